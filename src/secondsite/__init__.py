@@ -1,0 +1,36 @@
+"""Train clinical models that hold up at a hospital they have never seen, and show whether they do.
+
+Names load on first use, so that importing the package, or asking for help, costs nothing.
+"""
+
+from importlib import import_module
+from typing import TYPE_CHECKING
+
+from secondsite.errors import InputError
+from secondsite.version import __version__
+
+if TYPE_CHECKING:
+    from secondsite.workflows.datasets import download, simulate
+    from secondsite.workflows.demonstration import demo
+    from secondsite.workflows.prediction import predict
+    from secondsite.workflows.training import train_twin
+
+__all__ = ["InputError", "__version__", "demo", "download", "predict", "simulate", "train_twin"]
+
+_HOMES = {
+    "demo": "workflows.demonstration",
+    "download": "workflows.datasets",
+    "predict": "workflows.prediction",
+    "simulate": "workflows.datasets",
+    "train_twin": "workflows.training",
+}
+
+
+def __getattr__(name: str) -> object:
+    if name not in _HOMES:
+        raise AttributeError(f"module {__name__!r} has no attribute {name!r}")
+    return getattr(import_module(f"{__name__}.{_HOMES[name]}"), name)
+
+
+def __dir__() -> list[str]:
+    return __all__

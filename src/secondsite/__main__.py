@@ -1,0 +1,5 @@
+"""`python -m secondsite`."""
+
+from secondsite.cli import main
+
+main()

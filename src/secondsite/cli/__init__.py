@@ -1,0 +1,37 @@
+"""The command line: arguments in, tables out. Heavy imports wait until a command runs."""
+
+import logging
+import sys
+from collections.abc import Sequence
+
+from secondsite.cli.commands import app
+from secondsite.errors import InputError
+from secondsite.notices import logger
+
+
+class _Notices(logging.Handler):
+    def emit(self, record: logging.LogRecord) -> None:
+        # sys.stderr is looked up each time, since a progress bar replaces it while it shows.
+        print(f"Notice: {record.getMessage()}", file=sys.stderr)
+
+
+def main(arguments: Sequence[str] | None = None) -> None:
+    """Run a command. A user's mistake ends in a short message and the exit status 2."""
+    handler = _Notices()
+    logger.addHandler(handler)
+    try:
+        app(arguments, prog_name="secondsite")
+    except InputError as error:
+        _fail(str(error))
+    except OSError as error:
+        if error.filename is None:
+            raise
+        _fail(f"{error.filename}: {error.strerror}. Check the path and its permissions.")
+    finally:
+        logger.removeHandler(handler)
+
+
+def _fail(message: str) -> None:
+    printable = "".join(c if c.isprintable() else repr(c)[1:-1] for c in message)
+    print(f"Error: {printable}", file=sys.stderr)
+    raise SystemExit(2)

@@ -1,0 +1,1 @@
+"""Tables, stays, sites, splits and the simulator. No torch."""

@@ -1,0 +1,122 @@
+"""Bytes from files, folders and zips, within the limits on size. Nothing is unpacked to disk."""
+
+import gzip
+import lzma
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+from dataclasses import dataclass
+from functools import partial
+from pathlib import Path
+
+from secondsite.errors import InputError
+
+MAX_MEMBERS = 1_000_000
+MAX_BYTES = 4 * 2**30  # unpacked, of one table or of all the files of a site
+
+_ZIP_FAULTS = (
+    zipfile.BadZipFile,
+    zlib.error,
+    lzma.LZMAError,
+    EOFError,
+    OSError,
+    RuntimeError,  # an encrypted member, or a compression that Python lacks
+    ValueError,
+)
+
+
+@dataclass(frozen=True)
+class Member:
+    """A file in a folder or a zip."""
+
+    name: str  # its path inside, with forward slashes
+    size: int
+    read: Callable[[], bytes]
+
+
+def require_exists(path: Path) -> None:
+    if not path.exists():
+        raise InputError(f"{path} does not exist. Check the path.")
+
+
+def read_bytes(path: Path) -> bytes:
+    """A file's content, unpacked if it is gzipped."""
+    require_exists(path)
+    if not path.is_file():
+        raise InputError(f"{path} is not a file. Name the table itself.")
+    _require_bytes(path, path.stat().st_size)
+    content = path.read_bytes()
+    if not content.startswith(b"\x1f\x8b"):
+        return content
+    try:
+        with gzip.open(path) as packed:
+            size = 0
+            while block := packed.read(2**24):  # measure first, so that a refusal takes no memory
+                _require_bytes(path, size := size + len(block))
+        return gzip.decompress(content)
+    except (gzip.BadGzipFile, EOFError, zlib.error) as error:
+        raise InputError(f"{path} is damaged or cut short ({error}). Copy it again.") from None
+
+
+@contextmanager
+def members(path: Path, suffix: str) -> Iterator[list[Member]]:
+    """The files with this suffix at any depth of a folder or zip, hidden ones aside."""
+
+    def wanted(name: str) -> bool:
+        hidden = any(part.startswith((".", "__MACOSX")) and part != "." for part in name.split("/"))
+        return name.lower().endswith(suffix) and not hidden
+
+    if path.is_dir():
+        files = {file.relative_to(path).as_posix(): file for file in path.rglob("*")}
+        found = [
+            Member(name, file.stat().st_size, file.read_bytes)
+            for name, file in files.items()
+            if wanted(name)
+        ]
+        yield _within_limits(path, found)
+        return
+    try:
+        archive = zipfile.ZipFile(path)
+    except _ZIP_FAULTS as error:
+        raise InputError(
+            f"{path} is not a whole zip file: it is empty, cut short or unreadable ({error}). "
+            "Copy or download it again."
+        ) from None
+    with archive:
+        found = [
+            Member(name, info.file_size, partial(_unzip, archive, info))
+            for info in archive.infolist()
+            if wanted(name := info.filename.replace("\\", "/"))
+        ]
+        yield _within_limits(path, found)
+
+
+def _unzip(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> bytes:
+    try:
+        with archive.open(info) as member:
+            # A sized read unpacks no more than the size that was checked against the limits.
+            return member.read(info.file_size + 1)
+    except _ZIP_FAULTS as error:
+        raise InputError(
+            f"{archive.filename}: {info.filename} cannot be unpacked ({error}). "
+            "Copy the zip again, or make it anew without a password."
+        ) from None
+
+
+def _within_limits(path: Path, found: list[Member]) -> list[Member]:
+    if len(found) > MAX_MEMBERS:
+        raise InputError(
+            f"{path} holds {len(found):,} files; the limit is {MAX_MEMBERS:,}. "
+            "Split it into several sites."
+        )
+    _require_bytes(path, sum(member.size for member in found))
+    return found
+
+
+def _require_bytes(path: Path, size: int) -> None:
+    if size > MAX_BYTES:
+        raise InputError(
+            f"{path} holds more than the limit of {MAX_BYTES / 2**30:g} GiB, unpacked. "
+            "Split it into several sites."
+        )

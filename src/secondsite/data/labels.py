@@ -1,0 +1,45 @@
+"""Turn a column of outcomes into 0 and 1. The alphabet never decides which is which."""
+
+import numpy as np
+import polars as pl
+
+from secondsite.data.tables import Table
+from secondsite.errors import InputError, listed
+
+_PLAIN = {"0": 0.0, "1": 1.0, "false": 0.0, "true": 1.0, "no": 0.0, "yes": 1.0}
+
+
+def canonical(label: str) -> str:
+    """One spelling for a label, so that 1.0 is 1 and Yes is yes."""
+    try:
+        return f"{float(label.replace(',', '.')):.15g}"
+    except ValueError:
+        return label.strip().casefold()
+
+
+def binary_labels(table: Table, column: str, positive: str | None) -> np.ndarray:
+    """(N,) 1 for the event, 0 for its absence, NaN where the label is missing."""
+    cells = table.categories(column)
+    spelled = {text: canonical(text) for text in cells.drop_nulls().unique(maintain_order=True)}
+    found = list(dict.fromkeys(spelled.values()))
+    plain = [label for label in found if label in _PLAIN]
+    if positive is not None and canonical(positive) in found and len(found) <= 2:
+        codes = {label: float(label == canonical(positive)) for label in found}
+    elif len(plain) == len(found) and (positive is None or canonical(positive) not in _PLAIN):
+        codes = _PLAIN
+    elif positive is not None and len(found) < 2:
+        codes = dict.fromkeys(found, 0.0)
+    elif len(found) > 2:
+        rarest = cells.drop_nulls().rename("label").value_counts(sort=True)["label"][-1]
+        raise InputError(
+            f"{table.where((cells == rarest).arg_true()[0])}: {column} is {rarest[:40]!r}, and the "
+            f"column holds {listed(found)}. An outcome has two values, such as 0 and 1."
+        )
+    else:
+        given = "" if positive is None else f", but not {positive!r}"
+        raise InputError(
+            f"{table.source}: {column} holds {listed(spelled)}{given}. "
+            "Say which is the event with --positive."
+        )
+    mapping = {text: codes[label] for text, label in spelled.items()}
+    return cells.replace_strict(mapping, default=None, return_dtype=pl.Float64).to_numpy()

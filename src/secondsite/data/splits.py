@@ -1,0 +1,34 @@
+"""Cut a site by patient, with a hash that is the same on every machine and in every release."""
+
+import hashlib
+
+import numpy as np
+import polars as pl
+
+PARTS = ("train", "tune", "test")
+TRAIN, TUNE, TEST = range(3)
+TRAIN_SHARE, TUNE_SHARE = 0.7, 0.1
+
+
+def uniform_hash(patients: pl.Series, seed: int, purpose: str) -> np.ndarray:
+    """A number in [0, 1) that depends on the patient, the seed and the purpose alone."""
+    digests = b"".join(
+        hashlib.blake2b(f"{purpose}:{seed}:{patient}".encode(), digest_size=8).digest()
+        for patient in patients
+    )
+    return (np.frombuffer(digests, ">u8") >> np.uint64(11)) / 2.0**53
+
+
+def split(patients: pl.Series, seed: int, own: np.ndarray | None = None) -> np.ndarray:
+    """TRAIN, TUNE or TEST for each entry: 70/10/20, or the site's `own` split with a tune part."""
+    draw = uniform_hash(patients, seed, "split")
+    if own is None:
+        return np.digitize(draw, [TRAIN_SHARE, TRAIN_SHARE + TUNE_SHARE])
+    if (own == TUNE).any():
+        return own
+    return np.where((own == TRAIN) & (draw < TUNE_SHARE / (TRAIN_SHARE + TUNE_SHARE)), TUNE, own)
+
+
+def fragment(patients: pl.Series, seed: int, count: int) -> np.ndarray:
+    """Which of `count` fragments each entry belongs to."""
+    return (uniform_hash(patients, seed, "fragment") * count).astype(np.int64)

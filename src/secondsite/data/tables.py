@@ -1,0 +1,183 @@
+"""The one table reader: text, Excel, Parquet or a data frame in, checked columns out."""
+
+import io
+from collections import Counter
+from dataclasses import dataclass
+from pathlib import Path
+
+import fastexcel
+import numpy as np
+import polars as pl
+
+from secondsite.data.delimited import SAMPLE_ROWS, header_index, parse_delimited
+from secondsite.data.files import members, read_bytes
+from secondsite.errors import InputError, suggestion
+from secondsite.notices import notice
+
+MISSING = ("", "na", "n/a", "nan", "null", "none", "#n/a", "<na>", "\\n", ".", "-", "--", "?")
+_COMMA_DECIMAL = r"^[+-]?\d*,\d+([eE][+-]?\d+)?$"
+_COMMA_THOUSANDS = r"^[+-]?[1-9]\d{0,2},\d{3}$"
+
+
+@dataclass(frozen=True)
+class Table:
+    """Named columns, with the place of each row in its file for messages."""
+
+    source: str
+    cells: pl.DataFrame
+    lines: np.ndarray
+    separator: str = ""
+
+    def __len__(self) -> int:
+        return len(self.cells)
+
+    def where(self, row: int) -> str:
+        return f"{self.source}, {'line' if self.separator else 'row'} {self.lines[row]}"
+
+    def find(self, name: str) -> str | None:
+        """The column of this name, in any letter case."""
+        return next((c for c in self.cells.columns if c.casefold() == name.casefold()), None)
+
+    def require(self, name: str, fix: str = "") -> str:
+        if (column := self.find(name)) is None:
+            hint = suggestion(name, self.cells.columns)
+            raise InputError(f"{self.source} has no column {name!r}. {hint} {fix}".rstrip())
+        return column
+
+    def text(self, column: str) -> pl.Series:
+        """A column as text, null where empty. Ids such as 007 and NA stay as they are."""
+        cells = self.cells[column]
+        if cells.dtype.is_float():  # a spreadsheet's or a frame's 7.0 was typed as 7
+            return cells.fill_nan(None).cast(pl.String).str.strip_suffix(".0")
+        return cells.cast(pl.String)
+
+    def filled_text(self, column: str) -> pl.Series:
+        """A column as text, which no row may lack."""
+        cells = self.text(column)
+        if cells.has_nulls():
+            row = cells.is_null().arg_true()[0]
+            raise InputError(f"{self.where(row)}: {column} is empty. Fill it in or remove the row.")
+        return cells
+
+    def categories(self, column: str) -> pl.Series:
+        """A column as text, null for each usual spelling of a missing value but "none" and "-"."""
+        cells = self.text(column)
+        spellings = [word for word in MISSING if word not in ("none", "-")]
+        return cells.set(cells.str.to_lowercase().is_in(spellings).fill_null(False), None)
+
+    def numbers(self, column: str) -> np.ndarray:
+        """A column as float64, NaN where missing. Text and infinities are errors."""
+        cells = self.cells[column]
+        if not (cells.dtype.is_numeric() or cells.dtype == pl.Boolean):
+            cells = self._parse_numbers(column)
+        numbers = cells.cast(pl.Float64).to_numpy()
+        too_large = np.flatnonzero(np.abs(numbers) > np.finfo(np.float32).max)
+        if len(too_large):
+            raise self._not_a_number(column, too_large[0], "infinite or too large")
+        return numbers
+
+    def _parse_numbers(self, column: str) -> pl.Series:
+        text = self.text(column)
+        numbers = text.cast(pl.Float64, strict=False)
+        if numbers.null_count() == text.null_count():
+            return numbers
+        text = text.str.to_lowercase().str.replace("−", "-", literal=True)
+        text = text.set(text.is_in(MISSING).fill_null(False), None)
+        text = text.replace({"true": "1", "false": "0"})
+        with_comma = text.str.contains(_COMMA_DECIMAL).fill_null(False)
+        if with_comma.any() and not text.str.contains(".", literal=True).any():
+            if text.filter(with_comma).str.contains(_COMMA_THOUSANDS).all():
+                self._require_decimal_commas(column, with_comma.arg_true()[0])
+            text = text.str.replace(",", ".", literal=True)
+        numbers = text.cast(pl.Float64, strict=False)
+        wrong = (numbers.is_null() & text.is_not_null()).arg_true()
+        if len(wrong):
+            raise self._not_a_number(column, wrong[0], "not a number")
+        return numbers
+
+    def _require_decimal_commas(self, column: str, row: int) -> None:
+        """1,234 is a decimal only if the table has a comma that cannot be marking thousands."""
+        text = pl.col(pl.String)
+        certain = text.str.contains(_COMMA_DECIMAL) & ~text.str.contains(_COMMA_THOUSANDS)
+        if not any(self.cells.select(certain.any()).row(0)):
+            raise InputError(
+                f"{self.where(row)}: {column} is {self.cells[column][row]!r}, where the comma may "
+                "mark decimals or thousands. Export numbers with a decimal point and no grouping."
+            )
+
+    def _not_a_number(self, column: str, row: int, fault: str) -> InputError:
+        value = self.text(column)[int(row)][:40]
+        return InputError(
+            f"{self.where(row)}: {column} is {value!r}, which is {fault}. "
+            "Correct it, or leave the cell empty."
+        )
+
+
+def read_table(path: Path) -> Table:
+    """Read a file by what it holds, whatever its suffix."""
+    content = read_bytes(path)
+    if content.startswith(b"PAR1"):
+        return _parquet(path, content)
+    if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+        return _excel(path, content)
+    return parse_table(str(path), content)
+
+
+def parse_table(source: str, content: bytes) -> Table:
+    """Read delimited text that is already in memory."""
+    return _tidy(source, *parse_delimited(source, content))
+
+
+def _parquet(path: Path, content: bytes) -> Table:
+    try:
+        cells = pl.read_parquet(io.BytesIO(content))
+    except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError):
+        raise InputError(f"{path} is a damaged Parquet file. Export it again.") from None
+    header = ["" if name.startswith("__index_level_") else name for name in cells.columns]
+    return _tidy(str(path), header, cells, 1)
+
+
+def _excel(path: Path, content: bytes) -> Table:
+    if content.startswith(b"PK"):
+        with members(path, suffix=""):  # a workbook is a zip, under the same limits
+            pass
+    try:
+        book = fastexcel.read_excel(content)
+        sheets = [book.load_sheet(name, header_row=None, skip_rows=0, n_rows=SAMPLE_ROWS,
+                                  dtypes="string") for name in book.sheet_names]  # fmt: skip
+        filled = [sheet for sheet in sheets if sheet.width and sheet.visible == "visible"]
+        if len(filled) != 1:
+            raise InputError(
+                f"{path} has {len(filled)} sheets with data. Save the table as the only one."
+            )
+        sample = [[cell or "" for cell in row] for row in filled[0].to_polars().rows()]
+        top = header_index(sample)
+        cells = book.load_sheet(
+            filled[0].name, header_row=None, skip_rows=top + 1, schema_sample_rows=None
+        ).to_polars()
+    except fastexcel.FastExcelError:
+        raise InputError(f"{path} is not a readable Excel workbook. Save it again.") from None
+    return _tidy(str(path), sample[top], cells, top + 2)
+
+
+def _tidy(
+    source: str, header: list[str], cells: pl.DataFrame, first_line: int, separator: str = ""
+) -> Table:
+    """Strip padding, and drop empty rows and columns with no name."""
+    names = [name.strip() for name in header]
+    counts = Counter(name.casefold() for name in names if name)
+    if repeated := [name for name in names if counts[name.casefold()] > 1]:
+        raise InputError(f"{source}: column {repeated[0]!r} is repeated. Rename or remove one.")
+    if nested := [name for name, kind in cells.schema.items() if kind.is_nested()]:
+        raise InputError(f"{source}: column {nested[0]!r} holds lists. Give each cell one value.")
+    if cells.is_empty():
+        raise InputError(f"{source} has a header but no rows. Export it again.")
+    cells = cells.with_columns(pl.col(pl.String).str.strip_chars().replace("", None))
+    columns = list(zip(names, cells.get_columns(), strict=True))
+    if unnamed := sum(not name and column.count() > 0 for name, column in columns):
+        notice(f"{Path(source).name}: {unnamed} column(s) with no name were left out.")
+    cells = pl.DataFrame({name: column for name, column in columns if name})
+    filled = cells.select(pl.any_horizontal(pl.all().is_not_null())).to_series()
+    if not filled.any():
+        raise InputError(f"{source} has a header but no rows. Export it again.")
+    return Table(source, cells.filter(filled), first_line + filled.arg_true().to_numpy(), separator)

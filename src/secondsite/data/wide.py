@@ -1,0 +1,71 @@
+"""A table with a row for each stay and time step, and a column for each variable."""
+
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+
+from secondsite.data import splits
+from secondsite.data.grid import Rows, require_size, to_grid
+from secondsite.data.labels import binary_labels
+from secondsite.data.stays import Stays
+from secondsite.data.tables import Table
+from secondsite.errors import InputError
+
+_PART_NAMES = {
+    **dict.fromkeys(["train", "training"], splits.TRAIN),
+    **dict.fromkeys(["tune", "tuning", "val", "valid", "validation"], splits.TUNE),
+    **dict.fromkeys(["test", "testing", "held_out"], splits.TEST),
+}
+
+
+def read_wide(table: Table, positive: str | None) -> tuple[Stays, np.ndarray | None]:
+    """The stays, and the part of each if the table has a `split` column."""
+    fix = "A table of stays needs the columns id and time, and label to train on it."
+    id_column, clock = table.require("id", fix), table.require("time", fix)
+    label, patient, split = table.find("label"), table.find("patient"), table.find("split")
+    roles = (id_column, clock, label, patient, split)
+    variables = tuple(column for column in table.cells.columns if column not in roles)
+    if not variables:
+        raise InputError(f"{table.source} has no variables. Add a column for each measurement.")
+    require_size(table.source, len(table), len(variables))
+
+    row_ids = table.filled_text(id_column)
+    ids = row_ids.unique().sort()
+    stay = ids.search_sorted(row_ids).to_numpy().astype(np.int64)
+    patients = _by_stay(table, patient, table.filled_text(patient), stay) if patient else ids
+    values = np.empty((len(table), len(variables)), np.float32)
+    for index, variable in enumerate(variables):
+        values[:, index] = table.numbers(variable)
+    labels = binary_labels(table, label, positive) if label else np.full(len(table), np.nan)
+    rows = Rows(stay, table.numbers(clock), labels, values, variables, clock, table.where)
+    stays = to_grid(Path(table.source).name, ids, patients, rows)
+    return stays, _own_split(table, split, stay, patients) if split else None
+
+
+def _by_stay(table: Table, column: str, cells: pl.Series, stay: np.ndarray) -> pl.Series:
+    """The one value that each stay has in a column."""
+    first = cells.gather(np.unique(stay, return_index=True)[1])
+    if len(differing := (first.gather(stay) != cells).arg_true()):
+        raise InputError(
+            f"{table.where(differing[0])}: {column} changes within a stay. "
+            "Give each stay an id of its own."
+        )
+    return first
+
+
+def _own_split(table: Table, column: str, stay: np.ndarray, patients: pl.Series) -> np.ndarray:
+    names = table.filled_text(column).str.to_lowercase()
+    if len(unknown := (~names.is_in(list(_PART_NAMES))).arg_true()):
+        raise InputError(
+            f"{table.where(unknown[0])}: {column} is {names[unknown[0]][:40]!r}. "
+            "Make it train, tune or test."
+        )
+    part = _by_stay(table, column, names.replace_strict(_PART_NAMES), stay)
+    pairs = pl.DataFrame({"patient": patients, "part": part}).unique()["patient"]
+    if crossing := pairs.filter(pairs.is_duplicated()).n_unique():
+        raise InputError(
+            f"{table.source}: {crossing:,} patient(s) have stays in more than one part of "
+            f"{column}. Keep each patient in one part, or remove the column."
+        )
+    return part.to_numpy()

@@ -1,0 +1,1 @@
+"""Arrays in, numbers out: ranking, calibration and utility. No torch."""

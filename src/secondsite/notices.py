@@ -1,0 +1,34 @@
+"""Things that a user should know but that stop nothing.
+
+Notices go to the `secondsite` logger, and a run keeps them for its report. Since reports are
+shared, a notice holds counts and column names, never a patient's id or value.
+"""
+
+import logging
+from collections.abc import Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
+
+logger = logging.getLogger("secondsite")
+_kept: ContextVar[list[str] | None] = ContextVar("notices", default=None)
+
+
+def notice(message: str) -> None:
+    """Tell the user, once in a run."""
+    kept = _kept.get()
+    if kept is not None:
+        if message in kept:
+            return
+        kept.append(message)
+    logger.warning(message)
+
+
+@contextmanager
+def keep_notices() -> Iterator[list[str]]:
+    """Collect the notices given inside the block."""
+    kept: list[str] = []
+    token = _kept.set(kept)
+    try:
+        yield kept
+    finally:
+        _kept.reset(token)

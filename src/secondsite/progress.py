@@ -1,0 +1,49 @@
+"""Progress on stderr: a bar on a terminal or in a notebook, a line now and then in a log."""
+
+import time
+from collections.abc import Callable, Iterator
+from contextlib import contextmanager
+
+from rich.console import Console
+from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
+
+QUIET_SECONDS = 0.5  # work that ends sooner shows nothing
+LOG_SECONDS = 10.0
+
+
+@contextmanager
+def progress(label: str, total: float) -> Iterator[Callable[[float], None]]:
+    """Yield a function to call with each amount of work done, out of `total`."""
+    console = Console(stderr=True)
+    live = console.is_terminal or console.is_jupyter
+    bar = Progress(
+        TextColumn("{task.description}", markup=False),
+        BarColumn(),
+        TaskProgressColumn(),
+        TimeRemainingColumn(),
+        TextColumn("left"),
+        console=console,
+        transient=True,
+    )
+    task = bar.add_task(label, total=total)
+    began = logged = time.monotonic()
+    done = 0.0
+
+    def advance(amount: float) -> None:
+        nonlocal done, logged
+        done += amount
+        now = time.monotonic()
+        if live:
+            bar.advance(task, amount)
+            if now - began > QUIET_SECONDS:
+                bar.start()
+        elif now - logged > LOG_SECONDS and done > 0:
+            logged = now
+            left = (now - began) * max(total - done, 0) / done
+            console.out(f"{label}: {done / total:.0%}, about {left:.0f} s left", highlight=False)
+
+    try:
+        yield advance
+    finally:
+        if bar.live.is_started:
+            bar.stop()

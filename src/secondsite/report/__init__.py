@@ -1,0 +1,1 @@
+"""Figures and the HTML page, from the results of `evidence`. No torch."""

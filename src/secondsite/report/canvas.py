@@ -1,0 +1,66 @@
+"""The look that all figures share: safe for colour blindness and for black and white print."""
+
+import io
+import re
+import textwrap
+import warnings
+from collections.abc import Callable
+from typing import Any
+
+import matplotlib.style
+from matplotlib.axes import Axes
+from matplotlib.figure import Figure as Canvas
+
+from secondsite.report.page import Figure
+
+# Okabe and Ito's palette. Dashes and markers repeat what colour says.
+COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
+DASHES = ("-", "--", "-.", ":")
+MARKERS = "osD^vPX*"
+GUIDE: dict[str, Any] = {"color": "#7b8794", "linewidth": 0.8, "zorder": 1}
+
+_STYLE: dict[Any, Any] = {
+    "font.size": 10,
+    "font.sans-serif": ["DejaVu Sans"],
+    "axes.spines.top": False,
+    "axes.spines.right": False,
+    "legend.frameon": False,
+    "legend.fontsize": 9,
+    "text.parse_math": False,  # users' text stays text
+    "svg.fonttype": "none",
+    "svg.hashsalt": "secondsite",
+}
+
+
+def line_style(index: int) -> dict[str, Any]:
+    return {"color": COLOURS[index % len(COLOURS)], "linestyle": DASHES[index % len(DASHES)]}
+
+
+def point_style(index: int) -> dict[str, Any]:
+    return {**line_style(index), "marker": MARKERS[index % len(MARKERS)], "markersize": 4}
+
+
+def label(text: str, width: int = 40) -> str:
+    """A user's text, fit to be drawn: on two lines at most, with no character that XML forbids."""
+    text = re.sub(r"[\x00-\x1f\ufffe\uffff]", " ", text)
+    lines = textwrap.wrap(text, width)
+    text = "\n".join(lines[:2]) + "…" * (len(lines) > 2)
+    return "\u200b" + text if text.startswith("_") else text  # a legend would hide it
+
+
+def draw(name: str, caption: str, plot: Callable[[Axes], object], height: float = 3.6) -> Figure:
+    """Run `plot` on fresh axes. Whatever it gives a label goes into a legend under them."""
+    with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
+        warnings.filterwarnings("ignore", "Glyph .* missing")  # the viewer's fonts draw the text
+        warnings.filterwarnings("ignore", "Matplotlib currently does not support")
+        canvas = Canvas(figsize=(4.6, height), layout="constrained")
+        axes = canvas.add_subplot()
+        plot(axes)
+        if entries := axes.get_legend_handles_labels()[1]:
+            columns = 1 if max(map(len, entries)) > 22 else 2
+            lines = sum(entry.count("\n") + 1 for entry in entries)
+            canvas.set_figheight(height + 0.2 * -(-lines // columns))
+            canvas.legend(loc="outside lower center", ncols=columns)
+        svg = io.BytesIO()
+        canvas.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
+    return Figure(name, caption, svg.getvalue())

@@ -1,0 +1,1 @@
+"""The model file and run folders, written atomically. No torch."""

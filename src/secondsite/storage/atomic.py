@@ -1,0 +1,56 @@
+"""Write files so that each is whole or absent, whatever stops the program."""
+
+import contextlib
+import os
+import secrets
+import tempfile
+from collections.abc import Mapping
+from pathlib import Path
+
+from secondsite.errors import InputError
+
+
+def require_writable(folder: Path) -> None:
+    """Find out now, and not after the work, whether files can go into this folder."""
+    existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
+    if not existing.is_dir():
+        raise InputError(f"{existing} is a file, not a folder. Choose another place.")
+    try:
+        tempfile.TemporaryFile(dir=existing).close()
+    except OSError as error:
+        raise _unwritable(folder, error) from None
+
+
+def write_files(files: Mapping[Path, bytes]) -> None:
+    """Write all to temporary names, then rename them in order. A failed write changes nothing."""
+    staged: dict[Path, Path] = {}
+    made: list[Path] = []
+    try:
+        for path, content in files.items():
+            if path.is_dir():
+                raise InputError(f"{path} is a folder, where a file must go. Choose another place.")
+            for folder in reversed([folder for folder in path.parents if not folder.exists()]):
+                folder.mkdir(exist_ok=True)
+                made.append(folder)
+            staged[path] = path.with_name(f".{secrets.token_hex(6)}.partial")
+            with staged[path].open("xb") as file:
+                file.write(content)
+                file.flush()
+                os.fsync(file.fileno())
+        for path, temporary in staged.items():
+            temporary.replace(path)
+    except OSError as error:
+        raise _unwritable(path, error) from None
+    finally:
+        for temporary in staged.values():
+            with contextlib.suppress(OSError):
+                temporary.unlink()
+        for folder in reversed(made):
+            with contextlib.suppress(OSError):  # only an empty one goes
+                folder.rmdir()
+
+
+def _unwritable(path: Path, error: OSError) -> InputError:
+    return InputError(
+        f"{path} cannot be written: {error.strerror}. Fix that or choose another place."
+    )

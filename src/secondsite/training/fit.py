@@ -1,0 +1,124 @@
+"""Fit a module at one site: epochs, averaged weights and early stopping."""
+
+import math
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from secondsite.errors import InputError
+from secondsite.progress import progress
+from secondsite.training.confidence import confidence_penalty
+from secondsite.training.devices import device_of
+from secondsite.training.fisher import Spring
+from secondsite.training.objective import Objective, Samples, terms_of
+from secondsite.training.recipe import Recipe
+
+State = dict[str, Tensor]
+
+
+@dataclass(frozen=True)
+class SiteFit:
+    name: str
+    module: nn.Module
+    objective: Objective
+    recipe: Recipe
+    spring: Spring
+
+    def run(
+        self, train: Samples, tune: Samples, rng: np.random.Generator, *, may_stay: bool
+    ) -> tuple[int, int]:
+        """Leave the module at its best epoch. Return the epochs run and the one kept.
+
+        With `may_stay`, the incoming weights compete as epoch 0, so that a site with little to
+        teach changes nothing.
+        """
+        recipe, module = self.recipe, self.module
+        optimiser = self.optimiser()
+        average = self._state()
+        best, kept, epoch = self._state(), 0, 0
+        lowest = self._tune_loss(tune) if may_stay and len(tune) else math.inf
+        with progress(f"Training at {self.name}", recipe.epochs) as advance:
+            while epoch < recipe.epochs and epoch - kept < recipe.patience:
+                epoch += 1
+                self.epoch(train, optimiser, average, rng, advance)
+                current = self._state()
+                module.load_state_dict(average)
+                loss = self._tune_loss(tune) if len(tune) else -epoch
+                if loss < lowest:
+                    best, kept, lowest = self._state(), epoch, loss
+                module.load_state_dict(current)
+        module.load_state_dict(best)
+        module.zero_grad()
+        module.eval()
+        return epoch, kept
+
+    def optimiser(self) -> torch.optim.Optimizer:
+        return torch.optim.AdamW(
+            [parameter for parameter in self.module.parameters() if parameter.requires_grad],
+            lr=self.recipe.learning_rate,
+            weight_decay=self.recipe.weight_decay,
+            fused=True,
+        )
+
+    def epoch(
+        self,
+        train: Samples,
+        optimiser: torch.optim.Optimizer,
+        average: State,
+        rng: np.random.Generator,
+        advance: Callable[[float], None],
+    ) -> None:
+        """One pass over the training samples, which also moves `average` towards the weights."""
+        self.module.train()
+        batches, weights = train.batches(rng), self.module.state_dict()
+        pull = 1 / max(1.0, self.recipe.averaging * len(batches))
+        for indices in batches:
+            # Dividing by the mean batch size gives each sample the same weight in any batch.
+            loss = self._data_loss(train, indices) * (len(batches) / len(train)) + self._penalty()
+            self.require_finite(loss)
+            optimiser.zero_grad()
+            loss.backward()
+            optimiser.step()
+            for name, mean in average.items():
+                if mean.is_floating_point():
+                    mean.lerp_(weights[name], pull)
+                else:
+                    mean.copy_(weights[name])
+            advance(1 / len(batches))
+        self.require_finite(*self.module.parameters())
+
+    def require_finite(self, *tensors: Tensor) -> None:
+        if not all(tensor.isfinite().all() for tensor in tensors):
+            raise InputError(
+                f"The loss or its gradient is not finite at {self.name}, so training stopped. "
+                "Look for extreme values there, or lower the weights --fisher and --cmp."
+            )
+
+    def _data_loss(self, samples: Samples, indices: np.ndarray) -> Tensor:
+        terms = terms_of(self.objective, self.module, samples.load(indices, device_of(self.module)))
+        loss = -terms.log_likelihood.sum() if terms.loss is None else terms.loss
+        if not self.recipe.cmp:
+            return loss
+        if terms.logits is None or terms.labels is None:
+            raise ValueError("The confidence penalty needs Terms with logits and labels.")
+        penalty = confidence_penalty(terms.logits, terms.labels, self.recipe.cmp_form)
+        return loss + self.recipe.cmp * penalty.sum()
+
+    def _penalty(self) -> Tensor | float:
+        return self.recipe.fisher * self.spring.penalty() if self.recipe.fisher else 0.0
+
+    @torch.no_grad()
+    def _tune_loss(self, tune: Samples) -> float:
+        """The training objective on tune data. Its anchor term speaks for the earlier sites."""
+        self.module.eval()
+        batches = tune.batches(np.random.default_rng(0))
+        losses = torch.stack([self._data_loss(tune, indices) for indices in batches])
+        loss = losses.sum() / len(tune) + self._penalty()
+        self.require_finite(loss)
+        return float(loss)
+
+    def _state(self) -> State:
+        return {name: tensor.clone() for name, tensor in self.module.state_dict().items()}

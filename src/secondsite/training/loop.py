@@ -1,0 +1,94 @@
+"""The site-by-site loop. It knows modules and samples, and nothing of what they stand for."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field
+from typing import Generic, TypeVar
+
+import numpy as np
+from torch import nn
+
+from secondsite.errors import InputError
+from secondsite.training.devices import device_of, seeded
+from secondsite.training.fisher import Anchor, signed_fisher
+from secondsite.training.fit import SiteFit
+from secondsite.training.objective import Objective, Samples
+from secondsite.training.recipe import Recipe
+
+S = TypeVar("S", bound=Samples)
+
+
+@dataclass(frozen=True)
+class Fragment(Generic[S]):
+    """The data that is in one place: a hospital, a scanner, a period."""
+
+    name: str
+    train: S
+    tune: S  # for early stopping; with none, every epoch runs
+    key: str = ""  # tells a fragment that is met again; by default its name
+
+
+@dataclass(frozen=True)
+class Visit:
+    name: str
+    key: str
+    samples: int
+    epochs: int
+    kept_epoch: int  # 0 if no epoch improved on the incoming model
+
+
+@dataclass(frozen=True)
+class Journey:
+    """All that travels between sites beside the module."""
+
+    anchor: Anchor = field(default_factory=Anchor)
+    visits: tuple[Visit, ...] = ()
+
+
+def tour(
+    module: nn.Module,
+    objective: Objective,
+    fragments: Sequence[Fragment[S]],
+    recipe: Recipe,
+    *,
+    rounds: int = 1,
+    journey: Journey | None = None,
+    on_arrival: Callable[[Fragment[S]], None] = lambda fragment: None,
+    on_departure: Callable[[Fragment[S]], None] = lambda fragment: None,
+) -> Journey:
+    """Train `module` in place at each fragment in turn, and return the journey so far.
+
+    A visit depends on the module, the journey, the recipe and its own fragment alone. So passing
+    the result on as `journey` continues a tour exactly. `on_arrival` may enlarge parameters, by
+    appending along any axis; the new entries start unanchored.
+    """
+    journey = journey or Journey()
+    for _ in range(rounds):
+        for fragment in fragments:
+            if not len(fragment.train):
+                raise InputError(f"{fragment.name} has nothing to train on. Give it more data.")
+            on_arrival(fragment)
+            journey = _visit(module, objective, fragment, recipe, journey)
+            on_departure(fragment)
+    return journey
+
+
+def _visit(
+    module: nn.Module, objective: Objective, fragment: Fragment, recipe: Recipe, journey: Journey
+) -> Journey:
+    rng = np.random.default_rng([recipe.seed, len(journey.visits)])
+    key, anchor, samples = fragment.key or fragment.name, journey.anchor, len(fragment.train)
+    with seeded(rng, device_of(module)):
+        fit = SiteFit(fragment.name, module, objective, recipe, anchor.spring(module, samples))
+        epochs, kept = fit.run(fragment.train, fragment.tune, rng, may_stay=bool(journey.visits))
+        if all(visit.key != key for visit in journey.visits):  # a fragment counts once
+            anchored = {
+                name: parameter
+                for name, parameter in module.named_parameters()
+                if parameter.requires_grad and name.startswith(recipe.anchored)
+            }
+            information = signed_fisher(
+                module, objective, fragment.train, anchored, recipe.fisher_passes, rng
+            )
+            fit.require_finite(*information.values())
+            anchor = anchor.add(information, recipe.decay)
+    return Journey(anchor, (*journey.visits, Visit(fragment.name, key, samples, epochs, kept)))

@@ -1,0 +1,1 @@
+"""CalTwin: a GRU world model of a patient, with a risk head."""

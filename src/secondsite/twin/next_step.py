@@ -1,0 +1,50 @@
+"""How well a twin predicts the next step, beside simply repeating the last."""
+
+from dataclasses import dataclass
+
+import numpy as np
+import torch
+
+from secondsite.data.stays import Stays
+from secondsite.evidence.estimate import Estimate
+from secondsite.twin.model import Twin
+
+
+@dataclass(frozen=True)
+class NextStep:
+    """Each entry is the twin's error and that of persistence, on the same steps."""
+
+    latent_mse: tuple[Estimate, Estimate]
+    vital_rmse: dict[str, tuple[Estimate, Estimate]]  # in each vital's own units
+
+
+@torch.no_grad()
+def next_step_errors(twin: Twin, stays: Stays) -> NextStep:
+    """A vital is scored at each step where it is measured and was measured before."""
+    network, scaling = twin.network, twin.network.scaling
+    measured = [variable for variable in network.variables if not variable.treatment]
+    vitals = [index for index, variable in enumerate(measured) if variable.vital]
+    latent, observed = np.zeros(3), np.zeros((3, len(vitals)))  # twin, persistence, count
+    for batch, inputs, state, memory in twin.passes(stays):
+        real = batch.real[1:]
+        guesses = torch.stack([network.next_state(memory[:-1]).mean, state[:-1]])
+        errors = (guesses - state[1:]).square().mean(-1)
+        latent += (torch.cat([errors, real[None]]) * real).sum((1, 2)).cpu().numpy()
+
+        truth = batch.values[1:, :, scaling.measured[vitals]].nan_to_num()
+        scored = (inputs.fresh[1:] * inputs.recency[:-1])[..., vitals] > 0
+        forecast = network.next_measurements(state, memory, inputs.last).mean
+        guesses = scaling.unscale(torch.stack([forecast, inputs.last]))[:, :-1, :, vitals]
+        errors = ((guesses - truth) * scored).cpu().double().square()
+        observed += torch.cat([errors, scored[None].cpu()]).sum((1, 2)).numpy()
+    return NextStep(
+        _means(latent, 1.0),
+        {measured[v].name: _means(sums, 0.5) for v, sums in zip(vitals, observed.T, strict=True)},
+    )
+
+
+def _means(sums: np.ndarray, power: float) -> tuple[Estimate, Estimate]:
+    twin, persistence, count = sums.tolist()
+    if not count:
+        return (Estimate(None, reason="no stay has two measurements"),) * 2
+    return Estimate((twin / count) ** power), Estimate((persistence / count) ** power)

@@ -1,0 +1,41 @@
+"""The twin's settings and its two presets."""
+
+from dataclasses import dataclass
+
+from secondsite.training import Recipe
+
+
+@dataclass(frozen=True)
+class Settings:
+    preset: str
+    recipe: Recipe
+    width: int = 128  # of the encoder's hidden layer
+    state: int = 32
+    memory: int = 64
+    dropout: float = 0.0
+    decoder_trains_state: bool = False  # if not, the decoder only reads the state out
+    risk_reads_memory: bool = False
+    risk_weight: float = 1.0
+    latent_weight: float = 1.0
+    lab_dropout: float = 0.0  # the most of a stay's sparse variables that is hidden in training
+    recalibrate: bool = False  # fit the risks' intercept and slope on tune data
+    batch_steps: int = 2048
+
+
+PRESETS = {
+    "paper": Settings(
+        "paper",
+        Recipe(fisher=1.0, cmp=0.1, cmp_form="ratio", anchored=("encoder", "gru", "transition")),
+    ),
+    "default": Settings(
+        "default",
+        Recipe(fisher=1.0, epochs=15, learning_rate=2e-3, averaging=1.0, weight_decay=0.05),
+        dropout=0.1,
+        decoder_trains_state=True,
+        risk_reads_memory=True,
+        risk_weight=20.0,
+        latent_weight=0.01,
+        lab_dropout=0.5,
+        recalibrate=True,
+    ),
+}

@@ -1,0 +1,124 @@
+"""Take a twin through the site-by-site loop: what happens on arrival at a site, and on leaving."""
+
+import contextlib
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import torch
+from scipy.special import logit
+
+from secondsite.data.stays import Stays
+from secondsite.errors import InputError
+from secondsite.evidence.calibration import Calibration
+from secondsite.evidence.estimate import Undefined
+from secondsite.evidence.utility import alarm_gains, best_threshold
+from secondsite.notices import notice
+from secondsite.training import Fragment, tour
+from secondsite.training.devices import one_thread, seeded
+from secondsite.twin.batches import StaySamples
+from secondsite.twin.model import Alarm, Twin, note_lacking
+from secondsite.twin.network import Network
+from secondsite.twin.objective import twin_objective
+from secondsite.twin.settings import Settings
+from secondsite.twin.variables import admit
+
+ENOUGH_EVENTS = 20  # tune patients with the event, to replace a calibration or a threshold
+UNTRAINED_RISK = 0.01  # what a twin says until it has met an event
+
+
+@dataclass(frozen=True)
+class StayFragment:
+    """The stays that are in one place."""
+
+    name: str
+    key: str
+    train: Stays
+    tune: Stays
+
+
+def new_twin(first: StayFragment, settings: Settings, device: torch.device) -> Twin:
+    """An untrained twin with the first fragment's variables."""
+    variables = admit([], first.train, first.name)
+    if not any(variable.stays and not variable.treatment for variable in variables):
+        raise InputError(f"{first.name} has no measurement to train on. Check its columns.")
+    with seeded(np.random.default_rng(settings.recipe.seed), torch.device("cpu")):
+        network = Network(variables, settings)
+    torch.nn.init.zeros_(network.head.weight)
+    torch.nn.init.constant_(network.head.bias, logit(UNTRAINED_RISK))
+    return Twin(network.to(device), split_seed=settings.recipe.seed)
+
+
+@one_thread()
+def train_on(
+    twin: Twin,
+    fragments: Sequence[StayFragment],
+    rounds: int,
+    after_each: Callable[[], None] = lambda: None,
+) -> None:
+    """Train the twin in place. `after_each` is called as it leaves each fragment."""
+    network = twin.network
+
+    def depart(fragment: Fragment[StaySamples]) -> None:
+        _choose_on_tune(twin, fragment.tune.stays, fragment.name)
+        after_each()
+
+    twin.journey = tour(
+        network,
+        twin_objective,
+        [_as_samples(fragment, network) for fragment in fragments],
+        network.settings.recipe,
+        rounds=rounds,
+        journey=twin.journey,
+        on_arrival=lambda fragment: _arrive(twin, fragment.train.stays, fragment.name),
+        on_departure=depart,
+    )
+
+
+def _has_both_outcomes(stays: Stays) -> bool:
+    return bool((stays.labels == 0).any() and (stays.labels == 1).any())
+
+
+def _as_samples(fragment: StayFragment, network: Network) -> Fragment[StaySamples]:
+    parts = [fragment.train, fragment.tune]
+    if not _has_both_outcomes(fragment.train):
+        notice(
+            f"{fragment.name} has no event to train on, or nothing but events. "
+            "It teaches the twin to forecast, and its labels are not used."
+        )
+    # One outcome alone would pull every risk to 0 or 1, in training and in early stopping alike.
+    for index in range(2):
+        if not (_has_both_outcomes(fragment.train) and _has_both_outcomes(parts[index])):
+            parts[index] = replace(parts[index], labels=np.full_like(parts[index].labels, np.nan))
+    train, tune = (StaySamples(part, network) for part in parts)
+    return Fragment(fragment.name, train, tune, fragment.key)
+
+
+def _arrive(twin: Twin, train: Stays, name: str) -> None:
+    network = twin.network
+    note_lacking(twin, train, name)
+    network.grow(admit(network.variables, train, name))
+    if _has_both_outcomes(train) and not twin.knows_outcome:
+        torch.nn.init.constant_(network.head.bias, logit(float(np.nanmean(train.labels))))
+        twin.knows_outcome = True
+
+
+def _choose_on_tune(twin: Twin, tune: Stays, name: str) -> None:
+    """Set the calibration and the alarm threshold, unless an earlier site had more to go on."""
+    events = tune.patients_with_event
+    if events < ENOUGH_EVENTS:
+        replaces = events > twin.alarm.events
+        notice(
+            f"{name} has under {ENOUGH_EVENTS} tune patients with the event, so "
+            + ("its alarm threshold is rough." if replaces else "the alarm threshold is unchanged.")
+        )
+        if not replaces:
+            return
+    known = ~np.isnan(tune.labels)
+    labels, logits = tune.labels[known].astype(np.float64), twin.logits(tune)[known]
+    if twin.network.settings.recalibrate and events >= ENOUGH_EVENTS:
+        with contextlib.suppress(Undefined):  # separable tune data: the risks stay as they are
+            fitted = Calibration.fit(labels, logits)
+            twin.calibration = fitted if fitted.slope > 0 else twin.calibration
+    gains = alarm_gains(labels, tune.stay_of_row[known], tune.time[known])
+    twin.alarm = Alarm(best_threshold(gains, twin.calibration(logits)), events)

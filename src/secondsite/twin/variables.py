@@ -1,0 +1,76 @@
+"""The variables that a twin knows, and the scale that each got where it was first measured."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from secondsite.data.stays import Stays
+from secondsite.errors import listed
+from secondsite.notices import notice
+
+FIRM_STAYS = 20  # a scale from fewer stays gives way to one from more
+OFTEN = 0.2  # the share of steps at which a vital sign is measured, at the least
+
+
+@dataclass(frozen=True)
+class Variable:
+    name: str
+    treatment: bool = False
+    centre: float = 0.0
+    spread: float = 0.0  # 0 until it has been seen to vary: its value is then ignored
+    stays: int = 0  # how many stays measured it where it got its scale; with 0 it is ignored
+    frequency: float = 0.0  # the share of steps at which it was measured there
+    dynamic: bool = False  # it changes within a stay, and not like a clock
+
+    @property
+    def vital(self) -> bool:
+        return self.dynamic and self.frequency >= OFTEN
+
+
+def admit(known: Sequence[Variable], stays: Stays, site: str) -> tuple[Variable, ...]:
+    """Append a site's new variables, and scale those with no firm scale on its training stays."""
+    names = {variable.name.casefold() for variable in known}
+    new = sorted((n for n in stays.variables if n.casefold() not in names), key=str.casefold)
+    variables = [*known, *(Variable(name, name in stays.treatments) for name in new)]
+    columns, stay = stays.columns([variable.name for variable in variables]), stays.stay_of_row
+    for index, (old, column) in enumerate(zip(variables, columns, strict=True)):
+        if column >= 0 and (old.stays < FIRM_STAYS or not old.spread):
+            fresh = _scaled(old, stays.values[:, column], stay)
+            if (fresh.spread > 0, fresh.stays) > (old.spread > 0, old.stays):
+                variables[index] = fresh
+
+    here = [variable for variable, column in zip(variables, columns, strict=True) if column >= 0]
+    if known and new:
+        notice(f"{site} brings new variables, which are added to the model: {listed(new)}.")
+    if empty := [variable.name for variable in here if not variable.stays]:
+        notice(f"Not measured in training, so ignored until a site does: {listed(empty)}.")
+    if constant := [variable.name for variable in here if variable.stays and not variable.spread]:
+        notice(
+            f"Constant in training, so the value is ignored until it varies: {listed(constant)}."
+        )
+    return tuple(variables)
+
+
+def _scaled(variable: Variable, column: np.ndarray, stay: np.ndarray) -> Variable:
+    measured = ~np.isnan(column)
+    values, stay = column[measured].astype(np.float64), stay[measured]
+    if not len(values):
+        return variable
+    same_stay = np.diff(stay) == 0
+    variable = replace(
+        variable, stays=int((~same_stay).sum()) + 1, frequency=float(measured.mean())
+    )
+    if variable.treatment:  # 0 stays 0, for "not given"; 1 is the usual dose
+        return replace(variable, spread=_gap(values, 0.0))
+    low, centre, high = np.quantile(values, [0.16, 0.5, 0.84])
+    spread = (high - low) / 2 or _gap(values, centre)
+    changes = np.diff(values)[same_stay]
+    dynamic = len(changes) > 0 and changes.max() > changes.min()
+    return replace(variable, centre=float(centre), spread=float(spread), dynamic=bool(dynamic))
+
+
+def _gap(values: np.ndarray, centre: float) -> float:
+    """How far from the centre a value that differs from it usually is."""
+    gaps = np.abs(values - centre)
+    return float(np.median(gaps[gaps > 0])) if gaps.any() else 0.0

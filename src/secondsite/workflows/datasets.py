@@ -1,0 +1,55 @@
+"""`simulate` and `download`: data to try things on."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from secondsite.data import download as physionet
+from secondsite.data.description import DESCRIPTION_FILE
+from secondsite.data.simulator import EFFECTS, HOSPITALS, Noise, run_cohort
+from secondsite.errors import InputError, require_choice, require_range
+from secondsite.storage.atomic import require_writable, write_files
+from secondsite.storage.spreadsheet import csv_bytes
+from secondsite.workflows.sites import Place
+
+MAX_SIMULATED_STAYS = 100_000
+_TABLE = "simulated_stays.csv"
+_DESCRIPTION = f"""\
+# Simulated by secondsite. These are not real patients.
+simulated = true
+data = "{_TABLE}"
+treatments = [{", ".join(f'"{name}"' for name in EFFECTS)}]
+"""
+
+
+@dataclass(frozen=True)
+class Dataset:
+    sites: list[Path]  # each can be given to any command as a SITE
+
+
+def simulate(out: Place, *, stays: int = 1500, seed: int = 0, force: bool = False) -> Dataset:
+    """Write the simulated hospitals north, south and east into `out`, each with `stays` stays."""
+    require_range("--stays", stays, 1, MAX_SIMULATED_STAYS)
+    require_range("--seed", seed, 0, 2**32 - 1)
+    require_writable(Path(out))
+    folders = [Path(out) / hospital.name for hospital in HOSPITALS]
+    files = {}
+    for index, (hospital, folder) in enumerate(zip(HOSPITALS, folders, strict=True)):
+        cohort = run_cohort(hospital, Noise.draw(stays, np.random.default_rng([seed, index])))
+        files[folder / _TABLE] = csv_bytes(cohort.records(f"sim-{hospital.name}"))
+        files[folder / DESCRIPTION_FILE] = _DESCRIPTION.encode()
+    for path, content in files.items():
+        if path.is_file() and not force and path.read_bytes() != content:
+            raise InputError(
+                f"{path} exists. Choose another folder, or add --force to overwrite it."
+            )
+    write_files(files)
+    return Dataset(folders)
+
+
+def download(dataset: str, out: Place) -> Dataset:
+    """Fetch `physionet2019`, hospitals A and B, into `out`. Called again, it carries on."""
+    require_choice("The data set", dataset, ("physionet2019",))
+    require_writable(Path(out))
+    return Dataset([physionet.download_set(physionet.SOURCE, s, Path(out)) for s in physionet.SETS])
