@@ -1,6 +1,6 @@
 """Delimited text as people save it: find the encoding, the separator and the header."""
 
-import codecs
+import contextlib
 import csv
 import io
 import re
@@ -41,15 +41,13 @@ def header_index(rows: list[list[str]]) -> int:
 
 def decode(source: str, content: bytes) -> str:
     """UTF-8, or else the encoding that fits best."""
-    if b"\0" not in content[:1024]:
-        try:
-            return codecs.decode(content, "utf-8-sig")
-        except UnicodeDecodeError:
-            pass
-    guesses = from_bytes(content)
-    # Short Western text fits many code pages equally well; Windows' own is the likely one.
-    western = (guess for guess in guesses if "cp1252" in guess.could_be_from_charset)
-    best = next(western, None) or guesses.best()
+    if b"\0" not in content:
+        with contextlib.suppress(UnicodeDecodeError):
+            return content.decode("utf-8-sig")
+        # A lone ° or é is too little for a detector, and is nearly always Windows' Western page.
+        if not re.search(rb"[\x80-\xff]{3}", content):
+            return content.decode("cp1252", errors="replace")
+    best = from_bytes(content).best()
     if best is None or "\0" in str(best):
         raise InputError(f"{source} is not a text table. Save it as CSV, Excel or Parquet.")
     return str(best).removeprefix("\ufeff")
@@ -88,21 +86,23 @@ def _parse(source: str, text: str) -> tuple[list[str], pl.DataFrame, int, str]:
     schema = {str(index): pl.String for index in range(len(header))}
 
     # Without quotes, counting proves that every row is whole, and polars can take the text as is.
-    body = "".join(text.split("\n", top + 1)[top + 1 :]).rstrip("\n")
+    above = top + 1 + sum(cell.count("\n") for row in sample[: top + 1] for cell in row)
+    body = "".join(text.split("\n", above)[above:]).rstrip("\n")
     lines = body.count("\n") + 1
     if separator != " " and '"' not in text and body.count(separator) == lines * (len(header) - 1):
         try:
             cells = pl.read_csv(body.encode(), has_header=False, separator=separator, schema=schema)
             if len(cells) == lines:
-                return header, cells, top + 2, separator
+                return header, cells, above + 1, separator
         except pl.exceptions.PolarsError:
             pass  # the careful pass names the line
 
     clean = io.StringIO()
     writer = csv.writer(clean, lineterminator="\n")
     writer.writerow(schema)
-    for line, row in enumerate(islice(_records(text, separator), top + 1, None), top + 2):
-        if not any(row):
+    row: list[str] = []
+    for line, row in enumerate(_records(body + "\n", separator), above + 1):
+        if not any(cell.strip() for cell in row):
             row = [""] * len(header)
         elif len(row) < len(header) or any(row[len(header) :]):
             raise InputError(
@@ -110,7 +110,9 @@ def _parse(source: str, text: str) -> tuple[list[str], pl.DataFrame, int, str]:
                 "The file may be cut short, or a separator is out of place; export it again."
             )
         writer.writerow(row[: len(header)])
-    return header, pl.read_csv(clean.getvalue().encode(), schema=schema), top + 2, separator
+    if row[-1].endswith("\n") and not body.endswith('"'):
+        raise csv.Error("a quote is never closed")
+    return header, pl.read_csv(clean.getvalue().encode(), schema=schema), above + 1, separator
 
 
 def _header_line(sample: list[list[str]]) -> int:

@@ -22,13 +22,13 @@ def binary_labels(table: Table, column: str, positive: str | None) -> np.ndarray
     cells = table.categories(column)
     spelled = {text: canonical(text) for text in cells.drop_nulls().unique(maintain_order=True)}
     found = list(dict.fromkeys(spelled.values()))
-    plain = [label for label in found if label in _PLAIN]
-    if positive is not None and canonical(positive) in found and len(found) <= 2:
-        codes = {label: float(label == canonical(positive)) for label in found}
-    elif len(plain) == len(found) and (positive is None or canonical(positive) not in _PLAIN):
+    event, plain = canonical("1" if positive is None else positive), set(found) <= set(_PLAIN)
+    if plain and event in _PLAIN:
+        codes = {label: float(_PLAIN[label] == _PLAIN[event]) for label in found}
+    elif plain and not event.lstrip("-").isdigit():  # --positive names another site's words
         codes = _PLAIN
-    elif positive is not None and len(found) < 2:
-        codes = dict.fromkeys(found, 0.0)
+    elif positive is not None and len({event, *found}) <= 2:
+        codes = {label: float(label == event) for label in found}
     elif len(found) > 2:
         rarest = cells.drop_nulls().rename("label").value_counts(sort=True)["label"][-1]
         raise InputError(

@@ -16,7 +16,7 @@ PERSISTENCE = 0.92  # of severity's distance from the patient's own level, each 
 SEVERITY_SD = 0.3  # of its hourly shock
 EFFECTS = {"antibiotic": -0.15, "fluids": -0.08}  # on the next hour's severity
 FLUIDS_ON_MAP = 4.0  # mmHg, in the next hour
-ONSET_SEVERITY = 2.6  # the event is severity's first hour over this
+ONSET_SEVERITY = 2.0  # the event is severity's first hour over this
 WARNING_HOURS, HOURS_AFTER_ONSET = 6, 3  # the label and the record, as in PhysioNet 2019
 
 
@@ -45,8 +45,8 @@ MEASURES = {
 @dataclass(frozen=True)
 class Hospital:
     name: str
-    age: float = 62.0  # the case mix: mean age, and mean severity at that age
-    severity: float = 0.0
+    age: float = 62.0  # the case mix: mean age, and the mean level of severity at age 62
+    severity: float = 0.7
     lab_rate: float = 0.08  # the chance of a lab in an hour, at severity 0
     treatment_rate: float = 0.12  # likewise of each treatment
     offsets: dict[str, float] = field(default_factory=dict)  # what its devices add
@@ -54,8 +54,8 @@ class Hospital:
 
 HOSPITALS = (
     Hospital("north"),
-    Hospital("south", 68, 0.15, 0.12, 0.16, {"HR": 3, "Temp": -0.2}),
-    Hospital("east", 57, -0.1, 0.04, 0.10, {"MAP": -4, "Resp": 1.5, "Temp": 0.2}),
+    Hospital("south", 68, 0.9, 0.12, 0.16, {"HR": 3, "Temp": -0.2}),
+    Hospital("east", 57, 0.6, 0.04, 0.10, {"MAP": -4, "Resp": 1.5, "Temp": 0.2}),
 )
 
 
@@ -119,8 +119,7 @@ class Cohort:
 def run_cohort(hospital: Hospital, noise: Noise, plan: np.ndarray | None = None) -> Cohort:
     """Run the stays under usual care, or under a `plan` (S, H, A) wherever that is not NaN."""
     age = np.clip(hospital.age + 14 * noise.age, 18, 99).round()
-    level = hospital.severity + 0.015 * (age - hospital.age) + 0.02 * (hospital.age - 62)
-    level = level + 0.7 + 0.9 * noise.level
+    level = hospital.severity + 0.02 * (age - 62) + 0.9 * noise.level  # where it drifts, untreated
     severity = np.empty(noise.shocks.shape)
     treatments = np.empty(noise.treating.shape, np.int8)
     now, effects = 0.3 * level + 0.5 * noise.start, np.array(list(EFFECTS.values()))

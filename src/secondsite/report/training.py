@@ -25,14 +25,13 @@ def next_step_section(latent: Mapping[str, Pair], vitals: Mapping[str, dict[str,
         twin, plain = map(significant, pair)
         return twin if pair[0].value is None else Cell(twin.text, f"{baseline} {plain.text}")
 
-    names = next(iter(vitals.values()))
     rows: list[list[str | Cell]] = [
-        ["Latent state (MSE)", *(versus(pair, "persistence") for pair in latent.values())],
-        *(
-            [f"{name} (RMSE)", *(versus(site[name], "carried forward") for site in vitals.values())]
-            for name in names
-        ),
+        ["Latent state (MSE)", *(versus(pair, "persistence") for pair in latent.values())]
     ]
+    for name in next(iter(vitals.values())):
+        rows.append(
+            [f"{name} (RMSE)", *(versus(v[name], "carried forward") for v in vitals.values())]
+        )
     note = (
         "Vitals are in their own units. Each model has a latent space of its own, so latent MSE "
         "can be compared with its persistence error, and never with another model's."

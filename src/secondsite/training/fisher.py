@@ -24,27 +24,29 @@ def signed_fisher(
 ) -> dict[str, Tensor]:
     """Estimate Σ_i g_i², where g_i is the gradient of sample i's log-likelihood.
 
-    With random signs ε_i, E[(Σ ε_i g_i)²] = Σ g_i², so one ordinary backward pass serves a whole
-    batch. Each batch is passed equally often, and there are at least `passes` passes in all.
+    With random signs ε_i, E[(Σ ε_i g_i)²] = Σ g_i², so one ordinary backward pass serves many
+    samples. To make `passes` passes in all, a batch's samples are dealt out over several. That
+    keeps neighbours apart, whose gradients are most alike, and is exact once each is alone.
     """
     total = {name: torch.zeros_like(parameter) for name, parameter in parameters.items()}
     batches = samples.batches(rng)
-    repeats = math.ceil(passes / len(batches))
+    hands = math.ceil(passes / len(batches))
     with _samples_apart(module), progress("Fisher information", len(batches)) as advance:
         for indices in batches:
             batch = samples.load(indices, device_of(module))
             likelihood = terms_of(objective, module, batch).log_likelihood
-            for repeat in range(repeats):
-                signs = torch.from_numpy(rng.choice([-1, 1], likelihood.shape)).to(likelihood)
+            signs = rng.choice([-1, 1], likelihood.shape)
+            hand = np.arange(signs.size).reshape(signs.shape, order="F") % hands
+            for dealt in np.unique(hand):
                 gradients = torch.autograd.grad(
                     likelihood,
                     list(parameters.values()),
-                    signs,
-                    retain_graph=repeat + 1 < repeats,
+                    torch.from_numpy(signs * (hand == dealt)).to(likelihood),
+                    retain_graph=bool(dealt < hand.max()),
                     materialize_grads=True,
                 )
                 for square, gradient in zip(total.values(), gradients, strict=True):
-                    square.addcmul_(gradient, gradient, value=1 / repeats)
+                    square.addcmul_(gradient, gradient)
             advance(1)
     return total
 

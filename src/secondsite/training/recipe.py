@@ -13,7 +13,7 @@ class Recipe:
     cmp_form: CmpForm = "excess"
     decay: float = 1.0  # γ, the share of the earlier sites' Fisher that is carried on
     anchored: tuple[str, ...] = ("",)  # prefixes of the anchored parameters' names
-    fisher_passes: int = 200  # the least number of signed backward passes
+    fisher_passes: int = 400  # the least number of signed backward passes
     epochs: int = 20  # the most at one visit
     patience: int = 3  # epochs without a better tune loss before a visit ends
     learning_rate: float = 1e-3

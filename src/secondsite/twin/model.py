@@ -66,7 +66,8 @@ class Twin:
             for indices in pack(np.argsort(lengths, kind="stable"), lengths, PREDICTION_STEPS):
                 batch = load_batch(stays, indices, names, device_of(network))
                 inputs = network.scaling.inputs(batch.values, *network.scaling.scale(batch.values))
-                yield batch, inputs, *network(inputs)
+                state, memory = network(inputs)
+                yield batch, inputs, state, memory
                 advance(len(batch.rows))
 
     @torch.no_grad()

@@ -29,11 +29,11 @@ PRESETS = {
     ),
     "default": Settings(
         "default",
-        Recipe(fisher=1.0, epochs=15, learning_rate=2e-3, averaging=1.0, weight_decay=0.05),
+        Recipe(fisher=0.1, epochs=15, learning_rate=2e-3, averaging=1.0, weight_decay=0.05),
         dropout=0.1,
         decoder_trains_state=True,
         risk_reads_memory=True,
-        risk_weight=20.0,
+        risk_weight=10.0,
         latent_weight=0.01,
         lab_dropout=0.5,
         recalibrate=True,

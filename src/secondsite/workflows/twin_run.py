@@ -67,7 +67,7 @@ def finish_run(
 
     simulated = {site.name for site in internal + external if site.simulated}
     heading = {n: f"{n} ({'simulated, ' * (n in simulated)}{role})" for n, role in roles.items()}
-    digests = {site.name: site.digest for site in (*twin.sites, *external)}
+    digests = {s.name: s.digest for s in twin.sites} | {s.name: s.digest for s in external}
     settings = _settings(twin) | options
     metrics = {
         "format_version": METRICS_FORMAT_VERSION,

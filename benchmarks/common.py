@@ -1,0 +1,37 @@
+"""What the benchmarks share: the real data, a clock, and a command's time and memory."""
+
+import os
+import subprocess
+import sys
+import time
+from pathlib import Path
+
+sys.path.append(str(Path(__file__).parents[1] / "tests"))  # for the literal references
+
+
+def physionet(name):
+    if not os.environ.get("SECONDSITE_DATA"):
+        sys.exit("Set SECONDSITE_DATA to the folder of real data; see docs/results.md.")
+    return Path(os.environ["SECONDSITE_DATA"]) / "physionet2019" / name
+
+
+def seconds(work, repeats=1):
+    """The median wall time."""
+    times = []
+    for _ in range(repeats):
+        start = time.perf_counter()
+        work()
+        times.append(time.perf_counter() - start)
+    return sorted(times)[repeats // 2]
+
+
+def command(*arguments):
+    """Run `secondsite`, and return its wall time and its peak memory in GB."""
+    start = time.perf_counter()
+    words = [sys.executable, "-m", "secondsite", *map(str, arguments)]
+    process = subprocess.Popen(words, stdout=subprocess.DEVNULL)
+    _, status, usage = os.wait4(process.pid, 0)
+    if status:
+        sys.exit(f"{' '.join(words)} failed")
+    unit = 1 if sys.platform == "darwin" else 1024
+    return time.perf_counter() - start, usage.ru_maxrss * unit / 1e9

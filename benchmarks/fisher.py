@@ -1,0 +1,51 @@
+"""The Fisher estimate at the first third of hospital A: its error, and its share of the time.
+
+Exact gradients of every step would take hours. So the estimator is compared with them on a
+subset, and on the whole fragment with a reference of 15 times the passes, which is unbiased.
+"""
+
+from unittest.mock import patch
+
+import numpy as np
+import torch
+from common import physionet, seconds
+from references import exact_fisher, median_error
+
+from secondsite.data import splits
+from secondsite.data.site import read_site
+from secondsite.training import loop, signed_fisher
+from secondsite.twin.batches import StaySamples
+from secondsite.twin.objective import twin_objective
+from secondsite.twin.settings import PRESETS
+from secondsite.twin.train import StayFragment, new_twin, train_on
+
+torch.set_num_threads(1)
+train, tune, _ = read_site(physionet("A.zip")).parts(0)
+piece, settings, spent = splits.fragment(train.patients, 0, 3), PRESETS["default"], []
+fragments = [StayFragment(f"A {i + 1}/3", str(i), train.select(piece == i), tune) for i in range(3)]
+
+
+def timed_fisher(*arguments):
+    result = {}
+    spent.append(seconds(lambda: result.update(signed_fisher(*arguments))))
+    return result
+
+
+def estimate(stays, passes, seed):
+    samples, parameters = StaySamples(stays, twin.network), dict(twin.network.named_parameters())
+    rng = np.random.default_rng(seed)
+    return signed_fisher(twin.network, twin_objective, samples, parameters, passes, rng)
+
+
+twin = new_twin(fragments[0], settings, torch.device("cpu"))
+with patch.object(loop, "signed_fisher", timed_fisher):
+    total = seconds(lambda: train_on(twin, fragments, rounds=1))
+print(f"Fisher {sum(spent):.0f} s of {total:.0f} s of training: {sum(spent) / total:.0%}")
+
+passes, whole = settings.recipe.fisher_passes, fragments[0].train
+subset = whole.select(whole.offsets[1:] <= 6000)
+exact = exact_fisher(twin.network, twin_objective, StaySamples(subset, twin.network))
+error = median_error(estimate(subset, passes, 0), exact)
+print(f"median error on {len(subset.time):,} steps, against exact gradients: {error:.1%}")
+error = median_error(estimate(whole, passes, 0), estimate(whole, 15 * passes, 1))
+print(f"median error on {len(whole.time):,} steps, against the long reference: {error:.1%}")

@@ -1,0 +1,108 @@
+import numpy as np
+import pytest
+from builders import NAN, write
+
+from secondsite import InputError
+from secondsite.data.site import read_site, with_distinct_names
+
+TABLE = "ID,Time,Label,HR,drug\nb,2,1,91,1\n007,1,0,80,0\nb,1,0,,0\n"
+
+
+def test_a_plain_table_in_any_row_order(tmp_path):
+    stays = read_site(write(tmp_path / "west.csv", TABLE)).stays
+    assert (stays.ids.to_list(), stays.time.tolist()) == (["007", "b"], [1, 1, 2])
+    assert stays.labels.tolist() == [0, 0, 1]
+    np.testing.assert_array_equal(stays.values, [[80, 0], [NAN, 0], [91, 1]])
+
+
+def test_a_description_names_the_site_and_its_treatments(tmp_path):
+    write(tmp_path / "t.csv", TABLE)
+    write(tmp_path / "site.toml", '\ufeffname = "West"\ndata = "t.csv"\ntreatments = ["Drug"]')
+    site = read_site(tmp_path)
+    assert (site.name, site.stays.treatments, site.simulated) == ("West", {"drug"}, False)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ('data = "t.csv"\ntreatment = ["drug"]', "Did you mean 'treatments'"),
+        ('data = "t.csv"\ntreatments = ["drugs"]', "Did you mean 'drug'"),
+        ('data = "t.csv"\ntreatments = "drug"', "valid list"),
+        ('data = "other.csv"', "other.csv does not exist"),
+        ('name = "West"', "data: field required"),
+        ("data = ", "not valid TOML"),
+    ],
+)
+def test_a_bad_description(text, message, tmp_path):
+    write(tmp_path / "t.csv", TABLE)
+    with pytest.raises(InputError, match=message):
+        read_site(write(tmp_path / "site.toml", text))
+
+
+def labelled(tmp_path, labels, positive=None):
+    rows = "".join(f"{index},1,{label},80\n" for index, label in enumerate(labels))
+    return read_site(write(tmp_path / "t.csv", "id,time,label,HR\n" + rows), positive).stays.labels
+
+
+@pytest.mark.parametrize(
+    ("labels", "positive", "expected"),
+    [
+        (["1.0", "0", "NA"], None, [1, 0, NAN]),
+        (["TRUE", "false", "Yes"], None, [1, 0, 1]),
+        (["well", "Septic", "septic"], "septic", [0, 1, 1]),
+        (["well", "well"], "septic", [0, 0]),
+        (["0", "1"], "septic", [0, 1]),
+        (["0", "1"], "0", [1, 0]),
+        (["TRUE", "FALSE"], "1", [1, 0]),
+        (["TRUE", "TRUE"], "1", [1, 1]),
+        (["1", "2"], "2", [0, 1]),
+        (["1", "1"], "2", [0, 0]),
+    ],
+)
+def test_labels(labels, positive, expected, tmp_path):
+    np.testing.assert_array_equal(labelled(tmp_path, labels, positive), expected)
+
+
+@pytest.mark.parametrize(
+    ("labels", "positive", "message"),
+    [
+        (["healthy", "glaucoma"], None, "--positive"),
+        (["1", "2"], None, "--positive"),
+        (["healthy", "glaucoma"], "glaukoma", "but not 'glaukoma'"),
+        (["0", "0", "1", "1", "l"], None, "line 6: label is 'l'"),
+    ],
+)
+def test_labels_that_need_a_word_from_the_user(labels, positive, message, tmp_path):
+    with pytest.raises(InputError, match=message):
+        labelled(tmp_path, labels, positive)
+
+
+@pytest.mark.parametrize(
+    ("text", "message"),
+    [
+        ("id,hour,HR\n1,1,80", "no column 'time'"),
+        ("id,time,label\n1,1,0", "no variables"),
+        ("id,time,HR\n1,1,80\n,2,80", "line 3: id is empty"),
+        ("id,time,HR\n1,1,80\n2,1,80\n1,1,81", "line 4: time 1 is repeated"),
+        ("id,time,patient,HR\n1,1,a,80\n1,2,b,80", "line 3: patient changes"),
+        ("id,time,patient,split,HR\n1,1,a,train,80\n2,1,a,test,80", "1 patient"),
+        ("id,time,split,HR\n1,1,holdout,80", "train, tune or test"),
+    ],
+)
+def test_a_bad_table_of_stays(text, message, tmp_path):
+    with pytest.raises(InputError, match=message):
+        read_site(write(tmp_path / "t.csv", text))
+
+
+def test_a_table_brings_its_own_split(tmp_path):
+    rows = "".join(f"{i},1,{'test' if i < 50 else 'train'},80\n" for i in range(450))
+    train, tune, test = read_site(write(tmp_path / "t.csv", "id,time,split,HR\n" + rows)).parts(0)
+    assert sorted(map(int, test.ids)) == list(range(50))
+    assert len(train) + len(tune) == 400
+    assert 30 < len(tune) < 70
+
+
+def test_sites_of_one_name_are_told_apart(tmp_path):
+    paths = [write(tmp_path / name, TABLE) for name in ("a/t.csv", "b/t.csv", "b/t.txt", "u.csv")]
+    names = [site.name for site in with_distinct_names([read_site(path) for path in paths])]
+    assert names == ["a/t", "b/t (2)", "b/t (3)", "u"]

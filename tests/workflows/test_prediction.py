@@ -1,0 +1,33 @@
+import pytest
+from builders import records, write
+
+from secondsite import InputError, predict
+
+
+def test_an_unlabelled_site_with_its_own_columns_gets_the_same_risks(
+    trained, hospitals, tmp_path, caplog
+):
+    table = records(hospitals[2]).drop("label").rename({"HR": "hr"}).with_columns(Weight=70)
+    site = write(tmp_path / "west.csv", table.select(table.columns[::-1]))
+    result = predict(trained.model, site, tmp_path / "risks.csv").predictions
+    assert result["risk"].equals(trained.predictions.filter(site="east")["risk"])
+    assert result["label"].is_null().all()
+    assert "Weight, which the model never saw" in caplog.text
+    assert "simulated" in caplog.text
+
+
+def test_a_site_with_other_variables_is_refused(trained, tmp_path):
+    site = write(tmp_path / "west.csv", "id,time,pulse,Age\n1,1,80,50\n")
+    with pytest.raises(InputError, match="only 1 of the model's 11 variables"):
+        predict(trained.model, site, tmp_path / "risks.csv")
+    assert not (tmp_path / "risks.csv").exists()
+
+
+def test_only_its_own_earlier_output_is_replaced_unasked(trained, hospitals, tmp_path):
+    east, out = hospitals[2], tmp_path / "risks.csv"
+    predict(trained.model, hospitals[0], out)
+    predict(trained.model, east, out)
+    assert "north" not in out.read_text()
+    for kept in (east / "simulated_stays.csv", trained.folder / "predictions.csv", trained.model):
+        with pytest.raises(InputError, match="--force"):
+            predict(trained.model, east, kept)

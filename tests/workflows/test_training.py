@@ -1,0 +1,161 @@
+import json
+
+import numpy as np
+import polars as pl
+import pytest
+from builders import first_stays, records, write
+from sklearn.metrics import brier_score_loss, roc_auc_score
+
+import secondsite
+from secondsite import InputError, train_twin
+from secondsite.data.site import read_site
+from secondsite.storage.model_file import read_model_file
+
+
+def auroc(run, site="east"):
+    return run.metrics["sites"][site]["auroc"]["value"]
+
+
+def weights(run):
+    return {name: tensor.tobytes() for name, tensor in read_model_file(run.model).tensors.items()}
+
+
+@pytest.fixture(scope="module")
+def small(hospitals, tmp_path_factory):
+    """Plain tables of 80 stays. North lacks a variable and never measures another."""
+    folder = tmp_path_factory.mktemp("small")
+    north, south, east = (first_stays(records(site), 80) for site in hospitals)
+    north = north.drop("Resp").with_columns(WBC=None)
+    return [
+        write(folder / f"{n}.csv", t)
+        for n, t in [("north", north), ("south", south), ("east", east)]
+    ]
+
+
+def test_the_run_folder_keeps_its_contract(trained, hospitals):
+    names = {file.name for file in trained.folder.iterdir() if file.is_file()}
+    assert names == {"model.safetensors", "predictions.csv", "metrics.json", "report.html"}
+    table = pl.read_csv(trained.folder / "predictions.csv")
+    metrics = json.loads((trained.folder / "metrics.json").read_text())
+    assert table.columns == ["site", "patient", "id", "time", "label", "risk", "alarm"]
+    assert table["risk"].equals(trained.predictions["risk"])
+    assert (table["alarm"] == (table["risk"] >= metrics["threshold"])).all()
+    assert metrics["roles"] == {
+        "north": "internal test",
+        "south": "internal test",
+        "east": "external",
+    }
+    assert (metrics["format_version"], metrics["simulated"]) == (1, True)
+    for (site,), rows in table.group_by("site"):
+        measures = metrics["sites"][site]
+        assert measures["auroc"]["value"] == pytest.approx(
+            roc_auc_score(rows["label"], rows["risk"])
+        )
+        assert measures["brier"]["value"] == pytest.approx(
+            brier_score_loss(rows["label"], rows["risk"])
+        )
+        assert all({"value", "lower", "upper"} <= set(entry) for entry in measures.values())
+    assert set(table.filter(site="north")["id"]) == set(read_site(hospitals[0]).parts(0)[2].ids)
+    east = table.filter(site="east").select("id", "time", "label")
+    assert east.equals(records(hospitals[2]).select("id", "time", "label"))
+
+
+def test_it_learns_and_shows_the_earlier_site_after_each_visit(trained):
+    assert auroc(trained) > 0.85
+    first, second = trained.metrics["history"]
+    assert (list(first["sites"]), list(second["sites"])) == (["north"], ["north", "south"])
+    assert second["sites"]["north"]["auroc"]["value"] == pytest.approx(auroc(trained, "north"))
+
+
+@pytest.mark.parametrize("options", [{"seed": 3, "fragments": 2}, {"preset": "paper"}])
+def test_passing_the_file_on_equals_one_run(options, small, tmp_path):
+    north, south, east = small
+    whole = train_twin([north, south], tmp_path / "whole", external=east, epochs=2, **options)
+    first = train_twin(north, tmp_path / "first", epochs=2, **options)
+    fragments = options.get("fragments", 1)  # the other settings travel in the file
+    second = train_twin(south, tmp_path / "second", from_model=first.model, fragments=fragments)
+    assert second.model.read_bytes() == whole.model.read_bytes()
+    assert any("added to the model: Resp" in notice for notice in second.metrics["notices"])
+    risks = secondsite.predict(second.model, east, tmp_path / "east.csv").predictions
+    assert risks.equals(whole.predictions.filter(site="east"))
+
+
+def test_test_patients_column_order_and_row_order_influence_nothing(small, tmp_path):
+    table, test = pl.read_csv(small[1]), read_site(small[1]).parts(0)[2].ids.to_list()
+    held_out = pl.col("id").is_in(test)
+    changed = table.with_columns(
+        HR=pl.when(held_out).then(500).otherwise("HR"),
+        label=pl.when(held_out).then(1 - pl.col("label")).otherwise("label"),
+    )
+    changed = write(tmp_path / "changed.csv", changed.reverse().select(table.columns[::-1]))
+    plain, other = (
+        train_twin(small[1], tmp_path / "a", epochs=2),
+        train_twin(changed, tmp_path / "b", epochs=2),
+    )
+    assert weights(plain) == weights(other)
+    assert plain.metrics["threshold"] == other.metrics["threshold"]
+    assert weights(plain) != weights(train_twin(small[1], tmp_path / "c", epochs=2, seed=1))
+
+
+def test_rounds_and_pooling(small, tmp_path):
+    sizes = [len(read_site(site).parts(0)[0].time) for site in small[:2]]
+    toured = train_twin(small[:2], tmp_path / "toured", rounds=2, epochs=1)
+    pooled = train_twin(small[:2], tmp_path / "pooled", pooled=True, fragments=3, epochs=1)
+    for run, expected in [(toured, sizes * 2), (pooled, [sum(sizes)])]:
+        assert [v["samples"] for v in read_model_file(run.model).details["visits"]] == expected
+        assert list(run.metrics["sites"]) == ["north", "south"]
+    assert toured.metrics["history"][-1]["after"] == "south, round 2"
+
+
+AWKWARD = {
+    "tiny": lambda table: first_stays(table, 4),
+    "no events": lambda table: table.with_columns(label=0),
+    "few variables": lambda table: table.select("id", "time", "label", "HR", "Age"),
+    "single steps": lambda table: table.filter(time=1),
+}
+
+
+@pytest.mark.parametrize("kind", AWKWARD)
+def test_an_awkward_last_site_does_not_wreck_the_model(kind, trained, hospitals, tmp_path):
+    other = secondsite.simulate(tmp_path, stays=300, seed=1).sites[1]
+    site = write(tmp_path / "west.csv", AWKWARD[kind](records(other)))
+    run = train_twin(site, tmp_path / "run", from_model=trained.folder, external=hospitals[2])
+    assert auroc(run) > auroc(trained) - 0.03
+    before, after = (r.predictions.filter(site="east")["risk"].mean() for r in (trained, run))
+    assert 0.6 < after / before < 1.6
+
+
+@pytest.mark.parametrize("kind", AWKWARD)
+def test_nor_does_an_awkward_first_site(kind, hospitals, tmp_path):
+    north, south, east = hospitals
+    site = write(tmp_path / "west.csv", AWKWARD[kind](first_stays(records(north), 100)))
+    run = train_twin([site, south], tmp_path / "run", external=east, epochs=4)
+    assert auroc(run) > 0.85
+    assert np.isfinite(run.predictions["risk"].to_numpy()).all()
+
+
+def test_with_no_event_anywhere_measures_are_null_with_a_reason(small, tmp_path):
+    site = write(tmp_path / "well.csv", pl.read_csv(small[1]).with_columns(label=0))
+    run = train_twin(site, tmp_path / "run", epochs=1)
+    measure = run.metrics["sites"]["well"]["auroc"]
+    assert (measure["value"], measure["reason"]) == (None, "no row has the event")
+    assert any("placeholder" in notice for notice in run.metrics["notices"])
+
+
+def test_a_site_that_the_incoming_model_learned_from_is_not_external(trained, hospitals, tmp_path):
+    with pytest.raises(InputError, match="not external"):
+        train_twin(hospitals[2], tmp_path / "run", from_model=trained.model, external=hospitals[0])
+
+
+def test_real_sepsis_is_learned_from_a_part_of_hospital_a(real_data, tmp_path):
+    stays = read_site(real_data / "physionet2019" / "A.zip").stays
+    stays = stays.select(np.arange(len(stays)) % 3 == 0)
+    table = pl.DataFrame(stays.values, stays.variables).with_columns(
+        id=stays.ids.gather(stays.stay_of_row), time=stays.time, label=stays.labels
+    )
+    table.write_parquet(tmp_path / "A.parquet")
+    run = train_twin(tmp_path / "A.parquet", tmp_path / "run", fragments=2, epochs=5)
+    measures = {key: entry["value"] for key, entry in run.metrics["sites"]["A"].items()}
+    assert measures["auroc"] > 0.72
+    assert measures["next_rmse_MAP"] < measures["carried_rmse_MAP"]
+    assert any("EtCO2" in notice for notice in run.metrics["notices"])
