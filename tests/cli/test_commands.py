@@ -48,7 +48,7 @@ def test_options_reach_the_run_and_force_replaces_it(cli, hospitals, tmp_path):
     assert status == 0
     assert "[bold]x" in out
     assert options.items() <= json.loads((run / "metrics.json").read_text())["settings"].items()
-    assert cli("predict", run, site, "--positive", "ill", "--out", tmp_path / "p.csv")[0] == 0
+    assert cli("predict", run, site, "--out", tmp_path / "p.csv")[0] == 0
 
 
 @pytest.mark.parametrize(

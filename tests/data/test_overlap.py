@@ -5,6 +5,7 @@ from builders import NAN, make_stays
 
 from secondsite.data.overlap import shared_stays
 from secondsite.data.site import read_site
+from secondsite.data.stays import offsets_of
 
 
 def test_a_copy_is_found_with_other_ids_labels_and_columns(hospitals):
@@ -30,3 +31,16 @@ def test_stays_that_could_be_equal_by_chance_are_not_copies():
 def test_the_same_values_in_another_order_are_another_stay():
     values = list(range(70, 90))
     assert not len(shared_stays(make_stays(values), make_stays(values[::-1])))
+
+
+def test_a_copy_is_found_though_cut_short_and_partly_recoded(hospitals):
+    north = read_site(hospitals[0]).stays
+    kept = north.step_of_row < np.repeat(north.lengths - 1, north.lengths)
+    values = north.values[kept]
+    values[:, north.columns(["Age", "Temp"])] += 1
+    copy = replace(
+        north, offsets=offsets_of(north.lengths - 1), time=north.time[kept], values=values
+    )
+    found = shared_stays(north, copy)
+    assert (found[:, 0] == found[:, 1]).all()
+    assert len(found) > 0.9 * len(north)

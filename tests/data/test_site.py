@@ -69,6 +69,7 @@ def test_labels(labels, positive, expected, tmp_path):
         (["healthy", "glaucoma"], None, "--positive"),
         (["1", "2"], None, "--positive"),
         (["healthy", "glaucoma"], "glaukoma", "but not 'glaukoma'"),
+        (["Sepsis", "Sepsis"], "septic", "but not 'septic'"),
         (["0", "0", "1", "1", "l"], None, "line 6: label is 'l'"),
     ],
 )
@@ -106,3 +107,11 @@ def test_sites_of_one_name_are_told_apart(tmp_path):
     paths = [write(tmp_path / name, TABLE) for name in ("a/t.csv", "b/t.csv", "b/t.txt", "u.csv")]
     names = [site.name for site in with_distinct_names([read_site(path) for path in paths])]
     assert names == ["a/t", "b/t (2)", "b/t (3)", "u"]
+
+
+def test_ids_and_row_numbers_are_not_variables(tmp_path, caplog):
+    rows = "".join(f"{i},{i + 1},{i},1,{i // 2},{7 * i},{80 + i % 3}\n" for i in range(30))
+    header = "Unnamed: 0,X,id,time,subject_id,hadm_id,HR\n"
+    stays = read_site(write(tmp_path / "t.csv", header + rows)).stays
+    assert (stays.variables, stays.patients.n_unique()) == (("HR",), 15)
+    assert "row numbers: X, hadm_id" in caplog.text

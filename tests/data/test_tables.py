@@ -1,5 +1,6 @@
 import gzip
 import io
+from datetime import timedelta
 
 import numpy as np
 import polars as pl
@@ -21,13 +22,15 @@ def workbook(*sheets):
             sheet = book.add_worksheet()
             for index, row in enumerate(rows):
                 sheet.write_row(index, 0, row)
+                if "=1/0" in row:
+                    sheet.write_formula(index, row.index("=1/0"), "=1/0", None, "#DIV/0!")
     return content.getvalue()
 
 
-def parquet():
+def parquet(**extra):
     content = io.BytesIO()
     columns = {"id": ["007", "008", "NA"], "Temp °C": [36.5, None, -0.25], "n": [1, 2, 3]}
-    pl.DataFrame(columns).write_parquet(content)
+    pl.DataFrame(columns | extra).write_parquet(content)
     return content.getvalue()
 
 
@@ -83,6 +86,10 @@ def test_each_form_reads_as_the_clean_one(form, tmp_path):
         ("a,b\n1,inf\n", "line 2: b is 'inf', which is infinite"),
         ("a,b\n1,1e39\n", "too large"),
         ("a;b\n1;1,234\n", "decimals or thousands"),
+        ("a;b\n36,5;1.250\n", "point may mark decimals or thousands"),
+        ("a,b\n1,2\n3,", "line 3 is cut short"),
+        (workbook([["a", "b"], [1, 2], [3, "=1/0"]]), "cell B3: the formula gives #DIV/0!"),
+        (parquet(b=[timedelta(1)] * 3), "b has the type Duration"),
         ("a;b\n1;1,5\n2;2.5\n", "line 2: b is '1,5'"),
         ("a,c\n1,2\n", "no column 'b'"),
         (bytes(range(256)) * 9, "not a text table"),

@@ -45,7 +45,7 @@ def test_no_peeking(twin, east, seed, how):
 
 def test_the_file_comes_back_byte_for_byte_and_holds_no_id(twin, trained):
     assert twin.to_file().to_bytes() == trained.model.read_bytes()
-    assert b"sim-north" not in trained.model.read_bytes()
+    assert b"simulated-north" not in trained.model.read_bytes()
 
 
 def test_carrying_forward_is_scored_as_a_table_would(twin, east, hospitals):

@@ -3,13 +3,16 @@ import json
 import numpy as np
 import polars as pl
 import pytest
+import torch
 from builders import first_stays, records, write
 from sklearn.metrics import brier_score_loss, roc_auc_score
 
 import secondsite
 from secondsite import InputError, train_twin
 from secondsite.data.site import read_site
+from secondsite.evidence.utility import alarm_gains, best_threshold
 from secondsite.storage.model_file import read_model_file
+from secondsite.twin.model import load_twin
 
 
 def auroc(run, site="east"):
@@ -109,6 +112,10 @@ def test_rounds_and_pooling(small, tmp_path):
 
 AWKWARD = {
     "tiny": lambda table: first_stays(table, 4),
+    "tiny and septic": lambda table: first_stays(
+        table.filter(pl.col("label").max().over("id") == 1), 6
+    ),
+    "nine stays": lambda table: first_stays(table.filter(pl.col("id") > table["id"][900]), 9),
     "no events": lambda table: table.with_columns(label=0),
     "few variables": lambda table: table.select("id", "time", "label", "HR", "Age"),
     "single steps": lambda table: table.filter(time=1),
@@ -159,3 +166,11 @@ def test_real_sepsis_is_learned_from_a_part_of_hospital_a(real_data, tmp_path):
     assert measures["auroc"] > 0.72
     assert measures["next_rmse_MAP"] < measures["carried_rmse_MAP"]
     assert any("EtCO2" in notice for notice in run.metrics["notices"])
+
+
+def test_the_threshold_belongs_to_the_last_fragments_weights(hospitals, tmp_path):
+    run = train_twin(hospitals[0], tmp_path / "run", fragments=2, epochs=2)
+    tune = read_site(hospitals[0]).parts(0)[1]
+    risks = load_twin(run.model, torch.device("cpu")).risks(tune)
+    gains = alarm_gains(tune.labels, tune.stay_of_row, tune.time)
+    assert run.metrics["threshold"] == best_threshold(gains, risks)

@@ -1,10 +1,14 @@
 """Turn a column of outcomes into 0 and 1. The alphabet never decides which is which."""
 
+from difflib import get_close_matches
+from pathlib import Path
+
 import numpy as np
 import polars as pl
 
 from secondsite.data.tables import Table
 from secondsite.errors import InputError, listed
+from secondsite.notices import notice
 
 _PLAIN = {"0": 0.0, "1": 1.0, "false": 0.0, "true": 1.0, "no": 0.0, "yes": 1.0}
 
@@ -27,7 +31,9 @@ def binary_labels(table: Table, column: str, positive: str | None) -> np.ndarray
         codes = {label: float(_PLAIN[label] == _PLAIN[event]) for label in found}
     elif plain and not event.lstrip("-").isdigit():  # --positive names another site's words
         codes = _PLAIN
-    elif positive is not None and len({event, *found}) <= 2:
+    elif positive is not None and len({event, *found}) <= 2 and not _misspelled(event, found):
+        if event not in found:
+            notice(f"{Path(table.source).name}: no label is {positive!r}, so no row is an event.")
         codes = {label: float(label == event) for label in found}
     elif len(found) > 2:
         rarest = cells.drop_nulls().rename("label").value_counts(sort=True)["label"][-1]
@@ -43,3 +49,7 @@ def binary_labels(table: Table, column: str, positive: str | None) -> np.ndarray
         )
     mapping = {text: codes[label] for text, label in spelled.items()}
     return cells.replace_strict(mapping, default=None, return_dtype=pl.Float64).to_numpy()
+
+
+def _misspelled(event: str, found: list[str]) -> bool:
+    return event not in found and bool(get_close_matches(event, found))

@@ -5,15 +5,43 @@ import numpy as np
 from secondsite.data.stays import Stays
 
 MIN_DISTINCT_VALUES = 8  # a stay with fewer could equal another by chance
+OPENING_VALUES, OPENING_DISTINCT, OPENING_VARIABLES = 8, 5, 2
 
 
 def shared_stays(first: Stays, second: Stays) -> np.ndarray:
-    """(K, 2) indices of the stays with the same values at the same steps.
+    """(K, 2) indices of the stays that are the same.
 
-    Only variables that both sites measure are compared, and no clock, so a copy is found
-    whatever its ids, labels, column order or starting time.
+    Two stays are the same if all their values are, step by step, or if two variables open with
+    the same eight well-varied values. Only variables that both sites measure count, and no clock.
+    So a copy is found whatever its ids, labels and starting time, even if it was cut short or
+    some columns were recoded.
     """
     names = sorted(_compared(first) & _compared(second))
+    pairs = [np.empty((0, 2), np.int64)]
+    for columns in zip(first.columns(names), second.columns(names), strict=True):
+        (left, left_keys), (right, right_keys) = map(_openings, (first, second), columns)
+        _, i, j = np.intersect1d(left_keys, right_keys, return_indices=True)
+        pairs.append(np.column_stack([left[i], right[j]]))
+    matched, votes = np.unique(np.concatenate(pairs), axis=0, return_counts=True)
+    found = [matched[votes >= OPENING_VARIABLES], _wholly_equal(first, second, names)]
+    return np.unique(np.concatenate(found), axis=0)
+
+
+def _openings(stays: Stays, column: int) -> tuple[np.ndarray, np.ndarray]:
+    """The stays whose first values of a variable are telling, and a hash of those values."""
+    rows = np.flatnonzero(~np.isnan(stays.values[:, column]))
+    bounds = np.searchsorted(rows, stays.offsets)
+    stay = np.flatnonzero(np.diff(bounds) >= OPENING_VALUES)
+    values = stays.values[rows[bounds[stay, None] + np.arange(OPENING_VALUES)], column]
+    varied = (np.diff(np.sort(values)) > 0).sum(1) + 1 >= OPENING_DISTINCT
+    telling = (
+        varied & (values[:, 1:] < values[:, :-1]).any(1) & (values[:, 1:] > values[:, :-1]).any(1)
+    )
+    keys = _hashes(np.arange(OPENING_VALUES, dtype=np.uint64), values[telling]).sum(1)
+    return stay[telling], keys
+
+
+def _wholly_equal(first: Stays, second: Stays, names: list[str]) -> np.ndarray:
     prints = _fingerprints(first, names), _fingerprints(second, names)
     _, left, right = np.intersect1d(*prints, return_indices=True)
     columns = first.columns(names)
@@ -38,14 +66,14 @@ def _fingerprints(stays: Stays, names: list[str]) -> np.ndarray:
     total = np.zeros(len(stays.time), np.uint64)
     step = stays.step_of_row.astype(np.uint64)
     for place, column in enumerate(stays.columns(names)):
-        values = stays.values[:, column] + np.float32(0)  # contiguous, and −0 becomes 0
-        rows = np.flatnonzero(~np.isnan(values))
+        rows = np.flatnonzero(~np.isnan(stays.values[:, column]))
         cell = step[rows] * np.uint64(len(names)) + np.uint64(place)
-        total[rows] += _scramble(cell << np.uint64(32) | values[rows].view(np.uint32))
+        total[rows] += _hashes(cell, stays.values[rows, column])
     return np.add.reduceat(total, stays.offsets[:-1])
 
 
-def _scramble(keys: np.ndarray) -> np.ndarray:
+def _hashes(places: np.ndarray, values: np.ndarray) -> np.ndarray:
+    keys = places << np.uint64(32) | (values + np.float32(0)).view(np.uint32)  # −0 becomes 0
     for _ in range(3):
         keys = (keys + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)  # 2⁶⁴ over the golden ratio
         keys ^= keys >> np.uint64(29)

@@ -15,6 +15,7 @@ from secondsite.data.grid import Rows, require_size, to_grid
 from secondsite.data.stays import Stays, offsets_of
 from secondsite.data.tables import parse_table
 from secondsite.errors import InputError
+from secondsite.notices import notice
 from secondsite.progress import progress
 
 CLOCK, LABEL = "ICULOS", "SepsisLabel"
@@ -41,6 +42,8 @@ def read_physionet(path: Path) -> Stays:
                 f"{path} holds no .psv file. A site is a folder or zip of PhysioNet files, "
                 "a table with the columns id, time and label, or a site.toml."
             )
+        if len(folders := {file.name.rpartition("/")[0] for file in files}) > 1:
+            notice(f"{path.name} has stays in {len(folders):,} folders. They count as one site.")
         return _read(path, sorted(files, key=_stay_id))
 
 
@@ -110,9 +113,6 @@ def _parse(path: Path, chunk: list[tuple[str, bytes]]) -> list[_Block]:
         return _parse(path, chunk[: len(chunk) // 2]) + _parse(path, chunk[len(chunk) // 2 :])
     name, content = chunk[0]
     table = parse_table(str(path / name), content)
-    last = table.cells.row(-1)[-1]
-    if last is None and table.cells.columns[-1] == LABEL and content.endswith(b"|"):
-        raise InputError(f"{table.where(-1)} is cut short before its label. Copy the file again.")
     numbers = np.column_stack([table.numbers(column) for column in table.cells.columns])
     return [_Block(_spelled(table.cells.columns), [len(table)], numbers.astype(np.float32))]
 

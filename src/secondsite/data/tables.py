@@ -1,8 +1,10 @@
 """The one table reader: text, Excel, Parquet or a data frame in, checked columns out."""
 
 import io
+import re
 from collections import Counter
 from dataclasses import dataclass
+from functools import cached_property
 from pathlib import Path
 
 import fastexcel
@@ -15,6 +17,8 @@ from secondsite.errors import InputError, suggestion
 from secondsite.notices import notice
 
 MISSING = ("", "na", "n/a", "nan", "null", "none", "#n/a", "<na>", "\\n", ".", "-", "--", "?")
+_INDEX_NAME = r"Unnamed: \d+|__index_level_\d+__|\.\.\.\d+"  # pandas, Arrow and readr
+_POINT_THOUSANDS = r"^[+-]?[1-9]\d{0,2}\.\d{3}$"
 _COMMA_DECIMAL = r"^[+-]?\d*,\d+([eE][+-]?\d+)?$"
 _COMMA_THOUSANDS = r"^[+-]?[1-9]\d{0,2},\d{3}$"
 
@@ -49,7 +53,12 @@ class Table:
         cells = self.cells[column]
         if cells.dtype.is_float():  # a spreadsheet's or a frame's 7.0 was typed as 7
             return cells.fill_nan(None).cast(pl.String).str.strip_suffix(".0")
-        return cells.cast(pl.String)
+        try:
+            return cells.cast(pl.String)
+        except pl.exceptions.PolarsError:
+            raise InputError(
+                f"{self.source}: {column} has the type {cells.dtype}. Store it as numbers or text."
+            ) from None
 
     def filled_text(self, column: str) -> pl.Series:
         """A column as text, which no row may lack."""
@@ -79,6 +88,10 @@ class Table:
     def _parse_numbers(self, column: str) -> pl.Series:
         text = self.text(column)
         numbers = text.cast(pl.Float64, strict=False)
+        if self._has_decimal_commas and len(
+            grouped := text.str.contains(_POINT_THOUSANDS).arg_true()
+        ):
+            raise self._ambiguous(column, grouped[0], "point")
         if numbers.null_count() == text.null_count():
             return numbers
         text = text.str.to_lowercase().str.replace("−", "-", literal=True)
@@ -86,8 +99,8 @@ class Table:
         text = text.replace({"true": "1", "false": "0"})
         with_comma = text.str.contains(_COMMA_DECIMAL).fill_null(False)
         if with_comma.any() and not text.str.contains(".", literal=True).any():
-            if text.filter(with_comma).str.contains(_COMMA_THOUSANDS).all():
-                self._require_decimal_commas(column, with_comma.arg_true()[0])
+            if not self._has_decimal_commas:
+                raise self._ambiguous(column, with_comma.arg_true()[0], "comma")
             text = text.str.replace(",", ".", literal=True)
         numbers = text.cast(pl.Float64, strict=False)
         wrong = (numbers.is_null() & text.is_not_null()).arg_true()
@@ -95,21 +108,24 @@ class Table:
             raise self._not_a_number(column, wrong[0], "not a number")
         return numbers
 
-    def _require_decimal_commas(self, column: str, row: int) -> None:
-        """1,234 is a decimal only if the table has a comma that cannot be marking thousands."""
+    @cached_property
+    def _has_decimal_commas(self) -> bool:
+        """Whether some number has a comma that cannot be marking thousands."""
         text = pl.col(pl.String)
         certain = text.str.contains(_COMMA_DECIMAL) & ~text.str.contains(_COMMA_THOUSANDS)
-        if not any(self.cells.select(certain.any()).row(0)):
-            raise InputError(
-                f"{self.where(row)}: {column} is {self.cells[column][row]!r}, where the comma may "
-                "mark decimals or thousands. Export numbers with a decimal point and no grouping."
-            )
+        return any(self.cells.select(certain.any()).row(0))
+
+    def _ambiguous(self, column: str, row: int, mark: str) -> InputError:
+        return InputError(
+            f"{self.where(row)}: {column} is {self.cells[column][row]!r}, where the {mark} may "
+            "mark decimals or thousands. Export numbers with a decimal point and no grouping."
+        )
 
     def _not_a_number(self, column: str, row: int, fault: str) -> InputError:
         value = self.text(column)[int(row)][:40]
         return InputError(
             f"{self.where(row)}: {column} is {value!r}, which is {fault}. "
-            "Correct it, or leave the cell empty."
+            "Correct or empty the cell; if the column is text, code it as numbers or remove it."
         )
 
 
@@ -125,7 +141,14 @@ def read_table(path: Path) -> Table:
 
 def parse_table(source: str, content: bytes) -> Table:
     """Read delimited text that is already in memory."""
-    return _tidy(source, *parse_delimited(source, content))
+    table = _tidy(source, *parse_delimited(source, content))
+    last = table.cells.get_columns()[-1]
+    if content.endswith(table.separator.encode()) and last[-1] is None and last.null_count() == 1:
+        raise InputError(
+            f"{table.where(-1)} is cut short before its {last.name}. Export the file again or, "
+            "if that value is missing, end the line."
+        )
+    return table
 
 
 def _parquet(path: Path, content: bytes) -> Table:
@@ -133,14 +156,14 @@ def _parquet(path: Path, content: bytes) -> Table:
         cells = pl.read_parquet(io.BytesIO(content))
     except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError):
         raise InputError(f"{path} is a damaged Parquet file. Export it again.") from None
-    header = ["" if name.startswith("__index_level_") else name for name in cells.columns]
-    return _tidy(str(path), header, cells, 1)
+    return _tidy(str(path), cells.columns, cells, 1)
 
 
 def _excel(path: Path, content: bytes) -> Table:
     if content.startswith(b"PK"):
-        with members(path, suffix=""):  # a workbook is a zip, under the same limits
-            pass
+        with members(path, suffix="") as parts:  # a workbook is a zip, under the same limits
+            for sheet in (part for part in parts if part.name.startswith("xl/worksheets/")):
+                _require_no_error_cell(path, sheet.read())
     try:
         book = fastexcel.read_excel(content)
         sheets = [book.load_sheet(name, header_row=None, skip_rows=0, n_rows=SAMPLE_ROWS,
@@ -160,11 +183,19 @@ def _excel(path: Path, content: bytes) -> Table:
     return _tidy(str(path), sample[top], cells, top + 2)
 
 
+def _require_no_error_cell(path: Path, sheet: bytes) -> None:
+    """The Excel library reads #DIV/0! and its kind as empty. Only #N/A means that."""
+    cell = rb'<c r="(\w+)"[^>]* t="e"[^>]*>(?:<f[^>]*>[^<]*(?:</f>)?)?<v>(?!#N/A)([^<]*)'
+    if b't="e"' in sheet and (found := re.search(cell, sheet)):
+        place, error = (part.decode(errors="replace") for part in found.groups())
+        raise InputError(f"{path}, cell {place}: the formula gives {error}. Correct or empty it.")
+
+
 def _tidy(
     source: str, header: list[str], cells: pl.DataFrame, first_line: int, separator: str = ""
 ) -> Table:
     """Strip padding, and drop empty rows and columns with no name."""
-    names = [name.strip() for name in header]
+    names = ["" if re.fullmatch(_INDEX_NAME, name) else name.strip() for name in header]
     counts = Counter(name.casefold() for name in names if name)
     if repeated := [name for name in names if counts[name.casefold()] > 1]:
         raise InputError(f"{source}: column {repeated[0]!r} is repeated. Rename or remove one.")

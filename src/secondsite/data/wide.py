@@ -1,5 +1,6 @@
 """A table with a row for each stay and time step, and a column for each variable."""
 
+import re
 from pathlib import Path
 
 import numpy as np
@@ -10,8 +11,11 @@ from secondsite.data.grid import Rows, require_size, to_grid
 from secondsite.data.labels import binary_labels
 from secondsite.data.stays import Stays
 from secondsite.data.tables import Table
-from secondsite.errors import InputError
+from secondsite.errors import InputError, listed
+from secondsite.notices import notice
 
+_PATIENT_NAMES = ("patient", "patient_id", "patientid", "subject", "subject_id", "mrn")
+_ID_NAME = r"(?i).*[_ .]id|(record|stay|encounter|admission)id|mrn"
 _PART_NAMES = {
     **dict.fromkeys(["train", "training"], splits.TRAIN),
     **dict.fromkeys(["tune", "tuning", "val", "valid", "validation"], splits.TUNE),
@@ -23,24 +27,36 @@ def read_wide(table: Table, positive: str | None) -> tuple[Stays, np.ndarray | N
     """The stays, and the part of each if the table has a `split` column."""
     fix = "A table of stays needs the columns id and time, and label to train on it."
     id_column, clock = table.require("id", fix), table.require("time", fix)
-    label, patient, split = table.find("label"), table.find("patient"), table.find("split")
-    roles = (id_column, clock, label, patient, split)
-    variables = tuple(column for column in table.cells.columns if column not in roles)
-    if not variables:
-        raise InputError(f"{table.source} has no variables. Add a column for each measurement.")
-    require_size(table.source, len(table), len(variables))
+    label, split = table.find("label"), table.find("split")
+    patient = next(filter(None, map(table.find, _PATIENT_NAMES)), None)
+    others = [c for c in table.cells.columns if c not in (id_column, clock, label, patient, split)]
+    require_size(table.source, len(table), len(others))
 
     row_ids = table.filled_text(id_column)
     ids = row_ids.unique().sort()
     stay = ids.search_sorted(row_ids).to_numpy().astype(np.int64)
     patients = _by_stay(table, patient, table.filled_text(patient), stay) if patient else ids
-    values = np.empty((len(table), len(variables)), np.float32)
-    for index, variable in enumerate(variables):
-        values[:, index] = table.numbers(variable)
+    columns = _variables(table, others, several_stays=len(ids) > 1)
+    variables, values = tuple(columns), np.column_stack(list(columns.values()))
     labels = binary_labels(table, label, positive) if label else np.full(len(table), np.nan)
     rows = Rows(stay, table.numbers(clock), labels, values, variables, clock, table.where)
     stays = to_grid(Path(table.source).name, ids, patients, rows)
     return stays, _own_split(table, split, stay, patients) if split else None
+
+
+def _variables(table: Table, others: list[str], several_stays: bool) -> dict[str, np.ndarray]:
+    """Ids and row numbers are no inputs: in a file sorted by outcome they give the label away."""
+    kept = {}
+    for column in others:
+        if not re.fullmatch(_ID_NAME, column):
+            numbers = table.numbers(column)
+            if not (several_stays and len(table) >= 20 and (np.diff(numbers) == 1).all()):
+                kept[column] = numbers.astype(np.float32)
+    if ids := [column for column in others if column not in kept]:
+        notice(f"{Path(table.source).name}: left out, as ids or row numbers: {listed(ids)}.")
+    if not kept:
+        raise InputError(f"{table.source} has no variables. Add a column for each measurement.")
+    return kept
 
 
 def _by_stay(table: Table, column: str, cells: pl.Series, stay: np.ndarray) -> pl.Series:

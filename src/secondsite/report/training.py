@@ -74,7 +74,7 @@ def settings_section(settings: Mapping[str, object], digests: Mapping[str, str])
                 "data_hashes",
                 "The data, as it was read",
                 ["Site", "SHA-256"],
-                [[name, digest] for name, digest in digests.items()],
+                [[name, digest] for digest, name in digests.items()],
             ),
         ],
     )

@@ -1,11 +1,12 @@
 """The site-by-site loop. It knows modules and samples, and nothing of what they stand for."""
 
+import copy
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
 import numpy as np
-from torch import nn
+from torch import Tensor, nn
 
 from secondsite.errors import InputError
 from secondsite.training.devices import device_of, seeded
@@ -25,6 +26,9 @@ class Fragment(Generic[S]):
     train: S
     tune: S  # for early stopping; with none, every epoch runs
     key: str = ""  # tells a fragment that is met again; by default its name
+    # If its tune data cannot judge the training, a fragment moves the weights only by its share
+    # of all the samples so far. The anchor alone is too weak for that, being diagonal.
+    cautious: bool = False
 
 
 @dataclass(frozen=True)
@@ -77,9 +81,13 @@ def _visit(
 ) -> Journey:
     rng = np.random.default_rng([recipe.seed, len(journey.visits)])
     key, anchor, samples = fragment.key or fragment.name, journey.anchor, len(fragment.train)
+    arrived = copy.deepcopy(module.state_dict()) if fragment.cautious else {}
     with seeded(rng, device_of(module)):
         fit = SiteFit(fragment.name, module, objective, recipe, anchor.spring(module, samples))
         epochs, kept = fit.run(fragment.train, fragment.tune, rng, may_stay=bool(journey.visits))
+        if fragment.cautious:
+            elsewhere = {visit.key: visit.samples for visit in journey.visits if visit.key != key}
+            _shorten_step(module, arrived, samples / (samples + sum(elsewhere.values())))
         if all(visit.key != key for visit in journey.visits):  # a fragment counts once
             anchored = {
                 name: parameter
@@ -92,3 +100,9 @@ def _visit(
             fit.require_finite(*information.values())
             anchor = anchor.add(information, recipe.decay)
     return Journey(anchor, (*journey.visits, Visit(fragment.name, key, samples, epochs, kept)))
+
+
+def _shorten_step(module: nn.Module, start: dict[str, Tensor], share: float) -> None:
+    for name, tensor in module.state_dict().items():
+        if tensor.is_floating_point():
+            tensor.lerp_(start[name], 1 - share)

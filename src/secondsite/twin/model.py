@@ -52,6 +52,7 @@ class Twin:
     alarm: Alarm = field(default_factory=Alarm)
     knows_outcome: bool = False  # it has trained on both outcomes
     sites: tuple[SeenSite, ...] = ()
+    positive: str | None = None  # the word for the event, where labels are words
 
     @property
     def variables_in_use(self) -> list[str]:
@@ -98,6 +99,7 @@ class Twin:
             alarm=self.alarm,
             knows_outcome=self.knows_outcome,
             sites=self.sites,
+            positive=self.positive,
         )
         return ModelFile(KIND, tensors, asdict(details))
 
@@ -114,6 +116,7 @@ class _Details:
     alarm: Alarm
     knows_outcome: bool
     sites: tuple[SeenSite, ...]
+    positive: str | None
 
 
 def load_twin(path: Path, device: torch.device) -> Twin:
@@ -143,6 +146,7 @@ def load_twin(path: Path, device: torch.device) -> Twin:
         details.alarm,
         details.knows_outcome,
         details.sites,
+        details.positive,
     )
 
 

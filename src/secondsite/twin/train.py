@@ -24,6 +24,7 @@ from secondsite.twin.settings import Settings
 from secondsite.twin.variables import admit
 
 ENOUGH_EVENTS = 20  # tune patients with the event, to replace a calibration or a threshold
+ENOUGH_PATIENTS = 20  # in a tune part, for early stopping to be trusted
 UNTRAINED_RISK = 0.01  # what a twin says until it has met an event
 
 
@@ -63,10 +64,14 @@ def train_on(
         _choose_on_tune(twin, fragment.tune.stays, fragment.name)
         after_each()
 
+    stops, taught = [], twin.knows_outcome
+    for fragment in fragments:
+        stops.append(_as_samples(fragment, network, taught))
+        taught |= _has_both_outcomes(fragment.train)
     twin.journey = tour(
         network,
         twin_objective,
-        [_as_samples(fragment, network) for fragment in fragments],
+        stops,
         network.settings.recipe,
         rounds=rounds,
         journey=twin.journey,
@@ -79,19 +84,32 @@ def _has_both_outcomes(stays: Stays) -> bool:
     return bool((stays.labels == 0).any() and (stays.labels == 1).any())
 
 
-def _as_samples(fragment: StayFragment, network: Network) -> Fragment[StaySamples]:
-    parts = [fragment.train, fragment.tune]
-    if not _has_both_outcomes(fragment.train):
+def _as_samples(fragment: StayFragment, network: Network, taught: bool) -> Fragment[StaySamples]:
+    """`taught` says that the twin will arrive with risks that are worth protecting."""
+    train, tune, name = fragment.train, fragment.tune, fragment.name
+    # One outcome alone would pull every risk to 0 or 1, in training and in early stopping alike.
+    if not _has_both_outcomes(train):
         notice(
-            f"{fragment.name} has no event to train on, or nothing but events. "
+            f"{name} has no event to train on, or nothing but events. "
             "It teaches the twin to forecast, and its labels are not used."
         )
-    # One outcome alone would pull every risk to 0 or 1, in training and in early stopping alike.
-    for index in range(2):
-        if not (_has_both_outcomes(fragment.train) and _has_both_outcomes(parts[index])):
-            parts[index] = replace(parts[index], labels=np.full_like(parts[index].labels, np.nan))
-    train, tune = (StaySamples(part, network) for part in parts)
-    return Fragment(fragment.name, train, tune, fragment.key)
+        train, tune = _unlabelled(train), _unlabelled(tune)
+    elif not _has_both_outcomes(tune):
+        tune = _unlabelled(tune)
+    cautious = taught and (
+        tune.patients.n_unique() < ENOUGH_PATIENTS or not _has_both_outcomes(tune)
+    )
+    if cautious:
+        notice(
+            f"{name} has too little tune data to check its training, "
+            "so it moves the model only by its share of all the data so far."
+        )
+    samples = StaySamples(train, network), StaySamples(tune, network)
+    return Fragment(name, *samples, fragment.key, cautious)
+
+
+def _unlabelled(stays: Stays) -> Stays:
+    return replace(stays, labels=np.full_like(stays.labels, np.nan))
 
 
 def _arrive(twin: Twin, train: Stays, name: str) -> None:
@@ -107,10 +125,11 @@ def _choose_on_tune(twin: Twin, tune: Stays, name: str) -> None:
     """Set the calibration and the alarm threshold, unless an earlier site had more to go on."""
     events = tune.patients_with_event
     if events < ENOUGH_EVENTS:
-        replaces = events > twin.alarm.events
+        replaces = events >= max(twin.alarm.events, 1)
+        kept = "is unchanged" if twin.alarm.events else f"is a placeholder, {Alarm.threshold}"
         notice(
-            f"{name} has under {ENOUGH_EVENTS} tune patients with the event, so "
-            + ("its alarm threshold is rough." if replaces else "the alarm threshold is unchanged.")
+            f"{name} has under {ENOUGH_EVENTS} tune patients with the event, "
+            f"so the alarm threshold {'is rough' if replaces else kept}."
         )
         if not replaces:
             return

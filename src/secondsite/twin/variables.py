@@ -43,6 +43,9 @@ def admit(known: Sequence[Variable], stays: Stays, site: str) -> tuple[Variable,
     here = [variable for variable, column in zip(variables, columns, strict=True) if column >= 0]
     if known and new:
         notice(f"{site} brings new variables, which are added to the model: {listed(new)}.")
+    given = {name.casefold() for name in stays.treatments}
+    if late := [v.name for v in variables if v.name.casefold() in given and not v.treatment]:
+        notice(f"{listed(late)}: treatments at {site}, but the model keeps them as measurements.")
     if empty := [variable.name for variable in here if not variable.stays]:
         notice(f"Not measured in training, so ignored until a site does: {listed(empty)}.")
     if constant := [variable.name for variable in here if variable.stays and not variable.spread]:

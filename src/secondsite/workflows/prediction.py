@@ -29,7 +29,7 @@ def predict(
     path = Path(out)
     _require_replaceable(path, force)
     twin = load_twin(run_folder.model_path(Path(model)), choose_device(device))
-    read = read_site(Path(site), positive)
+    read = read_site(Path(site), twin.positive if positive is None else positive)
     meet_site(twin, read.stays, read.name)
     if read.simulated or any(seen.simulated for seen in twin.sites):
         notice("These risks rest on simulated data.")

@@ -63,12 +63,15 @@ def train_twin(
     changes = {"fisher": fisher, "cmp": cmp, "cmp_form": cmp_form, "epochs": epochs, "seed": seed}
     settings = _settings(twin, preset, changes)
 
+    positive = twin.positive if twin and positive is None else positive
+
     with keep_notices() as notices:
         development, outside = read_sites(sites, external, positive)
         split_seed = twin.split_seed if twin else settings.recipe.seed
         plan, tests = _plan(development, split_seed, fragments, pooled)
         twin = _ready(twin, plan[0][0], settings, where)
-        require_unseen(twin, outside)
+        twin.positive = positive
+        require_unseen(twin, development, outside)
         _require_scorable(twin, development, outside)
         history = _train(twin, plan, tests, rounds)
         seen = [SeenSite(site.name, site.digest, site.simulated) for site in development]

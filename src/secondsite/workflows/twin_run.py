@@ -9,9 +9,10 @@ from typing import Any
 import polars as pl
 
 from secondsite.data.site import Site
-from secondsite.errors import InputError
+from secondsite.errors import InputError, listed
 from secondsite.evidence.estimate import Estimate
 from secondsite.evidence.site import judge_site
+from secondsite.notices import notice
 from secondsite.report.page import Page, Section
 from secondsite.report.performance import measure_table, performance_sections
 from secondsite.report.training import (
@@ -32,8 +33,14 @@ from secondsite.workflows.results import (
 )
 
 
-def require_unseen(twin: Twin, external: list[Site]) -> None:
+def require_unseen(twin: Twin, development: list[Site], external: list[Site]) -> None:
     seen = {site.digest: site.name for site in twin.sites}
+    at_hand = {site.digest for site in development}
+    if external and (away := [name for digest, name in seen.items() if digest not in at_hand]):
+        notice(
+            f"The model also learned from {listed(away)}. That data is not here, "
+            "so it could not be checked for stays that an external site shares."
+        )
     for site in external:
         if site.digest in seen:
             raise InputError(
@@ -67,7 +74,7 @@ def finish_run(
 
     simulated = {site.name for site in internal + external if site.simulated}
     heading = {n: f"{n} ({'simulated, ' * (n in simulated)}{role})" for n, role in roles.items()}
-    digests = {s.name: s.digest for s in twin.sites} | {s.name: s.digest for s in external}
+    digests = {s.digest: s.name for s in twin.sites} | {s.digest: s.name for s in external}
     settings = _settings(twin) | options
     metrics = {
         "format_version": METRICS_FORMAT_VERSION,
