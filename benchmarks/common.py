@@ -26,9 +26,12 @@ def seconds(work, repeats=1):
 
 
 def command(*arguments):
-    """Run `secondsite`, and return its wall time and its peak memory in GB."""
-    start = time.perf_counter()
-    words = [sys.executable, "-m", "secondsite", *map(str, arguments)]
+    return peak_memory(sys.executable, "-m", "secondsite", *arguments)
+
+
+def peak_memory(*arguments):
+    """Run a program, and return its wall time and its peak memory in GB."""
+    start, words = time.perf_counter(), list(map(str, arguments))
     process = subprocess.Popen(words, stdout=subprocess.DEVNULL)
     _, status, usage = os.wait4(process.pid, 0)
     if status:

@@ -48,7 +48,7 @@ for name, samples, gru in [
     ("batches by length, nn.GRU", StaySamples, stock_gru),
 ]:
     with gru:
-        all_threads = seconds(epoch(samples))
+        every = seconds(epoch(samples))
         with one_thread():
-            peer = min(all_threads, seconds(epoch(samples)))
-    print(f"{name}, the better of one and all threads: {peer:.2f} s, {peer / ours:.1f}×")
+            one = seconds(epoch(samples))
+    print(f"{name}: {one / ours:.1f}× as long on one thread, {every / ours:.1f}× on all")

@@ -26,9 +26,9 @@ def score(options):
     with tempfile.TemporaryDirectory() as out:
         run = secondsite.train_twin(physionet("A.zip"), out, fragments=3, **options)
         twin = load_twin(run.model, torch.device("cpu"))
-    tune = read_site(physionet("A.zip")).parts(twin.split_seed)[1]
-    logits = twin.logits(tune)
-    raw, risks = 1 / (1 + np.exp(-logits)), twin.calibration(logits)
+    tune = read_site(physionet("A.zip")).parts(twin.card.split_seed)[1]
+    logits = twin.logits(tune)[:, 0]
+    raw, risks = 1 / (1 + np.exp(-logits)), twin.risks(tune)
     return (
         f"{options or 'default'}: AUROC {roc_auc_score(tune.labels, risks):.3f}, log loss "
         f"{log_loss(tune.labels, risks):.4f}; before recalibration, log loss "

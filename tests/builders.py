@@ -6,6 +6,8 @@ import numpy as np
 import polars as pl
 
 from secondsite.data.stays import Stays, offsets_of
+from secondsite.evidence.outcome import Outcome
+from secondsite.evidence.sample import Sample
 
 NAN = float("nan")
 
@@ -49,3 +51,58 @@ def write_zip(path, files):
         for name, content in files.items():
             archive.writestr(name, content)
     return path
+
+
+def classifier(task, rows, width, seed=0, coarse=False):
+    """Features, labels, and a head (weight, bias) that is partly right about them.
+
+    `coarse` makes every sum exact and ties common, with dead and repeated features.
+    """
+    rng = np.random.default_rng(seed)
+    outputs = {"binary": 1, "two classes": 2, "classes": 4, "labels": 3}[task]
+    features = rng.normal(size=(rows, width))
+    truth = rng.normal(size=(outputs, width)) * (rng.random(width) < 0.6)
+    weight, bias = truth + rng.normal(size=truth.shape) / 2, rng.normal(size=outputs)
+    if coarse:
+        features = features.round().clip(0, 2) * (rng.random(width) < 0.8)
+        weight, bias = weight.round(), bias.round()
+        features[:, -1], weight[:, -1] = features[:, 0], weight[:, 0]
+    logits = features @ truth.T / np.sqrt(width) * 2 + rng.logistic(size=(rows, outputs))
+    if task in ("binary", "labels"):
+        labels = (logits > np.linspace(0, 4, outputs)).astype(int)
+        labels[:2, 0] = 0, 1
+        return features, labels[:, 0] if task == "binary" else labels, (weight, bias)
+    labels = (logits - np.arange(outputs) ** 2 / 2).argmax(1)  # the last class is rare or absent
+    labels[:2] = 0, 1
+    return features, labels, (weight, bias)
+
+
+def make_sample(labels, risks, patient=None, threshold=None, **more):
+    """A binary sample, in which each row is a patient unless `patient` says otherwise."""
+    labels, risks = (np.array(column, float)[:, None] for column in (labels, risks))
+    patient = np.arange(len(labels)) if patient is None else np.array(patient)
+    alarms = None if threshold is None else risks >= threshold
+    return Sample(Outcome(), labels, risks, patient, alarms, threshold, **more)
+
+
+def prediction_table(patients=300, seed=0):
+    """Hourly risks at two sites, with an age and a sex for each patient."""
+    rng = np.random.default_rng(seed)
+    lengths = rng.integers(2, 30, patients)
+    who = np.repeat(np.arange(patients), lengths)
+    hour = np.concatenate([np.arange(1, length + 1) for length in lengths])
+    septic = rng.random(patients) < 0.3
+    label = septic[who] & (hour > lengths[who] - 6)
+    logit = -2.5 + 1.5 * label + rng.normal(size=patients)[who] + rng.normal(size=len(who)) / 2
+    return pl.DataFrame(
+        {
+            "site": np.where(who % 2, "south", "north"),
+            "patient": [f"p{index // 4:03}" for index in who],
+            "id": [f"{index:04}" for index in who],
+            "time": hour,
+            "label": label.astype(int),
+            "risk": 1 / (1 + np.exp(-logit)),
+            "age": rng.integers(18, 95, patients)[who],
+            "sex": rng.choice(["F", "M"], patients)[who],
+        }
+    )

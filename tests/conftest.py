@@ -7,6 +7,8 @@ from hypothesis import settings
 
 import secondsite
 from secondsite.cli import main
+from secondsite.report import figures
+from secondsite.report.page import Figure
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -32,6 +34,12 @@ def trained(hospitals, tmp_path_factory):
     north, south, east = hospitals
     out = tmp_path_factory.mktemp("trained")
     return secondsite.train_twin([north, south], out, external=east, epochs=4)
+
+
+@pytest.fixture
+def undrawn(monkeypatch):
+    """Skip the drawing of figures, which is most of a small run's time."""
+    monkeypatch.setattr(figures, "draw", lambda name, caption, *_, **__: Figure(name, caption, b""))
 
 
 @pytest.fixture

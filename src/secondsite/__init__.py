@@ -10,19 +10,44 @@ from secondsite.errors import InputError
 from secondsite.version import __version__
 
 if TYPE_CHECKING:
+    from secondsite.pruning.baselines import L1Pruner, MagnitudePruner
+    from secondsite.pruning.greedy import GreedyFeaturePruner
     from secondsite.workflows.datasets import download, simulate
     from secondsite.workflows.demonstration import demo
     from secondsite.workflows.prediction import predict
+    from secondsite.workflows.pruning import prune
+    from secondsite.workflows.recalibration import recalibrate
     from secondsite.workflows.training import train_twin
+    from secondsite.workflows.validation import validate
 
-__all__ = ["InputError", "__version__", "demo", "download", "predict", "simulate", "train_twin"]
+__all__ = [
+    "GreedyFeaturePruner",
+    "InputError",
+    "L1Pruner",
+    "MagnitudePruner",
+    "__version__",
+    "demo",
+    "download",
+    "predict",
+    "prune",
+    "recalibrate",
+    "simulate",
+    "train_twin",
+    "validate",
+]
 
 _HOMES = {
+    "GreedyFeaturePruner": "pruning.greedy",
+    "L1Pruner": "pruning.baselines",
+    "MagnitudePruner": "pruning.baselines",
     "demo": "workflows.demonstration",
     "download": "workflows.datasets",
     "predict": "workflows.prediction",
+    "prune": "workflows.pruning",
+    "recalibrate": "workflows.recalibration",
     "simulate": "workflows.datasets",
     "train_twin": "workflows.training",
+    "validate": "workflows.validation",
 }
 
 

@@ -24,11 +24,14 @@ def notice(message: str) -> None:
 
 
 @contextmanager
-def keep_notices() -> Iterator[list[str]]:
-    """Collect the notices given inside the block."""
-    kept: list[str] = []
-    token = _kept.set(kept)
+def keep_notices() -> Iterator[None]:
+    """Collect the notices given inside a block or a function."""
+    token = _kept.set([])
     try:
-        yield kept
+        yield
     finally:
         _kept.reset(token)
+
+
+def kept_notices() -> list[str]:
+    return list(_kept.get() or [])

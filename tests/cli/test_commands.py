@@ -2,9 +2,10 @@ import json
 import subprocess
 import sys
 
+import numpy as np
 import polars as pl
 import pytest
-from builders import first_stays, records, write
+from builders import classifier, first_stays, records, write
 
 from secondsite.workflows import demonstration
 
@@ -31,7 +32,7 @@ def test_the_demo_runs_again_but_spares_a_real_run(cli, tmp_path, monkeypatch):
         assert status == 0
         assert f"Report: {tmp_path / 'demo' / 'report.html'}" in out
     assert "Simulated data." in (tmp_path / "demo" / "report.html").read_text()
-    write(tmp_path / "real" / "metrics.json", '{"simulated": false}')
+    write(tmp_path / "real" / "metrics.json", '{"format_version": 1, "simulated": false}')
     assert cli("demo", "--out", tmp_path / "real")[0] == 2
 
 
@@ -86,3 +87,34 @@ def test_a_mistake_gets_one_short_message_and_writes_nothing(
     assert err.splitlines()[-1].startswith("Error: ")
     assert message in err
     assert not (tmp_path / "run").exists()
+
+
+def test_validate_and_pruning_of_arrays_need_no_torch(tmp_path):
+    Z, y, (weight, bias) = classifier("binary", 300, 8)
+    np.savez(tmp_path / "all.npz", features=Z, labels=y, weight=weight, bias=bias)
+    run = tmp_path / "run"
+    assert "torch" not in modules_loaded_by(
+        "prune", tmp_path / "all.npz", "--out", run, "--no-refit"
+    )
+    assert "torch" not in modules_loaded_by(
+        "validate", run / "predictions.csv", "--out", tmp_path / "v"
+    )
+
+
+def test_subgroups_travel_from_the_site_to_the_report(cli, hospitals, tmp_path, undrawn):
+    table = records(hospitals[0]).with_columns(Ward=pl.when(pl.col("Age") > 60).then(pl.lit("old")))
+    site, run, by = (
+        write(tmp_path / "n.csv", table),
+        tmp_path / "run",
+        ["--by", "ward", "--by", "Age"],
+    )
+    assert cli("train", "twin", site, "--out", run, "--epochs", 1, *by)[0] == 0
+    groups = json.loads((run / "metrics.json").read_text())["subgroups"]["n"]
+    assert [group["name"] for group in groups["Ward"]] == ["old", "missing"]
+    assert cli("predict", run, site, "--out", tmp_path / "p.csv", *by)[0] == 0
+    written = pl.read_csv(tmp_path / "p.csv")
+    assert written.columns[-3:] == ["alarm", "Ward", "Age"]
+    assert written["Ward", "Age"].equals(table["Ward", "Age"])
+    assert (
+        cli("recalibrate", run, hospitals[1], "--out", tmp_path / "r", "--intercept-only")[0] == 0
+    )

@@ -72,7 +72,7 @@ def content(folder):
 def test_the_command_gives_a_site_and_fetches_nothing_twice(server, cli, tmp_path):
     assert cli("download", "physionet2019", tmp_path) == (0, f"{tmp_path / 'setA'}\n", "")
     assert content(tmp_path / "setA") == FILES
-    assert len(read_site(tmp_path / "setA").stays) == 5
+    assert len(read_site(tmp_path / "setA").data) == 5
     server.requests.clear()
     assert cli("download", "physionet2019", tmp_path)[0] == 0
     assert not server.requests

@@ -9,7 +9,7 @@ from secondsite.data.stays import offsets_of
 
 
 def test_a_copy_is_found_with_other_ids_labels_and_columns(hospitals):
-    north, south = (read_site(site).stays for site in hospitals[:2])
+    north, south = (read_site(site).data for site in hospitals[:2])
     assert not len(shared_stays(north, south))
     copy = north.select(np.isin(np.arange(len(north)), [5, 9]))
     copy = replace(
@@ -34,7 +34,7 @@ def test_the_same_values_in_another_order_are_another_stay():
 
 
 def test_a_copy_is_found_though_cut_short_and_partly_recoded(hospitals):
-    north = read_site(hospitals[0]).stays
+    north = read_site(hospitals[0]).data
     kept = north.step_of_row < np.repeat(north.lengths - 1, north.lengths)
     values = north.values[kept]
     values[:, north.columns(["Age", "Temp"])] += 1

@@ -35,7 +35,7 @@ def site_with(second, tmp_path):
 )
 def test_each_form_reads_as_the_clean_one(second, tmp_path):
     site = read_site(site_with(second, tmp_path))
-    stays = site.stays
+    stays = site.data
     assert (site.name, stays.ids.to_list()) == ("A", ["p000002", "p000007"])
     assert stays.variables == ("HR", "Temp", "ICULOS")
     assert (stays.time.tolist(), stays.labels.tolist()) == ([3, 4, 1, 2], [0, 1, 0, 0])
@@ -48,12 +48,12 @@ def test_a_folder_reads_as_its_zip_and_clutter_is_ignored(tmp_path):
     for name, text in content.items():
         write(tmp_path / "site" / name, text)
     folder, packed = read_site(tmp_path / "site"), read_site(write_zip(tmp_path / "s.zip", content))
-    assert folder.stays.ids.to_list() == ["p1", "p2"]
+    assert folder.data.ids.to_list() == ["p1", "p2"]
     assert folder.digest == packed.digest
 
 
 def test_a_skipped_hour_becomes_an_empty_step(tmp_path, caplog):
-    stays = read_site(write(tmp_path / "p1.psv", HEADER + "80|37|1|0\n82|38|3|1\n")).stays
+    stays = read_site(write(tmp_path / "p1.psv", HEADER + "80|37|1|0\n82|38|3|1\n")).data
     np.testing.assert_array_equal(stays.values, [[80, 37, 1], [NAN, NAN, 2], [82, 38, 3]])
     np.testing.assert_array_equal(stays.labels, [0, NAN, 1])
     assert "1 time steps have no row" in caplog.text
@@ -110,7 +110,7 @@ def test_limits(limit, value, tmp_path, monkeypatch):
 
 def test_hospital_a_has_its_published_counts_and_pandas_values(real_data):
     path = real_data / "physionet2019" / "A.zip"
-    stays = read_site(path).stays
+    stays = read_site(path).data
     assert (len(stays), len(stays.time), stays.patients_with_event) == (20_336, 790_215, 1_790)
     with zipfile.ZipFile(path) as archive:
         for index in range(0, len(stays), 500):

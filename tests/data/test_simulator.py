@@ -46,7 +46,7 @@ def test_sites_differ_in_devices_and_case_mix():
 
 def test_the_files_are_labelled_as_simulated_and_repeat_with_the_seed(hospitals, tmp_path):
     site = read_site(hospitals[0])
-    assert (site.simulated, site.stays.treatments) == (True, {"antibiotic", "fluids"})
+    assert (site.simulated, site.data.treatments) == (True, {"antibiotic", "fluids"})
     assert records(secondsite.simulate(tmp_path, stays=400).sites[0]).equals(records(hospitals[0]))
     with pytest.raises(secondsite.InputError, match="--force"):
         secondsite.simulate(tmp_path, stays=400, seed=1)

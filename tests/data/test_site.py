@@ -9,7 +9,7 @@ TABLE = "ID,Time,Label,HR,drug\nb,2,1,91,1\n007,1,0,80,0\nb,1,0,,0\n"
 
 
 def test_a_plain_table_in_any_row_order(tmp_path):
-    stays = read_site(write(tmp_path / "west.csv", TABLE)).stays
+    stays = read_site(write(tmp_path / "west.csv", TABLE)).data
     assert (stays.ids.to_list(), stays.time.tolist()) == (["007", "b"], [1, 1, 2])
     assert stays.labels.tolist() == [0, 0, 1]
     np.testing.assert_array_equal(stays.values, [[80, 0], [NAN, 0], [91, 1]])
@@ -19,7 +19,7 @@ def test_a_description_names_the_site_and_its_treatments(tmp_path):
     write(tmp_path / "t.csv", TABLE)
     write(tmp_path / "site.toml", '\ufeffname = "West"\ndata = "t.csv"\ntreatments = ["Drug"]')
     site = read_site(tmp_path)
-    assert (site.name, site.stays.treatments, site.simulated) == ("West", {"drug"}, False)
+    assert (site.name, site.data.treatments, site.simulated) == ("West", {"drug"}, False)
 
 
 @pytest.mark.parametrize(
@@ -41,7 +41,7 @@ def test_a_bad_description(text, message, tmp_path):
 
 def labelled(tmp_path, labels, positive=None):
     rows = "".join(f"{index},1,{label},80\n" for index, label in enumerate(labels))
-    return read_site(write(tmp_path / "t.csv", "id,time,label,HR\n" + rows), positive).stays.labels
+    return read_site(write(tmp_path / "t.csv", "id,time,label,HR\n" + rows), positive).data.labels
 
 
 @pytest.mark.parametrize(
@@ -112,6 +112,6 @@ def test_sites_of_one_name_are_told_apart(tmp_path):
 def test_ids_and_row_numbers_are_not_variables(tmp_path, caplog):
     rows = "".join(f"{i},{i + 1},{i},1,{i // 2},{7 * i},{80 + i % 3}\n" for i in range(30))
     header = "Unnamed: 0,X,id,time,subject_id,hadm_id,HR\n"
-    stays = read_site(write(tmp_path / "t.csv", header + rows)).stays
+    stays = read_site(write(tmp_path / "t.csv", header + rows)).data
     assert (stays.variables, stays.patients.n_unique()) == (("HR",), 15)
     assert "row numbers: X, hadm_id" in caplog.text

@@ -1,7 +1,11 @@
 import numpy as np
 import pytest
 
-from secondsite.evidence.utility import alarm_gains, best_threshold, utility
+from secondsite.evidence.utility import alarm_gains, best_threshold
+
+
+def utility(gains, alarms):
+    return gains[alarms].sum() / gains[gains > 0].sum()
 
 
 def literal_total(stays, alarms):

@@ -21,7 +21,7 @@ def twin(trained):
 
 @pytest.fixture(scope="module")
 def east(hospitals):
-    return read_site(hospitals[2]).stays
+    return read_site(hospitals[2]).data
 
 
 @given(st.integers(0, 2**32), st.sampled_from(["cut", "change", "drop"]))

@@ -30,7 +30,7 @@ def terms(network, stays, indices=None):
 
 @pytest.fixture(scope="module")
 def stays(hospitals):
-    north = read_site(hospitals[0]).stays
+    north = read_site(hospitals[0]).data
     return north.select(np.arange(len(north)) < 10)
 
 

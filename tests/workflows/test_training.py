@@ -14,6 +14,8 @@ from secondsite.evidence.utility import alarm_gains, best_threshold
 from secondsite.storage.model_file import read_model_file
 from secondsite.twin.model import load_twin
 
+pytestmark = pytest.mark.usefixtures("undrawn")
+
 
 def auroc(run, site="east"):
     return run.metrics["sites"][site]["auroc"]["value"]
@@ -155,7 +157,7 @@ def test_a_site_that_the_incoming_model_learned_from_is_not_external(trained, ho
 
 
 def test_real_sepsis_is_learned_from_a_part_of_hospital_a(real_data, tmp_path):
-    stays = read_site(real_data / "physionet2019" / "A.zip").stays
+    stays = read_site(real_data / "physionet2019" / "A.zip").data
     stays = stays.select(np.arange(len(stays)) % 3 == 0)
     table = pl.DataFrame(stays.values, stays.variables).with_columns(
         id=stays.ids.gather(stays.stay_of_row), time=stays.time, label=stays.labels

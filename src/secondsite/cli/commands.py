@@ -1,7 +1,7 @@
 """The commands. Each calls the function of its name in `secondsite`."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Exit, Option, Typer
 
@@ -78,8 +78,10 @@ def twin(
     ] = None,
     cmp_form: Annotated[str | None, Option(metavar="ratio|excess", help="Its form.")] = None,
     positive: options.Positive = None,
+    by: options.By = None,
     epochs: Annotated[int | None, Option(metavar="N", help="The most epochs at a visit.")] = None,
     seed: Annotated[int | None, Option(metavar="N", help="For the split and the training.")] = None,
+    resamples: options.Resamples = 1000,
     device: options.Device = "auto",
     force: options.Force = False,
 ) -> None:
@@ -97,6 +99,8 @@ def twin(
         cmp=cmp,
         cmp_form=cmp_form,
         positive=positive,
+        by=by or (),
+        resamples=resamples,
         epochs=epochs,
         seed=seed,
         device=device,
@@ -111,9 +115,147 @@ def predict(
     site: options.Site,
     out: Annotated[Path, Option(metavar="FILE", help="The CSV file to write.")],
     positive: options.Positive = None,
+    by: options.By = None,
     device: options.Device = "auto",
     force: options.Force = False,
 ) -> None:
     """Write a model's risks for a site, labelled or not."""
-    result = secondsite.predict(model, site, out, positive=positive, device=device, force=force)
+    result = secondsite.predict(
+        model, site, out, positive=positive, by=by or (), device=device, force=force
+    )
     print(f"{len(result.predictions):,} risks: {result.path}")
+
+
+@app.command(epilog="Example: secondsite prune run north south --external east --out pruned")
+def prune(
+    model: Annotated[Path, Argument(help="A model file, or a head as .npz or .safetensors.")],
+    out: options.OutFolder,
+    sites: Annotated[
+        list[Path] | None,
+        Argument(metavar="SITE...", help="The model's development sites, or files of features."),
+    ] = None,
+    external: options.External = None,
+    method: Annotated[
+        str, Option(metavar="greedy|magnitude|l1", help="The one to save.")
+    ] = "greedy",
+    group_size: Annotated[
+        int | None, Option(metavar="N", help="Fix n, in place of its grid.")
+    ] = None,
+    min_keep: Annotated[
+        float | None, Option(metavar="R", help="Fix r, in place of its grid.")
+    ] = None,
+    grouping: Annotated[
+        str, Option(metavar="contiguous|correlated", help="How features form groups.")
+    ] = "contiguous",
+    worst_site: Annotated[
+        bool, Option("--worst-site", help="Choose by the worst site's score.")
+    ] = False,
+    refit: Annotated[bool, Option(help="Refit intercept and slope on tune data.")] = True,
+    positive: options.Positive = None,
+    by: options.By = None,
+    resamples: options.Resamples = 1000,
+    seed: Annotated[int | None, Option(metavar="N", help="For the split of bare features.")] = None,
+    device: options.Device = "auto",
+    force: options.Force = False,
+) -> None:
+    """Drop features of a model's head, with no retraining."""
+    run = secondsite.prune(
+        model,
+        sites or (),
+        out=out,
+        external=external or (),
+        method=method,
+        group_size=group_size,
+        min_keep=min_keep,
+        grouping=grouping,
+        worst_site=worst_site,
+        refit=refit,
+        positive=positive,
+        by=by or (),
+        resamples=resamples,
+        seed=seed,
+        device=device,
+        force=force,
+    )
+    show_run(run)
+
+
+def _column(what: str) -> Any:
+    return Option(metavar="COL", help=f"The column of {what}.")
+
+
+@app.command(epilog="Example: secondsite validate risks.csv --label died --risk p --out report")
+def validate(
+    predictions: Annotated[
+        Path, Argument(help="A table of labels and risks: text, Excel or Parquet.")
+    ],
+    out: Annotated[Path, Option(metavar="DIR", help="The folder for the report.")],
+    against: Annotated[
+        Path | None, Option(metavar="FILE", help="A second model's predictions for the same rows.")
+    ] = None,
+    label: Annotated[str | None, _column("outcomes")] = None,
+    risk: Annotated[str | None, _column("predicted risks")] = None,
+    patient: Annotated[str | None, _column("patients, who are resampled whole")] = None,
+    site: Annotated[str | None, _column("sites")] = None,
+    id: Annotated[str | None, _column("stays or images")] = None,
+    time: Annotated[str | None, _column("hours or timestamps")] = None,
+    positive: options.Positive = None,
+    by: options.By = None,
+    threshold: Annotated[
+        float | None, Option(metavar="T", help="The risk that raises an alarm, fixed beforehand.")
+    ] = None,
+    internal: Annotated[
+        list[str] | None,
+        Option(metavar="NAME", help="A site that is an internal test. May be repeated."),
+    ] = None,
+    resamples: options.Resamples = 1000,
+    force: options.Force = False,
+) -> None:
+    """Judge any model's predictions, and write a report."""
+    report = secondsite.validate(
+        predictions,
+        out,
+        against=against,
+        label=label,
+        risk=risk,
+        patient=patient,
+        site=site,
+        id=id,
+        time=time,
+        positive=positive,
+        by=by or (),
+        threshold=threshold,
+        internal=internal or (),
+        resamples=resamples,
+        force=force,
+    )
+    show_run(report)
+
+
+@app.command(epilog="Example: secondsite recalibrate run east --out at-east")
+def recalibrate(
+    model: options.Model,
+    site: options.Site,
+    out: options.OutFolder,
+    intercept_only: Annotated[
+        bool, Option("--intercept-only", help="Keep the slope; better with few events.")
+    ] = False,
+    positive: options.Positive = None,
+    by: options.By = None,
+    resamples: options.Resamples = 1000,
+    device: options.Device = "auto",
+    force: options.Force = False,
+) -> None:
+    """Refit a model's intercept and slope at a new site."""
+    run = secondsite.recalibrate(
+        model,
+        site,
+        out,
+        intercept_only=intercept_only,
+        positive=positive,
+        by=by or (),
+        resamples=resamples,
+        device=device,
+        force=force,
+    )
+    show_run(run)

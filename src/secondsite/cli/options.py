@@ -22,3 +22,7 @@ Device = Annotated[
     str, Option(metavar="D", help="auto (CUDA or MPS when present), cpu, cuda or mps.")
 ]
 Force = Annotated[bool, Option("--force", help="Overwrite earlier results.")]
+By = Annotated[
+    list[str] | None, Option(metavar="COL", help="A column that forms subgroups. May be repeated.")
+]
+Resamples = Annotated[int, Option(metavar="N", help="Resamples of patients, for the intervals.")]

@@ -45,7 +45,7 @@ def read_bytes(path: Path) -> bytes:
     require_exists(path)
     if not path.is_file():
         raise InputError(f"{path} is not a file. Name the table itself.")
-    _require_bytes(path, path.stat().st_size)
+    require_bytes(path, path.stat().st_size)
     content = path.read_bytes()
     if not content.startswith(b"\x1f\x8b"):
         return content
@@ -53,7 +53,7 @@ def read_bytes(path: Path) -> bytes:
         with gzip.open(path) as packed:
             size = 0
             while block := packed.read(2**24):  # measure first, so that a refusal takes no memory
-                _require_bytes(path, size := size + len(block))
+                require_bytes(path, size := size + len(block))
         return gzip.decompress(content)
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
         raise InputError(f"{path} is damaged or cut short ({error}). Copy it again.") from None
@@ -110,11 +110,11 @@ def _within_limits(path: Path, found: list[Member]) -> list[Member]:
             f"{path} holds {len(found):,} files; the limit is {MAX_MEMBERS:,}. "
             "Split it into several sites."
         )
-    _require_bytes(path, sum(member.size for member in found))
+    require_bytes(path, sum(member.size for member in found))
     return found
 
 
-def _require_bytes(path: Path, size: int) -> None:
+def require_bytes(path: Path, size: int) -> None:
     if size > MAX_BYTES:
         raise InputError(
             f"{path} holds more than the limit of {MAX_BYTES / 2**30:g} GiB, unpacked. "

@@ -1,7 +1,6 @@
 """Turn a column of outcomes into 0 and 1. The alphabet never decides which is which."""
 
 from difflib import get_close_matches
-from pathlib import Path
 
 import numpy as np
 import polars as pl
@@ -33,7 +32,7 @@ def binary_labels(table: Table, column: str, positive: str | None) -> np.ndarray
         codes = _PLAIN
     elif positive is not None and len({event, *found}) <= 2 and not _misspelled(event, found):
         if event not in found:
-            notice(f"{Path(table.source).name}: no label is {positive!r}, so no row is an event.")
+            notice(f"{table.name}: no label is {positive!r}, so no row is an event.")
         codes = {label: float(label == event) for label in found}
     elif len(found) > 2:
         rarest = cells.drop_nulls().rename("label").value_counts(sort=True)["label"][-1]

@@ -1,8 +1,10 @@
-"""Find stays that two sites share, by their measurements. Ids say nothing between sites."""
+"""Find stays or rows that two sites share, by their measurements. Ids say nothing between sites."""
 
 import numpy as np
 
+from secondsite.data.features import FeatureRows
 from secondsite.data.stays import Stays
+from secondsite.pruning.inputs import row_slices
 
 MIN_DISTINCT_VALUES = 8  # a stay with fewer could equal another by chance
 OPENING_VALUES, OPENING_DISTINCT, OPENING_VARIABLES = 8, 5, 2
@@ -78,3 +80,20 @@ def _hashes(places: np.ndarray, values: np.ndarray) -> np.ndarray:
         keys = (keys + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)  # 2⁶⁴ over the golden ratio
         keys ^= keys >> np.uint64(29)
     return keys
+
+
+def shared_rows(first: FeatureRows, second: FeatureRows) -> np.ndarray:
+    """(K, 2) indices of the rows with the same features."""
+
+    def prints(features: np.ndarray) -> np.ndarray:
+        places = np.arange(features.shape[1], dtype=np.uint64)
+        slices = row_slices(features)
+        return np.concatenate(
+            [_hashes(places, features[s].astype(np.float32)).sum(1) for s in slices]
+        )
+
+    _, left, right = np.intersect1d(
+        prints(first.features), prints(second.features), return_indices=True
+    )
+    telling = [len(np.unique(first.features[row])) >= MIN_DISTINCT_VALUES for row in left]
+    return np.column_stack([left, right])[np.array(telling, bool)]

@@ -11,6 +11,7 @@ import numpy as np
 import polars as pl
 from scipy.special import expit
 
+ID_PREFIX = "simulated-"  # so that any file made from these stays shows what they are
 HOURS = 72  # the longest stay
 PERSISTENCE = 0.92  # of severity's distance from the patient's own level, each hour
 SEVERITY_SD = 0.3  # of its hourly shock
@@ -101,12 +102,12 @@ class Cohort:
     onset: np.ndarray  # (S,) the index of the event's hour; infinite with no event in the stay
     lengths: np.ndarray  # (S,)
 
-    def records(self, prefix: str) -> pl.DataFrame:
+    def records(self, site: str) -> pl.DataFrame:
         """What the hospital would export: a row for each stay and hour."""
         stay, hour = np.nonzero(np.arange(HOURS) < self.lengths[:, None])
         seen = np.where(self.measured, self.values, np.nan)[stay, hour]
         columns = {
-            "id": f"{prefix}-" + pl.Series(stay + 1).cast(pl.String).str.zfill(6),
+            "id": f"{ID_PREFIX}{site}-" + pl.Series(stay + 1).cast(pl.String).str.zfill(6),
             "time": hour + 1,
             "label": (hour >= self.onset[stay] - WARNING_HOURS).astype(np.int8),
             "Age": self.age[stay],

@@ -5,8 +5,15 @@ import hashlib
 import numpy as np
 import polars as pl
 
+from secondsite.errors import InputError
+
 PARTS = ("train", "tune", "test")
 TRAIN, TUNE, TEST = range(3)
+PART_NAMES = {
+    **dict.fromkeys(["train", "training"], TRAIN),
+    **dict.fromkeys(["tune", "tuning", "val", "valid", "validation"], TUNE),
+    **dict.fromkeys(["test", "testing", "held_out"], TEST),
+}
 TRAIN_SHARE, TUNE_SHARE = 0.7, 0.1
 
 
@@ -27,6 +34,17 @@ def split(patients: pl.Series, seed: int, own: np.ndarray | None = None) -> np.n
     if (own == TUNE).any():
         return own
     return np.where((own == TRAIN) & (draw < TUNE_SHARE / (TRAIN_SHARE + TUNE_SHARE)), TUNE, own)
+
+
+def own_split(source: str, patients: pl.Series, parts: pl.Series) -> np.ndarray:
+    """A site's own split, once it is known to keep each patient in one part."""
+    pairs = pl.DataFrame({"patient": patients, "part": parts}).unique()["patient"]
+    if crossing := pairs.filter(pairs.is_duplicated()).n_unique():
+        raise InputError(
+            f"{source}: {crossing:,} patient(s) are in more than one part of the split. "
+            "Keep each patient in one part, or remove the split."
+        )
+    return parts.to_numpy()
 
 
 def fragment(patients: pl.Series, seed: int, count: int) -> np.ndarray:

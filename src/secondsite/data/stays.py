@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import polars as pl
@@ -20,6 +20,7 @@ class Stays:
     values: np.ndarray  # (R, V) float32, NaN where not measured
     variables: tuple[str, ...]
     treatments: frozenset[str] = frozenset()  # those of `variables` that are given, not measured
+    groups: pl.DataFrame = field(default_factory=pl.DataFrame)  # (S, columns for subgroups)
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -65,7 +66,24 @@ class Stays:
             time=self.time[rows],
             labels=self.labels[rows],
             values=self.values[rows],
+            groups=self.groups.filter(chosen) if self.groups.width else self.groups,
         )
+
+    @property
+    def label_matrix(self) -> np.ndarray:
+        return self.labels[:, None]
+
+    def keys(self) -> pl.DataFrame:
+        """(R, ·) each row's patient, id and time, and its stay's subgroups."""
+        by_stay = pl.DataFrame({"patient": self.patients, "id": self.ids}).with_columns(self.groups)
+        return by_stay[self.stay_of_row].insert_column(2, pl.Series("time", self.time))
+
+    def with_groups(self, columns: pl.DataFrame, stay: np.ndarray) -> "Stays":
+        """Put each stay into subgroups by its first value of each column, in this row order."""
+        if not columns.width:
+            return self
+        firsts = columns.group_by(pl.Series("\0", stay)).agg(pl.all().drop_nulls().first())
+        return replace(self, groups=firsts.sort("\0").drop("\0"))
 
     def columns(self, variables: Sequence[str]) -> np.ndarray:
         """Where each named variable is in `values`, in any letter case; -1 if it is absent."""

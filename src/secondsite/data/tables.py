@@ -1,11 +1,13 @@
 """The one table reader: text, Excel, Parquet or a data frame in, checked columns out."""
 
+import contextlib
 import io
 import re
 from collections import Counter
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
+from typing import Any
 
 import fastexcel
 import numpy as np
@@ -18,6 +20,7 @@ from secondsite.notices import notice
 
 MISSING = ("", "na", "n/a", "nan", "null", "none", "#n/a", "<na>", "\\n", ".", "-", "--", "?")
 _INDEX_NAME = r"Unnamed: \d+|__index_level_\d+__|\.\.\.\d+"  # pandas, Arrow and readr
+_GUARDED = r"^'('*[=+\-@\t\r])"
 _POINT_THOUSANDS = r"^[+-]?[1-9]\d{0,2}\.\d{3}$"
 _COMMA_DECIMAL = r"^[+-]?\d*,\d+([eE][+-]?\d+)?$"
 _COMMA_THOUSANDS = r"^[+-]?[1-9]\d{0,2},\d{3}$"
@@ -34,6 +37,11 @@ class Table:
 
     def __len__(self) -> int:
         return len(self.cells)
+
+    @property
+    def name(self) -> str:
+        """The source without its folder, for notices, which are shared."""
+        return Path(self.source).name
 
     def where(self, row: int) -> str:
         return f"{self.source}, {'line' if self.separator else 'row'} {self.lines[row]}"
@@ -84,6 +92,28 @@ class Table:
         if len(too_large):
             raise self._not_a_number(column, too_large[0], "infinite or too large")
         return numbers
+
+    def groups(self, column: str) -> pl.Series:
+        """A column as numbers if it holds nothing else, and otherwise as categories."""
+        with contextlib.suppress(InputError):
+            if not self.categories(column).str.contains(r"^(0\d|[tTfF])").any():
+                return pl.Series(column, self.numbers(column), nan_to_null=True)
+        return self.categories(column)
+
+    def times(self, column: str) -> pl.Series:
+        """A column of numbers, or of ISO dates and times, which no row may lack."""
+        cells = self.cells[column]
+        if cells.dtype == pl.String and cells.str.contains(r"^\d{4}-\d\d-\d\d").any():
+            with contextlib.suppress(pl.exceptions.PolarsError):
+                cells = cells.str.to_datetime(time_zone="UTC", strict=False)
+        if cells.dtype not in (pl.Datetime, pl.Date):
+            cells = pl.Series(column, self.numbers(column), nan_to_null=True)
+        if cells.has_nulls():
+            raise InputError(
+                f"{self.where(cells.is_null().arg_true()[0])}: {column} is missing or not a time. "
+                "Give hours as numbers, or dates like 2024-01-31 14:00."
+            )
+        return cells if cells.dtype.is_float() else cells.dt.epoch("ms").cast(pl.Datetime("ms"))
 
     def _parse_numbers(self, column: str) -> pl.Series:
         text = self.text(column)
@@ -139,9 +169,34 @@ def read_table(path: Path) -> Table:
     return parse_table(str(path), content)
 
 
+def frame_table(frame: Any, source: str) -> Table:
+    """Take a polars or pandas frame. A pandas index that has names counts as columns."""
+    if isinstance(frame, pl.DataFrame):
+        return _tidy(source, frame.columns, frame, 0)
+    if not hasattr(frame, "iloc") or frame.ndim != 2:
+        raise InputError(f"{source} is a {type(frame).__name__}. Give a path, or a data frame.")
+    if all(frame.index.names) and not set(frame.index.names) & set(frame.columns):
+        frame = frame.reset_index()
+    columns = [_from_pandas(frame.iloc[:, at]).alias(str(at)) for at in range(frame.shape[1])]
+    return _tidy(source, [str(name) for name in frame.columns], pl.DataFrame(columns), 0)
+
+
+def _from_pandas(column: Any) -> pl.Series:
+    """Without pyarrow, which polars' own conversion needs."""
+    if column.dtype.kind == "M":
+        return pl.Series(column.to_numpy("datetime64[us]"))
+    if isinstance(column.dtype, np.dtype) and column.dtype.kind in "fiub":
+        return pl.Series(column.to_numpy(), nan_to_null=True)
+    cells = zip(column.tolist(), column.isna().tolist(), strict=True)
+    return pl.Series([None if missing else str(cell) for cell, missing in cells], dtype=pl.String)
+
+
 def parse_table(source: str, content: bytes) -> Table:
     """Read delimited text that is already in memory."""
     table = _tidy(source, *parse_delimited(source, content))
+    if b"'" in content:  # take off the apostrophe that keeps text from running as a formula
+        cells = table.cells.select(pl.all().str.replace(_GUARDED, "$1"))
+        table = replace(table, cells=cells.rename(lambda name: re.sub(_GUARDED, r"\1", name)))
     last = table.cells.get_columns()[-1]
     if content.endswith(table.separator.encode()) and last[-1] is None and last.null_count() == 1:
         raise InputError(

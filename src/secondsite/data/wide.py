@@ -1,7 +1,7 @@
 """A table with a row for each stay and time step, and a column for each variable."""
 
 import re
-from pathlib import Path
+from collections.abc import Sequence
 
 import numpy as np
 import polars as pl
@@ -14,22 +14,23 @@ from secondsite.data.tables import Table
 from secondsite.errors import InputError, listed
 from secondsite.notices import notice
 
-_PATIENT_NAMES = ("patient", "patient_id", "patientid", "subject", "subject_id", "mrn")
+PATIENT_NAMES = ("patient", "patient_id", "patientid", "subject", "subject_id", "mrn")
 _ID_NAME = r"(?i).*[_ .]id|(record|stay|encounter|admission)id|mrn"
-_PART_NAMES = {
-    **dict.fromkeys(["train", "training"], splits.TRAIN),
-    **dict.fromkeys(["tune", "tuning", "val", "valid", "validation"], splits.TUNE),
-    **dict.fromkeys(["test", "testing", "held_out"], splits.TEST),
-}
 
 
-def read_wide(table: Table, positive: str | None) -> tuple[Stays, np.ndarray | None]:
+def read_wide(
+    table: Table, positive: str | None, by: Sequence[str]
+) -> tuple[Stays, np.ndarray | None]:
     """The stays, and the part of each if the table has a `split` column."""
     fix = "A table of stays needs the columns id and time, and label to train on it."
     id_column, clock = table.require("id", fix), table.require("time", fix)
     label, split = table.find("label"), table.find("split")
-    patient = next(filter(None, map(table.find, _PATIENT_NAMES)), None)
-    others = [c for c in table.cells.columns if c not in (id_column, clock, label, patient, split)]
+    patient = next(filter(None, map(table.find, PATIENT_NAMES)), None)
+    groups = pl.DataFrame([table.groups(c) for c in dict.fromkeys(map(table.require, by))])
+    words = [column.name for column in groups if not column.dtype.is_numeric()]  # are no inputs
+    others = [
+        c for c in table.cells.columns if c not in (id_column, clock, label, patient, split, *words)
+    ]
     require_size(table.source, len(table), len(others))
 
     row_ids = table.filled_text(id_column)
@@ -40,7 +41,10 @@ def read_wide(table: Table, positive: str | None) -> tuple[Stays, np.ndarray | N
     variables, values = tuple(columns), np.column_stack(list(columns.values()))
     labels = binary_labels(table, label, positive) if label else np.full(len(table), np.nan)
     rows = Rows(stay, table.numbers(clock), labels, values, variables, clock, table.where)
-    stays = to_grid(Path(table.source).name, ids, patients, rows)
+    stays = to_grid(table.name, ids, patients, rows)
+    if by:
+        order = np.argsort(rows.time, kind="stable")
+        stays = stays.with_groups(groups[order], stay[order])
     return stays, _own_split(table, split, stay, patients) if split else None
 
 
@@ -53,7 +57,7 @@ def _variables(table: Table, others: list[str], several_stays: bool) -> dict[str
             if not (several_stays and len(table) >= 20 and (np.diff(numbers) == 1).all()):
                 kept[column] = numbers.astype(np.float32)
     if ids := [column for column in others if column not in kept]:
-        notice(f"{Path(table.source).name}: left out, as ids or row numbers: {listed(ids)}.")
+        notice(f"{table.name}: left out, as ids or row numbers: {listed(ids)}.")
     if not kept:
         raise InputError(f"{table.source} has no variables. Add a column for each measurement.")
     return kept
@@ -72,16 +76,10 @@ def _by_stay(table: Table, column: str, cells: pl.Series, stay: np.ndarray) -> p
 
 def _own_split(table: Table, column: str, stay: np.ndarray, patients: pl.Series) -> np.ndarray:
     names = table.filled_text(column).str.to_lowercase()
-    if len(unknown := (~names.is_in(list(_PART_NAMES))).arg_true()):
+    if len(unknown := (~names.is_in(list(splits.PART_NAMES))).arg_true()):
         raise InputError(
             f"{table.where(unknown[0])}: {column} is {names[unknown[0]][:40]!r}. "
             "Make it train, tune or test."
         )
-    part = _by_stay(table, column, names.replace_strict(_PART_NAMES), stay)
-    pairs = pl.DataFrame({"patient": patients, "part": part}).unique()["patient"]
-    if crossing := pairs.filter(pairs.is_duplicated()).n_unique():
-        raise InputError(
-            f"{table.source}: {crossing:,} patient(s) have stays in more than one part of "
-            f"{column}. Keep each patient in one part, or remove the column."
-        )
-    return part.to_numpy()
+    parts = _by_stay(table, column, names.replace_strict(splits.PART_NAMES), stay)
+    return splits.own_split(table.source, patients, parts)

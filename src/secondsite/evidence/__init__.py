@@ -1,1 +1,1 @@
-"""Arrays in, numbers out: ranking, calibration and utility. No torch."""
+"""Arrays in, numbers out: ranking, calibration, net benefit, utility, bootstrap. No torch."""

@@ -3,9 +3,11 @@
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import expit, log_expit, logit
+from scipy.special import expit, logit
 
-from secondsite.evidence.estimate import Undefined, require_both_outcomes, require_rows
+from secondsite.evidence.bootstrap import Statistic, summer
+from secondsite.evidence.estimate import Undefined, require_both_outcomes, why_not_both
+from secondsite.evidence.logistic import fit_logistic, influence
 
 CLIP = 1e-6  # for logits and log loss, risks are held this far from 0 and 1
 ECE_BINS = 15
@@ -29,75 +31,72 @@ class Calibration:
             raise Undefined("the risks separate the outcomes perfectly, so the slope is infinite")
         centre, scale = logits.mean(), logits.std()
         design = np.stack([np.ones(len(logits)), (logits - centre) / scale])
-        intercept, slope = _logistic(labels, design, 0.0, np.array([logit(labels.mean()), 0.0]))
+        intercept, slope = fit_logistic(labels, design, np.array([logit(labels.mean()), 0.0]))
         return cls(float(intercept - slope * centre / scale), float(slope / scale))
 
+    @classmethod
+    def fit_intercept(cls, labels: np.ndarray, logits: np.ndarray) -> "Calibration":
+        """The shift of the logits that makes the mean risk right, with the slope held at 1."""
+        require_both_outcomes(labels)
+        goal = logit(labels.mean())
+        low, high = goal - logits.max(), goal - logits.min()
+        shift = np.clip(0.0, low, high)
+        while high - low > 1e-12:  # Newton's method, kept inside a shrinking bracket
+            p = expit(shift + logits)
+            excess = p.sum() - labels.sum()
+            step = excess / max(p @ (1 - p), 1e-300)
+            if abs(step) < 1e-10:
+                break
+            low, high = (low, shift) if excess > 0 else (shift, high)
+            shift = shift - step if low < shift - step < high else (low + high) / 2
+        return cls(float(shift))
+
     def __call__(self, logits: np.ndarray) -> np.ndarray:
-        return expit(self.intercept + self.slope * logits.astype(np.float64))
+        return expit(self.intercept + self.slope * logits)
 
 
-def logits_of(risks: np.ndarray) -> np.ndarray:
-    return logit(np.clip(risks, CLIP, 1 - CLIP))
+def clipped(risks: np.ndarray) -> np.ndarray:
+    return np.clip(risks, CLIP, 1 - CLIP)
 
 
-def calibration_intercept(labels: np.ndarray, logits: np.ndarray) -> float:
-    """The shift of the logits that makes the mean risk right: the slope is held at 1."""
-    require_both_outcomes(labels)
-    start = np.array([logit(labels.mean()) - logits.mean()])
-    return float(_logistic(labels, np.ones((1, len(labels))), logits, start)[0])
+def calibration_statistic(
+    labels: np.ndarray, risks: np.ndarray, patient: np.ndarray, bins: int = ECE_BINS
+) -> Statistic:
+    """`brier`, `log_loss`, `ece`, `observed_expected`, `intercept` and `slope`.
 
+    ECE's bins have equal widths; each is closed below, and the last above as well. In a resample,
+    the intercept and the slope are one Newton step from their values on the data.
+    """
+    p, logits = clipped(risks), logit(clipped(risks))
+    reasons: dict[str, str | None] = dict.fromkeys(
+        ("brier", "log_loss", "ece"), why_not_both(labels)
+    )
+    reasons["observed_expected"] = "every risk is 0" if len(risks) else why_not_both(labels)
+    values, pulls, ones = [], [], np.ones(len(labels))
+    for name, fit in {"intercept": Calibration.fit_intercept, "slope": Calibration.fit}.items():
+        try:
+            fitted = fit(labels, logits)
+            design = np.stack([ones, logits - logits.mean()] if name == "slope" else [ones])
+            values.append(getattr(fitted, name))
+            pulls.append(influence(labels, design, fitted(logits))[-1])
+        except Undefined as reason:
+            values.append(np.nan)
+            pulls.append(0 * ones)
+            reasons[name] = str(reason)
+    losses = -np.log(np.where(labels == 1, p, 1 - p))
+    totals = summer(patient, [ones, labels, risks, (risks - labels) ** 2, losses, *pulls])
+    gaps = summer(patient, [labels - risks], np.digitize(risks, np.arange(1, bins) / bins), bins)
 
-def observed_expected(labels: np.ndarray, risks: np.ndarray) -> float:
-    require_rows(labels)
-    if not risks.any():
-        raise Undefined("every risk is 0")
-    return float(labels.sum() / risks.sum())
+    def compute(counts: np.ndarray) -> dict[str, np.ndarray]:
+        rows, events, expected, squares, loss, intercept, slope = totals(counts)[:, 0]
+        both = np.where((events > 0) & (events < rows), 0, np.nan)
+        return {
+            "brier": squares / rows,
+            "log_loss": loss / rows,
+            "ece": np.abs(gaps(counts)[0]).sum(0) / rows,
+            "observed_expected": events / expected,
+            "intercept": values[0] + intercept + both,
+            "slope": values[1] + slope + both,
+        }
 
-
-def brier(labels: np.ndarray, risks: np.ndarray) -> float:
-    require_rows(labels)
-    return float(np.mean((risks - labels) ** 2))
-
-
-def ece(labels: np.ndarray, risks: np.ndarray, bins: int = ECE_BINS) -> float:
-    """Expected calibration error of the event's risk, given as (N,), (N, 1) or (N, 2)."""
-    require_rows(labels)
-    risks = risks.reshape(len(labels), -1)[:, -1]
-    gaps = np.bincount(ece_bins(risks, bins), labels - risks)
-    return float(np.abs(gaps).sum() / len(labels))
-
-
-def ece_bins(risks: np.ndarray, bins: int = ECE_BINS) -> np.ndarray:
-    """Bins of equal width, each closed below, and the last above as well."""
-    return np.searchsorted(np.arange(1, bins) / bins, risks, side="right")
-
-
-def grouped_curve(labels: np.ndarray, risks: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """Mean risk and share of events in up to ten groups of about equal size."""
-    group = np.searchsorted(np.quantile(risks, np.arange(1, 10) / 10), risks)
-    size = np.bincount(group)
-    risk, share = (np.bincount(group, column)[size > 0] for column in (risks, labels))
-    return risk / size[size > 0], share / size[size > 0]
-
-
-def _logistic(
-    labels: np.ndarray, design: np.ndarray, offset: np.ndarray | float, start: np.ndarray
-) -> np.ndarray:
-    """Newton's method on a (K, N) design, halving any step that lowers the likelihood."""
-    sign = 2.0 * labels - 1
-
-    def likelihood(beta: np.ndarray) -> float:
-        return log_expit(sign * (offset + beta @ design)).sum()
-
-    beta, best = start, likelihood(start)
-    for _ in range(200):
-        p = expit(offset + beta @ design)
-        curvature = (design * (p * (1 - p))) @ design.T
-        step = np.linalg.lstsq(curvature, design @ (labels - p))[0]
-        while np.abs(step).max() > 1e-7 and (trial := likelihood(beta + step)) < best:
-            step /= 2
-        beta = beta + step
-        if np.abs(step).max() <= 1e-7:
-            return beta
-        best = trial
-    raise Undefined("the logistic fit does not converge")
+    return Statistic(compute, reasons)

@@ -1,6 +1,5 @@
-"""A measure's value, or the reason why it has none."""
+"""A measure's value and interval, or the reason why it has none."""
 
-from collections.abc import Callable
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,27 +15,29 @@ class Estimate:
     lower: float | None = None
     upper: float | None = None
     reason: str | None = None
+    skipped: int = 0  # resamples in which the measure was undefined
 
-    @classmethod
-    def of(cls, measure: Callable[[], float]) -> "Estimate":
-        try:
-            return cls(float(measure()))
-        except Undefined as reason:
-            return cls(None, reason=str(reason))
+    def excludes(self, value: float) -> bool:
+        """Whether there is an interval, and `value` lies outside it."""
+        if self.lower is None or self.upper is None:
+            return False
+        return not self.lower <= value <= self.upper
 
-    def as_json(self) -> dict[str, float | str | None]:
-        fields = {"value": self.value, "lower": self.lower, "upper": self.upper}
-        return {**fields, "reason": self.reason} if self.reason else dict(fields)
+    def as_json(self) -> dict[str, object]:
+        more: dict[str, object] = {"reason": self.reason, "skipped": self.skipped}
+        given = {key: value for key, value in more.items() if value}
+        return {"value": self.value, "lower": self.lower, "upper": self.upper, **given}
 
 
-def require_rows(labels: np.ndarray) -> None:
+def why_not_both(labels: np.ndarray) -> str | None:
+    """Why these labels do not hold both outcomes, if they do not."""
     if not len(labels):
-        raise Undefined("no row has a label")
+        return "no row has both a label and a risk"
+    if not labels.any():
+        return "no row has the event"
+    return "every row has the event" if labels.all() else None
 
 
 def require_both_outcomes(labels: np.ndarray) -> None:
-    require_rows(labels)
-    if not labels.any():
-        raise Undefined("no row has the event")
-    if labels.all():
-        raise Undefined("every row has the event")
+    if reason := why_not_both(labels):
+        raise Undefined(reason)

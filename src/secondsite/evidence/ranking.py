@@ -1,45 +1,76 @@
 """How well scores put events above other rows: AUROC, AUPRC and their curves."""
 
-from dataclasses import dataclass
-
 import numpy as np
 
-from secondsite.evidence.estimate import require_both_outcomes
+from secondsite.evidence.bootstrap import Statistic
+from secondsite.evidence.estimate import why_not_both
+from secondsite.parallel import kernel
+
+CURVE_POINTS = 400
+
+Curve = tuple[np.ndarray, np.ndarray]
 
 
-@dataclass(frozen=True)
-class Ranking:
-    """The alarms at each distinct score, from the highest down. One sort gives every measure."""
+def ranking_statistic(labels: np.ndarray, scores: np.ndarray, patient: np.ndarray) -> Statistic:
+    """`auroc`, in which ties count half, and `auprc`, the step-wise average precision."""
 
-    true: np.ndarray  # (K,) events at or over the score
-    false: np.ndarray  # (K,) other rows at or over it
+    def ranked(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        falling = -scores[rows].astype(np.float64)
+        order = np.argsort(falling)
+        return falling[order], patient[rows][order].astype(np.uint32)
 
-    @classmethod
-    def of(cls, labels: np.ndarray, scores: np.ndarray) -> "Ranking":
-        require_both_outcomes(labels)
-        order, ends = descending(scores)
-        true = np.cumsum(labels[order], dtype=np.float64)[ends]
-        return cls(true, ends + 1 - true)
+    (event_scores, events), (other_scores, others) = ranked(labels == 1), ranked(labels == 0)
+    levels = np.unique(event_scores)
+    ends = np.column_stack(
+        [
+            np.searchsorted(other_scores, levels, "left"),
+            np.searchsorted(other_scores, levels, "right"),
+            np.searchsorted(event_scores, levels, "right"),
+        ]
+    )
+    names = ("auroc", "auprc")
+    return Statistic(
+        lambda counts: dict(zip(names, _reweigh(events, others, ends, counts), strict=True)),
+        dict.fromkeys(names, why_not_both(labels)),
+    )
 
-    @property
-    def sensitivity(self) -> np.ndarray:
-        return self.true / self.true[-1]
 
-    @property
-    def false_positive_rate(self) -> np.ndarray:
-        return self.false / self.false[-1]
+@kernel
+def _reweigh(
+    events: np.ndarray, others: np.ndarray, ends: np.ndarray, counts: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Walk down the events' distinct scores. `ends` counts the other rows over each, those at or
+    over it, and the events at or over it."""
+    lanes = counts.shape[1]
+    false, tied, here = np.zeros((3, lanes), np.int32)
+    true, lost, precision = np.zeros((3, lanes))
+    passed, found = 0, 0
+    for over, level, reached in ends:
+        _add_counts(false, others, passed, over, counts)
+        _add_counts(tied, others, over, level, counts)
+        _add_counts(here, events, found, reached, counts)
+        passed, found = level, reached
+        for lane in range(lanes):
+            lost[lane] += here[lane] * (false[lane] + 0.5 * tied[lane])
+        for lane in range(lanes):
+            false[lane] += tied[lane]
+            tied[lane] = 0
+        for lane in range(lanes):
+            true[lane] += here[lane]
+            precision[lane] += here[lane] * true[lane] / max(true[lane] + false[lane], 1.0)
+        here[:] = 0
+    _add_counts(false, others, passed, len(others), counts)
+    return 1 - lost / (true * false), np.where(false > 0, precision / true, np.nan)
 
-    @property
-    def precision(self) -> np.ndarray:
-        return self.true / (self.true + self.false)
 
-    def auroc(self) -> float:
-        """Tied scores count half."""
-        return float(np.trapezoid(np.r_[0, self.sensitivity], np.r_[0, self.false_positive_rate]))
-
-    def auprc(self) -> float:
-        """Step-wise average precision."""
-        return float(np.diff(self.sensitivity, prepend=0) @ self.precision)
+@kernel
+def _add_counts(
+    total: np.ndarray, patient: np.ndarray, start: int, end: int, counts: np.ndarray
+) -> None:
+    for row in range(start, end):
+        who = patient[row]
+        for lane in range(len(total)):
+            total[lane] += counts[who, lane]
 
 
 def descending(scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
@@ -47,3 +78,15 @@ def descending(scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
     order = np.argsort(scores)[::-1]
     ordered = scores[order]
     return order, np.flatnonzero(np.r_[ordered[1:] != ordered[:-1], True])
+
+
+def ranking_curves(labels: np.ndarray, scores: np.ndarray) -> tuple[Curve, Curve]:
+    """The ROC and precision–recall curves of both outcomes, thinned for drawing."""
+    order, ends = descending(scores)
+    true = np.cumsum(labels[order], dtype=np.float64)[ends]
+    false = ends + 1 - true
+    recall, fallout = true / true[-1], false / false[-1]
+    after = np.searchsorted(recall + fallout, np.linspace(0, 2, CURVE_POINTS))
+    kept = np.unique(np.r_[after, np.maximum(after - 1, 0)])
+    recall, fallout, precision = recall[kept], fallout[kept], (true / (true + false))[kept]
+    return (np.r_[0, fallout], np.r_[0, recall]), (np.r_[0, recall], np.r_[precision[0], precision])

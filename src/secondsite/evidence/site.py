@@ -1,49 +1,103 @@
-"""Every measure of one site's risks."""
+"""All the evidence about one site's predictions, and its comparison with another model's."""
 
-from dataclasses import dataclass
-from functools import cache
+from dataclasses import dataclass, replace
 
 import numpy as np
 
-from secondsite.evidence import calibration as cal
-from secondsite.evidence.estimate import Estimate
-from secondsite.evidence.ranking import Ranking
-from secondsite.evidence.utility import alarm_gains, utility
+from secondsite.evidence.bootstrap import Draws
+from secondsite.evidence.calibration import clipped
+from secondsite.evidence.calibration_curve import CalibrationPlot, calibration_plot
+from secondsite.evidence.decisions import DecisionCurve
+from secondsite.evidence.estimate import Estimate, why_not_both
+from secondsite.evidence.measures import measure, outcome_draws, overall_draws
+from secondsite.evidence.ranking import Curve, ranking_curves
+from secondsite.evidence.sample import Sample
+from secondsite.evidence.subgroups import Subgroup, patients_with_event, subgroups
 
-CURVE_POINTS = 300
 
-Curve = tuple[np.ndarray, np.ndarray]
+@dataclass(frozen=True)
+class Counts:
+    """Of the rows that were scored, missing ones aside. Lists have an entry for each outcome."""
+
+    patients: int
+    stays: int | None
+    rows: int
+    patients_with_event: list[int]
+    patients_without_event: list[int]  # who have a row without it
+    rows_with_event: list[int]
+    missing_label: int
+    missing_risk: int
+    clipped: int  # risks so near 0 or 1 that logits and log loss use a clipped value
+
+
+@dataclass(frozen=True)
+class Curves:
+    roc: Curve
+    precision_recall: Curve
+    calibration: CalibrationPlot
+    decision: DecisionCurve
 
 
 @dataclass(frozen=True)
 class SiteEvidence:
-    counts: dict[str, int]
+    counts: Counts
+    draws: dict[str, Draws]
     measures: dict[str, Estimate]
-    roc: Curve | None
-    calibration: Curve | None
+    curves: dict[str, Curves]  # by outcome; absent for one that never or always occurs
+    subgroups: dict[str, list[Subgroup]]
 
 
-def judge_site(
-    labels: np.ndarray, risks: np.ndarray, stay: np.ndarray, time: np.ndarray, threshold: float
-) -> SiteEvidence:
-    """All arrays are (N,). Rows with no label are counted and left out."""
-    known = ~np.isnan(labels)
-    counts = {"stays": len(np.unique(stay)), "rows": len(labels), "unlabelled": int((~known).sum())}
-    y, p, stay, time = labels[known].astype(np.float64), risks[known], stay[known], time[known]
-    counts |= {"events": int(y.sum()), "stays_with_event": len(np.unique(stay[y == 1]))}
-    ranking, logits = cache(lambda: Ranking.of(y, p)), cal.logits_of(p)
-    measures = {
-        "auroc": Estimate.of(lambda: ranking().auroc()),
-        "auprc": Estimate.of(lambda: ranking().auprc()),
-        "brier": Estimate.of(lambda: cal.brier(y, p)),
-        "ece": Estimate.of(lambda: cal.ece(y, p)),
-        "observed_expected": Estimate.of(lambda: cal.observed_expected(y, p)),
-        "intercept": Estimate.of(lambda: cal.calibration_intercept(y, logits)),
-        "slope": Estimate.of(lambda: cal.Calibration.fit(y, logits).slope),
-        "utility": Estimate.of(lambda: utility(alarm_gains(y, stay, time), p >= threshold)),
-    }
-    if measures["auroc"].value is None:
-        return SiteEvidence(counts, measures, None, None)
-    x, height = np.r_[0, ranking().false_positive_rate], np.r_[0, ranking().sensitivity]
-    kept = np.unique(np.searchsorted(x + height, np.linspace(0, 2, CURVE_POINTS)))
-    return SiteEvidence(counts, measures, (x[kept], height[kept]), cal.grouped_curve(y, p))
+@dataclass(frozen=True)
+class Comparison:
+    """Two models on the same rows and in the same resamples."""
+
+    first: dict[str, Estimate]
+    second: dict[str, Estimate]
+    difference: dict[str, Estimate]  # the first's, less the second's
+
+
+def judge_site(given: Sample, resamples: int) -> SiteEvidence:
+    """Rows with no label or no risk are counted, and left out."""
+    sample = given.scorable()
+    each = list(outcome_draws(sample, resamples, full=True))
+    draws, curves = overall_draws(sample, each, resamples), {}
+    for k, (name, rows) in enumerate(zip(sample.outcome.names, sample.usable.T, strict=True)):
+        y, p = sample.labels[rows, k].astype(np.float64), sample.risks[rows, k]
+        if not why_not_both(y):
+            plot = calibration_plot(y, p, sample.patient[rows])
+            curves[name] = Curves(*ranking_curves(y, p), plot, DecisionCurve.of(each[k], y.mean()))
+    measures = estimates(draws)
+    measures.setdefault(
+        "utility", Estimate(None, reason="it needs stays with times, and one event")
+    )
+    by_group = {name: subgroups(sample, group, resamples) for name, group in sample.groups.items()}
+    return SiteEvidence(_counts(given, sample), draws, measures, curves, by_group)
+
+
+def compare(first: Sample, second: Sample, resamples: int) -> Comparison:
+    """The samples differ in their risks and alarms alone. Only what both predict is compared."""
+    both = first.usable & second.usable
+    ours, theirs = (
+        measure(replace(s, risks=np.where(both, s.risks, np.nan)).scorable(), resamples, full=True)
+        for s in (first, second)
+    )
+    differences = {key: draws - theirs[key] for key, draws in ours.items()}
+    return Comparison(estimates(ours), estimates(theirs), estimates(differences))
+
+
+def estimates(draws: dict[str, Draws]) -> dict[str, Estimate]:
+    return {key: value.estimate() for key, value in draws.items()}
+
+
+def _counts(given: Sample, sample: Sample) -> Counts:
+    return Counts(
+        patients=len(np.unique(sample.patient)),
+        stays=None if sample.stay is None else len(np.unique(sample.stay)),
+        rows=len(sample.patient),
+        patients_with_event=patients_with_event(sample),
+        patients_without_event=patients_with_event(replace(sample, labels=1 - sample.labels)),
+        rows_with_event=((sample.labels == 1) & sample.usable).sum(0).tolist(),
+        missing_label=int(np.isnan(given.labels).any(1).sum()),
+        missing_risk=int(np.isnan(given.risks).any(1).sum()),
+        clipped=int(((clipped(sample.risks) != sample.risks) & sample.usable).any(1).sum()),
+    )

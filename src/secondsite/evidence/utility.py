@@ -2,7 +2,6 @@
 
 import numpy as np
 
-from secondsite.evidence.estimate import Undefined
 from secondsite.evidence.ranking import descending
 
 LABEL_LEAD = 6  # the label turns 1 this many steps before onset
@@ -12,7 +11,8 @@ FALSE_ALARM = -0.05
 def alarm_gains(labels: np.ndarray, stay: np.ndarray, time: np.ndarray) -> np.ndarray:
     """(N,) the utility of an alarm at each row, less that of no alarm.
 
-    `stay` numbers the stays from 0, and `time` counts steps.
+    The score, (U − U_never) / (U_best − U_never), is then the gains of the rows with an alarm over
+    the sum of all positive gains. `stay` numbers the stays from 0, and `time` counts hours.
     """
     first_positive = np.full(stay.max(initial=0) + 1, np.inf)
     np.minimum.at(first_positive, stay[labels == 1], time[labels == 1])
@@ -22,14 +22,6 @@ def alarm_gains(labels: np.ndarray, stay: np.ndarray, time: np.ndarray) -> np.nd
     return np.select([delta <= -6, delta <= 3], [early, (3 - late) / 9 + 2 * (late + 6) / 9], 0.0)
 
 
-def utility(gains: np.ndarray, alarms: np.ndarray) -> float:
-    """(U − U_never) / (U_best − U_never)."""
-    best = np.maximum(gains, 0).sum()
-    if not best:
-        raise Undefined("no stay has the event")
-    return float(gains[alarms].sum() / best)
-
-
 def best_threshold(gains: np.ndarray, risks: np.ndarray) -> float:
     """Halfway between the last risk that is worth an alarm and the next, so that rounding in a
     later prediction turns no alarm on or off."""
@@ -37,3 +29,8 @@ def best_threshold(gains: np.ndarray, risks: np.ndarray) -> float:
     best = np.cumsum(gains[order])[ends].argmax()
     levels = np.r_[risks[order][ends], 0.0]
     return float(levels[best : best + 2].mean())
+
+
+def youden_gains(labels: np.ndarray) -> np.ndarray:
+    """(N,) what an alarm at each row adds to sensitivity + specificity, for rows without times."""
+    return np.where(labels == 1, 1 / max(labels.sum(), 1), -1 / max((1 - labels).sum(), 1))

@@ -4,11 +4,10 @@ import io
 import re
 import textwrap
 import warnings
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from typing import Any
 
 import matplotlib.style
-from matplotlib.axes import Axes
 from matplotlib.figure import Figure as Canvas
 
 from secondsite.report.page import Figure
@@ -43,20 +42,27 @@ def point_style(index: int) -> dict[str, Any]:
 def label(text: str, width: int = 40) -> str:
     """A user's text, fit to be drawn: on two lines at most, with no character that XML forbids."""
     text = re.sub(r"[\x00-\x1f\ufffe\uffff]", " ", text)
-    lines = textwrap.wrap(text, width)
+    lines = textwrap.wrap(text[: 3 * width], width)
     text = "\n".join(lines[:2]) + "…" * (len(lines) > 2)
     return "\u200b" + text if text.startswith("_") else text  # a legend would hide it
 
 
-def draw(name: str, caption: str, plot: Callable[[Axes], object], height: float = 3.6) -> Figure:
-    """Run `plot` on fresh axes. Whatever it gives a label goes into a legend under them."""
+def draw(
+    name: str,
+    caption: str,
+    plot: Callable[..., object],
+    height: float = 3.6,
+    rows: Sequence[int] = (1,),
+) -> Figure:
+    """Call `plot` with fresh axes, one for each of the relative heights in `rows`. Whatever it
+    labels in the first goes into a legend underneath."""
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the viewer's fonts draw the text
         warnings.filterwarnings("ignore", "Matplotlib currently does not support")
         canvas = Canvas(figsize=(4.6, height), layout="constrained")
-        axes = canvas.add_subplot()
-        plot(axes)
-        if entries := axes.get_legend_handles_labels()[1]:
+        axes = canvas.subplots(len(rows), sharex=True, squeeze=False, height_ratios=rows)[:, 0]
+        plot(*axes)
+        if entries := axes[0].get_legend_handles_labels()[1]:
             columns = 1 if max(map(len, entries)) > 22 else 2
             lines = sum(entry.count("\n") + 1 for entry in entries)
             canvas.set_figheight(height + 0.2 * -(-lines // columns))

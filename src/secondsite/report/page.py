@@ -1,11 +1,16 @@
 """The parts of a report, and the page that shows them. All text is escaped on the way out."""
 
 import base64
-from dataclasses import dataclass, field
+import codecs
+from dataclasses import dataclass, field, replace
 
+import polars as pl
 from jinja2 import Environment, PackageLoader, StrictUndefined
 
+from secondsite.storage.spreadsheet import csv_bytes
 from secondsite.version import __version__
+
+PANEL_COLUMNS = 4
 
 
 @dataclass(frozen=True)
@@ -13,14 +18,48 @@ class Cell:
     text: str
     detail: str = ""  # smaller, under the text: an interval, or why there is no value
 
+    def __str__(self) -> str:
+        return f"{self.text} {self.detail}".strip()
+
+
+Row = list[str | Cell]  # it starts with its heading
+
 
 @dataclass(frozen=True)
 class Table:
     name: str
     caption: str
     header: list[str]
-    rows: list[list[str | Cell]]  # each starts with its heading
+    rows: list[Row]
     note: str = ""
+    wide: bool = False  # it has a column for each site, however many there are
+
+    def panels(self) -> list["Table"]:
+        """Tables that each fit across a page."""
+        if not self.wide:
+            return [self]
+        starts = range(1, len(self.header), PANEL_COLUMNS)
+        return [
+            replace(
+                self,
+                caption=self.caption + ", continued" * (start > 1),
+                header=[self.header[0], *self.header[start : start + PANEL_COLUMNS]],
+                rows=[[row[0], *row[start : start + PANEL_COLUMNS]] for row in self.rows],
+                note=self.note * (start == starts[-1]),
+            )
+            for start in starts
+        ]
+
+    def csv(self) -> bytes:
+        """Intervals and other details get a column of their own, so that values stay numbers."""
+        columns = []
+        for at, heading in enumerate(self.header):
+            cells = [c if isinstance(c := row[at], Cell) else Cell(c) for row in self.rows]
+            columns.append([heading, *(cell.text for cell in cells)])
+            if any(cell.detail for cell in cells):
+                columns.append([f"{heading}: interval or note", *(cell.detail for cell in cells)])
+        # The mark tells Excel that the text is UTF-8.
+        return codecs.BOM_UTF8 + csv_bytes(pl.DataFrame(columns, orient="col"), header=False)
 
 
 @dataclass(frozen=True)
@@ -48,6 +87,14 @@ class Page:
     title: str
     sections: list[Section]
     simulated: bool = False
+    data: list[Table] = field(default_factory=list)  # too long to show; written as CSV only
+
+    def attachments(self) -> dict[str, bytes]:
+        """Each figure as SVG and each table as CSV, for a manuscript."""
+        tables = [table for section in self.sections for table in section.tables] + self.data
+        figures = [figure for section in self.sections for figure in section.figures]
+        files = {f"figures/{figure.name}.svg": figure.svg for figure in figures}
+        return files | {f"tables/{table.name}.csv": table.csv() for table in tables}
 
     def html(self) -> bytes:
         templates = Environment(

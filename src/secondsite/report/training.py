@@ -4,7 +4,7 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from secondsite.evidence.estimate import Estimate
-from secondsite.report.page import Cell, Section, Table
+from secondsite.report.page import Cell, Row, Section, Table
 from secondsite.report.words import cell, significant
 
 Pair = tuple[Estimate, Estimate]  # the twin's error, and that of repeating the last step
@@ -25,7 +25,7 @@ def next_step_section(latent: Mapping[str, Pair], vitals: Mapping[str, dict[str,
         twin, plain = map(significant, pair)
         return twin if pair[0].value is None else Cell(twin.text, f"{baseline} {plain.text}")
 
-    rows: list[list[str | Cell]] = [
+    rows: list[Row] = [
         ["Latent state (MSE)", *(versus(pair, "persistence") for pair in latent.values())]
     ]
     for name in next(iter(vitals.values())):
@@ -37,7 +37,7 @@ def next_step_section(latent: Mapping[str, Pair], vitals: Mapping[str, dict[str,
         "can be compared with its persistence error, and never with another model's."
     )
     caption = "The twin's error, beside that of repeating the last step"
-    table = Table("next_step", caption, ["Predicted", *latent], rows, note)
+    table = Table("next_step", caption, ["Predicted", *latent], rows, note, wide=True)
     return Section("Forecast of the next step", tables=[table])
 
 
@@ -47,7 +47,7 @@ def forgetting_section(history: Sequence[Checkpoint]) -> Section:
     def scores(measures: dict[str, Estimate] | None) -> Cell:
         if measures is None:
             return Cell("–", "not yet visited")
-        auroc, ratio = cell(measures["auroc"], 3), cell(measures["observed_expected"], 2)
+        auroc, ratio = (cell(measures[key], key) for key in ("auroc", "observed_expected"))
         return Cell(auroc.text, auroc.detail or f"O/E {ratio.text}")
 
     table = Table(
@@ -56,25 +56,16 @@ def forgetting_section(history: Sequence[Checkpoint]) -> Section:
         ["After", *names],
         [[point.after, *(scores(point.sites.get(name)) for name in names)] for point in history],
         "A fall down a column is forgetting. These scores influence nothing in the training.",
+        wide=True,
     )
     return Section("Site by site", tables=[table])
 
 
 def settings_section(settings: Mapping[str, object], digests: Mapping[str, str]) -> Section:
-    return Section(
-        "Settings and data",
-        tables=[
-            Table(
-                "settings",
-                "Settings and versions",
-                ["Setting", "Value"],
-                [[key, str(value)] for key, value in settings.items()],
-            ),
-            Table(
-                "data_hashes",
-                "The data, as it was read",
-                ["Site", "SHA-256"],
-                [[name, digest] for digest, name in digests.items()],
-            ),
-        ],
-    )
+    """`digests` maps each hash to the name of what it is of."""
+    rows: list[Row] = [[key, str(value)] for key, value in settings.items()]
+    shown = [Table("settings", "Settings and versions", ["Setting", "Value"], rows)]
+    if digests:
+        rows = [[name, digest] for digest, name in digests.items()]
+        shown.append(Table("data_hashes", "The data, as it was read", ["Data", "SHA-256"], rows))
+    return Section("Settings and data", tables=shown)

@@ -61,6 +61,16 @@ def read_model_file(path: Path) -> ModelFile:
     return model
 
 
+def is_model_file(path: Path) -> bool:
+    """Whether a file says that it is one of ours."""
+    require_exists(path)
+    try:
+        with safe_open(path, framework="numpy") as file:
+            return "format_version" in (file.metadata() or {})
+    except (SafetensorError, OSError):
+        return False
+
+
 def damaged(path: Path, cause: str) -> InputError:
     return InputError(
         f"{path} is damaged, or is not a model file ({cause[:120]}). "

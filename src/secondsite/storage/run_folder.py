@@ -1,7 +1,10 @@
 """The files of a run."""
 
+import json
+import re
 from collections.abc import Mapping
 from pathlib import Path
+from typing import Any
 
 from secondsite.errors import InputError
 from secondsite.storage.atomic import require_writable, write_files
@@ -21,8 +24,26 @@ def require_free(
 
 
 def write_run(folder: Path, files: Mapping[str, bytes], force: bool) -> None:
+    """Write the files in order, then remove the figures and tables of a run that they replace."""
     require_free(folder, force)  # again, since another run may have ended meanwhile
+    if not force and (taken := [name for name in files if (folder / name).exists()]):
+        raise InputError(f"{folder / taken[0]} exists. Choose another --out, or add --force.")
+    stale = [
+        name for name in map(str, read_metrics(folder).get("attachments", [])) if name not in files
+    ]
     write_files({folder / name: content for name, content in files.items()})
+    for name in stale:
+        if re.fullmatch(r"figures/\w+\.svg|tables/\w+\.csv", name):
+            (folder / name).unlink(missing_ok=True)
+
+
+def read_metrics(folder: Path) -> dict[str, Any]:
+    """A finished run's metrics, or nothing if the folder holds none that can be read."""
+    try:
+        metrics = json.loads((folder / METRICS).read_bytes())
+    except (OSError, ValueError):
+        return {}
+    return metrics if isinstance(metrics, dict) and "format_version" in metrics else {}
 
 
 def model_path(path: Path) -> Path:

@@ -1,6 +1,6 @@
 """A trained twin: what it predicts, and how it is stored."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field
 from pathlib import Path
 
@@ -9,11 +9,13 @@ import torch
 from pydantic import TypeAdapter
 from torch import Tensor
 
+from secondsite.data.site import Site, read_site
 from secondsite.data.stays import Stays
 from secondsite.errors import InputError, listed
-from secondsite.evidence.calibration import Calibration
 from secondsite.notices import notice
 from secondsite.progress import progress
+from secondsite.pruning.heads import LinearHead, linear_head
+from secondsite.storage.card import Card
 from secondsite.storage.model_file import ModelFile, damaged, read_model_file
 from secondsite.training import Anchor, Journey, Visit
 from secondsite.training.devices import device_of, one_thread
@@ -28,31 +30,12 @@ PREDICTION_STEPS = 8192  # in one batch
 MIN_SHARED = 0.25  # of the model's variables, which a site must measure to be scored
 
 
-@dataclass(frozen=True)
-class Alarm:
-    threshold: float = 0.5
-    events: int = 0  # the tune patients with the event on whom it was chosen
-
-
-@dataclass(frozen=True)
-class SeenSite:
-    """A site whose rows shaped the model, so that it can never count as external."""
-
-    name: str
-    digest: str
-    simulated: bool
-
-
 @dataclass
 class Twin:
     network: Network
-    split_seed: int
+    card: Card
     journey: Journey = field(default_factory=Journey)
-    calibration: Calibration = field(default_factory=Calibration)
-    alarm: Alarm = field(default_factory=Alarm)
     knows_outcome: bool = False  # it has trained on both outcomes
-    sites: tuple[SeenSite, ...] = ()
-    positive: str | None = None  # the word for the event, where labels are words
 
     @property
     def variables_in_use(self) -> list[str]:
@@ -71,17 +54,64 @@ class Twin:
                 yield batch, inputs, state, memory
                 advance(len(batch.rows))
 
+    @property
+    def head(self) -> LinearHead:
+        return linear_head(self.network.head.weight, self.network.head.bias)
+
+    @property
+    def mask(self) -> np.ndarray:
+        return self.network.mask.cpu().numpy().copy()
+
     @torch.no_grad()
-    def logits(self, stays: Stays) -> np.ndarray:
-        """(R,) the risk head's output at each step, before calibration."""
-        logits = np.empty(len(stays.time))
-        for batch, _, state, memory in self.passes(stays):
-            head = self.network.head(self.network.features(state, memory))
-            logits[batch.rows] = head[..., 0][batch.real].cpu().numpy()
-        return logits
+    def replace_head(self, head: LinearHead, mask: np.ndarray) -> None:
+        """Only the risks change: forecasts keep the whole state."""
+        self.network.head.weight.copy_(torch.from_numpy(head.weight).float())
+        self.network.head.bias.copy_(torch.from_numpy(head.bias).float())
+        self.network.mask.copy_(torch.from_numpy(mask))
+
+    def read_site(self, path: Path, by: Sequence[str] = ()) -> Site[Stays]:
+        return read_site(path, self.card.positive, by)
+
+    def meet(self, site: Site[Stays]) -> None:
+        """Before scoring a site, say how its variables differ from the twin's."""
+        require_shared(self.variables_in_use, site.data, site.name)
+        note_lacking(self, site.data, site.name)
+        known = {name.casefold() for name in self.variables_in_use}
+        if extra := [name for name in site.data.measured_variables if name.casefold() not in known]:
+            notice(f"{site.name} measures {listed(extra)}, which the model never saw and ignores.")
+
+    def features(self, data: Stays) -> np.ndarray:
+        """(R, L) what the risk head reads at each step."""
+        return self._by_row(data, lambda features: features, len(self.mask))
+
+    def logits(self, data: Stays) -> np.ndarray:
+        """(R, 1) the risk head's output at each step, before calibration."""
+        return self._by_row(data, self.network.head, 1).astype(np.float64)
 
     def risks(self, stays: Stays) -> np.ndarray:
-        return self.calibration(self.logits(stays))
+        """(R,)."""
+        return self.card.risks(self.logits(stays))[:, 0]
+
+    @torch.no_grad()
+    def _by_row(self, stays: Stays, read: Callable[[Tensor], Tensor], width: int) -> np.ndarray:
+        rows = np.empty((len(stays.time), width), np.float32)
+        for batch, _, state, memory in self.passes(stays):
+            rows[batch.rows] = read(self.network.features(state, memory))[batch.real].cpu().numpy()
+        return rows
+
+    def settings(self) -> dict[str, object]:
+        settings = asdict(self.network.settings)
+        recipe = settings.pop("recipe")
+        recipe["anchored"] = ", ".join(recipe["anchored"]) or "all"
+        visits = [f"{v.name} (epoch {v.kept_epoch} of {v.epochs})" for v in self.journey.visits]
+        inputs = ", ".join(self.variables_in_use)
+        return {
+            "model": "CalTwin",
+            "inputs": inputs,
+            **settings,
+            **recipe,
+            "visits": "; ".join(visits),
+        }
 
     def to_file(self) -> ModelFile:
         groups = {"weights": self.network.state_dict(), "fisher": self.journey.anchor.total}
@@ -90,16 +120,9 @@ class Twin:
             for group, named in groups.items()
             for name, tensor in named.items()
         }
+        network, visits = self.network, self.journey.visits
         details = _Details(
-            settings=self.network.settings,
-            variables=self.network.variables,
-            split_seed=self.split_seed,
-            visits=self.journey.visits,
-            calibration=self.calibration,
-            alarm=self.alarm,
-            knows_outcome=self.knows_outcome,
-            sites=self.sites,
-            positive=self.positive,
+            network.settings, network.variables, visits, self.knows_outcome, self.card
         )
         return ModelFile(KIND, tensors, asdict(details))
 
@@ -110,13 +133,9 @@ class _Details:
 
     settings: Settings
     variables: tuple[Variable, ...]
-    split_seed: int
     visits: tuple[Visit, ...]
-    calibration: Calibration
-    alarm: Alarm
     knows_outcome: bool
-    sites: tuple[SeenSite, ...]
-    positive: str | None
+    card: Card
 
 
 def load_twin(path: Path, device: torch.device) -> Twin:
@@ -139,14 +158,7 @@ def load_twin(path: Path, device: torch.device) -> Twin:
     except (ValueError, RuntimeError) as error:
         raise damaged(path, " ".join(str(error).split())) from None
     return Twin(
-        network,
-        details.split_seed,
-        Journey(Anchor(fisher), details.visits),
-        details.calibration,
-        details.alarm,
-        details.knows_outcome,
-        details.sites,
-        details.positive,
+        network, details.card, Journey(Anchor(fisher), details.visits), details.knows_outcome
     )
 
 
@@ -163,12 +175,3 @@ def require_shared(known: list[str], stays: Stays, site: str) -> None:
 def note_lacking(twin: Twin, stays: Stays, site: str) -> None:
     if lacking := stays.lacking(twin.variables_in_use):
         notice(f"{site} lacks {listed(lacking)}, which count as never measured there.")
-
-
-def meet_site(twin: Twin, stays: Stays, site: str) -> None:
-    """Before scoring a site, say how its variables differ from the twin's."""
-    require_shared(twin.variables_in_use, stays, site)
-    note_lacking(twin, stays, site)
-    known = {name.casefold() for name in twin.variables_in_use}
-    if extra := [name for name in stays.measured_variables if name.casefold() not in known]:
-        notice(f"{site} measures {listed(extra)}, which the model never saw and ignores.")

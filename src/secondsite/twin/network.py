@@ -50,6 +50,8 @@ class Blocks(nn.Module):
 class Network(nn.Module):
     """s_t = E(x_t);  h_t = GRU([s_t, a_t], h_{t−1});  p(s_{t+1} | h_t);  risk = head(features)."""
 
+    mask: Tensor  # the features that the risk head reads; pruning clears some
+
     def __init__(self, variables: Sequence[Variable], settings: Settings) -> None:
         super().__init__()
         self.settings = settings
@@ -68,6 +70,7 @@ class Network(nn.Module):
         self.transition = nn.Linear(memory, 2 * state)
         self.decoder = Blocks((DECODED, measured), (state + memory,))
         self.head = nn.Linear(state + memory * self.settings.risk_reads_memory, 1)
+        self.register_buffer("mask", torch.ones(self.head.in_features, dtype=torch.bool))
 
     @torch.no_grad()
     def _silence_unused(self) -> None:
@@ -92,7 +95,8 @@ class Network(nn.Module):
 
     def features(self, state: Tensor, memory: Tensor) -> Tensor:
         """What the linear risk head reads."""
-        return torch.cat([state, memory], dim=-1) if self.settings.risk_reads_memory else state
+        reads = torch.cat([state, memory], dim=-1) if self.settings.risk_reads_memory else state
+        return reads * self.mask
 
     def next_state(self, memory: Tensor) -> Gaussian:
         return Gaussian.bounded(*self.transition(memory).chunk(2, dim=-1))

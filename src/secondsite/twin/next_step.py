@@ -17,6 +17,13 @@ class NextStep:
     latent_mse: tuple[Estimate, Estimate]
     vital_rmse: dict[str, tuple[Estimate, Estimate]]  # in each vital's own units
 
+    def measures(self) -> dict[str, Estimate]:
+        """Under their names in metrics.json."""
+        flat = dict(zip(("latent_mse", "latent_persistence_mse"), self.latent_mse, strict=True))
+        for name, (twin, carried) in self.vital_rmse.items():
+            flat |= {f"next_rmse_{name}": twin, f"carried_rmse_{name}": carried}
+        return flat
+
 
 @torch.no_grad()
 def next_step_errors(twin: Twin, stays: Stays) -> NextStep:

@@ -10,14 +10,15 @@ from scipy.special import logit
 
 from secondsite.data.stays import Stays
 from secondsite.errors import InputError
-from secondsite.evidence.calibration import Calibration
 from secondsite.evidence.estimate import Undefined
+from secondsite.evidence.recalibration import refit
 from secondsite.evidence.utility import alarm_gains, best_threshold
 from secondsite.notices import notice
+from secondsite.storage.card import Card
 from secondsite.training import Fragment, tour
 from secondsite.training.devices import one_thread, seeded
 from secondsite.twin.batches import StaySamples
-from secondsite.twin.model import Alarm, Twin, note_lacking
+from secondsite.twin.model import Twin, note_lacking
 from secondsite.twin.network import Network
 from secondsite.twin.objective import twin_objective
 from secondsite.twin.settings import Settings
@@ -47,7 +48,7 @@ def new_twin(first: StayFragment, settings: Settings, device: torch.device) -> T
         network = Network(variables, settings)
     torch.nn.init.zeros_(network.head.weight)
     torch.nn.init.constant_(network.head.bias, logit(UNTRAINED_RISK))
-    return Twin(network.to(device), split_seed=settings.recipe.seed)
+    return Twin(network.to(device), Card(split_seed=settings.recipe.seed))
 
 
 @one_thread()
@@ -123,10 +124,10 @@ def _arrive(twin: Twin, train: Stays, name: str) -> None:
 
 def _choose_on_tune(twin: Twin, tune: Stays, name: str) -> None:
     """Set the calibration and the alarm threshold, unless an earlier site had more to go on."""
-    events = tune.patients_with_event
+    events, card = tune.patients_with_event, twin.card
     if events < ENOUGH_EVENTS:
-        replaces = events >= max(twin.alarm.events, 1)
-        kept = "is unchanged" if twin.alarm.events else f"is a placeholder, {Alarm.threshold}"
+        replaces = events >= max(card.threshold_events, 1)
+        kept = "is unchanged" if card.threshold_events else f"is a placeholder, {card.threshold}"
         notice(
             f"{name} has under {ENOUGH_EVENTS} tune patients with the event, "
             f"so the alarm threshold {'is rough' if replaces else kept}."
@@ -137,7 +138,6 @@ def _choose_on_tune(twin: Twin, tune: Stays, name: str) -> None:
     labels, logits = tune.labels[known].astype(np.float64), twin.logits(tune)[known]
     if twin.network.settings.recalibrate and events >= ENOUGH_EVENTS:
         with contextlib.suppress(Undefined):  # separable tune data: the risks stay as they are
-            fitted = Calibration.fit(labels, logits)
-            twin.calibration = fitted if fitted.slope > 0 else twin.calibration
+            card.calibration = refit("binary", labels[:, None], logits)
     gains = alarm_gains(labels, tune.stay_of_row[known], tune.time[known])
-    twin.alarm = Alarm(best_threshold(gains, twin.calibration(logits)), events)
+    card.threshold, card.threshold_events = best_threshold(gains, card.risks(logits)[:, 0]), events

@@ -37,7 +37,7 @@ def simulate(out: Place, *, stays: int = 1500, seed: int = 0, force: bool = Fals
     files = {}
     for index, (hospital, folder) in enumerate(zip(HOSPITALS, folders, strict=True)):
         cohort = run_cohort(hospital, Noise.draw(stays, np.random.default_rng([seed, index])))
-        files[folder / _TABLE] = csv_bytes(cohort.records(f"simulated-{hospital.name}"))
+        files[folder / _TABLE] = csv_bytes(cohort.records(hospital.name))
         files[folder / DESCRIPTION_FILE] = _DESCRIPTION.encode()
     for path, content in files.items():
         if path.is_file() and not force and path.read_bytes() != content:

@@ -1,19 +1,18 @@
 """`predict`."""
 
+from collections.abc import Sequence
 from pathlib import Path
 
-from secondsite.data.site import read_site
 from secondsite.errors import InputError
 from secondsite.notices import notice
 from secondsite.storage import run_folder
 from secondsite.storage.atomic import require_writable, write_files
 from secondsite.storage.spreadsheet import csv_bytes
-from secondsite.training.devices import choose_device
-from secondsite.twin.model import load_twin, meet_site
-from secondsite.workflows.results import Predictions, prediction_frame
-from secondsite.workflows.sites import Place
+from secondsite.workflows.models import load_model, predictions_at
+from secondsite.workflows.results import PredictionFile
+from secondsite.workflows.sites import Place, subgroup_columns
 
-_HEADER = b"site,patient,id,time,label,risk"
+_HEADER = b"site,patient,id,time,label"
 
 
 def predict(
@@ -22,22 +21,23 @@ def predict(
     out: Place,
     *,
     positive: str | None = None,
+    by: str | Sequence[str] = (),
     device: str = "auto",
     force: bool = False,
-) -> Predictions:
-    """Write a model's risk for each time step of a site, labelled or not, to the CSV file `out`."""
+) -> PredictionFile:
+    """Write a model's risks for a site, labelled or not, to the CSV file `out`."""
     path = Path(out)
     _require_replaceable(path, force)
-    twin = load_twin(run_folder.model_path(Path(model)), choose_device(device))
-    read = read_site(Path(site), twin.positive if positive is None else positive)
-    meet_site(twin, read.stays, read.name)
-    if read.simulated or any(seen.simulated for seen in twin.sites):
+    loaded = load_model(Path(model), Path(site), positive, device)
+    read, seen = loaded.read_site(Path(site), subgroup_columns(by)), loaded.card.sites
+    loaded.meet(read)
+    if read.simulated or any(earlier.simulated for earlier in seen):
         notice("These risks rest on simulated data.")
-    if any(seen.digest == read.digest for seen in twin.sites):
+    if any(earlier.digest == read.digest for earlier in seen):
         notice(f"The model has learned from {read.name}, so these risks are no validation.")
-    frame = prediction_frame(read.name, read.stays, twin.risks(read.stays), twin.alarm.threshold)
+    frame = predictions_at(read, loaded.card, loaded.logits(read.data)).frame()
     write_files({path: csv_bytes(frame)})
-    return Predictions(path, frame)
+    return PredictionFile(path, frame)
 
 
 def _require_replaceable(path: Path, force: bool) -> None:

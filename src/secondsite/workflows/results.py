@@ -1,32 +1,23 @@
-"""What the workflows return, and the table of predictions that they share."""
+"""What the workflows return."""
 
-import json
 from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import polars as pl
 
-from secondsite.data.stays import Stays
 from secondsite.report.page import Table
 from secondsite.storage import run_folder
 
-METRICS_FORMAT_VERSION = 1
-
 
 @dataclass(frozen=True)
-class Run:
-    """A finished run. `metrics` and `predictions` hold what its files of those names do."""
+class Report:
+    """A finished validation."""
 
     folder: Path
-    metrics: dict[str, Any] = field(repr=False)
-    predictions: pl.DataFrame = field(repr=False)
-    summary: Table = field(repr=False)  # the main measures, as the report shows them
-
-    @property
-    def model(self) -> Path:
-        return self.folder / run_folder.MODEL
+    metrics: dict[str, Any] = field(repr=False)  # the content of metrics.json
+    summary: list[str] = field(repr=False)  # the report's opening paragraphs
+    table: Table = field(repr=False)  # its main measures
 
     @property
     def report(self) -> Path:
@@ -34,25 +25,17 @@ class Run:
 
 
 @dataclass(frozen=True)
-class Predictions:
+class Run(Report):
+    """A validation of a model that the run has made or changed."""
+
+    predictions: pl.DataFrame = field(repr=False)  # the content of predictions.csv
+
+    @property
+    def model(self) -> Path:
+        return self.folder / run_folder.MODEL
+
+
+@dataclass(frozen=True)
+class PredictionFile:
     path: Path
     predictions: pl.DataFrame = field(repr=False)
-
-
-def metrics_bytes(metrics: dict[str, Any]) -> bytes:
-    return (json.dumps(metrics, indent=2, allow_nan=False) + "\n").encode()
-
-
-def prediction_frame(site: str, stays: Stays, risks: np.ndarray, threshold: float) -> pl.DataFrame:
-    stay = stays.stay_of_row
-    return pl.DataFrame(
-        {
-            "site": pl.repeat(site, len(stay), dtype=pl.String, eager=True),
-            "patient": stays.patients.gather(stay),
-            "id": stays.ids.gather(stay),
-            "time": stays.time,
-            "label": pl.Series(stays.labels, nan_to_null=True).cast(pl.Int8),
-            "risk": risks,
-            "alarm": (risks >= threshold).astype(np.int8),
-        }
-    )

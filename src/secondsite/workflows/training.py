@@ -1,30 +1,35 @@
 """`train twin`."""
 
+from collections.abc import Sequence
 from dataclasses import replace
+from functools import partial
 from pathlib import Path
 
 import numpy as np
-import torch
 
 from secondsite.data import splits
-from secondsite.data.site import Site
+from secondsite.data.site import Site, read_site
 from secondsite.data.stays import Stays, pool
 from secondsite.errors import InputError, require_choice, require_range
-from secondsite.evidence.calibration import observed_expected
 from secondsite.evidence.estimate import Estimate
-from secondsite.evidence.ranking import Ranking
+from secondsite.evidence.measures import measure
+from secondsite.evidence.sample import Sample
 from secondsite.notices import keep_notices, notice
-from secondsite.report.training import Checkpoint
+from secondsite.report.training import Checkpoint, forgetting_section, next_step_section
 from secondsite.storage import run_folder
+from secondsite.storage.card import Card
 from secondsite.training.devices import choose_device
-from secondsite.twin.model import SeenSite, Twin, load_twin, require_shared
+from secondsite.twin.model import Twin, load_twin, require_shared
+from secondsite.twin.next_step import next_step_errors
 from secondsite.twin.settings import PRESETS, Settings
 from secondsite.twin.train import StayFragment, new_twin, train_on
+from secondsite.workflows.models import remember
+from secondsite.workflows.reporting import MAX_RESAMPLES, RESAMPLES, Extras, Scored
 from secondsite.workflows.results import Run
-from secondsite.workflows.sites import Place, Places, read_sites
-from secondsite.workflows.twin_run import finish_run, require_unseen
+from secondsite.workflows.sites import Place, Places, Split, read_sites, subgroup_columns
 
 
+@keep_notices()
 def train_twin(
     sites: Places,
     out: Place,
@@ -39,8 +44,10 @@ def train_twin(
     cmp: float | None = None,
     cmp_form: str | None = None,
     positive: str | None = None,
+    by: str | Sequence[str] = (),
     epochs: int | None = None,
     seed: int | None = None,
+    resamples: int = RESAMPLES,
     device: str = "auto",
     force: bool = False,
 ) -> Run:
@@ -55,6 +62,7 @@ def train_twin(
     require_range("--seed", seed, 0, 2**32 - 1)
     require_range("--fisher", fisher, 0)
     require_range("--cmp", cmp, 0)
+    require_range("--resamples", resamples, 0, MAX_RESAMPLES)
     require_choice("--preset", preset, PRESETS)
     require_choice("--cmp-form", cmp_form, ("ratio", "excess"))
     run_folder.require_free(Path(out), force)
@@ -63,24 +71,39 @@ def train_twin(
     changes = {"fisher": fisher, "cmp": cmp, "cmp_form": cmp_form, "epochs": epochs, "seed": seed}
     settings = _settings(twin, preset, changes)
 
-    positive = twin.positive if twin and positive is None else positive
+    card = twin.card if twin else Card(settings.recipe.seed)
+    card.positive = card.positive if positive is None else positive
 
-    with keep_notices() as notices:
-        development, outside = read_sites(sites, external, positive)
-        split_seed = twin.split_seed if twin else settings.recipe.seed
-        plan, tests = _plan(development, split_seed, fragments, pooled)
-        twin = _ready(twin, plan[0][0], settings, where)
-        twin.positive = positive
-        require_unseen(twin, development, outside)
-        _require_scorable(twin, development, outside)
-        history = _train(twin, plan, tests, rounds)
-        seen = [SeenSite(site.name, site.digest, site.simulated) for site in development]
-        twin.sites = tuple(dict.fromkeys([*twin.sites, *seen]))
-        if not twin.knows_outcome:
-            notice("No site so far has had an event to learn from, so every risk is a placeholder.")
-        options = {"fragments": fragments, "rounds": rounds, "pooled": pooled, "device": str(where)}
-        internal = [replace(site, stays=tests[site.name]) for site in development]
-        return finish_run(Path(out), twin, internal, outside, history, options, notices, force)
+    read = partial(read_site, positive=card.positive, by=subgroup_columns(by))
+    development, outside = read_sites(read, sites, external, card.sites)
+    parts = [Split.of(site, card.split_seed) for site in development]
+    plan = _plan(parts, card.split_seed, fragments, pooled)
+    twin = twin or new_twin(plan[0][0], settings, where)
+    twin.card, twin.network.settings = card, settings
+    _require_scorable(twin, development, outside)
+    history = _train(twin, plan, rounds)
+    remember(card, development)
+    if not twin.knows_outcome:
+        notice("No site so far has had an event to learn from, so every risk is a placeholder.")
+    for site in outside:
+        twin.meet(site)
+
+    scored = Scored.of([part.test for part in parts], outside)
+    predictions = scored.predictions(twin)
+    validation = scored.judge(predictions, resamples)
+    errors = {site.name: next_step_errors(twin, site.data) for site in scored.sites}
+    shown = [(site.heading, errors[site.name]) for site in validation.sites]
+    forecasts = next_step_section(
+        {h: e.latent_mse for h, e in shown}, {h: e.vital_rmse for h, e in shown}
+    )
+    extras = Extras(
+        "CalTwin validation report",
+        sections=[forecasts, forgetting_section(history)],
+        measures={name: site.measures() for name, site in errors.items()},
+        metrics={"history": history},
+        settings={"fragments": fragments, "rounds": rounds, "pooled": pooled, "device": str(where)},
+    )
+    return scored.write_run(Path(out), twin, predictions, validation, extras, force)
 
 
 def _settings(twin: Twin | None, preset: str | None, changes: dict) -> Settings:
@@ -94,38 +117,30 @@ def _settings(twin: Twin | None, preset: str | None, changes: dict) -> Settings:
     return replace(settings, recipe=replace(settings.recipe, **given))
 
 
-def _ready(twin: Twin | None, first: StayFragment, settings: Settings, where: torch.device) -> Twin:
-    if twin is None:
-        return new_twin(first, settings, where)
-    twin.network.settings = settings
-    return twin
-
-
 def _require_scorable(twin: Twin, development: list[Site], outside: list[Site]) -> None:
     """Find out before training, not after it, that an external site has other variables."""
-    names = twin.variables_in_use + [n for s in development for n in s.stays.measured_variables]
+    names = twin.variables_in_use + [n for s in development for n in s.data.measured_variables]
     for site in outside:
         require_shared(
-            list({name.casefold(): name for name in names}.values()), site.stays, site.name
+            list({name.casefold(): name for name in names}.values()), site.data, site.name
         )
 
 
-Plan = list[tuple[StayFragment, list[str]]]  # each fragment, with the sites that it is made of
+Plan = list[tuple[StayFragment, list[Site[Stays]]]]  # each fragment, with its sites' internal tests
 
 
-def _plan(sites: list[Site], seed: int, count: int, pooled: bool) -> tuple[Plan, dict[str, Stays]]:
-    """The fragments in the order of their visits, and each site's internal test."""
+def _plan(parts: list[Split[Stays]], seed: int, count: int, pooled: bool) -> Plan:
+    """The fragments in the order of their visits."""
     plan: Plan = []
-    tests = {}
-    for site in sites:
-        train, tune, tests[site.name] = site.parts(seed)
+    for part in parts:
+        site, train, tune = part.site, part.train, part.tune
         if not len(train):
             raise InputError(
-                f"None of the {len(site.stays)} stay(s) of {site.path} is in the training part. "
+                f"None of the {len(site.data)} stay(s) of {site.path} is in the training part. "
                 "Add stays, or leave the site out."
             )
         if count == 1 or pooled:
-            plan.append((StayFragment(site.name, site.digest, train, tune), [site.name]))
+            plan.append((StayFragment(site.name, site.digest, train, tune), [part.test]))
             continue
         piece = splits.fragment(train.patients, seed, count)
         if len(np.unique(piece)) < count:
@@ -135,32 +150,33 @@ def _plan(sites: list[Site], seed: int, count: int, pooled: bool) -> tuple[Plan,
             )
         for index in range(count):
             name, key = f"{site.name} {index + 1}/{count}", f"{site.digest}:{index + 1}/{count}"
-            plan.append((StayFragment(name, key, train.select(piece == index), tune), [site.name]))
-    if pooled and len(plan) > 1:
-        trains, tunes = [f.train for f, _ in plan], [f.tune for f, _ in plan]
-        key = "+".join(site.digest for site in sites)
-        plan = [(StayFragment("all sites pooled", key, pool(trains), pool(tunes)), list(tests))]
-    return plan, tests
+            plan.append((StayFragment(name, key, train.select(piece == index), tune), [part.test]))
+    if pooled and len(parts) > 1:
+        train, tune = pool([part.train for part in parts]), pool([part.tune for part in parts])
+        key = "+".join(part.site.digest for part in parts)
+        return [(StayFragment("all sites pooled", key, train, tune), [part.test for part in parts])]
+    return plan
 
 
-def _train(twin: Twin, plan: Plan, tests: dict[str, Stays], rounds: int) -> list[Checkpoint]:
+def _train(twin: Twin, plan: Plan, rounds: int) -> list[Checkpoint]:
     """Train, and score the sites visited so far after each fragment."""
     history: list[Checkpoint] = []
 
     def score() -> None:
         lap, place = divmod(len(history), len(plan))
-        visited = dict.fromkeys(name for _, names in plan[: len(history) + 1] for name in names)
+        visited = {test.name: test.data for _, tests in plan[: len(history) + 1] for test in tests}
         after = plan[place][0].name + f", round {lap + 1}" * (rounds > 1)
-        history.append(Checkpoint(after, {name: _glance(twin, tests[name]) for name in visited}))
+        history.append(
+            Checkpoint(after, {name: _glance(twin, test) for name, test in visited.items()})
+        )
 
     train_on(twin, [fragment for fragment, _ in plan], rounds, score)
     return history
 
 
 def _glance(twin: Twin, test: Stays) -> dict[str, Estimate]:
-    known = ~np.isnan(test.labels)
-    labels, risks = test.labels[known], twin.risks(test)[known]
-    return {
-        "auroc": Estimate.of(lambda: Ranking.of(labels, risks).auroc()),
-        "observed_expected": Estimate.of(lambda: observed_expected(labels, risks)),
-    }
+    sample = Sample(
+        twin.card.outcome, test.label_matrix, twin.risks(test)[:, None], test.stay_of_row
+    )
+    draws = measure(sample, resamples=0)
+    return {key: draws[key].estimate() for key in ("auroc", "observed_expected")}

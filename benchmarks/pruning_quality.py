@@ -1,0 +1,125 @@
+"""Pruning on real features: the two options, the baselines, and the gap to exhaustive search.
+
+    python benchmarks/pruning_quality.py RUN     # RUN holds a twin trained on hospital A
+
+The fundus features are those of an ImageNet ResNet-18, so `timm` must be installed.
+"""
+
+import itertools
+import logging
+import sys
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+import timm
+import torch
+from common import physionet
+from PIL import Image
+from sklearn.linear_model import LogisticRegression
+from sklearn.model_selection import train_test_split
+
+from secondsite import GreedyFeaturePruner, L1Pruner, MagnitudePruner
+from secondsite.data.site import read_site
+from secondsite.evidence.merge import merge_ranking
+from secondsite.twin.model import load_twin
+
+SPLITS = 20
+logging.disable()
+
+
+def score(y, logits):
+    return np.mean(merge_ranking(np.sort(logits[y == 1]), np.sort(logits[y == 0])))
+
+
+def mean(values):
+    """With its standard error."""
+    return f"{np.mean(values):+.4f} ± {np.std(values, ddof=1) / len(values) ** 0.5:.4f}"
+
+
+def pruners(head):
+    return {
+        "greedy": GreedyFeaturePruner(head),
+        "correlated": GreedyFeaturePruner(head, grouping="correlated"),
+        "magnitude": MagnitudePruner(head),
+        "l1": L1Pruner(head),
+    }
+
+
+@torch.no_grad()
+def fundus(name, column, least):
+    folder = physionet("").parent / "fundus" / name
+    table = pl.read_csv(folder / "labels.csv")
+    backbone = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=0).eval()
+    settings = timm.data.resolve_model_data_config(backbone) | {
+        "crop_pct": 1,
+        "crop_mode": "squash",
+    }
+    transform = timm.data.create_transform(**settings)
+    images = (
+        transform(Image.open(folder / "images" / file).convert("RGB")) for file in table["image"]
+    )
+    Z = np.concatenate([backbone(image[None]).numpy() for image in images]).astype(np.float64)
+    labels = table[column]
+    return Z, ((labels >= least) if labels.dtype.is_numeric() else labels == least).to_numpy() * 1
+
+
+def on_fundus(name, Z, y):
+    gains, kept, gaps = {}, {}, []
+    for seed in range(SPLITS):
+        rest, test = train_test_split(
+            np.arange(len(y)), test_size=0.2, random_state=seed, stratify=y
+        )
+        train, tune = train_test_split(rest, test_size=0.125, random_state=seed, stratify=y[rest])
+        head = LogisticRegression(max_iter=1000).fit(Z[train], y[train])
+        for method, pruner in pruners(head).items():
+            pruner.fit(Z[train], y[train], (Z[tune], y[tune]))
+            gain = pruner.score(Z[test], y[test]) - score(y[test], head.decision_function(Z[test]))
+            gains.setdefault(method, []).append(gain)
+            kept.setdefault(method, []).append(pruner.support_.mean())
+        if seed < 5:
+            columns = np.random.default_rng(seed).choice(Z.shape[1], 16, replace=False)
+            gaps.append(exhaustive_gap(Z[train][:, columns], y[train]))
+    for method, gain in gains.items():
+        print(f"{name}, {method}: test M {mean(gain)}, keeping {np.mean(kept[method]):.0%}")
+    print(
+        f"{name}, correlated less greedy: {mean(np.subtract(gains['correlated'], gains['greedy']))}"
+    )
+    print(
+        f"{name}, exhaustive less greedy, training M: mean {np.mean(gaps):.4f}, "
+        f"most {max(gaps):.4f}"
+    )
+
+
+def exhaustive_gap(Z, y):
+    head = LogisticRegression(max_iter=1000).fit(Z, y)
+    masks = np.array(list(itertools.product([0, 1], repeat=Z.shape[1])))[1:]
+    best = max(score(y, Z @ (mask * head.coef_[0])) for mask in masks)
+    return best - GreedyFeaturePruner(head, 1, 0).fit(Z, y).score(Z, y)
+
+
+def on_twin(run):
+    """Hospital A's units stand for sites: medical, surgical and unknown."""
+    twin = load_twin(run / "model.safetensors", torch.device("cpu"))
+    train, tune, test = (
+        (twin.features(s), s.labels, np.nan_to_num(s.values[:, s.columns(["Unit1"])[0]], nan=2))
+        for s in read_site(physionet("A.zip")).parts(twin.card.split_seed)
+    )
+
+    def show(name, share, logits):
+        units = [score(test[1][test[2] == unit], logits[test[2] == unit]) for unit in range(3)]
+        print(
+            f"twin, {name}: test M {score(test[1], logits):.4f}, worst unit {min(units):.4f}, "
+            f"keeping {share:.0%}"
+        )
+
+    show("unpruned", 1, twin.head(test[0])[:, 0])
+    fitted = {name: pruner.fit(*train[:2], tune[:2]) for name, pruner in pruners(twin.head).items()}
+    fitted["worst site"] = GreedyFeaturePruner(twin.head).fit(*train[:2], tune, train[2])
+    for name, pruner in fitted.items():
+        show(name, pruner.support_.mean(), pruner.decision_function(test[0]))
+
+
+on_twin(Path(sys.argv[1]))
+on_fundus("IDRiD", *fundus("idrid", "label", 2))
+on_fundus("ACRIMA", *fundus("acrima", "label", "glaucoma"))

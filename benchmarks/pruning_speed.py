@@ -1,0 +1,112 @@
+"""The whole (n, r) grid on simulated features, against the literal loop.
+
+The literal loop would run for hours. Its time is that of one evaluation, the median of five,
+times the number of evaluations that the paper's algorithm makes.
+"""
+
+import math
+import subprocess
+import sys
+import tempfile
+from pathlib import Path
+
+import numpy as np
+from common import peak_memory, seconds
+from literal_pruning import score
+
+from secondsite import GreedyFeaturePruner
+from secondsite.parallel import in_threads
+from secondsite.pruning.greedy import GROUP_SIZES, MIN_KEEPS
+from secondsite.pruning.search import fewest_groups
+
+
+def problem(rows, width, outputs=1, several_labels=False):
+    rng = np.random.default_rng(0)
+    weight = rng.normal(size=(outputs, width)) / width**0.5
+    Z = rng.normal(size=(rows, width))
+    logits = 2 * Z @ weight.T + rng.logistic(size=(rows, outputs))
+    y = logits > 0 if several_labels else logits[:, 0] > 0 if outputs == 1 else logits.argmax(1)
+    return Z, y, (weight, np.zeros(outputs))
+
+
+def whole_grid(Z, y, head):
+    """Seven eighths train and one eighth tunes, as in a 70/10/20 split."""
+    cut = len(Z) * 7 // 8
+    return lambda: GreedyFeaturePruner(head).fit(Z[:cut], y[:cut], (Z[cut:], y[cut:]))
+
+
+def literal_seconds(Z, y, head):
+    cut, width = len(Z) * 7 // 8, Z.shape[1]
+    one = seconds(lambda: score(Z[:cut], y[:cut], head, np.arange(width) % 2 == 0), 5)
+    groups = [(math.ceil(width / n), n) for n in GROUP_SIZES]
+    return one * sum(2 * S - fewest_groups(r, width, n) + 1 for S, n in groups for r in MIN_KEEPS)
+
+
+def sorts_alone(rows, width):
+    """The 2S sorts for each n, of both outcomes apart, on every core, less the copying."""
+    scores = np.random.default_rng(0).normal(size=(16, 2, rows // 2))
+    batches = range(sum(2 * math.ceil(width / n) for n in GROUP_SIZES) // 16)
+    sorting = seconds(lambda: in_threads(lambda _: scores.copy().sort(), batches), 5)
+    return sorting - seconds(lambda: in_threads(lambda _: scores.copy().size, batches), 5)
+
+
+def ratios():
+    whole_grid(*problem(200, 8))()  # compiles
+    for name, shape in {
+        "8 labels": (8, True),
+        "5 classes": (5, False),
+        "binary": (1, False),
+    }.items():
+        data = problem(7155, 2152, *shape)  # 6,260 training rows
+        ours, peer = (
+            seconds(whole_grid(*data), 5 if name == "binary" else 1),
+            literal_seconds(*data),
+        )
+        print(f"{name}: {ours:.2f} s, literal {peer:,.0f} s: {peer / ours:,.0f}×")
+    print(f"binary: {ours / sorts_alone(6260, 2152):.1f}× the time of the sorts alone")
+    print(
+        f"ten times the rows: {seconds(whole_grid(*problem(71_550, 2152)), 3) / ours:.1f}× the time"
+    )
+
+
+FIRST_CALL = """
+import time, numpy as np
+Z = np.random.default_rng(0).normal(size=(200, 8))
+times = [time.perf_counter()]
+from secondsite import GreedyFeaturePruner
+for _ in range(2):
+    times.append(time.perf_counter())
+    GreedyFeaturePruner((Z[:1], [0]), 1, 0).fit(Z, Z[:, 0] > 0)
+imported, first, second = np.diff([*times, time.perf_counter()])
+print(f"import {imported:.2f} s; first call {first - second:.2f} s more than the second")
+"""
+
+MAPPED = """
+import sys, numpy as np
+from secondsite import GreedyFeaturePruner
+Z = np.load(sys.argv[1], mmap_mode="r")
+rng = np.random.default_rng(1)
+weight = rng.normal(size=(1, 2048)) / 45
+y = Z @ weight[0].astype(np.float32) + rng.logistic(size=len(Z)) > 0
+GreedyFeaturePruner((weight, [0])).fit(Z[:500_000], y[:500_000], (Z[500_000:], y[500_000:]))
+"""
+
+
+def mapped():
+    with tempfile.TemporaryDirectory() as folder:
+        path, rng = Path(folder) / "Z.npy", np.random.default_rng(0)
+        with path.open("wb") as file:
+            header = {"descr": "<f4", "fortran_order": False, "shape": (550_000, 2048)}
+            np.lib.format.write_array_header_1_0(file, header)
+            for _ in range(55):
+                file.write(rng.random((10_000, 2048), np.float32) - 0.5)
+        time, memory = peak_memory(sys.executable, "-c", MAPPED, path)
+        memory -= path.stat().st_size / 1e9
+        print(f"500,000 × 2,048: {time:.0f} s, {memory:.2f} GB beyond the input")
+
+
+if "--mapped" in sys.argv:
+    mapped()
+else:
+    ratios()
+    subprocess.run([sys.executable, "-c", FIRST_CALL], check=True)

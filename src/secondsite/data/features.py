@@ -1,0 +1,139 @@
+"""A site that is a file of features: a row for each image or patient, from anybody's backbone."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+
+from secondsite.data import splits
+from secondsite.data.arrays import Arrays, open_arrays
+from secondsite.errors import InputError, listed
+from secondsite.evidence.outcome import Outcome
+from secondsite.pruning.inputs import feature_array, label_matrix
+
+FEATURE_NAMES = ("features", "Z", "X", "embeddings")
+LABEL_NAMES = ("labels", "label", "y")
+
+
+@dataclass(frozen=True)
+class FeatureRows:
+    ids: pl.Series  # (N,) text
+    patients: pl.Series  # (N,) text
+    features: np.ndarray  # (N, L)
+    labels: np.ndarray  # (N, K) NaN if the site has none
+    groups: pl.DataFrame  # (N, columns for subgroups), or empty
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    @property
+    def label_matrix(self) -> np.ndarray:
+        return self.labels
+
+    def select(self, chosen: np.ndarray) -> "FeatureRows":
+        return replace(
+            self,
+            ids=self.ids.filter(chosen),
+            patients=self.patients.filter(chosen),
+            features=self.features[chosen],
+            labels=self.labels[chosen],
+            groups=self.groups.filter(chosen) if self.groups.width else self.groups,
+        )
+
+    def keys(self) -> pl.DataFrame:
+        keys = pl.DataFrame({"patient": self.patients, "id": self.ids})
+        return keys.with_columns(pl.lit(None, pl.Int64).alias("time"), *self.groups)
+
+    def digest(self) -> str:
+        digest = hashlib.sha256(np.nan_to_num(self.labels, nan=-1).astype("i1").tobytes())
+        digest.update(np.ascontiguousarray(self.features, "<f4").data)
+        return digest.hexdigest()
+
+
+def has_several_labels(path: Path) -> bool:
+    """Whether a file's labels are a table, which tells a head for labels from one for classes."""
+    with open_arrays(path) as arrays:
+        name = arrays.find(*(n + suffix for suffix in _suffixes(arrays) for n in LABEL_NAMES))
+        return name is not None and arrays[name].shape[1:] > (1,)
+
+
+def read_features(
+    path: Path, outcome: Outcome, classes: np.ndarray, by: Sequence[str]
+) -> tuple[FeatureRows, np.ndarray | None]:
+    """The rows, and the part of each if the file has `split`, or arrays such as `Z_train`."""
+    with open_arrays(path) as arrays:
+        suffixes = _suffixes(arrays)
+        parts = [arrays[arrays.require(*(n + s for n in FEATURE_NAMES))] for s in suffixes]
+        if len({part.shape[1:] for part in parts}) > 1:
+            raise InputError(f"{path}: the parts have features of different widths. Check them.")
+        features = feature_array(parts[0] if len(parts) == 1 else np.concatenate(parts), path.name)
+
+        def column(*names: str, needed: bool = False) -> np.ndarray | None:
+            if not (needed or any(arrays.find(n + s) for n in names for s in suffixes)):
+                return None
+            found = [arrays.require(*(name + suffix for name in names)) for suffix in suffixes]
+            pieces = [arrays[name] for name in found]
+            for name, piece, part in zip(found, pieces, parts, strict=True):
+                if piece.shape[:1] != part.shape[:1] or piece.shape[1:] != pieces[0].shape[1:]:
+                    raise InputError(
+                        f"{path}: {name} has shape {piece.shape}, but there are {len(part):,} rows "
+                        "of features. Give it one entry for each."
+                    )
+            return np.concatenate(pieces)
+
+        raw, ids, patients = (
+            column(*LABEL_NAMES),
+            column("id", "ids"),
+            column("patient", "patients"),
+        )
+        split, groups = column("split"), {name: column(name, needed=True) for name in by}
+
+    labels = np.full((len(features), len(outcome.names)), np.nan, np.float32)
+    if raw is not None:
+        labels[:] = label_matrix(raw, len(features), outcome, classes, path.name)
+    id_text = _text(path, "id", np.arange(len(features)) if ids is None else ids)
+    if id_text.n_unique() < len(id_text):
+        raise InputError(
+            f"{path}: an id is repeated. Give each row its own; `patient` groups rows."
+        )
+    patient_text = id_text if patients is None else _text(path, "patient", patients)
+    by_frame = pl.DataFrame({name: _flat(path, name, values) for name, values in groups.items()})
+    rows = FeatureRows(id_text, patient_text, features, labels, by_frame.fill_nan(None))
+    if suffixes != [""]:
+        split = np.repeat([suffix[1:] for suffix in suffixes], [len(part) for part in parts])
+    if split is None:
+        return rows, None
+    names = _text(path, "split", split).str.to_lowercase()
+    if strays := set(names) - set(splits.PART_NAMES):
+        raise InputError(
+            f"{path}: split holds {listed(sorted(strays))}. Make it train, tune or test."
+        )
+    return rows, splits.own_split(str(path), patient_text, names.replace_strict(splits.PART_NAMES))
+
+
+def _suffixes(arrays: Arrays) -> list[str]:
+    """What follows the arrays' names: nothing, or `_train`, `_tune` and `_test`."""
+    found = [
+        f"_{p}" for p in splits.PART_NAMES if arrays.find(*(f"{n}_{p}" for n in FEATURE_NAMES))
+    ]
+    if found and arrays.find(*FEATURE_NAMES):
+        raise InputError(
+            f"{arrays.path} has features both with and without a part in their name. "
+            "Add _train to the names of the training arrays."
+        )
+    return found or [""]
+
+
+def _flat(path: Path, name: str, values: np.ndarray | None) -> pl.Series:
+    if values is None or values.size != len(values) or values.dtype.kind not in "fiubUS":
+        raise InputError(f"{path}: {name} must hold one number or text for each row.")
+    values = values.ravel()
+    return pl.Series(name, values.astype(str) if values.dtype.kind == "S" else values)
+
+
+def _text(path: Path, name: str, values: np.ndarray) -> pl.Series:
+    text = _flat(path, name, values).cast(pl.String)
+    return text.str.strip_suffix(".0") if values.dtype.kind == "f" else text

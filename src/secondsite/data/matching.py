@@ -1,0 +1,100 @@
+"""Match a second model's predictions to the first's, by key and never by position."""
+
+from dataclasses import replace
+
+import numpy as np
+import polars as pl
+
+from secondsite.data.prediction_table import (
+    ONE_SITE,
+    Columns,
+    described,
+    read_predictions,
+    require_distinct,
+)
+from secondsite.data.predictions import KEYS, Predictions
+from secondsite.data.tables import Table
+from secondsite.errors import InputError, listed
+
+
+def read_against(
+    table: Table, columns: Columns, threshold: float | None, first: Predictions, first_table: Table
+) -> Predictions:
+    """A second model's predictions, in the row order of `first`. Rows are matched by key alone."""
+    named = {key: getattr(columns, key) for key in ("label", "risk", *KEYS)}
+    here = {key: name for key, name in named.items() if name and _has(table, name)}
+    columns = Columns(**here, positive=columns.positive)
+    if first.outcome.task == "binary" and not _has(table, columns.label or "label"):
+        table = replace(table, cells=table.cells.with_columns(label=pl.lit(0)))
+        second = read_predictions(table, replace(columns, positive=None), threshold)
+        second = replace(second, labels=np.full_like(second.labels, np.nan))
+    else:
+        second = read_predictions(table, columns, threshold)
+    if first.outcome.task != second.outcome.task or (
+        first.outcome.task != "binary" and set(first.outcome.names) != set(second.outcome.names)
+    ):
+        raise InputError(
+            f"{table.source} predicts {listed(second.outcome.names)}, but {first_table.source} "
+            f"predicts {listed(first.outcome.names)}. Compare like with like."
+        )
+    rows = _matching_rows(first, first_table, second, table)
+    binary = first.outcome.task == "binary"
+    outcomes = [0] if binary else [second.outcome.names.index(n) for n in first.outcome.names]
+    labels = second.labels[rows][:, outcomes]
+    if len(differing := np.flatnonzero((labels + first.labels == 1).any(1))):
+        raise InputError(
+            f"{table.where(rows[differing[0]])} has another label than "
+            f"{first_table.where(differing[0])}; {len(differing):,} row(s) do. "
+            "Use the same outcome."
+        )
+    alarms = None if second.alarms is None else second.alarms[rows]
+    return replace(first, risks=second.risks[rows][:, outcomes], alarms=alarms, threshold=threshold)
+
+
+def _has(table: Table, name: str) -> bool:
+    prefix = f"{name}_".casefold()
+    return (
+        bool(table.find(name))
+        or sum(c.casefold().startswith(prefix) for c in table.cells.columns) > 1
+    )
+
+
+def _matching_rows(
+    first: Predictions, ours: Table, second: Predictions, theirs: Table
+) -> np.ndarray:
+    known = [
+        key for key in KEYS if not (first.keys[key].has_nulls() or second.keys[key].has_nulls())
+    ]
+    if "id" not in known and "patient" not in known:
+        raise InputError(
+            f"{ours.source} and {theirs.source} share no id column, and rows are never matched "
+            "by position. Add one to both, or name it with --id."
+        )
+    if "id" in known and "patient" in known:
+        known.remove("patient")
+    if first.keys["site"].n_unique() == 1 and ONE_SITE in (
+        first.keys["site"][0],
+        second.keys["site"][0],
+    ):
+        known.remove("site")
+    left, right = first.keys.select(known), second.keys.select(known)
+    if "time" in known and left["time"].dtype != right["time"].dtype:
+        raise InputError(
+            f"{ours.source} and {theirs.source} must both give time as numbers, or as dates."
+        )
+    for table, keys in ((ours, left), (theirs, right)):
+        require_distinct(table, keys, "To be compared, both files need the same key columns.")
+    rows = left.join(right.with_row_index("row"), on=known, how="left", maintain_order="left")[
+        "row"
+    ]
+    if rows.has_nulls() or len(right) != len(left):
+        lacking, extra = rows.null_count(), len(right) - rows.count()
+        if lacking:
+            example = described(left, rows.is_null().arg_true()[0])
+        else:
+            example = described(right, int(np.setdiff1d(np.arange(len(right)), rows)[0]))
+        raise InputError(
+            f"{theirs.source} has other rows than {ours.source}: it lacks {lacking:,} and adds "
+            f"{extra:,}, such as {example}. Score both models on the same rows."
+        )
+    return rows.to_numpy()

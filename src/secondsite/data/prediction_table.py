@@ -1,0 +1,181 @@
+"""Read a table of anybody's predictions."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+import polars as pl
+
+from secondsite.data.labels import binary_labels, canonical
+from secondsite.data.predictions import KEYS, Predictions
+from secondsite.data.tables import Table
+from secondsite.data.wide import PATIENT_NAMES
+from secondsite.errors import InputError, listed
+from secondsite.evidence.outcome import Outcome
+from secondsite.notices import notice
+
+ONE_SITE = "all"
+MAX_OUTCOMES = 100
+SUM_TOLERANCE = 0.02  # for the risks of classes, which may have been rounded
+
+
+@dataclass(frozen=True)
+class Columns:
+    """The user's names for the columns. None stands for the usual name."""
+
+    label: str | None = None
+    risk: str | None = None
+    patient: str | None = None
+    site: str | None = None
+    id: str | None = None
+    time: str | None = None
+    positive: str | None = None
+    by: Sequence[str] = ()
+
+
+def read_predictions(table: Table, columns: Columns, threshold: float | None) -> Predictions:
+    """Without a `threshold`, an `alarm` column says which rows are over it."""
+    risk_columns = _risk_columns(table, columns.risk or "risk")
+    risks = np.column_stack([_risks(table, column) for column in risk_columns.values()])
+    outcome, labels = _labels(table, columns, list(risk_columns))
+    if outcome.task == "classes" or (outcome.task == "binary" and risks.shape[1] == 2):
+        _require_sum_of_one(table, risks)
+    if outcome.task == "binary" and risks.shape[1] == 2:
+        risks = risks[:, [list(risk_columns).index(outcome.names[0])]]
+    if np.isnan(labels + risks).all():
+        raise InputError(
+            f"{table.source} has no row with both a label and a risk. Check its columns."
+        )
+    keys = _keys(table, columns)
+    alarm = table.find("alarm") if threshold is None and not columns.risk else None
+    alarms = _alarms(table, alarm, risks) if alarm and outcome.task == "binary" else None
+    return Predictions(outcome, keys, labels, risks, alarms, threshold)
+
+
+def _risk_columns(table: Table, name: str) -> dict[str, str]:
+    """The one column `name`, or else each outcome's `name_OUTCOME`."""
+    prefix = f"{name}_".casefold()
+    several = {c[len(prefix) :]: c for c in table.cells.columns if c.casefold().startswith(prefix)}
+    if table.find(name) or len(several) < 2:
+        return {"event": table.require(name, "Name the column of risks with --risk.")}
+    if len(several) > MAX_OUTCOMES:
+        raise InputError(
+            f"{table.source} has {len(several):,} outcomes; the limit is {MAX_OUTCOMES}."
+        )
+    return several
+
+
+def _risks(table: Table, column: str) -> np.ndarray:
+    cells = table.categories(column) if table.cells[column].dtype == pl.String else pl.Series([""])
+    if cells.count() and cells.str.ends_with("%").all():
+        bare = table.cells.with_columns(cells.str.strip_chars_end("% "))
+        risks = replace(table, cells=bare).numbers(column) / 100
+    else:
+        risks = table.numbers(column)
+    if len(outside := np.flatnonzero((risks < 0) | (risks > 1))):
+        low, high = np.nanmin(risks), np.nanmax(risks)
+        if len(outside) < 0.01 * len(risks) or (low > -0.001 and high < 1.001):
+            fix = "Correct it, or leave the cell empty if it stands for a missing value."
+        elif low < 0:
+            fix = "They look like logits: turn them into risks with 1 / (1 + exp(−x))."
+        elif high <= 100:
+            fix = "They look like percentages: divide them by 100."
+        else:
+            fix = "Give probabilities, not scores."
+        raise InputError(
+            f"{table.where(outside[0])}: {column} is {risks[outside[0]]:.10g}, outside 0 to 1. "
+            f"The column runs from {low:.4g} to {high:.4g}. {fix}"
+        )
+    return risks
+
+
+def _labels(table: Table, columns: Columns, names: list[str]) -> tuple[Outcome, np.ndarray]:
+    label, positive = columns.label or "label", columns.positive
+    if len(names) > 1 and table.find(f"{label}_{names[0]}"):
+        each = [binary_labels(table, table.require(f"{label}_{name}"), positive) for name in names]
+        return Outcome("labels", tuple(names)), np.column_stack(each)
+    column = table.require(label, "Name the column of outcomes with --label.")
+    if len(names) == 1:
+        return Outcome(), binary_labels(table, column, positive)[:, None]
+
+    cells, classes = table.categories(column), [canonical(name) for name in names]
+    codes = {text: canonical(text) for text in cells.drop_nulls().unique(maintain_order=True)}
+    if stray := next((text for text, code in codes.items() if code not in classes), None):
+        raise InputError(
+            f"{table.where((cells == stray).arg_true()[0])}: {column} is {stray[:40]!r}, but there "
+            f"are risks only for {listed(names)}. Correct it, or add its column of risks."
+        )
+    places = {text: float(classes.index(code)) for text, code in codes.items()}
+    truth = cells.replace_strict(places, default=None, return_dtype=pl.Float64).to_numpy()[:, None]
+    labels = np.where(np.isnan(truth), np.nan, truth == np.arange(len(names)))
+    if len(names) > 2:
+        return Outcome("classes", tuple(names)), labels
+    both = replace(table, cells=pl.DataFrame({column: names}), lines=table.lines[[0, 0]])
+    event = int(binary_labels(both, column, positive).argmax())
+    return Outcome("binary", (names[event],)), labels[:, [event]]
+
+
+def _require_sum_of_one(table: Table, risks: np.ndarray) -> None:
+    totals = risks.sum(1)
+    if len(wrong := np.flatnonzero(abs(totals - 1) > SUM_TOLERANCE + 0.005 * risks.shape[1])):
+        raise InputError(
+            f"{table.where(wrong[0])}: the risks of the classes add up to {totals[wrong[0]]:.3g}, "
+            "not 1. Give every class its column or, for several labels, a column label_NAME each."
+        )
+
+
+def _alarms(table: Table, column: str, risks: np.ndarray) -> np.ndarray:
+    alarms = binary_labels(table, column, None)[:, None]
+    if len(empty := np.flatnonzero(np.isnan(alarms) & ~np.isnan(risks))):
+        raise InputError(
+            f"{table.where(empty[0])}: {column} is empty. Fill it in, or give --threshold."
+        )
+    return alarms == 1
+
+
+def _keys(table: Table, columns: Columns) -> pl.DataFrame:
+    def find(given: str | None, *usual: str) -> str | None:
+        if given:
+            return table.require(given)
+        return next((c for c in map(table.find, usual) if c and table.cells[c].count()), None)
+
+    site, time = find(columns.site, "site"), find(columns.time, "time")
+    patient, stay = find(columns.patient, *PATIENT_NAMES), find(columns.id, "id")
+    if stay and stay == patient and not time and not columns.id:
+        stay = None  # --patient id: several rows of a patient are no repeats
+    if not (patient or stay):
+        notice(f"{table.name} has no patient or id column, so each row counts as a patient.")
+    stay = stay or (patient if time else None)
+    empty = pl.repeat(None, len(table), dtype=pl.String, eager=True)
+    keys = pl.DataFrame(
+        {
+            "site": table.filled_text(site) if site else empty.fill_null(ONE_SITE),
+            "patient": table.filled_text(patient) if patient else empty,
+            "id": table.filled_text(stay) if stay else empty,
+            "time": table.times(time) if time and stay else empty.cast(pl.Float64),
+        }
+    )
+    if stay:
+        require_distinct(
+            table,
+            keys.select("site", "id", "time"),
+            "Give each row its own id or time; name a column that groups rows with --patient.",
+        )
+    for name in dict.fromkeys(table.require(name) for name in columns.by):
+        keys = keys.with_columns(table.groups(name).alias(f"{name} " if name in KEYS else name))
+    return keys
+
+
+def require_distinct(table: Table, keys: pl.DataFrame, fix: str) -> None:
+    if len(
+        repeats := (~keys.select(pl.struct(pl.all()).is_first_distinct()).to_series()).arg_true()
+    ):
+        raise InputError(
+            f"{table.where(repeats[0])} repeats the key of an earlier row "
+            f"({described(keys, repeats[0])}); "
+            f"{len(repeats):,} row(s) do. {fix}"
+        )
+
+
+def described(keys: pl.DataFrame, row: int) -> str:
+    return listed(f"{k} {v}" for k, v in keys.row(row, named=True).items() if v is not None)

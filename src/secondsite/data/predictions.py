@@ -1,0 +1,138 @@
+"""Anybody's predictions: who each row is about, its label, and its risk."""
+
+from collections.abc import Iterable, Sequence
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+
+from secondsite.data.groups import grouping
+from secondsite.errors import InputError
+from secondsite.evidence.outcome import Outcome
+from secondsite.evidence.sample import Grouping, Sample
+from secondsite.evidence.stays import usual_step
+from secondsite.notices import notice
+
+KEYS = ("site", "patient", "id", "time")
+MAX_SITES = 200
+LATEST_START = 48  # a clock on which stays usually start later than this is not the stay's own
+
+
+@dataclass(frozen=True)
+class Predictions:
+    outcome: Outcome
+    keys: pl.DataFrame  # the columns of KEYS, all null where unknown; then those for subgroups
+    labels: np.ndarray  # (N, K) NaN where unknown
+    risks: np.ndarray  # (N, K) NaN where missing
+    alarms: np.ndarray | None = None  # (N, K)
+    threshold: float | None = None
+
+    @classmethod
+    def joined(cls, parts: Sequence["Predictions"]) -> "Predictions":
+        """Several sites' predictions by one model."""
+        spelled = parts[0].keys.columns  # sites may spell a subgroup's column in another case
+        keys = [
+            part.keys.rename(dict(zip(part.keys.columns, spelled, strict=True))) for part in parts
+        ]
+        return cls(
+            parts[0].outcome,
+            pl.concat(keys, how="vertical_relaxed"),
+            np.concatenate([part.labels for part in parts]),
+            np.concatenate([part.risks for part in parts]),
+            threshold=parts[0].threshold,
+        )
+
+    def frame(self) -> pl.DataFrame:
+        """The columns of `predictions.csv`."""
+        names = self.outcome.names
+        columns: dict[str, pl.Series] = {}
+        labels = (
+            pl.DataFrame(self.labels, nan_to_null=True, orient="row").fill_nan(None).cast(pl.Int8)
+        )
+        if self.outcome.task == "labels":
+            columns |= {f"label_{n}": column for n, column in zip(names, labels, strict=True)}
+        elif self.outcome.task == "classes":
+            chosen = pl.Series(names).gather(self.labels.argmax(1))
+            columns["label"] = chosen.set(labels.to_series().is_null(), None)
+        if self.outcome.task == "binary":
+            columns |= {"label": labels.to_series(), "risk": pl.Series(self.risks[:, 0])}
+            if self.threshold is not None:
+                columns["alarm"] = (columns["risk"] >= self.threshold).cast(pl.Int8)
+        else:
+            columns |= {f"risk_{n}": pl.Series(r) for n, r in zip(names, self.risks.T, strict=True)}
+        by = self.keys.drop(KEYS)
+        return self.keys.select(KEYS).with_columns(**columns).with_columns(by.get_columns())
+
+    def samples(self, named: Iterable[str] = ()) -> dict[str, Sample]:
+        """Each site's rows: first the `named` sites, even if they have none, then the others as
+        they appear. The order of the rows within a site changes nothing."""
+        keys = self.keys
+        sites = list(dict.fromkeys([*named, *keys["site"].unique(maintain_order=True)]))
+        if len(sites) > MAX_SITES:
+            raise InputError(
+                f"The predictions have {len(sites):,} sites; the limit is {MAX_SITES}. "
+                "Check the site column, or group small sites."
+            )
+        site = _codes(keys["site"], sites)
+        who = next((name for name in ("patient", "id") if not keys[name].has_nulls()), None)
+        if who:
+            patient = _codes(keys[who])
+        else:  # each row is a patient, numbered by its content
+            patient = np.argsort(np.lexsort((*self.labels.T, *self.risks.T)))
+        stay, hour = self._clock(site)
+        order = np.lexsort((patient, site) if stay is None or hour is None else (hour, stay, site))
+        groups = {c.name: grouping(c, patient * len(sites) + site) for c in keys.drop(KEYS)}
+        alarms = self._alarms()
+        bounds = np.searchsorted(site[order], np.arange(len(sites) + 1))
+        found = {}
+        for code, name in enumerate(sites):
+            rows = order[bounds[code] : bounds[code + 1]]
+            found[name] = Sample(
+                self.outcome,
+                self.labels[rows],
+                self.risks[rows],
+                patient[rows],
+                None if alarms is None else alarms[rows],
+                self.threshold,
+                None if stay is None else stay[rows],
+                None if hour is None else hour[rows],
+                {column: Grouping(g.names, g.of_row[rows]) for column, g in groups.items()},
+            )
+            if (
+                stay is not None
+                and hour is not None
+                and (step := usual_step(stay[rows], hour[rows])) != 1
+            ):
+                notice(f"{name}: time is taken as hours, and rows are usually {step:g} apart.")
+        return found
+
+    def _alarms(self) -> np.ndarray | None:
+        if self.alarms is not None:
+            return self.alarms
+        if self.threshold is not None:
+            return self.risks >= self.threshold
+        if self.outcome.task == "classes":
+            return self.risks.argmax(1)[:, None] == np.arange(self.risks.shape[1])
+        return None
+
+    def _clock(self, site: np.ndarray) -> tuple[np.ndarray | None, np.ndarray | None]:
+        """Each row's stay and its hour in that stay, if the rows follow stays through time."""
+        ids, time = self.keys["id"], self.keys["time"]
+        if self.outcome.task != "binary" or ids.has_nulls() or time.has_nulls() or ids.is_empty():
+            return None, None
+        stay = np.unique(_codes(ids) * (site.max() + 1) + site, return_inverse=True)[1]
+        if stay.max() + 1 == len(stay):
+            return None, None
+        dated = time.dtype.is_temporal()
+        clock = (time.dt.epoch("ms") if dated else time).cast(pl.Float64).to_numpy()
+        start = np.full(stay.max() + 1, np.inf)
+        np.minimum.at(start, stay, clock)
+        if dated or abs(np.median(start)) > LATEST_START:
+            return stay, (clock - start[stay]) / (3_600_000 if dated else 1)
+        return stay, clock
+
+
+def _codes(column: pl.Series, levels: Sequence[str] | None = None) -> np.ndarray:
+    """Whole numbers from 0, in the order of `levels` or else of the text."""
+    kind = pl.Enum(column.unique().sort() if levels is None else levels)
+    return column.cast(kind).to_physical().to_numpy().astype(np.int64)

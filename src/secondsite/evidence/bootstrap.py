@@ -1,0 +1,134 @@
+"""Resample patients, many resamples at a time.
+
+A resample is a count for each patient, so rows are sorted once and only reweighed. The counts
+depend on the number of patients alone: two models on the same rows get the same resamples.
+"""
+
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from secondsite.evidence.estimate import Estimate
+from secondsite.parallel import in_threads, kernel
+from secondsite.progress import progress
+
+LANES = 64  # resamples in one pass over the rows; a patient's counts fill one cache line
+LEVEL = 0.95
+
+
+@dataclass(frozen=True)
+class Statistic:
+    """`compute` maps counts (patients, lanes) to named arrays (..., lanes), NaN where undefined."""
+
+    compute: Callable[[np.ndarray], Mapping[str, np.ndarray]]
+    reasons: Mapping[str, str | None] = field(default_factory=dict)  # for being undefined
+
+
+@dataclass(frozen=True)
+class Draws:
+    """A measure on the data itself, and then in each resample, along the last axis."""
+
+    values: np.ndarray
+    reason: str | None = None
+
+    def __sub__(self, other: "Draws") -> "Draws":
+        reason = self.reason if np.isnan(self.values[..., 0]).any() else other.reason
+        return Draws(self.values - other.values, reason)
+
+    def estimate(self) -> Estimate:
+        """With a percentile interval, unless most resamples were undefined."""
+        value, resampled = self.values[0], self.values[1:]
+        defined = resampled[np.isfinite(resampled)]
+        skipped = len(resampled) - len(defined)
+        if not np.isfinite(value):
+            return Estimate(None, reason=self.reason or "it has no rows", skipped=skipped)
+        if len(defined) <= skipped:
+            return Estimate(float(value), skipped=skipped)
+        lower, upper = np.quantile(defined, [(1 - LEVEL) / 2, (1 + LEVEL) / 2]).tolist()
+        return Estimate(float(value), lower, upper, skipped=skipped)
+
+
+def resample(statistics: Sequence[Statistic], patients: int, resamples: int) -> dict[str, Draws]:
+    """Every measure of these statistics. With one patient there is nothing to resample."""
+    lanes = resamples + 1
+    starts = range(0, lanes, LANES)
+
+    def block(start: int) -> dict[str, np.ndarray]:
+        counts = patient_counts(patients, start, min(LANES, lanes - start))
+        with np.errstate(divide="ignore", invalid="ignore"):
+            found = {k: v for statistic in statistics for k, v in statistic.compute(counts).items()}
+        advance(1)
+        return found
+
+    with progress("Resampling patients", len(starts)) as advance:
+        blocks = in_threads(block, starts)
+    reasons = {key: why for statistic in statistics for key, why in statistic.reasons.items()}
+    draws = {}
+    for key in blocks[0]:
+        values = np.concatenate([found[key] for found in blocks], axis=-1)
+        if patients < 2:
+            values[..., 1:] = np.nan
+        draws[key] = Draws(values, reasons.get(key))
+    return draws
+
+
+@kernel
+def patient_counts(patients: int, first: int, lanes: int) -> np.ndarray:
+    """(patients, lanes) how often each is drawn in the resamples from `first` on.
+
+    Resample 0 is the data itself. The generator is SplitMix64, started from the resample's number.
+    """
+    u = np.uint64
+    drawn = np.zeros((lanes, patients), np.uint8)
+    for lane in range(lanes):
+        row, state = drawn[lane], u(first + lane) << u(40)
+        if first + lane == 0:
+            row[:] = 1
+            continue
+        for _ in range(patients):
+            state += u(0x9E3779B97F4A7C15)
+            z = (state ^ (state >> u(30))) * u(0xBF58476D1CE4E5B9)
+            z = (z ^ (z >> u(27))) * u(0x94D049BB133111EB)
+            row[((z >> u(32)) * u(patients)) >> u(32)] += 1
+    counts = np.empty((patients, lanes), np.uint8)
+    for start in range(0, patients, 256):  # in tiles, which stay in the cache
+        for lane in range(lanes):
+            source, target = drawn[lane, start : start + 256], counts[start : start + 256, lane]
+            for index in range(len(source)):
+                target[index] = source[index]
+    return counts
+
+
+def summer(
+    patient: np.ndarray,
+    columns: Sequence[np.ndarray],
+    bins: np.ndarray | None = None,
+    size: int = 1,
+) -> Callable[[np.ndarray], np.ndarray]:
+    """A function from counts to the weighted sums of each column: (columns, bins, lanes)."""
+    cell = patient.astype(np.int64) * size + (0 if bins is None else bins)
+    cells, of_row = np.unique(cell, return_inverse=True)  # a patient's rows are added up once
+    totals = np.empty((len(cells), len(columns)))
+    for index, column in enumerate(columns):
+        totals[:, index] = np.bincount(of_row, column, len(cells))
+    owner, place = (part.astype(np.uint32) for part in np.divmod(cells, size))
+    return lambda counts: _sums(owner, place, totals, size, counts).transpose(1, 0, 2)
+
+
+@kernel
+def _sums(
+    owner: np.ndarray, place: np.ndarray, totals: np.ndarray, size: int, counts: np.ndarray
+) -> np.ndarray:
+    lanes = counts.shape[1]
+    sums, weights = np.zeros((size, totals.shape[1], lanes)), np.empty(lanes)
+    for cell in range(len(owner)):
+        who, where = owner[cell], place[cell]
+        for lane in range(lanes):
+            weights[lane] = counts[who, lane]
+        for column in range(totals.shape[1]):
+            total = totals[cell, column]
+            if total != 0:
+                for lane in range(lanes):
+                    sums[where, column, lane] += total * weights[lane]
+    return sums

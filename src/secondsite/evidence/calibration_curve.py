@@ -1,0 +1,94 @@
+"""A smooth calibration curve with its band, and the spread of the risks under it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from scipy.special import expit, logit
+
+from secondsite.evidence.calibration import Calibration, clipped
+from secondsite.evidence.estimate import Undefined
+from secondsite.evidence.logistic import fit_logistic, influence
+
+POINTS, GROUPS, HISTOGRAM_BINS = 100, 10, 40
+TAIL = 0.005  # the share of the rows at each end over which the curve is not drawn
+MANY_EVENTS = 100  # rows of the rarer outcome, for a fourth knot
+Z = 1.959964
+
+
+@dataclass(frozen=True)
+class SmoothCurve:
+    risk: np.ndarray
+    observed: np.ndarray
+    lower: np.ndarray
+    upper: np.ndarray
+
+
+@dataclass(frozen=True)
+class CalibrationPlot:
+    smooth: SmoothCurve | None  # None where the outcomes are separable, or all risks equal
+    groups: tuple[np.ndarray, np.ndarray]  # mean risk and share of events, by tenth of risk
+    edges: np.ndarray  # of the histogram's bins; the last also takes all higher risks
+    spread: np.ndarray  # (2, bins) the shares of the rows without and with the event
+
+
+def calibration_plot(labels: np.ndarray, risks: np.ndarray, patient: np.ndarray) -> CalibrationPlot:
+    """For rows that hold both outcomes."""
+    group = np.searchsorted(np.quantile(risks, np.arange(1, GROUPS) / GROUPS), risks)
+    size = np.bincount(group)
+    risk, share = (
+        np.bincount(group, column)[size > 0] / size[size > 0] for column in (risks, labels)
+    )
+    top = min(1.0, 1.05 * max(np.quantile(risks, 1 - TAIL), share.max()))
+    edges = np.linspace(0, top, HISTOGRAM_BINS + 1)
+    spread = np.array([np.histogram(risks[labels == y].clip(max=top), edges)[0] for y in (0, 1)])
+    try:
+        smooth = smooth_curve(labels, risks, patient)
+    except Undefined:
+        smooth = None
+    return CalibrationPlot(smooth, (risk, share), edges, spread / spread.sum(1, keepdims=True))
+
+
+def smooth_curve(labels: np.ndarray, risks: np.ndarray, patient: np.ndarray) -> SmoothCurve:
+    """A logistic fit on a restricted cubic spline of the logit, with a pointwise 95 % band that
+    is robust to clustering by patient. Where a spline cannot be fitted, it is a straight line."""
+    logits = logit(clipped(risks))
+    line = Calibration.fit(labels, logits)
+    events, others = logits[labels == 1], logits[labels == 0]
+    places = (
+        [0.05, 0.35, 0.65, 0.95]
+        if min(len(events), len(others)) >= MANY_EVENTS
+        else [0.1, 0.5, 0.9]
+    )
+    # Halfway between the outcomes' quantiles, since with a rare event most rows say little.
+    knots = np.unique((np.quantile(events, places) + np.quantile(others, places)) / 2)
+    low, high = np.quantile(risks, [TAIL, 1 - TAIL])
+    grid = logit(clipped(np.linspace(low, high, POINTS)))
+
+    def fitted(knots: np.ndarray) -> SmoothCurve:
+        design, drawn = spline_basis(logits, knots), spline_basis(grid, knots)
+        start = np.r_[line.intercept, line.slope, np.zeros(len(design) - 2)]
+        beta = fit_logistic(labels, design, start)
+        pulls = influence(labels, design, expit(beta @ design))
+        by_patient = np.array([np.bincount(patient, pull) for pull in pulls])
+        variance = (drawn * (by_patient @ by_patient.T @ drawn)).sum(0)
+        centre, margin = beta @ drawn, Z * np.sqrt(variance.clip(min=0))
+        return SmoothCurve(
+            expit(grid), expit(centre), expit(centre - margin), expit(centre + margin)
+        )
+
+    try:
+        return fitted(knots if len(np.unique(logits[:100_000])) > 2 * len(knots) else knots[:0])
+    except Undefined:
+        return fitted(knots[:0])
+
+
+def spline_basis(x: np.ndarray, knots: np.ndarray) -> np.ndarray:
+    """(K, N) cubic between the K knots and linear outside them; a line if there are under three."""
+    columns = [np.ones(len(x)), x]
+    if len(knots) >= 3:
+        cubes = [np.maximum(x - knot, 0) ** 3 for knot in knots]
+        slopes = [
+            (cube - cubes[-1]) / (knots[-1] - k) for cube, k in zip(cubes, knots[:-1], strict=False)
+        ]
+        columns += [(slope - slopes[-1]) / (knots[-1] - knots[0]) for slope in slopes[:-1]]
+    return np.stack(columns)

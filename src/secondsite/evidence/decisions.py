@@ -1,0 +1,91 @@
+"""What alarms achieve: at one threshold that was fixed beforehand, and as a decision curve."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from secondsite.evidence.bootstrap import LEVEL, Draws, Statistic, summer
+from secondsite.evidence.estimate import why_not_both
+
+# Finer at low risks, where the decisions about a rare outcome are.
+THRESHOLDS = np.r_[np.arange(1, 20) / 1000, np.arange(4, 20) / 200, np.arange(10, 100) / 100]
+AT_THRESHOLD = ("sensitivity", "specificity", "ppv", "npv", "net_benefit")
+NO_THRESHOLD = "no threshold was given"
+CURVE, ADVANTAGE = "decision_curve", "advantage_curve"
+
+
+def alarm_statistic(
+    labels: np.ndarray, alarms: np.ndarray | None, patient: np.ndarray, threshold: float | None
+) -> Statistic:
+    """The measures of `AT_THRESHOLD`. Net benefit needs the threshold's value as well."""
+    if alarms is None:
+        return Statistic(
+            lambda counts: {key: np.full(counts.shape[1], np.nan) for key in AT_THRESHOLD},
+            dict.fromkeys(AT_THRESHOLD, NO_THRESHOLD),
+        )
+    cells = summer(patient, [np.ones(len(labels))], 2 * (labels == 1) + alarms, 4)
+    odds = np.nan if threshold is None or threshold == 1 else threshold / (1 - threshold)
+
+    def compute(counts: np.ndarray) -> dict[str, np.ndarray]:
+        tn, fp, fn, tp = cells(counts)[0]
+        return {
+            "sensitivity": tp / (tp + fn),
+            "specificity": tn / (tn + fp),
+            "ppv": tp / (tp + fp),
+            "npv": tn / (tn + fn),
+            "net_benefit": (tp - fp * odds) / (tn + fp + fn + tp),
+        }
+
+    reasons = {
+        "ppv": "no row has an alarm",
+        "npv": "every row has an alarm",
+        "net_benefit": "it needs a threshold under 1",
+    }
+    either = dict.fromkeys(AT_THRESHOLD, why_not_both(labels))
+    return Statistic(compute, either | reasons if len(labels) else either)
+
+
+def decision_statistic(labels: np.ndarray, risks: np.ndarray, patient: np.ndarray) -> Statistic:
+    """Net benefit, TP/N − FP/N · t/(1−t), at each of `THRESHOLDS`, and its lead over the better
+    of alarming for all and for none."""
+    passed = np.digitize(risks, THRESHOLDS)
+    cells = summer(patient, [labels, 1 - labels], passed, len(THRESHOLDS) + 1)
+    odds = (THRESHOLDS / (1 - THRESHOLDS))[:, None]
+
+    def compute(counts: np.ndarray) -> dict[str, np.ndarray]:
+        true, false = cells(counts)[:, ::-1].cumsum(1)[:, ::-1]
+        rows = true[0] + false[0]
+        model, everyone = (true[1:] - false[1:] * odds) / rows, (true[0] - false[0] * odds) / rows
+        return {CURVE: model, ADVANTAGE: model - np.maximum(everyone, 0)}
+
+    return Statistic(compute)
+
+
+@dataclass(frozen=True)
+class DecisionCurve:
+    """Net benefit at each of `THRESHOLDS`."""
+
+    model: np.ndarray
+    band: np.ndarray | None  # (2, thresholds)
+    everyone: np.ndarray
+    useful: tuple[float, float] | None  # the thresholds at which the model beats all and none
+    clearly_useful: tuple[float, float] | None  # those at which the interval does too
+
+    @classmethod
+    def of(cls, draws: dict[str, Draws], prevalence: float) -> "DecisionCurve":
+        curve, lead = draws[CURVE].values, draws[ADVANTAGE].values
+        defined = np.flatnonzero(np.isfinite(curve[0]))[1:]
+        band, clearly = None, None
+        if len(defined):
+            band = np.quantile(curve[:, defined], [(1 - LEVEL) / 2, (1 + LEVEL) / 2], axis=1)
+            clearly = _longest_run(np.quantile(lead[:, defined], (1 - LEVEL) / 2, axis=1) > 0)
+        everyone = prevalence - (1 - prevalence) * THRESHOLDS / (1 - THRESHOLDS)
+        return cls(curve[:, 0], band, everyone, _longest_run(lead[:, 0] > 0), clearly)
+
+
+def _longest_run(holds: np.ndarray) -> tuple[float, float] | None:
+    edges = np.flatnonzero(np.diff(np.r_[False, holds, False])).reshape(-1, 2)
+    if not len(edges):
+        return None
+    start, end = edges[np.diff(edges).argmax()]
+    return float(THRESHOLDS[start]), float(THRESHOLDS[end - 1])

@@ -1,0 +1,40 @@
+"""Unpenalised logistic regression on a few columns, and each row's pull on its coefficients."""
+
+import numpy as np
+from scipy.special import expit, log_expit
+
+from secondsite.evidence.estimate import Undefined
+
+TOLERANCE = 1e-7
+MAX_STEPS = 60
+
+
+def fit_logistic(
+    labels: np.ndarray, design: np.ndarray, start: np.ndarray, offset: np.ndarray | float = 0.0
+) -> np.ndarray:
+    """Newton's method on a (K, N) design, halving any step that lowers the likelihood."""
+    sign = 2.0 * labels - 1
+
+    def likelihood(beta: np.ndarray) -> float:
+        return log_expit(sign * (offset + beta @ design)).sum()
+
+    beta, best = start, likelihood(start)
+    for _ in range(MAX_STEPS):
+        p = expit(offset + beta @ design)
+        step = np.linalg.lstsq(_curvature(design, p), design @ (labels - p))[0]
+        while np.abs(step).max() > TOLERANCE and (trial := likelihood(beta + step)) < best:
+            step /= 2
+        beta = beta + step
+        if np.abs(step).max() <= TOLERANCE:
+            return beta
+        best = trial
+    raise Undefined("the logistic fit does not converge")
+
+
+def influence(labels: np.ndarray, design: np.ndarray, fitted: np.ndarray) -> np.ndarray:
+    """(K, N): giving a row one more unit of weight moves the coefficients by this, in one step."""
+    return np.linalg.pinv(_curvature(design, fitted)) @ (design * (labels - fitted))
+
+
+def _curvature(design: np.ndarray, p: np.ndarray) -> np.ndarray:
+    return (design * (p * (1 - p))) @ design.T

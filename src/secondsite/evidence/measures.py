@@ -1,0 +1,77 @@
+"""Every measure of a sample, on the data and in each resample. A new measure joins here."""
+
+from collections.abc import Iterator
+
+import numpy as np
+
+from secondsite.evidence.bootstrap import Draws, Statistic, resample, summer
+from secondsite.evidence.calibration import calibration_statistic, clipped
+from secondsite.evidence.decisions import alarm_statistic, decision_statistic
+from secondsite.evidence.ranking import ranking_statistic
+from secondsite.evidence.sample import Sample
+from secondsite.evidence.stays import hour_statistics, warning_statistic
+
+# Of several outcomes, the mean is given for these. Errors of calibration would cancel in a mean.
+AVERAGED = ("auroc", "auprc", "brier", "log_loss", "ece", "sensitivity", "specificity")
+
+
+def outcome_draws(sample: Sample, resamples: int, *, full: bool) -> Iterator[dict[str, Draws]]:
+    """The measures of each outcome against the rest. `full` adds decision curves and stays."""
+    for k, rows in enumerate(sample.usable.T):
+        y, p = sample.labels[rows, k].astype(np.float64), sample.risks[rows, k]
+        patient, alarms = (
+            sample.patient[rows],
+            None if sample.alarms is None else sample.alarms[rows, k],
+        )
+        statistics = [
+            ranking_statistic(y, p, patient),
+            calibration_statistic(y, p, patient),
+            alarm_statistic(y, alarms, patient, sample.threshold),
+        ]
+        if full:
+            statistics.append(decision_statistic(y, p, patient))
+        if full and sample.stay is not None and sample.hour is not None:
+            stay, hour = sample.stay[rows], sample.hour[rows]
+            statistics.append(warning_statistic(y, alarms, patient, stay, hour))
+            statistics += hour_statistics(y, p, patient, hour)
+        yield resample(statistics, _patients(sample), resamples)
+
+
+def overall_draws(sample: Sample, each: list[dict[str, Draws]], resamples: int) -> dict[str, Draws]:
+    """The single numbers of a sample. With several outcomes: their means, and `MEASURE_OUTCOME`."""
+    each = [{key: d for key, d in draws.items() if d.values.ndim == 1} for draws in each]
+    if sample.outcome.task == "binary":
+        return each[0]
+    overall = {key: _mean([draws[key] for draws in each]) for key in AVERAGED}
+    if sample.outcome.task == "classes":
+        overall |= resample([_class_statistic(sample)], _patients(sample), resamples)
+    for name, draws in zip(sample.outcome.names, each, strict=True):
+        overall |= {f"{key}_{name}": value for key, value in draws.items()}
+    return overall
+
+
+def measure(sample: Sample, resamples: int, *, full: bool = False) -> dict[str, Draws]:
+    return overall_draws(sample, list(outcome_draws(sample, resamples, full=full)), resamples)
+
+
+def _patients(sample: Sample) -> int:
+    return int(sample.patient.max(initial=-1)) + 1
+
+
+def _mean(each: list[Draws]) -> Draws:
+    """Over the outcomes that the data defines it for. A resample that lacks one is skipped."""
+    defined = [draws.values for draws in each if np.isfinite(draws.values[0])]
+    return Draws(np.mean(defined, axis=0)) if defined else each[0]
+
+
+def _class_statistic(sample: Sample) -> Statistic:
+    rows = sample.usable.all(1)
+    truth, risks = sample.labels[rows].argmax(1), sample.risks[rows]
+    losses = -np.log(clipped(risks[np.arange(len(truth)), truth]))
+    totals = summer(sample.patient[rows], [np.ones(len(truth)), losses, risks.argmax(1) == truth])
+
+    def compute(counts: np.ndarray) -> dict[str, np.ndarray]:
+        size, loss, right = totals(counts)[:, 0]
+        return {"log_loss": loss / size, "accuracy": right / size}
+
+    return Statistic(compute)

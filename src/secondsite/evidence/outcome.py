@@ -1,0 +1,14 @@
+"""What a model predicts: an event, one of several classes, or several labels at once."""
+
+from dataclasses import dataclass
+from typing import Literal
+
+Task = Literal["binary", "classes", "labels"]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """Labels and risks are (N, K) arrays with a column for each name; a binary outcome has one."""
+
+    task: Task = "binary"
+    names: tuple[str, ...] = ("event",)

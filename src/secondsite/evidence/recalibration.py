@@ -1,0 +1,71 @@
+"""From a head's logits to risks, and the refit of that step on new data."""
+
+from collections.abc import Sequence
+
+import numpy as np
+from scipy.optimize import minimize
+from scipy.special import expit, log_softmax, softmax
+
+from secondsite.evidence.calibration import Calibration
+from secondsite.evidence.estimate import Undefined
+from secondsite.evidence.outcome import Task
+
+Calibrations = tuple[Calibration, ...]  # one for each of a head's K outputs
+
+
+def calibrated(logits: np.ndarray, calibrations: Sequence[Calibration]) -> np.ndarray:
+    """(N, K) logits, shifted and stretched."""
+    intercepts, slopes = np.array([(c.intercept, c.slope) for c in calibrations]).T
+    return intercepts + slopes * logits
+
+
+def risks_of(task: Task, logits: np.ndarray) -> np.ndarray:
+    return softmax(logits, axis=1) if task == "classes" else expit(logits)
+
+
+def refit(
+    task: Task, labels: np.ndarray, logits: np.ndarray, *, slope: bool = True
+) -> Calibrations:
+    """Fit intercepts, and slopes too unless told not to. Labels and logits are (N, K).
+
+    Classes share one slope. Of several labels, one that the data cannot fit is left as it is.
+    """
+    if task == "classes":
+        return _refit_softmax(labels, logits, slope)
+    fitted, reasons = [], []
+    for y, z in zip(labels.T.astype(np.float64), logits.T, strict=True):
+        y, z = y[~np.isnan(y)], z[~np.isnan(y)]
+        try:
+            one = Calibration.fit(y, z) if slope else Calibration.fit_intercept(y, z)
+            fitted.append(_upright(one))
+        except Undefined as reason:
+            fitted.append(Calibration())
+            reasons.append(reason)
+    if len(reasons) == len(fitted):
+        raise reasons[0]
+    return tuple(fitted)
+
+
+def _upright(calibration: Calibration) -> Calibration:
+    if calibration.slope <= 0:
+        raise Undefined("higher risks go with fewer events, and a refit would turn them over")
+    return calibration
+
+
+def _refit_softmax(labels: np.ndarray, logits: np.ndarray, slope: bool) -> Calibrations:
+    known = ~np.isnan(labels[:, 0])
+    labels, logits = labels[known], logits[known]
+    if not labels.any(axis=0).all():
+        raise Undefined("a class has no row")
+    if slope and (labels.argmax(1) == logits.argmax(1)).all():
+        raise Undefined("the risks separate the classes perfectly, so the slope is infinite")
+
+    def loss(beta: np.ndarray) -> tuple[float, np.ndarray]:
+        log_p = log_softmax(beta[1:] + beta[0] * logits, axis=1)
+        residual = (np.exp(log_p) - labels) / len(labels)
+        gradient = np.r_[slope * (residual * logits).sum(), residual.sum(0)]
+        return -(labels * log_p).sum() / len(labels), gradient
+
+    start = np.r_[1.0, np.zeros(labels.shape[1])]
+    beta = minimize(loss, start, jac=True, method="BFGS", options={"gtol": 1e-9}).x
+    return tuple(_upright(Calibration(float(shift), float(beta[0]))) for shift in beta[1:])

@@ -1,0 +1,50 @@
+"""One site's predictions, as arrays."""
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from secondsite.evidence.outcome import Outcome
+
+
+@dataclass(frozen=True)
+class Grouping:
+    """Rows sorted into named subgroups."""
+
+    names: tuple[str, ...]
+    of_row: np.ndarray  # (N,) an index into the names
+
+
+@dataclass(frozen=True)
+class Sample:
+    """N rows and K outcomes. Rows of stays are in order of stay and time."""
+
+    outcome: Outcome
+    labels: np.ndarray  # (N, K) 0, 1, or NaN where unknown
+    risks: np.ndarray  # (N, K) NaN where missing
+    patient: np.ndarray  # (N,) whole numbers
+    alarms: np.ndarray | None = None  # (N, K) bool, by a rule that was fixed beforehand
+    threshold: float | None = None  # that rule's, if it is known
+    stay: np.ndarray | None = None  # (N,) whole numbers
+    hour: np.ndarray | None = None  # (N,) of the stay
+    groups: dict[str, Grouping] = field(default_factory=dict)
+
+    @property
+    def usable(self) -> np.ndarray:
+        """(N, K) where there is both a label and a risk."""
+        return ~np.isnan(self.labels + self.risks)
+
+    def scorable(self) -> "Sample":
+        return self.select(np.any(self.usable, axis=1))
+
+    def select(self, rows: np.ndarray) -> "Sample":
+        """The rows where the (N,) mask is true, with their patients numbered from 0."""
+        optional = {name: getattr(self, name) for name in ("alarms", "stay", "hour")}
+        return replace(
+            self,
+            labels=self.labels[rows],
+            risks=self.risks[rows],
+            patient=np.unique(self.patient[rows], return_inverse=True)[1],
+            groups={name: replace(g, of_row=g.of_row[rows]) for name, g in self.groups.items()},
+            **{name: array[rows] for name, array in optional.items() if array is not None},
+        )

@@ -1,0 +1,110 @@
+"""Measures that follow a stay through time: the burden of alarms, and how early they come."""
+
+import itertools
+
+import numpy as np
+
+from secondsite.evidence.bootstrap import Statistic, summer
+from secondsite.evidence.decisions import NO_THRESHOLD
+from secondsite.evidence.ranking import ranking_statistic
+from secondsite.evidence.utility import alarm_gains
+
+HOUR_BANDS = (0, 12, 24, 48, 96, np.inf)  # each band includes its end
+NO_ROWS_IN_BAND = "no stay is in these hours"
+ALARM_MEASURES = (
+    "utility",
+    "alarm_hours_per_100_days",
+    "alarms_per_100_days",
+    "caught",
+    "lead_hours",
+)
+
+
+def hour_bands() -> dict[str, tuple[float, float]]:
+    """Each band's measure, and its bounds."""
+    pairs = itertools.pairwise(HOUR_BANDS)
+    return {
+        f"auroc_hours_{a}_{b}" if b < np.inf else f"auroc_hours_over_{a}": (a, b) for a, b in pairs
+    }
+
+
+def hour_statistics(
+    labels: np.ndarray, risks: np.ndarray, patient: np.ndarray, hour: np.ndarray
+) -> list[Statistic]:
+    """AUROC within bands of the hour of the stay, and that of the hour alone."""
+
+    def auroc(name: str, scores: np.ndarray, rows: np.ndarray | slice) -> Statistic:
+        ranking = ranking_statistic(labels[rows], scores[rows], patient[rows])
+        return Statistic(
+            lambda counts: {name: ranking.compute(counts)["auroc"]},
+            {name: ranking.reasons["auroc"] if len(labels[rows]) else NO_ROWS_IN_BAND},
+        )
+
+    band = np.digitize(hour, HOUR_BANDS[1:-1], right=True)
+    banded = [auroc(name, risks, band == index) for index, name in enumerate(hour_bands())]
+    return [auroc("auroc_hour_alone", hour, slice(None)), *banded]
+
+
+def usual_step(stay: np.ndarray, hour: np.ndarray) -> float:
+    """The median hours between a stay's rows, which are in order of stay and time."""
+    steps = np.diff(hour)[np.diff(stay) == 0]
+    return float(np.median(steps)) if len(steps) else 1.0
+
+
+def warning_statistic(
+    labels: np.ndarray,
+    alarms: np.ndarray | None,
+    patient: np.ndarray,
+    stay: np.ndarray,
+    hour: np.ndarray,
+) -> Statistic:
+    """The measures of `ALARM_MEASURES`, for rows in order of stay and time.
+
+    An alarm is an unbroken run of rows at or over the threshold. An event is caught if a row
+    labelled positive has an alarm. Its lead is from that alarm's start to the first positive label.
+    """
+    if alarms is None or not len(labels):
+        return Statistic(
+            lambda counts: {key: np.full(counts.shape[1], np.nan) for key in ALARM_MEASURES},
+            dict.fromkeys(ALARM_MEASURES, NO_THRESHOLD if len(labels) else None),
+        )
+    starts = alarms & ~np.r_[False, alarms[:-1] & (np.diff(stay) == 0)]
+    positive, hits = np.flatnonzero(labels == 1), np.flatnonzero(alarms & (labels == 1))
+    event_stays, first = np.unique(stay[positive], return_index=True)
+    caught_stays, first_hit = np.unique(stay[hits], return_index=True)
+    onsets, hits = positive[first], hits[first_hit]
+    start_rows = np.flatnonzero(starts)
+    began = start_rows[np.searchsorted(start_rows, hits, "right") - 1]
+    leads = hour[onsets[np.searchsorted(event_stays, caught_stays)]] - hour[began]
+    order = np.argsort(leads)
+    leads, warned = leads[order], patient[hits][order]
+
+    gains, rows = alarm_gains(labels, stay, hour), np.arange(len(labels))
+    columns = [gains * alarms, np.maximum(gains, 0), np.ones(len(rows)), alarms, starts]
+    totals = summer(patient, [*columns, np.isin(rows, onsets), np.isin(rows, hits)])
+    step = usual_step(stay, hour)
+
+    def compute(counts: np.ndarray) -> dict[str, np.ndarray]:
+        gained, best, steps, alarmed, started, events, caught = totals(counts)[:, 0]
+        return {
+            "utility": gained / best,
+            "alarm_hours_per_100_days": 2400 * alarmed / steps,
+            "alarms_per_100_days": 2400 * started / (steps * step),
+            "caught": caught / events,
+            "lead_hours": _medians(leads, counts[warned]),
+        }
+
+    no_event = "no stay has the event"
+    return Statistic(
+        compute, {"utility": no_event, "caught": no_event, "lead_hours": "no event was caught"}
+    )
+
+
+def _medians(ascending: np.ndarray, counts: np.ndarray) -> np.ndarray:
+    """For each lane, the median of the values, each taken as often as its count."""
+    if not len(ascending):
+        return np.full(counts.shape[1], np.nan)
+    twice = 2 * counts.cumsum(0, dtype=np.int32)
+    total = twice[-1] // 2
+    middle = ascending[(twice >= total).argmax(0)] + ascending[(twice > total).argmax(0)]
+    return np.where(total > 0, middle / 2, np.nan)

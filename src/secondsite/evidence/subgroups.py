@@ -1,0 +1,61 @@
+"""Measures by subgroup, with small counts held back so that nobody can be picked out."""
+
+from dataclasses import dataclass, field, replace
+
+import numpy as np
+
+from secondsite.evidence.estimate import Estimate
+from secondsite.evidence.measures import measure
+from secondsite.evidence.sample import Grouping, Sample
+
+SMALLEST_COUNT = 11
+SMALL, WITHHELD = f"<{SMALLEST_COUNT}", "withheld"
+
+Count = int | str  # a number, SMALL, or WITHHELD where it would give a small one away
+
+
+@dataclass(frozen=True)
+class Subgroup:
+    name: str
+    patients: Count
+    with_event: Count  # patients; of several outcomes, with the rarest that occurs
+    measures: dict[str, Estimate] = field(default_factory=dict)  # none if a count is small
+
+
+def shown(count: int, total: int | None = None) -> Count:
+    """A count as it may be published. With `total`, the rest must not be small either."""
+    if 0 < count < SMALLEST_COUNT:
+        return SMALL
+    return WITHHELD if total is not None and 0 < total - count < SMALLEST_COUNT else count
+
+
+def patients_with_event(sample: Sample) -> list[int]:
+    """For each outcome."""
+    events = (sample.labels == 1) & sample.usable
+    return [len(np.unique(sample.patient[rows])) for rows in events.T]
+
+
+def subgroups(sample: Sample, grouping: Grouping, resamples: int) -> list[Subgroup]:
+    found = []
+    for index in np.unique(grouping.of_row):
+        part = sample.select(grouping.of_row == index)
+        patients = int(part.patient.max()) + 1
+        events = min(filter(None, patients_with_event(part)), default=0)
+        group = Subgroup(grouping.names[index], shown(patients), shown(events, patients))
+        if group.patients == SMALL:
+            group = replace(group, with_event=SMALL)
+        elif isinstance(group.with_event, int):
+            draws = measure(part, resamples)
+            group = replace(group, measures={key: d.estimate() for key, d in draws.items()})
+        found.append(group)
+    return _withhold_one_more(_withhold_one_more(found, "patients"), "with_event")
+
+
+def _withhold_one_more(groups: list[Subgroup], column: str) -> list[Subgroup]:
+    """One hidden count could be worked out from the site's total, so the next smallest goes too."""
+    counts = [getattr(group, column) for group in groups]
+    visible = [(count == 0, count, at) for at, count in enumerate(counts) if isinstance(count, int)]
+    if visible and len(visible) == len(groups) - 1:
+        at = min(visible)[-1]
+        groups[at] = Subgroup(**vars(groups[at]) | {column: WITHHELD})
+    return groups

@@ -1,0 +1,30 @@
+"""Threads, and compiled loops that let go of the interpreter so that threads help."""
+
+import os
+from collections.abc import Callable, Iterable
+from concurrent.futures import ThreadPoolExecutor
+from typing import TypeVar
+
+from numba import njit
+
+MAX_THREADS = 8  # the loops are bound by memory beyond this, and each thread has its buffers
+
+A = TypeVar("A")
+B = TypeVar("B")
+
+# Strict IEEE arithmetic, so that ties are the same ties on every machine.
+kernel = njit(cache=True, nogil=True, error_model="numpy")
+
+
+def thread_count() -> int:
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores or 1, MAX_THREADS)
+
+
+def in_threads(work: Callable[[A], B], items: Iterable[A]) -> list[B]:
+    """`[work(item) for item in items]`, on every core."""
+    pool = ThreadPoolExecutor(thread_count())
+    try:
+        return list(pool.map(work, items))
+    finally:
+        pool.shutdown(cancel_futures=True)

@@ -1,0 +1,1 @@
+"""Greedy feature pruning, its baselines, and separability. No torch."""

@@ -1,0 +1,113 @@
+"""The magnitude and L1 baselines, on the head alone."""
+
+import math
+import warnings
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+from sklearn.exceptions import ConvergenceWarning
+from sklearn.linear_model import LogisticRegression
+
+from secondsite.errors import InputError
+from secondsite.progress import progress
+from secondsite.pruning.base import Pruner, grid, require_tune
+from secondsite.pruning.criterion import Criterion
+from secondsite.pruning.heads import LinearHead
+from secondsite.pruning.inputs import Part, masked_logits
+from secondsite.pruning.search import best_setting, fewest_groups, tune_scores
+
+SHARES = [twentieth / 20 for twentieth in range(1, 21)]
+PENALTIES = [0.003, 0.01, 0.03, 0.1, 0.3, 0.6]
+L1_ROWS, L1_CELLS = 50_000, 20_000_000  # a larger training set is sampled for the refit
+ABSENT_LOGIT = 20.0  # for an output that has one outcome only
+
+
+class MagnitudePruner(Pruner):
+    """Keep the features whose weights in the head have the largest norm.
+
+    `keep` is the share to keep: a value, a list, or None for 0.05 to 1, chosen on tune data.
+    """
+
+    def __init__(
+        self, head: Any, keep: float | Sequence[float] | None = None, *, recalibrate: bool = True
+    ) -> None:
+        self.head = head
+        self.keep = keep
+        self.recalibrate = recalibrate
+
+    def _select(self, train: Part, tune: Part | None) -> np.ndarray:
+        if not isinstance(self.head_, LinearHead):
+            raise InputError("Magnitude pruning needs the weights of a linear head.")
+        shares = grid("keep", self.keep, SHARES, 0, 1)
+        require_tune(tune, len(shares), "keep")
+        self.scores_ = np.linalg.norm(self.head_.weight, axis=0)
+        ranked = np.argsort(-self.scores_, kind="stable")
+        kept, best = np.array([[fewest_groups(share, len(ranked), 1) for share in shares]]), 0
+        if tune is not None:
+            best = best_setting(tune_scores(self.head_, tune, self.outcome_, [ranked], kept), kept)
+        self.keep_ = shares[best]
+        return np.isin(np.arange(len(ranked)), ranked[: kept[0, best]])
+
+
+class L1Pruner(Pruner):
+    """Refit the head with an L1 penalty, and keep the features that still have a weight.
+
+    Each output is fitted against the rest, on standardised features, and the new head (`head_`)
+    makes the predictions. `penalty` is a share of the smallest penalty that would keep nothing:
+    a value, a list, or None for 0.003 to 0.6, chosen on tune data.
+    """
+
+    def __init__(
+        self, head: Any, penalty: float | Sequence[float] | None = None, *, recalibrate: bool = True
+    ) -> None:
+        self.head = head
+        self.penalty = penalty
+        self.recalibrate = recalibrate
+
+    def _select(self, train: Part, tune: Part | None) -> np.ndarray:
+        penalties = grid("penalty", self.penalty, PENALTIES, 1e-6, 1)
+        require_tune(tune, len(penalties), "penalty")
+        rows, width = train.features.shape
+        count = min(rows, L1_ROWS, math.ceil(L1_CELLS / width))
+        sample = np.sort(np.random.default_rng(0).choice(rows, count, replace=False))
+        x, y = train.features[sample].astype(np.float64), train.labels[sample]
+        mean, sd = x.mean(0), np.where(np.ptp(x, axis=0) > 0, x.std(0), np.inf)
+        x = (x - mean) / sd
+        emptying = max(np.abs(x.T @ (y - y.mean(0))).max(), 1e-9)
+
+        heads = []
+        with progress("Refitting with an L1 penalty", len(penalties) * y.shape[1]) as advance:
+            for penalty in penalties:
+                fits = []
+                for labels in y.T:
+                    fits.append(_lasso(x, labels, penalty * emptying))
+                    advance(1)
+                weight = np.array([w for w, _ in fits]) / sd
+                heads.append(LinearHead(weight, np.array([b for _, b in fits]) - weight @ mean))
+        masks, best = np.array([head.weight.any(0) for head in heads]), 0
+        if tune is not None:
+            score = Criterion(tune, self.outcome_, by_site=True).of_logits
+            pairs = zip(heads, masks, strict=True)
+            scores = np.array([score(masked_logits(h, tune.features, mask)) for h, mask in pairs])
+            best = best_setting(scores, masks.sum(1))
+        self.head_, self.penalty_ = heads[best], penalties[best]
+        self.scores_ = np.linalg.norm(heads[best].weight * np.where(sd < np.inf, sd, 0), axis=0)
+        return masks[best]
+
+
+def _lasso(x: np.ndarray, labels: np.ndarray, penalty: float) -> tuple[np.ndarray, float]:
+    if labels.all() or not labels.any():
+        return np.zeros(x.shape[1]), ABSENT_LOGIT if labels.all() else -ABSENT_LOGIT
+    # This solver penalises the intercept too; scaling its column makes that negligible.
+    model = LogisticRegression(
+        C=1 / penalty,
+        l1_ratio=1,
+        solver="liblinear",
+        intercept_scaling=100,
+        tol=1e-3,
+        random_state=0,
+    )
+    with warnings.catch_warnings(category=ConvergenceWarning, action="ignore"):  # tune data judges
+        model.fit(x, labels)
+    return model.coef_[0], float(model.intercept_[0])

@@ -1,0 +1,119 @@
+"""M = (AUROC + AUPRC) / 2 for many sets of logits on the same rows."""
+
+import math
+
+import numpy as np
+
+from secondsite.errors import InputError, listed
+from secondsite.evidence.merge import merge_ranking
+from secondsite.evidence.outcome import Outcome
+from secondsite.notices import notice
+from secondsite.parallel import kernel
+from secondsite.pruning.inputs import Part
+
+DECIMALS = 12  # scores are rounded before any comparison, or noise would break ties near 1
+
+
+class Criterion:
+    """The mean of M over classes or labels; with `by_site`, that of the worst site.
+
+    Each output's scores are laid out site by site, events first. Sorting those runs where they
+    lie, with NumPy's vector sort, leaves only a merge to do.
+    """
+
+    def __init__(self, part: Part, outcome: Outcome, *, by_site: bool = False) -> None:
+        rows, outputs = part.labels.shape
+        names, site = np.array([""]), np.zeros(rows, np.int64)
+        if by_site and part.sites is not None:
+            names, site = np.unique(part.sites, return_inverse=True)
+        self.softmax = outcome.task == "classes"
+        self.place = np.empty((outputs, rows), np.uint32)  # where each row's score goes
+        runs, skipped = [], []
+        for output, name in enumerate(outcome.names):
+            run = 2 * site + ~part.labels[:, output]
+            self.place[output, np.argsort(run, kind="stable")] = np.arange(rows)
+            ends = np.r_[0, np.cumsum(np.bincount(run, minlength=2 * len(names)))]
+            for index, where in enumerate(names):
+                start, middle, end = ends[2 * index : 2 * index + 3]
+                if start < middle < end:
+                    runs.append((output, start, middle, end, index))
+                else:
+                    skipped.append(f"{name} at {where}" if len(names) > 1 else name)
+        if not runs:
+            raise InputError(
+                f"No site has both outcomes in its {part.name} rows, so none can be the worst. "
+                "Pool the sites."
+            )
+        if skipped:
+            notice(f"Left out of the {part.name} score, with one outcome only: {listed(skipped)}.")
+        self.runs = np.array(runs, np.int64)
+        sites = self.runs[:, 4] == np.unique(self.runs[:, 4])[:, None]
+        self._means = (sites / sites.sum(1, keepdims=True)).T  # (runs, sites)
+
+    def of_logits(self, logits: np.ndarray) -> float:
+        """M for one (N, K) set of logits."""
+        laid = np.empty((1, *self.place.shape))
+        bias = np.zeros(len(self.place))
+        lay_out(np.ascontiguousarray(logits.T), bias, self.softmax, self.place, laid[0])
+        return float(self.of_laid(laid)[0])
+
+    def of_laid(self, laid: np.ndarray) -> np.ndarray:
+        """M for each of (B, K, N) sets of scores from `lay_out`. They are sorted in place."""
+        for output, start, middle, end, _ in self.runs.tolist():
+            laid[:, output, start:middle].sort()
+            laid[:, output, middle:end].sort()
+        each = _merge_runs(laid, self.runs)
+        return (each[:, :, None] * self._means).sum(1).min(1).round(DECIMALS)
+
+
+@kernel
+def _merge_runs(laid: np.ndarray, runs: np.ndarray) -> np.ndarray:
+    scores = np.empty((len(laid), len(runs)))
+    for b in range(len(laid)):
+        for r in range(len(runs)):
+            row, start, middle, end = laid[b, runs[r, 0]], runs[r, 1], runs[r, 2], runs[r, 3]
+            auroc, auprc = merge_ranking(row[start:middle], row[middle:end])
+            scores[b, r] = (auroc + auprc) / 2
+    return scores
+
+
+@kernel
+def lay_out(
+    total: np.ndarray, bias: np.ndarray, softmax: bool, place: np.ndarray, out: np.ndarray
+) -> None:
+    """Put what is ranked into its place in `out` (K, N): `total + bias`, or its log-odds."""
+    if softmax:
+        _lay_out_log_odds(total, bias, place, out)
+        return
+    for k in range(len(total)):
+        for i in range(total.shape[1]):
+            out[k, place[k, i]] = total[k, i] + bias[k]
+
+
+@kernel
+def _lay_out_log_odds(
+    total: np.ndarray, bias: np.ndarray, place: np.ndarray, out: np.ndarray
+) -> None:
+    """z_k − log Σ_{j≠k} exp z_j, which orders rows as the softmax does but never saturates."""
+    classes = len(total)
+    z, e = np.empty(classes), np.empty(classes)
+    for i in range(total.shape[1]):
+        top, first, second = 0, -np.inf, -np.inf
+        for k in range(classes):
+            z[k] = total[k, i] + bias[k]
+            top = k if z[k] > first else top
+            first, second = max(first, z[k]), max(second, min(first, z[k]))
+        # The sum is compensated, so that rows which differ only in the order of classes tie.
+        rest, lost = 0.0, 0.0
+        for k in range(classes):
+            e[k] = 0.0 if k == top else 1.0 if z[k] == second else math.exp(z[k] - second)
+            larger, smaller = max(rest, e[k]), min(rest, e[k])
+            rest += e[k]
+            lost += (larger - rest) + smaller
+        rest += lost
+        gap = math.exp(second - first)
+        for k in range(classes):
+            if k == top:
+                out[k, place[k, i]] = (first - second) - math.log(rest)
+            else:
+                out[k, place[k, i]] = (z[k] - first) - math.log(1.0 + gap * (rest - e[k]))

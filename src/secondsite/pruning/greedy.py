@@ -1,0 +1,93 @@
+"""`GreedyFeaturePruner`."""
+
+import math
+from collections.abc import Sequence
+from typing import Any
+
+import numpy as np
+
+from secondsite.errors import InputError, require_choice
+from secondsite.notices import notice
+from secondsite.pruning.base import Pruner, grid, require_tune
+from secondsite.pruning.grouping import correlated_order
+from secondsite.pruning.inputs import Part
+from secondsite.pruning.search import best_setting, prefix_curves, tune_scores
+
+GROUP_SIZES = [2**power for power in range(9)]
+MIN_KEEPS = [tenth / 10 for tenth in range(10)]
+SATURATED = 0.99  # a training score over this leaves the prefixes nearly tied
+
+
+class GreedyFeaturePruner(Pruner):
+    """Greedy feature pruning (Pham et al., CVPR 2026): drop features, and retrain nothing.
+
+    Parameters
+    ----------
+    head
+        `(weight, bias)` with weight (C, L), a `torch.nn.Linear`, a fitted scikit-learn linear
+        model, or any function from features to logits. A function takes a much slower path.
+    group_size, min_keep
+        The paper's n and r. Each is a value, a list, or None for its whole grid.
+    grouping
+        "contiguous" as published, or "correlated" to group features that vary together.
+    recalibrate
+        Refit intercept and slope on the tune data, if there is any.
+
+    Attributes
+    ----------
+    support_, scores_
+        (L,): the kept features, and the solo score of each feature's group.
+    group_size_, min_keep_, curve_
+        The chosen setting, and the training score of each of its prefixes.
+    grid_
+        For each setting: `group_size`, `min_keep`, `kept` and, with tune data, `tune_score`.
+    """
+
+    def __init__(
+        self,
+        head: Any,
+        group_size: int | Sequence[int] | None = None,
+        min_keep: float | Sequence[float] | None = None,
+        *,
+        grouping: str = "contiguous",
+        recalibrate: bool = True,
+    ) -> None:
+        self.head = head
+        self.group_size = group_size
+        self.min_keep = min_keep
+        self.grouping = grouping
+        self.recalibrate = recalibrate
+
+    def _select(self, train: Part, tune: Part | None) -> np.ndarray:
+        require_choice("grouping", self.grouping, ("contiguous", "correlated"))
+        given = grid("group_size", self.group_size, GROUP_SIZES, 1, math.inf)
+        sizes, shares = [int(n) for n in given], grid("min_keep", self.min_keep, MIN_KEEPS, 0, 1)
+        if sizes != given:
+            raise InputError(f"group_size must be a whole number, not {self.group_size!r}.")
+        require_tune(tune, len(sizes) * len(shares), "group_size and for min_keep")
+
+        width = train.features.shape[1]
+        order = (
+            correlated_order(train.features) if self.grouping == "correlated" else np.arange(width)
+        )
+        curves = prefix_curves(self.head_, train, self.outcome_, order, sizes)
+        if (full := curves[0].scores[-1]) > SATURATED:
+            notice(
+                f"The unpruned head scores {full:.3f} on its training data, where the prefixes "
+                "can hardly be told apart. Trust only the scores on other data."
+            )
+        kept = np.array([[curve.best(share) for share in shares] for curve in curves])
+        by_size, by_share = np.meshgrid(sizes, shares, indexing="ij")
+        self.grid_ = {
+            "group_size": by_size.ravel(),
+            "min_keep": by_share.ravel(),
+            "kept": kept.ravel(),
+        }
+        best = 0
+        if tune is not None:
+            scores = tune_scores(self.head_, tune, self.outcome_, [c.ranked for c in curves], kept)
+            self.grid_["tune_score"], best = scores.ravel(), best_setting(scores, kept)
+        self.curve_ = curves[best // len(shares)]
+        self.group_size_, self.min_keep_ = self.curve_.group_size, shares[best % len(shares)]
+        self.scores_ = self.curve_.solo
+        return np.isin(np.arange(width), self.curve_.ranked[: kept.flat[best]])

@@ -1,0 +1,193 @@
+"""The figures of a validation."""
+
+from collections.abc import Iterator
+from functools import partial
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import MaxNLocator, PercentFormatter
+
+from secondsite.evidence.calibration_curve import CalibrationPlot
+from secondsite.evidence.decisions import THRESHOLDS, DecisionCurve
+from secondsite.evidence.estimate import Estimate
+from secondsite.evidence.site import Curves
+from secondsite.evidence.stays import hour_bands
+from secondsite.evidence.validation import Validation
+from secondsite.report.canvas import COLOURS, GUIDE, draw, label, line_style, point_style
+from secondsite.report.page import Figure
+from secondsite.report.words import MEASURES
+
+MOST_FIGURES = 24  # of one kind
+MOST_CURVES = 7  # in one figure
+BLUE, RED = COLOURS[:2]
+
+
+def _whiskers(estimates: list[Estimate]) -> np.ndarray:
+    """(3, n) values, lower and upper ends; NaN where there is none."""
+    return np.array([[e.value, e.lower, e.upper] for e in estimates], float).T
+
+
+def forest(validation: Validation, key: str, ideal: float | None, caption: str) -> Figure:
+    sites = validation.sites
+
+    def plot(axes: Axes) -> None:
+        value, lower, upper = _whiskers([site.evidence.measures[key] for site in sites])
+        if ideal is not None:
+            axes.axvline(ideal, **GUIDE)
+        for row, site in enumerate(sites):
+            inside = site.role == "internal test"
+            colour = "#505c6a" if inside else BLUE
+            axes.plot([lower[row], upper[row]], [row, row], color=colour)
+            axes.plot(
+                value[row], row, "os"[not inside], color=colour, mfc="white" if inside else colour
+            )
+            if np.isnan(value[row]):
+                axes.text(0.02, row, "undefined", transform=axes.get_yaxis_transform(), va="center")
+        axes.set_yticks(range(len(sites)), [label(site.heading, 22) for site in sites], fontsize=9)
+        axes.set(ylim=(len(sites) - 0.5, -0.5), xlabel=MEASURES[key][0])
+        axes.margins(x=0.1)
+        axes.xaxis.set_major_locator(MaxNLocator(4))
+        axes.tick_params(left=False)
+
+    return draw(f"forest_{key}", caption, plot, height=0.8 + 0.42 * len(sites))
+
+
+def _overlays(validation: Validation) -> Iterator[tuple[str, dict[str, Curves]]]:
+    """Curves that share axes: the sites of one event, or the outcomes at one site."""
+    if validation.outcome.task == "binary":
+        groups = {"": {s.heading: c for s in validation.sites for c in s.evidence.curves.values()}}
+    else:
+        groups = {f": {site.heading}": site.evidence.curves for site in validation.sites}
+    for title, curves in groups.items():
+        named = list(curves.items())
+        for start in range(0, len(named), MOST_CURVES):
+            yield title, dict(named[start : start + MOST_CURVES])
+
+
+def ranking_figures(validation: Validation) -> list[Figure]:
+    def roc(curves: dict[str, Curves], axes: Axes) -> None:
+        axes.plot([0, 1], [0, 1], **GUIDE)
+        for index, (name, each) in enumerate(curves.items()):
+            axes.plot(*each.roc, label=label(name), clip_on=False, **line_style(index))
+        axes.set(xlabel="1 − specificity", ylabel="Sensitivity", xlim=(0, 1), ylim=(0, 1))
+
+    def precision(curves: dict[str, Curves], axes: Axes) -> None:
+        top = 0.0
+        for index, (name, each) in enumerate(curves.items()):
+            recall, ppv = each.precision_recall
+            axes.step(recall, ppv, label=label(name), **line_style(index))
+            axes.axhline(ppv[-1], **GUIDE | {"color": line_style(index)["color"], "alpha": 0.5})
+            top = max(top, ppv[recall >= 0.02].max())
+        axes.set(xlabel="Sensitivity", ylabel="PPV", xlim=(0, 1), ylim=(0, min(1.01, 1.5 * top)))
+
+    figures = []
+    for number, (title, curves) in enumerate(list(_overlays(validation))[: MOST_FIGURES // 2], 1):
+        figures += [
+            draw(
+                f"roc_{number}", f"ROC curves{title}. The diagonal is chance.", partial(roc, curves)
+            ),
+            draw(
+                f"precision_recall_{number}",
+                f"Precision–recall curves{title}. Thin lines are the share of rows with the event.",
+                partial(precision, curves),
+            ),
+        ]
+    return figures
+
+
+def single_curves(validation: Validation) -> list[tuple[str, Curves]]:
+    """Each outcome at each site, with its title."""
+    several = validation.outcome.task != "binary"
+    return [
+        (f"{name} at " * several + site.heading, curves)
+        for site in validation.sites
+        for name, curves in site.evidence.curves.items()
+    ]
+
+
+def calibration_figures(validation: Validation) -> list[Figure]:
+    def plot(data: CalibrationPlot, axes: Axes, below: Axes) -> None:
+        top = data.edges[-1]
+        axes.plot([0, 1], [0, 1], **GUIDE)
+        if curve := data.smooth:
+            axes.fill_between(
+                curve.risk, curve.lower, curve.upper, color=BLUE, alpha=0.2, linewidth=0
+            )
+            axes.plot(curve.risk, curve.observed, color=BLUE, label="Smooth curve")
+        axes.plot(
+            *data.groups, "o", color="black", markersize=3.5, label="Tenths of risk", clip_on=False
+        )
+        side = min(1, max(top, 1.05 * curve.observed.max() if curve else 0))
+        axes.set(ylabel="Observed share", xlim=(0, side), ylim=(0, side))
+        others, events = np.sqrt(data.spread)
+        below.stairs(events, data.edges, fill=True, color=RED)
+        below.stairs(-others, data.edges, fill=True, color="#7b8794")
+        reach = np.sqrt(data.spread.max())
+        below.set_yticks([reach / 2, -reach / 2], ["event", "no event"], fontsize=8)
+        below.set(xlabel="Predicted risk", ylim=(-reach, reach))
+        below.tick_params(left=False)
+        below.spines["left"].set_visible(False)
+        for axis in (axes.yaxis, below.xaxis):
+            axis.set_major_formatter(PercentFormatter(1))
+
+    return [
+        draw(
+            f"calibration_{n}", f"Calibration: {title}.", partial(plot, c.calibration), 4.2, (4, 1)
+        )
+        for n, (title, c) in enumerate(single_curves(validation)[:MOST_FIGURES], 1)
+    ]
+
+
+def decision_figures(validation: Validation) -> list[Figure]:
+    threshold = validation.threshold
+
+    def plot(curve: DecisionCurve, axes: Axes) -> None:
+        most = max(curve.everyone[0], curve.model.max(), 1e-6)
+        worthwhile = THRESHOLDS[np.maximum(curve.model, curve.everyone) > 0.03 * most]
+        right = min(1.0, 1.25 * max(worthwhile.max(initial=0.02), threshold or 0))
+        if curve.band is not None:
+            axes.fill_between(THRESHOLDS, *curve.band, color=BLUE, alpha=0.2, linewidth=0)
+        axes.plot(THRESHOLDS, curve.model, color=BLUE, label="Model")
+        axes.plot(THRESHOLDS, curve.everyone, color=RED, linestyle="--", label="Alarm for all")
+        axes.axhline(0, color="black", linewidth=1, label="Alarm for none")
+        if threshold is not None:
+            axes.axvline(
+                threshold, linestyle=":", label="Threshold in use", **GUIDE | {"linewidth": 1.2}
+            )
+        axes.set(
+            xlabel="Threshold",
+            ylabel="Net benefit",
+            xlim=(0, right),
+            ylim=(-0.2 * most, 1.15 * most),
+        )
+        axes.xaxis.set_major_formatter(PercentFormatter(1))
+
+    return [
+        draw(f"decision_{n}", f"Decision curve: {title}.", partial(plot, curves.decision))
+        for n, (title, curves) in enumerate(single_curves(validation)[:MOST_FIGURES], 1)
+    ]
+
+
+def band_name(start: float, end: float) -> str:
+    return f"over {start}" if end == np.inf else f"{start}–{end}"
+
+
+def hour_figure(validation: Validation) -> Figure:
+    sites, bands = validation.sites[:MOST_CURVES], hour_bands()
+
+    def plot(axes: Axes) -> None:
+        axes.axhline(0.5, **GUIDE)
+        for index, site in enumerate(sites):
+            value, lower, upper = _whiskers([site.evidence.measures[key] for key in bands])
+            x = np.arange(len(bands)) + 0.5 * ((index + 0.5) / len(sites) - 0.5)
+            axes.vlines(x, lower, upper, color=line_style(index)["color"], linewidth=1)
+            axes.plot(x, value, label=label(site.heading), **point_style(index))
+        axes.set_xticks(range(len(bands)), [band_name(*bounds) for bounds in bands.values()])
+        axes.set(
+            xlabel="Hour of the stay",
+            ylabel="AUROC",
+            ylim=(None, 1.01),
+            xlim=(-0.5, len(bands) - 0.5),
+        )
+
+    return draw("auroc_by_hour", "AUROC within bands of the hour. The line at 0.5 is chance.", plot)

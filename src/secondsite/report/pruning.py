@@ -1,0 +1,157 @@
+"""The section on pruning: what was kept, what it cost, and how the baselines fare."""
+
+from dataclasses import dataclass
+
+import numpy as np
+from matplotlib.axes import Axes
+
+from secondsite.evidence.estimate import Estimate
+from secondsite.pruning.search import Curve
+from secondsite.pruning.separability import RANDOM_MASKS, Separability
+from secondsite.report.canvas import COLOURS, GUIDE, draw
+from secondsite.report.page import Figure, Row, Section, Table
+from secondsite.report.words import MEASURES, cell, inline, percent
+
+METHODS = {"none": "Unpruned", "greedy": "Greedy", "magnitude": "Magnitude", "l1": "L1 refit"}
+STAGES = {"before": "Unpruned", "after": "Pruned", "refitted": "Pruned and refitted"}
+
+BySite = dict[str, dict[str, Estimate]]
+
+
+@dataclass(frozen=True)
+class MethodResult:
+    kept: int
+    tune_score: float
+    sites: BySite
+
+
+@dataclass(frozen=True)
+class Search:
+    """The greedy search: its grid, as `GreedyFeaturePruner.grid_`, and the chosen setting."""
+
+    grid: dict[str, np.ndarray]
+    curve: Curve
+    min_keep: float
+
+
+@dataclass(frozen=True)
+class PruningResult:
+    method: str
+    methods: dict[str, MethodResult]  # "none" is the unpruned model
+    tune_gain: Estimate
+    stages: dict[str, BySite]
+    search: Search
+    separability: dict[str, Separability] | str  # or why it is undefined
+
+
+def pruning_summary(result: PruningResult) -> str:
+    before, after = result.methods["none"], result.methods[result.method]
+    gain = result.tune_gain
+    if (gain.value or 0) <= 0:
+        verdict = "Tune data shows no gain from pruning"
+    elif not gain.excludes(0):
+        verdict = "Tune data shows no gain from pruning beyond chance"
+    else:
+        verdict = "Tune data shows a gain, which is optimistic, since it also chose the mask"
+    return (
+        f"{METHODS[result.method]} pruning keeps {after.kept:,} of {before.kept:,} features "
+        f"({percent(after.kept / before.kept)}). {verdict}: the mean of AUROC and AUPRC goes from "
+        f"{before.tune_score:.3f} to {after.tune_score:.3f}, a change of {inline(gain, 'auroc')}."
+    )
+
+
+def pruning_section(result: PruningResult, headings: dict[str, str]) -> Section:
+    """`headings` says how each site's name is shown."""
+    shown = [_methods_table(result, headings), _stages_table(result, headings)]
+    text = [
+        "The score is M, the mean of AUROC and AUPRC. Each method's setting is chosen on tune data."
+    ]
+    if isinstance(result.separability, str):
+        text.append(f"Separability is undefined: {result.separability}.")
+    else:
+        shown.append(_separability_table(result.separability))
+    plots = [_heat_map(result.search), _prefix_curve(result.search)]
+    return Section("Pruning", text, tables=shown, figures=plots)
+
+
+def _methods_table(result: PruningResult, headings: dict[str, str]) -> Table:
+    methods = result.methods.values()
+    total = result.methods["none"].kept
+    rows: list[Row] = [
+        ["Features kept", *(f"{m.kept:,} ({percent(m.kept / total)})" for m in methods)],
+        ["M on tune data", *(f"{m.tune_score:.3f}" for m in methods)],
+    ]
+    for site, heading in headings.items():
+        for key in ("auroc", "auprc"):
+            rows.append(
+                [
+                    f"{MEASURES[key][0]}: {heading}",
+                    *(cell(m.sites[site][key], key) for m in methods),
+                ]
+            )
+    header = ["Method", *(METHODS[m] + " (saved)" * (m == result.method) for m in result.methods)]
+    return Table("pruning_methods", "Before and after, beside the baselines", header, rows)
+
+
+def _stages_table(result: PruningResult, headings: dict[str, str]) -> Table:
+    rows: list[Row] = []
+    for site, heading in headings.items():
+        stages = [stage[site] for stage in result.stages.values()]
+        binary = "slope" in stages[0]
+        for key in ("log_loss", "observed_expected", "slope") if binary else ("log_loss", "ece"):
+            rows.append(
+                [f"{MEASURES[key][0]}: {heading}", *(cell(stage[key], key) for stage in stages)]
+            )
+    note = "Pruning shrinks and shifts the logits. A refit sets intercept and slope on tune data."
+    header = ["Measure", *(STAGES[stage] for stage in result.stages)]
+    return Table("pruning_calibration", "Calibration", header, rows, note)
+
+
+def _separability_table(found: dict[str, Separability]) -> Table:
+    names = {
+        "within_variance": "Within-class variance",
+        "fisher_ratio": "Fisher ratio",
+        "silhouette": "Silhouette",
+    }
+    note = (
+        "Dropping any features lowers a summed variance, so judge the kept ones "
+        "against the mean of "
+        f"{RANDOM_MASKS} random masks of the same size."
+    )
+    rows: list[Row] = [
+        [name, *(f"{getattr(s, key):.4g}" for s in found.values())] for key, name in names.items()
+    ]
+    header = ["Measure", "All features", "Kept features", "Random mask"]
+    return Table("pruning_separability", "Separability in the internal test", header, rows, note)
+
+
+def _heat_map(search: Search) -> Figure:
+    sizes, shares = np.unique(search.grid["group_size"]), np.unique(search.grid["min_keep"])
+
+    def plot(axes: Axes) -> None:
+        mesh = axes.pcolormesh(search.grid["tune_score"].reshape(len(sizes), -1), cmap="cividis")
+        axes.figure.colorbar(mesh, label="M on tune data").formatter.set_useOffset(False)  # type: ignore[attr-defined]
+        chosen = shares.searchsorted(search.min_keep), sizes.searchsorted(search.curve.group_size)
+        axes.plot(*np.add(chosen, 0.5), "*", color="white", markeredgecolor="black", markersize=13)
+        axes.set_xticks(np.arange(len(shares)) + 0.5, [f"{r:g}" for r in shares], fontsize=8)
+        axes.set_yticks(np.arange(len(sizes)) + 0.5, [str(n) for n in sizes], fontsize=8)
+        axes.set(xlabel="Least share kept, r", ylabel="Group size, n")
+
+    return draw("pruning_grid", "The greedy search's grid. The star is the chosen setting.", plot)
+
+
+def _prefix_curve(search: Search) -> Figure:
+    curve = search.curve
+    kept = curve.best(search.min_keep)
+
+    def plot(axes: Axes) -> None:
+        axes.axhline(curve.scores[-1], label="All features", **GUIDE)
+        axes.plot(
+            curve.kept, curve.scores, color=COLOURS[0], marker="." if len(curve.kept) < 40 else ""
+        )
+        height = curve.scores[curve.kept == kept]
+        axes.plot(kept, height, "*", color=COLOURS[1], markersize=13, label="Chosen prefix")
+        axes.set(xlabel="Features kept", ylabel="M on training data", xlim=(0, None))
+
+    caption = f"Groups of {curve.group_size}, added from the best to the worst."
+    return draw("pruning_prefixes", caption, plot)

@@ -1,0 +1,140 @@
+"""The tables of a validation."""
+
+from collections.abc import Sequence
+
+from secondsite.evidence.decisions import THRESHOLDS
+from secondsite.evidence.site import Counts
+from secondsite.evidence.subgroups import SMALLEST_COUNT, WITHHELD, Count, shown
+from secondsite.evidence.validation import JudgedSite, Validation
+from secondsite.report.page import Cell, Row, Table
+from secondsite.report.words import MAIN, MEASURES, cell, percent
+
+_SUPPRESSION = (
+    f"Counts under {SMALLEST_COUNT} are not shown, nor are those that would give them away."
+)
+_BY_OUTCOME = ("auroc", "auprc", "observed_expected", "slope", "sensitivity", "specificity")
+
+
+def _count(count: Count) -> str:
+    return count if isinstance(count, str) else f"{count:,}"
+
+
+def cohort_table(validation: Validation) -> Table:
+    several = validation.outcome.task != "binary"
+
+    def column(counts: Counts) -> dict[str, str]:
+        cells = {"Patients": _count(shown(counts.patients))}
+        if counts.stays is not None:
+            cells["Stays"] = _count(shown(counts.stays))
+        cells["Rows scored"] = _count(shown(counts.rows))
+        for k, name in enumerate(validation.outcome.names):
+            patients = shown(counts.patients_with_event[k], counts.patients)
+            rows, what = counts.rows_with_event[k], name if several else "the event"
+            cells[f"Patients with {what}"] = _count(patients)
+            open_count = isinstance(patients, int)
+            share = f"{rows:,} ({percent(rows / max(counts.rows, 1))})"
+            cells[f"Rows with {what}"] = share if open_count else WITHHELD
+        return cells | {
+            "Rows with no label": f"{counts.missing_label:,}",
+            "Rows with no risk": f"{counts.missing_risk:,}",
+            "Risks of 0 or 1": f"{counts.clipped:,}",
+        }
+
+    columns = [column(site.evidence.counts) for site in validation.sites]
+    names = max(columns, key=len)
+    note = (
+        "Rows with no label or no risk cannot be scored. Risks within a millionth of 0 or 1 keep "
+        f"their rows, and are clipped for logits and log loss. {_SUPPRESSION}"
+    )
+    rows: list[Row] = [[name, *(cells.get(name, "–") for cells in columns)] for name in names]
+    return Table("cohort", "Who was scored", _header("Count", validation), rows, note, wide=True)
+
+
+def _header(first: str, validation: Validation) -> list[str]:
+    return [first, *(site.heading for site in validation.sites)]
+
+
+def site_table(
+    validation: Validation, name: str, caption: str, keys: Sequence[str], note: str = ""
+) -> Table:
+    """A row for each of these measures that the sites have, and a column for each site."""
+    measures = [site.evidence.measures for site in validation.sites]
+    rows: list[Row] = [
+        [MEASURES[key][0], *(cell(site[key], key) for site in measures)]
+        for key in keys
+        if all(key in site for site in measures)
+    ]
+    return Table(name, caption, _header("Measure", validation), rows, note, wide=True)
+
+
+def outcome_table(validation: Validation, site: JudgedSite, index: int) -> Table:
+    """Each class or label against the rest."""
+    measures, names = site.evidence.measures, validation.outcome.names
+    keys = _defined(_BY_OUTCOME, [{k: measures[f"{k}_{n}"] for k in _BY_OUTCOME} for n in names])
+    return Table(
+        f"outcomes_{index}",
+        f"Each outcome against the rest: {site.heading}",
+        ["Outcome", *(MEASURES[key][0] for key in keys)],
+        [[name, *(cell(measures[f"{key}_{name}"], key) for key in keys)] for name in names],
+    )
+
+
+def _defined(keys: Sequence[str], measures: list[dict]) -> list[str]:
+    """The first key, and those others that have a value somewhere."""
+    return [
+        k for k in keys if k == keys[0] or any(k in m and m[k].value is not None for m in measures)
+    ]
+
+
+def comparison_table(validation: Validation, site: JudgedSite, index: int) -> Table:
+    comparison = validation.comparisons[site.name]
+    columns = comparison.first, comparison.second, comparison.difference
+    wanted = (*MAIN, "sensitivity", "specificity", "ppv", "net_benefit", "utility")
+    return Table(
+        f"comparison_{index}",
+        site.heading,
+        ["Measure", *validation.compared, "Difference"],
+        [
+            [MEASURES[key][0], *(cell(column[key], key) for column in columns)]
+            for key in _defined(wanted, [comparison.difference])
+        ],
+    )
+
+
+def subgroup_table(site: JudgedSite, column: str, name: str) -> Table:
+    groups = site.evidence.subgroups[column]
+    wanted = ("auroc", "observed_expected", "sensitivity", "specificity")
+    keys = _defined(wanted, [group.measures for group in groups])
+    rows: list[Row] = [
+        [
+            group.name,
+            _count(group.patients),
+            _count(group.with_event),
+            *(cell(group.measures[key], key) if group.measures else Cell("–") for key in keys),
+        ]
+        for group in groups
+    ]
+    header = [column, "Patients", "With the event", *(MEASURES[key][0] for key in keys)]
+    return Table(name, f"By {column}: {site.heading}", header, rows)
+
+
+def subgroup_text(validation: Validation) -> str:
+    rarest = " With several outcomes, the count of events is that of the rarest."
+    return (
+        f"{_SUPPRESSION} A subgroup with such a count gets no measures. Numbers are cut near "
+        "their quartiles." + rarest * (validation.outcome.task != "binary")
+    )
+
+
+def decision_table(validation: Validation) -> Table:
+    """The points of the decision curves, for a CSV file."""
+    rows: list[Row] = []
+    for site in validation.sites:
+        for name, curves in site.evidence.curves.items():
+            curve = curves.decision
+            for at, threshold in enumerate(THRESHOLDS):
+                band = ["", ""] if curve.band is None else map(str, curve.band[:, at])
+                values = str(threshold), str(curve.model[at]), *band, str(curve.everyone[at])
+                rows.append([site.name, name, *values])
+    header = ["site", "outcome", "threshold", "net_benefit", "lower", "upper", "alarm_for_all"]
+    return Table("decision_curves", "", header, rows)

@@ -1,0 +1,49 @@
+"""Where a report answers the topics of TRIPOD+AI (BMJ 2024;385:e078378), and where it cannot."""
+
+from secondsite.report.page import Row, Section, Table
+
+# topic: the sections that speak to it, and what is left for the author
+_TOPICS = {
+    "Participants": (["Cohort"], "Eligibility, the flow of participants and their characteristics"),
+    "Sample size": (["Summary", "Cohort"], "How the size was arrived at"),
+    "Missing data": (["Cohort", "Notices"], "Missing predictors, and why values are missing"),
+    "Predictors": (["Settings and data"], "How and when each was measured"),
+    "Analytical methods": (["Methods", "Settings and data"], "Why the model was built this way"),
+    "Model output": (["Decisions"], "Why the threshold suits the intended use"),
+    "Training versus evaluation": (["Cohort", "Performance"], "How the sites' settings differ"),
+    "Model specification": (["Settings and data"], "Where others can get the model"),
+    "Model performance": (
+        ["Performance", "Ranking", "Calibration", "Decisions", "Over the stay", "Comparison"],
+        "",
+    ),
+    "Heterogeneity across sites": (["Performance", "Site by site"], ""),
+    "Fairness": (["Subgroups"], "Which groups matter, and what was done about gaps"),
+    "Model updating": (["Recalibration", "Pruning"], "Any other updating"),
+}
+_AUTHOR_ONLY = [
+    "Title, abstract, background and objectives, with the intended use and users",
+    "Sources and dates of the data, the setting, and how the data was prepared",
+    "The definition of the outcome, and who assessed it",
+    "Any handling of class imbalance",
+    "Ethical approval, funding, conflicts of interest, protocol and registration",
+    "Sharing of data and code, and the involvement of patients and the public",
+    "Interpretation, limitations, and usability in current care",
+]
+
+
+def tripod_section(sections: list[Section]) -> Section:
+    numbered = {section.title: f"{n}. {section.title}" for n, section in enumerate(sections, 1)}
+    rows: list[Row] = [
+        [
+            topic,
+            ", ".join(numbered[t] for t in titles if t in numbered) or "Not in this report",
+            left or "–",
+        ]
+        for topic, (titles, left) in _TOPICS.items()
+    ]
+    return Section(
+        "TRIPOD+AI",
+        ["This report covers only part of the checklist. Only the author can supply:"],
+        _AUTHOR_ONLY,
+        [Table("tripod_ai", "The other topics", ["Topic", "Sections", "The author adds"], rows)],
+    )

@@ -1,0 +1,91 @@
+"""A model that is only a linear head, for features that somebody else's backbone has made."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+from pydantic import TypeAdapter
+
+from secondsite.data.arrays import Arrays
+from secondsite.data.features import FeatureRows, read_features
+from secondsite.data.site import Site, site_name
+from secondsite.errors import InputError
+from secondsite.evidence.calibration import Calibration
+from secondsite.pruning.heads import LinearHead, linear_head, with_one_output
+from secondsite.pruning.inputs import masked_logits, outcome_of
+from secondsite.storage.card import Card
+from secondsite.storage.model_file import ModelFile, damaged
+
+KIND = "head"
+WEIGHT_NAMES, BIAS_NAMES = (
+    ("weight", "W", "coef", "coef_"),
+    ("bias", "b", "intercept", "intercept_"),
+)
+
+
+@dataclass
+class BareHead:
+    head: LinearHead  # with one output if binary
+    mask: np.ndarray
+    classes: np.ndarray  # as the labels spell them, in the order of the original outputs
+    card: Card
+
+    def read_site(self, path: Path, by: Sequence[str] = ()) -> Site[FeatureRows]:
+        rows, own_split = read_features(path, self.card.outcome, self.classes, by)
+        return Site(site_name(path), path, rows, own_split=own_split)
+
+    def meet(self, site: Site[FeatureRows]) -> None:
+        try:
+            linear_head(self.head.weight, self.head.bias, site.data.features.shape[1])
+        except InputError as error:
+            raise InputError(f"{site.path}: {error}") from None
+
+    def features(self, data: FeatureRows) -> np.ndarray:
+        return data.features if self.mask.all() else data.features * self.mask
+
+    def logits(self, data: FeatureRows) -> np.ndarray:
+        return masked_logits(self.head, data.features, self.mask)
+
+    def replace_head(self, head: LinearHead, mask: np.ndarray) -> None:
+        self.head, self.mask = head, mask
+
+    def settings(self) -> dict[str, object]:
+        return {"model": f"a linear head on {len(self.mask):,} features"}
+
+    def to_file(self) -> ModelFile:
+        tensors = {"weight": self.head.weight, "bias": self.head.bias, "mask": self.mask}
+        return ModelFile(
+            KIND, tensors, {"classes": self.classes.tolist(), "card": asdict(self.card)}
+        )
+
+
+def stored_head(path: Path, file: ModelFile) -> BareHead:
+    try:
+        head = linear_head(file.tensors["weight"], file.tensors["bias"], len(file.tensors["mask"]))
+        card = TypeAdapter(Card).validate_python(file.details["card"])
+        return BareHead(head, file.tensors["mask"], np.array(file.details["classes"]), card)
+    except (KeyError, ValueError) as error:
+        raise damaged(path, " ".join(str(error).split())) from None
+
+
+def foreign_head(arrays: Arrays, several_labels: Callable[[], bool], split_seed: int) -> BareHead:
+    """From `weight`, `bias` and optionally `classes`, or from a state dict's only layer."""
+    layers = [name for name in arrays.names if name.endswith(".weight")]
+    weight = arrays.require(*WEIGHT_NAMES, *layers * (len(layers) == 1))
+    bias = arrays.find(*BIAS_NAMES, weight.removesuffix("weight") + "bias")
+    try:
+        head = linear_head(arrays[weight], arrays[bias] if bias else None)
+    except InputError as error:
+        raise InputError(f"{arrays.path}: {error}") from None
+    outputs, named = len(head.bias), arrays.find("classes", "classes_")
+    classes = arrays[named].ravel() if named else np.arange(max(outputs, 2))
+    classes = classes.astype(str) if classes.dtype.kind == "S" else classes
+    if len(set(classes.tolist())) != max(outputs, 2) or len(classes) != max(outputs, 2):
+        raise InputError(f"{arrays.path}: classes must be {max(outputs, 2)} different names.")
+    outcome = outcome_of(several_labels(), outputs, [str(name) for name in classes])
+    if outcome.task == "binary" and outputs == 2:
+        head = with_one_output(head)
+    card = Card(split_seed, outcome, (Calibration(),) * len(outcome.names))
+    card.threshold = card.threshold if outcome.task == "binary" else None
+    return BareHead(head, np.ones(head.weight.shape[1], bool), classes, card)

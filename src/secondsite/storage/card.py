@@ -1,0 +1,34 @@
+"""What every kind of model carries beside its weights."""
+
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from secondsite.evidence.calibration import Calibration
+from secondsite.evidence.outcome import Outcome
+from secondsite.evidence.recalibration import Calibrations, calibrated, risks_of
+
+
+@dataclass(frozen=True)
+class SeenSite:
+    """A site whose rows shaped the model, so that it can never count as external."""
+
+    name: str
+    digest: str
+    simulated: bool
+
+
+@dataclass
+class Card:
+    split_seed: int
+    outcome: Outcome = field(default_factory=Outcome)
+    calibration: Calibrations = (Calibration(),)
+    threshold: float | None = 0.5  # None for several classes or labels
+    threshold_events: int = 0  # the tune patients with the event on whom it was chosen
+    positive: str | None = None  # the word for the event, where labels are words
+    sites: tuple[SeenSite, ...] = ()
+    changes: tuple[str, ...] = ()  # pruning and recalibration since training, in words
+
+    def risks(self, logits: np.ndarray) -> np.ndarray:
+        """(N, K), from the head's logits (N, K)."""
+        return risks_of(self.outcome.task, calibrated(logits, self.calibration))

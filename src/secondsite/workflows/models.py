@@ -1,0 +1,75 @@
+"""What the workflows need of a model of any kind, and how they load one."""
+
+from collections.abc import Sequence
+from pathlib import Path
+from typing import Any, Protocol
+
+import numpy as np
+import polars as pl
+
+from secondsite.data.arrays import open_arrays
+from secondsite.data.features import has_several_labels
+from secondsite.data.predictions import Predictions
+from secondsite.data.site import Site
+from secondsite.errors import InputError
+from secondsite.pruning.heads import LinearHead
+from secondsite.storage import bare_head, run_folder
+from secondsite.storage.card import Card, SeenSite
+from secondsite.storage.model_file import ModelFile, is_model_file, read_model_file
+
+
+class Model(Protocol):
+    """`features(data)`, and then a linear head."""
+
+    card: Card
+
+    @property
+    def head(self) -> LinearHead: ...
+    @property
+    def mask(self) -> np.ndarray: ...
+    def replace_head(self, head: LinearHead, mask: np.ndarray) -> None: ...
+    def read_site(self, path: Path, by: Sequence[str] = ()) -> Site: ...
+    def meet(self, site: Site) -> None:
+        """Refuse a site that the model cannot score, and tell of any differences."""
+
+    def features(self, data: Any) -> np.ndarray: ...
+    def logits(self, data: Any) -> np.ndarray: ...
+    def settings(self) -> dict[str, object]: ...
+    def to_file(self) -> ModelFile: ...
+
+
+def load_model(
+    path: Path, first_site: Path, positive: str | None, device: str, seed: int = 0
+) -> Model:
+    """A model file, or anybody's head. For that, `first_site` shows whether the outputs are
+    classes or labels, and `seed` sets the split."""
+    path = run_folder.model_path(path)
+    model: Model
+    if not is_model_file(path):
+        with open_arrays(path) as arrays:
+            return bare_head.foreign_head(arrays, lambda: has_several_labels(first_site), seed)
+    file = read_model_file(path)
+    if file.kind == bare_head.KIND:
+        model = bare_head.stored_head(path, file)
+    else:  # torch is loaded only for a model that needs it
+        from secondsite.training.devices import choose_device
+        from secondsite.twin.model import load_twin
+
+        model = load_twin(path, choose_device(device))
+    if positive is not None:
+        if file.kind == bare_head.KIND:
+            raise InputError("--positive does not apply to a head: its event is its second class.")
+        model.card.positive = positive
+    return model
+
+
+def predictions_at(site: Site, card: Card, logits: np.ndarray) -> Predictions:
+    keys = site.data.keys().select(pl.lit(site.name).alias("site"), pl.all())
+    labels, risks = site.data.label_matrix, card.risks(logits)
+    return Predictions(card.outcome, keys, labels, risks, threshold=card.threshold)
+
+
+def remember(card: Card, sites: Sequence[Site]) -> None:
+    """Note that these sites' rows have shaped the model."""
+    seen = [SeenSite(site.name, site.digest, site.simulated) for site in sites]
+    card.sites = tuple(dict.fromkeys([*card.sites, *seen]))

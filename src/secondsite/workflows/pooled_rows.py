@@ -1,0 +1,60 @@
+"""The labelled rows of one part of every development site, as a pruner takes them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+
+from secondsite.data.site import Data
+from secondsite.data.stays import Stays
+from secondsite.errors import InputError
+from secondsite.evidence.bootstrap import Draws
+from secondsite.evidence.measures import measure
+from secondsite.evidence.outcome import Task
+from secondsite.evidence.sample import Sample
+from secondsite.evidence.utility import alarm_gains, youden_gains
+from secondsite.storage.card import Card
+from secondsite.workflows.models import Model
+
+
+@dataclass(frozen=True)
+class PooledRows:
+    task: Task
+    features: np.ndarray  # (N, L)
+    labels: np.ndarray  # (N, K)
+    site: np.ndarray  # (N,) whole numbers, as is the next
+    patient: np.ndarray
+    gains: np.ndarray  # (N,) of an alarm, for choosing a threshold
+
+    @classmethod
+    def of(cls, model: Model, parts: Sequence[Data], name: str) -> "PooledRows":
+        labels = np.concatenate([part.label_matrix for part in parts])
+        known = ~np.isnan(labels).any(1)
+        if not known.any():
+            raise InputError(f"The sites have no labelled {name} rows. Give them more patients.")
+        site = np.repeat(np.arange(len(parts)), [len(part.label_matrix) for part in parts])
+        ranks = np.concatenate([part.keys()["patient"].rank("dense").to_numpy() for part in parts])
+        patient = np.unique(
+            (ranks.astype(np.int64) * len(parts) + site)[known], return_inverse=True
+        )[1]
+        if stays := [part for part in parts if isinstance(part, Stays)]:
+            gains = np.concatenate([alarm_gains(s.labels, s.stay_of_row, s.time) for s in stays])[
+                known
+            ]
+        else:
+            gains = youden_gains(labels[known, 0])
+        each = [model.features(part) for part in parts]
+        features = each[0] if len(each) == 1 else np.concatenate(each)
+        features = features if known.all() else features[known]
+        return cls(model.card.outcome.task, features, labels[known], site[known], patient, gains)
+
+    @property
+    def y(self) -> np.ndarray:
+        return self.labels.argmax(1) if self.task == "classes" else self.labels
+
+    def score(self, card: Card, logits: np.ndarray, resamples: int) -> Draws:
+        """M, the mean of AUROC and AUPRC."""
+        draws = measure(
+            Sample(card.outcome, self.labels, card.risks(logits), self.patient), resamples
+        )
+        return Draws((draws["auroc"].values + draws["auprc"].values) / 2)

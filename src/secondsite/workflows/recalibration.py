@@ -1,0 +1,90 @@
+"""`recalibrate`."""
+
+from collections.abc import Sequence
+from pathlib import Path
+
+import numpy as np
+
+from secondsite.errors import InputError, require_range
+from secondsite.evidence.calibration import Calibration
+from secondsite.evidence.estimate import Undefined
+from secondsite.evidence.recalibration import calibrated, refit
+from secondsite.notices import keep_notices, notice
+from secondsite.report.page import Row, Section, Table
+from secondsite.report.summary import ENOUGH_PATIENTS
+from secondsite.storage import run_folder
+from secondsite.workflows.models import load_model, remember
+from secondsite.workflows.reporting import MAX_RESAMPLES, RESAMPLES, Extras, Scored
+from secondsite.workflows.results import Run
+from secondsite.workflows.sites import Place, Split, read_sites, subgroup_columns
+
+
+@keep_notices()
+def recalibrate(
+    model: Place,
+    site: Place,
+    out: Place,
+    *,
+    intercept_only: bool = False,
+    positive: str | None = None,
+    by: str | Sequence[str] = (),
+    resamples: int = RESAMPLES,
+    device: str = "auto",
+    force: bool = False,
+) -> Run:
+    """Refit a model's intercept and slope on a site's train and tune patients, show before and
+    after on its other patients, and write the run folder `out`."""
+    require_range("--resamples", resamples, 0, MAX_RESAMPLES)
+    run_folder.require_free(Path(out), force)
+    loaded = load_model(Path(model), Path(site), positive, device)
+    card = loaded.card
+    (read,), _ = read_sites(
+        lambda path: loaded.read_site(path, subgroup_columns(by)), site, (), card.sites, loaded.meet
+    )
+    split = Split.of(read, card.split_seed)
+    scored = Scored.of([split.test], [], "recalibrated here")
+    before = scored.predictions(loaded)
+
+    parts = split.train, split.tune
+    labels = np.concatenate([part.label_matrix for part in parts])
+    logits = calibrated(np.concatenate([loaded.logits(part) for part in parts]), card.calibration)
+    try:
+        fitted = refit(card.outcome.task, labels, logits, slope=not intercept_only)
+    except Undefined as reason:
+        fix = "Give it more patients" + ", or try --intercept-only" * (not intercept_only)
+        raise InputError(f"{read.path} cannot recalibrate the model: {reason}. {fix}.") from None
+    patients = np.concatenate([part.keys()["patient"].to_numpy() for part in parts])
+    if not intercept_only and min(len(set(patients[y == 1])) for y in labels.T) < ENOUGH_PATIENTS:
+        notice(
+            f"Under {ENOUGH_PATIENTS} of the fitted patients have the event, so "
+            "the slope is rough. "
+            "--intercept-only may travel better."
+        )
+    card.calibration = tuple(
+        Calibration(new.intercept + new.slope * old.intercept, new.slope * old.slope)
+        for old, new in zip(card.calibration, fitted, strict=True)
+    )
+    card.changes += (f"recalibrated at {read.name}",)
+    remember(card, [read])
+
+    after = scored.predictions(loaded)
+    validation = scored.judge(after, resamples, before, ("Recalibrated", "as it arrived"))
+    by_outcome = dict(zip(card.outcome.names, fitted, strict=True))
+    extras = Extras(
+        "Recalibration report",
+        sections=[_section(by_outcome)],
+        metrics={"recalibration": by_outcome},
+    )
+    return scored.write_run(Path(out), loaded, after, validation, extras, force)
+
+
+def _section(fitted: dict[str, Calibration]) -> Section:
+    text = (
+        "New logit = intercept + slope × old logit, fitted on the site's train and tune patients. "
+        "The alarm threshold is still the same risk, so the alarms change with the risks."
+    )
+    rows: list[Row] = [
+        [name, f"{c.intercept:z.3f}", f"{c.slope:.3f}"] for name, c in fitted.items()
+    ]
+    table = Table("recalibration", "What was fitted", ["Outcome", "Intercept", "Slope"], rows)
+    return Section("Recalibration", [text], tables=[table])

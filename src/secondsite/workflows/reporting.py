@@ -1,0 +1,169 @@
+"""Where `train`, `prune`, `recalibrate` and `validate` all end: evidence, metrics and a report."""
+
+import json
+import platform
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import dataclass, field
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any
+
+from secondsite.data.predictions import Predictions
+from secondsite.data.site import Site
+from secondsite.evidence.estimate import Estimate
+from secondsite.evidence.site import compare, judge_site
+from secondsite.evidence.validation import JudgedSite, Role, Validation
+from secondsite.notices import kept_notices, notice
+from secondsite.report.page import Section
+from secondsite.report.training import settings_section
+from secondsite.report.validation import main_table, validation_page
+from secondsite.storage import run_folder
+from secondsite.storage.spreadsheet import csv_bytes
+from secondsite.workflows.models import Model, predictions_at
+from secondsite.workflows.results import Report, Run
+
+METRICS_FORMAT_VERSION = 1
+RESAMPLES, MAX_RESAMPLES = 1000, 20_000
+
+
+@dataclass
+class Extras:
+    """What a workflow adds to the evidence."""
+
+    title: str
+    opening: list[str] = field(default_factory=list)  # of the summary
+    sections: list[Section] = field(default_factory=list)
+    measures: dict[str, dict[str, Estimate]] = field(default_factory=dict)  # by site
+    metrics: dict[str, Any] = field(default_factory=dict)
+    settings: dict[str, object] = field(default_factory=dict)
+    digests: dict[str, str] = field(default_factory=dict)
+    files: dict[str, bytes] = field(default_factory=dict)
+    simulated: bool = False  # the model has learned from simulated data
+
+
+def judge(
+    predictions: Predictions,
+    roles: Mapping[str, Role],
+    simulated: Collection[str],
+    resamples: int,
+    against: Predictions | None = None,
+    compared: tuple[str, str] = ("", ""),
+) -> Validation:
+    """`against` holds another model's risks for the same rows."""
+    samples, sites = predictions.samples(roles), []
+    for name, sample in samples.items():
+        evidence = judge_site(sample, resamples)
+        sites.append(JudgedSite(name, roles.get(name), name in simulated, evidence))
+        if (counts := evidence.counts).missing_label or counts.missing_risk:
+            notice(
+                f"{name}: {counts.missing_label:,} row(s) have a missing label and "
+                f"{counts.missing_risk:,} a missing risk. They are counted, and not scored."
+            )
+    others = against.samples(roles) if against else {}
+    for name, other in others.items():
+        if unmatched := int((samples[name].usable & ~other.usable).any(1).sum()):
+            notice(
+                f"{name}: {unmatched:,} row(s) have no risk from {compared[1]}, "
+                "and are not compared."
+            )
+    comparisons = {name: compare(samples[name], other, resamples) for name, other in others.items()}
+    return Validation(
+        predictions.outcome, sites, predictions.threshold, resamples, comparisons, compared
+    )
+
+
+def write_report(out: Path, validation: Validation, extras: Extras, force: bool) -> Report:
+    packages = ("secondsite", "numpy", "polars", *["torch"] * ("device" in extras.settings))
+    versions = [f"Python {platform.python_version()}", *(f"{p} {version(p)}" for p in packages)]
+    settings = extras.settings | {
+        "resamples": validation.resamples,
+        "versions": ", ".join(versions),
+    }
+    notices, sites = kept_notices(), validation.sites
+    simulated = extras.simulated or any(site.simulated for site in sites)
+    closing = [Section("Notices", items=notices)] * bool(notices)
+    closing.append(settings_section(settings, extras.digests))
+    page = validation_page(
+        validation, extras.title, extras.opening, extras.sections, closing, simulated
+    )
+    attachments = page.attachments()
+    metrics = {
+        "format_version": METRICS_FORMAT_VERSION,
+        "sites": {s.name: s.evidence.measures | extras.measures.get(s.name, {}) for s in sites},
+        "summary": page.sections[0].text,
+        "outcome": validation.outcome,
+        "roles": {site.name: site.role for site in sites},
+        "counts": {site.name: site.evidence.counts for site in sites},
+        "threshold": validation.threshold,
+        "simulated": simulated,
+        "subgroups": {site.name: site.evidence.subgroups for site in sites},
+        "comparisons": validation.comparisons,
+        **extras.metrics,
+        "settings": settings,
+        "data_hashes": extras.digests,
+        "notices": notices,
+        "attachments": list(attachments),
+    }
+    text = json.dumps(metrics, indent=2, allow_nan=False, default=_plain) + "\n"
+    files = {run_folder.REPORT: page.html(), run_folder.METRICS: text.encode()}
+    run_folder.write_run(out, attachments | extras.files | files, force)
+    with_utility = ["utility"] * all("caught" in site.evidence.measures for site in sites)
+    return Report(
+        out, json.loads(text), page.sections[0].text, main_table(validation, with_utility)
+    )
+
+
+def _plain(value: Any) -> Any:
+    return value.as_json() if isinstance(value, Estimate) else vars(value)
+
+
+@dataclass(frozen=True)
+class Scored:
+    """The sites at which one of our own models is judged."""
+
+    sites: list[Site]
+    roles: dict[str, Role]
+
+    @classmethod
+    def of(
+        cls, inside: Sequence[Site], outside: Sequence[Site], role: Role = "internal test"
+    ) -> "Scored":
+        roles: dict[str, Role] = {site.name: role for site in inside}
+        return cls([*inside, *outside], roles | {site.name: "external" for site in outside})
+
+    def predictions(self, model: Model) -> Predictions:
+        parts = [predictions_at(site, model.card, model.logits(site.data)) for site in self.sites]
+        return Predictions.joined(parts)
+
+    def judge(
+        self,
+        predictions: Predictions,
+        resamples: int,
+        against: Predictions | None = None,
+        compared: tuple[str, str] = ("", ""),
+    ) -> Validation:
+        simulated = [site.name for site in self.sites if site.simulated]
+        return judge(predictions, self.roles, simulated, resamples, against, compared)
+
+    def write_run(
+        self,
+        out: Path,
+        model: Model,
+        predictions: Predictions,
+        validation: Validation,
+        extras: Extras,
+        force: bool,
+    ) -> Run:
+        card, frame = model.card, predictions.frame()
+        external = {s.digest: s.name for s in self.sites if self.roles[s.name] == "external"}
+        since = {"since_training": "; ".join(card.changes)} if card.changes else {}
+        extras.settings = (
+            model.settings() | {"split_seed": card.split_seed} | since | extras.settings
+        )
+        extras.digests = {site.digest: site.name for site in card.sites} | external
+        extras.simulated = any(site.simulated for site in card.sites)
+        extras.files = {
+            run_folder.MODEL: model.to_file().to_bytes(),
+            run_folder.PREDICTIONS: csv_bytes(frame),
+        }
+        return Run(**vars(write_report(out, validation, extras, force)), predictions=frame)

@@ -1,0 +1,122 @@
+"""`validate`."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
+from typing import Any, get_args
+
+import polars as pl
+
+from secondsite.data.matching import read_against
+from secondsite.data.prediction_table import Columns, read_predictions
+from secondsite.data.predictions import Predictions
+from secondsite.data.simulator import ID_PREFIX
+from secondsite.data.tables import Table, frame_table, read_table
+from secondsite.errors import InputError, require_range, suggestion
+from secondsite.evidence.validation import Role
+from secondsite.notices import keep_notices
+from secondsite.storage import run_folder
+from secondsite.workflows.reporting import MAX_RESAMPLES, RESAMPLES, Extras, judge, write_report
+from secondsite.workflows.results import Report
+from secondsite.workflows.sites import Place, names
+
+
+@keep_notices()
+def validate(
+    predictions: Any,
+    out: Place,
+    *,
+    against: Any = None,
+    label: str | None = None,
+    risk: str | None = None,
+    patient: str | None = None,
+    site: str | None = None,
+    id: str | None = None,
+    time: str | None = None,
+    positive: str | None = None,
+    by: str | Sequence[str] = (),
+    threshold: float | None = None,
+    internal: str | Sequence[str] = (),
+    resamples: int = RESAMPLES,
+    force: bool = False,
+) -> Report:
+    """Judge any model's predictions at each site, and write a report into the folder `out`.
+
+    `predictions` and `against` are paths, or pandas or polars frames. The other arguments are the
+    command's options: `label` to `time` name columns that do not have those names.
+    """
+    require_range("--resamples", resamples, 0, MAX_RESAMPLES)
+    require_range("--threshold", threshold, 0, 1)
+    run_folder.require_free(Path(out), force)
+    columns = Columns(
+        label, risk, patient, site, id, time, None if positive is None else str(positive), names(by)
+    )
+    table = _table(predictions, "the predictions")
+    first, second, compared = read_predictions(table, columns, threshold), None, ("", "")
+    if against is not None:
+        other = _table(against, "the second model")
+        second = read_against(other, columns, threshold, first, table)
+        compared = (
+            (table.name, other.name) if table.name != other.name else ("This model", "the other")
+        )
+        del other
+    source = table.name
+    del table  # its text is most of the memory
+
+    run = _own_run(predictions)
+    if (
+        threshold is None
+        and first.alarms is not None
+        and _explains_alarms(run.get("threshold"), first)
+    ):
+        first = replace(first, threshold=run["threshold"])
+    sites = first.keys["site"].unique(maintain_order=True).to_list()
+    simulated = (
+        first.keys.filter(pl.col("id").str.starts_with(ID_PREFIX))["site"].unique().to_list()
+    )
+    validation = judge(
+        first, _roles(sites, names(internal), run), simulated, resamples, second, compared
+    )
+    extras = Extras(
+        "Validation report",
+        settings={"predictions": source},
+        simulated=run.get("simulated") is True,
+    )
+    return write_report(Path(out), validation, extras, force)
+
+
+def _table(source: Any, name: str) -> Table:
+    if not isinstance(source, str | PathLike):
+        return frame_table(source, name)
+    path = Path(source)
+    return read_table(path / run_folder.PREDICTIONS if path.is_dir() else path)
+
+
+def _own_run(source: Any) -> dict[str, Any]:
+    """The metrics of the run that wrote these predictions, which know each site's role."""
+    if not isinstance(source, str | PathLike):
+        return {}
+    path = Path(source)
+    return run_folder.read_metrics(path.parent if path.name == run_folder.PREDICTIONS else path)
+
+
+def _explains_alarms(threshold: object, predictions: Predictions) -> bool:
+    return isinstance(threshold, float) and bool(
+        ((predictions.risks >= threshold) == predictions.alarms).all()
+    )
+
+
+def _roles(sites: list[str], internal: list[str], run: dict[str, Any]) -> dict[str, Role]:
+    for name in internal:
+        if name not in sites:
+            raise InputError(
+                f"--internal {name} is not a site of the predictions. {suggestion(name, sites)}"
+            )
+    known = run.get("roles")
+    if not internal and isinstance(known, dict):
+        return {name: known[name] for name in sites if known.get(name) in get_args(Role)}
+    internal = internal or [
+        name for name in sites if name.casefold() in ("internal", "internal test")
+    ]
+    return {name: "internal test" if name in internal else "external" for name in sites if internal}

@@ -1,0 +1,33 @@
+import numpy as np
+import pytest
+from scipy.special import expit, softmax
+
+from secondsite.evidence.calibration import Calibration
+from secondsite.evidence.estimate import Undefined
+from secondsite.evidence.recalibration import refit
+
+rng = np.random.default_rng(0)
+LOGITS = 2 * rng.normal(size=(30_000, 3))
+
+
+def test_classes_recover_a_known_temperature_and_priors():
+    truth = softmax(0.5 * LOGITS + [1, 0, -1], axis=1)
+    labels = np.eye(3)[(rng.random((len(truth), 1)) > truth.cumsum(1)).sum(1)]
+    fitted = refit("classes", labels, LOGITS)
+    assert [c.slope for c in fitted] == pytest.approx([0.5] * 3, abs=0.02)
+    assert [c.intercept for c in fitted] == pytest.approx([1, 0, -1], abs=0.04)
+    assert {c.slope for c in refit("classes", labels, LOGITS, slope=False)} == {1}
+
+
+def test_each_label_is_fitted_alone_and_one_without_events_is_left():
+    labels = 1.0 * (rng.random(LOGITS.shape) < expit([0.5, 2, 0] * LOGITS + [1, -1, -99]))
+    first, second, third = refit("labels", labels, LOGITS)
+    found = [first.intercept, first.slope, second.intercept, second.slope]
+    assert found == pytest.approx([1, 0.5, -1, 2], abs=0.06)
+    assert third == Calibration(0, 1)
+
+
+def test_a_refit_never_turns_a_model_over():
+    labels = 1.0 * (rng.random(LOGITS.shape) < expit(-LOGITS))
+    with pytest.raises(Undefined, match="turn them over"):
+        refit("binary", labels[:, :1], LOGITS[:, :1])

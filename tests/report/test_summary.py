@@ -1,0 +1,44 @@
+"""The opening sentences, on predictions whose faults are known."""
+
+import numpy as np
+import polars as pl
+import pytest
+from scipy.special import expit
+
+from secondsite import validate
+
+pytestmark = pytest.mark.usefixtures("undrawn")
+
+
+def site(name, rows=4000, shift=0.0, stretch=1.0, noise=0.0):
+    rng = np.random.default_rng(rows)
+    z = rng.normal(-1, 1.5, rows)
+    risk = expit(shift - 1 + stretch * (z + 1) + noise * rng.normal(size=rows))
+    return pl.DataFrame({"site": name, "label": rng.random(rows) < expit(z), "risk": risk})
+
+
+@pytest.mark.parametrize(
+    ("away", "said", "unsaid"),
+    [
+        ({}, ["may be chance", "not clearly high or low", "large enough", "beats both"], ["too"]),
+        ({"shift": 1}, ["Risks run high at away"], ["run low"]),
+        ({"shift": -1, "stretch": 0.5}, ["Risks run low", "too close together"], ["run high"]),
+        ({"noise": 3}, ["At away it fell", "too extreme"], ["may be chance"]),
+        ({"rows": 150}, ["at away is too small to tell"], ["large enough"]),
+        ({"rows": 20}, ["fewer than 11 patients with the event"], []),
+        ({"stretch": -1}, ["At no threshold"], []),
+    ],
+)
+def test_the_summary_follows_the_results(away, said, unsaid, tmp_path):
+    table = pl.concat([site("home", 5000), site("away", **away)])
+    text = " ".join(validate(table, tmp_path, internal="home", resamples=200).summary)
+    assert all(words in text for words in said), text
+    assert not any(words in text for words in unsaid), text
+
+
+def test_many_sites_are_summed_up(tmp_path):
+    table = pl.concat([site(f"s{n}", 2000 + n, shift=n == 3, noise=3 * (n == 5)) for n in range(6)])
+    text = " ".join(validate(table, tmp_path, resamples=200).summary)
+    assert "Of 6 sites" in text
+    assert "AUROC at s5" in text
+    assert "Risks run high at s3, at s5." in text

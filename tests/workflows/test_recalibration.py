@@ -1,0 +1,48 @@
+import numpy as np
+import polars as pl
+import pytest
+from builders import records, write
+from scipy.special import logit
+
+from secondsite import InputError, predict, recalibrate, train_twin
+from secondsite.data.site import read_site
+
+pytestmark = pytest.mark.usefixtures("undrawn")
+
+
+@pytest.mark.parametrize("intercept_only", [False, True])
+def test_it_fits_on_train_and_tune_and_is_judged_on_the_others(
+    intercept_only, trained, hospitals, tmp_path
+):
+    east = hospitals[2]
+    run = recalibrate(
+        trained.model, east, tmp_path / "run", intercept_only=intercept_only, by="age"
+    )
+    after = predict(run.model, east, tmp_path / "p.csv").predictions
+    held_out = pl.col("id").is_in(read_site(east).parts(0)[2].ids.to_list())
+    assert run.predictions["id"].equals(after.filter(held_out)["id"])
+    fitted = after.filter(~held_out)
+    assert fitted["risk"].sum() == pytest.approx(fitted["label"].sum())
+
+    before = trained.predictions.filter(site="east")
+    slope, intercept = np.polyfit(
+        logit(before["risk"].to_numpy()), logit(after["risk"].to_numpy()), 1
+    )
+    assert run.metrics["recalibration"]["event"] == pytest.approx(
+        {"intercept": intercept, "slope": slope}
+    )
+    assert (slope == pytest.approx(1)) == intercept_only
+    old = before.filter(held_out)
+    comparison = run.metrics["comparisons"]["east"]
+    assert comparison["second"]["observed_expected"]["value"] == pytest.approx(
+        old["label"].sum() / old["risk"].sum()
+    )
+    assert "no longer counts as external" in run.report.read_text()
+    with pytest.raises(InputError, match="not external"):
+        train_twin(hospitals[0], tmp_path / "next", from_model=run.model, external=east)
+
+
+def test_a_site_with_no_event_is_refused(trained, hospitals, tmp_path):
+    site = write(tmp_path / "well.csv", records(hospitals[2]).with_columns(label=0))
+    with pytest.raises(InputError, match="no row has the event"):
+        recalibrate(trained.model, site, tmp_path / "run")

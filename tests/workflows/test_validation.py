@@ -1,0 +1,216 @@
+import json
+from datetime import datetime, timedelta
+
+import numpy as np
+import pandas as pd
+import polars as pl
+import pytest
+from builders import prediction_table, write
+from sklearn.metrics import roc_auc_score
+
+import secondsite
+from secondsite import InputError
+from secondsite.data.site import read_site
+
+pytestmark = pytest.mark.usefixtures("undrawn")
+TABLE = prediction_table()
+
+
+@pytest.fixture
+def validate(tmp_path):
+    def run(source, **options):
+        if isinstance(source, str):
+            source = write(tmp_path / "p.csv", source)
+        options = {"resamples": 60} | options
+        return secondsite.validate(source, tmp_path / "out", force=True, **options)
+
+    return run
+
+
+def value(report, measure, site="all"):
+    return report.metrics["sites"][site][measure]["value"]
+
+
+def as_r_writes(table):
+    rows = (
+        " ".join(f'"{c}"' if isinstance(c, str) else repr(c) for c in (str(n), *row))
+        for n, row in enumerate(table.rows(), 1)
+    )
+    return "\n".join([" ".join(f'"{name}"' for name in table.columns), *rows]) + "\n"
+
+
+def test_every_form_and_row_order_gives_the_same_numbers(validate, tmp_path):
+    options = {"threshold": 0.2, "by": ["age", "sex"]}
+    plain = validate(TABLE.write_csv(), **options).metrics
+    north = TABLE.filter(site="north")
+    assert plain["sites"]["north"]["auroc"]["value"] == pytest.approx(
+        roc_auc_score(north["label"], north["risk"])
+    )
+    assert plain["counts"]["north"]["patients"] == north["patient"].n_unique()
+    TABLE.write_parquet(tmp_path / "p.parquet")
+    TABLE.write_excel(tmp_path / "p.xlsx")
+    forms = [
+        TABLE.write_csv(separator="\t"),
+        TABLE.write_csv(separator=";", decimal_comma=True),
+        as_r_writes(TABLE),
+        tmp_path / "p.parquet",
+        tmp_path / "p.xlsx",
+        TABLE.sample(fraction=1, shuffle=True, seed=0),
+        pd.DataFrame(TABLE.to_dict(as_series=False)).set_index(["id", "time"]),
+    ]
+    for form in forms:
+        metrics = validate(form, **options).metrics
+        for site, measures in plain["sites"].items():
+            for key, entry in measures.items():
+                assert metrics["sites"][site][key] == pytest.approx(entry)
+            counts = [
+                [(g["name"], g["patients"]) for g in m["subgroups"][site]["age"]]
+                for m in (plain, metrics)
+            ]
+            assert counts[0] == counts[1]
+
+
+def test_flags_name_the_columns_and_timestamps_count_from_each_stays_start(validate):
+    start = datetime(2024, 3, 1)
+    theirs = pl.DataFrame(
+        {
+            "hospital": TABLE["site"],
+            "person": TABLE["patient"],
+            "stay": TABLE["id"],
+            "when": [
+                str(start + timedelta(days=int(i), hours=t)) for i, t in TABLE["id", "time"].rows()
+            ],
+            "status": TABLE["label"].replace_strict({0: "well", 1: "septic"}),
+            "p": [f"{100 * risk!r}%" for risk in TABLE["risk"]],
+        }
+    )
+    columns = {
+        "site": "hospital",
+        "patient": "person",
+        "id": "stay",
+        "time": "when",
+        "label": "status",
+    }
+    found = validate(theirs.write_csv(), **columns, risk="p", positive="septic", threshold=0.2)
+    plain = validate(TABLE, threshold=0.2)
+    for key in ("auroc", "brier", "utility", "lead_hours", "auroc_hour_alone"):
+        assert found.metrics["sites"]["south"][key] == pytest.approx(
+            plain.metrics["sites"]["south"][key]
+        )
+
+
+def test_words_need_a_positive_and_nothing_is_flipped(validate):
+    text = "label,risk\nhealthy,.1\nhealthy,.2\nglaucoma,.8\nglaucoma,.9\n"
+    with pytest.raises(InputError, match="--positive"):
+        validate(text)
+    assert value(validate(text, positive="glaucoma"), "auroc") == 1
+    assert value(validate(text, positive="healthy"), "auroc") == 0
+
+
+@pytest.mark.parametrize(
+    "text", ["label,risk\n0,.1\n1,.8\n", "label,risk_1,risk_0\n0,.1,.9\n1,.8,.2\n"]
+)
+def test_one_column_of_risks_or_one_for_each_of_two_classes(text, validate):
+    assert value(validate(text), "ece") == pytest.approx(0.15)
+
+
+def test_classes_and_labels(validate):
+    classes = validate(
+        "label,risk_a,risk_b,risk_c\na,.7,.2,.1\nB,.1,.6,.3\nc,.2,.5,.3\nc,.1,.1,.8\n,.1,.1,.8\n"
+    )
+    assert (value(classes, "accuracy"), value(classes, "auroc_c")) == (0.75, 0.875)
+    assert classes.metrics["counts"]["all"]["missing_label"] == 1
+    labels = validate(
+        "label_x,label_y,risk_y,risk_x\n1,1,.2,.9\n0,0,.7,.8\n0,,.1,.1\n", threshold=0.5
+    )
+    assert [value(labels, key) for key in ("auroc_x", "auroc_y", "specificity_x")] == [1, 0, 0.5]
+
+
+def test_against_matches_rows_by_key(validate):
+    other = TABLE.with_columns(risk=pl.col("risk") * pl.col("time") / 30)
+    shuffled = other.select("site", "id", "time", "risk").sample(fraction=1, shuffle=True, seed=1)
+    gap = validate(TABLE, against=shuffled).metrics["comparisons"]["north"]["difference"]["auroc"]
+    each = [roc_auc_score(*t.filter(site="north")["label", "risk"]) for t in (TABLE, other)]
+    assert gap["value"] == pytest.approx(each[0] - each[1])
+    assert gap["lower"] < gap["value"] < gap["upper"]
+    same = validate(TABLE, against=TABLE.reverse()).metrics["comparisons"]["south"]["difference"]
+    assert [same[key][end] for key in ("auroc", "slope") for end in ("lower", "upper")] == [0] * 4
+
+
+@pytest.mark.parametrize(
+    ("first", "other", "message"),
+    [
+        (TABLE, TABLE[1:], "lacks 1 and adds 0, such as site north, id 0000, time 1"),
+        (TABLE[1:], TABLE, "lacks 0 and adds 1"),
+        (TABLE, TABLE.with_columns(label=1 - pl.col("label")), "another label"),
+        (TABLE["label", "risk"], TABLE["label", "risk"], "never matched by position"),
+        (TABLE["patient", "label", "risk"], TABLE["patient", "label", "risk"], "same key columns"),
+    ],
+)
+def test_against_refuses_other_rows(first, other, message, validate):
+    with pytest.raises(InputError, match=message):
+        validate(first, against=other)
+
+
+@pytest.mark.parametrize(
+    ("text", "options", "message"),
+    [
+        ("label,risk\n0,12\n1,80\n", {}, "line 2.*percentages"),
+        ("label,risk\n0,-2.2\n1,1.4\n", {}, "logits"),
+        ("label,risk\n" + "0,.1\n" * 200 + "1,-999\n", {}, "line 202.*missing value"),
+        ("label,risks\n0,.1\n", {}, "Did you mean 'risks'.*--risk"),
+        ("label,risk,age\n0,.1,5\n", {"by": "agee"}, "Did you mean 'age'"),
+        ("label,risk\n0,\n,.2\n", {}, "no row with both"),
+        ("id,label,risk\na,0,.1\nb,0,.1\na,1,.2\n", {}, "line 4 repeats.*id a"),
+        ("id,time,label,risk\na,1,0,.1\na,1.0,1,.2\n", {}, "line 3 repeats"),
+        ("id,time,label,risk\na,01/02/2024,0,.1\n", {}, "time is '01/02/2024'"),
+        ("patient,label,risk\na,0,.1\n,1,.2\n", {}, "line 3: patient is empty"),
+        ("label,risk_a,risk_b,risk_c\nd,.2,.3,.5\n", {}, "risks only for a, b, c"),
+        ("label,risk_a,risk_b,risk_c\na,.9,.9,.5\n", {}, "add up to 2.3"),
+        ("label,risk\n0,.1\n", {"threshold": 20}, "--threshold"),
+        ("label,risk\n0,.1\n", {"internal": "north"}, "not a site"),
+        ("site,label,risk\n" + "".join(f"{n},0,.1\n" for n in range(201)), {}, "limit is 200"),
+    ],
+    ids=lambda value: value[:40] if isinstance(value, str) else "",
+)
+def test_bad_input_is_named_and_nothing_is_written(text, options, message, validate, tmp_path):
+    with pytest.raises(InputError, match=message):
+        validate(text, **options)
+    assert not (tmp_path / "out").exists()
+
+
+def test_missing_labels_and_risks_are_counted(validate):
+    report = validate("label,risk\n0,.1\n1,.8\nNA,.3\n1,\n1,NaN\n")
+    assert any(
+        "1 row(s) have a missing label and 2 a missing risk" in n for n in report.metrics["notices"]
+    )
+
+
+def test_a_runs_predictions_give_the_runs_own_evidence(trained, validate):
+    again = validate(trained.folder / "predictions.csv", resamples=1000).metrics
+    for key in ("roles", "threshold", "summary", "simulated", "counts"):
+        assert again[key] == trained.metrics[key]
+    for site, measures in again["sites"].items():
+        assert measures.items() <= trained.metrics["sites"][site].items()
+
+
+def test_force_replaces_a_run_and_its_attachments_but_no_other_file(validate, tmp_path):
+    validate(TABLE, by="sex")
+    mine = write(tmp_path / "out" / "tables" / "mine.csv", "keep")
+    with pytest.raises(InputError, match="--force"):
+        secondsite.validate(TABLE, tmp_path / "out")
+    validate(TABLE)
+    assert mine.exists()
+    assert not list(mine.parent.glob("subgroups*"))
+    assert json.loads((tmp_path / "out" / "metrics.json").read_text())["subgroups"]["north"] == {}
+
+
+def test_the_hour_alone_ranks_hospital_a(real_data, validate):
+    stays = read_site(real_data / "physionet2019" / "A.zip").data
+    table = stays.keys().with_columns(label=stays.labels, risk=stays.time / 400)
+    report = validate(table)
+    expected = roc_auc_score(stays.labels, stays.time)
+    assert [value(report, "auroc"), value(report, "auroc_hour_alone")] == pytest.approx(
+        [expected] * 2
+    )
+    assert np.isfinite(value(report, "slope"))
