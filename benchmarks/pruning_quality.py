@@ -64,20 +64,20 @@ def fundus(name, column, least):
     return Z, ((labels >= least) if labels.dtype.is_numeric() else labels == least).to_numpy() * 1
 
 
-def on_fundus(name, Z, y):
+def on_fundus(name, Z, y, C):
     gains, kept, gaps = {}, {}, []
     for seed in range(SPLITS):
         rest, test = train_test_split(
             np.arange(len(y)), test_size=0.2, random_state=seed, stratify=y
         )
         train, tune = train_test_split(rest, test_size=0.125, random_state=seed, stratify=y[rest])
-        head = LogisticRegression(max_iter=1000).fit(Z[train], y[train])
+        head = LogisticRegression(C=C, max_iter=3000).fit(Z[train], y[train])
         for method, pruner in pruners(head).items():
             pruner.fit(Z[train], y[train], (Z[tune], y[tune]))
             gain = pruner.score(Z[test], y[test]) - score(y[test], head.decision_function(Z[test]))
             gains.setdefault(method, []).append(gain)
             kept.setdefault(method, []).append(pruner.support_.mean())
-        if seed < 5:
+        if seed < 5 and C == 1:
             columns = np.random.default_rng(seed).choice(Z.shape[1], 16, replace=False)
             gaps.append(exhaustive_gap(Z[train][:, columns], y[train]))
     for method, gain in gains.items():
@@ -85,10 +85,8 @@ def on_fundus(name, Z, y):
     print(
         f"{name}, correlated less greedy: {mean(np.subtract(gains['correlated'], gains['greedy']))}"
     )
-    print(
-        f"{name}, exhaustive less greedy, training M: mean {np.mean(gaps):.4f}, "
-        f"most {max(gaps):.4f}"
-    )
+    if gaps:
+        print(f"{name}, exhaustive less greedy: mean {np.mean(gaps):.4f}, most {max(gaps):.4f}")
 
 
 def exhaustive_gap(Z, y):
@@ -119,7 +117,25 @@ def on_twin(run):
     for name, pruner in fitted.items():
         show(name, pruner.support_.mean(), pruner.decision_function(test[0]))
 
+    # A head that was fitted at one unit is pruned for the other two, where it is not at its best.
+    for home in range(3):
+        head = LogisticRegression(max_iter=300).fit(*(a[train[2] == home] for a in train[:2]))
+        there, check, held = ([a[part[2] != home] for a in part] for part in (train, tune, test))
+        for name, pruner in {
+            "unpruned": MagnitudePruner(head, 1).fit(*there[:2]),
+            "greedy": GreedyFeaturePruner(head).fit(*there[:2], check[:2]),
+            "worst site": GreedyFeaturePruner(head).fit(*there[:2], check, there[2]),
+        }.items():
+            logits = pruner.decision_function(held[0])
+            worst = min(score(held[1][held[2] == u], logits[held[2] == u]) for u in set(held[2]))
+            print(
+                f"head of unit {home}, {name}: worst unit {worst:.4f}, keeping "
+                f"{pruner.support_.mean():.0%}"
+            )
+
 
 on_twin(Path(sys.argv[1]))
-on_fundus("IDRiD", *fundus("idrid", "label", 2))
-on_fundus("ACRIMA", *fundus("acrima", "label", "glaucoma"))
+for name, event in {"idrid": 2, "acrima": "glaucoma"}.items():
+    features, labels = fundus(name, "label", event)
+    for penalty, C in {"regularised": 1, "overfitted": 1000}.items():
+        on_fundus(f"{name}, {penalty} head", features, labels, C)

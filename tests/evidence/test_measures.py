@@ -35,7 +35,7 @@ def test_a_resample_equals_scikit_learn_on_repeated_rows(seed, patients, levels,
     p = rng.integers(1, levels + 1, len(patient)) / (levels + 1)
     y = rng.random(len(p)) < p
     draws = measure(make_sample(y, p, patient, threshold=0.5), 70)
-    rows = np.repeat(np.arange(len(p)), patient_counts(patients, lane, 1)[patient, 0])
+    rows = np.repeat(np.arange(len(p)), patient_counts(patients, lane, 1, 0)[patient, 0])
     y, p = y[rows], p[rows]
     edges = np.minimum(np.floor(p * 15 + 1e-9), 14)
     expected = {
@@ -54,7 +54,7 @@ def test_a_resample_equals_scikit_learn_on_repeated_rows(seed, patients, levels,
 
 
 def test_resamples_draw_each_patient_equally_often_and_independently():
-    counts = patient_counts(500, 1, 2000).astype(float)
+    counts = patient_counts(500, 1, 2000, 0).astype(float)
     assert (counts.sum(0) == 500).all()
     assert counts.mean(1) == pytest.approx(np.ones(500), abs=0.1)
     assert np.mean(counts == 0) == pytest.approx(np.exp(-1), abs=0.002)
@@ -120,7 +120,7 @@ def test_one_outcome_is_undefined_with_its_reason_and_skipped_resamples_are_coun
     auroc = judge_site(make_sample([1] + [0] * 49, np.linspace(0.9, 0.1, 50)), 1000).measures[
         "auroc"
     ]
-    assert auroc.skipped == (patient_counts(50, 1, 1000)[0] == 0).sum() > 300
+    assert auroc.skipped == (patient_counts(50, 1, 1000, 0)[0] == 0).sum() > 300
 
 
 @pytest.mark.parametrize(

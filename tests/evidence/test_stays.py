@@ -35,7 +35,7 @@ def test_alarms_worked_by_hand():
 
 def test_a_resample_equals_the_measure_of_its_stays():
     draws = measure(sample(STAYS), 12, full=True)
-    for lane, counts in enumerate(patient_counts(4, 0, 13).T):
+    for lane, counts in enumerate(patient_counts(4, 0, 13, 0).T):
         again = measure(sample([STAYS[i] for i in np.repeat(range(4), counts)]), 0, full=True)
         for key in ("utility", "caught", "lead_hours", "alarms_per_100_days", "auroc_hour_alone"):
             assert draws[key].values[lane] == pytest.approx(again[key].values[0], nan_ok=True)

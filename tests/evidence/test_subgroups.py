@@ -30,6 +30,7 @@ def test_no_small_count_is_shown_or_can_be_worked_out(sizes, expected):
     rows = np.repeat(np.arange(len(labels)), 3)  # counts are of patients, not of rows
     sample = make_sample(labels[rows], np.full(len(rows), 0.3), rows)
     found = subgroups(sample, Grouping(tuple("abc"), of_patient[rows]), 0)
+    assert not any("sensitivity" in g.measures for g in found if isinstance(g.with_event, str))
     assert [(g.patients, g.with_event, bool(g.measures)) for g in found] == expected
 
 

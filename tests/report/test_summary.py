@@ -1,5 +1,7 @@
 """The opening sentences, on predictions whose faults are known."""
 
+import re
+
 import numpy as np
 import polars as pl
 import pytest
@@ -26,7 +28,7 @@ def site(name, rows=4000, shift=0.0, stretch=1.0, noise=0.0):
         ({"noise": 3}, ["At away it fell", "too extreme"], ["may be chance"]),
         ({"rows": 150}, ["at away is too small to tell"], ["large enough"]),
         ({"rows": 20}, ["fewer than 11 patients with the event"], []),
-        ({"stretch": -1}, ["At no threshold"], []),
+        ({"stretch": -1}, ["At no threshold", "wrong way round"], []),
     ],
 )
 def test_the_summary_follows_the_results(away, said, unsaid, tmp_path):
@@ -42,3 +44,16 @@ def test_many_sites_are_summed_up(tmp_path):
     assert "Of 6 sites" in text
     assert "AUROC at s5" in text
     assert "Risks run high at s3, at s5." in text
+
+
+def test_without_intervals_there_is_no_verdict(tmp_path):
+    text = " ".join(validate(site("away", shift=-3), tmp_path, resamples=0).summary)
+    assert "events for each one predicted" in text
+    assert "clearly" not in text
+
+
+def test_sites_are_resampled_independently(tmp_path):
+    twins = pl.concat([site("home"), site("away")])
+    text = " ".join(validate(twins, tmp_path, internal="home", resamples=400).summary)
+    width = float(re.search(r"a change of 0.000 \(\S+ to (\S+)\)", text)[1])
+    assert width == pytest.approx(1.96 * 2**0.5 * 0.0071, rel=0.25)  # Hanley and McNeil's error

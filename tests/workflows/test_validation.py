@@ -165,6 +165,8 @@ def test_against_refuses_other_rows(first, other, message, validate):
         ("id,time,label,risk\na,1,0,.1\na,1.0,1,.2\n", {}, "line 3 repeats"),
         ("id,time,label,risk\na,01/02/2024,0,.1\n", {}, "time is '01/02/2024'"),
         ("patient,label,risk\na,0,.1\n,1,.2\n", {}, "line 3: patient is empty"),
+        ("patient,label,risk\na,0,.1\nNA,1,.2\n", {}, "line 3: patient is empty"),
+        ("patient,id,time,label,risk\na,1,1,0,.1\nb,1,2,1,.2\n", {}, "line 3.*another patient"),
         ("label,risk_a,risk_b,risk_c\nd,.2,.3,.5\n", {}, "risks only for a, b, c"),
         ("label,risk_a,risk_b,risk_c\na,.9,.9,.5\n", {}, "add up to 2.3"),
         ("label,risk\n0,.1\n", {"threshold": 20}, "--threshold"),

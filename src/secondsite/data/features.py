@@ -10,6 +10,7 @@ import polars as pl
 
 from secondsite.data import splits
 from secondsite.data.arrays import Arrays, open_arrays
+from secondsite.data.wide import PATIENT_NAMES
 from secondsite.errors import InputError, listed
 from secondsite.evidence.outcome import Outcome
 from secondsite.pruning.inputs import feature_array, label_matrix
@@ -87,7 +88,7 @@ def read_features(
         raw, ids, patients = (
             column(*LABEL_NAMES),
             column("id", "ids"),
-            column("patient", "patients"),
+            column("patients", *PATIENT_NAMES),
         )
         split, groups = column("split"), {name: column(name, needed=True) for name in by}
 
@@ -135,5 +136,7 @@ def _flat(path: Path, name: str, values: np.ndarray | None) -> pl.Series:
 
 
 def _text(path: Path, name: str, values: np.ndarray) -> pl.Series:
+    if values.dtype.kind == "f" and np.isnan(values).any():
+        raise InputError(f"{path}: {name} holds NaN. Fill it in or remove those rows.")
     text = _flat(path, name, values).cast(pl.String)
     return text.str.strip_suffix(".0") if values.dtype.kind == "f" else text

@@ -47,7 +47,9 @@ def read_predictions(table: Table, columns: Columns, threshold: float | None) ->
             f"{table.source} has no row with both a label and a risk. Check its columns."
         )
     keys = _keys(table, columns)
-    alarm = table.find("alarm") if threshold is None and not columns.risk else None
+    alarm = table.find("alarm") if threshold is None else None
+    if alarm and columns.risk and table.find("risk") not in (None, table.find(columns.risk)):
+        alarm = None  # it belongs to the column named risk
     alarms = _alarms(table, alarm, risks) if alarm and outcome.task == "binary" else None
     return Predictions(outcome, keys, labels, risks, alarms, threshold)
 
@@ -74,8 +76,8 @@ def _risks(table: Table, column: str) -> np.ndarray:
         risks = table.numbers(column)
     if len(outside := np.flatnonzero((risks < 0) | (risks > 1))):
         low, high = np.nanmin(risks), np.nanmax(risks)
-        if len(outside) < 0.01 * len(risks) or (low > -0.001 and high < 1.001):
-            fix = "Correct it, or leave the cell empty if it stands for a missing value."
+        if len(outside) < 0.1 * len(risks) or (low > -0.001 and high < 1.001):
+            fix = "Correct it, remove a row of totals, or empty the cell for a missing value."
         elif low < 0:
             fix = "They look like logits: turn them into risks with 1 / (1 + exp(−x))."
         elif high <= 100:
@@ -103,7 +105,8 @@ def _labels(table: Table, columns: Columns, names: list[str]) -> tuple[Outcome, 
     if stray := next((text for text, code in codes.items() if code not in classes), None):
         raise InputError(
             f"{table.where((cells == stray).arg_true()[0])}: {column} is {stray[:40]!r}, but there "
-            f"are risks only for {listed(names)}. Correct it, or add its column of risks."
+            f"are risks only for {listed(names)}. Add its column or, if those are models, "
+            "name one with --risk."
         )
     places = {text: float(classes.index(code)) for text, code in codes.items()}
     truth = cells.replace_strict(places, default=None, return_dtype=pl.Float64).to_numpy()[:, None]
@@ -145,16 +148,25 @@ def _keys(table: Table, columns: Columns) -> pl.DataFrame:
         stay = None  # --patient id: several rows of a patient are no repeats
     if not (patient or stay):
         notice(f"{table.name} has no patient or id column, so each row counts as a patient.")
+    elif not patient:
+        notice(f"{table.name} has no patient column, so each {stay} counts as a patient.")
     stay = stay or (patient if time else None)
     empty = pl.repeat(None, len(table), dtype=pl.String, eager=True)
     keys = pl.DataFrame(
         {
             "site": table.filled_text(site) if site else empty.fill_null(ONE_SITE),
-            "patient": table.filled_text(patient) if patient else empty,
-            "id": table.filled_text(stay) if stay else empty,
+            "patient": table.identifiers(patient) if patient else empty,
+            "id": table.identifiers(stay) if stay else empty,
             "time": table.times(time) if time and stay else empty.cast(pl.Float64),
         }
     )
+    if stay and patient:
+        owner = keys.select(pl.col("patient") != pl.col("patient").first().over("site", "id"))
+        if len(shared := owner.to_series().arg_true()):
+            raise InputError(
+                f"{table.where(shared[0])}: this {stay} also belongs to another {patient}. "
+                "Give each stay or image an id of its own within its site."
+            )
     if stay:
         require_distinct(
             table,

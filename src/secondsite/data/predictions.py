@@ -1,5 +1,6 @@
 """Anybody's predictions: who each row is about, its label, and its risk."""
 
+import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass
 
@@ -73,6 +74,8 @@ class Predictions:
                 f"The predictions have {len(sites):,} sites; the limit is {MAX_SITES}. "
                 "Check the site column, or group small sites."
             )
+        if len({name.casefold().strip(" .") for name in sites}) < len(sites):
+            notice("Some sites' names differ only in case or punctuation. They count as different.")
         site = _codes(keys["site"], sites)
         who = next((name for name in ("patient", "id") if not keys[name].has_nulls()), None)
         if who:
@@ -97,6 +100,7 @@ class Predictions:
                 None if stay is None else stay[rows],
                 None if hour is None else hour[rows],
                 {column: Grouping(g.names, g.of_row[rows]) for column, g in groups.items()},
+                zlib.crc32(name.encode()),
             )
             if (
                 stay is not None

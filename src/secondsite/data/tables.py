@@ -76,6 +76,10 @@ class Table:
             raise InputError(f"{self.where(row)}: {column} is empty. Fill it in or remove the row.")
         return cells
 
+    def identifiers(self, column: str) -> pl.Series:
+        """Like `filled_text`, but R's NA and its kind do not pass for one patient."""
+        return replace(self, cells=self.categories(column).to_frame()).filled_text(column)
+
     def categories(self, column: str) -> pl.Series:
         """A column as text, null for each usual spelling of a missing value but "none" and "-"."""
         cells = self.text(column)

@@ -14,7 +14,7 @@ from secondsite.data.tables import Table
 from secondsite.errors import InputError, listed
 from secondsite.notices import notice
 
-PATIENT_NAMES = ("patient", "patient_id", "patientid", "subject", "subject_id", "mrn")
+PATIENT_NAMES = ("patient", "patient_id", "patientid", "subject", "subject_id", "person_id", "mrn")
 _ID_NAME = r"(?i).*[_ .]id|(record|stay|encounter|admission)id|mrn"
 
 

@@ -1,7 +1,8 @@
 """Resample patients, many resamples at a time.
 
 A resample is a count for each patient, so rows are sorted once and only reweighed. The counts
-depend on the number of patients alone: two models on the same rows get the same resamples.
+depend on the number of patients and the site's seed alone: two models on the same rows get the
+same resamples, and two sites get independent ones.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -15,6 +16,7 @@ from secondsite.progress import progress
 
 LANES = 64  # resamples in one pass over the rows; a patient's counts fill one cache line
 LEVEL = 0.95
+FEWEST_RESAMPLES = 20
 
 
 @dataclass(frozen=True)
@@ -37,25 +39,27 @@ class Draws:
         return Draws(self.values - other.values, reason)
 
     def estimate(self) -> Estimate:
-        """With a percentile interval, unless most resamples were undefined."""
+        """With a percentile interval, unless there are few resamples or most are undefined."""
         value, resampled = self.values[0], self.values[1:]
         defined = resampled[np.isfinite(resampled)]
         skipped = len(resampled) - len(defined)
         if not np.isfinite(value):
             return Estimate(None, reason=self.reason or "it has no rows", skipped=skipped)
-        if len(defined) <= skipped:
+        if len(defined) <= skipped or len(defined) < FEWEST_RESAMPLES:
             return Estimate(float(value), skipped=skipped)
         lower, upper = np.quantile(defined, [(1 - LEVEL) / 2, (1 + LEVEL) / 2]).tolist()
         return Estimate(float(value), lower, upper, skipped=skipped)
 
 
-def resample(statistics: Sequence[Statistic], patients: int, resamples: int) -> dict[str, Draws]:
+def resample(
+    statistics: Sequence[Statistic], patients: int, resamples: int, seed: int = 0
+) -> dict[str, Draws]:
     """Every measure of these statistics. With one patient there is nothing to resample."""
     lanes = resamples + 1
     starts = range(0, lanes, LANES)
 
     def block(start: int) -> dict[str, np.ndarray]:
-        counts = patient_counts(patients, start, min(LANES, lanes - start))
+        counts = patient_counts(patients, start, min(LANES, lanes - start), seed)
         with np.errstate(divide="ignore", invalid="ignore"):
             found = {k: v for statistic in statistics for k, v in statistic.compute(counts).items()}
         advance(1)
@@ -67,6 +71,7 @@ def resample(statistics: Sequence[Statistic], patients: int, resamples: int) -> 
     draws = {}
     for key in blocks[0]:
         values = np.concatenate([found[key] for found in blocks], axis=-1)
+        values[np.isinf(values)] = np.nan  # something over nothing
         if patients < 2:
             values[..., 1:] = np.nan
         draws[key] = Draws(values, reasons.get(key))
@@ -74,15 +79,16 @@ def resample(statistics: Sequence[Statistic], patients: int, resamples: int) -> 
 
 
 @kernel
-def patient_counts(patients: int, first: int, lanes: int) -> np.ndarray:
+def patient_counts(patients: int, first: int, lanes: int, seed: int) -> np.ndarray:
     """(patients, lanes) how often each is drawn in the resamples from `first` on.
 
-    Resample 0 is the data itself. The generator is SplitMix64, started from the resample's number.
+    Resample 0 is the data itself. The generator is SplitMix64, started from the resample's
+    number and a 32-bit seed.
     """
     u = np.uint64
     drawn = np.zeros((lanes, patients), np.uint8)
     for lane in range(lanes):
-        row, state = drawn[lane], u(first + lane) << u(40)
+        row, state = drawn[lane], (u(first + lane) << u(40)) + u(seed)
         if first + lane == 0:
             row[:] = 1
             continue

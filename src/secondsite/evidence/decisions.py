@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from secondsite.evidence.bootstrap import LEVEL, Draws, Statistic, summer
+from secondsite.evidence.bootstrap import FEWEST_RESAMPLES, LEVEL, Draws, Statistic, summer
 from secondsite.evidence.estimate import why_not_both
 
 # Finer at low risks, where the decisions about a rare outcome are.
@@ -76,7 +76,7 @@ class DecisionCurve:
         curve, lead = draws[CURVE].values, draws[ADVANTAGE].values
         defined = np.flatnonzero(np.isfinite(curve[0]))[1:]
         band, clearly = None, None
-        if len(defined):
+        if len(defined) >= FEWEST_RESAMPLES:
             band = np.quantile(curve[:, defined], [(1 - LEVEL) / 2, (1 + LEVEL) / 2], axis=1)
             clearly = _longest_run(np.quantile(lead[:, defined], (1 - LEVEL) / 2, axis=1) > 0)
         everyone = prevalence - (1 - prevalence) * THRESHOLDS / (1 - THRESHOLDS)

@@ -34,7 +34,7 @@ def outcome_draws(sample: Sample, resamples: int, *, full: bool) -> Iterator[dic
             stay, hour = sample.stay[rows], sample.hour[rows]
             statistics.append(warning_statistic(y, alarms, patient, stay, hour))
             statistics += hour_statistics(y, p, patient, hour)
-        yield resample(statistics, _patients(sample), resamples)
+        yield resample(statistics, _patients(sample), resamples, sample.seed)
 
 
 def overall_draws(sample: Sample, each: list[dict[str, Draws]], resamples: int) -> dict[str, Draws]:
@@ -44,7 +44,7 @@ def overall_draws(sample: Sample, each: list[dict[str, Draws]], resamples: int) 
         return each[0]
     overall = {key: _mean([draws[key] for draws in each]) for key in AVERAGED}
     if sample.outcome.task == "classes":
-        overall |= resample([_class_statistic(sample)], _patients(sample), resamples)
+        overall |= resample([_class_statistic(sample)], _patients(sample), resamples, sample.seed)
     for name, draws in zip(sample.outcome.names, each, strict=True):
         overall |= {f"{key}_{name}": value for key, value in draws.items()}
     return overall

@@ -28,6 +28,7 @@ class Sample:
     stay: np.ndarray | None = None  # (N,) whole numbers
     hour: np.ndarray | None = None  # (N,) of the stay
     groups: dict[str, Grouping] = field(default_factory=dict)
+    seed: int = 0  # of its resamples
 
     @property
     def usable(self) -> np.ndarray:

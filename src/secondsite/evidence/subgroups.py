@@ -10,6 +10,8 @@ from secondsite.evidence.sample import Grouping, Sample
 
 SMALLEST_COUNT = 11
 SMALL, WITHHELD = f"<{SMALLEST_COUNT}", "withheld"
+# A sensitivity of 20/37 would give a withheld count away. These, rounded, do not.
+_NO_FRACTIONS = ("auroc", "observed_expected", "intercept", "slope")
 
 Count = int | str  # a number, SMALL, or WITHHELD where it would give a small one away
 
@@ -57,5 +59,14 @@ def _withhold_one_more(groups: list[Subgroup], column: str) -> list[Subgroup]:
     visible = [(count == 0, count, at) for at, count in enumerate(counts) if isinstance(count, int)]
     if visible and len(visible) == len(groups) - 1:
         at = min(visible)[-1]
-        groups[at] = Subgroup(**vars(groups[at]) | {column: WITHHELD})
+        safe = {
+            k: _rounded(e) for k, e in groups[at].measures.items() if k.startswith(_NO_FRACTIONS)
+        }
+        groups[at] = Subgroup(**vars(groups[at]) | {column: WITHHELD, "measures": safe})
     return groups
+
+
+def _rounded(estimate: Estimate) -> Estimate:
+    ends = (estimate.value, estimate.lower, estimate.upper)
+    value, lower, upper = (None if end is None else round(end, 3) for end in ends)
+    return Estimate(value, lower, upper, estimate.reason)

@@ -51,6 +51,8 @@ class Pruner(SelectorMixin, BaseEstimator):
         self.outcome_ = outcome_of(
             labels.shape[1:] > (1,), outputs, [str(n) for n in list(names) or self.classes_]
         )
+        if self.outcome_.task == "binary" and self.classes_.dtype.kind in "OU":
+            notice(f"AUPRC is that of the head's second class, {self.outcome_.names[0]!r}.")
         if self.outcome_.task == "binary" and outputs == 2:
             self.head_ = with_one_output(self.head_)
 

@@ -49,7 +49,7 @@ def pruning_summary(result: PruningResult) -> str:
     gain = result.tune_gain
     if (gain.value or 0) <= 0:
         verdict = "Tune data shows no gain from pruning"
-    elif not gain.excludes(0):
+    elif gain.lower is not None and not gain.excludes(0):
         verdict = "Tune data shows no gain from pruning beyond chance"
     else:
         verdict = "Tune data shows a gain, which is optimistic, since it also chose the mask"

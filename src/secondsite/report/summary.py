@@ -87,9 +87,11 @@ def _ranking(
     sentences = [
         f"Ranking cannot be judged {_at(validation, site)}: "
         f"{site.evidence.measures['auroc'].reason}."
-        for site in judged
-        if site not in scored
+        for site in inside + judged
+        if site not in home + scored
     ][:MOST_TOLD_APART]
+    if len({tuple(site.evidence.curves) for site in home + scored}) > 1:
+        sentences.append("Some outcomes do not occur at every site, so the means are not alike.")
     if len(scored) > MOST_TOLD_APART:
         ordered = sorted(scored, key=lambda site: site.evidence.measures["auroc"].value or 0)
         sentences.append(f"Of {len(scored)} sites, these two rank worst and best.")
@@ -120,7 +122,7 @@ def _ranking(
 def _doubt(difference: Estimate) -> str:
     return (
         ""
-        if difference.lower == difference.upper or difference.excludes(0)
+        if (difference.upper or 0) - (difference.lower or 0) < 1e-6 or difference.excludes(0)
         else ", which may be chance"
     )
 
@@ -145,7 +147,13 @@ def _side(estimate: Estimate) -> int:
 
 
 def _calibration(cases: list[_Case]) -> list[str]:
-    cases = [case for case in cases if case.ratio.value is not None and case.decision]
+    cases = [case for case in cases if case.ratio.value is not None]
+    if any(case.ratio.lower is None for case in cases):  # with no interval there is no verdict
+        return [
+            f"There were {inline(case.ratio, 'observed_expected')} events for each one "
+            f"predicted {case.place}."
+            for case in cases[:MOST_TOLD_APART]
+        ]
     if len(cases) > MOST_TOLD_APART:
         sides = {-1: "Risks run high", 1: "Risks run low", 0: "They are not clearly high or low"}
         places = {side: [c.place for c in cases if _side(c.ratio) == side] for side in sides}
@@ -161,6 +169,8 @@ def _calibration(cases: list[_Case]) -> list[str]:
         )
         if side := _side(case.slope):
             fault = "too extreme" if side < 0 else "too close together"
+            if (case.slope.value or 0) < 0 and case.slope.excludes(0):
+                fault = "the wrong way round (is the right label the event?)"
             sentences.append(f"They are {fault}, with a slope of {inline(case.slope, 'slope')}.")
     return sentences
 
@@ -169,6 +179,8 @@ def _decisions(cases: list[_Case]) -> list[str]:
     curves = {case.place: case.decision for case in cases if case.decision}
     goal = "both alarming for all and for none"
     if len(curves) > MOST_TOLD_APART:
+        if any(curve.band is None for curve in curves.values()):
+            return []
         useless = [place for place, curve in curves.items() if not curve.clearly_useful]
         if not useless:
             return [f"In every case, the model clearly beats {goal} at some thresholds."]

@@ -110,7 +110,10 @@ def subgroup_table(site: JudgedSite, column: str, name: str) -> Table:
             group.name,
             _count(group.patients),
             _count(group.with_event),
-            *(cell(group.measures[key], key) if group.measures else Cell("–") for key in keys),
+            *(
+                cell(group.measures[key], key) if key in group.measures else Cell("–")
+                for key in keys
+            ),
         ]
         for group in groups
     ]
@@ -130,7 +133,11 @@ def decision_table(validation: Validation) -> Table:
     """The points of the decision curves, for a CSV file."""
     rows: list[Row] = []
     for site in validation.sites:
+        counts = site.evidence.counts
+        events = dict(zip(validation.outcome.names, counts.patients_with_event, strict=True))
         for name, curves in site.evidence.curves.items():
+            if not isinstance(shown(events[name], counts.patients), int):
+                continue  # the points are exact, and would give the count away
             curve = curves.decision
             for at, threshold in enumerate(THRESHOLDS):
                 band = ["", ""] if curve.band is None else map(str, curve.band[:, at])

@@ -5,13 +5,18 @@ from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import numpy as np
+import polars as pl
 from pydantic import TypeAdapter
 
 from secondsite.data.arrays import Arrays
 from secondsite.data.features import FeatureRows, read_features
+from secondsite.data.labels import binary_labels
 from secondsite.data.site import Site, site_name
+from secondsite.data.tables import Table
 from secondsite.errors import InputError
 from secondsite.evidence.calibration import Calibration
+from secondsite.evidence.outcome import Outcome
+from secondsite.notices import notice
 from secondsite.pruning.heads import LinearHead, linear_head, with_one_output
 from secondsite.pruning.inputs import masked_logits, outcome_of
 from secondsite.storage.card import Card
@@ -69,11 +74,15 @@ def stored_head(path: Path, file: ModelFile) -> BareHead:
         raise damaged(path, " ".join(str(error).split())) from None
 
 
-def foreign_head(arrays: Arrays, several_labels: Callable[[], bool], split_seed: int) -> BareHead:
+def foreign_head(
+    arrays: Arrays, several_labels: Callable[[], bool], positive: str | None, split_seed: int
+) -> BareHead:
     """From `weight`, `bias` and optionally `classes`, or from a state dict's only layer."""
     layers = [name for name in arrays.names if name.endswith(".weight")]
     weight = arrays.require(*WEIGHT_NAMES, *layers * (len(layers) == 1))
     bias = arrays.find(*BIAS_NAMES, weight.removesuffix("weight") + "bias")
+    if not bias:
+        notice(f"{arrays.path.name} has no array named bias, so the head's bias is taken as 0.")
     try:
         head = linear_head(arrays[weight], arrays[bias] if bias else None)
     except InputError as error:
@@ -86,6 +95,17 @@ def foreign_head(arrays: Arrays, several_labels: Callable[[], bool], split_seed:
     outcome = outcome_of(several_labels(), outputs, [str(name) for name in classes])
     if outcome.task == "binary" and outputs == 2:
         head = with_one_output(head)
+    if outcome.task == "binary" and _event_is_first(arrays.path, classes, positive):
+        head, classes = LinearHead(-head.weight, -head.bias), classes[::-1]
+        outcome = Outcome("binary", (str(classes[1]),))
+    elif outcome.task != "binary" and positive is not None:
+        raise InputError(f"{arrays.path} predicts several outcomes. Leave --positive out.")
     card = Card(split_seed, outcome, (Calibration(),) * len(outcome.names))
     card.threshold = card.threshold if outcome.task == "binary" else None
     return BareHead(head, np.ones(head.weight.shape[1], bool), classes, card)
+
+
+def _event_is_first(path: Path, classes: np.ndarray, positive: str | None) -> bool:
+    """A binary head's logit is for its second class, which the alphabet may have put there."""
+    names = pl.DataFrame({"classes": classes.astype(str)})
+    return bool(binary_labels(Table(str(path), names, np.arange(2)), "classes", positive)[0])

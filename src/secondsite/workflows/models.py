@@ -1,6 +1,7 @@
 """What the workflows need of a model of any kind, and how they load one."""
 
 from collections.abc import Sequence
+from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
 
@@ -11,7 +12,7 @@ from secondsite.data.arrays import open_arrays
 from secondsite.data.features import has_several_labels
 from secondsite.data.predictions import Predictions
 from secondsite.data.site import Site
-from secondsite.errors import InputError
+from secondsite.errors import InputError, listed
 from secondsite.pruning.heads import LinearHead
 from secondsite.storage import bare_head, run_folder
 from secondsite.storage.card import Card, SeenSite
@@ -44,23 +45,24 @@ def load_model(
     """A model file, or anybody's head. For that, `first_site` shows whether the outputs are
     classes or labels, and `seed` sets the split."""
     path = run_folder.model_path(path)
-    model: Model
     if not is_model_file(path):
         with open_arrays(path) as arrays:
-            return bare_head.foreign_head(arrays, lambda: has_several_labels(first_site), seed)
+            several_labels = partial(has_several_labels, first_site)
+            return bare_head.foreign_head(arrays, several_labels, positive, seed)
     file = read_model_file(path)
     if file.kind == bare_head.KIND:
-        model = bare_head.stored_head(path, file)
-    else:  # torch is loaded only for a model that needs it
-        from secondsite.training.devices import choose_device
-        from secondsite.twin.model import load_twin
+        head = bare_head.stored_head(path, file)
+        if positive is not None and head.card.outcome.names != (positive,):
+            raise InputError(
+                f"{path} predicts {listed(head.card.outcome.names)}. Leave --positive out."
+            )
+        return head
+    from secondsite.training.devices import choose_device  # torch is loaded only where it is needed
+    from secondsite.twin.model import load_twin
 
-        model = load_twin(path, choose_device(device))
-    if positive is not None:
-        if file.kind == bare_head.KIND:
-            raise InputError("--positive does not apply to a head: its event is its second class.")
-        model.card.positive = positive
-    return model
+    twin = load_twin(path, choose_device(device))
+    twin.card.positive = twin.card.positive if positive is None else positive
+    return twin
 
 
 def predictions_at(site: Site, card: Card, logits: np.ndarray) -> Predictions:

@@ -23,7 +23,7 @@ from secondsite.workflows.models import Model, predictions_at
 from secondsite.workflows.results import Report, Run
 
 METRICS_FORMAT_VERSION = 1
-RESAMPLES, MAX_RESAMPLES = 1000, 20_000
+RESAMPLES, ROUGH_RESAMPLES, MAX_RESAMPLES = 1000, 200, 20_000
 
 
 @dataclass
@@ -50,6 +50,10 @@ def judge(
     compared: tuple[str, str] = ("", ""),
 ) -> Validation:
     """`against` holds another model's risks for the same rows."""
+    if 0 < resamples < ROUGH_RESAMPLES:
+        notice(
+            f"Intervals from under {ROUGH_RESAMPLES} resamples are rough; under 20 there are none."
+        )
     samples, sites = predictions.samples(roles), []
     for name, sample in samples.items():
         evidence = judge_site(sample, resamples)

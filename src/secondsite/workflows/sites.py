@@ -49,6 +49,8 @@ class Split(Generic[D]):
     @classmethod
     def of(cls, site: Site[D], seed: int) -> "Split[D]":
         train, tune, test = site.parts(seed)
+        if not len(test):
+            notice(f"{site.name} has no patient in its test part, so it has no internal test.")
         return cls(site, train, tune, replace(site, data=test, own_split=None))
 
 
