@@ -38,17 +38,20 @@ def epoch(samples):
     return lambda: fit.epoch(samples(train, network), optimiser, {}, rng, lambda done: None)
 
 
+def timed(samples, gru, threads):
+    with gru, threads():
+        return seconds(epoch(samples))
+
+
+PEERS = {
+    "random batches, one thread": (RandomBatches, nullcontext(), one_thread),
+    "random batches, all threads": (RandomBatches, nullcontext(), nullcontext),
+    "random batches and nn.GRU, all threads": (RandomBatches, stock_gru, nullcontext),
+    "batches by length and nn.GRU, all threads": (StaySamples, stock_gru, nullcontext),
+}
 epoch(StaySamples)()  # compiles
-with one_thread():
-    ours = seconds(epoch(StaySamples), 3)
-print(f"batches by length, compiled GRU, one thread: {ours:.2f} s")
-for name, samples, gru in [
-    ("random batches, compiled GRU", RandomBatches, nullcontext()),
-    ("random batches, nn.GRU", RandomBatches, stock_gru),
-    ("batches by length, nn.GRU", StaySamples, stock_gru),
-]:
-    with gru:
-        every = seconds(epoch(samples))
-        with one_thread():
-            one = seconds(epoch(samples))
-    print(f"{name}: {one / ours:.1f}× as long on one thread, {every / ours:.1f}× on all")
+variants = [(StaySamples, nullcontext(), one_thread), *PEERS.values()]
+ours, *peers = np.median([[timed(*variant) for variant in variants] for _ in range(3)], axis=0)
+print(f"batches by length and the compiled GRU, one thread: {ours:.2f} s")
+for name, peer in zip(PEERS, peers, strict=True):
+    print(f"{name}: {peer / ours:.1f}× as long")

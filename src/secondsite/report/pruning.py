@@ -129,7 +129,12 @@ def _heat_map(search: Search) -> Figure:
     sizes, shares = np.unique(search.grid["group_size"]), np.unique(search.grid["min_keep"])
 
     def plot(axes: Axes) -> None:
-        mesh = axes.pcolormesh(search.grid["tune_score"].reshape(len(sizes), -1), cmap="cividis")
+        mesh = axes.pcolormesh(
+            search.grid["tune_score"].reshape(len(sizes), -1),
+            cmap="cividis",
+            edgecolors="white",
+            linewidth=0.5,
+        )
         axes.figure.colorbar(mesh, label="M on tune data").formatter.set_useOffset(False)  # type: ignore[attr-defined]
         chosen = shares.searchsorted(search.min_keep), sizes.searchsorted(search.curve.group_size)
         axes.plot(*np.add(chosen, 0.5), "*", color="white", markeredgecolor="black", markersize=13)
@@ -137,7 +142,8 @@ def _heat_map(search: Search) -> Figure:
         axes.set_yticks(np.arange(len(sizes)) + 0.5, [str(n) for n in sizes], fontsize=8)
         axes.set(xlabel="Least share kept, r", ylabel="Group size, n")
 
-    return draw("pruning_grid", "The greedy search's grid. The star is the chosen setting.", plot)
+    flat = " Every setting scores the same." * (not np.ptp(search.grid["tune_score"]))
+    return draw("pruning_grid", f"The greedy search's grid. The star is the choice.{flat}", plot)
 
 
 def _prefix_curve(search: Search) -> Figure:

@@ -63,7 +63,7 @@ def forgetting_section(history: Sequence[Checkpoint]) -> Section:
 
 def settings_section(settings: Mapping[str, object], digests: Mapping[str, str]) -> Section:
     """`digests` maps each hash to the name of what it is of."""
-    rows: list[Row] = [[key, str(value)] for key, value in settings.items()]
+    rows: list[Row] = [[key.replace("_", " "), str(value)] for key, value in settings.items()]
     shown = [Table("settings", "Settings and versions", ["Setting", "Value"], rows)]
     if digests:
         rows = [[name, digest] for digest, name in digests.items()]

@@ -150,7 +150,7 @@ def prune(
     remember(loaded.card, inside)
     after = scored.predictions(loaded)
     validation = scored.judge(
-        after, resamples, predictions(variants["none"]), ("Pruned", "unpruned")
+        after, resamples, predictions(variants["none"]), ("Pruned", "Unpruned")
     )
     chosen = {"group_size": greedy.group_size_, "min_keep": greedy.min_keep_, "grouping": grouping}
     extras = Extras(

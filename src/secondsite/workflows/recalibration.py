@@ -68,7 +68,7 @@ def recalibrate(
     remember(card, [read])
 
     after = scored.predictions(loaded)
-    validation = scored.judge(after, resamples, before, ("Recalibrated", "as it arrived"))
+    validation = scored.judge(after, resamples, before, ("Recalibrated", "Original"))
     by_outcome = dict(zip(card.outcome.names, fitted, strict=True))
     extras = Extras(
         "Recalibration report",

@@ -57,9 +57,7 @@ def validate(
     if against is not None:
         other = _table(against, "the second model")
         second = read_against(other, columns, threshold, first, table)
-        compared = (
-            (table.name, other.name) if table.name != other.name else ("This model", "the other")
-        )
+        compared = (table.name, other.name) if table.name != other.name else ("First", "Second")
         del other
     source = table.name
     del table  # its text is most of the memory
