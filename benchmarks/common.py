@@ -6,13 +6,23 @@ import sys
 import time
 from pathlib import Path
 
+from secondsite.data.stay_sites import StayReader
+
 sys.path.append(str(Path(__file__).parents[1] / "tests"))  # for the literal references
 
 
 def physionet(name):
+    return real_data("physionet2019") / name
+
+
+def real_data(name):
     if not os.environ.get("SECONDSITE_DATA"):
         sys.exit("Set SECONDSITE_DATA to the folder of real data; see docs/results.md.")
-    return Path(os.environ["SECONDSITE_DATA"]) / "physionet2019" / name
+    return Path(os.environ["SECONDSITE_DATA"]) / name
+
+
+def read_site(path):
+    return StayReader()(path)[0]
 
 
 def seconds(work, repeats=1):

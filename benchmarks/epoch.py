@@ -5,10 +5,9 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
-from common import physionet, seconds
+from common import physionet, read_site, seconds
 
 from secondsite.data import splits
-from secondsite.data.site import read_site
 from secondsite.training.devices import one_thread
 from secondsite.training.fisher import Spring
 from secondsite.training.fit import SiteFit

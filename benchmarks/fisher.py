@@ -8,11 +8,10 @@ from unittest.mock import patch
 
 import numpy as np
 import torch
-from common import physionet, seconds
+from common import physionet, read_site, seconds
 from references import exact_fisher, median_error
 
 from secondsite.data import splits
-from secondsite.data.site import read_site
 from secondsite.training import loop, signed_fisher
 from secondsite.twin.batches import StaySamples
 from secondsite.twin.objective import twin_objective

@@ -5,11 +5,10 @@ from concurrent.futures import ProcessPoolExecutor
 
 import numpy as np
 import torch
-from common import physionet
+from common import physionet, read_site
 from sklearn.metrics import log_loss, roc_auc_score
 
 import secondsite
-from secondsite.data.site import read_site
 from secondsite.twin.model import load_twin
 
 VARIANTS = [

@@ -14,13 +14,12 @@ import numpy as np
 import polars as pl
 import timm
 import torch
-from common import physionet
+from common import physionet, read_site, real_data
 from PIL import Image
 from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import train_test_split
 
 from secondsite import GreedyFeaturePruner, L1Pruner, MagnitudePruner
-from secondsite.data.site import read_site
 from secondsite.evidence.merge import merge_ranking
 from secondsite.twin.model import load_twin
 
@@ -48,7 +47,7 @@ def pruners(head):
 
 @torch.no_grad()
 def fundus(name, column, least):
-    folder = physionet("").parent / "fundus" / name
+    folder = real_data("fundus") / name
     table = pl.read_csv(folder / "labels.csv")
     backbone = timm.create_model("resnet18.a1_in1k", pretrained=True, num_classes=0).eval()
     settings = timm.data.resolve_model_data_config(backbone) | {

@@ -3,9 +3,7 @@
 import zipfile
 
 import pandas as pd
-from common import physionet, seconds
-
-from secondsite.data.site import read_site
+from common import physionet, read_site, seconds
 
 
 def pandas_loop(path):

@@ -5,6 +5,7 @@ import zipfile
 import numpy as np
 import polars as pl
 
+from secondsite.data.stay_sites import StayReader
 from secondsite.data.stays import Stays, offsets_of
 from secondsite.evidence.outcome import Outcome
 from secondsite.evidence.sample import Sample
@@ -106,3 +107,8 @@ def prediction_table(patients=300, seed=0):
             "sex": rng.choice(["F", "M"], patients)[who],
         }
     )
+
+
+def read_site(source, positive=None, by=()):
+    (site,) = StayReader(positive, by)(source)
+    return site

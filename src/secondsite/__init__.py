@@ -10,10 +10,12 @@ from secondsite.errors import InputError
 from secondsite.version import __version__
 
 if TYPE_CHECKING:
+    from secondsite.data.description import describe_site
     from secondsite.pruning.baselines import L1Pruner, MagnitudePruner
     from secondsite.pruning.greedy import GreedyFeaturePruner
     from secondsite.workflows.datasets import download, simulate
     from secondsite.workflows.demonstration import demo
+    from secondsite.workflows.inspection import inspect
     from secondsite.workflows.prediction import predict
     from secondsite.workflows.pruning import prune
     from secondsite.workflows.recalibration import recalibrate
@@ -27,7 +29,9 @@ __all__ = [
     "MagnitudePruner",
     "__version__",
     "demo",
+    "describe_site",
     "download",
+    "inspect",
     "predict",
     "prune",
     "recalibrate",
@@ -41,7 +45,9 @@ _HOMES = {
     "L1Pruner": "pruning.baselines",
     "MagnitudePruner": "pruning.baselines",
     "demo": "workflows.demonstration",
+    "describe_site": "data.description",
     "download": "workflows.datasets",
+    "inspect": "workflows.inspection",
     "predict": "workflows.prediction",
     "prune": "workflows.pruning",
     "recalibrate": "workflows.recalibration",

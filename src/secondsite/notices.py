@@ -11,6 +11,7 @@ from contextvars import ContextVar
 
 logger = logging.getLogger("secondsite")
 _kept: ContextVar[list[str] | None] = ContextVar("notices", default=None)
+_quiet = ContextVar("quiet", default=False)
 
 
 def notice(message: str) -> None:
@@ -20,17 +21,19 @@ def notice(message: str) -> None:
         if message in kept:
             return
         kept.append(message)
-    logger.warning(message)
+    if not _quiet.get():
+        logger.warning(message)
 
 
 @contextmanager
-def keep_notices() -> Iterator[None]:
-    """Collect the notices given inside a block or a function."""
-    token = _kept.set([])
+def keep_notices(*, quietly: bool = False) -> Iterator[None]:
+    """Collect the notices given inside a block or a function; `quietly`, without logging them."""
+    kept, quiet = _kept.set([]), _quiet.set(quietly)
     try:
         yield
     finally:
-        _kept.reset(token)
+        _kept.reset(kept)
+        _quiet.reset(quiet)
 
 
 def kept_notices() -> list[str]:

@@ -118,3 +118,7 @@ def test_subgroups_travel_from_the_site_to_the_report(cli, hospitals, tmp_path, 
     assert (
         cli("recalibrate", run, hospitals[1], "--out", tmp_path / "r", "--intercept-only")[0] == 0
     )
+
+
+def test_inspect_needs_no_torch(hospitals):
+    assert "torch" not in modules_loaded_by("inspect", *hospitals)

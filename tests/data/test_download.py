@@ -6,10 +6,10 @@ from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
 from urllib.parse import parse_qs, urlsplit
 
 import pytest
+from builders import read_site
 
 from secondsite import InputError
 from secondsite.data import download
-from secondsite.data.site import read_site
 
 FILES = {f"p{n:06}.psv": f"HR|ICULOS|SepsisLabel\n{70 + n}|1|0\n".encode() for n in (1, 2, 5, 7, 9)}
 WANTED = download.TrainingSet("setA", 5, hashlib.sha256(b"".join(FILES.values())).hexdigest())

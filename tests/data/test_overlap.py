@@ -1,10 +1,9 @@
 from dataclasses import replace
 
 import numpy as np
-from builders import NAN, make_stays
+from builders import NAN, make_stays, read_site
 
 from secondsite.data.overlap import shared_stays
-from secondsite.data.site import read_site
 from secondsite.data.stays import offsets_of
 
 

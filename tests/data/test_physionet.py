@@ -4,11 +4,10 @@ import zipfile
 import numpy as np
 import pandas as pd
 import pytest
-from builders import NAN, write, write_zip
+from builders import NAN, read_site, write, write_zip
 
 from secondsite import InputError
 from secondsite.data import files
-from secondsite.data.site import read_site
 
 HEADER = "HR|Temp|ICULOS|SepsisLabel\n"
 FIRST = HEADER + "80|NaN|3|0\nNaN|37.5|4|1\n"

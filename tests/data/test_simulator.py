@@ -1,10 +1,9 @@
 import numpy as np
 import pytest
-from builders import NAN, records
+from builders import NAN, read_site, records
 
 import secondsite
 from secondsite.data.simulator import HOSPITALS, MEASURES, Noise, run_cohort
-from secondsite.data.site import read_site
 
 NORTH, SOUTH, EAST = HOSPITALS
 NOISE = Noise.draw(3000, np.random.default_rng(0))

@@ -1,9 +1,9 @@
 import numpy as np
 import pytest
-from builders import NAN, write
+from builders import NAN, read_site, write
 
 from secondsite import InputError
-from secondsite.data.site import read_site, with_distinct_names
+from secondsite.data.site import with_distinct_names
 
 TABLE = "ID,Time,Label,HR,drug\nb,2,1,91,1\n007,1,0,80,0\nb,1,0,,0\n"
 
@@ -27,7 +27,15 @@ def test_a_description_names_the_site_and_its_treatments(tmp_path):
     [
         ('data = "t.csv"\ntreatment = ["drug"]', "Did you mean 'treatments'"),
         ('data = "t.csv"\ntreatments = ["drugs"]', "Did you mean 'drug'"),
-        ('data = "t.csv"\ntreatments = "drug"', "valid list"),
+        ('data = "t.csv"\nstep = "often"', "step: give hours as a number"),
+        ('data = "t.csv"\ntime = "hour"', r"belongs under \[columns\]"),
+        ('data = "t.csv"\n[columns]\nid = "stay"', "no column 'stay'"),
+        ('data = "t.csv"\n[units]\nHR = "bpm to Hz"', "give the factor"),
+        ('data = "t.csv"\n[ranges]\nHRR = [0, 1]', "Did you mean 'HR'"),
+        ('data = "t.csv"\n[filter]\nHR = 5', "leaves nothing"),
+        ('data = "t.csv"\nsince = 2020-01-01', "has no dates"),
+        ('data = "t.csv"\nhorizon = 6', "no event_time"),
+        ('data = "t.csv"\nzone = "Mars"', "unknown"),
         ('data = "other.csv"', "other.csv does not exist"),
         ('name = "West"', "data: field required"),
         ("data = ", "not valid TOML"),

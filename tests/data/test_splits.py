@@ -3,10 +3,9 @@ import hashlib
 import numpy as np
 import polars as pl
 import pytest
-from builders import write
+from builders import read_site, write
 
 from secondsite.data import splits
-from secondsite.data.site import read_site
 
 PATIENTS = pl.Series([f"p{index}" for index in range(20_000)])
 

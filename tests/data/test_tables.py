@@ -10,7 +10,7 @@ from builders import NAN, write
 
 from secondsite import InputError
 from secondsite.data import files
-from secondsite.data.tables import read_table
+from secondsite.data.table_files import read_table
 
 CLEAN = "id,Temp °C,n\n007,36.5,1\n008,,2\nNA,-0.25,3\n"
 
@@ -89,8 +89,8 @@ def test_each_form_reads_as_the_clean_one(form, tmp_path):
         ("a;b\n36,5;1.250\n", "point may mark decimals or thousands"),
         ("a,b\n1,2\n3,", "line 3 is cut short"),
         (workbook([["a", "b"], [1, 2], [3, "=1/0"]]), "cell B3: the formula gives #DIV/0!"),
-        (parquet(b=[timedelta(1)] * 3), "b has the type Duration"),
-        ("a;b\n1;1,5\n2;2.5\n", "line 2: b is '1,5'"),
+        (parquet(b=[timedelta(1)] * 3), "row 1: b is 'P1D', which is not a number"),
+        ("a;b\n1;1,5\n2;2.5\n3;1,250\n", "line 4: b is '1,250'"),
         ("a,c\n1,2\n", "no column 'b'"),
         (bytes(range(256)) * 9, "not a text table"),
         (gzip.compress(CLEAN.encode())[:-9], "cut short"),
@@ -120,3 +120,22 @@ def test_gzip_is_held_to_the_size_limit(tmp_path, monkeypatch):
     monkeypatch.setattr(files, "MAX_BYTES", 1000)
     with pytest.raises(InputError, match="limit"):
         read_table(write(tmp_path / "t.gz", gzip.compress(b"a,b\n" + b"1,2\n" * 1000)))
+
+
+@pytest.mark.parametrize(
+    ("cells", "expected"),
+    [
+        (["1,234.5", "1,250", "2"], [1234.5, 1250, 2]),
+        (["1.234,5", "1.250", "2"], [1234.5, 1250, 2]),
+        (["1 234,5", "1'000", "1,234,567"], [1234.5, 1000, 1234567]),
+        (["7.352", "7.401", "−1e-3"], [7.352, 7.401, -0.001]),
+        (["<0.01", "> 500", "≤5", "97 %"], [0.01, 500, 5, 97]),
+        (["<0,01", "3,5"], [0.01, 3.5]),
+        (["Yes", "FALSE", "unknown", "-", "NULL"], [1, 0, NAN, NAN, NAN]),
+    ],
+)
+def test_numbers_as_people_type_them(cells, expected, tmp_path):
+    table = read_table(write(tmp_path / "t.csv", "a;b\n" + "".join(f"1;{c}\n" for c in cells)))
+    found = table.parsed("b", measured=True)
+    np.testing.assert_array_equal(found.values, expected)
+    assert not len(found.wrong)

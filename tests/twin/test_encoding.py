@@ -11,7 +11,7 @@ CPU = torch.device("cpu")
 
 
 def test_each_stay_starts_as_not_yet_measured():
-    scaling = Scaling([Variable("HR", centre=70, spread=10, stays=2)])
+    scaling = Scaling([Variable("HR", centre=70, spread=10, stays=2, dynamic=True)])
     batch = load_batch(make_stays([80, NAN, NAN], [NAN, 90]), np.arange(2), ["hr"], CPU)
     inputs = scaling.inputs(batch.values, *scaling.scale(batch.values))
     assert inputs.fresh[..., 0][batch.real].tolist() == [1, 0, 0, 1, 0]

@@ -4,11 +4,10 @@ import numpy as np
 import polars as pl
 import pytest
 import torch
-from builders import NAN, records
+from builders import NAN, read_site, records
 from hypothesis import given
 from hypothesis import strategies as st
 
-from secondsite.data.site import read_site
 from secondsite.data.stays import offsets_of
 from secondsite.twin.model import load_twin
 from secondsite.twin.next_step import next_step_errors

@@ -3,11 +3,10 @@ from dataclasses import replace
 import numpy as np
 import pytest
 import torch
-from builders import NAN, make_stays
+from builders import NAN, make_stays, read_site
 from references import exact_fisher, median_error
 from torch.distributions import Bernoulli, Normal
 
-from secondsite.data.site import read_site
 from secondsite.training import signed_fisher
 from secondsite.twin.batches import StaySamples
 from secondsite.twin.network import Network

@@ -2,13 +2,12 @@ import numpy as np
 import polars as pl
 import pytest
 import torch
-from builders import classifier, write
+from builders import classifier, read_site, write
 from safetensors.numpy import save_file
 from scipy.special import expit
 from sklearn.metrics import roc_auc_score
 
 from secondsite import GreedyFeaturePruner, InputError, predict, prune
-from secondsite.data.site import read_site
 from secondsite.storage.model_file import read_model_file
 from secondsite.twin.model import load_twin
 from secondsite.twin.next_step import next_step_errors

@@ -1,11 +1,10 @@
 import numpy as np
 import polars as pl
 import pytest
-from builders import records, write
+from builders import read_site, records, write
 from scipy.special import logit
 
 from secondsite import InputError, predict, recalibrate, train_twin
-from secondsite.data.site import read_site
 
 pytestmark = pytest.mark.usefixtures("undrawn")
 

@@ -4,12 +4,11 @@ import numpy as np
 import polars as pl
 import pytest
 import torch
-from builders import first_stays, records, write
+from builders import first_stays, read_site, records, write
 from sklearn.metrics import brier_score_loss, roc_auc_score
 
 import secondsite
 from secondsite import InputError, train_twin
-from secondsite.data.site import read_site
 from secondsite.evidence.utility import alarm_gains, best_threshold
 from secondsite.storage.model_file import read_model_file
 from secondsite.twin.model import load_twin

@@ -5,12 +5,11 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
-from builders import prediction_table, write
+from builders import prediction_table, read_site, write
 from sklearn.metrics import roc_auc_score
 
 import secondsite
 from secondsite import InputError
-from secondsite.data.site import read_site
 
 pytestmark = pytest.mark.usefixtures("undrawn")
 TABLE = prediction_table()

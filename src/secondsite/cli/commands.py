@@ -7,7 +7,7 @@ from typer import Argument, Exit, Option, Typer
 
 import secondsite
 from secondsite.cli import options
-from secondsite.cli.output import show_run
+from secondsite.cli.output import show_run, show_sections
 
 app = Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 train = Typer(no_args_is_help=True, help="Train a model site by site, and score it.")
@@ -53,6 +53,18 @@ def simulate(
     """Write three simulated hospitals as files."""
     for site in secondsite.simulate(out, stays=stays, seed=seed, force=force).sites:
         print(site)
+
+
+@app.command(epilog="Example: secondsite inspect north.csv south/site.toml")
+def inspect(sites: options.Sites, positive: options.Positive = None) -> None:
+    """Show what is understood of each site, and how the sites differ."""
+    try:
+        found = secondsite.inspect(sites, positive=positive)
+    except secondsite.InputError as error:
+        if template := getattr(error, "template", None):
+            print(template)
+        raise
+    show_sections(found.sections)
 
 
 @train.command(epilog="Example: secondsite train twin north south --external east --out run")

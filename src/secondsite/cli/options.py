@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-_SITE = "A folder or zip of PhysioNet files, a table with id, time and label, or a site.toml."
+_SITE = "A table with id, time and label; a PhysioNet, YAIB or MEDS folder; or a site.toml."
 
 Site = Annotated[Path, Argument(help=_SITE, show_default=False)]
 Sites = Annotated[list[Path], Argument(metavar="SITE...", help=f"In visiting order. {_SITE}")]

@@ -6,6 +6,7 @@ import io
 import re
 from collections import Counter
 from collections.abc import Iterator
+from dataclasses import dataclass
 from itertools import islice
 
 import polars as pl
@@ -14,18 +15,29 @@ from charset_normalizer import from_bytes
 from secondsite.errors import InputError
 
 SEPARATORS = ",;\t| "
-SAMPLE_ROWS = 200
+SAMPLE_ROWS, SAMPLE_BYTES = 200, 2**22
 
 
-def parse_delimited(source: str, content: bytes) -> tuple[list[str], pl.DataFrame, int, str]:
-    """The header, the cells under it as text, the line of their first row, and the separator."""
-    text = decode(source, content)
-    if "\r" in text:
-        text = text.replace("\r\n", "\n").replace("\r", "\n")
-    if not text.strip():
+@dataclass(frozen=True)
+class Delimited:
+    header: list[str]
+    cells: pl.DataFrame  # text, with a row for each line under the header
+    first_line: int
+    ragged: list[tuple[int, int]]  # each line with the wrong number of fields, and that number
+    ends_mid_line: bool
+    has_apostrophes: bool
+
+
+def parse_delimited(source: str, content: bytes) -> Delimited:
+    """A clean file goes to polars as it is, so that a large one is never copied."""
+    if not content.isascii() or b"\0" in content:
+        content = decode(source, content).encode()
+    if b"\r" in content and content.count(b"\r") != content.count(b"\r\n"):
+        content = re.sub(rb"\r+\n?", b"\n", content)
+    if not content or content.isspace():
         raise InputError(f"{source} is empty. Export it again.")
     try:
-        return _parse(source, text)
+        return _parse(source, content)
     except (csv.Error, pl.exceptions.PolarsError) as error:
         cause = str(error).splitlines()[0][:100]
         raise InputError(
@@ -72,7 +84,8 @@ def _separator(text: str) -> str:
     return max(SEPARATORS, key=regularity)
 
 
-def _parse(source: str, text: str) -> tuple[list[str], pl.DataFrame, int, str]:
+def _parse(source: str, content: bytes) -> Delimited:
+    text = content[:SAMPLE_BYTES].decode(errors="ignore")
     separator = _separator(text)
     sample = list(islice(_records(text, separator), SAMPLE_ROWS))
     if not any(cell.strip() for row in sample for cell in row):
@@ -83,36 +96,52 @@ def _parse(source: str, text: str) -> tuple[list[str], pl.DataFrame, int, str]:
     if under and separator in " \t" and all(len(row) == len(header) + 1 for row in under):
         # R writes its row names under no heading; other programs end each row with a separator.
         header = ["", *header] if all(row[-1] for row in under) else [*header, ""]
-    schema = {str(index): pl.String for index in range(len(header))}
-
-    # Without quotes, counting proves that every row is whole, and polars can take the text as is.
     above = top + 1 + sum(cell.count("\n") for row in sample[: top + 1] for cell in row)
-    body = "".join(text.split("\n", above)[above:]).rstrip("\n")
-    lines = body.count("\n") + 1
-    if separator != " " and '"' not in text and body.count(separator) == lines * (len(header) - 1):
-        try:
-            cells = pl.read_csv(body.encode(), has_header=False, separator=separator, schema=schema)
-            if len(cells) == lines:
-                return header, cells, above + 1, separator
-        except pl.exceptions.PolarsError:
-            pass  # the careful pass names the line
+    start = len("".join(line + "\n" for line in text.split("\n", above)[:above]).encode())
+    schema = {str(index): pl.String for index in range(len(header))}
+    cells, ragged = _quickly(content, start, above, separator, schema), []
+    if cells is None:
+        cells, ragged = _carefully(content[start:].decode(), above, separator, schema)
+    unended = not content.endswith(b"\n")
+    return Delimited(header, cells, above + 1, ragged, unended, b"'" in content)
 
-    clean = io.StringIO()
+
+def _quickly(
+    content: bytes, start: int, above: int, separator: str, schema: dict
+) -> pl.DataFrame | None:
+    """The cells, if it can be shown that every line is whole. Polars pads a short one silently."""
+    mark = separator.encode()
+    if separator == " " or (
+        b'"' in content and (mark + b' "' in content or content.count(b'"') % 2)
+    ):
+        return None
+    try:
+        cells = pl.read_csv(
+            content, has_header=False, separator=separator, schema=schema, skip_lines=above
+        )
+    except pl.exceptions.PolarsError:
+        return None
+    if len(cells) != content.count(b"\n", start) + (not content.endswith(b"\n")):
+        return None
+    if not cells.get_columns()[-1].has_nulls():
+        return cells
+    return cells if content.count(mark, start) == len(cells) * (len(schema) - 1) else None
+
+
+def _carefully(
+    body: str, above: int, separator: str, schema: dict
+) -> tuple[pl.DataFrame, list[tuple[int, int]]]:
+    width, body, clean, ragged = len(schema), body.rstrip("\r\n"), io.StringIO(), []
     writer = csv.writer(clean, lineterminator="\n")
     writer.writerow(schema)
-    row: list[str] = []
     for line, row in enumerate(_records(body + "\n", separator), above + 1):
-        if not any(cell.strip() for cell in row):
-            row = [""] * len(header)
-        elif len(row) < len(header) or any(row[len(header) :]):
-            raise InputError(
-                f"{source}, line {line}: {len(row)} fields under a header of {len(header)}. "
-                "The file may be cut short, or a separator is out of place; export it again."
-            )
-        writer.writerow(row[: len(header)])
-    if row[-1].endswith("\n") and not body.endswith('"'):
-        raise csv.Error("a quote is never closed")
-    return header, pl.read_csv(clean.getvalue().encode(), schema=schema), above + 1, separator
+        if row and row[-1].endswith("\n") and not body.endswith('"') and body.count('"') % 2:
+            raise csv.Error("a quote is never closed")
+        if (whole := any(map(str.strip, row))) and (len(row) < width or any(row[width:])):
+            ragged.append((line, len(row)))
+            whole = False
+        writer.writerow(row[:width] if whole else [""] * width)
+    return pl.read_csv(clean.getvalue().encode(), schema=schema), ragged
 
 
 def _header_line(sample: list[list[str]]) -> int:

@@ -1,37 +1,153 @@
-"""`site.toml`: where a site's data is, and how to read it."""
+"""`site.toml`: where a site's data is, and how to read it. See docs/your-data.md."""
 
 import tomllib
+from datetime import date, datetime
+from os import PathLike
 from pathlib import Path
+from typing import Annotated, Any, Literal, Self
 
-from pydantic import BaseModel, ConfigDict, ValidationError
+import polars as pl
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
 from secondsite.data.delimited import decode
 from secondsite.data.files import read_bytes
+from secondsite.data.times import hours_of
 from secondsite.errors import InputError, suggestion
 
 DESCRIPTION_FILE = "site.toml"
 
 
-class Description(BaseModel):
+def _hours(value: object) -> object:
+    return hours_of(value) if isinstance(value, str) else value
+
+
+def _text(value: object) -> object:
+    return str(value).lower() if isinstance(value, bool) else value
+
+
+def _list(value: object) -> object:
+    return value if isinstance(value, list | tuple | dict) else [value]
+
+
+Hours = Annotated[float, BeforeValidator(_hours), Field(gt=0, allow_inf_nan=False)]
+Word = Annotated[str, BeforeValidator(_text)]
+Words = Annotated[tuple[Word, ...], BeforeValidator(_list)]
+
+
+class _Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
 
-    data: str  # a path from the folder of the description
+
+class ColumnNames(_Settings):
+    """The site's own name for each column that has a role."""
+
+    id: str | None = None
+    time: str | None = None
+    label: str | None = None
+    patient: str | None = None
+    split: str | None = None
+    variable: str | None = None
+    value: str | None = None
+    start: str | None = None
+    end: str | None = None
+    event_time: str | None = None
+    prediction_time: str | None = None
+    site: str | None = None
+
+
+class Bounds(_Settings):
+    min: float = -float("inf")
+    max: float = float("inf")
+
+
+class Description(_Settings):
+    data: Any  # each of these three is a path or a data frame
+    static: Any = None
+    outcomes: Any = None
     name: str | None = None
-    positive: str | None = None
-    treatments: tuple[str, ...] = ()
     simulated: bool = False
+    columns: ColumnNames = ColumnNames()
+
+    positive: Word | tuple[Word, ...] | None = None
+    at: Annotated[float, BeforeValidator(_hours), Field(allow_inf_nan=False)] | None = None
+    horizon: Hours | None = None
+
+    step: Hours | None = None
+    length: Hours | None = None
+    time_unit: Literal["seconds", "minutes", "hours", "days"] = "hours"
+    day_first: bool | None = None
+    zone: str | None = None
+
+    treatments: Words = ()
+    categorical: Words = ()
+    ignore: Words = ()
+    missing: Annotated[tuple[float, ...], BeforeValidator(_list)] = ()
+    rename: dict[str, str] = Field(default_factory=dict)
+    units: dict[str, Annotated[float, Field(gt=0, allow_inf_nan=False, strict=True)] | str] = Field(
+        default_factory=dict
+    )
+    ranges: dict[str, tuple[float, float]] = Field(default_factory=dict)
+
+    filter: dict[str, Bounds | Words] = Field(default_factory=dict)
+    since: date | datetime | None = None
+    before: date | datetime | None = None
+    periods: tuple[date | datetime, ...] = ()
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.horizon and (self.at is not None or self.columns.prediction_time):
+            raise ValueError(
+                "horizon is for an event time, and at for an outcome by stay: give one"
+            )
+        if self.columns.event_time and not self.horizon:
+            raise ValueError("an event time needs a horizon, such as horizon = 12")
+        if self.periods and self.columns.site:
+            raise ValueError("split into sites by a column or by periods, not by both")
+        if backwards := [name for name, (low, high) in self.ranges.items() if not low <= high]:
+            raise ValueError(f"the range of {backwards[0]} must be [lowest, highest]")
+        try:
+            pl.Series([datetime(2000, 1, 1)]).dt.replace_time_zone(self.zone)
+        except pl.exceptions.PolarsError:
+            raise ValueError(
+                f'zone {self.zone!r} is unknown: give one like "Europe/Paris"'
+            ) from None
+        return self
+
+
+def describe_site(data: Any, **settings: Any) -> Description:
+    """A site from Python: the settings of `site.toml`, with data frames or paths for its tables."""
+    return _validated("describe_site", {"data": data, **settings})
 
 
 def read_description(path: Path) -> Description:
+    """Its paths count from its own folder."""
     try:
-        return Description.model_validate(tomllib.loads(decode(str(path), read_bytes(path))))
+        settings = tomllib.loads(decode(str(path), read_bytes(path)))
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{path} is not valid TOML: {error}. Correct that line.") from None
+    for key in settings.keys() & {"data", "static", "outcomes"}:
+        if not isinstance(settings[key], str | PathLike):
+            raise InputError(f"{path}: {key} must be a path, in quotes.")
+        settings[key] = path.parent / settings[key]
+    return _validated(str(path), settings)
+
+
+def _validated(source: str, settings: dict[str, Any]) -> Description:
+    try:
+        return Description.model_validate(settings)
     except ValidationError as error:
         fault = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
-        key = ".".join(str(part) for part in fault["loc"])
-        if fault["type"] == "extra_forbidden":
-            hint = suggestion(key, Description.model_fields)
-            raise InputError(f"{path}: {key!r} is not a setting of a site. {hint}") from None
-        cause = fault["msg"].replace("tuple", "list").lower()
-        raise InputError(f"{path}: {key}: {cause}. See docs/files.md.") from None
+        place = [str(part) for part in fault["loc"][:2]]
+        if fault["type"] == "extra_forbidden" and place[0] != "filter":
+            known = ColumnNames if len(place) > 1 else Description
+            hint = suggestion(place[-1], known.model_fields)
+            if len(place) == 1 and place[0] in ColumnNames.model_fields:
+                hint = "It belongs under [columns]."
+            elif len(place) > 1 and place[1] in Description.model_fields:
+                hint = "It belongs above the first [heading]."
+            raise InputError(f"{source}: {'.'.join(place)!r} is not a setting. {hint}") from None
+        cause = fault["msg"].replace("tuple", "list").removeprefix("Value error, ")
+        key = f"{'.'.join(place)}: " * bool(place)
+        raise InputError(
+            f"{source}: {key}{cause[0].lower()}{cause[1:]}. See docs/your-data.md."
+        ) from None

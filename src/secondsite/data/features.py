@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from os import PathLike
 from pathlib import Path
 
 import numpy as np
@@ -10,8 +11,8 @@ import polars as pl
 
 from secondsite.data import splits
 from secondsite.data.arrays import Arrays, open_arrays
-from secondsite.data.wide import PATIENT_NAMES
-from secondsite.errors import InputError, listed
+from secondsite.data.layouts.roles import PATIENT_NAMES
+from secondsite.errors import InputError
 from secondsite.evidence.outcome import Outcome
 from secondsite.pruning.inputs import feature_array, label_matrix
 
@@ -34,6 +35,10 @@ class FeatureRows:
     def label_matrix(self) -> np.ndarray:
         return self.labels
 
+    @property
+    def hours(self) -> None:
+        return None
+
     def select(self, chosen: np.ndarray) -> "FeatureRows":
         return replace(
             self,
@@ -54,9 +59,17 @@ class FeatureRows:
         return digest.hexdigest()
 
 
-def has_several_labels(path: Path) -> bool:
+def features_path(source: object) -> Path:
+    if not isinstance(source, str | PathLike):
+        raise InputError(
+            "A model that is a bare head takes .npz or .safetensors files as its sites."
+        )
+    return Path(source)
+
+
+def has_several_labels(source: object) -> bool:
     """Whether a file's labels are a table, which tells a head for labels from one for classes."""
-    with open_arrays(path) as arrays:
+    with open_arrays(features_path(source)) as arrays:
         name = arrays.find(*(n + suffix for suffix in _suffixes(arrays) for n in LABEL_NAMES))
         return name is not None and arrays[name].shape[1:] > (1,)
 
@@ -107,12 +120,7 @@ def read_features(
         split = np.repeat([suffix[1:] for suffix in suffixes], [len(part) for part in parts])
     if split is None:
         return rows, None
-    names = _text(path, "split", split).str.to_lowercase()
-    if strays := set(names) - set(splits.PART_NAMES):
-        raise InputError(
-            f"{path}: split holds {listed(sorted(strays))}. Make it train, tune or test."
-        )
-    return rows, splits.own_split(str(path), patient_text, names.replace_strict(splits.PART_NAMES))
+    return rows, splits.own_split(str(path), patient_text, _text(path, "split", split))
 
 
 def _suffixes(arrays: Arrays) -> list[str]:

@@ -1,5 +1,6 @@
 """Turn a column of outcomes into 0 and 1. The alphabet never decides which is which."""
 
+from collections.abc import Sequence
 from difflib import get_close_matches
 
 import numpy as np
@@ -20,13 +21,26 @@ def canonical(label: str) -> str:
         return label.strip().casefold()
 
 
-def binary_labels(table: Table, column: str, positive: str | None) -> np.ndarray:
-    """(N,) 1 for the event, 0 for its absence, NaN where the label is missing."""
+def binary_labels(table: Table, column: str, positive: str | Sequence[str] | None) -> np.ndarray:
+    """(N,) 1 for the event, 0 for its absence, NaN where the label is missing.
+
+    `positive` is the event's label. A list, from a site's description, may name several, and every
+    other value is then no event.
+    """
+    events = [positive] if isinstance(positive, str) else list(positive or ())
+    several_allowed, positive = not isinstance(positive, str), events[0] if events else None
     cells = table.categories(column)
     spelled = {text: canonical(text) for text in cells.drop_nulls().unique(maintain_order=True)}
     found = list(dict.fromkeys(spelled.values()))
     event, plain = canonical("1" if positive is None else positive), set(found) <= set(_PLAIN)
-    if plain and event in _PLAIN:
+    if len(events) > 1 or (events and len(found) > 2 and event in found and several_allowed):
+        codes = {label: float(label in map(canonical, events)) for label in found}
+        others = listed(label for label, code in codes.items() if not code)
+        notice(
+            f"{table.name}: the event is {column} {listed(events)}; no event is "
+            f"{others or 'nothing'}."
+        )
+    elif plain and event in _PLAIN:
         codes = {label: float(_PLAIN[label] == _PLAIN[event]) for label in found}
     elif plain and not event.lstrip("-").isdigit():  # --positive names another site's words
         codes = _PLAIN
@@ -44,7 +58,7 @@ def binary_labels(table: Table, column: str, positive: str | None) -> np.ndarray
         given = "" if positive is None else f", but not {positive!r}"
         raise InputError(
             f"{table.source}: {column} holds {listed(spelled)}{given}. "
-            "Say which is the event with --positive."
+            "Say which is the event with --positive, or as positive in site.toml."
         )
     mapping = {text: codes[label] for text, label in spelled.items()}
     return cells.replace_strict(mapping, default=None, return_dtype=pl.Float64).to_numpy()

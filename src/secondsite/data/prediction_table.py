@@ -7,9 +7,10 @@ import numpy as np
 import polars as pl
 
 from secondsite.data.labels import binary_labels, canonical
+from secondsite.data.layouts.roles import PATIENT_NAMES
 from secondsite.data.predictions import KEYS, Predictions
 from secondsite.data.tables import Table
-from secondsite.data.wide import PATIENT_NAMES
+from secondsite.data.times import TimeReader, not_a_time, timestamps
 from secondsite.errors import InputError, listed
 from secondsite.evidence.outcome import Outcome
 from secondsite.notices import notice
@@ -154,10 +155,10 @@ def _keys(table: Table, columns: Columns) -> pl.DataFrame:
     empty = pl.repeat(None, len(table), dtype=pl.String, eager=True)
     keys = pl.DataFrame(
         {
-            "site": table.filled_text(site) if site else empty.fill_null(ONE_SITE),
-            "patient": table.identifiers(patient) if patient else empty,
-            "id": table.identifiers(stay) if stay else empty,
-            "time": table.times(time) if time and stay else empty.cast(pl.Float64),
+            "site": table.filled(table.text(site)) if site else empty.fill_null(ONE_SITE),
+            "patient": table.filled(table.categories(patient)) if patient else empty,
+            "id": table.filled(table.categories(stay)) if stay else empty,
+            "time": _times(table, time) if time and stay else empty.cast(pl.Float64),
         }
     )
     if stay and patient:
@@ -176,6 +177,13 @@ def _keys(table: Table, columns: Columns) -> pl.DataFrame:
     for name in dict.fromkeys(table.require(name) for name in columns.by):
         keys = keys.with_columns(table.groups(name).alias(f"{name} " if name in KEYS else name))
     return keys
+
+
+def _times(table: Table, column: str) -> pl.Series:
+    times, _ = TimeReader(fix="Give it as year-month-day.").read(table, column)
+    if len(unread := np.flatnonzero(np.isnan(times.hours))):
+        raise not_a_time(table, column, unread[0])
+    return timestamps(times.hours, zoned=False) if times.dated else pl.Series(times.hours)
 
 
 def require_distinct(table: Table, keys: pl.DataFrame, fix: str) -> None:

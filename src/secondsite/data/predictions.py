@@ -27,6 +27,7 @@ class Predictions:
     risks: np.ndarray  # (N, K) NaN where missing
     alarms: np.ndarray | None = None  # (N, K)
     threshold: float | None = None
+    hours: np.ndarray | None = None  # (N,) of the stay, where `time` may be in other units
 
     @classmethod
     def joined(cls, parts: Sequence["Predictions"]) -> "Predictions":
@@ -35,12 +36,28 @@ class Predictions:
         keys = [
             part.keys.rename(dict(zip(part.keys.columns, spelled, strict=True))) for part in parts
         ]
+        hours = [part.hours for part in parts if part.hours is not None]
+        if (
+            len(
+                {
+                    (k["time"].dtype.is_temporal(), getattr(k["time"].dtype, "time_zone", None))
+                    for k in keys
+                }
+            )
+            > 1
+        ):
+            notice(
+                "The sites' clocks are of different kinds, so time is written as "
+                "the hour of the stay."
+            )
+            keys = [k.with_columns(time=h) for k, h in zip(keys, hours, strict=True)]
         return cls(
             parts[0].outcome,
             pl.concat(keys, how="vertical_relaxed"),
             np.concatenate([part.labels for part in parts]),
             np.concatenate([part.risks for part in parts]),
             threshold=parts[0].threshold,
+            hours=np.concatenate(hours) if hours else None,
         )
 
     def frame(self) -> pl.DataFrame:
@@ -102,12 +119,10 @@ class Predictions:
                 {column: Grouping(g.names, g.of_row[rows]) for column, g in groups.items()},
                 zlib.crc32(name.encode()),
             )
-            if (
-                stay is not None
-                and hour is not None
-                and (step := usual_step(stay[rows], hour[rows])) != 1
-            ):
-                notice(f"{name}: time is taken as hours, and rows are usually {step:g} apart.")
+            if stay is not None and hour is not None and self.hours is None:
+                step = usual_step(stay[rows], hour[rows])
+                if step != 1 and not keys["time"].dtype.is_temporal():
+                    notice(f"{name}: time is taken as hours, and rows are usually {step:g} apart.")
         return found
 
     def _alarms(self) -> np.ndarray | None:
@@ -127,6 +142,7 @@ class Predictions:
         stay = np.unique(_codes(ids) * (site.max() + 1) + site, return_inverse=True)[1]
         if stay.max() + 1 == len(stay):
             return None, None
+        time = time if self.hours is None else pl.Series(self.hours)
         dated = time.dtype.is_temporal()
         clock = (time.dt.epoch("ms") if dated else time).cast(pl.Float64).to_numpy()
         start = np.full(stay.max() + 1, np.inf)

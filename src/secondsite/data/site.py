@@ -1,6 +1,5 @@
-"""A site: one hospital's data, read from any known layout."""
+"""A site: one hospital's data, of stays or of any other kind."""
 
-from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -10,14 +9,6 @@ import numpy as np
 import polars as pl
 
 from secondsite.data import splits
-from secondsite.data.description import DESCRIPTION_FILE, Description, read_description
-from secondsite.data.files import require_exists
-from secondsite.data.physionet import read_physionet
-from secondsite.data.simulator import ID_PREFIX
-from secondsite.data.stays import Stays
-from secondsite.data.tables import read_table
-from secondsite.data.wide import read_wide
-from secondsite.errors import InputError, suggestion
 
 
 class Data(Protocol):
@@ -30,6 +21,10 @@ class Data(Protocol):
     @property
     def label_matrix(self) -> np.ndarray:
         """(N, K), NaN where unknown."""
+
+    @property
+    def hours(self) -> np.ndarray | None:
+        """(N,) the hour of the stay, for data that has one."""
 
     def __len__(self) -> int: ...
     def select(self, chosen: np.ndarray) -> Self: ...
@@ -44,10 +39,11 @@ D = TypeVar("D", bound=Data)
 @dataclass(frozen=True)
 class Site(Generic[D]):
     name: str
-    path: Path
+    source: str  # where it came from, for messages
     data: D
     simulated: bool = False
     own_split: np.ndarray | None = None  # the part of each unit, if the data names it
+    layout: str = ""
 
     @cached_property
     def digest(self) -> str:
@@ -60,51 +56,12 @@ class Site(Generic[D]):
         return train, tune, test
 
 
-def read_site(path: Path, positive: str | None = None, by: Sequence[str] = ()) -> Site[Stays]:
-    """Read stays. `positive` is the event's label if labels are words; `by` names subgroups."""
-    require_exists(path)
-    if (path / DESCRIPTION_FILE).is_file():
-        path = path / DESCRIPTION_FILE
-    if path.suffix.lower() == ".toml":
-        description = read_description(path)
-        data = path.parent / description.data
-        require_exists(data)
-        named = path.parent if path.name == DESCRIPTION_FILE else path
-    else:
-        description, data, named = Description(data=path.name), path, path
-
-    if data.is_dir() or data.suffix.lower() in (".zip", ".psv"):
-        stays, own_split = read_physionet(data), None
-        columns = _columns(stays, by, path, "--by")
-        values = [
-            pl.Series(stays.variables[c], stays.values[:, c], nan_to_null=True) for c in columns
-        ]
-        stays = stays.with_groups(pl.DataFrame(values), stays.stay_of_row)
-    else:
-        stays, own_split = read_wide(read_table(data), description.positive or positive, by)
-    columns = _columns(stays, description.treatments, path, "the treatment")
-    stays = replace(stays, treatments=frozenset(stays.variables[column] for column in columns))
-    simulated = description.simulated or stays.ids.str.starts_with(ID_PREFIX).any()
-    return Site(description.name or site_name(named), path, stays, simulated, own_split)
-
-
-def _columns(stays: Stays, names: Sequence[str], path: Path, what: str) -> list[int]:
-    columns = stays.columns(names)
-    if (columns < 0).any():
-        absent = names[int(columns.argmin())]
-        hint = suggestion(absent, stays.variables)
-        raise InputError(f"{path}: {what} {absent!r} is not one of its variables. {hint}")
-    return list(dict.fromkeys(columns.tolist()))
-
-
 def with_distinct_names(sites: list[Site[D]]) -> list[Site[D]]:
     """Tell sites of one name apart by their folders, or else by number."""
     names = [site.name for site in sites]
+    folders = [Path(site.source).parent.name for site in sites]
     names = [
-        f"{site.path.absolute().parent.name}/{site.name}"
-        if names.count(site.name) > 1
-        else site.name
-        for site in sites
+        f"{f}/{n}" if f and names.count(n) > 1 else n for f, n in zip(folders, names, strict=True)
     ]
     return [
         replace(site, name=f"{name} ({index + 1})" if names.count(name) > 1 else name)

@@ -5,7 +5,7 @@ import hashlib
 import numpy as np
 import polars as pl
 
-from secondsite.errors import InputError
+from secondsite.errors import InputError, listed
 
 PARTS = ("train", "tune", "test")
 TRAIN, TUNE, TEST = range(3)
@@ -36,8 +36,14 @@ def split(patients: pl.Series, seed: int, own: np.ndarray | None = None) -> np.n
     return np.where((own == TRAIN) & (draw < TUNE_SHARE / (TRAIN_SHARE + TUNE_SHARE)), TUNE, own)
 
 
-def own_split(source: str, patients: pl.Series, parts: pl.Series) -> np.ndarray:
-    """A site's own split, once it is known to keep each patient in one part."""
+def own_split(source: str, patients: pl.Series, names: pl.Series) -> np.ndarray:
+    """A site's own split, from its words for the parts. It must keep each patient in one."""
+    names = names.fill_null("nothing").str.to_lowercase()
+    if strays := set(names) - set(PART_NAMES):
+        raise InputError(
+            f"{source}: split holds {listed(sorted(strays))}. Make it train, tune or test."
+        )
+    parts = names.replace_strict(PART_NAMES)
     pairs = pl.DataFrame({"patient": patients, "part": parts}).unique()["patient"]
     if crossing := pairs.filter(pairs.is_duplicated()).n_unique():
         raise InputError(

@@ -3,9 +3,33 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Literal
 
 import numpy as np
 import polars as pl
+
+from secondsite.data.times import timestamps
+from secondsite.evidence.utility import alarm_gains, youden_gains
+
+LEVEL_MARK = "="  # a category is the 0/1 variables name=level
+
+
+@dataclass(frozen=True)
+class Target:
+    """How the labels were given."""
+
+    kind: Literal["step", "stay", "event"] = "step"
+    words: str = "the label of each step"
+
+
+@dataclass(frozen=True)
+class Clock:
+    """How hours of a stay are written on the data's own clock."""
+
+    step: float = 1.0  # hours
+    unit: float = 1.0  # the hours in one of the data's units, if it is not dated
+    dated: bool = False
+    zoned: bool = False
 
 
 @dataclass(frozen=True)
@@ -15,12 +39,16 @@ class Stays:
     ids: pl.Series  # (S,) text
     patients: pl.Series  # (S,) text
     offsets: np.ndarray  # (S + 1,)
-    time: np.ndarray  # (R,) on the data's own clock
-    labels: np.ndarray  # (R,) 0, 1, or NaN where unknown
+    time: np.ndarray  # (R,) the hour of the stay at which each step ends
+    labels: np.ndarray  # (R,) 0, 1, or NaN where a step is not judged
     values: np.ndarray  # (R, V) float32, NaN where not measured
     variables: tuple[str, ...]
     treatments: frozenset[str] = frozenset()  # those of `variables` that are given, not measured
     groups: pl.DataFrame = field(default_factory=pl.DataFrame)  # (S, columns for subgroups)
+    target: Target = Target()
+    clock: Clock = Clock()
+    origins: np.ndarray | None = None  # (S,) hour 0 on the data's own clock
+    cutoffs: np.ndarray | None = None  # (S,) the steps up to the prediction time or the event
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -41,6 +69,14 @@ class Stays:
         return np.arange(len(self.time)) - np.repeat(self.offsets[:-1], self.lengths)
 
     @property
+    def hours(self) -> np.ndarray:
+        return self.time
+
+    @property
+    def label_matrix(self) -> np.ndarray:
+        return self.labels[:, None]
+
+    @property
     def measured_variables(self) -> list[str]:
         """The variables with at least one value."""
         empty = np.isnan(self.values).all(axis=0)
@@ -50,55 +86,88 @@ class Stays:
     def patients_with_event(self) -> int:
         return self.patients.gather(np.unique(self.stay_of_row[self.labels == 1])).n_unique()
 
-    def lacking(self, variables: Sequence[str]) -> list[str]:
-        """Those of the named variables that have no value here."""
-        measured = {name.casefold() for name in self.measured_variables}
-        return [name for name in variables if name.casefold() not in measured]
+    def alarm_gains(self) -> np.ndarray:
+        """What an alarm is worth at each labelled step: utility, if the labels are by step."""
+        known = ~np.isnan(self.labels)
+        if self.target.kind != "step":
+            return youden_gains(self.labels[known])
+        return alarm_gains(self.labels[known], self.stay_of_row[known], self.time[known])
 
     def select(self, chosen: np.ndarray) -> "Stays":
         """The stays where the (S,) mask is true."""
-        rows = np.repeat(chosen, self.lengths)
+        return self._cut(self.lengths * chosen)
+
+    def until_cutoff(self) -> "Stays":
+        """Without the steps after the prediction time or the event."""
+        whole = self.cutoffs is None or np.array_equal(self.cutoffs, self.lengths)
+        return self if self.cutoffs is None or whole else self._cut(self.cutoffs)
+
+    def _cut(self, lengths: np.ndarray) -> "Stays":
+        """Each stay's first so many steps. A stay with none goes."""
+        kept, rows = lengths > 0, self.step_of_row < np.repeat(lengths, self.lengths)
         return replace(
             self,
-            ids=self.ids.filter(chosen),
-            patients=self.patients.filter(chosen),
-            offsets=offsets_of(self.lengths[chosen]),
+            ids=self.ids.filter(kept),
+            patients=self.patients.filter(kept),
+            offsets=offsets_of(lengths[kept]),
             time=self.time[rows],
             labels=self.labels[rows],
             values=self.values[rows],
-            groups=self.groups.filter(chosen) if self.groups.width else self.groups,
+            groups=self.groups.filter(kept) if self.groups.width else self.groups,
+            origins=None if self.origins is None else self.origins[kept],
+            cutoffs=None if self.cutoffs is None else self.cutoffs[kept],
         )
 
-    @property
-    def label_matrix(self) -> np.ndarray:
-        return self.labels[:, None]
-
     def keys(self) -> pl.DataFrame:
-        """(R, ·) each row's patient, id and time, and its stay's subgroups."""
+        """(R, ·) each row's patient, id and time on the data's own clock, and its subgroups."""
+        stay = self.stay_of_row
+        hours = self.time if self.origins is None else self.time + self.origins[stay]
+        if self.clock.dated:
+            time = timestamps(hours, self.clock.zoned)
+        else:
+            own = (hours / self.clock.unit).round(9)
+            time = pl.Series(own.astype(np.int64) if (own == own.round()).all() else own)
         by_stay = pl.DataFrame({"patient": self.patients, "id": self.ids}).with_columns(self.groups)
-        return by_stay[self.stay_of_row].insert_column(2, pl.Series("time", self.time))
-
-    def with_groups(self, columns: pl.DataFrame, stay: np.ndarray) -> "Stays":
-        """Put each stay into subgroups by its first value of each column, in this row order."""
-        if not columns.width:
-            return self
-        firsts = columns.group_by(pl.Series("\0", stay)).agg(pl.all().drop_nulls().first())
-        return replace(self, groups=firsts.sort("\0").drop("\0"))
+        return by_stay[stay].insert_column(2, time.alias("time"))
 
     def columns(self, variables: Sequence[str]) -> np.ndarray:
-        """Where each named variable is in `values`, in any letter case; -1 if it is absent."""
+        """Where each named variable is in `values`, in any letter case; −1 if it is absent."""
         place = {name.casefold(): index for index, name in enumerate(self.variables)}
         return np.array([place.get(name.casefold(), -1) for name in variables], dtype=np.int64)
+
+    def aligned(self, variables: Sequence[str], rows: np.ndarray) -> np.ndarray:
+        """The values of the named variables at these rows: (*rows.shape, variables).
+
+        An absent variable is NaN, but an absent level of a category is 0 where that is known.
+        """
+        columns = self.columns(variables)
+        factors = np.where(columns < 0, np.nan, 1).astype(np.float32)
+        if (columns < 0).any():
+            siblings = {_category(n): at for at, n in enumerate(self.variables) if LEVEL_MARK in n}
+            for at in np.flatnonzero(columns < 0):
+                if LEVEL_MARK in variables[at] and _category(variables[at]) in siblings:
+                    columns[at], factors[at] = siblings[_category(variables[at])], 0
+        return self.values.take(rows, axis=0).take(columns, axis=-1) * factors
+
+    def lacking(self, variables: Sequence[str]) -> list[str]:
+        """Those of the named variables that have no value here."""
+        measured = {_category(name) for name in self.measured_variables}
+        return [name for name in variables if _category(name) not in measured]
 
     def digest(self) -> str:
         """SHA-256 of the content, whatever the layout, names and column order of the files."""
         digest = hashlib.sha256(self.offsets.astype("<i8").tobytes())
-        digest.update(self.time.astype("<i8").tobytes())
+        digest.update((self.time + 0.0).astype("<f4").tobytes())
         names = sorted(name.casefold() for name in self.variables)
         digest.update("\0".join(names).encode())
         for column in (self.labels, *(self.values[:, index] for index in self.columns(names))):
             digest.update(np.where(np.isnan(column), np.inf, column).astype("<f4").tobytes())
         return digest.hexdigest()
+
+
+def _category(name: str) -> str:
+    """The same for all levels of a category, and different from any variable of numbers."""
+    return "".join(name.casefold().partition(LEVEL_MARK)[:2])
 
 
 def offsets_of(lengths: np.ndarray) -> np.ndarray:
@@ -110,18 +179,17 @@ def pool(parts: Sequence[Stays]) -> Stays:
     """Join several sites' stays over all their variables. Patients stay distinct between sites."""
     names = {name.casefold(): name for part in reversed(parts) for name in part.variables}
     variables = tuple(names[key] for key in sorted(names))
-    starts = offsets_of(np.array([len(part.time) for part in parts]))
-    values = np.full((starts[-1], len(variables)), np.nan, np.float32)
-    for part, start in zip(parts, starts, strict=False):
-        columns = part.columns(variables)
-        values[start : start + len(part.time), columns >= 0] = part.values[:, columns[columns >= 0]]
     return Stays(
         ids=pl.concat([f"{index}/" + part.ids for index, part in enumerate(parts)]),
         patients=pl.concat([f"{index}/" + part.patients for index, part in enumerate(parts)]),
         offsets=offsets_of(np.concatenate([part.lengths for part in parts])),
         time=np.concatenate([part.time for part in parts]),
         labels=np.concatenate([part.labels for part in parts]),
-        values=values,
+        values=np.concatenate(
+            [part.aligned(variables, np.arange(len(part.time))) for part in parts]
+        ),
         variables=variables,
         treatments=frozenset(names[name.casefold()] for part in parts for name in part.treatments),
+        target=parts[0].target,
+        clock=parts[0].clock,
     )

@@ -36,7 +36,10 @@ class Sample:
         return ~np.isnan(self.labels + self.risks)
 
     def scorable(self) -> "Sample":
-        return self.select(np.any(self.usable, axis=1))
+        """The rows with a label and a risk. If no stay has two, there is no course to follow."""
+        rows = self.select(np.any(self.usable, axis=1))
+        single = rows.stay is not None and len(rows.stay) and np.diff(rows.stay).all()
+        return replace(rows, stay=None, hour=None) if single else rows
 
     def select(self, rows: np.ndarray) -> "Sample":
         """The rows where the (N,) mask is true, with their patients numbered from 0."""

@@ -6,11 +6,17 @@ from secondsite.report.page import Row, Section, Table
 _TOPICS = {
     "Participants": (["Cohort"], "Eligibility, the flow of participants and their characteristics"),
     "Sample size": (["Summary", "Cohort"], "How the size was arrived at"),
-    "Missing data": (["Cohort", "Notices"], "Missing predictors, and why values are missing"),
+    "Missing data": (
+        ["Cohort", "How the sites differ", "Notices"],
+        "Missing predictors, and why values are missing",
+    ),
     "Predictors": (["Settings and data"], "How and when each was measured"),
     "Analytical methods": (["Methods", "Settings and data"], "Why the model was built this way"),
     "Model output": (["Decisions"], "Why the threshold suits the intended use"),
-    "Training versus evaluation": (["Cohort", "Performance"], "How the sites' settings differ"),
+    "Training versus evaluation": (
+        ["Cohort", "How the sites differ"],
+        "How the sites' settings differ",
+    ),
     "Model specification": (["Settings and data"], "Where others can get the model"),
     "Model performance": (
         ["Performance", "Ranking", "Calibration", "Decisions", "Over the stay", "Comparison"],

@@ -3,13 +3,14 @@
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import polars as pl
 from pydantic import TypeAdapter
 
 from secondsite.data.arrays import Arrays
-from secondsite.data.features import FeatureRows, read_features
+from secondsite.data.features import FeatureRows, features_path, read_features
 from secondsite.data.labels import binary_labels
 from secondsite.data.site import Site, site_name
 from secondsite.data.tables import Table
@@ -36,15 +37,19 @@ class BareHead:
     classes: np.ndarray  # as the labels spell them, in the order of the original outputs
     card: Card
 
-    def read_site(self, path: Path, by: Sequence[str] = ()) -> Site[FeatureRows]:
-        rows, own_split = read_features(path, self.card.outcome, self.classes, by)
-        return Site(site_name(path), path, rows, own_split=own_split)
+    def reader(self, by: Sequence[str]) -> Callable[[Any], list[Site[FeatureRows]]]:
+        def read(source: Any) -> list[Site[FeatureRows]]:
+            path = features_path(source)
+            rows, own_split = read_features(path, self.card.outcome, self.classes, by)
+            return [Site(site_name(path), str(path), rows, own_split=own_split)]
+
+        return read
 
     def meet(self, site: Site[FeatureRows]) -> None:
         try:
             linear_head(self.head.weight, self.head.bias, site.data.features.shape[1])
         except InputError as error:
-            raise InputError(f"{site.path}: {error}") from None
+            raise InputError(f"{site.source}: {error}") from None
 
     def features(self, data: FeatureRows) -> np.ndarray:
         return data.features if self.mask.all() else data.features * self.mask

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 
 import numpy as np
 
+from secondsite.data.stays import Target
 from secondsite.evidence.calibration import Calibration
 from secondsite.evidence.outcome import Outcome
 from secondsite.evidence.recalibration import Calibrations, calibrated, risks_of
@@ -26,6 +27,8 @@ class Card:
     threshold: float | None = 0.5  # None for several classes or labels
     threshold_events: int = 0  # the tune patients with the event on whom it was chosen
     positive: str | None = None  # the word for the event, where labels are words
+    step: float | None = None  # the hours between a twin's steps
+    target: Target | None = None  # how its training labels were given
     sites: tuple[SeenSite, ...] = ()
     changes: tuple[str, ...] = ()  # pruning and recalibration since training, in words
 

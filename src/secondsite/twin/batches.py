@@ -1,7 +1,7 @@
 """Stays as padded batches. Stays of like length go together, so that little is padding."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import torch
@@ -43,7 +43,14 @@ class StaySamples:
 
     def load(self, indices: np.ndarray, device: torch.device) -> Batch:
         names = [variable.name for variable in self.network.variables]
-        return load_batch(self.stays, indices, names, device)
+        batch = load_batch(self.stays, indices, names, device)
+        if self.stays.target.kind != "stay":
+            return batch
+        # A stay's one label is on its last step here, and teaches all the steps before it too.
+        outcome = torch.from_numpy(self.stays.labels[self.stays.offsets[indices + 1] - 1]).to(
+            device
+        )
+        return replace(batch, labels=torch.where(batch.real, outcome, torch.nan))
 
 
 def pack(order: np.ndarray, lengths: np.ndarray, steps: int) -> list[np.ndarray]:
@@ -65,8 +72,7 @@ def load_batch(
     step = np.arange(lengths.max())[:, None]
     real = step < lengths
     rows = starts + step * real
-    columns = stays.columns(variables)
-    values, labels = stays.values.take(rows, axis=0).take(columns, axis=-1), stays.labels[rows]
-    values[..., columns < 0] = values[~real] = labels[~real] = np.nan
+    values, labels = stays.aligned(variables, rows), stays.labels[rows]
+    values[~real] = labels[~real] = np.nan
     tensors = (torch.from_numpy(array).to(device) for array in (values, labels, real))
     return Batch(next(tensors), next(tensors), next(tensors), rows[real])

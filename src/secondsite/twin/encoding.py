@@ -38,6 +38,7 @@ class Scaling(nn.Module):
     in_use: Tensor
     dynamic: Tensor
     sparse: Tensor
+    steady: Tensor
     dose: Tensor
 
     def __init__(self, variables: Sequence[Variable]) -> None:
@@ -51,6 +52,7 @@ class Scaling(nn.Module):
             "in_use": ([v.stays > 0 for v in measured], torch.bool),
             "dynamic": ([v.dynamic for v in measured], torch.bool),
             "sparse": ([v.dynamic and not v.vital for v in measured], torch.bool),
+            "steady": ([v.spread > 0 and not v.dynamic for v in measured], torch.float32),
             "dose": ([v.spread or torch.inf for v in variables if v.treatment], torch.float32),
         }
         for name, (content, dtype) in buffers.items():
@@ -72,10 +74,14 @@ class Scaling(nn.Module):
         fresh = seen.to(scaled.dtype)
         latest, row = (step * fresh).cummax(0)  # counted from 1; 0 before the first
         ever = latest.clamp(max=1)
+        # An age is as fresh an hour later, so it matters not whether a file repeats it.
+        lasting = ever * self.steady
         return Inputs(
             last=scaled.gather(0, row) * ever,
-            fresh=fresh,
-            recency=ever * (RECENCY_STEPS / (RECENCY_STEPS + (step - latest))),
+            fresh=torch.maximum(fresh, lasting),
+            recency=torch.maximum(
+                ever * (RECENCY_STEPS / (RECENCY_STEPS + (step - latest))), lasting
+            ),
             actions=_compress(values[..., self.given] / self.dose),
         )
 

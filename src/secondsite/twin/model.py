@@ -9,9 +9,10 @@ import torch
 from pydantic import TypeAdapter
 from torch import Tensor
 
-from secondsite.data.site import Site, read_site
+from secondsite.data.site import Site
+from secondsite.data.stay_sites import StayReader
 from secondsite.data.stays import Stays
-from secondsite.errors import InputError, listed
+from secondsite.errors import InputError
 from secondsite.notices import notice
 from secondsite.progress import progress
 from secondsite.pruning.heads import LinearHead, linear_head
@@ -21,13 +22,13 @@ from secondsite.training import Anchor, Journey, Visit
 from secondsite.training.devices import device_of, one_thread
 from secondsite.twin.batches import Batch, load_batch, pack
 from secondsite.twin.encoding import Inputs
+from secondsite.twin.meeting import meet_site
 from secondsite.twin.network import Network
 from secondsite.twin.settings import Settings
 from secondsite.twin.variables import Variable
 
 KIND = "twin"
 PREDICTION_STEPS = 8192  # in one batch
-MIN_SHARED = 0.25  # of the model's variables, which a site must measure to be scored
 
 
 @dataclass
@@ -69,16 +70,15 @@ class Twin:
         self.network.head.bias.copy_(torch.from_numpy(head.bias).float())
         self.network.mask.copy_(torch.from_numpy(mask))
 
-    def read_site(self, path: Path, by: Sequence[str] = ()) -> Site[Stays]:
-        return read_site(path, self.card.positive, by)
+    def reader(self, by: Sequence[str]) -> StayReader:
+        return StayReader(self.card.positive, by, self.card.step, self.variables_in_use)
 
     def meet(self, site: Site[Stays]) -> None:
-        """Before scoring a site, say how its variables differ from the twin's."""
-        require_shared(self.variables_in_use, site.data, site.name)
-        note_lacking(self, site.data, site.name)
-        known = {name.casefold() for name in self.variables_in_use}
-        if extra := [name for name in site.data.measured_variables if name.casefold() not in known]:
-            notice(f"{site.name} measures {listed(extra)}, which the model never saw and ignores.")
+        """Before scoring a site, say how it differs from what the twin knows."""
+        meet_site(self.network.variables, site.data, site.name)
+        own, here = self.card.target, site.data.target
+        if own and own != here and not np.isnan(site.data.labels).all():
+            notice(f"The model learned {own.words}, but {site.name} gives {here.words}.")
 
     def features(self, data: Stays) -> np.ndarray:
         """(R, L) what the risk head reads at each step."""
@@ -108,6 +108,7 @@ class Twin:
         return {
             "model": "CalTwin",
             "inputs": inputs,
+            "step_hours": self.card.step,
             **settings,
             **recipe,
             "visits": "; ".join(visits),
@@ -160,18 +161,3 @@ def load_twin(path: Path, device: torch.device) -> Twin:
     return Twin(
         network, details.card, Journey(Anchor(fisher), details.visits), details.knows_outcome
     )
-
-
-def require_shared(known: list[str], stays: Stays, site: str) -> None:
-    """Refuse a site that measures too few of the `known` variables for its risks to mean much."""
-    lacking = stays.lacking(known)
-    if len(known) - len(lacking) < MIN_SHARED * len(known):
-        raise InputError(
-            f"{site} measures only {len(known) - len(lacking)} of the model's {len(known)} "
-            f"variables; it lacks {listed(lacking)}. Give its columns the model's names."
-        )
-
-
-def note_lacking(twin: Twin, stays: Stays, site: str) -> None:
-    if lacking := stays.lacking(twin.variables_in_use):
-        notice(f"{site} lacks {listed(lacking)}, which count as never measured there.")

@@ -28,7 +28,7 @@ class NextStep:
 @torch.no_grad()
 def next_step_errors(twin: Twin, stays: Stays) -> NextStep:
     """A vital is scored at each step where it is measured and was measured before."""
-    network, scaling = twin.network, twin.network.scaling
+    network, scaling, stays = twin.network, twin.network.scaling, stays.until_cutoff()
     measured = [variable for variable in network.variables if not variable.treatment]
     vitals = [index for index, variable in enumerate(measured) if variable.vital]
     latent, observed = np.zeros(3), np.zeros((3, len(vitals)))  # twin, persistence, count

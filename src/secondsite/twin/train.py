@@ -12,13 +12,14 @@ from secondsite.data.stays import Stays
 from secondsite.errors import InputError
 from secondsite.evidence.estimate import Undefined
 from secondsite.evidence.recalibration import refit
-from secondsite.evidence.utility import alarm_gains, best_threshold
+from secondsite.evidence.utility import best_threshold
 from secondsite.notices import notice
 from secondsite.storage.card import Card
 from secondsite.training import Fragment, tour
 from secondsite.training.devices import one_thread, seeded
 from secondsite.twin.batches import StaySamples
-from secondsite.twin.model import Twin, note_lacking
+from secondsite.twin.meeting import note_differences
+from secondsite.twin.model import Twin
 from secondsite.twin.network import Network
 from secondsite.twin.objective import twin_objective
 from secondsite.twin.settings import Settings
@@ -115,7 +116,7 @@ def _unlabelled(stays: Stays) -> Stays:
 
 def _arrive(twin: Twin, train: Stays, name: str) -> None:
     network = twin.network
-    note_lacking(twin, train, name)
+    note_differences(network.variables, train, name)
     network.grow(admit(network.variables, train, name))
     if _has_both_outcomes(train) and not twin.knows_outcome:
         torch.nn.init.constant_(network.head.bias, logit(float(np.nanmean(train.labels))))
@@ -139,5 +140,5 @@ def _choose_on_tune(twin: Twin, tune: Stays, name: str) -> None:
     if twin.network.settings.recalibrate and events >= ENOUGH_EVENTS:
         with contextlib.suppress(Undefined):  # separable tune data: the risks stay as they are
             card.calibration = refit("binary", labels[:, None], logits)
-    gains = alarm_gains(labels, tune.stay_of_row[known], tune.time[known])
+    gains = tune.alarm_gains()
     card.threshold, card.threshold_events = best_threshold(gains, card.risks(logits)[:, 0]), events

@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from secondsite.data.profile import centre_and_spread, usual_gap
 from secondsite.data.stays import Stays
 from secondsite.errors import listed
 from secondsite.notices import notice
@@ -65,15 +66,8 @@ def _scaled(variable: Variable, column: np.ndarray, stay: np.ndarray) -> Variabl
         variable, stays=int((~same_stay).sum()) + 1, frequency=float(measured.mean())
     )
     if variable.treatment:  # 0 stays 0, for "not given"; 1 is the usual dose
-        return replace(variable, spread=_gap(values, 0.0))
-    low, centre, high = np.quantile(values, [0.16, 0.5, 0.84])
-    spread = (high - low) / 2 or _gap(values, centre)
+        return replace(variable, spread=usual_gap(values, 0.0))
+    centre, spread = centre_and_spread(values)
     changes = np.diff(values)[same_stay]
     dynamic = len(changes) > 0 and changes.max() > changes.min()
     return replace(variable, centre=float(centre), spread=float(spread), dynamic=bool(dynamic))
-
-
-def _gap(values: np.ndarray, centre: float) -> float:
-    """How far from the centre a value that differs from it usually is."""
-    gaps = np.abs(values - centre)
-    return float(np.median(gaps[gaps > 0])) if gaps.any() else 0.0

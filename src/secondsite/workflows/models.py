@@ -1,6 +1,6 @@
 """What the workflows need of a model of any kind, and how they load one."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
 from typing import Any, Protocol
@@ -29,7 +29,9 @@ class Model(Protocol):
     @property
     def mask(self) -> np.ndarray: ...
     def replace_head(self, head: LinearHead, mask: np.ndarray) -> None: ...
-    def read_site(self, path: Path, by: Sequence[str] = ()) -> Site: ...
+    def reader(self, by: Sequence[str]) -> Callable[[Any], list[Site]]:
+        """A function from what a user names as a site to the sites in it."""
+
     def meet(self, site: Site) -> None:
         """Refuse a site that the model cannot score, and tell of any differences."""
 
@@ -40,7 +42,7 @@ class Model(Protocol):
 
 
 def load_model(
-    path: Path, first_site: Path, positive: str | None, device: str, seed: int = 0
+    path: Path, first_site: Any, positive: str | None, device: str, seed: int = 0
 ) -> Model:
     """A model file, or anybody's head. For that, `first_site` shows whether the outputs are
     classes or labels, and `seed` sets the split."""
@@ -68,7 +70,9 @@ def load_model(
 def predictions_at(site: Site, card: Card, logits: np.ndarray) -> Predictions:
     keys = site.data.keys().select(pl.lit(site.name).alias("site"), pl.all())
     labels, risks = site.data.label_matrix, card.risks(logits)
-    return Predictions(card.outcome, keys, labels, risks, threshold=card.threshold)
+    return Predictions(
+        card.outcome, keys, labels, risks, threshold=card.threshold, hours=site.data.hours
+    )
 
 
 def remember(card: Card, sites: Sequence[Site]) -> None:

@@ -12,7 +12,7 @@ from secondsite.evidence.bootstrap import Draws
 from secondsite.evidence.measures import measure
 from secondsite.evidence.outcome import Task
 from secondsite.evidence.sample import Sample
-from secondsite.evidence.utility import alarm_gains, youden_gains
+from secondsite.evidence.utility import youden_gains
 from secondsite.storage.card import Card
 from secondsite.workflows.models import Model
 
@@ -38,9 +38,7 @@ class PooledRows:
             (ranks.astype(np.int64) * len(parts) + site)[known], return_inverse=True
         )[1]
         if stays := [part for part in parts if isinstance(part, Stays)]:
-            gains = np.concatenate([alarm_gains(s.labels, s.stay_of_row, s.time) for s in stays])[
-                known
-            ]
+            gains = np.concatenate([part.alarm_gains() for part in stays])
         else:
             gains = youden_gains(labels[known, 0])
         each = [model.features(part) for part in parts]

@@ -3,21 +3,24 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from secondsite.data.predictions import Predictions
+from secondsite.data.site import with_distinct_names
 from secondsite.errors import InputError
-from secondsite.notices import notice
+from secondsite.notices import keep_notices, notice
 from secondsite.storage import run_folder
 from secondsite.storage.atomic import require_writable, write_files
 from secondsite.storage.spreadsheet import csv_bytes
 from secondsite.workflows.models import load_model, predictions_at
 from secondsite.workflows.results import PredictionFile
-from secondsite.workflows.sites import Place, subgroup_columns
+from secondsite.workflows.sites import Place, Sources, read_each, subgroup_columns
 
 _HEADER = b"site,patient,id,time,label"
 
 
+@keep_notices()
 def predict(
     model: Place,
-    site: Place,
+    site: Sources,
     out: Place,
     *,
     positive: str | None = None,
@@ -28,14 +31,16 @@ def predict(
     """Write a model's risks for a site, labelled or not, to the CSV file `out`."""
     path = Path(out)
     _require_replaceable(path, force)
-    loaded = load_model(Path(model), Path(site), positive, device)
-    read, seen = loaded.read_site(Path(site), subgroup_columns(by)), loaded.card.sites
-    loaded.meet(read)
-    if read.simulated or any(earlier.simulated for earlier in seen):
-        notice("These risks rest on simulated data.")
-    if any(earlier.digest == read.digest for earlier in seen):
-        notice(f"The model has learned from {read.name}, so these risks are no validation.")
-    frame = predictions_at(read, loaded.card, loaded.logits(read.data)).frame()
+    loaded = load_model(Path(model), site, positive, device)
+    sites, parts = read_each(loaded.reader(subgroup_columns(by)), site), []
+    for read in with_distinct_names(sites):
+        loaded.meet(read)
+        if read.simulated or any(earlier.simulated for earlier in loaded.card.sites):
+            notice("These risks rest on simulated data.")
+        if any(earlier.digest == read.digest for earlier in loaded.card.sites):
+            notice(f"The model has learned from {read.name}, so these risks are no validation.")
+        parts.append(predictions_at(read, loaded.card, loaded.logits(read.data)))
+    frame = Predictions.joined(parts).frame()
     write_files({path: csv_bytes(frame)})
     return PredictionFile(path, frame)
 

@@ -24,11 +24,12 @@ from secondsite.report import pruning as report
 from secondsite.storage import run_folder
 from secondsite.storage.card import Card
 from secondsite.storage.model_file import is_model_file
+from secondsite.workflows.inspection import add_shift
 from secondsite.workflows.models import load_model, predictions_at, remember
 from secondsite.workflows.pooled_rows import PooledRows
 from secondsite.workflows.reporting import MAX_RESAMPLES, RESAMPLES, Extras, Scored
 from secondsite.workflows.results import Run
-from secondsite.workflows.sites import Place, Places, Split, paths, read_sites, subgroup_columns
+from secondsite.workflows.sites import Place, Sources, Split, read_sites, sources, subgroup_columns
 
 _SHOWN = ("auroc", "auprc", "log_loss", "ece", "observed_expected", "intercept", "slope")
 
@@ -48,10 +49,10 @@ class _Variant:
 @keep_notices()
 def prune(
     model: Place,
-    sites: Places = (),
+    sites: Sources = (),
     *,
     out: Place,
-    external: Places = (),
+    external: Sources = (),
     method: str = "greedy",
     group_size: int | None = None,
     min_keep: float | None = None,
@@ -77,15 +78,15 @@ def prune(
     require_range("--resamples", resamples, 0, MAX_RESAMPLES)
     require_range("--seed", seed, 0, 2**32 - 1)
     run_folder.require_free(Path(out), force)
-    if not paths(sites) and is_model_file(run_folder.model_path(Path(model))):
+    if not sources(sites) and is_model_file(run_folder.model_path(Path(model))):
         raise InputError(f"{model} holds no data. Name its development sites after it.")
-    given = paths(sites) or [Path(model)]
+    given = sources(sites) or [Path(model)]
     loaded = load_model(Path(model), given[0], positive, device, seed or 0)
     if seed not in (None, loaded.card.split_seed):
         raise InputError("The model file fixes the split that it was made on. Leave --seed out.")
     inside, outside = read_sites(
-        lambda p: loaded.read_site(p, subgroup_columns(by)),
-        given,
+        loaded.reader(subgroup_columns(by)),
+        sites if sources(sites) else given,
         external,
         loaded.card.sites,
         loaded.meet,
@@ -160,6 +161,7 @@ def prune(
         metrics={"pruning": {key: value for key, value in vars(result).items() if key != "search"}},
         settings={"method": method, **chosen, "worst_site": worst_site, "refit": refit},
     )
+    add_shift(extras, [*inside, *outside])
     return scored.write_run(Path(out), loaded, after, validation, extras, force)
 
 

@@ -16,13 +16,13 @@ from secondsite.storage import run_folder
 from secondsite.workflows.models import load_model, remember
 from secondsite.workflows.reporting import MAX_RESAMPLES, RESAMPLES, Extras, Scored
 from secondsite.workflows.results import Run
-from secondsite.workflows.sites import Place, Split, read_sites, subgroup_columns
+from secondsite.workflows.sites import Place, Sources, Split, read_sites, subgroup_columns
 
 
 @keep_notices()
 def recalibrate(
     model: Place,
-    site: Place,
+    site: Sources,
     out: Place,
     *,
     intercept_only: bool = False,
@@ -36,11 +36,13 @@ def recalibrate(
     after on its other patients, and write the run folder `out`."""
     require_range("--resamples", resamples, 0, MAX_RESAMPLES)
     run_folder.require_free(Path(out), force)
-    loaded = load_model(Path(model), Path(site), positive, device)
+    loaded = load_model(Path(model), site, positive, device)
     card = loaded.card
-    (read,), _ = read_sites(
-        lambda path: loaded.read_site(path, subgroup_columns(by)), site, (), card.sites, loaded.meet
+    (read, *more), _ = read_sites(
+        loaded.reader(subgroup_columns(by)), site, (), card.sites, loaded.meet
     )
+    if more:
+        raise InputError(f"A model is recalibrated at one site. Name one, such as {read.source}.")
     split = Split.of(read, card.split_seed)
     scored = Scored.of([split.test], [], "recalibrated here")
     before = scored.predictions(loaded)
@@ -52,7 +54,7 @@ def recalibrate(
         fitted = refit(card.outcome.task, labels, logits, slope=not intercept_only)
     except Undefined as reason:
         fix = "Give it more patients" + ", or try --intercept-only" * (not intercept_only)
-        raise InputError(f"{read.path} cannot recalibrate the model: {reason}. {fix}.") from None
+        raise InputError(f"{read.source} cannot recalibrate the model: {reason}. {fix}.") from None
     patients = np.concatenate([part.keys()["patient"].to_numpy() for part in parts])
     if not intercept_only and min(len(set(patients[y == 1])) for y in labels.T) < ENOUGH_PATIENTS:
         notice(

@@ -58,7 +58,13 @@ def judge(
     for name, sample in samples.items():
         evidence = judge_site(sample, resamples)
         sites.append(JudgedSite(name, roles.get(name), name in simulated, evidence))
-        if (counts := evidence.counts).missing_label or counts.missing_risk:
+        counts = evidence.counts
+        if sample.stay is not None and counts.stays is None and not counts.missing_risk:
+            notice(
+                f"{name}: each stay is judged at its one labelled row. The other "
+                f"{counts.missing_label:,} rows have no label."
+            )
+        elif counts.missing_label or counts.missing_risk:
             notice(
                 f"{name}: {counts.missing_label:,} row(s) have a missing label and "
                 f"{counts.missing_risk:,} a missing risk. They are counted, and not scored."
@@ -165,6 +171,8 @@ class Scored:
             model.settings() | {"split_seed": card.split_seed} | since | extras.settings
         )
         extras.digests = {site.digest: site.name for site in card.sites} | external
+        if card.target and card.target.kind != "step":
+            extras.opening.insert(0, f"The risk is that of {card.target.words}.")
         extras.simulated = any(site.simulated for site in card.sites)
         extras.files = {
             run_folder.MODEL: model.to_file().to_bytes(),

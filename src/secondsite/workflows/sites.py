@@ -1,28 +1,47 @@
 """Read the sites of a run, and make sure that the external ones really are external."""
 
 import re
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations, product
 from os import PathLike
-from pathlib import Path
-from typing import Generic
+from typing import Any, Generic
 
 import numpy as np
 
 from secondsite.data.overlap import shared_rows, shared_stays
 from secondsite.data.site import D, Site, with_distinct_names
+from secondsite.data.stay_sites import PART_MARK
 from secondsite.data.stays import Stays
 from secondsite.errors import InputError, listed
 from secondsite.notices import notice
 from secondsite.storage.card import SeenSite
 
 Place = str | PathLike[str]
-Places = Place | Sequence[Place]
+Sources = Any  # a path, a data frame or a description; or a list of them, or a dict by name
 
 
-def paths(places: Places) -> list[Path]:
-    return [Path(places)] if isinstance(places, str | PathLike) else [Path(p) for p in places]
+def sources(given: Sources) -> list[Any]:
+    """The sources in order. A dict's keys become their names."""
+    if isinstance(given, Mapping):
+        return [_Named(str(name), source) for name, source in given.items()]
+    return list(given) if isinstance(given, list | tuple) else [given]
+
+
+@dataclass(frozen=True)
+class _Named:
+    name: str
+    source: Any
+
+
+def read_each(read: Callable[[Any], list[Site[D]]], given: Sources) -> list[Site[D]]:
+    found = []
+    for source in sources(given):
+        sites = read(source.source if isinstance(source, _Named) else source)
+        if isinstance(source, _Named) and len(sites) == 1:
+            sites = [replace(sites[0], name=source.name)]
+        found += sites
+    return found
 
 
 def names(given: str | Sequence[str]) -> list[str]:
@@ -55,22 +74,31 @@ class Split(Generic[D]):
 
 
 def read_sites(
-    read: Callable[[Path], Site[D]],
-    development: Places,
-    external: Places,
+    read: Callable[[Any], list[Site[D]]],
+    development: Sources,
+    external: Sources,
     seen: Sequence[SeenSite],
     meet: Callable[[Site[D]], None] = lambda site: None,
 ) -> tuple[list[Site[D]], list[Site[D]]]:
-    """Labelled sites with distinct names. `seen` are those that the model has learned from."""
-    count = len(paths(development))
-    if not count:
-        raise InputError("No site was given. Name at least one.")
-    sites = with_distinct_names([read(path) for path in paths(development) + paths(external)])
+    """Labelled sites with distinct names. `seen` are those that the model has learned from.
+
+    Of an export that is cut into sites, those named as external are no development sites.
+    """
+    inside, outside = read_each(read, development), read_each(read, external)
+    inside = [
+        s
+        for s in inside
+        if PART_MARK not in s.source or s.source not in (o.source for o in outside)
+    ]
+    if not (count := len(inside)):
+        raise InputError("No development site was given. Name at least one that is not external.")
+    sites = with_distinct_names(inside + outside)
     for site in sites:
         meet(site)
         if np.isnan(site.data.label_matrix).all():
             raise InputError(
-                f"{site.path} has no labels. Add them as label (SepsisLabel in PhysioNet files), "
+                f"{site.source} has no labels. Give it a column or file of labels "
+                "(docs/your-data.md), "
                 "or get its risks with `secondsite predict`."
             )
     inside, outside = sites[:count], sites[count:]
@@ -87,8 +115,8 @@ def _require_apart(development: list[Site], external: list[Site]) -> None:
         if len(pairs := shared(inside.data, outside.data)):
             first, second = (int(index) for index in pairs[0])
             raise InputError(
-                f"{len(pairs):,} {unit}(s) of the external site {outside.path} have the same "
-                f"measurements as {unit}s of {inside.path}: its {outside.data.ids[second]} is "
+                f"{len(pairs):,} {unit}(s) of the external site {outside.source} have the same "
+                f"measurements as {unit}s of {inside.source}: its {outside.data.ids[second]} is "
                 f"{inside.data.ids[first]} there. Remove them from one of the two."
             )
     for one, other in combinations(development, 2):
@@ -106,7 +134,7 @@ def _require_unseen(
     for site in external:
         if site.digest in known:
             raise InputError(
-                f"{site.path} is not external: the model has learned from it, as "
+                f"{site.source} is not external: the model has learned from it, as "
                 f"{known[site.digest]!r}. Leave it out of --external."
             )
     at_hand = {site.digest for site in development}

@@ -2,14 +2,15 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
 
 import numpy as np
 
 from secondsite.data import splits
-from secondsite.data.site import Site, read_site
-from secondsite.data.stays import Stays, pool
+from secondsite.data.leaks import warn_of_leaks
+from secondsite.data.site import Site
+from secondsite.data.stay_sites import StayReader
+from secondsite.data.stays import Stays, Target, pool
 from secondsite.errors import InputError, require_choice, require_range
 from secondsite.evidence.estimate import Estimate
 from secondsite.evidence.measures import measure
@@ -19,22 +20,25 @@ from secondsite.report.training import Checkpoint, forgetting_section, next_step
 from secondsite.storage import run_folder
 from secondsite.storage.card import Card
 from secondsite.training.devices import choose_device
-from secondsite.twin.model import Twin, load_twin, require_shared
+from secondsite.twin.meeting import require_shared
+from secondsite.twin.model import Twin, load_twin
 from secondsite.twin.next_step import next_step_errors
 from secondsite.twin.settings import PRESETS, Settings
 from secondsite.twin.train import StayFragment, new_twin, train_on
+from secondsite.twin.variables import admit
+from secondsite.workflows.inspection import add_shift
 from secondsite.workflows.models import remember
 from secondsite.workflows.reporting import MAX_RESAMPLES, RESAMPLES, Extras, Scored
 from secondsite.workflows.results import Run
-from secondsite.workflows.sites import Place, Places, Split, read_sites, subgroup_columns
+from secondsite.workflows.sites import Place, Sources, Split, read_sites, subgroup_columns
 
 
 @keep_notices()
 def train_twin(
-    sites: Places,
+    sites: Sources,
     out: Place,
     *,
-    external: Places = (),
+    external: Sources = (),
     from_model: Place | None = None,
     fragments: int = 1,
     rounds: int = 1,
@@ -74,13 +78,19 @@ def train_twin(
     card = twin.card if twin else Card(settings.recipe.seed)
     card.positive = card.positive if positive is None else positive
 
-    read = partial(read_site, positive=card.positive, by=subgroup_columns(by))
+    read = StayReader(
+        card.positive, subgroup_columns(by), card.step, twin.variables_in_use if twin else ()
+    )
     development, outside = read_sites(read, sites, external, card.sites)
+    card.step = read.step
+    card.target = _common_target(card.target, development)
+    for site in development:
+        warn_of_leaks(site)
     parts = [Split.of(site, card.split_seed) for site in development]
     plan = _plan(parts, card.split_seed, fragments, pooled)
     twin = twin or new_twin(plan[0][0], settings, where)
     twin.card, twin.network.settings = card, settings
-    _require_scorable(twin, development, outside)
+    _require_scorable(twin, plan, outside)
     history = _train(twin, plan, rounds)
     remember(card, development)
     if not twin.knows_outcome:
@@ -103,6 +113,7 @@ def train_twin(
         metrics={"history": history},
         settings={"fragments": fragments, "rounds": rounds, "pooled": pooled, "device": str(where)},
     )
+    add_shift(extras, [*development, *outside])
     return scored.write_run(Path(out), twin, predictions, validation, extras, force)
 
 
@@ -117,13 +128,16 @@ def _settings(twin: Twin | None, preset: str | None, changes: dict) -> Settings:
     return replace(settings, recipe=replace(settings.recipe, **given))
 
 
-def _require_scorable(twin: Twin, development: list[Site], outside: list[Site]) -> None:
-    """Find out before training, not after it, that an external site has other variables."""
-    names = twin.variables_in_use + [n for s in development for n in s.data.measured_variables]
-    for site in outside:
-        require_shared(
-            list({name.casefold(): name for name in names}.values()), site.data, site.name
-        )
+def _common_target(learned: Target | None, sites: list[Site[Stays]]) -> Target:
+    target = learned or sites[0].data.target
+    for site in sites:
+        if site.data.target.kind != target.kind:
+            raise InputError(
+                f"{site.source} gives {site.data.target.words}, but the model "
+                f"learns {target.words}. "
+                "Give every site the same kind of outcome."
+            )
+    return target
 
 
 Plan = list[tuple[StayFragment, list[Site[Stays]]]]  # each fragment, with its sites' internal tests
@@ -133,10 +147,10 @@ def _plan(parts: list[Split[Stays]], seed: int, count: int, pooled: bool) -> Pla
     """The fragments in the order of their visits."""
     plan: Plan = []
     for part in parts:
-        site, train, tune = part.site, part.train, part.tune
+        site, train, tune = part.site, part.train.until_cutoff(), part.tune.until_cutoff()
         if not len(train):
             raise InputError(
-                f"None of the {len(site.data)} stay(s) of {site.path} is in the training part. "
+                f"None of the {len(site.data)} stay(s) of {site.source} is in the training part. "
                 "Add stays, or leave the site out."
             )
         if count == 1 or pooled:
@@ -145,17 +159,26 @@ def _plan(parts: list[Split[Stays]], seed: int, count: int, pooled: bool) -> Pla
         piece = splits.fragment(train.patients, seed, count)
         if len(np.unique(piece)) < count:
             raise InputError(
-                f"{site.path} has {train.patients.n_unique():,} training patients, too few to "
+                f"{site.source} has {train.patients.n_unique():,} training patients, too few to "
                 f"fill {count} fragments. Lower --fragments."
             )
         for index in range(count):
             name, key = f"{site.name} {index + 1}/{count}", f"{site.digest}:{index + 1}/{count}"
             plan.append((StayFragment(name, key, train.select(piece == index), tune), [part.test]))
     if pooled and len(parts) > 1:
-        train, tune = pool([part.train for part in parts]), pool([part.tune for part in parts])
+        train, tune = pool([f.train for f, _ in plan]), pool([f.tune for f, _ in plan])
         key = "+".join(part.site.digest for part in parts)
         return [(StayFragment("all sites pooled", key, train, tune), [part.test for part in parts])]
     return plan
+
+
+def _require_scorable(twin: Twin, plan: Plan, outside: list[Site[Stays]]) -> None:
+    """Find out before training, not after it, that an external site has other variables."""
+    variables = twin.network.variables
+    for fragment, _ in plan * bool(outside):
+        variables = admit(variables, fragment.train, fragment.name)
+    for site in outside:
+        require_shared(variables, site.data, site.name)
 
 
 def _train(twin: Twin, plan: Plan, rounds: int) -> list[Checkpoint]:

@@ -12,7 +12,8 @@ from secondsite.data.matching import read_against
 from secondsite.data.prediction_table import Columns, read_predictions
 from secondsite.data.predictions import Predictions
 from secondsite.data.simulator import ID_PREFIX
-from secondsite.data.tables import Table, frame_table, read_table
+from secondsite.data.table_files import frame_table, read_table
+from secondsite.data.tables import Table
 from secondsite.errors import InputError, require_range, suggestion
 from secondsite.evidence.validation import Role
 from secondsite.notices import keep_notices

@@ -2,7 +2,7 @@
 
 import codecs
 from collections import Counter
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
 from pathlib import Path
@@ -10,10 +10,13 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from secondsite.data.files import Member, members
-from secondsite.data.grid import Rows, require_size, to_grid
-from secondsite.data.stays import Stays, offsets_of
-from secondsite.data.tables import parse_table
+from secondsite.data.export import Export, Readings, Timeline, first_values, strictly
+from secondsite.data.files import Member
+from secondsite.data.grid import require_size
+from secondsite.data.stays import offsets_of
+from secondsite.data.table_files import parse_table
+from secondsite.data.times import Times
+from secondsite.data.variables import require_known
 from secondsite.errors import InputError
 from secondsite.notices import notice
 from secondsite.progress import progress
@@ -32,33 +35,40 @@ class _Block:
     numbers: np.ndarray  # (rows, columns)
 
 
-def read_physionet(path: Path) -> Stays:
-    """Read a folder or zip of `.psv` files, or one such file."""
-    if path.suffix.lower() == ".psv" and path.is_file():
-        return _read(path.parent, [Member(path.name, path.stat().st_size, path.read_bytes)])
-    with members(path, ".psv") as files:
-        if not files:
-            raise InputError(
-                f"{path} holds no .psv file. A site is a folder or zip of PhysioNet files, "
-                "a table with the columns id, time and label, or a site.toml."
-            )
-        if len(folders := {file.name.rpartition("/")[0] for file in files}) > 1:
-            notice(f"{path.name} has stays in {len(folders):,} folders. They count as one site.")
-        return _read(path, sorted(files, key=_stay_id))
+def read_physionet2019(path: Path, files: list[Member], wanted: Sequence[str]) -> Export:
+    """`files` are the `.psv` files in `path`; `wanted` is as for `join_tables`."""
+    if len(folders := {file.name.rpartition("/")[0] for file in files}) > 1:
+        notice(f"{path.name} has stays in {len(folders):,} folders. They count as one site.")
+    export = _read(path, sorted(files, key=stay_id))
+    names, timeline = [one.name for one in export.readings], export.timeline
+    require_known(wanted, names, str(path), "--by or a setting")
+    for name in wanted:
+        one = next(one for one in export.readings if one.name.casefold() == name.casefold())
+        cells = pl.Series(one.name, one.values, nan_to_null=True)
+        export.facts[name] = first_values(
+            cells, timeline.stay, timeline.times.hours, len(export.ids)
+        )
+    return export
 
 
-def _stay_id(file: Member) -> str:
-    return file.name.rpartition("/")[2][: -len(".psv")]
-
-
-def _read(path: Path, files: list[Member]) -> Stays:
-    ids = pl.Series([_stay_id(file) for file in files])
+def member_ids(path: Path, files: list[Member]) -> pl.Series:
+    """The stems of files that are sorted by `stay_id`, which must differ."""
+    ids = pl.Series([stay_id(file) for file in files])
     if ids.n_unique() < len(ids):
         first = ids.is_duplicated().arg_true()[0]
         raise InputError(
             f"{path}: {files[first].name} and {files[first + 1].name} name the same stay. "
             "Remove one, or give each hospital as a site of its own."
         )
+    return ids
+
+
+def stay_id(file: Member) -> str:
+    return file.name.rpartition("/")[2].rpartition(".")[0]
+
+
+def _read(path: Path, files: list[Member]) -> Export:
+    ids = member_ids(path, files)
     # This thread unpacks the next chunk while the other parses the last.
     blocks: list[_Block] = []
     with ThreadPoolExecutor(1) as parser, progress(f"Reading {path.name}", len(files)) as advance:
@@ -75,19 +85,37 @@ def _read(path: Path, files: list[Member]) -> Stays:
     require_size(str(path), lengths.sum(), len(variables))
 
     def columns(names: tuple[str, ...]) -> np.ndarray:
-        return np.concatenate([_select(block, names) for block in blocks])
+        return np.concatenate([_select(block, names).T for block in blocks], axis=1)
 
     stay, starts = np.repeat(np.arange(len(files)), lengths), offsets_of(lengths)
 
     def where(row: int) -> str:
         return f"{path / files[stay[row]].name}, row {row - starts[stay[row]] + 1} under the header"
 
-    labels = columns((LABEL,))[:, 0] if LABEL in header else np.full(len(stay), np.nan)
+    labels = columns((LABEL,))[0] if LABEL in header else np.full(len(stay), np.nan)
     if len(wrong := np.flatnonzero((labels != 0) & (labels != 1) & ~np.isnan(labels))):
         raise InputError(f"{where(wrong[0])}: {LABEL} is {labels[wrong[0]]:g}. Make it 0 or 1.")
     values = columns(variables)
-    time = values[:, variables.index(CLOCK)].astype(np.float64)
-    return to_grid(path.name, ids, ids, Rows(stay, time, labels, values, variables, CLOCK, where))
+    hours = values[variables.index(CLOCK)].astype(np.float64)
+    timeline = Timeline(stay.astype(np.uint32), Times(hours), where, strictly)
+    _require_hours(timeline)
+    readings = [
+        Readings(name, column, slice(None)) for name, column in zip(variables, values, strict=True)
+    ]
+    return Export(path.name, "PhysioNet 2019", ids, timeline, readings, True, (timeline, labels))
+
+
+def _require_hours(timeline: Timeline) -> None:
+    hours = timeline.times.hours
+    if len(wrong := np.flatnonzero(hours != hours.round())):
+        found = "missing" if np.isnan(hours[wrong[0]]) else f"{hours[wrong[0]]:g}"
+        raise InputError(f"{timeline.where(wrong[0])}: {CLOCK} is {found}. Make it a whole number.")
+    if len(repeats := timeline.repeats()):
+        raise InputError(
+            f"{timeline.where(repeats[0])}: {CLOCK} {hours[repeats[0]]:g} is "
+            "repeated in this stay. "
+            "Keep one row for each hour."
+        )
 
 
 def _chunks(path: Path, files: list[Member]) -> Iterator[list[tuple[str, bytes]]]:
@@ -141,7 +169,7 @@ def _parse_together(contents: list[bytes]) -> _Block | None:
         frame = pl.read_csv(text, has_header=False, separator="|", schema=schema, quote_char=None)
     except pl.exceptions.PolarsError:
         return None
-    numbers = frame.cast(pl.Float32).to_numpy(order="c")
+    numbers = frame.cast(pl.Float32).to_numpy(order="fortran")
     if len(numbers) != lengths.sum() or np.isinf(numbers).any():
         return None
     return _Block(header, lengths.tolist(), numbers)

@@ -1,0 +1,1 @@
+"""The layouts that stays come in. Each is read into an `Export`; a new one joins in `recognise`."""

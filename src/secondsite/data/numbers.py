@@ -1,0 +1,103 @@
+"""Numbers as people type them: decimal commas, grouped thousands, and words for "missing"."""
+
+from collections.abc import Callable
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+
+MISSING = (
+    "",
+    "na",
+    "n/a",
+    "n.a.",
+    "nan",
+    "nat",
+    "null",
+    "#n/a",
+    "<na>",
+    "\\n",
+    ".",
+    "--",
+    "?",
+    "missing",
+)
+_NO_NUMBER = (*MISSING, "none", "-", "–", "—", "unknown")  # among words these may be categories
+_TRUTH = {"true": "1", "false": "0", "yes": "1", "no": "0"}
+_SAMPLE = 20_000  # cells of a column that are searched for its decimal mark
+
+_EITHER = r"^[+-]?[1-9]\d{0,2}%s\d{3}$"  # 1,234 or 1.234: decimals, or thousands
+_DECIMAL = r"^[+-]?(\d*|\d{1,3}(%s\d{3})+)%s\d+([eE][+-]?\d+)?$|^[+-]?\d{1,3}(%s\d{3}){2,}$"
+_UNSURE = {",": _EITHER % ",", ".": _EITHER % r"\."}
+_WITH_DECIMAL = {",": _DECIMAL % (r"\.", ",", r"\."), ".": _DECIMAL % (",", r"\.", ",")}
+_SPACED = r"^[+-]?\d{1,3}([ '’\x{a0}\x{202f}]\d{3})+([.,]\d+)?$"
+
+
+@dataclass(frozen=True)
+class Parsed:
+    values: np.ndarray  # float64, NaN where missing or wrong
+    wrong: np.ndarray  # the rows that hold something else
+    unsure: np.ndarray  # the rows whose mark may be for decimals or for thousands
+    words: int = 0  # cells such as yes and no, which were read as 1 and 0
+    bounds: int = 0  # cells such as <0.01, which were read as their bound
+
+
+def decimal_marks(text: pl.Series) -> set[str]:
+    """The marks that some cell can only be using for decimals."""
+    sample = text.drop_nulls().head(_SAMPLE)
+    return {mark for mark in ",." if _certain(sample, mark).any()}
+
+
+def _certain(text: pl.Series, mark: str) -> pl.Series:
+    return text.str.contains(_WITH_DECIMAL[mark]) & ~text.str.contains(_UNSURE[mark])
+
+
+def parse_numbers(text: pl.Series, table_marks: Callable[[], set[str]], measured: bool) -> Parsed:
+    """`table_marks` is asked only if the column cannot settle its own decimal mark.
+
+    A `measured` value may also be a bound, as in <0.01, or end in a percent sign.
+    """
+    plain = text.cast(pl.Float64, strict=False)
+    values = plain.to_numpy(writable=True)
+    rows = (plain.is_null() & text.is_not_null()).arg_true().to_numpy()
+    odd = text.gather(rows)
+    spellings = odd.unique()  # the slow work is done once for each
+    rest = spellings.str.to_lowercase().str.replace("−", "-", literal=True)
+    missing, word = rest.is_in(_NO_NUMBER), rest.is_in(list(_TRUTH))
+    bound = rest.str.contains(r"^([<>]=?|[≤≥])\s*[-+.,]?\d") & measured
+    if measured:
+        rest = rest.str.replace(r"^([<>]=?|[≤≥])\s*", "").str.replace(r"(\d)\s*%$", "$1")
+    rest = rest.str.replace_all(r"[^\d.,+-]", "").zip_with(
+        rest.str.contains(_SPACED), rest.replace(_TRUTH)
+    )
+
+    marks = decimal_marks(text) | {mark for mark in ",." if _certain(rest, mark).any()}
+    with_comma = rest.str.contains(_UNSURE[","])
+    pointed = np.empty(0, np.int64)
+    if "." not in marks:
+        pointed = text.str.contains(_UNSURE["."]).arg_true().to_numpy()
+    if not marks and (len(pointed) or with_comma.any()):
+        marks = table_marks()
+        if not (values == values.round()).any() and ({","} if len(pointed) else {"."}) & marks:
+            marks = {",", "."}  # a column of nothing but thousands may be one of decimals
+    unsure = [pointed] if marks == {",", "."} else []
+    if marks == {","}:
+        values[pointed] = (values[pointed] * 1000).round()
+    comma = _certain(rest, ",") | (with_comma & (marks == {","}))
+    ungrouped = rest.str.replace_all(",", "", literal=True)
+    rest = ungrouped.zip_with(_certain(rest, ".") | with_comma, rest).zip_with(
+        ~comma, rest.str.replace_all(".", "", literal=True).str.replace(",", ".", literal=True)
+    )
+    read = rest.cast(pl.Float64, strict=False)
+
+    at = odd.cast(pl.Enum(spellings)).to_physical().to_numpy()
+    values[rows] = read.to_numpy()[at]
+    if len(marks) != 1:
+        unsure.append(rows[with_comma.to_numpy()[at]])
+    return Parsed(
+        values,
+        rows[(read.is_null() & ~missing).to_numpy()[at]],
+        np.sort(np.concatenate([np.empty(0, np.int64), *unsure])),
+        int(word.to_numpy()[at].sum()),
+        int((bound & read.is_not_null()).to_numpy()[at].sum()),
+    )

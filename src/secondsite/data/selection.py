@@ -1,0 +1,92 @@
+"""Keep some of an export's stays, and cut it into sites by a column or by period."""
+
+from datetime import UTC, date, datetime
+from itertools import pairwise
+from zoneinfo import ZoneInfo
+
+import numpy as np
+import polars as pl
+
+from secondsite.data.description import Bounds, Description
+from secondsite.data.export import Export
+from secondsite.data.labels import canonical
+from secondsite.errors import InputError, listed
+from secondsite.notices import notice
+
+MAX_SITES = 200
+NO_SITE = "unknown"
+
+
+def matches(cells: pl.Series, condition: Bounds | tuple[str, ...], source: str) -> np.ndarray:
+    """Which of a column's numbers or categories pass a filter. None passing is an error."""
+    values = cells.drop_nulls().unique().sort()
+    if not isinstance(condition, Bounds):
+        wanted = set(map(canonical, condition))
+        kept = cells.is_in([value for value in values if canonical(str(value)) in wanted])
+    elif cells.dtype.is_numeric():
+        kept = cells.is_between(condition.min, condition.max)
+    else:
+        raise InputError(
+            f"{source}: the filter on {cells.name} has bounds, but it holds text. List its values."
+        )
+    if not kept.any():
+        raise InputError(
+            f"{source}: the filter on {cells.name} leaves nothing. It holds {listed(values)}."
+        )
+    return kept.fill_null(False).to_numpy()
+
+
+def chosen_stays(export: Export, origins: np.ndarray, description: Description) -> np.ndarray:
+    """(S,) the stays that pass the filters on stays and on dates."""
+    kept = np.ones(len(export.ids), bool)
+    for name, condition in description.filter.items():
+        kept &= matches(export.facts[name], condition, export.name)
+    if description.since:
+        kept &= _starts(export, origins) >= _hours(description.since, description.zone)
+    if description.before:
+        kept &= _starts(export, origins) < _hours(description.before, description.zone)
+    if not kept.any():
+        raise InputError(f"{export.name}: the filters leave no stay. Widen them in site.toml.")
+    if not kept.all():
+        notice(f"{export.name}: the filters leave out {(~kept).sum():,} stay(s).")
+    return kept
+
+
+def site_of_stay(export: Export, origins: np.ndarray, description: Description) -> pl.Series | None:
+    """(S,) the name of each stay's site, as an Enum in visiting order; None for a single site."""
+    if cuts := sorted(description.periods, key=lambda cut: _hours(cut, description.zone)):
+        middle = [f"{start} to {end}" for start, end in pairwise(cuts)]
+        names = pl.Series([f"before {cuts[0]}", *middle, f"from {cuts[-1]}"]).unique(
+            maintain_order=True
+        )
+        edges = np.unique([_hours(cut, description.zone) for cut in cuts])
+        return names.cast(pl.Enum(names)).gather(np.digitize(_starts(export, origins), edges))
+    sites = export.facts.get("site")
+    if sites is None or (sites.n_unique() == 1 and not description.columns.site):
+        return None
+    names = sites.fill_null(NO_SITE).unique().sort()
+    if len(names) > MAX_SITES:
+        raise InputError(
+            f"{export.name} has {len(names):,} sites; the limit is {MAX_SITES}. "
+            "Check the site column."
+        )
+    return sites.fill_null(NO_SITE).cast(pl.Enum(names))
+
+
+def _starts(export: Export, origins: np.ndarray) -> np.ndarray:
+    start = export.moments.get("start")
+    if not (export.timeline.times.dated or (start and start.dated)):
+        raise InputError(
+            f"{export.name} has no dates for since, before or periods to use. "
+            "Name the date at which each stay begins, as start under [columns]."
+        )
+    return start.hours if start else origins
+
+
+def _hours(moment: date, zone: str | None) -> float:
+    stamp = (
+        moment if isinstance(moment, datetime) else datetime(moment.year, moment.month, moment.day)
+    )
+    return (
+        stamp.replace(tzinfo=stamp.tzinfo or (ZoneInfo(zone) if zone else UTC)).timestamp() / 3600
+    )

@@ -1,0 +1,199 @@
+"""Times as numbers, durations or timestamps, all turned into hours."""
+
+import re
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+
+from secondsite.data.tables import Table
+from secondsite.errors import InputError
+
+HOUR_MS = 3_600_000
+UNITS = {"seconds": 1 / 3600, "minutes": 1 / 60, "hours": 1.0, "days": 24.0}
+
+_MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
+_QUICK = ("%Y-%m-%d %H:%M:%S", "%Y-%m-%dT%H:%M:%S", "%Y-%m-%d %H:%M", "%Y-%m-%dT%H:%M:%S%.f")
+_DATE = (
+    r"^(?<a>\d{4}|\d\d?|[a-z]{3,9})(?<mark>[-/. ]*)(?<b>\d\d?|[a-z]{3,9})[-/., ]*(?<c>\d{4}|\d\d?)"
+)
+_TIME = r"(?:[t:, ]+(?<H>\d\d?)[:.](?<M>\d\d)(?:[:.](?<S>\d\d(?:[.,]\d+)?))?\s*(?<half>am|pm)?)?"
+_ZONE = r"\s*(?<zone>z|utc|gmt|(?<sign>[+-])(?<zH>\d\d):?(?<zM>\d\d)?)?$"
+_LOOKS_DATED = (
+    r"(?i)^(\d{1,4}[-/.]\d\d?[-/.]\d{1,4}([t ,]|$)"
+    r"|\d\d?[-/. ]*(MONTH)[a-z]*[-/. ]*\d\d|(MONTH)[a-z]* \d\d?,? \d{4})"
+).replace("MONTH", "|".join(_MONTHS))
+_DURATION = (
+    r"^(?:(?<days>-?\d+) days?,? )?"
+    r"(?<sign>[-+])?(?<H>\d+):(?<M>[0-5]\d)(?::(?<S>[0-5]\d(?:\.\d+)?))?$"
+)
+
+
+@dataclass(frozen=True)
+class Times:
+    hours: np.ndarray  # NaN where missing or unreadable; since 1970 if dated
+    dated: bool = False
+    zoned: bool = False  # the hours are in UTC
+    unit: float = 1.0  # the hours in one of the column's own units
+
+    def __getitem__(self, rows: np.ndarray) -> "Times":
+        return Times(self.hours[rows], self.dated, self.zoned, self.unit)
+
+
+def looks_dated(text: pl.Series) -> bool:
+    sample = text.drop_nulls().head(200)
+    return 2 * sample.str.contains(_LOOKS_DATED).sum() > len(sample)
+
+
+def hours_of(duration: float | str) -> float:
+    """From a number of hours, or text such as "15min" or "2 days"."""
+    if not isinstance(duration, str):
+        return float(duration)
+    found = re.fullmatch(r"\s*(\d+\.?\d*)\s*([a-z]*)\s*", duration.lower())
+    units = [hours for name, hours in UNITS.items() if found and name.startswith(found[2] or "h")]
+    if not (found and units):
+        raise ValueError('give hours as a number, or text such as "15min" or "2d"')
+    return float(found[1]) * units[0]
+
+
+@dataclass
+class TimeReader:
+    """Reads the time columns of one site. The order of day and month, once seen, is kept."""
+
+    unit: float = 1.0
+    day_first: bool | None = None
+    zone: str | None = None  # of timestamps that name none
+    fix: str = "Set day_first = true or false in site.toml."
+
+    def read(self, table: Table, column: str) -> tuple[Times, np.ndarray]:
+        """The times, and the rows that hold something else."""
+        cells = table.cells[column]
+        if cells.dtype == pl.Time or cells.dtype == pl.Duration:
+            times = Times(cells.cast(pl.Duration("us")).dt.total_microseconds().to_numpy() / 3.6e9)
+        elif cells.dtype.is_temporal():
+            times = self._stamps(cells.cast(pl.Datetime("ms")) if cells.dtype == pl.Date else cells)
+        elif cells.dtype.is_numeric():
+            times = Times(cells.cast(pl.Float64).to_numpy() * self.unit, unit=self.unit)
+        elif looks_dated(text := table.text(column)):
+            times = self._dates(table, column, text)
+        elif text.drop_nulls().head(200).str.contains(":", literal=True).any():
+            times = Times(_durations(text))
+        else:
+            times = Times(table.parsed(column).values * self.unit, unit=self.unit)
+        unread = np.flatnonzero(~np.isfinite(times.hours))
+        filled = (
+            table.take(unread).categories(column).is_not_null().to_numpy() if len(unread) else []
+        )
+        hours = np.where(np.isinf(times.hours), np.nan, times.hours) if len(unread) else times.hours
+        return Times(hours, times.dated, times.zoned, times.unit), unread[filled]
+
+    def _stamps(self, stamps: pl.Series) -> Times:
+        zoned = bool(getattr(stamps.dtype, "time_zone", None))
+        if self.zone and not zoned:
+            stamps = stamps.dt.replace_time_zone(
+                self.zone, ambiguous="earliest", non_existent="null"
+            )
+        return Times(stamps.dt.epoch("ms").to_numpy() / HOUR_MS, True, zoned or bool(self.zone))
+
+    def _dates(self, table: Table, column: str, text: pl.Series) -> Times:
+        """ISO timestamps go through polars. What is left is taken apart by pattern."""
+        head = text.drop_nulls().head(50)
+        quick = max(_QUICK, key=lambda form: head.str.to_datetime(form, strict=False).count())
+        stamps = text.str.to_datetime(quick, time_unit="ms", strict=False, cache=False)
+        stamps = stamps.set((stamps.dt.year() < 1000).fill_null(False), None)  # 01-02-03 is not ISO
+        hours = np.array(self._stamps(stamps).hours)
+        rows = (stamps.is_null() & text.is_not_null()).arg_true().to_numpy()
+        if not len(rows):
+            return Times(hours, True, bool(self.zone))
+        odd = text.gather(rows)
+        spellings = odd.unique(maintain_order=True)
+        at = odd.cast(pl.Enum(spellings)).to_physical().to_numpy()
+        parts = (
+            spellings.str.to_lowercase().str.extract_groups(_DATE + _TIME + _ZONE).struct.unnest()
+        )
+        local = self._assembled(parts, f"{table.where(rows[0])}: {column} is {odd[0][:40]!r}")
+        offsets = parts.select(
+            (pl.col("zH").cast(float).fill_null(0) + pl.col("zM").cast(float).fill_null(0) / 60)
+            * pl.when(sign="-").then(-1).otherwise(1)
+        ).to_series()
+        zoned, in_utc = (
+            parts["zone"].is_not_null(),
+            local.dt.epoch("ms").to_numpy() / HOUR_MS - offsets.to_numpy(),
+        )
+        hours[rows] = np.where(zoned, in_utc, self._stamps(local).hours)[at]
+        if zoned.any() and not self.zone and (stamps.count() or local.filter(~zoned).count()):
+            raise InputError(
+                f"{table.source}: some times in {column} name a zone and others do not. "
+                'Give the zone of the others in site.toml: zone = "Europe/Paris".'
+            )
+        return Times(hours, True, zoned.any() or bool(self.zone))
+
+    def _assembled(self, parts: pl.DataFrame, example: str) -> pl.Series:
+        """Timestamps without their zone, null where there is no such day."""
+        a, b, c = (pl.col(name).cast(pl.Int32, strict=False) for name in "abc")
+        months = {month: number for number, month in enumerate(_MONTHS, 1)}
+        named_a, named_b = (
+            pl.col(name).str.slice(0, 3).replace_strict(months, default=None) for name in "ab"
+        )
+        year_first = (pl.col("a").str.len_chars() == 4) & a.is_not_null()
+        numeric = parts.filter(~year_first, a.is_not_null(), b.is_not_null())
+        day_first = self._day_first(numeric.select(a, b, "mark"), example) if len(numeric) else True
+        by_day = b.is_null() | (a.is_not_null() & day_first)
+        year = pl.when(year_first).then(a).when(c < 69).then(c + 2000).when(c < 100).then(c + 1900)
+        month = (
+            pl.when(year_first | by_day).then(b.fill_null(named_b)).otherwise(a.fill_null(named_a))
+        )
+        day = pl.when(year_first).then(c).when(by_day).then(a).otherwise(b)
+        date = pl.format("{}-{}-{}", year.otherwise(c), month, day).str.to_date(
+            "%Y-%m-%d", strict=False
+        )
+        H, M, S = (
+            pl.col(n).str.replace(",", ".", literal=True).cast(float).fill_null(0) for n in "HMS"
+        )
+        hour = pl.when(half="am").then(H % 12).when(half="pm").then(H % 12 + 12).otherwise(H)
+        since = pl.duration(
+            milliseconds=((hour * 60 + M) * 60_000 + S * 1000).round().cast(pl.Int64)
+        )
+        real = (H <= 24) & (M < 60) & (S < 61)
+        return parts.select(pl.when(real).then(date.cast(pl.Datetime("ms")) + since)).to_series()
+
+    def _day_first(self, numeric: pl.DataFrame, example: str) -> bool:
+        if self.day_first is None:
+            a, b = numeric["a"], numeric["b"]
+            by_day, by_month = ((a > 12) & (b <= 12)).any(), ((b > 12) & (a <= 12)).any()
+            if by_day and by_month:
+                raise InputError(
+                    f"{example}, and the column has dates with the day first and others with the "
+                    "month first. Export them as year-month-day."
+                )
+            if not (by_day or by_month or (numeric["mark"] == ".").all() or (a == b).all()):
+                raise InputError(
+                    f"{example}, where the day or the month may come first. {self.fix}"
+                )
+            if not (by_day or by_month):
+                return True
+            self.day_first = by_day
+        return self.day_first
+
+
+def _durations(text: pl.Series) -> np.ndarray:
+    """Hours from text such as 47:30 or "1 days 02:00:00"."""
+    spellings = text.drop_nulls().unique()
+    parts = spellings.str.extract_groups(_DURATION).struct.unnest()
+    days, H, M, S = (pl.col(name).cast(float) for name in ("days", "H", "M", "S"))
+    clock = (H + M / 60 + S.fill_null(0) / 3600) * pl.when(sign="-").then(-1).otherwise(1)
+    hours = parts.select(24 * days.fill_null(0) + clock).to_series()
+    return text.replace_strict(spellings, hours, default=None, return_dtype=pl.Float64).to_numpy()
+
+
+def not_a_time(table: Table, column: str, row: int) -> InputError:
+    value = table.take(np.array([row])).text(column)[0]
+    found = "is missing" if value is None else f"is {value[:40]!r}, which is not a time"
+    return InputError(
+        f"{table.where(row)}: {column} {found}. Give a number, or a date like 2024-01-31 14:00."
+    )
+
+
+def timestamps(hours: np.ndarray, zoned: bool) -> pl.Series:
+    stamps = pl.Series((hours * HOUR_MS).round().astype(np.int64)).cast(pl.Datetime("ms"))
+    return stamps.dt.replace_time_zone("UTC") if zoned else stamps

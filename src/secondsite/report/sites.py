@@ -1,0 +1,90 @@
+"""What was understood of each site, and how the sites differ."""
+
+from collections.abc import Iterable, Sequence
+
+import numpy as np
+
+from secondsite.data.profile import Profile, Shift
+from secondsite.data.site import Site
+from secondsite.data.stays import Stays
+from secondsite.evidence.subgroups import SMALLEST_COUNT
+from secondsite.report.page import Cell, Row, Section, Table
+from secondsite.report.words import percent
+
+MOST_SHIFTS = 20  # rows in a report; metrics.json has all
+
+
+def site_section(
+    site: Site[Stays], profiles: dict[str, Profile], notices: Iterable[str]
+) -> Section:
+    """For the terminal: it shows extreme values, which are single patients'."""
+    stays = site.data
+    text = [
+        f"Read as {site.layout}{', simulated' * site.simulated}: {len(stays):,} stays of "
+        f"{stays.patients.n_unique():,} patients, {len(stays.time):,} steps of "
+        f"{stays.clock.step:g} h "
+        f"(median {np.median(stays.lengths):g} in a stay, at most {stays.lengths.max():,}).",
+        "It has no labels.",
+    ]
+    if (known := ~np.isnan(stays.labels)).any():
+        judged, events = (
+            len(np.unique(stays.stay_of_row[rows])) for rows in (known, stays.labels == 1)
+        )
+        text[1] = (
+            f"Outcome: {stays.target.words}. {events:,} of {judged:,} stays have it "
+            f"({percent(events / judged)})"
+        )
+        text[1] += (
+            "."
+            if stays.target.kind == "stay"
+            else f", and {percent(stays.labels[known].mean())} of steps."
+        )
+    rows: list[Row] = []
+    for name in stays.variables:
+        label = name + " (treatment)" * (name in stays.treatments)
+        if profile := profiles.get(name.casefold()):
+            missing = (
+                percent(1 - share) for share in (profile.share_of_steps, profile.share_of_stays)
+            )
+            rows.append([label, *(f"{q:.5g}" for q in profile.quantiles(0, 0.5, 1)), *missing])
+        else:
+            rows.append([label, "–", "–", "–", "100%", "100%"])
+    header = ["Variable", "Lowest", "Median", "Highest", "Steps missing", "Stays missing"]
+    return Section(site.name, text, list(notices), [Table("variables", "", header, rows)])
+
+
+def shift_section(shifts: Sequence[Shift]) -> Section:
+    def described(profile: Profile | None) -> Cell:
+        if profile is None:
+            return Cell("never measured")
+        if profile.stays < SMALLEST_COUNT:
+            return Cell(f"in under {SMALLEST_COUNT} stays")
+        low, median, high = profile.quantiles(0.25, 0.5, 0.75)
+        usual = f"{median:.4g} ({low:.4g} to {high:.4g})"
+        if np.isin(profile.ordered, (0, 1)).all():
+            usual = f"{percent(profile.ordered.mean())} are 1"
+        return Cell(usual, f"in {percent(profile.share_of_stays)} of stays")
+
+    text = (
+        "Variables by shift, from 0 (alike) to 1 (nothing in common): the larger of the distance "
+        "between the values (Kolmogorov–Smirnov), and the gap in the share of "
+        "stays that measure it. "
+        "Cells give the median and the quartiles."
+    )
+    if len(shifts) > MOST_SHIFTS:
+        text += f" These are the {MOST_SHIFTS} most shifted of {len(shifts):,}."
+    rows: list[Row] = [
+        [shift.name, f"{shift.size:.2f}", *map(described, shift.profiles.values())]
+        for shift in shifts[:MOST_SHIFTS]
+    ]
+    mismatches = [
+        guess.advice(s.name, site) for s in shifts for site, guess in s.mismatches.items()
+    ]
+    table = Table(
+        "shift",
+        "Shift between the sites",
+        ["Variable", "Shift", *shifts[0].profiles],
+        rows,
+        wide=True,
+    )
+    return Section("How the sites differ", [text], mismatches, [table])
