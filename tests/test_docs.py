@@ -2,6 +2,7 @@ import re
 from pathlib import Path
 
 import pytest
+from builders import write
 
 ROOT = Path(__file__).parents[1]
 PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
@@ -15,6 +16,9 @@ EXAMPLES = {
 @pytest.mark.parametrize("page", EXAMPLES)
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
+    text = next(path for path in PAGES if path.name == page).read_text("utf-8")
+    for name, content in re.findall(r"```\w+ file=(\S+)\n(.*?)```", text, re.DOTALL):
+        write(tmp_path / name, content)
     exec(compile(EXAMPLES[page], page, "exec"), {})
 
 

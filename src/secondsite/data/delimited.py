@@ -99,7 +99,8 @@ def _parse(source: str, content: bytes) -> Delimited:
     above = top + 1 + sum(cell.count("\n") for row in sample[: top + 1] for cell in row)
     start = len("".join(line + "\n" for line in text.split("\n", above)[:above]).encode())
     schema = {str(index): pl.String for index in range(len(header))}
-    cells, ragged = _quickly(content, start, above, separator, schema), []
+    ragged: list[tuple[int, int]] = []
+    cells = _quickly(content, start, above, separator, schema)
     if cells is None:
         cells, ragged = _carefully(content[start:].decode(), above, separator, schema)
     unended = not content.endswith(b"\n")

@@ -144,7 +144,7 @@ class Stays:
         factors = np.where(columns < 0, np.nan, 1).astype(np.float32)
         if (columns < 0).any():
             siblings = {_category(n): at for at, n in enumerate(self.variables) if LEVEL_MARK in n}
-            for at in np.flatnonzero(columns < 0):
+            for at in np.flatnonzero(columns < 0).tolist():
                 if LEVEL_MARK in variables[at] and _category(variables[at]) in siblings:
                     columns[at], factors[at] = siblings[_category(variables[at])], 0
         return self.values.take(rows, axis=0).take(columns, axis=-1) * factors

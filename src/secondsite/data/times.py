@@ -81,11 +81,8 @@ class TimeReader:
         else:
             times = Times(table.parsed(column).values * self.unit, unit=self.unit)
         unread = np.flatnonzero(~np.isfinite(times.hours))
-        filled = (
-            table.take(unread).categories(column).is_not_null().to_numpy() if len(unread) else []
-        )
-        hours = np.where(np.isinf(times.hours), np.nan, times.hours) if len(unread) else times.hours
-        return Times(hours, times.dated, times.zoned, times.unit), unread[filled]
+        times.hours[unread] = np.nan
+        return times, unread[table.take(unread).categories(column).is_not_null().to_numpy()]
 
     def _stamps(self, stamps: pl.Series) -> Times:
         zoned = bool(getattr(stamps.dtype, "time_zone", None))

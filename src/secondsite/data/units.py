@@ -55,7 +55,7 @@ CONVERSIONS = [*_ONE_WAY, *(conversion.inverse() for conversion in _ONE_WAY)]
 _SPELLINGS = {"celsius": "c", "fahrenheit": "f", "%": "percent", "lbs": "lb", "inches": "in"}
 
 # For names that match: two units that cannot be confused, each with its plausible values.
-_TELLTALE = {
+_TELLTALE: dict[str, dict[str, tuple[float, float]]] = {
     r"temp": {"C": (25, 45), "F": (77, 113)},
     r"fio2|o2sat|s[ap]o2": {"fraction": (0.2, 1), "percent": (20, 100)},
 }

@@ -1,6 +1,7 @@
 """Measures by subgroup, with small counts held back so that nobody can be picked out."""
 
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -62,7 +63,8 @@ def _withhold_one_more(groups: list[Subgroup], column: str) -> list[Subgroup]:
         safe = {
             k: _rounded(e) for k, e in groups[at].measures.items() if k.startswith(_NO_FRACTIONS)
         }
-        groups[at] = Subgroup(**vars(groups[at]) | {column: WITHHELD, "measures": safe})
+        changes: dict[str, Any] = {column: WITHHELD, "measures": safe}
+        groups[at] = replace(groups[at], **changes)
     return groups
 
 

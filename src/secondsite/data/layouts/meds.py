@@ -150,12 +150,11 @@ def _within(
     timed = events.filter(pl.col("at").is_not_null(), pl.col("code") != BIRTH).sort("subject", "at")
     windows = windows.with_columns(start=pl.col("end") - round(length * HOUR_MS))
     keys = timed.select(pl.struct("subject", "at")).to_series()
-    low, high = (
-        keys.search_sorted(windows.select(pl.struct("subject", at=pl.col(edge))).to_series(), side)
-        .to_numpy()
-        .astype(np.int64)
-        for edge, side in (("start", "left"), ("end", "right"))
+    starts, ends = (
+        windows.select(pl.struct("subject", at=e)).to_series() for e in ("start", "end")
     )
+    low = keys.search_sorted(starts, "left").to_numpy().astype(np.int64)
+    high = keys.search_sorted(ends, "right").to_numpy().astype(np.int64)
     counts = high - low
     require_bytes(path, size + int(counts.sum()) * EVENT_BYTES)
     rows = np.arange(counts.sum()) + np.repeat(low - offsets_of(counts)[:-1], counts)

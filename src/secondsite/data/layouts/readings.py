@@ -90,8 +90,8 @@ def event_readings(
     return found
 
 
-def _is_text(other_cells: int, numbers: int) -> bool:
-    return other_cells > numbers
+def _is_text(other_cells: int, numbers: int | np.integer) -> bool:
+    return bool(other_cells > numbers)
 
 
 def _excuse(table: Table, column: str, parsed: Parsed, wrong: np.ndarray) -> None:
