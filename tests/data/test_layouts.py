@@ -157,3 +157,61 @@ def test_the_real_layouts_have_their_published_counts(real_data):
         "hour 24"
     )
     assert len(read_site(real_data / "meds").data) == 20
+
+
+def table(text):
+    return pl.read_csv(text.replace(" / ", "\n").encode(), infer_schema=False)
+
+
+def test_an_id_that_two_sites_use_is_two_stays():
+    rows = table("id,site,time,label,HR / 1,North,1,0,70 / 1,north,2,0,71 / 1,south,3,1,50")
+    north, south = (site.data for site in StayReader()(rows))
+    assert (north.values.tolist(), south.values.tolist(), south.ids[0]) == (
+        [[70], [71]],
+        [[50]],
+        "1",
+    )
+
+
+def test_a_time_of_day_joins_its_date():
+    rows = table(
+        "id,date,time,HR / a,2024-03-01,23:00,1 / a,2024-03-02,00:00,2 / a,2024-03-02,01:00,3"
+    )
+    assert read_site(rows).data.values[:, 0].tolist() == [1, 2, 3]
+
+
+def test_no_label_or_row_key_becomes_an_input_and_a_step_keeps_its_event():
+    rows = table(
+        "id,stay_id,time,label,SepsisLabel,K / 1,a,0.2,1,1,4 / 2,a,0.8,0,0,Lysed / 3,a,2,None,0,5"
+    )
+    stays = read_site(describe_site(rows, missing="lysed")).data
+    assert (stays.ids.to_list(), stays.variables, stays.values.tolist()) == (
+        ["a"],
+        ("K",),
+        [[4], [5]],
+    )
+    np.testing.assert_array_equal(stays.labels, [1, NAN])
+
+
+TWO = table("id,time,HR / a,1,80 / a,2,80 / b,1,80 / b,2,80")
+
+
+def test_an_event_time_beside_a_label_of_0_is_censoring():
+    outcomes = table("id,time,label / a,3,1 / b,3,0")
+    site = describe_site(TWO, outcomes=outcomes, horizon=6, columns={"event_time": "time"})
+    assert read_site(site).data.labels.tolist() == [1, 1, 0, 0]
+
+
+@pytest.mark.parametrize(
+    ("rows", "settings", "message"),
+    [
+        (TWO, {"outcomes": table("id,time,label / a,30,1 / b,200,0")}, "not the time of a step"),
+        (TWO, {"outcomes": table("id,event_time,label / a,None,1"), "horizon": 6}, "no event_time"),
+        (TWO, {"outcomes": table("id,event_time / a,9000000"), "horizon": 6}, "steps away"),
+        (table("id,time,HR / a,45352.3333,80 / a,45352.375,81"), {}, "serial dates"),
+        (table('id,time,T,Crea / a,1,"36,6",1.125 / a,2,37,1'), {}, "decimals or thousands"),
+    ],
+)
+def test_what_could_be_misread_is_refused(rows, settings, message):
+    with pytest.raises(InputError, match=message):
+        read_site(describe_site(rows, **settings))

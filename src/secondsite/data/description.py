@@ -43,6 +43,7 @@ class ColumnNames(_Settings):
 
     id: str | None = None
     time: str | None = None
+    date: str | None = None
     label: str | None = None
     patient: str | None = None
     split: str | None = None
@@ -81,7 +82,7 @@ class Description(_Settings):
     treatments: Words = ()
     categorical: Words = ()
     ignore: Words = ()
-    missing: Annotated[tuple[float, ...], BeforeValidator(_list)] = ()
+    missing: Annotated[tuple[float | str, ...], BeforeValidator(_list)] = ()
     rename: dict[str, str] = Field(default_factory=dict)
     units: dict[str, Annotated[float, Field(gt=0, allow_inf_nan=False, strict=True)] | str] = Field(
         default_factory=dict

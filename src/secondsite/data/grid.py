@@ -79,7 +79,7 @@ class Grid:
                     by_stay[one.rows] = numbers
                     column = np.fmax(column, np.repeat(by_stay, np.diff(self.offsets)))
                 else:
-                    keep_last(
+                    _keep_last(
                         column, latest, cells[one.rows], timeline.times.hours[one.rows], numbers
                     )
             values[:, index] = column
@@ -92,6 +92,15 @@ class Grid:
                 f"{name}: {outside:,} row(s) lie before the start or after the end of their "
                 "stay, and are left out."
             )
+            stay, count = self.export.timeline.stay, len(self.first)
+            kept, lost = (
+                np.bincount(stay[rows], minlength=count) for rows in (cells >= 0, cells < 0)
+            )
+            if lonely := ((kept == 1) & (lost > 1)).sum():
+                notice(
+                    f"{name}: {lonely:,} stay(s) keep one row only. Check whether "
+                    "its date is wrong."
+                )
         filled = np.zeros(self.offsets[-1], bool)
         filled[inside] = True
         if self.export.one_row_a_time and not filled.all():
@@ -257,7 +266,7 @@ def _cells(
 
 
 @kernel
-def keep_last(
+def _keep_last(
     column: np.ndarray, latest: np.ndarray, cells: np.ndarray, hours: np.ndarray, values: np.ndarray
 ) -> None:
     """Put each value into its cell, unless a later one, or a larger one of its time, is there."""

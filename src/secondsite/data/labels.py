@@ -6,6 +6,7 @@ from difflib import get_close_matches
 import numpy as np
 import polars as pl
 
+from secondsite.data.numbers import NO_NUMBER
 from secondsite.data.tables import Table
 from secondsite.errors import InputError, listed
 from secondsite.notices import notice
@@ -31,6 +32,10 @@ def binary_labels(table: Table, column: str, positive: str | Sequence[str] | Non
     several_allowed, positive = not isinstance(positive, str), events[0] if events else None
     cells = table.categories(column)
     spelled = {text: canonical(text) for text in cells.drop_nulls().unique(maintain_order=True)}
+    if len(
+        known := {t: label for t, label in spelled.items() if label not in NO_NUMBER}
+    ) > 1 and set(known.values()) <= set(_PLAIN):
+        spelled = known  # beside 0 and 1, None is no third outcome
     found = list(dict.fromkeys(spelled.values()))
     event, plain = canonical("1" if positive is None else positive), set(found) <= set(_PLAIN)
     if len(events) > 1 or (events and len(found) > 2 and event in found and several_allowed):

@@ -1,5 +1,6 @@
 """Numbers as people type them: decimal commas, grouped thousands, and words for "missing"."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass
 
@@ -22,8 +23,9 @@ MISSING = (
     "?",
     "missing",
 )
-_NO_NUMBER = (*MISSING, "none", "-", "–", "—", "unknown")  # among words these may be categories
+NO_NUMBER = (*MISSING, "none", "-", "–", "—", "unknown")  # among words these may be categories
 _TRUTH = {"true": "1", "false": "0", "yes": "1", "no": "0"}
+_HABIT = 5  # different decimal commas, to show a habit and not a slip
 _SAMPLE = 20_000  # cells of a column that are searched for its decimal mark
 
 _EITHER = r"^[+-]?[1-9]\d{0,2}%s\d{3}$"  # 1,234 or 1.234: decimals, or thousands
@@ -42,20 +44,22 @@ class Parsed:
     bounds: int = 0  # cells such as <0.01, which were read as their bound
 
 
-def decimal_marks(text: pl.Series) -> set[str]:
-    """The marks that some cell can only be using for decimals."""
-    sample = text.drop_nulls().head(_SAMPLE)
-    return {mark for mark in ",." if _certain(sample, mark).any()}
+def decimal_marks(text: pl.Series) -> Counter[str]:
+    """For each mark, how many different cells can only be using it for decimals."""
+    sample = text.drop_nulls().head(_SAMPLE).unique()
+    return +Counter({mark: int(_certain(sample, mark).sum()) for mark in ",."})
 
 
 def _certain(text: pl.Series, mark: str) -> pl.Series:
     return text.str.contains(_WITH_DECIMAL[mark]) & ~text.str.contains(_UNSURE[mark])
 
 
-def parse_numbers(text: pl.Series, table_marks: Callable[[], set[str]], measured: bool) -> Parsed:
+def parse_numbers(
+    text: pl.Series, table_marks: Callable[[], Counter[str]], measured: bool
+) -> Parsed:
     """`table_marks` is asked only if the column cannot settle its own decimal mark.
 
-    A `measured` value may also be a bound, as in <0.01, or end in a percent sign.
+    A `measured` value may also be a bound, as in <0.01 or 90+, or end in a percent sign.
     """
     plain = text.cast(pl.Float64, strict=False)
     values = plain.to_numpy(writable=True)
@@ -63,23 +67,26 @@ def parse_numbers(text: pl.Series, table_marks: Callable[[], set[str]], measured
     odd = text.gather(rows)
     spellings = odd.unique()  # the slow work is done once for each
     rest = spellings.str.to_lowercase().str.replace("−", "-", literal=True)
-    missing, word = rest.is_in(_NO_NUMBER), rest.is_in(list(_TRUTH))
+    missing, word = rest.is_in(NO_NUMBER), rest.is_in(list(_TRUTH))
     bound = rest.str.contains(r"^([<>]=?|[≤≥])\s*[-+.,]?\d") & measured
     if measured:
-        rest = rest.str.replace(r"^([<>]=?|[≤≥])\s*", "").str.replace(r"(\d)\s*%$", "$1")
+        rest = rest.str.replace(r"^([<>]=?|[≤≥])\s*", "").str.replace(r"(\d)\s*[%+]$", "$1")
     rest = rest.str.replace_all(r"[^\d.,+-]", "").zip_with(
         rest.str.contains(_SPACED), rest.replace(_TRUTH)
     )
 
-    marks = decimal_marks(text) | {mark for mark in ",." if _certain(rest, mark).any()}
+    marks = set(decimal_marks(text)) | {mark for mark in ",." if _certain(rest, mark).any()}
     with_comma = rest.str.contains(_UNSURE[","])
     pointed = np.empty(0, np.int64)
     if "." not in marks:
         pointed = text.str.contains(_UNSURE["."]).arg_true().to_numpy()
     if not marks and (len(pointed) or with_comma.any()):
-        marks = table_marks()
+        marks = set(table_marks())
         if not (values == values.round()).any() and ({","} if len(pointed) else {"."}) & marks:
             marks = {",", "."}  # a column of nothing but thousands may be one of decimals
+    grouped = (_certain(rest, ",") & rest.str.contains(".", literal=True)).any()
+    if marks == {","} and len(pointed) and not grouped and table_marks()[","] < _HABIT:
+        marks = {",", "."}
     unsure = [pointed] if marks == {",", "."} else []
     if marks == {","}:
         values[pointed] = (values[pointed] * 1000).round()

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from secondsite.data.description import Description
-from secondsite.data.grid import SLACK, Grid, keep_last
+from secondsite.data.grid import MAX_STEPS, SLACK, Grid
 from secondsite.data.stays import Target
 from secondsite.errors import InputError
 from secondsite.notices import notice
@@ -36,17 +36,15 @@ def labels_on(grid: Grid, description: Description) -> Labels:
         return _by_stay(grid, export.stay_labels, description.at)
     if export.step_labels:
         timeline, labels = export.step_labels
-        latest = np.full(len(values), -np.inf)
-        keep_last(
-            values, latest, grid.cells(timeline), timeline.times.hours, labels.astype(np.float32)
-        )
+        cells = grid.cells(timeline)
+        np.fmax.at(values, cells[cells >= 0], labels[cells >= 0].astype(np.float32))
     return Labels(Target(), values, lengths)
 
 
 def _before_event(grid: Grid, horizon: float) -> Labels:
     """1 if the event is at most `horizon` ahead. From the event on there is no label."""
     lengths = np.diff(grid.offsets)
-    event = np.nan_to_num(grid.hours(grid.export.moments["event_time"]), nan=np.inf)
+    event = _event_hours(grid)
     ahead = np.repeat(event, lengths) - grid.time
     before = ahead > SLACK * grid.step
     values = np.where(before, ahead <= horizon + SLACK * grid.step, np.nan).astype(np.float32)
@@ -57,6 +55,26 @@ def _before_event(grid: Grid, horizon: float) -> Labels:
             "and are not judged."
         )
     return Labels(Target("event", f"an event within {horizon:g} hours"), values, cutoffs)
+
+
+def _event_hours(grid: Grid) -> np.ndarray:
+    """(S,) infinite with no event. Beside a label of 0, the time is that of censoring."""
+    export = grid.export
+    event, status = grid.hours(export.moments["event_time"]), export.stay_labels
+    if export.step_labels:
+        status = np.full(len(event), np.nan)
+        np.fmax.at(status, export.step_labels[0].stay, export.step_labels[1])
+    faults = {
+        "has the event but no event_time": np.isnan(event) & (status == 1),
+        f"has an event_time over {MAX_STEPS:,} steps away": abs(event / grid.step - grid.first)
+        > MAX_STEPS,
+    }
+    for fault, stays in faults.items():
+        if len(wrong := np.flatnonzero(stays & (np.diff(grid.offsets) > 0))):
+            raise InputError(
+                f"{export.name}: the stay {export.ids[int(wrong[0])]} {fault}. Correct it."
+            )
+    return np.where(np.isnan(event) | (status == 0), np.inf, event)
 
 
 def _by_stay(grid: Grid, labels: np.ndarray, at: float | None) -> Labels:

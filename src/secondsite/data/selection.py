@@ -64,6 +64,8 @@ def site_of_stay(export: Export, origins: np.ndarray, description: Description) 
     sites = export.facts.get("site")
     if sites is None or (sites.n_unique() == 1 and not description.columns.site):
         return None
+    spelled = {name.casefold(): name for name in sites.drop_nulls().unique().sort(descending=True)}
+    sites = sites.replace({name: spelled[name.casefold()] for name in sites.drop_nulls().unique()})
     names = sites.fill_null(NO_SITE).unique().sort()
     if len(names) > MAX_SITES:
         raise InputError(

@@ -19,7 +19,7 @@ from secondsite.data.outcomes import labels_on
 from secondsite.data.selection import chosen_stays, site_of_stay
 from secondsite.data.simulator import ID_PREFIX
 from secondsite.data.site import Site, site_name
-from secondsite.data.stays import Clock, Stays, offsets_of
+from secondsite.data.stays import LEVEL_MARK, Clock, Stays, offsets_of
 from secondsite.data.variables import prepared, require_known
 from secondsite.errors import InputError, listed, suggestion
 from secondsite.notices import notice
@@ -122,7 +122,8 @@ def _stays(grid: Grid, description: Description, by: Sequence[str]) -> Stays:
         if (np.isnan(column) | (column == grid.time)).all():  # it runs on where a row is absent
             column[:] = grid.time
     labels = labels_on(grid, description)
-    require_known(description.treatments, list(variables), export.name, "treatments")
+    stems = {name: name.partition(LEVEL_MARK)[0] for name in variables}
+    require_known(description.treatments, list(stems.values()), export.name, "treatments")
     given = {name.casefold() for name in description.treatments}
     patients = export.facts.get("patient", export.ids)
     if unowned := patients.filter(present).null_count():
@@ -136,7 +137,7 @@ def _stays(grid: Grid, description: Description, by: Sequence[str]) -> Stays:
         labels.values,
         values,
         variables,
-        frozenset(name for name in variables if name.casefold() in given),
+        frozenset(name for name in variables if stems[name].casefold() in given),
         pl.DataFrame(groups),
         labels.target,
         Clock(grid.step, times.unit, times.dated, times.zoned),

@@ -153,6 +153,7 @@ def _tidy(
         raise InputError(f"{source}: column {nested[0]!r} holds lists. Give each cell one value.")
     if cells.is_empty():
         raise InputError(f"{source} has a header but no rows. Export it again.")
+    cells = cells.with_columns(pl.selectors.categorical().cast(pl.String))
     padded = cells.select(pl.col(pl.String).str.contains(r"^\s|\s$|^$").any())
     stripped = [pl.col(c.name).str.strip_chars().replace("", None) for c in padded if c.item()]
     columns = list(zip(names, cells.with_columns(stripped).get_columns(), strict=True))

@@ -1,5 +1,6 @@
 """A table's cells, read as text, numbers or categories, with messages that name the place."""
 
+from collections import Counter
 from collections.abc import Callable
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -124,10 +125,8 @@ class Table:
         return pl.Series(column, found.values, nan_to_null=True)
 
     @cached_property
-    def _decimal_marks(self) -> set[str]:
-        return {
-            mark for text in self.cells.select(pl.col(pl.String)) for mark in decimal_marks(text)
-        }
+    def _decimal_marks(self) -> Counter[str]:
+        return sum(map(decimal_marks, self.cells.select(pl.col(pl.String))), Counter())
 
     def empty(self, column: str, row: int) -> InputError:
         return InputError(f"{self.where(row)}: {column} is empty. Fill it in or remove the row.")

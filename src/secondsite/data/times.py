@@ -6,8 +6,10 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
+from secondsite.data.numbers import NO_NUMBER
 from secondsite.data.tables import Table
 from secondsite.errors import InputError
+from secondsite.notices import notice
 
 HOUR_MS = 3_600_000
 UNITS = {"seconds": 1 / 3600, "minutes": 1 / 60, "hours": 1.0, "days": 24.0}
@@ -65,8 +67,10 @@ class TimeReader:
     zone: str | None = None  # of timestamps that name none
     fix: str = "Set day_first = true or false in site.toml."
 
-    def read(self, table: Table, column: str) -> tuple[Times, np.ndarray]:
-        """The times, and the rows that hold something else."""
+    def read(
+        self, table: Table, column: str, *, whole_days: bool = False
+    ) -> tuple[Times, np.ndarray]:
+        """The times, and the rows that hold something else. `whole_days` expects no hours."""
         cells = table.cells[column]
         if cells.dtype == pl.Time or cells.dtype == pl.Duration:
             times = Times(cells.cast(pl.Duration("us")).dt.total_microseconds().to_numpy() / 3.6e9)
@@ -82,7 +86,13 @@ class TimeReader:
             times = Times(table.parsed(column).values * self.unit, unit=self.unit)
         unread = np.flatnonzero(~np.isfinite(times.hours))
         times.hours[unread] = np.nan
-        return times, unread[table.take(unread).categories(column).is_not_null().to_numpy()]
+        if times.dated and not whole_days and (count := _dates_alone(cells)):
+            notice(
+                f"{table.name}: {count:,} value(s) of {column} have no time of day, and are "
+                "taken as midnight."
+            )
+        words = table.take(unread).text(column).str.to_lowercase()
+        return times, unread[(~words.is_in(NO_NUMBER)).fill_null(False).to_numpy()]
 
     def _stamps(self, stamps: pl.Series) -> Times:
         zoned = bool(getattr(stamps.dtype, "time_zone", None))
@@ -173,6 +183,13 @@ class TimeReader:
         return self.day_first
 
 
+def _dates_alone(cells: pl.Series) -> int:
+    if cells.dtype == pl.String:
+        short = cells.filter(cells.str.len_bytes() <= len("25-Mar-2024"))
+        return int(short.str.contains(_LOOKS_DATED).sum())
+    return cells.count() * (cells.dtype == pl.Date)
+
+
 def _durations(text: pl.Series) -> np.ndarray:
     """Hours from text such as 47:30 or "1 days 02:00:00"."""
     spellings = text.drop_nulls().unique()
@@ -180,7 +197,9 @@ def _durations(text: pl.Series) -> np.ndarray:
     days, H, M, S = (pl.col(name).cast(float) for name in ("days", "H", "M", "S"))
     clock = (H + M / 60 + S.fill_null(0) / 3600) * pl.when(sign="-").then(-1).otherwise(1)
     hours = parts.select(24 * days.fill_null(0) + clock).to_series()
-    return text.replace_strict(spellings, hours, default=None, return_dtype=pl.Float64).to_numpy()
+    return text.replace_strict(spellings, hours, default=None, return_dtype=pl.Float64).to_numpy(
+        writable=True
+    )
 
 
 def not_a_time(table: Table, column: str, row: int) -> InputError:

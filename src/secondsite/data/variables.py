@@ -72,10 +72,8 @@ def _cleaned(
     values: np.ndarray, names: tuple[str, str], description: Description, source: str
 ) -> np.ndarray:
     name, unit = names[1], None
-    if description.missing:
-        values = np.where(
-            np.isin(values, np.array(description.missing, values.dtype)), np.nan, values
-        )
+    if codes := [code for code in description.missing if not isinstance(code, str)]:
+        values = np.where(np.isin(values, np.array(codes, values.dtype)), np.nan, values)
     if isinstance(declared := _setting(description.units, names), str | float):
         try:
             conversion = declared_conversion(name, declared)

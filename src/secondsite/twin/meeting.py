@@ -6,7 +6,7 @@ from difflib import get_close_matches
 import numpy as np
 
 from secondsite.data.profile import centre_and_spread
-from secondsite.data.stays import Stays
+from secondsite.data.stays import LEVEL_MARK, Stays
 from secondsite.data.units import likely_conversion
 from secondsite.errors import InputError, listed
 from secondsite.notices import notice
@@ -38,6 +38,12 @@ def meet_site(variables: Sequence[Variable], stays: Stays, site: str) -> None:
     note_differences(variables, stays, site)
     if extra := _extra([variable for variable in variables if variable.stays], stays):
         notice(f"{site} measures {listed(extra, 20)}, which the model never saw and ignores.")
+        if any(LEVEL_MARK in name for name in extra):
+            levels = [variable.name for variable in variables if LEVEL_MARK in variable.name]
+            notice(
+                f"The model's categories are {listed(levels, 20) or 'none'}; "
+                "[rename] can map others."
+            )
 
 
 def note_differences(variables: Sequence[Variable], stays: Stays, site: str) -> None:

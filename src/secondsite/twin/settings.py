@@ -1,7 +1,8 @@
 """The twin's settings and its two presets."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
+from secondsite.data.stays import Target
 from secondsite.training import Recipe
 
 
@@ -39,3 +40,12 @@ PRESETS = {
         recalibrate=True,
     ),
 }
+
+
+def preset_for(name: str, target: Target) -> Settings:
+    """A stay's one label is repeated at all its steps, so the default weighs it far less, and
+    needs more epochs."""
+    settings = PRESETS[name]
+    if name != "default" or target.kind != "stay":
+        return settings
+    return replace(settings, risk_weight=0.5, recipe=replace(settings.recipe, epochs=30))

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -23,7 +24,7 @@ from secondsite.training.devices import choose_device
 from secondsite.twin.meeting import require_shared
 from secondsite.twin.model import Twin, load_twin
 from secondsite.twin.next_step import next_step_errors
-from secondsite.twin.settings import PRESETS, Settings
+from secondsite.twin.settings import PRESETS, preset_for
 from secondsite.twin.train import StayFragment, new_twin, train_on
 from secondsite.twin.variables import admit
 from secondsite.workflows.inspection import add_shift
@@ -72,10 +73,20 @@ def train_twin(
     run_folder.require_free(Path(out), force)
     where = choose_device(device)
     twin = load_twin(run_folder.model_path(Path(from_model)), where) if from_model else None
-    changes = {"fisher": fisher, "cmp": cmp, "cmp_form": cmp_form, "epochs": epochs, "seed": seed}
-    settings = _settings(twin, preset, changes)
+    changes: dict[str, Any] = {
+        "fisher": fisher,
+        "cmp": cmp,
+        "cmp_form": cmp_form,
+        "epochs": epochs,
+        "seed": seed,
+    }
+    if twin and preset not in (None, own := twin.network.settings.preset):
+        raise InputError(
+            f"The --from model has the preset {own!r}, which cannot change on the way. "
+            "Leave --preset out."
+        )
 
-    card = twin.card if twin else Card(settings.recipe.seed)
+    card = twin.card if twin else Card(seed or 0)
     card.positive = card.positive if positive is None else positive
 
     read = StayReader(
@@ -84,6 +95,9 @@ def train_twin(
     development, outside = read_sites(read, sites, external, card.sites)
     card.step = read.step
     card.target = _common_target(card.target, development)
+    settings = twin.network.settings if twin else preset_for(preset or "default", card.target)
+    given = {key: value for key, value in changes.items() if value is not None}
+    settings = replace(settings, recipe=replace(settings.recipe, **given))
     for site in development:
         warn_of_leaks(site)
     parts = [Split.of(site, card.split_seed) for site in development]
@@ -115,17 +129,6 @@ def train_twin(
     )
     add_shift(extras, [*development, *outside])
     return scored.write_run(Path(out), twin, predictions, validation, extras, force)
-
-
-def _settings(twin: Twin | None, preset: str | None, changes: dict) -> Settings:
-    settings = twin.network.settings if twin else PRESETS[preset or "default"]
-    if preset not in (None, settings.preset):
-        raise InputError(
-            f"The --from model has the preset {settings.preset!r}, which cannot change on the way. "
-            "Leave --preset out."
-        )
-    given = {key: value for key, value in changes.items() if value is not None}
-    return replace(settings, recipe=replace(settings.recipe, **given))
 
 
 def _common_target(learned: Target | None, sites: list[Site[Stays]]) -> Target:

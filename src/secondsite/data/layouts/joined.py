@@ -1,7 +1,7 @@
 """A wide or long table of measurements, joined with any tables of static values and outcomes."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import polars as pl
@@ -18,7 +18,9 @@ from secondsite.errors import InputError, listed, suggestion
 from secondsite.notices import notice
 
 FACTS, MOMENTS = ("patient", "split", "site"), ("start", "end", "event_time", "prediction_time")
-ROLES = ("id", "time", "label", *FACTS, *MOMENTS)
+_SITE_MARK = "\x1f"  # between an id and its site, where ids repeat from site to site
+LATEST_HOUR = 20_000  # a clock that starts later than this is counting something else
+ROLES = ("id", "date", "time", "label", *FACTS, *MOMENTS)
 
 
 @dataclass(frozen=True)
@@ -69,18 +71,21 @@ class _Joiner:
             )
         self.value = value if self.variable else None
 
-        main = self._filtered(main)
+        main = self._filtered(self._without_missing_words(main))
         main = self._with_filled(main, self.id)
         main = self._with_filled(main, self.variable) if self.variable else main
         main, times = self._timed(main)
-        row_ids = main.text(self.id)
+        site = self.role(main, "site")
+        repeats = (
+            site and main.cells.select(self.id, site).n_unique() > main.cells[self.id].n_unique()
+        )
+        self.site = site if repeats else None
+        row_ids = self._keys(main, self.id)
         self.ids = row_ids.unique().sort()
         stay = row_ids.cast(pl.Enum(self.ids)).to_physical().to_numpy().astype(np.uint32)
         self.main = _Part(main, stay, _timeline(main, stay, times))
-        self.static = self._joined(static, timed=False) if static else None
-        self.outcomes = (
-            self._joined(outcomes, timed=bool(self.role(outcomes, "time"))) if outcomes else None
-        )
+        self.static = self._joined(static, may_be_timed=False) if static else None
+        self.outcomes = self._joined(outcomes, may_be_timed=True) if outcomes else None
         self.parts = [part for part in (self.outcomes, self.static, self.main) if part]
         self.events = dict(rows_by_name(main.text(self.variable))) if self.variable else {}
 
@@ -91,14 +96,24 @@ class _Joiner:
         main, timeline = self.main.table, self.main.timeline
         assert timeline
         layout = "a long table" if self.variable else "a wide table"
-        export = Export(main.name, layout, self.ids, timeline, [], one_row_a_time=not self.variable)
+        export = Export(
+            main.name,
+            layout,
+            self.ids.str.split(_SITE_MARK).list.first(),
+            timeline,
+            [],
+            one_row_a_time=not self.variable,
+        )
         for role in (*FACTS, *MOMENTS):
             self._read_role(export, role)
-        label = self._read_labels(export)
+        self._read_labels(export)
+        label = self.description.columns.label or ""
         for name in wanted:
             export.facts[name] = self._fact(name)
 
-        skipped = {name.casefold() for name in (*self.description.ignore, label or "")}
+        skipped = {
+            name.casefold() for name in (*self.description.ignore, *USUAL_NAMES["label"], label)
+        }
         known = [*self.events, *(c for part in self.parts for c in part.table.cells.columns)]
         if stray := [
             n for n in self.description.ignore if n.casefold() not in map(str.casefold, known)
@@ -129,6 +144,23 @@ class _Joiner:
             export.readings += column_readings(table, variables(table), self.static.stay)
         return export
 
+    def _keys(self, table: Table, column: str) -> pl.Series:
+        """What tells stays apart: the id, and the site too if ids repeat between sites."""
+        if not self.site:
+            return table.text(column)
+        site = table.require(self.site, "Ids repeat between the sites, so every table needs it.")
+        return (
+            table.text(column)
+            + _SITE_MARK
+            + table.categories(site).str.to_lowercase().fill_null("")
+        )
+
+    def _without_missing_words(self, table: Table) -> Table:
+        words = [word.lower() for word in self.description.missing if isinstance(word, str)]
+        text = pl.col(pl.String)
+        kept = pl.when(~text.str.to_lowercase().is_in(words)).then(text).name.keep()
+        return replace(table, cells=table.cells.with_columns(kept)) if words else table
+
     def _filtered(self, table: Table) -> Table:
         for name, condition in self.description.filter.items():
             if column := table.find(name):
@@ -150,17 +182,61 @@ class _Joiner:
     def _timed(self, table: Table) -> tuple[Table, Times]:
         column = self.role(table, "time") or ""
         times, _ = self.clock.read(table, column)
+        if not times.dated:
+            times = self._with_dates(table, column, times)
         unread = np.isnan(times.hours)
         what = f"have no readable {column}, and are skipped"
         table.excuse(np.flatnonzero(unread), what, lambda row: not_a_time(table, column, row))
         return (table.take(~unread), times[~unread]) if unread.any() else (table, times)
 
-    def _joined(self, table: Table, *, timed: bool) -> _Part:
+    def _with_dates(self, table: Table, column: str, times: Times) -> Times:
+        """Add a column of dates to times of day, and refuse numbers that stand for dates."""
+        usual = np.nanmedian(times.hours) if np.isfinite(times.hours).any() else 0
+        if usual > LATEST_HOUR and "time_unit" not in self.description.model_fields_set:
+            raise InputError(
+                f"{table.source}: {column} is around {usual:,.0f}, which is no hour "
+                "of a stay. Export "
+                'it as dates, or set time_unit in site.toml: "days" for serial dates.'
+            )
+        kind = table.cells[column].dtype
+        clock = kind == pl.Time or (
+            kind == pl.String and table.cells[column].head(200).str.contains(":").any()
+        )
+        date = self.role(table, "date")
+        if (
+            not (clock and (times.hours[~np.isnan(times.hours)] <= 24).all())
+            and not self.description.columns.date
+        ):
+            return times
+        if not date:
+            notice(
+                f"{table.name}: {column} is read as the time since the stay began. If it is a "
+                "time of day, name its date under [columns]."
+            )
+            return times
+        days, _ = self.clock.read(table, date, whole_days=True)
+        if not days.dated:
+            raise not_a_time(table, date, 0)
+        return Times(days.hours + times.hours, True, days.zoned)
+
+    def _joined(self, table: Table, *, may_be_timed: bool) -> _Part:
         column = table.find(self.id) or require_role(table, self.description, "id")
-        table, times = self._with_filled(table, column), None
-        if timed:
+        table, times = self._with_filled(self._without_missing_words(table), column), None
+        time = self.role(table, "time") if may_be_timed else None
+        spoken_for = (
+            *(self.role(table, moment) for moment in MOMENTS),
+            table.find(*self.description.ignore),
+        )
+        if time and time not in spoken_for:
+            if self._keys(table, column).is_unique().all() and len(self.main.stay) > len(self.ids):
+                raise InputError(
+                    f"{table.source} has one row for each stay, so {time} is not "
+                    "the time of a step. "
+                    "Name it as event_time or prediction_time under [columns], or "
+                    "list it under ignore."
+                )
             table, times = self._timed(table)
-        row_ids = table.text(column)
+        row_ids = self._keys(table, column)
         known = row_ids.is_in(self.ids.implode()).to_numpy()
         if not known.any():
             raise InputError(
@@ -205,9 +281,8 @@ class _Joiner:
         elif named:
             raise self._unknown(named)
 
-    def _read_labels(self, export: Export) -> str | None:
-        """Return the label's name if it is a variable of a long table."""
-        description, held, event = self.description, self._holder("label"), None
+    def _read_labels(self, export: Export) -> None:
+        description, held = self.description, self._holder("label")
         if held:
             part, column = held
         elif event := self._event(
@@ -218,18 +293,16 @@ class _Joiner:
             part = _Part(table, stay, _timeline(table, stay, export.timeline.times[rows]))
         elif description.columns.label:
             raise self._unknown(description.columns.label)
-        elif self.outcomes and "event_time" not in export.moments:
-            require_role(self.outcomes.table, description, "label")
-            return None
         else:
-            return None
+            if self.outcomes and "event_time" not in export.moments:
+                require_role(self.outcomes.table, description, "label")
+            return
         labels = binary_labels(part.table, column, description.positive)
         if part.timeline and description.at is None and "prediction_time" not in export.moments:
             export.step_labels = part.timeline, labels
         else:
             cells = pl.Series(column, labels, nan_to_null=True)
             export.stay_labels = part.by_stay(cells, len(self.ids)).to_numpy()
-        return event
 
     def _event(self, *names: str) -> str | None:
         return next(
@@ -259,7 +332,9 @@ class _Joiner:
             raise self._unknown(name)
         cells = table.categories(column) if text else table.groups(column)
         if cells.dtype.is_numeric():
-            cells = cells.replace(list(self.description.missing), None)
+            cells = cells.replace(
+                [n for n in self.description.missing if not isinstance(n, str)], None
+            )
         title = title if title.casefold() == name.casefold() else name
         return first_values(cells, stay, hours, len(self.ids)).alias(title)
 
@@ -288,4 +363,10 @@ def _require_one_row_a_time(table: Table, clock: str, timeline: Timeline) -> Non
         )
 
     what = "repeat the stay and time of another, so the larger values are used"
-    table.excuse(timeline.repeats(), what, error)
+    if len(repeats := timeline.repeats()):
+        copies = table.cells.select(~pl.struct(pl.all()).is_first_distinct()).to_series().to_numpy()
+        if copies.any():
+            notice(
+                f"{table.name}: {copies.sum():,} row(s) are exact copies of others, and count once."
+            )
+        table.excuse(repeats[~copies[repeats]], what, error)

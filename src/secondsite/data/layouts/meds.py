@@ -53,7 +53,8 @@ def read_meds(
     events = _commonest(path, pl.concat(parts), known)
     marks = kept.select("id", time=pl.lit(0.0), variable=pl.lit(BIRTH), value=pl.lit(1.0))
     events = pl.concat([events, marks])  # so that a window with no event is a stay too
-    stays = kept.select("id", "label", patient="subject").with_columns(
+    start = (pl.col("end") - round(length * HOUR_MS)).cast(pl.Datetime("ms"))
+    stays = kept.select("id", "label", patient="subject", start=start).with_columns(
         _split(path, kept["subject"])
     )
     update = {"length": length, "time_unit": "hours", "ignore": (*description.ignore, BIRTH)}

@@ -14,7 +14,7 @@ from secondsite.data.tables import Table
 from secondsite.errors import InputError, listed
 
 HEADER, LABEL = "time,parameter,value", "In-hospital_death"
-_DEFAULTS = {"length": 48.0, "missing": (-1.0,), "categorical": ("ICUType",)}
+HOURS, UNKNOWN = 48.0, -1.0
 
 
 def stay_files(files: list[Member]) -> list[Member]:
@@ -56,14 +56,18 @@ def read_physionet2012(
             f"{events.where(cut[0])} has no value. The file may be cut short; copy it again."
         )
 
-    unset = {key: value for key, value in _DEFAULTS.items() if not getattr(description, key)}
-    if not (events.cells["variable"] == "ICUType").any():
-        unset.pop("categorical", None)
+    coded = ("ICUType",) * bool((events.cells["variable"] == "ICUType").any())
     columns = ColumnNames(**{"label": LABEL} | description.columns.model_dump(exclude_none=True))
     outcomes = None if description.outcomes is not None else _outcomes(path, files, ids)
     if outcomes is None and description.outcomes is None:
         columns = description.columns
-    settings = unset | {"columns": columns, "ignore": (*description.ignore, "RecordID")}
+    settings = {
+        "columns": columns,
+        "length": description.length or HOURS,
+        "missing": (*description.missing, UNKNOWN),
+        "categorical": (*description.categorical, *coded),
+        "ignore": (*description.ignore, "RecordID"),
+    }
     return events, outcomes, description.model_copy(update=settings)
 
 

@@ -10,10 +10,10 @@ from secondsite.data.export import Readings
 from secondsite.data.grid import require_size
 from secondsite.data.numbers import Parsed
 from secondsite.data.tables import Table
-from secondsite.errors import listed
+from secondsite.errors import InputError, listed
 from secondsite.notices import notice
 
-_ID_NAME = r"(?i).*[_ .]id|(record|stay|encounter|admission)id|mrn"
+_ID_NAME = r"(?i)(.*[_ .])?id|(record|stay|encounter|admission)id|mrn"
 _FEWEST_COUNTED = 20  # rows, for a column that counts them to be more than chance
 
 
@@ -33,11 +33,7 @@ def column_readings(
             dates.append(column)
         else:
             parsed = table.parsed(column, measured=True)
-            if (
-                len(table) >= _FEWEST_COUNTED
-                and column.casefold() != "iculos"
-                and (np.diff(parsed.values) == 1).all()
-            ):
+            if column.casefold() != "iculos" and _counts_rows(parsed.values):
                 ids.append(column)
                 continue
             values: np.ndarray | pl.Series = parsed.values
@@ -90,13 +86,25 @@ def event_readings(
     return found
 
 
+def _counts_rows(values: np.ndarray) -> bool:
+    """In any order, and though some rows were left out."""
+    if len(values) < _FEWEST_COUNTED or not (values == values.round()).all():
+        return False
+    return bool(
+        values.min() >= 0
+        and values.max() <= 2 * len(values)
+        and len(np.unique(values)) == len(values)
+    )
+
+
 def _is_text(other_cells: int, numbers: int | np.integer) -> bool:
     return bool(other_cells > numbers)
 
 
 def _excuse(table: Table, column: str, parsed: Parsed, wrong: np.ndarray) -> None:
     what = f"have no number in {column}, which counts as missing"
-    table.excuse(wrong, what, lambda row: table.not_a_number(column, row))
+    fix = "In site.toml, such words can be listed under missing."
+    table.excuse(wrong, what, lambda row: InputError(f"{table.not_a_number(column, row)} {fix}"))
     if parsed.bounds:
         notice(
             f"{table.name}: {parsed.bounds:,} value(s) of {column} like <0.01 are "

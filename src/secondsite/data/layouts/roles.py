@@ -12,7 +12,7 @@ from secondsite.errors import InputError
 
 PATIENT_NAMES = ("patient", "patient_id", "patientid", "subject", "subject_id", "person_id", "mrn")
 USUAL_NAMES = {
-    "id": ("id", "stay", "stay_id", "icustay_id", "recordid"),
+    "id": ("stay_id", "icustay_id", "id", "stay", "recordid"),
     "time": ("time", "iculos", "charttime", "timestamp"),
     "label": ("label", "sepsislabel"),
     "patient": PATIENT_NAMES,
