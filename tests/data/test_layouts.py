@@ -208,6 +208,7 @@ def test_an_event_time_beside_a_label_of_0_is_censoring():
         (TWO, {"outcomes": table("id,time,label / a,30,1 / b,200,0")}, "not the time of a step"),
         (TWO, {"outcomes": table("id,event_time,label / a,None,1"), "horizon": 6}, "no event_time"),
         (TWO, {"outcomes": table("id,event_time / a,9000000"), "horizon": 6}, "steps away"),
+        (table("id,time,HR / a,1,80 / a,2,80 / b,1e20,80"), {}, "stay b has an impossible time"),
         (table("id,time,HR / a,45352.3333,80 / a,45352.375,81"), {}, "serial dates"),
         (table('id,time,T,Crea / a,1,"36,6",1.125 / a,2,37,1'), {}, "decimals or thousands"),
     ],

@@ -14,7 +14,9 @@ from secondsite.parallel import kernel
 MAX_STEPS = 20_000  # in one stay: over two years of hours
 MAX_VARIABLES = 2_000
 MAX_CELLS = 1_000_000_000  # steps × variables in one site: 4 GB
+MAX_CLOCK = 1e9  # steps; beyond it, rounding in the hours would pass the slack
 LONG_GAP = 1_000  # steps with no row, at which a wrong date is likelier than a quiet patient
+COLUMN_BLOCK = 16  # columns written at once: one alone would touch every cache line
 SLACK = 1e-6  # of a step, for rounding in the times
 
 
@@ -66,6 +68,7 @@ class Grid:
         steps, timeline = int(self.offsets[-1]), self.export.timeline
         require_size(self.export.name, steps, len(keys))
         cells, values = self.cells(timeline), np.empty((steps, len(keys)), np.float32)
+        block = np.empty((min(COLUMN_BLOCK, len(keys)), steps), np.float32)
         self._note(cells)
         named: dict[str, list[Readings]] = {key: [] for key in keys}
         for one in readings:
@@ -82,7 +85,10 @@ class Grid:
                     _keep_last(
                         column, latest, cells[one.rows], timeline.times.hours[one.rows], numbers
                     )
-            values[:, index] = column
+            place = index % COLUMN_BLOCK
+            block[place] = column
+            if place + 1 == COLUMN_BLOCK or index + 1 == len(keys):
+                _write_columns(values, index - place, block[: place + 1])
         return tuple(names[key] for key in keys), values
 
     def _note(self, cells: np.ndarray) -> None:
@@ -167,7 +173,12 @@ def lay_grid(export: Export, step: float, length: float | None) -> Grid:
         )
     lengths = np.where(usable, last, -1) - np.where(usable, first, 0) + 1
     _require_steps(export, lengths.max(), int(lengths.argmax()))
-    first = np.where(usable, first, 0).astype(np.int64)
+    first = np.where(usable, first, 0)
+    if abs(first[farthest := int(np.abs(first).argmax())]) > MAX_CLOCK:
+        raise InputError(
+            f"{export.name}: the stay {export.ids[farthest]} has an impossible time. Correct it."
+        )
+    first = first.astype(np.int64)
     return Grid(export, step, origins, first, (low, high), offsets_of(lengths.astype(np.int64)))
 
 
@@ -175,9 +186,8 @@ def _require_steps(export: Export, steps: float, stay: int | None = None) -> Non
     if steps > MAX_STEPS:
         which = "a stay" if stay is None else f"the stay {export.ids[stay]}"
         raise InputError(
-            f"{export.name}: {which} would have {steps:,.0f} steps; the limit is "
-            f"{MAX_STEPS:,} steps. "
-            "Correct its dates, or set a longer step or a shorter length in site.toml."
+            f"{export.name}: {which} would have {steps:,.0f} steps; the limit is {MAX_STEPS:,} "
+            "steps. Correct its dates, or set a longer step or a shorter length in site.toml."
         )
 
 
@@ -275,3 +285,10 @@ def _keep_last(
         usable = cell >= 0 and not np.isnan(value)
         if usable and (hour > latest[cell] or (hour == latest[cell] and value > column[cell])):
             column[cell], latest[cell] = value, hour
+
+
+@kernel
+def _write_columns(values: np.ndarray, first: int, block: np.ndarray) -> None:
+    for row in range(len(values)):
+        for column in range(len(block)):
+            values[row, first + column] = block[column, row]

@@ -98,9 +98,8 @@ def _by_stay(grid: Grid, labels: np.ndarray, at: float | None) -> Labels:
     judged = present & (wanted >= 1) & (wanted <= lengths)
     if missed := (present & ~judged).sum():
         notice(
-            f"{export.name}: the records of {missed:,} stay(s) do not reach "
-            f"{when}, so they are not "
-            "judged. If they were still in the unit, give end or length in site.toml."
+            f"{export.name}: the records of {missed:,} stay(s) do not reach {when}, so they are "
+            "not judged. If they were still in the unit, give end or length in site.toml."
         )
     if (unknown := (judged & np.isnan(labels)).sum()) and not np.isnan(labels).all():
         notice(f"{export.name}: {unknown:,} stay(s) have no outcome, and are not judged.")

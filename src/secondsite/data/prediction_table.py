@@ -192,8 +192,7 @@ def require_distinct(table: Table, keys: pl.DataFrame, fix: str) -> None:
     ):
         raise InputError(
             f"{table.where(repeats[0])} repeats the key of an earlier row "
-            f"({described(keys, repeats[0])}); "
-            f"{len(repeats):,} row(s) do. {fix}"
+            f"({described(keys, repeats[0])}); {len(repeats):,} row(s) do. {fix}"
         )
 
 

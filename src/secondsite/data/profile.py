@@ -5,9 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from secondsite.data.spread import centre_and_spread
 from secondsite.data.stays import Stays
 from secondsite.data.units import Conversion, likely_conversion
 
+FEWEST_COMPARED = 10  # with fewer values, any distance may be chance
 MOST_COMPARED = 100_000  # values of a variable, evenly spaced in their order
 
 
@@ -29,18 +31,6 @@ class Shift:
     size: float  # from 0 to 1
     profiles: dict[str, Profile | None]  # by site; None where it is never measured
     mismatches: dict[str, Conversion]  # by site: what would bring it to the first site's unit
-
-
-def usual_gap(values: np.ndarray, centre: float) -> float:
-    """How far from the centre a value that differs from it usually is."""
-    gaps = np.abs(values - centre)
-    return float(np.median(gaps[gaps > 0])) if gaps.any() else 0.0
-
-
-def centre_and_spread(values: np.ndarray) -> tuple[float, float]:
-    """The median, and a standard deviation that outliers do not move."""
-    low, centre, high = np.quantile(values.astype(np.float64), [0.16, 0.5, 0.84]).tolist()
-    return centre, (high - low) / 2 or usual_gap(values, centre)
 
 
 def profiles(stays: Stays) -> dict[str, Profile]:
@@ -71,15 +61,14 @@ def shifts(sites: Mapping[str, dict[str, Profile]]) -> list[Shift]:
         shares = [profile.share_of_stays if profile else 0 for profile in by_site.values()]
         size = max(float(np.ptp(shares)), *(_distance(first, other) for other in measured.values()))
         reference = centre_and_spread(first.ordered)
-        guesses = {
-            s: likely_conversion(key, centre_and_spread(p.ordered), reference)
-            for s, p in measured.items()
-        }
+        guesses = {s: likely_conversion(key, p.ordered, reference) for s, p in measured.items()}
         found.append(Shift(first.name, size, by_site, {s: c for s, c in guesses.items() if c}))
     return sorted(found, key=lambda shift: (-shift.size, shift.name))
 
 
 def _distance(first: Profile, second: Profile) -> float:
+    if min(len(first.ordered), len(second.ordered)) < FEWEST_COMPARED:
+        return 0.0
     points = np.unique(np.r_[first.ordered, second.ordered])
     one, other = (
         np.searchsorted(p.ordered, points, "right") / len(p.ordered) for p in (first, second)

@@ -55,9 +55,8 @@ def _text_table(source: str, text: Delimited, lenient: bool) -> Table:
                 "The file may be cut short, or a separator is out of place; export it again."
             )
         notice(
-            f"{Path(source).name}: {len(text.ragged):,} row(s) have the wrong "
-            "number of fields, and "
-            f"are skipped (line {listed(line for line, _ in text.ragged)})."
+            f"{Path(source).name}: {len(text.ragged):,} row(s) have the wrong number of fields, "
+            f"and are skipped (line {listed(line for line, _ in text.ragged)})."
         )
     table = _tidy(source, text.header, text.cells, text.first_line, "line")
     if text.has_apostrophes:  # take off the one that keeps text from running as a formula
@@ -154,7 +153,9 @@ def _tidy(
     if cells.is_empty():
         raise InputError(f"{source} has a header but no rows. Export it again.")
     cells = cells.with_columns(pl.selectors.categorical().cast(pl.String))
-    padded = cells.select(pl.col(pl.String).str.contains(r"^\s|\s$|^$").any())
+    text = pl.col(pl.String)
+    size = text.str.len_bytes()
+    padded = cells.select(((text.str.strip_chars().str.len_bytes() < size) | (size == 0)).any())
     stripped = [pl.col(c.name).str.strip_chars().replace("", None) for c in padded if c.item()]
     columns = list(zip(names, cells.with_columns(stripped).get_columns(), strict=True))
     if unnamed := sum(not name and column.count() > 0 for name, column in columns):

@@ -5,6 +5,10 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from secondsite.data.spread import centre_and_spread
+
+FEWEST_VALUES = 30  # to suspect the unit of a particular lab
+
 
 @dataclass(frozen=True)
 class Conversion:
@@ -98,10 +102,10 @@ def mixed_units(name: str, values: np.ndarray, declared: str | None) -> str | No
 
 
 def likely_conversion(
-    name: str, site: tuple[float, float], reference: tuple[float, float]
+    name: str, values: np.ndarray, reference: tuple[float, float]
 ) -> Conversion | None:
-    """The conversion that would bring a site's far-off median and spread onto the reference's."""
-    (median, spread), (goal, goal_spread) = site, reference
+    """The conversion that would bring far-off values onto the reference's centre and spread."""
+    (median, spread), (goal, goal_spread) = centre_and_spread(values), reference
     if not (spread and goal_spread) or abs(median - goal) < 3 * min(spread, goal_spread):
         return None
 
@@ -114,6 +118,8 @@ def likely_conversion(
     # Glucose's factor stands in for a lab whose name says nothing.
     named = [c for c in CONVERSIONS if c.variables and c.suits(name)]
     others = [c for c in CONVERSIONS if not c.variables or c.variables in ("glu", "crea")]
+    if len(values) < FEWEST_VALUES:  # a few sick patients' labs can look like another unit
+        named, others = [], [c for c in CONVERSIONS if {c.old, c.new} & {"F", "percent"}]
     for candidates in (named, others):
         if fitting := [conversion for conversion in candidates if misfit(conversion) < 1]:
             return min(fitting, key=misfit)

@@ -114,9 +114,8 @@ def _separability_table(found: dict[str, Separability]) -> Table:
         "silhouette": "Silhouette",
     }
     note = (
-        "Dropping any features lowers a summed variance, so judge the kept ones "
-        "against the mean of "
-        f"{RANDOM_MASKS} random masks of the same size."
+        "Dropping any features lowers a summed variance, so judge the kept ones against the mean "
+        f"of {RANDOM_MASKS} random masks of the same size."
     )
     rows: list[Row] = [
         [name, *(f"{getattr(s, key):.4g}" for s in found.values())] for key, name in names.items()

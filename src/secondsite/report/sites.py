@@ -67,9 +67,8 @@ def shift_section(shifts: Sequence[Shift]) -> Section:
 
     text = (
         "Variables by shift, from 0 (alike) to 1 (nothing in common): the larger of the distance "
-        "between the values (Kolmogorov–Smirnov), and the gap in the share of "
-        "stays that measure it. "
-        "Cells give the median and the quartiles."
+        "between the values (Kolmogorov–Smirnov), and the gap in the share of stays that measure "
+        "it. Cells give the median and the quartiles."
     )
     if len(shifts) > MOST_SHIFTS:
         text += f" These are the {MOST_SHIFTS} most shifted of {len(shifts):,}."

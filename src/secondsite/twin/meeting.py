@@ -5,7 +5,6 @@ from difflib import get_close_matches
 
 import numpy as np
 
-from secondsite.data.profile import centre_and_spread
 from secondsite.data.stays import LEVEL_MARK, Stays
 from secondsite.data.units import likely_conversion
 from secondsite.errors import InputError, listed
@@ -24,12 +23,10 @@ def require_shared(variables: Sequence[Variable], stays: Stays, site: str) -> No
     if shared < MIN_SHARED * sum(variable.frequency for variable in weighed):
         by_weight = sorted(used, key=lambda variable: (not variable.dynamic, -variable.frequency))
         raise InputError(
-            f"{site} measures only {len(used) - len(lacking)} of the model's "
-            f"{len(used)} variables, "
-            "which is too little; it lacks "
-            f"{listed(v.name for v in by_weight if v.name in lacking)}. "
-            "Give them the model's names, under [rename] in "
-            f"site.toml.{_renames(lacking, _extra(used, stays))}"
+            f"{site} measures only {len(used) - len(lacking)} of the model's {len(used)} "
+            "variables, which is too little; it lacks "
+            f"{listed(v.name for v in by_weight if v.name in lacking)}. Give them the model's "
+            f"names, under [rename] in site.toml.{_renames(lacking, _extra(used, stays))}"
         )
 
 
@@ -56,7 +53,7 @@ def note_differences(variables: Sequence[Variable], stays: Stays, site: str) -> 
         values = stays.values[:, column]
         if column >= 0 and not variable.treatment and len(values := values[~np.isnan(values)]):
             known = variable.centre, variable.spread
-            if guess := likely_conversion(variable.name, centre_and_spread(values), known):
+            if guess := likely_conversion(variable.name, values, known):
                 notice(guess.advice(variable.name, site))
 
 

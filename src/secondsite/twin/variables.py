@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from secondsite.data.profile import centre_and_spread, usual_gap
+from secondsite.data.spread import centre_and_spread, usual_gap
 from secondsite.data.stays import Stays
 from secondsite.errors import listed
 from secondsite.notices import notice

@@ -46,7 +46,7 @@ def load_model(
 ) -> Model:
     """A model file, or anybody's head. For that, `first_site` shows whether the outputs are
     classes or labels, and `seed` sets the split."""
-    path = run_folder.model_path(path)
+    path, positive = run_folder.model_path(path), None if positive is None else str(positive)
     if not is_model_file(path):
         with open_arrays(path) as arrays:
             several_labels = partial(has_several_labels, first_site)

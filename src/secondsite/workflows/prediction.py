@@ -21,16 +21,17 @@ _HEADER = b"site,patient,id,time,label"
 def predict(
     model: Place,
     site: Sources,
-    out: Place,
+    out: Place | None = None,
     *,
     positive: str | None = None,
     by: str | Sequence[str] = (),
     device: str = "auto",
     force: bool = False,
 ) -> PredictionFile:
-    """Write a model's risks for a site, labelled or not, to the CSV file `out`."""
-    path = Path(out)
-    _require_replaceable(path, force)
+    """A model's risks for a site, labelled or not. With `out`, they go to that CSV file too."""
+    path = None if out is None else Path(out)
+    if path:
+        _require_replaceable(path, force)
     loaded = load_model(Path(model), site, positive, device)
     sites, parts = read_each(loaded.reader(subgroup_columns(by)), site), []
     for read in with_distinct_names(sites):
@@ -41,7 +42,8 @@ def predict(
             notice(f"The model has learned from {read.name}, so these risks are no validation.")
         parts.append(predictions_at(read, loaded.card, loaded.logits(read.data)))
     frame = Predictions.joined(parts).frame()
-    write_files({path: csv_bytes(frame)})
+    if path:
+        write_files({path: csv_bytes(frame)})
     return PredictionFile(path, frame)
 
 

@@ -58,9 +58,8 @@ def recalibrate(
     patients = np.concatenate([part.keys()["patient"].to_numpy() for part in parts])
     if not intercept_only and min(len(set(patients[y == 1])) for y in labels.T) < ENOUGH_PATIENTS:
         notice(
-            f"Under {ENOUGH_PATIENTS} of the fitted patients have the event, so "
-            "the slope is rough. "
-            "--intercept-only may travel better."
+            f"Under {ENOUGH_PATIENTS} of the fitted patients have the event, so the slope is "
+            "rough. --intercept-only may travel better."
         )
     card.calibration = tuple(
         Calibration(new.intercept + new.slope * old.intercept, new.slope * old.slope)

@@ -37,5 +37,5 @@ class Run(Report):
 
 @dataclass(frozen=True)
 class PredictionFile:
-    path: Path
+    path: Path | None
     predictions: pl.DataFrame = field(repr=False)

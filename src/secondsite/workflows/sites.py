@@ -98,8 +98,7 @@ def read_sites(
         if np.isnan(site.data.label_matrix).all():
             raise InputError(
                 f"{site.source} has no labels. Give it a column or file of labels "
-                "(docs/your-data.md), "
-                "or get its risks with `secondsite predict`."
+                "(docs/your-data.md), or get its risks with `secondsite predict`."
             )
     inside, outside = sites[:count], sites[count:]
     _require_apart(inside, outside)

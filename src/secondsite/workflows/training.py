@@ -87,7 +87,7 @@ def train_twin(
         )
 
     card = twin.card if twin else Card(seed or 0)
-    card.positive = card.positive if positive is None else positive
+    card.positive = card.positive if positive is None else str(positive)
 
     read = StayReader(
         card.positive, subgroup_columns(by), card.step, twin.variables_in_use if twin else ()
@@ -136,9 +136,8 @@ def _common_target(learned: Target | None, sites: list[Site[Stays]]) -> Target:
     for site in sites:
         if site.data.target.kind != target.kind:
             raise InputError(
-                f"{site.source} gives {site.data.target.words}, but the model "
-                f"learns {target.words}. "
-                "Give every site the same kind of outcome."
+                f"{site.source} gives {site.data.target.words}, but the model learns "
+                f"{target.words}. Give every site the same kind of outcome."
             )
     return target
 

@@ -36,7 +36,7 @@ class _Block:
 
 
 def read_physionet2019(path: Path, files: list[Member], wanted: Sequence[str]) -> Export:
-    """`files` are the `.psv` files in `path`; `wanted` is as for `join_tables`."""
+    """`files` are the `.psv` files in `path`; `wanted` names facts to find for each stay."""
     if len(folders := {file.name.rpartition("/")[0] for file in files}) > 1:
         notice(f"{path.name} has stays in {len(folders):,} folders. They count as one site.")
     export = _read(path, sorted(files, key=stay_id))
@@ -112,9 +112,8 @@ def _require_hours(timeline: Timeline) -> None:
         raise InputError(f"{timeline.where(wrong[0])}: {CLOCK} is {found}. Make it a whole number.")
     if len(repeats := timeline.repeats()):
         raise InputError(
-            f"{timeline.where(repeats[0])}: {CLOCK} {hours[repeats[0]]:g} is "
-            "repeated in this stay. "
-            "Keep one row for each hour."
+            f"{timeline.where(repeats[0])}: {CLOCK} {hours[repeats[0]]:g} is repeated in this "
+            "stay. Keep one row for each hour."
         )
 
 

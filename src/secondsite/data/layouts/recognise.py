@@ -9,7 +9,7 @@ from secondsite.data.description import Description
 from secondsite.data.export import Export
 from secondsite.data.files import Member, members, require_exists
 from secondsite.data.layouts import meds, physionet2012
-from secondsite.data.layouts.joined import join_tables
+from secondsite.data.layouts.joined import JoinedTables
 from secondsite.data.layouts.physionet2019 import read_physionet2019
 from secondsite.data.layouts.roles import UnknownLayout
 from secondsite.data.table_files import frame_table, read_table
@@ -66,7 +66,7 @@ def read_export(
                     outcomes = named.get("outcomes") if outcomes is None else outcomes
                     layout = "YAIB" if Path(main).name == "dyn.parquet" else None
     tables = _table(static, "static"), _table(outcomes, "outcomes")
-    export = join_tables(_required(main), *tables, description, wanted)
+    export = JoinedTables(_required(main), *tables, description).export(wanted)
     export.layout = layout or export.layout
     return export, description
 

@@ -11,6 +11,7 @@ from secondsite.data.times import looks_dated
 from secondsite.errors import InputError
 
 PATIENT_NAMES = ("patient", "patient_id", "patientid", "subject", "subject_id", "person_id", "mrn")
+MOMENTS = ("start", "end", "event_time", "prediction_time")
 USUAL_NAMES = {
     "id": ("stay_id", "icustay_id", "id", "stay", "recordid"),
     "time": ("time", "iculos", "charttime", "timestamp"),
@@ -37,7 +38,9 @@ class UnknownLayout(InputError):
 def find_role(table: Table, description: Description, role: str) -> str | None:
     """The column that the description names for a role, or else one with a usual name."""
     named = getattr(description.columns, role)
-    return table.find(named) if named else table.find(*USUAL_NAMES.get(role, (role,)))
+    ignored = {name.casefold() for name in description.ignore}
+    usual = (name for name in USUAL_NAMES.get(role, (role,)) if name not in ignored)
+    return table.find(named) if named else table.find(*usual)
 
 
 def require_role(table: Table, description: Description, role: str) -> str:
