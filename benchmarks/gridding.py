@@ -13,11 +13,14 @@ import sys
 from secondsite.data.stay_sites import StayReader
 StayReader()(sys.argv[1])
 """
+# A pivot of all the events at once needs more than 24 GB, so pandas takes 4,000 stays at a time.
 PANDAS = """
 import sys, pandas as pd
 events = pd.read_csv(sys.argv[1], dtype={"id": str}, parse_dates=["time"])
-wide = events.pivot_table(index=["id", "time"], columns="variable", values="value", aggfunc="last")
-wide.reset_index("id").groupby("id").resample("1h", closed="right", label="right").last()
+for _, part in events.groupby(pd.factorize(events["id"])[0] // 4000):
+    wide = part.pivot_table("value", ["id", "time"], "variable", aggfunc="last")
+    by_stay = wide.reset_index("id").groupby("id")[list(wide.columns)]
+    by_stay.resample("1h", closed="right", label="right").last()
 """
 
 
@@ -46,6 +49,5 @@ with tempfile.TemporaryDirectory() as folder:
             f"{count:,} events, {path.stat().st_size / 1e6:.0f} MB: {time:.1f} s, {memory:.2f} GB",
             flush=True,
         )
-    if "--alone" not in sys.argv:
-        peer, memory = peak_memory(sys.executable, "-c", PANDAS, path)
-        print(f"pandas: {peer:.0f} s, {memory:.1f} GB: {peer / time:.1f}×")
+    peer, memory = peak_memory(sys.executable, "-c", PANDAS, path)
+    print(f"pandas: {peer:.0f} s, {memory:.1f} GB: {peer / time:.1f}×")
