@@ -85,7 +85,8 @@ class Pruner(SelectorMixin, BaseEstimator):
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """(N, C), with two columns if binary."""
-        risks = risks_of(self.outcome_.task, self._logits(X))
+        logits = self._logits(X)
+        risks = risks_of(self.outcome_.task, logits)
         return np.hstack([1 - risks, risks]) if self.outcome_.task == "binary" else risks
 
     def predict(self, X: Any) -> np.ndarray:

@@ -17,6 +17,7 @@ from secondsite.pruning.heads import LinearHead
 from secondsite.storage import bare_head, run_folder
 from secondsite.storage.card import Card, SeenSite
 from secondsite.storage.model_file import ModelFile, is_model_file, read_model_file
+from secondsite.workflows.sites import Sources, first_source
 
 
 class Model(Protocol):
@@ -42,14 +43,14 @@ class Model(Protocol):
 
 
 def load_model(
-    path: Path, first_site: Any, positive: str | None, device: str, seed: int = 0
+    path: Path, sites: Sources, positive: str | None, device: str, seed: int = 0
 ) -> Model:
-    """A model file, or anybody's head. For that, `first_site` shows whether the outputs are
+    """A model file, or anybody's head. For that, the first of `sites` shows whether the outputs are
     classes or labels, and `seed` sets the split."""
     path, positive = run_folder.model_path(path), None if positive is None else str(positive)
     if not is_model_file(path):
         with open_arrays(path) as arrays:
-            several_labels = partial(has_several_labels, first_site)
+            several_labels = partial(has_several_labels, first_source(sites))
             return bare_head.foreign_head(arrays, several_labels, positive, seed)
     file = read_model_file(path)
     if file.kind == bare_head.KIND:

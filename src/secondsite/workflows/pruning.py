@@ -1,49 +1,24 @@
 """`prune`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
 from pathlib import Path
 
-import numpy as np
-
-from secondsite.data.predictions import Predictions
 from secondsite.errors import InputError, require_choice, require_range
-from secondsite.evidence.estimate import Undefined
-from secondsite.evidence.measures import measure
-from secondsite.evidence.recalibration import refit
-from secondsite.evidence.site import estimates
-from secondsite.evidence.utility import best_threshold
-from secondsite.notices import keep_notices, notice
+from secondsite.notices import keep_notices
 from secondsite.pruning.base import Pruner
 from secondsite.pruning.baselines import L1Pruner, MagnitudePruner
 from secondsite.pruning.greedy import GreedyFeaturePruner
 from secondsite.pruning.heads import LinearHead
-from secondsite.pruning.inputs import masked_logits
-from secondsite.pruning.separability import Separability, separability
 from secondsite.report import pruning as report
 from secondsite.storage import run_folder
-from secondsite.storage.card import Card
 from secondsite.storage.model_file import is_model_file
 from secondsite.workflows.inspection import add_shift
-from secondsite.workflows.models import load_model, predictions_at, remember
+from secondsite.workflows.models import load_model, remember
 from secondsite.workflows.pooled_rows import PooledRows
+from secondsite.workflows.pruning_variants import Variant, VariantScorer
 from secondsite.workflows.reporting import MAX_RESAMPLES, RESAMPLES, Extras, Scored
 from secondsite.workflows.results import Run
 from secondsite.workflows.sites import Place, Sources, Split, read_sites, sources, subgroup_columns
-
-_SHOWN = ("auroc", "auprc", "log_loss", "ece", "observed_expected", "intercept", "slope")
-
-
-@dataclass(frozen=True)
-class _Variant:
-    """The model with one head, mask and calibration."""
-
-    head: LinearHead
-    mask: np.ndarray
-    card: Card
-
-    def logits(self, features: np.ndarray) -> np.ndarray:
-        return masked_logits(self.head, features, self.mask)
 
 
 @keep_notices()
@@ -80,13 +55,13 @@ def prune(
     run_folder.require_free(Path(out), force)
     if not sources(sites) and is_model_file(run_folder.model_path(Path(model))):
         raise InputError(f"{model} holds no data. Name its development sites after it.")
-    given = sources(sites) or [Path(model)]
-    loaded = load_model(Path(model), given[0], positive, device, seed or 0)
+    sites = sites if sources(sites) else Path(model)
+    loaded = load_model(Path(model), sites, positive, device, seed or 0)
     if seed not in (None, loaded.card.split_seed):
         raise InputError("The model file fixes the split that it was made on. Leave --seed out.")
     inside, outside = read_sites(
         loaded.reader(subgroup_columns(by)),
-        sites if sources(sites) else given,
+        sites,
         external,
         loaded.card.sites,
         loaded.meet,
@@ -103,36 +78,26 @@ def prune(
         "magnitude": MagnitudePruner(loaded.head, recalibrate=False),
         "l1": L1Pruner(loaded.head, recalibrate=False),
     }
-    variants = {"none": _Variant(loaded.head, loaded.mask, loaded.card)}
+    variants = {"none": Variant(loaded.head, loaded.mask, loaded.card)}
     for name, pruner in pruners.items():
         validation_rows = (tune.features, tune.y, tune.site)[: 2 + worst_site]
         pruner.fit(train.features, train.y, validation_rows, train.site if worst_site else None)
         head = pruner.head_ if isinstance(pruner.head_, LinearHead) else loaded.head
-        variants[name] = _Variant(head, pruner.support_ & loaded.mask, loaded.card)
+        variants[name] = Variant(head, pruner.support_ & loaded.mask, loaded.card)
     del train
     if not loaded.card.threshold_events:  # anybody's head comes with no threshold of its own
-        variants["none"] = _with_threshold(variants["none"], tune)
-    final = _with_threshold(_refitted(variants[method], tune) if refit else variants[method], tune)
+        variants["none"] = variants["none"].with_threshold(tune)
+    final = (variants[method].refitted(tune) if refit else variants[method]).with_threshold(tune)
 
     scored = Scored.of([split.test for split in splits], outside)
-    features = [loaded.features(site.data) for site in scored.sites]
-
-    def predictions(variant: _Variant) -> Predictions:
-        pairs = zip(scored.sites, features, strict=True)
-        return Predictions.joined(
-            [predictions_at(s, variant.card, variant.logits(z)) for s, z in pairs]
-        )
-
-    def by_site(variant: _Variant) -> report.BySite:
-        samples = predictions(variant).samples(scored.roles)
-        found = {name: estimates(measure(s.scorable(), resamples)) for name, s in samples.items()}
-        return {name: {k: each[k] for k in _SHOWN if k in each} for name, each in found.items()}
-
+    scorer = VariantScorer(loaded, scored, resamples)
     scores = {
         name: tune.score(v.card, v.logits(tune.features), resamples) for name, v in variants.items()
     }
     methods = {
-        name: report.MethodResult(int(v.mask.sum()), float(scores[name].values[0]), by_site(v))
+        name: report.MethodResult(
+            int(v.mask.sum()), float(scores[name].values[0]), scorer.by_site(v)
+        )
         for name, v in variants.items()
     }
     stages = {"before": methods["none"].sites, "after": methods[method].sites}
@@ -140,9 +105,9 @@ def prune(
         method,
         methods,
         (scores[method] - scores["none"]).estimate(),
-        stages | ({"refitted": by_site(final)} if refit else {}),
+        stages | ({"refitted": scorer.by_site(final)} if refit else {}),
         report.Search(greedy.grid_, greedy.curve_, greedy.min_keep_),
-        _separability(final, features, [split.test.data.label_matrix for split in splits]),
+        scorer.separability(final),
     )
 
     loaded.replace_head(final.head, final.mask)
@@ -151,7 +116,7 @@ def prune(
     remember(loaded.card, inside)
     after = scored.predictions(loaded)
     validation = scored.judge(
-        after, resamples, predictions(variants["none"]), ("Pruned", "Unpruned")
+        after, resamples, scorer.predictions(variants["none"]), ("Pruned", "Unpruned")
     )
     chosen = {"group_size": greedy.group_size_, "min_keep": greedy.min_keep_, "grouping": grouping}
     extras = Extras(
@@ -163,33 +128,3 @@ def prune(
     )
     add_shift(extras, [*inside, *outside])
     return scored.write_run(Path(out), loaded, after, validation, extras, force)
-
-
-def _refitted(variant: _Variant, tune: PooledRows) -> _Variant:
-    try:
-        fitted = refit(variant.card.outcome.task, tune.labels, variant.logits(tune.features))
-    except Undefined as reason:
-        notice(f"Calibration was not refitted: on tune data {reason}.")
-        return variant
-    return replace(variant, card=replace(variant.card, calibration=fitted))
-
-
-def _with_threshold(variant: _Variant, tune: PooledRows) -> _Variant:
-    card = variant.card
-    if card.outcome.task != "binary":
-        return variant
-    threshold = best_threshold(tune.gains, card.risks(variant.logits(tune.features))[:, 0])
-    events = len(np.unique(tune.patient[tune.labels[:, 0] == 1]))
-    return replace(variant, card=replace(card, threshold=threshold, threshold_events=events))
-
-
-def _separability(
-    variant: _Variant, features: list[np.ndarray], labels: list[np.ndarray]
-) -> dict[str, Separability] | str:
-    """On the internal tests, which come first in `features`."""
-    x, y = np.concatenate(features[: len(labels)]), np.concatenate(labels)
-    known = ~np.isnan(y).any(1)
-    try:
-        return separability(x[known], y[known] == 1, variant.card.outcome.task, variant.mask)
-    except Undefined as reason:
-        return str(reason)

@@ -34,6 +34,11 @@ class _Named:
     source: Any
 
 
+def first_source(given: Sources) -> Any:
+    first = next(iter(sources(given)), None)
+    return first.source if isinstance(first, _Named) else first
+
+
 def read_each(read: Callable[[Any], list[Site[D]]], given: Sources) -> list[Site[D]]:
     found = []
     for source in sources(given):

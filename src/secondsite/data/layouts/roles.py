@@ -38,7 +38,7 @@ class UnknownLayout(InputError):
 def find_role(table: Table, description: Description, role: str) -> str | None:
     """The column that the description names for a role, or else one with a usual name."""
     named = getattr(description.columns, role)
-    ignored = {name.casefold() for name in description.ignore}
+    ignored = {name.casefold() for name in description.ignore if role != "id"}
     usual = (name for name in USUAL_NAMES.get(role, (role,)) if name not in ignored)
     return table.find(named) if named else table.find(*usual)
 

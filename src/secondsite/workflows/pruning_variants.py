@@ -1,0 +1,76 @@
+"""A model with other heads, masks and calibrations, and how those compare at the scored sites."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from secondsite.data.predictions import Predictions
+from secondsite.evidence.estimate import Undefined
+from secondsite.evidence.measures import measure
+from secondsite.evidence.recalibration import refit
+from secondsite.evidence.site import estimates
+from secondsite.evidence.utility import best_threshold
+from secondsite.notices import notice
+from secondsite.pruning.heads import LinearHead
+from secondsite.pruning.inputs import masked_logits
+from secondsite.pruning.separability import Separability, separability
+from secondsite.report.pruning import BySite
+from secondsite.storage.card import Card
+from secondsite.workflows.models import Model, predictions_at
+from secondsite.workflows.pooled_rows import PooledRows
+from secondsite.workflows.reporting import Scored
+
+_SHOWN = ("auroc", "auprc", "log_loss", "ece", "observed_expected", "intercept", "slope")
+
+
+@dataclass(frozen=True)
+class Variant:
+    head: LinearHead
+    mask: np.ndarray
+    card: Card
+
+    def logits(self, features: np.ndarray) -> np.ndarray:
+        return masked_logits(self.head, features, self.mask)
+
+    def refitted(self, tune: PooledRows) -> "Variant":
+        try:
+            fitted = refit(self.card.outcome.task, tune.labels, self.logits(tune.features))
+        except Undefined as reason:
+            notice(f"Calibration was not refitted: on tune data {reason}.")
+            return self
+        return replace(self, card=replace(self.card, calibration=fitted))
+
+    def with_threshold(self, tune: PooledRows) -> "Variant":
+        if self.card.outcome.task != "binary":
+            return self
+        threshold = best_threshold(tune.gains, self.card.risks(self.logits(tune.features))[:, 0])
+        events = len(np.unique(tune.patient[tune.labels[:, 0] == 1]))
+        return replace(self, card=replace(self.card, threshold=threshold, threshold_events=events))
+
+
+class VariantScorer:
+    """Takes the scored sites' features once, for all the variants."""
+
+    def __init__(self, model: Model, scored: Scored, resamples: int) -> None:
+        self.scored, self.resamples = scored, resamples
+        self.sites = [(site, model.features(site.data)) for site in scored.sites]
+
+    def predictions(self, variant: Variant) -> Predictions:
+        parts = [predictions_at(site, variant.card, variant.logits(z)) for site, z in self.sites]
+        return Predictions.joined(parts)
+
+    def by_site(self, variant: Variant) -> BySite:
+        samples = self.predictions(variant).samples(self.scored.roles)
+        found = {n: estimates(measure(s.scorable(), self.resamples)) for n, s in samples.items()}
+        return {name: {k: each[k] for k in _SHOWN if k in each} for name, each in found.items()}
+
+    def separability(self, variant: Variant) -> dict[str, Separability] | str:
+        """In the internal tests; or why it is undefined."""
+        inside = [(s, z) for s, z in self.sites if self.scored.roles[s.name] != "external"]
+        x = np.concatenate([z for _, z in inside])
+        y = np.concatenate([site.data.label_matrix for site, _ in inside])
+        known = ~np.isnan(y).any(1)
+        try:
+            return separability(x[known], y[known] == 1, variant.card.outcome.task, variant.mask)
+        except Undefined as reason:
+            return str(reason)
