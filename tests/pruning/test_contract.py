@@ -29,7 +29,8 @@ NAMES = [f"f{index}" for index in range(12)]
 @pytest.mark.parametrize("frame", [pd.DataFrame, pl.DataFrame])
 def test_it_is_a_selector_for_pipelines_and_frames(kind, frame):
     table, words = frame(dict(zip(NAMES, Z.T, strict=True))), np.array(["ill", "well"])[y]
-    pruner = clone(kind(LogisticRegression().fit(table, words), **ONE_SETTING[kind]))
+    head = LogisticRegression().fit(table[:40], words[:40])  # on all rows it would need no pruning
+    pruner = clone(kind(head, **ONE_SETTING[kind]))
     with pytest.raises(NotFittedError):
         pruner.predict(table)
     pipeline = make_pipeline(pruner, LogisticRegression()).fit(table, words)
