@@ -7,6 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
+from secondsite.data.codes import places_in
+
 MISSING = (
     "",
     "na",
@@ -97,7 +99,7 @@ def parse_numbers(
     )
     read = rest.cast(pl.Float64, strict=False)
 
-    at = odd.cast(pl.Enum(spellings)).to_physical().to_numpy()
+    at = places_in(spellings, odd)
     values[rows] = read.to_numpy()[at]
     if len(marks) != 1:
         unsure.append(rows[with_comma.to_numpy()[at]])

@@ -7,6 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
+from secondsite.data.codes import places_in
 from secondsite.data.groups import grouping
 from secondsite.errors import InputError
 from secondsite.evidence.outcome import Outcome
@@ -154,5 +155,5 @@ class Predictions:
 
 def _codes(column: pl.Series, levels: Sequence[str] | None = None) -> np.ndarray:
     """Whole numbers from 0, in the order of `levels` or else of the text."""
-    kind = pl.Enum(column.unique().sort() if levels is None else levels)
-    return column.cast(kind).to_physical().to_numpy().astype(np.int64)
+    order = column.unique().sort() if levels is None else levels
+    return places_in(order, column).astype(np.int64)

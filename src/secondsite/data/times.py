@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
+from secondsite.data.codes import places_in
 from secondsite.data.numbers import NO_NUMBER
 from secondsite.data.tables import Table
 from secondsite.errors import InputError
@@ -114,7 +115,7 @@ class TimeReader:
             return Times(hours, True, bool(self.zone))
         odd = text.gather(rows)
         spellings = odd.unique(maintain_order=True)
-        at = odd.cast(pl.Enum(spellings)).to_physical().to_numpy()
+        at = places_in(spellings, odd)
         parts = (
             spellings.str.to_lowercase().str.extract_groups(_DATE + _TIME + _ZONE).struct.unnest()
         )

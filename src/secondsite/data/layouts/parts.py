@@ -5,6 +5,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import polars as pl
 
+from secondsite.data.codes import places_in
 from secondsite.data.description import Description
 from secondsite.data.export import Timeline, first_values
 from secondsite.data.layouts.roles import MOMENTS, find_role, require_role
@@ -122,7 +123,7 @@ class Parts:
         return table.text(column) + _SITE_MARK + sites
 
     def _stays(self, row_keys: pl.Series) -> np.ndarray:
-        return row_keys.cast(pl.Enum(self._keys)).to_physical().to_numpy().astype(np.uint32)
+        return places_in(self._keys, row_keys).astype(np.uint32)
 
     def _without_missing_words(self, table: Table) -> Table:
         words = [word.lower() for word in self.description.missing if isinstance(word, str)]

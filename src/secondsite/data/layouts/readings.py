@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 import polars as pl
 
+from secondsite.data.codes import places_in
 from secondsite.data.export import Readings
 from secondsite.data.grid import require_size
 from secondsite.data.numbers import Parsed
@@ -58,9 +59,7 @@ def rows_by_name(names: pl.Series) -> Iterator[tuple[str, np.ndarray]]:
     keys, first, merged = np.unique(
         [s.casefold() for s in spellings], return_index=True, return_inverse=True
     )
-    codes = merged.astype(np.min_scalar_type(len(keys)))[
-        names.cast(pl.Enum(spellings)).to_physical().to_numpy()
-    ]
+    codes = merged.astype(np.min_scalar_type(len(keys)))[places_in(spellings, names)]
     order = np.argsort(codes, kind="stable").astype(np.uint32)
     groups = np.split(order, np.cumsum(np.bincount(codes))[:-1])
     return zip(spellings.gather(first), groups, strict=True)

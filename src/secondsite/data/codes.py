@@ -1,0 +1,11 @@
+"""Text as whole numbers."""
+
+from collections.abc import Sequence
+
+import numpy as np
+import polars as pl
+
+
+def places_in(levels: pl.Series | Sequence[str], text: pl.Series) -> np.ndarray:
+    """Where each text stands among the distinct `levels`, which must hold them all."""
+    return text.cast(pl.Enum(levels)).to_physical().to_numpy()
