@@ -1,10 +1,13 @@
 """What the benchmarks share: the real data, a clock, and a command's time and memory."""
 
+import json
 import os
 import subprocess
 import sys
 import time
 from pathlib import Path
+
+import polars as pl
 
 from secondsite.data.stay_sites import StayReader
 
@@ -48,3 +51,13 @@ def peak_memory(*arguments):
         sys.exit(f"{' '.join(words)} failed")
     unit = 1 if sys.platform == "darwin" else 1024
     return time.perf_counter() - start, usage.ru_maxrss * unit / 1e9
+
+
+def odir_site(odir, folder, name, chosen):
+    """A site.toml for the ODIR patients whose id passes `chosen`. `odir` holds full_df.csv."""
+    ids = sorted(filter(chosen, set(pl.read_csv(Path(odir) / "full_df.csv")["ID"])))
+    path = Path(folder) / f"{name}.toml"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    data = json.dumps(str(Path(odir).resolve()))
+    path.write_text(f'published = "odir-retinopathy"\ndata = {data}\nfilter = {{ ID = {ids} }}\n')
+    return path

@@ -8,13 +8,14 @@ import torch
 from common import physionet, read_site, seconds
 
 from secondsite.data import splits
+from secondsite.data.site import SiteFragment
 from secondsite.training.devices import one_thread
 from secondsite.training.fisher import Spring
 from secondsite.training.fit import SiteFit
 from secondsite.twin.batches import StaySamples
 from secondsite.twin.objective import twin_objective
 from secondsite.twin.settings import PRESETS
-from secondsite.twin.train import StayFragment, new_twin
+from secondsite.twin.train import new_twin
 
 
 class RandomBatches(StaySamples):
@@ -27,7 +28,7 @@ class RandomBatches(StaySamples):
 train, tune, _ = read_site(physionet("A.zip")).parts(0)
 train = train.select(splits.fragment(train.patients, 0, 3) == 0)
 settings = PRESETS["default"]
-network = new_twin(StayFragment("A", "", train, tune), settings, torch.device("cpu")).network
+network = new_twin(SiteFragment("A", "", train, tune), settings, torch.device("cpu")).network
 fit = SiteFit("A", network, twin_objective, settings.recipe, Spring([]))
 optimiser, rng = fit.optimiser(), np.random.default_rng(0)
 stock_gru = patch("secondsite.twin.network.run_gru", lambda gru, inputs: gru(inputs)[0])

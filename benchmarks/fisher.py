@@ -12,16 +12,17 @@ from common import physionet, read_site, seconds
 from references import exact_fisher, median_error
 
 from secondsite.data import splits
+from secondsite.data.site import SiteFragment
 from secondsite.training import loop, signed_fisher
 from secondsite.twin.batches import StaySamples
 from secondsite.twin.objective import twin_objective
 from secondsite.twin.settings import PRESETS
-from secondsite.twin.train import StayFragment, new_twin, train_on
+from secondsite.twin.train import new_twin, train_on
 
 torch.set_num_threads(1)
 train, tune, _ = read_site(physionet("A.zip")).parts(0)
 piece, settings, spent = splits.fragment(train.patients, 0, 3), PRESETS["default"], []
-fragments = [StayFragment(f"A {i + 1}/3", str(i), train.select(piece == i), tune) for i in range(3)]
+fragments = [SiteFragment(f"A {i + 1}/3", str(i), train.select(piece == i), tune) for i in range(3)]
 
 
 def timed_fisher(*arguments):

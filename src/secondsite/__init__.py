@@ -10,15 +10,18 @@ from secondsite.errors import InputError
 from secondsite.version import __version__
 
 if TYPE_CHECKING:
-    from secondsite.data.description import describe_site
     from secondsite.pruning.baselines import L1Pruner, MagnitudePruner
     from secondsite.pruning.greedy import GreedyFeaturePruner
     from secondsite.workflows.datasets import download, simulate
     from secondsite.workflows.demonstration import demo
+    from secondsite.workflows.explanation import explain
+    from secondsite.workflows.exporting import export
+    from secondsite.workflows.image_training import train_images
     from secondsite.workflows.inspection import inspect
     from secondsite.workflows.prediction import predict
     from secondsite.workflows.pruning import prune
     from secondsite.workflows.recalibration import recalibrate
+    from secondsite.workflows.sites import describe_site
     from secondsite.workflows.training import train_twin
     from secondsite.workflows.validation import validate
 
@@ -31,11 +34,14 @@ __all__ = [
     "demo",
     "describe_site",
     "download",
+    "explain",
+    "export",
     "inspect",
     "predict",
     "prune",
     "recalibrate",
     "simulate",
+    "train_images",
     "train_twin",
     "validate",
 ]
@@ -45,14 +51,17 @@ _HOMES = {
     "L1Pruner": "pruning.baselines",
     "MagnitudePruner": "pruning.baselines",
     "demo": "workflows.demonstration",
-    "describe_site": "data.description",
+    "describe_site": "workflows.sites",
     "download": "workflows.datasets",
+    "explain": "workflows.explanation",
+    "export": "workflows.exporting",
     "inspect": "workflows.inspection",
     "predict": "workflows.prediction",
     "prune": "workflows.pruning",
     "recalibrate": "workflows.recalibration",
     "simulate": "workflows.datasets",
     "train_twin": "workflows.training",
+    "train_images": "workflows.image_training",
     "validate": "workflows.validation",
 }
 

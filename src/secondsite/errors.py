@@ -9,10 +9,10 @@ class InputError(ValueError):
     """A mistake in the data or the options. Its message names the place, the cause and the fix."""
 
 
-def listed(names: Iterable[object], most: int = 6) -> str:
+def listed(names: Iterable[object], most: int = 6, longest: int = 60) -> str:
     """Join names for a message, cutting a long list and any long name short."""
     texts = [str(name) for name in names]
-    shown = ", ".join(text if len(text) <= 60 else f"{text[:57]}..." for text in texts[:most])
+    shown = ", ".join(t if len(t) <= longest else f"{t[: longest - 3]}..." for t in texts[:most])
     return shown if len(texts) <= most else f"{shown} and {len(texts) - most:,} more"
 
 

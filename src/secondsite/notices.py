@@ -25,6 +25,11 @@ def notice(message: str) -> None:
         logger.warning(message)
 
 
+def aside(message: str) -> None:
+    """Tell the user what no report may hold, such as the names of files."""
+    logger.warning(message)
+
+
 @contextmanager
 def keep_notices(*, quietly: bool = False) -> Iterator[None]:
     """Collect the notices given inside a block or a function; `quietly`, without logging them."""

@@ -1,8 +1,9 @@
 """Threads, and compiled loops that let go of the interpreter so that threads help."""
 
 import os
-from collections.abc import Callable, Iterable
-from concurrent.futures import ThreadPoolExecutor
+from collections import deque
+from collections.abc import Callable, Iterable, Iterator
+from concurrent.futures import Future, ThreadPoolExecutor
 from typing import TypeVar
 
 from numba import njit
@@ -26,5 +27,20 @@ def in_threads(work: Callable[[A], B], items: Iterable[A]) -> list[B]:
     pool = ThreadPoolExecutor(thread_count())
     try:
         return list(pool.map(work, items))
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def ahead(work: Callable[[A], B], items: Iterable[A], threads: int | None = None) -> Iterator[B]:
+    """The same one by one, with only a few results waiting, so that memory stays bounded."""
+    threads = threads or thread_count()
+    pool, waiting = ThreadPoolExecutor(threads), deque[Future[B]]()
+    try:
+        for item in items:
+            waiting.append(pool.submit(work, item))
+            if len(waiting) > 2 * threads:
+                yield waiting.popleft().result()
+        while waiting:
+            yield waiting.popleft().result()
     finally:
         pool.shutdown(cancel_futures=True)

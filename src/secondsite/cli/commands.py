@@ -8,9 +8,9 @@ from typer import Argument, Exit, Option, Typer
 import secondsite
 from secondsite.cli import options
 from secondsite.cli.output import show_run, show_sections
+from secondsite.cli.training import train
 
 app = Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
-train = Typer(no_args_is_help=True, help="Train a model site by site, and score it.")
 app.add_typer(train, name="train")
 
 
@@ -31,9 +31,14 @@ def root(
 
 
 @app.command(epilog="Example: secondsite demo --out demo")
-def demo(out: options.OutFolder = Path("demo")) -> None:
+def demo(
+    out: options.OutFolder = Path("demo"),
+    images: Annotated[
+        bool, Option("--images", help="On drawn fundi; also prune, explain and export.")
+    ] = False,
+) -> None:
     """Train on two simulated hospitals and score a third."""
-    show_run(secondsite.demo(out))
+    show_run(secondsite.demo(out, images=images))
 
 
 @app.command(epilog="Example: secondsite download physionet2019 data")
@@ -56,69 +61,21 @@ def simulate(
 
 
 @app.command(epilog="Example: secondsite inspect north.csv south/site.toml")
-def inspect(sites: options.Sites, positive: options.Positive = None) -> None:
+def inspect(
+    sites: options.Sites,
+    positive: options.Positive = None,
+    out: Annotated[
+        Path | None, Option(metavar="DIR", help="For the contact sheets of images.")
+    ] = None,
+) -> None:
     """Show what is understood of each site, and how the sites differ."""
     try:
-        found = secondsite.inspect(sites, positive=positive)
+        found = secondsite.inspect(sites, positive=positive, out=out)
     except secondsite.InputError as error:
         if template := getattr(error, "template", None):
             print(template)
         raise
     show_sections(found.sections)
-
-
-@train.command(epilog="Example: secondsite train twin north south --external east --out run")
-def twin(
-    sites: options.Sites,
-    out: options.OutFolder,
-    external: options.External = None,
-    from_model: Annotated[
-        Path | None,
-        Option("--from", metavar="MODEL", help="Carry on from an earlier site's model."),
-    ] = None,
-    fragments: Annotated[int, Option(metavar="N", help="Cut each site into N, by patient.")] = 1,
-    rounds: Annotated[int, Option(metavar="N", help="Tour the sites N times.")] = 1,
-    pooled: Annotated[bool, Option("--pooled", help="The baseline: see all data at once.")] = False,
-    preset: Annotated[
-        str | None, Option(metavar="default|paper", help="paper is the published objective.")
-    ] = None,
-    fisher: Annotated[
-        float | None, Option(metavar="W", help="Weight of the Fisher anchor.")
-    ] = None,
-    cmp: Annotated[
-        float | None, Option(metavar="W", help="Weight of the confidence penalty.")
-    ] = None,
-    cmp_form: Annotated[str | None, Option(metavar="ratio|excess", help="Its form.")] = None,
-    positive: options.Positive = None,
-    by: options.By = None,
-    epochs: Annotated[int | None, Option(metavar="N", help="The most epochs at a visit.")] = None,
-    seed: Annotated[int | None, Option(metavar="N", help="For the split and the training.")] = None,
-    resamples: options.Resamples = 1000,
-    device: options.Device = "auto",
-    force: options.Force = False,
-) -> None:
-    """Train a CalTwin on stays, one site after another."""
-    run = secondsite.train_twin(
-        sites,
-        out,
-        external=external or (),
-        from_model=from_model,
-        fragments=fragments,
-        rounds=rounds,
-        pooled=pooled,
-        preset=preset,
-        fisher=fisher,
-        cmp=cmp,
-        cmp_form=cmp_form,
-        positive=positive,
-        by=by or (),
-        resamples=resamples,
-        epochs=epochs,
-        seed=seed,
-        device=device,
-        force=force,
-    )
-    show_run(run)
 
 
 @app.command(epilog="Example: secondsite predict run west.csv --out west-risks.csv")
@@ -148,7 +105,12 @@ def prune(
     ] = None,
     external: options.External = None,
     method: Annotated[
-        str, Option(metavar="greedy|magnitude|l1", help="The one to save.")
+        str,
+        Option(
+            metavar="NAME",
+            help="greedy, magnitude or l1; for images also backbone-magnitude, "
+            "backbone-l1, tram or ltmp.",
+        ),
     ] = "greedy",
     group_size: Annotated[
         int | None, Option(metavar="N", help="Fix n, in place of its grid.")
@@ -163,6 +125,12 @@ def prune(
         bool, Option("--worst-site", help="Choose by the worst site's score.")
     ] = False,
     refit: Annotated[bool, Option(help="Refit intercept and slope on tune data.")] = True,
+    keep: Annotated[
+        float | None, Option(metavar="SHARE", help="What a method on the backbone keeps.")
+    ] = None,
+    epochs: Annotated[
+        int | None, Option(metavar="N", help="Of the training after such a method.")
+    ] = None,
     positive: options.Positive = None,
     by: options.By = None,
     resamples: options.Resamples = 1000,
@@ -182,6 +150,8 @@ def prune(
         grouping=grouping,
         worst_site=worst_site,
         refit=refit,
+        keep=keep,
+        epochs=epochs,
         positive=positive,
         by=by or (),
         resamples=resamples,
@@ -190,6 +160,52 @@ def prune(
         force=force,
     )
     show_run(run)
+
+
+@app.command(epilog="Example: secondsite explain pruned east --out maps")
+def explain(
+    model: options.Model,
+    site: options.Site,
+    out: Annotated[Path, Option(metavar="DIR", help="The folder for the gallery.")],
+    against: Annotated[
+        Path | None,
+        Option(metavar="MODEL", help="The unpruned model, if pruning changed the backbone."),
+    ] = None,
+    label: Annotated[
+        str | None, Option(metavar="NAME", help="The class to explain; by default the likeliest.")
+    ] = None,
+    images: Annotated[int, Option(metavar="N", help="How many the gallery shows.")] = 12,
+    resamples: options.Resamples = 1000,
+    device: options.Device = "auto",
+    force: options.Force = False,
+) -> None:
+    """Draw Grad-CAM before and after pruning, and measure it against lesion masks."""
+    result = secondsite.explain(
+        model,
+        site,
+        out,
+        against=against,
+        label=label,
+        images=images,
+        resamples=resamples,
+        device=device,
+        force=force,
+    )
+    show_run(result)
+    print(f"Gallery: {result.gallery}")
+
+
+@app.command(epilog="Example: secondsite export pruned --out model.onnx")
+def export(
+    model: options.Model,
+    out: Annotated[Path, Option(metavar="FILE", help="The ONNX file to write.")],
+    force: options.Force = False,
+) -> None:
+    """Write an image model as ONNX, with its mask and calibration, and check it."""
+    result = secondsite.export(model, out, force=force)
+    for name, text in result.description.items():
+        print(f"{name}: {text}")
+    print(f"ONNX Runtime's risks differ by at most {result.largest_gap:.1e}: {result.path}")
 
 
 def _column(what: str) -> Any:

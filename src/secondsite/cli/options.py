@@ -5,7 +5,7 @@ from typing import Annotated
 
 from typer import Argument, Option
 
-_SITE = "A table with id, time and label; a PhysioNet, YAIB or MEDS folder; or a site.toml."
+_SITE = "A table of stays; a PhysioNet, YAIB or MEDS folder; a folder of images; or a site.toml."
 
 Site = Annotated[Path, Argument(help=_SITE, show_default=False)]
 Sites = Annotated[list[Path], Argument(metavar="SITE...", help=f"In visiting order. {_SITE}")]
@@ -26,3 +26,17 @@ By = Annotated[
     list[str] | None, Option(metavar="COL", help="A column that forms subgroups. May be repeated.")
 ]
 Resamples = Annotated[int, Option(metavar="N", help="Resamples of patients, for the intervals.")]
+
+# of training
+From = Annotated[
+    Path | None, Option("--from", metavar="MODEL", help="Carry on from an earlier site's model.")
+]
+Fragments = Annotated[int, Option(metavar="N", help="Cut each site into N, by patient.")]
+Rounds = Annotated[int, Option(metavar="N", help="Tour the sites N times.")]
+Pooled = Annotated[bool, Option("--pooled", help="The baseline: see all data at once.")]
+Preset = Annotated[str | None, Option(metavar="default|paper", help="paper is as published.")]
+Fisher = Annotated[float | None, Option(metavar="W", help="Weight of the Fisher anchor.")]
+Cmp = Annotated[float | None, Option(metavar="W", help="Weight of the confidence penalty.")]
+CmpForm = Annotated[str | None, Option(metavar="ratio|excess", help="Its form.")]
+Epochs = Annotated[int | None, Option(metavar="N", help="The most epochs at a visit.")]
+Seed = Annotated[int | None, Option(metavar="N", help="For the split and the training.")]

@@ -14,7 +14,8 @@ if TYPE_CHECKING:
 
 def show_run(run: "Report") -> None:
     console = Console()
-    _show_table(console, run.table)
+    if run.table.rows:
+        _show_table(console, run.table)
     for paragraph in run.summary:
         console.print(Text(paragraph), end="\n\n")
     print(f"Report: {run.report}")

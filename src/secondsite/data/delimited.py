@@ -5,8 +5,8 @@ import csv
 import io
 import re
 from collections import Counter
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
 from itertools import islice
 
 import polars as pl
@@ -43,6 +43,18 @@ def parse_delimited(source: str, content: bytes) -> Delimited:
         raise InputError(
             f"{source} cannot be read as a table ({cause}). Check its quotes, or export it again."
         ) from None
+
+
+def parse_headless(source: str, content: bytes, header: Sequence[str], skip: int) -> Delimited:
+    """The first columns, under these names, from the line after `skip`."""
+    body = "\n".join(decode(source, content).splitlines()[skip:]) + "\n"
+    separator = _separator(body[:SAMPLE_BYTES])
+    width = max(map(len, islice(_records(body, separator), SAMPLE_ROWS)))
+    names = separator.join(f"c{index}" for index in range(max(width, len(header))))
+    found = parse_delimited(source, f"{names}\n{body}".encode())
+    ragged = [(line + skip - 1, fields) for line, fields in found.ragged]
+    cells = found.cells[:, : len(header)]
+    return replace(found, header=list(header), cells=cells, first_line=skip + 1, ragged=ragged)
 
 
 def header_index(rows: list[list[str]]) -> int:

@@ -1,10 +1,11 @@
 """`site.toml`: where a site's data is, and how to read it. See docs/your-data.md."""
 
 import tomllib
+from collections.abc import Sequence
 from datetime import date, datetime
 from os import PathLike
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self
+from typing import Annotated, Any, Literal, Self, TypeVar
 
 import polars as pl
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
@@ -34,11 +35,11 @@ Word = Annotated[str, BeforeValidator(_text)]
 Words = Annotated[tuple[Word, ...], BeforeValidator(_list)]
 
 
-class _Settings(BaseModel):
+class Settings(BaseModel):
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
 
 
-class ColumnNames(_Settings):
+class ColumnNames(Settings):
     """The site's own name for each column that has a role."""
 
     id: str | None = None
@@ -56,12 +57,12 @@ class ColumnNames(_Settings):
     site: str | None = None
 
 
-class Bounds(_Settings):
+class Bounds(Settings):
     min: float = -float("inf")
     max: float = float("inf")
 
 
-class Description(_Settings):
+class Description(Settings):
     data: Any  # each of these three is a path or a data frame
     static: Any = None
     outcomes: Any = None
@@ -115,40 +116,49 @@ class Description(_Settings):
         return self
 
 
-def describe_site(data: Any, **settings: Any) -> Description:
-    """A site from Python: the settings of `site.toml`, with data frames or paths for its tables."""
-    return _validated("describe_site", {"data": data, **settings})
-
-
 def read_description(path: Path) -> Description:
-    """Its paths count from its own folder."""
+    return stay_description(str(path), read_toml(path, ("data", "static", "outcomes")))
+
+
+def stay_description(source: str, settings: dict[str, Any]) -> Description:
+    return validated(source, settings, Description, ColumnNames, "your-data.md")
+
+
+def read_toml(path: Path, paths: Sequence[str]) -> dict[str, Any]:
+    """The settings named in `paths` count from the file's own folder."""
     try:
         settings = tomllib.loads(decode(str(path), read_bytes(path)))
     except tomllib.TOMLDecodeError as error:
         raise InputError(f"{path} is not valid TOML: {error}. Correct that line.") from None
-    for key in settings.keys() & {"data", "static", "outcomes"}:
+    for key in settings.keys() & set(paths):
         if not isinstance(settings[key], str | PathLike):
             raise InputError(f"{path}: {key} must be a path, in quotes.")
         settings[key] = path.parent / settings[key]
-    return _validated(str(path), settings)
+    return settings
 
 
-def _validated(source: str, settings: dict[str, Any]) -> Description:
+S = TypeVar("S", bound=Settings)
+
+
+def validated(
+    source: str, settings: dict[str, Any], kind: type[S], columns: type[Settings], page: str
+) -> S:
+    """`columns` is the kind of its `[columns]`, and `page` the doc that explains it."""
     try:
-        return Description.model_validate(settings)
+        return kind.model_validate(settings)
     except ValidationError as error:
         fault = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
         place = [str(part) for part in fault["loc"][:2]]
-        if fault["type"] == "extra_forbidden" and place[0] != "filter":
-            known = ColumnNames if len(place) > 1 else Description
+        if fault["type"] == "extra_forbidden" and place[0] not in ("filter", "parts"):
+            known = columns if len(place) > 1 else kind
             hint = suggestion(place[-1], known.model_fields)
-            if len(place) == 1 and place[0] in ColumnNames.model_fields:
+            if len(place) == 1 and place[0] in columns.model_fields:
                 hint = "It belongs under [columns]."
-            elif len(place) > 1 and place[1] in Description.model_fields:
+            elif len(place) > 1 and place[1] in kind.model_fields:
                 hint = "It belongs above the first [heading]."
             raise InputError(f"{source}: {'.'.join(place)!r} is not a setting. {hint}") from None
         cause = fault["msg"].replace("tuple", "list").removeprefix("Value error, ")
         key = f"{'.'.join(place)}: " * bool(place)
         raise InputError(
-            f"{source}: {key}{cause[0].lower()}{cause[1:]}. See docs/your-data.md."
+            f"{source}: {key}{cause[0].lower()}{cause[1:]}. See docs/{page}."
         ) from None

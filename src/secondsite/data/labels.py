@@ -11,7 +11,7 @@ from secondsite.data.tables import Table
 from secondsite.errors import InputError, listed
 from secondsite.notices import notice
 
-_PLAIN = {"0": 0.0, "1": 1.0, "false": 0.0, "true": 1.0, "no": 0.0, "yes": 1.0}
+PLAIN = {"0": 0.0, "1": 1.0, "false": 0.0, "true": 1.0, "no": 0.0, "yes": 1.0}
 
 
 def canonical(label: str) -> str:
@@ -34,10 +34,10 @@ def binary_labels(table: Table, column: str, positive: str | Sequence[str] | Non
     spelled = {text: canonical(text) for text in cells.drop_nulls().unique(maintain_order=True)}
     if len(
         known := {t: label for t, label in spelled.items() if label not in NO_NUMBER}
-    ) > 1 and set(known.values()) <= set(_PLAIN):
+    ) > 1 and set(known.values()) <= set(PLAIN):
         spelled = known  # beside 0 and 1, None is no third outcome
     found = list(dict.fromkeys(spelled.values()))
-    event, plain = canonical("1" if positive is None else positive), set(found) <= set(_PLAIN)
+    event, plain = canonical("1" if positive is None else positive), set(found) <= set(PLAIN)
     if len(events) > 1 or (events and len(found) > 2 and event in found and several_allowed):
         codes = {label: float(label in map(canonical, events)) for label in found}
         others = listed(label for label, code in codes.items() if not code)
@@ -45,10 +45,10 @@ def binary_labels(table: Table, column: str, positive: str | Sequence[str] | Non
             f"{table.name}: the event is {column} {listed(events)}; no event is "
             f"{others or 'nothing'}."
         )
-    elif plain and event in _PLAIN:
-        codes = {label: float(_PLAIN[label] == _PLAIN[event]) for label in found}
+    elif plain and event in PLAIN:
+        codes = {label: float(PLAIN[label] == PLAIN[event]) for label in found}
     elif plain and not event.lstrip("-").isdigit():  # --positive names another site's words
-        codes = _PLAIN
+        codes = PLAIN
     elif positive is not None and len({event, *found}) <= 2 and not _misspelled(event, found):
         if event not in found:
             notice(f"{table.name}: no label is {positive!r}, so no row is an event.")

@@ -1,5 +1,6 @@
 """Keep some of an export's stays, and cut it into sites by a column or by period."""
 
+from dataclasses import replace
 from datetime import UTC, date, datetime
 from itertools import pairwise
 from zoneinfo import ZoneInfo
@@ -10,6 +11,8 @@ import polars as pl
 from secondsite.data.description import Bounds, Description
 from secondsite.data.export import Export
 from secondsite.data.labels import canonical
+from secondsite.data.places import PART_MARK
+from secondsite.data.site import D, Site
 from secondsite.errors import InputError, listed
 from secondsite.notices import notice
 
@@ -61,18 +64,42 @@ def site_of_stay(export: Export, origins: np.ndarray, description: Description) 
         )
         edges = np.unique([_hours(cut, description.zone) for cut in cuts])
         return names.cast(pl.Enum(names)).gather(np.digitize(_starts(export, origins), edges))
-    sites = export.facts.get("site")
-    if sites is None or (sites.n_unique() == 1 and not description.columns.site):
+    return site_names(export.facts.get("site"), description.columns.site, export.name)
+
+
+def site_names(sites: pl.Series | None, column: str | None, source: str) -> pl.Series | None:
+    """The same from a column of sites. `column` is its name, if the description gives one."""
+    if sites is None or (sites.n_unique() == 1 and not column):
         return None
     spelled = {name.casefold(): name for name in sites.drop_nulls().unique().sort(descending=True)}
     sites = sites.replace({name: spelled[name.casefold()] for name in sites.drop_nulls().unique()})
     names = sites.fill_null(NO_SITE).unique().sort()
     if len(names) > MAX_SITES:
         raise InputError(
-            f"{export.name} has {len(names):,} sites; the limit is {MAX_SITES}. "
-            "Check the site column."
+            f"{source} has {len(names):,} sites; the limit is {MAX_SITES}. Check the site column."
         )
     return sites.fill_null(NO_SITE).cast(pl.Enum(names))
+
+
+def cut_into_sites(whole: Site[D], kept: np.ndarray, parts: pl.Series | None) -> list[Site[D]]:
+    """The units that are `kept`, as one site or as one for each name in `parts`."""
+
+    def site(name: str, source: str, chosen: np.ndarray) -> Site[D]:
+        data = whole.data if chosen.all() else whole.data.select(chosen)
+        split = None if whole.own_split is None else whole.own_split[chosen]
+        return replace(whole, name=name, source=source, data=data, own_split=split)
+
+    if parts is None:
+        return [site(whole.name, whole.source, kept)]
+    found = [
+        site(part, f"{whole.source}{PART_MARK}{part}", kept & (parts == part).to_numpy())
+        for part in parts.filter(kept).unique().sort()
+    ]
+    notice(f"{whole.name} is cut into {len(found)} site(s): {listed(s.name for s in found)}.")
+    patients = pl.concat([s.data.patients.unique() for s in found])
+    if crossing := patients.filter(patients.is_duplicated()).n_unique():
+        notice(f"{whole.name}: {crossing:,} patient(s) are at more than one of those sites.")
+    return found
 
 
 def _starts(export: Export, origins: np.ndarray) -> np.ndarray:

@@ -56,6 +56,16 @@ class Site(Generic[D]):
         return train, tune, test
 
 
+@dataclass(frozen=True)
+class SiteFragment(Generic[D]):
+    """The training data that is in one place, with its site's tune part."""
+
+    name: str
+    key: str  # tells a fragment that is met again
+    train: D
+    tune: D
+
+
 def with_distinct_names(sites: list[Site[D]]) -> list[Site[D]]:
     """Tell sites of one name apart by their folders, or else by number."""
     names = [site.name for site in sites]

@@ -10,21 +10,21 @@ import numpy as np
 import polars as pl
 
 from secondsite.data import splits
-from secondsite.data.description import DESCRIPTION_FILE, Description, read_description
+from secondsite.data.description import Description, read_description
 from secondsite.data.export import Export
 from secondsite.data.grid import Grid, lay_grid
+from secondsite.data.images.description import ImageDescription
 from secondsite.data.layouts.physionet2019 import CLOCK
 from secondsite.data.layouts.recognise import read_export
 from secondsite.data.outcomes import labels_on
-from secondsite.data.selection import chosen_stays, site_of_stay
+from secondsite.data.places import description_file, named_sites, place_name
+from secondsite.data.selection import chosen_stays, cut_into_sites, site_of_stay
 from secondsite.data.simulator import ID_PREFIX
-from secondsite.data.site import Site, site_name
+from secondsite.data.site import Site
 from secondsite.data.stays import LEVEL_MARK, Clock, Stays, offsets_of
 from secondsite.data.variables import prepared, require_known
-from secondsite.errors import InputError, listed, suggestion
+from secondsite.errors import InputError
 from secondsite.notices import notice
-
-PART_MARK = "#"  # export.toml#north is one of the sites that an export is cut into
 
 
 @dataclass
@@ -38,23 +38,14 @@ class StayReader:
     _read: dict[Path, list[Site[Stays]]] = field(default_factory=dict)
 
     def __call__(self, source: Any) -> list[Site[Stays]]:
+        if isinstance(source, ImageDescription):
+            raise InputError("This site is one of photographs, where one of stays is needed.")
         if not isinstance(source, str | PathLike):
             given = source if isinstance(source, Description) else Description(data=source)
-            on_disk = isinstance(given.data, str | PathLike)
-            return self._sites(given, site_name(Path(given.data)) if on_disk else "site", None)
-        path, part = Path(source), None
-        if not path.exists() and PART_MARK in str(source):
-            whole, _, part = str(source).rpartition(PART_MARK)
-            path = Path(whole)
-        if path not in self._read:
-            self._read[path] = self._sites(*_described(path), str(path))
-        sites = self._read[path]
-        if part is not None and not (
-            sites := [s for s in sites if s.name.casefold() == part.casefold()]
-        ):
-            hint = suggestion(part, (site.name for site in self._read[path]))
-            raise InputError(f"{path} has no site {part!r}. {hint}")
-        return sites
+            return self._sites(given, place_name(given.data), None)
+        return named_sites(
+            source, self._read, lambda at: self._sites(_described(at), place_name(at), str(at))
+        )
 
     def _sites(self, description: Description, name: str, source: str | None) -> list[Site[Stays]]:
         name = description.name or name
@@ -76,39 +67,14 @@ class StayReader:
         kept = chosen_stays(export, grid.origins, description)[present]
         own_split = _own_split(export, stays, present)
         simulated = description.simulated or stays.ids.str.starts_with(ID_PREFIX).any()
-
-        def site(name: str, source: str, chosen: np.ndarray) -> Site[Stays]:
-            data = stays if chosen.all() else stays.select(chosen)
-            split = None if own_split is None else own_split[chosen]
-            return Site(name, source, data, simulated, split, export.layout)
-
-        if (parts := site_of_stay(export, grid.origins, description)) is None:
-            return [site(name, source, kept)]
-        parts = parts.filter(present)
-        found = [
-            site(part, f"{source}{PART_MARK}{part}", kept & (parts == part).to_numpy())
-            for part in parts.filter(kept).unique().sort()
-        ]
-        notice(f"{name} is cut into {len(found)} site(s): {listed(s.name for s in found)}.")
-        if (
-            crossing := pl.concat([s.data.patients.unique() for s in found])
-            .value_counts(name="\0")["\0"]
-            .gt(1)
-            .sum()
-        ):
-            notice(f"{name}: {crossing:,} patient(s) have stays at more than one of those sites.")
-        return found
+        whole = Site(name, source, stays, simulated, own_split, export.layout)
+        parts = site_of_stay(export, grid.origins, description)
+        return cut_into_sites(whole, kept, None if parts is None else parts.filter(present))
 
 
-def _described(path: Path) -> tuple[Description, str]:
-    """How to read a path, and the name of its site unless the description gives one."""
-    if (path / DESCRIPTION_FILE).is_file():
-        return read_description(path / DESCRIPTION_FILE), site_name(path)
-    if path.suffix.lower() == ".toml":
-        return read_description(path), site_name(
-            path.parent if path.name == DESCRIPTION_FILE else path
-        )
-    return Description(data=path), site_name(path)
+def _described(path: Path) -> Description:
+    file = description_file(path)
+    return read_description(file) if file else Description(data=path)
 
 
 def _stays(grid: Grid, description: Description, by: Sequence[str]) -> Stays:

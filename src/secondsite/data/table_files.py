@@ -3,7 +3,9 @@
 import io
 import re
 from collections import Counter
+from collections.abc import Sequence
 from dataclasses import replace
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
@@ -11,7 +13,13 @@ import fastexcel
 import numpy as np
 import polars as pl
 
-from secondsite.data.delimited import SAMPLE_ROWS, Delimited, header_index, parse_delimited
+from secondsite.data.delimited import (
+    SAMPLE_ROWS,
+    Delimited,
+    header_index,
+    parse_delimited,
+    parse_headless,
+)
 from secondsite.data.files import members, read_bytes, require_bytes
 from secondsite.data.tables import MOST_SKIPPED, Table
 from secondsite.errors import InputError, listed
@@ -19,6 +27,8 @@ from secondsite.notices import notice
 
 _INDEX_NAME = r"Unnamed: \d+|__index_level_\d+__|\.\.\.\d+"  # pandas, Arrow and readr
 _GUARDED = r"^'('*[=+\-@\t\r])"
+_WORKBOOK = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet", ".xlsx", ".xls", ".gz")
 CELL_BYTES = 4  # what a cell of a Parquet file counts for against the limit on size
 
 
@@ -30,11 +40,26 @@ def read_table(path: Path, *, lenient: bool = False) -> Table:
     content = read_bytes(path)
     if content.startswith(b"PAR1"):
         return parquet_table(path, content)
-    if content.startswith((b"PK\x03\x04", b"\xd0\xcf\x11\xe0")):
+    if content.startswith(_WORKBOOK):
         return _excel(path, content)
     text = parse_delimited(str(path), content)
     del content  # a large file's bytes go before its cells are tidied
     return _text_table(str(path), text, lenient)
+
+
+def table_of(source: Any, name: str, *, lenient: bool = False) -> Table:
+    """A path or a data frame. `name` is what messages call a frame."""
+    if isinstance(source, str | PathLike):
+        return read_table(Path(source), lenient=lenient)
+    return source if isinstance(source, Table) else frame_table(source, name)
+
+
+def headed_table(path: Path, header: Sequence[str], skip: int) -> Table:
+    """The first columns of a file whose own header is absent, or is its first `skip` rows."""
+    content = read_bytes(path)
+    if content.startswith(_WORKBOOK):
+        return _excel(path, content, header, skip)
+    return _text_table(str(path), parse_headless(str(path), content, header, skip), lenient=False)
 
 
 def parse_table(source: str, content: bytes) -> Table:
@@ -108,7 +133,7 @@ def parquet_table(path: Path, content: bytes, wanted: tuple[str, ...] | None = N
     return _tidy(str(path), cells.columns, cells, 1)
 
 
-def _excel(path: Path, content: bytes) -> Table:
+def _excel(path: Path, content: bytes, header: Sequence[str] = (), skip: int = 0) -> Table:
     if content.startswith(b"PK"):
         with members(path, suffix="") as parts:  # a workbook is a zip, under the same limits
             for sheet in (part for part in parts if part.name.startswith("xl/worksheets/")):
@@ -123,13 +148,15 @@ def _excel(path: Path, content: bytes) -> Table:
                 f"{path} has {len(filled)} sheets with data. Save the table as the only one."
             )
         sample = [[cell or "" for cell in row] for row in filled[0].to_polars().rows()]
-        top = header_index(sample)
+        top = skip - 1 if header else header_index(sample)
         cells = book.load_sheet(
             filled[0].name, header_row=None, skip_rows=top + 1, schema_sample_rows=None
         ).to_polars()
     except fastexcel.FastExcelError:
         raise InputError(f"{path} is not a readable Excel workbook. Save it again.") from None
-    return _tidy(str(path), sample[top], cells, top + 2)
+    if header:
+        cells = cells[:, : len(header)]
+    return _tidy(str(path), list(header[: cells.width] or sample[top]), cells, top + 2)
 
 
 def _require_no_error_cell(path: Path, sheet: bytes) -> None:

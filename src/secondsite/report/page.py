@@ -66,11 +66,16 @@ class Table:
 class Figure:
     name: str
     caption: str
-    svg: bytes
+    content: bytes  # SVG, or a JPEG of photographs
+
+    @property
+    def is_photograph(self) -> bool:
+        return self.content.startswith(b"\xff\xd8")
 
     @property
     def data_uri(self) -> str:
-        return "data:image/svg+xml;base64," + base64.b64encode(self.svg).decode()
+        kind = "jpeg" if self.is_photograph else "svg+xml"
+        return f"data:image/{kind};base64,{base64.b64encode(self.content).decode()}"
 
 
 @dataclass(frozen=True)
@@ -93,7 +98,7 @@ class Page:
         """Each figure as SVG and each table as CSV, for a manuscript."""
         tables = [table for section in self.sections for table in section.tables] + self.data
         figures = [figure for section in self.sections for figure in section.figures]
-        files = {f"figures/{figure.name}.svg": figure.svg for figure in figures}
+        files = {f"figures/{figure.name}.svg": figure.content for figure in figures}
         return files | {f"tables/{table.name}.csv": table.csv() for table in tables}
 
     def html(self) -> bytes:

@@ -13,6 +13,16 @@ from secondsite.report.page import Figure, Row, Section, Table
 from secondsite.report.words import MEASURES, cell, inline, percent
 
 METHODS = {"none": "Unpruned", "greedy": "Greedy", "magnitude": "Magnitude", "l1": "L1 refit"}
+# method: what it does, and the share that it keeps by default
+BACKBONE_METHODS = {
+    "backbone-magnitude": ("Magnitude pruning keeps the backbone's largest {keep} of weights", 0.5),
+    "backbone-l1": (
+        "L1 pruning keeps {keep} of the filters in each of the backbone's layers",
+        0.75,
+    ),
+    "tram": ("TRAM keeps {keep} of the patches at each of its cuts", 0.75),
+    "ltmp": ("LTMP merges and drops tokens, aiming for {keep} of the FLOPs", 0.75),
+}
 STAGES = {"before": "Unpruned", "after": "Pruned", "refitted": "Pruned and refitted"}
 
 BySite = dict[str, dict[str, Estimate]]

@@ -1,12 +1,16 @@
 """What was understood of each site, and how the sites differ."""
 
 from collections.abc import Iterable, Sequence
+from pathlib import Path
 
 import numpy as np
 
+from secondsite.data import splits
+from secondsite.data.images.photos import Photos
 from secondsite.data.profile import Profile, Shift
 from secondsite.data.site import Site
 from secondsite.data.stays import Stays
+from secondsite.evidence.outcome import Outcome
 from secondsite.evidence.subgroups import SMALLEST_COUNT
 from secondsite.report.page import Cell, Row, Section, Table
 from secondsite.report.words import percent
@@ -51,6 +55,29 @@ def site_section(
             rows.append([label, "–", "–", "–", "100%", "100%"])
     header = ["Variable", "Lowest", "Median", "Highest", "Steps missing", "Stays missing"]
     return Section(site.name, text, list(notices), [Table("variables", "", header, rows)])
+
+
+def photo_section(
+    site: Site[Photos], outcome: Outcome, colour: np.ndarray, sheet: Path, notices: Iterable[str]
+) -> Section:
+    photos, rows = site.data, []
+    part = splits.split(photos.patients, 0, site.own_split)
+    known = ~np.isnan(photos.labels).all(1)
+    counted = dict(zip(outcome.names, (photos.labels == 1).T, strict=True))
+    if outcome.task != "classes":
+        counted["no event"] = known & ~(photos.labels == 1).any(1)
+    for name, chosen in (counted if known.any() else {}).items():
+        counts = [chosen.sum(), *np.bincount(part[chosen], minlength=len(splits.PARTS))]
+        rows.append(list[str | Cell]([name, *(f"{count:,}" for count in counts)]))
+    text = [
+        f"Read as {site.layout}{', simulated' * site.simulated}: {len(photos):,} images of "
+        f"{photos.patients.n_unique():,} patients, {(~known).sum():,} with no label. The split is "
+        f"{'by patient, at seed 0' if site.own_split is None else 'its own'}.",
+        "Mean red, green and blue of the shown retinas: {:.0f}, {:.0f}, {:.0f}.".format(*colour),
+        f"Contact sheet: {sheet}",
+    ]
+    table = Table("labels", "", ["Label", "Images", *map(str.capitalize, splits.PARTS)], rows)
+    return Section(site.name, text, list(notices), [table] * bool(rows))
 
 
 def shift_section(shifts: Sequence[Shift]) -> Section:

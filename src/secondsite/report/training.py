@@ -47,8 +47,9 @@ def forgetting_section(history: Sequence[Checkpoint]) -> Section:
     def scores(measures: dict[str, Estimate] | None) -> Cell:
         if measures is None:
             return Cell("–", "not yet visited")
-        auroc, ratio = (cell(measures[key], key) for key in ("auroc", "observed_expected"))
-        return Cell(auroc.text, auroc.detail or f"O/E {ratio.text}")
+        auroc, ratio = cell(measures["auroc"], "auroc"), measures.get("observed_expected")
+        detail = f"O/E {cell(ratio, 'observed_expected').text}" if ratio else ""
+        return Cell(auroc.text, auroc.detail or detail)
 
     table = Table(
         "forgetting",

@@ -15,6 +15,7 @@ from secondsite.errors import InputError
 from secondsite.version import __version__
 
 FORMAT_VERSION = 1
+IMAGES = "images"  # a kind of model
 
 
 @dataclass(frozen=True)

@@ -19,6 +19,13 @@ def choose_device(name: str = "auto") -> torch.device:
     return torch.device(present[0] if name == "auto" else name)
 
 
+def half_precision(device: torch.device) -> torch.dtype | None:
+    """The short type for mixed precision, where it pays."""
+    if device.type != "cuda":
+        return None
+    return torch.bfloat16 if torch.cuda.is_bf16_supported(False) else torch.float16
+
+
 def device_of(module: torch.nn.Module) -> torch.device:
     return next(module.parameters()).device
 

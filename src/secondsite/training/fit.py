@@ -2,7 +2,9 @@
 
 import math
 from collections.abc import Callable
+from contextlib import nullcontext
 from dataclasses import dataclass
+from functools import cached_property
 
 import numpy as np
 import torch
@@ -11,7 +13,7 @@ from torch import Tensor, nn
 from secondsite.errors import InputError
 from secondsite.progress import progress
 from secondsite.training.confidence import confidence_penalty
-from secondsite.training.devices import device_of
+from secondsite.training.devices import device_of, half_precision
 from secondsite.training.fisher import Spring
 from secondsite.training.objective import Objective, Samples, terms_of
 from secondsite.training.recipe import Recipe
@@ -80,8 +82,9 @@ class SiteFit:
             loss = self._data_loss(train, indices) * (len(batches) / len(train)) + self._penalty()
             self.require_finite(loss)
             optimiser.zero_grad()
-            loss.backward()
-            optimiser.step()
+            self._scaler.scale(loss).backward()
+            self._scaler.step(optimiser)
+            self._scaler.update()
             for name, mean in average.items():
                 if mean.is_floating_point():
                     mean.lerp_(weights[name], pull)
@@ -97,8 +100,19 @@ class SiteFit:
                 "Look for extreme values there, or lower the weights --fisher and --cmp."
             )
 
+    @cached_property
+    def _half(self) -> torch.dtype | None:
+        return half_precision(device_of(self.module)) if self.recipe.mixed_precision else None
+
+    @cached_property
+    def _scaler(self) -> torch.GradScaler:
+        """Small gradients vanish in float16 unless the loss is scaled up."""
+        return torch.GradScaler(device_of(self.module).type, enabled=self._half == torch.float16)
+
     def _data_loss(self, samples: Samples, indices: np.ndarray) -> Tensor:
-        terms = terms_of(self.objective, self.module, samples.load(indices, device_of(self.module)))
+        device = device_of(self.module)
+        with torch.autocast(device.type, self._half) if self._half else nullcontext():
+            terms = terms_of(self.objective, self.module, samples.load(indices, device))
         loss = -terms.log_likelihood.sum() if terms.loss is None else terms.loss
         if not self.recipe.cmp:
             return loss

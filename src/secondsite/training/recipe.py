@@ -19,4 +19,5 @@ class Recipe:
     learning_rate: float = 1e-3
     weight_decay: float = 0.0
     averaging: float = 0.0  # epochs over which the weights are averaged; 0 for none
+    mixed_precision: bool = False  # on a CUDA device
     seed: int = 0

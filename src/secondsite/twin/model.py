@@ -20,6 +20,7 @@ from secondsite.storage.card import Card
 from secondsite.storage.model_file import ModelFile, damaged, read_model_file
 from secondsite.training import Anchor, Journey, Visit
 from secondsite.training.devices import device_of, one_thread
+from secondsite.training.stored import journey_words, stored_tensors, tensor_group
 from secondsite.twin.batches import Batch, load_batch, pack
 from secondsite.twin.encoding import Inputs
 from secondsite.twin.meeting import meet_site
@@ -101,31 +102,22 @@ class Twin:
 
     def settings(self) -> dict[str, object]:
         settings = asdict(self.network.settings)
-        recipe = settings.pop("recipe")
-        recipe["anchored"] = ", ".join(recipe["anchored"]) or "all"
-        visits = [f"{v.name} (epoch {v.kept_epoch} of {v.epochs})" for v in self.journey.visits]
+        del settings["recipe"]
         inputs = ", ".join(self.variables_in_use)
         return {
             "model": "CalTwin",
             "inputs": inputs,
             "step_hours": self.card.step,
             **settings,
-            **recipe,
-            "visits": "; ".join(visits),
+            **journey_words(self.network.settings.recipe, self.journey),
         }
 
     def to_file(self) -> ModelFile:
-        groups = {"weights": self.network.state_dict(), "fisher": self.journey.anchor.total}
-        tensors = {
-            f"{group}.{name}": tensor.cpu().numpy()
-            for group, named in groups.items()
-            for name, tensor in named.items()
-        }
         network, visits = self.network, self.journey.visits
         details = _Details(
             network.settings, network.variables, visits, self.knows_outcome, self.card
         )
-        return ModelFile(KIND, tensors, asdict(details))
+        return ModelFile(KIND, stored_tensors(network, self.journey), asdict(details))
 
 
 @dataclass(frozen=True)
@@ -143,14 +135,7 @@ def load_twin(path: Path, device: torch.device) -> Twin:
     file = read_model_file(path)
     if file.kind != KIND:
         raise InputError(f"{path} holds a model of kind {file.kind!r}, where a twin is needed.")
-    weights, fisher = (
-        {
-            name.removeprefix(group): torch.from_numpy(tensor).to(device)
-            for name, tensor in file.tensors.items()
-            if name.startswith(group)
-        }
-        for group in ("weights.", "fisher.")
-    )
+    weights, fisher = (tensor_group(file, group, device) for group in ("weights", "fisher"))
     try:
         details = TypeAdapter(_Details).validate_python(file.details)
         with torch.random.fork_rng([]):

@@ -1,21 +1,19 @@
 """Take a twin through the site-by-site loop: what happens on arrival at a site, and on leaving."""
 
-import contextlib
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import replace
 
 import numpy as np
 import torch
 from scipy.special import logit
 
+from secondsite.data.site import SiteFragment
 from secondsite.data.stays import Stays
 from secondsite.errors import InputError
-from secondsite.evidence.estimate import Undefined
-from secondsite.evidence.recalibration import refit
-from secondsite.evidence.utility import best_threshold
 from secondsite.notices import notice
 from secondsite.storage.card import Card
 from secondsite.training import Fragment, tour
+from secondsite.training.departure import ENOUGH_PATIENTS, TuneRows, choose_on_tune
 from secondsite.training.devices import one_thread, seeded
 from secondsite.twin.batches import StaySamples
 from secondsite.twin.meeting import note_differences
@@ -25,22 +23,10 @@ from secondsite.twin.objective import twin_objective
 from secondsite.twin.settings import Settings
 from secondsite.twin.variables import admit
 
-ENOUGH_EVENTS = 20  # tune patients with the event, to replace a calibration or a threshold
-ENOUGH_PATIENTS = 20  # in a tune part, for early stopping to be trusted
 UNTRAINED_RISK = 0.01  # what a twin says until it has met an event
 
 
-@dataclass(frozen=True)
-class StayFragment:
-    """The stays that are in one place."""
-
-    name: str
-    key: str
-    train: Stays
-    tune: Stays
-
-
-def new_twin(first: StayFragment, settings: Settings, device: torch.device) -> Twin:
+def new_twin(first: SiteFragment[Stays], settings: Settings, device: torch.device) -> Twin:
     """An untrained twin with the first fragment's variables."""
     variables = admit([], first.train, first.name)
     if not any(variable.stays and not variable.treatment for variable in variables):
@@ -55,7 +41,7 @@ def new_twin(first: StayFragment, settings: Settings, device: torch.device) -> T
 @one_thread()
 def train_on(
     twin: Twin,
-    fragments: Sequence[StayFragment],
+    fragments: Sequence[SiteFragment[Stays]],
     rounds: int,
     after_each: Callable[[], None] = lambda: None,
 ) -> None:
@@ -86,7 +72,9 @@ def _has_both_outcomes(stays: Stays) -> bool:
     return bool((stays.labels == 0).any() and (stays.labels == 1).any())
 
 
-def _as_samples(fragment: StayFragment, network: Network, taught: bool) -> Fragment[StaySamples]:
+def _as_samples(
+    fragment: SiteFragment[Stays], network: Network, taught: bool
+) -> Fragment[StaySamples]:
     """`taught` says that the twin will arrive with risks that are worth protecting."""
     train, tune, name = fragment.train, fragment.tune, fragment.name
     # One outcome alone would pull every risk to 0 or 1, in training and in early stopping alike.
@@ -124,21 +112,7 @@ def _arrive(twin: Twin, train: Stays, name: str) -> None:
 
 
 def _choose_on_tune(twin: Twin, tune: Stays, name: str) -> None:
-    """Set the calibration and the alarm threshold, unless an earlier site had more to go on."""
-    events, card = tune.patients_with_event, twin.card
-    if events < ENOUGH_EVENTS:
-        replaces = events >= max(card.threshold_events, 1)
-        kept = "is unchanged" if card.threshold_events else f"is a placeholder, {card.threshold}"
-        notice(
-            f"{name} has under {ENOUGH_EVENTS} tune patients with the event, "
-            f"so the alarm threshold {'is rough' if replaces else kept}."
-        )
-        if not replaces:
-            return
     known = ~np.isnan(tune.labels)
-    labels, logits = tune.labels[known].astype(np.float64), twin.logits(tune)[known]
-    if twin.network.settings.recalibrate and events >= ENOUGH_EVENTS:
-        with contextlib.suppress(Undefined):  # separable tune data: the risks stay as they are
-            card.calibration = refit("binary", labels[:, None], logits)
-    gains = tune.alarm_gains()
-    card.threshold, card.threshold_events = best_threshold(gains, card.risks(logits)[:, 0]), events
+    labels, logits = tune.label_matrix[known], twin.logits(tune)[known]
+    rows = TuneRows(labels, logits, tune.alarm_gains(), tune.patients_with_event)
+    choose_on_tune(twin.card, rows, name, recalibrate=twin.network.settings.recalibrate)

@@ -9,13 +9,21 @@ from secondsite.workflows.sites import Place
 from secondsite.workflows.training import train_twin
 
 EPOCHS = 8
-_DATA = "simulated"
+_DATA, _FUNDI = "simulated", "simulated-fundi"
 
 
-def demo(out: Place = "demo") -> Run:
-    """Train on two simulated hospitals and score a third. It replaces only an earlier demo."""
+def demo(out: Place = "demo", *, images: bool = False) -> Run:
+    """Train on two simulated hospitals and score a third. It replaces only an earlier demo.
+
+    With `images`, do so on drawn fundi, and prune, explain and export too.
+    """
     folder = Path(out)
-    again = run_folder.read_metrics(folder).get("simulated") is True and (folder / _DATA).is_dir()
+    ours = (folder / _DATA).is_dir() or (folder / _FUNDI).is_dir()
+    again = ours and run_folder.read_metrics(folder).get("simulated") is True
     run_folder.require_free(folder, force=again, fix="Choose another --out.")
+    if images:
+        from secondsite.workflows.image_demonstration import image_demo  # it needs timm
+
+        return image_demo(folder, folder / _FUNDI, force=again)
     north, south, east = simulate(folder / _DATA, force=again).sites
     return train_twin([north, south], folder, external=east, by="Age", epochs=EPOCHS, force=again)

@@ -1,31 +1,29 @@
 """`inspect`, and the shift between sites that reports show too."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from pathlib import Path
 
+from secondsite.data.images.sites import holds_images
 from secondsite.data.leaks import warn_of_leaks
-from secondsite.data.profile import Profile, Shift, profiles, shifts
+from secondsite.data.profile import profiles, shifts
 from secondsite.data.site import Site, with_distinct_names
 from secondsite.data.stay_sites import StayReader
 from secondsite.data.stays import Stays
 from secondsite.notices import keep_notices, kept_notices
-from secondsite.report.page import Section
 from secondsite.report.sites import shift_section, site_section
+from secondsite.workflows.image_inspection import inspect_images
 from secondsite.workflows.reporting import Extras
-from secondsite.workflows.sites import Sources, read_each, sources
+from secondsite.workflows.results import Inspection
+from secondsite.workflows.sites import Place, Sources, first_source, read_each, sources
 
 
-@dataclass(frozen=True)
-class Inspection:
-    sites: dict[str, Stays] = field(repr=False)
-    profiles: dict[str, dict[str, Profile]] = field(repr=False)  # by site, then by variable
-    shifts: list[Shift] = field(repr=False)  # the most shifted first; none for one site
-    notices: dict[str, list[str]]  # by site: what was dropped or looks wrong
-    sections: list[Section] = field(repr=False)  # all that, as the command shows it
+def inspect(sites: Sources, *, positive: str | None = None, out: Place | None = None) -> Inspection:
+    """Read sites, and say what was understood of each and how they differ.
 
-
-def inspect(sites: Sources, *, positive: str | None = None) -> Inspection:
-    """Read sites of stays, and say what was understood of each and how they differ."""
+    Sites of photographs each get a contact sheet, in `out` or else in a temporary folder.
+    """
+    if holds_images(first_source(sites)):
+        return inspect_images(sites, positive, None if out is None else Path(out))
     reader, read, said = StayReader(positive), [], []
     for source in sources(sites):
         with keep_notices(quietly=True):
@@ -41,7 +39,7 @@ def inspect(sites: Sources, *, positive: str | None = None) -> Inspection:
     moved = shifts(found) if len(read) > 1 else []
     sections = [site_section(site, found[site.name], notices[site.name]) for site in read]
     sections += [shift_section(moved)] if moved else []
-    return Inspection({site.name: site.data for site in read}, found, moved, notices, sections)
+    return Inspection({site.name: site.data for site in read}, found, moved, notices, sections, {})
 
 
 def add_shift(extras: Extras, sites: Sequence[Site]) -> None:

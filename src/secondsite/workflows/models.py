@@ -3,7 +3,7 @@
 from collections.abc import Callable, Sequence
 from functools import partial
 from pathlib import Path
-from typing import Any, Protocol
+from typing import TYPE_CHECKING, Any, Protocol
 
 import numpy as np
 import polars as pl
@@ -16,8 +16,11 @@ from secondsite.errors import InputError, listed
 from secondsite.pruning.heads import LinearHead
 from secondsite.storage import bare_head, run_folder
 from secondsite.storage.card import Card, SeenSite
-from secondsite.storage.model_file import ModelFile, is_model_file, read_model_file
+from secondsite.storage.model_file import IMAGES, ModelFile, is_model_file, read_model_file
 from secondsite.workflows.sites import Sources, first_source
+
+if TYPE_CHECKING:
+    from secondsite.vision.model import Classifier
 
 
 class Model(Protocol):
@@ -49,6 +52,11 @@ def load_model(
     classes or labels, and `seed` sets the split."""
     path, positive = run_folder.model_path(path), None if positive is None else str(positive)
     if not is_model_file(path):
+        if path.suffix.lower() in (".pt", ".pth", ".ckpt", ".bin"):
+            raise InputError(
+                f"{path} is a PyTorch checkpoint. Make a model of it first: "
+                f"secondsite train images SITE --backbone {path} --epochs 0 --out DIR"
+            )
         with open_arrays(path) as arrays:
             several_labels = partial(has_several_labels, first_source(sites))
             return bare_head.foreign_head(arrays, several_labels, positive, seed)
@@ -61,11 +69,27 @@ def load_model(
             )
         return head
     from secondsite.training.devices import choose_device  # torch is loaded only where it is needed
-    from secondsite.twin.model import load_twin
 
-    twin = load_twin(path, choose_device(device))
-    twin.card.positive = twin.card.positive if positive is None else positive
-    return twin
+    model: Model
+    if file.kind == IMAGES:
+        from secondsite.vision.model import stored_classifier
+
+        model = stored_classifier(path, file, choose_device(device))
+    else:
+        from secondsite.twin.model import load_twin
+
+        model = load_twin(path, choose_device(device))
+    model.card.positive = model.card.positive if positive is None else positive
+    return model
+
+
+def load_classifier(path: Path, device: str) -> "Classifier":
+    """For the commands that only an image model can serve."""
+    from secondsite.training.devices import choose_device
+    from secondsite.vision.model import stored_classifier
+
+    path = run_folder.model_path(path)
+    return stored_classifier(path, read_model_file(path), choose_device(device))
 
 
 def predictions_at(site: Site, card: Card, logits: np.ndarray) -> Predictions:

@@ -2,8 +2,10 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING, cast
 
-from secondsite.errors import InputError, require_choice, require_range
+from secondsite.data.images.photos import Photos
+from secondsite.errors import InputError, listed, require_choice, require_range
 from secondsite.notices import keep_notices
 from secondsite.pruning.base import Pruner
 from secondsite.pruning.baselines import L1Pruner, MagnitudePruner
@@ -20,6 +22,9 @@ from secondsite.workflows.reporting import MAX_RESAMPLES, RESAMPLES, Extras, Sco
 from secondsite.workflows.results import Run
 from secondsite.workflows.sites import Place, Sources, Split, read_sites, sources, subgroup_columns
 
+if TYPE_CHECKING:
+    from secondsite.vision.model import Classifier
+
 
 @keep_notices()
 def prune(
@@ -34,6 +39,8 @@ def prune(
     grouping: str = "contiguous",
     worst_site: bool = False,
     refit: bool = True,
+    keep: float | None = None,
+    epochs: int | None = None,
     positive: str | None = None,
     by: str | Sequence[str] = (),
     resamples: int = RESAMPLES,
@@ -46,7 +53,13 @@ def prune(
     `model` is a model file, or anybody's head as `.npz` or `.safetensors`; if that file holds the
     features too, `sites` may be left out. The other arguments are the command's options.
     """
-    require_choice("--method", method, ("greedy", "magnitude", "l1"))
+    require_choice("--method", method, ("greedy", "magnitude", "l1", *report.BACKBONE_METHODS))
+    require_range("--keep", keep, 0.01, 1)
+    require_range("--epochs", epochs, 0, 10_000)
+    if method not in report.BACKBONE_METHODS and (keep, epochs) != (None, None):
+        raise InputError(
+            f"--keep and --epochs serve only the methods {listed(report.BACKBONE_METHODS)}."
+        )
     require_choice("--grouping", grouping, ("contiguous", "correlated"))
     require_range("--group-size", group_size, 1)
     require_range("--min-keep", min_keep, 0, 1)
@@ -67,6 +80,25 @@ def prune(
         loaded.meet,
     )
     splits = [Split.of(site, loaded.card.split_seed) for site in inside]
+    scored = Scored.of([split.test for split in splits], outside)
+    images = cast("Classifier", loaded) if isinstance(inside[0].data, Photos) else None
+    if images:
+        from secondsite.workflows import backbone_pruning  # it needs torch and timm
+    if method in report.BACKBONE_METHODS:
+        if not images:
+            raise InputError(f"--method {method} needs a model that `train images` has made.")
+        return backbone_pruning.prune_backbone(
+            images,
+            splits,
+            scored,
+            Path(out),
+            method=method,
+            keep=keep,
+            epochs=epochs,
+            refit=refit,
+            resamples=resamples,
+            force=force,
+        )
     train = PooledRows.of(loaded, [split.train for split in splits], "training")
     tune = PooledRows.of(loaded, [split.tune for split in splits], "tune")
 
@@ -89,7 +121,6 @@ def prune(
         variants["none"] = variants["none"].with_threshold(tune)
     final = (variants[method].refitted(tune) if refit else variants[method]).with_threshold(tune)
 
-    scored = Scored.of([split.test for split in splits], outside)
     scorer = VariantScorer(loaded, scored, resamples)
     scores = {
         name: tune.score(v.card, v.logits(tune.features), resamples) for name, v in variants.items()
@@ -126,5 +157,7 @@ def prune(
         metrics={"pruning": {key: value for key, value in vars(result).items() if key != "search"}},
         settings={"method": method, **chosen, "worst_site": worst_site, "refit": refit},
     )
+    if images:
+        backbone_pruning.remove_channels(images, inside[0].data, extras)
     add_shift(extras, [*inside, *outside])
     return scored.write_run(Path(out), loaded, after, validation, extras, force)

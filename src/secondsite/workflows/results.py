@@ -6,7 +6,8 @@ from typing import Any
 
 import polars as pl
 
-from secondsite.report.page import Table
+from secondsite.data.profile import Profile, Shift
+from secondsite.report.page import Section, Table
 from secondsite.storage import run_folder
 
 
@@ -39,3 +40,13 @@ class Run(Report):
 class PredictionFile:
     path: Path | None
     predictions: pl.DataFrame = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Inspection:
+    sites: dict[str, Any] = field(repr=False)  # each one's stays or photographs
+    profiles: dict[str, dict[str, Profile]] = field(repr=False)  # by site, then by variable
+    shifts: list[Shift] = field(repr=False)  # the most shifted first; none for one site
+    notices: dict[str, list[str]]  # by site: what was dropped or looks wrong
+    sections: list[Section] = field(repr=False)  # all that, as the command shows it
+    contact_sheets: dict[str, Path]

@@ -5,13 +5,20 @@ from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
 from itertools import combinations, product
 from os import PathLike
-from typing import Any, Generic
+from typing import Any, Generic, cast
 
 import numpy as np
 
+from secondsite.data.description import Description, stay_description
+from secondsite.data.features import FeatureRows
+from secondsite.data.images.checking import UnusableImages
+from secondsite.data.images.description import ImageDescription, describes_images, image_description
+from secondsite.data.images.leaks import report_copies, report_split_copies
+from secondsite.data.images.photos import Photos, shared_files
+from secondsite.data.images.sites import holds_images
 from secondsite.data.overlap import shared_rows, shared_stays
+from secondsite.data.places import PART_MARK
 from secondsite.data.site import D, Site, with_distinct_names
-from secondsite.data.stay_sites import PART_MARK
 from secondsite.data.stays import Stays
 from secondsite.errors import InputError, listed
 from secondsite.notices import notice
@@ -19,6 +26,13 @@ from secondsite.storage.card import SeenSite
 
 Place = str | PathLike[str]
 Sources = Any  # a path, a data frame or a description; or a list of them, or a dict by name
+
+
+def describe_site(data: Any, **settings: Any) -> Description | ImageDescription:
+    """A site from Python: the settings of `site.toml`, with data frames or paths for its tables."""
+    images = describes_images(settings) or holds_images(data)
+    describe = image_description if images else stay_description
+    return describe("describe_site", {"data": data, **settings})
 
 
 def sources(given: Sources) -> list[Any]:
@@ -73,6 +87,8 @@ class Split(Generic[D]):
     @classmethod
     def of(cls, site: Site[D], seed: int) -> "Split[D]":
         train, tune, test = site.parts(seed)
+        if isinstance(site.data, Photos):
+            report_split_copies(cast(Site[Photos], site), seed)
         if not len(test):
             notice(f"{site.name} has no patient in its test part, so it has no internal test.")
         return cls(site, train, tune, replace(site, data=test, own_split=None))
@@ -89,7 +105,18 @@ def read_sites(
 
     Of an export that is cut into sites, those named as external are no development sites.
     """
-    inside, outside = read_each(read, development), read_each(read, external)
+    faults = []
+
+    def read_on(source: Any) -> list[Site[D]]:  # so that one run names every site's bad images
+        try:
+            return read(source)
+        except UnusableImages as fault:
+            faults.append(str(fault))
+            return []
+
+    inside, outside = read_each(read_on, development), read_each(read_on, external)
+    if faults:
+        raise InputError(" ".join(faults))
     inside = [
         s
         for s in inside
@@ -103,7 +130,8 @@ def read_sites(
         if np.isnan(site.data.label_matrix).all():
             raise InputError(
                 f"{site.source} has no labels. Give it a column or file of labels "
-                "(docs/your-data.md), or get its risks with `secondsite predict`."
+                f"(docs/{'images' if isinstance(site.data, Photos) else 'your-data'}.md), or get "
+                "its risks with `secondsite predict`."
             )
     inside, outside = sites[:count], sites[count:]
     _require_apart(inside, outside)
@@ -111,18 +139,26 @@ def read_sites(
     return inside, outside
 
 
+_SHARED: dict[type, tuple[Callable[[Any, Any], np.ndarray], str, str]] = {
+    Stays: (shared_stays, "stay", "measurements"),
+    FeatureRows: (shared_rows, "row", "measurements"),
+    Photos: (shared_files, "image", "content"),
+}
+
+
 def _require_apart(development: list[Site], external: list[Site]) -> None:
-    shared, unit = (
-        (shared_stays, "stay") if isinstance(development[0].data, Stays) else (shared_rows, "row")
-    )
+    shared, unit, content = _SHARED[type(development[0].data)]
     for inside, outside in product(development, external):
         if len(pairs := shared(inside.data, outside.data)):
             first, second = (int(index) for index in pairs[0])
             raise InputError(
                 f"{len(pairs):,} {unit}(s) of the external site {outside.source} have the same "
-                f"measurements as {unit}s of {inside.source}: its {outside.data.ids[second]} is "
-                f"{inside.data.ids[first]} there. Remove them from one of the two."
+                f"{content} as {unit}s of {inside.source}: its {outside.data.ids[second]} is a "
+                f"copy of {inside.data.ids[first]} there. Remove them from one of the two."
             )
+    if isinstance(development[0].data, Photos):
+        report_copies([*development, *external])
+        return
     for one, other in combinations(development, 2):
         if len(pairs := shared(one.data, other.data)):
             notice(

@@ -12,7 +12,7 @@ from secondsite.data.matching import read_against
 from secondsite.data.prediction_table import Columns, read_predictions
 from secondsite.data.predictions import Predictions
 from secondsite.data.simulator import ID_PREFIX
-from secondsite.data.table_files import frame_table, read_table
+from secondsite.data.table_files import table_of
 from secondsite.data.tables import Table
 from secondsite.errors import InputError, require_range, suggestion
 from secondsite.evidence.validation import Role
@@ -86,10 +86,8 @@ def validate(
 
 
 def _table(source: Any, name: str) -> Table:
-    if not isinstance(source, str | PathLike):
-        return frame_table(source, name)
-    path = Path(source)
-    return read_table(path / run_folder.PREDICTIONS if path.is_dir() else path)
+    a_run = isinstance(source, str | PathLike) and Path(source).is_dir()
+    return table_of(Path(source) / run_folder.PREDICTIONS if a_run else source, name)
 
 
 def _own_run(source: Any) -> dict[str, Any]:

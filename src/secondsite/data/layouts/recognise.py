@@ -12,7 +12,7 @@ from secondsite.data.layouts import meds, physionet2012
 from secondsite.data.layouts.joined import JoinedTables
 from secondsite.data.layouts.physionet2019 import read_physionet2019
 from secondsite.data.layouts.roles import UnknownLayout
-from secondsite.data.table_files import frame_table, read_table
+from secondsite.data.table_files import TABLE_SUFFIXES, table_of
 from secondsite.data.tables import Table
 from secondsite.errors import InputError, listed
 
@@ -22,7 +22,6 @@ _STEMS = {
     "static": ("static", "sta"),
     "outcomes": ("outcomes", "labels", "outc"),
 }
-_TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet", ".xlsx", ".xls", ".gz")
 
 
 def read_export(
@@ -66,7 +65,9 @@ def read_export(
                     outcomes = named.get("outcomes") if outcomes is None else outcomes
                     layout = "YAIB" if Path(main).name == "dyn.parquet" else None
     tables = _table(static, "static"), _table(outcomes, "outcomes")
-    export = JoinedTables(_required(main), *tables, description).export(wanted)
+    export = JoinedTables(table_of(main, "the data", lenient=True), *tables, description).export(
+        wanted
+    )
     export.layout = layout or export.layout
     return export, description
 
@@ -91,7 +92,7 @@ def _physionet2019(
 
 def _named_tables(path: Path, files: list[Member]) -> dict[str, Path]:
     tables = [
-        f.name for f in files if "/" not in f.name and f.name.lower().endswith(_TABLE_SUFFIXES)
+        f.name for f in files if "/" not in f.name and f.name.lower().endswith(TABLE_SUFFIXES)
     ]
     found = {}
     for role, stems in _STEMS.items():
@@ -123,15 +124,5 @@ def _is_folder(source: Any) -> bool:
     return isinstance(source, str | PathLike) and Path(source).is_dir()
 
 
-def _required(source: Any, name: str = "the data") -> Table:
-    if isinstance(source, Table):
-        return source
-    return (
-        read_table(Path(source), lenient=True)
-        if isinstance(source, str | PathLike)
-        else frame_table(source, name)
-    )
-
-
 def _table(source: Any, name: str) -> Table | None:
-    return None if source is None else _required(source, name)
+    return None if source is None else table_of(source, name, lenient=True)

@@ -1,0 +1,88 @@
+"""The commands under `train`."""
+
+from typing import Annotated, Any
+
+from typer import Option, Typer
+
+import secondsite
+from secondsite.cli import options
+from secondsite.cli.output import show_run
+
+train = Typer(no_args_is_help=True, help="Train a model site by site, and score it.")
+
+
+def _given(arguments: dict[str, Any]) -> dict[str, Any]:
+    """A command's arguments have the names of its function's, whose defaults serve for the rest."""
+    return {name: value for name, value in arguments.items() if value is not None}
+
+
+@train.command(epilog="Example: secondsite train twin north south --external east --out run")
+def twin(
+    sites: options.Sites,
+    out: options.OutFolder,
+    external: options.External = None,
+    from_model: options.From = None,
+    fragments: options.Fragments = 1,
+    rounds: options.Rounds = 1,
+    pooled: options.Pooled = False,
+    preset: options.Preset = None,
+    fisher: options.Fisher = None,
+    cmp: options.Cmp = None,
+    cmp_form: options.CmpForm = None,
+    positive: options.Positive = None,
+    by: options.By = None,
+    epochs: options.Epochs = None,
+    seed: options.Seed = None,
+    resamples: options.Resamples = 1000,
+    device: options.Device = "auto",
+    force: options.Force = False,
+) -> None:
+    """Train a CalTwin on stays, one site after another."""
+    show_run(secondsite.train_twin(**_given(locals())))
+
+
+@train.command(epilog="Example: secondsite train images north --positive '>=2' --out run")
+def images(
+    sites: options.Sites,
+    out: options.OutFolder,
+    external: options.External = None,
+    backbone: Annotated[
+        str | None,
+        Option(metavar="NAME", help="Of timm or transformers, or a checkpoint's file or folder."),
+    ] = None,
+    weights: Annotated[
+        str | None, Option(metavar="FILE|random", help="In place of the pretrained weights.")
+    ] = None,
+    frozen: Annotated[
+        bool | None, Option(help="Fit the head alone. The default if no backbone is named.")
+    ] = None,
+    size: Annotated[
+        int | None, Option(metavar="N", help="The side of the input, in pixels.")
+    ] = None,
+    crop: Annotated[
+        str | None, Option(metavar="retina|none", help="none stretches the whole picture.")
+    ] = None,
+    classes: Annotated[
+        str | None,
+        Option(
+            metavar="A,B", help="With --epochs 0, which keeps a checkpoint's head: its outputs."
+        ),
+    ] = None,
+    from_model: options.From = None,
+    fragments: options.Fragments = 1,
+    rounds: options.Rounds = 1,
+    pooled: options.Pooled = False,
+    preset: options.Preset = None,
+    fisher: options.Fisher = None,
+    cmp: options.Cmp = None,
+    cmp_form: options.CmpForm = None,
+    positive: options.Positive = None,
+    by: options.By = None,
+    epochs: options.Epochs = None,
+    seed: options.Seed = None,
+    resamples: options.Resamples = 1000,
+    device: options.Device = "auto",
+    force: options.Force = False,
+) -> None:
+    """Train a classifier on photographs, one site after another."""
+    show_run(secondsite.train_images(**_given(locals())))

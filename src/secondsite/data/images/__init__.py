@@ -1,0 +1,1 @@
+"""Sites of photographs: their label files, their pixels, and copies among them."""

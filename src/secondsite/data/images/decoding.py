@@ -1,0 +1,130 @@
+"""From an image file of any supported kind to upright 8-bit RGB."""
+
+import warnings
+from collections.abc import Iterator
+from contextlib import contextmanager
+from pathlib import Path
+
+import numpy as np
+from PIL import Image, ImageOps
+
+from secondsite.errors import InputError
+from secondsite.extras import require_extra
+
+SUFFIXES = (".jpg", ".jpeg", ".png", ".tif", ".tiff", ".dcm", ".dicom", ".bmp", ".ppm", ".webp")
+MAX_PIXELS, MAX_FILE_BYTES = 80_000_000, 2**29
+SMALLEST_SIDE = 2
+
+_FORMATS = ("JPEG", "PNG", "TIFF", "BMP", "PPM", "WEBP")
+_TOO_LARGE = f"over the limit of {MAX_PIXELS // 10**6} megapixels or {MAX_FILE_BYTES >> 20} MiB"
+
+
+class Unusable(Exception):
+    """An image cannot be used. The message is the cause, the same for all images like it."""
+
+
+def is_image(path: Path) -> bool:
+    """DICOM files often have no suffix, or end in digits of their id."""
+    suffix = path.suffix.lower()
+    return suffix in SUFFIXES or (
+        (not suffix or suffix[1:].isdigit()) and path.name != "DICOMDIR" and _is_dicom(path)
+    )
+
+
+def _is_dicom(path: Path) -> bool:
+    try:
+        with path.open("rb") as file:
+            return file.read(132)[128:] == b"DICM"
+    except OSError:
+        return False
+
+
+@contextmanager
+def quiet_decoders() -> Iterator[None]:
+    """Decoders warn of odd tags and of sizes that we judge ourselves. Warning filters are not safe
+    to change in a thread, so this goes around all the threads that decode."""
+    with warnings.catch_warnings():
+        warnings.filterwarnings("ignore", module=r"PIL\.|pydicom\.")
+        yield
+
+
+def decode(path: Path, at_least: int | None = None) -> Image.Image:
+    """The whole picture. A JPEG is decoded at a fraction of its size, which is far quicker, if
+    both sides keep `at_least` pixels."""
+    try:
+        if path.stat().st_size > MAX_FILE_BYTES:
+            raise Unusable(_TOO_LARGE)
+        return _dicom(path) if _is_dicom(path) else _picture(path, at_least)
+    except (Unusable, InputError):
+        raise
+    except FileNotFoundError:
+        raise Unusable("missing") from None
+    except PermissionError:
+        raise Unusable("not permitted to be read") from None
+    except Image.DecompressionBombError:
+        raise Unusable(_TOO_LARGE) from None
+    except Exception:  # decoders meet damage with errors of every type
+        raise Unusable("damaged, cut short or not an image") from None
+
+
+def _require_size(width: int, height: int) -> None:
+    if width * height > MAX_PIXELS:
+        raise Unusable(_TOO_LARGE)
+    if min(width, height) < SMALLEST_SIDE:
+        raise Unusable("a single row or column of pixels")
+
+
+def _picture(path: Path, at_least: int | None) -> Image.Image:
+    with path.open("rb") as file:
+        image: Image.Image = Image.open(file, formats=_FORMATS)
+        _require_size(*image.size)
+        if image.format == "TIFF" and getattr(image, "is_animated", False):
+            first = image.size
+            image.seek(1)
+            if image.size[0] >= first[0]:  # a smaller page is a preview
+                raise Unusable("a stack of several pictures")
+            image.seek(0)
+        deep = any(";16" in str(tile.args) for tile in getattr(image, "tile", ()))
+        if at_least:
+            image.draft("RGB", (at_least, at_least))
+        image.load()
+        ImageOps.exif_transpose(image, in_place=True)
+    if image.mode == "F" or image.mode.startswith("I"):
+        return _eight_bit(np.asarray(image))
+    if image.has_transparency_data:
+        black = Image.new("RGBA", image.size, "black")
+        image = Image.alpha_composite(black, image.convert("RGBA"))
+    image = image if image.mode == "RGB" else image.convert("RGB")
+    if deep and 0 < np.asarray(image).max() < 16:  # Pillow keeps only the high byte of colour
+        raise Unusable("16-bit colour that uses only the lowest 12 bits; save it at full range")
+    return image
+
+
+def _eight_bit(values: np.ndarray, bits: int = 16) -> Image.Image:
+    """Cameras store 8, 10 or 12 bits in 16, so white is the least such depth that holds all."""
+    values = np.nan_to_num(values)
+    depths = [1] * (values.dtype.kind == "f") + [2**b - 1 for b in (8, 10, 12) if b < bits]
+    if bits < 16:  # the file states its depth
+        depths = [2**bits - 1]
+    white = next((d for d in (*depths, 2**bits - 1) if values.max() <= d), values.max())
+    scaled = (values * np.float32(255 / white)).round().clip(0, 255).astype(np.uint8)
+    return Image.fromarray(scaled).convert("RGB")
+
+
+def _dicom(path: Path) -> Image.Image:
+    require_extra("images", "pydicom")
+    from pydicom import dcmread, pixels
+
+    header = dcmread(path, stop_before_pixels=True)
+    _require_size(header.Columns, header.Rows)
+    if int(header.get("NumberOfFrames") or 1) > 1:
+        raise Unusable("a stack of several pictures")
+    syntax = header.file_meta.TransferSyntaxUID
+    if syntax.is_compressed and not pixels.get_decoder(syntax).is_available:
+        raise Unusable(f"compressed as {syntax.name}, which needs `pip install python-gdcm`")
+    values = dcmread(path).pixel_array
+    if header.PhotometricInterpretation == "PALETTE COLOR":
+        values = pixels.apply_color_lut(values, header)
+        return _eight_bit(values, 8 * values.itemsize)
+    image = _eight_bit(values, header.BitsStored)
+    return ImageOps.invert(image) if header.PhotometricInterpretation == "MONOCHROME1" else image

@@ -1,0 +1,49 @@
+"""What a user's path stands for: data, its description, or one of the sites of an export."""
+
+from collections.abc import Callable
+from os import PathLike
+from pathlib import Path
+
+from secondsite.data.description import DESCRIPTION_FILE
+from secondsite.data.site import D, Site, site_name
+from secondsite.errors import InputError, suggestion
+
+PART_MARK = "#"  # export.toml#north is one of the sites that an export is cut into
+
+
+def whole_of(source: str | PathLike[str]) -> tuple[Path, str | None]:
+    """The path, and the name after its mark if it has one."""
+    if Path(source).exists() or PART_MARK not in str(source):
+        return Path(source), None
+    whole, _, part = str(source).rpartition(PART_MARK)
+    return Path(whole), part
+
+
+def named_sites(
+    source: str | PathLike[str],
+    known: dict[Path, list[Site[D]]],
+    read: Callable[[Path], list[Site[D]]],
+) -> list[Site[D]]:
+    """The sites that a path names. An export is read once, and then kept in `known`."""
+    path, part = whole_of(source)
+    if path not in known:
+        known[path] = read(path)
+    sites = [s for s in known[path] if part is None or s.name.casefold() == part.casefold()]
+    if not sites:
+        hint = suggestion(str(part), (site.name for site in known[path]))
+        raise InputError(f"{path} has no site {part!r}. {hint}")
+    return sites
+
+
+def description_file(path: Path) -> Path | None:
+    if (path / DESCRIPTION_FILE).is_file():
+        return path / DESCRIPTION_FILE
+    return path if path.suffix.lower() == ".toml" else None
+
+
+def place_name(data: object) -> str:
+    """A site's name, unless its description gives one."""
+    if not isinstance(data, str | PathLike):
+        return "site"
+    path = Path(data)
+    return site_name(path.parent if path.name in (DESCRIPTION_FILE, "labels.csv") else path)

@@ -1,0 +1,33 @@
+"""How much of a saliency map lies on lesions, beside maps that know nothing."""
+
+from collections.abc import Mapping
+
+import numpy as np
+
+from secondsite.evidence.bootstrap import Draws, Statistic, resample, summer
+
+BLOB_WIDTH = 0.25  # the Gaussian's sigma, as a share of the picture's side
+
+
+def centre_blob(size: int) -> np.ndarray:
+    across = ((np.arange(size) + 0.5) / size - 0.5) / BLOB_WIDTH
+    return np.exp(-(across[:, None] ** 2 + across**2) / 2)
+
+
+def share_on(lesions: np.ndarray, saliency: np.ndarray) -> float:
+    """An empty map points at no lesion, so its share is 0."""
+    total = saliency.sum()
+    return float((saliency * lesions).sum() / total) if total > 0 else 0.0
+
+
+def mean_shares(
+    shares: Mapping[str, np.ndarray], patient: np.ndarray, resamples: int
+) -> dict[str, Draws]:
+    """Each map's mean over images, in the same resamples of patients."""
+    sums = summer(patient, [np.ones(len(patient)), *shares.values()])
+
+    def means(counts: np.ndarray) -> dict[str, np.ndarray]:
+        images, *totals = sums(counts)[:, 0]
+        return {name: total / images for name, total in zip(shares, totals, strict=True)}
+
+    return resample([Statistic(means)], int(patient.max()) + 1, resamples)

@@ -1,0 +1,13 @@
+"""The optional dependencies."""
+
+from importlib.util import find_spec
+
+from secondsite.errors import InputError, listed
+
+
+def require_extra(extra: str, *modules: str) -> None:
+    if missing := [module for module in modules if not find_spec(module)]:
+        raise InputError(
+            f"This needs {listed(missing)}, from the extra {extra!r}. In the clone of secondsite, "
+            f"run: pip install '.[{extra}]'"
+        )

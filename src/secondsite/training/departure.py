@@ -1,0 +1,43 @@
+"""What a model chooses on a site's tune part as it leaves: calibration and the alarm threshold."""
+
+import contextlib
+from dataclasses import dataclass
+
+import numpy as np
+
+from secondsite.evidence.estimate import Undefined
+from secondsite.evidence.recalibration import refit
+from secondsite.evidence.utility import best_threshold
+from secondsite.notices import notice
+from secondsite.storage.card import Card
+
+ENOUGH_EVENTS = 20  # tune patients with the event, to replace a calibration or a threshold
+ENOUGH_PATIENTS = 20  # in a tune part, for early stopping to be trusted
+
+
+@dataclass(frozen=True)
+class TuneRows:
+    labels: np.ndarray  # (N, K), as are the logits
+    logits: np.ndarray
+    gains: np.ndarray  # (N,) of an alarm
+    events: int  # patients with the event, or with the rarest of several outcomes
+
+
+def choose_on_tune(card: Card, tune: TuneRows, name: str, *, recalibrate: bool) -> None:
+    """Unless an earlier site had more to go on."""
+    if recalibrate and tune.events >= ENOUGH_EVENTS:
+        with contextlib.suppress(Undefined):  # separable tune data: the risks stay as they are
+            card.calibration = refit(card.outcome.task, tune.labels, tune.logits)
+    if card.outcome.task != "binary":
+        return
+    if tune.events < ENOUGH_EVENTS:
+        replaces = tune.events >= max(card.threshold_events, 1)
+        kept = "is unchanged" if card.threshold_events else f"is a placeholder, {card.threshold}"
+        notice(
+            f"{name} has under {ENOUGH_EVENTS} tune patients with the event, "
+            f"so the alarm threshold {'is rough' if replaces else kept}."
+        )
+        if not replaces:
+            return
+    card.threshold = best_threshold(tune.gains, card.risks(tune.logits)[:, 0])
+    card.threshold_events = tune.events

@@ -1,0 +1,120 @@
+"""A classifier as ONNX, checked against itself."""
+
+import contextlib
+import copy
+import io
+import json
+import logging
+import warnings
+from typing import Any
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from secondsite.data.images.drawing import CAMERAS, draw_fundus
+from secondsite.errors import InputError
+from secondsite.notices import notice
+from secondsite.version import __version__
+from secondsite.vision.model import Classifier
+from secondsite.vision.tokens import Ltmp
+
+TOLERANCE, LOGIT_TOLERANCE = 1e-4, 1e-2
+CHECKS = 6
+MAX_BYTES = 2 * 10**9  # of one ONNX file
+
+
+class _Folded(nn.Module):
+    """Scales, mask, head and calibration as one linear layer."""
+
+    def __init__(self, model: Classifier) -> None:
+        super().__init__()
+        self.network, card, head = copy.deepcopy(model.network).cpu(), model.card, model.head
+        self.classes = card.outcome.task == "classes"
+        intercept, slope = np.array([(c.intercept, c.slope) for c in card.calibration]).T
+        weight = slope[:, None] * head.weight * model.mask / self.network.spread.numpy()
+        self.weight = nn.Parameter(torch.from_numpy(weight).float())
+        self.bias = nn.Parameter(torch.from_numpy(intercept + slope * head.bias).float())
+
+    def forward(self, image: Tensor) -> tuple[Tensor, Tensor]:
+        centred = self.network.pooled(image) - self.network.centre
+        logit = nn.functional.linear(centred, self.weight, self.bias)
+        return logit.softmax(1) if self.classes else logit.sigmoid(), logit
+
+
+def description(model: Classifier) -> dict[str, str]:
+    """What the user of the file must know. It goes into the file's metadata."""
+    card, framing = model.card, model.network.settings.framing
+    return {
+        "input": f"image: uint8, (N, {framing.size}, {framing.size}, 3), RGB from 0 to 255",
+        "preprocessing": f"{framing.words} All scaling of the values is inside the model.",
+        "output": f"risk and logit: float32, (N, {len(card.outcome.names)}), calibrated",
+        "outcome": json.dumps({**vars(card.outcome), "positive": card.positive}),
+        "threshold": json.dumps(card.threshold),
+        "simulated": json.dumps(any(site.simulated for site in card.sites)),
+        "made_by": f"secondsite {__version__}. Research software, not a medical device.",
+    }
+
+
+def to_onnx(model: Classifier) -> tuple[bytes, float]:
+    """The file's content, and the largest gap between ONNX Runtime's risks and the model's."""
+    folded, pixels = _Folded(model).eval(), _check_pixels(model)
+    if 4 * sum(parameter.numel() for parameter in folded.parameters()) > MAX_BYTES:
+        raise InputError("The model is over the 2 GB that one ONNX file can hold.")
+    if isinstance(reducer := folded.network.reducer, Ltmp):
+        reducer.compact = False
+        notice("In ONNX, LTMP masks its tokens and does not remove them, so it saves no time.")
+    graph = _exported(folded, torch.from_numpy(pixels[:2]), model.network.architecture.name)
+    for holder in (graph.graph, *graph.graph.node, *graph.functions):
+        del holder.metadata_props[:]  # stack traces, with this machine's paths
+    for key, value in description(model).items():
+        graph.metadata_props.add(key=key, value=value)
+    content = graph.SerializeToString()
+    return content, _largest_gap(content, model, pixels)
+
+
+def _exported(folded: _Folded, example: Tensor, name: str) -> Any:
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
+        try:
+            program: Any = torch.onnx.export(
+                folded,
+                (example,),
+                input_names=["image"],
+                output_names=["risk", "logit"],
+                dynamic_shapes=({0: torch.export.Dim.DYNAMIC},),
+                dynamo=True,
+                verbose=False,
+            )
+        except torch.onnx.OnnxExporterError as error:
+            cause = str(error.__cause__ or error).splitlines()[0][:200]
+            raise InputError(f"PyTorch cannot write {name} as ONNX: {cause}") from None
+    return program.model_proto
+
+
+def _check_pixels(model: Classifier) -> np.ndarray:
+    framing, rng = model.network.settings.framing, np.random.default_rng(0)
+    drawn = [draw_fundus(CAMERAS[n % len(CAMERAS)], 2 * n, rng)[0] for n in range(CHECKS)]
+    return np.stack([np.asarray(framing.place(image, framing.box(image))) for image in drawn])
+
+
+@torch.no_grad()
+def _largest_gap(content: bytes, model: Classifier, pixels: np.ndarray) -> float:
+    """Against the unfolded model, in batches of two sizes. Logits are compared too, since risks
+    near 0 or 1 would agree whatever went wrong."""
+    from onnxruntime import InferenceSession
+
+    session = InferenceSession(content, providers=["CPUExecutionProvider"])
+    outputs = [session.run(None, {"image": batch}) for batch in (pixels[:1], pixels[1:])]
+    risks, logits = (np.concatenate(parts) for parts in zip(*outputs, strict=True))
+    raw = model.network.eval()(torch.from_numpy(pixels)).double().numpy()
+    own = np.array(
+        [c.intercept + c.slope * raw[:, k] for k, c in enumerate(model.card.calibration)]
+    )
+    gap = float(np.abs(risks - model.card.risks(raw)).max())
+    if not (gap <= TOLERANCE and np.allclose(logits, own.T, 1e-3, LOGIT_TOLERANCE)):
+        raise InputError(
+            f"ONNX Runtime's risks differ from the model's by up to {gap:.2g}, and its logits by "
+            f"{np.abs(logits - own.T).max():.2g}. Nothing was written. Upgrade the extra 'onnx'."
+        )
+    return gap

@@ -1,0 +1,132 @@
+"""Take a classifier through the site-by-site loop."""
+
+from collections.abc import Callable, Sequence
+from contextlib import ExitStack
+from dataclasses import replace
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from secondsite.data.images.photos import Photos
+from secondsite.data.site import SiteFragment
+from secondsite.errors import InputError
+from secondsite.evidence.utility import youden_gains
+from secondsite.notices import notice
+from secondsite.training import Fragment, TensorSamples, Terms, tour
+from secondsite.training.departure import ENOUGH_PATIENTS, TuneRows, choose_on_tune
+from secondsite.training.objective import Objective
+from secondsite.vision.extraction import pooled_features
+from secondsite.vision.model import Classifier
+from secondsite.vision.network import Network
+from secondsite.vision.samples import PixelSamples, terms
+
+
+def train_on(
+    model: Classifier,
+    fragments: Sequence[SiteFragment[Photos]],
+    rounds: int,
+    after_each: Callable[[], None],
+) -> None:
+    """Train in place. `after_each` is called as the model leaves each fragment."""
+    network, settings = model.network, model.network.settings
+    for fragment in fragments:
+        _require_contrast(fragment)
+    if not model.journey.visits and not network.head.weight.any():
+        _start(model, fragments[0].train)
+    model.unpruned = None
+    tunes = {fragment.key: fragment.tune for fragment in fragments}
+
+    def depart(fragment: Fragment) -> None:
+        choose_at(model, tunes[fragment.key], fragment.name, recalibrate=True)
+        after_each()
+
+    with ExitStack() as files:
+        stops = []
+        for index, fragment in enumerate(fragments):
+            if settings.frozen:
+                stops.append(_on_features(model, fragment))
+                continue
+            train, tune = (
+                files.enter_context(PixelSamples(part, settings.framing, settings.batch_size))
+                for part in (fragment.train, fragment.tune)
+            )
+            cautious = bool(index or model.journey.visits) and _too_little_tune(fragment)
+            stops.append(Fragment(fragment.name, train, tune, fragment.key, cautious))
+        model.journey = tour(
+            nn.ModuleDict({"head": network.head}) if settings.frozen else network,
+            _head_objective(model) if settings.frozen else pixel_objective(model),
+            stops,
+            settings.recipe,
+            rounds=rounds,
+            journey=model.journey,
+            on_departure=depart,
+        )
+
+
+def pixel_objective(model: Classifier) -> Objective:
+    def objective(network: Network, batch: tuple[Tensor, Tensor]) -> Terms:
+        return terms(model.card.outcome.task, network(batch[0]), batch[1])
+
+    return objective
+
+
+def _head_objective(model: Classifier) -> Objective:
+    ridge = model.network.settings.ridge * len(model.mask)
+
+    def objective(parts: nn.ModuleDict, batch: tuple[Tensor, Tensor, Tensor]) -> Terms:
+        features, labels, share = batch
+        found = terms(model.card.outcome.task, parts["head"](features), labels)
+        prior = ridge * share.sum() * (model.network.head.weight**2).sum()
+        return replace(found, loss=prior - found.log_likelihood.sum())
+
+    return objective
+
+
+def _on_features(model: Classifier, fragment: SiteFragment[Photos]) -> Fragment:
+    train = fragment.train
+    features, labels = torch.from_numpy(model.features(train)), torch.from_numpy(train.labels)
+    share = torch.full((len(train),), 1 / len(train))  # of the prior
+    samples = TensorSamples(features, labels, share, batch_size=model.network.settings.batch_size)
+    return Fragment(fragment.name, samples, TensorSamples(torch.empty(0)), fragment.key)
+
+
+def _require_contrast(fragment: SiteFragment[Photos]) -> None:
+    labels = fragment.train.labels
+    if not ((labels == 1).any(0) & (labels == 0).any(0)).any():
+        raise InputError(
+            f"The {len(labels):,} training image(s) of {fragment.name} all have the same label, so "
+            "there is nothing to learn. Check the labels and --positive, or leave the site out."
+        )
+
+
+def _too_little_tune(fragment: SiteFragment[Photos]) -> bool:
+    if little := fragment.tune.patients.n_unique() < ENOUGH_PATIENTS:
+        notice(
+            f"{fragment.name} has too little tune data to check its training, "
+            "so it moves the model only by its share of all the data so far."
+        )
+    return little
+
+
+@torch.no_grad()
+def _start(model: Classifier, train: Photos) -> None:
+    """At the first site: begin at the outcomes' rates, and learn a frozen backbone's scales."""
+    network = model.network
+    rate = (np.nansum(train.labels, 0) + 0.5) / (np.isfinite(train.labels).sum(0) + 1)
+    odds = rate if model.card.outcome.task == "classes" else rate / (1 - rate)
+    network.head.bias.copy_(torch.from_numpy(np.log(odds)))
+    if network.settings.frozen:
+        pooled = torch.from_numpy(pooled_features(network, train))
+        spread = pooled.std(0, correction=0)
+        network.centre.copy_(pooled.mean(0))
+        # A feature that is nearly dead here must not be blown up at the next site.
+        network.spread.copy_(spread.clamp(min=max(0.1 * float(spread.mean()), 1e-12)))
+
+
+def choose_at(model: Classifier, tune: Photos, name: str, *, recalibrate: bool) -> None:
+    """Set the calibration and the alarm threshold on a site's tune part."""
+    labels = tune.labels
+    with_event = [tune.patients.filter(column == 1).n_unique() for column in labels.T]
+    rows = TuneRows(labels, model.logits(tune), youden_gains(labels[:, 0]), min(with_event))
+    choose_on_tune(model.card, rows, name, recalibrate=recalibrate)

@@ -1,0 +1,117 @@
+"""What `train twin` and `train images` share: their options, their fragments and their history."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, field, replace
+from typing import Any, Generic
+
+import numpy as np
+
+from secondsite.data import splits
+from secondsite.data.site import D, Site, SiteFragment
+from secondsite.errors import InputError, require_choice, require_range
+from secondsite.evidence.estimate import Estimate
+from secondsite.evidence.measures import measure
+from secondsite.report.training import Checkpoint
+from secondsite.training import Recipe
+from secondsite.workflows.models import Model, predictions_at
+from secondsite.workflows.sites import Split
+
+
+def recipe_changes(
+    fisher: float | None,
+    cmp: float | None,
+    cmp_form: str | None,
+    epochs: int | None,
+    seed: int | None,
+) -> Callable[[Recipe], Recipe]:
+    """Check the options now, and give a function that puts those that were given in a recipe."""
+    require_range("--epochs", epochs, 1, 10_000)
+    require_range("--seed", seed, 0, 2**32 - 1)
+    require_range("--fisher", fisher, 0)
+    require_range("--cmp", cmp, 0)
+    require_choice("--cmp-form", cmp_form, ("ratio", "excess"))
+    given: dict[str, Any] = {"fisher": fisher, "cmp": cmp, "cmp_form": cmp_form}
+    given |= {"epochs": epochs, "seed": seed}
+    return lambda recipe: replace(recipe, **{k: v for k, v in given.items() if v is not None})
+
+
+def require_same_preset(preset: str | None, own: str) -> None:
+    if preset not in (None, own):
+        raise InputError(
+            f"The --from model has the preset {own!r}, which cannot change on the way. "
+            "Leave --preset out."
+        )
+
+
+@dataclass
+class Itinerary(Generic[D]):
+    """The fragments in the order of their visits, and the internal tests of each one's sites."""
+
+    fragments: list[SiteFragment[D]]
+    tests: list[list[Site[D]]]
+    history: list[Checkpoint] = field(default_factory=list)
+
+    @classmethod
+    def of(
+        cls,
+        parts: Sequence[Split[D]],
+        seed: int,
+        count: int,
+        pool: Callable[[list[D]], D] | None,
+        usable: Callable[[D], D],
+        unit: str,
+    ) -> "Itinerary[D]":
+        """`count` fragments for each site; or with `pool`, one for all. `usable` takes what can be
+        trained on."""
+        plan = cls([], [])
+        for part in parts:
+            site, train, tune = part.site, usable(part.train), usable(part.tune)
+            if not len(train):
+                raise InputError(
+                    f"None of the {len(site.data)} {unit}(s) of {site.source} is in the training "
+                    f"part. Add {unit}s, or leave the site out."
+                )
+            whole = SiteFragment(site.name, site.digest, train, tune)
+            pieces = [whole] if count == 1 or pool else _cut(whole, site.source, seed, count)
+            plan.fragments += pieces
+            plan.tests += [[part.test]] * len(pieces)
+        if not pool or len(parts) == 1:
+            return plan
+        train, tune = (
+            pool([f.train for f in plan.fragments]),
+            pool([f.tune for f in plan.fragments]),
+        )
+        key = "+".join(part.site.digest for part in parts)
+        return cls([SiteFragment("all sites pooled", key, train, tune)], [[p.test for p in parts]])
+
+    def record(self, model: Model, rounds: int) -> None:
+        """Score the sites visited so far, on leaving a fragment."""
+        done = len(self.history)
+        lap, place = divmod(done, len(self.fragments))
+        visited = {test.name: test for tests in self.tests[: done + 1] for test in tests}
+        after = self.fragments[place].name + f", round {lap + 1}" * (rounds > 1)
+        self.history.append(Checkpoint(after, {n: _glance(model, t) for n, t in visited.items()}))
+
+
+def _cut(whole: SiteFragment[D], source: str, seed: int, count: int) -> list[SiteFragment[D]]:
+    piece = splits.fragment(whole.train.patients, seed, count)
+    if len(np.unique(piece)) < count:
+        raise InputError(
+            f"{source} has {whole.train.patients.n_unique():,} training patients, too few to "
+            f"fill {count} fragments. Lower --fragments."
+        )
+    return [
+        SiteFragment(
+            f"{whole.name} {index + 1}/{count}",
+            f"{whole.key}:{index + 1}/{count}",
+            whole.train.select(piece == index),
+            whole.tune,
+        )
+        for index in range(count)
+    ]
+
+
+def _glance(model: Model, test: Site) -> dict[str, Estimate]:
+    predictions = predictions_at(test, model.card, model.logits(test.data))
+    draws = measure(predictions.samples([test.name])[test.name].scorable(), resamples=0)
+    return {key: draws[key].estimate() for key in ("auroc", "observed_expected") if key in draws}
