@@ -16,7 +16,7 @@ from secondsite.workflows.image_training import train_images
 from secondsite.workflows.pruning import prune
 from secondsite.workflows.results import Run
 
-PATIENTS, EPOCHS, SIZE = 120, 12, 64
+PATIENTS, EPOCHS, SIZE = 120, 8, 128
 BACKBONE = "test_efficientnet"  # timm's smallest, which learns drawings from nothing
 
 
