@@ -1,18 +1,38 @@
 import os
 from pathlib import Path
 
+import numpy as np
 import pytest
 import torch
+from builders import write
 from hypothesis import settings
 
 import secondsite
 from secondsite.cli import main
-from secondsite.report import figures
+from secondsite.data.images.drawing import CAMERAS, drawn_site
+from secondsite.report import figures, pruning
 from secondsite.report.page import Figure
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+
+
+@pytest.fixture(scope="session", autouse=True)
+def own_cache(tmp_path_factory):
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setenv("SECONDSITE_CACHE", str(tmp_path_factory.mktemp("cache")))
+        yield
+
+
+@pytest.fixture(scope="session")
+def clinics(tmp_path_factory):
+    """Drawn fundi of north, south and east."""
+    folder = tmp_path_factory.mktemp("clinics")
+    for index, camera in enumerate(CAMERAS):
+        for name, content in drawn_site(camera, 40, np.random.default_rng(index)).items():
+            write(folder / camera.name / name, content)
+    return [folder / camera.name for camera in CAMERAS]
 
 
 @pytest.fixture(scope="session")
@@ -39,7 +59,10 @@ def trained(hospitals, tmp_path_factory):
 @pytest.fixture
 def undrawn(monkeypatch):
     """Skip the drawing of figures, which is most of a small run's time."""
-    monkeypatch.setattr(figures, "draw", lambda name, caption, *_, **__: Figure(name, caption, b""))
+    for module in (figures, pruning):
+        monkeypatch.setattr(
+            module, "draw", lambda name, caption, *_, **__: Figure(name, caption, b"")
+        )
 
 
 @pytest.fixture

@@ -1,0 +1,56 @@
+"""Small photographs and networks for the tests."""
+
+import io
+import zlib
+
+import numpy as np
+import torch
+from builders import write
+from PIL import Image
+
+from secondsite.data.images.sites import ImageReader
+
+
+def picture(seed=0, size=(12, 8)):
+    return Image.fromarray(np.random.default_rng(seed).integers(0, 256, (*size[::-1], 3), np.uint8))
+
+
+def encoded(image, kind="PNG", **options):
+    content = io.BytesIO()
+    image.save(content, kind, **options)
+    return content.getvalue()
+
+
+def write_images(folder, *names):
+    """Each has pixels of its own."""
+    for name in names:
+        write(folder / name, encoded(picture(zlib.crc32(str(folder / name).encode()))))
+    return folder
+
+
+def read_photos(source, positive=None, **options):
+    (site,) = ImageReader(positive, **options)(source)
+    return site
+
+
+def new_network(backbone, weights="random", size=32, outputs=1, preset="default"):
+    from secondsite.vision.creation import Wish, draft
+
+    made = draft(Wish(preset, str(backbone), weights, False, size, None, False, 0))
+    made.network.add_head(made.width, outputs)
+    torch.nn.init.normal_(made.network.head.weight, generator=torch.Generator().manual_seed(0))
+    return made.network.eval()
+
+
+def random_pixels(count=2, size=32):
+    generator = torch.Generator().manual_seed(0)
+    return torch.randint(256, (count, size, size, 3), dtype=torch.uint8, generator=generator)
+
+
+def unsettle(module, spread=0.1):
+    """Move every weight and batch-norm mean off its first value, so that each one matters."""
+    generator = torch.Generator().manual_seed(1)
+    for name, tensor in module.state_dict().items():
+        if tensor.is_floating_point() and "running_var" not in name:
+            tensor += spread * torch.randn(tensor.shape, generator=generator)
+    return module.eval()
