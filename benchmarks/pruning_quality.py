@@ -2,7 +2,7 @@
 
     python benchmarks/pruning_quality.py RUN     # RUN holds a twin trained on hospital A
 
-The fundus features are those of an ImageNet ResNet-18, so `timm` must be installed.
+The fundus features are those of an ImageNet ResNet-18.
 """
 
 import itertools

@@ -142,3 +142,15 @@ def test_a_residual_backbone_keeps_its_channels():
     network = new_network("test_resnet")
     network.mask[::3] = False
     assert not Classifier(network, Card(0)).remove_masked_channels()
+
+
+@torch.no_grad()
+def test_a_single_output_is_the_logit_of_the_second_class(tmp_path):
+    theirs, path = timm.create_model("test_resnet", num_classes=1).eval(), tmp_path / "a.pt"
+    torch.save(theirs.state_dict(), path)
+    logits = theirs(scaled(theirs.pretrained_cfg["mean"], theirs.pretrained_cfg["std"]))
+    for classes, positive, sign in [((), ">=2", 1), ("ab", "b", 1), ("ab", "a", -1)]:
+        ours = kept("test_resnet", path, classes=classes, positive=positive)
+        torch.testing.assert_close(ours(PIXELS), sign * logits)
+    with pytest.raises(InputError, match="--classes"):
+        kept("test_resnet", path, classes=(), positive="a")

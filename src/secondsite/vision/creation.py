@@ -8,6 +8,7 @@ import numpy as np
 import torch
 
 from secondsite.data.images.framing import Crop, Framing
+from secondsite.data.images.targets import is_cut
 from secondsite.data.labels import PLAIN, canonical
 from secondsite.errors import InputError, listed
 from secondsite.evidence.calibration import Calibration
@@ -130,17 +131,19 @@ def _in_our_order(head: LinearHead, classes: Sequence[str], card: Card) -> Linea
             f"The checkpoint has {outputs} output(s), but the labels give {_words(outcome)}. "
             "Use the labels that it was trained on, or --frozen to fit a new head."
         )
-    if binary and outputs == 1:
-        return head
+    if binary and outputs == 1:  # the logit of the second of two classes
+        if not classes and (is_cut(card.positive) or canonical(card.positive or "1") in PLAIN):
+            return head
+        head, outputs = LinearHead(np.r_[0 * head.weight, head.weight], np.r_[0, head.bias]), 2
     wanted = [canonical(name) for name in outcome.names]
     if binary:
-        wanted = [canonical(card.positive or "1")]
+        wanted = ["1" if is_cut(card.positive) else canonical(card.positive or "1")]
     given = [canonical(name) for name in classes] or [str(index) for index in range(outputs)]
     if binary and wanted[0] in PLAIN and set(given) <= set(PLAIN):
         wanted, given = [str(PLAIN[wanted[0]])], [str(PLAIN[name]) for name in given]
     if len(set(given)) != outputs or not set(wanted) <= set(given):
         raise InputError(
-            f"Say what the checkpoint's {outputs} outputs mean: give --classes with their labels "
+            f"Say what the checkpoint's outputs mean: give --classes with its {outputs} labels "
             f"in its order, separated by commas. They must include {listed(wanted, 12)}."
         )
     order = [given.index(name) for name in wanted]

@@ -6,6 +6,7 @@ from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
+import numpy as np
 import timm
 from huggingface_hub import hf_hub_download
 
@@ -122,7 +123,7 @@ def _of_repository(place: str, own: Checkpoint | None, pretrained: bool) -> Sour
         labels = sorted(config.get("id2label", {}).items(), key=lambda item: int(item[0]))
         classes = tuple(name for _, name in labels if not name.startswith("LABEL_"))
         own = Checkpoint(own.source, in_timm_names(own.state), classes)
-    size = config.get("image_size", USUAL_SIZE)
+    size = int(np.max(config.get("image_size", USUAL_SIZE)))  # a number or a pair
     size = min(size, USUAL_SIZE) if shape.layer_scale else size  # DINOv2 is used under its 518
     name = Path(place).resolve().name if Path(place).is_dir() else place
     return Source(Architecture(name, shape), size, mean, std, own)

@@ -35,6 +35,10 @@ def train_on(
     if not model.journey.visits and not network.head.weight.any():
         _start(model, fragments[0].train)
     model.unpruned = None
+    zeroed = [change for change in model.card.changes if change.startswith("backbone-")]
+    if zeroed and not settings.frozen:
+        notice("Training lets the backbone's zeroed weights grow back. --frozen would keep them.")
+        model.card.changes = tuple(c for c in model.card.changes if c not in zeroed)
     tunes = {fragment.key: fragment.tune for fragment in fragments}
 
     def depart(fragment: Fragment) -> None:

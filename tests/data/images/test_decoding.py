@@ -10,6 +10,7 @@ from pydicom import Dataset, uid
 
 from secondsite.data.images.decoding import Unusable, decode, is_image, quiet_decoders
 from secondsite.data.images.framing import Framing
+from secondsite.data.images.lesions import lesion_share
 
 RGB = np.asarray(picture())
 GREY = RGB[..., 0]
@@ -86,10 +87,11 @@ JPEG = encoded(picture(size=(64, 64)), "JPEG")
         (b"", "not an image"),
         (png(10_000, 10_000, 8), "over the limit"),
         (png(100_000, 100_000, 8), "over the limit"),
+        (deep_colour(1), "lowest 12 bits"),
         (deep_colour(16), "lowest 12 bits"),
         (encoded(picture(), "TIFF", save_all=True, append_images=[picture(1)]), "stack"),
     ],
-    ids=["half", "empty", "large", "absurd", "dim", "stack"],
+    ids=["half", "empty", "large", "absurd", "black", "dim", "stack"],
 )
 def test_what_cannot_be_used_has_its_cause(tmp_path, content, cause):
     with quiet_decoders(), pytest.raises(Unusable, match=cause):
@@ -106,3 +108,16 @@ def test_the_retina_fills_the_frame_with_its_rim_whole(tmp_path, width, height, 
     assert (lit == (np.hypot(*(np.indices((64, 64)) - 31.5)) < 32)).mean() > 0.93
     image, box = framing.open(path)
     assert (box[2] - box[0]) * image.width >= 60  # a quick decoding has left enough pixels
+
+
+def test_floats_may_overshoot_one(tmp_path):
+    path = write(
+        tmp_path / "a.tif", encoded(Image.fromarray(np.float32([[0.2, 1.02]] * 2)), "TIFF")
+    )
+    assert np.asarray(decode(path))[0, :, 0].tolist() == [51, 255]
+
+
+def test_every_kind_in_a_mask_of_indices_is_a_lesion(tmp_path):
+    mask = Image.fromarray(np.uint8([[1, 2, 3, 4], [0] * 4]))
+    paths = [write(tmp_path / "a.png", encoded(mask))]
+    assert lesion_share(paths, mask, Framing(8, "none"), (0, 0, 1, 1)).mean() == 0.5

@@ -55,6 +55,8 @@ def test_a_grade_is_cut(tmp_path, positive):
         (["healthy", "healthy", "glaucoma", "glaucoma"], None, "--positive"),
         (["healthy", "suspect", "glaucoma", "glaucoma"], "glaukoma", "Did you mean 'glaucoma'"),
         ([0, 1, 1, 0], ">=2", "only 0 and 1"),
+        ([0, -1, 2, 3], ">=2", "'-1'"),
+        (["dr", "amd", '"dr, amd"', "none"], "dr", "several labels in one cell"),
         ([0, 1, "2?", 3], ">=2", "line 4"),
         (["dr", "amd", "dr;amd", "none"], None, "several labels in one cell"),
     ],
@@ -222,3 +224,70 @@ def test_rfmid_as_published(label_files, tmp_path):
     found = published(tmp_path, "rfmid", *(f"Training/{one}.png" for one in table[:, 0]))
     assert (found.data.labels == table[:, 1:].to_numpy()).all()
     assert found.own_split is None
+
+
+def test_two_definitions_of_the_event_are_never_mixed_in_silence(tmp_path, caplog):
+    own = labelled(tmp_path / "a", [0, 1, 2, 3], 'positive = ">=2"')
+    with pytest.raises(InputError, match="has its own event"):
+        read_photos(own, ">=3")
+    assert read_photos(own, ">=3", outcome=Outcome()).data.labels.sum() == 2
+    assert "Its own is used" in caplog.text
+    reader = ImageReader()
+    reader(own)
+    assert reader(labelled(tmp_path / "b", [0, 2, 2, 3]))[0].data.labels.sum() == 3
+
+
+def test_one_parts_labels_never_take_another_parts_images(tmp_path):
+    write(tmp_path / "b. RFMiD_Validation_Labels.csv", "ID,DR,MH\n1,1,0\n")
+    with pytest.raises(InputError, match="holds no folder"):
+        published(tmp_path, "rfmid", "a. Training Set/1.png")
+    found = published(tmp_path, "rfmid", "b. Validation Set/1.png")
+    assert "Validation" in found.data.paths[0]
+
+
+@pytest.mark.parametrize("form", ["{p}_set/{c}", "{c}/{p}", "{p}/images/{c}", "all/{p}/{c}"])
+def test_the_folders_of_a_split_are_never_the_classes(tmp_path, form):
+    folders = [form.format(p=p, c=c) for p in ("train", "test") for c in ("ill", "well")]
+    found = read_photos(write_images(tmp_path, *(f"{f}/x.png" for f in folders)), "ill")
+    paths = found.data.ids
+    assert (found.data.labels[:, 0] == paths.str.contains("ill").to_numpy()).all()
+    assert (found.own_split == 2 * paths.str.contains("test").to_numpy()).all()
+    with pytest.raises(InputError, match=r"overview\.png"):
+        read_photos(write_images(tmp_path, "overview.png"), "ill")
+
+
+@pytest.mark.parametrize("positive", [">=2", "glaucoma"])
+def test_folders_that_name_no_class_give_no_labels(tmp_path, positive):
+    write_images(tmp_path, "monday/x.png", "tuesday/y.png")
+    assert np.isnan(read_photos(tmp_path, positive, outcome=Outcome()).data.labels).all()
+
+
+def test_keywords_are_read_phrase_by_phrase(tmp_path):
+    texts = ["Glaucoma", '"no glaucoma, drusen"', '"dust, blurred"', '"no drusen, early glaucoma"']
+    toml = 'ungradable = "blurred"\nkeywords = { g = "glaucoma" }'
+    assert read_photos(labelled(tmp_path, texts, toml)).data.labels[:, 0].tolist() == [1, 0, 1]
+
+
+def test_a_stray_value_does_not_hide_a_label(tmp_path):
+    with pytest.raises(InputError, match="'-1'"):
+        read_photos(site(tmp_path, "image,x,y,z\na,0,1,0\nb,1,0,1\nc.1,0,1,1\nd,1,1,-1\n"))
+
+
+def test_a_filter_chooses_among_repeated_rows(tmp_path):
+    table = "image,label,grader\na,0,A\na,0,B\nb,0,A\nb,1,B\n"
+    photos = read_photos(site(tmp_path, table, 'filter = { grader = "B" }')).data
+    assert photos.labels[:, 0].tolist() == [0, 1]
+
+
+def test_a_mask_is_no_photograph(tmp_path):
+    write(
+        write_images(tmp_path, "masks/1.png", "photos/2.png") / "labels.csv",
+        "image,label\n1,0\n2,1\n",
+    )
+    with pytest.raises(InputError, match="Missing: 1"):
+        read_photos(tmp_path)
+
+
+def test_repeated_shots_of_an_eye_have_one_patient(tmp_path):
+    write_images(tmp_path, "17_left.jpg", "17_left2.jpg", "17_left (1).jpg", "17OD.jpg")
+    assert set(read_photos(tmp_path).data.patients) == {"17"}

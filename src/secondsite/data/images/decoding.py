@@ -95,15 +95,17 @@ def _picture(path: Path, at_least: int | None) -> Image.Image:
         black = Image.new("RGBA", image.size, "black")
         image = Image.alpha_composite(black, image.convert("RGBA"))
     image = image if image.mode == "RGB" else image.convert("RGB")
-    if deep and 0 < np.asarray(image).max() < 16:  # Pillow keeps only the high byte of colour
-        raise Unusable("16-bit colour that uses only the lowest 12 bits; save it at full range")
+    if deep and np.asarray(image).max() < 16:  # Pillow keeps only the high byte of colour
+        raise Unusable("16-bit colour that uses only the lowest 12 bits (save it at full range)")
     return image
 
 
 def _eight_bit(values: np.ndarray, bits: int = 16) -> Image.Image:
     """Cameras store 8, 10 or 12 bits in 16, so white is the least such depth that holds all."""
     values = np.nan_to_num(values)
-    depths = [1] * (values.dtype.kind == "f") + [2**b - 1 for b in (8, 10, 12) if b < bits]
+    if values.dtype.kind == "f" and values.max() < 2:  # from 0 to 1, with some overshoot
+        values = values.clip(0, 1) * 255
+    depths = [2**b - 1 for b in (8, 10, 12)]
     if bits < 16:  # the file states its depth
         depths = [2**bits - 1]
     white = next((d for d in (*depths, 2**bits - 1) if values.max() <= d), values.max())

@@ -5,11 +5,12 @@ from fnmatch import fnmatch
 from importlib.resources import files
 from os import PathLike
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, Self
 
-from pydantic import Field
+from pydantic import Field, model_validator
 
 from secondsite.data.description import Bounds, Settings, Word, Words, read_toml, validated
+from secondsite.data.labels import canonical
 from secondsite.errors import InputError, suggestion
 
 IMAGE_SETTINGS = {"images", "published", "parts", "patient_pattern", "skip_unusable", "keywords"}
@@ -31,7 +32,7 @@ class Part(Settings):
     """One label file of a site. Its paths count from the site's folder, and may hold `*`."""
 
     data: Any
-    images: str | None = None
+    images: Words = ()
     split: str | None = None
     file: str | None = None
     columns: ImageColumns = ImageColumns()
@@ -61,6 +62,13 @@ class ImageDescription(Settings):
 
     masks: Path | None = None
     lesions: Words = ()
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        for names in (self.classes, self.header):
+            if len(set(map(canonical, names))) < len(names):
+                raise ValueError(f"a name is repeated in {list(names)}")
+        return self
 
 
 def describes_images(settings: dict[str, Any]) -> bool:
@@ -100,5 +108,5 @@ def image_description(source: str, settings: dict[str, Any]) -> ImageDescription
             raise InputError(f"{source}: data must be the folder of {name}'s label files.")
         alike = [part for part in parts if part["data"] == parts[0]["data"]]
         chosen = named or [{k: v for k, v in part.items() if k != "images"} for part in alike]
-        merged["parts"] = [part | {"data": own.data, "split": None} for part in chosen]
+        merged["parts"] = [part | {"data": own.data} for part in chosen]
     return validated(source, merged, ImageDescription, ImageColumns, "images.md")

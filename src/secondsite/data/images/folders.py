@@ -10,6 +10,8 @@ from secondsite.data.files import MAX_MEMBERS
 from secondsite.data.images.decoding import SUFFIXES, is_image
 from secondsite.errors import InputError, listed
 
+MASK_FOLDER = "masks"
+
 
 def walk(folder: Path) -> Iterator[Path]:
     """Every file and folder under this one, through links, and hidden ones aside."""
@@ -51,8 +53,9 @@ class Finder:
         self._by_stem = defaultdict(list)
         for folder in folders:
             for path in images_in(folder):
-                self.names[path] = path.relative_to(folder).as_posix()
-                self._by_stem[_parts(path.name)[0]].append(path)
+                if MASK_FOLDER not in (inside := path.relative_to(folder)).parts:
+                    self.names[path] = inside.as_posix()
+                    self._by_stem[_parts(path.name)[0]].append(path)
 
     def find(self, name: str, where: str) -> Path | None:
         wanted = _parts(name)

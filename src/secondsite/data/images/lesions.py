@@ -10,9 +10,8 @@ from PIL import Image
 
 from secondsite.data.images.decoding import Unusable, decode
 from secondsite.data.images.description import ImageDescription
-from secondsite.data.images.folders import images_in
+from secondsite.data.images.folders import MASK_FOLDER, images_in
 from secondsite.data.images.framing import Box, Framing
-from secondsite.data.images.listing import MASK_FOLDER
 from secondsite.errors import InputError, listed
 from secondsite.notices import notice
 
@@ -27,6 +26,8 @@ def find_masks(description: ImageDescription, photos: Sequence[Path]) -> dict[Pa
         folder = (place if place.is_dir() else place.parent) / MASK_FOLDER
     if not folder or not (description.masks or folder.is_dir()):
         return {}
+    if not folder.is_dir():
+        raise InputError(f"{folder} is not a folder. Check masks in the site's description.")
     by_stem, found, kinds = defaultdict(list), defaultdict(list), set()
     for photo in photos:
         by_stem[photo.stem.casefold()].append(photo)
@@ -56,6 +57,7 @@ def lesion_share(masks: list[Path], photo: Image.Image, framing: Framing, box: B
             raise InputError(f"The mask {path} has another shape than its photograph. Redraw it.")
         red, green, blue = np.moveaxis(np.asarray(mask), 2, 0)
         marked = np.maximum(np.maximum(red, green), blue)
-        lesion = Image.fromarray((marked > marked.max() // 2).astype(np.float32))
+        noise = marked.max() // 2 * (path.suffix.lower() in (".jpg", ".jpeg"))
+        lesion = Image.fromarray((marked > noise).astype(np.float32))
         union = np.maximum(union, np.asarray(framing.place(lesion, box, Image.Resampling.BOX)))
     return union

@@ -10,20 +10,34 @@ import numpy as np
 import polars as pl
 
 from secondsite.data.files import require_exists
+from secondsite.data.images.class_folders import read_folders
 from secondsite.data.images.decoding import is_image
 from secondsite.data.images.description import ImageDescription, Part, published_names
-from secondsite.data.images.folders import Finder, walk
+from secondsite.data.images.folders import MASK_FOLDER, Finder, walk
 from secondsite.data.images.targets import label_columns
 from secondsite.data.layouts.roles import PATIENT_NAMES
-from secondsite.data.splits import PART_NAMES
 from secondsite.data.table_files import TABLE_SUFFIXES, headed_table, table_of
 from secondsite.data.tables import Table
 from secondsite.errors import InputError, listed
 from secondsite.notices import notice
 
-IMAGE_NAMES = ("image", "image_id", "image_name", "image_path", "filename", "file", "path")
-MASK_FOLDER = "masks"
-_USUAL = {"patient": PATIENT_NAMES, "split": ("split",), "site": ("site",), "gradable": ()}
+IMAGE_NAMES = (
+    "image",
+    "image_id",
+    "image_name",
+    "image name",
+    "image_path",
+    "filename",
+    "file",
+    "path",
+)
+CLASS_FOLDERS = "class folders"
+_USUAL = {
+    "patient": (*PATIENT_NAMES, "patient id"),
+    "split": ("split",),
+    "site": ("site",),
+    "gradable": ("gradable",),
+}
 _DESCRIBE = "Describe it in a site.toml (docs/images.md)"
 
 
@@ -61,13 +75,15 @@ def read_listing(
     else:
         found = [(part, data) for part in description.parts or [Part(data=data)]]
     folder = Path() if root is None else root if root.is_dir() else root.parent
-    if len({part.split for part, _ in found}) == 1:  # one part alone is no split
-        found = [(part.model_copy(update={"split": None}), table) for part, table in found]
+    alone = len({part.split for part, _ in found}) == 1  # one part alone is no split
     finders: dict[tuple[Path, ...], Finder] = {}
     listings = []
     for part, source in found:
         table = _read(source, description)
-        folders = _image_folders(folder, description, part, on_disk=root is not None)
+        folders = (
+            _image_folders(folder, description, part, alone) if root or description.images else ()
+        )  # a data frame holds paths
+        part = part.model_copy(update={"split": None}) if alone else part
         beside = Path(source).parent if isinstance(source, str | PathLike) else folder
         finder = finders[folders] = finders.get(folders) or Finder(folders, beside)
         listings.append(_of_table(table, part, finder, description, wanted, known))
@@ -108,20 +124,21 @@ def _read(source: object, description: ImageDescription) -> Table:
 
 
 def _image_folders(
-    folder: Path, description: ImageDescription, part: Part, on_disk: bool
+    folder: Path, description: ImageDescription, part: Part, alone: bool
 ) -> tuple[Path, ...]:
-    if description.images:
-        require_exists(folder := description.images)
-    elif not on_disk:
-        return ()  # a data frame holds paths
-    if part.images:
-        inside = [path for path in walk(folder) if _matches(path, folder, part.images)]
-        if named := [path for path in inside if path.is_dir()]:
-            return tuple(named)
-        if part.split:  # other parts may use the same names
-            raise InputError(f"{folder} holds no folder {part.images}. Put the images there.")
-    usual = (path for path in sorted(folder.iterdir()) if path.name.casefold() == "images")
-    return (folder if description.images else next(usual, folder),)
+    if description.images and not (folder := description.images).is_dir():
+        raise InputError(f"{folder} is not a folder. Check images in the site's description.")
+    inside = walk(folder) if part.images else ()
+    named = [path for path in inside if any(_matches(path, folder, n) for n in part.images)]
+    if named := [path for path in named if path.is_dir()]:
+        return tuple(named)
+    usual = [path for path in sorted(folder.iterdir()) if path.name.casefold() == "images"]
+    if part.images and not (alone and (usual or description.images)):  # parts reuse their names
+        raise InputError(
+            f"{folder} holds no folder {' or '.join(part.images)}. Put the images there or, for "
+            "one label file, name their folder as images."
+        )
+    return (folder if description.images else next(iter(usual), folder),)
 
 
 def _of_table(
@@ -208,15 +225,11 @@ def _of_files(
     others = {path.suffix.lower() for path in files if path.parent != root and not is_image(path)}
     if others := others - {".db", ".ini", ".txt", ".md"}:
         notice(f"{root.resolve().name}: files ending in {listed(sorted(others))} are not read.")
-    folders = [path.relative_to(root).parts[:-1] for path in paths]
-    while len(tops := {f[:1] for f in folders}) == 1 and _is_wrapper(folders[0][:1], folders):
-        folders = [f[1:] for f in folders]
-    split: list[str | None] = [None] * len(paths)
-    if all(f and f[0].casefold() in PART_NAMES for f in folders):
-        split = [f[0] for f in folders] if len(tops) > 1 else split
-        folders = [f[1:] for f in folders]
-    labels = pl.Series("the folder", [f[0] if f else None for f in folders], pl.String)
-    labelled = description.columns.label != () and labels.count() > 0
+    if tables := [p.name for p in files if p.parent == root and p.name.endswith((".csv", ".xlsx"))]:
+        notice(f"{listed(tables)} is not read. A label file is labels.csv, or data in a site.toml.")
+    classes, split = read_folders(root, paths, labelled=description.columns.label != ())
+    labels = pl.Series("the folder", classes, pl.String)
+    labelled = labels.count() > 0
     ids = [path.relative_to(root).as_posix() for path in paths]
     roles = pl.DataFrame(
         {"id": ids, "path": list(map(str, paths)), **dict.fromkeys(_USUAL), "split": split},
@@ -224,11 +237,4 @@ def _of_files(
     )
     cells = labels.to_frame() if labelled else pl.DataFrame()
     table = Table(str(root), cells, np.arange(len(paths)), locate=lambda row: str(paths[row]))
-    return Listing("class folders" if labelled else "a folder", roles, table, pl.DataFrame())
-
-
-def _is_wrapper(top: tuple[str, ...], folders: list[tuple[str, ...]]) -> bool:
-    """Whether the one folder that holds everything names no class."""
-    if not top or top[0].casefold() in PART_NAMES:
-        return False
-    return top[0].casefold() == "images" or all(len(folder) > 1 for folder in folders)
+    return Listing(CLASS_FOLDERS if labelled else "a folder", roles, table, pl.DataFrame())

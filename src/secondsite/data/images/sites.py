@@ -23,7 +23,7 @@ from secondsite.data.images.description import (
     read_image_description,
 )
 from secondsite.data.images.folders import walk
-from secondsite.data.images.listing import Listing, read_listing
+from secondsite.data.images.listing import CLASS_FOLDERS, Listing, read_listing
 from secondsite.data.images.photos import Photos
 from secondsite.data.labels import binary_labels
 from secondsite.data.places import description_file, named_sites, place_name, whole_of
@@ -32,11 +32,11 @@ from secondsite.data.site import Site
 from secondsite.data.tables import Table
 from secondsite.errors import InputError
 from secondsite.evidence.outcome import Outcome
-from secondsite.notices import notice
+from secondsite.notices import keep_notices, notice
 
 SIMULATED_PREFIX = "simulated-"
 GLANCE = 200  # files of a folder that tell its kind
-_EYE = r"(?i)([^/]*\d[^/]*?)[ _.-]?(?:left|right|od|os)(?:[ _.-]\d+)?\.[^/.]+$"
+_EYE = r"(?i)([^/]*\d[^/]*?)[ _.-]?(?:left|right|od|os)[ _.(-]*\d*\)?\.[^/.]+$"
 
 
 @dataclass
@@ -65,26 +65,9 @@ class ImageReader:
         source = source or name
         known = self.outcome.names if self.outcome and self.outcome.task == "labels" else ()
         listing = read_listing(description, list({*self.by, *description.filter}), known)
-        listing = _gradable(
-            _filtered(_once_each(listing, name), description, name), description, name
-        )
-        words = targets.in_our_words(listing.labels, description)
-        outcome = self.outcome or targets.outcome_of(
-            words, description, self.positive, self.as_classes
-        )
-        try:
-            labels = targets.label_matrix(
-                words, outcome, description, self.positive, len(listing.roles)
-            )
-        except InputError:
-            if self.labels_needed:
-                raise
-            notice(f"The labels of {name} are not the model's, so they are not shown.")
-            labels = np.full((len(listing.roles), len(outcome.names)), np.nan, np.float32)
-        if words.cells.width and not self.outcome:  # its outcome and its event travel on
-            own = description.positive
-            self.outcome = outcome
-            self.positive = self.positive or (",".join(own) if isinstance(own, tuple) else own)
+        listing = _once_each(_filtered(listing, description, name), name)
+        listing = _gradable(listing, description, name)
+        labels = self._labels(listing, description, name)
         roles = listing.roles.with_columns(patient=_patients(listing.roles, description, name))
         own_split = None
         if roles["split"].count():
@@ -102,6 +85,53 @@ class ImageReader:
         whole = Site(name, source, photos, simulated, own_split, listing.layout)
         sites = roles["site"] if roles["site"].count() else None
         return cut_into_sites(whole, usable, site_names(sites, description.columns.site, name))
+
+    def _labels(self, listing: Listing, description: ImageDescription, name: str) -> np.ndarray:
+        words, rows = targets.in_our_words(listing.labels, description), len(listing.roles)
+        first, own = self.outcome is None, description.positive
+        outcome = self.outcome or targets.outcome_of(
+            words, description, self.positive, self.as_classes
+        )
+        unknown = np.full((rows, len(outcome.names)), np.nan, np.float32)
+        guessed = listing.layout == CLASS_FOLDERS and not first and own is None
+        if guessed and targets.names_nothing_known(words, outcome, self.positive):
+            notice(
+                f"No folder of {name} is named as a label of the model, so its images have none. "
+                "If they are classes, give positive or [rename] in a site.toml."
+            )
+            return unknown
+        try:
+            labels = targets.label_matrix(words, outcome, description, self.positive, rows)
+        except InputError:
+            if self.labels_needed:
+                raise
+            notice(f"The labels of {name} are not the model's, so they are not shown.")
+            return unknown
+        if own is not None and self.positive is not None:
+            self._compare_events(labels, words, description, name)
+        if words.cells.width and first:  # its outcome and its event travel on
+            self.outcome = outcome
+            self.positive = self.positive or (",".join(own) if isinstance(own, tuple) else own)
+        return labels
+
+    def _compare_events(
+        self, labels: np.ndarray, words: Table, description: ImageDescription, name: str
+    ) -> None:
+        """A site may have its own words for the event. Another event is worth saying."""
+        plain, outcome = (
+            description.model_copy(update={"positive": None}),
+            self.outcome or Outcome(),
+        )
+        try:
+            with keep_notices(quietly=True):
+                other = targets.label_matrix(words, outcome, plain, self.positive, len(labels))
+        except InputError:
+            return
+        if (other == 1).any() and not np.array_equal(labels, other, equal_nan=True):
+            both = f"{name} has its own event, {description.positive!r}, not {self.positive!r}"
+            if self.outcome is None:
+                raise InputError(f"{both}. Leave --positive out, or change its site.toml.")
+            notice(f"{both}. Its own is used there.")
 
 
 def described(source: Any) -> ImageDescription:
@@ -135,7 +165,9 @@ def _shows_images(path: Path) -> bool:
     if not path.is_file():
         return False
     with path.open("rb") as file:
-        return is_image(path) or bool(re.search(rb"(?i)(^|\W)image\W", file.readline(4096)))
+        header = file.readline(4096).replace(b"\0", b"")
+    named = re.search(rb"(?i)(^|\W)(image|filename\W)", header)
+    return is_image(path) or bool(named and not re.search(rb"(?i)time|iculos", header))
 
 
 def _filtered(listing: Listing, description: ImageDescription, name: str) -> Listing:
@@ -199,7 +231,7 @@ def _patients(roles: pl.DataFrame, description: ImageDescription, name: str) -> 
             notice(f"{name} names no patients, so each image counts as one.")
             return ids
         notice(f"{name}: the patient is taken from the file's name, before left, right, OD or OS.")
-        return eyes.fill_null(ids)
+        patients = eyes
     if patients.has_nulls():
         notice(f"{name}: {patients.null_count():,} image(s) name no patient, so each is one.")
     return patients.fill_null("image " + ids)

@@ -32,17 +32,26 @@ def label_columns(
         return {column: column}
     taken = [name.casefold() for name in taken]
     others = [column for column in table.cells.columns if column.casefold() not in taken]
-    if prefixed := [column for column in others if column.casefold().startswith("label_")]:
+    if len(prefixed := [c for c in others if c.casefold().startswith("label_")]) > 1:
         return {column[len("label_") :]: column for column in prefixed}
-    flags = [c for c in others if _is_plain(table.categories(c).drop_nulls().unique())]
+    flags = [c for c in others if _is_flag(table.categories(c))]
     if len(flags) < 2 or known:
         return {}
     notice(f"{table.name}: the labels are its {len(flags)} columns of 0 and 1: {listed(flags)}.")
     return {column: column for column in flags}
 
 
-def _is_plain(values: pl.Series) -> bool:
-    return len(values) > 0 and all(canonical(value) in PLAIN for value in values)
+def _is_flag(cells: pl.Series) -> bool:
+    """Nearly all 0 and 1: a stray value is then an error, and does not hide the column."""
+    plain = [text for text, label in _spelled(cells).items() if label in PLAIN]
+    others = set(_spelled(cells).values()) - set(PLAIN)
+    return len(others) <= 1 and cells.is_in(plain).sum() > 0.7 * cells.count()
+
+
+def _phrases(cells: pl.Series) -> pl.Series:
+    """Free text as lists of phrases."""
+    listing = cells.str.to_lowercase().str.replace_all(r"\s*[,;|\x{ff0c}]\s*", ",")
+    return listing.str.split(",")
 
 
 def _spelled(cells: pl.Series) -> dict[str, str]:
@@ -55,6 +64,9 @@ def ungradable(labels: Table, description: ImageDescription, rows: int) -> np.nd
     for cells in labels.cells:
         marked = [text for text, label in _spelled(cells).items() if label in words]
         found |= cells.is_in(marked).fill_null(False).to_numpy()
+        if description.keywords:
+            said = _phrases(cells).list.eval(pl.element().is_in(words)).list.any()
+            found |= said.fill_null(False).to_numpy()
     return found
 
 
@@ -66,6 +78,8 @@ def in_our_words(labels: Table, description: ImageDescription) -> Table:
     cells = cells.replace({t: new[label] for t, label in _spelled(cells).items() if label in new})
     if not description.keywords:
         return replace(labels, cells=cells.to_frame())
+    denied = pl.element().str.contains(r"\b(no|not|without|negative for)\b")
+    cells = _phrases(cells).list.eval(pl.element().filter(~denied)).list.join(",")
     flags = {
         name: cells.str.contains_any(list(phrases), ascii_case_insensitive=True).cast(pl.String)
         for name, phrases in description.keywords.items()
@@ -95,14 +109,33 @@ def outcome_of(
             f"{labels.source}: {names[0]} has {len(found):,} different values; the limit is "
             f"{MAX_CLASSES} classes. Check the column."
         )
-    if joined := [text for text in found if {*map(canonical, re.split("[;|]", text))} - {text}]:
-        raise InputError(
-            f"{labels.source}: {joined[0]!r} looks like several labels in one cell. Give each a "
-            "column of 0 and 1, or list them under [keywords] in a site.toml."
-        )
+    _require_single(labels)
     classes = [label if _is_number(label) else text for label, text in found.items()]
     ordered = sorted(classes, key=lambda c: (0, float(c), "") if _is_number(c) else (1, 0, c))
     return Outcome("classes", tuple(description.classes or ordered))
+
+
+def _require_single(labels: Table) -> None:
+    found = set(_spelled(labels.cells.to_series()).values())
+    for text in sorted(found):
+        parts = {part.strip() for part in re.split("[;|,+]", text)}
+        if len(parts) > 1 and "" not in parts and (parts & found or re.search("[;|]", text)):
+            raise InputError(
+                f"{labels.source}: {text!r} looks like several labels in one cell. Give each a "
+                "column of 0 and 1, or list them under [keywords] in a site.toml."
+            )
+
+
+def names_nothing_known(labels: Table, outcome: Outcome, positive: str | None) -> bool:
+    """Whether folders are batches or patients, and not this model's classes."""
+    known = {*map(canonical, (*outcome.names, *(positive or "").split(","))), *PLAIN}
+    found = _spelled(labels.cells.to_series()).values()
+    cut = is_cut(positive)
+    return not any(label in known or (cut and re.fullmatch(r"\d", label)) for label in found)
+
+
+def is_cut(positive: str | None) -> bool:
+    return bool(_CUT.fullmatch((positive or "").strip().casefold()))
 
 
 def _is_number(text: str) -> bool:
@@ -169,18 +202,28 @@ def _events(labels: Table, description: ImageDescription, inherited: str | None)
     found = {*spelled.values(), *map(canonical, description.classes)}
     if isinstance(positive, str) and (cut := _CUT.fullmatch(positive.strip().casefold())):
         least = float(cut[1] or cut[2])
-        words = [text for text, label in spelled.items() if not _is_number(label)]
+        words = [
+            text for text, label in spelled.items() if not _is_number(label) or label[0] == "-"
+        ]
         if words and found <= set(PLAIN):  # yes and no need no cut
             return binary_labels(labels, cells.name, None)
         if words:
-            raise _stray(labels, words[0], f"{positive!r} cuts grades that are numbers")
+            raise _stray(labels, words[0], f"{positive!r} cuts grades that are numbers from 0")
         if description.positive is None and "1" in found and found <= {"0", "1"} and least > 1:
             raise InputError(
                 f"{labels.source}: {cells.name} holds only 0 and 1, and the event is {positive!r}. "
                 f'In its site.toml, set positive = 1, or positive = "{positive}" for grades.'
             )
         codes = {text: float(float(label) >= least) for text, label in spelled.items()}
+        grades = sorted(set(spelled.values()), key=float)
+        under = [grade for grade in grades if float(grade) < least]
+        notice(
+            f"{labels.name}: the event is {cells.name} "
+            f"{listed(grades[len(under) :], 12) or 'nothing'}; "
+            f"no event is {listed(under, 12) or 'nothing'}."
+        )
         return cells.replace_strict(codes, default=None, return_dtype=pl.Float64).to_numpy()
+    _require_single(labels)
     if isinstance(positive, str) and canonical(positive) not in found:
         positive = tuple(event.strip() for event in positive.split(","))
     if positive is None:
