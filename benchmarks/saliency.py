@@ -10,14 +10,12 @@ import numpy as np
 from common import real_data
 
 import secondsite
-from secondsite.data.images.copies import copy_groups
-from secondsite.data.images.photos import pool
+from secondsite.data.images.leaks import groups_of
 from secondsite.data.images.sites import ImageReader
 
 out, idrid, lesions = Path(sys.argv[1]), *map(real_data, ("fundus/idrid", "fundus/idrid_lesions"))
 home, masked = ImageReader()(idrid)[0].data, ImageReader("dr")(lesions)[0].data
-both = pool([home, masked])
-group = copy_groups(both.contents, both.fingerprints)
+group = groups_of([home, masked])
 apart = home.ids.filter(~np.isin(group[: len(home)], group[len(home) :])).to_list()
 print(f"{len(home) - len(apart)} photographs are kept out of training")
 

@@ -121,7 +121,7 @@ def cut(**settings):
 
 def test_one_export_is_cut_into_sites_and_filtered(caplog):
     assert cut(columns={"site": "ward"}) == {"north": ["a"], "south": ["b", "c"], "unknown": ["d"]}
-    assert "1 patient(s) have stays at more than one" in caplog.text
+    assert "1 patient(s) are at more than one" in caplog.text
     assert cut(periods=[date(2021, 1, 1)]) == {
         "before 2021-01-01": ["a", "b"],
         "from 2021-01-01": ["c", "d"],

@@ -1,14 +1,17 @@
 import json
 import shutil
 import socket
+import subprocess
+import sys
 
 import numpy as np
 import onnxruntime
 import polars as pl
 import pytest
+import timm
 import torch
 from builders import write
-from pictures import encoded, read_photos
+from pictures import encoded, read_photos, unsettle, write_images
 from PIL import Image
 from sklearn.linear_model import LogisticRegression
 
@@ -214,8 +217,8 @@ def test_copies_are_reported_and_a_shared_file_is_refused(clinics, tmp_path, cap
             write(path, encoded(original.resize((size, size)), "JPEG"))
     run = train(north, tmp_path / "run", external=east, frozen=True, epochs=1)
     notices = " ".join(run.metrics["notices"])
-    assert "photograph(s) of east are copies" in notices
-    assert "1 photograph(s) in the test part are copies" in notices
+    assert "photograph(s) of east look like copies" in notices
+    assert "1 photograph(s) in the test part look like copies" in notices
     assert train_part.ids[0] in caplog.text
     assert train_part.ids[0] not in run.report.read_text()
     shutil.copy(train_part.paths[0], other)
@@ -236,7 +239,8 @@ def test_all_sites_bad_images_are_named_before_training(clinics, tmp_path, cli):
 
 
 def test_inspect_counts_the_labels_and_draws_a_sheet(clinics, tmp_path, cli):
-    status, shown, _ = cli("inspect", *clinics[:2], "--out", tmp_path)
+    graded = write_images(tmp_path / "graded", "0/a.png", "1/b.png", "2/c.png")
+    status, shown, _ = cli("inspect", clinics[0], graded, "--out", tmp_path)
     events = pl.read_csv(clinics[0] / "labels.csv")["label"].sum()
     assert status == 0
     assert "80 images of 40 patients" in shown
@@ -268,3 +272,46 @@ def test_the_default_recipes_features_on_real_photographs(real_data, tmp_path, m
     ]
     retina = np.asarray(Image.open(lesions / "images" / "IDRiD_01.jpg")).max(2) > 20
     assert shares["even"][0] == pytest.approx(np.any(marked, 0).sum() / retina.sum(), rel=0.15)
+
+
+def test_freezing_on_the_way_keeps_the_backbones_fisher(vit, clinics, tmp_path):
+    options = {"from_model": vit.model, "frozen": True, "epochs": 1, "resamples": 0}
+    run = secondsite.train_images(clinics[1], tmp_path, **options)
+    before, after = (read_model_file(one.model).tensors for one in (vit, run))
+    assert (after["fisher.backbone.cls_token"] == before["fisher.backbone.cls_token"]).all()
+    assert (after["fisher.head.bias"] > before["fisher.head.bias"]).all()
+
+
+def test_a_users_checkpoint_is_kept_pruned_and_recalibrated(clinics, tmp_path, cli):
+    north, _, east = clinics
+    theirs = unsettle(timm.create_model("test_resnet", num_classes=2))
+    torch.save(theirs.state_dict(), tmp_path / "best.pth")
+    options = "--backbone", "test_resnet", "--weights", tmp_path / "best.pth", "--size", 128
+    assert (
+        cli("train", "images", north, *options, "--epochs", 0, "--out", tmp_path / "mine")[0] == 0
+    )
+    row = pl.read_csv(tmp_path / "mine" / "predictions.csv").row(0, named=True)
+    x = torch.tensor(np.asarray(Image.open(north / "images" / row["id"]))) / 255
+    x = (x - torch.tensor(theirs.pretrained_cfg["mean"])) / torch.tensor(
+        theirs.pretrained_cfg["std"]
+    )
+    assert row["risk"] == pytest.approx(
+        theirs(x.permute(2, 0, 1)[None]).softmax(1)[0, 1].item(), abs=1e-5
+    )
+    pruned = secondsite.prune(tmp_path / "mine", north, out=tmp_path / "pruned", resamples=0)
+    run = secondsite.recalibrate(
+        pruned.model, east, tmp_path / "east", intercept_only=True, resamples=0
+    )
+    same_risks(run, east)
+
+
+def test_a_missing_extra_gives_the_install_command(tmp_path):
+    code = (
+        "import sys; sys.modules['timm'] = None; from secondsite import *; "
+        "from secondsite.cli import main; main(['train', 'images', 'x', '--out', 'y'])"
+    )
+    done = subprocess.run(
+        [sys.executable, "-c", code], cwd=tmp_path, capture_output=True, text=True
+    )
+    assert done.returncode == 2
+    assert "pip install '.[images]'" in done.stderr

@@ -81,12 +81,12 @@ class Anchor:
 
     def add(self, information: Mapping[str, Tensor], decay: float) -> "Anchor":
         """T ← γT + N_k F_k."""
-        return Anchor(
-            {
-                name: new + decay * grown(self.total[name], new) if name in self.total else new
-                for name, new in information.items()
-            }
-        )
+        total = {
+            name: decay * old for name, old in self.total.items()
+        }  # also of what is frozen now
+        for name, new in information.items():
+            total[name] = new + grown(total[name], new) if name in total else new
+        return Anchor(total)
 
     def spring(self, module: nn.Module, samples: int) -> "Spring":
         """Tie the module to where it stands, with F = T / N at a site of N samples."""

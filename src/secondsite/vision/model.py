@@ -90,6 +90,7 @@ class Classifier:
         shown = {k: v for k, v in asdict(settings).items() if k not in ("recipe", "framing")}
         return {
             "model": f"{self.network.architecture.name}, with {len(self.mask):,} features",
+            **({"event": self.card.positive} if self.card.positive else {}),
             "framing": settings.framing.words,
             **shown,
             **journey_words(settings.recipe, self.journey),

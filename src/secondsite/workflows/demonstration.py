@@ -4,6 +4,7 @@ from pathlib import Path
 
 from secondsite.storage import run_folder
 from secondsite.workflows.datasets import simulate
+from secondsite.workflows.image_demonstration import image_demo
 from secondsite.workflows.results import Run
 from secondsite.workflows.sites import Place
 from secondsite.workflows.training import train_twin
@@ -22,8 +23,6 @@ def demo(out: Place = "demo", *, images: bool = False) -> Run:
     again = ours and run_folder.read_metrics(folder).get("simulated") is True
     run_folder.require_free(folder, force=again, fix="Choose another --out.")
     if images:
-        from secondsite.workflows.image_demonstration import image_demo  # it needs timm
-
         return image_demo(folder, folder / _FUNDI, force=again)
     north, south, east = simulate(folder / _DATA, force=again).sites
     return train_twin([north, south], folder, external=east, by="Age", epochs=EPOCHS, force=again)

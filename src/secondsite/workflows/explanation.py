@@ -5,7 +5,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import polars as pl
@@ -25,12 +25,13 @@ from secondsite.report import pictures, saliency
 from secondsite.report.page import Figure, Page, Section
 from secondsite.storage import run_folder
 from secondsite.storage.spreadsheet import csv_bytes
-from secondsite.vision.grad_cam import grad_cam
-from secondsite.vision.model import Classifier
 from secondsite.workflows.models import load_classifier
 from secondsite.workflows.reporting import MAX_RESAMPLES, METRICS_FORMAT_VERSION, RESAMPLES
 from secondsite.workflows.results import Report
 from secondsite.workflows.sites import Place, Sources, first_source, read_each
+
+if TYPE_CHECKING:
+    from secondsite.vision.model import Classifier
 
 GALLERY, SHARES = "gallery.html", "saliency.csv"
 MOST_SHOWN = 500
@@ -116,11 +117,11 @@ def explain(
     return Explanation(Path(out), metrics, summary, table, shares)
 
 
-Stages = dict[str, tuple[Classifier, LinearHead]]  # the heads are masked
+Stages = dict[str, tuple["Classifier", LinearHead]]  # the heads are masked
 
 
-def _stages(model: Classifier, against: Classifier | None) -> Stages:
-    def masked(one: Classifier) -> tuple[Classifier, LinearHead]:
+def _stages(model: "Classifier", against: "Classifier | None") -> Stages:
+    def masked(one: "Classifier") -> tuple["Classifier", LinearHead]:
         return one, LinearHead(one.head.weight * one.mask, one.head.bias)
 
     if against:
@@ -169,6 +170,8 @@ def _look(
 
 def _maps(stages: Stages, pixels: np.ndarray, output: int) -> dict[str, np.ndarray]:
     """Stages that share a backbone share its pass."""
+    from secondsite.vision.grad_cam import grad_cam  # it needs the extra
+
     rows: dict[Any, dict[str, np.ndarray]] = defaultdict(dict)
     for name, (model, head) in stages.items():
         # A softmax sees only how a class's logit differs from the others.
@@ -193,7 +196,9 @@ def _measures(shares: pl.DataFrame, stages: list[str], resamples: int) -> dict[s
     return {key: one.estimate() for key, one in draws.items()}
 
 
-def _caption(model: Classifier, photos: Photos, index: int, risks: np.ndarray, output: int) -> str:
+def _caption(
+    model: "Classifier", photos: Photos, index: int, risks: np.ndarray, output: int
+) -> str:
     truth = {0: "no", 1: "yes"}.get(photos.labels[index, output], "unknown")
     name = "the event" if model.card.outcome.task == "binary" else model.card.outcome.names[output]
     return f"{photos.ids[index]}. Risk of {name}: {risks[output]:.2f}. Labelled: {truth}."

@@ -22,6 +22,8 @@ BACKBONE = "test_efficientnet"  # timm's smallest, which learns drawings from no
 
 def image_demo(folder: Path, data: Path, force: bool) -> Run:
     """Draw three sites into `data`; then train, prune, explain and export."""
+    require_extra("images", "timm")
+    force |= data.is_dir()  # an earlier demo was interrupted
     north, south, east = sites = [data / camera.name for camera in CAMERAS]
     for index, (camera, site) in enumerate(zip(CAMERAS, sites, strict=True)):
         files = drawn_site(camera, PATIENTS, np.random.default_rng(index))

@@ -15,9 +15,6 @@ from secondsite.report.training import forgetting_section
 from secondsite.storage import run_folder
 from secondsite.storage.card import Card
 from secondsite.training.devices import choose_device
-from secondsite.vision.creation import Wish, draft
-from secondsite.vision.settings import LARGEST_SIZE, PRESETS, SMALLEST_SIZE, with_frozen
-from secondsite.vision.train import choose_at, train_on
 from secondsite.workflows.itinerary import Itinerary, recipe_changes, require_same_preset
 from secondsite.workflows.models import load_classifier, remember
 from secondsite.workflows.reporting import MAX_RESAMPLES, RESAMPLES, Extras, Scored
@@ -58,6 +55,11 @@ def train_images(
     The arguments are the command's options; `from_model` is `--from`. One left at None comes from
     the incoming model if there is one, and otherwise from the preset.
     """
+    # Imported here, so that `from secondsite import *` needs no extra.
+    from secondsite.vision.creation import Wish, draft
+    from secondsite.vision.settings import LARGEST_SIZE, PRESETS, SMALLEST_SIZE, with_frozen
+    from secondsite.vision.train import choose_at, train_on
+
     as_it_is = epochs == 0 and not from_model
     changed = recipe_changes(fisher, cmp, cmp_form, None if as_it_is else epochs, seed)
     require_range("--fragments", fragments, 1, 1000)
