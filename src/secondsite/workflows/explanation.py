@@ -14,7 +14,7 @@ from secondsite.data.images.decoding import quiet_decoders
 from secondsite.data.images.framing import DARK
 from secondsite.data.images.lesions import find_masks, lesion_share
 from secondsite.data.images.photos import Photos
-from secondsite.data.images.sites import described
+from secondsite.data.images.recognise import described
 from secondsite.errors import InputError, require_range, suggestion
 from secondsite.evidence.estimate import Estimate
 from secondsite.evidence.saliency import centre_blob, mean_shares, share_on

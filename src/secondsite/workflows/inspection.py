@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from secondsite.data.images.sites import holds_images
+from secondsite.data.images.recognise import holds_images
 from secondsite.data.leaks import warn_of_leaks
 from secondsite.data.profile import profiles, shifts
 from secondsite.data.site import Site, with_distinct_names

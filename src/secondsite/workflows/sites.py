@@ -15,7 +15,7 @@ from secondsite.data.images.checking import UnusableImages
 from secondsite.data.images.description import ImageDescription, describes_images, image_description
 from secondsite.data.images.leaks import report_copies, report_split_copies
 from secondsite.data.images.photos import Photos, shared_files
-from secondsite.data.images.sites import holds_images
+from secondsite.data.images.recognise import holds_images
 from secondsite.data.overlap import shared_rows, shared_stays
 from secondsite.data.places import PART_MARK
 from secondsite.data.site import D, Site, with_distinct_names

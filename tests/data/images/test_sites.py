@@ -7,7 +7,8 @@ from builders import write
 from pictures import read_photos, write_images
 
 from secondsite import InputError, describe_site
-from secondsite.data.images.sites import ImageReader, holds_images
+from secondsite.data.images.recognise import holds_images
+from secondsite.data.images.sites import ImageReader
 from secondsite.evidence.outcome import Outcome
 from secondsite.notices import keep_notices, kept_notices
 
@@ -291,3 +292,8 @@ def test_a_mask_is_no_photograph(tmp_path):
 def test_repeated_shots_of_an_eye_have_one_patient(tmp_path):
     write_images(tmp_path, "17_left.jpg", "17_left2.jpg", "17_left (1).jpg", "17OD.jpg")
     assert set(read_photos(tmp_path).data.patients) == {"17"}
+
+
+def test_ids_are_the_same_without_the_label_file(tmp_path):
+    (labelled(tmp_path, [0, 1, 1, 0]) / "labels.csv").unlink()
+    assert read_photos(tmp_path).data.ids.to_list() == list(NAMES)

@@ -231,6 +231,8 @@ def _of_files(
     labels = pl.Series("the folder", classes, pl.String)
     labelled = labels.count() > 0
     ids = [path.relative_to(root).as_posix() for path in paths]
+    if all(name.startswith("images/") for name in ids):  # as they are called beside a label file
+        ids = [name.removeprefix("images/") for name in ids]
     roles = pl.DataFrame(
         {"id": ids, "path": list(map(str, paths)), **dict.fromkeys(_USUAL), "split": split},
         schema=dict.fromkeys(["id", "path", *_USUAL], pl.String),
