@@ -10,6 +10,7 @@ import json
 import logging
 import sys
 from collections import defaultdict
+from itertools import product
 from pathlib import Path
 
 import numpy as np
@@ -27,33 +28,31 @@ odir = odir_site(sys.argv[1], out, "odir", lambda patient: patient % 5 == 0)
 idrid = secondsite.describe_site(real_data("fundus/idrid"), positive=">=2")
 acrima = secondsite.describe_site(real_data("fundus/acrima"), positive="glaucoma")
 SITES = {"idrid": (idrid, [odir]), "odir": (odir, [idrid]), "acrima": (acrima, [])}
-BACKBONES = {
-    "ResNet-18": {"backbone": "resnet18.a1_in1k", "size": 96, "epochs": 3},
-    "DINOv2-small": {"size": 112},  # the default recipe, frozen
-}
 ON_HEAD = {"greedy": {}, "magnitude": {}, "l1": {}}
 ON_BACKBONE = {"backbone-magnitude": {"epochs": 1}, "backbone-l1": {"epochs": 1}}
-ON_TOKENS = {"tram": {}, "ltmp": {}}  # five epochs, which at IDRiD are 225 steps
+ON_TOKENS = {"tram": {}, "ltmp": {}}  # five epochs, which at IDRiD are 230 steps
+RESNET = "resnet18.a1_in1k"
+# Each model's options, and its methods that train again. Whatever trains a backbone runs once:
+# at IDRiD, with seed 0.
+MODELS = {
+    "DINOv2-small": ({"size": 112}, ON_BACKBONE | ON_TOKENS),
+    "ResNet-18": ({"backbone": RESNET, "frozen": True}, {}),
+    "ResNet-18, fine-tuned": ({"backbone": RESNET, "epochs": 6}, ON_BACKBONE),
+}
 
-
-def methods(backbone, site, seed):
-    """The methods that train again run at IDRiD alone, and for the ViT with one seed."""
-    if site != "idrid" or (backbone != "ResNet-18" and seed):
-        return ON_HEAD
-    return ON_HEAD | ON_BACKBONE | (ON_TOKENS if backbone != "ResNet-18" else {})
-
-
-for seed in seeds:
-    for backbone, options in BACKBONES.items():
-        for name, (site, external) in SITES.items():
-            folder = out / backbone / name / str(seed)
-            if not (folder / "metrics.json").exists():
-                secondsite.train_images(site, folder, seed=seed, resamples=0, **options)
-            for method, more in methods(backbone, name, seed).items():
-                if not (folder / method / "metrics.json").exists():
-                    where = {"out": folder / method, "external": external}
-                    secondsite.prune(folder, site, method=method, **where, **more)
-                    print(f"done: {folder / method}", file=sys.stderr, flush=True)
+for (model, (options, costly)), seed, name in product(MODELS.items(), seeds, SITES):
+    (site, external), once = SITES[name], (name, seed) == ("idrid", 0)
+    if "epochs" in options and not once:
+        continue
+    folder = out / model / name / str(seed)
+    if not (folder / "metrics.json").exists():
+        secondsite.train_images(site, folder, seed=seed, resamples=0, **options)
+    for method, more in (ON_HEAD | (costly if once else {})).items():
+        if not (folder / method / "metrics.json").exists():
+            secondsite.prune(
+                folder, site, out=folder / method, external=external, method=method, **more
+            )
+            print(f"done: {folder / method}", file=sys.stderr, flush=True)
 
 runs = defaultdict(list)
 for path in sorted(out.glob("*/*/*/*/metrics.json")):
