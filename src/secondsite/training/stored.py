@@ -31,4 +31,9 @@ def tensor_group(file: ModelFile, group: str, device: torch.device) -> dict[str,
 def journey_words(recipe: Recipe, journey: Journey) -> dict[str, object]:
     visits = [f"{v.name} (epoch {v.kept_epoch} of {v.epochs})" for v in journey.visits]
     anchored = ", ".join(recipe.anchored) or "all"
-    return asdict(recipe) | {"anchored": anchored, "visits": "; ".join(visits)}
+    precision = "on CUDA" if recipe.mixed_precision else "never"
+    return asdict(recipe) | {
+        "anchored": anchored,
+        "mixed_precision": precision,
+        "visits": "; ".join(visits),
+    }

@@ -48,7 +48,7 @@ def description(model: Classifier) -> dict[str, str]:
     return {
         "input": f"image: uint8, (N, {framing.size}, {framing.size}, 3), RGB from 0 to 255",
         "preprocessing": f"{framing.words} All scaling of the values is inside the model.",
-        "output": f"risk and logit: float32, (N, {len(card.outcome.names)}), calibrated",
+        "output": f"risk and logit: float32, (N, {len(card.outcome.names)}), after calibration",
         "outcome": json.dumps({**vars(card.outcome), "positive": card.positive}),
         "threshold": json.dumps(card.threshold),
         "simulated": json.dumps(any(site.simulated for site in card.sites)),
