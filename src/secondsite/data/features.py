@@ -2,7 +2,7 @@
 
 import hashlib
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 
@@ -12,6 +12,7 @@ import polars as pl
 from secondsite.data import splits
 from secondsite.data.arrays import Arrays, open_arrays
 from secondsite.data.layouts.roles import PATIENT_NAMES
+from secondsite.data.single_rows import SingleRows
 from secondsite.errors import InputError
 from secondsite.evidence.outcome import Outcome
 from secondsite.pruning.inputs import feature_array, label_matrix
@@ -21,37 +22,12 @@ LABEL_NAMES = ("labels", "label", "y")
 
 
 @dataclass(frozen=True)
-class FeatureRows:
+class FeatureRows(SingleRows):
     ids: pl.Series  # (N,) text
     patients: pl.Series  # (N,) text
     features: np.ndarray  # (N, L)
     labels: np.ndarray  # (N, K) NaN if the site has none
     groups: pl.DataFrame  # (N, columns for subgroups), or empty
-
-    def __len__(self) -> int:
-        return len(self.ids)
-
-    @property
-    def label_matrix(self) -> np.ndarray:
-        return self.labels
-
-    @property
-    def hours(self) -> None:
-        return None
-
-    def select(self, chosen: np.ndarray) -> "FeatureRows":
-        return replace(
-            self,
-            ids=self.ids.filter(chosen),
-            patients=self.patients.filter(chosen),
-            features=self.features[chosen],
-            labels=self.labels[chosen],
-            groups=self.groups.filter(chosen) if self.groups.width else self.groups,
-        )
-
-    def keys(self) -> pl.DataFrame:
-        keys = pl.DataFrame({"patient": self.patients, "id": self.ids})
-        return keys.with_columns(pl.lit(None, pl.Int64).alias("time"), *self.groups)
 
     def digest(self) -> str:
         digest = hashlib.sha256(np.nan_to_num(self.labels, nan=-1).astype("i1").tobytes())

@@ -32,6 +32,11 @@ class Card:
     sites: tuple[SeenSite, ...] = ()
     changes: tuple[str, ...] = ()  # pruning and recalibration since training, in words
 
+    @property
+    def simulated(self) -> bool:
+        """Whether the model has learned from simulated data."""
+        return any(site.simulated for site in self.sites)
+
     def risks(self, logits: np.ndarray) -> np.ndarray:
         """(N, K), from the head's logits (N, K)."""
         return risks_of(self.outcome.task, calibrated(logits, self.calibration))

@@ -41,3 +41,10 @@ def choose_on_tune(card: Card, tune: TuneRows, name: str, *, recalibrate: bool) 
             return
     card.threshold = best_threshold(tune.gains, card.risks(tune.logits)[:, 0])
     card.threshold_events = tune.events
+
+
+def note_caution(name: str) -> None:
+    notice(
+        f"{name} has too little tune data to check its training, "
+        "so it moves the model only by its share of all the data so far."
+    )

@@ -80,10 +80,8 @@ class Anchor:
     total: Mapping[str, Tensor] = field(default_factory=dict)
 
     def add(self, information: Mapping[str, Tensor], decay: float) -> "Anchor":
-        """T ← γT + N_k F_k."""
-        total = {
-            name: decay * old for name, old in self.total.items()
-        }  # also of what is frozen now
+        """T ← γT + N_k F_k. A parameter that is frozen at this site keeps its γT."""
+        total = {name: decay * old for name, old in self.total.items()}
         for name, new in information.items():
             total[name] = new + grown(total[name], new) if name in total else new
         return Anchor(total)

@@ -13,7 +13,7 @@ from secondsite.errors import InputError
 from secondsite.notices import notice
 from secondsite.storage.card import Card
 from secondsite.training import Fragment, tour
-from secondsite.training.departure import ENOUGH_PATIENTS, TuneRows, choose_on_tune
+from secondsite.training.departure import ENOUGH_PATIENTS, TuneRows, choose_on_tune, note_caution
 from secondsite.training.devices import one_thread, seeded
 from secondsite.twin.batches import StaySamples
 from secondsite.twin.meeting import note_differences
@@ -90,10 +90,7 @@ def _as_samples(
         tune.patients.n_unique() < ENOUGH_PATIENTS or not _has_both_outcomes(tune)
     )
     if cautious:
-        notice(
-            f"{name} has too little tune data to check its training, "
-            "so it moves the model only by its share of all the data so far."
-        )
+        note_caution(name)
     samples = StaySamples(train, network), StaySamples(tune, network)
     return Fragment(name, *samples, fragment.key, cautious)
 

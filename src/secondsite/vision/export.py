@@ -51,7 +51,7 @@ def description(model: Classifier) -> dict[str, str]:
         "output": f"risk and logit: float32, (N, {len(card.outcome.names)}), after calibration",
         "outcome": json.dumps({**vars(card.outcome), "positive": card.positive}),
         "threshold": json.dumps(card.threshold),
-        "simulated": json.dumps(any(site.simulated for site in card.sites)),
+        "simulated": json.dumps(card.simulated),
         "made_by": f"secondsite {__version__}. Research software, not a medical device.",
     }
 

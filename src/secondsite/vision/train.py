@@ -14,7 +14,7 @@ from secondsite.errors import InputError
 from secondsite.evidence.utility import youden_gains
 from secondsite.notices import notice
 from secondsite.training import Fragment, TensorSamples, Terms, tour
-from secondsite.training.departure import ENOUGH_PATIENTS, TuneRows, choose_on_tune
+from secondsite.training.departure import ENOUGH_PATIENTS, TuneRows, choose_on_tune, note_caution
 from secondsite.training.objective import Objective
 from secondsite.vision.extraction import pooled_features
 from secondsite.vision.model import Classifier
@@ -106,10 +106,7 @@ def _require_contrast(fragment: SiteFragment[Photos]) -> None:
 
 def _too_little_tune(fragment: SiteFragment[Photos]) -> bool:
     if little := fragment.tune.patients.n_unique() < ENOUGH_PATIENTS:
-        notice(
-            f"{fragment.name} has too little tune data to check its training, "
-            "so it moves the model only by its share of all the data so far."
-        )
+        note_caution(fragment.name)
     return little
 
 

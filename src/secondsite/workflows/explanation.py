@@ -67,6 +67,8 @@ def explain(
     require_range("--images", images, 1, MOST_SHOWN)
     require_range("--resamples", resamples, 0, MAX_RESAMPLES)
     run_folder.require_free(Path(out), force)
+    if (Path(out) / run_folder.MODEL).exists():
+        raise InputError(f"{out} holds a model and its report. Choose another --out.")
     loaded = load_classifier(Path(model), device)
     stages = _stages(loaded, load_classifier(Path(against), device) if against else None)
     names = loaded.card.outcome.names
@@ -93,7 +95,7 @@ def explain(
     table = saliency.lesion_table(measures, len(shares))
     summary = [saliency.lesion_summary(measures), saliency.CAUTION]
     sections = [Section("Summary", summary, kept_notices(), [table] * bool(measures))]
-    simulated = read.simulated or any(seen.simulated for seen in loaded.card.sites)
+    simulated = read.simulated or loaded.card.simulated
     gallery = Page(
         "Grad-CAM", [*sections, saliency.gallery_section(figures, len(photos))], simulated
     )
@@ -111,8 +113,6 @@ def explain(
         run_folder.REPORT: Page("Grad-CAM", sections, simulated).html(),
         run_folder.METRICS: (json.dumps(metrics, indent=2) + "\n").encode(),
     }
-    if (Path(out) / run_folder.MODEL).exists():
-        raise InputError(f"{out} holds a model and its report. Choose another --out.")
     run_folder.write_run(Path(out), files, force)
     return Explanation(Path(out), metrics, summary, table, shares)
 

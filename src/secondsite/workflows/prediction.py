@@ -36,7 +36,7 @@ def predict(
     sites, parts = read_each(loaded.reader(subgroup_columns(by)), site), []
     for read in with_distinct_names(sites):
         loaded.meet(read)
-        if read.simulated or any(earlier.simulated for earlier in loaded.card.sites):
+        if read.simulated or loaded.card.simulated:
             notice("These risks rest on simulated data.")
         if any(earlier.digest == read.digest for earlier in loaded.card.sites):
             notice(f"The model has learned from {read.name}, so these risks are no validation.")

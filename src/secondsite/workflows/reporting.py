@@ -173,7 +173,7 @@ class Scored:
         extras.digests = {site.digest: site.name for site in card.sites} | external
         if card.target and card.target.kind != "step":
             extras.opening.insert(0, f"The risk is that of {card.target.words}.")
-        extras.simulated = any(site.simulated for site in card.sites)
+        extras.simulated = card.simulated
         extras.files = {
             run_folder.MODEL: model.to_file().to_bytes(),
             run_folder.PREDICTIONS: csv_bytes(frame),

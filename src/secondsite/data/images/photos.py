@@ -7,9 +7,11 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
+from secondsite.data.single_rows import SingleRows
+
 
 @dataclass(frozen=True)
-class Photos:
+class Photos(SingleRows):
     ids: pl.Series  # (N,) text, as are the next two
     patients: pl.Series
     paths: pl.Series
@@ -18,34 +20,8 @@ class Photos:
     labels: np.ndarray  # (N, K) NaN where unknown
     groups: pl.DataFrame  # (N, columns for subgroups), or empty
 
-    def __len__(self) -> int:
-        return len(self.ids)
-
-    @property
-    def label_matrix(self) -> np.ndarray:
-        return self.labels
-
-    @property
-    def hours(self) -> None:
-        return None
-
-    def select(self, chosen: np.ndarray) -> "Photos":
-        return Photos(
-            self.ids.filter(chosen),
-            self.patients.filter(chosen),
-            self.paths.filter(chosen),
-            self.contents[chosen],
-            self.fingerprints[chosen],
-            self.labels[chosen],
-            self.groups.filter(chosen) if self.groups.width else self.groups,
-        )
-
     def labelled(self) -> "Photos":
         return self.select(~np.isnan(self.labels).all(1))
-
-    def keys(self) -> pl.DataFrame:
-        keys = pl.DataFrame({"patient": self.patients, "id": self.ids})
-        return keys.with_columns(pl.lit(None, pl.Int64).alias("time"), *self.groups)
 
     def digest(self) -> str:
         """Of the pictures alone: a model has seen them, whatever they are called or labelled."""
