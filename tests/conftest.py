@@ -4,14 +4,19 @@ from pathlib import Path
 import numpy as np
 import pytest
 import torch
-from builders import write
+import truth
+from builders import read_site, write
 from hypothesis import settings
 
 import secondsite
 from secondsite.cli import main
 from secondsite.data.images.drawing import CAMERAS, drawn_site
-from secondsite.report import figures, pruning
+from secondsite.data.site import SiteFragment
+from secondsite.report import figures, horizons, pruning
 from secondsite.report.page import Figure
+from secondsite.twin import origins
+from secondsite.twin.settings import PRESETS
+from secondsite.twin.train import new_twin, train_on
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -56,10 +61,22 @@ def trained(hospitals, tmp_path_factory):
     return secondsite.train_twin([north, south], out, external=east, epochs=4)
 
 
+@pytest.fixture(scope="session")
+def skilled(tmp_path_factory):
+    """The file of a twin that has learned the simulated hospital north well."""
+    site = read_site(truth.site(truth.cohort(truth.NORTH, 3000, 0)[1]))
+    train, tune, _ = site.parts(0)
+    fragment = SiteFragment("north", "north", train, tune)
+    twin = new_twin(fragment, PRESETS["default"], torch.device("cpu"))
+    train_on(twin, [fragment], 1)
+    return write(tmp_path_factory.mktemp("skilled") / "twin.safetensors", twin.to_file().to_bytes())
+
+
 @pytest.fixture
 def undrawn(monkeypatch):
-    """Skip the drawing of figures, which is most of a small run's time."""
-    for module in (figures, pruning):
+    """Skip the drawing of figures, and run few paths. They are most of a small run's time."""
+    monkeypatch.setattr(origins, "FULL_SAMPLE_STAYS", 20_000)
+    for module in (figures, horizons, pruning):
         monkeypatch.setattr(
             module, "draw", lambda name, caption, *_, **__: Figure(name, caption, b"")
         )

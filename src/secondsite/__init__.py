@@ -16,8 +16,11 @@ if TYPE_CHECKING:
     from secondsite.workflows.demonstration import demo
     from secondsite.workflows.explanation import explain
     from secondsite.workflows.exporting import export
+    from secondsite.workflows.following import follow
+    from secondsite.workflows.forecasting import forecast
     from secondsite.workflows.image_training import train_images
     from secondsite.workflows.inspection import inspect
+    from secondsite.workflows.planning import plan
     from secondsite.workflows.prediction import predict
     from secondsite.workflows.pruning import prune
     from secondsite.workflows.recalibration import recalibrate
@@ -36,7 +39,10 @@ __all__ = [
     "download",
     "explain",
     "export",
+    "follow",
+    "forecast",
     "inspect",
+    "plan",
     "predict",
     "prune",
     "recalibrate",
@@ -55,7 +61,10 @@ _HOMES = {
     "download": "workflows.datasets",
     "explain": "workflows.explanation",
     "export": "workflows.exporting",
+    "follow": "workflows.following",
+    "forecast": "workflows.forecasting",
     "inspect": "workflows.inspection",
+    "plan": "workflows.planning",
     "predict": "workflows.prediction",
     "prune": "workflows.pruning",
     "recalibrate": "workflows.recalibration",

@@ -4,7 +4,7 @@ import torch
 from builders import NAN, make_stays
 
 from secondsite.twin.batches import load_batch, pack
-from secondsite.twin.encoding import Scaling
+from secondsite.twin.encoding import DECAYS, Scaling, compress, expand
 from secondsite.twin.variables import Variable, admit
 
 CPU = torch.device("cpu")
@@ -13,12 +13,12 @@ CPU = torch.device("cpu")
 def test_each_stay_starts_as_not_yet_measured():
     scaling = Scaling([Variable("HR", centre=70, spread=10, stays=2, dynamic=True)])
     batch = load_batch(make_stays([80, NAN, NAN], [NAN, 90]), np.arange(2), ["hr"], CPU)
-    inputs = scaling.inputs(batch.values, *scaling.scale(batch.values))
+    inputs = scaling.inputs(*scaling.scale(batch.values), batch.values[..., :0])
     assert inputs.fresh[..., 0][batch.real].tolist() == [1, 0, 0, 1, 0]
     assert inputs.recency[:, 0, 0].tolist() == pytest.approx([1, 12 / 13, 12 / 14])
     assert inputs.recency[:2, 1, 0].tolist() == [0, 1]
     assert inputs.last[:2, 1, 0].tolist() == pytest.approx([0, 2 * np.arcsinh(1)])
-    assert scaling.unscale(inputs.last)[:, 0, 0].tolist() == pytest.approx([80] * 3)
+    assert scaling.in_units(expand(inputs.last))[:, 0, 0].tolist() == pytest.approx([80] * 3)
 
 
 def test_a_variable_is_scaled_at_the_first_site_that_measures_it(caplog):
@@ -45,6 +45,35 @@ def test_a_scale_from_a_few_stays_gives_way():
 def test_static_variables_and_clocks_are_not_forecast():
     stays = make_stays([[50, 1, 80], [50, 2, 85], [50, 3, 81]], [[70, 1, 90]], variables="abc")
     assert [variable.dynamic for variable in admit([], stays, "north")] == [False, False, True]
+    assert [v.tick * v.spread for v in admit([], stays, "north")] == pytest.approx([0, 1, 0])
+
+
+def test_the_range_of_values_and_of_doses_widens_at_each_site():
+    def site(*rows):
+        return make_stays(*[rows] * 30, variables=("a", "drug"), treatments=["drug"])
+
+    first = admit([], site([80, 0], [90, 0]), "north")
+    second = admit(first, site([85, 0], [120, 5], [NAN, 2]), "south")
+    assert [(v.low, v.high) for v in (*first, *second)] == [(80, 90), (0, 0), (80, 120), (2, 5)]
+
+
+def test_running_means_and_changes_are_the_literal_ones():
+    scaling = Scaling([Variable("HR", spread=1, stays=2, dynamic=True, drift=0.5)])
+    rng = np.random.default_rng(0)
+    values, seen = rng.normal(size=(70, 1, 1)), rng.random((70, 1, 1)) < 0.3
+    seen[:3] = False
+    inputs = scaling.inputs(torch.tensor(values).float(), torch.tensor(seen), torch.zeros(70, 1, 0))
+    carried = inputs.last.flatten().numpy()[seen.argmax() :]
+    means = [np.average(carried, weights=d ** np.arange(len(carried))[::-1]) for d in DECAYS]
+    assert (inputs.sums / inputs.counts)[-1].flatten().tolist() == pytest.approx(means, abs=1e-5)
+    assert inputs.change[-1].item() == pytest.approx(np.diff(values[seen])[-1] / 0.5, abs=1e-5)
+
+
+def test_compressing_is_asinh_with_its_derivative_and_its_inverse():
+    x = torch.tensor([-900, -3, 0, 1e-3, 40], dtype=torch.float64, requires_grad=True)
+    torch.testing.assert_close(compress(x), 2 * torch.asinh(x / 2))
+    torch.testing.assert_close(expand(compress(x)), x)
+    assert torch.autograd.gradcheck(compress, x)
 
 
 def test_batches_hold_every_stay_once_within_their_size():

@@ -8,8 +8,9 @@ from references import exact_fisher, median_error
 from torch.distributions import Bernoulli, Normal
 
 from secondsite.training import signed_fisher
+from secondsite.twin import objective
 from secondsite.twin.batches import StaySamples
-from secondsite.twin.network import Network
+from secondsite.twin.network import Moment, Network
 from secondsite.twin.objective import twin_objective
 from secondsite.twin.settings import PRESETS
 from secondsite.twin.variables import admit
@@ -36,17 +37,21 @@ def stays(hospitals):
 def test_the_paper_preset_is_the_published_objective_and_nothing_more(stays):
     network = untrained(stays, "paper")
     batch = StaySamples(stays, network).load(np.array([0]), CPU)
-    inputs = network.scaling.inputs(batch.values, *network.scaling.scale(batch.values))
+    inputs = network.read(batch.values).inputs
+    doses = network.scaling.scale_doses(batch.values[..., network.scaling.given])
+    torch.testing.assert_close(inputs.doses[1:], doses[:-1])
     state = network.encoder(inputs.stacked())
-    guess = network.next_state(network.gru(torch.cat([state, inputs.actions], -1))[0][:-1])
+    memory = network.gru(torch.cat([state, inputs.doses], -1))[0]
+    guess = network.next_state(Moment(inputs, state, memory[:-1]), doses[:-1])
     density = Normal(guess.mean, guess.log_sd.exp()).log_prob(state[1:]) + np.log(2 * np.pi) / 2
     literal = (
         -density.sum() - Bernoulli(logits=network.head(state)[..., 0]).log_prob(batch.labels).sum()
     )
     ours = twin_objective(network.train(), batch)
-    torch.testing.assert_close(ours.log_likelihood, density.sum(-1), rtol=1e-4, atol=1e-4)
+    torch.testing.assert_close(ours.log_likelihood[:-1], density.sum(-1), rtol=1e-4, atol=1e-4)
     assert ours.loss.item() == pytest.approx(literal.item(), rel=1e-4)
-    model = [p for name, p in network.named_parameters() if not name.startswith("decoder")]
+    published = ("encoder", "gru", "transition", "head")
+    model = [p for name, p in network.named_parameters() if name.startswith(published)]
     gradients = [torch.autograd.grad(loss, model) for loss in (ours.loss, literal)]
     torch.testing.assert_close(*gradients, rtol=1e-3, atol=1e-3)
 
@@ -95,3 +100,19 @@ def test_a_new_variable_or_treatment_changes_no_risk_on_arrival(stays):
         ("HR", False),
     ]
     torch.testing.assert_close(terms(network, stays).logits, logits)
+
+
+def test_the_confidence_penalty_reaches_along_the_rollout(stays, monkeypatch):
+    monkeypatch.setattr(objective, "ROLLED_SHARE", 1.0)
+    network = untrained(stays, "default")
+    steps = len(terms(network, stays).labels)
+    rolled = terms(network.train(), stays)
+    origins = np.ceil(steps / 16)
+    assert 4 * origins < len(rolled.labels) - steps <= 6 * origins
+    # Only a path that was fed back depends on the decoder.
+    decoder = network.decoder[0].weight
+    forced, free = (
+        torch.autograd.grad(part.sum(), decoder, retain_graph=True)[0].abs().sum()
+        for part in rolled.logits.split([steps, len(rolled.logits) - steps])
+    )
+    assert forced == 0 < free

@@ -6,7 +6,7 @@ from typing import Annotated, Any
 from typer import Argument, Exit, Option, Typer
 
 import secondsite
-from secondsite.cli import options
+from secondsite.cli import options, twin
 from secondsite.cli.output import show_run, show_sections
 from secondsite.cli.training import train
 
@@ -93,6 +93,12 @@ def predict(
         model, site, out, positive=positive, by=by or (), device=device, force=force
     )
     print(f"{len(result.predictions):,} risks: {result.path}")
+
+
+app.command(epilog="Example: secondsite forecast run east --steps 6 --out forecast.csv")(
+    twin.forecast
+)
+app.command(epilog="Example: secondsite plan run east --at 12 --budget 4 --out plans")(twin.plan)
 
 
 @app.command(epilog="Example: secondsite prune run north south --external east --out pruned")
@@ -201,7 +207,7 @@ def export(
     out: Annotated[Path, Option(metavar="FILE", help="The ONNX file to write.")],
     force: options.Force = False,
 ) -> None:
-    """Write an image model as ONNX, with its mask and calibration, and check it."""
+    """Write an image model or a twin's live step as ONNX, and check it."""
     result = secondsite.export(model, out, force=force)
     for name, text in result.description.items():
         print(f"{name}: {text}")

@@ -1,7 +1,7 @@
 """Arguments and options that several commands share, so that they read the same in each."""
 
 from pathlib import Path
-from typing import Annotated
+from typing import Annotated, Any
 
 from typer import Argument, Option
 
@@ -40,3 +40,8 @@ Cmp = Annotated[float | None, Option(metavar="W", help="Weight of the confidence
 CmpForm = Annotated[str | None, Option(metavar="ratio|excess", help="Its form.")]
 Epochs = Annotated[int | None, Option(metavar="N", help="The most epochs at a visit.")]
 Seed = Annotated[int | None, Option(metavar="N", help="For the split and the training.")]
+
+
+def given(arguments: dict[str, Any]) -> dict[str, Any]:
+    """A command's arguments have the names of its function's, whose defaults serve for the rest."""
+    return {name: value for name, value in arguments.items() if value is not None}

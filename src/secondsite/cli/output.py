@@ -9,10 +9,11 @@ from rich.text import Text
 
 if TYPE_CHECKING:
     from secondsite.report import page
+    from secondsite.workflows.planning import Plans
     from secondsite.workflows.results import Report
 
 
-def show_run(run: "Report") -> None:
+def show_run(run: "Report | Plans") -> None:
     console = Console()
     if run.table.rows:
         _show_table(console, run.table)

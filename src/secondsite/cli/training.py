@@ -1,6 +1,6 @@
 """The commands under `train`."""
 
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Option, Typer
 
@@ -9,11 +9,6 @@ from secondsite.cli import options
 from secondsite.cli.output import show_run
 
 train = Typer(no_args_is_help=True, help="Train a model site by site, and score it.")
-
-
-def _given(arguments: dict[str, Any]) -> dict[str, Any]:
-    """A command's arguments have the names of its function's, whose defaults serve for the rest."""
-    return {name: value for name, value in arguments.items() if value is not None}
 
 
 @train.command(epilog="Example: secondsite train twin north south --external east --out run")
@@ -38,7 +33,7 @@ def twin(
     force: options.Force = False,
 ) -> None:
     """Train a CalTwin on stays, one site after another."""
-    show_run(secondsite.train_twin(**_given(locals())))
+    show_run(secondsite.train_twin(**options.given(locals())))
 
 
 @train.command(epilog="Example: secondsite train images north --positive '>=2' --out run")
@@ -85,4 +80,4 @@ def images(
     force: options.Force = False,
 ) -> None:
     """Train a classifier on photographs, one site after another."""
-    show_run(secondsite.train_images(**_given(locals())))
+    show_run(secondsite.train_images(**options.given(locals())))

@@ -1,8 +1,8 @@
 """Simulated hospitals with a known truth. Nothing here describes a real patient.
 
-A hidden severity drives the vitals, the labs and the outcome. Two treatments lower it, and the
-sick get them more often, so a naive comparison finds them harmful. All chance is drawn first, as
-`Noise`, so a cohort can be run again under other treatments.
+A hidden severity drives the vitals, the labs and the outcome. Two treatments lower it. Those whose
+vitals look worse get them more often, so a naive comparison finds them harmful. All chance is drawn
+first, as `Noise`, so a cohort can be run again under other treatments.
 """
 
 from dataclasses import dataclass, field
@@ -41,6 +41,10 @@ MEASURES = {
     "WBC": Measure(10, 2, 1.5, 0.8, 1, lab=True),
     "Creatinine": Measure(1.3, 0.2, 0.2, 0.08, 2, lab=True),
 }
+_NORMAL, _PER_SEVERITY, _BETWEEN_PATIENTS, _BETWEEN_HOURS = np.array(
+    [(m.normal, m.per_severity, m.between_patients, m.between_hours) for m in MEASURES.values()]
+).T
+_LAB = np.array([measure.lab for measure in MEASURES.values()])
 
 
 @dataclass(frozen=True)
@@ -51,6 +55,7 @@ class Hospital:
     lab_rate: float = 0.08  # the chance of a lab in an hour, at severity 0
     treatment_rate: float = 0.12  # likewise of each treatment
     offsets: dict[str, float] = field(default_factory=dict)  # what its devices add
+    hunch: float = 0.0  # how far its doctors treat by the hidden severity, and not by the chart
 
 
 HOSPITALS = (
@@ -122,18 +127,22 @@ def run_cohort(hospital: Hospital, noise: Noise, plan: np.ndarray | None = None)
     age = np.clip(hospital.age + 14 * noise.age, 18, 99).round()
     level = hospital.severity + 0.02 * (age - 62) + 0.9 * noise.level  # where it drifts, untreated
     severity = np.empty(noise.shocks.shape)
-    treatments = np.empty(noise.treating.shape, np.int8)
+    treatments = np.zeros(noise.treating.shape, np.int8)
+    values, measured = np.empty(noise.errors.shape), np.empty(noise.errors.shape, bool)
     now, effects = 0.3 * level + 0.5 * noise.start, np.array(list(EFFECTS.values()))
+    signs, given = np.zeros(noise.baselines[:, 0].shape), treatments[:, 0] > 0
     for hour in range(HOURS):
         severity[:, hour] = now
-        given = noise.treating[:, hour] < _chance(hospital.treatment_rate, now)[:, None]
+        values[:, hour], measured[:, hour] = _measure(hospital, noise, hour, now, given)
+        signs = np.where(measured[:, hour], (values[:, hour] - _NORMAL) / _PER_SEVERITY, signs)
+        looks = hospital.hunch * now + (1 - hospital.hunch) * signs[:, ~_LAB].mean(1)
+        given = noise.treating[:, hour] < _chance(hospital.treatment_rate, looks)[:, None]
         if plan is not None:
             given = np.where(np.isnan(plan[:, hour]), given, plan[:, hour])
         treatments[:, hour] = given
         now = level + PERSISTENCE * (now - level) + treatments[:, hour] @ effects
         now = now + SEVERITY_SD * noise.shocks[:, hour]
 
-    values, measured = _measure(hospital, noise, severity, treatments)
     over = (severity > ONSET_SEVERITY) & (np.arange(HOURS) < noise.discharge[:, None])
     onset = np.where(over.any(1), over.argmax(1), np.inf)
     ends = np.where(over.any(1), np.minimum(onset + HOURS_AFTER_ONSET + 1, HOURS), noise.discharge)
@@ -146,22 +155,21 @@ def _chance(rate: float, severity: np.ndarray) -> np.ndarray:
 
 
 def _measure(
-    hospital: Hospital, noise: Noise, severity: np.ndarray, treatments: np.ndarray
+    hospital: Hospital, noise: Noise, hour: int, severity: np.ndarray, given: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    values, measured = np.empty(noise.errors.shape), np.empty(noise.errors.shape, bool)
-    for index, (name, measure) in enumerate(MEASURES.items()):
-        values[..., index] = np.maximum(
-            measure.normal
-            + hospital.offsets.get(name, 0.0)
-            + measure.per_severity * severity
-            + measure.between_patients * noise.baselines[..., index]
-            + measure.between_hours * noise.errors[..., index],
-            0.1 * measure.normal,
-        )
-        chance = _chance(hospital.lab_rate, 0.6 * severity) if measure.lab else 0.9
-        measured[..., index] = noise.measuring[..., index] < chance
-    fluids = treatments[:, :-1, list(EFFECTS).index("fluids")]
-    values[:, 1:, list(MEASURES).index("MAP")] += FLUIDS_ON_MAP * fluids
-    saturation = values[..., list(MEASURES).index("O2Sat")]
+    """One hour's values (S, M), and which are measured. `given` are the hour before's doses."""
+    values = np.maximum(
+        _NORMAL
+        + [hospital.offsets.get(name, 0.0) for name in MEASURES]
+        + _PER_SEVERITY * severity[:, None]
+        + _BETWEEN_PATIENTS * noise.baselines[:, 0]
+        + _BETWEEN_HOURS * noise.errors[:, hour],
+        0.1 * _NORMAL,
+    )
+    values[:, list(MEASURES).index("MAP")] += (
+        FLUIDS_ON_MAP * given[:, list(EFFECTS).index("fluids")]
+    )
+    saturation = values[:, list(MEASURES).index("O2Sat")]
     np.minimum(saturation, 100, out=saturation)
-    return values, measured
+    chance = np.where(_LAB, _chance(hospital.lab_rate, 0.6 * severity)[:, None], 0.9)
+    return values, noise.measuring[:, hour] < chance

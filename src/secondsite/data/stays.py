@@ -68,6 +68,10 @@ class Stays:
         """(R,) each row's place in its stay, from 0."""
         return np.arange(len(self.time)) - np.repeat(self.offsets[:-1], self.lengths)
 
+    def steps_after(self, rows: np.ndarray) -> np.ndarray:
+        """How many more steps the stay of each of these rows has."""
+        return self.offsets[np.searchsorted(self.offsets, rows, side="right")] - rows - 1
+
     @property
     def hours(self) -> np.ndarray:
         return self.time

@@ -4,7 +4,7 @@ import contextlib
 import os
 import secrets
 import tempfile
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 
 from secondsite.errors import InputError
@@ -21,7 +21,21 @@ def require_writable(folder: Path) -> None:
         raise _unwritable(folder, error) from None
 
 
-def write_files(files: Mapping[Path, bytes]) -> None:
+def require_replaceable(path: Path, mark: bytes | None, force: bool) -> None:
+    """A command may replace its own earlier output, which starts with `mark`. Any other file needs
+    `force`."""
+    if path.is_dir():
+        raise InputError(f"{path} is a folder. Give --out a file name.")
+    require_writable(path.parent)
+    if path.exists() and not force:
+        with path.open("rb") as file:
+            if mark is None or file.read(len(mark)) != mark:
+                raise InputError(
+                    f"{path} exists. Choose another --out, or add --force to overwrite it."
+                )
+
+
+def write_files(files: Mapping[Path, bytes | Iterable[bytes]]) -> None:
     """Write all to temporary names, then rename them in order. A failed write changes nothing."""
     staged: dict[Path, Path] = {}
     made: list[Path] = []
@@ -34,7 +48,7 @@ def write_files(files: Mapping[Path, bytes]) -> None:
                 made.append(folder)
             staged[path] = path.with_name(f".{secrets.token_hex(6)}.partial")
             with staged[path].open("xb") as file:
-                file.write(content)
+                file.writelines([content] if isinstance(content, bytes) else content)
                 file.flush()
                 os.fsync(file.fileno())
         for path, temporary in staged.items():

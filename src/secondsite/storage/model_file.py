@@ -15,7 +15,7 @@ from secondsite.errors import InputError
 from secondsite.version import __version__
 
 FORMAT_VERSION = 1
-IMAGES = "images"  # a kind of model
+IMAGES, TWIN = "images", "twin"  # kinds of model
 
 
 @dataclass(frozen=True)

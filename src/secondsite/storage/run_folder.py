@@ -14,11 +14,16 @@ METRICS, REPORT = "metrics.json", "report.html"
 
 
 def require_free(
-    folder: Path, force: bool, fix: str = "Choose another --out, or add --force to overwrite it."
+    folder: Path,
+    force: bool,
+    fix: str = "Choose another --out, or add --force to overwrite it.",
+    also: tuple[str, ...] = (),
 ) -> None:
     """Refuse a folder that cannot be written, or whose results would be overwritten."""
     require_writable(folder)
-    taken = [name for name in (MODEL, PREDICTIONS, METRICS, REPORT) if (folder / name).exists()]
+    taken = [
+        name for name in (MODEL, PREDICTIONS, METRICS, REPORT, *also) if (folder / name).exists()
+    ]
     if taken and not force:
         raise InputError(f"{folder} already holds a run ({taken[0]}). {fix}")
 

@@ -1,35 +1,47 @@
 """From raw, gappy measurements to the network's inputs. A step sees only itself and its past."""
 
-from collections.abc import Sequence
+import math
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
+from typing import Any
 
 import torch
 from torch import Tensor, nn
 
-from secondsite.twin.variables import Variable
+from secondsite.twin.variables import LINEAR_RANGE, MAX_SPREADS, Variable
 
-CHANNELS = 3  # for each variable: its last value, whether it is fresh, how recent it is
+CHANNELS = 4  # for each variable: its last value, whether it is fresh, how recent, its last change
 RECENCY_STEPS = 12.0
-LINEAR_RANGE = 2.0  # in spreads from the centre; beyond it, values are compressed like a logarithm
-MAX_SPREADS = 100.0
+DECAYS = (0.5, 0.85, 0.98)  # for each step, of the running means
+_MAX_EXPONENT = math.asinh(MAX_SPREADS / LINEAR_RANGE)
 
 
 @dataclass(frozen=True)
 class Inputs:
-    """T steps of B stays, with M measured variables and A treatments."""
+    """Of M measured variables and A treatments. A step's inputs are all that the next step's need
+    of the past. Before a variable's first value, all its entries are 0."""
 
-    last: Tensor  # (T, B, M) the latest value, scaled; 0 before the first
-    fresh: Tensor  # (T, B, M) 1 where it was measured at this step
-    recency: Tensor  # (T, B, M) falls from 1 with the steps since; 0 before the first
-    actions: Tensor  # (T, B, A) doses, scaled; 0 where not given
+    last: Tensor  # (..., M) the latest value, scaled
+    fresh: Tensor  # (..., M) 1 where it was measured at this step
+    recency: Tensor  # (..., M) falls from 1 with the steps since
+    change: Tensor  # (..., M) from the value before it, in usual changes
+    sums: Tensor  # (..., K, M) of `last` over the steps so far, fading at each of the K DECAYS
+    counts: Tensor  # (..., K, M) likewise of the steps
+    doses: Tensor  # (..., A) given since the step before, scaled; 0 where not given
 
     def stacked(self) -> Tensor:
-        """(T, B, CHANNELS · M)."""
-        return torch.cat([self.last, self.fresh, self.recency], dim=-1)
+        """(..., CHANNELS · M), for the encoder."""
+        return torch.cat([self.last, self.fresh, self.recency, self.change], dim=-1)
+
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Inputs":
+        return Inputs(**{name: function(tensor) for name, tensor in vars(self).items()})
 
 
 class Scaling(nn.Module):
-    """The scales of a twin's variables, as tensors. They are stored with the variables."""
+    """The scales of a twin's variables, as tensors. They are stored with the variables.
+
+    A value is *standard* once it is in spreads from its centre, and *scaled* once compressed too.
+    """
 
     measured: Tensor
     given: Tensor
@@ -39,11 +51,18 @@ class Scaling(nn.Module):
     dynamic: Tensor
     sparse: Tensor
     steady: Tensor
+    drift: Tensor
+    tick: Tensor
+    frequency: Tensor
+    range: Tensor
     dose: Tensor
+    dose_range: Tensor
+    decays: Tensor
 
     def __init__(self, variables: Sequence[Variable]) -> None:
         super().__init__()
         measured = [v for v in variables if not v.treatment]
+        given = [v for v in variables if v.treatment]
         buffers = {
             "measured": ([i for i, v in enumerate(variables) if not v.treatment], torch.int64),
             "given": ([i for i, v in enumerate(variables) if v.treatment], torch.int64),
@@ -53,41 +72,133 @@ class Scaling(nn.Module):
             "dynamic": ([v.dynamic for v in measured], torch.bool),
             "sparse": ([v.dynamic and not v.vital for v in measured], torch.bool),
             "steady": ([v.spread > 0 and not v.dynamic for v in measured], torch.float32),
-            "dose": ([v.spread or torch.inf for v in variables if v.treatment], torch.float32),
+            "drift": ([v.drift for v in measured], torch.float32),
+            "tick": ([v.tick for v in measured], torch.float32),
+            "frequency": ([v.frequency for v in measured], torch.float32),
+            "range": ([[v.low for v in measured], [v.high for v in measured]], torch.float32),
+            "dose": ([v.spread or torch.inf for v in given], torch.float32),
+            "dose_range": ([[v.low for v in given], [v.high for v in given]], torch.float32),
+            "decays": ([[decay] for decay in DECAYS], torch.float32),
         }
         for name, (content, dtype) in buffers.items():
             self.register_buffer(name, torch.tensor(content, dtype=dtype), persistent=False)
 
+    def standard(self, raw: Tensor) -> Tensor:
+        """Measurements (..., M) in their own units, as spreads from the centre; 0 where missing."""
+        return _bounded((raw - self.centre) / self.spread)
+
     def scale(self, values: Tensor) -> tuple[Tensor, Tensor]:
-        """Raw (T, B, V) to scaled measurements, 0 where missing, and their mask: (T, B, M)."""
+        """Raw (..., V) to scaled measurements, 0 where missing, and their mask: (..., M)."""
         raw = values if not len(self.given) else values[..., self.measured]
-        return _compress((raw - self.centre) / self.spread), ~raw.isnan() & self.in_use
+        return compress(self.standard(raw)), ~raw.isnan() & self.in_use
 
-    def unscale(self, scaled: Tensor) -> Tensor:
-        """Scaled measurements (..., M) back to their own units."""
-        spreads = LINEAR_RANGE * torch.sinh(scaled / LINEAR_RANGE)
-        return self.centre + self.spread.nan_to_num(posinf=0.0) * spreads
+    @property
+    def unit(self) -> Tensor:
+        """(M,) one spread in each variable's own units; 0 for one that never varied."""
+        return self.spread.nan_to_num(posinf=0.0)
 
-    def inputs(self, values: Tensor, scaled: Tensor, seen: Tensor) -> Inputs:
-        """Carry forward those of the scaled measurements that are `seen`."""
-        step = torch.arange(1, len(values) + 1).to(scaled).view(-1, 1, 1)
+    def in_units(self, standard: Tensor) -> Tensor:
+        return self.centre + self.unit * standard
+
+    def scale_doses(self, doses: Tensor) -> Tensor:
+        """(..., A) in their own units. A missing dose was not given."""
+        return compress(_bounded(doses / self.dose))
+
+    def scale_plan(self, doses: Tensor) -> Tensor:
+        """The same where a missing dose stands for usual care, and stays missing."""
+        return torch.where(doses.isnan(), doses, self.scale_doses(doses))
+
+    def doses_in_units(self, scaled: Tensor) -> Tensor:
+        return expand(scaled) * self.dose.nan_to_num(posinf=0.0)
+
+    def inputs(self, scaled: Tensor, seen: Tensor, doses: Tensor) -> Inputs:
+        """For T steps of B stays: carry forward those of the scaled measurements that are `seen`.
+        A row's `doses` act after it."""
+        step = torch.arange(1, len(scaled) + 1).to(scaled).view(-1, 1, 1)
         fresh = seen.to(scaled.dtype)
         latest, row = (step * fresh).cummax(0)  # counted from 1; 0 before the first
         ever = latest.clamp(max=1)
+        last = scaled.gather(0, row) * ever
         # An age is as fresh an hour later, so it matters not whether a file repeats it.
         lasting = ever * self.steady
         return Inputs(
-            last=scaled.gather(0, row) * ever,
+            last=last,
             fresh=torch.maximum(fresh, lasting),
             recency=torch.maximum(
                 ever * (RECENCY_STEPS / (RECENCY_STEPS + (step - latest))), lasting
             ),
-            actions=_compress(values[..., self.given] / self.dose),
+            change=self._change(last, _delayed(last), _delayed(ever)).gather(0, row),
+            sums=self._fading_sum(last),
+            counts=self._fading_sum(ever),
+            doses=_delayed(doses),
         )
 
+    def following(self, before: Inputs, doses: Tensor, scaled: Tensor, seen: Tensor) -> Inputs:
+        """The same for one more step, after `doses` were given."""
+        fresh, earlier = seen.to(scaled.dtype), before.recency.sign()
+        ever = torch.maximum(fresh, earlier)
+        last = before.last + fresh * (scaled - before.last)
+        change = self._change(last, before.last, earlier)
+        renewed = torch.maximum(fresh, ever * self.steady)
+        aged = RECENCY_STEPS * before.recency / (RECENCY_STEPS + before.recency)
+        return Inputs(
+            last=last,
+            fresh=renewed,
+            recency=torch.maximum(aged, renewed),
+            change=before.change + fresh * (change - before.change),
+            sums=torch.addcmul(last.unsqueeze(-2), self.decays, before.sums),
+            counts=torch.addcmul(ever.unsqueeze(-2), self.decays, before.counts),
+            doses=doses,
+        )
 
-def _compress(spreads: Tensor) -> Tensor:
-    bounded = spreads.nan_to_num(0.0).clamp(-MAX_SPREADS, MAX_SPREADS) / LINEAR_RANGE
-    # asinh, in operations that are vectorised on every processor
-    size = bounded.abs()
-    return LINEAR_RANGE * torch.log(size + torch.sqrt(size * size + 1)).copysign(bounded)
+    def _change(self, last: Tensor, before: Tensor, earlier: Tensor) -> Tensor:
+        return (last - before) * earlier * (self.dynamic / self.drift)
+
+    def _fading_sum(self, values: Tensor) -> Tensor:
+        """S_t = x_t + decay · S_{t−1}, from (T, B, M) to (T, B, K, M), in log T passes."""
+        sums, reach = values.unsqueeze(-2).repeat(1, 1, len(DECAYS), 1), 1
+        while reach < len(sums):
+            sums[reach:] += sums[:-reach] * self.decays**reach
+            reach *= 2
+        return sums
+
+
+def _delayed(steps: Tensor) -> Tensor:
+    return torch.cat([torch.zeros_like(steps[:1]), steps[:-1]])
+
+
+def _bounded(spreads: Tensor) -> Tensor:
+    return spreads.nan_to_num(0.0).clamp(-MAX_SPREADS, MAX_SPREADS)
+
+
+def compress(spreads: Tensor) -> Tensor:
+    """Linear near 0 and like a logarithm far from it: asinh, in operations that are vectorised."""
+    return _Compress.apply(spreads) if spreads.requires_grad else _Compress.forward(spreads)
+
+
+class _Compress(torch.autograd.Function):
+    """Its own derivative is cheaper than autograd's, and right at 0."""
+
+    @staticmethod
+    def forward(spreads: Tensor) -> Tensor:
+        size = spreads.abs() / LINEAR_RANGE
+        return LINEAR_RANGE * torch.log(size + torch.sqrt(size * size + 1)) * spreads.sign()
+
+    @staticmethod
+    def setup_context(ctx: Any, inputs: tuple[Tensor], output: Tensor) -> None:
+        ctx.save_for_backward(*inputs)
+
+    @staticmethod
+    def backward(ctx: Any, gradient: Tensor) -> Tensor:
+        return gradient / stretch(*ctx.saved_tensors)
+
+
+def expand(scaled: Tensor) -> Tensor:
+    """The inverse of `compress`."""
+    grown = (scaled / LINEAR_RANGE).clamp(-_MAX_EXPONENT, _MAX_EXPONENT).exp()
+    return (grown - grown.reciprocal()) * (LINEAR_RANGE / 2)
+
+
+def stretch(spreads: Tensor) -> Tensor:
+    """The spreads in one scaled unit, at this standard value."""
+    return torch.sqrt(1 + (spreads / LINEAR_RANGE).square())

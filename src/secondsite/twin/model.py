@@ -17,18 +17,16 @@ from secondsite.notices import notice
 from secondsite.progress import progress
 from secondsite.pruning.heads import LinearHead, linear_head
 from secondsite.storage.card import Card
-from secondsite.storage.model_file import ModelFile, damaged, read_model_file
+from secondsite.storage.model_file import TWIN, ModelFile, damaged, read_model_file
 from secondsite.training import Anchor, Journey, Visit
 from secondsite.training.devices import device_of, one_thread
 from secondsite.training.stored import journey_words, stored_tensors, tensor_group
 from secondsite.twin.batches import Batch, load_batch, pack
-from secondsite.twin.encoding import Inputs
 from secondsite.twin.meeting import meet_site
-from secondsite.twin.network import Network
+from secondsite.twin.network import Moment, Network
 from secondsite.twin.settings import Settings
 from secondsite.twin.variables import Variable
 
-KIND = "twin"
 PREDICTION_STEPS = 8192  # in one batch
 
 
@@ -43,17 +41,30 @@ class Twin:
     def variables_in_use(self) -> list[str]:
         return [variable.name for variable in self.network.variables if variable.stays]
 
+    @property
+    def treatments(self) -> list[str]:
+        return [variable.name for variable in self.network.variables if variable.treatment]
+
+    @property
+    def uncalibrated(self) -> list[str]:
+        """The forecast variables whose intervals are still the network's own."""
+        measured = [variable for variable in self.network.variables if not variable.treatment]
+        done = self.network.bounds.any(0).any(0).tolist()
+        return [v.name for v, has in zip(measured, done, strict=True) if v.dynamic and not has]
+
+    def calibrated(self, logits: Tensor) -> Tensor:
+        (calibration,) = self.card.calibration
+        return calibration.intercept + calibration.slope * logits
+
     @torch.no_grad()
-    def passes(self, stays: Stays) -> Iterator[tuple[Batch, Inputs, Tensor, Tensor]]:
-        """Run over stays, and yield each batch with its inputs, states and memories."""
+    def passes(self, stays: Stays) -> Iterator[tuple[Batch, Moment]]:
+        """Run over stays, and yield each batch with the twin at each of its steps."""
         network, lengths = self.network.eval(), stays.lengths
         names = [variable.name for variable in network.variables]
         with one_thread(), progress("Predicting", len(stays.time)) as advance:
             for indices in pack(np.argsort(lengths, kind="stable"), lengths, PREDICTION_STEPS):
                 batch = load_batch(stays, indices, names, device_of(network))
-                inputs = network.scaling.inputs(batch.values, *network.scaling.scale(batch.values))
-                state, memory = network(inputs)
-                yield batch, inputs, state, memory
+                yield batch, network.read(batch.values)
                 advance(len(batch.rows))
 
     @property
@@ -96,8 +107,8 @@ class Twin:
     @torch.no_grad()
     def _by_row(self, stays: Stays, read: Callable[[Tensor], Tensor], width: int) -> np.ndarray:
         rows = np.empty((len(stays.time), width), np.float32)
-        for batch, _, state, memory in self.passes(stays):
-            rows[batch.rows] = read(self.network.features(state, memory))[batch.real].cpu().numpy()
+        for batch, moment in self.passes(stays):
+            rows[batch.rows] = read(self.network.features(moment))[batch.real].cpu().numpy()
         return rows
 
     def settings(self) -> dict[str, object]:
@@ -117,7 +128,7 @@ class Twin:
         details = _Details(
             network.settings, network.variables, visits, self.knows_outcome, self.card
         )
-        return ModelFile(KIND, stored_tensors(network, self.journey), asdict(details))
+        return ModelFile(TWIN, stored_tensors(network, self.journey), asdict(details))
 
 
 @dataclass(frozen=True)
@@ -133,7 +144,7 @@ class _Details:
 
 def load_twin(path: Path, device: torch.device) -> Twin:
     file = read_model_file(path)
-    if file.kind != KIND:
+    if file.kind != TWIN:
         raise InputError(f"{path} holds a model of kind {file.kind!r}, where a twin is needed.")
     weights, fisher = (tensor_group(file, group, device) for group in ("weights", "fisher"))
     try:

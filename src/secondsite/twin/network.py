@@ -1,7 +1,7 @@
-"""The network: encoder, GRU transition, measurement decoder and risk head."""
+"""The network: encoder, GRU transition, decoder, the heads of usual care, and the risk head."""
 
 import math
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -9,48 +9,49 @@ from torch import Tensor, nn
 
 from secondsite.training.devices import device_of
 from secondsite.training.fisher import grown
-from secondsite.twin.encoding import CHANNELS, Inputs, Scaling
+from secondsite.twin.distributions import Care, Gaussian, Values, bounded_log_sd
+from secondsite.twin.encoding import CHANNELS, DECAYS, Inputs, Scaling, expand, stretch
 from secondsite.twin.recurrence import run_gru
-from secondsite.twin.settings import Settings
+from secondsite.twin.settings import MAX_STEPS, Settings
 from secondsite.twin.variables import Variable
 
-LOG_SD_RANGE = 2.5  # a predicted standard deviation stays within e to ± this
-DECODED = 3  # for each variable: a shift, a pull on its last value, and a standard deviation
+# For each variable: a shift, a standard deviation, and a pull to its centre and each running mean.
+DECODED = 3 + len(DECAYS)
 
 
 @dataclass(frozen=True)
-class Gaussian:
-    mean: Tensor
-    log_sd: Tensor
+class Moment:
+    """A twin that has seen a step's measurements, and not yet the doses that follow them."""
 
-    @classmethod
-    def bounded(cls, mean: Tensor, raw: Tensor) -> "Gaussian":
-        """The bound keeps the loss finite where a value can be predicted exactly."""
-        return cls(mean, LOG_SD_RANGE * (2 * raw.sigmoid() - 1))
+    inputs: Inputs
+    state: Tensor  # (..., state)
+    memory: Tensor  # (..., memory)
 
-    def log_density(self, value: Tensor) -> Tensor:
-        """Element by element, less its constant."""
-        return -0.5 * ((value - self.mean) * (-self.log_sd).exp()).square() - self.log_sd
+    def map(self, function: Callable[[Tensor], Tensor]) -> "Moment":
+        return Moment(self.inputs.map(function), function(self.state), function(self.memory))
 
 
 class Blocks(nn.Module):
     """A linear layer with several entries for each variable. They have an axis of their own, so
     that a new variable extends each block at its end."""
 
-    def __init__(self, outputs: tuple[int, ...], inputs: tuple[int, ...]) -> None:
+    def __init__(self, outputs: tuple[int, ...], inputs: tuple[int, ...], gain: float = 1) -> None:
         super().__init__()
-        flat = nn.Linear(math.prod(inputs), math.prod(outputs))
-        self.weight = nn.Parameter(flat.weight.detach().view(*outputs, *inputs))
-        self.bias = nn.Parameter(flat.bias.detach().view(outputs))
+        bound = gain / math.sqrt(math.prod(inputs))
+        self.weight = nn.Parameter(torch.empty(*outputs, *inputs).uniform_(-bound, bound))
+        self.bias = nn.Parameter(torch.empty(outputs).uniform_(-bound, bound))
 
     def forward(self, x: Tensor) -> Tensor:
-        return nn.functional.linear(x, self.weight.view(self.bias.numel(), -1), self.bias.flatten())
+        weight = self.weight.view(self.bias.numel(), x.shape[-1])
+        return nn.functional.linear(x, weight, self.bias.flatten())
 
 
 class Network(nn.Module):
-    """s_t = E(x_t);  h_t = GRU([s_t, a_t], h_{t−1});  p(s_{t+1} | h_t);  risk = head(features)."""
+    """s_t = E(x_t);  h_t = GRU([s_t, a_{t−1}], h_{t−1});  p(s_{t+1}, x_{t+1} | s_t, h_t, a_t)."""
 
     mask: Tensor  # the features that the risk head reads; pruning clears some
+    correlation: Tensor  # (M, M) of the variables' noise; all 0 until it is calibrated
+    bounds: Tensor  # (2, MAX_STEPS, M) of the intervals, in widths from the mean; likewise
 
     def __init__(self, variables: Sequence[Variable], settings: Settings) -> None:
         super().__init__()
@@ -67,18 +68,38 @@ class Network(nn.Module):
             Blocks((width,), (CHANNELS, measured)), nn.ReLU(), nn.Linear(width, state), nn.Tanh()
         )
         self.gru = nn.GRU(state + given, memory)
-        self.transition = nn.Linear(memory, 2 * state)
-        self.decoder = Blocks((DECODED, measured), (state + memory,))
+        self.transition = nn.Linear(memory + given, 2 * state)
+        self.decoder = nn.Sequential(
+            nn.Linear(state + memory + given, self.settings.decoding),
+            nn.ReLU(),
+            Blocks((DECODED, measured), (self.settings.decoding,), gain=0.1),
+        )
+        self.effects = nn.Parameter(torch.zeros(given, measured))  # a dose's own shift
+        self.staleness = nn.Parameter(torch.zeros(measured))  # widens a value that is not recent
+        self.treating = Blocks((3, given), (state + memory + given,), gain=0.1)
+        self.measuring = Blocks((measured,), (state + memory,), gain=0.1)
+        self.habits = nn.Parameter(torch.zeros(3, measured))  # of measuring again
         self.head = nn.Linear(state + memory * self.settings.risk_reads_memory, 1)
         self.register_buffer("mask", torch.ones(self.head.in_features, dtype=torch.bool))
+        self.register_buffer("correlation", torch.zeros(measured, measured))
+        self.register_buffer("bounds", torch.zeros(2, MAX_STEPS, measured))
 
     @torch.no_grad()
     def _silence_unused(self) -> None:
         """Zero the weights from inputs that training will never move off 0."""
         scaling = self.scaling
-        live = torch.stack([scaling.spread.isfinite(), scaling.in_use, scaling.in_use])
-        self.get_parameter("encoder.0.weight").mul_(live)
-        self.get_parameter("gru.weight_ih_l0")[:, self.settings.state :] *= scaling.dose.isfinite()
+        varies, used = scaling.spread.isfinite(), scaling.in_use
+        self.get_parameter("encoder.0.weight").mul_(
+            torch.stack([varies, used, used, scaling.dynamic])
+        )
+        for name in (
+            "gru.weight_ih_l0",
+            "transition.weight",
+            "decoder.0.weight",
+            "treating.weight",
+        ):
+            weight = self.get_parameter(name)
+            weight[..., weight.shape[-1] - len(scaling.dose) :] *= scaling.dose.isfinite()
 
     def grow(self, variables: Sequence[Variable]) -> None:
         """Take on new variables and scales. Their weights start at 0, so no risk changes yet."""
@@ -88,20 +109,68 @@ class Network(nn.Module):
         self.to(device)
         self.load_state_dict({k: grown(old[k], new) for k, new in self.state_dict().items()})
 
-    def forward(self, inputs: Inputs) -> tuple[Tensor, Tensor]:
-        """The states (T, B, state) and the GRU's memory after each (T, B, memory)."""
+    def forward(self, inputs: Inputs) -> Moment:
+        """At each of T steps of B stays."""
         state = self.encoder(inputs.stacked())
-        return state, run_gru(self.gru, torch.cat([state, inputs.actions], dim=-1))
+        return Moment(inputs, state, run_gru(self.gru, torch.cat([state, inputs.doses], dim=-1)))
 
-    def features(self, state: Tensor, memory: Tensor) -> Tensor:
+    def read(self, values: Tensor) -> Moment:
+        """The same from raw values (T, B, V)."""
+        doses = self.scaling.scale_doses(values[..., self.scaling.given])
+        return self(self.scaling.inputs(*self.scaling.scale(values), doses))
+
+    def advance(self, moment: Moment, doses: Tensor, scaled: Tensor, seen: Tensor) -> Moment:
+        """One step on: `doses` were given, and then the `seen` values measured."""
+        inputs = self.scaling.following(moment.inputs, doses, scaled, seen)
+        state = self.encoder(inputs.stacked())
+        driven, before = torch.cat([state, doses], dim=-1), moment.memory
+        memory = torch.gru_cell(
+            driven.flatten(0, -2), before.flatten(0, -2), *self.gru.parameters()
+        )
+        return Moment(inputs, state, memory.view(before.shape))
+
+    def features(self, moment: Moment) -> Tensor:
         """What the linear risk head reads."""
-        reads = torch.cat([state, memory], dim=-1) if self.settings.risk_reads_memory else state
-        return reads * self.mask
+        return (_reading(moment) if self.settings.risk_reads_memory else moment.state) * self.mask
 
-    def next_state(self, memory: Tensor) -> Gaussian:
-        return Gaussian.bounded(*self.transition(memory).chunk(2, dim=-1))
+    def logit(self, moment: Moment) -> Tensor:
+        """(...) of the risk, before calibration."""
+        return self.head(self.features(moment)).squeeze(-1)
 
-    def next_measurements(self, state: Tensor, memory: Tensor, last: Tensor) -> Gaussian:
-        """Over the scaled values (T, B, M) of the next step, as a change from the last ones."""
-        shift, pull, sd = self.decoder(torch.cat([state, memory], dim=-1)).chunk(DECODED, dim=-1)
-        return Gaussian.bounded(last * (1 + pull) + shift, sd)
+    def next_state(self, moment: Moment, doses: Tensor) -> Gaussian:
+        mean, raw = self.transition(torch.cat([moment.memory, doses], dim=-1)).chunk(2, dim=-1)
+        return Gaussian(mean, bounded_log_sd(raw))
+
+    def next_values(self, moment: Moment, doses: Tensor) -> Values:
+        """What each variable would be at the next step, if it were measured."""
+        scaling, inputs = self.scaling, moment.inputs
+        shift, raw, pull, *pulls = self.decoder(_reading(moment, doses)).chunk(DECODED, dim=-1)
+        last, ever = inputs.last, inputs.recency.sign()
+        unit = 1 + ever * (scaling.drift - 1)  # a first value may lie anywhere
+        step = unit * (shift + doses @ self.effects + pull * last)
+        gaps = inputs.sums / inputs.counts.clamp(min=1) - last.unsqueeze(-2)
+        for weight, gap in zip(pulls, gaps.unbind(-2), strict=True):
+            step = torch.addcmul(step, weight, gap)
+        return Values(
+            mean=expand(last + step * scaling.dynamic) + scaling.tick,
+            stretch=stretch(expand(last.detach())) * scaling.dynamic,
+            sd=unit * bounded_log_sd(raw + self.staleness * (1 - inputs.recency)).exp(),
+        )
+
+    def usual_doses(self, moment: Moment) -> Care:
+        """What patients like this one were given next."""
+        before = moment.inputs.doses
+        logit, mean, raw = self.treating(_reading(moment, before)).unflatten(-1, (3, -1)).unbind(-2)
+        lowest, highest = self.scaling.scale_doses(self.scaling.dose_range)
+        usual = torch.where(before == 0, 1, before)
+        return Care(logit, Gaussian(usual + mean, bounded_log_sd(raw)), lowest, highest)
+
+    def usual_measuring(self, moment: Moment) -> Tensor:
+        """(..., M) the logit that each variable is measured at the next step."""
+        inputs, (fresh, recent, ever) = moment.inputs, self.habits
+        own = fresh * inputs.fresh + recent * inputs.recency + ever * inputs.recency.sign()
+        return self.measuring(_reading(moment)) + own + self.scaling.frequency.logit(1e-3)
+
+
+def _reading(moment: Moment, *doses: Tensor) -> Tensor:
+    return torch.cat([moment.state, moment.memory, *doses], dim=-1)

@@ -7,6 +7,7 @@ import torch
 
 from secondsite.data.stays import Stays
 from secondsite.evidence.estimate import Estimate
+from secondsite.twin.encoding import expand
 from secondsite.twin.model import Twin
 
 
@@ -32,16 +33,17 @@ def next_step_errors(twin: Twin, stays: Stays) -> NextStep:
     measured = [variable for variable in network.variables if not variable.treatment]
     vitals = [index for index, variable in enumerate(measured) if variable.vital]
     latent, observed = np.zeros(3), np.zeros((3, len(vitals)))  # twin, persistence, count
-    for batch, inputs, state, memory in twin.passes(stays):
-        real = batch.real[1:]
-        guesses = torch.stack([network.next_state(memory[:-1]).mean, state[:-1]])
+    for batch, moment in twin.passes(stays):
+        inputs, state, real = moment.inputs, moment.state, batch.real[1:]
+        doses = scaling.scale_doses(batch.values[..., scaling.given])
+        guesses = torch.stack([network.next_state(moment, doses).mean[:-1], state[:-1]])
         errors = (guesses - state[1:]).square().mean(-1)
         latent += (torch.cat([errors, real[None]]) * real).sum((1, 2)).cpu().numpy()
 
         truth = batch.values[1:, :, scaling.measured[vitals]].nan_to_num()
         scored = (inputs.fresh[1:] * inputs.recency[:-1])[..., vitals] > 0
-        forecast = network.next_measurements(state, memory, inputs.last).mean
-        guesses = scaling.unscale(torch.stack([forecast, inputs.last]))[:, :-1, :, vitals]
+        forecast = network.next_values(moment, doses).mean
+        guesses = scaling.in_units(torch.stack([forecast, expand(inputs.last)]))[:, :-1, :, vitals]
         errors = ((guesses - truth) * scored).cpu().double().square()
         observed += torch.cat([errors, scored[None].cpu()]).sum((1, 2)).numpy()
     return NextStep(

@@ -4,54 +4,105 @@ import math
 
 import torch
 from torch import Tensor
-from torch.nn.functional import binary_cross_entropy_with_logits, dropout, pad
+from torch.nn.functional import dropout, pad
 
 from secondsite.training import Terms
 from secondsite.twin.batches import Batch
-from secondsite.twin.network import Network
+from secondsite.twin.distributions import bernoulli
+from secondsite.twin.draws import paired_draws
+from secondsite.twin.encoding import compress, expand, stretch
+from secondsite.twin.network import Moment, Network
+from secondsite.twin.rollout import as_recorded, roll, usual_care
+
+ROLLED_SHARE = 1 / 4  # of the batches; a rollout costs more than the rest of a batch
+ORIGIN_SHARE = 1 / 16  # of such a batch's steps, from which paths run
 
 
 def twin_objective(network: Network, batch: Batch) -> Terms:
-    """A step's sample is its label and its transition to the next step."""
+    """A step's sample is its label, its doses and its transition to the next step."""
     settings, scaling = network.settings, network.scaling
     scaled, measured = scaling.scale(batch.values)
-    seen = measured
+    doses = scaling.scale_doses(batch.values[..., scaling.given])
+    shown = scaling.dynamic.expand_as(measured[0])
+    seen, measured = measured, measured & scaling.dynamic
     if network.training and settings.lab_dropout:
-        seen = measured & ~_hidden(scaling.sparse, batch.real.shape[1], settings.lab_dropout)
-    inputs = scaling.inputs(batch.values, scaled, seen)
-    state, memory = network(inputs)
+        hidden = _hidden(scaling.sparse, batch.real.shape[1], settings.lab_dropout)
+        seen, shown = seen & ~hidden, shown & ~hidden
+    moment = network(scaling.inputs(scaled, seen, doses))
+    truth, onlooker = expand(scaled), moment.map(Tensor.detach)
 
-    features = network.features(state, memory)
+    features = network.features(moment)
     if network.training and settings.dropout:  # one mask for all of a stay's steps
         features = features * dropout(torch.ones_like(features[0]), settings.dropout)
-    labelled = ~batch.labels.isnan()
-    logits, labels = network.head(features).squeeze(-1), batch.labels.nan_to_num(0.0)
-    risk = -binary_cross_entropy_with_logits(logits, labels, reduction="none") * labelled
+    logits, labels = network.head(features).squeeze(-1), batch.labels
+    risk = bernoulli(logits, labels.nan_to_num(0.0)) * ~labels.isnan()
 
     def next_state(target: Tensor) -> Tensor:
-        density = network.next_state(memory[:-1]).log_density(target[1:]).sum(-1)
-        return settings.latent_weight * density * batch.real[1:]
+        density = network.next_state(moment, doses).log_density(_next(target)).sum(-1)
+        return settings.latent_weight * density * _next(batch.real)
 
-    def next_measurements(state: Tensor, memory: Tensor) -> Tensor:
-        forecast = network.next_measurements(state[:-1], memory[:-1], inputs.last[:-1])
-        return (forecast.log_density(scaled[1:]) * (measured[1:] & scaling.dynamic)).sum(-1)
+    def next_row(moment: Moment) -> Tensor:
+        values = network.next_values(moment, doses).log_density(_next(truth)) * _next(measured)
+        care = network.usual_doses(moment).log_density(doses).sum(-1) * batch.real
+        return values.sum(-1) + care
 
+    # What gets measured is a hospital's habit, which should not shape the state.
+    habit = bernoulli(network.usual_measuring(onlooker), _next(measured)) * shown
+    aside = habit.sum(-1) * _next(batch.real)
     if settings.decoder_trains_state:
         # The data shapes the state, and the transition has only to follow it.
-        world = next_state(state.detach()) + next_measurements(state, memory)
+        world = next_state(moment.state.detach()) + next_row(moment)
         # A term of weight w in the loss has w times the curvature, hence √w on its gradient.
-        likelihood = pad(world, (0, 0, 0, 1)) + math.sqrt(settings.risk_weight) * risk
-        loss = -world.sum()
+        likelihood = world + aside + math.sqrt(settings.risk_weight) * risk
     else:
-        # The decoder learns as an onlooker: it moves no other weight and adds 0 to the loss.
-        likelihood = next_state(state)
-        onlooker = next_measurements(state.detach(), memory.detach()).sum()
-        loss = -likelihood.sum() - (onlooker - onlooker.detach())
-    loss = loss - settings.risk_weight * risk.sum()
+        likelihood = world = next_state(moment.state)
+        aside = aside + next_row(onlooker)
+    # What learns as an onlooker moves no other weight, and adds 0 to the loss.
+    loss = -(world + (aside - aside.detach()) + settings.risk_weight * risk).sum()
+
+    if network.training and settings.rollout_steps and torch.rand(()) < ROLLED_SHARE:
+        error, ahead, later = _rollout(network, moment, doses, truth, measured, batch)
+        loss = loss + settings.rollout_weight * error
+        logits, labels = torch.cat([logits.flatten(), ahead]), torch.cat([labels.flatten(), later])
+    labelled = ~labels.isnan()
     return Terms(likelihood, loss, logits[labelled], labels[labelled])
+
+
+def _next(steps: Tensor) -> Tensor:
+    """Each step's successor, and 0 at the end."""
+    return torch.cat([steps[1:], torch.zeros_like(steps[:1])])
 
 
 def _hidden(sparse: Tensor, stays: int, most: float) -> Tensor:
     """(B, M): the labs that each stay goes without, as at a hospital that orders fewer."""
     share = most * torch.rand(stays, 1, device=sparse.device)
     return sparse & (torch.rand(stays, len(sparse), device=sparse.device) < share)
+
+
+def _rollout(
+    network: Network, moment: Moment, doses: Tensor, truth: Tensor, measured: Tensor, batch: Batch
+) -> tuple[Tensor, Tensor, Tensor]:
+    """The squared error of the mean of free-running paths; and their logits, with the labels.
+
+    The paths follow usual care. The doses that were really given would tell them how the patient
+    went on to fare, and so teach the twin that treatment harms. The square is the product of two
+    independent errors, since that of one would reward paths for varying too little. Each error is
+    the mean of a pair of paths with opposite noise.
+    """
+    steps, real = network.settings.rollout_steps, batch.real.nonzero()
+    chosen = torch.randperm(len(real), device=real.device)[: math.ceil(ORIGIN_SHARE * len(real))]
+    at, stay = real[chosen].T
+    origin = moment.map(lambda tensor: tensor[at, stay])
+    plan = as_recorded(usual_care(network, steps), doses[at, stay])
+    paths = list(roll(network, origin, plan, paired_draws(network, steps, len(at))))
+
+    ahead = torch.arange(1, steps + 1, device=at.device)[:, None]
+    truth, measured = (pad(t, (0, 0, 0, 0, 0, steps))[at + ahead, stay] for t in (truth, measured))
+    labels = pad(batch.labels, (0, 0, 0, steps), value=torch.nan)[at + ahead, stay]
+    start = origin.inputs
+    unit = stretch(expand(start.last)) * (1 + start.recency.sign() * (network.scaling.drift - 1))
+    means = torch.stack([step.expected.mean for step in paths]).unflatten(2, (2, 2)).mean(2)
+    one, other = compress((means - truth[:, :, None]) / unit[:, None]).unbind(2)
+    error = (one * other * measured / ahead[..., None].sqrt()).sum()
+    logits = torch.stack([network.logit(step.moment)[:, 0] for step in paths])
+    return error, logits.flatten(), labels.flatten()

@@ -5,6 +5,8 @@ from dataclasses import dataclass, replace
 from secondsite.data.stays import Target
 from secondsite.training import Recipe
 
+MAX_STEPS = 48  # of a forecast
+
 
 @dataclass(frozen=True)
 class Settings:
@@ -13,11 +15,14 @@ class Settings:
     width: int = 128  # of the encoder's hidden layer
     state: int = 32
     memory: int = 64
+    decoding: int = 64  # the width of the decoder's hidden layer
     dropout: float = 0.0
     decoder_trains_state: bool = False  # if not, the decoder only reads the state out
     risk_reads_memory: bool = False
     risk_weight: float = 1.0
     latent_weight: float = 1.0
+    rollout_steps: int = 0  # of the free-running paths in training
+    rollout_weight: float = 1.0
     lab_dropout: float = 0.0  # the most of a stay's sparse variables that is hidden in training
     recalibrate: bool = False  # fit the risks' intercept and slope on tune data
     batch_steps: int = 2048
@@ -36,6 +41,7 @@ PRESETS = {
         risk_reads_memory=True,
         risk_weight=10.0,
         latent_weight=0.01,
+        rollout_steps=6,
         lab_dropout=0.5,
         recalibrate=True,
     ),

@@ -16,6 +16,7 @@ from secondsite.training import Fragment, tour
 from secondsite.training.departure import ENOUGH_PATIENTS, TuneRows, choose_on_tune, note_caution
 from secondsite.training.devices import one_thread, seeded
 from secondsite.twin.batches import StaySamples
+from secondsite.twin.intervals import calibrate_intervals
 from secondsite.twin.meeting import note_differences
 from secondsite.twin.model import Twin
 from secondsite.twin.network import Network
@@ -46,10 +47,14 @@ def train_on(
     after_each: Callable[[], None] = lambda: None,
 ) -> None:
     """Train the twin in place. `after_each` is called as it leaves each fragment."""
-    network = twin.network
+    network, to_come = twin.network, [fragment.tune for fragment in fragments] * rounds
 
     def depart(fragment: Fragment[StaySamples]) -> None:
         _choose_on_tune(twin, fragment.tune.stays, fragment.name)
+        # A later visit with the same tune part would only replace the intervals.
+        tune = to_come.pop(0)
+        if all(tune is not later for later in to_come):
+            calibrate_intervals(twin, tune)
         after_each()
 
     stops, taught = [], twin.knows_outcome

@@ -12,6 +12,9 @@ from secondsite.notices import notice
 
 FIRM_STAYS = 20  # a scale from fewer stays gives way to one from more
 OFTEN = 0.2  # the share of steps at which a vital sign is measured, at the least
+LINEAR_RANGE = 2.0  # in spreads from the centre; beyond it, values are compressed like a logarithm
+MAX_SPREADS = 1e4
+MIN_DRIFT = 0.01
 
 
 @dataclass(frozen=True)
@@ -23,6 +26,10 @@ class Variable:
     stays: int = 0  # how many stays measured it where it got its scale; with 0 it is ignored
     frequency: float = 0.0  # the share of steps at which it was measured there
     dynamic: bool = False  # it changes within a stay, and not like a clock
+    drift: float = 1.0  # the usual change from one scaled value to the next
+    tick: float = 0.0  # the spreads by which a clock runs on at each step
+    low: float = 0.0  # the range of its values at all sites so far; of a treatment, of its doses
+    high: float = 0.0
 
     @property
     def vital(self) -> bool:
@@ -36,8 +43,11 @@ def admit(known: Sequence[Variable], stays: Stays, site: str) -> tuple[Variable,
     variables = [*known, *(Variable(name, name in stays.treatments) for name in new)]
     columns, stay = stays.columns([variable.name for variable in variables]), stays.stay_of_row
     for index, (old, column) in enumerate(zip(variables, columns, strict=True)):
-        if column >= 0 and (old.stays < FIRM_STAYS or not old.spread):
-            fresh = _scaled(old, stays.values[:, column], stay)
+        if column < 0:
+            continue
+        variables[index] = widened = _widened(old, stays.values[:, column])
+        if old.stays < FIRM_STAYS or not old.spread:
+            fresh = _scaled(widened, stays.values[:, column], stay)
             if (fresh.spread > 0, fresh.stays) > (old.spread > 0, old.stays):
                 variables[index] = fresh
 
@@ -56,6 +66,15 @@ def admit(known: Sequence[Variable], stays: Stays, site: str) -> tuple[Variable,
     return tuple(variables)
 
 
+def _widened(variable: Variable, column: np.ndarray) -> Variable:
+    values = column[~np.isnan(column) & ((column != 0) | (not variable.treatment))]
+    if variable.spread if variable.treatment else variable.stays:
+        values = np.append(values, [variable.low, variable.high])
+    if not len(values):
+        return variable
+    return replace(variable, low=float(values.min()), high=float(values.max()))
+
+
 def _scaled(variable: Variable, column: np.ndarray, stay: np.ndarray) -> Variable:
     measured = ~np.isnan(column)
     values, stay = column[measured].astype(np.float64), stay[measured]
@@ -68,6 +87,12 @@ def _scaled(variable: Variable, column: np.ndarray, stay: np.ndarray) -> Variabl
     if variable.treatment:  # 0 stays 0, for "not given"; 1 is the usual dose
         return replace(variable, spread=usual_gap(values, 0.0))
     centre, spread = centre_and_spread(values)
-    changes = np.diff(values)[same_stay]
-    dynamic = len(changes) > 0 and changes.max() > changes.min()
-    return replace(variable, centre=float(centre), spread=float(spread), dynamic=bool(dynamic))
+    variable = replace(variable, centre=centre, spread=spread, dynamic=False, tick=0.0)
+    if not spread or not len(changes := np.diff(values)[same_stay]):
+        return variable
+    if changes.max() == changes.min():
+        steps = np.diff(np.flatnonzero(measured))[same_stay]
+        return replace(variable, tick=float(np.median(changes / steps)) / spread)
+    standard = np.clip((values - centre) / spread, -MAX_SPREADS, MAX_SPREADS)
+    changes = np.diff(LINEAR_RANGE * np.arcsinh(standard / LINEAR_RANGE))[same_stay]
+    return replace(variable, dynamic=True, drift=max(float(np.mean(changes**2) ** 0.5), MIN_DRIFT))

@@ -1,12 +1,6 @@
 """A classifier as ONNX, checked against itself."""
 
-import contextlib
 import copy
-import io
-import json
-import logging
-import warnings
-from typing import Any
 
 import numpy as np
 import torch
@@ -15,7 +9,7 @@ from torch import Tensor, nn
 from secondsite.data.images.drawing import CAMERAS, draw_fundus
 from secondsite.errors import InputError
 from secondsite.notices import notice
-from secondsite.version import __version__
+from secondsite.training.onnx_graph import card_words, onnx_bytes
 from secondsite.vision.model import Classifier
 from secondsite.vision.tokens import Ltmp
 
@@ -49,10 +43,7 @@ def description(model: Classifier) -> dict[str, str]:
         "input": f"image: uint8, (N, {framing.size}, {framing.size}, 3), RGB from 0 to 255",
         "preprocessing": f"{framing.words} All scaling of the values is inside the model.",
         "output": f"risk and logit: float32, (N, {len(card.outcome.names)}), after calibration",
-        "outcome": json.dumps({**vars(card.outcome), "positive": card.positive}),
-        "threshold": json.dumps(card.threshold),
-        "simulated": json.dumps(card.simulated),
-        "made_by": f"secondsite {__version__}. Research software, not a medical device.",
+        **card_words(card),
     }
 
 
@@ -64,32 +55,9 @@ def to_onnx(model: Classifier) -> tuple[bytes, float]:
     if isinstance(reducer := folded.network.reducer, Ltmp):
         reducer.compact = False
         notice("In ONNX, LTMP masks its tokens and does not remove them, so it saves no time.")
-    graph = _exported(folded, torch.from_numpy(pixels[:2]), model.network.architecture.name)
-    for holder in (graph.graph, *graph.graph.node, *graph.functions):
-        del holder.metadata_props[:]  # stack traces, with this machine's paths
-    for key, value in description(model).items():
-        graph.metadata_props.add(key=key, value=value)
-    content = graph.SerializeToString()
+    example, name = {"image": torch.from_numpy(pixels[:2])}, model.network.architecture.name
+    content = onnx_bytes(folded, example, ("risk", "logit"), description(model), name)
     return content, _largest_gap(content, model, pixels)
-
-
-def _exported(folded: _Folded, example: Tensor, name: str) -> Any:
-    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
-    with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
-        try:
-            program: Any = torch.onnx.export(
-                folded,
-                (example,),
-                input_names=["image"],
-                output_names=["risk", "logit"],
-                dynamic_shapes=({0: torch.export.Dim.DYNAMIC},),
-                dynamo=True,
-                verbose=False,
-            )
-        except torch.onnx.OnnxExporterError as error:
-            cause = str(error.__cause__ or error).splitlines()[0][:200]
-            raise InputError(f"PyTorch cannot write {name} as ONNX: {cause}") from None
-    return program.model_proto
 
 
 def _check_pixels(model: Classifier) -> np.ndarray:

@@ -1,13 +1,16 @@
 """`export`."""
 
 from dataclasses import dataclass
+from importlib import import_module
 from pathlib import Path
 
 from secondsite.errors import InputError
 from secondsite.extras import require_extra
 from secondsite.notices import keep_notices
-from secondsite.storage.atomic import require_writable, write_files
-from secondsite.workflows.models import load_classifier
+from secondsite.storage import run_folder
+from secondsite.storage.atomic import require_replaceable, write_files
+from secondsite.storage.model_file import IMAGES, TWIN, read_model_file
+from secondsite.workflows.models import load_model
 from secondsite.workflows.sites import Place
 
 ONNX_MODULES = ("onnx", "onnxscript", "onnxruntime")
@@ -22,17 +25,15 @@ class Export:
 
 @keep_notices()
 def export(model: Place, out: Place, *, force: bool = False) -> Export:
-    """Write an image model as ONNX, once ONNX Runtime has given the same risks."""
+    """Write an image model, or a twin's live step, as ONNX. ONNX Runtime must agree with it."""
     require_extra("onnx", *ONNX_MODULES)
-    path = Path(out)
-    if path.is_dir():
-        raise InputError(f"{path} is a folder. Give --out a file name, such as model.onnx.")
-    require_writable(path.parent)
-    if path.exists() and not force:
-        raise InputError(f"{path} exists. Choose another --out, or add --force to overwrite it.")
-    loaded = load_classifier(Path(model), "cpu")
-    from secondsite.vision.export import description, to_onnx
-
-    content, gap = to_onnx(loaded)
+    path, source = Path(out), run_folder.model_path(Path(model))
+    require_replaceable(path, None, force)
+    kind = read_model_file(source).kind
+    if kind not in (IMAGES, TWIN):
+        raise InputError(f"{source} is a bare head. Only twins and image models are exported.")
+    exporter = import_module(f"secondsite.{'vision' if kind == IMAGES else 'twin'}.export")
+    loaded = load_model(source, (), None, "cpu")
+    content, gap = exporter.to_onnx(loaded)
     write_files({path: content})
-    return Export(path, description(loaded), gap)
+    return Export(path, exporter.description(loaded), gap)

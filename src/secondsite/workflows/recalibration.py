@@ -1,10 +1,12 @@
 """`recalibrate`."""
 
+import copy
 from collections.abc import Sequence
 from pathlib import Path
 
 import numpy as np
 
+from secondsite.data.stays import Stays
 from secondsite.errors import InputError, require_range
 from secondsite.evidence.calibration import Calibration
 from secondsite.evidence.estimate import Undefined
@@ -16,7 +18,14 @@ from secondsite.storage import run_folder
 from secondsite.workflows.models import load_model, remember
 from secondsite.workflows.reporting import MAX_RESAMPLES, RESAMPLES, Extras, Scored
 from secondsite.workflows.results import Run
-from secondsite.workflows.sites import Place, Sources, Split, read_sites, subgroup_columns
+from secondsite.workflows.sites import (
+    Place,
+    Sources,
+    Split,
+    only_site,
+    read_sites,
+    subgroup_columns,
+)
 
 
 @keep_notices()
@@ -32,17 +41,14 @@ def recalibrate(
     device: str = "auto",
     force: bool = False,
 ) -> Run:
-    """Refit a model's intercept and slope on a site's train and tune patients, show before and
-    after on its other patients, and write the run folder `out`."""
+    """Refit a model's intercept and slope on a site's train and tune patients, and a twin's
+    intervals too. Show before and after on its other patients, and write the run folder `out`."""
     require_range("--resamples", resamples, 0, MAX_RESAMPLES)
     run_folder.require_free(Path(out), force)
     loaded = load_model(Path(model), site, positive, device)
     card = loaded.card
-    (read, *more), _ = read_sites(
-        loaded.reader(subgroup_columns(by)), site, (), card.sites, loaded.meet
-    )
-    if more:
-        raise InputError(f"A model is recalibrated at one site. Name one, such as {read.source}.")
+    sites, _ = read_sites(loaded.reader(subgroup_columns(by)), site, (), card.sites, loaded.meet)
+    read = only_site(sites, "A model is recalibrated")
     split = Split.of(read, card.split_seed)
     scored = Scored.of([split.test], [], "recalibrated here")
     before = scored.predictions(loaded)
@@ -61,6 +67,7 @@ def recalibrate(
             f"Under {ENOUGH_PATIENTS} of the fitted patients have the event, so the slope is "
             "rough. --intercept-only may travel better."
         )
+    original = copy.deepcopy(loaded) if isinstance(read.data, Stays) else None
     card.calibration = tuple(
         Calibration(new.intercept + new.slope * old.intercept, new.slope * old.slope)
         for old, new in zip(card.calibration, fitted, strict=True)
@@ -76,6 +83,10 @@ def recalibrate(
         sections=[_section(by_outcome)],
         metrics={"recalibration": by_outcome},
     )
+    if original:
+        from secondsite.workflows.twin_evidence import renew_intervals  # it needs torch
+
+        renew_intervals(extras, original, loaded, split, resamples)
     return scored.write_run(Path(out), loaded, after, validation, extras, force)
 
 

@@ -63,6 +63,13 @@ def read_each(read: Callable[[Any], list[Site[D]]], given: Sources) -> list[Site
     return found
 
 
+def only_site(sites: Sequence[Site[D]], what: str) -> Site[D]:
+    if len(sites) != 1:
+        example = f", such as {sites[0].source}" if sites else ""
+        raise InputError(f"{what} at one site. Name one{example}.")
+    return sites[0]
+
+
 def names(given: str | Sequence[str]) -> list[str]:
     return [given] if isinstance(given, str) else list(given)
 

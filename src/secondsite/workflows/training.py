@@ -11,13 +11,12 @@ from secondsite.data.stay_sites import StayReader
 from secondsite.data.stays import Stays, Target, pool
 from secondsite.errors import InputError, require_choice, require_range
 from secondsite.notices import keep_notices, notice
-from secondsite.report.training import forgetting_section, next_step_section
+from secondsite.report.training import forgetting_section
 from secondsite.storage import run_folder
 from secondsite.storage.card import Card
 from secondsite.training.devices import choose_device
 from secondsite.twin.meeting import require_shared
 from secondsite.twin.model import Twin, load_twin
-from secondsite.twin.next_step import next_step_errors
 from secondsite.twin.settings import PRESETS, preset_for
 from secondsite.twin.train import new_twin, train_on
 from secondsite.twin.variables import admit
@@ -27,6 +26,7 @@ from secondsite.workflows.models import remember
 from secondsite.workflows.reporting import MAX_RESAMPLES, RESAMPLES, Extras, Scored
 from secondsite.workflows.results import Run
 from secondsite.workflows.sites import Place, Sources, Split, read_sites, subgroup_columns
+from secondsite.workflows.twin_evidence import add_forecasts
 
 
 @keep_notices()
@@ -97,18 +97,14 @@ def train_twin(
     scored = Scored.of([part.test for part in parts], outside)
     predictions = scored.predictions(twin)
     validation = scored.judge(predictions, resamples)
-    errors = {site.name: next_step_errors(twin, site.data) for site in scored.sites}
-    shown = [(site.heading, errors[site.name]) for site in validation.sites]
-    forecasts = next_step_section(
-        {h: e.latent_mse for h, e in shown}, {h: e.vital_rmse for h, e in shown}
-    )
     extras = Extras(
         "CalTwin validation report",
-        sections=[forecasts, forgetting_section(plan.history)],
-        measures={name: site.measures() for name, site in errors.items()},
         metrics={"history": plan.history},
         settings={"fragments": fragments, "rounds": rounds, "pooled": pooled, "device": str(where)},
     )
+    headings = {site.name: site.heading for site in validation.sites}
+    add_forecasts(extras, twin, {s.name: s.data for s in scored.sites}, headings, resamples)
+    extras.sections.append(forgetting_section(plan.history))
     add_shift(extras, [*development, *outside])
     return scored.write_run(Path(out), twin, predictions, validation, extras, force)
 

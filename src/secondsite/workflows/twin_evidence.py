@@ -1,0 +1,50 @@
+"""What a twin adds to a report: how well it forecasts."""
+
+from collections.abc import Mapping
+from typing import Any
+
+from secondsite.data.stays import Stays, pool
+from secondsite.report.horizons import horizon_section
+from secondsite.report.training import next_step_section
+from secondsite.twin.horizons import judge_horizons
+from secondsite.twin.intervals import calibrate_intervals
+from secondsite.twin.model import Twin
+from secondsite.twin.next_step import next_step_errors
+from secondsite.workflows.reporting import Extras
+from secondsite.workflows.sites import Split
+
+
+def add_forecasts(
+    extras: Extras,
+    twin: Twin,
+    sites: Mapping[str, Stays],
+    headings: Mapping[str, str],
+    resamples: int,
+) -> None:
+    """Both mappings are by the sites' names."""
+    errors = {name: next_step_errors(twin, stays) for name, stays in sites.items()}
+    horizons = {name: judge_horizons(twin, stays, resamples) for name, stays in sites.items()}
+    extras.sections += [
+        next_step_section(
+            {heading: errors[name].latent_mse for name, heading in headings.items()},
+            {heading: errors[name].vital_rmse for name, heading in headings.items()},
+        ),
+        horizon_section({heading: horizons[name] for name, heading in headings.items()}),
+    ]
+    extras.measures |= {name: site.measures() for name, site in errors.items()}
+    extras.metrics["forecasts"] = horizons
+
+
+def renew_intervals(
+    extras: Extras, original: Any, twin: Any, split: Split[Stays], resamples: int
+) -> None:
+    """Calibrate the twin's intervals at a site, and show it beside the original."""
+    learned = any(seen.digest == split.site.digest for seen in original.card.sites)
+    # Its errors on patients that it was trained on would make the intervals too narrow.
+    parts = [split.tune] if learned else [split.train, split.tune]
+    calibrate_intervals(twin, pool([part.until_cutoff() for part in parts]))
+    both = {"Original": original, "Recalibrated": twin}
+    judged = {name: judge_horizons(one, split.test.data, resamples) for name, one in both.items()}
+    extras.sections.append(horizon_section(judged))
+    extras.metrics["forecasts"] = {split.site.name: judged["Recalibrated"]}
+    extras.metrics["original_forecasts"] = {split.site.name: judged["Original"]}

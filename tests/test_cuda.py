@@ -1,0 +1,66 @@
+"""What only a GPU can show. With one present, the other tests' commands run on it too."""
+
+import numpy as np
+import pytest
+import torch
+import truth
+from builders import first_stays, read_site
+from polars.testing import assert_frame_equal
+from references import exact_fisher, median_error
+
+import secondsite
+from secondsite.training import signed_fisher
+from secondsite.twin.batches import StaySamples
+from secondsite.twin.model import load_twin
+from secondsite.twin.objective import twin_objective
+
+pytestmark = [
+    pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device"),
+    pytest.mark.usefixtures("undrawn"),
+]
+DEVICES = ("cuda", "cpu")
+ROWS = truth.cohort(truth.NORTH, 20, 1)[1].records("north")
+
+
+def test_a_twin_answers_alike_on_both_devices(skilled, tmp_path):
+    gpu, cpu = (secondsite.predict(skilled, ROWS, device=d).predictions for d in DEVICES)
+    assert_frame_equal(gpu.drop("alarm"), cpu.drop("alarm"), rel_tol=1e-4)
+    plan = truth.plan(6, fluids=1)
+    for options in ({}, {"plan": plan}, {"plan": plan, "counterfactual": True}):
+        gpu, cpu = (
+            secondsite.forecast(skilled, ROWS, steps=6, at=4, device=d, **options).forecast
+            for d in DEVICES
+        )
+        assert_frame_equal(gpu, cpu, abs_tol=0.02)
+    gpu, cpu = (secondsite.plan(skilled, ROWS, tmp_path / d, budget=3, device=d) for d in DEVICES)
+    assert_frame_equal(gpu.plan, cpu.plan)
+
+
+def test_the_fisher_passes_through_the_gpu_s_gru(skilled):
+    stays = read_site(truth.site(truth.cohort(truth.NORTH, 6, 1)[1])).data
+    gpu, cpu = (load_twin(skilled, torch.device(d)).network.eval() for d in DEVICES)
+    rng, weights = np.random.default_rng(0), dict(gpu.named_parameters())
+    fast = signed_fisher(gpu, twin_objective, StaySamples(stays, gpu), weights, 300, rng)
+    exact = exact_fisher(cpu, twin_objective, StaySamples(stays, cpu))
+    assert median_error({name: total.cpu() for name, total in fast.items()}, exact) < 0.1
+
+
+def test_a_twin_travels_from_a_gpu_to_a_cpu_and_back(hospitals, tmp_path):
+    model, options = None, {"epochs": 6, "resamples": 0}
+    for at, (site, device) in enumerate(zip(hospitals, (*DEVICES, "cuda"), strict=True)):
+        out = tmp_path / str(at)
+        run = secondsite.train_twin(site, out, from_model=model, device=device, **options)
+        assert run.metrics["sites"][site.name]["auroc"]["value"] > 0.8
+        model = run.model
+    assert secondsite.forecast(model, first_stays(ROWS, 2), steps=2).forecast["upper"].count() == 48
+
+
+@pytest.mark.parametrize("half", [torch.bfloat16, torch.float16])
+def test_images_train_in_mixed_precision_and_score_alike(clinics, tmp_path, monkeypatch, half):
+    monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda *_: half == torch.bfloat16)
+    *inside, east = clinics
+    tiny = {"backbone": "test_resnet", "weights": "random", "size": 64, "epochs": 3}
+    run = secondsite.train_images(inside, tmp_path, external=east, device="cuda", **tiny)
+    stored = secondsite.predict(run.model, east, device="cpu").predictions["risk"]
+    np.testing.assert_allclose(run.predictions.filter(site="east")["risk"], stored, atol=1e-4)
+    assert stored.std() > 1e-3
