@@ -63,7 +63,7 @@ def _fan(stay: Stays, origin: int, forecast: pl.DataFrame, variable: str) -> Fig
         axes.plot(hours, rows["mean"], ".-", color=BLUE, label="Mean")
         if "difference" in rows:
             other = rows["mean"] - rows["difference"]
-            axes.plot(hours, other, ".--", color=RED, label="Compared with")
+            axes.plot(hours, other, ".--", color=RED, label="Mean of the comparison")
         for part, fill, name in ((near <= origin, "k", "Seen"), (near > origin, "w", "Followed")):
             if variable != "risk" and not np.isnan(seen[part]).all():
                 at = (near[part] - origin) * step

@@ -3,7 +3,7 @@
 from collections.abc import Callable, Mapping, Sequence
 
 from matplotlib.axes import Axes
-from matplotlib.ticker import PercentFormatter
+from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from secondsite.evidence.forecasts import Horizon, Rollouts
 from secondsite.report.canvas import GUIDE, draw, label, point_style
@@ -45,6 +45,10 @@ def _share(value: float | None, form: str) -> str:
     return "–" if value is None else format(value, form)
 
 
+def _ahead(horizon: Horizon) -> str:
+    return f"{horizon.steps} step{'s' * (horizon.steps > 1)}"
+
+
 def _by_horizon(sites: Sites) -> list[tuple[Horizon, ...]]:
     return list(zip(*sites.values(), strict=True))
 
@@ -52,7 +56,7 @@ def _by_horizon(sites: Sites) -> list[tuple[Horizon, ...]]:
 def _paired(name: str, caption: str, sites: Sites, show: Callable[[Rollouts], str]) -> Table:
     rows: list[Row] = [
         [
-            f"{each[0].steps} step(s)",
+            _ahead(each[0]),
             *(Cell(show(h.free_running), f"teacher-forced {show(h.teacher_forced)}") for h in each),
         ]
         for each in _by_horizon(sites)
@@ -69,7 +73,7 @@ def _vitals(sites: Sites) -> Table:
     steps = _by_horizon(sites)
     names = dict.fromkeys(name for first in steps[0] for name in first.free_running.variables)
     rows: list[Row] = [
-        [f"{name}, {each[0].steps} step(s)", *(described(horizon, name) for horizon in each)]
+        [f"{name}, {_ahead(each[0])}", *(described(horizon, name) for horizon in each)]
         for name in names
         for each in (steps[0], steps[-1])
     ]
@@ -82,7 +86,7 @@ def _risks(sites: Sites) -> Table:
     header = ["Site", *(f"{MEASURES[k][0]}, {kind}" for k in keys for kind in ("free", "forced"))]
     rows: list[Row] = [
         [
-            f"{name}, {h.steps} step(s)",
+            f"{name}, {_ahead(h)}",
             *(cell(kind.risk[k], k) for k in keys for kind in (h.free_running, h.teacher_forced)),
         ]
         for name, horizons in sites.items()
@@ -107,6 +111,7 @@ def _curves(name: str, caption: str, sites: Sites, key: str, guide: float) -> Fi
         axes.set(xlabel="Steps ahead", xticks=steps)
         axes.yaxis.set_major_formatter(PercentFormatter(1.0, decimals=0))
         if key == "coverage":
+            axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 5, 10]))
             axes.set(ylim=(min(axes.get_ylim()[0], 0.8), 1.0), ylabel="Coverage")
         else:
             axes.set(ylim=(0, None), ylabel="Share of the carried value's error")

@@ -94,7 +94,7 @@ class Planner:
         found = [changed[min(count, len(changed) - 1)] for count in counts]
 
         dropping[cells[doses == 0]] = gains[doses == 0]
-        cells, doses = np.r_[cells, : plan.size], np.r_[doses, plan.ravel()]
+        cells, doses = np.r_[cells, np.arange(plan.size)], np.r_[doses, plan.ravel()]
         gains = np.r_[gains, np.zeros(plan.size)] - dropping[cells]
         costs = np.abs(doses) * self.limits.price[cells % plan.shape[1]]
         for weights in (np.ones(len(costs)), costs.clip(1e-9)):

@@ -1,0 +1,66 @@
+"""The seven vitals from every origin at hospital B: a twin against a linear regression.
+
+forecast_accuracy.py MODEL [PATHS]   for a twin trained on hospital A. Each run is a look at B.
+"""
+
+import sys
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+from common import physionet, read_site
+
+from secondsite.evidence.forecasts import accuracy
+from secondsite.twin.forecast import Question, forecast_stays
+from secondsite.workflows.forecasting import open_twin
+
+VITALS, HORIZONS = ["HR", "O2Sat", "Temp", "SBP", "MAP", "DBP", "Resp"], [1, 6, 12]
+
+
+def table(stays):
+    rows = np.arange(len(stays.time))
+    values = pl.DataFrame(stays.aligned(VITALS, rows), VITALS, orient="row", nan_to_null=True)
+    return values.with_columns(stay=stays.stay_of_row)
+
+
+def history(frame, means):
+    """Every vital's last six hours, carried forward, and its running mean. And a constant."""
+    columns = [pl.lit(1.0)]
+    for name in VITALS:
+        last = pl.col(name).forward_fill()
+        running = (pl.col(name).cum_sum() / pl.col(name).cum_count()).forward_fill()
+        past = [last.shift(hours).fill_null(running) for hours in range(6)]
+        columns += [column.over("stay").fill_null(means[name]) for column in (*past, running)]
+    return frame.select(c.alias(str(at)) for at, c in enumerate(columns)).to_numpy().astype(float)
+
+
+def targets(frame, name, ahead):
+    """The rows where the vital was measured before and is so many hours on; and both values."""
+    later, last = pl.col(name).shift(-ahead), pl.col(name).forward_fill()
+    truth, carried = frame.select(truth=later.over("stay"), last=last.over("stay")).to_numpy().T
+    rows = np.flatnonzero(~np.isnan(truth + carried))
+    return rows, truth[rows].astype(float), carried[rows]
+
+
+twin, paths = open_twin(Path(sys.argv[1]), "auto"), int(sys.argv[2]) if sys.argv[2:] else 100
+train = table(read_site(physionet("A.zip")).parts(twin.card.split_seed)[0])
+stays = read_site(physionet("B-even.zip")).data
+test, origins, means = table(stays), np.arange(len(stays.time)), train.mean().row(0, named=True)
+known, unseen = history(train, means), history(test, means)
+
+question = Question(np.empty((max(HORIZONS), len(origins), 0)), None, paths, 0)
+wanted = pl.col("variable").is_in(VITALS) & pl.col("step").is_in(HORIZONS)
+forecast = pl.concat(p.filter(wanted) for p in forecast_stays(twin, stays, origins, question))
+for ahead in HORIZONS:
+    print(f"{ahead} h: MSE as a share of the carried value's, twin and regression; coverage; width")
+    found = []
+    for name in VITALS:
+        rows, truth, _ = targets(train, name, ahead)
+        weights = np.linalg.lstsq(known[rows], truth)[0]
+        rows, truth, carried = targets(test, name, ahead)
+        ends = forecast.filter(variable=name, step=ahead)[rows].select("mean", "lower", "upper")
+        ours = accuracy(truth, carried, *ends.to_numpy().T)
+        errors = np.array([ours.rmse**2, np.mean((unseen[rows] @ weights - truth) ** 2)])
+        found.append([*errors / ours.carried_rmse**2, ours.coverage, ours.width])
+        print(f"  {name:6}", *(f"{figure:8.3f}" for figure in found[-1]))
+    print("  mean  ", *(f"{figure:8.3f}" for figure in np.mean(found, axis=0)[:3]))
