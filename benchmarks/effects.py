@@ -1,7 +1,7 @@
 """Treatment effects at simulated hospitals, against the simulator's truth.
 
-effects.py [SEED...]   trains on north and south, and asks of east. With a hunch of 1, doctors treat
-by the hidden severity, which breaks the assumption of no hidden confounding.
+effects.py [SEED...]   trains on north and south, recalibrates at east, and asks of other patients
+there. With a hunch of 1, doctors treat by the hidden severity, which is hidden confounding.
 """
 
 import logging
@@ -12,7 +12,6 @@ from pathlib import Path
 
 import common  # noqa: F401
 import numpy as np
-import polars as pl
 import truth
 
 import secondsite
@@ -40,7 +39,8 @@ def effect(model, hospital, noise, cohort, treatment):
     for name, usual in outcomes(cohort).items():
         twin = found.filter(variable=name)["difference"].to_numpy()[well].mean()
         naive = STEPS * np.polyfit(doses[well], usual[well], 1)[0]
-        yield f"{treatment} on {name}", (given[name] - withheld[name])[well].mean(), twin, naive
+        true = (given[name] - withheld[name])[well].mean()
+        print(f"  {treatment} on {name}: true {true:.3f}, twin {twin:.3f}, naive {naive:.3f}")
 
 
 def counterfactual(model, hospital, noise, cohort):
@@ -52,36 +52,40 @@ def counterfactual(model, hospital, noise, cohort):
         found = secondsite.forecast(model, truth.site(cohort), **options).forecast
         heart = truth.beside(found, other).filter(variable="HR")
         errors.append(((heart["mean"] - heart["truth"]) ** 2).mean() ** 0.5)
-    return "HR's RMSE: -, counterfactual, what-if", 0.0, *errors
+    print("  RMSE of HR: counterfactual {:.2f}, what-if {:.2f}".format(*errors))
 
 
 def planner(model, hospital, noise, cohort, out):
-    """The budget is usual care's mean use, rounded down. Only stays yet to have the event count."""
-    cohort_of = np.flatnonzero(cohort.onset >= AT)
-    window = np.s_[cohort_of, AT - 1 : AT - 1 + STEPS]
-    budget = int(cohort.treatments[window].sum((1, 2)).mean())
-    plan = secondsite.plan(model, truth.site(cohort), out, at=AT, steps=STEPS, budget=budget).plan
-    runs = [cohort, *(truth.replay(hospital, noise, AT, p) for p in (plan, truth.plan(STEPS)))]
-    events = [(c.severity[cohort_of, AT : AT + 12].max(1) > ONSET_SEVERITY).mean() for c in runs]
-    yield "events in 12 h: usual, planned, none", *events
-    yield "doses: usual, planned, none", *(c.treatments[window].sum((1, 2)).mean() for c in runs)
+    """Among stays yet to have the event: its rate within 12 hours, and the doses of the 6."""
+    well = np.flatnonzero(cohort.onset >= AT)
+    courses = {"usual care": cohort, "none": truth.replay(hospital, noise, AT, truth.plan(STEPS))}
+    for budget in (2, 4):
+        options = {"at": AT, "steps": STEPS, "budget": budget, "force": True}
+        plan = secondsite.plan(model, truth.site(cohort), out, **options).plan
+        courses[f"budget {budget}"] = truth.replay(hospital, noise, AT, plan)
+    for name, course in courses.items():
+        events = (course.severity[well, AT : AT + 12].max(1) > ONSET_SEVERITY).mean()
+        doses = course.treatments[well, AT - 1 : AT - 1 + STEPS].sum((1, 2)).mean()
+        print(f"  {name}: {events:.2%} have the event, with {doses:.2f} doses")
 
 
 def run(hunch, seed, folder):
-    *inside, east = (replace(h, hunch=hunch) for h in (truth.NORTH, truth.SOUTH, truth.EAST))
-    sites = [truth.site(truth.cohort(h, STAYS, [seed, n])[1], h.name) for n, h in enumerate(inside)]
-    model = secondsite.train_twin(sites, folder / "run", seed=seed, resamples=0).model
-    asked = model, east, *truth.cohort(east, 3000, [seed, 2])
+    hospitals = [replace(h, hunch=hunch) for h in (truth.NORTH, truth.SOUTH, truth.EAST)]
+    north, south, east = (
+        truth.site(truth.cohort(h, STAYS, [seed, n])[1], h.name) for n, h in enumerate(hospitals)
+    )
+    model = secondsite.train_twin([north, south], folder / "run", seed=seed, resamples=0).model
+    model = secondsite.recalibrate(model, east, folder / "east", resamples=0).model
+    asked = model, hospitals[2], *truth.cohort(hospitals[2], STAYS, [seed, 3])
+    print(f"Simulated, seed {seed}, hunch {hunch}")
     for treatment in EFFECTS:
-        yield from effect(*asked, treatment)
-    yield counterfactual(*asked)
-    yield from planner(*asked, folder / "plans")
+        effect(*asked, treatment)
+    if not hunch:
+        counterfactual(*asked)
+        planner(*asked, folder / "plans")
 
 
-for seed in map(int, sys.argv[1:] or "0"):
-    for hunch in (0, 1):
+for hunch in (0, 1):
+    for seed in map(int, sys.argv[1:] or "0"):
         with tempfile.TemporaryDirectory() as folder:
-            rows = list(run(hunch, seed, Path(folder)))
-        with pl.Config(float_precision=3, fmt_str_lengths=50):
-            table = pl.DataFrame(rows, ["simulated", "truth", "twin", "naive"], orient="row")
-            print(f"seed {seed}, hunch {hunch}", table, flush=True)
+            run(hunch, seed, Path(folder))

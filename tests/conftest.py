@@ -12,7 +12,7 @@ import secondsite
 from secondsite.cli import main
 from secondsite.data.images.drawing import CAMERAS, drawn_site
 from secondsite.data.site import SiteFragment
-from secondsite.report import figures, horizons, pruning
+from secondsite.report import figures, horizons, pruning, study
 from secondsite.report.page import Figure
 from secondsite.twin import origins
 from secondsite.twin.settings import PRESETS
@@ -76,7 +76,7 @@ def skilled(tmp_path_factory):
 def undrawn(monkeypatch):
     """Skip the drawing of figures, and run few paths. They are most of a small run's time."""
     monkeypatch.setattr(origins, "FULL_SAMPLE_STAYS", 20_000)
-    for module in (figures, horizons, pruning):
+    for module in (figures, horizons, pruning, study):
         monkeypatch.setattr(
             module, "draw", lambda name, caption, *_, **__: Figure(name, caption, b"")
         )

@@ -25,6 +25,7 @@ if TYPE_CHECKING:
     from secondsite.workflows.pruning import prune
     from secondsite.workflows.recalibration import recalibrate
     from secondsite.workflows.sites import describe_site
+    from secondsite.workflows.studies.running import study
     from secondsite.workflows.training import train_twin
     from secondsite.workflows.validation import validate
 
@@ -47,6 +48,7 @@ __all__ = [
     "prune",
     "recalibrate",
     "simulate",
+    "study",
     "train_images",
     "train_twin",
     "validate",
@@ -69,6 +71,7 @@ _HOMES = {
     "prune": "workflows.pruning",
     "recalibrate": "workflows.recalibration",
     "simulate": "workflows.datasets",
+    "study": "workflows.studies.running",
     "train_twin": "workflows.training",
     "train_images": "workflows.image_training",
     "validate": "workflows.validation",

@@ -4,11 +4,14 @@ import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
+from contextlib import contextmanager
+from contextvars import ContextVar
 from typing import TypeVar
 
 from numba import njit
 
 MAX_THREADS = 8  # the loops are bound by memory beyond this, and each thread has its buffers
+_most_threads = ContextVar("threads", default=MAX_THREADS)
 
 A = TypeVar("A")
 B = TypeVar("B")
@@ -17,9 +20,24 @@ B = TypeVar("B")
 kernel = njit(cache=True, nogil=True, error_model="numpy")
 
 
+def core_count() -> int:
+    return (
+        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    ) or 1
+
+
 def thread_count() -> int:
-    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    return min(cores or 1, MAX_THREADS)
+    return min(core_count(), _most_threads.get())
+
+
+@contextmanager
+def single_threaded() -> Iterator[None]:
+    """For work that has one core, since the others have work of their own."""
+    before = _most_threads.set(1)
+    try:
+        yield
+    finally:
+        _most_threads.reset(before)
 
 
 def in_threads(work: Callable[[A], B], items: Iterable[A]) -> list[B]:

@@ -3,19 +3,31 @@
 import time
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
+from contextvars import ContextVar
 
 from rich.console import Console
 from rich.progress import BarColumn, Progress, TaskProgressColumn, TextColumn, TimeRemainingColumn
 
 QUIET_SECONDS = 0.5  # work that ends sooner shows nothing
 LOG_SECONDS = 10.0
+_hidden = ContextVar("hidden", default=False)
+
+
+@contextmanager
+def unseen() -> Iterator[None]:
+    """For the parts of a larger job that shows its own progress."""
+    before = _hidden.set(True)
+    try:
+        yield
+    finally:
+        _hidden.reset(before)
 
 
 @contextmanager
 def progress(label: str, total: float) -> Iterator[Callable[[float], None]]:
     """Yield a function to call with each amount of work done, out of `total`."""
-    console = Console(stderr=True)
-    live = console.is_terminal or console.is_jupyter
+    console = Console(stderr=True, quiet=_hidden.get())
+    live = (console.is_terminal or console.is_jupyter) and not console.quiet
     bar = Progress(
         TextColumn("{task.description}", markup=False),
         BarColumn(),

@@ -293,3 +293,17 @@ def recalibrate(
         force=force,
     )
     show_run(run)
+
+
+@app.command(epilog="Example: secondsite study study.toml --out study --cores 4")
+def study(
+    study: Annotated[Path, Argument(metavar="STUDY.toml", help="The sites, variants and seeds.")],
+    out: Annotated[Path, Option(metavar="DIR", help="The folder for the table and the report.")],
+    cores: Annotated[
+        int | None, Option(metavar="N", help="Training runs at a time; by default one a core.")
+    ] = None,
+    device: options.Device = "auto",
+    force: options.Force = False,
+) -> None:
+    """Compare variants over seeds and orders of sites. Run it again to resume."""
+    show_run(secondsite.study(**options.given(locals())))

@@ -5,7 +5,7 @@ vitals look worse get them more often, so a naive comparison finds them harmful.
 first, as `Noise`, so a cohort can be run again under other treatments.
 """
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 import polars as pl
@@ -56,6 +56,19 @@ class Hospital:
     treatment_rate: float = 0.12  # likewise of each treatment
     offsets: dict[str, float] = field(default_factory=dict)  # what its devices add
     hunch: float = 0.0  # how far its doctors treat by the hidden severity, and not by the chart
+
+    def shifted(self, times: float) -> "Hospital":
+        """So many times as far from the default hospital as this one is."""
+        usual = Hospital(self.name)
+        return replace(
+            self,
+            age=usual.age + times * (self.age - usual.age),
+            severity=usual.severity + times * (self.severity - usual.severity),
+            lab_rate=usual.lab_rate * (self.lab_rate / usual.lab_rate) ** times,
+            treatment_rate=usual.treatment_rate
+            * (self.treatment_rate / usual.treatment_rate) ** times,
+            offsets={name: times * offset for name, offset in self.offsets.items()},
+        )
 
 
 HOSPITALS = (

@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 
 import numpy as np
-from scipy.optimize import minimize
+from scipy.optimize import minimize, minimize_scalar
 from scipy.special import expit, log_softmax, softmax
 
 from secondsite.evidence.calibration import Calibration
-from secondsite.evidence.estimate import Undefined
+from secondsite.evidence.estimate import Undefined, require_both_outcomes
 from secondsite.evidence.outcome import Task
 
 Calibrations = tuple[Calibration, ...]  # one for each of a head's K outputs
@@ -50,6 +50,20 @@ def _upright(calibration: Calibration) -> Calibration:
     if calibration.slope <= 0:
         raise Undefined("higher risks go with fewer events, and a refit would turn them over")
     return calibration
+
+
+def temperature(task: Task, labels: np.ndarray, logits: np.ndarray) -> Calibration:
+    """The one slope, with no intercept, that gives the least log loss."""
+    known = ~np.isnan(labels)
+    require_both_outcomes(labels[known])
+
+    def loss(log_slope: float) -> float:
+        scaled = np.exp(log_slope) * logits
+        if task == "classes":
+            return -(labels * log_softmax(scaled, axis=1))[known].sum()
+        return np.logaddexp(0, (1 - 2 * labels[known]) * scaled[known]).sum()
+
+    return Calibration(0.0, float(np.exp(minimize_scalar(loss, bounds=(-4, 4)).x)))
 
 
 def _refit_softmax(labels: np.ndarray, logits: np.ndarray, slope: bool) -> Calibrations:

@@ -5,9 +5,11 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from secondsite.data.site import Data
+from secondsite.data.stays import Stays
 from secondsite.evidence.estimate import Undefined
 from secondsite.evidence.recalibration import refit
-from secondsite.evidence.utility import best_threshold
+from secondsite.evidence.utility import best_threshold, youden_gains
 from secondsite.notices import notice
 from secondsite.storage.card import Card
 
@@ -21,6 +23,18 @@ class TuneRows:
     logits: np.ndarray
     gains: np.ndarray  # (N,) of an alarm
     events: int  # patients with the event, or with the rarest of several outcomes
+
+
+def stay_rows(tune: Stays, logits: np.ndarray) -> TuneRows:
+    known = ~np.isnan(tune.labels)
+    gains, events = tune.alarm_gains(), tune.patients_with_event
+    return TuneRows(tune.label_matrix[known], logits[known], gains, events)
+
+
+def image_rows(tune: Data, logits: np.ndarray) -> TuneRows:
+    labels = tune.label_matrix
+    with_event = [tune.patients.filter(column == 1).n_unique() for column in labels.T]
+    return TuneRows(labels, logits, youden_gains(labels[:, 0]), min(with_event))
 
 
 def choose_on_tune(card: Card, tune: TuneRows, name: str, *, recalibrate: bool) -> None:

@@ -74,7 +74,7 @@ class Network(nn.Module):
             nn.ReLU(),
             Blocks((DECODED, measured), (self.settings.decoding,), gain=0.1),
         )
-        self.effects = nn.Parameter(torch.zeros(given, measured))  # a dose's own shift
+        self.effects = nn.Parameter(torch.zeros(2, given, measured))  # of this dose and the last
         self.staleness = nn.Parameter(torch.zeros(measured))  # widens a value that is not recent
         self.treating = Blocks((3, given), (state + memory + given,), gain=0.1)
         self.measuring = Blocks((measured,), (state + memory,), gain=0.1)
@@ -147,7 +147,8 @@ class Network(nn.Module):
         shift, raw, pull, *pulls = self.decoder(_reading(moment, doses)).chunk(DECODED, dim=-1)
         last, ever = inputs.last, inputs.recency.sign()
         unit = 1 + ever * (scaling.drift - 1)  # a first value may lie anywhere
-        step = unit * (shift + doses @ self.effects + pull * last)
+        dosed = torch.cat([doses, inputs.doses], dim=-1) @ self.effects.flatten(0, 1)
+        step = unit * (shift + dosed + pull * last)
         gaps = inputs.sums / inputs.counts.clamp(min=1) - last.unsqueeze(-2)
         for weight, gap in zip(pulls, gaps.unbind(-2), strict=True):
             step = torch.addcmul(step, weight, gap)

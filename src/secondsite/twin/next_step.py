@@ -6,9 +6,12 @@ import numpy as np
 import torch
 
 from secondsite.data.stays import Stays
+from secondsite.evidence.bootstrap import Draws, Statistic, resample, summer
 from secondsite.evidence.estimate import Estimate
 from secondsite.twin.encoding import expand
 from secondsite.twin.model import Twin
+
+NO_PAIR = "no stay has two measurements"
 
 
 @dataclass(frozen=True)
@@ -26,34 +29,60 @@ class NextStep:
         return flat
 
 
-@torch.no_grad()
 def next_step_errors(twin: Twin, stays: Stays) -> NextStep:
-    """A vital is scored at each step where it is measured and was measured before."""
-    network, scaling, stays = twin.network, twin.network.scaling, stays.until_cutoff()
+    names, sums = _sums(twin, stays.until_cutoff())
+    latent, *vitals = sums.sum(0)
+    errors = {name: _means(own, 0.5) for name, own in zip(names, vitals, strict=True)}
+    return NextStep(_means(latent, 1.0), errors)
+
+
+def next_step_draws(twin: Twin, stays: Stays, resamples: int, seed: int) -> dict[str, Draws]:
+    """The same over resamples of patients. `vital_mse` is the mean over vitals of the twin's MSE
+    as a share of that of persistence."""
+    stays = stays.until_cutoff()
+    names, sums = _sums(twin, stays)
+    patients, patient = np.unique(stays.patients.to_numpy(), return_inverse=True)
+    totals = summer(patient, list(sums.reshape(len(sums), 3 * (1 + len(names))).T))
+    varying = np.flatnonzero(sums[:, 1:, 1].any(0))
+
+    def compute(counts: np.ndarray) -> dict[str, np.ndarray]:
+        ours, plain, count = totals(counts).reshape(1 + len(names), 3, -1).transpose(1, 0, 2)
+        found = {"latent_mse": ours[0] / count[0], "latent_persistence_mse": plain[0] / count[0]}
+        found["vital_mse"] = (ours / plain)[1 + varying].sum(0) / np.float64(len(varying))
+        errors = np.sqrt(ours / count)[1:]
+        return found | {f"next_rmse_{name}": own for name, own in zip(names, errors, strict=True)}
+
+    draws = resample([Statistic(compute)], len(patients), resamples, seed)
+    return {key: Draws(own.values, NO_PAIR) for key, own in draws.items()}
+
+
+@torch.no_grad()
+def _sums(twin: Twin, stays: Stays) -> tuple[list[str], np.ndarray]:
+    """The vitals; and (S, 1 + vitals, 3): in each stay, for the state and then each vital, the
+    twin's squared error, that of persistence, and their count. A vital is scored at each step where
+    it is measured and was measured before."""
+    network, scaling = twin.network, twin.network.scaling
     measured = [variable for variable in network.variables if not variable.treatment]
     vitals = [index for index, variable in enumerate(measured) if variable.vital]
-    latent, observed = np.zeros(3), np.zeros((3, len(vitals)))  # twin, persistence, count
+    sums, stay = np.zeros((len(stays), 1 + len(vitals), 3)), stays.stay_of_row
     for batch, moment in twin.passes(stays):
         inputs, state, real = moment.inputs, moment.state, batch.real[1:]
         doses = scaling.scale_doses(batch.values[..., scaling.given])
         guesses = torch.stack([network.next_state(moment, doses).mean[:-1], state[:-1]])
-        errors = (guesses - state[1:]).square().mean(-1)
-        latent += (torch.cat([errors, real[None]]) * real).sum((1, 2)).cpu().numpy()
+        latent = torch.cat([(guesses - state[1:]).square().mean(-1), real[None]]) * real
 
         truth = batch.values[1:, :, scaling.measured[vitals]].nan_to_num()
         scored = (inputs.fresh[1:] * inputs.recency[:-1])[..., vitals] > 0
         forecast = network.next_values(moment, doses).mean
         guesses = scaling.in_units(torch.stack([forecast, expand(inputs.last)]))[:, :-1, :, vitals]
         errors = ((guesses - truth) * scored).cpu().double().square()
-        observed += torch.cat([errors, scored[None].cpu()]).sum((1, 2)).numpy()
-    return NextStep(
-        _means(latent, 1.0),
-        {measured[v].name: _means(sums, 0.5) for v, sums in zip(vitals, observed.T, strict=True)},
-    )
+        both = torch.cat([latent.cpu()[..., None], torch.cat([errors, scored[None].cpu()])], dim=-1)
+        sums[stay[batch.rows[: real.shape[1]]]] = both.sum(1).permute(1, 2, 0).numpy()
+    return [measured[index].name for index in vitals], sums
 
 
 def _means(sums: np.ndarray, power: float) -> tuple[Estimate, Estimate]:
     twin, persistence, count = sums.tolist()
     if not count:
-        return (Estimate(None, reason="no stay has two measurements"),) * 2
+        return (Estimate(None, reason=NO_PAIR),) * 2
     return Estimate((twin / count) ** power), Estimate((persistence / count) ** power)

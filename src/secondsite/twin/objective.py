@@ -36,6 +36,9 @@ def twin_objective(network: Network, batch: Batch) -> Terms:
         features = features * dropout(torch.ones_like(features[0]), settings.dropout)
     logits, labels = network.head(features).squeeze(-1), batch.labels
     risk = bernoulli(logits, labels.nan_to_num(0.0)) * ~labels.isnan()
+    if not settings.world_model:
+        known, weight = ~labels.isnan(), settings.risk_weight
+        return Terms(math.sqrt(weight) * risk, -weight * risk.sum(), logits[known], labels[known])
 
     def next_state(target: Tensor) -> Tensor:
         density = network.next_state(moment, doses).log_density(_next(target)).sum(-1)

@@ -91,7 +91,7 @@ class Planner:
         )
         changed = self._changed(plan, cells, doses, gains)
         counts = 2 ** np.arange(int(np.ceil(np.log2(plan.size))) + 1)
-        found = [changed[min(count, len(changed) - 1)] for count in counts]
+        found = [changed[min(count, len(changed) - 1)] for count in counts.tolist()]
 
         dropping[cells[doses == 0]] = gains[doses == 0]
         cells, doses = np.r_[cells, np.arange(plan.size)], np.r_[doses, plan.ravel()]

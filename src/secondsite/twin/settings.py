@@ -17,6 +17,7 @@ class Settings:
     memory: int = 64
     decoding: int = 64  # the width of the decoder's hidden layer
     dropout: float = 0.0
+    world_model: bool = True  # if not, it is a plain classifier
     decoder_trains_state: bool = False  # if not, the decoder only reads the state out
     risk_reads_memory: bool = False
     risk_weight: float = 1.0

@@ -13,7 +13,7 @@ from secondsite.errors import InputError
 from secondsite.notices import notice
 from secondsite.storage.card import Card
 from secondsite.training import Fragment, tour
-from secondsite.training.departure import ENOUGH_PATIENTS, TuneRows, choose_on_tune, note_caution
+from secondsite.training.departure import ENOUGH_PATIENTS, choose_on_tune, note_caution, stay_rows
 from secondsite.training.devices import one_thread, seeded
 from secondsite.twin.batches import StaySamples
 from secondsite.twin.intervals import calibrate_intervals
@@ -45,15 +45,18 @@ def train_on(
     fragments: Sequence[SiteFragment[Stays]],
     rounds: int,
     after_each: Callable[[], None] = lambda: None,
+    *,
+    intervals: bool = True,
 ) -> None:
-    """Train the twin in place. `after_each` is called as it leaves each fragment."""
+    """Train the twin in place. `after_each` is called as it leaves each fragment. Without
+    `intervals`, its forecasts are not calibrated."""
     network, to_come = twin.network, [fragment.tune for fragment in fragments] * rounds
 
     def depart(fragment: Fragment[StaySamples]) -> None:
         _choose_on_tune(twin, fragment.tune.stays, fragment.name)
         # A later visit with the same tune part would only replace the intervals.
         tune = to_come.pop(0)
-        if all(tune is not later for later in to_come):
+        if intervals and all(tune is not later for later in to_come):
             calibrate_intervals(twin, tune)
         after_each()
 
@@ -114,7 +117,5 @@ def _arrive(twin: Twin, train: Stays, name: str) -> None:
 
 
 def _choose_on_tune(twin: Twin, tune: Stays, name: str) -> None:
-    known = ~np.isnan(tune.labels)
-    labels, logits = tune.label_matrix[known], twin.logits(tune)[known]
-    rows = TuneRows(labels, logits, tune.alarm_gains(), tune.patients_with_event)
+    rows = stay_rows(tune, twin.logits(tune))
     choose_on_tune(twin.card, rows, name, recalibrate=twin.network.settings.recalibrate)

@@ -11,10 +11,9 @@ from torch import Tensor, nn
 from secondsite.data.images.photos import Photos
 from secondsite.data.site import SiteFragment
 from secondsite.errors import InputError
-from secondsite.evidence.utility import youden_gains
 from secondsite.notices import notice
 from secondsite.training import Fragment, TensorSamples, Terms, tour
-from secondsite.training.departure import ENOUGH_PATIENTS, TuneRows, choose_on_tune, note_caution
+from secondsite.training.departure import ENOUGH_PATIENTS, choose_on_tune, image_rows, note_caution
 from secondsite.training.objective import Objective
 from secondsite.vision.extraction import pooled_features
 from secondsite.vision.model import Classifier
@@ -127,7 +126,5 @@ def _start(model: Classifier, train: Photos) -> None:
 
 def choose_at(model: Classifier, tune: Photos, name: str, *, recalibrate: bool) -> None:
     """Set the calibration and the alarm threshold on a site's tune part."""
-    labels = tune.labels
-    with_event = [tune.patients.filter(column == 1).n_unique() for column in labels.T]
-    rows = TuneRows(labels, model.logits(tune), youden_gains(labels[:, 0]), min(with_event))
+    rows = image_rows(tune, model.logits(tune))
     choose_on_tune(model.card, rows, name, recalibrate=recalibrate)

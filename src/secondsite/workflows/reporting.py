@@ -114,13 +114,17 @@ def write_report(out: Path, validation: Validation, extras: Extras, force: bool)
         "notices": notices,
         "attachments": list(attachments),
     }
-    text = json.dumps(metrics, indent=2, allow_nan=False, default=_plain) + "\n"
-    files = {run_folder.REPORT: page.html(), run_folder.METRICS: text.encode()}
+    text = json_bytes(metrics)
+    files = {run_folder.REPORT: page.html(), run_folder.METRICS: text}
     run_folder.write_run(out, attachments | extras.files | files, force)
     with_utility = ["utility"] * all("caught" in site.evidence.measures for site in sites)
     return Report(
         out, json.loads(text), page.sections[0].text, main_table(validation, with_utility)
     )
+
+
+def json_bytes(metrics: Mapping[str, Any]) -> bytes:
+    return (json.dumps(metrics, indent=2, allow_nan=False, default=_plain) + "\n").encode()
 
 
 def _plain(value: Any) -> Any:

@@ -75,7 +75,7 @@ def train_twin(
     )
     development, outside = read_sites(read, sites, external, card.sites)
     card.step = read.step
-    card.target = _common_target(card.target, development)
+    card.target = common_target(card.target, development)
     settings = twin.network.settings if twin else preset_for(preset or "default", card.target)
     settings = replace(settings, recipe=changed(settings.recipe))
     for site in development:
@@ -109,7 +109,7 @@ def train_twin(
     return scored.write_run(Path(out), twin, predictions, validation, extras, force)
 
 
-def _common_target(learned: Target | None, sites: list[Site[Stays]]) -> Target:
+def common_target(learned: Target | None, sites: list[Site[Stays]]) -> Target:
     target = learned or sites[0].data.target
     for site in sites:
         if site.data.target.kind != target.kind:

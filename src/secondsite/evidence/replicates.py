@@ -1,0 +1,64 @@
+"""Intervals that cover both the seeds of training and the sampling of patients."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass
+
+import numpy as np
+from scipy import stats
+
+from secondsite.evidence.bootstrap import LEVEL, Draws
+from secondsite.evidence.estimate import Estimate
+
+
+@dataclass(frozen=True)
+class Finding:
+    """One measure of one variant of a study."""
+
+    scenario: str
+    scored: str
+    unseen: bool
+    variant: str
+    measure: str
+    value: Estimate
+    difference: Estimate | None  # from the scenario's first variant
+    change: Estimate | None  # the same as a share of that variant's value
+
+
+def find(
+    seeds: Sequence[Draws], reference: Sequence[Draws] | None, *, relative: bool
+) -> tuple[Estimate, Estimate | None, Estimate | None]:
+    """A finding's three estimates. The reference has the same seeds and resamples."""
+    if reference is None:
+        return over_seeds(seeds), None, None
+    pairs = list(zip(seeds, reference, strict=True))
+    change = None
+    if relative:
+        with np.errstate(divide="ignore", invalid="ignore"):
+            logs = [Draws(np.log(a.values / b.values), a.reason or b.reason) for a, b in pairs]
+        ratio = over_seeds(logs)
+        ends = (
+            None if x is None else float(np.expm1(x))
+            for x in (ratio.value, ratio.lower, ratio.upper)
+        )
+        change = Estimate(next(ends), next(ends), next(ends), ratio.reason)
+    return over_seeds(seeds), over_seeds([a - b for a, b in pairs]), change
+
+
+def over_seeds(seeds: Sequence[Draws]) -> Estimate:
+    """The mean over seeds, with Student's interval.
+
+    Its variance is that of the mean over resamples of patients, plus that between seeds over their
+    number. The degrees of freedom are Satterthwaite's, since a few seeds tell little of the second.
+    """
+    values = np.array([draws.values for draws in seeds])
+    if len(undefined := np.flatnonzero(~np.isfinite(values[:, 0]))):
+        return Estimate(None, reason=seeds[undefined[0]].reason or "it is undefined for a seed")
+    means = values.mean(0)
+    value, by_patients = float(means[0]), Draws(means).estimate()
+    if by_patients.lower is None:
+        return by_patients
+    patients = means[1:][np.isfinite(means[1:])].var(ddof=1)
+    between = values[:, 0].var(ddof=1) / len(values) if len(values) > 1 else 0.0
+    freedom = (len(values) - 1) * ((patients + between) / between) ** 2 if between else np.inf
+    half = float(stats.t.ppf((1 + LEVEL) / 2, freedom) * np.sqrt(patients + between))
+    return Estimate(value, value - half, value + half, skipped=by_patients.skipped)

@@ -1,0 +1,41 @@
+"""The result of one training run of a study: measures in each resample, and no patient's rows."""
+
+import json
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+
+from secondsite.evidence.bootstrap import Draws
+from secondsite.storage.atomic import write_files
+
+FORMAT_VERSION = 1
+
+
+@dataclass(frozen=True)
+class TrialResult:
+    sites: dict[str, dict[str, Draws]]
+    notices: list[str]
+
+
+def write_result(path: Path, result: TrialResult) -> None:
+    def plain(draws: Draws) -> dict[str, object]:
+        values = [None if np.isnan(value) else value for value in draws.values.tolist()]
+        return {"values": values, "reason": draws.reason}
+
+    content = {"format_version": FORMAT_VERSION, **vars(result)}
+    write_files({path: json.dumps(content, default=plain, allow_nan=False).encode()})
+
+
+def read_result(path: Path) -> TrialResult | None:
+    """None if it is absent or damaged, since it can be made again."""
+    try:
+        content = json.loads(path.read_bytes())
+        sites = {
+            site: {k: Draws(np.array(d["values"], float), d["reason"]) for k, d in own.items()}
+            for site, own in content["sites"].items()
+        }
+        known = content["format_version"] == FORMAT_VERSION
+        return TrialResult(sites, list(content["notices"])) if known else None
+    except (OSError, ValueError, KeyError, TypeError, AttributeError):
+        return None

@@ -1,0 +1,1 @@
+"""`study`: variants × seeds × orders of sites, compared in pairs."""

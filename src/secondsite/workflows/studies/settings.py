@@ -1,0 +1,148 @@
+"""STUDY.toml: what is compared, on which sites. See docs/studies.md."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+from pydantic import BeforeValidator, Field
+
+from secondsite.data.description import Settings, read_toml, validated
+from secondsite.errors import InputError, suggestion
+from secondsite.training import Recipe
+from secondsite.training.recipe import CmpForm
+from secondsite.twin.settings import PRESETS
+
+Weight = Annotated[float, Field(ge=0, allow_inf_nan=False, strict=True)]
+Count = Annotated[int, Field(ge=1, le=1000, strict=True)]
+Seed = Annotated[int, Field(ge=0, lt=2**32, strict=True)]
+Sites = Annotated[
+    tuple[str | dict[str, Any], ...],
+    BeforeValidator(lambda given: given if isinstance(given, list | tuple) else [given]),
+]
+Scaling = Literal["preset", "none", "temperature"]
+
+PENALTIES = {"no-penalty": "", "temperature": "", "fisher": "f", "cmp": "c", "both": "fc"}
+BASELINES = ("gru", "logistic", "lightgbm")
+BUILT_IN = ("preset", *PENALTIES, "pooled", "alone", *BASELINES)
+UNUSED_WEIGHT = 1.0  # of a penalty that a variant turns on, and the preset has off
+
+
+class Training(Settings):
+    """What a variant may change."""
+
+    preset: Literal["default", "paper"] = "default"
+    fisher: Weight | None = None
+    cmp: Weight | None = None
+    cmp_form: CmpForm | None = None
+    rounds: Count = 1
+    epochs: Count | None = None
+    calibration: Scaling = "preset"
+
+
+class Custom(Training):
+    like: str = "preset"
+
+
+class Scenario(Training):
+    model: Literal["twin", "images"] = "twin"
+    sites: Sites = ()
+    external: Sites = ()
+    positive: str | None = None
+    fragments: Count = 1
+    orders: Literal["given", "reversed", "all"] | tuple[tuple[str, ...], ...] = "given"
+    leave_one_out: bool = False
+    seeds: Annotated[int, Field(ge=1, le=100, strict=True)] | tuple[Seed, ...] = 5
+    variants: tuple[str, ...] = ("no-penalty", "fisher", "cmp", "both")
+    custom: dict[str, Custom] = Field(default_factory=dict)
+    resamples: Annotated[int, Field(ge=20, le=20_000, strict=True)] = 500
+    backbone: str | None = None
+    weights: str | None = None
+    frozen: bool | None = None
+    size: Annotated[int, Field(ge=32, le=1024, strict=True)] | None = None
+
+    @property
+    def each_seed(self) -> tuple[int, ...]:
+        return tuple(range(self.seeds)) if isinstance(self.seeds, int) else self.seeds
+
+
+@dataclass(frozen=True)
+class Method:
+    """How a model is trained. Variants that come to the same are trained once."""
+
+    kind: str  # the scenario's model, or one of BASELINES
+    pooled: bool = True
+    preset: str = "default"
+    fisher: float = 0.0
+    cmp: float = 0.0
+    cmp_form: CmpForm | None = None
+    rounds: int = 1
+    epochs: int | None = None
+
+
+@dataclass(frozen=True)
+class Variant:
+    name: str
+    method: Method
+    alone: bool
+    calibration: Scaling
+
+
+def read_study(given: Any) -> tuple[str, Path, dict[str, Scenario]]:
+    """From a file or a dict: the title, the folder that paths count from, and the scenarios.
+    A study without any is one, with no name."""
+    if isinstance(given, Mapping):
+        source, folder, settings = "The study", Path(), dict(given)
+    else:
+        source, folder, settings = str(given), Path(given).parent, read_toml(Path(given), ())
+    title, each = str(settings.pop("title", "Study")), settings.pop("scenarios", None) or {"": {}}
+    if not isinstance(each, dict) or not all(isinstance(own, dict) for own in each.values()):
+        raise InputError(f"{source}: give each scenario a heading, as in [scenarios.NAME].")
+    scenarios = {}
+    for name, own in each.items():
+        place = f"{source}, scenario {name}" if name else source
+        scenarios[name] = validated(place, settings | own, Scenario, Custom, "studies.md")
+        _require_sound(place, scenarios[name])
+    return title, folder, scenarios
+
+
+def _require_sound(place: str, scenario: Scenario) -> None:
+    for key, listing in (("seeds", scenario.each_seed), ("variants", scenario.variants)):
+        if not listing or len(set(listing)) < len(listing):
+            raise InputError(f"{place}: {key} must list at least one, and none twice.")
+    if not scenario.sites:
+        raise InputError(f'{place} names no site. Add sites = ["north", "south"].')
+    if clash := [name for name in scenario.custom if name in BUILT_IN]:
+        raise InputError(f"{place}: {clash[0]} is a built-in variant. Give yours another name.")
+    for name in scenario.variants:
+        custom = scenario.custom.get(name)
+        like, known = (custom.like, BUILT_IN) if custom else (name, (*BUILT_IN, *scenario.custom))
+        if like not in BUILT_IN:
+            raise InputError(f"{place}: there is no variant {like!r}. {suggestion(like, known)}")
+        if like in BASELINES and scenario.model == "images":
+            raise InputError(f"{place}: the variant {like} is for stays. Leave it out.")
+    of_images = scenario.model_fields_set & {"backbone", "weights", "frozen", "size"}
+    if of_images and scenario.model != "images":
+        raise InputError(f'{place}: {min(of_images)} is for photographs. Add model = "images".')
+
+
+def variant_of(scenario: Scenario, name: str) -> Variant:
+    custom = scenario.custom.get(name, Custom(like=name))
+    own = scenario.model_copy(update=custom.model_dump(exclude_unset=True, exclude={"like"}))
+    like, usual = custom.like, PRESETS[own.preset].recipe if own.model == "twin" else Recipe()
+    calibration = "temperature" if like == "temperature" else own.calibration
+    if like in ("logistic", "lightgbm"):
+        return Variant(name, Method(like), False, calibration)
+
+    def weight(key: str) -> float:
+        given, preset = getattr(own, key), getattr(usual, key)
+        if like not in PENALTIES or key in custom.model_fields_set:
+            return preset if given is None else given
+        return (given or preset or UNUSED_WEIGHT) * (key[0] in PENALTIES[like])
+
+    cmp, kind = weight("cmp"), "gru" if like == "gru" else own.model
+    form = (own.cmp_form or usual.cmp_form) if cmp else None
+    method = Method(
+        kind, like == "pooled", own.preset, weight("fisher"), cmp, form, own.rounds, own.epochs
+    )
+    return Variant(name, method, like == "alone", calibration)
