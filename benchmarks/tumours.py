@@ -19,8 +19,10 @@ from secondsite.parallel import thread_count
 from secondsite.training.devices import choose_device
 from secondsite.twin.forecast import Question, forecast_stays
 from secondsite.twin.model import load_twin
+from secondsite.twin.recurrence import run_gru
 
-TREATMENTS, PATHS, EPOCHS = ["chemotherapy", "radiotherapy"], 8, 40
+TREATMENTS, PATHS, EPOCHS = ["chemotherapy", "radiotherapy"], 2, 40
+TEST_PATIENTS = 2500
 DEVICE = choose_device()
 
 
@@ -34,7 +36,9 @@ def twin_forecaster(train, tune, seed):
         for part, courses in (("train", train), ("tune", tune))
     ]
     with tempfile.TemporaryDirectory() as out:
-        run = secondsite.train_twin(site(pl.concat(tables)), out, seed=seed, epochs=EPOCHS)
+        run = secondsite.train_twin(
+            site(pl.concat(tables)), out, seed=seed, epochs=EPOCHS, resamples=0
+        )
         twin = load_twin(run.model, DEVICE)
 
     def forecaster(courses):
@@ -64,7 +68,7 @@ class PlainGru(torch.nn.Module):
         return tensor(np.concatenate([volume, kind, courses.given], axis=-1)).transpose(0, 1)
 
     def forward(self, x, memory=None):
-        memory = self.gru(x, memory)[0]
+        memory = run_gru(self.gru, x) if memory is None else self.gru(x, memory)[0]
         return x[..., 0] + self.head(memory)[..., 0], memory
 
     def loss(self, x, recorded):
@@ -120,7 +124,7 @@ def run(case):
     models = {"twin": twin_forecaster(train, tune, seed), "GRU": gru_forecaster(train, tune, seed)}
     results = []
     for blind in (True, False)[: 1 + bool(gamma)]:
-        test = treat(1000, gamma, rng, blind=blind)
+        test = treat(TEST_PATIENTS, gamma, rng, blind=blind)
         for model, forecaster in {**models, "last value": last_value}.items():
             forecast = forecaster(test)
             for steps in (1, 6):
@@ -134,7 +138,7 @@ def run(case):
 
 
 if __name__ == "__main__":
-    cases = [(int(seed), gamma) for seed in sys.argv[1:] or "01234" for gamma in (0, 2, 4)]
+    cases = [(int(seed), gamma) for seed in sys.argv[1:] or "01" for gamma in (0, 2, 4)]
     with ProcessPoolExecutor(thread_count(), get_context("spawn")) as workers:
         rows = [row for results in workers.map(run, cases) for row in results]
     frame = pl.DataFrame(rows, ["blind", "model", "steps", "gamma", "seed", "score"], orient="row")
