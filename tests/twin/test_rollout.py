@@ -84,6 +84,19 @@ def test_noise_is_recovered_from_the_value_that_it_made():
 
 def test_the_chance_of_a_dose():
     one = torch.ones(1)
-    care = Care(torch.tensor([0.25]).logit(), Gaussian(one, (one / 10).log()), one / 2, 1.3 * one)
+    care = Care(
+        torch.tensor([0.25]).logit(), Gaussian(one, (one / 10).log()), one / 2, 1.3 * one, one[None]
+    )
     chances = care.chance(torch.tensor([[0], [1], [1.196], [1.31]]))[:, 0]
     assert chances.tolist() == pytest.approx([0.75, 0.25, 0.25 * 0.05, 0], abs=1e-4)
+
+
+def test_one_level_of_a_category_is_given_and_its_draw_is_recovered():
+    one, rivals = torch.ones(3), torch.tensor([[1.0, 0, 1], [0, 1, 0], [1, 0, 1]])
+    care = Care(torch.tensor([0.9, 0.5, 0.3]).logit(), Gaussian(one, one), one, one, rivals)
+    u = torch.rand(4000, 3, generator=torch.Generator().manual_seed(0))
+    doses = care.doses(u, u)
+    assert (doses[:, 0] + doses[:, 2] == 1).all()
+    assert doses.mean(0).tolist() == pytest.approx([0.75, 0.5, 0.25], abs=0.03)
+    start, length = care.span_of(doses)
+    assert torch.equal(care.doses(start + length * u.flip(0), u), doses)

@@ -1,5 +1,6 @@
 import json
-from datetime import datetime, timedelta
+from datetime import UTC, datetime, timedelta
+from zoneinfo import ZoneInfo
 
 import numpy as np
 import onnxruntime
@@ -56,12 +57,24 @@ def test_a_refused_row_changes_nothing(skilled, caplog):
         ({"id": "b"}, "once for each stay"),
         ({"time": 1}, "does not follow"),
         ({"time": 2.5}, "whole steps"),
-        ({"time": timedelta(1)}, "does not follow"),
+        ({"time": "soon"}, "not a time"),
+        ({"stay_id": "b"}, "once for each stay"),
+        ({"HR": "1,000"}, "not a finite number"),
         ([80], "as a dict does"),
     ):
         with pytest.raises(InputError, match=message):
             patient.update(row)
     assert patient.update({"time": 2, "hr": "90", "MAP": None}) == other.update({"HR": 90})
+
+
+def test_a_row_is_read_as_in_a_table():
+    read, berlin = RowReader(["vent", "pH"], 1.0), ZoneInfo("Europe/Berlin")
+    for start in (datetime(2024, 3, 30, 23, tzinfo=UTC), datetime(2024, 10, 26, 23, tzinfo=UTC)):
+        read({"time": np.nan})
+        times = [(start + timedelta(hours=hour)).astimezone(berlin) for hour in range(4)]
+        assert [len(read({"time": time})) for time in times] == [1] * 4
+    later = read({"time": np.datetime64("2024-10-27T04:00"), "vent": "no", "pH": "<6,8"})
+    np.testing.assert_allclose(later, [[np.nan, np.nan], [0, 6.8]])
 
 
 def test_a_category_sets_its_levels():

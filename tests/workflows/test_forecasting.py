@@ -268,3 +268,50 @@ def test_recalibration_renews_the_intervals_at_a_noisier_site(skilled, tmp_path)
     assert coverage("forecasts") == pytest.approx(0.9, abs=0.04)
     before, after = (forecast(model).filter(variable="HR") for model in (skilled, run.model))
     assert (after["upper"] - after["lower"] > before["upper"] - before["lower"]).all()
+
+
+def test_treatments_that_are_words_negative_always_given_or_never(tmp_path, undrawn):
+    rows = first_stays(ROWS, 60).with_columns(
+        drug=pl.when(antibiotic=1).then(pl.lit("High")).otherwise(pl.lit("low")),
+        removal=-pl.col("fluids") * (100 + 100 * (pl.col("time") % 9)),
+        always=1,
+        never=0,
+    )
+
+    def trained(*treatments):
+        site = secondsite.describe_site(rows, treatments=treatments)
+        return secondsite.train_twin(site, tmp_path / treatments[0], epochs=1, resamples=0).model
+
+    words, numbers = trained("drug", "never"), trained("removal", "always")
+    found = forecast(
+        words, rows, steps=2, plan=pl.DataFrame({"step": [1, 2], "drug": ["HIGH", "usual"]})
+    )
+    levels = found.filter(pl.col("variable").str.starts_with("drug=")).pivot(
+        "variable", index=["id", "step"], values="mean"
+    )
+    assert set(levels.filter(step=1).drop("id", "step").rows()) == {(1, 0)}
+    assert levels.drop("id", "step").sum_horizontal().max() <= 1.001
+    for column, cell, message in (
+        ("drug", "hihg", "one of high, low"),
+        ("never", 5, "never given"),
+    ):
+        with pytest.raises(InputError, match=message):
+            forecast(words, rows, steps=1, plan=pl.DataFrame({"step": [1], column: cell}))
+    with pytest.raises(InputError, match="drug is one of words"):
+        secondsite.plan(words, rows, tmp_path / "plans")
+
+    assert forecast(numbers, rows, steps=1, plan=pl.DataFrame({"step": [1], "always": 0}))[
+        "rare"
+    ].min()
+    options = {
+        "at": AT,
+        "steps": 2,
+        "force": True,
+        "allow_rare": True,
+        "max_dose": {"removal": 300},
+    }
+    aims = [
+        secondsite.plan(numbers, rows, tmp_path, target=t, **options).plan
+        for t in ("HR=:0", "HR=200:")
+    ]
+    assert pl.concat(aims)["removal"].min() == -300

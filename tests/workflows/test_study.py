@@ -1,3 +1,4 @@
+import shutil
 import tomllib
 from pathlib import Path
 
@@ -162,6 +163,15 @@ def test_a_study_of_photographs_in_two_scenarios(clinics, tmp_path):
     row = found.filter(scenario="back", variant="fisher", scored="east, external", measure="brier")
     assert row["value"].item() == pytest.approx(run.metrics["sites"]["east"]["brier"]["value"])
 
+    flipped = shutil.copytree(east, tmp_path / "east") / "labels.csv"
+    write(flipped, pl.read_csv(flipped).with_columns(label=1 - pl.col("label")))
+    given |= {"external": flipped.parent}
+    again = secondsite.study(given, tmp_path / "study", cores=1, force=True).findings
+    one, other = (
+        f.filter(scored="east, external", measure="auroc")["value"] for f in (found, again)
+    )
+    np.testing.assert_allclose(one, 1 - other)
+
 
 @pytest.mark.parametrize(
     ("settings", "message"),
@@ -195,6 +205,7 @@ def test_a_variant_turns_a_penalty_on_at_the_preset_s_weight_or_the_study_s():
 
     assert weights("both", preset="paper") == (1.0, 0.1, "ratio")
     assert weights("cmp", cmp=3.0) == (0, 3.0, "excess")
+    assert weights("fisher", fisher=0.0) == (0, 0, None)
     assert weights("no-penalty", fisher=2.0, cmp=3.0) == (0, 0, None)
     assert weights("mine", custom={"mine": {"like": "no-penalty", "fisher": 2.0}}) == (2, 0, None)
 
@@ -203,7 +214,7 @@ def test_a_variant_turns_a_penalty_on_at_the_preset_s_weight_or_the_study_s():
 def test_a_shipped_study_is_valid_and_has_five_seeds(path):
     title, _, scenarios = read_study(path)
     assert title == tomllib.loads(path.read_text("utf-8"))["title"]
-    assert {len(scenario.each_seed) for scenario in scenarios.values()} == {5}
+    assert {len(scenario.seeds) for scenario in scenarios.values()} == {5}
 
 
 def test_the_baselines_features_by_hand():

@@ -8,7 +8,7 @@ import numpy as np
 
 from secondsite.errors import InputError, require_range, suggestion
 
-Amounts = Mapping[str, float] | Sequence[str] | str  # by treatment, or as text: "fluids=500"
+Amounts = Mapping[str, float] | Sequence[str] | str | None  # by treatment, or as text: "fluids=500"
 SLACK = 1e-6  # relative, for rounding in a sum
 
 
@@ -73,8 +73,8 @@ class TargetRange:
 
 
 def _amounts(option: str, given: Amounts, defaults: Mapping[str, float]) -> np.ndarray:
-    texts = [given] if isinstance(given, str) else given
-    pairs = texts.items() if isinstance(texts, Mapping) else [t.rsplit("=", 1) for t in texts]
+    texts = [given] if isinstance(given, str) else given or ()
+    pairs = texts.items() if isinstance(texts, Mapping) else [str(t).rsplit("=", 1) for t in texts]
     found: dict[str, float] = {}
     for name, *amount in pairs:
         if not amount:

@@ -1,20 +1,26 @@
 """One patient's rows as they arrive, each a mapping from names to values."""
 
 import math
+from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
-from datetime import timedelta
+from datetime import UTC, datetime
+from numbers import Real
 from typing import Any
 
 import numpy as np
+import polars as pl
 
-from secondsite.data.numbers import MISSING, NO_NUMBER
+from secondsite.data.layouts.roles import USUAL_NAMES
+from secondsite.data.numbers import MISSING, NO_NUMBER, parse_numbers
 from secondsite.data.stays import LEVEL_MARK
+from secondsite.data.table_files import frame_table
+from secondsite.data.times import TimeReader
 from secondsite.errors import InputError, listed, suggestion
 from secondsite.notices import notice
 
 MAX_GAP = 10_000  # steps between two rows
-_NO_VARIABLES = ("id", "time", "patient", "site", "label", "sepsislabel", "split")
+_NO_VARIABLES = {name for names in USUAL_NAMES.values() for name in names}
 
 
 @dataclass
@@ -22,7 +28,7 @@ class RowReader:
     variables: Sequence[str]
     step: float  # hours
     id: Any = None
-    time: Any = None
+    hours: float | None = None
     _ignored: set[str] = field(default_factory=set)
 
     def __post_init__(self) -> None:
@@ -40,12 +46,14 @@ class RowReader:
         cells = {str(name).strip().casefold(): value for name, value in row.items()}
         if len(cells) < len(row):
             raise InputError("The row gives one name twice, in different letter case. Keep one.")
-        if self.id is not None and cells.get("id", self.id) != self.id:
+        stay, time = (_role(cells, role) for role in ("id", "time"))
+        if None not in (stay, self.id) and stay != self.id:
             raise InputError(
-                f"This row is of {cells['id']}, and the earlier ones of {self.id}. "
+                f"This row is of {stay}, and the earlier ones of {self.id}. "
                 "Call follow() once for each stay."
             )
-        values = np.full((self._steps(cells.get("time")), len(self.variables)), np.nan, np.float32)
+        hours = None if time is None else _hours(time)
+        values = np.full((self._steps(hours, time), len(self.variables)), np.nan, np.float32)
         for name, value in cells.items():
             if _is_missing(value, word=name in self._levels):
                 continue
@@ -53,26 +61,31 @@ class RowReader:
                 at = self._places[name]
                 values[-1, at] = _number(self.variables[at], value)
             elif name in self._levels:
-                level = self._places.get(f"{name}{LEVEL_MARK}{str(value).strip().casefold()}", -1)
-                values[-1, self._levels[name]] = np.equal(self._levels[name], level)
+                values[-1, self._levels[name]] = np.equal(
+                    self._levels[name], self._level(name, value)
+                )
         self._tell_of_unknown(row)
-        self.id, self.time = cells.get("id", self.id), cells.get("time")
+        self.id, self.hours = self.id if stay is None else stay, hours
         return values
 
-    def _steps(self, time: Any) -> int:
-        if time is None or self.time is None:
+    def _steps(self, hours: float | None, time: Any) -> int:
+        if hours is None or self.hours is None:
             return 1
-        try:
-            passed = time - self.time
-            steps = (passed / timedelta(hours=1) if hasattr(passed, "days") else passed) / self.step
-            if 1 <= round(steps) <= MAX_GAP and math.isclose(steps, round(steps), abs_tol=1e-4):
-                return round(steps)
-        except (TypeError, ValueError, OverflowError):
-            pass
+        steps = (hours - self.hours) / self.step
+        if 0.5 < steps <= MAX_GAP and math.isclose(steps, round(steps), abs_tol=1e-4):
+            return round(steps)
         raise InputError(
-            f"The time {time} does not follow {self.time} by 1 to {MAX_GAP:,} whole steps of "
+            f"The time {time} does not follow the last by 1 to {MAX_GAP:,} whole steps of "
             f"{self.step:g} hour(s). Give hours or datetimes, and one row for each step."
         )
+
+    def _level(self, name: str, word: Any) -> int:
+        level = f"{name}{LEVEL_MARK}{str(word).strip().casefold()}"
+        if level not in self._places and level not in self._ignored:
+            self._ignored.add(level)
+            known = listed(self.variables[at] for at in self._levels[name])
+            notice(f"The model never saw this {name}, so it counts as none of {known}.")
+        return self._places.get(level, -1)
 
     def _tell_of_unknown(self, row: Mapping[str, Any]) -> None:
         known = {*self._places, *self._levels, *_NO_VARIABLES, *self._ignored}
@@ -86,9 +99,33 @@ def _is_missing(value: Any, word: bool) -> bool:
     return value is None or text in (MISSING if word else NO_NUMBER)
 
 
+def _role(cells: Mapping[str, Any], role: str) -> Any:
+    value = next((cells[name] for name in USUAL_NAMES[role] if name in cells), None)
+    return None if _is_missing(value, word=True) else value
+
+
+def _hours(time: Any) -> float:
+    if isinstance(time, Real):
+        return float(time)
+    if isinstance(time, datetime):
+        return (time if time.tzinfo else time.replace(tzinfo=UTC)).timestamp() / 3600
+    table = frame_table(pl.DataFrame({"time": [str(time)]}), "The row")
+    if math.isnan(
+        hours := TimeReader(fix="Give it as year-month-day.").read(table, "time")[0].hours[0]
+    ):
+        raise InputError(f"The time {time!r} is not a time. Give hours or a datetime.")
+    return float(hours)
+
+
 def _number(name: str, value: Any) -> float:
+    """Text is read as in a table."""
     try:
-        if abs(number := float(value)) <= float(np.finfo(np.float32).max):
+        if isinstance(value, str):
+            read = parse_numbers(pl.Series([value.strip()]), Counter, measured=True)
+            number = math.nan if len(read.unsure) else float(read.values[0])
+        else:
+            number = float(value)
+        if abs(number) <= float(np.finfo(np.float32).max):
             return number
     except (TypeError, ValueError, OverflowError):
         pass

@@ -1,6 +1,6 @@
 """A treatment plan: a table with `step`, a column for each treatment, and optionally `id`."""
 
-from collections.abc import Sequence
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
 from typing import Any
 
@@ -8,6 +8,7 @@ import numpy as np
 import polars as pl
 
 from secondsite.data.prediction_table import require_distinct
+from secondsite.data.stays import LEVEL_MARK, category
 from secondsite.data.table_files import table_of
 from secondsite.data.tables import Table
 from secondsite.errors import InputError, listed, suggestion
@@ -41,7 +42,7 @@ def usual_plan(treatments: int, steps: int) -> Plan:
     return Plan("usual care", None, np.full((steps, 1, treatments), np.nan, np.float32))
 
 
-def require_treatments(treatments: Sequence[str], what: str) -> None:
+def require_treatments(treatments: Collection[str], what: str) -> None:
     if not treatments:
         raise InputError(
             f"{what} needs a model that knows treatments, and this one was trained without any, so "
@@ -50,8 +51,10 @@ def require_treatments(treatments: Sequence[str], what: str) -> None:
         )
 
 
-def read_plan(source: Any, option: str, treatments: Sequence[str], steps: int) -> Plan:
-    """From a file or a data frame. Steps past the horizon are not used."""
+def read_plan(source: Any, option: str, usual: Mapping[str, float], steps: int) -> Plan:
+    """From a file or a data frame. `usual` has each treatment's usual dose, which is 0 if it was
+    never given. Steps past the horizon are not used."""
+    treatments = list(dict.fromkeys(name.partition(LEVEL_MARK)[0] for name in usual))
     require_treatments(treatments, option)
     table = table_of(source, option)
     known = {name.casefold() for name in (*treatments, *_OWN_COLUMNS)}
@@ -81,10 +84,18 @@ def read_plan(source: Any, option: str, treatments: Sequence[str], steps: int) -
             f"{table.source} is shorter than the horizon of {steps} step(s): it has no step {first}"
             f"{f' for {ids[int(short[0])]}' * bool(named)}. Add its row, or lower --steps."
         )
-    doses = np.full((steps, len(ids), len(treatments)), np.nan, np.float32)
-    for at, column in enumerate(columns):
-        if column:
-            doses[step[used] - 1, stay[used], at] = _doses(table.take(used), column)
+    doses, rows = np.full((steps, len(ids), len(usual)), np.nan, np.float32), table.take(used)
+    for at, (name, amount) in enumerate(usual.items()):
+        if column := table.find(name.partition(LEVEL_MARK)[0]):
+            given = (
+                _level(rows, column, name, usual) if LEVEL_MARK in name else _doses(rows, column)
+            )
+            if not amount and len(unheard := np.flatnonzero(np.nan_to_num(given))):
+                raise InputError(
+                    f"{rows.where(unheard[0])}: {name} was never given in training, so the model "
+                    "cannot tell what it does. Leave it out of the plan."
+                )
+            doses[step[used] - 1, stay[used], at] = given
     return Plan(table.source, ids if named else None, doses)
 
 
@@ -116,3 +127,16 @@ def _doses(table: Table, column: str) -> np.ndarray:
             "usual care."
         )
     return doses
+
+
+def _level(table: Table, column: str, level: str, names: Iterable[str]) -> np.ndarray:
+    """1 where a treatment of words is this one of its levels, `name=word`."""
+    chosen = table.filled(table.text(column)).str.to_lowercase()
+    words = {n.partition(LEVEL_MARK)[2].lower() for n in names if category(n) == category(level)}
+    if len(wrong := (~chosen.is_in([*words, USUAL])).arg_true()):
+        raise InputError(
+            f"{table.where(wrong[0])}: {column} is {chosen[wrong[0]][:40]!r}. "
+            f"Write one of {listed([*sorted(words), USUAL], 20)}."
+        )
+    left = (chosen == USUAL).to_numpy() & (USUAL not in words)
+    return np.where(left, np.nan, chosen == level.partition(LEVEL_MARK)[2].lower())

@@ -147,16 +147,16 @@ class Stays:
         columns = self.columns(variables)
         factors = np.where(columns < 0, np.nan, 1).astype(np.float32)
         if (columns < 0).any():
-            siblings = {_category(n): at for at, n in enumerate(self.variables) if LEVEL_MARK in n}
+            siblings = {category(n): at for at, n in enumerate(self.variables) if LEVEL_MARK in n}
             for at in np.flatnonzero(columns < 0).tolist():
-                if LEVEL_MARK in variables[at] and _category(variables[at]) in siblings:
-                    columns[at], factors[at] = siblings[_category(variables[at])], 0
+                if LEVEL_MARK in variables[at] and category(variables[at]) in siblings:
+                    columns[at], factors[at] = siblings[category(variables[at])], 0
         return self.values.take(rows, axis=0).take(columns, axis=-1) * factors
 
     def lacking(self, variables: Sequence[str]) -> list[str]:
         """Those of the named variables that have no value here."""
-        measured = {_category(name) for name in self.measured_variables}
-        return [name for name in variables if _category(name) not in measured]
+        measured = {category(name) for name in self.measured_variables}
+        return [name for name in variables if category(name) not in measured]
 
     def digest(self) -> str:
         """SHA-256 of the content, whatever the layout, names and column order of the files."""
@@ -169,7 +169,7 @@ class Stays:
         return digest.hexdigest()
 
 
-def _category(name: str) -> str:
+def category(name: str) -> str:
     """The same for all levels of a category, and different from any variable of numbers."""
     return "".join(name.casefold().partition(LEVEL_MARK)[:2])
 

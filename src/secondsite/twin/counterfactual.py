@@ -29,7 +29,8 @@ def inferred_draws(network: Network, origin: Moment, facts: Sequel, fresh: Draws
         care, given = network.usual_doses(moment), doses != 0
         z = network.next_values(moment, doses).noise(facts.standard[at])
         measuring = _uniform(fresh.measuring[at], network.usual_measuring(moment), known)
-        treating = _uniform(fresh.treating[at], care.logit, given)
+        start, length = care.span_of(doses)
+        treating = start[:, None] + length[:, None] * fresh.treating[at]
         dosing = (doses - care.dose.mean) / care.dose.log_sd.exp()
         steps.append(
             (

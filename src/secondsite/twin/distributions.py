@@ -68,15 +68,35 @@ class Care:
     dose: Gaussian
     lowest: Tensor  # (A,) of the doses seen in training; both are 0 for one never given
     highest: Tensor
+    rivals: Tensor  # (A, A) 1 for two of which at most one is given, and on the diagonal
 
     def log_density(self, doses: Tensor) -> Tensor:
         given, varies = doses != 0, self.highest > self.lowest
         return bernoulli(self.logit, given) + self.dose.log_density(doses) * (given & varies)
 
     def doses(self, u: Tensor, z: Tensor) -> Tensor:
-        """From a uniform and a standard normal draw."""
-        dose = self.dose.mean + self.dose.log_sd.exp() * z
-        return dose.clamp(self.lowest, self.highest) * (u < self.logit.sigmoid())
+        """From a uniform and a standard normal draw. Rivals share the first one's draw."""
+        start, share = self._spans()
+        u, dose = u @ self._leaders(), self.dose.mean + self.dose.log_sd.exp() * z
+        return dose.clamp(self.lowest, self.highest) * ((start <= u) & (u < start + share))
+
+    def span_of(self, doses: Tensor) -> tuple[Tensor, Tensor]:
+        """The start and the length of the uniform draws that give these treatments."""
+        start, share = self._spans()
+        given, any_at_all = (doses != 0).to(share), share @ self.rivals
+        none = (given @ self.rivals) == 0
+        return (
+            torch.where(none, any_at_all, (given * start) @ self.rivals),
+            torch.where(none, 1 - any_at_all, (given * share) @ self.rivals),
+        )
+
+    def _spans(self) -> tuple[Tensor, Tensor]:
+        chance = self.logit.sigmoid()
+        share = chance / (chance @ self.rivals).clamp(min=1)
+        return share @ self.rivals.triu(1), share
+
+    def _leaders(self) -> Tensor:
+        return self.rivals * (self.rivals.cumsum(0) == 1)
 
     def chance(self, doses: Tensor) -> Tensor:
         """That usual care does the same: it gives none, or a dose at least as far from its usual

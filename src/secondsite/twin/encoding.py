@@ -5,9 +5,11 @@ from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 from typing import Any
 
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from secondsite.data.stays import category
 from secondsite.twin.variables import LINEAR_RANGE, MAX_SPREADS, Variable
 
 CHANNELS = 4  # for each variable: its last value, whether it is fresh, how recent, its last change
@@ -57,12 +59,15 @@ class Scaling(nn.Module):
     range: Tensor
     dose: Tensor
     dose_range: Tensor
+    dose_rate: Tensor
+    rivals: Tensor  # (A, A) 1 where two treatments are one, or levels of one category
     decays: Tensor
 
     def __init__(self, variables: Sequence[Variable]) -> None:
         super().__init__()
         measured = [v for v in variables if not v.treatment]
         given = [v for v in variables if v.treatment]
+        choices = np.unique([category(v.name) for v in given], return_inverse=True)[1]
         buffers = {
             "measured": ([i for i, v in enumerate(variables) if not v.treatment], torch.int64),
             "given": ([i for i, v in enumerate(variables) if v.treatment], torch.int64),
@@ -78,6 +83,8 @@ class Scaling(nn.Module):
             "range": ([[v.low for v in measured], [v.high for v in measured]], torch.float32),
             "dose": ([v.spread or torch.inf for v in given], torch.float32),
             "dose_range": ([[v.low for v in given], [v.high for v in given]], torch.float32),
+            "dose_rate": ([v.frequency for v in given], torch.float32),
+            "rivals": (np.equal.outer(choices, choices), torch.float32),
             "decays": ([[decay] for decay in DECAYS], torch.float32),
         }
         for name, (content, dtype) in buffers.items():

@@ -42,8 +42,9 @@ class Twin:
         return [variable.name for variable in self.network.variables if variable.stays]
 
     @property
-    def treatments(self) -> list[str]:
-        return [variable.name for variable in self.network.variables if variable.treatment]
+    def treatments(self) -> dict[str, float]:
+        """With the usual dose of each; 0 for one that was never given."""
+        return {v.name: v.spread for v in self.network.variables if v.treatment}
 
     @property
     def uncalibrated(self) -> list[str]:

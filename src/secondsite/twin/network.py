@@ -164,7 +164,11 @@ class Network(nn.Module):
         logit, mean, raw = self.treating(_reading(moment, before)).unflatten(-1, (3, -1)).unbind(-2)
         lowest, highest = self.scaling.scale_doses(self.scaling.dose_range)
         usual = torch.where(before == 0, 1, before)
-        return Care(logit, Gaussian(usual + mean, bounded_log_sd(raw)), lowest, highest)
+        logit, dose = (
+            logit + self.scaling.dose_rate.logit(1e-3),
+            Gaussian(usual + mean, bounded_log_sd(raw)),
+        )
+        return Care(logit, dose, lowest, highest, self.scaling.rivals)
 
     def usual_measuring(self, moment: Moment) -> Tensor:
         """(..., M) the logit that each variable is measured at the next step."""

@@ -172,10 +172,9 @@ class Planner:
 
 def _levels(treatment: Variable, most: float) -> np.ndarray:
     """0, and doses within both the range of training and the limit."""
-    if not treatment.spread or most < treatment.low:
-        return np.zeros(1)
-    doses = np.array([float(f"{level * treatment.spread:.4g}") for level in LEVELS])
-    return np.unique([0, *doses.clip(treatment.low, min(treatment.high, most))])
+    sizes = [float(f"{level * treatment.spread:.4g}") for level in LEVELS]
+    doses = np.outer([1, -1], sizes).clip(-most, most).clip(treatment.low, treatment.high)
+    return np.unique([0, *doses[np.abs(doses) <= most]])
 
 
 def _single_changes(plans: np.ndarray, levels: list[np.ndarray]) -> np.ndarray:

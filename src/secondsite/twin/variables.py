@@ -24,7 +24,7 @@ class Variable:
     centre: float = 0.0
     spread: float = 0.0  # 0 until it has been seen to vary: its value is then ignored
     stays: int = 0  # how many stays measured it where it got its scale; with 0 it is ignored
-    frequency: float = 0.0  # the share of steps at which it was measured there
+    frequency: float = 0.0  # the share of steps at which it was measured, or given, there
     dynamic: bool = False  # it changes within a stay, and not like a clock
     drift: float = 1.0  # the usual change from one scaled value to the next
     tick: float = 0.0  # the spreads by which a clock runs on at each step
@@ -85,7 +85,8 @@ def _scaled(variable: Variable, column: np.ndarray, stay: np.ndarray) -> Variabl
         variable, stays=int((~same_stay).sum()) + 1, frequency=float(measured.mean())
     )
     if variable.treatment:  # 0 stays 0, for "not given"; 1 is the usual dose
-        return replace(variable, spread=usual_gap(values, 0.0))
+        given = float(np.count_nonzero(values) / len(column))
+        return replace(variable, spread=usual_gap(values, 0.0), frequency=given)
     centre, spread = centre_and_spread(values)
     variable = replace(variable, centre=centre, spread=spread, dynamic=False, tick=0.0)
     if not spread or not len(changes := np.diff(values)[same_stay]):

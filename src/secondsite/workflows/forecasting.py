@@ -24,7 +24,7 @@ from secondsite.twin.forecast import Question, forecast_stays
 from secondsite.twin.model import Twin, load_twin
 from secondsite.twin.paths import PATHS, RARE
 from secondsite.twin.settings import MAX_STEPS
-from secondsite.workflows.sites import Place, Sources, names, only_site, read_each
+from secondsite.workflows.sites import Place, Sources, only_site, read_each
 
 MAX_PATHS, MAX_ROWS = 10_000, 50_000_000
 ASSUMPTIONS = (
@@ -54,7 +54,7 @@ def forecast(
     plan: Any = None,
     against: Any = None,
     counterfactual: bool = False,
-    chart: str | Sequence[str] = (),
+    chart: str | Sequence[str] | None = None,
     paths: int = PATHS,
     seed: int = 0,
     device: str = "auto",
@@ -68,7 +68,9 @@ def forecast(
     require_rollout(steps, paths, seed, plan, against)
     if counterfactual and at is None:
         raise InputError("--counterfactual replays what followed a time. Give that time as --at.")
-    charted = list(dict.fromkeys(map(str, names(chart))))
+    charted = list(
+        dict.fromkeys(map(str, np.ravel(np.array(() if chart is None else chart, object))))
+    )
     path, page = _free_paths(out, bool(charted), force)
     twin = open_twin(Path(model), device)
     plans = [
@@ -77,14 +79,14 @@ def forecast(
         else read_plan(source, option, twin.treatments, steps)
         for option, source in (("--plan", plan), ("--against", against))
     ]
-    read = meet_stays(twin, site)
+    causal = plan is not None or counterfactual
+    read = meet_stays(twin, site, causal=causal)
     stays = _planned(read, plans)
     rows = origin_rows(stays, at, read.name)
     keys = stays.keys().select("id", "time")[rows]
     _require_size(twin, keys, steps, charted)
     _tell_of_intervals(twin, stays, rows, steps, counterfactual)
 
-    causal = plan is not None or counterfactual
     one, other = (each.for_stays(keys["id"]) for each in plans)
     question = Question(one, other if causal else None, paths, seed, counterfactual)
     pieces = forecast_stays(twin, stays, rows, question)
@@ -122,9 +124,13 @@ def open_twin(path: Path, device: str) -> Twin:
     return load_twin(run_folder.model_path(path), choose_device(device))
 
 
-def meet_stays(twin: Twin, site: Sources) -> Site[Stays]:
+def meet_stays(twin: Twin, site: Sources, *, causal: bool) -> Site[Stays]:
     read = only_site(read_each(twin.reader(()), site), "A twin is rolled forward")
     twin.meet(read)
+    if causal and (unrecorded := read.data.lacking(list(twin.treatments))):
+        notice(
+            f"{read.name} does not record {listed(unrecorded)}: none is taken to have been given."
+        )
     if read.simulated or twin.card.simulated:
         notice("These results rest on simulated data.")
     return read
@@ -137,9 +143,11 @@ def _free_paths(out: Place | None, chart: bool, force: bool) -> tuple[Path | Non
         return None, None
     path = Path(out)
     require_replaceable(path, _HEADER, force)
-    if not chart:
-        return path, None
     page = path.with_name(f"{path.stem}-chart.html")
+    if not chart:
+        if page.exists():
+            notice(f"{page.name} is of an earlier forecast. Add --chart to renew it.")
+        return path, None
     require_replaceable(page, b"<!DOCTYPE html>" if path.exists() else None, force)
     return path, page
 

@@ -9,6 +9,7 @@ import polars as pl
 from secondsite.data.limits import Amounts, Limits, TargetRange
 from secondsite.data.origins import Time, origin_rows
 from secondsite.data.plans import USUAL, require_treatments
+from secondsite.data.stays import LEVEL_MARK
 from secondsite.errors import InputError
 from secondsite.notices import keep_notices, kept_notices, notice
 from secondsite.report.page import Table
@@ -66,10 +67,15 @@ def plan(
         raise InputError(f"{folder} holds a run, whose report would be lost. Choose another --out.")
     twin = open_twin(Path(model), device)
     require_treatments(twin.treatments, "plan")
-    usual = {v.name: v.spread for v in twin.network.variables if v.treatment}
+    if words := [name for name in twin.treatments if LEVEL_MARK in name]:
+        raise InputError(
+            f"plan searches doses, and the treatment {words[0].partition(LEVEL_MARK)[0]} is one of "
+            "words. Compare its choices with forecast --plan, or train with it as a number."
+        )
+    usual = twin.treatments
     limits = Limits.of(usual, max_dose, max_total, cost, budget)
-    aim = None if target is None else TargetRange.of(target, _forecast_variables(twin))
-    read = meet_stays(twin, site)
+    aim = None if target is None else TargetRange.of(str(target), _forecast_variables(twin))
+    read = meet_stays(twin, site, causal=True)
     rows = origin_rows(read.data, at, read.name)
     keys = read.data.keys().select("id", "time")[rows]
     if keys["id"].is_duplicated().any():
@@ -80,8 +86,8 @@ def plan(
     chosen = _choose(ranked, allow_rare)
     if left := (chosen > FOUND).sum():
         notice(f"{left:,} stay(s) are left to usual care: every plan within the limits is rare.")
-    ranking = _ranking(keys, ranked, chosen, limits, twin.treatments)
-    best = _plan(keys["id"], ranked, chosen, twin.treatments)
+    ranking = _ranking(keys, ranked, chosen, limits, list(usual))
+    best = _plan(keys["id"], ranked, chosen, list(usual))
     settings = {"steps": steps, "at": "each stay's last step" if at is None else at}
     settings |= {"budget": limits.budget, "allow rare": allow_rare, "paths": paths, "seed": seed}
     for name, *amounts in zip(usual, limits.dose, limits.total, limits.price, strict=True):

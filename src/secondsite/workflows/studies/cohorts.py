@@ -60,9 +60,13 @@ def read_cohort(scenario: Scenario, folder: Path) -> Cohort:
     return Cohort(development, external, card)
 
 
-def _source(given: str | dict[str, Any], folder: Path) -> Any:
+def _source(given: Any, folder: Path) -> Any:
     if isinstance(given, str):
         return located(given, folder)
+    if isinstance(given, int | float | list):
+        raise InputError(f"The study has the site {given}. Give a path in quotes, or a table.")
+    if not isinstance(given, dict):
+        return given
     if "simulate" in given:
         wish = validated("A simulated site", given, Simulated, Simulated, "studies.md")
         index = [hospital.name for hospital in HOSPITALS].index(wish.simulate)

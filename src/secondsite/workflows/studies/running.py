@@ -98,25 +98,14 @@ def _ready(scenario: Scenario, base: Path) -> Scenario:
 
 def _cohorts(scenarios: dict[str, Scenario], base: Path) -> dict[str, Cohort]:
     """Scenarios that have the same sites share them."""
-    read: list[tuple[tuple[Any, ...], Cohort]] = []
+    read: dict[str, Cohort] = {}
     found = {}
     for name, scenario in scenarios.items():
-        sources = (scenario.model, scenario.positive, *scenario.sites, None, *scenario.external)
-        alike = (
-            cohort
-            for other, cohort in read
-            if list(map(_sameness, other)) == list(map(_sameness, sources))
-        )
-        found[name] = next(alike, None) or read_cohort(scenario, base)
-        read.append((sources, found[name]))
+        sources = scenario.model, scenario.positive, scenario.sites, scenario.external
+        if (key := json.dumps(sources, default=id)) not in read:
+            read[key] = read_cohort(scenario, base)
+        found[name] = read[key]
     return found
-
-
-def _sameness(source: Any) -> Any:
-    """Data frames are the same only if they are one object."""
-    if not isinstance(source, dict):
-        return source
-    return {key: id(value) if hasattr(value, "columns") else value for key, value in source.items()}
 
 
 def _entries(name: str, scenario: Scenario, cohort: Cohort) -> list[Entry]:
@@ -168,7 +157,7 @@ def _described(scenario: Scenario, cohort: Cohort) -> dict[str, object]:
     settings = scenario.model_dump(include=shown, exclude_none=True)
     if scenario.backbone:
         settings["backbone"] = Path(scenario.backbone).name
-    settings["seeds"] = list(scenario.each_seed)
+    settings["seeds"] = list(scenario.seeds)
     settings["sites"] = [site.name for site in cohort.development]
     settings["external"] = [site.name for site in cohort.external]
     for name in scenario.variants:

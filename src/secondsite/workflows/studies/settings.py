@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
+from numbers import Integral
 from pathlib import Path
 from typing import Annotated, Any, Literal
 
@@ -15,9 +16,9 @@ from secondsite.twin.settings import PRESETS
 
 Weight = Annotated[float, Field(ge=0, allow_inf_nan=False, strict=True)]
 Count = Annotated[int, Field(ge=1, le=1000, strict=True)]
-Seed = Annotated[int, Field(ge=0, lt=2**32, strict=True)]
+Seed = Annotated[int, Field(ge=0, lt=2**32)]
 Sites = Annotated[
-    tuple[str | dict[str, Any], ...],
+    tuple[Any, ...],  # paths, tables of settings or data frames
     BeforeValidator(lambda given: given if isinstance(given, list | tuple) else [given]),
 ]
 Scaling = Literal["preset", "none", "temperature"]
@@ -25,7 +26,16 @@ Scaling = Literal["preset", "none", "temperature"]
 PENALTIES = {"no-penalty": "", "temperature": "", "fisher": "f", "cmp": "c", "both": "fc"}
 BASELINES = ("gru", "logistic", "lightgbm")
 BUILT_IN = ("preset", *PENALTIES, "pooled", "alone", *BASELINES)
+MAX_SEEDS = 100
 UNUSED_WEIGHT = 1.0  # of a penalty that a variant turns on, and the preset has off
+
+
+def _seeds(given: object) -> object:
+    if not isinstance(given, Integral):
+        return given
+    if not 1 <= int(given) <= MAX_SEEDS:
+        raise ValueError(f"give a count from 1 to {MAX_SEEDS}, or a list such as [{given}]")
+    return tuple(range(given))
 
 
 class Training(Settings):
@@ -52,7 +62,7 @@ class Scenario(Training):
     fragments: Count = 1
     orders: Literal["given", "reversed", "all"] | tuple[tuple[str, ...], ...] = "given"
     leave_one_out: bool = False
-    seeds: Annotated[int, Field(ge=1, le=100, strict=True)] | tuple[Seed, ...] = 5
+    seeds: Annotated[tuple[Seed, ...], BeforeValidator(_seeds)] = (0, 1, 2, 3, 4)
     variants: tuple[str, ...] = ("no-penalty", "fisher", "cmp", "both")
     custom: dict[str, Custom] = Field(default_factory=dict)
     resamples: Annotated[int, Field(ge=20, le=20_000, strict=True)] = 500
@@ -60,10 +70,6 @@ class Scenario(Training):
     weights: str | None = None
     frozen: bool | None = None
     size: Annotated[int, Field(ge=32, le=1024, strict=True)] | None = None
-
-    @property
-    def each_seed(self) -> tuple[int, ...]:
-        return tuple(range(self.seeds)) if isinstance(self.seeds, int) else self.seeds
 
 
 @dataclass(frozen=True)
@@ -107,7 +113,7 @@ def read_study(given: Any) -> tuple[str, Path, dict[str, Scenario]]:
 
 
 def _require_sound(place: str, scenario: Scenario) -> None:
-    for key, listing in (("seeds", scenario.each_seed), ("variants", scenario.variants)):
+    for key, listing in (("seeds", scenario.seeds), ("variants", scenario.variants)):
         if not listing or len(set(listing)) < len(listing):
             raise InputError(f"{place}: {key} must list at least one, and none twice.")
     if not scenario.sites:
@@ -130,7 +136,8 @@ def variant_of(scenario: Scenario, name: str) -> Variant:
     custom = scenario.custom.get(name, Custom(like=name))
     own = scenario.model_copy(update=custom.model_dump(exclude_unset=True, exclude={"like"}))
     like, usual = custom.like, PRESETS[own.preset].recipe if own.model == "twin" else Recipe()
-    calibration = "temperature" if like == "temperature" else own.calibration
+    scaled = like == "temperature" and "calibration" not in custom.model_fields_set
+    calibration = "temperature" if scaled else own.calibration
     if like in ("logistic", "lightgbm"):
         return Variant(name, Method(like), False, calibration)
 
@@ -138,7 +145,7 @@ def variant_of(scenario: Scenario, name: str) -> Variant:
         given, preset = getattr(own, key), getattr(usual, key)
         if like not in PENALTIES or key in custom.model_fields_set:
             return preset if given is None else given
-        return (given or preset or UNUSED_WEIGHT) * (key[0] in PENALTIES[like])
+        return (preset or UNUSED_WEIGHT if given is None else given) * (key[0] in PENALTIES[like])
 
     cmp, kind = weight("cmp"), "gru" if like == "gru" else own.model
     form = (own.cmp_form or usual.cmp_form) if cmp else None

@@ -6,6 +6,7 @@ from collections.abc import Iterator
 from dataclasses import asdict, dataclass
 from itertools import product
 
+from secondsite.data.images.photos import Photos
 from secondsite.data.site import Site
 from secondsite.version import __version__
 from secondsite.workflows.studies.cohorts import Cohort, arrangements
@@ -38,9 +39,7 @@ def entries(name: str, scenario: Scenario, cohort: Cohort) -> Iterator[Entry]:
     shaping = {"model", "fragments", "resamples", "backbone", "weights", "frozen", "size"}
     data = [sorted(map(_identity, sites)) for sites in (cohort.development, cohort.external)]
     shared = json.dumps([__version__, sorted(scenario.model_dump(include=shaping).items()), data])
-    for seed, plan, variant in product(
-        scenario.each_seed, arrangements(scenario, cohort), variants
-    ):
+    for seed, plan, variant in product(scenario.seeds, arrangements(scenario, cohort), variants):
         order = tuple(sorted(plan.order)) if variant.alone or variant.method.pooled else plan.order
         for alone in range(len(order) * scenario.fragments) if variant.alone else [None]:
             trial = Trial(name, variant.method, order, plan.left_out, seed, alone)
@@ -53,5 +52,7 @@ def _identity(site: Site) -> tuple[str, str, str]:
     """Its content, and what decides its split and the roles of its variables."""
     roles = sorted(getattr(site.data, "treatments", ()))
     split = None if site.own_split is None else site.own_split.tolist()
-    rest = json.dumps([site.data.patients.to_list(), split, roles])
-    return site.name, site.digest, hashlib.sha256(rest.encode()).hexdigest()
+    rest = hashlib.sha256(json.dumps([site.data.patients.to_list(), split, roles]).encode())
+    if isinstance(site.data, Photos):  # their digest is of the pictures alone
+        rest.update(site.data.contents.tobytes() + site.data.labels.tobytes())
+    return site.name, site.digest, rest.hexdigest()
