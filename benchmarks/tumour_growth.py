@@ -87,8 +87,8 @@ class Courses:
         return pl.DataFrame(columns | {"chemotherapy": given[:, 0], "radiotherapy": given[:, 1]})
 
 
-def treat(count, gamma, rng, *, first_day=True, blind=False):
-    """Without `first_day` nobody is treated on day 0. `blind` doctors take every tumour as tiny."""
+def treat(count, gamma, rng, *, blind=False):
+    """`blind` doctors take every tumour as tiny, much as in the published code's test sets."""
     patients, everyone = Patients.draw(count, rng), np.arange(count)
     volume, drug, given = (
         np.zeros((count, DAYS)),
@@ -98,7 +98,7 @@ def treat(count, gamma, rng, *, first_day=True, blind=False):
     volume[:, 0], last = patients.start, np.full(count, DAYS - 1)
     for day in range(DAYS - 1):
         recent = np.cbrt(volume[:, max(day + 1 - WINDOW, 0) : day + 1] * 6 / np.pi).mean(1)
-        chance = expit(gamma / 13 * (recent * (not blind) - 6.5)) * (first_day or day > 0)
+        chance = expit(gamma / 13 * (recent * (not blind) - 6.5))
         given[:, day] = rng.random((count, 2)) < chance[:, None]
         grown, drug[:, day + 1] = patients.grow(
             everyone, day, volume[:, day], drug[:, day], given[:, day]

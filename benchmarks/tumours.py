@@ -120,7 +120,7 @@ def run(case):
     torch.set_num_threads(1)
     logging.disable(logging.WARNING)
     rng = np.random.default_rng([seed, gamma])
-    train, tune = (treat(count, gamma, rng, first_day=False) for count in (10_000, 1000))
+    train, tune = (treat(count, gamma, rng) for count in (10_000, 1000))
     models = {"twin": twin_forecaster(train, tune, seed), "GRU": gru_forecaster(train, tune, seed)}
     results = []
     for blind in (True, False)[: 1 + bool(gamma)]:
@@ -133,7 +133,7 @@ def run(case):
                 ]
                 score = 100 * np.sqrt(np.nanmean(np.square(errors))) / DEATH
                 results.append((blind, model, steps, gamma, seed, score))
-    print(*(r for r in results if r[1] == "twin"), sep="\n", file=sys.stderr, flush=True)
+    print(*results, sep="\n", file=sys.stderr, flush=True)
     return results
 
 
