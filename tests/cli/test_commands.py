@@ -25,7 +25,7 @@ def test_help_and_simulate_import_nothing_heavy(tmp_path):
     assert "torch" not in modules_loaded_by("simulate", tmp_path, "--stays", 5)
 
 
-def test_the_demo_runs_again_but_spares_a_real_run(cli, tmp_path, monkeypatch):
+def test_the_demo_runs_again_but_spares_a_real_run(cli, tmp_path, monkeypatch, undrawn):
     monkeypatch.setattr(demonstration, "EPOCHS", 1)
     for _ in range(2):
         status, out, _ = cli("demo", "--out", tmp_path / "demo")

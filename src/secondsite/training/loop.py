@@ -56,13 +56,12 @@ def tour(
     *,
     rounds: int = 1,
     journey: Journey | None = None,
-    on_arrival: Callable[[Fragment[S]], None] = lambda fragment: None,
     on_departure: Callable[[Fragment[S]], None] = lambda fragment: None,
 ) -> Journey:
     """Train `module` in place at each fragment in turn, and return the journey so far.
 
     A visit depends on the module, the journey, the recipe and its own fragment alone. So passing
-    the result on as `journey` continues a tour exactly. `on_arrival` may enlarge parameters, by
+    the result on as `journey` continues a tour exactly. In between, parameters may grow by
     appending along any axis; the new entries start unanchored.
     """
     journey = journey or Journey()
@@ -70,7 +69,6 @@ def tour(
         for fragment in fragments:
             if not len(fragment.train):
                 raise InputError(f"{fragment.name} has nothing to train on. Give it more data.")
-            on_arrival(fragment)
             journey = _visit(module, objective, fragment, recipe, journey)
             on_departure(fragment)
     return journey

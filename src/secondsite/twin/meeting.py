@@ -14,13 +14,19 @@ from secondsite.twin.variables import Variable
 MIN_SHARED = 1 / 3  # of the changing measurements that the twin learned from, by their number
 
 
-def require_shared(variables: Sequence[Variable], stays: Stays, site: str) -> None:
-    """Refuse a site that measures too few of the twin's variables for its risks to mean much."""
+def shares_enough(variables: Sequence[Variable], stays: Stays) -> bool:
+    """Whether a site measures enough of the twin's variables for its risks to mean much."""
     used = [variable for variable in variables if variable.stays]
     lacking = stays.lacking([variable.name for variable in used])
     weighed = [variable for variable in used if variable.dynamic] or used
     shared = sum(variable.frequency for variable in weighed if variable.name not in lacking)
-    if shared < MIN_SHARED * sum(variable.frequency for variable in weighed):
+    return shared >= MIN_SHARED * sum(variable.frequency for variable in weighed)
+
+
+def require_shared(variables: Sequence[Variable], stays: Stays, site: str) -> None:
+    if not shares_enough(variables, stays):
+        used = [variable for variable in variables if variable.stays]
+        lacking = stays.lacking([variable.name for variable in used])
         by_weight = sorted(used, key=lambda variable: (not variable.dynamic, -variable.frequency))
         raise InputError(
             f"{site} measures only {len(used) - len(lacking)} of the model's {len(used)} "

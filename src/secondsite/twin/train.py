@@ -17,7 +17,7 @@ from secondsite.training.departure import ENOUGH_PATIENTS, choose_on_tune, note_
 from secondsite.training.devices import one_thread, seeded
 from secondsite.twin.batches import StaySamples
 from secondsite.twin.intervals import calibrate_intervals
-from secondsite.twin.meeting import note_differences
+from secondsite.twin.meeting import note_differences, shares_enough
 from secondsite.twin.model import Twin
 from secondsite.twin.network import Network
 from secondsite.twin.objective import twin_objective
@@ -50,40 +50,27 @@ def train_on(
 ) -> None:
     """Train the twin in place. `after_each` is called as it leaves each fragment. Without
     `intervals`, its forecasts are not calibrated."""
-    network, to_come = twin.network, [fragment.tune for fragment in fragments] * rounds
-
-    def depart(fragment: Fragment[StaySamples]) -> None:
-        _choose_on_tune(twin, fragment.tune.stays, fragment.name)
+    network, visits = twin.network, list(fragments) * rounds
+    for at, fragment in enumerate(visits):
+        partial = twin.knows_outcome and not shares_enough(network.variables, fragment.train)
+        stop = _as_samples(fragment, twin, partial)
+        _arrive(twin, stop.train.stays, stop.name)
+        recipe = network.settings.recipe
+        twin.journey = tour(network, twin_objective, [stop], recipe, journey=twin.journey)
+        if not partial:
+            _choose_on_tune(twin, stop.tune.stays, stop.name)
         # A later visit with the same tune part would only replace the intervals.
-        tune = to_come.pop(0)
-        if intervals and all(tune is not later for later in to_come):
-            calibrate_intervals(twin, tune)
+        if intervals and all(fragment.tune is not later.tune for later in visits[at + 1 :]):
+            calibrate_intervals(twin, fragment.tune)
         after_each()
-
-    stops, taught = [], twin.knows_outcome
-    for fragment in fragments:
-        stops.append(_as_samples(fragment, network, taught))
-        taught |= _has_both_outcomes(fragment.train)
-    twin.journey = tour(
-        network,
-        twin_objective,
-        stops,
-        network.settings.recipe,
-        rounds=rounds,
-        journey=twin.journey,
-        on_arrival=lambda fragment: _arrive(twin, fragment.train.stays, fragment.name),
-        on_departure=depart,
-    )
 
 
 def _has_both_outcomes(stays: Stays) -> bool:
     return bool((stays.labels == 0).any() and (stays.labels == 1).any())
 
 
-def _as_samples(
-    fragment: SiteFragment[Stays], network: Network, taught: bool
-) -> Fragment[StaySamples]:
-    """`taught` says that the twin will arrive with risks that are worth protecting."""
+def _as_samples(fragment: SiteFragment[Stays], twin: Twin, partial: bool) -> Fragment[StaySamples]:
+    """A `partial` site lacks most of what the twin knows."""
     train, tune, name = fragment.train, fragment.tune, fragment.name
     # One outcome alone would pull every risk to 0 or 1, in training and in early stopping alike.
     if not _has_both_outcomes(train):
@@ -94,13 +81,18 @@ def _as_samples(
         train, tune = _unlabelled(train), _unlabelled(tune)
     elif not _has_both_outcomes(tune):
         tune = _unlabelled(tune)
-    cautious = taught and (
+    unchecked = twin.knows_outcome and (
         tune.patients.n_unique() < ENOUGH_PATIENTS or not _has_both_outcomes(tune)
     )
-    if cautious:
+    if partial:
+        notice(
+            f"{name} measures too little of what the twin knows to judge its risks. It moves the "
+            "model only by its share of all the data so far, and leaves its calibration as it is."
+        )
+    elif unchecked:
         note_caution(name)
-    samples = StaySamples(train, network), StaySamples(tune, network)
-    return Fragment(name, *samples, fragment.key, cautious)
+    samples = StaySamples(train, twin.network), StaySamples(tune, twin.network)
+    return Fragment(name, *samples, fragment.key, partial or unchecked)
 
 
 def _unlabelled(stays: Stays) -> Stays:
