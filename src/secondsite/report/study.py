@@ -55,7 +55,7 @@ def _blocks(findings: Sequence[Finding]) -> dict[tuple[str, str], Block]:
 
 
 def _title(scenario: str, scored: str) -> str:
-    return f"{scenario}: {scored}" if scenario else scored
+    return f"{scored} ({scenario})" if scenario else scored
 
 
 def _cell(estimate: Estimate, form: str) -> Cell:
@@ -139,7 +139,7 @@ def study_page(
         figures = (
             [_forest(f"study_{at + 1}", block)] if len(block) > 1 and at < MOST_FIGURES else []
         )
-        sections.append(Section(name, tables=[table], figures=figures))
+        sections.append(Section(f"At {name}", tables=[table], figures=figures))
         if scenario not in seen or scored.endswith(", external"):
             summary.append(_verdict(name, block, len(settings[scenario]["seeds"])))
         seen.add(scenario)

@@ -52,11 +52,11 @@ def _headings(entries: Sequence[Entry], cohort: Cohort) -> list[tuple[str, bool]
 def _headings_of(site: str, entry: Entry, cohort: Cohort) -> list[tuple[str, bool]]:
     """The rows that a site's score counts in, and whether the model never saw it."""
     if site == entry.trial.left_out:
-        return [("mean of the sites left out", True), (f"{site}, left out", True)]
+        return [("the sites left out, on average", True), (f"{site}, left out", True)]
     if site not in entry.trial.order:
         return [(f"{site}, external", True)]
     own = (f"{site}, internal test", False)
-    return [("mean of the internal tests", False), own] if len(cohort.development) > 1 else [own]
+    return [("the internal tests, on average", False), own] if len(cohort.development) > 1 else [own]
 
 
 def _mean(each: Sequence[Draws]) -> Draws:
