@@ -9,7 +9,7 @@ from unittest.mock import patch
 import numpy as np
 import torch
 from common import physionet, read_site, seconds
-from references import exact_fisher, median_error
+from references import exact_fisher, median_error, trainable
 
 from secondsite.data import splits
 from secondsite.data.site import SiteFragment
@@ -32,7 +32,7 @@ def timed_fisher(*arguments):
 
 
 def estimate(stays, passes, seed):
-    samples, parameters = StaySamples(stays, twin.network), dict(twin.network.named_parameters())
+    samples, parameters = StaySamples(stays, twin.network), trainable(twin.network)
     rng = np.random.default_rng(seed)
     return signed_fisher(twin.network, twin_objective, samples, parameters, passes, rng)
 

@@ -6,9 +6,13 @@ import torch
 from secondsite.training.objective import terms_of
 
 
+def trainable(module):
+    return {name: weight for name, weight in module.named_parameters() if weight.requires_grad}
+
+
 def exact_fisher(module, objective, samples):
     """Σ_i g_i², from one backward pass for each sample."""
-    parameters = dict(module.named_parameters())
+    parameters = trainable(module)
     total = {name: torch.zeros_like(parameter) for name, parameter in parameters.items()}
     for index in np.concatenate(samples.batches(np.random.default_rng(0))):
         batch = samples.load(np.array([index]), torch.device("cpu"))

@@ -43,8 +43,8 @@ def values(found, measure="auroc", scored="east, external", column="value"):
 @pytest.fixture
 def trials(monkeypatch):
     """The trials that were run, in order."""
-    run, done = running.run_trial, []
-    monkeypatch.setattr(running, "run_trial", lambda *given: done.append(given[0]) or run(*given))
+    run, done = running.run_trials, []
+    monkeypatch.setattr(running, "run_trials", lambda *given: done.extend(given[0]) or run(*given))
     return done
 
 
@@ -85,15 +85,15 @@ def test_each_built_in_variant_is_what_train_would_give(folder, tmp_path, trials
 def test_an_interrupted_study_resumes_and_ends_as_one_on_two_cores(
     folder, tmp_path, trials, monkeypatch
 ):
-    options, run = {"variants": ["logistic", "fisher"], "seeds": 2}, running.run_trial
+    options, run = {"variants": ["logistic", "fisher"], "seeds": 2}, running.run_trials
 
     def interrupted(*given):
         if len(trials) == 3:
             raise KeyboardInterrupt
-        run(*given)
+        return run(*given)
 
     with monkeypatch.context() as patch:
-        patch.setattr(running, "run_trial", interrupted)
+        patch.setattr(running, "run_trials", interrupted)
         with pytest.raises(KeyboardInterrupt):
             study(folder, tmp_path / "one", **options)
         assert [path.name for path in (tmp_path / "one").iterdir()] == ["trials"]
@@ -203,7 +203,7 @@ def test_a_variant_turns_a_penalty_on_at_the_preset_s_weight_or_the_study_s():
         method = variant_of(Scenario(**settings), name).method
         return method.fisher, method.cmp, method.cmp_form
 
-    assert weights("both", preset="paper") == (1.0, 0.1, "ratio")
+    assert weights("both", preset="paper") == (300, 30, "ratio")
     assert weights("cmp", cmp=3.0) == (0, 3.0, "excess")
     assert weights("fisher", fisher=0.0) == (0, 0, None)
     assert weights("no-penalty", fisher=2.0, cmp=3.0) == (0, 0, None)

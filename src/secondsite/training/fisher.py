@@ -32,10 +32,10 @@ def signed_fisher(
     batches = samples.batches(rng)
     hands = math.ceil(passes / len(batches))
     with _samples_apart(module), progress("Fisher information", len(batches)) as advance:
-        for indices in batches:
+        for indices, stream in zip(batches, rng.spawn(len(batches)), strict=True):
             batch = samples.load(indices, device_of(module))
             likelihood = terms_of(objective, module, batch).log_likelihood
-            signs = rng.choice([-1, 1], likelihood.shape)
+            signs = stream.choice([-1, 1], likelihood.shape)
             hand = np.arange(signs.size).reshape(signs.shape, order="F") % hands
             for dealt in np.unique(hand):
                 gradients = torch.autograd.grad(

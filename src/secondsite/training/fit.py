@@ -13,7 +13,7 @@ from torch import Tensor, nn
 from secondsite.errors import InputError
 from secondsite.progress import progress
 from secondsite.training.confidence import confidence_penalty
-from secondsite.training.devices import device_of, half_precision
+from secondsite.training.devices import device_of, half_precision, seeded
 from secondsite.training.fisher import Spring
 from secondsite.training.objective import Objective, Samples, terms_of
 from secondsite.training.recipe import Recipe
@@ -39,13 +39,14 @@ class SiteFit:
         """
         recipe, module = self.recipe, self.module
         optimiser = self.optimiser()
-        average = self._state()
+        average, streams = self._state(), rng.spawn(recipe.epochs)
         best, kept, epoch = self._state(), 0, 0
         lowest = self._tune_loss(tune) if may_stay and len(tune) else math.inf
         with progress(f"Training at {self.name}", recipe.epochs) as advance:
             while epoch < recipe.epochs and epoch - kept < recipe.patience:
+                with seeded(streams[epoch], device_of(module)):
+                    self.epoch(train, optimiser, average, streams[epoch], advance)
                 epoch += 1
-                self.epoch(train, optimiser, average, rng, advance)
                 current = self._state()
                 module.load_state_dict(average)
                 loss = self._tune_loss(tune) if len(tune) else -epoch

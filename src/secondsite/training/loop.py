@@ -86,12 +86,12 @@ def _visit(
         if fragment.cautious:
             elsewhere = {visit.key: visit.samples for visit in journey.visits if visit.key != key}
             _shorten_step(module, arrived, samples / (samples + sum(elsewhere.values())))
-        if all(visit.key != key for visit in journey.visits):  # a fragment counts once
-            anchored = {
-                name: parameter
-                for name, parameter in module.named_parameters()
-                if parameter.requires_grad and name.startswith(recipe.anchored)
-            }
+        anchored = {
+            name: parameter
+            for name, parameter in module.named_parameters()
+            if parameter.requires_grad and name.startswith(recipe.anchored)
+        }
+        if anchored and all(visit.key != key for visit in journey.visits):  # a fragment counts once
             information = signed_fisher(
                 module, objective, fragment.train, anchored, recipe.fisher_passes, rng
             )

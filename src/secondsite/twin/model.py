@@ -36,6 +36,7 @@ class Twin:
     card: Card
     journey: Journey = field(default_factory=Journey)
     knows_outcome: bool = False  # it has trained on both outcomes
+    panel_visits: tuple[Visit, ...] = ()
 
     @property
     def variables_in_use(self) -> list[str]:
@@ -57,20 +58,24 @@ class Twin:
         (calibration,) = self.card.calibration
         return calibration.intercept + calibration.slope * logits
 
+    def batches(self, stays: Stays) -> Iterator[Batch]:
+        network, lengths = self.network, stays.lengths
+        names = [variable.name for variable in network.variables]
+        for indices in pack(np.argsort(lengths, kind="stable"), lengths, PREDICTION_STEPS):
+            yield load_batch(stays, indices, names, device_of(network))
+
     @torch.no_grad()
     def passes(self, stays: Stays) -> Iterator[tuple[Batch, Moment]]:
         """Run over stays, and yield each batch with the twin at each of its steps."""
-        network, lengths = self.network.eval(), stays.lengths
-        names = [variable.name for variable in network.variables]
+        network = self.network.eval()
         with one_thread(), progress("Predicting", len(stays.time)) as advance:
-            for indices in pack(np.argsort(lengths, kind="stable"), lengths, PREDICTION_STEPS):
-                batch = load_batch(stays, indices, names, device_of(network))
+            for batch in self.batches(stays):
                 yield batch, network.read(batch.values)
                 advance(len(batch.rows))
 
     @property
     def head(self) -> LinearHead:
-        return linear_head(self.network.head.weight, self.network.head.bias)
+        return linear_head(*self.network.risk_layer())
 
     @property
     def mask(self) -> np.ndarray:
@@ -79,9 +84,11 @@ class Twin:
     @torch.no_grad()
     def replace_head(self, head: LinearHead, mask: np.ndarray) -> None:
         """Only the risks change: forecasts keep the whole state."""
-        self.network.head.weight.copy_(torch.from_numpy(head.weight).float())
-        self.network.head.bias.copy_(torch.from_numpy(head.bias).float())
-        self.network.mask.copy_(torch.from_numpy(mask))
+        network, own = self.network, self.network.head.in_features
+        network.head.weight.copy_(torch.from_numpy(head.weight[:, :own]))
+        network.head.bias.copy_(torch.from_numpy(head.bias))
+        network.say.copy_(torch.tensor([1.0, head.weight[0, own:].sum()]))
+        network.mask.copy_(torch.from_numpy(mask))
 
     def reader(self, by: Sequence[str]) -> StayReader:
         return StayReader(self.card.positive, by, self.card.step, self.variables_in_use)
@@ -95,21 +102,31 @@ class Twin:
 
     def features(self, data: Stays) -> np.ndarray:
         """(R, L) what the risk head reads at each step."""
-        return self._by_row(data, lambda features: features, len(self.mask))
+        return self._by_row(data, self.network.features, len(self.mask))
 
     def logits(self, data: Stays) -> np.ndarray:
         """(R, 1) the risk head's output at each step, before calibration."""
-        return self._by_row(data, self.network.head, 1).astype(np.float64)
+        logit = self.network.logit
+        return self._by_row(data, lambda moment: logit(moment)[..., None], 1).astype(np.float64)
+
+    def opinions(self, stays: Stays) -> np.ndarray:
+        """(R, 2) the head's own logit and the panel's."""
+
+        def both(moment: Moment) -> Tensor:
+            features = self.network.features(moment)
+            return torch.cat([self.network.head(features[..., :-1]), features[..., -1:]], dim=-1)
+
+        return self._by_row(stays, both, 2).astype(np.float64)
 
     def risks(self, stays: Stays) -> np.ndarray:
         """(R,)."""
         return self.card.risks(self.logits(stays))[:, 0]
 
     @torch.no_grad()
-    def _by_row(self, stays: Stays, read: Callable[[Tensor], Tensor], width: int) -> np.ndarray:
+    def _by_row(self, stays: Stays, read: Callable[[Moment], Tensor], width: int) -> np.ndarray:
         rows = np.empty((len(stays.time), width), np.float32)
         for batch, moment in self.passes(stays):
-            rows[batch.rows] = read(self.network.features(moment))[batch.real].cpu().numpy()
+            rows[batch.rows] = read(moment)[batch.real].cpu().numpy()
         return rows
 
     def settings(self) -> dict[str, object]:
@@ -127,7 +144,12 @@ class Twin:
     def to_file(self) -> ModelFile:
         network, visits = self.network, self.journey.visits
         details = _Details(
-            network.settings, network.variables, visits, self.knows_outcome, self.card
+            network.settings,
+            network.variables,
+            visits,
+            self.panel_visits,
+            self.knows_outcome,
+            self.card,
         )
         return ModelFile(TWIN, stored_tensors(network, self.journey), asdict(details))
 
@@ -139,6 +161,7 @@ class _Details:
     settings: Settings
     variables: tuple[Variable, ...]
     visits: tuple[Visit, ...]
+    panel_visits: tuple[Visit, ...]
     knows_outcome: bool
     card: Card
 
@@ -155,6 +178,5 @@ def load_twin(path: Path, device: torch.device) -> Twin:
         network.load_state_dict(weights)
     except (ValueError, RuntimeError) as error:
         raise damaged(path, " ".join(str(error).split())) from None
-    return Twin(
-        network, details.card, Journey(Anchor(fisher), details.visits), details.knows_outcome
-    )
+    journey = Journey(Anchor(fisher), details.visits)
+    return Twin(network, details.card, journey, details.knows_outcome, details.panel_visits)

@@ -1,6 +1,5 @@
 """The network: encoder, GRU transition, decoder, the heads of usual care, and the risk head."""
 
-import math
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
 
@@ -9,8 +8,10 @@ from torch import Tensor, nn
 
 from secondsite.training.devices import device_of
 from secondsite.training.fisher import grown
+from secondsite.twin.blocks import Blocks
 from secondsite.twin.distributions import Care, Gaussian, Values, bounded_log_sd
 from secondsite.twin.encoding import CHANNELS, DECAYS, Inputs, Scaling, expand, stretch
+from secondsite.twin.panel import READINGS, Panel, view_of
 from secondsite.twin.recurrence import run_gru
 from secondsite.twin.settings import MAX_STEPS, Settings
 from secondsite.twin.variables import Variable
@@ -31,25 +32,11 @@ class Moment:
         return Moment(self.inputs.map(function), function(self.state), function(self.memory))
 
 
-class Blocks(nn.Module):
-    """A linear layer with several entries for each variable. They have an axis of their own, so
-    that a new variable extends each block at its end."""
-
-    def __init__(self, outputs: tuple[int, ...], inputs: tuple[int, ...], gain: float = 1) -> None:
-        super().__init__()
-        bound = gain / math.sqrt(math.prod(inputs))
-        self.weight = nn.Parameter(torch.empty(*outputs, *inputs).uniform_(-bound, bound))
-        self.bias = nn.Parameter(torch.empty(outputs).uniform_(-bound, bound))
-
-    def forward(self, x: Tensor) -> Tensor:
-        weight = self.weight.view(self.bias.numel(), x.shape[-1])
-        return nn.functional.linear(x, weight, self.bias.flatten())
-
-
 class Network(nn.Module):
     """s_t = E(x_t);  h_t = GRU([s_t, a_{t−1}], h_{t−1});  p(s_{t+1}, x_{t+1} | s_t, h_t, a_t)."""
 
     mask: Tensor  # the features that the risk head reads; pruning clears some
+    say: Tensor  # (2,) the weights of the head's logit and the panel's in the risk
     correlation: Tensor  # (M, M) of the variables' noise; all 0 until it is calibrated
     bounds: Tensor  # (2, MAX_STEPS, M) of the intervals, in widths from the mean; likewise
 
@@ -80,7 +67,10 @@ class Network(nn.Module):
         self.measuring = Blocks((measured,), (state + memory,), gain=0.1)
         self.habits = nn.Parameter(torch.zeros(3, measured))  # of measuring again
         self.head = nn.Linear(state + memory * self.settings.risk_reads_memory, 1)
-        self.register_buffer("mask", torch.ones(self.head.in_features, dtype=torch.bool))
+        self.panel = Panel(self.settings.panel, measured) if self.settings.panel else None
+        features = self.head.in_features + bool(self.settings.panel)
+        self.register_buffer("mask", torch.ones(features, dtype=torch.bool))
+        self.register_buffer("say", torch.tensor([1.0, 0.0]))
         self.register_buffer("correlation", torch.zeros(measured, measured))
         self.register_buffer("bounds", torch.zeros(2, MAX_STEPS, measured))
 
@@ -92,6 +82,8 @@ class Network(nn.Module):
         self.get_parameter("encoder.0.weight").mul_(
             torch.stack([varies, used, used, scaling.dynamic])
         )
+        if self.panel is not None:
+            self.panel.hidden.weight.mul_(torch.stack([*[varies] * (READINGS - 1), used]))
         for name in (
             "gru.weight_ih_l0",
             "transition.weight",
@@ -114,10 +106,13 @@ class Network(nn.Module):
         state = self.encoder(inputs.stacked())
         return Moment(inputs, state, run_gru(self.gru, torch.cat([state, inputs.doses], dim=-1)))
 
-    def read(self, values: Tensor) -> Moment:
-        """The same from raw values (T, B, V)."""
+    def inputs(self, values: Tensor) -> Inputs:
+        """From raw values (T, B, V)."""
         doses = self.scaling.scale_doses(values[..., self.scaling.given])
-        return self(self.scaling.inputs(*self.scaling.scale(values), doses))
+        return self.scaling.inputs(*self.scaling.scale(values), doses)
+
+    def read(self, values: Tensor) -> Moment:
+        return self(self.inputs(values))
 
     def advance(self, moment: Moment, doses: Tensor, scaled: Tensor, seen: Tensor) -> Moment:
         """One step on: `doses` were given, and then the `seen` values measured."""
@@ -129,13 +124,26 @@ class Network(nn.Module):
         )
         return Moment(inputs, state, memory.view(before.shape))
 
+    def own_features(self, moment: Moment) -> Tensor:
+        """What the head reads."""
+        own = _reading(moment) if self.settings.risk_reads_memory else moment.state
+        return own * self.mask[: self.head.in_features]
+
     def features(self, moment: Moment) -> Tensor:
-        """What the linear risk head reads."""
-        return (_reading(moment) if self.settings.risk_reads_memory else moment.state) * self.mask
+        """Those, and the panel's logit. The risk's logit is linear in them."""
+        if self.panel is None:
+            return self.own_features(moment)
+        vote = self.panel(view_of(moment.inputs)).mean(-1, keepdim=True) * self.mask[-1]
+        return torch.cat([self.own_features(moment), vote], dim=-1)
+
+    def risk_layer(self) -> tuple[Tensor, Tensor]:
+        """The weight (1, features) and the bias that give that logit."""
+        weight = torch.cat([self.say[0] * self.head.weight, self.say[None, 1:]], dim=1)
+        return weight[:, : len(self.mask)], self.say[0] * self.head.bias
 
     def logit(self, moment: Moment) -> Tensor:
         """(...) of the risk, before calibration."""
-        return self.head(self.features(moment)).squeeze(-1)
+        return nn.functional.linear(self.features(moment), *self.risk_layer()).squeeze(-1)
 
     def next_state(self, moment: Moment, doses: Tensor) -> Gaussian:
         mean, raw = self.transition(torch.cat([moment.memory, doses], dim=-1)).chunk(2, dim=-1)

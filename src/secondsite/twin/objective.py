@@ -26,12 +26,12 @@ def twin_objective(network: Network, batch: Batch) -> Terms:
     shown = scaling.dynamic.expand_as(measured[0])
     seen, measured = measured, measured & scaling.dynamic
     if network.training and settings.lab_dropout:
-        hidden = _hidden(scaling.sparse, batch.real.shape[1], settings.lab_dropout)
+        hidden = hidden_labs(scaling.sparse, batch.real.shape[1], settings.lab_dropout)
         seen, shown = seen & ~hidden, shown & ~hidden
     moment = network(scaling.inputs(scaled, seen, doses))
     truth, onlooker = expand(scaled), moment.map(Tensor.detach)
 
-    features = network.features(moment)
+    features = network.own_features(moment)
     if network.training and settings.dropout:  # one mask for all of a stay's steps
         features = features * dropout(torch.ones_like(features[0]), settings.dropout)
     logits, labels = network.head(features).squeeze(-1), batch.labels
@@ -76,7 +76,7 @@ def _next(steps: Tensor) -> Tensor:
     return torch.cat([steps[1:], torch.zeros_like(steps[:1])])
 
 
-def _hidden(sparse: Tensor, stays: int, most: float) -> Tensor:
+def hidden_labs(sparse: Tensor, stays: int, most: float) -> Tensor:
     """(B, M): the labs that each stay goes without, as at a hospital that orders fewer."""
     share = most * torch.rand(stays, 1, device=sparse.device)
     return sparse & (torch.rand(stays, len(sparse), device=sparse.device) < share)
@@ -107,5 +107,5 @@ def _rollout(
     means = torch.stack([step.expected.mean for step in paths]).unflatten(2, (2, 2)).mean(2)
     one, other = compress((means - truth[:, :, None]) / unit[:, None]).unbind(2)
     error = (one * other * measured / ahead[..., None].sqrt()).sum()
-    logits = torch.stack([network.logit(step.moment)[:, 0] for step in paths])
-    return error, logits.flatten(), labels.flatten()
+    features = torch.stack([network.own_features(step.moment)[:, 0] for step in paths])
+    return error, network.head(features).flatten(), labels.flatten()

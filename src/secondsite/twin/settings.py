@@ -20,6 +20,7 @@ class Settings:
     world_model: bool = True  # if not, it is a plain classifier
     decoder_trains_state: bool = False  # if not, the decoder only reads the state out
     risk_reads_memory: bool = False
+    panel: int = 0  # its members
     risk_weight: float = 1.0
     latent_weight: float = 1.0
     rollout_steps: int = 0  # of the free-running paths in training
@@ -32,7 +33,8 @@ class Settings:
 PRESETS = {
     "paper": Settings(
         "paper",
-        Recipe(fisher=1.0, cmp=0.1, cmp_form="ratio", anchored=("encoder", "gru", "transition")),
+        Recipe(fisher=300.0, cmp=30.0, cmp_form="ratio", anchored=("encoder", "gru", "transition")),
+        risk_weight=300.0,  # at 1, the state collapses before the head has learned anything
     ),
     "default": Settings(
         "default",
@@ -40,6 +42,7 @@ PRESETS = {
         dropout=0.1,
         decoder_trains_state=True,
         risk_reads_memory=True,
+        panel=3,
         risk_weight=10.0,
         latent_weight=0.01,
         rollout_steps=6,

@@ -21,6 +21,7 @@ from secondsite.twin.meeting import note_differences, shares_enough
 from secondsite.twin.model import Twin
 from secondsite.twin.network import Network
 from secondsite.twin.objective import twin_objective
+from secondsite.twin.panel_training import choose_say, train_panel
 from secondsite.twin.settings import Settings
 from secondsite.twin.variables import admit
 
@@ -58,6 +59,8 @@ def train_on(
         recipe = network.settings.recipe
         twin.journey = tour(network, twin_objective, [stop], recipe, journey=twin.journey)
         if not partial:
+            train_panel(twin, stop.train.stays, stop.name, stop.key)
+            choose_say(twin, stop.tune.stays)
             _choose_on_tune(twin, stop.tune.stays, stop.name)
         # A later visit with the same tune part would only replace the intervals.
         if intervals and all(fragment.tune is not later.tune for later in visits[at + 1 :]):

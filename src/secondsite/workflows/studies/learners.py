@@ -1,5 +1,6 @@
 """Train one trial's model, of any kind."""
 
+import copy
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from typing import Any, Protocol
@@ -10,6 +11,7 @@ import torch
 from secondsite.data.site import SiteFragment
 from secondsite.storage.card import Card
 from secondsite.training import Recipe
+from secondsite.twin.model import Twin
 from secondsite.twin.settings import preset_for
 from secondsite.twin.train import new_twin, train_on
 from secondsite.workflows.itinerary import recipe_changes
@@ -31,8 +33,10 @@ def learn(
     card: Card,
     device: torch.device,
     after_each: Callable[[Predictor], None],
+    begun: dict[Trial, Twin],
 ) -> Predictor:
-    """`after_each` is called as a model leaves each fragment."""
+    """`after_each` is called as a model leaves each fragment. `begun` keeps twins as they left
+    their first, for other trials with the same start."""
     method = trial.method
     if method.kind in ("logistic", "lightgbm"):
         return fit_baseline(method.kind, fragments[0], card)
@@ -40,10 +44,23 @@ def learn(
     if method.kind == "images":
         return _images(trial, scenario, fragments, card, device, after_each, changed)
     settings = preset_for(method.preset, fragments[0].train.target)
-    settings = replace(settings, recipe=changed(settings.recipe), world_model=method.kind == "twin")
-    twin = new_twin(fragments[0], settings, device)
-    twin.card = card
-    train_on(twin, fragments, method.rounds, lambda: after_each(twin), intervals=False)
+    settings = replace(settings, recipe=changed(settings.recipe))
+    if method.kind == "gru":
+        settings = replace(settings, world_model=False, panel=0)
+    visits = list(fragments) * method.rounds
+
+    def visit(twin: Twin, fragment: SiteFragment, *, fisher_is_used: bool) -> Twin:
+        recipe = settings.recipe if fisher_is_used else replace(settings.recipe, anchored=())
+        twin.network.settings = replace(settings, recipe=recipe)
+        train_on(twin, [fragment], 1, intervals=False)
+        return twin
+
+    if (start := trial.start) not in begun:
+        begun[start] = replace(new_twin(visits[0], settings, device), card=card)
+        visit(begun[start], visits[0], fisher_is_used=len(visits) > 1)
+    after_each(twin := copy.deepcopy(begun[start]))
+    for left, fragment in zip(reversed(range(len(visits) - 1)), visits[1:], strict=True):
+        after_each(visit(twin, fragment, fisher_is_used=bool(method.fisher and left)))
     return twin
 
 

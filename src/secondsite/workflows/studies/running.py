@@ -25,7 +25,7 @@ from secondsite.workflows.reporting import METRICS_FORMAT_VERSION, json_bytes
 from secondsite.workflows.results import Report
 from secondsite.workflows.sites import Place
 from secondsite.workflows.studies.cohorts import Cohort, located, read_cohort
-from secondsite.workflows.studies.scoring import run_trial
+from secondsite.workflows.studies.scoring import run_trials
 from secondsite.workflows.studies.settings import Scaling, Scenario, read_study, variant_of
 from secondsite.workflows.studies.summary import findings
 from secondsite.workflows.studies.trials import Entry, Trial, entries
@@ -133,18 +133,21 @@ def _run(
             waiting.setdefault(entry.trial, {})[entry.calibration] = files[entry.key]
     done = len(files) - sum(map(len, waiting.values()))
     aside(f"{len(waiting):,} training run(s) to do, with {done:,} result(s) already there.")
+    groups: dict[Trial, dict[Trial, dict[Scaling, Path]]] = {}
+    for trial, own in waiting.items():  # sharing a start is no gain while cores stand idle
+        groups.setdefault(trial.start if len(waiting) > cores else trial, {})[trial] = own
     jobs = (
-        delayed(run_trial)(trial, scenarios[trial.scenario], cohorts[trial.scenario], own, device)
-        for trial, own in waiting.items()
+        delayed(run_trials)(group, scenarios[start.scenario], cohorts[start.scenario], device)
+        for start, group in groups.items()
     )
     # No memory-mapping, which would leave patients' data in temporary files.
     with parallel_config("loky", inner_max_num_threads=1, max_nbytes=None):
         workers = Parallel(
-            max(1, min(cores, len(waiting))), return_as="generator_unordered", batch_size=1
+            max(1, min(cores, len(groups))), return_as="generator_unordered", batch_size=1
         )
         with progress("Study", len(waiting)) as advance:
-            for _ in workers(jobs):
-                advance(1)
+            for count in workers(jobs):
+                advance(count)
     results = {key: result for key, path in files.items() if (result := read_result(path))}
     if len(results) < len(files):
         raise InputError(f"A result in {folder} was removed while the study ran. Run it again.")

@@ -1,4 +1,4 @@
-"""Run one trial: train it, and measure it at every site in the same resamples of patients."""
+"""Run trials: train each, and measure it at every site in the same resamples of patients."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
@@ -40,30 +40,36 @@ KEPT = (
 )
 
 
-def run_trial(
-    trial: Trial, scenario: Scenario, cohort: Cohort, files: Mapping[Scaling, Path], device: str
-) -> None:
-    """On one core. Its result under each kind of calibration goes to a file of its own."""
-    with (
-        keep_notices(quietly=True),
-        unseen(),
-        single_threaded(),
-        threadpool_limits(1),
-        one_thread(),
-    ):
-        try:
-            results = _results(trial, scenario, cohort, list(files), device)
-        except InputError as error:
-            sites = ", ".join(trial.order)
-            raise InputError(
-                f"{trial.method.kind} on {sites}, seed {trial.seed}: {error}"
-            ) from None
-        for path, sites_found in zip(files.values(), results, strict=True):
-            write_result(path, TrialResult(sites_found, kept_notices()))
+Files = Mapping[Scaling, Path]  # for a trial's result under each kind of calibration
+
+
+def run_trials(
+    trials: Mapping[Trial, Files], scenario: Scenario, cohort: Cohort, device: str
+) -> int:
+    """One after another on one core. Returns their number."""
+    begun: dict[Trial, Twin] = {}
+    with unseen(), single_threaded(), threadpool_limits(1), one_thread():
+        for trial, files in trials.items():
+            with keep_notices(quietly=True):
+                try:
+                    results = _results(trial, scenario, cohort, list(files), device, begun)
+                except InputError as error:
+                    sites = ", ".join(trial.order)
+                    raise InputError(
+                        f"{trial.method.kind} on {sites}, seed {trial.seed}: {error}"
+                    ) from None
+                for path, sites_found in zip(files.values(), results, strict=True):
+                    write_result(path, TrialResult(sites_found, kept_notices()))
+    return len(trials)
 
 
 def _results(
-    trial: Trial, scenario: Scenario, cohort: Cohort, scalings: Sequence[Scaling], device: str
+    trial: Trial,
+    scenario: Scenario,
+    cohort: Cohort,
+    scalings: Sequence[Scaling],
+    device: str,
+    begun: dict[Trial, Twin],
 ) -> list[dict[str, dict[str, Draws]]]:
     named, resamples = {site.name: site for site in cohort.development}, scenario.resamples
     parts = [Split.of(named[name], trial.seed) for name in trial.order]
@@ -78,7 +84,7 @@ def _results(
             on_leaving[test.name] = measure(sample, resamples)["auroc"]
 
     card = replace(cohort.card, split_seed=trial.seed)
-    model = learn(trial, scenario, plan.fragments, card, choose_device(device), after_each)
+    model = learn(trial, scenario, plan.fragments, card, choose_device(device), after_each, begun)
     cards = [_scaled(model, plan, scaling) for scaling in scalings]
     results: list[dict[str, dict[str, Draws]]] = [{} for _ in cards]
     unseen_sites = [*cohort.external, *([named[trial.left_out]] if trial.left_out else [])]

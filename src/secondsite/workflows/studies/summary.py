@@ -56,7 +56,9 @@ def _headings_of(site: str, entry: Entry, cohort: Cohort) -> list[tuple[str, boo
     if site not in entry.trial.order:
         return [(f"{site}, external", True)]
     own = (f"{site}, internal test", False)
-    return [("the internal tests, on average", False), own] if len(cohort.development) > 1 else [own]
+    return (
+        [("the internal tests, on average", False), own] if len(cohort.development) > 1 else [own]
+    )
 
 
 def _mean(each: Sequence[Draws]) -> Draws:

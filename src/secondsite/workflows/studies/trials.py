@@ -3,7 +3,7 @@
 import hashlib
 import json
 from collections.abc import Iterator
-from dataclasses import asdict, dataclass
+from dataclasses import asdict, dataclass, replace
 from itertools import product
 
 from secondsite.data.images.photos import Photos
@@ -21,6 +21,11 @@ class Trial:
     left_out: str | None
     seed: int
     alone: int | None  # the one fragment of the order that it sees
+
+    @property
+    def start(self) -> "Trial":
+        """The same for trials that train alike at the first site, where there is no anchor yet."""
+        return replace(self, method=replace(self.method, fisher=0.0))
 
 
 @dataclass(frozen=True)
