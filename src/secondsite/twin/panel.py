@@ -14,7 +14,7 @@ from secondsite.twin.encoding import Inputs
 KNOTS = (-4.0, -2.0, -1.0, 0.0, 1.0, 2.0, 4.0)  # in scaled units
 READINGS = 2 * (len(KNOTS) - 1) + 1  # for each variable: the pieces of two values, and how recent
 MEMBER_WIDTH = 32
-DROPOUT = 0.2
+DROPOUT = 0.4
 
 
 def view_of(inputs: Inputs) -> Tensor:

@@ -20,7 +20,7 @@ from secondsite.twin.network import Network
 from secondsite.twin.objective import hidden_labs
 from secondsite.twin.panel import view_of
 
-EPOCHS, FISHER_PASSES = 5, 100
+EPOCHS, FISHER_PASSES = 8, 100
 MOST_HELD = 200_000, 50_000  # steps without and with the event
 RATIO = 6  # of those two in an epoch, at most
 BATCH, MIN_BATCHES = 256, 64
