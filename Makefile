@@ -21,5 +21,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/installed-all: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --editable '.[images,lightgbm,onnx,dev]'
+	$(BIN)/python -m pip install --editable '.[federated,images,lightgbm,onnx,dev]'
 	touch $@ .venv/installed

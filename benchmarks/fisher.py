@@ -17,7 +17,7 @@ from secondsite.training import loop, signed_fisher
 from secondsite.twin.batches import StaySamples
 from secondsite.twin.objective import twin_objective
 from secondsite.twin.settings import PRESETS
-from secondsite.twin.train import new_twin, train_on
+from secondsite.twin.train import new_twin, visit
 
 torch.set_num_threads(1)
 train, tune, _ = read_site(physionet("A.zip")).parts(0)
@@ -39,7 +39,7 @@ def estimate(stays, passes, seed):
 
 twin = new_twin(fragments[0], settings, torch.device("cpu"))
 with patch.object(loop, "signed_fisher", timed_fisher):
-    total = seconds(lambda: train_on(twin, fragments, rounds=1))
+    total = seconds(lambda: [visit(twin, one, last=one is fragments[-1]) for one in fragments])
 print(f"Fisher {sum(spent):.0f} s of {total:.0f} s of training: {sum(spent) / total:.0%}")
 
 passes, whole = settings.recipe.fisher_passes, fragments[0].train

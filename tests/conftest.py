@@ -12,15 +12,17 @@ import secondsite
 from secondsite.cli import main
 from secondsite.data.images.drawing import CAMERAS, drawn_site
 from secondsite.data.site import SiteFragment
+from secondsite.federation.processes import QUIET
 from secondsite.report import figures, horizons, pruning, study
 from secondsite.report.page import Figure
 from secondsite.twin import origins
 from secondsite.twin.settings import PRESETS
-from secondsite.twin.train import new_twin, train_on
+from secondsite.twin.train import new_twin, visit
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
 torch.set_num_threads(1)
+os.environ |= QUIET  # before any test imports Flower
 
 
 @pytest.fixture(scope="session", autouse=True)
@@ -68,7 +70,7 @@ def skilled(tmp_path_factory):
     train, tune, _ = site.parts(0)
     fragment = SiteFragment("north", "north", train, tune)
     twin = new_twin(fragment, PRESETS["default"], torch.device("cpu"))
-    train_on(twin, [fragment], 1)
+    visit(twin, fragment)
     return write(tmp_path_factory.mktemp("skilled") / "twin.safetensors", twin.to_file().to_bytes())
 
 

@@ -7,11 +7,13 @@ from typer import Argument, Exit, Option, Typer
 
 import secondsite
 from secondsite.cli import options, twin
+from secondsite.cli.federate import federate
 from secondsite.cli.output import show_run, show_sections
 from secondsite.cli.training import train
 
 app = Typer(no_args_is_help=True, pretty_exceptions_enable=False, rich_markup_mode=None)
 app.add_typer(train, name="train")
+app.add_typer(federate, name="federate")
 
 
 def _show_version(wanted: bool) -> None:

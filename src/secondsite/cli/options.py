@@ -41,6 +41,19 @@ CmpForm = Annotated[str | None, Option(metavar="ratio|excess", help="Its form.")
 Epochs = Annotated[int | None, Option(metavar="N", help="The most epochs at a visit.")]
 Seed = Annotated[int | None, Option(metavar="N", help="For the split and the training.")]
 
+# of a classifier of photographs
+Backbone = Annotated[
+    str | None,
+    Option(metavar="NAME", help="Of timm or transformers, or a checkpoint's file or folder."),
+]
+Weights = Annotated[
+    str | None, Option(metavar="FILE|random", help="In place of the pretrained weights.")
+]
+Frozen = Annotated[
+    bool | None, Option(help="Fit the head alone. The default if no backbone is named.")
+]
+Size = Annotated[int | None, Option(metavar="N", help="The side of the input, in pixels.")]
+
 
 def given(arguments: dict[str, Any]) -> dict[str, Any]:
     """A command's arguments have the names of its function's, whose defaults serve for the rest."""

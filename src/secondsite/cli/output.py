@@ -1,5 +1,6 @@
 """Results on stdout."""
 
+import os
 from typing import TYPE_CHECKING
 
 from rich import box
@@ -14,6 +15,8 @@ if TYPE_CHECKING:
 
 
 def show_run(run: "Report | Plans") -> None:
+    if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("RANK") != "0":
+        return
     console = Console()
     if run.table.rows:
         _show_table(console, run.table)

@@ -41,19 +41,10 @@ def images(
     sites: options.Sites,
     out: options.OutFolder,
     external: options.External = None,
-    backbone: Annotated[
-        str | None,
-        Option(metavar="NAME", help="Of timm or transformers, or a checkpoint's file or folder."),
-    ] = None,
-    weights: Annotated[
-        str | None, Option(metavar="FILE|random", help="In place of the pretrained weights.")
-    ] = None,
-    frozen: Annotated[
-        bool | None, Option(help="Fit the head alone. The default if no backbone is named.")
-    ] = None,
-    size: Annotated[
-        int | None, Option(metavar="N", help="The side of the input, in pixels.")
-    ] = None,
+    backbone: options.Backbone = None,
+    weights: options.Weights = None,
+    frozen: options.Frozen = None,
+    size: options.Size = None,
     crop: Annotated[
         str | None, Option(metavar="retina|none", help="none stretches the whole picture.")
     ] = None,

@@ -19,7 +19,8 @@ def warn_of_leaks(site: Site[Stays]) -> None:
     events, others = (outcome == 1).sum(), (outcome == 0).sum()
     if min(events, others) < FEWEST:
         return
-    for name, column in zip(stays.variables, stays.values.T, strict=True):
+    for index, name in enumerate(stays.variables):
+        column = stays.column(index)
         rows = np.flatnonzero(~np.isnan(column))
         values, owner = column[rows], stay[rows]
         firsts = np.flatnonzero(np.diff(owner, prepend=-1))

@@ -36,7 +36,8 @@ class Shift:
 def profiles(stays: Stays) -> dict[str, Profile]:
     """Of each variable that has a value, by its name in lower case."""
     found, stay = {}, stays.stay_of_row
-    for name, column in zip(stays.variables, stays.values.T, strict=True):
+    for index, name in enumerate(stays.variables):
+        column = stays.column(index)
         if len(rows := np.flatnonzero(~np.isnan(column))):
             kept = np.linspace(0, len(rows) - 1, min(len(rows), MOST_COMPARED)).round().astype(int)
             count = int(np.count_nonzero(np.diff(stay[rows]))) + 1

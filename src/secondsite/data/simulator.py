@@ -120,12 +120,12 @@ class Cohort:
     onset: np.ndarray  # (S,) the index of the event's hour; infinite with no event in the stay
     lengths: np.ndarray  # (S,)
 
-    def records(self, site: str) -> pl.DataFrame:
-        """What the hospital would export: a row for each stay and hour."""
+    def records(self, site: str, first: int = 1) -> pl.DataFrame:
+        """What the hospital would export: a row for each stay and hour. Ids count from `first`."""
         stay, hour = np.nonzero(np.arange(HOURS) < self.lengths[:, None])
         seen = np.where(self.measured, self.values, np.nan)[stay, hour]
         columns = {
-            "id": f"{ID_PREFIX}{site}-" + pl.Series(stay + 1).cast(pl.String).str.zfill(6),
+            "id": f"{ID_PREFIX}{site}-" + pl.Series(stay + first).cast(pl.String).str.zfill(6),
             "time": hour + 1,
             "label": (hour >= self.onset[stay] - WARNING_HOURS).astype(np.int8),
             "Age": self.age[stay],

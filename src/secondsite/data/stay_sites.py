@@ -1,7 +1,8 @@
 """From a path, a frame or a description to sites of stays on their grid."""
 
 from collections.abc import Collection, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -14,8 +15,10 @@ from secondsite.data.description import Description, read_description
 from secondsite.data.export import Export
 from secondsite.data.grid import Grid, lay_grid
 from secondsite.data.images.description import ImageDescription
+from secondsite.data.large.cache import Whole, cached
+from secondsite.data.large.shards import is_large
 from secondsite.data.layouts.physionet2019 import CLOCK
-from secondsite.data.layouts.recognise import read_export
+from secondsite.data.layouts.recognise import named_tables, read_export
 from secondsite.data.outcomes import labels_on
 from secondsite.data.places import description_file, named_sites, place_name
 from secondsite.data.selection import chosen_stays, cut_into_sites, site_of_stay
@@ -58,18 +61,36 @@ class StayReader:
         step = self.step = self.step or description.step or 1.0
         if self.positive is not None and description.positive is None:
             description = description.model_copy(update={"positive": self.positive})
+        if is_large(tables := named_tables(description)):
+            whole, parts = cached(
+                tables, [name, step, self.by], partial(self._shard, name, source, step)
+            )
+            whole, kept = replace(whole, name=name, source=source), np.ones(len(whole.data), bool)
+        else:
+            whole, kept, parts, _ = self._whole(name, source, step, description)
+        self.known = {*self.known, *whole.data.variables}
+        return cut_into_sites(whole, kept, parts)
+
+    def _whole(
+        self, name: str, source: str, step: float, description: Description
+    ) -> tuple[Site[Stays], np.ndarray, pl.Series | None, pl.Series | None]:
+        """All its stays, those that the filters keep, each one's site, and its column of sites."""
         export, description = read_export(description, [*self.by, *description.filter], self.known)
         export.name = name
         grid = lay_grid(export, step, description.length)
         stays, present = _stays(grid, description, self.by), np.diff(grid.offsets) > 0
-        self.known = {*self.known, *stays.variables}
-
         kept = chosen_stays(export, grid.origins, description)[present]
         own_split = _own_split(export, stays, present)
         simulated = description.simulated or stays.ids.str.starts_with(ID_PREFIX).any()
         whole = Site(name, source, stays, simulated, own_split, export.layout)
-        parts = site_of_stay(export, grid.origins, description)
-        return cut_into_sites(whole, kept, None if parts is None else parts.filter(present))
+        both = site_of_stay(export, grid.origins, description), export.facts.get("site")
+        parts, column = (None if own is None else own.filter(present) for own in both)
+        return whole, kept, parts, column
+
+    def _shard(self, name: str, source: str, step: float, description: Description) -> Whole:
+        whole, kept, parts, column = self._whole(name, source, step, description)
+        sites = parts if description.periods else column
+        return cut_into_sites(whole, kept, None)[0], None if sites is None else sites.filter(kept)
 
 
 def _described(path: Path) -> Description:

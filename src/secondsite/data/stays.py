@@ -3,11 +3,13 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Literal
 
 import numpy as np
 import polars as pl
 
+from secondsite.data.mapped import blocks, column_of, stacked
 from secondsite.data.times import timestamps
 from secondsite.evidence.utility import alarm_gains, youden_gains
 
@@ -83,7 +85,7 @@ class Stays:
     @property
     def measured_variables(self) -> list[str]:
         """The variables with at least one value."""
-        empty = np.isnan(self.values).all(axis=0)
+        empty = np.all([np.isnan(self.values[own]).all(0) for own in blocks(self.values)], axis=0)
         return [name for name, absent in zip(self.variables, empty, strict=True) if not absent]
 
     @property
@@ -109,6 +111,7 @@ class Stays:
     def _cut(self, lengths: np.ndarray) -> "Stays":
         """Each stay's first so many steps. A stay with none goes."""
         kept, rows = lengths > 0, self.step_of_row < np.repeat(lengths, self.lengths)
+        kept_rows = (self.values[own][rows[own]] for own in blocks(self.values))
         return replace(
             self,
             ids=self.ids.filter(kept),
@@ -116,7 +119,7 @@ class Stays:
             offsets=offsets_of(lengths[kept]),
             time=self.time[rows],
             labels=self.labels[rows],
-            values=self.values[rows],
+            values=stacked(kept_rows, len(self.variables), [self.values]),
             groups=self.groups.filter(kept) if self.groups.width else self.groups,
             origins=None if self.origins is None else self.origins[kept],
             cutoffs=None if self.cutoffs is None else self.cutoffs[kept],
@@ -138,6 +141,10 @@ class Stays:
         """Where each named variable is in `values`, in any letter case; −1 if it is absent."""
         place = {name.casefold(): index for index, name in enumerate(self.variables)}
         return np.array([place.get(name.casefold(), -1) for name in variables], dtype=np.int64)
+
+    def column(self, index: int) -> np.ndarray:
+        """(R,) one variable's values."""
+        return column_of(self.values, index)
 
     def aligned(self, variables: Sequence[str], rows: np.ndarray) -> np.ndarray:
         """The values of the named variables at these rows: (*rows.shape, variables).
@@ -164,7 +171,7 @@ class Stays:
         digest.update((self.time + 0.0).astype("<f4").tobytes())
         names = sorted(name.casefold() for name in self.variables)
         digest.update("\0".join(names).encode())
-        for column in (self.labels, *(self.values[:, index] for index in self.columns(names))):
+        for column in chain([self.labels], map(self.column, self.columns(names))):
             digest.update(np.where(np.isnan(column), np.inf, column).astype("<f4").tobytes())
         return digest.hexdigest()
 
@@ -183,15 +190,18 @@ def pool(parts: Sequence[Stays]) -> Stays:
     """Join several sites' stays over all their variables. Patients stay distinct between sites."""
     names = {name.casefold(): name for part in reversed(parts) for name in part.variables}
     variables = tuple(names[key] for key in sorted(names))
+    aligned = (
+        part.aligned(variables, np.arange(*own.indices(len(part.time))))
+        for part in parts
+        for own in blocks(part.values)
+    )
     return Stays(
         ids=pl.concat([f"{index}/" + part.ids for index, part in enumerate(parts)]),
         patients=pl.concat([f"{index}/" + part.patients for index, part in enumerate(parts)]),
         offsets=offsets_of(np.concatenate([part.lengths for part in parts])),
         time=np.concatenate([part.time for part in parts]),
         labels=np.concatenate([part.labels for part in parts]),
-        values=np.concatenate(
-            [part.aligned(variables, np.arange(len(part.time))) for part in parts]
-        ),
+        values=stacked(aligned, len(variables), [part.values for part in parts]),
         variables=variables,
         treatments=frozenset(names[name.casefold()] for part in parts for name in part.treatments),
         target=parts[0].target,

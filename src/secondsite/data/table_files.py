@@ -44,7 +44,7 @@ def read_table(path: Path, *, lenient: bool = False) -> Table:
         return _excel(path, content)
     text = parse_delimited(str(path), content)
     del content  # a large file's bytes go before its cells are tidied
-    return _text_table(str(path), text, lenient)
+    return text_table(str(path), text, lenient)
 
 
 def table_of(source: Any, name: str, *, lenient: bool = False) -> Table:
@@ -59,15 +59,15 @@ def headed_table(path: Path, header: Sequence[str], skip: int) -> Table:
     content = read_bytes(path)
     if content.startswith(_WORKBOOK):
         return _excel(path, content, header, skip)
-    return _text_table(str(path), parse_headless(str(path), content, header, skip), lenient=False)
+    return text_table(str(path), parse_headless(str(path), content, header, skip), lenient=False)
 
 
 def parse_table(source: str, content: bytes) -> Table:
     """Read delimited text that is already in memory."""
-    return _text_table(source, parse_delimited(source, content), lenient=False)
+    return text_table(source, parse_delimited(source, content), lenient=False)
 
 
-def _text_table(source: str, text: Delimited, lenient: bool) -> Table:
+def text_table(source: str, text: Delimited, lenient: bool) -> Table:
     if text.ragged:
         line, fields = text.ragged[0]
         cut_short = (

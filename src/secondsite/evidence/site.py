@@ -29,6 +29,12 @@ class Counts:
     missing_risk: int
     clipped: int  # risks so near 0 or 1 that logits and log loss use a clipped value
 
+    @property
+    def occurring(self) -> tuple[bool, ...]:
+        """Whether each outcome has rows both with and without it."""
+        pairs = zip(self.patients_with_event, self.patients_without_event, strict=True)
+        return tuple(map(all, pairs))
+
 
 @dataclass(frozen=True)
 class Curves:

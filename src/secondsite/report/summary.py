@@ -90,7 +90,7 @@ def _ranking(
         for site in inside + judged
         if site not in home + scored
     ][:MOST_TOLD_APART]
-    if len({tuple(site.evidence.curves) for site in home + scored}) > 1:
+    if len({site.evidence.counts.occurring for site in home + scored}) > 1:
         sentences.append("Some outcomes do not occur at every site, so the means are not alike.")
     if len(scored) > MOST_TOLD_APART:
         ordered = sorted(scored, key=lambda site: site.evidence.measures["auroc"].value or 0)

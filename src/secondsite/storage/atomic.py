@@ -64,6 +64,12 @@ def write_files(files: Mapping[Path, bytes | Iterable[bytes]]) -> None:
                 folder.rmdir()
 
 
+def remove_partial_files(folder: Path) -> None:
+    """Those that a killed process left. No other may be writing there."""
+    for path in folder.glob(".????????????.partial"):
+        path.unlink(missing_ok=True)
+
+
 def _unwritable(path: Path, error: OSError) -> InputError:
     return InputError(
         f"{path} cannot be written: {error.strerror}. Fix that or choose another place."

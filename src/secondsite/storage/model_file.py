@@ -27,7 +27,7 @@ class ModelFile:
     def to_bytes(self) -> bytes:
         """The same model gives the same bytes."""
         fields = {"format_version": FORMAT_VERSION, "secondsite": __version__, "kind": self.kind}
-        fields |= {"details": self.details, "checksum": self._checksum()}
+        fields |= {"details": self.details, "checksum": self.checksum()}
         metadata = {key: json.dumps(value, allow_nan=False) for key, value in fields.items()}
         content = save({k: np.ascontiguousarray(v) for k, v in self.tensors.items()}, metadata)
         end = 8 + int.from_bytes(content[:8], "little")
@@ -36,7 +36,12 @@ class ModelFile:
         padded = header.encode() + b" " * (-len(header) % 8)
         return len(padded).to_bytes(8, "little") + padded + content[end:]
 
-    def _checksum(self) -> str:
+    def group(self, name: str) -> dict[str, np.ndarray]:
+        """The tensors `name.*`, under the rest of their names."""
+        inside = {key: own for key, own in self.tensors.items() if key.startswith(f"{name}.")}
+        return {key.removeprefix(f"{name}."): tensor for key, tensor in inside.items()}
+
+    def checksum(self) -> str:
         digest = hashlib.sha256(json.dumps([self.kind, self.details], sort_keys=True).encode())
         for name, tensor in sorted(self.tensors.items()):
             digest.update(name.encode())
@@ -52,7 +57,7 @@ def read_model_file(path: Path) -> ModelFile:
             _require_known_format(path, metadata)
             tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
         model = ModelFile(json.loads(metadata["kind"]), tensors, json.loads(metadata["details"]))
-        whole = model._checksum() == json.loads(metadata["checksum"])
+        whole = model.checksum() == json.loads(metadata["checksum"])
     except InputError:
         raise
     except (SafetensorError, OSError, KeyError, TypeError, ValueError, RecursionError) as error:

@@ -2,12 +2,13 @@
 
 import json
 import re
-from collections.abc import Mapping
+from collections.abc import Iterable, Mapping
 from pathlib import Path
 from typing import Any
 
 from secondsite.errors import InputError
 from secondsite.storage.atomic import require_writable, write_files
+from secondsite.storage.claim import claimed
 
 MODEL, PREDICTIONS = "model.safetensors", "predictions.csv"
 METRICS, REPORT = "metrics.json", "report.html"
@@ -28,18 +29,18 @@ def require_free(
         raise InputError(f"{folder} already holds a run ({taken[0]}). {fix}")
 
 
-def write_run(folder: Path, files: Mapping[str, bytes], force: bool) -> None:
+def write_run(folder: Path, files: Mapping[str, bytes | Iterable[bytes]], force: bool) -> None:
     """Write the files in order, then remove the figures and tables of a run that they replace."""
-    require_free(folder, force)  # again, since another run may have ended meanwhile
-    if not force and (taken := [name for name in files if (folder / name).exists()]):
-        raise InputError(f"{folder / taken[0]} exists. Choose another --out, or add --force.")
-    stale = [
-        name for name in map(str, read_metrics(folder).get("attachments", [])) if name not in files
-    ]
-    write_files({folder / name: content for name, content in files.items()})
-    for name in stale:
-        if re.fullmatch(r"figures/\w+\.svg|tables/\w+\.csv", name):
-            (folder / name).unlink(missing_ok=True)
+    with claimed(folder):
+        require_free(folder, force)  # again, since another run may have ended meanwhile
+        if not force and (taken := [name for name in files if (folder / name).exists()]):
+            raise InputError(f"{folder / taken[0]} exists. Choose another --out, or add --force.")
+        earlier = map(str, read_metrics(folder).get("attachments", []))
+        stale = [name for name in earlier if name not in files]
+        write_files({folder / name: content for name, content in files.items()})
+        for name in stale:
+            if re.fullmatch(r"figures/\w+\.svg|tables/\w+\.csv", name):
+                (folder / name).unlink(missing_ok=True)
 
 
 def read_metrics(folder: Path) -> dict[str, Any]:

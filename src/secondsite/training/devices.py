@@ -31,11 +31,11 @@ def device_of(module: torch.nn.Module) -> torch.device:
 
 
 @contextmanager
-def seeded(rng: np.random.Generator, device: torch.device) -> Iterator[None]:
+def seeded(rng: np.random.Generator, device: torch.device, offset: int = 0) -> Iterator[None]:
     """Let `rng` decide torch's draws (dropout, first weights), and restore the caller's after."""
     accelerators = [] if device.type == "cpu" else [device]
     with torch.random.fork_rng(accelerators, device_type=device.type if accelerators else "cuda"):
-        seed = int(rng.integers(2**63))
+        seed = int(rng.integers(2**63)) + offset
         torch.default_generator.manual_seed(seed)
         if device.type == "cuda":
             with torch.cuda.device(device):

@@ -12,6 +12,7 @@ from torch import Tensor, nn
 from secondsite.progress import progress
 from secondsite.training.devices import device_of
 from secondsite.training.objective import Objective, Samples, terms_of
+from secondsite.training.ranks import add_up, own_part
 
 
 def signed_fisher(
@@ -31,8 +32,9 @@ def signed_fisher(
     total = {name: torch.zeros_like(parameter) for name, parameter in parameters.items()}
     batches = samples.batches(rng)
     hands = math.ceil(passes / len(batches))
-    with _samples_apart(module), progress("Fisher information", len(batches)) as advance:
-        for indices, stream in zip(batches, rng.spawn(len(batches)), strict=True):
+    own = own_part(list(zip(batches, rng.spawn(len(batches)), strict=True)))
+    with _samples_apart(module), progress("Fisher information", len(own)) as advance:
+        for indices, stream in own:
             batch = samples.load(indices, device_of(module))
             likelihood = terms_of(objective, module, batch).log_likelihood
             signs = stream.choice([-1, 1], likelihood.shape)
@@ -48,6 +50,7 @@ def signed_fisher(
                 for square, gradient in zip(total.values(), gradients, strict=True):
                     square.addcmul_(gradient, gradient)
             advance(1)
+    add_up(total.values())  # the squares, never the gradients
     return total
 
 

@@ -12,13 +12,22 @@ from torch import Tensor, nn
 
 from secondsite.errors import InputError
 from secondsite.progress import progress
+from secondsite.storage.unfinished import EpochFile
 from secondsite.training.confidence import confidence_penalty
 from secondsite.training.devices import device_of, half_precision, seeded
 from secondsite.training.fisher import Spring
 from secondsite.training.objective import Objective, Samples, terms_of
+from secondsite.training.ranks import (
+    add_up,
+    by_first,
+    follow_first,
+    in_parallel,
+    own_part,
+    rank,
+    rank_count,
+)
 from secondsite.training.recipe import Recipe
-
-State = dict[str, Tensor]
+from secondsite.training.standing import Standing, State, state_of
 
 
 @dataclass(frozen=True)
@@ -30,33 +39,46 @@ class SiteFit:
     spring: Spring
 
     def run(
-        self, train: Samples, tune: Samples, rng: np.random.Generator, *, may_stay: bool
+        self,
+        train: Samples,
+        tune: Samples,
+        rng: np.random.Generator,
+        *,
+        may_stay: bool,
+        checkpoint: EpochFile | None = None,
     ) -> tuple[int, int]:
         """Leave the module at its best epoch. Return the epochs run and the one kept.
 
         With `may_stay`, the incoming weights compete as epoch 0, so that a site with little to
         teach changes nothing.
         """
-        recipe, module = self.recipe, self.module
-        optimiser = self.optimiser()
-        average, streams = self._state(), rng.spawn(recipe.epochs)
-        best, kept, epoch = self._state(), 0, 0
+        recipe, module, streams = self.recipe, self.module, rng.spawn(self.recipe.epochs)
+        follow_first(module.state_dict().values())
         lowest = self._tune_loss(tune) if may_stay and len(tune) else math.inf
-        with progress(f"Training at {self.name}", recipe.epochs) as advance:
-            while epoch < recipe.epochs and epoch - kept < recipe.patience:
-                with seeded(streams[epoch], device_of(module)):
-                    self.epoch(train, optimiser, average, streams[epoch], advance)
-                epoch += 1
-                current = self._state()
-                module.load_state_dict(average)
-                loss = self._tune_loss(tune) if len(tune) else -epoch
-                if loss < lowest:
-                    best, kept, lowest = self._state(), epoch, loss
+        now = Standing(
+            module, self.optimiser(), self._scaler, state_of(module), state_of(module), lowest
+        )
+        if checkpoint and (file := by_first(checkpoint.read)):
+            now.restore(file)
+        with progress(f"Training at {self.name}", recipe.epochs - now.epoch) as advance:
+            while now.epoch < recipe.epochs and now.epoch - now.kept < recipe.patience:
+                stream, now.epoch = streams[now.epoch], now.epoch + 1
+                with seeded(stream, device_of(module), rank()):
+                    self.epoch(train, now.optimiser, now.average, stream, advance)
+                # Batch statistics are all that differs between processes.
+                follow_first([*module.state_dict().values(), *now.average.values()])
+                current = state_of(module)
+                module.load_state_dict(now.average)
+                loss = self._tune_loss(tune) if len(tune) else -now.epoch
+                if loss < now.lowest:
+                    now.best, now.kept, now.lowest = state_of(module), now.epoch, loss
                 module.load_state_dict(current)
-        module.load_state_dict(best)
+                if checkpoint and rank() == 0:
+                    checkpoint.write_if_due(now.to_file)
+        module.load_state_dict(now.best)
         module.zero_grad()
         module.eval()
-        return epoch, kept
+        return now.epoch, now.kept
 
     def optimiser(self) -> torch.optim.Optimizer:
         return torch.optim.AdamW(
@@ -80,7 +102,7 @@ class SiteFit:
         pull = 1 / max(1.0, self.recipe.averaging * len(batches))
         for indices in batches:
             # Dividing by the mean batch size gives each sample the same weight in any batch.
-            loss = self._data_loss(train, indices) * (len(batches) / len(train)) + self._penalty()
+            loss = self._batch_loss(train, indices, len(batches) / len(train))
             self.require_finite(loss)
             optimiser.zero_grad()
             self._scaler.scale(loss).backward()
@@ -110,6 +132,17 @@ class SiteFit:
         """Small gradients vanish in float16 unless the loss is scaled up."""
         return torch.GradScaler(device_of(self.module).type, enabled=self._half == torch.float16)
 
+    @cached_property
+    def _batch_loss(self) -> Callable[..., Tensor]:
+        """Processes share out each batch, so that their mean gradient is that of one process."""
+
+        def loss(train: Samples, indices: np.ndarray, weight: float) -> Tensor:
+            if not len(own := own_part(indices)):
+                own, weight = indices[:1], 0.0
+            return self._data_loss(train, own) * (weight * rank_count()) + self._penalty()
+
+        return in_parallel(self.module, loss)
+
     def _data_loss(self, samples: Samples, indices: np.ndarray) -> Tensor:
         device = device_of(self.module)
         with torch.autocast(device.type, self._half) if self._half else nullcontext():
@@ -130,10 +163,10 @@ class SiteFit:
         """The training objective on tune data. Its anchor term speaks for the earlier sites."""
         self.module.eval()
         batches = tune.batches(np.random.default_rng(0))
-        losses = torch.stack([self._data_loss(tune, indices) for indices in batches])
-        loss = losses.sum() / len(tune) + self._penalty()
+        total = torch.zeros((), dtype=torch.float64)
+        for indices in own_part(batches):
+            total += self._data_loss(tune, indices).cpu()
+        add_up([loss := (total / len(tune)).float().to(device_of(self.module))])
+        loss = loss + self._penalty()
         self.require_finite(loss)
         return float(loss)
-
-    def _state(self) -> State:
-        return {name: tensor.clone() for name, tensor in self.module.state_dict().items()}

@@ -1,7 +1,7 @@
 """The site-by-site loop. It knows modules and samples, and nothing of what they stand for."""
 
 import copy
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
 
@@ -9,6 +9,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from secondsite.errors import InputError
+from secondsite.storage.unfinished import EpochFile
 from secondsite.training.devices import device_of, seeded
 from secondsite.training.fisher import Anchor, signed_fisher
 from secondsite.training.fit import SiteFit
@@ -56,33 +57,40 @@ def tour(
     *,
     rounds: int = 1,
     journey: Journey | None = None,
-    on_departure: Callable[[Fragment[S]], None] = lambda fragment: None,
+    checkpoint: EpochFile | None = None,
 ) -> Journey:
     """Train `module` in place at each fragment in turn, and return the journey so far.
 
     A visit depends on the module, the journey, the recipe and its own fragment alone. So passing
     the result on as `journey` continues a tour exactly. In between, parameters may grow by
-    appending along any axis; the new entries start unanchored.
+    appending along any axis; the new entries start unanchored. A `checkpoint` serves a tour of
+    one visit. In a process group, each process must call this with the same arguments.
     """
     journey = journey or Journey()
     for _ in range(rounds):
         for fragment in fragments:
             if not len(fragment.train):
                 raise InputError(f"{fragment.name} has nothing to train on. Give it more data.")
-            journey = _visit(module, objective, fragment, recipe, journey)
-            on_departure(fragment)
+            journey = _visit(module, objective, fragment, recipe, journey, checkpoint)
     return journey
 
 
 def _visit(
-    module: nn.Module, objective: Objective, fragment: Fragment, recipe: Recipe, journey: Journey
+    module: nn.Module,
+    objective: Objective,
+    fragment: Fragment,
+    recipe: Recipe,
+    journey: Journey,
+    checkpoint: EpochFile | None,
 ) -> Journey:
     rng = np.random.default_rng([recipe.seed, len(journey.visits)])
     key, anchor, samples = fragment.key or fragment.name, journey.anchor, len(fragment.train)
     arrived = copy.deepcopy(module.state_dict()) if fragment.cautious else {}
     with seeded(rng, device_of(module)):
         fit = SiteFit(fragment.name, module, objective, recipe, anchor.spring(module, samples))
-        epochs, kept = fit.run(fragment.train, fragment.tune, rng, may_stay=bool(journey.visits))
+        epochs, kept = fit.run(
+            fragment.train, fragment.tune, rng, may_stay=bool(journey.visits), checkpoint=checkpoint
+        )
         if fragment.cautious:
             elsewhere = {visit.key: visit.samples for visit in journey.visits if visit.key != key}
             _shorten_step(module, arrived, samples / (samples + sum(elsewhere.values())))

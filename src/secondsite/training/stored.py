@@ -21,11 +21,7 @@ def stored_tensors(module: nn.Module, journey: Journey) -> dict[str, np.ndarray]
 
 
 def tensor_group(file: ModelFile, group: str, device: torch.device) -> dict[str, Tensor]:
-    return {
-        name.removeprefix(f"{group}."): torch.from_numpy(tensor).to(device)
-        for name, tensor in file.tensors.items()
-        if name.startswith(f"{group}.")
-    }
+    return {name: torch.from_numpy(own).to(device) for name, own in file.group(group).items()}
 
 
 def journey_words(recipe: Recipe, journey: Journey) -> dict[str, object]:

@@ -167,7 +167,10 @@ class _Details:
 
 
 def load_twin(path: Path, device: torch.device) -> Twin:
-    file = read_model_file(path)
+    return stored_twin(path, read_model_file(path), device)
+
+
+def stored_twin(path: Path, file: ModelFile, device: torch.device) -> Twin:
     if file.kind != TWIN:
         raise InputError(f"{path} holds a model of kind {file.kind!r}, where a twin is needed.")
     weights, fisher = (tensor_group(file, group, device) for group in ("weights", "fisher"))

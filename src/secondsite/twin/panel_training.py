@@ -62,7 +62,7 @@ def train_panel(twin: Twin, stays: Stays, name: str, key: str) -> None:
     if network.panel is None or stays.patients_with_event < ENOUGH_EVENTS:
         return
     steps = _held(twin, stays, np.random.default_rng([recipe.seed, len(twin.panel_visits), 1]))
-    if not twin.panel_visits:
+    if not network.panel.weight.any():
         network.panel.bias.fill_(math.log(steps.counts[1] / steps.counts[0]))
     enriched = np.diff(np.log(steps.drawn) - np.log(steps.counts)).item()
     recipe = replace(recipe, epochs=min(EPOCHS, recipe.epochs), fisher_passes=FISHER_PASSES)
@@ -107,7 +107,8 @@ def _objective(
 
 def choose_say(twin: Twin, tune: Stays) -> None:
     """The panel's share of the logit that, once recalibrated, has the least log loss."""
-    if not twin.panel_visits or tune.patients_with_event < ENOUGH_EVENTS:
+    panel = twin.network.panel
+    if panel is None or not panel.weight.any() or tune.patients_with_event < ENOUGH_EVENTS:
         return
     known, losses = ~np.isnan(tune.labels), {}
     labels, opinions = tune.labels[known].astype(np.float64), twin.opinions(tune)[known]

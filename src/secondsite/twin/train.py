@@ -1,6 +1,5 @@
 """Take a twin through the site-by-site loop: what happens on arrival at a site, and on leaving."""
 
-from collections.abc import Callable, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -12,6 +11,7 @@ from secondsite.data.stays import Stays
 from secondsite.errors import InputError
 from secondsite.notices import notice
 from secondsite.storage.card import Card
+from secondsite.storage.unfinished import EpochFile
 from secondsite.training import Fragment, tour
 from secondsite.training.departure import ENOUGH_PATIENTS, choose_on_tune, note_caution, stay_rows
 from secondsite.training.devices import one_thread, seeded
@@ -41,31 +41,38 @@ def new_twin(first: SiteFragment[Stays], settings: Settings, device: torch.devic
 
 
 @one_thread()
-def train_on(
-    twin: Twin,
-    fragments: Sequence[SiteFragment[Stays]],
-    rounds: int,
-    after_each: Callable[[], None] = lambda: None,
-    *,
-    intervals: bool = True,
+def visit(
+    twin: Twin, fragment: SiteFragment[Stays], *, last: bool = True, epochs: EpochFile | None = None
 ) -> None:
-    """Train the twin in place. `after_each` is called as it leaves each fragment. Without
-    `intervals`, its forecasts are not calibrated."""
-    network, visits = twin.network, list(fragments) * rounds
-    for at, fragment in enumerate(visits):
-        partial = twin.knows_outcome and not shares_enough(network.variables, fragment.train)
-        stop = _as_samples(fragment, twin, partial)
-        _arrive(twin, stop.train.stays, stop.name)
-        recipe = network.settings.recipe
-        twin.journey = tour(network, twin_objective, [stop], recipe, journey=twin.journey)
-        if not partial:
-            train_panel(twin, stop.train.stays, stop.name, stop.key)
-            choose_say(twin, stop.tune.stays)
-            _choose_on_tune(twin, stop.tune.stays, stop.name)
-        # A later visit with the same tune part would only replace the intervals.
-        if intervals and all(fragment.tune is not later.tune for later in visits[at + 1 :]):
-            calibrate_intervals(twin, fragment.tune)
-        after_each()
+    """Train the twin in place. Only the `last` visit with a tune part calibrates the forecasts."""
+    network = twin.network
+    partial = twin.knows_outcome and not shares_enough(network.variables, fragment.train)
+    stop = _as_samples(fragment, twin, partial)
+    arrive(twin, fragment)
+    recipe = network.settings.recipe
+    twin.journey = tour(
+        network, twin_objective, [stop], recipe, journey=twin.journey, checkpoint=epochs
+    )
+    if not partial:
+        train_panel(twin, stop.train.stays, stop.name, stop.key)
+        _choose_on_tune(twin, stop.tune.stays, stop.name)
+    if last:
+        calibrate_intervals(twin, fragment.tune)
+
+
+def arrive(twin: Twin, fragment: SiteFragment[Stays]) -> None:
+    network, train = twin.network, fragment.train
+    note_differences(network.variables, train, fragment.name)
+    network.grow(admit(network.variables, train, fragment.name))
+    if _has_both_outcomes(train) and not twin.knows_outcome:
+        torch.nn.init.constant_(network.head.bias, logit(float(np.nanmean(train.labels))))
+        twin.knows_outcome = True
+
+
+@one_thread()
+def settle(twin: Twin, fragment: SiteFragment[Stays]) -> None:
+    _choose_on_tune(twin, fragment.tune, fragment.name)
+    calibrate_intervals(twin, fragment.tune)
 
 
 def _has_both_outcomes(stays: Stays) -> bool:
@@ -102,15 +109,7 @@ def _unlabelled(stays: Stays) -> Stays:
     return replace(stays, labels=np.full_like(stays.labels, np.nan))
 
 
-def _arrive(twin: Twin, train: Stays, name: str) -> None:
-    network = twin.network
-    note_differences(network.variables, train, name)
-    network.grow(admit(network.variables, train, name))
-    if _has_both_outcomes(train) and not twin.knows_outcome:
-        torch.nn.init.constant_(network.head.bias, logit(float(np.nanmean(train.labels))))
-        twin.knows_outcome = True
-
-
 def _choose_on_tune(twin: Twin, tune: Stays, name: str) -> None:
+    choose_say(twin, tune)
     rows = stay_rows(tune, twin.logits(tune))
     choose_on_tune(twin.card, rows, name, recalibrate=twin.network.settings.recalibrate)

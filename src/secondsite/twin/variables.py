@@ -2,15 +2,17 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from decimal import ROUND_CEILING, ROUND_FLOOR, ROUND_HALF_EVEN, Context
 
 import numpy as np
 
 from secondsite.data.spread import centre_and_spread, usual_gap
-from secondsite.data.stays import Stays
+from secondsite.data.stays import LEVEL_MARK, Stays
 from secondsite.errors import listed
 from secondsite.notices import notice
 
 FIRM_STAYS = 20  # a scale from fewer stays gives way to one from more
+FEW_STAYS = 3  # what fewer stays have is not written into a model file as it is
 OFTEN = 0.2  # the share of steps at which a vital sign is measured, at the least
 LINEAR_RANGE = 2.0  # in spreads from the centre; beyond it, values are compressed like a logarithm
 MAX_SPREADS = 1e4
@@ -28,7 +30,7 @@ class Variable:
     dynamic: bool = False  # it changes within a stay, and not like a clock
     drift: float = 1.0  # the usual change from one scaled value to the next
     tick: float = 0.0  # the spreads by which a clock runs on at each step
-    low: float = 0.0  # the range of its values at all sites so far; of a treatment, of its doses
+    low: float = 0.0  # the rounded range of its values, or of its doses, at all sites so far
     high: float = 0.0
 
     @property
@@ -40,14 +42,17 @@ def admit(known: Sequence[Variable], stays: Stays, site: str) -> tuple[Variable,
     """Append a site's new variables, and scale those with no firm scale on its training stays."""
     names = {variable.name.casefold() for variable in known}
     new = sorted((n for n in stays.variables if n.casefold() not in names), key=str.casefold)
+    if rare := [name for name in new if _is_rare_level(stays, name)]:
+        notice(f"{site}: {len(rare)} categories, of under {FEW_STAYS} training stays, are ignored.")
+        new = [name for name in new if name not in rare]
     variables = [*known, *(Variable(name, name in stays.treatments) for name in new)]
     columns, stay = stays.columns([variable.name for variable in variables]), stays.stay_of_row
     for index, (old, column) in enumerate(zip(variables, columns, strict=True)):
         if column < 0:
             continue
-        variables[index] = widened = _widened(old, stays.values[:, column])
+        variables[index] = widened = _widened(old, values := stays.column(column))
         if old.stays < FIRM_STAYS or not old.spread:
-            fresh = _scaled(widened, stays.values[:, column], stay)
+            fresh = _scaled(widened, values, stay)
             if (fresh.spread > 0, fresh.stays) > (old.spread > 0, old.stays):
                 variables[index] = fresh
 
@@ -66,13 +71,28 @@ def admit(known: Sequence[Variable], stays: Stays, site: str) -> tuple[Variable,
     return tuple(variables)
 
 
+def _is_rare_level(stays: Stays, name: str) -> bool:
+    if LEVEL_MARK not in name:
+        return False
+    rows = np.flatnonzero(stays.column(stays.variables.index(name)) > 0)
+    return len(np.unique(np.searchsorted(stays.offsets, rows, side="right"))) < FEW_STAYS
+
+
 def _widened(variable: Variable, column: np.ndarray) -> Variable:
     values = column[~np.isnan(column) & ((column != 0) | (not variable.treatment))]
     if variable.spread if variable.treatment else variable.stays:
         values = np.append(values, [variable.low, variable.high])
     if not len(values):
         return variable
-    return replace(variable, low=float(values.min()), high=float(values.max()))
+    low, high = values.min(), values.max()
+    if variable.treatment and low == high:  # the one dose that there is
+        return replace(variable, low=float(low), high=float(high))
+    return replace(variable, low=_coarse(low, ROUND_FLOOR), high=_coarse(high, ROUND_CEILING))
+
+
+def _coarse(value: float, rounding: str = ROUND_HALF_EVEN) -> float:
+    """To two digits, where a model file would otherwise hold one patient's own value."""
+    return float(Context(2, rounding).create_decimal(str(np.float32(value))))
 
 
 def _scaled(variable: Variable, column: np.ndarray, stay: np.ndarray) -> Variable:
@@ -88,6 +108,8 @@ def _scaled(variable: Variable, column: np.ndarray, stay: np.ndarray) -> Variabl
         given = float(np.count_nonzero(values) / len(column))
         return replace(variable, spread=usual_gap(values, 0.0), frequency=given)
     centre, spread = centre_and_spread(values)
+    if variable.stays < FEW_STAYS:
+        centre, spread = _coarse(centre), _coarse(spread)
     variable = replace(variable, centre=centre, spread=spread, dynamic=False, tick=0.0)
     if not spread or not len(changes := np.diff(values)[same_stay]):
         return variable

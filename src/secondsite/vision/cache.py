@@ -5,22 +5,12 @@ it, an entry is named by the hash of the image's content.
 """
 
 import contextlib
-import os
 import sqlite3
-import time
 import zlib
-from pathlib import Path
 from typing import Self
 
+from secondsite.data.cache_folder import cache_folder, tidy_cache
 from secondsite.notices import notice
-
-UNUSED_SECONDS = 30 * 24 * 3600  # after which a file is removed
-
-
-def cache_folder() -> Path:
-    if named := os.environ.get("SECONDSITE_CACHE"):
-        return Path(named)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "secondsite"
 
 
 class Cache:
@@ -32,11 +22,8 @@ class Cache:
 
     def __enter__(self) -> Self:
         try:
-            self._path.parent.mkdir(0o700, parents=True, exist_ok=True)
+            tidy_cache("features-*.sqlite")
             self._path.touch()
-            for old in self._path.parent.glob("features-*.sqlite"):
-                if time.time() - old.stat().st_mtime > UNUSED_SECONDS:
-                    old.unlink(missing_ok=True)
             self._database = sqlite3.connect(self._path, timeout=30)
             self._database.execute("PRAGMA synchronous = OFF")  # entries have their checksums
             self._database.execute("CREATE TABLE IF NOT EXISTS kept (name PRIMARY KEY, value, crc)")

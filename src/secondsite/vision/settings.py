@@ -11,7 +11,6 @@ from secondsite.vision.architecture import IMAGENET
 
 TokenMethod = Literal["tram", "ltmp"]
 
-PRESETS = ("default", "paper")
 DEFAULT_BACKBONE = "facebook/dinov2-small"
 PAPER_BACKBONE = "efficientnetv2_rw_m"
 TRAVELLING_SIZE = 336

@@ -1,6 +1,5 @@
 """Take a classifier through the site-by-site loop."""
 
-from collections.abc import Callable, Sequence
 from contextlib import ExitStack
 from dataclasses import replace
 
@@ -12,6 +11,7 @@ from secondsite.data.images.photos import Photos
 from secondsite.data.site import SiteFragment
 from secondsite.errors import InputError
 from secondsite.notices import notice
+from secondsite.storage.unfinished import EpochFile
 from secondsite.training import Fragment, TensorSamples, Terms, tour
 from secondsite.training.departure import ENOUGH_PATIENTS, choose_on_tune, image_rows, note_caution
 from secondsite.training.objective import Objective
@@ -21,50 +21,51 @@ from secondsite.vision.network import Network
 from secondsite.vision.samples import PixelSamples, terms
 
 
-def train_on(
+def visit(
     model: Classifier,
-    fragments: Sequence[SiteFragment[Photos]],
-    rounds: int,
-    after_each: Callable[[], None],
+    fragment: SiteFragment[Photos],
+    *,
+    last: bool = True,
+    epochs: EpochFile | None = None,
 ) -> None:
-    """Train in place. `after_each` is called as the model leaves each fragment."""
+    """Train the classifier in place. Its `last` visit is like any other."""
     network, settings = model.network, model.network.settings
-    for fragment in fragments:
-        _require_contrast(fragment)
-    if not model.journey.visits and not network.head.weight.any():
-        _start(model, fragments[0].train)
-    model.unpruned = None
-    zeroed = [change for change in model.card.changes if change.startswith("backbone-")]
-    if zeroed and not settings.frozen:
-        notice("Training lets the backbone's zeroed weights grow back. --frozen would keep them.")
-        model.card.changes = tuple(c for c in model.card.changes if c not in zeroed)
-    tunes = {fragment.key: fragment.tune for fragment in fragments}
-
-    def depart(fragment: Fragment) -> None:
-        choose_at(model, tunes[fragment.key], fragment.name, recalibrate=True)
-        after_each()
-
+    arrive(model, fragment)
     with ExitStack() as files:
-        stops = []
-        for index, fragment in enumerate(fragments):
-            if settings.frozen:
-                stops.append(_on_features(model, fragment))
-                continue
+        if settings.frozen:
+            stop = _on_features(model, fragment)
+        else:
             train, tune = (
                 files.enter_context(PixelSamples(part, settings.framing, settings.batch_size))
                 for part in (fragment.train, fragment.tune)
             )
-            cautious = bool(index or model.journey.visits) and _too_little_tune(fragment)
-            stops.append(Fragment(fragment.name, train, tune, fragment.key, cautious))
+            cautious = bool(model.journey.visits) and _too_little_tune(fragment)
+            stop = Fragment(fragment.name, train, tune, fragment.key, cautious)
         model.journey = tour(
             nn.ModuleDict({"head": network.head}) if settings.frozen else network,
             _head_objective(model) if settings.frozen else pixel_objective(model),
-            stops,
+            [stop],
             settings.recipe,
-            rounds=rounds,
             journey=model.journey,
-            on_departure=depart,
+            checkpoint=epochs,
         )
+    settle(model, fragment)
+
+
+def arrive(model: Classifier, fragment: SiteFragment[Photos]) -> None:
+    require_contrast(fragment)
+    network = model.network
+    if not (model.journey.visits or network.head.weight.any() or model.card.sites):
+        _start(model, fragment.train)
+    model.unpruned = None
+    zeroed = [change for change in model.card.changes if change.startswith("backbone-")]
+    if zeroed and not network.settings.frozen:
+        notice("Training lets the backbone's zeroed weights grow back. --frozen would keep them.")
+        model.card.changes = tuple(c for c in model.card.changes if c not in zeroed)
+
+
+def settle(model: Classifier, fragment: SiteFragment[Photos]) -> None:
+    choose_at(model, fragment.tune, fragment.name, recalibrate=True)
 
 
 def pixel_objective(model: Classifier) -> Objective:
@@ -94,7 +95,7 @@ def _on_features(model: Classifier, fragment: SiteFragment[Photos]) -> Fragment:
     return Fragment(fragment.name, samples, TensorSamples(torch.empty(0)), fragment.key)
 
 
-def _require_contrast(fragment: SiteFragment[Photos]) -> None:
+def require_contrast(fragment: SiteFragment[Photos]) -> None:
     labels = fragment.train.labels
     if not ((labels == 1).any(0) & (labels == 0).any(0)).any():
         raise InputError(

@@ -1,6 +1,8 @@
 """`simulate` and `download`: data to try things on."""
 
+from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
 import numpy as np
@@ -9,11 +11,13 @@ from secondsite.data import download as physionet
 from secondsite.data.description import DESCRIPTION_FILE
 from secondsite.data.simulator import EFFECTS, HOSPITALS, Noise, run_cohort
 from secondsite.errors import InputError, require_choice, require_range
+from secondsite.progress import progress
 from secondsite.storage.atomic import require_writable, write_files
 from secondsite.storage.spreadsheet import csv_bytes
 from secondsite.workflows.sites import Place
 
-MAX_SIMULATED_STAYS = 100_000
+MAX_SIMULATED_STAYS = 999_999
+_BLOCK = 20_000  # stays that are simulated at once
 _TABLE = "simulated_stays.csv"
 _DESCRIPTION = f"""\
 # Simulated by secondsite. These are not real patients.
@@ -34,18 +38,31 @@ def simulate(out: Place, *, stays: int = 1500, seed: int = 0, force: bool = Fals
     require_range("--seed", seed, 0, 2**32 - 1)
     require_writable(Path(out))
     folders = [Path(out) / hospital.name for hospital in HOSPITALS]
-    files = {}
-    for index, (hospital, folder) in enumerate(zip(HOSPITALS, folders, strict=True)):
-        cohort = run_cohort(hospital, Noise.draw(stays, np.random.default_rng([seed, index])))
-        files[folder / _TABLE] = csv_bytes(cohort.records(hospital.name))
-        files[folder / DESCRIPTION_FILE] = _DESCRIPTION.encode()
+    files: dict[Path, Callable[[], Iterable[bytes]]] = {}
+    for index, folder in enumerate(folders):
+        files[folder / _TABLE] = partial(_records, index, stays, seed)
+        files[folder / DESCRIPTION_FILE] = lambda: [_DESCRIPTION.encode()]
     for path, content in files.items():
-        if path.is_file() and not force and path.read_bytes() != content:
+        if path.is_file() and not force and not _holds(path, content()):
             raise InputError(
                 f"{path} exists. Choose another folder, or add --force to overwrite it."
             )
-    write_files(files)
+    write_files({path: content() for path, content in files.items()})
     return Dataset(folders)
+
+
+def _records(index: int, stays: int, seed: int) -> Iterator[bytes]:
+    hospital, rng = HOSPITALS[index], np.random.default_rng([seed, index])
+    with progress(f"Simulating {hospital.name}", stays) as advance:
+        for done in range(0, stays, _BLOCK):
+            cohort = run_cohort(hospital, Noise.draw(min(_BLOCK, stays - done), rng))
+            yield csv_bytes(cohort.records(hospital.name, done + 1), header=not done)
+            advance(_BLOCK)
+
+
+def _holds(path: Path, pieces: Iterable[bytes]) -> bool:
+    with path.open("rb") as file:
+        return all(file.read(len(piece)) == piece for piece in pieces) and not file.read(1)
 
 
 def download(dataset: str, out: Place) -> Dataset:

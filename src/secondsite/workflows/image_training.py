@@ -2,27 +2,30 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
-from typing import cast
+from typing import TYPE_CHECKING, cast
+
+import torch
 
 from secondsite.data.images.framing import Crop
 from secondsite.data.images.photos import Photos, pool
 from secondsite.data.images.sites import ImageReader
 from secondsite.errors import InputError, listed, require_choice, require_range
-from secondsite.notices import keep_notices
-from secondsite.report.training import forgetting_section
-from secondsite.storage import run_folder
 from secondsite.storage.card import Card
-from secondsite.training.devices import choose_device
-from secondsite.workflows.itinerary import Itinerary, recipe_changes, require_same_preset
-from secondsite.workflows.models import load_classifier, remember
-from secondsite.workflows.reporting import MAX_RESAMPLES, RESAMPLES, Extras, Scored
+from secondsite.workflows.course import Course, training
+from secondsite.workflows.itinerary import Itinerary
+from secondsite.workflows.models import load_classifier
+from secondsite.workflows.options import Backbone, Options
+from secondsite.workflows.reporting import RESAMPLES, Extras
 from secondsite.workflows.results import Run
 from secondsite.workflows.sites import Place, Sources, Split, read_sites, subgroup_columns
 
+if TYPE_CHECKING:
+    from secondsite.vision.model import Classifier
 
-@keep_notices()
+TITLE = "Image classifier validation report"
+
+
 def train_images(
     sites: Sources,
     out: Place,
@@ -56,63 +59,83 @@ def train_images(
     the incoming model if there is one, and otherwise from the preset.
     """
     # Imported here, so that `from secondsite import *` needs no extra.
-    from secondsite.vision.creation import Wish, draft
-    from secondsite.vision.settings import LARGEST_SIZE, PRESETS, SMALLEST_SIZE, with_frozen
-    from secondsite.vision.train import choose_at, train_on
+    from secondsite.vision.train import choose_at
 
-    as_it_is = epochs == 0 and not from_model
-    changed = recipe_changes(fisher, cmp, cmp_form, None if as_it_is else epochs, seed)
-    require_range("--fragments", fragments, 1, 1000)
-    require_range("--rounds", rounds, 1, 1000)
-    require_range("--resamples", resamples, 0, MAX_RESAMPLES)
-    require_range("--size", size, SMALLEST_SIZE, LARGEST_SIZE)
-    require_choice("--preset", preset, PRESETS)
-    require_choice("--crop", crop, ("retina", "none"))
+    as_it_is, groups = epochs == 0 and not from_model, tuple(subgroup_columns(by))
     if classes and not as_it_is:
         raise InputError("--classes names a checkpoint's outputs, for --epochs 0. Leave it out.")
-    run_folder.require_free(Path(out), force)
-    where = choose_device(device)
-    if from_model:
-        fixed = {"--backbone": backbone, "--weights": weights, "--size": size, "--crop": crop}
-        model = load_classifier(Path(from_model), device)
-        own = model.network.settings
-        same = {"--backbone": model.network.architecture.name, "--size": own.framing.size}
-        same["--crop"] = own.framing.crop
-        if given := [k for k, v in fixed.items() if v is not None and v != same.get(k)]:
-            raise InputError(f"The --from model brings its own. Leave out {listed(given)}.")
-        require_same_preset(preset, own.preset)
-        model.network.settings = with_frozen(own, frozen, model.network.backbone)
+    pooled, epochs = (True, None) if as_it_is else (pooled, epochs)
+    options = Options(
+        fragments, rounds, pooled, preset, fisher, cmp, cmp_form, positive, groups, epochs, seed
+    )
+    name, file = (None if given is None else str(given) for given in (backbone, weights))
+    shape = Backbone(name, file, frozen, size, crop)
+    outputs = classes.split(",") if isinstance(classes, str) and classes else classes
+    with training(Path(out), device, resamples, force) as run:
+        kept = outputs if as_it_is else None
+        course = image_course(sites, external, from_model, options, run.device, shape, kept)
+        if as_it_is:
+            model, whole = cast("Classifier", course.model), course.plan.fragments[0]
+            choose_at(model, whole.tune, whole.name, recalibrate=False)
+            model.card.changes += ("taken from a checkpoint that was trained elsewhere",)
+        else:
+            run.travel(course)
+        return run.conclude(course)
+
+
+def image_course(
+    sites: Sources,
+    external: Sources,
+    start: Place | None,
+    options: Options,
+    device: torch.device,
+    shape: Backbone,
+    outputs: Sequence[str] | None = None,
+) -> Course[Photos]:
+    """With `outputs`, even none, a checkpoint keeps its own head and is not to be trained."""
+    from secondsite.vision import train
+    from secondsite.vision.creation import Wish, draft
+    from secondsite.vision.settings import LARGEST_SIZE, SMALLEST_SIZE
+
+    require_range("--size", shape.size, SMALLEST_SIZE, LARGEST_SIZE)
+    require_choice("--crop", shape.crop, ("retina", "none"))
+    if start:
+        model = _incoming(Path(start), options, shape, device)
         card = model.card
     else:
-        name, file = (None if given is None else str(given) for given in (backbone, weights))
-        shape = size, cast(Crop | None, crop), as_it_is, seed or 0
-        new, card = draft(Wish(preset or "default", name, file, frozen, *shape)), Card(seed or 0)
-
-    card.positive = card.positive if positive is None else str(positive)
-    read = ImageReader(card.positive, subgroup_columns(by), card.outcome if from_model else None)
+        wanted = shape.backbone, shape.weights, shape.frozen, shape.size, cast(Crop, shape.crop)
+        seed = options.seed or 0
+        new = draft(Wish(options.preset or "default", *wanted, outputs is not None, seed))
+        card = Card(seed)
+    card.positive = card.positive if options.positive is None else str(options.positive)
+    read = ImageReader(card.positive, options.by, card.outcome if start else None)
     development, outside = read_sites(read, sites, external, card.sites)
     card.outcome, card.positive = read.outcome or card.outcome, read.positive
-    if not from_model:
-        named = classes.split(",") if isinstance(classes, str) and classes else classes
-        model = new.finished(card, named, where)
-    network = model.network
-    network.settings = replace(network.settings, recipe=changed(network.settings.recipe))
-
+    if not start:
+        model = new.finished(card, outputs or (), device)
+    settings = model.network.settings
+    model.network.settings = replace(settings, recipe=options.changed(settings.recipe))
     parts = [Split.of(site, card.split_seed) for site in development]
-    joined = pool if pooled or as_it_is else None
-    plan = Itinerary.of(parts, card.split_seed, fragments, joined, Photos.labelled, "image")
-    extras = Extras("Image classifier validation report", settings={"device": str(where)})
-    if as_it_is:
-        choose_at(model, plan.fragments[0].tune, plan.fragments[0].name, recalibrate=False)
-        card.changes += ("taken from a checkpoint that was trained elsewhere",)
-    else:
-        train_on(model, plan.fragments, rounds, partial(plan.record, model, rounds))
-        extras.sections.append(forgetting_section(plan.history))
-        extras.metrics["history"] = plan.history
-        extras.settings |= {"fragments": fragments, "rounds": rounds, "pooled": pooled}
-    remember(card, development)
+    joined = pool if options.pooled else None
+    plan = Itinerary.of(parts, card.split_seed, options.fragments, joined, Photos.labelled, "image")
+    for fragment in plan.fragments * (outputs is None):
+        train.require_contrast(fragment)
+    return Course(model, train, options, parts, outside, plan, Extras(TITLE))
 
-    scored = Scored.of([part.test for part in parts], outside)
-    predictions = scored.predictions(model)
-    validation = scored.judge(predictions, resamples)
-    return scored.write_run(Path(out), model, predictions, validation, extras, force)
+
+def _incoming(path: Path, options: Options, shape: Backbone, device: torch.device) -> "Classifier":
+    from secondsite.vision.settings import with_frozen
+
+    model = load_classifier(path, str(device))
+    network, own = model.network, model.network.settings
+    same = {
+        "backbone": network.architecture.name,
+        "weights": None,
+        "size": own.framing.size,
+        "crop": own.framing.crop,
+    }
+    if given := [f"--{k}" for k, value in same.items() if getattr(shape, k) not in (None, value)]:
+        raise InputError(f"The --from model brings its own. Leave out {listed(given)}.")
+    options.require_preset(own.preset)
+    network.settings = with_frozen(own, shape.frozen, network.backbone)
+    return model

@@ -1,46 +1,19 @@
 """What `train twin` and `train images` share: their options, their fragments and their history."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, field, replace
-from typing import Any, Generic
+from dataclasses import dataclass, field
+from typing import Generic
 
 import numpy as np
 
 from secondsite.data import splits
 from secondsite.data.site import D, Site, SiteFragment
-from secondsite.errors import InputError, require_choice, require_range
+from secondsite.errors import InputError
 from secondsite.evidence.estimate import Estimate
 from secondsite.evidence.measures import measure
 from secondsite.report.training import Checkpoint
-from secondsite.training import Recipe
 from secondsite.workflows.models import Model, predictions_at
 from secondsite.workflows.sites import Split
-
-
-def recipe_changes(
-    fisher: float | None,
-    cmp: float | None,
-    cmp_form: str | None,
-    epochs: int | None,
-    seed: int | None,
-) -> Callable[[Recipe], Recipe]:
-    """Check the options now, and give a function that puts those that were given in a recipe."""
-    require_range("--epochs", epochs, 1, 10_000)
-    require_range("--seed", seed, 0, 2**32 - 1)
-    require_range("--fisher", fisher, 0)
-    require_range("--cmp", cmp, 0)
-    require_choice("--cmp-form", cmp_form, ("ratio", "excess"))
-    given: dict[str, Any] = {"fisher": fisher, "cmp": cmp, "cmp_form": cmp_form}
-    given |= {"epochs": epochs, "seed": seed}
-    return lambda recipe: replace(recipe, **{k: v for k, v in given.items() if v is not None})
-
-
-def require_same_preset(preset: str | None, own: str) -> None:
-    if preset not in (None, own):
-        raise InputError(
-            f"The --from model has the preset {own!r}, which cannot change on the way. "
-            "Leave --preset out."
-        )
 
 
 @dataclass

@@ -20,6 +20,8 @@ from secondsite.storage.model_file import IMAGES, ModelFile, is_model_file, read
 from secondsite.workflows.sites import Sources, first_source
 
 if TYPE_CHECKING:
+    import torch
+
     from secondsite.vision.model import Classifier
 
 
@@ -70,17 +72,20 @@ def load_model(
         return head
     from secondsite.training.devices import choose_device  # torch is loaded only where it is needed
 
-    model: Model
+    model = stored_model(path, file, choose_device(device))
+    model.card.positive = model.card.positive if positive is None else positive
+    return model
+
+
+def stored_model(path: Path, file: ModelFile, device: "torch.device") -> Model:
+    """A twin or a classifier of photographs. `path` is for messages."""
     if file.kind == IMAGES:
         from secondsite.vision.model import stored_classifier
 
-        model = stored_classifier(path, file, choose_device(device))
-    else:
-        from secondsite.twin.model import load_twin
+        return stored_classifier(path, file, device)
+    from secondsite.twin.model import stored_twin
 
-        model = load_twin(path, choose_device(device))
-    model.card.positive = model.card.positive if positive is None else positive
-    return model
+    return stored_twin(path, file, device)
 
 
 def load_classifier(path: Path, device: str) -> "Classifier":

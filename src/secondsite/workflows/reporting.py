@@ -2,7 +2,7 @@
 
 import json
 import platform
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
@@ -18,7 +18,7 @@ from secondsite.report.page import Section
 from secondsite.report.training import settings_section
 from secondsite.report.validation import main_table, validation_page
 from secondsite.storage import run_folder
-from secondsite.storage.spreadsheet import csv_bytes
+from secondsite.storage.spreadsheet import csv_pieces
 from secondsite.workflows.models import Model, predictions_at
 from secondsite.workflows.results import Report, Run
 
@@ -37,7 +37,7 @@ class Extras:
     metrics: dict[str, Any] = field(default_factory=dict)
     settings: dict[str, object] = field(default_factory=dict)
     digests: dict[str, str] = field(default_factory=dict)
-    files: dict[str, bytes] = field(default_factory=dict)
+    files: dict[str, bytes | Iterable[bytes]] = field(default_factory=dict)
     simulated: bool = False  # the model has learned from simulated data
 
 
@@ -80,6 +80,18 @@ def judge(
     return Validation(
         predictions.outcome, sites, predictions.threshold, resamples, comparisons, compared
     )
+
+
+def add_model(extras: Extras, model: Model, external: Mapping[str, str]) -> None:
+    """Its file, its settings and its data. `external` has those sites' names by their hashes."""
+    card = model.card
+    since = {"since_training": "; ".join(card.changes)} if card.changes else {}
+    extras.settings = model.settings() | {"split_seed": card.split_seed} | since | extras.settings
+    extras.digests = {site.digest: site.name for site in card.sites} | dict(external)
+    if card.target and card.target.kind != "step":
+        extras.opening.insert(0, f"The risk is that of {card.target.words}.")
+    extras.simulated = card.simulated
+    extras.files[run_folder.MODEL] = model.to_file().to_bytes()
 
 
 def write_report(out: Path, validation: Validation, extras: Extras, force: bool) -> Report:
@@ -168,18 +180,11 @@ class Scored:
         extras: Extras,
         force: bool,
     ) -> Run:
-        card, frame = model.card, predictions.frame()
-        external = {s.digest: s.name for s in self.sites if self.roles[s.name] == "external"}
-        since = {"since_training": "; ".join(card.changes)} if card.changes else {}
-        extras.settings = (
-            model.settings() | {"split_seed": card.split_seed} | since | extras.settings
+        frame = predictions.frame()
+        add_model(
+            extras,
+            model,
+            {s.digest: s.name for s in self.sites if self.roles[s.name] == "external"},
         )
-        extras.digests = {site.digest: site.name for site in card.sites} | external
-        if card.target and card.target.kind != "step":
-            extras.opening.insert(0, f"The risk is that of {card.target.words}.")
-        extras.simulated = card.simulated
-        extras.files = {
-            run_folder.MODEL: model.to_file().to_bytes(),
-            run_folder.PREDICTIONS: csv_bytes(frame),
-        }
+        extras.files[run_folder.PREDICTIONS] = csv_pieces(frame)
         return Run(**vars(write_report(out, validation, extras, force)), predictions=frame)

@@ -2,34 +2,36 @@
 
 from collections.abc import Sequence
 from dataclasses import replace
-from functools import partial
 from pathlib import Path
+from typing import cast
+
+import torch
 
 from secondsite.data.leaks import warn_of_leaks
 from secondsite.data.site import Site
 from secondsite.data.stay_sites import StayReader
 from secondsite.data.stays import Stays, Target, pool
-from secondsite.errors import InputError, require_choice, require_range
-from secondsite.notices import keep_notices, notice
-from secondsite.report.training import forgetting_section
+from secondsite.errors import InputError
+from secondsite.notices import notice
 from secondsite.storage import run_folder
 from secondsite.storage.card import Card
-from secondsite.training.devices import choose_device
+from secondsite.twin import train
 from secondsite.twin.meeting import require_shared
 from secondsite.twin.model import Twin, load_twin
-from secondsite.twin.settings import PRESETS, preset_for
-from secondsite.twin.train import new_twin, train_on
+from secondsite.twin.settings import preset_for
 from secondsite.twin.variables import admit
+from secondsite.workflows.course import Course, training
 from secondsite.workflows.inspection import add_shift
-from secondsite.workflows.itinerary import Itinerary, recipe_changes, require_same_preset
-from secondsite.workflows.models import remember
-from secondsite.workflows.reporting import MAX_RESAMPLES, RESAMPLES, Extras, Scored
+from secondsite.workflows.itinerary import Itinerary
+from secondsite.workflows.options import Options
+from secondsite.workflows.reporting import RESAMPLES, Extras, Scored
 from secondsite.workflows.results import Run
 from secondsite.workflows.sites import Place, Sources, Split, read_sites, subgroup_columns
-from secondsite.workflows.twin_evidence import add_forecasts
+from secondsite.workflows.twin_evidence import add_forecasts, judge_forecasts
+
+TITLE = "CalTwin validation report"
 
 
-@keep_notices()
 def train_twin(
     sites: Sources,
     out: Place,
@@ -56,57 +58,51 @@ def train_twin(
     The arguments are the command's options; `from_model` is `--from`. One left at None comes from
     the incoming model if there is one, and otherwise from the preset.
     """
-    require_range("--fragments", fragments, 1, 1000)
-    require_range("--rounds", rounds, 1, 1000)
-    changed = recipe_changes(fisher, cmp, cmp_form, epochs, seed)
-    require_range("--resamples", resamples, 0, MAX_RESAMPLES)
-    require_choice("--preset", preset, PRESETS)
-    run_folder.require_free(Path(out), force)
-    where = choose_device(device)
-    twin = load_twin(run_folder.model_path(Path(from_model)), where) if from_model else None
-    if twin:
-        require_same_preset(preset, twin.network.settings.preset)
-
-    card = twin.card if twin else Card(seed or 0)
-    card.positive = card.positive if positive is None else str(positive)
-
-    read = StayReader(
-        card.positive, subgroup_columns(by), card.step, twin.variables_in_use if twin else ()
+    groups = tuple(subgroup_columns(by))
+    options = Options(
+        fragments, rounds, pooled, preset, fisher, cmp, cmp_form, positive, groups, epochs, seed
     )
+    with training(Path(out), device, resamples, force) as run:
+        course = twin_course(sites, external, from_model, options, run.device)
+        run.travel(course)
+        return run.conclude(course, _add_evidence)
+
+
+def twin_course(
+    sites: Sources, external: Sources, start: Place | None, options: Options, device: torch.device
+) -> Course[Stays]:
+    twin = load_twin(run_folder.model_path(Path(start)), device) if start else None
+    if twin:
+        options.require_preset(twin.network.settings.preset)
+    card = twin.card if twin else Card(options.seed or 0)
+    card.positive = card.positive if options.positive is None else str(options.positive)
+    read = StayReader(card.positive, options.by, card.step, twin.variables_in_use if twin else ())
     development, outside = read_sites(read, sites, external, card.sites)
-    card.step = read.step
-    card.target = common_target(card.target, development)
-    settings = twin.network.settings if twin else preset_for(preset or "default", card.target)
-    settings = replace(settings, recipe=changed(settings.recipe))
+    card.step, card.target = read.step, common_target(card.target, development)
+    settings = (
+        twin.network.settings if twin else preset_for(options.preset or "default", card.target)
+    )
+    settings = replace(settings, recipe=options.changed(settings.recipe))
     for site in development:
         warn_of_leaks(site)
     parts = [Split.of(site, card.split_seed) for site in development]
+    joined = pool if options.pooled else None
     plan = Itinerary.of(
-        parts, card.split_seed, fragments, pool if pooled else None, Stays.until_cutoff, "stay"
+        parts, card.split_seed, options.fragments, joined, Stays.until_cutoff, "stay"
     )
-    twin = twin or new_twin(plan.fragments[0], settings, where)
+    twin = twin or train.new_twin(plan.fragments[0], settings, device)
     twin.card, twin.network.settings = card, settings
     _require_scorable(twin, plan, outside)
-    train_on(twin, plan.fragments, rounds, partial(plan.record, twin, rounds))
-    remember(card, development)
+    return Course(twin, train, options, parts, outside, plan, Extras(TITLE))
+
+
+def _add_evidence(course: Course, scored: Scored, headings: dict[str, str], resamples: int) -> None:
+    twin = cast(Twin, course.model)
     if not twin.knows_outcome:
         notice("No site so far has had an event to learn from, so every risk is a placeholder.")
-    for site in outside:
-        twin.meet(site)
-
-    scored = Scored.of([part.test for part in parts], outside)
-    predictions = scored.predictions(twin)
-    validation = scored.judge(predictions, resamples)
-    extras = Extras(
-        "CalTwin validation report",
-        metrics={"history": plan.history},
-        settings={"fragments": fragments, "rounds": rounds, "pooled": pooled, "device": str(where)},
-    )
-    headings = {site.name: site.heading for site in validation.sites}
-    add_forecasts(extras, twin, {s.name: s.data for s in scored.sites}, headings, resamples)
-    extras.sections.append(forgetting_section(plan.history))
-    add_shift(extras, [*development, *outside])
-    return scored.write_run(Path(out), twin, predictions, validation, extras, force)
+    found = {site.name: judge_forecasts(twin, site.data, resamples) for site in scored.sites}
+    add_forecasts(course.extras, found, headings)
+    add_shift(course.extras, [*course.development, *course.outside])
 
 
 def common_target(learned: Target | None, sites: list[Site[Stays]]) -> Target:

@@ -1,29 +1,37 @@
 """What a twin adds to a report: how well it forecasts."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 from typing import Any
 
 from secondsite.data.stays import Stays, pool
+from secondsite.evidence.forecasts import Horizon
 from secondsite.report.horizons import horizon_section
 from secondsite.report.training import next_step_section
 from secondsite.twin.horizons import judge_horizons
 from secondsite.twin.intervals import calibrate_intervals
 from secondsite.twin.model import Twin
-from secondsite.twin.next_step import next_step_errors
+from secondsite.twin.next_step import NextStep, next_step_errors
 from secondsite.workflows.reporting import Extras
 from secondsite.workflows.sites import Split
 
 
+@dataclass(frozen=True)
+class Forecasts:
+    next_step: NextStep
+    horizons: list[Horizon]
+
+
+def judge_forecasts(twin: Twin, stays: Stays, resamples: int) -> Forecasts:
+    return Forecasts(next_step_errors(twin, stays), judge_horizons(twin, stays, resamples))
+
+
 def add_forecasts(
-    extras: Extras,
-    twin: Twin,
-    sites: Mapping[str, Stays],
-    headings: Mapping[str, str],
-    resamples: int,
+    extras: Extras, found: Mapping[str, Forecasts], headings: Mapping[str, str]
 ) -> None:
     """Both mappings are by the sites' names."""
-    errors = {name: next_step_errors(twin, stays) for name, stays in sites.items()}
-    horizons = {name: judge_horizons(twin, stays, resamples) for name, stays in sites.items()}
+    errors = {name: site.next_step for name, site in found.items()}
+    horizons = {name: site.horizons for name, site in found.items()}
     extras.sections += [
         next_step_section(
             {heading: errors[name].latent_mse for name, heading in headings.items()},

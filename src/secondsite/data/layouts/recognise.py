@@ -59,7 +59,7 @@ def read_export(
                     )
                     outcomes, layout = found or outcomes, "PhysioNet 2012"
                 else:
-                    named = _named_tables(path, files)
+                    named = _named_tables(path, [file.name for file in files])
                     main = named["data"]
                     static = named.get("static") if static is None else static
                     outcomes = named.get("outcomes") if outcomes is None else outcomes
@@ -70,6 +70,20 @@ def read_export(
     )
     export.layout = layout or export.layout
     return export, description
+
+
+def named_tables(description: Description) -> Description:
+    """With the files in place of a folder of tables. Any other stays as it is."""
+    folder = description.data
+    if not _is_folder(folder) or meds.is_meds(Path(folder)):
+        return description
+    names = [path.name for path in Path(folder).iterdir() if not path.name.startswith(".")]
+    try:
+        found = _named_tables(Path(folder), names)
+    except InputError:
+        return description
+    given = {role: path for role, path in found.items() if getattr(description, role) is None}
+    return description.model_copy(update=given | {"data": found["data"]})
 
 
 def _physionet2019(
@@ -90,10 +104,8 @@ def _physionet2019(
     return export, description
 
 
-def _named_tables(path: Path, files: list[Member]) -> dict[str, Path]:
-    tables = [
-        f.name for f in files if "/" not in f.name and f.name.lower().endswith(TABLE_SUFFIXES)
-    ]
+def _named_tables(path: Path, files: list[str]) -> dict[str, Path]:
+    tables = [name for name in files if "/" not in name and name.lower().endswith(TABLE_SUFFIXES)]
     found = {}
     for role, stems in _STEMS.items():
         names = [name for name in tables if name.lower().partition(".")[0] in stems]

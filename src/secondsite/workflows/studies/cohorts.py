@@ -18,7 +18,6 @@ from secondsite.data.site import Site
 from secondsite.data.stay_sites import StayReader
 from secondsite.errors import InputError, listed
 from secondsite.storage.card import Card
-from secondsite.workflows.datasets import MAX_SIMULATED_STAYS
 from secondsite.workflows.sites import describe_site, read_sites
 from secondsite.workflows.studies.settings import Scenario
 from secondsite.workflows.training import common_target
@@ -29,7 +28,7 @@ _PATHS = ("data", "static", "outcomes", "images", "masks")
 
 class Simulated(Settings):
     simulate: Literal["north", "south", "east"]
-    stays: Annotated[int, Field(ge=1, le=MAX_SIMULATED_STAYS)] = 1500
+    stays: Annotated[int, Field(ge=1, le=100_000)] = 1500
     shift: Annotated[float, Field(ge=0, le=4)] = 1.0
 
 

@@ -13,8 +13,8 @@ from secondsite.storage.card import Card
 from secondsite.training import Recipe
 from secondsite.twin.model import Twin
 from secondsite.twin.settings import preset_for
-from secondsite.twin.train import new_twin, train_on
-from secondsite.workflows.itinerary import recipe_changes
+from secondsite.twin.train import new_twin, visit
+from secondsite.workflows.options import Options
 from secondsite.workflows.studies.baselines import fit_baseline
 from secondsite.workflows.studies.settings import Scenario
 from secondsite.workflows.studies.trials import Trial
@@ -40,7 +40,13 @@ def learn(
     method = trial.method
     if method.kind in ("logistic", "lightgbm"):
         return fit_baseline(method.kind, fragments[0], card)
-    changed = recipe_changes(method.fisher, method.cmp, method.cmp_form, method.epochs, trial.seed)
+    changed = Options(
+        fisher=method.fisher,
+        cmp=method.cmp,
+        cmp_form=method.cmp_form,
+        epochs=method.epochs,
+        seed=trial.seed,
+    ).changed
     if method.kind == "images":
         return _images(trial, scenario, fragments, card, device, after_each, changed)
     settings = preset_for(method.preset, fragments[0].train.target)
@@ -49,18 +55,18 @@ def learn(
         settings = replace(settings, world_model=False, panel=0)
     visits = list(fragments) * method.rounds
 
-    def visit(twin: Twin, fragment: SiteFragment, *, fisher_is_used: bool) -> Twin:
+    def train(twin: Twin, fragment: SiteFragment, *, fisher_is_used: bool) -> Twin:
         recipe = settings.recipe if fisher_is_used else replace(settings.recipe, anchored=())
         twin.network.settings = replace(settings, recipe=recipe)
-        train_on(twin, [fragment], 1, intervals=False)
+        visit(twin, fragment, last=False)
         return twin
 
     if (start := trial.start) not in begun:
         begun[start] = replace(new_twin(visits[0], settings, device), card=card)
-        visit(begun[start], visits[0], fisher_is_used=len(visits) > 1)
+        train(begun[start], visits[0], fisher_is_used=len(visits) > 1)
     after_each(twin := copy.deepcopy(begun[start]))
     for left, fragment in zip(reversed(range(len(visits) - 1)), visits[1:], strict=True):
-        after_each(visit(twin, fragment, fisher_is_used=bool(method.fisher and left)))
+        after_each(train(twin, fragment, fisher_is_used=bool(method.fisher and left)))
     return twin
 
 
@@ -81,5 +87,7 @@ def _images(
     model = draft(wish).finished(card, (), device)
     settings = model.network.settings
     model.network.settings = replace(settings, recipe=changed(settings.recipe))
-    train.train_on(model, fragments, trial.method.rounds, lambda: after_each(model))
+    for fragment in list(fragments) * trial.method.rounds:
+        train.visit(model, fragment)
+        after_each(model)
     return model

@@ -1,0 +1,152 @@
+"""The commands under `federate`."""
+
+import contextlib
+import threading
+from dataclasses import fields
+from pathlib import Path
+from typing import TYPE_CHECKING, Annotated, Any
+
+from typer import Argument, Option, Typer
+
+from secondsite.cli import options
+from secondsite.cli.output import show_run
+
+if TYPE_CHECKING:
+    from secondsite.workflows.consortium.job import Job
+
+federate = Typer(no_args_is_help=True, help="Train across hospitals that keep their data.")
+
+Keys = Annotated[Path, Argument(help="Your folder from `federate keys`.", show_default=False)]
+Images = Annotated[bool, Option("--images", help="Train on photographs, not on stays.")]
+Strategy = Annotated[str, Option(metavar="relay|fedavg", help="In turn, or all at once.")]
+Rounds = Annotated[int | None, Option(metavar="N", help="1 for the relay, and 10 for FedAvg.")]
+Timeout = Annotated[float, Option(metavar="MINUTES", help="The longest wait for a hospital.")]
+
+
+@federate.command(
+    epilog="Example: secondsite federate keys keys north south --host hub.example.org"
+)
+def keys(
+    folder: options.Folder,
+    hospitals: Annotated[list[str], Argument(metavar="HOSPITAL...", help="Their names.")],
+    host: Annotated[str, Option(metavar="NAME", help="Where hospitals reach the coordinator.")],
+    port: Annotated[int, Option(metavar="N", help="Its port.")] = 9092,
+) -> None:
+    """Make the certificates and keys of a pilot."""
+    from secondsite.federation.keys import COORDINATOR, make_keys
+
+    make_keys(folder, hospitals, host, port)
+    print(f"Keep {folder / COORDINATOR}. Give each hospital its own folder, by a safe way.")
+
+
+@federate.command(epilog="Example: secondsite federate join north export.csv")
+def join(
+    keys: Keys,
+    site: options.Site,
+    validation_only: Annotated[
+        bool, Option("--validation-only", help="Score models, and refuse to train.")
+    ] = False,
+    device: options.Device = "auto",
+) -> None:
+    """At a hospital: serve the coordinator's runs, until Ctrl-C."""
+    from secondsite.federation import hospital
+    from secondsite.workflows.consortium.node import Node
+
+    with contextlib.suppress(KeyboardInterrupt):
+        hospital.join(Node(site, keys, validation_only, device), threading.Event())
+
+
+@federate.command(
+    epilog="Example: secondsite federate run keys/coordinator --external east --out run"
+)
+def run(
+    keys: Keys,
+    out: options.OutFolder,
+    hospitals: Annotated[
+        list[str] | None,
+        Argument(metavar="[HOSPITAL]...", help="In visiting order. By default, all in theirs."),
+    ] = None,
+    external: Annotated[
+        list[str] | None, Option(metavar="HOSPITAL", help="One that only scores. May be repeated.")
+    ] = None,
+    images: Images = False,
+    strategy: Strategy = "relay",
+    rounds: Rounds = None,
+    timeout: Timeout = 120,
+    from_model: options.From = None,
+    preset: options.Preset = None,
+    fisher: options.Fisher = None,
+    cmp: options.Cmp = None,
+    cmp_form: options.CmpForm = None,
+    positive: options.Positive = None,
+    by: options.By = None,
+    epochs: options.Epochs = None,
+    seed: options.Seed = None,
+    backbone: options.Backbone = None,
+    weights: options.Weights = None,
+    frozen: options.Frozen = None,
+    size: options.Size = None,
+    resamples: options.Resamples = 1000,
+    force: options.Force = False,
+) -> None:
+    """At the coordinator: train at the hospitals that join, and write the report."""
+    given = options.given(locals())
+    from secondsite.federation import coordinator
+    from secondsite.federation.keys import read_keys
+
+    known, outside = read_keys(keys, coordinator=True).hospitals, external or []
+    inside = hospitals or [name for name in known if name not in outside]
+    show_run(coordinator.run(keys, _job(inside, outside, given), timeout))
+
+
+@federate.command(epilog="Example: secondsite federate trial north south --external east --out run")
+def trial(
+    sites: options.Sites,
+    out: options.OutFolder,
+    external: options.External = None,
+    images: Images = False,
+    strategy: Strategy = "relay",
+    rounds: Rounds = None,
+    timeout: Timeout = 120,
+    from_model: options.From = None,
+    preset: options.Preset = None,
+    fisher: options.Fisher = None,
+    cmp: options.Cmp = None,
+    cmp_form: options.CmpForm = None,
+    positive: options.Positive = None,
+    by: options.By = None,
+    epochs: options.Epochs = None,
+    seed: options.Seed = None,
+    backbone: options.Backbone = None,
+    weights: options.Weights = None,
+    frozen: options.Frozen = None,
+    size: options.Size = None,
+    resamples: options.Resamples = 1000,
+    device: options.Device = "auto",
+    force: options.Force = False,
+) -> None:
+    """Try a consortium on this machine, with a node for each site."""
+    given = options.given(locals())
+    from secondsite.data.site import site_name
+    from secondsite.federation import trial
+
+    paths = [*sites, *(external or [])]
+    names = [site_name(path.parent if path.name == "site.toml" else path) for path in paths]
+    job = _job(names[: len(sites)], names[len(sites) :], given)
+    show_run(trial.trial(dict(zip(names, paths, strict=True)), job, timeout, device))
+
+
+def _job(sites: list[str], external: list[str], given: dict[str, Any]) -> "Job":
+    from secondsite.workflows.consortium.job import ROUNDS, Job
+    from secondsite.workflows.options import Backbone, Options
+    from secondsite.workflows.sites import subgroup_columns
+
+    given = {"rounds": ROUNDS.get(given["strategy"], 1)} | given
+    given["by"] = tuple(subgroup_columns(given.get("by", ())))
+
+    def own(kind: Any) -> dict[str, Any]:
+        return {field.name: given[field.name] for field in fields(kind) if field.name in given}
+
+    given |= {"options": Options(**own(Options)), "backbone": Backbone(**own(Backbone))}
+    given |= {"sites": tuple(sites), "external": tuple(external)}
+    return Job(**own(Job))

@@ -1,0 +1,1 @@
+"""Tables too large for memory: read in shards, and kept in a memory-mapped cache."""

@@ -1,0 +1,1 @@
+"""Training across hospitals by messages, whatever carries them."""

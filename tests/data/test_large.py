@@ -1,0 +1,130 @@
+import mmap
+
+import numpy as np
+import polars as pl
+import pytest
+from builders import first_stays, records, write
+
+import secondsite
+from secondsite import InputError
+from secondsite.data import mapped
+from secondsite.data.large import cache, merging, pieces, shards
+from secondsite.data.stay_sites import StayReader
+from secondsite.notices import keep_notices, kept_notices
+
+
+@pytest.fixture
+def as_large(monkeypatch, tmp_path):
+    """Once called, it makes small tables count as large ones."""
+    monkeypatch.setenv("SECONDSITE_CACHE", str(tmp_path / "cache"))
+
+    def lower_the_limits():
+        monkeypatch.setattr(shards, "LARGE_CELLS", 1000)
+        monkeypatch.setattr(shards, "SHARD_CELLS", 15_000)
+        monkeypatch.setattr(pieces, "PIECE_BYTES", 50_000)
+        monkeypatch.setattr(pieces, "PIECE_CELLS", 20_000)
+        for module in (mapped, merging):
+            monkeypatch.setattr(module, "BLOCK_CELLS", 5000)
+
+    return lower_the_limits
+
+
+@pytest.fixture(scope="module")
+def rows(hospitals):
+    number = pl.col("id").str.slice(-3).cast(int)
+    wards = pl.when(number == 7).then(pl.lit("rare")).otherwise("ward " + (number % 3).cast(str))
+    return first_stays(records(hospitals[0]), 100).with_columns(ward=wards)
+
+
+def shuffled(rows, folder):
+    return write(folder / "a.csv", rows.sample(fraction=1, shuffle=True, seed=0))
+
+
+def european(rows, folder):
+    notes = rows.with_columns(note=pl.lit('seen\nby "us"; ') + pl.col("id"))
+    text = notes.write_csv(separator=";", decimal_comma=True, line_terminator="\r\n")
+    return write(folder / "a.csv", ("Export für die Studie\r\n" + text + "\r\n").encode("cp1252"))
+
+
+def long_with_other_tables(rows, folder):
+    long = rows.unpivot(["HR", "MAP", "Temp"], index=["id", "time"]).drop_nulls()
+    long.write_parquet(folder / "events.parquet")
+    write(folder / "static.csv", rows.select("id", "Age", "ward").unique().sort("id"))
+    write(folder / "outcomes.csv", rows.select("id", "time", "label"))
+    return folder
+
+
+def cut_and_filtered(rows, folder):
+    split = pl.when(pl.col("Age") % 4 == 0).then(pl.lit("test")).otherwise(pl.lit("train"))
+    write(folder / "a.csv", rows.with_columns(split=split, site=pl.col("ward").str.to_uppercase()))
+    return write(folder / "site.toml", 'data = "a.csv"\nfilter.Age = { min = 50 }\n')
+
+
+@pytest.mark.parametrize("save", [shuffled, european, long_with_other_tables, cut_and_filtered])
+def test_a_site_in_shards_is_the_site_read_whole(save, rows, as_large, tmp_path):
+    (tmp_path / "site").mkdir()
+    path = save(rows, tmp_path / "site")
+    whole = StayReader(by=["ward"])(path)
+    as_large()
+    for one, other in zip(whole, StayReader(by=["ward"])(path), strict=True):
+        assert isinstance(other.data.values.base, mmap.mmap)
+        assert (one.name, one.digest, one.simulated) == (other.name, other.digest, other.simulated)
+        assert one.data.keys().equals(other.data.keys())
+        for ours, theirs in zip(one.parts(0), other.parts(0), strict=True):
+            assert ours.digest() == theirs.digest()
+
+
+def test_it_trains_to_the_same_model(rows, as_large, tmp_path, undrawn):
+    path, options = shuffled(rows, tmp_path), {"epochs": 1, "resamples": 0, "preset": "paper"}
+    whole = secondsite.train_twin(path, tmp_path / "whole", **options)
+    as_large()
+    large = secondsite.train_twin(path, tmp_path / "large", **options)
+    assert large.model.read_bytes() == whole.model.read_bytes()
+
+
+def test_it_is_prepared_once_and_again_if_damaged_or_changed(rows, as_large, tmp_path, monkeypatch):
+    as_large()
+    path, prepare, made = shuffled(rows, tmp_path), cache._prepare, []
+    monkeypatch.setattr(cache, "_prepare", lambda *given: made.append(prepare(*given)))
+
+    def digest():
+        return StayReader()(path)[0].digest
+
+    first = digest()
+    assert (digest(), len(made)) == (first, 1)
+    (entry,) = (tmp_path / "cache").iterdir()
+    for count, name in enumerate([*cache._FILES, "checksum"], 2):
+        content = bytearray((entry / name).read_bytes())
+        content[len(content) // 2] ^= 1
+        (entry / name).write_bytes(content)
+        assert (digest(), len(made)) == (first, count)
+    shuffled(rows.with_columns(pl.col("HR") + 1), tmp_path)
+    assert digest() != first
+
+
+def test_a_fault_is_named_by_its_line_in_the_whole_file(rows, as_large, tmp_path):
+    as_large()
+    lines = rows.write_csv().splitlines()
+    lines[2999] += ",1,2"
+    lines[3199] = lines[3199].replace(",", ",x", 1)
+    with keep_notices():
+        StayReader()(write(tmp_path / "a.csv", "\n".join(lines) + "\n"))
+        said = " ".join(kept_notices())
+    assert "are skipped (line 3000)" in said
+    assert "no readable time, and are skipped (line 3200)" in said
+
+
+def test_shards_that_disagree_on_a_column_are_refused(rows, as_large, tmp_path):
+    as_large()
+    ids = rows["id"].unique().sort()
+    score = pl.col("id").replace_strict(ids, np.resize(["1", "high"], len(ids)))
+    rare = pl.when(pl.col("id").is_in(ids[:2].implode()) | (pl.col("id") == ids[3])).then(score)
+    with pytest.raises(InputError, match="score holds both numbers and words"):
+        StayReader()(write(tmp_path / "a.csv", rows.with_columns(score=rare)))
+
+
+def test_a_cache_that_cannot_be_written_is_named(rows, as_large, tmp_path):
+    as_large()
+    write(tmp_path / "cache", "a file")
+    with pytest.raises(InputError, match="Set SECONDSITE_CACHE"):
+        StayReader()(shuffled(rows, tmp_path))
