@@ -108,7 +108,7 @@ def _certificates(host: str) -> tuple[bytes, bytes, bytes]:
             draft = draft.add_extension(extension, critical=False)
         return draft.sign(signer, hashes.SHA384()).public_bytes(Encoding.PEM)
 
-    signs_certificates = x509.KeyUsage(*[False] * 5, True, *[False] * 3)
+    signs_certificates = x509.KeyUsage(*(place == 5 for place in range(9)))  # key_cert_sign
     addresses = x509.SubjectAlternativeName({_address(host), _address(LOOPBACK)})
     return (
         signed(issuer, signer, signs_certificates),

@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from secondsite.data.stays import Stays
 from secondsite.evidence.calibration import Calibration
 from secondsite.evidence.estimate import Undefined
-from secondsite.training import Fragment, Journey, Terms, tour
+from secondsite.training import Fragment, Journey, Samples, TensorSamples, Terms, tour
 from secondsite.training.departure import ENOUGH_EVENTS
 from secondsite.twin.distributions import bernoulli
 from secondsite.twin.model import Twin
@@ -69,7 +69,7 @@ def train_panel(twin: Twin, stays: Stays, name: str, key: str) -> None:
     journey = tour(
         nn.ModuleDict({"panel": network.panel.requires_grad_()}),
         partial(_objective, network, enriched),
-        [Fragment(name, steps, (), key, cautious=True)],
+        [Fragment[Samples](name, steps, TensorSamples(torch.empty(0)), key, cautious=True)],
         replace(recipe, decay=1.0),  # the visit of the rest of the twin has applied it
         journey=Journey(twin.journey.anchor, twin.panel_visits),
     )

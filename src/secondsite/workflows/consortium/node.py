@@ -102,7 +102,7 @@ class Node:
         scored = Scored.of([part], [])
         evidence = scored.judge(scored.predictions(model), request.resamples).sites[0].evidence
         twin = model if isinstance(model, Twin) else None
-        forecasts = twin and judge_forecasts(twin, part.data, request.resamples)
+        forecasts = judge_forecasts(twin, part.data, request.resamples) if twin else None
         found = Findings(site.simulated, _fit_to_send(evidence), forecasts)
         return Reply(None, site.digest, 0, len(kept_notices()), found)
 

@@ -1,0 +1,41 @@
+"""The relay against FedAvg, on simulated hospitals: north and south train, and east is unseen.
+
+The coordinator and its nodes are the real ones. Their post is a function call.
+"""
+
+import os
+import sys
+import tempfile
+from pathlib import Path
+
+import secondsite
+from secondsite.federation.processes import QUIET
+from secondsite.workflows.consortium.coordinator import coordinate
+from secondsite.workflows.consortium.job import ROUNDS, Job
+from secondsite.workflows.consortium.node import Node
+from secondsite.workflows.options import Options
+
+os.environ |= QUIET
+from secondsite.federation.averaging import fedavg
+
+folder = Path(tempfile.mkdtemp())
+nodes = {site.name: Node(site, site) for site in secondsite.simulate(folder).sites}
+
+
+def post(parcels):
+    return {name: nodes[name].answer(parcel) for name, parcel in parcels.items()}
+
+
+for seed in map(int, sys.argv[1:] or [0]):
+    for strategy, rounds in ROUNDS.items():
+        out, options = folder / f"{strategy}-{seed}", Options(rounds=rounds, seed=seed)
+        job = Job(("north", "south"), ("east",), out, options, strategy=strategy)
+        metrics = coordinate(job, post, fedavg).metrics
+        east, traffic = metrics["sites"]["east"], metrics["settings"]
+        print(
+            f"seed {seed}, {strategy}: {rounds} round(s), {traffic['messages']} messages, "
+            f"{traffic['bytes_sent'] / 1e6:.1f} MB;",
+            *(f"{k} {east[k]['value']:.3f} ({east[k]['lower']:.3f} to {east[k]['upper']:.3f});"
+              for k in ("auroc", "observed_expected", "slope")),
+            flush=True,
+        )  # fmt: skip

@@ -1,0 +1,97 @@
+import asyncio
+import stat
+from types import SimpleNamespace
+
+import pytest
+from starlette.responses import Response
+
+from secondsite import InputError
+from secondsite.federation import keys, server_app
+from secondsite.federation.brief import Brief
+from secondsite.federation.gate import Gate
+from secondsite.federation.processes import environment
+from secondsite.federation.records import from_records, to_records
+from secondsite.workflows.consortium.messages import Parcel
+
+
+def test_the_controls_are_for_this_machine_until_the_run_starts():
+    gate = Gate(Response())
+
+    def status(client, path):
+        sent = []
+
+        async def send(message):
+            sent.append(message)
+
+        asyncio.run(
+            gate({"type": "http", "path": f"/v1/{path}", "client": (client, 1)}, None, send)
+        )
+        return sent[0]["status"]
+
+    assert status("elsewhere", "fleet/activate-node") == 503
+    for path in ("control/register-node", "control/start-run", "runtime/pull-messages"):
+        assert status("elsewhere", path) == 403
+    assert status(keys.LOOPBACK, "control/register-node") == 200
+    assert status(keys.LOOPBACK, "control/start-run") == 200
+    assert status("elsewhere", "fleet/activate-node") == 200
+    assert status(keys.LOOPBACK, "runtime/pull-messages") == 200
+    assert status(keys.LOOPBACK, "control/start-run") == 403
+
+
+def test_flower_is_told_to_call_nobody(tmp_path, monkeypatch):
+    monkeypatch.setenv("FLWR_TELEMETRY_ENABLED", "1")
+    own = environment(tmp_path)
+    assert (own["FLWR_TELEMETRY_ENABLED"], own["FLWR_DISABLE_UPDATE_CHECK"]) == ("0", "1")
+    assert own["FLWR_HOME"].startswith(str(tmp_path))
+
+
+@pytest.mark.parametrize(
+    ("present", "error", "message"),
+    [
+        ([], False, "north has not joined"),
+        ([7], False, "north gave no answer in 0 minutes"),
+        ([7], True, "north stopped before it answered"),
+    ],
+)
+def test_a_silent_node_is_named(present, error, message, monkeypatch):
+    monkeypatch.setattr(server_app, "Message", lambda *_, **__: None)
+    failure = SimpleNamespace(
+        metadata=SimpleNamespace(reply_to_message_id="m"), has_error=lambda: 1
+    )
+    grid = SimpleNamespace(
+        get_node_ids=lambda: present,
+        push_messages=lambda _: ["m"],
+        pull_messages=lambda _: [failure] * error,
+    )
+    with pytest.raises(InputError, match=message):
+        server_app.post(grid, Brief(None, {"north": 7}, 0), {"north": Parcel("{}")})
+
+
+def test_a_parcel_survives_flower_s_records():
+    for parcel in (Parcel("{}"), Parcel('{"é": 1}', bytes(range(256)))):
+        assert from_records(to_records(parcel)) == parcel
+
+
+def test_keys_are_private_and_never_replaced(tmp_path):
+    keys.make_keys(tmp_path, ["north"], "hub.example.org", 9092)
+    assert stat.S_IMODE((tmp_path / "north" / keys.KEY).stat().st_mode) == 0o600
+    assert keys.read_keys(tmp_path / "north", coordinator=False).hospitals == ()
+    with pytest.raises(InputError, match="never replaced"):
+        keys.make_keys(tmp_path, ["south"], "hub.example.org", 9092)
+    with pytest.raises(InputError, match="not the coordinator's folder"):
+        keys.read_keys(tmp_path / "north", coordinator=True)
+
+
+@pytest.mark.parametrize(
+    ("names", "host", "message"),
+    [
+        (["north", "North"], "hub", "cannot be called 'North'"),
+        (["coordinator"], "hub", "cannot be called"),
+        (["../north"], "hub", "cannot be called"),
+        (["north"], "https://hub:9092", "no host name"),
+    ],
+)
+def test_bad_names_write_nothing(names, host, message, tmp_path):
+    with pytest.raises(InputError, match=message):
+        keys.make_keys(tmp_path / "keys", names, host, 9092)
+    assert not list(tmp_path.iterdir())
