@@ -1,6 +1,5 @@
 import mmap
 
-import numpy as np
 import polars as pl
 import pytest
 from builders import first_stays, records, write
@@ -60,7 +59,29 @@ def cut_and_filtered(rows, folder):
     return write(folder / "site.toml", 'data = "a.csv"\nfilter.Age = { min = 50 }\n')
 
 
-@pytest.mark.parametrize("save", [shuffled, european, long_with_other_tables, cut_and_filtered])
+def numbered_with_a_stray_word(rows, folder):
+    first = pl.col("id") == rows["id"][0]
+    lab = pl.when(first).then(pl.lit("1.5")).when(pl.col("row") == 3000).then(pl.lit("haemolysed"))
+    return write(folder / "a.csv", rows.with_row_index("row").with_columns(lab=lab))
+
+
+def with_one_rare_drug(rows, folder):
+    long_with_other_tables(rows, folder)
+    long = pl.read_parquet(folder / "events.parquet")
+    rare = [long[:1].with_columns(variable=pl.lit(name)) for name in ("drug", "junk")]
+    pl.concat([long, *rare]).write_parquet(folder / "events.parquet")
+    return write(folder / "site.toml", 'data = "."\ntreatments = ["drug"]\nignore = ["junk"]')
+
+
+def filtered_to_one_stay(rows, folder):
+    write(folder / "a.csv", rows)
+    return write(folder / "site.toml", 'data = "a.csv"\nfilter.ward = ["rare"]')
+
+
+SAVED = [shuffled, european, long_with_other_tables, cut_and_filtered, numbered_with_a_stray_word]
+
+
+@pytest.mark.parametrize("save", [*SAVED, with_one_rare_drug, filtered_to_one_stay])
 def test_a_site_in_shards_is_the_site_read_whole(save, rows, as_large, tmp_path):
     (tmp_path / "site").mkdir()
     path = save(rows, tmp_path / "site")
@@ -114,13 +135,29 @@ def test_a_fault_is_named_by_its_line_in_the_whole_file(rows, as_large, tmp_path
     assert "no readable time, and are skipped (line 3200)" in said
 
 
-def test_shards_that_disagree_on_a_column_are_refused(rows, as_large, tmp_path):
+def test_what_only_the_whole_can_show_is_still_refused(rows, as_large, tmp_path):
     as_large()
-    ids = rows["id"].unique().sort()
-    score = pl.col("id").replace_strict(ids, np.resize(["1", "high"], len(ids)))
-    rare = pl.when(pl.col("id").is_in(ids[:2].implode()) | (pl.col("id") == ids[3])).then(score)
-    with pytest.raises(InputError, match="score holds both numbers and words"):
-        StayReader()(write(tmp_path / "a.csv", rows.with_columns(score=rare)))
+    ids, own = rows["id"].unique().sort(), pl.col("id")
+    score = (
+        pl.when(own == ids[0])
+        .then(pl.lit("1"))
+        .when(own.is_in(ids[1:5].implode()))
+        .then(pl.lit("high"))
+    )
+    split = pl.when(own == ids[0]).then(pl.lit("test")).otherwise(pl.lit("train"))
+    for index in range(1, 4):
+        patient = pl.when(own == ids[index]).then(pl.lit(ids[0])).otherwise(own)
+        with pytest.raises(InputError, match="in more than one part"):
+            StayReader()(write(tmp_path / "a.csv", rows.with_columns(split=split, patient=patient)))
+    with pytest.raises(InputError, match=r"score holds both numbers and words"):
+        StayReader()(write(tmp_path / "a.csv", rows.with_columns(score=score)))
+    write(tmp_path / "a.csv", rows)
+    for setting, message in {
+        "treatments = 'x'": "names 'x'",
+        "filter.Age = [1]": "nothing",
+    }.items():
+        with pytest.raises(InputError, match=message):
+            StayReader()(write(tmp_path / "site.toml", f'data = "a.csv"\n{setting}'))
 
 
 def test_a_cache_that_cannot_be_written_is_named(rows, as_large, tmp_path):

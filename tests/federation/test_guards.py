@@ -1,5 +1,6 @@
 import asyncio
 import stat
+from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
@@ -11,6 +12,7 @@ from secondsite.federation.brief import Brief
 from secondsite.federation.gate import Gate
 from secondsite.federation.processes import environment
 from secondsite.federation.records import from_records, to_records
+from secondsite.federation.trial import names_of
 from secondsite.workflows.consortium.messages import Parcel
 
 
@@ -95,3 +97,8 @@ def test_bad_names_write_nothing(names, host, message, tmp_path):
     with pytest.raises(InputError, match=message):
         keys.make_keys(tmp_path / "keys", names, host, 9092)
     assert not list(tmp_path.iterdir())
+
+
+def test_a_trial_s_sites_get_names_of_their_own():
+    paths = ["export.toml#north", "a/data.csv", "b/Data.csv", "eyes/labels.csv", "x#a:b"]
+    assert names_of([*map(Path, paths)]) == ["north", "data 2", "Data 3", "eyes", "a_b"]

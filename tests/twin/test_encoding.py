@@ -1,3 +1,5 @@
+from dataclasses import replace
+
 import numpy as np
 import pytest
 import torch
@@ -81,3 +83,13 @@ def test_batches_hold_every_stay_once_within_their_size():
     batches = pack(np.argsort(lengths), lengths, 256)
     assert sorted(np.concatenate(batches)) == list(range(500))
     assert all(len(b) == 1 or len(b) * lengths[b].max() <= 256 for b in batches)
+
+
+def test_one_patient_s_name_or_dose_is_not_written_into_a_model():
+    usual = [[[80 + stay, NAN, 0], [90, NAN, 0]] for stay in range(30)]
+    stays = make_stays(
+        *usual, [[81, 5, 98765.43]], variables=("HR", "p-7351", "drug"), treatments=["drug"]
+    )
+    drug, rate = admit([], replace(stays, long=True), "site")
+    assert (drug.low, drug.spread, drug.high) == (98000, 99000, 99000)
+    assert (rate.low, rate.high) == (80, 110)

@@ -87,6 +87,7 @@ def test_fedavg_is_the_mean_by_patients(post, tmp_path):
     each = [load(parcel.model)["weights.gru.weight_hh_l0"] for parcel in last]
     mean = np.average(each, 0, [json.loads(parcel.text)["patients"] for parcel in last])
     found = read_model_file(report.folder / "model.safetensors").tensors
+    assert report.metrics["settings"]["visits"] == "north (epoch 1 of 1); south (epoch 1 of 1)"
     assert np.abs(each[0] - each[1]).max() > 1e-3
     np.testing.assert_allclose(found["weights.gru.weight_hh_l0"], mean, atol=1e-6)
 
@@ -144,7 +145,10 @@ def test_a_bad_reply_is_named_and_the_run_carries_on(post, sites, tmp_path):
     post.spoil = lambda name, parcel: parcel
     with pytest.raises(InputError, match="unfinished run with other settings"):
         post.run(tmp_path / "run", Options(epochs=2))
-    post.nodes["north"], north = replace(post.nodes["north"], site=sites[2]), post.nodes["north"]
+    with pytest.raises(InputError, match="unfinished run with other data"):
+        secondsite.train_twin(sites[:2], tmp_path / "run")
+    renamed = write(tmp_path / "new.csv", sites[0].read_text().replace("north", "other"))
+    post.nodes["north"], north = replace(post.nodes["north"], site=renamed), post.nodes["north"]
     with pytest.raises(InputError, match="data of north has changed"):
         post.run(tmp_path / "run", external=())
     post.nodes["north"] = north

@@ -77,6 +77,8 @@ def test_other_data_or_settings_are_noticed(sites, interrupted, tmp_path):
     interrupted(2, secondsite.train_twin, sites, out, **OPTIONS)
     with pytest.raises(InputError, match="unfinished run with other settings"):
         secondsite.train_twin(sites, out, fisher=3, **OPTIONS)
+    with pytest.raises(InputError, match="holds an unfinished training run"):
+        secondsite.validate(tmp_path / "any.csv", out)
     fewer = write(tmp_path / "south.csv", sites[1].read_text().rsplit("\n", 2)[0] + "\n")
     with pytest.raises(InputError, match="unfinished run with other data"):
         secondsite.train_twin([sites[0], fewer], out, **OPTIONS)

@@ -127,11 +127,9 @@ def trial(
 ) -> None:
     """Try a consortium on this machine, with a node for each site."""
     given = options.given(locals())
-    from secondsite.data.site import site_name
     from secondsite.federation import trial
 
-    paths = [*sites, *(external or [])]
-    names = [site_name(path.parent if path.name == "site.toml" else path) for path in paths]
+    names = trial.names_of(paths := [*sites, *(external or [])])
     job = _job(names[: len(sites)], names[len(sites) :], given)
     show_run(trial.trial(dict(zip(names, paths, strict=True)), job, timeout, device))
 

@@ -11,6 +11,7 @@ import polars as pl
 from secondsite.data.description import Bounds, Description
 from secondsite.data.export import Export
 from secondsite.data.labels import canonical
+from secondsite.data.large.doubts import NothingLeft
 from secondsite.data.places import PART_MARK
 from secondsite.data.site import D, Site
 from secondsite.errors import InputError, listed
@@ -33,7 +34,7 @@ def matches(cells: pl.Series, condition: Bounds | tuple[str, ...], source: str) 
             f"{source}: the filter on {cells.name} has bounds, but it holds text. List its values."
         )
     if not kept.any():
-        raise InputError(
+        raise NothingLeft(
             f"{source}: the filter on {cells.name} leaves nothing. It holds {listed(values)}."
         )
     return kept.fill_null(False).to_numpy()
@@ -49,7 +50,7 @@ def chosen_stays(export: Export, origins: np.ndarray, description: Description) 
     if description.before:
         kept &= _starts(export, origins) < _hours(description.before, description.zone)
     if not kept.any():
-        raise InputError(f"{export.name}: the filters leave no stay. Widen them in site.toml.")
+        raise NothingLeft(f"{export.name}: the filters leave no stay. Widen them in site.toml.")
     if not kept.all():
         notice(f"{export.name}: the filters leave out {(~kept).sum():,} stay(s).")
     return kept

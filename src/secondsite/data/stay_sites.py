@@ -15,7 +15,8 @@ from secondsite.data.description import Description, read_description
 from secondsite.data.export import Export
 from secondsite.data.grid import Grid, lay_grid
 from secondsite.data.images.description import ImageDescription
-from secondsite.data.large.cache import Whole, cached
+from secondsite.data.large.cache import cached
+from secondsite.data.large.preparing import Whole
 from secondsite.data.large.shards import is_large
 from secondsite.data.layouts.physionet2019 import CLOCK
 from secondsite.data.layouts.recognise import named_tables, read_export
@@ -130,6 +131,7 @@ def _stays(grid: Grid, description: Description, by: Sequence[str]) -> Stays:
         Clock(grid.step, times.unit, times.dated, times.zoned),
         grid.origins[present],
         labels.cutoffs[present],
+        long=not export.one_row_a_time,
     )
 
 

@@ -51,6 +51,7 @@ class Stays:
     clock: Clock = Clock()
     origins: np.ndarray | None = None  # (S,) hour 0 on the data's own clock
     cutoffs: np.ndarray | None = None  # (S,) the steps up to the prediction time or the event
+    long: bool = False  # the variables' names come from a table's cells, and not from its header
 
     def __len__(self) -> int:
         return len(self.ids)
@@ -206,4 +207,5 @@ def pool(parts: Sequence[Stays]) -> Stays:
         treatments=frozenset(names[name.casefold()] for part in parts for name in part.treatments),
         target=parts[0].target,
         clock=parts[0].clock,
+        long=any(part.long for part in parts),
     )

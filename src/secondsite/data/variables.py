@@ -8,6 +8,7 @@ import polars as pl
 
 from secondsite.data.description import Description
 from secondsite.data.export import Readings
+from secondsite.data.large.doubts import lacks
 from secondsite.data.stays import LEVEL_MARK
 from secondsite.data.times import looks_dated
 from secondsite.data.units import declared_conversion, mixed_units
@@ -56,10 +57,8 @@ def require_known(wanted: Iterable[str], known: list[str], source: str, setting:
     present = {name.casefold() for name in known}
     for name in wanted:
         if name.casefold() not in present:
-            raise InputError(
-                f"{source}: {setting} names {name!r}, which is not one of its variables. "
-                + suggestion(name, known)
-            )
+            cause = f"{source}: {setting} names {name!r}, which is not one of its variables."
+            lacks(name, InputError(f"{cause} {suggestion(name, known)}"))
 
 
 def _setting(values: dict, names: tuple[str, str]) -> object:

@@ -19,7 +19,6 @@ from secondsite.federation.processes import environment, running
 from secondsite.parallel import in_threads
 from secondsite.storage import run_folder
 from secondsite.storage.claim import claimed
-from secondsite.storage.unfinished import is_unfinished
 from secondsite.version import __version__
 from secondsite.workflows.consortium.job import Job
 from secondsite.workflows.results import Report
@@ -52,7 +51,7 @@ def run(folder: Path, job: Job, minutes: float, watch: Callable[[], None] = lamb
         if name not in consortium.hospitals:
             raise InputError(f"{name} has no key here. {suggestion(name, consortium.hospitals)}")
     with claimed(job.out):
-        run_folder.require_free(job.out, job.force or is_unfinished(job.out))
+        run_folder.require_free(job.out, job.force or run_folder.is_unfinished(job.out))
     host = keys.LOOPBACK if consortium.host in (keys.LOOPBACK, "localhost") else "0.0.0.0"
     _require_free_port(host, consortium.port)
     flags = {"host": host, "port": consortium.port, "ssl-ca-certfile": folder / keys.AUTHORITY}
@@ -62,7 +61,8 @@ def run(folder: Path, job: Job, minutes: float, watch: Callable[[], None] = lamb
         events, control = Events(scratch), _Control(scratch, folder, consortium.port)
         with running("link", flags, scratch, log, ["--enable-supernode-auth"]) as link:
             control.await_link(link)
-            nodes = dict(zip(hospitals, in_threads(control.register, hospitals), strict=True))
+            known = consortium.hospitals  # all, so that those not in this run may stay joined
+            nodes = dict(zip(known, in_threads(control.register, known), strict=True))
             (scratch / BRIEF).write_bytes(TypeAdapter(Brief).dump_json(Brief(job, nodes, minutes)))
             control.submit()
             while not (scratch / OUTCOME).exists():

@@ -48,6 +48,6 @@ def join(node: Node, stop: threading.Event, prefix: str = "") -> None:
             if not stop.is_set() and _ADMITTED not in log.read_bytes()[before:]:
                 raise InputError(
                     f"{prefix}Turned away at {address}, or unable to trust it; see {log}. "
-                    "The coordinator's run must name it, and both need keys from the same "
-                    "`federate keys`. After a crash, wait a minute before you join again."
+                    "It and the coordinator need keys from the same `federate keys`. "
+                    "After a crash, wait a minute before you join again."
                 )

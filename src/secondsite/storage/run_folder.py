@@ -12,6 +12,14 @@ from secondsite.storage.claim import claimed
 
 MODEL, PREDICTIONS = "model.safetensors", "predictions.csv"
 METRICS, REPORT = "metrics.json", "report.html"
+UNFINISHED, STATE = (
+    "unfinished",
+    "state.json",
+)  # a folder of checkpoints, and the file that lists them
+
+
+def is_unfinished(folder: Path) -> bool:
+    return (folder / UNFINISHED / STATE).exists()
 
 
 def require_free(
@@ -27,6 +35,8 @@ def require_free(
     ]
     if taken and not force:
         raise InputError(f"{folder} already holds a run ({taken[0]}). {fix}")
+    if is_unfinished(folder) and not force:
+        raise InputError(f"{folder} holds an unfinished training run. {fix}")
 
 
 def write_run(folder: Path, files: Mapping[str, bytes | Iterable[bytes]], force: bool) -> None:

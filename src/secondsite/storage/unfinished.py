@@ -12,15 +12,11 @@ from secondsite.errors import InputError, listed
 from secondsite.notices import aside
 from secondsite.storage.atomic import remove_partial_files, write_files
 from secondsite.storage.model_file import ModelFile, read_model_file
-from secondsite.storage.run_folder import require_free
+from secondsite.storage.run_folder import STATE, UNFINISHED, is_unfinished, require_free
 
-FOLDER, STATE, EPOCH = "unfinished", "state.json", "epoch.safetensors"
+EPOCH = "epoch.safetensors"
 LEAST_SECONDS = 2.0  # between two checkpoints within a visit
 MOST_SHARE = 0.05  # of the time that goes to writing them
-
-
-def is_unfinished(out: Path) -> bool:
-    return (out / FOLDER / STATE).exists()
 
 
 @dataclass
@@ -65,7 +61,7 @@ class Unfinished:
 
     @property
     def folder(self) -> Path:
-        return self.out / FOLDER
+        return self.out / UNFINISHED
 
     def begin(self, force: bool) -> HandOver | None:
         """The last hand-over of the same run, if there is one. The caller has claimed `out`."""
@@ -85,6 +81,7 @@ class Unfinished:
                         f"{self.out} holds an unfinished run with other {listed(changed)}. "
                         "Give the same again to carry on, or add --force to start afresh."
                     )
+        (self.folder / STATE).unlink(missing_ok=True)
         require_free(self.out, force)
         for path in self._checkpoints():
             path.unlink()
@@ -94,7 +91,9 @@ class Unfinished:
     def _read(self) -> tuple[list[str], HandOver | None]:
         """What differs from this run, or else its last hand-over."""
         state, ours = json.loads((self.folder / STATE).read_bytes()), json.loads(self._state(0, {}))
-        changed = [key for key, own in ours["identity"].items() if state["identity"][key] != own]
+        changed = [
+            key for key, own in ours["identity"].items() if state["identity"].get(key) != own
+        ]
         if changed or not (visits := state["visits"]):
             return changed, None
         return [], HandOver(visits, read_model_file(self._model(visits)), state["record"])

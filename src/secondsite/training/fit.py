@@ -117,7 +117,10 @@ class SiteFit:
         self.require_finite(*self.module.parameters())
 
     def require_finite(self, *tensors: Tensor) -> None:
-        if not all(tensor.isfinite().all() for tensor in tensors):
+        """All processes stop together."""
+        faults = torch.stack([~tensor.isfinite().all() for tensor in tensors]).sum()
+        add_up([faults])
+        if faults:
             raise InputError(
                 f"The loss or its gradient is not finite at {self.name}, so training stopped. "
                 "Look for extreme values there, or lower the weights --fisher and --cmp."

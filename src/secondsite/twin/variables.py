@@ -42,15 +42,18 @@ def admit(known: Sequence[Variable], stays: Stays, site: str) -> tuple[Variable,
     """Append a site's new variables, and scale those with no firm scale on its training stays."""
     names = {variable.name.casefold() for variable in known}
     new = sorted((n for n in stays.variables if n.casefold() not in names), key=str.casefold)
-    if rare := [name for name in new if _is_rare_level(stays, name)]:
-        notice(f"{site}: {len(rare)} categories, of under {FEW_STAYS} training stays, are ignored.")
+    if rare := [name for name in new if _is_rare_name(stays, name)]:
+        notice(
+            f"{site}: {len(rare)} variable(s) or categories are in under {FEW_STAYS} training "
+            "stays, and are ignored."
+        )
         new = [name for name in new if name not in rare]
     variables = [*known, *(Variable(name, name in stays.treatments) for name in new)]
     columns, stay = stays.columns([variable.name for variable in variables]), stays.stay_of_row
     for index, (old, column) in enumerate(zip(variables, columns, strict=True)):
         if column < 0:
             continue
-        variables[index] = widened = _widened(old, values := stays.column(column))
+        variables[index] = widened = _widened(old, values := stays.column(column), stay)
         if old.stays < FIRM_STAYS or not old.spread:
             fresh = _scaled(widened, values, stay)
             if (fresh.spread > 0, fresh.stays) > (old.spread > 0, old.stays):
@@ -71,22 +74,29 @@ def admit(known: Sequence[Variable], stays: Stays, site: str) -> tuple[Variable,
     return tuple(variables)
 
 
-def _is_rare_level(stays: Stays, name: str) -> bool:
-    if LEVEL_MARK not in name:
+def _is_rare_name(stays: Stays, name: str) -> bool:
+    """A category, or a name in a long table, is the content of a cell. It might be anything."""
+    level = LEVEL_MARK in name
+    if not level and not (stays.long and len(stays) >= FIRM_STAYS):
         return False
-    rows = np.flatnonzero(stays.column(stays.variables.index(name)) > 0)
-    return len(np.unique(np.searchsorted(stays.offsets, rows, side="right"))) < FEW_STAYS
+    column = stays.column(stays.variables.index(name))
+    return _in_few_stays(column > 0 if level else ~np.isnan(column), stays.stay_of_row)
 
 
-def _widened(variable: Variable, column: np.ndarray) -> Variable:
-    values = column[~np.isnan(column) & ((column != 0) | (not variable.treatment))]
+def _in_few_stays(rows: np.ndarray, stay: np.ndarray) -> bool:
+    return bool(np.count_nonzero(np.diff(stay[rows], prepend=-1)) < FEW_STAYS)
+
+
+def _widened(variable: Variable, column: np.ndarray, stay: np.ndarray) -> Variable:
+    rows = ~np.isnan(column) & ((column != 0) | (not variable.treatment))
+    values = column[rows]
     if variable.spread if variable.treatment else variable.stays:
         values = np.append(values, [variable.low, variable.high])
     if not len(values):
         return variable
     low, high = values.min(), values.max()
-    if variable.treatment and low == high:  # the one dose that there is
-        return replace(variable, low=float(low), high=float(high))
+    if variable.treatment and low == high and (variable.spread or not _in_few_stays(rows, stay)):
+        return replace(variable, low=float(low), high=float(high))  # the one dose that there is
     return replace(variable, low=_coarse(low, ROUND_FLOOR), high=_coarse(high, ROUND_CEILING))
 
 
@@ -106,7 +116,8 @@ def _scaled(variable: Variable, column: np.ndarray, stay: np.ndarray) -> Variabl
     )
     if variable.treatment:  # 0 stays 0, for "not given"; 1 is the usual dose
         given = float(np.count_nonzero(values) / len(column))
-        return replace(variable, spread=usual_gap(values, 0.0), frequency=given)
+        usual, few = usual_gap(values, 0.0), _in_few_stays(values != 0, stay)
+        return replace(variable, spread=_coarse(usual) if few else usual, frequency=given)
     centre, spread = centre_and_spread(values)
     if variable.stays < FEW_STAYS:
         centre, spread = _coarse(centre), _coarse(spread)

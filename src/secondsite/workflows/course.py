@@ -17,7 +17,7 @@ from secondsite.progress import unseen
 from secondsite.report.training import Checkpoint, forgetting_section
 from secondsite.storage import run_folder
 from secondsite.storage.claim import claimed
-from secondsite.storage.unfinished import EpochFile, HandOver, Unfinished, is_unfinished
+from secondsite.storage.unfinished import EpochFile, HandOver, Unfinished
 from secondsite.training.devices import choose_device
 from secondsite.training.ranks import by_first, join_ranks, rank, rank_count
 from secondsite.version import __version__
@@ -148,7 +148,7 @@ def training(out: Path, device: str, resamples: int, force: bool) -> Iterator[Tr
 
         def claim() -> None:
             stack.enter_context(claimed(out))
-            run_folder.require_free(out, force or is_unfinished(out))
+            run_folder.require_free(out, force or run_folder.is_unfinished(out))
             stack.callback(run._tidy)
 
         stack.enter_context(keep_notices(quietly=rank() > 0))

@@ -3,11 +3,9 @@
 import hashlib
 import json
 import os
-import re
 import shutil
 import zlib
-from collections.abc import Callable
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
 
@@ -17,19 +15,15 @@ from pydantic import TypeAdapter
 
 from secondsite.data.cache_folder import cache_folder, tidy_cache
 from secondsite.data.description import Description
-from secondsite.data.large.merging import merged
-from secondsite.data.large.shards import ROLES, shard_count, shards
+from secondsite.data.large.preparing import Read, Whole, prepare
+from secondsite.data.large.shards import ROLES
 from secondsite.data.mapped import mapped, room_in_cache
-from secondsite.data.selection import site_names
 from secondsite.data.site import Site
 from secondsite.data.stays import Clock, Stays, Target, offsets_of
 from secondsite.data.table_files import table_of
-from secondsite.notices import aside, keep_notices, kept_notices, notice
-from secondsite.progress import progress
+from secondsite.notices import aside, notice
 from secondsite.version import __version__
 
-# A site, and for each stay the name of the site that it is cut into, if any.
-Whole = tuple[Site[Stays], pl.Series | None]
 _FILES = ("values", "steps.parquet", "stays.parquet", "about.json")
 _GROUP = "by "
 
@@ -40,14 +34,13 @@ class _About:
     treatments: frozenset[str]
     target: Target
     clock: Clock
+    long: bool
     simulated: bool
     layout: str
     notices: list[str]
 
 
-def cached(
-    description: Description, settings: object, read: Callable[[Description], Whole]
-) -> Whole:
+def cached(description: Description, settings: object, read: Read) -> Whole:
     """`read` reads one shard, with the `settings`. The result has no name or source yet."""
     entry = cache_folder() / f"site-{_key(description, settings)}"
     with room_in_cache():
@@ -99,58 +92,23 @@ def _is_whole(entry: Path) -> bool:
     return False
 
 
-def _prepare(description: Description, read: Callable[[Description], Whole], entry: Path) -> None:
+def _prepare(description: Description, read: Read, entry: Path) -> None:
     (scratch := entry / "scratch").mkdir()
-    sites, rest, said, count = [], [], dict[str, str](), shard_count(description)
-    with keep_notices(quietly=True), progress("Preparing a large site", count) as advance:
-        for index, shard in enumerate(shards(description, scratch)):
-            with keep_notices(quietly=True):
-                site, parts = read(shard)
-                for message in kept_notices():
-                    said.setdefault(
-                        re.sub(r"[\d, ]+", " ", message), f"In one of {count} shards: {message}"
-                    )
-            with (scratch / str(index)).open("w+b") as file:
-                file.write(site.data.values.tobytes())
-                file.flush()
-                values = mapped(file, len(site.data.variables))
-            sites.append(replace(site, data=replace(site.data, values=values)))
-            given = {"id": site.data.ids, "split": site.own_split, "site": parts}
-            rest.append(pl.DataFrame({name: own for name, own in given.items() if own is not None}))
-            advance(1)
-        by_stay, each = _in_order(rest, description), [site.data for site in sites]
-        stays, blocks = merged(each, by_stay["index"].to_numpy(), sites[0].source)
-        notices = [*kept_notices(), *said.values()]
+    made = prepare(description, read, scratch)
+    site, stays = made.site, made.site.data
     with (entry / "values").open("wb") as out:
-        out.writelines(block.tobytes() for block in blocks)
+        out.writelines(block.tobytes() for block in made.values)
     pl.DataFrame({"time": stays.time, "labels": stays.labels}).write_parquet(
         entry / "steps.parquet"
     )
     own = {"length": stays.lengths, "origin": stays.origins, "cutoff": stays.cutoffs}
-    by_stay = by_stay.with_columns(pl.DataFrame(own), patient=stays.patients)
+    by_stay = made.by_stay.with_columns(pl.DataFrame(own), patient=stays.patients)
     groups = stays.groups.rename(lambda name: _GROUP + name)
     by_stay.with_columns(groups.get_columns()).write_parquet(entry / "stays.parquet")
-    simulated = any(site.simulated for site in sites)
-    about = _About(
-        stays.variables,
-        stays.treatments,
-        stays.target,
-        stays.clock,
-        simulated,
-        sites[0].layout,
-        notices,
-    )
+    kinds = stays.variables, stays.treatments, stays.target, stays.clock, stays.long
+    about = _About(*kinds, site.simulated, site.layout, made.notices)
     (entry / "about.json").write_bytes(TypeAdapter(_About).dump_json(about))
     (entry / "checksum").write_text(_checksums(entry))
-
-
-def _in_order(shards: list[pl.DataFrame], description: Description) -> pl.DataFrame:
-    """By id. The sites that a column names are known only once all shards are read."""
-    every = pl.concat(shards).with_row_index().sort("id", maintain_order=True)
-    if description.periods or "site" not in every.columns:
-        return every
-    named = site_names(every["site"], description.columns.site, str(description.data))
-    return every.drop("site") if named is None else every.with_columns(site=named)
 
 
 def _load(entry: Path) -> Whole:
@@ -174,6 +132,7 @@ def _load(entry: Path) -> Whole:
         about.clock,
         stays["origin"].to_numpy(),
         stays["cutoff"].to_numpy(),
+        about.long,
     )
     split = stays["split"].to_numpy() if "split" in stays.columns else None
     return Site("", "", data, about.simulated, split, about.layout), stays.get_column(

@@ -8,6 +8,7 @@ import polars as pl
 
 from secondsite.data.mapped import BLOCK_CELLS, release
 from secondsite.data.stays import LEVEL_MARK, Stays, category, offsets_of
+from secondsite.data.tables import MOST_SKIPPED
 from secondsite.data.variables import MAX_LEVELS
 from secondsite.errors import InputError, listed
 from secondsite.notices import notice
@@ -63,17 +64,31 @@ def merged(
 
 
 def _common_variables(shards: Sequence[Stays], source: str) -> tuple[str, ...]:
-    """A column must not be numbers in one shard and words in another."""
+    """A sparse column may be numbers in one shard and words in another."""
     names = {name.casefold(): name for shard in reversed(shards) for name in shard.variables}
     numbers = {category(name) for shard in shards for name in shard.measured_variables}
     levels = [category(name) for name in names if LEVEL_MARK in name]
-    if mixed := {kind[:-1] for kind in levels} & numbers:
-        raise InputError(
-            f"{source}: {listed(sorted(mixed))} holds both numbers and words. "
-            "Correct it, or list it under ignore in site.toml."
-        )
+    mixed = {kind for kind in levels if kind[:-1] in numbers}
+    for kind in mixed:
+        words, figures = (_rows_with(shards, own) for own in (kind, kind[:-1]))
+        if words > MOST_SKIPPED * sum(len(shard.time) for shard in shards) or words > figures:
+            raise InputError(
+                f"{source}: {kind[:-1]} holds both numbers and words. "
+                "Correct it, or list it under ignore in site.toml."
+            )
+        notice(f"{words:,} value(s) of {kind[:-1]} are no number, and count as missing.")
+    levels = [kind for kind in levels if kind not in mixed]
     if free := {kind for kind in levels if levels.count(kind) > MAX_LEVELS}:
         columns = listed(sorted(kind[:-1] for kind in free))
         notice(f"Left out, as text with over {MAX_LEVELS} values: {columns}.")
     kept = (key for key in sorted(names) if key + LEVEL_MARK not in levels)
-    return tuple(names[key] for key in kept if category(key) not in free)
+    return tuple(names[key] for key in kept if category(key) not in free | mixed)
+
+
+def _rows_with(shards: Sequence[Stays], kind: str) -> int:
+    """With a value of this variable, or of any level of this category."""
+    count = 0
+    for shard in shards:
+        if own := [at for at, name in enumerate(shard.variables) if category(name) == kind]:
+            count += int(np.count_nonzero(~np.isnan(shard.column(own[0]))))
+    return count

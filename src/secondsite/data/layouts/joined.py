@@ -8,6 +8,7 @@ import polars as pl
 from secondsite.data.description import Description
 from secondsite.data.export import Export, Readings
 from secondsite.data.labels import binary_labels
+from secondsite.data.large.doubts import lacks
 from secondsite.data.layouts.parts import Part, Parts
 from secondsite.data.layouts.readings import column_readings, event_readings, rows_by_name
 from secondsite.data.layouts.roles import MOMENTS, USUAL_NAMES, find_role, require_role
@@ -130,7 +131,10 @@ class JoinedTables:
     def _readings(self) -> list[Readings]:
         description, main = self.description, self.main.table
         for name in description.ignore:
-            self._require(name)
+            try:
+                self._require(name)
+            except InputError as error:
+                lacks(name, error)
         labels = (*USUAL_NAMES["label"], description.columns.label or "")
         skipped = {name.casefold() for name in (*description.ignore, *labels)}
 

@@ -34,7 +34,7 @@ def column_readings(
             dates.append(column)
         else:
             parsed = table.parsed(column, measured=True)
-            if column.casefold() != "iculos" and _counts_rows(parsed.values):
+            if column.casefold() != "iculos" and _counts_rows(parsed.values, table):
                 ids.append(column)
                 continue
             values: np.ndarray | pl.Series = parsed.values
@@ -85,13 +85,13 @@ def event_readings(
     return found
 
 
-def _counts_rows(values: np.ndarray) -> bool:
-    """In any order, and though some rows were left out."""
+def _counts_rows(values: np.ndarray, table: Table) -> bool:
+    """In any order, and though some rows were left out or lie in another shard."""
     if len(values) < _FEWEST_COUNTED or not (values == values.round()).all():
         return False
     return bool(
         values.min() >= 0
-        and values.max() <= 2 * len(values)
+        and values.max() <= 2 * max(len(values), int(table.lines.max()))
         and len(np.unique(values)) == len(values)
     )
 

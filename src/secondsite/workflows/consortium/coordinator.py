@@ -4,7 +4,7 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -36,7 +36,7 @@ FEDAVG_EPOCHS = 2  # over all its rounds, in multiples of the preset's
 @keep_notices()
 def coordinate(job: Job, post: Post, average: Average) -> Report:
     model = read_model_file(run_folder.model_path(job.from_model)) if job.from_model else None
-    settings = asdict(job.options), asdict(job.backbone), job.images, job.strategy
+    settings = asdict(replace(job.options, by=())), asdict(job.backbone), job.images, job.strategy
     identity = {"hospitals": job.sites, "settings": settings, "version": __version__}
     unfinished = Unfinished(job.out, identity | {"--from model": model and model.checksum()})
     with claimed(job.out):
@@ -74,7 +74,9 @@ class _Way:
     def _hop(self, step: Step, site: str, last: bool, model: ModelFile | None) -> ModelFile:
         job = self.job
         shape = Backbone(frozen=job.backbone.frozen) if model else job.backbone
-        request = Request(step, site, job.images, replace(job.options, rounds=1), shape, last)
+        request = Request(
+            step, site, job.images, replace(job.options, rounds=1, by=()), shape, last
+        )
         return cast(ModelFile, self.exchange.ask([request], model)[0][1])
 
     def _round(self, index: int, start: ModelFile | None) -> ModelFile:
@@ -84,7 +86,7 @@ class _Way:
             FEDAVG_EPOCHS * recipe["epochs"] / job.options.rounds
         )
         seed = (recipe["seed"] + index) % 2**32
-        options = replace(job.options, rounds=1, epochs=epochs, seed=seed, anchored=False)
+        options = replace(job.options, rounds=1, by=(), epochs=epochs, seed=seed, anchored=False)
         requests = [Request("visit", site, job.images, options) for site in job.sites]
         replies, files = zip(*self.exchange.ask(requests, model), strict=True)
         for site, file in zip(job.sites, files, strict=True):
@@ -98,7 +100,25 @@ class _Way:
         ]
         each = [{name: file.tensors[name] for name in moved} for file in files]
         mean = self.average(each, [reply.patients for reply in replies]) if moved else {}
-        return replace(model, tensors=model.tensors | mean)
+        last = index == job.options.rounds - 1
+        details = _after_fedavg(model.details, files, index + 1) if last else model.details
+        return ModelFile(model.kind, model.tensors | mean, details)
+
+
+def _after_fedavg(
+    details: dict[str, Any], files: Sequence[ModelFile], rounds: int
+) -> dict[str, Any]:
+    """With the last round's visits, so that a later site knows how much came before it."""
+    changes = [
+        *details["card"]["changes"],
+        f"averaged by FedAvg in {rounds} rounds, with no anchor",
+    ]
+    visits = {
+        key: [*old, *(visit for file in files for visit in file.details[key][len(old) :])]
+        for key, old in details.items()
+        if key.endswith("visits")
+    }
+    return details | visits | {"card": details["card"] | {"changes": changes}}
 
 
 def _shapes(file: ModelFile) -> dict[str, tuple[int, ...]]:
@@ -114,8 +134,9 @@ def _report(job: Job, exchange: Exchange, file: ModelFile) -> Report:
     found = {
         r.site: cast(Findings, one.findings) for r, (one, _) in zip(requests, replies, strict=True)
     }
-    for name in job.external:
-        if any(site.digest == ledger.digests[name] for site in card.sites):
+    outside = dict(zip(job.external, (r.digest for r, _ in replies[len(job.sites) :]), strict=True))
+    for name, digest in outside.items():
+        if any(site.digest == digest for site in card.sites):
             raise InputError(
                 f"{name} is not external: the model has learned from the same data. "
                 "Leave it out of --external."
@@ -135,8 +156,10 @@ def _report(job: Job, exchange: Exchange, file: ModelFile) -> Report:
     extras = Extras(image_training.TITLE if job.images else training.TITLE)
     traffic = {"messages": ledger.messages, "bytes_sent": ledger.sent_bytes}
     extras.settings = {"strategy": job.strategy, "rounds": job.options.rounds, **traffic}
+    if job.strategy == "fedavg":
+        extras.settings |= {"fisher": 0.0, "anchored": "none"}
     if forecasts := {name: site.forecasts for name, site in found.items() if site.forecasts}:
         add_forecasts(extras, forecasts, {site.name: site.heading for site in sites})
-    add_model(extras, model, {ledger.digests[name]: name for name in job.external})
+    add_model(extras, model, {digest: name for name, digest in outside.items()})
     validation = Validation(card.outcome, sites, card.threshold, job.resamples)
     return write_report(job.out, validation, extras, force=True)

@@ -40,7 +40,7 @@ _FAILURES: dict[Failure, str] = {
 class Ledger:
     """What the hospitals have said so far."""
 
-    digests: dict[str, str] = field(default_factory=dict)
+    digests: dict[str, list[str]] = field(default_factory=dict)  # of a training site, and its test
     notices: dict[str, int] = field(default_factory=dict)  # the most in one reply
     messages: int = 0
     sent_bytes: int = 0  # both ways
@@ -73,7 +73,8 @@ class Exchange:
             raise InputError(f"{name} {_FAILURES[reply.failure]}")
         if scores != bool(reply.findings):
             raise _unsound(name, "a damaged reply")
-        if self.ledger.digests.setdefault(name, reply.digest) != reply.digest:
+        both = [reply.digest, reply.test_digest]
+        if request.step != "validate" and self.ledger.digests.setdefault(name, both) != both:
             raise InputError(
                 f"The data of {name} has changed during the run. Restore it, or delete the run's "
                 "folder unfinished/ to start afresh."

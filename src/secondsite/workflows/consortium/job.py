@@ -35,5 +35,7 @@ class Job:
             raise InputError(
                 "No hospital is left to train. Name at least one that is not external."
             )
+        if self.options.fisher is not None and self.strategy == "fedavg":
+            raise InputError("FedAvg has no anchor. Leave --fisher out.")
         if self.backbone != Backbone() and not self.images:
             raise InputError("A backbone's options are for photographs. Add --images.")

@@ -54,6 +54,7 @@ class Reply:
 
     failure: Failure | None = None
     digest: str = ""
+    test_digest: str = ""  # of the part that it scores, which another split would change
     patients: int = 0  # in the training part
     notices: int = 0
     findings: Findings | None = None

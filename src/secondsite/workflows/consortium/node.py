@@ -80,7 +80,8 @@ class Node:
         else:
             course.trainer.settle(model, fragment)
         remember(model.card, [site])
-        reply = Reply(None, site.digest, fragment.train.patients.n_unique(), len(kept_notices()))
+        test, patients = course.parts[0].test, fragment.train.patients.n_unique()
+        reply = Reply(None, site.digest, test.digest, patients, len(kept_notices()))
         return packed(reply, model.to_file().to_bytes())
 
     def _course(self, request: Request, start: Path | None) -> Course:
@@ -104,7 +105,7 @@ class Node:
         twin = model if isinstance(model, Twin) else None
         forecasts = judge_forecasts(twin, part.data, request.resamples) if twin else None
         found = Findings(site.simulated, _fit_to_send(evidence), forecasts)
-        return Reply(None, site.digest, 0, len(kept_notices()), found)
+        return Reply(None, site.digest, part.digest, 0, len(kept_notices()), found)
 
     def _record(self, sent: Parcel) -> None:
         """The reply word for word, and all of a model file but its tensors' values."""
