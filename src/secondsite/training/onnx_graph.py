@@ -39,6 +39,10 @@ def onnx_bytes(
         except torch.onnx.OnnxExporterError as error:
             cause = str(error.__cause__ or error).splitlines()[0][:200]
             raise InputError(f"PyTorch cannot write {name} as ONNX: {cause}") from None
+    inner = (value for node in program.model.graph for value in node.outputs)
+    for value in inner:  # the exporter names a value after its operation, such as "mean"
+        if value.name in (*examples, *outputs) and not value.is_graph_output():
+            value.name = f"inner_{value.name}"
     graph = program.model_proto
     for holder in (graph.graph, *graph.graph.node, *graph.functions):
         del holder.metadata_props[:]  # stack traces, with this machine's paths
