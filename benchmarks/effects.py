@@ -17,7 +17,7 @@ import truth
 import secondsite
 from secondsite.data.simulator import EFFECTS, MEASURES, ONSET_SEVERITY, WARNING_HOURS
 
-STAYS, AT, STEPS = 5000, 8, 6
+STAYS, PLANNED, AT, STEPS = 5000, 2000, 8, 6
 logging.disable(logging.WARNING)
 
 
@@ -82,7 +82,9 @@ def run(hunch, seed, folder):
         effect(*asked, treatment)
     if not hunch:
         counterfactual(*asked)
-        planner(*asked, folder / "plans")
+        planner(
+            model, hospitals[2], *truth.cohort(hospitals[2], PLANNED, [seed, 4]), folder / "plans"
+        )
 
 
 for hunch in (0, 1):
