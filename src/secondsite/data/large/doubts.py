@@ -23,7 +23,8 @@ def lacks(name: str, error: InputError) -> None:
 
 @contextmanager
 def in_a_shard() -> Iterator[Doubts]:
-    before = _doubts.set(doubts := {})
+    doubts: Doubts = {}
+    before = _doubts.set(doubts)
     try:
         yield doubts
     finally:
