@@ -10,6 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from secondsite.data.stays import category
+from secondsite.twin.carrying import carry
 from secondsite.twin.variables import LINEAR_RANGE, MAX_SPREADS, Variable
 
 CHANNELS = 4  # for each variable: its last value, whether it is fresh, how recent, its last change
@@ -121,31 +122,20 @@ class Scaling(nn.Module):
     def inputs(self, scaled: Tensor, seen: Tensor, doses: Tensor) -> Inputs:
         """For T steps of B stays: carry forward those of the scaled measurements that are `seen`.
         A row's `doses` act after it."""
-        step = torch.arange(1, len(scaled) + 1).to(scaled).view(-1, 1, 1)
-        fresh = seen.to(scaled.dtype)
-        latest, row = (step * fresh).cummax(0)  # counted from 1; 0 before the first
-        ever = latest.clamp(max=1)
-        last = scaled.gather(0, row) * ever
-        # An age is as fresh an hour later, so it matters not whether a file repeats it.
-        lasting = ever * self.steady
-        return Inputs(
-            last=last,
-            fresh=torch.maximum(fresh, lasting),
-            recency=torch.maximum(
-                ever * (RECENCY_STEPS / (RECENCY_STEPS + (step - latest))), lasting
-            ),
-            change=self._change(last, _delayed(last), _delayed(ever)).gather(0, row),
-            sums=self._fading_sum(last),
-            counts=self._fading_sum(ever),
-            doses=_delayed(doses),
+        given = scaled, seen, self.steady, self.dynamic / self.drift, self.decays[:, 0]
+        carried = carry(*(tensor.cpu().contiguous().numpy() for tensor in given), RECENCY_STEPS)
+        (last, fresh, recency, change), (sums, counts) = (
+            torch.from_numpy(array).to(scaled.device) for array in carried
         )
+        before = torch.cat([torch.zeros_like(doses[:1]), doses[:-1]])
+        return Inputs(last, fresh, recency, change, sums, counts, before)
 
     def following(self, before: Inputs, doses: Tensor, scaled: Tensor, seen: Tensor) -> Inputs:
         """The same for one more step, after `doses` were given."""
         fresh, earlier = seen.to(scaled.dtype), before.recency.sign()
         ever = torch.maximum(fresh, earlier)
         last = before.last + fresh * (scaled - before.last)
-        change = self._change(last, before.last, earlier)
+        change = (last - before.last) * earlier * (self.dynamic / self.drift)
         renewed = torch.maximum(fresh, ever * self.steady)
         aged = RECENCY_STEPS * before.recency / (RECENCY_STEPS + before.recency)
         return Inputs(
@@ -157,21 +147,6 @@ class Scaling(nn.Module):
             counts=torch.addcmul(ever.unsqueeze(-2), self.decays, before.counts),
             doses=doses,
         )
-
-    def _change(self, last: Tensor, before: Tensor, earlier: Tensor) -> Tensor:
-        return (last - before) * earlier * (self.dynamic / self.drift)
-
-    def _fading_sum(self, values: Tensor) -> Tensor:
-        """S_t = x_t + decay · S_{t−1}, from (T, B, M) to (T, B, K, M), in log T passes."""
-        sums, reach = values.unsqueeze(-2).repeat(1, 1, len(DECAYS), 1), 1
-        while reach < len(sums):
-            sums[reach:] += sums[:-reach] * self.decays**reach
-            reach *= 2
-        return sums
-
-
-def _delayed(steps: Tensor) -> Tensor:
-    return torch.cat([torch.zeros_like(steps[:1]), steps[:-1]])
 
 
 def _bounded(spreads: Tensor) -> Tensor:

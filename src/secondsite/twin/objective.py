@@ -49,18 +49,22 @@ def twin_objective(network: Network, batch: Batch) -> Terms:
         care = network.usual_doses(moment).log_density(doses).sum(-1) * batch.real
         return values.sum(-1) + care
 
-    # What gets measured is a hospital's habit, which should not shape the state.
-    habit = bernoulli(network.usual_measuring(onlooker), _next(measured)) * shown
-    aside = habit.sum(-1) * _next(batch.real)
+    def habit() -> Tensor:
+        """What gets measured is a hospital's habit, which should not shape the state."""
+        density = bernoulli(network.usual_measuring(onlooker), _next(measured)) * shown
+        return density.sum(-1) * _next(batch.real)
+
+    # What learns as an onlooker moves no other weight, and adds 0 to the loss.
+    aside = torch.zeros_like(risk)
     if settings.decoder_trains_state:
         # The data shapes the state, and the transition has only to follow it.
         world = next_state(moment.state.detach()) + next_row(moment)
+        aside = habit() if torch.is_grad_enabled() else aside
         # A term of weight w in the loss has w times the curvature, hence √w on its gradient.
         likelihood = world + aside + math.sqrt(settings.risk_weight) * risk
     else:
         likelihood = world = next_state(moment.state)
-        aside = aside + next_row(onlooker)
-    # What learns as an onlooker moves no other weight, and adds 0 to the loss.
+        aside = habit() + next_row(onlooker) if network.training else aside
     loss = -(world + (aside - aside.detach()) + settings.risk_weight * risk).sum()
 
     if network.training and settings.rollout_steps and torch.rand(()) < ROLLED_SHARE:

@@ -1,0 +1,45 @@
+"""Carry each variable's past forward through whole stays, in one compiled loop.
+
+It gives what `Scaling.following` gives step by step, and needs no gradient.
+"""
+
+import numpy as np
+from numba import njit
+
+
+@njit(cache=True, error_model="numpy", nogil=True)
+def carry(
+    scaled: np.ndarray,
+    seen: np.ndarray,
+    steady: np.ndarray,
+    per_change: np.ndarray,
+    decays: np.ndarray,
+    recency_steps: float,
+) -> tuple[np.ndarray, np.ndarray]:
+    """From (T, B, M): the last value, freshness, recency and change as (4, T, B, M), and the
+    fading sums and counts as (2, T, B, K, M)."""
+    steps, stays, size = scaled.shape
+    channels = np.empty((4, steps, stays, size), scaled.dtype)
+    fading = np.empty((2, steps, stays, len(decays), size), scaled.dtype)
+    zero, one, span = np.array([0, 1, recency_steps], scaled.dtype)
+    for b in range(stays):
+        last, ever, since, change = np.zeros((4, size), scaled.dtype)
+        sums, counts = np.zeros((2, len(decays), size), scaled.dtype)
+        for t in range(steps):
+            for j in range(size):
+                if seen[t, b, j]:
+                    change[j] = (scaled[t, b, j] - last[j]) * ever[j] * per_change[j]
+                    last[j], ever[j], since[j] = scaled[t, b, j], one, zero
+            for j in range(size):
+                # An age is as fresh an hour later, so it matters not whether a file repeats it.
+                since[j] *= one - steady[j]
+                channels[0, t, b, j] = last[j]
+                channels[1, t, b, j] = ever[j] if since[j] == zero else zero
+                channels[2, t, b, j] = ever[j] * span / (span + since[j])
+                channels[3, t, b, j] = change[j]
+                since[j] += one
+            for k, decay in enumerate(decays):
+                for j in range(size):
+                    fading[0, t, b, k, j] = sums[k, j] = last[j] + decay * sums[k, j]
+                    fading[1, t, b, k, j] = counts[k, j] = ever[j] + decay * counts[k, j]
+    return channels, fading
