@@ -45,14 +45,14 @@ def test_the_paper_preset_is_the_published_objective_and_nothing_more(stays):
     guess = network.next_state(Moment(inputs, state, memory[:-1]), doses[:-1])
     density = Normal(guess.mean, guess.log_sd.exp()).log_prob(state[1:]) + np.log(2 * np.pi) / 2
     risk = Bernoulli(logits=network.head(state)[..., 0]).log_prob(batch.labels)
-    literal = -density.sum() - 300 * risk.sum()
+    literal = -density.sum() - 30_000 * risk.sum()
     ours = twin_objective(network.train(), batch)
     torch.testing.assert_close(ours.log_likelihood[:-1], density.sum(-1), rtol=1e-4, atol=1e-4)
     assert ours.loss.item() == pytest.approx(literal.item(), rel=1e-4)
     published = ("encoder", "gru", "transition", "head")
     model = [p for name, p in network.named_parameters() if name.startswith(published)]
     gradients = [torch.autograd.grad(loss, model) for loss in (ours.loss, literal)]
-    torch.testing.assert_close(*gradients, rtol=1e-3, atol=0.1)
+    torch.testing.assert_close(*gradients, rtol=1e-3, atol=10)
 
 
 @pytest.mark.parametrize("preset", PRESETS)

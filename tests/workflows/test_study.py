@@ -203,7 +203,7 @@ def test_a_variant_turns_a_penalty_on_at_the_preset_s_weight_or_the_study_s():
         method = variant_of(Scenario(**settings), name).method
         return method.fisher, method.cmp, method.cmp_form
 
-    assert weights("both", preset="paper") == (300, 30, "ratio")
+    assert weights("both", preset="paper") == (1, 3000, "ratio")
     assert weights("cmp", cmp=3.0) == (0, 3.0, "excess")
     assert weights("fisher", fisher=0.0) == (0, 0, None)
     assert weights("no-penalty", fisher=2.0, cmp=3.0) == (0, 0, None)

@@ -54,14 +54,16 @@ class SiteFit:
         """
         recipe, module, streams = self.recipe, self.module, rng.spawn(self.recipe.epochs)
         follow_first(module.state_dict().values())
-        lowest = self._tune_loss(tune) if may_stay and len(tune) else math.inf
+        judged = bool(len(tune) and recipe.patience)
         now = Standing(
-            module, self.optimiser(), self._scaler, state_of(module), state_of(module), lowest
+            module, self.optimiser(), self._scaler, state_of(module), state_of(module), math.inf
         )
         if checkpoint and (file := by_first(checkpoint.read)):
             now.restore(file)
+        elif may_stay and judged:
+            now.lowest = self._tune_loss(tune)
         with progress(f"Training at {self.name}", recipe.epochs - now.epoch) as advance:
-            while now.epoch < recipe.epochs and now.epoch - now.kept < recipe.patience:
+            while now.epoch < recipe.epochs and now.epoch - now.kept < max(1, recipe.patience):
                 stream, now.epoch = streams[now.epoch], now.epoch + 1
                 with seeded(stream, device_of(module), rank()):
                     self.epoch(train, now.optimiser, now.average, stream, advance)
@@ -69,7 +71,7 @@ class SiteFit:
                 follow_first([*module.state_dict().values(), *now.average.values()])
                 current = state_of(module)
                 module.load_state_dict(now.average)
-                loss = self._tune_loss(tune) if len(tune) else -now.epoch
+                loss = self._tune_loss(tune) if judged else -now.epoch
                 if loss < now.lowest:
                     now.best, now.kept, now.lowest = state_of(module), now.epoch, loss
                 module.load_state_dict(current)

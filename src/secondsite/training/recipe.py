@@ -15,7 +15,7 @@ class Recipe:
     anchored: tuple[str, ...] = ("",)  # prefixes of the anchored parameters' names
     fisher_passes: int = 400  # the least number of signed backward passes
     epochs: int = 20  # the most at one visit
-    patience: int = 3  # epochs without a better tune loss before a visit ends
+    patience: int = 3  # epochs without a better tune loss that end a visit; 0 runs them all
     learning_rate: float = 1e-3
     weight_decay: float = 0.0
     averaging: float = 0.0  # epochs over which the weights are averaged; 0 for none

@@ -33,8 +33,15 @@ class Settings:
 PRESETS = {
     "paper": Settings(
         "paper",
-        Recipe(fisher=300.0, cmp=30.0, cmp_form="ratio", anchored=("encoder", "gru", "transition")),
-        risk_weight=300.0,  # at 1, the state collapses before the head has learned anything
+        Recipe(
+            fisher=1.0,
+            cmp=3000.0,
+            cmp_form="ratio",
+            anchored=("encoder", "gru", "transition"),
+            epochs=5,
+            patience=0,
+        ),
+        risk_weight=30_000.0,  # at a tenth of this the state collapses, and all risks are alike
     ),
     "default": Settings(
         "default",
