@@ -26,8 +26,8 @@ def notice(message: str) -> None:
 
 
 def aside(message: str) -> None:
-    """Tell the user what no report may hold, such as the names of files."""
-    logger.warning(message)
+    """Tell the user how the work goes, or what no report may hold, such as the names of files."""
+    logger.warning(message, extra={"aside": True})
 
 
 @contextmanager

@@ -110,6 +110,21 @@ def test_a_second_run_in_the_folder_is_refused(sites, tmp_path):
         secondsite.train_twin(sites, tmp_path, force=True, **OPTIONS)
 
 
+def test_a_read_only_folder_is_refused_before_training(sites, tmp_path, monkeypatch):
+    earlier, opening = write(tmp_path / "model.safetensors", "earlier"), os.open
+
+    def read_only(path, flags, *rest, **named):  # permissions would not bind the superuser
+        if Path(path).is_relative_to(tmp_path) and flags & (os.O_WRONLY | os.O_RDWR):
+            raise OSError(errno.EROFS, os.strerror(errno.EROFS), path)
+        return opening(path, flags, *rest, **named)
+
+    monkeypatch.setattr(os, "open", read_only)
+    monkeypatch.delattr(SiteFit, "epoch")
+    with pytest.raises(InputError, match="cannot be written: Read-only file system"):
+        secondsite.train_twin(sites, tmp_path, force=True, **OPTIONS)
+    assert [*tmp_path.iterdir(), earlier.read_text()] == [earlier, "earlier"]
+
+
 def test_a_full_disk_leaves_the_earlier_run_whole(sites, tmp_path, monkeypatch):
     earlier = {"metrics.json": json.dumps({"format_version": 1}), "model.safetensors": "earlier"}
     for name, text in earlier.items():

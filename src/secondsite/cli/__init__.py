@@ -12,7 +12,7 @@ from secondsite.notices import logger
 class _Notices(logging.Handler):
     def emit(self, record: logging.LogRecord) -> None:
         # sys.stderr is looked up each time, since a progress bar replaces it while it shows.
-        print(f"Notice: {record.getMessage()}", file=sys.stderr)
+        print("Notice: " * (not hasattr(record, "aside")) + record.getMessage(), file=sys.stderr)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:

@@ -128,6 +128,7 @@ def calibration_figures(validation: Validation) -> list[Figure]:
         below.tick_params(left=False)
         below.spines["left"].set_visible(False)
         for axis in (axes.yaxis, below.xaxis):
+            axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
             axis.set_major_formatter(PercentFormatter(1))
 
     return [

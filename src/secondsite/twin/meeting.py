@@ -56,8 +56,10 @@ def note_differences(variables: Sequence[Variable], stays: Stays, site: str) -> 
         hint = _renames(lacking, _extra(used, stays))
         notice(f"{site} lacks {listed(lacking, 20)}, which count as never measured there.{hint}")
     for variable, column in zip(used, stays.columns([v.name for v in used]), strict=True):
+        if column < 0 or variable.treatment:
+            continue
         values = stays.column(column)
-        if column >= 0 and not variable.treatment and len(values := values[~np.isnan(values)]):
+        if len(values := values[~np.isnan(values)]):
             known = variable.centre, variable.spread
             if guess := likely_conversion(variable.name, values, known):
                 notice(guess.advice(variable.name, site))

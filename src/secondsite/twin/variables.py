@@ -42,14 +42,15 @@ def admit(known: Sequence[Variable], stays: Stays, site: str) -> tuple[Variable,
     """Append a site's new variables, and scale those with no firm scale on its training stays."""
     names = {variable.name.casefold() for variable in known}
     new = sorted((n for n in stays.variables if n.casefold() not in names), key=str.casefold)
-    if rare := [name for name in new if _is_rare_name(stays, name)]:
+    stay = stays.stay_of_row
+    if rare := [name for name in new if _is_rare_name(stays, name, stay)]:
         notice(
             f"{site}: {len(rare)} variable(s) or categories are in under {FEW_STAYS} training "
             "stays, and are ignored."
         )
         new = [name for name in new if name not in rare]
     variables = [*known, *(Variable(name, name in stays.treatments) for name in new)]
-    columns, stay = stays.columns([variable.name for variable in variables]), stays.stay_of_row
+    columns = stays.columns([variable.name for variable in variables])
     for index, (old, column) in enumerate(zip(variables, columns, strict=True)):
         if column < 0:
             continue
@@ -74,13 +75,13 @@ def admit(known: Sequence[Variable], stays: Stays, site: str) -> tuple[Variable,
     return tuple(variables)
 
 
-def _is_rare_name(stays: Stays, name: str) -> bool:
+def _is_rare_name(stays: Stays, name: str, stay: np.ndarray) -> bool:
     """A category, or a name in a long table, is the content of a cell. It might be anything."""
     level = LEVEL_MARK in name
     if not level and not (stays.long and len(stays) >= FIRM_STAYS):
         return False
     column = stays.column(stays.variables.index(name))
-    return _in_few_stays(column > 0 if level else ~np.isnan(column), stays.stay_of_row)
+    return _in_few_stays(column > 0 if level else ~np.isnan(column), stay)
 
 
 def _in_few_stays(rows: np.ndarray, stay: np.ndarray) -> bool:
