@@ -9,12 +9,12 @@ from numba import njit
 
 @njit(cache=True, error_model="numpy", nogil=True)
 def carry(
+    recency_steps: float,
     scaled: np.ndarray,
     seen: np.ndarray,
     steady: np.ndarray,
     per_change: np.ndarray,
     decays: np.ndarray,
-    recency_steps: float,
 ) -> tuple[np.ndarray, np.ndarray]:
     """From (T, B, M): the last value, freshness, recency and change as (4, T, B, M), and the
     fading sums and counts as (2, T, B, K, M)."""

@@ -123,7 +123,7 @@ class Scaling(nn.Module):
         """For T steps of B stays: carry forward those of the scaled measurements that are `seen`.
         A row's `doses` act after it."""
         given = scaled, seen, self.steady, self.dynamic / self.drift, self.decays[:, 0]
-        carried = carry(*(tensor.cpu().contiguous().numpy() for tensor in given), RECENCY_STEPS)
+        carried = carry(RECENCY_STEPS, *(tensor.cpu().contiguous().numpy() for tensor in given))
         (last, fresh, recency, change), (sums, counts) = (
             torch.from_numpy(array).to(scaled.device) for array in carried
         )
