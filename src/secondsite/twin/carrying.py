@@ -4,10 +4,11 @@ It gives what `Scaling.following` gives step by step, and needs no gradient.
 """
 
 import numpy as np
-from numba import njit
+
+from secondsite.parallel import kernel
 
 
-@njit(cache=True, error_model="numpy", nogil=True)
+@kernel
 def carry(
     recency_steps: float,
     scaled: np.ndarray,
