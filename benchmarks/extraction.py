@@ -23,7 +23,7 @@ logging.disable()
 LARGE, SMALL = 32, 160
 scratch = tempfile.TemporaryDirectory()
 folder, photos = Path(scratch.name), sorted(real_data("fundus/idrid/images").iterdir())
-made = draft(Wish("default", "resnet18.a1_in1k", None, True, 224, None, False, 0))
+made = draft(Wish("default", 0, backbone="resnet18.a1_in1k", frozen=True, size=224))
 network = made.network.eval()
 network.add_head(made.width, 1)
 

@@ -36,7 +36,7 @@ def read_photos(source, positive=None, **options):
 def new_network(backbone, weights="random", size=32, outputs=1, preset="default"):
     from secondsite.vision.creation import Wish, draft
 
-    made = draft(Wish(preset, str(backbone), weights, False, size, None, False, 0))
+    made = draft(Wish(preset, 0, False, str(backbone), weights, False, size))
     made.network.add_head(made.width, outputs)
     torch.nn.init.normal_(made.network.head.weight, generator=torch.Generator().manual_seed(0))
     return made.network.eval()

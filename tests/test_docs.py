@@ -1,25 +1,16 @@
 import re
-from pathlib import Path
 
 import pytest
-from builders import write
+from manual import ROOT, blocks, follow
 
-ROOT = Path(__file__).parents[1]
-PAGES = [ROOT / "README.md", *sorted(ROOT.glob("docs/*.md"))]
-EXAMPLES = {
-    page.name: "\n".join(blocks)
-    for page in PAGES
-    if (blocks := re.findall(r"```python\n(.*?)```", page.read_text("utf-8"), re.DOTALL))
-}
+PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
+WITH_PYTHON = [p for p in ROOT.glob("docs/*.md") if any(b[0] == "python" for b in blocks(p))]
 
 
-@pytest.mark.parametrize("page", EXAMPLES)
-def test_the_examples_run(page, tmp_path, monkeypatch):
+@pytest.mark.parametrize("page", sorted(WITH_PYTHON), ids=lambda page: page.name)
+def test_the_examples_run(page, tmp_path, monkeypatch, undrawn):
     monkeypatch.chdir(tmp_path)
-    text = next(path for path in PAGES if path.name == page).read_text("utf-8")
-    for name, content in re.findall(r"```\w+ file=(\S+)\n(.*?)```", text, re.DOTALL):
-        write(tmp_path / name, content)
-    exec(compile(EXAMPLES[page], page, "exec"), {})
+    follow(page)
 
 
 @pytest.mark.parametrize("page", PAGES, ids=lambda page: page.name)

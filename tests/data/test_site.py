@@ -1,9 +1,12 @@
+import tomllib
+
 import numpy as np
 import pytest
 from builders import NAN, read_site, write
 
 from secondsite import InputError
 from secondsite.data.site import with_distinct_names
+from secondsite.data.units import declared_conversion
 
 TABLE = "ID,Time,Label,HR,drug\nb,2,1,91,1\n007,1,0,80,0\nb,1,0,,0\n"
 
@@ -123,3 +126,42 @@ def test_ids_and_row_numbers_are_not_variables(tmp_path, caplog):
     stays = read_site(write(tmp_path / "t.csv", header + rows)).data
     assert (stays.variables, stays.patients.n_unique()) == (("HR",), 15)
     assert "row numbers: X, hadm_id" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("setting", "message"),
+    [
+        ('columns.site = "id"', "both the id and the site"),
+        ("units.HR = 1e300", "makes HR too large"),
+        ('zone = "+01:00"', "is unknown"),
+        (f"at = {'[' * 3000}", "not valid TOML"),
+        (f'static = "{"x" * 300}"', "cannot be opened"),
+    ],
+    ids=lambda text: text[:12],
+)
+def test_an_absurd_setting(setting, message, tmp_path):
+    write(tmp_path / "t.csv", "id,time,HR\n1,1,80\n")
+    with pytest.raises(InputError, match=message):
+        read_site(write(tmp_path / "site.toml", f'data = "t.csv"\n{setting}'))
+
+
+@pytest.mark.parametrize(
+    ("table", "columns"),
+    [
+        ("Fall,Stunde,fluids\n1,1,0\n1,2,0\n", {"id": "Fall", "time": "Stunde"}),
+        (
+            "note,CaseNo,drawn,Event type,Died\nx,1,2024-01-01,a,0\n"
+            "y,1,2024-01-02,b,1\nz,2,2024-01-02,c,1\n",
+            {"id": "CaseNo", "time": "drawn", "label": "Died"},
+        ),
+    ],
+)
+def test_a_starting_description_guesses_by_whole_words_and_by_content(table, columns, tmp_path):
+    with pytest.raises(InputError) as unknown:
+        read_site(write(tmp_path / "t.csv", table))
+    assert tomllib.loads(unknown.value.template)["columns"] == columns
+
+
+def test_advice_on_a_unit_is_valid_toml():
+    advice = declared_conversion("", "F to C").advice("Temp (°F)", "north")
+    assert tomllib.loads(advice.partition("site.toml: ")[2][:-1]) == {"Temp (°F)": "F to C"}

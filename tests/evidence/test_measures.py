@@ -11,9 +11,9 @@ from hypothesis import strategies as st
 from scipy.special import expit, logit, softmax
 from sklearn import metrics
 
-from secondsite.evidence.bootstrap import patient_counts, resample
+from secondsite.evidence.bootstrap import Draws, patient_counts, resample
 from secondsite.evidence.calibration import calibration_statistic
-from secondsite.evidence.decisions import THRESHOLDS
+from secondsite.evidence.decisions import ADVANTAGE, CURVE, THRESHOLDS, DecisionCurve
 from secondsite.evidence.measures import measure
 from secondsite.evidence.outcome import Outcome
 from secondsite.evidence.sample import Sample
@@ -176,3 +176,10 @@ def test_a_comparison_is_paired_and_uses_the_rows_that_both_predict():
     each = [metrics.roc_auc_score(y[50:], risks[50:]) for risks in (first, second)]
     assert gap.value == pytest.approx(each[0] - each[1])
     assert gap.upper - gap.lower < (alone.upper - alone.lower) / 5
+
+
+def test_the_clearly_useful_thresholds_lie_among_the_useful_ones():
+    lead = np.full((len(THRESHOLDS), 41), -1.0)
+    lead[:10], lead[50:100, 0] = 1, 1  # a short run that is sure, and a long one that is not
+    curve = DecisionCurve.of({CURVE: Draws(lead), ADVANTAGE: Draws(lead)}, 0.1)
+    assert curve.useful == curve.clearly_useful == (0.001, 0.01)

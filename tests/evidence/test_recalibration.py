@@ -4,7 +4,7 @@ from scipy.special import expit, softmax
 
 from secondsite.evidence.calibration import Calibration
 from secondsite.evidence.estimate import Undefined
-from secondsite.evidence.recalibration import refit
+from secondsite.evidence.recalibration import refit, refit_after_pruning
 
 rng = np.random.default_rng(0)
 LOGITS = 2 * rng.normal(size=(30_000, 3))
@@ -31,3 +31,10 @@ def test_a_refit_never_turns_a_model_over():
     labels = 1.0 * (rng.random(LOGITS.shape) < expit(-LOGITS))
     with pytest.raises(Undefined, match="turn them over"):
         refit("binary", labels[:, :1], LOGITS[:, :1])
+
+
+def test_separable_rows_still_give_an_intercept_after_pruning(caplog):
+    labels, logits = np.array([[0.0], [1]]), np.array([[4.0], [6]])
+    (fitted,) = refit_after_pruning("binary", labels, logits)
+    assert (fitted.intercept, fitted.slope) == pytest.approx((-5, 1))
+    assert "slope was not refitted" in caplog.text

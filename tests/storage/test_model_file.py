@@ -48,3 +48,9 @@ def test_a_newer_format_says_to_upgrade(tmp_path, monkeypatch):
 def test_other_files_are_refused(content, message, tmp_path):
     with pytest.raises(InputError, match=message):
         read_model_file(write(tmp_path / "m", content))
+
+
+@pytest.mark.parametrize(("old", "new"), [(b"F64", b"I64"), (b"[3,2]", b"[2,3]")])
+def test_the_checksum_covers_a_tensors_type_and_shape(old, new, tmp_path):
+    with pytest.raises(InputError, match="checksum"):
+        read_model_file(write(tmp_path / "m", MODEL.to_bytes().replace(old, new)))

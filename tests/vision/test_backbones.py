@@ -57,7 +57,7 @@ def test_the_papers_backbones_and_recipe(name, width, rate):
 
 
 def kept(backbone, weights=None, outcome=("a", "b", "c"), classes=("a", "b", "c"), positive=None):
-    made = draft(Wish("default", str(backbone), weights and str(weights), None, 32, None, True, 0))
+    made = draft(Wish("default", 0, True, str(backbone), weights and str(weights), size=32))
     outcome = Outcome("classes", outcome) if positive is None else Outcome()
     return made.finished(Card(0, outcome, positive=positive), classes, CPU).network
 

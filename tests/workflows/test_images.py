@@ -177,15 +177,15 @@ def test_a_baseline_on_the_backbone(vit, clinics, tmp_path, method, cost, most):
     same_risks(run, north)
     if method == "tram":
         assert secondsite.export(run.model, tmp_path / "a.onnx").largest_gap < 1e-4
-        maps = secondsite.explain(run.model, east, tmp_path / "maps", against=vit.model, images=1)
+        maps = secondsite.explain(run.model, east, tmp_path / "maps", against=vit.model, shown=1)
         assert maps.shares.columns[2:4] == ["before", "after"]
 
 
 def test_a_mask_alone_keeps_its_earlier_self_for_explain(vit, clinics, tmp_path):
     north, _, east = clinics
     run = secondsite.prune(vit.model, north, out=tmp_path / "run", method="l1", resamples=0)
-    unpruned = secondsite.explain(vit.model, east, tmp_path / "a", images=1).shares
-    pruned = secondsite.explain(run.model, east, tmp_path / "b", images=1).shares
+    unpruned = secondsite.explain(vit.model, east, tmp_path / "a", shown=1).shares
+    pruned = secondsite.explain(run.model, east, tmp_path / "b", shown=1).shares
     np.testing.assert_allclose(pruned["before"], unpruned["model"], atol=1e-6)
     assert (pruned["after"] != pruned["before"]).any()
 
@@ -205,7 +205,7 @@ def test_grades_and_several_labels_go_through_every_step(clinics, tmp_path, task
     pruned = secondsite.prune(run.model, site, out=tmp_path / "pruned", resamples=0)
     names = ["risk_0", "risk_1", "risk_2"] if task == "classes" else ["risk_ill", "risk_left"]
     assert pruned.predictions.columns[-len(names) :] == names
-    assert secondsite.explain(pruned.model, site, tmp_path / "maps", images=2).gallery.exists()
+    assert secondsite.explain(pruned.model, site, tmp_path / "maps", shown=2).gallery.exists()
 
 
 def test_copies_are_reported_and_a_shared_file_is_refused(clinics, tmp_path, caplog):

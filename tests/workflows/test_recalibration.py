@@ -1,10 +1,10 @@
 import numpy as np
 import polars as pl
 import pytest
-from builders import read_site, records, write
+from builders import classifier, read_site, records, write
 from scipy.special import logit
 
-from secondsite import InputError, predict, recalibrate, train_twin
+from secondsite import InputError, predict, prune, recalibrate, train_twin
 
 pytestmark = pytest.mark.usefixtures("undrawn")
 
@@ -39,6 +39,16 @@ def test_it_fits_on_train_and_tune_and_is_judged_on_the_others(
     assert "no longer counts as external" in run.report.read_text()
     with pytest.raises(InputError, match="not external"):
         train_twin(hospitals[0], tmp_path / "next", from_model=run.model, external=east)
+
+
+def test_the_alarms_of_a_model_that_was_far_off_stay_sensible(tmp_path):
+    Z, y, (weight, bias) = classifier("binary", 2000, 8)
+    np.savez(site := tmp_path / "all.npz", features=Z, labels=y, weight=weight, bias=bias - 12)
+    off = prune(site, out=tmp_path / "off", refit=False, resamples=0)
+    assert off.metrics["threshold"] < 0.001
+    run = recalibrate(off.model, site, tmp_path / "run", resamples=0)
+    measures = run.metrics["sites"]["all"]
+    assert min(measures[key]["value"] for key in ("sensitivity", "specificity")) > 0.55
 
 
 def test_a_site_with_no_event_is_refused(trained, hospitals, tmp_path):

@@ -125,6 +125,26 @@ def test_classes_and_labels(validate):
     assert [value(labels, key) for key in ("auroc_x", "auroc_y", "specificity_x")] == [1, 0, 0.5]
 
 
+def test_a_second_model_is_a_column_here_or_in_a_file_with_no_sites(validate):
+    both = TABLE.with_columns(other=pl.col("risk") * pl.col("time") / 30)
+    each = [roc_auc_score(*both.filter(site="north")["label", c]) for c in ("risk", "other")]
+    for against in (None, both["id", "time", "other"].reverse()):
+        report = validate(both, against=against, against_risk="other")
+        gap = report.metrics["comparisons"]["north"]["difference"]["auroc"]
+        assert gap["value"] == pytest.approx(each[0] - each[1])
+        assert "risk minus other" in report.summary[1]
+    with pytest.raises(InputError, match=r"Found: id, time, other\. .*--against-risk"):
+        validate(both, against=both["id", "time", "other"])
+    with pytest.raises(InputError, match="first model's column"):
+        validate(both, against_risk="Risk")
+
+
+def test_a_notebook_shows_users_text_as_text(validate):
+    shown = validate(TABLE.with_columns(site=pl.lit("<b>x")))._repr_html_()
+    assert "&lt;b&gt;x" in shown
+    assert "<b>" not in shown
+
+
 def test_against_matches_rows_by_key(validate):
     other = TABLE.with_columns(risk=pl.col("risk") * pl.col("time") / 30)
     shuffled = other.select("site", "id", "time", "risk").sample(fraction=1, shuffle=True, seed=1)

@@ -4,7 +4,7 @@ import logging
 import sys
 from collections.abc import Sequence
 
-from secondsite.cli.commands import app
+from secondsite.cli.app import app
 from secondsite.errors import InputError
 from secondsite.notices import logger
 

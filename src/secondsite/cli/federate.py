@@ -6,7 +6,7 @@ from dataclasses import fields
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any
 
-from typer import Argument, Option, Typer
+from typer import Argument, Option
 
 from secondsite.cli import options
 from secondsite.cli.output import show_run
@@ -14,7 +14,6 @@ from secondsite.cli.output import show_run
 if TYPE_CHECKING:
     from secondsite.workflows.consortium.job import Job
 
-federate = Typer(no_args_is_help=True, help="Train across hospitals that keep their data.")
 
 Keys = Annotated[Path, Argument(help="Your folder from `federate keys`.", show_default=False)]
 Images = Annotated[bool, Option("--images", help="Train on photographs, not on stays.")]
@@ -23,9 +22,6 @@ Rounds = Annotated[int | None, Option(metavar="N", help="1 for the relay, and 10
 Timeout = Annotated[float, Option(metavar="MINUTES", help="The longest wait for a hospital.")]
 
 
-@federate.command(
-    epilog="Example: secondsite federate keys keys north south --host hub.example.org"
-)
 def keys(
     folder: options.Folder,
     hospitals: Annotated[list[str], Argument(metavar="HOSPITAL...", help="Their names.")],
@@ -39,7 +35,6 @@ def keys(
     print(f"Keep {folder / COORDINATOR}. Give each hospital its own folder, by a safe way.")
 
 
-@federate.command(epilog="Example: secondsite federate join north export.csv")
 def join(
     keys: Keys,
     site: options.Site,
@@ -48,7 +43,7 @@ def join(
     ] = False,
     device: options.Device = "auto",
 ) -> None:
-    """At a hospital: serve the coordinator's runs, until Ctrl-C."""
+    """At a hospital: serve the coordinator, until Ctrl-C."""
     from secondsite.federation import hospital
     from secondsite.workflows.consortium.node import Node
 
@@ -56,9 +51,6 @@ def join(
         hospital.join(Node(site, keys, validation_only, device), threading.Event())
 
 
-@federate.command(
-    epilog="Example: secondsite federate run keys/coordinator --external east --out run"
-)
 def run(
     keys: Keys,
     out: options.OutFolder,
@@ -86,10 +78,13 @@ def run(
     weights: options.Weights = None,
     frozen: options.Frozen = None,
     size: options.Size = None,
+    crop: options.Crop = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
     resamples: options.Resamples = 1000,
     force: options.Force = False,
 ) -> None:
-    """At the coordinator: train at the hospitals that join, and write the report."""
+    """At the coordinator: train at the hospitals that join."""
     given = options.given(locals())
     from secondsite.federation import coordinator
     from secondsite.federation.keys import read_keys
@@ -99,7 +94,6 @@ def run(
     show_run(coordinator.run(keys, _job(inside, outside, given), timeout))
 
 
-@federate.command(epilog="Example: secondsite federate trial north south --external east --out run")
 def trial(
     sites: options.Sites,
     out: options.OutFolder,
@@ -121,11 +115,14 @@ def trial(
     weights: options.Weights = None,
     frozen: options.Frozen = None,
     size: options.Size = None,
+    crop: options.Crop = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
     resamples: options.Resamples = 1000,
     device: options.Device = "auto",
     force: options.Force = False,
 ) -> None:
-    """Try a consortium on this machine, with a node for each site."""
+    """Try a consortium on this machine, a node for each site."""
     given = options.given(locals())
     from secondsite.federation import trial
 
@@ -145,6 +142,6 @@ def _job(sites: list[str], external: list[str], given: dict[str, Any]) -> "Job":
     def own(kind: Any) -> dict[str, Any]:
         return {field.name: given[field.name] for field in fields(kind) if field.name in given}
 
-    given |= {"options": Options(**own(Options)), "backbone": Backbone(**own(Backbone))}
+    given |= {"options": Options(**own(Options)), "backbone": Backbone.of(**own(Backbone))}
     given |= {"sites": tuple(sites), "external": tuple(external)}
     return Job(**own(Job))

@@ -34,10 +34,12 @@ From = Annotated[
 Fragments = Annotated[int, Option(metavar="N", help="Cut each site into N, by patient.")]
 Rounds = Annotated[int, Option(metavar="N", help="Tour the sites N times.")]
 Pooled = Annotated[bool, Option("--pooled", help="The baseline: see all data at once.")]
-Preset = Annotated[str | None, Option(metavar="default|paper", help="paper is as published.")]
+Preset = Annotated[
+    str | None, Option(metavar="default|paper", help="Ours, or the published method.")
+]
 Fisher = Annotated[float | None, Option(metavar="W", help="Weight of the Fisher anchor.")]
 Cmp = Annotated[float | None, Option(metavar="W", help="Weight of the confidence penalty.")]
-CmpForm = Annotated[str | None, Option(metavar="ratio|excess", help="Its form.")]
+CmpForm = Annotated[str | None, Option(metavar="ratio|excess", help="The form of that penalty.")]
 Epochs = Annotated[int | None, Option(metavar="N", help="The most epochs at a visit.")]
 Seed = Annotated[int | None, Option(metavar="N", help="For the split and the training.")]
 
@@ -53,6 +55,15 @@ Frozen = Annotated[
     bool | None, Option(help="Fit the head alone. The default if no backbone is named.")
 ]
 Size = Annotated[int | None, Option(metavar="N", help="The side of the input, in pixels.")]
+Crop = Annotated[
+    str | None, Option(metavar="retina|none", help="none stretches the whole picture.")
+]
+Mean = Annotated[
+    str | None, Option(metavar="R,G,B", help="Subtracted from pixels that run from 0 to 1.")
+]
+Std = Annotated[
+    str | None, Option(metavar="R,G,B", help="Their divisor. By default, both are the backbone's.")
+]
 
 
 def given(arguments: dict[str, Any]) -> dict[str, Any]:

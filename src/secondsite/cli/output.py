@@ -10,12 +10,11 @@ from rich.text import Text
 
 if TYPE_CHECKING:
     from secondsite.report import page
-    from secondsite.workflows.planning import Plans
-    from secondsite.workflows.results import Report
+    from secondsite.workflows.results import Written
 
 
-def show_run(run: "Report | Plans") -> None:
-    if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("RANK") != "0":
+def show_run(run: "Written") -> None:
+    if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("RANK") != "0":  # under torchrun
         return
     console = Console()
     if run.table.rows:

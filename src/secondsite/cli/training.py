@@ -2,16 +2,13 @@
 
 from typing import Annotated
 
-from typer import Option, Typer
+from typer import Option
 
 import secondsite
 from secondsite.cli import options
 from secondsite.cli.output import show_run
 
-train = Typer(no_args_is_help=True, help="Train a model site by site, and score it.")
 
-
-@train.command(epilog="Example: secondsite train twin north south --external east --out run")
 def twin(
     sites: options.Sites,
     out: options.OutFolder,
@@ -36,7 +33,6 @@ def twin(
     show_run(secondsite.train_twin(**options.given(locals())))
 
 
-@train.command(epilog="Example: secondsite train images north --positive '>=2' --out run")
 def images(
     sites: options.Sites,
     out: options.OutFolder,
@@ -45,9 +41,9 @@ def images(
     weights: options.Weights = None,
     frozen: options.Frozen = None,
     size: options.Size = None,
-    crop: Annotated[
-        str | None, Option(metavar="retina|none", help="none stretches the whole picture.")
-    ] = None,
+    crop: options.Crop = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
     classes: Annotated[
         str | None,
         Option(

@@ -40,7 +40,7 @@ def forecast(
     device: options.Device = "auto",
     force: options.Force = False,
 ) -> None:
-    """Forecast each variable and the risk, under usual care or a plan."""
+    """Forecast variables and risk, under usual care or a plan."""
     result = secondsite.forecast(**options.given(locals()))
     if result.assumptions:
         print(result.assumptions)
@@ -76,7 +76,7 @@ def plan(
     device: options.Device = "auto",
     force: options.Force = False,
 ) -> None:
-    """Search treatment plans, and rank them beside no treatment and usual care."""
+    """Search treatment plans, and rank them beside usual care."""
     result = secondsite.plan(**options.given(locals()))
     show_run(result)
     print(f"Each stay's plan and ranking: {result.folder}")

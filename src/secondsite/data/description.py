@@ -6,6 +6,7 @@ from datetime import date, datetime
 from os import PathLike
 from pathlib import Path
 from typing import Annotated, Any, Literal, Self, TypeVar
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 import polars as pl
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
@@ -109,7 +110,9 @@ class Description(Settings):
             raise ValueError(f"the range of {backwards[0]} must be [lowest, highest]")
         try:
             pl.Series([datetime(2000, 1, 1)]).dt.replace_time_zone(self.zone)
-        except pl.exceptions.PolarsError:
+            if self.zone is not None:
+                ZoneInfo(self.zone)
+        except (pl.exceptions.PolarsError, ZoneInfoNotFoundError, ValueError):
             raise ValueError(
                 f'zone {self.zone!r} is unknown: give one like "Europe/Paris"'
             ) from None
@@ -126,14 +129,21 @@ def stay_description(source: str, settings: dict[str, Any]) -> Description:
 
 def read_toml(path: Path, paths: Sequence[str]) -> dict[str, Any]:
     """The settings named in `paths` count from the file's own folder."""
+    text = decode(str(path), read_bytes(path))
     try:
-        settings = tomllib.loads(decode(str(path), read_bytes(path)))
-    except tomllib.TOMLDecodeError as error:
+        settings = tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
         raise InputError(f"{path} is not valid TOML: {error}. Correct that line.") from None
     for key in settings.keys() & set(paths):
         if not isinstance(settings[key], str | PathLike):
             raise InputError(f"{path}: {key} must be a path, in quotes.")
         settings[key] = path.parent / settings[key]
+        try:
+            settings[key].exists()
+        except OSError as error:
+            raise InputError(
+                f"{path}: {key} cannot be opened: {error.strerror}. Check it."
+            ) from None
     return settings
 
 

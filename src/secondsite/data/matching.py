@@ -17,12 +17,33 @@ from secondsite.data.tables import Table
 from secondsite.errors import InputError, listed
 
 
+def read_beside(
+    table: Table, columns: Columns, risk: str, threshold: float | None, first: Predictions
+) -> Predictions:
+    """A second model's predictions, from another column of the same table."""
+    _require_risks(table, risk)
+    second = read_predictions(table, replace(columns, risk=risk), threshold)
+    if not table.find("risk"):  # a column of alarms is then the first model's
+        second = replace(second, alarms=None)
+    _require_alike(first, table, second, table)
+    if table.find(risk) == table.find(columns.risk or "risk") is not None:
+        raise InputError(f"--against-risk {risk} is the first model's column. Name the other.")
+    return _in_place_of(first, second, np.arange(len(table)), threshold)
+
+
 def read_against(
-    table: Table, columns: Columns, threshold: float | None, first: Predictions, first_table: Table
+    table: Table,
+    columns: Columns,
+    risk: str | None,
+    threshold: float | None,
+    first: Predictions,
+    first_table: Table,
 ) -> Predictions:
     """A second model's predictions, in the row order of `first`. Rows are matched by key alone."""
     named = {key: getattr(columns, key) for key in ("label", "risk", *KEYS)}
     here = {key: name for key, name in named.items() if name and _has(table, name)}
+    here["risk"] = risk or here.get("risk", "risk")
+    _require_risks(table, here["risk"])
     columns = Columns(**here, positive=columns.positive)
     if first.outcome.task == "binary" and not _has(table, columns.label or "label"):
         table = replace(table, cells=table.cells.with_columns(label=pl.lit(0)))
@@ -30,25 +51,44 @@ def read_against(
         second = replace(second, labels=np.full_like(second.labels, np.nan))
     else:
         second = read_predictions(table, columns, threshold)
-    if first.outcome.task != second.outcome.task or (
-        first.outcome.task != "binary" and set(first.outcome.names) != set(second.outcome.names)
-    ):
-        raise InputError(
-            f"{table.source} predicts {listed(second.outcome.names)}, but {first_table.source} "
-            f"predicts {listed(first.outcome.names)}. Compare like with like."
-        )
+    _require_alike(first, first_table, second, table)
     rows = _matching_rows(first, first_table, second, table)
-    binary = first.outcome.task == "binary"
-    outcomes = [0] if binary else [second.outcome.names.index(n) for n in first.outcome.names]
-    labels = second.labels[rows][:, outcomes]
+    labels = second.labels[rows][:, _outcome_order(first, second)]
     if len(differing := np.flatnonzero((labels + first.labels == 1).any(1))):
         raise InputError(
             f"{table.where(rows[differing[0]])} has another label than "
             f"{first_table.where(differing[0])}; {len(differing):,} row(s) do. "
             "Use the same outcome."
         )
+    return _in_place_of(first, second, rows, threshold)
+
+
+def _require_risks(table: Table, name: str) -> None:
+    if not _has(table, name):
+        table.require(name, "Name the second model's column of risks with --against-risk.")
+
+
+def _require_alike(first: Predictions, ours: Table, second: Predictions, theirs: Table) -> None:
+    if first.outcome.task != second.outcome.task or (
+        first.outcome.task != "binary" and set(first.outcome.names) != set(second.outcome.names)
+    ):
+        raise InputError(
+            f"{theirs.source} predicts {listed(second.outcome.names)}, but {ours.source} "
+            f"predicts {listed(first.outcome.names)}. Compare like with like."
+        )
+
+
+def _outcome_order(first: Predictions, second: Predictions) -> list[int]:
+    binary = first.outcome.task == "binary"
+    return [0] if binary else [second.outcome.names.index(name) for name in first.outcome.names]
+
+
+def _in_place_of(
+    first: Predictions, second: Predictions, rows: np.ndarray, threshold: float | None
+) -> Predictions:
+    risks = second.risks[rows][:, _outcome_order(first, second)]
     alarms = None if second.alarms is None else second.alarms[rows]
-    return replace(first, risks=second.risks[rows][:, outcomes], alarms=alarms, threshold=threshold)
+    return replace(first, risks=risks, alarms=alarms, threshold=threshold)
 
 
 def _has(table: Table, name: str) -> bool:
@@ -72,11 +112,8 @@ def _matching_rows(
         )
     if "id" in known and "patient" in known:
         known.remove("patient")
-    if first.keys["site"].n_unique() == 1 and ONE_SITE in (
-        first.keys["site"][0],
-        second.keys["site"][0],
-    ):
-        known.remove("site")
+    if any((one.keys["site"] == ONE_SITE).all() for one in (first, second)):
+        known.remove("site")  # the other keys must then tell the rows apart
     left, right = first.keys.select(known), second.keys.select(known)
     if "time" in known and left["time"].dtype != right["time"].dtype:
         raise InputError(

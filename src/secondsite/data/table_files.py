@@ -21,6 +21,7 @@ from secondsite.data.delimited import (
     parse_headless,
 )
 from secondsite.data.files import members, read_bytes, require_bytes
+from secondsite.data.parquet_trial import damaged_parquet, require_decodable
 from secondsite.data.tables import MOST_SKIPPED, Table
 from secondsite.errors import InputError, listed
 from secondsite.notices import notice
@@ -127,9 +128,10 @@ def parquet_table(path: Path, content: bytes, wanted: tuple[str, ...] | None = N
         lazy = pl.scan_parquet(io.BytesIO(content))
         columns = [name for name in lazy.collect_schema() if wanted is None or name in wanted]
         require_bytes(path, lazy.select(pl.len()).collect().item() * len(columns) * CELL_BYTES)
+        require_decodable(path)
         cells = lazy.select(columns).collect()
     except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError):
-        raise InputError(f"{path} is a damaged Parquet file. Export it again.") from None
+        raise damaged_parquet(path) from None
     return _tidy(str(path), cells.columns, cells, 1)
 
 

@@ -1,5 +1,6 @@
 """Conversions between units: applied when declared, and otherwise only pointed out."""
 
+import json
 import re
 from dataclasses import dataclass
 
@@ -27,9 +28,14 @@ class Conversion:
         )
 
     def advice(self, name: str, site: str) -> str:
+        key = (
+            name
+            if re.fullmatch(r"[\w-]+", name, re.ASCII)
+            else json.dumps(name, ensure_ascii=False)
+        )
         return (
             f"{name} at {site} looks like another unit: {self.old} where {self.new} is expected. "
-            f'If so, declare it under [units] in site.toml: {name} = "{self.old} to {self.new}".'
+            f'If so, declare it under [units] in site.toml: {key} = "{self.old} to {self.new}".'
         )
 
     def suits(self, name: str) -> bool:

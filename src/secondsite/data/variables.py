@@ -16,6 +16,7 @@ from secondsite.errors import InputError, listed, suggestion
 from secondsite.notices import notice
 
 MAX_LEVELS = 30  # text with more different values is no category
+_LARGEST = float(np.finfo(np.float32).max)
 
 
 def prepared(readings: list[Readings], description: Description, source: str) -> list[Readings]:
@@ -72,20 +73,28 @@ def _cleaned(
 ) -> np.ndarray:
     name, unit = names[1], None
     if codes := [code for code in description.missing if not isinstance(code, str)]:
-        values = np.where(np.isin(values, np.array(codes, values.dtype)), np.nan, values)
+        values = np.where(
+            np.isin(values, np.clip(codes, -_LARGEST, _LARGEST).astype(values.dtype)),
+            np.nan,
+            values,
+        )
     if isinstance(declared := _setting(description.units, names), str | float):
         try:
             conversion = declared_conversion(name, declared)
         except ValueError as error:
             raise InputError(f"{source}: units: {error}.") from None
-        values, unit = conversion(values), conversion.old
+        with np.errstate(over="ignore", invalid="ignore"):
+            converted, unit = conversion(values), conversion.old
+        if not (np.abs(converted) <= _LARGEST)[~np.isnan(values)].all():
+            raise InputError(f"{source}: units: {declared} makes {name} too large. Check it.")
+        values = converted
         values_before = conversion.inverse()(values)
     else:
         values_before = values
     if mixed := mixed_units(name, values_before, unit):
         notice(f"{source}: {mixed}. They are not converted; a range in site.toml would drop them.")
     if isinstance(bounds := _setting(description.ranges, names), tuple):
-        low, high = np.array(bounds, np.float32)
+        low, high = np.clip(bounds, -_LARGEST, _LARGEST).astype(np.float32)
         rounded = values.astype(np.float32)  # so that a value on a bound is inside
         if dropped := int((outside := (rounded < low) | (rounded > high)).sum()):
             notice(

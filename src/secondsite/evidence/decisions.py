@@ -69,23 +69,27 @@ class DecisionCurve:
     band: np.ndarray | None  # (2, thresholds)
     everyone: np.ndarray
     useful: tuple[float, float] | None  # the thresholds at which the model beats all and none
-    clearly_useful: tuple[float, float] | None  # those at which the interval does too
+    clearly_useful: tuple[float, float] | None  # those of them at which the interval does too
 
     @classmethod
     def of(cls, draws: dict[str, Draws], prevalence: float) -> "DecisionCurve":
         curve, lead = draws[CURVE].values, draws[ADVANTAGE].values
         defined = np.flatnonzero(np.isfinite(curve[0]))[1:]
-        band, clearly = None, None
+        band, ahead, sure = None, lead[:, 0] > 0, np.zeros(len(THRESHOLDS), bool)
         if len(defined) >= FEWEST_RESAMPLES:
             band = np.quantile(curve[:, defined], [(1 - LEVEL) / 2, (1 + LEVEL) / 2], axis=1)
-            clearly = _longest_run(np.quantile(lead[:, defined], (1 - LEVEL) / 2, axis=1) > 0)
+            sure = ahead & (np.quantile(lead[:, defined], (1 - LEVEL) / 2, axis=1) > 0)
         everyone = prevalence - (1 - prevalence) * THRESHOLDS / (1 - THRESHOLDS)
-        return cls(curve[:, 0], band, everyone, _longest_run(lead[:, 0] > 0), clearly)
+        clearly = max(_runs(sure), key=len, default=None)
+        around = (run for run in _runs(ahead) if not clearly or clearly[0] in run)
+        useful = max(around, key=len, default=None)
+        return cls(curve[:, 0], band, everyone, _span(useful), _span(clearly))
 
 
-def _longest_run(holds: np.ndarray) -> tuple[float, float] | None:
+def _runs(holds: np.ndarray) -> list[range]:
     edges = np.flatnonzero(np.diff(np.r_[False, holds, False])).reshape(-1, 2)
-    if not len(edges):
-        return None
-    start, end = edges[np.diff(edges).argmax()]
-    return float(THRESHOLDS[start]), float(THRESHOLDS[end - 1])
+    return [range(start, end) for start, end in edges]
+
+
+def _span(run: range | None) -> tuple[float, float] | None:
+    return (float(THRESHOLDS[run[0]]), float(THRESHOLDS[run[-1]])) if run else None

@@ -1,6 +1,7 @@
 """Every measure of a sample, on the data and in each resample. A new measure joins here."""
 
 from collections.abc import Iterator
+from typing import NamedTuple
 
 import numpy as np
 
@@ -11,8 +12,39 @@ from secondsite.evidence.ranking import ranking_statistic
 from secondsite.evidence.sample import Sample
 from secondsite.evidence.stays import hour_statistics, warning_statistic
 
-# Of several outcomes, the mean is given for these. Errors of calibration would cancel in a mean.
-AVERAGED = ("auroc", "auprc", "brier", "log_loss", "ece", "sensitivity", "specificity")
+
+class Measure(NamedTuple):
+    name: str
+    decimals: int
+    main: bool = False  # it stands in the report's main table, in comparisons and in studies
+    averaged: bool = False  # over several outcomes; errors of calibration would cancel
+
+
+# Each takes one outcome's labels, risks and patients, and gives one or more of the measures.
+STATISTICS = (ranking_statistic, calibration_statistic)
+MEASURES = {
+    "auroc": Measure("AUROC", 3, main=True, averaged=True),
+    "auprc": Measure("AUPRC", 3, main=True, averaged=True),
+    "accuracy": Measure("Accuracy", 3, main=True),
+    "brier": Measure("Brier score", 4, main=True, averaged=True),
+    "log_loss": Measure("Log loss", 4, main=True, averaged=True),
+    "ece": Measure("ECE (interval biased upward)", 4, main=True, averaged=True),
+    "observed_expected": Measure("Observed / expected", 2, main=True),
+    "intercept": Measure("Calibration intercept", 2, main=True),
+    "slope": Measure("Calibration slope", 2, main=True),
+    "sensitivity": Measure("Sensitivity", 3, averaged=True),
+    "specificity": Measure("Specificity", 3, averaged=True),
+    "ppv": Measure("PPV", 3),
+    "npv": Measure("NPV", 3),
+    "net_benefit": Measure("Net benefit", 4),
+    "utility": Measure("Utility", 3),
+    "alarms_per_100_days": Measure("Alarms per 100 patient-days", 1),
+    "alarm_hours_per_100_days": Measure("Hours in alarm per 100 patient-days", 0),
+    "caught": Measure("Share of events caught", 3),
+    "lead_hours": Measure("Median lead time, hours", 1),
+    "auroc_hour_alone": Measure("AUROC of the hour alone", 3),
+}
+MAIN = tuple(key for key, one in MEASURES.items() if one.main)
 
 
 def outcome_draws(sample: Sample, resamples: int, *, full: bool) -> Iterator[dict[str, Draws]]:
@@ -23,11 +55,8 @@ def outcome_draws(sample: Sample, resamples: int, *, full: bool) -> Iterator[dic
             sample.patient[rows],
             None if sample.alarms is None else sample.alarms[rows, k],
         )
-        statistics = [
-            ranking_statistic(y, p, patient),
-            calibration_statistic(y, p, patient),
-            alarm_statistic(y, alarms, patient, sample.threshold),
-        ]
+        statistics = [statistic(y, p, patient) for statistic in STATISTICS]
+        statistics.append(alarm_statistic(y, alarms, patient, sample.threshold))
         if full:
             statistics.append(decision_statistic(y, p, patient))
         if full and sample.stay is not None and sample.hour is not None:
@@ -42,7 +71,8 @@ def overall_draws(sample: Sample, each: list[dict[str, Draws]], resamples: int) 
     each = [{key: d for key, d in draws.items() if d.values.ndim == 1} for draws in each]
     if sample.outcome.task == "binary":
         return each[0]
-    overall = {key: _mean([draws[key] for draws in each]) for key in AVERAGED}
+    averaged = (key for key, one in MEASURES.items() if one.averaged)
+    overall = {key: _mean([draws[key] for draws in each]) for key in averaged}
     if sample.outcome.task == "classes":
         overall |= resample([_class_statistic(sample)], _patients(sample), resamples, sample.seed)
     for name, draws in zip(sample.outcome.names, each, strict=True):

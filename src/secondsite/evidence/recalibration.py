@@ -9,6 +9,7 @@ from scipy.special import expit, log_softmax, softmax
 from secondsite.evidence.calibration import Calibration
 from secondsite.evidence.estimate import Undefined, require_both_outcomes
 from secondsite.evidence.outcome import Task
+from secondsite.notices import notice
 
 Calibrations = tuple[Calibration, ...]  # one for each of a head's K outputs
 
@@ -44,6 +45,19 @@ def refit(
     if len(reasons) == len(fitted):
         raise reasons[0]
     return tuple(fitted)
+
+
+def refit_after_pruning(task: Task, labels: np.ndarray, logits: np.ndarray) -> Calibrations | None:
+    """As much as the tune rows allow."""
+    try:
+        return refit(task, labels, logits)
+    except Undefined as reason:
+        try:
+            fitted, what = refit(task, labels, logits, slope=False), "The calibration slope"
+        except Undefined:
+            fitted, what = None, "Calibration"
+        notice(f"{what} was not refitted: on tune data {reason}.")
+        return fitted
 
 
 def _upright(calibration: Calibration) -> Calibration:

@@ -12,8 +12,7 @@ from sklearn.utils.validation import check_is_fitted, validate_data
 
 from secondsite.errors import InputError, require_range
 from secondsite.evidence.calibration import Calibration
-from secondsite.evidence.estimate import Undefined
-from secondsite.evidence.recalibration import calibrated, refit, risks_of
+from secondsite.evidence.recalibration import calibrated, refit_after_pruning, risks_of
 from secondsite.notices import notice
 from secondsite.pruning.criterion import Criterion
 from secondsite.pruning.heads import Head, as_array, read_head, with_one_output
@@ -68,10 +67,8 @@ class Pruner(SelectorMixin, BaseEstimator):
         self.calibration_ = (Calibration(),) * len(self.outcome_.names)
         if self.recalibrate and tune is not None:
             logits = masked_logits(self.head_, tune.features, self.support_)
-            try:
-                self.calibration_ = refit(self.outcome_.task, tune.labels, logits)
-            except Undefined as reason:
-                notice(f"Calibration was not refitted: on tune data {reason}.")
+            fitted = refit_after_pruning(self.outcome_.task, tune.labels, logits)
+            self.calibration_ = fitted or self.calibration_
         return self
 
     @abstractmethod

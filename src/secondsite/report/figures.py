@@ -10,12 +10,12 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from secondsite.evidence.calibration_curve import CalibrationPlot
 from secondsite.evidence.decisions import THRESHOLDS, DecisionCurve
 from secondsite.evidence.estimate import Estimate
+from secondsite.evidence.measures import MEASURES
 from secondsite.evidence.site import Curves
 from secondsite.evidence.stays import hour_bands
 from secondsite.evidence.validation import Validation
 from secondsite.report.canvas import COLOURS, GUIDE, draw, label, line_style, point_style
 from secondsite.report.page import Figure
-from secondsite.report.words import MEASURES
 
 MOST_FIGURES = 24  # of one kind
 MOST_CURVES = 7  # in one figure
@@ -44,7 +44,7 @@ def forest(validation: Validation, key: str, ideal: float | None, caption: str) 
             if np.isnan(value[row]):
                 axes.text(0.02, row, "undefined", transform=axes.get_yaxis_transform(), va="center")
         axes.set_yticks(range(len(sites)), [label(site.heading, 22) for site in sites], fontsize=9)
-        axes.set(ylim=(len(sites) - 0.5, -0.5), xlabel=MEASURES[key][0])
+        axes.set(ylim=(len(sites) - 0.5, -0.5), xlabel=MEASURES[key].name)
         axes.margins(x=0.1)
         axes.xaxis.set_major_locator(MaxNLocator(4))
         axes.tick_params(left=False)

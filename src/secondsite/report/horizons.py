@@ -6,9 +6,10 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from secondsite.evidence.forecasts import Horizon, Rollouts
+from secondsite.evidence.measures import MEASURES
 from secondsite.report.canvas import GUIDE, draw, label, point_style
 from secondsite.report.page import Cell, Figure, Row, Section, Table
-from secondsite.report.words import MEASURES, cell
+from secondsite.report.words import cell
 
 TITLE = "Forecasts by horizon"
 MOST_CURVES = 4  # sites in a figure
@@ -83,7 +84,7 @@ def _vitals(sites: Sites) -> Table:
 
 def _risks(sites: Sites) -> Table:
     keys = ("observed_expected", "slope")
-    header = ["Site", *(f"{MEASURES[k][0]}, {kind}" for k in keys for kind in ("free", "forced"))]
+    header = ["Site", *(f"{MEASURES[k].name}, {kind}" for k in keys for kind in ("free", "forced"))]
     rows: list[Row] = [
         [
             f"{name}, {_ahead(h)}",

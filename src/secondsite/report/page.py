@@ -94,6 +94,9 @@ class Page:
     simulated: bool = False
     data: list[Table] = field(default_factory=list)  # too long to show; written as CSV only
 
+    def titled(self, *titles: str) -> list[Section]:
+        return [section for title in titles for section in self.sections if section.title == title]
+
     def attachments(self) -> dict[str, bytes]:
         """Each figure as SVG and each table as CSV, for a manuscript."""
         tables = [table for section in self.sections for table in section.tables] + self.data
@@ -102,6 +105,13 @@ class Page:
         return files | {f"tables/{table.name}.csv": table.csv() for table in tables}
 
     def html(self) -> bytes:
+        return self._render("page.html").encode()
+
+    def notebook_html(self) -> str:
+        """Its sections alone, in styles that leave the rest of a notebook as it is."""
+        return self._render("notebook.html")
+
+    def _render(self, template: str) -> str:
         templates = Environment(
             loader=PackageLoader(__package__, "templates"),
             autoescape=True,
@@ -109,4 +119,4 @@ class Page:
             trim_blocks=True,
             lstrip_blocks=True,
         )
-        return templates.get_template("page.html").render(page=self, version=__version__).encode()
+        return templates.get_template(template).render(page=self, version=__version__)

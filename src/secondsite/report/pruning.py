@@ -6,11 +6,12 @@ import numpy as np
 from matplotlib.axes import Axes
 
 from secondsite.evidence.estimate import Estimate
+from secondsite.evidence.measures import MEASURES
 from secondsite.pruning.search import Curve
 from secondsite.pruning.separability import RANDOM_MASKS, Separability
 from secondsite.report.canvas import COLOURS, GUIDE, draw
 from secondsite.report.page import Figure, Row, Section, Table
-from secondsite.report.words import MEASURES, cell, inline, percent
+from secondsite.report.words import cell, inline, percent
 
 METHODS = {"none": "Unpruned", "greedy": "Greedy", "magnitude": "Magnitude", "l1": "L1 refit"}
 # method: what it does, and the share that it keeps by default
@@ -95,7 +96,7 @@ def _methods_table(result: PruningResult, headings: dict[str, str]) -> Table:
         for key in ("auroc", "auprc"):
             rows.append(
                 [
-                    f"{MEASURES[key][0]}: {heading}",
+                    f"{MEASURES[key].name}: {heading}",
                     *(cell(m.sites[site][key], key) for m in methods),
                 ]
             )
@@ -110,7 +111,7 @@ def _stages_table(result: PruningResult, headings: dict[str, str]) -> Table:
         binary = "slope" in stages[0]
         for key in ("log_loss", "observed_expected", "slope") if binary else ("log_loss", "ece"):
             rows.append(
-                [f"{MEASURES[key][0]}: {heading}", *(cell(stage[key], key) for stage in stages)]
+                [f"{MEASURES[key].name}: {heading}", *(cell(stage[key], key) for stage in stages)]
             )
     note = "Pruning shrinks and shifts the logits. A refit sets intercept and slope on tune data."
     header = ["Measure", *(STAGES[stage] for stage in result.stages)]

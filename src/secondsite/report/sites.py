@@ -10,6 +10,7 @@ from secondsite.data.images.photos import Photos
 from secondsite.data.profile import Profile, Shift
 from secondsite.data.site import Site
 from secondsite.data.stays import Stays
+from secondsite.errors import listed
 from secondsite.evidence.outcome import Outcome
 from secondsite.evidence.subgroups import SMALLEST_COUNT
 from secondsite.report.page import Cell, Row, Section, Table
@@ -113,4 +114,15 @@ def shift_section(shifts: Sequence[Shift]) -> Section:
         rows,
         wide=True,
     )
-    return Section("How the sites differ", [text], mismatches, [table])
+    return Section("How the sites differ", [text], [*_unshared(shifts), *mismatches], [table])
+
+
+def _unshared(shifts: Sequence[Shift]) -> list[str]:
+    """Variables that one site alone has are often one variable under two names."""
+    own: dict[str, list[str]] = {}
+    for shift in shifts:
+        if len(sites := [site for site, profile in shift.profiles.items() if profile]) == 1:
+            own.setdefault(sites[0], []).append(shift.name)
+    each = " ".join(f"Only {site} measures {listed(names, 12)}." for site, names in own.items())
+    fix = "Give any that are the same one name, under [rename] in site.toml."
+    return [f"{each} {fix}"] * (len(own) > 1)

@@ -9,21 +9,21 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
 from secondsite.evidence.estimate import Estimate
+from secondsite.evidence.measures import MEASURES, Measure
 from secondsite.evidence.replicates import Finding
 from secondsite.report.canvas import COLOURS, GUIDE, draw, label
 from secondsite.report.page import Cell, Figure, Page, Row, Section, Table
 from secondsite.report.training import settings_section
-from secondsite.report.words import MEASURES
 
 COLUMNS = {
     "auroc": MEASURES["auroc"],
     "utility": MEASURES["utility"],
-    "observed_expected": ("O/E", 2),
-    "slope": ("Slope", 2),
-    "ece": ("ECE", 4),
-    "latent_mse": ("Latent MSE", 4),
-    "vital_mse": ("Vitals' MSE", 3),
-    "forgetting": ("Forgetting", 3),
+    "observed_expected": Measure("O/E", 2),
+    "slope": Measure("Slope", 2),
+    "ece": Measure("ECE", 4),
+    "latent_mse": Measure("Latent MSE", 4),
+    "vital_mse": Measure("Vitals' MSE", 3),
+    "forgetting": Measure("Forgetting", 3),
 }
 BRIEF = ("auroc", "utility", "observed_expected")
 MOST_FIGURES = 24
@@ -38,9 +38,8 @@ METHODS = [
     "orders of the sites are averaged, as are the models of the variant 'alone'. Patients are "
     "resampled alike for all variants. An interval's variance is that over resamples plus that "
     "between seeds, with Student's t. With one seed it covers patients alone.",
-    "No interval is adjusted for the number of comparisons. Each model has its "
-    "own latent space, so "
-    "a lower latent MSE need not be a better forecast: read it beside the vitals' MSE.",
+    "No interval is adjusted for the number of comparisons. Each model has its own latent space, "
+    "so a lower latent MSE need not be a better forecast: read it beside the vitals' MSE.",
 ]
 
 Block = dict[str, dict[str, Finding]]  # by variant and measure
@@ -73,13 +72,13 @@ def _difference(finding: Finding | None) -> Cell:
         return Cell("–")
     if finding.change:
         return _cell(finding.change, "+z.1%")
-    return _cell(finding.difference, f"+z.{COLUMNS[finding.measure][1] + 1}f")
+    return _cell(finding.difference, f"+z.{COLUMNS[finding.measure].decimals + 1}f")
 
 
 def _rows(block: Block, keys: Sequence[str]) -> list[Row]:
     rows: list[Row] = []
     for at, (variant, found) in enumerate(block.items()):
-        forms = ("#.3g" if key == "latent_mse" else f"z.{COLUMNS[key][1]}f" for key in keys)
+        forms = ("#.3g" if key == "latent_mse" else f"z.{COLUMNS[key].decimals}f" for key in keys)
         pairs = zip(keys, forms, strict=True)
         rows.append([variant, *(_cell(found[k].value, f) if k in found else "–" for k, f in pairs)])
         if at:
@@ -102,7 +101,7 @@ def main_table(findings: Sequence[Finding], simulated: bool, *, brief: bool = Fa
             for at, row in enumerate(_rows(block, keys)):
                 rows.append(["" if at else _title(scenario, scored), *row])
         seen.add(scenario)
-    header = ["Scored at", "Variant", *(COLUMNS[key][0] for key in keys)]
+    header = ["Scored at", "Variant", *(COLUMNS[key].name for key in keys)]
     return Table("study", "The variants" + " on simulated data" * simulated, header, rows, NOTE)
 
 
@@ -134,7 +133,7 @@ def study_page(
             _title(scenario, scored),
         )
         keys = _keys(own, list(COLUMNS))
-        header = ["Variant", *(COLUMNS[key][0] for key in keys)]
+        header = ["Variant", *(COLUMNS[key].name for key in keys)]
         table = Table(f"study_{at + 1}", "Measures", header, _rows(block, keys), wide=True)
         figures = (
             [_forest(f"study_{at + 1}", block)] if len(block) > 1 and at < MOST_FIGURES else []
@@ -159,13 +158,15 @@ def study_page(
 
 def _verdict(name: str, block: Block, seeds: int) -> str:
     (first, reference), *others = ((variant, found["auroc"]) for variant, found in block.items())
-    verdicts: dict[str, list[str]] = {"Better": [], "Worse": [], "Not decided": []}
+    verdicts: dict[str, list[str]] = {"Better": [], "Worse": [], "The same": [], "Not decided": []}
     for variant, finding in others:
         gap = finding.difference or Estimate(None)
         decided = "Better" if (gap.value or 0) > 0 else "Worse"
-        verdicts[decided if gap.excludes(0) else "Not decided"].append(
-            f"{variant}, {_difference(finding)}"
-        )
+        if gap.lower == gap.upper == 0:
+            verdicts["The same"].append(variant)
+        else:
+            verdict = decided if gap.excludes(0) else "Not decided"
+            verdicts[verdict].append(f"{variant}, {_difference(finding)}")
     text = f"At {name}, {first} has an AUROC of {_cell(reference.value, '.3f')}."
     text += "".join(f" {word}: {'; '.join(named)}." for word, named in verdicts.items() if named)
     text += " No site was unseen, so this does not show how they travel." * (not reference.unseen)

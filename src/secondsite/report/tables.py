@@ -3,11 +3,12 @@
 from collections.abc import Sequence
 
 from secondsite.evidence.decisions import THRESHOLDS
+from secondsite.evidence.measures import MAIN, MEASURES
 from secondsite.evidence.site import Counts
 from secondsite.evidence.subgroups import SMALLEST_COUNT, WITHHELD, Count, shown
 from secondsite.evidence.validation import JudgedSite, Validation
 from secondsite.report.page import Cell, Row, Table
-from secondsite.report.words import MAIN, MEASURES, cell, percent
+from secondsite.report.words import cell, percent
 
 _SUPPRESSION = (
     f"Counts under {SMALLEST_COUNT} are not shown, nor are those that would give them away."
@@ -60,7 +61,7 @@ def site_table(
     """A row for each of these measures that the sites have, and a column for each site."""
     measures = [site.evidence.measures for site in validation.sites]
     rows: list[Row] = [
-        [MEASURES[key][0], *(cell(site[key], key) for site in measures)]
+        [MEASURES[key].name, *(cell(site[key], key) for site in measures)]
         for key in keys
         if all(key in site for site in measures)
     ]
@@ -74,7 +75,7 @@ def outcome_table(validation: Validation, site: JudgedSite, index: int) -> Table
     return Table(
         f"outcomes_{index}",
         f"Each outcome against the rest: {site.heading}",
-        ["Outcome", *(MEASURES[key][0] for key in keys)],
+        ["Outcome", *(MEASURES[key].name for key in keys)],
         [[name, *(cell(measures[f"{key}_{name}"], key) for key in keys)] for name in names],
     )
 
@@ -95,7 +96,7 @@ def comparison_table(validation: Validation, site: JudgedSite, index: int) -> Ta
         site.heading,
         ["Measure", *validation.compared, "Difference"],
         [
-            [MEASURES[key][0], *(cell(column[key], key) for column in columns)]
+            [MEASURES[key].name, *(cell(column[key], key) for column in columns)]
             for key in _defined(wanted, [comparison.difference])
         ],
     )
@@ -117,7 +118,7 @@ def subgroup_table(site: JudgedSite, column: str, name: str) -> Table:
         ]
         for group in groups
     ]
-    header = [column, "Patients", "With the event", *(MEASURES[key][0] for key in keys)]
+    header = [column, "Patients", "With the event", *(MEASURES[key].name for key in keys)]
     return Table(name, f"By {column}: {site.heading}", header, rows)
 
 

@@ -3,13 +3,16 @@
 from collections.abc import Sequence
 
 from secondsite.evidence.decisions import AT_THRESHOLD, NO_THRESHOLD
+from secondsite.evidence.measures import MAIN
 from secondsite.evidence.stays import ALARM_MEASURES, NO_ROWS_IN_BAND, hour_bands
 from secondsite.evidence.validation import Validation
 from secondsite.report import figures, tables
 from secondsite.report.page import Page, Row, Section, Table
 from secondsite.report.summary import summary
 from secondsite.report.tripod import tripod_section
-from secondsite.report.words import MAIN, cell
+from secondsite.report.words import cell
+
+EXCERPTS = ("Comparison", "Ranking", "Calibration")  # the sections that a notebook shows
 
 
 def validation_page(

@@ -20,7 +20,7 @@ from secondsite.evidence.outcome import Outcome
 from secondsite.notices import notice
 from secondsite.pruning.heads import LinearHead, linear_head, with_one_output
 from secondsite.pruning.inputs import masked_logits, outcome_of
-from secondsite.storage.card import Card
+from secondsite.storage.card import Card, StoredCard
 from secondsite.storage.model_file import ModelFile, damaged
 
 KIND = "head"
@@ -72,11 +72,22 @@ class BareHead:
 
 def stored_head(path: Path, file: ModelFile) -> BareHead:
     try:
-        head = linear_head(file.tensors["weight"], file.tensors["bias"], len(file.tensors["mask"]))
-        card = TypeAdapter(Card).validate_python(file.details["card"])
-        return BareHead(head, file.tensors["mask"], np.array(file.details["classes"]), card)
-    except (KeyError, ValueError) as error:
-        raise damaged(path, " ".join(str(error).split())) from None
+        mask, classes = file.tensors["mask"], np.array(file.details["classes"])
+        head = linear_head(file.tensors["weight"], file.tensors["bias"], len(mask))
+        card: Card = TypeAdapter(StoredCard).validate_python(file.details["card"])
+        outputs = len(card.outcome.names)
+        found = (
+            mask.dtype.kind,
+            mask.ndim,
+            len(head.bias),
+            classes.shape,
+            classes.dtype.kind in "biufU",
+        )
+        if not file.is_finite() or found != ("b", 1, outputs, (max(outputs, 2),), True):
+            raise ValueError("its mask, classes and head do not match, or are not finite")
+        return BareHead(head, mask, classes, card)
+    except (KeyError, TypeError, ValueError) as error:
+        raise damaged(path, error) from None
 
 
 def foreign_head(

@@ -1,8 +1,10 @@
 """What every kind of model carries beside its weights."""
 
 from dataclasses import dataclass, field
+from typing import Annotated
 
 import numpy as np
+from pydantic import AfterValidator
 
 from secondsite.data.stays import Target
 from secondsite.evidence.calibration import Calibration
@@ -40,3 +42,17 @@ class Card:
     def risks(self, logits: np.ndarray) -> np.ndarray:
         """(N, K), from the head's logits (N, K)."""
         return risks_of(self.outcome.task, calibrated(logits, self.calibration))
+
+
+def _sound(card: Card) -> Card:
+    count, binary = len(card.outcome.names), card.outcome.task == "binary"
+    if len(card.calibration) != count or (count != 1 if binary else count < 2):
+        raise ValueError("its outcomes and their calibration do not match")
+    if (card.threshold is None) == binary or not 0 <= (card.threshold or 0) <= 1:
+        raise ValueError(f"its threshold is {card.threshold}")
+    if card.step is not None and card.step <= 0:
+        raise ValueError(f"its step is {card.step}")
+    return card
+
+
+StoredCard = Annotated[Card, AfterValidator(_sound)]  # as it is read from a model file

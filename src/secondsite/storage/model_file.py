@@ -41,10 +41,17 @@ class ModelFile:
         inside = {key: own for key, own in self.tensors.items() if key.startswith(f"{name}.")}
         return {key.removeprefix(f"{name}."): tensor for key, tensor in inside.items()}
 
+    def is_finite(self) -> bool:
+        try:
+            json.dumps(self.details, allow_nan=False)
+        except ValueError:
+            return False
+        return all(np.isfinite(tensor).all() for tensor in self.tensors.values())
+
     def checksum(self) -> str:
         digest = hashlib.sha256(json.dumps([self.kind, self.details], sort_keys=True).encode())
         for name, tensor in sorted(self.tensors.items()):
-            digest.update(name.encode())
+            digest.update(json.dumps([name, tensor.dtype.name, tensor.shape or [1]]).encode())
             digest.update(tensor.tobytes())
         return digest.hexdigest()
 
@@ -61,9 +68,11 @@ def read_model_file(path: Path) -> ModelFile:
     except InputError:
         raise
     except (SafetensorError, OSError, KeyError, TypeError, ValueError, RecursionError) as error:
-        raise damaged(path, str(error)) from None
+        raise damaged(path, error) from None
     if not whole:
         raise damaged(path, "its checksum does not match")
+    if not isinstance(model.kind, str) or not isinstance(model.details, dict):
+        raise damaged(path, "it does not say what it holds")
     return model
 
 
@@ -77,7 +86,8 @@ def is_model_file(path: Path) -> bool:
         return False
 
 
-def damaged(path: Path, cause: str) -> InputError:
+def damaged(path: Path, error: object) -> InputError:
+    cause = " ".join(str(error).split())
     return InputError(
         f"{path} is damaged, or is not a model file ({cause[:120]}). "
         "Copy model.safetensors from its run folder again."

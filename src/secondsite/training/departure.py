@@ -24,17 +24,14 @@ class TuneRows:
     gains: np.ndarray  # (N,) of an alarm
     events: int  # patients with the event, or with the rarest of several outcomes
 
-
-def stay_rows(tune: Stays, logits: np.ndarray) -> TuneRows:
-    known = ~np.isnan(tune.labels)
-    gains, events = tune.alarm_gains(), tune.patients_with_event
-    return TuneRows(tune.label_matrix[known], logits[known], gains, events)
-
-
-def image_rows(tune: Data, logits: np.ndarray) -> TuneRows:
-    labels = tune.label_matrix
-    with_event = [tune.patients.filter(column == 1).n_unique() for column in labels.T]
-    return TuneRows(labels, logits, youden_gains(labels[:, 0]), min(with_event))
+    @classmethod
+    def of(cls, tune: Data, logits: np.ndarray) -> "TuneRows":
+        """The rows that have a label."""
+        labels, patients = tune.label_matrix, tune.keys()["patient"]
+        known = ~np.isnan(labels).all(1)
+        events = min(patients.filter(column == 1).n_unique() for column in labels.T)
+        gains = tune.alarm_gains() if isinstance(tune, Stays) else youden_gains(labels[known, 0])
+        return cls(labels[known], logits[known], gains, events)
 
 
 def choose_on_tune(card: Card, tune: TuneRows, name: str, *, recalibrate: bool) -> None:

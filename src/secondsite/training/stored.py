@@ -4,10 +4,12 @@ from dataclasses import asdict
 
 import numpy as np
 import torch
-from torch import Tensor, nn
+from torch import nn
 
 from secondsite.storage.model_file import ModelFile
-from secondsite.training.loop import Journey
+from secondsite.training.devices import device_of
+from secondsite.training.fisher import Anchor
+from secondsite.training.loop import Journey, Visit
 from secondsite.training.recipe import Recipe
 
 
@@ -20,8 +22,25 @@ def stored_tensors(module: nn.Module, journey: Journey) -> dict[str, np.ndarray]
     }
 
 
-def tensor_group(file: ModelFile, group: str, device: torch.device) -> dict[str, Tensor]:
-    return {name: torch.from_numpy(own).to(device) for name, own in file.group(group).items()}
+def load_into(module: nn.Module, file: ModelFile, visits: tuple[Visit, ...]) -> Journey:
+    """Give the module its stored weights. Raises `ValueError` or `RuntimeError` if they are not
+    its own."""
+    if not file.is_finite():
+        raise ValueError("it holds NaN or infinity")
+    weights, fisher = (
+        {name: torch.from_numpy(own).to(device_of(module)) for name, own in file.group(g).items()}
+        for g in ("weights", "fisher")
+    )
+    own = module.state_dict()
+    for name, tensor in (*weights.items(), *fisher.items()):
+        if name not in own or tensor.dtype != own[name].dtype:
+            raise ValueError(f"its network has no {name} of that type")
+    for name, tensor in fisher.items():  # it lags behind a network that has grown
+        shapes = tensor.shape, own[name].shape
+        if (tensor < 0).any() or any(a > b for a, b in zip(*shapes, strict=True)):
+            raise ValueError(f"its Fisher of {name} does not fit")
+    module.load_state_dict(weights)
+    return Journey(Anchor(fisher), visits)
 
 
 def journey_words(recipe: Recipe, journey: Journey) -> dict[str, object]:

@@ -16,11 +16,11 @@ from secondsite.errors import InputError
 from secondsite.notices import notice
 from secondsite.progress import progress
 from secondsite.pruning.heads import LinearHead, linear_head
-from secondsite.storage.card import Card
+from secondsite.storage.card import Card, StoredCard
 from secondsite.storage.model_file import TWIN, ModelFile, damaged, read_model_file
-from secondsite.training import Anchor, Journey, Visit
+from secondsite.training import Journey, Visit
 from secondsite.training.devices import device_of, one_thread
-from secondsite.training.stored import journey_words, stored_tensors, tensor_group
+from secondsite.training.stored import journey_words, load_into, stored_tensors
 from secondsite.twin.batches import Batch, load_batch, pack
 from secondsite.twin.meeting import meet_site
 from secondsite.twin.network import Moment, Network
@@ -163,7 +163,7 @@ class _Details:
     visits: tuple[Visit, ...]
     panel_visits: tuple[Visit, ...]
     knows_outcome: bool
-    card: Card
+    card: StoredCard
 
 
 def load_twin(path: Path, device: torch.device) -> Twin:
@@ -173,13 +173,26 @@ def load_twin(path: Path, device: torch.device) -> Twin:
 def stored_twin(path: Path, file: ModelFile, device: torch.device) -> Twin:
     if file.kind != TWIN:
         raise InputError(f"{path} holds a model of kind {file.kind!r}, where a twin is needed.")
-    weights, fisher = (tensor_group(file, group, device) for group in ("weights", "fisher"))
     try:
         details = TypeAdapter(_Details).validate_python(file.details)
+        _require_shapes(details, file)
         with torch.random.fork_rng([]):
             network = Network(details.variables, details.settings).to(device)
-        network.load_state_dict(weights)
-    except (ValueError, RuntimeError) as error:
-        raise damaged(path, " ".join(str(error).split())) from None
-    journey = Journey(Anchor(fisher), details.visits)
+        journey = load_into(network, file, details.visits)
+    except (ValueError, RuntimeError, KeyError) as error:
+        raise damaged(path, error) from None
     return Twin(network, details.card, journey, details.knows_outcome, details.panel_visits)
+
+
+def _require_shapes(details: _Details, file: ModelFile) -> None:
+    """Before the network is built, so that it takes no more memory than its file."""
+    own, given = details.settings, sum(variable.treatment for variable in details.variables)
+    shapes = {
+        "encoder.2.weight": (own.state, own.width),
+        "gru.weight_hh_l0": (3 * own.memory, own.memory),
+        "decoder.0.weight": (own.decoding, own.state + own.memory + given),
+        "correlation": (len(details.variables) - given,) * 2,
+        **({"panel.bias": (own.panel,)} if own.panel else {}),
+    }
+    if any(file.tensors[f"weights.{name}"].shape != shape for name, shape in shapes.items()):
+        raise ValueError("its weights do not fit its settings")

@@ -13,7 +13,7 @@ from secondsite.notices import notice
 from secondsite.storage.card import Card
 from secondsite.storage.unfinished import EpochFile
 from secondsite.training import Fragment, tour
-from secondsite.training.departure import ENOUGH_PATIENTS, choose_on_tune, note_caution, stay_rows
+from secondsite.training.departure import ENOUGH_PATIENTS, TuneRows, choose_on_tune, note_caution
 from secondsite.training.devices import one_thread, seeded
 from secondsite.twin.batches import StaySamples
 from secondsite.twin.intervals import calibrate_intervals
@@ -111,5 +111,5 @@ def _unlabelled(stays: Stays) -> Stays:
 
 def _choose_on_tune(twin: Twin, tune: Stays, name: str) -> None:
     choose_say(twin, tune)
-    rows = stay_rows(tune, twin.logits(tune))
+    rows = TuneRows.of(tune, twin.logits(tune))
     choose_on_tune(twin.card, rows, name, recalibrate=twin.network.settings.recalibrate)

@@ -30,13 +30,15 @@ class Wish:
     """The options that shape a new model. None leaves the choice to the preset."""
 
     preset: str
-    backbone: str | None
-    weights: str | None
-    frozen: bool | None
-    size: int | None
-    crop: Crop | None
-    as_it_is: bool  # keep the checkpoint's own head, and train nothing
     seed: int
+    as_it_is: bool = False  # keep the checkpoint's own head, and train nothing
+    backbone: str | None = None
+    weights: str | None = None
+    frozen: bool | None = None
+    size: int | None = None
+    crop: Crop | None = None
+    mean: tuple[float, ...] | None = None
+    std: tuple[float, ...] | None = None
 
 
 @dataclass(frozen=True)
@@ -62,9 +64,7 @@ class Draft:
 def draft(wish: Wish) -> Draft:
     usual = presets.PAPER_BACKBONE if wish.preset == "paper" else presets.DEFAULT_BACKBONE
     name = wish.backbone or usual
-    frozen = wish.frozen
-    if frozen is None:
-        frozen = wish.backbone is None and wish.preset == "default"
+    frozen = presets.is_frozen(wish.preset, wish.backbone, wish.frozen)
     travels = frozen and name == presets.DEFAULT_BACKBONE and not wish.as_it_is
     source = find_source(name, wish.weights)
     size = wish.size or (presets.TRAVELLING_SIZE if travels else source.size)
@@ -72,7 +72,9 @@ def draft(wish: Wish) -> Draft:
     with seeded(np.random.default_rng(wish.seed), torch.device("cpu")):
         backbone, left = _backbone(source, size)
     settings = presets.preset_for(wish.preset, framing, frozen, presets.has_attention(backbone))
-    settings = replace(settings, mean=tuple(source.mean), std=tuple(source.std))
+    settings = replace(
+        settings, mean=wish.mean or tuple(source.mean), std=wish.std or tuple(source.std)
+    )
     architecture = source.architecture
     if travels and architecture.vit:
         settings = presets.travelling(settings)
@@ -96,8 +98,12 @@ def draft(wish: Wish) -> Draft:
         )
     notice(
         f"The checkpoint is taken to expect this. {framing.words} Scale to 0–1, subtract "
-        f"{listed(settings.mean)} and divide by {listed(settings.std)}. It may have been trained "
-        "on any of these images, so only a site that it never saw can validate it."
+        f"{listed(settings.mean)} and divide by {listed(settings.std)}. If it does not, give "
+        "--size, --crop, --mean and --std."
+    )
+    notice(
+        "The checkpoint may have been trained on any of these images, so only a site that it never "
+        "saw can validate it."
     )
     return Draft(network, width, head, source.checkpoint.classes)
 

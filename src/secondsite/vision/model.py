@@ -13,10 +13,10 @@ from secondsite.data.images.sites import ImageReader
 from secondsite.data.site import Site
 from secondsite.errors import InputError
 from secondsite.pruning.heads import LinearHead, linear_head
-from secondsite.storage.card import Card
+from secondsite.storage.card import Card, StoredCard
 from secondsite.storage.model_file import IMAGES, ModelFile, damaged
 from secondsite.training import Anchor, Journey, Visit
-from secondsite.training.stored import journey_words, stored_tensors, tensor_group
+from secondsite.training.stored import journey_words, load_into, stored_tensors
 from secondsite.vision import channels
 from secondsite.vision.architecture import Architecture, build
 from secondsite.vision.extraction import pooled_features
@@ -112,13 +112,12 @@ class _Details:
     architecture: Architecture
     settings: Settings
     visits: tuple[Visit, ...]
-    card: Card
+    card: StoredCard
 
 
 def stored_classifier(path: Path, file: ModelFile, device: torch.device) -> Classifier:
     if file.kind != IMAGES:
         raise InputError(f"{path} is a model of kind {file.kind!r}, not one for photographs.")
-    weights = tensor_group(file, "weights", torch.device("cpu"))
     try:
         details = TypeAdapter(_Details).validate_python(file.details)
         if not 0 < (size := details.settings.framing.size) <= LARGEST_SIZE:
@@ -126,11 +125,10 @@ def stored_classifier(path: Path, file: ModelFile, device: torch.device) -> Clas
         with torch.random.fork_rng([]):
             backbone = build(details.architecture, size)
             network = Network(details.architecture, details.settings, backbone)
-            network.add_head(len(weights["mask"]), len(details.card.outcome.names))
-        network.load_state_dict(weights)
-    except (ValueError, RuntimeError, KeyError, IndexError) as error:
-        raise damaged(path, " ".join(str(error).split())) from None
-    before = tensor_group(file, "unpruned", torch.device("cpu"))
-    journey = Journey(Anchor(tensor_group(file, "fisher", device)), details.visits)
-    unpruned = linear_head(before["weight"], before["bias"]) if before else None
-    return Classifier(network.to(device).eval(), details.card, journey, unpruned)
+            network.add_head(len(file.tensors["weights.mask"]), len(details.card.outcome.names))
+        journey = load_into(network.to(device), file, details.visits)
+        before = file.group("unpruned")
+        unpruned = linear_head(before["weight"], before["bias"]) if before else None
+    except (ValueError, RuntimeError, LookupError, TypeError) as error:
+        raise damaged(path, error) from None
+    return Classifier(network.eval(), details.card, journey, unpruned)

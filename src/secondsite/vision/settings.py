@@ -34,8 +34,17 @@ class Settings:
 
 
 # A frozen head is a convex problem with a prior, so it runs to its end with no early stop.
-_FROZEN = Recipe(epochs=300, patience=300, learning_rate=3e-3, averaging=10.0)
+# Its features are standardised, and an anchor of 1 hardly holds it; see docs/results.md.
+_FROZEN = Recipe(fisher=100.0, epochs=300, patience=300, learning_rate=3e-3, averaging=10.0)
 _TUNED = Recipe(epochs=15, patience=4, fisher_passes=64, mixed_precision=True)
+
+
+def is_frozen(preset: str, backbone: str | None, asked: bool | None) -> bool:
+    return backbone is None and preset == "default" if asked is None else asked
+
+
+def usual_penalties(frozen: bool) -> Recipe:
+    return _FROZEN if frozen else _TUNED
 
 
 def has_attention(backbone: nn.Module) -> bool:
@@ -48,7 +57,9 @@ def with_frozen(settings: Settings, frozen: bool | None, backbone: nn.Module) ->
         return settings
     usual = preset_for(settings.preset, settings.framing, frozen, has_attention(backbone))
     old = settings.recipe
-    recipe = replace(usual.recipe, fisher=old.fisher, cmp=old.cmp, cmp_form=old.cmp_form)
+    chosen = old.fisher != usual_penalties(settings.frozen).fisher
+    fisher = old.fisher if chosen else usual.recipe.fisher
+    recipe = replace(usual.recipe, fisher=fisher, cmp=old.cmp, cmp_form=old.cmp_form)
     return replace(
         settings,
         frozen=frozen,

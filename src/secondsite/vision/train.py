@@ -13,7 +13,7 @@ from secondsite.errors import InputError
 from secondsite.notices import notice
 from secondsite.storage.unfinished import EpochFile
 from secondsite.training import Fragment, TensorSamples, Terms, tour
-from secondsite.training.departure import ENOUGH_PATIENTS, choose_on_tune, image_rows, note_caution
+from secondsite.training.departure import ENOUGH_PATIENTS, TuneRows, choose_on_tune, note_caution
 from secondsite.training.objective import Objective
 from secondsite.vision.extraction import pooled_features
 from secondsite.vision.model import Classifier
@@ -127,5 +127,5 @@ def _start(model: Classifier, train: Photos) -> None:
 
 def choose_at(model: Classifier, tune: Photos, name: str, *, recalibrate: bool) -> None:
     """Set the calibration and the alarm threshold on a site's tune part."""
-    rows = image_rows(tune, model.logits(tune))
+    rows = TuneRows.of(tune, model.logits(tune))
     choose_on_tune(model.card, rows, name, recalibrate=recalibrate)

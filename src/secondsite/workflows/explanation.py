@@ -54,7 +54,7 @@ def explain(
     *,
     against: Place | None = None,
     label: str | None = None,
-    images: int = 12,
+    shown: int = 12,
     resamples: int = RESAMPLES,
     device: str = "auto",
     force: bool = False,
@@ -64,7 +64,7 @@ def explain(
     `against` is the unpruned model, needed only if pruning changed the backbone. `label` is the
     class or label to explain; by default, each image's most likely one.
     """
-    require_range("--images", images, 1, MOST_SHOWN)
+    require_range("--shown", shown, 1, MOST_SHOWN)
     require_range("--resamples", resamples, 0, MAX_RESAMPLES)
     run_folder.require_free(Path(out), force)
     if (Path(out) / run_folder.MODEL).exists():
@@ -84,11 +84,11 @@ def explain(
     risks = loaded.card.risks(loaded.logits(photos))
     output = risks.argmax(1) if label is None else np.full(len(photos), names.index(label))
     ranked = np.argsort(-risks[np.arange(len(photos)), output], kind="stable")
-    shown = ranked[np.unique(np.linspace(0, len(ranked) - 1, images).round().astype(int))].tolist()
-    shares, panels = _look(stages, photos, masks, output, shown)
+    drawn = ranked[np.unique(np.linspace(0, len(ranked) - 1, shown).round().astype(int))].tolist()
+    shares, panels = _look(stages, photos, masks, output, drawn)
     figures = [
         Figure("", _caption(loaded, photos, index, risks[index], output[index]), panels[index])
-        for index in shown
+        for index in drawn
     ]
 
     measures = _measures(shares, list(stages), resamples)
@@ -114,7 +114,7 @@ def explain(
         run_folder.METRICS: (json.dumps(metrics, indent=2) + "\n").encode(),
     }
     run_folder.write_run(Path(out), files, force)
-    return Explanation(Path(out), metrics, summary, table, shares)
+    return Explanation(Path(out), simulated, summary, table, [], metrics, shares)
 
 
 Stages = dict[str, tuple["Classifier", LinearHead]]  # the heads are masked

@@ -42,6 +42,9 @@ class Forecast:
     chart: Path | None
     assumptions: str | None  # of a what-if or a counterfactual
 
+    def _repr_html_(self) -> str:
+        return f"<p>{self.assumptions or ''}</p>{self.forecast._repr_html_()}"
+
 
 @keep_notices()
 def forecast(

@@ -7,8 +7,7 @@ from typing import TYPE_CHECKING, cast
 
 import torch
 
-from secondsite.data.images.framing import Crop
-from secondsite.data.images.photos import Photos, pool
+from secondsite.data.images.photos import Photos
 from secondsite.data.images.sites import ImageReader
 from secondsite.errors import InputError, listed, require_choice, require_range
 from secondsite.storage.card import Card
@@ -36,6 +35,8 @@ def train_images(
     frozen: bool | None = None,
     size: int | None = None,
     crop: str | None = None,
+    mean: str | Sequence[float] | None = None,
+    std: str | Sequence[float] | None = None,
     classes: str | Sequence[str] = (),
     from_model: Place | None = None,
     fragments: int = 1,
@@ -68,8 +69,9 @@ def train_images(
     options = Options(
         fragments, rounds, pooled, preset, fisher, cmp, cmp_form, positive, groups, epochs, seed
     )
-    name, file = (None if given is None else str(given) for given in (backbone, weights))
-    shape = Backbone(name, file, frozen, size, crop)
+    shape = Backbone.of(
+        backbone=backbone, weights=weights, frozen=frozen, size=size, crop=crop, mean=mean, std=std
+    )
     outputs = classes.split(",") if isinstance(classes, str) and classes else classes
     with training(Path(out), device, resamples, force) as run:
         kept = outputs if as_it_is else None
@@ -103,9 +105,8 @@ def image_course(
         model = _incoming(Path(start), options, shape, device)
         card = model.card
     else:
-        wanted = shape.backbone, shape.weights, shape.frozen, shape.size, cast(Crop, shape.crop)
         seed = options.seed or 0
-        new = draft(Wish(options.preset or "default", *wanted, outputs is not None, seed))
+        new = draft(Wish(options.preset or "default", seed, outputs is not None, **vars(shape)))
         card = Card(seed)
     card.positive = card.positive if options.positive is None else str(options.positive)
     read = ImageReader(card.positive, options.by, card.outcome if start else None)
@@ -116,8 +117,7 @@ def image_course(
     settings = model.network.settings
     model.network.settings = replace(settings, recipe=options.changed(settings.recipe))
     parts = [Split.of(site, card.split_seed) for site in development]
-    joined = pool if options.pooled else None
-    plan = Itinerary.of(parts, card.split_seed, options.fragments, joined, Photos.labelled, "image")
+    plan = Itinerary.of(parts, card.split_seed, options.fragments, options.pooled)
     for fragment in plan.fragments * (outputs is None):
         train.require_contrast(fragment)
     return Course(model, train, options, parts, outside, plan, Extras(TITLE))
@@ -133,6 +133,8 @@ def _incoming(path: Path, options: Options, shape: Backbone, device: torch.devic
         "weights": None,
         "size": own.framing.size,
         "crop": own.framing.crop,
+        "mean": own.mean,
+        "std": own.std,
     }
     if given := [f"--{k}" for k, value in same.items() if getattr(shape, k) not in (None, value)]:
         raise InputError(f"The --from model brings its own. Leave out {listed(given)}.")

@@ -1,12 +1,13 @@
-"""What `train twin` and `train images` share: their options, their fragments and their history."""
+"""The fragments that a model visits, and its scores on the way."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, field
-from typing import Generic
+from typing import Any, Generic
 
 import numpy as np
 
-from secondsite.data import splits
+from secondsite.data import splits, stays
+from secondsite.data.images import photos
 from secondsite.data.site import D, Site, SiteFragment
 from secondsite.errors import InputError
 from secondsite.evidence.estimate import Estimate
@@ -14,6 +15,12 @@ from secondsite.evidence.measures import measure
 from secondsite.report.training import Checkpoint
 from secondsite.workflows.models import Model, predictions_at
 from secondsite.workflows.sites import Split
+
+# What one is called, the part that can be trained on, and how several sites' are joined.
+_KINDS: dict[type, tuple[str, Callable[[Any], Any], Callable[[list[Any]], Any]]] = {
+    stays.Stays: ("stay", stays.Stays.until_cutoff, stays.pool),
+    photos.Photos: ("image", photos.Photos.labelled, photos.pool),
+}
 
 
 @dataclass
@@ -25,17 +32,9 @@ class Itinerary(Generic[D]):
     history: list[Checkpoint] = field(default_factory=list)
 
     @classmethod
-    def of(
-        cls,
-        parts: Sequence[Split[D]],
-        seed: int,
-        count: int,
-        pool: Callable[[list[D]], D] | None,
-        usable: Callable[[D], D],
-        unit: str,
-    ) -> "Itinerary[D]":
-        """`count` fragments for each site; or with `pool`, one for all. `usable` takes what can be
-        trained on."""
+    def of(cls, parts: Sequence[Split[D]], seed: int, count: int, pooled: bool) -> "Itinerary[D]":
+        """`count` fragments for each site; or if `pooled`, one for all."""
+        unit, usable, pool = _KINDS[type(parts[0].train)]
         plan = cls([], [])
         for part in parts:
             site, train, tune = part.site, usable(part.train), usable(part.tune)
@@ -45,10 +44,10 @@ class Itinerary(Generic[D]):
                     f"part. Add {unit}s, or leave the site out."
                 )
             whole = SiteFragment(site.name, site.digest, train, tune)
-            pieces = [whole] if count == 1 or pool else _cut(whole, site.source, seed, count)
+            pieces = [whole] if count == 1 or pooled else _cut(whole, site.source, seed, count)
             plan.fragments += pieces
             plan.tests += [[part.test]] * len(pieces)
-        if not pool or len(parts) == 1:
+        if not pooled or len(parts) == 1:
             return plan
         train, tune = (
             pool([f.train for f in plan.fragments]),

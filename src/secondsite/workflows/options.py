@@ -1,7 +1,10 @@
 """The options of `train`, for either kind of model, checked before any work."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from typing import Any
+
+import numpy as np
 
 from secondsite.errors import InputError, require_choice, require_range
 from secondsite.training import Recipe
@@ -58,3 +61,33 @@ class Backbone:
     frozen: bool | None = None
     size: int | None = None
     crop: str | None = None
+    mean: tuple[float, ...] | None = None
+    std: tuple[float, ...] | None = None
+
+    @classmethod
+    def of(cls, **given: Any) -> "Backbone":
+        """From options as a user gives them."""
+        paths = {key: str(given[key]) for key in ("backbone", "weights") if given.get(key)}
+        least = {"mean": 0.0, "std": 0.001}
+        colours = {key: _colours(f"--{key}", given.get(key), own) for key, own in least.items()}
+        given |= paths
+        given |= colours
+        return cls(**given)
+
+
+def _colours(
+    option: str, given: str | Sequence[float] | None, least: float
+) -> tuple[float, ...] | None:
+    """Three numbers, from one for all colours or one for each."""
+    if given is None:
+        return None
+    try:
+        values = np.array(given.split(",") if isinstance(given, str) else given, float).ravel()
+    except ValueError:
+        values = np.empty(0)
+    if len(values) not in (1, 3) or not ((values >= least) & (values <= 1)).all():
+        raise InputError(
+            f"{option} must be one number or three, such as 0.5,0.5,0.5, each from {least:g} to 1; "
+            f"not {given}. Divide values for pixels of 0 to 255 by 255."
+        )
+    return tuple(np.broadcast_to(values, 3).tolist())

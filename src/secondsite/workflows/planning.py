@@ -12,7 +12,6 @@ from secondsite.data.plans import USUAL, require_treatments
 from secondsite.data.stays import LEVEL_MARK
 from secondsite.errors import InputError
 from secondsite.notices import keep_notices, kept_notices, notice
-from secondsite.report.page import Table
 from secondsite.report.plans import NONE, USUAL_CARE, planning_page
 from secondsite.storage import run_folder
 from secondsite.storage.spreadsheet import csv_bytes
@@ -21,22 +20,16 @@ from secondsite.twin.model import Twin
 from secondsite.twin.paths import PATHS
 from secondsite.twin.planning import FOUND, Planner, Ranked
 from secondsite.workflows.forecasting import ASSUMPTIONS, meet_stays, open_twin, require_rollout
+from secondsite.workflows.results import Written
 from secondsite.workflows.sites import Place, Sources
 
 PLAN, RANKING = "plan.csv", "ranking.csv"
 
 
 @dataclass(frozen=True)
-class Plans:
-    folder: Path
+class Plans(Written):
     plan: pl.DataFrame = field(repr=False)  # the content of plan.csv
     ranking: pl.DataFrame = field(repr=False)  # and of ranking.csv
-    summary: list[str] = field(repr=False)  # the report's opening paragraphs
-    table: Table = field(repr=False)
-
-    @property
-    def report(self) -> Path:
-        return self.folder / run_folder.REPORT
 
 
 @keep_notices()
@@ -96,7 +89,8 @@ def plan(
     page = planning_page(ranking, aim, ASSUMPTIONS, settings, kept_notices(), simulated)
     files = {PLAN: csv_bytes(best), RANKING: csv_bytes(ranking), run_folder.REPORT: page.html()}
     run_folder.write_run(folder, files, force)
-    return Plans(folder, best, ranking, page.sections[0].text, page.sections[0].tables[0])
+    opening = page.sections[0]
+    return Plans(folder, simulated, opening.text, opening.tables[0], [], best, ranking)
 
 
 def _forecast_variables(twin: Twin) -> dict[str, int]:

@@ -30,8 +30,8 @@ if TYPE_CHECKING:
 def prune(
     model: Place,
     sites: Sources = (),
+    out: Place | None = None,
     *,
-    out: Place,
     external: Sources = (),
     method: str = "greedy",
     group_size: int | None = None,
@@ -53,6 +53,8 @@ def prune(
     `model` is a model file, or anybody's head as `.npz` or `.safetensors`; if that file holds the
     features too, `sites` may be left out. The other arguments are the command's options.
     """
+    if out is None:
+        raise InputError("prune writes a run folder. Name it as `out`.")
     require_choice("--method", method, ("greedy", "magnitude", "l1", *report.BACKBONE_METHODS))
     require_range("--keep", keep, 0.01, 1)
     require_range("--epochs", epochs, 0, 10_000)

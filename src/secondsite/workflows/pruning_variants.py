@@ -7,10 +7,9 @@ import numpy as np
 from secondsite.data.predictions import Predictions
 from secondsite.evidence.estimate import Undefined
 from secondsite.evidence.measures import measure
-from secondsite.evidence.recalibration import refit
+from secondsite.evidence.recalibration import refit_after_pruning
 from secondsite.evidence.site import estimates
 from secondsite.evidence.utility import best_threshold
-from secondsite.notices import notice
 from secondsite.pruning.heads import LinearHead
 from secondsite.pruning.inputs import masked_logits
 from secondsite.pruning.separability import Separability, separability
@@ -33,12 +32,9 @@ class Variant:
         return masked_logits(self.head, features, self.mask)
 
     def refitted(self, tune: PooledRows) -> "Variant":
-        try:
-            fitted = refit(self.card.outcome.task, tune.labels, self.logits(tune.features))
-        except Undefined as reason:
-            notice(f"Calibration was not refitted: on tune data {reason}.")
-            return self
-        return replace(self, card=replace(self.card, calibration=fitted))
+        logits = self.logits(tune.features)
+        fitted = refit_after_pruning(self.card.outcome.task, tune.labels, logits)
+        return replace(self, card=replace(self.card, calibration=fitted)) if fitted else self
 
     def with_threshold(self, tune: PooledRows) -> "Variant":
         if self.card.outcome.task != "binary":

@@ -4,8 +4,6 @@ import copy
 from collections.abc import Sequence
 from pathlib import Path
 
-import numpy as np
-
 from secondsite.data.stays import Stays
 from secondsite.errors import InputError, require_range
 from secondsite.evidence.calibration import Calibration
@@ -15,6 +13,7 @@ from secondsite.notices import keep_notices, notice
 from secondsite.report.page import Row, Section, Table
 from secondsite.report.summary import ENOUGH_PATIENTS
 from secondsite.storage import run_folder
+from secondsite.training.departure import TuneRows, choose_on_tune
 from secondsite.workflows.models import load_model, remember
 from secondsite.workflows.reporting import MAX_RESAMPLES, RESAMPLES, Extras, Scored
 from secondsite.workflows.results import Run
@@ -26,6 +25,7 @@ from secondsite.workflows.sites import (
     read_sites,
     subgroup_columns,
 )
+from secondsite.workflows.twin_evidence import renew_intervals
 
 
 @keep_notices()
@@ -53,16 +53,15 @@ def recalibrate(
     scored = Scored.of([split.test], [], "recalibrated here")
     before = scored.predictions(loaded)
 
-    parts = split.train, split.tune
-    labels = np.concatenate([part.label_matrix for part in parts])
-    logits = calibrated(np.concatenate([loaded.logits(part) for part in parts]), card.calibration)
+    known = read.data.select(~read.data.ids.is_in(split.test.data.ids.implode()).to_numpy())
+    rows = TuneRows.of(known, loaded.logits(known))
+    logits = calibrated(rows.logits, card.calibration)
     try:
-        fitted = refit(card.outcome.task, labels, logits, slope=not intercept_only)
+        fitted = refit(card.outcome.task, rows.labels, logits, slope=not intercept_only)
     except Undefined as reason:
         fix = "Give it more patients" + ", or try --intercept-only" * (not intercept_only)
         raise InputError(f"{read.source} cannot recalibrate the model: {reason}. {fix}.") from None
-    patients = np.concatenate([part.keys()["patient"].to_numpy() for part in parts])
-    if not intercept_only and min(len(set(patients[y == 1])) for y in labels.T) < ENOUGH_PATIENTS:
+    if not intercept_only and rows.events < ENOUGH_PATIENTS:
         notice(
             f"Under {ENOUGH_PATIENTS} of the fitted patients have the event, so the slope is "
             "rough. --intercept-only may travel better."
@@ -72,6 +71,7 @@ def recalibrate(
         Calibration(new.intercept + new.slope * old.intercept, new.slope * old.slope)
         for old, new in zip(card.calibration, fitted, strict=True)
     )
+    choose_on_tune(card, rows, read.name, recalibrate=False)
     card.changes += (f"recalibrated at {read.name}",)
     remember(card, [read])
 
@@ -84,8 +84,6 @@ def recalibrate(
         metrics={"recalibration": by_outcome},
     )
     if original:
-        from secondsite.workflows.twin_evidence import renew_intervals  # it needs torch
-
         renew_intervals(extras, original, loaded, split, resamples)
     return scored.write_run(Path(out), loaded, after, validation, extras, force)
 
@@ -93,7 +91,7 @@ def recalibrate(
 def _section(fitted: dict[str, Calibration]) -> Section:
     text = (
         "New logit = intercept + slope × old logit, fitted on the site's train and tune patients. "
-        "The alarm threshold is still the same risk, so the alarms change with the risks."
+        "An alarm threshold is chosen on them too, unless they have too few events."
     )
     rows: list[Row] = [
         [name, f"{c.intercept:z.3f}", f"{c.slope:.3f}"] for name, c in fitted.items()

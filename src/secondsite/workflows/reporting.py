@@ -16,7 +16,7 @@ from secondsite.evidence.validation import JudgedSite, Role, Validation
 from secondsite.notices import kept_notices, notice
 from secondsite.report.page import Section
 from secondsite.report.training import settings_section
-from secondsite.report.validation import main_table, validation_page
+from secondsite.report.validation import EXCERPTS, main_table, validation_page
 from secondsite.storage import run_folder
 from secondsite.storage.spreadsheet import csv_pieces
 from secondsite.workflows.models import Model, predictions_at
@@ -130,9 +130,8 @@ def write_report(out: Path, validation: Validation, extras: Extras, force: bool)
     files = {run_folder.REPORT: page.html(), run_folder.METRICS: text}
     run_folder.write_run(out, attachments | extras.files | files, force)
     with_utility = ["utility"] * all("caught" in site.evidence.measures for site in sites)
-    return Report(
-        out, json.loads(text), page.sections[0].text, main_table(validation, with_utility)
-    )
+    summary, table = page.sections[0].text, main_table(validation, with_utility)
+    return Report(out, simulated, summary, table, page.titled(*EXCERPTS), json.loads(text))
 
 
 def json_bytes(metrics: Mapping[str, Any]) -> bytes:

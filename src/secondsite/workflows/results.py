@@ -1,4 +1,4 @@
-"""What the workflows return."""
+"""What the workflows return, and how a notebook shows it."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -7,22 +7,35 @@ from typing import Any
 import polars as pl
 
 from secondsite.data.profile import Profile, Shift
-from secondsite.report.page import Section, Table
+from secondsite.report.page import Page, Section, Table
 from secondsite.storage import run_folder
 
 
 @dataclass(frozen=True)
-class Report:
-    """A finished validation."""
+class Written:
+    """A folder with a report."""
 
     folder: Path
-    metrics: dict[str, Any] = field(repr=False)  # the content of metrics.json
+    simulated: bool = field(repr=False)
     summary: list[str] = field(repr=False)  # the report's opening paragraphs
     table: Table = field(repr=False)  # its main measures
+    excerpts: list[Section] = field(repr=False)  # what a notebook shows of the rest
 
     @property
     def report(self) -> Path:
         return self.folder / run_folder.REPORT
+
+    def _repr_html_(self) -> str:
+        opening = Section("", self.summary, tables=[self.table] * bool(self.table.rows))
+        closing = Section("", [f"The whole report is {self.report}"])
+        return Page("", [opening, *self.excerpts, closing], self.simulated).notebook_html()
+
+
+@dataclass(frozen=True)
+class Report(Written):
+    """A finished validation."""
+
+    metrics: dict[str, Any] = field(repr=False)  # the content of metrics.json
 
 
 @dataclass(frozen=True)
@@ -41,6 +54,9 @@ class PredictionFile:
     path: Path | None
     predictions: pl.DataFrame = field(repr=False)
 
+    def _repr_html_(self) -> str:
+        return self.predictions._repr_html_()
+
 
 @dataclass(frozen=True)
 class Inspection:
@@ -50,3 +66,6 @@ class Inspection:
     notices: dict[str, list[str]]  # by site: what was dropped or looks wrong
     sections: list[Section] = field(repr=False)  # all that, as the command shows it
     contact_sheets: dict[str, Path]
+
+    def _repr_html_(self) -> str:
+        return Page("", self.sections).notebook_html()

@@ -10,7 +10,7 @@ import torch
 from secondsite.data.leaks import warn_of_leaks
 from secondsite.data.site import Site
 from secondsite.data.stay_sites import StayReader
-from secondsite.data.stays import Stays, Target, pool
+from secondsite.data.stays import Stays, Target
 from secondsite.errors import InputError
 from secondsite.notices import notice
 from secondsite.storage import run_folder
@@ -86,10 +86,7 @@ def twin_course(
     for site in development:
         warn_of_leaks(site)
     parts = [Split.of(site, card.split_seed) for site in development]
-    joined = pool if options.pooled else None
-    plan = Itinerary.of(
-        parts, card.split_seed, options.fragments, joined, Stays.until_cutoff, "stay"
-    )
+    plan = Itinerary.of(parts, card.split_seed, options.fragments, options.pooled)
     twin = twin or train.new_twin(plan.fragments[0], settings, device)
     twin.card, twin.network.settings = card, settings
     _require_scorable(twin, plan, outside)

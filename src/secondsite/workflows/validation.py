@@ -1,5 +1,6 @@
 """`validate`."""
 
+import tempfile
 from collections.abc import Sequence
 from dataclasses import replace
 from os import PathLike
@@ -8,7 +9,7 @@ from typing import Any, get_args
 
 import polars as pl
 
-from secondsite.data.matching import read_against
+from secondsite.data.matching import read_against, read_beside
 from secondsite.data.prediction_table import Columns, read_predictions
 from secondsite.data.predictions import Predictions
 from secondsite.data.simulator import ID_PREFIX
@@ -26,9 +27,10 @@ from secondsite.workflows.sites import Place, names
 @keep_notices()
 def validate(
     predictions: Any,
-    out: Place,
+    out: Place | None = None,
     *,
     against: Any = None,
+    against_risk: str | None = None,
     label: str | None = None,
     risk: str | None = None,
     patient: str | None = None,
@@ -42,24 +44,31 @@ def validate(
     resamples: int = RESAMPLES,
     force: bool = False,
 ) -> Report:
-    """Judge any model's predictions at each site, and write a report into the folder `out`.
+    """Judge any model's predictions at each site, and write a report into the folder `out`,
+    or else into a temporary one.
 
     `predictions` and `against` are paths, or pandas or polars frames. The other arguments are the
     command's options: `label` to `time` name columns that do not have those names.
     """
     require_range("--resamples", resamples, 0, MAX_RESAMPLES)
     require_range("--threshold", threshold, 0, 1)
-    run_folder.require_free(Path(out), force)
+    if out is not None:
+        run_folder.require_free(Path(out), force)
     columns = Columns(
         label, risk, patient, site, id, time, None if positive is None else str(positive), names(by)
     )
     table = _table(predictions, "the predictions")
-    first, second, compared = read_predictions(table, columns, threshold), None, ("", "")
+    first, second = read_predictions(table, columns, threshold), None
+    titles = [(risk or "risk", against_risk or risk or "risk"), ("First", "Second")]
     if against is not None:
         other = _table(against, "the second model")
-        second = read_against(other, columns, threshold, first, table)
-        compared = (table.name, other.name) if table.name != other.name else ("First", "Second")
+        second = read_against(other, columns, against_risk, threshold, first, table)
+        if any(isinstance(given, str | PathLike) for given in (predictions, against)):
+            titles.insert(0, (table.name, other.name))
         del other
+    elif against_risk:
+        second = read_beside(table, columns, against_risk, threshold, first)
+    compared = next(pair for pair in titles if pair[0] != pair[1])
     source = table.name
     del table  # its text is most of the memory
 
@@ -82,7 +91,8 @@ def validate(
         settings={"predictions": source},
         simulated=run.get("simulated") is True,
     )
-    return write_report(Path(out), validation, extras, force)
+    folder = Path(tempfile.mkdtemp(prefix="secondsite-") if out is None else out)
+    return write_report(folder, validation, extras, force)
 
 
 def _table(source: Any, name: str) -> Table:

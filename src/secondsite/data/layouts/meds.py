@@ -8,6 +8,7 @@ import polars as pl
 
 from secondsite.data.description import Description
 from secondsite.data.files import read_bytes, require_bytes
+from secondsite.data.parquet_trial import require_decodable
 from secondsite.data.stays import offsets_of
 from secondsite.data.table_files import parquet_table, read_table
 from secondsite.data.tables import Table
@@ -34,6 +35,7 @@ def read_meds(
     """The windows' events as a long table, a table with a row for each, and how to read them."""
     length = description.length or WINDOW_HOURS
     shards = sorted((path / "data").rglob("*.parquet"))
+    require_decodable(*shards)
     windows = _windows([labels] if labels else _label_tables(path), shards)
     parts, present, size = [], [], 0
     for shard in shards:
@@ -94,6 +96,7 @@ def _label_tables(path: Path) -> list[Table]:
         for f in sorted(path.rglob("*.parquet"))
         if f.relative_to(path).parts[0] not in ("data", "metadata")
     ]
+    require_decodable(*files)
     tables = {file: table for file in files if (table := read_table(file)).find("prediction_time")}
     tasks = {
         tuple(
@@ -113,7 +116,8 @@ def _label_tables(path: Path) -> list[Table]:
 
 def label_folder(path: Path) -> Table:
     """The shards of one task's labels, as one table."""
-    shards = [read_table(file).cells for file in sorted(path.rglob("*.parquet"))]
+    require_decodable(*(files := sorted(path.rglob("*.parquet"))))
+    shards = [read_table(file).cells for file in files]
     if not shards:
         raise InputError(f"{path} holds no Parquet file of labels. Check the path.")
     cells = pl.concat(shards, how="diagonal_relaxed")

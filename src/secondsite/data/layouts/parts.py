@@ -68,6 +68,10 @@ class Parts:
         main, times = self._timed(main, time)
 
         self._site = find_role(main, description, "site")
+        if self._site == self._id:
+            raise InputError(
+                f"{main.source}: {self._id} is both the id and the site. Name another."
+            )
         if (
             self._site
             and main.cells.select(self._id, self._site).n_unique()

@@ -1,6 +1,9 @@
-"""Tell a site's layout from its path, and read it."""
+"""Tell a site's layout from its path, and read it. A new layout joins `LAYOUTS`."""
 
 from collections.abc import Collection, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -24,52 +27,101 @@ _STEMS = {
 }
 
 
-def read_export(
-    description: Description, wanted: Sequence[str], known: Collection[str]
-) -> tuple[Export, Description]:
-    """The export, and its description with the layout's own settings added.
+@dataclass
+class Source:
+    """A path whose layout is to be told."""
 
-    `wanted` names facts to find for each stay, and `known` the model's variables.
-    """
-    main, static, outcomes = description.data, description.static, description.outcomes
-    layout = None
-    if isinstance(main, str | PathLike):
-        path = Path(main)
-        require_exists(path)
-        if path.suffix.lower() == ".psv" and path.is_file():
-            one = Member(path.name, path.stat().st_size, path.read_bytes)
-            return _physionet2019(path.parent, [one], description, wanted)
-        if meds.is_meds(path):
-            labels = (
-                meds.label_folder(Path(outcomes))
-                if _is_folder(outcomes)
-                else _table(outcomes, "outcomes")
-            )
-            main, outcomes, description = meds.read_meds(path, labels, description, known)
-            layout = "MEDS"
-        elif path.is_dir() or path.suffix.lower() == ".zip":
-            with members(path, suffix="") as files:
-                if stays := [file for file in files if file.name.lower().endswith(".psv")]:
-                    return _physionet2019(path, stays, description, wanted)
-                if physionet2012.stay_files(
-                    texts := [f for f in files if f.name.lower().endswith(".txt")]
-                ):
-                    main, found, description = physionet2012.read_physionet2012(
-                        path, texts, description
-                    )
-                    outcomes, layout = found or outcomes, "PhysioNet 2012"
-                else:
-                    named = _named_tables(path, [file.name for file in files])
-                    main = named["data"]
-                    static = named.get("static") if static is None else static
-                    outcomes = named.get("outcomes") if outcomes is None else outcomes
-                    layout = "YAIB" if Path(main).name == "dyn.parquet" else None
-    tables = _table(static, "static"), _table(outcomes, "outcomes")
-    export = JoinedTables(table_of(main, "the data", lenient=True), *tables, description).export(
-        wanted
-    )
+    path: Path
+    description: Description
+    wanted: Sequence[str]  # facts to find for each stay
+    known: Collection[str]  # the model's variables
+    _open: ExitStack
+
+    def files(self, suffix: str = "") -> list[Member]:
+        """Those of a folder or a zip, at any depth."""
+        return [file for file in self._members if file.name.lower().endswith(suffix)]
+
+    @property
+    def holds_files(self) -> bool:
+        return self.path.is_dir() or self.path.suffix.lower() == ".zip"
+
+    @cached_property
+    def _members(self) -> list[Member]:
+        return self._open.enter_context(members(self.path, "")) if self.holds_files else []
+
+
+Read = tuple[Export, Description]  # with the layout's own settings added to the description
+
+
+def read_export(description: Description, wanted: Sequence[str], known: Collection[str]) -> Read:
+    if isinstance(description.data, str | PathLike):
+        require_exists(path := Path(description.data))
+        with ExitStack() as stack:
+            source = Source(path, description, wanted, known, stack)
+            for layout in LAYOUTS:
+                if found := layout(source):
+                    return found
+    return joined(description, wanted, None)
+
+
+def joined(description: Description, wanted: Sequence[str], layout: str | None, **own: Any) -> Read:
+    """From its tables `data`, `static` and `outcomes`, or from `own` ones in their place."""
+    given = vars(description) | {role: table for role, table in own.items() if table is not None}
+    beside = _table(given["static"], "static"), _table(given["outcomes"], "outcomes")
+    export = JoinedTables(
+        table_of(given["data"], "the data", lenient=True), *beside, description
+    ).export(wanted)
     export.layout = layout or export.layout
     return export, description
+
+
+def _meds(source: Source) -> Read | None:
+    if not meds.is_meds(source.path):
+        return None
+    given = source.description.outcomes
+    labels = meds.label_folder(Path(given)) if _is_folder(given) else _table(given, "outcomes")
+    events, outcomes, own = meds.read_meds(source.path, labels, source.description, source.known)
+    return joined(own, source.wanted, "MEDS", data=events, outcomes=outcomes)
+
+
+def _physionet2019(source: Source) -> Read | None:
+    path, description, files = source.path, source.description, source.files(".psv")
+    if path.suffix.lower() == ".psv" and path.is_file():
+        path, files = path.parent, [Member(path.name, path.stat().st_size, path.read_bytes)]
+    if not files:
+        return None
+    site = description.columns.site
+    fixed = {"static", "outcomes", "at", "horizon", "time_unit"} & description.model_fields_set
+    if fixed := fixed | set(description.columns.model_dump(exclude_none=True)) - {"site"}:
+        raise InputError(
+            f"{path}: PhysioNet 2019 files fix their own {listed(sorted(fixed))}. "
+            "Remove that setting."
+        )
+    export = read_physionet2019(path, files, [*source.wanted, site] if site else source.wanted)
+    if site:
+        export.facts["site"] = export.facts[site].cast(str).str.strip_suffix(".0")
+    ignored = {name.casefold() for name in description.ignore}
+    export.readings = [one for one in export.readings if one.name.casefold() not in ignored]
+    return export, description
+
+
+def _physionet2012(source: Source) -> Read | None:
+    if not physionet2012.stay_files(texts := source.files(".txt")):
+        return None
+    events, outcomes, own = physionet2012.read_physionet2012(source.path, texts, source.description)
+    return joined(own, source.wanted, "PhysioNet 2012", data=events, outcomes=outcomes)
+
+
+def _folder_of_tables(source: Source) -> Read | None:
+    if not source.holds_files:
+        return None
+    named = _named_tables(source.path, [file.name for file in source.files()])
+    layout = "YAIB" if named["data"].name == "dyn.parquet" else None
+    return joined(source.description, source.wanted, layout, **_unnamed(source.description, named))
+
+
+# Each gives None for a source that is not its own. The first to answer reads it.
+LAYOUTS = (_meds, _physionet2019, _physionet2012, _folder_of_tables)
 
 
 def named_tables(description: Description) -> Description:
@@ -82,26 +134,12 @@ def named_tables(description: Description) -> Description:
         found = _named_tables(Path(folder), names)
     except InputError:
         return description
-    given = {role: path for role, path in found.items() if getattr(description, role) is None}
-    return description.model_copy(update=given | {"data": found["data"]})
+    return description.model_copy(update=_unnamed(description, found))
 
 
-def _physionet2019(
-    path: Path, files: list[Member], description: Description, wanted: Sequence[str]
-) -> tuple[Export, Description]:
-    site = description.columns.site
-    fixed = {"static", "outcomes", "at", "horizon", "time_unit"} & description.model_fields_set
-    if fixed := fixed | set(description.columns.model_dump(exclude_none=True)) - {"site"}:
-        raise InputError(
-            f"{path}: PhysioNet 2019 files fix their own {listed(sorted(fixed))}. "
-            "Remove that setting."
-        )
-    export = read_physionet2019(path, files, [*wanted, site] if site else wanted)
-    if site:
-        export.facts["site"] = export.facts[site].cast(str).str.strip_suffix(".0")
-    ignored = {name.casefold() for name in description.ignore}
-    export.readings = [one for one in export.readings if one.name.casefold() not in ignored]
-    return export, description
+def _unnamed(description: Description, found: dict[str, Path]) -> dict[str, Path]:
+    """A folder's tables, less those that the description names itself."""
+    return {r: path for r, path in found.items() if r == "data" or getattr(description, r) is None}
 
 
 def _named_tables(path: Path, files: list[str]) -> dict[str, Path]:

@@ -1,13 +1,10 @@
 """Ask hospitals, and accept only sound replies."""
 
-import json
 import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
 from pathlib import Path
-from typing import Any
 
-import numpy as np
 import torch
 
 from secondsite.errors import InputError
@@ -88,21 +85,15 @@ def _sound_model(name: str, content: bytes, images: bool) -> ModelFile:
         (path := Path(scratch, "model.safetensors")).write_bytes(content)
         try:
             file = read_model_file(path)
-            stored_model(path, file, torch.device("cpu"))
+            if finite := file.is_finite():
+                stored_model(path, file, torch.device("cpu"))
         except InputError:
             raise _unsound(name, "a damaged model") from None
+    if not finite:
+        raise _unsound(name, "a model that is not finite")
     if file.kind != (IMAGES if images else TWIN):
         raise _unsound(name, "another kind of model")
-    if not (_finite(file.details) and all(np.isfinite(t).all() for t in file.tensors.values())):
-        raise _unsound(name, "a model that is not finite")
     return file
-
-
-def _finite(details: Any) -> bool:
-    try:
-        return bool(json.dumps(details, allow_nan=False))
-    except ValueError:
-        return False
 
 
 def _unsound(name: str, what: str) -> InputError:

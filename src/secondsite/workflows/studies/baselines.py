@@ -14,7 +14,7 @@ from secondsite.data.stays import Stays
 from secondsite.errors import InputError
 from secondsite.evidence.estimate import why_not_both
 from secondsite.storage.card import Card
-from secondsite.training.departure import choose_on_tune, stay_rows
+from secondsite.training.departure import TuneRows, choose_on_tune
 from secondsite.twin.variables import Variable, admit
 
 WINDOWS = (6, 24)  # steps
@@ -67,7 +67,7 @@ def fit_baseline(kind: str, pooled: SiteFragment[Stays], card: Card) -> Baseline
         parts.append((summaries(stays, variables)[known], stays.labels[known]))
     fit = _boosted_trees if kind == "lightgbm" else _logistic
     model = Baseline(card, variables, fit(parts[0], parts[1], card.split_seed))
-    rows = stay_rows(pooled.tune, model.logits(pooled.tune))
+    rows = TuneRows.of(pooled.tune, model.logits(pooled.tune))
     choose_on_tune(card, rows, pooled.name, recalibrate=False)
     return model
 

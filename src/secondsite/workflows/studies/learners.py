@@ -82,8 +82,8 @@ def _images(
     from secondsite.vision import train  # it needs the extra
     from secondsite.vision.creation import Wish, draft
 
-    backbone = scenario.backbone, scenario.weights, scenario.frozen, scenario.size
-    wish = Wish(trial.method.preset, *backbone, None, False, trial.seed)
+    shape = scenario.model_dump(include={"backbone", "weights", "frozen", "size"})
+    wish = Wish(trial.method.preset, trial.seed, **shape)
     model = draft(wish).finished(card, (), device)
     settings = model.network.settings
     model.network.settings = replace(settings, recipe=changed(settings.recipe))

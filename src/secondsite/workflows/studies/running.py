@@ -84,7 +84,8 @@ def study(
     files |= {run_folder.REPORT: page.html(), run_folder.METRICS: json_bytes(metrics)}
     run_folder.write_run(folder, attachments | files, force or bool(earlier))
     shown = main_table(found, simulated, brief=True)
-    return Study(folder, json.loads(files[run_folder.METRICS]), page.sections[0].text, shown, frame)
+    summary, stored = page.sections[0].text, json.loads(files[run_folder.METRICS])
+    return Study(folder, simulated, summary, shown, [], stored, frame)
 
 
 def _ready(scenario: Scenario, base: Path) -> Scenario:

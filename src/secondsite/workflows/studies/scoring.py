@@ -7,14 +7,12 @@ from pathlib import Path
 import numpy as np
 from threadpoolctl import threadpool_limits
 
-from secondsite.data import stays
-from secondsite.data.images import photos
 from secondsite.data.site import Site
 from secondsite.errors import InputError
 from secondsite.evidence.bootstrap import Draws
 from secondsite.evidence.calibration import Calibration
 from secondsite.evidence.estimate import Undefined
-from secondsite.evidence.measures import measure
+from secondsite.evidence.measures import MAIN, measure
 from secondsite.evidence.recalibration import temperature
 from secondsite.evidence.sample import Sample
 from secondsite.notices import keep_notices, kept_notices, notice
@@ -22,7 +20,7 @@ from secondsite.parallel import single_threaded
 from secondsite.progress import unseen
 from secondsite.storage.card import Card
 from secondsite.storage.trial_results import TrialResult, write_result
-from secondsite.training.departure import choose_on_tune, image_rows, stay_rows
+from secondsite.training.departure import TuneRows, choose_on_tune
 from secondsite.training.devices import choose_device, one_thread
 from secondsite.twin.model import Twin
 from secondsite.twin.next_step import next_step_draws
@@ -34,11 +32,7 @@ from secondsite.workflows.studies.learners import Predictor, learn
 from secondsite.workflows.studies.settings import Scaling, Scenario
 from secondsite.workflows.studies.trials import Trial
 
-KEPT = (
-    *("auroc", "auprc", "utility", "brier", "log_loss", "ece"),
-    *("observed_expected", "intercept", "slope"),
-)
-
+KEPT = (*MAIN, "utility")
 
 Files = Mapping[Scaling, Path]  # for a trial's result under each kind of calibration
 
@@ -104,14 +98,7 @@ def _results(
 
 
 def _itinerary(trial: Trial, scenario: Scenario, parts: Sequence[Split]) -> Itinerary:
-    seed, count, pooled = trial.seed, scenario.fragments, trial.method.pooled
-    plan: Itinerary
-    if scenario.model == "images":
-        join = photos.pool if pooled else None
-        plan = Itinerary.of(parts, seed, count, join, photos.Photos.labelled, "image")
-    else:
-        pool = stays.pool if pooled else None
-        plan = Itinerary.of(parts, seed, count, pool, stays.Stays.until_cutoff, "stay")
+    plan = Itinerary.of(parts, trial.seed, scenario.fragments, trial.method.pooled)
     if trial.alone is None:
         return plan
     return Itinerary([plan.fragments[trial.alone]], [plan.tests[trial.alone]])
@@ -127,8 +114,7 @@ def _scaled(model: Predictor, plan: Itinerary, scaling: Scaling) -> Card:
     if scaling == "preset":
         return model.card
     last, names = plan.fragments[-1], model.card.outcome.names
-    rows_of = stay_rows if isinstance(last.tune, stays.Stays) else image_rows
-    rows, fitted = rows_of(last.tune, model.logits(last.tune)), Calibration()
+    rows, fitted = TuneRows.of(last.tune, model.logits(last.tune)), Calibration()
     if scaling == "temperature":
         try:
             fitted = temperature(model.card.outcome.task, rows.labels, rows.logits)

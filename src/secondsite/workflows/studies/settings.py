@@ -132,10 +132,18 @@ def _require_sound(place: str, scenario: Scenario) -> None:
         raise InputError(f'{place}: {min(of_images)} is for photographs. Add model = "images".')
 
 
+def _usual_penalties(scenario: Scenario) -> Recipe:
+    if scenario.model == "twin":
+        return PRESETS[scenario.preset].recipe
+    from secondsite.vision.settings import is_frozen, usual_penalties  # it needs the extra
+
+    return usual_penalties(is_frozen(scenario.preset, scenario.backbone, scenario.frozen))
+
+
 def variant_of(scenario: Scenario, name: str) -> Variant:
     custom = scenario.custom.get(name, Custom(like=name))
     own = scenario.model_copy(update=custom.model_dump(exclude_unset=True, exclude={"like"}))
-    like, usual = custom.like, PRESETS[own.preset].recipe if own.model == "twin" else Recipe()
+    like, usual = custom.like, _usual_penalties(own)
     scaled = like == "temperature" and "calibration" not in custom.model_fields_set
     calibration = "temperature" if scaled else own.calibration
     if like in ("logistic", "lightgbm"):

@@ -1,0 +1,63 @@
+"""The commands that make, fetch and show data."""
+
+from pathlib import Path
+from typing import Annotated
+
+from typer import Argument, Option
+
+import secondsite
+from secondsite.cli import options
+from secondsite.cli.output import show_run, show_sections
+
+_PRINTED = "one to start from has been printed, which `> NAME.toml` would save"
+
+
+def demo(
+    out: options.OutFolder = Path("demo"),
+    images: Annotated[
+        bool, Option("--images", help="On drawn fundi; also prune, explain and export.")
+    ] = False,
+) -> None:
+    """Train on two simulated hospitals and score a third."""
+    show_run(secondsite.demo(out, images=images))
+
+
+def download(
+    dataset: Annotated[str, Argument(help="Its name: physionet2019.")], out: options.Folder
+) -> None:
+    """Fetch a public data set. Run it again to resume."""
+    for site in secondsite.download(dataset, out).sites:
+        print(site)
+
+
+def simulate(
+    out: options.Folder,
+    stays: Annotated[int, Option(metavar="N", help="Stays at each hospital.")] = 1500,
+    seed: Annotated[int, Option(metavar="N", help="Another seed gives other patients.")] = 0,
+    force: options.Force = False,
+) -> None:
+    """Write three simulated hospitals as files."""
+    for site in secondsite.simulate(out, stays=stays, seed=seed, force=force).sites:
+        print(site)
+
+
+def inspect(
+    sites: options.Sites,
+    positive: options.Positive = None,
+    out: Annotated[
+        Path | None, Option(metavar="DIR", help="For the contact sheets of images.")
+    ] = None,
+) -> None:
+    """Show how sites are read, and how they differ.
+
+    For a table whose columns it does not know, it prints a site.toml to start from.
+    """
+    try:
+        found = secondsite.inspect(sites, positive=positive, out=out)
+    except secondsite.InputError as error:
+        if not (template := getattr(error, "template", None)):
+            raise
+        print(template)
+        cause = str(error).replace("`secondsite inspect` prints one to start from", _PRINTED)
+        raise secondsite.InputError(cause) from None
+    show_sections(found.sections)

@@ -1,0 +1,29 @@
+"""The help of a command."""
+
+from collections.abc import Callable, Mapping
+from typing import Any, get_type_hints
+
+from typer import Typer
+from typer.core import TyperCommand
+
+
+def example(words: str) -> str:
+    return f"\b\nExample:\n  secondsite {words}"  # \b keeps it from being wrapped
+
+
+def add_commands(group: Typer, examples: Mapping[Any, str]) -> None:
+    for function, words in examples.items():
+        group.command(cls=_Command, epilog=example(words))(function)
+
+
+class _Command(TyperCommand):
+    """Flower holds Typer at 0.20, which escapes brackets in plain help, and loses the help of
+    arguments under Click 8.5."""
+
+    callback: Callable[..., None]
+
+    def get_help(self, ctx: Any) -> str:
+        hints = get_type_hints(self.callback, include_extras=True)
+        for parameter in self.params:
+            vars(parameter)["help"] = hints[str(parameter.name)].__metadata__[0].help
+        return super().get_help(ctx).replace("\\[", "[")

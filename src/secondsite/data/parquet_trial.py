@@ -1,0 +1,37 @@
+"""Try Parquet files in a child process, since a damaged one can make polars end its process."""
+
+import subprocess
+import sys
+from pathlib import Path
+
+from secondsite.errors import InputError
+
+_DECODE_EACH = """
+import gzip, os, sys
+import polars as pl
+
+for name in map(os.fsdecode, sys.stdin.buffer.read().split(b"\\0")):
+    print(flush=True)
+    with open(name, "rb") as file:
+        source = gzip.open(name).read() if file.read(2) == b"\\x1f\\x8b" else name
+    with open(os.devnull, "wb") as nowhere:
+        pl.scan_parquet(source, glob=False).sink_ipc(nowhere)
+"""
+_passed: set[tuple[Path, int, int]] = set()
+
+
+def damaged_parquet(path: Path) -> InputError:
+    return InputError(f"{path} is a damaged Parquet file. Export it again.")
+
+
+def require_decodable(*paths: Path) -> None:
+    """Each state of a file is tried once. Give many at a time, since a process is slow to start."""
+    states = {path: (path.resolve(), (s := path.stat()).st_size, s.st_ctime_ns) for path in paths}
+    if untried := [path for path in paths if states[path] not in _passed]:
+        names = b"\0".join(bytes(path.absolute()) for path in untried)
+        trial = subprocess.run(
+            [sys.executable, "-P", "-c", _DECODE_EACH], input=names, capture_output=True
+        )
+        if trial.returncode and (begun := trial.stdout.count(b"\n")):
+            raise damaged_parquet(untried[begun - 1])
+        _passed.update(states.values())

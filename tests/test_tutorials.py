@@ -1,0 +1,87 @@
+import json
+import shutil
+import tomllib
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+import pytest
+import torch
+import torchvision
+from builders import read_site
+from manual import ROOT, follow
+from PIL import Image
+from sklearn.linear_model import LogisticRegression
+from sklearn.metrics import roc_auc_score
+
+import secondsite
+
+TUTORIALS = ROOT / "docs" / "tutorials"
+
+
+@pytest.fixture(autouse=True)
+def in_an_empty_folder(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+
+
+def test_spreadsheets(cli):
+    _, (*starts, compared, _) = follow(TUTORIALS / "spreadsheets.md", cli)
+    for start, name in zip(starts, ("st-mary.toml", "klinikum.toml"), strict=True):
+        assert tomllib.loads(start)["columns"] == tomllib.loads(Path(name).read_text())["columns"]
+    assert "another unit" not in compared
+    assert "[rename]" not in compared
+    for name, clean in (("st-mary.toml", "simulated/north"), ("klinikum.toml", "simulated/east")):
+        ours, truth = read_site(name).data, read_site(clean).data
+        values = ours.values[:, ours.columns(truth.variables)]
+        np.testing.assert_allclose(values, truth.values, atol=0.01)
+    metrics = json.loads(Path("run/metrics.json").read_text())
+    assert metrics["simulated"]
+    assert metrics["sites"]["Klinikum"]["auroc"]["value"] > 0.8
+    assert Path("run/tables/cohort.csv").exists()
+    assert Path("run/tables/measures.csv").exists()
+
+    Path("klinikum.toml").write_text(Path("klinikum.toml").read_text().rpartition("Lactate =")[0])
+    assert 'Lactate = "mg/dL to mmol/L"' in cli("inspect", "st-mary.toml", "klinikum.toml")[1]
+
+
+def test_checkpoint(cli, clinics, undrawn):
+    for name, ill, _ in pl.read_csv(clinics[0] / "labels.csv").rows():
+        (folder := Path("photos", "glaucoma" if ill else "normal")).mkdir(0o777, True, True)
+        shutil.copy(clinics[0] / "images" / name, folder)
+    scaled = torchvision.transforms.Compose(
+        [
+            lambda image: image.resize((128, 128), Image.BICUBIC),
+            torchvision.transforms.ToTensor(),
+            torchvision.transforms.Normalize(0.5, 0.5),
+        ]
+    )
+    photos = torchvision.datasets.ImageFolder("photos", scaled)
+    torch.manual_seed(0)
+    network = torchvision.models.resnet18(num_classes=2).eval()
+    head, network.fc = network.fc, torch.nn.Identity()
+    with torch.no_grad():
+        features = network(torch.stack([pixels for pixels, _ in photos]))
+        fit = LogisticRegression(max_iter=1000).fit(features, photos.targets)
+        head.weight.copy_(torch.tensor(np.r_[0 * fit.coef_, fit.coef_]))
+        head.bias.copy_(torch.tensor(np.r_[0, fit.intercept_]))
+        theirs = head(features).softmax(1)[:, 0].numpy()
+    network.fc = torch.nn.Sequential(torch.nn.Dropout(), head)
+    state = {f"module.{name}": tensor for name, tensor in network.state_dict().items()}
+    torch.save({"epoch": 3, "model_state_dict": state}, "best.pth")
+
+    names, _ = follow(TUTORIALS / "checkpoint.md", cli)
+    original = secondsite.predict("original", "photos").predictions.sort("id")
+    np.testing.assert_allclose(original["risk"], theirs, atol=1e-4)
+    final = secondsite.predict("recalibrated", names["path"]).predictions
+    assert names["risk"].item() == pytest.approx(final["risk"].item(), abs=1e-4)
+
+
+def test_predictions(cli):
+    names, _ = follow(TUTORIALS / "predictions.md", cli)
+    north = names["both"].filter(Hospital="North")
+    theirs, ours = (roc_auc_score(north["Outcome"] == "Died", north[c]) for c in ("prob", "score"))
+    assert names["gap"]["value"] == pytest.approx(theirs - ours)
+    from_the_shell = json.loads(Path("comparison/metrics.json").read_text())
+    assert from_the_shell["comparisons"]["North"]["difference"]["auroc"] == names["gap"]
+    shown = names["report"]._repr_html_()
+    assert all(part in shown for part in ("Simulated data", "prob minus score", "<table>", "<img"))
