@@ -6,6 +6,7 @@ import pytest
 import torch
 import truth
 from builders import read_site, write
+from filelock import FileLock
 from hypothesis import settings
 
 import secondsite
@@ -64,14 +65,21 @@ def trained(hospitals, tmp_path_factory):
 
 
 @pytest.fixture(scope="session")
-def skilled(tmp_path_factory):
-    """The file of a twin that has learned the simulated hospital north well."""
+def skilled(tmp_path_factory, worker_id):
+    """The file of a twin that has learned the simulated hospital north well. Workers share it."""
+    own = tmp_path_factory.getbasetemp()
+    path = (own if worker_id == "master" else own.parent) / "skilled" / "twin.safetensors"
+    with FileLock(path.parent.with_suffix(".lock")):
+        return path if path.exists() else write(path, _skilled_twin())
+
+
+def _skilled_twin():
     site = read_site(truth.site(truth.cohort(truth.NORTH, 3000, 0)[1]))
     train, tune, _ = site.parts(0)
     fragment = SiteFragment("north", "north", train, tune)
     twin = new_twin(fragment, PRESETS["default"], torch.device("cpu"))
     visit(twin, fragment)
-    return write(tmp_path_factory.mktemp("skilled") / "twin.safetensors", twin.to_file().to_bytes())
+    return twin.to_file().to_bytes()
 
 
 @pytest.fixture

@@ -1,6 +1,7 @@
 """The examples of CONTRIBUTING.md, each put where that page says."""
 
-import polars as pl
+import re
+
 import pytest
 from builders import prediction_table, read_site, write
 from manual import ROOT, blocks
@@ -13,8 +14,8 @@ LAYOUT, MEASURE = (text for kind, _, text in blocks(ROOT / "CONTRIBUTING.md") if
 
 
 def defined(text, module):
-    exec(text, vars(module) | {"pl": pl}, names := {})
-    return tuple(names.values())
+    exec(text, names := dict(vars(module)))
+    return (names[re.search(r"def (\w+)", text)[1]],)
 
 
 def test_a_new_layout(tmp_path, monkeypatch):

@@ -9,5 +9,5 @@ def require_extra(extra: str, *modules: str) -> None:
     if missing := [module for module in modules if not find_spec(module)]:
         raise InputError(
             f"This needs {listed(missing)}, from the extra {extra!r}. In the clone of secondsite, "
-            f"run: pip install '.[{extra}]'"
+            f"run: pip install '.[{extra}]'. For a wheel, put its path in place of the dot."
         )

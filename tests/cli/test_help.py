@@ -1,3 +1,4 @@
+import re
 import shlex
 
 import pytest
@@ -24,7 +25,7 @@ def test_each_help_is_whole_and_has_an_example_that_parses(words, cli):
     assert status == 0
     assert "\\" not in out
     assert "...\n" not in out.partition("Commands:")[2]
-    assert all(p.help for p in COMMANDS[words].params)
+    assert not re.search(r"^  \S+( \S+)? +(\[required\])?$", out, re.MULTILINE)  # each is explained
     program, *example = shlex.split(out.partition("Example:")[2])
     assert (program, *example[: len(words)]) == ("secondsite", *words)
     name = max((w for w in COMMANDS if tuple(example[: len(w)]) == w), key=len)

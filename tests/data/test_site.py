@@ -148,6 +148,11 @@ def test_an_absurd_setting(setting, message, tmp_path):
 @pytest.mark.parametrize(
     ("table", "columns"),
     [
+        ("Case,Age,Patient Age,Died\n1,50,50,0\n2,60,60,1\n", {"id": "Case", "label": "Died"}),
+        (
+            "BedNo,Visit,Admission Time,Chart Time\n4,1,0,1\n4,1,0,2\n",
+            {"id": "Visit", "time": "Chart Time"},
+        ),
         ("Fall,Stunde,fluids\n1,1,0\n1,2,0\n", {"id": "Fall", "time": "Stunde"}),
         (
             "note,CaseNo,drawn,Event type,Died\nx,1,2024-01-01,a,0\n"

@@ -50,7 +50,7 @@ def test_it_is_a_selector_for_pipelines_and_frames(kind, frame):
 def test_predictions_use_the_kept_features_and_the_refit_calibrates_them(kind, task):
     Z, y, head = classifier(task, 3000, 12)
     fitted, plain = (
-        kind(head, recalibrate=refit).fit(Z[:1500], y[:1500], validation=(Z[1500:], y[1500:]))
+        kind(head, refit=refit).fit(Z[:1500], y[:1500], validation=(Z[1500:], y[1500:]))
         for refit in (True, False)
     )
     risks = fitted.predict_proba(Z[1500:])

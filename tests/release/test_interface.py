@@ -17,6 +17,7 @@ from secondsite import training
 from secondsite.cli import app
 
 HERE = Path(__file__).parent
+PAGE = (HERE.parents[1] / "docs" / "python.md").read_text("utf-8")
 
 
 def signature(function):
@@ -41,7 +42,10 @@ def python():
         if inspect.isfunction(own := getattr(secondsite, name)):
             yield name + signature(own)
             if inspect.isclass(result := get_type_hints(own)["return"]):
-                yield f"{name} gives {' '.join(members(result))}"
+                promised = (
+                    m for m in members(result) if re.search(rf"`\.{m.partition('(')[0]}\b", PAGE)
+                )
+                yield f"{name} gives {' '.join(promised)}"
         elif inspect.isclass(own):
             made = "" if issubclass(own, Exception) else signature(own)
             yield f"{name}{made} has {' '.join(members(own)) or own.__base__.__name__}"
@@ -69,12 +73,11 @@ def test_the_functions_arguments_and_flags_are_as_released():
 
 
 def test_the_reference_has_every_name_and_argument():
-    page = (HERE.parents[1] / "docs" / "python.md").read_text("utf-8")
+    shared = PAGE.partition("## Shared arguments")[2].partition("\n## ")[0]
     for name in secondsite.__all__:
         own = getattr(secondsite, name)
         arguments = inspect.signature(own).parameters if inspect.isfunction(own) else ()
-        (entry,) = re.findall(rf"^\| `{name}\b.*", page, re.MULTILINE)
-        shared = page.partition("## Shared arguments")[2].partition("\n## ")[0]
+        (entry,) = re.findall(rf"^\| `{name}\b.*", PAGE, re.MULTILINE)
         assert [a for a in arguments if not re.search(rf"\b{a}\b", entry + shared)] == []
 
 

@@ -1,5 +1,6 @@
 import argparse
 import json
+from dataclasses import replace
 
 import numpy as np
 import pytest
@@ -10,12 +11,14 @@ from pictures import new_network, random_pixels, unsettle
 from safetensors.torch import save_file
 
 from secondsite import InputError
+from secondsite.data.images.framing import Framing
 from secondsite.evidence.outcome import Outcome
 from secondsite.storage.card import Card
 from secondsite.vision.architecture import IMAGENET, Architecture, build
 from secondsite.vision.checkpoints import read_checkpoint
 from secondsite.vision.creation import Wish, draft
 from secondsite.vision.model import Classifier
+from secondsite.vision.settings import preset_for, with_frozen
 
 PIXELS, CPU = random_pixels(), torch.device("cpu")
 
@@ -154,3 +157,13 @@ def test_a_single_output_is_the_logit_of_the_second_class(tmp_path):
         torch.testing.assert_close(ours(PIXELS), sign * logits)
     with pytest.raises(InputError, match="--classes"):
         kept("test_resnet", path, classes=(), positive="a")
+
+
+@pytest.mark.parametrize(
+    ("frozen", "given", "after"), [(True, 100, 1), (False, 1, 100), (True, 7, 7)]
+)
+def test_the_anchors_default_follows_freezing_and_a_chosen_weight_stays(frozen, given, after):
+    own = preset_for("default", Framing(32), frozen, attention=False)
+    assert own.recipe.fisher == (100 if frozen else 1)
+    own = replace(own, recipe=replace(own.recipe, fisher=given))
+    assert with_frozen(own, not frozen, torch.nn.Identity()).recipe.fisher == after

@@ -1,6 +1,9 @@
+import re
+
 import pytest
 from builders import records, write
 
+import secondsite
 from secondsite import InputError, predict
 
 
@@ -31,3 +34,13 @@ def test_only_its_own_earlier_output_is_replaced_unasked(trained, hospitals, tmp
     for kept in (east / "simulated_stays.csv", trained.folder / "predictions.csv", trained.model):
         with pytest.raises(InputError, match="--force"):
             predict(trained.model, east, kept)
+
+
+def test_a_notebook_shows_tables(trained, hospitals):
+    results = (
+        secondsite.predict(trained.model, hospitals[2]),
+        secondsite.forecast(trained.model, hospitals[2], steps=1, paths=2),
+        secondsite.inspect(hospitals[2]),
+    )
+    for result, heading in zip(results, ("alarm", "lower", "Median"), strict=True):
+        assert re.search(rf"<table.*<th[^>]*>{heading}<", result._repr_html_(), re.DOTALL)

@@ -48,7 +48,16 @@ def test_the_alarms_of_a_model_that_was_far_off_stay_sensible(tmp_path):
     assert off.metrics["threshold"] < 0.001
     run = recalibrate(off.model, site, tmp_path / "run", resamples=0)
     measures = run.metrics["sites"]["all"]
-    assert min(measures[key]["value"] for key in ("sensitivity", "specificity")) > 0.55
+    assert sum(measures[key]["value"] for key in ("sensitivity", "specificity")) > 1.2
+
+    Z, y = Z[:600], y[:600]
+    rare = (y == 0) | (y.cumsum() <= 15)
+    np.savez(site := tmp_path / "rare.npz", features=Z[rare], labels=y[rare])
+    again = recalibrate(run.model, site, tmp_path / "again", intercept_only=True, resamples=0)
+    before, after = (predict(one.model, site).predictions for one in (run, again))
+    assert after["risk"].mean() < before["risk"].mean() / 2
+    assert after["alarm"].equals(before["alarm"])
+    assert again.metrics["comparisons"]["rare"]["difference"]["net_benefit"]["value"] == 0
 
 
 def test_a_site_with_no_event_is_refused(trained, hospitals, tmp_path):

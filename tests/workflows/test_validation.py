@@ -135,8 +135,22 @@ def test_a_second_model_is_a_column_here_or_in_a_file_with_no_sites(validate):
         assert "risk minus other" in report.summary[1]
     with pytest.raises(InputError, match=r"Found: id, time, other\. .*--against-risk"):
         validate(both, against=both["id", "time", "other"])
-    with pytest.raises(InputError, match="first model's column"):
-        validate(both, against_risk="Risk")
+    for column, message in (("Risk", "first model's risks"), ("label", "holds the labels")):
+        with pytest.raises(InputError, match=message):
+            validate(both, against_risk=column)
+
+
+@pytest.mark.parametrize(("event", "other"), [("0", "1"), ("Died", "Lived")])
+def test_a_second_model_with_two_columns_and_no_labels_is_not_turned_over(event, other, validate):
+    table = TABLE.select(
+        "id",
+        "time",
+        pl.col("label").replace_strict({1: event, 0: other}),
+        pl.col("risk").alias(f"risk_{event}"),
+        (1 - pl.col("risk")).alias(f"risk_{other}"),
+    )
+    report = validate(table, against=table.drop("label"), positive=event)
+    assert report.metrics["comparisons"]["all"]["difference"]["auroc"]["value"] == 0
 
 
 def test_a_notebook_shows_users_text_as_text(validate):

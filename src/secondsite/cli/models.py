@@ -97,7 +97,7 @@ def explain(
         Path | None,
         Option(metavar="MODEL", help="The unpruned model, if pruning changed the backbone."),
     ] = None,
-    label: Annotated[
+    outcome: Annotated[
         str | None, Option(metavar="NAME", help="The class to explain; by default the likeliest.")
     ] = None,
     shown: Annotated[int, Option(metavar="N", help="The photographs in the gallery.")] = 12,

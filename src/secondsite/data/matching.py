@@ -15,6 +15,7 @@ from secondsite.data.prediction_table import (
 from secondsite.data.predictions import KEYS, Predictions
 from secondsite.data.tables import Table
 from secondsite.errors import InputError, listed
+from secondsite.evidence.outcome import Outcome
 
 
 def read_beside(
@@ -23,11 +24,11 @@ def read_beside(
     """A second model's predictions, from another column of the same table."""
     _require_risks(table, risk)
     second = read_predictions(table, replace(columns, risk=risk), threshold)
-    if not table.find("risk"):  # a column of alarms is then the first model's
-        second = replace(second, alarms=None)
     _require_alike(first, table, second, table)
-    if table.find(risk) == table.find(columns.risk or "risk") is not None:
-        raise InputError(f"--against-risk {risk} is the first model's column. Name the other.")
+    for what, own in (("the first model's risks", first.risks), ("the labels", first.labels)):
+        if np.array_equal(second.risks, own, equal_nan=True):
+            raise InputError(f"--against-risk {risk} holds {what}. Name another column.")
+    second = _with_own_alarms(second, table, columns.risk, risk)
     return _in_place_of(first, second, np.arange(len(table)), threshold)
 
 
@@ -42,15 +43,14 @@ def read_against(
     """A second model's predictions, in the row order of `first`. Rows are matched by key alone."""
     named = {key: getattr(columns, key) for key in ("label", "risk", *KEYS)}
     here = {key: name for key, name in named.items() if name and _has(table, name)}
-    here["risk"] = risk or here.get("risk", "risk")
-    _require_risks(table, here["risk"])
-    columns = Columns(**here, positive=columns.positive)
-    if first.outcome.task == "binary" and not _has(table, columns.label or "label"):
-        table = replace(table, cells=table.cells.with_columns(label=pl.lit(0)))
-        second = read_predictions(table, replace(columns, positive=None), threshold)
-        second = replace(second, labels=np.full_like(second.labels, np.nan))
+    risk = risk or here.get("risk", "risk")
+    _require_risks(table, risk)
+    own = Columns(**here | {"risk": risk}, positive=columns.positive)
+    if first.outcome.task == "binary" and not _has(table, own.label or "label"):
+        second = _read_unlabelled(table, own, threshold, first)
     else:
-        second = read_predictions(table, columns, threshold)
+        second = read_predictions(table, own, threshold)
+    second = _with_own_alarms(second, table, columns.risk, risk)
     _require_alike(first, first_table, second, table)
     rows = _matching_rows(first, first_table, second, table)
     labels = second.labels[rows][:, _outcome_order(first, second)]
@@ -61,6 +61,25 @@ def read_against(
             "Use the same outcome."
         )
     return _in_place_of(first, second, rows, threshold)
+
+
+def _read_unlabelled(
+    table: Table, columns: Columns, threshold: float | None, first: Predictions
+) -> Predictions:
+    """Of a column for each of two classes, it takes that of the first model's event."""
+    named = first.outcome != Outcome()
+    event = first.outcome.names[0] if named else columns.positive or "1"
+    fix = "Name the column of the event's risks with --against-risk."
+    risk = table.find(str(columns.risk)) or table.require(f"{columns.risk}_{event}", fix)
+    table = replace(table, cells=table.cells.with_columns(label=pl.lit(0)))
+    second = read_predictions(table, replace(columns, risk=risk, positive=None), threshold)
+    return replace(second, labels=np.full_like(second.labels, np.nan))
+
+
+def _with_own_alarms(second: Predictions, table: Table, first: str | None, own: str) -> Predictions:
+    """In a table that holds both models, a column of alarms is the first's, or that of `risk`."""
+    shared = first and first.casefold() != own.casefold() and _has(table, first)
+    return replace(second, alarms=None) if shared and own.casefold() != "risk" else second
 
 
 def _require_risks(table: Table, name: str) -> None:

@@ -4,6 +4,7 @@ import subprocess
 import sys
 from pathlib import Path
 
+from secondsite.data.files import MAX_BYTES
 from secondsite.errors import InputError
 
 _DECODE_EACH = """
@@ -13,7 +14,7 @@ import polars as pl
 for name in map(os.fsdecode, sys.stdin.buffer.read().split(b"\\0")):
     print(flush=True)
     with open(name, "rb") as file:
-        source = gzip.open(name).read() if file.read(2) == b"\\x1f\\x8b" else name
+        source = gzip.open(name).read(int(sys.argv[1])) if file.read(2) == b"\\x1f\\x8b" else name
     with open(os.devnull, "wb") as nowhere:
         pl.scan_parquet(source, glob=False).sink_ipc(nowhere)
 """
@@ -21,7 +22,9 @@ _passed: set[tuple[Path, int, int]] = set()
 
 
 def damaged_parquet(path: Path) -> InputError:
-    return InputError(f"{path} is a damaged Parquet file. Export it again.")
+    return InputError(
+        f"{path} is a damaged Parquet file, or too much for the memory. Export it again."
+    )
 
 
 def require_decodable(*paths: Path) -> None:
@@ -30,7 +33,9 @@ def require_decodable(*paths: Path) -> None:
     if untried := [path for path in paths if states[path] not in _passed]:
         names = b"\0".join(bytes(path.absolute()) for path in untried)
         trial = subprocess.run(
-            [sys.executable, "-P", "-c", _DECODE_EACH], input=names, capture_output=True
+            [sys.executable, "-P", "-c", _DECODE_EACH, str(MAX_BYTES)],
+            input=names,
+            capture_output=True,
         )
         if trial.returncode and (begun := trial.stdout.count(b"\n")):
             raise damaged_parquet(untried[begun - 1])

@@ -4,6 +4,7 @@ from collections.abc import Mapping
 from dataclasses import dataclass
 
 import numpy as np
+from scipy.stats import ks_2samp
 
 from secondsite.data.spread import centre_and_spread
 from secondsite.data.stays import Stays
@@ -70,8 +71,4 @@ def shifts(sites: Mapping[str, dict[str, Profile]]) -> list[Shift]:
 def _distance(first: Profile, second: Profile) -> float:
     if min(len(first.ordered), len(second.ordered)) < FEWEST_COMPARED:
         return 0.0
-    points = np.unique(np.r_[first.ordered, second.ordered])
-    one, other = (
-        np.searchsorted(p.ordered, points, "right") / len(p.ordered) for p in (first, second)
-    )
-    return float(np.abs(one - other).max())
+    return float(ks_2samp(first.ordered, second.ordered, method="asymp").statistic)

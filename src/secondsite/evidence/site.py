@@ -81,8 +81,9 @@ def judge_site(given: Sample, resamples: int) -> SiteEvidence:
 
 
 def compare(first: Sample, second: Sample, resamples: int) -> Comparison:
-    """The samples differ in their risks and alarms alone. Only what both predict is compared."""
-    both = first.usable & second.usable
+    """The samples differ in their risks and alarms alone. Only what both predict is compared,
+    and the net benefit of both weighs a false alarm by the first's threshold."""
+    both, second = first.usable & second.usable, replace(second, threshold=first.threshold)
     ours, theirs = (
         measure(replace(s, risks=np.where(both, s.risks, np.nan)).scorable(), resamples, full=True)
         for s in (first, second)

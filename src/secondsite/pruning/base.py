@@ -27,7 +27,7 @@ class Pruner(SelectorMixin, BaseEstimator):
     """
 
     head: Any
-    recalibrate: bool
+    refit: bool
     support_: np.ndarray
     scores_: np.ndarray
 
@@ -65,7 +65,7 @@ class Pruner(SelectorMixin, BaseEstimator):
             tune = self._part("tune", self._features(validation[0], "tune"), *validation[1:])
         self.support_ = self._select(train, tune)
         self.calibration_ = (Calibration(),) * len(self.outcome_.names)
-        if self.recalibrate and tune is not None:
+        if self.refit and tune is not None:
             logits = masked_logits(self.head_, tune.features, self.support_)
             fitted = refit_after_pruning(self.outcome_.task, tune.labels, logits)
             self.calibration_ = fitted or self.calibration_

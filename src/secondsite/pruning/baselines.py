@@ -30,11 +30,11 @@ class MagnitudePruner(Pruner):
     """
 
     def __init__(
-        self, head: Any, keep: float | Sequence[float] | None = None, *, recalibrate: bool = True
+        self, head: Any, keep: float | Sequence[float] | None = None, *, refit: bool = True
     ) -> None:
         self.head = head
         self.keep = keep
-        self.recalibrate = recalibrate
+        self.refit = refit
 
     def _select(self, train: Part, tune: Part | None) -> np.ndarray:
         if not isinstance(self.head_, LinearHead):
@@ -59,11 +59,11 @@ class L1Pruner(Pruner):
     """
 
     def __init__(
-        self, head: Any, penalty: float | Sequence[float] | None = None, *, recalibrate: bool = True
+        self, head: Any, penalty: float | Sequence[float] | None = None, *, refit: bool = True
     ) -> None:
         self.head = head
         self.penalty = penalty
-        self.recalibrate = recalibrate
+        self.refit = refit
 
     def _select(self, train: Part, tune: Part | None) -> np.ndarray:
         penalties = grid("penalty", self.penalty, PENALTIES, 1e-6, 1)

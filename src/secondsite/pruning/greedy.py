@@ -30,7 +30,7 @@ class GreedyFeaturePruner(Pruner):
         The paper's n and r. Each is a value, a list, or None for its whole grid.
     grouping
         "contiguous" as published, or "correlated" to group features that vary together.
-    recalibrate
+    refit
         Refit intercept and slope on the tune data, if there is any.
 
     Attributes
@@ -50,13 +50,13 @@ class GreedyFeaturePruner(Pruner):
         min_keep: float | Sequence[float] | None = None,
         *,
         grouping: str = "contiguous",
-        recalibrate: bool = True,
+        refit: bool = True,
     ) -> None:
         self.head = head
         self.group_size = group_size
         self.min_keep = min_keep
         self.grouping = grouping
-        self.recalibrate = recalibrate
+        self.refit = refit
 
     def _select(self, train: Part, tune: Part | None) -> np.ndarray:
         require_choice("grouping", self.grouping, ("contiguous", "correlated"))

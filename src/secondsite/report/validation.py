@@ -151,6 +151,8 @@ def _comparison(validation: Validation) -> Section | None:
         "Both are scored on the same rows and in the same resamples of patients. The difference is "
         "{} minus {}.".format(*validation.compared)
     )
+    if validation.threshold is not None:
+        text += " Each has its own alarms; net benefit values both by the first's threshold."
     shown = [tables.comparison_table(validation, s, n) for n, s in enumerate(validation.sites, 1)]
     return Section("Comparison", [text], tables=shown)
 

@@ -1,37 +1,15 @@
 """What a model chooses on a site's tune part as it leaves: calibration and the alarm threshold."""
 
 import contextlib
-from dataclasses import dataclass
 
-import numpy as np
-
-from secondsite.data.site import Data
-from secondsite.data.stays import Stays
+from secondsite.data.tune_rows import ENOUGH_EVENTS, TuneRows
 from secondsite.evidence.estimate import Undefined
 from secondsite.evidence.recalibration import refit
-from secondsite.evidence.utility import best_threshold, youden_gains
+from secondsite.evidence.utility import best_threshold
 from secondsite.notices import notice
 from secondsite.storage.card import Card
 
-ENOUGH_EVENTS = 20  # tune patients with the event, to replace a calibration or a threshold
 ENOUGH_PATIENTS = 20  # in a tune part, for early stopping to be trusted
-
-
-@dataclass(frozen=True)
-class TuneRows:
-    labels: np.ndarray  # (N, K), as are the logits
-    logits: np.ndarray
-    gains: np.ndarray  # (N,) of an alarm
-    events: int  # patients with the event, or with the rarest of several outcomes
-
-    @classmethod
-    def of(cls, tune: Data, logits: np.ndarray) -> "TuneRows":
-        """The rows that have a label."""
-        labels, patients = tune.label_matrix, tune.keys()["patient"]
-        known = ~np.isnan(labels).all(1)
-        events = min(patients.filter(column == 1).n_unique() for column in labels.T)
-        gains = tune.alarm_gains() if isinstance(tune, Stays) else youden_gains(labels[known, 0])
-        return cls(labels[known], logits[known], gains, events)
 
 
 def choose_on_tune(card: Card, tune: TuneRows, name: str, *, recalibrate: bool) -> None:

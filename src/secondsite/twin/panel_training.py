@@ -10,10 +10,10 @@ import torch
 from torch import Tensor, nn
 
 from secondsite.data.stays import Stays
+from secondsite.data.tune_rows import ENOUGH_EVENTS
 from secondsite.evidence.calibration import Calibration
 from secondsite.evidence.estimate import Undefined
 from secondsite.training import Fragment, Journey, Samples, TensorSamples, Terms, tour
-from secondsite.training.departure import ENOUGH_EVENTS
 from secondsite.twin.distributions import bernoulli
 from secondsite.twin.model import Twin
 from secondsite.twin.network import Network

@@ -8,12 +8,13 @@ from scipy.special import logit
 
 from secondsite.data.site import SiteFragment
 from secondsite.data.stays import Stays
+from secondsite.data.tune_rows import TuneRows
 from secondsite.errors import InputError
 from secondsite.notices import notice
 from secondsite.storage.card import Card
 from secondsite.storage.unfinished import EpochFile
 from secondsite.training import Fragment, tour
-from secondsite.training.departure import ENOUGH_PATIENTS, TuneRows, choose_on_tune, note_caution
+from secondsite.training.departure import ENOUGH_PATIENTS, choose_on_tune, note_caution
 from secondsite.training.devices import one_thread, seeded
 from secondsite.twin.batches import StaySamples
 from secondsite.twin.intervals import calibrate_intervals

@@ -9,11 +9,12 @@ from torch import Tensor, nn
 
 from secondsite.data.images.photos import Photos
 from secondsite.data.site import SiteFragment
+from secondsite.data.tune_rows import TuneRows
 from secondsite.errors import InputError
 from secondsite.notices import notice
 from secondsite.storage.unfinished import EpochFile
 from secondsite.training import Fragment, TensorSamples, Terms, tour
-from secondsite.training.departure import ENOUGH_PATIENTS, TuneRows, choose_on_tune, note_caution
+from secondsite.training.departure import ENOUGH_PATIENTS, choose_on_tune, note_caution
 from secondsite.training.objective import Objective
 from secondsite.vision.extraction import pooled_features
 from secondsite.vision.model import Classifier

@@ -53,7 +53,7 @@ def explain(
     out: Place,
     *,
     against: Place | None = None,
-    label: str | None = None,
+    outcome: str | None = None,
     shown: int = 12,
     resamples: int = RESAMPLES,
     device: str = "auto",
@@ -61,7 +61,7 @@ def explain(
 ) -> Explanation:
     """Draw Grad-CAM before and after pruning, and measure it against any lesion masks.
 
-    `against` is the unpruned model, needed only if pruning changed the backbone. `label` is the
+    `against` is the unpruned model, needed only if pruning changed the backbone. `outcome` is the
     class or label to explain; by default, each image's most likely one.
     """
     require_range("--shown", shown, 1, MOST_SHOWN)
@@ -72,8 +72,8 @@ def explain(
     loaded = load_classifier(Path(model), device)
     stages = _stages(loaded, load_classifier(Path(against), device) if against else None)
     names = loaded.card.outcome.names
-    if label is not None and label not in names:
-        raise InputError(f"--label {label} is no output of the model. {suggestion(label, names)}")
+    if outcome is not None and outcome not in names:
+        raise InputError(f"The model has no --outcome {outcome}. {suggestion(outcome, names)}")
     read, *more = read_each(replace(loaded.reader(()), labels_needed=False), site)
     if more:
         raise InputError(f"A model is explained at one site. Name one, such as {read.source}.")
@@ -82,7 +82,7 @@ def explain(
     photos = read.data
     masks = find_masks(described(first_source(site)), [Path(path) for path in photos.paths])
     risks = loaded.card.risks(loaded.logits(photos))
-    output = risks.argmax(1) if label is None else np.full(len(photos), names.index(label))
+    output = risks.argmax(1) if outcome is None else np.full(len(photos), names.index(outcome))
     ranked = np.argsort(-risks[np.arange(len(photos)), output], kind="stable")
     drawn = ranked[np.unique(np.linspace(0, len(ranked) - 1, shown).round().astype(int))].tolist()
     shares, panels = _look(stages, photos, masks, output, drawn)

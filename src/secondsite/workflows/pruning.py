@@ -104,13 +104,11 @@ def prune(
     train = PooledRows.of(loaded, [split.train for split in splits], "training")
     tune = PooledRows.of(loaded, [split.tune for split in splits], "tune")
 
-    greedy = GreedyFeaturePruner(
-        loaded.head, group_size, min_keep, grouping=grouping, recalibrate=False
-    )
+    greedy = GreedyFeaturePruner(loaded.head, group_size, min_keep, grouping=grouping, refit=False)
     pruners: dict[str, Pruner] = {
         "greedy": greedy,
-        "magnitude": MagnitudePruner(loaded.head, recalibrate=False),
-        "l1": L1Pruner(loaded.head, recalibrate=False),
+        "magnitude": MagnitudePruner(loaded.head, refit=False),
+        "l1": L1Pruner(loaded.head, refit=False),
     }
     variants = {"none": Variant(loaded.head, loaded.mask, loaded.card)}
     for name, pruner in pruners.items():

@@ -4,16 +4,20 @@ import copy
 from collections.abc import Sequence
 from pathlib import Path
 
+from scipy.special import expit, logit
+
 from secondsite.data.stays import Stays
+from secondsite.data.tune_rows import ENOUGH_EVENTS, TuneRows
 from secondsite.errors import InputError, require_range
 from secondsite.evidence.calibration import Calibration
 from secondsite.evidence.estimate import Undefined
 from secondsite.evidence.recalibration import calibrated, refit
+from secondsite.evidence.utility import best_threshold
 from secondsite.notices import keep_notices, notice
 from secondsite.report.page import Row, Section, Table
 from secondsite.report.summary import ENOUGH_PATIENTS
 from secondsite.storage import run_folder
-from secondsite.training.departure import TuneRows, choose_on_tune
+from secondsite.storage.card import Card
 from secondsite.workflows.models import load_model, remember
 from secondsite.workflows.reporting import MAX_RESAMPLES, RESAMPLES, Extras, Scored
 from secondsite.workflows.results import Run
@@ -25,7 +29,6 @@ from secondsite.workflows.sites import (
     read_sites,
     subgroup_columns,
 )
-from secondsite.workflows.twin_evidence import renew_intervals
 
 
 @keep_notices()
@@ -71,7 +74,7 @@ def recalibrate(
         Calibration(new.intercept + new.slope * old.intercept, new.slope * old.slope)
         for old, new in zip(card.calibration, fitted, strict=True)
     )
-    choose_on_tune(card, rows, read.name, recalibrate=False)
+    _renew_threshold(card, fitted[0], rows)
     card.changes += (f"recalibrated at {read.name}",)
     remember(card, [read])
 
@@ -84,8 +87,25 @@ def recalibrate(
         metrics={"recalibration": by_outcome},
     )
     if original:
+        from secondsite.workflows.twin_evidence import renew_intervals  # it needs torch
+
         renew_intervals(extras, original, loaded, split, resamples)
     return scored.write_run(Path(out), loaded, after, validation, extras, force)
+
+
+def _renew_threshold(card: Card, fitted: Calibration, rows: TuneRows) -> None:
+    """The old one was a risk on the old scale."""
+    if card.threshold is None:
+        return
+    if rows.events >= min(ENOUGH_EVENTS, card.threshold_events):
+        card.threshold = best_threshold(rows.gains, card.risks(rows.logits)[:, 0])
+        card.threshold_events = rows.events
+    else:
+        card.threshold = float(expit(fitted.intercept + fitted.slope * logit(card.threshold)))
+        notice(
+            f"Under {ENOUGH_EVENTS} of the fitted patients have the event, which is too few to "
+            "choose an alarm threshold. It moves with the risks, so the same rows alarm as before."
+        )
 
 
 def _section(fitted: dict[str, Calibration]) -> Section:

@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 
 from secondsite.data.delimited import parse_delimited
-from secondsite.data.parquet_trial import require_decodable
+from secondsite.data.parquet_trial import damaged_parquet, require_decodable
 from secondsite.data.table_files import frame_table, text_table
 from secondsite.data.tables import Table
 from secondsite.errors import InputError
@@ -44,7 +44,13 @@ def _of_parquet(path: Path) -> Iterator[Table]:
     lazy, done = pl.scan_parquet(path, glob=False), 0
     rows = max(1, PIECE_CELLS // len(lazy.collect_schema()))
     require_decodable(path)
-    while not (cells := lazy.slice(done, rows).collect()).is_empty():
+    while True:
+        try:
+            cells = lazy.slice(done, rows).collect()
+        except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError):
+            raise damaged_parquet(path) from None
+        if cells.is_empty():
+            return
         table = frame_table(cells, str(path))
         yield replace(table, lines=table.lines + np.uint32(done + 1))
         done += len(cells)

@@ -2,7 +2,7 @@
 
 import json
 import re
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Mapping, Sequence
 from pathlib import Path
 
 import polars as pl
@@ -11,12 +11,13 @@ from secondsite.data.labels import PLAIN, canonical
 from secondsite.data.tables import Table
 from secondsite.data.times import looks_dated
 
-# What a word of the column's name may start with, the likeliest first.
-_WORDS = {
-    "patient": ("patient", "subject", "person", "mrn"),
-    "time": ("time", "hour", "date", "offset", "when"),
-    "label": ("label", "outcome", "sepsis", "death", "died", "mortal", "event", "target"),
-    "id": ("stay", "encounter", "admission", "visit", "case", "episode", "id$", "nr$", "no$"),
+# Patterns for a column's name, in lower case and with single spaces between its words.
+_NUMBER = "( ?(id|no|nr|number))?"
+_NAMES = {
+    "patient": rf"^(patient|subject|person|mrn){_NUMBER}$",
+    "id": rf"^(icu ?)?(stay|encounter|admission|visit|case|episode){_NUMBER}$",
+    "label": r"\b(label|outcome|sepsis|death|died|mortal|event|target)",
+    "time": r"\b(time|hour|date|offset|when)",
 }
 MOST_LISTED = 100  # variables
 
@@ -53,38 +54,35 @@ def template(table: Table, usual: Mapping[str, Sequence[str]]) -> str:
 
 def _guesses(table: Table, usual: Mapping[str, Sequence[str]]) -> dict[str, str]:
     """By name; and failing that, by content."""
-    found = {role: column for role in _WORDS if (column := table.find(*usual[role]))}
+    found = {role: column for role in _NAMES if (column := table.find(*usual[role]))}
+    cells, names = table.cells, table.cells.columns
 
-    def guess(role: str, likely: Sequence[str]) -> None:
-        fitting = (c for c in likely if c not in found.values() and _could_be(role, table, c))
-        if role not in found and (column := next(fitting, None)):
+    def guess(role: str, likely: Iterable[str]) -> None:
+        if role not in found and (
+            column := next((c for c in likely if c not in found.values()), "")
+        ):
             found[role] = column
 
-    names = table.cells.columns
-    for role, starts in _WORDS.items():
-        guess(role, [c for s in starts for c in names if any(re.match(s, w) for w in _words(c))])
-    guess("time", [name for name in names if _dated(table.cells[name])])
+    def named(role: str) -> list[str]:
+        return [name for name in names if re.search(_NAMES[role], _words(name))]
+
+    guess("patient", named("patient"))
+    guess("id", named("id"))
     if "id" not in found and "patient" in found:
         found["id"] = found.pop("patient")
-    guess("id", names[:1])
-    if stay := found.get("id"):
-        guess("time", [c for c in names[:5] if c != stay and _tells_rows_apart(table, stay, c)])
+    guess("id", (c for c in names[:1] if not (cells[c].has_nulls() or _dated(cells[c]))))
+    guess("label", (c for c in named("label") if cells[c].drop_nulls().n_unique() <= 2))
+    times = [*named("time"), *(name for name in names if _dated(cells[name]))]
+    if (stay := found.get("id")) and (stays := cells[stay].n_unique()) < len(cells):
+        pairs = {c: cells[[stay, c]].n_unique() for c in (*times, *names[:5]) if c != stay}
+        times = [c for c in times if pairs.get(c, 0) > stays]  # it changes within a stay
+        times += [c for c, count in pairs.items() if count == len(cells)]
+    guess("time", times)
     return found
 
 
-def _words(name: str) -> list[str]:
-    return re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold())
-
-
-def _could_be(role: str, table: Table, column: str) -> bool:
-    cells = table.cells[column]
-    if role == "label":
-        return cells.drop_nulls().n_unique() <= 2
-    return 2 * cells.null_count() < len(cells) and (role == "time" or not _dated(cells))
-
-
-def _tells_rows_apart(table: Table, stay: str, column: str) -> bool:
-    return table.cells[[stay, column]].n_unique() == len(table)
+def _words(name: str) -> str:
+    return " ".join(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold()))
 
 
 def _dated(cells: pl.Series) -> bool:

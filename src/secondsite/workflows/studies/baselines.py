@@ -11,10 +11,11 @@ from sklearn.linear_model import LogisticRegression
 
 from secondsite.data.site import SiteFragment
 from secondsite.data.stays import Stays
+from secondsite.data.tune_rows import TuneRows
 from secondsite.errors import InputError
 from secondsite.evidence.estimate import why_not_both
 from secondsite.storage.card import Card
-from secondsite.training.departure import TuneRows, choose_on_tune
+from secondsite.training.departure import choose_on_tune
 from secondsite.twin.variables import Variable, admit
 
 WINDOWS = (6, 24)  # steps

@@ -8,6 +8,7 @@ import numpy as np
 from threadpoolctl import threadpool_limits
 
 from secondsite.data.site import Site
+from secondsite.data.tune_rows import TuneRows
 from secondsite.errors import InputError
 from secondsite.evidence.bootstrap import Draws
 from secondsite.evidence.calibration import Calibration
@@ -20,7 +21,7 @@ from secondsite.parallel import single_threaded
 from secondsite.progress import unseen
 from secondsite.storage.card import Card
 from secondsite.storage.trial_results import TrialResult, write_result
-from secondsite.training.departure import TuneRows, choose_on_tune
+from secondsite.training.departure import choose_on_tune
 from secondsite.training.devices import choose_device, one_thread
 from secondsite.twin.model import Twin
 from secondsite.twin.next_step import next_step_draws
