@@ -42,9 +42,9 @@ BREAKS = {
         ("workflows/itinerary.py", "fragment(whole.train.patients,", "fragment(whole.train.ids,"),
     ],
     GRID: [
-        ("data/grid.py", "np.ceil(hour / step - SLACK)", "np.floor(hour / step + SLACK)"),
-        ("data/grid.py", "(hour > latest[cell] or", "(hour != latest[cell] or"),
-        ("data/grid.py", "value > column[cell]", "value < column[cell]"),
+        ("data/exports/grid.py", "np.ceil(hour / step - SLACK)", "np.floor(hour / step + SLACK)"),
+        ("data/exports/grid.py", "(hour > latest[cell] or", "(hour != latest[cell] or"),
+        ("data/exports/grid.py", "value > column[cell]", "value < column[cell]"),
     ],
     f"{MEASURES} workflows/test_validation.py": [
         ("evidence/measures.py", "patient[rows],\n", "patient[rows][::-1],\n"),

@@ -5,7 +5,7 @@ import zipfile
 import numpy as np
 import polars as pl
 
-from secondsite.data.stay_sites import StayReader
+from secondsite.data.exports.sites import StayReader
 from secondsite.data.stays import Stays, offsets_of
 from secondsite.evidence.outcome import Outcome
 from secondsite.evidence.sample import Sample

@@ -17,8 +17,8 @@ import polars as pl
 from builders import write
 
 import secondsite
-from secondsite.data.stay_sites import StayReader
-from secondsite.data.table_files import read_table
+from secondsite.data.exports.sites import StayReader
+from secondsite.data.tables.reading import read_table
 from secondsite.storage.model_file import ModelFile, read_model_file
 from secondsite.workflows.models import load_model
 

@@ -7,8 +7,8 @@ from builders import first_stays, records, write
 import secondsite
 from secondsite import InputError
 from secondsite.data import mapped
+from secondsite.data.exports.sites import StayReader
 from secondsite.data.large import cache, merging, pieces, shards
-from secondsite.data.stay_sites import StayReader
 from secondsite.notices import keep_notices, kept_notices
 
 

@@ -3,7 +3,7 @@ from dataclasses import replace
 import numpy as np
 from builders import NAN, make_stays, read_site
 
-from secondsite.data.overlap import shared_stays
+from secondsite.data.checks.overlap import shared_stays
 from secondsite.data.stays import offsets_of
 
 

@@ -10,7 +10,7 @@ from builders import NAN, write
 
 from secondsite import InputError
 from secondsite.data import files
-from secondsite.data.table_files import read_table
+from secondsite.data.tables.reading import read_table
 
 CLEAN = "id,Temp °C,n\n007,36.5,1\n008,,2\nNA,-0.25,3\n"
 

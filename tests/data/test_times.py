@@ -7,8 +7,8 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from secondsite import InputError
-from secondsite.data.table_files import frame_table
-from secondsite.data.times import TimeReader
+from secondsite.data.tables.reading import frame_table
+from secondsite.data.tables.times import TimeReader
 
 
 def hours(cells, **settings):

@@ -4,7 +4,7 @@ import pytest
 from builders import make_sample
 
 from secondsite import InputError
-from secondsite.data.groups import grouping
+from secondsite.data.predictions.groups import grouping
 from secondsite.evidence.sample import Grouping
 from secondsite.evidence.subgroups import subgroups
 

@@ -1,1 +1,1 @@
-"""Tables, stays, sites, splits and the simulator. No torch."""
+"""From users' files to sites: of stays, of photographs, of features; and predictions. No torch."""

@@ -11,9 +11,9 @@ from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 import polars as pl
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
 
-from secondsite.data.delimited import decode
 from secondsite.data.files import read_bytes
-from secondsite.data.times import hours_of
+from secondsite.data.tables.delimited import decode
+from secondsite.data.tables.times import hours_of
 from secondsite.errors import InputError, suggestion
 
 DESCRIPTION_FILE = "site.toml"

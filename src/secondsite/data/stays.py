@@ -10,7 +10,7 @@ import numpy as np
 import polars as pl
 
 from secondsite.data.mapped import blocks, column_of, stacked
-from secondsite.data.times import timestamps
+from secondsite.data.tables.times import timestamps
 from secondsite.evidence.utility import alarm_gains, youden_gains
 
 LEVEL_MARK = "="  # a category is the 0/1 variables name=level

@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import polars as pl
 
-from secondsite.data.limits import TargetRange
+from secondsite.data.questions.limits import TargetRange
 from secondsite.report.page import Page, Row, Section, Table
 from secondsite.report.training import settings_section
 

@@ -6,8 +6,8 @@ from pathlib import Path
 import numpy as np
 
 from secondsite.data import splits
+from secondsite.data.checks.profile import Profile, Shift
 from secondsite.data.images.photos import Photos
-from secondsite.data.profile import Profile, Shift
 from secondsite.data.site import Site
 from secondsite.data.stays import Stays
 from secondsite.errors import listed

@@ -11,9 +11,9 @@ from pydantic import TypeAdapter
 
 from secondsite.data.arrays import Arrays
 from secondsite.data.features import FeatureRows, features_path, read_features
-from secondsite.data.labels import binary_labels
 from secondsite.data.site import Site, site_name
-from secondsite.data.tables import Table
+from secondsite.data.tables.labels import binary_labels
+from secondsite.data.tables.table import Table
 from secondsite.errors import InputError
 from secondsite.evidence.calibration import Calibration
 from secondsite.evidence.outcome import Outcome

@@ -9,8 +9,8 @@ import torch
 from pydantic import TypeAdapter
 from torch import Tensor
 
+from secondsite.data.exports.sites import StayReader
 from secondsite.data.site import Site
-from secondsite.data.stay_sites import StayReader
 from secondsite.data.stays import Stays
 from secondsite.errors import InputError
 from secondsite.notices import notice

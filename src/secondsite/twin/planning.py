@@ -8,7 +8,7 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from secondsite.data.limits import Limits, TargetRange
+from secondsite.data.questions.limits import Limits, TargetRange
 from secondsite.data.stays import Stays
 from secondsite.twin.draws import Draws, shared_draws
 from secondsite.twin.model import Twin

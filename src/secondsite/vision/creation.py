@@ -9,7 +9,7 @@ import torch
 
 from secondsite.data.images.framing import Crop, Framing
 from secondsite.data.images.targets import is_cut
-from secondsite.data.labels import PLAIN, canonical
+from secondsite.data.tables.labels import PLAIN, canonical
 from secondsite.errors import InputError, listed
 from secondsite.evidence.calibration import Calibration
 from secondsite.evidence.outcome import Outcome

@@ -8,8 +8,8 @@ import numpy as np
 import polars as pl
 import torch
 
-from secondsite.data.live_rows import RowReader
-from secondsite.data.plans import read_plan, usual_plan
+from secondsite.data.questions.live_rows import RowReader
+from secondsite.data.questions.plans import read_plan, usual_plan
 from secondsite.errors import InputError
 from secondsite.notices import notice
 from secondsite.training.devices import one_thread

@@ -9,8 +9,8 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from secondsite.data.origins import Time, origin_rows
-from secondsite.data.plans import Plan, read_plan, usual_plan
+from secondsite.data.questions.origins import Time, origin_rows
+from secondsite.data.questions.plans import Plan, read_plan, usual_plan
 from secondsite.data.site import Site
 from secondsite.data.stays import Stays
 from secondsite.errors import InputError, listed, require_range, suggestion

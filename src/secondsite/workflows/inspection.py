@@ -3,11 +3,11 @@
 from collections.abc import Sequence
 from pathlib import Path
 
+from secondsite.data.checks.leaks import warn_of_leaks
+from secondsite.data.checks.profile import profiles, shifts
+from secondsite.data.exports.sites import StayReader
 from secondsite.data.images.recognise import holds_images
-from secondsite.data.leaks import warn_of_leaks
-from secondsite.data.profile import profiles, shifts
 from secondsite.data.site import Site, with_distinct_names
-from secondsite.data.stay_sites import StayReader
 from secondsite.data.stays import Stays
 from secondsite.notices import keep_notices, kept_notices
 from secondsite.report.sites import shift_section, site_section

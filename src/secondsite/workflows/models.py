@@ -10,7 +10,7 @@ import polars as pl
 
 from secondsite.data.arrays import open_arrays
 from secondsite.data.features import has_several_labels
-from secondsite.data.predictions import Predictions
+from secondsite.data.predictions.rows import Predictions
 from secondsite.data.site import Site
 from secondsite.errors import InputError, listed
 from secondsite.pruning.heads import LinearHead

@@ -6,9 +6,9 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from secondsite.data.limits import Amounts, Limits, TargetRange
-from secondsite.data.origins import Time, origin_rows
-from secondsite.data.plans import USUAL, require_treatments
+from secondsite.data.questions.limits import Amounts, Limits, TargetRange
+from secondsite.data.questions.origins import Time, origin_rows
+from secondsite.data.questions.plans import USUAL, require_treatments
 from secondsite.data.stays import LEVEL_MARK
 from secondsite.errors import InputError
 from secondsite.notices import keep_notices, kept_notices, notice

@@ -3,7 +3,7 @@
 from collections.abc import Sequence
 from pathlib import Path
 
-from secondsite.data.predictions import Predictions
+from secondsite.data.predictions.rows import Predictions
 from secondsite.data.site import with_distinct_names
 from secondsite.notices import keep_notices, notice
 from secondsite.storage import run_folder

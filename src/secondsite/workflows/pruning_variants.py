@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from secondsite.data.predictions import Predictions
+from secondsite.data.predictions.rows import Predictions
 from secondsite.evidence.estimate import Undefined
 from secondsite.evidence.measures import measure
 from secondsite.evidence.recalibration import refit_after_pruning

@@ -8,7 +8,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any
 
-from secondsite.data.predictions import Predictions
+from secondsite.data.predictions.rows import Predictions
 from secondsite.data.site import Site
 from secondsite.evidence.estimate import Estimate
 from secondsite.evidence.site import compare, judge_site

@@ -6,7 +6,7 @@ from typing import Any
 
 import polars as pl
 
-from secondsite.data.profile import Profile, Shift
+from secondsite.data.checks.profile import Profile, Shift
 from secondsite.report.page import Page, Section, Table
 from secondsite.storage import run_folder
 

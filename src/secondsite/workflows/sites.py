@@ -9,6 +9,7 @@ from typing import Any, Generic, cast
 
 import numpy as np
 
+from secondsite.data.checks.overlap import shared_rows, shared_stays
 from secondsite.data.description import Description, stay_description
 from secondsite.data.features import FeatureRows
 from secondsite.data.images.checking import UnusableImages
@@ -16,7 +17,6 @@ from secondsite.data.images.description import ImageDescription, describes_image
 from secondsite.data.images.leaks import report_copies, report_split_copies
 from secondsite.data.images.photos import Photos, shared_files
 from secondsite.data.images.recognise import holds_images
-from secondsite.data.overlap import shared_rows, shared_stays
 from secondsite.data.places import PART_MARK
 from secondsite.data.site import D, Site, with_distinct_names
 from secondsite.data.stays import Stays

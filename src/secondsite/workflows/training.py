@@ -7,9 +7,9 @@ from typing import cast
 
 import torch
 
-from secondsite.data.leaks import warn_of_leaks
+from secondsite.data.checks.leaks import warn_of_leaks
+from secondsite.data.exports.sites import StayReader
 from secondsite.data.site import Site
-from secondsite.data.stay_sites import StayReader
 from secondsite.data.stays import Stays, Target
 from secondsite.errors import InputError
 from secondsite.notices import notice

@@ -9,12 +9,12 @@ from typing import Any, get_args
 
 import polars as pl
 
-from secondsite.data.matching import read_against, read_beside
-from secondsite.data.prediction_table import Columns, read_predictions
-from secondsite.data.predictions import Predictions
+from secondsite.data.predictions.matching import read_against, read_beside
+from secondsite.data.predictions.reading import Columns, read_predictions
+from secondsite.data.predictions.rows import Predictions
 from secondsite.data.simulator import ID_PREFIX
-from secondsite.data.table_files import table_of
-from secondsite.data.tables import Table
+from secondsite.data.tables.reading import table_of
+from secondsite.data.tables.table import Table
 from secondsite.errors import InputError, require_range, suggestion
 from secondsite.evidence.validation import Role
 from secondsite.notices import keep_notices

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Self
 from pydantic import Field, model_validator
 
 from secondsite.data.description import Bounds, Settings, Word, Words, read_toml, validated
-from secondsite.data.labels import canonical
+from secondsite.data.tables.labels import canonical
 from secondsite.errors import InputError, suggestion
 
 IMAGE_SETTINGS = {"images", "published", "parts", "patient_pattern", "skip_unusable", "keywords"}

@@ -16,8 +16,8 @@ from secondsite.data.images.description import ImageDescription, Part, published
 from secondsite.data.images.folders import MASK_FOLDER, Finder, walk
 from secondsite.data.images.targets import label_columns
 from secondsite.data.layouts.roles import PATIENT_NAMES
-from secondsite.data.table_files import TABLE_SUFFIXES, headed_table, table_of
-from secondsite.data.tables import Table
+from secondsite.data.tables.reading import TABLE_SUFFIXES, headed_table, table_of
+from secondsite.data.tables.table import Table
 from secondsite.errors import InputError, listed
 from secondsite.notices import notice
 

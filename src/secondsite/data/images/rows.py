@@ -3,14 +3,14 @@
 import numpy as np
 import polars as pl
 
+from secondsite.data.exports.selection import matches
 from secondsite.data.images import targets
 from secondsite.data.images.description import (
     ImageDescription,
 )
 from secondsite.data.images.listing import Listing
-from secondsite.data.labels import binary_labels
-from secondsite.data.selection import matches
-from secondsite.data.tables import Table
+from secondsite.data.tables.labels import binary_labels
+from secondsite.data.tables.table import Table
 from secondsite.errors import InputError
 from secondsite.notices import notice
 

@@ -9,6 +9,7 @@ from typing import Any
 import numpy as np
 
 from secondsite.data import splits
+from secondsite.data.exports.selection import cut_into_sites, site_names
 from secondsite.data.images import targets
 from secondsite.data.images.checking import check, report_faults
 from secondsite.data.images.description import (
@@ -19,9 +20,8 @@ from secondsite.data.images.photos import Photos
 from secondsite.data.images.recognise import described
 from secondsite.data.images.rows import counted_rows, patients_of
 from secondsite.data.places import named_sites, place_name
-from secondsite.data.selection import cut_into_sites, site_names
 from secondsite.data.site import Site
-from secondsite.data.tables import Table
+from secondsite.data.tables.table import Table
 from secondsite.errors import InputError
 from secondsite.evidence.outcome import Outcome
 from secondsite.notices import keep_notices, notice

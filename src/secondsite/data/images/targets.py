@@ -8,8 +8,8 @@ import numpy as np
 import polars as pl
 
 from secondsite.data.images.description import ImageDescription
-from secondsite.data.labels import PLAIN, binary_labels, canonical
-from secondsite.data.tables import Table
+from secondsite.data.tables.labels import PLAIN, binary_labels, canonical
+from secondsite.data.tables.table import Table
 from secondsite.errors import InputError, listed, suggestion
 from secondsite.evidence.outcome import Outcome
 from secondsite.notices import notice

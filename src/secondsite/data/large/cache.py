@@ -20,7 +20,7 @@ from secondsite.data.large.shards import ROLES
 from secondsite.data.mapped import mapped, room_in_cache
 from secondsite.data.site import Site
 from secondsite.data.stays import Clock, Stays, Target, offsets_of
-from secondsite.data.table_files import table_of
+from secondsite.data.tables.reading import table_of
 from secondsite.notices import aside, notice
 from secondsite.version import __version__
 

@@ -6,10 +6,10 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 
+from secondsite.data.exports.variables import MAX_LEVELS
 from secondsite.data.mapped import BLOCK_CELLS, release
 from secondsite.data.stays import LEVEL_MARK, Stays, category, offsets_of
-from secondsite.data.tables import MOST_SKIPPED
-from secondsite.data.variables import MAX_LEVELS
+from secondsite.data.tables.table import MOST_SKIPPED
 from secondsite.errors import InputError, listed
 from secondsite.notices import notice
 

@@ -7,10 +7,10 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from secondsite.data.delimited import parse_delimited
-from secondsite.data.parquet_trial import damaged_parquet, require_decodable
-from secondsite.data.table_files import frame_table, text_table
-from secondsite.data.tables import Table
+from secondsite.data.tables.delimited import parse_delimited
+from secondsite.data.tables.parquet_trial import damaged_parquet, require_decodable
+from secondsite.data.tables.reading import frame_table, text_table
+from secondsite.data.tables.table import Table
 from secondsite.errors import InputError
 
 PIECE_BYTES, PIECE_CELLS = 2**25, 2**23

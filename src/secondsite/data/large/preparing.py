@@ -10,11 +10,11 @@ import polars as pl
 
 from secondsite.data import splits
 from secondsite.data.description import Description
+from secondsite.data.exports.selection import site_names
 from secondsite.data.large.doubts import Doubts, NothingLeft, in_a_shard
 from secondsite.data.large.merging import merged
 from secondsite.data.large.shards import shard_count, shards
 from secondsite.data.mapped import mapped
-from secondsite.data.selection import site_names
 from secondsite.data.site import Site
 from secondsite.data.stays import Stays
 from secondsite.notices import keep_notices, kept_notices

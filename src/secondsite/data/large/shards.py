@@ -12,8 +12,8 @@ import polars as pl
 from secondsite.data.description import Description
 from secondsite.data.large.pieces import cell_count, pieces
 from secondsite.data.layouts.roles import require_role
-from secondsite.data.table_files import table_of
-from secondsite.data.tables import Table
+from secondsite.data.tables.reading import table_of
+from secondsite.data.tables.table import Table
 from secondsite.errors import InputError
 from secondsite.progress import progress
 

@@ -6,14 +6,14 @@ import numpy as np
 import polars as pl
 
 from secondsite.data.description import Description
-from secondsite.data.export import Export, Readings
-from secondsite.data.labels import binary_labels
+from secondsite.data.exports.export import Export, Readings
 from secondsite.data.large.doubts import lacks
 from secondsite.data.layouts.parts import Part, Parts
 from secondsite.data.layouts.readings import column_readings, event_readings, rows_by_name
 from secondsite.data.layouts.roles import MOMENTS, USUAL_NAMES, find_role, require_role
-from secondsite.data.tables import Table
-from secondsite.data.times import Times, not_a_time
+from secondsite.data.tables.labels import binary_labels
+from secondsite.data.tables.table import Table
+from secondsite.data.tables.times import Times, not_a_time
 from secondsite.errors import InputError, listed, suggestion
 from secondsite.notices import notice
 

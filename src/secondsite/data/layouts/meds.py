@@ -8,11 +8,11 @@ import polars as pl
 
 from secondsite.data.description import Description
 from secondsite.data.files import read_bytes, require_bytes
-from secondsite.data.parquet_trial import require_decodable
 from secondsite.data.stays import offsets_of
-from secondsite.data.table_files import parquet_table, read_table
-from secondsite.data.tables import Table
-from secondsite.data.times import HOUR_MS, TimeReader
+from secondsite.data.tables.parquet_trial import require_decodable
+from secondsite.data.tables.reading import parquet_table, read_table
+from secondsite.data.tables.table import Table
+from secondsite.data.tables.times import HOUR_MS, TimeReader
 from secondsite.errors import InputError, listed
 from secondsite.notices import notice
 

@@ -5,13 +5,13 @@ from dataclasses import dataclass, replace
 import numpy as np
 import polars as pl
 
-from secondsite.data.codes import places_in
 from secondsite.data.description import Description
-from secondsite.data.export import Timeline, first_values
+from secondsite.data.exports.export import Timeline, first_values
+from secondsite.data.exports.selection import matches
 from secondsite.data.layouts.roles import MOMENTS, find_role, require_role
-from secondsite.data.selection import matches
-from secondsite.data.tables import Table
-from secondsite.data.times import UNITS, TimeReader, Times, not_a_time
+from secondsite.data.tables.codes import places_in
+from secondsite.data.tables.table import Table
+from secondsite.data.tables.times import UNITS, TimeReader, Times, not_a_time
 from secondsite.errors import InputError
 from secondsite.notices import notice
 

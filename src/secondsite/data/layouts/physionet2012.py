@@ -5,12 +5,12 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from secondsite.data.delimited import decode
 from secondsite.data.description import ColumnNames, Description
 from secondsite.data.files import Member
 from secondsite.data.layouts.physionet2019 import member_ids, stay_id
-from secondsite.data.table_files import parse_table, read_table
-from secondsite.data.tables import Table
+from secondsite.data.tables.delimited import decode
+from secondsite.data.tables.reading import parse_table, read_table
+from secondsite.data.tables.table import Table
 from secondsite.errors import InputError, listed
 
 HEADER, LABEL = "time,parameter,value", "In-hospital_death"

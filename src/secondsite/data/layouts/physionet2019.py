@@ -10,13 +10,13 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from secondsite.data.export import Export, Readings, Timeline, first_values, strictly
+from secondsite.data.exports.export import Export, Readings, Timeline, first_values, strictly
+from secondsite.data.exports.grid import require_size
+from secondsite.data.exports.variables import require_known
 from secondsite.data.files import Member
-from secondsite.data.grid import require_size
 from secondsite.data.stays import offsets_of
-from secondsite.data.table_files import parse_table
-from secondsite.data.times import Times
-from secondsite.data.variables import require_known
+from secondsite.data.tables.reading import parse_table
+from secondsite.data.tables.times import Times
 from secondsite.errors import InputError
 from secondsite.notices import notice
 from secondsite.progress import progress

@@ -6,11 +6,11 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 import polars as pl
 
-from secondsite.data.codes import places_in
-from secondsite.data.export import Readings
-from secondsite.data.grid import require_size
-from secondsite.data.numbers import Parsed
-from secondsite.data.tables import Table
+from secondsite.data.exports.export import Readings
+from secondsite.data.exports.grid import require_size
+from secondsite.data.tables.codes import places_in
+from secondsite.data.tables.numbers import Parsed
+from secondsite.data.tables.table import Table
 from secondsite.errors import InputError, listed
 from secondsite.notices import notice
 

@@ -9,14 +9,14 @@ from pathlib import Path
 from typing import Any
 
 from secondsite.data.description import Description
-from secondsite.data.export import Export
+from secondsite.data.exports.export import Export
 from secondsite.data.files import Member, members, require_exists
 from secondsite.data.layouts import meds, physionet2012
 from secondsite.data.layouts.joined import JoinedTables
 from secondsite.data.layouts.physionet2019 import read_physionet2019
 from secondsite.data.layouts.roles import UnknownLayout
-from secondsite.data.table_files import TABLE_SUFFIXES, table_of
-from secondsite.data.tables import Table
+from secondsite.data.tables.reading import TABLE_SUFFIXES, table_of
+from secondsite.data.tables.table import Table
 from secondsite.errors import InputError, listed
 
 # The names of a folder's tables, less their suffixes. The short ones are YAIB's.

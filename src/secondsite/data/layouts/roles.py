@@ -2,7 +2,7 @@
 
 from secondsite.data.description import Description
 from secondsite.data.layouts.template import template
-from secondsite.data.tables import Table
+from secondsite.data.tables.table import Table
 from secondsite.errors import InputError
 
 PATIENT_NAMES = ("patient", "patient_id", "patientid", "subject", "subject_id", "person_id", "mrn")

@@ -7,9 +7,9 @@ from pathlib import Path
 
 import polars as pl
 
-from secondsite.data.labels import PLAIN, canonical
-from secondsite.data.tables import Table
-from secondsite.data.times import looks_dated
+from secondsite.data.tables.labels import PLAIN, canonical
+from secondsite.data.tables.table import Table
+from secondsite.data.tables.times import looks_dated
 
 # Patterns for a column's name, in lower case and with single spaces between its words.
 _NUMBER = "( ?(id|no|nr|number))?"

@@ -12,10 +12,10 @@ import numpy as np
 from pydantic import Field
 
 from secondsite.data.description import Settings, validated
+from secondsite.data.exports.sites import StayReader
 from secondsite.data.images.sites import ImageReader
 from secondsite.data.simulator import EFFECTS, HOSPITALS, Noise, run_cohort
 from secondsite.data.site import Site
-from secondsite.data.stay_sites import StayReader
 from secondsite.errors import InputError, listed
 from secondsite.storage.card import Card
 from secondsite.workflows.sites import describe_site, read_sites

@@ -6,9 +6,9 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from secondsite.data.codes import places_in
-from secondsite.data.numbers import NO_NUMBER
-from secondsite.data.tables import Table
+from secondsite.data.tables.codes import places_in
+from secondsite.data.tables.numbers import NO_NUMBER
+from secondsite.data.tables.table import Table
 from secondsite.errors import InputError
 from secondsite.notices import notice
 

@@ -12,10 +12,10 @@ import numpy as np
 import polars as pl
 
 from secondsite.data.layouts.roles import USUAL_NAMES
-from secondsite.data.numbers import MISSING, NO_NUMBER, parse_numbers
 from secondsite.data.stays import LEVEL_MARK
-from secondsite.data.table_files import frame_table
-from secondsite.data.times import TimeReader
+from secondsite.data.tables.numbers import MISSING, NO_NUMBER, parse_numbers
+from secondsite.data.tables.reading import frame_table
+from secondsite.data.tables.times import TimeReader
 from secondsite.errors import InputError, listed, suggestion
 from secondsite.notices import notice
 

@@ -9,11 +9,11 @@ import numpy as np
 import polars as pl
 
 from secondsite.data.description import Bounds, Description
-from secondsite.data.export import Export
-from secondsite.data.labels import canonical
+from secondsite.data.exports.export import Export
 from secondsite.data.large.doubts import NothingLeft
 from secondsite.data.places import PART_MARK
 from secondsite.data.site import D, Site
+from secondsite.data.tables.labels import canonical
 from secondsite.errors import InputError, listed
 from secondsite.notices import notice
 

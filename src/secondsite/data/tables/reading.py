@@ -13,16 +13,16 @@ import fastexcel
 import numpy as np
 import polars as pl
 
-from secondsite.data.delimited import (
+from secondsite.data.files import members, read_bytes, require_bytes
+from secondsite.data.tables.delimited import (
     SAMPLE_ROWS,
     Delimited,
     header_index,
     parse_delimited,
     parse_headless,
 )
-from secondsite.data.files import members, read_bytes, require_bytes
-from secondsite.data.parquet_trial import damaged_parquet, require_decodable
-from secondsite.data.tables import MOST_SKIPPED, Table
+from secondsite.data.tables.parquet_trial import damaged_parquet, require_decodable
+from secondsite.data.tables.table import MOST_SKIPPED, Table
 from secondsite.errors import InputError, listed
 from secondsite.notices import notice
 

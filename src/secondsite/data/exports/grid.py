@@ -4,9 +4,9 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from secondsite.data.export import Export, Readings, Timeline
+from secondsite.data.exports.export import Export, Readings, Timeline
 from secondsite.data.stays import offsets_of
-from secondsite.data.times import Times
+from secondsite.data.tables.times import Times
 from secondsite.errors import InputError
 from secondsite.notices import notice
 from secondsite.parallel import kernel

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from secondsite.data.description import Description
-from secondsite.data.grid import MAX_STEPS, SLACK, Grid
+from secondsite.data.exports.grid import MAX_STEPS, SLACK, Grid
 from secondsite.data.stays import Target
 from secondsite.errors import InputError
 from secondsite.notices import notice

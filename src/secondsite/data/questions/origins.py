@@ -7,8 +7,8 @@ import numpy as np
 import polars as pl
 
 from secondsite.data.stays import Stays
-from secondsite.data.table_files import frame_table
-from secondsite.data.times import TimeReader
+from secondsite.data.tables.reading import frame_table
+from secondsite.data.tables.times import TimeReader
 from secondsite.errors import InputError
 from secondsite.notices import notice
 

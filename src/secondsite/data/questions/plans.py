@@ -7,10 +7,10 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from secondsite.data.prediction_table import require_distinct
+from secondsite.data.predictions.reading import require_distinct
 from secondsite.data.stays import LEVEL_MARK, category
-from secondsite.data.table_files import table_of
-from secondsite.data.tables import Table
+from secondsite.data.tables.reading import table_of
+from secondsite.data.tables.table import Table
 from secondsite.errors import InputError, listed, suggestion
 from secondsite.notices import notice
 

@@ -7,10 +7,10 @@ import numpy as np
 import polars as pl
 
 from secondsite.data.description import Description
-from secondsite.data.export import Readings
+from secondsite.data.exports.export import Readings
 from secondsite.data.large.doubts import lacks
 from secondsite.data.stays import LEVEL_MARK
-from secondsite.data.times import looks_dated
+from secondsite.data.tables.times import looks_dated
 from secondsite.data.units import declared_conversion, mixed_units
 from secondsite.errors import InputError, listed, suggestion
 from secondsite.notices import notice

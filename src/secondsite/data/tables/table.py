@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from secondsite.data.numbers import MISSING, Parsed, decimal_marks, parse_numbers
+from secondsite.data.tables.numbers import MISSING, Parsed, decimal_marks, parse_numbers
 from secondsite.errors import InputError, listed, suggestion
 from secondsite.notices import notice
 

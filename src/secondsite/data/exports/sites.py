@@ -12,21 +12,21 @@ import polars as pl
 
 from secondsite.data import splits
 from secondsite.data.description import Description, read_description
-from secondsite.data.export import Export
-from secondsite.data.grid import Grid, lay_grid
+from secondsite.data.exports.export import Export
+from secondsite.data.exports.grid import Grid, lay_grid
+from secondsite.data.exports.outcomes import labels_on
+from secondsite.data.exports.selection import chosen_stays, cut_into_sites, site_of_stay
+from secondsite.data.exports.variables import prepared, require_known
 from secondsite.data.images.description import ImageDescription
 from secondsite.data.large.cache import cached
 from secondsite.data.large.preparing import Whole
 from secondsite.data.large.shards import is_large
 from secondsite.data.layouts.physionet2019 import CLOCK
 from secondsite.data.layouts.recognise import named_tables, read_export
-from secondsite.data.outcomes import labels_on
 from secondsite.data.places import description_file, named_sites, place_name
-from secondsite.data.selection import chosen_stays, cut_into_sites, site_of_stay
 from secondsite.data.simulator import ID_PREFIX
 from secondsite.data.site import Site
 from secondsite.data.stays import LEVEL_MARK, Clock, Stays, offsets_of
-from secondsite.data.variables import prepared, require_known
 from secondsite.errors import InputError
 from secondsite.notices import notice
 

@@ -7,8 +7,8 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from secondsite.data.codes import places_in
-from secondsite.data.groups import grouping
+from secondsite.data.predictions.groups import grouping
+from secondsite.data.tables.codes import places_in
 from secondsite.errors import InputError
 from secondsite.evidence.outcome import Outcome
 from secondsite.evidence.sample import Grouping, Sample

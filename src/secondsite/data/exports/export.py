@@ -6,7 +6,7 @@ from dataclasses import dataclass, field
 import numpy as np
 import polars as pl
 
-from secondsite.data.times import Times
+from secondsite.data.tables.times import Times
 
 
 @dataclass(frozen=True)

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from secondsite.data.codes import places_in
+from secondsite.data.tables.codes import places_in
 
 MISSING = (
     "",

@@ -6,8 +6,8 @@ from difflib import get_close_matches
 import numpy as np
 import polars as pl
 
-from secondsite.data.numbers import NO_NUMBER
-from secondsite.data.tables import Table
+from secondsite.data.tables.numbers import NO_NUMBER
+from secondsite.data.tables.table import Table
 from secondsite.errors import InputError, listed
 from secondsite.notices import notice
 

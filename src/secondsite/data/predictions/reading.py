@@ -6,11 +6,11 @@ from dataclasses import dataclass, replace
 import numpy as np
 import polars as pl
 
-from secondsite.data.labels import binary_labels, canonical
 from secondsite.data.layouts.roles import PATIENT_NAMES
-from secondsite.data.predictions import KEYS, Predictions
-from secondsite.data.tables import Table
-from secondsite.data.times import TimeReader, not_a_time, timestamps
+from secondsite.data.predictions.rows import KEYS, Predictions
+from secondsite.data.tables.labels import binary_labels, canonical
+from secondsite.data.tables.table import Table
+from secondsite.data.tables.times import TimeReader, not_a_time, timestamps
 from secondsite.errors import InputError, listed
 from secondsite.evidence.outcome import Outcome
 from secondsite.notices import notice

@@ -5,15 +5,15 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 
-from secondsite.data.prediction_table import (
+from secondsite.data.predictions.reading import (
     ONE_SITE,
     Columns,
     described,
     read_predictions,
     require_distinct,
 )
-from secondsite.data.predictions import KEYS, Predictions
-from secondsite.data.tables import Table
+from secondsite.data.predictions.rows import KEYS, Predictions
+from secondsite.data.tables.table import Table
 from secondsite.errors import InputError, listed
 from secondsite.evidence.outcome import Outcome
 

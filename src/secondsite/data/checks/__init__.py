@@ -1,0 +1,1 @@
+"""What is looked for in and between sites: shift, leaks and shared patients."""

@@ -1,0 +1,1 @@
+"""From what a layout has read to sites of stays on their grid."""

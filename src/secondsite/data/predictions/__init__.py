@@ -1,0 +1,1 @@
+"""Anybody's predictions, and a second model's beside them."""

@@ -1,0 +1,1 @@
+"""What a twin is asked: origins, plans, limits and live rows."""
