@@ -23,7 +23,8 @@ def demo(
 
 
 def download(
-    dataset: Annotated[str, Argument(help="Its name: physionet2019.")], out: options.Folder
+    dataset: Annotated[str, Argument(metavar="NAME", help="The data set: physionet2019.")],
+    out: options.Folder,
 ) -> None:
     """Fetch a public data set. Run it again to resume."""
     for site in secondsite.download(dataset, out).sites:

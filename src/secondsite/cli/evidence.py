@@ -16,7 +16,7 @@ def _column(what: str) -> Any:
 
 def validate(
     predictions: Annotated[
-        Path, Argument(help="A table of labels and risks: text, Excel or Parquet.")
+        Path, Argument(metavar="PREDICTIONS", help="A table of labels and risks, or a run folder.")
     ],
     out: Annotated[Path, Option(metavar="DIR", help="The folder for the report.")],
     against: Annotated[

@@ -15,7 +15,7 @@ if TYPE_CHECKING:
     from secondsite.workflows.consortium.job import Job
 
 
-Keys = Annotated[Path, Argument(help="Your folder from `federate keys`.", show_default=False)]
+Keys = Annotated[Path, Argument(metavar="KEYS", help="Your folder from `federate keys`.")]
 Images = Annotated[bool, Option("--images", help="Train on photographs, not on stays.")]
 Strategy = Annotated[str, Option(metavar="relay|fedavg", help="In turn, or all at once.")]
 Rounds = Annotated[int | None, Option(metavar="N", help="1 for the relay, and 10 for FedAvg.")]

@@ -26,7 +26,10 @@ def predict(
 
 def prune(
     model: Annotated[
-        Path, Argument(help="A model, its run folder, or a head as .npz or .safetensors.")
+        Path,
+        Argument(
+            metavar="MODEL", help="A model, its run folder, or a head as .npz or .safetensors."
+        ),
     ],
     out: options.OutFolder,
     sites: Annotated[

@@ -7,9 +7,9 @@ from typer import Argument, Option
 
 _SITE = "A table of stays; a PhysioNet, YAIB or MEDS folder; a folder of images; or a site.toml."
 
-Site = Annotated[Path, Argument(help=_SITE, show_default=False)]
+Site = Annotated[Path, Argument(metavar="SITE", help=_SITE)]
 Sites = Annotated[list[Path], Argument(metavar="SITE...", help=f"In visiting order. {_SITE}")]
-Model = Annotated[Path, Argument(help="A model.safetensors, or its run folder.")]
+Model = Annotated[Path, Argument(metavar="MODEL", help="A model.safetensors, or its run folder.")]
 Folder = Annotated[Path, Argument(metavar="DIR", help="The folder to write into.")]
 OutFolder = Annotated[Path, Option(metavar="DIR", help="The run folder to write.")]
 External = Annotated[
