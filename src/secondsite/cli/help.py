@@ -18,9 +18,13 @@ def add_commands(group: Typer, examples: Mapping[Any, str]) -> None:
 
 class _Command(TyperCommand):
     """Flower holds Typer at 0.20, which escapes brackets in plain help, and loses the help of
-    arguments under Click 8.5."""
+    arguments under Click 8.5. Later versions wrap their names in more brackets."""
 
     callback: Callable[..., None]
+
+    def collect_usage_pieces(self, ctx: Any) -> list[str]:
+        arguments = (own for own in self.params if own.param_type_name == "argument")
+        return ["[OPTIONS]", *(str(argument.metavar) for argument in arguments)]
 
     def get_help(self, ctx: Any) -> str:
         hints = get_type_hints(self.callback, include_extras=True)

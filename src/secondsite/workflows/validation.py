@@ -57,7 +57,7 @@ def validate(
     columns = Columns(
         label, risk, patient, site, id, time, None if positive is None else str(positive), names(by)
     )
-    table = _table(predictions, "the predictions")
+    table = _table(predictions, "the table")
     first, second = read_predictions(table, columns, threshold), None
     titles = [(risk or "risk", against_risk or risk or "risk"), ("First", "Second")]
     if against is not None:
