@@ -64,3 +64,16 @@ def test_a_site_with_no_event_is_refused(trained, hospitals, tmp_path):
     site = write(tmp_path / "well.csv", records(hospitals[2]).with_columns(label=0))
     with pytest.raises(InputError, match="no row has the event"):
         recalibrate(trained.model, site, tmp_path / "run")
+
+
+def test_a_foreign_head_is_split_by_the_seed_as_in_prune(tmp_path):
+    Z, y, (weight, bias) = classifier("binary", 600, 8)
+    np.savez(site := tmp_path / "all.npz", features=Z, labels=y, weight=weight, bias=bias)
+    pruned = prune(site, out=tmp_path / "pruned", seed=3, resamples=0)
+    usual, seeded = (
+        recalibrate(site, site, tmp_path / str(seed), seed=seed, resamples=0) for seed in (None, 3)
+    )
+    assert seeded.predictions["id"].equals(pruned.predictions["id"])
+    assert not seeded.predictions["id"].equals(usual.predictions["id"])
+    with pytest.raises(InputError, match="Leave --seed out"):
+        recalibrate(pruned.model, site, tmp_path / "other", seed=4)

@@ -154,6 +154,7 @@ def test_the_command_leaves_each_site_out_in_every_order(
 def test_a_study_of_photographs_in_two_scenarios(clinics, tmp_path):
     north, south, east = map(str, clinics)
     tiny = {"backbone": "test_efficientnet", "weights": "random", "size": 32, "frozen": True}
+    tiny |= {"crop": "none", "mean": 0.2, "std": [0.1, 0.2, 0.3]}
     given = (
         QUICK | tiny | {"model": "images", "external": east, "variants": ["fisher", "temperature"]}
     )
@@ -188,6 +189,8 @@ def test_a_study_of_photographs_in_two_scenarios(clinics, tmp_path):
         ({"custom": {"both": {"cmp": 2}}}, "built-in"),
         ({"model": "images", "variants": ["lightgbm"]}, "is for stays"),
         ({"backbone": "resnet18"}, "is for photographs"),
+        ({"model": "images", "mean": [124, 116, 104]}, "Divide values"),
+        ({"model": "images", "std": {"red": 1}}, "one number or three"),
         ({"scenarios": {"x": {"rounds": 0}}}, "scenario x: rounds"),
         ({"variants": ["alone"], "fragments": 1000, "seeds": 9}, "the limit"),
     ],

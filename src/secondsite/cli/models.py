@@ -9,6 +9,8 @@ import secondsite
 from secondsite.cli import options
 from secondsite.cli.output import show_run
 
+_Seed = Annotated[int | None, Option(metavar="N", help="For the split of bare features.")]
+
 
 def predict(
     model: options.Model,
@@ -67,7 +69,7 @@ def prune(
     positive: options.Positive = None,
     by: options.By = None,
     resamples: options.Resamples = 1000,
-    seed: Annotated[int | None, Option(metavar="N", help="For the split of bare features.")] = None,
+    seed: _Seed = None,
     device: options.Device = "auto",
     force: options.Force = False,
 ) -> None:
@@ -85,6 +87,7 @@ def recalibrate(
     positive: options.Positive = None,
     by: options.By = None,
     resamples: options.Resamples = 1000,
+    seed: _Seed = None,
     device: options.Device = "auto",
     force: options.Force = False,
 ) -> None:

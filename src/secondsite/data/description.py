@@ -167,7 +167,7 @@ def validated(
             elif len(place) > 1 and place[1] in kind.model_fields:
                 hint = "It belongs above the first [heading]."
             raise InputError(f"{source}: {'.'.join(place)!r} is not a setting. {hint}") from None
-        cause = fault["msg"].replace("tuple", "list").removeprefix("Value error, ")
+        cause = fault["msg"].replace("tuple", "list").removeprefix("Value error, ").rstrip(".")
         key = f"{'.'.join(place)}: " * bool(place)
         raise InputError(
             f"{source}: {key}{cause[0].lower()}{cause[1:]}. See docs/{page}."

@@ -12,7 +12,7 @@ from secondsite.data.arrays import open_arrays
 from secondsite.data.features import has_several_labels
 from secondsite.data.predictions.rows import Predictions
 from secondsite.data.site import Site
-from secondsite.errors import InputError, listed
+from secondsite.errors import InputError, listed, require_range
 from secondsite.pruning.heads import LinearHead
 from secondsite.storage import bare_head, run_folder
 from secondsite.storage.card import Card, SeenSite
@@ -48,10 +48,11 @@ class Model(Protocol):
 
 
 def load_model(
-    path: Path, sites: Sources, positive: str | None, device: str, seed: int = 0
+    path: Path, sites: Sources, positive: str | None, device: str, seed: int | None = None
 ) -> Model:
     """A model file, or anybody's head. For that, the first of `sites` shows whether the outputs are
     classes or labels, and `seed` sets the split."""
+    require_range("--seed", seed, 0, 2**32 - 1)
     path, positive = run_folder.model_path(path), None if positive is None else str(positive)
     if not is_model_file(path):
         if path.suffix.lower() in (".pt", ".pth", ".ckpt", ".bin"):
@@ -61,7 +62,14 @@ def load_model(
             )
         with open_arrays(path) as arrays:
             several_labels = partial(has_several_labels, first_source(sites))
-            return bare_head.foreign_head(arrays, several_labels, positive, seed)
+            return bare_head.foreign_head(arrays, several_labels, positive, seed or 0)
+    model = _stored(path, positive, device)
+    if seed not in (None, model.card.split_seed):
+        raise InputError("The model file fixes the split that it was made on. Leave --seed out.")
+    return model
+
+
+def _stored(path: Path, positive: str | None, device: str) -> Model:
     file = read_model_file(path)
     if file.kind == bare_head.KIND:
         head = bare_head.stored_head(path, file)

@@ -10,6 +10,8 @@ from secondsite.errors import InputError, require_choice, require_range
 from secondsite.training import Recipe
 from secondsite.twin.settings import PRESETS
 
+Colours = tuple[float, ...] | None
+
 
 @dataclass(frozen=True)
 class Options:
@@ -61,29 +63,26 @@ class Backbone:
     frozen: bool | None = None
     size: int | None = None
     crop: str | None = None
-    mean: tuple[float, ...] | None = None
-    std: tuple[float, ...] | None = None
+    mean: Colours = None
+    std: Colours = None
 
     @classmethod
     def of(cls, **given: Any) -> "Backbone":
         """From options as a user gives them."""
         paths = {key: str(given[key]) for key in ("backbone", "weights") if given.get(key)}
-        least = {"mean": 0.0, "std": 0.001}
-        colours = {key: _colours(f"--{key}", given.get(key), own) for key, own in least.items()}
         given |= paths
-        given |= colours
+        given |= {key: colours(f"--{key}", given.get(key)) for key in ("mean", "std")}
         return cls(**given)
 
 
-def _colours(
-    option: str, given: str | Sequence[float] | None, least: float
-) -> tuple[float, ...] | None:
-    """Three numbers, from one for all colours or one for each."""
+def colours(option: str, given: str | Sequence[float] | None) -> Colours:
+    """The three numbers of a `mean` or a `std`, from one for all colours or one for each."""
     if given is None:
         return None
+    least = 0.001 if option.endswith("std") else 0.0
     try:
         values = np.array(given.split(",") if isinstance(given, str) else given, float).ravel()
-    except ValueError:
+    except (ValueError, TypeError, OverflowError):
         values = np.empty(0)
     if len(values) not in (1, 3) or not ((values >= least) & (values <= 1)).all():
         raise InputError(

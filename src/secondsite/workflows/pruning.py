@@ -66,14 +66,11 @@ def prune(
     require_range("--group-size", group_size, 1)
     require_range("--min-keep", min_keep, 0, 1)
     require_range("--resamples", resamples, 0, MAX_RESAMPLES)
-    require_range("--seed", seed, 0, 2**32 - 1)
     run_folder.require_free(Path(out), force)
     if not sources(sites) and is_model_file(run_folder.model_path(Path(model))):
         raise InputError(f"{model} holds no data. Name its development sites after it.")
     sites = sites if sources(sites) else Path(model)
-    loaded = load_model(Path(model), sites, positive, device, seed or 0)
-    if seed not in (None, loaded.card.split_seed):
-        raise InputError("The model file fixes the split that it was made on. Leave --seed out.")
+    loaded = load_model(Path(model), sites, positive, device, seed)
     inside, outside = read_sites(
         loaded.reader(subgroup_columns(by)),
         sites,

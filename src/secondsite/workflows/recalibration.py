@@ -41,6 +41,7 @@ def recalibrate(
     positive: str | None = None,
     by: str | Sequence[str] = (),
     resamples: int = RESAMPLES,
+    seed: int | None = None,
     device: str = "auto",
     force: bool = False,
 ) -> Run:
@@ -48,7 +49,7 @@ def recalibrate(
     intervals too. Show before and after on its other patients, and write the run folder `out`."""
     require_range("--resamples", resamples, 0, MAX_RESAMPLES)
     run_folder.require_free(Path(out), force)
-    loaded = load_model(Path(model), site, positive, device)
+    loaded = load_model(Path(model), site, positive, device, seed)
     card = loaded.card
     sites, _ = read_sites(loaded.reader(subgroup_columns(by)), site, (), card.sites, loaded.meet)
     read = only_site(sites, "A model is recalibrated")

@@ -16,7 +16,7 @@ from secondsite.twin.settings import preset_for
 from secondsite.twin.train import new_twin, visit
 from secondsite.workflows.options import Options
 from secondsite.workflows.studies.baselines import fit_baseline
-from secondsite.workflows.studies.settings import Scenario
+from secondsite.workflows.studies.settings import OF_IMAGES, Scenario
 from secondsite.workflows.studies.trials import Trial
 
 
@@ -82,7 +82,7 @@ def _images(
     from secondsite.vision import train  # it needs the extra
     from secondsite.vision.creation import Wish, draft
 
-    shape = scenario.model_dump(include={"backbone", "weights", "frozen", "size"})
+    shape = scenario.model_dump(include=OF_IMAGES)
     wish = Wish(trial.method.preset, trial.seed, **shape)
     model = draft(wish).finished(card, (), device)
     settings = model.network.settings

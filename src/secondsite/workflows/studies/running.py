@@ -26,7 +26,13 @@ from secondsite.workflows.results import Report
 from secondsite.workflows.sites import Place
 from secondsite.workflows.studies.cohorts import Cohort, located, read_cohort
 from secondsite.workflows.studies.scoring import run_trials
-from secondsite.workflows.studies.settings import Scaling, Scenario, read_study, variant_of
+from secondsite.workflows.studies.settings import (
+    OF_IMAGES,
+    Scaling,
+    Scenario,
+    read_study,
+    variant_of,
+)
 from secondsite.workflows.studies.summary import findings
 from secondsite.workflows.studies.trials import Entry, Trial, entries
 
@@ -157,8 +163,8 @@ def _run(
 
 def _described(scenario: Scenario, cohort: Cohort) -> dict[str, object]:
     """With the sites' names in place of their paths."""
-    shown = {"model", "fragments", "orders", "leave_one_out", "resamples", "frozen", "size"}
-    settings = scenario.model_dump(include=shown, exclude_none=True)
+    shown = {"model", "fragments", "orders", "leave_one_out", "resamples", *OF_IMAGES}
+    settings = scenario.model_dump(include=shown - {"weights"}, exclude_none=True)
     if scenario.backbone:
         settings["backbone"] = Path(scenario.backbone).name
     settings["seeds"] = list(scenario.seeds)

@@ -1,7 +1,8 @@
 """STUDY.toml: what is compared, on which sites. See docs/studies.md."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, fields
+from functools import partial
 from numbers import Integral
 from pathlib import Path
 from typing import Annotated, Any, Literal
@@ -9,10 +10,12 @@ from typing import Annotated, Any, Literal
 from pydantic import BeforeValidator, Field
 
 from secondsite.data.description import Settings, read_toml, validated
+from secondsite.data.images.framing import Crop
 from secondsite.errors import InputError, suggestion
 from secondsite.training import Recipe
 from secondsite.training.recipe import CmpForm
 from secondsite.twin.settings import PRESETS
+from secondsite.workflows.options import Backbone, Colours, colours
 
 Weight = Annotated[float, Field(ge=0, allow_inf_nan=False, strict=True)]
 Count = Annotated[int, Field(ge=1, le=1000, strict=True)]
@@ -26,6 +29,7 @@ Scaling = Literal["preset", "none", "temperature"]
 PENALTIES = {"no-penalty": "", "temperature": "", "fisher": "f", "cmp": "c", "both": "fc"}
 BASELINES = ("gru", "logistic", "lightgbm")
 BUILT_IN = ("preset", *PENALTIES, "pooled", "alone", *BASELINES)
+OF_IMAGES = {field.name for field in fields(Backbone)}
 MAX_SEEDS = 100
 UNUSED_WEIGHT = 1.0  # of a penalty that a variant turns on, and the preset has off
 
@@ -70,6 +74,9 @@ class Scenario(Training):
     weights: str | None = None
     frozen: bool | None = None
     size: Annotated[int, Field(ge=32, le=1024, strict=True)] | None = None
+    crop: Crop | None = None
+    mean: Annotated[Colours, BeforeValidator(partial(colours, "the mean"))] = None
+    std: Annotated[Colours, BeforeValidator(partial(colours, "the std"))] = None
 
 
 @dataclass(frozen=True)
@@ -127,7 +134,7 @@ def _require_sound(place: str, scenario: Scenario) -> None:
             raise InputError(f"{place}: there is no variant {like!r}. {suggestion(like, known)}")
         if like in BASELINES and scenario.model == "images":
             raise InputError(f"{place}: the variant {like} is for stays. Leave it out.")
-    of_images = scenario.model_fields_set & {"backbone", "weights", "frozen", "size"}
+    of_images = scenario.model_fields_set & OF_IMAGES
     if of_images and scenario.model != "images":
         raise InputError(f'{place}: {min(of_images)} is for photographs. Add model = "images".')
 

@@ -10,7 +10,7 @@ from secondsite.data.images.photos import Photos
 from secondsite.data.site import Site
 from secondsite.version import __version__
 from secondsite.workflows.studies.cohorts import Cohort, arrangements
-from secondsite.workflows.studies.settings import Method, Scaling, Scenario, variant_of
+from secondsite.workflows.studies.settings import OF_IMAGES, Method, Scaling, Scenario, variant_of
 
 
 @dataclass(frozen=True)
@@ -41,7 +41,7 @@ class Entry:
 def entries(name: str, scenario: Scenario, cohort: Cohort) -> Iterator[Entry]:
     """Seed by seed, so that an unfinished study has whole seeds."""
     variants = [variant_of(scenario, variant) for variant in scenario.variants]
-    shaping = {"model", "fragments", "resamples", "backbone", "weights", "frozen", "size"}
+    shaping = {"model", "fragments", "resamples", *OF_IMAGES}
     data = [sorted(map(_identity, sites)) for sites in (cohort.development, cohort.external)]
     shared = json.dumps([__version__, sorted(scenario.model_dump(include=shaping).items()), data])
     for seed, plan, variant in product(scenario.seeds, arrangements(scenario, cohort), variants):
