@@ -11,7 +11,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 FISHER, PENALTY = "training/test_fisher.py training/test_loop.py", "training/test_confidence.py"
 MEASURES, GRID = "evidence/test_measures.py", "data/test_grid.py"
-SPLIT = "data/test_splits.py data/test_site.py"
+SPLIT = "data/test_splits.py data/test_site.py workflows/test_itinerary.py"
 
 # By the tests that run: the file, a text that it holds once, and what replaces that.
 BREAKS = {
@@ -46,7 +46,7 @@ BREAKS = {
         ("data/exports/grid.py", "(hour > latest[cell] or", "(hour != latest[cell] or"),
         ("data/exports/grid.py", "value > column[cell]", "value < column[cell]"),
     ],
-    f"{MEASURES} workflows/test_validation.py": [
+    MEASURES: [
         ("evidence/measures.py", "patient[rows],\n", "patient[rows][::-1],\n"),
         ("evidence/bootstrap.py", "(u(first + lane) << u(40))", "(u(lane) << u(40))"),
         ("evidence/bootstrap.py", "LEVEL = 0.95", "LEVEL = 0.9"),

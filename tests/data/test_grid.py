@@ -41,6 +41,11 @@ def test_the_grid_equals_a_pandas_resample(seed, minutes):
         assert stays.keys()["time"][rows].to_list() == own_clock.tolist()
 
 
+@pytest.mark.parametrize("values", [[90, 70, 80], [90, 80, 70]])
+def test_of_two_values_at_the_last_time_the_larger_stands(values):
+    assert stays_of(events([0.2, 0.7, 0.7], values)).values[:, 0].tolist() == [80]
+
+
 def test_events_outside_a_declared_stay_are_reported(caplog):
     stays = stays_of(events([-2.0, 0.5, 1.2, 8761], [1, 2, 3, 4]), length=48)
     assert stays.time.tolist() == list(range(49))

@@ -53,6 +53,11 @@ def test_a_resample_equals_scikit_learn_on_repeated_rows(seed, patients, levels,
     assert {key: draws[key].values[lane] for key in expected} == pytest.approx(expected, abs=1e-12)
 
 
+def test_an_interval_runs_from_the_2_5th_to_the_97_5th_percentile():
+    found = Draws(np.array([400.0, *range(1001)])).estimate()
+    assert (found.value, found.lower, found.upper) == pytest.approx((400, 25, 975))
+
+
 def test_resamples_draw_each_patient_equally_often_and_independently():
     counts = patient_counts(500, 1, 2000, 0).astype(float)
     assert (counts.sum(0) == 500).all()

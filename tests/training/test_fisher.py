@@ -25,6 +25,14 @@ def test_opposite_gradients_do_not_cancel(batch_size):
     assert estimate(module, samples, 200)["weight"].item() / 2 == pytest.approx(0.25, abs=1e-6)
 
 
+def test_equal_gradients_in_one_pass_do_not_reinforce():
+    # Each gradient is ½. Without signs, a batch of 50 would give 50 times the sum of the squares.
+    module = nn.Linear(1, 1, bias=False)
+    nn.init.zeros_(module.weight)
+    samples = TensorSamples(torch.ones(20_000, 1), torch.ones(20_000), batch_size=50)
+    assert estimate(module, samples, 1)["weight"].item() / 20_000 == pytest.approx(0.25, rel=0.2)
+
+
 def test_it_matches_exact_gradients_with_dropout_and_batch_norm_off():
     torch.manual_seed(0)
     module = nn.Sequential(

@@ -28,9 +28,9 @@ def line():
     return nn.Linear(1, 1, bias=False)
 
 
-@pytest.mark.parametrize(("fisher", "slope"), [(0, -1), (1, 0.5)])
+@pytest.mark.parametrize(("fisher", "slope"), [(0, -1), (1, 0.5), (1 / 3, 0)])
 def test_the_anchor_gives_what_pooling_would(fisher, slope):
-    # With unit noise the Laplace approximation is exact: (3000 · 1 + 1000 · −1) / 4000.
+    # With unit noise the Laplace approximation is exact: (3000 λ − 1000) / (3000 λ + 1000).
     module, sites = line(), [site("north", 1, 3000), site("south", -1)]
     tour(module, regression, sites, replace(RECIPE, fisher=fisher, fisher_passes=600, epochs=20))
     assert module.weight.item() == pytest.approx(slope, abs=0.08)
