@@ -66,7 +66,8 @@ def packed(content: Any, model: bytes = b"") -> Parcel:
 
 def unpacked(kind: type[T], parcel: Parcel) -> T:
     """Raises `ValueError` for anything else."""
-    form = create_model("Form", __config__=ConfigDict(arbitrary_types_allowed=True), own=kind)
+    config = ConfigDict(arbitrary_types_allowed=True)
+    form = create_model("Form", __config__=config, own=(kind, ...))
     try:
         return vars(form(own=json.loads(parcel.text, object_hook=_array)))["own"]
     except (TypeError, RecursionError) as error:
