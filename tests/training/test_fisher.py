@@ -58,6 +58,14 @@ def test_recurrent_dropout_is_off_and_then_restored():
     assert median_error(fast, exact_fisher(gru.eval(), each_step, samples)) < 0.08
 
 
+def test_an_unused_parameter_has_no_information_and_no_graph():
+    module = nn.Linear(1, 1)
+    module.unused = nn.Parameter(torch.ones(2))
+    found = estimate(module, TensorSamples(torch.ones(2, 1), torch.ones(2)), 1)["unused"]
+    assert found.tolist() == [0, 0]
+    assert not found.requires_grad
+
+
 def test_a_mean_log_likelihood_is_refused():
     samples = TensorSamples(torch.ones(2, 1), torch.ones(2))
     with pytest.raises(ValueError, match="each sample's"):

@@ -88,6 +88,8 @@ def test_grad_cam_of_a_pooled_convolution_is_its_class_activation_map():
 def test_grad_cam_of_a_vit_finds_the_patch_that_makes_the_difference(taps):
     network = new_network("test_vit", size=64)
     network.settings = replace(network.settings, taps=taps)
+    for block in network.backbone.blocks[:-1]:  # the class token then learns of it in the last
+        torch.nn.init.zeros_(block.attn.proj.weight)
     plain = torch.full((1, 64, 64, 3), 128, dtype=torch.uint8)
     marked, lesion = plain.clone(), np.zeros((64, 64))
     marked[0, 16:32, 48:], lesion[16:32, 48:] = random_pixels(1, 16)[0], 1

@@ -47,8 +47,9 @@ def signed_fisher(
                     retain_graph=bool(dealt < hand.max()),
                     materialize_grads=True,
                 )
-                for square, gradient in zip(total.values(), gradients, strict=True):
-                    square.addcmul_(gradient, gradient)
+                with torch.no_grad():  # in torch 2.9, an unused parameter's zeros require grad
+                    for square, gradient in zip(total.values(), gradients, strict=True):
+                        square.addcmul_(gradient, gradient)
             advance(1)
     add_up(total.values())  # the squares, never the gradients
     return total
