@@ -84,8 +84,7 @@ def draft(wish: Wish) -> Draft:
         )
     network = Network(architecture, settings, backbone).eval()
     try:
-        with torch.no_grad():
-            width = network.pooled(torch.zeros(1, size, size, 3, dtype=torch.uint8)).shape[1]
+        width = network.width()
     except (RuntimeError, AssertionError, ValueError):
         raise _wrong_size(source, size) from None
     if not wish.as_it_is:

@@ -127,8 +127,10 @@ def stored_classifier(path: Path, file: ModelFile, device: torch.device) -> Clas
             network = Network(details.architecture, details.settings, backbone)
             network.add_head(len(file.tensors["weights.mask"]), len(details.card.outcome.names))
         journey = load_into(network.to(device), file, details.visits)
+        if network.eval().width() != len(network.mask):
+            raise ValueError("its head does not fit its backbone")
         before = file.group("unpruned")
         unpruned = linear_head(before["weight"], before["bias"]) if before else None
-    except (ValueError, RuntimeError, LookupError, TypeError) as error:
+    except (ValueError, RuntimeError, LookupError, TypeError, AssertionError) as error:
         raise damaged(path, error) from None
-    return Classifier(network.eval(), details.card, journey, unpruned)
+    return Classifier(network, details.card, journey, unpruned)

@@ -37,6 +37,12 @@ class Network(nn.Module):
         self.register_buffer("spread", torch.ones(width))
         self.register_buffer("mask", torch.ones(width, dtype=torch.bool))
 
+    @torch.no_grad()
+    def width(self) -> int:
+        """How many features the backbone gives, found by running it."""
+        size, device = self.settings.framing.size, self.intake.mean.device
+        return self.pooled(torch.zeros(1, size, size, 3, dtype=torch.uint8, device=device)).shape[1]
+
     def forward(self, pixels: Tensor) -> Tensor:
         """(B, K) logits before calibration, from uint8 (B, S, S, 3)."""
         return self.head(self.features(self.pooled(pixels)))
