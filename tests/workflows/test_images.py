@@ -85,7 +85,7 @@ def test_the_check_of_an_export_can_fail(demo):
         )
 
 
-def test_pruned_channels_go_and_a_second_prune_runs_no_backbone(clinics, tmp_path, monkeypatch):
+def test_pruned_channels_go_and_a_second_prune_reads_no_photograph(clinics, tmp_path, monkeypatch):
     north, south, east = clinics
     run = train(north, tmp_path / "run", epochs=1)
     options = {"external": east, "method": "l1", "resamples": 0}
@@ -99,9 +99,11 @@ def test_pruned_channels_go_and_a_second_prune_runs_no_backbone(clinics, tmp_pat
     onward = secondsite.train_images(south, tmp_path / "on", from_model=first.model, resamples=0)
     assert f"with {kept} features" in onward.metrics["settings"]["model"]
 
-    monkeypatch.delattr(Network, "pooled")
+    pooled, seen = Network.pooled, []
+    monkeypatch.setattr(Network, "pooled", lambda self, x: seen.extend(x) or pooled(self, x))
     second = secondsite.prune(run.model, north, out=tmp_path / "second", **options)
     assert second.model.read_bytes() == first.model.read_bytes()
+    assert not any(pixels.any() for pixels in seen)  # loading tries a blank picture
 
 
 @pytest.mark.parametrize("options", [{"frozen": True}, {"epochs": 1, "cmp": 0.5}])

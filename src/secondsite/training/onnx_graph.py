@@ -44,11 +44,21 @@ def onnx_bytes(
         if value.name in (*examples, *outputs) and not value.is_graph_output():
             value.name = f"inner_{value.name}"
     graph = program.model_proto
-    for holder in (graph.graph, *graph.graph.node, *graph.functions):
-        del holder.metadata_props[:]  # stack traces, with this machine's paths
+    for body in (graph.graph, *graph.functions):
+        _drop_traces(body)
     for key, value in description.items():
         graph.metadata_props.add(key=key, value=value)
     return graph.SerializeToString()
+
+
+def _drop_traces(body: Any) -> None:
+    """The exporter notes a stack trace, with this machine's paths, even within branches."""
+    del body.metadata_props[:]
+    for node in body.node:
+        del node.metadata_props[:]
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                _drop_traces(attribute.g)
 
 
 def card_words(card: Card) -> dict[str, str]:
