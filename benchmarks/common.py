@@ -9,7 +9,7 @@ from pathlib import Path
 
 import polars as pl
 
-from secondsite.data.exports.sites import StayReader
+from secondsite.data.stays.reader import StayReader
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))  # for the literal references
 

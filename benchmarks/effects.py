@@ -15,7 +15,12 @@ import numpy as np
 import truth
 
 import secondsite
-from secondsite.data.simulator import EFFECTS, MEASURES, ONSET_SEVERITY, WARNING_HOURS
+from secondsite.data.examples.simulated_stays import (
+    EFFECTS,
+    MEASURES,
+    ONSET_SEVERITY,
+    WARNING_HOURS,
+)
 
 STAYS, PLANNED, AT, STEPS = 5000, 2000, 8, 6
 logging.disable(logging.WARNING)

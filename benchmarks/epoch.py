@@ -9,13 +9,13 @@ from common import physionet, read_site, seconds
 
 from secondsite.data import splits
 from secondsite.data.site import SiteFragment
+from secondsite.models.twin.batches import StaySamples
+from secondsite.models.twin.fit import new_twin
+from secondsite.models.twin.objective import twin_objective
+from secondsite.models.twin.settings import PRESETS
 from secondsite.training.devices import one_thread
-from secondsite.training.fisher import Spring
+from secondsite.training.fisher import AnchorPenalty
 from secondsite.training.fit import SiteFit
-from secondsite.twin.batches import StaySamples
-from secondsite.twin.objective import twin_objective
-from secondsite.twin.settings import PRESETS
-from secondsite.twin.train import new_twin
 
 
 class RandomBatches(StaySamples):
@@ -29,9 +29,9 @@ train, tune, _ = read_site(physionet("A.zip")).parts(0)
 train = train.select(splits.fragment(train.patients, 0, 3) == 0)
 settings = PRESETS["default"]
 network = new_twin(SiteFragment("A", "", train, tune), settings, torch.device("cpu")).network
-fit = SiteFit("A", network, twin_objective, settings.recipe, Spring([]))
+fit = SiteFit("A", network, twin_objective, settings.recipe, AnchorPenalty([]))
 optimiser, rng = fit.optimiser(), np.random.default_rng(0)
-stock_gru = patch("secondsite.twin.network.run_gru", lambda gru, inputs: gru(inputs)[0])
+stock_gru = patch("secondsite.models.twin.network.run_gru", lambda gru, inputs: gru(inputs)[0])
 
 
 def epoch(samples):

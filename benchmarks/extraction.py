@@ -15,9 +15,9 @@ from PIL import Image
 from torch.utils.data import DataLoader
 from torchvision import datasets, transforms
 
-from secondsite.data.images.sites import ImageReader
-from secondsite.vision.creation import Wish, draft
-from secondsite.vision.extraction import pooled_features
+from secondsite.data.photos.reader import PhotoReader
+from secondsite.models.images.build import Wish, draft
+from secondsite.models.images.features import pooled_features
 
 logging.disable()
 LARGE, SMALL = 32, 160
@@ -34,8 +34,8 @@ def cold():
 
 def ours(path):
     """The seconds for the check of every file, and for the features."""
-    read = ImageReader()(path)[0].data
-    check = seconds(lambda: ImageReader()(path), 3)
+    read = PhotoReader()(path)[0].data
+    check = seconds(lambda: PhotoReader()(path), 3)
     return check, seconds(lambda: (cold(), pooled_features(network, read)), 3)
 
 

@@ -13,11 +13,11 @@ from references import exact_fisher, median_error, trainable
 
 from secondsite.data import splits
 from secondsite.data.site import SiteFragment
+from secondsite.models.twin.batches import StaySamples
+from secondsite.models.twin.fit import new_twin, visit
+from secondsite.models.twin.objective import twin_objective
+from secondsite.models.twin.settings import PRESETS
 from secondsite.training import loop, signed_fisher
-from secondsite.twin.batches import StaySamples
-from secondsite.twin.objective import twin_objective
-from secondsite.twin.settings import PRESETS
-from secondsite.twin.train import new_twin, visit
 
 torch.set_num_threads(1)
 train, tune, _ = read_site(physionet("A.zip")).parts(0)

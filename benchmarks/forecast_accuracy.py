@@ -11,8 +11,8 @@ import polars as pl
 from common import physionet, read_site
 
 from secondsite.evidence.forecasts import accuracy
-from secondsite.twin.forecast import Question, forecast_stays
-from secondsite.workflows.forecasting import open_twin
+from secondsite.models.twin.forecast import ForecastRequest, forecast_stays
+from secondsite.workflows.forecast import open_twin
 
 VITALS, HORIZONS = ["HR", "O2Sat", "Temp", "SBP", "MAP", "DBP", "Resp"], [1, 6, 12]
 
@@ -48,7 +48,7 @@ stays = read_site(physionet("B-even.zip")).data
 test, origins, means = table(stays), np.arange(len(stays.time)), train.mean().row(0, named=True)
 known, unseen = history(train, means), history(test, means)
 
-question = Question(np.empty((max(HORIZONS), len(origins), 0)), None, paths, 0)
+question = ForecastRequest(np.empty((max(HORIZONS), len(origins), 0)), None, paths, 0)
 wanted = pl.col("variable").is_in(VITALS) & pl.col("step").is_in(HORIZONS)
 forecast = pl.concat(p.filter(wanted) for p in forecast_stays(twin, stays, origins, question))
 for ahead in HORIZONS:

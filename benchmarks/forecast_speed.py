@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from common import command, physionet, seconds
 
-from secondsite.workflows.forecasting import open_twin
+from secondsite.workflows.forecast import open_twin
 
 STAYS, STEPS, PATHS = 10_000, 12, 100
 

@@ -11,7 +11,7 @@ from pathlib import Path
 ROOT = Path(__file__).parents[1]
 FISHER, PENALTY = "training/test_fisher.py training/test_loop.py", "training/test_confidence.py"
 MEASURES, GRID = "evidence/test_measures.py", "data/test_grid.py"
-SPLIT = "data/test_splits.py data/test_site.py workflows/test_itinerary.py"
+SPLIT = "data/test_splits.py data/test_site.py runs/test_schedule.py"
 
 # By the tests that run: the file, a text that it holds once, and what replaces that.
 BREAKS = {
@@ -30,8 +30,9 @@ BREAKS = {
         ("training/fit.py", "loss + self.recipe.cmp *", "loss - self.recipe.cmp *"),
     ],
     f"{MEASURES} pruning/test_greedy.py": [
-        ("evidence/ranking.py", "0.5 * tied[lane]", "0.0 * tied[lane]"),
-        ("evidence/ranking.py", 'other_scores, levels, "right"', 'other_scores, levels, "left"'),
+        ("evidence/discrimination.py", "0.5 * tied[lane]", "0.0 * tied[lane]"),
+        ("evidence/discrimination.py", 'other_scores, levels, "right"',
+         'other_scores, levels, "left"'),
         ("pruning/search.py", "1 :].argmax()", '1 :].argsort(kind="stable")[-1]'),
         ("pruning/criterion.py", ".round(DECIMALS)", ".round(2)"),
     ],
@@ -39,12 +40,12 @@ BREAKS = {
         ("data/site.py", "split(self.data.patients,", "split(self.data.ids,"),
         ("data/splits.py", "{seed}:{patient}", "0:{patient}"),
         ("data/splits.py", "pairs.is_duplicated()", "pairs.is_null()"),
-        ("workflows/itinerary.py", "fragment(whole.train.patients,", "fragment(whole.train.ids,"),
+        ("runs/schedule.py", "fragment(whole.train.patients,", "fragment(whole.train.ids,"),
     ],
     GRID: [
-        ("data/exports/grid.py", "np.ceil(hour / step - SLACK)", "np.floor(hour / step + SLACK)"),
-        ("data/exports/grid.py", "(hour > latest[cell] or", "(hour != latest[cell] or"),
-        ("data/exports/grid.py", "value > column[cell]", "value < column[cell]"),
+        ("data/stays/grid.py", "np.ceil(hour / step - SLACK)", "np.floor(hour / step + SLACK)"),
+        ("data/stays/grid.py", "(hour > latest[cell] or", "(hour != latest[cell] or"),
+        ("data/stays/grid.py", "value > column[cell]", "value < column[cell]"),
     ],
     MEASURES: [
         ("evidence/measures.py", "patient[rows],\n", "patient[rows][::-1],\n"),

@@ -11,8 +11,8 @@ from contextlib import ExitStack
 from pathlib import Path
 
 import secondsite
-from secondsite.federation import keys
-from secondsite.federation.processes import free_port
+from secondsite.federation.flower import keys
+from secondsite.federation.flower.processes import free_port
 
 folder = Path(tempfile.mkdtemp())
 north, south, _ = secondsite.simulate(folder, stays=600).sites

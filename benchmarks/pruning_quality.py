@@ -21,7 +21,7 @@ from sklearn.model_selection import train_test_split
 
 from secondsite import GreedyFeaturePruner, L1Pruner, MagnitudePruner
 from secondsite.evidence.merge import merge_ranking
-from secondsite.twin.model import load_twin
+from secondsite.models.twin.model import load_twin
 
 SPLITS = 20
 logging.disable()

@@ -9,14 +9,14 @@ import tempfile
 from pathlib import Path
 
 import secondsite
-from secondsite.federation.processes import QUIET
-from secondsite.workflows.consortium.coordinator import coordinate
-from secondsite.workflows.consortium.job import ROUNDS, Job
-from secondsite.workflows.consortium.node import Node
-from secondsite.workflows.options import Options
+from secondsite.federation.coordinator import coordinate
+from secondsite.federation.flower.processes import QUIET
+from secondsite.federation.job import ROUNDS, Job
+from secondsite.federation.node import Node
+from secondsite.models.options import TrainOptions
 
 os.environ |= QUIET
-from secondsite.federation.averaging import fedavg
+from secondsite.federation.flower.averaging import fedavg
 
 folder = Path(tempfile.mkdtemp())
 nodes = {site.name: Node(site, site) for site in secondsite.simulate(folder).sites}
@@ -28,7 +28,7 @@ def post(parcels):
 
 for seed in map(int, sys.argv[1:] or [0]):
     for strategy, rounds in ROUNDS.items():
-        out, options = folder / f"{strategy}-{seed}", Options(rounds=rounds, seed=seed)
+        out, options = folder / f"{strategy}-{seed}", TrainOptions(rounds=rounds, seed=seed)
         job = Job(("north", "south"), ("east",), out, options, strategy=strategy)
         metrics = coordinate(job, post, fedavg).metrics
         east, traffic = metrics["sites"]["east"], metrics["settings"]

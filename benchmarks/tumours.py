@@ -15,11 +15,11 @@ import torch
 from tumour_growth import DAYS, DEATH, questions, treat
 
 import secondsite
+from secondsite.models.twin.forecast import ForecastRequest, forecast_stays
+from secondsite.models.twin.gru_kernel import run_gru
+from secondsite.models.twin.model import load_twin
 from secondsite.parallel import thread_count
 from secondsite.training.devices import choose_device
-from secondsite.twin.forecast import Question, forecast_stays
-from secondsite.twin.model import load_twin
-from secondsite.twin.recurrence import run_gru
 
 TREATMENTS, PATHS, EPOCHS = ["chemotherapy", "radiotherapy"], 2, 40
 TEST_PATIENTS = 2500
@@ -46,7 +46,7 @@ def twin_forecaster(train, tune, seed):
         rows = np.flatnonzero(stays.steps_after(np.arange(len(stays.time))))
 
         def forecast(plan):
-            pieces = forecast_stays(twin, stays, rows, Question(plan, None, PATHS, seed))
+            pieces = forecast_stays(twin, stays, rows, ForecastRequest(plan, None, PATHS, seed))
             return pl.concat(p.filter(variable="volume", step=len(plan))["mean"] for p in pieces)
 
         return forecast

@@ -9,7 +9,7 @@ from common import command, seconds
 from sklearn.metrics import average_precision_score, roc_auc_score
 
 from secondsite.evidence.bootstrap import resample
-from secondsite.evidence.ranking import ranking_statistic
+from secondsite.evidence.discrimination import discrimination_statistic
 
 RESAMPLES = 1000
 
@@ -31,7 +31,9 @@ def against_scikit_learn(frame):
         rows = rows_of[rng.integers(len(rows_of), size=len(rows_of))].ravel()
         return roc_auc_score(y[rows], p[rows]), average_precision_score(y[rows], p[rows])
 
-    ours = seconds(lambda: resample([ranking_statistic(y, p, patient)], len(rows_of), RESAMPLES), 3)
+    ours = seconds(
+        lambda: resample([discrimination_statistic(y, p, patient)], len(rows_of), RESAMPLES), 3
+    )
     peer = RESAMPLES * seconds(one, 5)
     return f"resampling {ours:.2f} s, scikit-learn {peer:.0f} s: {peer / ours:.0f}×"
 

@@ -5,8 +5,8 @@ import zipfile
 import numpy as np
 import polars as pl
 
-from secondsite.data.exports.sites import StayReader
-from secondsite.data.stays import Stays, offsets_of
+from secondsite.data.stays.reader import StayReader
+from secondsite.data.stays.stays import Stays, offsets_of
 from secondsite.evidence.outcome import Outcome
 from secondsite.evidence.sample import Sample
 

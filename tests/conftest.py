@@ -11,14 +11,15 @@ from hypothesis import settings
 
 import secondsite
 from secondsite.cli import main
-from secondsite.data.images.drawing import CAMERAS, drawn_site
+from secondsite.data.examples.drawn_fundi import CAMERAS, drawn_site
 from secondsite.data.site import SiteFragment
-from secondsite.federation.processes import QUIET
-from secondsite.report import figures, horizons, pruning, study
+from secondsite.federation.flower.processes import QUIET
+from secondsite.models.twin import horizon_report, origins
+from secondsite.models.twin.fit import new_twin, visit
+from secondsite.models.twin.settings import PRESETS
+from secondsite.report import figures, pruning
 from secondsite.report.page import Figure
-from secondsite.twin import origins
-from secondsite.twin.settings import PRESETS
-from secondsite.twin.train import new_twin, visit
+from secondsite.studies import report as study
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -86,7 +87,7 @@ def _skilled_twin():
 def undrawn(monkeypatch):
     """Skip the drawing of figures, and run few paths. They are most of a small run's time."""
     monkeypatch.setattr(origins, "FULL_SAMPLE_STAYS", 20_000)
-    for module in (figures, horizons, pruning, study):
+    for module in (figures, horizon_report, pruning, study):
         monkeypatch.setattr(
             module, "draw", lambda name, caption, *_, **__: Figure(name, caption, b"")
         )

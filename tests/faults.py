@@ -10,10 +10,10 @@ import signal
 import sys
 
 from secondsite.cli import main
-from secondsite.storage import unfinished
+from secondsite.storage import checkpoints
 
 if __name__ == "__main__":
-    unfinished.LEAST_SECONDS, unfinished.MOST_SHARE = 0.0, float("inf")  # after every epoch
+    checkpoints.LEAST_SECONDS, checkpoints.MOST_SHARE = 0.0, float("inf")  # after every epoch
     fatal, changes = int(sys.argv[1]), 0
     out = os.path.abspath(sys.argv[sys.argv.index("--out") + 1])  # noqa: PTH100
 

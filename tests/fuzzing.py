@@ -17,10 +17,10 @@ import polars as pl
 from builders import write
 
 import secondsite
-from secondsite.data.exports.sites import StayReader
+from secondsite.data.stays.reader import StayReader
 from secondsite.data.tables.reading import read_table
+from secondsite.models.base import load_model
 from secondsite.storage.model_file import ModelFile, read_model_file
-from secondsite.workflows.models import load_model
 
 STORED = Path(__file__).parent / "release" / "version1"
 MODELS = {"twin": "site.toml", "images": "photos", "pruned-head": "features.npz"}

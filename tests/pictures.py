@@ -8,7 +8,7 @@ import torch
 from builders import write
 from PIL import Image
 
-from secondsite.data.images.sites import ImageReader
+from secondsite.data.photos.reader import PhotoReader
 
 
 def picture(seed=0, size=(12, 8)):
@@ -29,12 +29,12 @@ def write_images(folder, *names):
 
 
 def read_photos(source, positive=None, **options):
-    (site,) = ImageReader(positive, **options)(source)
+    (site,) = PhotoReader(positive, **options)(source)
     return site
 
 
 def new_network(backbone, weights="random", size=32, outputs=1, preset="default"):
-    from secondsite.vision.creation import Wish, draft
+    from secondsite.models.images.build import Wish, draft
 
     made = draft(Wish(preset, 0, False, str(backbone), weights, False, size))
     made.network.add_head(made.width, outputs)

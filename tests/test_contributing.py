@@ -7,7 +7,7 @@ from builders import prediction_table, read_site, write
 from manual import ROOT, blocks
 
 import secondsite
-from secondsite.data.layouts import recognise
+from secondsite.data.stays.layouts import recognise
 from secondsite.evidence import measures
 
 LAYOUT, MEASURE = (text for kind, _, text in blocks(ROOT / "CONTRIBUTING.md") if kind == "py")

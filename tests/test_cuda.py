@@ -9,10 +9,10 @@ from polars.testing import assert_frame_equal
 from references import exact_fisher, median_error, trainable
 
 import secondsite
+from secondsite.models.twin.batches import StaySamples
+from secondsite.models.twin.model import load_twin
+from secondsite.models.twin.objective import twin_objective
 from secondsite.training import signed_fisher
-from secondsite.twin.batches import StaySamples
-from secondsite.twin.model import load_twin
-from secondsite.twin.objective import twin_objective
 
 pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device"),

@@ -4,7 +4,7 @@ import numpy as np
 import polars as pl
 
 import secondsite
-from secondsite.data.simulator import EFFECTS, HOSPITALS, MEASURES, Noise, run_cohort
+from secondsite.data.examples.simulated_stays import EFFECTS, HOSPITALS, MEASURES, Noise, run_cohort
 
 NORTH, SOUTH, EAST = HOSPITALS
 

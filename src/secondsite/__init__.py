@@ -12,22 +12,22 @@ from secondsite.version import __version__
 if TYPE_CHECKING:
     from secondsite.pruning.baselines import L1Pruner, MagnitudePruner
     from secondsite.pruning.greedy import GreedyFeaturePruner
+    from secondsite.runs.sources import describe_site
+    from secondsite.studies.run import study
     from secondsite.workflows.datasets import download, simulate
-    from secondsite.workflows.demonstration import demo
-    from secondsite.workflows.explanation import explain
-    from secondsite.workflows.exporting import export
-    from secondsite.workflows.following import follow
-    from secondsite.workflows.forecasting import forecast
-    from secondsite.workflows.image_training import train_images
-    from secondsite.workflows.inspection import inspect
-    from secondsite.workflows.planning import plan
-    from secondsite.workflows.prediction import predict
-    from secondsite.workflows.pruning import prune
-    from secondsite.workflows.recalibration import recalibrate
-    from secondsite.workflows.sites import describe_site
-    from secondsite.workflows.studies.running import study
-    from secondsite.workflows.training import train_twin
-    from secondsite.workflows.validation import validate
+    from secondsite.workflows.demo import demo
+    from secondsite.workflows.explain import explain
+    from secondsite.workflows.export import export
+    from secondsite.workflows.follow import follow
+    from secondsite.workflows.forecast import forecast
+    from secondsite.workflows.inspect import inspect
+    from secondsite.workflows.plan import plan
+    from secondsite.workflows.predict import predict
+    from secondsite.workflows.prune import prune
+    from secondsite.workflows.recalibrate import recalibrate
+    from secondsite.workflows.train import train_twin
+    from secondsite.workflows.train_images import train_images
+    from secondsite.workflows.validate import validate
 
 __all__ = [
     "GreedyFeaturePruner",
@@ -58,23 +58,23 @@ _HOMES = {
     "GreedyFeaturePruner": "pruning.greedy",
     "L1Pruner": "pruning.baselines",
     "MagnitudePruner": "pruning.baselines",
-    "demo": "workflows.demonstration",
-    "describe_site": "workflows.sites",
+    "demo": "workflows.demo",
+    "describe_site": "runs.sources",
     "download": "workflows.datasets",
-    "explain": "workflows.explanation",
-    "export": "workflows.exporting",
-    "follow": "workflows.following",
-    "forecast": "workflows.forecasting",
-    "inspect": "workflows.inspection",
-    "plan": "workflows.planning",
-    "predict": "workflows.prediction",
-    "prune": "workflows.pruning",
-    "recalibrate": "workflows.recalibration",
+    "explain": "workflows.explain",
+    "export": "workflows.export",
+    "follow": "workflows.follow",
+    "forecast": "workflows.forecast",
+    "inspect": "workflows.inspect",
+    "plan": "workflows.plan",
+    "predict": "workflows.predict",
+    "prune": "workflows.prune",
+    "recalibrate": "workflows.recalibrate",
     "simulate": "workflows.datasets",
-    "study": "workflows.studies.running",
-    "train_twin": "workflows.training",
-    "train_images": "workflows.image_training",
-    "validate": "workflows.validation",
+    "study": "studies.run",
+    "train_twin": "workflows.train",
+    "train_images": "workflows.train_images",
+    "validate": "workflows.validate",
 }
 
 

@@ -25,7 +25,7 @@ def notice(message: str) -> None:
         logger.warning(message)
 
 
-def aside(message: str) -> None:
+def status(message: str) -> None:
     """Tell the user how the work goes, or what no report may hold, such as the names of files."""
     logger.warning(message, extra={"aside": True})
 

@@ -14,7 +14,7 @@ _hidden = ContextVar("hidden", default=False)
 
 
 @contextmanager
-def unseen() -> Iterator[None]:
+def hide_progress() -> Iterator[None]:
     """For the parts of a larger job that shows its own progress."""
     before = _hidden.set(True)
     try:

@@ -7,7 +7,7 @@ import polars as pl
 import pytest
 from builders import classifier, first_stays, records, write
 
-from secondsite.workflows import demonstration
+from secondsite.workflows import demo as demonstration
 
 
 def modules_loaded_by(*arguments):

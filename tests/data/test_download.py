@@ -9,10 +9,10 @@ import pytest
 from builders import read_site
 
 from secondsite import InputError
-from secondsite.data import download
+from secondsite.data.examples import physionet2019
 
 FILES = {f"p{n:06}.psv": f"HR|ICULOS|SepsisLabel\n{70 + n}|1|0\n".encode() for n in (1, 2, 5, 7, 9)}
-WANTED = download.TrainingSet("setA", 5, hashlib.sha256(b"".join(FILES.values())).hexdigest())
+WANTED = physionet2019.TrainingSet("setA", 5, hashlib.sha256(b"".join(FILES.values())).hexdigest())
 
 
 class Publisher(BaseHTTPRequestHandler):
@@ -55,11 +55,11 @@ def server(monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Publisher) as server:
         server.requests, server.faults, server.web, server.bucket = Counter(), {}, 5, 5
         root = f"http://127.0.0.1:{server.server_port}"
-        server.source = download.Source(f"{root}/web/", f"{root}/bucket/", "")
+        server.source = physionet2019.Servers(f"{root}/web/", f"{root}/bucket/", "")
         monkeypatch.setenv("no_proxy", "127.0.0.1")
-        monkeypatch.setattr(download, "PAUSE_SECONDS", 0)
-        monkeypatch.setattr(download, "SOURCE", server.source)
-        monkeypatch.setattr(download, "SETS", (WANTED,))
+        monkeypatch.setattr(physionet2019, "PAUSE_SECONDS", 0)
+        monkeypatch.setattr(physionet2019, "SOURCE", server.source)
+        monkeypatch.setattr(physionet2019, "SETS", (WANTED,))
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
         server.shutdown()
@@ -80,33 +80,33 @@ def test_the_command_gives_a_site_and_fetches_nothing_twice(server, cli, tmp_pat
 
 def test_the_mirror_completes_a_cut_listing(server, tmp_path):
     server.web = 2
-    assert content(download.download_set(server.source, WANTED, tmp_path)) == FILES
+    assert content(physionet2019.download_set(server.source, WANTED, tmp_path)) == FILES
 
 
 def test_a_wrong_count_is_an_error(server, tmp_path):
     server.web, server.bucket = 2, 4
     with pytest.raises(InputError, match="4 files of setA where 5"):
-        download.download_set(server.source, WANTED, tmp_path)
+        physionet2019.download_set(server.source, WANTED, tmp_path)
     assert not list(tmp_path.iterdir())
 
 
 @pytest.mark.parametrize("fault", ["cut", "short", "error", "login"])
 def test_a_broken_transfer_is_tried_again(fault, server, tmp_path):
     server.faults["p000005.psv"] = [fault] * 2
-    assert content(download.download_set(server.source, WANTED, tmp_path)) == FILES
+    assert content(physionet2019.download_set(server.source, WANTED, tmp_path)) == FILES
 
 
 def test_a_failed_download_is_no_site_and_resumes(server, tmp_path):
-    server.faults["p000009.psv"] = ["cut"] * download.ATTEMPTS
+    server.faults["p000009.psv"] = ["cut"] * physionet2019.ATTEMPTS
     with pytest.raises(InputError, match=r"p000009\.psv.*again"):
-        download.download_set(server.source, WANTED, tmp_path)
+        physionet2019.download_set(server.source, WANTED, tmp_path)
     assert not (tmp_path / "setA").exists()
     server.requests.clear()
-    assert content(download.download_set(server.source, WANTED, tmp_path)) == FILES
+    assert content(physionet2019.download_set(server.source, WANTED, tmp_path)) == FILES
     assert set(server.requests) == {"", "p000009.psv"}
 
 
 def test_a_wrong_hash_is_a_warning(server, tmp_path, caplog):
-    folder = download.download_set(server.source, replace(WANTED, sha256="0" * 64), tmp_path)
+    folder = physionet2019.download_set(server.source, replace(WANTED, sha256="0" * 64), tmp_path)
     assert content(folder) == FILES
     assert WANTED.sha256 in caplog.text

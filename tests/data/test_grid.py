@@ -106,7 +106,7 @@ WIDE = pl.DataFrame({"id": ["a"] * 5 + ["b"] * 2, "time": [1, 2, 3, 4, 5, 1, 2],
 def test_an_outcome_by_stay_is_judged_once_and_later_rows_are_cut(caplog):
     stays = stays_of(WIDE, outcomes=pl.DataFrame({"id": ["a", "b"], "label": [1, 0]}), at=3.5)
     np.testing.assert_array_equal(stays.labels, [NAN, NAN, 1, NAN, NAN, NAN, NAN])
-    assert stays.until_cutoff().time.tolist() == [1, 2, 3, 1, 2]
+    assert stays.trainable().time.tolist() == [1, 2, 3, 1, 2]
     assert "1 stay(s) do not reach hour 3.5" in caplog.text
 
 
@@ -114,7 +114,7 @@ def test_an_event_time_labels_the_steps_within_its_horizon():
     onsets = pl.DataFrame({"id": ["a", "b"], "onset": [4, None]})
     stays = stays_of(WIDE, outcomes=onsets, horizon=2, columns={"event_time": "onset"})
     np.testing.assert_array_equal(stays.labels, [0, 1, 1, NAN, NAN, 0, 0])
-    assert (stays.until_cutoff().lengths.tolist(), stays.variables) == ([3, 2], ("HR",))
+    assert (stays.trainable().lengths.tolist(), stays.variables) == ([3, 2], ("HR",))
 
 
 def test_values_are_converted_only_by_a_declared_unit(caplog):

@@ -6,9 +6,9 @@ from builders import first_stays, records, write
 
 import secondsite
 from secondsite import InputError
-from secondsite.data import mapped
-from secondsite.data.exports.sites import StayReader
-from secondsite.data.large import cache, merging, pieces, shards
+from secondsite.data.stays import mapped
+from secondsite.data.stays.large import cache, chunks, merging, shards
+from secondsite.data.stays.reader import StayReader
 from secondsite.notices import keep_notices, kept_notices
 
 
@@ -20,8 +20,8 @@ def as_large(monkeypatch, tmp_path):
     def lower_the_limits():
         monkeypatch.setattr(shards, "LARGE_CELLS", 1000)
         monkeypatch.setattr(shards, "SHARD_CELLS", 15_000)
-        monkeypatch.setattr(pieces, "PIECE_BYTES", 50_000)
-        monkeypatch.setattr(pieces, "PIECE_CELLS", 20_000)
+        monkeypatch.setattr(chunks, "PIECE_BYTES", 50_000)
+        monkeypatch.setattr(chunks, "PIECE_CELLS", 20_000)
         for module in (mapped, merging):
             monkeypatch.setattr(module, "BLOCK_CELLS", 5000)
 

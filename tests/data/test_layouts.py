@@ -6,8 +6,8 @@ import pytest
 from builders import NAN, read_site, write, write_zip
 
 from secondsite import InputError, describe_site
-from secondsite.data.exports.sites import StayReader
-from secondsite.data.layouts import meds
+from secondsite.data.stays.layouts import meds
+from secondsite.data.stays.reader import StayReader
 
 HEADER = "Time,Parameter,Value\n"
 RECORDS = {

@@ -3,8 +3,8 @@ from dataclasses import replace
 import numpy as np
 from builders import NAN, make_stays, read_site
 
-from secondsite.data.checks.overlap import shared_stays
-from secondsite.data.stays import offsets_of
+from secondsite.data.stays.overlap import shared_stays
+from secondsite.data.stays.stays import offsets_of
 
 
 def test_a_copy_is_found_with_other_ids_labels_and_columns(hospitals):

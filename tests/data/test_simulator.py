@@ -3,7 +3,7 @@ import pytest
 from builders import NAN, read_site, records
 
 import secondsite
-from secondsite.data.simulator import HOSPITALS, MEASURES, Noise, run_cohort
+from secondsite.data.examples.simulated_stays import HOSPITALS, MEASURES, Noise, run_cohort
 
 NORTH, SOUTH, EAST = HOSPITALS
 NOISE = Noise.draw(3000, np.random.default_rng(0))

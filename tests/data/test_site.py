@@ -6,7 +6,7 @@ from builders import NAN, read_site, write
 
 from secondsite import InputError
 from secondsite.data.site import with_distinct_names
-from secondsite.data.units import declared_conversion
+from secondsite.data.stays.units import declared_conversion
 
 TABLE = "ID,Time,Label,HR,drug\nb,2,1,91,1\n007,1,0,80,0\nb,1,0,,0\n"
 

@@ -17,12 +17,12 @@ from secondsite.evidence.decisions import ADVANTAGE, CURVE, THRESHOLDS, Decision
 from secondsite.evidence.measures import measure
 from secondsite.evidence.outcome import Outcome
 from secondsite.evidence.sample import Sample
-from secondsite.evidence.site import compare, judge_site
+from secondsite.evidence.site import compare, evaluate_site
 
 
 def values(labels, risks, **more):
     return {
-        k: e.value for k, e in judge_site(make_sample(labels, risks, **more), 0).measures.items()
+        k: e.value for k, e in evaluate_site(make_sample(labels, risks, **more), 0).measures.items()
     }
 
 
@@ -85,7 +85,7 @@ def test_net_benefit_equals_dcurves():
     rng = np.random.default_rng(0)
     p = rng.integers(1, 100, 500) / 100  # on the thresholds themselves
     y = (rng.random(500) < p**2).astype(int)
-    evidence = judge_site(make_sample(y, p, threshold=0.3), 0)
+    evidence = evaluate_site(make_sample(y, p, threshold=0.3), 0)
     table = dca(pd.DataFrame({"y": y, "p": p}), "y", ["p"], thresholds=THRESHOLDS.tolist())
     model, everyone = (
         table[table.model == name].net_benefit.to_numpy(float) for name in ("p", "all")
@@ -118,11 +118,11 @@ def test_large_logits_keep_their_order():
 
 
 def test_one_outcome_is_undefined_with_its_reason_and_skipped_resamples_are_counted():
-    measures = judge_site(make_sample([0, 0, 0], [0.1, 0.2, 0.3]), 200).measures
+    measures = evaluate_site(make_sample([0, 0, 0], [0.1, 0.2, 0.3]), 200).measures
     for key in ("auroc", "auprc", "intercept", "slope"):
         assert (measures[key].value, measures[key].reason) == (None, "no row has the event")
     assert measures["brier"].value == pytest.approx(0.14 / 3)
-    auroc = judge_site(make_sample([1] + [0] * 49, np.linspace(0.9, 0.1, 50)), 1000).measures[
+    auroc = evaluate_site(make_sample([1] + [0] * 49, np.linspace(0.9, 0.1, 50)), 1000).measures[
         "auroc"
     ]
     assert auroc.skipped == (patient_counts(50, 1, 1000, 0)[0] == 0).sum() > 300
@@ -133,13 +133,13 @@ def test_one_outcome_is_undefined_with_its_reason_and_skipped_resamples_are_coun
     [([0.1, 0.2, 0.8, 0.9], "separate"), ([0.1, 0.5, 0.5, 0.9], "separate"), ([0.3] * 4, "equal")],
 )
 def test_a_slope_that_does_not_exist_gets_a_message(risks, reason):
-    slope = judge_site(make_sample([0, 0, 1, 1], risks), 50).measures["slope"]
+    slope = evaluate_site(make_sample([0, 0, 1, 1], risks), 50).measures["slope"]
     assert slope.value is None
     assert reason in slope.reason
 
 
 def test_risks_of_0_and_1_keep_their_rows_and_missing_ones_are_counted():
-    evidence = judge_site(make_sample([1, 0, 1, 0, NAN, 1], [0, 1, 1, 0.5, 0.2, NAN]), 0)
+    evidence = evaluate_site(make_sample([1, 0, 1, 0, NAN, 1], [0, 1, 1, 0.5, 0.2, NAN]), 0)
     counts = evidence.counts
     assert (counts.rows, counts.clipped, counts.missing_label, counts.missing_risk) == (4, 3, 1, 1)
     assert evidence.measures["brier"].value == 2.25 / 4
@@ -154,7 +154,7 @@ def test_classes_and_labels_equal_scikit_learn():
     onehot = np.eye(4)[truth]  # the last class never occurs
     p = softmax(rng.normal(size=(400, 4)) + onehot, axis=1)
     for task in ("classes", "labels"):
-        found = judge_site(
+        found = evaluate_site(
             Sample(Outcome(task, tuple("abcd")), onehot, p, np.arange(400)), 100
         ).measures
         assert found["auroc"].value == pytest.approx(metrics.roc_auc_score(onehot[:, :3], p[:, :3]))

@@ -12,8 +12,8 @@ from pathlib import Path
 import pytest
 
 import secondsite
-from secondsite.federation import keys
-from secondsite.federation.processes import free_port, running
+from secondsite.federation.flower import keys
+from secondsite.federation.flower.processes import free_port, running
 
 PAGE = (Path(__file__).parents[2] / "docs" / "consortium.md").read_text("utf-8")
 SIMULATE, TRIAL, KEYS, NORTH, EAST, RUN = re.findall(r"^secondsite (.*)", PAGE, re.MULTILINE)

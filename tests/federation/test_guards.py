@@ -7,17 +7,17 @@ import pytest
 from starlette.responses import Response
 
 from secondsite import InputError
-from secondsite.federation import keys, server_app
-from secondsite.federation.brief import Brief
-from secondsite.federation.gate import Gate
-from secondsite.federation.processes import environment
-from secondsite.federation.records import from_records, to_records
-from secondsite.federation.trial import names_of
-from secondsite.workflows.consortium.messages import Parcel
+from secondsite.federation.flower import keys, server
+from secondsite.federation.flower.access import ControlAccess
+from secondsite.federation.flower.ipc import AppConfig
+from secondsite.federation.flower.processes import environment
+from secondsite.federation.flower.records import from_records, to_records
+from secondsite.federation.flower.trial import names_of
+from secondsite.federation.protocol import Payload
 
 
 def test_the_controls_are_for_this_machine_until_the_run_starts():
-    gate = Gate(Response())
+    gate = ControlAccess(Response())
 
     def status(client, path):
         sent = []
@@ -56,7 +56,7 @@ def test_flower_is_told_to_call_nobody(tmp_path, monkeypatch):
     ],
 )
 def test_a_silent_node_is_named(present, error, message, monkeypatch):
-    monkeypatch.setattr(server_app, "Message", lambda *_, **__: None)
+    monkeypatch.setattr(server, "Message", lambda *_, **__: None)
     failure = SimpleNamespace(
         metadata=SimpleNamespace(reply_to_message_id="m"), has_error=lambda: 1
     )
@@ -66,11 +66,11 @@ def test_a_silent_node_is_named(present, error, message, monkeypatch):
         pull_messages=lambda _: [failure] * error,
     )
     with pytest.raises(InputError, match=message):
-        server_app.post(grid, Brief(None, {"north": 7}, 0), {"north": Parcel("{}")})
+        server.post(grid, AppConfig(None, {"north": 7}, 0), {"north": Payload("{}")})
 
 
 def test_a_parcel_survives_flower_s_records():
-    for parcel in (Parcel("{}"), Parcel('{"é": 1}', bytes(range(256)))):
+    for parcel in (Payload("{}"), Payload('{"é": 1}', bytes(range(256)))):
         assert from_records(to_records(parcel)) == parcel
 
 

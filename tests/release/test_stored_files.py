@@ -10,8 +10,8 @@ import pytest
 from polars.testing import assert_frame_equal
 
 import secondsite
+from secondsite.models.base import load_model
 from secondsite.storage.model_file import read_model_file
-from secondsite.workflows.models import load_model
 
 STORED = Path(__file__).parent / "version1"
 SITES = {"twin": "site.toml", "images": "photos", "head": "features.npz"}

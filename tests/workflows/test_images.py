@@ -17,12 +17,12 @@ from sklearn.linear_model import LogisticRegression
 
 import secondsite
 from secondsite import InputError, describe_site
-from secondsite.data.images.framing import Framing
+from secondsite.data.photos.framing import Framing
+from secondsite.models.base import load_classifier
+from secondsite.models.images import export as onnx_export
+from secondsite.models.images.network import ImageNetwork
 from secondsite.storage.model_file import read_model_file
 from secondsite.training import fit
-from secondsite.vision import export as onnx_export
-from secondsite.vision.network import Network
-from secondsite.workflows.models import load_classifier
 
 pytestmark = pytest.mark.usefixtures("undrawn")
 TINY = {"backbone": "test_efficientnet", "weights": "random", "size": 32, "resamples": 0}
@@ -99,8 +99,8 @@ def test_pruned_channels_go_and_a_second_prune_reads_no_photograph(clinics, tmp_
     onward = secondsite.train_images(south, tmp_path / "on", from_model=first.model, resamples=0)
     assert f"with {kept} features" in onward.metrics["settings"]["model"]
 
-    pooled, seen = Network.pooled, []
-    monkeypatch.setattr(Network, "pooled", lambda self, x: seen.extend(x) or pooled(self, x))
+    pooled, seen = ImageNetwork.pooled, []
+    monkeypatch.setattr(ImageNetwork, "pooled", lambda self, x: seen.extend(x) or pooled(self, x))
     second = secondsite.prune(run.model, north, out=tmp_path / "second", **options)
     assert second.model.read_bytes() == first.model.read_bytes()
     assert not any(pixels.any() for pixels in seen)  # loading tries a blank picture
@@ -144,13 +144,13 @@ def test_a_frozen_head_is_the_penalised_logistic_fit(clinics, tmp_path):
 @pytest.mark.parametrize("half", [torch.bfloat16, torch.float16])
 def test_mixed_precision_as_far_as_a_cpu_shows_it(clinics, tmp_path, monkeypatch, half):
     monkeypatch.setattr(fit, "half_precision", lambda device: half)
-    kinds, pooled = set(), Network.pooled
+    kinds, pooled = set(), ImageNetwork.pooled
 
     def watched(self, pixels):
         kinds.add(torch.is_autocast_enabled("cpu") and torch.get_autocast_dtype("cpu"))
         return pooled(self, pixels)
 
-    monkeypatch.setattr(Network, "pooled", watched)
+    monkeypatch.setattr(ImageNetwork, "pooled", watched)
     run = train(clinics[0], tmp_path, backbone="test_vit", epochs=1)
     assert kinds == {half, False}  # the Fisher and the risks keep full precision
     assert read_model_file(run.model).tensors["weights.head.weight"].any()
@@ -254,7 +254,7 @@ def test_the_default_recipes_features_on_real_photographs(real_data, tmp_path, m
     """With a tiny DINOv2 in its place."""
     from transformers import Dinov2Config, Dinov2Model
 
-    from secondsite.vision import settings
+    from secondsite.models.images import settings
 
     shape = {"hidden_size": 16, "num_attention_heads": 1, "image_size": 56}
     Dinov2Model(Dinov2Config(**shape)).save_pretrained(tmp_path / "dino")

@@ -8,7 +8,7 @@ from builders import first_stays, write
 
 import secondsite
 from secondsite import InputError
-from secondsite.data.simulator import MEASURES
+from secondsite.data.examples.simulated_stays import MEASURES
 
 NOISE, COHORT = truth.cohort(truth.NORTH, 300, 2)
 ROWS = COHORT.records("north")

@@ -8,9 +8,9 @@ from scipy.special import expit
 from sklearn.metrics import roc_auc_score
 
 from secondsite import GreedyFeaturePruner, InputError, predict, prune
+from secondsite.models.twin.model import load_twin
+from secondsite.models.twin.next_step import next_step_errors
 from secondsite.storage.model_file import read_model_file
-from secondsite.twin.model import load_twin
-from secondsite.twin.next_step import next_step_errors
 
 pytestmark = pytest.mark.usefixtures("undrawn")
 SPLIT = np.repeat(["train", "tune", "test"], [600, 300, 300])

@@ -11,8 +11,8 @@ from builders import first_stays, records, write
 
 import secondsite
 from secondsite import InputError
-from secondsite.storage import unfinished
-from secondsite.storage.claim import LOCK, FileLock
+from secondsite.storage import checkpoints
+from secondsite.storage.folder_lock import LOCK, FileLock
 from secondsite.training.fit import SiteFit
 
 pytestmark = pytest.mark.usefixtures("undrawn")
@@ -33,8 +33,8 @@ def unbroken(sites, tmp_path_factory):
 @pytest.fixture
 def interrupted(monkeypatch):
     """Press Ctrl-C as a run starts its Nth epoch. Returns the list of all epochs started."""
-    monkeypatch.setattr(unfinished, "LEAST_SECONDS", 0)
-    monkeypatch.setattr(unfinished, "MOST_SHARE", float("inf"))
+    monkeypatch.setattr(checkpoints, "LEAST_SECONDS", 0)
+    monkeypatch.setattr(checkpoints, "MOST_SHARE", float("inf"))
     epoch, started, fatal = SiteFit.epoch, [], []
 
     def counted(fit, *arguments):

@@ -10,8 +10,8 @@ from sklearn.metrics import brier_score_loss, roc_auc_score
 import secondsite
 from secondsite import InputError, train_twin
 from secondsite.evidence.utility import alarm_gains, best_threshold
+from secondsite.models.twin.model import load_twin
 from secondsite.storage.model_file import read_model_file
-from secondsite.twin.model import load_twin
 
 pytestmark = pytest.mark.usefixtures("undrawn")
 

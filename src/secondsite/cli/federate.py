@@ -12,7 +12,7 @@ from secondsite.cli import options
 from secondsite.cli.output import show_run
 
 if TYPE_CHECKING:
-    from secondsite.workflows.consortium.job import Job
+    from secondsite.federation.job import Job
 
 
 Keys = Annotated[Path, Argument(metavar="KEYS", help="Your folder from `federate keys`.")]
@@ -29,7 +29,7 @@ def keys(
     port: Annotated[int, Option(metavar="N", help="Its port.")] = 9092,
 ) -> None:
     """Make the certificates and keys of a pilot."""
-    from secondsite.federation.keys import COORDINATOR, make_keys
+    from secondsite.federation.flower.keys import COORDINATOR, make_keys
 
     make_keys(folder, hospitals, host, port)
     print(f"Keep {folder / COORDINATOR}. Give each hospital its own folder, by a safe way.")
@@ -44,11 +44,11 @@ def join(
     device: options.Device = "auto",
 ) -> None:
     """At a hospital: serve the coordinator, until Ctrl-C."""
-    from secondsite.federation import hospital
-    from secondsite.workflows.consortium.node import Node
+    from secondsite.federation.flower import supernode
+    from secondsite.federation.node import Node
 
     with contextlib.suppress(KeyboardInterrupt):
-        hospital.join(Node(site, keys, validation_only, device), threading.Event())
+        supernode.join(Node(site, keys, validation_only, device), threading.Event())
 
 
 def run(
@@ -86,12 +86,12 @@ def run(
 ) -> None:
     """At the coordinator: train at the hospitals that join."""
     given = options.given(locals())
-    from secondsite.federation import coordinator
-    from secondsite.federation.keys import read_keys
+    from secondsite.federation.flower import superlink
+    from secondsite.federation.flower.keys import read_keys
 
     known, outside = read_keys(keys, coordinator=True).hospitals, external or []
     inside = hospitals or [name for name in known if name not in outside]
-    show_run(coordinator.run(keys, _job(inside, outside, given), timeout))
+    show_run(superlink.run(keys, _job(inside, outside, given), timeout))
 
 
 def trial(
@@ -124,7 +124,7 @@ def trial(
 ) -> None:
     """Try a consortium on this machine, a node for each site."""
     given = options.given(locals())
-    from secondsite.federation import trial
+    from secondsite.federation.flower import trial
 
     names = trial.names_of(paths := [*sites, *(external or [])])
     job = _job(names[: len(sites)], names[len(sites) :], given)
@@ -132,9 +132,9 @@ def trial(
 
 
 def _job(sites: list[str], external: list[str], given: dict[str, Any]) -> "Job":
-    from secondsite.workflows.consortium.job import ROUNDS, Job
-    from secondsite.workflows.options import Backbone, Options
-    from secondsite.workflows.sites import subgroup_columns
+    from secondsite.federation.job import ROUNDS, Job
+    from secondsite.models.options import BackboneOptions, TrainOptions
+    from secondsite.runs.sources import subgroup_columns
 
     given = {"rounds": ROUNDS.get(given["strategy"], 1)} | given
     given["by"] = tuple(subgroup_columns(given.get("by", ())))
@@ -142,6 +142,9 @@ def _job(sites: list[str], external: list[str], given: dict[str, Any]) -> "Job":
     def own(kind: Any) -> dict[str, Any]:
         return {field.name: given[field.name] for field in fields(kind) if field.name in given}
 
-    given |= {"options": Options(**own(Options)), "backbone": Backbone.of(**own(Backbone))}
+    given |= {
+        "options": TrainOptions(**own(TrainOptions)),
+        "backbone": BackboneOptions.of(**own(BackboneOptions)),
+    }
     given |= {"sites": tuple(sites), "external": tuple(external)}
     return Job(**own(Job))

@@ -10,7 +10,7 @@ from rich.text import Text
 
 if TYPE_CHECKING:
     from secondsite.report import page
-    from secondsite.workflows.results import Written
+    from secondsite.runs.results import Written
 
 
 def show_run(run: "Written") -> None:
@@ -34,7 +34,7 @@ def show_sections(sections: "list[page.Section]") -> None:
             _show_table(console, table)
 
 
-def _show_table(console: Console, whole: "page.Table") -> None:
+def _show_table(console: Console, whole: "page.ReportTable") -> None:
     for panel in whole.panels():
         columns = (Column(Text(heading), overflow="fold") for heading in panel.header)
         table = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False)

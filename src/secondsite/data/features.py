@@ -5,17 +5,19 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 import polars as pl
 
 from secondsite.data import splits
 from secondsite.data.arrays import Arrays, open_arrays
-from secondsite.data.layouts.roles import PATIENT_NAMES
+from secondsite.data.hashing import MIN_DISTINCT_VALUES, value_hashes
 from secondsite.data.single_rows import SingleRows
+from secondsite.data.stays.layouts.roles import PATIENT_NAMES
 from secondsite.errors import InputError
 from secondsite.evidence.outcome import Outcome
-from secondsite.pruning.inputs import feature_array, label_matrix
+from secondsite.pruning.inputs import feature_array, label_matrix, row_slices
 
 FEATURE_NAMES = ("features", "Z", "X", "embeddings")
 LABEL_NAMES = ("labels", "label", "y")
@@ -23,6 +25,8 @@ LABEL_NAMES = ("labels", "label", "y")
 
 @dataclass(frozen=True)
 class FeatureRows(SingleRows):
+    unit = "row"
+
     ids: pl.Series  # (N,) text
     patients: pl.Series  # (N,) text
     features: np.ndarray  # (N, L)
@@ -33,6 +37,16 @@ class FeatureRows(SingleRows):
         digest = hashlib.sha256(np.nan_to_num(self.labels, nan=-1).astype("i1").tobytes())
         digest.update(np.ascontiguousarray(self.features, "<f4").data)
         return digest.hexdigest()
+
+    def shared_with(self, other: Self) -> np.ndarray:
+        _, left, right = np.intersect1d(self._hashes(), other._hashes(), return_indices=True)
+        varied = [len(np.unique(self.features[row])) >= MIN_DISTINCT_VALUES for row in left]
+        return np.column_stack([left, right])[np.array(varied, bool)]
+
+    def _hashes(self) -> np.ndarray:
+        places = np.arange(self.features.shape[1], dtype=np.uint64)
+        blocks = (self.features[rows].astype(np.float32) for rows in row_slices(self.features))
+        return np.concatenate([value_hashes(places, block).sum(1) for block in blocks])
 
 
 def features_path(source: object) -> Path:

@@ -4,8 +4,8 @@ from collections.abc import Callable
 from os import PathLike
 from pathlib import Path
 
-from secondsite.data.description import DESCRIPTION_FILE
 from secondsite.data.site import D, Site, site_name
+from secondsite.data.stays.description import DESCRIPTION_FILE
 from secondsite.errors import InputError, suggestion
 
 PART_MARK = "#"  # export.toml#north is one of the sites that an export is cut into

@@ -1,39 +1,48 @@
-"""What sites of photographs and of features share: each unit is one row, with no time."""
+"""What sites of photographs and of features have in common: each unit is one row, with no time."""
 
-from typing import Self
+from collections.abc import Sequence
+from typing import Any, Self
 
 import numpy as np
 import polars as pl
 
+from secondsite.data.site import Data
 
-class SingleRows:
-    """For a dataclass in which every field has an entry for each row."""
 
-    ids: pl.Series
-    patients: pl.Series
+class SingleRows(Data):
+    """The base of a dataclass in which every field has one entry for each row."""
+
     labels: np.ndarray
     groups: pl.DataFrame
-
-    def __len__(self) -> int:
-        return len(self.ids)
 
     @property
     def label_matrix(self) -> np.ndarray:
         return self.labels
 
-    @property
-    def hours(self) -> None:
-        return None
+    def keys(self) -> pl.DataFrame:
+        keys = pl.DataFrame({"patient": self.patients, "id": self.ids})
+        return keys.with_columns(pl.lit(None, pl.Int64).alias("time"), *self.groups)
 
     def select(self, chosen: np.ndarray) -> Self:
         return type(self)(**{name: _rows(field, chosen) for name, field in vars(self).items()})
 
-    def keys(self) -> pl.DataFrame:
-        keys = pl.DataFrame({"patient": self.patients, "id": self.ids})
-        return keys.with_columns(pl.lit(None, pl.Int64).alias("time"), *self.groups)
+    def trainable(self) -> Self:
+        return self.select(~np.isnan(self.labels).all(1))
+
+    @classmethod
+    def pool(cls, parts: Sequence[Self]) -> Self:
+        fields = {name: [vars(part)[name] for part in parts] for name in vars(parts[0])}
+        for name in ("ids", "patients"):
+            fields[name] = [f"{index}/" + own for index, own in enumerate(fields[name])]
+        fields["groups"] = [pl.DataFrame()]
+        return cls(**{name: _joined(each) for name, each in fields.items()})
 
 
 def _rows(field: np.ndarray | pl.Series | pl.DataFrame, chosen: np.ndarray) -> object:
     if isinstance(field, np.ndarray):
         return field[chosen]
     return field.filter(chosen) if len(field) else field  # a frame with no columns has no rows
+
+
+def _joined(fields: list[Any]) -> object:
+    return np.concatenate(fields) if isinstance(fields[0], np.ndarray) else pl.concat(fields)

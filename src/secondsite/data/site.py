@@ -1,36 +1,103 @@
-"""A site: one hospital's data, of stays or of any other kind."""
+"""A site: one hospital's data, and what the engine needs of every kind of data."""
 
+from abc import ABC, abstractmethod
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
+from itertools import combinations
 from pathlib import Path
-from typing import Generic, Protocol, Self, TypeVar
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Protocol, Self, TypeVar
 
 import numpy as np
 import polars as pl
 
 from secondsite.data import splits
+from secondsite.evidence.utility import youden_gains
+from secondsite.notices import notice
+
+if TYPE_CHECKING:
+    from secondsite.data.stays.profile import Profile
 
 
-class Data(Protocol):
-    """Units (stays, images) that each belong to a patient and give one or more of N rows."""
+class Data(ABC):
+    """A site's units, such as stays or images. Each belongs to a patient, and gives one or more of
+    the N rows that a model predicts."""
+
+    unit: ClassVar[str]  # what messages call one unit
+    content: ClassVar[str] = "measurements"  # what messages say that two copies have in common
+    guide: ClassVar[str] = "docs/your-data.md"  # the page that says how labels are given
+
+    ids: pl.Series
+    patients: pl.Series
+    treatments: frozenset[str] = frozenset()  # the variables that are given, and not measured
+
+    def __len__(self) -> int:
+        return len(self.ids)
 
     @property
-    def ids(self) -> pl.Series: ...
-    @property
-    def patients(self) -> pl.Series: ...
-    @property
+    @abstractmethod
     def label_matrix(self) -> np.ndarray:
-        """(N, K), NaN where unknown."""
+        """The (N, K) labels, with NaN where one is unknown."""
 
     @property
     def hours(self) -> np.ndarray | None:
-        """(N,) the hour of the stay, for data that has one."""
+        """The (N,) hour of the stay at each row, or None for data that has no time."""
+        return None
 
-    def __len__(self) -> int: ...
-    def select(self, chosen: np.ndarray) -> Self: ...
-    def digest(self) -> str: ...
+    @abstractmethod
     def keys(self) -> pl.DataFrame:
-        """N rows of patient, id, time, and any columns for subgroups."""
+        """Return each row's patient, id and time, and any columns for subgroups."""
+
+    @abstractmethod
+    def select(self, chosen: np.ndarray) -> Self:
+        """Return the units at which the mask `chosen` is true."""
+
+    @abstractmethod
+    def trainable(self) -> Self:
+        """Return the part of the data that a model may learn from."""
+
+    @classmethod
+    @abstractmethod
+    def pool(cls, parts: Sequence[Self]) -> Self:
+        """Join several sites' data. Patients of different sites stay distinct."""
+
+    @classmethod
+    def pooled_alarm_gains(cls, parts: Sequence[Self]) -> np.ndarray:
+        """Return what an alarm is worth at each labelled row of `parts`, in their order."""
+        labels = np.concatenate([part.label_matrix for part in parts])
+        return youden_gains(labels[~np.isnan(labels).all(1), 0])
+
+    @abstractmethod
+    def digest(self) -> str:
+        """Return a SHA-256 by which a model knows data that it has learned from."""
+
+    def beyond_digest(self) -> bytes:
+        """Return anything that training depends on and that `digest` leaves out."""
+        return b""
+
+    @abstractmethod
+    def shared_with(self, other: Self) -> np.ndarray:
+        """Return the (P, 2) indices of the pairs of units that are the same here and in `other`."""
+
+    @classmethod
+    def warn_of_overlap(cls, development: Sequence["Site"], external: Sequence["Site"]) -> None:
+        """Give a notice for each pair of sites whose scores may gain from shared units."""
+        for one, other in combinations(development, 2):
+            if len(pairs := one.data.shared_with(other.data)):
+                notice(
+                    f"{one.name} and {other.name} share {len(pairs):,} {cls.unit}(s), "
+                    "so their internal tests may flatter the model."
+                )
+
+    def warn_of_split_copies(self, site: str, part: np.ndarray) -> None:  # noqa: B027
+        """Give a notice if copies of a unit lie in different parts. `part` has each unit's part."""
+
+    def warn_of_leaks(self, site: str) -> None:  # noqa: B027
+        """Give a notice for each input that seems to give the label away."""
+
+    def profiles(self) -> dict[str, "Profile"]:
+        """Return the distribution of each named variable, to show the shift between sites."""
+        return {}
 
 
 D = TypeVar("D", bound=Data)
@@ -49,11 +116,29 @@ class Site(Generic[D]):
     def digest(self) -> str:
         return self.data.digest()
 
+    def part_of_units(self, seed: int) -> np.ndarray:
+        """Return TRAIN, TUNE or TEST for each unit."""
+        return splits.split(self.data.patients, seed, self.own_split)
+
     def parts(self, seed: int) -> tuple[D, D, D]:
-        """Train, tune and internal test."""
-        part = splits.split(self.data.patients, seed, self.own_split)
+        """Return the train part, the tune part and the internal test."""
+        part = self.part_of_units(seed)
         train, tune, test = (self.data.select(part == p) for p in range(len(splits.PARTS)))
         return train, tune, test
+
+
+class Reader(Protocol[D]):
+    """Reads the sites of one run, one source after another."""
+
+    def __call__(self, source: Any) -> list[Site[D]]:
+        """Return the sites in a path, a data frame or a description."""
+
+
+class TrainingReader(Reader[D], Protocol):
+    """A reader for training, where the data decides part of what the model predicts."""
+
+    def card_fields(self, development: Sequence[Site[D]]) -> dict[str, Any]:
+        """Return the fields of the model's card that reading these sites has decided."""
 
 
 @dataclass(frozen=True)
@@ -61,7 +146,7 @@ class SiteFragment(Generic[D]):
     """The training data that is in one place, with its site's tune part."""
 
     name: str
-    key: str  # tells a fragment that is met again
+    key: str  # the same whenever a model visits this fragment
     train: D
     tune: D
 

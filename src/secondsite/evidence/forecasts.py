@@ -42,7 +42,7 @@ class Horizon:
     teacher_forced: Rollouts
 
 
-def judge_horizon(
+def evaluate_horizon(
     steps: int,
     names: Sequence[str],
     values: np.ndarray,

@@ -8,7 +8,7 @@ import numpy as np
 from secondsite.evidence.bootstrap import Draws, Statistic, resample, summer
 from secondsite.evidence.calibration import calibration_statistic, clipped
 from secondsite.evidence.decisions import alarm_statistic, decision_statistic
-from secondsite.evidence.ranking import ranking_statistic
+from secondsite.evidence.discrimination import discrimination_statistic
 from secondsite.evidence.sample import Sample
 from secondsite.evidence.stays import hour_statistics, warning_statistic
 
@@ -21,7 +21,7 @@ class Measure(NamedTuple):
 
 
 # Each takes one outcome's labels, risks and patients, and gives one or more of the measures.
-STATISTICS = (ranking_statistic, calibration_statistic)
+STATISTICS = (discrimination_statistic, calibration_statistic)
 MEASURES = {
     "auroc": Measure("AUROC", 3, main=True, averaged=True),
     "auprc": Measure("AUPRC", 3, main=True, averaged=True),

@@ -8,9 +8,9 @@ from secondsite.evidence.bootstrap import Draws
 from secondsite.evidence.calibration import clipped
 from secondsite.evidence.calibration_curve import CalibrationPlot, calibration_plot
 from secondsite.evidence.decisions import DecisionCurve
+from secondsite.evidence.discrimination import Curve, discrimination_curves
 from secondsite.evidence.estimate import Estimate, why_not_both
 from secondsite.evidence.measures import measure, outcome_draws, overall_draws
-from secondsite.evidence.ranking import Curve, ranking_curves
 from secondsite.evidence.sample import Sample
 from secondsite.evidence.subgroups import Subgroup, patients_with_event, subgroups
 
@@ -62,7 +62,7 @@ class Comparison:
     difference: dict[str, Estimate]  # the first's, less the second's
 
 
-def judge_site(given: Sample, resamples: int) -> SiteEvidence:
+def evaluate_site(given: Sample, resamples: int) -> SiteEvidence:
     """Rows with no label or no risk are counted, and left out."""
     sample = given.scorable()
     each = list(outcome_draws(sample, resamples, full=True))
@@ -71,7 +71,9 @@ def judge_site(given: Sample, resamples: int) -> SiteEvidence:
         y, p = sample.labels[rows, k].astype(np.float64), sample.risks[rows, k]
         if not why_not_both(y):
             plot = calibration_plot(y, p, sample.patient[rows])
-            curves[name] = Curves(*ranking_curves(y, p), plot, DecisionCurve.of(each[k], y.mean()))
+            curves[name] = Curves(
+                *discrimination_curves(y, p), plot, DecisionCurve.of(each[k], y.mean())
+            )
     measures = estimates(draws)
     measures.setdefault(
         "utility", Estimate(None, reason="it needs stays with times, and one event")

@@ -6,7 +6,7 @@ import numpy as np
 
 from secondsite.evidence.bootstrap import Statistic, summer
 from secondsite.evidence.decisions import NO_THRESHOLD
-from secondsite.evidence.ranking import ranking_statistic
+from secondsite.evidence.discrimination import discrimination_statistic
 from secondsite.evidence.utility import alarm_gains
 
 HOUR_BANDS = (0, 12, 24, 48, 96, np.inf)  # each band includes its end
@@ -34,7 +34,7 @@ def hour_statistics(
     """AUROC within bands of the hour of the stay, and that of the hour alone."""
 
     def auroc(name: str, scores: np.ndarray, rows: np.ndarray | slice) -> Statistic:
-        ranking = ranking_statistic(labels[rows], scores[rows], patient[rows])
+        ranking = discrimination_statistic(labels[rows], scores[rows], patient[rows])
         return Statistic(
             lambda counts: {name: ranking.compute(counts)["auroc"]},
             {name: ranking.reasons["auroc"] if len(labels[rows]) else NO_ROWS_IN_BAND},

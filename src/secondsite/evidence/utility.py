@@ -2,7 +2,7 @@
 
 import numpy as np
 
-from secondsite.evidence.ranking import descending
+from secondsite.evidence.discrimination import descending
 
 LABEL_LEAD = 6  # the label turns 1 this many steps before onset
 FALSE_ALARM = -0.05

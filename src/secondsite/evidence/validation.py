@@ -10,7 +10,7 @@ Role = Literal["internal test", "external", "recalibrated here"]
 
 
 @dataclass(frozen=True, eq=False)
-class JudgedSite:
+class EvaluatedSite:
     name: str
     role: Role | None  # None where nobody said
     simulated: bool
@@ -25,7 +25,7 @@ class JudgedSite:
 @dataclass(frozen=True)
 class Validation:
     outcome: Outcome
-    sites: list[JudgedSite]
+    sites: list[EvaluatedSite]
     threshold: float | None
     resamples: int
     comparisons: dict[str, Comparison] = field(default_factory=dict)  # by site

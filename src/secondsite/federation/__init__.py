@@ -1,5 +1,1 @@
-"""The Flower app: transport around `workflows.consortium`, with no learning code."""
-
-from secondsite.extras import require_extra
-
-require_extra("federated", "flwr", "cryptography")
+"""Training across hospitals by messages, whatever carries them."""

@@ -1,145 +1,167 @@
-"""`federate run`: a SuperLink that lives for one run."""
+"""The coordinator's side: the model's way from hospital to hospital, and the report."""
 
-import json
-import socket
-import subprocess
-import sys
-import tempfile
-import time
-from collections.abc import Callable
-from pathlib import Path
+import math
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, replace
+from functools import partial
+from typing import Any, cast
 
-from pydantic import TypeAdapter
+import numpy as np
+import torch
 
-from secondsite.errors import InputError, require_range, suggestion
-from secondsite.federation import keys
-from secondsite.federation.brief import ALIVE, BRIEF, OUTCOME, STARTED, Brief, Ending
-from secondsite.federation.events import Events
-from secondsite.federation.processes import environment, running
-from secondsite.parallel import in_threads
+from secondsite.errors import InputError
+from secondsite.evidence.validation import EvaluatedSite, Validation
+from secondsite.federation.exchange import Exchange, ExchangeLog, Transport
+from secondsite.federation.job import Job
+from secondsite.federation.protocol import Request, SiteReport, Step
+from secondsite.models.base import stored_model
+from secondsite.models.options import BackboneOptions
+from secondsite.models.twin.report import add_forecasts
+from secondsite.notices import keep_notices, notice
+from secondsite.runs.evaluate import Extras, add_model, write_report
+from secondsite.runs.results import Report
 from secondsite.storage import run_folder
-from secondsite.storage.claim import claimed
+from secondsite.storage.checkpoints import Checkpoints, VisitCheckpoint
+from secondsite.storage.folder_lock import locked
+from secondsite.storage.model_file import ModelFile, read_model_file
 from secondsite.version import __version__
-from secondsite.workflows.consortium.job import Job
-from secondsite.workflows.results import Report
+from secondsite.workflows import train as training
+from secondsite.workflows import train_images as image_training
 
-LOG, MAX_MINUTES = "flower.log", 10_000
-START_SECONDS = 300
-_APP = {
-    "pyproject.toml": f"""
-[project]
-name = "consortium"
-version = "{__version__}"
-description = "Calls the installed secondsite."
-license = "Apache-2.0"
-
-[tool.flwr.app]
-publisher = "secondsite"
-components = {{ serverapp = "at_link:app", clientapp = "at_node:app" }}
-""",
-    "at_link.py": "from secondsite.federation import server_app\n\napp = server_app.app\n",
-    "at_node.py": "from secondsite.federation import client_app\n\napp = client_app.app\n",
-}
+Tensors = dict[str, np.ndarray]
+Average = Callable[[Sequence[Tensors], Sequence[int]], Tensors]  # with these weights
+Stage = Callable[[ModelFile | None], ModelFile]
+FEDAVG_EPOCHS = 2  # over all its rounds, in multiples of the preset's
 
 
-def run(folder: Path, job: Job, minutes: float, watch: Callable[[], None] = lambda: None) -> Report:
-    """`folder` holds the coordinator's keys. `watch` is called each second."""
-    folder, hospitals = folder.resolve(), (*job.sites, *job.external)
-    consortium = keys.read_keys(folder, coordinator=True)
-    require_range("--timeout", minutes, 0.01, MAX_MINUTES)
-    for name in hospitals:
-        if name not in consortium.hospitals:
-            raise InputError(f"{name} has no key here. {suggestion(name, consortium.hospitals)}")
-    with claimed(job.out):
-        run_folder.require_free(job.out, job.force or run_folder.is_unfinished(job.out))
-    host = keys.LOOPBACK if consortium.host in (keys.LOOPBACK, "localhost") else "0.0.0.0"
-    _require_free_port(host, consortium.port)
-    flags = {"host": host, "port": consortium.port, "ssl-ca-certfile": folder / keys.AUTHORITY}
-    flags |= {"ssl-certfile": folder / keys.CERTIFICATE, "ssl-keyfile": folder / keys.KEY}
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as name:
-        scratch, log = Path(name), folder / LOG
-        events, control = Events(scratch), _Control(scratch, folder, consortium.port)
-        with running("link", flags, scratch, log, ["--enable-supernode-auth"]) as link:
-            control.await_link(link)
-            known = consortium.hospitals  # all, so that those not in this run may stay joined
-            nodes = dict(zip(known, in_threads(control.register, known), strict=True))
-            (scratch / BRIEF).write_bytes(TypeAdapter(Brief).dump_json(Brief(job, nodes, minutes)))
-            control.submit()
-            while not (scratch / OUTCOME).exists():
-                if link.poll() is not None or _app_has_died(scratch):
-                    raise InputError(f"Flower stopped; see {log}. The same command carries on.")
-                events.show_new()
-                watch()
-                time.sleep(1)
-        events.show_new()
-        ending = TypeAdapter(Ending).validate_json((scratch / OUTCOME).read_bytes())
-    if not ending.report:
-        raise InputError(ending.error)
-    return ending.report
-
-
-def _app_has_died(scratch: Path) -> bool:
-    if not (scratch / STARTED).exists():
-        return time.time() - (scratch / BRIEF).stat().st_mtime > START_SECONDS
-    try:
-        with claimed(scratch / ALIVE):
-            return not (scratch / OUTCOME).exists()
-    except InputError:
-        return False
-
-
-def _require_free_port(host: str, port: int) -> None:
-    try:
-        socket.create_server((host, port)).close()
-    except OSError as error:
-        raise InputError(
-            f"Port {port} cannot be opened ({error.strerror}). End the run that uses it."
-        ) from None
-
-
-class _Control:
-    """Flower's own command line, aimed at our SuperLink."""
-
-    def __init__(self, scratch: Path, folder: Path, port: int) -> None:
-        self.scratch, self.folder, self.port = scratch, folder, port
-        authority = json.dumps(str(folder / keys.AUTHORITY), ensure_ascii=False)
-        own = f'address = "{keys.LOOPBACK}:{port}"\nroot-certificates = {authority}\n'
-        files = {f"source/{name}": text for name, text in _APP.items()}
-        files["home/config.toml"] = f'[superlink]\ndefault = "own"\n[superlink.own]\n{own}'
-        for name, text in files.items():
-            (scratch / name).parent.mkdir(exist_ok=True)
-            (scratch / name).write_text(text, "utf-8")
-
-    def await_link(self, link: subprocess.Popen[bytes]) -> None:
-        deadline = time.monotonic() + START_SECONDS
-        while link.poll() is None and time.monotonic() < deadline:
-            with socket.socket() as probe:
-                if not probe.connect_ex((keys.LOOPBACK, self.port)):
-                    return
-            time.sleep(0.2)
-        raise InputError(f"Flower's SuperLink did not start; see {self.folder / LOG}.")
-
-    def register(self, hospital: str) -> int:
-        key = keys.public_key(self.folder, hospital)
-        return int(self._flwr(f"register {key}", "supernode", "register", key)["node-id"])
-
-    def submit(self) -> None:
-        self._flwr("start the run", "run", self.scratch / "source")
-
-    def _flwr(self, purpose: str, *words: object) -> dict[str, str]:
-        command = [sys.executable, "-c", "from flwr.cli.app import app; app()", *map(str, words)]
-        done = subprocess.run(
-            [*command, "own", "--format=json"],
-            capture_output=True,
-            text=True,
-            env=environment(self.scratch),
-            stdin=subprocess.DEVNULL,
-        )
+@keep_notices()
+def coordinate(job: Job, post: Transport, average: Average) -> Report:
+    model = read_model_file(run_folder.model_path(job.from_model)) if job.from_model else None
+    settings = asdict(replace(job.options, by=())), asdict(job.backbone), job.images, job.strategy
+    identity = {"hospitals": job.sites, "settings": settings, "version": __version__}
+    unfinished = Checkpoints(job.out, identity | {"--from model": model and model.checksum()})
+    with locked(job.out):
+        done = unfinished.begin(job.force)
+        exchange = Exchange(post, ExchangeLog(**done.record) if done else ExchangeLog())
+        stages, model = _Way(job, exchange, average).stages(), done.model if done else model
         try:
-            answer = json.loads(done.stdout)
-        except ValueError:
-            answer = {"error-message": done.stdout + done.stderr}
-        if not answer.get("success"):
-            cause = " ".join(str(answer.get("error-message")).split())[-300:]
-            raise InputError(f"Flower could not {purpose}: {cause}")
-        return answer
+            for at in range(done.visits if done else 0, len(stages)):
+                model = stages[at](model)
+                unfinished.hand_over(VisitCheckpoint(at + 1, model, asdict(exchange.ledger)))
+            report = _report(job, exchange, cast(ModelFile, model))
+        finally:
+            unfinished.end_if_empty()
+        unfinished.end()
+    return report
+
+
+@dataclass(frozen=True)
+class _Way:
+    job: Job
+    exchange: Exchange
+    average: Average
+
+    def stages(self) -> list[Stage]:
+        """Each ends in a hand-over. FedAvg needs common variables and scales before it starts."""
+        sites, rounds = self.job.sites, range(self.job.options.rounds)
+        if self.job.strategy == "relay":
+            return [partial(self._hop, "visit", s, r == rounds[-1]) for r in rounds for s in sites]
+        return [
+            *(partial(self._hop, "arrive", site, False) for site in sites),
+            *(partial(self._round, index) for index in rounds),
+            partial(self._hop, "settle", sites[-1], True),
+        ]
+
+    def _hop(self, step: Step, site: str, last: bool, model: ModelFile | None) -> ModelFile:
+        job = self.job
+        shape = BackboneOptions(frozen=job.backbone.frozen) if model else job.backbone
+        request = Request(
+            step, site, job.images, replace(job.options, rounds=1, by=()), shape, last
+        )
+        return cast(ModelFile, self.exchange.ask([request], model)[0][1])
+
+    def _round(self, index: int, start: ModelFile | None) -> ModelFile:
+        job, model = self.job, cast(ModelFile, start)
+        recipe = model.details["settings"]["recipe"]
+        epochs = job.options.epochs or math.ceil(
+            FEDAVG_EPOCHS * recipe["epochs"] / job.options.rounds
+        )
+        seed = (recipe["seed"] + index) % 2**32
+        options = replace(job.options, rounds=1, by=(), epochs=epochs, seed=seed, anchored=False)
+        requests = [Request("visit", site, job.images, options) for site in job.sites]
+        replies, files = zip(*self.exchange.ask(requests, model), strict=True)
+        for site, file in zip(job.sites, files, strict=True):
+            if _shapes(file) != _shapes(model):
+                raise InputError(f"{site} returned a model of another shape. Have it checked.")
+        # What no site has moved stays as it is, to the bit: a frozen backbone, for one.
+        moved = [
+            name
+            for name, old in model.tensors.items()
+            if old.dtype.kind == "f" and any((f.tensors[name] != old).any() for f in files)
+        ]
+        each = [{name: file.tensors[name] for name in moved} for file in files]
+        mean = self.average(each, [reply.patients for reply in replies]) if moved else {}
+        last = index == job.options.rounds - 1
+        details = _after_fedavg(model.details, files, index + 1) if last else model.details
+        return ModelFile(model.kind, model.tensors | mean, details)
+
+
+def _after_fedavg(
+    details: dict[str, Any], files: Sequence[ModelFile], rounds: int
+) -> dict[str, Any]:
+    """With the last round's visits, so that a later site knows how much came before it."""
+    changes = [
+        *details["card"]["changes"],
+        f"averaged by FedAvg in {rounds} rounds, with no anchor",
+    ]
+    visits = {
+        key: [*old, *(visit for file in files for visit in file.details[key][len(old) :])]
+        for key, old in details.items()
+        if key.endswith("visits")
+    }
+    return details | visits | {"card": details["card"] | {"changes": changes}}
+
+
+def _shapes(file: ModelFile) -> dict[str, tuple[int, ...]]:
+    return {name: tensor.shape for name, tensor in file.tensors.items()}
+
+
+def _report(job: Job, exchange: Exchange, file: ModelFile) -> Report:
+    model = stored_model(job.out, file, torch.device("cpu"))
+    card, ledger = model.card, exchange.ledger
+    asked = partial(Request, images=job.images, options=job.options, resamples=job.resamples)
+    requests = [asked("test", s) for s in job.sites] + [asked("validate", s) for s in job.external]
+    replies = exchange.ask(requests, file)
+    found = {
+        r.site: cast(SiteReport, one.findings)
+        for r, (one, _) in zip(requests, replies, strict=True)
+    }
+    outside = dict(zip(job.external, (r.digest for r, _ in replies[len(job.sites) :]), strict=True))
+    for name, digest in outside.items():
+        if any(site.digest == digest for site in card.sites):
+            raise InputError(
+                f"{name} is not external: the model has learned from the same data. "
+                "Leave it out of --external."
+            )
+    sites = [
+        EvaluatedSite(
+            name, "external" if name in job.external else "internal test", f.simulated, f.evidence
+        )
+        for name, f in found.items()
+    ]
+    notice(
+        "The hospitals' data never met, so it could not be checked for patients that they share."
+    )
+    for name, count in ledger.notices.items():
+        if count:
+            notice(f"{name} has {count} notice(s) on its data. They stay in its own log.")
+    extras = Extras(image_training.TITLE if job.images else training.TITLE)
+    traffic = {"messages": ledger.messages, "bytes_sent": ledger.sent_bytes}
+    extras.settings = {"strategy": job.strategy, "rounds": job.options.rounds, **traffic}
+    if job.strategy == "fedavg":
+        extras.settings |= {"fisher": 0.0, "anchored": "none"}
+    if forecasts := {name: site.forecasts for name, site in found.items() if site.forecasts}:
+        add_forecasts(extras, forecasts, {site.name: site.heading for site in sites})
+    add_model(extras, model, {digest: name for name, digest in outside.items()})
+    validation = Validation(card.outcome, sites, card.threshold, job.resamples)
+    return write_report(job.out, validation, extras, force=True)

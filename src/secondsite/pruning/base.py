@@ -16,7 +16,13 @@ from secondsite.evidence.recalibration import calibrated, refit_after_pruning, r
 from secondsite.notices import notice
 from secondsite.pruning.criterion import Criterion
 from secondsite.pruning.heads import Head, as_array, read_head, with_one_output
-from secondsite.pruning.inputs import Part, feature_array, label_matrix, masked_logits, outcome_of
+from secondsite.pruning.inputs import (
+    LabelledFeatures,
+    feature_array,
+    label_matrix,
+    masked_logits,
+    outcome_of,
+)
 
 
 class Pruner(SelectorMixin, BaseEstimator):
@@ -72,7 +78,7 @@ class Pruner(SelectorMixin, BaseEstimator):
         return self
 
     @abstractmethod
-    def _select(self, train: Part, tune: Part | None) -> np.ndarray:
+    def _select(self, train: LabelledFeatures, tune: LabelledFeatures | None) -> np.ndarray:
         """Set `scores_` and the chosen settings, and return the mask."""
 
     def decision_function(self, X: Any) -> np.ndarray:
@@ -120,7 +126,7 @@ class Pruner(SelectorMixin, BaseEstimator):
             )
         return features
 
-    def _part(self, name: str, features: np.ndarray, y: Any, sites: Any = None) -> Part:
+    def _part(self, name: str, features: np.ndarray, y: Any, sites: Any = None) -> LabelledFeatures:
         labels = label_matrix(as_array(y), len(features), self.outcome_, self.classes_, name)
         if not (labels.any(0) & ~labels.all(0)).any():
             raise InputError(
@@ -129,7 +135,7 @@ class Pruner(SelectorMixin, BaseEstimator):
             )
         if sites is not None and (sites := as_array(sites)).shape != (len(features),):
             raise InputError(f"The {name} sites have shape {sites.shape}. Give one for each row.")
-        return Part(name, features, labels, sites)
+        return LabelledFeatures(name, features, labels, sites)
 
     def _get_support_mask(self) -> np.ndarray:
         check_is_fitted(self)
@@ -163,7 +169,7 @@ def grid(name: str, given: Any, default: Sequence[float], least: float, most: fl
     return values
 
 
-def require_tune(tune: Part | None, settings: int, names: str) -> None:
+def require_tune(tune: LabelledFeatures | None, settings: int, names: str) -> None:
     if settings > 1 and tune is None:
         raise InputError(
             f"A grid of {settings} settings needs tune data to choose among them. "

@@ -14,7 +14,7 @@ from secondsite.progress import progress
 from secondsite.pruning.base import Pruner, grid, require_tune
 from secondsite.pruning.criterion import Criterion
 from secondsite.pruning.heads import LinearHead
-from secondsite.pruning.inputs import Part, masked_logits
+from secondsite.pruning.inputs import LabelledFeatures, masked_logits
 from secondsite.pruning.search import best_setting, fewest_groups, tune_scores
 
 SHARES = [twentieth / 20 for twentieth in range(1, 21)]
@@ -36,7 +36,7 @@ class MagnitudePruner(Pruner):
         self.keep = keep
         self.refit = refit
 
-    def _select(self, train: Part, tune: Part | None) -> np.ndarray:
+    def _select(self, train: LabelledFeatures, tune: LabelledFeatures | None) -> np.ndarray:
         if not isinstance(self.head_, LinearHead):
             raise InputError("Magnitude pruning needs the weights of a linear head.")
         shares = grid("keep", self.keep, SHARES, 0, 1)
@@ -65,7 +65,7 @@ class L1Pruner(Pruner):
         self.penalty = penalty
         self.refit = refit
 
-    def _select(self, train: Part, tune: Part | None) -> np.ndarray:
+    def _select(self, train: LabelledFeatures, tune: LabelledFeatures | None) -> np.ndarray:
         penalties = grid("penalty", self.penalty, PENALTIES, 1e-6, 1)
         require_tune(tune, len(penalties), "penalty")
         rows, width = train.features.shape

@@ -9,7 +9,7 @@ from secondsite.evidence.merge import merge_ranking
 from secondsite.evidence.outcome import Outcome
 from secondsite.notices import notice
 from secondsite.parallel import kernel
-from secondsite.pruning.inputs import Part
+from secondsite.pruning.inputs import LabelledFeatures
 
 DECIMALS = 12  # scores are rounded before any comparison, or noise would break ties near 1
 
@@ -21,7 +21,7 @@ class Criterion:
     lie, with NumPy's vector sort, leaves only a merge to do.
     """
 
-    def __init__(self, part: Part, outcome: Outcome, *, by_site: bool = False) -> None:
+    def __init__(self, part: LabelledFeatures, outcome: Outcome, *, by_site: bool = False) -> None:
         rows, outputs = part.labels.shape
         names, site = np.array([""]), np.zeros(rows, np.int64)
         if by_site and part.sites is not None:

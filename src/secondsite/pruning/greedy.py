@@ -10,7 +10,7 @@ from secondsite.errors import InputError, require_choice
 from secondsite.notices import notice
 from secondsite.pruning.base import Pruner, grid, require_tune
 from secondsite.pruning.grouping import correlated_order
-from secondsite.pruning.inputs import Part
+from secondsite.pruning.inputs import LabelledFeatures
 from secondsite.pruning.search import best_setting, prefix_curves, tune_scores
 
 GROUP_SIZES = [2**power for power in range(9)]
@@ -58,7 +58,7 @@ class GreedyFeaturePruner(Pruner):
         self.grouping = grouping
         self.refit = refit
 
-    def _select(self, train: Part, tune: Part | None) -> np.ndarray:
+    def _select(self, train: LabelledFeatures, tune: LabelledFeatures | None) -> np.ndarray:
         require_choice("grouping", self.grouping, ("contiguous", "correlated"))
         given = grid("group_size", self.group_size, GROUP_SIZES, 1, math.inf)
         sizes, shares = [int(n) for n in given], grid("min_keep", self.min_keep, MIN_KEEPS, 0, 1)

@@ -15,7 +15,7 @@ SLICE_CELLS = 2**21
 
 
 @dataclass(frozen=True)
-class Part:
+class LabelledFeatures:
     """Training or tune data."""
 
     name: str

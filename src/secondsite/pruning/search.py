@@ -11,7 +11,7 @@ from secondsite.evidence.outcome import Outcome
 from secondsite.progress import progress
 from secondsite.pruning.criterion import Criterion
 from secondsite.pruning.heads import Head
-from secondsite.pruning.inputs import Part
+from secondsite.pruning.inputs import LabelledFeatures
 from secondsite.pruning.sweeps import Sweep, sweeper
 
 
@@ -37,7 +37,7 @@ def fewest_groups(min_keep: float, width: int, group_size: int) -> int:
 
 
 def prefix_curves(
-    head: Head, train: Part, outcome: Outcome, order: np.ndarray, sizes: Sequence[int]
+    head: Head, train: LabelledFeatures, outcome: Outcome, order: np.ndarray, sizes: Sequence[int]
 ) -> list[Curve]:
     """Groups are runs of `order`. They are ranked on all rows; prefixes, by the worst site."""
     width = len(order)
@@ -61,7 +61,11 @@ def prefix_curves(
 
 
 def tune_scores(
-    head: Head, tune: Part, outcome: Outcome, rankings: Sequence[np.ndarray], kept: np.ndarray
+    head: Head,
+    tune: LabelledFeatures,
+    outcome: Outcome,
+    rankings: Sequence[np.ndarray],
+    kept: np.ndarray,
 ) -> np.ndarray:
     """The tune score of the first `kept[i, j]` features of `rankings[i]`."""
     sweeps = [Sweep(r, np.unique(k), cumulative=True) for r, k in zip(rankings, kept, strict=True)]

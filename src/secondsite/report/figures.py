@@ -64,7 +64,7 @@ def _overlays(validation: Validation) -> Iterator[tuple[str, dict[str, Curves]]]
             yield title, dict(named[start : start + MOST_CURVES])
 
 
-def ranking_figures(validation: Validation) -> list[Figure]:
+def discrimination_figures(validation: Validation) -> list[Figure]:
     def roc(curves: dict[str, Curves], axes: Axes) -> None:
         axes.plot([0, 1], [0, 1], **GUIDE)
         for index, (name, each) in enumerate(curves.items()):

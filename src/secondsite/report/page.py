@@ -26,7 +26,7 @@ Row = list[str | Cell]  # it starts with its heading
 
 
 @dataclass(frozen=True)
-class Table:
+class ReportTable:
     name: str
     caption: str
     header: list[str]
@@ -34,7 +34,7 @@ class Table:
     note: str = ""
     wide: bool = False  # it has a column for each site, however many there are
 
-    def panels(self) -> list["Table"]:
+    def panels(self) -> list["ReportTable"]:
         """Tables that each fit across a page."""
         if not self.wide:
             return [self]
@@ -83,7 +83,7 @@ class Section:
     title: str
     text: list[str] = field(default_factory=list)
     items: list[str] = field(default_factory=list)
-    tables: list[Table] = field(default_factory=list)
+    tables: list[ReportTable] = field(default_factory=list)
     figures: list[Figure] = field(default_factory=list)
 
 
@@ -92,7 +92,7 @@ class Page:
     title: str
     sections: list[Section]
     simulated: bool = False
-    data: list[Table] = field(default_factory=list)  # too long to show; written as CSV only
+    data: list[ReportTable] = field(default_factory=list)  # too long to show; written as CSV only
 
     def titled(self, *titles: str) -> list[Section]:
         return [section for title in titles for section in self.sections if section.title == title]

@@ -10,7 +10,7 @@ from secondsite.evidence.measures import MEASURES
 from secondsite.pruning.search import Curve
 from secondsite.pruning.separability import RANDOM_MASKS, Separability
 from secondsite.report.canvas import COLOURS, GUIDE, draw
-from secondsite.report.page import Figure, Row, Section, Table
+from secondsite.report.page import Figure, ReportTable, Row, Section
 from secondsite.report.words import cell, inline, percent
 
 METHODS = {"none": "Unpruned", "greedy": "Greedy", "magnitude": "Magnitude", "l1": "L1 refit"}
@@ -85,7 +85,7 @@ def pruning_section(result: PruningResult, headings: dict[str, str]) -> Section:
     return Section("Pruning", text, tables=shown, figures=plots)
 
 
-def _methods_table(result: PruningResult, headings: dict[str, str]) -> Table:
+def _methods_table(result: PruningResult, headings: dict[str, str]) -> ReportTable:
     methods = result.methods.values()
     total = result.methods["none"].kept
     rows: list[Row] = [
@@ -101,10 +101,10 @@ def _methods_table(result: PruningResult, headings: dict[str, str]) -> Table:
                 ]
             )
     header = ["Method", *(METHODS[m] + " (saved)" * (m == result.method) for m in result.methods)]
-    return Table("pruning_methods", "Before and after, beside the baselines", header, rows)
+    return ReportTable("pruning_methods", "Before and after, beside the baselines", header, rows)
 
 
-def _stages_table(result: PruningResult, headings: dict[str, str]) -> Table:
+def _stages_table(result: PruningResult, headings: dict[str, str]) -> ReportTable:
     rows: list[Row] = []
     for site, heading in headings.items():
         stages = [stage[site] for stage in result.stages.values()]
@@ -115,10 +115,10 @@ def _stages_table(result: PruningResult, headings: dict[str, str]) -> Table:
             )
     note = "Pruning shrinks and shifts the logits. A refit sets intercept and slope on tune data."
     header = ["Measure", *(STAGES[stage] for stage in result.stages)]
-    return Table("pruning_calibration", "Calibration", header, rows, note)
+    return ReportTable("pruning_calibration", "Calibration", header, rows, note)
 
 
-def _separability_table(found: dict[str, Separability]) -> Table:
+def _separability_table(found: dict[str, Separability]) -> ReportTable:
     names = {
         "within_variance": "Within-class variance",
         "fisher_ratio": "Fisher ratio",
@@ -132,7 +132,9 @@ def _separability_table(found: dict[str, Separability]) -> Table:
         [name, *(f"{getattr(s, key):.4g}" for s in found.values())] for key, name in names.items()
     ]
     header = ["Measure", "All features", "Kept features", "Random mask"]
-    return Table("pruning_separability", "Separability in the internal test", header, rows, note)
+    return ReportTable(
+        "pruning_separability", "Separability in the internal test", header, rows, note
+    )
 
 
 def _heat_map(search: Search) -> Figure:

@@ -6,14 +6,14 @@ from pathlib import Path
 import numpy as np
 
 from secondsite.data import splits
-from secondsite.data.checks.profile import Profile, Shift
-from secondsite.data.images.photos import Photos
+from secondsite.data.photos.photos import Photos
 from secondsite.data.site import Site
-from secondsite.data.stays import Stays
+from secondsite.data.stays.profile import Profile, Shift
+from secondsite.data.stays.stays import Stays
 from secondsite.errors import listed
 from secondsite.evidence.outcome import Outcome
 from secondsite.evidence.subgroups import SMALLEST_COUNT
-from secondsite.report.page import Cell, Row, Section, Table
+from secondsite.report.page import Cell, ReportTable, Row, Section
 from secondsite.report.words import percent
 
 MOST_SHIFTS = 20  # rows in a report; metrics.json has all
@@ -55,7 +55,7 @@ def site_section(
         else:
             rows.append([label, "–", "–", "–", "100%", "100%"])
     header = ["Variable", "Lowest", "Median", "Highest", "Steps missing", "Stays missing"]
-    return Section(site.name, text, list(notices), [Table("variables", "", header, rows)])
+    return Section(site.name, text, list(notices), [ReportTable("variables", "", header, rows)])
 
 
 def photo_section(
@@ -77,7 +77,7 @@ def photo_section(
         "Mean red, green and blue of the shown retinas: {:.0f}, {:.0f}, {:.0f}.".format(*colour),
         f"Contact sheet: {sheet}",
     ]
-    table = Table("labels", "", ["Label", "Images", *map(str.capitalize, splits.PARTS)], rows)
+    table = ReportTable("labels", "", ["Label", "Images", *map(str.capitalize, splits.PARTS)], rows)
     return Section(site.name, text, list(notices), [table] * bool(rows))
 
 
@@ -107,7 +107,7 @@ def shift_section(shifts: Sequence[Shift]) -> Section:
     mismatches = [
         guess.advice(s.name, site) for s in shifts for site, guess in s.mismatches.items()
     ]
-    table = Table(
+    table = ReportTable(
         "shift",
         "Shift between the sites",
         ["Variable", "Shift", *shifts[0].profiles],

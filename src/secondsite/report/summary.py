@@ -9,10 +9,10 @@ from secondsite.evidence.bootstrap import Draws
 from secondsite.evidence.decisions import DecisionCurve
 from secondsite.evidence.estimate import Estimate
 from secondsite.evidence.subgroups import SMALLEST_COUNT
-from secondsite.evidence.validation import JudgedSite, Validation
+from secondsite.evidence.validation import EvaluatedSite, Validation
 from secondsite.report.words import inline, percent
 
-ENOUGH_PATIENTS = 100  # with the event, and without it
+MIN_VALIDATION_EVENTS = 100  # with the event, and without it
 MOST_TOLD_APART = 4  # beyond this many sites or outcomes, the sentences list names only
 
 
@@ -44,7 +44,7 @@ def summary(validation: Validation) -> list[str]:
     return [" ".join(sentences) for sentences in paragraphs if sentences]
 
 
-def _cases(validation: Validation, sites: list[JudgedSite]) -> list[_Case]:
+def _cases(validation: Validation, sites: list[EvaluatedSite]) -> list[_Case]:
     cases = []
     for site in sites:
         evidence, several = site.evidence, validation.outcome.task != "binary"
@@ -63,11 +63,11 @@ def _cases(validation: Validation, sites: list[JudgedSite]) -> list[_Case]:
     return cases
 
 
-def _at(validation: Validation, site: JudgedSite) -> str:
+def _at(validation: Validation, site: EvaluatedSite) -> str:
     return "in these data" if [s.name for s in validation.sites] == ["all"] else f"at {site.name}"
 
 
-def _standing(validation: Validation, judged: list[JudgedSite]) -> list[str]:
+def _standing(validation: Validation, judged: list[EvaluatedSite]) -> list[str]:
     if adapted := [site.name for site in judged if site.role == "recalibrated here"]:
         return [
             f"The model was recalibrated on patients of {listed(adapted)}, so that site no longer "
@@ -79,7 +79,7 @@ def _standing(validation: Validation, judged: list[JudgedSite]) -> list[str]:
 
 
 def _ranking(
-    validation: Validation, inside: list[JudgedSite], judged: list[JudgedSite]
+    validation: Validation, inside: list[EvaluatedSite], judged: list[EvaluatedSite]
 ) -> list[str]:
     measure = "AUROC" if validation.outcome.task == "binary" else "mean AUROC"
     home = [site for site in inside if site.evidence.measures["auroc"].value is not None]
@@ -127,7 +127,7 @@ def _doubt(difference: Estimate) -> str:
     )
 
 
-def _comparison(validation: Validation, judged: list[JudgedSite]) -> list[str]:
+def _comparison(validation: Validation, judged: list[EvaluatedSite]) -> list[str]:
     first, second = validation.compared
     sentences = []
     for site in judged[:MOST_TOLD_APART]:
@@ -205,8 +205,10 @@ def _span(thresholds: tuple[float, float]) -> str:
 
 
 def _size(cases: list[_Case]) -> list[str]:
-    small = [case for case in cases if min(case.with_event, case.without_event) < ENOUGH_PATIENTS]
-    wanted = f"at least {ENOUGH_PATIENTS} patients with the event and as many without"
+    small = [
+        case for case in cases if min(case.with_event, case.without_event) < MIN_VALIDATION_EVENTS
+    ]
+    wanted = f"at least {MIN_VALIDATION_EVENTS} patients with the event and as many without"
     if not small:
         return [
             f"The sample is large enough to tell: it has {wanted}"

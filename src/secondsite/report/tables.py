@@ -6,8 +6,8 @@ from secondsite.evidence.decisions import THRESHOLDS
 from secondsite.evidence.measures import MAIN, MEASURES
 from secondsite.evidence.site import Counts
 from secondsite.evidence.subgroups import SMALLEST_COUNT, WITHHELD, Count, shown
-from secondsite.evidence.validation import JudgedSite, Validation
-from secondsite.report.page import Cell, Row, Table
+from secondsite.evidence.validation import EvaluatedSite, Validation
+from secondsite.report.page import Cell, ReportTable, Row
 from secondsite.report.words import cell, percent
 
 _SUPPRESSION = (
@@ -20,7 +20,7 @@ def _count(count: Count) -> str:
     return count if isinstance(count, str) else f"{count:,}"
 
 
-def cohort_table(validation: Validation) -> Table:
+def cohort_table(validation: Validation) -> ReportTable:
     several = validation.outcome.task != "binary"
 
     def column(counts: Counts) -> dict[str, str]:
@@ -48,7 +48,9 @@ def cohort_table(validation: Validation) -> Table:
         f"their rows, and are clipped for logits and log loss. {_SUPPRESSION}"
     )
     rows: list[Row] = [[name, *(cells.get(name, "–") for cells in columns)] for name in names]
-    return Table("cohort", "Who was scored", _header("Count", validation), rows, note, wide=True)
+    return ReportTable(
+        "cohort", "Who was scored", _header("Count", validation), rows, note, wide=True
+    )
 
 
 def _header(first: str, validation: Validation) -> list[str]:
@@ -57,7 +59,7 @@ def _header(first: str, validation: Validation) -> list[str]:
 
 def site_table(
     validation: Validation, name: str, caption: str, keys: Sequence[str], note: str = ""
-) -> Table:
+) -> ReportTable:
     """A row for each of these measures that the sites have, and a column for each site."""
     measures = [site.evidence.measures for site in validation.sites]
     rows: list[Row] = [
@@ -65,14 +67,14 @@ def site_table(
         for key in keys
         if all(key in site for site in measures)
     ]
-    return Table(name, caption, _header("Measure", validation), rows, note, wide=True)
+    return ReportTable(name, caption, _header("Measure", validation), rows, note, wide=True)
 
 
-def outcome_table(validation: Validation, site: JudgedSite, index: int) -> Table:
+def outcome_table(validation: Validation, site: EvaluatedSite, index: int) -> ReportTable:
     """Each class or label against the rest."""
     measures, names = site.evidence.measures, validation.outcome.names
     keys = _defined(_BY_OUTCOME, [{k: measures[f"{k}_{n}"] for k in _BY_OUTCOME} for n in names])
-    return Table(
+    return ReportTable(
         f"outcomes_{index}",
         f"Each outcome against the rest: {site.heading}",
         ["Outcome", *(MEASURES[key].name for key in keys)],
@@ -87,11 +89,11 @@ def _defined(keys: Sequence[str], measures: list[dict]) -> list[str]:
     ]
 
 
-def comparison_table(validation: Validation, site: JudgedSite, index: int) -> Table:
+def comparison_table(validation: Validation, site: EvaluatedSite, index: int) -> ReportTable:
     comparison = validation.comparisons[site.name]
     columns = comparison.first, comparison.second, comparison.difference
     wanted = (*MAIN, "sensitivity", "specificity", "ppv", "net_benefit", "utility")
-    return Table(
+    return ReportTable(
         f"comparison_{index}",
         site.heading,
         ["Measure", *validation.compared, "Difference"],
@@ -102,7 +104,7 @@ def comparison_table(validation: Validation, site: JudgedSite, index: int) -> Ta
     )
 
 
-def subgroup_table(site: JudgedSite, column: str, name: str) -> Table:
+def subgroup_table(site: EvaluatedSite, column: str, name: str) -> ReportTable:
     groups = site.evidence.subgroups[column]
     wanted = ("auroc", "observed_expected", "sensitivity", "specificity")
     keys = _defined(wanted, [group.measures for group in groups])
@@ -119,7 +121,7 @@ def subgroup_table(site: JudgedSite, column: str, name: str) -> Table:
         for group in groups
     ]
     header = [column, "Patients", "With the event", *(MEASURES[key].name for key in keys)]
-    return Table(name, f"By {column}: {site.heading}", header, rows)
+    return ReportTable(name, f"By {column}: {site.heading}", header, rows)
 
 
 def subgroup_text(validation: Validation) -> str:
@@ -130,7 +132,7 @@ def subgroup_text(validation: Validation) -> str:
     )
 
 
-def decision_table(validation: Validation) -> Table:
+def decision_table(validation: Validation) -> ReportTable:
     """The points of the decision curves, for a CSV file."""
     rows: list[Row] = []
     for site in validation.sites:
@@ -145,4 +147,4 @@ def decision_table(validation: Validation) -> Table:
                 values = str(threshold), str(curve.model[at]), *band, str(curve.everyone[at])
                 rows.append([site.name, name, *values])
     header = ["site", "outcome", "threshold", "net_benefit", "lower", "upper", "alarm_for_all"]
-    return Table("decision_curves", "", header, rows)
+    return ReportTable("decision_curves", "", header, rows)

@@ -4,14 +4,14 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from secondsite.evidence.estimate import Estimate
-from secondsite.report.page import Cell, Row, Section, Table
+from secondsite.report.page import Cell, ReportTable, Row, Section
 from secondsite.report.words import cell, significant
 
 Pair = tuple[Estimate, Estimate]  # the twin's error, and that of repeating the last step
 
 
 @dataclass(frozen=True)
-class Checkpoint:
+class VisitScores:
     """The internal test scores of the sites visited so far, on leaving one fragment."""
 
     after: str
@@ -37,11 +37,11 @@ def next_step_section(latent: Mapping[str, Pair], vitals: Mapping[str, dict[str,
         "can be compared with its persistence error, and never with another model's."
     )
     caption = "The twin's error, beside that of repeating the last step"
-    table = Table("next_step", caption, ["Predicted", *latent], rows, note, wide=True)
+    table = ReportTable("next_step", caption, ["Predicted", *latent], rows, note, wide=True)
     return Section("Forecast of the next step", tables=[table])
 
 
-def forgetting_section(history: Sequence[Checkpoint]) -> Section:
+def forgetting_section(history: Sequence[VisitScores]) -> Section:
     names = list(history[-1].sites)
 
     def scores(measures: dict[str, Estimate] | None) -> Cell:
@@ -51,7 +51,7 @@ def forgetting_section(history: Sequence[Checkpoint]) -> Section:
         detail = f"O/E {cell(ratio, 'observed_expected').text}" if ratio else ""
         return Cell(auroc.text, auroc.detail or detail)
 
-    table = Table(
+    table = ReportTable(
         "forgetting",
         "AUROC and observed/expected (O/E) on each development site's internal test",
         ["After", *names],
@@ -65,8 +65,10 @@ def forgetting_section(history: Sequence[Checkpoint]) -> Section:
 def settings_section(settings: Mapping[str, object], digests: Mapping[str, str]) -> Section:
     """`digests` maps each hash to the name of what it is of."""
     rows: list[Row] = [[key.replace("_", " "), str(value)] for key, value in settings.items()]
-    shown = [Table("settings", "Settings and versions", ["Setting", "Value"], rows)]
+    shown = [ReportTable("settings", "Settings and versions", ["Setting", "Value"], rows)]
     if digests:
         rows = [[name, digest] for digest, name in digests.items()]
-        shown.append(Table("data_hashes", "The data, as it was read", ["Data", "SHA-256"], rows))
+        shown.append(
+            ReportTable("data_hashes", "The data, as it was read", ["Data", "SHA-256"], rows)
+        )
     return Section("Settings and data", tables=shown)

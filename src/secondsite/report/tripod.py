@@ -1,6 +1,6 @@
 """Where a report answers the topics of TRIPOD+AI (BMJ 2024;385:e078378), and where it cannot."""
 
-from secondsite.report.page import Row, Section, Table
+from secondsite.report.page import ReportTable, Row, Section
 
 # topic: the sections that speak to it, and what is left for the author
 _TOPICS = {
@@ -51,5 +51,9 @@ def tripod_section(sections: list[Section]) -> Section:
         "TRIPOD+AI",
         ["This report covers only part of the checklist. Only the author can supply:"],
         _AUTHOR_ONLY,
-        [Table("tripod_ai", "The other topics", ["Topic", "Sections", "The author adds"], rows)],
+        [
+            ReportTable(
+                "tripod_ai", "The other topics", ["Topic", "Sections", "The author adds"], rows
+            )
+        ],
     )

@@ -7,7 +7,7 @@ from secondsite.evidence.measures import MAIN
 from secondsite.evidence.stays import ALARM_MEASURES, NO_ROWS_IN_BAND, hour_bands
 from secondsite.evidence.validation import Validation
 from secondsite.report import figures, tables
-from secondsite.report.page import Page, Row, Section, Table
+from secondsite.report.page import Page, ReportTable, Row, Section
 from secondsite.report.summary import summary
 from secondsite.report.tripod import tripod_section
 from secondsite.report.words import cell
@@ -29,7 +29,9 @@ def validation_page(
         Section("Summary", [*opening, *summary(validation)]),
         Section("Cohort", tables=[tables.cohort_table(validation)]),
         _performance(validation),
-        Section("Ranking", _curve_notes(validation), figures=figures.ranking_figures(validation)),
+        Section(
+            "Ranking", _curve_notes(validation), figures=figures.discrimination_figures(validation)
+        ),
         _calibration(validation),
         _decisions(validation),
         *filter(None, optional),
@@ -41,7 +43,7 @@ def validation_page(
     return Page(title, [*sections, tripod_section(sections)], simulated, data)
 
 
-def main_table(validation: Validation, more: Sequence[str] = ()) -> Table:
+def main_table(validation: Validation, more: Sequence[str] = ()) -> ReportTable:
     note = (
         "Well calibrated risks have observed/expected 1, intercept 0 and slope 1. With a rare "
         "outcome even a constant risk has an ECE near 0, so ECE alone proves nothing."
@@ -135,7 +137,9 @@ def _stays(validation: Validation) -> Section | None:
         "helps far less."
     )
     header = ["Rows", *(site.heading for site in sites)]
-    hours = Table("auroc_by_hour", "AUROC by the hour of the stay", header, rows, note, wide=True)
+    hours = ReportTable(
+        "auroc_by_hour", "AUROC by the hour of the stay", header, rows, note, wide=True
+    )
     with_alarms = any(site.evidence.measures["caught"].reason != NO_THRESHOLD for site in sites)
     return Section(
         "Over the stay",

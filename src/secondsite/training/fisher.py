@@ -12,7 +12,7 @@ from torch import Tensor, nn
 from secondsite.progress import progress
 from secondsite.training.devices import device_of
 from secondsite.training.objective import Objective, Samples, terms_of
-from secondsite.training.ranks import add_up, own_part
+from secondsite.training.ranks import all_reduce, own_part
 
 
 def signed_fisher(
@@ -51,7 +51,7 @@ def signed_fisher(
                     for square, gradient in zip(total.values(), gradients, strict=True):
                         square.addcmul_(gradient, gradient)
             advance(1)
-    add_up(total.values())  # the squares, never the gradients
+    all_reduce(total.values())  # the squares, never the gradients
     return total
 
 
@@ -90,10 +90,10 @@ class Anchor:
             total[name] = new + grown(total[name], new) if name in total else new
         return Anchor(total)
 
-    def spring(self, module: nn.Module, samples: int) -> "Spring":
+    def spring(self, module: nn.Module, samples: int) -> "AnchorPenalty":
         """Tie the module to where it stands, with F = T / N at a site of N samples."""
         held = [(theta, name) for name, theta in module.named_parameters() if name in self.total]
-        return Spring(
+        return AnchorPenalty(
             [
                 (theta, theta.detach().clone(), grown(self.total[name], theta) / samples)
                 for theta, name in held
@@ -102,7 +102,7 @@ class Anchor:
 
 
 @dataclass(frozen=True)
-class Spring:
+class AnchorPenalty:
     """The Fisher penalty at one site."""
 
     terms: list[tuple[Tensor, Tensor, Tensor]]  # θ, θ̂ and F

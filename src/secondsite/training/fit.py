@@ -12,22 +12,22 @@ from torch import Tensor, nn
 
 from secondsite.errors import InputError
 from secondsite.progress import progress
-from secondsite.storage.unfinished import EpochFile
+from secondsite.storage.checkpoints import EpochFile
 from secondsite.training.confidence import confidence_penalty
 from secondsite.training.devices import device_of, half_precision, seeded
-from secondsite.training.fisher import Spring
+from secondsite.training.epoch_state import EpochState, State, state_of
+from secondsite.training.fisher import AnchorPenalty
 from secondsite.training.objective import Objective, Samples, terms_of
 from secondsite.training.ranks import (
-    add_up,
-    by_first,
-    follow_first,
+    all_reduce,
+    broadcast,
     in_parallel,
+    on_first_rank,
     own_part,
     rank,
     rank_count,
 )
 from secondsite.training.recipe import Recipe
-from secondsite.training.standing import Standing, State, state_of
 
 
 @dataclass(frozen=True)
@@ -36,7 +36,7 @@ class SiteFit:
     module: nn.Module
     objective: Objective
     recipe: Recipe
-    spring: Spring
+    spring: AnchorPenalty
 
     def run(
         self,
@@ -53,12 +53,12 @@ class SiteFit:
         teach changes nothing.
         """
         recipe, module, streams = self.recipe, self.module, rng.spawn(self.recipe.epochs)
-        follow_first(module.state_dict().values())
+        broadcast(module.state_dict().values())
         judged = bool(len(tune) and recipe.patience)
-        now = Standing(
+        now = EpochState(
             module, self.optimiser(), self._scaler, state_of(module), state_of(module), math.inf
         )
-        if checkpoint and (file := by_first(checkpoint.read)):
+        if checkpoint and (file := on_first_rank(checkpoint.read)):
             now.restore(file)
         elif may_stay and judged:
             now.lowest = self._tune_loss(tune)
@@ -68,7 +68,7 @@ class SiteFit:
                 with seeded(stream, device_of(module), rank()):
                     self.epoch(train, now.optimiser, now.average, stream, advance)
                 # Batch statistics are all that differs between processes.
-                follow_first([*module.state_dict().values(), *now.average.values()])
+                broadcast([*module.state_dict().values(), *now.average.values()])
                 current = state_of(module)
                 module.load_state_dict(now.average)
                 loss = self._tune_loss(tune) if judged else -now.epoch
@@ -121,7 +121,7 @@ class SiteFit:
     def require_finite(self, *tensors: Tensor) -> None:
         """All processes stop together."""
         faults = torch.stack([~tensor.isfinite().all() for tensor in tensors]).sum()
-        add_up([faults])
+        all_reduce([faults])
         if faults:
             raise InputError(
                 f"The loss or its gradient is not finite at {self.name}, so training stopped. "
@@ -171,7 +171,7 @@ class SiteFit:
         total = torch.zeros((), dtype=torch.float64)
         for indices in own_part(batches):
             total += self._data_loss(tune, indices).cpu()
-        add_up([loss := (total / len(tune)).float().to(device_of(self.module))])
+        all_reduce([loss := (total / len(tune)).float().to(device_of(self.module))])
         loss = loss + self._penalty()
         self.require_finite(loss)
         return float(loss)

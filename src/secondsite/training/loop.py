@@ -9,7 +9,7 @@ import numpy as np
 from torch import Tensor, nn
 
 from secondsite.errors import InputError
-from secondsite.storage.unfinished import EpochFile
+from secondsite.storage.checkpoints import EpochFile
 from secondsite.training.devices import device_of, seeded
 from secondsite.training.fisher import Anchor, signed_fisher
 from secondsite.training.fit import SiteFit

@@ -46,21 +46,21 @@ def own_part(items: Any) -> Any:
     return items[rank() :: rank_count()]
 
 
-def add_up(tensors: Iterable[Tensor]) -> None:
+def all_reduce(tensors: Iterable[Tensor]) -> None:
     """Replace each by its sum over the processes."""
     if rank_count() > 1:
         for tensor in tensors:
             dist.all_reduce(tensor)
 
 
-def follow_first(tensors: Iterable[Tensor]) -> None:
+def broadcast(tensors: Iterable[Tensor]) -> None:
     """Replace each by the first process's."""
     if rank_count() > 1:
         for tensor in tensors:
             dist.broadcast(tensor, 0)
 
 
-def by_first(work: Callable[[], T]) -> T:
+def on_first_rank(work: Callable[[], T]) -> T:
     """Only the first process does the work. All get its result, or its `InputError`."""
     if rank_count() == 1:
         return work()

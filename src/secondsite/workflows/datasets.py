@@ -7,14 +7,14 @@ from pathlib import Path
 
 import numpy as np
 
-from secondsite.data import download as physionet
-from secondsite.data.description import DESCRIPTION_FILE
-from secondsite.data.simulator import EFFECTS, HOSPITALS, Noise, run_cohort
+from secondsite.data.examples import physionet2019 as physionet
+from secondsite.data.examples.simulated_stays import EFFECTS, HOSPITALS, Noise, run_cohort
+from secondsite.data.stays.description import DESCRIPTION_FILE
 from secondsite.errors import InputError, require_choice, require_range
 from secondsite.progress import progress
+from secondsite.runs.sources import Place
 from secondsite.storage.atomic import require_writable, write_files
 from secondsite.storage.spreadsheet import csv_bytes
-from secondsite.workflows.sites import Place
 
 MAX_SIMULATED_STAYS = 999_999
 _BLOCK = 20_000  # stays that are simulated at once

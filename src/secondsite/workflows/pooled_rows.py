@@ -6,15 +6,13 @@ from dataclasses import dataclass
 import numpy as np
 
 from secondsite.data.site import Data
-from secondsite.data.stays import Stays
 from secondsite.errors import InputError
 from secondsite.evidence.bootstrap import Draws
 from secondsite.evidence.measures import measure
 from secondsite.evidence.outcome import Task
 from secondsite.evidence.sample import Sample
-from secondsite.evidence.utility import youden_gains
-from secondsite.storage.card import Card
-from secondsite.workflows.models import Model
+from secondsite.models.base import Model
+from secondsite.models.card import Card
 
 
 @dataclass(frozen=True)
@@ -37,10 +35,7 @@ class PooledRows:
         patient = np.unique(
             (ranks.astype(np.int64) * len(parts) + site)[known], return_inverse=True
         )[1]
-        if stays := [part for part in parts if isinstance(part, Stays)]:
-            gains = np.concatenate([part.alarm_gains() for part in stays])
-        else:
-            gains = youden_gains(labels[known, 0])
+        gains = parts[0].pooled_alarm_gains(parts)
         each = [model.features(part) for part in parts]
         features = each[0] if len(each) == 1 else np.concatenate(each)
         features = features if known.all() else features[known]

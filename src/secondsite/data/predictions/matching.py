@@ -12,7 +12,7 @@ from secondsite.data.predictions.reading import (
     read_predictions,
     require_distinct,
 )
-from secondsite.data.predictions.rows import KEYS, Predictions
+from secondsite.data.predictions.table import KEYS, Predictions
 from secondsite.data.tables.table import Table
 from secondsite.errors import InputError, listed
 from secondsite.evidence.outcome import Outcome

@@ -21,7 +21,7 @@ from secondsite.data.tables.delimited import (
     parse_delimited,
     parse_headless,
 )
-from secondsite.data.tables.parquet_trial import damaged_parquet, require_decodable
+from secondsite.data.tables.parquet_check import damaged_parquet, require_decodable
 from secondsite.data.tables.table import MOST_SKIPPED, Table
 from secondsite.errors import InputError, listed
 from secondsite.notices import notice

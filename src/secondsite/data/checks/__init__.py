@@ -1,1 +1,0 @@
-"""What is looked for in and between sites: shift, leaks and shared patients."""

@@ -1,0 +1,77 @@
+"""Drawn fundi, for the demo and the tests. They are simulated, and only look the part."""
+
+import io
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+from PIL import Image, ImageDraw, ImageFilter
+
+from secondsite.data.photos.reader import SIMULATED_PREFIX
+
+SIDE = 128
+RADIUS = 60
+
+
+@dataclass(frozen=True)
+class Camera:
+    name: str
+    colour: tuple[int, int, int]
+    blur: float
+    prevalence: float
+
+
+CAMERAS = (
+    Camera("north", (190, 95, 45), 0.4, 0.45),
+    Camera("south", (165, 95, 60), 0.6, 0.35),
+    Camera("east", (175, 80, 55), 0.8, 0.30),
+)
+
+
+def draw_fundus(camera: Camera, lesions: int, rng: np.random.Generator) -> list[Image.Image]:
+    """A picture with a disc, vessels and bright exudates, and the mask of those."""
+    colour = np.array(camera.colour) * rng.uniform(0.8, 1.1)
+    picture = Image.new("RGB", (SIDE, SIDE), _shade(colour))
+    mask = Image.new("L", picture.size)
+    pen, marker = ImageDraw.Draw(picture), ImageDraw.Draw(mask)
+    disc = SIDE / 2 + np.array([rng.choice([-30, 30]), 0]) + rng.normal(0, 4, 2)
+    pen.circle(tuple(disc), 8, _shade(colour * 1.3 + 25))
+    for _ in range(12):
+        turns = rng.uniform(0, 2 * np.pi) + np.cumsum(rng.normal(0, 0.25, 16))
+        path = disc + np.cumsum(6 * np.column_stack([np.cos(turns), np.sin(turns)]), axis=0)
+        pen.line([*disc, *path.ravel()], _shade(colour * (0.8, 0.6, 0.6)), int(rng.integers(1, 3)))
+    for _ in range(lesions):
+        spot, radius = tuple(SIDE / 2 + rng.uniform(-36, 36, 2)), rng.uniform(1.5, 4)
+        pen.circle(spot, radius, _shade(colour + rng.uniform(0.5, 1) * np.array([60, 130, 20])))
+        marker.circle(spot, radius, 255)
+    distance = np.hypot(*(np.indices(picture.size) - SIDE / 2)) / RADIUS
+    light = ((1 - 0.35 * distance**2) * (distance < 1))[..., None]
+    blurred = np.asarray(picture.filter(ImageFilter.GaussianBlur(camera.blur)))
+    pixels = (blurred + rng.normal(0, 2, blurred.shape)) * light
+    return [Image.fromarray(pixels.clip(0, 255).astype(np.uint8)), mask]
+
+
+def _shade(colour: np.ndarray) -> tuple[int, ...]:
+    return tuple(colour.clip(0, 255).astype(int).tolist())
+
+
+def drawn_site(camera: Camera, patients: int, rng: np.random.Generator) -> dict[str, bytes]:
+    """The files of a site with two eyes for each patient. A few labels are wrong, as in life."""
+    files, rows = {}, []
+    for patient in (f"{SIMULATED_PREFIX}{camera.name}-{n:04}" for n in range(patients)):
+        ill = rng.random() < camera.prevalence
+        for name in (f"{patient}-left", f"{patient}-right"):
+            picture, mask = draw_fundus(camera, ill * int(rng.integers(2, 9)), rng)
+            files[f"images/{name}.png"] = _png(picture)
+            if ill:
+                files[f"masks/{name}_EX.png"] = _png(mask)
+            rows.append((f"{name}.png", int(ill != (rng.random() < 0.05)), patient))
+    labels = pl.DataFrame(rows, ["image", "label", "patient"], orient="row")
+    note = "# Drawn by secondsite. These are not real eyes.\nsimulated = true\n"
+    return files | {"labels.csv": labels.write_csv().encode(), "site.toml": note.encode()}
+
+
+def _png(image: Image.Image) -> bytes:
+    content = io.BytesIO()
+    image.save(content, "PNG", compress_level=1)
+    return content.getvalue()

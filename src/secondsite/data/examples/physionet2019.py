@@ -1,0 +1,166 @@
+"""Fetch the PhysioNet/CinC Challenge 2019 training sets. A second call resumes the first."""
+
+import hashlib
+import http.client
+import re
+import time
+import urllib.error
+import urllib.request
+from concurrent.futures import ThreadPoolExecutor
+from dataclasses import dataclass
+from pathlib import Path
+from urllib.parse import urlencode
+from xml.sax.saxutils import unescape
+
+from secondsite.errors import InputError
+from secondsite.notices import notice
+from secondsite.progress import progress
+
+CONNECTIONS = 8
+ATTEMPTS = 4
+PAUSE_SECONDS = 0.5  # before the second attempt; it doubles after each
+TIMEOUT_SECONDS = 60
+MAX_RESPONSE_BYTES = 32 * 2**20
+MAX_LISTING_PAGES = 100
+
+_STAY_FILE = re.compile(r"\bp\d{6}\.psv(?=[\"'<])")
+
+
+@dataclass(frozen=True)
+class Servers:
+    """Where the sets are: the publisher's web folder, and its mirror in an S3 bucket."""
+
+    folder: str
+    bucket: str
+    prefix: str
+
+
+@dataclass(frozen=True)
+class TrainingSet:
+    name: str
+    files: int
+    sha256: str  # of the files joined in name order
+
+
+SOURCE = Servers(
+    "https://physionet.org/files/challenge-2019/1.0.0/training/",
+    "https://physionet-open.s3.amazonaws.com/",
+    "challenge-2019/1.0.0/training/",
+)
+SETS = (
+    TrainingSet(
+        "training_setA", 20_336, "8650920bb1779d4e85ffb6ddd415cfb6b124c7368b88c098a46c6b4b15cce6bc"
+    ),
+    TrainingSet(
+        "training_setB", 20_000, "0077c753f3f69e2ff238043c92e7b58f910f7b6141d24083d3dd97df1e737dca"
+    ),
+)
+
+
+class _Failed(Exception):
+    """One transfer did not arrive whole."""
+
+
+def download_set(source: Servers, wanted: TrainingSet, parent: Path) -> Path:
+    """Fetch one set. Its folder gets its final name only when every file is there."""
+    final, partial = parent / wanted.name, parent / f".{wanted.name}.partial"
+    folder = final if final.exists() else partial
+    present = {file.name for file in folder.glob("p*.psv") if file.stat().st_size}
+    if len(present) != wanted.files:
+        names = _listing(source, wanted)
+        folder.mkdir(parents=True, exist_ok=True)
+        _fetch_all(source, wanted.name, sorted(names - present), folder)
+    files = sorted(folder.glob("p*.psv"))
+    if len(files) != wanted.files:
+        raise InputError(
+            f"{folder} holds {len(files):,} files where {wanted.files:,} are expected. "
+            "Move the others away, and run the command again."
+        )
+    digest = hashlib.sha256()
+    for file in files:
+        digest.update(file.read_bytes())
+    if digest.hexdigest() != wanted.sha256:
+        notice(
+            f"{wanted.name} has the SHA-256 {digest.hexdigest()}, not the {wanted.sha256} of the "
+            "copy that secondsite was measured on. Its results may differ from those in the docs."
+        )
+    return folder.rename(final)
+
+
+def _listing(source: Servers, wanted: TrainingSet) -> set[str]:
+    """The file names. Web listings have been seen cut short, so the mirror's may complete them."""
+    names: set[str] = set()
+    faults = []
+    for urls in (_web_listing, _bucket_listing):
+        try:
+            names |= urls(source, wanted.name)
+        except _Failed as fault:
+            faults.append(f" ({fault})")
+        if len(names) == wanted.files:
+            return names
+    raise InputError(
+        f"The servers list {len(names):,} files of {wanted.name} where {wanted.files:,} are "
+        f"expected{''.join(faults[:1])}. Check the connection, and run the command again later."
+    )
+
+
+def _web_listing(source: Servers, name: str) -> set[str]:
+    return set(_STAY_FILE.findall(_get([f"{source.folder}{name}/"]).decode(errors="replace")))
+
+
+def _bucket_listing(source: Servers, name: str) -> set[str]:
+    names: set[str] = set()
+    query = {"list-type": "2", "prefix": f"{source.prefix}{name}/"}
+    for _ in range(MAX_LISTING_PAGES):
+        page = _get([f"{source.bucket}?{urlencode(query)}"]).decode(errors="replace")
+        names.update(_STAY_FILE.findall(page))
+        token = re.search(r"<NextContinuationToken>([^<]+)<", page)
+        if not token:
+            break
+        query["continuation-token"] = unescape(token[1])
+    return names
+
+
+def _fetch_all(source: Servers, name: str, files: list[str], folder: Path) -> None:
+    def fetch(file: str) -> None:
+        urls = [f"{source.folder}{name}/{file}", f"{source.bucket}{source.prefix}{name}/{file}"]
+        temporary = folder / f".{file}.partial"
+        temporary.write_bytes(_get(urls, stay=True))
+        temporary.replace(folder / file)
+
+    pool = ThreadPoolExecutor(CONNECTIONS)
+    try:
+        with progress(f"Downloading {name}", len(files)) as advance:
+            for _ in pool.map(fetch, files):
+                advance(1)
+    except _Failed as fault:
+        raise InputError(
+            f"A transfer keeps failing ({fault}). Run the command again to carry on from here."
+        ) from None
+    finally:
+        pool.shutdown(cancel_futures=True)
+
+
+def _get(urls: list[str], *, stay: bool = False) -> bytes:
+    """Try the addresses in turn, several times. With `stay`, only a whole stay file will do."""
+    for attempt in range(ATTEMPTS):
+        time.sleep(attempt and PAUSE_SECONDS * 2 ** (attempt - 1))
+        url = urls[attempt % len(urls)]
+        try:
+            with urllib.request.urlopen(url, timeout=TIMEOUT_SECONDS) as response:
+                content = response.read(MAX_RESPONSE_BYTES)
+                whole = not response.length and len(content) < MAX_RESPONSE_BYTES
+            if whole and (not stay or _is_whole_stay(content)):
+                return content
+            fault = "it arrived cut short, or is another file"
+        except (OSError, http.client.HTTPException) as error:
+            fault = str(error)
+            if isinstance(error, urllib.error.HTTPError):
+                error.close()
+    raise _Failed(f"{url}: {fault}")
+
+
+def _is_whole_stay(content: bytes) -> bool:
+    lines = content.splitlines()
+    regular = len({line.count(b"|") for line in lines}) == 1
+    return len(lines) > 1 and b"ICULOS" in lines[0] and regular and not lines[-1].endswith(b"|")

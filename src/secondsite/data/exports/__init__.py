@@ -1,1 +1,0 @@
-"""From what a layout has read to sites of stays on their grid."""

@@ -1,0 +1,119 @@
+"""`site.toml` for photographs. See docs/images.md."""
+
+import tomllib
+from fnmatch import fnmatch
+from importlib.resources import files
+from os import PathLike
+from pathlib import Path
+from typing import Annotated, Any, Self
+
+from pydantic import Field, model_validator
+
+from secondsite.data.stays.description import (
+    Bounds,
+    StrictSettings,
+    Word,
+    Words,
+    read_toml,
+    validated,
+)
+from secondsite.data.tables.labels import canonical
+from secondsite.errors import InputError, suggestion
+
+IMAGE_SETTINGS = {"images", "published", "parts", "patient_pattern", "skip_unusable", "keywords"}
+_PUBLISHED = files("secondsite.data.photos") / "published"
+
+
+class ImageColumns(StrictSettings):
+    """The site's own name for each column that has a role."""
+
+    image: str | None = None
+    label: Words | None = None  # several for several labels; none for a site without labels
+    patient: str | None = None
+    split: str | None = None
+    site: str | None = None
+    gradable: str | None = None
+
+
+class LabelFile(StrictSettings):
+    """One label file of a site. Its paths count from the site's folder, and may hold `*`."""
+
+    data: Any
+    images: Words = ()
+    split: str | None = None
+    file: str | None = None
+    columns: ImageColumns = ImageColumns()
+
+
+class ImageDescription(StrictSettings):
+    data: Any = None  # a folder, a label file or a data frame
+    images: Path | None = None
+    parts: tuple[LabelFile, ...] = ()
+    published: str | None = None
+    name: str | None = None
+    simulated: bool = False
+
+    columns: ImageColumns = ImageColumns()
+    header: Words = ()
+    skip_rows: Annotated[int, Field(ge=0, le=100)] = 0
+    file: str = "{}"
+    patient_pattern: str | None = None
+    skip_unusable: bool = False
+    filter: dict[str, Bounds | Words] = Field(default_factory=dict)
+
+    positive: Word | tuple[Word, ...] | None = None
+    classes: Words = ()
+    ungradable: Words = ()
+    rename: dict[str, Word] = Field(default_factory=dict)
+    keywords: dict[str, Words] = Field(default_factory=dict)
+
+    masks: Path | None = None
+    lesions: Words = ()
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        for names in (self.classes, self.header):
+            if len(set(map(canonical, names))) < len(names):
+                raise ValueError(f"a name is repeated in {list(names)}")
+        return self
+
+
+def describes_images(settings: dict[str, Any]) -> bool:
+    columns = settings.get("columns")
+    return bool(IMAGE_SETTINGS & set(settings)) or (
+        isinstance(columns, dict) and "image" in columns
+    )
+
+
+def published_names() -> list[str]:
+    return sorted(file.name.removesuffix(".toml") for file in _PUBLISHED.iterdir())
+
+
+def read_image_description(path: Path) -> ImageDescription:
+    """Its paths count from its own folder, which is also where the data is by default."""
+    settings = {"data": path.parent} | read_toml(path, ("data", "images", "masks"))
+    return image_description(str(path), settings)
+
+
+def image_description(source: str, settings: dict[str, Any]) -> ImageDescription:
+    """The user's settings, over those of a published data set if they name one."""
+    own = validated(source, settings, ImageDescription, ImageColumns, "images.md")
+    if own.published is None:
+        return own
+    if (name := own.published.casefold()) not in published_names():
+        hint = suggestion(name, published_names())
+        raise InputError(f"{source}: no published data set is called {name!r}. {hint}")
+    shipped = tomllib.loads((_PUBLISHED / f"{name}.toml").read_text("utf-8"))
+    merged = shipped | settings
+    merged["columns"] = shipped.get("columns", {}) | own.columns.model_dump(exclude_none=True)
+    a_folder = isinstance(own.data, str | PathLike) and Path(own.data).is_dir()
+    if not a_folder and "parts" in shipped:  # one label file, under whatever name
+        given = Path(own.data).name if isinstance(own.data, str | PathLike) else ""
+        parts = shipped["parts"]
+        named = [part for part in parts if fnmatch(given.casefold(), part["data"].casefold())]
+        if not named and len({part.get("file") for part in parts}) > 1:
+            raise InputError(f"{source}: data must be the folder of {name}'s label files.")
+        alike = [part for part in parts if part["data"] == parts[0]["data"]]
+        chosen = named or [{k: v for k, v in part.items() if k != "images"} for part in alike]
+        merged["parts"] = [part | {"data": own.data} for part in chosen]
+    return validated(source, merged, ImageDescription, ImageColumns, "images.md")

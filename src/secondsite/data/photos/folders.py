@@ -1,0 +1,89 @@
+"""The image files under a folder, and which of them a label file means."""
+
+import os
+import unicodedata
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from pathlib import Path, PurePosixPath
+
+from secondsite.data.files import MAX_MEMBERS
+from secondsite.data.photos.decoding import SUFFIXES, is_image
+from secondsite.errors import InputError, listed
+
+MASK_FOLDER = "masks"
+
+
+def walk(folder: Path) -> Iterator[Path]:
+    """Every file and folder under this one, through links, and hidden ones aside."""
+
+    def fail(error: OSError) -> None:
+        raise error
+
+    visited, count = set(), 0
+    for place, folders, files in os.walk(folder, onerror=fail, followlinks=True):
+        if (real := Path(place).resolve()) in visited:
+            folders.clear()
+            continue
+        visited.add(real)
+        folders[:] = sorted(name for name in folders if not name.startswith((".", "__MACOSX")))
+        if (count := count + len(files)) > MAX_MEMBERS:
+            raise InputError(
+                f"{folder} holds over {MAX_MEMBERS:,} files, the limit. Split it into sites."
+            )
+        yield from (Path(place, n) for n in [*sorted(files), *folders] if not n.startswith("."))
+
+
+def images_in(folder: Path) -> list[Path]:
+    return [path for path in walk(folder) if is_image(path) and not path.is_dir()]
+
+
+def _parts(name: str) -> tuple[str, ...]:
+    """A path's parts, as they compare across systems, and less an image's suffix."""
+    path = PurePosixPath(unicodedata.normalize("NFC", name).replace("\\", "/").casefold())
+    return (*path.parent.parts, path.stem if path.suffix in SUFFIXES else path.name)
+
+
+class Finder:
+    """Finds images by name: with or without the suffix, in any letter case, and under the folder's
+    old path on another machine."""
+
+    def __init__(self, folders: Sequence[Path], beside: Path) -> None:
+        self.beside = beside  # the label file's folder
+        self.names: dict[Path, str] = {}  # each file's path within its folder
+        self._by_stem = defaultdict(list)
+        for folder in folders:
+            for path in images_in(folder):
+                if MASK_FOLDER not in (inside := path.relative_to(folder)).parts:
+                    self.names[path] = inside.as_posix()
+                    self._by_stem[_parts(path.name)[0]].append(path)
+
+    def find(self, name: str, where: str) -> Path | None:
+        wanted = _parts(name)
+        found = self._by_stem.get(wanted[-1], [])
+        if len(found) > 1:
+            found = self._closest(name, wanted, found)
+        elsewhere = self.beside / name.replace("\\", "/")
+        if (not found or len(wanted) > 1) and os.path.isfile(elsewhere):  # noqa: PTH113
+            return next((path for path in found if path.samefile(elsewhere)), elsewhere)
+        if len(found) > 1:
+            raise InputError(
+                f"{where}: {name} could be {listed(self.names[path] for path in found)}. Give "
+                "its folder and suffix too, or name the right folder as images in a site.toml."
+            )
+        return found[0] if found and self._agrees(wanted, found[0]) else None
+
+    def _closest(self, name: str, wanted: tuple[str, ...], found: list[Path]) -> list[Path]:
+        suffix = Path(name).suffix
+
+        def likeness(path: Path) -> tuple[bool, ...]:
+            exact = self.names[path] == name.replace("\\", "/")
+            whole = _parts(self.names[path]) == wanted
+            return exact, self._agrees(wanted, path), whole, path.suffix.lower() == suffix.lower()
+
+        best = max(map(likeness, found))
+        return [path for path in found if likeness(path) == best]
+
+    def _agrees(self, wanted: tuple[str, ...], path: Path) -> bool:
+        """train/1.jpg is not test/1.jpg."""
+        pairs = zip(reversed(wanted), reversed(_parts(self.names[path])), strict=False)
+        return all(one == other for one, other in pairs)

@@ -1,0 +1,63 @@
+"""Masks of lesions, which lie beside a site's photographs as `masks/IMAGE_KIND.png`."""
+
+from collections import defaultdict
+from collections.abc import Sequence
+from os import PathLike
+from pathlib import Path
+
+import numpy as np
+from PIL import Image
+
+from secondsite.data.photos.decoding import Unusable, decode
+from secondsite.data.photos.description import ImageDescription
+from secondsite.data.photos.folders import MASK_FOLDER, images_in
+from secondsite.data.photos.framing import Box, Framing
+from secondsite.errors import InputError, listed
+from secondsite.notices import notice
+
+OPTIC_DISC = "od"  # no lesion
+
+
+def find_masks(description: ImageDescription, photos: Sequence[Path]) -> dict[Path, list[Path]]:
+    """The masks of each photograph that has any."""
+    folder = description.masks
+    if not folder and isinstance(description.data, str | PathLike):
+        place = Path(description.data)
+        folder = (place if place.is_dir() else place.parent) / MASK_FOLDER
+    if not folder or not (description.masks or folder.is_dir()):
+        return {}
+    if not folder.is_dir():
+        raise InputError(f"{folder} is not a folder. Check masks in the site's description.")
+    by_stem, found, kinds = defaultdict(list), defaultdict(list), set()
+    for photo in photos:
+        by_stem[photo.stem.casefold()].append(photo)
+    wanted = {kind.casefold() for kind in description.lesions}
+    for mask in images_in(folder):
+        stem, kind = mask.stem.casefold(), ""
+        if stem not in by_stem:
+            stem, _, kind = stem.rpartition("_")
+        if stem in by_stem and (kind in wanted if wanted else kind != OPTIC_DISC):
+            if len(by_stem[stem]) > 1:
+                raise InputError(f"{mask} could belong to {listed(by_stem[stem])}. Rename them.")
+            found[by_stem[stem][0]].append(mask)
+            kinds.add(kind.upper() or "unnamed")
+    notice(f"Lesion masks of the kinds: {listed(sorted(kinds)) or 'none that fit the images'}.")
+    return dict(found)
+
+
+def lesion_share(masks: list[Path], photo: Image.Image, framing: Framing, box: Box) -> np.ndarray:
+    """(S, S) how much of each framed pixel is lesion."""
+    union = np.zeros((framing.size, framing.size), np.float32)
+    for path in masks:
+        try:
+            mask = decode(path)
+        except Unusable as cause:
+            raise InputError(f"The mask {path} is {cause}. Replace or remove it.") from None
+        if abs(np.log(mask.width / mask.height * photo.height / photo.width)) > 0.03:
+            raise InputError(f"The mask {path} has another shape than its photograph. Redraw it.")
+        red, green, blue = np.moveaxis(np.asarray(mask), 2, 0)
+        marked = np.maximum(np.maximum(red, green), blue)
+        noise = marked.max() // 2 * (path.suffix.lower() in (".jpg", ".jpeg"))
+        lesion = Image.fromarray((marked > noise).astype(np.float32))
+        union = np.maximum(union, np.asarray(framing.place(lesion, box, Image.Resampling.BOX)))
+    return union

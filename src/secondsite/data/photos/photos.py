@@ -1,0 +1,48 @@
+"""The photographs of a site. Their pixels stay on disk."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Self
+
+import numpy as np
+import polars as pl
+
+from secondsite.data.photos import duplicates
+from secondsite.data.single_rows import SingleRows
+from secondsite.data.site import Site
+
+
+@dataclass(frozen=True)
+class Photos(SingleRows):
+    unit = "image"
+    content = "content"
+    guide = "docs/images.md"
+
+    ids: pl.Series  # (N,) text, as are the next two
+    patients: pl.Series
+    paths: pl.Series
+    contents: np.ndarray  # (N,) SHA-256 of each file, in hexadecimal bytes
+    fingerprints: np.ndarray  # (N, bytes)
+    labels: np.ndarray  # (N, K) NaN where unknown
+    groups: pl.DataFrame  # (N, columns for subgroups), or empty
+
+    def digest(self) -> str:
+        """Of the pictures alone: a model has seen them, whatever they are called or labelled."""
+        return hashlib.sha256(np.sort(self.contents).tobytes()).hexdigest()
+
+    def beyond_digest(self) -> bytes:
+        return self.contents.tobytes() + self.labels.tobytes()
+
+    def shared_with(self, other: Self) -> np.ndarray:
+        """Return the (P, 2) indices of the files that are the same, byte for byte."""
+        _, *indices = np.intersect1d(self.contents, other.contents, return_indices=True)
+        return np.column_stack(indices)
+
+    @classmethod
+    def warn_of_overlap(cls, development: Sequence[Site], external: Sequence[Site]) -> None:
+        """Copies that were resized or compressed are looked for too, at every site."""
+        duplicates.report_copies([*development, *external])
+
+    def warn_of_split_copies(self, site: str, part: np.ndarray) -> None:
+        duplicates.report_split_copies(self, site, part)

@@ -1,0 +1,122 @@
+"""From a path, a frame or a description to sites of photographs."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+
+from secondsite.data import splits
+from secondsite.data.photos import targets
+from secondsite.data.photos.checking import check, report_faults
+from secondsite.data.photos.description import ImageDescription
+from secondsite.data.photos.listing import CLASS_FOLDERS, Listing, read_listing
+from secondsite.data.photos.photos import Photos
+from secondsite.data.photos.recognise import described
+from secondsite.data.photos.rows import counted_rows, patients_of
+from secondsite.data.places import named_sites, place_name
+from secondsite.data.selection import cut_into_sites, site_names
+from secondsite.data.site import Site
+from secondsite.data.tables.table import Table
+from secondsite.errors import InputError
+from secondsite.evidence.outcome import Outcome
+from secondsite.notices import keep_notices, notice
+
+SIMULATED_PREFIX = "simulated-"
+
+
+@dataclass
+class PhotoReader:
+    """Reads a run's sites one after another, all for one outcome."""
+
+    positive: str | None = None
+    by: Sequence[str] = ()
+    outcome: Outcome | None = None  # the model's, or else the first labelled site's
+    as_classes: bool = False  # take two words as two classes, where no event is named
+    labels_needed: bool = True  # if not, labels that do not fit the outcome count as unknown
+    _read: dict[Path, list[Site[Photos]]] = field(default_factory=dict)
+
+    def __call__(self, source: Any) -> list[Site[Photos]]:
+        if not isinstance(source, str | PathLike):
+            description = described(source)
+            return self._sites(description, place_name(description.data), None)
+        return named_sites(
+            source, self._read, lambda at: self._sites(described(at), place_name(at), str(at))
+        )
+
+    def card_fields(self, development: Sequence[Site[Photos]]) -> dict[str, Any]:
+        return {"outcome": self.outcome or Outcome(), "positive": self.positive}
+
+    def _sites(
+        self, description: ImageDescription, name: str, source: str | None
+    ) -> list[Site[Photos]]:
+        name = description.name or name
+        source = source or name
+        known = self.outcome.names if self.outcome and self.outcome.task == "labels" else ()
+        listing = read_listing(description, list({*self.by, *description.filter}), known)
+        listing = counted_rows(listing, description, name)
+        labels = self._labels(listing, description, name)
+        roles = listing.roles.with_columns(patient=patients_of(listing.roles, description, name))
+        own_split = None
+        if roles["split"].count():
+            owners = roles["site"].fill_null("") + "/" + roles["patient"]
+            own_split = splits.own_split(source, owners, roles["split"])
+
+        contents, fingerprints, faults = check(roles["path"].to_list())
+        report_faults(source, name, roles["id"].to_list(), faults, description.skip_unusable)
+        usable = contents != b""
+        groups = listing.facts.select(self.by)
+        photos = Photos(
+            roles["id"], roles["patient"], roles["path"], contents, fingerprints, labels, groups
+        )
+        simulated = description.simulated or roles["id"].str.contains(SIMULATED_PREFIX).any()
+        whole = Site(name, source, photos, simulated, own_split, listing.layout)
+        sites = roles["site"] if roles["site"].count() else None
+        return cut_into_sites(whole, usable, site_names(sites, description.columns.site, name))
+
+    def _labels(self, listing: Listing, description: ImageDescription, name: str) -> np.ndarray:
+        words, rows = targets.in_our_words(listing.labels, description), len(listing.roles)
+        first, own = self.outcome is None, description.positive
+        outcome = self.outcome or targets.outcome_of(
+            words, description, self.positive, self.as_classes
+        )
+        unknown = np.full((rows, len(outcome.names)), np.nan, np.float32)
+        guessed = listing.layout == CLASS_FOLDERS and not first and own is None
+        if guessed and targets.names_nothing_known(words, outcome, self.positive):
+            notice(
+                f"No folder of {name} is named as a label of the model, so its images have none. "
+                "If they are classes, give positive or [rename] in a site.toml."
+            )
+            return unknown
+        try:
+            labels = targets.label_matrix(words, outcome, description, self.positive, rows)
+        except InputError:
+            if self.labels_needed:
+                raise
+            notice(f"The labels of {name} are not the model's, so they are not shown.")
+            return unknown
+        if own is not None and self.positive is not None:
+            self._compare_events(labels, words, description, name)
+        if words.cells.width and first:  # its outcome and its event travel on
+            self.outcome = outcome
+            self.positive = self.positive or (",".join(own) if isinstance(own, tuple) else own)
+        return labels
+
+    def _compare_events(
+        self, labels: np.ndarray, words: Table, description: ImageDescription, name: str
+    ) -> None:
+        """A site may have its own words for the event. Another event is worth saying."""
+        plain = description.model_copy(update={"positive": None})
+        outcome = self.outcome or Outcome()
+        try:
+            with keep_notices(quietly=True):
+                other = targets.label_matrix(words, outcome, plain, self.positive, len(labels))
+        except InputError:
+            return
+        if (other == 1).any() and not np.array_equal(labels, other, equal_nan=True):
+            both = f"{name} has its own event, {description.positive!r}, not {self.positive!r}"
+            if self.outcome is None:
+                raise InputError(f"{both}. Leave --positive out, or change its site.toml.")
+            notice(f"{both}. Its own is used there.")

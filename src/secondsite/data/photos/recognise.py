@@ -1,0 +1,56 @@
+"""Tell a site of photographs from one of stays, and find its description."""
+
+import re
+from itertools import islice
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from secondsite.data.photos.decoding import is_image
+from secondsite.data.photos.description import (
+    ImageDescription,
+    describes_images,
+    image_description,
+    read_image_description,
+)
+from secondsite.data.photos.folders import walk
+from secondsite.data.places import description_file, whole_of
+from secondsite.data.stays.description import Description, read_toml
+
+GLANCE = 200  # files of a folder that tell its kind
+
+
+def described(source: Any) -> ImageDescription:
+    if isinstance(source, Description):  # nothing in it said that it is of photographs
+        given = {key: getattr(source, key) for key in source.model_fields_set - {"columns"}}
+        columns = source.columns.model_dump(exclude_none=True)
+        return image_description("describe_site", given | {"columns": columns})
+    if isinstance(source, str | PathLike) and (file := description_file(whole_of(source)[0])):
+        return read_image_description(file)
+    return source if isinstance(source, ImageDescription) else ImageDescription(data=source)
+
+
+def holds_images(source: Any) -> bool:
+    """Whether a site is one of photographs, from a glance at it."""
+    if isinstance(source, ImageDescription | Description):
+        return isinstance(source, ImageDescription) or holds_images(source.data)
+    if not isinstance(source, str | PathLike):
+        return "image" in getattr(source, "columns", ())
+    path = whole_of(source)[0]
+    if file := description_file(path):
+        settings = read_toml(file, ("data",))
+        data = settings.get("data", file.parent)
+        return describes_images(settings) or (data != file and _shows_images(data))
+    return _shows_images(path)
+
+
+def _shows_images(path: Path) -> bool:
+    if path.is_dir():  # a stray figure beside tables of stays is no site of photographs
+        files = [file for file in islice(walk(path), GLANCE) if not file.is_dir()]
+        return 2 * sum(map(is_image, files)) > len(files) or _shows_images(path / "labels.csv")
+    if not path.is_file():
+        return False
+    with path.open("rb") as file:
+        header = file.readline(4096).replace(b"\0", b"")
+    named = re.search(rb"(?i)(^|\W)(image|filename\W)", header)
+    return is_image(path) or bool(named and not re.search(rb"(?i)time|iculos", header))

@@ -1,0 +1,87 @@
+"""Which rows of a listing count, and whose they are."""
+
+import numpy as np
+import polars as pl
+
+from secondsite.data.photos import targets
+from secondsite.data.photos.description import ImageDescription
+from secondsite.data.photos.listing import Listing
+from secondsite.data.selection import matches
+from secondsite.data.tables.labels import binary_labels
+from secondsite.data.tables.table import Table
+from secondsite.errors import InputError
+from secondsite.notices import notice
+
+_EYE = r"(?i)([^/]*\d[^/]*?)[ _.-]?(?:left|right|od|os)[ _.(-]*\d*\)?\.[^/.]+$"
+
+
+def counted_rows(listing: Listing, description: ImageDescription, name: str) -> Listing:
+    """Those that pass the filters and can be graded, each image once."""
+    return _gradable(_once_each(_filtered(listing, description, name), name), description, name)
+
+
+def _filtered(listing: Listing, description: ImageDescription, name: str) -> Listing:
+    kept = np.ones(len(listing.roles), bool)
+    for column, condition in description.filter.items():
+        kept &= matches(listing.facts[column], condition, name)
+    if not kept.any():
+        raise InputError(f"{name}: the filters leave no image. Widen them in site.toml.")
+    if not kept.all():
+        notice(f"{name}: the filters leave out {(~kept).sum():,} image(s).")
+    return listing.take(kept)
+
+
+def _gradable(listing: Listing, description: ImageDescription, name: str) -> Listing:
+    out = targets.ungradable(listing.labels, description, len(listing.roles))
+    if listing.roles["gradable"].count():
+        flags = Table(listing.labels.source, listing.roles, np.arange(len(out)) + 1)
+        out |= binary_labels(flags, "gradable", None) == 0
+    if out.all():
+        raise InputError(f"{name}: every image is ungradable. Check its labels.")
+    if out.any():
+        notice(f"{name}: {out.sum():,} image(s) are ungradable, and are left out.")
+    return listing.take(~out)
+
+
+def _once_each(listing: Listing, name: str) -> Listing:
+    """An image may be listed again only with the same label, patient and part."""
+    image = listing.roles["path"].fill_null(listing.roles["id"])
+    first = image.is_first_distinct()
+    if first.all():
+        return listing
+    said = listing.roles.drop("id", "path").with_columns(
+        image, *(cells.alias(str(at)) for at, cells in enumerate(listing.labels.cells))
+    )
+    differs = said.select(pl.struct(pl.all()).is_first_distinct()).to_series() & ~first
+    if differs.any():
+        row = differs.arg_true()[0]
+        raise InputError(
+            f"{listing.labels.where(row)}: {listing.roles['id'][row]} is listed again with another "
+            "label, patient or split. Keep one row, or give each image's folder in its name."
+        )
+    notice(f"{name}: {(~first).sum():,} row(s) repeat an earlier one, and count once.")
+    return listing.take(first.to_numpy())
+
+
+def patients_of(roles: pl.DataFrame, description: ImageDescription, name: str) -> pl.Series:
+    ids, patients = roles["id"], roles["patient"]
+    if pattern := description.patient_pattern:
+        try:
+            patients = ids.str.extract(r"([^/]*)$").str.extract(pattern)
+        except pl.exceptions.PolarsError:
+            raise InputError(f"{name}: patient_pattern is no regular expression.") from None
+        if patients.has_nulls():
+            raise InputError(
+                f"{name}: patient_pattern finds no patient in {ids.filter(patients.is_null())[0]}. "
+                "Put the patient's part of a file's name in (brackets)."
+            )
+    elif not patients.count():
+        eyes = ids.str.extract(_EYE).str.to_lowercase()
+        if 2 * eyes.count() <= len(eyes):
+            notice(f"{name} names no patients, so each image counts as one.")
+            return ids
+        notice(f"{name}: the patient is taken from the file's name, before left, right, OD or OS.")
+        patients = eyes
+    if patients.has_nulls():
+        notice(f"{name}: {patients.null_count():,} image(s) name no patient, so each is one.")
+    return patients.fill_null("image " + ids)

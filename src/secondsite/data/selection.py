@@ -1,0 +1,124 @@
+"""Keep some of an export's stays, and cut it into sites by a column or by period."""
+
+from dataclasses import replace
+from datetime import UTC, date, datetime
+from itertools import pairwise
+from zoneinfo import ZoneInfo
+
+import numpy as np
+import polars as pl
+
+from secondsite.data.places import PART_MARK
+from secondsite.data.site import D, Site
+from secondsite.data.stays.description import Bounds, Description
+from secondsite.data.stays.large.deferred_errors import NothingLeft
+from secondsite.data.stays.raw import RawStays
+from secondsite.data.tables.labels import canonical
+from secondsite.errors import InputError, listed
+from secondsite.notices import notice
+
+MAX_SITES = 200
+NO_SITE = "unknown"
+
+
+def matches(cells: pl.Series, condition: Bounds | tuple[str, ...], source: str) -> np.ndarray:
+    """Which of a column's numbers or categories pass a filter. None passing is an error."""
+    values = cells.drop_nulls().unique().sort()
+    if not isinstance(condition, Bounds):
+        wanted = set(map(canonical, condition))
+        kept = cells.is_in([value for value in values if canonical(str(value)) in wanted])
+    elif cells.dtype.is_numeric():
+        kept = cells.is_between(condition.min, condition.max)
+    else:
+        raise InputError(
+            f"{source}: the filter on {cells.name} has bounds, but it holds text. List its values."
+        )
+    if not kept.any():
+        raise NothingLeft(
+            f"{source}: the filter on {cells.name} leaves nothing. It holds {listed(values)}."
+        )
+    return kept.fill_null(False).to_numpy()
+
+
+def chosen_stays(export: RawStays, origins: np.ndarray, description: Description) -> np.ndarray:
+    """(S,) the stays that pass the filters on stays and on dates."""
+    kept = np.ones(len(export.ids), bool)
+    for name, condition in description.filter.items():
+        kept &= matches(export.facts[name], condition, export.name)
+    if description.since:
+        kept &= _starts(export, origins) >= _hours(description.since, description.zone)
+    if description.before:
+        kept &= _starts(export, origins) < _hours(description.before, description.zone)
+    if not kept.any():
+        raise NothingLeft(f"{export.name}: the filters leave no stay. Widen them in site.toml.")
+    if not kept.all():
+        notice(f"{export.name}: the filters leave out {(~kept).sum():,} stay(s).")
+    return kept
+
+
+def site_of_stay(
+    export: RawStays, origins: np.ndarray, description: Description
+) -> pl.Series | None:
+    """(S,) the name of each stay's site, as an Enum in visiting order; None for a single site."""
+    if cuts := sorted(description.periods, key=lambda cut: _hours(cut, description.zone)):
+        middle = [f"{start} to {end}" for start, end in pairwise(cuts)]
+        names = pl.Series([f"before {cuts[0]}", *middle, f"from {cuts[-1]}"]).unique(
+            maintain_order=True
+        )
+        edges = np.unique([_hours(cut, description.zone) for cut in cuts])
+        return names.cast(pl.Enum(names)).gather(np.digitize(_starts(export, origins), edges))
+    return site_names(export.facts.get("site"), description.columns.site, export.name)
+
+
+def site_names(sites: pl.Series | None, column: str | None, source: str) -> pl.Series | None:
+    """The same from a column of sites. `column` is its name, if the description gives one."""
+    if sites is None or (sites.n_unique() == 1 and not column):
+        return None
+    spelled = {name.casefold(): name for name in sites.drop_nulls().unique().sort(descending=True)}
+    sites = sites.replace({name: spelled[name.casefold()] for name in sites.drop_nulls().unique()})
+    names = sites.fill_null(NO_SITE).unique().sort()
+    if len(names) > MAX_SITES:
+        raise InputError(
+            f"{source} has {len(names):,} sites; the limit is {MAX_SITES}. Check the site column."
+        )
+    return sites.fill_null(NO_SITE).cast(pl.Enum(names))
+
+
+def cut_into_sites(whole: Site[D], kept: np.ndarray, parts: pl.Series | None) -> list[Site[D]]:
+    """The units that are `kept`, as one site or as one for each name in `parts`."""
+
+    def site(name: str, source: str, chosen: np.ndarray) -> Site[D]:
+        data = whole.data if chosen.all() else whole.data.select(chosen)
+        split = None if whole.own_split is None else whole.own_split[chosen]
+        return replace(whole, name=name, source=source, data=data, own_split=split)
+
+    if parts is None:
+        return [site(whole.name, whole.source, kept)]
+    found = [
+        site(part, f"{whole.source}{PART_MARK}{part}", kept & (parts == part).to_numpy())
+        for part in parts.filter(kept).unique().sort()
+    ]
+    notice(f"{whole.name} is cut into {len(found)} site(s): {listed(s.name for s in found)}.")
+    patients = pl.concat([s.data.patients.unique() for s in found])
+    if crossing := patients.filter(patients.is_duplicated()).n_unique():
+        notice(f"{whole.name}: {crossing:,} patient(s) are at more than one of those sites.")
+    return found
+
+
+def _starts(export: RawStays, origins: np.ndarray) -> np.ndarray:
+    start = export.moments.get("start")
+    if not (export.timeline.times.dated or (start and start.dated)):
+        raise InputError(
+            f"{export.name} has no dates for since, before or periods to use. "
+            "Name the date at which each stay begins, as start under [columns]."
+        )
+    return start.hours if start else origins
+
+
+def _hours(moment: date, zone: str | None) -> float:
+    stamp = (
+        moment if isinstance(moment, datetime) else datetime(moment.year, moment.month, moment.day)
+    )
+    return (
+        stamp.replace(tzinfo=stamp.tzinfo or (ZoneInfo(zone) if zone else UTC)).timestamp() / 3600
+    )

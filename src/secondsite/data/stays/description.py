@@ -1,0 +1,174 @@
+"""`site.toml`: where a site's data is, and how to read it. See docs/your-data.md."""
+
+import tomllib
+from collections.abc import Sequence
+from datetime import date, datetime
+from os import PathLike
+from pathlib import Path
+from typing import Annotated, Any, Literal, Self, TypeVar
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+
+import polars as pl
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+
+from secondsite.data.files import read_bytes
+from secondsite.data.tables.delimited import decode
+from secondsite.data.tables.times import hours_of
+from secondsite.errors import InputError, suggestion
+
+DESCRIPTION_FILE = "site.toml"
+
+
+def _hours(value: object) -> object:
+    return hours_of(value) if isinstance(value, str) else value
+
+
+def _text(value: object) -> object:
+    return str(value).lower() if isinstance(value, bool) else value
+
+
+def _list(value: object) -> object:
+    return value if isinstance(value, list | tuple | dict) else [value]
+
+
+Hours = Annotated[float, BeforeValidator(_hours), Field(gt=0, allow_inf_nan=False)]
+Word = Annotated[str, BeforeValidator(_text)]
+Words = Annotated[tuple[Word, ...], BeforeValidator(_list)]
+
+
+class StrictSettings(BaseModel):
+    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
+
+
+class ColumnNames(StrictSettings):
+    """The site's own name for each column that has a role."""
+
+    id: str | None = None
+    time: str | None = None
+    date: str | None = None
+    label: str | None = None
+    patient: str | None = None
+    split: str | None = None
+    variable: str | None = None
+    value: str | None = None
+    start: str | None = None
+    end: str | None = None
+    event_time: str | None = None
+    prediction_time: str | None = None
+    site: str | None = None
+
+
+class Bounds(StrictSettings):
+    min: float = -float("inf")
+    max: float = float("inf")
+
+
+class Description(StrictSettings):
+    data: Any  # each of these three is a path or a data frame
+    static: Any = None
+    outcomes: Any = None
+    name: str | None = None
+    simulated: bool = False
+    columns: ColumnNames = ColumnNames()
+
+    positive: Word | tuple[Word, ...] | None = None
+    at: Annotated[float, BeforeValidator(_hours), Field(allow_inf_nan=False)] | None = None
+    horizon: Hours | None = None
+
+    step: Hours | None = None
+    length: Hours | None = None
+    time_unit: Literal["seconds", "minutes", "hours", "days"] = "hours"
+    day_first: bool | None = None
+    zone: str | None = None
+
+    treatments: Words = ()
+    categorical: Words = ()
+    ignore: Words = ()
+    missing: Annotated[tuple[float | str, ...], BeforeValidator(_list)] = ()
+    rename: dict[str, str] = Field(default_factory=dict)
+    units: dict[str, Annotated[float, Field(gt=0, allow_inf_nan=False, strict=True)] | str] = Field(
+        default_factory=dict
+    )
+    ranges: dict[str, tuple[float, float]] = Field(default_factory=dict)
+
+    filter: dict[str, Bounds | Words] = Field(default_factory=dict)
+    since: date | datetime | None = None
+    before: date | datetime | None = None
+    periods: tuple[date | datetime, ...] = ()
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if self.horizon and (self.at is not None or self.columns.prediction_time):
+            raise ValueError(
+                "horizon is for an event time, and at for an outcome by stay: give one"
+            )
+        if self.columns.event_time and not self.horizon:
+            raise ValueError("an event time needs a horizon, such as horizon = 12")
+        if self.periods and self.columns.site:
+            raise ValueError("split into sites by a column or by periods, not by both")
+        if backwards := [name for name, (low, high) in self.ranges.items() if not low <= high]:
+            raise ValueError(f"the range of {backwards[0]} must be [lowest, highest]")
+        try:
+            pl.Series([datetime(2000, 1, 1)]).dt.replace_time_zone(self.zone)
+            if self.zone is not None:
+                ZoneInfo(self.zone)
+        except (pl.exceptions.PolarsError, ZoneInfoNotFoundError, ValueError):
+            raise ValueError(
+                f'zone {self.zone!r} is unknown: give one like "Europe/Paris"'
+            ) from None
+        return self
+
+
+def read_description(path: Path) -> Description:
+    return stay_description(str(path), read_toml(path, ("data", "static", "outcomes")))
+
+
+def stay_description(source: str, settings: dict[str, Any]) -> Description:
+    return validated(source, settings, Description, ColumnNames, "your-data.md")
+
+
+def read_toml(path: Path, paths: Sequence[str]) -> dict[str, Any]:
+    """The settings named in `paths` count from the file's own folder."""
+    text = decode(str(path), read_bytes(path))
+    try:
+        settings = tomllib.loads(text)
+    except (ValueError, RecursionError) as error:
+        raise InputError(f"{path} is not valid TOML: {error}. Correct that line.") from None
+    for key in settings.keys() & set(paths):
+        if not isinstance(settings[key], str | PathLike):
+            raise InputError(f"{path}: {key} must be a path, in quotes.")
+        settings[key] = path.parent / settings[key]
+        try:
+            settings[key].exists()
+        except OSError as error:
+            raise InputError(
+                f"{path}: {key} cannot be opened: {error.strerror}. Check it."
+            ) from None
+    return settings
+
+
+S = TypeVar("S", bound=StrictSettings)
+
+
+def validated(
+    source: str, settings: dict[str, Any], kind: type[S], columns: type[StrictSettings], page: str
+) -> S:
+    """`columns` is the kind of its `[columns]`, and `page` the doc that explains it."""
+    try:
+        return kind.model_validate(settings)
+    except ValidationError as error:
+        fault = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
+        place = [str(part) for part in fault["loc"][:2]]
+        if fault["type"] == "extra_forbidden" and place[0] not in ("filter", "parts"):
+            known = columns if len(place) > 1 else kind
+            hint = suggestion(place[-1], known.model_fields)
+            if len(place) == 1 and place[0] in columns.model_fields:
+                hint = "It belongs under [columns]."
+            elif len(place) > 1 and place[1] in kind.model_fields:
+                hint = "It belongs above the first [heading]."
+            raise InputError(f"{source}: {'.'.join(place)!r} is not a setting. {hint}") from None
+        cause = fault["msg"].replace("tuple", "list").removeprefix("Value error, ").rstrip(".")
+        key = f"{'.'.join(place)}: " * bool(place)
+        raise InputError(
+            f"{source}: {key}{cause[0].lower()}{cause[1:]}. See docs/{page}."
+        ) from None

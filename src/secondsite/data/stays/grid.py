@@ -1,0 +1,294 @@
+"""Put an export on a grid of steps. A step holds the last values measured by its end."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from secondsite.data.stays.raw import RawStays, Readings, Timeline
+from secondsite.data.stays.stays import offsets_of
+from secondsite.data.tables.times import Times
+from secondsite.errors import InputError
+from secondsite.notices import notice
+from secondsite.parallel import kernel
+
+MAX_STEPS = 20_000  # in one stay: over two years of hours
+MAX_VARIABLES = 2_000
+MAX_CELLS = 1_000_000_000  # steps × variables in one site: 4 GB
+MAX_CLOCK = 1e9  # steps; beyond it, rounding in the hours would pass the slack
+LONG_GAP = 1_000  # steps with no row, at which a wrong date is likelier than a quiet patient
+COLUMN_BLOCK = 16  # columns written at once: one alone would touch every cache line
+SLACK = 1e-6  # of a step, for rounding in the times
+
+
+def require_size(source: str, steps: int, variables: int) -> None:
+    """Refuse a site past the limits, before its arrays are made."""
+    if variables > MAX_VARIABLES:
+        raise InputError(
+            f"{source} has {variables:,} variables; the limit is {MAX_VARIABLES:,}. "
+            "Keep only those that the model needs."
+        )
+    if steps * variables > MAX_CELLS:
+        raise InputError(
+            f"{source} has {steps:,} steps of {variables:,} variables; the limit is "
+            f"{MAX_CELLS:,} values. Use a longer step, or split it into several sites."
+        )
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The steps of S stays. A stay with none has no usable row."""
+
+    export: RawStays
+    step: float  # hours
+    origins: np.ndarray  # (S,) hour 0 of each stay, on the export's clock
+    first: np.ndarray  # (S,) the number of each stay's first step
+    limits: tuple[np.ndarray, np.ndarray]  # (S,) the hours between which a row counts
+    offsets: np.ndarray  # (S + 1,)
+
+    @property
+    def time(self) -> np.ndarray:
+        """(R,) the hour at which each step ends."""
+        lengths = np.diff(self.offsets)
+        return (
+            np.arange(self.offsets[-1]) + np.repeat(self.first - self.offsets[:-1], lengths)
+        ) * self.step
+
+    def hours(self, times: Times, stay: np.ndarray | slice = slice(None)) -> np.ndarray:
+        return _since_origin(self.export, self.origins, times, stay)
+
+    def cells(self, timeline: Timeline) -> np.ndarray:
+        """(N,) the step that each row falls in; −1 if it is outside its stay."""
+        hours = self.hours(timeline.times, timeline.stay)
+        return _cells(timeline.stay, hours, self.step, *self.limits, self.first, self.offsets)
+
+    def values(self, readings: list[Readings]) -> tuple[tuple[str, ...], np.ndarray]:
+        """The variables, and their values (R, V). Of two at one time, the larger is kept."""
+        names = {r.name.casefold(): r.name for r in reversed(readings)}
+        keys = list(dict.fromkeys(r.name.casefold() for r in readings))
+        steps, timeline = int(self.offsets[-1]), self.export.timeline
+        require_size(self.export.name, steps, len(keys))
+        cells, values = self.cells(timeline), np.empty((steps, len(keys)), np.float32)
+        block = np.empty((min(COLUMN_BLOCK, len(keys)), steps), np.float32)
+        self._note(cells)
+        named: dict[str, list[Readings]] = {key: [] for key in keys}
+        for one in readings:
+            named[one.name.casefold()].append(one)
+        for index, key in enumerate(keys):
+            column, latest = np.full(steps, np.nan, np.float32), np.full(steps, -np.inf)
+            for one in sorted(named[key], key=lambda one: not one.static):
+                numbers = np.asarray(one.values, np.float32)
+                if one.static:
+                    by_stay = np.full(len(self.first), np.nan, np.float32)
+                    by_stay[one.rows] = numbers
+                    column = np.fmax(column, np.repeat(by_stay, np.diff(self.offsets)))
+                else:
+                    _keep_last(
+                        column, latest, cells[one.rows], timeline.times.hours[one.rows], numbers
+                    )
+            place = index % COLUMN_BLOCK
+            block[place] = column
+            if place + 1 == COLUMN_BLOCK or index + 1 == len(keys):
+                _write_columns(values, index - place, block[: place + 1])
+        return tuple(names[key] for key in keys), values
+
+    def _note(self, cells: np.ndarray) -> None:
+        name, inside = self.export.name, cells[cells >= 0]
+        if outside := len(cells) - len(inside):
+            notice(
+                f"{name}: {outside:,} row(s) lie before the start or after the end of their "
+                "stay, and are left out."
+            )
+            stay, count = self.export.timeline.stay, len(self.first)
+            kept, lost = (
+                np.bincount(stay[rows], minlength=count) for rows in (cells >= 0, cells < 0)
+            )
+            if lonely := ((kept == 1) & (lost > 1)).sum():
+                notice(
+                    f"{name}: {lonely:,} stay(s) keep one row only. Check whether "
+                    "its date is wrong."
+                )
+        filled = np.zeros(self.offsets[-1], bool)
+        filled[inside] = True
+        if self.export.one_row_a_time and not filled.all():
+            notice(
+                f"{name}: {(~filled).sum():,} time steps have no row, and count "
+                "as nothing measured."
+            )
+        if (gaps := (np.diff(np.flatnonzero(filled)) > LONG_GAP).sum()) and np.isinf(
+            self.limits[1]
+        ).all():
+            notice(
+                f"{name}: {gaps:,} gap(s) of over {LONG_GAP:,} steps lie within stays. "
+                "Check their dates."
+            )
+        elif filled.mean() < 0.05 and not self.export.timeline.times.dated:
+            notice(
+                f"{name}: under 5% of the steps have a row. If time is not in hours, set time_unit."
+            )
+
+
+def lay_grid(export: RawStays, step: float, length: float | None) -> Grid:
+    """A stay runs from its start to its end or declared length, or else over its rows."""
+    count, main = len(export.ids), export.timeline
+    labelled = export.step_labels[0] if export.step_labels else main
+    start, origins = export.moments.get("start"), np.zeros(count)
+    if start and (main.times.dated or not start.dated):
+        if main.times.dated != start.dated:
+            raise InputError(
+                f"{export.name}: the times are dates, but start is not. Make it a date."
+            )
+        _require_same_zone(export, start)
+        origins = start.hours
+    elif main.times.dated:
+        origins = _spans(main, main.times.hours, count, step)[0]
+    if length:
+        _require_steps(export, length / step)
+
+    low = np.full(count, 0.0 if start or length or main.times.dated else -np.inf)
+    high = np.full(count, length or np.inf)
+    if end := export.moments.get("end"):
+        high = np.fmin(high, _since_origin(export, origins, end, slice(None)))
+    earliest, latest = np.full(count, np.inf), np.full(count, -np.inf)
+    for timeline in [main] if labelled is main else [main, labelled]:
+        hours = _since_origin(export, origins, timeline.times, timeline.stay)
+        slack = SLACK * step
+        hours = np.where(
+            (hours >= low[timeline.stay] - slack) & (hours <= high[timeline.stay] + slack),
+            hours,
+            np.nan,
+        )
+        spans = _spans(timeline, hours, count, step)
+        earliest, latest = np.fmin(earliest, spans[0]), np.fmax(latest, spans[1])
+
+    first = np.ceil(np.where(np.isfinite(low), low, earliest) / step - SLACK)
+    last = np.ceil(np.where(np.isfinite(high), high, latest) / step - SLACK)
+    usable = np.isfinite(first) & np.isfinite(last) & np.isfinite(origins) & (last >= first)
+    if not usable.any():
+        raise InputError(
+            f"{export.name} has no row within a stay. Check its times, start, end and length."
+        )
+    if dropped := (~usable).sum():
+        notice(
+            f"{export.name}: {dropped:,} stay(s) have no start or no usable row, and are left out."
+        )
+    lengths = np.where(usable, last, -1) - np.where(usable, first, 0) + 1
+    _require_steps(export, lengths.max(), int(lengths.argmax()))
+    first = np.where(usable, first, 0)
+    if abs(first[farthest := int(np.abs(first).argmax())]) > MAX_CLOCK:
+        raise InputError(
+            f"{export.name}: the stay {export.ids[farthest]} has an impossible time. Correct it."
+        )
+    first = first.astype(np.int64)
+    return Grid(export, step, origins, first, (low, high), offsets_of(lengths.astype(np.int64)))
+
+
+def _require_steps(export: RawStays, steps: float, stay: int | None = None) -> None:
+    if steps > MAX_STEPS:
+        which = "a stay" if stay is None else f"the stay {export.ids[stay]}"
+        raise InputError(
+            f"{export.name}: {which} would have {steps:,.0f} steps; the limit is {MAX_STEPS:,} "
+            "steps. Correct its dates, or set a longer step or a shorter length in site.toml."
+        )
+
+
+def _since_origin(
+    export: RawStays, origins: np.ndarray, times: Times, stay: np.ndarray | slice
+) -> np.ndarray:
+    """Hours of the stay. Beside dates, a number is already that."""
+    main = export.timeline.times
+    if times.dated and not main.dated:
+        start = export.moments.get("start")
+        if not (start and start.dated):
+            raise InputError(
+                f"{export.name} gives some times as dates and its measurements' as numbers. "
+                "Name the date at which each stay begins, as start under [columns]."
+            )
+        return times.hours - start.hours[stay]
+    _require_same_zone(export, times)
+    return times.hours - origins[stay] if times.dated == main.dated else times.hours
+
+
+def _require_same_zone(export: RawStays, times: Times) -> None:
+    main = export.timeline.times
+    if times.dated and main.dated and times.zoned != main.zoned:
+        raise InputError(
+            f"{export.name}: some of its times name a zone and others do not. "
+            'Give the zone of the others in site.toml: zone = "Europe/Paris".'
+        )
+
+
+def _spans(
+    timeline: Timeline, hours: np.ndarray, stays: int, step: float
+) -> tuple[np.ndarray, np.ndarray]:
+    """Each stay's first and last hour, less rows so far from its others that they must be wrong."""
+    earliest, latest = _extremes(timeline.stay, hours, stays)
+    too_long = latest - earliest >= MAX_STEPS * step
+    if not too_long.any():
+        return earliest, latest
+    rows = np.flatnonzero(too_long[timeline.stay] & ~np.isnan(hours))
+    rows = rows[np.lexsort((hours[rows], timeline.stay[rows]))]
+    _, starts, counts = np.unique(timeline.stay[rows], return_index=True, return_counts=True)
+    medians = np.repeat(hours[rows[starts + (counts - 1) // 2]], counts)
+    far = np.sort(rows[np.abs(hours[rows] - medians) >= MAX_STEPS * step / 2])
+
+    def error(row: int) -> InputError:
+        return InputError(
+            f"{timeline.where(row)}: the time is so far from the others of its stay that it would "
+            f"pass the limit; the limit is {MAX_STEPS:,} steps. Correct it, or set "
+            "time_unit or step."
+        )
+
+    timeline.excuse(far, "have a time far from the others of their stay, and are skipped", error)
+    timeline.times.hours[far] = np.nan
+    hours = hours.copy()
+    hours[far] = np.nan
+    return _extremes(timeline.stay, hours, stays)
+
+
+@kernel
+def _extremes(stay: np.ndarray, hours: np.ndarray, stays: int) -> tuple[np.ndarray, np.ndarray]:
+    earliest, latest = np.full(stays, np.inf), np.full(stays, -np.inf)
+    for row in range(len(stay)):
+        if not np.isnan(hours[row]):
+            earliest[stay[row]] = min(earliest[stay[row]], hours[row])
+            latest[stay[row]] = max(latest[stay[row]], hours[row])
+    return earliest, latest
+
+
+@kernel
+def _cells(
+    stay: np.ndarray,
+    hours: np.ndarray,
+    step: float,
+    low: np.ndarray,
+    high: np.ndarray,
+    first: np.ndarray,
+    offsets: np.ndarray,
+) -> np.ndarray:
+    cells = np.full(len(stay), -1, np.int64)
+    for row in range(len(stay)):
+        s, hour = stay[row], hours[row]
+        if low[s] - SLACK * step <= hour <= high[s] + SLACK * step:
+            place = np.ceil(hour / step - SLACK) - first[s]
+            if 0 <= place < offsets[s + 1] - offsets[s]:
+                cells[row] = offsets[s] + int(place)
+    return cells
+
+
+@kernel
+def _keep_last(
+    column: np.ndarray, latest: np.ndarray, cells: np.ndarray, hours: np.ndarray, values: np.ndarray
+) -> None:
+    """Put each value into its cell, unless a later one, or a larger one of its time, is there."""
+    for row in range(len(cells)):
+        cell, hour, value = cells[row], hours[row], values[row]
+        usable = cell >= 0 and not np.isnan(value)
+        if usable and (hour > latest[cell] or (hour == latest[cell] and value > column[cell])):
+            column[cell], latest[cell] = value, hour
+
+
+@kernel
+def _write_columns(values: np.ndarray, first: int, block: np.ndarray) -> None:
+    for row in range(len(values)):
+        for column in range(len(block)):
+            values[row, first + column] = block[column, row]

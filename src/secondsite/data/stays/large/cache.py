@@ -1,0 +1,140 @@
+"""A large site, prepared once. An entry is named by the content of its tables and its settings."""
+
+import hashlib
+import json
+import os
+import shutil
+import zlib
+from dataclasses import dataclass
+from os import PathLike
+from pathlib import Path
+
+import polars as pl
+from filelock import FileLock
+from pydantic import TypeAdapter
+
+from secondsite.data.cache_folder import cache_folder, tidy_cache
+from secondsite.data.site import Site
+from secondsite.data.stays.description import Description
+from secondsite.data.stays.large.preparing import Read, Whole, prepare
+from secondsite.data.stays.large.shards import ROLES
+from secondsite.data.stays.mapped import mapped, room_in_cache
+from secondsite.data.stays.stays import Clock, Stays, Target, offsets_of
+from secondsite.data.tables.reading import table_of
+from secondsite.notices import notice, status
+from secondsite.version import __version__
+
+_FILES = ("values", "steps.parquet", "stays.parquet", "about.json")
+_GROUP = "by "
+
+
+@dataclass(frozen=True)
+class _About:
+    variables: tuple[str, ...]
+    treatments: frozenset[str]
+    target: Target
+    clock: Clock
+    long: bool
+    simulated: bool
+    layout: str
+    notices: list[str]
+
+
+def cached(description: Description, settings: object, read: Read) -> Whole:
+    """`read` reads one shard, with the `settings`. The result has no name or source yet."""
+    entry = cache_folder() / f"site-{_key(description, settings)}"
+    with room_in_cache():
+        tidy_cache("site-*")
+        entry.mkdir(0o700, exist_ok=True)
+        os.utime(entry)
+        with FileLock(entry / "lock"):
+            if not _is_whole(entry):
+                for old in entry.glob("*"):
+                    if old.name != "lock":  # another run may have the old files mapped
+                        shutil.rmtree(old) if old.is_dir() else old.unlink()
+                try:
+                    _prepare(description, read, entry)
+                finally:
+                    shutil.rmtree(entry / "scratch", ignore_errors=True)
+            return _load(entry)
+
+
+def _key(description: Description, settings: object) -> str:
+    own = description.model_dump(exclude=set(ROLES)), sorted(description.model_fields_set)
+    digest = hashlib.sha256(json.dumps([__version__, own, settings], default=str).encode())
+    for role in ROLES:
+        if isinstance(source := getattr(description, role), str | PathLike):
+            with Path(source).open("rb") as file:
+                digest.update(role.encode() + hashlib.file_digest(file, "sha1").digest())
+        elif source is not None:
+            digest.update(role.encode() + table_of(source, role).cells.write_csv().encode())
+    return digest.hexdigest()[:32]
+
+
+def _checksums(entry: Path) -> str:
+    total = 0
+    for name in _FILES:
+        with (entry / name).open("rb") as file:
+            while block := file.read(2**24):
+                total = zlib.crc32(block, total)
+    return str(total)
+
+
+def _is_whole(entry: Path) -> bool:
+    if not (entry / "checksum").exists():
+        return False
+    if (
+        all((entry / n).is_file() for n in _FILES)
+        and (entry / "checksum").read_bytes() == _checksums(entry).encode()
+    ):
+        return True
+    status("The cache of a large site was damaged, and is made anew.")
+    return False
+
+
+def _prepare(description: Description, read: Read, entry: Path) -> None:
+    (scratch := entry / "scratch").mkdir()
+    made = prepare(description, read, scratch)
+    site, stays = made.site, made.site.data
+    with (entry / "values").open("wb") as out:
+        out.writelines(block.tobytes() for block in made.values)
+    pl.DataFrame({"time": stays.time, "labels": stays.labels}).write_parquet(
+        entry / "steps.parquet"
+    )
+    own = {"length": stays.lengths, "origin": stays.origins, "cutoff": stays.cutoffs}
+    by_stay = made.by_stay.with_columns(pl.DataFrame(own), patient=stays.patients)
+    groups = stays.groups.rename(lambda name: _GROUP + name)
+    by_stay.with_columns(groups.get_columns()).write_parquet(entry / "stays.parquet")
+    kinds = stays.variables, stays.treatments, stays.target, stays.clock, stays.long
+    about = _About(*kinds, site.simulated, site.layout, made.notices)
+    (entry / "about.json").write_bytes(TypeAdapter(_About).dump_json(about))
+    (entry / "checksum").write_text(_checksums(entry))
+
+
+def _load(entry: Path) -> Whole:
+    about = TypeAdapter(_About).validate_json((entry / "about.json").read_bytes())
+    steps, stays = (pl.read_parquet(entry / name, glob=False) for name in _FILES[1:3])
+    with (entry / "values").open("rb") as file:
+        values = mapped(file, len(about.variables))
+    for message in about.notices:
+        notice(message)
+    data = Stays(
+        stays["id"],
+        stays["patient"],
+        offsets_of(stays["length"].to_numpy()),
+        steps["time"].to_numpy(writable=True),
+        steps["labels"].to_numpy(writable=True),
+        values,
+        about.variables,
+        about.treatments,
+        pl.DataFrame({c.name.removeprefix(_GROUP): c for c in stays if c.name.startswith(_GROUP)}),
+        about.target,
+        about.clock,
+        stays["origin"].to_numpy(),
+        stays["cutoff"].to_numpy(),
+        about.long,
+    )
+    split = stays["split"].to_numpy() if "split" in stays.columns else None
+    return Site("", "", data, about.simulated, split, about.layout), stays.get_column(
+        "site", default=None
+    )

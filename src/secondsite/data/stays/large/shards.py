@@ -1,0 +1,78 @@
+"""Deal a large site's tables out by stay, so that each shard can be read like a small site."""
+
+import math
+from collections.abc import Iterator
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from secondsite.data.stays.description import Description
+from secondsite.data.stays.large.chunks import cell_count, chunks
+from secondsite.data.stays.layouts.roles import require_role
+from secondsite.data.tables.reading import table_of
+from secondsite.data.tables.table import Table
+from secondsite.errors import InputError
+from secondsite.progress import progress
+
+LARGE_CELLS = 100_000_000  # of a site's main table; a smaller one is read whole
+SHARD_CELLS = 20_000_000
+MAX_CELLS = 20_000_000_000
+ROLES = ("data", "static", "outcomes")
+_LINE = "\0line"
+
+
+def cells_of(source: Any) -> int:
+    path = Path(source) if isinstance(source, str | PathLike) else None
+    return cell_count(path) if path and path.is_file() and path.suffix.lower() != ".psv" else 0
+
+
+def is_large(description: Description) -> bool:
+    if (cells := cells_of(description.data)) > MAX_CELLS:
+        raise InputError(
+            f"{description.data} has about {cells:,} cells; the limit is {MAX_CELLS:,}. "
+            "Split it into several sites."
+        )
+    return cells > LARGE_CELLS
+
+
+def shard_count(description: Description) -> int:
+    return math.ceil(cells_of(description.data) / SHARD_CELLS)
+
+
+def shards(description: Description, scratch: Path) -> Iterator[Description]:
+    """Each with all the rows of its stays, in the order of the files."""
+    count, forms, key = shard_count(description), {}, None
+    for role in ROLES:
+        if (source := getattr(description, role)) is None:
+            continue
+        cells = cells_of(source)
+        tables = (
+            chunks(Path(source)) if cells > SHARD_CELLS else [table_of(source, role, lenient=True)]
+        )
+        with progress("Sorting a large table by stay", cells) as advance:
+            for at, table in enumerate(tables):
+                column = (key and table.find(key)) or require_role(table, description, "id")
+                key, forms[role] = key or column, replace(table, cells=table.cells.clear())
+                shard = table.text(column).hash(0) % count
+                lined = table.cells.with_columns(pl.Series(_LINE, table.lines))
+                for index in range(count):
+                    own = lined.filter(shard == index)
+                    own.write_ipc(scratch / f"{role}-{index}-{at:06}.arrow", compression="lz4")
+                advance(len(table) * table.cells.width)
+    for index in range(count):
+        found = {
+            role: _gathered(form, scratch, f"{role}-{index}-*") for role, form in forms.items()
+        }
+        if found["data"]:
+            yield description.model_copy(update={role: own or None for role, own in found.items()})
+
+
+def _gathered(form: Table, scratch: Path, pattern: str) -> Table:
+    files = sorted(scratch.glob(pattern))
+    cells = pl.concat([pl.read_ipc(file.read_bytes()) for file in files], rechunk=True)
+    for file in files:
+        file.unlink()
+    return replace(form, cells=cells.drop(_LINE), lines=cells[_LINE].to_numpy())

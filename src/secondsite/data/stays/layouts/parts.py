@@ -1,0 +1,186 @@
+"""Sort out the rows of a site's tables: which are usable, whose they are, and when."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import polars as pl
+
+from secondsite.data.selection import matches
+from secondsite.data.stays.description import Description
+from secondsite.data.stays.layouts.roles import MOMENTS, find_role, require_role
+from secondsite.data.stays.raw import Timeline, first_values
+from secondsite.data.tables.codes import places_in
+from secondsite.data.tables.table import Table
+from secondsite.data.tables.times import UNITS, TimeReader, Times, not_a_time
+from secondsite.errors import InputError
+from secondsite.notices import notice
+
+LATEST_HOUR = 20_000  # a clock whose usual value is later than this counts something else
+_SITE_MARK = "\x1f"  # between an id and its site, where ids repeat from site to site
+
+
+@dataclass(frozen=True)
+class StayRows:
+    """A table's rows that belong to known stays."""
+
+    table: Table
+    stay: np.ndarray
+    times: Times | None = None  # None if it has a row for each stay
+
+    def take(self, rows: np.ndarray) -> "StayRows":
+        return StayRows(self.table.take(rows), self.stay[rows], self.times and self.times[rows])
+
+    def timeline(self) -> Timeline:
+        """It keeps the places of the table's rows, and lets go of its cells."""
+        places = replace(self.table, cells=pl.DataFrame())
+        times = self.times or Times(np.zeros(len(self.stay)))
+        return Timeline(self.stay, times, places.where, places.excuse)
+
+    def first(self, cells: pl.Series, stays: int) -> pl.Series:
+        """(S,) each stay's earliest value in a column."""
+        return first_values(cells, self.stay, self.timeline().times.hours, stays)
+
+    def only(self, cells: pl.Series, stays: int) -> pl.Series:
+        """(S,) the one value that each stay has in a column. Empty cells may stand beside it."""
+        found = self.first(cells, stays)
+        if len(differing := (found.gather(self.stay) != cells).fill_null(False).arg_true()):
+            raise InputError(
+                f"{self.table.where(differing[0])}: {cells.name} changes within a stay. "
+                "Give each stay an id of its own, and one such value."
+            )
+        return found
+
+
+class Parts:
+    """The table of measurements names the stays, and other tables are joined to those."""
+
+    def __init__(self, main: Table, description: Description, variable: str | None) -> None:
+        """`variable` is the column that names a long table's variables."""
+        self.description = description
+        self.clock = TimeReader(
+            UNITS[description.time_unit], description.day_first, description.zone
+        )
+        self._id, time = (require_role(main, description, role) for role in ("id", "time"))
+        main = self._filtered(self._without_missing_words(main))
+        main = _with_filled(main, main.categories(self._id))
+        if variable:
+            main = _with_filled(main, main.text(variable))  # as text, since one may be called Na
+        main, times = self._timed(main, time)
+
+        self._site = find_role(main, description, "site")
+        if self._site == self._id:
+            raise InputError(
+                f"{main.source}: {self._id} is both the id and the site. Name another."
+            )
+        if (
+            self._site
+            and main.cells.select(self._id, self._site).n_unique()
+            == main.cells[self._id].n_unique()
+        ):
+            self._site = None
+        row_keys = self._row_keys(main, self._id)
+        self._keys = row_keys.unique().sort()
+        self.ids = self._keys.str.split(_SITE_MARK).list.first()
+        self.main = StayRows(main, self._stays(row_keys), times)
+
+    def joined(self, table: Table, *, may_be_timed: bool) -> StayRows:
+        column = table.find(self._id) or require_role(table, self.description, "id")
+        table = self._without_missing_words(table)
+        table, times = _with_filled(table, table.categories(column)), None
+        time = find_role(table, self.description, "time") if may_be_timed else None
+        if time and time not in (find_role(table, self.description, moment) for moment in MOMENTS):
+            if self._row_keys(table, column).is_unique().all() and len(self.main.stay) > len(
+                self.ids
+            ):
+                raise InputError(
+                    f"{table.source} has one row for each stay, so {time} is not the time of a "
+                    "step. Name it as event_time or prediction_time under [columns], or list it "
+                    "under ignore."
+                )
+            table, times = self._timed(table, time)
+        row_keys = self._row_keys(table, column)
+        known = row_keys.is_in(self._keys.implode()).to_numpy()
+        if not known.any():
+            raise InputError(
+                f"{table.source} has none of the stays of the measurements: its {column} is like "
+                f"{row_keys[0]!r}, and theirs like {self._keys[0]!r}. Write the ids "
+                "alike, zeros included."
+            )
+        if strays := row_keys.filter(~known).n_unique():
+            notice(f"{table.name}: {strays:,} stay(s) have no measurements, and are left out.")
+        part = StayRows(
+            table.take(known), self._stays(row_keys.filter(known)), times and times[known]
+        )
+        if absent := len(self.ids) - len(np.unique(part.stay)):
+            notice(f"{table.name} has no row for {absent:,} of the stays.")
+        if not times and len(again := (~pl.Series(part.stay).is_first_distinct()).arg_true()):
+            raise InputError(
+                f"{part.table.where(again[0])}: this {column} is repeated. Give each stay one row "
+                "here, or add a time column if these are outcomes by step."
+            )
+        return part
+
+    def _row_keys(self, table: Table, column: str) -> pl.Series:
+        """What tells stays apart: the id, and the site too if ids repeat between sites."""
+        if not self._site:
+            return table.text(column)
+        site = table.require(self._site, "Ids repeat between the sites, so every table needs it.")
+        sites = table.categories(site).str.to_lowercase().fill_null("")
+        return table.text(column) + _SITE_MARK + sites
+
+    def _stays(self, row_keys: pl.Series) -> np.ndarray:
+        return places_in(self._keys, row_keys).astype(np.uint32)
+
+    def _without_missing_words(self, table: Table) -> Table:
+        words = [word.lower() for word in self.description.missing if isinstance(word, str)]
+        text = pl.col(pl.String)
+        kept = pl.when(~text.str.to_lowercase().is_in(words)).then(text).name.keep()
+        return replace(table, cells=table.cells.with_columns(kept)) if words else table
+
+    def _filtered(self, table: Table) -> Table:
+        for name, condition in self.description.filter.items():
+            if column := table.find(name):
+                kept = matches(table.groups(column), condition, table.source)
+                notice(f"{table.name}: the filter on {column} leaves out {(~kept).sum():,} row(s).")
+                table = table.take(kept)
+        return table
+
+    def _timed(self, table: Table, column: str) -> tuple[Table, Times]:
+        times, _ = self.clock.read(table, column)
+        if not times.dated:
+            times = self._with_dates(table, column, times)
+        unread = np.isnan(times.hours)
+        what = f"have no readable {column}, and are skipped"
+        table.excuse(np.flatnonzero(unread), what, lambda row: not_a_time(table, column, row))
+        return (table.take(~unread), times[~unread]) if unread.any() else (table, times)
+
+    def _with_dates(self, table: Table, column: str, times: Times) -> Times:
+        """Add a column of dates to times of day, and refuse numbers that stand for dates."""
+        hours, cells = times.hours[~np.isnan(times.hours)], table.cells[column]
+        usual = np.median(hours) if len(hours) else 0
+        if usual > LATEST_HOUR and "time_unit" not in self.description.model_fields_set:
+            raise InputError(
+                f"{table.source}: {column} is around {usual:,.0f}, which is no hour of a stay. "
+                'Export it as dates, or set time_unit in site.toml: "days" for serial dates.'
+            )
+        colons = cells.dtype == pl.String and cells.head(200).str.contains(":").any()
+        of_day = (colons or cells.dtype == pl.Time) and (hours <= 24).all()
+        if not (of_day or self.description.columns.date):
+            return times
+        if not (date := find_role(table, self.description, "date")):
+            notice(
+                f"{table.name}: {column} is read as the time since the stay began. If it is a "
+                "time of day, name its date under [columns]."
+            )
+            return times
+        days, _ = self.clock.read(table, date, whole_days=True)
+        if not days.dated:
+            raise not_a_time(table, date, 0)
+        return Times(days.hours + times.hours, True, days.zoned)
+
+
+def _with_filled(table: Table, cells: pl.Series) -> Table:
+    empty, column = cells.is_null().to_numpy(), cells.name
+    what = f"have no {column}, and are skipped"
+    table.excuse(np.flatnonzero(empty), what, lambda row: table.empty(column, row))
+    return table.take(~empty) if empty.any() else table

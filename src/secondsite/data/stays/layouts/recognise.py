@@ -1,0 +1,178 @@
+"""Tell a site's layout from its path, and read it. A new layout joins `LAYOUTS`."""
+
+from collections.abc import Collection, Sequence
+from contextlib import ExitStack
+from dataclasses import dataclass
+from functools import cached_property
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from secondsite.data.files import Member, members, require_exists
+from secondsite.data.stays.description import Description
+from secondsite.data.stays.layouts import meds, physionet2012
+from secondsite.data.stays.layouts.joined import JoinedTables
+from secondsite.data.stays.layouts.physionet2019 import read_physionet2019
+from secondsite.data.stays.layouts.roles import UnknownLayout
+from secondsite.data.stays.raw import RawStays
+from secondsite.data.tables.reading import TABLE_SUFFIXES, table_of
+from secondsite.data.tables.table import Table
+from secondsite.errors import InputError, listed
+
+# The names of a folder's tables, less their suffixes. The short ones are YAIB's.
+_STEMS = {
+    "data": ("events", "measurements", "stays", "dynamic", "dyn"),
+    "static": ("static", "sta"),
+    "outcomes": ("outcomes", "labels", "outc"),
+}
+
+
+@dataclass
+class Candidate:
+    """A path whose layout is to be told."""
+
+    path: Path
+    description: Description
+    wanted: Sequence[str]  # facts to find for each stay
+    known: Collection[str]  # the model's variables
+    _open: ExitStack
+
+    def files(self, suffix: str = "") -> list[Member]:
+        """Those of a folder or a zip, at any depth."""
+        return [file for file in self._members if file.name.lower().endswith(suffix)]
+
+    @property
+    def holds_files(self) -> bool:
+        return self.path.is_dir() or self.path.suffix.lower() == ".zip"
+
+    @cached_property
+    def _members(self) -> list[Member]:
+        return self._open.enter_context(members(self.path, "")) if self.holds_files else []
+
+
+Read = tuple[RawStays, Description]  # with the layout's own settings added to the description
+
+
+def read_raw_stays(description: Description, wanted: Sequence[str], known: Collection[str]) -> Read:
+    if isinstance(description.data, str | PathLike):
+        require_exists(path := Path(description.data))
+        with ExitStack() as stack:
+            source = Candidate(path, description, wanted, known, stack)
+            for layout in LAYOUTS:
+                if found := layout(source):
+                    return found
+    return joined(description, wanted, None)
+
+
+def joined(description: Description, wanted: Sequence[str], layout: str | None, **own: Any) -> Read:
+    """From its tables `data`, `static` and `outcomes`, or from `own` ones in their place."""
+    given = vars(description) | {role: table for role, table in own.items() if table is not None}
+    beside = _table(given["static"], "static"), _table(given["outcomes"], "outcomes")
+    export = JoinedTables(
+        table_of(given["data"], "the data", lenient=True), *beside, description
+    ).export(wanted)
+    export.layout = layout or export.layout
+    return export, description
+
+
+def _meds(source: Candidate) -> Read | None:
+    if not meds.is_meds(source.path):
+        return None
+    given = source.description.outcomes
+    labels = meds.label_folder(Path(given)) if _is_folder(given) else _table(given, "outcomes")
+    events, outcomes, own = meds.read_meds(source.path, labels, source.description, source.known)
+    return joined(own, source.wanted, "MEDS", data=events, outcomes=outcomes)
+
+
+def _physionet2019(source: Candidate) -> Read | None:
+    path, description, files = source.path, source.description, source.files(".psv")
+    if path.suffix.lower() == ".psv" and path.is_file():
+        path, files = path.parent, [Member(path.name, path.stat().st_size, path.read_bytes)]
+    if not files:
+        return None
+    site = description.columns.site
+    fixed = {"static", "outcomes", "at", "horizon", "time_unit"} & description.model_fields_set
+    if fixed := fixed | set(description.columns.model_dump(exclude_none=True)) - {"site"}:
+        raise InputError(
+            f"{path}: PhysioNet 2019 files fix their own {listed(sorted(fixed))}. "
+            "Remove that setting."
+        )
+    export = read_physionet2019(path, files, [*source.wanted, site] if site else source.wanted)
+    if site:
+        export.facts["site"] = export.facts[site].cast(str).str.strip_suffix(".0")
+    ignored = {name.casefold() for name in description.ignore}
+    export.readings = [one for one in export.readings if one.name.casefold() not in ignored]
+    return export, description
+
+
+def _physionet2012(source: Candidate) -> Read | None:
+    if not physionet2012.stay_files(texts := source.files(".txt")):
+        return None
+    events, outcomes, own = physionet2012.read_physionet2012(source.path, texts, source.description)
+    return joined(own, source.wanted, "PhysioNet 2012", data=events, outcomes=outcomes)
+
+
+def _folder_of_tables(source: Candidate) -> Read | None:
+    if not source.holds_files:
+        return None
+    named = _named_tables(source.path, [file.name for file in source.files()])
+    layout = "YAIB" if named["data"].name == "dyn.parquet" else None
+    return joined(source.description, source.wanted, layout, **_unnamed(source.description, named))
+
+
+# Each gives None for a source that is not its own. The first to answer reads it.
+LAYOUTS = (_meds, _physionet2019, _physionet2012, _folder_of_tables)
+
+
+def named_tables(description: Description) -> Description:
+    """With the files in place of a folder of tables. Any other stays as it is."""
+    folder = description.data
+    if not _is_folder(folder) or meds.is_meds(Path(folder)):
+        return description
+    names = [path.name for path in Path(folder).iterdir() if not path.name.startswith(".")]
+    try:
+        found = _named_tables(Path(folder), names)
+    except InputError:
+        return description
+    return description.model_copy(update=_unnamed(description, found))
+
+
+def _unnamed(description: Description, found: dict[str, Path]) -> dict[str, Path]:
+    """A folder's tables, less those that the description names itself."""
+    return {r: path for r, path in found.items() if r == "data" or getattr(description, r) is None}
+
+
+def _named_tables(path: Path, files: list[str]) -> dict[str, Path]:
+    tables = [name for name in files if "/" not in name and name.lower().endswith(TABLE_SUFFIXES)]
+    found = {}
+    for role, stems in _STEMS.items():
+        names = [name for name in tables if name.lower().partition(".")[0] in stems]
+        if len(names) > 1:
+            raise InputError(
+                f"{path} holds both {listed(names)}. Name the one to use in a site.toml."
+            )
+        if names:
+            found[role] = path / names[0]
+    if "data" not in found and len(tables) == 1:
+        found["data"] = path / tables[0]
+    if "data" not in found or not path.is_dir():
+        lines = [f'# {role} = ""' for role in _STEMS]
+        raise UnknownLayout(
+            f"{path} holds no .psv file, nor any other known layout. Unpack it if it is a zip of "
+            "tables, and name them in a site.toml; `secondsite inspect` prints one to start from.",
+            "\n".join(
+                [
+                    f"# A starting site.toml. The tables there: {listed(tables, 20) or 'none'}",
+                    *lines,
+                ]
+            ),
+        )
+    return found
+
+
+def _is_folder(source: Any) -> bool:
+    return isinstance(source, str | PathLike) and Path(source).is_dir()
+
+
+def _table(source: Any, name: str) -> Table | None:
+    return None if source is None else table_of(source, name, lenient=True)

@@ -1,0 +1,45 @@
+"""Which column of a table plays which role."""
+
+from secondsite.data.stays.description import Description
+from secondsite.data.stays.layouts.template import template
+from secondsite.data.tables.table import Table
+from secondsite.errors import InputError
+
+PATIENT_NAMES = ("patient", "patient_id", "patientid", "subject", "subject_id", "person_id", "mrn")
+MOMENTS = ("start", "end", "event_time", "prediction_time")
+USUAL_NAMES = {
+    "id": ("stay_id", "icustay_id", "id", "stay", "recordid"),
+    "time": ("time", "iculos", "charttime", "timestamp"),
+    "label": ("label", "sepsislabel"),
+    "patient": PATIENT_NAMES,
+    "variable": ("variable", "parameter"),
+}
+
+
+class UnknownLayout(InputError):
+    """A table whose columns have other names. `template` is a `site.toml` to start from."""
+
+    def __init__(self, message: str, template: str) -> None:
+        super().__init__(message)
+        self.template = template
+
+
+def find_role(table: Table, description: Description, role: str) -> str | None:
+    """The column that the description names for a role, or else one with a usual name."""
+    named = getattr(description.columns, role)
+    ignored = {name.casefold() for name in description.ignore if role != "id"}
+    usual = (name for name in USUAL_NAMES.get(role, (role,)) if name not in ignored)
+    return table.find(named) if named else table.find(*usual)
+
+
+def require_role(table: Table, description: Description, role: str) -> str:
+    if column := find_role(table, description, role):
+        return column
+    if named := getattr(description.columns, role):
+        return table.require(named)
+    try:
+        return table.require(
+            role, "Name it in a site.toml; `secondsite inspect` prints one to start from."
+        )
+    except InputError as error:
+        raise UnknownLayout(str(error), template(table, USUAL_NAMES)) from None

@@ -1,0 +1,77 @@
+"""What each variable looks like at a site, and how far it has shifted between sites."""
+
+from collections.abc import Mapping
+from dataclasses import dataclass
+from typing import TYPE_CHECKING
+
+import numpy as np
+from scipy.stats import ks_2samp
+
+from secondsite.data.stays.spread import centre_and_spread
+from secondsite.data.stays.units import Conversion, likely_conversion
+
+if TYPE_CHECKING:
+    from secondsite.data.stays.stays import Stays
+
+FEWEST_COMPARED = 10  # with fewer values, any distance may be chance
+MOST_COMPARED = 100_000  # values of a variable, evenly spaced in their order
+
+
+@dataclass(frozen=True)
+class Profile:
+    name: str
+    ordered: np.ndarray  # its values in ascending order, or a thinning of them
+    stays: int  # that measure it
+    share_of_stays: float
+    share_of_steps: float
+
+    def quantiles(self, *shares: float) -> list[float]:
+        return np.quantile(self.ordered, shares).tolist()
+
+
+@dataclass(frozen=True)
+class Shift:
+    name: str
+    size: float  # from 0 to 1
+    profiles: dict[str, Profile | None]  # by site; None where it is never measured
+    mismatches: dict[str, Conversion]  # by site: what would bring it to the first site's unit
+
+
+def profiles(stays: "Stays") -> dict[str, Profile]:
+    """Of each variable that has a value, by its name in lower case."""
+    found, stay = {}, stays.stay_of_row
+    for index, name in enumerate(stays.variables):
+        column = stays.column(index)
+        if len(rows := np.flatnonzero(~np.isnan(column))):
+            kept = np.linspace(0, len(rows) - 1, min(len(rows), MOST_COMPARED)).round().astype(int)
+            count = int(np.count_nonzero(np.diff(stay[rows]))) + 1
+            ordered = np.sort(column[rows])[kept].astype(np.float64)
+            found[name.casefold()] = Profile(
+                name, ordered, count, count / len(stays), len(rows) / len(stay)
+            )
+    return found
+
+
+def shifts(sites: Mapping[str, dict[str, Profile]]) -> list[Shift]:
+    """Every variable, the most shifted first, against the first site that measures it.
+
+    The shift is the larger of two gaps: the Kolmogorov–Smirnov distance between the values, and
+    the difference in the share of stays that measure it.
+    """
+    found = []
+    for key in dict.fromkeys(key for variables in sites.values() for key in variables):
+        by_site = {site: variables.get(key) for site, variables in sites.items()}
+        measured = {site: profile for site, profile in by_site.items() if profile}
+        first = next(iter(measured.values()))
+        shares = [profile.share_of_stays if profile else 0 for profile in by_site.values()]
+        size = max(float(np.ptp(shares)), *(_distance(first, other) for other in measured.values()))
+        reference = centre_and_spread(first.ordered)
+        guesses = {s: likely_conversion(key, p.ordered, reference) for s, p in measured.items()}
+        found.append(Shift(first.name, size, by_site, {s: c for s, c in guesses.items() if c}))
+    return sorted(found, key=lambda shift: (-shift.size, shift.name))
+
+
+def _distance(first: Profile, second: Profile) -> float:
+    if min(len(first.ordered), len(second.ordered)) < FEWEST_COMPARED:
+        return 0.0
+    return float(ks_2samp(first.ordered, second.ordered, method="asymp").statistic)

@@ -1,0 +1,155 @@
+"""From a path, a frame or a description to sites of stays on their grid."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from secondsite.data import splits
+from secondsite.data.examples.simulated_stays import ID_PREFIX
+from secondsite.data.photos.description import ImageDescription
+from secondsite.data.places import description_file, named_sites, place_name
+from secondsite.data.selection import chosen_stays, cut_into_sites, site_of_stay
+from secondsite.data.site import Site
+from secondsite.data.stays.description import Description, read_description
+from secondsite.data.stays.grid import Grid, lay_grid
+from secondsite.data.stays.large.cache import cached
+from secondsite.data.stays.large.preparing import Whole
+from secondsite.data.stays.large.shards import is_large
+from secondsite.data.stays.layouts.physionet2019 import CLOCK
+from secondsite.data.stays.layouts.recognise import named_tables, read_raw_stays
+from secondsite.data.stays.outcomes import labels_on
+from secondsite.data.stays.raw import RawStays
+from secondsite.data.stays.stays import LEVEL_MARK, Clock, Stays, Target, offsets_of
+from secondsite.data.stays.variables import prepared, require_known
+from secondsite.errors import InputError
+from secondsite.notices import notice
+
+
+@dataclass
+class StayReader:
+    """Reads a run's sites one after another, all on one step."""
+
+    positive: str | None = None
+    by: Sequence[str] = ()
+    step: float | None = None  # the model's, or else the first site's
+    known: Collection[str] = ()  # the model's variables, and those of the sites so far
+    target: Target | None = None  # how the model's training labels were given
+    _read: dict[Path, list[Site[Stays]]] = field(default_factory=dict)
+
+    def __call__(self, source: Any) -> list[Site[Stays]]:
+        if isinstance(source, ImageDescription):
+            raise InputError("This site is one of photographs, where one of stays is needed.")
+        if not isinstance(source, str | PathLike):
+            given = source if isinstance(source, Description) else Description(data=source)
+            return self._sites(given, place_name(given.data), None)
+        return named_sites(
+            source, self._read, lambda at: self._sites(_described(at), place_name(at), str(at))
+        )
+
+    def card_fields(self, development: Sequence[Site[Stays]]) -> dict[str, Any]:
+        """Every development site must give the kind of outcome that the model learns."""
+        target = self.target or development[0].data.target
+        for site in development:
+            if site.data.target.kind != target.kind:
+                raise InputError(
+                    f"{site.source} gives {site.data.target.words}, but the model learns "
+                    f"{target.words}. Give every site the same kind of outcome."
+                )
+        return {"step": self.step, "target": target}
+
+    def _sites(self, description: Description, name: str, source: str | None) -> list[Site[Stays]]:
+        name = description.name or name
+        source = source or name
+        if description.step and self.step and not np.isclose(description.step, self.step):
+            raise InputError(
+                f"{source} asks for steps of {description.step:g} hours, but the model's are "
+                f"{self.step:g}. Give every site the same step, or none."
+            )
+        step = self.step = self.step or description.step or 1.0
+        if self.positive is not None and description.positive is None:
+            description = description.model_copy(update={"positive": self.positive})
+        if is_large(tables := named_tables(description)):
+            whole, parts = cached(
+                tables, [name, step, self.by], partial(self._shard, name, source, step)
+            )
+            whole, kept = replace(whole, name=name, source=source), np.ones(len(whole.data), bool)
+        else:
+            whole, kept, parts, _ = self._whole(name, source, step, description)
+        self.known = {*self.known, *whole.data.variables}
+        return cut_into_sites(whole, kept, parts)
+
+    def _whole(
+        self, name: str, source: str, step: float, description: Description
+    ) -> tuple[Site[Stays], np.ndarray, pl.Series | None, pl.Series | None]:
+        """All its stays, those that the filters keep, each one's site, and its column of sites."""
+        export, description = read_raw_stays(
+            description, [*self.by, *description.filter], self.known
+        )
+        export.name = name
+        grid = lay_grid(export, step, description.length)
+        stays, present = _stays(grid, description, self.by), np.diff(grid.offsets) > 0
+        kept = chosen_stays(export, grid.origins, description)[present]
+        own_split = _own_split(export, stays, present)
+        simulated = description.simulated or stays.ids.str.starts_with(ID_PREFIX).any()
+        whole = Site(name, source, stays, simulated, own_split, export.layout)
+        both = site_of_stay(export, grid.origins, description), export.facts.get("site")
+        parts, column = (None if own is None else own.filter(present) for own in both)
+        return whole, kept, parts, column
+
+    def _shard(self, name: str, source: str, step: float, description: Description) -> Whole:
+        whole, kept, parts, column = self._whole(name, source, step, description)
+        sites = parts if description.periods else column
+        return cut_into_sites(whole, kept, None)[0], None if sites is None else sites.filter(kept)
+
+
+def _described(path: Path) -> Description:
+    file = description_file(path)
+    return read_description(file) if file else Description(data=path)
+
+
+def _stays(grid: Grid, description: Description, by: Sequence[str]) -> Stays:
+    export, lengths, times = grid.export, np.diff(grid.offsets), grid.export.timeline.times
+    present = lengths > 0
+    readings, export.readings = prepared(export.readings, description, export.name), []
+    if not readings:
+        raise InputError(f"{export.name} has no variables. Add a column for each measurement.")
+    variables, values = grid.values(readings)
+    for column in (values[:, at] for at, name in enumerate(variables) if name.upper() == CLOCK):
+        if (np.isnan(column) | (column == grid.time)).all():  # it runs on where a row is absent
+            column[:] = grid.time
+    labels = labels_on(grid, description)
+    stems = {name: name.partition(LEVEL_MARK)[0] for name in variables}
+    require_known(description.treatments, list(stems.values()), export.name, "treatments")
+    given = {name.casefold() for name in description.treatments}
+    patients = export.facts.get("patient", export.ids)
+    if unowned := patients.filter(present).null_count():
+        notice(f"{export.name}: {unowned:,} stay(s) name no patient, so each counts as one.")
+    groups = {export.facts[name].name: export.facts[name].filter(present) for name in by}
+    return Stays(
+        export.ids.filter(present),
+        patients.fill_null("stay " + export.ids).filter(present),
+        offsets_of(lengths[present]),
+        grid.time,
+        labels.values,
+        values,
+        variables,
+        frozenset(name for name in variables if stems[name].casefold() in given),
+        pl.DataFrame(groups),
+        labels.target,
+        Clock(grid.step, times.unit, times.dated, times.zoned),
+        grid.origins[present],
+        labels.cutoffs[present],
+        long=not export.one_row_a_time,
+    )
+
+
+def _own_split(export: RawStays, stays: Stays, present: np.ndarray) -> np.ndarray | None:
+    if "split" not in export.facts:
+        return None
+    return splits.own_split(export.name, stays.patients, export.facts["split"].filter(present))

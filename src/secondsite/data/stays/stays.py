@@ -1,0 +1,227 @@
+"""Patients' stays on a regular grid of time steps, held as flat arrays."""
+
+import hashlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
+from itertools import chain
+from typing import Literal, Self
+
+import numpy as np
+import polars as pl
+
+from secondsite.data.site import Data
+from secondsite.data.stays import leaks, overlap, profile
+from secondsite.data.stays.mapped import blocks, column_of, stacked
+from secondsite.data.tables.times import timestamps
+from secondsite.evidence.utility import alarm_gains, youden_gains
+
+LEVEL_MARK = "="  # a category is the 0/1 variables name=level
+
+
+@dataclass(frozen=True)
+class Target:
+    """How the labels were given."""
+
+    kind: Literal["step", "stay", "event"] = "step"
+    words: str = "the label of each step"
+
+
+@dataclass(frozen=True)
+class Clock:
+    """How hours of a stay are written on the data's own clock."""
+
+    step: float = 1.0  # hours
+    unit: float = 1.0  # the hours in one of the data's units, if it is not dated
+    dated: bool = False
+    zoned: bool = False
+
+
+@dataclass(frozen=True)
+class Stays(Data):
+    """S stays with R steps in all and V variables. Stay i is rows `offsets[i]:offsets[i + 1]`."""
+
+    unit = "stay"
+
+    ids: pl.Series  # (S,) text
+    patients: pl.Series  # (S,) text
+    offsets: np.ndarray  # (S + 1,)
+    time: np.ndarray  # (R,) the hour of the stay at which each step ends
+    labels: np.ndarray  # (R,) 0, 1, or NaN where a step is not judged
+    values: np.ndarray  # (R, V) float32, NaN where not measured
+    variables: tuple[str, ...]
+    treatments: frozenset[str] = frozenset()  # those of `variables` that are given, not measured
+    groups: pl.DataFrame = field(default_factory=pl.DataFrame)  # (S, columns for subgroups)
+    target: Target = Target()
+    clock: Clock = Clock()
+    origins: np.ndarray | None = None  # (S,) hour 0 on the data's own clock
+    cutoffs: np.ndarray | None = None  # (S,) the steps up to the prediction time or the event
+    long: bool = False  # the variables' names come from a table's cells, and not from its header
+
+    @property
+    def lengths(self) -> np.ndarray:
+        """(S,) steps in each stay."""
+        return np.diff(self.offsets)
+
+    @property
+    def stay_of_row(self) -> np.ndarray:
+        """(R,) the stay that each row belongs to."""
+        return np.repeat(np.arange(len(self)), self.lengths)
+
+    @property
+    def step_of_row(self) -> np.ndarray:
+        """(R,) each row's place in its stay, from 0."""
+        return np.arange(len(self.time)) - np.repeat(self.offsets[:-1], self.lengths)
+
+    def steps_after(self, rows: np.ndarray) -> np.ndarray:
+        """How many more steps the stay of each of these rows has."""
+        return self.offsets[np.searchsorted(self.offsets, rows, side="right")] - rows - 1
+
+    @property
+    def hours(self) -> np.ndarray:
+        return self.time
+
+    @property
+    def label_matrix(self) -> np.ndarray:
+        return self.labels[:, None]
+
+    @property
+    def measured_variables(self) -> list[str]:
+        """The variables with at least one value."""
+        empty = np.all([np.isnan(self.values[own]).all(0) for own in blocks(self.values)], axis=0)
+        return [name for name, absent in zip(self.variables, empty, strict=True) if not absent]
+
+    @property
+    def patients_with_event(self) -> int:
+        return self.patients.gather(np.unique(self.stay_of_row[self.labels == 1])).n_unique()
+
+    def alarm_gains(self) -> np.ndarray:
+        """What an alarm is worth at each labelled step: utility, if the labels are by step."""
+        known = ~np.isnan(self.labels)
+        if self.target.kind != "step":
+            return youden_gains(self.labels[known])
+        return alarm_gains(self.labels[known], self.stay_of_row[known], self.time[known])
+
+    @classmethod
+    def pooled_alarm_gains(cls, parts: Sequence[Self]) -> np.ndarray:
+        return np.concatenate([part.alarm_gains() for part in parts])
+
+    def select(self, chosen: np.ndarray) -> Self:
+        """The stays where the (S,) mask is true."""
+        return self._cut(self.lengths * chosen)
+
+    def trainable(self) -> Self:
+        """Return the stays without their steps after the prediction time or the event."""
+        whole = self.cutoffs is None or np.array_equal(self.cutoffs, self.lengths)
+        return self if self.cutoffs is None or whole else self._cut(self.cutoffs)
+
+    @classmethod
+    def pool(cls, parts: Sequence[Self]) -> Self:
+        """The result has every variable that any of the sites has."""
+        names = {name.casefold(): name for part in reversed(parts) for name in part.variables}
+        variables = tuple(names[key] for key in sorted(names))
+        aligned = (
+            part.aligned(variables, np.arange(*own.indices(len(part.time))))
+            for part in parts
+            for own in blocks(part.values)
+        )
+        return cls(
+            ids=pl.concat([f"{index}/" + part.ids for index, part in enumerate(parts)]),
+            patients=pl.concat([f"{index}/" + part.patients for index, part in enumerate(parts)]),
+            offsets=offsets_of(np.concatenate([part.lengths for part in parts])),
+            time=np.concatenate([part.time for part in parts]),
+            labels=np.concatenate([part.labels for part in parts]),
+            values=stacked(aligned, len(variables), [part.values for part in parts]),
+            variables=variables,
+            treatments=frozenset(
+                names[name.casefold()] for part in parts for name in part.treatments
+            ),
+            target=parts[0].target,
+            clock=parts[0].clock,
+            long=any(part.long for part in parts),
+        )
+
+    def _cut(self, lengths: np.ndarray) -> Self:
+        """Each stay's first so many steps. A stay with none goes."""
+        kept, rows = lengths > 0, self.step_of_row < np.repeat(lengths, self.lengths)
+        kept_rows = (self.values[own][rows[own]] for own in blocks(self.values))
+        return replace(
+            self,
+            ids=self.ids.filter(kept),
+            patients=self.patients.filter(kept),
+            offsets=offsets_of(lengths[kept]),
+            time=self.time[rows],
+            labels=self.labels[rows],
+            values=stacked(kept_rows, len(self.variables), [self.values]),
+            groups=self.groups.filter(kept) if self.groups.width else self.groups,
+            origins=None if self.origins is None else self.origins[kept],
+            cutoffs=None if self.cutoffs is None else self.cutoffs[kept],
+        )
+
+    def keys(self) -> pl.DataFrame:
+        """(R, ·) each row's patient, id and time on the data's own clock, and its subgroups."""
+        stay = self.stay_of_row
+        hours = self.time if self.origins is None else self.time + self.origins[stay]
+        if self.clock.dated:
+            time = timestamps(hours, self.clock.zoned)
+        else:
+            own = (hours / self.clock.unit).round(9)
+            time = pl.Series(own.astype(np.int64) if (own == own.round()).all() else own)
+        by_stay = pl.DataFrame({"patient": self.patients, "id": self.ids}).with_columns(self.groups)
+        return by_stay[stay].insert_column(2, time.alias("time"))
+
+    def columns(self, variables: Sequence[str]) -> np.ndarray:
+        """Where each named variable is in `values`, in any letter case; −1 if it is absent."""
+        place = {name.casefold(): index for index, name in enumerate(self.variables)}
+        return np.array([place.get(name.casefold(), -1) for name in variables], dtype=np.int64)
+
+    def column(self, index: int) -> np.ndarray:
+        """(R,) one variable's values."""
+        return column_of(self.values, index)
+
+    def aligned(self, variables: Sequence[str], rows: np.ndarray) -> np.ndarray:
+        """The values of the named variables at these rows: (*rows.shape, variables).
+
+        An absent variable is NaN, but an absent level of a category is 0 where that is known.
+        """
+        columns = self.columns(variables)
+        factors = np.where(columns < 0, np.nan, 1).astype(np.float32)
+        if (columns < 0).any():
+            siblings = {category(n): at for at, n in enumerate(self.variables) if LEVEL_MARK in n}
+            for at in np.flatnonzero(columns < 0).tolist():
+                if LEVEL_MARK in variables[at] and category(variables[at]) in siblings:
+                    columns[at], factors[at] = siblings[category(variables[at])], 0
+        return self.values.take(rows, axis=0).take(columns, axis=-1) * factors
+
+    def lacking(self, variables: Sequence[str]) -> list[str]:
+        """Those of the named variables that have no value here."""
+        measured = {category(name) for name in self.measured_variables}
+        return [name for name in variables if category(name) not in measured]
+
+    def digest(self) -> str:
+        """SHA-256 of the content, whatever the layout, names and column order of the files."""
+        digest = hashlib.sha256(self.offsets.astype("<i8").tobytes())
+        digest.update((self.time + 0.0).astype("<f4").tobytes())
+        names = sorted(name.casefold() for name in self.variables)
+        digest.update("\0".join(names).encode())
+        for column in chain([self.labels], map(self.column, self.columns(names))):
+            digest.update(np.where(np.isnan(column), np.inf, column).astype("<f4").tobytes())
+        return digest.hexdigest()
+
+    def shared_with(self, other: Self) -> np.ndarray:
+        return overlap.shared_stays(self, other)
+
+    def warn_of_leaks(self, site: str) -> None:
+        leaks.warn_of_leaks(self.trainable(), site)
+
+    def profiles(self) -> dict[str, profile.Profile]:
+        return profile.profiles(self)
+
+
+def category(name: str) -> str:
+    """The same for all levels of a category, and different from any variable of numbers."""
+    return "".join(name.casefold().partition(LEVEL_MARK)[:2])
+
+
+def offsets_of(lengths: np.ndarray) -> np.ndarray:
+    """(S + 1,) where runs of these lengths start, and where the last one ends."""
+    return np.concatenate([[0], np.cumsum(lengths)]).astype(np.int64)

@@ -1,0 +1,132 @@
+"""Conversions between units: applied when declared, and otherwise only pointed out."""
+
+import json
+import re
+from dataclasses import dataclass
+
+import numpy as np
+
+from secondsite.data.stays.spread import centre_and_spread
+
+FEWEST_VALUES = 30  # to suspect the unit of a particular lab
+
+
+@dataclass(frozen=True)
+class Conversion:
+    old: str
+    new: str
+    factor: float
+    offset: float = 0.0
+    variables: str = ""  # a pattern for the names that it is right for; any, if empty
+
+    def __call__(self, values: np.ndarray | float) -> np.ndarray:
+        return np.asarray(values) * self.factor + self.offset
+
+    def inverse(self) -> "Conversion":
+        return Conversion(
+            self.new, self.old, 1 / self.factor, -self.offset / self.factor, self.variables
+        )
+
+    def advice(self, name: str, site: str) -> str:
+        key = (
+            name
+            if re.fullmatch(r"[\w-]+", name, re.ASCII)
+            else json.dumps(name, ensure_ascii=False)
+        )
+        return (
+            f"{name} at {site} looks like another unit: {self.old} where {self.new} is expected. "
+            f'If so, declare it under [units] in site.toml: {key} = "{self.old} to {self.new}".'
+        )
+
+    def suits(self, name: str) -> bool:
+        return bool(re.search(self.variables, name.casefold()))
+
+
+_ONE_WAY = [
+    Conversion("C", "F", 1.8, 32),
+    Conversion("fraction", "percent", 100),
+    Conversion("mmol/L", "mg/dL", 18.016, variables="glu"),
+    Conversion("mmol/L", "mg/dL", 9.008, variables="lact"),
+    Conversion("mmol/L", "mg/dL", 2.801, variables="bun"),
+    Conversion("mmol/L", "mg/dL", 4.008, variables="calc|^cai?$"),
+    Conversion("mmol/L", "mg/dL", 2.431, variables="magn|^mg$"),
+    Conversion("mmol/L", "mg/dL", 3.097, variables="^phos"),
+    Conversion("mmol/L", "mg/dL", 38.67, variables="chol"),
+    Conversion("mg/dL", "umol/L", 88.42, variables="crea"),
+    Conversion("mg/dL", "umol/L", 17.1, variables="bili"),
+    Conversion("mmol/L", "g/dL", 1.611, variables="^hg?b$|ha?emoglobin"),
+    Conversion("g/dL", "g/L", 10),
+    Conversion("kPa", "mmHg", 7.50062),
+    Conversion("kg", "lb", 2.20462, variables="weight|^wt|mass"),
+    Conversion("in", "cm", 2.54, variables="height|^ht|length"),
+    Conversion("m", "cm", 100, variables="height|^ht|length"),
+]
+CONVERSIONS = [*_ONE_WAY, *(conversion.inverse() for conversion in _ONE_WAY)]
+_SPELLINGS = {"celsius": "c", "fahrenheit": "f", "%": "percent", "lbs": "lb", "inches": "in"}
+
+# For names that match: two units that cannot be confused, each with its plausible values.
+_TELLTALE: dict[str, dict[str, tuple[float, float]]] = {
+    r"temp": {"C": (25, 45), "F": (77, 113)},
+    r"fio2|o2sat|s[ap]o2": {"fraction": (0.2, 1), "percent": (20, 100)},
+}
+
+
+def _plain(unit: str) -> str:
+    unit = re.sub(r"[°º ]|^deg", "", unit.casefold()).replace("μ", "u")
+    return _SPELLINGS.get(unit, unit)
+
+
+def declared_conversion(name: str, declared: str | float) -> Conversion:
+    """From a factor, from "OLD to NEW", or from a single unit, which converts nothing."""
+    if not isinstance(declared, str):
+        return Conversion("", "", declared)
+    units = re.split(r"\s+to\s+|\s*->\s*", declared)
+    old, new = _plain(units[0]), _plain(units[-1])
+    if old == new:
+        return Conversion(units[0], units[0], 1)
+    pair = [c for c in CONVERSIONS if (_plain(c.old), _plain(c.new)) == (old, new)]
+    if suited := [c for c in pair if c.suits(name) or "mol" not in old + new]:
+        return suited[0]
+    raise ValueError(f"no conversion {declared!r} is known for {name}; give the factor as a number")
+
+
+def mixed_units(name: str, values: np.ndarray, declared: str | None) -> str | None:
+    """Words for values that look like another unit than the declared or the usual one."""
+    for pattern, units in _TELLTALE.items():
+        if re.search(pattern, name.casefold()):
+            counts = {
+                u: int(((values >= low) & (values <= high)).sum())
+                for u, (low, high) in units.items()
+            }
+            usual = max(
+                counts, key=lambda unit: (_plain(unit) == _plain(declared or ""), counts[unit])
+            )
+            other = next(unit for unit in counts if unit != usual)
+            if counts[other]:
+                return f"{counts[other]:,} value(s) of {name} look like {other}, not {usual}"
+    return None
+
+
+def likely_conversion(
+    name: str, values: np.ndarray, reference: tuple[float, float]
+) -> Conversion | None:
+    """The conversion that would bring far-off values onto the reference's centre and spread."""
+    (median, spread), (goal, goal_spread) = centre_and_spread(values), reference
+    if not (spread and goal_spread) or abs(median - goal) < 3 * min(spread, goal_spread):
+        return None
+
+    def misfit(conversion: Conversion) -> float:
+        stretch = np.log(spread * conversion.factor / goal_spread)
+        return max(
+            abs(float(conversion(median)) - goal) / goal_spread / 1.5, abs(stretch) / np.log(3)
+        )
+
+    # Glucose's factor stands in for a lab whose name says nothing.
+    named = [c for c in CONVERSIONS if c.variables and c.suits(name)]
+    others = [c for c in CONVERSIONS if not c.variables or c.variables in ("glu", "crea")]
+    if len(values) < FEWEST_VALUES:  # a few sick patients' labs can look like another unit
+        named, others = [], [c for c in CONVERSIONS if {c.old, c.new} & {"F", "percent"}]
+    for candidates in (named, others):
+        if fitting := [conversion for conversion in candidates if misfit(conversion) < 1]:
+            return min(fitting, key=misfit)
+    return None

@@ -1,0 +1,123 @@
+"""From a site's readings to the model's variables: names, units, ranges and categories."""
+
+from collections.abc import Callable, Iterable, Iterator
+from dataclasses import replace
+
+import numpy as np
+import polars as pl
+
+from secondsite.data.stays.description import Description
+from secondsite.data.stays.large.deferred_errors import lacks
+from secondsite.data.stays.raw import Readings
+from secondsite.data.stays.stays import LEVEL_MARK
+from secondsite.data.stays.units import declared_conversion, mixed_units
+from secondsite.data.tables.times import looks_dated
+from secondsite.errors import InputError, listed, suggestion
+from secondsite.notices import notice
+
+MAX_LEVELS = 30  # text with more different values is no category
+_LARGEST = float(np.finfo(np.float32).max)
+
+
+def prepared(readings: list[Readings], description: Description, source: str) -> list[Readings]:
+    """Readings of numbers only, under their final names. Those of one name are one variable."""
+    rename = {old.casefold(): new for old, new in description.rename.items()}
+
+    def renamed(name: str) -> str:
+        return rename.get(name.casefold(), name)
+
+    known = [name for r in readings for name in (r.name, renamed(r.name))]
+    for setting in ("units", "ranges", "categorical"):
+        require_known(getattr(description, setting), known, source, setting)
+    require_known(
+        (old.partition(LEVEL_MARK)[0] for old in description.rename), known, source, "rename"
+    )
+
+    found, free_text = [], []
+    for raw in readings:
+        names, one = (raw.name, renamed(raw.name)), replace(raw, name=renamed(raw.name))
+        if isinstance(one.values, np.ndarray):
+            one = replace(one, values=_cleaned(one.values, names, description, source))
+            if not _setting(dict.fromkeys(description.categorical, True), names):
+                found.append(one)
+                continue
+        levels = list(_levels(one, renamed))
+        found += levels
+        free_text += [one.name] * (not levels)
+    if free_text:
+        notice(
+            f"{source}: left out, as dates or as text with over {MAX_LEVELS} values: "
+            f"{listed(free_text)}."
+        )
+    if rename:
+        notice(f"{source}: renamed {listed(f'{a} to {b}' for a, b in description.rename.items())}.")
+    return found
+
+
+def require_known(wanted: Iterable[str], known: list[str], source: str, setting: str) -> None:
+    present = {name.casefold() for name in known}
+    for name in wanted:
+        if name.casefold() not in present:
+            cause = f"{source}: {setting} names {name!r}, which is not one of its variables."
+            lacks(name, InputError(f"{cause} {suggestion(name, known)}"))
+
+
+def _setting(values: dict, names: tuple[str, str]) -> object:
+    """What is set for a variable, under its old name or its new one."""
+    by_name = {name.casefold(): value for name, value in values.items()}
+    return next((by_name[name.casefold()] for name in names if name.casefold() in by_name), None)
+
+
+def _cleaned(
+    values: np.ndarray, names: tuple[str, str], description: Description, source: str
+) -> np.ndarray:
+    name, unit = names[1], None
+    if codes := [code for code in description.missing if not isinstance(code, str)]:
+        values = np.where(
+            np.isin(values, np.clip(codes, -_LARGEST, _LARGEST).astype(values.dtype)),
+            np.nan,
+            values,
+        )
+    if isinstance(declared := _setting(description.units, names), str | float):
+        try:
+            conversion = declared_conversion(name, declared)
+        except ValueError as error:
+            raise InputError(f"{source}: units: {error}.") from None
+        with np.errstate(over="ignore", invalid="ignore"):
+            converted, unit = conversion(values), conversion.old
+        if not (np.abs(converted) <= _LARGEST)[~np.isnan(values)].all():
+            raise InputError(f"{source}: units: {declared} makes {name} too large. Check it.")
+        values = converted
+        values_before = conversion.inverse()(values)
+    else:
+        values_before = values
+    if mixed := mixed_units(name, values_before, unit):
+        notice(f"{source}: {mixed}. They are not converted; a range in site.toml would drop them.")
+    if isinstance(bounds := _setting(description.ranges, names), tuple):
+        low, high = np.clip(bounds, -_LARGEST, _LARGEST).astype(np.float32)
+        rounded = values.astype(np.float32)  # so that a value on a bound is inside
+        if dropped := int((outside := (rounded < low) | (rounded > high)).sum()):
+            notice(
+                f"{source}: {dropped:,} value(s) of {name} are outside {low:g} to {high:g}, "
+                "and count as missing."
+            )
+        values = np.where(outside, np.nan, values)
+    return values
+
+
+def _levels(one: Readings, renamed: Callable[[str], str]) -> Iterator[Readings]:
+    """A 0/1 variable `name=level` for each category. Nothing, for dates and free text."""
+    if isinstance(one.values, np.ndarray):
+        text = pl.Series(one.values, nan_to_null=True).cast(pl.String).str.strip_suffix(".0")
+    else:
+        text = one.values.str.to_lowercase()
+    levels = text.drop_nulls().unique().sort()
+    if len(levels) > MAX_LEVELS or (len(levels) and looks_dated(levels)):
+        return
+    members: dict[str, list[str]] = {}
+    for level in levels:
+        members.setdefault(renamed(f"{one.name}{LEVEL_MARK}{level}").casefold(), []).append(level)
+    for name, spellings in members.items():
+        level = name.partition(LEVEL_MARK)[2] or name
+        values = text.is_in(spellings).cast(pl.Float32).to_numpy()
+        yield replace(one, name=f"{one.name}{LEVEL_MARK}{level}", values=values)

@@ -1,0 +1,1 @@
+"""The transport between hospitals, which is Flower. It holds no learning code."""

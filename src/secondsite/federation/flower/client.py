@@ -1,0 +1,24 @@
+"""What a SuperNode runs for each message."""
+
+import os
+from pathlib import Path
+
+from flwr.app import Context, Message
+from flwr.clientapp import ClientApp
+from pydantic import TypeAdapter
+
+from secondsite.federation.flower.ipc import write_events
+from secondsite.federation.flower.processes import FOLDER
+from secondsite.federation.flower.records import from_records, to_records
+from secondsite.federation.flower.supernode import NODE
+from secondsite.federation.node import Node
+
+app = ClientApp()
+
+
+@app.train()
+def answer(message: Message, context: Context) -> Message:
+    scratch = Path(os.environ[FOLDER])
+    write_events(scratch)
+    node = TypeAdapter(Node).validate_json((scratch / NODE).read_bytes())
+    return Message(to_records(node.answer(from_records(message.content))), reply_to=message)

@@ -1,0 +1,51 @@
+"""`federate trial`: a whole consortium on this machine, on loopback."""
+
+import re
+import shutil
+import tempfile
+import threading
+from collections.abc import Mapping, Sequence
+from concurrent.futures import ThreadPoolExecutor
+from pathlib import Path
+
+from secondsite.data.places import place_name, whole_of
+from secondsite.federation.flower import keys
+from secondsite.federation.flower import superlink as coordinator
+from secondsite.federation.flower.processes import free_port
+from secondsite.federation.flower.supernode import join
+from secondsite.federation.job import Job
+from secondsite.federation.node import Node
+from secondsite.runs.results import Report
+from secondsite.storage import run_folder
+from secondsite.storage.folder_lock import locked
+
+FOLDER = "trial"  # in the run folder, for everybody's keys, logs and checkpoints
+
+
+def names_of(paths: Sequence[Path]) -> list[str]:
+    """As in `train`, but fit to name a folder."""
+    plain = (part or place_name(whole) for whole, part in map(whole_of, paths))
+    names = [re.sub(r"^\W+|[^\w .-]", "_", name)[:60] for name in plain]
+    taken = [keys.COORDINATOR, *(name.casefold() for name in names)]
+    return [f"{n} {at}" if taken.count(n.casefold()) > 1 else n for at, n in enumerate(names, 1)]
+
+
+def trial(sites: Mapping[str, Path], job: Job, minutes: float, device: str) -> Report:
+    stop, folder = threading.Event(), job.out / FOLDER
+    with locked(job.out), tempfile.TemporaryDirectory() as fresh:
+        run_folder.require_free(job.out, job.force or run_folder.is_unfinished(job.out))
+        keys.make_keys(Path(fresh), list(sites), keys.LOOPBACK, free_port())
+        shutil.copytree(fresh, folder, dirs_exist_ok=True)
+    with ThreadPoolExecutor(len(sites)) as pool:
+        nodes = {n: Node(site, folder / n, n in job.external, device) for n, site in sites.items()}
+        joined = [pool.submit(join, node, stop, f"{n}: ") for n, node in nodes.items()]
+
+        def watch() -> None:
+            for node in joined:
+                if node.done():
+                    node.result()
+
+        try:
+            return coordinator.run(folder / keys.COORDINATOR, job, minutes, watch)
+        finally:
+            stop.set()

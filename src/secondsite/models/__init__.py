@@ -1,0 +1,1 @@
+"""Every kind of model, and the contract in `base.py` that they all keep."""

@@ -1,0 +1,88 @@
+"""A classifier as ONNX, checked against itself."""
+
+import copy
+
+import numpy as np
+import torch
+from torch import Tensor, nn
+
+from secondsite.data.examples.drawn_fundi import CAMERAS, draw_fundus
+from secondsite.errors import InputError
+from secondsite.models.images.model import Classifier
+from secondsite.models.images.token_pruning import Ltmp
+from secondsite.models.onnx_graph import card_metadata, onnx_bytes
+from secondsite.notices import notice
+
+TOLERANCE, LOGIT_TOLERANCE = 1e-4, 1e-2
+CHECKS = 6
+MAX_BYTES = 2 * 10**9  # of one ONNX file
+
+
+class _Folded(nn.Module):
+    """Scales, mask, head and calibration as one linear layer."""
+
+    def __init__(self, model: Classifier) -> None:
+        super().__init__()
+        self.network, card, head = copy.deepcopy(model.network).cpu(), model.card, model.head
+        self.classes = card.outcome.task == "classes"
+        intercept, slope = np.array([(c.intercept, c.slope) for c in card.calibration]).T
+        weight = slope[:, None] * head.weight * model.mask / self.network.spread.numpy()
+        self.weight = nn.Parameter(torch.from_numpy(weight).float())
+        self.bias = nn.Parameter(torch.from_numpy(intercept + slope * head.bias).float())
+
+    def forward(self, image: Tensor) -> tuple[Tensor, Tensor]:
+        centred = self.network.pooled(image) - self.network.centre
+        logit = nn.functional.linear(centred, self.weight, self.bias)
+        return logit.softmax(1) if self.classes else logit.sigmoid(), logit
+
+
+def description(model: Classifier) -> dict[str, str]:
+    """What the user of the file must know. It goes into the file's metadata."""
+    card, framing = model.card, model.network.settings.framing
+    return {
+        "input": f"image: uint8, (N, {framing.size}, {framing.size}, 3), RGB from 0 to 255",
+        "preprocessing": f"{framing.words} All scaling of the values is inside the model.",
+        "output": f"risk and logit: float32, (N, {len(card.outcome.names)}), after calibration",
+        **card_metadata(card),
+    }
+
+
+def to_onnx(model: Classifier) -> tuple[bytes, float]:
+    """The file's content, and the largest gap between ONNX Runtime's risks and the model's."""
+    folded, pixels = _Folded(model).eval(), _check_pixels(model)
+    if 4 * sum(parameter.numel() for parameter in folded.parameters()) > MAX_BYTES:
+        raise InputError("The model is over the 2 GB that one ONNX file can hold.")
+    if isinstance(reducer := folded.network.reducer, Ltmp):
+        reducer.compact = False
+        notice("In ONNX, LTMP masks its tokens and does not remove them, so it saves no time.")
+    example, name = {"image": torch.from_numpy(pixels[:2])}, model.network.architecture.name
+    content = onnx_bytes(folded, example, ("risk", "logit"), description(model), name)
+    return content, _largest_gap(content, model, pixels)
+
+
+def _check_pixels(model: Classifier) -> np.ndarray:
+    framing, rng = model.network.settings.framing, np.random.default_rng(0)
+    drawn = [draw_fundus(CAMERAS[n % len(CAMERAS)], 2 * n, rng)[0] for n in range(CHECKS)]
+    return np.stack([np.asarray(framing.place(image, framing.box(image))) for image in drawn])
+
+
+@torch.no_grad()
+def _largest_gap(content: bytes, model: Classifier, pixels: np.ndarray) -> float:
+    """Against the unfolded model, in batches of two sizes. Logits are compared too, since risks
+    near 0 or 1 would agree whatever went wrong."""
+    from onnxruntime import InferenceSession
+
+    session = InferenceSession(content, providers=["CPUExecutionProvider"])
+    outputs = [session.run(None, {"image": batch}) for batch in (pixels[:1], pixels[1:])]
+    risks, logits = (np.concatenate(parts) for parts in zip(*outputs, strict=True))
+    raw = model.network.eval()(torch.from_numpy(pixels)).double().numpy()
+    own = np.array(
+        [c.intercept + c.slope * raw[:, k] for k, c in enumerate(model.card.calibration)]
+    )
+    gap = float(np.abs(risks - model.card.risks(raw)).max())
+    if not (gap <= TOLERANCE and np.allclose(logits, own.T, 1e-3, LOGIT_TOLERANCE)):
+        raise InputError(
+            f"ONNX Runtime's risks differ from the model's by up to {gap:.2g}, and its logits by "
+            f"{np.abs(logits - own.T).max():.2g}. Nothing was written. Upgrade the extra 'onnx'."
+        )
+    return gap

@@ -1,0 +1,64 @@
+"""From framed pixels to a backbone's input. This is part of the network, so it travels with it."""
+
+import math
+
+import torch
+from torch import Tensor, nn
+
+from secondsite.models.images.settings import ImageSettings
+
+BLACK = 10.5 / 255
+CONTRAST_GAIN = 4.0
+CONTRAST_BLUR, RIM_BLUR = 1 / 60, 1 / 112  # Gaussians' widths, as shares of the picture's
+
+
+class Preprocessing(nn.Module):
+    mean: Tensor
+    std: Tensor
+    wide: Tensor
+    narrow: Tensor
+
+    def __init__(self, settings: ImageSettings) -> None:
+        super().__init__()
+        self.local_contrast, size = settings.local_contrast, settings.framing.size
+        constants = {
+            "mean": torch.tensor(settings.mean)[:, None, None],
+            "std": torch.tensor(settings.std)[:, None, None],
+            "wide": _blur(size, CONTRAST_BLUR * size),
+            "narrow": _blur(size, RIM_BLUR * size),
+        }
+        for name, constant in constants.items():
+            self.register_buffer(name, constant, persistent=False)
+
+    def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        """From uint8 (B, S, S, 3): the input (B, 3, S, S), and where the retina is (B, 1, S, S)."""
+        x = pixels.permute(0, 3, 1, 2).float() / 255
+        x = _augmented(x) if self.training else x
+        lit = torch.ones_like(x[:, :1])
+        if self.local_contrast:  # the picture less its blur, which is taken within the rim
+            with torch.autocast(x.device.type, enabled=False):
+                lit = (x.amax(1, keepdim=True) > BLACK).float()
+                lit = ((self.narrow @ lit @ self.narrow - 0.96) / 0.02).clamp(0, 1)
+                blur = self.wide @ (x * lit) @ self.wide / (self.wide @ lit @ self.wide + 1e-6)
+            x = (0.5 + CONTRAST_GAIN * (x - blur) * lit).clamp(0, 1)
+        return (x - self.mean) / self.std, lit
+
+
+def _blur(size: int, sigma: float) -> Tensor:
+    """A Gaussian along one axis, as a matrix. Its far tails are cut, since subnormal numbers are
+    slow to multiply."""
+    distance = (torch.arange(size)[:, None] - torch.arange(size)) / sigma
+    weights = torch.exp(-(distance**2) / 2) * (distance.abs() < 5)
+    return weights / weights[size // 2].sum()
+
+
+def _augmented(x: Tensor) -> Tensor:
+    """Each picture is mirrored or not, turned by any angle, and lit a little differently."""
+    count = len(x)
+    angle, mirror = torch.rand(count) * 2 * math.pi, torch.randint(2, (count,)) * 2 - 1
+    cos, sin, zero = angle.cos(), angle.sin(), torch.zeros(count)
+    turn = torch.stack([mirror * cos, -sin, zero, mirror * sin, cos, zero], 1).view(count, 2, 3)
+    gain = (0.8 + 0.4 * torch.rand(count, 1, 1, 1)) * (0.9 + 0.2 * torch.rand(count, 3, 1, 1))
+    with torch.autocast(x.device.type, enabled=False):
+        grid = nn.functional.affine_grid(turn.to(x), list(x.shape), align_corners=False)
+        return (nn.functional.grid_sample(x, grid, align_corners=False) * gain.to(x)).clamp(0, 1)

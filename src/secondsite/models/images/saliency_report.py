@@ -1,0 +1,63 @@
+"""The pages of `explain`."""
+
+from collections.abc import Mapping
+
+from secondsite.evidence.estimate import Estimate
+from secondsite.report.page import Cell, Figure, ReportTable, Row, Section
+
+MAPS = {
+    "before": "Grad-CAM before pruning",
+    "after": "Grad-CAM after pruning",
+    "model": "Grad-CAM",
+    "centre_blob": "A blob in the centre",
+    "even": "Spread evenly over the retina",
+}
+CAUTION = (
+    "Grad-CAM shows where the evidence for an output lies, coarsely. A plausible map does not show "
+    "that a model is right."
+)
+
+
+def _percent(estimate: Estimate) -> Cell:
+    value, lower, upper = (
+        "" if v is None else f"{100 * v:z.2f}"
+        for v in (estimate.value, estimate.lower, estimate.upper)
+    )
+    return Cell(value, f"({lower} to {upper})" * bool(lower))
+
+
+def lesion_table(measures: Mapping[str, Estimate], images: int) -> ReportTable:
+    """`measures` has each map's share under its key in MAPS, and its gain as `KEY_less_blob`."""
+    rows: list[Row] = []
+    for key, name in MAPS.items():
+        if key in measures:
+            gain = measures.get(f"{key}_less_blob")
+            rows.append([name, _percent(measures[key]), _percent(gain) if gain else "–"])
+    if change := measures.get("after_less_before"):
+        rows.append(["Change by pruning", _percent(change), "–"])
+    header = ["Map", "On lesions, %", "More than the blob, points"]
+    caption = f"The share of saliency on lesions: the mean of {images:,} images with masks"
+    note = "Brackets hold 95% intervals over patients. An empty map has a share of 0."
+    return ReportTable("saliency", caption, header, rows if images else [], note)
+
+
+def lesion_summary(measures: Mapping[str, Estimate]) -> str:
+    if not measures:
+        return "The site has no lesion masks, so the maps are only shown."
+    key = "after" if "after" in measures else "model"
+    gain = measures[f"{key}_less_blob"]
+    verdict = "not clearly more"
+    if gain.excludes(0):
+        verdict = "clearly more" if (gain.value or 0) > 0 else "clearly less"
+    return (
+        f"{MAPS[key]} puts {_percent(measures[key]).text}% of its saliency on lesions, {verdict} "
+        f"than the {_percent(measures['centre_blob']).text}% of a blob in the centre."
+    )
+
+
+def gallery_section(figures: list[Figure], total: int) -> Section:
+    text = (
+        f"{len(figures):,} of {total:,} images, spread from the highest risk to the lowest. Each "
+        "map has its own scale, with the strongest evidence in yellow. Lesions are outlined."
+    )
+    return Section("Gallery", ["This page shows patients' photographs.", text], figures=figures)

@@ -1,0 +1,161 @@
+"""From what a user names as a backbone to its architecture and its weights."""
+
+import json
+import math
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import timm
+from huggingface_hub import hf_hub_download
+
+from secondsite.errors import InputError, suggestion
+from secondsite.models.images.architecture import IMAGENET, Architecture, VitShape, timm_settings
+from secondsite.models.images.checkpoints import Checkpoint, State, read_checkpoint, without_prefix
+from secondsite.models.images.transformers_layout import in_timm_names, vit_shape
+from secondsite.notices import notice
+
+RANDOM = "random"  # as --weights
+USUAL_SIZE = 224
+_FILES = (".pt", ".pth", ".bin", ".ckpt", ".tar", ".safetensors")
+_HEADS = {1280: 16, 1408: 16, 1664: 16}  # by a ViT's width; otherwise a head is 64 wide
+_RESNETS = {
+    (False, 2): "resnet18",
+    (False, 6): "resnet34",
+    (True, 6): "resnet50",
+    (True, 23): "resnet101",
+    (True, 36): "resnet152",
+}  # by whether its blocks are bottlenecks, and their number in the third stage
+
+
+@dataclass(frozen=True)
+class BackboneSource:
+    architecture: Architecture
+    size: int
+    mean: tuple[float, ...]
+    std: tuple[float, ...]
+    checkpoint: Checkpoint | None = None
+    pretrained: bool = False  # timm fetches the weights
+
+
+def find_source(backbone: str, weights: str | None) -> BackboneSource:
+    """`backbone` is a timm name, a repository, a saved folder or a checkpoint."""
+    name = backbone.removeprefix("hf-hub:").removeprefix("hf_hub:").removeprefix("timm/")
+    own = read_checkpoint(Path(weights)) if weights not in (None, RANDOM) else None
+    if ":" not in name and timm.is_model(name):
+        return _of_timm(name, own, pretrained=weights is None)
+    if Path(backbone).is_file() or backbone.lower().endswith(_FILES):
+        if weights:
+            raise InputError("--backbone is a file, and so is --weights. Give --backbone a name.")
+        return _of_checkpoint(read_checkpoint(Path(backbone)))
+    if Path(backbone).is_dir() or name.count("/") == 1:
+        return _of_repository(name, own, pretrained=weights is None)
+    raise InputError(
+        f"--backbone {backbone} is no timm model, repository, folder or file. "
+        f"{suggestion(name, timm.list_models())}"
+    )
+
+
+def _of_timm(name: str, own: Checkpoint | None, pretrained: bool) -> BackboneSource:
+    try:
+        settings = timm_settings(name)
+    except ValueError as error:
+        hint = suggestion(name, timm.list_pretrained(f"{name.partition('.')[0]}.*"))
+        raise InputError(f"--backbone: {error}. {hint}") from None
+    state = without_prefix(own.state, "cls_token") if own else {}
+    architecture = Architecture(name, mean_of_patches=_pools_patches(state))
+    size = settings["input_size"][-1]
+    return BackboneSource(architecture, size, settings["mean"], settings["std"], own, pretrained)
+
+
+def _pools_patches(state: State) -> bool:
+    """As RETFound does when it is fine-tuned."""
+    return "cls_token" in state and "fc_norm.weight" in state and "norm.weight" not in state
+
+
+def _of_checkpoint(checkpoint: Checkpoint) -> BackboneSource:
+    """Only where the weights' shapes leave little doubt: a plain ViT or ResNet."""
+    state = without_prefix(checkpoint.state, "cls_token", "conv1.weight")
+    name, size = Path(checkpoint.source).name, USUAL_SIZE
+    stage = {key.split(".")[1] for key in state if key.startswith("layer3.")}
+    if {"cls_token", "pos_embed", "patch_embed.proj.weight", "blocks.0.mlp.fc1.bias"} <= set(state):
+        width, *_, patch = state["patch_embed.proj.weight"].shape
+        depth = len({key.split(".")[1] for key in state if key.startswith("blocks.")})
+        heads, hidden = _HEADS.get(width, max(1, width // 64)), len(state["blocks.0.mlp.fc1.bias"])
+        shape = VitShape(patch, width, depth, heads, hidden, "blocks.0.ls1.gamma" in state, 1e-6)
+        if "decoder_embed.weight" in state:  # a masked autoencoder never trained its class token
+            state = {f"fc_{key}" if key.startswith("norm.") else key: t for key, t in state.items()}
+        architecture = Architecture(name, shape, _pools_patches(state))
+        size = math.isqrt(state["pos_embed"].shape[1]) * patch
+        words = f"a ViT of {depth} blocks with {heads} head(s)"
+    elif words := _RESNETS.get(("layer1.0.conv3.weight" in state, len(stage)), ""):
+        architecture = Architecture(words)
+    else:
+        raise InputError(
+            f"The architecture of {checkpoint.source} cannot be told from its weights. "
+            "Give its timm name as --backbone, and the file as --weights."
+        )
+    notice(f"{name} is taken as {words}.")
+    return BackboneSource(architecture, size, *IMAGENET, replace(checkpoint, state=state))
+
+
+def _of_repository(place: str, own: Checkpoint | None, pretrained: bool) -> BackboneSource:
+    """A folder or a repository, as timm or transformers saves it."""
+    config = _json(_required(place, "config.json"))
+    if pretrained:
+        own = read_checkpoint(_required(place, "model.safetensors", "pytorch_model.bin"))
+    if "architecture" in config:
+        if config.get("model_args"):
+            raise InputError(f"{place} changes its timm architecture, which is not supported.")
+        source, saved = (
+            _of_timm(config["architecture"], own, False),
+            config.get("pretrained_cfg", {}),
+        )
+        size = saved.get("input_size", [source.size])[-1]
+        mean, std = saved.get("mean", source.mean), saved.get("std", source.std)
+        return replace(source, size=size, mean=tuple(mean), std=tuple(std))
+    shape = vit_shape(place, config)
+    file = _fetch(place, "preprocessor_config.json")
+    saved, usual = _json(file) if file else {}, IMAGENET if shape.layer_scale else ((0.5,) * 3,) * 2
+    mean, std = tuple(saved.get("image_mean", usual[0])), tuple(saved.get("image_std", usual[1]))
+    if own:
+        labels = sorted(config.get("id2label", {}).items(), key=lambda item: int(item[0]))
+        classes = tuple(name for _, name in labels if not name.startswith("LABEL_"))
+        own = Checkpoint(own.source, in_timm_names(own.state), classes)
+    size = int(np.max(config.get("image_size", USUAL_SIZE)))  # a number or a pair
+    size = min(size, USUAL_SIZE) if shape.layer_scale else size  # DINOv2 is used under its 518
+    name = Path(place).resolve().name if Path(place).is_dir() else place
+    return BackboneSource(Architecture(name, shape), size, mean, std, own)
+
+
+def _fetch(place: str, name: str) -> Path | None:
+    if Path(place).is_dir():
+        return Path(place, name) if Path(place, name).is_file() else None
+    try:
+        return Path(hf_hub_download(place, name))
+    except Exception:  # the client's errors share no base class
+        return None
+
+
+def _required(place: str, *names: str) -> Path:
+    for name in names:
+        if path := _fetch(place, name):
+            return path
+    if Path(place).is_dir():
+        raise InputError(f"{place} holds no {names[0]}. Name the file of weights itself.")
+    raise unavailable(place)
+
+
+def unavailable(name: str) -> InputError:
+    return InputError(
+        f"The pretrained weights of {name} could not be fetched. Check the name and the network, "
+        "or download them elsewhere and give their folder as --backbone or their file as --weights."
+    )
+
+
+def _json(path: Path) -> dict[str, Any]:
+    try:
+        return dict(json.loads(path.read_bytes()))
+    except (ValueError, TypeError):
+        raise InputError(f"{path} is not valid JSON. Copy it again.") from None

@@ -1,0 +1,71 @@
+"""Any module as an ONNX file's content."""
+
+import contextlib
+import io
+import json
+import logging
+import warnings
+from collections.abc import Mapping, Sequence
+from typing import Any
+
+import torch
+from torch import Tensor, nn
+
+from secondsite.errors import InputError
+from secondsite.models.card import Card
+from secondsite.version import __version__
+
+
+def onnx_bytes(
+    module: nn.Module,
+    examples: Mapping[str, Tensor],
+    outputs: Sequence[str],
+    description: Mapping[str, str],
+    name: str,
+) -> bytes:
+    """The first axis of each input may have any length. `description` becomes the metadata."""
+    logging.getLogger("torch.onnx").setLevel(logging.ERROR)
+    with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
+        try:
+            program: Any = torch.onnx.export(
+                module,
+                tuple(examples.values()),
+                input_names=list(examples),
+                output_names=list(outputs),
+                dynamic_shapes=({0: torch.export.Dim.DYNAMIC},) * len(examples),
+                dynamo=True,
+                verbose=False,
+            )
+        except torch.onnx.OnnxExporterError as error:
+            cause = str(error.__cause__ or error).splitlines()[0][:200]
+            raise InputError(f"PyTorch cannot write {name} as ONNX: {cause}") from None
+    inner = (value for node in program.model.graph for value in node.outputs)
+    for value in inner:  # the exporter names a value after its operation, such as "mean"
+        if value.name in (*examples, *outputs) and not value.is_graph_output():
+            value.name = f"inner_{value.name}"
+    graph = program.model_proto
+    for body in (graph.graph, *graph.functions):
+        _drop_traces(body)
+    for key, value in description.items():
+        graph.metadata_props.add(key=key, value=value)
+    return graph.SerializeToString()
+
+
+def _drop_traces(body: Any) -> None:
+    """The exporter notes a stack trace, with this machine's paths, even within branches."""
+    del body.metadata_props[:]
+    for node in body.node:
+        del node.metadata_props[:]
+        for attribute in node.attribute:
+            if attribute.HasField("g"):
+                _drop_traces(attribute.g)
+
+
+def card_metadata(card: Card) -> dict[str, str]:
+    """What the description of every kind of model ends with."""
+    return {
+        "outcome": json.dumps({**vars(card.outcome), "positive": card.positive}),
+        "threshold": json.dumps(card.threshold),
+        "simulated": json.dumps(card.simulated),
+        "made_by": f"secondsite {__version__}. Research software, not a medical device.",
+    }

@@ -1,0 +1,54 @@
+"""A trained module and its journey, in a model file and in a report."""
+
+from dataclasses import asdict
+
+import numpy as np
+import torch
+from torch import nn
+
+from secondsite.storage.model_file import ModelFile
+from secondsite.training.devices import device_of
+from secondsite.training.fisher import Anchor
+from secondsite.training.loop import Journey, Visit
+from secondsite.training.recipe import Recipe
+
+
+def stored_tensors(module: nn.Module, journey: Journey) -> dict[str, np.ndarray]:
+    groups = {"weights": module.state_dict(), "fisher": journey.anchor.total}
+    return {
+        f"{group}.{name}": tensor.cpu().numpy()
+        for group, named in groups.items()
+        for name, tensor in named.items()
+    }
+
+
+def load_into(module: nn.Module, file: ModelFile, visits: tuple[Visit, ...]) -> Journey:
+    """Give the module its stored weights. Raises `ValueError` or `RuntimeError` if they are not
+    its own."""
+    if not file.is_finite():
+        raise ValueError("it holds NaN or infinity")
+    weights, fisher = (
+        {name: torch.from_numpy(own).to(device_of(module)) for name, own in file.group(g).items()}
+        for g in ("weights", "fisher")
+    )
+    own = module.state_dict()
+    for name, tensor in (*weights.items(), *fisher.items()):
+        if name not in own or tensor.dtype != own[name].dtype:
+            raise ValueError(f"its network has no {name} of that type")
+    for name, tensor in fisher.items():  # it lags behind a network that has grown
+        shapes = tensor.shape, own[name].shape
+        if (tensor < 0).any() or any(a > b for a, b in zip(*shapes, strict=True)):
+            raise ValueError(f"its Fisher of {name} does not fit")
+    module.load_state_dict(weights)
+    return Journey(Anchor(fisher), visits)
+
+
+def training_settings(recipe: Recipe, journey: Journey) -> dict[str, object]:
+    visits = [f"{v.name} (epoch {v.kept_epoch} of {v.epochs})" for v in journey.visits]
+    anchored = ", ".join(recipe.anchored) or "all"
+    precision = "on CUDA" if recipe.mixed_precision else "never"
+    return asdict(recipe) | {
+        "anchored": anchored,
+        "mixed_precision": precision,
+        "visits": "; ".join(visits),
+    }

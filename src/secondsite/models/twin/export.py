@@ -1,0 +1,80 @@
+"""A twin's live step as ONNX, checked against the twin run over whole stays."""
+
+import json
+
+import numpy as np
+import torch
+
+from secondsite.errors import InputError
+from secondsite.models.onnx_graph import card_metadata, onnx_bytes
+from secondsite.models.twin.forecast import ASSUMES
+from secondsite.models.twin.live import LiveStep
+from secondsite.models.twin.model import Twin
+from secondsite.models.twin.paths import interval
+
+OUTPUTS = ("risk", "next_carried", "mean", "lower", "upper")
+TOLERANCE, SPREAD_TOLERANCE = 1e-4, 1e-2
+CHECK_STEPS, CHECK_STAYS = 24, 3
+
+
+def description(twin: Twin) -> dict[str, str]:
+    """What the user of the file must know. It goes into the file's metadata."""
+    variables, size = twin.network.variables, sum(LiveStep(twin).sizes)
+    measured = [variable.name for variable in variables if not variable.treatment]
+    given = [variable.name for variable in variables if variable.treatment]
+    return {
+        "input": f"values: float32, (N, {len(variables)}), one step's row of `variables` in their "
+        f"own units, NaN where not measured. carried: float32, (N, {size}), zeros at a stay's "
+        "first step and next_carried from then on.",
+        "output": "risk: (N, 1), after calibration. next_carried. mean, lower and upper: "
+        f"(N, {len(measured)}), the next step of the `forecast` variables, with a 90% interval.",
+        "variables": json.dumps([variable.name for variable in variables]),
+        "forecast": json.dumps(measured),
+        "treatments": json.dumps(given),
+        **({"what_if_assumes": ASSUMES} if given else {}),
+        "step_hours": json.dumps(twin.card.step),
+        **card_metadata(twin.card),
+    }
+
+
+def to_onnx(twin: Twin) -> tuple[bytes, float]:
+    """The file's content, and the largest gap between ONNX Runtime's risks and the twin's."""
+    step, values = LiveStep(twin).eval(), _check_values(twin)
+    examples = {"values": torch.from_numpy(values[0]), "carried": step.start(CHECK_STAYS)}
+    with torch.no_grad():
+        content = onnx_bytes(step, examples, OUTPUTS, description(twin), "the twin")
+        return content, _largest_gap(content, twin, values)
+
+
+def _check_values(twin: Twin) -> np.ndarray:
+    variables, rng = twin.network.variables, np.random.default_rng(0)
+    centre, spread = np.array([(v.centre, v.spread) for v in variables]).T
+    values = centre + spread * rng.normal(size=(CHECK_STEPS, CHECK_STAYS, len(variables)))
+    return np.where(rng.random(values.shape) < 0.5, values, np.nan).astype(np.float32)
+
+
+def _largest_gap(content: bytes, twin: Twin, values: np.ndarray) -> float:
+    from onnxruntime import InferenceSession
+
+    session = InferenceSession(content, providers=["CPUExecutionProvider"])
+    network, scaling = twin.network, twin.network.scaling
+    rows = torch.from_numpy(values)
+    whole = network.read(rows)
+    risks = twin.calibrated(network.logit(whole)).sigmoid().numpy()
+    expected = network.next_values(whole, scaling.scale_doses(rows[..., scaling.given]))
+    carried, gaps = LiveStep(twin).start(CHECK_STAYS).numpy(), []
+    for at, row in enumerate(values):
+        risk, carried, *ends = session.run(None, {"values": row, "carried": carried})
+        own = interval(
+            network, expected.mean[at, None], expected.width[at, None], whole.inputs.last[at]
+        )
+        spreads = (torch.from_numpy(np.array(ends)) - own[:, 0]) / scaling.spread
+        gaps.append((np.abs(risk[:, 0] - risks[at]).max(), float(spreads.abs().max())))
+    gap, off = np.max(gaps, axis=0)
+    if not (gap <= TOLERANCE and off <= SPREAD_TOLERANCE):
+        raise InputError(
+            f"ONNX Runtime's risks differ from the model's by up to {gap:.2g}, "
+            "and its forecasts by "
+            f"{off:.2g} spreads. Nothing was written. Upgrade the extra 'onnx'."
+        )
+    return float(gap)

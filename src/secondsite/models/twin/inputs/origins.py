@@ -1,0 +1,61 @@
+"""The rows of stays from which forecasts start."""
+
+from collections.abc import Sequence
+from datetime import date
+
+import numpy as np
+import polars as pl
+
+from secondsite.data.stays.stays import Stays
+from secondsite.data.tables.reading import frame_table
+from secondsite.data.tables.times import TimeReader
+from secondsite.errors import InputError
+from secondsite.notices import notice
+
+Time = float | str | date
+EVERY = "all"
+SLACK = 1e-6  # of a step
+
+
+def origin_rows(stays: Stays, at: Time | Sequence[Time] | None, site: str) -> np.ndarray:
+    """Ascending. For each time, each stay's last step at or before it; by default its last."""
+    times = [] if at is None else np.ravel(np.array(at, object)).tolist()
+    if not times:
+        return stays.offsets[1:] - 1
+    if any(str(time).casefold() == EVERY for time in times):
+        return np.arange(len(stays.time))
+    first, found = stays.offsets[:-1], []
+    for time in times:
+        steps = (_hours(stays, time) - stays.time[first]) / stays.clock.step
+        inside = (steps >= -SLACK) & (steps <= stays.lengths - 1 + SLACK)
+        found.append(first[inside] + np.floor(steps[inside] + SLACK).astype(np.int64))
+        if not inside.all():
+            notice(
+                f"{site}: {(~inside).sum():,} stay(s) do not reach over {time}, and are skipped."
+            )
+    if not len(rows := np.unique(np.concatenate(found))):
+        clock = stays.keys()["time"]
+        raise InputError(
+            f"--at {times[0]} lies outside every stay of {site}, whose times run from "
+            f"{clock.min()!s} to {clock.max()!s}. Choose a time between them."
+        )
+    return rows
+
+
+def _hours(stays: Stays, time: Time) -> np.ndarray:
+    """(S,) the hour of each stay at this time."""
+    clock, table = stays.clock, frame_table(pl.DataFrame({"at": [str(time)]}), "--at")
+    read = TimeReader(clock.unit, fix="Give it as year-month-day.").read(table, "at")[0]
+    if np.isnan(read.hours[0]):
+        raise InputError(
+            f"--at {time} is not a time. Give a number, a date like '2024-01-31 14:00', or {EVERY}."
+        )
+    if clock.dated and not read.dated:
+        notice("The data's times are dates, so --at is taken as hours into each stay.")
+        return np.full(len(stays), read.hours[0] / read.unit)
+    if read.dated and not clock.dated:
+        raise InputError(f"--at {time} is a date, but the data's times are numbers. Give a number.")
+    if read.zoned != clock.zoned:
+        fix = "Add a zone, such as +01:00 or Z" if clock.zoned else "Leave its zone out"
+        raise InputError(f"Only one of --at {time} and the data's times names a zone. {fix}.")
+    return read.hours[0] - (np.zeros(len(stays)) if stays.origins is None else stays.origins)

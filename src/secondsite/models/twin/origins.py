@@ -1,0 +1,105 @@
+"""A twin at chosen rows of stays, handed out in chunks that are worked on every core."""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass
+from operator import itemgetter
+from typing import TypeVar
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from secondsite.data.stays.stays import Stays
+from secondsite.models.twin.batches import load_batch, pack
+from secondsite.models.twin.model import PREDICTION_STEPS
+from secondsite.models.twin.network import TwinNetwork, TwinState
+from secondsite.parallel import ahead
+from secondsite.progress import progress
+from secondsite.training.devices import device_of, one_thread
+
+CPU_PATHS, GPU_PATHS = 2048, 2**16  # in one chunk; on a CPU, so that it stays in the cache
+FULL_SAMPLE_STAYS = 1000  # a smaller site gives a smaller sample of origins
+
+R = TypeVar("R")
+
+
+@dataclass(frozen=True)
+class Origins:
+    """O rows from which paths start."""
+
+    index: np.ndarray  # (O,) their places among all that were asked for
+    moment: TwinState  # (O, ·)
+    doses: Tensor  # (O, A) recorded in those rows, scaled
+
+
+@dataclass(frozen=True)
+class ObservedFuture:
+    """What really followed O origins, for H steps."""
+
+    real: Tensor  # (H, O) false after the stay's end
+    standard: Tensor  # (H, O, M) 0 where not measured
+    measured: Tensor  # (H, O, M)
+    doses: Tensor  # (H, O, A) on the way to each step, scaled
+
+
+def sampled_origins(stays: Stays, most: int, steps: int) -> np.ndarray:
+    """Ascending rows that have so many steps after them."""
+    rows = np.flatnonzero(stays.steps_after(np.arange(len(stays.time))) >= steps)
+    count = min(most, math.ceil(most * len(stays) / FULL_SAMPLE_STAYS))
+    return np.sort(np.random.default_rng(0).permutation(rows)[:count])
+
+
+def observed_future(
+    network: TwinNetwork, stays: Stays, rows: np.ndarray, steps: int
+) -> ObservedFuture:
+    scaling, names = network.scaling, [variable.name for variable in network.variables]
+    later = np.arange(steps + 1)[:, None]
+    real = later <= stays.steps_after(rows)
+    values = stays.aligned(names, rows + later * real)
+    values[~real] = np.nan
+    raw = torch.from_numpy(values).to(device_of(network))
+    return ObservedFuture(
+        torch.from_numpy(real[1:]).to(raw.device),
+        scaling.standard(raw[1:, :, scaling.measured]),
+        scaling.scale(raw[1:])[1],
+        scaling.scale_doses(raw[:-1, :, scaling.given]),
+    )
+
+
+def each_chunk(
+    work: Callable[[Origins], R],
+    network: TwinNetwork,
+    stays: Stays,
+    rows: np.ndarray,
+    paths: int,
+    label: str,
+) -> Iterator[R]:
+    """`work` on all of the ascending `rows` in their order.
+    `paths` is how many it runs from one origin at once."""
+    on_cpu = device_of(network.eval()).type == "cpu"
+    size = max(1, (CPU_PATHS if on_cpu else GPU_PATHS) // paths)
+
+    @torch.no_grad()
+    def worked(origins: Origins) -> tuple[int, R]:
+        return len(origins.index), work(origins)
+
+    chunks = _chunks(network, stays, rows, size)
+    with one_thread(), progress(label, len(rows)) as advance:
+        for count, result in ahead(worked, chunks, None if on_cpu else 1):
+            yield result
+            advance(count)
+
+
+@torch.no_grad()
+def _chunks(network: TwinNetwork, stays: Stays, rows: np.ndarray, size: int) -> Iterator[Origins]:
+    scaling, names = network.scaling, [variable.name for variable in network.variables]
+    stay, done = np.searchsorted(stays.offsets, rows, side="right") - 1, 0
+    for indices in pack(np.unique(stay), stays.lengths, max(PREDICTION_STEPS, 16 * size)):
+        index = np.arange(done, done := int(np.searchsorted(stay, indices[-1], side="right")))
+        values = load_batch(stays, indices, names, device_of(network)).values
+        moment = network.read(values)
+        for part in np.array_split(index, -(-len(index) // size)):
+            at = rows[part] - stays.offsets[stay[part]], np.searchsorted(indices, stay[part])
+            doses = scaling.scale_doses(values[at][:, scaling.given])
+            yield Origins(part, moment.map(itemgetter(at)), doses)

@@ -1,0 +1,110 @@
+"""Read the sites of a run, and make sure that the external ones really are external."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from itertools import product
+from typing import Any, Generic
+
+import numpy as np
+
+from secondsite.data.photos.checking import UnusableImages
+from secondsite.data.places import PART_MARK
+from secondsite.data.site import D, Site, with_distinct_names
+from secondsite.errors import InputError, listed
+from secondsite.models.card import SeenSite
+from secondsite.notices import notice
+from secondsite.runs.sources import Sources, read_each
+
+
+@dataclass(frozen=True)
+class Split(Generic[D]):
+    """A development site, in its parts."""
+
+    site: Site[D]
+    train: D
+    tune: D
+    test: Site[D]
+
+    @classmethod
+    def of(cls, site: Site[D], seed: int) -> "Split[D]":
+        train, tune, test = site.parts(seed)
+        site.data.warn_of_split_copies(site.name, site.part_of_units(seed))
+        if not len(test):
+            notice(f"{site.name} has no patient in its test part, so it has no internal test.")
+        return cls(site, train, tune, replace(site, data=test, own_split=None))
+
+
+def read_sites(
+    read: Callable[[Any], list[Site[D]]],
+    development: Sources,
+    external: Sources,
+    seen: Sequence[SeenSite],
+    meet: Callable[[Site[D]], None] = lambda site: None,
+) -> tuple[list[Site[D]], list[Site[D]]]:
+    """Labelled sites with distinct names. `seen` are those that the model has learned from.
+
+    Of an export that is cut into sites, those named as external are no development sites.
+    """
+    faults = []
+
+    def read_on(source: Any) -> list[Site[D]]:  # so that one run names every site's bad images
+        try:
+            return read(source)
+        except UnusableImages as fault:
+            faults.append(str(fault))
+            return []
+
+    inside, outside = read_each(read_on, development), read_each(read_on, external)
+    if faults:
+        raise InputError(" ".join(faults))
+    inside = [
+        s
+        for s in inside
+        if PART_MARK not in s.source or s.source not in (o.source for o in outside)
+    ]
+    if not (count := len(inside)):
+        raise InputError("No development site was given. Name at least one that is not external.")
+    sites = with_distinct_names(inside + outside)
+    for site in sites:
+        meet(site)
+        if np.isnan(site.data.label_matrix).all():
+            raise InputError(
+                f"{site.source} has no labels. Give it a column or file of labels "
+                f"({site.data.guide}), or get "
+                "its risks with `secondsite predict`."
+            )
+    inside, outside = sites[:count], sites[count:]
+    _require_apart(inside, outside)
+    _require_unseen(inside, outside, seen)
+    return inside, outside
+
+
+def _require_apart(development: list[Site], external: list[Site]) -> None:
+    unit, content = development[0].data.unit, development[0].data.content
+    for inside, outside in product(development, external):
+        if len(pairs := inside.data.shared_with(outside.data)):
+            first, second = (int(index) for index in pairs[0])
+            raise InputError(
+                f"{len(pairs):,} {unit}(s) of the external site {outside.source} have the same "
+                f"{content} as {unit}s of {inside.source}: its {outside.data.ids[second]} is a "
+                f"copy of {inside.data.ids[first]} there. Remove them from one of the two."
+            )
+    development[0].data.warn_of_overlap(development, external)
+
+
+def _require_unseen(
+    development: list[Site], external: list[Site], seen: Sequence[SeenSite]
+) -> None:
+    known = {site.digest: site.name for site in seen}
+    for site in external:
+        if site.digest in known:
+            raise InputError(
+                f"{site.source} is not external: the model has learned from it, as "
+                f"{known[site.digest]!r}. Leave it out of --external."
+            )
+    at_hand = {site.digest for site in development}
+    if external and (away := [name for digest, name in known.items() if digest not in at_hand]):
+        notice(
+            f"The model also learned from {listed(away)}. That data is not here, "
+            "so it could not be checked for patients that an external site shares."
+        )

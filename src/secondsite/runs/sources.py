@@ -1,0 +1,70 @@
+"""The ways in which a user names sites: paths, data frames and descriptions."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from os import PathLike
+from typing import Any
+
+from secondsite.data.photos.description import ImageDescription, describes_images, image_description
+from secondsite.data.photos.recognise import holds_images
+from secondsite.data.site import D, Site
+from secondsite.data.stays.description import Description, stay_description
+from secondsite.errors import InputError
+
+Place = str | PathLike[str]
+Sources = Any  # a path, a data frame or a description; or a list of them, or a dict by name
+
+
+def describe_site(data: Any, **settings: Any) -> Description | ImageDescription:
+    """A site from Python: the settings of `site.toml`, with data frames or paths for its tables."""
+    images = describes_images(settings) or holds_images(data)
+    describe = image_description if images else stay_description
+    return describe("describe_site", {"data": data, **settings})
+
+
+def sources(given: Sources) -> list[Any]:
+    """The sources in order. A dict's keys become their names."""
+    if isinstance(given, Mapping):
+        return [_Named(str(name), source) for name, source in given.items()]
+    return list(given) if isinstance(given, list | tuple) else [given]
+
+
+@dataclass(frozen=True)
+class _Named:
+    name: str
+    source: Any
+
+
+def first_source(given: Sources) -> Any:
+    first = next(iter(sources(given)), None)
+    return first.source if isinstance(first, _Named) else first
+
+
+def read_each(read: Callable[[Any], list[Site[D]]], given: Sources) -> list[Site[D]]:
+    found = []
+    for source in sources(given):
+        sites = read(source.source if isinstance(source, _Named) else source)
+        if isinstance(source, _Named) and len(sites) == 1:
+            sites = [replace(sites[0], name=source.name)]
+        found += sites
+    return found
+
+
+def only_site(sites: Sequence[Site[D]], what: str) -> Site[D]:
+    if len(sites) != 1:
+        example = f", such as {sites[0].source}" if sites else ""
+        raise InputError(f"{what} at one site. Name one{example}.")
+    return sites[0]
+
+
+def names(given: str | Sequence[str]) -> list[str]:
+    return [given] if isinstance(given, str) else list(given)
+
+
+def subgroup_columns(by: str | Sequence[str]) -> list[str]:
+    """The columns of `--by`, which go into predictions.csv beside its own."""
+    for name in names(by):
+        if re.fullmatch(r"site|patient|id|time|alarm|(label|risk)(_.*)?", name.casefold()):
+            raise InputError(f"--by {name} has the name of a column of predictions.csv. Rename it.")
+    return names(by)

@@ -1,0 +1,128 @@
+"""`unfinished/` in a run folder: what lets the same command carry on after an interruption."""
+
+import contextlib
+import json
+import time
+from collections.abc import Callable
+from dataclasses import dataclass, field, replace
+from pathlib import Path
+from typing import Any
+
+from secondsite.errors import InputError, listed
+from secondsite.notices import status
+from secondsite.storage.atomic import remove_partial_files, write_files
+from secondsite.storage.model_file import ModelFile, read_model_file
+from secondsite.storage.run_folder import STATE, UNFINISHED, is_unfinished, require_free
+
+EPOCH = "epoch.safetensors"
+LEAST_SECONDS = 2.0  # between two checkpoints within a visit
+MOST_SHARE = 0.05  # of the time that goes to writing them
+
+
+@dataclass
+class EpochFile:
+    """The latest checkpoint within a visit. `tag` stands for all that the visit depends on."""
+
+    path: Path
+    tag: str
+    _due: float = field(default_factory=lambda: time.monotonic() + LEAST_SECONDS)
+
+    def read(self) -> ModelFile | None:
+        if not self.path.exists():
+            return None
+        try:
+            file = read_model_file(self.path)
+        except InputError:
+            status(f"{self.path} is damaged, so its visit starts again.")
+            return None
+        return file if file.details.get("tag") == self.tag else None
+
+    def write_if_due(self, content: Callable[[], ModelFile]) -> None:
+        if (start := time.monotonic()) >= self._due:
+            file = content()
+            tagged = replace(file, details=file.details | {"tag": self.tag})
+            write_files({self.path: tagged.to_bytes()})
+            self._due = start + max(LEAST_SECONDS, (time.monotonic() - start) / MOST_SHARE)
+
+
+@dataclass(frozen=True)
+class VisitCheckpoint:
+    visits: int  # done so far
+    model: ModelFile
+    record: dict[str, Any]  # what the report needs of those visits
+
+
+@dataclass(frozen=True)
+class Checkpoints:
+    """`identity` holds, by name, all that decides the run's result."""
+
+    out: Path
+    identity: dict[str, Any]
+
+    @property
+    def folder(self) -> Path:
+        return self.out / UNFINISHED
+
+    def begin(self, force: bool) -> VisitCheckpoint | None:
+        """The last hand-over of the same run, if there is one. The caller has claimed `out`."""
+        if is_unfinished(self.out):
+            for folder in (self.out, self.folder, self.out / "figures", self.out / "tables"):
+                remove_partial_files(folder)
+            try:
+                changed, done = self._read()
+            except (ValueError, LookupError, TypeError, AttributeError):
+                status(f"{self.folder} is damaged, so the run starts again.")
+            else:
+                if not changed:
+                    status(f"Carrying on with the unfinished run in {self.out}.")
+                    return done
+                if not force and self._checkpoints():
+                    raise InputError(
+                        f"{self.out} holds an unfinished run with other {listed(changed)}. "
+                        "Give the same again to carry on, or add --force to start afresh."
+                    )
+        (self.folder / STATE).unlink(missing_ok=True)
+        require_free(self.out, force)
+        for path in self._checkpoints():
+            path.unlink()
+        write_files({self.folder / STATE: self._state(0, {})})
+        return None
+
+    def _read(self) -> tuple[list[str], VisitCheckpoint | None]:
+        """What differs from this run, or else its last hand-over."""
+        state, ours = json.loads((self.folder / STATE).read_bytes()), json.loads(self._state(0, {}))
+        changed = [
+            key for key, own in ours["identity"].items() if state["identity"].get(key) != own
+        ]
+        if changed or not (visits := state["visits"]):
+            return changed, None
+        return [], VisitCheckpoint(visits, read_model_file(self._model(visits)), state["record"])
+
+    def epochs(self, visit: int) -> EpochFile:
+        return EpochFile(self.folder / EPOCH, str(visit))
+
+    def hand_over(self, done: VisitCheckpoint) -> None:
+        model, state = done.model.to_bytes(), self._state(done.visits, done.record)
+        write_files({self._model(done.visits): model, self.folder / STATE: state})
+        self._model(done.visits - 1).unlink(missing_ok=True)
+
+    def end(self) -> None:
+        for path in (self.folder / STATE, *self._checkpoints()):
+            path.unlink(missing_ok=True)
+        with contextlib.suppress(OSError):
+            self.folder.rmdir()
+
+    def end_if_empty(self) -> None:
+        """A run that failed before its first checkpoint leaves nothing behind."""
+        if not self._checkpoints():
+            self.end()
+
+    def _checkpoints(self) -> list[Path]:
+        return [*self.folder.glob(EPOCH), *self.folder.glob("visit-*.safetensors")]
+
+    def _model(self, visits: int) -> Path:
+        return self.folder / f"visit-{visits}.safetensors"
+
+    def _state(self, visits: int, record: dict[str, Any]) -> bytes:
+        state = {"identity": self.identity, "visits": visits, "record": record}
+        return json.dumps(state, default=vars).encode()

@@ -1,0 +1,111 @@
+"""A scenario's sites, and the ways in which they are arranged for training."""
+
+import math
+import os
+import re
+from dataclasses import dataclass
+from itertools import permutations
+from pathlib import Path
+from typing import Annotated, Any, Literal
+
+import numpy as np
+from pydantic import Field
+
+from secondsite.data.examples.simulated_stays import EFFECTS, HOSPITALS, Noise, run_cohort
+from secondsite.data.photos.reader import PhotoReader
+from secondsite.data.site import Site
+from secondsite.data.stays.description import StrictSettings, validated
+from secondsite.data.stays.reader import StayReader
+from secondsite.errors import InputError, listed
+from secondsite.models.card import Card
+from secondsite.runs.cohort import read_sites
+from secondsite.runs.sources import describe_site
+from secondsite.studies.settings import Scenario
+
+MAX_ORDERS = 120
+_PATHS = ("data", "static", "outcomes", "images", "masks")
+
+
+class Simulated(StrictSettings):
+    simulate: Literal["north", "south", "east"]
+    stays: Annotated[int, Field(ge=1, le=100_000)] = 1500
+    shift: Annotated[float, Field(ge=0, le=4)] = 1.0
+
+
+@dataclass(frozen=True)
+class Cohort:
+    development: list[Site]
+    external: list[Site]
+    card: Card  # what reading has settled of the outcome and the step
+
+
+@dataclass(frozen=True)
+class Arrangement:
+    order: tuple[str, ...]  # the sites that are trained on
+    left_out: str | None
+
+
+def read_cohort(scenario: Scenario, folder: Path) -> Cohort:
+    sources = ([_source(s, folder) for s in given] for given in (scenario.sites, scenario.external))
+    card = Card(0, positive=scenario.positive)
+    if scenario.model == "images":
+        images = PhotoReader(card.positive)
+        inside, outside = read_sites(images, next(sources), next(sources), ())
+        card.outcome, card.positive = images.outcome or card.outcome, images.positive
+        return Cohort(inside, outside, card)
+    stays = StayReader(card.positive)
+    development, external = read_sites(stays, next(sources), next(sources), ())
+    vars(card).update(stays.card_fields(development))
+    return Cohort(development, external, card)
+
+
+def _source(given: Any, folder: Path) -> Any:
+    if isinstance(given, str):
+        return located(given, folder)
+    if isinstance(given, int | float | list):
+        raise InputError(f"The study has the site {given}. Give a path in quotes, or a table.")
+    if not isinstance(given, dict):
+        return given
+    if "simulate" in given:
+        wish = validated("A simulated site", given, Simulated, Simulated, "studies.md")
+        index = [hospital.name for hospital in HOSPITALS].index(wish.simulate)
+        noise = Noise.draw(wish.stays, np.random.default_rng([0, index]))
+        records = run_cohort(HOSPITALS[index].shifted(wish.shift), noise).records(wish.simulate)
+        return describe_site(records, name=wish.simulate, treatments=list(EFFECTS))
+    if "data" not in given:
+        raise InputError(f"A site of the study has only {listed(given)}. Give it `data` too.")
+    paths = {k: located(v, folder) for k, v in given.items() if k in _PATHS and isinstance(v, str)}
+    return describe_site(**given | paths)
+
+
+def located(path: str, folder: Path) -> Path:
+    """From the study's own folder. A leading $NAME stands for that variable of the environment."""
+    if not (found := re.match(r"\$(\w+)[/\\]?(.*)", path)):
+        return folder / path
+    if not os.environ.get(found[1]):
+        raise InputError(
+            f"The study needs {path}, but {found[1]} is not set. Set it to the folder."
+        )
+    return Path(os.environ[found[1]]) / found[2]
+
+
+def arrangements(scenario: Scenario, cohort: Cohort) -> list[Arrangement]:
+    names = tuple(site.name for site in cohort.development)
+    if scenario.leave_one_out and len(names) < 2:
+        raise InputError(f"leave_one_out needs two sites or more, and there is only {names[0]}.")
+    if scenario.orders == "all" and math.factorial(len(names)) > MAX_ORDERS:
+        raise InputError(
+            f"{len(names)} sites have over {MAX_ORDERS} orders, which is the limit. "
+            'List some, or use orders = "reversed".'
+        )
+    if isinstance(scenario.orders, str):
+        known = {"given": [names], "reversed": [names, names[::-1]], "all": permutations(names)}
+        orders = list(known[scenario.orders])
+    elif not (orders := list(scenario.orders)) or any(sorted(o) != sorted(names) for o in orders):
+        raise InputError(f"Each of the orders must name every site once: {listed(names, 20)}.")
+    found = [
+        Arrangement(tuple(name for name in order if name != left_out), left_out)
+        for left_out in (names if scenario.leave_one_out else [None])
+        for order in orders
+    ]
+    return list(dict.fromkeys(found))

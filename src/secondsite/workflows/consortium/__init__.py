@@ -1,1 +1,0 @@
-"""Training across hospitals by messages, whatever carries them."""

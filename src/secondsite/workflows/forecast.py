@@ -1,0 +1,208 @@
+"""`forecast`."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from numbers import Integral
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from secondsite.data.site import Site
+from secondsite.data.stays.stays import Stays
+from secondsite.errors import InputError, listed, require_range, suggestion
+from secondsite.models.twin.fan_chart import MAX_CHARTS, fan_charts
+from secondsite.models.twin.forecast import ForecastRequest, forecast_stays
+from secondsite.models.twin.inputs.origins import Time, origin_rows
+from secondsite.models.twin.inputs.plans import Plan, read_plan, usual_plan
+from secondsite.models.twin.model import Twin, load_twin
+from secondsite.models.twin.paths import PATHS, RARE
+from secondsite.models.twin.settings import MAX_STEPS
+from secondsite.notices import keep_notices, notice
+from secondsite.runs.sources import Place, Sources, only_site, read_each
+from secondsite.storage import run_folder
+from secondsite.storage.atomic import require_replaceable, write_files
+from secondsite.storage.spreadsheet import csv_pieces
+from secondsite.training.devices import choose_device
+
+MAX_PATHS, MAX_ROWS = 10_000, 50_000_000
+ASSUMPTIONS = (
+    "This rests on two assumptions that data cannot check. No hidden confounding: the model's "
+    "variables hold all that drove both treatment and outcome. Overlap: patients like these "
+    "sometimes got such doses. The intervals leave out the model's own error."
+)
+_HEADER = b"id,time,step,variable,mean,lower,upper"
+
+
+@dataclass(frozen=True)
+class Forecast:
+    path: Path | None
+    forecast: pl.DataFrame = field(repr=False)  # the content of forecast.csv
+    chart: Path | None
+    assumptions: str | None  # of a what-if or a counterfactual
+
+    def _repr_html_(self) -> str:
+        return f"<p>{self.assumptions or ''}</p>{self.forecast._repr_html_()}"
+
+
+@keep_notices()
+def forecast(
+    model: Place,
+    site: Sources,
+    out: Place | None = None,
+    *,
+    steps: int,
+    at: Time | Sequence[Time] | None = None,
+    plan: Any = None,
+    against: Any = None,
+    counterfactual: bool = False,
+    chart: str | Sequence[str] | None = None,
+    paths: int = PATHS,
+    seed: int = 0,
+    device: str = "auto",
+    force: bool = False,
+) -> Forecast:
+    """Roll a twin forward from each stay of a site. With `out`, write that CSV file too.
+
+    `plan` and `against` are files or data frames. `chart` names stays whose fan charts go into an
+    HTML file beside `out`.
+    """
+    require_rollout(steps, paths, seed, plan, against)
+    if counterfactual and at is None:
+        raise InputError("--counterfactual replays what followed a time. Give that time as --at.")
+    charted = list(
+        dict.fromkeys(map(str, np.ravel(np.array(() if chart is None else chart, object))))
+    )
+    path, page = _free_paths(out, bool(charted), force)
+    twin = open_twin(Path(model), device)
+    plans = [
+        usual_plan(len(twin.treatments), steps)
+        if source is None
+        else read_plan(source, option, twin.treatments, steps)
+        for option, source in (("--plan", plan), ("--against", against))
+    ]
+    causal = plan is not None or counterfactual
+    read = read_stays(twin, site, causal=causal)
+    stays = _planned(read, plans)
+    rows = origin_rows(stays, at, read.name)
+    keys = stays.keys().select("id", "time")[rows]
+    _require_size(twin, keys, steps, charted)
+    _tell_of_intervals(twin, stays, rows, steps, counterfactual)
+
+    one, other = (each.for_stays(keys["id"]) for each in plans)
+    question = ForecastRequest(one, other if causal else None, paths, seed, counterfactual)
+    pieces = forecast_stays(twin, stays, rows, question)
+    frame = pl.concat(keys[piece["origin"]].hstack(piece.drop("origin")) for piece in pieces)
+    if causal and (rare := frame.filter(rare=1)["id"].n_unique()):
+        notice(
+            f"For {rare:,} of {keys['id'].n_unique():,} stay(s), a plan holds a choice that under "
+            f"{RARE:.0%} of patients like them received. Those rows have rare = 1: distrust them."
+        )
+    assumptions = ASSUMPTIONS if causal else None
+    if path:
+        files: dict[Path, Any] = {path: csv_pieces(frame)}
+        if page:
+            simulated = read.simulated or twin.card.simulated
+            kind = "Counterfactual" if counterfactual else "What-if" if causal else "Forecast"
+            files[page] = fan_charts(kind, stays, frame, charted, assumptions, simulated).html()
+        write_files(files)
+    return Forecast(path, frame, page, assumptions)
+
+
+def require_rollout(
+    steps: int, paths: int, seed: int, plan: Any = None, against: Any = None
+) -> None:
+    for option, value in (("--steps", steps), ("--paths", paths), ("--seed", seed)):
+        if not isinstance(value, Integral):
+            raise InputError(f"{option} must be a whole number, not {value!r}.")
+    require_range("--steps", steps, 1, MAX_STEPS)
+    require_range("--paths", paths, 2, MAX_PATHS)
+    require_range("--seed", seed, 0, 2**32 - 1)
+    if against is not None and plan is None:
+        raise InputError("--against is what a plan is compared with. Give --plan too.")
+
+
+def open_twin(path: Path, device: str) -> Twin:
+    return load_twin(run_folder.model_path(path), choose_device(device))
+
+
+def read_stays(twin: Twin, site: Sources, *, causal: bool) -> Site[Stays]:
+    read = only_site(read_each(twin.reader(()), site), "A twin is rolled forward")
+    twin.meet(read)
+    if causal and (unrecorded := read.data.lacking(list(twin.treatments))):
+        notice(
+            f"{read.name} does not record {listed(unrecorded)}: none is taken to have been given."
+        )
+    if read.simulated or twin.card.simulated:
+        notice("These results rest on simulated data.")
+    return read
+
+
+def _free_paths(out: Place | None, chart: bool, force: bool) -> tuple[Path | None, Path | None]:
+    if out is None:
+        if chart:
+            raise InputError("A chart is written beside the forecast's file. Give `out` too.")
+        return None, None
+    path = Path(out)
+    require_replaceable(path, _HEADER, force)
+    page = path.with_name(f"{path.stem}-chart.html")
+    if not chart:
+        if page.exists():
+            notice(f"{page.name} is of an earlier forecast. Add --chart to renew it.")
+        return path, None
+    require_replaceable(page, b"<!DOCTYPE html>" if path.exists() else None, force)
+    return path, page
+
+
+def _planned(site: Site[Stays], plans: list[Plan]) -> Stays:
+    """The stays that both plans cover."""
+    stays = site.data
+    for plan in plans:
+        if plan.ids is None:
+            continue
+        covered = plan.covers(stays.ids)
+        if not covered.any():
+            raise InputError(
+                f"No id of {plan.source}, such as {plan.ids[0]}, is one of {site.source}, such as "
+                f"{stays.ids[0]}. Write them alike, or leave the column out to plan for all stays."
+            )
+        if strangers := (~plan.ids.is_in(site.data.ids.implode())).sum():
+            notice(f"{strangers:,} id(s) of the plan are not at {site.name}.")
+        if not covered.all():
+            notice(f"{site.name}: {(~covered).sum():,} stay(s) have no plan, and are skipped.")
+        stays = stays.select(covered)
+    return stays
+
+
+def _require_size(twin: Twin, keys: pl.DataFrame, steps: int, charted: list[str]) -> None:
+    if (size := len(keys) * steps * (len(twin.variables_in_use) + 1)) > MAX_ROWS:
+        raise InputError(
+            f"This forecast would have {size:,} rows, and the limit is {MAX_ROWS:,}. "
+            "Ask for fewer steps, times or stays."
+        )
+    ids = set(keys["id"]) if charted else set()
+    if absent := [name for name in charted if name not in ids]:
+        hint = suggestion(absent[0], keys["id"].unique(maintain_order=True).head(2000))
+        raise InputError(f"--chart {absent[0]} is not among the stays that are forecast. {hint}")
+    if (charts := keys["id"].is_in(charted).sum() if charted else 0) > MAX_CHARTS:
+        raise InputError(
+            f"--chart would draw {charts:,} origins, and the limit is {MAX_CHARTS}. "
+            "Name fewer stays or times."
+        )
+
+
+def _tell_of_intervals(
+    twin: Twin, stays: Stays, rows: np.ndarray, steps: int, counterfactual: bool
+) -> None:
+    if not counterfactual:
+        if rough := twin.uncalibrated:
+            notice(
+                f"The intervals of {listed(rough)} are not calibrated, since too few tune patients "
+                "had them measured. `secondsite recalibrate` can do that at a site."
+            )
+    elif ending := (stays.steps_after(rows) < steps).sum():
+        notice(
+            f"The record ends within {steps} step(s) of {ending:,} origin(s). "
+            "From there on, the counterfactual is a what-if."
+        )

@@ -1,0 +1,147 @@
+"""`plan`."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+
+import numpy as np
+import polars as pl
+
+from secondsite.data.stays.stays import LEVEL_MARK
+from secondsite.errors import InputError
+from secondsite.models.twin.forecast import ASSUMES
+from secondsite.models.twin.inputs.limits import Amounts, Limits, TargetRange
+from secondsite.models.twin.inputs.origins import Time, origin_rows
+from secondsite.models.twin.inputs.plans import USUAL, require_treatments
+from secondsite.models.twin.model import Twin
+from secondsite.models.twin.paths import PATHS
+from secondsite.models.twin.plan_report import NONE, USUAL_CARE, planning_page
+from secondsite.models.twin.planning import FOUND, Planner, Ranked
+from secondsite.notices import keep_notices, kept_notices, notice
+from secondsite.runs.results import Written
+from secondsite.runs.sources import Place, Sources
+from secondsite.storage import run_folder
+from secondsite.storage.spreadsheet import csv_bytes
+from secondsite.workflows.forecast import ASSUMPTIONS, open_twin, read_stays, require_rollout
+
+PLAN, RANKING = "plan.csv", "ranking.csv"
+
+
+@dataclass(frozen=True)
+class Plans(Written):
+    plan: pl.DataFrame = field(repr=False)  # the content of plan.csv
+    ranking: pl.DataFrame = field(repr=False)  # and of ranking.csv
+
+
+@keep_notices()
+def plan(
+    model: Place,
+    site: Sources,
+    out: Place,
+    *,
+    steps: int = 6,
+    at: Time | None = None,
+    target: str | None = None,
+    max_dose: Amounts = (),
+    max_total: Amounts = (),
+    cost: Amounts = (),
+    budget: float | None = None,
+    allow_rare: bool = False,
+    paths: int = PATHS,
+    seed: int = 0,
+    device: str = "auto",
+    force: bool = False,
+) -> Plans:
+    """Search each stay's doses for the lowest risk, or for a `target` range such as "MAP=65:90",
+    and write the folder `out`. The limits and `cost` map treatments to amounts."""
+    require_rollout(steps, paths, seed)
+    folder = Path(out)
+    run_folder.require_free(folder, force, also=(PLAN, RANKING))
+    if (folder / run_folder.METRICS).exists():
+        raise InputError(f"{folder} holds a run, whose report would be lost. Choose another --out.")
+    twin = open_twin(Path(model), device)
+    require_treatments(twin.treatments, "plan")
+    if words := [name for name in twin.treatments if LEVEL_MARK in name]:
+        raise InputError(
+            f"plan searches doses, and the treatment {words[0].partition(LEVEL_MARK)[0]} is one of "
+            "words. Compare its choices with forecast --plan, or train with it as a number."
+        )
+    usual = twin.treatments
+    limits = Limits.of(usual, max_dose, max_total, cost, budget)
+    aim = None if target is None else TargetRange.of(str(target), _forecast_variables(twin))
+    read = read_stays(twin, site, causal=True)
+    rows = origin_rows(read.data, at, read.name)
+    keys = read.data.keys().select("id", "time")[rows]
+    if keys["id"].is_duplicated().any():
+        raise InputError("A plan starts from one time in each stay. Give --at one time.")
+
+    pieces = list(Planner(twin, steps, limits, aim, allow_rare).run(read.data, rows, paths, seed))
+    ranked = Ranked(*map(np.concatenate, zip(*(vars(p).values() for p in pieces), strict=True)))
+    chosen = _choose(ranked, allow_rare)
+    if left := (chosen > FOUND).sum():
+        notice(f"{left:,} stay(s) are left to usual care: every plan within the limits is rare.")
+    ranking = _ranking(keys, ranked, chosen, limits, list(usual))
+    best = _plan(keys["id"], ranked, chosen, list(usual))
+    settings = {"steps": steps, "at": "each stay's last step" if at is None else at}
+    settings |= {"budget": limits.budget, "allow rare": allow_rare, "paths": paths, "seed": seed}
+    for name, *amounts in zip(usual, limits.dose, limits.total, limits.price, strict=True):
+        settings[name] = "at most {:g} a step and {:g} in all; a unit costs {:g}".format(*amounts)
+    simulated = read.simulated or twin.card.simulated
+    page = planning_page(ranking, aim, ASSUMPTIONS, settings, kept_notices(), simulated)
+    files = {PLAN: csv_bytes(best), RANKING: csv_bytes(ranking), run_folder.REPORT: page.html()}
+    run_folder.write_run(folder, files, force)
+    opening = page.sections[0]
+    return Plans(folder, simulated, opening.text, opening.tables[0], [], best, ranking)
+
+
+def _forecast_variables(twin: Twin) -> dict[str, int]:
+    measured = [variable for variable in twin.network.variables if not variable.treatment]
+    return {variable.name: at for at, variable in enumerate(measured) if variable.dynamic}
+
+
+def _choose(ranked: Ranked, allow_rare: bool) -> np.ndarray:
+    """(O,) the best of the found plans and no treatment; usual care if all of those are rare."""
+    scores = np.where(ranked.rare & (not allow_rare), np.inf, ranked.score[..., 0])
+    scores[:, -1] = np.finfo(scores.dtype).max
+    none_as_good = scores[:, FOUND] <= scores.min(1)
+    return np.where(none_as_good, FOUND, scores.argmin(1))
+
+
+def _ranking(
+    keys: pl.DataFrame, ranked: Ranked, chosen: np.ndarray, limits: Limits, treatments: list[str]
+) -> pl.DataFrame:
+    doses = ranked.doses
+    listed = np.full(ranked.rare.shape, True)
+    for at in range(FOUND):  # a plan that was found twice, or that is no treatment, stands once
+        twice = (doses[:, :at] == doses[:, at, None]).all((2, 3)).any(1)
+        listed[:, at] = (doses[:, at].any((1, 2)) & ~twice) | (chosen == at)
+    stay, k = np.nonzero(listed)
+    figures = np.concatenate([ranked.score, ranked.difference], axis=-1)[stay, k].T
+    headings = "score", "lower", "upper", "difference", "difference_lower", "difference_upper"
+    frame = keys[stay].with_columns(
+        plan=pl.Series(["found"] * FOUND + [NONE, USUAL_CARE]).gather(k),
+        chosen=(chosen[stay] == k).astype(np.int8),
+        **dict(zip(headings, figures, strict=True)),
+        cost=limits.cost(doses[stay, k]).round(6),
+        rare=ranked.rare[stay, k].astype(np.int8),
+        **{
+            f"doses_{name}": pl.Series([" ".join(f"{d:.4g}" for d in row) for row in given])
+            for name, given in zip(treatments, doses[stay, k].transpose(2, 0, 1), strict=True)
+        },
+        assumes=pl.lit(ASSUMES),
+    )
+    frame = frame[np.lexsort([figures[0], stay])]
+    return frame.insert_column(2, pl.int_range(1, pl.len() + 1).over("id").alias("rank"))
+
+
+def _plan(
+    ids: pl.Series, ranked: Ranked, chosen: np.ndarray, treatments: list[str]
+) -> pl.DataFrame:
+    """In the form that `forecast --plan` reads."""
+    steps, each = ranked.doses.shape[2], np.arange(len(ids))
+    stay, doses = each.repeat(steps), ranked.doses[each, chosen].reshape(-1, len(treatments))
+    frame = pl.DataFrame({"id": ids.gather(stay), "step": np.tile(np.arange(steps) + 1, len(ids))})
+    columns = [pl.Series(name, doses[:, at], pl.Float32) for at, name in enumerate(treatments)]
+    if (left := chosen[stay] > FOUND).any():
+        columns = [column.cast(pl.String).set(pl.Series(left), USUAL) for column in columns]
+    rare = ranked.rare[each, chosen][stay].astype(np.int8)
+    return frame.with_columns(*columns, rare=rare, assumes=pl.lit(ASSUMES))

@@ -1,0 +1,166 @@
+"""The coordinator and its nodes, with a post that is a function call."""
+
+import json
+from dataclasses import replace
+
+import numpy as np
+import polars as pl
+import pytest
+from builders import first_stays, records, write
+from safetensors.numpy import load
+
+import secondsite
+from secondsite import InputError
+from secondsite.federation.coordinator import coordinate
+from secondsite.federation.flower.averaging import fedavg
+from secondsite.federation.job import Job
+from secondsite.federation.node import SENT, Node
+from secondsite.federation.protocol import Payload, Request, packed
+from secondsite.models.options import BackboneOptions, TrainOptions
+from secondsite.storage.model_file import read_model_file
+
+pytestmark = pytest.mark.usefixtures("undrawn")
+MARKED_ID, MARKED_WORD, MARKED_VALUE = "qzx-id-7351", "qzxword", 98765.43
+
+
+class Post:
+    def __init__(self, sites, folder):
+        self.nodes, self.said, self.spoil = {}, [], lambda name, parcel: parcel
+        for site in sites:
+            (folder / site.stem).mkdir()
+            self.nodes[site.stem] = Node(site, folder / site.stem, site.stem == "east", "cpu")
+
+    def __call__(self, parcels):
+        back = {n: self.spoil(n, self.nodes[n].answer(parcel)) for n, parcel in parcels.items()}
+        self.said += [(n, json.loads(parcels[n].text)["step"], back[n]) for n in parcels]
+        return back
+
+    def run(self, out, options=None, external=("east",), **more):
+        options = options or TrainOptions(epochs=1, seed=2)
+        return coordinate(
+            Job(("north", "south"), external, out, options, resamples=40, **more), self, fedavg
+        )
+
+
+@pytest.fixture(scope="module")
+def sites(hospitals, tmp_path_factory):
+    folder = tmp_path_factory.mktemp("sites")
+    return [write(folder / f"{s.name}.csv", first_stays(records(s), 60)) for s in hospitals]
+
+
+@pytest.fixture
+def post(sites, tmp_path):
+    return Post(sites, tmp_path)
+
+
+def assert_same(report, run):
+    assert (report.folder / "model.safetensors").read_bytes() == run.model.read_bytes()
+    for key in ("sites", "roles", "counts", "forecasts", "data_hashes"):
+        assert report.metrics.get(key) == run.metrics.get(key)
+    assert not (report.folder / "predictions.csv").exists()
+
+
+def test_the_relay_equals_the_local_run(sites, post, tmp_path):
+    options = {"epochs": 1, "seed": 2, "rounds": 2, "by": ("Age",)}
+    report = post.run(tmp_path / "relay", TrainOptions(**options))
+    local = {"external": sites[2], "resamples": 40, "device": "cpu"}
+    assert_same(report, secondsite.train_twin(sites[:2], tmp_path / "local", **local, **options))
+    assert len(report.metrics["subgroups"]["east"]["Age"]) == 4
+    assert [step for name, step, _ in post.said if name == "east"] == ["validate"]
+    log = [json.loads(line) for line in (tmp_path / "north" / SENT).read_text().splitlines()]
+    assert [entry["bytes"] for entry in log] == [len(p) for n, _, p in post.said if n == "north"]
+
+
+@pytest.mark.parametrize("frozen", [True, False])
+def test_so_it_does_for_photographs(clinics, frozen, tmp_path):
+    tiny = {"backbone": "test_resnet", "weights": "random", "size": 32, "frozen": frozen}
+    report = Post(clinics, tmp_path).run(
+        tmp_path / "relay", images=True, backbone=BackboneOptions(**tiny)
+    )
+    local = {"external": clinics[2], "resamples": 40, "device": "cpu", "epochs": 1, "seed": 2}
+    assert_same(report, secondsite.train_images(clinics[:2], tmp_path / "local", **local, **tiny))
+
+
+def test_fedavg_is_the_mean_by_patients(post, tmp_path):
+    report = post.run(tmp_path / "run", TrainOptions(epochs=1, rounds=2), strategy="fedavg")
+    steps = ["arrive"] * 2 + ["visit"] * 4 + ["settle", "test", "test", "validate"]
+    assert [step for _, step, _ in post.said] == steps
+    last = [parcel for _, _, parcel in post.said[4:6]]
+    each = [load(parcel.model)["weights.gru.weight_hh_l0"] for parcel in last]
+    mean = np.average(each, 0, [json.loads(parcel.text)["patients"] for parcel in last])
+    found = read_model_file(report.folder / "model.safetensors").tensors
+    assert report.metrics["settings"]["visits"] == "north (epoch 1 of 1); south (epoch 1 of 1)"
+    assert np.abs(each[0] - each[1]).max() > 1e-3
+    np.testing.assert_allclose(found["weights.gru.weight_hh_l0"], mean, atol=1e-6)
+
+
+def test_no_marker_leaves_a_node(sites, tmp_path, caplog):
+    rows = pl.read_csv(sites[0], infer_schema_length=None).with_row_index()
+    own, one = pl.col("id") == rows["id"][0], pl.col("index") == 3
+    rows = rows.with_columns(
+        id=pl.when(own).then(pl.lit(MARKED_ID)).otherwise("id"),
+        HR=pl.when(one).then(MARKED_VALUE).otherwise("HR"),
+        Rare=pl.when(one).then(MARKED_VALUE),
+        ward=pl.when(own).then(pl.lit(MARKED_WORD)).otherwise(pl.lit("usual")),
+        split=pl.when(own | (pl.col("Age") % 4 > 0))
+        .then(pl.lit("train"))
+        .otherwise(pl.lit("test")),
+    ).drop("index")
+    broken = rows.with_columns(
+        label=pl.when(id=MARKED_ID).then(pl.lit(MARKED_WORD)).otherwise("label")
+    )
+    post = Post([north := write(tmp_path / "north.csv", broken), *sites[1:]], tmp_path)
+    with pytest.raises(InputError, match="north could not use its data") as error:
+        post.run(tmp_path / "run")
+    assert MARKED_WORD in caplog.text  # the hospital itself is told
+    write(north, rows)
+    post.run(tmp_path / "run")
+    post.nodes["east"] = replace(post.nodes["east"], site=write(tmp_path / "east.csv", rows[:-1]))
+    asked = packed(
+        Request("validate", "east", False, TrainOptions(by=("ward",))), post.said[-4][2].model
+    )
+    assert "a small group" in post({"east": asked})["east"].text
+    files = [path.read_bytes() for path in (tmp_path / "run").rglob("*.*")]
+    sent = [parcel.text.encode() + parcel.model for _, _, parcel in post.said]
+    everything = b"".join([str(error.value).encode(), *files, *sent])
+    assert b"Rare" in everything
+    for marker in (b"qzx", b"98765.4", np.float32(MARKED_VALUE).tobytes()):
+        assert marker not in everything
+
+
+def not_finite(parcel, folder):
+    file = read_model_file(write(folder / "model", parcel.model))
+    file.tensors["weights.head.bias"][:] = np.nan
+    return replace(parcel, model=file.to_bytes())
+
+
+def test_a_bad_reply_is_named_and_the_run_carries_on(post, sites, tmp_path):
+    faults = {
+        "a damaged model": lambda parcel, _: replace(parcel, model=parcel.model[:-4] + b"1234"),
+        "a model that is not finite": not_finite,
+        "a damaged reply": lambda parcel, _: Payload('{"digest": [', parcel.model),
+    }
+    for what, spoil in faults.items():
+        post.spoil = lambda name, p, spoil=spoil: spoil(p, tmp_path) if name == "south" else p
+        with pytest.raises(InputError, match=f"south returned {what}"):
+            post.run(tmp_path / "run")
+    post.spoil = lambda name, parcel: parcel
+    with pytest.raises(InputError, match="unfinished run with other settings"):
+        post.run(tmp_path / "run", TrainOptions(epochs=2))
+    with pytest.raises(InputError, match="unfinished run with other data"):
+        secondsite.train_twin(sites[:2], tmp_path / "run")
+    renamed = write(tmp_path / "new.csv", sites[0].read_text().replace("north", "other"))
+    post.nodes["north"], north = replace(post.nodes["north"], site=renamed), post.nodes["north"]
+    with pytest.raises(InputError, match="data of north has changed"):
+        post.run(tmp_path / "run", external=())
+    post.nodes["north"] = north
+    report = post.run(tmp_path / "run")
+    assert [name for name, step, _ in post.said if step == "visit"] == ["north", *["south"] * 4]
+    local = {"external": sites[2], "resamples": 40, "device": "cpu", "epochs": 1, "seed": 2}
+    assert_same(report, secondsite.train_twin(sites[:2], tmp_path / "local", **local))
+
+
+def test_a_validation_only_node_refuses_to_train(post, tmp_path):
+    with pytest.raises(InputError, match="east has joined for validation only"):
+        coordinate(Job(("east",), (), tmp_path / "run", TrainOptions()), post, fedavg)
+    assert not (tmp_path / "run").exists()
