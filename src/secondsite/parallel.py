@@ -1,4 +1,4 @@
-"""Threads, and compiled loops that let go of the interpreter so that threads help."""
+"""Run work in threads, and compile the inner loops so that threads can run them together."""
 
 import os
 from collections import deque
@@ -6,21 +6,50 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
-from typing import TypeVar
+from threading import Lock
+from typing import Any, Generic, ParamSpec, TypeVar
 
-from numba import njit
-
-MAX_THREADS = 8  # the loops are bound by memory beyond this, and each thread has its buffers
+MAX_THREADS = 8  # beyond this, memory limits the speed, and each thread needs its own buffers
 _most_threads = ContextVar("threads", default=MAX_THREADS)
+_importing_numba = Lock()
 
 A = TypeVar("A")
 B = TypeVar("B")
+P = ParamSpec("P")
 
-# Strict IEEE arithmetic, so that ties are the same ties on every machine.
-kernel = njit(cache=True, nogil=True, error_model="numpy")
+
+class Kernel(Generic[P, B]):
+    """A loop that Numba compiles, or loads from its cache on disk, when it is first called."""
+
+    def __init__(self, function: Callable[P, B]) -> None:
+        self.uncompiled = function
+        self._compiled: Any = None
+
+    def __call__(self, *args: P.args, **kwargs: P.kwargs) -> B:
+        return (self._compiled or self._wrap())(*args, **kwargs)
+
+    @property
+    def _numba_type_(self) -> object:
+        """Numba asks for this attribute when it compiles another kernel that calls this one."""
+        return self._wrap()._numba_type_
+
+    def _wrap(self) -> Any:
+        with _importing_numba:
+            if self._compiled is None:
+                from numba import njit  # slow to import, and many commands call no kernel
+
+                # There is no fast-math, so that scores which tie do so on every machine.
+                self._compiled = njit(cache=True, nogil=True, error_model="numpy")(self.uncompiled)
+        return self._compiled
+
+
+def kernel(function: Callable[P, B]) -> Kernel[P, B]:
+    """Mark a function to be compiled by Numba. It runs without Python's interpreter lock."""
+    return Kernel(function)
 
 
 def core_count() -> int:
+    """Return the number of cores that this process may use."""
     return (
         len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
     ) or 1
@@ -32,7 +61,7 @@ def thread_count() -> int:
 
 @contextmanager
 def single_threaded() -> Iterator[None]:
-    """For work that has one core, since the others have work of their own."""
+    """Use one thread inside the block, for a worker process that has one core to itself."""
     before = _most_threads.set(1)
     try:
         yield
@@ -41,7 +70,7 @@ def single_threaded() -> Iterator[None]:
 
 
 def in_threads(work: Callable[[A], B], items: Iterable[A]) -> list[B]:
-    """`[work(item) for item in items]`, on every core."""
+    """Return `[work(item) for item in items]`, computed on every core."""
     pool = ThreadPoolExecutor(thread_count())
     try:
         return list(pool.map(work, items))
@@ -50,7 +79,10 @@ def in_threads(work: Callable[[A], B], items: Iterable[A]) -> list[B]:
 
 
 def ahead(work: Callable[[A], B], items: Iterable[A], threads: int | None = None) -> Iterator[B]:
-    """The same one by one, with only a few results waiting, so that memory stays bounded."""
+    """Yield `work(item)` for each item in order, while threads work on the next few.
+
+    Only a few results wait at any time, so the memory that they take stays bounded.
+    """
     threads = threads or thread_count()
     pool, waiting = ThreadPoolExecutor(threads), deque[Future[B]]()
     try:
