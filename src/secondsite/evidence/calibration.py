@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import expit, logit
 
 from secondsite.evidence.bootstrap import Statistic, summer
 from secondsite.evidence.estimate import Undefined, require_both_outcomes, why_not_both
 from secondsite.evidence.logistic import fit_logistic, influence
+from secondsite.evidence.special import expit, logit
 
 CLIP = 1e-6  # for logits and log loss, risks are held this far from 0 and 1
 ECE_BINS = 15

@@ -3,11 +3,11 @@
 from dataclasses import dataclass
 
 import numpy as np
-from scipy.special import expit, logit
 
 from secondsite.evidence.calibration import Calibration, clipped
 from secondsite.evidence.estimate import Undefined
 from secondsite.evidence.logistic import fit_logistic, influence
+from secondsite.evidence.special import expit, logit
 
 POINTS, GROUPS, HISTOGRAM_BINS = 100, 10, 40
 TAIL = 0.005  # the share of the rows at each end over which the curve is not drawn

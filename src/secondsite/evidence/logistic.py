@@ -1,9 +1,9 @@
 """Unpenalised logistic regression on a few columns, and each row's pull on its coefficients."""
 
 import numpy as np
-from scipy.special import expit, log_expit
 
 from secondsite.evidence.estimate import Undefined
+from secondsite.evidence.special import expit, log_expit
 
 TOLERANCE = 1e-7
 MAX_STEPS = 60

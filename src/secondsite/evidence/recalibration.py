@@ -3,12 +3,11 @@
 from collections.abc import Sequence
 
 import numpy as np
-from scipy.optimize import minimize, minimize_scalar
-from scipy.special import expit, log_softmax, softmax
 
 from secondsite.evidence.calibration import Calibration
 from secondsite.evidence.estimate import Undefined, require_both_outcomes
 from secondsite.evidence.outcome import Task
+from secondsite.evidence.special import expit, log_softmax, softmax
 from secondsite.notices import notice
 
 Calibrations = tuple[Calibration, ...]  # one for each of a head's K outputs
@@ -21,7 +20,7 @@ def calibrated(logits: np.ndarray, calibrations: Sequence[Calibration]) -> np.nd
 
 
 def risks_of(task: Task, logits: np.ndarray) -> np.ndarray:
-    return softmax(logits, axis=1) if task == "classes" else expit(logits)
+    return softmax(logits) if task == "classes" else expit(logits)
 
 
 def refit(
@@ -68,19 +67,23 @@ def _upright(calibration: Calibration) -> Calibration:
 
 def temperature(task: Task, labels: np.ndarray, logits: np.ndarray) -> Calibration:
     """The one slope, with no intercept, that gives the least log loss."""
+    from scipy.optimize import minimize_scalar  # slow to import, and prediction does not need it
+
     known = ~np.isnan(labels)
     require_both_outcomes(labels[known])
 
     def loss(log_slope: float) -> float:
         scaled = np.exp(log_slope) * logits
         if task == "classes":
-            return -(labels * log_softmax(scaled, axis=1))[known].sum()
+            return -(labels * log_softmax(scaled))[known].sum()
         return np.logaddexp(0, (1 - 2 * labels[known]) * scaled[known]).sum()
 
     return Calibration(0.0, float(np.exp(minimize_scalar(loss, bounds=(-4, 4)).x)))
 
 
 def _refit_softmax(labels: np.ndarray, logits: np.ndarray, slope: bool) -> Calibrations:
+    from scipy.optimize import minimize  # slow to import, and prediction does not need it
+
     known = ~np.isnan(labels[:, 0])
     labels, logits = labels[known], logits[known]
     if not labels.any(axis=0).all():
@@ -89,7 +92,7 @@ def _refit_softmax(labels: np.ndarray, logits: np.ndarray, slope: bool) -> Calib
         raise Undefined("the risks separate the classes perfectly, so the slope is infinite")
 
     def loss(beta: np.ndarray) -> tuple[float, np.ndarray]:
-        log_p = log_softmax(beta[1:] + beta[0] * logits, axis=1)
+        log_p = log_softmax(beta[1:] + beta[0] * logits)
         residual = (np.exp(log_p) - labels) / len(labels)
         gradient = np.r_[slope * (residual * logits).sum(), residual.sum(0)]
         return -(labels * log_p).sum() / len(labels), gradient

@@ -5,7 +5,6 @@ import codecs
 from dataclasses import dataclass, field, replace
 
 import polars as pl
-from jinja2 import Environment, PackageLoader, StrictUndefined
 
 from secondsite.storage.spreadsheet import csv_bytes
 from secondsite.version import __version__
@@ -112,6 +111,9 @@ class Page:
         return self._render("notebook.html")
 
     def _render(self, template: str) -> str:
+        # Jinja2 is slow to import, and a command that only prints its sections never needs it.
+        from jinja2 import Environment, PackageLoader, StrictUndefined
+
         templates = Environment(
             loader=PackageLoader(__package__, "templates"),
             autoescape=True,

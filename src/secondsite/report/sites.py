@@ -2,11 +2,11 @@
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 
 from secondsite.data import splits
-from secondsite.data.photos.photos import Photos
 from secondsite.data.site import Site
 from secondsite.data.stays.profile import Profile, Shift
 from secondsite.data.stays.stays import Stays
@@ -15,6 +15,9 @@ from secondsite.evidence.outcome import Outcome
 from secondsite.evidence.subgroups import SMALLEST_COUNT
 from secondsite.report.page import Cell, ReportTable, Row, Section
 from secondsite.report.words import percent
+
+if TYPE_CHECKING:  # a report on stays should not load the libraries for images
+    from secondsite.data.photos.photos import Photos
 
 MOST_SHIFTS = 20  # rows in a report; metrics.json has all
 
@@ -59,7 +62,7 @@ def site_section(
 
 
 def photo_section(
-    site: Site[Photos], outcome: Outcome, colour: np.ndarray, sheet: Path, notices: Iterable[str]
+    site: "Site[Photos]", outcome: Outcome, colour: np.ndarray, sheet: Path, notices: Iterable[str]
 ) -> Section:
     photos, rows = site.data, []
     part = splits.split(photos.patients, 0, site.own_split)
