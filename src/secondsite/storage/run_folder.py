@@ -8,7 +8,6 @@ from typing import Any
 
 from secondsite.errors import InputError
 from secondsite.storage.atomic import require_writable, write_files
-from secondsite.storage.folder_lock import locked
 
 MODEL, PREDICTIONS = "model.safetensors", "predictions.csv"
 METRICS, REPORT = "metrics.json", "report.html"
@@ -41,6 +40,9 @@ def require_free(
 
 def write_run(folder: Path, files: Mapping[str, bytes | Iterable[bytes]], force: bool) -> None:
     """Write the files in order, then remove the figures and tables of a run that they replace."""
+    # filelock is slow to import, and commands that only read a run do not need it.
+    from secondsite.storage.folder_lock import locked
+
     with locked(folder):
         require_free(folder, force)  # again, since another run may have ended meanwhile
         if not force and (taken := [name for name in files if (folder / name).exists()]):

@@ -6,7 +6,8 @@ from pictures import encoded, read_photos
 from PIL import Image
 
 from secondsite.data.examples.drawn_fundi import CAMERAS, draw_fundus
-from secondsite.data.photos.duplicates import copy_groups, fingerprint
+from secondsite.data.photos.duplicates import copy_groups
+from secondsite.data.photos.scanning import fingerprint
 
 
 def test_resized_and_compressed_copies_are_found_and_nothing_else():

@@ -8,7 +8,8 @@ from pictures import encoded, picture
 from PIL import Image
 from pydicom import Dataset, uid
 
-from secondsite.data.photos.decoding import Unusable, decode, is_image, quiet_decoders
+from secondsite.data.photos.decoding import Unusable, decode, quiet_decoders
+from secondsite.data.photos.file_types import is_image
 from secondsite.data.photos.framing import Framing
 from secondsite.data.photos.lesions import lesion_share
 

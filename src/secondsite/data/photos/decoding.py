@@ -8,10 +8,10 @@ from pathlib import Path
 import numpy as np
 from PIL import Image, ImageOps
 
+from secondsite.data.photos.file_types import is_dicom
 from secondsite.errors import InputError
 from secondsite.extras import require_extra
 
-SUFFIXES = (".jpg", ".jpeg", ".png", ".tif", ".tiff", ".dcm", ".dicom", ".bmp", ".ppm", ".webp")
 MAX_PIXELS, MAX_FILE_BYTES = 80_000_000, 2**29
 SMALLEST_SIDE = 2
 
@@ -21,22 +21,6 @@ _TOO_LARGE = f"over the limit of {MAX_PIXELS // 10**6} megapixels or {MAX_FILE_B
 
 class Unusable(Exception):
     """An image cannot be used. The message is the cause, the same for all images like it."""
-
-
-def is_image(path: Path) -> bool:
-    """DICOM files often have no suffix, or end in digits of their id."""
-    suffix = path.suffix.lower()
-    return suffix in SUFFIXES or (
-        (not suffix or suffix[1:].isdigit()) and path.name != "DICOMDIR" and _is_dicom(path)
-    )
-
-
-def _is_dicom(path: Path) -> bool:
-    try:
-        with path.open("rb") as file:
-            return file.read(132)[128:] == b"DICM"
-    except OSError:
-        return False
 
 
 @contextmanager
@@ -54,7 +38,7 @@ def decode(path: Path, at_least: int | None = None) -> Image.Image:
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise Unusable(_TOO_LARGE)
-        return _dicom(path) if _is_dicom(path) else _picture(path, at_least)
+        return _dicom(path) if is_dicom(path) else _picture(path, at_least)
     except (Unusable, InputError):
         raise
     except FileNotFoundError:

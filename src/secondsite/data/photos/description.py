@@ -2,12 +2,11 @@
 
 import tomllib
 from fnmatch import fnmatch
-from importlib.resources import files
 from os import PathLike
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import Field, model_validator
+from pydantic import ConfigDict, Field, model_validator
 
 from secondsite.data.stays.description import (
     Bounds,
@@ -21,10 +20,16 @@ from secondsite.data.tables.labels import canonical
 from secondsite.errors import InputError, suggestion
 
 IMAGE_SETTINGS = {"images", "published", "parts", "patient_pattern", "skip_unusable", "keywords"}
-_PUBLISHED = files("secondsite.data.photos") / "published"
+_PUBLISHED = Path(__file__).with_name("published")
 
 
-class ImageColumns(StrictSettings):
+class _BuiltOnFirstUse(StrictSettings):
+    """Commands on stays import these classes too, and need not wait for their validators."""
+
+    model_config = ConfigDict(defer_build=True)
+
+
+class ImageColumns(_BuiltOnFirstUse):
     """The site's own name for each column that has a role."""
 
     image: str | None = None
@@ -35,17 +40,17 @@ class ImageColumns(StrictSettings):
     gradable: str | None = None
 
 
-class LabelFile(StrictSettings):
+class LabelFile(_BuiltOnFirstUse):
     """One label file of a site. Its paths count from the site's folder, and may hold `*`."""
 
     data: Any
     images: Words = ()
     split: str | None = None
     file: str | None = None
-    columns: ImageColumns = ImageColumns()
+    columns: ImageColumns = Field(default_factory=ImageColumns)
 
 
-class ImageDescription(StrictSettings):
+class ImageDescription(_BuiltOnFirstUse):
     data: Any = None  # a folder, a label file or a data frame
     images: Path | None = None
     parts: tuple[LabelFile, ...] = ()
@@ -53,7 +58,7 @@ class ImageDescription(StrictSettings):
     name: str | None = None
     simulated: bool = False
 
-    columns: ImageColumns = ImageColumns()
+    columns: ImageColumns = Field(default_factory=ImageColumns)
     header: Words = ()
     skip_rows: Annotated[int, Field(ge=0, le=100)] = 0
     file: str = "{}"

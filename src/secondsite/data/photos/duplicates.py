@@ -1,7 +1,6 @@
 """Find copies of a photograph, also after it was resized, compressed or saved in another format.
 
-All fundi look alike from afar, so the usual perceptual hashes match different eyes. A fingerprint
-here is the sign of the fine detail, mostly vessels, on a grid over the middle of the retina.
+The search compares the hashes and fingerprints that `scanning.py` makes, and opens no file.
 """
 
 from collections.abc import Sequence
@@ -9,13 +8,8 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 import polars as pl
-from PIL import Image
-from scipy.ndimage import gaussian_filter
-from scipy.sparse import coo_array
-from scipy.sparse.csgraph import connected_components
 
 from secondsite.data import splits
-from secondsite.data.photos.framing import retina_box
 from secondsite.data.site import Site
 from secondsite.errors import listed
 from secondsite.notices import notice, status
@@ -23,54 +17,47 @@ from secondsite.notices import notice, status
 if TYPE_CHECKING:
     from secondsite.data.photos.photos import Photos
 
-GRID = 32
-FINGERPRINT_BYTES = GRID * GRID // 8
-MOST_DIFFERENT = 0.17  # of the bits; unrelated pictures differ in about half
-FAINT = 0.25  # grey levels of detail, under which the signs are noise
+FINGERPRINT_SIDE = 32  # a fingerprint has one bit for each cell of a square grid
+FINGERPRINT_BITS = FINGERPRINT_SIDE**2
+FINGERPRINT_BYTES = FINGERPRINT_BITS // 8
+MAX_DIFFERENT_BITS = 0.17 * FINGERPRINT_BITS  # unrelated pictures differ in about half their bits
 BANDS, BAND_BITS, NEIGHBOURS = 128, 20, 4
-
-
-def fingerprint(image: Image.Image) -> np.ndarray:
-    """(FINGERPRINT_BYTES,) uint8; all zero for a picture with too little detail to tell."""
-    left, top, right, bottom = np.array(retina_box(image)) * (image.size * 2)
-    across, down = 0.17 * (right - left), 0.17 * (bottom - top)
-    middle = left + across, top + down, right - across, bottom - down
-    green = image.getchannel("G").convert("F")
-    small = np.asarray(green.resize((GRID, GRID), Image.Resampling.BILINEAR, middle))
-    detail = small - gaussian_filter(small, 1.5)
-    return np.packbits((detail > 0) & (np.median(np.abs(detail)) >= FAINT))
+MOST_NAMED = 100  # pairs of copies that one message lists
 
 
 def copy_groups(contents: np.ndarray, fingerprints: np.ndarray) -> np.ndarray:
-    """(N,) a number that the copies of one photograph share. `contents` are the files' hashes.
+    """Return an (N,) group number for each photograph, which its copies share.
 
-    Only pictures that agree in a whole band of bits are compared, so the time is nearly linear.
+    Two photographs are copies if their files' hashes, `contents`, are equal, or if their
+    fingerprints differ in few bits. The search uses locality-sensitive hashing: it compares only
+    fingerprints that agree in a whole band of randomly chosen bits, so its time is nearly linear in
+    N.
     """
+    # Commands on stays import this module too, and must not wait for SciPy.
+    from scipy.sparse import coo_array, csgraph
+
     _, first, same = np.unique(contents, return_index=True, return_inverse=True)
     pairs = [np.stack([np.arange(len(contents)), first[same]])]
-    telling = first[fingerprints[first].any(1)]
-    prints, rng = fingerprints[telling], np.random.default_rng(0)
+    detailed = first[fingerprints[first].any(1)]
+    prints, rng = fingerprints[detailed], np.random.default_rng(0)
     for _ in range(BANDS):
-        byte, bit = np.divmod(rng.choice(GRID * GRID, BAND_BITS, replace=False), 8)
+        byte, bit = np.divmod(rng.choice(FINGERPRINT_BITS, BAND_BITS, replace=False), 8)
         keys = (prints[:, byte] >> bit & 1) @ (1 << np.arange(BAND_BITS))
         order = np.argsort(keys, kind="stable")
         for lag in range(1, NEIGHBOURS + 1):
             pair = np.stack([order[:-lag], order[lag:]])
             pair = pair[:, keys[pair[0]] == keys[pair[1]]]
             different = np.bitwise_count(prints[pair[0]] ^ prints[pair[1]]).sum(1)
-            pairs.append(telling[pair[:, different <= MOST_DIFFERENT * GRID * GRID]])
+            pairs.append(detailed[pair[:, different <= MAX_DIFFERENT_BITS]])
     edges = np.concatenate(pairs, axis=1)
     graph = coo_array((np.ones(edges.shape[1], bool), tuple(edges)), shape=(len(contents),) * 2)
-    return connected_components(graph, directed=False)[1]
-
-
-MOST_NAMED = 100
+    return csgraph.connected_components(graph, directed=False)[1]
 
 
 def report_copies(sites: Sequence[Site["Photos"]]) -> None:
-    """Between sites."""
+    """Give a notice for each two sites that hold copies of the same photographs."""
     place = np.repeat(np.arange(len(sites)), [len(site.data) for site in sites])
-    for (one, other), pairs in _crossing([site.data for site in sites], place).items():
+    for (one, other), pairs in _copies_across([site.data for site in sites], place).items():
         first, second = sites[one].name, sites[other].name
         notice(
             f"{len(pairs):,} photograph(s) of {second} look like copies of ones at {first}. "
@@ -80,25 +67,34 @@ def report_copies(sites: Sequence[Site["Photos"]]) -> None:
 
 
 def report_split_copies(photos: "Photos", site: str, part: np.ndarray) -> None:
-    """Between the parts of a development site."""
-    for (one, other), pairs in _crossing([photos], part).items():
+    """Give a notice if two parts of a site's split hold copies of the same photographs.
+
+    `part` holds each photograph's part of the split, as an index into `splits.PARTS`.
+    """
+    for (one, other), pairs in _copies_across([photos], part).items():
         first, second = splits.PARTS[one], splits.PARTS[other]
         notice(
             f"{site}: {len(pairs):,} photograph(s) in the {second} part look like "
-            "copies of ones in "
-            f"the {first} part. Remove them, or give the copies one patient."
+            f"copies of ones in the {first} part. Remove them, or give the copies one patient."
         )
         status(f"Copies in {first} and {second}: {listed(pairs, MOST_NAMED, longest=200)}.")
 
 
 def groups_of(parts: Sequence["Photos"]) -> np.ndarray:
-    """For the photographs of all these in turn, a number that copies share."""
+    """Return `copy_groups` for several sets of photographs, joined end to end."""
     contents = np.concatenate([part.contents for part in parts])
     return copy_groups(contents, np.concatenate([part.fingerprints for part in parts]))
 
 
-def _crossing(parts: Sequence["Photos"], place: np.ndarray) -> dict[tuple[int, int], list[str]]:
-    """For each two places, the later one's copies, each beside its first original."""
+def _copies_across(
+    parts: Sequence["Photos"], place: np.ndarray
+) -> dict[tuple[int, int], list[str]]:
+    """Find the copies that lie in two different places, such as two sites.
+
+    `place` numbers the place of each photograph. The result maps (earlier place, later place) to
+    texts of the form "original's id = copy's id". The original is the group's first photograph in
+    its earliest place.
+    """
     group, ids = groups_of(parts), pl.concat([part.ids for part in parts])
     order = np.lexsort((place, group))
     original = order[np.searchsorted(group[order], group)]

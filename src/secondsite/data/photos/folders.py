@@ -7,7 +7,7 @@ from collections.abc import Iterator, Sequence
 from pathlib import Path, PurePosixPath
 
 from secondsite.data.files import MAX_MEMBERS
-from secondsite.data.photos.decoding import SUFFIXES, is_image
+from secondsite.data.photos.file_types import SUFFIXES, is_image
 from secondsite.errors import InputError, listed
 
 MASK_FOLDER = "masks"

@@ -11,8 +11,8 @@ import polars as pl
 
 from secondsite.data.files import require_exists
 from secondsite.data.photos.class_folders import read_folders
-from secondsite.data.photos.decoding import is_image
 from secondsite.data.photos.description import ImageDescription, LabelFile, published_names
+from secondsite.data.photos.file_types import is_image
 from secondsite.data.photos.folders import MASK_FOLDER, Finder, walk
 from secondsite.data.photos.targets import label_columns
 from secondsite.data.stays.layouts.roles import PATIENT_NAMES

@@ -10,12 +10,13 @@ import numpy as np
 
 from secondsite.data import splits
 from secondsite.data.photos import targets
-from secondsite.data.photos.checking import check, report_faults
+from secondsite.data.photos.checking import report_faults
 from secondsite.data.photos.description import ImageDescription
 from secondsite.data.photos.listing import CLASS_FOLDERS, Listing, read_listing
 from secondsite.data.photos.photos import Photos
 from secondsite.data.photos.recognise import described
 from secondsite.data.photos.rows import counted_rows, patients_of
+from secondsite.data.photos.scanning import scan_images
 from secondsite.data.places import named_sites, place_name
 from secondsite.data.selection import cut_into_sites, site_names
 from secondsite.data.site import Site
@@ -64,7 +65,7 @@ class PhotoReader:
             owners = roles["site"].fill_null("") + "/" + roles["patient"]
             own_split = splits.own_split(source, owners, roles["split"])
 
-        contents, fingerprints, faults = check(roles["path"].to_list())
+        contents, fingerprints, faults = scan_images(roles["path"].to_list())
         report_faults(source, name, roles["id"].to_list(), faults, description.skip_unusable)
         usable = contents != b""
         groups = listing.facts.select(self.by)

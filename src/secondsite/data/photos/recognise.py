@@ -6,13 +6,13 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
-from secondsite.data.photos.decoding import is_image
 from secondsite.data.photos.description import (
     ImageDescription,
     describes_images,
     image_description,
     read_image_description,
 )
+from secondsite.data.photos.file_types import is_image
 from secondsite.data.photos.folders import walk
 from secondsite.data.places import description_file, whole_of
 from secondsite.data.stays.description import Description, read_toml
