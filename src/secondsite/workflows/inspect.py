@@ -10,7 +10,6 @@ from secondsite.notices import keep_notices, kept_notices
 from secondsite.report.sites import shift_section, site_section
 from secondsite.runs.results import Inspection
 from secondsite.runs.sources import Place, Sources, first_source, read_each, sources
-from secondsite.workflows.inspect_photos import inspect_images
 
 
 def inspect(sites: Sources, *, positive: str | None = None, out: Place | None = None) -> Inspection:
@@ -19,6 +18,8 @@ def inspect(sites: Sources, *, positive: str | None = None, out: Place | None = 
     Sites of photographs each get a contact sheet, in `out` or else in a temporary folder.
     """
     if holds_images(first_source(sites)):
+        from secondsite.workflows.inspect_photos import inspect_images  # loads Pillow and SciPy
+
         return inspect_images(sites, positive, None if out is None else Path(out))
     reader, read, said = StayReader(positive), [], []
     for source in sources(sites):

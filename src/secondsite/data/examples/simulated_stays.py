@@ -9,7 +9,6 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 import polars as pl
-from scipy.special import expit
 
 ID_PREFIX = "simulated-"  # so that any file made from these stays shows what they are
 HOURS = 72  # the longest stay
@@ -164,6 +163,8 @@ def run_cohort(hospital: Hospital, noise: Noise, plan: np.ndarray | None = None)
 
 def _chance(rate: float, severity: np.ndarray) -> np.ndarray:
     """`rate` at severity 0, with odds that grow e-fold for each unit."""
+    from scipy.special import expit  # slow to import, and readers want only `ID_PREFIX` from here
+
     return expit(np.log(rate / (1 - rate)) + severity)
 
 

@@ -9,7 +9,6 @@ from secondsite.data.stays.stays import offsets_of
 from secondsite.data.tables.times import Times
 from secondsite.errors import InputError
 from secondsite.notices import notice
-from secondsite.parallel import kernel
 
 MAX_STEPS = 20_000  # in one stay: over two years of hours
 MAX_VARIABLES = 2_000
@@ -17,6 +16,7 @@ MAX_CELLS = 1_000_000_000  # steps × variables in one site: 4 GB
 MAX_CLOCK = 1e9  # steps; beyond it, rounding in the hours would pass the slack
 LONG_GAP = 1_000  # steps with no row, at which a wrong date is likelier than a quiet patient
 COLUMN_BLOCK = 16  # columns written at once: one alone would touch every cache line
+ROW_BLOCK = 2**15  # rows placed at once, so that the arrays in between stay in the cache
 SLACK = 1e-6  # of a step, for rounding in the times
 
 
@@ -59,7 +59,17 @@ class Grid:
     def cells(self, timeline: Timeline) -> np.ndarray:
         """(N,) the step that each row falls in; −1 if it is outside its stay."""
         hours = self.hours(timeline.times, timeline.stay)
-        return _cells(timeline.stay, hours, self.step, *self.limits, self.first, self.offsets)
+        cells, lengths = np.empty(len(hours), np.int64), np.diff(self.offsets)
+        low, high = self.limits[0] - SLACK * self.step, self.limits[1] + SLACK * self.step
+        for start in range(0, len(hours), ROW_BLOCK):
+            rows = slice(start, start + ROW_BLOCK)
+            stay, hour = timeline.stay[rows].astype(np.intp), hours[rows]
+            with np.errstate(over="ignore"):  # an absurd time is outside its stay
+                place = np.ceil(hour / self.step - SLACK) - self.first[stay]
+            inside = (low[stay] <= hour) & (hour <= high[stay])
+            inside &= (place >= 0) & (place < lengths[stay])
+            cells[rows] = np.where(inside, self.offsets[stay] + place, -1)
+        return cells
 
     def values(self, readings: list[Readings]) -> tuple[tuple[str, ...], np.ndarray]:
         """The variables, and their values (R, V). Of two at one time, the larger is kept."""
@@ -88,7 +98,7 @@ class Grid:
             place = index % COLUMN_BLOCK
             block[place] = column
             if place + 1 == COLUMN_BLOCK or index + 1 == len(keys):
-                _write_columns(values, index - place, block[: place + 1])
+                values[:, index - place : index + 1] = block[: place + 1].T
         return tuple(names[key] for key in keys), values
 
     def _note(self, cells: np.ndarray) -> None:
@@ -245,50 +255,23 @@ def _spans(
     return _extremes(timeline.stay, hours, stays)
 
 
-@kernel
 def _extremes(stay: np.ndarray, hours: np.ndarray, stays: int) -> tuple[np.ndarray, np.ndarray]:
     earliest, latest = np.full(stays, np.inf), np.full(stays, -np.inf)
-    for row in range(len(stay)):
-        if not np.isnan(hours[row]):
-            earliest[stay[row]] = min(earliest[stay[row]], hours[row])
-            latest[stay[row]] = max(latest[stay[row]], hours[row])
+    np.fmin.at(earliest, stay, hours)
+    np.fmax.at(latest, stay, hours)
     return earliest, latest
 
 
-@kernel
-def _cells(
-    stay: np.ndarray,
-    hours: np.ndarray,
-    step: float,
-    low: np.ndarray,
-    high: np.ndarray,
-    first: np.ndarray,
-    offsets: np.ndarray,
-) -> np.ndarray:
-    cells = np.full(len(stay), -1, np.int64)
-    for row in range(len(stay)):
-        s, hour = stay[row], hours[row]
-        if low[s] - SLACK * step <= hour <= high[s] + SLACK * step:
-            place = np.ceil(hour / step - SLACK) - first[s]
-            if 0 <= place < offsets[s + 1] - offsets[s]:
-                cells[row] = offsets[s] + int(place)
-    return cells
-
-
-@kernel
 def _keep_last(
     column: np.ndarray, latest: np.ndarray, cells: np.ndarray, hours: np.ndarray, values: np.ndarray
 ) -> None:
-    """Put each value into its cell, unless a later one, or a larger one of its time, is there."""
-    for row in range(len(cells)):
-        cell, hour, value = cells[row], hours[row], values[row]
-        usable = cell >= 0 and not np.isnan(value)
-        if usable and (hour > latest[cell] or (hour == latest[cell] and value > column[cell])):
-            column[cell], latest[cell] = value, hour
+    """Write the last value of each step into `column`, or the largest of those at that time.
 
-
-@kernel
-def _write_columns(values: np.ndarray, first: int, block: np.ndarray) -> None:
-    for row in range(len(values)):
-        for column in range(len(block)):
-            values[row, first + column] = block[column, row]
+    `latest` has the time of each value that is already in `column`, and is kept up to date.
+    """
+    usable = np.flatnonzero((cells >= 0) & ~np.isnan(values))
+    cells, hours, values = cells[usable], hours[usable], values[usable]
+    column[cells[hours > latest[cells]]] = np.nan
+    np.maximum.at(latest, cells, hours)
+    last = hours == latest[cells]
+    np.fmax.at(column, cells[last], values[last])

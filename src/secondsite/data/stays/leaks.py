@@ -4,7 +4,6 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from secondsite.evidence.merge import merge_ranking
 from secondsite.notices import notice
 
 if TYPE_CHECKING:
@@ -44,5 +43,6 @@ def _auroc(scores: np.ndarray, truth: np.ndarray) -> float:
     events, others = (np.sort(scores[truth == y].astype(np.float64)) for y in (1, 0))
     if min(len(events), len(others)) < FEWEST:
         return 0.5
-    auroc = merge_ranking(events, others)[0]
+    twice_wins = sum(np.searchsorted(others, events, side).sum() for side in ("left", "right"))
+    auroc = twice_wins / (2 * len(events) * len(others))  # a tie counts as half a win
     return max(auroc, 1 - auroc)

@@ -5,7 +5,6 @@ from dataclasses import dataclass
 from typing import TYPE_CHECKING
 
 import numpy as np
-from scipy.stats import ks_2samp
 
 from secondsite.data.stays.spread import centre_and_spread
 from secondsite.data.stays.units import Conversion, likely_conversion
@@ -72,6 +71,11 @@ def shifts(sites: Mapping[str, dict[str, Profile]]) -> list[Shift]:
 
 
 def _distance(first: Profile, second: Profile) -> float:
+    """Return the Kolmogorov–Smirnov distance, without SciPy, which is slow to import."""
     if min(len(first.ordered), len(second.ordered)) < FEWEST_COMPARED:
         return 0.0
-    return float(ks_2samp(first.ordered, second.ordered, method="asymp").statistic)
+    points = np.concatenate([first.ordered, second.ordered])
+    one, other = (
+        np.searchsorted(own.ordered, points, "right") / len(own.ordered) for own in (first, second)
+    )
+    return float(np.abs(one - other).max())

@@ -10,7 +10,6 @@ from dataclasses import dataclass, replace
 from itertools import islice
 
 import polars as pl
-from charset_normalizer import from_bytes
 
 from secondsite.errors import InputError
 
@@ -71,6 +70,8 @@ def decode(source: str, content: bytes) -> str:
         # A lone ° or é is too little for a detector, and is nearly always Windows' Western page.
         if not re.search(rb"[\x80-\xff]{3}", content):
             return content.decode("cp1252", errors="replace")
+    from charset_normalizer import from_bytes  # slow to import, and most files are UTF-8
+
     best = from_bytes(content).best()
     if best is None or "\0" in str(best):
         raise InputError(f"{source} is not a text table. Save it as CSV, Excel or Parquet.")
