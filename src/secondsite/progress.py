@@ -1,4 +1,4 @@
-"""Progress on stderr: a bar on a terminal or in a notebook, a line now and then in a log."""
+"""Show progress on stderr, as a bar on a terminal or in a notebook, and as lines in a log."""
 
 import time
 from collections.abc import Callable, Iterator
@@ -15,7 +15,7 @@ _hidden = ContextVar("hidden", default=False)
 
 @contextmanager
 def hide_progress() -> Iterator[None]:
-    """For the parts of a larger job that shows its own progress."""
+    """Hide progress inside the block, for the parts of a larger job that shows its own."""
     before = _hidden.set(True)
     try:
         yield

@@ -7,6 +7,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from secondsite import InputError, describe_site
+from secondsite.data.stays.grid import _keep_last
 
 
 def events(times, values, variable="HR", stay="a"):
@@ -103,7 +104,7 @@ def test_a_few_bad_rows_are_skipped_and_shown_but_many_are_an_error(row, cause, 
 WIDE = pl.DataFrame({"id": ["a"] * 5 + ["b"] * 2, "time": [1, 2, 3, 4, 5, 1, 2], "HR": [80] * 7})
 
 
-def test_an_outcome_by_stay_is_judged_once_and_later_rows_are_cut(caplog):
+def test_an_outcome_by_stay_is_scored_once_and_later_rows_are_cut(caplog):
     stays = stays_of(WIDE, outcomes=pl.DataFrame({"id": ["a", "b"], "label": [1, 0]}), at=3.5)
     np.testing.assert_array_equal(stays.labels, [NAN, NAN, 1, NAN, NAN, NAN, NAN])
     assert stays.trainable().time.tolist() == [1, 2, 3, 1, 2]
@@ -142,3 +143,16 @@ def test_categories_keep_their_meaning_where_a_level_is_absent(caplog):
     assert "as dates or as text" in caplog.text
     found = stays.aligned(["Sex=M", "sex=other", "ward=x"], np.array([1, 2, 5]))
     np.testing.assert_array_equal(found, [[1, 0, NAN], [NAN, NAN, NAN], [0, 0, NAN]])
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_readings_of_one_variable_are_merged_by_time_and_then_by_size(seed):
+    rng = np.random.default_rng(seed)
+    cells, hours = rng.integers(-1, 20, 90), rng.integers(3, size=90).astype(float)
+    values = np.where(rng.random(90) < 0.2, np.nan, rng.normal(size=90)).astype(np.float32)
+    column, latest = np.full(20, 99, np.float32), np.full(20, -np.inf)  # a static value of 99
+    for rows in np.split(np.arange(90), 3):
+        _keep_last(column, latest, cells[rows], hours[rows], values[rows])
+    for cell in range(20):
+        own = (cells == cell) & ~np.isnan(values)
+        assert column[cell] == max(zip(hours[own], values[own], strict=True), default=(0, 99))[1]

@@ -20,8 +20,8 @@ def as_large(monkeypatch, tmp_path):
     def lower_the_limits():
         monkeypatch.setattr(shards, "LARGE_CELLS", 1000)
         monkeypatch.setattr(shards, "SHARD_CELLS", 15_000)
-        monkeypatch.setattr(chunks, "PIECE_BYTES", 50_000)
-        monkeypatch.setattr(chunks, "PIECE_CELLS", 20_000)
+        monkeypatch.setattr(chunks, "CHUNK_BYTES", 50_000)
+        monkeypatch.setattr(chunks, "CHUNK_CELLS", 20_000)
         for module in (mapped, merging):
             monkeypatch.setattr(module, "BLOCK_CELLS", 5000)
 
@@ -130,9 +130,9 @@ def test_a_fault_is_named_by_its_line_in_the_whole_file(rows, as_large, tmp_path
     lines[3199] = lines[3199].replace(",", ",x", 1)
     with keep_notices():
         StayReader()(write(tmp_path / "a.csv", "\n".join(lines) + "\n"))
-        said = " ".join(kept_notices())
-    assert "are skipped (line 3000)" in said
-    assert "no readable time, and are skipped (line 3200)" in said
+        shard_notices = " ".join(kept_notices())
+    assert "are skipped (line 3000)" in shard_notices
+    assert "no readable time, and are skipped (line 3200)" in shard_notices
 
 
 def test_what_only_the_whole_can_show_is_still_refused(rows, as_large, tmp_path):

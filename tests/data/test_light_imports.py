@@ -11,7 +11,7 @@ import secondsite
 from secondsite.data.stays import leaks
 from secondsite.data.stays.profile import Profile, shifts
 
-HEAVY = {"scipy", "matplotlib", "numba", "sklearn", "jinja2", "torch", "pandas"}
+HEAVY = {"scipy", "PIL", "matplotlib", "numba", "sklearn", "jinja2", "torch", "pandas"}
 
 
 def test_inspecting_stays_imports_no_heavy_library(tmp_path):

@@ -1,4 +1,4 @@
-"""The command line: arguments in, tables out. Heavy imports wait until a command runs."""
+"""Run the command line. Heavy libraries are imported only when a command needs them."""
 
 import logging
 import sys
@@ -10,9 +10,12 @@ from secondsite.notices import logger
 
 
 class _Notices(logging.Handler):
+    """Prints notices and messages about progress on stderr."""
+
     def emit(self, record: logging.LogRecord) -> None:
+        prefix = "" if hasattr(record, "aside") else "Notice: "
         # sys.stderr is looked up each time, since a progress bar replaces it while it shows.
-        print("Notice: " * (not hasattr(record, "aside")) + record.getMessage(), file=sys.stderr)
+        print(prefix + record.getMessage(), file=sys.stderr)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -32,6 +35,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
 
 
 def _fail(message: str) -> None:
+    """Print an error with its control characters escaped, and exit."""
     printable = "".join(c if c.isprintable() else repr(c)[1:-1] for c in message)
     print(f"Error: {printable}", file=sys.stderr)
     raise SystemExit(2)

@@ -1,4 +1,4 @@
-"""Every command, in the order of the work, with the example that its help shows."""
+"""List every command in the order in which they are used, with the example that its help shows."""
 
 from typing import Annotated
 

@@ -1,4 +1,4 @@
-"""The commands that make, fetch and show data."""
+"""Define the commands that simulate, download and inspect data."""
 
 from pathlib import Path
 from typing import Annotated
@@ -15,7 +15,10 @@ _PRINTED = "one to start from has been printed, which `> NAME.toml` would save"
 def demo(
     out: options.OutFolder = Path("demo"),
     images: Annotated[
-        bool, Option("--images", help="On drawn fundi; also prune, explain and export.")
+        bool,
+        Option(
+            "--images", help="Use drawn fundus photographs, and also prune, explain and export."
+        ),
     ] = False,
 ) -> None:
     """Train on two simulated hospitals and score a third."""
@@ -33,7 +36,7 @@ def download(
 
 def simulate(
     out: options.Folder,
-    stays: Annotated[int, Option(metavar="N", help="Stays at each hospital.")] = 1500,
+    stays: Annotated[int, Option(metavar="N", help="The number of stays at each hospital.")] = 1500,
     seed: Annotated[int, Option(metavar="N", help="Another seed gives other patients.")] = 0,
     force: options.Force = False,
 ) -> None:
@@ -46,7 +49,8 @@ def inspect(
     sites: options.Sites,
     positive: options.Positive = None,
     out: Annotated[
-        Path | None, Option(metavar="DIR", help="For the contact sheets of images.")
+        Path | None,
+        Option(metavar="DIR", help="The folder for contact sheets, which show sample images."),
     ] = None,
 ) -> None:
     """Show how sites are read, and how they differ.

@@ -1,4 +1,4 @@
-"""The help of a command."""
+"""Give each command's help an example, and make it the same under every version of Typer."""
 
 from collections.abc import Callable, Mapping
 from typing import Any, get_type_hints
@@ -12,13 +12,17 @@ def example(words: str) -> str:
 
 
 def add_commands(group: Typer, examples: Mapping[Any, str]) -> None:
+    """Add functions to a group as commands, each with the example that its help shows."""
     for function, words in examples.items():
         group.command(cls=_Command, epilog=example(words))(function)
 
 
 class _Command(TyperCommand):
-    """Flower holds Typer at 0.20, which escapes brackets in plain help, and loses the help of
-    arguments under Click 8.5. Later versions wrap their names in more brackets."""
+    """A command whose help avoids three faults of Typer.
+
+    Flower requires Typer 0.20, which escapes brackets in plain help, and loses the help of
+    arguments under Click 8.5. Later versions put extra brackets around the names of arguments.
+    """
 
     callback: Callable[..., None]
 

@@ -1,4 +1,4 @@
-"""Results on stdout."""
+"""Print results on stdout."""
 
 import os
 from typing import TYPE_CHECKING
@@ -14,7 +14,10 @@ if TYPE_CHECKING:
 
 
 def show_run(run: "Written") -> None:
-    if "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("RANK") != "0":  # under torchrun
+    """Print a run's main table, its summary and the path of its report."""
+    if (
+        "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("RANK") != "0"
+    ):  # only one rank prints
         return
     console = Console()
     if run.table.rows:
@@ -25,6 +28,7 @@ def show_run(run: "Written") -> None:
 
 
 def show_sections(sections: "list[page.Section]") -> None:
+    """Print the text and the tables of a report's sections."""
     console = Console()
     for section in sections:
         console.print(Text(section.title, "bold"))
@@ -35,10 +39,11 @@ def show_sections(sections: "list[page.Section]") -> None:
 
 
 def _show_table(console: Console, whole: "page.ReportTable") -> None:
-    for panel in whole.panels():
-        columns = (Column(Text(heading), overflow="fold") for heading in panel.header)
+    """Print a table, in several parts if it is too wide for one."""
+    for part in whole.panels():
+        columns = (Column(Text(heading), overflow="fold") for heading in part.header)
         table = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False)
-        for row in panel.rows:
+        for row in part.rows:
             cells = ((c, "") if isinstance(c, str) else (c.text, c.detail) for c in row)
-            table.add_row(*(Text.assemble(a, (f"\n{b}" * bool(b), "dim")) for a, b in cells))
+            table.add_row(*(Text.assemble(a, (f"\n{b}" if b else "", "dim")) for a, b in cells))
         console.print(table)

@@ -1,1 +1,1 @@
-"""From users' files to sites: of stays, of photographs, of features; and predictions. No torch."""
+"""Read users' files into sites of stays, photographs or features, and read their predictions."""

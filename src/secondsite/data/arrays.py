@@ -1,4 +1,4 @@
-"""Named arrays from an `.npz` or `.safetensors` file. Nothing is ever unpickled."""
+"""Read named arrays from an `.npz` or `.safetensors` file. Nothing is ever unpickled."""
 
 import zipfile
 import zlib
@@ -16,16 +16,19 @@ from secondsite.errors import InputError, listed
 
 @dataclass(frozen=True)
 class Arrays:
+    """The arrays in an open file. Each is loaded when it is asked for by name."""
+
     path: Path
     names: Sequence[str]
     _load: Callable[[str], np.ndarray]
 
     def find(self, *wanted: str) -> str | None:
-        """The first of these names that the file has, in any letter case."""
+        """Return the first of these names that the file has, in any letter case."""
         present = {name.casefold(): name for name in self.names}
         return next((present[w.casefold()] for w in wanted if w.casefold() in present), None)
 
     def require(self, *wanted: str) -> str:
+        """Return the first of these names that the file has, and refuse a file with none."""
         if (name := self.find(*wanted)) is None:
             raise InputError(
                 f"{self.path} has no array named {' or '.join(wanted[:3])}; it has "
@@ -56,6 +59,7 @@ class Arrays:
 
 @contextmanager
 def open_arrays(path: Path) -> Iterator[Arrays]:
+    """Open a file of arrays. Its content decides the format, whatever its suffix."""
     require_exists(path)
     if path.is_dir():
         raise InputError(f"{path} is a folder. Give an .npz or .safetensors file of arrays.")

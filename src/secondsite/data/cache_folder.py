@@ -1,11 +1,14 @@
-"""Where prepared data is kept between runs. It is about patients, so only its owner may read it."""
+"""Keep prepared data between runs, in a folder that only its owner may read.
+
+The data is about patients, so the folder is private and old entries are removed.
+"""
 
 import os
 import shutil
 import time
 from pathlib import Path
 
-UNUSED_SECONDS = 30 * 24 * 3600  # after which an entry is removed
+UNUSED_SECONDS = 30 * 24 * 3600  # an entry that goes unused for this long is removed
 
 
 def cache_folder() -> Path:
@@ -15,7 +18,7 @@ def cache_folder() -> Path:
 
 
 def tidy_cache(entries: str) -> None:
-    """Make the folder, and remove those of the `entries`, a pattern, that have long lain unused."""
+    """Create the cache folder, and remove long-unused entries that match the pattern `entries`."""
     cache_folder().mkdir(0o700, parents=True, exist_ok=True)
     for old in cache_folder().glob(entries):
         if time.time() - old.stat().st_mtime > UNUSED_SECONDS:

@@ -1,4 +1,4 @@
-"""A site that is a file of features: a row for each image or patient, from anybody's backbone."""
+"""Read a site from a file of features, which has a row for each image or patient."""
 
 import hashlib
 from collections.abc import Sequence
@@ -25,6 +25,8 @@ LABEL_NAMES = ("labels", "label", "y")
 
 @dataclass(frozen=True)
 class FeatureRows(SingleRows):
+    """N rows of L features, which any backbone may have produced, with their K labels."""
+
     unit = "row"
 
     ids: pl.Series  # (N,) text
@@ -50,6 +52,7 @@ class FeatureRows(SingleRows):
 
 
 def features_path(source: object) -> Path:
+    """Return the path of a file of features, and refuse a source that is not a path."""
     if not isinstance(source, str | PathLike):
         raise InputError(
             "A model that is a bare head takes .npz or .safetensors files as its sites."
@@ -58,7 +61,10 @@ def features_path(source: object) -> Path:
 
 
 def has_several_labels(source: object) -> bool:
-    """Whether a file's labels are a table, which tells a head for labels from one for classes."""
+    """Return whether the file's labels have several columns.
+
+    This tells a head with independent labels from one that chooses a single class.
+    """
     with open_arrays(features_path(source)) as arrays:
         name = arrays.find(*(n + suffix for suffix in _suffixes(arrays) for n in LABEL_NAMES))
         return name is not None and arrays[name].shape[1:] > (1,)
@@ -67,7 +73,11 @@ def has_several_labels(source: object) -> bool:
 def read_features(
     path: Path, outcome: Outcome, classes: np.ndarray, by: Sequence[str]
 ) -> tuple[FeatureRows, np.ndarray | None]:
-    """The rows, and the part of each if the file has `split`, or arrays such as `Z_train`."""
+    """Read a file of features, and return its rows with the file's own split, if it has one.
+
+    A file gives its split as an array `split`, or in names such as `Z_train` and `Z_test`. `by`
+    names the arrays that form subgroups.
+    """
     with open_arrays(path) as arrays:
         suffixes = _suffixes(arrays)
         parts = [arrays[arrays.require(*(n + s for n in FEATURE_NAMES))] for s in suffixes]
@@ -76,17 +86,18 @@ def read_features(
         features = feature_array(parts[0] if len(parts) == 1 else np.concatenate(parts), path.name)
 
         def column(*names: str, needed: bool = False) -> np.ndarray | None:
+            """Return the array with one of these names, joined over the parts of the split."""
             if not (needed or any(arrays.find(n + s) for n in names for s in suffixes)):
                 return None
             found = [arrays.require(*(name + suffix for name in names)) for suffix in suffixes]
-            pieces = [arrays[name] for name in found]
-            for name, piece, part in zip(found, pieces, parts, strict=True):
-                if piece.shape[:1] != part.shape[:1] or piece.shape[1:] != pieces[0].shape[1:]:
+            chunks = [arrays[name] for name in found]
+            for name, chunk, part in zip(found, chunks, parts, strict=True):
+                if chunk.shape[:1] != part.shape[:1] or chunk.shape[1:] != chunks[0].shape[1:]:
                     raise InputError(
-                        f"{path}: {name} has shape {piece.shape}, but there are {len(part):,} rows "
+                        f"{path}: {name} has shape {chunk.shape}, but there are {len(part):,} rows "
                         "of features. Give it one entry for each."
                     )
-            return np.concatenate(pieces)
+            return np.concatenate(chunks)
 
         raw, ids, patients = (
             column(*LABEL_NAMES),
@@ -114,7 +125,7 @@ def read_features(
 
 
 def _suffixes(arrays: Arrays) -> list[str]:
-    """What follows the arrays' names: nothing, or `_train`, `_tune` and `_test`."""
+    """Return the endings of the arrays' names, such as `_train` and `_test`, or one empty one."""
     found = [
         f"_{p}" for p in splits.PART_NAMES if arrays.find(*(f"{n}_{p}" for n in FEATURE_NAMES))
     ]
@@ -127,6 +138,7 @@ def _suffixes(arrays: Arrays) -> list[str]:
 
 
 def _flat(path: Path, name: str, values: np.ndarray | None) -> pl.Series:
+    """Return an array with one value for each row as a column."""
     if values is None or values.size != len(values) or values.dtype.kind not in "fiubUS":
         raise InputError(f"{path}: {name} must hold one number or text for each row.")
     values = values.ravel()
@@ -134,6 +146,7 @@ def _flat(path: Path, name: str, values: np.ndarray | None) -> pl.Series:
 
 
 def _text(path: Path, name: str, values: np.ndarray) -> pl.Series:
+    """Return ids or names as text, in which the number 7.0 becomes "7"."""
     if values.dtype.kind == "f" and np.isnan(values).any():
         raise InputError(f"{path}: {name} holds NaN. Fill it in or remove those rows.")
     text = _flat(path, name, values).cast(pl.String)

@@ -1,4 +1,4 @@
-"""Bytes from files, folders and zips, within the limits on size. Nothing is unpacked to disk."""
+"""Read files, folders and zips within the limits on size. Nothing is unpacked to disk."""
 
 import gzip
 import lzma
@@ -41,7 +41,7 @@ def require_exists(path: Path) -> None:
 
 
 def read_bytes(path: Path) -> bytes:
-    """A file's content, unpacked if it is gzipped."""
+    """Return a file's content, unpacked if it is gzipped."""
     require_exists(path)
     if not path.is_file():
         raise InputError(f"{path} is not a file. Name the table itself.")
@@ -61,7 +61,7 @@ def read_bytes(path: Path) -> bytes:
 
 @contextmanager
 def members(path: Path, suffix: str) -> Iterator[list[Member]]:
-    """The files with this suffix at any depth of a folder or zip, hidden ones aside."""
+    """Yield the files with this suffix at any depth of a folder or zip, except hidden ones."""
 
     def wanted(name: str) -> bool:
         hidden = any(part.startswith((".", "__MACOSX")) and part != "." for part in name.split("/"))
@@ -100,7 +100,7 @@ def _unzip(archive: zipfile.ZipFile, info: zipfile.ZipInfo) -> bytes:
     except _ZIP_FAULTS as error:
         raise InputError(
             f"{archive.filename}: {info.filename} cannot be unpacked ({error}). "
-            "Copy the zip again, or make it anew without a password."
+            "Copy the zip again, or create it again without a password."
         ) from None
 
 
@@ -115,6 +115,7 @@ def _within_limits(path: Path, found: list[Member]) -> list[Member]:
 
 
 def require_bytes(path: Path, size: int) -> None:
+    """Refuse data that takes more than `MAX_BYTES` when it is unpacked."""
     if size > MAX_BYTES:
         raise InputError(
             f"{path} holds more than the limit of {MAX_BYTES / 2**30:g} GiB, unpacked. "

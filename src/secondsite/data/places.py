@@ -1,4 +1,4 @@
-"""What a user's path stands for: data, its description, or one of the sites of an export."""
+"""Work out whether a user's path names data, a description, or one of several sites in a table."""
 
 from collections.abc import Callable
 from os import PathLike
@@ -8,11 +8,11 @@ from secondsite.data.site import D, Site, site_name
 from secondsite.data.stays.description import DESCRIPTION_FILE
 from secondsite.errors import InputError, suggestion
 
-PART_MARK = "#"  # export.toml#north is one of the sites that an export is cut into
+PART_MARK = "#"  # region.toml#north names one of the sites that region.toml is cut into
 
 
 def whole_of(source: str | PathLike[str]) -> tuple[Path, str | None]:
-    """The path, and the name after its mark if it has one."""
+    """Split `region.toml#north` into the path and the site's name, which is None if absent."""
     if Path(source).exists() or PART_MARK not in str(source):
         return Path(source), None
     whole, _, part = str(source).rpartition(PART_MARK)
@@ -24,7 +24,7 @@ def named_sites(
     known: dict[Path, list[Site[D]]],
     read: Callable[[Path], list[Site[D]]],
 ) -> list[Site[D]]:
-    """The sites that a path names. An export is read once, and then kept in `known`."""
+    """Return the sites that a path names. Each file is read once, and then kept in `known`."""
     path, part = whole_of(source)
     if path not in known:
         known[path] = read(path)
@@ -36,13 +36,14 @@ def named_sites(
 
 
 def description_file(path: Path) -> Path | None:
+    """Return the TOML file that a path is or holds, or None if there is none."""
     if (path / DESCRIPTION_FILE).is_file():
         return path / DESCRIPTION_FILE
     return path if path.suffix.lower() == ".toml" else None
 
 
 def place_name(data: object) -> str:
-    """A site's name, unless its description gives one."""
+    """Return the name that a site has by default, which comes from its file or folder."""
     if not isinstance(data, str | PathLike):
         return "site"
     path = Path(data)

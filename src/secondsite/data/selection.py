@@ -1,4 +1,4 @@
-"""Keep some of an export's stays, and cut it into sites by a column or by period."""
+"""Filter a hospital's stays, and cut them into sites by a column or by period."""
 
 from dataclasses import replace
 from datetime import UTC, date, datetime
@@ -22,7 +22,7 @@ NO_SITE = "unknown"
 
 
 def matches(cells: pl.Series, condition: Bounds | tuple[str, ...], source: str) -> np.ndarray:
-    """Which of a column's numbers or categories pass a filter. None passing is an error."""
+    """Return a mask of the cells that pass a filter. It is an error if none does."""
     values = cells.drop_nulls().unique().sort()
     if not isinstance(condition, Bounds):
         wanted = set(map(canonical, condition))
@@ -40,38 +40,43 @@ def matches(cells: pl.Series, condition: Bounds | tuple[str, ...], source: str) 
     return kept.fill_null(False).to_numpy()
 
 
-def chosen_stays(export: RawStays, origins: np.ndarray, description: Description) -> np.ndarray:
-    """(S,) the stays that pass the filters on stays and on dates."""
-    kept = np.ones(len(export.ids), bool)
+def chosen_stays(raw: RawStays, origins: np.ndarray, description: Description) -> np.ndarray:
+    """Return the (S,) mask of the stays that pass the description's filters and dates."""
+    kept = np.ones(len(raw.ids), bool)
     for name, condition in description.filter.items():
-        kept &= matches(export.facts[name], condition, export.name)
+        kept &= matches(raw.attributes[name], condition, raw.name)
     if description.since:
-        kept &= _starts(export, origins) >= _hours(description.since, description.zone)
+        kept &= _starts(raw, origins) >= _hours(description.since, description.zone)
     if description.before:
-        kept &= _starts(export, origins) < _hours(description.before, description.zone)
+        kept &= _starts(raw, origins) < _hours(description.before, description.zone)
     if not kept.any():
-        raise NothingLeft(f"{export.name}: the filters leave no stay. Widen them in site.toml.")
+        raise NothingLeft(f"{raw.name}: the filters leave no stay. Widen them in site.toml.")
     if not kept.all():
-        notice(f"{export.name}: the filters leave out {(~kept).sum():,} stay(s).")
+        notice(f"{raw.name}: the filters leave out {(~kept).sum():,} stay(s).")
     return kept
 
 
-def site_of_stay(
-    export: RawStays, origins: np.ndarray, description: Description
-) -> pl.Series | None:
-    """(S,) the name of each stay's site, as an Enum in visiting order; None for a single site."""
+def site_of_stay(raw: RawStays, origins: np.ndarray, description: Description) -> pl.Series | None:
+    """Return the (S,) name of each stay's site, or None if the stays form a single site.
+
+    The names are an Enum, whose order is the order in which the sites are visited.
+    """
     if cuts := sorted(description.periods, key=lambda cut: _hours(cut, description.zone)):
         middle = [f"{start} to {end}" for start, end in pairwise(cuts)]
         names = pl.Series([f"before {cuts[0]}", *middle, f"from {cuts[-1]}"]).unique(
             maintain_order=True
         )
         edges = np.unique([_hours(cut, description.zone) for cut in cuts])
-        return names.cast(pl.Enum(names)).gather(np.digitize(_starts(export, origins), edges))
-    return site_names(export.facts.get("site"), description.columns.site, export.name)
+        return names.cast(pl.Enum(names)).gather(np.digitize(_starts(raw, origins), edges))
+    return site_names(raw.attributes.get("site"), description.columns.site, raw.name)
 
 
 def site_names(sites: pl.Series | None, column: str | None, source: str) -> pl.Series | None:
-    """The same from a column of sites. `column` is its name, if the description gives one."""
+    """Turn a column of sites into an Enum of their names, or None if they form a single site.
+
+    Names that differ only in letter case are one site. `column` is the name that the description
+    gives for the column, if it gives one.
+    """
     if sites is None or (sites.n_unique() == 1 and not column):
         return None
     spelled = {name.casefold(): name for name in sites.drop_nulls().unique().sort(descending=True)}
@@ -85,7 +90,7 @@ def site_names(sites: pl.Series | None, column: str | None, source: str) -> pl.S
 
 
 def cut_into_sites(whole: Site[D], kept: np.ndarray, parts: pl.Series | None) -> list[Site[D]]:
-    """The units that are `kept`, as one site or as one for each name in `parts`."""
+    """Return the units that are `kept`, as one site or as one for each name in `parts`."""
 
     def site(name: str, source: str, chosen: np.ndarray) -> Site[D]:
         data = whole.data if chosen.all() else whole.data.select(chosen)
@@ -105,20 +110,20 @@ def cut_into_sites(whole: Site[D], kept: np.ndarray, parts: pl.Series | None) ->
     return found
 
 
-def _starts(export: RawStays, origins: np.ndarray) -> np.ndarray:
-    start = export.moments.get("start")
-    if not (export.timeline.times.dated or (start and start.dated)):
+def _starts(raw: RawStays, origins: np.ndarray) -> np.ndarray:
+    """Return the (S,) date at which each stay begins, in hours since 1970."""
+    start = raw.stay_times.get("start")
+    if not (raw.timeline.times.dated or (start and start.dated)):
         raise InputError(
-            f"{export.name} has no dates for since, before or periods to use. "
+            f"{raw.name} has no dates for since, before or periods to use. "
             "Name the date at which each stay begins, as start under [columns]."
         )
     return start.hours if start else origins
 
 
-def _hours(moment: date, zone: str | None) -> float:
-    stamp = (
-        moment if isinstance(moment, datetime) else datetime(moment.year, moment.month, moment.day)
-    )
+def _hours(when: date, zone: str | None) -> float:
+    """Return a date in hours since 1970. One without a zone is taken to be in `zone`, or in UTC."""
+    stamp = when if isinstance(when, datetime) else datetime(when.year, when.month, when.day)
     return (
         stamp.replace(tzinfo=stamp.tzinfo or (ZoneInfo(zone) if zone else UTC)).timestamp() / 3600
     )

@@ -1,4 +1,4 @@
-"""What sites of photographs and of features have in common: each unit is one row, with no time."""
+"""The base of sites of photographs and of features, where each unit is one row with no time."""
 
 from collections.abc import Sequence
 from typing import Any, Self

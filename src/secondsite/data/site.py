@@ -1,4 +1,4 @@
-"""A site: one hospital's data, and what the engine needs of every kind of data."""
+"""Define a site, which is one hospital's data, and what training needs of every kind of data."""
 
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
@@ -105,6 +105,8 @@ D = TypeVar("D", bound=Data)
 
 @dataclass(frozen=True)
 class Site(Generic[D]):
+    """One hospital's data, with its name and the place that it was read from."""
+
     name: str
     source: str  # where it came from, for messages
     data: D
@@ -152,7 +154,7 @@ class SiteFragment(Generic[D]):
 
 
 def with_distinct_names(sites: list[Site[D]]) -> list[Site[D]]:
-    """Tell sites of one name apart by their folders, or else by number."""
+    """Rename sites that share a name, by adding their folders or else a number."""
     names = [site.name for site in sites]
     folders = [Path(site.source).parent.name for site in sites]
     names = [
@@ -165,6 +167,7 @@ def with_distinct_names(sites: list[Site[D]]) -> list[Site[D]]:
 
 
 def site_name(path: Path) -> str:
+    """Return a folder's name, or a file's name without its suffixes."""
     if path.is_dir():
         return path.resolve().name
     return Path(path.name.removesuffix(".gz")).stem

@@ -1,4 +1,4 @@
-"""Cut a site by patient, with a hash that is the same on every machine and in every release."""
+"""Split a site by patient, with a hash that is the same on every machine and in every release."""
 
 import hashlib
 
@@ -18,7 +18,7 @@ TRAIN_SHARE, TUNE_SHARE = 0.7, 0.1
 
 
 def uniform_hash(patients: pl.Series, seed: int, purpose: str) -> np.ndarray:
-    """A number in [0, 1) that depends on the patient, the seed and the purpose alone."""
+    """Return a number in [0, 1) for each patient, from its id, the seed and the purpose alone."""
     digests = b"".join(
         hashlib.blake2b(f"{purpose}:{seed}:{patient}".encode(), digest_size=8).digest()
         for patient in patients
@@ -27,7 +27,11 @@ def uniform_hash(patients: pl.Series, seed: int, purpose: str) -> np.ndarray:
 
 
 def split(patients: pl.Series, seed: int, own: np.ndarray | None = None) -> np.ndarray:
-    """TRAIN, TUNE or TEST for each entry: 70/10/20, or the site's `own` split with a tune part."""
+    """Return TRAIN, TUNE or TEST for each entry, in the proportions 70, 10 and 20.
+
+    If the site has its `own` split, that is kept. Where it has no tune part, one is taken from its
+    train part.
+    """
     draw = uniform_hash(patients, seed, "split")
     if own is None:
         return np.digitize(draw, [TRAIN_SHARE, TRAIN_SHARE + TUNE_SHARE])
@@ -37,7 +41,7 @@ def split(patients: pl.Series, seed: int, own: np.ndarray | None = None) -> np.n
 
 
 def own_split(source: str, patients: pl.Series, names: pl.Series) -> np.ndarray:
-    """A site's own split, from its words for the parts. It must keep each patient in one."""
+    """Read a site's own split from its words for the parts. Each patient must be in one part."""
     names = names.fill_null("nothing").str.to_lowercase()
     if strays := set(names) - set(PART_NAMES):
         raise InputError(
@@ -54,5 +58,5 @@ def own_split(source: str, patients: pl.Series, names: pl.Series) -> np.ndarray:
 
 
 def fragment(patients: pl.Series, seed: int, count: int) -> np.ndarray:
-    """Which of `count` fragments each entry belongs to."""
+    """Return which of `count` fragments each entry belongs to."""
     return (uniform_hash(patients, seed, "fragment") * count).astype(np.int64)

@@ -1,4 +1,4 @@
-"""What the workflows return, and how a notebook shows it."""
+"""Define what the workflows return, and how a notebook shows it."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -13,44 +13,71 @@ from secondsite.storage import run_folder
 
 @dataclass(frozen=True)
 class Written:
-    """A folder with a report."""
+    """The result of a command that wrote a folder with a report.
+
+    Attributes:
+        folder: The folder that was written.
+        simulated: Whether any of the data was simulated.
+        summary: The opening paragraphs of the report.
+        table: The report's table of its main measures.
+        excerpts: The other sections of the report that a notebook shows.
+    """
 
     folder: Path
     simulated: bool = field(repr=False)
-    summary: list[str] = field(repr=False)  # the report's opening paragraphs
-    table: ReportTable = field(repr=False)  # its main measures
-    excerpts: list[Section] = field(repr=False)  # what a notebook shows of the rest
+    summary: list[str] = field(repr=False)
+    table: ReportTable = field(repr=False)
+    excerpts: list[Section] = field(repr=False)
 
     @property
     def report(self) -> Path:
+        """The path of the report, which is a single HTML file."""
         return self.folder / run_folder.REPORT
 
     def _repr_html_(self) -> str:
-        opening = Section("", self.summary, tables=[self.table] * bool(self.table.rows))
+        opening = Section("", self.summary, tables=[self.table] if self.table.rows else [])
         closing = Section("", [f"The whole report is {self.report}"])
         return Page("", [opening, *self.excerpts, closing], self.simulated).notebook_html()
 
 
 @dataclass(frozen=True)
 class Report(Written):
-    """A finished validation."""
+    """The result of a validation. It has the attributes of `Written` too.
 
-    metrics: dict[str, Any] = field(repr=False)  # the content of metrics.json
+    Attributes:
+        metrics: The content of metrics.json, which has the measures at each site.
+    """
+
+    metrics: dict[str, Any] = field(repr=False)
 
 
 @dataclass(frozen=True)
 class Run(Report):
-    """A validation of a model that the run has made or changed."""
+    """The result of training or changing a model. It has the attributes of `Report` too.
 
-    predictions: pl.DataFrame = field(repr=False)  # the content of predictions.csv
+    Attributes:
+        predictions: The content of predictions.csv, which has the label and the risk of each row
+            that was scored.
+    """
+
+    predictions: pl.DataFrame = field(repr=False)
 
     @property
     def model(self) -> Path:
+        """The path of the model's file."""
         return self.folder / run_folder.MODEL
 
 
 @dataclass(frozen=True)
 class PredictionFile:
+    """The result of `predict`.
+
+    Attributes:
+        path: The file that was written, or None if none was asked for.
+        predictions: The model's risks, with a row for each step of a stay, image or row of
+            features.
+    """
+
     path: Path | None
     predictions: pl.DataFrame = field(repr=False)
 
@@ -60,11 +87,23 @@ class PredictionFile:
 
 @dataclass(frozen=True)
 class Inspection:
-    sites: dict[str, Any] = field(repr=False)  # each one's stays or photographs
-    profiles: dict[str, dict[str, Profile]] = field(repr=False)  # by site, then by variable
-    shifts: list[Shift] = field(repr=False)  # the most shifted first; none for one site
-    notices: dict[str, list[str]]  # by site: what was dropped or looks wrong
-    sections: list[Section] = field(repr=False)  # all that, as the command shows it
+    """The result of `inspect`. Each dict has the names of the sites as its keys.
+
+    Attributes:
+        sites: Each site's stays or photographs, as they were read.
+        profiles: The distribution of each variable at each site. It is empty for photographs.
+        shifts: How much each variable differs between the sites, with the most shifted first. It is
+            empty for a single site, and for photographs.
+        notices: What was left out at each site, or looks wrong there.
+        sections: The text and the tables that the command prints.
+        contact_sheets: The path of each site's sheet of sample photographs. It is empty for stays.
+    """
+
+    sites: dict[str, Any] = field(repr=False)
+    profiles: dict[str, dict[str, Profile]] = field(repr=False)
+    shifts: list[Shift] = field(repr=False)
+    notices: dict[str, list[str]]
+    sections: list[Section] = field(repr=False)
     contact_sheets: dict[str, Path]
 
     def _repr_html_(self) -> str:

@@ -1,4 +1,4 @@
-"""The ways in which a user names sites: paths, data frames and descriptions."""
+"""Accept the ways in which a user names sites: paths, data frames and descriptions."""
 
 import re
 from collections.abc import Callable, Mapping, Sequence
@@ -17,14 +17,27 @@ Sources = Any  # a path, a data frame or a description; or a list of them, or a 
 
 
 def describe_site(data: Any, **settings: Any) -> Description | ImageDescription:
-    """A site from Python: the settings of `site.toml`, with data frames or paths for its tables."""
+    """Describe a site in Python, as a `site.toml` does in a file.
+
+    Args:
+        data: The site's data. For stays, this is a polars or pandas data frame, or the path of a
+            table or a folder. For photographs, it is the path of their folder.
+        **settings: Any other settings of `site.toml`, such as `treatments=["fluids"]` or
+            `columns={"id": "Stay"}`. A setting that names a table, such as `static` or `outcomes`,
+            may be a data frame too. docs/your-data.md lists the settings for stays, and
+            docs/images.md those for photographs.
+
+    Returns:
+        A description, which can be given wherever a function takes a site. The settings are checked
+        at once, and the data is read when the description is used.
+    """
     images = describes_images(settings) or holds_images(data)
     describe = image_description if images else stay_description
     return describe("describe_site", {"data": data, **settings})
 
 
 def sources(given: Sources) -> list[Any]:
-    """The sources in order. A dict's keys become their names."""
+    """Return the sources as a list. If they are given as a dict, its keys become their names."""
     if isinstance(given, Mapping):
         return [_Named(str(name), source) for name, source in given.items()]
     return list(given) if isinstance(given, list | tuple) else [given]
@@ -37,11 +50,13 @@ class _Named:
 
 
 def first_source(given: Sources) -> Any:
+    """Return the first source without any name given to it, or None if there is no source."""
     first = next(iter(sources(given)), None)
     return first.source if isinstance(first, _Named) else first
 
 
 def read_each(read: Callable[[Any], list[Site[D]]], given: Sources) -> list[Site[D]]:
+    """Read every source in order. A dict's key renames a source that holds a single site."""
     found = []
     for source in sources(given):
         sites = read(source.source if isinstance(source, _Named) else source)
@@ -52,6 +67,7 @@ def read_each(read: Callable[[Any], list[Site[D]]], given: Sources) -> list[Site
 
 
 def only_site(sites: Sequence[Site[D]], what: str) -> Site[D]:
+    """Return the one site, or refuse any other number in a message that starts with `what`."""
     if len(sites) != 1:
         example = f", such as {sites[0].source}" if sites else ""
         raise InputError(f"{what} at one site. Name one{example}.")
@@ -63,7 +79,7 @@ def names(given: str | Sequence[str]) -> list[str]:
 
 
 def subgroup_columns(by: str | Sequence[str]) -> list[str]:
-    """The columns of `--by`, which go into predictions.csv beside its own."""
+    """Return the columns of `--by`, and refuse a name that predictions.csv already uses."""
     for name in names(by):
         if re.fullmatch(r"site|patient|id|time|alarm|(label|risk)(_.*)?", name.casefold()):
             raise InputError(f"--by {name} has the name of a column of predictions.csv. Rename it.")

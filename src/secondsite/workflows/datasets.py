@@ -1,4 +1,4 @@
-"""`simulate` and `download`: data to try things on."""
+"""Simulate or download data on which to try secondsite."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import dataclass
@@ -29,11 +29,27 @@ treatments = [{", ".join(f'"{name}"' for name in EFFECTS)}]
 
 @dataclass(frozen=True)
 class Dataset:
-    sites: list[Path]  # each can be given to any command as a SITE
+    """The result of `simulate` or `download`.
+
+    Attributes:
+        sites: The folder of each hospital, which can be given to any command as a site.
+    """
+
+    sites: list[Path]
 
 
 def simulate(out: Place, *, stays: int = 1500, seed: int = 0, force: bool = False) -> Dataset:
-    """Write the simulated hospitals north, south and east into `out`, each with `stays` stays."""
+    """Write three simulated hospitals, named north, south and east, as files.
+
+    Args:
+        out: The folder to write into. Each hospital gets a folder with a table and a `site.toml`.
+        stays: The number of stays at each hospital.
+        seed: The seed of the random draws. Another seed gives other patients.
+        force: Whether to overwrite files that are already there with other content.
+
+    Returns:
+        A `Dataset`, whose `sites` are the three folders.
+    """
     require_range("--stays", stays, 1, MAX_SIMULATED_STAYS)
     require_range("--seed", seed, 0, 2**32 - 1)
     require_writable(Path(out))
@@ -52,6 +68,7 @@ def simulate(out: Place, *, stays: int = 1500, seed: int = 0, force: bool = Fals
 
 
 def _records(index: int, stays: int, seed: int) -> Iterator[bytes]:
+    """Yield one hospital's table as CSV, a block of stays at a time."""
     hospital, rng = HOSPITALS[index], np.random.default_rng([seed, index])
     with progress(f"Simulating {hospital.name}", stays) as advance:
         for done in range(0, stays, _BLOCK):
@@ -60,13 +77,23 @@ def _records(index: int, stays: int, seed: int) -> Iterator[bytes]:
             advance(_BLOCK)
 
 
-def _holds(path: Path, pieces: Iterable[bytes]) -> bool:
+def _holds(path: Path, chunks: Iterable[bytes]) -> bool:
+    """Return whether a file's content is exactly these chunks."""
     with path.open("rb") as file:
-        return all(file.read(len(piece)) == piece for piece in pieces) and not file.read(1)
+        return all(file.read(len(chunk)) == chunk for chunk in chunks) and not file.read(1)
 
 
 def download(dataset: str, out: Place) -> Dataset:
-    """Fetch `physionet2019`, hospitals A and B, into `out`. Called again, it carries on."""
+    """Download a public data set. If it is interrupted, calling it again fetches what is missing.
+
+    Args:
+        dataset: The name of the data set. The only one is "physionet2019", which has hospitals A
+            and B of the PhysioNet/CinC Challenge 2019.
+        out: The folder to write into. Each hospital gets a folder of its own there.
+
+    Returns:
+        A `Dataset`, whose `sites` are the hospitals' folders.
+    """
     require_choice("The data set", dataset, ("physionet2019",))
     require_writable(Path(out))
     return Dataset([physionet.download_set(physionet.SOURCE, s, Path(out)) for s in physionet.SETS])

@@ -1,4 +1,4 @@
-"""`inspect`."""
+"""Show how sites are read, and how they differ, before any model is trained."""
 
 from pathlib import Path
 
@@ -13,27 +13,38 @@ from secondsite.runs.sources import Place, Sources, first_source, read_each, sou
 
 
 def inspect(sites: Sources, *, positive: str | None = None, out: Place | None = None) -> Inspection:
-    """Read sites, and say what was understood of each and how they differ.
+    """Read sites, and report what was understood of each and how they differ.
 
-    Sites of photographs each get a contact sheet, in `out` or else in a temporary folder.
+    Args:
+        sites: A site, a list of sites, or a dict of sites by name. Each is a path, a data frame or
+            the result of `describe_site`. They must be all stays or all photographs.
+        positive: The label that marks the event, if the labels are not 0 and 1.
+        out: The folder for the contact sheets, which show a sample of each site's photographs. By
+            default it is a new temporary folder. Nothing is written for sites of stays.
+
+    Returns:
+        An `Inspection`, with each site's data, the notices about it, and any contact sheets.
     """
     if holds_images(first_source(sites)):
         from secondsite.workflows.inspect_photos import inspect_images  # loads Pillow and SciPy
 
         return inspect_images(sites, positive, None if out is None else Path(out))
-    reader, read, said = StayReader(positive), [], []
+    reader, read, site_notices = StayReader(positive), [], []
     for source in sources(sites):
         with keep_notices(quietly=True):
             parts, shared = read_each(reader, [source]), kept_notices()
-        for index, site in enumerate(parts):
+        for site in parts:
             with keep_notices(quietly=True):
                 site.data.warn_of_leaks(site.name)
-                said.append(shared * (index == 0) + kept_notices())
+                site_notices.append(shared + kept_notices())
+            shared = []  # the notices about a source are shown with its first site only
         read += parts
     read = with_distinct_names(read)
     found = {site.name: site.data.profiles() for site in read}
-    notices = dict(zip(found, said, strict=True))
-    moved = shifts(found) if len(read) > 1 else []
+    notices = dict(zip(found, site_notices, strict=True))
+    shifted = shifts(found) if len(read) > 1 else []
     sections = [site_section(site, found[site.name], notices[site.name]) for site in read]
-    sections += [shift_section(moved)] if moved else []
-    return Inspection({site.name: site.data for site in read}, found, moved, notices, sections, {})
+    sections += [shift_section(shifted)] if shifted else []
+    return Inspection(
+        {site.name: site.data for site in read}, found, shifted, notices, sections, {}
+    )

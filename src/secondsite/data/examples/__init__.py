@@ -1,1 +1,1 @@
-"""Data to try things on: simulated stays, drawn fundi, and the download of a public set."""
+"""Provide example data: simulated stays, drawn fundus photographs and a public data set."""

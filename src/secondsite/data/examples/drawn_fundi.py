@@ -1,4 +1,4 @@
-"""Drawn fundi, for the demo and the tests. They are simulated, and only look the part."""
+"""Draw fundus photographs for the demo and the tests. They only resemble real ones."""
 
 import io
 from dataclasses import dataclass
@@ -15,6 +15,8 @@ RADIUS = 60
 
 @dataclass(frozen=True)
 class Camera:
+    """How one simulated site's photographs look, and the share of its patients who are ill."""
+
     name: str
     colour: tuple[int, int, int]
     blur: float
@@ -29,7 +31,7 @@ CAMERAS = (
 
 
 def draw_fundus(camera: Camera, lesions: int, rng: np.random.Generator) -> list[Image.Image]:
-    """A picture with a disc, vessels and bright exudates, and the mask of those."""
+    """Draw a picture with an optic disc, vessels and bright exudates, and the exudates' mask."""
     colour = np.array(camera.colour) * rng.uniform(0.8, 1.1)
     picture = Image.new("RGB", (SIDE, SIDE), _shade(colour))
     mask = Image.new("L", picture.size)
@@ -56,12 +58,13 @@ def _shade(colour: np.ndarray) -> tuple[int, ...]:
 
 
 def drawn_site(camera: Camera, patients: int, rng: np.random.Generator) -> dict[str, bytes]:
-    """The files of a site with two eyes for each patient. A few labels are wrong, as in life."""
+    """Return the files of a site with two eyes for each patient. About 5% of labels are wrong."""
     files, rows = {}, []
     for patient in (f"{SIMULATED_PREFIX}{camera.name}-{n:04}" for n in range(patients)):
         ill = rng.random() < camera.prevalence
         for name in (f"{patient}-left", f"{patient}-right"):
-            picture, mask = draw_fundus(camera, ill * int(rng.integers(2, 9)), rng)
+            lesions = int(rng.integers(2, 9))
+            picture, mask = draw_fundus(camera, lesions if ill else 0, rng)
             files[f"images/{name}.png"] = _png(picture)
             if ill:
                 files[f"masks/{name}_EX.png"] = _png(mask)

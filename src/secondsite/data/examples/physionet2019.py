@@ -37,6 +37,8 @@ class Servers:
 
 @dataclass(frozen=True)
 class TrainingSet:
+    """One hospital's set, with the number of its files and their expected hash."""
+
     name: str
     files: int
     sha256: str  # of the files joined in name order
@@ -88,7 +90,10 @@ def download_set(source: Servers, wanted: TrainingSet, parent: Path) -> Path:
 
 
 def _listing(source: Servers, wanted: TrainingSet) -> set[str]:
-    """The file names. Web listings have been seen cut short, so the mirror's may complete them."""
+    """Return the names of a set's files.
+
+    The publisher's listing is sometimes cut short, and the mirror's then completes it.
+    """
     names: set[str] = set()
     faults = []
     for urls in (_web_listing, _bucket_listing):
@@ -122,6 +127,8 @@ def _bucket_listing(source: Servers, name: str) -> set[str]:
 
 
 def _fetch_all(source: Servers, name: str, files: list[str], folder: Path) -> None:
+    """Fetch files on several connections. Each gets its name only when it is whole."""
+
     def fetch(file: str) -> None:
         urls = [f"{source.folder}{name}/{file}", f"{source.bucket}{source.prefix}{name}/{file}"]
         temporary = folder / f".{file}.partial"
@@ -142,7 +149,11 @@ def _fetch_all(source: Servers, name: str, files: list[str], folder: Path) -> No
 
 
 def _get(urls: list[str], *, stay: bool = False) -> bytes:
-    """Try the addresses in turn, several times. With `stay`, only a whole stay file will do."""
+    """Fetch one of the addresses, trying them in turn. With `stay`, accept only a whole stay file.
+
+    urllib3's `Retry` cannot replace this loop. It does not switch to the mirror, and it does not
+    look at the content, so it accepts two of the four broken transfers in benchmarks/retries.py.
+    """
     for attempt in range(ATTEMPTS):
         time.sleep(attempt and PAUSE_SECONDS * 2 ** (attempt - 1))
         url = urls[attempt % len(urls)]
@@ -152,7 +163,7 @@ def _get(urls: list[str], *, stay: bool = False) -> bytes:
                 whole = not response.length and len(content) < MAX_RESPONSE_BYTES
             if whole and (not stay or _is_whole_stay(content)):
                 return content
-            fault = "it arrived cut short, or is another file"
+            fault = "the response was cut short, or is another file"
         except (OSError, http.client.HTTPException) as error:
             fault = str(error)
             if isinstance(error, urllib.error.HTTPError):
@@ -161,6 +172,7 @@ def _get(urls: list[str], *, stay: bool = False) -> bytes:
 
 
 def _is_whole_stay(content: bytes) -> bool:
+    """Return whether a response is a complete `.psv` file, and not a login page or part of one."""
     lines = content.splitlines()
     regular = len({line.count(b"|") for line in lines}) == 1
     return len(lines) > 1 and b"ICULOS" in lines[0] and regular and not lines[-1].endswith(b"|")

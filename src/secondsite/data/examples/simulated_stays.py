@@ -1,8 +1,9 @@
-"""Simulated hospitals with a known truth. Nothing here describes a real patient.
+"""Simulate hospitals whose truth is known. Nothing here describes a real patient.
 
-A hidden severity drives the vitals, the labs and the outcome. Two treatments lower it. Those whose
-vitals look worse get them more often, so a naive comparison finds them harmful. All chance is drawn
-first, as `Noise`, so a cohort can be run again under other treatments.
+A hidden severity drives the vital signs, the laboratory results and the outcome. Two treatments
+lower it. Patients whose vital signs look worse are treated more often, so a naive comparison finds
+the treatments harmful. All random numbers are drawn first, as `Noise`, so that the same patients
+can be simulated again under other treatments.
 """
 
 from dataclasses import dataclass, field, replace
@@ -12,19 +13,22 @@ import polars as pl
 
 ID_PREFIX = "simulated-"  # so that any file made from these stays shows what they are
 HOURS = 72  # the longest stay
-PERSISTENCE = 0.92  # of severity's distance from the patient's own level, each hour
-SEVERITY_SD = 0.3  # of its hourly shock
-EFFECTS = {"antibiotic": -0.15, "fluids": -0.08}  # on the next hour's severity
+PERSISTENCE = 0.92  # the share of severity's distance from its long-run level left after an hour
+SEVERITY_SD = 0.3  # the standard deviation of severity's random change in an hour
+EFFECTS = {"antibiotic": -0.15, "fluids": -0.08}  # what a dose adds to the next hour's severity
 FLUIDS_ON_MAP = 4.0  # mmHg, in the next hour
-ONSET_SEVERITY = 2.0  # the event is severity's first hour over this
-WARNING_HOURS, HOURS_AFTER_ONSET = 6, 3  # the label and the record, as in PhysioNet 2019
+ONSET_SEVERITY = 2.0  # the event occurs in the first hour that severity exceeds this
+# As in PhysioNet 2019, the label turns 1 before the onset, and the record ends soon after it.
+WARNING_HOURS, HOURS_AFTER_ONSET = 6, 3
 
 
 @dataclass(frozen=True)
 class SimulatedVariable:
+    """How one vital sign or laboratory test depends on severity, and how much it varies."""
+
     normal: float
     per_severity: float
-    between_patients: float  # standard deviations
+    between_patients: float  # a standard deviation, as is the next
     between_hours: float
     decimals: int
     lab: bool = False
@@ -48,16 +52,18 @@ _LAB = np.array([measure.lab for measure in MEASURES.values()])
 
 @dataclass(frozen=True)
 class Hospital:
+    """A simulated hospital's patients, devices and habits of testing and treating."""
+
     name: str
     age: float = 62.0  # the case mix: mean age, and the mean level of severity at age 62
     severity: float = 0.7
     lab_rate: float = 0.08  # the chance of a lab in an hour, at severity 0
-    treatment_rate: float = 0.12  # likewise of each treatment
+    treatment_rate: float = 0.12  # the chance of each treatment in an hour, at severity 0
     offsets: dict[str, float] = field(default_factory=dict)  # what its devices add
-    hunch: float = 0.0  # how far its doctors treat by the hidden severity, and not by the chart
+    hunch: float = 0.0  # hidden confounding: 0 treats by the vital signs, 1 by the true severity
 
     def shifted(self, times: float) -> "Hospital":
-        """So many times as far from the default hospital as this one is."""
+        """Return a hospital that differs from the default one `times` as much as this one does."""
         usual = Hospital(self.name)
         return replace(
             self,
@@ -79,7 +85,7 @@ HOSPITALS = (
 
 @dataclass(frozen=True)
 class Noise:
-    """Every draw for S stays of H hours, M measures and A treatments."""
+    """All the random draws for S stays of H hours, with M measures and A treatments."""
 
     age: np.ndarray  # (S,) standard normal, as are the next five
     level: np.ndarray  # (S,)
@@ -109,7 +115,7 @@ class Noise:
 
 @dataclass(frozen=True)
 class SimulatedStays:
-    """The whole truth, including hours after a record ends and values that nobody measured."""
+    """All that happened, including the hours after a record ends and values nobody measured."""
 
     age: np.ndarray  # (S,)
     severity: np.ndarray  # (S, H)
@@ -120,7 +126,7 @@ class SimulatedStays:
     lengths: np.ndarray  # (S,)
 
     def records(self, site: str, first: int = 1) -> pl.DataFrame:
-        """What the hospital would export: a row for each stay and hour. Ids count from `first`."""
+        """Return a table with a row for each stay and hour. The ids count from `first`."""
         stay, hour = np.nonzero(np.arange(HOURS) < self.lengths[:, None])
         seen = np.where(self.measured, self.values, np.nan)[stay, hour]
         columns = {
@@ -135,7 +141,7 @@ class SimulatedStays:
 
 
 def run_cohort(hospital: Hospital, noise: Noise, plan: np.ndarray | None = None) -> SimulatedStays:
-    """Run the stays under usual care, or under a `plan` (S, H, A) wherever that is not NaN."""
+    """Simulate the stays under usual care, or under a `plan` (S, H, A) wherever that is not NaN."""
     age = np.clip(hospital.age + 14 * noise.age, 18, 99).round()
     level = hospital.severity + 0.02 * (age - 62) + 0.9 * noise.level  # where it drifts, untreated
     severity = np.empty(noise.shocks.shape)
@@ -162,7 +168,7 @@ def run_cohort(hospital: Hospital, noise: Noise, plan: np.ndarray | None = None)
 
 
 def _chance(rate: float, severity: np.ndarray) -> np.ndarray:
-    """`rate` at severity 0, with odds that grow e-fold for each unit."""
+    """Return a probability that is `rate` at severity 0, and whose log-odds rise with severity."""
     from scipy.special import expit  # slow to import, and readers want only `ID_PREFIX` from here
 
     return expit(np.log(rate / (1 - rate)) + severity)
@@ -171,7 +177,7 @@ def _chance(rate: float, severity: np.ndarray) -> np.ndarray:
 def _measure(
     hospital: Hospital, noise: Noise, hour: int, severity: np.ndarray, given: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """One hour's values (S, M), and which are measured. `given` are the hour before's doses."""
+    """Return one hour's (S, M) values and which are measured. `given` has the last hour's doses."""
     values = np.maximum(
         _NORMAL
         + [hospital.offsets.get(name, 0.0) for name in MEASURES]

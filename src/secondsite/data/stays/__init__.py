@@ -1,1 +1,1 @@
-"""Sites of hospital stays: from the tables of any layout to a regular grid of time steps."""
+"""Read hospital stays from tables of any layout, and put them on a regular grid of time steps."""

@@ -1,4 +1,4 @@
-"""`site.toml`: where a site's data is, and how to read it. See docs/your-data.md."""
+"""Read `site.toml`, which says where a site's data is and how to read it."""
 
 import tomllib
 from collections.abc import Sequence
@@ -37,6 +37,8 @@ Words = Annotated[tuple[Word, ...], BeforeValidator(_list)]
 
 
 class StrictSettings(BaseModel):
+    """The base of settings that cannot be changed, and that refuse an unknown key."""
+
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
 
 
@@ -59,11 +61,15 @@ class ColumnNames(StrictSettings):
 
 
 class Bounds(StrictSettings):
+    """A filter that keeps the numbers from `min` to `max`, both included."""
+
     min: float = -float("inf")
     max: float = float("inf")
 
 
 class Description(StrictSettings):
+    """The settings of a site of stays. docs/your-data.md explains each of them."""
+
     data: Any  # each of these three is a path or a data frame
     static: Any = None
     outcomes: Any = None
@@ -98,9 +104,10 @@ class Description(StrictSettings):
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
+        """Refuse settings that contradict each other, and an unknown time zone."""
         if self.horizon and (self.at is not None or self.columns.prediction_time):
             raise ValueError(
-                "horizon is for an event time, and at for an outcome by stay: give one"
+                "horizon is for an event time, and at is for an outcome by stay: give only one"
             )
         if self.columns.event_time and not self.horizon:
             raise ValueError("an event time needs a horizon, such as horizon = 12")
@@ -128,7 +135,7 @@ def stay_description(source: str, settings: dict[str, Any]) -> Description:
 
 
 def read_toml(path: Path, paths: Sequence[str]) -> dict[str, Any]:
-    """The settings named in `paths` count from the file's own folder."""
+    """Read a TOML file. The settings named in `paths` are relative to the file's own folder."""
     text = decode(str(path), read_bytes(path))
     try:
         settings = tomllib.loads(text)
@@ -153,7 +160,11 @@ S = TypeVar("S", bound=StrictSettings)
 def validated(
     source: str, settings: dict[str, Any], kind: type[S], columns: type[StrictSettings], page: str
 ) -> S:
-    """`columns` is the kind of its `[columns]`, and `page` the doc that explains it."""
+    """Check the settings against the class `kind`, and explain the first fault in plain words.
+
+    `columns` is the class of the `[columns]` table, and is used to suggest where a misplaced key
+    belongs. `page` is the page of the docs that the message points to.
+    """
     try:
         return kind.model_validate(settings)
     except ValidationError as error:
@@ -168,7 +179,7 @@ def validated(
                 hint = "It belongs above the first [heading]."
             raise InputError(f"{source}: {'.'.join(place)!r} is not a setting. {hint}") from None
         cause = fault["msg"].replace("tuple", "list").removeprefix("Value error, ").rstrip(".")
-        key = f"{'.'.join(place)}: " * bool(place)
+        key = f"{'.'.join(place)}: " if place else ""
         raise InputError(
             f"{source}: {key}{cause[0].lower()}{cause[1:]}. See docs/{page}."
         ) from None

@@ -1,4 +1,4 @@
-"""Put an export on a grid of steps. A step holds the last values measured by its end."""
+"""Put a site's rows on a grid of time steps. A step holds the last value measured within it."""
 
 from dataclasses import dataclass
 
@@ -13,15 +13,15 @@ from secondsite.notices import notice
 MAX_STEPS = 20_000  # in one stay: over two years of hours
 MAX_VARIABLES = 2_000
 MAX_CELLS = 1_000_000_000  # steps × variables in one site: 4 GB
-MAX_CLOCK = 1e9  # steps; beyond it, rounding in the hours would pass the slack
-LONG_GAP = 1_000  # steps with no row, at which a wrong date is likelier than a quiet patient
-COLUMN_BLOCK = 16  # columns written at once: one alone would touch every cache line
+MAX_CLOCK = 1e9  # steps; beyond this, rounding errors in the hours would exceed SLACK
+LONG_GAP = 1_000  # a gap of more steps than this probably comes from a wrong date
+COLUMN_BLOCK = 16  # columns written at once, since one alone would touch every cache line
 ROW_BLOCK = 2**15  # rows placed at once, so that the arrays in between stay in the cache
-SLACK = 1e-6  # of a step, for rounding in the times
+SLACK = 1e-6  # the fraction of a step that is allowed for rounding errors in the times
 
 
 def require_size(source: str, steps: int, variables: int) -> None:
-    """Refuse a site past the limits, before its arrays are made."""
+    """Refuse a site that exceeds the limits on size, before its arrays are made."""
     if variables > MAX_VARIABLES:
         raise InputError(
             f"{source} has {variables:,} variables; the limit is {MAX_VARIABLES:,}. "
@@ -36,28 +36,29 @@ def require_size(source: str, steps: int, variables: int) -> None:
 
 @dataclass(frozen=True)
 class Grid:
-    """The steps of S stays. A stay with none has no usable row."""
+    """The R time steps of S stays. A stay that has no usable row has no step."""
 
-    export: RawStays
+    raw: RawStays
     step: float  # hours
-    origins: np.ndarray  # (S,) hour 0 of each stay, on the export's clock
+    origins: np.ndarray  # (S,) hour 0 of each stay, on the data's own clock
     first: np.ndarray  # (S,) the number of each stay's first step
     limits: tuple[np.ndarray, np.ndarray]  # (S,) the hours between which a row counts
-    offsets: np.ndarray  # (S + 1,)
+    offsets: np.ndarray  # (S + 1,) where each stay's steps begin, and where the last ones end
 
     @property
     def time(self) -> np.ndarray:
-        """(R,) the hour at which each step ends."""
+        """The (R,) hour of the stay at which each step ends."""
         lengths = np.diff(self.offsets)
         return (
             np.arange(self.offsets[-1]) + np.repeat(self.first - self.offsets[:-1], lengths)
         ) * self.step
 
     def hours(self, times: Times, stay: np.ndarray | slice = slice(None)) -> np.ndarray:
-        return _since_origin(self.export, self.origins, times, stay)
+        """Convert times to hours of the stay. `stay` says which stay each time belongs to."""
+        return _since_origin(self.raw, self.origins, times, stay)
 
     def cells(self, timeline: Timeline) -> np.ndarray:
-        """(N,) the step that each row falls in; −1 if it is outside its stay."""
+        """Return the (N,) step that each row falls in, or −1 for a row outside its stay."""
         hours = self.hours(timeline.times, timeline.stay)
         cells, lengths = np.empty(len(hours), np.int64), np.diff(self.offsets)
         low, high = self.limits[0] - SLACK * self.step, self.limits[1] + SLACK * self.step
@@ -72,14 +73,18 @@ class Grid:
         return cells
 
     def values(self, readings: list[Readings]) -> tuple[tuple[str, ...], np.ndarray]:
-        """The variables, and their values (R, V). Of two at one time, the larger is kept."""
+        """Return the names of the V variables and their (R, V) values.
+
+        Each step gets its last value. Of two values with the same time, the larger is kept. A
+        static value fills every step of its stay.
+        """
         names = {r.name.casefold(): r.name for r in reversed(readings)}
         keys = list(dict.fromkeys(r.name.casefold() for r in readings))
-        steps, timeline = int(self.offsets[-1]), self.export.timeline
-        require_size(self.export.name, steps, len(keys))
+        steps, timeline = int(self.offsets[-1]), self.raw.timeline
+        require_size(self.raw.name, steps, len(keys))
         cells, values = self.cells(timeline), np.empty((steps, len(keys)), np.float32)
         block = np.empty((min(COLUMN_BLOCK, len(keys)), steps), np.float32)
-        self._note(cells)
+        self._warn_of_odd_times(cells)
         named: dict[str, list[Readings]] = {key: [] for key in keys}
         for one in readings:
             named[one.name.casefold()].append(one)
@@ -101,25 +106,26 @@ class Grid:
                 values[:, index - place : index + 1] = block[: place + 1].T
         return tuple(names[key] for key in keys), values
 
-    def _note(self, cells: np.ndarray) -> None:
-        name, inside = self.export.name, cells[cells >= 0]
+    def _warn_of_odd_times(self, cells: np.ndarray) -> None:
+        """Give notices of rows outside their stays, and of gaps that suggest wrong times."""
+        name, inside = self.raw.name, cells[cells >= 0]
         if outside := len(cells) - len(inside):
             notice(
                 f"{name}: {outside:,} row(s) lie before the start or after the end of their "
                 "stay, and are left out."
             )
-            stay, count = self.export.timeline.stay, len(self.first)
+            stay, count = self.raw.timeline.stay, len(self.first)
             kept, lost = (
                 np.bincount(stay[rows], minlength=count) for rows in (cells >= 0, cells < 0)
             )
             if lonely := ((kept == 1) & (lost > 1)).sum():
                 notice(
                     f"{name}: {lonely:,} stay(s) keep one row only. Check whether "
-                    "its date is wrong."
+                    "the date of that row is wrong."
                 )
         filled = np.zeros(self.offsets[-1], bool)
         filled[inside] = True
-        if self.export.one_row_a_time and not filled.all():
+        if self.raw.one_row_per_time and not filled.all():
             notice(
                 f"{name}: {(~filled).sum():,} time steps have no row, and count "
                 "as nothing measured."
@@ -131,36 +137,38 @@ class Grid:
                 f"{name}: {gaps:,} gap(s) of over {LONG_GAP:,} steps lie within stays. "
                 "Check their dates."
             )
-        elif filled.mean() < 0.05 and not self.export.timeline.times.dated:
+        elif filled.mean() < 0.05 and not self.raw.timeline.times.dated:
             notice(
                 f"{name}: under 5% of the steps have a row. If time is not in hours, set time_unit."
             )
 
 
-def lay_grid(export: RawStays, step: float, length: float | None) -> Grid:
-    """A stay runs from its start to its end or declared length, or else over its rows."""
-    count, main = len(export.ids), export.timeline
-    labelled = export.step_labels[0] if export.step_labels else main
-    start, origins = export.moments.get("start"), np.zeros(count)
+def make_grid(raw: RawStays, step: float, length: float | None) -> Grid:
+    """Work out the steps of each stay, each `step` hours long.
+
+    A stay runs from its start to its end or its declared `length`, whichever comes first. Where
+    those are not given, it runs from its first row to its last.
+    """
+    count, main = len(raw.ids), raw.timeline
+    labelled = raw.step_labels[0] if raw.step_labels else main
+    start, origins = raw.stay_times.get("start"), np.zeros(count)
     if start and (main.times.dated or not start.dated):
         if main.times.dated != start.dated:
-            raise InputError(
-                f"{export.name}: the times are dates, but start is not. Make it a date."
-            )
-        _require_same_zone(export, start)
+            raise InputError(f"{raw.name}: the times are dates, but start is not. Make it a date.")
+        _require_same_zone(raw, start)
         origins = start.hours
     elif main.times.dated:
         origins = _spans(main, main.times.hours, count, step)[0]
     if length:
-        _require_steps(export, length / step)
+        _require_steps(raw, length / step)
 
     low = np.full(count, 0.0 if start or length or main.times.dated else -np.inf)
     high = np.full(count, length or np.inf)
-    if end := export.moments.get("end"):
-        high = np.fmin(high, _since_origin(export, origins, end, slice(None)))
+    if end := raw.stay_times.get("end"):
+        high = np.fmin(high, _since_origin(raw, origins, end, slice(None)))
     earliest, latest = np.full(count, np.inf), np.full(count, -np.inf)
     for timeline in [main] if labelled is main else [main, labelled]:
-        hours = _since_origin(export, origins, timeline.times, timeline.stay)
+        hours = _since_origin(raw, origins, timeline.times, timeline.stay)
         slack = SLACK * step
         hours = np.where(
             (hours >= low[timeline.stay] - slack) & (hours <= high[timeline.stay] + slack),
@@ -175,54 +183,56 @@ def lay_grid(export: RawStays, step: float, length: float | None) -> Grid:
     usable = np.isfinite(first) & np.isfinite(last) & np.isfinite(origins) & (last >= first)
     if not usable.any():
         raise InputError(
-            f"{export.name} has no row within a stay. Check its times, start, end and length."
+            f"{raw.name} has no row within a stay. Check its times, start, end and length."
         )
     if dropped := (~usable).sum():
-        notice(
-            f"{export.name}: {dropped:,} stay(s) have no start or no usable row, and are left out."
-        )
+        notice(f"{raw.name}: {dropped:,} stay(s) have no start or no usable row, and are left out.")
     lengths = np.where(usable, last, -1) - np.where(usable, first, 0) + 1
-    _require_steps(export, lengths.max(), int(lengths.argmax()))
+    _require_steps(raw, lengths.max(), int(lengths.argmax()))
     first = np.where(usable, first, 0)
     if abs(first[farthest := int(np.abs(first).argmax())]) > MAX_CLOCK:
         raise InputError(
-            f"{export.name}: the stay {export.ids[farthest]} has an impossible time. Correct it."
+            f"{raw.name}: the stay {raw.ids[farthest]} has an impossible time. Correct it."
         )
     first = first.astype(np.int64)
-    return Grid(export, step, origins, first, (low, high), offsets_of(lengths.astype(np.int64)))
+    return Grid(raw, step, origins, first, (low, high), offsets_of(lengths.astype(np.int64)))
 
 
-def _require_steps(export: RawStays, steps: float, stay: int | None = None) -> None:
+def _require_steps(raw: RawStays, steps: float, stay: int | None = None) -> None:
+    """Refuse a stay of more than `MAX_STEPS` steps."""
     if steps > MAX_STEPS:
-        which = "a stay" if stay is None else f"the stay {export.ids[stay]}"
+        which = "a stay" if stay is None else f"the stay {raw.ids[stay]}"
         raise InputError(
-            f"{export.name}: {which} would have {steps:,.0f} steps; the limit is {MAX_STEPS:,} "
+            f"{raw.name}: {which} would have {steps:,.0f} steps; the limit is {MAX_STEPS:,} "
             "steps. Correct its dates, or set a longer step or a shorter length in site.toml."
         )
 
 
 def _since_origin(
-    export: RawStays, origins: np.ndarray, times: Times, stay: np.ndarray | slice
+    raw: RawStays, origins: np.ndarray, times: Times, stay: np.ndarray | slice
 ) -> np.ndarray:
-    """Hours of the stay. Beside dates, a number is already that."""
-    main = export.timeline.times
+    """Convert times to hours since each stay's hour 0.
+
+    Where the measurements are dated, a time that is a plain number already counts from hour 0.
+    """
+    main = raw.timeline.times
     if times.dated and not main.dated:
-        start = export.moments.get("start")
+        start = raw.stay_times.get("start")
         if not (start and start.dated):
             raise InputError(
-                f"{export.name} gives some times as dates and its measurements' as numbers. "
+                f"{raw.name} gives its measurements' times as numbers, and others as dates. "
                 "Name the date at which each stay begins, as start under [columns]."
             )
         return times.hours - start.hours[stay]
-    _require_same_zone(export, times)
+    _require_same_zone(raw, times)
     return times.hours - origins[stay] if times.dated == main.dated else times.hours
 
 
-def _require_same_zone(export: RawStays, times: Times) -> None:
-    main = export.timeline.times
+def _require_same_zone(raw: RawStays, times: Times) -> None:
+    main = raw.timeline.times
     if times.dated and main.dated and times.zoned != main.zoned:
         raise InputError(
-            f"{export.name}: some of its times name a zone and others do not. "
+            f"{raw.name}: some of its times name a zone and others do not. "
             'Give the zone of the others in site.toml: zone = "Europe/Paris".'
         )
 
@@ -230,7 +240,11 @@ def _require_same_zone(export: RawStays, times: Times) -> None:
 def _spans(
     timeline: Timeline, hours: np.ndarray, stays: int, step: float
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Each stay's first and last hour, less rows so far from its others that they must be wrong."""
+    """Return each stay's first and last hour.
+
+    A row that is impossibly far from the others of its stay is skipped, and its time in `timeline`
+    is set to NaN.
+    """
     earliest, latest = _extremes(timeline.stay, hours, stays)
     too_long = latest - earliest >= MAX_STEPS * step
     if not too_long.any():
@@ -243,12 +257,12 @@ def _spans(
 
     def error(row: int) -> InputError:
         return InputError(
-            f"{timeline.where(row)}: the time is so far from the others of its stay that it would "
-            f"pass the limit; the limit is {MAX_STEPS:,} steps. Correct it, or set "
+            f"{timeline.where(row)}: the time is so far from the others that its stay would "
+            f"be too long; the limit is {MAX_STEPS:,} steps. Correct it, or set "
             "time_unit or step."
         )
 
-    timeline.excuse(far, "have a time far from the others of their stay, and are skipped", error)
+    timeline.tolerate(far, "have a time far from the others of their stay, and are skipped", error)
     timeline.times.hours[far] = np.nan
     hours = hours.copy()
     hours[far] = np.nan

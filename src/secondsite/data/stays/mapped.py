@@ -1,4 +1,4 @@
-"""Values (R, V) that stay in a file. The system holds in memory what it has room for."""
+"""Work with (R, V) values that stay in a file, of which the system loads only what is in use."""
 
 import mmap
 import os
@@ -16,7 +16,7 @@ BLOCK_CELLS = 2**23
 
 
 def mapped(file: IO[bytes], width: int) -> np.ndarray:
-    """A whole file of float32 rows, read-only."""
+    """Map a whole file of float32 rows into memory, read-only."""
     if not (size := os.fstat(file.fileno()).st_size):
         return np.empty((0, width), np.float32)
     pages = mmap.mmap(file.fileno(), 0, access=mmap.ACCESS_READ)
@@ -24,7 +24,7 @@ def mapped(file: IO[bytes], width: int) -> np.ndarray:
 
 
 def blocks(values: np.ndarray) -> Iterator[slice]:
-    """Slices of its rows. The pages of each are let go once it has been used."""
+    """Yield slices that cover the rows. The memory of each is released once it has been used."""
     rows = max(1, BLOCK_CELLS // max(1, values.shape[1]))
     for start in range(0, max(1, len(values)), rows):
         yield slice(start, start + rows)
@@ -32,26 +32,29 @@ def blocks(values: np.ndarray) -> Iterator[slice]:
 
 
 def release(values: np.ndarray) -> None:
+    """Tell the system that it may drop the loaded pages of a mapped array."""
     if isinstance(values.base, mmap.mmap) and hasattr(mmap, "MADV_DONTNEED"):
         values.base.madvise(mmap.MADV_DONTNEED)
 
 
 def column_of(values: np.ndarray, index: int) -> np.ndarray:
+    """Return a copy of one column, without holding all the values in memory at once."""
     return np.concatenate([values[rows, index].copy() for rows in blocks(values)])
 
 
-def stacked(pieces: Iterable[np.ndarray], width: int, sources: Sequence[np.ndarray]) -> np.ndarray:
-    """One under another: in a nameless file if any of their `sources` is in a file."""
+def stacked(chunks: Iterable[np.ndarray], width: int, sources: Sequence[np.ndarray]) -> np.ndarray:
+    """Join chunks of rows, in a temporary file if any of their `sources` is mapped from a file."""
     if not any(isinstance(source.base, mmap.mmap) for source in sources):
-        return np.concatenate(list(pieces))
+        return np.concatenate(list(chunks))
     with room_in_cache(), tempfile.TemporaryFile(dir=cache_folder()) as file:
-        file.writelines(piece.tobytes() for piece in pieces)
+        file.writelines(chunk.tobytes() for chunk in chunks)
         file.flush()
         return mapped(file, width)
 
 
 @contextmanager
 def room_in_cache() -> Iterator[None]:
+    """Turn a failure to write into advice on where to put the cache."""
     try:
         yield
     except OSError as error:

@@ -1,4 +1,4 @@
-"""Find stays that two sites share, by their measurements. Ids say nothing between sites."""
+"""Find stays that two sites share. Ids differ between sites, so measurements are compared."""
 
 from typing import TYPE_CHECKING
 
@@ -9,16 +9,18 @@ from secondsite.data.hashing import MIN_DISTINCT_VALUES, value_hashes
 if TYPE_CHECKING:
     from secondsite.data.stays.stays import Stays
 
-OPENING_VALUES, OPENING_DISTINCT, OPENING_VARIABLES = 8, 5, 2
+OPENING_VALUES = 8  # the first values of a variable in a stay that are compared
+OPENING_DISTINCT = 5  # how many of those must differ, so that a match is not chance
+OPENING_VARIABLES = 2  # how many variables must match
 
 
 def shared_stays(first: "Stays", second: "Stays") -> np.ndarray:
-    """(K, 2) indices of the stays that are the same.
+    """Return the (P, 2) indices of the pairs of stays that are the same at both sites.
 
-    Two stays are the same if all their values are, step by step, or if two variables open with
-    the same eight well-varied values. Only variables that both sites measure count, and no clock.
-    So a copy is found whatever its ids, labels and starting time, even if it was cut short or
-    some columns were recoded.
+    Two stays are the same if all their values are equal, step by step, or if two variables begin
+    with the same eight varied values. Only variables that both sites measure are compared, and a
+    variable that counts the hours is not. So a copy is found whatever its ids, labels and starting
+    time, even if it was cut short or some columns were recoded.
     """
     names = sorted(_compared(first) & _compared(second))
     pairs = [np.empty((0, 2), np.int64)]
@@ -32,32 +34,35 @@ def shared_stays(first: "Stays", second: "Stays") -> np.ndarray:
 
 
 def _openings(stays: "Stays", column: int) -> tuple[np.ndarray, np.ndarray]:
-    """The stays whose first values of a variable are telling, and a hash of those values."""
+    """Return the stays whose first values of a variable vary enough, and a hash of those values."""
     rows = np.flatnonzero(~np.isnan(stays.values[:, column]))
     bounds = np.searchsorted(rows, stays.offsets)
     stay = np.flatnonzero(np.diff(bounds) >= OPENING_VALUES)
     values = stays.values[rows[bounds[stay, None] + np.arange(OPENING_VALUES)], column]
     varied = (np.diff(np.sort(values)) > 0).sum(1) + 1 >= OPENING_DISTINCT
-    telling = (
+    distinctive = (
         varied & (values[:, 1:] < values[:, :-1]).any(1) & (values[:, 1:] > values[:, :-1]).any(1)
     )
-    keys = value_hashes(np.arange(OPENING_VALUES, dtype=np.uint64), values[telling]).sum(1)
-    return stay[telling], keys
+    keys = value_hashes(np.arange(OPENING_VALUES, dtype=np.uint64), values[distinctive]).sum(1)
+    return stay[distinctive], keys
 
 
 def _wholly_equal(first: "Stays", second: "Stays", names: list[str]) -> np.ndarray:
+    """Return the pairs of stays whose values are all equal, and too varied to be so by chance."""
     prints = _fingerprints(first, names), _fingerprints(second, names)
     _, left, right = np.intersect1d(*prints, return_indices=True)
     columns = first.columns(names)
 
-    def telling(stay: int) -> bool:
+    def distinctive(stay: int) -> bool:
         values = first.values[first.offsets[stay] : first.offsets[stay + 1], columns]
         return len(np.unique(values[~np.isnan(values)])) >= MIN_DISTINCT_VALUES
 
-    return np.column_stack([left, right])[np.array([telling(stay) for stay in left], bool)]
+    return np.column_stack([left, right])[np.array([distinctive(stay) for stay in left], bool)]
 
 
 def _compared(stays: "Stays") -> set[str]:
+    """Return the names of the variables that have values and do not just count the hours."""
+
     def informative(column: np.ndarray) -> bool:
         return not (np.isnan(column).all() or np.array_equal(column, stays.time))
 
@@ -66,7 +71,7 @@ def _compared(stays: "Stays") -> set[str]:
 
 
 def _fingerprints(stays: "Stays", names: list[str]) -> np.ndarray:
-    """(S,) a sum of hashes of each measurement's step, variable and value."""
+    """Return an (S,) hash of each stay, from the step, variable and value of its measurements."""
     total = np.zeros(len(stays.time), np.uint64)
     step = stays.step_of_row.astype(np.uint64)
     for place, column in enumerate(stays.columns(names)):

@@ -1,4 +1,4 @@
-"""What each variable looks like at a site, and how far it has shifted between sites."""
+"""Describe each variable's distribution at a site, and how far it has shifted between sites."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass
@@ -13,14 +13,16 @@ if TYPE_CHECKING:
     from secondsite.data.stays.stays import Stays
 
 FEWEST_COMPARED = 10  # with fewer values, any distance may be chance
-MOST_COMPARED = 100_000  # values of a variable, evenly spaced in their order
+MOST_COMPARED = 100_000  # of more values than this, evenly spaced quantiles are kept
 
 
 @dataclass(frozen=True)
 class Profile:
+    """The distribution of one variable at one site."""
+
     name: str
-    ordered: np.ndarray  # its values in ascending order, or a thinning of them
-    stays: int  # that measure it
+    ordered: np.ndarray  # its values in ascending order, or evenly spaced quantiles of them
+    stays: int  # the number of stays that measure it
     share_of_stays: float
     share_of_steps: float
 
@@ -30,6 +32,8 @@ class Profile:
 
 @dataclass(frozen=True)
 class Shift:
+    """How much one variable differs between the sites."""
+
     name: str
     size: float  # from 0 to 1
     profiles: dict[str, Profile | None]  # by site; None where it is never measured
@@ -37,7 +41,7 @@ class Shift:
 
 
 def profiles(stays: "Stays") -> dict[str, Profile]:
-    """Of each variable that has a value, by its name in lower case."""
+    """Return the profile of each variable that has a value, by its name in lower case."""
     found, stay = {}, stays.stay_of_row
     for index, name in enumerate(stays.variables):
         column = stays.column(index)
@@ -52,10 +56,10 @@ def profiles(stays: "Stays") -> dict[str, Profile]:
 
 
 def shifts(sites: Mapping[str, dict[str, Profile]]) -> list[Shift]:
-    """Every variable, the most shifted first, against the first site that measures it.
+    """Compare each variable with the first site that measures it, and put the most shifted first.
 
-    The shift is the larger of two gaps: the Kolmogorov–Smirnov distance between the values, and
-    the difference in the share of stays that measure it.
+    The shift is the larger of two numbers: the Kolmogorov–Smirnov distance between the values, and
+    the difference in the share of stays that measure the variable.
     """
     found = []
     for key in dict.fromkeys(key for variables in sites.values() for key in variables):

@@ -1,4 +1,4 @@
-"""What every layout of stays is read into, before it is put on a grid."""
+"""Hold a site's stays as they were read from any layout, before they are put on a grid."""
 
 from collections.abc import Callable
 from dataclasses import dataclass, field
@@ -11,25 +11,25 @@ from secondsite.data.tables.times import Times
 
 @dataclass(frozen=True)
 class Readings:
-    """One variable's values: numbers, or the text of categories."""
+    """One variable's values, as numbers or as the text of categories."""
 
     name: str
     values: np.ndarray | pl.Series
-    rows: np.ndarray | slice  # which of the export's rows they are on; for a static one, its stays
+    rows: np.ndarray | slice  # their rows in the timeline, or their stays if they are static
     static: bool = False
 
 
 @dataclass(frozen=True)
 class Timeline:
-    """N rows, in any order."""
+    """The stay and the time of each of N rows, in any order."""
 
-    stay: np.ndarray  # (N,) an index into the export's ids
+    stay: np.ndarray  # (N,) an index into `RawStays.ids`
     times: Times
     where: Callable[[int], str]  # the file and line of a row
-    excuse: Callable[..., None]  # as `Table.excuse`
+    tolerate: Callable[..., None]  # deals with faulty rows, as `Table.tolerate` does
 
     def repeats(self) -> np.ndarray:
-        """The rows with the stay and time of an earlier one."""
+        """Return the rows that have the same stay and time as an earlier row."""
         keys = pl.DataFrame({"stay": self.stay, "hours": self.times.hours})
         return (
             keys.select(~pl.struct(pl.all()).is_first_distinct()).to_series().arg_true().to_numpy()
@@ -38,22 +38,24 @@ class Timeline:
 
 @dataclass
 class RawStays:
-    """S stays, sorted by id."""
+    """S stays, sorted by id, with their measurements at the times that the data gives."""
 
     name: str
     layout: str
     ids: pl.Series
     timeline: Timeline
     readings: list[Readings]
-    one_row_a_time: bool = False
+    one_row_per_time: bool = False
     step_labels: tuple[Timeline, np.ndarray] | None = None
-    stay_labels: np.ndarray | None = None  # (S,), as are the values of the next two
-    facts: dict[str, pl.Series] = field(default_factory=dict)  # patient, split and any asked for
-    moments: dict[str, Times] = field(default_factory=dict)  # start, end, event and prediction time
+    stay_labels: np.ndarray | None = None  # (S,)
+    # Each stay's patient, split and site, and any columns for subgroups and filters, each (S,).
+    attributes: dict[str, pl.Series] = field(default_factory=dict)
+    # Each stay's start, end, event time and prediction time, where they are given, each (S,).
+    stay_times: dict[str, Times] = field(default_factory=dict)
 
 
 def first_values(cells: pl.Series, stay: np.ndarray, hours: np.ndarray, stays: int) -> pl.Series:
-    """(S,) each stay's earliest value, null if it has none."""
+    """Return the (S,) earliest value of each stay, which is null if the stay has none."""
     rows = pl.DataFrame({"stay": stay, "hours": hours, "value": cells}).drop_nulls()
     firsts = rows.group_by("stay").agg(pl.col("value").sort_by("hours", "value").first())
     every = pl.DataFrame({"stay": np.arange(stays, dtype=stay.dtype)})
@@ -62,7 +64,7 @@ def first_values(cells: pl.Series, stay: np.ndarray, hours: np.ndarray, stays: i
     )
 
 
-def strictly(rows: np.ndarray, what: str, error: Callable[[int], Exception]) -> None:
-    """In place of `Table.excuse`, for a layout in which no fault is usual."""
+def refuse_any(rows: np.ndarray, what: str, error: Callable[[int], Exception]) -> None:
+    """Raise the error of the first faulty row. A strict layout uses this for `Table.tolerate`."""
     if len(rows):
         raise error(int(rows[0]))

@@ -1,4 +1,4 @@
-"""From a path, a frame or a description to sites of stays on their grid."""
+"""Read a path, a data frame or a description into sites of stays on a grid of time steps."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
@@ -17,9 +17,9 @@ from secondsite.data.places import description_file, named_sites, place_name
 from secondsite.data.selection import chosen_stays, cut_into_sites, site_of_stay
 from secondsite.data.site import Site
 from secondsite.data.stays.description import Description, read_description
-from secondsite.data.stays.grid import Grid, lay_grid
+from secondsite.data.stays.grid import Grid, make_grid
 from secondsite.data.stays.large.cache import cached
-from secondsite.data.stays.large.preparing import Whole
+from secondsite.data.stays.large.preparing import UncutSite
 from secondsite.data.stays.large.shards import is_large
 from secondsite.data.stays.layouts.physionet2019 import CLOCK
 from secondsite.data.stays.layouts.recognise import named_tables, read_raw_stays
@@ -33,7 +33,7 @@ from secondsite.notices import notice
 
 @dataclass
 class StayReader:
-    """Reads a run's sites one after another, all on one step."""
+    """Reads the sites of a run one after another, and gives them all the same length of step."""
 
     positive: str | None = None
     by: Sequence[str] = ()
@@ -53,7 +53,7 @@ class StayReader:
         )
 
     def card_fields(self, development: Sequence[Site[Stays]]) -> dict[str, Any]:
-        """Every development site must give the kind of outcome that the model learns."""
+        """Return the step and the kind of outcome, which every development site must share."""
         target = self.target or development[0].data.target
         for site in development:
             if site.data.target.kind != target.kind:
@@ -64,6 +64,7 @@ class StayReader:
         return {"step": self.step, "target": target}
 
     def _sites(self, description: Description, name: str, source: str | None) -> list[Site[Stays]]:
+        """Read the sites of one description. A large table is read in shards, through a cache."""
         name = description.name or name
         source = source or name
         if description.step and self.step and not np.isclose(description.step, self.step):
@@ -87,22 +88,25 @@ class StayReader:
     def _whole(
         self, name: str, source: str, step: float, description: Description
     ) -> tuple[Site[Stays], np.ndarray, pl.Series | None, pl.Series | None]:
-        """All its stays, those that the filters keep, each one's site, and its column of sites."""
-        export, description = read_raw_stays(
-            description, [*self.by, *description.filter], self.known
-        )
-        export.name = name
-        grid = lay_grid(export, step, description.length)
+        """Read all the stays of a description, before any is filtered out.
+
+        The result also has the mask of the stays that the filters keep, the name of each stay's
+        site, and the data's own column of sites.
+        """
+        raw, description = read_raw_stays(description, [*self.by, *description.filter], self.known)
+        raw.name = name
+        grid = make_grid(raw, step, description.length)
         stays, present = _stays(grid, description, self.by), np.diff(grid.offsets) > 0
-        kept = chosen_stays(export, grid.origins, description)[present]
-        own_split = _own_split(export, stays, present)
+        kept = chosen_stays(raw, grid.origins, description)[present]
+        own_split = _own_split(raw, stays, present)
         simulated = description.simulated or stays.ids.str.starts_with(ID_PREFIX).any()
-        whole = Site(name, source, stays, simulated, own_split, export.layout)
-        both = site_of_stay(export, grid.origins, description), export.facts.get("site")
+        whole = Site(name, source, stays, simulated, own_split, raw.layout)
+        both = site_of_stay(raw, grid.origins, description), raw.attributes.get("site")
         parts, column = (None if own is None else own.filter(present) for own in both)
         return whole, kept, parts, column
 
-    def _shard(self, name: str, source: str, step: float, description: Description) -> Whole:
+    def _shard(self, name: str, source: str, step: float, description: Description) -> UncutSite:
+        """Read one shard, and return the stays that the filters keep, with each one's site."""
         whole, kept, parts, column = self._whole(name, source, step, description)
         sites = parts if description.periods else column
         return cut_into_sites(whole, kept, None)[0], None if sites is None else sites.filter(kept)
@@ -114,26 +118,27 @@ def _described(path: Path) -> Description:
 
 
 def _stays(grid: Grid, description: Description, by: Sequence[str]) -> Stays:
-    export, lengths, times = grid.export, np.diff(grid.offsets), grid.export.timeline.times
+    """Fill the grid with values and labels, and leave out the stays that have no step."""
+    raw, lengths, times = grid.raw, np.diff(grid.offsets), grid.raw.timeline.times
     present = lengths > 0
-    readings, export.readings = prepared(export.readings, description, export.name), []
+    readings, raw.readings = prepared(raw.readings, description, raw.name), []
     if not readings:
-        raise InputError(f"{export.name} has no variables. Add a column for each measurement.")
+        raise InputError(f"{raw.name} has no variables. Add a column for each measurement.")
     variables, values = grid.values(readings)
     for column in (values[:, at] for at, name in enumerate(variables) if name.upper() == CLOCK):
-        if (np.isnan(column) | (column == grid.time)).all():  # it runs on where a row is absent
+        if (np.isnan(column) | (column == grid.time)).all():  # count hours with no row too
             column[:] = grid.time
     labels = labels_on(grid, description)
     stems = {name: name.partition(LEVEL_MARK)[0] for name in variables}
-    require_known(description.treatments, list(stems.values()), export.name, "treatments")
+    require_known(description.treatments, list(stems.values()), raw.name, "treatments")
     given = {name.casefold() for name in description.treatments}
-    patients = export.facts.get("patient", export.ids)
+    patients = raw.attributes.get("patient", raw.ids)
     if unowned := patients.filter(present).null_count():
-        notice(f"{export.name}: {unowned:,} stay(s) name no patient, so each counts as one.")
-    groups = {export.facts[name].name: export.facts[name].filter(present) for name in by}
+        notice(f"{raw.name}: {unowned:,} stay(s) name no patient, so each counts as its own.")
+    groups = {raw.attributes[name].name: raw.attributes[name].filter(present) for name in by}
     return Stays(
-        export.ids.filter(present),
-        patients.fill_null("stay " + export.ids).filter(present),
+        raw.ids.filter(present),
+        patients.fill_null("stay " + raw.ids).filter(present),
         offsets_of(lengths[present]),
         grid.time,
         labels.values,
@@ -145,11 +150,11 @@ def _stays(grid: Grid, description: Description, by: Sequence[str]) -> Stays:
         Clock(grid.step, times.unit, times.dated, times.zoned),
         grid.origins[present],
         labels.cutoffs[present],
-        long=not export.one_row_a_time,
+        long=not raw.one_row_per_time,
     )
 
 
-def _own_split(export: RawStays, stays: Stays, present: np.ndarray) -> np.ndarray | None:
-    if "split" not in export.facts:
+def _own_split(raw: RawStays, stays: Stays, present: np.ndarray) -> np.ndarray | None:
+    if "split" not in raw.attributes:
         return None
-    return splits.own_split(export.name, stays.patients, export.facts["split"].filter(present))
+    return splits.own_split(raw.name, stays.patients, raw.attributes["split"].filter(present))

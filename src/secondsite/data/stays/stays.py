@@ -1,4 +1,4 @@
-"""Patients' stays on a regular grid of time steps, held as flat arrays."""
+"""Hold patients' stays on a regular grid of time steps, as flat arrays."""
 
 import hashlib
 from collections.abc import Sequence
@@ -15,12 +15,12 @@ from secondsite.data.stays.mapped import blocks, column_of, stacked
 from secondsite.data.tables.times import timestamps
 from secondsite.evidence.utility import alarm_gains, youden_gains
 
-LEVEL_MARK = "="  # a category is the 0/1 variables name=level
+LEVEL_MARK = "="  # a categorical variable becomes one 0/1 variable `name=level` for each level
 
 
 @dataclass(frozen=True)
 class Target:
-    """How the labels were given."""
+    """How a site gives its outcome: by step, by stay, or as the time of an event."""
 
     kind: Literal["step", "stay", "event"] = "step"
     words: str = "the label of each step"
@@ -28,7 +28,7 @@ class Target:
 
 @dataclass(frozen=True)
 class Clock:
-    """How hours of a stay are written on the data's own clock."""
+    """How to convert the hours of a stay back to the times that the data uses."""
 
     step: float = 1.0  # hours
     unit: float = 1.0  # the hours in one of the data's units, if it is not dated
@@ -46,7 +46,7 @@ class Stays(Data):
     patients: pl.Series  # (S,) text
     offsets: np.ndarray  # (S + 1,)
     time: np.ndarray  # (R,) the hour of the stay at which each step ends
-    labels: np.ndarray  # (R,) 0, 1, or NaN where a step is not judged
+    labels: np.ndarray  # (R,) 0, 1, or NaN where a step is not scored
     values: np.ndarray  # (R, V) float32, NaN where not measured
     variables: tuple[str, ...]
     treatments: frozenset[str] = frozenset()  # those of `variables` that are given, not measured
@@ -59,21 +59,21 @@ class Stays(Data):
 
     @property
     def lengths(self) -> np.ndarray:
-        """(S,) steps in each stay."""
+        """The (S,) number of steps in each stay."""
         return np.diff(self.offsets)
 
     @property
     def stay_of_row(self) -> np.ndarray:
-        """(R,) the stay that each row belongs to."""
+        """The (R,) stay that each row belongs to."""
         return np.repeat(np.arange(len(self)), self.lengths)
 
     @property
     def step_of_row(self) -> np.ndarray:
-        """(R,) each row's place in its stay, from 0."""
+        """The (R,) place of each row in its stay, counted from 0."""
         return np.arange(len(self.time)) - np.repeat(self.offsets[:-1], self.lengths)
 
     def steps_after(self, rows: np.ndarray) -> np.ndarray:
-        """How many more steps the stay of each of these rows has."""
+        """Return how many steps follow each of these rows in its stay."""
         return self.offsets[np.searchsorted(self.offsets, rows, side="right")] - rows - 1
 
     @property
@@ -95,7 +95,10 @@ class Stays(Data):
         return self.patients.gather(np.unique(self.stay_of_row[self.labels == 1])).n_unique()
 
     def alarm_gains(self) -> np.ndarray:
-        """What an alarm is worth at each labelled step: utility, if the labels are by step."""
+        """Return what an alarm is worth at each labelled step.
+
+        Labels by step use the utility of the PhysioNet 2019 challenge, and others Youden's index.
+        """
         known = ~np.isnan(self.labels)
         if self.target.kind != "step":
             return youden_gains(self.labels[known])
@@ -106,7 +109,7 @@ class Stays(Data):
         return np.concatenate([part.alarm_gains() for part in parts])
 
     def select(self, chosen: np.ndarray) -> Self:
-        """The stays where the (S,) mask is true."""
+        """Return the stays at which the (S,) mask is true."""
         return self._cut(self.lengths * chosen)
 
     def trainable(self) -> Self:
@@ -116,7 +119,7 @@ class Stays(Data):
 
     @classmethod
     def pool(cls, parts: Sequence[Self]) -> Self:
-        """The result has every variable that any of the sites has."""
+        """Join several sites' stays. The result has every variable that any of them has."""
         names = {name.casefold(): name for part in reversed(parts) for name in part.variables}
         variables = tuple(names[key] for key in sorted(names))
         aligned = (
@@ -141,7 +144,7 @@ class Stays(Data):
         )
 
     def _cut(self, lengths: np.ndarray) -> Self:
-        """Each stay's first so many steps. A stay with none goes."""
+        """Keep the first `lengths[i]` steps of each stay i, and drop the stays left with none."""
         kept, rows = lengths > 0, self.step_of_row < np.repeat(lengths, self.lengths)
         kept_rows = (self.values[own][rows[own]] for own in blocks(self.values))
         return replace(
@@ -158,7 +161,7 @@ class Stays(Data):
         )
 
     def keys(self) -> pl.DataFrame:
-        """(R, ·) each row's patient, id and time on the data's own clock, and its subgroups."""
+        """Return each row's patient, id and time on the data's own clock, and its subgroups."""
         stay = self.stay_of_row
         hours = self.time if self.origins is None else self.time + self.origins[stay]
         if self.clock.dated:
@@ -170,18 +173,19 @@ class Stays(Data):
         return by_stay[stay].insert_column(2, time.alias("time"))
 
     def columns(self, variables: Sequence[str]) -> np.ndarray:
-        """Where each named variable is in `values`, in any letter case; −1 if it is absent."""
+        """Return the column of each named variable, in any letter case, or −1 if it is absent."""
         place = {name.casefold(): index for index, name in enumerate(self.variables)}
         return np.array([place.get(name.casefold(), -1) for name in variables], dtype=np.int64)
 
     def column(self, index: int) -> np.ndarray:
-        """(R,) one variable's values."""
+        """Return the (R,) values of one variable."""
         return column_of(self.values, index)
 
     def aligned(self, variables: Sequence[str], rows: np.ndarray) -> np.ndarray:
-        """The values of the named variables at these rows: (*rows.shape, variables).
+        """Return the named variables' values at these rows, with shape (*rows.shape, variables).
 
-        An absent variable is NaN, but an absent level of a category is 0 where that is known.
+        A variable that the site lacks is NaN. A level that the site lacks is 0 wherever its
+        categorical variable was recorded.
         """
         columns = self.columns(variables)
         factors = np.where(columns < 0, np.nan, 1).astype(np.float32)
@@ -193,12 +197,12 @@ class Stays(Data):
         return self.values.take(rows, axis=0).take(columns, axis=-1) * factors
 
     def lacking(self, variables: Sequence[str]) -> list[str]:
-        """Those of the named variables that have no value here."""
+        """Return those of the named variables that have no value at this site."""
         measured = {category(name) for name in self.measured_variables}
         return [name for name in variables if category(name) not in measured]
 
     def digest(self) -> str:
-        """SHA-256 of the content, whatever the layout, names and column order of the files."""
+        """Return a SHA-256 that does not depend on the files' layout, names or order of columns."""
         digest = hashlib.sha256(self.offsets.astype("<i8").tobytes())
         digest.update((self.time + 0.0).astype("<f4").tobytes())
         names = sorted(name.casefold() for name in self.variables)
@@ -218,10 +222,10 @@ class Stays(Data):
 
 
 def category(name: str) -> str:
-    """The same for all levels of a category, and different from any variable of numbers."""
+    """Return a key that the levels of one categorical variable share, and no other variable has."""
     return "".join(name.casefold().partition(LEVEL_MARK)[:2])
 
 
 def offsets_of(lengths: np.ndarray) -> np.ndarray:
-    """(S + 1,) where runs of these lengths start, and where the last one ends."""
+    """Return the (S + 1,) positions where runs of these lengths start, and where the last ends."""
     return np.concatenate([[0], np.cumsum(lengths)]).astype(np.int64)

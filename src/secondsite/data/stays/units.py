@@ -1,4 +1,4 @@
-"""Conversions between units: applied when declared, and otherwise only pointed out."""
+"""Convert between units. A declared conversion is applied, and any other is only suggested."""
 
 import json
 import re
@@ -8,16 +8,18 @@ import numpy as np
 
 from secondsite.data.stays.spread import centre_and_spread
 
-FEWEST_VALUES = 30  # to suspect the unit of a particular lab
+FEWEST_VALUES = 30  # with fewer, the unit of a laboratory test is not questioned
 
 
 @dataclass(frozen=True)
 class Conversion:
+    """A change from the unit `old` to the unit `new`, as `value * factor + offset`."""
+
     old: str
     new: str
     factor: float
     offset: float = 0.0
-    variables: str = ""  # a pattern for the names that it is right for; any, if empty
+    variables: str = ""  # a pattern for the names that it applies to; if empty, it applies to all
 
     def __call__(self, values: np.ndarray | float) -> np.ndarray:
         return np.asarray(values) * self.factor + self.offset
@@ -28,6 +30,7 @@ class Conversion:
         )
 
     def advice(self, name: str, site: str) -> str:
+        """Return a notice that suggests declaring this conversion for a variable at a site."""
         key = (
             name
             if re.fullmatch(r"[\w-]+", name, re.ASCII)
@@ -64,20 +67,21 @@ _ONE_WAY = [
 CONVERSIONS = [*_ONE_WAY, *(conversion.inverse() for conversion in _ONE_WAY)]
 _SPELLINGS = {"celsius": "c", "fahrenheit": "f", "%": "percent", "lbs": "lb", "inches": "in"}
 
-# For names that match: two units that cannot be confused, each with its plausible values.
-_TELLTALE: dict[str, dict[str, tuple[float, float]]] = {
+# Some variables come in two units whose plausible values do not overlap. Keys match their names.
+_PLAUSIBLE_RANGES: dict[str, dict[str, tuple[float, float]]] = {
     r"temp": {"C": (25, 45), "F": (77, 113)},
     r"fio2|o2sat|s[ap]o2": {"fraction": (0.2, 1), "percent": (20, 100)},
 }
 
 
 def _plain(unit: str) -> str:
+    """Return one spelling for a unit, so that °C and Celsius compare equal."""
     unit = re.sub(r"[°º ]|^deg", "", unit.casefold()).replace("μ", "u")
     return _SPELLINGS.get(unit, unit)
 
 
 def declared_conversion(name: str, declared: str | float) -> Conversion:
-    """From a factor, from "OLD to NEW", or from a single unit, which converts nothing."""
+    """Read a conversion from a factor or from "OLD to NEW". A single unit changes nothing."""
     if not isinstance(declared, str):
         return Conversion("", "", declared)
     units = re.split(r"\s+to\s+|\s*->\s*", declared)
@@ -91,8 +95,8 @@ def declared_conversion(name: str, declared: str | float) -> Conversion:
 
 
 def mixed_units(name: str, values: np.ndarray, declared: str | None) -> str | None:
-    """Words for values that look like another unit than the declared or the usual one."""
-    for pattern, units in _TELLTALE.items():
+    """Describe any values that seem to be in another unit than the declared or the usual one."""
+    for pattern, units in _PLAUSIBLE_RANGES.items():
         if re.search(pattern, name.casefold()):
             counts = {
                 u: int(((values >= low) & (values <= high)).sum())
@@ -110,18 +114,22 @@ def mixed_units(name: str, values: np.ndarray, declared: str | None) -> str | No
 def likely_conversion(
     name: str, values: np.ndarray, reference: tuple[float, float]
 ) -> Conversion | None:
-    """The conversion that would bring far-off values onto the reference's centre and spread."""
+    """Return a conversion that would explain why the values are far from `reference`, if any does.
+
+    `reference` is the centre and the spread of the same variable elsewhere.
+    """
     (median, spread), (goal, goal_spread) = centre_and_spread(values), reference
     if not (spread and goal_spread) or abs(median - goal) < 3 * min(spread, goal_spread):
         return None
 
     def misfit(conversion: Conversion) -> float:
+        """Return how far off the converted centre or spread is. Under 1 counts as a fit."""
         stretch = np.log(spread * conversion.factor / goal_spread)
         return max(
             abs(float(conversion(median)) - goal) / goal_spread / 1.5, abs(stretch) / np.log(3)
         )
 
-    # Glucose's factor stands in for a lab whose name says nothing.
+    # The factors of glucose and creatinine are also tried for tests whose names are not known.
     named = [c for c in CONVERSIONS if c.variables and c.suits(name)]
     others = [c for c in CONVERSIONS if not c.variables or c.variables in ("glu", "crea")]
     if len(values) < FEWEST_VALUES:  # a few sick patients' labs can look like another unit

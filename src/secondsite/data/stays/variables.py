@@ -1,4 +1,4 @@
-"""From a site's readings to the model's variables: names, units, ranges and categories."""
+"""Turn a site's readings into variables, by applying its names, units, ranges and categories."""
 
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 
 from secondsite.data.stays.description import Description
-from secondsite.data.stays.large.deferred_errors import lacks
+from secondsite.data.stays.large.deferred_errors import raise_or_defer
 from secondsite.data.stays.raw import Readings
 from secondsite.data.stays.stays import LEVEL_MARK
 from secondsite.data.stays.units import declared_conversion, mixed_units
@@ -15,12 +15,15 @@ from secondsite.data.tables.times import looks_dated
 from secondsite.errors import InputError, listed, suggestion
 from secondsite.notices import notice
 
-MAX_LEVELS = 30  # text with more different values is no category
+MAX_LEVELS = 30  # text with more different values is free text, and is left out
 _LARGEST = float(np.finfo(np.float32).max)
 
 
 def prepared(readings: list[Readings], description: Description, source: str) -> list[Readings]:
-    """Readings of numbers only, under their final names. Those of one name are one variable."""
+    """Return the readings as numbers, under their final names.
+
+    Readings that end up with the same name are one variable.
+    """
     rename = {old.casefold(): new for old, new in description.rename.items()}
 
     def renamed(name: str) -> str:
@@ -43,10 +46,11 @@ def prepared(readings: list[Readings], description: Description, source: str) ->
                 continue
         levels = list(_levels(one, renamed))
         found += levels
-        free_text += [one.name] * (not levels)
+        if not levels:
+            free_text.append(one.name)
     if free_text:
         notice(
-            f"{source}: left out, as dates or as text with over {MAX_LEVELS} values: "
+            f"{source}: these are left out, as dates or as text with over {MAX_LEVELS} values: "
             f"{listed(free_text)}."
         )
     if rename:
@@ -55,15 +59,16 @@ def prepared(readings: list[Readings], description: Description, source: str) ->
 
 
 def require_known(wanted: Iterable[str], known: list[str], source: str, setting: str) -> None:
+    """Refuse a setting that names a variable which the site does not have."""
     present = {name.casefold() for name in known}
     for name in wanted:
         if name.casefold() not in present:
             cause = f"{source}: {setting} names {name!r}, which is not one of its variables."
-            lacks(name, InputError(f"{cause} {suggestion(name, known)}"))
+            raise_or_defer(name, InputError(f"{cause} {suggestion(name, known)}"))
 
 
 def _setting(values: dict, names: tuple[str, str]) -> object:
-    """What is set for a variable, under its old name or its new one."""
+    """Return what is set for a variable, under its old name or its new one."""
     by_name = {name.casefold(): value for name, value in values.items()}
     return next((by_name[name.casefold()] for name in names if name.casefold() in by_name), None)
 
@@ -71,6 +76,7 @@ def _setting(values: dict, names: tuple[str, str]) -> object:
 def _cleaned(
     values: np.ndarray, names: tuple[str, str], description: Description, source: str
 ) -> np.ndarray:
+    """Remove the codes for missing values, convert the unit, and drop values outside the range."""
     name, unit = names[1], None
     if codes := [code for code in description.missing if not isinstance(code, str)]:
         values = np.where(
@@ -106,7 +112,7 @@ def _cleaned(
 
 
 def _levels(one: Readings, renamed: Callable[[str], str]) -> Iterator[Readings]:
-    """A 0/1 variable `name=level` for each category. Nothing, for dates and free text."""
+    """Yield a 0/1 variable `name=level` for each level, or nothing for dates and free text."""
     if isinstance(one.values, np.ndarray):
         text = pl.Series(one.values, nan_to_null=True).cast(pl.String).str.strip_suffix(".0")
     else:

@@ -1,1 +1,1 @@
-"""Any table, as people save it: its cells as text, numbers, times and labels."""
+"""Read tables as people save them, and interpret their cells as text, numbers, times or labels."""

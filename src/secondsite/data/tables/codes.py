@@ -1,4 +1,4 @@
-"""Text as whole numbers."""
+"""Encode text as whole numbers."""
 
 from collections.abc import Sequence
 
@@ -7,5 +7,5 @@ import polars as pl
 
 
 def places_in(levels: pl.Series | Sequence[str], text: pl.Series) -> np.ndarray:
-    """Where each text stands among the distinct `levels`, which must hold them all."""
+    """Return the position of each text among the distinct `levels`, which must include them all."""
     return text.cast(pl.Enum(levels)).to_physical().to_numpy()

@@ -1,4 +1,4 @@
-"""Delimited text as people save it: find the encoding, the separator and the header."""
+"""Read delimited text as people save it, by finding its encoding, its separator and its header."""
 
 import contextlib
 import csv
@@ -19,6 +19,8 @@ SAMPLE_ROWS, SAMPLE_BYTES = 200, 2**22
 
 @dataclass(frozen=True)
 class Delimited:
+    """The cells of a text file, with what is needed to report its faults by line."""
+
     header: list[str]
     cells: pl.DataFrame  # text, with a row for each line under the header
     first_line: int
@@ -28,7 +30,7 @@ class Delimited:
 
 
 def parse_delimited(source: str, content: bytes) -> Delimited:
-    """A clean file goes to polars as it is, so that a large one is never copied."""
+    """Parse a file's bytes. A clean file goes to polars as it is, so a large one is not copied."""
     if not content.isascii() or b"\0" in content:
         content = decode(source, content).encode()
     if b"\r" in content and content.count(b"\r") != content.count(b"\r\n"):
@@ -45,7 +47,7 @@ def parse_delimited(source: str, content: bytes) -> Delimited:
 
 
 def parse_headless(source: str, content: bytes, header: Sequence[str], skip: int) -> Delimited:
-    """The first columns, under these names, from the line after `skip`."""
+    """Parse a file from the line after `skip`, and give its first columns the names in `header`."""
     body = "\n".join(decode(source, content).splitlines()[skip:]) + "\n"
     separator = _separator(body[:SAMPLE_BYTES])
     width = max(map(len, islice(_records(body, separator), SAMPLE_ROWS)))
@@ -57,17 +59,17 @@ def parse_headless(source: str, content: bytes, header: Sequence[str], skip: int
 
 
 def header_index(rows: list[list[str]]) -> int:
-    """Skip titles: the header is the first row that is over half as full as the fullest."""
+    """Find the header below any titles: it is the first row over half as full as the fullest."""
     filled = [sum(bool(cell.strip()) for cell in row) for row in rows]
     return next(index for index, count in enumerate(filled) if 2 * count > max(filled))
 
 
 def decode(source: str, content: bytes) -> str:
-    """UTF-8, or else the encoding that fits best."""
+    """Decode bytes as UTF-8, or else in the encoding that fits them best."""
     if b"\0" not in content:
         with contextlib.suppress(UnicodeDecodeError):
             return content.decode("utf-8-sig")
-        # A lone ° or é is too little for a detector, and is nearly always Windows' Western page.
+        # A lone ° or é is too little to detect an encoding from, and is nearly always Windows-1252.
         if not re.search(rb"[\x80-\xff]{3}", content):
             return content.decode("cp1252", errors="replace")
     from charset_normalizer import from_bytes  # slow to import, and most files are UTF-8
@@ -86,7 +88,7 @@ def _records(text: str, separator: str) -> Iterator[list[str]]:
 
 
 def _separator(text: str) -> str:
-    """The separator that gives the most rows of one width. A space is the last resort."""
+    """Return the separator that gives the most rows of one width. A space is the last resort."""
 
     def regularity(separator: str) -> tuple[bool, float, int]:
         rows = [row for row in islice(_records(text, separator), SAMPLE_ROWS) if row]
@@ -98,6 +100,7 @@ def _separator(text: str) -> str:
 
 
 def _parse(source: str, content: bytes) -> Delimited:
+    """Find the separator and the header from the first lines, and then read the cells."""
     text = content[:SAMPLE_BYTES].decode(errors="ignore")
     separator = _separator(text)
     sample = list(islice(_records(text, separator), SAMPLE_ROWS))
@@ -113,17 +116,20 @@ def _parse(source: str, content: bytes) -> Delimited:
     start = len("".join(line + "\n" for line in text.split("\n", above)[:above]).encode())
     schema = {str(index): pl.String for index in range(len(header))}
     ragged: list[tuple[int, int]] = []
-    cells = _quickly(content, start, above, separator, schema)
+    cells = _read_with_polars(content, start, above, separator, schema)
     if cells is None:
-        cells, ragged = _carefully(content[start:].decode(), above, separator, schema)
+        cells, ragged = _read_line_by_line(content[start:].decode(), above, separator, schema)
     unended = not content.endswith(b"\n")
     return Delimited(header, cells, above + 1, ragged, unended, b"'" in content)
 
 
-def _quickly(
+def _read_with_polars(
     content: bytes, start: int, above: int, separator: str, schema: dict
 ) -> pl.DataFrame | None:
-    """The cells, if it can be shown that every line is whole. Polars pads a short one silently."""
+    """Return the cells, or None unless it is certain that every line has all its fields.
+
+    That must be checked here, because polars fills up a short line without a warning.
+    """
     mark = separator.encode()
     if separator == " " or (
         b'"' in content and (mark + b' "' in content or content.count(b'"') % 2)
@@ -142,9 +148,10 @@ def _quickly(
     return cells if content.count(mark, start) == len(cells) * (len(schema) - 1) else None
 
 
-def _carefully(
+def _read_line_by_line(
     body: str, above: int, separator: str, schema: dict
 ) -> tuple[pl.DataFrame, list[tuple[int, int]]]:
+    """Return the cells, and the lines with the wrong number of fields, which are left empty."""
     width, body, clean, ragged = len(schema), body.rstrip("\r\n"), io.StringIO(), []
     writer = csv.writer(clean, lineterminator="\n")
     writer.writerow(schema)
@@ -159,7 +166,7 @@ def _carefully(
 
 
 def _header_line(sample: list[list[str]]) -> int:
-    """Like `header_index`, but a title line of many words is told by its width as well."""
+    """Find the header as `header_index` does, but skip comments and lines with too few fields."""
     width = Counter(len(row) for row in reversed(sample) if row).most_common(1)[0][0]
     plausible = [row if len(row) >= width - 1 and not _is_comment(row) else [] for row in sample]
     return header_index(plausible if any(map(any, plausible)) else sample)

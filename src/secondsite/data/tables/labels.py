@@ -1,4 +1,4 @@
-"""Turn a column of outcomes into 0 and 1. The alphabet never decides which is which."""
+"""Turn a column of outcomes into 0 and 1. The event is never chosen by alphabetical order."""
 
 from collections.abc import Sequence
 from difflib import get_close_matches
@@ -15,7 +15,7 @@ PLAIN = {"0": 0.0, "1": 1.0, "false": 0.0, "true": 1.0, "no": 0.0, "yes": 1.0}
 
 
 def canonical(label: str) -> str:
-    """One spelling for a label, so that 1.0 is 1 and Yes is yes."""
+    """Return one spelling for a label, so that 1.0 equals 1 and Yes equals yes."""
     try:
         return f"{float(label.replace(',', '.')):.15g}"
     except ValueError:
@@ -23,10 +23,10 @@ def canonical(label: str) -> str:
 
 
 def binary_labels(table: Table, column: str, positive: str | Sequence[str] | None) -> np.ndarray:
-    """(N,) 1 for the event, 0 for its absence, NaN where the label is missing.
+    """Return (N,) labels: 1 for the event, 0 for its absence, and NaN where one is missing.
 
-    `positive` is the event's label. A list, from a site's description, may name several, and every
-    other value is then no event.
+    `positive` is the event's label. A site's description may give a list of several, and every
+    other value then means that there was no event.
     """
     events = [positive] if isinstance(positive, str) else list(positive or ())
     several_allowed, positive = not isinstance(positive, str), events[0] if events else None
@@ -35,7 +35,7 @@ def binary_labels(table: Table, column: str, positive: str | Sequence[str] | Non
     if len(
         known := {t: label for t, label in spelled.items() if label not in NO_NUMBER}
     ) > 1 and set(known.values()) <= set(PLAIN):
-        spelled = known  # beside 0 and 1, None is no third outcome
+        spelled = known  # among 0 and 1, a word such as None means a missing label
     found = list(dict.fromkeys(spelled.values()))
     event, plain = canonical("1" if positive is None else positive), set(found) <= set(PLAIN)
     if len(events) > 1 or (events and len(found) > 2 and event in found and several_allowed):

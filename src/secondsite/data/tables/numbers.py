@@ -1,4 +1,4 @@
-"""Numbers as people type them: decimal commas, grouped thousands, and words for "missing"."""
+"""Read numbers as people type them, with decimal commas, grouped thousands or words for missing."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -27,7 +27,7 @@ MISSING = (
 )
 NO_NUMBER = (*MISSING, "none", "-", "–", "—", "unknown")  # among words these may be categories
 _TRUTH = {"true": "1", "false": "0", "yes": "1", "no": "0"}
-_HABIT = 5  # different decimal commas, to show a habit and not a slip
+_MIN_DECIMAL_COMMAS = 5  # with fewer in a table, they may be typing errors
 _SAMPLE = 20_000  # cells of a column that are searched for its decimal mark
 
 _EITHER = r"^[+-]?[1-9]\d{0,2}%s\d{3}$"  # 1,234 or 1.234: decimals, or thousands
@@ -38,7 +38,9 @@ _SPACED = r"^[+-]?\d{1,3}([ '’\x{a0}\x{202f}]\d{3})+([.,]\d+)?$"
 
 
 @dataclass(frozen=True)
-class Parsed:
+class ParsedNumbers:
+    """A column read as numbers, with the rows that could not be read."""
+
     values: np.ndarray  # float64, NaN where missing or wrong
     wrong: np.ndarray  # the rows that hold something else
     unsure: np.ndarray  # the rows whose mark may be for decimals or for thousands
@@ -47,21 +49,24 @@ class Parsed:
 
 
 def decimal_marks(text: pl.Series) -> Counter[str]:
-    """For each mark, how many different cells can only be using it for decimals."""
+    """Count, for the comma and the point, the different cells where it can only mark decimals."""
     sample = text.drop_nulls().head(_SAMPLE).unique()
     return +Counter({mark: int(_certain(sample, mark).sum()) for mark in ",."})
 
 
 def _certain(text: pl.Series, mark: str) -> pl.Series:
+    """Return a mask of the cells that show that `mark` is the decimal mark."""
     return text.str.contains(_WITH_DECIMAL[mark]) & ~text.str.contains(_UNSURE[mark])
 
 
 def parse_numbers(
     text: pl.Series, table_marks: Callable[[], Counter[str]], measured: bool
-) -> Parsed:
-    """`table_marks` is asked only if the column cannot settle its own decimal mark.
+) -> ParsedNumbers:
+    """Read a column of text as numbers.
 
-    A `measured` value may also be a bound, as in <0.01 or 90+, or end in a percent sign.
+    The column's own cells decide whether a comma or a point marks decimals. Only where they leave
+    that open is `table_marks` called, to count the marks in the whole table. A `measured` value may
+    also be a bound, as in <0.01 or 90+, or end in a percent sign.
     """
     plain = text.cast(pl.Float64, strict=False)
     values = plain.to_numpy(writable=True)
@@ -77,6 +82,7 @@ def parse_numbers(
         rest.str.contains(_SPACED), rest.replace(_TRUTH)
     )
 
+    # Decide which marks the column uses for decimals. If it is both, 1,234 is ambiguous.
     marks = set(decimal_marks(text)) | {mark for mark in ",." if _certain(rest, mark).any()}
     with_comma = rest.str.contains(_UNSURE[","])
     pointed = np.empty(0, np.int64)
@@ -87,7 +93,7 @@ def parse_numbers(
         if not (values == values.round()).any() and ({","} if len(pointed) else {"."}) & marks:
             marks = {",", "."}  # a column of nothing but thousands may be one of decimals
     grouped = (_certain(rest, ",") & rest.str.contains(".", literal=True)).any()
-    if marks == {","} and len(pointed) and not grouped and table_marks()[","] < _HABIT:
+    if marks == {","} and len(pointed) and not grouped and table_marks()[","] < _MIN_DECIMAL_COMMAS:
         marks = {",", "."}
     unsure = [pointed] if marks == {",", "."} else []
     if marks == {","}:
@@ -103,7 +109,7 @@ def parse_numbers(
     values[rows] = read.to_numpy()[at]
     if len(marks) != 1:
         unsure.append(rows[with_comma.to_numpy()[at]])
-    return Parsed(
+    return ParsedNumbers(
         values,
         rows[(read.is_null() & ~missing).to_numpy()[at]],
         np.sort(np.concatenate([np.empty(0, np.int64), *unsure])),

@@ -28,7 +28,11 @@ def damaged_parquet(path: Path) -> InputError:
 
 
 def require_decodable(*paths: Path) -> None:
-    """Each state of a file is tried once. Give many at a time, since a process is slow to start."""
+    """Refuse a Parquet file that polars cannot decode.
+
+    A file is tried only once unless it changes. Pass many at a time, because a process is slow to
+    start.
+    """
     states = {path: (path.resolve(), (s := path.stat()).st_size, s.st_ctime_ns) for path in paths}
     if untried := [path for path in paths if states[path] not in _passed]:
         names = b"\0".join(bytes(path.absolute()) for path in untried)

@@ -1,4 +1,4 @@
-"""The one table reader: text, Excel, Parquet or a data frame in, a `Table` out."""
+"""Read text, Excel, Parquet or a data frame into a `Table`."""
 
 import io
 import re
@@ -22,7 +22,7 @@ from secondsite.data.tables.delimited import (
     parse_headless,
 )
 from secondsite.data.tables.parquet_check import damaged_parquet, require_decodable
-from secondsite.data.tables.table import MOST_SKIPPED, Table
+from secondsite.data.tables.table import MAX_SKIPPED_SHARE, Table
 from secondsite.errors import InputError, listed
 from secondsite.notices import notice
 
@@ -44,19 +44,19 @@ def read_table(path: Path, *, lenient: bool = False) -> Table:
     if content.startswith(_WORKBOOK):
         return _excel(path, content)
     text = parse_delimited(str(path), content)
-    del content  # a large file's bytes go before its cells are tidied
+    del content  # free a large file's bytes before its cells are tidied
     return text_table(str(path), text, lenient)
 
 
 def table_of(source: Any, name: str, *, lenient: bool = False) -> Table:
-    """A path or a data frame. `name` is what messages call a frame."""
+    """Read a path or a data frame into a table. Messages call a data frame by `name`."""
     if isinstance(source, str | PathLike):
         return read_table(Path(source), lenient=lenient)
     return source if isinstance(source, Table) else frame_table(source, name)
 
 
 def headed_table(path: Path, header: Sequence[str], skip: int) -> Table:
-    """The first columns of a file whose own header is absent, or is its first `skip` rows."""
+    """Read a file's first columns under the names in `header`, ignoring its first `skip` rows."""
     content = read_bytes(path)
     if content.startswith(_WORKBOOK):
         return _excel(path, content, header, skip)
@@ -69,12 +69,13 @@ def parse_table(source: str, content: bytes) -> Table:
 
 
 def text_table(source: str, text: Delimited, lenient: bool) -> Table:
+    """Turn parsed text into a table, and refuse text that seems to have been cut short."""
     if text.ragged:
         line, fields = text.ragged[0]
         cut_short = (
             text.ends_mid_line and text.ragged[-1][0] == text.first_line + len(text.cells) - 1
         )
-        if cut_short or len(text.ragged) > lenient * MOST_SKIPPED * len(text.cells):
+        if cut_short or not lenient or len(text.ragged) > MAX_SKIPPED_SHARE * len(text.cells):
             line, fields = text.ragged[-1] if cut_short and lenient else (line, fields)
             raise InputError(
                 f"{source}, line {line}: {fields} fields under a header of {len(text.header)}. "
@@ -85,7 +86,7 @@ def text_table(source: str, text: Delimited, lenient: bool) -> Table:
             f"and are skipped (line {listed(line for line, _ in text.ragged)})."
         )
     table = _tidy(source, text.header, text.cells, text.first_line, "line")
-    if text.has_apostrophes:  # take off the one that keeps text from running as a formula
+    if text.has_apostrophes:  # remove any that was added to keep text from running as a formula
         cells = table.cells.select(pl.all().str.replace(_GUARDED, "$1"))
         table = replace(table, cells=cells.rename(lambda name: re.sub(_GUARDED, r"\1", name)))
     last = table.cells.get_columns()[-1]
@@ -98,7 +99,7 @@ def text_table(source: str, text: Delimited, lenient: bool) -> Table:
 
 
 def frame_table(frame: Any, source: str) -> Table:
-    """Take a polars or pandas frame. A pandas index that has names counts as columns."""
+    """Turn a polars or pandas frame into a table. A pandas index with names counts as columns."""
     if isinstance(frame, pl.DataFrame):
         return _tidy(source, frame.columns, frame, 0)
     if not hasattr(frame, "iloc") or frame.ndim != 2:
@@ -110,7 +111,7 @@ def frame_table(frame: Any, source: str) -> Table:
 
 
 def _from_pandas(column: Any) -> pl.Series:
-    """Without pyarrow, which polars' own conversion needs."""
+    """Convert a pandas column without pyarrow, which polars' own conversion needs."""
     if column.dtype.kind == "M":
         stamps = pl.Series(column.to_numpy("datetime64[us]"))  # in UTC, if it has a zone
         return stamps.dt.replace_time_zone("UTC") if getattr(column.dtype, "tz", None) else stamps
@@ -123,7 +124,7 @@ def _from_pandas(column: Any) -> pl.Series:
 
 
 def parquet_table(path: Path, content: bytes, wanted: tuple[str, ...] | None = None) -> Table:
-    """All columns, or those of the `wanted` that the file has."""
+    """Read all the columns of a Parquet file, or those of the `wanted` ones that it has."""
     try:
         lazy = pl.scan_parquet(io.BytesIO(content))
         columns = [name for name in lazy.collect_schema() if wanted is None or name in wanted]
@@ -136,6 +137,7 @@ def parquet_table(path: Path, content: bytes, wanted: tuple[str, ...] | None = N
 
 
 def _excel(path: Path, content: bytes, header: Sequence[str] = (), skip: int = 0) -> Table:
+    """Read the only visible sheet with data. `header` and `skip` are as in `headed_table`."""
     if content.startswith(b"PK"):
         with members(path, suffix="") as parts:  # a workbook is a zip, under the same limits
             for sheet in (part for part in parts if part.name.startswith("xl/worksheets/")):
@@ -162,7 +164,10 @@ def _excel(path: Path, content: bytes, header: Sequence[str] = (), skip: int = 0
 
 
 def _require_no_error_cell(path: Path, sheet: bytes) -> None:
-    """The Excel library reads #DIV/0! and its kind as empty. Only #N/A means that."""
+    """Refuse a sheet with an error such as #DIV/0!, which the library would read as empty.
+
+    Only #N/A is allowed, because it does mean a missing value.
+    """
     cell = rb'<c r="(\w+)"[^>]* t="e"[^>]*>(?:<f[^>]*>[^<]*(?:</f>)?)?<v>(?!#N/A)([^<]*)'
     if b't="e"' in sheet and (found := re.search(cell, sheet)):
         place, error = (part.decode(errors="replace") for part in found.groups())

@@ -1,4 +1,4 @@
-"""A table's cells, read as text, numbers or categories, with messages that name the place."""
+"""Give a table's cells as text, numbers or categories, with errors that name the file and line."""
 
 from collections import Counter
 from collections.abc import Callable
@@ -9,11 +9,11 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from secondsite.data.tables.numbers import MISSING, Parsed, decimal_marks, parse_numbers
+from secondsite.data.tables.numbers import MISSING, ParsedNumbers, decimal_marks, parse_numbers
 from secondsite.errors import InputError, listed, suggestion
 from secondsite.notices import notice
 
-MOST_SKIPPED = 0.01  # of the rows of a table of stays, for any one cause
+MAX_SKIPPED_SHARE = 0.01  # of a table's rows, at most this share may be skipped for one cause
 
 
 @dataclass(frozen=True)
@@ -31,41 +31,48 @@ class Table:
 
     @property
     def name(self) -> str:
-        """The source without its folder, for notices, which are shared."""
+        """The source without its folder. Notices use this, because reports are shared."""
         return Path(self.source).name
 
     def where(self, row: int) -> str:
+        """Return the file and the line of a row, for a message."""
         line = int(self.lines[row])
         return self.locate(line) if self.locate else f"{self.source}, {self.unit} {line}"
 
     def take(self, rows: np.ndarray) -> "Table":
-        """These rows, by index or by mask."""
+        """Return these rows, which are given by index or by mask."""
         cells = self.cells.filter(rows) if rows.dtype == bool else self.cells[rows]
         return replace(self, cells=cells, lines=self.lines[rows])
 
-    def excuse(self, rows: np.ndarray, what: str, error: Callable[[int], InputError]) -> None:
-        """Let a few faulty rows of a large table pass with a notice. Many are an error."""
+    def tolerate(self, rows: np.ndarray, what: str, error: Callable[[int], InputError]) -> None:
+        """Give a notice of a few faulty rows, or raise the first one's `error` if there are many.
+
+        `what` completes the notice's sentence, as in "have no id, and are skipped".
+        """
         if not len(rows):
             return
-        if len(rows) > MOST_SKIPPED * len(self):
-            many = f" {len(rows):,} of the {len(self):,} rows are like this." * (len(rows) > 1)
+        if len(rows) > MAX_SKIPPED_SHARE * len(self):
+            many = (
+                f" {len(rows):,} of the {len(self):,} rows are like this." if len(rows) > 1 else ""
+            )
             raise InputError(f"{error(int(rows[0]))}{many}")
-        places = f" ({self.unit} {listed(self.lines[rows])})" * (self.locate is None)
+        places = f" ({self.unit} {listed(self.lines[rows])})" if self.locate is None else ""
         notice(f"{self.name}: {len(rows):,} row(s) {what}{places}.")
 
     def find(self, *names: str) -> str | None:
-        """The first of these columns that the table has, in any letter case."""
+        """Return the first of these columns that the table has, in any letter case."""
         present = {column.casefold(): column for column in self.cells.columns}
         return next((present[n.casefold()] for n in names if n.casefold() in present), None)
 
     def require(self, name: str, fix: str = "") -> str:
+        """Return a column's name as the table spells it, or raise an error that ends in `fix`."""
         if (column := self.find(name)) is None:
             hint = suggestion(name, self.cells.columns)
             raise InputError(f"{self.source} has no column {name!r}. {hint} {fix}".rstrip())
         return column
 
     def text(self, column: str) -> pl.Series:
-        """A column as text, null where empty. Ids such as 007 stay as they are."""
+        """Return a column as text, null where it is empty. Ids such as 007 stay as they are."""
         cells = self.cells[column]
         if cells.dtype.is_float():  # a spreadsheet's or a frame's 7.0 was typed as 7
             return cells.fill_nan(None).cast(pl.String).str.strip_suffix(".0")
@@ -79,23 +86,23 @@ class Table:
             ) from None
 
     def categories(self, column: str) -> pl.Series:
-        """A column as text, null for each usual spelling of a missing value."""
+        """Return a column as text, with null for each usual spelling of a missing value."""
         cells = self.text(column)
         spellings = cells.drop_nulls().unique()
         missing = spellings.filter(spellings.str.to_lowercase().is_in(MISSING)).to_list()
         return cells.replace(missing, None) if missing else cells
 
     def filled(self, cells: pl.Series) -> pl.Series:
-        """One of the table's columns, which no row may lack."""
+        """Return one of the table's columns unchanged, and refuse it if a cell is empty."""
         if cells.has_nulls():
             raise self.empty(cells.name, cells.is_null().arg_true()[0])
         return cells
 
-    def parsed(self, column: str, *, measured: bool = False) -> Parsed:
-        """A column as numbers, with the rows that are none. An ambiguous number is an error."""
+    def parsed(self, column: str, *, measured: bool = False) -> ParsedNumbers:
+        """Read a column as numbers, and note the rows that are not. Ambiguity is an error."""
         cells, nowhere = self.cells[column], np.empty(0, np.int64)
         if cells.dtype.is_numeric() or cells.dtype == pl.Boolean:
-            found = Parsed(cells.cast(pl.Float64).to_numpy(writable=True), nowhere, nowhere)
+            found = ParsedNumbers(cells.cast(pl.Float64).to_numpy(writable=True), nowhere, nowhere)
         else:
             found = parse_numbers(self.text(column), lambda: self._decimal_marks, measured)
         if len(found.unsure):
@@ -111,14 +118,14 @@ class Table:
         return found
 
     def numbers(self, column: str) -> np.ndarray:
-        """A column as float64, NaN where missing. Text and infinities are errors."""
+        """Return a column as float64, NaN where missing. Text and infinities are errors."""
         found = self.parsed(column)
         if len(found.wrong):
             raise self.not_a_number(column, found.wrong[0])
         return found.values
 
     def groups(self, column: str) -> pl.Series:
-        """A column as numbers if it holds nothing else, and otherwise as categories."""
+        """Return a column as numbers if it holds nothing else, and otherwise as categories."""
         found, words = self.parsed(column, measured=True), self.categories(column)
         if len(found.wrong) or found.words or words.str.contains(r"^0\d").any():
             return words

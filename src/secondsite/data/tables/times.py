@@ -1,4 +1,10 @@
-"""Times as numbers, durations or timestamps, all turned into hours."""
+"""Read times that are numbers, durations or timestamps, and turn them all into hours.
+
+Polars reads the usual ISO timestamps. Other formats are taken apart here, because the libraries
+guess where they should refuse. On a year of timestamps with the day first, pandas and dateutil
+silently swap the day and the month in 36% of the rows. Polars' inference reads no date with the
+month first or with the month's name. benchmarks/dates.py has the comparison.
+"""
 
 import re
 from dataclasses import dataclass
@@ -34,6 +40,8 @@ _DURATION = (
 
 @dataclass(frozen=True)
 class Times:
+    """A column of times in hours, with what is needed to write them in their original form."""
+
     hours: np.ndarray  # NaN where missing or unreadable; since 1970 if dated
     dated: bool = False
     zoned: bool = False  # the hours are in UTC
@@ -44,12 +52,13 @@ class Times:
 
 
 def looks_dated(text: pl.Series) -> bool:
+    """Return whether most of a column's first values look like dates."""
     sample = text.drop_nulls().head(200)
     return 2 * sample.str.contains(_LOOKS_DATED).sum() > len(sample)
 
 
 def hours_of(duration: float | str) -> float:
-    """From a number of hours, or text such as "15min" or "2 days"."""
+    """Return the hours in a number of hours, or in text such as "15min" or "2 days"."""
     if not isinstance(duration, str):
         return float(duration)
     found = re.fullmatch(r"\s*(\d+\.?\d*)\s*([a-z]*)\s*", duration.lower())
@@ -71,7 +80,10 @@ class TimeReader:
     def read(
         self, table: Table, column: str, *, whole_days: bool = False
     ) -> tuple[Times, np.ndarray]:
-        """The times, and the rows that hold something else. `whole_days` expects no hours."""
+        """Return a column's times, and the rows that hold something else.
+
+        Dates without a time of day give a notice, unless `whole_days` says to expect them.
+        """
         cells = table.cells[column]
         if cells.dtype == pl.Time or cells.dtype == pl.Duration:
             times = Times(cells.cast(pl.Duration("us")).dt.total_microseconds().to_numpy() / 3.6e9)
@@ -96,6 +108,7 @@ class TimeReader:
         return times, unread[(~words.is_in(NO_NUMBER)).fill_null(False).to_numpy()]
 
     def _stamps(self, stamps: pl.Series) -> Times:
+        """Convert timestamps to hours since 1970, in the site's zone if they name none."""
         zoned = bool(getattr(stamps.dtype, "time_zone", None))
         if self.zone and not zoned:
             stamps = stamps.dt.replace_time_zone(
@@ -104,7 +117,7 @@ class TimeReader:
         return Times(stamps.dt.epoch("ms").to_numpy() / HOUR_MS, True, zoned or bool(self.zone))
 
     def _dates(self, table: Table, column: str, text: pl.Series) -> Times:
-        """ISO timestamps go through polars. What is left is taken apart by pattern."""
+        """Read timestamps from text. Polars reads ISO ones, and a pattern takes the rest apart."""
         head = text.drop_nulls().head(50)
         quick = max(_QUICK, key=lambda form: head.str.to_datetime(form, strict=False).count())
         stamps = text.str.to_datetime(quick, time_unit="ms", strict=False, cache=False)
@@ -137,7 +150,7 @@ class TimeReader:
         return Times(hours, True, zoned.any() or bool(self.zone))
 
     def _assembled(self, parts: pl.DataFrame, example: str) -> pl.Series:
-        """Timestamps without their zone, null where there is no such day."""
+        """Build timestamps without a zone from their parts, with null for an impossible one."""
         a, b, c = (pl.col(name).cast(pl.Int32, strict=False) for name in "abc")
         months = {month: number for number, month in enumerate(_MONTHS, 1)}
         named_a, named_b = (
@@ -166,6 +179,7 @@ class TimeReader:
         return parts.select(pl.when(real).then(date.cast(pl.Datetime("ms")) + since)).to_series()
 
     def _day_first(self, numeric: pl.DataFrame, example: str) -> bool:
+        """Decide whether the day comes before the month, and refuse dates that leave it open."""
         if self.day_first is None:
             a, b = numeric["a"], numeric["b"]
             by_day, by_month = ((a > 12) & (b <= 12)).any(), ((b > 12) & (a <= 12)).any()
@@ -185,14 +199,15 @@ class TimeReader:
 
 
 def _dates_alone(cells: pl.Series) -> int:
+    """Count the dates that have no time of day."""
     if cells.dtype == pl.String:
         short = cells.filter(cells.str.len_bytes() <= len("25-Mar-2024"))
         return int(short.str.contains(_LOOKS_DATED).sum())
-    return cells.count() * (cells.dtype == pl.Date)
+    return cells.count() if cells.dtype == pl.Date else 0
 
 
 def _durations(text: pl.Series) -> np.ndarray:
-    """Hours from text such as 47:30 or "1 days 02:00:00"."""
+    """Return the hours in text such as 47:30 or "1 days 02:00:00"."""
     spellings = text.drop_nulls().unique()
     parts = spellings.str.extract_groups(_DURATION).struct.unnest()
     days, H, M, S = (pl.col(name).cast(float) for name in ("days", "H", "M", "S"))
@@ -212,5 +227,6 @@ def not_a_time(table: Table, column: str, row: int) -> InputError:
 
 
 def timestamps(hours: np.ndarray, zoned: bool) -> pl.Series:
+    """Convert hours since 1970 back to timestamps, which are in UTC if `zoned`."""
     stamps = pl.Series((hours * HOUR_MS).round().astype(np.int64)).cast(pl.Datetime("ms"))
     return stamps.dt.replace_time_zone("UTC") if zoned else stamps

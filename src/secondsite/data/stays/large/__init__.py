@@ -1,1 +1,1 @@
-"""Tables too large for memory: read in shards, and kept in a memory-mapped cache."""
+"""Read tables that are too large for memory in shards, and keep them in a memory-mapped cache."""

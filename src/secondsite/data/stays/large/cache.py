@@ -1,4 +1,4 @@
-"""A large site, prepared once. An entry is named by the content of its tables and its settings."""
+"""Prepare a large site once, and cache it under a hash of its tables and its settings."""
 
 import hashlib
 import json
@@ -16,7 +16,7 @@ from pydantic import TypeAdapter
 from secondsite.data.cache_folder import cache_folder, tidy_cache
 from secondsite.data.site import Site
 from secondsite.data.stays.description import Description
-from secondsite.data.stays.large.preparing import Read, Whole, prepare
+from secondsite.data.stays.large.preparing import ReadShard, UncutSite, prepare
 from secondsite.data.stays.large.shards import ROLES
 from secondsite.data.stays.mapped import mapped, room_in_cache
 from secondsite.data.stays.stays import Clock, Stays, Target, offsets_of
@@ -30,6 +30,8 @@ _GROUP = "by "
 
 @dataclass(frozen=True)
 class _About:
+    """What a cache entry records besides its arrays, including the notices to give again."""
+
     variables: tuple[str, ...]
     treatments: frozenset[str]
     target: Target
@@ -40,8 +42,12 @@ class _About:
     notices: list[str]
 
 
-def cached(description: Description, settings: object, read: Read) -> Whole:
-    """`read` reads one shard, with the `settings`. The result has no name or source yet."""
+def cached(description: Description, settings: object, read: ReadShard) -> UncutSite:
+    """Return a large site from the cache, and prepare it first if it is absent or damaged.
+
+    `read` reads one shard. `settings` holds whatever else changes the result of `read`, and is part
+    of the key. The caller must fill in the site's name and source.
+    """
     entry = cache_folder() / f"site-{_key(description, settings)}"
     with room_in_cache():
         tidy_cache("site-*")
@@ -60,6 +66,7 @@ def cached(description: Description, settings: object, read: Read) -> Whole:
 
 
 def _key(description: Description, settings: object) -> str:
+    """Return a hash of the tables' content, the settings and the version of secondsite."""
     own = description.model_dump(exclude=set(ROLES)), sorted(description.model_fields_set)
     digest = hashlib.sha256(json.dumps([__version__, own, settings], default=str).encode())
     for role in ROLES:
@@ -81,6 +88,7 @@ def _checksums(entry: Path) -> str:
 
 
 def _is_whole(entry: Path) -> bool:
+    """Return whether an entry was written to its end and still matches its checksum."""
     if not (entry / "checksum").exists():
         return False
     if (
@@ -88,11 +96,12 @@ def _is_whole(entry: Path) -> bool:
         and (entry / "checksum").read_bytes() == _checksums(entry).encode()
     ):
         return True
-    status("The cache of a large site was damaged, and is made anew.")
+    status("The cache of a large site was damaged, so the site is prepared again.")
     return False
 
 
-def _prepare(description: Description, read: Read, entry: Path) -> None:
+def _prepare(description: Description, read: ReadShard, entry: Path) -> None:
+    """Read the site and write its entry. The checksum comes last, and marks the entry as whole."""
     (scratch := entry / "scratch").mkdir()
     made = prepare(description, read, scratch)
     site, stays = made.site, made.site.data
@@ -111,7 +120,8 @@ def _prepare(description: Description, read: Read, entry: Path) -> None:
     (entry / "checksum").write_text(_checksums(entry))
 
 
-def _load(entry: Path) -> Whole:
+def _load(entry: Path) -> UncutSite:
+    """Open an entry, and repeat the notices that were given when it was prepared."""
     about = TypeAdapter(_About).validate_json((entry / "about.json").read_bytes())
     steps, stays = (pl.read_parquet(entry / name, glob=False) for name in _FILES[1:3])
     with (entry / "values").open("rb") as file:

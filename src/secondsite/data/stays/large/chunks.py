@@ -1,4 +1,4 @@
-"""A large CSV or Parquet file, a piece at a time."""
+"""Read a large CSV or Parquet file one chunk at a time."""
 
 from collections.abc import Iterator
 from dataclasses import replace
@@ -13,14 +13,14 @@ from secondsite.data.tables.reading import frame_table, text_table
 from secondsite.data.tables.table import Table
 from secondsite.errors import InputError
 
-PIECE_BYTES, PIECE_CELLS = 2**25, 2**23
-SAMPLE_BYTES = 2**20
+CHUNK_BYTES, CHUNK_CELLS = 2**25, 2**23
+PEEK_BYTES = 2**20
 
 
 def cell_count(path: Path) -> int:
-    """Roughly. It is 0 for a file that cannot be read in pieces, such as a workbook."""
+    """Estimate a table's cells. Return 0 for a file that has no chunks, such as a workbook."""
     with path.open("rb") as file:
-        sample = file.read(SAMPLE_BYTES)
+        sample = file.read(PEEK_BYTES)
     try:
         if sample.startswith(b"PAR1"):
             lazy = pl.scan_parquet(path, glob=False)
@@ -34,7 +34,7 @@ def cell_count(path: Path) -> int:
 
 
 def chunks(path: Path) -> Iterator[Table]:
-    """Each knows its rows' places in the whole file."""
+    """Return the file's chunks, as tables that know the places of their rows in the whole file."""
     with path.open("rb") as file:
         parquet = file.read(4) == b"PAR1"
     return _of_parquet(path) if parquet else _of_text(path)
@@ -42,7 +42,7 @@ def chunks(path: Path) -> Iterator[Table]:
 
 def _of_parquet(path: Path) -> Iterator[Table]:
     lazy, done = pl.scan_parquet(path, glob=False), 0
-    rows = max(1, PIECE_CELLS // len(lazy.collect_schema()))
+    rows = max(1, CHUNK_CELLS // len(lazy.collect_schema()))
     require_decodable(path)
     while True:
         try:
@@ -57,11 +57,12 @@ def _of_parquet(path: Path) -> Iterator[Table]:
 
 
 def _of_text(path: Path) -> Iterator[Table]:
+    """Yield chunks of whole lines. Each is parsed under a copy of the file's header."""
     source, top, header, before = str(path), b"", [""], 0
     with path.open("rb") as file:
-        while body := file.read(PIECE_BYTES) + file.readline(PIECE_BYTES):
-            if body.count(b'"') % 2:  # a quoted cell runs on
-                rest = file.read(SAMPLE_BYTES)
+        while body := file.read(CHUNK_BYTES) + file.readline(CHUNK_BYTES):
+            if body.count(b'"') % 2:  # a quoted cell continues past the end of the chunk
+                rest = file.read(PEEK_BYTES)
                 used = _to_closing_line(rest)
                 body += rest[:used]
                 file.seek(used - len(rest), 1)
@@ -87,7 +88,7 @@ def _of_text(path: Path) -> Iterator[Table]:
 
 
 def _to_closing_line(text: bytes) -> int:
-    """The length up to the end of the line that closes an open quote; 0 if none does."""
+    """Return the length up to the end of the line that closes an open quote, or 0 if none does."""
     length = quotes = 0
     for line in text.split(b"\n")[:-1]:
         length, quotes = length + len(line) + 1, quotes + line.count(b'"')

@@ -1,4 +1,7 @@
-"""What one shard lacks, another may have. So such a fault counts only if every shard has it."""
+"""Put off errors about missing variables while a large site is read in shards.
+
+A variable that one shard lacks may be in another, so the error counts only if every shard has it.
+"""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -6,26 +9,27 @@ from contextvars import ContextVar
 
 from secondsite.errors import InputError
 
-Doubts = dict[str, InputError]
-_doubts: ContextVar[Doubts | None] = ContextVar("doubts", default=None)
+DeferredErrors = dict[str, InputError]
+_deferred: ContextVar[DeferredErrors | None] = ContextVar("deferred", default=None)
 
 
 class NothingLeft(InputError):
-    """A filter that keeps no row."""
+    """A filter kept no row. In one shard of a large site, that is not yet an error."""
 
 
-def lacks(name: str, error: InputError) -> None:
-    """Raise the error, unless only a shard is being read."""
-    if (doubts := _doubts.get()) is None:
+def raise_or_defer(name: str, error: InputError) -> None:
+    """Raise the error about the variable `name`, or record it if a shard is being read."""
+    if (deferred := _deferred.get()) is None:
         raise error
-    doubts[name] = error
+    deferred[name] = error
 
 
 @contextmanager
-def in_a_shard() -> Iterator[Doubts]:
-    doubts: Doubts = {}
-    before = _doubts.set(doubts)
+def deferring_errors() -> Iterator[DeferredErrors]:
+    """Yield a dict that collects the errors of `raise_or_defer`, by the variable's name."""
+    deferred: DeferredErrors = {}
+    before = _deferred.set(deferred)
     try:
-        yield doubts
+        yield deferred
     finally:
-        _doubts.reset(before)
+        _deferred.reset(before)

@@ -1,4 +1,4 @@
-"""Join the shards' stays into what a reading of the whole would have given."""
+"""Join the shards' stays into the result that reading the whole table at once would give."""
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
@@ -9,7 +9,7 @@ import polars as pl
 from secondsite.data.stays.mapped import BLOCK_CELLS, release
 from secondsite.data.stays.stays import LEVEL_MARK, Stays, category, offsets_of
 from secondsite.data.stays.variables import MAX_LEVELS
-from secondsite.data.tables.table import MOST_SKIPPED
+from secondsite.data.tables.table import MAX_SKIPPED_SHARE
 from secondsite.errors import InputError, listed
 from secondsite.notices import notice
 
@@ -17,10 +17,13 @@ from secondsite.notices import notice
 def merged(
     shards: Sequence[Stays], order: np.ndarray, source: str
 ) -> tuple[Stays, Iterator[np.ndarray]]:
-    """The stays in this `order`, with no values; and their values, block by block."""
+    """Return the shards' stays in this `order`, and their values separately, block by block.
+
+    The stays themselves hold no values, so that those never have to be in memory all at once.
+    """
     first, variables = shards[0], _common_variables(shards, source)
     if any((s.clock, s.target) != (first.clock, first.target) for s in shards):
-        raise InputError(f"{source} writes its times in more than one way. Export it in one.")
+        raise InputError(f"{source} writes its times in several formats. Export it with just one.")
     lengths = np.concatenate([shard.lengths for shard in shards])
     starts, offsets = offsets_of(lengths)[order], offsets_of(lengths[order])
 
@@ -64,29 +67,33 @@ def merged(
 
 
 def _common_variables(shards: Sequence[Stays], source: str) -> tuple[str, ...]:
-    """A sparse column may be numbers in one shard and words in another."""
+    """Decide the whole site's variables, and return their names.
+
+    A sparse column may hold numbers in one shard and words in another, and free text may have few
+    enough values in each shard to pass for categories.
+    """
     names = {name.casefold(): name for shard in reversed(shards) for name in shard.variables}
     numbers = {category(name) for shard in shards for name in shard.measured_variables}
     levels = [category(name) for name in names if LEVEL_MARK in name]
     mixed = {kind for kind in levels if kind[:-1] in numbers}
     for kind in mixed:
         words, figures = (_rows_with(shards, own) for own in (kind, kind[:-1]))
-        if words > MOST_SKIPPED * sum(len(shard.time) for shard in shards) or words > figures:
+        if words > MAX_SKIPPED_SHARE * sum(len(shard.time) for shard in shards) or words > figures:
             raise InputError(
                 f"{source}: {kind[:-1]} holds both numbers and words. "
                 "Correct it, or list it under ignore in site.toml."
             )
-        notice(f"{words:,} value(s) of {kind[:-1]} are no number, and count as missing.")
+        notice(f"{words:,} value(s) of {kind[:-1]} are not numbers, and count as missing.")
     levels = [kind for kind in levels if kind not in mixed]
     if free := {kind for kind in levels if levels.count(kind) > MAX_LEVELS}:
         columns = listed(sorted(kind[:-1] for kind in free))
-        notice(f"Left out, as text with over {MAX_LEVELS} values: {columns}.")
+        notice(f"These columns are left out, as text with over {MAX_LEVELS} values: {columns}.")
     kept = (key for key in sorted(names) if key + LEVEL_MARK not in levels)
     return tuple(names[key] for key in kept if category(key) not in free | mixed)
 
 
 def _rows_with(shards: Sequence[Stays], kind: str) -> int:
-    """With a value of this variable, or of any level of this category."""
+    """Count the rows that have a value of this variable, or of any of its levels."""
     count = 0
     for shard in shards:
         if own := [at for at, name in enumerate(shard.variables) if category(name) == kind]:

@@ -12,7 +12,11 @@ from secondsite.data import splits
 from secondsite.data.selection import site_names
 from secondsite.data.site import Site
 from secondsite.data.stays.description import Description
-from secondsite.data.stays.large.deferred_errors import Doubts, NothingLeft, in_a_shard
+from secondsite.data.stays.large.deferred_errors import (
+    DeferredErrors,
+    NothingLeft,
+    deferring_errors,
+)
 from secondsite.data.stays.large.merging import merged
 from secondsite.data.stays.large.shards import shard_count, shards
 from secondsite.data.stays.mapped import mapped
@@ -21,40 +25,44 @@ from secondsite.notices import keep_notices, kept_notices
 from secondsite.progress import progress
 
 # A site, and for each stay the name of the site that it is cut into, if any.
-Whole = tuple[Site[Stays], pl.Series | None]
-Read = Callable[[Description], Whole]
+UncutSite = tuple[Site[Stays], pl.Series | None]
+ReadShard = Callable[[Description], UncutSite]
 
 
 @dataclass(frozen=True)
 class Prepared:
+    """A large site that has been read, and is ready to be written into the cache."""
+
     site: Site[Stays]  # with no values, and no split
     values: Iterator[np.ndarray]  # block by block
     by_stay: pl.DataFrame  # id, and any split and site
     notices: list[str]
 
 
-def prepare(description: Description, read: Read, scratch: Path) -> Prepared:
+def prepare(description: Description, read: ReadShard, scratch: Path) -> Prepared:
+    """Read every shard and join the results. Temporary files go into `scratch`."""
     with keep_notices(quietly=True):
-        found, said = _read_shards(description, read, scratch)
+        found, shard_notices = _read_shards(description, read, scratch)
         sites, by_stay = [site for site, _ in found], _by_stay(found, description)
         source, order = sites[0].source, by_stay["index"].to_numpy()
         stays, values = merged([site.data for site in sites], order, source)
         if "split" in by_stay.columns:  # a patient's stays may lie in several shards
             splits.own_split(source, stays.patients, pl.Series(splits.PARTS)[by_stay["split"]])
         whole = replace(sites[0], data=stays, simulated=any(site.simulated for site in sites))
-        return Prepared(whole, values, by_stay, [*kept_notices(), *said])
+        return Prepared(whole, values, by_stay, [*kept_notices(), *shard_notices])
 
 
 def _read_shards(
-    description: Description, read: Read, scratch: Path
-) -> tuple[list[Whole], list[str]]:
-    found: list[Whole] = []
-    lacking: list[Doubts] = []
-    said, count = dict[str, str](), shard_count(description)
+    description: Description, read: ReadShard, scratch: Path
+) -> tuple[list[UncutSite], list[str]]:
+    """Read each shard, move its values to a file, and keep one notice of each kind."""
+    found: list[UncutSite] = []
+    lacking: list[DeferredErrors] = []
+    shard_notices, count = dict[str, str](), shard_count(description)
     with progress("Preparing a large site", count) as advance:
         for index, shard in enumerate(shards(description, scratch)):
             advance(1)
-            with keep_notices(quietly=True), in_a_shard() as doubts:
+            with keep_notices(quietly=True), deferring_errors() as deferred:
                 try:
                     site, parts = read(shard)
                 except NothingLeft as error:
@@ -62,23 +70,26 @@ def _read_shards(
                     continue
                 for message in kept_notices():
                     kind = re.sub(r"[\d, ]+", " ", message)
-                    said.setdefault(kind, f"In one of {count} shards: {message}")
+                    shard_notices.setdefault(kind, f"In one of {count} shards: {message}")
             with (scratch / str(index)).open("w+b") as file:
                 file.write(site.data.values.tobytes())
                 file.flush()
                 values = mapped(file, len(site.data.variables))
             found.append((replace(site, data=replace(site.data, values=values)), parts))
-            lacking.append(doubts)
+            lacking.append(deferred)
     if not found:
         raise nothing
     for name, fault in lacking[0].items():
-        if all(name in doubts for doubts in lacking):
+        if all(name in deferred for deferred in lacking):
             raise fault
-    return found, list(said.values())
+    return found, list(shard_notices.values())
 
 
-def _by_stay(found: list[Whole], description: Description) -> pl.DataFrame:
-    """In the order of the ids. The sites that a column names are known only now."""
+def _by_stay(found: list[UncutSite], description: Description) -> pl.DataFrame:
+    """Return each stay's id, split and site, sorted by id.
+
+    The sites that a column names can be listed only now that every shard has been read.
+    """
     given = ({"id": site.data.ids, "split": site.own_split, "site": parts} for site, parts in found)
     every = pl.concat(
         pl.DataFrame({k: v for k, v in own.items() if v is not None}) for own in given

@@ -1,4 +1,4 @@
-"""Deal a large site's tables out by stay, so that each shard can be read like a small site."""
+"""Divide a large site's tables by stay, so that each shard can be read like a small site."""
 
 import math
 from collections.abc import Iterator
@@ -19,20 +19,22 @@ from secondsite.progress import progress
 
 LARGE_CELLS = 100_000_000  # of a site's main table; a smaller one is read whole
 SHARD_CELLS = 20_000_000
-MAX_CELLS = 20_000_000_000
+MAX_TABLE_CELLS = 20_000_000_000
 ROLES = ("data", "static", "outcomes")
 _LINE = "\0line"
 
 
 def cells_of(source: Any) -> int:
+    """Estimate the cells of a table that can be read in chunks. Any other source has 0."""
     path = Path(source) if isinstance(source, str | PathLike) else None
     return cell_count(path) if path and path.is_file() and path.suffix.lower() != ".psv" else 0
 
 
 def is_large(description: Description) -> bool:
-    if (cells := cells_of(description.data)) > MAX_CELLS:
+    """Return whether a site must be read in shards, and refuse one that is too large even so."""
+    if (cells := cells_of(description.data)) > MAX_TABLE_CELLS:
         raise InputError(
-            f"{description.data} has about {cells:,} cells; the limit is {MAX_CELLS:,}. "
+            f"{description.data} has about {cells:,} cells; the limit is {MAX_TABLE_CELLS:,}. "
             "Split it into several sites."
         )
     return cells > LARGE_CELLS
@@ -43,7 +45,7 @@ def shard_count(description: Description) -> int:
 
 
 def shards(description: Description, scratch: Path) -> Iterator[Description]:
-    """Each with all the rows of its stays, in the order of the files."""
+    """Yield a description of each shard, which has all the rows of its stays in their order."""
     count, forms, key = shard_count(description), {}, None
     for role in ROLES:
         if (source := getattr(description, role)) is None:
@@ -71,6 +73,7 @@ def shards(description: Description, scratch: Path) -> Iterator[Description]:
 
 
 def _gathered(form: Table, scratch: Path, pattern: str) -> Table:
+    """Join one shard's temporary files into a table like `form`, and delete them."""
     files = sorted(scratch.glob(pattern))
     cells = pl.concat([pl.read_ipc(file.read_bytes()) for file in files], rechunk=True)
     for file in files:

@@ -1,1 +1,1 @@
-"""The layouts that stays come in. Each is read into an `Export`; a new one joins in `recognise`."""
+"""Read each layout that stays come in into `RawStays`. A new layout is added in `recognise`."""

@@ -1,4 +1,4 @@
-"""A wide or long table of measurements, with any tables of static values and outcomes."""
+"""Read a wide or long table of measurements, with any tables of static values and outcomes."""
 
 from collections.abc import Sequence
 
@@ -6,10 +6,15 @@ import numpy as np
 import polars as pl
 
 from secondsite.data.stays.description import Description
-from secondsite.data.stays.large.deferred_errors import lacks
-from secondsite.data.stays.layouts.parts import Parts, StayRows
+from secondsite.data.stays.large.deferred_errors import raise_or_defer
 from secondsite.data.stays.layouts.readings import column_readings, event_readings, rows_by_name
-from secondsite.data.stays.layouts.roles import MOMENTS, USUAL_NAMES, find_role, require_role
+from secondsite.data.stays.layouts.roles import (
+    STAY_TIME_ROLES,
+    USUAL_NAMES,
+    find_role,
+    require_role,
+)
+from secondsite.data.stays.layouts.stay_rows import StayIndex, StayRows
 from secondsite.data.stays.raw import RawStays, Readings
 from secondsite.data.tables.labels import binary_labels
 from secondsite.data.tables.table import Table
@@ -17,11 +22,15 @@ from secondsite.data.tables.times import Times, not_a_time
 from secondsite.errors import InputError, listed, suggestion
 from secondsite.notices import notice
 
-_ROLES = ("id", "date", "time", "label", "patient", "split", "site", *MOMENTS)
+_ROLES = ("id", "date", "time", "label", "patient", "split", "site", *STAY_TIME_ROLES)
 
 
 class JoinedTables:
-    """Finds each role in whichever table holds it: the outcomes, the static values, or the main."""
+    """A site's tables, joined by stay.
+
+    A column with a role, such as the label or the patient, is looked for in the outcomes first,
+    then in the static values, and then in the measurements.
+    """
 
     def __init__(
         self, main: Table, static: Table | None, outcomes: Table | None, description: Description
@@ -35,36 +44,41 @@ class JoinedTables:
             or all(find_role(main, description, role) for role in pair)
         ):
             self.variable, self.value = (require_role(main, description, role) for role in pair)
-        parts = Parts(main, description, self.variable)
-        self.ids, self.clock, self.main = parts.ids, parts.clock, parts.main
-        self.static = parts.joined(static, may_be_timed=False) if static else None
-        self.outcomes = parts.joined(outcomes, may_be_timed=True) if outcomes else None
+        index = StayIndex(main, description, self.variable)
+        self.ids, self.clock, self.main = index.ids, index.clock, index.main
+        self.static = index.joined(static, may_be_timed=False) if static else None
+        self.outcomes = index.joined(outcomes, may_be_timed=True) if outcomes else None
         self.parts = [part for part in (self.outcomes, self.static, self.main) if part]
         self.events = (
             dict(rows_by_name(self.main.table.text(self.variable))) if self.variable else {}
         )
 
-    def export(self, wanted: Sequence[str]) -> RawStays:
-        """`wanted` names columns or variables whose first value in each stay is needed."""
+    def read(self, wanted: Sequence[str]) -> RawStays:
+        """Return the stays, with each one's first value of the columns or variables `wanted`."""
         layout = "a long table" if self.variable else "a wide table"
-        export = RawStays(
+        raw = RawStays(
             self.main.table.name, layout, self.ids, self.main.timeline(), [], not self.variable
         )
         for role in ("patient", "split"):
-            if held := self._holder(role):
-                export.facts[role] = held[0].only(held[0].table.categories(held[1]), len(self.ids))
-        if held := self._holder("site"):
-            export.facts["site"] = held[0].first(held[0].table.categories(held[1]), len(self.ids))
-        for role in MOMENTS:
-            if held := self._holder(role):
-                export.moments[role] = self._moment(*held)
-        self._read_labels(export)
-        export.facts |= {name: self._fact(name) for name in wanted}
-        export.readings = self._readings()
-        return export
+            if held := self._role_column(role):
+                raw.attributes[role] = held[0].only(
+                    held[0].table.categories(held[1]), len(self.ids)
+                )
+        if held := self._role_column("site"):
+            raw.attributes["site"] = held[0].first(held[0].table.categories(held[1]), len(self.ids))
+        for role in STAY_TIME_ROLES:
+            if held := self._role_column(role):
+                raw.stay_times[role] = self._stay_time(*held)
+        self._read_labels(raw)
+        raw.attributes |= {name: self._attribute(name) for name in wanted}
+        raw.readings = self._readings()
+        return raw
 
     def _find(self, *names: str) -> tuple[StayRows, str, str] | None:
-        """A column or a long table's variable: its rows, the column with its values, its name."""
+        """Find a column, or a variable of a long table, by any of these names.
+
+        Return its rows, the column that holds its values, and its name as the data spells it.
+        """
         for part in self.parts:
             if column := part.table.find(*names):
                 return part, column, column
@@ -87,37 +101,40 @@ class JoinedTables:
             f"{self.main.table.source} has no column {names[0]!r}. {suggestion(names[0], known)}"
         )
 
-    def _holder(self, role: str) -> tuple[StayRows, str] | None:
+    def _role_column(self, role: str) -> tuple[StayRows, str] | None:
+        """Return the rows and the column that have a role, or None if no table has it."""
         if named := getattr(self.description.columns, role):
             return self._require(named)[:2]
         columns = ((part, find_role(part.table, self.description, role)) for part in self.parts)
         return next(((part, column) for part, column in columns if column), None)
 
-    def _moment(self, part: StayRows, column: str) -> Times:
+    def _stay_time(self, part: StayRows, column: str) -> Times:
+        """Read a column that gives one time for each stay, such as its start."""
         times, wrong = self.clock.read(part.table, column)
         if len(wrong):
             raise not_a_time(part.table, column, wrong[0])
         hours = part.only(pl.Series(column, times.hours, nan_to_null=True), len(self.ids))
         return Times(hours.to_numpy(), times.dated, times.zoned)
 
-    def _read_labels(self, export: RawStays) -> None:
+    def _read_labels(self, raw: RawStays) -> None:
+        """Set the labels of `raw`, by step if they are timed and otherwise by stay."""
         description = self.description
         ignored = {name.casefold() for name in description.ignore}
-        held = self._holder("label") or self._find(*(set(USUAL_NAMES["label"]) - ignored))
+        held = self._role_column("label") or self._find(*(set(USUAL_NAMES["label"]) - ignored))
         if not held:
-            if self.outcomes and "event_time" not in export.moments:
+            if self.outcomes and "event_time" not in raw.stay_times:
                 require_role(self.outcomes.table, description, "label")
             return
         part, column = held[:2]
         labels = binary_labels(part.table, column, description.positive)
-        if part.times and description.at is None and "prediction_time" not in export.moments:
-            export.step_labels = export.timeline if part is self.main else part.timeline(), labels
+        if part.times and description.at is None and "prediction_time" not in raw.stay_times:
+            raw.step_labels = raw.timeline if part is self.main else part.timeline(), labels
         else:
             cells = pl.Series(column, labels, nan_to_null=True)
-            export.stay_labels = part.only(cells, len(self.ids)).to_numpy()
+            raw.stay_labels = part.only(cells, len(self.ids)).to_numpy()
 
-    def _fact(self, name: str) -> pl.Series:
-        """(S,) the first value of a column or variable, under its old name or its new one."""
+    def _attribute(self, name: str) -> pl.Series:
+        """Return each stay's first value of a column or variable, by its old or its new name."""
         renames = self.description.rename.items()
         former = (old for old, new in renames if new.casefold() == name.casefold())
         part, column, title = self._require(name, *former)
@@ -129,12 +146,13 @@ class JoinedTables:
         return part.first(cells, len(self.ids)).alias(title)
 
     def _readings(self) -> list[Readings]:
+        """Return the readings of every variable that has no role and is not ignored."""
         description, main = self.description, self.main.table
         for name in description.ignore:
             try:
                 self._require(name)
             except InputError as error:
-                lacks(name, error)
+                raise_or_defer(name, error)
         labels = (*USUAL_NAMES["label"], description.columns.label or "")
         skipped = {name.casefold() for name in (*description.ignore, *labels)}
 
@@ -148,17 +166,19 @@ class JoinedTables:
             readings = event_readings(main, self.value, kept)
             if unused := variables(main):
                 notice(
-                    f"{main.name}: a long table's other columns are no inputs: {listed(unused)}."
+                    f"{main.name}: a long table's other columns are not used as inputs: "
+                    f"{listed(unused)}."
                 )
         else:
-            _require_one_row_a_time(self.main, require_role(main, description, "time"))
+            _require_one_row_per_time(self.main, require_role(main, description, "time"))
             readings = column_readings(main, variables(main))
         if static := self.static:
             readings += column_readings(static.table, variables(static.table), static.stay)
         return readings
 
 
-def _require_one_row_a_time(part: StayRows, clock: str) -> None:
+def _require_one_row_per_time(part: StayRows, clock: str) -> None:
+    """Refuse a wide table in which many rows repeat a stay and time. A few give a notice."""
     table = part.table
 
     def error(row: int) -> InputError:
@@ -172,4 +192,4 @@ def _require_one_row_a_time(part: StayRows, clock: str) -> None:
         if copies.any():
             notice(f"{table.name}: {copies.sum():,} row(s) are exact copies, and count once.")
         what = "repeat the stay and time of another, so the larger values are used"
-        table.excuse(repeats[~copies[repeats]], what, error)
+        table.tolerate(repeats[~copies[repeats]], what, error)

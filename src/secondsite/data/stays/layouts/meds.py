@@ -1,4 +1,7 @@
-"""MEDS folders, current and 0.3. Each labelled prediction time becomes a stay that ends at it."""
+"""Read a MEDS folder, of the current version or of 0.3.
+
+Each labelled prediction time becomes a stay, which is the window of events that ends at that time.
+"""
 
 from collections.abc import Collection
 from pathlib import Path
@@ -32,7 +35,7 @@ def is_meds(path: Path) -> bool:
 def read_meds(
     path: Path, labels: Table | None, description: Description, known: Collection[str]
 ) -> tuple[Table, Table, Description]:
-    """The windows' events as a long table, a table with a row for each, and how to read them."""
+    """Return the windows' events as a long table, a table of the windows, and their description."""
     length = description.length or WINDOW_HOURS
     shards = sorted((path / "data").rglob("*.parquet"))
     require_decodable(*shards)
@@ -69,6 +72,7 @@ def _subjects(table: Table) -> pl.Series:
 
 
 def _milliseconds(table: Table, column: str) -> pl.Series:
+    """Read a column of timestamps as milliseconds since 1970."""
     times, wrong = TimeReader(fix="Give it as year-month-day.").read(table, table.require(column))
     if len(wrong) or not (times.dated or np.isnan(times.hours).all()):
         raise InputError(f"{table.source}: {column} must hold timestamps, as MEDS requires.")
@@ -76,6 +80,7 @@ def _milliseconds(table: Table, column: str) -> pl.Series:
 
 
 def _events(shard: Path) -> pl.DataFrame:
+    """Read one shard's events, each with its subject, time, code and value."""
     table = parquet_table(shard, read_bytes(shard), (*_SUBJECT, "time", "code", "numeric_value"))
     value = table.find("numeric_value")
     values = table.numbers(value) if value else np.full(len(table), np.nan)
@@ -90,7 +95,7 @@ def _events(shard: Path) -> pl.DataFrame:
 
 
 def _label_tables(path: Path) -> list[Table]:
-    """The Parquet files outside data/ and metadata/, which must be the shards of one task."""
+    """Read the Parquet files outside data/ and metadata/, which must be the labels of one task."""
     files = [
         f
         for f in sorted(path.rglob("*.parquet"))
@@ -115,7 +120,7 @@ def _label_tables(path: Path) -> list[Table]:
 
 
 def label_folder(path: Path) -> Table:
-    """The shards of one task's labels, as one table."""
+    """Read the shards of one task's labels as one table."""
     require_decodable(*(files := sorted(path.rglob("*.parquet"))))
     shards = [read_table(file).cells for file in files]
     if not shards:
@@ -125,7 +130,10 @@ def label_folder(path: Path) -> Table:
 
 
 def _windows(labels: list[Table], shards: list[Path]) -> pl.DataFrame:
-    """Each window's id, subject, end and label. With no labels, it ends at the last event."""
+    """Return each window's id, subject, end and label.
+
+    Without labels, each subject has one window, which ends at its last event.
+    """
     frames = []
     for table in labels:
         fix = "Only boolean labels are supported."
@@ -136,9 +144,10 @@ def _windows(labels: list[Table], shards: list[Path]) -> pl.DataFrame:
         frames.append(
             pl.DataFrame({"subject": _subjects(table), "end": ends, "label": table.text(column)})
         )
-    for shard in shards * (not labels):
-        last = _events(shard).group_by("subject").agg(end=pl.col("at").max()).drop_nulls()
-        frames.append(last.with_columns(label=pl.lit(None, pl.String)))
+    if not labels:
+        for shard in shards:
+            last = _events(shard).group_by("subject").agg(end=pl.col("at").max()).drop_nulls()
+            frames.append(last.with_columns(label=pl.lit(None, pl.String)))
     stamp = pl.col("end").cast(pl.Datetime("ms")).dt.to_string("%Y-%m-%dT%H:%M:%S%.f")
     windows = pl.concat(frames).unique().with_columns(id=pl.col("subject") + "@" + stamp)
     if len(twice := windows.filter(pl.col("id").is_duplicated())):
@@ -151,7 +160,11 @@ def _windows(labels: list[Table], shards: list[Path]) -> pl.DataFrame:
 def _within(
     path: Path, events: pl.DataFrame, windows: pl.DataFrame, length: float, size: int
 ) -> pl.DataFrame:
-    """The events of each window, in hours from its start. Static ones and the age are at 0."""
+    """Return the events of each window, timed in hours from its start.
+
+    Static events and the age are put at hour 0. `size` is the bytes that earlier shards have used
+    of the limit.
+    """
     timed = events.filter(pl.col("at").is_not_null(), pl.col("code") != BIRTH).sort("subject", "at")
     windows = windows.with_columns(start=pl.col("end") - round(length * HOUR_MS))
     keys = timed.select(pl.struct("subject", "at")).to_series()
@@ -184,6 +197,7 @@ def _within(
 
 
 def _commonest(path: Path, events: pl.DataFrame, known: Collection[str]) -> pl.DataFrame:
+    """Keep the events whose codes occur in the most windows, or are `known` to the model."""
     codes = (
         events.group_by("variable")
         .agg(pl.col("id").n_unique())
@@ -204,7 +218,7 @@ def _commonest(path: Path, events: pl.DataFrame, known: Collection[str]) -> pl.D
 
 
 def _split(path: Path, subjects: pl.Series) -> list[pl.Series]:
-    """The data set's own split, if it has one that leaves something to train on."""
+    """Return the data set's own split as a list of one column, or an empty list if unusable."""
     files = [path / "metadata" / f"{who}_splits.parquet" for who in ("subject", "patient")]
     for table in (read_table(file) for file in files if file.is_file()):
         names = table.text(table.require("split")).replace_strict(_SPLITS, default=None)

@@ -1,4 +1,4 @@
-"""The PhysioNet/CinC Challenge 2012 layout: a file of events for each stay, and one of outcomes."""
+"""Read the PhysioNet/CinC Challenge 2012 layout: a file for each stay, and one of outcomes."""
 
 from pathlib import Path
 
@@ -14,18 +14,18 @@ from secondsite.data.tables.table import Table
 from secondsite.errors import InputError, listed
 
 HEADER, LABEL = "time,parameter,value", "In-hospital_death"
-HOURS, UNKNOWN = 48.0, -1.0
+RECORD_HOURS, UNKNOWN = 48.0, -1.0
 
 
 def stay_files(files: list[Member]) -> list[Member]:
-    """Of a site's `.txt` files, those that are named by a record's number."""
+    """Return those of a site's `.txt` files that are named by a record's number."""
     return sorted((file for file in files if stay_id(file).isdigit()), key=stay_id)
 
 
 def read_physionet2012(
     path: Path, files: list[Member], description: Description
 ) -> tuple[Table, Table | None, Description]:
-    """The events as one long table, the outcomes if they are found, and how to read them."""
+    """Return the events as one long table, the outcomes if they are found, and a description."""
     stays = stay_files(files)
     ids, lines = member_ids(path, stays), []
     for file in stays:
@@ -56,14 +56,14 @@ def read_physionet2012(
             f"{events.where(cut[0])} has no value. The file may be cut short; copy it again."
         )
 
-    coded = ("ICUType",) * bool((events.cells["variable"] == "ICUType").any())
+    coded = ("ICUType",) if (events.cells["variable"] == "ICUType").any() else ()
     columns = ColumnNames(**{"label": LABEL} | description.columns.model_dump(exclude_none=True))
     outcomes = None if description.outcomes is not None else _outcomes(path, files, ids)
     if outcomes is None and description.outcomes is None:
         columns = description.columns
     settings = {
         "columns": columns,
-        "length": description.length or HOURS,
+        "length": description.length or RECORD_HOURS,
         "missing": (*description.missing, UNKNOWN),
         "categorical": (*description.categorical, *coded),
         "ignore": (*description.ignore, "RecordID"),
@@ -72,7 +72,7 @@ def read_physionet2012(
 
 
 def _outcomes(path: Path, files: list[Member], ids: pl.Series) -> Table | None:
-    """The `Outcomes*.txt`, inside the site or beside it, that has its stays."""
+    """Find the `Outcomes*.txt` that has the site's stays, inside the site's folder or beside it."""
     inside = [file for file in files if stay_id(file).casefold().startswith("outcomes")]
     beside = [
         f

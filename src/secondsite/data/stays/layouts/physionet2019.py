@@ -1,4 +1,4 @@
-"""The PhysioNet/CinC Challenge 2019 layout: a `.psv` file for each stay, a row for each hour."""
+"""Read the PhysioNet/CinC Challenge 2019 layout: a `.psv` file a stay, with a row an hour."""
 
 import codecs
 from collections import Counter
@@ -12,7 +12,7 @@ import polars as pl
 
 from secondsite.data.files import Member
 from secondsite.data.stays.grid import require_size
-from secondsite.data.stays.raw import RawStays, Readings, Timeline, first_values, strictly
+from secondsite.data.stays.raw import RawStays, Readings, Timeline, first_values, refuse_any
 from secondsite.data.stays.stays import offsets_of
 from secondsite.data.stays.variables import require_known
 from secondsite.data.tables.reading import parse_table
@@ -23,12 +23,12 @@ from secondsite.progress import progress
 
 CLOCK, LABEL = "ICULOS", "SepsisLabel"
 MAX_FILE_BYTES = 32 * 2**20
-CHUNK_BYTES = 8 * 2**20
+PSV_CHUNK_BYTES = 8 * 2**20
 
 
 @dataclass(frozen=True)
 class _Block:
-    """Consecutive files with one header."""
+    """The numbers of consecutive files that have the same header."""
 
     header: tuple[str, ...]
     lengths: list[int]
@@ -36,23 +36,23 @@ class _Block:
 
 
 def read_physionet2019(path: Path, files: list[Member], wanted: Sequence[str]) -> RawStays:
-    """`files` are the `.psv` files in `path`; `wanted` names facts to find for each stay."""
+    """Read the `.psv` `files` in `path`, with each stay's first value of the variables `wanted`."""
     if len(folders := {file.name.rpartition("/")[0] for file in files}) > 1:
         notice(f"{path.name} has stays in {len(folders):,} folders. They count as one site.")
-    export = _read(path, sorted(files, key=stay_id))
-    names, timeline = [one.name for one in export.readings], export.timeline
+    raw = _read(path, sorted(files, key=stay_id))
+    names, timeline = [one.name for one in raw.readings], raw.timeline
     require_known(wanted, names, str(path), "--by or a setting")
     for name in wanted:
-        one = next(one for one in export.readings if one.name.casefold() == name.casefold())
+        one = next(one for one in raw.readings if one.name.casefold() == name.casefold())
         cells = pl.Series(one.name, one.values, nan_to_null=True)
-        export.facts[name] = first_values(
-            cells, timeline.stay, timeline.times.hours, len(export.ids)
+        raw.attributes[name] = first_values(
+            cells, timeline.stay, timeline.times.hours, len(raw.ids)
         )
-    return export
+    return raw
 
 
 def member_ids(path: Path, files: list[Member]) -> pl.Series:
-    """The stems of files that are sorted by `stay_id`, which must differ."""
+    """Return the ids of files that are sorted by `stay_id`, and refuse two with the same id."""
     ids = pl.Series([stay_id(file) for file in files])
     if ids.n_unique() < len(ids):
         first = ids.is_duplicated().arg_true()[0]
@@ -68,6 +68,7 @@ def stay_id(file: Member) -> str:
 
 
 def _read(path: Path, files: list[Member]) -> RawStays:
+    """Parse the files in their order, and check their labels and hours."""
     ids = member_ids(path, files)
     # This thread unpacks the next chunk while the other parses the last.
     blocks: list[_Block] = []
@@ -97,7 +98,7 @@ def _read(path: Path, files: list[Member]) -> RawStays:
         raise InputError(f"{where(wrong[0])}: {LABEL} is {labels[wrong[0]]:g}. Make it 0 or 1.")
     values = columns(variables)
     hours = values[variables.index(CLOCK)].astype(np.float64)
-    timeline = Timeline(stay.astype(np.uint32), Times(hours), where, strictly)
+    timeline = Timeline(stay.astype(np.uint32), Times(hours), where, refuse_any)
     _require_hours(timeline)
     readings = [
         Readings(name, column, slice(None)) for name, column in zip(variables, values, strict=True)
@@ -106,6 +107,7 @@ def _read(path: Path, files: list[Member]) -> RawStays:
 
 
 def _require_hours(timeline: Timeline) -> None:
+    """Refuse an hour that is missing, is not a whole number, or is repeated in its stay."""
     hours = timeline.times.hours
     if len(wrong := np.flatnonzero(hours != hours.round())):
         found = "missing" if np.isnan(hours[wrong[0]]) else f"{hours[wrong[0]]:g}"
@@ -118,6 +120,7 @@ def _require_hours(timeline: Timeline) -> None:
 
 
 def _chunks(path: Path, files: list[Member]) -> Iterator[list[tuple[str, bytes]]]:
+    """Yield the files' names and contents, in lists of about `PSV_CHUNK_BYTES`."""
     chunk, size = [], 0
     for file in files:
         if file.size > MAX_FILE_BYTES:
@@ -127,13 +130,17 @@ def _chunks(path: Path, files: list[Member]) -> Iterator[list[tuple[str, bytes]]
             )
         chunk.append((file.name, file.read()))
         size += file.size
-        if size >= CHUNK_BYTES or file is files[-1]:
+        if size >= PSV_CHUNK_BYTES or file is files[-1]:
             yield chunk
             chunk, size = [], 0
 
 
 def _parse(path: Path, chunk: list[tuple[str, bytes]]) -> list[_Block]:
-    """Parse many clean files as one table. Any other goes to the table reader, which says why."""
+    """Parse many files as one table, which is quick.
+
+    If that fails, the chunk is halved until the irregular file is alone. The general table reader
+    then either reads it or says what is wrong with it.
+    """
     if len(chunk) > 1 and (block := _parse_together([content for _, content in chunk])):
         return [block]
     if len(chunk) > 1:
@@ -145,6 +152,7 @@ def _parse(path: Path, chunk: list[tuple[str, bytes]]) -> list[_Block]:
 
 
 def _parse_together(contents: list[bytes]) -> _Block | None:
+    """Parse files in one call to polars, or return None if any of them is irregular."""
     headers, bodies = set(), []
     for content in contents:
         first, _, body = content.partition(b"\n")
@@ -175,11 +183,13 @@ def _parse_together(contents: list[bytes]) -> _Block | None:
 
 
 def _spelled(header: list[str]) -> tuple[str, ...]:
+    """Give the columns of the hour and the label their standard letter case."""
     known = {CLOCK.casefold(): CLOCK, LABEL.casefold(): LABEL}
     return tuple(known.get(name.casefold(), name) for name in header)
 
 
 def _select(block: _Block, names: tuple[str, ...]) -> np.ndarray:
+    """Return a block's named columns, in that order."""
     if block.header[: len(names)] == names:
         return block.numbers[:, : len(names)]
     place = {name.casefold(): index for index, name in enumerate(block.header)}
@@ -187,7 +197,7 @@ def _select(block: _Block, names: tuple[str, ...]) -> np.ndarray:
 
 
 def _common_header(path: Path, files: list[Member], blocks: list[_Block]) -> tuple[str, ...]:
-    """The header that most files have. The others may differ from it in order and case alone."""
+    """Return the header that most files have. Others may differ only in order and letter case."""
     votes: Counter[tuple[str, ...]] = Counter()
     for block in blocks:
         votes[block.header] += len(block.lengths)

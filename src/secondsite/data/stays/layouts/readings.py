@@ -1,4 +1,4 @@
-"""A table's variables: a column each if it is wide, or named row by row if it is long."""
+"""Read a table's variables: one from each column if it is wide, or row by row if it is long."""
 
 import re
 from collections.abc import Iterable, Iterator
@@ -9,21 +9,22 @@ import polars as pl
 from secondsite.data.stays.grid import require_size
 from secondsite.data.stays.raw import Readings
 from secondsite.data.tables.codes import places_in
-from secondsite.data.tables.numbers import Parsed
+from secondsite.data.tables.numbers import ParsedNumbers
 from secondsite.data.tables.table import Table
 from secondsite.errors import InputError, listed
 from secondsite.notices import notice
 
 _ID_NAME = r"(?i)(.*[_ .])?id|(record|stay|encounter|admission)id|mrn"
-_FEWEST_COUNTED = 20  # rows, for a column that counts them to be more than chance
+_FEWEST_COUNTED = 20  # with fewer rows, a measurement could look like a row number by chance
 
 
 def column_readings(
     table: Table, columns: list[str], rows: np.ndarray | None = None
 ) -> list[Readings]:
-    """The columns of a wide table or, with the `rows` of stays that they are for, a static one.
+    """Read the columns of a wide table, or of a static one if `rows` gives each row's stay.
 
-    Ids and row numbers are no inputs: in a file sorted by outcome they give the label away.
+    Ids and row numbers are left out, because they give the label away in a file that is sorted by
+    outcome.
     """
     require_size(table.source, len(table), len(columns))
     found, ids, dates = [], [], []
@@ -43,18 +44,18 @@ def column_readings(
             ):
                 values = table.categories(column)
             else:
-                _excuse(table, column, parsed, parsed.wrong)
+                _tolerate(table, column, parsed, parsed.wrong)
             found.append(
                 Readings(column, values, slice(None) if rows is None else rows, rows is not None)
             )
     for kind, names in {"ids or row numbers": ids, "dates or durations": dates}.items():
         if names:
-            notice(f"{table.name}: left out, as {kind}: {listed(names)}.")
+            notice(f"{table.name}: these columns are left out, as {kind}: {listed(names)}.")
     return found
 
 
 def rows_by_name(names: pl.Series) -> Iterator[tuple[str, np.ndarray]]:
-    """Each variable of a long table and its rows. Spellings that differ in case are one."""
+    """Return each variable of a long table with its rows. Letter case in its name is ignored."""
     spellings = names.unique().sort()
     keys, first, merged = np.unique(
         [s.casefold() for s in spellings], return_index=True, return_inverse=True
@@ -68,7 +69,8 @@ def rows_by_name(names: pl.Series) -> Iterator[tuple[str, np.ndarray]]:
 def event_readings(
     table: Table, value: str, variables: Iterable[tuple[str, np.ndarray]]
 ) -> list[Readings]:
-    parsed, found, excused = table.parsed(value, measured=True), [], [np.empty(0, np.uint32)]
+    """Read each of a long table's `variables` from the column `value`, as numbers or as text."""
+    parsed, found, tolerated = table.parsed(value, measured=True), [], [np.empty(0, np.uint32)]
     wrong = np.zeros(len(table), bool)
     wrong[parsed.wrong] = True
     for name, rows in variables:
@@ -80,13 +82,16 @@ def event_readings(
             found.append(Readings(name, table.take(rows).categories(value), rows))
         else:
             found.append(Readings(name, values, rows))
-            excused.append(faults)
-    _excuse(table, value, parsed, np.sort(np.concatenate(excused)))
+            tolerated.append(faults)
+    _tolerate(table, value, parsed, np.sort(np.concatenate(tolerated)))
     return found
 
 
 def _counts_rows(values: np.ndarray, table: Table) -> bool:
-    """In any order, and though some rows were left out or lie in another shard."""
+    """Return whether a column looks like row numbers.
+
+    They may be in any order, and some may have been filtered out or be in another shard.
+    """
     if len(values) < _FEWEST_COUNTED or not (values == values.round()).all():
         return False
     return bool(
@@ -100,10 +105,11 @@ def _is_text(other_cells: int, numbers: int | np.integer) -> bool:
     return bool(other_cells > numbers)
 
 
-def _excuse(table: Table, column: str, parsed: Parsed, wrong: np.ndarray) -> None:
+def _tolerate(table: Table, column: str, parsed: ParsedNumbers, wrong: np.ndarray) -> None:
+    """Give a notice of a few cells that are not numbers, or raise an error if there are many."""
     what = f"have no number in {column}, which counts as missing"
     fix = "In site.toml, such words can be listed under missing."
-    table.excuse(wrong, what, lambda row: InputError(f"{table.not_a_number(column, row)} {fix}"))
+    table.tolerate(wrong, what, lambda row: InputError(f"{table.not_a_number(column, row)} {fix}"))
     if parsed.bounds:
         notice(
             f"{table.name}: {parsed.bounds:,} value(s) of {column} like <0.01 are "

@@ -1,4 +1,4 @@
-"""Tell a site's layout from its path, and read it. A new layout joins `LAYOUTS`."""
+"""Recognise a site's layout from its path, and read it. A new layout is added to `LAYOUTS`."""
 
 from collections.abc import Collection, Sequence
 from contextlib import ExitStack
@@ -19,7 +19,7 @@ from secondsite.data.tables.reading import TABLE_SUFFIXES, table_of
 from secondsite.data.tables.table import Table
 from secondsite.errors import InputError, listed
 
-# The names of a folder's tables, less their suffixes. The short ones are YAIB's.
+# The names of a folder's tables, without their suffixes. The short ones are YAIB's.
 _STEMS = {
     "data": ("events", "measurements", "stays", "dynamic", "dyn"),
     "static": ("static", "sta"),
@@ -29,16 +29,16 @@ _STEMS = {
 
 @dataclass
 class Candidate:
-    """A path whose layout is to be told."""
+    """A path whose layout is not yet known, with what is needed to read it."""
 
     path: Path
     description: Description
-    wanted: Sequence[str]  # facts to find for each stay
+    wanted: Sequence[str]  # the columns or variables whose first value in each stay is needed
     known: Collection[str]  # the model's variables
     _open: ExitStack
 
     def files(self, suffix: str = "") -> list[Member]:
-        """Those of a folder or a zip, at any depth."""
+        """Return the files with this suffix at any depth of the folder or zip."""
         return [file for file in self._members if file.name.lower().endswith(suffix)]
 
     @property
@@ -50,10 +50,15 @@ class Candidate:
         return self._open.enter_context(members(self.path, "")) if self.holds_files else []
 
 
-Read = tuple[RawStays, Description]  # with the layout's own settings added to the description
+LayoutResult = tuple[
+    RawStays, Description
+]  # with the layout's own settings added to the description
 
 
-def read_raw_stays(description: Description, wanted: Sequence[str], known: Collection[str]) -> Read:
+def read_raw_stays(
+    description: Description, wanted: Sequence[str], known: Collection[str]
+) -> LayoutResult:
+    """Read a site in whichever layout it has. The arguments are those of `Candidate`."""
     if isinstance(description.data, str | PathLike):
         require_exists(path := Path(description.data))
         with ExitStack() as stack:
@@ -64,18 +69,20 @@ def read_raw_stays(description: Description, wanted: Sequence[str], known: Colle
     return joined(description, wanted, None)
 
 
-def joined(description: Description, wanted: Sequence[str], layout: str | None, **own: Any) -> Read:
-    """From its tables `data`, `static` and `outcomes`, or from `own` ones in their place."""
+def joined(
+    description: Description, wanted: Sequence[str], layout: str | None, **own: Any
+) -> LayoutResult:
+    """Read a site from its tables `data`, `static` and `outcomes`. Those in `own` replace them."""
     given = vars(description) | {role: table for role, table in own.items() if table is not None}
     beside = _table(given["static"], "static"), _table(given["outcomes"], "outcomes")
-    export = JoinedTables(
+    raw = JoinedTables(
         table_of(given["data"], "the data", lenient=True), *beside, description
-    ).export(wanted)
-    export.layout = layout or export.layout
-    return export, description
+    ).read(wanted)
+    raw.layout = layout or raw.layout
+    return raw, description
 
 
-def _meds(source: Candidate) -> Read | None:
+def _meds(source: Candidate) -> LayoutResult | None:
     if not meds.is_meds(source.path):
         return None
     given = source.description.outcomes
@@ -84,7 +91,7 @@ def _meds(source: Candidate) -> Read | None:
     return joined(own, source.wanted, "MEDS", data=events, outcomes=outcomes)
 
 
-def _physionet2019(source: Candidate) -> Read | None:
+def _physionet2019(source: Candidate) -> LayoutResult | None:
     path, description, files = source.path, source.description, source.files(".psv")
     if path.suffix.lower() == ".psv" and path.is_file():
         path, files = path.parent, [Member(path.name, path.stat().st_size, path.read_bytes)]
@@ -97,22 +104,22 @@ def _physionet2019(source: Candidate) -> Read | None:
             f"{path}: PhysioNet 2019 files fix their own {listed(sorted(fixed))}. "
             "Remove that setting."
         )
-    export = read_physionet2019(path, files, [*source.wanted, site] if site else source.wanted)
+    raw = read_physionet2019(path, files, [*source.wanted, site] if site else source.wanted)
     if site:
-        export.facts["site"] = export.facts[site].cast(str).str.strip_suffix(".0")
+        raw.attributes["site"] = raw.attributes[site].cast(str).str.strip_suffix(".0")
     ignored = {name.casefold() for name in description.ignore}
-    export.readings = [one for one in export.readings if one.name.casefold() not in ignored]
-    return export, description
+    raw.readings = [one for one in raw.readings if one.name.casefold() not in ignored]
+    return raw, description
 
 
-def _physionet2012(source: Candidate) -> Read | None:
+def _physionet2012(source: Candidate) -> LayoutResult | None:
     if not physionet2012.stay_files(texts := source.files(".txt")):
         return None
     events, outcomes, own = physionet2012.read_physionet2012(source.path, texts, source.description)
     return joined(own, source.wanted, "PhysioNet 2012", data=events, outcomes=outcomes)
 
 
-def _folder_of_tables(source: Candidate) -> Read | None:
+def _folder_of_tables(source: Candidate) -> LayoutResult | None:
     if not source.holds_files:
         return None
     named = _named_tables(source.path, [file.name for file in source.files()])
@@ -120,12 +127,12 @@ def _folder_of_tables(source: Candidate) -> Read | None:
     return joined(source.description, source.wanted, layout, **_unnamed(source.description, named))
 
 
-# Each gives None for a source that is not its own. The first to answer reads it.
+# These are tried in order. Each returns None for a source that is not in its layout.
 LAYOUTS = (_meds, _physionet2019, _physionet2012, _folder_of_tables)
 
 
 def named_tables(description: Description) -> Description:
-    """With the files in place of a folder of tables. Any other stays as it is."""
+    """If a description names a folder of tables, return one that names the tables themselves."""
     folder = description.data
     if not _is_folder(folder) or meds.is_meds(Path(folder)):
         return description
@@ -138,11 +145,12 @@ def named_tables(description: Description) -> Description:
 
 
 def _unnamed(description: Description, found: dict[str, Path]) -> dict[str, Path]:
-    """A folder's tables, less those that the description names itself."""
+    """Return a folder's tables, except those for which the description names another file."""
     return {r: path for r, path in found.items() if r == "data" or getattr(description, r) is None}
 
 
 def _named_tables(path: Path, files: list[str]) -> dict[str, Path]:
+    """Work out from their names which of a folder's files is which table."""
     tables = [name for name in files if "/" not in name and name.lower().endswith(TABLE_SUFFIXES)]
     found = {}
     for role, stems in _STEMS.items():

@@ -1,4 +1,4 @@
-"""Which column of a table plays which role."""
+"""Find which column of a table has each role, such as the id, the time or the label."""
 
 from secondsite.data.stays.description import Description
 from secondsite.data.stays.layouts.template import template
@@ -6,7 +6,7 @@ from secondsite.data.tables.table import Table
 from secondsite.errors import InputError
 
 PATIENT_NAMES = ("patient", "patient_id", "patientid", "subject", "subject_id", "person_id", "mrn")
-MOMENTS = ("start", "end", "event_time", "prediction_time")
+STAY_TIME_ROLES = ("start", "end", "event_time", "prediction_time")
 USUAL_NAMES = {
     "id": ("stay_id", "icustay_id", "id", "stay", "recordid"),
     "time": ("time", "iculos", "charttime", "timestamp"),
@@ -17,7 +17,7 @@ USUAL_NAMES = {
 
 
 class UnknownLayout(InputError):
-    """A table whose columns have other names. `template` is a `site.toml` to start from."""
+    """The columns of a table were not recognised. `template` is a `site.toml` to start from."""
 
     def __init__(self, message: str, template: str) -> None:
         super().__init__(message)
@@ -25,7 +25,7 @@ class UnknownLayout(InputError):
 
 
 def find_role(table: Table, description: Description, role: str) -> str | None:
-    """The column that the description names for a role, or else one with a usual name."""
+    """Return the column that the description names for a role, or else one with a usual name."""
     named = getattr(description.columns, role)
     ignored = {name.casefold() for name in description.ignore if role != "id"}
     usual = (name for name in USUAL_NAMES.get(role, (role,)) if name not in ignored)
@@ -33,6 +33,7 @@ def find_role(table: Table, description: Description, role: str) -> str | None:
 
 
 def require_role(table: Table, description: Description, role: str) -> str:
+    """Return the column that has a role, or raise an error that carries a starting `site.toml`."""
     if column := find_role(table, description, role):
         return column
     if named := getattr(description.columns, role):

@@ -1,4 +1,4 @@
-"""A `site.toml` to start from, for a table whose columns have unknown names."""
+"""Write a `site.toml` to start from, for a table whose columns have unknown names."""
 
 import json
 import re
@@ -23,7 +23,10 @@ MOST_LISTED = 100  # variables
 
 
 def template(table: Table, usual: Mapping[str, Sequence[str]]) -> str:
-    """`usual` has the names that need no guess. The user must check the rest."""
+    """Return the text of a `site.toml` with a guess for each role, which the user must check.
+
+    `usual` has the names, by role, that are recognised without guessing.
+    """
     roles = _guesses(table, usual)
     columns = [
         f"{role} = {_quoted(roles[role])}" if role in roles else f'# {role} = ""'
@@ -53,7 +56,7 @@ def template(table: Table, usual: Mapping[str, Sequence[str]]) -> str:
 
 
 def _guesses(table: Table, usual: Mapping[str, Sequence[str]]) -> dict[str, str]:
-    """By name; and failing that, by content."""
+    """Guess the column of each role from its name or, failing that, from its content."""
     found = {role: column for role in _NAMES if (column := table.find(*usual[role]))}
     cells, names = table.cells, table.cells.columns
 
@@ -82,6 +85,7 @@ def _guesses(table: Table, usual: Mapping[str, Sequence[str]]) -> dict[str, str]
 
 
 def _words(name: str) -> str:
+    """Split a name such as `PatientID` or `patient_id` into words in lower case."""
     return " ".join(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold()))
 
 
@@ -90,6 +94,7 @@ def _dated(cells: pl.Series) -> bool:
 
 
 def _positive(table: Table, label: str | None) -> str:
+    """Return the line for `positive`, which lists the labels if they are not 0 and 1."""
     values = table.categories(label).drop_nulls().unique().sort().to_list() if label else []
     if len(values) == 2 and not {canonical(value) for value in values} <= set(PLAIN):
         return f'# positive = ""   # the label of the event: {" or ".join(map(_quoted, values))}'

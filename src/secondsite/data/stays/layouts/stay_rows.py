@@ -1,4 +1,4 @@
-"""Sort out the rows of a site's tables: which are usable, whose they are, and when."""
+"""Decide which rows of a site's tables are usable, and find the stay and the time of each."""
 
 from dataclasses import dataclass, replace
 
@@ -7,7 +7,7 @@ import polars as pl
 
 from secondsite.data.selection import matches
 from secondsite.data.stays.description import Description
-from secondsite.data.stays.layouts.roles import MOMENTS, find_role, require_role
+from secondsite.data.stays.layouts.roles import STAY_TIME_ROLES, find_role, require_role
 from secondsite.data.stays.raw import Timeline, first_values
 from secondsite.data.tables.codes import places_in
 from secondsite.data.tables.table import Table
@@ -15,7 +15,7 @@ from secondsite.data.tables.times import UNITS, TimeReader, Times, not_a_time
 from secondsite.errors import InputError
 from secondsite.notices import notice
 
-LATEST_HOUR = 20_000  # a clock whose usual value is later than this counts something else
+LATEST_HOUR = 20_000  # times whose median is later than this cannot be hours of a stay
 _SITE_MARK = "\x1f"  # between an id and its site, where ids repeat from site to site
 
 
@@ -31,17 +31,17 @@ class StayRows:
         return StayRows(self.table.take(rows), self.stay[rows], self.times and self.times[rows])
 
     def timeline(self) -> Timeline:
-        """It keeps the places of the table's rows, and lets go of its cells."""
+        """Return the rows' stays and times, with their places in the file but not their cells."""
         places = replace(self.table, cells=pl.DataFrame())
         times = self.times or Times(np.zeros(len(self.stay)))
-        return Timeline(self.stay, times, places.where, places.excuse)
+        return Timeline(self.stay, times, places.where, places.tolerate)
 
     def first(self, cells: pl.Series, stays: int) -> pl.Series:
-        """(S,) each stay's earliest value in a column."""
+        """Return the (S,) earliest value of each stay in a column."""
         return first_values(cells, self.stay, self.timeline().times.hours, stays)
 
     def only(self, cells: pl.Series, stays: int) -> pl.Series:
-        """(S,) the one value that each stay has in a column. Empty cells may stand beside it."""
+        """Return the (S,) single value that each stay has in a column. Empty cells are ignored."""
         found = self.first(cells, stays)
         if len(differing := (found.gather(self.stay) != cells).fill_null(False).arg_true()):
             raise InputError(
@@ -51,11 +51,11 @@ class StayRows:
         return found
 
 
-class Parts:
-    """The table of measurements names the stays, and other tables are joined to those."""
+class StayIndex:
+    """The stays in the table of measurements, to which the site's other tables are joined."""
 
     def __init__(self, main: Table, description: Description, variable: str | None) -> None:
-        """`variable` is the column that names a long table's variables."""
+        """Read the table of measurements. `variable` names the variables, if it is long."""
         self.description = description
         self.clock = TimeReader(
             UNITS[description.time_unit], description.day_first, description.zone
@@ -84,11 +84,14 @@ class Parts:
         self.main = StayRows(main, self._stays(row_keys), times)
 
     def joined(self, table: Table, *, may_be_timed: bool) -> StayRows:
+        """Match another table's rows to the stays. With `may_be_timed`, it may be by step."""
         column = table.find(self._id) or require_role(table, self.description, "id")
         table = self._without_missing_words(table)
         table, times = _with_filled(table, table.categories(column)), None
         time = find_role(table, self.description, "time") if may_be_timed else None
-        if time and time not in (find_role(table, self.description, moment) for moment in MOMENTS):
+        if time and time not in (
+            find_role(table, self.description, role) for role in STAY_TIME_ROLES
+        ):
             if self._row_keys(table, column).is_unique().all() and len(self.main.stay) > len(
                 self.ids
             ):
@@ -121,7 +124,7 @@ class Parts:
         return part
 
     def _row_keys(self, table: Table, column: str) -> pl.Series:
-        """What tells stays apart: the id, and the site too if ids repeat between sites."""
+        """Return the key of each row's stay: its id, with its site if ids repeat between sites."""
         if not self._site:
             return table.text(column)
         site = table.require(self._site, "Ids repeat between the sites, so every table needs it.")
@@ -132,12 +135,14 @@ class Parts:
         return places_in(self._keys, row_keys).astype(np.uint32)
 
     def _without_missing_words(self, table: Table) -> Table:
+        """Empty the cells that hold one of the description's words for a missing value."""
         words = [word.lower() for word in self.description.missing if isinstance(word, str)]
         text = pl.col(pl.String)
         kept = pl.when(~text.str.to_lowercase().is_in(words)).then(text).name.keep()
         return replace(table, cells=table.cells.with_columns(kept)) if words else table
 
     def _filtered(self, table: Table) -> Table:
+        """Keep the rows that pass the description's filters on this table's columns."""
         for name, condition in self.description.filter.items():
             if column := table.find(name):
                 kept = matches(table.groups(column), condition, table.source)
@@ -146,12 +151,13 @@ class Parts:
         return table
 
     def _timed(self, table: Table, column: str) -> tuple[Table, Times]:
+        """Return the rows whose time can be read, and those times."""
         times, _ = self.clock.read(table, column)
         if not times.dated:
             times = self._with_dates(table, column, times)
         unread = np.isnan(times.hours)
         what = f"have no readable {column}, and are skipped"
-        table.excuse(np.flatnonzero(unread), what, lambda row: not_a_time(table, column, row))
+        table.tolerate(np.flatnonzero(unread), what, lambda row: not_a_time(table, column, row))
         return (table.take(~unread), times[~unread]) if unread.any() else (table, times)
 
     def _with_dates(self, table: Table, column: str, times: Times) -> Times:
@@ -160,7 +166,7 @@ class Parts:
         usual = np.median(hours) if len(hours) else 0
         if usual > LATEST_HOUR and "time_unit" not in self.description.model_fields_set:
             raise InputError(
-                f"{table.source}: {column} is around {usual:,.0f}, which is no hour of a stay. "
+                f"{table.source}: {column} is around {usual:,.0f}, which is too late for a stay. "
                 'Export it as dates, or set time_unit in site.toml: "days" for serial dates.'
             )
         colons = cells.dtype == pl.String and cells.head(200).str.contains(":").any()
@@ -180,7 +186,8 @@ class Parts:
 
 
 def _with_filled(table: Table, cells: pl.Series) -> Table:
+    """Return the rows in which a column is filled. It is an error if many are empty."""
     empty, column = cells.is_null().to_numpy(), cells.name
     what = f"have no {column}, and are skipped"
-    table.excuse(np.flatnonzero(empty), what, lambda row: table.empty(column, row))
+    table.tolerate(np.flatnonzero(empty), what, lambda row: table.empty(column, row))
     return table.take(~empty) if empty.any() else table
