@@ -1,10 +1,11 @@
-"""Many seeds of the tests' damaged inputs, with each reader's slowest case and the peak memory.
+"""Try many seeds of the tests' generated inputs, and print the slowest case and the peak memory.
 
-fuzz.py [SEEDS [CASE...]]
+fuzz.py [SEEDS [GENERATOR...]]
+
+An input counts as valid if it had to be read and was. Any other is either read or refused.
 """
 
 import logging
-import random
 import resource
 import sys
 import tempfile
@@ -15,24 +16,19 @@ from collections import Counter
 from pathlib import Path
 
 import common  # noqa: F401, it finds the tests
-from fuzzing import CASES
-
-from secondsite import InputError
+from fuzzing import GENERATORS, outcome
 
 logging.disable()
 warnings.simplefilter("error")
 seeds, faults = int(sys.argv[1]) if len(sys.argv) > 1 else 3000, Counter()
 resource.setrlimit(resource.RLIMIT_DATA, (8 * 10**9, resource.RLIM_INFINITY))
-for case in (case for case in CASES if case.__name__ in sys.argv[2:] or len(sys.argv) < 3):
+for generate in (g for g in GENERATORS if g.__name__ in sys.argv[2:] or len(sys.argv) < 3):
     outcomes, times = Counter(), []
     for seed in range(seeds):
         with tempfile.TemporaryDirectory() as folder:
             start = time.process_time()
             try:
-                case(Path(folder), random.Random(seed))
-                outcomes["read"] += 1
-            except InputError:
-                outcomes["refused"] += 1
+                outcomes[outcome(generate, Path(folder), seed)] += 1
             except KeyboardInterrupt:
                 raise
             except BaseException as error:  # a panic in a library is no Exception
@@ -46,6 +42,6 @@ for case in (case for case in CASES if case.__name__ in sys.argv[2:] or len(sys.
                     )
             times.append((time.process_time() - start, seed))
     memory = resource.getrusage(resource.RUSAGE_SELF).ru_maxrss / 1e6
-    slowest = "{:.1f} s (seed {})".format(*max(times[10:]))  # the first import and compile
-    print(f"{case.__name__}: {dict(outcomes)}; at most {slowest}; {memory:.2f} GB", flush=True)
+    slowest = "{:.1f} s (seed {})".format(*max(times[10:]))  # the first ten import and compile
+    print(f"{generate.__name__}: {dict(outcomes)}; at most {slowest}; {memory:.2f} GB", flush=True)
 sys.exit(bool(faults))

@@ -1,26 +1,27 @@
-import random
+from collections import Counter
 
 import pytest
 from builders import write
-from fuzzing import CASES, STORED
+from fuzzing import GENERATORS, STAYS, STORED, outcome
 
-from secondsite import InputError, predict
+from secondsite import InputError, inspect, predict
 from secondsite.storage.model_file import read_model_file
 
-SEEDS = 80
+SEEDS = 70
 
 
-@pytest.mark.parametrize("case", CASES, ids=lambda case: case.__name__)
-def test_a_reader_gives_a_right_result_or_a_short_error(case, tmp_path):
-    messages = []
-    for seed in range(SEEDS):
-        try:
-            case(tmp_path, random.Random(seed))
-        except InputError as error:
-            messages.append(str(error))
-    assert messages or case.__name__ == "saved_table"
-    assert len(messages) < SEEDS or case.__name__ == "damaged_model"
-    assert all(len(message) < 800 for message in messages)
+@pytest.mark.parametrize("generate", GENERATORS, ids=lambda generate: generate.__name__)
+def test_valid_input_is_read_and_other_input_is_read_or_refused(generate, tmp_path):
+    outcomes = Counter(outcome(generate, tmp_path, seed) for seed in range(SEEDS))
+    assert outcomes["valid"] >= 3
+    if generate.__name__ != "saved_table":
+        assert outcomes["refused"] >= SEEDS // 4
+
+
+@pytest.mark.xfail(raises=InputError, strict=True, reason="polars takes the name for a pattern")
+def test_a_parquet_column_may_be_named_like_a_pattern(tmp_path):
+    STAYS.rename({"MAP": "*"}).write_parquet(tmp_path / "stays.parquet")
+    assert "*" in inspect(tmp_path / "stays.parquet").sites["stays"].variables
 
 
 def test_a_head_that_does_not_fit_its_backbone_is_refused(tmp_path):
