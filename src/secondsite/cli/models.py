@@ -9,7 +9,13 @@ import secondsite
 from secondsite.cli import options
 from secondsite.cli.output import show_run
 
-_Seed = Annotated[int | None, Option(metavar="N", help="For the split of bare features.")]
+_Seed = Annotated[
+    int | None,
+    Option(
+        metavar="N",
+        help="The random seed for splitting the data, if MODEL is a head from elsewhere.",
+    ),
+]
 
 
 def predict(
@@ -21,7 +27,10 @@ def predict(
     device: options.Device = "auto",
     force: options.Force = False,
 ) -> None:
-    """Write a model's risks for a site, labelled or not."""
+    """Write a model's predicted risks for a site.
+
+    The site does not need labels.
+    """
     result = secondsite.predict(**options.given(locals()))
     print(f"{len(result.predictions):,} risks: {result.path}")
 
@@ -30,41 +39,63 @@ def prune(
     model: Annotated[
         Path,
         Argument(
-            metavar="MODEL", help="A model, its run folder, or a head as .npz or .safetensors."
+            metavar="MODEL",
+            help="A model file, its run folder, or a head from elsewhere as .npz or .safetensors.",
         ),
     ],
     out: options.OutFolder,
     sites: Annotated[
         list[Path] | None,
-        Argument(metavar="[SITE]...", help="The model's development sites, or files of features."),
+        Argument(
+            metavar="[SITE]...",
+            help="The sites that the model was trained on, or files of features for a head.",
+        ),
     ] = None,
     external: options.External = None,
     method: Annotated[
         str,
         Option(
             metavar="NAME",
-            help="greedy, magnitude or l1; for images also backbone-magnitude, "
-            "backbone-l1, tram or ltmp.",
+            help="How to prune: greedy, magnitude or l1. An image model's backbone can instead be "
+            "pruned with backbone-magnitude, backbone-l1, tram or ltmp.",
         ),
     ] = "greedy",
     group_size: Annotated[
-        int | None, Option(metavar="N", help="Features in a group; by default chosen on tune data.")
+        int | None,
+        Option(
+            metavar="N",
+            help="How many features the greedy method drops at a time. By default this is "
+            "chosen on the tune data.",
+        ),
     ] = None,
     min_keep: Annotated[
-        float | None, Option(metavar="SHARE", help="The least to keep; by default likewise.")
+        float | None,
+        Option(
+            metavar="SHARE",
+            help="The smallest share of features that the greedy method keeps, from 0 to 1. "
+            "By default this is chosen on the tune data.",
+        ),
     ] = None,
     grouping: Annotated[
-        str, Option(metavar="contiguous|correlated", help="How features form groups.")
+        str,
+        Option(
+            metavar="contiguous|correlated",
+            help="Group features that are next to each other, or that are correlated.",
+        ),
     ] = "contiguous",
     worst_site: Annotated[
-        bool, Option("--worst-site", help="Choose by the worst site's score.")
+        bool,
+        Option(
+            "--worst-site", help="Choose features by the worst site's score, not the pooled one."
+        ),
     ] = False,
-    refit: Annotated[bool, Option(help="Refit intercept and slope on tune data.")] = True,
+    refit: Annotated[bool, Option(help="Recalibrate the pruned model on the tune data.")] = True,
     keep: Annotated[
-        float | None, Option(metavar="SHARE", help="What a method on the backbone keeps.")
+        float | None,
+        Option(metavar="SHARE", help="The share that a backbone method keeps, from 0.01 to 1."),
     ] = None,
     epochs: Annotated[
-        int | None, Option(metavar="N", help="Of the training after such a method.")
+        int | None, Option(metavar="N", help="The most epochs of training after a backbone method.")
     ] = None,
     positive: options.Positive = None,
     by: options.By = None,
@@ -73,7 +104,11 @@ def prune(
     device: options.Device = "auto",
     force: options.Force = False,
 ) -> None:
-    """Drop features of a model's head, with no retraining."""
+    """Drop the features that a model can do without.
+
+    The features are the inputs of the model's last layer, which is called its head. The default
+    method needs no retraining. The report compares the model before and after pruning.
+    """
     show_run(secondsite.prune(**options.given(locals())))
 
 
@@ -82,7 +117,11 @@ def recalibrate(
     site: options.Site,
     out: options.OutFolder,
     intercept_only: Annotated[
-        bool, Option("--intercept-only", help="Keep the slope; better with few events.")
+        bool,
+        Option(
+            "--intercept-only",
+            help="Refit only the intercept, which is safer if the site has few events.",
+        ),
     ] = False,
     positive: options.Positive = None,
     by: options.By = None,
@@ -91,7 +130,11 @@ def recalibrate(
     device: options.Device = "auto",
     force: options.Force = False,
 ) -> None:
-    """Refit a model's intercept and slope at a new site."""
+    """Adjust a model's risks to a new site.
+
+    This refits the calibration intercept and slope on the site's labelled data, and leaves the rest
+    of the model's weights as they are.
+    """
     show_run(secondsite.recalibrate(**options.given(locals())))
 
 
@@ -104,16 +147,18 @@ def explain(
         Option(metavar="MODEL", help="The unpruned model, if pruning changed the backbone."),
     ] = None,
     outcome: Annotated[
-        str | None, Option(metavar="NAME", help="The class to explain; by default the likeliest.")
+        str | None,
+        Option(metavar="NAME", help="The class to explain. The default is the most likely one."),
     ] = None,
-    shown: Annotated[int, Option(metavar="N", help="The photographs in the gallery.")] = 12,
+    shown: Annotated[int, Option(metavar="N", help="How many photographs the gallery shows.")] = 12,
     resamples: options.Resamples = 1000,
     device: options.Device = "auto",
     force: options.Force = False,
 ) -> None:
-    """Draw Grad-CAM before and after pruning.
+    """Show where an image model looks, with Grad-CAM.
 
-    With lesion masks, measure it against them.
+    For a pruned model, the gallery shows the maps before and after pruning. If the site has lesion
+    masks, the report measures how much of each map lies on lesions.
     """
     result = secondsite.explain(**options.given(locals()))
     show_run(result)
@@ -125,7 +170,10 @@ def export(
     out: Annotated[Path, Option(metavar="FILE", help="The ONNX file to write.")],
     force: options.Force = False,
 ) -> None:
-    """Write an image model or a twin's live step as ONNX."""
+    """Write an image model or a twin as ONNX.
+
+    For a twin, the file computes one time step, for use on live data.
+    """
     result = secondsite.export(model, out, force=force)
     for name, text in result.description.items():
         print(f"{name}: {text}")

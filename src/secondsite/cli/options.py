@@ -5,67 +5,146 @@ from typing import Annotated, Any
 
 from typer import Argument, Option
 
-_SITE = "A table of stays; a PhysioNet, YAIB or MEDS folder; a folder of images; or a site.toml."
+_SITE_FORMS = (
+    "A site is a table of stays; a PhysioNet, YAIB or MEDS folder; a folder of images; or a "
+    "site.toml that describes the data."
+)
 
-Site = Annotated[Path, Argument(metavar="SITE", help=_SITE)]
-Sites = Annotated[list[Path], Argument(metavar="SITE...", help=f"In visiting order. {_SITE}")]
-Model = Annotated[Path, Argument(metavar="MODEL", help="A model.safetensors, or its run folder.")]
+Site = Annotated[Path, Argument(metavar="SITE", help=f"One hospital's data. {_SITE_FORMS}")]
+Sites = Annotated[
+    list[Path],
+    Argument(metavar="SITE...", help=f"The hospitals' data, in order. {_SITE_FORMS}"),
+]
+Model = Annotated[
+    Path,
+    Argument(metavar="MODEL", help="A model.safetensors file, or the run folder that holds it."),
+]
 Folder = Annotated[Path, Argument(metavar="DIR", help="The folder to write into.")]
-OutFolder = Annotated[Path, Option(metavar="DIR", help="The run folder to write.")]
+OutFolder = Annotated[
+    Path, Option(metavar="DIR", help="The folder for the report and the other results.")
+]
 External = Annotated[
-    list[Path] | None, Option(metavar="SITE", help="A site that is only scored. May be repeated.")
+    list[Path] | None,
+    Option(
+        metavar="SITE",
+        help="A site for external validation, which is never trained on. May be repeated.",
+    ),
 ]
 Positive = Annotated[
-    str | None, Option(metavar="VALUE", help="The label of the event, if labels are not 0 and 1.")
+    str | None,
+    Option(metavar="VALUE", help="The label that marks the event, if labels are not 0 and 1."),
 ]
 Device = Annotated[
-    str, Option(metavar="D", help="auto (CUDA or MPS when present), cpu, cuda or mps.")
+    str,
+    Option(metavar="NAME", help="Where to compute: cpu, cuda, mps, or auto for a GPU if present."),
 ]
 Force = Annotated[bool, Option("--force", help="Overwrite earlier results.")]
 By = Annotated[
-    list[str] | None, Option(metavar="COL", help="A column that forms subgroups. May be repeated.")
+    list[str] | None,
+    Option(metavar="COL", help="A column that defines subgroups, such as sex. May be repeated."),
 ]
-Resamples = Annotated[int, Option(metavar="N", help="Resamples of patients, for the intervals.")]
+Resamples = Annotated[
+    int,
+    Option(metavar="N", help="The number of bootstrap resamples for the confidence intervals."),
+]
 
-# of training
+# Options for training any model
 From = Annotated[
-    Path | None, Option("--from", metavar="MODEL", help="Carry on from an earlier site's model.")
+    Path | None,
+    Option("--from", metavar="MODEL", help="Continue training this model instead of a new one."),
 ]
-Fragments = Annotated[int, Option(metavar="N", help="Cut each site into N, by patient.")]
-Rounds = Annotated[int, Option(metavar="N", help="Tour the sites N times.")]
-Pooled = Annotated[bool, Option("--pooled", help="The baseline: see all data at once.")]
+Fragments = Annotated[
+    int,
+    Option(metavar="N", help="Divide each site's patients into N groups, trained on in turn."),
+]
+Rounds = Annotated[int, Option(metavar="N", help="How many times to train at each site in turn.")]
+Pooled = Annotated[
+    bool, Option("--pooled", help="Train on all sites' data together, as a baseline.")
+]
 Preset = Annotated[
-    str | None, Option(metavar="default|paper", help="Ours, or the published method.")
+    str | None,
+    Option(
+        metavar="default|paper",
+        help="Use the recommended settings (default) or the published method's (paper).",
+    ),
 ]
-Fisher = Annotated[float | None, Option(metavar="W", help="Weight of the Fisher anchor.")]
-Cmp = Annotated[float | None, Option(metavar="W", help="Weight of the confidence penalty.")]
-CmpForm = Annotated[str | None, Option(metavar="ratio|excess", help="The form of that penalty.")]
-Epochs = Annotated[int | None, Option(metavar="N", help="The most epochs at a visit.")]
-Seed = Annotated[int | None, Option(metavar="N", help="For the split and the training.")]
+Fisher = Annotated[
+    float | None,
+    Option(
+        metavar="W",
+        help="The weight of the Fisher penalty, which limits forgetting of earlier sites. "
+        "0 turns it off.",
+    ),
+]
+Cmp = Annotated[
+    float | None,
+    Option(
+        metavar="W",
+        help="The weight of the penalty on confident mistakes (CMP). 0 turns it off.",
+    ),
+]
+CmpForm = Annotated[
+    str | None,
+    Option(metavar="ratio|excess", help="The formula for the penalty on confident mistakes."),
+]
+Epochs = Annotated[
+    int | None,
+    Option(metavar="N", help="The most passes over a site's data each time it is trained on."),
+]
+Seed = Annotated[
+    int | None, Option(metavar="N", help="The random seed for splitting patients and training.")
+]
 
-# of a classifier of photographs
+# Options for training a classifier of photographs
 Backbone = Annotated[
     str | None,
-    Option(metavar="NAME", help="Of timm or transformers, or a checkpoint's file or folder."),
+    Option(
+        metavar="NAME",
+        help="The network that extracts features: a timm name, a Hugging Face repository, or a "
+        "checkpoint's file or folder.",
+    ),
 ]
 Weights = Annotated[
-    str | None, Option(metavar="FILE|random", help="In place of the pretrained weights.")
+    str | None,
+    Option(
+        metavar="FILE|random",
+        help="Start from this file of weights, or from random ones, instead of pretrained ones.",
+    ),
 ]
 Frozen = Annotated[
-    bool | None, Option(help="Fit the head alone. The default if no backbone is named.")
+    bool | None,
+    Option(
+        help="Keep the backbone fixed, and train only the last layer. This is the default if no "
+        "backbone is named."
+    ),
 ]
-Size = Annotated[int | None, Option(metavar="N", help="The side of the input, in pixels.")]
+Size = Annotated[int | None, Option(metavar="N", help="Resize each picture to N by N pixels.")]
 Crop = Annotated[
-    str | None, Option(metavar="retina|none", help="none stretches the whole picture.")
+    str | None,
+    Option(
+        metavar="retina|none",
+        help="Crop each picture to the retina, or stretch all of it to a square (none).",
+    ),
 ]
 Mean = Annotated[
-    str | None, Option(metavar="R,G,B", help="Subtracted from pixels that run from 0 to 1.")
+    str | None,
+    Option(
+        metavar="R,G,B",
+        help="The values to subtract from pixels scaled to 0-1. The default is the backbone's.",
+    ),
 ]
 Std = Annotated[
-    str | None, Option(metavar="R,G,B", help="Their divisor. By default, both are the backbone's.")
+    str | None,
+    Option(
+        metavar="R,G,B",
+        help="The values to divide pixels by after --mean. The default is the backbone's.",
+    ),
 ]
 
 
 def given(arguments: dict[str, Any]) -> dict[str, Any]:
-    """A command's arguments have the names of its function's, whose defaults serve for the rest."""
+    """Drop the arguments that are None, so that the Python function's defaults apply to them.
+
+    A command's arguments have the same names as those of the function that it calls.
+    """
     return {name: value for name, value in arguments.items() if value is not None}

@@ -29,7 +29,10 @@ def twin(
     device: options.Device = "auto",
     force: options.Force = False,
 ) -> None:
-    """Train a CalTwin on stays, one site after another."""
+    """Train a digital twin on stays, one site after another.
+
+    The model (CalTwin) predicts the risk of an event, and forecasts a patient's measurements.
+    """
     show_run(secondsite.train_twin(**options.given(locals())))
 
 
@@ -47,7 +50,9 @@ def images(
     classes: Annotated[
         str | None,
         Option(
-            metavar="A,B", help="With --epochs 0, which keeps a checkpoint's head: its outputs."
+            metavar="A,B",
+            help="The class of each output of a checkpoint's own classifier, in order. "
+            "Use it with --epochs 0, which keeps that classifier.",
         ),
     ] = None,
     from_model: options.From = None,
