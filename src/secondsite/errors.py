@@ -1,4 +1,4 @@
-"""The error for anything that a user can put right."""
+"""The error for anything that a user can put right, and helpers for its messages."""
 
 from collections.abc import Collection, Iterable
 from difflib import get_close_matches
@@ -6,7 +6,15 @@ from math import inf
 
 
 class InputError(ValueError):
-    """A mistake in the data or the options. Its message names the place, the cause and the fix."""
+    """A mistake in the data or the options, which the user can put right.
+
+    Every public function raises this for input that it cannot use, such as a missing file, an
+    unknown column, a damaged model or an option out of range. The message says where the mistake
+    is, what it is and how to fix it. The command line prints the message with no traceback. It is a
+    `ValueError`, so code that catches those catches it too.
+
+    The message may quote a patient's id or a cell of the data, so read it before you share it.
+    """
 
 
 def listed(names: Iterable[object], most: int = 6, longest: int = 60) -> str:
@@ -17,7 +25,7 @@ def listed(names: Iterable[object], most: int = 6, longest: int = 60) -> str:
 
 
 def suggestion(wanted: str, known: Iterable[str]) -> str:
-    """A sentence that offers the nearest known name, or else lists them."""
+    """Return a sentence that offers the nearest known name, or else lists the known names."""
     names = {name.casefold(): name for name in known}
     if nearest := get_close_matches(wanted.casefold(), names, n=1):
         return f"Did you mean {names[nearest[0]]!r}?"

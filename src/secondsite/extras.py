@@ -1,4 +1,4 @@
-"""The optional dependencies."""
+"""Check that an optional dependency is installed."""
 
 from importlib.util import find_spec
 
@@ -6,6 +6,7 @@ from secondsite.errors import InputError, listed
 
 
 def require_extra(extra: str, *modules: str) -> None:
+    """Raise an error that says how to install `extra`, if any of `modules` is missing."""
     if missing := [module for module in modules if not find_spec(module)]:
         raise InputError(
             f"This needs {listed(missing)}, from the extra {extra!r}. In the clone of secondsite, "

@@ -1,4 +1,4 @@
-"""Things that a user should know but that stop nothing.
+"""Tell the user things that they should know, but that do not stop a run.
 
 Notices go to the `secondsite` logger, and a run keeps them for its report. Since reports are
 shared, a notice holds counts and column names, never a patient's id or value.
@@ -15,7 +15,7 @@ _quiet = ContextVar("quiet", default=False)
 
 
 def notice(message: str) -> None:
-    """Tell the user, once in a run."""
+    """Log a notice and keep it for the report. Within a run, a repeated notice is dropped."""
     kept = _kept.get()
     if kept is not None:
         if message in kept:
@@ -26,13 +26,16 @@ def notice(message: str) -> None:
 
 
 def status(message: str) -> None:
-    """Tell the user how the work goes, or what no report may hold, such as the names of files."""
+    """Log a message that stays out of the report, such as progress or the names of files."""
     logger.warning(message, extra={"aside": True})
 
 
 @contextmanager
 def keep_notices(*, quietly: bool = False) -> Iterator[None]:
-    """Collect the notices given inside a block or a function; `quietly`, without logging them."""
+    """Collect the notices given inside a `with` block or a decorated function.
+
+    With `quietly`, they are collected but not logged.
+    """
     kept, quiet = _kept.set([]), _quiet.set(quietly)
     try:
         yield
@@ -42,4 +45,5 @@ def keep_notices(*, quietly: bool = False) -> Iterator[None]:
 
 
 def kept_notices() -> list[str]:
+    """Return the notices that the innermost `keep_notices` has collected so far."""
     return list(_kept.get() or [])

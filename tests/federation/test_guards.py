@@ -40,7 +40,7 @@ def test_the_controls_are_for_this_machine_until_the_run_starts():
     assert status(keys.LOOPBACK, "control/start-run") == 403
 
 
-def test_flower_is_told_to_call_nobody(tmp_path, monkeypatch):
+def test_flower_s_telemetry_and_update_check_are_off(tmp_path, monkeypatch):
     monkeypatch.setenv("FLWR_TELEMETRY_ENABLED", "1")
     own = environment(tmp_path)
     assert (own["FLWR_TELEMETRY_ENABLED"], own["FLWR_DISABLE_UPDATE_CHECK"]) == ("0", "1")
@@ -63,15 +63,15 @@ def test_a_silent_node_is_named(present, error, message, monkeypatch):
     grid = SimpleNamespace(
         get_node_ids=lambda: present,
         push_messages=lambda _: ["m"],
-        pull_messages=lambda _: [failure] * error,
+        pull_messages=lambda _: [failure] if error else [],
     )
     with pytest.raises(InputError, match=message):
         server.post(grid, AppConfig(None, {"north": 7}, 0), {"north": Payload("{}")})
 
 
-def test_a_parcel_survives_flower_s_records():
-    for parcel in (Payload("{}"), Payload('{"é": 1}', bytes(range(256)))):
-        assert from_records(to_records(parcel)) == parcel
+def test_a_payload_survives_flower_s_records():
+    for payload in (Payload("{}"), Payload('{"é": 1}', bytes(range(256)))):
+        assert from_records(to_records(payload)) == payload
 
 
 def test_keys_are_private_and_never_replaced(tmp_path):

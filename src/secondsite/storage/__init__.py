@@ -1,1 +1,1 @@
-"""The model file and run folders, written atomically. No torch."""
+"""Model files, run folders and checkpoints, all written atomically and without torch."""

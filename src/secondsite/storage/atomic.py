@@ -11,7 +11,7 @@ from secondsite.errors import InputError
 
 
 def require_writable(folder: Path) -> None:
-    """Find out now, and not after the work, whether files can go into this folder."""
+    """Refuse a folder that cannot be written to, so that a run fails before its work begins."""
     existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     if not existing.is_dir():
         raise InputError(f"{existing} is a file, not a folder. Choose another place.")
@@ -22,8 +22,11 @@ def require_writable(folder: Path) -> None:
 
 
 def require_replaceable(path: Path, mark: bytes | None, force: bool) -> None:
-    """A command may replace its own earlier output, which starts with `mark`. Any other file needs
-    `force`."""
+    """Refuse an output file that cannot be written, or that must not be overwritten.
+
+    A command may replace its own earlier output, which it recognises by the first bytes, `mark`.
+    Replacing any other file, or any file at all if `mark` is None, needs `force`.
+    """
     if path.is_dir():
         raise InputError(f"{path} is a folder. Give --out a file name.")
     require_writable(path.parent)
@@ -36,7 +39,10 @@ def require_replaceable(path: Path, mark: bytes | None, force: bool) -> None:
 
 
 def write_files(files: Mapping[Path, bytes | Iterable[bytes]]) -> None:
-    """Write all to temporary names, then rename them in order. A failed write changes nothing."""
+    """Write every file under a temporary name, and then rename them in order.
+
+    Missing folders are made. If a write fails, no file is replaced and those folders are removed.
+    """
     staged: dict[Path, Path] = {}
     made: list[Path] = []
     try:
@@ -60,12 +66,15 @@ def write_files(files: Mapping[Path, bytes | Iterable[bytes]]) -> None:
             with contextlib.suppress(OSError):
                 temporary.unlink()
         for folder in reversed(made):
-            with contextlib.suppress(OSError):  # only an empty one goes
+            with contextlib.suppress(OSError):  # rmdir leaves a folder that holds files
                 folder.rmdir()
 
 
 def remove_partial_files(folder: Path) -> None:
-    """Those that a killed process left. No other may be writing there."""
+    """Remove the temporary files that a killed process left in a folder.
+
+    No other process may be writing there.
+    """
     for path in folder.glob(".????????????.partial"):
         path.unlink(missing_ok=True)
 

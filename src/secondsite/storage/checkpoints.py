@@ -1,4 +1,4 @@
-"""`unfinished/` in a run folder: what lets the same command carry on after an interruption."""
+"""Keep checkpoints in a run folder's `unfinished/`, so that an interrupted command can resume."""
 
 import contextlib
 import json
@@ -16,18 +16,22 @@ from secondsite.storage.run_folder import STATE, UNFINISHED, is_unfinished, requ
 
 EPOCH = "epoch.safetensors"
 LEAST_SECONDS = 2.0  # between two checkpoints within a visit
-MOST_SHARE = 0.05  # of the time that goes to writing them
+MOST_SHARE = 0.05  # writing those checkpoints may take at most this share of the time
 
 
 @dataclass
 class EpochFile:
-    """The latest checkpoint within a visit. `tag` stands for all that the visit depends on."""
+    """The file that holds the latest checkpoint within a visit.
+
+    `tag` identifies the visit and all that it depends on. A checkpoint with another tag is ignored.
+    """
 
     path: Path
     tag: str
     _due: float = field(default_factory=lambda: time.monotonic() + LEAST_SECONDS)
 
     def read(self) -> ModelFile | None:
+        """Return the checkpoint, or None if it is absent, damaged or from another visit."""
         if not self.path.exists():
             return None
         try:
@@ -38,6 +42,7 @@ class EpochFile:
         return file if file.details.get("tag") == self.tag else None
 
     def write_if_due(self, content: Callable[[], ModelFile]) -> None:
+        """Write a checkpoint if enough time has passed. Only then is `content` called."""
         if (start := time.monotonic()) >= self._due:
             file = content()
             tagged = replace(file, details=file.details | {"tag": self.tag})
@@ -47,6 +52,8 @@ class EpochFile:
 
 @dataclass(frozen=True)
 class VisitCheckpoint:
+    """The state of a run after a finished visit."""
+
     visits: int  # done so far
     model: ModelFile
     record: dict[str, Any]  # what the report needs of those visits
@@ -54,7 +61,11 @@ class VisitCheckpoint:
 
 @dataclass(frozen=True)
 class Checkpoints:
-    """`identity` holds, by name, all that decides the run's result."""
+    """The checkpoints of one run, whose folder is `out`.
+
+    `identity` holds everything that decides the run's result, by name. A run resumes only from
+    checkpoints that were written with the same identity.
+    """
 
     out: Path
     identity: dict[str, Any]
@@ -64,7 +75,11 @@ class Checkpoints:
         return self.out / UNFINISHED
 
     def begin(self, force: bool) -> VisitCheckpoint | None:
-        """The last hand-over of the same run, if there is one. The caller has claimed `out`."""
+        """Return the last finished visit of the same run, or None if it must start from scratch.
+
+        A different run in the folder is refused, unless `force` is set. The caller must hold the
+        lock on `out`.
+        """
         if is_unfinished(self.out):
             for folder in (self.out, self.folder, self.out / "figures", self.out / "tables"):
                 remove_partial_files(folder)
@@ -89,7 +104,7 @@ class Checkpoints:
         return None
 
     def _read(self) -> tuple[list[str], VisitCheckpoint | None]:
-        """What differs from this run, or else its last hand-over."""
+        """Return the keys of `identity` that have changed and, if none has, the last checkpoint."""
         state, ours = json.loads((self.folder / STATE).read_bytes()), json.loads(self._state(0, {}))
         changed = [
             key for key, own in ours["identity"].items() if state["identity"].get(key) != own
@@ -99,21 +114,24 @@ class Checkpoints:
         return [], VisitCheckpoint(visits, read_model_file(self._model(visits)), state["record"])
 
     def epochs(self, visit: int) -> EpochFile:
+        """Return the file for the checkpoints within one visit."""
         return EpochFile(self.folder / EPOCH, str(visit))
 
     def hand_over(self, done: VisitCheckpoint) -> None:
+        """Save the checkpoint of a finished visit, and remove that of the visit before."""
         model, state = done.model.to_bytes(), self._state(done.visits, done.record)
         write_files({self._model(done.visits): model, self.folder / STATE: state})
         self._model(done.visits - 1).unlink(missing_ok=True)
 
     def end(self) -> None:
+        """Remove every checkpoint, once the run's results are written."""
         for path in (self.folder / STATE, *self._checkpoints()):
             path.unlink(missing_ok=True)
         with contextlib.suppress(OSError):
             self.folder.rmdir()
 
     def end_if_empty(self) -> None:
-        """A run that failed before its first checkpoint leaves nothing behind."""
+        """Remove `unfinished/` if the run failed before its first checkpoint."""
         if not self._checkpoints():
             self.end()
 

@@ -1,4 +1,4 @@
-"""One run at a time in a folder. The system frees the claim of a process that was killed."""
+"""Allow one run at a time in a folder. The operating system frees a killed process's lock."""
 
 import contextlib
 from collections.abc import Iterator
@@ -16,7 +16,11 @@ _held: ContextVar[frozenset[Path]] = ContextVar("held", default=frozenset())
 
 @contextlib.contextmanager
 def locked(folder: Path) -> Iterator[None]:
-    """A folder that is made for the claim, and stays empty, goes with it."""
+    """Hold the folder's lock for a `with` block, or raise `InputError` if another run holds it.
+
+    Calls for the same folder may be nested. A folder that had to be made for the lock is removed
+    afterwards if it is still empty.
+    """
     if (place := folder.resolve()) in _held.get():
         yield
         return

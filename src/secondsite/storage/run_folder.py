@@ -1,4 +1,4 @@
-"""The files of a run."""
+"""Name, write and read the files in a run's folder."""
 
 import json
 import re
@@ -11,10 +11,8 @@ from secondsite.storage.atomic import require_writable, write_files
 
 MODEL, PREDICTIONS = "model.safetensors", "predictions.csv"
 METRICS, REPORT = "metrics.json", "report.html"
-UNFINISHED, STATE = (
-    "unfinished",
-    "state.json",
-)  # a folder of checkpoints, and the file that lists them
+UNFINISHED = "unfinished"  # the folder of an unfinished run's checkpoints
+STATE = "state.json"  # the file in that folder that says how far the run has come
 
 
 def is_unfinished(folder: Path) -> bool:
@@ -27,7 +25,14 @@ def require_free(
     fix: str = "Choose another --out, or add --force to overwrite it.",
     also: tuple[str, ...] = (),
 ) -> None:
-    """Refuse a folder that cannot be written, or whose results would be overwritten."""
+    """Refuse a folder that cannot be written, or whose results would be overwritten.
+
+    Args:
+        folder: The run folder, which need not exist yet.
+        force: Whether a finished or unfinished run there may be overwritten.
+        fix: The sentence of advice that ends the error.
+        also: Further file names that show that the folder holds a run.
+    """
     require_writable(folder)
     taken = [
         name for name in (MODEL, PREDICTIONS, METRICS, REPORT, *also) if (folder / name).exists()
@@ -39,7 +44,7 @@ def require_free(
 
 
 def write_run(folder: Path, files: Mapping[str, bytes | Iterable[bytes]], force: bool) -> None:
-    """Write the files in order, then remove the figures and tables of a run that they replace."""
+    """Write a run's files in order, then remove figures and tables left from an earlier run."""
     # filelock is slow to import, and commands that only read a run do not need it.
     from secondsite.storage.folder_lock import locked
 
@@ -56,7 +61,7 @@ def write_run(folder: Path, files: Mapping[str, bytes | Iterable[bytes]], force:
 
 
 def read_metrics(folder: Path) -> dict[str, Any]:
-    """A finished run's metrics, or nothing if the folder holds none that can be read."""
+    """Return a finished run's metrics, or an empty dict if the folder has none to read."""
     try:
         metrics = json.loads((folder / METRICS).read_bytes())
     except (OSError, ValueError):
@@ -65,5 +70,5 @@ def read_metrics(folder: Path) -> dict[str, Any]:
 
 
 def model_path(path: Path) -> Path:
-    """A model is named by its file or by its run folder."""
+    """Return the model's file, given either that file or its run folder."""
     return path / MODEL if path.is_dir() else path

@@ -1,4 +1,4 @@
-"""`demo --images`."""
+"""Run the demonstration on drawn fundus photographs, for `demo --images`."""
 
 from dataclasses import replace
 from pathlib import Path
@@ -17,11 +17,11 @@ from secondsite.workflows.prune import prune
 from secondsite.workflows.train_images import train_images
 
 PATIENTS, EPOCHS, SIZE = 120, 8, 128
-BACKBONE = "test_efficientnet"  # timm's smallest, which learns drawings from nothing
+BACKBONE = "test_efficientnet"  # timm's smallest, which can learn the drawings from random weights
 
 
 def image_demo(folder: Path, data: Path, force: bool) -> Run:
-    """Draw three sites into `data`; then train, prune, explain and export."""
+    """Draw three sites of photographs into `data`, then train, prune, explain and export."""
     require_extra("images", "timm")
     force |= data.is_dir()  # an earlier demo was interrupted
     north, south, east = sites = [data / camera.name for camera in CAMERAS]

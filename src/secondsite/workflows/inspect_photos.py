@@ -1,4 +1,4 @@
-"""`inspect`, for sites of photographs."""
+"""Inspect sites of photographs, and draw a contact sheet of each."""
 
 import re
 import tempfile
@@ -21,19 +21,24 @@ from secondsite.runs.results import Inspection
 from secondsite.runs.sources import Sources, read_each, sources
 from secondsite.storage.atomic import write_files
 
-SHOWN, SIDE = 40, 160
+SHEET_PHOTOS, TILE_SIDE = 40, 160
 
 
 def inspect_images(sites: Sources, positive: str | None, out: Path | None) -> Inspection:
-    """Each site is read for its own outcome, so that all its labels show."""
-    read, outcomes, said = [], [], []
+    """Read and describe each site, and look for copies of photographs within and between them.
+
+    Each site gets a reader of its own, so that it shows all its labels and not only those of the
+    first site.
+    """
+    read, outcomes, site_notices = [], [], []
     for source in sources(sites):
         reader = PhotoReader(positive, as_classes=True)
         with keep_notices(quietly=True):
             parts = read_each(reader, [source])
             for site in parts:
                 site.data.warn_of_split_copies(site.name, site.part_of_units(0))
-            said += [kept_notices(), *[[]] * (len(parts) - 1)]
+            # The notices about a source are shown once, under the first of its sites.
+            site_notices += [kept_notices(), *([] for _ in parts[1:])]
         read += parts
         outcomes += [reader.outcome or Outcome()] * len(parts)
     read = with_distinct_names(read)
@@ -42,32 +47,38 @@ def inspect_images(sites: Sources, positive: str | None, out: Path | None) -> In
         shared = kept_notices()
     folder = out or Path(tempfile.mkdtemp(prefix="secondsite-"))
     sheets, sections = {}, []
-    for number, (site, outcome, notices) in enumerate(zip(read, outcomes, said, strict=True), 1):
+    for number, (site, outcome, notices) in enumerate(
+        zip(read, outcomes, site_notices, strict=True), 1
+    ):
         plain = re.sub(r"\W+", "-", site.name)[:60]
         sheets[site.name] = folder / f"contact-sheet-{number}-{plain}.jpg"
         content, colour = _contact_sheet(site, outcome)
         write_files({sheets[site.name]: content})
         sections.append(photo_section(site, outcome, colour, sheets[site.name], notices))
-    sections += [Section("Between the sites", items=shared)] * bool(shared)
-    notices_by_site = dict(zip(sheets, said, strict=True))
+    if shared:
+        sections.append(Section("Between the sites", items=shared))
+    notices_by_site = dict(zip(sheets, site_notices, strict=True))
     return Inspection({s.name: s.data for s in read}, {}, [], notices_by_site, sections, sheets)
 
 
 def _contact_sheet(site: Site[Photos], outcome: Outcome) -> tuple[bytes, np.ndarray]:
-    """Of each label in turn, framed as a network sees them; and their mean colour."""
+    """Return a JPEG of sample photographs, and their mean RGB colour without the black border.
+
+    The sample takes a photograph of each label in turn, framed as a network would see it.
+    """
     photos = site.data
     kind = np.unique(np.nan_to_num(photos.labels, nan=-1)[:, ::-1], axis=0, return_inverse=True)[1]
     order = np.lexsort((photos.contents, kind))
-    turn = np.arange(len(order)) - np.searchsorted(kind[order], kind[order])
-    chosen = order[np.sort(np.argsort(turn, kind="stable")[:SHOWN])].tolist()
+    rank_in_label = np.arange(len(order)) - np.searchsorted(kind[order], kind[order])
+    chosen = order[np.sort(np.argsort(rank_in_label, kind="stable")[:SHEET_PHOTOS])].tolist()
     tiles = []
     with quiet_decoders():
         for index in chosen:
             names = [n for n, y in zip(outcome.names, photos.labels[index], strict=True) if y == 1]
             nothing = "no label" if np.isnan(photos.labels[index]).all() else "no event"
             caption = f"{', '.join(names) or nothing}\n{photos.ids[index]}"
-            tiles.append((Framing(SIDE).pixels(Path(photos.paths[index])), caption))
+            tiles.append((Framing(TILE_SIDE).pixels(Path(photos.paths[index])), caption))
     pixels = np.concatenate([picture.reshape(-1, 3) for picture, _ in tiles])
     lit = pixels[pixels.any(1)]
     colour = lit.mean(0) if len(lit) else np.zeros(3)
-    return pictures.sheet(tiles, pictures.SHEET_COLUMNS, SIDE), colour
+    return pictures.sheet(tiles, pictures.SHEET_COLUMNS, TILE_SIDE), colour

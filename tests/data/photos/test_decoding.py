@@ -94,7 +94,7 @@ JPEG = encoded(picture(size=(64, 64)), "JPEG")
     ],
     ids=["half", "empty", "large", "absurd", "black", "dim", "stack"],
 )
-def test_what_cannot_be_used_has_its_cause(tmp_path, content, cause):
+def test_an_unusable_image_gives_its_reason(tmp_path, content, cause):
     with quiet_decoders(), pytest.raises(Unusable, match=cause):
         decode(write(tmp_path / "a.jpg", content), 8)
 

@@ -44,7 +44,7 @@ def test_a_label_file_as_people_save_it(tmp_path, table):
 
 
 @pytest.mark.parametrize("positive", [">=2", "2+", "2 and above", "grade 2 or more", "2,3,4"])
-def test_a_grade_is_cut(tmp_path, positive):
+def test_a_cut_off_turns_grades_into_an_event(tmp_path, positive):
     assert read_photos(labelled(tmp_path, [0, 1, 2, 4]), positive).data.labels.T.tolist() == [
         [0, 0, 1, 1]
     ]
@@ -62,7 +62,7 @@ def test_a_grade_is_cut(tmp_path, positive):
         (["dr", "amd", "dr;amd", "none"], None, "several labels in one cell"),
     ],
 )
-def test_labels_that_leave_doubt_are_refused(tmp_path, labels, positive, message):
+def test_ambiguous_labels_are_refused(tmp_path, labels, positive, message):
     with pytest.raises(InputError, match=message):
         read_photos(labelled(tmp_path, labels), positive)
 
@@ -74,7 +74,7 @@ def test_ungradable_images_are_counted_and_left_out(tmp_path):
     assert photos.ids.to_list() == ["a.jpg", "d.jpg"]
 
 
-def test_class_names_travel(tmp_path):
+def test_a_later_site_keeps_the_first_site_s_classes(tmp_path):
     reader = PhotoReader()
     reader(write_images(tmp_path / "home", *(f"{grade}/x.jpg" for grade in (0, 1, 2, 3, 10))))
     assert reader.outcome == Outcome("classes", ("0", "1", "2", "3", "10"))
@@ -137,7 +137,7 @@ def test_every_unusable_image_is_named(tmp_path):
         (["test/1.jpg"], "train/1.jpg,0", "Missing"),
     ],
 )
-def test_a_name_never_takes_another_image(tmp_path, files, table, message):
+def test_a_name_never_matches_the_wrong_image(tmp_path, files, table, message):
     write_images(tmp_path / "images", *files)
     write(tmp_path / "labels.csv", f"image,label\n{table}\n")
     with pytest.raises(InputError, match=message):
@@ -227,7 +227,7 @@ def test_rfmid_as_published(label_files, tmp_path):
     assert found.own_split is None
 
 
-def test_two_definitions_of_the_event_are_never_mixed_in_silence(tmp_path, caplog):
+def test_two_definitions_of_the_event_give_an_error_or_a_notice(tmp_path, caplog):
     own = labelled(tmp_path / "a", [0, 1, 2, 3], 'positive = ">=2"')
     with pytest.raises(InputError, match="has its own event"):
         read_photos(own, ">=3")
@@ -280,7 +280,7 @@ def test_a_filter_chooses_among_repeated_rows(tmp_path):
     assert photos.labels[:, 0].tolist() == [0, 1]
 
 
-def test_a_mask_is_no_photograph(tmp_path):
+def test_a_mask_is_not_read_as_a_photograph(tmp_path):
     write(
         write_images(tmp_path, "masks/1.png", "photos/2.png") / "labels.csv",
         "image,label\n1,0\n2,1\n",

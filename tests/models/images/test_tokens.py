@@ -1,4 +1,4 @@
-"""Against literal loops over one image's tokens, written from the formulas."""
+"""Compare TRAM and LTMP with plain loops over one image's tokens, written from the formulas."""
 
 from dataclasses import replace
 

@@ -1,1 +1,1 @@
-"""Sites of photographs: their label files, their pixels, and copies among them."""
+"""Read sites of photographs: their label files, their pixels, and the copies among them."""

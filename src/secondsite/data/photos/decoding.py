@@ -1,4 +1,4 @@
-"""From an image file of any supported kind to upright 8-bit RGB."""
+"""Decode an image file of any supported type to upright 8-bit RGB."""
 
 import warnings
 from collections.abc import Iterator
@@ -20,25 +20,34 @@ _TOO_LARGE = f"over the limit of {MAX_PIXELS // 10**6} megapixels or {MAX_FILE_B
 
 
 class Unusable(Exception):
-    """An image cannot be used. The message is the cause, the same for all images like it."""
+    """An image cannot be used.
+
+    The message gives only the reason, and no file name, so that images can be grouped by it.
+    """
 
 
 @contextmanager
 def quiet_decoders() -> Iterator[None]:
-    """Decoders warn of odd tags and of sizes that we judge ourselves. Warning filters are not safe
-    to change in a thread, so this goes around all the threads that decode."""
+    """Silence the decoders' warnings about odd tags, and about sizes that we check ourselves.
+
+    Warning filters cannot safely be changed in a thread, so put this around all the threads that
+    decode.
+    """
     with warnings.catch_warnings():
         warnings.filterwarnings("ignore", module=r"PIL\.|pydicom\.")
         yield
 
 
 def decode(path: Path, at_least: int | None = None) -> Image.Image:
-    """The whole picture. A JPEG is decoded at a fraction of its size, which is far quicker, if
-    both sides keep `at_least` pixels."""
+    """Return the whole picture as upright RGB, or raise `Unusable`.
+
+    If `at_least` is given, a JPEG may be decoded at a fraction of its size, which is far quicker.
+    Both sides then keep at least that many pixels.
+    """
     try:
         if path.stat().st_size > MAX_FILE_BYTES:
             raise Unusable(_TOO_LARGE)
-        return _dicom(path) if is_dicom(path) else _picture(path, at_least)
+        return _decode_dicom(path) if is_dicom(path) else _decode_with_pillow(path, at_least)
     except (Unusable, InputError):
         raise
     except FileNotFoundError:
@@ -47,7 +56,7 @@ def decode(path: Path, at_least: int | None = None) -> Image.Image:
         raise Unusable("not permitted to be read") from None
     except Image.DecompressionBombError:
         raise Unusable(_TOO_LARGE) from None
-    except Exception:  # decoders meet damage with errors of every type
+    except Exception:  # on a damaged file, decoders raise errors of every type
         raise Unusable("damaged, cut short or not an image") from None
 
 
@@ -58,7 +67,8 @@ def _require_size(width: int, height: int) -> None:
         raise Unusable("a single row or column of pixels")
 
 
-def _picture(path: Path, at_least: int | None) -> Image.Image:
+def _decode_with_pillow(path: Path, at_least: int | None) -> Image.Image:
+    """Decode any format but DICOM, with transparent pixels made black."""
     with path.open("rb") as file:
         image: Image.Image = Image.open(file, formats=_FORMATS)
         _require_size(*image.size)
@@ -68,7 +78,7 @@ def _picture(path: Path, at_least: int | None) -> Image.Image:
             if image.size[0] >= first[0]:  # a smaller page is a preview
                 raise Unusable("a stack of several pictures")
             image.seek(0)
-        deep = any(";16" in str(tile.args) for tile in getattr(image, "tile", ()))
+        is_16_bit = any(";16" in str(tile.args) for tile in getattr(image, "tile", ()))
         if at_least:
             image.draft("RGB", (at_least, at_least))
         image.load()
@@ -79,13 +89,17 @@ def _picture(path: Path, at_least: int | None) -> Image.Image:
         black = Image.new("RGBA", image.size, "black")
         image = Image.alpha_composite(black, image.convert("RGBA"))
     image = image if image.mode == "RGB" else image.convert("RGB")
-    if deep and np.asarray(image).max() < 16:  # Pillow keeps only the high byte of colour
+    if is_16_bit and np.asarray(image).max() < 16:  # Pillow keeps only the high byte of colour
         raise Unusable("16-bit colour that uses only the lowest 12 bits (save it at full range)")
     return image
 
 
 def _eight_bit(values: np.ndarray, bits: int = 16) -> Image.Image:
-    """Cameras store 8, 10 or 12 bits in 16, so white is the least such depth that holds all."""
+    """Scale pixel values of any depth to an 8-bit RGB image.
+
+    Cameras often store 8, 10 or 12 bits in 16. Unless the file states a depth under 16 as `bits`,
+    the smallest depth that holds every value is assumed.
+    """
     values = np.nan_to_num(values)
     if values.dtype.kind == "f" and values.max() < 2:  # from 0 to 1, with some overshoot
         values = values.clip(0, 1) * 255
@@ -97,7 +111,7 @@ def _eight_bit(values: np.ndarray, bits: int = 16) -> Image.Image:
     return Image.fromarray(scaled).convert("RGB")
 
 
-def _dicom(path: Path) -> Image.Image:
+def _decode_dicom(path: Path) -> Image.Image:
     require_extra("images", "pydicom")
     from pydicom import dcmread, pixels
 

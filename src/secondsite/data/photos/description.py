@@ -1,4 +1,4 @@
-"""`site.toml` for photographs. See docs/images.md."""
+"""The settings of `site.toml` for a site of photographs, which docs/images.md explains."""
 
 import tomllib
 from fnmatch import fnmatch
@@ -33,7 +33,7 @@ class ImageColumns(_BuiltOnFirstUse):
     """The site's own name for each column that has a role."""
 
     image: str | None = None
-    label: Words | None = None  # several for several labels; none for a site without labels
+    label: Words | None = None  # one column for each label; empty for a site without labels
     patient: str | None = None
     split: str | None = None
     site: str | None = None
@@ -41,7 +41,7 @@ class ImageColumns(_BuiltOnFirstUse):
 
 
 class LabelFile(_BuiltOnFirstUse):
-    """One label file of a site. Its paths count from the site's folder, and may hold `*`."""
+    """One label file of a site. Its paths are relative to the site's folder, and may hold `*`."""
 
     data: Any
     images: Words = ()
@@ -51,6 +51,8 @@ class LabelFile(_BuiltOnFirstUse):
 
 
 class ImageDescription(_BuiltOnFirstUse):
+    """Where a site's photographs and labels are, and how to read them."""
+
     data: Any = None  # a folder, a label file or a data frame
     images: Path | None = None
     parts: tuple[LabelFile, ...] = ()
@@ -84,6 +86,7 @@ class ImageDescription(_BuiltOnFirstUse):
 
 
 def describes_images(settings: dict[str, Any]) -> bool:
+    """Return whether the settings hold a key that only a site of photographs can have."""
     columns = settings.get("columns")
     return bool(IMAGE_SETTINGS & set(settings)) or (
         isinstance(columns, dict) and "image" in columns
@@ -91,17 +94,24 @@ def describes_images(settings: dict[str, Any]) -> bool:
 
 
 def published_names() -> list[str]:
+    """Return the names of the public data sets whose descriptions ship with the package."""
     return sorted(file.name.removesuffix(".toml") for file in _PUBLISHED.iterdir())
 
 
 def read_image_description(path: Path) -> ImageDescription:
-    """Its paths count from its own folder, which is also where the data is by default."""
+    """Read a `site.toml`.
+
+    Its paths are relative to its own folder, which is also where the data is by default.
+    """
     settings = {"data": path.parent} | read_toml(path, ("data", "images", "masks"))
     return image_description(str(path), settings)
 
 
 def image_description(source: str, settings: dict[str, Any]) -> ImageDescription:
-    """The user's settings, over those of a published data set if they name one."""
+    """Check the user's settings, and fill in those of a published data set if they name one.
+
+    The user's settings take precedence. Errors name `source` as the place of the mistake.
+    """
     own = validated(source, settings, ImageDescription, ImageColumns, "images.md")
     if own.published is None:
         return own
@@ -111,8 +121,8 @@ def image_description(source: str, settings: dict[str, Any]) -> ImageDescription
     shipped = tomllib.loads((_PUBLISHED / f"{name}.toml").read_text("utf-8"))
     merged = shipped | settings
     merged["columns"] = shipped.get("columns", {}) | own.columns.model_dump(exclude_none=True)
-    a_folder = isinstance(own.data, str | PathLike) and Path(own.data).is_dir()
-    if not a_folder and "parts" in shipped:  # one label file, under whatever name
+    is_folder = isinstance(own.data, str | PathLike) and Path(own.data).is_dir()
+    if not is_folder and "parts" in shipped:  # the user gave one label file, maybe renamed
         given = Path(own.data).name if isinstance(own.data, str | PathLike) else ""
         parts = shipped["parts"]
         named = [part for part in parts if fnmatch(given.casefold(), part["data"].casefold())]

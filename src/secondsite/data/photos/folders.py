@@ -1,4 +1,4 @@
-"""The image files under a folder, and which of them a label file means."""
+"""List the image files under a folder, and match them to the names in a label file."""
 
 import os
 import unicodedata
@@ -14,7 +14,7 @@ MASK_FOLDER = "masks"
 
 
 def walk(folder: Path) -> Iterator[Path]:
-    """Every file and folder under this one, through links, and hidden ones aside."""
+    """Yield every file and folder under this one, following links and skipping hidden names."""
 
     def fail(error: OSError) -> None:
         raise error
@@ -38,14 +38,17 @@ def images_in(folder: Path) -> list[Path]:
 
 
 def _parts(name: str) -> tuple[str, ...]:
-    """A path's parts, as they compare across systems, and less an image's suffix."""
+    """Split a path into parts that compare equal across systems, without an image's suffix."""
     path = PurePosixPath(unicodedata.normalize("NFC", name).replace("\\", "/").casefold())
     return (*path.parent.parts, path.stem if path.suffix in SUFFIXES else path.name)
 
 
 class Finder:
-    """Finds images by name: with or without the suffix, in any letter case, and under the folder's
-    old path on another machine."""
+    """Finds the image file that a name in a label file refers to.
+
+    The name may lack the suffix, differ in letter case, or be the file's old path on another
+    machine.
+    """
 
     def __init__(self, folders: Sequence[Path], beside: Path) -> None:
         self.beside = beside  # the label file's folder
@@ -58,6 +61,7 @@ class Finder:
                     self._by_stem[_parts(path.name)[0]].append(path)
 
     def find(self, name: str, where: str) -> Path | None:
+        """Return the file with this name, or None. An ambiguous name is an error at `where`."""
         wanted = _parts(name)
         found = self._by_stem.get(wanted[-1], [])
         if len(found) > 1:
@@ -73,6 +77,7 @@ class Finder:
         return found[0] if found and self._agrees(wanted, found[0]) else None
 
     def _closest(self, name: str, wanted: tuple[str, ...], found: list[Path]) -> list[Path]:
+        """Return those of the files with the right stem that match the name best."""
         suffix = Path(name).suffix
 
         def likeness(path: Path) -> tuple[bool, ...]:
@@ -84,6 +89,6 @@ class Finder:
         return [path for path in found if likeness(path) == best]
 
     def _agrees(self, wanted: tuple[str, ...], path: Path) -> bool:
-        """train/1.jpg is not test/1.jpg."""
+        """Return whether two paths end in the same folders: train/1.jpg is not test/1.jpg."""
         pairs = zip(reversed(wanted), reversed(_parts(self.names[path])), strict=False)
         return all(one == other for one, other in pairs)

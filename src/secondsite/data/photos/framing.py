@@ -1,4 +1,4 @@
-"""Bring a photograph to the square that a network takes."""
+"""Crop and resize a photograph to the square that a network takes."""
 
 from dataclasses import dataclass
 from pathlib import Path
@@ -14,16 +14,19 @@ Crop = Literal["retina", "none"]
 Box = tuple[float, float, float, float]  # left, top, right and bottom, as shares of the picture
 
 SURVEY_SIDE = 256  # the retina is looked for in a copy that is about this large
-DARK, DARK_SHARE, LIT_SHARE = 10, 0.1, 0.02
+DARK, DARK_SHARE, LIT_SHARE = 10, 0.1, 0.02  # `Framing.words` explains these thresholds
 
 
 @dataclass(frozen=True)
 class Framing:
+    """How a photograph becomes a square of `size` pixels: cropped to the retina, or stretched."""
+
     size: int
     crop: Crop = "retina"
 
     @property
     def words(self) -> str:
+        """Describe the framing exactly, for someone who must repeat it outside this package."""
         if self.crop == "none":
             return f"Resize the whole upright RGB picture to {self.size} × {self.size} (bicubic)."
         return (
@@ -34,16 +37,16 @@ class Framing:
         )
 
     def pixels(self, path: Path) -> np.ndarray:
-        """(size, size, 3) uint8."""
+        """Return the framed photograph as a (size, size, 3) uint8 array."""
         return np.asarray(self.place(*self.open(path)))
 
     def open(self, path: Path) -> tuple[Image.Image, Box]:
-        """A picture with enough pixels, and the part of it to show."""
+        """Decode a photograph with enough pixels for the square, and return it and its box."""
         try:
             image = decode(path, self.size)
             box = self.box(image)
             longer = max(box[2] - box[0], (box[3] - box[1]) * image.height / image.width)
-            if longer * image.width < self.size <= min(image.size):  # a small retina
+            if longer * image.width < self.size <= min(image.size):  # the crop is too small
                 image = decode(path, int(self.size / longer) + 1)
         except Unusable as cause:
             raise InputError(f"{path} has changed since it was read: it is {cause}.") from None
@@ -55,7 +58,10 @@ class Framing:
     def place(
         self, image: Image.Image, box: Box, resample: Image.Resampling = Image.Resampling.BICUBIC
     ) -> Image.Image:
-        """That part of the picture, or of a mask of any resolution, on the square."""
+        """Crop a picture to `box` and resize it onto the square.
+
+        The box is in shares of the picture, so it also fits a mask of another resolution.
+        """
         left, top, right, bottom = (np.array(box) * (image.size * 2)).tolist()
         square = (self.size, self.size)
         if self.crop == "none":
@@ -69,7 +75,10 @@ class Framing:
 
 
 def retina_box(image: Image.Image) -> Box:
-    """The lit part. A picture with no dark border, or nothing lit, is kept whole."""
+    """Return the box around the lit part of a picture.
+
+    A picture that has no dark border, or in which nothing is lit, is kept whole.
+    """
     red, green, blue = np.asarray(image.reduce(max(1, max(image.size) // SURVEY_SIDE))).T
     brightest = np.maximum(np.maximum(red, green), blue).T
     bright = np.bincount(brightest.ravel()).cumsum().searchsorted(0.9 * brightest.size)

@@ -1,4 +1,4 @@
-"""Masks of lesions, which lie beside a site's photographs as `masks/IMAGE_KIND.png`."""
+"""Read the lesion masks that lie beside a site's photographs, as `masks/IMAGE_KIND.png`."""
 
 from collections import defaultdict
 from collections.abc import Sequence
@@ -15,11 +15,11 @@ from secondsite.data.photos.framing import Box, Framing
 from secondsite.errors import InputError, listed
 from secondsite.notices import notice
 
-OPTIC_DISC = "od"  # no lesion
+OPTIC_DISC = "od"  # masks of this kind mark normal anatomy, and are skipped by default
 
 
 def find_masks(description: ImageDescription, photos: Sequence[Path]) -> dict[Path, list[Path]]:
-    """The masks of each photograph that has any."""
+    """Return the mask files of each photograph that has any."""
     folder = description.masks
     if not folder and isinstance(description.data, str | PathLike):
         place = Path(description.data)
@@ -41,12 +41,15 @@ def find_masks(description: ImageDescription, photos: Sequence[Path]) -> dict[Pa
                 raise InputError(f"{mask} could belong to {listed(by_stem[stem])}. Rename them.")
             found[by_stem[stem][0]].append(mask)
             kinds.add(kind.upper() or "unnamed")
-    notice(f"Lesion masks of the kinds: {listed(sorted(kinds)) or 'none that fit the images'}.")
+    if kinds:
+        notice(f"The lesion masks are of the kinds: {listed(sorted(kinds))}.")
+    else:
+        notice("The folder of lesion masks holds none that fit the images.")
     return dict(found)
 
 
 def lesion_share(masks: list[Path], photo: Image.Image, framing: Framing, box: Box) -> np.ndarray:
-    """(S, S) how much of each framed pixel is lesion."""
+    """Return the (S, S) share of each framed pixel that the masks mark as lesion."""
     union = np.zeros((framing.size, framing.size), np.float32)
     for path in masks:
         try:
@@ -57,7 +60,8 @@ def lesion_share(masks: list[Path], photo: Image.Image, framing: Framing, box: B
             raise InputError(f"The mask {path} has another shape than its photograph. Redraw it.")
         red, green, blue = np.moveaxis(np.asarray(mask), 2, 0)
         marked = np.maximum(np.maximum(red, green), blue)
-        noise = marked.max() // 2 * (path.suffix.lower() in (".jpg", ".jpeg"))
+        # JPEG compression leaves faint pixels around a lesion.
+        noise = marked.max() // 2 if path.suffix.lower() in (".jpg", ".jpeg") else 0
         lesion = Image.fromarray((marked > noise).astype(np.float32))
         union = np.maximum(union, np.asarray(framing.place(lesion, box, Image.Resampling.BOX)))
     return union

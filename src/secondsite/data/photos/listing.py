@@ -1,4 +1,4 @@
-"""Every layout of photographs becomes one `Listing`, with a row for each image."""
+"""Turn any layout of photographs into one `Listing`, which has a row for each image."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -32,7 +32,7 @@ IMAGE_NAMES = (
     "path",
 )
 CLASS_FOLDERS = "class folders"
-_USUAL = {
+_USUAL_COLUMNS = {
     "patient": (*PATIENT_NAMES, "patient id"),
     "split": ("split",),
     "site": ("site",),
@@ -43,8 +43,10 @@ _DESCRIBE = "Describe it in a site.toml (docs/images.md)"
 
 @dataclass(frozen=True)
 class Listing:
-    layout: str
-    roles: pl.DataFrame  # id, path (null if no file has the name), and those of _USUAL
+    """A site's images and what is known of them, before any image is opened."""
+
+    layout: str  # how the site is laid out, in words for the user
+    roles: pl.DataFrame  # id, path (null if no file has the name), patient, split, site, gradable
     labels: Table  # no column for a site without labels
     facts: pl.DataFrame  # the columns for subgroups and filters
 
@@ -58,39 +60,46 @@ class Listing:
 def read_listing(
     description: ImageDescription, wanted: Sequence[str], known: Sequence[str]
 ) -> Listing:
-    """`wanted` names further columns, and `known` the labels of a model that has several."""
+    """List a site's images from its label files or, if it has none, from its folders.
+
+    Args:
+        description: Where the data is, and how to read it.
+        wanted: The further columns to read, for subgroups and filters.
+        known: The names of the model's labels if it has several, and otherwise empty.
+    """
     data = description.data
     root = Path(data) if isinstance(data, str | PathLike) else None
     if root:
         require_exists(root)
     if root and root.is_file() and is_image(root):
-        return _of_files(root.parent, [root], description, wanted)
+        return _from_files(root.parent, [root], description, wanted)
     if root and root.suffix.lower() == ".zip":
         raise InputError(f"{root} is a zip. Photographs are read from a folder: unpack it.")
     if root and root.is_dir():
         found = _label_files(root, description.parts)
         if not found:
             folder = description.images or root
-            return _of_files(folder, list(walk(folder)), description, wanted)
+            return _from_files(folder, list(walk(folder)), description, wanted)
     else:
         found = [(part, data) for part in description.parts or [LabelFile(data=data)]]
     folder = Path() if root is None else root if root.is_dir() else root.parent
-    alone = len({part.split for part, _ in found}) == 1  # one part alone is no split
+    alone = len({part.split for part, _ in found}) == 1  # then there is no split
     finders: dict[tuple[Path, ...], Finder] = {}
     listings = []
     for part, source in found:
         table = _read(source, description)
-        folders = (
-            _image_folders(folder, description, part, alone) if root or description.images else ()
-        )  # a data frame holds paths
+        folders: tuple[Path, ...] = ()  # none for a data frame, whose cells hold whole paths
+        if root or description.images:
+            folders = _image_folders(folder, description, part, alone)
         part = part.model_copy(update={"split": None}) if alone else part
         beside = Path(source).parent if isinstance(source, str | PathLike) else folder
         finder = finders[folders] = finders.get(folders) or Finder(folders, beside)
-        listings.append(_of_table(table, part, finder, description, wanted, known))
+        listings.append(_from_table(table, part, finder, description, wanted, known))
     return _joined(listings, [part for part, _ in found])
 
 
 def _label_files(root: Path, parts: Sequence[LabelFile]) -> list[tuple[LabelFile, Path]]:
+    """Find the file of each described part or, with no parts, the one named `labels`."""
     tables = sorted(p for p in root.iterdir() if p.name.lower().endswith(TABLE_SUFFIXES))
     if not parts:
         named = [path for path in tables if path.name.lower().partition(".")[0] == "labels"]
@@ -113,7 +122,7 @@ def _label_files(root: Path, parts: Sequence[LabelFile]) -> list[tuple[LabelFile
 
 
 def _matches(path: Path, root: Path, pattern: str) -> bool:
-    """At any depth, and in any letter case."""
+    """Return whether a path matches a pattern, at any depth and in any letter case."""
     return fnmatch(f"/{path.relative_to(root).as_posix()}".casefold(), f"*/{pattern}".casefold())
 
 
@@ -126,6 +135,10 @@ def _read(source: object, description: ImageDescription) -> Table:
 def _image_folders(
     folder: Path, description: ImageDescription, part: LabelFile, alone: bool
 ) -> tuple[Path, ...]:
+    """Return the folders that hold one label file's images.
+
+    `alone` says that the site's label files do not form a split.
+    """
     if description.images and not (folder := description.images).is_dir():
         raise InputError(f"{folder} is not a folder. Check images in the site's description.")
     inside = walk(folder) if part.images else ()
@@ -133,7 +146,8 @@ def _image_folders(
     if named := [path for path in named if path.is_dir()]:
         return tuple(named)
     usual = [path for path in sorted(folder.iterdir()) if path.name.casefold() == "images"]
-    if part.images and not (alone and (usual or description.images)):  # parts reuse their names
+    # The parts of a split may reuse file names, so each needs its own folder.
+    if part.images and not (alone and (usual or description.images)):
         raise InputError(
             f"{folder} holds no folder {' or '.join(part.images)}. Put the images there or, for "
             "one label file, name their folder as images."
@@ -141,7 +155,7 @@ def _image_folders(
     return (folder if description.images else next(iter(usual), folder),)
 
 
-def _of_table(
+def _from_table(
     table: Table,
     part: LabelFile,
     finder: Finder,
@@ -149,13 +163,14 @@ def _of_table(
     wanted: Sequence[str],
     known: Sequence[str],
 ) -> Listing:
+    """List the images of one label file."""
     columns = description.columns.model_copy(update=part.columns.model_dump(exclude_none=True))
     image = table.find(*IMAGE_NAMES) if columns.image is None else table.require(columns.image)
     if image is None:
         published = f', or give one with published = "{published_names()[0]}" or another name'
         image = table.require("image", f"{_DESCRIBE}{published}.")
     roles = {}
-    for role, usual in _USUAL.items():
+    for role, usual in _USUAL_COLUMNS.items():
         named = getattr(columns, role)
         roles[role] = table.require(named) if named else table.find(*usual)
     pattern = part.file or description.file
@@ -180,6 +195,10 @@ def _of_table(
 
 
 def _joined(listings: list[Listing], parts: list[LabelFile]) -> Listing:
+    """Join the listings of several label files, which must have the same label columns.
+
+    If one id names different files, every id gets its part as a prefix.
+    """
     if len(listings) == 1:
         return listings[0]
     tables = [listing.labels for listing in listings]
@@ -211,10 +230,10 @@ def _joined(listings: list[Listing], parts: list[LabelFile]) -> Listing:
     )
 
 
-def _of_files(
+def _from_files(
     root: Path, found: list[Path], description: ImageDescription, wanted: Sequence[str]
 ) -> Listing:
-    """Class folders, each maybe under a part of the split; or images with no labels."""
+    """List a site that has no label file. Any classes and split come from its folders."""
     masks = description.masks or root / MASK_FOLDER
     files = [path for path in found if not path.is_dir() and masks not in path.parents]
     paths = [path for path in files if is_image(path)]
@@ -231,11 +250,11 @@ def _of_files(
     labels = pl.Series("the folder", classes, pl.String)
     labelled = labels.count() > 0
     ids = [path.relative_to(root).as_posix() for path in paths]
-    if all(name.startswith("images/") for name in ids):  # as they are called beside a label file
+    if all(name.startswith("images/") for name in ids):  # the same ids as with a label file
         ids = [name.removeprefix("images/") for name in ids]
     roles = pl.DataFrame(
-        {"id": ids, "path": list(map(str, paths)), **dict.fromkeys(_USUAL), "split": split},
-        schema=dict.fromkeys(["id", "path", *_USUAL], pl.String),
+        {"id": ids, "path": list(map(str, paths)), **dict.fromkeys(_USUAL_COLUMNS), "split": split},
+        schema=dict.fromkeys(["id", "path", *_USUAL_COLUMNS], pl.String),
     )
     cells = labels.to_frame() if labelled else pl.DataFrame()
     table = Table(str(root), cells, np.arange(len(paths)), locate=lambda row: str(paths[row]))

@@ -15,6 +15,8 @@ from secondsite.data.site import Site
 
 @dataclass(frozen=True)
 class Photos(SingleRows):
+    """N photographs with K labels each, held as paths and hashes."""
+
     unit = "image"
     content = "content"
     guide = "docs/images.md"
@@ -28,10 +30,14 @@ class Photos(SingleRows):
     groups: pl.DataFrame  # (N, columns for subgroups), or empty
 
     def digest(self) -> str:
-        """Of the pictures alone: a model has seen them, whatever they are called or labelled."""
+        """Return a hash of the image files alone.
+
+        Names and labels are left out, since a model has seen a picture whatever it is called.
+        """
         return hashlib.sha256(np.sort(self.contents).tobytes()).hexdigest()
 
     def beyond_digest(self) -> bytes:
+        """Return what else training depends on: the order of the images, and their labels."""
         return self.contents.tobytes() + self.labels.tobytes()
 
     def shared_with(self, other: Self) -> np.ndarray:
@@ -41,7 +47,7 @@ class Photos(SingleRows):
 
     @classmethod
     def warn_of_overlap(cls, development: Sequence[Site], external: Sequence[Site]) -> None:
-        """Copies that were resized or compressed are looked for too, at every site."""
+        """Give a notice of copies between any two sites, even if resized or compressed."""
         duplicates.report_copies([*development, *external])
 
     def warn_of_split_copies(self, site: str, part: np.ndarray) -> None:

@@ -1,4 +1,4 @@
-"""From a path, a frame or a description to sites of photographs."""
+"""Read sites of photographs from a path, a data frame or a description."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -15,7 +15,7 @@ from secondsite.data.photos.description import ImageDescription
 from secondsite.data.photos.listing import CLASS_FOLDERS, Listing, read_listing
 from secondsite.data.photos.photos import Photos
 from secondsite.data.photos.recognise import described
-from secondsite.data.photos.rows import counted_rows, patients_of
+from secondsite.data.photos.rows import patients_of, usable_rows
 from secondsite.data.photos.scanning import scan_images
 from secondsite.data.places import named_sites, place_name
 from secondsite.data.selection import cut_into_sites, site_names
@@ -53,11 +53,12 @@ class PhotoReader:
     def _sites(
         self, description: ImageDescription, name: str, source: str | None
     ) -> list[Site[Photos]]:
+        """Read one source, which a column of sites may divide into several sites."""
         name = description.name or name
         source = source or name
         known = self.outcome.names if self.outcome and self.outcome.task == "labels" else ()
         listing = read_listing(description, list({*self.by, *description.filter}), known)
-        listing = counted_rows(listing, description, name)
+        listing = usable_rows(listing, description, name)
         labels = self._labels(listing, description, name)
         roles = listing.roles.with_columns(patient=patients_of(listing.roles, description, name))
         own_split = None
@@ -78,7 +79,11 @@ class PhotoReader:
         return cut_into_sites(whole, usable, site_names(sites, description.columns.site, name))
 
     def _labels(self, listing: Listing, description: ImageDescription, name: str) -> np.ndarray:
-        words, rows = targets.in_our_words(listing.labels, description), len(listing.roles)
+        """Return a site's (N, K) labels, NaN where unknown.
+
+        If the reader has no outcome yet, the first labelled site sets it for all later sites.
+        """
+        words, rows = targets.standardised_labels(listing.labels, description), len(listing.roles)
         first, own = self.outcome is None, description.positive
         outcome = self.outcome or targets.outcome_of(
             words, description, self.positive, self.as_classes
@@ -100,7 +105,7 @@ class PhotoReader:
             return unknown
         if own is not None and self.positive is not None:
             self._compare_events(labels, words, description, name)
-        if words.cells.width and first:  # its outcome and its event travel on
+        if words.cells.width and first:  # later sites are read for this outcome and event
             self.outcome = outcome
             self.positive = self.positive or (",".join(own) if isinstance(own, tuple) else own)
         return labels
@@ -108,7 +113,11 @@ class PhotoReader:
     def _compare_events(
         self, labels: np.ndarray, words: Table, description: ImageDescription, name: str
     ) -> None:
-        """A site may have its own words for the event. Another event is worth saying."""
+        """Check a site's own `positive` against the run's.
+
+        A site may have its own words for the same event. If they select other images, that is an
+        error at the first site and a notice at any later one.
+        """
         plain = description.model_copy(update={"positive": None})
         outcome = self.outcome or Outcome()
         try:

@@ -17,11 +17,12 @@ from secondsite.data.photos.folders import walk
 from secondsite.data.places import description_file, whole_of
 from secondsite.data.stays.description import Description, read_toml
 
-GLANCE = 200  # files of a folder that tell its kind
+SAMPLED_FILES = 200  # the first entries of a folder, which decide whether it holds photographs
 
 
 def described(source: Any) -> ImageDescription:
-    if isinstance(source, Description):  # nothing in it said that it is of photographs
+    """Return the description of a site that is given as a path, a frame or a description."""
+    if isinstance(source, Description):  # describe_site could not tell that it holds photographs
         given = {key: getattr(source, key) for key in source.model_fields_set - {"columns"}}
         columns = source.columns.model_dump(exclude_none=True)
         return image_description("describe_site", given | {"columns": columns})
@@ -31,7 +32,7 @@ def described(source: Any) -> ImageDescription:
 
 
 def holds_images(source: Any) -> bool:
-    """Whether a site is one of photographs, from a glance at it."""
+    """Return whether a site is one of photographs, from its settings, file names or header."""
     if isinstance(source, ImageDescription | Description):
         return isinstance(source, ImageDescription) or holds_images(source.data)
     if not isinstance(source, str | PathLike):
@@ -45,8 +46,12 @@ def holds_images(source: Any) -> bool:
 
 
 def _shows_images(path: Path) -> bool:
+    """Return whether a path is an image, a folder of mostly images, or a table of images.
+
+    A table counts if its header names a column of images and none of times.
+    """
     if path.is_dir():  # a stray figure beside tables of stays is no site of photographs
-        files = [file for file in islice(walk(path), GLANCE) if not file.is_dir()]
+        files = [file for file in islice(walk(path), SAMPLED_FILES) if not file.is_dir()]
         return 2 * sum(map(is_image, files)) > len(files) or _shows_images(path / "labels.csv")
     if not path.is_file():
         return False

@@ -1,4 +1,4 @@
-"""Which rows of a listing count, and whose they are."""
+"""Choose the rows of a listing to use, and find the patient of each."""
 
 import numpy as np
 import polars as pl
@@ -12,11 +12,11 @@ from secondsite.data.tables.table import Table
 from secondsite.errors import InputError
 from secondsite.notices import notice
 
-_EYE = r"(?i)([^/]*\d[^/]*?)[ _.-]?(?:left|right|od|os)[ _.(-]*\d*\)?\.[^/.]+$"
+_PATIENT_BEFORE_EYE = r"(?i)([^/]*\d[^/]*?)[ _.-]?(?:left|right|od|os)[ _.(-]*\d*\)?\.[^/.]+$"
 
 
-def counted_rows(listing: Listing, description: ImageDescription, name: str) -> Listing:
-    """Those that pass the filters and can be graded, each image once."""
+def usable_rows(listing: Listing, description: ImageDescription, name: str) -> Listing:
+    """Keep the images that pass the filters and can be graded, and keep each only once."""
     return _gradable(_once_each(_filtered(listing, description, name), name), description, name)
 
 
@@ -44,15 +44,15 @@ def _gradable(listing: Listing, description: ImageDescription, name: str) -> Lis
 
 
 def _once_each(listing: Listing, name: str) -> Listing:
-    """An image may be listed again only with the same label, patient and part."""
+    """Drop repeated rows of an image, which must agree on its label, patient and split."""
     image = listing.roles["path"].fill_null(listing.roles["id"])
     first = image.is_first_distinct()
     if first.all():
         return listing
-    said = listing.roles.drop("id", "path").with_columns(
+    content = listing.roles.drop("id", "path").with_columns(
         image, *(cells.alias(str(at)) for at, cells in enumerate(listing.labels.cells))
     )
-    differs = said.select(pl.struct(pl.all()).is_first_distinct()).to_series() & ~first
+    differs = content.select(pl.struct(pl.all()).is_first_distinct()).to_series() & ~first
     if differs.any():
         row = differs.arg_true()[0]
         raise InputError(
@@ -64,24 +64,31 @@ def _once_each(listing: Listing, name: str) -> Listing:
 
 
 def patients_of(roles: pl.DataFrame, description: ImageDescription, name: str) -> pl.Series:
+    """Return the patient of each image.
+
+    The patient comes from `patient_pattern`, or else from a column, or else from a file name such
+    as `12_left.jpg`. Failing those, each image counts as a patient of its own.
+    """
     ids, patients = roles["id"], roles["patient"]
     if pattern := description.patient_pattern:
         try:
             patients = ids.str.extract(r"([^/]*)$").str.extract(pattern)
         except pl.exceptions.PolarsError:
-            raise InputError(f"{name}: patient_pattern is no regular expression.") from None
+            raise InputError(f"{name}: patient_pattern is not a regular expression.") from None
         if patients.has_nulls():
             raise InputError(
                 f"{name}: patient_pattern finds no patient in {ids.filter(patients.is_null())[0]}. "
                 "Put the patient's part of a file's name in (brackets)."
             )
     elif not patients.count():
-        eyes = ids.str.extract(_EYE).str.to_lowercase()
+        eyes = ids.str.extract(_PATIENT_BEFORE_EYE).str.to_lowercase()
         if 2 * eyes.count() <= len(eyes):
             notice(f"{name} names no patients, so each image counts as one.")
             return ids
         notice(f"{name}: the patient is taken from the file's name, before left, right, OD or OS.")
         patients = eyes
     if patients.has_nulls():
-        notice(f"{name}: {patients.null_count():,} image(s) name no patient, so each is one.")
+        notice(
+            f"{name}: {patients.null_count():,} image(s) name no patient, so each counts as one."
+        )
     return patients.fill_null("image " + ids)

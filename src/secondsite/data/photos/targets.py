@@ -1,4 +1,4 @@
-"""From the labels of photographs to an outcome: an event, a grade or class, or several labels."""
+"""Turn the labels of photographs into an outcome: an event, a class, or several labels."""
 
 import re
 from collections.abc import Sequence
@@ -16,13 +16,21 @@ from secondsite.notices import notice
 
 MAX_CLASSES = 100
 UNGRADABLE = ("ungradable", "ungradeable", "not gradable", "non-gradable")
+# A cut-off on grades, such as ">=2", "2+" or "grade 2 and above".
 _CUT = re.compile(r"(?:>=|≥) *(\d+)|(?:grade +)?(\d+) *(?:\+|(?:and|or) +(?:above|over|up|more))")
 
 
 def label_columns(
     table: Table, named: Sequence[str] | None, taken: Sequence[str], known: Sequence[str]
 ) -> dict[str, str]:
-    """Each label's column, by the label's name. `known` are a model's several labels."""
+    """Find the column of each label, and return the columns by the labels' names.
+
+    Args:
+        table: The label file.
+        named: The columns that the site's description names, or None to look for them.
+        taken: The columns that have another role, and so cannot be labels.
+        known: The names of the model's labels if it has several, and otherwise empty.
+    """
     if named is not None:
         return {column: column for column in map(table.require, named)}
     own = {name: table.find(name, f"label_{name}") for name in known}
@@ -42,40 +50,47 @@ def label_columns(
 
 
 def _is_flag(cells: pl.Series) -> bool:
-    """Nearly all 0 and 1: a stray value is then an error, and does not hide the column."""
-    plain = [text for text, label in _spelled(cells).items() if label in PLAIN]
-    others = set(_spelled(cells).values()) - set(PLAIN)
+    """Return whether a column is mostly 0 and 1, with at most one other value.
+
+    Allowing a stray value means that it is reported as an error later, instead of hiding the
+    column.
+    """
+    plain = [text for text, label in _canonical_forms(cells).items() if label in PLAIN]
+    others = set(_canonical_forms(cells).values()) - set(PLAIN)
     return len(others) <= 1 and cells.is_in(plain).sum() > 0.7 * cells.count()
 
 
 def _phrases(cells: pl.Series) -> pl.Series:
-    """Free text as lists of phrases."""
+    """Split each cell of free text into a list of lower-case phrases."""
     listing = cells.str.to_lowercase().str.replace_all(r"\s*[,;|\x{ff0c}]\s*", ",")
     return listing.str.split(",")
 
 
-def _spelled(cells: pl.Series) -> dict[str, str]:
+def _canonical_forms(cells: pl.Series) -> dict[str, str]:
+    """Map each distinct text in a column to its canonical form."""
     return {text: canonical(text) for text in cells.drop_nulls().unique().sort()}
 
 
 def ungradable(labels: Table, description: ImageDescription, rows: int) -> np.ndarray:
-    """(N,) the images whose label says that they could not be graded."""
+    """Return an (N,) mask of the images whose label says that they could not be graded."""
     words, found = {*UNGRADABLE, *map(canonical, description.ungradable)}, np.zeros(rows, bool)
     for cells in labels.cells:
-        marked = [text for text, label in _spelled(cells).items() if label in words]
+        marked = [text for text, label in _canonical_forms(cells).items() if label in words]
         found |= cells.is_in(marked).fill_null(False).to_numpy()
         if description.keywords:
-            said = _phrases(cells).list.eval(pl.element().is_in(words)).list.any()
-            found |= said.fill_null(False).to_numpy()
+            marked_phrase = _phrases(cells).list.eval(pl.element().is_in(words)).list.any()
+            found |= marked_phrase.fill_null(False).to_numpy()
     return found
 
 
-def in_our_words(labels: Table, description: ImageDescription) -> Table:
-    """The labels after the site's `rename` and `keywords`."""
+def standardised_labels(labels: Table, description: ImageDescription) -> Table:
+    """Return the labels after applying the site's `rename` and `keywords`."""
     if labels.cells.width != 1:
         return labels
     cells, new = labels.cells.to_series(), {canonical(k): v for k, v in description.rename.items()}
-    cells = cells.replace({t: new[label] for t, label in _spelled(cells).items() if label in new})
+    cells = cells.replace(
+        {t: new[label] for t, label in _canonical_forms(cells).items() if label in new}
+    )
     if not description.keywords:
         return replace(labels, cells=cells.to_frame())
     denied = pl.element().str.contains(r"\b(no|not|without|negative for)\b")
@@ -90,7 +105,12 @@ def in_our_words(labels: Table, description: ImageDescription) -> Table:
 def outcome_of(
     labels: Table, description: ImageDescription, positive: str | None, as_classes: bool
 ) -> Outcome:
-    """What a new model learns from its first site."""
+    """Decide from the first site's labels what a new model is to predict.
+
+    Several label columns give several labels. One column gives a binary event if an event is named
+    or it has at most two values, and classes otherwise. With `as_classes`, two values are also
+    classes, unless they plainly mean yes and no.
+    """
     names = labels.cells.columns
     if len(names) > 1:
         if positive is not None:
@@ -101,7 +121,9 @@ def outcome_of(
         return Outcome("labels", tuple(names))
     if not names or positive is not None or description.positive is not None:
         return Outcome()
-    found = {label: text for text, label in reversed(_spelled(labels.cells.to_series()).items())}
+    found = {
+        label: text for text, label in reversed(_canonical_forms(labels.cells.to_series()).items())
+    }
     if len(description.classes or found) <= 2 and (set(found) <= set(PLAIN) or not as_classes):
         return Outcome()
     if len(found) > MAX_CLASSES:
@@ -116,7 +138,8 @@ def outcome_of(
 
 
 def _require_single(labels: Table) -> None:
-    found = set(_spelled(labels.cells.to_series()).values())
+    """Refuse a column whose cells seem to list several labels, such as "dr;glaucoma"."""
+    found = set(_canonical_forms(labels.cells.to_series()).values())
     for text in sorted(found):
         parts = {part.strip() for part in re.split("[;|,+]", text)}
         if len(parts) > 1 and "" not in parts and (parts & found or re.search("[;|]", text)):
@@ -127,14 +150,18 @@ def _require_single(labels: Table) -> None:
 
 
 def names_nothing_known(labels: Table, outcome: Outcome, positive: str | None) -> bool:
-    """Whether folders are batches or patients, and not this model's classes."""
+    """Return whether no folder is named as a label of the model.
+
+    Such folders probably stand for batches or patients, and not for classes.
+    """
     known = {*map(canonical, (*outcome.names, *(positive or "").split(","))), *PLAIN}
-    found = _spelled(labels.cells.to_series()).values()
+    found = _canonical_forms(labels.cells.to_series()).values()
     cut = is_cut(positive)
     return not any(label in known or (cut and re.fullmatch(r"\d", label)) for label in found)
 
 
 def is_cut(positive: str | None) -> bool:
+    """Return whether `positive` is a cut-off on grades, such as ">=2"."""
     return bool(_CUT.fullmatch((positive or "").strip().casefold()))
 
 
@@ -145,7 +172,10 @@ def _is_number(text: str) -> bool:
 def label_matrix(
     labels: Table, outcome: Outcome, description: ImageDescription, positive: str | None, rows: int
 ) -> np.ndarray:
-    """(N, K) for this outcome, NaN where unknown. The site's own `positive` comes first."""
+    """Return the (N, K) labels for an outcome, with NaN where a label is unknown.
+
+    The site's own `positive`, if its description has one, takes precedence over the argument.
+    """
     matrix, names = np.full((rows, len(outcome.names)), np.nan, np.float32), labels.cells.columns
     if not any(cells.count() for cells in labels.cells):
         return matrix
@@ -177,17 +207,21 @@ def label_matrix(
 
 
 def _classes(labels: Table, classes: Sequence[str]) -> np.ndarray:
-    """By name, so that a site that lacks a class keeps the others' places."""
+    """Return one-hot labels, with NaN where the class is unknown.
+
+    Classes are matched by name, so a site that lacks one class keeps the order of the others.
+    """
     cells, places = labels.cells.to_series(), {canonical(c): at for at, c in enumerate(classes)}
-    spelled = _spelled(cells)
+    spelled = _canonical_forms(cells)
     if strays := [text for text, label in spelled.items() if label not in places]:
-        raise _stray(labels, strays[0], f"the classes are {listed(classes, 12)}")
+        raise _unexpected_label(labels, strays[0], f"the classes are {listed(classes, 12)}")
     place = {text: places[label] for text, label in spelled.items()}
     index = cells.replace_strict(place, default=None, return_dtype=pl.Float32).to_numpy()[:, None]
     return np.where(np.isnan(index), np.nan, index == np.arange(len(classes)))
 
 
-def _stray(labels: Table, text: str, but: str) -> InputError:
+def _unexpected_label(labels: Table, text: str, but: str) -> InputError:
+    """Return the error for an unexpected label. `but` says what was expected."""
     cells = labels.cells.to_series()
     return InputError(
         f"{labels.where((cells == text).arg_true()[0])}: {cells.name} is {text[:40]!r}, but {but}. "
@@ -196,9 +230,14 @@ def _stray(labels: Table, text: str, but: str) -> InputError:
 
 
 def _events(labels: Table, description: ImageDescription, inherited: str | None) -> np.ndarray:
+    """Return (N,) labels of a binary event: 1, 0, or NaN where unknown.
+
+    The event is a cut-off on grades, or one or more labels. The site's own `positive` names it, or
+    else the run's, which is `inherited`.
+    """
     cells = labels.cells.to_series()
     positive = inherited if description.positive is None else description.positive
-    spelled = _spelled(cells)
+    spelled = _canonical_forms(cells)
     found = {*spelled.values(), *map(canonical, description.classes)}
     if isinstance(positive, str) and (cut := _CUT.fullmatch(positive.strip().casefold())):
         least = float(cut[1] or cut[2])
@@ -208,7 +247,9 @@ def _events(labels: Table, description: ImageDescription, inherited: str | None)
         if words and found <= set(PLAIN):  # yes and no need no cut
             return binary_labels(labels, cells.name, None)
         if words:
-            raise _stray(labels, words[0], f"{positive!r} cuts grades that are numbers from 0")
+            raise _unexpected_label(
+                labels, words[0], f"{positive!r} cuts grades that are numbers from 0"
+            )
         if description.positive is None and "1" in found and found <= {"0", "1"} and least > 1:
             raise InputError(
                 f"{labels.source}: {cells.name} holds only 0 and 1, and the event is {positive!r}. "

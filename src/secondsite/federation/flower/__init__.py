@@ -1,1 +1,5 @@
-"""The transport between hospitals, which is Flower. It holds no learning code."""
+"""Carry messages between hospitals with Flower. This package holds no learning code.
+
+In Flower's terms, the coordinator runs a SuperLink, and each hospital runs a SuperNode that
+connects to it.
+"""

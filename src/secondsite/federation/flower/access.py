@@ -1,7 +1,8 @@
-"""Who may use which part of the SuperLink.
+"""Restrict who may use each part of the SuperLink.
 
-It serves its nodes and its controls on one port, and its controls ask for no credentials. Without
-this gate, whoever can reach that port could register a key, or send code to every hospital.
+The SuperLink serves its nodes and its control API on one port, and the control API asks for no
+credentials. Without this check, anyone who can reach the port could register a key, or send code to
+every hospital.
 """
 
 from http import HTTPStatus
@@ -13,8 +14,10 @@ from secondsite.federation.flower.keys import LOOPBACK
 
 
 class ControlAccess:
-    """The controls answer this machine alone, and only until the run is submitted. Nodes wait
-    until then, so that none comes before its key is registered."""
+    """Middleware that opens the control API to this machine alone, until the run is submitted.
+
+    Nodes are turned away until then, so that none connects before its key is registered.
+    """
 
     def __init__(self, app: ASGIApp) -> None:
         self.app, self.submitted = app, False
@@ -24,6 +27,7 @@ class ControlAccess:
         await (Response(status_code=refusal) if refusal else self.app)(scope, receive, send)
 
     def _refusal(self, scope: Scope) -> HTTPStatus | None:
+        """Return the status with which to refuse a request, or None to let it through."""
         path, local = scope["path"], (scope.get("client") or [None])[0] == LOOPBACK
         if path.startswith("/v1/fleet/"):
             return None if self.submitted else HTTPStatus.SERVICE_UNAVAILABLE

@@ -1,4 +1,4 @@
-"""What a SuperNode runs for each message."""
+"""The Flower app that a hospital's SuperNode runs for each message."""
 
 import os
 from pathlib import Path
@@ -18,6 +18,7 @@ app = ClientApp()
 
 @app.train()
 def answer(message: Message, context: Context) -> Message:
+    """Pass the coordinator's message to this hospital's node, and return the node's reply."""
     scratch = Path(os.environ[FOLDER])
     write_events(scratch)
     node = TypeAdapter(Node).validate_json((scratch / NODE).read_bytes())

@@ -1,4 +1,4 @@
-"""A pilot's certificates and keys: one folder for the coordinator, and one for each hospital."""
+"""Make and read a pilot's keys: one folder for the coordinator, and one for each hospital."""
 
 import ipaddress
 import json
@@ -24,18 +24,23 @@ from secondsite.storage.atomic import require_writable, write_files
 
 COORDINATOR, LOOPBACK = "coordinator", "127.0.0.1"
 SETTINGS, AUTHORITY, CERTIFICATE, KEY = "consortium.json", "ca.crt", "link.crt", "private.key"
-VALID = timedelta(days=730)
+VALID_FOR = timedelta(days=730)
 
 
 @dataclass(frozen=True)
 class Consortium:
+    """The coordinator's address and the hospitals' names, as stored in a folder of keys."""
+
     host: str
     port: int
     hospitals: tuple[str, ...]  # all of them for the coordinator; none in a hospital's folder
 
 
 def make_keys(folder: Path, hospitals: Sequence[str], host: str, port: int) -> None:
-    """The authority's own key is thrown away, so that nobody can sign another certificate."""
+    """Write the folders of keys and certificates for the coordinator and for each hospital.
+
+    The certificate authority's own key is not kept, so nobody can sign another certificate.
+    """
     require_range("--port", port, 1, 65535)
     _require_names(hospitals)
     require_writable(folder)
@@ -52,7 +57,7 @@ def make_keys(folder: Path, hospitals: Sequence[str], host: str, port: int) -> N
     folder.mkdir(parents=True, exist_ok=True)
     for name in (COORDINATOR, *hospitals):
         (folder / name).mkdir(0o700)
-        known = Consortium(host, port, tuple(hospitals) * (name == COORDINATOR))
+        known = Consortium(host, port, tuple(hospitals) if name == COORDINATOR else ())
         files[folder / name / AUTHORITY] = authority
         files[folder / name / SETTINGS] = json.dumps(asdict(known), indent=2).encode()
     write_files(files)
@@ -65,6 +70,7 @@ def public_key(folder: Path, hospital: str) -> Path:
 
 
 def read_keys(folder: Path, *, coordinator: bool) -> Consortium:
+    """Read the settings in a folder of keys, which must be complete and of the right kind."""
     whose = "the coordinator's" if coordinator else "a hospital's"
     wrong = InputError(
         f"{folder} is not {whose} folder of keys. `secondsite federate keys` makes one."
@@ -73,13 +79,14 @@ def read_keys(folder: Path, *, coordinator: bool) -> Consortium:
         found = TypeAdapter(Consortium).validate_json((folder / SETTINGS).read_bytes())
     except (OSError, ValueError):
         raise wrong from None
-    needed = [AUTHORITY, KEY, *[CERTIFICATE] * coordinator]
+    needed = [AUTHORITY, KEY, CERTIFICATE] if coordinator else [AUTHORITY, KEY]
     if bool(found.hospitals) != coordinator or not all((folder / n).is_file() for n in needed):
         raise wrong
     return found
 
 
 def _require_names(hospitals: Sequence[str]) -> None:
+    """Refuse a hospital's name if it is repeated or cannot safely name a folder."""
     taken = {COORDINATOR}
     for name in hospitals:
         if not re.fullmatch(r"\w[\w .-]{0,63}", name) or name.casefold() in taken:
@@ -91,7 +98,7 @@ def _require_names(hospitals: Sequence[str]) -> None:
 
 
 def _certificates(host: str) -> tuple[bytes, bytes, bytes]:
-    """The authority's and the SuperLink's, and the SuperLink's key."""
+    """Return the authority's certificate, the SuperLink's certificate and its key, as PEM."""
     signer, key = (ec.generate_private_key(ec.SECP384R1()) for _ in range(2))
     issuer, now = x509.Name.from_rfc4514_string("CN=secondsite pilot"), datetime.now(UTC)
 
@@ -100,7 +107,7 @@ def _certificates(host: str) -> tuple[bytes, bytes, bytes]:
     ) -> bytes:
         public, serial = owner.public_key(), x509.random_serial_number()
         draft = x509.CertificateBuilder(
-            issuer, subject, public, serial, now - timedelta(1), now + VALID
+            issuer, subject, public, serial, now - timedelta(1), now + VALID_FOR
         )
         draft = draft.add_extension(x509.BasicConstraints(owner is signer, None), critical=True)
         known = x509.AuthorityKeyIdentifier.from_issuer_public_key(signer.public_key())

@@ -10,6 +10,7 @@ GRACE_SECONDS = 5
 
 
 def _stop_with_parent() -> None:
+    """Wait until the parent closes our input, as it also does by dying, and then stop."""
     os.read(0, 1)
     os.kill(os.getpid(), signal.SIGTERM)
     time.sleep(GRACE_SECONDS)
@@ -17,6 +18,7 @@ def _stop_with_parent() -> None:
 
 
 def main() -> None:
+    """Run the SuperNode if the first argument is "node", and otherwise the SuperLink."""
     threading.Thread(target=_stop_with_parent, daemon=True).start()
     if sys.argv.pop(1) == "node":
         from flwr.supernode.cli import flower_supernode

@@ -1,4 +1,4 @@
-"""Flower's programs as child processes that call out to nobody and never outlive their parent."""
+"""Run Flower's programs as child processes that send no telemetry and end with their parent."""
 
 import os
 import socket
@@ -11,17 +11,23 @@ from pathlib import Path
 
 from secondsite.federation.flower.keys import LOOPBACK
 
+# These settings keep Flower from contacting any outside service.
 QUIET = {
     "FLWR_TELEMETRY_ENABLED": "0",
     "FLWR_DISABLE_UPDATE_CHECK": "1",
     "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
 }
-FOLDER = "SECONDSITE_FEDERATION"  # names, to the app, the folder of its settings and its events
+# This environment variable tells the app which folder holds its settings and its log messages.
+FOLDER = "SECONDSITE_FEDERATION"
 STOP_SECONDS = 15
 
 
 def environment(scratch: Path) -> dict[str, str]:
-    """With a home of its own, since Flower's usual one names a hosted service."""
+    """Return the environment variables for a Flower process.
+
+    Flower gets a home folder of its own in `scratch`, since the configuration in its usual one
+    points to a hosted service.
+    """
     own = {name: value for name, value in os.environ.items() if not name.startswith("FLWR_")}
     path = os.pathsep.join([sysconfig.get_path("scripts"), own.get("PATH", "")])
     direct = ",".join(filter(None, [LOOPBACK, own.get("no_proxy") or own.get("NO_PROXY")]))
@@ -37,7 +43,15 @@ def running(
     log: Path,
     switches: Sequence[str] = (),
 ) -> Iterator[subprocess.Popen[bytes]]:
-    """`program` is "link" or "node"."""
+    """Run a Flower program for the length of a `with` block.
+
+    Args:
+        program: "link" for the SuperLink, or "node" for a SuperNode.
+        flags: The options that take a value, by name and without dashes.
+        scratch: The temporary folder that this process shares with the program.
+        log: The file to which the program's output is appended.
+        switches: The options that take no value, with their dashes.
+    """
     words = [sys.executable, "-m", "secondsite.federation.flower.launch", program, *switches]
     words += [f"--{flag}={value}" for flag, value in flags.items()]
     with log.open("ab") as output:

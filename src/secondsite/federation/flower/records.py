@@ -1,4 +1,4 @@
-"""Parcels as Flower's records."""
+"""Convert a message's payload to and from Flower's records."""
 
 import numpy as np
 from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
@@ -6,14 +6,14 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 from secondsite.federation.protocol import Payload
 
 
-def to_records(parcel: Payload) -> RecordDict:
-    """The model file is an array of bytes, since Flower sends arrays in chunks."""
-    model = ArrayRecord({"file": Array(np.frombuffer(parcel.model, np.uint8))})
-    return RecordDict({"words": ConfigRecord({"json": parcel.text}), "model": model})
+def to_records(payload: Payload) -> RecordDict:
+    """Pack a payload. The model file goes as an array of bytes, which Flower sends in chunks."""
+    model = ArrayRecord({"file": Array(np.frombuffer(payload.model, np.uint8))})
+    return RecordDict({"words": ConfigRecord({"json": payload.text}), "model": model})
 
 
 def from_records(records: RecordDict) -> Payload:
-    """Records of another form give an empty parcel, which no reader accepts."""
+    """Unpack a payload. Malformed records give an empty one, which every reader refuses."""
     try:
         model = records.array_records["model"]["file"].numpy().tobytes()
         return Payload(str(records.config_records["words"]["json"]), model)

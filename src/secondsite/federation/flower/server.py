@@ -1,4 +1,4 @@
-"""What the SuperLink runs: the coordinator, with Flower as its post."""
+"""The Flower app that the SuperLink runs: the coordinator, with Flower carrying its messages."""
 
 import os
 import time
@@ -35,52 +35,59 @@ app = ServerApp()
 
 @app.main()
 def main(grid: Grid, context: Context) -> None:
+    """Run the job that the command left in the shared folder, and write the result there."""
     scratch = Path(os.environ[FOLDER])
     write_events(scratch)
-    brief = TypeAdapter(AppConfig).validate_json((scratch / CONFIG).read_bytes())
+    config = TypeAdapter(AppConfig).validate_json((scratch / CONFIG).read_bytes())
     with locked(scratch / ALIVE):
         (scratch / STARTED).touch()
-        write_files({scratch / OUTCOME: TypeAdapter(AppResult).dump_json(_ending(grid, brief))})
+        write_files({scratch / OUTCOME: TypeAdapter(AppResult).dump_json(_run_job(grid, config))})
 
 
-def _ending(grid: Grid, brief: AppConfig) -> AppResult:
+def _run_job(grid: Grid, config: AppConfig) -> AppResult:
+    """Coordinate the run, and turn any error into a result that the command can show."""
     try:
-        return AppResult(report=coordinate(brief.job, partial(post, grid, brief), fedavg))
+        return AppResult(report=coordinate(config.job, partial(post, grid, config), fedavg))
     except InputError as error:
         return AppResult(error=str(error))
     except Exception:
-        logger.exception("Stopped by a fault:")
-        return AppResult(error=f"The coordinator met the fault above. {CARRY_ON}")
+        logger.exception("An unexpected error stopped the coordinator:")
+        return AppResult(error=f"The coordinator stopped with the error above. {CARRY_ON}")
 
 
-def post(grid: Grid, brief: AppConfig, parcels: Mapping[str, Payload]) -> dict[str, Payload]:
-    """Flower raises nothing for a node that is silent, and gives fewer replies."""
-    nodes, seconds = {name: brief.nodes[name] for name in parcels}, 60 * brief.minutes
-    _await(grid, nodes, time.monotonic() + seconds)
+def post(grid: Grid, config: AppConfig, payloads: Mapping[str, Payload]) -> dict[str, Payload]:
+    """Send each hospital its payload, and return every hospital's reply.
+
+    Flower raises no error for a silent node, so the deadline is enforced here.
+    """
+    nodes, seconds = {name: config.nodes[name] for name in payloads}, 60 * config.minutes
+    _wait_for_nodes(grid, nodes, time.monotonic() + seconds)
     messages = [
-        Message(to_records(parcel), nodes[name], "train", ttl=2 * seconds + 60)
-        for name, parcel in parcels.items()
+        Message(to_records(payload), nodes[name], "train", ttl=2 * seconds + 60)
+        for name, payload in payloads.items()
     ]
-    names = dict(zip(grid.push_messages(messages), parcels, strict=True))
-    back, deadline = {}, time.monotonic() + seconds
+    names = dict(zip(grid.push_messages(messages), payloads, strict=True))
+    replies, deadline = {}, time.monotonic() + seconds
     while names:
         for reply in grid.pull_messages(list(names)):
             name = names.pop(reply.metadata.reply_to_message_id)
-            if reply.has_error():  # its text is the node's own, and is not shown
+            if reply.has_error():  # its text may hold the hospital's data, so it is not shown
                 raise InputError(
                     f"{name} stopped before it answered. Have it join again. {CARRY_ON}"
                 )
-            back[name] = from_records(reply.content)
+            replies[name] = from_records(reply.content)
         if names and time.monotonic() > deadline:
             raise InputError(
-                f"{listed(names.values())} gave no answer in {brief.minutes:g} minutes. "
+                f"{listed(names.values())} gave no answer in {config.minutes:g} minutes. "
                 f"Have it checked, or raise --timeout. {CARRY_ON}"
             )
-        time.sleep(bool(names))
-    return back
+        if names:
+            time.sleep(1)
+    return replies
 
 
-def _await(grid: Grid, nodes: Mapping[str, int], deadline: float) -> None:
+def _wait_for_nodes(grid: Grid, nodes: Mapping[str, int], deadline: float) -> None:
+    """Wait until all these nodes have joined, or raise an error at the deadline."""
     told = False
     while True:
         present = set(grid.get_node_ids())

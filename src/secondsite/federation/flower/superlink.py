@@ -1,4 +1,4 @@
-"""`federate run`: a SuperLink that lives for one run."""
+"""Start a SuperLink that lives for one run, for `federate run`."""
 
 import json
 import socket
@@ -50,7 +50,14 @@ components = {{ serverapp = "at_link:app", clientapp = "at_node:app" }}
 
 
 def run(folder: Path, job: Job, minutes: float, watch: Callable[[], None] = lambda: None) -> Report:
-    """`folder` holds the coordinator's keys. `watch` is called each second."""
+    """Start a SuperLink, run the job on it, and return the consortium's report.
+
+    Args:
+        folder: The coordinator's folder of keys.
+        job: What to train, and at which hospitals.
+        minutes: How long to wait for a hospital to join or to answer.
+        watch: Called each second while the job runs. It may raise an error to stop the run.
+    """
     folder, hospitals = folder.resolve(), (*job.sites, *job.external)
     consortium = keys.read_keys(folder, coordinator=True)
     require_range("--timeout", minutes, 0.01, MAX_MINUTES)
@@ -68,7 +75,8 @@ def run(folder: Path, job: Job, minutes: float, watch: Callable[[], None] = lamb
         events, control = Events(scratch), _Control(scratch, folder, consortium.port)
         with running("link", flags, scratch, log, ["--enable-supernode-auth"]) as link:
             control.await_link(link)
-            known = consortium.hospitals  # all, so that those not in this run may stay joined
+            # Hospitals that are not in this run are registered too, so that they can stay joined.
+            known = consortium.hospitals
             nodes = dict(zip(known, in_threads(control.register, known), strict=True))
             (scratch / CONFIG).write_bytes(
                 TypeAdapter(AppConfig).dump_json(AppConfig(job, nodes, minutes))
@@ -81,13 +89,14 @@ def run(folder: Path, job: Job, minutes: float, watch: Callable[[], None] = lamb
                 watch()
                 time.sleep(1)
         events.show_new()
-        ending = TypeAdapter(AppResult).validate_json((scratch / OUTCOME).read_bytes())
-    if not ending.report:
-        raise InputError(ending.error)
-    return ending.report
+        result = TypeAdapter(AppResult).validate_json((scratch / OUTCOME).read_bytes())
+    if not result.report:
+        raise InputError(result.error)
+    return result.report
 
 
 def _app_has_died(scratch: Path) -> bool:
+    """Return whether the app failed to start in time, or let go of its lock with no result."""
     if not (scratch / STARTED).exists():
         return time.time() - (scratch / CONFIG).stat().st_mtime > START_SECONDS
     try:
@@ -107,7 +116,7 @@ def _require_free_port(host: str, port: int) -> None:
 
 
 class _Control:
-    """Flower's own command line, aimed at our SuperLink."""
+    """Controls our SuperLink through Flower's own command line."""
 
     def __init__(self, scratch: Path, folder: Path, port: int) -> None:
         self.scratch, self.folder, self.port = scratch, folder, port
@@ -120,6 +129,7 @@ class _Control:
             (scratch / name).write_text(text, "utf-8")
 
     def await_link(self, link: subprocess.Popen[bytes]) -> None:
+        """Wait until the SuperLink accepts connections."""
         deadline = time.monotonic() + START_SECONDS
         while link.poll() is None and time.monotonic() < deadline:
             with socket.socket() as probe:
@@ -129,6 +139,7 @@ class _Control:
         raise InputError(f"Flower's SuperLink did not start; see {self.folder / LOG}.")
 
     def register(self, hospital: str) -> int:
+        """Register a hospital's public key, and return the id that Flower gives its node."""
         key = keys.public_key(self.folder, hospital)
         return int(self._flwr(f"register {key}", "supernode", "register", key)["node-id"])
 
@@ -136,6 +147,7 @@ class _Control:
         self._flwr("start the run", "run", self.scratch / "source")
 
     def _flwr(self, purpose: str, *words: object) -> dict[str, str]:
+        """Run a `flwr` command, and return its JSON answer. An error says that `purpose` failed."""
         command = [sys.executable, "-c", "from flwr.cli.app import app; app()", *map(str, words)]
         done = subprocess.run(
             [*command, "own", "--format=json"],

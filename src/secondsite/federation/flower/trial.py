@@ -1,4 +1,4 @@
-"""`federate trial`: a whole consortium on this machine, on loopback."""
+"""Run a whole consortium on this machine, over the loopback address, for `federate trial`."""
 
 import re
 import shutil
@@ -9,8 +9,7 @@ from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
 from secondsite.data.places import place_name, whole_of
-from secondsite.federation.flower import keys
-from secondsite.federation.flower import superlink as coordinator
+from secondsite.federation.flower import keys, superlink
 from secondsite.federation.flower.processes import free_port
 from secondsite.federation.flower.supernode import join
 from secondsite.federation.job import Job
@@ -23,7 +22,7 @@ FOLDER = "trial"  # in the run folder, for everybody's keys, logs and checkpoint
 
 
 def names_of(paths: Sequence[Path]) -> list[str]:
-    """As in `train`, but fit to name a folder."""
+    """Name each site as `train` does, but so that the names are distinct and can name folders."""
     plain = (part or place_name(whole) for whole, part in map(whole_of, paths))
     names = [re.sub(r"^\W+|[^\w .-]", "_", name)[:60] for name in plain]
     taken = [keys.COORDINATOR, *(name.casefold() for name in names)]
@@ -31,6 +30,7 @@ def names_of(paths: Sequence[Path]) -> list[str]:
 
 
 def trial(sites: Mapping[str, Path], job: Job, minutes: float, device: str) -> Report:
+    """Make keys, start a node for each site, and coordinate the job among them."""
     stop, folder = threading.Event(), job.out / FOLDER
     with locked(job.out), tempfile.TemporaryDirectory() as fresh:
         run_folder.require_free(job.out, job.force or run_folder.is_unfinished(job.out))
@@ -46,6 +46,6 @@ def trial(sites: Mapping[str, Path], job: Job, minutes: float, device: str) -> R
                     node.result()
 
         try:
-            return coordinator.run(folder / keys.COORDINATOR, job, minutes, watch)
+            return superlink.run(folder / keys.COORDINATOR, job, minutes, watch)
         finally:
             stop.set()

@@ -1,4 +1,4 @@
-"""Classifiers of photographs: backbones, features and their cache, pruning, Grad-CAM, ONNX."""
+"""Classifiers of photographs, with their backbones, pruning, Grad-CAM and export to ONNX."""
 
 from secondsite.extras import require_extra
 

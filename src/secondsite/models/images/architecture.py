@@ -1,4 +1,4 @@
-"""What rebuilds a backbone with no network access. Every backbone is one of timm's modules."""
+"""Describe a backbone, so that it can be rebuilt offline. Every backbone is a timm module."""
 
 from dataclasses import dataclass
 from functools import partial
@@ -17,27 +17,29 @@ IMAGENET = (0.485, 0.456, 0.406), (0.229, 0.224, 0.225)
 
 @dataclass(frozen=True)
 class VitShape:
-    """A plain vision transformer that timm has no name for."""
+    """The dimensions of a plain vision transformer (ViT) for which timm has no name."""
 
     patch: Annotated[int, Field(ge=2, le=64)]
     width: Annotated[int, Field(ge=1, le=2048)]
     depth: Annotated[int, Field(ge=1, le=64)]
     heads: Annotated[int, Field(ge=1, le=64)]
-    hidden: Annotated[int, Field(ge=1, le=8192)]  # of a block's MLP
+    hidden: Annotated[int, Field(ge=1, le=8192)]  # the width of a block's MLP
     layer_scale: bool
     epsilon: float
 
 
 @dataclass(frozen=True)
 class Architecture:
-    name: str  # timm's, or where a `vit` came from
+    """Everything but the weights that is needed to rebuild a backbone."""
+
+    name: str  # timm's name or, if `vit` is set, the file or repository that it came from
     vit: VitShape | None = None
-    mean_of_patches: bool = False  # a ViT's features, in place of its class token
-    channels: int | None = None  # that pruning has left in the last convolution
+    mean_of_patches: bool = False  # whether a ViT gives this mean in place of its class token
+    channels: int | None = None  # how many channels pruning has left in the last convolution
 
 
 def build(architecture: Architecture, size: int, pretrained: bool = False) -> Any:
-    """The backbone with no classifier, for pictures of this size."""
+    """Build the backbone, without a classifier, for square pictures of this size."""
     options: dict[str, Any] = {"global_pool": "avg"} if architecture.mean_of_patches else {}
     if vit := architecture.vit:
         backbone: Any = VisionTransformer(
@@ -62,8 +64,11 @@ def build(architecture: Architecture, size: int, pretrained: bool = False) -> An
 
 
 def timm_settings(name: str) -> dict[str, Any]:
-    """Its input size, mean and std. Only a name in timm's own list passes, never a path or a
-    repository, so a model file can cause no download."""
+    """Return timm's settings for an architecture, such as its input size, mean and std.
+
+    Only a name in timm's own list is accepted, and never a path or a repository, so that opening a
+    model file cannot cause a download.
+    """
     if ":" in name or not timm.is_model(name):
         raise ValueError(f"timm {timm.__version__} has no architecture {name!r}")
     try:

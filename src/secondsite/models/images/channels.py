@@ -1,4 +1,4 @@
-"""Really remove pruned features, where each is one channel of a backbone's last convolution."""
+"""Remove pruned features from a backbone in which each is a channel of the last convolution."""
 
 from typing import Any
 
@@ -8,7 +8,11 @@ from torch import Tensor, nn
 
 
 def last_layers(backbone: Any) -> list[nn.Module]:
-    """The last convolution and its batch norm; nothing if channels mix or are added to after it."""
+    """Return the last convolution, and its batch norm if it has one.
+
+    The list is empty if channels cannot be removed there, because later layers mix them or a
+    residual connection adds to them.
+    """
     if not isinstance(backbone, EfficientNet | MobileNetV3):
         return []
     norm = backbone.bn2 if isinstance(backbone, EfficientNet) else backbone.norm_head
@@ -21,6 +25,7 @@ def last_layers(backbone: Any) -> list[nn.Module]:
 
 @torch.no_grad()
 def keep_channels(backbone: Any, kept: Tensor) -> None:
+    """Shrink the last layers, in place, to the channels whose indices are `kept`."""
     for layer in last_layers(backbone):
         keep_rows(layer, kept, "weight", "bias", "running_mean", "running_var")
         setattr(
@@ -29,7 +34,7 @@ def keep_channels(backbone: Any, kept: Tensor) -> None:
 
 
 def keep_rows(module: nn.Module, kept: Tensor, *names: str) -> None:
-    """Shorten those of these parameters and buffers that the module has."""
+    """Keep only the rows `kept` of each named parameter or buffer that the module has."""
     for name in names:
         if (old := getattr(module, name, None)) is not None:
             new = old.detach()[kept.to(old.device)]

@@ -1,4 +1,4 @@
-"""Read anybody's weights without running their code, and fit them into a backbone."""
+"""Read a third party's file of weights without running its code, and load it into a backbone."""
 
 import argparse
 import math
@@ -38,18 +38,23 @@ _HARMLESS: list[Any] = [
         for core in ("core", "_core")
     ),
 ]
-# Parts that serve pretraining only.
-_SCAFFOLD = re.compile(r"decoder|mask_token|dino_head|ibot_head|pooler\.|num_batches_tracked")
+# Weights that only pretraining uses, and that are ignored.
+_PRETRAINING_ONLY = re.compile(
+    r"decoder|mask_token|dino_head|ibot_head|pooler\.|num_batches_tracked"
+)
 
 
 @dataclass(frozen=True)
 class Checkpoint:
+    """The weights in a file, by name."""
+
     source: str
     state: State
     classes: tuple[str, ...] = ()  # the label of each output, if the file says
 
 
 def read_checkpoint(path: Path) -> Checkpoint:
+    """Read a safetensors or PyTorch file, and find the weights inside any wrapping dicts."""
     require_exists(path)
     try:
         with path.open("rb") as file:
@@ -83,6 +88,7 @@ def read_checkpoint(path: Path) -> Checkpoint:
 
 
 def _classes(content: Mapping) -> tuple[str, ...]:
+    """Return the class names that a training script saved beside the weights, if any."""
     if isinstance(places := content.get("class_to_idx"), Mapping):
         return tuple(str(name) for name in sorted(places, key=lambda name: places[name]))
     names = content.get("classes", content.get("class_names"))
@@ -90,8 +96,10 @@ def _classes(content: Mapping) -> tuple[str, ...]:
 
 
 def without_prefix(state: State, *endings: str) -> State:
-    """Less whatever stands before the shortest name that has one of these endings: `module.`,
-    `backbone.` and their kind."""
+    """Strip a wrapper's prefix, such as `module.` or `backbone.`, from the weights' names.
+
+    The prefix is whatever comes before one of `endings` in the shortest name that ends so.
+    """
     found = [
         name.removesuffix(ending)
         for name in state
@@ -103,17 +111,22 @@ def without_prefix(state: State, *endings: str) -> State:
 
 
 def load_into(backbone: Any, name: str, checkpoint: Checkpoint) -> State:
-    """Every weight of the backbone must be there. Return those that it has no place for."""
-    own = {key: t for key, t in backbone.state_dict().items() if not _SCAFFOLD.search(key)}
+    """Load a checkpoint into a backbone, and return the weights that are left over.
+
+    The checkpoint must hold every weight of the backbone. Errors call the backbone `name`.
+    """
+    own = {key: t for key, t in backbone.state_dict().items() if not _PRETRAINING_ONLY.search(key)}
     state = without_prefix(checkpoint.state, next(iter(own)))
     if "pos_embed" in state and "pos_embed" in own:
         state["pos_embed"] = _resized(state["pos_embed"].float(), own["pos_embed"])
-    left = {key: t for key, t in state.items() if key not in own and not _SCAFFOLD.search(key)}
+    leftover = {
+        key: t for key, t in state.items() if key not in own and not _PRETRAINING_ONLY.search(key)
+    }
     body = {key.partition(".")[0] for key in own} - {"head"}
     faults = {
         "it lacks": [key for key in own if key not in state],
         "it has another shape for": [k for k in own if state.get(k, own[k]).shape != own[k].shape],
-        "it also has": [k for k in left if k.partition(".")[0] in body or "token" in k],
+        "it also has": [k for k in leftover if k.partition(".")[0] in body or "token" in k],
     }
     for fault, keys in faults.items():
         if keys:
@@ -124,27 +137,30 @@ def load_into(backbone: Any, name: str, checkpoint: Checkpoint) -> State:
     if not all(state[key].isfinite().all() for key in own):
         raise InputError(f"{checkpoint.source} holds NaN or infinity. Use an earlier checkpoint.")
     backbone.load_state_dict({key: state[key] for key in own}, strict=False)
-    return left
+    return leftover
 
 
 def _resized(positions: Tensor, like: Tensor) -> Tensor:
-    """A ViT's position embedding, for another size of picture."""
+    """Interpolate a ViT's position embedding to the shape of `like`, for another picture size."""
     if positions.shape == like.shape or positions.ndim != 3:
         return positions
     side = math.isqrt(like.shape[1])
-    before = like.shape[1] - side**2  # the class token
-    if math.isqrt(positions.shape[1]) ** 2 + before != positions.shape[1]:
+    prefix_tokens = like.shape[1] - side**2  # the class token
+    if math.isqrt(positions.shape[1]) ** 2 + prefix_tokens != positions.shape[1]:
         return positions
-    return resample_abs_pos_embed(positions, [side, side], None, before, antialias=False)
+    return resample_abs_pos_embed(positions, [side, side], None, prefix_tokens, antialias=False)
 
 
-def only_head(left: State, width: int) -> LinearHead | None:
-    """The checkpoint's classifier, if all that the backbone left over is one linear layer on its
-    features. With two heads, or a hidden layer, `head(features(x))` would not be `model(x)`."""
-    weights = [key for key in left if key.endswith("weight")]
-    if len(weights) != 1 or set(left) - {weights[0], bias := weights[0][:-6] + "bias"}:
+def only_head(leftover: State, width: int) -> LinearHead | None:
+    """Return the checkpoint's classifier if the leftover weights are exactly one linear layer.
+
+    The layer must take the backbone's `width` features. With two heads or a hidden layer,
+    `head(features(x))` would not equal `model(x)`, so the result is None.
+    """
+    weights = [key for key in leftover if key.endswith("weight")]
+    if len(weights) != 1 or set(leftover) - {weights[0], bias := weights[0][:-6] + "bias"}:
         return None
-    weight = left[weights[0]]
+    weight = leftover[weights[0]]
     if weight.ndim < 2 or weight.shape[1] != width or weight[0].numel() != width:
         return None
-    return linear_head(weight.flatten(1), left.get(bias), width)
+    return linear_head(weight.flatten(1), leftover.get(bias), width)

@@ -1,4 +1,4 @@
-"""What a network costs: its weights, its FLOPs and its time, each measured."""
+"""Measure what a network costs: its number of weights, its FLOPs and its time."""
 
 import json
 import time
@@ -22,8 +22,11 @@ IMAGES, REPEATS = 8, 3
 
 
 def costs(before: ImageNetwork, after: ImageNetwork, photos: Photos) -> tuple[Cost, Cost]:
-    """For one image at a time, on the first few. The two take turns, so that a busy moment hits
-    both. The result is cached as features are."""
+    """Measure two networks on the first few photographs, one image at a time.
+
+    The networks are timed in turn, so that other load on the machine slows both alike. The result
+    is kept in the cache of features.
+    """
     device = device_of(after)
     name = f"cost {backbone_key(before)} {device} {photos.digest()}".encode()
     with FeatureCache(backbone_key(after)) as cache:
@@ -31,7 +34,7 @@ def costs(before: ImageNetwork, after: ImageNetwork, photos: Photos) -> tuple[Co
             with quiet_decoders():
                 framed = map(after.settings.framing.pixels, map(Path, photos.paths[:IMAGES]))
                 pictures = [torch.tensor(pixels[None], device=device) for pixels in framed]
-            kept = json.dumps([vars(c) for c in _measured([before, after], pictures)]).encode()
+            kept = json.dumps([vars(c) for c in _measure([before, after], pictures)]).encode()
             cache.put({name: kept})
     first, second = (Cost(**cost) for cost in json.loads(kept))
     return first, second
@@ -39,7 +42,7 @@ def costs(before: ImageNetwork, after: ImageNetwork, photos: Photos) -> tuple[Co
 
 @torch.no_grad()
 @one_thread()
-def _measured(networks: list[ImageNetwork], pictures: list[Tensor]) -> list[Cost]:
+def _measure(networks: list[ImageNetwork], pictures: list[Tensor]) -> list[Cost]:
     flops = [_flops(network.eval(), pictures) for network in networks]
     times = [[_seconds(network, picture) for network in networks] for picture in pictures * REPEATS]
     return [
@@ -54,9 +57,12 @@ def _measured(networks: list[ImageNetwork], pictures: list[Tensor]) -> list[Cost
 
 
 def _flops(network: ImageNetwork, pictures: list[Tensor]) -> float:
-    """The fused attention of a CPU is hidden from the counter."""
+    """Return the mean number of floating-point operations for one picture.
+
+    Attention is computed unfused, since the counter does not see a CPU's fused kernel.
+    """
     trained = [parameter.requires_grad for parameter in network.parameters()]
-    network.requires_grad_(False)  # the counter's hooks expect a graph behind such tensors
+    network.requires_grad_(False)  # or the counter's hooks would expect an autograd graph
     with sdpa_kernel(SDPBackend.MATH), FlopCounterMode(display=False) as counter:
         for picture in pictures:
             network(picture)

@@ -1,7 +1,7 @@
-"""What a backbone gave for each image, kept between runs.
+"""Keep each image's features on disk between runs.
 
-There is one SQLite file for each key, which stands for the weights and the preprocessing. Within
-it, an entry is named by the hash of the image's content.
+There is one SQLite file for each key, which identifies the weights and the preprocessing. Within
+that file, an entry is named by the hash of the image's content.
 """
 
 import contextlib
@@ -14,7 +14,11 @@ from secondsite.notices import notice
 
 
 class FeatureCache:
-    """A fault of the cache costs time, and never a result."""
+    """One cache file, opened in a `with` block.
+
+    If the file is damaged or cannot be written, the user gets a notice and the features are
+    computed again, so a result never depends on the cache.
+    """
 
     def __init__(self, key: str) -> None:
         self._path = cache_folder() / f"features-{key}.sqlite"
@@ -37,14 +41,15 @@ class FeatureCache:
         self._database = None
 
     def get(self, name: bytes) -> bytes | None:
+        """Return an entry, or None if it is absent or fails its checksum."""
         try:
             query = "SELECT value, crc FROM kept WHERE name = ?"
             row = self._database and self._database.execute(query, (name,)).fetchone()
         except sqlite3.Error as error:
             self._give_up(error)
             return None
-        whole = row and isinstance(row[0], bytes) and zlib.crc32(name + row[0]) == row[1]
-        return row[0] if row and whole else None
+        intact = row and isinstance(row[0], bytes) and zlib.crc32(name + row[0]) == row[1]
+        return row[0] if row and intact else None
 
     def put(self, entries: dict[bytes, bytes]) -> None:
         rows = [(name, value, zlib.crc32(name + value)) for name, value in entries.items()]
@@ -56,6 +61,7 @@ class FeatureCache:
             self._give_up(error)
 
     def _give_up(self, error: Exception) -> None:
+        """Stop using the cache, delete its file if that is damaged, and tell the user."""
         self.__exit__()
         if type(error) is sqlite3.DatabaseError:
             with contextlib.suppress(OSError):

@@ -1,4 +1,4 @@
-"""Run a backbone over photographs, each at most once."""
+"""Compute a backbone's features for photographs, running it at most once on each."""
 
 import hashlib
 import json
@@ -21,14 +21,16 @@ from secondsite.training.devices import device_of, one_thread
 from secondsite.version import __version__
 
 CPU_BATCH, GPU_BATCH = 4, 16
-_SHAPING = ("framing", "taps", "local_contrast", "mean", "std", "tokens", "token_share")
+_SETTINGS_IN_KEY = ("framing", "taps", "local_contrast", "mean", "std", "tokens", "token_share")
 
 
 def backbone_key(network: ImageNetwork) -> str:
-    """A hash of all that `pooled` depends on beside the image."""
+    """Return a hash of everything but the image on which `ImageNetwork.pooled` depends."""
     settings, architecture = asdict(network.settings), asdict(network.architecture)
     made = [__version__, timm.__version__, PIL.__version__, architecture]
-    digest = hashlib.sha256(json.dumps([*made, *(settings[key] for key in _SHAPING)]).encode())
+    digest = hashlib.sha256(
+        json.dumps([*made, *(settings[key] for key in _SETTINGS_IN_KEY)]).encode()
+    )
     for name, tensor in network.state_dict().items():
         if name.startswith(("backbone.", "reducer.")):
             digest.update(name.encode())
@@ -37,31 +39,31 @@ def backbone_key(network: ImageNetwork) -> str:
 
 
 def pooled_features(network: ImageNetwork, photos: Photos) -> np.ndarray:
-    """(N, L) float32, from the cache where it has them."""
+    """Return the (N, L) float32 features, computing only those that are not in the cache."""
     contents, first, row = np.unique(photos.contents, return_index=True, return_inverse=True)
     found, absent = np.empty((len(contents), len(network.mask)), np.float32), []
     with FeatureCache(backbone_key(network)) as cache:
         for index, content in enumerate(contents.tolist()):
-            if len(kept := cache.get(content) or b"") == found[index].nbytes:
-                found[index] = np.frombuffer(kept, "<f4")
+            if len(cached := cache.get(content) or b"") == found[index].nbytes:
+                found[index] = np.frombuffer(cached, "<f4")
             else:
                 absent.append(index)
 
         device, framing = device_of(network.eval()), network.settings.framing
-        step = CPU_BATCH if device.type == "cpu" else GPU_BATCH
-        step = 1 if network.settings.tokens == "ltmp" else step
+        batch_size = CPU_BATCH if device.type == "cpu" else GPU_BATCH
+        batch_size = 1 if network.settings.tokens == "ltmp" else batch_size
         paths = photos.paths.gather(first).to_list()
 
         @torch.inference_mode()
         def run(start: int) -> tuple[list[int], np.ndarray]:
-            batch = absent[start : start + step]
+            batch = absent[start : start + batch_size]
             pixels = np.stack([framing.pixels(Path(paths[index])) for index in batch])
             return batch, network.pooled(torch.from_numpy(pixels).to(device)).cpu().numpy()
 
-        # Each thread decodes and runs its own batches, which wastes less than sharing each layer.
+        # Each thread decodes and runs whole batches, which is quicker than splitting each layer.
         threads = 1 if device.type == "mps" else min(torch.get_num_threads(), MAX_THREADS)
         with one_thread(), quiet_decoders(), progress("Features", len(absent)) as advance:
-            for batch, pooled in ahead(run, range(0, len(absent), step), threads):
+            for batch, pooled in ahead(run, range(0, len(absent), batch_size), threads):
                 if not np.isfinite(pooled).all():
                     raise InputError("The backbone gives NaN or infinity. Check its weights.")
                 found[batch] = pooled

@@ -17,9 +17,11 @@ from secondsite.training.devices import device_of
 def grad_cam(
     network: ImageNetwork, pixels: np.ndarray, rows: Sequence[np.ndarray]
 ) -> list[np.ndarray]:
-    """A map (S, S) for each of `rows`, which are weights (L,) on the unmasked features.
+    """Return an (S, S) saliency map of one picture for each of `rows`.
 
-    The map is ReLU(Σ_c α_c A_c), where α_c is the mean gradient of that logit over channel c.
+    Each row holds (L,) weights on the unmasked features, and so defines a logit. Its map is
+    ReLU(Σ_c α_c A_c), where A_c is channel c of the activations and α_c is the mean gradient of the
+    logit over that channel.
     """
     network.eval().requires_grad_(False)
     if network.reducer:
@@ -29,7 +31,7 @@ def grad_cam(
     features = (pooled[0] - network.centre) / network.spread
     values = [_as_grid(network, layer.detach()) for layer in layers]
     if sum(map(len, values)) == len(features) and not _reads_class_token(network):
-        # The head reads these very channels, less their mean in training.
+        # The head reads these channels after subtracting their training mean, so do the same.
         centres = network.centre.split([len(value) for value in values])
         values = [value - c[:, None, None] for value, c in zip(values, centres, strict=True)]
     maps = []
@@ -39,8 +41,9 @@ def grad_cam(
         gradients = torch.autograd.grad(logit, layers, retain_graph=True)
         for value, gradient in zip(values, gradients, strict=True):
             grid = _as_grid(network, gradient)
-            counts = grid.abs().sum(0) > 0  # not a dropped token, nor one outside the retina
-            heat += (grid.mean((1, 2), keepdim=True) * value).sum(0) * counts
+            # Dropped tokens, and those outside the retina, have no gradient and get no heat.
+            contributes = grid.abs().sum(0) > 0
+            heat += (grid.mean((1, 2), keepdim=True) * value).sum(0) * contributes
         size = pixels.shape[:2]
         large = nn.functional.interpolate(heat.relu()[None, None], size, mode="bilinear")
         maps.append(large[0, 0].cpu().numpy())
@@ -54,7 +57,7 @@ def _reads_class_token(network: ImageNetwork) -> bool:
 
 
 def _activations(network: ImageNetwork, batch: Tensor) -> tuple[Tensor, list[Tensor]]:
-    """The pooled features, and the layers to explain them by."""
+    """Run the network, and return its pooled features and the activations to draw maps from."""
     backbone, layers = network.backbone, []
 
     def keep(module: Any, inputs: Any, output: Tensor) -> Tensor:
@@ -75,7 +78,7 @@ def _activations(network: ImageNetwork, batch: Tensor) -> tuple[Tensor, list[Ten
 
 
 def _as_grid(network: ImageNetwork, layer: Tensor) -> Tensor:
-    """(C, H, W), from any of timm's layouts."""
+    """Return one picture's activations as (C, H, W), from any of timm's layouts."""
     if layer.ndim == 4:
         last = getattr(network.backbone, "output_fmt", "") == "NHWC"
         return layer[0].permute(2, 0, 1) if last else layer[0]

@@ -1,4 +1,4 @@
-"""Framed pixels, a backbone, standardised and masked features, and a linear head."""
+"""The network that turns framed photographs into logits."""
 
 from typing import Any
 
@@ -12,9 +12,14 @@ from secondsite.models.images.token_pruning import REDUCERS, Reducer, Tokens, em
 
 
 class ImageNetwork(nn.Module):
+    """Preprocessing, a backbone, standardised and masked features, and a linear head.
+
+    In shapes, B is the batch, S the side of a picture, L the features and K the outputs.
+    """
+
     centre: Tensor  # (L,) these two standardise a frozen backbone's features
     spread: Tensor
-    mask: Tensor
+    mask: Tensor  # (L,) False for a feature that was pruned
 
     def __init__(self, architecture: Architecture, settings: ImageSettings, backbone: Any) -> None:
         super().__init__()
@@ -25,11 +30,13 @@ class ImageNetwork(nn.Module):
         self.add_reducer()
 
     def add_reducer(self) -> None:
+        """Add the token-pruning module that the settings name, if they name one."""
         if kind := self.settings.tokens:
             reducer = REDUCERS[kind](self.backbone, self.settings.token_share)
             self.reducer = reducer.to(self.intake.mean.device)
 
     def add_head(self, width: int, outputs: int) -> None:
+        """Add a head of zeros, with no standardisation and every feature kept."""
         self.head = nn.Linear(width, outputs)
         nn.init.zeros_(self.head.weight)
         nn.init.zeros_(self.head.bias)
@@ -39,26 +46,30 @@ class ImageNetwork(nn.Module):
 
     @torch.no_grad()
     def width(self) -> int:
-        """How many features the backbone gives, found by running it."""
+        """Return the number of features, found by running the backbone on a black picture."""
         size, device = self.settings.framing.size, self.intake.mean.device
         return self.pooled(torch.zeros(1, size, size, 3, dtype=torch.uint8, device=device)).shape[1]
 
     def forward(self, pixels: Tensor) -> Tensor:
-        """(B, K) logits before calibration, from uint8 (B, S, S, 3)."""
+        """Return the (B, K) logits before calibration, from uint8 pixels (B, S, S, 3)."""
         return self.head(self.features(self.pooled(pixels)))
 
     def features(self, pooled: Tensor) -> Tensor:
         return (pooled - self.centre) / self.spread * self.mask
 
     def pooled(self, pixels: Tensor) -> Tensor:
-        """(B, L) what the backbone gives."""
+        """Return the backbone's (B, L) features, before they are standardised and masked."""
         if self.settings.taps or self.reducer:
             return self.by_tokens(pixels)[0]
         maps = self.backbone.forward_features(self.intake(pixels)[0])
         return self.backbone.forward_head(maps, pre_logits=True).flatten(1)
 
     def by_tokens(self, pixels: Tensor) -> tuple[Tensor, Tokens]:
-        """The same for a ViT, block by block, with the tokens that are left at the end."""
+        """Run a ViT block by block, and return `pooled` and the tokens that are left.
+
+        If `settings.taps` names blocks, the features are the means of those blocks' patch tokens
+        over the retina, joined end to end.
+        """
         vit, means = self.backbone, []
         tokens, prefix = embed(vit, *self.intake(pixels)), vit.num_prefix_tokens
         for index, block in enumerate(vit.blocks):

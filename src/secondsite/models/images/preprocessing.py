@@ -1,4 +1,4 @@
-"""From framed pixels to a backbone's input. This is part of the network, so it travels with it."""
+"""Turn framed pixels into a backbone's input, as part of the network so that exports hold it."""
 
 import math
 
@@ -7,12 +7,14 @@ from torch import Tensor, nn
 
 from secondsite.models.images.settings import ImageSettings
 
-BLACK = 10.5 / 255
+BLACK = 10.5 / 255  # a pixel that is no brighter lies outside the retina
 CONTRAST_GAIN = 4.0
-CONTRAST_BLUR, RIM_BLUR = 1 / 60, 1 / 112  # Gaussians' widths, as shares of the picture's
+CONTRAST_BLUR, RIM_BLUR = 1 / 60, 1 / 112  # each Gaussian's sigma, as a share of the side
 
 
 class Preprocessing(nn.Module):
+    """Augments pictures in training, evens out their lighting if asked, and normalises them."""
+
     mean: Tensor
     std: Tensor
     wide: Tensor
@@ -31,11 +33,16 @@ class Preprocessing(nn.Module):
             self.register_buffer(name, constant, persistent=False)
 
     def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
-        """From uint8 (B, S, S, 3): the input (B, 3, S, S), and where the retina is (B, 1, S, S)."""
+        """Return the input (B, 3, S, S) and the retina's mask (B, 1, S, S).
+
+        The pixels are uint8 (B, S, S, 3). Without `local_contrast`, the mask is all ones.
+        """
         x = pixels.permute(0, 3, 1, 2).float() / 255
         x = _augmented(x) if self.training else x
         lit = torch.ones_like(x[:, :1])
-        if self.local_contrast:  # the picture less its blur, which is taken within the rim
+        if self.local_contrast:
+            # Subtract a blurred copy, which evens out the lighting. The blur covers only the
+            # retina, so that the black border does not darken its rim.
             with torch.autocast(x.device.type, enabled=False):
                 lit = (x.amax(1, keepdim=True) > BLACK).float()
                 lit = ((self.narrow @ lit @ self.narrow - 0.96) / 0.02).clamp(0, 1)
@@ -45,15 +52,17 @@ class Preprocessing(nn.Module):
 
 
 def _blur(size: int, sigma: float) -> Tensor:
-    """A Gaussian along one axis, as a matrix. Its far tails are cut, since subnormal numbers are
-    slow to multiply."""
+    """Return the matrix that applies a Gaussian blur along one axis.
+
+    The far tails are set to zero, since subnormal numbers are slow to multiply.
+    """
     distance = (torch.arange(size)[:, None] - torch.arange(size)) / sigma
     weights = torch.exp(-(distance**2) / 2) * (distance.abs() < 5)
     return weights / weights[size // 2].sum()
 
 
 def _augmented(x: Tensor) -> Tensor:
-    """Each picture is mirrored or not, turned by any angle, and lit a little differently."""
+    """Randomly mirror and rotate each picture, and vary its brightness and colour a little."""
     count = len(x)
     angle, mirror = torch.rand(count) * 2 * math.pi, torch.randint(2, (count,)) * 2 - 1
     cos, sin, zero = angle.cos(), angle.sin(), torch.zeros(count)

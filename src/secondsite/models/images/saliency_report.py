@@ -1,4 +1,4 @@
-"""The pages of `explain`."""
+"""Build the table, the summary and the gallery that `explain` writes."""
 
 from collections.abc import Mapping
 
@@ -13,8 +13,8 @@ MAPS = {
     "even": "Spread evenly over the retina",
 }
 CAUTION = (
-    "Grad-CAM shows where the evidence for an output lies, coarsely. A plausible map does not show "
-    "that a model is right."
+    "Grad-CAM shows roughly where in a picture the evidence for an output lies. A plausible map "
+    "does not show that a model is right."
 )
 
 
@@ -23,11 +23,15 @@ def _percent(estimate: Estimate) -> Cell:
         "" if v is None else f"{100 * v:z.2f}"
         for v in (estimate.value, estimate.lower, estimate.upper)
     )
-    return Cell(value, f"({lower} to {upper})" * bool(lower))
+    return Cell(value, f"({lower} to {upper})" if lower else "")
 
 
 def lesion_table(measures: Mapping[str, Estimate], images: int) -> ReportTable:
-    """`measures` has each map's share under its key in MAPS, and its gain as `KEY_less_blob`."""
+    """Return the table of how much of each map's saliency lies on lesions.
+
+    `measures` holds each map's share under its key in `MAPS`, and its gain over the blob under
+    `KEY_less_blob`. `images` is the number of images that have masks.
+    """
     rows: list[Row] = []
     for key, name in MAPS.items():
         if key in measures:
@@ -42,6 +46,7 @@ def lesion_table(measures: Mapping[str, Estimate], images: int) -> ReportTable:
 
 
 def lesion_summary(measures: Mapping[str, Estimate]) -> str:
+    """Say in a sentence whether Grad-CAM finds lesions better than a blob in the centre."""
     if not measures:
         return "The site has no lesion masks, so the maps are only shown."
     key = "after" if "after" in measures else "model"
@@ -57,7 +62,8 @@ def lesion_summary(measures: Mapping[str, Estimate]) -> str:
 
 def gallery_section(figures: list[Figure], total: int) -> Section:
     text = (
-        f"{len(figures):,} of {total:,} images, spread from the highest risk to the lowest. Each "
-        "map has its own scale, with the strongest evidence in yellow. Lesions are outlined."
+        f"The gallery shows {len(figures):,} of {total:,} images, spread from the highest risk to "
+        "the lowest. Each map has its own scale, with the strongest evidence in yellow. Lesions "
+        "are outlined."
     )
     return Section("Gallery", ["This page shows patients' photographs.", text], figures=figures)

@@ -1,4 +1,4 @@
-"""Photographs as the loop's samples, and what a classifier makes of a batch of them."""
+"""Serve photographs to the training loop in batches, and compute a batch's likelihood."""
 
 import math
 import tempfile
@@ -19,14 +19,17 @@ from secondsite.training import Terms
 
 
 class PixelSamples:
-    """Each photograph is decoded once. Its framed pixels then wait in a nameless temporary file,
-    so that memory does not grow with their number."""
+    """Batches of framed photographs, to be used in a `with` block.
+
+    Each photograph is decoded once. Its pixels are then kept in an unnamed temporary file, so that
+    memory does not grow with the number of photographs.
+    """
 
     _file: IO[bytes]
 
     def __init__(self, photos: Photos, framing: Framing, batch_size: int) -> None:
         self.photos, self.framing, self.batch_size = photos, framing, batch_size
-        self._places: dict[int, int] = {}
+        self._offsets: dict[int, int] = {}
 
     def __enter__(self) -> Self:
         self._file = tempfile.TemporaryFile(buffering=0)
@@ -39,16 +42,20 @@ class PixelSamples:
         return len(self.photos)
 
     def batches(self, rng: np.random.Generator) -> list[np.ndarray]:
-        """Of even sizes, since batch norm fails on a last batch of one."""
+        """Shuffle the indices into batches of nearly equal size.
+
+        A last batch of one picture would make batch norm fail.
+        """
         return np.array_split(rng.permutation(len(self)), math.ceil(len(self) / self.batch_size))
 
     def load(self, indices: np.ndarray, device: torch.device) -> tuple[Tensor, Tensor]:
-        if new := [index for index in indices.tolist() if index not in self._places]:
+        """Return the uint8 pixels (B, S, S, 3) and the labels (B, K) of a batch."""
+        if new := [index for index in indices.tolist() if index not in self._offsets]:
             self._store(new)
         size = self.framing.size
         pixels = np.empty((len(indices), size, size, 3), np.uint8)
         for picture, index in zip(pixels, indices.tolist(), strict=True):
-            self._file.seek(self._places[index])
+            self._file.seek(self._offsets[index])
             picture[:] = np.frombuffer(self._file.read(picture.size), np.uint8).reshape(
                 size, size, 3
             )
@@ -60,7 +67,7 @@ class PixelSamples:
             pictures = in_threads(self.framing.pixels, map(Path, self.photos.paths.gather(indices)))
         try:
             for index, picture in zip(indices, pictures, strict=True):
-                self._places[index] = self._file.seek(0, 2)
+                self._offsets[index] = self._file.seek(0, 2)
                 if self._file.write(picture.tobytes()) < picture.size:
                     raise OSError
         except OSError:
@@ -71,7 +78,10 @@ class PixelSamples:
 
 
 def terms(task: Task, logits: Tensor, labels: Tensor) -> Terms:
-    """Both are (B, K). Of several labels, one that is unknown counts for nothing."""
+    """Return a batch's terms for the training objective, from (B, K) logits and labels.
+
+    Where there are several labels, an unknown one adds nothing to the log-likelihood.
+    """
     logits = logits.float()
     if task == "classes":
         return Terms((logits.log_softmax(1) * labels).sum(1), None, logits, labels.argmax(1))

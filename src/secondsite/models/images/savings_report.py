@@ -1,4 +1,4 @@
-"""What pruning saves in a backbone."""
+"""Report the weights, FLOPs and time that pruning saves in a backbone."""
 
 from dataclasses import dataclass
 
@@ -7,6 +7,8 @@ from secondsite.report.page import ReportTable, Row, Section
 
 @dataclass(frozen=True)
 class Cost:
+    """The measured size and speed of a network."""
+
     weights: int
     nonzero_weights: int
     flops: float  # for one image; a multiplication and its addition count as two

@@ -1,4 +1,4 @@
-"""From what a user names as a backbone to its architecture and its weights."""
+"""Find the architecture and the weights of the backbone that a user names."""
 
 import json
 import math
@@ -16,21 +16,25 @@ from secondsite.models.images.checkpoints import Checkpoint, State, read_checkpo
 from secondsite.models.images.transformers_layout import in_timm_names, vit_shape
 from secondsite.notices import notice
 
-RANDOM = "random"  # as --weights
+RANDOM = "random"  # the value of --weights that asks for no pretrained weights
 USUAL_SIZE = 224
 _FILES = (".pt", ".pth", ".bin", ".ckpt", ".tar", ".safetensors")
-_HEADS = {1280: 16, 1408: 16, 1664: 16}  # by a ViT's width; otherwise a head is 64 wide
+# A ViT's number of attention heads, by its width. At any other width, each head is 64 wide.
+_HEADS = {1280: 16, 1408: 16, 1664: 16}
+# A ResNet's name, by whether its blocks are bottlenecks and by how many its third stage has.
 _RESNETS = {
     (False, 2): "resnet18",
     (False, 6): "resnet34",
     (True, 6): "resnet50",
     (True, 23): "resnet101",
     (True, 36): "resnet152",
-}  # by whether its blocks are bottlenecks, and their number in the third stage
+}
 
 
 @dataclass(frozen=True)
 class BackboneSource:
+    """A backbone's architecture, the input that it expects, and where its weights are."""
+
     architecture: Architecture
     size: int
     mean: tuple[float, ...]
@@ -40,24 +44,29 @@ class BackboneSource:
 
 
 def find_source(backbone: str, weights: str | None) -> BackboneSource:
-    """`backbone` is a timm name, a repository, a saved folder or a checkpoint."""
+    """Resolve the options `--backbone` and `--weights`.
+
+    Args:
+        backbone: A timm name, a Hugging Face repository, a saved folder or a file of weights.
+        weights: A file of weights, "random", or None for the backbone's own pretrained weights.
+    """
     name = backbone.removeprefix("hf-hub:").removeprefix("hf_hub:").removeprefix("timm/")
     own = read_checkpoint(Path(weights)) if weights not in (None, RANDOM) else None
     if ":" not in name and timm.is_model(name):
-        return _of_timm(name, own, pretrained=weights is None)
+        return _from_timm(name, own, pretrained=weights is None)
     if Path(backbone).is_file() or backbone.lower().endswith(_FILES):
         if weights:
             raise InputError("--backbone is a file, and so is --weights. Give --backbone a name.")
-        return _of_checkpoint(read_checkpoint(Path(backbone)))
+        return _from_checkpoint(read_checkpoint(Path(backbone)))
     if Path(backbone).is_dir() or name.count("/") == 1:
-        return _of_repository(name, own, pretrained=weights is None)
+        return _from_repository(name, own, pretrained=weights is None)
     raise InputError(
         f"--backbone {backbone} is no timm model, repository, folder or file. "
         f"{suggestion(name, timm.list_models())}"
     )
 
 
-def _of_timm(name: str, own: Checkpoint | None, pretrained: bool) -> BackboneSource:
+def _from_timm(name: str, own: Checkpoint | None, pretrained: bool) -> BackboneSource:
     try:
         settings = timm_settings(name)
     except ValueError as error:
@@ -70,12 +79,12 @@ def _of_timm(name: str, own: Checkpoint | None, pretrained: bool) -> BackboneSou
 
 
 def _pools_patches(state: State) -> bool:
-    """As RETFound does when it is fine-tuned."""
+    """Return whether a ViT averages its patch tokens, as a fine-tuned RETFound does."""
     return "cls_token" in state and "fc_norm.weight" in state and "norm.weight" not in state
 
 
-def _of_checkpoint(checkpoint: Checkpoint) -> BackboneSource:
-    """Only where the weights' shapes leave little doubt: a plain ViT or ResNet."""
+def _from_checkpoint(checkpoint: Checkpoint) -> BackboneSource:
+    """Infer the architecture from the weights' shapes, for a plain ViT or a ResNet only."""
     state = without_prefix(checkpoint.state, "cls_token", "conv1.weight")
     name, size = Path(checkpoint.source).name, USUAL_SIZE
     stage = {key.split(".")[1] for key in state if key.startswith("layer3.")}
@@ -100,8 +109,8 @@ def _of_checkpoint(checkpoint: Checkpoint) -> BackboneSource:
     return BackboneSource(architecture, size, *IMAGENET, replace(checkpoint, state=state))
 
 
-def _of_repository(place: str, own: Checkpoint | None, pretrained: bool) -> BackboneSource:
-    """A folder or a repository, as timm or transformers saves it."""
+def _from_repository(place: str, own: Checkpoint | None, pretrained: bool) -> BackboneSource:
+    """Read a local folder or a repository, as timm or transformers saves it."""
     config = _json(_required(place, "config.json"))
     if pretrained:
         own = read_checkpoint(_required(place, "model.safetensors", "pytorch_model.bin"))
@@ -109,7 +118,7 @@ def _of_repository(place: str, own: Checkpoint | None, pretrained: bool) -> Back
         if config.get("model_args"):
             raise InputError(f"{place} changes its timm architecture, which is not supported.")
         source, saved = (
-            _of_timm(config["architecture"], own, False),
+            _from_timm(config["architecture"], own, False),
             config.get("pretrained_cfg", {}),
         )
         size = saved.get("input_size", [source.size])[-1]
@@ -124,12 +133,14 @@ def _of_repository(place: str, own: Checkpoint | None, pretrained: bool) -> Back
         classes = tuple(name for _, name in labels if not name.startswith("LABEL_"))
         own = Checkpoint(own.source, in_timm_names(own.state), classes)
     size = int(np.max(config.get("image_size", USUAL_SIZE)))  # a number or a pair
-    size = min(size, USUAL_SIZE) if shape.layer_scale else size  # DINOv2 is used under its 518
+    if shape.layer_scale:  # DINOv2 states 518 pixels, but is usually run at 224
+        size = min(size, USUAL_SIZE)
     name = Path(place).resolve().name if Path(place).is_dir() else place
     return BackboneSource(Architecture(name, shape), size, mean, std, own)
 
 
 def _fetch(place: str, name: str) -> Path | None:
+    """Return a file of a folder or a repository, or None if it cannot be had."""
     if Path(place).is_dir():
         return Path(place, name) if Path(place, name).is_file() else None
     try:
@@ -139,6 +150,7 @@ def _fetch(place: str, name: str) -> Path | None:
 
 
 def _required(place: str, *names: str) -> Path:
+    """Return the first of these files that the folder or repository has."""
     for name in names:
         if path := _fetch(place, name):
             return path

@@ -1,4 +1,4 @@
-"""The token-pruning baselines for a ViT: TRAM and LTMP. See docs/image-pruning.md."""
+"""TRAM and LTMP, two baselines that prune a ViT's tokens. See docs/image-pruning.md."""
 
 from typing import Any, NamedTuple
 
@@ -12,27 +12,33 @@ FIRST_MERGE_THRESHOLD = 0.9
 
 
 class Tokens(NamedTuple):
-    """Each is (B, N) but `x`. A dropped token has size 0, whether or not it still takes room."""
+    """A batch's N tokens, with what token pruning tracks for each.
+
+    Fields are (B, N) unless marked otherwise. A dropped token has size 0, if it is still in the
+    tensors at all.
+    """
 
     x: Tensor  # (B, N, C)
     size: Tensor  # how many patches it stands for
     lit: Tensor  # how much retina it stands for
-    alive: Tensor
-    score: Tensor  # TRAM's carried score
+    alive: Tensor  # 1 until it is dropped or merged into another, and then 0
+    score: Tensor  # TRAM's score, summed over the blocks so far
     work: Tensor  # (B,) LTMP's multiplications so far
 
     def mean(self, x: Tensor, weight: Tensor, prefix: int) -> Tensor:
-        """(B, C) of the patch tokens."""
+        """Return the (B, C) weighted mean of `x`, without its first `prefix` tokens."""
         weight = weight[:, prefix:, None]
         return (x[:, prefix:] * weight).sum(1) / weight.sum(1).clamp(min=1e-6)
 
     def take(self, places: Tensor) -> "Tokens":
+        """Keep only the tokens at these (B, M) indices."""
         x = self.x.gather(1, places[..., None].expand(-1, -1, self.x.shape[-1]))
         size, lit, alive, score = (part.gather(1, places) for part in self[1:5])
         return Tokens(x, size, lit, alive, score, self.work)
 
 
 def embed(vit: Any, x: Tensor, lit: Tensor) -> Tokens:
+    """Turn pictures and their retina masks into the tokens that enter a ViT's first block."""
     x = vit.norm_pre(vit._pos_embed(vit.patch_embed(x)))
     lit = nn.functional.avg_pool2d(lit, vit.patch_embed.patch_size).flatten(1)
     lit = nn.functional.pad(lit, (vit.num_prefix_tokens, 0))
@@ -41,6 +47,7 @@ def embed(vit: Any, x: Tensor, lit: Tensor) -> Tokens:
 
 
 def is_plain_vit(backbone: Any) -> bool:
+    """Return whether a backbone has the standard ViT blocks that `Reducer` can run."""
     return (
         type(backbone) is VisionTransformer
         and backbone.global_pool in ("token", "avg")
@@ -71,12 +78,19 @@ class Reducer(nn.Module):
         return tokens._replace(x=tokens.x + block.ls2(block.mlp(block.norm2(tokens.x))))
 
     def reduce(self, index: int, tokens: Tokens, weights: Tensor, keys: Tensor) -> Tokens:
-        """`weights` is the attention (B, heads, N, N), and `keys` (B, heads, N, C / heads)."""
+        """Drop or merge tokens after the attention of block `index`.
+
+        `weights` is the attention (B, heads, N, N), and `keys` is (B, heads, N, C / heads).
+        """
         raise NotImplementedError
 
 
 class Tram(Reducer):
-    """Marchetti et al., 2025: keep the patches that central patches attend to."""
+    """TRAM (Marchetti et al., 2025), which keeps the patches that central patches attend to.
+
+    A patch is central if it receives much attention. At each of three blocks, `share` of the
+    remaining patches are kept.
+    """
 
     def __init__(self, vit: Any, share: float) -> None:
         super().__init__(vit, share)
@@ -102,7 +116,11 @@ class Tram(Reducer):
 
 
 class Ltmp(Reducer):
-    """Bonnaerens and Dambre, arXiv 2307.10780: merge and prune by two learned thresholds."""
+    """LTMP (Bonnaerens and Dambre, arXiv 2307.10780), which merges and prunes tokens.
+
+    Each block learns two thresholds: one on the similarity at which tokens merge, and one on the
+    attention that a token must receive to be kept. `share` is the target share of the work.
+    """
 
     def __init__(self, vit: Any, share: float) -> None:
         super().__init__(vit, share)
@@ -113,6 +131,7 @@ class Ltmp(Reducer):
         self.full_work = self.depth * self._work(everything, everything)
 
     def _work(self, attending: Any, left: Any) -> Any:
+        """Count a block's multiplications, given the tokens in its attention and in its MLP."""
         width = self.width
         return 4 * attending * width**2 + 2 * attending**2 * width + 2 * left * width * self.hidden
 
@@ -127,25 +146,25 @@ class Ltmp(Reducer):
             similarity, partner = (unit @ unit.mT).masked_fill(~odd[:, None], -9).max(-1)
             received = (weights.mean(1) * present[..., None]).sum(1) / present.sum(1, keepdim=True)
 
-        merges = _over(similarity, self.merge[index]) * (patch & ~odd)
-        stays = torch.where(patch, _over(received, self.prune[index]), 1.0)
+        merges = _hard_threshold(similarity, self.merge[index]) * (patch & ~odd)
+        survives = torch.where(patch, _hard_threshold(received, self.prune[index]), 1.0)
         moved = size * merges
         gained = torch.zeros_like(size).scatter_add(1, partner, moved)
         wide = partner[..., None].expand_as(x)
-        arriving = torch.zeros_like(x).scatter_add(1, wide, x * moved[..., None].to(x))
-        x = x + (arriving - x * gained[..., None]) / (size + gained).clamp(min=1)[..., None]
-        size = (size - moved + gained) * stays
-        lit = (lit * (1 - merges)).scatter_add(1, partner, lit * merges) * stays
-        left = alive * (1 - merges) * stays
+        merged_in = torch.zeros_like(x).scatter_add(1, wide, x * moved[..., None].to(x))
+        x = x + (merged_in - x * gained[..., None]) / (size + gained).clamp(min=1)[..., None]
+        size = (size - moved + gained) * survives
+        lit = (lit * (1 - merges)).scatter_add(1, partner, lit * merges) * survives
+        left = alive * (1 - merges) * survives
         work = tokens.work + self._work(alive.sum(1), left.sum(1))
         tokens = Tokens(x, size, lit, left, tokens.score, work)
-        if self.compact and len(x) == 1:  # images keep different numbers
+        if self.compact and len(x) == 1:  # in a batch, images keep different numbers of tokens
             return tokens.take((left[0] > 0.5).nonzero().T)
         return tokens
 
 
-def _over(score: Tensor, threshold: Tensor) -> Tensor:
-    """A hard step, with a sigmoid's gradient."""
+def _hard_threshold(score: Tensor, threshold: Tensor) -> Tensor:
+    """Return 1 where the score reaches the threshold and else 0, with a sigmoid's gradient."""
     soft = ((score - threshold) / TEMPERATURE).sigmoid()
     return (score >= threshold).to(soft) + (soft - soft.detach())
 

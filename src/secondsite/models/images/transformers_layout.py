@@ -1,7 +1,7 @@
-"""A ViT or DINOv2 of the transformers library, as timm's module.
+"""Convert a ViT or DINOv2 of the transformers library to timm's module.
 
-One implementation then serves token pruning, Grad-CAM and ONNX, and a model file does not depend
-on the names inside transformers. The tests hold the two to the same outputs.
+One implementation then serves token pruning, Grad-CAM and ONNX, and a model file does not depend on
+the names inside transformers. The tests check that both libraries give the same outputs.
 """
 
 import re
@@ -13,7 +13,7 @@ from secondsite.errors import InputError
 from secondsite.models.images.architecture import VitShape
 from secondsite.models.images.checkpoints import State, without_prefix
 
-KINDS = ("vit", "dinov2")
+MODEL_TYPES = ("vit", "dinov2")
 _NAMES = {
     r"^embeddings\.position_embeddings": "pos_embed",
     r"^embeddings\.patch_embeddings\.projection": "patch_embed.proj",
@@ -31,12 +31,14 @@ _NAMES = {
 
 
 def vit_shape(source: str, config: dict[str, Any]) -> VitShape:
+    """Read a ViT's dimensions from the `config.json` of a transformers model."""
     kind = config.get("model_type")
     plain = config.get("hidden_act", "gelu") == "gelu" and not config.get("use_swiglu_ffn")
-    if kind not in KINDS or not plain:
+    if kind not in MODEL_TYPES or not plain:
+        activation = "" if plain else " with no GELU"
         raise InputError(
-            f"{source} is a transformers model of the kind {kind!r}{' with no GELU' * (not plain)}."
-            " Of those, ViT and DINOv2 are supported. Use timm's name for it."
+            f"{source} is a transformers model of the kind {kind!r}{activation}. Only its plain "
+            "ViT and DINOv2 are supported. Use timm's name for this model."
         )
     width = config.get("hidden_size", 768)
     return VitShape(
@@ -53,6 +55,7 @@ def vit_shape(source: str, config: dict[str, Any]) -> VitShape:
 
 
 def in_timm_names(state: State) -> State:
+    """Rename the weights as timm does, and join each block's query, key and value weights."""
     renamed = {}
     for name, tensor in without_prefix(state, "embeddings.cls_token").items():
         for old, new in _NAMES.items():

@@ -1,4 +1,4 @@
-"""The baselines that prune the backbone, and then train for a short while."""
+"""The baseline methods that prune a backbone's weights or tokens, and then train it briefly."""
 
 import re
 from dataclasses import replace
@@ -26,6 +26,7 @@ FLOPS_WEIGHT, MERGE_RATE, PRUNE_RATE = 10.0, 5e-3, 5e-6
 
 
 def require_method_applies(model: Classifier, method: str) -> None:
+    """Refuse a pruning method that cannot be used on this model."""
     network = model.network
     if method in REDUCERS and not is_plain_vit(network.backbone):
         raise InputError(
@@ -39,7 +40,11 @@ def require_method_applies(model: Classifier, method: str) -> None:
 def prune_and_fine_tune(
     model: Classifier, method: str, keep: float, epochs: int, train: Photos, tune: Photos
 ) -> None:
-    """In place. The training is that of the `paper` preset, with no penalties."""
+    """Prune the model's backbone in place, and train it for up to `epochs` epochs.
+
+    `keep` is the share that the method keeps. Training follows the `paper` preset without its
+    penalties, except that LTMP learns only its thresholds.
+    """
     network, model.unpruned = model.network, None
     own = network.settings
     paper = preset_for("paper", own.framing, False, has_attention(network.backbone))
@@ -53,7 +58,7 @@ def prune_and_fine_tune(
     rng = np.random.default_rng(own.recipe.seed)
     with (
         PixelSamples(train, own.framing, paper.batch_size) as samples,
-        PixelSamples(tune, own.framing, paper.batch_size) as checks,
+        PixelSamples(tune, own.framing, paper.batch_size) as tune_samples,
         seeded(rng, device_of(network)),
     ):
         if isinstance(network.reducer, Ltmp):
@@ -62,17 +67,21 @@ def prune_and_fine_tune(
             fit = SiteFit(
                 "the pooled sites", network, pixel_objective(model), recipe, AnchorPenalty([])
             )
-            fit.run(samples, checks, rng, may_stay=True)
+            fit.run(samples, tune_samples, rng, may_stay=True)
     for layer in zeroed:
         prune.remove(layer, "weight")
     network.eval()
 
 
 def _zero_weights(network: ImageNetwork, method: str, keep: float) -> list[nn.Module]:
-    """The first layer is spared, as is usual: it is small, and all else depends on it."""
+    """Mask the smallest weights or filters, and return the layers that now have masks.
+
+    The first layer is spared, as is usual, because it is small and every other layer depends on it.
+    """
     kinds = nn.Conv2d, nn.Linear
     named = network.backbone.named_modules()
-    # A table of positions is no filter, and timm reads such a layer's weight without calling it.
+    # Layers that encode positions are skipped. They are not filters, and timm reads their weights
+    # without calling them, which would bypass the mask.
     layers = [m for n, m in named if isinstance(m, kinds) and not re.search("rel_pos|cpb", n)][1:]
     if method == "backbone-magnitude":
         weights = [(layer, "weight") for layer in layers]
@@ -86,6 +95,7 @@ def _zero_weights(network: ImageNetwork, method: str, keep: float) -> list[nn.Mo
 def _learn_thresholds(
     model: Classifier, ltmp: Ltmp, train: PixelSamples, epochs: int, rng: np.random.Generator
 ) -> None:
+    """Train LTMP's thresholds alone, to fit the labels at the target share of the work."""
     network, task = model.network.eval().requires_grad_(False), model.card.outcome.task
     ltmp.requires_grad_(True)
     optimiser = torch.optim.SGD(
