@@ -36,7 +36,7 @@ Positive = Annotated[
 ]
 Device = Annotated[
     str,
-    Option(metavar="NAME", help="Where to compute: cpu, cuda, mps, or auto for a GPU if present."),
+    Option(metavar="D", help="Where to compute: cpu, cuda, mps, or auto for a GPU if present."),
 ]
 Force = Annotated[bool, Option("--force", help="Overwrite earlier results.")]
 By = Annotated[
