@@ -60,7 +60,7 @@ SETS = (
 
 
 class _Failed(Exception):
-    """One transfer did not arrive whole."""
+    """A transfer failed at every attempt."""
 
 
 def download_set(source: Servers, wanted: TrainingSet, parent: Path) -> Path:
