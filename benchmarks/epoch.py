@@ -1,7 +1,9 @@
-"""One epoch on a third of hospital A, against the same network on random, padded batches."""
+"""Time an epoch on a third of hospital A, with stays batched by length and at random.
 
-from contextlib import nullcontext
-from unittest.mock import patch
+Each comparison uses the same network, number of batches and threads. gru.py times the GRU.
+"""
+
+import copy
 
 import numpy as np
 import torch
@@ -13,13 +15,12 @@ from secondsite.models.twin.batches import StaySamples
 from secondsite.models.twin.fit import new_twin
 from secondsite.models.twin.objective import twin_objective
 from secondsite.models.twin.settings import PRESETS
-from secondsite.training.devices import one_thread
 from secondsite.training.fisher import AnchorPenalty
 from secondsite.training.fit import SiteFit
 
 
 class RandomBatches(StaySamples):
-    """As many batches as ours, of stays drawn at random."""
+    """The same number of batches as `StaySamples` makes, but of stays drawn at random."""
 
     def batches(self, rng):
         return np.array_split(rng.permutation(len(self.stays)), len(super().batches(rng)))
@@ -29,29 +30,23 @@ train, tune, _ = read_site(physionet("A.zip")).parts(0)
 train = train.select(splits.fragment(train.patients, 0, 3) == 0)
 settings = PRESETS["default"]
 network = new_twin(SiteFragment("A", "", train, tune), settings, torch.device("cpu")).network
-fit = SiteFit("A", network, twin_objective, settings.recipe, AnchorPenalty([]))
-optimiser, rng = fit.optimiser(), np.random.default_rng(0)
-stock_gru = patch("secondsite.models.twin.network.run_gru", lambda gru, inputs: gru(inputs)[0])
 
 
-def epoch(samples):
-    return lambda: fit.epoch(samples(train, network), optimiser, {}, rng, lambda done: None)
+def timed_epoch(samples, threads):
+    """Time one epoch, always from the same weights and with the same seeds."""
+    own = copy.deepcopy(network)
+    fit = SiteFit("A", own, twin_objective, settings.recipe, AnchorPenalty([]))
+    optimiser, average = fit.optimiser(), copy.deepcopy(own.state_dict())
+    rng = np.random.default_rng(0)
+    torch.manual_seed(0)
+    torch.set_num_threads(threads)
+    return seconds(lambda: fit.epoch(samples(train, own), optimiser, average, rng, lambda _: None))
 
 
-def timed(samples, gru, threads):
-    with gru, threads():
-        return seconds(epoch(samples))
-
-
-PEERS = {
-    "random batches, one thread": (RandomBatches, nullcontext(), one_thread),
-    "random batches, all threads": (RandomBatches, nullcontext(), nullcontext),
-    "random batches and nn.GRU, all threads": (RandomBatches, stock_gru, nullcontext),
-    "batches by length and nn.GRU, all threads": (StaySamples, stock_gru, nullcontext),
-}
-epoch(StaySamples)()  # compiles
-variants = [(StaySamples, nullcontext(), one_thread), *PEERS.values()]
-ours, *peers = np.median([[timed(*variant) for variant in variants] for _ in range(3)], axis=0)
-print(f"batches by length and the compiled GRU, one thread: {ours:.2f} s")
-for name, peer in zip(PEERS, peers, strict=True):
-    print(f"{name}: {peer / ours:.1f}× as long")
+timed_epoch(StaySamples, 1)  # the first call compiles or loads code
+for threads in (1, 2):
+    rounds = [
+        [timed_epoch(kind, threads) for kind in (StaySamples, RandomBatches)] for _ in range(3)
+    ]
+    ours, peer = np.median(rounds, axis=0)
+    print(f"{threads} thread(s): {ours:.2f} s; random batches take {peer / ours:.1f}× as long")
