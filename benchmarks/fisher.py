@@ -1,7 +1,8 @@
-"""The Fisher estimate at the first third of hospital A: its error, and its share of the time.
+"""Measure the Fisher estimate on hospital A: its error, and its share of the training time.
 
-Exact gradients of every step would take hours. So the estimator is compared with them on a
-subset, and on the whole fragment with a reference of 15 times the passes, which is unbiased.
+The exact gradient of every step would take hours. The estimate is therefore compared with exact
+gradients on a small subset. On a whole fragment, a third of the hospital, it is compared with an
+unbiased reference that has 15 times as many passes.
 """
 
 from unittest.mock import patch
@@ -21,8 +22,8 @@ from secondsite.training import loop, signed_fisher
 
 torch.set_num_threads(1)
 train, tune, _ = read_site(physionet("A.zip")).parts(0)
-piece, settings, spent = splits.fragment(train.patients, 0, 3), PRESETS["default"], []
-fragments = [SiteFragment(f"A {i + 1}/3", str(i), train.select(piece == i), tune) for i in range(3)]
+third, settings, spent = splits.fragment(train.patients, 0, 3), PRESETS["default"], []
+fragments = [SiteFragment(f"A {i + 1}/3", str(i), train.select(third == i), tune) for i in range(3)]
 
 
 def timed_fisher(*arguments):

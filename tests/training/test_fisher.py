@@ -77,8 +77,8 @@ def test_the_anchor_carries_one_sum_and_follows_growth():
     anchor = first.add({"weight": torch.tensor([[2.0, 10.0]])}, decay=0.5)
     assert anchor.total["weight"].tolist() == [[6, 10]]
     module = nn.Linear(3, 1)
-    spring = anchor.spring(module, samples=4)
+    at_site = anchor.at_site(module, samples=4)
     with torch.no_grad():
         module.weight += torch.tensor([1.0, 2, 3])
         module.bias += 5
-    assert spring.penalty().item() == pytest.approx((6 * 1 + 10 * 4) / 4 / 2)
+    assert at_site.penalty().item() == pytest.approx((6 * 1 + 10 * 4) / 4 / 2)

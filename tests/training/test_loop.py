@@ -65,8 +65,8 @@ def test_early_stopping_keeps_the_incoming_model_if_tune_data_prefers_it():
     visit = tour(module, regression, [misleading], RECIPE, journey=journey).visits[-1]
     assert (visit.epochs, visit.kept_epoch) == (RECIPE.patience, 0)
     assert module.weight.item() == before
-    unjudged = replace(RECIPE, patience=0, fisher=0)
-    visit = tour(module, regression, [misleading], unjudged, journey=journey).visits[-1]
+    every_epoch = replace(RECIPE, patience=0, fisher=0)
+    visit = tour(module, regression, [misleading], every_epoch, journey=journey).visits[-1]
     assert (visit.epochs, visit.kept_epoch) == (RECIPE.epochs, RECIPE.epochs)
     assert module.weight.item() == pytest.approx(-1, abs=0.1)
 

@@ -1,4 +1,4 @@
-"""The commands that roll a twin forward."""
+"""The commands that run a twin forward in time: `forecast` and `plan`."""
 
 from pathlib import Path
 from typing import Annotated
@@ -9,10 +9,12 @@ import secondsite
 from secondsite.cli import options
 from secondsite.cli.output import show_run
 
-Steps = Annotated[int, Option(metavar="N", help="How many steps ahead; at most 48.")]
-Paths = Annotated[int, Option(metavar="N", help="Sampled from each origin.")]
-Seed = Annotated[int, Option(metavar="N", help="For the paths' random draws.")]
-_AT = "The origin, on the data's own clock; by default each stay's last step."
+Steps = Annotated[int, Option(metavar="N", help="How many steps to look ahead, up to 48.")]
+Paths = Annotated[
+    int, Option(metavar="N", help="How many possible futures to simulate from each origin.")
+]
+Seed = Annotated[int, Option(metavar="N", help="The seed for the paths' random draws.")]
+_AT = "The time to start from, on the data's own clock. The default is each stay's last step."
 
 
 def forecast(
@@ -21,19 +23,28 @@ def forecast(
     steps: Steps,
     out: Annotated[Path, Option(metavar="FILE", help="The CSV file to write.")],
     at: Annotated[
-        list[str] | None, Option(metavar="TIME", help=f"{_AT} May be repeated, or be 'all'.")
+        list[str] | None, Option(metavar="TIME", help=f"{_AT} Repeat it, or give 'all'.")
     ] = None,
     plan: Annotated[
-        Path | None, Option(metavar="FILE", help="A table of step, each treatment and perhaps id.")
+        Path | None,
+        Option(
+            metavar="FILE",
+            help="A table of doses, with the columns step, each treatment and optionally id.",
+        ),
     ] = None,
     against: Annotated[
         Path | None, Option(metavar="FILE", help="A plan to compare with, in place of usual care.")
     ] = None,
     counterfactual: Annotated[
-        bool, Option("--counterfactual", help="Replay what followed --at, under the plan.")
+        bool,
+        Option(
+            "--counterfactual",
+            help="Replay what really followed --at, as it would have gone under the plan.",
+        ),
     ] = False,
     chart: Annotated[
-        list[str] | None, Option(metavar="ID", help="Draw this stay. May be repeated.")
+        list[str] | None,
+        Option(metavar="ID", help="Chart this stay's forecast. Repeat it for more stays."),
     ] = None,
     paths: Paths = 100,
     seed: Seed = 0,
@@ -44,9 +55,9 @@ def forecast(
     result = secondsite.forecast(**options.given(locals()))
     if result.assumptions:
         print(result.assumptions)
-    print(f"{len(result.forecast):,} rows: {result.path}")
+    print(f"The forecast has {len(result.forecast):,} rows: {result.path}")
     if result.chart:
-        print(f"Fan charts, which show patients: {result.chart}")
+        print(f"The fan charts show individual patients' data: {result.chart}")
 
 
 def plan(
@@ -56,20 +67,33 @@ def plan(
     steps: Steps = 6,
     at: Annotated[str | None, Option(metavar="TIME", help=_AT)] = None,
     target: Annotated[
-        str | None, Option(metavar="NAME=LOW:HIGH", help="A range to aim for, not a low risk.")
+        str | None,
+        Option(
+            metavar="NAME=LOW:HIGH",
+            help="Aim to keep a variable in this range, instead of aiming for a low risk.",
+        ),
     ] = None,
     max_dose: Annotated[
-        list[str] | None, Option(metavar="NAME=X", help="The most of a treatment at one step.")
+        list[str] | None,
+        Option(metavar="NAME=X", help="The largest dose of a treatment at one step."),
     ] = None,
     max_total: Annotated[
-        list[str] | None, Option(metavar="NAME=X", help="The most of it over all steps.")
+        list[str] | None,
+        Option(metavar="NAME=X", help="The largest total of a treatment over all steps."),
     ] = None,
     cost: Annotated[
-        list[str] | None, Option(metavar="NAME=X", help="Of one unit; else a usual dose costs 1.")
+        list[str] | None,
+        Option(
+            metavar="NAME=X",
+            help="The cost of one unit of a treatment. By default a usual dose costs 1.",
+        ),
     ] = None,
-    budget: Annotated[float | None, Option(metavar="X", help="The most a plan may cost.")] = None,
+    budget: Annotated[
+        float | None, Option(metavar="X", help="The most that a plan may cost.")
+    ] = None,
     allow_rare: Annotated[
-        bool, Option("--allow-rare", help="Also choose what such patients rarely received.")
+        bool,
+        Option("--allow-rare", help="Also consider doses that similar patients rarely received."),
     ] = False,
     paths: Paths = 100,
     seed: Seed = 0,
@@ -79,4 +103,4 @@ def plan(
     """Search treatment plans, and rank them beside usual care."""
     result = secondsite.plan(**options.given(locals()))
     show_run(result)
-    print(f"Each stay's plan and ranking: {result.folder}")
+    print(f"Each stay's best plan and ranked alternatives are in {result.folder}")

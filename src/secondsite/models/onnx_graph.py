@@ -1,4 +1,4 @@
-"""Any module as an ONNX file's content."""
+"""Export any torch module as an ONNX graph."""
 
 import contextlib
 import io
@@ -23,7 +23,12 @@ def onnx_bytes(
     description: Mapping[str, str],
     name: str,
 ) -> bytes:
-    """The first axis of each input may have any length. `description` becomes the metadata."""
+    """Return the content of an ONNX file that computes the module.
+
+    `examples` gives each input's name and a sample value, whose first axis may have any length in
+    the file. `description` becomes the file's metadata, and `name` is what an error calls the
+    model.
+    """
     logging.getLogger("torch.onnx").setLevel(logging.ERROR)
     with warnings.catch_warnings(action="ignore"), contextlib.redirect_stdout(io.StringIO()):
         try:
@@ -40,7 +45,8 @@ def onnx_bytes(
             cause = str(error.__cause__ or error).splitlines()[0][:200]
             raise InputError(f"PyTorch cannot write {name} as ONNX: {cause}") from None
     inner = (value for node in program.model.graph for value in node.outputs)
-    for value in inner:  # the exporter names a value after its operation, such as "mean"
+    # The exporter names a value after its operation, such as "mean", which may clash with ours.
+    for value in inner:
         if value.name in (*examples, *outputs) and not value.is_graph_output():
             value.name = f"inner_{value.name}"
     graph = program.model_proto
@@ -52,7 +58,7 @@ def onnx_bytes(
 
 
 def _drop_traces(body: Any) -> None:
-    """The exporter notes a stack trace, with this machine's paths, even within branches."""
+    """Remove the exporter's stack traces, which hold this machine's paths, from every branch."""
     del body.metadata_props[:]
     for node in body.node:
         del node.metadata_props[:]
@@ -62,7 +68,7 @@ def _drop_traces(body: Any) -> None:
 
 
 def card_metadata(card: Card) -> dict[str, str]:
-    """What the description of every kind of model ends with."""
+    """Return the metadata that an exported model of any kind carries."""
     return {
         "outcome": json.dumps({**vars(card.outcome), "positive": card.positive}),
         "threshold": json.dumps(card.threshold),

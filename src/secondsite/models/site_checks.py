@@ -1,4 +1,4 @@
-"""A twin meets a site by the names of its variables, and says what does not fit."""
+"""Compare a site's variables with a model's, by name, and report what does not match."""
 
 from collections.abc import Sequence
 from difflib import get_close_matches
@@ -11,11 +11,16 @@ from secondsite.errors import InputError, listed
 from secondsite.models.variables import Variable
 from secondsite.notices import notice
 
-MIN_SHARED = 1 / 3  # of the changing measurements that the twin learned from, by their number
+# A site must have the variables behind this share of the measurements that the model learned from.
+MIN_SHARED = 1 / 3
 
 
 def shares_enough(variables: Sequence[Variable], stays: Stays) -> bool:
-    """Whether a site measures enough of the twin's variables for its risks to mean much."""
+    """Tell whether a site measures enough of the model's variables for its risks to be useful.
+
+    Each variable counts by how often it was measured in training. Only those that change within a
+    stay count, unless the model has none.
+    """
     used = [variable for variable in variables if variable.stays]
     lacking = stays.lacking([variable.name for variable in used])
     weighed = [variable for variable in used if variable.dynamic] or used
@@ -24,36 +29,39 @@ def shares_enough(variables: Sequence[Variable], stays: Stays) -> bool:
 
 
 def require_shared(variables: Sequence[Variable], stays: Stays, site: str) -> None:
+    """Refuse a site that measures too few of the model's variables."""
     if not shares_enough(variables, stays):
         used = [variable for variable in variables if variable.stays]
         lacking = stays.lacking([variable.name for variable in used])
         by_weight = sorted(used, key=lambda variable: (not variable.dynamic, -variable.frequency))
         raise InputError(
             f"{site} measures only {len(used) - len(lacking)} of the model's {len(used)} "
-            "variables, which is too little; it lacks "
-            f"{listed(v.name for v in by_weight if v.name in lacking)}. Give them the model's "
-            f"names, under [rename] in site.toml.{_renames(lacking, _extra(used, stays))}"
+            "variables, which is too few. It lacks "
+            f"{listed(v.name for v in by_weight if v.name in lacking)}. If it has them under "
+            "other names, give them the model's names under [rename] in site.toml."
+            f"{_rename_hint(lacking, _unknown_variables(used, stays))}"
         )
 
 
 def check_variables(variables: Sequence[Variable], stays: Stays, site: str) -> None:
+    """Refuse a site that shares too few variables, and give notice of any other difference."""
     require_shared(variables, stays, site)
     note_differences(variables, stays, site)
-    if extra := _extra([variable for variable in variables if variable.stays], stays):
-        notice(f"{site} measures {listed(extra, 20)}, which the model never saw and ignores.")
-        if any(LEVEL_MARK in name for name in extra):
+    if unknown := _unknown_variables([variable for variable in variables if variable.stays], stays):
+        notice(f"{site} measures {listed(unknown, 20)}, which the model never saw and ignores.")
+        if any(LEVEL_MARK in name for name in unknown):
             levels = [variable.name for variable in variables if LEVEL_MARK in variable.name]
             notice(
-                f"The model's categories are {listed(levels, 20) or 'none'}; "
-                "[rename] can map others."
+                f"The model's categories are {listed(levels, 20) or 'none'}. "
+                "To map other categories to these, use [rename] in site.toml."
             )
 
 
 def note_differences(variables: Sequence[Variable], stays: Stays, site: str) -> None:
-    """Tell of variables that the site lacks, or seems to give in another unit."""
+    """Give notice of variables that the site lacks, or seems to record in another unit."""
     used = [variable for variable in variables if variable.stays]
     if lacking := stays.lacking([variable.name for variable in used]):
-        hint = _renames(lacking, _extra(used, stays))
+        hint = _rename_hint(lacking, _unknown_variables(used, stays))
         notice(f"{site} lacks {listed(lacking, 20)}, which count as never measured there.{hint}")
     for variable, column in zip(used, stays.columns([v.name for v in used]), strict=True):
         if column < 0 or variable.treatment:
@@ -65,14 +73,14 @@ def note_differences(variables: Sequence[Variable], stays: Stays, site: str) -> 
                 notice(guess.advice(variable.name, site))
 
 
-def _extra(used: Sequence[Variable], stays: Stays) -> list[str]:
+def _unknown_variables(used: Sequence[Variable], stays: Stays) -> list[str]:
     known = {variable.name.casefold() for variable in used}
     return [name for name in stays.measured_variables if name.casefold() not in known]
 
 
-def _renames(lacking: list[str], extra: list[str]) -> str:
-    """A sentence on the site's unknown names that resemble those that it lacks."""
+def _rename_hint(lacking: list[str], unknown: list[str]) -> str:
+    """Return a sentence that pairs unknown names with similar missing ones, if there are any."""
     known = {name.casefold(): name for name in lacking}
-    near = {name: get_close_matches(name.casefold(), known, n=1) for name in extra[:200]}
+    near = {name: get_close_matches(name.casefold(), known, n=1) for name in unknown[:200]}
     pairs = [f"{name} for {known[match[0]]}" for name, match in near.items() if match]
     return f" Might it write {listed(pairs)}?" if pairs else ""

@@ -1,4 +1,4 @@
-"""The variables that a twin knows, and the scale that each got where it was first measured."""
+"""The variables that a model knows, each with a scale from the first site to measure it."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -11,35 +11,57 @@ from secondsite.data.stays.stays import LEVEL_MARK, Stays
 from secondsite.errors import listed
 from secondsite.notices import notice
 
-FIRM_STAYS = 20  # a scale from fewer stays gives way to one from more
-FEW_STAYS = 3  # what fewer stays have is not written into a model file as it is
-OFTEN = 0.2  # the share of steps at which a vital sign is measured, at the least
+RELIABLE_SCALE_STAYS = 20  # a scale from fewer stays than this is replaced if a later site has more
+FEW_STAYS = 3  # a name that fewer stays have is left out of a model, and such a value is rounded
+VITAL_FREQUENCY = 0.2  # a vital sign is measured at this share of the steps or more
 LINEAR_RANGE = 2.0  # in spreads from the centre; beyond it, values are compressed like a logarithm
-MAX_SPREADS = 1e4
+MAX_SPREADS = 1e4  # values further than this from the centre are clipped
 MIN_DRIFT = 0.01
 
 
 @dataclass(frozen=True)
 class Variable:
+    """A measurement or a treatment, as it is stored in a model file.
+
+    Attributes:
+        name: Its name, which is matched between sites in any letter case.
+        treatment: Whether it is a dose that is given, and not a measurement.
+        centre: The median of a measurement. It is 0 for a treatment.
+        spread: A robust standard deviation, or the usual dose of a treatment. It is 0 until the
+            variable has been seen to vary, and until then its value is ignored.
+        stays: How many stays measured it at the site that gave its scale. With 0 it is ignored.
+        frequency: The share of the steps at that site at which it was measured, or given.
+        dynamic: Whether it changes within a stay, other than at a constant rate as a clock does.
+        drift: The root mean square of its change from one scaled value to the next.
+        tick: For a variable that runs like a clock, its change at each step, in spreads.
+        low: Its lowest value, or lowest dose, at all the sites so far, rounded down.
+        high: Its highest value or dose, rounded up.
+    """
+
     name: str
     treatment: bool = False
     centre: float = 0.0
-    spread: float = 0.0  # 0 until it has been seen to vary: its value is then ignored
-    stays: int = 0  # how many stays measured it where it got its scale; with 0 it is ignored
-    frequency: float = 0.0  # the share of steps at which it was measured, or given, there
-    dynamic: bool = False  # it changes within a stay, and not like a clock
-    drift: float = 1.0  # the usual change from one scaled value to the next
-    tick: float = 0.0  # the spreads by which a clock runs on at each step
-    low: float = 0.0  # the rounded range of its values, or of its doses, at all sites so far
+    spread: float = 0.0
+    stays: int = 0
+    frequency: float = 0.0
+    dynamic: bool = False
+    drift: float = 1.0
+    tick: float = 0.0
+    low: float = 0.0
     high: float = 0.0
 
     @property
     def vital(self) -> bool:
-        return self.dynamic and self.frequency >= OFTEN
+        """Whether this is a vital sign: it changes within stays, and is measured often."""
+        return self.dynamic and self.frequency >= VITAL_FREQUENCY
 
 
 def updated_variables(known: Sequence[Variable], stays: Stays, site: str) -> tuple[Variable, ...]:
-    """Append a site's new variables, and scale those with no firm scale on its training stays."""
+    """Return the known variables, updated from a site's training stays, and then its new ones.
+
+    Every range is widened to cover this site. A variable gets its scale here if it has no reliable
+    one yet and this site gives a better one.
+    """
     names = {variable.name.casefold() for variable in known}
     new = sorted((n for n in stays.variables if n.casefold() not in names), key=str.casefold)
     stay = stays.stay_of_row
@@ -54,59 +76,76 @@ def updated_variables(known: Sequence[Variable], stays: Stays, site: str) -> tup
     for index, (old, column) in enumerate(zip(variables, columns, strict=True)):
         if column < 0:
             continue
-        variables[index] = widened = _widened(old, values := stays.column(column), stay)
-        if old.stays < FIRM_STAYS or not old.spread:
-            fresh = _scaled(widened, values, stay)
-            if (fresh.spread > 0, fresh.stays) > (old.spread > 0, old.stays):
-                variables[index] = fresh
+        variables[index] = widened = _with_wider_range(old, values := stays.column(column), stay)
+        if old.stays < RELIABLE_SCALE_STAYS or not old.spread:
+            rescaled = _with_scale(widened, values, stay)
+            if (rescaled.spread > 0, rescaled.stays) > (old.spread > 0, old.stays):
+                variables[index] = rescaled
 
     here = [variable for variable, column in zip(variables, columns, strict=True) if column >= 0]
     if known and new:
         notice(f"{site} brings new variables, which are added to the model: {listed(new)}.")
     given = {name.casefold() for name in stays.treatments}
     if late := [v.name for v in variables if v.name.casefold() in given and not v.treatment]:
-        notice(f"{listed(late)}: treatments at {site}, but the model keeps them as measurements.")
+        notice(
+            f"{site} lists {listed(late)} among its treatments, but the model keeps them as "
+            "measurements, which is how it first learned them."
+        )
     if empty := [variable.name for variable in here if not variable.stays]:
-        notice(f"Not measured in training, so ignored until a site does: {listed(empty)}.")
+        notice(
+            "No training stay measures these variables, so they are ignored until a site does: "
+            f"{listed(empty)}."
+        )
     if constant := [variable.name for variable in here if variable.stays and not variable.spread]:
         notice(
-            f"Constant in training, so the value is ignored until it varies: {listed(constant)}."
+            "Each of these variables is constant in training, so its value is ignored until it "
+            f"varies: {listed(constant)}."
         )
     return tuple(variables)
 
 
 def _is_rare_name(stays: Stays, name: str, stay: np.ndarray) -> bool:
-    """A category, or a name in a long table, is the content of a cell. It might be anything."""
+    """Tell whether this is a category, or a name from a long table, that very few stays have.
+
+    Such a name comes from a cell of the data, so it might identify a patient.
+    """
     level = LEVEL_MARK in name
-    if not level and not (stays.long and len(stays) >= FIRM_STAYS):
+    if not level and not (stays.long and len(stays) >= RELIABLE_SCALE_STAYS):
         return False
     column = stays.column(stays.variables.index(name))
     return _in_few_stays(column > 0 if level else ~np.isnan(column), stay)
 
 
 def _in_few_stays(rows: np.ndarray, stay: np.ndarray) -> bool:
+    """Tell whether the marked rows belong to fewer than FEW_STAYS stays."""
     return bool(np.count_nonzero(np.diff(stay[rows], prepend=-1)) < FEW_STAYS)
 
 
-def _widened(variable: Variable, column: np.ndarray, stay: np.ndarray) -> Variable:
+def _with_wider_range(variable: Variable, column: np.ndarray, stay: np.ndarray) -> Variable:
+    """Return the variable with its range widened to cover this column. Doses of 0 do not count."""
     rows = ~np.isnan(column) & ((column != 0) | (not variable.treatment))
     values = column[rows]
-    if variable.spread if variable.treatment else variable.stays:
+    has_range = variable.spread > 0 if variable.treatment else variable.stays > 0
+    if has_range:
         values = np.append(values, [variable.low, variable.high])
     if not len(values):
         return variable
     low, high = values.min(), values.max()
     if variable.treatment and low == high and (variable.spread or not _in_few_stays(rows, stay)):
-        return replace(variable, low=float(low), high=float(high))  # the one dose that there is
-    return replace(variable, low=_coarse(low, ROUND_FLOOR), high=_coarse(high, ROUND_CEILING))
+        # A treatment that is only ever given at one dose keeps that dose exactly.
+        return replace(variable, low=float(low), high=float(high))
+    return replace(
+        variable, low=_two_digits(low, ROUND_FLOOR), high=_two_digits(high, ROUND_CEILING)
+    )
 
 
-def _coarse(value: float, rounding: str = ROUND_HALF_EVEN) -> float:
-    """To two digits, where a model file would otherwise hold one patient's own value."""
+def _two_digits(value: float, rounding: str = ROUND_HALF_EVEN) -> float:
+    """Round to two significant digits, so that a model file holds no patient's exact value."""
     return float(Context(2, rounding).create_decimal(str(np.float32(value))))
 
 
-def _scaled(variable: Variable, column: np.ndarray, stay: np.ndarray) -> Variable:
+def _with_scale(variable: Variable, column: np.ndarray, stay: np.ndarray) -> Variable:
+    """Return the variable with the scale and the behaviour over time that this column shows."""
     measured = ~np.isnan(column)
     values, stay = column[measured].astype(np.float64), stay[measured]
     if not len(values):
@@ -115,13 +154,13 @@ def _scaled(variable: Variable, column: np.ndarray, stay: np.ndarray) -> Variabl
     variable = replace(
         variable, stays=int((~same_stay).sum()) + 1, frequency=float(measured.mean())
     )
-    if variable.treatment:  # 0 stays 0, for "not given"; 1 is the usual dose
+    if variable.treatment:  # on a dose's scale, 0 is "not given" and 1 is the usual dose
         given = float(np.count_nonzero(values) / len(column))
         usual, few = usual_gap(values, 0.0), _in_few_stays(values != 0, stay)
-        return replace(variable, spread=_coarse(usual) if few else usual, frequency=given)
+        return replace(variable, spread=_two_digits(usual) if few else usual, frequency=given)
     centre, spread = centre_and_spread(values)
     if variable.stays < FEW_STAYS:
-        centre, spread = _coarse(centre), _coarse(spread)
+        centre, spread = _two_digits(centre), _two_digits(spread)
     variable = replace(variable, centre=centre, spread=spread, dynamic=False, tick=0.0)
     if not spread or not len(changes := np.diff(values)[same_stay]):
         return variable

@@ -1,4 +1,4 @@
-"""The confidence misalignment penalty (CMP)."""
+"""The confidence misalignment penalty (CMP), which discourages confident wrong predictions."""
 
 import torch
 from torch import Tensor
@@ -7,12 +7,20 @@ from secondsite.training.recipe import CmpForm
 
 
 def confidence_penalty(logits: Tensor, labels: Tensor, form: CmpForm) -> Tensor:
-    """(N,) penalties in [0, 1], over the classes W that are rated above the true class y.
+    """Return how far the model prefers wrong classes to the true one, for each sample.
 
-    `ratio` is p_y / Σ_W p_j and `excess` is Σ_W (p_j − p_y). Both are 0 when W is empty.
+    Let y be the true class, p the predicted probabilities, and W the classes that the model rates
+    above y. The penalty is 0 when W is empty.
 
-    Binary: logits and labels (N,). Several classes: logits (N, C), labels (N,) class numbers.
-    Several labels: logits and labels (N, C), and the penalty is the mean over labels.
+    Args:
+        logits: The model's outputs, with shape (N,) for a binary outcome, or (N, C) for C classes
+            or C separate labels.
+        labels: The true outcomes. Give 0 or 1 in the shape of `logits` for a binary outcome or for
+            separate labels, and the class numbers, with shape (N,), for classes.
+        form: "ratio" gives p_y / Σ_W p_j, and "excess" gives Σ_W (p_j − p_y).
+
+    Returns:
+        N penalties between 0 and 1. With separate labels, each is the mean over the labels.
     """
     if logits.ndim == 2 and logits.shape[1] == 1:
         logits, labels = logits[:, 0], labels.reshape(-1)
@@ -28,5 +36,5 @@ def confidence_penalty(logits: Tensor, labels: Tensor, form: CmpForm) -> Tensor:
         mistaken = wrong.any(-1)
         penalty = mistaken * p_y.squeeze(-1) / ((p * wrong).sum(-1) + ~mistaken)
     else:
-        raise ValueError(f"The form of the penalty is 'ratio' or 'excess', not {form!r}.")
+        raise ValueError(f"The form of the penalty must be 'ratio' or 'excess', not {form!r}.")
     return penalty.mean(-1) if penalty.ndim == 2 else penalty

@@ -1,4 +1,4 @@
-"""Where a model runs, and its random numbers there."""
+"""Choose the device on which a model runs, and control its threads and random numbers."""
 
 from collections.abc import Iterator
 from contextlib import contextmanager
@@ -10,7 +10,7 @@ from secondsite.errors import InputError
 
 
 def choose_device(name: str = "auto") -> torch.device:
-    """`auto` is CUDA if present, else MPS, else the CPU."""
+    """Return the named device. "auto" is CUDA if it is present, then MPS, then the CPU."""
     present = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     present = ["cuda", *present] if torch.cuda.is_available() else []
     present += ["mps", "cpu"] if torch.backends.mps.is_available() else ["cpu"]
@@ -20,7 +20,7 @@ def choose_device(name: str = "auto") -> torch.device:
 
 
 def half_precision(device: torch.device) -> torch.dtype | None:
-    """The short type for mixed precision, where it pays."""
+    """Return the 16-bit type for mixed precision on a CUDA device, and None on any other."""
     if device.type != "cuda":
         return None
     return torch.bfloat16 if torch.cuda.is_bf16_supported(False) else torch.float16
@@ -32,7 +32,11 @@ def device_of(module: torch.nn.Module) -> torch.device:
 
 @contextmanager
 def seeded(rng: np.random.Generator, device: torch.device, offset: int = 0) -> Iterator[None]:
-    """Let `rng` decide torch's draws (dropout, first weights), and restore the caller's after."""
+    """Seed torch from `rng` inside the block, and restore the caller's random state afterwards.
+
+    Torch's draws decide dropout and the initial weights. `offset` is added to the seed, so that
+    processes which train together draw different numbers.
+    """
     accelerators = [] if device.type == "cpu" else [device]
     with torch.random.fork_rng(accelerators, device_type=device.type if accelerators else "cuda"):
         seed = int(rng.integers(2**63)) + offset
@@ -47,8 +51,11 @@ def seeded(rng: np.random.Generator, device: torch.device, offset: int = 0) -> I
 
 @contextmanager
 def one_thread() -> Iterator[None]:
-    """For networks of many small operations. More threads gain them little, stall them badly on
-    a busy machine, and make their results depend on the number of cores."""
+    """Run torch on one thread inside the block.
+
+    This suits networks that consist of many small operations. More threads gain them little, slow
+    them badly on a busy machine, and make their results depend on the number of cores.
+    """
     threads = torch.get_num_threads()
     torch.set_num_threads(1)
     try:

@@ -1,4 +1,4 @@
-"""Where a fit stands between two epochs: all that it needs to carry on after an interruption."""
+"""The state of training between two epochs, from which an interrupted run can resume."""
 
 from dataclasses import dataclass
 
@@ -7,27 +7,32 @@ from torch import Tensor, nn
 
 from secondsite.storage.model_file import ModelFile
 
-State = dict[str, Tensor]
+StateDict = dict[str, Tensor]
 
 
-def state_of(module: nn.Module) -> State:
+def state_of(module: nn.Module) -> StateDict:
+    """Return a copy of the module's parameters and buffers."""
     return {name: tensor.clone() for name, tensor in module.state_dict().items()}
 
 
 @dataclass
 class EpochState:
-    """Each epoch has random numbers of its own, so those need no storing."""
+    """Everything that changes from one epoch to the next.
+
+    Each epoch has its own random generator, so no random state needs to be stored.
+    """
 
     module: nn.Module
     optimiser: torch.optim.Optimizer
     scaler: torch.GradScaler
-    average: State
-    best: State
+    average: StateDict  # the running average of the weights
+    best: StateDict  # the averaged weights with the lowest tune loss so far
     lowest: float  # the tune loss of `best`
-    kept: int = 0  # its epoch
-    epoch: int = 0
+    kept: int = 0  # the epoch that gave `best`
+    epoch: int = 0  # the number of epochs that have run
 
     def to_file(self) -> ModelFile:
+        """Return this state as the content of a checkpoint."""
         moments = self.optimiser.state_dict()["state"]
         groups = self._states() | {f"optimiser.{index}": own for index, own in moments.items()}
         tensors = {
@@ -40,6 +45,7 @@ class EpochState:
         return ModelFile("epoch", tensors, details)
 
     def restore(self, file: ModelFile) -> None:
+        """Load a checkpoint into this state, and into its module, optimiser and scaler."""
         details = file.details
         for group, state in self._states().items():
             for name, tensor in file.group(group).items():
@@ -56,5 +62,5 @@ class EpochState:
         self.scaler.load_state_dict(details["scaler"])
         self.lowest, self.kept, self.epoch = details["lowest"], details["kept"], details["epoch"]
 
-    def _states(self) -> dict[str, State]:
+    def _states(self) -> dict[str, StateDict]:
         return {"weights": self.module.state_dict(), "average": self.average, "best": self.best}

@@ -1,4 +1,4 @@
-"""Fit a module at one site: epochs, averaged weights and early stopping."""
+"""Train a module at one site, with averaged weights and early stopping."""
 
 import math
 from collections.abc import Callable
@@ -15,7 +15,7 @@ from secondsite.progress import progress
 from secondsite.storage.checkpoints import EpochFile
 from secondsite.training.confidence import confidence_penalty
 from secondsite.training.devices import device_of, half_precision, seeded
-from secondsite.training.epoch_state import EpochState, State, state_of
+from secondsite.training.epoch_state import EpochState, StateDict, state_of
 from secondsite.training.fisher import AnchorPenalty
 from secondsite.training.objective import Objective, Samples, terms_of
 from secondsite.training.ranks import (
@@ -32,11 +32,13 @@ from secondsite.training.recipe import Recipe
 
 @dataclass(frozen=True)
 class SiteFit:
+    """The training of one module at one site, whose name appears in messages."""
+
     name: str
     module: nn.Module
     objective: Objective
     recipe: Recipe
-    spring: AnchorPenalty
+    anchor: AnchorPenalty
 
     def run(
         self,
@@ -47,40 +49,43 @@ class SiteFit:
         may_stay: bool,
         checkpoint: EpochFile | None = None,
     ) -> tuple[int, int]:
-        """Leave the module at its best epoch. Return the epochs run and the one kept.
+        """Train the module, and leave it with the weights of its best epoch.
 
-        With `may_stay`, the incoming weights compete as epoch 0, so that a site with little to
-        teach changes nothing.
+        Return the number of epochs that ran, and the epoch that was kept. Without early stopping,
+        the last is kept. With `may_stay`, the incoming weights compete as epoch 0, so a site with
+        little to teach leaves the module unchanged.
         """
         recipe, module, streams = self.recipe, self.module, rng.spawn(self.recipe.epochs)
         broadcast(module.state_dict().values())
-        judged = bool(len(tune) and recipe.patience)
-        now = EpochState(
+        early_stopping = bool(len(tune) and recipe.patience)
+        state = EpochState(
             module, self.optimiser(), self._scaler, state_of(module), state_of(module), math.inf
         )
         if checkpoint and (file := on_first_rank(checkpoint.read)):
-            now.restore(file)
-        elif may_stay and judged:
-            now.lowest = self._tune_loss(tune)
-        with progress(f"Training at {self.name}", recipe.epochs - now.epoch) as advance:
-            while now.epoch < recipe.epochs and now.epoch - now.kept < max(1, recipe.patience):
-                stream, now.epoch = streams[now.epoch], now.epoch + 1
+            state.restore(file)
+        elif may_stay and early_stopping:
+            state.lowest = self._tune_loss(tune)
+        with progress(f"Training at {self.name}", recipe.epochs - state.epoch) as advance:
+            while state.epoch < recipe.epochs and state.epoch - state.kept < max(
+                1, recipe.patience
+            ):
+                stream, state.epoch = streams[state.epoch], state.epoch + 1
                 with seeded(stream, device_of(module), rank()):
-                    self.epoch(train, now.optimiser, now.average, stream, advance)
+                    self.epoch(train, state.optimiser, state.average, stream, advance)
                 # Batch statistics are all that differs between processes.
-                broadcast([*module.state_dict().values(), *now.average.values()])
+                broadcast([*module.state_dict().values(), *state.average.values()])
                 current = state_of(module)
-                module.load_state_dict(now.average)
-                loss = self._tune_loss(tune) if judged else -now.epoch
-                if loss < now.lowest:
-                    now.best, now.kept, now.lowest = state_of(module), now.epoch, loss
+                module.load_state_dict(state.average)
+                loss = self._tune_loss(tune) if early_stopping else -state.epoch
+                if loss < state.lowest:
+                    state.best, state.kept, state.lowest = state_of(module), state.epoch, loss
                 module.load_state_dict(current)
                 if checkpoint and rank() == 0:
-                    checkpoint.write_if_due(now.to_file)
-        module.load_state_dict(now.best)
+                    checkpoint.write_if_due(state.to_file)
+        module.load_state_dict(state.best)
         module.zero_grad()
         module.eval()
-        return now.epoch, now.kept
+        return state.epoch, state.kept
 
     def optimiser(self) -> torch.optim.Optimizer:
         return torch.optim.AdamW(
@@ -94,14 +99,17 @@ class SiteFit:
         self,
         train: Samples,
         optimiser: torch.optim.Optimizer,
-        average: State,
+        average: StateDict,
         rng: np.random.Generator,
         advance: Callable[[float], None],
     ) -> None:
-        """One pass over the training samples, which also moves `average` towards the weights."""
+        """Make one pass over the training samples, and move `average` towards the weights.
+
+        `advance` is told of each share of the epoch that is done.
+        """
         self.module.train()
         batches, weights = train.batches(rng), self.module.state_dict()
-        pull = 1 / max(1.0, self.recipe.averaging * len(batches))
+        rate = 1 / max(1.0, self.recipe.averaging * len(batches))
         for indices in batches:
             # Dividing by the mean batch size gives each sample the same weight in any batch.
             loss = self._batch_loss(train, indices, len(batches) / len(train))
@@ -112,17 +120,17 @@ class SiteFit:
             self._scaler.update()
             for name, mean in average.items():
                 if mean.is_floating_point():
-                    mean.lerp_(weights[name], pull)
+                    mean.lerp_(weights[name], rate)
                 else:
                     mean.copy_(weights[name])
             advance(1 / len(batches))
         self.require_finite(*self.module.parameters())
 
     def require_finite(self, *tensors: Tensor) -> None:
-        """All processes stop together."""
-        faults = torch.stack([~tensor.isfinite().all() for tensor in tensors]).sum()
-        all_reduce([faults])
-        if faults:
+        """Stop every process if any of them has a value that is not finite."""
+        not_finite = torch.stack([~tensor.isfinite().all() for tensor in tensors]).sum()
+        all_reduce([not_finite])
+        if not_finite:
             raise InputError(
                 f"The loss or its gradient is not finite at {self.name}, so training stopped. "
                 "Look for extreme values there, or lower the weights --fisher and --cmp."
@@ -134,12 +142,17 @@ class SiteFit:
 
     @cached_property
     def _scaler(self) -> torch.GradScaler:
-        """Small gradients vanish in float16 unless the loss is scaled up."""
+        """The scaler that enlarges the loss in float16, where small gradients would vanish."""
         return torch.GradScaler(device_of(self.module).type, enabled=self._half == torch.float16)
 
     @cached_property
     def _batch_loss(self) -> Callable[..., Tensor]:
-        """Processes share out each batch, so that their mean gradient is that of one process."""
+        """The function that gives this process's loss on a batch.
+
+        The processes split each batch, so that their mean gradient equals that of a single process.
+        One with no samples still runs the model, with a weight of 0, because the others wait for
+        its gradient.
+        """
 
         def loss(train: Samples, indices: np.ndarray, weight: float) -> Tensor:
             if not len(own := own_part(indices)):
@@ -149,6 +162,7 @@ class SiteFit:
         return in_parallel(self.module, loss)
 
     def _data_loss(self, samples: Samples, indices: np.ndarray) -> Tensor:
+        """Return the loss and the confidence penalty, summed over these samples."""
         device = device_of(self.module)
         with torch.autocast(device.type, self._half) if self._half else nullcontext():
             terms = terms_of(self.objective, self.module, samples.load(indices, device))
@@ -161,11 +175,14 @@ class SiteFit:
         return loss + self.recipe.cmp * penalty.sum()
 
     def _penalty(self) -> Tensor | float:
-        return self.recipe.fisher * self.spring.penalty() if self.recipe.fisher else 0.0
+        return self.recipe.fisher * self.anchor.penalty() if self.recipe.fisher else 0.0
 
     @torch.no_grad()
     def _tune_loss(self, tune: Samples) -> float:
-        """The training objective on tune data. Its anchor term speaks for the earlier sites."""
+        """Return the mean loss on the tune data, plus the Fisher penalty.
+
+        The penalty stands in for the loss at the earlier sites, whose data is not here.
+        """
         self.module.eval()
         batches = tune.batches(np.random.default_rng(0))
         total = torch.zeros((), dtype=torch.float64)

@@ -1,4 +1,4 @@
-"""The site-by-site loop. It knows modules and samples, and nothing of what they stand for."""
+"""Train a module on one fragment of data after another. This works for any model and any data."""
 
 import copy
 from collections.abc import Sequence
@@ -21,29 +21,53 @@ S = TypeVar("S", bound=Samples)
 
 @dataclass(frozen=True)
 class Fragment(Generic[S]):
-    """The data that is in one place: a hospital, a scanner, a period."""
+    """Data that is held in one place, such as one hospital's, one scanner's or one period's.
+
+    Args:
+        name: What messages and the record of visits call the fragment.
+        train: The samples to train on.
+        tune: The samples that decide when to stop early. If it is empty, every epoch runs.
+        key: What identifies the fragment when it is visited again, so that the anchor counts it
+            only once. By default this is its name.
+        cautious: Whether to shrink the change in the weights to this fragment's share of all the
+            samples so far. Use it when the tune data is too small to show whether training helped.
+            The anchor alone is too weak for that, because it ignores how parameters act together.
+    """
 
     name: str
     train: S
-    tune: S  # for early stopping; with none, every epoch runs
-    key: str = ""  # tells a fragment that is met again; by default its name
-    # If its tune data cannot judge the training, a fragment moves the weights only by its share
-    # of all the samples so far. The anchor alone is too weak for that, being diagonal.
+    tune: S
+    key: str = ""
     cautious: bool = False
 
 
 @dataclass(frozen=True)
 class Visit:
+    """The record of training once on one fragment.
+
+    Args:
+        name: The fragment's name.
+        key: The fragment's key, or its name if it has no key.
+        samples: The number of its training samples.
+        epochs: The number of epochs that ran.
+        kept_epoch: The epoch whose weights were kept, or 0 if none improved on the incoming model.
+    """
+
     name: str
     key: str
     samples: int
     epochs: int
-    kept_epoch: int  # 0 if no epoch improved on the incoming model
+    kept_epoch: int
 
 
 @dataclass(frozen=True)
 class Journey:
-    """All that travels between sites beside the module."""
+    """Everything that goes from one site to the next, apart from the module itself.
+
+    Args:
+        anchor: The Fisher information of the fragments so far.
+        visits: The visits so far, in their order.
+    """
 
     anchor: Anchor = field(default_factory=Anchor)
     visits: tuple[Visit, ...] = ()
@@ -59,12 +83,27 @@ def tour(
     journey: Journey | None = None,
     checkpoint: EpochFile | None = None,
 ) -> Journey:
-    """Train `module` in place at each fragment in turn, and return the journey so far.
+    """Train a module on each fragment in turn, without ever pooling their data.
 
-    A visit depends on the module, the journey, the recipe and its own fragment alone. So passing
-    the result on as `journey` continues a tour exactly. In between, parameters may grow by
-    appending along any axis; the new entries start unanchored. A `checkpoint` serves a tour of
-    one visit. In a process group, each process must call this with the same arguments.
+    A visit depends only on the module, the journey, the recipe and its own fragment. Passing the
+    result back as `journey` therefore continues the training exactly as if it had been one call.
+    Between two calls, a parameter may grow at the end of any axis, and its new entries start with
+    no anchor. In a `torch.distributed` process group, every process must call this with the same
+    arguments.
+
+    Args:
+        module: The model, which is trained in place.
+        objective: A function of the module and a batch that returns each sample's log-likelihood,
+            as a tensor or as `Terms`.
+        fragments: The data, in the order in which to visit it.
+        recipe: The settings of the training.
+        rounds: How many times to go through all the fragments.
+        journey: The result of an earlier call, to continue from. By default there is no anchor yet.
+        checkpoint: A file in which progress is saved between epochs, and from which an interrupted
+            call resumes. Use it only for a call that makes a single visit.
+
+    Returns:
+        The journey so far, with the updated anchor and a record of every visit.
     """
     journey = journey or Journey()
     for _ in range(rounds):
@@ -83,23 +122,25 @@ def _visit(
     journey: Journey,
     checkpoint: EpochFile | None,
 ) -> Journey:
+    """Train on one fragment, and return the journey with that visit added."""
     rng = np.random.default_rng([recipe.seed, len(journey.visits)])
     key, anchor, samples = fragment.key or fragment.name, journey.anchor, len(fragment.train)
-    arrived = copy.deepcopy(module.state_dict()) if fragment.cautious else {}
+    incoming = copy.deepcopy(module.state_dict()) if fragment.cautious else {}
     with seeded(rng, device_of(module)):
-        fit = SiteFit(fragment.name, module, objective, recipe, anchor.spring(module, samples))
+        fit = SiteFit(fragment.name, module, objective, recipe, anchor.at_site(module, samples))
         epochs, kept = fit.run(
             fragment.train, fragment.tune, rng, may_stay=bool(journey.visits), checkpoint=checkpoint
         )
         if fragment.cautious:
-            elsewhere = {visit.key: visit.samples for visit in journey.visits if visit.key != key}
-            _shorten_step(module, arrived, samples / (samples + sum(elsewhere.values())))
+            others = {visit.key: visit.samples for visit in journey.visits if visit.key != key}
+            _shorten_step(module, incoming, samples / (samples + sum(others.values())))
         anchored = {
             name: parameter
             for name, parameter in module.named_parameters()
             if parameter.requires_grad and name.startswith(recipe.anchored)
         }
-        if anchored and all(visit.key != key for visit in journey.visits):  # a fragment counts once
+        # A fragment adds its information to the anchor on its first visit only.
+        if anchored and all(visit.key != key for visit in journey.visits):
             information = signed_fisher(
                 module, objective, fragment.train, anchored, recipe.fisher_passes, rng
             )
@@ -109,6 +150,7 @@ def _visit(
 
 
 def _shorten_step(module: nn.Module, start: dict[str, Tensor], share: float) -> None:
+    """Keep only this share of the change that the module has made since `start`."""
     for name, tensor in module.state_dict().items():
         if tensor.is_floating_point():
             tensor.lerp_(start[name], 1 - share)

@@ -39,7 +39,7 @@ def test_a_variable_is_scaled_at_the_first_site_that_measures_it(caplog):
     assert [v.centre for v in updated_variables(first, site(120, 35), "south")] == [35, 80, 1]
 
 
-def test_a_scale_from_a_few_stays_gives_way():
+def test_a_scale_from_a_few_stays_is_replaced_by_one_from_more():
     few = updated_variables([], make_stays([80, 81]), "tiny")
     assert updated_variables(few, make_stays(*[[60, 100, 140]] * 25), "large")[0].spread == 40
 

@@ -86,7 +86,7 @@ def test_empty_constant_and_extreme_columns_give_finite_gradients(preset):
     assert all(parameter.grad.isfinite().all() for parameter in trainable(network).values())
 
 
-def test_a_new_variable_or_treatment_changes_no_risk_on_arrival(stays):
+def test_a_new_variable_or_treatment_changes_no_risk_before_training(stays):
     values = stays.values.copy()
     values[:, stays.columns(["Temp"])] = NAN
     kept = [name for name in stays.variables if name not in ("HR", "fluids")]
@@ -109,7 +109,7 @@ def test_a_new_variable_or_treatment_changes_no_risk_on_arrival(stays):
 
 
 def test_the_confidence_penalty_reaches_along_the_rollout(stays, monkeypatch):
-    monkeypatch.setattr(objective, "ROLLED_SHARE", 1.0)
+    monkeypatch.setattr(objective, "ROLLOUT_SHARE", 1.0)
     network = untrained(stays, "default")
     steps = len(terms(network, stays).labels)
     rolled = terms(network.train(), stays)

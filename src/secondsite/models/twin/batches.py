@@ -1,4 +1,4 @@
-"""Stays as padded batches. Stays of like length go together, so that little is padding."""
+"""Put stays into padded batches. Stays of similar length go together, to keep the padding small."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -10,13 +10,13 @@ from torch import Tensor
 from secondsite.data.stays.stays import Stays
 from secondsite.models.twin.network import TwinNetwork
 
-LENGTH_JITTER = 0.1  # of the log length, so that a stay meets other neighbours in each epoch
-MIN_BATCHES, MIN_BATCH_STEPS = 32, 256  # a small site takes smaller batches, for enough updates
+LENGTH_JITTER = 0.1  # noise on the log of a stay's length, so that batches differ between epochs
+MIN_BATCHES, MIN_BATCH_STEPS = 32, 256  # a small site gets smaller batches, and more updates
 
 
 @dataclass(frozen=True)
 class Batch:
-    """B stays, padded at the end to T steps."""
+    """A batch of B stays, each padded at its end to T steps."""
 
     values: Tensor  # (T, B, V) in the order of the twin's variables; NaN where missing
     labels: Tensor  # (T, B) NaN where unknown
@@ -26,15 +26,16 @@ class Batch:
 
 @dataclass(frozen=True)
 class StaySamples:
-    """Stays for the site-by-site loop, in which a sample is one time step."""
+    """Stays in the form that the training loop takes. Each time step counts as one sample."""
 
     stays: Stays
-    network: TwinNetwork  # asked for its variables at each batch, since it grows on arrival
+    network: TwinNetwork  # its variables are looked up for each batch, since a site can add some
 
     def __len__(self) -> int:
         return len(self.stays.time)
 
     def batches(self, rng: np.random.Generator) -> list[np.ndarray]:
+        """Return the stays of each batch of one epoch, with the batches in random order."""
         lengths = self.stays.lengths
         order = np.argsort(np.log(lengths) + rng.normal(0, LENGTH_JITTER / 2, len(lengths)))
         steps = min(self.network.settings.batch_steps, len(self) // MIN_BATCHES)
@@ -42,11 +43,12 @@ class StaySamples:
         return [batches[index] for index in rng.permutation(len(batches))]
 
     def load(self, indices: np.ndarray, device: torch.device) -> Batch:
+        """Return these stays as a batch, with the labels that training uses."""
         names = [variable.name for variable in self.network.variables]
         batch = load_batch(self.stays, indices, names, device)
         if self.stays.target.kind != "stay":
             return batch
-        # A stay's one label is on its last step here, and teaches all the steps before it too.
+        # The stay's single label is on its last step, and is the target at every earlier step too.
         outcome = torch.from_numpy(self.stays.labels[self.stays.offsets[indices + 1] - 1]).to(
             device
         )
@@ -54,7 +56,7 @@ class StaySamples:
 
 
 def pack(order: np.ndarray, lengths: np.ndarray, steps: int) -> list[np.ndarray]:
-    """Cut stays, in this order, into batches that hold about `steps` steps when padded."""
+    """Divide stays, in this order, into batches that hold about `steps` steps when padded."""
     cuts, start, longest = [], 0, 0
     for at, length in enumerate(lengths[order].tolist()):
         longest = max(longest, length)
@@ -67,6 +69,7 @@ def pack(order: np.ndarray, lengths: np.ndarray, steps: int) -> list[np.ndarray]
 def load_batch(
     stays: Stays, indices: np.ndarray, variables: Sequence[str], device: torch.device
 ) -> Batch:
+    """Return the stays with these indices as a batch, with its columns in the order given."""
     starts = stays.offsets[indices]
     lengths = stays.offsets[indices + 1] - starts
     step = np.arange(lengths.max())[:, None]

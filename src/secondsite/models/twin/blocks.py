@@ -1,4 +1,4 @@
-"""A linear layer that can take on new variables."""
+"""A linear layer that can grow when a site brings new variables."""
 
 import math
 
@@ -7,8 +7,12 @@ from torch import Tensor, nn
 
 
 class Blocks(nn.Module):
-    """A linear layer with several entries for each variable. They have an axis of their own, so
-    that a new variable extends each block at its end."""
+    """A linear layer whose inputs or outputs come in blocks, each with one entry for each variable.
+
+    The weight keeps the variables on an axis of their own, so a new variable extends every block at
+    its end. `outputs` and `inputs` are the shapes before flattening, and `gain` scales the initial
+    weights.
+    """
 
     def __init__(self, outputs: tuple[int, ...], inputs: tuple[int, ...], gain: float = 1) -> None:
         super().__init__()

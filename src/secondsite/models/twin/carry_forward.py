@@ -1,6 +1,6 @@
 """Carry each variable's past forward through whole stays, in one compiled loop.
 
-It gives what `Scaling.following` gives step by step, and needs no gradient.
+The result equals that of `Scaling.following` applied step by step. It needs no gradient.
 """
 
 import numpy as np
@@ -17,8 +17,13 @@ def carry(
     per_change: np.ndarray,
     decays: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
-    """From (T, B, M): the last value, freshness, recency and change as (4, T, B, M), and the
-    fading sums and counts as (2, T, B, K, M)."""
+    """Return the network's inputs, from the `scaled` values (T, B, M) where they were `seen`.
+
+    The first array (4, T, B, M) holds the last value, freshness, recency and change. The second (2,
+    T, B, K, M) holds the sums and counts of the running means, for each of the K `decays`. `steady`
+    (M,) is 1 for a variable such as age, which does not go stale, and `per_change` (M,) converts a
+    change to multiples of the variable's usual change.
+    """
     steps, stays, size = scaled.shape
     channels = np.empty((4, steps, stays, size), scaled.dtype)
     fading = np.empty((2, steps, stays, len(decays), size), scaled.dtype)
@@ -32,7 +37,7 @@ def carry(
                     change[j] = (scaled[t, b, j] - last[j]) * ever[j] * per_change[j]
                     last[j], ever[j], since[j] = scaled[t, b, j], one, zero
             for j in range(size):
-                # An age is as fresh an hour later, so it matters not whether a file repeats it.
+                # A steady variable stays fresh, whether or not the data repeats it in every row.
                 since[j] *= one - steady[j]
                 channels[0, t, b, j] = last[j]
                 channels[1, t, b, j] = ever[j] if since[j] == zero else zero

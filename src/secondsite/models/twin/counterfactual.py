@@ -1,4 +1,4 @@
-"""Follow what really happened after an origin, and infer the noise that made it happen."""
+"""Follow what really happened after an origin, and infer the random draws that would explain it."""
 
 from collections.abc import Iterator
 
@@ -12,27 +12,32 @@ from secondsite.models.twin.origins import ObservedFuture
 
 
 def teacher_forced(
-    network: TwinNetwork, moment: TwinState, facts: ObservedFuture
+    network: TwinNetwork, twin_state: TwinState, future: ObservedFuture
 ) -> Iterator[TwinState]:
-    """The twin at the origin, and then at each step of the real record."""
-    yield moment
-    for doses, standard, measured in zip(facts.doses, facts.standard, facts.measured, strict=True):
-        moment = network.advance(moment, doses, compress(standard), measured)
-        yield moment
+    """Yield the twin's state at the origin, and then after each step of the real record."""
+    yield twin_state
+    for doses, standard, measured in zip(
+        future.doses, future.standard, future.measured, strict=True
+    ):
+        twin_state = network.advance(twin_state, doses, compress(standard), measured)
+        yield twin_state
 
 
 def inferred_draws(
-    network: TwinNetwork, origin: TwinState, facts: ObservedFuture, fresh: PathNoise
+    network: TwinNetwork, origin: TwinState, future: ObservedFuture, fresh: PathNoise
 ) -> PathNoise:
-    """Draws under which usual care repeats the record. `fresh` ones fill in what the record leaves
-    open: the values that nobody measured, and all after the stay's end."""
-    steps, moments = [], teacher_forced(network, origin, facts)
-    recorded = torch.cat([torch.ones_like(facts.real[:1]), facts.real])[:, :, None, None]
-    for at, moment in zip(range(len(facts.real)), moments, strict=False):
-        doses, known = facts.doses[at], facts.measured[at] & network.scaling.dynamic
-        care, given = network.usual_doses(moment), doses != 0
-        z = network.next_values(moment, doses).noise(facts.standard[at])
-        measuring = _uniform(fresh.measuring[at], network.usual_measuring(moment), known)
+    """Return the draws under which a path of usual care would repeat the record.
+
+    The `fresh` draws fill in what the record leaves open: the values that nobody measured, and
+    everything after the end of the stay.
+    """
+    steps, twin_states = [], teacher_forced(network, origin, future)
+    recorded = torch.cat([torch.ones_like(future.real[:1]), future.real])[:, :, None, None]
+    for at, twin_state in zip(range(len(future.real)), twin_states, strict=False):
+        doses, known = future.doses[at], future.measured[at] & network.scaling.dynamic
+        care, given = network.usual_doses(twin_state), doses != 0
+        z = network.next_values(twin_state, doses).noise(future.standard[at])
+        measuring = _uniform(fresh.measuring[at], network.usual_measuring(twin_state), known)
         start, length = care.span_of(doses)
         treating = start[:, None] + length[:, None] * fresh.treating[at]
         dosing = (doses - care.dose.mean) / care.dose.log_sd.exp()
@@ -49,6 +54,9 @@ def inferred_draws(
 
 
 def _uniform(u: Tensor, logit: Tensor, happened: Tensor) -> Tensor:
-    """A uniform draw, given whether it fell under the chance."""
+    """Map the uniform draws `u` into the part of (0, 1) that agrees with what `happened`.
+
+    An event happens when its draw falls below the probability that `logit` gives.
+    """
     chance = logit.sigmoid()[:, None]
     return torch.where(happened[:, None], u * chance, chance + u * (1 - chance))

@@ -1,4 +1,4 @@
-"""From raw, gappy measurements to the network's inputs. A step sees only itself and its past."""
+"""Turn raw measurements with gaps into the network's inputs. No step sees anything from later."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -14,55 +14,60 @@ from secondsite.models.twin.carry_forward import carry
 from secondsite.models.variables import LINEAR_RANGE, MAX_SPREADS, Variable
 
 CHANNELS = 4  # for each variable: its last value, whether it is fresh, how recent, its last change
-RECENCY_STEPS = 12.0
-DECAYS = (0.5, 0.85, 0.98)  # for each step, of the running means
+RECENCY_STEPS = 12.0  # a value's recency falls to one half after this many steps
+DECAYS = (0.5, 0.85, 0.98)  # the share of its past that each running mean keeps at a step
 _MAX_EXPONENT = math.asinh(MAX_SPREADS / LINEAR_RANGE)
 
 
 @dataclass(frozen=True)
 class Inputs:
-    """Of M measured variables and A treatments. A step's inputs are all that the next step's need
-    of the past. Before a variable's first value, all its entries are 0."""
+    """What the network reads at a step, for M measured variables and A treatments.
+
+    They hold all of the past that is needed to compute the next step's inputs. Until a variable has
+    its first value, all its entries are 0.
+    """
 
     last: Tensor  # (..., M) the latest value, scaled
     fresh: Tensor  # (..., M) 1 where it was measured at this step
-    recency: Tensor  # (..., M) falls from 1 with the steps since
-    change: Tensor  # (..., M) from the value before it, in usual changes
-    sums: Tensor  # (..., K, M) of `last` over the steps so far, fading at each of the K DECAYS
-    counts: Tensor  # (..., K, M) likewise of the steps
+    recency: Tensor  # (..., M) 1 when it is fresh, falling towards 0 as it ages
+    change: Tensor  # (..., M) its change from the value before, in multiples of its usual change
+    sums: Tensor  # (..., K, M) the sum of `last` over the steps so far, under each of the K DECAYS
+    counts: Tensor  # (..., K, M) the number of those steps, under the same decay
     doses: Tensor  # (..., A) given since the step before, scaled; 0 where not given
 
     def stacked(self) -> Tensor:
-        """(..., CHANNELS · M), for the encoder."""
+        """Return the inputs of the encoder, with shape (..., CHANNELS · M)."""
         return torch.cat([self.last, self.fresh, self.recency, self.change], dim=-1)
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "Inputs":
+        """Return these inputs with `function` applied to each tensor."""
         return Inputs(**{name: function(tensor) for name, tensor in vars(self).items()})
 
 
 class Scaling(nn.Module):
-    """The scales of a twin's variables, as tensors. They are stored with the variables.
+    """The fields of a twin's variables as tensors, and the conversions that use them.
 
-    A value is *standard* once it is in spreads from its centre, and *scaled* once compressed too.
+    A tensor has shape (M,) unless it is marked otherwise, and `Variable` explains those that share
+    its names. They are rebuilt from the variables, and are not stored with the weights.
     """
 
-    measured: Tensor
-    given: Tensor
+    measured: Tensor  # (M,) the positions of the measurements among all the variables
+    given: Tensor  # (A,) the positions of the treatments
     centre: Tensor
-    spread: Tensor
-    in_use: Tensor
+    spread: Tensor  # infinite for a variable that never varied, so that its standard value is 0
+    in_use: Tensor  # whether any training stay has measured it
     dynamic: Tensor
-    sparse: Tensor
-    steady: Tensor
+    sparse: Tensor  # whether it changes but is seldom measured, like most laboratory tests
+    steady: Tensor  # 1 for a variable that is fixed within a stay, or runs like a clock
     drift: Tensor
     tick: Tensor
     frequency: Tensor
-    range: Tensor
-    dose: Tensor
-    dose_range: Tensor
-    dose_rate: Tensor
-    rivals: Tensor  # (A, A) 1 where two treatments are one, or levels of one category
-    decays: Tensor
+    range: Tensor  # (2, M) the lowest and the highest value in training
+    dose: Tensor  # (A,) the usual dose; infinite for a treatment that was never given
+    dose_range: Tensor  # (2, A) the lowest and the highest dose in training
+    dose_rate: Tensor  # (A,) the share of the steps at which it was given
+    rivals: Tensor  # (A, A) 1 on the diagonal, and for two levels of the same category
+    decays: Tensor  # (K, 1)
 
     def __init__(self, variables: Sequence[Variable]) -> None:
         super().__init__()
@@ -92,36 +97,43 @@ class Scaling(nn.Module):
             self.register_buffer(name, torch.tensor(content, dtype=dtype), persistent=False)
 
     def standard(self, raw: Tensor) -> Tensor:
-        """Measurements (..., M) in their own units, as spreads from the centre; 0 where missing."""
+        """Convert measurements (..., M) to spreads from the centre. A missing one becomes 0."""
         return _bounded((raw - self.centre) / self.spread)
 
     def scale(self, values: Tensor) -> tuple[Tensor, Tensor]:
-        """Raw (..., V) to scaled measurements, 0 where missing, and their mask: (..., M)."""
+        """Return the scaled measurements in raw rows (..., V), and which of them are present.
+
+        Both have shape (..., M). A missing measurement is 0.
+        """
         raw = values if not len(self.given) else values[..., self.measured]
         return compress(self.standard(raw)), ~raw.isnan() & self.in_use
 
     @property
     def unit(self) -> Tensor:
-        """(M,) one spread in each variable's own units; 0 for one that never varied."""
+        """The size (M,) of one spread in each variable's own units, or 0 if it never varied."""
         return self.spread.nan_to_num(posinf=0.0)
 
     def in_units(self, standard: Tensor) -> Tensor:
+        """Convert standard values (..., M) back to their own units."""
         return self.centre + self.unit * standard
 
     def scale_doses(self, doses: Tensor) -> Tensor:
-        """(..., A) in their own units. A missing dose was not given."""
+        """Scale doses (..., A) that are in their own units. A missing dose counts as not given."""
         return compress(_bounded(doses / self.dose))
 
     def scale_plan(self, doses: Tensor) -> Tensor:
-        """The same where a missing dose stands for usual care, and stays missing."""
+        """Scale a plan's doses. Here a missing dose stands for usual care, so it stays missing."""
         return torch.where(doses.isnan(), doses, self.scale_doses(doses))
 
     def doses_in_units(self, scaled: Tensor) -> Tensor:
+        """Convert scaled doses (..., A) back to their own units."""
         return expand(scaled) * self.dose.nan_to_num(posinf=0.0)
 
     def inputs(self, scaled: Tensor, seen: Tensor, doses: Tensor) -> Inputs:
-        """For T steps of B stays: carry forward those of the scaled measurements that are `seen`.
-        A row's `doses` act after it."""
+        """Return the inputs for T steps of B stays, carrying forward the values that are `seen`.
+
+        The doses in a row act after that row, so they are part of the next step's inputs.
+        """
         given = scaled, seen, self.steady, self.dynamic / self.drift, self.decays[:, 0]
         carried = carry(RECENCY_STEPS, *(tensor.cpu().contiguous().numpy() for tensor in given))
         (last, fresh, recency, change), (sums, counts) = (
@@ -131,7 +143,7 @@ class Scaling(nn.Module):
         return Inputs(last, fresh, recency, change, sums, counts, before)
 
     def following(self, before: Inputs, doses: Tensor, scaled: Tensor, seen: Tensor) -> Inputs:
-        """The same for one more step, after `doses` were given."""
+        """Return the inputs one step after `before`, once `doses` were given and values `seen`."""
         fresh, earlier = seen.to(scaled.dtype), before.recency.sign()
         ever = torch.maximum(fresh, earlier)
         last = before.last + fresh * (scaled - before.last)
@@ -154,12 +166,15 @@ def _bounded(spreads: Tensor) -> Tensor:
 
 
 def compress(spreads: Tensor) -> Tensor:
-    """Linear near 0 and like a logarithm far from it: asinh, in operations that are vectorised."""
+    """Apply a scaled asinh, which is linear near 0 and like a logarithm far from it.
+
+    It is written out in operations that torch vectorises.
+    """
     return _Compress.apply(spreads) if spreads.requires_grad else _Compress.forward(spreads)
 
 
 class _Compress(torch.autograd.Function):
-    """Its own derivative is cheaper than autograd's, and right at 0."""
+    """`compress` with its own derivative, which is cheaper than autograd's and right at 0."""
 
     @staticmethod
     def forward(spreads: Tensor) -> Tensor:
@@ -176,11 +191,11 @@ class _Compress(torch.autograd.Function):
 
 
 def expand(scaled: Tensor) -> Tensor:
-    """The inverse of `compress`."""
+    """Undo `compress`."""
     grown = (scaled / LINEAR_RANGE).clamp(-_MAX_EXPONENT, _MAX_EXPONENT).exp()
     return (grown - grown.reciprocal()) * (LINEAR_RANGE / 2)
 
 
 def stretch(spreads: Tensor) -> Tensor:
-    """The spreads in one scaled unit, at this standard value."""
+    """Return the slope of `expand` at this standard value: the spreads in one scaled unit."""
     return torch.sqrt(1 + (spreads / LINEAR_RANGE).square())

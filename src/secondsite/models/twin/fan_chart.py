@@ -1,4 +1,4 @@
-"""Single stays' forecasts, drawn. This page shows patients, so it is never part of a report."""
+"""Chart the forecasts of single stays. The page shows patients, so it is never part of a report."""
 
 from collections.abc import Sequence
 
@@ -11,7 +11,7 @@ from secondsite.data.stays.stays import Stays
 from secondsite.report.canvas import COLOURS, GUIDE, draw, label
 from secondsite.report.page import Figure, Page, Section
 
-MAX_CHARTS, MAX_VARIABLES = 20, 9
+MAX_CHARTS, MAX_CHARTED_VARIABLES = 20, 9
 PAST_STEPS = 24
 BLUE, RED = COLOURS[:2]
 
@@ -24,9 +24,16 @@ def fan_charts(
     assumptions: str | None,
     simulated: bool,
 ) -> Page:
-    """`forecast` has the columns of forecast.csv."""
-    opening = ["This page shows single patients' data. Share it only as you would their records."]
-    sections = [Section("About this page", opening + [assumptions or ""] * bool(assumptions))]
+    """Return a page with a section of charts for each origin of the stays in `ids`.
+
+    `forecast` has the columns of forecast.csv, and `kind` begins each section's title.
+    """
+    opening = [
+        "This page shows individual patients' data. Share it only as you would their records."
+    ]
+    if assumptions:
+        opening.append(assumptions)
+    sections = [Section("About this page", opening)]
     for name in ids:
         stay = stays.select((stays.ids == name).to_numpy())
         for (time,), rows in forecast.filter(id=name).group_by("time", maintain_order=True):
@@ -42,15 +49,16 @@ def fan_charts(
 
 
 def _shown(stay: Stays, rows: pl.DataFrame) -> list[str]:
-    """The risk, and the variables with an interval that the stay measured most often."""
+    """Choose what to chart: the risk, and the forecast variables that this stay measured most."""
     varying = rows.filter(pl.col("upper") > pl.col("lower"))["variable"].unique(maintain_order=True)
     names = [name for name in varying if name != "risk" and name not in stay.treatments]
     counts = (~np.isnan(stay.aligned(names, np.arange(len(stay.time))))).sum(0)
-    most = np.argsort(-counts, kind="stable")[:MAX_VARIABLES]
+    most = np.argsort(-counts, kind="stable")[:MAX_CHARTED_VARIABLES]
     return ["risk", *(names[at] for at in most if counts[at])]
 
 
 def _fan(stay: Stays, origin: int, forecast: pl.DataFrame, variable: str) -> Figure:
+    """Draw one variable's forecast and interval, with the values that were really measured."""
     rows, step = forecast.filter(variable=variable), stay.clock.step
     hours = rows["step"].to_numpy() * step
     near = np.arange(max(origin - PAST_STEPS, 0), min(origin + len(rows) + 1, len(stay.time)))
@@ -58,13 +66,18 @@ def _fan(stay: Stays, origin: int, forecast: pl.DataFrame, variable: str) -> Fig
 
     def plot(axes: Axes) -> None:
         axes.axvline(0, **GUIDE)
-        band, edge = (hours, rows["lower"], rows["upper"]), 8 * (len(rows) == 1)
+        band = hours, rows["lower"], rows["upper"]
+        edge = 8 if len(rows) == 1 else 0  # a band of one step is visible only by its edge
         axes.fill_between(*band, color=BLUE, alpha=0.2, linewidth=edge, label="90% interval")
         axes.plot(hours, rows["mean"], ".-", color=BLUE, label="Mean")
         if "difference" in rows:
             other = rows["mean"] - rows["difference"]
             axes.plot(hours, other, ".--", color=RED, label="Mean of the comparison")
-        for part, fill, name in ((near <= origin, "k", "Seen"), (near > origin, "w", "Followed")):
+        before, after = near <= origin, near > origin
+        for part, fill, name in (
+            (before, "k", "Seen by the model"),
+            (after, "w", "Measured later"),
+        ):
             if variable != "risk" and not np.isnan(seen[part]).all():
                 at = (near[part] - origin) * step
                 axes.plot(at, seen[part], "o", color="k", mfc=fill, markersize=3.5, label=name)

@@ -1,4 +1,4 @@
-"""Forecasts in the variables' own units: under usual care, under a plan, or as a counterfactual."""
+"""Forecast in the variables' own units: under usual care, under a plan, or as a counterfactual."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -25,65 +25,74 @@ from secondsite.models.twin.paths import (
 
 RISK = "risk"
 ASSUMES = "no hidden confounding; overlap"
-DIGITS = 4  # of a variable's spread, to which its forecast is rounded
-FIGURES = ("mean", "lower", "upper", "difference", "difference_lower", "difference_upper")
+EXTRA_DIGITS = 4  # a forecast keeps this many digits after the first of its spread
+NUMBER_COLUMNS = ("mean", "lower", "upper", "difference", "difference_lower", "difference_upper")
 
 
 @dataclass(frozen=True)
 class ForecastRequest:
-    """What is asked of O origins. A plan is (H, O, A) doses in own units, NaN for usual care."""
+    """What to forecast from O origins.
+
+    A plan has shape (H, O, A). It holds doses in their own units, and NaN for usual care.
+    """
 
     plan: np.ndarray
-    against: np.ndarray | None  # to compare with; None for a plain forecast
+    against: np.ndarray | None  # the plan to compare with, or None for a plain forecast
     paths: int
     seed: int
     counterfactual: bool = False
 
 
 def forecast_stays(
-    twin: Twin, stays: Stays, rows: np.ndarray, question: ForecastRequest
+    twin: Twin, stays: Stays, rows: np.ndarray, request: ForecastRequest
 ) -> Iterator[pl.DataFrame]:
-    """Pieces of the forecast from the ascending `rows`. The column `origin` indexes those."""
-    network, steps = twin.network, len(question.plan)
-    shared = shared_draws(network, steps, question.paths, question.seed)
+    """Yield the forecast from these rows of the stays, in chunks.
+
+    `rows` must be in ascending order. The column `origin` gives positions in `rows`.
+    """
+    network, steps = twin.network, len(request.plan)
+    shared = shared_draws(network, steps, request.paths, request.seed)
 
     def work(origins: Origins) -> pl.DataFrame:
         draws = shared
-        if question.counterfactual:
-            facts = observed_future(network, stays, rows[origins.index], steps)
-            draws = inferred_draws(network, origins.moment, facts, shared)
-        return forecast_origins(twin, origins, question, draws)
+        if request.counterfactual:
+            future = observed_future(network, stays, rows[origins.index], steps)
+            draws = inferred_draws(network, origins.twin_state, future, shared)
+        return forecast_origins(twin, origins, request, draws)
 
-    return each_chunk(work, network, stays, rows, question.paths, "Forecasting")
+    return each_chunk(work, network, stays, rows, request.paths, "Forecasting")
 
 
 def forecast_origins(
-    twin: Twin, origins: Origins, question: ForecastRequest, draws: PathNoise
+    twin: Twin, origins: Origins, request: ForecastRequest, draws: PathNoise
 ) -> pl.DataFrame:
-    """A row for each origin, step and variable."""
-    network, last = twin.network, origins.moment.inputs.last
+    """Return the forecast as a table with a row for each origin, step and variable.
+
+    When two plans are compared, both use the same random draws, so only the treatment differs.
+    """
+    network, last = twin.network, origins.twin_state.inputs.last
 
     def run(plan: np.ndarray) -> tuple[Paths, Tensor]:
         doses = torch.from_numpy(plan[:, origins.index]).to(last)
         paths = run_paths(network, origins, network.scaling.scale_plan(doses), draws)
-        values = interval(network, paths.mean, paths.width, last, not question.counterfactual)
+        values = interval(network, paths.mean, paths.width, last, not request.counterfactual)
         return paths, torch.cat([values, over_paths(_doses_and_risk(twin, paths))], dim=-1)
 
-    paths, figures = run(question.plan)
-    if question.against is None:
-        return _frame(twin, origins, [figures])
-    other, theirs = run(question.against)
+    paths, numbers = run(request.plan)
+    if request.against is None:
+        return _frame(twin, origins, [numbers])
+    other, other_numbers = run(request.against)
     one, two = (
         torch.cat([within_range(network, p.values, last[:, None]), _doses_and_risk(twin, p)], -1)
         for p in (paths, other)
     )
-    difference = torch.cat([figures[:1] - theirs[:1], over_paths(one - two)[1:]])
+    difference = torch.cat([numbers[:1] - other_numbers[:1], over_paths(one - two)[1:]])
     rare = (torch.minimum(paths.chance, other.chance) < RARE).any(-1).cumsum(0) > 0
-    return _frame(twin, origins, [figures, difference], rare)
+    return _frame(twin, origins, [numbers, difference], rare)
 
 
 def _doses_and_risk(twin: Twin, paths: Paths) -> Tensor:
-    """(H, O, P, A + 1)."""
+    """Return each path's doses in their own units and then its risk, as (H, O, P, A + 1)."""
     doses = twin.network.scaling.doses_in_units(paths.doses)
     return torch.cat([doses, twin.calibrated(paths.logits).sigmoid()[..., None]], dim=-1)
 
@@ -91,25 +100,29 @@ def _doses_and_risk(twin: Twin, paths: Paths) -> Tensor:
 def _frame(
     twin: Twin, origins: Origins, triples: list[Tensor], rare: Tensor | None = None
 ) -> pl.DataFrame:
-    """Each of `triples` is (3, H, O, M + A + 1): a mean and its bounds."""
+    """Round the forecast and lay it out as a table.
+
+    Each of `triples` has shape (3, H, O, M + A + 1), and holds a mean with its lower and upper
+    bound. `rare` (H, O) marks the steps at and after a choice that usual care seldom makes.
+    """
     variables = sorted(twin.network.variables, key=lambda variable: variable.treatment)
-    # Nothing can be said of a variable that never changes, until the stay has given it.
-    known = (origins.moment.inputs.recency > 0) | twin.network.scaling.dynamic
+    # A variable that does not change within stays is left out until this stay has a value for it.
+    known = (origins.twin_state.inputs.recency > 0) | twin.network.scaling.dynamic
     shown = np.tile([v.stays > 0 for v in variables] + [True], (len(known), 1))
     shown[:, : known.shape[1]] &= known.cpu().numpy()
     origin, step, variable = np.nonzero(np.repeat(shown[:, None], triples[0].shape[1], axis=1))
 
-    figures = torch.cat([around_mean(triple) for triple in triples]).cpu().double().numpy()
+    numbers = torch.cat([around_mean(triple) for triple in triples]).cpu().double().numpy()
     spreads = np.array([v.spread or 1.0 for v in variables] + [1e-4])
-    factor = 10.0 ** (DIGITS - np.floor(np.log10(spreads)))
-    figures = ((figures * factor).round() / factor + 0.0)[:, step, origin, variable]
+    factor = 10.0 ** (EXTRA_DIGITS - np.floor(np.log10(spreads)))
+    numbers = ((numbers * factor).round() / factor + 0.0)[:, step, origin, variable]
     names = [f"{v.name} (measured)" if v.name.casefold() == RISK else v.name for v in variables]
     frame = pl.DataFrame(
         {
             "origin": origins.index[origin],
             "step": (step + 1).astype(np.int32),
             "variable": pl.Series([*names, RISK]).gather(variable),
-            **dict(zip(FIGURES, figures, strict=False)),
+            **dict(zip(NUMBER_COLUMNS, numbers, strict=False)),
         }
     )
     if rare is None:

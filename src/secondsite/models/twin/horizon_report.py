@@ -1,4 +1,4 @@
-"""The section on forecasts further and further ahead."""
+"""The report's section on how forecasts change as they look further ahead."""
 
 from collections.abc import Callable, Mapping, Sequence
 
@@ -12,26 +12,28 @@ from secondsite.report.page import Cell, Figure, ReportTable, Row, Section
 from secondsite.report.words import cell
 
 TITLE = "Forecasts by horizon"
-MOST_CURVES = 4  # sites in a figure
+MAX_SITES_DRAWN = 4
 
-Sites = Mapping[str, Sequence[Horizon]]
+HorizonsBySite = Mapping[str, Sequence[Horizon]]
 
 
-def horizon_section(judged: Sites) -> Section:
-    sites = {name: horizons for name, horizons in judged.items() if horizons}
+def horizon_section(evaluated: HorizonsBySite) -> Section:
+    """Return the section's text, tables and figures, from each site's results by horizon."""
+    sites = {name: horizons for name, horizons in evaluated.items() if horizons}
     if not sites:
         return Section(TITLE, ["No stay has two steps, so no forecast could be scored."])
     text = (
-        "From a sample of origins, under usual care. A free-running rollout sees nothing after its "
-        "origin. A teacher-forced one sees the record up to the step before, and for the risk that "
-        "step too, so the gap between them is the cost of looking ahead. Only steps at which the "
-        "stay still ran are scored."
+        "These forecasts start from a sample of origins, and assume usual care. A free-running "
+        "forecast sees nothing after its origin. A teacher-forced forecast sees the real record up "
+        "to the step before the one that it predicts, and for the risk it sees that step too. The "
+        "gap between the two is therefore the cost of looking further ahead. Steps after the end "
+        "of a stay are not scored."
     )
-    error = "Mean squared error of the vitals, as a share of carrying the last value forward"
+    error = "Mean squared error of the vitals, relative to that of carrying the last value forward"
     coverage = "Coverage of the vitals' 90% intervals"
     tables = [
-        _paired("forecast_error", error, sites, lambda kind: _share(kind.relative_mse, ".3f")),
-        _paired("forecast_coverage", coverage, sites, lambda kind: _share(kind.coverage, ".1%")),
+        _paired("forecast_error", error, sites, lambda kind: _number(kind.relative_mse, ".3f")),
+        _paired("forecast_coverage", coverage, sites, lambda kind: _number(kind.coverage, ".1%")),
         _vitals(sites),
         _risks(sites),
     ]
@@ -42,19 +44,23 @@ def horizon_section(judged: Sites) -> Section:
     return Section(TITLE, [text], tables=tables, figures=figures)
 
 
-def _share(value: float | None, form: str) -> str:
+def _number(value: float | None, form: str) -> str:
     return "–" if value is None else format(value, form)
 
 
 def _ahead(horizon: Horizon) -> str:
-    return f"{horizon.steps} step{'s' * (horizon.steps > 1)}"
+    return "1 step" if horizon.steps == 1 else f"{horizon.steps} steps"
 
 
-def _by_horizon(sites: Sites) -> list[tuple[Horizon, ...]]:
+def _by_horizon(sites: HorizonsBySite) -> list[tuple[Horizon, ...]]:
+    """Regroup the results into one tuple for each horizon, with an entry for each site."""
     return list(zip(*sites.values(), strict=True))
 
 
-def _paired(name: str, caption: str, sites: Sites, show: Callable[[Rollouts], str]) -> ReportTable:
+def _paired(
+    name: str, caption: str, sites: HorizonsBySite, show: Callable[[Rollouts], str]
+) -> ReportTable:
+    """Tabulate one free-running measure, with its teacher-forced value as a note."""
     rows: list[Row] = [
         [
             _ahead(each[0]),
@@ -65,7 +71,9 @@ def _paired(name: str, caption: str, sites: Sites, show: Callable[[Rollouts], st
     return ReportTable(name, f"{caption}, free-running", ["Ahead", *sites], rows, wide=True)
 
 
-def _vitals(sites: Sites) -> ReportTable:
+def _vitals(sites: HorizonsBySite) -> ReportTable:
+    """Tabulate each vital's error and interval at the nearest and the furthest horizon."""
+
     def described(horizon: Horizon, name: str) -> Cell:
         if not (found := horizon.free_running.variables.get(name)):
             return Cell("–", "not measured")
@@ -82,7 +90,8 @@ def _vitals(sites: Sites) -> ReportTable:
     return ReportTable("forecast_vitals", caption, ["Vital", *sites], rows, wide=True)
 
 
-def _risks(sites: Sites) -> ReportTable:
+def _risks(sites: HorizonsBySite) -> ReportTable:
+    """Tabulate the calibration of the forecast risk at each site and horizon."""
     keys = ("observed_expected", "slope")
     header = ["Site", *(f"{MEASURES[k].name}, {kind}" for k in keys for kind in ("free", "forced"))]
     rows: list[Row] = [
@@ -97,10 +106,12 @@ def _risks(sites: Sites) -> ReportTable:
     return ReportTable("forecast_risk", caption, header, rows)
 
 
-def _curves(name: str, caption: str, sites: Sites, key: str, guide: float) -> Figure:
+def _curves(name: str, caption: str, sites: HorizonsBySite, key: str, guide: float) -> Figure:
+    """Plot the measure `key` against the horizon, with a reference line at `guide`."""
+
     def plot(axes: Axes) -> None:
         axes.axhline(guide, **GUIDE)
-        for index, (site, horizons) in enumerate(list(sites.items())[-MOST_CURVES:]):
+        for index, (site, horizons) in enumerate(list(sites.items())[-MAX_SITES_DRAWN:]):
             steps, style = [h.steps for h in horizons], point_style(index)
             free, forced = (
                 [getattr(getattr(h, kind), key) for h in horizons]
@@ -117,4 +128,6 @@ def _curves(name: str, caption: str, sites: Sites, key: str, guide: float) -> Fi
         else:
             axes.set(ylim=(0, None), ylabel="Share of the carried value's error")
 
-    return draw(name, f"{caption}. Solid: free-running. Dotted: teacher-forced.", plot, 3.0)
+    return draw(
+        name, f"{caption}. Solid lines are free-running, and dotted ones teacher-forced.", plot, 3.0
+    )

@@ -1,4 +1,4 @@
-"""How a twin's forecasts fare further and further ahead, free-running and teacher-forced."""
+"""Evaluate a twin's forecasts at several horizons, both free-running and teacher-forced."""
 
 import numpy as np
 import torch
@@ -14,13 +14,21 @@ from secondsite.models.twin.paths import PATHS, interval, run_paths
 from secondsite.models.twin.rollout import usual_care
 
 HORIZONS = (1, 2, 3, 6, 12)
-ORIGINS = 2000
+SCORED_ORIGINS = 2000
 
 
 def evaluate_horizons(twin: Twin, stays: Stays, resamples: int) -> list[Horizon]:
-    """On a sample of origins. Teacher-forced, the twin sees the record up to the step before."""
+    """Score the forecasts of the vitals and the risk at each of HORIZONS, on a sample of origins.
+
+    A free-running forecast sees nothing after its origin. A teacher-forced one sees the real record
+    up to the step before the one that it predicts.
+    """
     network, scaling, stays = twin.network, twin.network.scaling, stays.trainable()
-    rows, steps, at = sampled_origins(stays, ORIGINS, 1), max(HORIZONS), np.array(HORIZONS) - 1
+    rows, steps, at = (
+        sampled_origins(stays, SCORED_ORIGINS, 1),
+        max(HORIZONS),
+        np.array(HORIZONS) - 1,
+    )
     if not len(rows):
         return []
     draws, plan = shared_draws(network, steps, PATHS, 0), usual_care(network, steps)
@@ -28,22 +36,22 @@ def evaluate_horizons(twin: Twin, stays: Stays, resamples: int) -> list[Horizon]
     vitals = [index for index, variable in enumerate(measured) if variable.vital]
 
     def work(origins: Origins) -> tuple[np.ndarray, np.ndarray]:
-        facts, start = (
-            observed_future(network, stays, rows[origins.index], steps),
-            origins.moment.inputs,
-        )
+        future = observed_future(network, stays, rows[origins.index], steps)
+        start = origins.twin_state.inputs
         paths = run_paths(network, origins, plan, draws)
-        moments = list(teacher_forced(network, origins.moment, facts))
+        twin_states = list(teacher_forced(network, origins.twin_state, future))
         forced = []
-        for moment, doses in zip(moments, facts.doses, strict=False):
-            one = network.next_values(moment, doses)
-            forced.append(interval(network, one.mean[None], one.width[None], moment.inputs.last))
-        scored = facts.measured & (start.recency > 0)
-        truth = torch.where(scored, scaling.in_units(facts.standard), torch.nan)
+        for twin_state, doses in zip(twin_states, future.doses, strict=False):
+            one = network.next_values(twin_state, doses)
+            forced.append(
+                interval(network, one.mean[None], one.width[None], twin_state.inputs.last)
+            )
+        scored = future.measured & (start.recency > 0)
+        truth = torch.where(scored, scaling.in_units(future.standard), torch.nan)
         carried = scaling.in_units(expand(start.last)).expand_as(truth)
         free = interval(network, paths.mean, paths.width, start.last)
         values = torch.cat([truth[None], carried[None], free, torch.cat(forced, dim=1)])
-        logits = torch.stack([network.logit(moment) for moment in moments[1:]])
+        logits = torch.stack([network.logit(twin_state) for twin_state in twin_states[1:]])
         risks = twin.calibrated(paths.logits).sigmoid().mean(-1), twin.calibrated(logits).sigmoid()
         return values.cpu().numpy()[:, at][..., vitals], torch.stack(risks).cpu().numpy()[:, at]
 
@@ -60,7 +68,7 @@ def evaluate_horizons(twin: Twin, stays: Stays, resamples: int) -> list[Horizon]
 
 
 def _labels(stays: Stays, rows: np.ndarray, step: int) -> np.ndarray:
-    """So many steps after each row, and NaN past the stay's end."""
+    """Return the label `step` steps after each row, or NaN if the stay has ended by then."""
     last = rows + stays.steps_after(rows)
     labelled = last if stays.target.kind == "stay" else np.minimum(rows + step, last)
     return np.where(rows + step <= last, stays.labels[labelled], np.nan)

@@ -1,4 +1,4 @@
-"""Calibrate a twin's noise on held-out stays: its correlation, and the bounds of the intervals."""
+"""Calibrate a twin's forecast intervals, and the correlation of its noise, on held-out stays."""
 
 import numpy as np
 import torch
@@ -13,19 +13,22 @@ from secondsite.models.twin.paths import PATHS, TAIL, run_paths
 from secondsite.models.twin.rollout import usual_care
 from secondsite.models.twin.settings import MAX_STEPS
 
-MAX_STAYS = 4000
+MAX_CALIBRATION_STAYS = 4000
+# Long paths cost more, so the steps beyond NEAR_STEPS use fewer origins.
 NEAR_STEPS, NEAR_ORIGINS, FAR_ORIGINS = 12, 2000, 300
-NEIGHBOURS = 1.35  # steps within this factor of each other share their errors
-ENOUGH_ERRORS = 400  # steps further off join in until there are so many
-ENOUGH_PAIRS = 30
+NEIGHBOUR_FACTOR = 1.35  # horizons within this factor of each other pool their errors
+ENOUGH_ERRORS = 400  # more distant horizons are pooled too, until there are this many errors
+ENOUGH_PAIRS = 30  # the joint measurements that are needed to estimate a correlation
 
 
 @torch.no_grad()
 def calibrate_intervals(twin: Twin, stays: Stays) -> None:
-    """Set each variable's and step's bounds so that TAIL of the real values fall beyond each.
-    A variable that too few of these stays measure keeps what it has."""
+    """Set the bounds for each variable and step, so that a share TAIL of values falls beyond each.
+
+    A variable that too few of these stays measure keeps the bounds that it has.
+    """
     network = twin.network
-    stays = stays.select(np.random.default_rng(0).permutation(len(stays)) < MAX_STAYS)
+    stays = stays.select(np.random.default_rng(0).permutation(len(stays)) < MAX_CALIBRATION_STAYS)
     if len(stays) < MIN_TUNE_PATIENTS or not len(sampled_origins(stays, 1, 1)):
         return
     noise, first, measuring = _first_steps(twin, stays)
@@ -39,13 +42,17 @@ def calibrate_intervals(twin: Twin, stays: Stays) -> None:
 
 
 def _first_steps(twin: Twin, stays: Stays) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-    """Each transition's noise and its error in widths, (N, M) with NaN where nothing was measured,
-    and the number of stays that measure each variable. One step needs no paths."""
+    """Return the errors of forecasts one step ahead, which need no simulated paths.
+
+    The first array holds each error as a standard normal draw, and the second in multiples of the
+    predicted width. Both have shape (N, M) for N transitions, with NaN where nothing was measured.
+    The third (M,) counts the stays that measure each variable.
+    """
     network, scaling = twin.network, twin.network.scaling
     found, measuring = [], np.zeros(len(scaling.measured))
-    for batch, moment in twin.passes(stays):
+    for batch, twin_state in twin.passes(stays):
         doses = scaling.scale_doses(batch.values[..., scaling.given])
-        expected, later = network.next_values(moment, doses), batch.values.roll(-1, 0)
+        expected, later = network.next_values(twin_state, doses), batch.values.roll(-1, 0)
         truth = scaling.standard(later[..., scaling.measured])
         scored = (scaling.scale(later)[1] & scaling.dynamic)[:-1]
         both = torch.stack([expected.noise(truth), (truth - expected.mean) / expected.width])
@@ -56,6 +63,10 @@ def _first_steps(twin: Twin, stays: Stays) -> tuple[np.ndarray, np.ndarray, np.n
 
 
 def _correlate(network: TwinNetwork, noise: np.ndarray) -> None:
+    """Update the correlation of the noise for each pair of variables that has enough data.
+
+    Outliers are clipped, and an estimate from few joint measurements is shrunk towards 0.
+    """
     seen, z = (~np.isnan(noise)).astype(np.float64), np.nan_to_num(noise).clip(-3, 3).astype(float)
     pairs, squares = seen.T @ seen, (z**2).T @ seen
     found = z.T @ z / np.sqrt(squares * squares.T).clip(1e-12) * pairs / (pairs + ENOUGH_PAIRS)
@@ -64,27 +75,30 @@ def _correlate(network: TwinNetwork, noise: np.ndarray) -> None:
 
 
 def _errors(network: TwinNetwork, stays: Stays, rows: np.ndarray, steps: int) -> np.ndarray:
-    """(H, O, M) of free-running paths, in widths; NaN where nothing was measured."""
+    """Return the errors (H, O, M) of free-running forecasts, in multiples of their width.
+
+    They are NaN where nothing was measured.
+    """
     draws, plan = shared_draws(network, steps, PATHS, 0), usual_care(network, steps)
 
     def work(origins: Origins) -> np.ndarray:
         paths = run_paths(network, origins, plan, draws)
-        facts = observed_future(network, stays, rows[origins.index], steps)
-        errors = (facts.standard - paths.mean) / paths.width
-        return torch.where(facts.measured, errors, torch.nan).cpu().numpy()
+        future = observed_future(network, stays, rows[origins.index], steps)
+        errors = (future.standard - paths.mean) / paths.width
+        return torch.where(future.measured, errors, torch.nan).cpu().numpy()
 
     chunks = each_chunk(work, network, stays, rows, PATHS, "Calibrating forecasts")
     return np.concatenate([np.empty((steps, 0, len(network.correlation))), *chunks], axis=1)
 
 
 def _bounds(errors: list[np.ndarray]) -> np.ndarray:
-    """(2, H) from one variable's errors at each step."""
+    """Return the lower and upper bounds (2, H) of one variable, from its errors at each step."""
     logs, counts = np.log(np.arange(1, len(errors) + 1)), np.array([len(e) for e in errors])
     bounds = []
     for distance in np.abs(logs - logs[:, None]):
         order = np.argsort(distance, kind="stable")
         enough = np.searchsorted(counts[order].cumsum(), ENOUGH_ERRORS) + 1
-        shared = order[: max(enough, (distance <= np.log(NEIGHBOURS)).sum())]
+        shared = order[: max(enough, (distance <= np.log(NEIGHBOUR_FACTOR)).sum())]
         pooled = np.concatenate([errors[step] for step in shared])
         bounds.append(np.quantile(pooled, [TAIL, 1 - TAIL], method="weibull"))
     return np.array(bounds).T

@@ -1,4 +1,4 @@
-"""A twin that takes one row at a time, at a cost that does not grow with the stay."""
+"""Run a twin on one row at a time, at a cost that does not grow with the length of the stay."""
 
 import torch
 from torch import Tensor, nn
@@ -10,7 +10,10 @@ from secondsite.models.twin.paths import interval
 
 
 class LiveStep(nn.Module):
-    """All that it needs of the past is one vector, `carried`, which starts as zeros."""
+    """One step of a twin, for N patients at once.
+
+    Everything that it needs from the past is in one vector for each patient, called `carried`.
+    """
 
     def __init__(self, twin: Twin) -> None:
         super().__init__()
@@ -20,28 +23,35 @@ class LiveStep(nn.Module):
         self.sizes = [*[measured] * 3, fading, fading, self.network.settings.memory, given]
 
     def start(self, patients: int) -> Tensor:
+        """Return `carried` for patients who have no rows yet. It is all zeros."""
         return self.network.bounds.new_zeros(patients, sum(self.sizes))
 
     def take(self, values: Tensor, carried: Tensor) -> tuple[TwinState, Tensor, Tensor]:
-        """From raw values (N, V): the twin at this row, the row's doses, and what to carry on."""
+        """Read one row of raw values (N, V) for each patient.
+
+        Return the twin's state at this row, the row's scaled doses, and the next `carried`.
+        """
         scaling = self.network.scaling
         last, recency, change, sums, counts, memory, before = carried.split(self.sizes, dim=1)
         sums, counts = (flat.unflatten(1, (len(DECAYS), -1)) for flat in (sums, counts))
-        # Advancing reads neither the earlier step's state nor which of its values were fresh.
+        # `advance` ignores the earlier `state` and `fresh`, so other tensors stand in for them.
         past = TwinState(
             Inputs(last, recency, recency, change, sums, counts, before), memory, memory
         )
-        moment = self.network.advance(past, before, *scaling.scale(values))
-        now, doses = moment.inputs, scaling.scale_doses(values[:, scaling.given])
-        kept = now.last, now.recency, now.change, now.sums, now.counts, moment.memory, doses
-        return moment, doses, torch.cat([tensor.flatten(1) for tensor in kept], dim=1)
+        twin_state = self.network.advance(past, before, *scaling.scale(values))
+        now, doses = twin_state.inputs, scaling.scale_doses(values[:, scaling.given])
+        kept = now.last, now.recency, now.change, now.sums, now.counts, twin_state.memory, doses
+        return twin_state, doses, torch.cat([tensor.flatten(1) for tensor in kept], dim=1)
 
     def forward(self, values: Tensor, carried: Tensor) -> tuple[Tensor, ...]:
-        """The risk (N, 1), what to carry on, and the next step's mean, lower and upper (N, M)."""
-        moment, doses, carried = self.take(values, carried)
-        risk = self.calibrated(self.network.logit(moment)).sigmoid()
-        expected = self.network.next_values(moment, doses)
+        """Return the risk (N, 1), the next `carried`, and the next step's forecast.
+
+        The forecast is three tensors of shape (N, M): the mean, the lower and the upper bound.
+        """
+        twin_state, doses, carried = self.take(values, carried)
+        risk = self.calibrated(self.network.logit(twin_state)).sigmoid()
+        expected = self.network.next_values(twin_state, doses)
         bounds = interval(
-            self.network, expected.mean[None], expected.width[None], moment.inputs.last
+            self.network, expected.mean[None], expected.width[None], twin_state.inputs.last
         )
         return risk[:, None], carried, *bounds[:, 0].unbind(0)

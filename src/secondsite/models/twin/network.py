@@ -1,4 +1,4 @@
-"""The network: encoder, GRU transition, decoder, the heads of usual care, and the risk head."""
+"""The twin's network, which predicts the next measurements, the usual care and the risk."""
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass
@@ -11,42 +11,55 @@ from secondsite.models.twin.distributions import Care, Gaussian, Values, bounded
 from secondsite.models.twin.encoding import CHANNELS, DECAYS, Inputs, Scaling, expand, stretch
 from secondsite.models.twin.gru_kernel import run_gru
 from secondsite.models.twin.settings import MAX_STEPS, TwinSettings
-from secondsite.models.twin.static_ensemble import READINGS, StaticEnsemble, ensemble_inputs
+from secondsite.models.twin.static_ensemble import (
+    FEATURES_PER_VARIABLE,
+    StaticEnsemble,
+    ensemble_inputs,
+)
 from secondsite.models.variables import Variable
 from secondsite.training.devices import device_of
 from secondsite.training.fisher import grown
 
-# For each variable: a shift, a standard deviation, and a pull to its centre and each running mean.
+# The decoder gives each variable a shift, a standard deviation, and a pull towards its centre and
+# towards each of its running means.
 DECODED = 3 + len(DECAYS)
 
 
 @dataclass(frozen=True)
 class TwinState:
-    """A twin that has seen a step's measurements, and not yet the doses that follow them."""
+    """The twin after it has seen a step's measurements, but not yet the doses that follow them."""
 
     inputs: Inputs
-    state: Tensor  # (..., state)
-    memory: Tensor  # (..., memory)
+    state: Tensor  # (..., state) the encoder's output, s_t
+    memory: Tensor  # (..., memory) the GRU's hidden state, h_t
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "TwinState":
+        """Return this state with `function` applied to each tensor."""
         return TwinState(self.inputs.map(function), function(self.state), function(self.memory))
 
 
 class TwinNetwork(nn.Module):
-    """s_t = E(x_t);  h_t = GRU([s_t, a_{t−1}], h_{t−1});  p(s_{t+1}, x_{t+1} | s_t, h_t, a_t)."""
+    """An encoder, a GRU, and the layers that predict from them.
 
-    mask: Tensor  # the features that the risk head reads; pruning clears some
-    say: Tensor  # (2,) the weights of the head's logit and the panel's in the risk
-    correlation: Tensor  # (M, M) of the variables' noise; all 0 until it is calibrated
-    bounds: Tensor  # (2, MAX_STEPS, M) of the intervals, in widths from the mean; likewise
+    The encoder turns a step's inputs x_t into a state, s_t = E(x_t). The GRU adds that state and
+    the doses a to its memory, h_t = GRU([s_t, a_{t−1}], h_{t−1}). The other layers give the risk,
+    the usual care, and p(s_{t+1}, x_{t+1} | s_t, h_t, a_t).
+    """
+
+    # Model files store the names of these buffers, and those of the layers in `_build`.
+    mask: Tensor  # the features that the risk is computed from; pruning clears some
+    say: Tensor  # (2,) the blend weights of the head's logit and the static ensemble's in the risk
+    correlation: Tensor  # (M, M) the correlation of the variables' noise; 0 until calibrated
+    bounds: Tensor  # (2, MAX_STEPS, M) the intervals, in widths from the mean; 0 until calibrated
 
     def __init__(self, variables: Sequence[Variable], settings: TwinSettings) -> None:
         super().__init__()
         self.settings = settings
         self._build(variables)
-        self._silence_unused()
+        self._zero_unused_weights()
 
     def _build(self, variables: Sequence[Variable]) -> None:
+        """Create the layers for these variables, with random weights."""
         self.variables = tuple(variables)
         self.scaling = Scaling(variables)
         measured, given = len(self.scaling.measured), len(self.scaling.given)
@@ -61,29 +74,35 @@ class TwinNetwork(nn.Module):
             nn.ReLU(),
             Blocks((DECODED, measured), (self.settings.decoding,), gain=0.1),
         )
-        self.effects = nn.Parameter(torch.zeros(2, given, measured))  # of this dose and the last
-        self.staleness = nn.Parameter(torch.zeros(measured))  # widens a value that is not recent
+        # The direct effects of this step's doses, and of the previous step's, on each variable.
+        self.effects = nn.Parameter(torch.zeros(2, given, measured))
+        # How much wider a variable's forecast becomes when its last value is old.
+        self.staleness = nn.Parameter(torch.zeros(measured))
         self.treating = Blocks((3, given), (state + memory + given,), gain=0.1)
         self.measuring = Blocks((measured,), (state + memory,), gain=0.1)
-        self.habits = nn.Parameter(torch.zeros(3, measured))  # of measuring again
-        self.head = nn.Linear(state + memory * self.settings.risk_reads_memory, 1)
+        # How having been measured just now, recently or ever changes the odds of being measured.
+        self.habits = nn.Parameter(torch.zeros(3, measured))
+        self.head = nn.Linear(state + memory if self.settings.risk_reads_memory else state, 1)
+        # `panel` is the stored name of the static ensemble.
         self.panel = StaticEnsemble(self.settings.panel, measured) if self.settings.panel else None
-        features = self.head.in_features + bool(self.settings.panel)
+        features = self.head.in_features + (1 if self.settings.panel else 0)
         self.register_buffer("mask", torch.ones(features, dtype=torch.bool))
         self.register_buffer("say", torch.tensor([1.0, 0.0]))
         self.register_buffer("correlation", torch.zeros(measured, measured))
         self.register_buffer("bounds", torch.zeros(2, MAX_STEPS, measured))
 
     @torch.no_grad()
-    def _silence_unused(self) -> None:
-        """Zero the weights from inputs that training will never move off 0."""
+    def _zero_unused_weights(self) -> None:
+        """Zero the weights of inputs that are always 0 here, since training cannot correct them."""
         scaling = self.scaling
         varies, used = scaling.spread.isfinite(), scaling.in_use
         self.get_parameter("encoder.0.weight").mul_(
             torch.stack([varies, used, used, scaling.dynamic])
         )
         if self.panel is not None:
-            self.panel.hidden.weight.mul_(torch.stack([*[varies] * (READINGS - 1), used]))
+            self.panel.hidden.weight.mul_(
+                torch.stack([*[varies] * (FEATURES_PER_VARIABLE - 1), used])
+            )
         for name in (
             "gru.weight_ih_l0",
             "transition.weight",
@@ -94,67 +113,76 @@ class TwinNetwork(nn.Module):
             weight[..., weight.shape[-1] - len(scaling.dose) :] *= scaling.dose.isfinite()
 
     def grow(self, variables: Sequence[Variable]) -> None:
-        """Take on new variables and scales. Their weights start at 0, so no risk changes yet."""
+        """Adopt new variables and scales. New weights start at 0, so they change no risk yet."""
         old, device = self.state_dict(), device_of(self)
-        with torch.random.fork_rng([]):  # the fresh weights are overwritten
+        with torch.random.fork_rng([]):  # the random initial weights are overwritten below
             self._build(variables)
         self.to(device)
         self.load_state_dict({k: grown(old[k], new) for k, new in self.state_dict().items()})
 
     def forward(self, inputs: Inputs) -> TwinState:
-        """At each of T steps of B stays."""
+        """Return the twin's state at each of T steps of B stays."""
         state = self.encoder(inputs.stacked())
         return TwinState(inputs, state, run_gru(self.gru, torch.cat([state, inputs.doses], dim=-1)))
 
     def inputs(self, values: Tensor) -> Inputs:
-        """From raw values (T, B, V)."""
+        """Return the network's inputs for raw values (T, B, V)."""
         doses = self.scaling.scale_doses(values[..., self.scaling.given])
         return self.scaling.inputs(*self.scaling.scale(values), doses)
 
     def read(self, values: Tensor) -> TwinState:
+        """Return the twin's state at each step of raw values (T, B, V)."""
         return self(self.inputs(values))
 
-    def advance(self, moment: TwinState, doses: Tensor, scaled: Tensor, seen: Tensor) -> TwinState:
-        """One step on: `doses` were given, and then the `seen` values measured."""
-        inputs = self.scaling.following(moment.inputs, doses, scaled, seen)
+    def advance(
+        self, twin_state: TwinState, doses: Tensor, scaled: Tensor, seen: Tensor
+    ) -> TwinState:
+        """Return the next step's state, once `doses` were given and the `seen` values taken."""
+        inputs = self.scaling.following(twin_state.inputs, doses, scaled, seen)
         state = self.encoder(inputs.stacked())
-        driven, before = torch.cat([state, doses], dim=-1), moment.memory
+        driven, before = torch.cat([state, doses], dim=-1), twin_state.memory
         memory = torch.gru_cell(
             driven.flatten(0, -2), before.flatten(0, -2), *self.gru.parameters()
         )
         return TwinState(inputs, state, memory.view(before.shape))
 
-    def own_features(self, moment: TwinState) -> Tensor:
-        """What the head reads."""
-        own = _reading(moment) if self.settings.risk_reads_memory else moment.state
+    def own_features(self, twin_state: TwinState) -> Tensor:
+        """Return the features that the risk head reads, with the pruned ones set to 0."""
+        own = _state_and_memory(twin_state) if self.settings.risk_reads_memory else twin_state.state
         return own * self.mask[: self.head.in_features]
 
-    def features(self, moment: TwinState) -> Tensor:
-        """Those, and the panel's logit. The risk's logit is linear in them."""
+    def features(self, twin_state: TwinState) -> Tensor:
+        """Return the head's features, followed by the static ensemble's logit if there is one.
+
+        The logit of the risk is a linear function of these.
+        """
         if self.panel is None:
-            return self.own_features(moment)
-        vote = self.panel(ensemble_inputs(moment.inputs)).mean(-1, keepdim=True) * self.mask[-1]
-        return torch.cat([self.own_features(moment), vote], dim=-1)
+            return self.own_features(twin_state)
+        members = self.panel(ensemble_inputs(twin_state.inputs))
+        ensemble_logit = members.mean(-1, keepdim=True) * self.mask[-1]
+        return torch.cat([self.own_features(twin_state), ensemble_logit], dim=-1)
 
     def risk_layer(self) -> tuple[Tensor, Tensor]:
-        """The weight (1, features) and the bias that give that logit."""
+        """Return the weight (1, features) and the bias that give the risk's logit."""
         weight = torch.cat([self.say[0] * self.head.weight, self.say[None, 1:]], dim=1)
         return weight[:, : len(self.mask)], self.say[0] * self.head.bias
 
-    def logit(self, moment: TwinState) -> Tensor:
-        """(...) of the risk, before calibration."""
-        return nn.functional.linear(self.features(moment), *self.risk_layer()).squeeze(-1)
+    def logit(self, twin_state: TwinState) -> Tensor:
+        """Return the logit of the risk before calibration, with one value for each state."""
+        return nn.functional.linear(self.features(twin_state), *self.risk_layer()).squeeze(-1)
 
-    def next_state(self, moment: TwinState, doses: Tensor) -> Gaussian:
-        mean, raw = self.transition(torch.cat([moment.memory, doses], dim=-1)).chunk(2, dim=-1)
+    def next_state(self, twin_state: TwinState, doses: Tensor) -> Gaussian:
+        """Return the distribution of the encoder's state at the next step."""
+        mean, raw = self.transition(torch.cat([twin_state.memory, doses], dim=-1)).chunk(2, dim=-1)
         return Gaussian(mean, bounded_log_sd(raw))
 
-    def next_values(self, moment: TwinState, doses: Tensor) -> Values:
-        """What each variable would be at the next step, if it were measured."""
-        scaling, inputs = self.scaling, moment.inputs
-        shift, raw, pull, *pulls = self.decoder(_reading(moment, doses)).chunk(DECODED, dim=-1)
+    def next_values(self, twin_state: TwinState, doses: Tensor) -> Values:
+        """Return the distribution of each variable at the next step, if it were measured."""
+        scaling, inputs = self.scaling, twin_state.inputs
+        decoded = self.decoder(_state_and_memory(twin_state, doses))
+        shift, raw, pull, *pulls = decoded.chunk(DECODED, dim=-1)
         last, ever = inputs.last, inputs.recency.sign()
-        unit = 1 + ever * (scaling.drift - 1)  # a first value may lie anywhere
+        unit = 1 + ever * (scaling.drift - 1)  # wider if there is no earlier value to start from
         dosed = torch.cat([doses, inputs.doses], dim=-1) @ self.effects.flatten(0, 1)
         step = unit * (shift + dosed + pull * last)
         gaps = inputs.sums / inputs.counts.clamp(min=1) - last.unsqueeze(-2)
@@ -166,24 +194,24 @@ class TwinNetwork(nn.Module):
             sd=unit * bounded_log_sd(raw + self.staleness * (1 - inputs.recency)).exp(),
         )
 
-    def usual_doses(self, moment: TwinState) -> Care:
-        """What patients like this one were given next."""
-        before = moment.inputs.doses
-        logit, mean, raw = self.treating(_reading(moment, before)).unflatten(-1, (3, -1)).unbind(-2)
+    def usual_doses(self, twin_state: TwinState) -> Care:
+        """Return the distribution of the doses that patients like this one were given next."""
+        before = twin_state.inputs.doses
+        outputs = self.treating(_state_and_memory(twin_state, before))
+        logit, mean, raw = outputs.unflatten(-1, (3, -1)).unbind(-2)
         lowest, highest = self.scaling.scale_doses(self.scaling.dose_range)
         usual = torch.where(before == 0, 1, before)
-        logit, dose = (
-            logit + self.scaling.dose_rate.logit(1e-3),
-            Gaussian(usual + mean, bounded_log_sd(raw)),
-        )
+        logit = logit + self.scaling.dose_rate.logit(1e-3)
+        dose = Gaussian(usual + mean, bounded_log_sd(raw))
         return Care(logit, dose, lowest, highest, self.scaling.rivals)
 
-    def usual_measuring(self, moment: TwinState) -> Tensor:
-        """(..., M) the logit that each variable is measured at the next step."""
-        inputs, (fresh, recent, ever) = moment.inputs, self.habits
+    def usual_measuring(self, twin_state: TwinState) -> Tensor:
+        """Return the logit (..., M) that each variable is measured at the next step."""
+        inputs, (fresh, recent, ever) = twin_state.inputs, self.habits
         own = fresh * inputs.fresh + recent * inputs.recency + ever * inputs.recency.sign()
-        return self.measuring(_reading(moment)) + own + self.scaling.frequency.logit(1e-3)
+        from_state = self.measuring(_state_and_memory(twin_state))
+        return from_state + own + self.scaling.frequency.logit(1e-3)
 
 
-def _reading(moment: TwinState, *doses: Tensor) -> Tensor:
-    return torch.cat([moment.state, moment.memory, *doses], dim=-1)
+def _state_and_memory(twin_state: TwinState, *doses: Tensor) -> Tensor:
+    return torch.cat([twin_state.state, twin_state.memory, *doses], dim=-1)

@@ -1,4 +1,4 @@
-"""How well a twin predicts the next step, beside simply repeating the last."""
+"""Score a twin's forecast of the next step against persistence, which repeats the last value."""
 
 from dataclasses import dataclass
 
@@ -16,13 +16,13 @@ NO_PAIR = "no stay has two measurements"
 
 @dataclass(frozen=True)
 class NextStep:
-    """Each entry is the twin's error and that of persistence, on the same steps."""
+    """The errors one step ahead, as pairs of the twin's and that of persistence."""
 
     latent_mse: tuple[Estimate, Estimate]
     vital_rmse: dict[str, tuple[Estimate, Estimate]]  # in each vital's own units
 
     def measures(self) -> dict[str, Estimate]:
-        """Under their names in metrics.json."""
+        """Return the errors under their names in metrics.json."""
         flat = dict(zip(("latent_mse", "latent_persistence_mse"), self.latent_mse, strict=True))
         for name, (twin, carried) in self.vital_rmse.items():
             flat |= {f"next_rmse_{name}": twin, f"carried_rmse_{name}": carried}
@@ -30,6 +30,7 @@ class NextStep:
 
 
 def next_step_errors(twin: Twin, stays: Stays) -> NextStep:
+    """Return the mean squared error of the next state, and the RMSE of each vital."""
     names, sums = _sums(twin, stays.trainable())
     latent, *vitals = sums.sum(0)
     errors = {name: _means(own, 0.5) for name, own in zip(names, vitals, strict=True)}
@@ -37,8 +38,10 @@ def next_step_errors(twin: Twin, stays: Stays) -> NextStep:
 
 
 def next_step_draws(twin: Twin, stays: Stays, resamples: int, seed: int) -> dict[str, Draws]:
-    """The same over resamples of patients. `vital_mse` is the mean over vitals of the twin's MSE
-    as a share of that of persistence."""
+    """Return the errors one step ahead for each bootstrap resample of the patients.
+
+    `vital_mse` is the twin's MSE divided by that of persistence, averaged over the vitals.
+    """
     stays = stays.trainable()
     names, sums = _sums(twin, stays)
     patients, patient = np.unique(stays.patients.to_numpy(), return_inverse=True)
@@ -46,9 +49,12 @@ def next_step_draws(twin: Twin, stays: Stays, resamples: int, seed: int) -> dict
     varying = np.flatnonzero(sums[:, 1:, 1].any(0))
 
     def compute(counts: np.ndarray) -> dict[str, np.ndarray]:
-        ours, plain, count = totals(counts).reshape(1 + len(names), 3, -1).transpose(1, 0, 2)
-        found = {"latent_mse": ours[0] / count[0], "latent_persistence_mse": plain[0] / count[0]}
-        found["vital_mse"] = (ours / plain)[1 + varying].sum(0) / np.float64(len(varying))
+        ours, persistence, count = totals(counts).reshape(1 + len(names), 3, -1).transpose(1, 0, 2)
+        found = {
+            "latent_mse": ours[0] / count[0],
+            "latent_persistence_mse": persistence[0] / count[0],
+        }
+        found["vital_mse"] = (ours / persistence)[1 + varying].sum(0) / np.float64(len(varying))
         errors = np.sqrt(ours / count)[1:]
         return found | {f"next_rmse_{name}": own for name, own in zip(names, errors, strict=True)}
 
@@ -58,30 +64,36 @@ def next_step_draws(twin: Twin, stays: Stays, resamples: int, seed: int) -> dict
 
 @torch.no_grad()
 def _sums(twin: Twin, stays: Stays) -> tuple[list[str], np.ndarray]:
-    """The vitals; and (S, 1 + vitals, 3): in each stay, for the state and then each vital, the
-    twin's squared error, that of persistence, and their count. A vital is scored at each step where
-    it is measured and was measured before."""
+    """Return the names of the vitals, and the sums of squared errors in each of S stays.
+
+    The sums have shape (S, 1 + vitals, 3). The second axis has the state and then each vital. The
+    third has the twin's squared error, that of persistence, and the number of steps. A vital is
+    scored at each step at which it is measured, if it was also measured before.
+    """
     network, scaling = twin.network, twin.network.scaling
     measured = [variable for variable in network.variables if not variable.treatment]
     vitals = [index for index, variable in enumerate(measured) if variable.vital]
     sums, stay = np.zeros((len(stays), 1 + len(vitals), 3)), stays.stay_of_row
-    for batch, moment in twin.passes(stays):
-        inputs, state, real = moment.inputs, moment.state, batch.real[1:]
+    for batch, twin_state in twin.passes(stays):
+        inputs, state, real = twin_state.inputs, twin_state.state, batch.real[1:]
         doses = scaling.scale_doses(batch.values[..., scaling.given])
-        guesses = torch.stack([network.next_state(moment, doses).mean[:-1], state[:-1]])
-        latent = torch.cat([(guesses - state[1:]).square().mean(-1), real[None]]) * real
+        predicted = torch.stack([network.next_state(twin_state, doses).mean[:-1], state[:-1]])
+        latent = torch.cat([(predicted - state[1:]).square().mean(-1), real[None]]) * real
 
         truth = batch.values[1:, :, scaling.measured[vitals]].nan_to_num()
         scored = (inputs.fresh[1:] * inputs.recency[:-1])[..., vitals] > 0
-        forecast = network.next_values(moment, doses).mean
-        guesses = scaling.in_units(torch.stack([forecast, expand(inputs.last)]))[:, :-1, :, vitals]
-        errors = ((guesses - truth) * scored).cpu().double().square()
+        forecast = network.next_values(twin_state, doses).mean
+        predicted = scaling.in_units(torch.stack([forecast, expand(inputs.last)]))[
+            :, :-1, :, vitals
+        ]
+        errors = ((predicted - truth) * scored).cpu().double().square()
         both = torch.cat([latent.cpu()[..., None], torch.cat([errors, scored[None].cpu()])], dim=-1)
         sums[stay[batch.rows[: real.shape[1]]]] = both.sum(1).permute(1, 2, 0).numpy()
     return [measured[index].name for index in vitals], sums
 
 
 def _means(sums: np.ndarray, power: float) -> tuple[Estimate, Estimate]:
+    """Return the mean squared errors of the twin and of persistence, raised to `power`."""
     twin, persistence, count = sums.tolist()
     if not count:
         return (Estimate(None, reason=NO_PAIR),) * 2

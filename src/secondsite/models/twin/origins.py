@@ -1,4 +1,4 @@
-"""A twin at chosen rows of stays, handed out in chunks that are worked on every core."""
+"""Bring a twin to the rows from which forecasts start, and work on them in parallel chunks."""
 
 import math
 from collections.abc import Callable, Iterator
@@ -18,7 +18,7 @@ from secondsite.parallel import ahead
 from secondsite.progress import progress
 from secondsite.training.devices import device_of, one_thread
 
-CPU_PATHS, GPU_PATHS = 2048, 2**16  # in one chunk; on a CPU, so that it stays in the cache
+CPU_PATHS, GPU_PATHS = 2048, 2**16  # paths in one chunk; a CPU's chunk must fit in its cache
 FULL_SAMPLE_STAYS = 1000  # a smaller site gives a smaller sample of origins
 
 R = TypeVar("R")
@@ -26,25 +26,25 @@ R = TypeVar("R")
 
 @dataclass(frozen=True)
 class Origins:
-    """O rows from which paths start."""
+    """The O rows from which paths start, with the twin's state at each."""
 
-    index: np.ndarray  # (O,) their places among all that were asked for
-    moment: TwinState  # (O, ·)
-    doses: Tensor  # (O, A) recorded in those rows, scaled
+    index: np.ndarray  # (O,) their positions among all the origins that were asked for
+    twin_state: TwinState  # (O, ·)
+    doses: Tensor  # (O, A) the scaled doses that those rows record
 
 
 @dataclass(frozen=True)
 class ObservedFuture:
-    """What really followed O origins, for H steps."""
+    """What really happened in the H steps after each of O origins."""
 
     real: Tensor  # (H, O) false after the stay's end
-    standard: Tensor  # (H, O, M) 0 where not measured
-    measured: Tensor  # (H, O, M)
-    doses: Tensor  # (H, O, A) on the way to each step, scaled
+    standard: Tensor  # (H, O, M) the standard values; 0 where not measured
+    measured: Tensor  # (H, O, M) true where a value was measured
+    doses: Tensor  # (H, O, A) the scaled doses that were given just before each step
 
 
 def sampled_origins(stays: Stays, most: int, steps: int) -> np.ndarray:
-    """Ascending rows that have so many steps after them."""
+    """Return up to `most` random rows that have `steps` steps after them, in ascending order."""
     rows = np.flatnonzero(stays.steps_after(np.arange(len(stays.time))) >= steps)
     count = min(most, math.ceil(most * len(stays) / FULL_SAMPLE_STAYS))
     return np.sort(np.random.default_rng(0).permutation(rows)[:count])
@@ -53,6 +53,7 @@ def sampled_origins(stays: Stays, most: int, steps: int) -> np.ndarray:
 def observed_future(
     network: TwinNetwork, stays: Stays, rows: np.ndarray, steps: int
 ) -> ObservedFuture:
+    """Return the record of the `steps` steps that follow each of these rows."""
     scaling, names = network.scaling, [variable.name for variable in network.variables]
     later = np.arange(steps + 1)[:, None]
     real = later <= stays.steps_after(rows)
@@ -75,8 +76,11 @@ def each_chunk(
     paths: int,
     label: str,
 ) -> Iterator[R]:
-    """`work` on all of the ascending `rows` in their order.
-    `paths` is how many it runs from one origin at once."""
+    """Yield the result of `work` for each chunk of the origins, in order.
+
+    `rows` must be in ascending order. `paths` is the number of paths that `work` runs at once from
+    each origin, which sets the size of a chunk. `label` names the progress bar.
+    """
     on_cpu = device_of(network.eval()).type == "cpu"
     size = max(1, (CPU_PATHS if on_cpu else GPU_PATHS) // paths)
 
@@ -93,13 +97,14 @@ def each_chunk(
 
 @torch.no_grad()
 def _chunks(network: TwinNetwork, stays: Stays, rows: np.ndarray, size: int) -> Iterator[Origins]:
+    """Run the network over the stays, and yield the origins in chunks of at most `size`."""
     scaling, names = network.scaling, [variable.name for variable in network.variables]
     stay, done = np.searchsorted(stays.offsets, rows, side="right") - 1, 0
     for indices in pack(np.unique(stay), stays.lengths, max(PREDICTION_STEPS, 16 * size)):
         index = np.arange(done, done := int(np.searchsorted(stay, indices[-1], side="right")))
         values = load_batch(stays, indices, names, device_of(network)).values
-        moment = network.read(values)
+        twin_state = network.read(values)
         for part in np.array_split(index, -(-len(index) // size)):
             at = rows[part] - stays.offsets[stay[part]], np.searchsorted(indices, stay[part])
             doses = scaling.scale_doses(values[at][:, scaling.given])
-            yield Origins(part, moment.map(itemgetter(at)), doses)
+            yield Origins(part, twin_state.map(itemgetter(at)), doses)

@@ -1,4 +1,4 @@
-"""The page of a search for plans. It holds means over stays, and no patient's rows."""
+"""The report on a search for plans. It holds only means over stays, and no patient's rows."""
 
 from collections.abc import Mapping
 
@@ -19,6 +19,10 @@ def planning_page(
     notices: list[str],
     simulated: bool,
 ) -> Page:
+    """Return the page that compares the chosen plans with no treatment and with usual care.
+
+    `ranking` has the columns of ranking.csv.
+    """
     kinds = {
         "The chosen plan": ranking.filter(chosen=1),
         NONE.capitalize(): ranking.filter(plan=NONE),
@@ -42,12 +46,12 @@ def planning_page(
     chosen = kinds["The chosen plan"]
     text = [
         f"Plans were searched for {len(chosen):,} stay(s). The score is the mean {aim} over the "
-        "steps, and lower is better. The twin expects its chosen plan to do "
-        "better than usual care "
-        f"in {(chosen['difference'] < 0).sum():,} of them. These are a model's estimates, not "
+        "steps, and lower is better. The twin expects its chosen plan to do better than usual "
+        f"care in {(chosen['difference'] < 0).sum():,} of them. These are a model's estimates, not "
         "advice, and the twin knows of no harm that its variables do not show.",
         assumptions,
     ]
     sections = [Section("Summary", text, tables=[table])]
-    sections += [Section("Notices", items=notices)] * bool(notices)
+    if notices:
+        sections.append(Section("Notices", items=notices))
     return Page("Treatment plans", [*sections, settings_section(settings, {})], simulated)

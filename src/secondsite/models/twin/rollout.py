@@ -1,4 +1,4 @@
-"""Free-running paths: treat, draw the next values, measure some, and feed those back."""
+"""Run a twin freely: give doses, draw the next values, measure some, and feed those back."""
 
 from collections.abc import Iterator
 from dataclasses import dataclass
@@ -11,48 +11,56 @@ from secondsite.models.twin.draws import PathNoise
 from secondsite.models.twin.encoding import compress, expand
 from secondsite.models.twin.network import TwinNetwork, TwinState
 
-MARGIN = 2.0  # spreads by which a path may leave the range of training and of its own origin
+RANGE_MARGIN = 2.0  # a path may go this many spreads beyond the range of training and its origin
 
 
 @dataclass(frozen=True)
-class Step:
-    """One step of P paths from each of O origins: every tensor is (O, P, ·)."""
+class PathStep:
+    """One step of P paths from each of O origins. Every tensor has shape (O, P, ·)."""
 
-    care: Care  # what usual care would have given on the way here
+    care: Care  # what usual care would have given just before this step
     doses: Tensor  # what was given, scaled
-    expected: Values
-    values: Tensor  # standard, whether or not they were measured
-    moment: TwinState
+    expected: Values  # the distribution from which the values were drawn
+    values: Tensor  # the standard values, whether or not they were measured
+    twin_state: TwinState
 
 
-def roll(network: TwinNetwork, origin: TwinState, plan: Tensor, draws: PathNoise) -> Iterator[Step]:
-    """From origins (O, ·), under the scaled doses of `plan` (H, O, A); NaN there is usual care."""
+def roll(
+    network: TwinNetwork, origin: TwinState, plan: Tensor, draws: PathNoise
+) -> Iterator[PathStep]:
+    """Yield each step of the paths that start from the states `origin` (O, ·).
+
+    `plan` (H, O, A) holds scaled doses, and NaN where usual care decides.
+    """
     scaling, paths = network.scaling, draws.values.shape[2]
     low, high = scaling.standard(scaling.range)
     own = expand(origin.inputs.last.detach())[:, None] + len(plan) * scaling.tick
-    low, high = torch.minimum(low, own) - MARGIN, torch.maximum(high, own) + MARGIN
-    moment = origin.map(lambda t: t[:, None].expand(-1, paths, *t.shape[1:]))
+    low, high = torch.minimum(low, own) - RANGE_MARGIN, torch.maximum(high, own) + RANGE_MARGIN
+    twin_state = origin.map(lambda t: t[:, None].expand(-1, paths, *t.shape[1:]))
     for at, planned in enumerate(plan[:, :, None]):
         with torch.no_grad():
-            care = network.usual_doses(moment)
+            care = network.usual_doses(twin_state)
             usual = care.doses(draws.treating[at], draws.dosing[at])
-            measured = draws.measuring[at] < network.usual_measuring(moment).sigmoid()
+            measured = draws.measuring[at] < network.usual_measuring(twin_state).sigmoid()
         doses = torch.where(planned.isnan(), usual, planned)
-        expected = network.next_values(moment, doses)
+        expected = network.next_values(twin_state, doses)
         values = expected.value(draws.values[at])
-        if draws.known is None:  # a record may go where training never did
+        if draws.known is None:  # a real record may leave the range, so it is not clipped
             values = values.clamp(low, high)
-        seen = (measured & scaling.dynamic) | ((moment.inputs.fresh > 0) & ~scaling.dynamic)
-        moment = network.advance(moment, doses, compress(values), seen)
-        yield Step(care, doses, expected, values, moment)
+        seen = (measured & scaling.dynamic) | ((twin_state.inputs.fresh > 0) & ~scaling.dynamic)
+        twin_state = network.advance(twin_state, doses, compress(values), seen)
+        yield PathStep(care, doses, expected, values, twin_state)
 
 
 def as_recorded(plan: Tensor, doses: Tensor) -> Tensor:
-    """The origin's row is seen, so usual care on the way to step 1 is the `doses` (O, A) in it."""
+    """Fill the open doses of a plan's first step with the `doses` (O, A) in the origin's row.
+
+    That row is known, so usual care just before step 1 is what was really given.
+    """
     first = torch.where(plan[0].isnan(), doses, plan[0])
     return torch.cat([first[None], plan[1:].expand(-1, *first.shape)])
 
 
 def usual_care(network: TwinNetwork, steps: int) -> Tensor:
-    """(H, 1, A) the plan that leaves everything open."""
+    """Return the plan (H, 1, A) that leaves every dose to usual care."""
     return network.bounds.new_full((steps, 1, len(network.scaling.given)), torch.nan)

@@ -5,28 +5,52 @@ from dataclasses import dataclass, replace
 from secondsite.data.stays.stays import Target
 from secondsite.training import Recipe
 
-MAX_STEPS = 48  # of a forecast
+MAX_STEPS = 48  # the furthest that a forecast can look ahead
 
 
 @dataclass(frozen=True)
 class TwinSettings:
+    """The sizes of a twin's layers and the terms of its loss. Model files store these names.
+
+    Attributes:
+        preset: The name of the preset that these settings started from.
+        recipe: The settings for training site by site.
+        width: The width of the encoder's hidden layer.
+        state: The size of the state, which is the encoder's output.
+        memory: The size of the GRU's hidden state.
+        decoding: The width of the decoder's hidden layer.
+        dropout: The share of the risk head's features that is dropped in training.
+        world_model: Whether the twin learns to forecast. If not, it is a plain classifier.
+        decoder_trains_state: Whether the error in the next measurements trains the encoder and the
+            GRU. If not, it trains only the layers that predict from them.
+        risk_reads_memory: Whether the risk head reads the GRU's memory as well as the state.
+        panel: The number of members in the static ensemble, or 0 for no ensemble.
+        risk_weight: The weight of the risk's cross-entropy in the loss.
+        latent_weight: The weight of the next state's log-likelihood in the loss.
+        rollout_steps: The length of the free-running paths in training, or 0 for none.
+        rollout_weight: The weight of those paths' error in the loss.
+        lab_dropout: The largest share of a stay's seldom measured variables that training hides.
+        recalibrate: Whether the intercept and the slope of the risks are fitted on tune data.
+        batch_steps: The number of time steps in a training batch, including its padding.
+    """
+
     preset: str
     recipe: Recipe
-    width: int = 128  # of the encoder's hidden layer
+    width: int = 128
     state: int = 32
     memory: int = 64
-    decoding: int = 64  # the width of the decoder's hidden layer
+    decoding: int = 64
     dropout: float = 0.0
-    world_model: bool = True  # if not, it is a plain classifier
-    decoder_trains_state: bool = False  # if not, the decoder only reads the state out
+    world_model: bool = True
+    decoder_trains_state: bool = False
     risk_reads_memory: bool = False
-    panel: int = 0  # its members
+    panel: int = 0
     risk_weight: float = 1.0
     latent_weight: float = 1.0
-    rollout_steps: int = 0  # of the free-running paths in training
+    rollout_steps: int = 0
     rollout_weight: float = 1.0
-    lab_dropout: float = 0.0  # the most of a stay's sparse variables that is hidden in training
-    recalibrate: bool = False  # fit the risks' intercept and slope on tune data
+    lab_dropout: float = 0.0
+    recalibrate: bool = False
     batch_steps: int = 2048
 
 
@@ -60,8 +84,11 @@ PRESETS = {
 
 
 def preset_for(name: str, target: Target) -> TwinSettings:
-    """A stay's one label is repeated at all its steps, so the default weighs it far less, and
-    needs more epochs."""
+    """Return the named preset, adapted to the kind of label.
+
+    When a stay has a single label, training repeats it at every step. The default preset then gives
+    the risk far less weight, and trains for more epochs.
+    """
     settings = PRESETS[name]
     if name != "default" or target.kind != "stay":
         return settings

@@ -1,1 +1,1 @@
-"""What a twin is asked: origins, plans, limits and live rows."""
+"""Read and check what a user gives a twin: origins, plans, limits and live rows."""

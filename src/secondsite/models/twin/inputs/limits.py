@@ -1,4 +1,4 @@
-"""What a user asks of the planner: limits on doses and cost, and a target range."""
+"""Read the planner's options: the limits on doses and cost, and a target range."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -9,17 +9,17 @@ import numpy as np
 from secondsite.errors import InputError, require_range, suggestion
 
 Amounts = Mapping[str, float] | Sequence[str] | str | None  # by treatment, or as text: "fluids=500"
-SLACK = 1e-6  # relative, for rounding in a sum
+ROUNDING_TOLERANCE = 1e-6  # a sum may exceed its limit by this share
 
 
 @dataclass(frozen=True)
 class Limits:
-    """Of A treatments, in their own units."""
+    """The limits on A treatments, in their own units."""
 
-    dose: np.ndarray  # (A,) the most at one step
-    total: np.ndarray  # (A,) the most over all steps
-    price: np.ndarray  # (A,) of one unit
-    budget: float
+    dose: np.ndarray  # (A,) the largest dose at one step
+    total: np.ndarray  # (A,) the largest total over all steps
+    price: np.ndarray  # (A,) the cost of one unit
+    budget: float  # the most that a whole plan may cost
 
     @classmethod
     def of(
@@ -30,49 +30,58 @@ class Limits:
         cost: Amounts,
         budget: float | None,
     ) -> "Limits":
-        """`usual` has each treatment's usual dose, which costs 1 unless `cost` says otherwise."""
+        """Read the limits from the user's options.
+
+        `usual` gives each treatment's usual dose, which costs 1 unless `cost` sets a price.
+        """
         require_range("--budget", budget, 0)
-        free = dict.fromkeys(usual, inf)
+        unlimited = dict.fromkeys(usual, inf)
         prices = {name: 1 / (amount or 1) for name, amount in usual.items()}
         return cls(
-            _amounts("--max-dose", dose, free),
-            _amounts("--max-total", total, free),
+            _amounts("--max-dose", dose, unlimited),
+            _amounts("--max-total", total, unlimited),
             _amounts("--cost", cost, prices),
             inf if budget is None else budget,
         )
 
     def cost(self, plans: np.ndarray) -> np.ndarray:
-        """Of plans (..., H, A)."""
+        """Return the cost of each of the plans (..., H, A)."""
         return np.abs(plans).sum(-2) @ self.price
 
     def allow(self, plans: np.ndarray) -> np.ndarray:
-        """Whether their totals and their cost are within the limits."""
-        within = (np.abs(plans).sum(-2) <= self.total * (1 + SLACK)).all(-1)
-        return within & (self.cost(plans) <= self.budget * (1 + SLACK))
+        """Tell whether each plan (..., H, A) keeps to the limits on totals and cost."""
+        within = (np.abs(plans).sum(-2) <= self.total * (1 + ROUNDING_TOLERANCE)).all(-1)
+        return within & (self.cost(plans) <= self.budget * (1 + ROUNDING_TOLERANCE))
 
 
 @dataclass(frozen=True)
 class TargetRange:
+    """The range in which a plan should keep one variable."""
+
     name: str
-    variable: int  # its place among the measured variables
+    variable: int  # its position among the measured variables
     low: float
     high: float
 
     @classmethod
-    def of(cls, text: str, places: Mapping[str, int]) -> "TargetRange":
-        """From "MAP=65:90". Either end may be left out."""
+    def of(cls, text: str, positions: Mapping[str, int]) -> "TargetRange":
+        """Read a range such as "MAP=65:90", in which either end may be left out.
+
+        `positions` gives the position of each variable that the model forecasts.
+        """
         name, _, ends = text.rpartition("=")
         low, mark, high = (part.strip() for part in ends.partition(":"))
         if not (name and mark and (low or high)):
             raise InputError(f"--target {text} is no range. Write it as MAP=65:90 or Lactate=:2.")
-        name = _known("--target", name, places, "a variable that the model forecasts")
+        name = _known("--target", name, positions, "a variable that the model forecasts")
         least, most = _number("--target", low or -inf), _number("--target", high or inf)
         if least > most or inf in (least, -most):
             raise InputError(f"--target {text} holds no value. Put its lower end first.")
-        return cls(name, places[name], least, most)
+        return cls(name, positions[name], least, most)
 
 
 def _amounts(option: str, given: Amounts, defaults: Mapping[str, float]) -> np.ndarray:
+    """Return an amount (A,) for each treatment: the one that was given, or else its default."""
     texts = [given] if isinstance(given, str) else given or ()
     pairs = texts.items() if isinstance(texts, Mapping) else [str(t).rsplit("=", 1) for t in texts]
     found: dict[str, float] = {}
@@ -88,6 +97,7 @@ def _amounts(option: str, given: Amounts, defaults: Mapping[str, float]) -> np.n
 
 
 def _known(option: str, name: str, known: Mapping[str, float], what: str) -> str:
+    """Return the model's spelling of a name, or raise an error that says it is not `what`."""
     for candidate in known:
         if candidate.casefold() == name.strip().casefold():
             return candidate

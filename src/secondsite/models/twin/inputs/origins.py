@@ -1,4 +1,4 @@
-"""The rows of stays from which forecasts start."""
+"""Find the rows of stays from which forecasts start."""
 
 from collections.abc import Sequence
 from datetime import date
@@ -14,11 +14,15 @@ from secondsite.notices import notice
 
 Time = float | str | date
 EVERY = "all"
-SLACK = 1e-6  # of a step
+STEP_TOLERANCE = 1e-6  # a time this share of a step before a row counts as that row's
 
 
 def origin_rows(stays: Stays, at: Time | Sequence[Time] | None, site: str) -> np.ndarray:
-    """Ascending. For each time, each stay's last step at or before it; by default its last."""
+    """Return each stay's last row at or before each of the times `at`, in ascending order.
+
+    With no time, return each stay's last row, and with "all", every row. A stay that does not cover
+    a time is skipped, with a notice that names the `site`.
+    """
     times = [] if at is None else np.ravel(np.array(at, object)).tolist()
     if not times:
         return stays.offsets[1:] - 1
@@ -27,8 +31,8 @@ def origin_rows(stays: Stays, at: Time | Sequence[Time] | None, site: str) -> np
     first, found = stays.offsets[:-1], []
     for time in times:
         steps = (_hours(stays, time) - stays.time[first]) / stays.clock.step
-        inside = (steps >= -SLACK) & (steps <= stays.lengths - 1 + SLACK)
-        found.append(first[inside] + np.floor(steps[inside] + SLACK).astype(np.int64))
+        inside = (steps >= -STEP_TOLERANCE) & (steps <= stays.lengths - 1 + STEP_TOLERANCE)
+        found.append(first[inside] + np.floor(steps[inside] + STEP_TOLERANCE).astype(np.int64))
         if not inside.all():
             notice(
                 f"{site}: {(~inside).sum():,} stay(s) do not reach over {time}, and are skipped."
@@ -43,7 +47,7 @@ def origin_rows(stays: Stays, at: Time | Sequence[Time] | None, site: str) -> np
 
 
 def _hours(stays: Stays, time: Time) -> np.ndarray:
-    """(S,) the hour of each stay at this time."""
+    """Convert a time to hours on each stay's own clock, with one value for each stay."""
     clock, table = stays.clock, frame_table(pl.DataFrame({"at": [str(time)]}), "--at")
     read = TimeReader(clock.unit, fix="Give it as year-month-day.").read(table, "at")[0]
     if np.isnan(read.hours[0]):

@@ -1,4 +1,4 @@
-"""A treatment plan: a table with `step`, a column for each treatment, and optionally `id`."""
+"""Read a treatment plan: a table with `step`, a column for each treatment, and optionally `id`."""
 
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass
@@ -14,17 +14,20 @@ from secondsite.data.tables.table import Table
 from secondsite.errors import InputError, listed, suggestion
 from secondsite.notices import notice
 
-USUAL = "usual"  # in a cell: leave this dose to usual care
+USUAL = "usual"  # a cell with this word leaves the dose to usual care
 _OWN_COLUMNS = ("id", "step", "rare", "assumes")
 
 
 @dataclass(frozen=True)
 class Plan:
-    source: str
-    ids: pl.Series | None  # (S,); None if it is for every stay
-    doses: np.ndarray  # (H, S or 1, A) on the way to each step; NaN for usual care
+    """The doses of A treatments over H steps, in their own units."""
+
+    source: str  # what messages call it
+    ids: pl.Series | None  # (S,) the stays that it is for, or None if it is for every stay
+    doses: np.ndarray  # (H, S or 1, A) the doses just before each step; NaN for usual care
 
     def covers(self, ids: pl.Series) -> np.ndarray:
+        """Tell, for each of these stays, whether the plan has doses for it."""
         return (
             np.full(len(ids), True)
             if self.ids is None
@@ -32,17 +35,19 @@ class Plan:
         )
 
     def for_stays(self, ids: pl.Series) -> np.ndarray:
-        """(H, len(ids), A), for stays that it covers."""
+        """Return the doses (H, len(ids), A) for these stays, all of which the plan must cover."""
         if self.ids is None:
             return np.broadcast_to(self.doses, (len(self.doses), len(ids), self.doses.shape[2]))
         return self.doses[:, ids.replace_strict(self.ids, range(len(self.ids))).to_numpy()]
 
 
 def usual_plan(treatments: int, steps: int) -> Plan:
+    """Return the plan that leaves every dose to usual care."""
     return Plan("usual care", None, np.full((steps, 1, treatments), np.nan, np.float32))
 
 
 def require_treatments(treatments: Collection[str], what: str) -> None:
+    """Refuse a model that knows no treatments. `what` is the option that needs them."""
     if not treatments:
         raise InputError(
             f"{what} needs a model that knows treatments, and this one was trained without any, so "
@@ -52,8 +57,11 @@ def require_treatments(treatments: Collection[str], what: str) -> None:
 
 
 def read_plan(source: Any, option: str, usual: Mapping[str, float], steps: int) -> Plan:
-    """From a file or a data frame. `usual` has each treatment's usual dose, which is 0 if it was
-    never given. Steps past the horizon are not used."""
+    """Read and check a plan from a file or a data frame. Rows beyond `steps` are not used.
+
+    `usual` gives each treatment's usual dose, which is 0 if it was never given in training.
+    `option` names the plan in messages.
+    """
     treatments = list(dict.fromkeys(name.partition(LEVEL_MARK)[0] for name in usual))
     require_treatments(treatments, option)
     table = table_of(source, option)
@@ -80,9 +88,10 @@ def read_plan(source: Any, option: str, usual: Mapping[str, float], steps: int) 
     ids = of_row.unique().sort()
     if len(short := np.flatnonzero(np.bincount(stay[used], minlength=len(ids)) < steps)):
         first = np.setdiff1d(np.arange(1, steps + 1), step[stay == short[0]])[0]
+        whose = f" for {ids[int(short[0])]}" if named else ""
         raise InputError(
             f"{table.source} is shorter than the horizon of {steps} step(s): it has no step {first}"
-            f"{f' for {ids[int(short[0])]}' * bool(named)}. Add its row, or lower --steps."
+            f"{whose}. Add its row, or lower --steps."
         )
     doses, rows = np.full((steps, len(ids), len(usual)), np.nan, np.float32), table.take(used)
     for at, (name, amount) in enumerate(usual.items()):
@@ -90,21 +99,22 @@ def read_plan(source: Any, option: str, usual: Mapping[str, float], steps: int) 
             given = (
                 _level(rows, column, name, usual) if LEVEL_MARK in name else _doses(rows, column)
             )
-            if not amount and len(unheard := np.flatnonzero(np.nan_to_num(given))):
+            if not amount and len(never_given := np.flatnonzero(np.nan_to_num(given))):
                 raise InputError(
-                    f"{rows.where(unheard[0])}: {name} was never given in training, so the model "
-                    "cannot tell what it does. Leave it out of the plan."
+                    f"{rows.where(never_given[0])}: {name} was never given in training, so the "
+                    "model cannot tell what it does. Leave it out of the plan."
                 )
             doses[step[used] - 1, stay[used], at] = given
     return Plan(table.source, ids if named else None, doses)
 
 
 def _ids(table: Table, column: str) -> pl.Series:
-    """Without the apostrophe that our own files put before text that looks like a formula."""
+    """Read the ids, without the apostrophe that our files put before formula-like text."""
     return table.filled(table.text(column)).str.replace(r"^'('*[=+\-@])", "$1")
 
 
 def _steps(table: Table) -> np.ndarray:
+    """Read the column `step`, which must hold whole numbers from 1 upwards."""
     column = table.require("step", "A plan has a row for each step.")
     step = table.numbers(column)
     if len(wrong := np.flatnonzero(~((step >= 1) & (step == step.round())))):
@@ -118,6 +128,7 @@ def _steps(table: Table) -> np.ndarray:
 
 
 def _doses(table: Table, column: str) -> np.ndarray:
+    """Read a column of doses, with NaN where the plan says to follow usual care."""
     fixed = (table.text(column).str.to_lowercase() != USUAL).fill_null(True).to_numpy()
     doses, given = np.full(len(table), np.nan), table.take(fixed)
     doses[fixed] = given.numbers(column)
@@ -130,7 +141,11 @@ def _doses(table: Table, column: str) -> np.ndarray:
 
 
 def _level(table: Table, column: str, level: str, names: Iterable[str]) -> np.ndarray:
-    """1 where a treatment of words is this one of its levels, `name=word`."""
+    """Read the doses of one level, `name=word`, of a treatment that is given as a category.
+
+    The dose is 1 where the column names this level, 0 where it names another, and NaN for usual
+    care.
+    """
     chosen = table.filled(table.text(column)).str.to_lowercase()
     words = {n.partition(LEVEL_MARK)[2].lower() for n in names if category(n) == category(level)}
     if len(wrong := (~chosen.is_in([*words, USUAL])).arg_true()):
