@@ -4,6 +4,7 @@ Give `inspect`, `predict` or `validate` as arguments to time only those.
 """
 
 import os
+import random
 import subprocess
 import sys
 import tempfile
@@ -13,6 +14,7 @@ from statistics import median
 REPEATS = 5
 FILES = Path(__file__).parents[1] / "tests" / "release" / "version1"
 TABLES, TORCH = "import numpy, polars", "import numpy, polars, torch"
+REPORTS = "import numpy, polars, matplotlib.figure"  # a report has figures
 
 
 def cpu_seconds(*arguments):
@@ -55,4 +57,8 @@ with tempfile.TemporaryDirectory() as temporary:
         compare("predict, a twin", TORCH, "predict", *twin, *out)
     if "validate" in wanted:
         out = "--out", folder / "report", "--force"
-        compare("validate", TABLES, "validate", FILES / "twin.csv", *out)
+        draw = random.Random(0).random
+        risks = [draw() for _ in range(500)]
+        rows = "".join(f"{int(draw() < risk)},{risk}\n" for risk in risks)
+        (folder / "table.csv").write_text(f"label,risk\n{rows}")
+        compare("validate, 500 rows", REPORTS, "validate", folder / "table.csv", *out)
