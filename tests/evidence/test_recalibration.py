@@ -29,7 +29,7 @@ def test_each_label_is_fitted_alone_and_one_without_events_is_left():
 
 def test_a_refit_never_turns_a_model_over():
     labels = 1.0 * (rng.random(LOGITS.shape) < expit(-LOGITS))
-    with pytest.raises(Undefined, match="turn them over"):
+    with pytest.raises(Undefined, match="reverse their order"):
         refit("binary", labels[:, :1], LOGITS[:, :1])
 
 

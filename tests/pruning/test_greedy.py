@@ -129,5 +129,5 @@ def test_correlated_groups_gather_scattered_copies():
 def test_notices_name_a_missing_class_and_a_saturated_score(caplog):
     Z = np.eye(3)[[0, 1, 0, 1]]
     GreedyFeaturePruner((np.eye(3), np.zeros(3)), 1, 0).fit(Z, [0, 1, 0, 1])
-    assert "one outcome only: 2" in caplog.text
+    assert "only one outcome occurs: 2" in caplog.text
     assert "scores 1.000 on its training data" in caplog.text

@@ -22,13 +22,22 @@ def site(name, rows=4000, shift=0.0, stretch=1.0, noise=0.0):
 @pytest.mark.parametrize(
     ("away", "said", "unsaid"),
     [
-        ({}, ["may be chance", "not clearly high or low", "large enough", "beats both"], ["too"]),
-        ({"shift": 1}, ["Risks run high at away"], ["run low"]),
-        ({"shift": -1, "stretch": 0.5}, ["Risks run low", "too close together"], ["run high"]),
-        ({"noise": 3}, ["At away it fell", "too extreme"], ["may be chance"]),
-        ({"rows": 150}, ["at away is too small to tell"], ["large enough"]),
+        (
+            {},
+            [
+                "which may be due to chance",
+                "not clearly too high or too low",
+                "large enough",
+                "has a higher net",
+            ],
+            ["are too", "is too"],
+        ),
+        ({"shift": 1}, ["risks are too high at away"], ["are too low"]),
+        ({"shift": -1, "stretch": 0.5}, ["risks are too low", "too moderate"], ["are too high"]),
+        ({"noise": 3}, ["At away it fell", "too extreme"], ["which may be due to chance"]),
+        ({"rows": 150}, ["at away is too small for firm conclusions"], ["large enough"]),
         ({"rows": 20}, ["fewer than 11 patients with the event"], []),
-        ({"stretch": -1}, ["At no threshold", "wrong way round"], []),
+        ({"stretch": -1}, ["At no threshold", "They are reversed"], []),
     ],
 )
 def test_the_summary_follows_the_results(away, said, unsaid, tmp_path):
@@ -43,12 +52,12 @@ def test_many_sites_are_summed_up(tmp_path):
     text = " ".join(validate(table, tmp_path, resamples=200).summary)
     assert "Of 6 sites" in text
     assert "AUROC at s5" in text
-    assert "Risks run high at s3, at s5." in text
+    assert "risks are too high at s3, at s5." in text
 
 
 def test_without_intervals_there_is_no_verdict(tmp_path):
     text = " ".join(validate(site("away", shift=-3), tmp_path, resamples=0).summary)
-    assert "events for each one predicted" in text
+    assert "ratio of observed to expected events" in text
     assert "clearly" not in text
 
 

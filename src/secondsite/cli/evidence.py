@@ -1,4 +1,4 @@
-"""The commands that judge and compare."""
+"""The commands `validate` and `study`, which evaluate and compare models."""
 
 from pathlib import Path
 from typing import Annotated, Any
@@ -27,14 +27,16 @@ def validate(
     ] = None,
     label: Annotated[str | None, _column("outcomes")] = None,
     risk: Annotated[str | None, _column("predicted risks")] = None,
-    patient: Annotated[str | None, _column("patients, who are resampled whole")] = None,
+    patient: Annotated[
+        str | None, _column("patient ids; a patient's rows are resampled together")
+    ] = None,
     site: Annotated[str | None, _column("sites")] = None,
     id: Annotated[str | None, _column("stays or images")] = None,
     time: Annotated[str | None, _column("hours or timestamps")] = None,
     positive: options.Positive = None,
     by: options.By = None,
     threshold: Annotated[
-        float | None, Option(metavar="T", help="The risk that raises an alarm, fixed beforehand.")
+        float | None, Option(metavar="T", help="The prespecified risk that raises an alarm.")
     ] = None,
     internal: Annotated[
         list[str] | None,
@@ -43,7 +45,7 @@ def validate(
     resamples: options.Resamples = 1000,
     force: options.Force = False,
 ) -> None:
-    """Judge any model's predictions, and write a report."""
+    """Evaluate any model's predictions, and write a report."""
     show_run(secondsite.validate(**options.given(locals())))
 
 
@@ -51,7 +53,8 @@ def study(
     study: Annotated[Path, Argument(metavar="STUDY.toml", help="The sites, variants and seeds.")],
     out: Annotated[Path, Option(metavar="DIR", help="The folder for the table and the report.")],
     cores: Annotated[
-        int | None, Option(metavar="N", help="Training runs at a time; by default one a core.")
+        int | None,
+        Option(metavar="N", help="How many models to train at once; by default, one per core."),
     ] = None,
     device: options.Device = "auto",
     force: options.Force = False,

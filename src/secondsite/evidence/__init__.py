@@ -1,1 +1,1 @@
-"""Arrays in, numbers out: ranking, calibration, net benefit, utility, bootstrap. No torch."""
+"""The statistics of a validation, computed from arrays and without torch."""

@@ -1,8 +1,9 @@
-"""Resample patients, many resamples at a time.
+"""The bootstrap over patients, which computes many resamples at a time.
 
-A resample is a count for each patient, so rows are sorted once and only reweighed. The counts
-depend on the number of patients and the site's seed alone: two models on the same rows get the
-same resamples, and two sites get independent ones.
+A resample is a count for each patient, so the rows are sorted once and then only reweighted. The
+resamples that are computed together are called lanes. The counts depend only on the number of
+patients and the site's seed, so two models on the same rows get the same resamples, and two sites
+get independent ones.
 """
 
 from collections.abc import Callable, Mapping, Sequence
@@ -15,21 +16,25 @@ from secondsite.parallel import in_threads, kernel
 from secondsite.progress import progress
 
 LANES = 64  # resamples in one pass over the rows; a patient's counts fill one cache line
-LEVEL = 0.95
-FEWEST_RESAMPLES = 20
+LEVEL = 0.95  # of every confidence interval
+FEWEST_RESAMPLES = 20  # with fewer, no interval is given
 
 
 @dataclass(frozen=True)
 class Statistic:
-    """`compute` maps counts (patients, lanes) to named arrays (..., lanes), NaN where undefined."""
+    """One or more measures that can be computed for any resample of the patients.
+
+    `compute` maps counts (patients, lanes) to named arrays (..., lanes), which hold NaN where a
+    measure is undefined.
+    """
 
     compute: Callable[[np.ndarray], Mapping[str, np.ndarray]]
-    reasons: Mapping[str, str | None] = field(default_factory=dict)  # for being undefined
+    reasons: Mapping[str, str | None] = field(default_factory=dict)  # why each may be undefined
 
 
 @dataclass(frozen=True)
 class Draws:
-    """A measure on the data itself, and then in each resample, along the last axis."""
+    """A measure's values along the last axis: first on the data, and then in each resample."""
 
     values: np.ndarray
     reason: str | None = None
@@ -39,7 +44,11 @@ class Draws:
         return Draws(self.values - other.values, reason)
 
     def estimate(self) -> Estimate:
-        """With a percentile interval, unless there are few resamples or most are undefined."""
+        """Return the value with its percentile interval.
+
+        There is no interval if there are few resamples, or if the measure is undefined in half of
+        them or more.
+        """
         value, resampled = self.values[0], self.values[1:]
         defined = resampled[np.isfinite(resampled)]
         skipped = len(resampled) - len(defined)
@@ -54,7 +63,10 @@ class Draws:
 def resample(
     statistics: Sequence[Statistic], patients: int, resamples: int, seed: int = 0
 ) -> dict[str, Draws]:
-    """Every measure of these statistics. With one patient there is nothing to resample."""
+    """Compute every measure of these statistics on the data and in each resample.
+
+    With only one patient, the resampled values are undefined.
+    """
     lanes = resamples + 1
     starts = range(0, lanes, LANES)
 
@@ -71,7 +83,7 @@ def resample(
     draws = {}
     for key in blocks[0]:
         values = np.concatenate([found[key] for found in blocks], axis=-1)
-        values[np.isinf(values)] = np.nan  # something over nothing
+        values[np.isinf(values)] = np.nan  # from a division by zero
         if patients < 2:
             values[..., 1:] = np.nan
         draws[key] = Draws(values, reasons.get(key))
@@ -80,10 +92,10 @@ def resample(
 
 @kernel
 def patient_counts(patients: int, first: int, lanes: int, seed: int) -> np.ndarray:
-    """(patients, lanes) how often each is drawn in the resamples from `first` on.
+    """Return how often each patient is drawn in each resample, as (patients, lanes).
 
-    Resample 0 is the data itself. The generator is SplitMix64, started from the resample's
-    number and a 32-bit seed.
+    The resamples are numbered from `first`, and resample 0 is the data itself. The random generator
+    is SplitMix64, started from the resample's number and a 32-bit seed.
     """
     u = np.uint64
     drawn = np.zeros((lanes, patients), np.uint8)
@@ -112,7 +124,11 @@ def summer(
     bins: np.ndarray | None = None,
     size: int = 1,
 ) -> Callable[[np.ndarray], np.ndarray]:
-    """A function from counts to the weighted sums of each column: (columns, bins, lanes)."""
+    """Return a function that sums each column over the rows of each resample.
+
+    It maps counts (patients, lanes) to sums (columns, bins, lanes). `bins` puts each row into one
+    of `size` bins.
+    """
     cell = patient.astype(np.int64) * size + (0 if bins is None else bins)
     cells, of_row = np.unique(cell, return_inverse=True)  # a patient's rows are added up once
     totals = np.empty((len(cells), len(columns)))
@@ -126,6 +142,7 @@ def summer(
 def _sums(
     owner: np.ndarray, place: np.ndarray, totals: np.ndarray, size: int, counts: np.ndarray
 ) -> np.ndarray:
+    """Add each row of `totals` to the bin `place`, weighted by the count of the patient `owner`."""
     lanes = counts.shape[1]
     sums, weights = np.zeros((size, totals.shape[1], lanes)), np.empty(lanes)
     for cell in range(len(owner)):

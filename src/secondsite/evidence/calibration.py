@@ -1,4 +1,4 @@
-"""Whether risks can be taken at their word."""
+"""Calibration, which is the agreement between predicted risks and observed outcomes."""
 
 from dataclasses import dataclass
 
@@ -15,14 +15,14 @@ ECE_BINS = 15
 
 @dataclass(frozen=True)
 class Calibration:
-    """risk = sigmoid(intercept + slope · logit)."""
+    """A map from logits to risks: risk = sigmoid(intercept + slope · logit)."""
 
     intercept: float = 0.0
     slope: float = 1.0
 
     @classmethod
     def fit(cls, labels: np.ndarray, logits: np.ndarray) -> "Calibration":
-        """The unpenalised logistic fit of the labels on the logits."""
+        """Fit an unpenalised logistic regression of the labels on the logits."""
         require_both_outcomes(labels)
         if np.ptp(logits) < 1e-9:
             raise Undefined("all risks are equal")
@@ -36,7 +36,7 @@ class Calibration:
 
     @classmethod
     def fit_intercept(cls, labels: np.ndarray, logits: np.ndarray) -> "Calibration":
-        """The shift of the logits that makes the mean risk right, with the slope held at 1."""
+        """Fit the intercept that makes the mean risk equal the event rate, with a slope of 1."""
         require_both_outcomes(labels)
         goal = logit(labels.mean())
         low, high = goal - logits.max(), goal - logits.min()
@@ -62,29 +62,30 @@ def clipped(risks: np.ndarray) -> np.ndarray:
 def calibration_statistic(
     labels: np.ndarray, risks: np.ndarray, patient: np.ndarray, bins: int = ECE_BINS
 ) -> Statistic:
-    """`brier`, `log_loss`, `ece`, `observed_expected`, `intercept` and `slope`.
+    """Return the statistic for the measures of calibration and overall performance.
 
-    ECE's bins have equal widths; each is closed below, and the last above as well. In a resample,
-    the intercept and the slope are one Newton step from their values on the data.
+    They are `brier`, `log_loss`, `ece`, `observed_expected`, `intercept` and `slope`. The bins of
+    the ECE have equal widths and include their lower ends, and the last also includes 1. In a
+    resample, the intercept and the slope are one Newton step from their values on the data.
     """
     p, logits = clipped(risks), logit(clipped(risks))
     reasons: dict[str, str | None] = dict.fromkeys(
         ("brier", "log_loss", "ece"), why_not_both(labels)
     )
     reasons["observed_expected"] = "every risk is 0" if len(risks) else why_not_both(labels)
-    values, pulls, ones = [], [], np.ones(len(labels))
+    values, influences, ones = [], [], np.ones(len(labels))
     for name, fit in {"intercept": Calibration.fit_intercept, "slope": Calibration.fit}.items():
         try:
             fitted = fit(labels, logits)
             design = np.stack([ones, logits - logits.mean()] if name == "slope" else [ones])
             values.append(getattr(fitted, name))
-            pulls.append(influence(labels, design, fitted(logits))[-1])
+            influences.append(influence(labels, design, fitted(logits))[-1])
         except Undefined as reason:
             values.append(np.nan)
-            pulls.append(0 * ones)
+            influences.append(0 * ones)
             reasons[name] = str(reason)
     losses = -np.log(np.where(labels == 1, p, 1 - p))
-    totals = summer(patient, [ones, labels, risks, (risks - labels) ** 2, losses, *pulls])
+    totals = summer(patient, [ones, labels, risks, (risks - labels) ** 2, losses, *influences])
     gaps = summer(patient, [labels - risks], np.digitize(risks, np.arange(1, bins) / bins), bins)
 
     def compute(counts: np.ndarray) -> dict[str, np.ndarray]:

@@ -1,4 +1,4 @@
-"""A smooth calibration curve with its band, and the spread of the risks under it."""
+"""The data of a calibration plot: a smooth curve with its band, and a histogram of the risks."""
 
 from dataclasses import dataclass
 
@@ -11,12 +11,14 @@ from secondsite.evidence.special import expit, logit
 
 POINTS, GROUPS, HISTOGRAM_BINS = 100, 10, 40
 TAIL = 0.005  # the share of the rows at each end over which the curve is not drawn
-MANY_EVENTS = 100  # rows of the rarer outcome, for a fourth knot
-Z = 1.959964
+MANY_EVENTS = 100  # the spline gets a fourth knot if the rarer outcome has this many rows
+Z = 1.959964  # the normal quantile for a 95 % band
 
 
 @dataclass(frozen=True)
 class SmoothCurve:
+    """The observed proportion of events at each predicted risk, with its 95 % band."""
+
     risk: np.ndarray
     observed: np.ndarray
     lower: np.ndarray
@@ -25,6 +27,8 @@ class SmoothCurve:
 
 @dataclass(frozen=True)
 class CalibrationPlot:
+    """All that is drawn in one calibration plot."""
+
     smooth: SmoothCurve | None  # None where the outcomes are separable, or all risks equal
     groups: tuple[np.ndarray, np.ndarray]  # mean risk and share of events, by tenth of risk
     edges: np.ndarray  # of the histogram's bins; the last also takes all higher risks
@@ -32,7 +36,7 @@ class CalibrationPlot:
 
 
 def calibration_plot(labels: np.ndarray, risks: np.ndarray, patient: np.ndarray) -> CalibrationPlot:
-    """For rows that hold both outcomes."""
+    """Compute a calibration plot. The labels must include both outcomes."""
     group = np.searchsorted(np.quantile(risks, np.arange(1, GROUPS) / GROUPS), risks)
     size = np.bincount(group)
     risk, share = (
@@ -49,8 +53,11 @@ def calibration_plot(labels: np.ndarray, risks: np.ndarray, patient: np.ndarray)
 
 
 def smooth_curve(labels: np.ndarray, risks: np.ndarray, patient: np.ndarray) -> SmoothCurve:
-    """A logistic fit on a restricted cubic spline of the logit, with a pointwise 95 % band that
-    is robust to clustering by patient. Where a spline cannot be fitted, it is a straight line."""
+    """Fit a logistic regression on a restricted cubic spline of the logit of the risk.
+
+    The pointwise 95 % band allows for clustering by patient. If a spline cannot be fitted, a
+    straight line in the logit is used.
+    """
     logits = logit(clipped(risks))
     line = Calibration.fit(labels, logits)
     events, others = logits[labels == 1], logits[labels == 0]
@@ -59,7 +66,8 @@ def smooth_curve(labels: np.ndarray, risks: np.ndarray, patient: np.ndarray) -> 
         if min(len(events), len(others)) >= MANY_EVENTS
         else [0.1, 0.5, 0.9]
     )
-    # Halfway between the outcomes' quantiles, since with a rare event most rows say little.
+    # The knots lie halfway between the quantiles of the events and those of the other rows.
+    # Quantiles of all rows would put them where a rare event hardly occurs.
     knots = np.unique((np.quantile(events, places) + np.quantile(others, places)) / 2)
     low, high = np.quantile(risks, [TAIL, 1 - TAIL])
     grid = logit(clipped(np.linspace(low, high, POINTS)))
@@ -68,8 +76,8 @@ def smooth_curve(labels: np.ndarray, risks: np.ndarray, patient: np.ndarray) -> 
         design, drawn = spline_basis(logits, knots), spline_basis(grid, knots)
         start = np.r_[line.intercept, line.slope, np.zeros(len(design) - 2)]
         beta = fit_logistic(labels, design, start)
-        pulls = influence(labels, design, expit(beta @ design))
-        by_patient = np.array([np.bincount(patient, pull) for pull in pulls])
+        influences = influence(labels, design, expit(beta @ design))
+        by_patient = np.array([np.bincount(patient, row) for row in influences])
         variance = (drawn * (by_patient @ by_patient.T @ drawn)).sum(0)
         centre, margin = beta @ drawn, Z * np.sqrt(variance.clip(min=0))
         return SmoothCurve(
@@ -83,7 +91,10 @@ def smooth_curve(labels: np.ndarray, risks: np.ndarray, patient: np.ndarray) -> 
 
 
 def spline_basis(x: np.ndarray, knots: np.ndarray) -> np.ndarray:
-    """(K, N) cubic between the K knots and linear outside them; a line if there are under three."""
+    """Return the (K, N) basis of a spline that is cubic between K knots and linear outside them.
+
+    With fewer than three knots, it is the basis of a straight line.
+    """
     columns = [np.ones(len(x)), x]
     if len(knots) >= 3:
         cubes = [np.maximum(x - knot, 0) ** 3 for knot in knots]

@@ -1,4 +1,4 @@
-"""What alarms achieve: at one threshold that was fixed beforehand, and as a decision curve."""
+"""Clinical utility: the measures at a prespecified alarm threshold, and the decision curve."""
 
 from dataclasses import dataclass
 
@@ -7,7 +7,7 @@ import numpy as np
 from secondsite.evidence.bootstrap import FEWEST_RESAMPLES, LEVEL, Draws, Statistic, summer
 from secondsite.evidence.estimate import why_not_both
 
-# Finer at low risks, where the decisions about a rare outcome are.
+# The thresholds are closer together at low risks, where decisions about a rare outcome are made.
 THRESHOLDS = np.r_[np.arange(1, 20) / 1000, np.arange(4, 20) / 200, np.arange(10, 100) / 100]
 AT_THRESHOLD = ("sensitivity", "specificity", "ppv", "npv", "net_benefit")
 NO_THRESHOLD = "no threshold was given"
@@ -17,7 +17,7 @@ CURVE, ADVANTAGE = "decision_curve", "advantage_curve"
 def alarm_statistic(
     labels: np.ndarray, alarms: np.ndarray | None, patient: np.ndarray, threshold: float | None
 ) -> Statistic:
-    """The measures of `AT_THRESHOLD`. Net benefit needs the threshold's value as well."""
+    """Return the statistic for `AT_THRESHOLD`. Net benefit also needs the threshold's value."""
     if alarms is None:
         return Statistic(
             lambda counts: {key: np.full(counts.shape[1], np.nan) for key in AT_THRESHOLD},
@@ -46,8 +46,10 @@ def alarm_statistic(
 
 
 def decision_statistic(labels: np.ndarray, risks: np.ndarray, patient: np.ndarray) -> Statistic:
-    """Net benefit, TP/N − FP/N · t/(1−t), at each of `THRESHOLDS`, and its lead over the better
-    of alarming for all and for none."""
+    """Return the statistic for net benefit, TP/N − FP/N · t/(1−t), at each of `THRESHOLDS`.
+
+    It also gives the model's advantage over the better of an alarm for all and an alarm for none.
+    """
     passed = np.digitize(risks, THRESHOLDS)
     cells = summer(patient, [labels, 1 - labels], passed, len(THRESHOLDS) + 1)
     odds = (THRESHOLDS / (1 - THRESHOLDS))[:, None]
@@ -63,16 +65,17 @@ def decision_statistic(labels: np.ndarray, risks: np.ndarray, patient: np.ndarra
 
 @dataclass(frozen=True)
 class DecisionCurve:
-    """Net benefit at each of `THRESHOLDS`."""
+    """The net benefit at each of `THRESHOLDS`, and the range in which the model is useful."""
 
     model: np.ndarray
     band: np.ndarray | None  # (2, thresholds)
-    everyone: np.ndarray
-    useful: tuple[float, float] | None  # the thresholds at which the model beats all and none
-    clearly_useful: tuple[float, float] | None  # those of them at which the interval does too
+    everyone: np.ndarray  # of an alarm for all
+    useful: tuple[float, float] | None  # the thresholds at which it beats both default strategies
+    clearly_useful: tuple[float, float] | None  # the part of them that the interval confirms
 
     @classmethod
     def of(cls, draws: dict[str, Draws], prevalence: float) -> "DecisionCurve":
+        """Build the curve from the resampled values of `decision_statistic`."""
         curve, lead = draws[CURVE].values, draws[ADVANTAGE].values
         defined = np.flatnonzero(np.isfinite(curve[0]))[1:]
         band, ahead, sure = None, lead[:, 0] > 0, np.zeros(len(THRESHOLDS), bool)
@@ -87,6 +90,7 @@ class DecisionCurve:
 
 
 def _runs(holds: np.ndarray) -> list[range]:
+    """Return the ranges of consecutive positions at which `holds` is true."""
     edges = np.flatnonzero(np.diff(np.r_[False, holds, False])).reshape(-1, 2)
     return [range(start, end) for start, end in edges]
 

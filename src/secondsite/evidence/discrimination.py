@@ -1,4 +1,4 @@
-"""How well scores put events above other rows: AUROC, AUPRC and their curves."""
+"""Discrimination, which is how well scores separate events from other rows: AUROC and AUPRC."""
 
 import numpy as np
 
@@ -14,7 +14,10 @@ Curve = tuple[np.ndarray, np.ndarray]
 def discrimination_statistic(
     labels: np.ndarray, scores: np.ndarray, patient: np.ndarray
 ) -> Statistic:
-    """`auroc`, in which ties count half, and `auprc`, the step-wise average precision."""
+    """Return the statistic for `auroc` and `auprc`.
+
+    Ties count as one half in AUROC, and AUPRC is the step-wise average precision.
+    """
 
     def ranked(rows: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         falling = -scores[rows].astype(np.float64)
@@ -41,8 +44,12 @@ def discrimination_statistic(
 def _reweigh(
     events: np.ndarray, others: np.ndarray, ends: np.ndarray, counts: np.ndarray
 ) -> tuple[np.ndarray, np.ndarray]:
-    """Walk down the events' distinct scores. `ends` counts the other rows over each, those at or
-    over it, and the events at or over it."""
+    """Return AUROC and AUPRC in each resample, from one pass down the events' distinct scores.
+
+    `events` and `others` hold the patient of each row, from the highest score down. For each
+    distinct score, `ends` counts the other rows above it, the other rows at or above it, and the
+    events at or above it.
+    """
     lanes = counts.shape[1]
     false, tied, here = np.zeros((3, lanes), np.int32)
     true, lost, precision = np.zeros((3, lanes))
@@ -69,6 +76,7 @@ def _reweigh(
 def _add_counts(
     total: np.ndarray, patient: np.ndarray, start: int, end: int, counts: np.ndarray
 ) -> None:
+    """Add to `total` the counts of the patients of the rows from `start` up to `end`."""
     for row in range(start, end):
         who = patient[row]
         for lane in range(len(total)):
@@ -76,19 +84,25 @@ def _add_counts(
 
 
 def descending(scores: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
-    """The order of the rows from the highest score down, and the last place of each tie in it."""
+    """Return the order of the rows from the highest score down, and where each tie ends in it."""
     order = np.argsort(scores)[::-1]
     ordered = scores[order]
     return order, np.flatnonzero(np.r_[ordered[1:] != ordered[:-1], True])
 
 
 def discrimination_curves(labels: np.ndarray, scores: np.ndarray) -> tuple[Curve, Curve]:
-    """The ROC and precision–recall curves of both outcomes, thinned for drawing."""
+    """Return the ROC and precision–recall curves, reduced to few enough points to draw.
+
+    The labels must include both outcomes.
+    """
     order, ends = descending(scores)
     true = np.cumsum(labels[order], dtype=np.float64)[ends]
     false = ends + 1 - true
-    recall, fallout = true / true[-1], false / false[-1]
-    after = np.searchsorted(recall + fallout, np.linspace(0, 2, CURVE_POINTS))
+    recall, false_rate = true / true[-1], false / false[-1]
+    after = np.searchsorted(recall + false_rate, np.linspace(0, 2, CURVE_POINTS))
     kept = np.unique(np.r_[after, np.maximum(after - 1, 0)])
-    recall, fallout, precision = recall[kept], fallout[kept], (true / (true + false))[kept]
-    return (np.r_[0, fallout], np.r_[0, recall]), (np.r_[0, recall], np.r_[precision[0], precision])
+    recall, false_rate, precision = recall[kept], false_rate[kept], (true / (true + false))[kept]
+    return (np.r_[0, false_rate], np.r_[0, recall]), (
+        np.r_[0, recall],
+        np.r_[precision[0], precision],
+    )

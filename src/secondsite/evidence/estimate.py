@@ -6,11 +6,13 @@ import numpy as np
 
 
 class Undefined(ValueError):
-    """These rows do not define the measure. The message says why."""
+    """The error for rows on which a measure is undefined. Its message says why."""
 
 
 @dataclass(frozen=True)
 class Estimate:
+    """A value with its 95 % confidence interval, or None with the reason why it is undefined."""
+
     value: float | None
     lower: float | None = None
     upper: float | None = None
@@ -18,7 +20,7 @@ class Estimate:
     skipped: int = 0  # resamples in which the measure was undefined
 
     def excludes(self, value: float) -> bool:
-        """Whether there is an interval, and `value` lies outside it."""
+        """Return whether there is an interval and `value` lies outside it."""
         if self.lower is None or self.upper is None:
             return False
         return not self.lower <= value <= self.upper
@@ -30,7 +32,7 @@ class Estimate:
 
 
 def why_not_both(labels: np.ndarray) -> str | None:
-    """Why these labels do not hold both outcomes, if they do not."""
+    """Return the reason why the labels lack one of the two outcomes, or None if they have both."""
     if not len(labels):
         return "no row has both a label and a risk"
     if not labels.any():

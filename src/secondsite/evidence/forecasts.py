@@ -1,4 +1,4 @@
-"""Forecasts against what followed: their error, their intervals' coverage, and their risks."""
+"""Compare forecasts with what happened: their errors, their intervals and their risks."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -16,27 +16,32 @@ ROUNDING = 1e-5  # relative; a value on a bound, such as a saturation of 100, is
 
 @dataclass(frozen=True)
 class Accuracy:
-    """Of one variable, in its own units."""
+    """The accuracy of one variable's forecasts, in its own units.
+
+    `values` counts the scored values, and `coverage` and `width` describe the forecast intervals.
+    """
 
     values: int
     rmse: float
-    carried_rmse: float  # of the last value at the origin
+    carried_rmse: float  # of carrying forward the last value at the origin
     coverage: float
     width: float
 
 
 @dataclass(frozen=True)
 class Rollouts:
-    """One kind of rollout at one horizon."""
+    """The accuracy of one kind of rollout at one horizon."""
 
     variables: dict[str, Accuracy]
-    relative_mse: float | None  # as a share of the carried value's; the mean over variables
-    coverage: float | None  # likewise
+    relative_mse: float | None  # the mean over variables of the MSE divided by the carried value's
+    coverage: float | None  # the mean over variables
     risk: dict[str, Estimate]
 
 
 @dataclass(frozen=True)
 class Horizon:
+    """The accuracy of both kinds of rollout at one number of steps ahead."""
+
     steps: int
     free_running: Rollouts
     teacher_forced: Rollouts
@@ -51,8 +56,12 @@ def evaluate_horizon(
     patient: np.ndarray,
     resamples: int,
 ) -> Horizon:
-    """`values` (8, N, V) are the truth, NaN where it is not scored; the carried value; and the
-    mean, lower and upper end of each kind of rollout. `risks` (2, N) are of each kind too."""
+    """Score the free-running and the teacher-forced rollouts at one horizon.
+
+    `values` is (8, N, V). It holds the true values (NaN where they are not scored), the values
+    carried forward, and then the mean, lower limit and upper limit of each kind of rollout. `risks`
+    is (2, N), with a row for each kind.
+    """
     kinds = []
     for forecast, risk in zip((values[2:5], values[5:]), risks, strict=True):
         columns = np.concatenate([values[:2], forecast]).transpose(2, 0, 1)
@@ -62,14 +71,15 @@ def evaluate_horizon(
         covered = [a.coverage for a in variables.values()]
         sample = Sample(Outcome(), labels[:, None], risk[:, None], patient).scorable()
         draws = measure(sample, resamples)
-        judged = {key: draws[key].estimate() for key in RISK_MEASURES}
-        kinds.append(Rollouts(variables, _mean(shares), _mean(covered), judged))
+        estimates = {key: draws[key].estimate() for key in RISK_MEASURES}
+        kinds.append(Rollouts(variables, _mean(shares), _mean(covered), estimates))
     return Horizon(steps, *kinds)
 
 
 def accuracy(
     truth: np.ndarray, carried: np.ndarray, mean: np.ndarray, lower: np.ndarray, upper: np.ndarray
 ) -> Accuracy:
+    """Score one variable's forecasts, and the value carried forward, against the true values."""
     slack = ROUNDING * np.maximum(np.abs(truth), upper - lower)
     return Accuracy(
         len(truth),

@@ -1,4 +1,4 @@
-"""Unpenalised logistic regression on a few columns, and each row's pull on its coefficients."""
+"""Unpenalised logistic regression on a few columns, and each row's influence on the fit."""
 
 import numpy as np
 
@@ -12,7 +12,10 @@ MAX_STEPS = 60
 def fit_logistic(
     labels: np.ndarray, design: np.ndarray, start: np.ndarray, offset: np.ndarray | float = 0.0
 ) -> np.ndarray:
-    """Newton's method on a (K, N) design, halving any step that lowers the likelihood."""
+    """Return the coefficients for a (K, N) design, found by Newton's method from `start`.
+
+    A step that lowers the likelihood is halved until it does not.
+    """
     sign = 2.0 * labels - 1
 
     def likelihood(beta: np.ndarray) -> float:
@@ -32,7 +35,10 @@ def fit_logistic(
 
 
 def influence(labels: np.ndarray, design: np.ndarray, fitted: np.ndarray) -> np.ndarray:
-    """(K, N): giving a row one more unit of weight moves the coefficients by this, in one step."""
+    """Return how far one more unit of weight on each row moves each coefficient, as (K, N).
+
+    The change is that of one Newton step.
+    """
     return np.linalg.pinv(_curvature(design, fitted)) @ (design * (labels - fitted))
 
 

@@ -1,4 +1,4 @@
-"""Every measure of a sample, on the data and in each resample. A new measure joins here."""
+"""Compute every measure of a sample, on the data and in each resample. Add new measures here."""
 
 from collections.abc import Iterator
 from typing import NamedTuple
@@ -14,13 +14,15 @@ from secondsite.evidence.stays import hour_statistics, warning_statistic
 
 
 class Measure(NamedTuple):
+    """How a measure is named and shown."""
+
     name: str
     decimals: int
-    main: bool = False  # it stands in the report's main table, in comparisons and in studies
-    averaged: bool = False  # over several outcomes; errors of calibration would cancel
+    main: bool = False  # it is shown in the report's main table, in comparisons and in studies
+    averaged: bool = False  # over several outcomes, unless opposite errors would cancel
 
 
-# Each takes one outcome's labels, risks and patients, and gives one or more of the measures.
+# Each function takes one outcome's labels, risks and patients, and computes one or more of the measures.
 STATISTICS = (discrimination_statistic, calibration_statistic)
 MEASURES = {
     "auroc": Measure("AUROC", 3, main=True, averaged=True),
@@ -40,7 +42,7 @@ MEASURES = {
     "utility": Measure("Utility", 3),
     "alarms_per_100_days": Measure("Alarms per 100 patient-days", 1),
     "alarm_hours_per_100_days": Measure("Hours in alarm per 100 patient-days", 0),
-    "caught": Measure("Share of events caught", 3),
+    "caught": Measure("Proportion of events detected", 3),
     "lead_hours": Measure("Median lead time, hours", 1),
     "auroc_hour_alone": Measure("AUROC of the hour alone", 3),
 }
@@ -48,7 +50,10 @@ MAIN = tuple(key for key, one in MEASURES.items() if one.main)
 
 
 def outcome_draws(sample: Sample, resamples: int, *, full: bool) -> Iterator[dict[str, Draws]]:
-    """The measures of each outcome against the rest. `full` adds decision curves and stays."""
+    """Yield the measures of each outcome against the rest.
+
+    `full` adds the decision curve and the measures that follow stays over time.
+    """
     for k, rows in enumerate(sample.usable.T):
         y, p = sample.labels[rows, k].astype(np.float64), sample.risks[rows, k]
         patient, alarms = (
@@ -67,7 +72,10 @@ def outcome_draws(sample: Sample, resamples: int, *, full: bool) -> Iterator[dic
 
 
 def overall_draws(sample: Sample, each: list[dict[str, Draws]], resamples: int) -> dict[str, Draws]:
-    """The single numbers of a sample. With several outcomes: their means, and `MEASURE_OUTCOME`."""
+    """Combine the measures of each outcome into those of the sample, leaving out curves.
+
+    With several outcomes, the result has their means and each one's own as `MEASURE_OUTCOME`.
+    """
     each = [{key: d for key, d in draws.items() if d.values.ndim == 1} for draws in each]
     if sample.outcome.task == "binary":
         return each[0]
@@ -81,6 +89,7 @@ def overall_draws(sample: Sample, each: list[dict[str, Draws]], resamples: int) 
 
 
 def measure(sample: Sample, resamples: int, *, full: bool = False) -> dict[str, Draws]:
+    """Return the measures of a sample, on the data and in each resample."""
     return overall_draws(sample, list(outcome_draws(sample, resamples, full=full)), resamples)
 
 
@@ -89,12 +98,16 @@ def _patients(sample: Sample) -> int:
 
 
 def _mean(each: list[Draws]) -> Draws:
-    """Over the outcomes that the data defines it for. A resample that lacks one is skipped."""
+    """Average a measure over the outcomes for which the data define it.
+
+    The mean is undefined in a resample that lacks one of them.
+    """
     defined = [draws.values for draws in each if np.isfinite(draws.values[0])]
     return Draws(np.mean(defined, axis=0)) if defined else each[0]
 
 
 def _class_statistic(sample: Sample) -> Statistic:
+    """Return the statistic for the log loss and accuracy over all classes together."""
     rows = sample.usable.all(1)
     truth, risks = sample.labels[rows].argmax(1), sample.risks[rows]
     losses = -np.log(clipped(risks[np.arange(len(truth)), truth]))

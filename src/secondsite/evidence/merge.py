@@ -7,7 +7,10 @@ from secondsite.parallel import kernel
 
 @kernel
 def merge_ranking(events: np.ndarray, others: np.ndarray) -> tuple[float, float]:
-    """Both hold scores in ascending order. Ties count half in AUROC; AUPRC is step-wise."""
+    """Return AUROC and AUPRC from the ascending scores of the events and of the other rows.
+
+    Ties count as one half in AUROC, and AUPRC is the step-wise average precision.
+    """
     n_events, n_others = len(events), len(others)
     twice_wins, precision = 0, 0.0
     i, below = 0, 0  # the events and the others that are under the current score
@@ -15,7 +18,7 @@ def merge_ranking(events: np.ndarray, others: np.ndarray) -> tuple[float, float]
         score, tied = events[i], 1
         while i + tied < n_events and events[i + tied] == score:
             tied += 1
-        # Counting four at a time costs the processor far fewer wrong guesses than one by one.
+        # Counting four at a time causes far fewer branch mispredictions than one at a time.
         step = 4
         while step == 4 and below + 4 <= n_others:
             at = np.uintp(below)  # unsigned, so that no code is made for negative indices

@@ -8,7 +8,11 @@ Task = Literal["binary", "classes", "labels"]
 
 @dataclass(frozen=True)
 class Outcome:
-    """Labels and risks are (N, K) arrays with a column for each name; a binary outcome has one."""
+    """The kind of outcome and its names.
+
+    Labels and risks are (N, K) arrays with a column for each name, and a binary outcome has one
+    name.
+    """
 
     task: Task = "binary"
     names: tuple[str, ...] = ("event",)

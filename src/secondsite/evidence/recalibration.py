@@ -1,4 +1,4 @@
-"""From a head's logits to risks, and the refit of that step on new data."""
+"""Turn a head's logits into risks, and recalibrate them on new data."""
 
 from collections.abc import Sequence
 
@@ -14,21 +14,23 @@ Calibrations = tuple[Calibration, ...]  # one for each of a head's K outputs
 
 
 def calibrated(logits: np.ndarray, calibrations: Sequence[Calibration]) -> np.ndarray:
-    """(N, K) logits, shifted and stretched."""
+    """Apply each output's intercept and slope to (N, K) logits."""
     intercepts, slopes = np.array([(c.intercept, c.slope) for c in calibrations]).T
     return intercepts + slopes * logits
 
 
 def risks_of(task: Task, logits: np.ndarray) -> np.ndarray:
+    """Turn (N, K) logits into risks, by the softmax for classes and otherwise by the sigmoid."""
     return softmax(logits) if task == "classes" else expit(logits)
 
 
 def refit(
     task: Task, labels: np.ndarray, logits: np.ndarray, *, slope: bool = True
 ) -> Calibrations:
-    """Fit intercepts, and slopes too unless told not to. Labels and logits are (N, K).
+    """Fit an intercept for each output and, if `slope` is true, a slope.
 
-    Classes share one slope. Of several labels, one that the data cannot fit is left as it is.
+    The labels and logits are (N, K). Classes share one slope. With several labels, one that cannot
+    be fitted keeps its logits unchanged. `Undefined` is raised if nothing can be fitted.
     """
     if task == "classes":
         return _refit_softmax(labels, logits, slope)
@@ -37,7 +39,7 @@ def refit(
         y, z = y[~np.isnan(y)], z[~np.isnan(y)]
         try:
             one = Calibration.fit(y, z) if slope else Calibration.fit_intercept(y, z)
-            fitted.append(_upright(one))
+            fitted.append(_require_positive_slope(one))
         except Undefined as reason:
             fitted.append(Calibration())
             reasons.append(reason)
@@ -47,7 +49,11 @@ def refit(
 
 
 def refit_after_pruning(task: Task, labels: np.ndarray, logits: np.ndarray) -> Calibrations | None:
-    """As much as the tune rows allow."""
+    """Refit as much of the calibration as the tune rows allow.
+
+    If the slope cannot be fitted, only the intercept is, and if that fails too the result is None.
+    A notice says why.
+    """
     try:
         return refit(task, labels, logits)
     except Undefined as reason:
@@ -59,14 +65,14 @@ def refit_after_pruning(task: Task, labels: np.ndarray, logits: np.ndarray) -> C
         return fitted
 
 
-def _upright(calibration: Calibration) -> Calibration:
+def _require_positive_slope(calibration: Calibration) -> Calibration:
     if calibration.slope <= 0:
-        raise Undefined("higher risks go with fewer events, and a refit would turn them over")
+        raise Undefined("higher risks go with fewer events, and a refit would reverse their order")
     return calibration
 
 
 def temperature(task: Task, labels: np.ndarray, logits: np.ndarray) -> Calibration:
-    """The one slope, with no intercept, that gives the least log loss."""
+    """Fit temperature scaling: the one slope, with no intercept, that minimises the log loss."""
     from scipy.optimize import minimize_scalar  # slow to import, and prediction does not need it
 
     known = ~np.isnan(labels)
@@ -82,6 +88,7 @@ def temperature(task: Task, labels: np.ndarray, logits: np.ndarray) -> Calibrati
 
 
 def _refit_softmax(labels: np.ndarray, logits: np.ndarray, slope: bool) -> Calibrations:
+    """Fit an intercept for each class and, if `slope` is true, one slope for all classes."""
     from scipy.optimize import minimize  # slow to import, and prediction does not need it
 
     known = ~np.isnan(labels[:, 0])
@@ -99,4 +106,6 @@ def _refit_softmax(labels: np.ndarray, logits: np.ndarray, slope: bool) -> Calib
 
     start = np.r_[1.0, np.zeros(labels.shape[1])]
     beta = minimize(loss, start, jac=True, method="BFGS", options={"gtol": 1e-9}).x
-    return tuple(_upright(Calibration(float(shift), float(beta[0]))) for shift in beta[1:])
+    return tuple(
+        _require_positive_slope(Calibration(float(shift), float(beta[0]))) for shift in beta[1:]
+    )

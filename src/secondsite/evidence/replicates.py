@@ -1,4 +1,4 @@
-"""Intervals that cover both the seeds of training and the sampling of patients."""
+"""Confidence intervals that allow for both the seed of training and the sampling of patients."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -21,13 +21,17 @@ class Finding:
     measure: str
     value: Estimate
     difference: Estimate | None  # from the scenario's first variant
-    change: Estimate | None  # the same as a share of that variant's value
+    change: Estimate | None  # the difference as a share of that variant's value
 
 
 def find(
     seeds: Sequence[Draws], reference: Sequence[Draws] | None, *, relative: bool
 ) -> tuple[Estimate, Estimate | None, Estimate | None]:
-    """A finding's three estimates. The reference has the same seeds and resamples."""
+    """Return a measure's mean over seeds, and its difference and relative change from a reference.
+
+    The reference has the same seeds and resamples. Without one, the last two are None, and the
+    change is also None unless `relative` is true.
+    """
     if reference is None:
         return over_seeds(seeds), None, None
     pairs = list(zip(seeds, reference, strict=True))
@@ -45,10 +49,11 @@ def find(
 
 
 def over_seeds(seeds: Sequence[Draws]) -> Estimate:
-    """The mean over seeds, with Student's interval.
+    """Return the mean over seeds, with a Student's t interval.
 
-    Its variance is that of the mean over resamples of patients, plus that between seeds over their
-    number. The degrees of freedom are Satterthwaite's, since a few seeds tell little of the second.
+    Its variance is the variance of the mean over resamples of patients, plus the variance between
+    seeds divided by their number. The degrees of freedom are Satterthwaite's, because a few seeds
+    estimate the second part poorly.
     """
     values = np.array([draws.values for draws in seeds])
     if len(undefined := np.flatnonzero(~np.isfinite(values[:, 0]))):

@@ -1,4 +1,4 @@
-"""How much of a saliency map lies on lesions, beside maps that know nothing."""
+"""Measure how much of a saliency map lies on lesions, and make a baseline map to compare with."""
 
 from collections.abc import Mapping
 
@@ -10,12 +10,13 @@ BLOB_WIDTH = 0.25  # the Gaussian's sigma, as a share of the picture's side
 
 
 def centre_blob(size: int) -> np.ndarray:
+    """Return a baseline map that ignores the image: a Gaussian at the centre of a square."""
     across = ((np.arange(size) + 0.5) / size - 0.5) / BLOB_WIDTH
     return np.exp(-(across[:, None] ** 2 + across**2) / 2)
 
 
 def share_on(lesions: np.ndarray, saliency: np.ndarray) -> float:
-    """An empty map points at no lesion, so its share is 0."""
+    """Return the share of the saliency that lies on lesions, which is 0 for an empty map."""
     total = saliency.sum()
     return float((saliency * lesions).sum() / total) if total > 0 else 0.0
 
@@ -23,7 +24,7 @@ def share_on(lesions: np.ndarray, saliency: np.ndarray) -> float:
 def mean_shares(
     shares: Mapping[str, np.ndarray], patient: np.ndarray, resamples: int
 ) -> dict[str, Draws]:
-    """Each map's mean over images, in the same resamples of patients."""
+    """Return each kind of map's mean share over the images, in the same resamples of patients."""
     sums = summer(patient, [np.ones(len(patient)), *shares.values()])
 
     def means(counts: np.ndarray) -> dict[str, np.ndarray]:

@@ -17,32 +17,39 @@ class Grouping:
 
 @dataclass(frozen=True)
 class Sample:
-    """N rows and K outcomes. Rows of stays are in order of stay and time."""
+    """One site's labels and risks for N rows and K outcomes.
+
+    The rows of stays are in order of stay and time.
+    """
 
     outcome: Outcome
     labels: np.ndarray  # (N, K) 0, 1, or NaN where unknown
     risks: np.ndarray  # (N, K) NaN where missing
     patient: np.ndarray  # (N,) whole numbers
     alarms: np.ndarray | None = None  # (N, K) bool, by a rule that was fixed beforehand
-    threshold: float | None = None  # that rule's, if it is known
+    threshold: float | None = None  # the threshold of that rule, if it is known
     stay: np.ndarray | None = None  # (N,) whole numbers
-    hour: np.ndarray | None = None  # (N,) of the stay
+    hour: np.ndarray | None = None  # (N,) the hour of the stay
     groups: dict[str, Grouping] = field(default_factory=dict)
-    seed: int = 0  # of its resamples
+    seed: int = 0  # the seed of the bootstrap resamples
 
     @property
     def usable(self) -> np.ndarray:
-        """(N, K) where there is both a label and a risk."""
+        """Return an (N, K) mask of where there is both a label and a risk."""
         return ~np.isnan(self.labels + self.risks)
 
     def scorable(self) -> "Sample":
-        """The rows with a label and a risk. If no stay has two, there is no course to follow."""
+        """Return the rows that have a label and a risk.
+
+        If no stay has two such rows, the stays and hours are dropped, since nothing can be followed
+        over time.
+        """
         rows = self.select(np.any(self.usable, axis=1))
         single = rows.stay is not None and len(rows.stay) and np.diff(rows.stay).all()
         return replace(rows, stay=None, hour=None) if single else rows
 
     def select(self, rows: np.ndarray) -> "Sample":
-        """The rows where the (N,) mask is true, with their patients numbered from 0."""
+        """Return the rows where the (N,) mask is true, with their patients renumbered from 0."""
         optional = {name: getattr(self, name) for name in ("alarms", "stay", "hour")}
         return replace(
             self,

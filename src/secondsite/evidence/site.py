@@ -1,4 +1,4 @@
-"""All the evidence about one site's predictions, and its comparison with another model's."""
+"""Evaluate one site's predictions, and compare them with another model's."""
 
 from dataclasses import dataclass, replace
 
@@ -17,13 +17,16 @@ from secondsite.evidence.subgroups import Subgroup, patients_with_event, subgrou
 
 @dataclass(frozen=True)
 class Counts:
-    """Of the rows that were scored, missing ones aside. Lists have an entry for each outcome."""
+    """Counts of what was scored at a site, and of the rows that lacked a label or a risk.
+
+    Each list has an entry for each outcome.
+    """
 
     patients: int
     stays: int | None
     rows: int
     patients_with_event: list[int]
-    patients_without_event: list[int]  # who have a row without it
+    patients_without_event: list[int]  # patients with at least one row without the event
     rows_with_event: list[int]
     missing_label: int
     missing_risk: int
@@ -31,13 +34,15 @@ class Counts:
 
     @property
     def occurring(self) -> tuple[bool, ...]:
-        """Whether each outcome has rows both with and without it."""
+        """Return whether each outcome has rows both with and without it."""
         pairs = zip(self.patients_with_event, self.patients_without_event, strict=True)
         return tuple(map(all, pairs))
 
 
 @dataclass(frozen=True)
 class Curves:
+    """The curves that a report draws for one outcome."""
+
     roc: Curve
     precision_recall: Curve
     calibration: CalibrationPlot
@@ -46,6 +51,8 @@ class Curves:
 
 @dataclass(frozen=True)
 class SiteEvidence:
+    """All results at one site. `draws` holds the resampled values behind `measures`."""
+
     counts: Counts
     draws: dict[str, Draws]
     measures: dict[str, Estimate]
@@ -55,15 +62,15 @@ class SiteEvidence:
 
 @dataclass(frozen=True)
 class Comparison:
-    """Two models on the same rows and in the same resamples."""
+    """The measures of two models on the same rows and in the same resamples."""
 
     first: dict[str, Estimate]
     second: dict[str, Estimate]
-    difference: dict[str, Estimate]  # the first's, less the second's
+    difference: dict[str, Estimate]  # the first model's value minus the second's
 
 
 def evaluate_site(given: Sample, resamples: int) -> SiteEvidence:
-    """Rows with no label or no risk are counted, and left out."""
+    """Compute all results for one site. Rows with no label or no risk are counted and left out."""
     sample = given.scorable()
     each = list(outcome_draws(sample, resamples, full=True))
     draws, curves = overall_draws(sample, each, resamples), {}
@@ -83,8 +90,11 @@ def evaluate_site(given: Sample, resamples: int) -> SiteEvidence:
 
 
 def compare(first: Sample, second: Sample, resamples: int) -> Comparison:
-    """The samples differ in their risks and alarms alone. Only what both predict is compared,
-    and the net benefit of both weighs a false alarm by the first's threshold."""
+    """Compare two models whose samples differ only in their risks and alarms.
+
+    Only the rows that both predict are used. The net benefit of both weighs a false alarm by the
+    first model's threshold.
+    """
     both, second = first.usable & second.usable, replace(second, threshold=first.threshold)
     ours, theirs = (
         measure(replace(s, risks=np.where(both, s.risks, np.nan)).scorable(), resamples, full=True)

@@ -21,7 +21,7 @@ ALARM_MEASURES = (
 
 
 def hour_bands() -> dict[str, tuple[float, float]]:
-    """Each band's measure, and its bounds."""
+    """Return the bounds of each band of hours, by the key of its measure."""
     pairs = itertools.pairwise(HOUR_BANDS)
     return {
         f"auroc_hours_{a}_{b}" if b < np.inf else f"auroc_hours_over_{a}": (a, b) for a, b in pairs
@@ -31,13 +31,13 @@ def hour_bands() -> dict[str, tuple[float, float]]:
 def hour_statistics(
     labels: np.ndarray, risks: np.ndarray, patient: np.ndarray, hour: np.ndarray
 ) -> list[Statistic]:
-    """AUROC within bands of the hour of the stay, and that of the hour alone."""
+    """Return statistics for the AUROC within each band of hours, and for that of the hour alone."""
 
     def auroc(name: str, scores: np.ndarray, rows: np.ndarray | slice) -> Statistic:
-        ranking = discrimination_statistic(labels[rows], scores[rows], patient[rows])
+        statistic = discrimination_statistic(labels[rows], scores[rows], patient[rows])
         return Statistic(
-            lambda counts: {name: ranking.compute(counts)["auroc"]},
-            {name: ranking.reasons["auroc"] if len(labels[rows]) else NO_ROWS_IN_BAND},
+            lambda counts: {name: statistic.compute(counts)["auroc"]},
+            {name: statistic.reasons["auroc"] if len(labels[rows]) else NO_ROWS_IN_BAND},
         )
 
     band = np.digitize(hour, HOUR_BANDS[1:-1], right=True)
@@ -46,7 +46,7 @@ def hour_statistics(
 
 
 def usual_step(stay: np.ndarray, hour: np.ndarray) -> float:
-    """The median hours between a stay's rows, which are in order of stay and time."""
+    """Return the median hours between a stay's rows, which must be in order of stay and time."""
     steps = np.diff(hour)[np.diff(stay) == 0]
     return float(np.median(steps)) if len(steps) else 1.0
 
@@ -58,10 +58,11 @@ def warning_statistic(
     stay: np.ndarray,
     hour: np.ndarray,
 ) -> Statistic:
-    """The measures of `ALARM_MEASURES`, for rows in order of stay and time.
+    """Return the statistic for `ALARM_MEASURES`. The rows must be in order of stay and time.
 
-    An alarm is an unbroken run of rows at or over the threshold. An event is caught if a row
-    labelled positive has an alarm. Its lead is from that alarm's start to the first positive label.
+    An alarm is an unbroken run of rows at or over the threshold. An event is detected (`caught`) if
+    a row with a positive label has an alarm. Its lead time runs from the start of that alarm to the
+    first positive label.
     """
     if alarms is None or not len(labels):
         return Statistic(
@@ -96,12 +97,12 @@ def warning_statistic(
 
     no_event = "no stay has the event"
     return Statistic(
-        compute, {"utility": no_event, "caught": no_event, "lead_hours": "no event was caught"}
+        compute, {"utility": no_event, "caught": no_event, "lead_hours": "no event was detected"}
     )
 
 
 def _medians(ascending: np.ndarray, counts: np.ndarray) -> np.ndarray:
-    """For each lane, the median of the values, each taken as often as its count."""
+    """Return the median in each resample, with each value repeated as often as its count."""
     if not len(ascending):
         return np.full(counts.shape[1], np.nan)
     twice = 2 * counts.cumsum(0, dtype=np.int32)

@@ -1,4 +1,4 @@
-"""Measures by subgroup, with small counts held back so that nobody can be picked out."""
+"""Measures by subgroup, with small counts withheld so that no patient can be identified."""
 
 from dataclasses import dataclass, field, replace
 from typing import Any
@@ -11,34 +11,41 @@ from secondsite.evidence.sample import Grouping, Sample
 
 SMALLEST_COUNT = 11
 SMALL, WITHHELD = f"<{SMALLEST_COUNT}", "withheld"
-# A sensitivity of 20/37 would give a withheld count away. These, rounded, do not.
+# A fraction such as a sensitivity of 20/37 would reveal a withheld count. Once rounded, these
+# measures do not.
 _NO_FRACTIONS = ("auroc", "observed_expected", "intercept", "slope")
 
-Count = int | str  # a number, SMALL, or WITHHELD where it would give a small one away
+Count = int | str  # a number, SMALL, or WITHHELD if it would reveal a small count
 
 
 @dataclass(frozen=True)
 class Subgroup:
+    """The counts and measures of one subgroup, as they may be published."""
+
     name: str
     patients: Count
-    with_event: Count  # patients; of several outcomes, with the rarest that occurs
+    with_event: Count  # patients with the event, or with the rarest of several outcomes that occurs
     measures: dict[str, Estimate] = field(default_factory=dict)  # none if a count is small
 
 
 def shown(count: int, total: int | None = None) -> Count:
-    """A count as it may be published. With `total`, the rest must not be small either."""
+    """Return a count as it may be published.
+
+    With `total`, the count is also withheld if the remainder is small.
+    """
     if 0 < count < SMALLEST_COUNT:
         return SMALL
     return WITHHELD if total is not None and 0 < total - count < SMALLEST_COUNT else count
 
 
 def patients_with_event(sample: Sample) -> list[int]:
-    """For each outcome."""
+    """Count the patients with the event, for each outcome."""
     events = (sample.labels == 1) & sample.usable
     return [len(np.unique(sample.patient[rows])) for rows in events.T]
 
 
 def subgroups(sample: Sample, grouping: Grouping, resamples: int) -> list[Subgroup]:
+    """Evaluate each subgroup that has rows, except those whose counts are small."""
     found = []
     for index in np.unique(grouping.of_row):
         part = sample.select(grouping.of_row == index)
@@ -55,7 +62,10 @@ def subgroups(sample: Sample, grouping: Grouping, resamples: int) -> list[Subgro
 
 
 def _withhold_one_more(groups: list[Subgroup], column: str) -> list[Subgroup]:
-    """One hidden count could be worked out from the site's total, so the next smallest goes too."""
+    """If only one count in a column is hidden, hide the next smallest as well.
+
+    Otherwise the hidden count could be calculated from the site's total.
+    """
     counts = [getattr(group, column) for group in groups]
     visible = [(count == 0, count, at) for at, count in enumerate(counts) if isinstance(count, int)]
     if visible and len(visible) == len(groups) - 1:

@@ -1,18 +1,19 @@
-"""The utility score of the PhysioNet/CinC Challenge 2019, and the threshold that is best by it."""
+"""The utility score of the PhysioNet/CinC Challenge 2019, and the choice of an alarm threshold."""
 
 import numpy as np
 
 from secondsite.evidence.discrimination import descending
 
-LABEL_LEAD = 6  # the label turns 1 this many steps before onset
-FALSE_ALARM = -0.05
+LABEL_LEAD = 6  # the label becomes 1 this many steps before onset
+FALSE_ALARM = -0.05  # the utility of an alarm when no event is near
 
 
 def alarm_gains(labels: np.ndarray, stay: np.ndarray, time: np.ndarray) -> np.ndarray:
-    """(N,) the utility of an alarm at each row, less that of no alarm.
+    """Return the (N,) utility of an alarm at each row, minus the utility of no alarm.
 
-    The score, (U − U_never) / (U_best − U_never), is then the gains of the rows with an alarm over
-    the sum of all positive gains. `stay` numbers the stays from 0, and `time` counts hours.
+    The challenge's score, (U − U_never) / (U_best − U_never), is the sum of the gains of the rows
+    with an alarm divided by the sum of all positive gains. `stay` numbers the stays from 0, and
+    `time` counts hours.
     """
     first_positive = np.full(stay.max(initial=0) + 1, np.inf)
     np.minimum.at(first_positive, stay[labels == 1], time[labels == 1])
@@ -23,8 +24,11 @@ def alarm_gains(labels: np.ndarray, stay: np.ndarray, time: np.ndarray) -> np.nd
 
 
 def best_threshold(gains: np.ndarray, risks: np.ndarray) -> float:
-    """Halfway between the last risk that is worth an alarm and the next, so that rounding in a
-    later prediction turns no alarm on or off."""
+    """Return the threshold whose alarms have the largest total gain.
+
+    It lies halfway between the lowest risk that gets an alarm and the next lower one, so that
+    rounding in a later prediction does not turn an alarm on or off.
+    """
     order, ends = descending(risks)
     best = np.cumsum(gains[order])[ends].argmax()
     levels = np.r_[risks[order][ends], 0.0]
@@ -32,5 +36,8 @@ def best_threshold(gains: np.ndarray, risks: np.ndarray) -> float:
 
 
 def youden_gains(labels: np.ndarray) -> np.ndarray:
-    """(N,) what an alarm at each row adds to sensitivity + specificity, for rows without times."""
+    """Return what an alarm at each row adds to sensitivity + specificity (Youden's index).
+
+    These (N,) gains take the place of the utility for rows without times.
+    """
     return np.where(labels == 1, 1 / max(labels.sum(), 1), -1 / max((1 - labels).sum(), 1))

@@ -1,4 +1,4 @@
-"""The evidence at every site of a validation, with what each site was to the model."""
+"""The results of a validation at every site."""
 
 from dataclasses import dataclass, field
 from typing import Literal
@@ -11,22 +11,28 @@ Role = Literal["internal test", "external", "recalibrated here"]
 
 @dataclass(frozen=True, eq=False)
 class EvaluatedSite:
+    """One site's results, with its role in the model's development."""
+
     name: str
-    role: Role | None  # None where nobody said
+    role: Role | None  # None if it is not known
     simulated: bool
     evidence: SiteEvidence
 
     @property
     def heading(self) -> str:
-        notes = [note for note in ("simulated" * self.simulated, self.role) if note]
+        notes = ["simulated"] if self.simulated else []
+        if self.role:
+            notes.append(self.role)
         return f"{self.name} ({', '.join(notes)})" if notes else self.name
 
 
 @dataclass(frozen=True)
 class Validation:
+    """All results of a validation, from which the report is written."""
+
     outcome: Outcome
     sites: list[EvaluatedSite]
     threshold: float | None
     resamples: int
     comparisons: dict[str, Comparison] = field(default_factory=dict)  # by site
-    compared: tuple[str, str] = ("", "")  # what the comparisons' first and second models are called
+    compared: tuple[str, str] = ("", "")  # the names of the first and the second model

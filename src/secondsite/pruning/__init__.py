@@ -1,1 +1,1 @@
-"""Greedy feature pruning, its baselines, and separability. No torch."""
+"""Greedy feature pruning, its baselines and measures of class separability, without torch."""

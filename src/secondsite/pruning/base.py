@@ -1,4 +1,4 @@
-"""What every pruner shares: scikit-learn's interface, the checks, and the refit of calibration."""
+"""The base class of the pruners, with scikit-learn's interface and the checks of their input."""
 
 import copy
 from abc import abstractmethod
@@ -26,10 +26,14 @@ from secondsite.pruning.inputs import (
 
 
 class Pruner(SelectorMixin, BaseEstimator):
-    """A selector of features for a trained head, which also predicts with the pruned head.
+    """A feature selector for a trained head, which also predicts with the pruned head.
 
-    After `fit`: `support_` (L,) marks the kept features, `scores_` (L,) is what they were ranked
-    by, and `calibration_` holds an intercept and a slope for each output.
+    Shapes are given for N rows, L features and C outputs of the head.
+
+    Attributes:
+        support_: After `fit`, an (L,) mask of the kept features.
+        scores_: After `fit`, the (L,) scores by which the features were ordered.
+        calibration_: After `fit`, an intercept and a slope for each output.
     """
 
     head: Any
@@ -40,12 +44,18 @@ class Pruner(SelectorMixin, BaseEstimator):
     def fit(
         self, X: Any, y: Any, validation: Sequence[Any] | None = None, sites: Any = None
     ) -> Self:
-        """Choose the features.
+        """Choose the features to keep.
 
-        `X` is (N, L). `y` is (N,) classes, or (N, C) zeros and ones for several labels.
-        `validation` is `(X_tune, y_tune)`, which chooses among settings and refits calibration.
-        With `sites` (N,), and the tune rows' sites as a third entry of `validation`, the worst
-        site's score decides in place of the pooled one.
+        Args:
+            X: The training features, (N, L), as an array, a frame or a tensor.
+            y: The class of each row, (N,), or for several labels an (N, C) array of zeros and ones.
+            validation: The tune data as `(X_tune, y_tune)`, which choose among the settings and
+                refit the calibration. With `sites`, give the tune rows' sites as a third entry.
+            sites: The site of each training row, (N,). If it is given, the score of the worst site
+                decides in place of the score over all rows.
+
+        Returns:
+            The fitted pruner.
         """
         self.__dict__.pop("support_", None)
         features, labels = self._features(X, "training", reset=True), as_array(y)
@@ -61,14 +71,13 @@ class Pruner(SelectorMixin, BaseEstimator):
         if self.outcome_.task == "binary" and outputs == 2:
             self.head_ = with_one_output(self.head_)
 
-        train, tune = self._part("training", features, labels, sites), None
+        train, tune = self._labelled("training", features, labels, sites), None
         if validation is not None:
-            if not isinstance(validation, tuple | list) or len(validation) != 2 + (
-                sites is not None
-            ):
+            entries = 2 if sites is None else 3
+            if not isinstance(validation, tuple | list) or len(validation) != entries:
                 wanted = "(X_tune, y_tune)" if sites is None else "(X_tune, y_tune, sites_tune)"
                 raise InputError(f"validation must be {wanted}.")
-            tune = self._part("tune", self._features(validation[0], "tune"), *validation[1:])
+            tune = self._labelled("tune", self._features(validation[0], "tune"), *validation[1:])
         self.support_ = self._select(train, tune)
         self.calibration_ = (Calibration(),) * len(self.outcome_.names)
         if self.refit and tune is not None:
@@ -82,26 +91,57 @@ class Pruner(SelectorMixin, BaseEstimator):
         """Set `scores_` and the chosen settings, and return the mask."""
 
     def decision_function(self, X: Any) -> np.ndarray:
-        """The pruned, recalibrated logits for all L features: (N,) if binary, else (N, C)."""
+        """Compute the logits of the pruned and recalibrated head.
+
+        Args:
+            X: The features, (N, L). Give all L of them, including those that were pruned.
+
+        Returns:
+            The logits, (N,) for a binary outcome and otherwise (N, C).
+        """
         logits = self._logits(X)
         return logits[:, 0] if self.outcome_.task == "binary" else logits
 
     def predict_proba(self, X: Any) -> np.ndarray:
-        """(N, C), with two columns if binary."""
+        """Compute the probabilities of the pruned and recalibrated head.
+
+        Args:
+            X: The features, (N, L). Give all L of them, including those that were pruned.
+
+        Returns:
+            The probability of each class or label, (N, C). A binary outcome has two columns.
+        """
         logits = self._logits(X)
         risks = risks_of(self.outcome_.task, logits)
         return np.hstack([1 - risks, risks]) if self.outcome_.task == "binary" else risks
 
     def predict(self, X: Any) -> np.ndarray:
+        """Predict each row's class or labels.
+
+        Args:
+            X: The features, (N, L). Give all L of them, including those that were pruned.
+
+        Returns:
+            The most likely class, (N,). For several labels it is an (N, C) array that holds 1 where
+            the probability is at least 0.5.
+        """
         risks = self.predict_proba(X)
         if self.outcome_.task == "labels":
             return (risks >= 0.5).astype(np.int64)
         return self.classes_[risks.argmax(1)]
 
     def score(self, X: Any, y: Any) -> float:
-        """M = (AUROC + AUPRC) / 2 of the pruned head, before any recalibration."""
+        """Score the pruned head, before any recalibration.
+
+        Args:
+            X: The features, (N, L). Give all L of them, including those that were pruned.
+            y: The true classes or labels, in the same form as for `fit`.
+
+        Returns:
+            The mean of AUROC and AUPRC, averaged over the classes or labels.
+        """
         check_is_fitted(self)
-        part = self._part("scored", self._features(X, "scored"), y)
+        part = self._labelled("scored", self._features(X, "scored"), y)
         logits = masked_logits(self.head_, part.features, self.support_)
         return Criterion(part, self.outcome_).of_logits(logits)
 
@@ -111,6 +151,7 @@ class Pruner(SelectorMixin, BaseEstimator):
         return calibrated(logits, self.calibration_)
 
     def _features(self, X: Any, name: str, *, reset: bool = False) -> np.ndarray:
+        """Check the features against those seen in training, or with `reset` record their shape."""
         features = feature_array(X, name)
         try:
             validate_data(self, X, reset=reset, skip_check_array=True)
@@ -126,11 +167,14 @@ class Pruner(SelectorMixin, BaseEstimator):
             )
         return features
 
-    def _part(self, name: str, features: np.ndarray, y: Any, sites: Any = None) -> LabelledFeatures:
+    def _labelled(
+        self, name: str, features: np.ndarray, y: Any, sites: Any = None
+    ) -> LabelledFeatures:
+        """Check the labels and sites, and join them with their features."""
         labels = label_matrix(as_array(y), len(features), self.outcome_, self.classes_, name)
         if not (labels.any(0) & ~labels.all(0)).any():
             raise InputError(
-                f"The {name} labels hold one class only, so nothing can be ranked. "
+                f"The {name} labels hold one class only, so discrimination cannot be measured. "
                 "Give rows with and without the outcome."
             )
         if sites is not None and (sites := as_array(sites)).shape != (len(features),):
@@ -145,7 +189,9 @@ class Pruner(SelectorMixin, BaseEstimator):
         return hasattr(self, "support_")
 
     def __sklearn_clone__(self) -> Self:
-        """The head is a trained model, which scikit-learn's own `clone` would wipe."""
+        """Copy the settings but share the head, whose training scikit-learn's own `clone` would
+        discard.
+        """
         settings = self.get_params(deep=False)
         clone = type(self)(
             **{k: v if k == "head" else copy.deepcopy(v) for k, v in settings.items()}
@@ -157,7 +203,10 @@ class Pruner(SelectorMixin, BaseEstimator):
 
 
 def grid(name: str, given: Any, default: Sequence[float], least: float, most: float) -> list[float]:
-    """The values to try for one setting, in ascending order: `given` is None, one, or several."""
+    """Return the values to try for one setting, in ascending order.
+
+    `given` is one value, several, or None for the default. All must lie from `least` to `most`.
+    """
     try:
         values = np.unique(np.asarray(default if given is None else given, np.float64)).tolist()
     except (TypeError, ValueError):
@@ -170,6 +219,7 @@ def grid(name: str, given: Any, default: Sequence[float], least: float, most: fl
 
 
 def require_tune(tune: LabelledFeatures | None, settings: int, names: str) -> None:
+    """Refuse to choose among several settings without tune data."""
     if settings > 1 and tune is None:
         raise InputError(
             f"A grid of {settings} settings needs tune data to choose among them. "

@@ -26,7 +26,18 @@ ABSENT_LOGIT = 20.0  # for an output that has one outcome only
 class MagnitudePruner(Pruner):
     """Keep the features whose weights in the head have the largest norm.
 
-    `keep` is the share to keep: a value, a list, or None for 0.05 to 1, chosen on tune data.
+    Args:
+        head: The trained last layer, as `(weight, bias)` with a weight of shape (C, L), a
+            `torch.nn.Linear`, or a fitted scikit-learn linear model.
+        keep: The share of the features to keep. Give one value, a list, or None for 0.05 to 1 in
+            steps of 0.05. Choosing among several needs tune data.
+        refit: Whether to refit the calibration intercept and slope on the tune data, if `fit` is
+            given any.
+
+    Attributes:
+        support_: The (L,) mask of the kept features.
+        scores_: The (L,) norm of each feature's weights.
+        keep_: The chosen share.
     """
 
     def __init__(
@@ -53,9 +64,23 @@ class MagnitudePruner(Pruner):
 class L1Pruner(Pruner):
     """Refit the head with an L1 penalty, and keep the features that still have a weight.
 
-    Each output is fitted against the rest, on standardised features, and the new head (`head_`)
-    makes the predictions. `penalty` is a share of the smallest penalty that would keep nothing:
-    a value, a list, or None for 0.003 to 0.6, chosen on tune data.
+    Each output is fitted against the rest, on standardised features.
+
+    Args:
+        head: The trained last layer, as `(weight, bias)` with a weight of shape (C, L), a
+            `torch.nn.Linear`, a fitted scikit-learn linear model, or any function from features to
+            logits. It defines the outputs, and its weights are not used.
+        penalty: The strength of the penalty, as a share of the smallest one that would keep no
+            feature. Give one value, a list, or None for six values from 0.003 to 0.6. Choosing
+            among several needs tune data.
+        refit: Whether to refit the calibration intercept and slope on the tune data, if `fit` is
+            given any.
+
+    Attributes:
+        support_: The (L,) mask of the kept features.
+        scores_: The (L,) norm of each standardised feature's new weights.
+        head_: The refitted head, which makes the predictions.
+        penalty_: The chosen penalty.
     """
 
     def __init__(
@@ -74,14 +99,14 @@ class L1Pruner(Pruner):
         x, y = train.features[sample].astype(np.float64), train.labels[sample]
         mean, sd = x.mean(0), np.where(np.ptp(x, axis=0) > 0, x.std(0), np.inf)
         x = (x - mean) / sd
-        emptying = max(np.abs(x.T @ (y - y.mean(0))).max(), 1e-9)
+        largest_penalty = max(np.abs(x.T @ (y - y.mean(0))).max(), 1e-9)
 
         heads = []
         with progress("Refitting with an L1 penalty", len(penalties) * y.shape[1]) as advance:
             for penalty in penalties:
                 fits = []
                 for labels in y.T:
-                    fits.append(_lasso(x, labels, penalty * emptying))
+                    fits.append(_lasso(x, labels, penalty * largest_penalty))
                     advance(1)
                 weight = np.array([w for w, _ in fits]) / sd
                 heads.append(LinearHead(weight, np.array([b for _, b in fits]) - weight @ mean))
@@ -97,6 +122,7 @@ class L1Pruner(Pruner):
 
 
 def _lasso(x: np.ndarray, labels: np.ndarray, penalty: float) -> tuple[np.ndarray, float]:
+    """Return the weights and the intercept of a logistic regression with an L1 penalty."""
     if labels.all() or not labels.any():
         return np.zeros(x.shape[1]), ABSENT_LOGIT if labels.all() else -ABSENT_LOGIT
     # This solver penalises the intercept too; scaling its column makes that negligible.
@@ -108,6 +134,7 @@ def _lasso(x: np.ndarray, labels: np.ndarray, penalty: float) -> tuple[np.ndarra
         tol=1e-3,
         random_state=0,
     )
-    with warnings.catch_warnings(category=ConvergenceWarning, action="ignore"):  # tune data judges
+    # A fit that stops early can still be used, since the tune data choose among the fits.
+    with warnings.catch_warnings(category=ConvergenceWarning, action="ignore"):
         model.fit(x, labels)
     return model.coef_[0], float(model.intercept_[0])

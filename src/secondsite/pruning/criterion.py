@@ -1,4 +1,4 @@
-"""M = (AUROC + AUPRC) / 2 for many sets of logits on the same rows."""
+"""The pruning score M = (AUROC + AUPRC) / 2, computed for many sets of logits on the same rows."""
 
 import math
 
@@ -15,10 +15,10 @@ DECIMALS = 12  # scores are rounded before any comparison, or noise would break 
 
 
 class Criterion:
-    """The mean of M over classes or labels; with `by_site`, that of the worst site.
+    """The mean of M over the classes or labels, or with `by_site` that of the worst site.
 
-    Each output's scores are laid out site by site, events first. Sorting those runs where they
-    lie, with NumPy's vector sort, leaves only a merge to do.
+    Each output's scores are arranged site by site, with the events first. NumPy's fast sort then
+    orders each of these runs in place, and one merge of the runs gives AUROC and AUPRC.
     """
 
     def __init__(self, part: LabelledFeatures, outcome: Outcome, *, by_site: bool = False) -> None:
@@ -45,45 +45,52 @@ class Criterion:
                 "Pool the sites."
             )
         if skipped:
-            notice(f"Left out of the {part.name} score, with one outcome only: {listed(skipped)}.")
+            notice(
+                f"Left out of the {part.name} score, because only one outcome occurs: "
+                f"{listed(skipped)}."
+            )
         self.runs = np.array(runs, np.int64)
         sites = self.runs[:, 4] == np.unique(self.runs[:, 4])[:, None]
         self._means = (sites / sites.sum(1, keepdims=True)).T  # (runs, sites)
 
     def of_logits(self, logits: np.ndarray) -> float:
-        """M for one (N, K) set of logits."""
-        laid = np.empty((1, *self.place.shape))
+        """Return M for one (N, K) set of logits."""
+        arranged = np.empty((1, *self.place.shape))
         bias = np.zeros(len(self.place))
-        lay_out(np.ascontiguousarray(logits.T), bias, self.softmax, self.place, laid[0])
-        return float(self.of_laid(laid)[0])
+        arrange(np.ascontiguousarray(logits.T), bias, self.softmax, self.place, arranged[0])
+        return float(self.of_arranged(arranged)[0])
 
-    def of_laid(self, laid: np.ndarray) -> np.ndarray:
-        """M for each of (B, K, N) sets of scores from `lay_out`. They are sorted in place."""
+    def of_arranged(self, arranged: np.ndarray) -> np.ndarray:
+        """Return M for each of (B, K, N) sets of scores from `arrange`, sorting them in place."""
         for output, start, middle, end, _ in self.runs.tolist():
-            laid[:, output, start:middle].sort()
-            laid[:, output, middle:end].sort()
-        each = _merge_runs(laid, self.runs)
+            arranged[:, output, start:middle].sort()
+            arranged[:, output, middle:end].sort()
+        each = _merge_runs(arranged, self.runs)
         return (each[:, :, None] * self._means).sum(1).min(1).round(DECIMALS)
 
 
 @kernel
-def _merge_runs(laid: np.ndarray, runs: np.ndarray) -> np.ndarray:
-    scores = np.empty((len(laid), len(runs)))
-    for b in range(len(laid)):
+def _merge_runs(arranged: np.ndarray, runs: np.ndarray) -> np.ndarray:
+    """Return M for each set of scores and each pair of sorted runs, as (B, runs)."""
+    scores = np.empty((len(arranged), len(runs)))
+    for b in range(len(arranged)):
         for r in range(len(runs)):
-            row, start, middle, end = laid[b, runs[r, 0]], runs[r, 1], runs[r, 2], runs[r, 3]
+            row, start, middle, end = arranged[b, runs[r, 0]], runs[r, 1], runs[r, 2], runs[r, 3]
             auroc, auprc = merge_ranking(row[start:middle], row[middle:end])
             scores[b, r] = (auroc + auprc) / 2
     return scores
 
 
 @kernel
-def lay_out(
+def arrange(
     total: np.ndarray, bias: np.ndarray, softmax: bool, place: np.ndarray, out: np.ndarray
 ) -> None:
-    """Put what is ranked into its place in `out` (K, N): `total + bias`, or its log-odds."""
+    """Write each row's score to its place in `out` (K, N).
+
+    The score is the logit `total + bias`, or with `softmax` the log odds of the class.
+    """
     if softmax:
-        _lay_out_log_odds(total, bias, place, out)
+        _arrange_log_odds(total, bias, place, out)
         return
     for k in range(len(total)):
         for i in range(total.shape[1]):
@@ -91,10 +98,10 @@ def lay_out(
 
 
 @kernel
-def _lay_out_log_odds(
+def _arrange_log_odds(
     total: np.ndarray, bias: np.ndarray, place: np.ndarray, out: np.ndarray
 ) -> None:
-    """z_k − log Σ_{j≠k} exp z_j, which orders rows as the softmax does but never saturates."""
+    """Write z_k − log Σ_{j≠k} exp z_j, which orders rows like the softmax but never saturates."""
     classes = len(total)
     z, e = np.empty(classes), np.empty(classes)
     for i in range(total.shape[1]):

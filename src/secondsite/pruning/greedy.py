@@ -1,4 +1,4 @@
-"""`GreedyFeaturePruner`."""
+"""Greedy feature pruning as a scikit-learn selector."""
 
 import math
 from collections.abc import Sequence
@@ -15,32 +15,37 @@ from secondsite.pruning.search import best_setting, prefix_curves, tune_scores
 
 GROUP_SIZES = [2**power for power in range(9)]
 MIN_KEEPS = [tenth / 10 for tenth in range(10)]
-SATURATED = 0.99  # a training score over this leaves the prefixes nearly tied
+SATURATED = 0.99  # above this training score, all candidate sets of features score nearly alike
 
 
 class GreedyFeaturePruner(Pruner):
-    """Greedy feature pruning (Pham et al., CVPR 2026): drop features, and retrain nothing.
+    """Drop the features that a trained head does better without (Pham et al., CVPR 2026).
 
-    Parameters
-    ----------
-    head
-        `(weight, bias)` with weight (C, L), a `torch.nn.Linear`, a fitted scikit-learn linear
-        model, or any function from features to logits. A function takes a much slower path.
-    group_size, min_keep
-        The paper's n and r. Each is a value, a list, or None for its whole grid.
-    grouping
-        "contiguous" as published, or "correlated" to group features that vary together.
-    refit
-        Refit intercept and slope on the tune data, if there is any.
+    The features are divided into groups, and each group is scored on its own by the mean of AUROC
+    and AUPRC. The groups are then added from best to worst, and the set with the highest training
+    score is kept. Nothing is retrained.
 
-    Attributes
-    ----------
-    support_, scores_
-        (L,): the kept features, and the solo score of each feature's group.
-    group_size_, min_keep_, curve_
-        The chosen setting, and the training score of each of its prefixes.
-    grid_
-        For each setting: `group_size`, `min_keep`, `kept` and, with tune data, `tune_score`.
+    Args:
+        head: The trained last layer, as `(weight, bias)` with a weight of shape (C, L), a
+            `torch.nn.Linear`, a fitted scikit-learn linear model, or any function from features to
+            logits. A function is much slower.
+        group_size: The number of features in a group, the paper's n. Give one value, a list, or
+            None for 1, 2, 4 and so on up to 256. Choosing among several needs tune data.
+        min_keep: The smallest share of the features to keep, the paper's r. Give one value, a list,
+            or None for 0 to 0.9 in steps of 0.1.
+        grouping: "contiguous" groups neighbouring features, as published. "correlated" groups
+            features that vary together.
+        refit: Whether to refit the calibration intercept and slope on the tune data, if `fit` is
+            given any.
+
+    Attributes:
+        support_: The (L,) mask of the kept features.
+        scores_: The (L,) score of each feature's group on its own.
+        group_size_: The chosen group size.
+        min_keep_: The chosen smallest share.
+        curve_: The training score after each group is added, for the chosen group size.
+        grid_: The `group_size`, `min_keep`, number `kept` and, with tune data, `tune_score` of
+            every setting.
     """
 
     def __init__(
@@ -73,8 +78,8 @@ class GreedyFeaturePruner(Pruner):
         curves = prefix_curves(self.head_, train, self.outcome_, order, sizes)
         if (full := curves[0].scores[-1]) > SATURATED:
             notice(
-                f"The unpruned head scores {full:.3f} on its training data, where the prefixes "
-                "can hardly be told apart. Trust only the scores on other data."
+                f"The unpruned head scores {full:.3f} on its training data, so the candidate sets "
+                "of features can hardly be told apart. Trust only the scores on other data."
             )
         kept = np.array([[curve.best(share) for share in shares] for curve in curves])
         by_size, by_share = np.meshgrid(sizes, shares, indexing="ij")

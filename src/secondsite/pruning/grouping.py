@@ -5,11 +5,11 @@ import numpy as np
 from secondsite.errors import InputError
 
 MAX_ROWS = 5_000  # evenly spaced; enough for a correlation
-MAX_FEATURES = 8_192  # the correlations take the square of this
+MAX_FEATURES = 8_192  # the memory for the correlations grows with the square of this
 
 
 def correlated_order(features: np.ndarray) -> np.ndarray:
-    """The leaves of an average-linkage tree on 1 − |correlation|."""
+    """Return the features in the order of average-linkage clustering on 1 − |correlation|."""
     from scipy.cluster.hierarchy import leaves_list, linkage  # slow to import, and rarely needed
 
     width = features.shape[1]

@@ -1,4 +1,4 @@
-"""A classifier's head in any of the forms that users have it, without importing torch."""
+"""Read a classifier's head in any of the forms in which users have it, without importing torch."""
 
 import sys
 from collections.abc import Callable
@@ -12,6 +12,8 @@ from secondsite.errors import InputError
 
 @dataclass(frozen=True)
 class LinearHead:
+    """A linear layer from L features to C logits."""
+
     weight: np.ndarray  # (C, L) float64
     bias: np.ndarray  # (C,)
 
@@ -23,7 +25,7 @@ Head = Callable[[np.ndarray], np.ndarray]  # features (N, L) to logits (N, C), i
 
 
 def as_array(value: Any) -> np.ndarray:
-    """An array, from a tensor on any device as well."""
+    """Convert a value to a NumPy array. It may be a tensor on any device."""
     if hasattr(value, "detach"):
         value = value.detach().cpu()
         value = value.float() if "bfloat16" in str(value.dtype) else value
@@ -63,8 +65,11 @@ def linear_head(weight: Any, bias: Any, width: int | None = None) -> LinearHead:
 
 
 def read_head(head: Any, width: int) -> Head:
-    """From `(weight, bias)`, a `torch.nn.Linear`, a scikit-learn linear model, or a callable."""
-    torch = sys.modules.get("torch")  # whoever holds a torch module has imported it
+    """Read `(weight, bias)`, a `torch.nn.Linear`, a scikit-learn linear model or a function.
+
+    `width` is the number of features in the data.
+    """
+    torch = sys.modules.get("torch")  # a torch head implies that torch is already imported
     if isinstance(head, LinearHead) or (torch and type(head) is torch.nn.Linear):
         return linear_head(head.weight, head.bias, width)
     if isinstance(head, tuple | list) and len(head) == 2:
@@ -92,13 +97,14 @@ def with_one_output(head: LinearHead) -> LinearHead: ...
 @overload
 def with_one_output(head: Head) -> Head: ...
 def with_one_output(head: Head) -> Head:
-    """Two classes need one logit: the second's, less the first's."""
+    """Turn a head with two classes into one whose only logit is the second minus the first."""
     if isinstance(head, LinearHead):
         return LinearHead(np.diff(head.weight, axis=0), np.diff(head.bias))
     return lambda features: np.diff(head(features), axis=1)
 
 
 def _without_torch(module: Any) -> Callable[[np.ndarray], Any]:
+    """Wrap a torch module as a function of arrays, which runs it in evaluation mode."""
     torch = sys.modules["torch"]
     like = next(module.parameters(), torch.zeros(0, dtype=torch.float64))
 
@@ -115,6 +121,8 @@ def _without_torch(module: Any) -> Callable[[np.ndarray], Any]:
 
 
 def _checked(function: Callable[[np.ndarray], Any]) -> Head:
+    """Wrap a user's function so that it must return a row of finite logits for each row."""
+
     def call(features: np.ndarray) -> np.ndarray:
         logits = as_array(function(features)).astype(np.float64)
         if logits.ndim not in (1, 2) or len(logits) != len(features):

@@ -16,7 +16,10 @@ SLICE_CELLS = 2**21
 
 @dataclass(frozen=True)
 class LabelledFeatures:
-    """Training or tune data."""
+    """Features with their labels and, optionally, their sites.
+
+    `name` says in messages which data they are, such as "training" or "tune".
+    """
 
     name: str
     features: np.ndarray  # (N, L) of any number type
@@ -25,17 +28,18 @@ class LabelledFeatures:
 
 
 def row_slices(features: np.ndarray, cells: int = SLICE_CELLS) -> Iterator[slice]:
+    """Yield slices of the rows that each hold about `cells` values."""
     rows = max(1, cells // features.shape[1])
     return (slice(start, start + rows) for start in range(0, max(len(features), 1), rows))
 
 
 def masked_logits(head: Head, features: np.ndarray, mask: np.ndarray) -> np.ndarray:
-    """(N, K) the head's output with the other features zeroed."""
+    """Return the head's (N, K) logits, with the features outside `mask` set to zero."""
     return np.concatenate([head(features[rows] * mask) for rows in row_slices(features)])
 
 
 def feature_array(features: Any, name: str) -> np.ndarray:
-    """(N, L) finite numbers. An array is not copied."""
+    """Return the features as an (N, L) array of finite numbers, without copying an array."""
     array = as_array(features)
     if array.dtype.kind not in "fiub":
         try:
@@ -55,7 +59,7 @@ def feature_array(features: Any, name: str) -> np.ndarray:
 
 
 def outcome_of(several_labels: bool, outputs: int, names: list[str]) -> Outcome:
-    """What a head of so many outputs predicts."""
+    """Return the kind of outcome that a head with this many outputs predicts."""
     if several_labels and outputs > 1:
         return Outcome("labels", tuple(names))
     return Outcome("classes", tuple(names)) if outputs > 2 else Outcome("binary", (names[-1],))
@@ -64,7 +68,11 @@ def outcome_of(several_labels: bool, outputs: int, names: list[str]) -> Outcome:
 def label_matrix(
     labels: np.ndarray, rows: int, outcome: Outcome, classes: np.ndarray, name: str
 ) -> np.ndarray:
-    """(N, K) bool, from one of `classes` for each row, or from a 0 or 1 for each row and label."""
+    """Return the labels as an (N, K) boolean array.
+
+    They are given as one of `classes` for each row or, with several labels, as a 0 or 1 for each
+    row and label.
+    """
     several = outcome.task == "labels"
     if labels.ndim == 2 and labels.shape[1] == 1:
         labels = labels[:, 0]
@@ -92,6 +100,7 @@ def label_matrix(
 
 
 def _spelled(label: object) -> str:
+    """Return a label as text, in which True, 1 and 1.0 are the same."""
     if isinstance(label, bool | int | float | np.bool_ | np.number):
         return f"{float(label):.15g}"
     return label.decode(errors="replace") if isinstance(label, bytes) else str(label)

@@ -17,29 +17,43 @@ from secondsite.pruning.sweeps import Sweep, sweeper
 
 @dataclass(frozen=True)
 class Curve:
-    """For one group size: the groups from best to worst, and the score of each prefix."""
+    """The result of the search for one group size.
+
+    The groups are ordered from best to worst. A prefix is the first so many groups in that order,
+    and each prefix has a training score.
+    """
 
     group_size: int
-    solo: np.ndarray  # (L,) the solo score of each feature's group
+    solo: np.ndarray  # (L,) the score of each feature's group on its own
     ranked: np.ndarray  # (L,) the features, best group first
     kept: np.ndarray  # (S,) the number of features in each prefix
     scores: np.ndarray  # (S,)
 
     def best(self, min_keep: float) -> int:
-        """The features in the best prefix of at least K groups; of equals, the shortest."""
+        """Return the number of features in the best prefix that keeps at least `min_keep` of them.
+
+        Of prefixes with equal scores, the shortest wins.
+        """
         least = fewest_groups(min_keep, len(self.ranked), self.group_size)
         return int(self.kept[least - 1 + self.scores[least - 1 :].argmax()])
 
 
 def fewest_groups(min_keep: float, width: int, group_size: int) -> int:
-    """K = max(1, ⌈r·L/n⌉), in exact arithmetic: 0.1 · 3 of 10 features is 3, not 4."""
+    """Return the fewest groups to keep, K = max(1, ⌈r·L/n⌉).
+
+    The arithmetic is exact, so that a share of 0.1 · 3 of 10 features is 3 and not 4.
+    """
     return max(1, math.ceil(Fraction(min_keep).limit_denominator(10**6) * width / group_size))
 
 
 def prefix_curves(
     head: Head, train: LabelledFeatures, outcome: Outcome, order: np.ndarray, sizes: Sequence[int]
 ) -> list[Curve]:
-    """Groups are runs of `order`. They are ranked on all rows; prefixes, by the worst site."""
+    """Run the search for each group size.
+
+    A group is a run of consecutive features in `order`. Groups are scored on all rows, and prefixes
+    on the worst site if sites are given.
+    """
     width = len(order)
     pooled = Criterion(train, outcome)
     worst = pooled if train.sites is None else Criterion(train, outcome, by_site=True)
@@ -64,11 +78,11 @@ def tune_scores(
     head: Head,
     tune: LabelledFeatures,
     outcome: Outcome,
-    rankings: Sequence[np.ndarray],
+    orders: Sequence[np.ndarray],
     kept: np.ndarray,
 ) -> np.ndarray:
-    """The tune score of the first `kept[i, j]` features of `rankings[i]`."""
-    sweeps = [Sweep(r, np.unique(k), cumulative=True) for r, k in zip(rankings, kept, strict=True)]
+    """Return the tune score of the first `kept[i, j]` features of `orders[i]`, for each i, j."""
+    sweeps = [Sweep(r, np.unique(k), cumulative=True) for r, k in zip(orders, kept, strict=True)]
     criterion = Criterion(tune, outcome, by_site=True)
     with progress("Scoring on tune data", sum(len(sweep.stops) for sweep in sweeps)) as advance:
         scores = sweeper(head, tune.features)(sweeps, criterion, advance)
@@ -77,5 +91,8 @@ def tune_scores(
 
 
 def best_setting(scores: np.ndarray, kept: np.ndarray) -> int:
-    """The flat index of the highest score; of equals, the fewest features, and then the first."""
+    """Return the flat index of the highest score.
+
+    Ties go to the fewest features, and then to the first setting.
+    """
     return int(np.lexsort((kept.ravel(), -scores.ravel()))[0])

@@ -1,6 +1,6 @@
-"""How well the classes lie apart in feature space, before and after pruning.
+"""Measures of how well the classes are separated in feature space, before and after pruning.
 
-Dropping any features lowers a summed variance, so each figure comes with that of random masks of
+Dropping any features lowers a summed variance, so each measure is also computed for random masks of
 the same size.
 """
 
@@ -13,11 +13,13 @@ from secondsite.evidence.estimate import Undefined
 from secondsite.evidence.outcome import Task
 
 RANDOM_MASKS = 10
-VARIANCE_ROWS, SILHOUETTE_ROWS = 20_000, 1_500  # more rows are sampled
+VARIANCE_ROWS, SILHOUETTE_ROWS = 20_000, 1_500  # larger data are sampled down to these
 
 
 @dataclass(frozen=True)
 class Separability:
+    """Three measures of how well one set of features separates the classes."""
+
     within_variance: float  # the mean squared distance to the centre of one's class
     fisher_ratio: float  # between-class over within-class variance
     silhouette: float
@@ -26,7 +28,10 @@ class Separability:
 def separability(
     features: np.ndarray, labels: np.ndarray, task: Task, mask: np.ndarray
 ) -> dict[str, Separability]:
-    """For `all` features, the `kept` ones, and the mean of `random` masks. Labels are (N, K)."""
+    """Measure separability for `all` features, the `kept` ones and `random` masks.
+
+    The labels are (N, K), and the result for random masks is a mean over several.
+    """
     rng = np.random.default_rng(0)
     sample = rng.permutation(len(features))[:VARIANCE_ROWS]
     x, y = features[sample].astype(np.float64), labels[sample]

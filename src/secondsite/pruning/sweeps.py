@@ -11,20 +11,20 @@ from typing import Protocol
 import numpy as np
 
 from secondsite.parallel import in_threads, kernel, thread_count
-from secondsite.pruning.criterion import Criterion, lay_out
+from secondsite.pruning.criterion import Criterion, arrange
 from secondsite.pruning.heads import Head, LinearHead
 from secondsite.pruning.inputs import masked_logits, row_slices
 
-KEPT_BYTES = 1_200_000_000  # features up to this size are turned column-wise once, and kept
-BLOCK_BYTES = 600_000_000  # larger ones are turned a block at a time; this is for all threads
-LAID_BYTES = 2**20  # scores that wait for their sort; about what a core's cache holds
+KEPT_BYTES = 1_200_000_000  # features up to this size are transposed once and kept in memory
+BLOCK_BYTES = 600_000_000  # larger ones are transposed in blocks, of this size over all threads
+ARRANGED_BYTES = 2**20  # scores that wait for their sort; about what a core's cache holds
 
 Advance = Callable[[float], None]
 
 
 @dataclass(frozen=True)
 class Sweep:
-    """Add features in this order, and take a score at each stop."""
+    """An order in which to add features, and the stops at which to take a score."""
 
     features: np.ndarray
     stops: np.ndarray  # ascending counts of features
@@ -32,11 +32,14 @@ class Sweep:
 
     @property
     def cost(self) -> float:
-        """In scores. Adding a feature costs far less than a sort."""
+        """Estimate the work in units of one score.
+
+        Adding a feature costs far less than a score's sort.
+        """
         return len(self.stops) + self.stops[-1] / 16
 
-    def pieces(self, count: int) -> Iterator["Sweep"]:
-        """Shorter sweeps with the same scores, to the last bit."""
+    def chunks(self, count: int) -> Iterator["Sweep"]:
+        """Split the sweep into `count` sweeps that together give exactly the same scores."""
         done = 0
         for stops in np.array_split(self.stops, min(count, len(self.stops))):
             yield replace(self, features=self.features[done : stops[-1]], stops=stops - done)
@@ -44,20 +47,27 @@ class Sweep:
 
 
 class Sweeper(Protocol):
+    """A function that scores sweeps for one head and one set of features."""
+
     def __call__(
         self, sweeps: Sequence[Sweep], criterion: Criterion, advance: Advance
     ) -> list[np.ndarray]:
-        """The scores at each sweep's stops. `advance` gets the number of those just taken."""
+        """Return the scores at each sweep's stops, and tell `advance` how many were just taken."""
 
 
 def sweeper(head: Head, features: np.ndarray) -> Sweeper:
+    """Return the fastest sweeper that suits this head."""
     return (
-        LinearSweeper(head, features) if isinstance(head, LinearHead) else _Caller(head, features)
+        LinearSweeper(head, features)
+        if isinstance(head, LinearHead)
+        else _FunctionSweeper(head, features)
     )
 
 
 @dataclass(frozen=True)
-class _Caller:
+class _FunctionSweeper:
+    """A sweeper for any head, which calls it once for each score."""
+
     head: Head
     features: np.ndarray
 
@@ -70,14 +80,16 @@ class _Caller:
             return criterion.of_logits(masked_logits(self.head, self.features, mask))
 
         def run(sweep: Sweep) -> np.ndarray:
-            starts = np.r_[0, sweep.stops[:-1]] * (not sweep.cumulative)
+            starts = np.zeros_like(sweep.stops) if sweep.cumulative else np.r_[0, sweep.stops[:-1]]
             spans = zip(starts, sweep.stops, strict=True)
             return np.array([score(sweep.features[start:stop]) for start, stop in spans])
 
-        return [run(sweep) for sweep in sweeps]  # in one thread: a user's head may not allow more
+        return [run(sweep) for sweep in sweeps]  # a user's head may not be thread-safe
 
 
 class LinearSweeper:
+    """A sweeper for a linear head, which keeps a running sum of the logits and uses threads."""
+
     def __init__(self, head: LinearHead, features: np.ndarray) -> None:
         self.weight, self.bias = np.ascontiguousarray(head.weight.T), head.bias
         self.features = features
@@ -93,15 +105,16 @@ class LinearSweeper:
         self, sweeps: Sequence[Sweep], criterion: Criterion, advance: Advance
     ) -> list[np.ndarray]:
         share = sum(sweep.cost for sweep in sweeps) / (2 * thread_count())
-        cut = [list(sweep.pieces(int(np.ceil(sweep.cost / share)))) for sweep in sweeps]
-        largest_first = sorted((p for pieces in cut for p in pieces), key=lambda p: -p.cost)
-        results = in_threads(lambda piece: self._run(piece, criterion, advance), largest_first)
+        cut = [list(sweep.chunks(int(np.ceil(sweep.cost / share)))) for sweep in sweeps]
+        largest_first = sorted((p for chunks in cut for p in chunks), key=lambda p: -p.cost)
+        results = in_threads(lambda chunk: self._run(chunk, criterion, advance), largest_first)
         scores = dict(zip(map(id, largest_first), results, strict=True))
-        return [np.concatenate([scores[id(piece)] for piece in pieces]) for pieces in cut]
+        return [np.concatenate([scores[id(chunk)] for chunk in chunks]) for chunks in cut]
 
     def _run(self, sweep: Sweep, criterion: Criterion, advance: Advance) -> np.ndarray:
+        """Return the scores of one sweep."""
         total = np.zeros(criterion.place.shape)
-        laid = np.empty((max(1, LAID_BYTES // total.nbytes), *total.shape))
+        arranged = np.empty((max(1, ARRANGED_BYTES // total.nbytes), *total.shape))
         stop = np.zeros(len(sweep.features), bool)
         stop[sweep.stops - 1] = True
         scores = []
@@ -110,14 +123,18 @@ class LinearSweeper:
             while at < len(index):
                 at, count = _accumulate(
                     columns, index, weight, stop[span], at, sweep.cumulative,
-                    total, self.bias, criterion.softmax, criterion.place, laid,
+                    total, self.bias, criterion.softmax, criterion.place, arranged,
                 )  # fmt: skip
-                scores.append(criterion.of_laid(laid[:count]))
+                scores.append(criterion.of_arranged(arranged[:count]))
                 advance(count)
         return np.concatenate(scores)
 
     def _blocks(self, wanted: np.ndarray) -> Iterator[tuple[slice, np.ndarray, np.ndarray]]:
-        """Spans of `wanted`, each with a (columns, N) array and where its features are in that."""
+        """Yield the wanted features in blocks.
+
+        Each block is a span of `wanted`, a (columns, N) array, and the index of each of the span's
+        features in that array.
+        """
         if self.columns is not None:
             yield slice(None), self.columns, wanted
             return
@@ -145,11 +162,14 @@ def _accumulate(
     bias: np.ndarray,
     softmax: bool,
     place: np.ndarray,
-    laid: np.ndarray,
+    arranged: np.ndarray,
 ) -> tuple[int, int]:
-    """Add features from `at` on until `laid` is full. Return the next one, and the scores laid."""
+    """Add features to the logits in `total`, starting at `at`, until `arranged` is full.
+
+    Return the position of the next feature, and the number of sets of scores written.
+    """
     count = 0
-    while at < len(index) and count < len(laid):
+    while at < len(index) and count < len(arranged):
         if at + 4 <= len(index) and not (stop[at] or stop[at + 1] or stop[at + 2]):
             a, b = columns[index[at]], columns[index[at + 1]]
             c, d = columns[index[at + 2]], columns[index[at + 3]]
@@ -166,7 +186,7 @@ def _accumulate(
                     row[i] += wa * a[i]
             at += 1
         if stop[at - 1]:
-            lay_out(total, bias, softmax, place, laid[count])
+            arrange(total, bias, softmax, place, arranged[count])
             count += 1
             if not cumulative:
                 total[:] = 0.0

@@ -1,1 +1,1 @@
-"""Figures and the HTML page, from the results of `evidence`. No torch."""
+"""The tables, figures and HTML page that present the results of `evidence`, without torch."""

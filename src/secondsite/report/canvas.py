@@ -1,4 +1,4 @@
-"""The look that all figures share: safe for colour blindness and for black and white print."""
+"""The style that all figures share, which suits colour blindness and black and white print."""
 
 import io
 import re
@@ -8,11 +8,12 @@ from collections.abc import Callable, Sequence
 from typing import Any
 
 import matplotlib.style
+from matplotlib.backends.backend_svg import FigureCanvasSVG
 from matplotlib.figure import Figure as Canvas
 
 from secondsite.report.page import Figure
 
-# Okabe and Ito's palette. Dashes and markers repeat what colour says.
+# Okabe and Ito's palette. Dashes and markers also differ, so that colour is never the only cue.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 DASHES = ("-", "--", "-.", ":")
 MARKERS = "osD^vPX*"
@@ -25,7 +26,7 @@ _STYLE: dict[Any, Any] = {
     "axes.spines.right": False,
     "legend.frameon": False,
     "legend.fontsize": 9,
-    "text.parse_math": False,  # users' text stays text
+    "text.parse_math": False,  # a $ in a user's text must not start a formula
     "svg.fonttype": "none",
     "svg.hashsalt": "secondsite",
 }
@@ -40,11 +41,11 @@ def point_style(index: int) -> dict[str, Any]:
 
 
 def label(text: str, width: int = 40) -> str:
-    """A user's text, fit to be drawn: on two lines at most, with no character that XML forbids."""
+    """Return a user's text on at most two lines, without the characters that XML forbids."""
     text = re.sub(r"[\x00-\x1f\ufffe\uffff]", " ", text)
     lines = textwrap.wrap(text[: 3 * width], width)
-    text = "\n".join(lines[:2]) + "…" * (len(lines) > 2)
-    return "\u200b" + text if text.startswith("_") else text  # a legend would hide it
+    text = "\n".join(lines[:2]) + ("…" if len(lines) > 2 else "")
+    return "\u200b" + text if text.startswith("_") else text  # a legend hides names with _
 
 
 def draw(
@@ -54,8 +55,11 @@ def draw(
     height: float = 3.6,
     rows: Sequence[int] = (1,),
 ) -> Figure:
-    """Call `plot` with fresh axes, one for each of the relative heights in `rows`. Whatever it
-    labels in the first goes into a legend underneath."""
+    """Draw a figure as SVG.
+
+    `plot` is called with one set of axes for each of the relative heights in `rows`. Whatever it
+    labels in the first set goes into a legend underneath. `height` is in inches.
+    """
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the viewer's fonts draw the text
         warnings.filterwarnings("ignore", "Matplotlib currently does not support")
@@ -68,5 +72,6 @@ def draw(
             canvas.set_figheight(height + 0.2 * -(-lines // columns))
             canvas.legend(loc="outside lower center", ncols=columns)
         svg = io.BytesIO()
-        canvas.savefig(svg, format="svg", metadata={"Date": None, "Creator": None})
+        # `savefig` would draw the figure twice, the first time only to lay it out.
+        FigureCanvasSVG(canvas).print_svg(svg, metadata={"Date": None, "Creator": None})
     return Figure(name, caption, svg.getvalue())

@@ -23,11 +23,12 @@ BLUE, RED = COLOURS[:2]
 
 
 def _whiskers(estimates: list[Estimate]) -> np.ndarray:
-    """(3, n) values, lower and upper ends; NaN where there is none."""
+    """Return the values, lower limits and upper limits as (3, n), with NaN where there is none."""
     return np.array([[e.value, e.lower, e.upper] for e in estimates], float).T
 
 
 def forest(validation: Validation, key: str, ideal: float | None, caption: str) -> Figure:
+    """Draw a forest plot of one measure by site, with a line at its ideal value if it has one."""
     sites = validation.sites
 
     def plot(axes: Axes) -> None:
@@ -35,11 +36,15 @@ def forest(validation: Validation, key: str, ideal: float | None, caption: str) 
         if ideal is not None:
             axes.axvline(ideal, **GUIDE)
         for row, site in enumerate(sites):
-            inside = site.role == "internal test"
-            colour = "#505c6a" if inside else BLUE
+            internal = site.role == "internal test"
+            colour = "#505c6a" if internal else BLUE
             axes.plot([lower[row], upper[row]], [row, row], color=colour)
             axes.plot(
-                value[row], row, "os"[not inside], color=colour, mfc="white" if inside else colour
+                value[row],
+                row,
+                "o" if internal else "s",
+                color=colour,
+                mfc="white" if internal else colour,
             )
             if np.isnan(value[row]):
                 axes.text(0.02, row, "undefined", transform=axes.get_yaxis_transform(), va="center")
@@ -53,7 +58,10 @@ def forest(validation: Validation, key: str, ideal: float | None, caption: str) 
 
 
 def _overlays(validation: Validation) -> Iterator[tuple[str, dict[str, Curves]]]:
-    """Curves that share axes: the sites of one event, or the outcomes at one site."""
+    """Yield the curves that share a figure, each set with the ending of its caption.
+
+    For a binary outcome the sites share a figure. Otherwise the outcomes at one site do.
+    """
     if validation.outcome.task == "binary":
         groups = {"": {s.heading: c for s in validation.sites for c in s.evidence.curves.values()}}
     else:
@@ -65,6 +73,8 @@ def _overlays(validation: Validation) -> Iterator[tuple[str, dict[str, Curves]]]
 
 
 def discrimination_figures(validation: Validation) -> list[Figure]:
+    """Draw the ROC and precision–recall curves."""
+
     def roc(curves: dict[str, Curves], axes: Axes) -> None:
         axes.plot([0, 1], [0, 1], **GUIDE)
         for index, (name, each) in enumerate(curves.items()):
@@ -84,11 +94,14 @@ def discrimination_figures(validation: Validation) -> list[Figure]:
     for number, (title, curves) in enumerate(list(_overlays(validation))[: MOST_FIGURES // 2], 1):
         figures += [
             draw(
-                f"roc_{number}", f"ROC curves{title}. The diagonal is chance.", partial(roc, curves)
+                f"roc_{number}",
+                f"ROC curves{title}. The diagonal marks a model with no discrimination.",
+                partial(roc, curves),
             ),
             draw(
                 f"precision_recall_{number}",
-                f"Precision–recall curves{title}. Thin lines are the share of rows with the event.",
+                f"Precision–recall curves{title}. The thin horizontal lines mark the proportion "
+                "of rows with the event.",
                 partial(precision, curves),
             ),
         ]
@@ -96,16 +109,18 @@ def discrimination_figures(validation: Validation) -> list[Figure]:
 
 
 def single_curves(validation: Validation) -> list[tuple[str, Curves]]:
-    """Each outcome at each site, with its title."""
+    """Return the title and the curves of each outcome at each site."""
     several = validation.outcome.task != "binary"
     return [
-        (f"{name} at " * several + site.heading, curves)
+        (f"{name} at {site.heading}" if several else site.heading, curves)
         for site in validation.sites
         for name, curves in site.evidence.curves.items()
     ]
 
 
 def calibration_figures(validation: Validation) -> list[Figure]:
+    """Draw a calibration plot, above a histogram of the risks, for each outcome at each site."""
+
     def plot(data: CalibrationPlot, axes: Axes, below: Axes) -> None:
         top = data.edges[-1]
         axes.plot([0, 1], [0, 1], **GUIDE)
@@ -115,10 +130,10 @@ def calibration_figures(validation: Validation) -> list[Figure]:
             )
             axes.plot(curve.risk, curve.observed, color=BLUE, label="Smooth curve")
         axes.plot(
-            *data.groups, "o", color="black", markersize=3.5, label="Tenths of risk", clip_on=False
+            *data.groups, "o", color="black", markersize=3.5, label="Deciles of risk", clip_on=False
         )
         side = min(1, max(top, 1.05 * curve.observed.max() if curve else 0))
-        axes.set(ylabel="Observed share", xlim=(0, side), ylim=(0, side))
+        axes.set(ylabel="Observed proportion", xlim=(0, side), ylim=(0, side))
         others, events = np.sqrt(data.spread)
         below.stairs(events, data.edges, fill=True, color=RED)
         below.stairs(-others, data.edges, fill=True, color="#7b8794")
@@ -133,13 +148,18 @@ def calibration_figures(validation: Validation) -> list[Figure]:
 
     return [
         draw(
-            f"calibration_{n}", f"Calibration: {title}.", partial(plot, c.calibration), 4.2, (4, 1)
+            f"calibration_{n}",
+            f"Calibration plot: {title}.",
+            partial(plot, c.calibration),
+            4.2,
+            (4, 1),
         )
         for n, (title, c) in enumerate(single_curves(validation)[:MOST_FIGURES], 1)
     ]
 
 
 def decision_figures(validation: Validation) -> list[Figure]:
+    """Draw a decision curve for each outcome at each site."""
     threshold = validation.threshold
 
     def plot(curve: DecisionCurve, axes: Axes) -> None:
@@ -156,7 +176,7 @@ def decision_figures(validation: Validation) -> list[Figure]:
                 threshold, linestyle=":", label="Threshold in use", **GUIDE | {"linewidth": 1.2}
             )
         axes.set(
-            xlabel="Threshold",
+            xlabel="Risk threshold",
             ylabel="Net benefit",
             xlim=(0, right),
             ylim=(-0.2 * most, 1.15 * most),
@@ -174,6 +194,7 @@ def band_name(start: float, end: float) -> str:
 
 
 def hour_figure(validation: Validation) -> Figure:
+    """Draw each site's AUROC within bands of the hour of the stay."""
     sites, bands = validation.sites[:MOST_CURVES], hour_bands()
 
     def plot(axes: Axes) -> None:
@@ -191,4 +212,8 @@ def hour_figure(validation: Validation) -> Figure:
             xlim=(-0.5, len(bands) - 0.5),
         )
 
-    return draw("auroc_by_hour", "AUROC within bands of the hour. The line at 0.5 is chance.", plot)
+    return draw(
+        "auroc_by_hour",
+        "AUROC by the hour of the stay. The line at 0.5 marks no discrimination.",
+        plot,
+    )

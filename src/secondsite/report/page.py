@@ -1,4 +1,4 @@
-"""The parts of a report, and the page that shows them. All text is escaped on the way out."""
+"""The parts of a report, and the page that shows them. All text is escaped in the HTML."""
 
 import base64
 import codecs
@@ -9,23 +9,27 @@ import polars as pl
 from secondsite.storage.spreadsheet import csv_bytes
 from secondsite.version import __version__
 
-PANEL_COLUMNS = 4
+PANEL_COLUMNS = 4  # a wide table is split into panels of this many columns
 
 
 @dataclass(frozen=True)
 class Cell:
+    """A cell of a table, with an optional detail beside its text."""
+
     text: str
-    detail: str = ""  # smaller, under the text: an interval, or why there is no value
+    detail: str = ""  # shown in small type: an interval, or the reason why there is no value
 
     def __str__(self) -> str:
         return f"{self.text} {self.detail}".strip()
 
 
-Row = list[str | Cell]  # it starts with its heading
+Row = list[str | Cell]  # the first entry is the row's heading
 
 
 @dataclass(frozen=True)
 class ReportTable:
+    """A table of a report. Its `name` is that of its CSV file."""
+
     name: str
     caption: str
     header: list[str]
@@ -34,35 +38,40 @@ class ReportTable:
     wide: bool = False  # it has a column for each site, however many there are
 
     def panels(self) -> list["ReportTable"]:
-        """Tables that each fit across a page."""
+        """Split a wide table into tables that each fit across a page."""
         if not self.wide:
             return [self]
         starts = range(1, len(self.header), PANEL_COLUMNS)
         return [
             replace(
                 self,
-                caption=self.caption + ", continued" * (start > 1),
+                caption=f"{self.caption}, continued" if start > 1 else self.caption,
                 header=[self.header[0], *self.header[start : start + PANEL_COLUMNS]],
                 rows=[[row[0], *row[start : start + PANEL_COLUMNS]] for row in self.rows],
-                note=self.note * (start == starts[-1]),
+                note=self.note if start == starts[-1] else "",
             )
             for start in starts
         ]
 
     def csv(self) -> bytes:
-        """Intervals and other details get a column of their own, so that values stay numbers."""
+        """Return the table as CSV.
+
+        Details get a column of their own, so that values stay numbers.
+        """
         columns = []
         for at, heading in enumerate(self.header):
             cells = [c if isinstance(c := row[at], Cell) else Cell(c) for row in self.rows]
             columns.append([heading, *(cell.text for cell in cells)])
             if any(cell.detail for cell in cells):
                 columns.append([f"{heading}: interval or note", *(cell.detail for cell in cells)])
-        # The mark tells Excel that the text is UTF-8.
+        # The byte order mark tells Excel that the text is UTF-8.
         return codecs.BOM_UTF8 + csv_bytes(pl.DataFrame(columns, orient="col"), header=False)
 
 
 @dataclass(frozen=True)
 class Figure:
+    """A finished figure of a report. Its `name` is that of its file."""
+
     name: str
     caption: str
     content: bytes  # SVG, or a JPEG of photographs
@@ -79,6 +88,8 @@ class Figure:
 
 @dataclass(frozen=True)
 class Section:
+    """A section of a report: paragraphs, a bulleted list, tables and figures, in that order."""
+
     title: str
     text: list[str] = field(default_factory=list)
     items: list[str] = field(default_factory=list)
@@ -88,30 +99,34 @@ class Section:
 
 @dataclass(frozen=True)
 class Page:
+    """A whole report."""
+
     title: str
     sections: list[Section]
     simulated: bool = False
     data: list[ReportTable] = field(default_factory=list)  # too long to show; written as CSV only
 
     def titled(self, *titles: str) -> list[Section]:
+        """Return the sections that have these titles, in the order of the titles."""
         return [section for title in titles for section in self.sections if section.title == title]
 
     def attachments(self) -> dict[str, bytes]:
-        """Each figure as SVG and each table as CSV, for a manuscript."""
+        """Return each figure as SVG and each table as CSV, by file name, for use in a manuscript."""
         tables = [table for section in self.sections for table in section.tables] + self.data
         figures = [figure for section in self.sections for figure in section.figures]
         files = {f"figures/{figure.name}.svg": figure.content for figure in figures}
         return files | {f"tables/{table.name}.csv": table.csv() for table in tables}
 
     def html(self) -> bytes:
+        """Return the report as one HTML file that needs no other file or network."""
         return self._render("page.html").encode()
 
     def notebook_html(self) -> str:
-        """Its sections alone, in styles that leave the rest of a notebook as it is."""
+        """Return the sections as HTML whose styles do not affect the rest of a notebook."""
         return self._render("notebook.html")
 
     def _render(self, template: str) -> str:
-        # Jinja2 is slow to import, and a command that only prints its sections never needs it.
+        # Jinja2 is slow to import, and only HTML needs it.
         from jinja2 import Environment, PackageLoader, StrictUndefined
 
         templates = Environment(

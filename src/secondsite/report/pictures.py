@@ -14,7 +14,7 @@ OUTLINE = 0, 255, 255
 
 
 def sheet(tiles: Sequence[tuple[np.ndarray, str]], columns: int, side: int) -> bytes:
-    """A JPEG of pictures in rows, each over its caption."""
+    """Return a JPEG of pictures in rows, each above its caption and `side` pixels wide."""
     captions = [
         [part for line in text.split("\n") for part in textwrap.wrap(line, side // 7)[:2]]
         for _, text in tiles
@@ -34,7 +34,7 @@ def sheet(tiles: Sequence[tuple[np.ndarray, str]], columns: int, side: int) -> b
 
 
 def heated(pixels: np.ndarray, saliency: np.ndarray) -> np.ndarray:
-    """The picture in grey, under the map on its own scale."""
+    """Return the picture in grey under a heat map of the saliency, scaled to its own maximum."""
     heat = saliency / max(float(saliency.max()), 1e-30)
     grey = pixels.mean(2, keepdims=True)
     colour = 255 * matplotlib.colormaps["inferno"](heat)[..., :3]
@@ -43,6 +43,7 @@ def heated(pixels: np.ndarray, saliency: np.ndarray) -> np.ndarray:
 
 
 def outlined(pixels: np.ndarray, lesions: np.ndarray) -> np.ndarray:
+    """Return the picture with an outline drawn around its lesions."""
     inside = lesions > 0.25
     return np.where(
         (binary_dilation(inside) & ~inside)[..., None], np.array(OUTLINE, np.uint8), pixels

@@ -1,4 +1,4 @@
-"""The section on pruning: what was kept, what it cost, and how the baselines fare."""
+"""The section on pruning: which features were kept, and how each method performs."""
 
 from dataclasses import dataclass
 
@@ -14,23 +14,25 @@ from secondsite.report.page import Figure, ReportTable, Row, Section
 from secondsite.report.words import cell, inline, percent
 
 METHODS = {"none": "Unpruned", "greedy": "Greedy", "magnitude": "Magnitude", "l1": "L1 refit"}
-# method: what it does, and the share that it keeps by default
+# For each method: a sentence on what it does, and the share that it keeps by default.
 BACKBONE_METHODS = {
     "backbone-magnitude": ("Magnitude pruning keeps the backbone's largest {keep} of weights", 0.5),
     "backbone-l1": (
         "L1 pruning keeps {keep} of the filters in each of the backbone's layers",
         0.75,
     ),
-    "tram": ("TRAM keeps {keep} of the patches at each of its cuts", 0.75),
+    "tram": ("TRAM keeps {keep} of the patches at each of its pruning layers", 0.75),
     "ltmp": ("LTMP merges and drops tokens, aiming for {keep} of the FLOPs", 0.75),
 }
-STAGES = {"before": "Unpruned", "after": "Pruned", "refitted": "Pruned and refitted"}
+STAGES = {"before": "Unpruned", "after": "Pruned", "refitted": "Pruned and recalibrated"}
 
 BySite = dict[str, dict[str, Estimate]]
 
 
 @dataclass(frozen=True)
 class MethodResult:
+    """The number of features that one method keeps, its tune score and its measures by site."""
+
     kept: int
     tune_score: float
     sites: BySite
@@ -38,7 +40,7 @@ class MethodResult:
 
 @dataclass(frozen=True)
 class Search:
-    """The greedy search: its grid, as `GreedyFeaturePruner.grid_`, and the chosen setting."""
+    """The grid of the greedy search, as in `GreedyFeaturePruner.grid_`, and the chosen setting."""
 
     grid: dict[str, np.ndarray]
     curve: Curve
@@ -47,6 +49,8 @@ class Search:
 
 @dataclass(frozen=True)
 class PruningResult:
+    """All that the report shows about pruning. `method` is the one whose model was saved."""
+
     method: str
     methods: dict[str, MethodResult]  # "none" is the unpruned model
     tune_gain: Estimate
@@ -56,6 +60,7 @@ class PruningResult:
 
 
 def pruning_summary(result: PruningResult) -> str:
+    """Say how many features were kept, and whether the tune score improved."""
     before, after = result.methods["none"], result.methods[result.method]
     gain = result.tune_gain
     if (gain.value or 0) <= 0:
@@ -63,7 +68,9 @@ def pruning_summary(result: PruningResult) -> str:
     elif gain.lower is not None and not gain.excludes(0):
         verdict = "Tune data shows no gain from pruning beyond chance"
     else:
-        verdict = "Tune data shows a gain, which is optimistic, since it also chose the mask"
+        verdict = (
+            "Tune data shows a gain, which is optimistic because the same data chose the setting"
+        )
     return (
         f"{METHODS[result.method]} pruning keeps {after.kept:,} of {before.kept:,} features "
         f"({percent(after.kept / before.kept)}). {verdict}: the mean of AUROC and AUPRC goes from "
@@ -72,13 +79,15 @@ def pruning_summary(result: PruningResult) -> str:
 
 
 def pruning_section(result: PruningResult, headings: dict[str, str]) -> Section:
-    """`headings` says how each site's name is shown."""
+    """Return the section on pruning. `headings` maps each site's name to its heading."""
     shown = [_methods_table(result, headings), _stages_table(result, headings)]
     text = [
-        "The score is M, the mean of AUROC and AUPRC. Each method's setting is chosen on tune data."
+        "Pruning removes some of the features that the model's last layer uses. The methods are "
+        "compared by the score M, which is the mean of AUROC and AUPRC. Each method's setting was "
+        "chosen on the tune data, which are held out from both training and testing."
     ]
     if isinstance(result.separability, str):
-        text.append(f"Separability is undefined: {result.separability}.")
+        text.append(f"Class separability could not be measured, because {result.separability}.")
     else:
         shown.append(_separability_table(result.separability))
     plots = [_heat_map(result.search), _prefix_curve(result.search)]
@@ -100,11 +109,17 @@ def _methods_table(result: PruningResult, headings: dict[str, str]) -> ReportTab
                     *(cell(m.sites[site][key], key) for m in methods),
                 ]
             )
-    header = ["Method", *(METHODS[m] + " (saved)" * (m == result.method) for m in result.methods)]
-    return ReportTable("pruning_methods", "Before and after, beside the baselines", header, rows)
+    header = [
+        "Method",
+        *(f"{METHODS[m]} (saved)" if m == result.method else METHODS[m] for m in result.methods),
+    ]
+    return ReportTable(
+        "pruning_methods", "Discrimination without pruning and with each method", header, rows
+    )
 
 
 def _stages_table(result: PruningResult, headings: dict[str, str]) -> ReportTable:
+    """Tabulate calibration before pruning, after pruning and after recalibration."""
     rows: list[Row] = []
     for site, heading in headings.items():
         stages = [stage[site] for stage in result.stages.values()]
@@ -113,9 +128,14 @@ def _stages_table(result: PruningResult, headings: dict[str, str]) -> ReportTabl
             rows.append(
                 [f"{MEASURES[key].name}: {heading}", *(cell(stage[key], key) for stage in stages)]
             )
-    note = "Pruning shrinks and shifts the logits. A refit sets intercept and slope on tune data."
+    note = (
+        "Pruning shrinks and shifts the logits, which changes the predicted risks. Recalibration "
+        "fits a new intercept and slope on the tune data."
+    )
     header = ["Measure", *(STAGES[stage] for stage in result.stages)]
-    return ReportTable("pruning_calibration", "Calibration", header, rows, note)
+    return ReportTable(
+        "pruning_calibration", "Calibration before and after pruning", header, rows, note
+    )
 
 
 def _separability_table(found: dict[str, Separability]) -> ReportTable:
@@ -125,19 +145,21 @@ def _separability_table(found: dict[str, Separability]) -> ReportTable:
         "silhouette": "Silhouette",
     }
     note = (
-        "Dropping any features lowers a summed variance, so judge the kept ones against the mean "
-        f"of {RANDOM_MASKS} random masks of the same size."
+        "The classes are better separated when the variance within them is lower and the other "
+        "two measures are higher. Removing any features lowers the variance, so compare the kept "
+        f"features with the last column, the mean of {RANDOM_MASKS} random sets of the same size."
     )
     rows: list[Row] = [
         [name, *(f"{getattr(s, key):.4g}" for s in found.values())] for key, name in names.items()
     ]
-    header = ["Measure", "All features", "Kept features", "Random mask"]
+    header = ["Measure", "All features", "Kept features", "Random features"]
     return ReportTable(
-        "pruning_separability", "Separability in the internal test", header, rows, note
+        "pruning_separability", "Class separability in the internal test", header, rows, note
     )
 
 
 def _heat_map(search: Search) -> Figure:
+    """Draw the tune score of every setting in the grid."""
     sizes, shares = np.unique(search.grid["group_size"]), np.unique(search.grid["min_keep"])
 
     def plot(axes: Axes) -> None:
@@ -152,13 +174,16 @@ def _heat_map(search: Search) -> Figure:
         axes.plot(*np.add(chosen, 0.5), "*", color="white", markeredgecolor="black", markersize=13)
         axes.set_xticks(np.arange(len(shares)) + 0.5, [f"{r:g}" for r in shares], fontsize=8)
         axes.set_yticks(np.arange(len(sizes)) + 0.5, [str(n) for n in sizes], fontsize=8)
-        axes.set(xlabel="Least share kept, r", ylabel="Group size, n")
+        axes.set(xlabel="Minimum proportion kept, r", ylabel="Group size, n")
 
-    flat = " Every setting scores the same." * (not np.ptp(search.grid["tune_score"]))
-    return draw("pruning_grid", f"The greedy search's grid. The star is the choice.{flat}", plot)
+    caption = "The score of each setting of greedy pruning. The star marks the chosen setting."
+    if not np.ptp(search.grid["tune_score"]):
+        caption += " Every setting scores the same."
+    return draw("pruning_grid", caption, plot)
 
 
 def _prefix_curve(search: Search) -> Figure:
+    """Draw the training score against the number of features kept, for the chosen group size."""
     curve = search.curve
     kept = curve.best(search.min_keep)
 
@@ -168,8 +193,11 @@ def _prefix_curve(search: Search) -> Figure:
             curve.kept, curve.scores, color=COLOURS[0], marker="." if len(curve.kept) < 40 else ""
         )
         height = curve.scores[curve.kept == kept]
-        axes.plot(kept, height, "*", color=COLOURS[1], markersize=13, label="Chosen prefix")
+        axes.plot(kept, height, "*", color=COLOURS[1], markersize=13, label="Chosen features")
         axes.set(xlabel="Features kept", ylabel="M on training data", xlim=(0, None))
 
-    caption = f"Groups of {curve.group_size}, added from the best to the worst."
+    caption = (
+        f"The training score as features are added in groups of {curve.group_size}, from the "
+        "best group to the worst."
+    )
     return draw("pruning_prefixes", caption, plot)

@@ -1,4 +1,4 @@
-"""What was understood of each site, and how the sites differ."""
+"""The sections that describe each site's data, and how the sites differ."""
 
 from collections.abc import Iterable, Sequence
 from pathlib import Path
@@ -22,25 +22,32 @@ if TYPE_CHECKING:  # a report on stays should not load the libraries for images
 MOST_SHIFTS = 20  # rows in a report; metrics.json has all
 
 
+def _layout(site: Site) -> str:
+    return f"{site.layout}, simulated" if site.simulated else site.layout
+
+
 def site_section(
     site: Site[Stays], profiles: dict[str, Profile], notices: Iterable[str]
 ) -> Section:
-    """For the terminal: it shows extreme values, which are single patients'."""
+    """Describe a site of stays.
+
+    This is for the terminal only, because the lowest and highest values belong to single patients.
+    """
     stays = site.data
     text = [
-        f"Read as {site.layout}{', simulated' * site.simulated}: {len(stays):,} stays of "
+        f"Read as {_layout(site)}: {len(stays):,} stays of "
         f"{stays.patients.n_unique():,} patients, {len(stays.time):,} steps of "
         f"{stays.clock.step:g} h "
         f"(median {np.median(stays.lengths):g} in a stay, at most {stays.lengths.max():,}).",
         "It has no labels.",
     ]
     if (known := ~np.isnan(stays.labels)).any():
-        judged, events = (
+        labelled, events = (
             len(np.unique(stays.stay_of_row[rows])) for rows in (known, stays.labels == 1)
         )
         text[1] = (
-            f"Outcome: {stays.target.words}. {events:,} of {judged:,} stays have it "
-            f"({percent(events / judged)})"
+            f"Outcome: {stays.target.words}. {events:,} of {labelled:,} stays have it "
+            f"({percent(events / labelled)})"
         )
         text[1] += (
             "."
@@ -49,7 +56,7 @@ def site_section(
         )
     rows: list[Row] = []
     for name in stays.variables:
-        label = name + " (treatment)" * (name in stays.treatments)
+        label = f"{name} (treatment)" if name in stays.treatments else name
         if profile := profiles.get(name.casefold()):
             missing = (
                 percent(1 - share) for share in (profile.share_of_steps, profile.share_of_stays)
@@ -64,6 +71,11 @@ def site_section(
 def photo_section(
     site: "Site[Photos]", outcome: Outcome, colour: np.ndarray, sheet: Path, notices: Iterable[str]
 ) -> Section:
+    """Describe a site of photographs.
+
+    `colour` holds the mean red, green and blue values, and `sheet` is the path of the contact
+    sheet.
+    """
     photos, rows = site.data, []
     part = splits.split(photos.patients, 0, site.own_split)
     known = ~np.isnan(photos.labels).all(1)
@@ -74,17 +86,20 @@ def photo_section(
         counts = [chosen.sum(), *np.bincount(part[chosen], minlength=len(splits.PARTS))]
         rows.append(list[str | Cell]([name, *(f"{count:,}" for count in counts)]))
     text = [
-        f"Read as {site.layout}{', simulated' * site.simulated}: {len(photos):,} images of "
+        f"Read as {_layout(site)}: {len(photos):,} images of "
         f"{photos.patients.n_unique():,} patients, {(~known).sum():,} with no label. The split is "
         f"{'by patient, at seed 0' if site.own_split is None else 'its own'}.",
-        "Mean red, green and blue of the shown retinas: {:.0f}, {:.0f}, {:.0f}.".format(*colour),
+        "The mean red, green and blue values of the retinas on the contact sheet are "
+        "{:.0f}, {:.0f} and {:.0f}.".format(*colour),
         f"Contact sheet: {sheet}",
     ]
     table = ReportTable("labels", "", ["Label", "Images", *map(str.capitalize, splits.PARTS)], rows)
-    return Section(site.name, text, list(notices), [table] * bool(rows))
+    return Section(site.name, text, list(notices), [table] if rows else [])
 
 
 def shift_section(shifts: Sequence[Shift]) -> Section:
+    """Describe how the variables differ between sites. `shifts` has the most shifted first."""
+
     def described(profile: Profile | None) -> Cell:
         if profile is None:
             return Cell("never measured")
@@ -97,9 +112,10 @@ def shift_section(shifts: Sequence[Shift]) -> Section:
         return Cell(usual, f"in {percent(profile.share_of_stays)} of stays")
 
     text = (
-        "Variables by shift, from 0 (alike) to 1 (nothing in common): the larger of the distance "
-        "between the values (Kolmogorov–Smirnov), and the gap in the share of stays that measure "
-        "it. Cells give the median and the quartiles."
+        "The shift of a variable runs from 0, when the sites are alike, to 1, when they have "
+        "nothing in common. It is the larger of two differences between the sites: the "
+        "Kolmogorov–Smirnov distance between the values, and the difference in the proportion of "
+        "stays in which the variable is measured. The cells give the median and the quartiles."
     )
     if len(shifts) > MOST_SHIFTS:
         text += f" These are the {MOST_SHIFTS} most shifted of {len(shifts):,}."
@@ -121,11 +137,11 @@ def shift_section(shifts: Sequence[Shift]) -> Section:
 
 
 def _unshared(shifts: Sequence[Shift]) -> list[str]:
-    """Variables that one site alone has are often one variable under two names."""
+    """Point out variables that only one site has, which are often one variable under two names."""
     own: dict[str, list[str]] = {}
     for shift in shifts:
         if len(sites := [site for site, profile in shift.profiles.items() if profile]) == 1:
             own.setdefault(sites[0], []).append(shift.name)
     each = " ".join(f"Only {site} measures {listed(names, 12)}." for site, names in own.items())
-    fix = "Give any that are the same one name, under [rename] in site.toml."
-    return [f"{each} {fix}"] * (len(own) > 1)
+    fix = "If any of these are the same variable, give them one name under [rename] in site.toml."
+    return [f"{each} {fix}"] if len(own) > 1 else []

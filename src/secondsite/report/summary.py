@@ -12,13 +12,15 @@ from secondsite.evidence.subgroups import SMALLEST_COUNT
 from secondsite.evidence.validation import EvaluatedSite, Validation
 from secondsite.report.words import inline, percent
 
-MIN_VALIDATION_EVENTS = 100  # with the event, and without it
-MOST_TOLD_APART = 4  # beyond this many sites or outcomes, the sentences list names only
+MIN_VALIDATION_EVENTS = 100  # patients with the event, and as many without it
+MOST_DESCRIBED = 4  # beyond this many sites or outcomes, the sentences list names only
+# By the side of 1 on which the interval of observed/expected lies.
+_VERDICTS = {-1: "too high", 1: "too low", 0: "not clearly too high or too low"}
 
 
 @dataclass(frozen=True)
 class _Case:
-    """One outcome at one site."""
+    """The results for one outcome at one site. `place` names both, as in "for AMD at north"."""
 
     place: str
     ratio: Estimate
@@ -29,18 +31,24 @@ class _Case:
 
 
 def summary(validation: Validation) -> list[str]:
-    """A paragraph each on ranking, calibration, decisions and sample size."""
-    inside = [site for site in validation.sites if site.role == "internal test"]
-    judged = [site for site in validation.sites if site not in inside] or inside
-    cases = _cases(validation, judged)
+    """Return paragraphs on discrimination, calibration, net benefit and sample size.
+
+    They describe the sites that are not internal tests, or the internal tests if there is no other
+    site.
+    """
+    internal = [site for site in validation.sites if site.role == "internal test"]
+    assessed = [site for site in validation.sites if site not in internal] or internal
+    cases = _cases(validation, assessed)
     paragraphs = [
-        _standing(validation, judged),
-        _ranking(validation, inside if judged != inside else [], judged),
-        _comparison(validation, judged),
+        _external_status(validation, assessed),
+        _discrimination(validation, internal if assessed != internal else [], assessed),
+        _comparison(validation, assessed),
         _calibration(cases),
         _decisions(cases),
-        [*_size(cases), *["Brackets hold 95% intervals."] * bool(validation.resamples)],
+        _sample_size(cases),
     ]
+    if validation.resamples:
+        paragraphs[-1].append("Ranges in brackets are 95% confidence intervals.")
     return [" ".join(sentences) for sentences in paragraphs if sentences]
 
 
@@ -49,10 +57,11 @@ def _cases(validation: Validation, sites: list[EvaluatedSite]) -> list[_Case]:
     for site in sites:
         evidence, several = site.evidence, validation.outcome.task != "binary"
         for k, name in enumerate(validation.outcome.names):
-            suffix, curves = f"_{name}" * several, evidence.curves.get(name)
+            suffix, curves = f"_{name}" if several else "", evidence.curves.get(name)
+            at = _at(validation, site)
             cases.append(
                 _Case(
-                    f"for {name} " * several + _at(validation, site),
+                    f"for {name} {at}" if several else at,
                     evidence.measures[f"observed_expected{suffix}"],
                     evidence.measures[f"slope{suffix}"],
                     curves.decision if curves else None,
@@ -67,135 +76,175 @@ def _at(validation: Validation, site: EvaluatedSite) -> str:
     return "in these data" if [s.name for s in validation.sites] == ["all"] else f"at {site.name}"
 
 
-def _standing(validation: Validation, judged: list[EvaluatedSite]) -> list[str]:
-    if adapted := [site.name for site in judged if site.role == "recalibrated here"]:
+def _external_status(validation: Validation, assessed: list[EvaluatedSite]) -> list[str]:
+    """Warn if the results are not those of an external validation."""
+    if adapted := [site.name for site in assessed if site.role == "recalibrated here"]:
         return [
             f"The model was recalibrated on patients of {listed(adapted)}, so that site no longer "
             "counts as external. The results are for its other patients."
         ]
     if all(site.role == "internal test" for site in validation.sites):
-        return ["No external site was scored, so nothing here shows how the model travels."]
+        return [
+            "No external site was scored, so this report does not show how the model performs "
+            "at other sites."
+        ]
     return []
 
 
-def _ranking(
-    validation: Validation, inside: list[EvaluatedSite], judged: list[EvaluatedSite]
+def _discrimination(
+    validation: Validation, internal: list[EvaluatedSite], assessed: list[EvaluatedSite]
 ) -> list[str]:
+    """Give each assessed site's AUROC, and its change from the internal test if there is one."""
     measure = "AUROC" if validation.outcome.task == "binary" else "mean AUROC"
-    home = [site for site in inside if site.evidence.measures["auroc"].value is not None]
-    scored = [site for site in judged if site.evidence.measures["auroc"].value is not None]
+    baseline = [site for site in internal if site.evidence.measures["auroc"].value is not None]
+    scored = [site for site in assessed if site.evidence.measures["auroc"].value is not None]
     sentences = [
-        f"Ranking cannot be judged {_at(validation, site)}: "
+        f"Discrimination cannot be assessed {_at(validation, site)}, because "
         f"{site.evidence.measures['auroc'].reason}."
-        for site in inside + judged
-        if site not in home + scored
-    ][:MOST_TOLD_APART]
-    if len({site.evidence.counts.occurring for site in home + scored}) > 1:
-        sentences.append("Some outcomes do not occur at every site, so the means are not alike.")
-    if len(scored) > MOST_TOLD_APART:
+        for site in internal + assessed
+        if site not in baseline + scored
+    ][:MOST_DESCRIBED]
+    if len({site.evidence.counts.occurring for site in baseline + scored}) > 1:
+        sentences.append(
+            "Some outcomes do not occur at every site, so the means are not comparable."
+        )
+    if len(scored) > MOST_DESCRIBED:
         ordered = sorted(scored, key=lambda site: site.evidence.measures["auroc"].value or 0)
-        sentences.append(f"Of {len(scored)} sites, these two rank worst and best.")
+        sentences.append(
+            f"Of {len(scored)} sites, the next two have the lowest and highest {measure}."
+        )
         scored = [ordered[0], ordered[-1]]
-    if home:
-        reference = Draws(np.mean([site.evidence.draws["auroc"].values for site in home], axis=0))
-        where = f"at {home[0].name}" if len(home) == 1 else f"of {len(home)} sites, on average"
+    if baseline:
+        reference = Draws(
+            np.mean([site.evidence.draws["auroc"].values for site in baseline], axis=0)
+        )
+        where = (
+            f"at {baseline[0].name}"
+            if len(baseline) == 1
+            else f"of {len(baseline)} sites, on average"
+        )
         sentences.append(
             f"In the internal test {where}, the {measure} is "
             f"{inline(reference.estimate(), 'auroc')}."
         )
     for site in scored:
         own, at = inline(site.evidence.measures["auroc"], "auroc"), _at(validation, site)
-        if not home:
+        if not baseline:
             sentences.append(f"The {measure} {at} is {own}.")
         else:
             change = (site.evidence.draws["auroc"] - reference).estimate()
             way = "fell" if (change.value or 0) < 0 else "rose"
             sentences.append(
                 f"At {site.name} it {way} to {own}, a change of "
-                f"{inline(change, 'auroc')}{_doubt(change)}."
+                f"{inline(change, 'auroc')}{_chance_note(change)}."
             )
         if (hour := site.evidence.measures.get("auroc_hour_alone")) and hour.value is not None:
-            sentences.append(f"The hour of the stay alone gives {hour.value:.3f} there.")
+            sentences.append(
+                f"For comparison, the hour of the stay alone has an AUROC of "
+                f"{hour.value:.3f} there."
+            )
     return sentences
 
 
-def _doubt(difference: Estimate) -> str:
+def _chance_note(difference: Estimate) -> str:
+    """Return a caution if a difference has an interval that includes 0, and otherwise ""."""
     return (
         ""
         if (difference.upper or 0) - (difference.lower or 0) < 1e-6 or difference.excludes(0)
-        else ", which may be chance"
+        else ", which may be due to chance"
     )
 
 
-def _comparison(validation: Validation, judged: list[EvaluatedSite]) -> list[str]:
+def _comparison(validation: Validation, assessed: list[EvaluatedSite]) -> list[str]:
+    """Give the differences in AUROC and Brier score between two models."""
     first, second = validation.compared
     sentences = []
-    for site in judged[:MOST_TOLD_APART]:
+    for site in assessed[:MOST_DESCRIBED]:
         if comparison := validation.comparisons.get(site.name):
             gap, brier = comparison.difference["auroc"], comparison.difference["brier"]
             if gap.value is not None:
                 sentences.append(
-                    f"{first} minus {second}, {_at(validation, site)}: AUROC {inline(gap, 'auroc')}"
-                    f"{_doubt(gap)}; Brier score {inline(brier, 'brier')}{_doubt(brier)}."
+                    f"The difference in AUROC {_at(validation, site)} ({first} minus {second}) is "
+                    f"{inline(gap, 'auroc')}{_chance_note(gap)}. The difference in Brier score is "
+                    f"{inline(brier, 'brier')}{_chance_note(brier)}."
                 )
     return sentences
 
 
-def _side(estimate: Estimate) -> int:
-    """−1 or 1 if the interval lies under or over 1, and 0 if it does not."""
+def _direction(estimate: Estimate) -> int:
+    """Return −1 if the interval lies below 1, 1 if it lies above 1, and otherwise 0."""
     return int(np.sign((estimate.value or 0) - 1)) * estimate.excludes(1)
 
 
 def _calibration(cases: list[_Case]) -> list[str]:
+    """Say whether the risks are too high or too low, and too extreme or too moderate."""
     cases = [case for case in cases if case.ratio.value is not None]
     if any(case.ratio.lower is None for case in cases):  # with no interval there is no verdict
         return [
-            f"There were {inline(case.ratio, 'observed_expected')} events for each one "
-            f"predicted {case.place}."
-            for case in cases[:MOST_TOLD_APART]
+            f"The ratio of observed to expected events {case.place} is "
+            f"{inline(case.ratio, 'observed_expected')}."
+            for case in cases[:MOST_DESCRIBED]
         ]
-    if len(cases) > MOST_TOLD_APART:
-        sides = {-1: "Risks run high", 1: "Risks run low", 0: "They are not clearly high or low"}
-        places = {side: [c.place for c in cases if _side(c.ratio) == side] for side in sides}
-        return [f"{words} {listed(places[side])}." for side, words in sides.items() if places[side]]
+    if len(cases) > MOST_DESCRIBED:
+        places = {
+            side: [c.place for c in cases if _direction(c.ratio) == side] for side in _VERDICTS
+        }
+        return [
+            f"Predicted risks are {words} {listed(places[side])}."
+            for side, words in _VERDICTS.items()
+            if places[side]
+        ]
     sentences = []
     for case in cases:
-        verdict = {-1: "run high", 1: "run low", 0: "are not clearly high or low"}[
-            _side(case.ratio)
-        ]
+        verdict = _VERDICTS[_direction(case.ratio)]
         sentences.append(
-            f"Risks {verdict} {case.place}: there were {inline(case.ratio, 'observed_expected')} "
-            "events for each one predicted."
+            f"Predicted risks are {verdict} {case.place}: the ratio of observed to expected events "
+            f"is {inline(case.ratio, 'observed_expected')}."
         )
-        if side := _side(case.slope):
-            fault = "too extreme" if side < 0 else "too close together"
+        if side := _direction(case.slope):
+            fault = "too extreme" if side < 0 else "too moderate"
             if (case.slope.value or 0) < 0 and case.slope.excludes(0):
-                fault = "the wrong way round (is the right label the event?)"
-            sentences.append(f"They are {fault}, with a slope of {inline(case.slope, 'slope')}.")
+                fault = "reversed (check which label is the event)"
+            sentences.append(
+                f"They are {fault}, with a calibration slope of {inline(case.slope, 'slope')}."
+            )
     return sentences
 
 
 def _decisions(cases: list[_Case]) -> list[str]:
+    """Say at which thresholds the model has a higher net benefit than the default strategies."""
     curves = {case.place: case.decision for case in cases if case.decision}
-    goal = "both alarming for all and for none"
-    if len(curves) > MOST_TOLD_APART:
+    goal = "the default strategies (an alarm for all, or for none)"
+    if len(curves) > MOST_DESCRIBED:
         if any(curve.band is None for curve in curves.values()):
             return []
         useless = [place for place, curve in curves.items() if not curve.clearly_useful]
         if not useless:
-            return [f"In every case, the model clearly beats {goal} at some thresholds."]
-        return [f"At no threshold does the model clearly beat {goal} {listed(useless)}."]
+            return [
+                f"In every case, there are thresholds at which the model has a clearly higher net "
+                f"benefit than {goal}."
+            ]
+        return [
+            f"At no threshold does the model have a clearly higher net benefit than {goal} "
+            f"{listed(useless)}."
+        ]
     sentences = []
     for place, curve in curves.items():
         if not curve.useful:
-            sentences.append(f"At no threshold does the model beat {goal} {place}.")
+            sentences.append(
+                f"At no threshold does the model have a higher net benefit than {goal} {place}."
+            )
             continue
-        sure = f", and clearly so {_span(curve.clearly_useful)}" if curve.clearly_useful else ""
-        sure = sure or ", but never clearly" * (curve.band is not None)
         sentences.append(
-            f"{place[0].upper()}{place[1:]}, the model beats {goal} at thresholds "
-            f"{_span(curve.useful)}{sure}."
+            f"{place[0].upper()}{place[1:]}, the model has a higher net benefit than {goal} at "
+            f"thresholds {_span(curve.useful)}."
         )
+        if curve.clearly_useful:
+            sentences.append(
+                f"The confidence interval confirms this {_span(curve.clearly_useful)}."
+            )
+        elif curve.band is not None:
+            sentences.append("This advantage may be due to chance at every threshold.")
     return sentences
 
 
@@ -204,27 +253,26 @@ def _span(thresholds: tuple[float, float]) -> str:
     return f"from {low} to {high}" if low != high else f"near {low}"
 
 
-def _size(cases: list[_Case]) -> list[str]:
+def _sample_size(cases: list[_Case]) -> list[str]:
+    """Say whether there are enough patients with and without the event."""
     small = [
         case for case in cases if min(case.with_event, case.without_event) < MIN_VALIDATION_EVENTS
     ]
-    wanted = f"at least {MIN_VALIDATION_EVENTS} patients with the event and as many without"
+    wanted = f"at least {MIN_VALIDATION_EVENTS} patients with the event and as many without it"
+    advice = f"A validation needs {wanted}."
     if not small:
-        return [
-            f"The sample is large enough to tell: it has {wanted}"
-            + ", everywhere" * (len(cases) > 1)
-            + "."
-        ]
-    if len(small) > MOST_TOLD_APART:
-        return [
-            f"The sample is too small to tell {listed(c.place for c in small)}. It takes {wanted}."
-        ]
+        which = "Each sample" if len(cases) > 1 else "The sample"
+        return [f"{which} is large enough for a validation, with {wanted}."]
+    if len(small) > MOST_DESCRIBED:
+        places = listed(case.place for case in small)
+        return [f"The sample is too small for firm conclusions {places}.", advice]
     sentences = []
     for case in small:
         count = min(case.with_event, case.without_event)
         many = f"fewer than {SMALLEST_COUNT}" if 0 < count < SMALLEST_COUNT else str(count)
         kind = "with" if count == case.with_event else "without"
         sentences.append(
-            f"The sample {case.place} is too small to tell: {many} patients {kind} the event."
+            f"The sample {case.place} is too small for firm conclusions: it has {many} "
+            f"patients {kind} the event."
         )
-    return [*sentences, f"It takes {wanted}."]
+    return [*sentences, advice]

@@ -11,7 +11,8 @@ from secondsite.report.page import Cell, ReportTable, Row
 from secondsite.report.words import cell, percent
 
 _SUPPRESSION = (
-    f"Counts under {SMALLEST_COUNT} are not shown, nor are those that would give them away."
+    f"To protect patients' privacy, counts under {SMALLEST_COUNT} are not shown, and neither are "
+    "counts from which they could be calculated."
 )
 _BY_OUTCOME = ("auroc", "auprc", "observed_expected", "slope", "sensitivity", "specificity")
 
@@ -21,6 +22,7 @@ def _count(count: Count) -> str:
 
 
 def cohort_table(validation: Validation) -> ReportTable:
+    """Tabulate the patients, rows and events at each site, withholding small counts."""
     several = validation.outcome.task != "binary"
 
     def column(counts: Counts) -> dict[str, str]:
@@ -32,9 +34,9 @@ def cohort_table(validation: Validation) -> ReportTable:
             patients = shown(counts.patients_with_event[k], counts.patients)
             rows, what = counts.rows_with_event[k], name if several else "the event"
             cells[f"Patients with {what}"] = _count(patients)
-            open_count = isinstance(patients, int)
+            publishable = isinstance(patients, int)
             share = f"{rows:,} ({percent(rows / max(counts.rows, 1))})"
-            cells[f"Rows with {what}"] = share if open_count else WITHHELD
+            cells[f"Rows with {what}"] = share if publishable else WITHHELD
         return cells | {
             "Rows with no label": f"{counts.missing_label:,}",
             "Rows with no risk": f"{counts.missing_risk:,}",
@@ -44,12 +46,18 @@ def cohort_table(validation: Validation) -> ReportTable:
     columns = [column(site.evidence.counts) for site in validation.sites]
     names = max(columns, key=len)
     note = (
-        "Rows with no label or no risk cannot be scored. Risks within a millionth of 0 or 1 keep "
-        f"their rows, and are clipped for logits and log loss. {_SUPPRESSION}"
+        "Rows with no label or no risk cannot be scored. Risks within a millionth of 0 or 1 are "
+        "scored, but are moved to that distance before logits and log loss are computed. "
+        f"{_SUPPRESSION}"
     )
     rows: list[Row] = [[name, *(cells.get(name, "–") for cells in columns)] for name in names]
     return ReportTable(
-        "cohort", "Who was scored", _header("Count", validation), rows, note, wide=True
+        "cohort",
+        "Patients and rows that were scored",
+        _header("Count", validation),
+        rows,
+        note,
+        wide=True,
     )
 
 
@@ -60,7 +68,7 @@ def _header(first: str, validation: Validation) -> list[str]:
 def site_table(
     validation: Validation, name: str, caption: str, keys: Sequence[str], note: str = ""
 ) -> ReportTable:
-    """A row for each of these measures that the sites have, and a column for each site."""
+    """Tabulate the measures in `keys` that every site has, with a column for each site."""
     measures = [site.evidence.measures for site in validation.sites]
     rows: list[Row] = [
         [MEASURES[key].name, *(cell(site[key], key) for site in measures)]
@@ -71,25 +79,26 @@ def site_table(
 
 
 def outcome_table(validation: Validation, site: EvaluatedSite, index: int) -> ReportTable:
-    """Each class or label against the rest."""
+    """Tabulate one site's measures for each class or label against the rest."""
     measures, names = site.evidence.measures, validation.outcome.names
     keys = _defined(_BY_OUTCOME, [{k: measures[f"{k}_{n}"] for k in _BY_OUTCOME} for n in names])
     return ReportTable(
         f"outcomes_{index}",
-        f"Each outcome against the rest: {site.heading}",
+        f"Performance for each outcome against all others: {site.heading}",
         ["Outcome", *(MEASURES[key].name for key in keys)],
         [[name, *(cell(measures[f"{key}_{name}"], key) for key in keys)] for name in names],
     )
 
 
 def _defined(keys: Sequence[str], measures: list[dict]) -> list[str]:
-    """The first key, and those others that have a value somewhere."""
+    """Return the first key, and each other key that has a value in any of `measures`."""
     return [
         k for k in keys if k == keys[0] or any(k in m and m[k].value is not None for m in measures)
     ]
 
 
 def comparison_table(validation: Validation, site: EvaluatedSite, index: int) -> ReportTable:
+    """Tabulate the measures of two models at one site, and their differences."""
     comparison = validation.comparisons[site.name]
     columns = comparison.first, comparison.second, comparison.difference
     wanted = (*MAIN, "sensitivity", "specificity", "ppv", "net_benefit", "utility")
@@ -105,6 +114,7 @@ def comparison_table(validation: Validation, site: EvaluatedSite, index: int) ->
 
 
 def subgroup_table(site: EvaluatedSite, column: str, name: str) -> ReportTable:
+    """Tabulate one site's measures for each subgroup that `column` defines."""
     groups = site.evidence.subgroups[column]
     wanted = ("auroc", "observed_expected", "sensitivity", "specificity")
     keys = _defined(wanted, [group.measures for group in groups])
@@ -125,22 +135,25 @@ def subgroup_table(site: EvaluatedSite, column: str, name: str) -> ReportTable:
 
 
 def subgroup_text(validation: Validation) -> str:
-    rarest = " With several outcomes, the count of events is that of the rarest."
-    return (
-        f"{_SUPPRESSION} A subgroup with such a count gets no measures. Numbers are cut near "
-        "their quartiles." + rarest * (validation.outcome.task != "binary")
+    """Return the paragraph that introduces the tables of subgroups."""
+    text = (
+        f"{_SUPPRESSION} No measures are given for a subgroup with a small count. A numeric "
+        "variable is divided into bands near its quartiles."
     )
+    if validation.outcome.task != "binary":
+        text += " The count of patients with the event refers to the rarest outcome."
+    return text
 
 
 def decision_table(validation: Validation) -> ReportTable:
-    """The points of the decision curves, for a CSV file."""
+    """Tabulate the points of the decision curves, for a CSV file."""
     rows: list[Row] = []
     for site in validation.sites:
         counts = site.evidence.counts
         events = dict(zip(validation.outcome.names, counts.patients_with_event, strict=True))
         for name, curves in site.evidence.curves.items():
             if not isinstance(shown(events[name], counts.patients), int):
-                continue  # the points are exact, and would give the count away
+                continue  # the exact points would reveal the withheld count
             curve = curves.decision
             for at, threshold in enumerate(THRESHOLDS):
                 band = ["", ""] if curve.band is None else map(str, curve.band[:, at])

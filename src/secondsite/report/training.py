@@ -1,4 +1,4 @@
-"""The sections that only our own runs get: next-step errors, forgetting, and the settings."""
+"""The sections on a model trained here: its next-step errors, its forgetting and its settings."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -7,23 +7,28 @@ from secondsite.evidence.estimate import Estimate
 from secondsite.report.page import Cell, ReportTable, Row, Section
 from secondsite.report.words import cell, significant
 
-Pair = tuple[Estimate, Estimate]  # the twin's error, and that of repeating the last step
+Pair = tuple[
+    Estimate, Estimate
+]  # the twin's error, and that of repeating the last step (persistence)
 
 
 @dataclass(frozen=True)
 class VisitScores:
-    """The internal test scores of the sites visited so far, on leaving one fragment."""
+    """The internal test scores of the sites visited so far, taken at the end of one visit."""
 
     after: str
     sites: dict[str, dict[str, Estimate]]
 
 
 def next_step_section(latent: Mapping[str, Pair], vitals: Mapping[str, dict[str, Pair]]) -> Section:
-    """Both are keyed by site; `vitals` then by variable."""
+    """Tabulate the errors of forecasts one step ahead.
+
+    Both arguments are keyed by site, and `vitals` then by variable.
+    """
 
     def versus(pair: Pair, baseline: str) -> Cell:
-        twin, plain = map(significant, pair)
-        return twin if pair[0].value is None else Cell(twin.text, f"{baseline} {plain.text}")
+        twin, repeated = map(significant, pair)
+        return twin if pair[0].value is None else Cell(twin.text, f"{baseline} {repeated.text}")
 
     rows: list[Row] = [
         ["Latent state (MSE)", *(versus(pair, "persistence") for pair in latent.values())]
@@ -33,15 +38,17 @@ def next_step_section(latent: Mapping[str, Pair], vitals: Mapping[str, dict[str,
             [f"{name} (RMSE)", *(versus(v[name], "carried forward") for v in vitals.values())]
         )
     note = (
-        "Vitals are in their own units. Each model has a latent space of its own, so latent MSE "
-        "can be compared with its persistence error, and never with another model's."
+        "MSE is the mean squared error, and RMSE is its square root, in the units of each vital "
+        "sign. The latent state is the twin's internal summary of a stay. Its scale differs "
+        "between models, so compare its MSE only with that of persistence in the same cell."
     )
-    caption = "The twin's error, beside that of repeating the last step"
+    caption = "The twin's error, compared with that of repeating the last value"
     table = ReportTable("next_step", caption, ["Predicted", *latent], rows, note, wide=True)
     return Section("Forecast of the next step", tables=[table])
 
 
 def forgetting_section(history: Sequence[VisitScores]) -> Section:
+    """Tabulate each development site's AUROC after every visit."""
     names = list(history[-1].sites)
 
     def scores(measures: dict[str, Estimate] | None) -> Cell:
@@ -56,19 +63,25 @@ def forgetting_section(history: Sequence[VisitScores]) -> Section:
         "AUROC and observed/expected (O/E) on each development site's internal test",
         ["After", *names],
         [[point.after, *(scores(point.sites.get(name)) for name in names)] for point in history],
-        "A fall down a column is forgetting. These scores influence nothing in the training.",
+        "Each row scores the model as it was after one visit. If AUROC falls down a column, the "
+        "model is forgetting that site. These scores were not used in training.",
         wide=True,
     )
-    return Section("Site by site", tables=[table])
+    return Section("Performance after each visit", tables=[table])
 
 
 def settings_section(settings: Mapping[str, object], digests: Mapping[str, str]) -> Section:
-    """`digests` maps each hash to the name of what it is of."""
+    """Tabulate the settings and the data's checksums.
+
+    `digests` maps each checksum to the name of its site.
+    """
     rows: list[Row] = [[key.replace("_", " "), str(value)] for key, value in settings.items()]
     shown = [ReportTable("settings", "Settings and versions", ["Setting", "Value"], rows)]
     if digests:
         rows = [[name, digest] for digest, name in digests.items()]
         shown.append(
-            ReportTable("data_hashes", "The data, as it was read", ["Data", "SHA-256"], rows)
+            ReportTable(
+                "data_hashes", "Checksums of the data as they were read", ["Data", "SHA-256"], rows
+            )
         )
     return Section("Settings and data", tables=shown)

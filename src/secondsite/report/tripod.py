@@ -1,29 +1,36 @@
-"""Where a report answers the topics of TRIPOD+AI (BMJ 2024;385:e078378), and where it cannot."""
+"""The section that maps a report to the TRIPOD+AI checklist (BMJ 2024;385:e078378)."""
 
 from secondsite.report.page import ReportTable, Row, Section
 
-# topic: the sections that speak to it, and what is left for the author
+# For each topic: the titles of the sections that cover it, and what the author must add.
 _TOPICS = {
     "Participants": (["Cohort"], "Eligibility, the flow of participants and their characteristics"),
-    "Sample size": (["Summary", "Cohort"], "How the size was arrived at"),
+    "Sample size": (["Summary", "Cohort"], "How the sample size was determined"),
     "Missing data": (
         ["Cohort", "How the sites differ", "Notices"],
         "Missing predictors, and why values are missing",
     ),
     "Predictors": (["Settings and data"], "How and when each was measured"),
     "Analytical methods": (["Methods", "Settings and data"], "Why the model was built this way"),
-    "Model output": (["Decisions"], "Why the threshold suits the intended use"),
+    "Model output": (["Clinical utility"], "Why the threshold suits the intended use"),
     "Training versus evaluation": (
         ["Cohort", "How the sites differ"],
         "How the sites' settings differ",
     ),
     "Model specification": (["Settings and data"], "Where others can get the model"),
     "Model performance": (
-        ["Performance", "Ranking", "Calibration", "Decisions", "Over the stay", "Comparison"],
+        [
+            "Performance",
+            "Discrimination",
+            "Calibration",
+            "Clinical utility",
+            "Performance over the stay",
+            "Comparison",
+        ],
         "",
     ),
-    "Heterogeneity across sites": (["Performance", "Site by site"], ""),
-    "Fairness": (["Subgroups"], "Which groups matter, and what was done about gaps"),
+    "Heterogeneity across sites": (["Performance", "Performance after each visit"], ""),
+    "Fairness": (["Subgroups"], "Which groups matter, and how differences were addressed"),
     "Model updating": (["Recalibration", "Pruning"], "Any other updating"),
 }
 _AUTHOR_ONLY = [
@@ -38,6 +45,7 @@ _AUTHOR_ONLY = [
 
 
 def tripod_section(sections: list[Section]) -> Section:
+    """List which of these sections cover each topic, and what the author must add."""
     numbered = {section.title: f"{n}. {section.title}" for n, section in enumerate(sections, 1)}
     rows: list[Row] = [
         [
@@ -49,11 +57,17 @@ def tripod_section(sections: list[Section]) -> Section:
     ]
     return Section(
         "TRIPOD+AI",
-        ["This report covers only part of the checklist. Only the author can supply:"],
+        [
+            "This report covers only part of the TRIPOD+AI checklist for reporting prediction "
+            "models. The author must supply the following items."
+        ],
         _AUTHOR_ONLY,
         [
             ReportTable(
-                "tripod_ai", "The other topics", ["Topic", "Sections", "The author adds"], rows
+                "tripod_ai",
+                "Where this report covers the other topics",
+                ["Topic", "Sections", "What the author must add"],
+                rows,
             )
         ],
     )

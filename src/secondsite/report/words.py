@@ -1,4 +1,4 @@
-"""How numbers are written, on the page and in the terminal."""
+"""The formatting of numbers, for the page and the terminal."""
 
 from secondsite.evidence.estimate import Estimate
 from secondsite.evidence.measures import MEASURES
@@ -14,7 +14,7 @@ def percent(share: float) -> str:
 
 
 def cell(estimate: Estimate, key: str) -> Cell:
-    """A measure's value, over its interval."""
+    """Format the value and interval of the measure `key` for a table."""
     if estimate.value is None:
         return Cell("undefined", estimate.reason or "")
     decimals = MEASURES[key].decimals
@@ -25,10 +25,10 @@ def cell(estimate: Estimate, key: str) -> Cell:
 
 
 def inline(estimate: Estimate, key: str) -> str:
-    """The same, for a sentence."""
+    """Format the value and interval of the measure `key` for a sentence."""
     return str(cell(estimate, key))
 
 
 def significant(estimate: Estimate) -> Cell:
-    """For a value whose size is not known beforehand."""
+    """Format a value of unknown size to four significant digits, without its interval."""
     return cell(estimate, "") if estimate.value is None else Cell(f"{estimate.value:.4g}")

@@ -1,4 +1,4 @@
-"""`validate`."""
+"""The `validate` workflow, which turns any model's predictions into a validation report."""
 
 import tempfile
 from collections.abc import Sequence
@@ -44,11 +44,37 @@ def validate(
     resamples: int = RESAMPLES,
     force: bool = False,
 ) -> Report:
-    """Judge any model's predictions at each site, and write a report into the folder `out`,
-    or else into a temporary one.
+    """Evaluate any model's predictions at each site, and write a report.
 
-    `predictions` and `against` are paths, or pandas or polars frames. The other arguments are the
-    command's options: `label` to `time` name columns that do not have those names.
+    Args:
+        predictions: A table of labels and risks, as a path, a run folder, or a pandas or polars
+            frame.
+        out: The folder for the report. By default a temporary folder is made.
+        against: A second model's predictions for the same rows, in any form that `predictions`
+            takes. Rows are matched by their ids and times, never by position.
+        against_risk: The column of the second model's risks, in `against` if that is given and
+            otherwise in `predictions`.
+        label: The column of outcomes, if it is not named `label`.
+        risk: The column of predicted risks, if it is not named `risk`. With several outcomes, this
+            is the prefix of the columns `risk_NAME`.
+        patient: The column of patient ids, if it does not have a usual name such as `patient`. All
+            rows of a patient are resampled together.
+        site: The column of sites, if it is not named `site`. Without one, all rows belong to the
+            site `all`.
+        id: The column that identifies a stay or an image, if it is not named `id`.
+        time: The column of hours or timestamps, if it is not named `time`.
+        positive: The label that marks the event, for labels that are not a usual pair such as 0 and
+            1.
+        by: One or more columns that define subgroups, each of which is also evaluated separately.
+        threshold: The prespecified risk at or above which an alarm is raised. Without it, a column
+            named `alarm` is used if there is one.
+        internal: The sites that are internal tests. All other sites then count as external.
+        resamples: The number of bootstrap resamples for the confidence intervals, or 0 for no
+            intervals.
+        force: Whether to replace a finished run in `out`.
+
+    Returns:
+        The report, with its folder, its summary and the contents of `metrics.json`.
     """
     require_range("--resamples", resamples, 0, MAX_RESAMPLES)
     require_range("--threshold", threshold, 0, 1)
@@ -70,7 +96,7 @@ def validate(
         second = read_beside(table, columns, against_risk, threshold, first)
     compared = next(pair for pair in titles if pair[0] != pair[1])
     source = table.name
-    del table  # its text is most of the memory
+    del table  # the table's text takes most of the memory
 
     run = _own_run(predictions)
     if (
@@ -96,12 +122,13 @@ def validate(
 
 
 def _table(source: Any, name: str) -> Table:
+    """Read the predictions from a file, a frame or a run folder."""
     a_run = isinstance(source, str | PathLike) and Path(source).is_dir()
     return table_of(Path(source) / run_folder.PREDICTIONS if a_run else source, name)
 
 
 def _own_run(source: Any) -> dict[str, Any]:
-    """The metrics of the run that wrote these predictions, which know each site's role."""
+    """Return the metrics of the run that wrote these predictions, or {} if none did."""
     if not isinstance(source, str | PathLike):
         return {}
     path = Path(source)
@@ -109,12 +136,18 @@ def _own_run(source: Any) -> dict[str, Any]:
 
 
 def _explains_alarms(threshold: object, predictions: Predictions) -> bool:
+    """Return whether this threshold gives exactly the alarms that the predictions hold."""
     return isinstance(threshold, float) and bool(
         ((predictions.risks >= threshold) == predictions.alarms).all()
     )
 
 
 def _roles(sites: list[str], internal: list[str], run: dict[str, Any]) -> dict[str, Role]:
+    """Return each site's role, as far as it is known.
+
+    The roles come from `--internal`, or else from the run that wrote the predictions, or else from
+    a site whose name is "internal" or "internal test".
+    """
     for name in internal:
         if name not in sites:
             raise InputError(

@@ -1,1 +1,1 @@
-"""Anybody's predictions, and a second model's beside them."""
+"""Read the predictions of any model, and match a second model's predictions to them."""

@@ -1,4 +1,4 @@
-"""Subgroups from a column: its categories, or bands of its numbers."""
+"""Define subgroups from a column, by its categories or by bands of its numbers."""
 
 from itertools import pairwise
 
@@ -14,7 +14,11 @@ MISSING = "missing"
 
 
 def grouping(column: pl.Series, patient: np.ndarray) -> Grouping:
-    """Bands of numbers end on round values near the quartiles over patients."""
+    """Sort the rows into subgroups by a column's values.
+
+    Numbers with many distinct values are cut into bands, at round values near their quartiles over
+    patients.
+    """
     if column.dtype.is_numeric() and column.drop_nulls().n_unique() > MOST_UNBANDED:
         values = column.cast(pl.Float64).to_numpy()
         by_patient = pl.DataFrame({"patient": patient, "value": column}).drop_nulls().unique()
@@ -37,7 +41,7 @@ def grouping(column: pl.Series, patient: np.ndarray) -> Grouping:
 
 
 def _round_cuts(values: np.ndarray) -> np.ndarray:
-    """Quartiles, rounded to at most a third of the range between them."""
+    """Return the quartiles, rounded to a unit of at most a third of the interquartile range."""
     quartiles = np.quantile(values, [0.25, 0.5, 0.75])
     if quartiles[0] == quartiles[2]:  # mostly one value
         quartiles = np.quantile(np.unique(values), [0.25, 0.5, 0.75])

@@ -21,7 +21,7 @@ from secondsite.evidence.outcome import Outcome
 def read_beside(
     table: Table, columns: Columns, risk: str, threshold: float | None, first: Predictions
 ) -> Predictions:
-    """A second model's predictions, from another column of the same table."""
+    """Read a second model's predictions from another column of the same table."""
     _require_risks(table, risk)
     second = read_predictions(table, replace(columns, risk=risk), threshold)
     _require_alike(first, table, second, table)
@@ -40,7 +40,7 @@ def read_against(
     first: Predictions,
     first_table: Table,
 ) -> Predictions:
-    """A second model's predictions, in the row order of `first`. Rows are matched by key alone."""
+    """Read a second model's predictions from their own table, in the row order of `first`."""
     named = {key: getattr(columns, key) for key in ("label", "risk", *KEYS)}
     here = {key: name for key, name in named.items() if name and _has(table, name)}
     risk = risk or here.get("risk", "risk")
@@ -66,7 +66,10 @@ def read_against(
 def _read_unlabelled(
     table: Table, columns: Columns, threshold: float | None, first: Predictions
 ) -> Predictions:
-    """Of a column for each of two classes, it takes that of the first model's event."""
+    """Read a second model's risks from a table that has no labels.
+
+    If there is a column for each of two classes, that of the first model's event is used.
+    """
     named = first.outcome != Outcome()
     event = first.outcome.names[0] if named else columns.positive or "1"
     fix = "Name the column of the event's risks with --against-risk."
@@ -77,7 +80,11 @@ def _read_unlabelled(
 
 
 def _with_own_alarms(second: Predictions, table: Table, first: str | None, own: str) -> Predictions:
-    """In a table that holds both models, a column of alarms is the first's, or that of `risk`."""
+    """Drop the second model's alarms if they belong to the first model.
+
+    In a table that holds both models, the alarms are the first model's unless the second's column
+    is named `risk`.
+    """
     shared = first and first.casefold() != own.casefold() and _has(table, first)
     return replace(second, alarms=None) if shared and own.casefold() != "risk" else second
 
@@ -88,16 +95,18 @@ def _require_risks(table: Table, name: str) -> None:
 
 
 def _require_alike(first: Predictions, ours: Table, second: Predictions, theirs: Table) -> None:
+    """Refuse two models that predict different outcomes."""
     if first.outcome.task != second.outcome.task or (
         first.outcome.task != "binary" and set(first.outcome.names) != set(second.outcome.names)
     ):
         raise InputError(
             f"{theirs.source} predicts {listed(second.outcome.names)}, but {ours.source} "
-            f"predicts {listed(first.outcome.names)}. Compare like with like."
+            f"predicts {listed(first.outcome.names)}. Give both the same outcomes."
         )
 
 
 def _outcome_order(first: Predictions, second: Predictions) -> list[int]:
+    """Return the position of each of the first model's outcomes among the second's."""
     binary = first.outcome.task == "binary"
     return [0] if binary else [second.outcome.names.index(name) for name in first.outcome.names]
 
@@ -105,12 +114,14 @@ def _outcome_order(first: Predictions, second: Predictions) -> list[int]:
 def _in_place_of(
     first: Predictions, second: Predictions, rows: np.ndarray, threshold: float | None
 ) -> Predictions:
+    """Return `first` with the risks and alarms of these rows of `second`."""
     risks = second.risks[rows][:, _outcome_order(first, second)]
     alarms = None if second.alarms is None else second.alarms[rows]
     return replace(first, risks=risks, alarms=alarms, threshold=threshold)
 
 
 def _has(table: Table, name: str) -> bool:
+    """Return whether the table has the column `name`, or several columns `name_OUTCOME`."""
     prefix = f"{name}_".casefold()
     return (
         bool(table.find(name))
@@ -121,6 +132,7 @@ def _has(table: Table, name: str) -> bool:
 def _matching_rows(
     first: Predictions, ours: Table, second: Predictions, theirs: Table
 ) -> np.ndarray:
+    """Return, for each row of `first`, the row of `second` that has the same keys."""
     known = [
         key for key in KEYS if not (first.keys[key].has_nulls() or second.keys[key].has_nulls())
     ]

@@ -1,4 +1,4 @@
-"""Read a table of anybody's predictions."""
+"""Read a table of any model's predictions."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
@@ -35,7 +35,10 @@ class Columns:
 
 
 def read_predictions(table: Table, columns: Columns, threshold: float | None) -> Predictions:
-    """Without a `threshold`, an `alarm` column says which rows are over it."""
+    """Read and check the labels, risks and keys of a table.
+
+    Without a `threshold`, a column named `alarm` says which rows have an alarm.
+    """
     risk_columns = _risk_columns(table, columns.risk or "risk")
     risks = np.column_stack([_risks(table, column) for column in risk_columns.values()])
     outcome, labels = _labels(table, columns, list(risk_columns))
@@ -56,7 +59,7 @@ def read_predictions(table: Table, columns: Columns, threshold: float | None) ->
 
 
 def _risk_columns(table: Table, name: str) -> dict[str, str]:
-    """The one column `name`, or else each outcome's `name_OUTCOME`."""
+    """Return each outcome's column of risks: the one column `name`, or several `name_OUTCOME`."""
     prefix = f"{name}_".casefold()
     several = {c[len(prefix) :]: c for c in table.cells.columns if c.casefold().startswith(prefix)}
     if table.find(name) or len(several) < 2:
@@ -69,6 +72,7 @@ def _risk_columns(table: Table, name: str) -> dict[str, str]:
 
 
 def _risks(table: Table, column: str) -> np.ndarray:
+    """Read a column of probabilities, or of percentages written with a % sign."""
     cells = table.categories(column) if table.cells[column].dtype == pl.String else pl.Series([""])
     if cells.count() and cells.str.ends_with("%").all():
         bare = table.cells.with_columns(cells.str.strip_chars_end("% "))
@@ -93,6 +97,10 @@ def _risks(table: Table, column: str) -> np.ndarray:
 
 
 def _labels(table: Table, columns: Columns, names: list[str]) -> tuple[Outcome, np.ndarray]:
+    """Return the outcome and its (N, K) labels.
+
+    `names` are the outcomes that have a column of risks.
+    """
     label, positive = columns.label or "label", columns.positive
     if len(names) > 1 and table.find(f"{label}_{names[0]}"):
         each = [binary_labels(table, table.require(f"{label}_{name}"), positive) for name in names]
@@ -138,6 +146,8 @@ def _alarms(table: Table, column: str, risks: np.ndarray) -> np.ndarray:
 
 
 def _keys(table: Table, columns: Columns) -> pl.DataFrame:
+    """Read each row's site, patient, id and time, followed by the columns for subgroups."""
+
     def find(given: str | None, *usual: str) -> str | None:
         if given:
             return table.require(given)
@@ -146,7 +156,7 @@ def _keys(table: Table, columns: Columns) -> pl.DataFrame:
     site, time = find(columns.site, "site"), find(columns.time, "time")
     patient, stay = find(columns.patient, *PATIENT_NAMES), find(columns.id, "id")
     if stay and stay == patient and not time and not columns.id:
-        stay = None  # --patient id: several rows of a patient are no repeats
+        stay = None  # with --patient id, a patient's rows are not duplicates
     if not (patient or stay):
         notice(f"{table.name} has no patient or id column, so each row counts as a patient.")
     elif not patient:
@@ -187,9 +197,9 @@ def _times(table: Table, column: str) -> pl.Series:
 
 
 def require_distinct(table: Table, keys: pl.DataFrame, fix: str) -> None:
-    if len(
-        repeats := (~keys.select(pl.struct(pl.all()).is_first_distinct()).to_series()).arg_true()
-    ):
+    """Refuse a table in which two rows have the same keys. `fix` ends the error message."""
+    is_first = keys.select(pl.struct(pl.all()).is_first_distinct()).to_series()
+    if len(repeats := (~is_first).arg_true()):
         raise InputError(
             f"{table.where(repeats[0])} repeats the key of an earlier row "
             f"({described(keys, repeats[0])}); {len(repeats):,} row(s) do. {fix}"
@@ -197,4 +207,5 @@ def require_distinct(table: Table, keys: pl.DataFrame, fix: str) -> None:
 
 
 def described(keys: pl.DataFrame, row: int) -> str:
+    """Return one row's keys as text for a message."""
     return listed(f"{k} {v}" for k, v in keys.row(row, named=True).items() if v is not None)

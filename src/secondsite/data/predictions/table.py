@@ -1,4 +1,4 @@
-"""Anybody's predictions: who each row is about, its label, and its risk."""
+"""A table of any model's predictions, with each row's identity, label and risk."""
 
 import zlib
 from collections.abc import Iterable, Sequence
@@ -17,36 +17,31 @@ from secondsite.notices import notice
 
 KEYS = ("site", "patient", "id", "time")
 MAX_SITES = 200
-LATEST_START = 48  # a clock on which stays usually start later than this is not the stay's own
+LATEST_START = 48  # if stays usually start later than this hour, time does not count from admission
 
 
 @dataclass(frozen=True)
 class Predictions:
+    """One model's labels and risks for N rows and K outcomes, at one or more sites."""
+
     outcome: Outcome
     keys: pl.DataFrame  # the columns of KEYS, all null where unknown; then those for subgroups
     labels: np.ndarray  # (N, K) NaN where unknown
     risks: np.ndarray  # (N, K) NaN where missing
     alarms: np.ndarray | None = None  # (N, K)
     threshold: float | None = None
-    hours: np.ndarray | None = None  # (N,) of the stay, where `time` may be in other units
+    hours: np.ndarray | None = None  # (N,) the hour of the stay; `time` may be in other units
 
     @classmethod
     def joined(cls, parts: Sequence["Predictions"]) -> "Predictions":
-        """Several sites' predictions by one model."""
+        """Join one model's predictions at several sites."""
         spelled = parts[0].keys.columns  # sites may spell a subgroup's column in another case
         keys = [
             part.keys.rename(dict(zip(part.keys.columns, spelled, strict=True))) for part in parts
         ]
         hours = [part.hours for part in parts if part.hours is not None]
-        if (
-            len(
-                {
-                    (k["time"].dtype.is_temporal(), getattr(k["time"].dtype, "time_zone", None))
-                    for k in keys
-                }
-            )
-            > 1
-        ):
+        types = [k["time"].dtype for k in keys]
+        if len({(kind.is_temporal(), getattr(kind, "time_zone", None)) for kind in types}) > 1:
             notice(
                 "The sites' clocks are of different kinds, so time is written as "
                 "the hour of the stay."
@@ -62,7 +57,7 @@ class Predictions:
         )
 
     def frame(self) -> pl.DataFrame:
-        """The columns of `predictions.csv`."""
+        """Return the columns of `predictions.csv`."""
         names = self.outcome.names
         columns: dict[str, pl.Series] = {}
         labels = (
@@ -83,8 +78,11 @@ class Predictions:
         return self.keys.select(KEYS).with_columns(**columns).with_columns(by.get_columns())
 
     def samples(self, named: Iterable[str] = ()) -> dict[str, Sample]:
-        """Each site's rows: first the `named` sites, even if they have none, then the others as
-        they appear. The order of the rows within a site changes nothing."""
+        """Return each site's rows as a sample to evaluate.
+
+        The `named` sites come first, even if they have no rows, and the others follow as they
+        appear. The order of the rows within a site does not affect any result.
+        """
         keys = self.keys
         sites = list(dict.fromkeys([*named, *keys["site"].unique(maintain_order=True)]))
         if len(sites) > MAX_SITES:
@@ -127,6 +125,7 @@ class Predictions:
         return found
 
     def _alarms(self) -> np.ndarray | None:
+        """Return the given alarms, or else those of the threshold or of the most likely class."""
         if self.alarms is not None:
             return self.alarms
         if self.threshold is not None:
@@ -136,7 +135,7 @@ class Predictions:
         return None
 
     def _clock(self, site: np.ndarray) -> tuple[np.ndarray | None, np.ndarray | None]:
-        """Each row's stay and its hour in that stay, if the rows follow stays through time."""
+        """Return each row's stay and its hour in that stay, if the rows follow stays over time."""
         ids, time = self.keys["id"], self.keys["time"]
         if self.outcome.task != "binary" or ids.has_nulls() or time.has_nulls() or ids.is_empty():
             return None, None
@@ -154,6 +153,6 @@ class Predictions:
 
 
 def _codes(column: pl.Series, levels: Sequence[str] | None = None) -> np.ndarray:
-    """Whole numbers from 0, in the order of `levels` or else of the text."""
+    """Number a column's values from 0, in the order of `levels` or else in sorted order."""
     order = column.unique().sort() if levels is None else levels
     return places_in(order, column).astype(np.int64)
