@@ -1,4 +1,4 @@
-"""Pruning on real features: the two options, the baselines, and the gap to exhaustive search.
+"""Compare greedy pruning on real features with its options, baselines and exhaustive search.
 
     python benchmarks/pruning_quality.py RUN     # RUN holds a twin trained on hospital A
 
@@ -32,7 +32,7 @@ def score(y, logits):
 
 
 def mean(values):
-    """With its standard error."""
+    """Format the mean with its standard error."""
     return f"{np.mean(values):+.4f} ± {np.std(values, ddof=1) / len(values) ** 0.5:.4f}"
 
 
@@ -96,7 +96,7 @@ def exhaustive_gap(Z, y):
 
 
 def on_twin(run):
-    """Hospital A's units stand for sites: medical, surgical and unknown."""
+    """Prune a twin's head, with hospital A's medical, surgical and unknown units as sites."""
     twin = load_twin(run / "model.safetensors", torch.device("cpu"))
     train, tune, test = (
         (twin.features(s), s.labels, np.nan_to_num(s.values[:, s.columns(["Unit1"])[0]], nan=2))

@@ -1,6 +1,6 @@
-"""The whole (n, r) grid on simulated features, against the literal loop.
+"""Time the whole (n, r) grid on simulated features, against a literal version of the algorithm.
 
-The literal loop would run for hours. Its time is that of one evaluation, the median of five,
+The literal loop would run for hours. Its time is estimated as the median of five evaluations
 times the number of evaluations that the paper's algorithm makes.
 """
 
@@ -30,7 +30,7 @@ def problem(rows, width, outputs=1, several_labels=False):
 
 
 def whole_grid(Z, y, head):
-    """Seven eighths train and one eighth tunes, as in a 70/10/20 split."""
+    """Return a fit that trains on 7/8 of the rows and tunes on 1/8, as in a 70/10/20 split."""
     cut = len(Z) * 7 // 8
     return lambda: GreedyFeaturePruner(head).fit(Z[:cut], y[:cut], (Z[cut:], y[cut:]))
 
@@ -43,7 +43,7 @@ def literal_seconds(Z, y, head):
 
 
 def sorts_alone(rows, width):
-    """The 2S sorts for each n, of both outcomes apart, on every core, less the copying."""
+    """Time only the sorts that the grid needs, two for each group, on every core."""
     scores = np.random.default_rng(0).normal(size=(16, 2, rows // 2))
     batches = range(sum(2 * math.ceil(width / n) for n in GROUP_SIZES) // 16)
     sorting = seconds(lambda: in_threads(lambda _: scores.copy().sort(), batches), 5)
@@ -51,7 +51,7 @@ def sorts_alone(rows, width):
 
 
 def ratios():
-    whole_grid(*problem(200, 8))()  # compiles
+    whole_grid(*problem(200, 8))()  # the first run compiles the kernels
     for name, shape in {
         "8 labels": (8, True),
         "5 classes": (5, False),

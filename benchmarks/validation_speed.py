@@ -1,4 +1,4 @@
-"""Resampling, and the whole `validate` command, on a million simulated rows."""
+"""Time the bootstrap, and the whole `validate` command, on a million simulated rows."""
 
 import tempfile
 from pathlib import Path
@@ -23,7 +23,10 @@ def table(rows, per_patient, shift):
 
 
 def against_scikit_learn(frame):
-    """The loop's time is the median of five resamples, times their number."""
+    """Time the bootstrap against a loop over scikit-learn's AUROC and AUPRC.
+
+    The loop's time is estimated as the median of five resamples times the number of resamples.
+    """
     patient, y, p = (frame[column].to_numpy() for column in ("id", "label", "risk"))
     rows_of, rng = np.arange(len(y)).reshape(patient.max() + 1, -1), np.random.default_rng(0)
 
@@ -44,7 +47,7 @@ def whole_command(frame):
         return command("validate", path, "--threshold", 0.05, "--out", Path(folder) / "report")
 
 
-whole_command(table(1000, 40, 1))  # compiles
+whole_command(table(1000, 40, 1))  # the first run compiles the kernels
 for name, shape in {
     "40 rows a patient, 3 % events": (40, 4),
     "1 row a patient, 50 %": (1, 0),

@@ -8,14 +8,17 @@ from sklearn.metrics import average_precision_score, roc_auc_score
 
 
 def log_odds(logits, k):
-    """Of the softmax's class k. Sorting makes rows tie that differ only in the order of classes."""
+    """Return the log odds of class k.
+
+    Sorting makes rows tie that differ only in the order of their classes.
+    """
     others = np.sort(np.delete(logits, k, axis=1), axis=1)
     top = others[:, -1:]
     return (logits[:, k] - top[:, 0]) - np.log(np.exp(others - top).sum(1))
 
 
 def score(Z, y, head, mask):
-    """M, as the mean over the classes or labels that have both outcomes."""
+    """Return M, averaged over the classes or labels that have both outcomes."""
     logits = (Z * mask) @ head[0].T + head[1]
     if y.ndim == 2:
         pairs = list(zip(y.T, logits.T, strict=True))
@@ -38,7 +41,7 @@ def worst_score(Z, y, head, mask, sites):
 
 
 def prune(Z, y, head, n, shares, sites=None):
-    """The mask for each r in `shares`, and each feature's solo score."""
+    """Return the mask for each r in `shares`, and the score of each feature's group on its own."""
     L = Z.shape[1]
     group = np.arange(L) // n
     S = math.ceil(L / n)

@@ -11,7 +11,7 @@ def trainable(module):
 
 
 def exact_fisher(module, objective, samples):
-    """Σ_i g_i², from one backward pass for each sample."""
+    """Return the sum of squared gradients, from one backward pass for each sample."""
     parameters = trainable(module)
     total = {name: torch.zeros_like(parameter) for name, parameter in parameters.items()}
     for index in np.concatenate(samples.batches(np.random.default_rng(0))):
@@ -26,6 +26,6 @@ def exact_fisher(module, objective, samples):
 
 
 def median_error(estimate, exact):
-    """The median relative error over the parameters that have any information."""
+    """Return the median relative error over the parameters that have any Fisher information."""
     fast, true = (torch.cat([f[name].flatten() for name in estimate]) for f in (estimate, exact))
     return ((fast - true).abs() / true)[true > 0].median().item()

@@ -14,7 +14,7 @@ INTERCEPT, SLOPE = -0.4, 0.8
 
 
 def cohort(rng, patients):
-    """A patient's rows share most of their risk, and the luck that decides their labels."""
+    """A patient's rows share most of their risk, and the random draw that decides their labels."""
     patient = np.repeat(np.arange(patients), rng.integers(1, 8, patients))
     z = rng.normal(-0.5, 1.2, patients)[patient] + rng.normal(size=len(patient)) / 2
     return 1.0 * (rng.random(patients)[patient] < expit(INTERCEPT + SLOPE * z)), expit(z), patient

@@ -27,7 +27,7 @@ def test_each_label_is_fitted_alone_and_one_without_events_is_left():
     assert third == Calibration(0, 1)
 
 
-def test_a_refit_never_turns_a_model_over():
+def test_a_refit_never_reverses_the_order_of_the_risks():
     labels = 1.0 * (rng.random(LOGITS.shape) < expit(-LOGITS))
     with pytest.raises(Undefined, match="reverse their order"):
         refit("binary", labels[:, :1], LOGITS[:, :1])

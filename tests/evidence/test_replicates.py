@@ -8,7 +8,7 @@ from secondsite.evidence.recalibration import temperature
 from secondsite.evidence.replicates import find, over_seeds
 
 
-def test_with_no_doubt_about_patients_it_is_student_s_interval():
+def test_with_no_variance_between_resamples_it_is_student_s_interval():
     values = [0.78, 0.80, 0.79, 0.83]
     found = over_seeds([Draws(np.full(50, value)) for value in values])
     expected = stats.ttest_1samp(values, 0).confidence_interval()
@@ -16,7 +16,7 @@ def test_with_no_doubt_about_patients_it_is_student_s_interval():
 
 
 @pytest.mark.parametrize("seed_sd", [0.0, 0.1, 1.0])
-def test_the_interval_covers_the_truth_whichever_doubt_rules(seed_sd):
+def test_the_interval_covers_the_truth_whether_seeds_or_patients_vary_more(seed_sd):
     rng, counts, covered = np.random.default_rng(0), patient_counts(100, 0, 201, 0), []
     for _ in range(600):
         scores = rng.normal(size=100) + seed_sd * rng.normal(size=(5, 1))

@@ -1,4 +1,6 @@
 import json
+import subprocess
+import sys
 from datetime import datetime, timedelta
 
 import numpy as np
@@ -141,7 +143,7 @@ def test_a_second_model_is_a_column_here_or_in_a_file_with_no_sites(validate):
 
 
 @pytest.mark.parametrize(("event", "other"), [("0", "1"), ("Died", "Lived")])
-def test_a_second_model_with_two_columns_and_no_labels_is_not_turned_over(event, other, validate):
+def test_a_second_model_with_two_columns_and_no_labels_is_not_reversed(event, other, validate):
     table = TABLE.select(
         "id",
         "time",
@@ -240,7 +242,20 @@ def test_force_replaces_a_run_and_its_attachments_but_no_other_file(validate, tm
     assert json.loads((tmp_path / "out" / "metrics.json").read_text())["subgroups"]["north"] == {}
 
 
-def test_the_hour_alone_ranks_hospital_a(real_data, validate):
+def test_the_command_imports_no_library_that_it_does_not_need(tmp_path):
+    code = (
+        "import atexit, sys; from secondsite.cli import main; "
+        "atexit.register(lambda: print(*sys.modules)); main(sys.argv[1:])"
+    )
+    table, out = write(tmp_path / "p.csv", TABLE.drop("site").write_csv()), tmp_path / "out"
+    command = [sys.executable, "-c", code, "validate", table, "--out", out, "--resamples", "20"]
+    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout
+    loaded = set(printed.splitlines()[-1].split())
+    assert {"polars", "matplotlib"} <= loaded
+    assert not loaded & {"torch", "sklearn", "pandas", "scipy.optimize", "scipy.stats"}
+
+
+def test_the_hour_alone_discriminates_at_hospital_a(real_data, validate):
     stays = read_site(real_data / "physionet2019" / "A.zip").data
     table = stays.keys().with_columns(label=stays.labels, risk=stays.time / 400)
     report = validate(table)

@@ -18,11 +18,11 @@ class Measure(NamedTuple):
 
     name: str
     decimals: int
-    main: bool = False  # it is shown in the report's main table, in comparisons and in studies
+    main: bool = False  # shown in the report's main table, in comparisons and in studies
     averaged: bool = False  # over several outcomes, unless opposite errors would cancel
 
 
-# Each function takes one outcome's labels, risks and patients, and computes one or more of the measures.
+# Each function computes one or more measures from one outcome's labels, risks and patients.
 STATISTICS = (discrimination_statistic, calibration_statistic)
 MEASURES = {
     "auroc": Measure("AUROC", 3, main=True, averaged=True),

@@ -111,7 +111,7 @@ class Page:
         return [section for title in titles for section in self.sections if section.title == title]
 
     def attachments(self) -> dict[str, bytes]:
-        """Return each figure as SVG and each table as CSV, by file name, for use in a manuscript."""
+        """Return each figure as SVG and each table as CSV, by file name, for a manuscript."""
         tables = [table for section in self.sections for table in section.tables] + self.data
         figures = [figure for section in self.sections for figure in section.figures]
         files = {f"figures/{figure.name}.svg": figure.content for figure in figures}
