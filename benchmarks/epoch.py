@@ -12,7 +12,7 @@ from common import physionet, read_site, seconds
 from secondsite.data import splits
 from secondsite.data.site import SiteFragment
 from secondsite.models.twin.batches import StaySamples
-from secondsite.models.twin.fit import new_twin
+from secondsite.models.twin.fit import new_network
 from secondsite.models.twin.objective import twin_objective
 from secondsite.models.twin.settings import PRESETS
 from secondsite.training.fisher import AnchorPenalty
@@ -29,7 +29,7 @@ class RandomBatches(StaySamples):
 train, tune, _ = read_site(physionet("A.zip")).parts(0)
 train = train.select(splits.fragment(train.patients, 0, 3) == 0)
 settings = PRESETS["default"]
-network = new_twin(SiteFragment("A", "", train, tune), settings, torch.device("cpu")).network
+network = new_network(SiteFragment("A", "", train, tune), settings)
 
 
 def timed_epoch(samples, threads):

@@ -16,16 +16,17 @@ from torch.utils.data import DataLoader
 from torchvision import datasets, transforms
 
 from secondsite.data.photos.reader import PhotoReader
-from secondsite.models.images.build import Wish, draft
+from secondsite.models.card import Card
+from secondsite.models.images.build import new_network
 from secondsite.models.images.features import pooled_features
+from secondsite.models.options import BackboneOptions, TrainOptions
 
 logging.disable()
 LARGE, SMALL = 32, 160
 scratch = tempfile.TemporaryDirectory()
 folder, photos = Path(scratch.name), sorted(real_data("fundus/idrid/images").iterdir())
-made = draft(Wish("default", 0, backbone="resnet18.a1_in1k", frozen=True, size=224))
-network = made.network.eval()
-network.add_head(made.width, 1)
+shape = BackboneOptions("resnet18.a1_in1k", frozen=True, size=224)
+network = new_network(Card(0), TrainOptions(backbone=shape))[0].eval()
 
 
 def cold():

@@ -14,10 +14,14 @@ from references import exact_fisher, median_error, trainable
 
 from secondsite.data import splits
 from secondsite.data.site import SiteFragment
+from secondsite.models.base import PlannedVisit
+from secondsite.models.card import Card
+from secondsite.models.options import TrainOptions
 from secondsite.models.twin.batches import StaySamples
-from secondsite.models.twin.fit import new_twin, visit
+from secondsite.models.twin.model import Twin
 from secondsite.models.twin.objective import twin_objective
 from secondsite.models.twin.settings import PRESETS
+from secondsite.runs.train import train_across
 from secondsite.training import loop, signed_fisher
 
 torch.set_num_threads(1)
@@ -38,9 +42,10 @@ def estimate(stays, passes, seed):
     return signed_fisher(twin.network, twin_objective, samples, parameters, passes, rng)
 
 
-twin = new_twin(fragments[0], settings, torch.device("cpu"))
+twin = Twin.create(fragments[0], Card(0), TrainOptions(), "cpu")
+visits = [PlannedVisit(one, final=one is fragments[-1]) for one in fragments]
 with patch.object(loop, "signed_fisher", timed_fisher):
-    total = seconds(lambda: [visit(twin, one, last=one is fragments[-1]) for one in fragments])
+    total = seconds(lambda: list(train_across(twin, visits)))
 print(f"Fisher {sum(spent):.0f} s of {total:.0f} s of training: {sum(spent) / total:.0%}")
 
 passes, whole = settings.recipe.fisher_passes, fragments[0].train

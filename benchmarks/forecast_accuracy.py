@@ -11,8 +11,8 @@ import polars as pl
 from common import physionet, read_site
 
 from secondsite.evidence.forecasts import accuracy
+from secondsite.models.registry import load
 from secondsite.models.twin.forecast import ForecastRequest, forecast_stays
-from secondsite.workflows.forecast import open_twin
 
 VITALS, HORIZONS = ["HR", "O2Sat", "Temp", "SBP", "MAP", "DBP", "Resp"], [1, 6, 12]
 
@@ -42,7 +42,7 @@ def targets(frame, name, ahead):
     return rows, truth[rows].astype(float), carried[rows]
 
 
-twin, paths = open_twin(Path(sys.argv[1]), "auto"), int(sys.argv[2]) if sys.argv[2:] else 100
+twin, paths = load(Path(sys.argv[1]), "auto"), int(sys.argv[2]) if sys.argv[2:] else 100
 train = table(read_site(physionet("A.zip")).parts(twin.card.split_seed)[0])
 stays = read_site(physionet("B-even.zip")).data
 test, origins, means = table(stays), np.arange(len(stays.time)), train.mean().row(0, named=True)

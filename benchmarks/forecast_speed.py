@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from common import command, physionet, seconds
 
-from secondsite.workflows.forecast import open_twin
+from secondsite.models.registry import load
 
 STAYS, STEPS, PATHS = 10_000, 12, 100
 
@@ -22,7 +22,7 @@ with tempfile.TemporaryDirectory() as folder, zipfile.ZipFile(physionet("A.zip")
     options = "--steps", STEPS, "--paths", PATHS, "--device", "cpu", "--out", out
     time, memory = command("forecast", sys.argv[1], site, *options)
 
-network = open_twin(Path(sys.argv[1]), "cpu").network
+network = load(Path(sys.argv[1]), "cpu").network
 size = sum(weight.numel() for name, weight in network.named_parameters() if "weight" in name)
 rows, weights = torch.randn(20_000, 256), torch.randn(256, size // 256)
 bare = seconds(lambda: rows @ weights, 9) * STAYS * STEPS * PATHS / len(rows)

@@ -17,7 +17,7 @@ from common import physionet, read_site
 from secondsite.data import splits
 from secondsite.data.site import SiteFragment
 from secondsite.models.twin.batches import StaySamples
-from secondsite.models.twin.fit import new_twin
+from secondsite.models.twin.fit import new_network
 from secondsite.models.twin.gru_kernel import run_gru
 from secondsite.models.twin.objective import twin_objective
 from secondsite.models.twin.settings import PRESETS
@@ -30,7 +30,7 @@ CPU, SETTINGS = torch.device("cpu"), PRESETS["default"]
 torch.set_num_threads(1)
 train, tune, _ = read_site(physionet("A.zip")).parts(0)
 train = train.select(splits.fragment(train.patients, 0, 3) == 0)
-network = new_twin(SiteFragment("A", "", train, tune), SETTINGS, CPU).network
+network = new_network(SiteFragment("A", "", train, tune), SETTINGS)
 samples = StaySamples(train, network)
 
 

@@ -43,9 +43,10 @@ BREAKS = {
         ("runs/schedule.py", "fragment(whole.train.patients,", "fragment(whole.train.ids,"),
     ],
     GRID: [
-        ("data/stays/grid.py", "np.ceil(hour / step - SLACK)", "np.floor(hour / step + SLACK)"),
-        ("data/stays/grid.py", "(hour > latest[cell] or", "(hour != latest[cell] or"),
-        ("data/stays/grid.py", "value > column[cell]", "value < column[cell]"),
+        ("data/stays/grid.py", "np.ceil(hour / self.step - SLACK)",
+         "np.floor(hour / self.step + SLACK)"),
+        ("data/stays/grid.py", "last = hours == latest", "last = hours <= latest"),
+        ("data/stays/grid.py", "np.fmax.at(column", "np.fmin.at(column"),
     ],
     MEASURES: [
         ("evidence/measures.py", "patient[rows],\n", "patient[rows][::-1],\n"),

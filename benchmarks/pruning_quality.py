@@ -21,7 +21,7 @@ from sklearn.model_selection import train_test_split
 
 from secondsite import GreedyFeaturePruner, L1Pruner, MagnitudePruner
 from secondsite.evidence.merge import merge_ranking
-from secondsite.models.twin.model import load_twin
+from secondsite.models.registry import load
 
 SPLITS = 20
 logging.disable()
@@ -97,7 +97,7 @@ def exhaustive_gap(Z, y):
 
 def on_twin(run):
     """Prune a twin's head, with hospital A's medical, surgical and unknown units as sites."""
-    twin = load_twin(run / "model.safetensors", torch.device("cpu"))
+    twin = load(run, "cpu")
     train, tune, test = (
         (twin.features(s), s.labels, np.nan_to_num(s.values[:, s.columns(["Unit1"])[0]], nan=2))
         for s in read_site(physionet("A.zip")).parts(twin.card.split_seed)

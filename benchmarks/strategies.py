@@ -1,6 +1,6 @@
 """The relay against FedAvg, on simulated hospitals: north and south train, and east is unseen.
 
-The coordinator and its nodes are the real ones. Their post is a function call.
+The coordinator and its nodes are the real ones. Their transport is a function call.
 """
 
 import os
@@ -22,15 +22,15 @@ folder = Path(tempfile.mkdtemp())
 nodes = {site.name: Node(site, site) for site in secondsite.simulate(folder).sites}
 
 
-def post(parcels):
-    return {name: nodes[name].answer(parcel) for name, parcel in parcels.items()}
+def transport(payloads):
+    return {name: nodes[name].answer(payload) for name, payload in payloads.items()}
 
 
 for seed in map(int, sys.argv[1:] or [0]):
     for strategy, rounds in ROUNDS.items():
         out, options = folder / f"{strategy}-{seed}", TrainOptions(rounds=rounds, seed=seed)
         job = Job(("north", "south"), ("east",), out, options, strategy=strategy)
-        metrics = coordinate(job, post, fedavg).metrics
+        metrics = coordinate(job, transport, fedavg).metrics
         east, traffic = metrics["sites"]["east"], metrics["settings"]
         print(
             f"seed {seed}, {strategy}: {rounds} round(s), {traffic['messages']} messages, "

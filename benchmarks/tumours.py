@@ -15,9 +15,9 @@ import torch
 from tumour_growth import DAYS, DEATH, questions, treat
 
 import secondsite
+from secondsite.models.registry import load
 from secondsite.models.twin.forecast import ForecastRequest, forecast_stays
 from secondsite.models.twin.gru_kernel import run_gru
-from secondsite.models.twin.model import load_twin
 from secondsite.parallel import thread_count
 from secondsite.training.devices import choose_device
 
@@ -39,7 +39,7 @@ def twin_forecaster(train, tune, seed):
         run = secondsite.train_twin(
             site(pl.concat(tables)), out, seed=seed, epochs=EPOCHS, resamples=0
         )
-        twin = load_twin(run.model, DEVICE)
+        twin = load(run.model, str(DEVICE))
 
     def forecaster(courses):
         stays = twin.reader(())(site(courses.table().with_columns(pl.col("id") + 10**6)))[0].data

@@ -14,9 +14,11 @@ from secondsite.cli import main
 from secondsite.data.examples.drawn_fundi import CAMERAS, drawn_site
 from secondsite.data.site import SiteFragment
 from secondsite.federation.flower.processes import QUIET
+from secondsite.models.base import PlannedVisit
+from secondsite.models.card import Card
+from secondsite.models.options import TrainOptions
 from secondsite.models.twin import horizon_report, origins
-from secondsite.models.twin.fit import new_twin, visit
-from secondsite.models.twin.settings import PRESETS
+from secondsite.models.twin.model import Twin
 from secondsite.report import figures, pruning
 from secondsite.report.page import Figure
 from secondsite.studies import report as study
@@ -78,8 +80,8 @@ def _skilled_twin():
     site = read_site(truth.site(truth.cohort(truth.NORTH, 3000, 0)[1]))
     train, tune, _ = site.parts(0)
     fragment = SiteFragment("north", "north", train, tune)
-    twin = new_twin(fragment, PRESETS["default"], torch.device("cpu"))
-    visit(twin, fragment)
+    twin = Twin.create(fragment, Card(0), TrainOptions(), "cpu")
+    twin.fit_site(PlannedVisit(fragment), None)
     return twin.to_file().to_bytes()
 
 

@@ -9,6 +9,10 @@ from builders import write
 from PIL import Image
 
 from secondsite.data.photos.reader import PhotoReader
+from secondsite.evidence.outcome import Outcome
+from secondsite.models.card import Card
+from secondsite.models.images import build
+from secondsite.models.options import BackboneOptions, TrainOptions
 
 
 def picture(seed=0, size=(12, 8)):
@@ -34,12 +38,11 @@ def read_photos(source, positive=None, **options):
 
 
 def new_network(backbone, weights="random", size=32, outputs=1, preset="default"):
-    from secondsite.models.images.build import Wish, draft
-
-    made = draft(Wish(preset, 0, False, str(backbone), weights, False, size))
-    made.network.add_head(made.width, outputs)
-    torch.nn.init.normal_(made.network.head.weight, generator=torch.Generator().manual_seed(0))
-    return made.network.eval()
+    shape = BackboneOptions(str(backbone), weights, False, size)
+    card = Card(0, Outcome(names=tuple(map(str, range(outputs)))))
+    network, _ = build.new_network(card, TrainOptions(preset=preset, backbone=shape))
+    torch.nn.init.normal_(network.head.weight, generator=torch.Generator().manual_seed(0))
+    return network.eval()
 
 
 def random_pixels(count=2, size=32):

@@ -9,8 +9,8 @@ from polars.testing import assert_frame_equal
 from references import exact_fisher, median_error, trainable
 
 import secondsite
+from secondsite.models.registry import load
 from secondsite.models.twin.batches import StaySamples
-from secondsite.models.twin.model import load_twin
 from secondsite.models.twin.objective import twin_objective
 from secondsite.training import signed_fisher
 
@@ -38,7 +38,7 @@ def test_a_twin_answers_alike_on_both_devices(skilled, tmp_path):
 
 def test_the_fisher_passes_through_the_gpu_s_gru(skilled):
     stays = read_site(truth.site(truth.cohort(truth.NORTH, 6, 1)[1])).data
-    gpu, cpu = (load_twin(skilled, torch.device(d)).network.eval() for d in DEVICES)
+    gpu, cpu = (load(skilled, d).network.eval() for d in DEVICES)
     rng, weights = np.random.default_rng(0), trainable(gpu)
     fast = signed_fisher(gpu, twin_objective, StaySamples(stays, gpu), weights, 300, rng)
     exact = exact_fisher(cpu, twin_objective, StaySamples(stays, cpu))

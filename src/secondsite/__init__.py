@@ -1,6 +1,6 @@
 """Train clinical models that hold up at a hospital they have never seen, and show whether they do.
 
-Names load on first use, so that importing the package, or asking for help, costs nothing.
+Each name is imported when it is first used, which keeps `import secondsite` and `--help` quick.
 """
 
 from importlib import import_module
@@ -25,8 +25,7 @@ if TYPE_CHECKING:
     from secondsite.workflows.predict import predict
     from secondsite.workflows.prune import prune
     from secondsite.workflows.recalibrate import recalibrate
-    from secondsite.workflows.train import train_twin
-    from secondsite.workflows.train_images import train_images
+    from secondsite.workflows.train import train_images, train_twin
     from secondsite.workflows.validate import validate
 
 __all__ = [
@@ -73,7 +72,7 @@ _HOMES = {
     "simulate": "workflows.datasets",
     "study": "studies.run",
     "train_twin": "workflows.train",
-    "train_images": "workflows.train_images",
+    "train_images": "workflows.train",
     "validate": "workflows.validate",
 }
 

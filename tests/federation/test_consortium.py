@@ -1,4 +1,4 @@
-"""The coordinator and its nodes, with a post that is a function call."""
+"""The coordinator and its nodes, with a function call in place of the network."""
 
 import json
 from dataclasses import replace
@@ -23,16 +23,16 @@ pytestmark = pytest.mark.usefixtures("undrawn")
 MARKED_ID, MARKED_WORD, MARKED_VALUE = "qzx-id-7351", "qzxword", 98765.43
 
 
-class Post:
+class Network:
     def __init__(self, sites, folder):
-        self.nodes, self.said, self.spoil = {}, [], lambda name, parcel: parcel
+        self.nodes, self.said, self.spoil = {}, [], lambda name, payload: payload
         for site in sites:
             (folder / site.stem).mkdir()
             self.nodes[site.stem] = Node(site, folder / site.stem, site.stem == "east", "cpu")
 
-    def __call__(self, parcels):
-        back = {n: self.spoil(n, self.nodes[n].answer(parcel)) for n, parcel in parcels.items()}
-        self.said += [(n, json.loads(parcels[n].text)["step"], back[n]) for n in parcels]
+    def __call__(self, payloads):
+        back = {n: self.spoil(n, self.nodes[n].answer(payload)) for n, payload in payloads.items()}
+        self.said += [(n, json.loads(payloads[n].text)["step"], back[n]) for n in payloads]
         return back
 
     def run(self, out, options=None, external=("east",), **more):
@@ -49,8 +49,8 @@ def sites(hospitals, tmp_path_factory):
 
 
 @pytest.fixture
-def post(sites, tmp_path):
-    return Post(sites, tmp_path)
+def network(sites, tmp_path):
+    return Network(sites, tmp_path)
 
 
 def assert_same(report, run):
@@ -60,34 +60,36 @@ def assert_same(report, run):
     assert not (report.folder / "predictions.csv").exists()
 
 
-def test_the_relay_equals_the_local_run(sites, post, tmp_path):
+def test_the_relay_equals_the_local_run(sites, network, tmp_path):
     options = {"epochs": 1, "seed": 2, "rounds": 2, "by": ("Age",)}
-    report = post.run(tmp_path / "relay", TrainOptions(**options))
+    report = network.run(tmp_path / "relay", TrainOptions(**options))
     local = {"external": sites[2], "resamples": 40, "device": "cpu"}
     assert_same(report, secondsite.train_twin(sites[:2], tmp_path / "local", **local, **options))
     assert len(report.metrics["subgroups"]["east"]["Age"]) == 4
-    assert [step for name, step, _ in post.said if name == "east"] == ["validate"]
+    assert [step for name, step, _ in network.said if name == "east"] == ["validate"]
     log = [json.loads(line) for line in (tmp_path / "north" / SENT).read_text().splitlines()]
-    assert [entry["bytes"] for entry in log] == [len(p) for n, _, p in post.said if n == "north"]
+    assert [entry["bytes"] for entry in log] == [len(p) for n, _, p in network.said if n == "north"]
 
 
 @pytest.mark.parametrize("frozen", [True, False])
 def test_so_it_does_for_photographs(clinics, frozen, tmp_path):
     tiny = {"backbone": "test_resnet", "weights": "random", "size": 32, "frozen": frozen}
-    report = Post(clinics, tmp_path).run(
-        tmp_path / "relay", images=True, backbone=BackboneOptions(**tiny)
+    report = Network(clinics, tmp_path).run(
+        tmp_path / "relay",
+        TrainOptions(epochs=1, seed=2, backbone=BackboneOptions(**tiny)),
+        kind="images",
     )
     local = {"external": clinics[2], "resamples": 40, "device": "cpu", "epochs": 1, "seed": 2}
     assert_same(report, secondsite.train_images(clinics[:2], tmp_path / "local", **local, **tiny))
 
 
-def test_fedavg_is_the_mean_by_patients(post, tmp_path):
-    report = post.run(tmp_path / "run", TrainOptions(epochs=1, rounds=2), strategy="fedavg")
-    steps = ["arrive"] * 2 + ["visit"] * 4 + ["settle", "test", "test", "validate"]
-    assert [step for _, step, _ in post.said] == steps
-    last = [parcel for _, _, parcel in post.said[4:6]]
-    each = [load(parcel.model)["weights.gru.weight_hh_l0"] for parcel in last]
-    mean = np.average(each, 0, [json.loads(parcel.text)["patients"] for parcel in last])
+def test_fedavg_is_the_mean_by_patients(network, tmp_path):
+    report = network.run(tmp_path / "run", TrainOptions(epochs=1, rounds=2), strategy="fedavg")
+    steps = ["prepare"] * 2 + ["visit"] * 4 + ["calibrate", "test", "test", "validate"]
+    assert [step for _, step, _ in network.said] == steps
+    last = [payload for _, _, payload in network.said[4:6]]
+    each = [load(payload.model)["weights.gru.weight_hh_l0"] for payload in last]
+    mean = np.average(each, 0, [json.loads(payload.text)["patients"] for payload in last])
     found = read_model_file(report.folder / "model.safetensors").tensors
     assert report.metrics["settings"]["visits"] == "north (epoch 1 of 1); south (epoch 1 of 1)"
     assert np.abs(each[0] - each[1]).max() > 1e-3
@@ -109,58 +111,63 @@ def test_no_marker_leaves_a_node(sites, tmp_path, caplog):
     broken = rows.with_columns(
         label=pl.when(id=MARKED_ID).then(pl.lit(MARKED_WORD)).otherwise("label")
     )
-    post = Post([north := write(tmp_path / "north.csv", broken), *sites[1:]], tmp_path)
+    network = Network([north := write(tmp_path / "north.csv", broken), *sites[1:]], tmp_path)
     with pytest.raises(InputError, match="north could not use its data") as error:
-        post.run(tmp_path / "run")
+        network.run(tmp_path / "run")
     assert MARKED_WORD in caplog.text  # the hospital itself is told
     write(north, rows)
-    post.run(tmp_path / "run")
-    post.nodes["east"] = replace(post.nodes["east"], site=write(tmp_path / "east.csv", rows[:-1]))
-    asked = packed(
-        Request("validate", "east", False, TrainOptions(by=("ward",))), post.said[-4][2].model
+    network.run(tmp_path / "run")
+    network.nodes["east"] = replace(
+        network.nodes["east"], site=write(tmp_path / "east.csv", rows[:-1])
     )
-    assert "a small group" in post({"east": asked})["east"].text
+    asked = packed(
+        Request("validate", "east", "twin", TrainOptions(by=("ward",))), network.said[-4][2].model
+    )
+    assert "a small group" in network({"east": asked})["east"].text
     files = [path.read_bytes() for path in (tmp_path / "run").rglob("*.*")]
-    sent = [parcel.text.encode() + parcel.model for _, _, parcel in post.said]
+    sent = [payload.text.encode() + payload.model for _, _, payload in network.said]
     everything = b"".join([str(error.value).encode(), *files, *sent])
     assert b"Rare" in everything
     for marker in (b"qzx", b"98765.4", np.float32(MARKED_VALUE).tobytes()):
         assert marker not in everything
 
 
-def not_finite(parcel, folder):
-    file = read_model_file(write(folder / "model", parcel.model))
+def not_finite(payload, folder):
+    file = read_model_file(write(folder / "model", payload.model))
     file.tensors["weights.head.bias"][:] = np.nan
-    return replace(parcel, model=file.to_bytes())
+    return replace(payload, model=file.to_bytes())
 
 
-def test_a_bad_reply_is_named_and_the_run_carries_on(post, sites, tmp_path):
+def test_a_bad_reply_is_named_and_the_run_carries_on(network, sites, tmp_path):
     faults = {
-        "a damaged model": lambda parcel, _: replace(parcel, model=parcel.model[:-4] + b"1234"),
+        "a damaged model": lambda payload, _: replace(payload, model=payload.model[:-4] + b"1234"),
         "a model that is not finite": not_finite,
-        "a damaged reply": lambda parcel, _: Payload('{"digest": [', parcel.model),
+        "a damaged reply": lambda payload, _: Payload('{"digest": [', payload.model),
     }
     for what, spoil in faults.items():
-        post.spoil = lambda name, p, spoil=spoil: spoil(p, tmp_path) if name == "south" else p
+        network.spoil = lambda name, p, spoil=spoil: spoil(p, tmp_path) if name == "south" else p
         with pytest.raises(InputError, match=f"south returned {what}"):
-            post.run(tmp_path / "run")
-    post.spoil = lambda name, parcel: parcel
+            network.run(tmp_path / "run")
+    network.spoil = lambda name, payload: payload
     with pytest.raises(InputError, match="unfinished run with other settings"):
-        post.run(tmp_path / "run", TrainOptions(epochs=2))
+        network.run(tmp_path / "run", TrainOptions(epochs=2))
     with pytest.raises(InputError, match="unfinished run with other data"):
         secondsite.train_twin(sites[:2], tmp_path / "run")
     renamed = write(tmp_path / "new.csv", sites[0].read_text().replace("north", "other"))
-    post.nodes["north"], north = replace(post.nodes["north"], site=renamed), post.nodes["north"]
+    network.nodes["north"], north = (
+        replace(network.nodes["north"], site=renamed),
+        network.nodes["north"],
+    )
     with pytest.raises(InputError, match="data of north has changed"):
-        post.run(tmp_path / "run", external=())
-    post.nodes["north"] = north
-    report = post.run(tmp_path / "run")
-    assert [name for name, step, _ in post.said if step == "visit"] == ["north", *["south"] * 4]
+        network.run(tmp_path / "run", external=())
+    network.nodes["north"] = north
+    report = network.run(tmp_path / "run")
+    assert [name for name, step, _ in network.said if step == "visit"] == ["north", *["south"] * 4]
     local = {"external": sites[2], "resamples": 40, "device": "cpu", "epochs": 1, "seed": 2}
     assert_same(report, secondsite.train_twin(sites[:2], tmp_path / "local", **local))
 
 
-def test_a_validation_only_node_refuses_to_train(post, tmp_path):
+def test_a_validation_only_node_refuses_to_train(network, tmp_path):
     with pytest.raises(InputError, match="east has joined for validation only"):
-        coordinate(Job(("east",), (), tmp_path / "run", TrainOptions()), post, fedavg)
+        coordinate(Job(("east",), (), tmp_path / "run", TrainOptions()), network, fedavg)
     assert not (tmp_path / "run").exists()

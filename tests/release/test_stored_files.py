@@ -10,7 +10,7 @@ import pytest
 from polars.testing import assert_frame_equal
 
 import secondsite
-from secondsite.models.base import load_model
+from secondsite.models.registry import load
 from secondsite.storage.model_file import read_model_file
 
 STORED = Path(__file__).parent / "version1"
@@ -31,7 +31,7 @@ def test_a_model_gives_its_stored_risks(name):
 @pytest.mark.parametrize("name", MODELS)
 def test_a_model_opens_whole(name):
     stored = read_model_file(path := STORED / f"{name}.safetensors")
-    again = load_model(path, (), None, "cpu").to_file()
+    again = load(path, "cpu").to_file()
     for key, tensor in stored.tensors.items():
         assert (again.tensors[key] == tensor).all()
 

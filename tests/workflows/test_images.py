@@ -18,9 +18,9 @@ from sklearn.linear_model import LogisticRegression
 import secondsite
 from secondsite import InputError, describe_site
 from secondsite.data.photos.framing import Framing
-from secondsite.models.base import load_classifier
 from secondsite.models.images import export as onnx_export
 from secondsite.models.images.network import ImageNetwork
+from secondsite.models.registry import load
 from secondsite.storage.model_file import read_model_file
 from secondsite.training import fit
 
@@ -77,7 +77,7 @@ def test_onnx_gives_the_runs_risks_from_its_stated_input(demo):
 
 
 def test_the_check_of_an_export_can_fail(demo):
-    model = load_classifier(demo.model, "cpu")
+    model = load(demo.model, "cpu")
     model.network.head.bias.data += 0.1
     with pytest.raises(InputError, match="risks differ"):
         onnx_export._largest_gap(
@@ -132,7 +132,7 @@ def test_the_anchor_holds_and_a_frozen_backbone_stays(clinics, tmp_path):
 
 
 def test_a_frozen_head_is_the_penalised_logistic_fit(clinics, tmp_path):
-    model = load_classifier(train(clinics[0], tmp_path, frozen=True).model, "cpu")
+    model = load(train(clinics[0], tmp_path, frozen=True).model, "cpu")
     part = read_photos(clinics[0]).parts(0)[0]
     Z = model.features(part)
     reference = LogisticRegression(C=100 / Z.shape[1], tol=1e-8, max_iter=2000).fit(

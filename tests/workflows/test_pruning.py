@@ -1,14 +1,13 @@
 import numpy as np
 import polars as pl
 import pytest
-import torch
 from builders import classifier, read_site, write
 from safetensors.numpy import save_file
 from scipy.special import expit
 from sklearn.metrics import roc_auc_score
 
 from secondsite import GreedyFeaturePruner, InputError, predict, prune
-from secondsite.models.twin.model import load_twin
+from secondsite.models.registry import load
 from secondsite.models.twin.next_step import next_step_errors
 from secondsite.storage.model_file import read_model_file
 
@@ -73,7 +72,7 @@ def test_pruning_a_twin_changes_its_risks_and_not_its_forecasts(
     north, south, east = hospitals
     options = {"method": method, "worst_site": True, "group_size": 2, "resamples": 20}
     run = prune(trained.folder, [north, south], external=east, out=tmp_path / "run", **options)
-    before, after = (load_twin(r.model, torch.device("cpu")) for r in (trained, run))
+    before, after = (load(r.model, "cpu") for r in (trained, run))
     stays = read_site(east).data
     assert after.mask.sum() == run.metrics["pruning"]["methods"][method]["kept"]
     assert next_step_errors(after, stays) == next_step_errors(before, stays)

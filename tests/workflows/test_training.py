@@ -3,14 +3,13 @@ import json
 import numpy as np
 import polars as pl
 import pytest
-import torch
 from builders import first_stays, read_site, records, write
 from sklearn.metrics import brier_score_loss, roc_auc_score
 
 import secondsite
 from secondsite import InputError, train_twin
 from secondsite.evidence.utility import alarm_gains, best_threshold
-from secondsite.models.twin.model import load_twin
+from secondsite.models.registry import load
 from secondsite.storage.model_file import read_model_file
 
 pytestmark = pytest.mark.usefixtures("undrawn")
@@ -172,6 +171,6 @@ def test_real_sepsis_is_learned_from_a_part_of_hospital_a(real_data, tmp_path, u
 def test_the_threshold_belongs_to_the_last_fragments_weights(hospitals, tmp_path):
     run = train_twin(hospitals[0], tmp_path / "run", fragments=2, epochs=2)
     tune = read_site(hospitals[0]).parts(0)[1]
-    risks = load_twin(run.model, torch.device("cpu")).risks(tune)
+    risks = load(run.model, "cpu").risks(tune)
     gains = alarm_gains(tune.labels, tune.stay_of_row, tune.time)
     assert run.metrics["threshold"] == best_threshold(gains, risks)

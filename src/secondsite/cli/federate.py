@@ -10,6 +10,7 @@ from typer import Argument, Option
 
 from secondsite.cli import options
 from secondsite.cli.output import show_run
+from secondsite.errors import InputError
 
 if TYPE_CHECKING:
     from secondsite.federation.job import Job
@@ -17,16 +18,24 @@ if TYPE_CHECKING:
 
 Keys = Annotated[Path, Argument(metavar="KEYS", help="Your folder from `federate keys`.")]
 Images = Annotated[bool, Option("--images", help="Train on photographs, not on stays.")]
-Strategy = Annotated[str, Option(metavar="relay|fedavg", help="In turn, or all at once.")]
-Rounds = Annotated[int | None, Option(metavar="N", help="1 for the relay, and 10 for FedAvg.")]
+Strategy = Annotated[
+    str,
+    Option(metavar="relay|fedavg", help="Visit the hospitals in turn, or train at all at once."),
+]
+Rounds = Annotated[
+    int | None,
+    Option(
+        metavar="N", help="The number of rounds: by default 1 for the relay, and 10 for FedAvg."
+    ),
+]
 Timeout = Annotated[float, Option(metavar="MINUTES", help="The longest wait for a hospital.")]
 
 
 def keys(
     folder: options.Folder,
-    hospitals: Annotated[list[str], Argument(metavar="HOSPITAL...", help="Their names.")],
+    hospitals: Annotated[list[str], Argument(metavar="HOSPITAL...", help="The hospitals' names.")],
     host: Annotated[str, Option(metavar="NAME", help="Where hospitals reach the coordinator.")],
-    port: Annotated[int, Option(metavar="N", help="Its port.")] = 9092,
+    port: Annotated[int, Option(metavar="N", help="The coordinator's port.")] = 9092,
 ) -> None:
     """Make the certificates and keys of a pilot."""
     from secondsite.federation.flower.keys import COORDINATOR, make_keys
@@ -43,7 +52,7 @@ def join(
     ] = False,
     device: options.Device = "auto",
 ) -> None:
-    """At a hospital: serve the coordinator, until Ctrl-C."""
+    """Join a consortium from a hospital, until Ctrl-C."""
     from secondsite.federation.flower import supernode
     from secondsite.federation.node import Node
 
@@ -56,10 +65,14 @@ def run(
     out: options.OutFolder,
     hospitals: Annotated[
         list[str] | None,
-        Argument(metavar="[HOSPITAL]...", help="In visiting order. By default, all in theirs."),
+        Argument(
+            metavar="[HOSPITAL]...",
+            help="The hospitals, in visiting order. By default, all that have keys.",
+        ),
     ] = None,
     external: Annotated[
-        list[str] | None, Option(metavar="HOSPITAL", help="One that only scores. May be repeated.")
+        list[str] | None,
+        Option(metavar="HOSPITAL", help="A hospital that only scores the model. May be repeated."),
     ] = None,
     images: Images = False,
     strategy: Strategy = "relay",
@@ -84,7 +97,7 @@ def run(
     resamples: options.Resamples = 1000,
     force: options.Force = False,
 ) -> None:
-    """At the coordinator: train at the hospitals that join."""
+    """Coordinate training at the hospitals that join."""
     given = options.given(locals())
     from secondsite.federation.flower import superlink
     from secondsite.federation.flower.keys import read_keys
@@ -132,6 +145,7 @@ def trial(
 
 
 def _job(sites: list[str], external: list[str], given: dict[str, Any]) -> "Job":
+    """Gather a command's options into a job. Its fields and theirs have the same names."""
     from secondsite.federation.job import ROUNDS, Job
     from secondsite.models.options import BackboneOptions, TrainOptions
     from secondsite.runs.sources import subgroup_columns
@@ -142,9 +156,10 @@ def _job(sites: list[str], external: list[str], given: dict[str, Any]) -> "Job":
     def own(kind: Any) -> dict[str, Any]:
         return {field.name: given[field.name] for field in fields(kind) if field.name in given}
 
-    given |= {
-        "options": TrainOptions(**own(TrainOptions)),
-        "backbone": BackboneOptions.of(**own(BackboneOptions)),
-    }
+    images, backbone = given["images"], BackboneOptions.of(**own(BackboneOptions))
+    if backbone != BackboneOptions() and not images:
+        raise InputError("A backbone's options are for photographs. Add --images.")
+    given |= {"backbone": backbone, "kind": "images" if images else "twin"}
+    given["options"] = TrainOptions(**own(TrainOptions))
     given |= {"sites": tuple(sites), "external": tuple(external)}
     return Job(**own(Job))

@@ -89,10 +89,10 @@ class Data(ABC):
                     "so their internal tests may flatter the model."
                 )
 
-    def warn_of_split_copies(self, site: str, part: np.ndarray) -> None:  # noqa: B027
+    def warn_of_split_copies(self, site: str, part: np.ndarray) -> None:
         """Give a notice if copies of a unit lie in different parts. `part` has each unit's part."""
 
-    def warn_of_leaks(self, site: str) -> None:  # noqa: B027
+    def warn_of_leaks(self, site: str) -> None:
         """Give a notice for each input that seems to give the label away."""
 
     def profiles(self) -> dict[str, "Profile"]:

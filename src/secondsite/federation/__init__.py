@@ -1,1 +1,1 @@
-"""Training across hospitals by messages, whatever carries them."""
+"""Train across hospitals by messages. `flower/` carries them, and the rest works without it."""

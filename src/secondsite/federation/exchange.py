@@ -1,25 +1,29 @@
-"""Ask hospitals, and accept only sound replies."""
+"""Send requests to hospitals, and accept only sound replies."""
 
-import tempfile
 from collections.abc import Callable, Mapping
 from dataclasses import dataclass, field
-from pathlib import Path
-
-import torch
 
 from secondsite.errors import InputError
-from secondsite.federation.protocol import Failure, Payload, Reply, Request, packed, unpacked
-from secondsite.models.base import stored_model
+from secondsite.federation.protocol import (
+    Failure,
+    Payload,
+    Reply,
+    Request,
+    packed,
+    reply_type,
+    unpacked,
+)
+from secondsite.models.base import Trainable
+from secondsite.models.registry import from_file, trainable_class
 from secondsite.notices import status
-from secondsite.storage.model_file import IMAGES, TWIN, ModelFile, read_model_file
-from secondsite.version import __version__
+from secondsite.storage.model_file import ModelFile, parse_model_file
 
-# A parcel for each hospital, and one from each. It raises `InputError` for one that is silent.
+# It sends each hospital its payload and returns theirs, or raises `InputError` if one is silent.
 Transport = Callable[[Mapping[str, Payload]], Mapping[str, Payload]]
 
-CARRY_ON = "The same command then carries on from the last hand-over."
+CARRY_ON = "The same command then carries on from the last checkpoint."
 _FAILURES: dict[Failure, str] = {
-    "version": f"runs another version of secondsite. It needs {__version__}.",
+    "version": "runs another version of secondsite. It needs the same as the coordinator.",
     "validation-only": "has joined for validation only. Name it with --external.",
     "input": f"could not use its data, or the options. Its own log says why. {CARRY_ON}",
     "fault": f"met a fault. Its own log has the details. {CARRY_ON}",
@@ -38,25 +42,28 @@ class ExchangeLog:
 
 @dataclass
 class Exchange:
-    post: Transport
-    ledger: ExchangeLog
+    """The coordinator's side of the messages."""
+
+    transport: Transport
+    log: ExchangeLog
 
     def ask(
         self, requests: list[Request], model: ModelFile | None
     ) -> list[tuple[Reply, ModelFile | None]]:
-        """All at once. The replies are in the same order."""
+        """Send the requests at once, each with the model. Return the replies in the same order."""
         content = model.to_bytes() if model else b""
         sent = {request.site: packed(request, content) for request in requests}
         status(f"Asking {', '.join(f'{r.site} to {r.step}' for r in requests)}.")
-        back = self.post(sent)
-        self.ledger.messages += 2 * len(sent)
-        self.ledger.sent_bytes += sum(map(len, (*sent.values(), *back.values())))
+        back = self.transport(sent)
+        self.log.messages += 2 * len(sent)
+        self.log.sent_bytes += sum(map(len, (*sent.values(), *back.values())))
         return [self._checked(request, back[request.site]) for request in requests]
 
-    def _checked(self, request: Request, parcel: Payload) -> tuple[Reply, ModelFile | None]:
+    def _checked(self, request: Request, payload: Payload) -> tuple[Reply, ModelFile | None]:
         name, scores = request.site, request.step in ("test", "validate")
+        kind = trainable_class(request.kind)
         try:
-            reply = unpacked(Reply, parcel)
+            reply = unpacked(reply_type(kind), payload)
         except ValueError:
             raise _unsound(name, "a damaged reply") from None
         if reply.failure:
@@ -64,28 +71,29 @@ class Exchange:
         if scores != bool(reply.findings):
             raise _unsound(name, "a damaged reply")
         both = [reply.digest, reply.test_digest]
-        if request.step != "validate" and self.ledger.digests.setdefault(name, both) != both:
+        if request.step != "validate" and self.log.digests.setdefault(name, both) != both:
             raise InputError(
                 f"The data of {name} has changed during the run. Restore it, or delete the run's "
                 "folder unfinished/ to start afresh."
             )
-        self.ledger.notices[name] = max(self.ledger.notices.get(name, 0), reply.notices)
-        return reply, None if scores else _sound_model(name, parcel.model, request.images)
+        self.log.notices[name] = max(self.log.notices.get(name, 0), reply.notices)
+        return reply, None if scores else _sound_model(name, payload.model, kind)
 
 
-def _sound_model(name: str, content: bytes, images: bool) -> ModelFile:
-    with tempfile.TemporaryDirectory() as scratch:
-        (path := Path(scratch, "model.safetensors")).write_bytes(content)
-        try:
-            file = read_model_file(path)
-            if finite := file.is_finite():
-                stored_model(path, file, torch.device("cpu"))
-        except InputError:
-            raise _unsound(name, "a damaged model") from None
-    if not finite:
+def _sound_model(name: str, content: bytes, kind: type[Trainable]) -> ModelFile:
+    """Return the model file that a hospital has sent, once it is known to load."""
+    try:
+        file = parse_model_file(content, name)
+    except InputError:
+        raise _unsound(name, "a damaged model") from None
+    if not file.is_finite():
         raise _unsound(name, "a model that is not finite")
-    if file.kind != (IMAGES if images else TWIN):
+    if file.kind != kind.kind:
         raise _unsound(name, "another kind of model")
+    try:
+        from_file(kind, file, name, "cpu")
+    except InputError:
+        raise _unsound(name, "a damaged model") from None
     return file
 
 

@@ -1,11 +1,13 @@
 """What a coordinator is asked to do."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from pathlib import Path
 from typing import Literal
 
 from secondsite.errors import InputError, listed, require_choice, require_range
-from secondsite.models.options import BackboneOptions, TrainOptions
+from secondsite.models.abilities import Averageable
+from secondsite.models.options import TrainOptions
+from secondsite.models.registry import trainable_class
 from secondsite.runs.evaluate import MAX_RESAMPLES, RESAMPLES
 
 Strategy = Literal["relay", "fedavg"]
@@ -14,12 +16,13 @@ ROUNDS = {"relay": 1, "fedavg": 10}  # by default
 
 @dataclass(frozen=True)
 class Job:
+    """A consortium's run: its hospitals by name, its model and its options."""
+
     sites: tuple[str, ...]  # in the order of their visits
     external: tuple[str, ...]
     out: Path
     options: TrainOptions
-    images: bool = False
-    backbone: BackboneOptions = field(default_factory=BackboneOptions)
+    kind: str = "twin"  # of model
     from_model: Path | None = None
     strategy: Strategy = "relay"
     resamples: int = RESAMPLES
@@ -37,5 +40,8 @@ class Job:
             )
         if self.options.fisher is not None and self.strategy == "fedavg":
             raise InputError("FedAvg has no anchor. Leave --fisher out.")
-        if self.backbone != BackboneOptions() and not self.images:
-            raise InputError("A backbone's options are for photographs. Add --images.")
+        model_class = trainable_class(self.kind)
+        if self.strategy == "fedavg" and not issubclass(model_class, Averageable):
+            raise InputError(
+                f"FedAvg cannot average {model_class.description}. Leave --strategy out."
+            )

@@ -1,24 +1,28 @@
 """All that a coordinator and a hospital say to each other: some JSON, and at most a model file."""
 
 import json
-from dataclasses import asdict, dataclass, field
-from typing import Any, Literal, TypeVar
+from dataclasses import asdict, dataclass
+from typing import Any, Generic, Literal, TypeVar
 
 import numpy as np
 from pydantic import ConfigDict, create_model
 
 from secondsite.evidence.site import SiteEvidence
-from secondsite.models.options import BackboneOptions, TrainOptions
-from secondsite.models.twin.report import Forecasts
+from secondsite.models.base import Trainable
+from secondsite.models.options import TrainOptions
 from secondsite.version import __version__
 
 T = TypeVar("T")
-Step = Literal["arrive", "visit", "settle", "test", "validate"]
+VERSION = f"{__version__}, protocol 2"  # a node answers only requests of its own version
+
+Action = Literal["prepare", "visit", "calibrate", "test", "validate"]
 Failure = Literal["version", "validation-only", "input", "fault"]
 
 
 @dataclass(frozen=True)
 class Payload:
+    """One message as it is sent: JSON, and the bytes of a model file if it has one."""
+
     text: str
     model: bytes = b""
 
@@ -28,48 +32,58 @@ class Payload:
 
 @dataclass(frozen=True)
 class Request:
-    """`test` scores a site's internal test, and `validate` all of it. The other steps are those of
-    a `Trainer`."""
+    """What the coordinator asks of one hospital.
 
-    step: Step
+    `visit` trains the model there. Around FedAvg, `prepare` only takes on the site's variables and
+    `calibrate` only calibrates. `test` scores the site's internal test, and `validate` all of it.
+    """
+
+    step: Action
     site: str  # the name under which it is to appear
-    images: bool
+    kind: str  # of model
     options: TrainOptions
-    backbone: BackboneOptions = field(default_factory=BackboneOptions)
-    last: bool = False
+    final: bool = False  # whether this is the model's last visit to the site
     resamples: int = 0
-    version: str = __version__
+    version: str = VERSION
 
 
 @dataclass(frozen=True)
-class SiteReport:
+class SiteReport(Generic[T]):
+    """The scores at one hospital. `own` is what the model's `evaluate` gave."""
+
     simulated: bool
     evidence: SiteEvidence
-    forecasts: Forecasts | None
+    own: T
 
 
 @dataclass(frozen=True)
-class Reply:
-    """It has no field for the text of an error or a notice, which could quote the data."""
+class Reply(Generic[T]):
+    """A hospital's answer. It has no text of an error or a notice, which could quote the data."""
 
     failure: Failure | None = None
-    digest: str = ""
+    digest: str = ""  # of the whole site
     test_digest: str = ""  # of the part that it scores, which another split would change
     patients: int = 0  # in the training part
-    notices: int = 0
-    findings: SiteReport | None = None
+    notices: int = 0  # how many there were
+    findings: SiteReport[T] | None = None
+
+
+def reply_type(kind: type[Trainable]) -> Any:
+    """Return the type of a reply about this kind of model, whose own evidence it may hold."""
+    return Reply[kind.evidence_type()]  # type: ignore[misc]
 
 
 def packed(content: Any, model: bytes = b"") -> Payload:
+    """Return a request or a reply as a payload."""
     return Payload(json.dumps(asdict(content), default=_plain), model)
 
 
-def unpacked(kind: type[T], parcel: Payload) -> T:
-    """Raises `ValueError` for anything else."""
+def unpacked(kind: type[T], payload: Payload) -> T:
+    """Return the payload's JSON as a `kind`. Raises `ValueError` if it is anything else."""
     config = ConfigDict(arbitrary_types_allowed=True)
     form = create_model("Form", __config__=config, own=(kind, ...))
     try:
-        return vars(form(own=json.loads(parcel.text, object_hook=_array)))["own"]
+        return vars(form(own=json.loads(payload.text, object_hook=_array)))["own"]
     except (TypeError, RecursionError) as error:
         raise ValueError(error) from None
 

@@ -1,120 +1,155 @@
-"""What the workflows need of a model of any kind, and how they load one."""
+"""The contract that every kind of model keeps, so that one engine trains and validates them all.
 
-from collections.abc import Callable, Sequence
-from functools import partial
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, Protocol
+A new kind subclasses `Trainable`, and may add the abilities in `abilities.py`. CONTRIBUTING.md has
+the steps. Nothing here imports torch.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
-import polars as pl
 
-from secondsite.data.arrays import open_arrays
-from secondsite.data.features import has_several_labels
-from secondsite.data.predictions.table import Predictions
-from secondsite.data.site import Site
-from secondsite.errors import InputError, listed, require_range
-from secondsite.models import linear_head as bare_head
-from secondsite.models.card import Card, SeenSite
-from secondsite.pruning.heads import LinearHead
-from secondsite.runs.sources import Sources, first_source
-from secondsite.storage import run_folder
-from secondsite.storage.model_file import IMAGES, ModelFile, is_model_file, read_model_file
+from secondsite.data.site import Data, Reader, Site, SiteFragment, TrainingReader
+from secondsite.models.calibration import TuneRows, calibrate_after_training
+from secondsite.models.card import Card
+from secondsite.models.options import Penalties, TrainOptions
+from secondsite.storage.model_file import ModelFile
 
 if TYPE_CHECKING:
-    import torch
+    from secondsite.evidence.bootstrap import Draws
+    from secondsite.evidence.estimate import Estimate
+    from secondsite.report.page import Section
+    from secondsite.storage.checkpoints import EpochFile
 
-    from secondsite.models.images.model import Classifier
+
+@dataclass
+class Supplement:
+    """What is added to the validation that every report has."""
+
+    opening: list[str] = field(default_factory=list)  # paragraphs that start the summary
+    sections: list["Section"] = field(default_factory=list)
+    measures: dict[str, dict[str, "Estimate"]] = field(default_factory=dict)  # by site
+    metrics: dict[str, Any] = field(default_factory=dict)  # further keys of metrics.json
 
 
-class Model(Protocol):
-    """`features(data)`, and then a linear head."""
+@dataclass(frozen=True)
+class PlannedVisit:
+    """One visit of a model to a fragment. The two flags let a model skip work that nothing uses."""
 
+    fragment: SiteFragment
+    final: bool = True  # whether the model is kept as it leaves this fragment's site
+    fisher_needed: bool = True  # whether a later visit may be anchored by this one's Fisher
+
+
+class Predictor(ABC):
+    """Anything that gives risks: its logits, calibrated by its card."""
+
+    uses_torch: ClassVar[bool] = False  # if not, `--device` and `torchrun` do not concern it
     card: Card
 
-    @property
-    def head(self) -> LinearHead: ...
-    @property
-    def mask(self) -> np.ndarray: ...
-    def replace_head(self, head: LinearHead, mask: np.ndarray) -> None: ...
-    def reader(self, by: Sequence[str]) -> Callable[[Any], list[Site]]:
-        """A function from what a user names as a site to the sites in it."""
+    @abstractmethod
+    def logits(self, data: Any) -> np.ndarray:
+        """Return the (N, K) logits of the rows of `data`, before calibration."""
 
-    def meet(self, site: Site) -> None:
-        """Refuse a site that the model cannot score, and tell of any differences."""
-
-    def features(self, data: Any) -> np.ndarray: ...
-    def logits(self, data: Any) -> np.ndarray: ...
-    def settings(self) -> dict[str, object]: ...
-    def to_file(self) -> ModelFile: ...
+    def check_site(self, site: Site) -> None:
+        """Refuse a site that cannot be scored, and give notices of how it differs."""
 
 
-def load_model(
-    path: Path, sites: Sources, positive: str | None, device: str, seed: int | None = None
-) -> Model:
-    """A model file, or anybody's head. For that, the first of `sites` shows whether the outputs are
-    classes or labels, and `seed` sets the split."""
-    require_range("--seed", seed, 0, 2**32 - 1)
-    path, positive = run_folder.model_path(path), None if positive is None else str(positive)
-    if not is_model_file(path):
-        if path.suffix.lower() in (".pt", ".pth", ".ckpt", ".bin"):
-            raise InputError(
-                f"{path} is a PyTorch checkpoint. Make a model of it first: "
-                f"secondsite train images SITE --backbone {path} --epochs 0 --out DIR"
-            )
-        with open_arrays(path) as arrays:
-            several_labels = partial(has_several_labels, first_source(sites))
-            return bare_head.imported_head(arrays, several_labels, positive, seed or 0)
-    model = _stored(path, positive, device)
-    if seed not in (None, model.card.split_seed):
-        raise InputError("The model file fixes the split that it was made on. Leave --seed out.")
-    return model
+class Model(Predictor):
+    """A model that has a file. This is all that `predict` and `recalibrate` need."""
+
+    kind: ClassVar[str]  # its name in the registry and in its file
+    description: ClassVar[str]  # what a message calls it, such as "a twin"
+
+    @abstractmethod
+    def reader(self, by: Sequence[str]) -> Reader:
+        """Return a reader of sites for this model, which keeps the subgroup columns `by`."""
+
+    @abstractmethod
+    def settings(self) -> dict[str, object]:
+        """Return the settings that a report lists."""
+
+    @abstractmethod
+    def to_file(self) -> ModelFile:
+        """Return all that is needed to predict or to train on, with no patient's row."""
+
+    @classmethod
+    @abstractmethod
+    def from_file(cls, file: ModelFile, device: str) -> Self:
+        """Rebuild the model. Raise `ValueError` or `KeyError` if the file is not sound."""
+
+    def set_positive(self, positive: str) -> None:
+        """Take the label that stands for the event at the sites that are read next."""
+        self.card.positive = positive
+
+    def evaluate(self, data: Any, resamples: int) -> Any:
+        """Return this kind's own evidence at one site, such as the errors of a twin's forecasts.
+
+        A consortium sends it to the coordinator as JSON, so it must hold no patient's row.
+        """
+        return None
+
+    @classmethod
+    def evidence_type(cls) -> Any:
+        """Return the type of what `evaluate` gives, against which the coordinator checks it."""
+        return None
+
+    def supplement(self, evidence: Mapping[str, Any], headings: Mapping[str, str]) -> Supplement:
+        """Turn the results of `evaluate` into parts of a report. Both mappings are by site."""
+        return Supplement()
 
 
-def _stored(path: Path, positive: str | None, device: str) -> Model:
-    file = read_model_file(path)
-    if file.kind == bare_head.KIND:
-        head = bare_head.stored_head(path, file)
-        if positive is not None and head.card.outcome.names != (positive,):
-            raise InputError(
-                f"{path} predicts {listed(head.card.outcome.names)}. Leave --positive out."
-            )
-        return head
-    from secondsite.training.devices import choose_device  # torch is loaded only where it is needed
+class Learner(Predictor):
+    """Something that is trained site by site. This is all that a study's baseline needs."""
 
-    model = stored_model(path, file, choose_device(device))
-    model.card.positive = model.card.positive if positive is None else positive
-    return model
+    @classmethod
+    def check_options(cls, options: TrainOptions) -> None:
+        """Refuse options from which no model can be made, before any data is read."""
 
+    @classmethod
+    def preset_penalties(cls, options: TrainOptions) -> Penalties:
+        """Return the penalties that a new model has unless the options set their weights."""
+        return Penalties()
 
-def stored_model(path: Path, file: ModelFile, device: "torch.device") -> Model:
-    """A twin or a classifier of photographs. `path` is for messages."""
-    if file.kind == IMAGES:
-        from secondsite.models.images.model import stored_classifier
+    @classmethod
+    @abstractmethod
+    def create(cls, first: SiteFragment, card: Card, options: TrainOptions, device: str) -> Self:
+        """Return an untrained model. `first` is the fragment that it will visit first."""
 
-        return stored_classifier(path, file, device)
-    from secondsite.models.twin.model import stored_twin
+    def configure(self, options: TrainOptions) -> None:
+        """Apply the options to a model that has been trained before, or refuse them."""
 
-    return stored_twin(path, file, device)
+    def check_sites(self, training: Sequence[SiteFragment], external: Sequence[Site]) -> None:
+        """Refuse, before training starts, sites at which training or scoring would fail."""
 
+    @abstractmethod
+    def fit_site(self, visit: PlannedVisit, checkpoint: "EpochFile | None") -> None:
+        """Train in place at one fragment, and end by calling `calibrate` with its tune part.
 
-def load_classifier(path: Path, device: str) -> "Classifier":
-    """For the commands that only an image model can serve."""
-    from secondsite.models.images.model import stored_classifier
-    from secondsite.training.devices import choose_device
+        A model that trains for long may keep its state in `checkpoint`, and resume from it.
+        """
 
-    path = run_folder.model_path(path)
-    return stored_classifier(path, read_model_file(path), choose_device(device))
+    def calibrate(self, tune: Any, site: str) -> None:
+        """Fit the calibration and choose the alarm threshold on a site's tune part."""
+        calibrate_after_training(self.card, TuneRows.of(tune, self.logits(tune)), site)
 
-
-def predictions_at(site: Site, card: Card, logits: np.ndarray) -> Predictions:
-    keys = site.data.keys().select(pl.lit(site.name).alias("site"), pl.all())
-    labels, risks = site.data.label_matrix, card.risks(logits)
-    return Predictions(
-        card.outcome, keys, labels, risks, threshold=card.threshold, hours=site.data.hours
-    )
+    def study_measures(self, data: Any, resamples: int, seed: int) -> dict[str, "Draws"]:
+        """Return this kind's own measures for a study, in the resamples that `seed` gives."""
+        return {}
 
 
-def remember(card: Card, sites: Sequence[Site]) -> None:
-    """Note that these sites' rows have shaped the model."""
-    seen = [SeenSite(site.name, site.digest, site.simulated) for site in sites]
-    card.sites = tuple(dict.fromkeys([*card.sites, *seen]))
+class Trainable(Model, Learner):
+    """A kind of model that `train`, `study` and a consortium can make."""
+
+    title: ClassVar[str]  # of its report
+    data_type: ClassVar[type[Data]]  # what its sites hold
+
+    @classmethod
+    @abstractmethod
+    def new_reader(cls, card: Card, by: Sequence[str]) -> TrainingReader:
+        """Return a reader of sites for a model of which only the card exists so far."""
+
+    def reader(self, by: Sequence[str]) -> TrainingReader:
+        return self.new_reader(self.card, by)

@@ -1,62 +1,124 @@
-"""The rows on which a calibration and an alarm threshold are chosen."""
+"""Fit a model's calibration and choose its alarm threshold. Nothing else sets either.
+
+Each function changes the card in place. They differ in what they do when the rows hold few events.
+"""
 
 import contextlib
 from dataclasses import dataclass
+from typing import Self
 
 import numpy as np
+from scipy.special import expit, logit
 
 from secondsite.data.site import Data
+from secondsite.evidence.calibration import Calibration
 from secondsite.evidence.estimate import Undefined
-from secondsite.evidence.recalibration import refit
+from secondsite.evidence.recalibration import (
+    Calibrations,
+    calibrated,
+    refit,
+    refit_after_pruning,
+    temperature,
+)
 from secondsite.evidence.utility import best_threshold
 from secondsite.models.card import Card
 from secondsite.notices import notice
 
 MIN_TUNE_EVENTS = 20  # patients with the event, to replace a calibration or a threshold
+MIN_TUNE_PATIENTS = 20  # patients in a tune part, for early stopping to be trusted
 
 
 @dataclass(frozen=True)
 class TuneRows:
-    labels: np.ndarray  # (N, K), as are the logits
-    logits: np.ndarray
-    gains: np.ndarray  # (N,) of an alarm
+    """The labelled rows on which a calibration and a threshold are chosen."""
+
+    labels: np.ndarray  # (N, K)
+    logits: np.ndarray  # (N, K) before calibration
+    gains: np.ndarray  # (N,) what an alarm at each row is worth
     events: int  # patients with the event, or with the rarest of several outcomes
 
     @classmethod
-    def of(cls, tune: Data, logits: np.ndarray) -> "TuneRows":
-        """The rows that have a label."""
+    def of(cls, tune: Data, logits: np.ndarray) -> Self:
+        """Take the rows of `tune` that have a label, with their logits."""
         labels, patients = tune.label_matrix, tune.keys()["patient"]
         known = ~np.isnan(labels).all(1)
         events = min(patients.filter(column == 1).n_unique() for column in labels.T)
-        gains = tune.pooled_alarm_gains([tune])
-        return cls(labels[known], logits[known], gains, events)
+        return cls(labels[known], logits[known], tune.pooled_alarm_gains([tune]), events)
 
 
-MIN_TUNE_PATIENTS = 20  # in a tune part, for early stopping to be trusted
+def choose_threshold(card: Card, rows: TuneRows) -> None:
+    """Set the alarm threshold that gains most on these rows. Only a binary outcome has one."""
+    if card.outcome.task == "binary":
+        card.threshold = best_threshold(rows.gains, card.risks(rows.logits)[:, 0])
+        card.threshold_events = rows.events
 
 
-def choose_on_tune(card: Card, tune: TuneRows, name: str, *, recalibrate: bool) -> None:
-    """Unless an earlier site had more to go on."""
-    if recalibrate and tune.events >= MIN_TUNE_EVENTS:
-        with contextlib.suppress(Undefined):  # separable tune data: the risks stay as they are
-            card.calibration = refit(card.outcome.task, tune.labels, tune.logits)
-    if card.outcome.task != "binary":
-        return
-    if tune.events < MIN_TUNE_EVENTS:
-        replaces = tune.events >= max(card.threshold_events, 1)
+def calibrate_after_training(card: Card, rows: TuneRows, site: str, *, fit: bool = True) -> None:
+    """Fit the intercept and slope, unless `fit` is false, and choose the threshold.
+
+    With few events the calibration stays as it is, and so does a threshold that an earlier site
+    chose on more events.
+    """
+    enough = rows.events >= MIN_TUNE_EVENTS
+    if fit and enough:
+        with contextlib.suppress(Undefined):  # the tune data is separable, so no fit exists
+            card.calibration = refit(card.outcome.task, rows.labels, rows.logits)
+    replaces = enough or rows.events >= max(card.threshold_events, 1)
+    if not enough and card.outcome.task == "binary":
         kept = "is unchanged" if card.threshold_events else f"is a placeholder, {card.threshold}"
         notice(
-            f"{name} has under {MIN_TUNE_EVENTS} tune patients with the event, "
+            f"{site} has under {MIN_TUNE_EVENTS} tune patients with the event, "
             f"so the alarm threshold {'is rough' if replaces else kept}."
         )
-        if not replaces:
-            return
-    card.threshold = best_threshold(tune.gains, card.risks(tune.logits)[:, 0])
-    card.threshold_events = tune.events
+    if replaces:
+        choose_threshold(card, rows)
 
 
-def note_small_tune_part(name: str) -> None:
+def calibrate_after_pruning(card: Card, rows: TuneRows, *, fit: bool = True) -> None:
+    """Refit the calibration if `fit` is true and a fit exists, and choose the threshold."""
+    if fit and (fitted := refit_after_pruning(card.outcome.task, rows.labels, rows.logits)):
+        card.calibration = fitted
+    choose_threshold(card, rows)
+
+
+def calibrate_by_temperature(card: Card, rows: TuneRows, site: str, *, fit: bool = True) -> None:
+    """Replace the calibration by a temperature, or by none if `fit` is false, and choose the
+    threshold afresh."""
+    fitted = Calibration()
+    if fit:
+        try:
+            fitted = temperature(card.outcome.task, rows.labels, rows.logits)
+        except Undefined as reason:
+            notice(f"No temperature was fitted at {site}: {reason}.")
+    card.calibration, card.threshold_events = (fitted,) * len(card.outcome.names), 0
+    calibrate_after_training(card, rows, site, fit=False)
+
+
+def update_calibration(card: Card, rows: TuneRows, *, slope: bool) -> Calibrations:
+    """Correct the present calibration at a new site, and return the correction of each outcome.
+
+    Raises `Undefined` if no fit exists. With few events the threshold moves with the risks.
+    """
+    logits = calibrated(rows.logits, card.calibration)
+    fitted = refit(card.outcome.task, rows.labels, logits, slope=slope)
+    card.calibration = tuple(
+        Calibration(new.intercept + new.slope * old.intercept, new.slope * old.slope)
+        for old, new in zip(card.calibration, fitted, strict=True)
+    )
+    if card.threshold is None or rows.events >= min(MIN_TUNE_EVENTS, card.threshold_events):
+        choose_threshold(card, rows)
+    else:
+        card.threshold = float(expit(fitted[0].intercept + fitted[0].slope * logit(card.threshold)))
+        notice(
+            f"Under {MIN_TUNE_EVENTS} of the fitted patients have the event, which is too few to "
+            "choose an alarm threshold. It moves with the risks, so the same rows alarm as before."
+        )
+    return fitted
+
+
+def note_small_tune_part(site: str) -> None:
+    """Tell the user that early stopping cannot be trusted at this site, and what follows."""
     notice(
-        f"{name} has too little tune data to check its training, "
+        f"{site} has too little tune data to check its training, "
         "so it moves the model only by its share of all the data so far."
     )

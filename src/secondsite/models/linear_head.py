@@ -1,43 +1,55 @@
 """A model that is only a linear head, for features that somebody else's backbone has made."""
 
 from collections.abc import Callable, Sequence
-from dataclasses import asdict, dataclass
+from dataclasses import asdict
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 import numpy as np
 import polars as pl
-from pydantic import TypeAdapter
 
 from secondsite.data.arrays import Arrays
 from secondsite.data.features import FeatureRows, features_path, read_features
-from secondsite.data.site import Site, site_name
+from secondsite.data.site import Reader, Site, site_name
 from secondsite.data.tables.labels import binary_labels
 from secondsite.data.tables.table import Table
-from secondsite.errors import InputError
-from secondsite.evidence.calibration import Calibration
+from secondsite.errors import InputError, listed
 from secondsite.evidence.outcome import Outcome
-from secondsite.models.card import Card, StoredCard
+from secondsite.models.abilities import Prunable
+from secondsite.models.card import Card, stored_card
 from secondsite.notices import notice
 from secondsite.pruning.heads import LinearHead, linear_head, with_one_output
 from secondsite.pruning.inputs import masked_logits, outcome_of
-from secondsite.storage.model_file import ModelFile, damaged
+from secondsite.storage.model_file import ModelFile
 
-KIND = "head"
-WEIGHT_NAMES, BIAS_NAMES = (
-    ("weight", "W", "coef", "coef_"),
-    ("bias", "b", "intercept", "intercept_"),
-)
+WEIGHT_NAMES = ("weight", "W", "coef", "coef_")
+BIAS_NAMES = ("bias", "b", "intercept", "intercept_")
 
 
-@dataclass
-class LinearHeadModel:
-    head: LinearHead  # with one output if binary
-    mask: np.ndarray
-    classes: np.ndarray  # as the labels spell them, in the order of the original outputs
-    card: Card
+class LinearHeadModel(Prunable):
+    """A linear head. A binary one has a single output.
 
-    def reader(self, by: Sequence[str]) -> Callable[[Any], list[Site[FeatureRows]]]:
+    `classes` are spelled as in the labels, and are in the order of the head's original outputs.
+    """
+
+    kind = "head"
+    description = "a bare head"
+
+    def __init__(self, head: LinearHead, mask: np.ndarray, classes: np.ndarray, card: Card) -> None:
+        self._head, self._mask, self.classes, self.card = head, mask, classes, card
+
+    @property
+    def head(self) -> LinearHead:
+        return self._head
+
+    @property
+    def mask(self) -> np.ndarray:
+        return self._mask
+
+    def replace_head(self, head: LinearHead, mask: np.ndarray) -> None:
+        self._head, self._mask = head, mask
+
+    def reader(self, by: Sequence[str]) -> Reader[FeatureRows]:
         def read(source: Any) -> list[Site[FeatureRows]]:
             path = features_path(source)
             rows, own_split = read_features(path, self.card.outcome, self.classes, by)
@@ -45,7 +57,12 @@ class LinearHeadModel:
 
         return read
 
-    def meet(self, site: Site[FeatureRows]) -> None:
+    def set_positive(self, positive: str) -> None:
+        """The event was fixed when the head was imported, so only the same one is accepted."""
+        if (names := self.card.outcome.names) != (positive,):
+            raise InputError(f"The model predicts {listed(names)}. Leave --positive out.")
+
+    def check_site(self, site: Site[FeatureRows]) -> None:
         try:
             linear_head(self.head.weight, self.head.bias, site.data.features.shape[1])
         except InputError as error:
@@ -57,45 +74,36 @@ class LinearHeadModel:
     def logits(self, data: FeatureRows) -> np.ndarray:
         return masked_logits(self.head, data.features, self.mask)
 
-    def replace_head(self, head: LinearHead, mask: np.ndarray) -> None:
-        self.head, self.mask = head, mask
-
     def settings(self) -> dict[str, object]:
         return {"model": f"a linear head on {len(self.mask):,} features"}
 
     def to_file(self) -> ModelFile:
         tensors = {"weight": self.head.weight, "bias": self.head.bias, "mask": self.mask}
-        return ModelFile(
-            KIND, tensors, {"classes": self.classes.tolist(), "card": asdict(self.card)}
-        )
+        details = {"classes": self.classes.tolist(), "card": asdict(self.card)}
+        return ModelFile(self.kind, tensors, details)
 
-
-def stored_head(path: Path, file: ModelFile) -> LinearHeadModel:
-    try:
+    @classmethod
+    def from_file(cls, file: ModelFile, device: str) -> Self:
         mask, classes = file.tensors["mask"], np.array(file.details["classes"])
         head = linear_head(file.tensors["weight"], file.tensors["bias"], len(mask))
-        card: Card = TypeAdapter(StoredCard).validate_python(file.details["card"])
+        card = stored_card(file.details["card"])
         outputs = len(card.outcome.names)
-        found = (
-            mask.dtype.kind,
-            mask.ndim,
-            len(head.bias),
-            classes.shape,
-            classes.dtype.kind in "biufU",
-        )
-        if not file.is_finite() or found != ("b", 1, outputs, (max(outputs, 2),), True):
-            raise ValueError("its mask, classes and head do not match, or are not finite")
-        return LinearHeadModel(head, mask, classes, card)
-    except (KeyError, TypeError, ValueError) as error:
-        raise damaged(path, error) from None
+        mask_fits = mask.dtype.kind == "b" and mask.ndim == 1
+        classes_fit = classes.shape == (max(outputs, 2),) and classes.dtype.kind in "biufU"
+        if not (mask_fits and classes_fit and len(head.bias) == outputs):
+            raise ValueError("its mask, classes and head do not match")
+        return cls(head, mask, classes, card)
 
 
 def imported_head(
     arrays: Arrays, several_labels: Callable[[], bool], positive: str | None, split_seed: int
 ) -> LinearHeadModel:
-    """From `weight`, `bias` and optionally `classes`, or from a state dict's only layer."""
+    """Make a model of `weight`, `bias` and optionally `classes`, or of a state dict's only layer.
+
+    `several_labels` tells whether the outputs are separate labels, and not classes.
+    """
     layers = [name for name in arrays.names if name.endswith(".weight")]
-    weight = arrays.require(*WEIGHT_NAMES, *layers * (len(layers) == 1))
+    weight = arrays.require(*WEIGHT_NAMES, *(layers if len(layers) == 1 else []))
     bias = arrays.find(*BIAS_NAMES, weight.removesuffix("weight") + "bias")
     if not bias:
         notice(f"{arrays.path.name} has no array named bias, so the head's bias is taken as 0.")
@@ -116,12 +124,13 @@ def imported_head(
         outcome = Outcome("binary", (str(classes[1]),))
     elif outcome.task != "binary" and positive is not None:
         raise InputError(f"{arrays.path} predicts several outcomes. Leave --positive out.")
-    card = Card(split_seed, outcome, (Calibration(),) * len(outcome.names))
-    card.threshold = card.threshold if outcome.task == "binary" else None
+    card = Card(split_seed, outcome)
+    card.reset_calibration()
     return LinearHeadModel(head, np.ones(head.weight.shape[1], bool), classes, card)
 
 
 def _event_is_first(path: Path, classes: np.ndarray, positive: str | None) -> bool:
-    """A binary head's logit is for its second class, which the alphabet may have put there."""
+    """Return whether the event is the first class. A binary head's logit is for the second, which
+    may be second only by alphabetical order."""
     names = pl.DataFrame({"classes": classes.astype(str)})
     return bool(binary_labels(Table(str(path), names, np.arange(2)), "classes", positive)[0])

@@ -1,21 +1,62 @@
-"""The options of `train`, for either kind of model, checked before any work."""
+"""The options of training, for every kind of model. They are checked before any work starts."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import dataclass, field, replace
+from typing import TYPE_CHECKING, Any, Literal, Self, get_args
 
 import numpy as np
 
 from secondsite.errors import InputError, require_choice, require_range
-from secondsite.models.twin.settings import PRESETS
-from secondsite.training import Recipe
 
-Colours = tuple[float, ...] | None
+if TYPE_CHECKING:
+    from secondsite.training.recipe import CmpForm, Recipe
+
+Preset = Literal["paper", "default"]
+Colours = tuple[float, ...] | None  # a number for each of red, green and blue
+
+MAX_SEED = 2**32 - 1
+SMALLEST_SIZE, LARGEST_SIZE = 32, 1024  # the side of a backbone's input, in pixels
+SMALLEST_STD = 0.001
+
+
+@dataclass(frozen=True)
+class Penalties:
+    """The weights of the Fisher anchor and of the confidence penalty, and the latter's form."""
+
+    fisher: float = 0.0
+    cmp: float = 0.0
+    cmp_form: "CmpForm" = "excess"
+
+
+@dataclass(frozen=True)
+class BackboneOptions:
+    """The options that only a classifier of photographs has. None leaves one to the preset."""
+
+    backbone: str | None = None
+    weights: str | None = None
+    frozen: bool | None = None
+    size: int | None = None
+    crop: str | None = None
+    mean: Colours = None
+    std: Colours = None
+
+    def __post_init__(self) -> None:
+        require_range("--size", self.size, SMALLEST_SIZE, LARGEST_SIZE)
+        require_choice("--crop", self.crop, ("retina", "none"))
+
+    @classmethod
+    def of(cls, **given: Any) -> Self:
+        """Build them from the options as a user gives them, with paths and colours as text."""
+        given |= {key: str(given[key]) for key in ("backbone", "weights") if given.get(key)}
+        given["mean"] = colours("--mean", 0.0, given.get("mean"))
+        given["std"] = colours("--std", SMALLEST_STD, given.get("std"))
+        return cls(**given)
 
 
 @dataclass(frozen=True)
 class TrainOptions:
-    """One left at None comes from the incoming model if there is one, and else from the preset."""
+    """The options of `train`. One that is None comes from the incoming model, if there is one,
+    and otherwise from the preset."""
 
     fragments: int = 1
     rounds: int = 1
@@ -29,24 +70,34 @@ class TrainOptions:
     epochs: int | None = None
     seed: int | None = None
     anchored: bool = True  # if not, no Fisher is estimated or used
+    backbone: BackboneOptions = field(default_factory=BackboneOptions)
+    # Set by `--epochs 0`, which keeps a checkpoint's own head: the names of its outputs, if given.
+    checkpoint_classes: tuple[str, ...] | None = None
 
     def __post_init__(self) -> None:
         require_range("--fragments", self.fragments, 1, 1000)
         require_range("--rounds", self.rounds, 1, 1000)
-        require_choice("--preset", self.preset, PRESETS)
+        require_choice("--preset", self.preset, get_args(Preset))
         require_range("--fisher", self.fisher, 0)
         require_range("--cmp", self.cmp, 0)
         require_choice("--cmp-form", self.cmp_form, ("ratio", "excess"))
         require_range("--epochs", self.epochs, 1, 10_000)
-        require_range("--seed", self.seed, 0, 2**32 - 1)
+        require_range("--seed", self.seed, 0, MAX_SEED)
 
-    def changed(self, recipe: Recipe) -> Recipe:
+    @property
+    def trains(self) -> bool:
+        """Whether the model is trained, and not taken from a checkpoint as it is."""
+        return self.checkpoint_classes is None
+
+    def applied_to(self, recipe: "Recipe") -> "Recipe":
+        """Return the recipe with the settings that these options give."""
         keys = ("fisher", "cmp", "cmp_form", "epochs", "seed")
         given: dict[str, Any] = {key: getattr(self, key) for key in keys}
         recipe = replace(recipe, **{key: own for key, own in given.items() if own is not None})
         return recipe if self.anchored else replace(recipe, fisher=0.0, anchored=())
 
     def require_preset(self, own: str) -> None:
+        """Refuse a preset other than `own`, which is the incoming model's."""
         if self.preset not in (None, own):
             raise InputError(
                 f"The --from model has the preset {own!r}, which cannot change on the way. "
@@ -54,32 +105,10 @@ class TrainOptions:
             )
 
 
-@dataclass(frozen=True)
-class BackboneOptions:
-    """The options that only a classifier of photographs has."""
-
-    backbone: str | None = None
-    weights: str | None = None
-    frozen: bool | None = None
-    size: int | None = None
-    crop: str | None = None
-    mean: Colours = None
-    std: Colours = None
-
-    @classmethod
-    def of(cls, **given: Any) -> "BackboneOptions":
-        """From options as a user gives them."""
-        paths = {key: str(given[key]) for key in ("backbone", "weights") if given.get(key)}
-        given |= paths
-        given |= {key: colours(f"--{key}", given.get(key)) for key in ("mean", "std")}
-        return cls(**given)
-
-
-def colours(option: str, given: str | Sequence[float] | None) -> Colours:
-    """The three numbers of a `mean` or a `std`, from one for all colours or one for each."""
+def colours(option: str, least: float, given: str | Sequence[float] | None) -> Colours:
+    """Return the three numbers of a mean or a standard deviation, from one number or from three."""
     if given is None:
         return None
-    least = 0.001 if option.endswith("std") else 0.0
     try:
         values = np.array(given.split(",") if isinstance(given, str) else given, float).ravel()
     except (ValueError, TypeError, OverflowError):

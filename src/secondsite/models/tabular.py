@@ -1,8 +1,10 @@
-"""Logistic regression and LightGBM on hand-made features of stays, with all the data pooled."""
+"""A study's pooled baselines: logistic regression and LightGBM on summaries of each stay's past."""
 
 import warnings
+from abc import abstractmethod
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, field
+from typing import Self
 
 import numpy as np
 import polars as pl
@@ -13,29 +15,65 @@ from secondsite.data.site import SiteFragment
 from secondsite.data.stays.stays import Stays
 from secondsite.errors import InputError
 from secondsite.evidence.estimate import why_not_both
-from secondsite.models.calibration import TuneRows, choose_on_tune
+from secondsite.extras import require_extra
+from secondsite.models.base import Learner, PlannedVisit
+from secondsite.models.calibration import TuneRows, calibrate_after_training
 from secondsite.models.card import Card
+from secondsite.models.options import TrainOptions
 from secondsite.models.variables import Variable, updated_variables
+from secondsite.storage.checkpoints import EpochFile
 
 WINDOWS = (6, 24)  # steps
 LEAF_ROWS, LEAF_SHARE = 2000, 0.02  # a leaf has so many rows, or that share of a small site's
 PENALTIES = (1e-4, 1e-3, 1e-2, 1e-1, 1.0)  # scikit-learn's C, tried from the strongest
 Rows = tuple[np.ndarray, np.ndarray]  # features and labels
+Fitted = Callable[[np.ndarray], np.ndarray]  # from features to logits
 
 
 @dataclass
-class Baseline:
+class _Baseline(Learner):
+    """A model on the summaries of each stay's past. It is fitted once, on the pooled data."""
+
     card: Card
     variables: Sequence[Variable]
-    predict: Callable[[np.ndarray], np.ndarray]
+    _predict: Fitted = field(init=False)
+
+    @classmethod
+    def create(
+        cls, first: SiteFragment[Stays], card: Card, options: TrainOptions, device: str
+    ) -> Self:
+        return cls(card, [v for v in updated_variables([], first.train, first.name) if v.spread])
+
+    def fit_site(self, visit: PlannedVisit, checkpoint: EpochFile | None) -> None:
+        pooled, parts = visit.fragment, []
+        for part, stays in (("training", pooled.train), ("tune", pooled.tune)):
+            known = ~np.isnan(stays.labels)
+            if reason := why_not_both(stays.labels[known]):
+                raise InputError(
+                    f"In the {part} part of {pooled.name}, {reason}. Give it more stays."
+                )
+            parts.append((summaries(stays, self.variables)[known], stays.labels[known]))
+        self._predict = self._fit(parts[0], parts[1], self.card.split_seed)
+        self.calibrate(pooled.tune, pooled.name)
+
+    def calibrate(self, tune: Stays, site: str) -> None:
+        """A baseline keeps its own calibration, and gets only a threshold."""
+        calibrate_after_training(self.card, TuneRows.of(tune, self.logits(tune)), site, fit=False)
 
     def logits(self, data: Stays) -> np.ndarray:
-        return self.predict(summaries(data, self.variables)).astype(np.float64)[:, None]
+        return self._predict(summaries(data, self.variables)).astype(np.float64)[:, None]
+
+    @abstractmethod
+    def _fit(self, train: Rows, tune: Rows, seed: int) -> Fitted: ...
 
 
 def summaries(stays: Stays, variables: Sequence[Variable]) -> np.ndarray:
-    """(R, L): each variable's last value. Of a changing one, also its last change, the steps since
-    and its count; of a vital, its least, greatest, mean and SD in each window."""
+    """Return (R, L) features that summarise each step's past.
+
+    Every variable gives its last value. One that changes also gives its last change, the steps
+    since it was measured, and its count. A vital sign or a treatment also gives its least value,
+    greatest value, mean and SD in each window.
+    """
     values = stays.aligned([variable.name for variable in variables], np.arange(len(stays.time)))
     frame = pl.DataFrame(values, orient="row", nan_to_null=True).fill_nan(None)
     step, features = pl.int_range(pl.len()), []
@@ -57,58 +95,51 @@ def summaries(stays: Stays, variables: Sequence[Variable]) -> np.ndarray:
     return frame.with_columns(stay=stays.stay_of_row).select(each).to_numpy(writable=True)
 
 
-def fit_baseline(kind: str, pooled: SiteFragment[Stays], card: Card) -> Baseline:
-    variables = [
-        variable for variable in updated_variables([], pooled.train, pooled.name) if variable.spread
-    ]
-    parts = []
-    for part, stays in (("training", pooled.train), ("tune", pooled.tune)):
-        known = ~np.isnan(stays.labels)
-        if reason := why_not_both(stays.labels[known]):
-            raise InputError(f"In the {part} part of {pooled.name}, {reason}. Give it more stays.")
-        parts.append((summaries(stays, variables)[known], stays.labels[known]))
-    fit = _boosted_trees if kind == "lightgbm" else _logistic
-    model = Baseline(card, variables, fit(parts[0], parts[1], card.split_seed))
-    rows = TuneRows.of(pooled.tune, model.logits(pooled.tune))
-    choose_on_tune(card, rows, pooled.name, recalibrate=False)
-    return model
+class PooledTrees(_Baseline):
+    """LightGBM, stopped early on the tune data."""
+
+    @classmethod
+    def check_options(cls, options: TrainOptions) -> None:
+        require_extra("lightgbm", "lightgbm")
+
+    def _fit(self, train: Rows, tune: Rows, seed: int) -> Fitted:
+        import lightgbm
+
+        leaf = min(LEAF_ROWS, max(1, int(LEAF_SHARE * len(train[1]))))
+        settings = {"objective": "binary", "num_leaves": 15, "min_data_in_leaf": leaf}
+        settings |= {
+            "feature_fraction": 0.3,
+            "lambda_l2": 100 * leaf / LEAF_ROWS,
+            "learning_rate": 0.05,
+        }
+        settings |= {"seed": seed % 2**31, "num_threads": 1, "verbose": -1}
+        stop = lightgbm.early_stopping(50, verbose=False)
+        trees = lightgbm.train(
+            settings, lightgbm.Dataset(*train), 3000, [lightgbm.Dataset(*tune)], callbacks=[stop]
+        )
+        return lambda features: np.asarray(trees.predict(features, raw_score=True, num_threads=1))
 
 
-def _boosted_trees(train: Rows, tune: Rows, seed: int) -> Callable[[np.ndarray], np.ndarray]:
-    import lightgbm
+class PooledLogistic(_Baseline):
+    """A ridge logistic regression, with its penalty chosen on the tune data."""
 
-    leaf = min(LEAF_ROWS, max(1, int(LEAF_SHARE * len(train[1]))))
-    settings = {"objective": "binary", "num_leaves": 15, "min_data_in_leaf": leaf}
-    settings |= {
-        "feature_fraction": 0.3,
-        "lambda_l2": 100 * leaf / LEAF_ROWS,
-        "learning_rate": 0.05,
-    }
-    settings |= {"seed": seed % 2**31, "num_threads": 1, "verbose": -1}
-    stop = lightgbm.early_stopping(50, verbose=False)
-    trees = lightgbm.train(
-        settings, lightgbm.Dataset(*train), 3000, [lightgbm.Dataset(*tune)], callbacks=[stop]
-    )
-    return lambda features: np.asarray(trees.predict(features, raw_score=True, num_threads=1))
+    def _fit(self, train: Rows, tune: Rows, seed: int) -> Fitted:
+        """Features are standardised and cut off at 5 SD; a missing one is set to the mean."""
+        with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # an empty feature
+            moments = [(np.nanmean(x, dtype=float), np.nanstd(x, dtype=float)) for x in train[0].T]
+        centre, spread = np.nan_to_num(np.array(moments, np.float32)).T
 
+        def standard(features: np.ndarray) -> np.ndarray:
+            features -= centre
+            features /= np.where(spread > 0, spread, np.inf)
+            return np.nan_to_num(features, copy=False).clip(-5, 5, out=features)
 
-def _logistic(train: Rows, tune: Rows, seed: int) -> Callable[[np.ndarray], np.ndarray]:
-    """Features are standardised and cut off at 5 SD; a missing one is the mean."""
-    with warnings.catch_warnings(action="ignore", category=RuntimeWarning):  # an empty feature
-        moments = [(np.nanmean(x, dtype=float), np.nanstd(x, dtype=float)) for x in train[0].T]
-    centre, spread = np.nan_to_num(np.array(moments, np.float32)).T
-
-    def standard(features: np.ndarray) -> np.ndarray:
-        features -= centre
-        features /= np.where(spread > 0, spread, np.inf)
-        return np.nan_to_num(features, copy=False).clip(-5, 5, out=features)
-
-    (x, y), (x_tune, y_tune) = ((standard(x), y) for x, y in (train, tune))
-    model, fits = LogisticRegression(warm_start=True, max_iter=300, random_state=seed), []
-    for penalty in PENALTIES:
-        with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
-            model.set_params(C=penalty).fit(x, y)
-        loss = np.logaddexp(0, (1 - 2 * y_tune) * model.decision_function(x_tune)).mean()
-        fits.append((loss, model.coef_[0].copy(), float(model.intercept_[0])))
-    _, weight, bias = min(fits, key=lambda fit: fit[0])
-    return lambda features: standard(features) @ weight + bias
+        (x, y), (x_tune, y_tune) = ((standard(x), y) for x, y in (train, tune))
+        model, fits = LogisticRegression(warm_start=True, max_iter=300, random_state=seed), []
+        for penalty in PENALTIES:
+            with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
+                model.set_params(C=penalty).fit(x, y)
+            loss = np.logaddexp(0, (1 - 2 * y_tune) * model.decision_function(x_tune)).mean()
+            fits.append((loss, model.coef_[0].copy(), float(model.intercept_[0])))
+        _, weight, bias = min(fits, key=lambda fit: fit[0])
+        return lambda features: standard(features) @ weight + bias

@@ -1,5 +1,6 @@
-"""A trained module and its journey, in a model file and in a report."""
+"""Store a torch module with its Fisher and its visits, load it, and describe its training."""
 
+from collections.abc import Iterable
 from dataclasses import asdict
 
 import numpy as np
@@ -14,6 +15,7 @@ from secondsite.training.recipe import Recipe
 
 
 def stored_tensors(module: nn.Module, journey: Journey) -> dict[str, np.ndarray]:
+    """Return the weights and the Fisher under the names that they have in a model file."""
     groups = {"weights": module.state_dict(), "fisher": journey.anchor.total}
     return {
         f"{group}.{name}": tensor.cpu().numpy()
@@ -23,10 +25,10 @@ def stored_tensors(module: nn.Module, journey: Journey) -> dict[str, np.ndarray]
 
 
 def load_into(module: nn.Module, file: ModelFile, visits: tuple[Visit, ...]) -> Journey:
-    """Give the module its stored weights. Raises `ValueError` or `RuntimeError` if they are not
-    its own."""
-    if not file.is_finite():
-        raise ValueError("it holds NaN or infinity")
+    """Give the module its stored weights, and return the stored Fisher with these visits.
+
+    Raises `ValueError` or `RuntimeError` if the tensors do not fit the module.
+    """
     weights, fisher = (
         {name: torch.from_numpy(own).to(device_of(module)) for name, own in file.group(g).items()}
         for g in ("weights", "fisher")
@@ -35,7 +37,7 @@ def load_into(module: nn.Module, file: ModelFile, visits: tuple[Visit, ...]) -> 
     for name, tensor in (*weights.items(), *fisher.items()):
         if name not in own or tensor.dtype != own[name].dtype:
             raise ValueError(f"its network has no {name} of that type")
-    for name, tensor in fisher.items():  # it lags behind a network that has grown
+    for name, tensor in fisher.items():  # it is smaller if variables were added since
         shapes = tensor.shape, own[name].shape
         if (tensor < 0).any() or any(a > b for a, b in zip(*shapes, strict=True)):
             raise ValueError(f"its Fisher of {name} does not fit")
@@ -44,6 +46,7 @@ def load_into(module: nn.Module, file: ModelFile, visits: tuple[Visit, ...]) -> 
 
 
 def training_settings(recipe: Recipe, journey: Journey) -> dict[str, object]:
+    """Return the recipe and the visits as a report lists them."""
     visits = [f"{v.name} (epoch {v.kept_epoch} of {v.epochs})" for v in journey.visits]
     anchored = ", ".join(recipe.anchored) or "all"
     precision = "on CUDA" if recipe.mixed_precision else "never"
@@ -52,3 +55,8 @@ def training_settings(recipe: Recipe, journey: Journey) -> dict[str, object]:
         "mixed_precision": precision,
         "visits": "; ".join(visits),
     }
+
+
+def merged_visits(own: tuple[Visit, ...], copies: Iterable[tuple[Visit, ...]]) -> tuple[Visit, ...]:
+    """Return a model's own visits, and after them those that each of its copies has added."""
+    return (*own, *(visit for visits in copies for visit in visits[len(own) :]))

@@ -9,16 +9,25 @@ import numpy as np
 
 from secondsite.data.photos.checking import UnusableImages
 from secondsite.data.places import PART_MARK
-from secondsite.data.site import D, Site, with_distinct_names
+from secondsite.data.site import D, Reader, Site, TrainingReader, with_distinct_names
 from secondsite.errors import InputError, listed
-from secondsite.models.card import SeenSite
+from secondsite.models.card import Card, SeenSite
 from secondsite.notices import notice
 from secondsite.runs.sources import Sources, read_each
 
 
 @dataclass(frozen=True)
+class Cohort(Generic[D]):
+    """The sites of a training run, and a card that says what their data has decided."""
+
+    development: list[Site[D]]
+    external: list[Site[D]]
+    card: Card
+
+
+@dataclass(frozen=True)
 class Split(Generic[D]):
-    """A development site, in its parts."""
+    """A development site, cut into its train part, its tune part and its internal test."""
 
     site: Site[D]
     train: D
@@ -34,16 +43,32 @@ class Split(Generic[D]):
         return cls(site, train, tune, replace(site, data=test, own_split=None))
 
 
+def read_cohort(
+    reader: TrainingReader[D], development: Sources, external: Sources, card: Card
+) -> Cohort[D]:
+    """Read and check the sites that a model will be trained and scored on.
+
+    `train`, `study` and a consortium's node all prepare their data here. The card that is given is
+    left as it is, and the cohort has a copy that the data has completed.
+    """
+    inside, outside = read_sites(reader, development, external, card.sites)
+    card = replace(card, **reader.card_fields(inside))
+    for site in inside:
+        site.data.warn_of_leaks(site.name)
+    return Cohort(inside, outside, card)
+
+
 def read_sites(
-    read: Callable[[Any], list[Site[D]]],
+    read: Reader[D],
     development: Sources,
     external: Sources,
     seen: Sequence[SeenSite],
-    meet: Callable[[Site[D]], None] = lambda site: None,
+    check: Callable[[Site[D]], None] = lambda site: None,
 ) -> tuple[list[Site[D]], list[Site[D]]]:
-    """Labelled sites with distinct names. `seen` are those that the model has learned from.
+    """Return the development and the external sites, all labelled and with distinct names.
 
-    Of an export that is cut into sites, those named as external are no development sites.
+    `seen` are the sites that the model has learned from, and `check` may refuse each site. Where
+    one export is cut into sites, those that are named as external are not development sites.
     """
     faults = []
 
@@ -66,7 +91,7 @@ def read_sites(
         raise InputError("No development site was given. Name at least one that is not external.")
     sites = with_distinct_names(inside + outside)
     for site in sites:
-        meet(site)
+        check(site)
         if np.isnan(site.data.label_matrix).all():
             raise InputError(
                 f"{site.source} has no labels. Give it a column or file of labels "
@@ -80,6 +105,7 @@ def read_sites(
 
 
 def _require_apart(development: list[Site], external: list[Site]) -> None:
+    """Refuse an external site that shares units with a development site."""
     unit, content = development[0].data.unit, development[0].data.content
     for inside, outside in product(development, external):
         if len(pairs := inside.data.shared_with(outside.data)):
@@ -95,6 +121,7 @@ def _require_apart(development: list[Site], external: list[Site]) -> None:
 def _require_unseen(
     development: list[Site], external: list[Site], seen: Sequence[SeenSite]
 ) -> None:
+    """Refuse an external site that the model has learned from in an earlier run."""
     known = {site.digest: site.name for site in seen}
     for site in external:
         if site.digest in known:

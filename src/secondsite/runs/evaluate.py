@@ -1,4 +1,7 @@
-"""Where `train`, `prune`, `recalibrate` and `validate` all end: evidence, metrics and a report."""
+"""Validate predictions, and write the metrics and the report.
+
+`train`, `prune`, `recalibrate` and `validate` all end here.
+"""
 
 import json
 import platform
@@ -6,7 +9,7 @@ from collections.abc import Collection, Iterable, Mapping, Sequence
 from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any
+from typing import Any, Self
 
 from secondsite.data.predictions.table import Predictions
 from secondsite.data.site import Site
@@ -14,12 +17,13 @@ from secondsite.data.stays.profile import shifts
 from secondsite.evidence.estimate import Estimate
 from secondsite.evidence.site import compare, evaluate_site
 from secondsite.evidence.validation import EvaluatedSite, Role, Validation
-from secondsite.models.base import Model, predictions_at
+from secondsite.models.base import Model, Supplement
 from secondsite.notices import kept_notices, notice
 from secondsite.report.page import Section
 from secondsite.report.sites import shift_section
 from secondsite.report.training import settings_section
 from secondsite.report.validation import EXCERPTS, main_table, validation_page
+from secondsite.runs.predictions import predictions_at
 from secondsite.runs.results import Report, Run
 from secondsite.storage import run_folder
 from secondsite.storage.spreadsheet import csv_pieces
@@ -30,17 +34,24 @@ RESAMPLES, ROUGH_RESAMPLES, MAX_RESAMPLES = 1000, 200, 20_000
 
 @dataclass
 class Extras:
-    """What a workflow adds to the evidence."""
+    """All that a command puts into its report and its folder beside the validation."""
 
     title: str
-    opening: list[str] = field(default_factory=list)  # of the summary
+    opening: list[str] = field(default_factory=list)  # paragraphs that start the summary
     sections: list[Section] = field(default_factory=list)
     measures: dict[str, dict[str, Estimate]] = field(default_factory=dict)  # by site
     metrics: dict[str, Any] = field(default_factory=dict)
     settings: dict[str, object] = field(default_factory=dict)
-    digests: dict[str, str] = field(default_factory=dict)
+    digests: dict[str, str] = field(default_factory=dict)  # the sites' names, by their hashes
     files: dict[str, bytes | Iterable[bytes]] = field(default_factory=dict)
-    simulated: bool = False  # the model has learned from simulated data
+    simulated: bool = False  # whether the model has learned from simulated data
+
+    def add(self, supplement: Supplement) -> None:
+        """Append what a model has to say of itself."""
+        self.opening += supplement.opening
+        self.sections += supplement.sections
+        self.measures |= supplement.measures
+        self.metrics |= supplement.metrics
 
 
 def judge(
@@ -51,7 +62,11 @@ def judge(
     against: Predictions | None = None,
     compared: tuple[str, str] = ("", ""),
 ) -> Validation:
-    """`against` holds another model's risks for the same rows."""
+    """Measure the predictions at each site, with intervals from resamples of patients.
+
+    `simulated` names the sites that are. `against` holds another model's risks for the same rows,
+    and `compared` the names of the two models.
+    """
     if 0 < resamples < ROUGH_RESAMPLES:
         notice(
             f"Intervals from under {ROUGH_RESAMPLES} resamples are rough; under 20 there are none."
@@ -63,7 +78,7 @@ def judge(
         counts = evidence.counts
         if sample.stay is not None and counts.stays is None and not counts.missing_risk:
             notice(
-                f"{name}: each stay is judged at its one labelled row. The other "
+                f"{name}: each stay is scored at its one labelled row. The other "
                 f"{counts.missing_label:,} rows have no label."
             )
         elif counts.missing_label or counts.missing_risk:
@@ -85,7 +100,7 @@ def judge(
 
 
 def add_model(extras: Extras, model: Model, external: Mapping[str, str]) -> None:
-    """Its file, its settings and its data. `external` has those sites' names by their hashes."""
+    """Add the model's file, its settings, and the hashes of its own and the `external` sites."""
     card = model.card
     since = {"since_training": "; ".join(card.changes)} if card.changes else {}
     extras.settings = model.settings() | {"split_seed": card.split_seed} | since | extras.settings
@@ -105,7 +120,10 @@ def add_shift(extras: Extras, sites: Sequence[Site]) -> None:
 
 
 def write_report(out: Path, validation: Validation, extras: Extras, force: bool) -> Report:
-    packages = ("secondsite", "numpy", "polars", *["torch"] * ("device" in extras.settings))
+    """Write report.html, metrics.json, their figures and tables, and the files of `extras`."""
+    packages = ["secondsite", "numpy", "polars"]
+    if "device" in extras.settings:
+        packages.append("torch")
     versions = [f"Python {platform.python_version()}", *(f"{p} {version(p)}" for p in packages)]
     settings = extras.settings | {
         "resamples": validation.resamples,
@@ -113,7 +131,7 @@ def write_report(out: Path, validation: Validation, extras: Extras, force: bool)
     }
     notices, sites = kept_notices(), validation.sites
     simulated = extras.simulated or any(site.simulated for site in sites)
-    closing = [Section("Notices", items=notices)] * bool(notices)
+    closing = [Section("Notices", items=notices)] if notices else []
     closing.append(settings_section(settings, extras.digests))
     page = validation_page(
         validation, extras.title, extras.opening, extras.sections, closing, simulated
@@ -139,12 +157,13 @@ def write_report(out: Path, validation: Validation, extras: Extras, force: bool)
     text = json_bytes(metrics)
     files = {run_folder.REPORT: page.html(), run_folder.METRICS: text}
     run_folder.write_run(out, attachments | extras.files | files, force)
-    with_utility = ["utility"] * all("caught" in site.evidence.measures for site in sites)
+    with_utility = ["utility"] if all("caught" in s.evidence.measures for s in sites) else []
     summary, table = page.sections[0].text, main_table(validation, with_utility)
     return Report(out, simulated, summary, table, page.titled(*EXCERPTS), json.loads(text))
 
 
 def json_bytes(metrics: Mapping[str, Any]) -> bytes:
+    """Return the content of metrics.json."""
     return (json.dumps(metrics, indent=2, allow_nan=False, default=_plain) + "\n").encode()
 
 
@@ -153,8 +172,8 @@ def _plain(value: Any) -> Any:
 
 
 @dataclass(frozen=True)
-class Scored:
-    """The sites at which one of our own models is judged."""
+class ScoredSites:
+    """The sites at which one of our own models is scored, and the role of each by its name."""
 
     sites: list[Site]
     roles: dict[str, Role]
@@ -162,7 +181,7 @@ class Scored:
     @classmethod
     def of(
         cls, inside: Sequence[Site], outside: Sequence[Site], role: Role = "internal test"
-    ) -> "Scored":
+    ) -> Self:
         roles: dict[str, Role] = {site.name: role for site in inside}
         return cls([*inside, *outside], roles | {site.name: "external" for site in outside})
 
@@ -170,30 +189,44 @@ class Scored:
         parts = [predictions_at(site, model.card, model.logits(site.data)) for site in self.sites]
         return Predictions.joined(parts)
 
-    def judge(
-        self,
-        predictions: Predictions,
-        resamples: int,
-        against: Predictions | None = None,
-        compared: tuple[str, str] = ("", ""),
-    ) -> Validation:
-        simulated = [site.name for site in self.sites if site.simulated]
-        return judge(predictions, self.roles, simulated, resamples, against, compared)
 
-    def write_run(
-        self,
-        out: Path,
-        model: Model,
-        predictions: Predictions,
-        validation: Validation,
-        extras: Extras,
-        force: bool,
-    ) -> Run:
-        frame = predictions.frame()
-        add_model(
-            extras,
-            model,
-            {s.digest: s.name for s in self.sites if self.roles[s.name] == "external"},
-        )
-        extras.files[run_folder.PREDICTIONS] = csv_pieces(frame)
-        return Run(**vars(write_report(out, validation, extras, force)), predictions=frame)
+@dataclass(frozen=True)
+class Evaluation:
+    """A model, its predictions at the scored sites, and their validation."""
+
+    model: Model
+    scored: ScoredSites
+    predictions: Predictions
+    validation: Validation
+
+    @property
+    def headings(self) -> dict[str, str]:
+        """The heading under which each site appears in the report, by its name."""
+        return {site.name: site.heading for site in self.validation.sites}
+
+
+def evaluate(
+    model: Model,
+    scored: ScoredSites,
+    resamples: int,
+    before: Predictions | None = None,
+    compared: tuple[str, str] = ("", ""),
+) -> Evaluation:
+    """Predict at each site and validate the risks.
+
+    `before` has the predictions that the model gave before it was changed. The two are compared
+    under the names in `compared`.
+    """
+    predictions = scored.predictions(model)
+    simulated = [site.name for site in scored.sites if site.simulated]
+    validation = judge(predictions, scored.roles, simulated, resamples, before, compared)
+    return Evaluation(model, scored, predictions, validation)
+
+
+def write_run(out: Path, evaluation: Evaluation, extras: Extras, force: bool) -> Run:
+    """Write the run folder: the model, its predictions, the metrics and the report."""
+    scored, frame = evaluation.scored, evaluation.predictions.frame()
+    external = {s.digest: s.name for s in scored.sites if scored.roles[s.name] == "external"}
+    add_model(extras, evaluation.model, external)
+    extras.files[run_folder.PREDICTIONS] = csv_pieces(frame)
+    return Run(**vars(write_report(out, evaluation.validation, extras, force)), predictions=frame)

@@ -1,7 +1,7 @@
-"""The fragments that a model visits, and its scores on the way."""
+"""Which fragments a model visits, and in which order."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass
 from typing import Generic
 
 import numpy as np
@@ -9,58 +9,62 @@ import numpy as np
 from secondsite.data import splits
 from secondsite.data.site import D, Site, SiteFragment
 from secondsite.errors import InputError
-from secondsite.evidence.estimate import Estimate
-from secondsite.evidence.measures import measure
-from secondsite.models.base import Model, predictions_at
-from secondsite.report.training import VisitScores
+from secondsite.models.base import PlannedVisit
+from secondsite.models.options import TrainOptions
 from secondsite.runs.cohort import Split
 
 
-@dataclass
-class Itinerary(Generic[D]):
-    """The fragments in the order of their visits, and the internal tests of each one's sites."""
+@dataclass(frozen=True)
+class Schedule(Generic[D]):
+    """The development sites in their parts, and the fragments that are visited in each round."""
 
+    splits: list[Split[D]]
     fragments: list[SiteFragment[D]]
-    tests: list[list[Site[D]]]
-    history: list[VisitScores] = field(default_factory=list)
+    tests: list[list[Site[D]]]  # for each fragment, the internal tests of the sites in it
+    rounds: int
 
-    @classmethod
-    def of(cls, parts: Sequence[Split[D]], seed: int, count: int, pooled: bool) -> "Itinerary[D]":
-        """`count` fragments for each site; or if `pooled`, one for all."""
-        unit, pool = parts[0].train.unit, parts[0].train.pool
-        plan = cls([], [])
-        for part in parts:
-            site, train, tune = part.site, part.train.trainable(), part.tune.trainable()
-            if not len(train):
-                raise InputError(
-                    f"None of the {len(site.data)} {unit}(s) of {site.source} is in the training "
-                    f"part. Add {unit}s, or leave the site out."
-                )
-            whole = SiteFragment(site.name, site.digest, train, tune)
-            pieces = [whole] if count == 1 or pooled else _cut(whole, site.source, seed, count)
-            plan.fragments += pieces
-            plan.tests += [[part.test]] * len(pieces)
-        if not pooled or len(parts) == 1:
-            return plan
-        train, tune = (
-            pool([f.train for f in plan.fragments]),
-            pool([f.tune for f in plan.fragments]),
+    def visits(self) -> list[PlannedVisit]:
+        """Return every visit in order. A site's final visit is the last with its tune part."""
+        following = [*(fragment.tune for fragment in self.fragments[1:]), None]
+        last_round = [
+            PlannedVisit(fragment, final=fragment.tune is not tune)
+            for fragment, tune in zip(self.fragments, following, strict=True)
+        ]
+        earlier = [PlannedVisit(fragment, final=False) for fragment in self.fragments]
+        return earlier * (self.rounds - 1) + last_round
+
+
+def schedule(sites: Sequence[Site[D]], seed: int, options: TrainOptions) -> Schedule[D]:
+    """Split each site with `seed`, and cut its training part into fragments or pool them all."""
+    parts, count = [Split.of(site, seed) for site in sites], options.fragments
+    fragments: list[SiteFragment[D]] = []
+    tests: list[list[Site[D]]] = []
+    for part in parts:
+        whole = _whole(part)
+        own = (
+            [whole] if count == 1 or options.pooled else _cut(whole, part.site.source, seed, count)
         )
-        key = "+".join(part.site.digest for part in parts)
-        return cls([SiteFragment("all sites pooled", key, train, tune)], [[p.test for p in parts]])
+        fragments += own
+        tests += [[part.test]] * len(own)
+    if options.pooled and len(parts) > 1:
+        fragments, tests = [_pooled(fragments)], [[part.test for part in parts]]
+    return Schedule(parts, fragments, tests, options.rounds)
 
-    def record(self, model: Model, rounds: int) -> None:
-        """Score the sites visited so far, on leaving a fragment."""
-        done = len(self.history)
-        lap, place = divmod(done, len(self.fragments))
-        visited = {test.name: test for tests in self.tests[: done + 1] for test in tests}
-        after = self.fragments[place].name + f", round {lap + 1}" * (rounds > 1)
-        self.history.append(VisitScores(after, {n: _glance(model, t) for n, t in visited.items()}))
+
+def _whole(part: Split[D]) -> SiteFragment[D]:
+    site, train, unit = part.site, part.train.trainable(), part.train.unit
+    if not len(train):
+        raise InputError(
+            f"None of the {len(site.data)} {unit}(s) of {site.source} is in the training "
+            f"part. Add {unit}s, or leave the site out."
+        )
+    return SiteFragment(site.name, site.digest, train, part.tune.trainable())
 
 
 def _cut(whole: SiteFragment[D], source: str, seed: int, count: int) -> list[SiteFragment[D]]:
-    piece = splits.fragment(whole.train.patients, seed, count)
-    if len(np.unique(piece)) < count:
+    """Cut the training part by patient. The fragments share the site's tune part."""
+    place = splits.fragment(whole.train.patients, seed, count)
+    if len(np.unique(place)) < count:
         raise InputError(
             f"{source} has {whole.train.patients.n_unique():,} training patients, too few to "
             f"fill {count} fragments. Lower --fragments."
@@ -69,14 +73,14 @@ def _cut(whole: SiteFragment[D], source: str, seed: int, count: int) -> list[Sit
         SiteFragment(
             f"{whole.name} {index + 1}/{count}",
             f"{whole.key}:{index + 1}/{count}",
-            whole.train.select(piece == index),
+            whole.train.select(place == index),
             whole.tune,
         )
         for index in range(count)
     ]
 
 
-def _glance(model: Model, test: Site) -> dict[str, Estimate]:
-    predictions = predictions_at(test, model.card, model.logits(test.data))
-    draws = measure(predictions.samples([test.name])[test.name].scorable(), resamples=0)
-    return {key: draws[key].estimate() for key in ("auroc", "observed_expected") if key in draws}
+def _pooled(fragments: Sequence[SiteFragment[D]]) -> SiteFragment[D]:
+    pool, key = fragments[0].train.pool, "+".join(fragment.key for fragment in fragments)
+    train, tune = pool([f.train for f in fragments]), pool([f.tune for f in fragments])
+    return SiteFragment("all sites pooled", key, train, tune)

@@ -1,43 +1,48 @@
-"""`model.safetensors`: tensors, and JSON in the metadata. No pickle, no code, no patient rows."""
+"""Write and read `model.safetensors`, which holds tensors, and JSON in its metadata.
+
+It holds no pickle, no code and no patient's row.
+"""
 
 import hashlib
 import json
+from collections.abc import Iterator
+from contextlib import contextmanager
 from dataclasses import dataclass
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from safetensors import SafetensorError, safe_open
-from safetensors.numpy import save
+from safetensors.numpy import load, save
 
 from secondsite.data.files import require_exists
 from secondsite.errors import InputError
 from secondsite.version import __version__
 
 FORMAT_VERSION = 1
-IMAGES, TWIN = "images", "twin"  # kinds of model
 
 
 @dataclass(frozen=True)
 class ModelFile:
+    """The content of a model file, for any kind of model."""
+
     kind: str
     tensors: dict[str, np.ndarray]
     details: dict[str, Any]  # anything that JSON can hold
 
     def to_bytes(self) -> bytes:
-        """The same model gives the same bytes."""
+        """Return the file's bytes, which are always the same for the same model."""
         fields = {"format_version": FORMAT_VERSION, "secondsite": __version__, "kind": self.kind}
         fields |= {"details": self.details, "checksum": self.checksum()}
         metadata = {key: json.dumps(value, allow_nan=False) for key, value in fields.items()}
         content = save({k: np.ascontiguousarray(v) for k, v in self.tensors.items()}, metadata)
-        end = 8 + int.from_bytes(content[:8], "little")
         # The library writes its header in a random order.
-        header = json.dumps(json.loads(content[8:end]), sort_keys=True, separators=(",", ":"))
+        header = json.dumps(header_of(content), sort_keys=True, separators=(",", ":"))
         padded = header.encode() + b" " * (-len(header) % 8)
-        return len(padded).to_bytes(8, "little") + padded + content[end:]
+        return len(padded).to_bytes(8, "little") + padded + content[_header_end(content) :]
 
     def group(self, name: str) -> dict[str, np.ndarray]:
-        """The tensors `name.*`, under the rest of their names."""
+        """Return the tensors whose names start with `name.`, without that prefix."""
         inside = {key: own for key, own in self.tensors.items() if key.startswith(f"{name}.")}
         return {key.removeprefix(f"{name}."): tensor for key, tensor in inside.items()}
 
@@ -57,27 +62,53 @@ class ModelFile:
 
 
 def read_model_file(path: Path) -> ModelFile:
+    """Read a model file, and refuse one that is damaged or of a later format."""
     require_exists(path)
-    try:
-        with safe_open(path, framework="numpy") as file:
-            metadata = file.metadata() or {}
-            _require_known_format(path, metadata)
-            tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
-        model = ModelFile(json.loads(metadata["kind"]), tensors, json.loads(metadata["details"]))
-        whole = model.checksum() == json.loads(metadata["checksum"])
-    except InputError:
-        raise
-    except (SafetensorError, OSError, KeyError, TypeError, ValueError, RecursionError) as error:
-        raise damaged(path, error) from None
-    if not whole:
-        raise damaged(path, "its checksum does not match")
+    with _errors_as_damage(path), safe_open(path, framework="numpy") as file:
+        metadata = file.metadata() or {}
+        _require_known_format(path, metadata)
+        tensors = {name: file.get_tensor(name) for name in file.keys()}  # noqa: SIM118
+        return _verified(metadata, tensors)
+
+
+def parse_model_file(content: bytes, source: str) -> ModelFile:
+    """Read a model file that came in a message. Errors name it as `source`."""
+    with _errors_as_damage(source):
+        tensors, metadata = load(content), header_of(content).get("__metadata__") or {}
+        _require_known_format(source, metadata)
+        return _verified(metadata, tensors)
+
+
+def header_of(content: bytes) -> dict[str, Any]:
+    """Return the header of a safetensors file: its metadata, and each tensor's type and shape."""
+    return json.loads(content[8 : _header_end(content)])
+
+
+def _header_end(content: bytes) -> int:
+    return 8 + int.from_bytes(content[:8], "little")
+
+
+def _verified(metadata: dict[str, str], tensors: dict[str, np.ndarray]) -> ModelFile:
+    model = ModelFile(json.loads(metadata["kind"]), tensors, json.loads(metadata["details"]))
+    if model.checksum() != json.loads(metadata["checksum"]):
+        raise ValueError("its checksum does not match")
     if not isinstance(model.kind, str) or not isinstance(model.details, dict):
-        raise damaged(path, "it does not say what it holds")
+        raise ValueError("it does not say what it holds")
     return model
 
 
+@contextmanager
+def _errors_as_damage(source: Path | str) -> Iterator[None]:
+    try:
+        yield
+    except InputError:
+        raise
+    except (SafetensorError, OSError, KeyError, TypeError, ValueError, RecursionError) as error:
+        raise damaged(source, error) from None
+
+
 def is_model_file(path: Path) -> bool:
-    """Whether a file says that it is one of ours."""
+    """Return whether a file's metadata says that secondsite wrote it."""
     require_exists(path)
     try:
         with safe_open(path, framework="numpy") as file:
@@ -86,7 +117,8 @@ def is_model_file(path: Path) -> bool:
         return False
 
 
-def damaged(path: Path, error: object) -> InputError:
+def damaged(path: Path | str, error: object) -> InputError:
+    """Return the error for a model file that cannot be used, with `error` as its cause."""
     cause = " ".join(str(error).split())
     return InputError(
         f"{path} is damaged, or is not a model file ({cause[:120]}). "
@@ -94,7 +126,7 @@ def damaged(path: Path, error: object) -> InputError:
     )
 
 
-def _require_known_format(path: Path, metadata: dict[str, str]) -> None:
+def _require_known_format(path: Path | str, metadata: dict[str, str]) -> None:
     if "format_version" not in metadata:
         raise InputError(
             f"{path} was not written by secondsite: it has no format_version. "

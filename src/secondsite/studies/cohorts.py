@@ -12,13 +12,11 @@ import numpy as np
 from pydantic import Field
 
 from secondsite.data.examples.simulated_stays import EFFECTS, HOSPITALS, Noise, run_cohort
-from secondsite.data.photos.reader import PhotoReader
-from secondsite.data.site import Site
 from secondsite.data.stays.description import StrictSettings, validated
-from secondsite.data.stays.reader import StayReader
 from secondsite.errors import InputError, listed
 from secondsite.models.card import Card
-from secondsite.runs.cohort import read_sites
+from secondsite.models.registry import trainable_class
+from secondsite.runs.cohort import Cohort, read_cohort
 from secondsite.runs.sources import describe_site
 from secondsite.studies.settings import Scenario
 
@@ -27,39 +25,32 @@ _PATHS = ("data", "static", "outcomes", "images", "masks")
 
 
 class Simulated(StrictSettings):
+    """The settings of a site that the study simulates."""
+
     simulate: Literal["north", "south", "east"]
     stays: Annotated[int, Field(ge=1, le=100_000)] = 1500
     shift: Annotated[float, Field(ge=0, le=4)] = 1.0
 
 
 @dataclass(frozen=True)
-class Cohort:
-    development: list[Site]
-    external: list[Site]
-    card: Card  # what reading has settled of the outcome and the step
-
-
-@dataclass(frozen=True)
 class Arrangement:
+    """One order of the development sites, and the one that is left out, if any."""
+
     order: tuple[str, ...]  # the sites that are trained on
     left_out: str | None
 
 
-def read_cohort(scenario: Scenario, folder: Path) -> Cohort:
-    sources = ([_source(s, folder) for s in given] for given in (scenario.sites, scenario.external))
+def read_scenario(scenario: Scenario, folder: Path) -> Cohort:
+    """Read a scenario's sites as `train` would. Its paths count from `folder`."""
+    sites, external = (
+        [_source(s, folder) for s in own] for own in (scenario.sites, scenario.external)
+    )
     card = Card(0, positive=scenario.positive)
-    if scenario.model == "images":
-        images = PhotoReader(card.positive)
-        inside, outside = read_sites(images, next(sources), next(sources), ())
-        card.outcome, card.positive = images.outcome or card.outcome, images.positive
-        return Cohort(inside, outside, card)
-    stays = StayReader(card.positive)
-    development, external = read_sites(stays, next(sources), next(sources), ())
-    vars(card).update(stays.card_fields(development))
-    return Cohort(development, external, card)
+    return read_cohort(trainable_class(scenario.model).new_reader(card, ()), sites, external, card)
 
 
 def _source(given: Any, folder: Path) -> Any:
+    """Turn one entry of `sites` or `external` into something that a reader takes."""
     if isinstance(given, str):
         return located(given, folder)
     if isinstance(given, int | float | list):
@@ -67,11 +58,11 @@ def _source(given: Any, folder: Path) -> Any:
     if not isinstance(given, dict):
         return given
     if "simulate" in given:
-        wish = validated("A simulated site", given, Simulated, Simulated, "studies.md")
-        index = [hospital.name for hospital in HOSPITALS].index(wish.simulate)
-        noise = Noise.draw(wish.stays, np.random.default_rng([0, index]))
-        records = run_cohort(HOSPITALS[index].shifted(wish.shift), noise).records(wish.simulate)
-        return describe_site(records, name=wish.simulate, treatments=list(EFFECTS))
+        asked = validated("A simulated site", given, Simulated, Simulated, "studies.md")
+        index = [hospital.name for hospital in HOSPITALS].index(asked.simulate)
+        noise = Noise.draw(asked.stays, np.random.default_rng([0, index]))
+        records = run_cohort(HOSPITALS[index].shifted(asked.shift), noise).records(asked.simulate)
+        return describe_site(records, name=asked.simulate, treatments=list(EFFECTS))
     if "data" not in given:
         raise InputError(f"A site of the study has only {listed(given)}. Give it `data` too.")
     paths = {k: located(v, folder) for k, v in given.items() if k in _PATHS and isinstance(v, str)}
@@ -79,7 +70,7 @@ def _source(given: Any, folder: Path) -> Any:
 
 
 def located(path: str, folder: Path) -> Path:
-    """From the study's own folder. A leading $NAME stands for that variable of the environment."""
+    """Return a path as counted from `folder`, or from an environment variable given as $NAME."""
     if not (found := re.match(r"\$(\w+)[/\\]?(.*)", path)):
         return folder / path
     if not os.environ.get(found[1]):
@@ -90,6 +81,7 @@ def located(path: str, folder: Path) -> Path:
 
 
 def arrangements(scenario: Scenario, cohort: Cohort) -> list[Arrangement]:
+    """Return each order that the scenario asks for, with each site left out if it asks for that."""
     names = tuple(site.name for site in cohort.development)
     if scenario.leave_one_out and len(names) < 2:
         raise InputError(f"leave_one_out needs two sites or more, and there is only {names[0]}.")

@@ -7,23 +7,32 @@ from dataclasses import asdict, dataclass, replace
 from itertools import product
 
 from secondsite.data.site import Site
-from secondsite.studies.cohorts import Cohort, arrangements
-from secondsite.studies.settings import OF_IMAGES, Method, Scaling, Scenario, variant_of
+from secondsite.runs.cohort import Cohort
+from secondsite.studies.cohorts import arrangements
+from secondsite.studies.settings import (
+    BACKBONE_SETTINGS,
+    CalibrationKind,
+    Method,
+    Scenario,
+    variant_of,
+)
 from secondsite.version import __version__
 
 
 @dataclass(frozen=True)
 class Trial:
+    """One training run of a study."""
+
     scenario: str
     method: Method
     order: tuple[str, ...]
     left_out: str | None
     seed: int
-    alone: int | None  # the one fragment of the order that it sees
+    alone: int | None  # the index of the only fragment that it trains on, if it has only one
 
     @property
     def start(self) -> "Trial":
-        """The same for trials that train alike at the first site, where there is no anchor yet."""
+        """What trials have in common whose first visit is the same. That visit has no anchor."""
         return replace(self, method=replace(self.method, fisher=0.0))
 
 
@@ -33,14 +42,14 @@ class Entry:
 
     variant: str
     trial: Trial
-    calibration: Scaling
-    key: str  # of all that its result depends on
+    calibration: CalibrationKind
+    key: str  # a hash of all that its result depends on
 
 
 def entries(name: str, scenario: Scenario, cohort: Cohort) -> Iterator[Entry]:
-    """Seed by seed, so that an unfinished study has whole seeds."""
+    """Yield a scenario's entries seed by seed, so that an unfinished study has whole seeds."""
     variants = [variant_of(scenario, variant) for variant in scenario.variants]
-    shaping = {"model", "fragments", "resamples", *OF_IMAGES}
+    shaping = {"model", "fragments", "resamples", *BACKBONE_SETTINGS}
     data = [sorted(map(_identity, sites)) for sites in (cohort.development, cohort.external)]
     shared = json.dumps([__version__, sorted(scenario.model_dump(include=shaping).items()), data])
     for seed, plan, variant in product(scenario.seeds, arrangements(scenario, cohort), variants):
@@ -53,7 +62,7 @@ def entries(name: str, scenario: Scenario, cohort: Cohort) -> Iterator[Entry]:
 
 
 def _identity(site: Site) -> tuple[str, str, str]:
-    """Its content, and what decides its split and the roles of its variables."""
+    """Return a site's name, its digest, and a hash of its split and its variables' roles."""
     roles = sorted(site.data.treatments)
     split = None if site.own_split is None else site.own_split.tolist()
     rest = hashlib.sha256(json.dumps([site.data.patients.to_list(), split, roles]).encode())

@@ -7,7 +7,7 @@ import numpy as np
 
 from secondsite.evidence.bootstrap import Draws
 from secondsite.evidence.replicates import Finding, find
-from secondsite.studies.cohorts import Cohort
+from secondsite.runs.cohort import Cohort
 from secondsite.studies.design import Entry
 from secondsite.studies.trial_results import TrialResult
 
@@ -17,8 +17,10 @@ RELATIVE = ("latent_mse", "ece", "vital_mse")  # their change is also given as a
 def findings(
     entries: Sequence[Entry], results: Mapping[str, TrialResult], cohort: Cohort
 ) -> Iterator[Finding]:
-    """Of one scenario. Within a seed, orders and sites are averaged. The first variant is the one
-    that the others are compared with."""
+    """Yield the findings of one scenario, in which each variant is compared with the first.
+
+    Within a seed, the orders and the sites are averaged.
+    """
     found: dict[tuple[str, bool], dict[tuple[str, str], dict[int, list[Draws]]]]
     found = {
         heading: defaultdict(lambda: defaultdict(list)) for heading in _headings(entries, cohort)
@@ -38,7 +40,7 @@ def findings(
 
 
 def _headings(entries: Sequence[Entry], cohort: Cohort) -> list[tuple[str, bool]]:
-    """Unseen sites first, and means before their parts."""
+    """Return the table's headings, with unseen sites first and each mean before its parts."""
     each = (
         heading
         for entry in entries
@@ -50,7 +52,7 @@ def _headings(entries: Sequence[Entry], cohort: Cohort) -> list[tuple[str, bool]
 
 
 def _headings_of(site: str, entry: Entry, cohort: Cohort) -> list[tuple[str, bool]]:
-    """The rows that a site's score counts in, and whether the model never saw it."""
+    """Return the headings under which a site's score counts, each with whether it was unseen."""
     if site == entry.trial.left_out:
         return [("the sites left out, on average", True), (f"{site}, left out", True)]
     if site not in entry.trial.order:

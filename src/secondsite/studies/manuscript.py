@@ -1,4 +1,4 @@
-"""A table as Markdown and as LaTeX. Users' text stays text in both."""
+"""Write a table as Markdown and as LaTeX. Users' text stays text in both."""
 
 import re
 
@@ -23,7 +23,7 @@ def _for_markdown(text: str) -> str:
 
 
 def latex(table: ReportTable) -> bytes:
-    """It needs the packages booktabs, longtable and array."""
+    """Return the table as LaTeX, which needs the packages booktabs, longtable and array."""
 
     def cell(content: str | Cell) -> str:
         if isinstance(content, str) or not content.detail:

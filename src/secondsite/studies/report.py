@@ -46,7 +46,7 @@ Block = dict[str, dict[str, Finding]]  # by variant and measure
 
 
 def _blocks(findings: Sequence[Finding]) -> dict[tuple[str, str], Block]:
-    """By scenario and what was scored."""
+    """Group the findings by scenario and by what was scored."""
     blocks: dict[tuple[str, str], Block] = {}
     for f in findings:
         blocks.setdefault((f.scenario, f.scored), {}).setdefault(f.variant, {})[f.measure] = f
@@ -94,7 +94,8 @@ def _keys(findings: Sequence[Finding], among: Sequence[str]) -> list[str]:
 
 
 def main_table(findings: Sequence[Finding], simulated: bool, *, brief: bool = False) -> ReportTable:
-    """`brief` is for a terminal: the first block of each scenario, and the chief measures."""
+    """Return the table of variants. A `brief` one, for a terminal, has only the chief measures of
+    each scenario's first block."""
     keys, rows, seen = _keys(findings, BRIEF if brief else list(COLUMNS)), [], set()
     for (scenario, scored), block in _blocks(findings).items():
         if not (brief and scenario in seen):
@@ -102,13 +103,12 @@ def main_table(findings: Sequence[Finding], simulated: bool, *, brief: bool = Fa
                 rows.append(["" if at else _title(scenario, scored), *row])
         seen.add(scenario)
     header = ["Scored at", "Variant", *(COLUMNS[key].name for key in keys)]
-    return ReportTable(
-        "study", "The variants" + " on simulated data" * simulated, header, rows, NOTE
-    )
+    caption = "The variants on simulated data" if simulated else "The variants"
+    return ReportTable("study", caption, header, rows, NOTE)
 
 
 def findings_frame(findings: Sequence[Finding], simulated: bool) -> pl.DataFrame:
-    """The columns of table.csv."""
+    """Return the content of table.csv."""
     names = ("scenario", "scored", "variant", "measure")
     columns = [pl.Series(name, [getattr(f, name) for f in findings]) for name in names]
     for kind in ("value", "difference", "change"):
@@ -128,6 +128,7 @@ def study_page(
     notices: list[str],
     simulated: bool,
 ) -> Page:
+    """Return the report: a summary, and then a table and a forest plot for each scored site."""
     summary, sections, seen = [], [], set()
     for at, ((scenario, scored), block) in enumerate(_blocks(findings).items()):
         own, name = (
@@ -147,10 +148,9 @@ def study_page(
     flat = {
         _title(name, key): value for name, own in settings.items() for key, value in own.items()
     }
-    closing = [
-        Section("Methods", [NOTE, *METHODS]),
-        *[Section("Notices", items=notices)] * bool(notices),
-    ]
+    closing = [Section("Methods", [NOTE, *METHODS])]
+    if notices:
+        closing.append(Section("Notices", items=notices))
     return Page(
         title,
         [Section("Summary", summary), *sections, *closing, settings_section(flat, digests)],
@@ -159,6 +159,7 @@ def study_page(
 
 
 def _verdict(name: str, block: Block, seeds: int) -> str:
+    """Say in words which variants have a better or a worse AUROC than the first."""
     (first, reference), *others = ((variant, found["auroc"]) for variant, found in block.items())
     verdicts: dict[str, list[str]] = {"Better": [], "Worse": [], "The same": [], "Not decided": []}
     for variant, finding in others:
@@ -171,8 +172,11 @@ def _verdict(name: str, block: Block, seeds: int) -> str:
             verdicts[verdict].append(f"{variant}, {_difference(finding)}")
     text = f"At {name}, {first} has an AUROC of {_cell(reference.value, '.3f')}."
     text += "".join(f" {word}: {'; '.join(named)}." for word, named in verdicts.items() if named)
-    text += " No site was unseen, so this does not show how they travel." * (not reference.unseen)
-    return text + " With one seed, the intervals leave out the luck of training." * (seeds == 1)
+    if not reference.unseen:
+        text += " No site was unseen, so this does not show how they do at a new site."
+    if seeds == 1:
+        text += " With one seed, the intervals leave out the variation between training runs."
+    return text
 
 
 def _forest(name: str, block: Block) -> Figure:
@@ -190,5 +194,5 @@ def _forest(name: str, block: Block) -> Figure:
         axes.xaxis.set_major_locator(MaxNLocator(4))
         axes.tick_params(left=False)
 
-    caption = f"Each variant's AUROC less that of {first}, with its 95% interval."
+    caption = f"Each variant's AUROC minus that of {first}, with its 95% interval."
     return draw(name, caption, plot, height=0.8 + 0.35 * len(others))

@@ -1,4 +1,4 @@
-"""`study`: read it, run what is not yet done, and write its table and its report."""
+"""The command `study`: run the trials that are not yet done, and write the table and the report."""
 
 import hashlib
 import json
@@ -11,24 +11,32 @@ import polars as pl
 from joblib import Parallel, delayed, parallel_config
 
 from secondsite.errors import InputError, require_range
-from secondsite.extras import require_extra
+from secondsite.models.registry import device_for
 from secondsite.notices import keep_notices, kept_notices, notice, status
 from secondsite.parallel import core_count
 from secondsite.progress import progress
+from secondsite.runs.cohort import Cohort
 from secondsite.runs.evaluate import METRICS_FORMAT_VERSION, json_bytes
 from secondsite.runs.results import Report
 from secondsite.runs.sources import Place
 from secondsite.storage import run_folder
 from secondsite.storage.spreadsheet import csv_bytes
-from secondsite.studies.cohorts import Cohort, located, read_cohort
+from secondsite.studies.cohorts import located, read_scenario
 from secondsite.studies.design import Entry, Trial, entries
 from secondsite.studies.findings import findings
 from secondsite.studies.manuscript import latex, markdown
 from secondsite.studies.report import findings_frame, main_table, study_page
-from secondsite.studies.settings import OF_IMAGES, Scaling, Scenario, read_study, variant_of
+from secondsite.studies.settings import (
+    BACKBONE_SETTINGS,
+    CalibrationKind,
+    Scenario,
+    learner_class,
+    read_study,
+    train_options,
+    variant_of,
+)
 from secondsite.studies.trial import run_trials
 from secondsite.studies.trial_results import TrialResult, read_result
-from secondsite.training.devices import choose_device
 
 MAX_TRIALS = 10_000
 TABLES = ("table.csv", "table.md", "table.tex")
@@ -36,7 +44,13 @@ TABLES = ("table.csv", "table.md", "table.tex")
 
 @dataclass(frozen=True)
 class Study(Report):
-    findings: pl.DataFrame = field(repr=False)  # the content of table.csv
+    """The result of `study`.
+
+    Attributes:
+        findings: The content of table.csv.
+    """
+
+    findings: pl.DataFrame = field(repr=False)
 
 
 @keep_notices()
@@ -48,14 +62,28 @@ def study(
     device: str = "auto",
     force: bool = False,
 ) -> Study:
-    """Run a STUDY.toml, or a dict of the same settings, into the folder `out`. Training runs that
-    are already there are not repeated."""
+    """Train and compare variants over seeds and orders of sites.
+
+    Training runs whose results are already in the folder are not repeated, so the same call resumes
+    an interrupted study.
+
+    Args:
+        study: The path of a STUDY.toml, or a dict of the same settings.
+        out: The folder to write.
+        cores: How many training runs go on at once. By default there is one on each core.
+        device: `"auto"`, `"cpu"`, `"cuda"` or `"mps"`.
+        force: Whether to replace the tables of a finished study that had other settings or data.
+
+    Returns:
+        The report, with every measure and paired difference as a data frame.
+    """
     require_range("--cores", cores, 1, 1024)
-    choose_device(device)
     folder, (title, base, scenarios) = Path(out), read_study(study)
     earlier = run_folder.read_metrics(folder).get("study")
     run_folder.require_free(folder, force or bool(earlier), also=TABLES)
-    scenarios = {name: _ready(scenario, base) for name, scenario in scenarios.items()}
+    scenarios = {name: _with_paths(scenario, base) for name, scenario in scenarios.items()}
+    for scenario in scenarios.values():
+        _check_learners(scenario, device)
     cohorts = _cohorts(scenarios, base)
     planned = {name: _entries(name, scenarios[name], cohorts[name]) for name in scenarios}
     every = [entry for own in planned.values() for entry in own]
@@ -88,23 +116,30 @@ def study(
     return Study(folder, simulated, summary, shown, [], stored, frame)
 
 
-def _ready(scenario: Scenario, base: Path) -> Scenario:
-    """With the extras that it needs, and its files of weights found."""
-    if any(variant_of(scenario, name).method.kind == "lightgbm" for name in scenario.variants):
-        require_extra("lightgbm", "lightgbm")
+def _with_paths(scenario: Scenario, base: Path) -> Scenario:
+    """Return the scenario with the full paths of any files of weights that it names."""
     given = {"backbone": scenario.backbone, "weights": scenario.weights}
     paths = {key: located(name, base) for key, name in given.items() if name}
     return scenario.model_copy(update={k: str(path) for k, path in paths.items() if path.exists()})
 
 
+def _check_learners(scenario: Scenario, device: str) -> None:
+    """Refuse a missing extra, backbone or device before any data is read."""
+    methods = (variant_of(scenario, name).method for name in scenario.variants)
+    for method in {(method.kind, method.preset): method for method in methods}.values():
+        learner = learner_class(method.kind)
+        device_for(learner, device)
+        learner.check_options(train_options(scenario, method, seed=0))
+
+
 def _cohorts(scenarios: dict[str, Scenario], base: Path) -> dict[str, Cohort]:
-    """Scenarios that have the same sites share them."""
+    """Read each scenario's sites. Scenarios that have the same sites share one reading."""
     read: dict[str, Cohort] = {}
     found = {}
     for name, scenario in scenarios.items():
         sources = scenario.model, scenario.positive, scenario.sites, scenario.external
         if (key := json.dumps(sources, default=id)) not in read:
-            read[key] = read_cohort(scenario, base)
+            read[key] = read_scenario(scenario, base)
         found[name] = read[key]
     return found
 
@@ -127,15 +162,16 @@ def _run(
     cores: int,
     device: str,
 ) -> dict[str, TrialResult]:
+    """Run the trials that have no result in `folder`, and return every result by its key."""
     files = {entry.key: folder / f"{entry.key}.json" for entry in every}
-    waiting: dict[Trial, dict[Scaling, Path]] = {}
+    waiting: dict[Trial, dict[CalibrationKind, Path]] = {}
     for entry in {entry.key: entry for entry in every}.values():
         if read_result(files[entry.key]) is None:
             waiting.setdefault(entry.trial, {})[entry.calibration] = files[entry.key]
     done = len(files) - sum(map(len, waiting.values()))
     status(f"{len(waiting):,} training run(s) to do, with {done:,} result(s) already there.")
-    groups: dict[Trial, dict[Trial, dict[Scaling, Path]]] = {}
-    for trial, own in waiting.items():  # sharing a start is no gain while cores stand idle
+    groups: dict[Trial, dict[Trial, dict[CalibrationKind, Path]]] = {}
+    for trial, own in waiting.items():  # to share a first visit gains nothing if cores are idle
         groups.setdefault(trial.start if len(waiting) > cores else trial, {})[trial] = own
     jobs = (
         delayed(run_trials)(group, scenarios[start.scenario], cohorts[start.scenario], device)
@@ -156,8 +192,8 @@ def _run(
 
 
 def _described(scenario: Scenario, cohort: Cohort) -> dict[str, object]:
-    """With the sites' names in place of their paths."""
-    shown = {"model", "fragments", "orders", "leave_one_out", "resamples", *OF_IMAGES}
+    """Return the settings for the report, with the sites' names in place of their paths."""
+    shown = {"model", "fragments", "orders", "leave_one_out", "resamples", *BACKBONE_SETTINGS}
     settings = scenario.model_dump(include=shown - {"weights"}, exclude_none=True)
     if scenario.backbone:
         settings["backbone"] = Path(scenario.backbone).name

@@ -1,40 +1,64 @@
-"""STUDY.toml: what is compared, on which sites. See docs/studies.md."""
+"""Read STUDY.toml, which says what is compared and on which sites. See docs/studies.md."""
 
 from collections.abc import Mapping
 from dataclasses import dataclass, fields
 from functools import partial
 from numbers import Integral
 from pathlib import Path
+from pkgutil import resolve_name
 from typing import Annotated, Any, Literal
 
-from pydantic import BeforeValidator, Field
+from pydantic import AfterValidator, BeforeValidator, Field
 
 from secondsite.data.photos.framing import Crop
+from secondsite.data.photos.photos import Photos
 from secondsite.data.stays.description import StrictSettings, read_toml, validated
+from secondsite.data.stays.stays import Stays
 from secondsite.errors import InputError, suggestion
-from secondsite.models.options import BackboneOptions, Colours, colours
-from secondsite.models.twin.settings import PRESETS
-from secondsite.training import Recipe
-from secondsite.training.recipe import CmpForm
+from secondsite.models.base import Learner
+from secondsite.models.options import (
+    LARGEST_SIZE,
+    MAX_SEED,
+    SMALLEST_SIZE,
+    SMALLEST_STD,
+    BackboneOptions,
+    Colours,
+    Preset,
+    TrainOptions,
+    colours,
+)
+from secondsite.models.registry import trainable_class
 
+CmpForm = Literal["ratio", "excess"]
 Weight = Annotated[float, Field(ge=0, allow_inf_nan=False, strict=True)]
 Count = Annotated[int, Field(ge=1, le=1000, strict=True)]
-Seed = Annotated[int, Field(ge=0, lt=2**32)]
+Seed = Annotated[int, Field(ge=0, le=MAX_SEED)]
 Sites = Annotated[
     tuple[Any, ...],  # paths, tables of settings or data frames
     BeforeValidator(lambda given: given if isinstance(given, list | tuple) else [given]),
 ]
-Scaling = Literal["preset", "none", "temperature"]
+CalibrationKind = Literal["preset", "none", "temperature"]
 
-PENALTIES = {"no-penalty": "", "temperature": "", "fisher": "f", "cmp": "c", "both": "fc"}
-BASELINES = ("gru", "logistic", "lightgbm")
+PENALTIES = {  # those that each of these variants turns on
+    "no-penalty": (),
+    "temperature": (),
+    "fisher": ("fisher",),
+    "cmp": ("cmp",),
+    "both": ("fisher", "cmp"),
+}
+POOLED_BASELINES = {
+    "logistic": "secondsite.models.tabular:PooledLogistic",
+    "lightgbm": "secondsite.models.tabular:PooledTrees",
+}
+BASELINES = {"gru": "secondsite.models.twin.plain_gru:PlainGru", **POOLED_BASELINES}
 BUILT_IN = ("preset", *PENALTIES, "pooled", "alone", *BASELINES)
-OF_IMAGES = {field.name for field in fields(BackboneOptions)}
+BACKBONE_SETTINGS = {field.name for field in fields(BackboneOptions)}
 MAX_SEEDS = 100
 UNUSED_WEIGHT = 1.0  # of a penalty that a variant turns on, and the preset has off
 
 
 def _seeds(given: object) -> object:
+    """Turn a count into that many seeds from 0. A list is left as it is."""
     if not isinstance(given, Integral):
         return given
     if not 1 <= int(given) <= MAX_SEEDS:
@@ -43,23 +67,27 @@ def _seeds(given: object) -> object:
 
 
 class VariantSettings(StrictSettings):
-    """What a variant may change."""
+    """The settings that a variant may change."""
 
-    preset: Literal["default", "paper"] = "default"
+    preset: Preset = "default"
     fisher: Weight | None = None
     cmp: Weight | None = None
     cmp_form: CmpForm | None = None
     rounds: Count = 1
     epochs: Count | None = None
-    calibration: Scaling = "preset"
+    calibration: CalibrationKind = "preset"
 
 
 class Custom(VariantSettings):
+    """A user's own variant, which is like a built-in one but for these settings."""
+
     like: str = "preset"
 
 
 class Scenario(VariantSettings):
-    model: Literal["twin", "images"] = "twin"
+    """One comparison of variants on one set of sites."""
+
+    model: Annotated[str, AfterValidator(lambda kind: trainable_class(kind).kind)] = "twin"
     sites: Sites = ()
     external: Sites = ()
     positive: str | None = None
@@ -73,15 +101,19 @@ class Scenario(VariantSettings):
     backbone: str | None = None
     weights: str | None = None
     frozen: bool | None = None
-    size: Annotated[int, Field(ge=32, le=1024, strict=True)] | None = None
+    size: Annotated[int, Field(ge=SMALLEST_SIZE, le=LARGEST_SIZE, strict=True)] | None = None
     crop: Crop | None = None
-    mean: Annotated[Colours, BeforeValidator(partial(colours, "the mean"))] = None
-    std: Annotated[Colours, BeforeValidator(partial(colours, "the std"))] = None
+    mean: Annotated[Colours, BeforeValidator(partial(colours, "the mean", 0.0))] = None
+    std: Annotated[Colours, BeforeValidator(partial(colours, "the std", SMALLEST_STD))] = None
+
+    @property
+    def backbone_options(self) -> BackboneOptions:
+        return BackboneOptions(**self.model_dump(include=BACKBONE_SETTINGS))
 
 
 @dataclass(frozen=True)
 class Method:
-    """How a model is trained. Variants that come to the same are trained once."""
+    """How a model is trained. Variants with the same method share their training."""
 
     kind: str  # the scenario's model, or one of BASELINES
     pooled: bool = True
@@ -95,15 +127,19 @@ class Method:
 
 @dataclass(frozen=True)
 class Variant:
+    """One row of a study's table."""
+
     name: str
     method: Method
-    alone: bool
-    calibration: Scaling
+    alone: bool  # whether each fragment gets a model of its own
+    calibration: CalibrationKind
 
 
 def read_study(given: Any) -> tuple[str, Path, dict[str, Scenario]]:
-    """From a file or a dict: the title, the folder that paths count from, and the scenarios.
-    A study without any is one, with no name."""
+    """Return the title, the folder that paths count from, and the scenarios of a file or a dict.
+
+    A study that lists no scenario is itself one, with an empty name.
+    """
     if isinstance(given, Mapping):
         source, folder, settings = "The study", Path(), dict(given)
     else:
@@ -120,6 +156,8 @@ def read_study(given: Any) -> tuple[str, Path, dict[str, Scenario]]:
 
 
 def _require_sound(place: str, scenario: Scenario) -> None:
+    """Refuse settings that are valid one by one, but make no study together."""
+    data_type = trainable_class(scenario.model).data_type
     for key, listing in (("seeds", scenario.seeds), ("variants", scenario.variants)):
         if not listing or len(set(listing)) < len(listing):
             raise InputError(f"{place}: {key} must list at least one, and none twice.")
@@ -132,39 +170,46 @@ def _require_sound(place: str, scenario: Scenario) -> None:
         like, known = (custom.like, BUILT_IN) if custom else (name, (*BUILT_IN, *scenario.custom))
         if like not in BUILT_IN:
             raise InputError(f"{place}: there is no variant {like!r}. {suggestion(like, known)}")
-        if like in BASELINES and scenario.model == "images":
+        if like in BASELINES and data_type is not Stays:
             raise InputError(f"{place}: the variant {like} is for stays. Leave it out.")
-    of_images = scenario.model_fields_set & OF_IMAGES
-    if of_images and scenario.model != "images":
+    of_images = scenario.model_fields_set & BACKBONE_SETTINGS
+    if of_images and data_type is not Photos:
         raise InputError(f'{place}: {min(of_images)} is for photographs. Add model = "images".')
 
 
-def _usual_penalties(scenario: Scenario) -> Recipe:
-    if scenario.model == "twin":
-        return PRESETS[scenario.preset].recipe
-    from secondsite.models.images.settings import is_frozen, usual_penalties  # it needs the extra
+def learner_class(kind: str) -> type[Learner]:
+    """Return the class of a study's baseline, or of a kind of model that can be trained."""
+    return resolve_name(BASELINES[kind]) if kind in BASELINES else trainable_class(kind)
 
-    return usual_penalties(is_frozen(scenario.preset, scenario.backbone, scenario.frozen))
+
+def train_options(scenario: Scenario, method: Method, seed: int) -> TrainOptions:
+    """Return the options with which `train` would make the same model."""
+    own = {name: value for name, value in vars(method).items() if name != "kind"}
+    return TrainOptions(scenario.fragments, seed=seed, backbone=scenario.backbone_options, **own)
 
 
 def variant_of(scenario: Scenario, name: str) -> Variant:
+    """Work out how a built-in or a custom variant is trained and calibrated in this scenario."""
     custom = scenario.custom.get(name, Custom(like=name))
     own = scenario.model_copy(update=custom.model_dump(exclude_unset=True, exclude={"like"}))
-    like, usual = custom.like, _usual_penalties(own)
+    like = custom.like
     scaled = like == "temperature" and "calibration" not in custom.model_fields_set
     calibration = "temperature" if scaled else own.calibration
-    if like in ("logistic", "lightgbm"):
+    if like in POOLED_BASELINES:
         return Variant(name, Method(like), False, calibration)
+    kind = like if like in BASELINES else own.model
+    options = TrainOptions(preset=own.preset, backbone=own.backbone_options)
+    usual = learner_class(kind).preset_penalties(options)
 
     def weight(key: str) -> float:
         given, preset = getattr(own, key), getattr(usual, key)
         if like not in PENALTIES or key in custom.model_fields_set:
             return preset if given is None else given
-        return (preset or UNUSED_WEIGHT if given is None else given) * (key[0] in PENALTIES[like])
+        if key not in PENALTIES[like]:
+            return 0.0
+        return (preset or UNUSED_WEIGHT) if given is None else given
 
-    cmp, kind = weight("cmp"), "gru" if like == "gru" else own.model
+    fisher, cmp = weight("fisher"), weight("cmp")
     form = (own.cmp_form or usual.cmp_form) if cmp else None
-    method = Method(
-        kind, like == "pooled", own.preset, weight("fisher"), cmp, form, own.rounds, own.epochs
-    )
+    method = Method(kind, like == "pooled", own.preset, fisher, cmp, form, own.rounds, own.epochs)
     return Variant(name, method, like == "alone", calibration)

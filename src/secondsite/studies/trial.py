@@ -1,125 +1,143 @@
-"""Run trials: train each, and measure it at every site in the same resamples of patients."""
+"""Run trials: train each model, and measure it at every site in the same resamples of patients."""
 
+import copy
 from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from contextlib import AbstractContextManager, nullcontext
+from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 
-import numpy as np
 from threadpoolctl import threadpool_limits
 
 from secondsite.data.site import Site
 from secondsite.errors import InputError
 from secondsite.evidence.bootstrap import Draws
-from secondsite.evidence.calibration import Calibration
-from secondsite.evidence.estimate import Undefined
 from secondsite.evidence.measures import MAIN, measure
-from secondsite.evidence.recalibration import temperature
-from secondsite.evidence.sample import Sample
-from secondsite.models.base import predictions_at
-from secondsite.models.calibration import TuneRows, choose_on_tune
+from secondsite.models.base import Learner
+from secondsite.models.calibration import TuneRows, calibrate_by_temperature
 from secondsite.models.card import Card
-from secondsite.models.twin.model import Twin
-from secondsite.models.twin.next_step import next_step_draws
-from secondsite.notices import keep_notices, kept_notices, notice
+from secondsite.models.options import TrainOptions
+from secondsite.models.registry import device_for
+from secondsite.notices import keep_notices, kept_notices
 from secondsite.parallel import single_threaded
 from secondsite.progress import hide_progress
-from secondsite.runs.cohort import Split
-from secondsite.runs.schedule import Itinerary
-from secondsite.studies.cohorts import Cohort
+from secondsite.runs.cohort import Cohort
+from secondsite.runs.predictions import sample_at
+from secondsite.runs.schedule import Schedule, schedule
+from secondsite.runs.train import new_model, train_across
 from secondsite.studies.design import Trial
-from secondsite.studies.learners import Predictor, learn
-from secondsite.studies.settings import Scaling, Scenario
+from secondsite.studies.settings import CalibrationKind, Scenario, learner_class, train_options
 from secondsite.studies.trial_results import TrialResult, write_result
-from secondsite.training.devices import choose_device, one_thread
 
 KEPT = (*MAIN, "utility")
 
-Files = Mapping[Scaling, Path]  # for a trial's result under each kind of calibration
+Files = Mapping[CalibrationKind, Path]  # for a trial's result under each kind of calibration
+Measures = dict[str, dict[str, Draws]]  # by site, and then by measure
 
 
 def run_trials(
     trials: Mapping[Trial, Files], scenario: Scenario, cohort: Cohort, device: str
 ) -> int:
-    """One after another on one core. Returns their number."""
-    begun: dict[Trial, Twin] = {}
-    with hide_progress(), single_threaded(), threadpool_limits(1), one_thread():
-        for trial, files in trials.items():
-            with keep_notices(quietly=True):
-                try:
-                    results = _results(trial, scenario, cohort, list(files), device, begun)
-                except InputError as error:
-                    sites = ", ".join(trial.order)
-                    raise InputError(
-                        f"{trial.method.kind} on {sites}, seed {trial.seed}: {error}"
-                    ) from None
-                for path, sites_found in zip(files.values(), results, strict=True):
-                    write_result(path, TrialResult(sites_found, kept_notices()))
+    """Run the trials one after another on one core, write their results, and return how many."""
+    runner = _Runner(scenario, cohort, device)
+    for trial, files in trials.items():
+        with keep_notices(quietly=True), _one_torch_thread(trial):
+            try:
+                with hide_progress(), single_threaded(), threadpool_limits(1):
+                    results = runner.results(trial, list(files))
+            except InputError as error:
+                sites = ", ".join(trial.order)
+                raise InputError(
+                    f"{trial.method.kind} on {sites}, seed {trial.seed}: {error}"
+                ) from None
+            for path, measures in zip(files.values(), results, strict=True):
+                write_result(path, TrialResult(measures, kept_notices()))
     return len(trials)
 
 
-def _results(
-    trial: Trial,
-    scenario: Scenario,
-    cohort: Cohort,
-    scalings: Sequence[Scaling],
-    device: str,
-    begun: dict[Trial, Twin],
-) -> list[dict[str, dict[str, Draws]]]:
-    named, resamples = {site.name: site for site in cohort.development}, scenario.resamples
-    parts = [Split.of(named[name], trial.seed) for name in trial.order]
-    plan = _itinerary(trial, scenario, parts)
-    leaving = [tests[0] for tests in plan.tests] * trial.method.rounds
-    on_leaving: dict[str, Draws] = {}
+def _one_torch_thread(trial: Trial) -> AbstractContextManager:
+    if not learner_class(trial.method.kind).uses_torch:
+        return nullcontext()
+    from secondsite.training.devices import one_thread  # it imports torch
 
-    def after_each(model: Predictor) -> None:
-        test = leaving.pop(0)
-        if leaving and all(later is not test for later in leaving):
-            sample = _sample(test, model.card, model.logits(test.data))
-            on_leaving[test.name] = measure(sample, resamples)["auroc"]
-
-    card = replace(cohort.card, split_seed=trial.seed)
-    model = learn(trial, scenario, plan.fragments, card, choose_device(device), after_each, begun)
-    cards = [_scaled(model, plan, scaling) for scaling in scalings]
-    results: list[dict[str, dict[str, Draws]]] = [{} for _ in cards]
-    unseen_sites = [*cohort.external, *([named[trial.left_out]] if trial.left_out else [])]
-    for site in (*(part.test for part in parts), *unseen_sites):
-        if isinstance(model, Twin) and site.name not in trial.order:
-            model.meet(site)
-        logits, forecasts = model.logits(site.data), {}
-        samples = [_sample(site, card, logits) for card in cards]
-        if isinstance(model, Twin) and trial.method.kind == "twin":
-            forecasts = next_step_draws(model, site.data, resamples, samples[0].seed)
-        for result, sample in zip(results, samples, strict=True):
-            draws = measure(sample, resamples, full=True)
-            result[site.name] = {key: draws[key] for key in KEPT if key in draws} | forecasts
-            if site.name in on_leaving:
-                result[site.name]["forgetting"] = on_leaving[site.name] - draws["auroc"]
-    return results
+    return one_thread()
 
 
-def _itinerary(trial: Trial, scenario: Scenario, parts: Sequence[Split]) -> Itinerary:
-    plan = Itinerary.of(parts, trial.seed, scenario.fragments, trial.method.pooled)
-    if trial.alone is None:
-        return plan
-    return Itinerary([plan.fragments[trial.alone]], [plan.tests[trial.alone]])
+@dataclass
+class _Runner:
+    """Trains and measures the trials of one scenario."""
+
+    scenario: Scenario
+    cohort: Cohort
+    device: str
+    # Models as they were after their first visit, for other trials that start in the same way.
+    _started: dict[Trial, Learner] = field(default_factory=dict)
+
+    def results(self, trial: Trial, calibrations: Sequence[CalibrationKind]) -> list[Measures]:
+        """Train one model, and return its measures under each kind of calibration."""
+        named = {site.name: site for site in self.cohort.development}
+        unseen = [*self.cohort.external, *([named[trial.left_out]] if trial.left_out else [])]
+        options = train_options(self.scenario, trial.method, trial.seed)
+        planned = schedule([named[name] for name in trial.order], trial.seed, options)
+        if (only := trial.alone) is not None:
+            planned = replace(
+                planned, fragments=[planned.fragments[only]], tests=[planned.tests[only]]
+            )
+        model, on_leaving = self._train(trial, planned, options, unseen)
+        for site in unseen:
+            model.check_site(site)
+
+        cards, resamples = [_card(model, planned, c) for c in calibrations], self.scenario.resamples
+        results: list[Measures] = [{} for _ in cards]
+        for site in (*(part.test for part in planned.splits), *unseen):
+            logits = model.logits(site.data)
+            samples = [sample_at(site, card, logits) for card in cards]
+            own = model.study_measures(site.data, resamples, samples[0].seed)
+            for result, sample in zip(results, samples, strict=True):
+                draws = measure(sample, resamples, full=True)
+                result[site.name] = {key: draws[key] for key in KEPT if key in draws} | own
+                if site.name in on_leaving:
+                    result[site.name]["forgetting"] = on_leaving[site.name] - draws["auroc"]
+        return results
+
+    def _train(
+        self, trial: Trial, planned: Schedule, options: TrainOptions, unseen: Sequence[Site]
+    ) -> tuple[Learner, dict[str, Draws]]:
+        """Return the trained model, and the AUROC of each internal test as the model left its site
+        for good. The last site has none, since nothing follows that it could forget."""
+        # A study keeps no model, so the last visit needs no Fisher, and none needs intervals.
+        first, *later = (replace(visit, final=False) for visit in planned.visits())
+        visits = [replace(first, fisher_needed=bool(later))]
+        visits += [
+            replace(visit, fisher_needed=bool(trial.method.fisher) and visit is not later[-1])
+            for visit in later
+        ]
+        if trial.start not in self._started:
+            kind = learner_class(trial.method.kind)
+            model = new_model(kind, self.cohort, planned, options, device_for(kind, self.device))
+            model.check_sites(planned.fragments, unseen)
+            next(train_across(model, visits))
+            self._started[trial.start] = model
+        model = copy.deepcopy(self._started[trial.start])
+        model.configure(TrainOptions(fisher=trial.method.fisher))
+
+        tests = [own[0] for own in planned.tests] * planned.rounds
+        last_visit = {test.name: index for index, test in enumerate(tests)}
+        on_leaving = {}
+        for index in chain([0], train_across(model, visits, done=1)):
+            test = tests[index]
+            if last_visit[test.name] == index < len(visits) - 1:
+                sample = sample_at(test, model.card, model.logits(test.data))
+                on_leaving[test.name] = measure(sample, self.scenario.resamples)["auroc"]
+        return model, on_leaving
 
 
-def _sample(site: Site, card: Card, logits: np.ndarray) -> Sample:
-    return predictions_at(site, card, logits).samples([site.name])[site.name].scorable()
-
-
-def _scaled(model: Predictor, plan: Itinerary, scaling: Scaling) -> Card:
-    """The card with no calibration or with a temperature, and a threshold to match. Both come from
-    the last site's tune part."""
-    if scaling == "preset":
+def _card(model: Learner, planned: Schedule, calibration: CalibrationKind) -> Card:
+    """Return the model's own card, or a copy with a temperature or with no calibration. The copy's
+    threshold, like its temperature, comes from the last site's tune part."""
+    if calibration == "preset":
         return model.card
-    last, names = plan.fragments[-1], model.card.outcome.names
-    rows, fitted = TuneRows.of(last.tune, model.logits(last.tune)), Calibration()
-    if scaling == "temperature":
-        try:
-            fitted = temperature(model.card.outcome.task, rows.labels, rows.logits)
-        except Undefined as reason:
-            notice(f"No temperature was fitted at {last.name}: {reason}.")
-    card = replace(model.card, calibration=(fitted,) * len(names), threshold_events=0)
-    choose_on_tune(card, rows, last.name, recalibrate=False)
+    card, last = replace(model.card), planned.fragments[-1]
+    rows = TuneRows.of(last.tune, model.logits(last.tune))
+    calibrate_by_temperature(card, rows, last.name, fit=calibration == "temperature")
     return card

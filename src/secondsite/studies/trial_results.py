@@ -1,4 +1,4 @@
-"""The result of one training run of a study: measures in each resample, and no patient's rows."""
+"""Store the result of one trial. It holds measures in each resample, and no patient's row."""
 
 import json
 from dataclasses import dataclass
@@ -14,6 +14,8 @@ FORMAT_VERSION = 1
 
 @dataclass(frozen=True)
 class TrialResult:
+    """A trial's measures by site, and the notices that it gave."""
+
     sites: dict[str, dict[str, Draws]]
     notices: list[str]
 
@@ -28,7 +30,7 @@ def write_result(path: Path, result: TrialResult) -> None:
 
 
 def read_result(path: Path) -> TrialResult | None:
-    """None if it is absent or damaged, since it can be made again."""
+    """Return a stored result, or None if it is absent or damaged, since it can be made again."""
     try:
         content = json.loads(path.read_bytes())
         sites = {

@@ -12,21 +12,14 @@ from torch import Tensor, nn
 
 from secondsite.errors import InputError
 from secondsite.progress import progress
+from secondsite.ranks import on_first_rank, rank, rank_count
 from secondsite.storage.checkpoints import EpochFile
 from secondsite.training.confidence import confidence_penalty
 from secondsite.training.devices import device_of, half_precision, seeded
 from secondsite.training.epoch_state import EpochState, StateDict, state_of
 from secondsite.training.fisher import AnchorPenalty
 from secondsite.training.objective import Objective, Samples, terms_of
-from secondsite.training.ranks import (
-    all_reduce,
-    broadcast,
-    in_parallel,
-    on_first_rank,
-    own_part,
-    rank,
-    rank_count,
-)
+from secondsite.training.ranks import all_reduce, broadcast, in_parallel, own_part
 from secondsite.training.recipe import Recipe
 
 

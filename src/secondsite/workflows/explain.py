@@ -1,4 +1,4 @@
-"""`explain`."""
+"""The command `explain`."""
 
 import json
 from collections import defaultdict
@@ -18,8 +18,8 @@ from secondsite.data.photos.recognise import described
 from secondsite.errors import InputError, require_range, suggestion
 from secondsite.evidence.estimate import Estimate
 from secondsite.evidence.saliency import centre_blob, mean_shares, share_on
-from secondsite.models.base import load_classifier
 from secondsite.models.images import saliency_report as saliency
+from secondsite.models.registry import load_as
 from secondsite.notices import keep_notices, kept_notices, notice
 from secondsite.progress import progress
 from secondsite.pruning.heads import LinearHead
@@ -40,10 +40,17 @@ MOST_SHOWN = 500
 
 @dataclass(frozen=True)
 class Explanation(Report):
-    shares: pl.DataFrame = field(repr=False)  # of each map on lesions, for each image with masks
+    """The result of `explain`.
+
+    Attributes:
+        shares: For each image that has lesion masks, the share of each map that lies on them.
+    """
+
+    shares: pl.DataFrame = field(repr=False)
 
     @property
     def gallery(self) -> Path:
+        """The page that shows the photographs with their maps."""
         return self.folder / GALLERY
 
 
@@ -60,25 +67,38 @@ def explain(
     device: str = "auto",
     force: bool = False,
 ) -> Explanation:
-    """Draw Grad-CAM before and after pruning, and measure it against any lesion masks.
+    """Draw an image model's Grad-CAM before and after pruning, and measure it on lesion masks.
 
-    `against` is the unpruned model, needed only if pruning changed the backbone. `outcome` is the
-    class or label to explain; by default, each image's most likely one.
+    Args:
+        model: An image model's file or its run folder.
+        site: A site of photographs, as a path or the result of `describe_site`.
+        out: The folder to write.
+        against: The unpruned model. It is needed only if pruning changed the backbone.
+        outcome: The class or label to explain. By default it is each image's most likely one.
+        shown: The number of photographs in the gallery.
+        resamples: The number of resamples of patients, from which the intervals come.
+        device: `"auto"`, `"cpu"`, `"cuda"` or `"mps"`.
+        force: Whether to overwrite earlier results.
+
+    Returns:
+        The report, the gallery, and each image's shares.
     """
     require_range("--shown", shown, 1, MOST_SHOWN)
     require_range("--resamples", resamples, 0, MAX_RESAMPLES)
     run_folder.require_free(Path(out), force)
     if (Path(out) / run_folder.MODEL).exists():
         raise InputError(f"{out} holds a model and its report. Choose another --out.")
-    loaded = load_classifier(Path(model), device)
-    stages = _stages(loaded, load_classifier(Path(against), device) if against else None)
+    from secondsite.models.images.model import Classifier  # it needs the extra
+
+    loaded = load_as(Classifier, Path(model), device)
+    stages = _stages(loaded, load_as(Classifier, Path(against), device) if against else None)
     names = loaded.card.outcome.names
     if outcome is not None and outcome not in names:
         raise InputError(f"The model has no --outcome {outcome}. {suggestion(outcome, names)}")
     read, *more = read_each(replace(loaded.reader(()), labels_needed=False), site)
     if more:
         raise InputError(f"A model is explained at one site. Name one, such as {read.source}.")
-    if any(seen.digest == read.digest for seen in loaded.card.sites):
+    if loaded.card.has_seen(read.digest):
         notice(f"The model has learned from {read.name}, so its maps there may flatter it.")
     photos = read.data
     masks = find_masks(described(first_source(site)), [Path(path) for path in photos.paths])
@@ -86,16 +106,16 @@ def explain(
     output = risks.argmax(1) if outcome is None else np.full(len(photos), names.index(outcome))
     ranked = np.argsort(-risks[np.arange(len(photos)), output], kind="stable")
     drawn = ranked[np.unique(np.linspace(0, len(ranked) - 1, shown).round().astype(int))].tolist()
-    shares, panels = _look(stages, photos, masks, output, drawn)
+    shares, strips = _shares_and_strips(stages, photos, masks, output, drawn)
     figures = [
-        Figure("", _caption(loaded, photos, index, risks[index], output[index]), panels[index])
+        Figure("", _caption(loaded, photos, index, risks[index], output[index]), strips[index])
         for index in drawn
     ]
 
     measures = _measures(shares, list(stages), resamples)
     table = saliency.lesion_table(measures, len(shares))
     summary = [saliency.lesion_summary(measures), saliency.CAUTION]
-    sections = [Section("Summary", summary, kept_notices(), [table] * bool(measures))]
+    sections = [Section("Summary", summary, kept_notices(), [table] if measures else [])]
     simulated = read.simulated or loaded.card.simulated
     gallery = Page(
         "Grad-CAM", [*sections, saliency.gallery_section(figures, len(photos))], simulated
@@ -118,10 +138,12 @@ def explain(
     return Explanation(Path(out), simulated, summary, table, [], metrics, shares)
 
 
-Stages = dict[str, tuple["Classifier", LinearHead]]  # the heads are masked
+Stages = dict[str, tuple["Classifier", LinearHead]]  # by name, each with its masked head
 
 
 def _stages(model: "Classifier", against: "Classifier | None") -> Stages:
+    """Return the model before and after pruning, or the model alone if only that is known."""
+
     def masked(one: "Classifier") -> tuple["Classifier", LinearHead]:
         return one, LinearHead(one.head.weight * one.mask, one.head.bias)
 
@@ -137,19 +159,20 @@ def _stages(model: "Classifier", against: "Classifier | None") -> Stages:
     return {"model": masked(model)}
 
 
-def _look(
+def _shares_and_strips(
     stages: Stages,
     photos: Photos,
     masks: dict[Path, list[Path]],
     output: np.ndarray,
     shown: Sequence[int],
 ) -> tuple[pl.DataFrame, dict[int, bytes]]:
-    """The shares of the images with masks, and a strip of pictures for those that are shown."""
+    """Return each map's share on lesions for the images that have masks, and a strip of pictures
+    for each image that is shown."""
     framing = next(iter(stages.values()))[0].network.settings.framing
     paths = [Path(path) for path in photos.paths]
     wanted = sorted({*shown, *(index for index, path in enumerate(paths) if path in masks)})
     rows: list[dict[str, Any]] = []
-    panels = {}
+    strips = {}
     with quiet_decoders(), progress("Grad-CAM", len(wanted)) as advance:
         for index in wanted:
             photo, box = framing.open(paths[index])
@@ -164,19 +187,19 @@ def _look(
             if index in shown:
                 tiles = [(pictures.outlined(pixels, lesions), "Photograph")]
                 tiles += [(pictures.heated(pixels, m), saliency.MAPS[k]) for k, m in maps.items()]
-                panels[index] = pictures.sheet(tiles, len(tiles), pictures.PANEL_SIDE)
+                strips[index] = pictures.sheet(tiles, len(tiles), pictures.PANEL_SIDE)
             advance(1)
-    return pl.DataFrame(rows or {"patient": [], "id": []}), panels
+    return pl.DataFrame(rows or {"patient": [], "id": []}), strips
 
 
 def _maps(stages: Stages, pixels: np.ndarray, output: int) -> dict[str, np.ndarray]:
-    """Stages that share a backbone share its pass."""
+    """Return each stage's Grad-CAM map. Stages that share a backbone share its pass."""
     from secondsite.models.images.grad_cam import grad_cam  # it needs the extra
 
     rows: dict[Any, dict[str, np.ndarray]] = defaultdict(dict)
     for name, (model, head) in stages.items():
         # A softmax sees only how a class's logit differs from the others.
-        common = head.weight.mean(0) * (model.card.outcome.task == "classes")
+        common = head.weight.mean(0) if model.card.outcome.task == "classes" else 0
         rows[model.network][name] = head.weight[output] - common
     return {
         name: found
@@ -186,6 +209,7 @@ def _maps(stages: Stages, pixels: np.ndarray, output: int) -> dict[str, np.ndarr
 
 
 def _measures(shares: pl.DataFrame, stages: list[str], resamples: int) -> dict[str, Estimate]:
+    """Return the mean shares on lesions and their differences, with intervals."""
     if shares.is_empty():
         return {}
     patient = shares["patient"].rank("dense").to_numpy() - 1

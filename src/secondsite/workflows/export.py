@@ -1,39 +1,55 @@
-"""`export`."""
+"""The command `export`."""
 
 from dataclasses import dataclass
-from importlib import import_module
 from pathlib import Path
 
 from secondsite.errors import InputError
 from secondsite.extras import require_extra
-from secondsite.models.base import load_model
+from secondsite.models.abilities import Exportable
+from secondsite.models.registry import load
 from secondsite.notices import keep_notices
 from secondsite.runs.sources import Place
-from secondsite.storage import run_folder
 from secondsite.storage.atomic import require_replaceable, write_files
-from secondsite.storage.model_file import IMAGES, TWIN, read_model_file
 
 ONNX_MODULES = ("onnx", "onnxscript", "onnxruntime")
 
 
 @dataclass(frozen=True)
 class Export:
+    """An ONNX file that has been written and checked.
+
+    Attributes:
+        path: Where the file is.
+        description: Its input, preprocessing and output, as in the file's metadata.
+        largest_gap: The largest difference between ONNX Runtime's risks and the model's.
+    """
+
     path: Path
-    description: dict[str, str]  # its input, preprocessing and output, as in the file's metadata
-    largest_gap: float  # between ONNX Runtime's risks and the model's
+    description: dict[str, str]
+    largest_gap: float
 
 
 @keep_notices()
 def export(model: Place, out: Place, *, force: bool = False) -> Export:
-    """Write an image model, or a twin's live step, as ONNX. ONNX Runtime must agree with it."""
+    """Write an image model, or one step of a twin, as ONNX.
+
+    Nothing is written unless ONNX Runtime gives the same risks as the model.
+
+    Args:
+        model: The model's file or its run folder.
+        out: The ONNX file to write.
+        force: Whether to overwrite a file that exists.
+
+    Returns:
+        The file's path and description, and how closely it agrees with the model.
+    """
     require_extra("onnx", *ONNX_MODULES)
-    path, source = Path(out), run_folder.model_path(Path(model))
-    require_replaceable(path, None, force)
-    kind = read_model_file(source).kind
-    if kind not in (IMAGES, TWIN):
-        raise InputError(f"{source} is a bare head. Only twins and image models are exported.")
-    exporter = import_module(f"secondsite.models.{'images' if kind == IMAGES else 'twin'}.export")
-    loaded = load_model(source, (), None, "cpu")
-    content, gap = exporter.to_onnx(loaded)
-    write_files({path: content})
-    return Export(path, exporter.description(loaded), gap)
+    require_replaceable(path := Path(out), None, force)
+    loaded = load(Path(model), "cpu")
+    if not isinstance(loaded, Exportable):
+        raise InputError(
+            f"{model} is {loaded.description}. Only twins and image models are exported."
+        )
+    file = loaded.to_onnx()
+    write_files({path: file.content})
+    return Export(path, file.description, file.largest_gap)

@@ -1,4 +1,4 @@
-"""`follow`: a twin at the bedside of one patient."""
+"""The function `follow`, which runs a twin on one patient as new rows arrive."""
 
 from collections.abc import Mapping
 from pathlib import Path
@@ -9,6 +9,7 @@ import polars as pl
 import torch
 
 from secondsite.errors import InputError
+from secondsite.models.registry import load_as
 from secondsite.models.twin.draws import shared_draws
 from secondsite.models.twin.forecast import ForecastRequest, forecast_origins
 from secondsite.models.twin.inputs.live_rows import RowReader
@@ -20,11 +21,11 @@ from secondsite.models.twin.paths import PATHS
 from secondsite.notices import notice
 from secondsite.runs.sources import Place
 from secondsite.training.devices import one_thread
-from secondsite.workflows.forecast import ASSUMPTIONS, open_twin, require_rollout
+from secondsite.workflows.forecast import ASSUMPTIONS, require_rollout
 
 
 class LivePatient:
-    """One stay, a row at a time. Its risks and forecasts are those of `predict` and `forecast`."""
+    """One stay, taken a row at a time. It gives the same numbers as `predict` and `forecast`."""
 
     def __init__(self, twin: Twin) -> None:
         self._twin, self._step = twin, LiveStep(twin).eval()
@@ -40,12 +41,19 @@ class LivePatient:
     @torch.no_grad()
     @one_thread()
     def update(self, row: Mapping[str, Any]) -> float:
-        """Take the next step's values and doses, by the model's names and in its units. Return the
-        risk. With a `time`, in hours or as a datetime, steps that have no row may be left out."""
+        """Take the next time step's values and doses.
+
+        Args:
+            row: The values by the model's names for them, and in its units. With a `time`, in hours
+                or as a datetime, steps that have no row may be left out.
+
+        Returns:
+            The risk after this step.
+        """
         for values in torch.from_numpy(self._read(row)).to(self._carried):
-            moment, doses, self._carried = self._step.take(values[None], self._carried)
-        self._now = Origins(np.zeros(1, int), moment, doses)
-        return float(self._twin.calibrated(self._twin.network.logit(moment).double()).sigmoid())
+            state, doses, self._carried = self._step.take(values[None], self._carried)
+        self._now = Origins(np.zeros(1, int), state, doses)
+        return float(self._twin.calibrated(self._twin.network.logit(state).double()).sigmoid())
 
     @torch.no_grad()
     @one_thread()
@@ -58,16 +66,28 @@ class LivePatient:
         paths: int = PATHS,
         seed: int = 0,
     ) -> pl.DataFrame:
-        """From the latest row: the columns of forecast.csv, without `id` and `time`."""
+        """Forecast from the latest row.
+
+        Args:
+            steps: How many time steps to look ahead.
+            plan: The doses of a what-if, as a file or a data frame. By default, care goes on as
+                usual.
+            against: A second plan to compare the first with. By default it is usual care.
+            paths: The number of simulated paths from each origin.
+            seed: The seed of the paths' random draws.
+
+        Returns:
+            The columns of forecast.csv, without `id` and `time`.
+        """
         require_rollout(steps, paths, seed, plan, against)
         if self._now is None:
             raise InputError("There is nothing to forecast from yet. Call update() with a row.")
         one, other = self._doses(plan, "plan", steps), self._doses(against, "against", steps)
         if plan is not None:
             notice(ASSUMPTIONS)
-        question = ForecastRequest(one, None if plan is None else other, paths, seed)
+        request = ForecastRequest(one, None if plan is None else other, paths, seed)
         draws = shared_draws(self._twin.network, steps, paths, seed)
-        return forecast_origins(self._twin, self._now, question, draws).drop("origin")
+        return forecast_origins(self._twin, self._now, request, draws).drop("origin")
 
     def _doses(self, source: Any, option: str, steps: int) -> np.ndarray:
         treatments = self._twin.treatments
@@ -79,8 +99,15 @@ class LivePatient:
 
 
 def follow(model: Place) -> LivePatient:
-    """Begin a new stay with a twin. It runs on the CPU."""
-    twin = open_twin(Path(model), "cpu")
+    """Begin to follow a new stay with a twin, which runs on the CPU.
+
+    Args:
+        model: A twin's file or its run folder.
+
+    Returns:
+        A live patient, to be given each new row with `update`.
+    """
+    twin = load_as(Twin, Path(model), "cpu")
     if twin.card.simulated:
         notice("This twin has learned from simulated data.")
     return LivePatient(twin)

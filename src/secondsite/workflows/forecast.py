@@ -1,4 +1,4 @@
-"""`forecast`."""
+"""The command `forecast`."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -12,19 +12,18 @@ import polars as pl
 from secondsite.data.site import Site
 from secondsite.data.stays.stays import Stays
 from secondsite.errors import InputError, listed, require_range, suggestion
+from secondsite.models.registry import load_as
 from secondsite.models.twin.fan_chart import MAX_CHARTS, fan_charts
 from secondsite.models.twin.forecast import ForecastRequest, forecast_stays
 from secondsite.models.twin.inputs.origins import Time, origin_rows
 from secondsite.models.twin.inputs.plans import Plan, read_plan, usual_plan
-from secondsite.models.twin.model import Twin, load_twin
+from secondsite.models.twin.model import Twin
 from secondsite.models.twin.paths import PATHS, RARE
 from secondsite.models.twin.settings import MAX_STEPS
 from secondsite.notices import keep_notices, notice
 from secondsite.runs.sources import Place, Sources, only_site, read_each
-from secondsite.storage import run_folder
 from secondsite.storage.atomic import require_replaceable, write_files
 from secondsite.storage.spreadsheet import csv_pieces
-from secondsite.training.devices import choose_device
 
 MAX_PATHS, MAX_ROWS = 10_000, 50_000_000
 ASSUMPTIONS = (
@@ -37,10 +36,19 @@ _HEADER = b"id,time,step,variable,mean,lower,upper"
 
 @dataclass(frozen=True)
 class Forecast:
+    """The result of `forecast`.
+
+    Attributes:
+        path: The CSV file, if one was written.
+        forecast: The content of that file.
+        chart: The page of fan charts, if any were drawn.
+        assumptions: What a what-if or a counterfactual rests on. A plain forecast has None.
+    """
+
     path: Path | None
-    forecast: pl.DataFrame = field(repr=False)  # the content of forecast.csv
+    forecast: pl.DataFrame = field(repr=False)
     chart: Path | None
-    assumptions: str | None  # of a what-if or a counterfactual
+    assumptions: str | None
 
     def _repr_html_(self) -> str:
         return f"<p>{self.assumptions or ''}</p>{self.forecast._repr_html_()}"
@@ -63,10 +71,27 @@ def forecast(
     device: str = "auto",
     force: bool = False,
 ) -> Forecast:
-    """Roll a twin forward from each stay of a site. With `out`, write that CSV file too.
+    """Forecast each stay's measurements and risk with a twin.
 
-    `plan` and `against` are files or data frames. `chart` names stays whose fan charts go into an
-    HTML file beside `out`.
+    Args:
+        model: A twin's file or its run folder.
+        site: A path, a data frame or the result of `describe_site`.
+        out: A CSV file to write the forecasts to.
+        steps: How many time steps to look ahead.
+        at: The origin, on the data's own clock, or a list of origins. By default it is each stay's
+            last step.
+        plan: The doses of a what-if, as a file or a data frame. By default, care goes on as usual.
+        against: A second plan to compare the first with. By default it is usual care.
+        counterfactual: Whether to replay what really followed the origin, under the plan.
+        chart: The id of a stay, or a list of ids, whose fan charts go into an HTML file beside
+            `out`.
+        paths: The number of simulated paths from each origin.
+        seed: The seed of the paths' random draws.
+        device: `"auto"`, `"cpu"`, `"cuda"` or `"mps"`.
+        force: Whether to overwrite earlier results.
+
+    Returns:
+        The forecasts as a data frame, and the paths of any files.
     """
     require_rollout(steps, paths, seed, plan, against)
     if counterfactual and at is None:
@@ -75,7 +100,7 @@ def forecast(
         dict.fromkeys(map(str, np.ravel(np.array(() if chart is None else chart, object))))
     )
     path, page = _free_paths(out, bool(charted), force)
-    twin = open_twin(Path(model), device)
+    twin = load_as(Twin, Path(model), device)
     plans = [
         usual_plan(len(twin.treatments), steps)
         if source is None
@@ -88,11 +113,11 @@ def forecast(
     rows = origin_rows(stays, at, read.name)
     keys = stays.keys().select("id", "time")[rows]
     _require_size(twin, keys, steps, charted)
-    _tell_of_intervals(twin, stays, rows, steps, counterfactual)
+    _warn_of_intervals(twin, stays, rows, steps, counterfactual)
 
     one, other = (each.for_stays(keys["id"]) for each in plans)
-    question = ForecastRequest(one, other if causal else None, paths, seed, counterfactual)
-    pieces = forecast_stays(twin, stays, rows, question)
+    request = ForecastRequest(one, other if causal else None, paths, seed, counterfactual)
+    pieces = forecast_stays(twin, stays, rows, request)
     frame = pl.concat(keys[piece["origin"]].hstack(piece.drop("origin")) for piece in pieces)
     if causal and (rare := frame.filter(rare=1)["id"].n_unique()):
         notice(
@@ -113,6 +138,7 @@ def forecast(
 def require_rollout(
     steps: int, paths: int, seed: int, plan: Any = None, against: Any = None
 ) -> None:
+    """Refuse options with which no paths can be simulated."""
     for option, value in (("--steps", steps), ("--paths", paths), ("--seed", seed)):
         if not isinstance(value, Integral):
             raise InputError(f"{option} must be a whole number, not {value!r}.")
@@ -123,13 +149,10 @@ def require_rollout(
         raise InputError("--against is what a plan is compared with. Give --plan too.")
 
 
-def open_twin(path: Path, device: str) -> Twin:
-    return load_twin(run_folder.model_path(path), choose_device(device))
-
-
 def read_stays(twin: Twin, site: Sources, *, causal: bool) -> Site[Stays]:
+    """Read and check the one site of a forecast. `causal` says that treatments will be set."""
     read = only_site(read_each(twin.reader(()), site), "A twin is rolled forward")
-    twin.meet(read)
+    twin.check_site(read)
     if causal and (unrecorded := read.data.lacking(list(twin.treatments))):
         notice(
             f"{read.name} does not record {listed(unrecorded)}: none is taken to have been given."
@@ -140,6 +163,7 @@ def read_stays(twin: Twin, site: Sources, *, causal: bool) -> Site[Stays]:
 
 
 def _free_paths(out: Place | None, chart: bool, force: bool) -> tuple[Path | None, Path | None]:
+    """Return the paths of the CSV file and of the charts, once they are known to be free."""
     if out is None:
         if chart:
             raise InputError("A chart is written beside the forecast's file. Give `out` too.")
@@ -156,7 +180,7 @@ def _free_paths(out: Place | None, chart: bool, force: bool) -> tuple[Path | Non
 
 
 def _planned(site: Site[Stays], plans: list[Plan]) -> Stays:
-    """The stays that both plans cover."""
+    """Return the stays that both plans cover."""
     stays = site.data
     for plan in plans:
         if plan.ids is None:
@@ -167,8 +191,8 @@ def _planned(site: Site[Stays], plans: list[Plan]) -> Stays:
                 f"No id of {plan.source}, such as {plan.ids[0]}, is one of {site.source}, such as "
                 f"{stays.ids[0]}. Write them alike, or leave the column out to plan for all stays."
             )
-        if strangers := (~plan.ids.is_in(site.data.ids.implode())).sum():
-            notice(f"{strangers:,} id(s) of the plan are not at {site.name}.")
+        if unknown := (~plan.ids.is_in(site.data.ids.implode())).sum():
+            notice(f"{unknown:,} id(s) of the plan are not at {site.name}.")
         if not covered.all():
             notice(f"{site.name}: {(~covered).sum():,} stay(s) have no plan, and are skipped.")
         stays = stays.select(covered)
@@ -192,7 +216,7 @@ def _require_size(twin: Twin, keys: pl.DataFrame, steps: int, charted: list[str]
         )
 
 
-def _tell_of_intervals(
+def _warn_of_intervals(
     twin: Twin, stays: Stays, rows: np.ndarray, steps: int, counterfactual: bool
 ) -> None:
     if not counterfactual:

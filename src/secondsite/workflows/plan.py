@@ -1,4 +1,4 @@
-"""`plan`."""
+"""The command `plan`."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -8,6 +8,7 @@ import polars as pl
 
 from secondsite.data.stays.stays import LEVEL_MARK
 from secondsite.errors import InputError
+from secondsite.models.registry import load_as
 from secondsite.models.twin.forecast import ASSUMES
 from secondsite.models.twin.inputs.limits import Amounts, Limits, TargetRange
 from secondsite.models.twin.inputs.origins import Time, origin_rows
@@ -21,15 +22,22 @@ from secondsite.runs.results import Written
 from secondsite.runs.sources import Place, Sources
 from secondsite.storage import run_folder
 from secondsite.storage.spreadsheet import csv_bytes
-from secondsite.workflows.forecast import ASSUMPTIONS, open_twin, read_stays, require_rollout
+from secondsite.workflows.forecast import ASSUMPTIONS, read_stays, require_rollout
 
 PLAN, RANKING = "plan.csv", "ranking.csv"
 
 
 @dataclass(frozen=True)
 class Plans(Written):
-    plan: pl.DataFrame = field(repr=False)  # the content of plan.csv
-    ranking: pl.DataFrame = field(repr=False)  # and of ranking.csv
+    """The result of `plan`.
+
+    Attributes:
+        plan: The content of plan.csv, which has the best doses for each stay.
+        ranking: The content of ranking.csv, which compares them with other plans.
+    """
+
+    plan: pl.DataFrame = field(repr=False)
+    ranking: pl.DataFrame = field(repr=False)
 
 
 @keep_notices()
@@ -51,14 +59,35 @@ def plan(
     device: str = "auto",
     force: bool = False,
 ) -> Plans:
-    """Search each stay's doses for the lowest risk, or for a `target` range such as "MAP=65:90",
-    and write the folder `out`. The limits and `cost` map treatments to amounts."""
+    """Search each stay's doses for the lowest risk, or to keep a measurement within a range.
+
+    Args:
+        model: A twin's file or its run folder.
+        site: A path, a data frame or the result of `describe_site`.
+        out: The folder to write.
+        steps: How many time steps to plan.
+        at: The time at which the plans start, on the data's own clock. By default it is each stay's
+            last step.
+        target: A range such as `"MAP=65:90"` to aim for, in place of the lowest risk.
+        max_dose: The highest dose at one step, by treatment.
+        max_total: The highest sum of doses over the plan, by treatment.
+        cost: What one unit of each treatment costs.
+        budget: The most that a plan may cost.
+        allow_rare: Whether to consider choices that similar patients rarely received.
+        paths: The number of simulated paths from each origin.
+        seed: The seed of the paths' random draws.
+        device: `"auto"`, `"cpu"`, `"cuda"` or `"mps"`.
+        force: Whether to overwrite earlier results.
+
+    Returns:
+        The best plans, their comparison with other plans, and the report.
+    """
     require_rollout(steps, paths, seed)
     folder = Path(out)
     run_folder.require_free(folder, force, also=(PLAN, RANKING))
     if (folder / run_folder.METRICS).exists():
         raise InputError(f"{folder} holds a run, whose report would be lost. Choose another --out.")
-    twin = open_twin(Path(model), device)
+    twin = load_as(Twin, Path(model), device)
     require_treatments(twin.treatments, "plan")
     if words := [name for name in twin.treatments if LEVEL_MARK in name]:
         raise InputError(

@@ -11,21 +11,25 @@ from secondsite.evidence.bootstrap import Draws
 from secondsite.evidence.measures import measure
 from secondsite.evidence.outcome import Task
 from secondsite.evidence.sample import Sample
-from secondsite.models.base import Model
+from secondsite.models.abilities import Prunable
+from secondsite.models.calibration import TuneRows
 from secondsite.models.card import Card
 
 
 @dataclass(frozen=True)
 class PooledRows:
+    """The features and labels of those rows, with the site and the patient of each."""
+
     task: Task
     features: np.ndarray  # (N, L)
     labels: np.ndarray  # (N, K)
-    site: np.ndarray  # (N,) whole numbers, as is the next
-    patient: np.ndarray
-    gains: np.ndarray  # (N,) of an alarm, for choosing a threshold
+    site: np.ndarray  # (N,) a number for each site
+    patient: np.ndarray  # (N,) a number for each patient
+    gains: np.ndarray  # (N,) what an alarm at each row is worth
 
     @classmethod
-    def of(cls, model: Model, parts: Sequence[Data], name: str) -> "PooledRows":
+    def of(cls, model: Prunable, parts: Sequence[Data], name: str) -> "PooledRows":
+        """Join the sites' parts, which an error calls by `name`."""
         labels = np.concatenate([part.label_matrix for part in parts])
         known = ~np.isnan(labels).any(1)
         if not known.any():
@@ -43,10 +47,16 @@ class PooledRows:
 
     @property
     def y(self) -> np.ndarray:
+        """The labels as scikit-learn takes them."""
         return self.labels.argmax(1) if self.task == "classes" else self.labels
 
+    def with_logits(self, logits: np.ndarray) -> TuneRows:
+        """Return the rows as calibration takes them."""
+        events = min(len(np.unique(self.patient[column == 1])) for column in self.labels.T)
+        return TuneRows(self.labels, logits, self.gains, events)
+
     def score(self, card: Card, logits: np.ndarray, resamples: int) -> Draws:
-        """M, the mean of AUROC and AUPRC."""
+        """Return the pruning criterion, the mean of AUROC and AUPRC, in each resample."""
         draws = measure(
             Sample(card.outcome, self.labels, card.risks(logits), self.patient), resamples
         )

@@ -1,12 +1,11 @@
-"""`prune`."""
+"""The command `prune`."""
 
 from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
-from secondsite.data.photos.photos import Photos
 from secondsite.errors import InputError, listed, require_choice, require_range
-from secondsite.models.base import load_model, remember
+from secondsite.models.abilities import Prunable
 from secondsite.notices import keep_notices
 from secondsite.pruning.base import Pruner
 from secondsite.pruning.baselines import L1Pruner, MagnitudePruner
@@ -14,11 +13,20 @@ from secondsite.pruning.greedy import GreedyFeaturePruner
 from secondsite.pruning.heads import LinearHead
 from secondsite.report import pruning as report
 from secondsite.runs.cohort import Split, read_sites
-from secondsite.runs.evaluate import MAX_RESAMPLES, RESAMPLES, Extras, Scored, add_shift
+from secondsite.runs.evaluate import (
+    MAX_RESAMPLES,
+    RESAMPLES,
+    Extras,
+    ScoredSites,
+    add_shift,
+    evaluate,
+    write_run,
+)
 from secondsite.runs.results import Run
 from secondsite.runs.sources import Place, Sources, sources, subgroup_columns
 from secondsite.storage import run_folder
 from secondsite.storage.model_file import is_model_file
+from secondsite.workflows.loading import open_model
 from secondsite.workflows.pooled_rows import PooledRows
 from secondsite.workflows.pruning_variants import HeadVariant, VariantScorer
 
@@ -48,10 +56,36 @@ def prune(
     device: str = "auto",
     force: bool = False,
 ) -> Run:
-    """Drop features of a model's head, score it before and after, and write the run folder `out`.
+    """Drop features of a model's head, score it before and after, and write a run folder.
 
-    `model` is a model file, or anybody's head as `.npz` or `.safetensors`; if that file holds the
-    features too, `sites` may be left out. The other arguments are the command's options.
+    Args:
+        model: A model's file or run folder, or somebody else's linear head as `.npz` or
+            `.safetensors`.
+        sites: The development sites, on whose train and tune parts the features are chosen. They
+            may be left out if the head's file holds features and labels too.
+        out: The run folder to write.
+        external: Sites that are only scored, in the same forms as `sites`.
+        method: `"greedy"`, or a baseline: `"magnitude"` or `"l1"` on the head, or
+            `"backbone-magnitude"`, `"backbone-l1"`, `"tram"` or `"ltmp"` on an image model's
+            backbone.
+        group_size: The number of features that greedy pruning treats as one group. By default it is
+            chosen on tune data.
+        min_keep: The least share of the features to keep. By default it is chosen on tune data.
+        grouping: `"contiguous"` groups neighbouring features, and `"correlated"` groups similar
+            ones.
+        worst_site: Whether to choose by the score at the worst site, and not by that of all rows.
+        refit: Whether to refit the calibration on tune data after pruning.
+        keep: For a method on the backbone, the share to keep.
+        epochs: For a method on the backbone, the most epochs of fine-tuning.
+        positive: The label that stands for the event, if the labels are not 0 and 1.
+        by: A column that forms subgroups, or a list of them.
+        resamples: The number of resamples of patients, from which the intervals come.
+        seed: The seed of the split, for somebody else's head. A model file has its own.
+        device: `"auto"`, `"cpu"`, `"cuda"` or `"mps"`.
+        force: Whether to overwrite earlier results.
+
+    Returns:
+        The run, with its model's path, its predictions, its metrics and its report.
     """
     if out is None:
         raise InputError("prune writes a run folder. Name it as `out`.")
@@ -70,26 +104,20 @@ def prune(
     if not sources(sites) and is_model_file(run_folder.model_path(Path(model))):
         raise InputError(f"{model} holds no data. Name its development sites after it.")
     sites = sites if sources(sites) else Path(model)
-    loaded = load_model(Path(model), sites, positive, device, seed)
-    inside, outside = read_sites(
-        loaded.reader(subgroup_columns(by)),
-        sites,
-        external,
-        loaded.card.sites,
-        loaded.meet,
-    )
+    loaded = open_model(Path(model), sites, positive, device, seed)
+    if not isinstance(loaded, Prunable):
+        raise InputError(f"{model} is {loaded.description}, which has no features to drop.")
+    if method in report.BACKBONE_METHODS and loaded.kind != "images":
+        raise InputError(f"--method {method} needs a model that `train images` has made.")
+    reader = loaded.reader(subgroup_columns(by))
+    inside, outside = read_sites(reader, sites, external, loaded.card.sites, loaded.check_site)
     splits = [Split.of(site, loaded.card.split_seed) for site in inside]
-    scored = Scored.of([split.test for split in splits], outside)
-    images = cast("Classifier", loaded) if isinstance(inside[0].data, Photos) else None
-    if images:
-        from secondsite.workflows import (
-            prune_backbone as backbone_pruning,  # it needs torch and timm
-        )
+    scored = ScoredSites.of([split.test for split in splits], outside)
     if method in report.BACKBONE_METHODS:
-        if not images:
-            raise InputError(f"--method {method} needs a model that `train images` has made.")
-        return backbone_pruning.prune_backbone(
-            images,
+        from secondsite.workflows.prune_backbone import prune_backbone  # it needs torch and timm
+
+        return prune_backbone(
+            cast("Classifier", loaded),
             splits,
             scored,
             Path(out),
@@ -111,14 +139,16 @@ def prune(
     }
     variants = {"none": HeadVariant(loaded.head, loaded.mask, loaded.card)}
     for name, pruner in pruners.items():
-        validation_rows = (tune.features, tune.y, tune.site)[: 2 + worst_site]
-        pruner.fit(train.features, train.y, validation_rows, train.site if worst_site else None)
+        if worst_site:
+            pruner.fit(train.features, train.y, (tune.features, tune.y, tune.site), train.site)
+        else:
+            pruner.fit(train.features, train.y, (tune.features, tune.y))
         head = pruner.head_ if isinstance(pruner.head_, LinearHead) else loaded.head
         variants[name] = HeadVariant(head, pruner.support_ & loaded.mask, loaded.card)
     del train
-    if not loaded.card.threshold_events:  # anybody's head comes with no threshold of its own
-        variants["none"] = variants["none"].with_threshold(tune)
-    final = (variants[method].refitted(tune) if refit else variants[method]).with_threshold(tune)
+    if not loaded.card.threshold_events:  # an imported head comes with no threshold of its own
+        variants["none"] = variants["none"].calibrated(tune, refit=False)
+    final = variants[method].calibrated(tune, refit=refit)
 
     scorer = VariantScorer(loaded, scored, resamples)
     scores = {
@@ -142,21 +172,17 @@ def prune(
 
     loaded.replace_head(final.head, final.mask)
     loaded.card = final.card
-    loaded.card.changes += (f"{method} pruning to {methods[method].kept:,} features",)
-    remember(loaded.card, inside)
-    after = scored.predictions(loaded)
-    validation = scored.judge(
-        after, resamples, scorer.predictions(variants["none"]), ("Pruned", "Unpruned")
-    )
+    loaded.card.add_change(f"{method} pruning to {methods[method].kept:,} features", inside)
+    before = scorer.predictions(variants["none"])
+    evaluation = evaluate(loaded, scored, resamples, before, ("Pruned", "Unpruned"))
     chosen = {"group_size": greedy.group_size_, "min_keep": greedy.min_keep_, "grouping": grouping}
     extras = Extras(
         "Pruning report",
         [report.pruning_summary(result)],
-        [report.pruning_section(result, {site.name: site.heading for site in validation.sites})],
+        [report.pruning_section(result, evaluation.headings)],
         metrics={"pruning": {key: value for key, value in vars(result).items() if key != "search"}},
         settings={"method": method, **chosen, "worst_site": worst_site, "refit": refit},
     )
-    if images:
-        backbone_pruning.remove_channels(images, inside[0].data, extras)
+    extras.add(loaded.remove_unused(inside[0].data))
     add_shift(extras, [*inside, *outside])
-    return scored.write_run(Path(out), loaded, after, validation, extras, force)
+    return write_run(Path(out), evaluation, extras, force)

@@ -1,28 +1,32 @@
-"""`recalibrate`."""
+"""The command `recalibrate`."""
 
 import copy
 from collections.abc import Sequence
 from pathlib import Path
 
-from scipy.special import expit, logit
-
-from secondsite.data.stays.stays import Stays
 from secondsite.errors import InputError, require_range
 from secondsite.evidence.calibration import Calibration
 from secondsite.evidence.estimate import Undefined
-from secondsite.evidence.recalibration import calibrated, refit
-from secondsite.evidence.utility import best_threshold
-from secondsite.models.base import load_model, remember
-from secondsite.models.calibration import MIN_TUNE_EVENTS, TuneRows
-from secondsite.models.card import Card
+from secondsite.evidence.recalibration import Calibrations
+from secondsite.models.abilities import Forecaster
+from secondsite.models.base import Model
+from secondsite.models.calibration import TuneRows, update_calibration
 from secondsite.notices import keep_notices, notice
 from secondsite.report.page import ReportTable, Row, Section
 from secondsite.report.summary import MIN_VALIDATION_EVENTS
 from secondsite.runs.cohort import Split, read_sites
-from secondsite.runs.evaluate import MAX_RESAMPLES, RESAMPLES, Extras, Scored
+from secondsite.runs.evaluate import (
+    MAX_RESAMPLES,
+    RESAMPLES,
+    Extras,
+    ScoredSites,
+    evaluate,
+    write_run,
+)
 from secondsite.runs.results import Run
 from secondsite.runs.sources import Place, Sources, only_site, subgroup_columns
 from secondsite.storage import run_folder
+from secondsite.workflows.loading import open_model
 
 
 @keep_notices()
@@ -39,68 +43,69 @@ def recalibrate(
     device: str = "auto",
     force: bool = False,
 ) -> Run:
-    """Refit a model's intercept and slope on a site's train and tune patients, and a twin's
-    intervals too. Show before and after on its other patients, and write the run folder `out`."""
+    """Refit a model's intercept and slope at a site, and write a run folder.
+
+    The fit uses the site's train and tune patients, and the report compares the model before and
+    after on its other patients. A twin's forecast intervals are calibrated again too.
+
+    Args:
+        model: A model's file or run folder, or somebody else's linear head.
+        site: A path, a data frame or the result of `describe_site`.
+        out: The run folder to write.
+        intercept_only: Whether to keep the slope, which is safer when the site has few events.
+        positive: The label that stands for the event, if the labels are not 0 and 1.
+        by: A column that forms subgroups, or a list of them.
+        resamples: The number of resamples of patients, from which the intervals come.
+        seed: The seed of the split, for somebody else's head. A model file has its own.
+        device: `"auto"`, `"cpu"`, `"cuda"` or `"mps"`.
+        force: Whether to overwrite earlier results.
+
+    Returns:
+        The run, with its model's path, its predictions, its metrics and its report.
+    """
     require_range("--resamples", resamples, 0, MAX_RESAMPLES)
     run_folder.require_free(Path(out), force)
-    loaded = load_model(Path(model), site, positive, device, seed)
-    card = loaded.card
-    sites, _ = read_sites(loaded.reader(subgroup_columns(by)), site, (), card.sites, loaded.meet)
+    loaded = open_model(Path(model), site, positive, device, seed)
+    card, reader = loaded.card, loaded.reader(subgroup_columns(by))
+    sites, _ = read_sites(reader, site, (), card.sites, loaded.check_site)
     read = only_site(sites, "A model is recalibrated")
     split = Split.of(read, card.split_seed)
-    scored = Scored.of([split.test], [], "recalibrated here")
+    scored = ScoredSites.of([split.test], [], "recalibrated here")
     before = scored.predictions(loaded)
+    original = copy.deepcopy(loaded) if isinstance(loaded, Forecaster) else None
 
-    known = read.data.select(~read.data.ids.is_in(split.test.data.ids.implode()).to_numpy())
-    rows = TuneRows.of(known, loaded.logits(known))
-    logits = calibrated(rows.logits, card.calibration)
+    fitted = dict(zip(card.outcome.names, _fit(loaded, split, not intercept_only), strict=True))
+    extras = Extras(
+        "Recalibration report", [], [_section(fitted)], metrics={"recalibration": fitted}
+    )
+    if original and isinstance(loaded, Forecaster):
+        # Errors on patients that the model was trained on would make its intervals too narrow.
+        parts = [split.tune] if card.has_seen(read.digest) else [split.train, split.tune]
+        loaded.calibrate_intervals(read.data.pool([part.trainable() for part in parts]))
+        extras.add(loaded.compare_intervals(original, split.test, resamples))
+    card.add_change(f"recalibrated at {read.name}", [read])
+    evaluation = evaluate(loaded, scored, resamples, before, ("Recalibrated", "Original"))
+    return write_run(Path(out), evaluation, extras, force)
+
+
+def _fit(model: Model, split: Split, slope: bool) -> Calibrations:
+    """Update the model's calibration on all of a site but its internal test."""
+    data = split.site.data
+    known = data.select(~data.ids.is_in(split.test.data.ids.implode()).to_numpy())
+    rows = TuneRows.of(known, model.logits(known))
     try:
-        fitted = refit(card.outcome.task, rows.labels, logits, slope=not intercept_only)
+        fitted = update_calibration(model.card, rows, slope=slope)
     except Undefined as reason:
-        fix = "Give it more patients" + ", or try --intercept-only" * (not intercept_only)
-        raise InputError(f"{read.source} cannot recalibrate the model: {reason}. {fix}.") from None
-    if not intercept_only and rows.events < MIN_VALIDATION_EVENTS:
+        fix = "Give it more patients, or try --intercept-only" if slope else "Give it more patients"
+        raise InputError(
+            f"{split.site.source} cannot recalibrate the model: {reason}. {fix}."
+        ) from None
+    if slope and rows.events < MIN_VALIDATION_EVENTS:
         notice(
             f"Under {MIN_VALIDATION_EVENTS} of the fitted patients have the event, so the slope is "
-            "rough. --intercept-only may travel better."
+            "rough. --intercept-only may hold up better at other sites."
         )
-    original = copy.deepcopy(loaded) if isinstance(read.data, Stays) else None
-    card.calibration = tuple(
-        Calibration(new.intercept + new.slope * old.intercept, new.slope * old.slope)
-        for old, new in zip(card.calibration, fitted, strict=True)
-    )
-    _renew_threshold(card, fitted[0], rows)
-    card.changes += (f"recalibrated at {read.name}",)
-    remember(card, [read])
-
-    after = scored.predictions(loaded)
-    validation = scored.judge(after, resamples, before, ("Recalibrated", "Original"))
-    by_outcome = dict(zip(card.outcome.names, fitted, strict=True))
-    extras = Extras(
-        "Recalibration report",
-        sections=[_section(by_outcome)],
-        metrics={"recalibration": by_outcome},
-    )
-    if original:
-        from secondsite.models.twin.report import renew_intervals  # it needs torch
-
-        renew_intervals(extras, original, loaded, split, resamples)
-    return scored.write_run(Path(out), loaded, after, validation, extras, force)
-
-
-def _renew_threshold(card: Card, fitted: Calibration, rows: TuneRows) -> None:
-    """The old one was a risk on the old scale."""
-    if card.threshold is None:
-        return
-    if rows.events >= min(MIN_TUNE_EVENTS, card.threshold_events):
-        card.threshold = best_threshold(rows.gains, card.risks(rows.logits)[:, 0])
-        card.threshold_events = rows.events
-    else:
-        card.threshold = float(expit(fitted.intercept + fitted.slope * logit(card.threshold)))
-        notice(
-            f"Under {MIN_TUNE_EVENTS} of the fitted patients have the event, which is too few to "
-            "choose an alarm threshold. It moves with the risks, so the same rows alarm as before."
-        )
+    return fitted
 
 
 def _section(fitted: dict[str, Calibration]) -> Section:

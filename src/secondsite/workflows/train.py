@@ -1,33 +1,39 @@
-"""`train twin`."""
+"""The commands under `train`, which differ only in their options."""
 
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
-from typing import cast
 
-import torch
-
-from secondsite.data.site import Site
-from secondsite.data.stays.reader import StayReader
-from secondsite.data.stays.stays import Stays
-from secondsite.models.card import Card
-from secondsite.models.options import TrainOptions
-from secondsite.models.site_checks import require_shared
-from secondsite.models.twin import fit as train
-from secondsite.models.twin.model import Twin, load_twin
-from secondsite.models.twin.report import add_forecasts, judge_forecasts
-from secondsite.models.twin.settings import preset_for
-from secondsite.models.variables import updated_variables
-from secondsite.notices import notice
-from secondsite.runs.cohort import Split, read_sites
-from secondsite.runs.evaluate import RESAMPLES, Extras, Scored, add_shift
+from secondsite.errors import InputError, require_range
+from secondsite.models.options import BackboneOptions, TrainOptions
+from secondsite.models.registry import load_as, trainable_class
+from secondsite.ranks import on_first_rank
+from secondsite.runs.evaluate import MAX_RESAMPLES, RESAMPLES
 from secondsite.runs.results import Run
-from secondsite.runs.schedule import Itinerary
+from secondsite.runs.resumable import resumable_run
 from secondsite.runs.sources import Place, Sources, subgroup_columns
-from secondsite.runs.train import Course, training
-from secondsite.storage import run_folder
+from secondsite.runs.train import prepare_training
 
-TITLE = "CalTwin validation report"
+
+def train(
+    kind: str,
+    sites: Sources,
+    out: Place,
+    options: TrainOptions,
+    external: Sources = (),
+    from_model: Place | None = None,
+    resamples: int = RESAMPLES,
+    device: str = "auto",
+    force: bool = False,
+) -> Run:
+    """Train a model of any registered kind site by site, score it, and write the run folder."""
+    require_range("--resamples", resamples, 0, MAX_RESAMPLES)
+    model_class = trainable_class(kind)
+    with resumable_run(model_class, Path(out), device, force) as run:
+        incoming = load_as(model_class, Path(from_model), run.device) if from_model else None
+        training = prepare_training(model_class, incoming, sites, external, options, run.device)
+        model = run.train(training) if options.trains else training.model
+        return on_first_rank(lambda: run.finish(model, training, resamples))
 
 
 def train_twin(
@@ -51,66 +57,123 @@ def train_twin(
     device: str = "auto",
     force: bool = False,
 ) -> Run:
-    """Train a CalTwin at each site in turn, score it, and write the run folder `out`.
+    """Train a CalTwin on stays at each site in turn, score it, and write a run folder.
 
-    The arguments are the command's options; `from_model` is `--from`. One left at None comes from
-    the incoming model if there is one, and otherwise from the preset.
+    An argument that is left at None comes from the incoming model if there is one, and otherwise
+    from the preset. An interrupted run resumes when it is called again with the same arguments.
+
+    Args:
+        sites: The development sites, in visiting order. Each is a path, a data frame or the result
+            of `describe_site`. Give several as a list, or as a dict by name.
+        out: The run folder to write.
+        external: Sites that are only scored, in the same forms as `sites`.
+        from_model: The file or run folder of a model to train further. The command calls it
+            `--from`.
+        fragments: The number of fragments, by patient, into which each site's training part is cut.
+        rounds: How many times the model visits every fragment.
+        pooled: Whether to train on all sites' data at once, as a baseline.
+        preset: `"default"`, or `"paper"` for the published method.
+        fisher: The weight of the Fisher anchor.
+        cmp: The weight of the confidence penalty.
+        cmp_form: The form of that penalty, `"ratio"` or `"excess"`.
+        positive: The label that stands for the event, if the labels are not 0 and 1.
+        by: A column that forms subgroups, or a list of them.
+        epochs: The most epochs at one visit.
+        seed: The seed of the split and of the training.
+        resamples: The number of resamples of patients, from which the intervals come.
+        device: `"auto"`, `"cpu"`, `"cuda"` or `"mps"`.
+        force: Whether to overwrite earlier results.
+
+    Returns:
+        The run, with its model's path, its predictions, its metrics and its report.
     """
     groups = tuple(subgroup_columns(by))
     options = TrainOptions(
         fragments, rounds, pooled, preset, fisher, cmp, cmp_form, positive, groups, epochs, seed
     )
-    with training(Path(out), device, resamples, force) as run:
-        course = twin_course(sites, external, from_model, options, run.device)
-        run.travel(course)
-        return run.conclude(course, _add_evidence)
+    return train("twin", sites, out, options, external, from_model, resamples, device, force)
 
 
-def twin_course(
+def train_images(
     sites: Sources,
-    external: Sources,
-    start: Place | None,
-    options: TrainOptions,
-    device: torch.device,
-) -> Course[Stays]:
-    twin = load_twin(run_folder.model_path(Path(start)), device) if start else None
-    if twin:
-        options.require_preset(twin.network.settings.preset)
-    card = twin.card if twin else Card(options.seed or 0)
-    card.positive = card.positive if options.positive is None else str(options.positive)
-    read = StayReader(card.positive, options.by, card.step, twin.variables_in_use if twin else ())
-    development, outside = read_sites(read, sites, external, card.sites)
-    read.target = card.target
-    vars(card).update(read.card_fields(development))
-    settings = (
-        twin.network.settings
-        if twin
-        else preset_for(options.preset or "default", development[0].data.target)
+    out: Place,
+    *,
+    external: Sources = (),
+    backbone: Place | None = None,
+    weights: Place | None = None,
+    frozen: bool | None = None,
+    size: int | None = None,
+    crop: str | None = None,
+    mean: str | Sequence[float] | None = None,
+    std: str | Sequence[float] | None = None,
+    classes: str | Sequence[str] = (),
+    from_model: Place | None = None,
+    fragments: int = 1,
+    rounds: int = 1,
+    pooled: bool = False,
+    preset: str | None = None,
+    fisher: float | None = None,
+    cmp: float | None = None,
+    cmp_form: str | None = None,
+    positive: str | None = None,
+    by: str | Sequence[str] = (),
+    epochs: int | None = None,
+    seed: int | None = None,
+    resamples: int = RESAMPLES,
+    device: str = "auto",
+    force: bool = False,
+) -> Run:
+    """Train a classifier of photographs at each site in turn, score it, and write a run folder.
+
+    An argument that is left at None comes from the incoming model if there is one, and otherwise
+    from the preset. An interrupted run resumes when it is called again with the same arguments.
+
+    Args:
+        sites: The development sites, in visiting order. Each is a path, a data frame or the result
+            of `describe_site`. Give several as a list, or as a dict by name.
+        out: The run folder to write.
+        external: Sites that are only scored, in the same forms as `sites`.
+        backbone: The name of a timm model or of a repository, or a checkpoint's file or folder.
+        weights: A file of weights, or `"random"`, in place of the pretrained ones.
+        frozen: Whether to train only the head. By default, only the default backbone is frozen.
+        size: The side of the network's input, in pixels.
+        crop: `"retina"` crops to the retina, and `"none"` stretches the whole picture.
+        mean: What is subtracted from pixels that run from 0 to 1: one number, or one for each
+            colour.
+        std: What they are then divided by, in the same form.
+        classes: With `epochs=0`, the labels that the checkpoint's outputs stand for, in its order.
+        from_model: The file or run folder of a model to train further. The command calls it
+            `--from`.
+        fragments: The number of fragments, by patient, into which each site's training part is cut.
+        rounds: How many times the model visits every fragment.
+        pooled: Whether to train on all sites' data at once, as a baseline.
+        preset: `"default"`, or `"paper"` for the published method.
+        fisher: The weight of the Fisher anchor.
+        cmp: The weight of the confidence penalty.
+        cmp_form: The form of that penalty, `"ratio"` or `"excess"`.
+        positive: The label that stands for the event, or a cut of grades such as `">=2"`.
+        by: A column that forms subgroups, or a list of them.
+        epochs: The most epochs at one visit. With 0, a checkpoint keeps its own head and is not
+            trained.
+        seed: The seed of the split and of the training.
+        resamples: The number of resamples of patients, from which the intervals come.
+        device: `"auto"`, `"cpu"`, `"cuda"` or `"mps"`.
+        force: Whether to overwrite earlier results.
+
+    Returns:
+        The run, with its model's path, its predictions, its metrics and its report.
+    """
+    groups, outputs = tuple(subgroup_columns(by)), None
+    if epochs == 0 and not from_model:
+        outputs = tuple(classes.split(",") if isinstance(classes, str) and classes else classes)
+        pooled, epochs = True, None
+    elif classes:
+        raise InputError("--classes names a checkpoint's outputs, for --epochs 0. Leave it out.")
+    options = TrainOptions(
+        fragments, rounds, pooled, preset, fisher, cmp, cmp_form, positive, groups, epochs, seed
     )
-    settings = replace(settings, recipe=options.changed(settings.recipe))
-    for site in development:
-        site.data.warn_of_leaks(site.name)
-    parts = [Split.of(site, card.split_seed) for site in development]
-    plan = Itinerary.of(parts, card.split_seed, options.fragments, options.pooled)
-    twin = twin or train.new_twin(plan.fragments[0], settings, device)
-    twin.card, twin.network.settings = card, settings
-    _require_scorable(twin, plan, outside)
-    return Course(twin, train, options, parts, outside, plan, Extras(TITLE))
-
-
-def _add_evidence(course: Course, scored: Scored, headings: dict[str, str], resamples: int) -> None:
-    twin = cast(Twin, course.model)
-    if not twin.knows_outcome:
-        notice("No site so far has had an event to learn from, so every risk is a placeholder.")
-    found = {site.name: judge_forecasts(twin, site.data, resamples) for site in scored.sites}
-    add_forecasts(course.extras, found, headings)
-    add_shift(course.extras, [*course.development, *course.outside])
-
-
-def _require_scorable(twin: Twin, plan: Itinerary[Stays], outside: list[Site[Stays]]) -> None:
-    """Find out before training, not after it, that an external site has other variables."""
-    variables = twin.network.variables
-    for fragment in plan.fragments * bool(outside):
-        variables = updated_variables(variables, fragment.train, fragment.name)
-    for site in outside:
-        require_shared(variables, site.data, site.name)
+    shape = BackboneOptions.of(
+        backbone=backbone, weights=weights, frozen=frozen, size=size, crop=crop, mean=mean, std=std
+    )
+    options = replace(options, backbone=shape, checkpoint_classes=outputs)
+    return train("images", sites, out, options, external, from_model, resamples, device, force)

@@ -15,10 +15,11 @@ from secondsite.data.photos.framing import Framing
 from secondsite.evidence.outcome import Outcome
 from secondsite.models.card import Card
 from secondsite.models.images.architecture import IMAGENET, Architecture, build
-from secondsite.models.images.build import Wish, draft
+from secondsite.models.images.build import new_network as build_network
 from secondsite.models.images.checkpoints import read_checkpoint
 from secondsite.models.images.model import Classifier
 from secondsite.models.images.settings import preset_for, with_frozen
+from secondsite.models.options import BackboneOptions, TrainOptions
 
 PIXELS, CPU = random_pixels(), torch.device("cpu")
 
@@ -60,9 +61,14 @@ def test_the_papers_backbones_and_recipe(name, width, rate):
 
 
 def kept(backbone, weights=None, outcome=("a", "b", "c"), classes=("a", "b", "c"), positive=None):
-    made = draft(Wish("default", 0, True, str(backbone), weights and str(weights), size=32))
-    outcome = Outcome("classes", outcome) if positive is None else Outcome()
-    return made.finished(Card(0, outcome, positive=positive), classes, CPU).network
+    shape = BackboneOptions(str(backbone), weights and str(weights), size=32)
+    card = Card(
+        0, Outcome("classes", outcome) if positive is None else Outcome(), positive=positive
+    )
+    options = TrainOptions(backbone=shape, checkpoint_classes=tuple(classes))
+    network, head = build_network(card, options)
+    Classifier(network, card).set_head(head)
+    return network.eval()
 
 
 @pytest.mark.parametrize(

@@ -9,13 +9,13 @@ from hypothesis import given
 from hypothesis import strategies as st
 
 from secondsite.data.stays.stays import offsets_of
-from secondsite.models.twin.model import load_twin
+from secondsite.models.registry import load
 from secondsite.models.twin.next_step import next_step_errors
 
 
 @pytest.fixture(scope="module")
 def twin(trained):
-    return load_twin(trained.model, torch.device("cpu"))
+    return load(trained.model, "cpu")
 
 
 @pytest.fixture(scope="module")

@@ -9,10 +9,11 @@ from scipy.special import expit
 from sklearn.metrics import roc_auc_score
 
 from secondsite.data.site import SiteFragment
+from secondsite.models.card import Card
+from secondsite.models.options import TrainOptions
+from secondsite.models.registry import load
 from secondsite.models.twin import static_ensemble_fit
-from secondsite.models.twin.fit import new_twin
-from secondsite.models.twin.model import load_twin
-from secondsite.models.twin.settings import PRESETS
+from secondsite.models.twin.model import Twin
 from secondsite.models.twin.static_ensemble import KNOTS, pieces
 from secondsite.models.twin.static_ensemble_fit import choose_blend_weight, fit_static_ensemble
 
@@ -27,7 +28,7 @@ def feverish(count, seed):
 
 def twin_for(stays):
     fragment = SiteFragment("a", "a", stays, stays)
-    return new_twin(fragment, PRESETS["default"], torch.device("cpu"))
+    return Twin.create(fragment, Card(0), TrainOptions(), "cpu")
 
 
 def test_the_pieces_add_up_to_the_value_between_the_outer_knots():
@@ -41,14 +42,14 @@ def test_the_pieces_add_up_to_the_value_between_the_outer_knots():
     assert not each[24].any()  # at 0, which is also what a missing value reads
 
 
-@pytest.mark.parametrize("held", [static_ensemble_fit.MOST_HELD, (3000, 600)])
+@pytest.mark.parametrize("held", [static_ensemble_fit.MOST_SAMPLED, (3000, 600)])
 def test_it_learns_a_threshold_and_undoes_its_sampling(held, monkeypatch):
-    monkeypatch.setattr(static_ensemble_fit, "MOST_HELD", held)
+    monkeypatch.setattr(static_ensemble_fit, "MOST_SAMPLED", held)
     (train, _), (test, risk) = feverish(4000, 0), feverish(2000, 1)
     twin = twin_for(train)
-    fit_static_ensemble(twin, train, "a", "a")
+    fit_static_ensemble(twin, train, twin.recipe, "a", "a")
     choose_blend_weight(twin, test)
-    found = expit(twin.opinions(test)[:, 1])
+    found = expit(twin.component_logits(test)[:, 1])
     assert roc_auc_score(test.labels, found) > roc_auc_score(test.labels, risk) - 0.02
     assert found.mean() == pytest.approx(risk.mean(), rel=0.15)
     assert twin.network.say[1] > 0
@@ -57,13 +58,13 @@ def test_it_learns_a_threshold_and_undoes_its_sampling(held, monkeypatch):
 def test_a_site_with_few_events_neither_trains_it_nor_gives_it_a_say():
     train, _ = feverish(30, 0)
     twin = twin_for(train)
-    fit_static_ensemble(twin, train, "a", "a")
+    fit_static_ensemble(twin, train, twin.recipe, "a", "a")
     choose_blend_weight(twin, feverish(2000, 1)[0])
     assert (twin.panel_visits, twin.network.say.tolist()) == ((), [1, 0])
 
 
 def test_a_panel_that_knows_nothing_gets_no_say(skilled):
-    twin = load_twin(skilled, torch.device("cpu"))
+    twin = load(skilled, "cpu")
     tune = read_site(truth.site(truth.cohort(truth.NORTH, 1000, 1)[1])).data
     twin.network.panel.weight.normal_(0, 3, generator=torch.Generator().manual_seed(0))
     twin.network.say.fill_(0.5)
@@ -74,7 +75,9 @@ def test_a_panel_that_knows_nothing_gets_no_say(skilled):
 def test_a_small_later_site_moves_it_by_its_share():
     (large, _), (small, _) = feverish(4000, 0), feverish(200, 1)
     twin = twin_for(large)
-    fit_static_ensemble(twin, large, "a", "a")
-    fit_static_ensemble(twin, replace(small, labels=np.roll(small.labels, 5)), "b", "b")
+    fit_static_ensemble(twin, large, twin.recipe, "a", "a")
+    fit_static_ensemble(
+        twin, replace(small, labels=np.roll(small.labels, 5)), twin.recipe, "b", "b"
+    )
     assert len(twin.panel_visits) == 2
-    assert roc_auc_score(large.labels, twin.opinions(large)[:, 1]) > 0.85
+    assert roc_auc_score(large.labels, twin.component_logits(large)[:, 1]) > 0.85

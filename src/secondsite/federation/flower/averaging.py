@@ -1,4 +1,4 @@
-"""The aggregation of Flower's FedAvg, on tensors."""
+"""Average tensors as Flower's FedAvg does."""
 
 from collections.abc import Sequence
 
@@ -9,7 +9,11 @@ from secondsite.federation.coordinator import Tensors
 
 
 def fedavg(each: Sequence[Tensors], weights: Sequence[int]) -> Tensors:
-    """The strategy's own loop would pass over a node that fails, where we must name it."""
+    """Return the weighted mean of each tensor.
+
+    Only the strategy's aggregation is used. Its own loop would pass over a node that fails, where
+    we must name it.
+    """
     replies = []
     for tensors, weight in zip(each, weights, strict=True):
         arrays = ArrayRecord({name: Array(tensor) for name, tensor in tensors.items()})

@@ -1,4 +1,4 @@
-"""`federate join`: a SuperNode that serves one run after another."""
+"""The command `federate join`, which runs a SuperNode for one run after another."""
 
 import tempfile
 import threading
@@ -23,8 +23,11 @@ _ADMITTED = b"SuperNode ID"
 
 
 def join(node: Node, stop: threading.Event, prefix: str = "") -> None:
-    """Until `stop` is set. `node.folder` holds the hospital's keys. A SuperNode ends with the
-    SuperLink that it knew, so another is started for the next."""
+    """Serve the coordinator until `stop` is set, with `prefix` before each line of output.
+
+    `node.folder` holds the hospital's keys. A SuperNode ends with the SuperLink that it knew, so
+    another is started for the next run.
+    """
     consortium, log = keys.read_keys(node.folder, coordinator=False), node.folder / LOG
     if PART_MARK not in str(node.site):
         require_exists(node.site)

@@ -1,8 +1,8 @@
-"""A new classifier: on a backbone, or from a checkpoint that is already one."""
+"""Build a new classifier's network, on a backbone or from a checkpoint that is a classifier."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, replace
-from typing import Any
+from dataclasses import replace
+from typing import Any, cast
 
 import numpy as np
 import torch
@@ -11,92 +11,68 @@ from secondsite.data.photos.framing import Crop, Framing
 from secondsite.data.photos.targets import is_cut
 from secondsite.data.tables.labels import PLAIN, canonical
 from secondsite.errors import InputError, listed
-from secondsite.evidence.calibration import Calibration
 from secondsite.evidence.outcome import Outcome
 from secondsite.models.card import Card
 from secondsite.models.images import settings as presets
 from secondsite.models.images.architecture import build
 from secondsite.models.images.checkpoints import State, load_into, only_head
-from secondsite.models.images.model import Classifier
 from secondsite.models.images.network import ImageNetwork
+from secondsite.models.images.settings import backbone_name, is_frozen
 from secondsite.models.images.sources import BackboneSource, find_source, unavailable
+from secondsite.models.options import TrainOptions
 from secondsite.notices import notice
 from secondsite.pruning.heads import LinearHead, with_one_output
 from secondsite.training.devices import seeded
 
 
-@dataclass(frozen=True)
-class Wish:
-    """The options that shape a new model. None leaves the choice to the preset."""
-
-    preset: str
-    seed: int
-    as_it_is: bool = False  # keep the checkpoint's own head, and train nothing
-    backbone: str | None = None
-    weights: str | None = None
-    frozen: bool | None = None
-    size: int | None = None
-    crop: Crop | None = None
-    mean: tuple[float, ...] | None = None
-    std: tuple[float, ...] | None = None
-
-
-@dataclass(frozen=True)
-class Draft:
-    """A network that waits for its head, since the outcome is known only from the sites."""
-
-    network: ImageNetwork
-    width: int
-    head: LinearHead | None  # the checkpoint's own, if it is to be kept
-    classes: tuple[str, ...]
-
-    def finished(self, card: Card, classes: Sequence[str], device: torch.device) -> Classifier:
-        with torch.random.fork_rng([]):
-            self.network.add_head(self.width, len(card.outcome.names))
-        card.calibration = (Calibration(),) * len(card.outcome.names)
-        card.threshold = card.threshold if card.outcome.task == "binary" else None
-        model = Classifier(self.network.to(device).eval(), card)
-        if self.head:
-            model.set_head(_in_our_order(self.head, classes or self.classes, card))
-        return model
-
-
-def draft(wish: Wish) -> Draft:
-    usual = presets.PAPER_BACKBONE if wish.preset == "paper" else presets.DEFAULT_BACKBONE
-    name = wish.backbone or usual
-    frozen = presets.is_frozen(wish.preset, wish.backbone, wish.frozen)
-    travels = frozen and name == presets.DEFAULT_BACKBONE and not wish.as_it_is
-    source = find_source(name, wish.weights)
-    size = wish.size or (presets.CROSS_CAMERA_SIZE if travels else source.size)
-    framing = Framing(size, wish.crop or ("none" if wish.as_it_is else "retina"))
-    with seeded(np.random.default_rng(wish.seed), torch.device("cpu")):
-        backbone, left = _backbone(source, size)
-    settings = presets.preset_for(wish.preset, framing, frozen, presets.has_attention(backbone))
+def new_network(card: Card, options: TrainOptions) -> tuple[ImageNetwork, LinearHead | None]:
+    """Build a network for the card's outcome. If the options keep a checkpoint as it is, return
+    the checkpoint's head too, with its outputs in the order of the card."""
+    given, name, frozen = options.backbone, backbone_name(options), is_frozen(options)
+    cross_camera = frozen and name == presets.DEFAULT_BACKBONE and options.trains
+    source = find_source(name, given.weights)
+    size = given.size or (presets.CROSS_CAMERA_SIZE if cross_camera else source.size)
+    framing = Framing(size, cast(Crop, given.crop or ("retina" if options.trains else "none")))
+    with seeded(np.random.default_rng(options.seed or 0), torch.device("cpu")):
+        backbone, unused = _backbone(source, size)
+    attention = presets.has_attention(backbone)
+    settings = presets.preset_for(options.preset or "default", framing, frozen, attention)
     settings = replace(
-        settings, mean=wish.mean or tuple(source.mean), std=wish.std or tuple(source.std)
+        settings,
+        recipe=options.applied_to(settings.recipe),
+        mean=given.mean or tuple(source.mean),
+        std=given.std or tuple(source.std),
     )
     architecture = source.architecture
-    if travels and architecture.vit:
+    if cross_camera and architecture.vit:
         settings = presets.with_cross_camera_defaults(settings)
-        backbone.blocks = backbone.blocks[: max(settings.taps)]
-        architecture = replace(
-            architecture, vit=replace(architecture.vit, depth=max(settings.taps))
-        )
+        depth = max(settings.taps)
+        backbone.blocks = backbone.blocks[:depth]
+        architecture = replace(architecture, vit=replace(architecture.vit, depth=depth))
     network = ImageNetwork(architecture, settings, backbone).eval()
     try:
         width = network.width()
     except (RuntimeError, AssertionError, ValueError):
         raise _wrong_size(source, size) from None
-    if not wish.as_it_is:
-        return Draft(network, width, None, ())
-    if not source.checkpoint or not (head := only_head(left, width)):
+    with torch.random.fork_rng([]):
+        network.add_head(width, len(card.outcome.names))
+    if options.trains:
+        return network, None
+    if not source.checkpoint or not (head := only_head(unused, width)):
         raise InputError(
             "--epochs 0 keeps a checkpoint's classifier as it is, which must be one linear layer "
             f"on the backbone's {width:,} features. Beside the backbone, there is "
-            f"{listed(left) or 'nothing'}. Use --frozen to fit a new one."
+            f"{listed(unused) or 'nothing'}. Use --frozen to fit a new one."
         )
+    _note_assumptions(settings)
+    classes = options.checkpoint_classes or source.checkpoint.classes
+    return network, _in_our_order(head, classes, card)
+
+
+def _note_assumptions(settings: presets.ImageSettings) -> None:
+    """Tell the user what cannot be known of a checkpoint that was trained elsewhere."""
     notice(
-        f"The checkpoint is taken to expect this. {framing.words} Scale to 0–1, subtract "
+        f"The checkpoint is taken to expect this. {settings.framing.words} Scale to 0–1, subtract "
         f"{listed(settings.mean)} and divide by {listed(settings.std)}. If it does not, give "
         "--size, --crop, --mean and --std."
     )
@@ -104,10 +80,10 @@ def draft(wish: Wish) -> Draft:
         "The checkpoint may have been trained on any of these images, so only a site that it never "
         "saw can validate it."
     )
-    return Draft(network, width, head, source.checkpoint.classes)
 
 
 def _backbone(source: BackboneSource, size: int) -> tuple[Any, State]:
+    """Return the backbone with its weights, and the checkpoint's tensors that it has no use for."""
     name = source.architecture.name
     try:
         backbone = build(source.architecture, size, source.pretrained)
@@ -128,7 +104,10 @@ def _wrong_size(source: BackboneSource, size: int) -> InputError:
 
 
 def _in_our_order(head: LinearHead, classes: Sequence[str], card: Card) -> LinearHead:
-    """A checkpoint's outputs mean `classes`. Unless those are numbers, nothing is assumed."""
+    """Return a checkpoint's head, whose outputs mean `classes`, with them in the card's order.
+
+    Without `classes`, the outputs are taken to be the labels 0, 1, 2 and so on.
+    """
     outcome, outputs = card.outcome, len(head.bias)
     binary = outcome.task == "binary"
     if outputs not in ((1, 2) if binary else (len(outcome.names),)):

@@ -1,4 +1,4 @@
-"""A classifier as ONNX, checked against itself."""
+"""Export a classifier as ONNX, and check that ONNX Runtime gives the same risks."""
 
 import copy
 
@@ -8,6 +8,7 @@ from torch import Tensor, nn
 
 from secondsite.data.examples.drawn_fundi import CAMERAS, draw_fundus
 from secondsite.errors import InputError
+from secondsite.models.abilities import OnnxFile
 from secondsite.models.images.model import Classifier
 from secondsite.models.images.token_pruning import Ltmp
 from secondsite.models.onnx_graph import card_metadata, onnx_bytes
@@ -19,7 +20,7 @@ MAX_BYTES = 2 * 10**9  # of one ONNX file
 
 
 class _Folded(nn.Module):
-    """Scales, mask, head and calibration as one linear layer."""
+    """The classifier with its scales, mask, head and calibration folded into one linear layer."""
 
     def __init__(self, model: Classifier) -> None:
         super().__init__()
@@ -37,7 +38,7 @@ class _Folded(nn.Module):
 
 
 def description(model: Classifier) -> dict[str, str]:
-    """What the user of the file must know. It goes into the file's metadata."""
+    """Return what a user of the file must know, which goes into its metadata."""
     card, framing = model.card, model.network.settings.framing
     return {
         "input": f"image: uint8, (N, {framing.size}, {framing.size}, 3), RGB from 0 to 255",
@@ -47,8 +48,8 @@ def description(model: Classifier) -> dict[str, str]:
     }
 
 
-def to_onnx(model: Classifier) -> tuple[bytes, float]:
-    """The file's content, and the largest gap between ONNX Runtime's risks and the model's."""
+def classifier_as_onnx(model: Classifier) -> OnnxFile:
+    """Export the whole model, from framed pixels to calibrated risks."""
     folded, pixels = _Folded(model).eval(), _check_pixels(model)
     if 4 * sum(parameter.numel() for parameter in folded.parameters()) > MAX_BYTES:
         raise InputError("The model is over the 2 GB that one ONNX file can hold.")
@@ -57,7 +58,7 @@ def to_onnx(model: Classifier) -> tuple[bytes, float]:
         notice("In ONNX, LTMP masks its tokens and does not remove them, so it saves no time.")
     example, name = {"image": torch.from_numpy(pixels[:2])}, model.network.architecture.name
     content = onnx_bytes(folded, example, ("risk", "logit"), description(model), name)
-    return content, _largest_gap(content, model, pixels)
+    return OnnxFile(content, description(model), _largest_gap(content, model, pixels))
 
 
 def _check_pixels(model: Classifier) -> np.ndarray:
@@ -68,8 +69,10 @@ def _check_pixels(model: Classifier) -> np.ndarray:
 
 @torch.no_grad()
 def _largest_gap(content: bytes, model: Classifier, pixels: np.ndarray) -> float:
-    """Against the unfolded model, in batches of two sizes. Logits are compared too, since risks
-    near 0 or 1 would agree whatever went wrong."""
+    """Return the largest difference from the original model's risks, in batches of two sizes.
+
+    Logits are compared too, since risks near 0 or 1 would agree whatever went wrong.
+    """
     from onnxruntime import InferenceSession
 
     session = InferenceSession(content, providers=["CPUExecutionProvider"])

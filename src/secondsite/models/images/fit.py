@@ -1,4 +1,4 @@
-"""Take a classifier through the site-by-site loop."""
+"""Train a classifier of photographs at one site."""
 
 from contextlib import ExitStack
 from dataclasses import replace
@@ -9,11 +9,9 @@ from torch import Tensor, nn
 
 from secondsite.data.photos.photos import Photos
 from secondsite.data.site import SiteFragment
-from secondsite.errors import InputError
+from secondsite.models.base import PlannedVisit
 from secondsite.models.calibration import (
     MIN_TUNE_PATIENTS,
-    TuneRows,
-    choose_on_tune,
     note_small_tune_part,
 )
 from secondsite.models.images.features import pooled_features
@@ -26,42 +24,37 @@ from secondsite.training import Fragment, TensorSamples, Terms, tour
 from secondsite.training.objective import Objective
 
 
-def visit(
-    model: Classifier,
-    fragment: SiteFragment[Photos],
-    *,
-    last: bool = True,
-    epochs: EpochFile | None = None,
-) -> None:
-    """Train the classifier in place. Its `last` visit is like any other."""
-    network, settings = model.network, model.network.settings
-    arrive(model, fragment)
+def fit_classifier(model: Classifier, visit: PlannedVisit, checkpoint: EpochFile | None) -> None:
+    """Train the head of a frozen backbone, or else the whole network, and calibrate it."""
+    network, settings, fragment = model.network, model.network.settings, visit.fragment
+    prepare_for(model, fragment)
     with ExitStack() as files:
         if settings.frozen:
-            stop = _on_features(model, fragment)
+            samples = _on_features(model, fragment)
         else:
             train, tune = (
                 files.enter_context(PixelSamples(part, settings.framing, settings.batch_size))
                 for part in (fragment.train, fragment.tune)
             )
             cautious = bool(model.journey.visits) and _too_little_tune(fragment)
-            stop = Fragment(fragment.name, train, tune, fragment.key, cautious)
+            samples = Fragment(fragment.name, train, tune, fragment.key, cautious)
         model.journey = tour(
             nn.ModuleDict({"head": network.head}) if settings.frozen else network,
             _head_objective(model) if settings.frozen else pixel_objective(model),
-            [stop],
-            settings.recipe,
+            [samples],
+            model.recipe if visit.fisher_needed else replace(model.recipe, anchored=()),
             journey=model.journey,
-            checkpoint=epochs,
+            checkpoint=checkpoint,
         )
-    settle(model, fragment)
+    model.calibrate(fragment.tune, fragment.name)
 
 
-def arrive(model: Classifier, fragment: SiteFragment[Photos]) -> None:
-    require_contrast(fragment)
+def prepare_for(model: Classifier, fragment: SiteFragment[Photos]) -> None:
+    """Initialise a new model at its first fragment, and drop the records of pruning that further
+    training would make untrue."""
     network = model.network
     if not (model.journey.visits or network.head.weight.any() or model.card.sites):
-        _start(model, fragment.train)
+        _initialise(model, fragment.train)
     model.unpruned = None
     zeroed = [change for change in model.card.changes if change.startswith("backbone-")]
     if zeroed and not network.settings.frozen:
@@ -69,11 +62,9 @@ def arrive(model: Classifier, fragment: SiteFragment[Photos]) -> None:
         model.card.changes = tuple(c for c in model.card.changes if c not in zeroed)
 
 
-def settle(model: Classifier, fragment: SiteFragment[Photos]) -> None:
-    choose_at(model, fragment.tune, fragment.name, recalibrate=True)
-
-
 def pixel_objective(model: Classifier) -> Objective:
+    """Return the objective that trains the whole network on pixels."""
+
     def objective(network: ImageNetwork, batch: tuple[Tensor, Tensor]) -> Terms:
         return terms(model.card.outcome.task, network(batch[0]), batch[1])
 
@@ -81,6 +72,7 @@ def pixel_objective(model: Classifier) -> Objective:
 
 
 def _head_objective(model: Classifier) -> Objective:
+    """Return the objective that trains the head alone on features, with a ridge prior."""
     ridge = model.network.settings.ridge * len(model.mask)
 
     def objective(parts: nn.ModuleDict, batch: tuple[Tensor, Tensor, Tensor]) -> Terms:
@@ -95,18 +87,9 @@ def _head_objective(model: Classifier) -> Objective:
 def _on_features(model: Classifier, fragment: SiteFragment[Photos]) -> Fragment:
     train = fragment.train
     features, labels = torch.from_numpy(model.features(train)), torch.from_numpy(train.labels)
-    share = torch.full((len(train),), 1 / len(train))  # of the prior
+    share = torch.full((len(train),), 1 / len(train))  # each image's share of the prior
     samples = TensorSamples(features, labels, share, batch_size=model.network.settings.batch_size)
     return Fragment(fragment.name, samples, TensorSamples(torch.empty(0)), fragment.key)
-
-
-def require_contrast(fragment: SiteFragment[Photos]) -> None:
-    labels = fragment.train.labels
-    if not ((labels == 1).any(0) & (labels == 0).any(0)).any():
-        raise InputError(
-            f"The {len(labels):,} training image(s) of {fragment.name} all have the same label, so "
-            "there is nothing to learn. Check the labels and --positive, or leave the site out."
-        )
 
 
 def _too_little_tune(fragment: SiteFragment[Photos]) -> bool:
@@ -116,8 +99,8 @@ def _too_little_tune(fragment: SiteFragment[Photos]) -> bool:
 
 
 @torch.no_grad()
-def _start(model: Classifier, train: Photos) -> None:
-    """At the first site: begin at the outcomes' rates, and learn a frozen backbone's scales."""
+def _initialise(model: Classifier, train: Photos) -> None:
+    """Start the risks at the outcomes' rates, and learn a frozen backbone's feature scales."""
     network = model.network
     rate = (np.nansum(train.labels, 0) + 0.5) / (np.isfinite(train.labels).sum(0) + 1)
     odds = rate if model.card.outcome.task == "classes" else rate / (1 - rate)
@@ -128,9 +111,3 @@ def _start(model: Classifier, train: Photos) -> None:
         network.centre.copy_(pooled.mean(0))
         # A feature that is nearly dead here must not be blown up at the next site.
         network.spread.copy_(spread.clamp(min=max(0.1 * float(spread.mean()), 1e-12)))
-
-
-def choose_at(model: Classifier, tune: Photos, name: str, *, recalibrate: bool) -> None:
-    """Set the calibration and the alarm threshold on a site's tune part."""
-    rows = TuneRows.of(tune, model.logits(tune))
-    choose_on_tune(model.card, rows, name, recalibrate=recalibrate)

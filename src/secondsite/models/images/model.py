@@ -1,8 +1,13 @@
-"""A trained classifier of photographs: what it predicts, and how it is stored."""
+"""The classifier of photographs as a kind of model: what it predicts, and how it is stored.
 
+The modules that build, train and export it depend on this class, and predicting needs none of them.
+So the methods that call them import them.
+"""
+
+import copy
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
-from pathlib import Path
+from typing import Self
 
 import numpy as np
 import torch
@@ -10,22 +15,41 @@ from pydantic import TypeAdapter
 
 from secondsite.data.photos.photos import Photos
 from secondsite.data.photos.reader import PhotoReader
-from secondsite.data.site import Site
-from secondsite.errors import InputError
+from secondsite.data.site import Site, SiteFragment
+from secondsite.errors import InputError, listed
+from secondsite.models.abilities import Averageable, Exportable, OnnxFile, Prunable
+from secondsite.models.base import PlannedVisit, Supplement
+from secondsite.models.calibration import TuneRows, calibrate_after_training
 from secondsite.models.card import Card, StoredCard
 from secondsite.models.images import channels
 from secondsite.models.images.architecture import Architecture, build
 from secondsite.models.images.features import pooled_features
 from secondsite.models.images.network import ImageNetwork
-from secondsite.models.images.settings import LARGEST_SIZE, ImageSettings
-from secondsite.models.torch_io import load_into, stored_tensors, training_settings
+from secondsite.models.images.settings import (
+    ImageSettings,
+    backbone_name,
+    base_recipe,
+    is_frozen,
+    with_frozen,
+)
+from secondsite.models.options import LARGEST_SIZE, Penalties, TrainOptions
+from secondsite.models.torch_io import load_into, merged_visits, stored_tensors, training_settings
 from secondsite.pruning.heads import LinearHead, linear_head
-from secondsite.storage.model_file import IMAGES, ModelFile, damaged
-from secondsite.training import Anchor, Journey, Visit
+from secondsite.storage.checkpoints import EpochFile
+from secondsite.storage.model_file import ModelFile
+from secondsite.training import Anchor, Journey, Recipe, Visit
 
 
 @dataclass
-class Classifier:
+class Classifier(Averageable, Prunable, Exportable):
+    """A backbone with a linear head, for one event, several classes or several labels."""
+
+    kind = "images"
+    description = "a model for photographs"
+    title = "Image classifier validation report"
+    data_type = Photos
+    uses_torch = True
+
     network: ImageNetwork
     card: Card
     journey: Journey = field(default_factory=Journey)
@@ -50,7 +74,8 @@ class Classifier:
         self.network.head.bias.copy_(torch.from_numpy(head.bias).float())
 
     def remove_masked_channels(self) -> bool:
-        """Where the backbone allows it. The risks stay the same."""
+        """Remove the masked channels from the last convolution, and return whether the backbone
+        allowed it. The risks stay the same."""
         network = self.network
         kept, layers = network.mask.nonzero()[:, 0], channels.last_layers(network.backbone)
         if not layers or not 0 < len(kept) < len(network.mask):
@@ -69,14 +94,23 @@ class Classifier:
         self.unpruned = None
         return True
 
+    def remove_unused(self, data: Photos) -> Supplement:
+        from secondsite.models.images.savings import savings_supplement
+
+        before = copy.deepcopy(self.network)
+        if not self.remove_masked_channels():
+            return Supplement(["The backbone is unchanged, so no time is saved."])
+        done = "The dropped channels are removed from the last convolution."
+        return savings_supplement(done, before, self.network, data)
+
+    @classmethod
+    def new_reader(cls, card: Card, by: Sequence[str]) -> PhotoReader:
+        return PhotoReader(card.positive, by)
+
     def reader(self, by: Sequence[str]) -> PhotoReader:
         return PhotoReader(self.card.positive, by, self.card.outcome)
 
-    def meet(self, site: Site[Photos]) -> None:
-        """Any photograph can be scored."""
-
     def features(self, data: Photos) -> np.ndarray:
-        """(N, L) what the head reads."""
         found, network = pooled_features(self.network, data), self.network
         found -= network.centre.cpu().numpy()
         found *= self.mask / network.spread.cpu().numpy()
@@ -101,25 +135,14 @@ class Classifier:
         tensors = stored_tensors(network, self.journey)
         if self.unpruned:
             tensors |= {f"unpruned.{name}": array for name, array in vars(self.unpruned).items()}
-        details = _Details(network.architecture, network.settings, self.journey.visits, self.card)
-        return ModelFile(IMAGES, tensors, asdict(details))
+        details = _ClassifierDetails(
+            network.architecture, network.settings, self.journey.visits, self.card
+        )
+        return ModelFile(self.kind, tensors, asdict(details))
 
-
-@dataclass(frozen=True)
-class _Details:
-    """The JSON of an image model's file."""
-
-    architecture: Architecture
-    settings: ImageSettings
-    visits: tuple[Visit, ...]
-    card: StoredCard
-
-
-def stored_classifier(path: Path, file: ModelFile, device: torch.device) -> Classifier:
-    if file.kind != IMAGES:
-        raise InputError(f"{path} is a model of kind {file.kind!r}, not one for photographs.")
-    try:
-        details = TypeAdapter(_Details).validate_python(file.details)
+    @classmethod
+    def from_file(cls, file: ModelFile, device: str) -> Self:
+        details = TypeAdapter(_ClassifierDetails).validate_python(file.details)
         if not 0 < (size := details.settings.framing.size) <= LARGEST_SIZE:
             raise ValueError(f"its pictures are {size} pixels wide")
         with torch.random.fork_rng([]):
@@ -131,6 +154,93 @@ def stored_classifier(path: Path, file: ModelFile, device: torch.device) -> Clas
             raise ValueError("its head does not fit its backbone")
         before = file.group("unpruned")
         unpruned = linear_head(before["weight"], before["bias"]) if before else None
-    except (ValueError, RuntimeError, LookupError, TypeError, AssertionError) as error:
-        raise damaged(path, error) from None
-    return Classifier(network, details.card, journey, unpruned)
+        return cls(network, details.card, journey, unpruned)
+
+    @classmethod
+    def check_options(cls, options: TrainOptions) -> None:
+        from secondsite.models.images.sources import find_source
+
+        find_source(backbone_name(options), options.backbone.weights)
+
+    @classmethod
+    def preset_penalties(cls, options: TrainOptions) -> Penalties:
+        recipe = base_recipe(is_frozen(options))
+        return Penalties(recipe.fisher, recipe.cmp, recipe.cmp_form)
+
+    @classmethod
+    def create(
+        cls, first: SiteFragment[Photos], card: Card, options: TrainOptions, device: str
+    ) -> Self:
+        """A checkpoint that keeps its own head is not trained, so it gets its threshold here."""
+        from secondsite.models.images.build import new_network
+
+        network, head = new_network(card, options)
+        model = cls(network.to(device).eval(), card)
+        if head:
+            model.set_head(head)
+            rows = TuneRows.of(first.tune, model.logits(first.tune))
+            calibrate_after_training(card, rows, first.name, fit=False)
+            card.changes += ("taken from a checkpoint that was trained elsewhere",)
+        return model
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.network.settings.recipe
+
+    def configure(self, options: TrainOptions) -> None:
+        """Of the backbone's options, only whether it is frozen can change."""
+        network, own, given = self.network, self.network.settings, options.backbone
+        fixed: dict[str, object] = {"backbone": network.architecture.name, "weights": None}
+        fixed |= {
+            "size": own.framing.size,
+            "crop": own.framing.crop,
+            "mean": own.mean,
+            "std": own.std,
+        }
+        if other := [
+            f"--{k}" for k, value in fixed.items() if getattr(given, k) not in (None, value)
+        ]:
+            raise InputError(f"The --from model brings its own. Leave out {listed(other)}.")
+        options.require_preset(own.preset)
+        settings = with_frozen(own, given.frozen, network.backbone)
+        network.settings = replace(settings, recipe=options.applied_to(settings.recipe))
+
+    def check_sites(self, training: Sequence[SiteFragment], external: Sequence[Site]) -> None:
+        """Every fragment must have images with different labels."""
+        for fragment in training:
+            labels = fragment.train.labels
+            if not ((labels == 1).any(0) & (labels == 0).any(0)).any():
+                raise InputError(
+                    f"The {len(labels):,} training image(s) of {fragment.name} all have the same "
+                    "label, so there is nothing to learn. Check the labels and --positive, or "
+                    "leave the site out."
+                )
+
+    def adopt_inputs(self, fragment: SiteFragment[Photos]) -> None:
+        from secondsite.models.images.fit import prepare_for
+
+        prepare_for(self, fragment)
+
+    def fit_site(self, visit: PlannedVisit, checkpoint: EpochFile | None) -> None:
+        from secondsite.models.images.fit import fit_classifier
+
+        fit_classifier(self, visit, checkpoint)
+
+    def add_visits(self, copies: Sequence[Self]) -> None:
+        visits = merged_visits(self.journey.visits, (model.journey.visits for model in copies))
+        self.journey = replace(self.journey, visits=visits)
+
+    def to_onnx(self) -> OnnxFile:
+        from secondsite.models.images.export import classifier_as_onnx
+
+        return classifier_as_onnx(self)
+
+
+@dataclass(frozen=True)
+class _ClassifierDetails:
+    """The JSON of an image model's file."""
+
+    architecture: Architecture
+    settings: ImageSettings
+    visits: tuple[Visit, ...]
+    card: StoredCard

@@ -7,6 +7,7 @@ from torch import nn
 
 from secondsite.data.photos.framing import Framing
 from secondsite.models.images.architecture import IMAGENET
+from secondsite.models.options import TrainOptions
 from secondsite.training import Recipe
 
 TokenMethod = Literal["tram", "ltmp"]
@@ -14,36 +15,47 @@ TokenMethod = Literal["tram", "ltmp"]
 DEFAULT_BACKBONE = "facebook/dinov2-small"
 PAPER_BACKBONE = "efficientnetv2_rw_m"
 CROSS_CAMERA_SIZE = 336
-SMALLEST_SIZE, LARGEST_SIZE = 32, 1024
 
 
 @dataclass(frozen=True)
 class ImageSettings:
+    """The settings that an image model's file stores."""
+
     preset: str
     recipe: Recipe
     framing: Framing
     frozen: bool = False
     batch_size: int = 16
     ridge: float = 0.0  # the summed loss gains ridge · L · ‖w‖², for a head w on L features
-    taps: tuple[int, ...] = ()  # ViT blocks whose mean patch is the features, from 1
+    taps: tuple[int, ...] = ()  # the ViT blocks, counted from 1, whose mean patch is the features
     local_contrast: bool = False
     mean: tuple[float, ...] = IMAGENET[0]
     std: tuple[float, ...] = IMAGENET[1]
     tokens: TokenMethod | None = None
-    token_share: float = 1.0  # TRAM: of patches at each cut. LTMP: of FLOPs.
+    token_share: float = 1.0  # the share kept, of patches at each cut (TRAM) or of FLOPs (LTMP)
 
 
 # A frozen head is a convex problem with a prior, so it runs to its end with no early stop.
-# Its features are standardised, and an anchor of 1 hardly holds it; see docs/results.md.
+# Its features are standardised, and an anchor of 1 hardly holds it (docs/results/penalties.md).
 _FROZEN = Recipe(fisher=100.0, epochs=300, patience=300, learning_rate=3e-3, averaging=10.0)
 _TUNED = Recipe(epochs=15, patience=4, fisher_passes=64, mixed_precision=True)
 
 
-def is_frozen(preset: str, backbone: str | None, asked: bool | None) -> bool:
-    return backbone is None and preset == "default" if asked is None else asked
+def backbone_name(options: TrainOptions) -> str:
+    """Return the backbone that the options name, or else their preset's."""
+    usual = PAPER_BACKBONE if options.preset == "paper" else DEFAULT_BACKBONE
+    return options.backbone.backbone or usual
 
 
-def usual_penalties(frozen: bool) -> Recipe:
+def is_frozen(options: TrainOptions) -> bool:
+    """Return whether only the head is trained. By default that depends on the backbone."""
+    if options.backbone.frozen is not None:
+        return options.backbone.frozen
+    return options.backbone.backbone is None and options.preset != "paper"
+
+
+def base_recipe(frozen: bool) -> Recipe:
+    """Return the recipe that the presets start from, for a frozen or a fine-tuned backbone."""
     return _FROZEN if frozen else _TUNED
 
 
@@ -52,12 +64,15 @@ def has_attention(backbone: nn.Module) -> bool:
 
 
 def with_frozen(settings: ImageSettings, frozen: bool | None, backbone: nn.Module) -> ImageSettings:
-    """A travelling model's settings, at a site that wants it frozen or not."""
+    """Return an incoming model's settings for a site that freezes or unfreezes its backbone.
+
+    The penalties that the user chose are kept, and the rest of the recipe is the preset's.
+    """
     if frozen is None or frozen == settings.frozen:
         return settings
     usual = preset_for(settings.preset, settings.framing, frozen, has_attention(backbone))
     old = settings.recipe
-    chosen = old.fisher != usual_penalties(settings.frozen).fisher
+    chosen = old.fisher != base_recipe(settings.frozen).fisher
     fisher = old.fisher if chosen else usual.recipe.fisher
     recipe = replace(usual.recipe, fisher=fisher, cmp=old.cmp, cmp_form=old.cmp_form)
     return replace(
@@ -70,7 +85,7 @@ def with_frozen(settings: ImageSettings, frozen: bool | None, backbone: nn.Modul
 
 
 def preset_for(preset: str, framing: Framing, frozen: bool, attention: bool) -> ImageSettings:
-    """`attention` says that the backbone is a transformer or a hybrid."""
+    """Return a preset's settings. `attention` is true for a transformer or a hybrid."""
     if frozen:
         return ImageSettings(preset, _FROZEN, framing, frozen=True, batch_size=128, ridge=0.005)
     rate, decay = (1e-5, 0.01) if attention else (1e-4, 0.0)  # AdamW with no decay is Adam
@@ -82,5 +97,8 @@ def preset_for(preset: str, framing: Framing, frozen: bool, attention: bool) -> 
 
 
 def with_cross_camera_defaults(settings: ImageSettings) -> ImageSettings:
-    """What makes the default backbone hold up under another camera; see docs/results.md."""
+    """Add the settings that help the default backbone with another camera.
+
+    The trials that chose them are in docs/results/photographs.md.
+    """
     return replace(settings, taps=(7, 9), local_contrast=True)

@@ -1,4 +1,4 @@
-"""A twin's live step as ONNX, checked against the twin run over whole stays."""
+"""Export one step of a twin as ONNX, and check it against the twin run over whole stays."""
 
 import json
 
@@ -6,6 +6,7 @@ import numpy as np
 import torch
 
 from secondsite.errors import InputError
+from secondsite.models.abilities import OnnxFile
 from secondsite.models.onnx_graph import card_metadata, onnx_bytes
 from secondsite.models.twin.forecast import ASSUMES
 from secondsite.models.twin.live import LiveStep
@@ -18,7 +19,7 @@ CHECK_STEPS, CHECK_STAYS = 24, 3
 
 
 def description(twin: Twin) -> dict[str, str]:
-    """What the user of the file must know. It goes into the file's metadata."""
+    """Return what a user of the file must know, which goes into its metadata."""
     variables, size = twin.network.variables, sum(LiveStep(twin).sizes)
     measured = [variable.name for variable in variables if not variable.treatment]
     given = [variable.name for variable in variables if variable.treatment]
@@ -37,16 +38,17 @@ def description(twin: Twin) -> dict[str, str]:
     }
 
 
-def to_onnx(twin: Twin) -> tuple[bytes, float]:
-    """The file's content, and the largest gap between ONNX Runtime's risks and the twin's."""
+def twin_as_onnx(twin: Twin) -> OnnxFile:
+    """Export the step that `follow` runs: one row in, a risk and the next forecast out."""
     step, values = LiveStep(twin).eval(), _check_values(twin)
     examples = {"values": torch.from_numpy(values[0]), "carried": step.start(CHECK_STAYS)}
     with torch.no_grad():
         content = onnx_bytes(step, examples, OUTPUTS, description(twin), "the twin")
-        return content, _largest_gap(content, twin, values)
+        return OnnxFile(content, description(twin), _largest_gap(content, twin, values))
 
 
 def _check_values(twin: Twin) -> np.ndarray:
+    """Return random stays around the training data's values, with half of them missing."""
     variables, rng = twin.network.variables, np.random.default_rng(0)
     centre, spread = np.array([(v.centre, v.spread) for v in variables]).T
     values = centre + spread * rng.normal(size=(CHECK_STEPS, CHECK_STAYS, len(variables)))
@@ -54,6 +56,7 @@ def _check_values(twin: Twin) -> np.ndarray:
 
 
 def _largest_gap(content: bytes, twin: Twin, values: np.ndarray) -> float:
+    """Return the largest difference in risk, or refuse a file that disagrees with the twin."""
     from onnxruntime import InferenceSession
 
     session = InferenceSession(content, providers=["CPUExecutionProvider"])

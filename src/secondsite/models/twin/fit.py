@@ -1,4 +1,4 @@
-"""Take a twin through the site-by-site loop: what happens on arrival at a site, and on leaving."""
+"""Train a twin at one site."""
 
 from dataclasses import replace
 
@@ -9,16 +9,15 @@ from scipy.special import logit
 from secondsite.data.site import SiteFragment
 from secondsite.data.stays.stays import Stays
 from secondsite.errors import InputError
+from secondsite.models.base import PlannedVisit
 from secondsite.models.calibration import (
     MIN_TUNE_PATIENTS,
     TuneRows,
-    choose_on_tune,
+    calibrate_after_training,
     note_small_tune_part,
 )
-from secondsite.models.card import Card
 from secondsite.models.site_checks import note_differences, shares_enough
 from secondsite.models.twin.batches import StaySamples
-from secondsite.models.twin.intervals import calibrate_intervals
 from secondsite.models.twin.model import Twin
 from secondsite.models.twin.network import TwinNetwork
 from secondsite.models.twin.objective import twin_objective
@@ -30,11 +29,11 @@ from secondsite.storage.checkpoints import EpochFile
 from secondsite.training import Fragment, tour
 from secondsite.training.devices import one_thread, seeded
 
-UNTRAINED_RISK = 0.01  # what a twin says until it has met an event
+UNTRAINED_RISK = 0.01  # what a twin predicts until it has trained on an event
 
 
-def new_twin(first: SiteFragment[Stays], settings: TwinSettings, device: torch.device) -> Twin:
-    """An untrained twin with the first fragment's variables."""
+def new_network(first: SiteFragment[Stays], settings: TwinSettings) -> TwinNetwork:
+    """Return an untrained network with the first fragment's variables."""
     variables = updated_variables([], first.train, first.name)
     if not any(variable.stays and not variable.treatment for variable in variables):
         raise InputError(f"{first.name} has no measurement to train on. Check its columns.")
@@ -42,30 +41,33 @@ def new_twin(first: SiteFragment[Stays], settings: TwinSettings, device: torch.d
         network = TwinNetwork(variables, settings)
     torch.nn.init.zeros_(network.head.weight)
     torch.nn.init.constant_(network.head.bias, logit(UNTRAINED_RISK))
-    return Twin(network.to(device), Card(split_seed=settings.recipe.seed))
+    return network
 
 
 @one_thread()
-def visit(
-    twin: Twin, fragment: SiteFragment[Stays], *, last: bool = True, epochs: EpochFile | None = None
-) -> None:
-    """Train the twin in place. Only the `last` visit with a tune part calibrates the forecasts."""
-    network = twin.network
+def fit_twin(twin: Twin, visit: PlannedVisit, checkpoint: EpochFile | None) -> None:
+    """Train the world model and then the static ensemble at one fragment, and calibrate them.
+
+    The forecasts' intervals are slow to calibrate, so only a site's final visit does that.
+    """
+    network, fragment = twin.network, visit.fragment
     partial = twin.knows_outcome and not shares_enough(network.variables, fragment.train)
-    stop = _as_samples(fragment, twin, partial)
-    arrive(twin, fragment)
-    recipe = network.settings.recipe
+    samples = _as_samples(fragment, twin, partial)
+    adopt_variables(twin, fragment)
+    recipe = twin.recipe if visit.fisher_needed else replace(twin.recipe, anchored=())
     twin.journey = tour(
-        network, twin_objective, [stop], recipe, journey=twin.journey, checkpoint=epochs
+        network, twin_objective, [samples], recipe, journey=twin.journey, checkpoint=checkpoint
     )
     if not partial:
-        fit_static_ensemble(twin, stop.train.stays, stop.name, stop.key)
-        _choose_on_tune(twin, stop.tune.stays, stop.name)
-    if last:
-        calibrate_intervals(twin, fragment.tune)
+        fit_static_ensemble(twin, samples.train.stays, recipe, fragment.name, fragment.key)
+        calibrate_risks(twin, samples.tune.stays, fragment.name)
+    if visit.final:
+        twin.calibrate_intervals(fragment.tune)
 
 
-def arrive(twin: Twin, fragment: SiteFragment[Stays]) -> None:
+def adopt_variables(twin: Twin, fragment: SiteFragment[Stays]) -> None:
+    """Add a fragment's new variables to the network. At the first fragment that has both outcomes,
+    start the risk at its event rate."""
     network, train = twin.network, fragment.train
     note_differences(network.variables, train, fragment.name)
     network.grow(updated_variables(network.variables, train, fragment.name))
@@ -75,9 +77,11 @@ def arrive(twin: Twin, fragment: SiteFragment[Stays]) -> None:
 
 
 @one_thread()
-def settle(twin: Twin, fragment: SiteFragment[Stays]) -> None:
-    _choose_on_tune(twin, fragment.tune, fragment.name)
-    calibrate_intervals(twin, fragment.tune)
+def calibrate_risks(twin: Twin, tune: Stays, site: str) -> None:
+    """Choose the static ensemble's blend weight, the calibration and the alarm threshold."""
+    choose_blend_weight(twin, tune)
+    rows = TuneRows.of(tune, twin.logits(tune))
+    calibrate_after_training(twin.card, rows, site, fit=twin.network.settings.recalibrate)
 
 
 def _has_both_outcomes(stays: Stays) -> bool:
@@ -85,7 +89,10 @@ def _has_both_outcomes(stays: Stays) -> bool:
 
 
 def _as_samples(fragment: SiteFragment[Stays], twin: Twin, partial: bool) -> Fragment[StaySamples]:
-    """A `partial` site lacks most of what the twin knows."""
+    """Return the fragment as the training loop takes it, without labels that would mislead.
+
+    A `partial` site lacks most of the variables that the twin knows.
+    """
     train, tune, name = fragment.train, fragment.tune, fragment.name
     # One outcome alone would pull every risk to 0 or 1, in training and in early stopping alike.
     if not _has_both_outcomes(train):
@@ -101,7 +108,7 @@ def _as_samples(fragment: SiteFragment[Stays], twin: Twin, partial: bool) -> Fra
     )
     if partial:
         notice(
-            f"{name} measures too little of what the twin knows to judge its risks. It moves the "
+            f"{name} measures too little of what the twin knows to check its risks. It moves the "
             "model only by its share of all the data so far, and leaves its calibration as it is."
         )
     elif unchecked:
@@ -112,9 +119,3 @@ def _as_samples(fragment: SiteFragment[Stays], twin: Twin, partial: bool) -> Fra
 
 def _unlabelled(stays: Stays) -> Stays:
     return replace(stays, labels=np.full_like(stays.labels, np.nan))
-
-
-def _choose_on_tune(twin: Twin, tune: Stays, name: str) -> None:
-    choose_blend_weight(twin, tune)
-    rows = TuneRows.of(tune, twin.logits(tune))
-    choose_on_tune(twin.card, rows, name, recalibrate=twin.network.settings.recalibrate)

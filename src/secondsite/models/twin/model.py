@@ -1,50 +1,70 @@
-"""A trained twin: what it predicts, and how it is stored."""
+"""The twin as a kind of model: what it predicts, how it is stored, and where it is trained.
 
-from collections.abc import Callable, Iterator, Sequence
-from dataclasses import asdict, dataclass, field
-from pathlib import Path
+The modules that train, evaluate and export a twin build on this class, and predicting needs none of
+them. So the methods that call them import them.
+"""
+
+from collections.abc import Callable, Iterator, Mapping, Sequence
+from dataclasses import asdict, dataclass, field, replace
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
 import torch
 from pydantic import TypeAdapter
 from torch import Tensor
 
-from secondsite.data.site import Site
+from secondsite.data.site import Site, SiteFragment
 from secondsite.data.stays.reader import StayReader
 from secondsite.data.stays.stays import Stays
-from secondsite.errors import InputError
+from secondsite.models.abilities import Averageable, Exportable, Forecaster, OnnxFile, Prunable
+from secondsite.models.base import PlannedVisit, Supplement
 from secondsite.models.card import Card, StoredCard
-from secondsite.models.site_checks import check_variables
-from secondsite.models.torch_io import load_into, stored_tensors, training_settings
+from secondsite.models.options import Penalties, TrainOptions
+from secondsite.models.site_checks import check_variables, require_shared
+from secondsite.models.torch_io import load_into, merged_visits, stored_tensors, training_settings
 from secondsite.models.twin.batches import Batch, load_batch, pack
 from secondsite.models.twin.network import TwinNetwork, TwinState
-from secondsite.models.twin.settings import TwinSettings
-from secondsite.models.variables import Variable
+from secondsite.models.twin.settings import PRESETS, TwinSettings, preset_for
+from secondsite.models.variables import Variable, updated_variables
 from secondsite.notices import notice
 from secondsite.progress import progress
 from secondsite.pruning.heads import LinearHead, linear_head
-from secondsite.storage.model_file import TWIN, ModelFile, damaged, read_model_file
-from secondsite.training import Journey, Visit
+from secondsite.storage.checkpoints import EpochFile
+from secondsite.storage.model_file import ModelFile
+from secondsite.training import Journey, Recipe, Visit
 from secondsite.training.devices import device_of, one_thread
+
+if TYPE_CHECKING:
+    from secondsite.evidence.bootstrap import Draws
+    from secondsite.models.twin.report import ForecastErrors
 
 PREDICTION_STEPS = 8192  # in one batch
 
 
 @dataclass
-class Twin:
+class Twin(Averageable, Prunable, Forecaster, Exportable):
+    """CalTwin: a world model of a patient's stay, which gives risks and forecasts."""
+
+    kind = "twin"
+    description = "a twin"
+    title = "CalTwin validation report"
+    data_type = Stays
+    uses_torch = True
+
     network: TwinNetwork
     card: Card
     journey: Journey = field(default_factory=Journey)
-    knows_outcome: bool = False  # it has trained on both outcomes
-    panel_visits: tuple[Visit, ...] = ()
+    knows_outcome: bool = False  # whether it has trained on stays with and without the event
+    panel_visits: tuple[Visit, ...] = ()  # the static ensemble's visits, under their stored name
 
     @property
     def variables_in_use(self) -> list[str]:
+        """The names of the variables that training has seen measured."""
         return [variable.name for variable in self.network.variables if variable.stays]
 
     @property
     def treatments(self) -> dict[str, float]:
-        """With the usual dose of each; 0 for one that was never given."""
+        """The usual dose of each treatment, which is 0 for one that was never given."""
         return {v.name: v.spread for v in self.network.variables if v.treatment}
 
     @property
@@ -55,10 +75,12 @@ class Twin:
         return [v.name for v, has in zip(measured, done, strict=True) if v.dynamic and not has]
 
     def calibrated(self, logits: Tensor) -> Tensor:
+        """Return the logits after calibration."""
         (calibration,) = self.card.calibration
         return calibration.intercept + calibration.slope * logits
 
     def batches(self, stays: Stays) -> Iterator[Batch]:
+        """Yield the stays in batches of similar lengths."""
         network, lengths = self.network, stays.lengths
         names = [variable.name for variable in network.variables]
         for indices in pack(np.argsort(lengths, kind="stable"), lengths, PREDICTION_STEPS):
@@ -66,7 +88,7 @@ class Twin:
 
     @torch.no_grad()
     def passes(self, stays: Stays) -> Iterator[tuple[Batch, TwinState]]:
-        """Run over stays, and yield each batch with the twin at each of its steps."""
+        """Run over stays, and yield each batch with the twin's state at each of its steps."""
         network = self.network.eval()
         with one_thread(), progress("Predicting", len(stays.time)) as advance:
             for batch in self.batches(stays):
@@ -83,50 +105,51 @@ class Twin:
 
     @torch.no_grad()
     def replace_head(self, head: LinearHead, mask: np.ndarray) -> None:
-        """Only the risks change: forecasts keep the whole state."""
+        """Only the risks change, since forecasts keep the whole state."""
         network, own = self.network, self.network.head.in_features
         network.head.weight.copy_(torch.from_numpy(head.weight[:, :own]))
         network.head.bias.copy_(torch.from_numpy(head.bias))
         network.say.copy_(torch.tensor([1.0, head.weight[0, own:].sum()]))
         network.mask.copy_(torch.from_numpy(mask))
 
-    def reader(self, by: Sequence[str]) -> StayReader:
-        return StayReader(self.card.positive, by, self.card.step, self.variables_in_use)
+    @classmethod
+    def new_reader(cls, card: Card, by: Sequence[str]) -> StayReader:
+        return StayReader(card.positive, by, card.step, target=card.target)
 
-    def meet(self, site: Site[Stays]) -> None:
-        """Before scoring a site, say how it differs from what the twin knows."""
+    def reader(self, by: Sequence[str]) -> StayReader:
+        return replace(self.new_reader(self.card, by), known=self.variables_in_use)
+
+    def check_site(self, site: Site[Stays]) -> None:
         check_variables(self.network.variables, site.data, site.name)
         own, here = self.card.target, site.data.target
         if own and own != here and not np.isnan(site.data.labels).all():
             notice(f"The model learned {own.words}, but {site.name} gives {here.words}.")
 
     def features(self, data: Stays) -> np.ndarray:
-        """(R, L) what the risk head reads at each step."""
         return self._by_row(data, self.network.features, len(self.mask))
 
     def logits(self, data: Stays) -> np.ndarray:
-        """(R, 1) the risk head's output at each step, before calibration."""
         logit = self.network.logit
-        return self._by_row(data, lambda moment: logit(moment)[..., None], 1).astype(np.float64)
+        return self._by_row(data, lambda state: logit(state)[..., None], 1).astype(np.float64)
 
-    def opinions(self, stays: Stays) -> np.ndarray:
-        """(R, 2) the head's own logit and the panel's."""
+    def component_logits(self, stays: Stays) -> np.ndarray:
+        """Return the (R, 2) logits of the GRU's head and of the static ensemble, unblended."""
 
-        def both(moment: TwinState) -> Tensor:
-            features = self.network.features(moment)
+        def both(state: TwinState) -> Tensor:
+            features = self.network.features(state)
             return torch.cat([self.network.head(features[..., :-1]), features[..., -1:]], dim=-1)
 
         return self._by_row(stays, both, 2).astype(np.float64)
 
     def risks(self, stays: Stays) -> np.ndarray:
-        """(R,)."""
+        """Return the (R,) calibrated risk at each step."""
         return self.card.risks(self.logits(stays))[:, 0]
 
     @torch.no_grad()
     def _by_row(self, stays: Stays, read: Callable[[TwinState], Tensor], width: int) -> np.ndarray:
         rows = np.empty((len(stays.time), width), np.float32)
-        for batch, moment in self.passes(stays):
-            rows[batch.rows] = read(moment)[batch.real].cpu().numpy()
+        for batch, state in self.passes(stays):
+            rows[batch.rows] = read(state)[batch.real].cpu().numpy()
         return rows
 
     def settings(self) -> dict[str, object]:
@@ -143,7 +166,7 @@ class Twin:
 
     def to_file(self) -> ModelFile:
         network, visits = self.network, self.journey.visits
-        details = _Details(
+        details = _TwinDetails(
             network.settings,
             network.variables,
             visits,
@@ -151,11 +174,120 @@ class Twin:
             self.knows_outcome,
             self.card,
         )
-        return ModelFile(TWIN, stored_tensors(network, self.journey), asdict(details))
+        return ModelFile(self.kind, stored_tensors(network, self.journey), asdict(details))
+
+    @classmethod
+    def from_file(cls, file: ModelFile, device: str) -> Self:
+        details = TypeAdapter(_TwinDetails).validate_python(file.details)
+        _require_shapes(details, file)
+        with torch.random.fork_rng([]):
+            network = TwinNetwork(details.variables, details.settings).to(device)
+        journey = load_into(network, file, details.visits)
+        return cls(network, details.card, journey, details.knows_outcome, details.panel_visits)
+
+    @classmethod
+    def preset_penalties(cls, options: TrainOptions) -> Penalties:
+        recipe = PRESETS[options.preset or "default"].recipe
+        return Penalties(recipe.fisher, recipe.cmp, recipe.cmp_form)
+
+    @classmethod
+    def new_settings(cls, first: SiteFragment[Stays], options: TrainOptions) -> TwinSettings:
+        """Return the preset's settings for this kind of outcome, with the options applied."""
+        settings = preset_for(options.preset or "default", first.train.target)
+        return replace(settings, recipe=options.applied_to(settings.recipe))
+
+    @classmethod
+    def create(
+        cls, first: SiteFragment[Stays], card: Card, options: TrainOptions, device: str
+    ) -> Self:
+        from secondsite.models.twin.fit import new_network
+
+        return cls(new_network(first, cls.new_settings(first, options)).to(device), card)
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.network.settings.recipe
+
+    def configure(self, options: TrainOptions) -> None:
+        settings = self.network.settings
+        options.require_preset(settings.preset)
+        self.network.settings = replace(settings, recipe=options.applied_to(settings.recipe))
+
+    def check_sites(self, training: Sequence[SiteFragment], external: Sequence[Site]) -> None:
+        """An external site must measure enough of the variables that the twin will have learned."""
+        if not external:
+            return
+        variables = self.network.variables
+        for fragment in training:
+            variables = updated_variables(variables, fragment.train, fragment.name)
+        for site in external:
+            require_shared(variables, site.data, site.name)
+
+    def adopt_inputs(self, fragment: SiteFragment[Stays]) -> None:
+        from secondsite.models.twin.fit import adopt_variables
+
+        adopt_variables(self, fragment)
+
+    def fit_site(self, visit: PlannedVisit, checkpoint: EpochFile | None) -> None:
+        from secondsite.models.twin.fit import fit_twin
+
+        fit_twin(self, visit, checkpoint)
+
+    def calibrate(self, tune: Stays, site: str) -> None:
+        from secondsite.models.twin.fit import calibrate_risks
+
+        calibrate_risks(self, tune, site)
+        self.calibrate_intervals(tune)
+
+    @one_thread()
+    def calibrate_intervals(self, data: Stays) -> None:
+        from secondsite.models.twin.intervals import calibrate_intervals
+
+        calibrate_intervals(self, data)
+
+    def add_visits(self, copies: Sequence[Self]) -> None:
+        visits = merged_visits(self.journey.visits, (twin.journey.visits for twin in copies))
+        self.journey = replace(self.journey, visits=visits)
+        self.panel_visits = merged_visits(self.panel_visits, (c.panel_visits for c in copies))
+
+    @classmethod
+    def evidence_type(cls) -> type["ForecastErrors"]:
+        from secondsite.models.twin.report import ForecastErrors
+
+        return ForecastErrors
+
+    def evaluate(self, data: Stays, resamples: int) -> "ForecastErrors":
+        from secondsite.models.twin.report import forecast_errors
+
+        return forecast_errors(self, data, resamples)
+
+    def supplement(
+        self, evidence: Mapping[str, "ForecastErrors"], headings: Mapping[str, str]
+    ) -> Supplement:
+        from secondsite.models.twin.report import forecast_supplement
+
+        if not self.knows_outcome:
+            notice("No site so far has had an event to learn from, so every risk is a placeholder.")
+        return forecast_supplement(evidence, headings)
+
+    def compare_intervals(self, original: Self, site: Site[Stays], resamples: int) -> Supplement:
+        from secondsite.models.twin.report import interval_supplement
+
+        return interval_supplement(original, self, site, resamples)
+
+    def study_measures(self, data: Stays, resamples: int, seed: int) -> dict[str, "Draws"]:
+        from secondsite.models.twin.next_step import next_step_draws
+
+        return next_step_draws(self, data, resamples, seed)
+
+    def to_onnx(self) -> OnnxFile:
+        from secondsite.models.twin.export import twin_as_onnx
+
+        return twin_as_onnx(self)
 
 
 @dataclass(frozen=True)
-class _Details:
+class _TwinDetails:
     """The JSON of a twin's model file."""
 
     settings: TwinSettings
@@ -166,26 +298,8 @@ class _Details:
     card: StoredCard
 
 
-def load_twin(path: Path, device: torch.device) -> Twin:
-    return stored_twin(path, read_model_file(path), device)
-
-
-def stored_twin(path: Path, file: ModelFile, device: torch.device) -> Twin:
-    if file.kind != TWIN:
-        raise InputError(f"{path} holds a model of kind {file.kind!r}, where a twin is needed.")
-    try:
-        details = TypeAdapter(_Details).validate_python(file.details)
-        _require_shapes(details, file)
-        with torch.random.fork_rng([]):
-            network = TwinNetwork(details.variables, details.settings).to(device)
-        journey = load_into(network, file, details.visits)
-    except (ValueError, RuntimeError, KeyError) as error:
-        raise damaged(path, error) from None
-    return Twin(network, details.card, journey, details.knows_outcome, details.panel_visits)
-
-
-def _require_shapes(details: _Details, file: ModelFile) -> None:
-    """Before the network is built, so that it takes no more memory than its file."""
+def _require_shapes(details: _TwinDetails, file: ModelFile) -> None:
+    """Check the sizes first, so that building the network takes no more memory than its file."""
     own, given = details.settings, sum(variable.treatment for variable in details.variables)
     shapes = {
         "encoder.2.weight": (own.state, own.width),

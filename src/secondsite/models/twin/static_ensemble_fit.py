@@ -1,4 +1,4 @@
-"""Train the panel at a site, on single steps, and settle its say in the risk."""
+"""Train the static ensemble at a site, on single steps, and choose its weight in the risk."""
 
 import contextlib
 import math
@@ -18,13 +18,13 @@ from secondsite.models.twin.model import Twin
 from secondsite.models.twin.network import TwinNetwork
 from secondsite.models.twin.objective import hidden_labs
 from secondsite.models.twin.static_ensemble import ensemble_inputs
-from secondsite.training import Fragment, Journey, Samples, TensorSamples, Terms, tour
+from secondsite.training import Fragment, Journey, Recipe, Samples, TensorSamples, Terms, tour
 
 EPOCHS, FISHER_PASSES = 8, 100
-MOST_HELD = 200_000, 50_000  # steps without and with the event
-RATIO = 6  # of those two in an epoch, at most
+MOST_SAMPLED = 200_000, 50_000  # steps without and with the event that are held in memory
+RATIO = 6  # the most steps without the event in an epoch, for each step with it
 BATCH, MIN_BATCHES = 256, 64
-DEVICE_OFFSET = 0.2  # in scaled units
+DEVICE_OFFSET = 0.2  # the SD, in scaled units, of noise that imitates another site's devices
 BLEND_WEIGHTS = (0.0, 0.25, 0.5, 0.75)
 
 
@@ -32,7 +32,7 @@ BLEND_WEIGHTS = (0.0, 0.25, 0.5, 0.75)
 class _Steps:
     """A sample of a site's steps, in which the event is far less rare."""
 
-    views: Tensor  # (N, 3, M)
+    inputs: Tensor  # (N, 3, M)
     labels: np.ndarray
     counts: tuple[int, int]  # of the whole site's steps without and with the event
 
@@ -41,7 +41,7 @@ class _Steps:
 
     @property
     def drawn(self) -> tuple[int, int]:
-        """How many of each an epoch has."""
+        """The number of steps without and with the event in an epoch."""
         without, events = np.bincount(self.labels).tolist()
         return min(without, RATIO * events), events
 
@@ -52,16 +52,21 @@ class _Steps:
         return np.array_split(order, min(len(order), max(MIN_BATCHES, len(order) // BATCH)))
 
     def load(self, indices: np.ndarray, device: torch.device) -> tuple[Tensor, Tensor]:
-        return self.views[indices].to(device), torch.from_numpy(self.labels[indices]).to(device)
+        return self.inputs[indices].to(device), torch.from_numpy(self.labels[indices]).to(device)
 
 
-def fit_static_ensemble(twin: Twin, stays: Stays, name: str, key: str) -> None:
-    """It has too few epochs to need early stopping. Each site moves it by its share of all the
-    steps so far, which came nearer to pooled training than the anchor alone."""
-    network, recipe = twin.network, twin.network.settings.recipe
+def fit_static_ensemble(twin: Twin, stays: Stays, recipe: Recipe, name: str, key: str) -> None:
+    """Train the ensemble in place on the stays of the fragment `name`, whose key is `key`.
+
+    It has too few epochs to need early stopping. Each site moves it by its share of all the steps
+    so far, which came nearer to pooled training than the anchor alone.
+    """
+    network = twin.network
     if network.panel is None or stays.patients_with_event < MIN_TUNE_EVENTS:
         return
-    steps = _held(twin, stays, np.random.default_rng([recipe.seed, len(twin.panel_visits), 1]))
+    steps = _sampled_steps(
+        twin, stays, np.random.default_rng([recipe.seed, len(twin.panel_visits), 1])
+    )
     if not network.panel.weight.any():
         network.panel.bias.fill_(math.log(steps.counts[1] / steps.counts[0]))
     enriched = np.diff(np.log(steps.drawn) - np.log(steps.counts)).item()
@@ -77,47 +82,53 @@ def fit_static_ensemble(twin: Twin, stays: Stays, name: str, key: str) -> None:
     twin.journey, twin.panel_visits = replace(twin.journey, anchor=journey.anchor), journey.visits
 
 
-def _held(twin: Twin, stays: Stays, rng: np.random.Generator) -> _Steps:
+def _sampled_steps(twin: Twin, stays: Stays, rng: np.random.Generator) -> _Steps:
     kinds = [np.flatnonzero(stays.labels == label) for label in (0, 1)]
     chosen = np.zeros(len(stays.labels), bool)
-    for rows, most in zip(kinds, MOST_HELD, strict=True):
+    for rows, most in zip(kinds, MOST_SAMPLED, strict=True):
         chosen[rng.choice(rows, min(most, len(rows)), replace=False)] = True
-    views, labels = [], []
+    inputs, labels = [], []
     for batch in twin.batches(stays):
         kept = chosen[batch.rows]
-        views.append(ensemble_inputs(twin.network.inputs(batch.values))[batch.real].cpu()[kept])
+        inputs.append(ensemble_inputs(twin.network.inputs(batch.values))[batch.real].cpu()[kept])
         labels.append(stays.labels[batch.rows[kept]].astype(np.int64))
-    return _Steps(torch.cat(views), np.concatenate(labels), (len(kinds[0]), len(kinds[1])))
+    return _Steps(torch.cat(inputs), np.concatenate(labels), (len(kinds[0]), len(kinds[1])))
 
 
 def _objective(
     network: TwinNetwork, enriched: float, parts: nn.ModuleDict, batch: tuple[Tensor, Tensor]
 ) -> Terms:
-    """Each member answers for the label by itself, so that their mean evens their errors out.
-    `enriched` is the log odds by which the sample has more events than the site."""
-    (view, labels), scaling = batch, network.scaling
+    """Score each member on the label by itself, so that their mean evens out their errors.
+
+    `enriched` is the log odds by which the sample has more events than the site.
+    """
+    (inputs, labels), scaling = batch, network.scaling
     if parts.training:
-        hidden = hidden_labs(scaling.sparse, len(view), network.settings.lab_dropout)
-        offset = DEVICE_OFFSET * torch.randn_like(view[:, 0]) * view[:, 2].sign() * scaling.dynamic
-        view = torch.cat([view[:, :2] + offset[:, None], view[:, 2:]], dim=1) * ~hidden[:, None]
-    votes = parts["panel"](view)
-    likelihood = bernoulli(votes + enriched, labels[:, None].expand_as(votes)).sum(-1)
-    return Terms(likelihood, logits=votes.mean(-1), labels=labels)
+        hidden = hidden_labs(scaling.sparse, len(inputs), network.settings.lab_dropout)
+        offset = (
+            DEVICE_OFFSET * torch.randn_like(inputs[:, 0]) * inputs[:, 2].sign() * scaling.dynamic
+        )
+        inputs = (
+            torch.cat([inputs[:, :2] + offset[:, None], inputs[:, 2:]], dim=1) * ~hidden[:, None]
+        )
+    logits = parts["panel"](inputs)
+    likelihood = bernoulli(logits + enriched, labels[:, None].expand_as(logits)).sum(-1)
+    return Terms(likelihood, logits=logits.mean(-1), labels=labels)
 
 
 def choose_blend_weight(twin: Twin, tune: Stays) -> None:
-    """The panel's share of the logit that, once recalibrated, has the least log loss."""
-    panel = twin.network.panel
-    if panel is None or not panel.weight.any() or tune.patients_with_event < MIN_TUNE_EVENTS:
+    """Set the ensemble's share of the logit to that with the least log loss once recalibrated."""
+    ensemble = twin.network.panel
+    if ensemble is None or not ensemble.weight.any() or tune.patients_with_event < MIN_TUNE_EVENTS:
         return
     known, losses = ~np.isnan(tune.labels), {}
-    labels, opinions = tune.labels[known].astype(np.float64), twin.opinions(tune)[known]
-    for say in BLEND_WEIGHTS:
-        logits = opinions @ [1 - say, say]
+    labels, components = tune.labels[known].astype(np.float64), twin.component_logits(tune)[known]
+    for weight in BLEND_WEIGHTS:
+        logits = components @ [1 - weight, weight]
         with contextlib.suppress(Undefined):
             fit = Calibration.fit(labels, logits)
             odds = fit.intercept + fit.slope * logits
-            losses[say] = np.logaddexp(0, (1 - 2 * labels) * odds).sum()
+            losses[weight] = np.logaddexp(0, (1 - 2 * labels) * odds).sum()
     if losses:
-        say = min(losses, key=losses.__getitem__)
-        twin.network.say.copy_(torch.tensor([1 - say, say]))
+        weight = min(losses, key=losses.__getitem__)
+        twin.network.say.copy_(torch.tensor([1 - weight, weight]))

@@ -1,0 +1,87 @@
+"""What only some kinds of model can do. A command asks for an ability, and never for a kind."""
+
+from abc import abstractmethod
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from secondsite.data.site import Site, SiteFragment
+from secondsite.models.base import Model, Supplement, Trainable
+from secondsite.pruning.heads import LinearHead
+
+if TYPE_CHECKING:
+    from secondsite.training import Recipe
+
+
+class Prunable(Model):
+    """A model whose logits are a linear head on features, so that `prune` can drop some."""
+
+    @property
+    @abstractmethod
+    def head(self) -> LinearHead:
+        """The linear layer from the features to the logits."""
+
+    @property
+    @abstractmethod
+    def mask(self) -> np.ndarray:
+        """The (L,) flags of the features that are still in use."""
+
+    @abstractmethod
+    def features(self, data: Any) -> np.ndarray:
+        """Return the (N, L) features that the head reads, with 0 for those that are masked."""
+
+    @abstractmethod
+    def replace_head(self, head: LinearHead, mask: np.ndarray) -> None:
+        """Take on the head and the mask that pruning has chosen."""
+
+    def remove_unused(self, data: Any) -> Supplement:
+        """Remove what computes only masked features, and report what that saves on `data`."""
+        return Supplement()
+
+
+@dataclass(frozen=True)
+class OnnxFile:
+    """A model in the ONNX format, checked with ONNX Runtime."""
+
+    content: bytes
+    description: dict[str, str]  # of its inputs and outputs, as in the file's metadata
+    largest_gap: float  # between ONNX Runtime's risks and the model's
+
+
+class Exportable(Model):
+    """A model that `export` can write as ONNX."""
+
+    @abstractmethod
+    def to_onnx(self) -> OnnxFile:
+        """Return the file, or raise `InputError` if ONNX Runtime gives other risks."""
+
+
+class Forecaster(Model):
+    """A model that gives forecasts with intervals, which `recalibrate` renews at a new site."""
+
+    @abstractmethod
+    def calibrate_intervals(self, data: Any) -> None:
+        """Set the intervals from the errors on `data`, which the model has not learned from."""
+
+    @abstractmethod
+    def compare_intervals(self, original: Self, site: Site, resamples: int) -> Supplement:
+        """Report this model's forecasts at a site beside those of the model that it was."""
+
+
+class Averageable(Trainable):
+    """A model whose tensors can be averaged over hospitals, as FedAvg does."""
+
+    @property
+    @abstractmethod
+    def recipe(self) -> "Recipe":
+        """The settings of its training, from which FedAvg takes the epochs and the seed."""
+
+    @abstractmethod
+    def adopt_inputs(self, fragment: SiteFragment) -> None:
+        """Take on a fragment's variables and scales without training, so that all copies agree."""
+
+    @abstractmethod
+    def add_visits(self, copies: Sequence[Self]) -> None:
+        """Record the visits that copies of this model have made since they were copied."""

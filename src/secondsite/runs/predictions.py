@@ -1,0 +1,23 @@
+"""A model's risks at a site, as the rows of predictions.csv and as a sample to measure."""
+
+import numpy as np
+import polars as pl
+
+from secondsite.data.predictions.table import Predictions
+from secondsite.data.site import Site
+from secondsite.evidence.sample import Sample
+from secondsite.models.card import Card
+
+
+def predictions_at(site: Site, card: Card, logits: np.ndarray) -> Predictions:
+    """Return the site's rows with the risks and alarms that the card makes of these logits."""
+    keys = site.data.keys().select(pl.lit(site.name).alias("site"), pl.all())
+    labels, risks = site.data.label_matrix, card.risks(logits)
+    return Predictions(
+        card.outcome, keys, labels, risks, threshold=card.threshold, hours=site.data.hours
+    )
+
+
+def sample_at(site: Site, card: Card, logits: np.ndarray) -> Sample:
+    """Return those of the same rows that have a label, in the form that the measures take."""
+    return predictions_at(site, card, logits).samples([site.name])[site.name].scorable()
