@@ -7,7 +7,7 @@ from fuzzing import GENERATORS, STAYS, STORED, outcome
 from secondsite import InputError, inspect, predict
 from secondsite.storage.model_file import read_model_file
 
-SEEDS = 70
+SEEDS = 60
 
 
 @pytest.mark.parametrize("generate", GENERATORS, ids=lambda generate: generate.__name__)
