@@ -1,7 +1,7 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo test
+.PHONY: demo quick test
 
 demo: .venv/installed
 	$(BIN)/secondsite demo --out demo
@@ -11,7 +11,10 @@ test: .venv/installed-all
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
-	$(BIN)/pytest --numprocesses 2 --dist loadfile
+	$(BIN)/pytest --numprocesses 2 --dist worksteal
+
+quick: .venv/installed-all
+	$(BIN)/pytest --numprocesses 2 --dist worksteal -m 'not slow'
 
 $(BIN)/python:
 	$(PYTHON) -m venv .venv

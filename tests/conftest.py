@@ -1,4 +1,5 @@
 import os
+import pickle
 from pathlib import Path
 
 import numpy as np
@@ -8,6 +9,7 @@ import truth
 from builders import read_site, write
 from filelock import FileLock
 from hypothesis import settings
+from shortcuts import with_shortcuts, without_shortcuts
 
 import secondsite
 from secondsite.cli import main
@@ -17,11 +19,7 @@ from secondsite.federation.flower.processes import QUIET
 from secondsite.models.base import PlannedVisit
 from secondsite.models.card import Card
 from secondsite.models.options import TrainOptions
-from secondsite.models.twin import horizon_report, origins
 from secondsite.models.twin.model import Twin
-from secondsite.report import figures, pruning
-from secondsite.report.page import Figure
-from secondsite.studies import report as study
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -36,14 +34,32 @@ def own_cache(tmp_path_factory):
         yield
 
 
+@pytest.fixture(scope="session", autouse=True)
+def shortcuts():
+    with with_shortcuts():
+        yield
+
+
+@pytest.fixture
+def in_full():
+    """Draw the figures, and train exactly as a user's run does."""
+    with without_shortcuts():
+        yield
+
+
 @pytest.fixture(scope="session")
-def clinics(tmp_path_factory):
-    """Drawn fundi of north, south and east."""
-    folder = tmp_path_factory.mktemp("clinics")
-    for index, camera in enumerate(CAMERAS):
-        for name, content in drawn_site(camera, 40, np.random.default_rng(index)).items():
-            write(folder / camera.name / name, content)
-    return [folder / camera.name for camera in CAMERAS]
+def shared(tmp_path_factory, worker_id):
+    """Make something once for all workers: `shared(name, make)` gives what `make(folder)` gave."""
+    own = tmp_path_factory.getbasetemp()
+    root = own if worker_id == "master" else own.parent
+
+    def once(name, make):
+        with FileLock(root / f"{name}.lock"):
+            if not (result := root / f"{name}.result").exists():
+                result.write_bytes(pickle.dumps(make(root / name)))
+            return pickle.loads(result.read_bytes())
+
+    return once
 
 
 @pytest.fixture(scope="session")
@@ -54,45 +70,49 @@ def real_data():
 
 
 @pytest.fixture(scope="session")
-def hospitals(tmp_path_factory):
+def clinics(shared):
+    """Drawn fundi of north, south and east."""
+
+    def draw(folder):
+        for index, camera in enumerate(CAMERAS):
+            for name, content in drawn_site(camera, 40, np.random.default_rng(index)).items():
+                write(folder / camera.name / name, content)
+        return [folder / camera.name for camera in CAMERAS]
+
+    return shared("clinics", draw)
+
+
+@pytest.fixture(scope="session")
+def hospitals(shared):
     """Simulated north, south and east."""
-    return secondsite.simulate(tmp_path_factory.mktemp("hospitals"), stays=400).sites
+    return shared("hospitals", lambda folder: secondsite.simulate(folder, stays=400).sites)
 
 
 @pytest.fixture(scope="session")
-def trained(hospitals, tmp_path_factory):
-    """A short run on north and south, scored at east."""
+def trained(hospitals, shared):
+    """A short run on north and south, scored at east, with its whole report."""
     north, south, east = hospitals
-    out = tmp_path_factory.mktemp("trained")
-    return secondsite.train_twin([north, south], out, external=east, epochs=4)
+
+    @without_shortcuts()
+    def train(folder):
+        return secondsite.train_twin([north, south], folder, external=east, epochs=4)
+
+    return shared("trained", train)
 
 
 @pytest.fixture(scope="session")
-def skilled(tmp_path_factory, worker_id):
-    """The file of a twin that has learned the simulated hospital north well. Workers share it."""
-    own = tmp_path_factory.getbasetemp()
-    path = (own if worker_id == "master" else own.parent) / "skilled" / "twin.safetensors"
-    with FileLock(path.parent.with_suffix(".lock")):
-        return path if path.exists() else write(path, _skilled_twin())
+def skilled(shared):
+    """The file of a twin that has learned the simulated hospital north well."""
 
+    @without_shortcuts()
+    def train(folder):
+        site = read_site(truth.site(truth.cohort(truth.NORTH, 3000, 0)[1]))
+        fragment = SiteFragment("north", "north", *site.parts(0)[:2])
+        twin = Twin.create(fragment, Card(0), TrainOptions(), "cpu")
+        twin.fit_site(PlannedVisit(fragment), None)
+        return write(folder / "twin.safetensors", twin.to_file().to_bytes())
 
-def _skilled_twin():
-    site = read_site(truth.site(truth.cohort(truth.NORTH, 3000, 0)[1]))
-    train, tune, _ = site.parts(0)
-    fragment = SiteFragment("north", "north", train, tune)
-    twin = Twin.create(fragment, Card(0), TrainOptions(), "cpu")
-    twin.fit_site(PlannedVisit(fragment), None)
-    return twin.to_file().to_bytes()
-
-
-@pytest.fixture
-def undrawn(monkeypatch):
-    """Skip the drawing of figures, and run few paths. They are most of a small run's time."""
-    monkeypatch.setattr(origins, "FULL_SAMPLE_STAYS", 20_000)
-    for module in (figures, horizon_report, pruning, study):
-        monkeypatch.setattr(
-            module, "draw", lambda name, caption, *_, **__: Figure(name, caption, b"")
-        )
+    return shared("skilled", train)
 
 
 @pytest.fixture

@@ -24,7 +24,7 @@ def test_a_new_layout(tmp_path, monkeypatch):
     assert (site.layout, site.data.values.tolist()) == ("JSON lines", [[88]])
 
 
-def test_a_new_measure(tmp_path, monkeypatch, undrawn):
+def test_a_new_measure(tmp_path, monkeypatch):
     monkeypatch.setattr(measures, "STATISTICS", measures.STATISTICS + defined(MEASURE, measures))
     table = prediction_table().drop("site")
     found = secondsite.validate(table, tmp_path, resamples=50).metrics["sites"]["all"]["mean_risk"]

@@ -16,7 +16,6 @@ from secondsite.training import signed_fisher
 
 pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device"),
-    pytest.mark.usefixtures("undrawn"),
 ]
 DEVICES = ("cuda", "cpu")
 ROWS = truth.cohort(truth.NORTH, 20, 1)[1].records("north")

@@ -8,7 +8,7 @@ WITH_PYTHON = [p for p in ROOT.glob("docs/*.md") if any(b[0] == "python" for b i
 
 
 @pytest.mark.parametrize("page", sorted(WITH_PYTHON), ids=lambda page: page.name)
-def test_the_examples_run(page, tmp_path, monkeypatch, undrawn):
+def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     follow(page)
 

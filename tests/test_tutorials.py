@@ -44,7 +44,7 @@ def test_spreadsheets(cli):
     assert 'Lactate = "mg/dL to mmol/L"' in cli("inspect", "st-mary.toml", "klinikum.toml")[1]
 
 
-def test_checkpoint(cli, clinics, undrawn):
+def test_checkpoint(cli, clinics):
     for name, ill, _ in pl.read_csv(clinics[0] / "labels.csv").rows():
         (folder := Path("photos", "glaucoma" if ill else "normal")).mkdir(0o777, True, True)
         shutil.copy(clinics[0] / "images" / name, folder)
@@ -76,7 +76,7 @@ def test_checkpoint(cli, clinics, undrawn):
     assert names["risk"].item() == pytest.approx(final["risk"].item(), abs=1e-4)
 
 
-def test_predictions(cli):
+def test_predictions(cli, in_full):
     names, _ = follow(TUTORIALS / "predictions.md", cli)
     north = names["both"].filter(Hospital="North")
     theirs, ours = (roc_auc_score(north["Outcome"] == "Died", north[c]) for c in ("prob", "score"))

@@ -7,7 +7,7 @@ import polars as pl
 import pytest
 from builders import classifier, first_stays, records, write
 
-from secondsite.workflows import demo as demonstration
+from secondsite.workflows import demo
 
 
 def modules_loaded_by(*arguments):
@@ -25,8 +25,8 @@ def test_help_and_simulate_import_nothing_heavy(tmp_path):
     assert "torch" not in modules_loaded_by("simulate", tmp_path, "--stays", 5)
 
 
-def test_the_demo_runs_again_but_spares_a_real_run(cli, tmp_path, monkeypatch, undrawn):
-    monkeypatch.setattr(demonstration, "EPOCHS", 1)
+def test_the_demo_runs_again_but_spares_a_real_run(cli, tmp_path, monkeypatch):
+    monkeypatch.setattr(demo, "EPOCHS", 1)
     for _ in range(2):
         status, out, _ = cli("demo", "--out", tmp_path / "demo")
         assert status == 0
@@ -101,7 +101,7 @@ def test_validate_and_pruning_of_arrays_need_no_torch(tmp_path):
     )
 
 
-def test_subgroups_travel_from_the_site_to_the_report(cli, hospitals, tmp_path, undrawn):
+def test_subgroups_travel_from_the_site_to_the_report(cli, hospitals, tmp_path):
     table = records(hospitals[0]).with_columns(Ward=pl.when(pl.col("Age") > 60).then(pl.lit("old")))
     site, run, by = (
         write(tmp_path / "n.csv", table),

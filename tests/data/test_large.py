@@ -95,7 +95,7 @@ def test_a_site_in_shards_is_the_site_read_whole(save, rows, as_large, tmp_path)
             assert ours.digest() == theirs.digest()
 
 
-def test_it_trains_to_the_same_model(rows, as_large, tmp_path, undrawn):
+def test_it_trains_to_the_same_model(rows, as_large, tmp_path):
     path, options = shuffled(rows, tmp_path), {"epochs": 1, "resamples": 0, "preset": "paper"}
     whole = secondsite.train_twin(path, tmp_path / "whole", **options)
     as_large()

@@ -19,7 +19,6 @@ from secondsite.federation.protocol import Payload, Request, packed
 from secondsite.models.options import BackboneOptions, TrainOptions
 from secondsite.storage.model_file import read_model_file
 
-pytestmark = pytest.mark.usefixtures("undrawn")
 MARKED_ID, MARKED_WORD, MARKED_VALUE = "qzx-id-7351", "qzxword", 98765.43
 
 

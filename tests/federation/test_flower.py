@@ -32,7 +32,7 @@ def documented(cli, tmp_path, monkeypatch):
     return run
 
 
-def test_a_consortium_gives_the_local_run_and_turns_a_stranger_away(documented, tmp_path, undrawn):
+def test_a_consortium_gives_the_local_run_and_turns_a_stranger_away(documented, tmp_path, in_full):
     port = free_port()
     documented(KEYS.replace("hub.example.org", keys.LOOPBACK).replace("9092", str(port)))
     keys.make_keys(tmp_path / "other", ["stranger"], keys.LOOPBACK, port)

@@ -17,8 +17,6 @@ STORED = Path(__file__).parent / "version1"
 SITES = {"twin": "site.toml", "images": "photos", "head": "features.npz"}
 MODELS = ["twin", "pruned-twin", "images", "pruned-images", "pruned-head"]
 
-pytestmark = pytest.mark.usefixtures("undrawn")
-
 
 @pytest.mark.parametrize("name", MODELS)
 def test_a_model_gives_its_stored_risks(name):

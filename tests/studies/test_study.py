@@ -12,11 +12,10 @@ from secondsite import InputError
 from secondsite.models.tabular import summaries
 from secondsite.models.variables import Variable
 from secondsite.report.page import Cell, ReportTable
-from secondsite.studies import run as running
+from secondsite.studies import run as study_run
 from secondsite.studies.manuscript import latex, markdown
 from secondsite.studies.settings import BUILT_IN, Scenario, read_study, variant_of
 
-pytestmark = pytest.mark.usefixtures("undrawn")
 SHIPPED = sorted(Path(__file__).parents[2].glob("studies/*.toml"))
 QUICK = {"epochs": 2, "seeds": 1, "resamples": 40}
 
@@ -43,8 +42,10 @@ def values(found, measure="auroc", scored="east, external", column="value"):
 @pytest.fixture
 def trials(monkeypatch):
     """The trials that were run, in order."""
-    run, done = running.run_trials, []
-    monkeypatch.setattr(running, "run_trials", lambda *given: done.extend(given[0]) or run(*given))
+    run, done = study_run.run_trials, []
+    monkeypatch.setattr(
+        study_run, "run_trials", lambda *given: done.extend(given[0]) or run(*given)
+    )
     return done
 
 
@@ -83,9 +84,9 @@ def test_each_built_in_variant_is_what_train_would_give(folder, tmp_path, trials
 
 
 def test_an_interrupted_study_resumes_and_ends_as_one_on_two_cores(
-    folder, tmp_path, trials, monkeypatch
+    folder, tmp_path, trials, monkeypatch, in_full
 ):
-    options, run = {"variants": ["logistic", "fisher"], "seeds": 2}, running.run_trials
+    options, run = {"variants": ["logistic", "fisher"], "seeds": 2}, study_run.run_trials
 
     def interrupted(*given):
         if len(trials) == 3:
@@ -93,7 +94,7 @@ def test_an_interrupted_study_resumes_and_ends_as_one_on_two_cores(
         return run(*given)
 
     with monkeypatch.context() as patch:
-        patch.setattr(running, "run_trials", interrupted)
+        patch.setattr(study_run, "run_trials", interrupted)
         with pytest.raises(KeyboardInterrupt):
             study(folder, tmp_path / "one", **options)
         assert [path.name for path in (tmp_path / "one").iterdir()] == ["trials"]

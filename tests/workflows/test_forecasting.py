@@ -92,7 +92,7 @@ def test_usual_care_treats_the_sick_more(skilled):
     assert np.corrcoef(second, COHORT.severity[stay, AT - 1])[0, 1] > 0.7
 
 
-def test_a_counterfactual_is_closer_to_the_same_luck_than_a_what_if(skilled):
+def test_a_counterfactual_is_closer_to_the_truth_than_a_what_if(skilled):
     plan = truth.plan(STEPS, antibiotic=1)
     other = truth.replay(truth.NORTH, NOISE, AT, plan)
     found = [forecast(skilled, SITE, plan=plan, counterfactual=c) for c in (True, False)]
@@ -233,7 +233,7 @@ def test_origins_are_on_the_data_s_own_clock(skilled, caplog):
         assert_frame_equal(found.drop("time"), plain.drop("time"))
 
 
-def test_a_model_without_treatments_forecasts_but_refuses_plans(hospitals, tmp_path, undrawn):
+def test_a_model_without_treatments_forecasts_but_refuses_plans(hospitals, tmp_path):
     table = first_stays(records(hospitals[0]), 40).drop("antibiotic", "fluids")
     run = secondsite.train_twin(table, tmp_path / "run", epochs=1, resamples=0)
     assert forecast(run.model, table)["mean"].is_finite().all()
@@ -270,7 +270,7 @@ def test_recalibration_renews_the_intervals_at_a_noisier_site(skilled, tmp_path)
     assert (after["upper"] - after["lower"] > before["upper"] - before["lower"]).all()
 
 
-def test_treatments_that_are_words_negative_always_given_or_never(tmp_path, undrawn):
+def test_treatments_that_are_words_negative_always_given_or_never(tmp_path):
     rows = first_stays(ROWS, 60).with_columns(
         drug=pl.when(antibiotic=1).then(pl.lit("High")).otherwise(pl.lit("low")),
         removal=-pl.col("fluids") * (100 + 100 * (pl.col("time") % 9)),

@@ -24,7 +24,6 @@ from secondsite.models.registry import load
 from secondsite.storage.model_file import read_model_file
 from secondsite.training import fit
 
-pytestmark = pytest.mark.usefixtures("undrawn")
 TINY = {"backbone": "test_efficientnet", "weights": "random", "size": 32, "resamples": 0}
 
 

@@ -19,8 +19,6 @@ from secondsite import (
 )
 from secondsite.storage.model_file import read_model_file
 
-pytestmark = pytest.mark.usefixtures("undrawn")
-
 
 def long_folder(table, folder):
     events = table.drop("Age", "label").unpivot(index=["id", "time"]).drop_nulls()

@@ -11,7 +11,6 @@ from secondsite.models.registry import load
 from secondsite.models.twin.next_step import next_step_errors
 from secondsite.storage.model_file import read_model_file
 
-pytestmark = pytest.mark.usefixtures("undrawn")
 SPLIT = np.repeat(["train", "tune", "test"], [600, 300, 300])
 
 

@@ -6,8 +6,6 @@ from scipy.special import logit
 
 from secondsite import InputError, predict, prune, recalibrate, train_twin
 
-pytestmark = pytest.mark.usefixtures("undrawn")
-
 
 @pytest.mark.parametrize("intercept_only", [False, True])
 def test_it_fits_on_train_and_tune_and_is_judged_on_the_others(

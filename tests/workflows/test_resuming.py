@@ -15,7 +15,6 @@ from secondsite.storage import checkpoints
 from secondsite.storage.folder_lock import LOCK, FileLock
 from secondsite.training.fit import SiteFit
 
-pytestmark = pytest.mark.usefixtures("undrawn")
 OPTIONS = {"epochs": 2, "resamples": 0, "device": "cpu"}
 
 
@@ -95,9 +94,10 @@ def test_a_damaged_checkpoint_costs_only_time(name, sites, unbroken, interrupted
     assert run.model.read_bytes() == unbroken.model.read_bytes()
 
 
-def test_it_survives_being_killed(sites, unbroken, tmp_path):
+def test_it_survives_being_killed(sites, tmp_path_factory, tmp_path, in_full):
+    unbroken = secondsite.train_twin(sites, tmp_path_factory.mktemp("whole"), **OPTIONS)
     words = [*"train twin --epochs 2 --resamples 0 --device cpu --out".split(), tmp_path, *sites]  # noqa: SIM905
-    for fatal in (6, 7):  # in an epoch's checkpoint, and then between a hand-over's two files
+    for fatal in (6, 7):  # in an epoch's checkpoint, and then between the two files of a visit's
         script = [sys.executable, Path(__file__).parents[1] / "faults.py", str(fatal), *words]
         assert subprocess.run(script, capture_output=True).returncode == -signal.SIGKILL
     run = secondsite.train_twin(sites, tmp_path, **OPTIONS)

@@ -8,11 +8,7 @@ from sklearn.metrics import brier_score_loss, roc_auc_score
 
 import secondsite
 from secondsite import InputError, train_twin
-from secondsite.evidence.utility import alarm_gains, best_threshold
-from secondsite.models.registry import load
 from secondsite.storage.model_file import read_model_file
-
-pytestmark = pytest.mark.usefixtures("undrawn")
 
 
 def auroc(run, site="east"):
@@ -126,7 +122,9 @@ AWKWARD = {
 def test_an_awkward_last_site_does_not_wreck_the_model(kind, trained, hospitals, tmp_path):
     other = secondsite.simulate(tmp_path, stays=300, seed=1).sites[1]
     site = write(tmp_path / "west.csv", AWKWARD[kind](records(other)))
-    run = train_twin(site, tmp_path / "run", from_model=trained.folder, external=hospitals[2])
+    run = train_twin(
+        site, tmp_path / "run", from_model=trained.folder, external=hospitals[2], resamples=0
+    )
     assert auroc(run) > auroc(trained) - 0.03
     before, after = (r.predictions.filter(site="east")["risk"].mean() for r in (trained, run))
     assert 0.6 < after / before < 1.6
@@ -136,7 +134,7 @@ def test_an_awkward_last_site_does_not_wreck_the_model(kind, trained, hospitals,
 def test_nor_does_an_awkward_first_site(kind, hospitals, tmp_path):
     north, south, east = hospitals
     site = write(tmp_path / "west.csv", AWKWARD[kind](first_stays(records(north), 100)))
-    run = train_twin([site, south], tmp_path / "run", external=east, epochs=4)
+    run = train_twin([site, south], tmp_path / "run", external=east, epochs=4, resamples=0)
     assert auroc(run) > 0.85
     assert np.isfinite(run.predictions["risk"].to_numpy()).all()
 
@@ -154,7 +152,7 @@ def test_a_site_that_the_incoming_model_learned_from_is_not_external(trained, ho
         train_twin(hospitals[2], tmp_path / "run", from_model=trained.model, external=hospitals[0])
 
 
-def test_real_sepsis_is_learned_from_a_part_of_hospital_a(real_data, tmp_path, undrawn):
+def test_real_sepsis_is_learned_from_a_part_of_hospital_a(real_data, tmp_path):
     stays = read_site(real_data / "physionet2019" / "A.zip").data
     stays = stays.select(np.arange(len(stays)) % 3 == 0)
     table = pl.DataFrame(stays.values, stays.variables).with_columns(
@@ -168,9 +166,25 @@ def test_real_sepsis_is_learned_from_a_part_of_hospital_a(real_data, tmp_path, u
     assert any("EtCO2" in notice for notice in run.metrics["notices"])
 
 
-def test_the_threshold_belongs_to_the_last_fragments_weights(hospitals, tmp_path):
-    run = train_twin(hospitals[0], tmp_path / "run", fragments=2, epochs=2)
-    tune = read_site(hospitals[0]).parts(0)[1]
-    risks = load(run.model, "cpu").risks(tune)
-    gains = alarm_gains(tune.labels, tune.stay_of_row, tune.time)
-    assert run.metrics["threshold"] == best_threshold(gains, risks)
+def challenge_utility(label, hour, alarm):
+    """One stay's utility, as the PhysioNet 2019 challenge defines it (Reyna et al., 2020)."""
+    if not label.any():
+        return -0.05 * alarm.sum()
+    since_onset = hour - (hour[label == 1][0] + 6)
+    caught = np.interp(since_onset, [-12.3, -6, 3], [-0.05, 1, 0])
+    missed = np.interp(since_onset, [-6, 3], [0, -2])
+    return np.where(alarm, caught, missed)[since_onset <= 3].sum()
+
+
+def test_the_threshold_has_the_best_utility_for_the_last_fragments_weights(hospitals, tmp_path):
+    run = train_twin(hospitals[0], tmp_path / "run", fragments=2, epochs=2, resamples=0)
+    tune = read_site(hospitals[0]).parts(0)[1].ids.implode()
+    rows = secondsite.predict(run.model, hospitals[0]).predictions.filter(pl.col("id").is_in(tune))
+    stays = [own["label", "time", "risk"].to_numpy().T for own in rows.partition_by("id")]
+
+    def utility(threshold):
+        return sum(challenge_utility(label, hour, risk >= threshold) for label, hour, risk in stays)
+
+    each = [utility(risk) for risk in rows["risk"].unique()]
+    assert utility(run.metrics["threshold"]) == pytest.approx(max(each))
+    assert max(each) > max(utility(0), utility(1)) + 1

@@ -13,7 +13,6 @@ from sklearn.metrics import roc_auc_score
 import secondsite
 from secondsite import InputError
 
-pytestmark = pytest.mark.usefixtures("undrawn")
 TABLE = prediction_table()
 
 

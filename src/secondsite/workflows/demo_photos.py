@@ -14,7 +14,7 @@ from secondsite.storage.atomic import write_files
 from secondsite.workflows.explain import explain
 from secondsite.workflows.export import ONNX_MODULES, export
 from secondsite.workflows.prune import prune
-from secondsite.workflows.train_images import train_images
+from secondsite.workflows.train import train_images
 
 PATIENTS, EPOCHS, SIZE = 120, 8, 128
 BACKBONE = "test_efficientnet"  # timm's smallest, which can learn the drawings from random weights
