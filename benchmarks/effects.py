@@ -1,7 +1,7 @@
 """Treatment effects at simulated hospitals, against the simulator's truth.
 
 effects.py [SEED...]   trains on north and south, recalibrates at east, and asks of other patients
-there. With a hunch of 1, doctors treat by the hidden severity, which is hidden confounding.
+there. With a confounding of 1, doctors treat by the hidden severity, which is hidden confounding.
 """
 
 import logging
@@ -74,25 +74,27 @@ def planner(model, hospital, noise, cohort, out):
         print(f"  {name}: {events:.2%} have the event, with {doses:.2f} doses")
 
 
-def run(hunch, seed, folder):
-    hospitals = [replace(h, hunch=hunch) for h in (truth.NORTH, truth.SOUTH, truth.EAST)]
+def run(confounding, seed, folder):
+    hospitals = [
+        replace(h, confounding=confounding) for h in (truth.NORTH, truth.SOUTH, truth.EAST)
+    ]
     north, south, east = (
         truth.site(truth.cohort(h, STAYS, [seed, n])[1], h.name) for n, h in enumerate(hospitals)
     )
     model = secondsite.train_twin([north, south], folder / "run", seed=seed, resamples=0).model
     model = secondsite.recalibrate(model, east, folder / "east", resamples=0).model
     asked = model, hospitals[2], *truth.cohort(hospitals[2], STAYS, [seed, 3])
-    print(f"Simulated, seed {seed}, hunch {hunch}")
+    print(f"Simulated, seed {seed}, confounding {confounding}")
     for treatment in EFFECTS:
         effect(*asked, treatment)
-    if not hunch:
+    if not confounding:
         counterfactual(*asked)
         planner(
             model, hospitals[2], *truth.cohort(hospitals[2], PLANNED, [seed, 4]), folder / "plans"
         )
 
 
-for hunch in (0, 1):
+for confounding in (0, 1):
     for seed in map(int, sys.argv[1:] or "0"):
         with tempfile.TemporaryDirectory() as folder:
-            run(hunch, seed, Path(folder))
+            run(confounding, seed, Path(folder))

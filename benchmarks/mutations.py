@@ -21,7 +21,7 @@ BREAKS = {
         ("training/fisher.py", "theta) / samples)", "theta))"),
         ("training/fisher.py", "in self.terms) / 2", "in self.terms)"),
         ("training/fisher.py", "{name: decay * old", "{name: 0 * old"),
-        ("training/fit.py", "self.recipe.fisher * self.spring.penalty()", "self.spring.penalty()"),
+        ("training/fit.py", "self.recipe.fisher * self.anchor.penalty()", "self.anchor.penalty()"),
     ],
     f"{PENALTY} training/test_loop.py": [
         ("training/confidence.py", "wrong = p > p_y", "wrong = p >= p_y"),

@@ -20,7 +20,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import train_test_split
 
 from secondsite import GreedyFeaturePruner, L1Pruner, MagnitudePruner
-from secondsite.evidence.merge import merge_ranking
+from secondsite.evidence.merge import auroc_and_auprc
 from secondsite.models.registry import load
 
 SPLITS = 20
@@ -28,7 +28,7 @@ logging.disable()
 
 
 def score(y, logits):
-    return np.mean(merge_ranking(np.sort(logits[y == 1]), np.sort(logits[y == 0])))
+    return np.mean(auroc_and_auprc(np.sort(logits[y == 1]), np.sort(logits[y == 0])))
 
 
 def mean(values):

@@ -10,12 +10,12 @@ import numpy as np
 from common import real_data
 
 import secondsite
-from secondsite.data.photos.duplicates import groups_of
+from secondsite.data.photos.duplicates import copy_groups_of
 from secondsite.data.photos.reader import PhotoReader
 
 out, idrid, lesions = Path(sys.argv[1]), *map(real_data, ("fundus/idrid", "fundus/idrid_lesions"))
 home, masked = PhotoReader()(idrid)[0].data, PhotoReader("dr")(lesions)[0].data
-group = groups_of([home, masked])
+group = copy_groups_of([home, masked])
 apart = home.ids.filter(~np.isin(group[: len(home)], group[len(home) :])).to_list()
 print(f"{len(home) - len(apart)} photographs are kept out of training")
 

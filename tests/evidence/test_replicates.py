@@ -5,7 +5,7 @@ from sklearn.linear_model import LogisticRegression
 
 from secondsite.evidence.bootstrap import Draws, patient_counts
 from secondsite.evidence.recalibration import temperature
-from secondsite.evidence.replicates import find, over_seeds
+from secondsite.evidence.replicates import compare_over_seeds, over_seeds
 
 
 def test_with_no_variance_between_resamples_it_is_student_s_interval():
@@ -27,7 +27,9 @@ def test_the_interval_covers_the_truth_whether_seeds_or_patients_vary_more(seed_
 def test_pairing_removes_what_two_variants_share():
     rng = np.random.default_rng(0)
     reference = [Draws(np.exp(rng.normal(size=50))) for _ in range(3)]
-    value, _, change = find([Draws(0.9 * d.values) for d in reference], reference, relative=True)
+    value, _, change = compare_over_seeds(
+        [Draws(0.9 * d.values) for d in reference], reference, relative=True
+    )
     assert value.upper - value.lower > 1
     assert (change.value, change.lower, change.upper) == pytest.approx((-0.1,) * 3)
     undefined = over_seeds([*reference, Draws(np.full(50, np.nan), "no event")])

@@ -40,7 +40,7 @@ def show_sections(sections: "list[page.Section]") -> None:
 
 def _show_table(console: Console, whole: "page.ReportTable") -> None:
     """Print a table, in several parts if it is too wide for one."""
-    for part in whole.panels():
+    for part in whole.parts():
         columns = (Column(Text(heading), overflow="fold") for heading in part.header)
         table = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False)
         for row in part.rows:

@@ -14,7 +14,7 @@ from secondsite.data import splits
 from secondsite.data.arrays import Arrays, open_arrays
 from secondsite.data.hashing import MIN_DISTINCT_VALUES, value_hashes
 from secondsite.data.single_rows import SingleRows
-from secondsite.data.stays.layouts.roles import PATIENT_NAMES
+from secondsite.data.tables.names import PATIENT_NAMES
 from secondsite.errors import InputError
 from secondsite.evidence.outcome import Outcome
 from secondsite.pruning.inputs import feature_array, label_matrix, row_slices

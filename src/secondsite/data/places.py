@@ -11,7 +11,7 @@ from secondsite.errors import InputError, suggestion
 PART_MARK = "#"  # region.toml#north names one of the sites that region.toml is cut into
 
 
-def whole_of(source: str | PathLike[str]) -> tuple[Path, str | None]:
+def split_site_path(source: str | PathLike[str]) -> tuple[Path, str | None]:
     """Split `region.toml#north` into the path and the site's name, which is None if absent."""
     if Path(source).exists() or PART_MARK not in str(source):
         return Path(source), None
@@ -25,7 +25,7 @@ def named_sites(
     read: Callable[[Path], list[Site[D]]],
 ) -> list[Site[D]]:
     """Return the sites that a path names. Each file is read once, and then kept in `known`."""
-    path, part = whole_of(source)
+    path, part = split_site_path(source)
     if path not in known:
         known[path] = read(path)
     sites = [s for s in known[path] if part is None or s.name.casefold() == part.casefold()]

@@ -40,15 +40,15 @@ def matches(cells: pl.Series, condition: Bounds | tuple[str, ...], source: str) 
     return kept.fill_null(False).to_numpy()
 
 
-def chosen_stays(raw: RawStays, origins: np.ndarray, description: Description) -> np.ndarray:
+def chosen_stays(raw: RawStays, start_hours: np.ndarray, description: Description) -> np.ndarray:
     """Return the (S,) mask of the stays that pass the description's filters and dates."""
     kept = np.ones(len(raw.ids), bool)
     for name, condition in description.filter.items():
         kept &= matches(raw.attributes[name], condition, raw.name)
     if description.since:
-        kept &= _starts(raw, origins) >= _hours(description.since, description.zone)
+        kept &= _starts(raw, start_hours) >= _hours(description.since, description.zone)
     if description.before:
-        kept &= _starts(raw, origins) < _hours(description.before, description.zone)
+        kept &= _starts(raw, start_hours) < _hours(description.before, description.zone)
     if not kept.any():
         raise NothingLeft(f"{raw.name}: the filters leave no stay. Widen them in site.toml.")
     if not kept.all():
@@ -56,7 +56,9 @@ def chosen_stays(raw: RawStays, origins: np.ndarray, description: Description) -
     return kept
 
 
-def site_of_stay(raw: RawStays, origins: np.ndarray, description: Description) -> pl.Series | None:
+def site_of_stay(
+    raw: RawStays, start_hours: np.ndarray, description: Description
+) -> pl.Series | None:
     """Return the (S,) name of each stay's site, or None if the stays form a single site.
 
     The names are an Enum, whose order is the order in which the sites are visited.
@@ -67,7 +69,7 @@ def site_of_stay(raw: RawStays, origins: np.ndarray, description: Description) -
             maintain_order=True
         )
         edges = np.unique([_hours(cut, description.zone) for cut in cuts])
-        return names.cast(pl.Enum(names)).gather(np.digitize(_starts(raw, origins), edges))
+        return names.cast(pl.Enum(names)).gather(np.digitize(_starts(raw, start_hours), edges))
     return site_names(raw.attributes.get("site"), description.columns.site, raw.name)
 
 
@@ -110,7 +112,7 @@ def cut_into_sites(whole: Site[D], kept: np.ndarray, parts: pl.Series | None) ->
     return found
 
 
-def _starts(raw: RawStays, origins: np.ndarray) -> np.ndarray:
+def _starts(raw: RawStays, start_hours: np.ndarray) -> np.ndarray:
     """Return the (S,) date at which each stay begins, in hours since 1970."""
     start = raw.stay_times.get("start")
     if not (raw.timeline.times.dated or (start and start.dated)):
@@ -118,7 +120,7 @@ def _starts(raw: RawStays, origins: np.ndarray) -> np.ndarray:
             f"{raw.name} has no dates for since, before or periods to use. "
             "Name the date at which each stay begins, as start under [columns]."
         )
-    return start.hours if start else origins
+    return start.hours if start else start_hours
 
 
 def _hours(when: date, zone: str | None) -> float:

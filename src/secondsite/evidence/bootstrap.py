@@ -118,7 +118,7 @@ def patient_counts(patients: int, first: int, lanes: int, seed: int) -> np.ndarr
     return counts
 
 
-def summer(
+def weighted_sums(
     patient: np.ndarray,
     columns: Sequence[np.ndarray],
     bins: np.ndarray | None = None,

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from secondsite.evidence.bootstrap import Statistic, summer
+from secondsite.evidence.bootstrap import Statistic, weighted_sums
 from secondsite.evidence.estimate import Undefined, require_both_outcomes, why_not_both
 from secondsite.evidence.logistic import fit_logistic, influence
 from secondsite.evidence.special import expit, logit
@@ -85,8 +85,12 @@ def calibration_statistic(
             influences.append(0 * ones)
             reasons[name] = str(reason)
     losses = -np.log(np.where(labels == 1, p, 1 - p))
-    totals = summer(patient, [ones, labels, risks, (risks - labels) ** 2, losses, *influences])
-    gaps = summer(patient, [labels - risks], np.digitize(risks, np.arange(1, bins) / bins), bins)
+    totals = weighted_sums(
+        patient, [ones, labels, risks, (risks - labels) ** 2, losses, *influences]
+    )
+    gaps = weighted_sums(
+        patient, [labels - risks], np.digitize(risks, np.arange(1, bins) / bins), bins
+    )
 
     def compute(counts: np.ndarray) -> dict[str, np.ndarray]:
         rows, events, expected, squares, loss, intercept, slope = totals(counts)[:, 0]

@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from secondsite.evidence.bootstrap import FEWEST_RESAMPLES, LEVEL, Draws, Statistic, summer
+from secondsite.evidence.bootstrap import FEWEST_RESAMPLES, LEVEL, Draws, Statistic, weighted_sums
 from secondsite.evidence.estimate import why_not_both
 
 # The thresholds are closer together at low risks, where decisions about a rare outcome are made.
@@ -23,7 +23,7 @@ def alarm_statistic(
             lambda counts: {key: np.full(counts.shape[1], np.nan) for key in AT_THRESHOLD},
             dict.fromkeys(AT_THRESHOLD, NO_THRESHOLD),
         )
-    cells = summer(patient, [np.ones(len(labels))], 2 * (labels == 1) + alarms, 4)
+    cells = weighted_sums(patient, [np.ones(len(labels))], 2 * (labels == 1) + alarms, 4)
     odds = np.nan if threshold is None or threshold == 1 else threshold / (1 - threshold)
 
     def compute(counts: np.ndarray) -> dict[str, np.ndarray]:
@@ -51,7 +51,7 @@ def decision_statistic(labels: np.ndarray, risks: np.ndarray, patient: np.ndarra
     It also gives the model's advantage over the better of an alarm for all and an alarm for none.
     """
     passed = np.digitize(risks, THRESHOLDS)
-    cells = summer(patient, [labels, 1 - labels], passed, len(THRESHOLDS) + 1)
+    cells = weighted_sums(patient, [labels, 1 - labels], passed, len(THRESHOLDS) + 1)
     odds = (THRESHOLDS / (1 - THRESHOLDS))[:, None]
 
     def compute(counts: np.ndarray) -> dict[str, np.ndarray]:

@@ -15,7 +15,7 @@ ROUNDING = 1e-5  # relative; a value on a bound, such as a saturation of 100, is
 
 
 @dataclass(frozen=True)
-class Accuracy:
+class ForecastAccuracy:
     """The accuracy of one variable's forecasts, in its own units.
 
     `values` counts the scored values, and `coverage` and `width` describe the forecast intervals.
@@ -32,7 +32,7 @@ class Accuracy:
 class Rollouts:
     """The accuracy of one kind of rollout at one horizon."""
 
-    variables: dict[str, Accuracy]
+    variables: dict[str, ForecastAccuracy]
     relative_mse: float | None  # the mean over variables of the MSE divided by the carried value's
     coverage: float | None  # the mean over variables
     risk: dict[str, Estimate]
@@ -78,10 +78,10 @@ def evaluate_horizon(
 
 def accuracy(
     truth: np.ndarray, carried: np.ndarray, mean: np.ndarray, lower: np.ndarray, upper: np.ndarray
-) -> Accuracy:
+) -> ForecastAccuracy:
     """Score one variable's forecasts, and the value carried forward, against the true values."""
     slack = ROUNDING * np.maximum(np.abs(truth), upper - lower)
-    return Accuracy(
+    return ForecastAccuracy(
         len(truth),
         float(np.sqrt(np.mean((mean - truth) ** 2))),
         float(np.sqrt(np.mean((carried - truth) ** 2))),

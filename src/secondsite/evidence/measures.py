@@ -5,7 +5,7 @@ from typing import NamedTuple
 
 import numpy as np
 
-from secondsite.evidence.bootstrap import Draws, Statistic, resample, summer
+from secondsite.evidence.bootstrap import Draws, Statistic, resample, weighted_sums
 from secondsite.evidence.calibration import calibration_statistic, clipped
 from secondsite.evidence.decisions import alarm_statistic, decision_statistic
 from secondsite.evidence.discrimination import discrimination_statistic
@@ -111,7 +111,9 @@ def _class_statistic(sample: Sample) -> Statistic:
     rows = sample.usable.all(1)
     truth, risks = sample.labels[rows].argmax(1), sample.risks[rows]
     losses = -np.log(clipped(risks[np.arange(len(truth)), truth]))
-    totals = summer(sample.patient[rows], [np.ones(len(truth)), losses, risks.argmax(1) == truth])
+    totals = weighted_sums(
+        sample.patient[rows], [np.ones(len(truth)), losses, risks.argmax(1) == truth]
+    )
 
     def compute(counts: np.ndarray) -> dict[str, np.ndarray]:
         size, loss, right = totals(counts)[:, 0]

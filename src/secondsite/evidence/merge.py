@@ -6,7 +6,7 @@ from secondsite.parallel import kernel
 
 
 @kernel
-def merge_ranking(events: np.ndarray, others: np.ndarray) -> tuple[float, float]:
+def auroc_and_auprc(events: np.ndarray, others: np.ndarray) -> tuple[float, float]:
     """Return AUROC and AUPRC from the ascending scores of the events and of the other rows.
 
     Ties count as one half in AUROC, and AUPRC is the step-wise average precision.

@@ -24,7 +24,7 @@ class Finding:
     change: Estimate | None  # the difference as a share of that variant's value
 
 
-def find(
+def compare_over_seeds(
     seeds: Sequence[Draws], reference: Sequence[Draws] | None, *, relative: bool
 ) -> tuple[Estimate, Estimate | None, Estimate | None]:
     """Return a measure's mean over seeds, and its difference and relative change from a reference.

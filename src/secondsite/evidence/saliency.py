@@ -4,7 +4,7 @@ from collections.abc import Mapping
 
 import numpy as np
 
-from secondsite.evidence.bootstrap import Draws, Statistic, resample, summer
+from secondsite.evidence.bootstrap import Draws, Statistic, resample, weighted_sums
 
 BLOB_WIDTH = 0.25  # the Gaussian's sigma, as a share of the picture's side
 
@@ -25,7 +25,7 @@ def mean_shares(
     shares: Mapping[str, np.ndarray], patient: np.ndarray, resamples: int
 ) -> dict[str, Draws]:
     """Return each kind of map's mean share over the images, in the same resamples of patients."""
-    sums = summer(patient, [np.ones(len(patient)), *shares.values()])
+    sums = weighted_sums(patient, [np.ones(len(patient)), *shares.values()])
 
     def means(counts: np.ndarray) -> dict[str, np.ndarray]:
         images, *totals = sums(counts)[:, 0]

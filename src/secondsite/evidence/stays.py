@@ -4,7 +4,7 @@ import itertools
 
 import numpy as np
 
-from secondsite.evidence.bootstrap import Statistic, summer
+from secondsite.evidence.bootstrap import Statistic, weighted_sums
 from secondsite.evidence.decisions import NO_THRESHOLD
 from secondsite.evidence.discrimination import discrimination_statistic
 from secondsite.evidence.utility import alarm_gains
@@ -82,7 +82,7 @@ def warning_statistic(
 
     gains, rows = alarm_gains(labels, stay, hour), np.arange(len(labels))
     columns = [gains * alarms, np.maximum(gains, 0), np.ones(len(rows)), alarms, starts]
-    totals = summer(patient, [*columns, np.isin(rows, onsets), np.isin(rows, hits)])
+    totals = weighted_sums(patient, [*columns, np.isin(rows, onsets), np.isin(rows, hits)])
     step = usual_step(stay, hour)
 
     def compute(counts: np.ndarray) -> dict[str, np.ndarray]:

@@ -41,17 +41,17 @@ def coordinate(job: Job, transport: Transport, average: Average) -> Report:
     model = read_model_file(run_folder.model_path(job.from_model)) if job.from_model else None
     checkpoints = Checkpoints(job.out, _identity(job, model))
     with locked(job.out):
-        done = checkpoints.begin(job.force)
+        done = checkpoints.resume_or_start(job.force)
         exchange = Exchange(transport, ExchangeLog(**done.record) if done else ExchangeLog())
         stages, model = _Strategy(job, exchange, average).stages(), done.model if done else model
         try:
             for at in range(done.visits if done else 0, len(stages)):
                 model = stages[at](model)
-                checkpoints.hand_over(VisitCheckpoint(at + 1, model, asdict(exchange.log)))
+                checkpoints.save_visit(VisitCheckpoint(at + 1, model, asdict(exchange.log)))
             report = _report(job, exchange, cast(ModelFile, model))
         finally:
-            checkpoints.end_if_empty()
-        checkpoints.end()
+            checkpoints.remove_if_empty()
+        checkpoints.remove()
     return report
 
 

@@ -5,7 +5,7 @@ import math
 import numpy as np
 
 from secondsite.errors import InputError, listed
-from secondsite.evidence.merge import merge_ranking
+from secondsite.evidence.merge import auroc_and_auprc
 from secondsite.evidence.outcome import Outcome
 from secondsite.notices import notice
 from secondsite.parallel import kernel
@@ -76,7 +76,7 @@ def _merge_runs(arranged: np.ndarray, runs: np.ndarray) -> np.ndarray:
     for b in range(len(arranged)):
         for r in range(len(runs)):
             row, start, middle, end = arranged[b, runs[r, 0]], runs[r, 1], runs[r, 2], runs[r, 3]
-            auroc, auprc = merge_ranking(row[start:middle], row[middle:end])
+            auroc, auprc = auroc_and_auprc(row[start:middle], row[middle:end])
             scores[b, r] = (auroc + auprc) / 2
     return scores
 

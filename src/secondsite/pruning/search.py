@@ -16,7 +16,7 @@ from secondsite.pruning.sweeps import Sweep, sweeper
 
 
 @dataclass(frozen=True)
-class Curve:
+class PrefixCurve:
     """The result of the search for one group size.
 
     The groups are ordered from best to worst. A prefix is the first so many groups in that order,
@@ -48,7 +48,7 @@ def fewest_groups(min_keep: float, width: int, group_size: int) -> int:
 
 def prefix_curves(
     head: Head, train: LabelledFeatures, outcome: Outcome, order: np.ndarray, sizes: Sequence[int]
-) -> list[Curve]:
+) -> list[PrefixCurve]:
     """Run the search for each group size.
 
     A group is a run of consecutive features in `order`. Groups are scored on all rows, and prefixes
@@ -69,7 +69,7 @@ def prefix_curves(
         scores = sweep(prefixes, worst, advance)
     place = np.argsort(order)
     return [
-        Curve(size, solo[place // size], prefix.features, prefix.stops, curve)
+        PrefixCurve(size, solo[place // size], prefix.features, prefix.stops, curve)
         for size, solo, prefix, curve in zip(sizes, solos, prefixes, scores, strict=True)
     ]
 

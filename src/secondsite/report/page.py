@@ -37,7 +37,7 @@ class ReportTable:
     note: str = ""
     wide: bool = False  # it has a column for each site, however many there are
 
-    def panels(self) -> list["ReportTable"]:
+    def parts(self) -> list["ReportTable"]:
         """Split a wide table into tables that each fit across a page."""
         if not self.wide:
             return [self]

@@ -33,7 +33,7 @@ def sheet(tiles: Sequence[tuple[np.ndarray, str]], columns: int, side: int) -> b
     return content.getvalue()
 
 
-def heated(pixels: np.ndarray, saliency: np.ndarray) -> np.ndarray:
+def with_heat_map(pixels: np.ndarray, saliency: np.ndarray) -> np.ndarray:
     """Return the picture in grey under a heat map of the saliency, scaled to its own maximum."""
     heat = saliency / max(float(saliency.max()), 1e-30)
     grey = pixels.mean(2, keepdims=True)

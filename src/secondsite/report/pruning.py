@@ -7,7 +7,7 @@ from matplotlib.axes import Axes
 
 from secondsite.evidence.estimate import Estimate
 from secondsite.evidence.measures import MEASURES
-from secondsite.pruning.search import Curve
+from secondsite.pruning.search import PrefixCurve
 from secondsite.pruning.separability import RANDOM_MASKS, Separability
 from secondsite.report.canvas import COLOURS, GUIDE, draw
 from secondsite.report.page import Figure, ReportTable, Row, Section
@@ -43,7 +43,7 @@ class Search:
     """The grid of the greedy search, as in `GreedyFeaturePruner.grid_`, and the chosen setting."""
 
     grid: dict[str, np.ndarray]
-    curve: Curve
+    curve: PrefixCurve
     min_keep: float
 
 

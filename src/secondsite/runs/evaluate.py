@@ -26,7 +26,7 @@ from secondsite.report.validation import EXCERPTS, main_table, validation_page
 from secondsite.runs.predictions import predictions_at
 from secondsite.runs.results import Report, Run
 from secondsite.storage import run_folder
-from secondsite.storage.spreadsheet import csv_pieces
+from secondsite.storage.spreadsheet import csv_chunks
 
 METRICS_FORMAT_VERSION = 1
 RESAMPLES, ROUGH_RESAMPLES, MAX_RESAMPLES = 1000, 200, 20_000
@@ -54,7 +54,7 @@ class Extras:
         self.metrics |= supplement.metrics
 
 
-def judge(
+def validate_predictions(
     predictions: Predictions,
     roles: Mapping[str, Role],
     simulated: Collection[str],
@@ -219,7 +219,9 @@ def evaluate(
     """
     predictions = scored.predictions(model)
     simulated = [site.name for site in scored.sites if site.simulated]
-    validation = judge(predictions, scored.roles, simulated, resamples, before, compared)
+    validation = validate_predictions(
+        predictions, scored.roles, simulated, resamples, before, compared
+    )
     return Evaluation(model, scored, predictions, validation)
 
 
@@ -228,5 +230,5 @@ def write_run(out: Path, evaluation: Evaluation, extras: Extras, force: bool) ->
     scored, frame = evaluation.scored, evaluation.predictions.frame()
     external = {s.digest: s.name for s in scored.sites if scored.roles[s.name] == "external"}
     add_model(extras, evaluation.model, external)
-    extras.files[run_folder.PREDICTIONS] = csv_pieces(frame)
+    extras.files[run_folder.PREDICTIONS] = csv_chunks(frame)
     return Run(**vars(write_report(out, evaluation.validation, extras, force)), predictions=frame)

@@ -39,7 +39,7 @@ class ResumableRun:
     def train(self, training: Training) -> Trainable:
         """Make the visits that an interrupted run has not made, and return the trained model."""
         model, checkpoints = training.model, Checkpoints(self.out, training.identity())
-        if done := on_first_rank(lambda: checkpoints.begin(self.force)):
+        if done := on_first_rank(lambda: checkpoints.resume_or_start(self.force)):
             model = from_file(type(model), done.model, checkpoints.folder, self.device)
             self._history = TypeAdapter(list[VisitScores]).validate_python(done.record["history"])
             for message in done.record["notices"]:
@@ -49,10 +49,10 @@ class ResumableRun:
         def save() -> None:
             history.append(_scores_after(len(history), model, training.schedule))
             record = {"history": history, "notices": kept_notices()}
-            checkpoints.hand_over(VisitCheckpoint(len(history), model.to_file(), record))
+            checkpoints.save_visit(VisitCheckpoint(len(history), model.to_file(), record))
 
         visits = training.schedule.visits()
-        for _ in train_across(model, visits, done=len(history), checkpoints=checkpoints.epochs):
+        for _ in train_across(model, visits, done=len(history), checkpoints=checkpoints.epoch_file):
             on_first_rank(save)
         return model
 
@@ -73,13 +73,13 @@ class ResumableRun:
             extras.metrics["history"] = self._history
         run = write_run(self.out, evaluation, extras, self.force or self._checkpoints is not None)
         if self._checkpoints:
-            self._checkpoints.end()
+            self._checkpoints.remove()
         return run
 
     def remove_empty_checkpoints(self) -> None:
         """Leave nothing behind if the run has failed before its first checkpoint."""
         if self._checkpoints:
-            self._checkpoints.end_if_empty()
+            self._checkpoints.remove_if_empty()
 
     def _settings(self, training: Training) -> dict[str, object]:
         shown = ("fragments", "rounds", "pooled") if training.options.trains else ()

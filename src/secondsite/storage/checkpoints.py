@@ -74,7 +74,7 @@ class Checkpoints:
     def folder(self) -> Path:
         return self.out / UNFINISHED
 
-    def begin(self, force: bool) -> VisitCheckpoint | None:
+    def resume_or_start(self, force: bool) -> VisitCheckpoint | None:
         """Return the last finished visit of the same run, or None if it must start from scratch.
 
         A different run in the folder is refused, unless `force` is set. The caller must hold the
@@ -113,27 +113,27 @@ class Checkpoints:
             return changed, None
         return [], VisitCheckpoint(visits, read_model_file(self._model(visits)), state["record"])
 
-    def epochs(self, visit: int) -> EpochFile:
+    def epoch_file(self, visit: int) -> EpochFile:
         """Return the file for the checkpoints within one visit."""
         return EpochFile(self.folder / EPOCH, str(visit))
 
-    def hand_over(self, done: VisitCheckpoint) -> None:
+    def save_visit(self, done: VisitCheckpoint) -> None:
         """Save the checkpoint of a finished visit, and remove that of the visit before."""
         model, state = done.model.to_bytes(), self._state(done.visits, done.record)
         write_files({self._model(done.visits): model, self.folder / STATE: state})
         self._model(done.visits - 1).unlink(missing_ok=True)
 
-    def end(self) -> None:
+    def remove(self) -> None:
         """Remove every checkpoint, once the run's results are written."""
         for path in (self.folder / STATE, *self._checkpoints()):
             path.unlink(missing_ok=True)
         with contextlib.suppress(OSError):
             self.folder.rmdir()
 
-    def end_if_empty(self) -> None:
+    def remove_if_empty(self) -> None:
         """Remove `unfinished/` if the run failed before its first checkpoint."""
         if not self._checkpoints():
-            self.end()
+            self.remove()
 
     def _checkpoints(self) -> list[Path]:
         return [*self.folder.glob(EPOCH), *self.folder.glob("visit-*.safetensors")]

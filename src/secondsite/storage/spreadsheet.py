@@ -16,7 +16,7 @@ def csv_bytes(frame: pl.DataFrame, *, header: bool = True) -> bytes:
     return frame.write_csv(include_header=header).encode()
 
 
-def csv_pieces(frame: pl.DataFrame) -> Iterator[bytes]:
+def csv_chunks(frame: pl.DataFrame) -> Iterator[bytes]:
     """Yield `csv_bytes` in chunks of rows, so that a large table's text is never held whole."""
     for start in range(0, max(len(frame), 1), CHUNK_ROWS):
         yield csv_bytes(frame.slice(start, CHUNK_ROWS), header=not start)

@@ -6,7 +6,7 @@ from collections.abc import Iterator, Mapping, Sequence
 import numpy as np
 
 from secondsite.evidence.bootstrap import Draws
-from secondsite.evidence.replicates import Finding, find
+from secondsite.evidence.replicates import Finding, compare_over_seeds
 from secondsite.runs.cohort import Cohort
 from secondsite.studies.design import Entry
 from secondsite.studies.trial_results import TrialResult
@@ -36,7 +36,10 @@ def findings(
         for variant, key in sorted(means, key=lambda cell: variants.index(cell[0])):
             reference = None if variant == variants[0] else means.get((variants[0], key))
             where = entries[0].trial.scenario, scored, unseen, variant, key
-            yield Finding(*where, *find(means[variant, key], reference, relative=key in RELATIVE))
+            yield Finding(
+                *where,
+                *compare_over_seeds(means[variant, key], reference, relative=key in RELATIVE),
+            )
 
 
 def _headings(entries: Sequence[Entry], cohort: Cohort) -> list[tuple[str, bool]]:

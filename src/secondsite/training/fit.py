@@ -39,13 +39,13 @@ class SiteFit:
         tune: Samples,
         rng: np.random.Generator,
         *,
-        may_stay: bool,
+        keep_incoming: bool,
         checkpoint: EpochFile | None = None,
     ) -> tuple[int, int]:
         """Train the module, and leave it with the weights of its best epoch.
 
         Return the number of epochs that ran, and the epoch that was kept. Without early stopping,
-        the last is kept. With `may_stay`, the incoming weights compete as epoch 0, so a site with
+        the last is kept. With `keep_incoming`, the incoming weights compete as epoch 0, so a site with
         little to teach leaves the module unchanged.
         """
         recipe, module, streams = self.recipe, self.module, rng.spawn(self.recipe.epochs)
@@ -56,7 +56,7 @@ class SiteFit:
         )
         if checkpoint and (file := on_first_rank(checkpoint.read)):
             state.restore(file)
-        elif may_stay and early_stopping:
+        elif keep_incoming and early_stopping:
             state.lowest = self._tune_loss(tune)
         with progress(f"Training at {self.name}", recipe.epochs - state.epoch) as advance:
             while state.epoch < recipe.epochs and state.epoch - state.kept < max(

@@ -129,7 +129,11 @@ def _visit(
     with seeded(rng, device_of(module)):
         fit = SiteFit(fragment.name, module, objective, recipe, anchor.at_site(module, samples))
         epochs, kept = fit.run(
-            fragment.train, fragment.tune, rng, may_stay=bool(journey.visits), checkpoint=checkpoint
+            fragment.train,
+            fragment.tune,
+            rng,
+            keep_incoming=bool(journey.visits),
+            checkpoint=checkpoint,
         )
         if fragment.cautious:
             others = {visit.key: visit.samples for visit in journey.visits if visit.key != key}

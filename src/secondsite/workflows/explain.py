@@ -14,7 +14,7 @@ from secondsite.data.photos.decoding import quiet_decoders
 from secondsite.data.photos.framing import DARK
 from secondsite.data.photos.lesions import find_masks, lesion_share
 from secondsite.data.photos.photos import Photos
-from secondsite.data.photos.recognise import described
+from secondsite.data.photos.recognise import description_of
 from secondsite.errors import InputError, require_range, suggestion
 from secondsite.evidence.estimate import Estimate
 from secondsite.evidence.saliency import centre_blob, mean_shares, share_on
@@ -101,7 +101,7 @@ def explain(
     if loaded.card.has_seen(read.digest):
         notice(f"The model has learned from {read.name}, so its maps there may flatter it.")
     photos = read.data
-    masks = find_masks(described(first_source(site)), [Path(path) for path in photos.paths])
+    masks = find_masks(description_of(first_source(site)), [Path(path) for path in photos.paths])
     risks = loaded.card.risks(loaded.logits(photos))
     output = risks.argmax(1) if outcome is None else np.full(len(photos), names.index(outcome))
     ranked = np.argsort(-risks[np.arange(len(photos)), output], kind="stable")
@@ -186,7 +186,9 @@ def _shares_and_strips(
                 rows.append({"patient": photos.patients[index], "id": photos.ids[index], **found})
             if index in shown:
                 tiles = [(pictures.outlined(pixels, lesions), "Photograph")]
-                tiles += [(pictures.heated(pixels, m), saliency.MAPS[k]) for k, m in maps.items()]
+                tiles += [
+                    (pictures.with_heat_map(pixels, m), saliency.MAPS[k]) for k, m in maps.items()
+                ]
                 strips[index] = pictures.sheet(tiles, len(tiles), pictures.PANEL_SIDE)
             advance(1)
     return pl.DataFrame(rows or {"patient": [], "id": []}), strips

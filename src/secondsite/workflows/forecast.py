@@ -23,7 +23,7 @@ from secondsite.models.twin.settings import MAX_STEPS
 from secondsite.notices import keep_notices, notice
 from secondsite.runs.sources import Place, Sources, only_site, read_each
 from secondsite.storage.atomic import require_replaceable, write_files
-from secondsite.storage.spreadsheet import csv_pieces
+from secondsite.storage.spreadsheet import csv_chunks
 
 MAX_PATHS, MAX_ROWS = 10_000, 50_000_000
 ASSUMPTIONS = (
@@ -126,7 +126,7 @@ def forecast(
         )
     assumptions = ASSUMPTIONS if causal else None
     if path:
-        files: dict[Path, Any] = {path: csv_pieces(frame)}
+        files: dict[Path, Any] = {path: csv_chunks(frame)}
         if page:
             simulated = read.simulated or twin.card.simulated
             kind = "Counterfactual" if counterfactual else "What-if" if causal else "Forecast"

@@ -12,11 +12,11 @@ from secondsite.models.registry import load_as
 from secondsite.models.twin.forecast import ASSUMES
 from secondsite.models.twin.inputs.limits import Amounts, Limits, TargetRange
 from secondsite.models.twin.inputs.origins import Time, origin_rows
-from secondsite.models.twin.inputs.plans import USUAL, require_treatments
+from secondsite.models.twin.inputs.plans import USUAL_CELL, require_treatments
 from secondsite.models.twin.model import Twin
 from secondsite.models.twin.paths import PATHS
 from secondsite.models.twin.plan_report import NONE, USUAL_CARE, planning_page
-from secondsite.models.twin.planning import FOUND, Planner, Ranked
+from secondsite.models.twin.planning import PLANS_KEPT, Planner, Ranked
 from secondsite.notices import keep_notices, kept_notices, notice
 from secondsite.runs.results import Written
 from secondsite.runs.sources import Place, Sources
@@ -106,7 +106,7 @@ def plan(
     pieces = list(Planner(twin, steps, limits, aim, allow_rare).run(read.data, rows, paths, seed))
     ranked = Ranked(*map(np.concatenate, zip(*(vars(p).values() for p in pieces), strict=True)))
     chosen = _choose(ranked, allow_rare)
-    if left := (chosen > FOUND).sum():
+    if left := (chosen > PLANS_KEPT).sum():
         notice(f"{left:,} stay(s) are left to usual care: every plan within the limits is rare.")
     ranking = _ranking(keys, ranked, chosen, limits, list(usual))
     best = _plan(keys["id"], ranked, chosen, list(usual))
@@ -131,8 +131,8 @@ def _choose(ranked: Ranked, allow_rare: bool) -> np.ndarray:
     """(O,) the best of the found plans and no treatment; usual care if all of those are rare."""
     scores = np.where(ranked.rare & (not allow_rare), np.inf, ranked.score[..., 0])
     scores[:, -1] = np.finfo(scores.dtype).max
-    none_as_good = scores[:, FOUND] <= scores.min(1)
-    return np.where(none_as_good, FOUND, scores.argmin(1))
+    none_as_good = scores[:, PLANS_KEPT] <= scores.min(1)
+    return np.where(none_as_good, PLANS_KEPT, scores.argmin(1))
 
 
 def _ranking(
@@ -140,14 +140,16 @@ def _ranking(
 ) -> pl.DataFrame:
     doses = ranked.doses
     listed = np.full(ranked.rare.shape, True)
-    for at in range(FOUND):  # a plan that was found twice, or that is no treatment, stands once
+    for at in range(
+        PLANS_KEPT
+    ):  # a plan that was found twice, or that is no treatment, stands once
         twice = (doses[:, :at] == doses[:, at, None]).all((2, 3)).any(1)
         listed[:, at] = (doses[:, at].any((1, 2)) & ~twice) | (chosen == at)
     stay, k = np.nonzero(listed)
     figures = np.concatenate([ranked.score, ranked.difference], axis=-1)[stay, k].T
     headings = "score", "lower", "upper", "difference", "difference_lower", "difference_upper"
     frame = keys[stay].with_columns(
-        plan=pl.Series(["found"] * FOUND + [NONE, USUAL_CARE]).gather(k),
+        plan=pl.Series(["found"] * PLANS_KEPT + [NONE, USUAL_CARE]).gather(k),
         chosen=(chosen[stay] == k).astype(np.int8),
         **dict(zip(headings, figures, strict=True)),
         cost=limits.cost(doses[stay, k]).round(6),
@@ -170,7 +172,7 @@ def _plan(
     stay, doses = each.repeat(steps), ranked.doses[each, chosen].reshape(-1, len(treatments))
     frame = pl.DataFrame({"id": ids.gather(stay), "step": np.tile(np.arange(steps) + 1, len(ids))})
     columns = [pl.Series(name, doses[:, at], pl.Float32) for at, name in enumerate(treatments)]
-    if (left := chosen[stay] > FOUND).any():
-        columns = [column.cast(pl.String).set(pl.Series(left), USUAL) for column in columns]
+    if (left := chosen[stay] > PLANS_KEPT).any():
+        columns = [column.cast(pl.String).set(pl.Series(left), USUAL_CELL) for column in columns]
     rare = ranked.rare[each, chosen][stay].astype(np.int8)
     return frame.with_columns(*columns, rare=rare, assumes=pl.lit(ASSUMES))

@@ -11,7 +11,7 @@ from secondsite.runs.results import PredictionFile
 from secondsite.runs.sources import Place, Sources, read_each, subgroup_columns
 from secondsite.storage import run_folder
 from secondsite.storage.atomic import require_replaceable, write_files
-from secondsite.storage.spreadsheet import csv_pieces
+from secondsite.storage.spreadsheet import csv_chunks
 from secondsite.workflows.loading import open_model
 
 _HEADER = b"site,patient,id,time,label"
@@ -58,5 +58,5 @@ def predict(
         parts.append(predictions_at(read, loaded.card, loaded.logits(read.data)))
     frame = Predictions.joined(parts).frame()
     if path:
-        write_files({path: csv_pieces(frame)})
+        write_files({path: csv_chunks(frame)})
     return PredictionFile(path, frame)

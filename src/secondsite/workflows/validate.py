@@ -18,7 +18,13 @@ from secondsite.data.tables.table import Table
 from secondsite.errors import InputError, require_range, suggestion
 from secondsite.evidence.validation import Role
 from secondsite.notices import keep_notices
-from secondsite.runs.evaluate import MAX_RESAMPLES, RESAMPLES, Extras, judge, write_report
+from secondsite.runs.evaluate import (
+    MAX_RESAMPLES,
+    RESAMPLES,
+    Extras,
+    validate_predictions,
+    write_report,
+)
 from secondsite.runs.results import Report
 from secondsite.runs.sources import Place, names
 from secondsite.storage import run_folder
@@ -109,7 +115,7 @@ def validate(
     simulated = (
         first.keys.filter(pl.col("id").str.starts_with(ID_PREFIX))["site"].unique().to_list()
     )
-    validation = judge(
+    validation = validate_predictions(
         first, _roles(sites, names(internal), run), simulated, resamples, second, compared
     )
     extras = Extras(

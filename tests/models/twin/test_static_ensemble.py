@@ -14,7 +14,7 @@ from secondsite.models.options import TrainOptions
 from secondsite.models.registry import load
 from secondsite.models.twin import static_ensemble_fit
 from secondsite.models.twin.model import Twin
-from secondsite.models.twin.static_ensemble import KNOTS, pieces
+from secondsite.models.twin.static_ensemble import KNOTS, piecewise_linear
 from secondsite.models.twin.static_ensemble_fit import choose_blend_weight, fit_static_ensemble
 
 
@@ -34,7 +34,7 @@ def twin_for(stays):
 def test_the_pieces_add_up_to_the_value_between_the_outer_knots():
     values = torch.linspace(-6, 6, 49)
     view = torch.stack([values, -values, torch.ones(49)], dim=1)[..., None]
-    found = pieces(view)
+    found = piecewise_linear(view)
     each = found[:, :-1].unflatten(1, (-1, 2))
     total = (each * torch.tensor(KNOTS).diff()[:, None]).sum(1)
     torch.testing.assert_close(total, torch.stack([values, -values], dim=1).clamp(-4, 4))

@@ -60,7 +60,9 @@ class Hospital:
     lab_rate: float = 0.08  # the chance of a lab in an hour, at severity 0
     treatment_rate: float = 0.12  # the chance of each treatment in an hour, at severity 0
     offsets: dict[str, float] = field(default_factory=dict)  # what its devices add
-    hunch: float = 0.0  # hidden confounding: 0 treats by the vital signs, 1 by the true severity
+    confounding: float = (
+        0.0  # hidden confounding: 0 treats by the vital signs, 1 by the true severity
+    )
 
     def shifted(self, times: float) -> "Hospital":
         """Return a hospital that differs from the default one `times` as much as this one does."""
@@ -153,7 +155,7 @@ def run_cohort(hospital: Hospital, noise: Noise, plan: np.ndarray | None = None)
         severity[:, hour] = now
         values[:, hour], measured[:, hour] = _measure(hospital, noise, hour, now, given)
         signs = np.where(measured[:, hour], (values[:, hour] - _NORMAL) / _PER_SEVERITY, signs)
-        looks = hospital.hunch * now + (1 - hospital.hunch) * signs[:, ~_LAB].mean(1)
+        looks = hospital.confounding * now + (1 - hospital.confounding) * signs[:, ~_LAB].mean(1)
         given = noise.treating[:, hour] < _chance(hospital.treatment_rate, looks)[:, None]
         if plan is not None:
             given = np.where(np.isnan(plan[:, hour]), given, plan[:, hour])

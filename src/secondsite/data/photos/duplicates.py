@@ -80,7 +80,7 @@ def report_split_copies(photos: "Photos", site: str, part: np.ndarray) -> None:
         status(f"Copies in {first} and {second}: {listed(pairs, MOST_NAMED, longest=200)}.")
 
 
-def groups_of(parts: Sequence["Photos"]) -> np.ndarray:
+def copy_groups_of(parts: Sequence["Photos"]) -> np.ndarray:
     """Return `copy_groups` for several sets of photographs, joined end to end."""
     contents = np.concatenate([part.contents for part in parts])
     return copy_groups(contents, np.concatenate([part.fingerprints for part in parts]))
@@ -95,7 +95,7 @@ def _copies_across(
     texts of the form "original's id = copy's id". The original is the group's first photograph in
     its earliest place.
     """
-    group, ids = groups_of(parts), pl.concat([part.ids for part in parts])
+    group, ids = copy_groups_of(parts), pl.concat([part.ids for part in parts])
     order = np.lexsort((place, group))
     original = order[np.searchsorted(group[order], group)]
     found: dict[tuple[int, int], list[str]] = {}

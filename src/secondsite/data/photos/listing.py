@@ -15,7 +15,7 @@ from secondsite.data.photos.description import ImageDescription, LabelFile, publ
 from secondsite.data.photos.file_types import is_image
 from secondsite.data.photos.folders import MASK_FOLDER, Finder, walk
 from secondsite.data.photos.targets import label_columns
-from secondsite.data.stays.layouts.roles import PATIENT_NAMES
+from secondsite.data.tables.names import PATIENT_NAMES
 from secondsite.data.tables.reading import TABLE_SUFFIXES, headed_table, table_of
 from secondsite.data.tables.table import Table
 from secondsite.errors import InputError, listed

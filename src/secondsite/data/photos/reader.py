@@ -14,7 +14,7 @@ from secondsite.data.photos.checking import report_faults
 from secondsite.data.photos.description import ImageDescription
 from secondsite.data.photos.listing import CLASS_FOLDERS, Listing, read_listing
 from secondsite.data.photos.photos import Photos
-from secondsite.data.photos.recognise import described
+from secondsite.data.photos.recognise import description_of
 from secondsite.data.photos.rows import patients_of, usable_rows
 from secondsite.data.photos.scanning import scan_images
 from secondsite.data.places import named_sites, place_name
@@ -41,10 +41,10 @@ class PhotoReader:
 
     def __call__(self, source: Any) -> list[Site[Photos]]:
         if not isinstance(source, str | PathLike):
-            description = described(source)
+            description = description_of(source)
             return self._sites(description, place_name(description.data), None)
         return named_sites(
-            source, self._read, lambda at: self._sites(described(at), place_name(at), str(at))
+            source, self._read, lambda at: self._sites(description_of(at), place_name(at), str(at))
         )
 
     def card_fields(self, development: Sequence[Site[Photos]]) -> dict[str, Any]:

@@ -14,19 +14,21 @@ from secondsite.data.photos.description import (
 )
 from secondsite.data.photos.file_types import is_image
 from secondsite.data.photos.folders import walk
-from secondsite.data.places import description_file, whole_of
+from secondsite.data.places import description_file, split_site_path
 from secondsite.data.stays.description import Description, read_toml
 
 SAMPLED_FILES = 200  # the first entries of a folder, which decide whether it holds photographs
 
 
-def described(source: Any) -> ImageDescription:
+def description_of(source: Any) -> ImageDescription:
     """Return the description of a site that is given as a path, a frame or a description."""
     if isinstance(source, Description):  # describe_site could not tell that it holds photographs
         given = {key: getattr(source, key) for key in source.model_fields_set - {"columns"}}
         columns = source.columns.model_dump(exclude_none=True)
         return image_description("describe_site", given | {"columns": columns})
-    if isinstance(source, str | PathLike) and (file := description_file(whole_of(source)[0])):
+    if isinstance(source, str | PathLike) and (
+        file := description_file(split_site_path(source)[0])
+    ):
         return read_image_description(file)
     return source if isinstance(source, ImageDescription) else ImageDescription(data=source)
 
@@ -37,7 +39,7 @@ def holds_images(source: Any) -> bool:
         return isinstance(source, ImageDescription) or holds_images(source.data)
     if not isinstance(source, str | PathLike):
         return "image" in getattr(source, "columns", ())
-    path = whole_of(source)[0]
+    path = split_site_path(source)[0]
     if file := description_file(path):
         settings = read_toml(file, ("data",))
         data = settings.get("data", file.parent)

@@ -156,11 +156,11 @@ def names_nothing_known(labels: Table, outcome: Outcome, positive: str | None) -
     """
     known = {*map(canonical, (*outcome.names, *(positive or "").split(","))), *PLAIN}
     found = _canonical_forms(labels.cells.to_series()).values()
-    cut = is_cut(positive)
+    cut = is_cut_off(positive)
     return not any(label in known or (cut and re.fullmatch(r"\d", label)) for label in found)
 
 
-def is_cut(positive: str | None) -> bool:
+def is_cut_off(positive: str | None) -> bool:
     """Return whether `positive` is a cut-off on grades, such as ">=2"."""
     return bool(_CUT.fullmatch((positive or "").strip().casefold()))
 

@@ -7,8 +7,8 @@ import numpy as np
 import polars as pl
 
 from secondsite.data.predictions.table import KEYS, Predictions
-from secondsite.data.stays.layouts.roles import PATIENT_NAMES
 from secondsite.data.tables.labels import binary_labels, canonical
+from secondsite.data.tables.names import PATIENT_NAMES
 from secondsite.data.tables.table import Table
 from secondsite.data.tables.times import TimeReader, not_a_time, timestamps
 from secondsite.errors import InputError, listed

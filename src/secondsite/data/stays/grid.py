@@ -40,7 +40,7 @@ class Grid:
 
     raw: RawStays
     step: float  # hours
-    origins: np.ndarray  # (S,) hour 0 of each stay, on the data's own clock
+    start_hours: np.ndarray  # (S,) hour 0 of each stay, on the data's own clock
     first: np.ndarray  # (S,) the number of each stay's first step
     limits: tuple[np.ndarray, np.ndarray]  # (S,) the hours between which a row counts
     offsets: np.ndarray  # (S + 1,) where each stay's steps begin, and where the last ones end
@@ -55,7 +55,7 @@ class Grid:
 
     def hours(self, times: Times, stay: np.ndarray | slice = slice(None)) -> np.ndarray:
         """Convert times to hours of the stay. `stay` says which stay each time belongs to."""
-        return _since_origin(self.raw, self.origins, times, stay)
+        return _since_start(self.raw, self.start_hours, times, stay)
 
     def cells(self, timeline: Timeline) -> np.ndarray:
         """Return the (N,) step that each row falls in, or −1 for a row outside its stay."""
@@ -151,24 +151,24 @@ def make_grid(raw: RawStays, step: float, length: float | None) -> Grid:
     """
     count, main = len(raw.ids), raw.timeline
     labelled = raw.step_labels[0] if raw.step_labels else main
-    start, origins = raw.stay_times.get("start"), np.zeros(count)
+    start, start_hours = raw.stay_times.get("start"), np.zeros(count)
     if start and (main.times.dated or not start.dated):
         if main.times.dated != start.dated:
             raise InputError(f"{raw.name}: the times are dates, but start is not. Make it a date.")
         _require_same_zone(raw, start)
-        origins = start.hours
+        start_hours = start.hours
     elif main.times.dated:
-        origins = _spans(main, main.times.hours, count, step)[0]
+        start_hours = _spans(main, main.times.hours, count, step)[0]
     if length:
         _require_steps(raw, length / step)
 
     low = np.full(count, 0.0 if start or length or main.times.dated else -np.inf)
     high = np.full(count, length or np.inf)
     if end := raw.stay_times.get("end"):
-        high = np.fmin(high, _since_origin(raw, origins, end, slice(None)))
+        high = np.fmin(high, _since_start(raw, start_hours, end, slice(None)))
     earliest, latest = np.full(count, np.inf), np.full(count, -np.inf)
     for timeline in [main] if labelled is main else [main, labelled]:
-        hours = _since_origin(raw, origins, timeline.times, timeline.stay)
+        hours = _since_start(raw, start_hours, timeline.times, timeline.stay)
         slack = SLACK * step
         hours = np.where(
             (hours >= low[timeline.stay] - slack) & (hours <= high[timeline.stay] + slack),
@@ -180,7 +180,7 @@ def make_grid(raw: RawStays, step: float, length: float | None) -> Grid:
 
     first = np.ceil(np.where(np.isfinite(low), low, earliest) / step - SLACK)
     last = np.ceil(np.where(np.isfinite(high), high, latest) / step - SLACK)
-    usable = np.isfinite(first) & np.isfinite(last) & np.isfinite(origins) & (last >= first)
+    usable = np.isfinite(first) & np.isfinite(last) & np.isfinite(start_hours) & (last >= first)
     if not usable.any():
         raise InputError(
             f"{raw.name} has no row within a stay. Check its times, start, end and length."
@@ -195,7 +195,7 @@ def make_grid(raw: RawStays, step: float, length: float | None) -> Grid:
             f"{raw.name}: the stay {raw.ids[farthest]} has an impossible time. Correct it."
         )
     first = first.astype(np.int64)
-    return Grid(raw, step, origins, first, (low, high), offsets_of(lengths.astype(np.int64)))
+    return Grid(raw, step, start_hours, first, (low, high), offsets_of(lengths.astype(np.int64)))
 
 
 def _require_steps(raw: RawStays, steps: float, stay: int | None = None) -> None:
@@ -208,8 +208,8 @@ def _require_steps(raw: RawStays, steps: float, stay: int | None = None) -> None
         )
 
 
-def _since_origin(
-    raw: RawStays, origins: np.ndarray, times: Times, stay: np.ndarray | slice
+def _since_start(
+    raw: RawStays, start_hours: np.ndarray, times: Times, stay: np.ndarray | slice
 ) -> np.ndarray:
     """Convert times to hours since each stay's hour 0.
 
@@ -225,7 +225,7 @@ def _since_origin(
             )
         return times.hours - start.hours[stay]
     _require_same_zone(raw, times)
-    return times.hours - origins[stay] if times.dated == main.dated else times.hours
+    return times.hours - start_hours[stay] if times.dated == main.dated else times.hours
 
 
 def _require_same_zone(raw: RawStays, times: Times) -> None:

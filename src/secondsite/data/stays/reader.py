@@ -97,11 +97,11 @@ class StayReader:
         raw.name = name
         grid = make_grid(raw, step, description.length)
         stays, present = _stays(grid, description, self.by), np.diff(grid.offsets) > 0
-        kept = chosen_stays(raw, grid.origins, description)[present]
+        kept = chosen_stays(raw, grid.start_hours, description)[present]
         own_split = _own_split(raw, stays, present)
         simulated = description.simulated or stays.ids.str.starts_with(ID_PREFIX).any()
         whole = Site(name, source, stays, simulated, own_split, raw.layout)
-        both = site_of_stay(raw, grid.origins, description), raw.attributes.get("site")
+        both = site_of_stay(raw, grid.start_hours, description), raw.attributes.get("site")
         parts, column = (None if own is None else own.filter(present) for own in both)
         return whole, kept, parts, column
 
@@ -148,7 +148,7 @@ def _stays(grid: Grid, description: Description, by: Sequence[str]) -> Stays:
         pl.DataFrame(groups),
         labels.target,
         Clock(grid.step, times.unit, times.dated, times.zoned),
-        grid.origins[present],
+        grid.start_hours[present],
         labels.cutoffs[present],
         long=not raw.one_row_per_time,
     )

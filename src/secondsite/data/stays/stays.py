@@ -53,7 +53,7 @@ class Stays(Data):
     groups: pl.DataFrame = field(default_factory=pl.DataFrame)  # (S, columns for subgroups)
     target: Target = Target()
     clock: Clock = Clock()
-    origins: np.ndarray | None = None  # (S,) hour 0 on the data's own clock
+    start_hours: np.ndarray | None = None  # (S,) hour 0 on the data's own clock
     cutoffs: np.ndarray | None = None  # (S,) the steps up to the prediction time or the event
     long: bool = False  # the variables' names come from a table's cells, and not from its header
 
@@ -156,14 +156,14 @@ class Stays(Data):
             labels=self.labels[rows],
             values=stacked(kept_rows, len(self.variables), [self.values]),
             groups=self.groups.filter(kept) if self.groups.width else self.groups,
-            origins=None if self.origins is None else self.origins[kept],
+            start_hours=None if self.start_hours is None else self.start_hours[kept],
             cutoffs=None if self.cutoffs is None else self.cutoffs[kept],
         )
 
     def keys(self) -> pl.DataFrame:
         """Return each row's patient, id and time on the data's own clock, and its subgroups."""
         stay = self.stay_of_row
-        hours = self.time if self.origins is None else self.time + self.origins[stay]
+        hours = self.time if self.start_hours is None else self.time + self.start_hours[stay]
         if self.clock.dated:
             time = timestamps(hours, self.clock.zoned)
         else:

@@ -18,7 +18,7 @@ QUIET = {
     "FLWR_DISABLE_RUNTIME_DEPENDENCY_INSTALLATION": "1",
 }
 # This environment variable tells the app which folder holds its settings and its log messages.
-FOLDER = "SECONDSITE_FEDERATION"
+FOLDER_VARIABLE = "SECONDSITE_FEDERATION"
 STOP_SECONDS = 15
 
 
@@ -31,7 +31,7 @@ def environment(scratch: Path) -> dict[str, str]:
     own = {name: value for name, value in os.environ.items() if not name.startswith("FLWR_")}
     path = os.pathsep.join([sysconfig.get_path("scripts"), own.get("PATH", "")])
     direct = ",".join(filter(None, [LOOPBACK, own.get("no_proxy") or own.get("NO_PROXY")]))
-    places = {"FLWR_HOME": str(scratch / "home"), FOLDER: str(scratch), "PATH": path}
+    places = {"FLWR_HOME": str(scratch / "home"), FOLDER_VARIABLE: str(scratch), "PATH": path}
     return own | QUIET | places | {"no_proxy": direct, "NO_PROXY": direct, "PYTHONUNBUFFERED": "1"}
 
 

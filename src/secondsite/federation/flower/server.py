@@ -23,7 +23,7 @@ from secondsite.federation.flower.ipc import (
     AppResult,
     write_events,
 )
-from secondsite.federation.flower.processes import FOLDER
+from secondsite.federation.flower.processes import FOLDER_VARIABLE
 from secondsite.federation.flower.records import from_records, to_records
 from secondsite.federation.protocol import Payload
 from secondsite.notices import logger, status
@@ -36,7 +36,7 @@ app = ServerApp()
 @app.main()
 def main(grid: Grid, context: Context) -> None:
     """Run the job that the command left in the shared folder, and write the result there."""
-    scratch = Path(os.environ[FOLDER])
+    scratch = Path(os.environ[FOLDER_VARIABLE])
     write_events(scratch)
     config = TypeAdapter(AppConfig).validate_json((scratch / CONFIG).read_bytes())
     with locked(scratch / ALIVE):

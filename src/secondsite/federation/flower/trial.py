@@ -8,7 +8,7 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from secondsite.data.places import place_name, whole_of
+from secondsite.data.places import place_name, split_site_path
 from secondsite.federation.flower import keys, superlink
 from secondsite.federation.flower.processes import free_port
 from secondsite.federation.flower.supernode import join
@@ -18,12 +18,12 @@ from secondsite.runs.results import Report
 from secondsite.storage import run_folder
 from secondsite.storage.folder_lock import locked
 
-FOLDER = "trial"  # in the run folder, for everybody's keys, logs and checkpoints
+TRIAL_FOLDER = "trial"  # in the run folder, for everybody's keys, logs and checkpoints
 
 
 def names_of(paths: Sequence[Path]) -> list[str]:
     """Name each site as `train` does, but so that the names are distinct and can name folders."""
-    plain = (part or place_name(whole) for whole, part in map(whole_of, paths))
+    plain = (part or place_name(whole) for whole, part in map(split_site_path, paths))
     names = [re.sub(r"^\W+|[^\w .-]", "_", name)[:60] for name in plain]
     taken = [keys.COORDINATOR, *(name.casefold() for name in names)]
     return [f"{n} {at}" if taken.count(n.casefold()) > 1 else n for at, n in enumerate(names, 1)]
@@ -31,7 +31,7 @@ def names_of(paths: Sequence[Path]) -> list[str]:
 
 def trial(sites: Mapping[str, Path], job: Job, minutes: float, device: str) -> Report:
     """Make keys, start a node for each site, and coordinate the job among them."""
-    stop, folder = threading.Event(), job.out / FOLDER
+    stop, folder = threading.Event(), job.out / TRIAL_FOLDER
     with locked(job.out), tempfile.TemporaryDirectory() as fresh:
         run_folder.require_free(job.out, job.force or run_folder.is_unfinished(job.out))
         keys.make_keys(Path(fresh), list(sites), keys.LOOPBACK, free_port())

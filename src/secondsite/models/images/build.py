@@ -8,7 +8,7 @@ import numpy as np
 import torch
 
 from secondsite.data.photos.framing import Crop, Framing
-from secondsite.data.photos.targets import is_cut
+from secondsite.data.photos.targets import is_cut_off
 from secondsite.data.tables.labels import PLAIN, canonical
 from secondsite.errors import InputError, listed
 from secondsite.evidence.outcome import Outcome
@@ -116,12 +116,12 @@ def _in_our_order(head: LinearHead, classes: Sequence[str], card: Card) -> Linea
             "Use the labels that it was trained on, or --frozen to fit a new head."
         )
     if binary and outputs == 1:  # the logit of the second of two classes
-        if not classes and (is_cut(card.positive) or canonical(card.positive or "1") in PLAIN):
+        if not classes and (is_cut_off(card.positive) or canonical(card.positive or "1") in PLAIN):
             return head
         head, outputs = LinearHead(np.r_[0 * head.weight, head.weight], np.r_[0, head.bias]), 2
     wanted = [canonical(name) for name in outcome.names]
     if binary:
-        wanted = ["1" if is_cut(card.positive) else canonical(card.positive or "1")]
+        wanted = ["1" if is_cut_off(card.positive) else canonical(card.positive or "1")]
     given = [canonical(name) for name in classes] or [str(index) for index in range(outputs)]
     if binary and wanted[0] in PLAIN and set(given) <= set(PLAIN):
         wanted, given = [str(PLAIN[wanted[0]])], [str(PLAIN[name]) for name in given]

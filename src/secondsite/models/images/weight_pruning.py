@@ -67,7 +67,7 @@ def prune_and_fine_tune(
             fit = SiteFit(
                 "the pooled sites", network, pixel_objective(model), recipe, AnchorPenalty([])
             )
-            fit.run(samples, tune_samples, rng, may_stay=True)
+            fit.run(samples, tune_samples, rng, keep_incoming=True)
     for layer in zeroed:
         prune.remove(layer, "weight")
     network.eval()

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 
 from secondsite.data.stays.stays import Stays
-from secondsite.evidence.bootstrap import Draws, Statistic, resample, summer
+from secondsite.evidence.bootstrap import Draws, Statistic, resample, weighted_sums
 from secondsite.evidence.estimate import Estimate
 from secondsite.models.twin.encoding import expand
 from secondsite.models.twin.model import Twin
@@ -45,7 +45,7 @@ def next_step_draws(twin: Twin, stays: Stays, resamples: int, seed: int) -> dict
     stays = stays.trainable()
     names, sums = _sums(twin, stays)
     patients, patient = np.unique(stays.patients.to_numpy(), return_inverse=True)
-    totals = summer(patient, list(sums.reshape(len(sums), 3 * (1 + len(names))).T))
+    totals = weighted_sums(patient, list(sums.reshape(len(sums), 3 * (1 + len(names))).T))
     varying = np.flatnonzero(sums[:, 1:, 1].any(0))
 
     def compute(counts: np.ndarray) -> dict[str, np.ndarray]:

@@ -16,7 +16,7 @@ from secondsite.models.twin.origins import CPU_PATHS, Origins, each_chunk
 from secondsite.models.twin.paths import RARE, Paths, around_mean, over_paths, run_paths
 from secondsite.models.variables import Variable
 
-FOUND = 3  # the number of plans that are ranked beside no treatment and usual care
+PLANS_KEPT = 3  # the number of plans that are ranked beside no treatment and usual care
 SEARCH_ROUNDS = 4
 SEARCH_PATHS = 8
 RARE_MARGIN = 1.25  # the search stays this factor above RARE, because it sees few paths
@@ -227,4 +227,4 @@ def _best_distinct(plans: np.ndarray, losses: np.ndarray) -> np.ndarray:
     """Return the FOUND best different plans. If there are fewer, the last is repeated."""
     distinct = np.unique(plans.reshape(len(plans), -1), axis=0, return_index=True)[1]
     best = distinct[np.argsort(losses[distinct], kind="stable")]
-    return plans[best[np.arange(FOUND).clip(max=len(best) - 1)]]
+    return plans[best[np.arange(PLANS_KEPT).clip(max=len(best) - 1)]]

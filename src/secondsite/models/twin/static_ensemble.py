@@ -37,12 +37,12 @@ class StaticEnsemble(nn.Module):
 
     def forward(self, inputs: Tensor) -> Tensor:
         """Return each member's logit (..., members), for the result of `ensemble_inputs`."""
-        hidden = self.hidden(pieces(inputs)).relu().unflatten(-1, self.weight.shape)
+        hidden = self.hidden(piecewise_linear(inputs)).relu().unflatten(-1, self.weight.shape)
         hidden = nn.functional.dropout(hidden, DROPOUT, self.training)
         return (hidden * self.weight).sum(-1) + self.bias
 
 
-def pieces(inputs: Tensor) -> Tensor:
+def piecewise_linear(inputs: Tensor) -> Tensor:
     """Return the piecewise linear encoding of the inputs, as (..., FEATURES_PER_VARIABLE · M).
 
     For each span between two knots, a feature is the signed share of that span which lies between 0

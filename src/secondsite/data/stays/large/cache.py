@@ -110,7 +110,7 @@ def _prepare(description: Description, read: ReadShard, entry: Path) -> None:
     pl.DataFrame({"time": stays.time, "labels": stays.labels}).write_parquet(
         entry / "steps.parquet"
     )
-    own = {"length": stays.lengths, "origin": stays.origins, "cutoff": stays.cutoffs}
+    own = {"length": stays.lengths, "origin": stays.start_hours, "cutoff": stays.cutoffs}
     by_stay = made.by_stay.with_columns(pl.DataFrame(own), patient=stays.patients)
     groups = stays.groups.rename(lambda name: _GROUP + name)
     by_stay.with_columns(groups.get_columns()).write_parquet(entry / "stays.parquet")

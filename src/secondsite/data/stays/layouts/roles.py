@@ -2,10 +2,10 @@
 
 from secondsite.data.stays.description import Description
 from secondsite.data.stays.layouts.template import template
+from secondsite.data.tables.names import PATIENT_NAMES
 from secondsite.data.tables.table import Table
 from secondsite.errors import InputError
 
-PATIENT_NAMES = ("patient", "patient_id", "patientid", "subject", "subject_id", "person_id", "mrn")
 STAY_TIME_ROLES = ("start", "end", "event_time", "prediction_time")
 USUAL_NAMES = {
     "id": ("stay_id", "icustay_id", "id", "stay", "recordid"),

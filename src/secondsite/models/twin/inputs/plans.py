@@ -14,7 +14,7 @@ from secondsite.data.tables.table import Table
 from secondsite.errors import InputError, listed, suggestion
 from secondsite.notices import notice
 
-USUAL = "usual"  # a cell with this word leaves the dose to usual care
+USUAL_CELL = "usual"  # a cell with this word leaves the dose to usual care
 _OWN_COLUMNS = ("id", "step", "rare", "assumes")
 
 
@@ -129,12 +129,12 @@ def _steps(table: Table) -> np.ndarray:
 
 def _doses(table: Table, column: str) -> np.ndarray:
     """Read a column of doses, with NaN where the plan says to follow usual care."""
-    fixed = (table.text(column).str.to_lowercase() != USUAL).fill_null(True).to_numpy()
+    fixed = (table.text(column).str.to_lowercase() != USUAL_CELL).fill_null(True).to_numpy()
     doses, given = np.full(len(table), np.nan), table.take(fixed)
     doses[fixed] = given.numbers(column)
     if len(empty := np.flatnonzero(np.isnan(doses[fixed]))):
         raise InputError(
-            f"{given.where(empty[0])}: {column} is empty. Write 0 for no dose, or {USUAL} for "
+            f"{given.where(empty[0])}: {column} is empty. Write 0 for no dose, or {USUAL_CELL} for "
             "usual care."
         )
     return doses
@@ -148,10 +148,10 @@ def _level(table: Table, column: str, level: str, names: Iterable[str]) -> np.nd
     """
     chosen = table.filled(table.text(column)).str.to_lowercase()
     words = {n.partition(LEVEL_MARK)[2].lower() for n in names if category(n) == category(level)}
-    if len(wrong := (~chosen.is_in([*words, USUAL])).arg_true()):
+    if len(wrong := (~chosen.is_in([*words, USUAL_CELL])).arg_true()):
         raise InputError(
             f"{table.where(wrong[0])}: {column} is {chosen[wrong[0]][:40]!r}. "
-            f"Write one of {listed([*sorted(words), USUAL], 20)}."
+            f"Write one of {listed([*sorted(words), USUAL_CELL], 20)}."
         )
-    left = (chosen == USUAL).to_numpy() & (USUAL not in words)
+    left = (chosen == USUAL_CELL).to_numpy() & (USUAL_CELL not in words)
     return np.where(left, np.nan, chosen == level.partition(LEVEL_MARK)[2].lower())
