@@ -17,8 +17,8 @@ import truth
 import secondsite
 from secondsite.data.examples.simulated_stays import (
     EFFECTS,
-    MEASURES,
     ONSET_SEVERITY,
+    VARIABLES,
     WARNING_HOURS,
 )
 
@@ -36,7 +36,7 @@ def effect(model, hospital, noise, cohort, treatment):
     well = cohort.onset[stay] >= AT  # the event has not happened at the origin
 
     def outcomes(c):
-        vitals = {name: c.values[stay, end, list(MEASURES).index(name)] for name in ("HR", "MAP")}
+        vitals = {name: c.values[stay, end, list(VARIABLES).index(name)] for name in ("HR", "MAP")}
         return vitals | {"risk": (end >= c.onset[stay] - WARNING_HOURS) * 1.0}
 
     given, withheld = (outcomes(truth.replay(hospital, noise, AT, plan)) for plan in plans)
@@ -49,7 +49,7 @@ def effect(model, hospital, noise, cohort, treatment):
 
 
 def counterfactual(model, hospital, noise, cohort):
-    """The RMSE of HR against the same luck: of the counterfactual, and of the what-if."""
+    """The RMSE of HR of the counterfactual and of the what-if, against the simulator's replay."""
     plan = truth.plan(STEPS, antibiotic=1)
     other, errors = truth.replay(hospital, noise, AT, plan), []
     for replayed in (True, False):
@@ -63,14 +63,14 @@ def counterfactual(model, hospital, noise, cohort):
 def planner(model, hospital, noise, cohort, out):
     """Among stays yet to have the event: its rate within 12 hours, and the doses of the 6."""
     well = np.flatnonzero(cohort.onset >= AT)
-    courses = {"usual care": cohort, "none": truth.replay(hospital, noise, AT, truth.plan(STEPS))}
+    outcomes = {"usual care": cohort, "none": truth.replay(hospital, noise, AT, truth.plan(STEPS))}
     for budget in (2, 4):
         options = {"at": AT, "steps": STEPS, "budget": budget, "force": True}
         plan = secondsite.plan(model, truth.site(cohort), out, **options).plan
-        courses[f"budget {budget}"] = truth.replay(hospital, noise, AT, plan)
-    for name, course in courses.items():
-        events = (course.severity[well, AT : AT + 12].max(1) > ONSET_SEVERITY).mean()
-        doses = course.treatments[well, AT - 1 : AT - 1 + STEPS].sum((1, 2)).mean()
+        outcomes[f"budget {budget}"] = truth.replay(hospital, noise, AT, plan)
+    for name, outcome in outcomes.items():
+        events = (outcome.severity[well, AT : AT + 12].max(1) > ONSET_SEVERITY).mean()
+        doses = outcome.treatments[well, AT - 1 : AT - 1 + STEPS].sum((1, 2)).mean()
         print(f"  {name}: {events:.2%} have the event, with {doses:.2f} doses")
 
 

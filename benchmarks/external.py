@@ -1,4 +1,4 @@
-"""Train on hospital A in three fragments and score hospital B. Each run is one more look at B."""
+"""Train on hospital A in three fragments and score hospital B."""
 
 import json
 import sys

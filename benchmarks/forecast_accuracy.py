@@ -1,6 +1,6 @@
 """The seven vitals from every origin at hospital B: a twin against a linear regression.
 
-forecast_accuracy.py MODEL [PATHS]   for a twin trained on hospital A. Each run is a look at B.
+forecast_accuracy.py MODEL [PATHS]   for a twin trained on hospital A.
 """
 
 import sys
@@ -48,9 +48,9 @@ stays = read_site(physionet("B-even.zip")).data
 test, origins, means = table(stays), np.arange(len(stays.time)), train.mean().row(0, named=True)
 known, unseen = history(train, means), history(test, means)
 
-question = ForecastRequest(np.empty((max(HORIZONS), len(origins), 0)), None, paths, 0)
+request = ForecastRequest(np.empty((max(HORIZONS), len(origins), 0)), None, paths, 0)
 wanted = pl.col("variable").is_in(VITALS) & pl.col("step").is_in(HORIZONS)
-forecast = pl.concat(p.filter(wanted) for p in forecast_stays(twin, stays, origins, question))
+forecast = pl.concat(p.filter(wanted) for p in forecast_stays(twin, stays, origins, request))
 for ahead in HORIZONS:
     print(f"{ahead} h: MSE as a share of the carried value's, twin and regression; coverage; width")
     found = []

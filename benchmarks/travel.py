@@ -3,7 +3,7 @@
     python benchmarks/travel.py ODIR OUT [--final]
 
 ODIR holds `images/` and `full_df.csv`. The recipe was chosen on the patients whose id is a multiple
-of five. `--final` scores the others: count each such run in docs/results.md.
+of five. `--final` scores the others: never choose a setting by that result.
 """
 
 import json

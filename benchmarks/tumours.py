@@ -46,8 +46,8 @@ def twin_forecaster(train, tune, seed):
         rows = np.flatnonzero(stays.steps_after(np.arange(len(stays.time))))
 
         def forecast(plan):
-            pieces = forecast_stays(twin, stays, rows, ForecastRequest(plan, None, PATHS, seed))
-            return pl.concat(p.filter(variable="volume", step=len(plan))["mean"] for p in pieces)
+            chunks = forecast_stays(twin, stays, rows, ForecastRequest(plan, None, PATHS, seed))
+            return pl.concat(p.filter(variable="volume", step=len(plan))["mean"] for p in chunks)
 
         return forecast
 

@@ -4,7 +4,13 @@ import numpy as np
 import polars as pl
 
 import secondsite
-from secondsite.data.examples.simulated_stays import EFFECTS, HOSPITALS, MEASURES, Noise, run_cohort
+from secondsite.data.examples.simulated_stays import (
+    EFFECTS,
+    HOSPITALS,
+    VARIABLES,
+    Noise,
+    run_cohort,
+)
 
 NORTH, SOUTH, EAST = HOSPITALS
 
@@ -28,7 +34,7 @@ def stay_numbers(ids):
 
 
 def replay(hospital, noise, at, table):
-    """The same patients with the same luck, under a plan's table from the hour `at` on."""
+    """The same patients with the same random draws, under a plan's table from the hour `at` on."""
     doses = np.full(noise.treating.shape, np.nan)
     stays = stay_numbers(table["id"]) if "id" in table else slice(None)
     given = table.select(pl.col(list(EFFECTS)).cast(float, strict=False)).to_numpy()
@@ -38,8 +44,8 @@ def replay(hospital, noise, at, table):
 
 def beside(forecast, cohort):
     """A forecast's rows of measurements, with the true values and whether they were measured."""
-    rows = forecast.filter(pl.col("variable").is_in(list(MEASURES)))
-    variable = rows["variable"].replace_strict(list(MEASURES), range(len(MEASURES))).to_numpy()
+    rows = forecast.filter(pl.col("variable").is_in(list(VARIABLES)))
+    variable = rows["variable"].replace_strict(list(VARIABLES), range(len(VARIABLES))).to_numpy()
     at = stay_numbers(rows["id"]), (rows["time"] + rows["step"] - 1).to_numpy(), variable
     recorded = at[1] < cohort.lengths[at[0]]
     return rows.with_columns(truth=cohort.values[at], measured=cohort.measured[at] & recorded)

@@ -52,3 +52,7 @@ def test_completion(typed, offered, cli, monkeypatch):
     monkeypatch.setenv("COMP_WORDS", f"secondsite {typed}")
     monkeypatch.setenv("COMP_CWORD", str(len(typed.split())))
     assert cli()[1].split() == [offered]
+
+
+def test_the_arguments_are_listed_once(cli):
+    assert cli("predict", "--help")[1].count("\n  MODEL ") == 1

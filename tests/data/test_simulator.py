@@ -3,11 +3,11 @@ import pytest
 from builders import NAN, read_site, records
 
 import secondsite
-from secondsite.data.examples.simulated_stays import HOSPITALS, MEASURES, Noise, run_cohort
+from secondsite.data.examples.simulated_stays import HOSPITALS, VARIABLES, Noise, run_cohort
 
 NORTH, SOUTH, EAST = HOSPITALS
 NOISE = Noise.draw(3000, np.random.default_rng(0))
-COLUMN = {name: index for index, name in enumerate(MEASURES)}
+COLUMN = {name: index for index, name in enumerate(VARIABLES)}
 
 
 @pytest.mark.parametrize(("treatment", "effect", "on_map"), [(0, -0.15, 0.9), (1, -0.08, 4.48)])

@@ -8,7 +8,7 @@ from builders import first_stays, write
 
 import secondsite
 from secondsite import InputError
-from secondsite.data.examples.simulated_stays import MEASURES
+from secondsite.data.examples.simulated_stays import VARIABLES
 
 NOISE, COHORT = truth.cohort(truth.NORTH, 300, 2)
 ROWS = COHORT.records("north")
@@ -53,7 +53,7 @@ def test_a_target_range_is_reached_more_often_than_by_usual_care(skilled, cli, t
     status, said, _ = cli("plan", skilled, site, "--at", AT, "--target", "map=80:88", "--out", out)
     plan = pl.read_csv(out / "plan.csv")
     pressures = (
-        cohort.values[:100, AT : AT + 6, list(MEASURES).index("MAP")]
+        cohort.values[:100, AT : AT + 6, list(VARIABLES).index("MAP")]
         for cohort in (truth.replay(truth.NORTH, NOISE, AT, plan), COHORT)
     )
     planned, usual = (np.abs(values - values.clip(80, 88)).mean() for values in pressures)

@@ -18,10 +18,11 @@ def add_commands(group: Typer, examples: Mapping[Any, str]) -> None:
 
 
 class _Command(TyperCommand):
-    """A command whose help avoids three faults of Typer.
+    """A command whose help avoids four faults of Typer.
 
-    Flower requires Typer 0.20, which escapes brackets in plain help, and loses the help of
-    arguments under Click 8.5. Later versions put extra brackets around the names of arguments.
+    Flower requires Typer 0.20, which escapes brackets in plain help. Under Click 8.5 it also loses
+    the help of arguments, and lists them a second time. Later versions put extra brackets around
+    the names of arguments.
     """
 
     callback: Callable[..., None]
@@ -29,6 +30,9 @@ class _Command(TyperCommand):
     def collect_usage_pieces(self, ctx: Any) -> list[str]:
         arguments = (own for own in self.params if own.param_type_name == "argument")
         return ["[OPTIONS]", *(str(argument.metavar) for argument in arguments)]
+
+    def format_arguments(self, ctx: Any, formatter: Any) -> None:
+        """Typer lists the arguments itself, before the options."""
 
     def get_help(self, ctx: Any) -> str:
         hints = get_type_hints(self.callback, include_extras=True)

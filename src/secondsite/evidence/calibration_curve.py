@@ -10,7 +10,7 @@ from secondsite.evidence.logistic import fit_logistic, influence
 from secondsite.evidence.special import expit, logit
 
 POINTS, GROUPS, HISTOGRAM_BINS = 100, 10, 40
-TAIL = 0.005  # the share of the rows at each end over which the curve is not drawn
+UNDRAWN_TAIL = 0.005  # the share of the rows at each end over which the curve is not drawn
 MANY_EVENTS = 100  # the spline gets a fourth knot if the rarer outcome has this many rows
 Z = 1.959964  # the normal quantile for a 95 % band
 
@@ -42,7 +42,7 @@ def calibration_plot(labels: np.ndarray, risks: np.ndarray, patient: np.ndarray)
     risk, share = (
         np.bincount(group, column)[size > 0] / size[size > 0] for column in (risks, labels)
     )
-    top = min(1.0, 1.05 * max(np.quantile(risks, 1 - TAIL), share.max()))
+    top = min(1.0, 1.05 * max(np.quantile(risks, 1 - UNDRAWN_TAIL), share.max()))
     edges = np.linspace(0, top, HISTOGRAM_BINS + 1)
     spread = np.array([np.histogram(risks[labels == y].clip(max=top), edges)[0] for y in (0, 1)])
     try:
@@ -69,7 +69,7 @@ def smooth_curve(labels: np.ndarray, risks: np.ndarray, patient: np.ndarray) -> 
     # The knots lie halfway between the quantiles of the events and those of the other rows.
     # Quantiles of all rows would put them where a rare event hardly occurs.
     knots = np.unique((np.quantile(events, places) + np.quantile(others, places)) / 2)
-    low, high = np.quantile(risks, [TAIL, 1 - TAIL])
+    low, high = np.quantile(risks, [UNDRAWN_TAIL, 1 - UNDRAWN_TAIL])
     grid = logit(clipped(np.linspace(low, high, POINTS)))
 
     def fitted(knots: np.ndarray) -> SmoothCurve:

@@ -6,7 +6,7 @@ from secondsite.evidence.estimate import Undefined
 from secondsite.evidence.special import expit, log_expit
 
 TOLERANCE = 1e-7
-MAX_STEPS = 60
+MAX_ITERATIONS = 60
 
 
 def fit_logistic(
@@ -22,7 +22,7 @@ def fit_logistic(
         return log_expit(sign * (offset + beta @ design)).sum()
 
     beta, best = start, likelihood(start)
-    for _ in range(MAX_STEPS):
+    for _ in range(MAX_ITERATIONS):
         p = expit(offset + beta @ design)
         step = np.linalg.lstsq(_curvature(design, p), design @ (labels - p))[0]
         while np.abs(step).max() > TOLERANCE and (trial := likelihood(beta + step)) < best:

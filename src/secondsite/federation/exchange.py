@@ -26,7 +26,7 @@ _FAILURES: dict[Failure, str] = {
     "version": "runs another version of secondsite. It needs the same as the coordinator.",
     "validation-only": "has joined for validation only. Name it with --external.",
     "input": f"could not use its data, or the options. Its own log says why. {CARRY_ON}",
-    "fault": f"met a fault. Its own log has the details. {CARRY_ON}",
+    "fault": f"stopped with an internal error. Its own log has the details. {CARRY_ON}",
 }
 
 

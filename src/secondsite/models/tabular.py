@@ -25,7 +25,7 @@ from secondsite.storage.checkpoints import EpochFile
 
 WINDOWS = (6, 24)  # steps
 LEAF_ROWS, LEAF_SHARE = 2000, 0.02  # a leaf has so many rows, or that share of a small site's
-PENALTIES = (1e-4, 1e-3, 1e-2, 1e-1, 1.0)  # scikit-learn's C, tried from the strongest
+RIDGE_GRID = (1e-4, 1e-3, 1e-2, 1e-1, 1.0)  # scikit-learn's C, tried from the strongest
 Rows = tuple[np.ndarray, np.ndarray]  # features and labels
 Fitted = Callable[[np.ndarray], np.ndarray]  # from features to logits
 
@@ -136,7 +136,7 @@ class PooledLogistic(_Baseline):
 
         (x, y), (x_tune, y_tune) = ((standard(x), y) for x, y in (train, tune))
         model, fits = LogisticRegression(warm_start=True, max_iter=300, random_state=seed), []
-        for penalty in PENALTIES:
+        for penalty in RIDGE_GRID:
             with warnings.catch_warnings(action="ignore", category=ConvergenceWarning):
                 model.set_params(C=penalty).fit(x, y)
             loss = np.logaddexp(0, (1 - 2 * y_tune) * model.decision_function(x_tune)).mean()

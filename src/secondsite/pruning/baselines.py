@@ -18,7 +18,7 @@ from secondsite.pruning.inputs import LabelledFeatures, masked_logits
 from secondsite.pruning.search import best_setting, fewest_groups, tune_scores
 
 SHARES = [twentieth / 20 for twentieth in range(1, 21)]
-PENALTIES = [0.003, 0.01, 0.03, 0.1, 0.3, 0.6]
+L1_GRID = [0.003, 0.01, 0.03, 0.1, 0.3, 0.6]
 L1_ROWS, L1_CELLS = 50_000, 20_000_000  # a larger training set is sampled for the refit
 ABSENT_LOGIT = 20.0  # for an output that has one outcome only
 
@@ -91,7 +91,7 @@ class L1Pruner(Pruner):
         self.refit = refit
 
     def _select(self, train: LabelledFeatures, tune: LabelledFeatures | None) -> np.ndarray:
-        penalties = grid("penalty", self.penalty, PENALTIES, 1e-6, 1)
+        penalties = grid("penalty", self.penalty, L1_GRID, 1e-6, 1)
         require_tune(tune, len(penalties), "penalty")
         rows, width = train.features.shape
         count = min(rows, L1_ROWS, math.ceil(L1_CELLS / width))

@@ -26,14 +26,14 @@ COLUMNS = {
     "forgetting": Measure("Forgetting", 3),
 }
 BRIEF = ("auroc", "utility", "observed_expected")
-MOST_FIGURES = 24
+MOST_FOREST_PLOTS = 24
 NOTE = (
     "Means over seeds, with 95% intervals that cover both seeds and patients. A row that starts "
     "with 'against' holds the paired differences from the first variant. O/E is observed over "
     "expected. The vitals' MSE is of the next step, in real units, as a share of that of carrying "
     "the last value forward. Forgetting is the AUROC that a site lost after the model left it."
 )
-METHODS = [
+METHODS_TEXT = [
     "A seed sets both the split and the training, and all variants share it. Within a seed, the "
     "orders of the sites are averaged, as are the models of the variant 'alone'. Patients are "
     "resampled alike for all variants. An interval's variance is that over resamples plus that "
@@ -139,7 +139,7 @@ def study_page(
         header = ["Variant", *(COLUMNS[key].name for key in keys)]
         table = ReportTable(f"study_{at + 1}", "Measures", header, _rows(block, keys), wide=True)
         figures = (
-            [_forest(f"study_{at + 1}", block)] if len(block) > 1 and at < MOST_FIGURES else []
+            [_forest(f"study_{at + 1}", block)] if len(block) > 1 and at < MOST_FOREST_PLOTS else []
         )
         sections.append(Section(f"At {name}", tables=[table], figures=figures))
         if scenario not in seen or scored.endswith(", external"):
@@ -148,7 +148,7 @@ def study_page(
     flat = {
         _title(name, key): value for name, own in settings.items() for key, value in own.items()
     }
-    closing = [Section("Methods", [NOTE, *METHODS])]
+    closing = [Section("Methods", [NOTE, *METHODS_TEXT])]
     if notices:
         closing.append(Section("Notices", items=notices))
     return Page(

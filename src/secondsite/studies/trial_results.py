@@ -9,7 +9,7 @@ import numpy as np
 from secondsite.evidence.bootstrap import Draws
 from secondsite.storage.atomic import write_files
 
-FORMAT_VERSION = 1
+RESULT_FORMAT_VERSION = 1
 
 
 @dataclass(frozen=True)
@@ -25,7 +25,7 @@ def write_result(path: Path, result: TrialResult) -> None:
         values = [None if np.isnan(value) else value for value in draws.values.tolist()]
         return {"values": values, "reason": draws.reason}
 
-    content = {"format_version": FORMAT_VERSION, **vars(result)}
+    content = {"format_version": RESULT_FORMAT_VERSION, **vars(result)}
     write_files({path: json.dumps(content, default=plain, allow_nan=False).encode()})
 
 
@@ -37,7 +37,7 @@ def read_result(path: Path) -> TrialResult | None:
             site: {k: Draws(np.array(d["values"], float), d["reason"]) for k, d in own.items()}
             for site, own in content["sites"].items()
         }
-        known = content["format_version"] == FORMAT_VERSION
+        known = content["format_version"] == RESULT_FORMAT_VERSION
         return TrialResult(sites, list(content["notices"])) if known else None
     except (OSError, ValueError, KeyError, TypeError, AttributeError):
         return None

@@ -45,8 +45,8 @@ class SiteFit:
         """Train the module, and leave it with the weights of its best epoch.
 
         Return the number of epochs that ran, and the epoch that was kept. Without early stopping,
-        the last is kept. With `keep_incoming`, the incoming weights compete as epoch 0, so a site with
-        little to teach leaves the module unchanged.
+        the last is kept. With `keep_incoming`, the incoming weights compete as epoch 0, so a
+        site with little to teach leaves the module unchanged.
         """
         recipe, module, streams = self.recipe, self.module, rng.spawn(self.recipe.epochs)
         broadcast(module.state_dict().values())

@@ -19,7 +19,7 @@ from secondsite.models.twin.inputs.origins import Time, origin_rows
 from secondsite.models.twin.inputs.plans import Plan, read_plan, usual_plan
 from secondsite.models.twin.model import Twin
 from secondsite.models.twin.paths import PATHS, RARE
-from secondsite.models.twin.settings import MAX_STEPS
+from secondsite.models.twin.settings import MAX_HORIZON
 from secondsite.notices import keep_notices, notice
 from secondsite.runs.sources import Place, Sources, only_site, read_each
 from secondsite.storage.atomic import require_replaceable, write_files
@@ -117,8 +117,8 @@ def forecast(
 
     one, other = (each.for_stays(keys["id"]) for each in plans)
     request = ForecastRequest(one, other if causal else None, paths, seed, counterfactual)
-    pieces = forecast_stays(twin, stays, rows, request)
-    frame = pl.concat(keys[piece["origin"]].hstack(piece.drop("origin")) for piece in pieces)
+    chunks = forecast_stays(twin, stays, rows, request)
+    frame = pl.concat(keys[chunk["origin"]].hstack(chunk.drop("origin")) for chunk in chunks)
     if causal and (rare := frame.filter(rare=1)["id"].n_unique()):
         notice(
             f"For {rare:,} of {keys['id'].n_unique():,} stay(s), a plan holds a choice that under "
@@ -142,7 +142,7 @@ def require_rollout(
     for option, value in (("--steps", steps), ("--paths", paths), ("--seed", seed)):
         if not isinstance(value, Integral):
             raise InputError(f"{option} must be a whole number, not {value!r}.")
-    require_range("--steps", steps, 1, MAX_STEPS)
+    require_range("--steps", steps, 1, MAX_HORIZON)
     require_range("--paths", paths, 2, MAX_PATHS)
     require_range("--seed", seed, 0, 2**32 - 1)
     if against is not None and plan is None:

@@ -103,8 +103,8 @@ def plan(
     if keys["id"].is_duplicated().any():
         raise InputError("A plan starts from one time in each stay. Give --at one time.")
 
-    pieces = list(Planner(twin, steps, limits, aim, allow_rare).run(read.data, rows, paths, seed))
-    ranked = Ranked(*map(np.concatenate, zip(*(vars(p).values() for p in pieces), strict=True)))
+    chunks = list(Planner(twin, steps, limits, aim, allow_rare).run(read.data, rows, paths, seed))
+    ranked = Ranked(*map(np.concatenate, zip(*(vars(p).values() for p in chunks), strict=True)))
     chosen = _choose(ranked, allow_rare)
     if left := (chosen > PLANS_KEPT).sum():
         notice(f"{left:,} stay(s) are left to usual care: every plan within the limits is rare.")

@@ -16,7 +16,7 @@ from secondsite.runs.results import Run
 from secondsite.workflows.pooled_rows import PooledRows
 from secondsite.workflows.pruning_variants import HeadVariant
 
-EPOCHS = 5
+FINE_TUNING_EPOCHS = 5
 
 
 def prune_backbone(
@@ -35,7 +35,7 @@ def prune_backbone(
     """Prune by one of BACKBONE_METHODS, fine-tune on the pooled sites, and write the run."""
     require_method_applies(model, method)
     name, usual = BACKBONE_METHODS[method]
-    keep, epochs = usual if keep is None else keep, EPOCHS if epochs is None else epochs
+    keep, epochs = usual if keep is None else keep, FINE_TUNING_EPOCHS if epochs is None else epochs
     train = Photos.pool([split.train.trainable() for split in splits])
     tune = Photos.pool([split.tune.trainable() for split in splits])
     if not (len(train) and len(tune)):

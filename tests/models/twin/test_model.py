@@ -60,9 +60,9 @@ def test_carrying_forward_is_scored_as_a_table_would(twin, east, hospitals):
 def test_latent_errors_are_means_over_real_transitions(twin, east):
     stays, sums = east.select(np.arange(len(east)) < 5), []
     for index in range(5):
-        ((batch, moment),) = twin.passes(stays.select(np.arange(5) == index))
+        ((batch, twin_state),) = twin.passes(stays.select(np.arange(5) == index))
         doses = twin.network.scaling.scale_doses(batch.values[..., twin.network.scaling.given])
-        state, guess = moment.state, twin.network.next_state(moment, doses).mean.detach()
+        state, guess = twin_state.state, twin.network.next_state(twin_state, doses).mean.detach()
         sums.append(torch.stack([guess[:-1] - state[1:], state[:-1] - state[1:]]) ** 2)
     expected = torch.cat(sums, dim=1).mean((1, 2, 3)).tolist()
     ours = [estimate.value for estimate in next_step_errors(twin, stays).latent_mse]

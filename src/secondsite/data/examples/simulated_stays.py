@@ -34,7 +34,7 @@ class SimulatedVariable:
     lab: bool = False
 
 
-MEASURES = {
+VARIABLES = {
     "HR": SimulatedVariable(82, 9, 7, 4, 0),
     "MAP": SimulatedVariable(82, -6, 6, 4, 0),
     "Resp": SimulatedVariable(18, 2.5, 2, 2, 0),
@@ -45,9 +45,9 @@ MEASURES = {
     "Creatinine": SimulatedVariable(1.3, 0.2, 0.2, 0.08, 2, lab=True),
 }
 _NORMAL, _PER_SEVERITY, _BETWEEN_PATIENTS, _BETWEEN_HOURS = np.array(
-    [(m.normal, m.per_severity, m.between_patients, m.between_hours) for m in MEASURES.values()]
+    [(m.normal, m.per_severity, m.between_patients, m.between_hours) for m in VARIABLES.values()]
 ).T
-_LAB = np.array([measure.lab for measure in MEASURES.values()])
+_LAB = np.array([measure.lab for measure in VARIABLES.values()])
 
 
 @dataclass(frozen=True)
@@ -101,13 +101,13 @@ class Noise:
 
     @classmethod
     def draw(cls, stays: int, rng: np.random.Generator) -> "Noise":
-        measures = (stays, HOURS, len(MEASURES))
+        measures = (stays, HOURS, len(VARIABLES))
         return cls(
             age=rng.normal(size=stays),
             level=rng.normal(size=stays),
             start=rng.normal(size=stays),
             shocks=rng.normal(size=(stays, HOURS)),
-            baselines=rng.normal(size=(stays, 1, len(MEASURES))),
+            baselines=rng.normal(size=(stays, 1, len(VARIABLES))),
             errors=rng.normal(size=measures),
             measuring=rng.random(measures),
             treating=rng.random((stays, HOURS, len(EFFECTS))),
@@ -136,7 +136,7 @@ class SimulatedStays:
             "time": hour + 1,
             "label": (hour >= self.onset[stay] - WARNING_HOURS).astype(np.int8),
             "Age": self.age[stay],
-            **{name: seen[:, i].round(m.decimals) for i, (name, m) in enumerate(MEASURES.items())},
+            **{name: seen[:, i].round(m.decimals) for i, (name, m) in enumerate(VARIABLES.items())},
             **{name: self.treatments[stay, hour, i] for i, name in enumerate(EFFECTS)},
         }
         return pl.DataFrame(columns, nan_to_null=True)
@@ -155,8 +155,8 @@ def run_cohort(hospital: Hospital, noise: Noise, plan: np.ndarray | None = None)
         severity[:, hour] = now
         values[:, hour], measured[:, hour] = _measure(hospital, noise, hour, now, given)
         signs = np.where(measured[:, hour], (values[:, hour] - _NORMAL) / _PER_SEVERITY, signs)
-        looks = hospital.confounding * now + (1 - hospital.confounding) * signs[:, ~_LAB].mean(1)
-        given = noise.treating[:, hour] < _chance(hospital.treatment_rate, looks)[:, None]
+        apparent = hospital.confounding * now + (1 - hospital.confounding) * signs[:, ~_LAB].mean(1)
+        given = noise.treating[:, hour] < _chance(hospital.treatment_rate, apparent)[:, None]
         if plan is not None:
             given = np.where(np.isnan(plan[:, hour]), given, plan[:, hour])
         treatments[:, hour] = given
@@ -182,16 +182,16 @@ def _measure(
     """Return one hour's (S, M) values and which are measured. `given` has the last hour's doses."""
     values = np.maximum(
         _NORMAL
-        + [hospital.offsets.get(name, 0.0) for name in MEASURES]
+        + [hospital.offsets.get(name, 0.0) for name in VARIABLES]
         + _PER_SEVERITY * severity[:, None]
         + _BETWEEN_PATIENTS * noise.baselines[:, 0]
         + _BETWEEN_HOURS * noise.errors[:, hour],
         0.1 * _NORMAL,
     )
-    values[:, list(MEASURES).index("MAP")] += (
+    values[:, list(VARIABLES).index("MAP")] += (
         FLUIDS_ON_MAP * given[:, list(EFFECTS).index("fluids")]
     )
-    saturation = values[:, list(MEASURES).index("O2Sat")]
+    saturation = values[:, list(VARIABLES).index("O2Sat")]
     np.minimum(saturation, 100, out=saturation)
     chance = np.where(_LAB, _chance(hospital.lab_rate, 0.6 * severity)[:, None], 0.9)
     return values, noise.measuring[:, hour] < chance

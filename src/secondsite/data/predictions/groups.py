@@ -10,7 +10,7 @@ from secondsite.evidence.sample import Grouping
 
 MAX_GROUPS = 50
 MOST_UNBANDED = 10  # numbers with more distinct values than this are cut into bands
-MISSING = "missing"
+MISSING_GROUP = "missing"
 
 
 def grouping(column: pl.Series, patient: np.ndarray) -> Grouping:
@@ -25,7 +25,7 @@ def grouping(column: pl.Series, patient: np.ndarray) -> Grouping:
         cuts = _round_cuts(by_patient["value"].cast(pl.Float64).to_numpy())
         ends = [f"{cut:.10g}" for cut in cuts]
         middle = [f"{low} to under {high}" for low, high in pairwise(ends)]
-        names = (f"under {ends[0]}", *middle, f"{ends[-1]} and over", MISSING)
+        names = (f"under {ends[0]}", *middle, f"{ends[-1]} and over", MISSING_GROUP)
         return Grouping(
             names, np.where(np.isnan(values), len(names) - 1, np.digitize(values, cuts))
         )
@@ -37,7 +37,7 @@ def grouping(column: pl.Series, patient: np.ndarray) -> Grouping:
         )
     codes = column.rank("dense").cast(pl.Int64).fill_null(len(levels) + 1).to_numpy() - 1
     texts = (f"{level:.7g}" if isinstance(level, float) else str(level) for level in levels)
-    return Grouping((*texts, MISSING), codes)
+    return Grouping((*texts, MISSING_GROUP), codes)
 
 
 def _round_cuts(values: np.ndarray) -> np.ndarray:

@@ -16,7 +16,7 @@ from secondsite.notices import notice
 
 TOLERANCE, LOGIT_TOLERANCE = 1e-4, 1e-2
 CHECKS = 6
-MAX_BYTES = 2 * 10**9  # of one ONNX file
+MAX_ONNX_BYTES = 2 * 10**9  # of one ONNX file
 
 
 class _Folded(nn.Module):
@@ -51,7 +51,7 @@ def description(model: Classifier) -> dict[str, str]:
 def classifier_as_onnx(model: Classifier) -> OnnxFile:
     """Export the whole model, from framed pixels to calibrated risks."""
     folded, pixels = _Folded(model).eval(), _check_pixels(model)
-    if 4 * sum(parameter.numel() for parameter in folded.parameters()) > MAX_BYTES:
+    if 4 * sum(parameter.numel() for parameter in folded.parameters()) > MAX_ONNX_BYTES:
         raise InputError("The model is over the 2 GB that one ONNX file can hold.")
     if isinstance(reducer := folded.network.reducer, Ltmp):
         reducer.compact = False

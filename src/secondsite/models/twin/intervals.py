@@ -11,7 +11,7 @@ from secondsite.models.twin.network import TwinNetwork
 from secondsite.models.twin.origins import Origins, each_chunk, observed_future, sampled_origins
 from secondsite.models.twin.paths import PATHS, TAIL, run_paths
 from secondsite.models.twin.rollout import usual_care
-from secondsite.models.twin.settings import MAX_STEPS
+from secondsite.models.twin.settings import MAX_HORIZON
 
 MAX_CALIBRATION_STAYS = 4000
 # Long paths cost more, so the steps beyond NEAR_STEPS use fewer origins.
@@ -34,7 +34,7 @@ def calibrate_intervals(twin: Twin, stays: Stays) -> None:
     noise, first, measuring = _first_steps(twin, stays)
     _correlate(network, noise)
     near = _errors(network, stays, sampled_origins(stays, NEAR_ORIGINS, 1), NEAR_STEPS)
-    far = _errors(network, stays, sampled_origins(stays, FAR_ORIGINS, NEAR_STEPS + 1), MAX_STEPS)
+    far = _errors(network, stays, sampled_origins(stays, FAR_ORIGINS, NEAR_STEPS + 1), MAX_HORIZON)
     by_step = [first, *near[1:], *far[NEAR_STEPS:]]
     for variable in np.flatnonzero(measuring >= MIN_TUNE_PATIENTS):
         errors = [step[~np.isnan(step[:, variable]), variable] for step in by_step]

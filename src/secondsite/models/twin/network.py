@@ -10,7 +10,7 @@ from secondsite.models.twin.blocks import Blocks
 from secondsite.models.twin.distributions import Care, Gaussian, Values, bounded_log_sd
 from secondsite.models.twin.encoding import CHANNELS, DECAYS, Inputs, Scaling, expand, stretch
 from secondsite.models.twin.gru_kernel import run_gru
-from secondsite.models.twin.settings import MAX_STEPS, TwinSettings
+from secondsite.models.twin.settings import MAX_HORIZON, TwinSettings
 from secondsite.models.twin.static_ensemble import (
     FEATURES_PER_VARIABLE,
     StaticEnsemble,
@@ -89,7 +89,7 @@ class TwinNetwork(nn.Module):
         self.register_buffer("mask", torch.ones(features, dtype=torch.bool))
         self.register_buffer("say", torch.tensor([1.0, 0.0]))
         self.register_buffer("correlation", torch.zeros(measured, measured))
-        self.register_buffer("bounds", torch.zeros(2, MAX_STEPS, measured))
+        self.register_buffer("bounds", torch.zeros(2, MAX_HORIZON, measured))
 
     @torch.no_grad()
     def _zero_unused_weights(self) -> None:

@@ -5,7 +5,7 @@ from dataclasses import dataclass, replace
 from secondsite.data.stays.stays import Target
 from secondsite.training import Recipe
 
-MAX_STEPS = 48  # the furthest that a forecast can look ahead
+MAX_HORIZON = 48  # the furthest that a forecast can look ahead
 
 
 @dataclass(frozen=True)

@@ -62,4 +62,6 @@ def _hours(stays: Stays, time: Time) -> np.ndarray:
     if read.zoned != clock.zoned:
         fix = "Add a zone, such as +01:00 or Z" if clock.zoned else "Leave its zone out"
         raise InputError(f"Only one of --at {time} and the data's times names a zone. {fix}.")
-    return read.hours[0] - (np.zeros(len(stays)) if stays.origins is None else stays.origins)
+    return read.hours[0] - (
+        np.zeros(len(stays)) if stays.start_hours is None else stays.start_hours
+    )
