@@ -27,6 +27,14 @@ torch.set_num_threads(1)
 os.environ |= QUIET  # before any test imports Flower
 
 
+SLOW_FIXTURES = {"browser", "real_data", "skilled"}
+
+
+def pytest_itemcollected(item):
+    if SLOW_FIXTURES & set(item.fixturenames):
+        item.add_marker(pytest.mark.slow)
+
+
 @pytest.fixture(scope="session", autouse=True)
 def own_cache(tmp_path_factory):
     with pytest.MonkeyPatch.context() as patch:

@@ -16,6 +16,7 @@ from sklearn.metrics import roc_auc_score
 
 import secondsite
 
+pytestmark = pytest.mark.slow
 TUTORIALS = ROOT / "docs" / "tutorials"
 
 

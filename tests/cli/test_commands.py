@@ -1,6 +1,7 @@
 import json
 import subprocess
 import sys
+from functools import partial
 
 import numpy as np
 import polars as pl
@@ -27,6 +28,7 @@ def test_help_and_simulate_import_nothing_heavy(tmp_path):
 
 def test_the_demo_runs_again_but_spares_a_real_run(cli, tmp_path, monkeypatch):
     monkeypatch.setattr(demo, "EPOCHS", 1)
+    monkeypatch.setattr(demo, "simulate", partial(demo.simulate, stays=60))
     for _ in range(2):
         status, out, _ = cli("demo", "--out", tmp_path / "demo")
         assert status == 0
@@ -89,6 +91,7 @@ def test_a_mistake_gets_one_short_message_and_writes_nothing(
     assert not (tmp_path / "run").exists()
 
 
+@pytest.mark.slow
 def test_validate_and_pruning_of_arrays_need_no_torch(tmp_path):
     Z, y, (weight, bias) = classifier("binary", 300, 8)
     np.savez(tmp_path / "all.npz", features=Z, labels=y, weight=weight, bias=bias)

@@ -41,6 +41,7 @@ def coverage(truth, runs, by_patient):
     return dict(zip(truth, np.mean(covered, axis=0), strict=True))
 
 
+@pytest.mark.slow
 def test_intervals_cover_the_truth_93_to_97_times_in_100(truth):
     found = coverage(truth, 1000, by_patient=True)
     print(found)

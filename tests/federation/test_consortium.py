@@ -71,6 +71,7 @@ def test_the_relay_equals_the_local_run(sites, network, tmp_path):
 
 
 @pytest.mark.parametrize("frozen", [True, False])
+@pytest.mark.slow
 def test_so_it_does_for_photographs(clinics, frozen, tmp_path):
     tiny = {"backbone": "test_resnet", "weights": "random", "size": 32, "frozen": frozen}
     report = Network(clinics, tmp_path).run(
@@ -137,6 +138,7 @@ def not_finite(payload, folder):
     return replace(payload, model=file.to_bytes())
 
 
+@pytest.mark.slow
 def test_a_bad_reply_is_named_and_the_run_carries_on(network, sites, tmp_path):
     faults = {
         "a damaged model": lambda payload, _: replace(payload, model=payload.model[:-4] + b"1234"),

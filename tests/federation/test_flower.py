@@ -15,6 +15,7 @@ import secondsite
 from secondsite.federation.flower import keys
 from secondsite.federation.flower.processes import free_port, running
 
+pytestmark = pytest.mark.slow
 PAGE = (Path(__file__).parents[2] / "docs" / "consortium.md").read_text("utf-8")
 SIMULATE, TRIAL, KEYS, NORTH, EAST, RUN = re.findall(r"^secondsite (.*)", PAGE, re.MULTILINE)
 

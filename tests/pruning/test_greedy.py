@@ -22,6 +22,7 @@ TASKS = ["binary", "two classes", "classes", "labels"]
     st.booleans(),
     st.integers(0, 2**32),
 )
+@pytest.mark.slow
 def test_masks_equal_the_literal_algorithms(task, rows, width, size, coarse, seed):
     Z, y, head = classifier(task, rows, width, seed, coarse)
     shares = [0, 0.3, 0.7, 1]

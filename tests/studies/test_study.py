@@ -49,6 +49,7 @@ def trials(monkeypatch):
     return done
 
 
+@pytest.mark.slow
 def test_each_built_in_variant_is_what_train_would_give(folder, tmp_path, trials):
     found = study(folder, tmp_path / "study", variants=list(BUILT_IN), seeds=[3])
     # The preset is Fisher alone, a temperature needs no training, and `alone` is two models.
@@ -83,10 +84,14 @@ def test_each_built_in_variant_is_what_train_would_give(folder, tmp_path, trials
     assert "pooled" not in forgetting
 
 
+@pytest.mark.slow
 def test_an_interrupted_study_resumes_and_ends_as_one_on_two_cores(
     folder, tmp_path, trials, monkeypatch, in_full
 ):
-    options, run = {"variants": ["logistic", "fisher"], "seeds": 2}, study_run.run_trials
+    options, run = (
+        {"variants": ["logistic", "fisher"], "seeds": 2, "epochs": 1},
+        study_run.run_trials,
+    )
 
     def interrupted(*given):
         if len(trials) == 3:
@@ -118,6 +123,7 @@ def test_an_interrupted_study_resumes_and_ends_as_one_on_two_cores(
     assert study(folder, tmp_path / "two", cores=2, **options).findings.equals(resumed.findings)
 
 
+@pytest.mark.slow
 def test_the_command_leaves_each_site_out_in_every_order(
     folder, cli, tmp_path, trials, monkeypatch
 ):

@@ -17,6 +17,7 @@ import secondsite
 from secondsite.storage.model_file import read_model_file
 from secondsite.training.fit import SiteFit
 
+pytestmark = pytest.mark.slow
 COMMON = {"epochs": 2, "resamples": 0, "device": "cpu"}
 TINY = {"backbone": "test_vit", "weights": "random", "size": 32}
 # The site of each run in which the processes compute different things: a twin with dropout, and a

@@ -233,6 +233,7 @@ def test_origins_are_on_the_data_s_own_clock(skilled, caplog):
         assert_frame_equal(found.drop("time"), plain.drop("time"))
 
 
+@pytest.mark.slow
 def test_a_model_without_treatments_forecasts_but_refuses_plans(hospitals, tmp_path):
     table = first_stays(records(hospitals[0]), 40).drop("antibiotic", "fluids")
     run = secondsite.train_twin(table, tmp_path / "run", epochs=1, resamples=0)
@@ -255,7 +256,7 @@ def test_the_report_shows_forecasts_by_horizon(trained):
     assert "Forecasts by horizon" in trained.report.read_text()
 
 
-def test_recalibration_renews_the_intervals_at_a_noisier_site(skilled, tmp_path):
+def test_recalibration_renews_the_intervals_at_a_noisier_site(skilled, tmp_path, in_full):
     noise = np.random.default_rng(0).normal(0, 12, len(ROWS))
     site = ROWS.with_columns(pl.col("HR") + noise)
     run = secondsite.recalibrate(skilled, site, tmp_path, resamples=0)
@@ -270,6 +271,7 @@ def test_recalibration_renews_the_intervals_at_a_noisier_site(skilled, tmp_path)
     assert (after["upper"] - after["lower"] > before["upper"] - before["lower"]).all()
 
 
+@pytest.mark.slow
 def test_treatments_that_are_words_negative_always_given_or_never(tmp_path):
     rows = first_stays(ROWS, 60).with_columns(
         drug=pl.when(antibiotic=1).then(pl.lit("High")).otherwise(pl.lit("low")),

@@ -49,6 +49,7 @@ def demo(tmp_path_factory):
         return secondsite.demo(tmp_path_factory.mktemp("demo"), images=True)
 
 
+@pytest.mark.slow
 def test_the_demo_learns_prunes_and_explains(demo):
     assert demo.metrics["simulated"]
     assert demo.metrics["sites"]["east"]["auroc"]["value"] > 0.85
@@ -62,6 +63,7 @@ def test_the_demo_learns_prunes_and_explains(demo):
     assert all("image/jpeg" not in path.read_text() for path in demo.folder.rglob("report.html"))
 
 
+@pytest.mark.slow
 def test_onnx_gives_the_runs_risks_from_its_stated_input(demo):
     session = onnxruntime.InferenceSession(demo.folder / "model.onnx")
     stated = session.get_modelmeta().custom_metadata_map
@@ -75,6 +77,7 @@ def test_onnx_gives_the_runs_risks_from_its_stated_input(demo):
     assert b"site-packages" not in (demo.folder / "model.onnx").read_bytes()
 
 
+@pytest.mark.slow
 def test_the_check_of_an_export_can_fail(demo):
     model = load(demo.model, "cpu")
     model.network.head.bias.data += 0.1
@@ -169,6 +172,7 @@ def vit(clinics, tmp_path_factory):
         ("ltmp", "flops", 0.9),
     ],
 )
+@pytest.mark.slow
 def test_a_baseline_on_the_backbone(vit, clinics, tmp_path, method, cost, most):
     north, _, east = clinics
     options = {"method": method, "keep": 0.5, "epochs": 1, "resamples": 0}

@@ -184,6 +184,8 @@ def test_inspect_prints_a_description_that_then_works(cli, hospitals, tmp_path):
 
 def test_yaib_runs_to_a_report_that_calls_the_sample_small(real_data, tmp_path):
     aki = real_data / "yaib" / "aki"
-    run = train_twin(aki / "eicu_demo", tmp_path, external=aki / "mimic_demo", epochs=3)
+    run = train_twin(
+        aki / "eicu_demo", tmp_path, external=aki / "mimic_demo", epochs=3, resamples=20
+    )
     assert "at mimic_demo is too small" in " ".join(run.summary)
     assert run.metrics["sites"]["eicu_demo"]["auroc"]["value"] > 0.6

@@ -64,6 +64,7 @@ def test_it_carries_on_from_each_epoch_and_repeats_none(sites, unbroken, interru
     assert not (tmp_path / "unfinished").exists()
 
 
+@pytest.mark.slow
 def test_so_does_a_backbone_with_batch_statistics(clinics, interrupted, tmp_path):
     tiny = {"backbone": "test_resnet", "weights": "random", "size": 32} | OPTIONS
     interrupted(4, secondsite.train_images, clinics[:2], tmp_path / "broken", **tiny)
@@ -86,6 +87,7 @@ def test_other_data_or_settings_are_noticed(sites, interrupted, tmp_path):
 
 
 @pytest.mark.parametrize("name", ["state.json", "visit-1.safetensors", "epoch.safetensors"])
+@pytest.mark.slow
 def test_a_damaged_checkpoint_costs_only_time(name, sites, unbroken, interrupted, tmp_path):
     interrupted(4, secondsite.train_twin, sites, tmp_path, **OPTIONS)
     path = tmp_path / "unfinished" / name
@@ -94,6 +96,7 @@ def test_a_damaged_checkpoint_costs_only_time(name, sites, unbroken, interrupted
     assert run.model.read_bytes() == unbroken.model.read_bytes()
 
 
+@pytest.mark.slow
 def test_it_survives_being_killed(sites, tmp_path_factory, tmp_path, in_full):
     unbroken = secondsite.train_twin(sites, tmp_path_factory.mktemp("whole"), **OPTIONS)
     words = [*"train twin --epochs 2 --resamples 0 --device cpu --out".split(), tmp_path, *sites]  # noqa: SIM905

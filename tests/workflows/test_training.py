@@ -119,6 +119,7 @@ AWKWARD = {
 
 
 @pytest.mark.parametrize("kind", AWKWARD)
+@pytest.mark.slow
 def test_an_awkward_last_site_does_not_wreck_the_model(kind, trained, hospitals, tmp_path):
     other = secondsite.simulate(tmp_path, stays=300, seed=1).sites[1]
     site = write(tmp_path / "west.csv", AWKWARD[kind](records(other)))
@@ -131,6 +132,7 @@ def test_an_awkward_last_site_does_not_wreck_the_model(kind, trained, hospitals,
 
 
 @pytest.mark.parametrize("kind", AWKWARD)
+@pytest.mark.slow
 def test_nor_does_an_awkward_first_site(kind, hospitals, tmp_path):
     north, south, east = hospitals
     site = write(tmp_path / "west.csv", AWKWARD[kind](first_stays(records(north), 100)))

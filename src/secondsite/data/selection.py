@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 
 from secondsite.data.places import PART_MARK
-from secondsite.data.site import D, Site
+from secondsite.data.site import MAX_SITES, D, Site
 from secondsite.data.stays.description import Bounds, Description
 from secondsite.data.stays.large.deferred_errors import NothingLeft
 from secondsite.data.stays.raw import RawStays
@@ -17,7 +17,6 @@ from secondsite.data.tables.labels import canonical
 from secondsite.errors import InputError, listed
 from secondsite.notices import notice
 
-MAX_SITES = 200
 NO_SITE = "unknown"
 
 

@@ -18,6 +18,8 @@ from secondsite.notices import notice
 if TYPE_CHECKING:
     from secondsite.data.stays.profile import Profile
 
+MAX_SITES = 200  # in one export or one table of predictions
+
 
 class Data(ABC):
     """A site's units, such as stays or images. Each belongs to a patient, and gives one or more of

@@ -7,9 +7,8 @@ from secondsite.evidence.estimate import Estimate
 from secondsite.report.page import Cell, ReportTable, Row, Section
 from secondsite.report.words import cell, significant
 
-Pair = tuple[
-    Estimate, Estimate
-]  # the twin's error, and that of repeating the last step (persistence)
+# The twin's error, and that of repeating the last step (persistence).
+Pair = tuple[Estimate, Estimate]
 
 
 @dataclass(frozen=True)

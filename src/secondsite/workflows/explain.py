@@ -18,12 +18,11 @@ from secondsite.data.photos.recognise import description_of
 from secondsite.errors import InputError, require_range, suggestion
 from secondsite.evidence.estimate import Estimate
 from secondsite.evidence.saliency import centre_blob, mean_shares, share_on
-from secondsite.models.images import saliency_report as saliency
 from secondsite.models.registry import load_as
 from secondsite.notices import keep_notices, kept_notices, notice
 from secondsite.progress import progress
 from secondsite.pruning.heads import LinearHead
-from secondsite.report import pictures
+from secondsite.report import pictures, saliency
 from secondsite.report.page import Figure, Page, Section
 from secondsite.runs.evaluate import MAX_RESAMPLES, METRICS_FORMAT_VERSION, RESAMPLES
 from secondsite.runs.results import Report

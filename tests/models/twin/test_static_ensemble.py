@@ -55,7 +55,7 @@ def test_it_learns_a_threshold_and_undoes_its_sampling(held, monkeypatch):
     assert twin.network.say[1] > 0
 
 
-def test_a_site_with_few_events_neither_trains_it_nor_gives_it_a_say():
+def test_a_site_with_few_events_neither_trains_it_nor_gives_it_weight():
     train, _ = feverish(30, 0)
     twin = twin_for(train)
     fit_static_ensemble(twin, train, twin.recipe, "a", "a")
@@ -63,7 +63,7 @@ def test_a_site_with_few_events_neither_trains_it_nor_gives_it_a_say():
     assert (twin.panel_visits, twin.network.say.tolist()) == ((), [1, 0])
 
 
-def test_a_panel_that_knows_nothing_gets_no_say(skilled):
+def test_an_ensemble_that_knows_nothing_gets_no_weight(skilled):
     twin = load(skilled, "cpu")
     tune = read_site(truth.site(truth.cohort(truth.NORTH, 1000, 1)[1])).data
     twin.network.panel.weight.normal_(0, 3, generator=torch.Generator().manual_seed(0))

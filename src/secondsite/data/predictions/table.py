@@ -8,6 +8,7 @@ import numpy as np
 import polars as pl
 
 from secondsite.data.predictions.groups import grouping
+from secondsite.data.site import MAX_SITES
 from secondsite.data.tables.codes import places_in
 from secondsite.errors import InputError
 from secondsite.evidence.outcome import Outcome
@@ -16,7 +17,6 @@ from secondsite.evidence.stays import usual_step
 from secondsite.notices import notice
 
 KEYS = ("site", "patient", "id", "time")
-MAX_SITES = 200
 LATEST_START = 48  # if stays usually start later than this hour, time does not count from admission
 
 

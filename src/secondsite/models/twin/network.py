@@ -50,7 +50,7 @@ class TwinNetwork(nn.Module):
     mask: Tensor  # the features that the risk is computed from; pruning clears some
     say: Tensor  # (2,) the blend weights of the head's logit and the static ensemble's in the risk
     correlation: Tensor  # (M, M) the correlation of the variables' noise; 0 until calibrated
-    bounds: Tensor  # (2, MAX_STEPS, M) the intervals, in widths from the mean; 0 until calibrated
+    bounds: Tensor  # (2, MAX_HORIZON, M) the intervals, in widths from the mean; 0 at first
 
     def __init__(self, variables: Sequence[Variable], settings: TwinSettings) -> None:
         super().__init__()

@@ -50,9 +50,8 @@ class Candidate:
         return self._open.enter_context(members(self.path, "")) if self.holds_files else []
 
 
-LayoutResult = tuple[
-    RawStays, Description
-]  # with the layout's own settings added to the description
+# The stays, and the description with the layout's own settings added.
+LayoutResult = tuple[RawStays, Description]
 
 
 def read_raw_stays(
