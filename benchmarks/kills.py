@@ -33,7 +33,7 @@ def results(out):
 changes, rng, kills, runs = int(run("whole", 0).stdout.split()[-1]), random.Random(0), 0, 0
 while kills < KILLS:
     out, runs = str(runs), runs + 1
-    while (done := run(out, rng.randint(1, changes // 2) * (kills < KILLS))).returncode < 0:
+    while (done := run(out, rng.randint(1, changes // 2) if kills < KILLS else 0)).returncode < 0:
         assert done.returncode == -signal.SIGKILL
         kills += 1
     ours, whole = results(out), results("whole")

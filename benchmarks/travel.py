@@ -17,7 +17,8 @@ from sklearn.metrics import roc_auc_score
 odir, out, final = Path(sys.argv[1]), Path(sys.argv[2]), "--final" in sys.argv
 idrid, trained, pruned = real_data("fundus/idrid"), out / "trained", out / "pruned"
 sites = [odir_site(odir, out, "fifth", lambda patient: patient % 5 == 0)]
-sites += [odir_site(odir, out, "others", lambda patient: patient % 5 != 0)] * final
+if final:
+    sites.append(odir_site(odir, out, "others", lambda patient: patient % 5 != 0))
 
 cost = command("train", "images", idrid, "--positive", ">=2", "--out", trained, "--force")
 print("training: {:.0f} s, {:.2f} GB".format(*cost), flush=True)

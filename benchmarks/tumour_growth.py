@@ -98,7 +98,7 @@ def treat(count, gamma, rng, *, blind=False):
     volume[:, 0], last = patients.start, np.full(count, DAYS - 1)
     for day in range(DAYS - 1):
         recent = np.cbrt(volume[:, max(day + 1 - WINDOW, 0) : day + 1] * 6 / np.pi).mean(1)
-        chance = expit(gamma / 13 * (recent * (not blind) - 6.5))
+        chance = expit(gamma / 13 * ((np.zeros_like(recent) if blind else recent) - 6.5))
         given[:, day] = rng.random((count, 2)) < chance[:, None]
         grown, drug[:, day + 1] = patients.grow(
             everyone, day, volume[:, day], drug[:, day], given[:, day]

@@ -1,3 +1,4 @@
+import gc
 import os
 import pickle
 from pathlib import Path
@@ -25,9 +26,15 @@ settings.register_profile("seeded", derandomize=True, deadline=None, database=No
 settings.load_profile("seeded")
 torch.set_num_threads(1)
 os.environ |= QUIET  # before any test imports Flower
+# Each worker, with the commands that it starts, has one core, on which more threads only spin.
+os.environ |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 
 
 SLOW_FIXTURES = {"browser", "real_data", "skilled"}
+
+
+def pytest_collection_finish():
+    gc.freeze()  # or each full collection walks through all of torch and transformers again
 
 
 def pytest_itemcollected(item):

@@ -156,3 +156,9 @@ def test_readings_of_one_variable_are_merged_by_time_and_then_by_size(seed):
     for cell in range(20):
         own = (cells == cell) & ~np.isnan(values)
         assert column[cell] == max(zip(hours[own], values[own], strict=True), default=(0, 99))[1]
+
+
+@pytest.mark.parametrize("zeros", [(0.0, -0.0), (-0.0, 0.0)])
+def test_of_two_zeros_at_one_time_the_first_is_kept(zeros):
+    (value,) = stays_of(events([1, 1, 1], [-1.0, *zeros])).values.ravel()
+    assert (value, np.signbit(value)) == (0, np.signbit(zeros[0]))

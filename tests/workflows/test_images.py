@@ -320,3 +320,8 @@ def test_a_missing_extra_gives_the_install_command(tmp_path):
     )
     assert done.returncode == 2
     assert "pip install '.[images]'" in done.stderr
+
+
+def test_a_backbone_that_cannot_serve_is_refused_before_any_site_is_read(tmp_path):
+    with pytest.raises(InputError, match="--epochs 0 keeps a checkpoint's classifier"):
+        train(tmp_path / "nowhere", tmp_path / "run", epochs=0, classes=None)

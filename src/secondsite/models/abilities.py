@@ -1,4 +1,4 @@
-"""What only some kinds of model can do. A command asks for an ability, and never for a kind."""
+"""What only some kinds of model can do. A command that serves several asks for the ability."""
 
 from abc import abstractmethod
 from collections.abc import Sequence

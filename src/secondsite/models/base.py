@@ -46,7 +46,7 @@ class PlannedVisit:
 class Predictor(ABC):
     """Anything that gives risks: its logits, calibrated by its card."""
 
-    uses_torch: ClassVar[bool] = False  # if not, `--device` and `torchrun` do not concern it
+    uses_torch: ClassVar[bool] = False  # if not, it runs on the CPU, whatever `--device` says
     card: Card
 
     @abstractmethod

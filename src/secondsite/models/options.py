@@ -9,9 +9,10 @@ import numpy as np
 from secondsite.errors import InputError, require_choice, require_range
 
 if TYPE_CHECKING:
-    from secondsite.training.recipe import CmpForm, Recipe
+    from secondsite.training import Recipe
 
 Preset = Literal["paper", "default"]
+CmpForm = Literal["ratio", "excess"]  # as in `training`, which cannot be imported without torch
 Colours = tuple[float, ...] | None  # a number for each of red, green and blue
 
 MAX_SEED = 2**32 - 1
@@ -25,7 +26,7 @@ class Penalties:
 
     fisher: float = 0.0
     cmp: float = 0.0
-    cmp_form: "CmpForm" = "excess"
+    cmp_form: CmpForm = "excess"
 
 
 @dataclass(frozen=True)
@@ -80,7 +81,7 @@ class TrainOptions:
         require_choice("--preset", self.preset, get_args(Preset))
         require_range("--fisher", self.fisher, 0)
         require_range("--cmp", self.cmp, 0)
-        require_choice("--cmp-form", self.cmp_form, ("ratio", "excess"))
+        require_choice("--cmp-form", self.cmp_form, get_args(CmpForm))
         require_range("--epochs", self.epochs, 1, 10_000)
         require_range("--seed", self.seed, 0, MAX_SEED)
 

@@ -22,6 +22,7 @@ from secondsite.models.options import (
     SMALLEST_SIZE,
     SMALLEST_STD,
     BackboneOptions,
+    CmpForm,
     Colours,
     Preset,
     TrainOptions,
@@ -29,7 +30,6 @@ from secondsite.models.options import (
 )
 from secondsite.models.registry import trainable_class
 
-CmpForm = Literal["ratio", "excess"]
 Weight = Annotated[float, Field(ge=0, allow_inf_nan=False, strict=True)]
 Count = Annotated[int, Field(ge=1, le=1000, strict=True)]
 Seed = Annotated[int, Field(ge=0, le=MAX_SEED)]

@@ -140,6 +140,8 @@ class Anchor:
             ]
         )
 
+    spring = at_site  # the name in the first release, which programs may use
+
 
 @dataclass(frozen=True)
 class AnchorPenalty:

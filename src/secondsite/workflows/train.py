@@ -79,7 +79,7 @@ def train_twin(
         positive: The label that stands for the event, if the labels are not 0 and 1.
         by: A column that forms subgroups, or a list of them.
         epochs: The most epochs at one visit.
-        seed: The seed of the split and of the training.
+        seed: The seed of the training and, for a new model, of the split.
         resamples: The number of resamples of patients, from which the intervals come.
         device: `"auto"`, `"cpu"`, `"cuda"` or `"mps"`.
         force: Whether to overwrite earlier results.
@@ -135,7 +135,8 @@ def train_images(
         external: Sites that are only scored, in the same forms as `sites`.
         backbone: The name of a timm model or of a repository, or a checkpoint's file or folder.
         weights: A file of weights, or `"random"`, in place of the pretrained ones.
-        frozen: Whether to train only the head. By default, only the default backbone is frozen.
+        frozen: Whether the backbone is left as it is. By default it is, unless a backbone or the
+            `paper` preset is named.
         size: The side of the network's input, in pixels.
         crop: `"retina"` crops to the retina, and `"none"` stretches the whole picture.
         mean: What is subtracted from pixels that run from 0 to 1: one number, or one for each
@@ -155,7 +156,7 @@ def train_images(
         by: A column that forms subgroups, or a list of them.
         epochs: The most epochs at one visit. With 0, a checkpoint keeps its own head and is not
             trained.
-        seed: The seed of the split and of the training.
+        seed: The seed of the training and, for a new model, of the split.
         resamples: The number of resamples of patients, from which the intervals come.
         device: `"auto"`, `"cpu"`, `"cuda"` or `"mps"`.
         force: Whether to overwrite earlier results.
@@ -165,7 +166,9 @@ def train_images(
     """
     groups, outputs = tuple(subgroup_columns(by)), None
     if epochs == 0 and not from_model:
-        outputs = tuple(classes.split(",") if isinstance(classes, str) and classes else classes)
+        outputs = tuple(
+            classes.split(",") if isinstance(classes, str) and classes else classes or ()
+        )
         pooled, epochs = True, None
     elif classes:
         raise InputError("--classes names a checkpoint's outputs, for --epochs 0. Leave it out.")

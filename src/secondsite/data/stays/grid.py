@@ -288,4 +288,10 @@ def _keep_last(
     column[cells[hours > latest[cells]]] = np.nan
     np.maximum.at(latest, cells, hours)
     last = hours == latest[cells]
-    np.fmax.at(column, cells[last], values[last])
+    cells, values = cells[last], values[last]
+    earlier = column[cells]
+    np.fmax.at(column, cells, values)
+    # Of 0.0 and −0.0 the first is kept. They are equal, but a site's digest tells them apart.
+    first = np.where(earlier == 0, earlier, values)
+    zeros = np.flatnonzero((first == 0) & (column[cells] == 0))[::-1]
+    column[cells[zeros]] = first[zeros]

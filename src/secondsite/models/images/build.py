@@ -1,7 +1,7 @@
 """Build a new classifier's network, on a backbone or from a checkpoint that is a classifier."""
 
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from typing import Any, cast
 
 import numpy as np
@@ -25,9 +25,27 @@ from secondsite.pruning.heads import LinearHead, with_one_output
 from secondsite.training.devices import seeded
 
 
+@dataclass(frozen=True)
+class HeadlessNetwork:
+    """A network that has no head yet, since only the sites' labels tell what it must predict."""
+
+    network: ImageNetwork
+    width: int  # the number of its features
+    head: LinearHead | None = None  # a checkpoint's own, if that is kept as it is
+    classes: Sequence[str] = ()  # what that head's outputs stand for
+
+
 def new_network(card: Card, options: TrainOptions) -> tuple[ImageNetwork, LinearHead | None]:
     """Build a network for the card's outcome. If the options keep a checkpoint as it is, return
     the checkpoint's head too, with its outputs in the order of the card."""
+    built = headless_network(options)
+    with torch.random.fork_rng([]):
+        built.network.add_head(built.width, len(card.outcome.names))
+    return built.network, built.head and _in_our_order(built.head, built.classes, card)
+
+
+def headless_network(options: TrainOptions) -> HeadlessNetwork:
+    """Build all of the network that depends on the options alone, or refuse them."""
     given, name, frozen = options.backbone, backbone_name(options), is_frozen(options)
     cross_camera = frozen and name == presets.DEFAULT_BACKBONE and options.trains
     source = find_source(name, given.weights)
@@ -54,10 +72,8 @@ def new_network(card: Card, options: TrainOptions) -> tuple[ImageNetwork, Linear
         width = network.width()
     except (RuntimeError, AssertionError, ValueError):
         raise _wrong_size(source, size) from None
-    with torch.random.fork_rng([]):
-        network.add_head(width, len(card.outcome.names))
     if options.trains:
-        return network, None
+        return HeadlessNetwork(network, width)
     if not source.checkpoint or not (head := only_head(unused, width)):
         raise InputError(
             "--epochs 0 keeps a checkpoint's classifier as it is, which must be one linear layer "
@@ -66,7 +82,7 @@ def new_network(card: Card, options: TrainOptions) -> tuple[ImageNetwork, Linear
         )
     _note_assumptions(settings)
     classes = options.checkpoint_classes or source.checkpoint.classes
-    return network, _in_our_order(head, classes, card)
+    return HeadlessNetwork(network, width, head, classes)
 
 
 def _note_assumptions(settings: presets.ImageSettings) -> None:

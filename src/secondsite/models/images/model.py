@@ -27,7 +27,6 @@ from secondsite.models.images.features import pooled_features
 from secondsite.models.images.network import ImageNetwork
 from secondsite.models.images.settings import (
     ImageSettings,
-    backbone_name,
     base_recipe,
     is_frozen,
     with_frozen,
@@ -158,9 +157,10 @@ class Classifier(Averageable, Prunable, Exportable):
 
     @classmethod
     def check_options(cls, options: TrainOptions) -> None:
-        from secondsite.models.images.sources import find_source
+        """Build the backbone on trial, which is quicker than reading every photograph."""
+        from secondsite.models.images.build import headless_network
 
-        find_source(backbone_name(options), options.backbone.weights)
+        headless_network(options)
 
     @classmethod
     def preset_penalties(cls, options: TrainOptions) -> Penalties:
