@@ -124,7 +124,7 @@ def skilled(shared):
         site = read_site(truth.site(truth.cohort(truth.NORTH, 3000, 0)[1]))
         fragment = SiteFragment("north", "north", *site.parts(0)[:2])
         twin = Twin.create(fragment, Card(0), TrainOptions(), "cpu")
-        twin.fit_site(PlannedVisit(fragment), None)
+        twin.fit_site(PlannedVisit(fragment, fisher_needed=False), None)
         return write(folder / "twin.safetensors", twin.to_file().to_bytes())
 
     return shared("skilled", train)

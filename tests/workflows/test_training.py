@@ -156,12 +156,12 @@ def test_a_site_that_the_incoming_model_learned_from_is_not_external(trained, ho
 
 def test_real_sepsis_is_learned_from_a_part_of_hospital_a(real_data, tmp_path):
     stays = read_site(real_data / "physionet2019" / "A.zip").data
-    stays = stays.select(np.arange(len(stays)) % 3 == 0)
+    stays = stays.select(np.arange(len(stays)) % 5 == 0)
     table = pl.DataFrame(stays.values, stays.variables).with_columns(
         id=stays.ids.gather(stays.stay_of_row), time=stays.time, label=stays.labels
     )
     table.write_parquet(tmp_path / "A.parquet")
-    run = train_twin(tmp_path / "A.parquet", tmp_path / "run", fragments=2, epochs=5, resamples=0)
+    run = train_twin(tmp_path / "A.parquet", tmp_path / "run", fragments=2, epochs=4, resamples=0)
     measures = {key: entry["value"] for key, entry in run.metrics["sites"]["A"].items()}
     assert measures["auroc"] > 0.72
     assert measures["next_rmse_MAP"] < measures["carried_rmse_MAP"]

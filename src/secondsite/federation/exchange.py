@@ -23,7 +23,7 @@ Transport = Callable[[Mapping[str, Payload]], Mapping[str, Payload]]
 
 CARRY_ON = "The same command then carries on from the last checkpoint."
 _FAILURES: dict[Failure, str] = {
-    "version": "runs another version of secondsite. Install it from the coordinator's commit or wheel.",
+    "version": "runs another version of secondsite. It needs the coordinator's commit or wheel.",
     "validation-only": "has joined for validation only. Name it with --external.",
     "input": f"could not use its data, or the options. Its own log says why. {CARRY_ON}",
     "fault": f"stopped with an internal error. Its own log has the details. {CARRY_ON}",
