@@ -42,7 +42,6 @@ class NaiveBayes(Trainable):
             x = train.aligned(self.variables, np.flatnonzero(train.labels == label)).astype(float)
             self.steps[label] += len(x)
             self.sums[label] += np.nansum([np.isfinite(x), x, x**2], axis=1)
-        self.calibrate(visit.fragment.tune, visit.fragment.name)
 
     def logits(self, data):
         count, total, squares = self.sums.transpose(1, 0, 2)

@@ -25,7 +25,7 @@ if TYPE_CHECKING:
     from secondsite.workflows.predict import predict
     from secondsite.workflows.prune import prune
     from secondsite.workflows.recalibrate import recalibrate
-    from secondsite.workflows.train import train_images, train_twin
+    from secondsite.workflows.train import train_images, train_regression, train_trees, train_twin
     from secondsite.workflows.validate import validate
 
 __all__ = [
@@ -49,6 +49,8 @@ __all__ = [
     "simulate",
     "study",
     "train_images",
+    "train_regression",
+    "train_trees",
     "train_twin",
     "validate",
 ]
@@ -71,6 +73,8 @@ _HOMES = {
     "recalibrate": "workflows.recalibrate",
     "simulate": "workflows.datasets",
     "study": "studies.run",
+    "train_regression": "workflows.train",
+    "train_trees": "workflows.train",
     "train_twin": "workflows.train",
     "train_images": "workflows.train",
     "validate": "workflows.validate",

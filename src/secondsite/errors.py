@@ -17,6 +17,10 @@ class InputError(ValueError):
     """
 
 
+class TooFewPatients(InputError):
+    """A site is too small for a model's file to leave it without giving its rows away."""
+
+
 def listed(names: Iterable[object], most: int = 6, longest: int = 60) -> str:
     """Join names for a message, cutting a long list and any long name short."""
     texts = [str(name) for name in names]

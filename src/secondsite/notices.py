@@ -5,22 +5,47 @@ shared, a notice holds counts and column names, never a patient's id or value.
 """
 
 import logging
+import re
+from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
+from dataclasses import dataclass, field
 
 logger = logging.getLogger("secondsite")
-_kept: ContextVar[list[str] | None] = ContextVar("notices", default=None)
+MOST_ALIKE = 5  # notices that differ only in their site and their counts
+
+
+@dataclass
+class _Kept:
+    """The notices of one run."""
+
+    messages: dict[str, None] = field(default_factory=dict)
+    alike: Counter[str] = field(default_factory=Counter)
+
+
+_kept: ContextVar[_Kept | None] = ContextVar("notices", default=None)
 _quiet = ContextVar("quiet", default=False)
 
 
-def notice(message: str) -> None:
-    """Log a notice and keep it for the report. Within a run, a repeated notice is dropped."""
+def notice(message: str, site: str = "") -> None:
+    """Log a notice and keep it for the report. Within a run, a repeated notice is dropped.
+
+    A notice that any site might get names its `site`. A run may have hundreds of sites, so such a
+    notice is given for the first few only, and the last of those says that there are more.
+    """
     kept = _kept.get()
     if kept is not None:
-        if message in kept:
+        if message in kept.messages:
             return
-        kept.append(message)
+        if site:
+            kind = re.sub(r"\d[\d,.]*", "", message.replace(site, "", 1))
+            kept.alike[kind] += 1
+            if kept.alike[kind] > MOST_ALIKE + 1:
+                return
+            if kept.alike[kind] > MOST_ALIKE:
+                message += " Any further sites like this are not listed."
+        kept.messages[message] = None
     if not _quiet.get():
         logger.warning(message)
 
@@ -36,7 +61,7 @@ def keep_notices(*, quietly: bool = False) -> Iterator[None]:
 
     With `quietly`, they are collected but not logged.
     """
-    kept, quiet = _kept.set([]), _quiet.set(quietly)
+    kept, quiet = _kept.set(_Kept()), _quiet.set(quietly)
     try:
         yield
     finally:
@@ -46,4 +71,4 @@ def keep_notices(*, quietly: bool = False) -> Iterator[None]:
 
 def kept_notices() -> list[str]:
     """Return the notices that the innermost `keep_notices` has collected so far."""
-    return list(_kept.get() or [])
+    return list(kept.messages) if (kept := _kept.get()) else []

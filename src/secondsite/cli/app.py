@@ -55,6 +55,8 @@ for name, purpose, commands in (
         "train",
         "Train a model site by site, and score it.",
         {
+            training.regression: "train regression all.csv --external 'all.csv#r1*' --out run",
+            training.trees: "train trees north south --external east --out run",
             training.twin: "train twin north south --external east --out run",
             training.images: "train images north --positive '>=2' --out run",
         },

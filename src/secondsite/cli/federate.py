@@ -17,7 +17,15 @@ if TYPE_CHECKING:
 
 
 Keys = Annotated[Path, Argument(metavar="KEYS", help="Your folder from `federate keys`.")]
-Images = Annotated[bool, Option("--images", help="Train on photographs, not on stays.")]
+Kind = Annotated[
+    str | None,
+    Option(
+        "--model",
+        metavar="regression|trees|twin|images",
+        help="The kind of model. The default is that of --from, or else a twin.",
+    ),
+]
+Images = Annotated[bool, Option("--images", help="The same as --model images.")]
 Strategy = Annotated[
     str,
     Option(metavar="relay|fedavg", help="Visit the hospitals in turn, or train at all at once."),
@@ -74,6 +82,7 @@ def run(
         list[str] | None,
         Option(metavar="HOSPITAL", help="A hospital that only scores the model. May be repeated."),
     ] = None,
+    model: Kind = None,
     images: Images = False,
     strategy: Strategy = "relay",
     rounds: Rounds = None,
@@ -111,6 +120,7 @@ def trial(
     sites: options.Sites,
     out: options.OutFolder,
     external: options.External = None,
+    model: Kind = None,
     images: Images = False,
     strategy: Strategy = "relay",
     rounds: Rounds = None,
@@ -144,6 +154,19 @@ def trial(
     show_run(trial.trial(dict(zip(names, paths, strict=True)), job, timeout, device))
 
 
+def _kind(given: dict[str, Any]) -> str:
+    from secondsite.storage.model_file import read_model_file
+    from secondsite.storage.run_folder import model_path
+
+    named = given.get("model")
+    if given["images"] and named not in (None, "images"):
+        raise InputError(f"--images and --model {named} contradict each other. Give only one.")
+    if named or given["images"]:
+        return named or "images"
+    incoming = given.get("from_model")
+    return read_model_file(model_path(incoming)).kind if incoming else "twin"
+
+
 def _job(sites: list[str], external: list[str], given: dict[str, Any]) -> "Job":
     """Gather a command's options into a job. Its fields and theirs have the same names."""
     from secondsite.federation.job import ROUNDS, Job
@@ -156,10 +179,10 @@ def _job(sites: list[str], external: list[str], given: dict[str, Any]) -> "Job":
     def own(kind: Any) -> dict[str, Any]:
         return {field.name: given[field.name] for field in fields(kind) if field.name in given}
 
-    images, backbone = given["images"], BackboneOptions.of(**own(BackboneOptions))
-    if backbone != BackboneOptions() and not images:
+    kind, backbone = _kind(given), BackboneOptions.of(**own(BackboneOptions))
+    if backbone != BackboneOptions() and kind != "images":
         raise InputError("A backbone's options are for photographs. Add --images.")
-    given |= {"backbone": backbone, "kind": "images" if images else "twin"}
+    given |= {"backbone": backbone, "kind": kind}
     given["options"] = TrainOptions(**own(TrainOptions))
     given |= {"sites": tuple(sites), "external": tuple(external)}
     return Job(**own(Job))

@@ -114,7 +114,10 @@ def prune(
 
 def recalibrate(
     model: options.Model,
-    site: options.Site,
+    site: Annotated[
+        list[Path],
+        Argument(metavar="SITE...", help="A new site, or all the sites of a chain of --from."),
+    ],
     out: options.OutFolder,
     intercept_only: Annotated[
         bool,
@@ -133,7 +136,7 @@ def recalibrate(
     """Adjust a model's risks to a new site.
 
     This refits the calibration intercept and slope on the site's labelled data, and leaves the rest
-    of the model's weights as they are.
+    of the model's weights as they are. With several sites, it adds up the sums of each.
     """
     show_run(secondsite.recalibrate(**options.given(locals())))
 
@@ -141,7 +144,11 @@ def recalibrate(
 def explain(
     model: options.Model,
     site: options.Site,
-    out: Annotated[Path, Option(metavar="DIR", help="The folder for the gallery.")],
+    out: Annotated[Path, Option(metavar="DIR", help="The folder for the report.")],
+    patient: Annotated[
+        list[str] | None,
+        Option(metavar="ID", help="A patient or stay whose risk is explained. May be repeated."),
+    ] = None,
     against: Annotated[
         Path | None,
         Option(metavar="MODEL", help="The unpruned model, if pruning changed the backbone."),
@@ -155,14 +162,15 @@ def explain(
     device: options.Device = "auto",
     force: options.Force = False,
 ) -> None:
-    """Show where an image model looks, with Grad-CAM.
+    """Show what moves a model's risks.
 
-    For a pruned model, the gallery shows the maps before and after pruning. If the site has lesion
-    masks, the report measures how much of each map lies on lesions.
+    For a table, this ranks the variables, and splits a patient's risk among them. For photographs,
+    it draws Grad-CAM maps before and after pruning, and measures them on any lesion masks.
     """
     result = secondsite.explain(**options.given(locals()))
     show_run(result)
-    print(f"Gallery: {result.gallery}")
+    for name, page in result.pages.items():
+        print(f"{name}: {page}")
 
 
 def export(
@@ -170,9 +178,10 @@ def export(
     out: Annotated[Path, Option(metavar="FILE", help="The ONNX file to write.")],
     force: options.Force = False,
 ) -> None:
-    """Write an image model or a twin as ONNX.
+    """Write a model as ONNX.
 
-    For a twin, the file computes one time step, for use on live data.
+    The file goes from raw values to calibrated risks. For a twin, it computes one time step, for
+    use on live data.
     """
     result = secondsite.export(model, out, force=force)
     for name, text in result.description.items():

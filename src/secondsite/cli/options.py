@@ -6,8 +6,8 @@ from typing import Annotated, Any
 from typer import Argument, Option
 
 _SITE_FORMS = (
-    "A site is a table of stays; a PhysioNet, YAIB or MEDS folder; a folder of images; or a "
-    "site.toml that describes the data."
+    "A site is a table of patients or stays; a PhysioNet, YAIB or MEDS folder; a folder of "
+    "images; or a site.toml that describes the data."
 )
 
 Site = Annotated[Path, Argument(metavar="SITE", help=f"One hospital's data. {_SITE_FORMS}")]
@@ -27,7 +27,8 @@ External = Annotated[
     list[Path] | None,
     Option(
         metavar="SITE",
-        help="A site for external validation, which is never trained on. May be repeated.",
+        help="A site for external validation, which is never trained on. May be repeated. "
+        "FILE#PATTERN names some of the sites in one export.",
     ),
 ]
 Positive = Annotated[

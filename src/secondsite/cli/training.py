@@ -9,6 +9,47 @@ from secondsite.cli import options
 from secondsite.cli.output import show_run
 
 
+def regression(
+    sites: options.Sites,
+    out: options.OutFolder,
+    external: options.External = None,
+    from_model: options.From = None,
+    fragments: options.Fragments = 1,
+    pooled: options.Pooled = False,
+    positive: options.Positive = None,
+    by: options.By = None,
+    seed: options.Seed = None,
+    resamples: options.Resamples = 1000,
+    force: options.Force = False,
+) -> None:
+    """Fit a logistic regression that equals the pooled fit.
+
+    It suits a table with a row for each patient, or many small sites. The report has the
+    coefficients, a plot of each effect and the risk equation.
+    """
+    show_run(secondsite.train_regression(**options.given(locals())))
+
+
+def trees(
+    sites: options.Sites,
+    out: options.OutFolder,
+    external: options.External = None,
+    from_model: options.From = None,
+    fragments: options.Fragments = 1,
+    pooled: options.Pooled = False,
+    positive: options.Positive = None,
+    by: options.By = None,
+    seed: options.Seed = None,
+    resamples: options.Resamples = 1000,
+    force: options.Force = False,
+) -> None:
+    """Grow boosted trees at each site, and average them.
+
+    This suits time series at a few large sites, if you need a risk and no forecasts.
+    """
+    show_run(secondsite.train_trees(**options.given(locals())))
+
+
 def twin(
     sites: options.Sites,
     out: options.OutFolder,

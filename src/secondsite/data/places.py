@@ -1,6 +1,7 @@
 """Work out whether a user's path names data, a description, or one of several sites in a table."""
 
 from collections.abc import Callable
+from fnmatch import fnmatchcase
 from os import PathLike
 from pathlib import Path
 
@@ -24,11 +25,17 @@ def named_sites(
     known: dict[Path, list[Site[D]]],
     read: Callable[[Path], list[Site[D]]],
 ) -> list[Site[D]]:
-    """Return the sites that a path names. Each file is read once, and then kept in `known`."""
+    """Return the sites that a path names. Each file is read once, and then kept in `known`.
+
+    After the mark comes one site's name or, if no site has that name, a pattern such as `r1*`.
+    """
     path, part = split_site_path(source)
     if path not in known:
         known[path] = read(path)
     sites = [s for s in known[path] if part is None or s.name.casefold() == part.casefold()]
+    sites = sites or [
+        s for s in known[path] if fnmatchcase(s.name.casefold(), f"{part}".casefold())
+    ]
     if not sites:
         hint = suggestion(str(part), (site.name for site in known[path]))
         raise InputError(f"{path} has no site {part!r}. {hint}")

@@ -1,5 +1,6 @@
 """Filter a hospital's stays, and cut them into sites by a column or by period."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from datetime import UTC, date, datetime
 from itertools import pairwise
@@ -92,23 +93,34 @@ def site_names(sites: pl.Series | None, column: str | None, source: str) -> pl.S
 
 def cut_into_sites(whole: Site[D], kept: np.ndarray, parts: pl.Series | None) -> list[Site[D]]:
     """Return the units that are `kept`, as one site or as one for each name in `parts`."""
-
-    def site(name: str, source: str, chosen: np.ndarray) -> Site[D]:
-        data = whole.data if chosen.all() else whole.data.select(chosen)
-        split = None if whole.own_split is None else whole.own_split[chosen]
-        return replace(whole, name=name, source=source, data=data, own_split=split)
-
     if parts is None:
-        return [site(whole.name, whole.source, kept)]
+        return [_part(whole, kept)]
     found = [
-        site(part, f"{whole.source}{PART_MARK}{part}", kept & (parts == part).to_numpy())
-        for part in parts.filter(kept).unique().sort()
+        replace(site, name=name, source=f"{whole.source}{PART_MARK}{name}")
+        for name, site in _halved(_part(whole, kept), parts.filter(kept))
     ]
     notice(f"{whole.name} is cut into {len(found)} site(s): {listed(s.name for s in found)}.")
     patients = pl.concat([s.data.patients.unique() for s in found])
     if crossing := patients.filter(patients.is_duplicated()).n_unique():
         notice(f"{whole.name}: {crossing:,} patient(s) are at more than one of those sites.")
     return found
+
+
+def _halved(whole: Site[D], parts: pl.Series) -> Iterator[tuple[str, Site[D]]]:
+    """Yield each name in `parts` with its units. Halving spares a pass over them all for each."""
+    names = parts.unique().sort()
+    if len(names) == 1:
+        yield names[0], whole
+        return
+    first = parts.is_in(names[: len(names) // 2].implode()).to_numpy()
+    for half in (first, ~first):
+        yield from _halved(_part(whole, half), parts.filter(half))
+
+
+def _part(whole: Site[D], chosen: np.ndarray) -> Site[D]:
+    data = whole.data if chosen.all() else whole.data.select(chosen)
+    split = None if whole.own_split is None else whole.own_split[chosen]
+    return replace(whole, data=data, own_split=split)
 
 
 def _starts(raw: RawStays, start_hours: np.ndarray) -> np.ndarray:

@@ -1,10 +1,11 @@
 """Define a site, which is one hospital's data, and what training needs of every kind of data."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections import Counter
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import combinations
+from itertools import product
 from pathlib import Path
 from typing import TYPE_CHECKING, Any, ClassVar, Generic, Protocol, Self, TypeVar
 
@@ -18,7 +19,8 @@ from secondsite.notices import notice
 if TYPE_CHECKING:
     from secondsite.data.stays.profile import Profile
 
-MAX_SITES = 200  # in one export or one table of predictions
+MAX_SITES = 2000  # in one export or one table of predictions
+_MOST_PAIRS = 25  # of sites that are searched for copies pair by pair
 
 
 class Data(ABC):
@@ -84,12 +86,16 @@ class Data(ABC):
     @classmethod
     def warn_of_overlap(cls, development: Sequence["Site"], external: Sequence["Site"]) -> None:
         """Give a notice for each pair of sites whose scores may gain from shared units."""
-        for one, other in combinations(development, 2):
-            if len(pairs := one.data.shared_with(other.data)):
-                notice(
-                    f"{one.name} and {other.name} share {len(pairs):,} {cls.unit}(s), "
-                    "so their internal tests may flatter the model."
-                )
+        if len(development) < 2:
+            return
+        halves = development[: len(development) // 2], development[len(development) // 2 :]
+        for one, other, pairs in shared_units(*halves):
+            notice(
+                f"{one.name} and {other.name} share {len(pairs):,} {cls.unit}(s), "
+                "so their internal tests may flatter the model."
+            )
+        for half in halves:
+            cls.warn_of_overlap(half, ())
 
     def warn_of_split_copies(self, site: str, part: np.ndarray) -> None:
         """Give a notice if copies of a unit lie in different parts. `part` has each unit's part."""
@@ -155,15 +161,36 @@ class SiteFragment(Generic[D]):
     tune: D
 
 
+def shared_units(
+    some: Sequence[Site[D]], others: Sequence[Site[D]]
+) -> Iterator[tuple[Site[D], Site[D], np.ndarray]]:
+    """Yield each pair of sites that share units, with the (P, 2) indices of those units.
+
+    Many sites are searched together, so that the time does not grow with the number of pairs.
+    """
+    if len(some) * len(others) <= _MOST_PAIRS:
+        for one, other in product(some, others):
+            if len(pairs := one.data.shared_with(other.data)):
+                yield one, other, pairs
+        return
+    left, right = (own[0].data.pool([site.data for site in own]) for own in (some, others))
+    pairs = left.shared_with(right)
+    starts = [np.cumsum([0, *(len(site.data) for site in own)]) for own in (some, others)]
+    owners = np.column_stack([np.digitize(pairs[:, k], starts[k]) - 1 for k in (0, 1)])
+    for i, j in np.unique(owners, axis=0):
+        own = pairs[(owners == (i, j)).all(1)]
+        yield some[i], others[j], own - (starts[0][i], starts[1][j])
+
+
 def with_distinct_names(sites: list[Site[D]]) -> list[Site[D]]:
     """Rename sites that share a name, by adding their folders or else a number."""
     names = [site.name for site in sites]
     folders = [Path(site.source).parent.name for site in sites]
-    names = [
-        f"{f}/{n}" if f and names.count(n) > 1 else n for f, n in zip(folders, names, strict=True)
-    ]
+    uses = Counter(names)
+    names = [f"{f}/{n}" if f and uses[n] > 1 else n for f, n in zip(folders, names, strict=True)]
+    uses = Counter(names)
     return [
-        replace(site, name=f"{name} ({index + 1})" if names.count(name) > 1 else name)
+        replace(site, name=f"{name} ({index + 1})" if uses[name] > 1 else name)
         for index, (site, name) in enumerate(zip(sites, names, strict=True))
     ]
 

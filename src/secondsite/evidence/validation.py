@@ -1,6 +1,6 @@
 """The results of a validation at every site."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Literal
 
 from secondsite.evidence.outcome import Outcome
@@ -36,3 +36,14 @@ class Validation:
     resamples: int
     comparisons: dict[str, Comparison] = field(default_factory=dict)  # by site
     compared: tuple[str, str] = ("", "")  # the names of the first and the second model
+    together: "Validation | None" = None  # of many internal tests, taken as one site
+
+    @property
+    def shown(self) -> "Validation":
+        """The results that a report shows, with many internal tests as one."""
+        if self.together is None:
+            return self
+        others = [site for site in self.sites if site.role != "internal test"]
+        comparisons = self.comparisons | self.together.comparisons
+        sites = [*self.together.sites, *others]
+        return replace(self, sites=sites, comparisons=comparisons, together=None)

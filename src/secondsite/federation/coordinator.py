@@ -10,15 +10,20 @@ import numpy as np
 
 from secondsite.errors import InputError
 from secondsite.evidence.validation import EvaluatedSite, Validation
-from secondsite.federation.exchange import Exchange, ExchangeLog, Transport
+from secondsite.federation.exchange import Exchange, ExchangeLog, Transport, unsound
 from secondsite.federation.job import Job
 from secondsite.federation.protocol import Action, Request, SiteReport
 from secondsite.models.abilities import Averageable
+from secondsite.models.base import Trainable
+from secondsite.models.closing_tour import closing_tour
 from secondsite.models.options import MAX_SEED, BackboneOptions, TrainOptions
 from secondsite.models.registry import from_file, trainable_class
+from secondsite.models.tune_sums import TuneSums
 from secondsite.notices import keep_notices, notice
 from secondsite.runs.evaluate import Extras, add_model, write_report
 from secondsite.runs.results import Report
+from secondsite.runs.schedule import rounds_for
+from secondsite.runs.train import note_if_unsettled
 from secondsite.storage import run_folder
 from secondsite.storage.checkpoints import Checkpoints, VisitCheckpoint
 from secondsite.storage.folder_lock import locked
@@ -78,14 +83,50 @@ class _Strategy:
 
     def stages(self) -> list[Stage]:
         """FedAvg first needs one pass over the hospitals, to agree on variables and scales."""
-        sites, rounds = self.job.sites, range(self.job.options.rounds)
-        if self.job.strategy == "relay":
-            return [partial(self._ask, "visit", s, r == rounds[-1]) for r in rounds for s in sites]
-        return [
-            *(partial(self._ask, "prepare", site, False) for site in sites),
-            *(partial(self._fedavg_round, index) for index in rounds),
-            partial(self._ask, "calibrate", sites[-1], True),
-        ]
+        job, kind = self.job, trainable_class(self.job.kind)
+        sites, rounds = job.sites, range(rounds_for(kind, job.options))
+        stages: list[Stage] = []
+        if kind.surveys and not job.from_model:
+            stages += [partial(self._ask, "survey", site, False) for site in sites]
+        if kind.settles:
+            stages += [partial(self._ask, "visit", site, True) for site in sites]
+            stages += [self._later_round for _ in rounds[1:]]
+        elif job.strategy == "relay":
+            stages += [
+                partial(self._ask, "visit", s, r == rounds[-1]) for r in rounds for s in sites
+            ]
+        else:
+            stages += [partial(self._ask, "prepare", site, False) for site in sites]
+            stages += [partial(self._fedavg_round, index) for index in rounds]
+            stages.append(partial(self._ask, "finish", sites[-1], True))
+        alone = partial(self._ask, "calibrate", sites[0], True)
+        return [*stages, self._closing_tour if len(sites) > 1 else alone]
+
+    def _later_round(self, file: ModelFile | None) -> ModelFile:
+        """Send a model that tours until it settles round the hospitals again, if it has not."""
+        model = cast(ModelFile, file)
+        if not self._loaded(model).has_settled(self.job.sites):
+            for site in self.job.sites:
+                model = self._ask("visit", site, True, model)
+        return model
+
+    def _closing_tour(self, file: ModelFile | None) -> ModelFile:
+        """Calibrate the model from the sums that the hospitals send."""
+        job, model = self.job, self._loaded(cast(ModelFile, file))
+        requests = [Request("sum", site, job.kind, self._options(True)) for site in job.sites]
+        if model.settles:
+            note_if_unsettled(model, job.sites)
+
+        def gather() -> list[TuneSums]:
+            replies = self.exchange.ask(requests, model.to_file())
+            sums = [cast(TuneSums, reply.sums) for reply, _ in replies]
+            for site, own in zip(job.sites, sums, strict=True):
+                if not own.fits(model.card):
+                    raise unsound(site, "a damaged reply")
+            return sums
+
+        closing_tour(model.card, gather, fit=model.fits_calibration)
+        return model.to_file()
 
     def _options(self, exists: bool) -> TrainOptions:
         """Return the options of one step. A model that `exists` has its own backbone."""
@@ -100,7 +141,7 @@ class _Strategy:
     def _fedavg_round(self, index: int, incoming: ModelFile | None) -> ModelFile:
         """Train a copy at every hospital, and average them by their numbers of patients."""
         job, start = self.job, cast(ModelFile, incoming)
-        recipe, rounds = self._loaded(start).recipe, job.options.rounds
+        recipe, rounds = self._averageable(start).recipe, job.options.rounds
         epochs = job.options.epochs or math.ceil(FEDAVG_EPOCHS * recipe.epochs / rounds)
         seed = (recipe.seed + index) % (MAX_SEED + 1)
         options = replace(self._options(exists=True), epochs=epochs, seed=seed, anchored=False)
@@ -121,15 +162,16 @@ class _Strategy:
         if index < rounds - 1:
             return averaged
         # The last round's visits are kept, so that a later site knows how much came before it.
-        model = self._loaded(averaged)
-        model.add_visits([self._loaded(file) for file in files])
+        model = self._averageable(averaged)
+        model.add_visits([self._averageable(file) for file in files])
         model.card.changes += (f"averaged by FedAvg in {rounds} rounds, with no anchor",)
         return model.to_file()
 
-    def _loaded(self, file: ModelFile) -> Averageable:
-        return cast(
-            Averageable, from_file(trainable_class(self.job.kind), file, self.job.out, "cpu")
-        )
+    def _loaded(self, file: ModelFile) -> Trainable:
+        return from_file(trainable_class(self.job.kind), file, self.job.out, "cpu")
+
+    def _averageable(self, file: ModelFile) -> Averageable:
+        return cast(Averageable, self._loaded(file))
 
 
 def _shapes(file: ModelFile) -> dict[str, tuple[int, ...]]:
@@ -169,7 +211,8 @@ def _report(job: Job, exchange: Exchange, file: ModelFile) -> Report:
             notice(f"{name} has {count} notice(s) on its data. They stay in its own log.")
     extras = Extras(model.title)
     traffic = {"messages": log.messages, "bytes_sent": log.sent_bytes}
-    extras.settings = {"strategy": job.strategy, "rounds": job.options.rounds, **traffic}
+    rounds = {"rounds": job.options.rounds} if model.forgets else {}
+    extras.settings = {"strategy": job.strategy, **rounds, **traffic}
     if job.strategy == "fedavg":
         extras.settings |= {"fisher": 0.0, "anchored": "none"}
     own = {name: site.own for name, site in found.items()}

@@ -25,6 +25,8 @@ CARRY_ON = "The same command then carries on from the last checkpoint."
 _FAILURES: dict[Failure, str] = {
     "version": "runs another version of secondsite. It needs the coordinator's commit or wheel.",
     "validation-only": "has joined for validation only. Name it with --external.",
+    "small": "is too small to hide its rows in this model, which needs three training patients "
+    "for each coefficient. List fewer predictors, or name it with --external.",
     "input": f"could not use its data, or the options. Its own log says why. {CARRY_ON}",
     "fault": f"stopped with an internal error. Its own log has the details. {CARRY_ON}",
 }
@@ -65,11 +67,11 @@ class Exchange:
         try:
             reply = unpacked(reply_type(kind), payload)
         except ValueError:
-            raise _unsound(name, "a damaged reply") from None
+            raise unsound(name, "a damaged reply") from None
         if reply.failure:
             raise InputError(f"{name} {_FAILURES[reply.failure]}")
-        if scores != bool(reply.findings):
-            raise _unsound(name, "a damaged reply")
+        if scores != bool(reply.findings) or (request.step == "sum") != bool(reply.sums):
+            raise unsound(name, "a damaged reply")
         both = [reply.digest, reply.test_digest]
         if request.step != "validate" and self.log.digests.setdefault(name, both) != both:
             raise InputError(
@@ -77,7 +79,7 @@ class Exchange:
                 "folder unfinished/ to start afresh."
             )
         self.log.notices[name] = max(self.log.notices.get(name, 0), reply.notices)
-        return reply, None if scores else _sound_model(name, payload.model, kind)
+        return reply, None if scores or reply.sums else _sound_model(name, payload.model, kind)
 
 
 def _sound_model(name: str, content: bytes, kind: type[Trainable]) -> ModelFile:
@@ -85,17 +87,17 @@ def _sound_model(name: str, content: bytes, kind: type[Trainable]) -> ModelFile:
     try:
         file = parse_model_file(content, name)
     except InputError:
-        raise _unsound(name, "a damaged model") from None
+        raise unsound(name, "a damaged model") from None
     if not file.is_finite():
-        raise _unsound(name, "a model that is not finite")
+        raise unsound(name, "a model that is not finite")
     if file.kind != kind.kind:
-        raise _unsound(name, "another kind of model")
+        raise unsound(name, "another kind of model")
     try:
         from_file(kind, file, name, "cpu")
     except InputError:
-        raise _unsound(name, "a damaged model") from None
+        raise unsound(name, "a damaged model") from None
     return file
 
 
-def _unsound(name: str, what: str) -> InputError:
+def unsound(name: str, what: str) -> InputError:
     return InputError(f"{name} returned {what}, which was set aside. Have it checked. {CARRY_ON}")

@@ -45,3 +45,5 @@ class Job:
             raise InputError(
                 f"FedAvg cannot average {model_class.description}. Leave --strategy out."
             )
+        if not model_class.uses_torch:  # the others build a network, which the hospitals do
+            model_class.check_options(self.options)

@@ -7,7 +7,8 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import cast
 
-from secondsite.errors import InputError
+from secondsite.data.site import SiteFragment
+from secondsite.errors import InputError, TooFewPatients
 from secondsite.evidence.site import SiteEvidence
 from secondsite.evidence.subgroups import SMALL
 from secondsite.federation.protocol import (
@@ -23,11 +24,12 @@ from secondsite.models.abilities import Averageable
 from secondsite.models.base import PlannedVisit, Trainable
 from secondsite.models.calibration import MIN_TUNE_PATIENTS
 from secondsite.models.registry import device_for, from_file, trainable_class
-from secondsite.notices import keep_notices, kept_notices, logger, status
+from secondsite.models.tune_sums import TuneSums
+from secondsite.notices import keep_notices, kept_notices, logger, notice, status
 from secondsite.runs.cohort import Split, read_sites
 from secondsite.runs.evaluate import ScoredSites, evaluate
 from secondsite.runs.sources import Sources, only_site
-from secondsite.runs.train import Training, prepare_training, train_across
+from secondsite.runs.train import Training, calibrate, prepare_training, train_across
 from secondsite.storage.checkpoints import EpochFile
 from secondsite.storage.model_file import header_of, parse_model_file
 
@@ -47,6 +49,9 @@ class Node:
         """Answer a request. If that fails, the cause is shown here, and only its kind is sent."""
         try:
             sent = self._answer(payload)
+        except TooFewPatients as error:
+            status(f"Stopped: {error}")
+            sent = packed(Reply("small"))
         except InputError as error:
             status(f"Stopped: {error}")
             sent = packed(Reply("input"))
@@ -80,6 +85,10 @@ class Node:
         """Take one step of training at this hospital, and return the reply with the model."""
         site = only_site(training.cohort.development, "A node works")
         model, (fragment,) = training.model, training.schedule.fragments
+        sums = None
+        if request.step == "survey":
+            model.survey(fragment)
+        training.check_leaving()
         if request.step == "visit":
             tag = hashlib.sha256(f"{training.identity()}".encode()).hexdigest()
             epochs = EpochFile(self.folder / "epoch.safetensors", tag)
@@ -88,12 +97,19 @@ class Node:
             epochs.path.unlink(missing_ok=True)
         elif request.step == "prepare":
             cast(Averageable, model).adopt_inputs(fragment)
-        else:
-            model.calibrate(fragment.tune, fragment.name)
-        model.card.add_sites([site])
+        elif request.step == "finish":
+            cast(Averageable, model).finish_averaging(fragment.tune)
+        elif request.step == "calibrate":
+            calibrate(model, [fragment])
+        elif request.step == "sum":
+            sums = _tune_sums(model, fragment)
+        if request.step != "survey":
+            model.card.add_sites([site])
         test, patients = training.schedule.splits[0].test, fragment.train.patients.n_unique()
-        reply: Reply = Reply(None, site.digest, test.digest, patients, len(kept_notices()))
-        return packed(reply, model.to_file().to_bytes())
+        reply: Reply = Reply(
+            None, site.digest, test.digest, patients, len(kept_notices()), None, sums
+        )
+        return packed(reply, b"" if sums else model.to_file().to_bytes())
 
     def _record(self, sent: Payload) -> None:
         """Record the reply word for word, and all of a model file but its tensors' values."""
@@ -106,6 +122,17 @@ class Node:
         with (self.folder / SENT).open("a", encoding="utf-8") as record:
             record.write(json.dumps(entry) + "\n")
         status(f"Sent {len(sent):,} bytes; see {self.folder / SENT}.")
+
+
+def _tune_sums(model: Trainable, site: SiteFragment) -> TuneSums:
+    """Return the sums of the site's tune part, or none if they would show its few rows."""
+    if site.tune.patients.n_unique() >= MIN_TUNE_PATIENTS:
+        return TuneSums.of(model.tune_rows(site.tune), model.card)
+    notice(
+        f"{site.name} has under {MIN_TUNE_PATIENTS} tune patients, so it sends no sums and has no "
+        "part in the calibration."
+    )
+    return TuneSums()
 
 
 def _score(request: Request, model: Trainable, sites: Sources) -> Reply:

@@ -10,13 +10,14 @@ from pydantic import ConfigDict, create_model
 from secondsite.evidence.site import SiteEvidence
 from secondsite.models.base import Trainable
 from secondsite.models.options import TrainOptions
+from secondsite.models.tune_sums import TuneSums
 from secondsite.version import __version__
 
 T = TypeVar("T")
-VERSION = f"{__version__}, protocol 2"  # a node answers only requests of its own version
+VERSION = f"{__version__}, protocol 3"  # a node answers only requests of its own version
 
-Action = Literal["prepare", "visit", "calibrate", "test", "validate"]
-Failure = Literal["version", "validation-only", "input", "fault"]
+Action = Literal["survey", "prepare", "visit", "finish", "calibrate", "sum", "test", "validate"]
+Failure = Literal["version", "validation-only", "small", "input", "fault"]
 
 
 @dataclass(frozen=True)
@@ -34,8 +35,10 @@ class Payload:
 class Request:
     """What the coordinator asks of one hospital.
 
-    `visit` trains the model there. Around FedAvg, `prepare` only takes on the site's variables and
-    `calibrate` only calibrates. `test` scores the site's internal test, and `validate` all of it.
+    `visit` trains the model there, and `survey` first gives it a summary if it needs one. Around
+    FedAvg, `prepare` takes on the site's variables and `finish` renews what averaging outdated.
+    `calibrate` does so at a hospital that trains alone, and `sum` gives the closing tour the sums
+    of one among several. `test` scores the site's internal test, and `validate` all of it.
     """
 
     step: Action
@@ -66,6 +69,7 @@ class Reply(Generic[T]):
     patients: int = 0  # in the training part
     notices: int = 0  # how many there were
     findings: SiteReport[T] | None = None
+    sums: TuneSums | None = None
 
 
 def reply_type(kind: type[Trainable]) -> Any:

@@ -8,6 +8,7 @@ from typing import TYPE_CHECKING, Any, Self
 import numpy as np
 
 from secondsite.data.site import Site, SiteFragment
+from secondsite.errors import InputError
 from secondsite.models.base import Model, Supplement, Trainable
 from secondsite.pruning.heads import LinearHead
 
@@ -49,6 +50,16 @@ class OnnxFile:
     description: dict[str, str]  # of its inputs and outputs, as in the file's metadata
     largest_gap: float  # between ONNX Runtime's risks and the model's
 
+    @classmethod
+    def checked(cls, content: bytes, description: dict[str, str], gap: float, most: float) -> Self:
+        """Return the file, or refuse it if its risks differ from the model's by over `most`."""
+        if not gap <= most:
+            raise InputError(
+                f"ONNX Runtime's risks differ from the model's by up to {gap:.2g}. Nothing was "
+                "written. Upgrade the extra 'onnx'."
+            )
+        return cls(content, description, gap)
+
 
 class Exportable(Model):
     """A model that `export` can write as ONNX."""
@@ -56,6 +67,24 @@ class Exportable(Model):
     @abstractmethod
     def to_onnx(self) -> OnnxFile:
         """Return the file, or raise `InputError` if ONNX Runtime gives other risks."""
+
+
+@dataclass(frozen=True)
+class Contributions:
+    """How far each of V variables moves the logit of N rows, before calibration."""
+
+    variables: list[str]
+    values: np.ndarray  # (N, V)
+    base: float | None  # what they are added to, to give the logit; None if they do not add up
+    meaning: str  # what a contribution is, in words
+
+
+class Explainable(Model):
+    """A model of tables, for which `explain` shows what each variable does to the risk."""
+
+    @abstractmethod
+    def contributions(self, data: Any, chosen: np.ndarray) -> Contributions:
+        """Return the contributions at the rows in the mask `chosen`."""
 
 
 class Forecaster(Model):
@@ -85,3 +114,6 @@ class Averageable(Trainable):
     @abstractmethod
     def add_visits(self, copies: Sequence[Self]) -> None:
         """Record the visits that copies of this model have made since they were copied."""
+
+    def finish_averaging(self, tune: Any) -> None:
+        """Renew, on a site's tune part, whatever a final visit sets and averaging has outdated."""

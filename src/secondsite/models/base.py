@@ -5,14 +5,14 @@ the steps. Nothing here imports torch.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from collections.abc import Collection, Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
 import numpy as np
 
 from secondsite.data.site import Data, Reader, Site, SiteFragment, TrainingReader
-from secondsite.models.calibration import TuneRows, calibrate_after_training
+from secondsite.models.calibration import TuneRows
 from secondsite.models.card import Card
 from secondsite.models.options import Penalties, TrainOptions
 from secondsite.storage.model_file import ModelFile
@@ -62,6 +62,7 @@ class Model(Predictor):
 
     kind: ClassVar[str]  # its name in the registry and in its file
     description: ClassVar[str]  # what a message calls it, such as "a twin"
+    memorises: ClassVar[bool] = False  # whether its training rows are no guide to its calibration
 
     @abstractmethod
     def reader(self, by: Sequence[str]) -> Reader:
@@ -84,6 +85,10 @@ class Model(Predictor):
         """Take the label that stands for the event at the sites that are read next."""
         self.card.positive = positive
 
+    def describe(self) -> Supplement:
+        """Return what every report says of the model itself, such as its coefficients."""
+        return Supplement()
+
     def evaluate(self, data: Any, resamples: int) -> Any:
         """Return this kind's own evidence at one site, such as the errors of a twin's forecasts.
 
@@ -103,6 +108,10 @@ class Model(Predictor):
 
 class Learner(Predictor):
     """Something that is trained site by site. This is all that a study's baseline needs."""
+
+    surveys: ClassVar[bool] = False  # whether a new model needs `survey` at every site first
+    settles: ClassVar[bool] = False  # whether it tours until `has_settled`, and not in set rounds
+    forgets: ClassVar[bool] = True  # whether a later visit can undo what an earlier one taught
 
     @classmethod
     def check_options(cls, options: TrainOptions) -> None:
@@ -124,16 +133,31 @@ class Learner(Predictor):
     def check_sites(self, training: Sequence[SiteFragment], external: Sequence[Site]) -> None:
         """Refuse, before training starts, sites at which training or scoring would fail."""
 
+    def survey(self, site: SiteFragment) -> None:
+        """Take a summary of a whole site's training part, before the first visit to any site."""
+
+    def check_leaving(self, site: SiteFragment) -> None:
+        """Refuse a site whose rows could be worked out from the file that leaves it."""
+
     @abstractmethod
     def fit_site(self, visit: PlannedVisit, checkpoint: "EpochFile | None") -> None:
-        """Train in place at one fragment, and end by calling `calibrate` with its tune part.
+        """Train in place at one fragment. The engine calibrates the model after its last visit.
 
         A model that trains for long may keep its state in `checkpoint`, and resume from it.
         """
 
-    def calibrate(self, tune: Any, site: str) -> None:
-        """Fit the calibration and choose the alarm threshold on a site's tune part."""
-        calibrate_after_training(self.card, TuneRows.of(tune, self.logits(tune)), site)
+    def has_settled(self, fragments: Collection[str]) -> bool:
+        """Return whether another round of the fragments with these names would change nothing."""
+        return False
+
+    @property
+    def fits_calibration(self) -> bool:
+        """Whether training ends by fitting an intercept and a slope, and not only a threshold."""
+        return True
+
+    def tune_rows(self, tune: Any) -> TuneRows | None:
+        """Return a site's tune part as calibration takes it, or None if it would mislead."""
+        return TuneRows.of(tune, self.logits(tune))
 
     def study_measures(self, data: Any, resamples: int, seed: int) -> dict[str, "Draws"]:
         """Return this kind's own measures for a study, in the resamples that `seed` gives."""

@@ -35,14 +35,19 @@ class TuneRows:
     labels: np.ndarray  # (N, K)
     logits: np.ndarray  # (N, K) before calibration
     gains: np.ndarray  # (N,) what an alarm at each row is worth
-    events: int  # patients with the event, or with the rarest of several outcomes
+    events_by_outcome: tuple[int, ...]  # the patients with each outcome
+
+    @property
+    def events(self) -> int:
+        """The patients with the event, or with the rarest of several outcomes."""
+        return min(self.events_by_outcome)
 
     @classmethod
     def of(cls, tune: Data, logits: np.ndarray) -> Self:
         """Take the rows of `tune` that have a label, with their logits."""
         labels, patients = tune.label_matrix, tune.keys()["patient"]
         known = ~np.isnan(labels).all(1)
-        events = min(patients.filter(column == 1).n_unique() for column in labels.T)
+        events = tuple(patients.filter(column == 1).n_unique() for column in labels.T)
         return cls(labels[known], logits[known], tune.pooled_alarm_gains([tune]), events)
 
 
@@ -53,11 +58,13 @@ def choose_threshold(card: Card, rows: TuneRows) -> None:
         card.threshold_events = rows.events
 
 
-def calibrate_after_training(card: Card, rows: TuneRows, site: str, *, fit: bool = True) -> None:
+def calibrate_after_training(
+    card: Card, rows: TuneRows, site: str | None, *, fit: bool = True
+) -> None:
     """Fit the intercept and slope, unless `fit` is false, and choose the threshold.
 
-    With few events the calibration stays as it is, and so does a threshold that an earlier site
-    chose on more events.
+    The rows are those of `site`, or of several sites if that is None. With few events the
+    calibration stays as it is, and so does a threshold that an earlier run chose on more events.
     """
     enough = rows.events >= MIN_TUNE_EVENTS
     if fit and enough:
@@ -66,8 +73,9 @@ def calibrate_after_training(card: Card, rows: TuneRows, site: str, *, fit: bool
     replaces = enough or rows.events >= max(card.threshold_events, 1)
     if not enough and card.outcome.task == "binary":
         kept = "is unchanged" if card.threshold_events else f"is a placeholder, {card.threshold}"
+        who = f"{site} has" if site else "The sites together have"
         notice(
-            f"{site} has under {MIN_TUNE_EVENTS} tune patients with the event, "
+            f"{who} under {MIN_TUNE_EVENTS} tune patients with the event, "
             f"so the alarm threshold {'is rough' if replaces else kept}."
         )
     if replaces:
@@ -120,5 +128,6 @@ def note_small_tune_part(site: str) -> None:
     """Tell the user that early stopping cannot be trusted at this site, and what follows."""
     notice(
         f"{site} has too little tune data to check its training, "
-        "so it moves the model only by its share of all the data so far."
+        "so it moves the model only by its share of all the data so far.",
+        site,
     )

@@ -1,5 +1,6 @@
 """The card: what every kind of model stores beside its weights."""
 
+import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Annotated
@@ -12,6 +13,7 @@ from secondsite.data.stays.stays import Target
 from secondsite.evidence.calibration import Calibration
 from secondsite.evidence.outcome import Outcome
 from secondsite.evidence.recalibration import Calibrations, calibrated, risks_of
+from secondsite.version import __version__
 
 PLACEHOLDER_THRESHOLD = 0.5  # until one is chosen on tune data
 
@@ -35,7 +37,7 @@ class Card:
     threshold: float | None = PLACEHOLDER_THRESHOLD  # None for several classes or labels
     threshold_events: int = 0  # the tune patients with the event on whom it was chosen
     positive: str | None = None  # the word for the event, where labels are words
-    step: float | None = None  # the hours between a twin's steps
+    step: float | None = None  # the hours between the steps of a stay
     target: Target | None = None  # how its training labels were given
     sites: tuple[SeenSite, ...] = ()
     changes: tuple[str, ...] = ()  # pruning and recalibration since training, in words
@@ -63,6 +65,15 @@ class Card:
         """Record, in words, a change since training that was fitted on these sites."""
         self.changes += (change,)
         self.add_sites(sites)
+
+    def export_metadata(self) -> dict[str, str]:
+        """Return the metadata that an exported model of any kind carries."""
+        return {
+            "outcome": json.dumps({**vars(self.outcome), "positive": self.positive}),
+            "threshold": json.dumps(self.threshold),
+            "simulated": json.dumps(self.simulated),
+            "made_by": f"secondsite {__version__}. Research software, not a medical device.",
+        }
 
     def has_seen(self, digest: str) -> bool:
         """Return whether the model has learned from the site whose data has this digest."""

@@ -2,7 +2,6 @@
 
 import contextlib
 import io
-import json
 import logging
 import warnings
 from collections.abc import Mapping, Sequence
@@ -12,8 +11,6 @@ import torch
 from torch import Tensor, nn
 
 from secondsite.errors import InputError
-from secondsite.models.card import Card
-from secondsite.version import __version__
 
 
 def onnx_bytes(
@@ -65,13 +62,3 @@ def _drop_traces(body: Any) -> None:
         for attribute in node.attribute:
             if attribute.HasField("g"):
                 _drop_traces(attribute.g)
-
-
-def card_metadata(card: Card) -> dict[str, str]:
-    """Return the metadata that an exported model of any kind carries."""
-    return {
-        "outcome": json.dumps({**vars(card.outcome), "positive": card.positive}),
-        "threshold": json.dumps(card.threshold),
-        "simulated": json.dumps(card.simulated),
-        "made_by": f"secondsite {__version__}. Research software, not a medical device.",
-    }

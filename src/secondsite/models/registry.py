@@ -14,6 +14,8 @@ from secondsite.storage.model_file import ModelFile, damaged, read_model_file
 
 KINDS = {
     "twin": "secondsite.models.twin.model:Twin",
+    "regression": "secondsite.models.regression.model:Regression",
+    "trees": "secondsite.models.trees.model:Committee",
     "images": "secondsite.models.images.model:Classifier",
     "head": "secondsite.models.linear_head:LinearHeadModel",
 }
@@ -64,8 +66,10 @@ def load_as(kind: type[M], path: Path, device: str) -> M:
 def from_file(kind: type[M], file: ModelFile, source: Path | str, device: str) -> M:
     """Build a model from a file that has been read. Errors name that file as `source`."""
     if file.kind != kind.kind:
+        how = f" `secondsite train {kind.kind}` makes one." if issubclass(kind, Trainable) else ""
         raise InputError(
-            f"{source} holds a model of kind {file.kind!r}, where {kind.description} is needed."
+            f"{source} holds a model of kind {file.kind!r}, where {kind.description} is "
+            f"needed.{how}"
         )
     device = device_for(kind, device)
     try:

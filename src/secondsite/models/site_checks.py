@@ -5,9 +5,11 @@ from difflib import get_close_matches
 
 import numpy as np
 
+from secondsite.data.site import Site
 from secondsite.data.stays.stays import LEVEL_MARK, Stays
 from secondsite.data.stays.units import likely_conversion
 from secondsite.errors import InputError, listed
+from secondsite.models.card import Card
 from secondsite.models.variables import Variable
 from secondsite.notices import notice
 
@@ -43,12 +45,22 @@ def require_shared(variables: Sequence[Variable], stays: Stays, site: str) -> No
         )
 
 
-def check_variables(variables: Sequence[Variable], stays: Stays, site: str) -> None:
+def check_stays(variables: Sequence[Variable], card: Card, site: Site[Stays]) -> None:
     """Refuse a site that shares too few variables, and give notice of any other difference."""
-    require_shared(variables, stays, site)
-    note_differences(variables, stays, site)
+    require_shared(variables, site.data, site.name)
+    note_differences(variables, site.data, site.name)
+    note_unknown(variables, site.data, site.name)
+    own, here = card.target, site.data.target
+    if own and own != here and not np.isnan(site.data.labels).all():
+        notice(f"The model learned {own.words}, but {site.name} gives {here.words}.", site.name)
+
+
+def note_unknown(variables: Sequence[Variable], stays: Stays, site: str) -> None:
+    """Give notice of a site's variables and categories that the model does not know."""
     if unknown := _unknown_variables([variable for variable in variables if variable.stays], stays):
-        notice(f"{site} measures {listed(unknown, 20)}, which the model never saw and ignores.")
+        notice(
+            f"{site} measures {listed(unknown, 20)}, which the model never saw and ignores.", site
+        )
         if any(LEVEL_MARK in name for name in unknown):
             levels = [variable.name for variable in variables if LEVEL_MARK in variable.name]
             notice(
@@ -62,15 +74,17 @@ def note_differences(variables: Sequence[Variable], stays: Stays, site: str) -> 
     used = [variable for variable in variables if variable.stays]
     if lacking := stays.lacking([variable.name for variable in used]):
         hint = _rename_hint(lacking, _unknown_variables(used, stays))
-        notice(f"{site} lacks {listed(lacking, 20)}, which count as never measured there.{hint}")
+        notice(
+            f"{site} lacks {listed(lacking, 20)}, which count as never measured there.{hint}", site
+        )
     for variable, column in zip(used, stays.columns([v.name for v in used]), strict=True):
-        if column < 0 or variable.treatment:
+        if column < 0 or variable.treatment or LEVEL_MARK in variable.name:
             continue
         values = stays.column(column)
         if len(values := values[~np.isnan(values)]):
             known = variable.centre, variable.spread
             if guess := likely_conversion(variable.name, values, known):
-                notice(guess.advice(variable.name, site))
+                notice(guess.advice(variable.name, site), site)
 
 
 def _unknown_variables(used: Sequence[Variable], stays: Stays) -> list[str]:

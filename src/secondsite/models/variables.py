@@ -68,7 +68,8 @@ def updated_variables(known: Sequence[Variable], stays: Stays, site: str) -> tup
     if rare := [name for name in new if _is_rare_name(stays, name, stay)]:
         notice(
             f"{site}: {len(rare)} variable(s) or categories are in under {FEW_STAYS} training "
-            "stays, and are ignored."
+            f"{stays.unit}s, and are ignored.",
+            site,
         )
         new = [name for name in new if name not in rare]
     variables = [*known, *(Variable(name, name in stays.treatments) for name in new)]
@@ -84,7 +85,7 @@ def updated_variables(known: Sequence[Variable], stays: Stays, site: str) -> tup
 
     here = [variable for variable, column in zip(variables, columns, strict=True) if column >= 0]
     if known and new:
-        notice(f"{site} brings new variables, which are added to the model: {listed(new)}.")
+        notice(f"{site} brings new variables, which are added to the model: {listed(new)}.", site)
     given = {name.casefold() for name in stays.treatments}
     if late := [v.name for v in variables if v.name.casefold() in given and not v.treatment]:
         notice(
@@ -102,6 +103,17 @@ def updated_variables(known: Sequence[Variable], stays: Stays, site: str) -> tup
             f"varies: {listed(constant)}."
         )
     return tuple(variables)
+
+
+def by_variable(names: Sequence[str]) -> tuple[list[str], np.ndarray]:
+    """Return the distinct variables behind these names, and the place of each name among them.
+
+    All the levels of a categorical variable count as that one variable.
+    """
+    stems = [name.partition(LEVEL_MARK)[0] for name in names]
+    distinct = {stem.casefold(): stem for stem in stems}
+    place = {key: at for at, key in enumerate(distinct)}
+    return list(distinct.values()), np.array([place[stem.casefold()] for stem in stems], np.int64)
 
 
 def _is_rare_name(stays: Stays, name: str, stay: np.ndarray) -> bool:

@@ -33,27 +33,17 @@ def site_section(
 
     This is for the terminal only, because the lowest and highest values belong to single patients.
     """
-    stays = site.data
-    text = [
-        f"Read as {_layout(site)}: {len(stays):,} stays of "
-        f"{stays.patients.n_unique():,} patients, {len(stays.time):,} steps of "
-        f"{stays.clock.step:g} h "
-        f"(median {np.median(stays.lengths):g} in a stay, at most {stays.lengths.max():,}).",
-        "It has no labels.",
-    ]
-    if (known := ~np.isnan(stays.labels)).any():
-        labelled, events = (
-            len(np.unique(stays.stay_of_row[rows])) for rows in (known, stays.labels == 1)
+    stays, timed = site.data, site.data.target.timed
+    size = f"{len(stays):,} rows of {stays.patients.n_unique():,} patients"
+    if timed:
+        size = (
+            f"{len(stays):,} stays of {stays.patients.n_unique():,} patients, "
+            f"{len(stays.time):,} steps of {stays.clock.step:g} h "
+            f"(median {np.median(stays.lengths):g} in a stay, at most {stays.lengths.max():,})"
         )
-        text[1] = (
-            f"Outcome: {stays.target.words}. {events:,} of {labelled:,} stays have it "
-            f"({percent(events / labelled)})"
-        )
-        text[1] += (
-            "."
-            if stays.target.kind == "stay"
-            else f", and {percent(stays.labels[known].mean())} of steps."
-        )
+    text = [f"Read as {_layout(site)}: {size}.", _outcome_sentence(stays)]
+    header = ["Variable", "Lowest", "Median", "Highest"]
+    header += ["Steps missing", "Stays missing"] if timed else ["Missing"]
     rows: list[Row] = []
     for name in stays.variables:
         label = f"{name} (treatment)" if name in stays.treatments else name
@@ -64,8 +54,21 @@ def site_section(
             rows.append([label, *(f"{q:.5g}" for q in profile.quantiles(0, 0.5, 1)), *missing])
         else:
             rows.append([label, "–", "–", "–", "100%", "100%"])
-    header = ["Variable", "Lowest", "Median", "Highest", "Steps missing", "Stays missing"]
-    return Section(site.name, text, list(notices), [ReportTable("variables", "", header, rows)])
+    table = ReportTable("variables", "", header, [row[: len(header)] for row in rows])
+    return Section(site.name, text, list(notices), [table])
+
+
+def _outcome_sentence(stays: Stays) -> str:
+    if not (known := ~np.isnan(stays.labels)).any():
+        return "It has no labels."
+    labelled, events = (len(np.unique(stays.stay_of_row[r])) for r in (known, stays.labels == 1))
+    share = percent(events / labelled)
+    if not stays.target.timed:
+        return f"{events:,} of {labelled:,} labelled rows have the event ({share})."
+    text = f"Outcome: {stays.target.words}. {events:,} of {labelled:,} stays have it ({share})"
+    if stays.target.kind == "stay":
+        return f"{text}."
+    return f"{text}, and {percent(stays.labels[known].mean())} of steps."
 
 
 def photo_section(
@@ -97,25 +100,28 @@ def photo_section(
     return Section(site.name, text, list(notices), [table] if rows else [])
 
 
-def shift_section(shifts: Sequence[Shift]) -> Section:
-    """Describe how the variables differ between sites. `shifts` has the most shifted first."""
+def shift_section(shifts: Sequence[Shift], unit: str) -> Section:
+    """Describe how the variables differ between sites of stays or of patients, as `unit` says.
+
+    `shifts` has the most shifted first.
+    """
 
     def described(profile: Profile | None) -> Cell:
         if profile is None:
             return Cell("never measured")
         if profile.stays < SMALLEST_COUNT:
-            return Cell(f"in under {SMALLEST_COUNT} stays")
+            return Cell(f"in under {SMALLEST_COUNT} {unit}s")
         low, median, high = profile.quantiles(0.25, 0.5, 0.75)
         usual = f"{median:.4g} ({low:.4g} to {high:.4g})"
         if np.isin(profile.ordered, (0, 1)).all():
             usual = f"{percent(profile.ordered.mean())} are 1"
-        return Cell(usual, f"in {percent(profile.share_of_stays)} of stays")
+        return Cell(usual, f"in {percent(profile.share_of_stays)} of {unit}s")
 
     text = (
         "The shift of a variable runs from 0, when the sites are alike, to 1, when they have "
         "nothing in common. It is the larger of two differences between the sites: the "
         "Kolmogorov–Smirnov distance between the values, and the difference in the proportion of "
-        "stays in which the variable is measured. The cells give the median and the quartiles."
+        f"{unit}s in which the variable is measured. The cells give the median and the quartiles."
     )
     if len(shifts) > MOST_SHIFTS:
         text += f" These are the {MOST_SHIFTS} most shifted of {len(shifts):,}."

@@ -62,8 +62,9 @@ def forgetting_section(history: Sequence[VisitScores]) -> Section:
         "AUROC and observed/expected (O/E) on each development site's internal test",
         ["After", *names],
         [[point.after, *(scores(point.sites.get(name)) for name in names)] for point in history],
-        "Each row scores the model as it was after one visit. If AUROC falls down a column, the "
-        "model is forgetting that site. These scores were not used in training.",
+        "Each row scores the model as it was after one visit, before the calibration that ends "
+        "training. If AUROC falls down a column, the model is forgetting that site. These scores "
+        "were not used in training.",
         wide=True,
     )
     return Section("Performance after each visit", tables=[table])

@@ -17,7 +17,10 @@ _TOPICS = {
         ["Cohort", "How the sites differ"],
         "How the sites' settings differ",
     ),
-    "Model specification": (["Settings and data"], "Where others can get the model"),
+    "Model specification": (
+        ["Coefficients", "Risk equation", "The committee", "Settings and data"],
+        "Where others can get the model",
+    ),
     "Model performance": (
         [
             "Performance",

@@ -2,14 +2,13 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from itertools import product
 from typing import Any, Generic
 
 import numpy as np
 
 from secondsite.data.photos.checking import UnusableImages
 from secondsite.data.places import PART_MARK
-from secondsite.data.site import D, Reader, Site, TrainingReader, with_distinct_names
+from secondsite.data.site import D, Reader, Site, TrainingReader, shared_units, with_distinct_names
 from secondsite.errors import InputError, listed
 from secondsite.models.card import Card, SeenSite
 from secondsite.notices import notice
@@ -39,7 +38,10 @@ class Split(Generic[D]):
         train, tune, test = site.parts(seed)
         site.data.warn_of_split_copies(site.name, site.part_of_units(seed))
         if not len(test):
-            notice(f"{site.name} has no patient in its test part, so it has no internal test.")
+            notice(
+                f"{site.name} has no patient in its test part, so it has no internal test.",
+                site.name,
+            )
         return cls(site, train, tune, replace(site, data=test, own_split=None))
 
 
@@ -82,11 +84,9 @@ def read_sites(
     inside, outside = read_each(read_on, development), read_each(read_on, external)
     if faults:
         raise InputError(" ".join(faults))
-    inside = [
-        s
-        for s in inside
-        if PART_MARK not in s.source or s.source not in (o.source for o in outside)
-    ]
+    held_out = {site.source for site in outside if PART_MARK in site.source}
+    inside = _without_unlabelled([site for site in inside if site.source not in held_out])
+    outside = _without_unlabelled(outside)
     if not (count := len(inside)):
         raise InputError("No development site was given. Name at least one that is not external.")
     sites = with_distinct_names(inside + outside)
@@ -104,17 +104,30 @@ def read_sites(
     return inside, outside
 
 
+def _without_unlabelled(sites: list[Site[D]]) -> list[Site[D]]:
+    """Leave out those sites of an export that have no label, unless no site has one."""
+    empty = {
+        site.source: site.name
+        for site in sites
+        if PART_MARK in site.source and np.isnan(site.data.label_matrix).all()
+    }
+    if not empty or len(empty) == len(sites):
+        return sites
+    notice(f"These sites have no labels, and are left out: {listed(empty.values())}.")
+    return [site for site in sites if site.source not in empty]
+
+
 def _require_apart(development: list[Site], external: list[Site]) -> None:
     """Refuse an external site that shares units with a development site."""
     unit, content = development[0].data.unit, development[0].data.content
-    for inside, outside in product(development, external):
-        if len(pairs := inside.data.shared_with(outside.data)):
-            first, second = (int(index) for index in pairs[0])
-            raise InputError(
-                f"{len(pairs):,} {unit}(s) of the external site {outside.source} have the same "
-                f"{content} as {unit}s of {inside.source}: its {outside.data.ids[second]} is a "
-                f"copy of {inside.data.ids[first]} there. Remove them from one of the two."
-            )
+    if copies := list(shared_units(development, external)):
+        inside, outside, pairs = max(copies, key=lambda found: len(found[2]))
+        first, second = (int(index) for index in pairs[0])
+        raise InputError(
+            f"{len(pairs):,} {unit}(s) of the external site {outside.source} have the same "
+            f"{content} as {unit}s of {inside.source}: its {outside.data.ids[second]} is a "
+            f"copy of {inside.data.ids[first]} there. Remove them from one of the two."
+        )
     development[0].data.warn_of_overlap(development, external)
 
 

@@ -6,10 +6,10 @@
 import json
 import platform
 from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, Self, cast
 
 from secondsite.data.predictions.table import Predictions
 from secondsite.data.site import Site
@@ -30,6 +30,7 @@ from secondsite.storage.spreadsheet import csv_chunks
 
 METRICS_FORMAT_VERSION = 1
 RESAMPLES, ROUGH_RESAMPLES, MAX_RESAMPLES = 1000, 200, 20_000
+MOST_APART = 12  # a report shows more development sites than this together
 
 
 @dataclass
@@ -79,12 +80,14 @@ def validate_predictions(
         if sample.stay is not None and counts.stays is None and not counts.missing_risk:
             notice(
                 f"{name}: each stay is scored at its one labelled row. The other "
-                f"{counts.missing_label:,} rows have no label."
+                f"{counts.missing_label:,} rows have no label.",
+                name,
             )
         elif counts.missing_label or counts.missing_risk:
             notice(
                 f"{name}: {counts.missing_label:,} row(s) have a missing label and "
-                f"{counts.missing_risk:,} a missing risk. They are counted, and not scored."
+                f"{counts.missing_risk:,} a missing risk. They are counted, and not scored.",
+                name,
             )
     others = against.samples(roles) if against else {}
     for name, other in others.items():
@@ -105,17 +108,27 @@ def add_model(extras: Extras, model: Model, external: Mapping[str, str]) -> None
     since = {"since_training": "; ".join(card.changes)} if card.changes else {}
     extras.settings = model.settings() | {"split_seed": card.split_seed} | since | extras.settings
     extras.digests = {site.digest: site.name for site in card.sites} | dict(external)
-    if card.target and card.target.kind != "step":
+    if card.target and card.target.kind in ("stay", "event"):
         extras.opening.insert(0, f"The risk is that of {card.target.words}.")
+    extras.add(model.describe())
     extras.simulated = card.simulated
     extras.files[run_folder.MODEL] = model.to_file().to_bytes()
 
 
-def add_shift(extras: Extras, sites: Sequence[Site]) -> None:
-    """Put the shift table into a run's report, if it has several sites of stays."""
-    by_site = {site.name: site.data.profiles() for site in sites}
+def add_shift(extras: Extras, development: Sequence[Site], external: Sequence[Site]) -> None:
+    """Put the shift table into a run's report, if it has several sites of stays.
+
+    Many development sites, or many external ones, are taken together.
+    """
+    by_site = {}
+    for role, sites in (("development", development), ("external", external)):
+        if len(sites) > MOST_APART:
+            pooled = sites[0].data.pool([site.data for site in sites])
+            by_site[f"{len(sites):,} {role} sites"] = pooled.profiles()
+        else:
+            by_site |= {site.name: site.data.profiles() for site in sites}
     if len(by_site) > 1 and (moved := shifts(by_site)):
-        extras.sections.insert(0, shift_section(moved))
+        extras.sections.insert(0, shift_section(moved, development[0].data.unit))
         extras.metrics["shift"] = {shift.name: shift.size for shift in moved}
 
 
@@ -129,17 +142,18 @@ def write_report(out: Path, validation: Validation, extras: Extras, force: bool)
         "resamples": validation.resamples,
         "versions": ", ".join(versions),
     }
-    notices, sites = kept_notices(), validation.sites
+    notices, sites, together = kept_notices(), validation.sites, validation.together
     simulated = extras.simulated or any(site.simulated for site in sites)
     closing = [Section("Notices", items=notices)] if notices else []
     closing.append(settings_section(settings, extras.digests))
     page = validation_page(
-        validation, extras.title, extras.opening, extras.sections, closing, simulated
+        validation.shown, extras.title, extras.opening, extras.sections, closing, simulated
     )
     attachments = page.attachments()
     metrics = {
         "format_version": METRICS_FORMAT_VERSION,
         "sites": {s.name: s.evidence.measures | extras.measures.get(s.name, {}) for s in sites},
+        **({"internal_tests": together.sites[0].evidence.measures} if together else {}),
         "summary": page.sections[0].text,
         "outcome": validation.outcome,
         "roles": {site.name: site.role for site in sites},
@@ -158,7 +172,7 @@ def write_report(out: Path, validation: Validation, extras: Extras, force: bool)
     files = {run_folder.REPORT: page.html(), run_folder.METRICS: text}
     run_folder.write_run(out, attachments | extras.files | files, force)
     with_utility = ["utility"] if all("caught" in s.evidence.measures for s in sites) else []
-    summary, table = page.sections[0].text, main_table(validation, with_utility)
+    summary, table = page.sections[0].text, main_table(validation.shown, with_utility)
     return Report(out, simulated, summary, table, page.titled(*EXCERPTS), json.loads(text))
 
 
@@ -222,6 +236,15 @@ def evaluate(
     validation = validate_predictions(
         predictions, scored.roles, simulated, resamples, before, compared
     )
+    internal = [name for name, role in scored.roles.items() if role == "internal test"]
+    if len(internal) > MOST_APART:
+        name = f"{len(internal):,} sites together"
+        ours, theirs = (own and own.as_one_site(internal, name) for own in (predictions, before))
+        unreal = [name] if set(simulated) & set(internal) else []
+        together = validate_predictions(
+            cast(Predictions, ours), {name: "internal test"}, unreal, resamples, theirs, compared
+        )
+        validation = replace(validation, together=together)
     return Evaluation(model, scored, predictions, validation)
 
 

@@ -1,8 +1,10 @@
-"""Train into a run folder, with a checkpoint after each visit from which the same run resumes."""
+"""Train into a run folder, with checkpoints between visits from which the same run resumes."""
 
+import math
 from collections.abc import Iterator
 from contextlib import ExitStack, contextmanager
 from dataclasses import dataclass, field
+from functools import partial
 from pathlib import Path
 
 from pydantic import TypeAdapter
@@ -16,14 +18,16 @@ from secondsite.notices import keep_notices, kept_notices, notice
 from secondsite.progress import hide_progress
 from secondsite.ranks import on_first_rank, rank, rank_count, under_torchrun
 from secondsite.report.training import VisitScores, forgetting_section
-from secondsite.runs.evaluate import Extras, ScoredSites, add_shift, evaluate, write_run
+from secondsite.runs.evaluate import MOST_APART, Extras, ScoredSites, add_shift, evaluate, write_run
 from secondsite.runs.predictions import sample_at
 from secondsite.runs.results import Run
 from secondsite.runs.schedule import Schedule
-from secondsite.runs.train import Training, train_across
+from secondsite.runs.train import Training, calibrate, train_across
 from secondsite.storage import run_folder
 from secondsite.storage.checkpoints import Checkpoints, VisitCheckpoint
 from secondsite.storage.folder_lock import locked
+
+CHECKPOINTS_IN_A_ROUND = 5
 
 
 @dataclass
@@ -38,22 +42,29 @@ class ResumableRun:
 
     def train(self, training: Training) -> Trainable:
         """Make the visits that an interrupted run has not made, and return the trained model."""
-        model, checkpoints = training.model, Checkpoints(self.out, training.identity())
-        if done := on_first_rank(lambda: checkpoints.resume_or_start(self.force)):
-            model = from_file(type(model), done.model, checkpoints.folder, self.device)
-            self._history = TypeAdapter(list[VisitScores]).validate_python(done.record["history"])
-            for message in done.record["notices"]:
+        model, planned = training.model, training.schedule
+        checkpoints, done = Checkpoints(self.out, training.identity()), 0
+        if stored := on_first_rank(lambda: checkpoints.resume_or_start(self.force)):
+            model = from_file(type(model), stored.model, checkpoints.folder, self.device)
+            history, done = stored.record["history"], stored.visits
+            self._history = TypeAdapter(list[VisitScores]).validate_python(history)
+            for message in stored.record["notices"]:
                 notice(message)
-        self._checkpoints, history = checkpoints, self._history
+        self._checkpoints = checkpoints
 
-        def save() -> None:
-            history.append(_scores_after(len(history), model, training.schedule))
-            record = {"history": history, "notices": kept_notices()}
-            checkpoints.save_visit(VisitCheckpoint(len(history), model.to_file(), record))
+        def save(visit: int) -> None:
+            if model.forgets and len(planned.splits) <= MOST_APART:
+                self._history.append(_scores_after(visit, model, planned))
+            record = {"history": self._history, "notices": kept_notices()}
+            checkpoints.save_visit(VisitCheckpoint(visit + 1, model.to_file(), record))
 
-        visits = training.schedule.visits()
-        for _ in train_across(model, visits, done=len(history), checkpoints=checkpoints.epoch_file):
-            on_first_rank(save)
+        # A model that forgets nothing has quick visits, and a file that grows with each site.
+        stride = 1 if model.forgets else math.ceil(len(planned.fragments) / CHECKPOINTS_IN_A_ROUND)
+        visits = planned.visits()
+        for visit in train_across(model, visits, done=done, checkpoints=checkpoints.epoch_file):
+            if (visit + 1) % stride == 0:
+                on_first_rank(partial(save, visit))
+        on_first_rank(lambda: calibrate(model, planned.sites))
         return model
 
     def finish(self, model: Trainable, training: Training, resamples: int) -> Run:
@@ -67,7 +78,7 @@ class ResumableRun:
         extras = Extras(model.title, settings=self._settings(training))
         evidence = {site.name: model.evaluate(site.data, resamples) for site in scored.sites}
         extras.add(model.supplement(evidence, evaluation.headings))
-        add_shift(extras, [*cohort.development, *cohort.external])
+        add_shift(extras, cohort.development, cohort.external)
         if self._history:
             extras.sections.append(forgetting_section(self._history))
             extras.metrics["history"] = self._history
@@ -84,6 +95,8 @@ class ResumableRun:
     def _settings(self, training: Training) -> dict[str, object]:
         shown = ("fragments", "rounds", "pooled") if training.options.trains else ()
         settings = {name: getattr(training.options, name) for name in shown}
+        if not training.model.forgets:
+            settings.pop("rounds")
         if training.model.uses_torch:
             settings["device"] = self.device
         if rank_count() > 1:

@@ -8,10 +8,13 @@ import numpy as np
 
 from secondsite.data import splits
 from secondsite.data.site import D, Site, SiteFragment
-from secondsite.errors import InputError
-from secondsite.models.base import PlannedVisit
+from secondsite.errors import InputError, listed
+from secondsite.models.base import Learner, PlannedVisit
 from secondsite.models.options import TrainOptions
+from secondsite.notices import notice
 from secondsite.runs.cohort import Split
+
+MOST_ROUNDS = 50  # of a model that tours until it has settled
 
 
 @dataclass(frozen=True)
@@ -19,6 +22,7 @@ class Schedule(Generic[D]):
     """The development sites in their parts, and the fragments that are visited in each round."""
 
     splits: list[Split[D]]
+    sites: list[SiteFragment[D]]  # each site whole, even one with nothing to train on
     fragments: list[SiteFragment[D]]
     tests: list[list[Site[D]]]  # for each fragment, the internal tests of the sites in it
     rounds: int
@@ -34,31 +38,49 @@ class Schedule(Generic[D]):
         return earlier * (self.rounds - 1) + last_round
 
 
-def schedule(sites: Sequence[Site[D]], seed: int, options: TrainOptions) -> Schedule[D]:
+def rounds_for(kind: type[Learner], options: TrainOptions) -> int:
+    """Return the most rounds that a model of this kind makes."""
+    return MOST_ROUNDS if kind.settles else options.rounds if kind.forgets else 1
+
+
+def schedule(
+    kind: type[Learner], sites: Sequence[Site[D]], seed: int, options: TrainOptions
+) -> Schedule[D]:
     """Split each site with `seed`, and cut its training part into fragments or pool them all."""
     parts, count = [Split.of(site, seed) for site in sites], options.fragments
+    wholes = [
+        SiteFragment(p.site.name, p.site.digest, p.train.trainable(), p.tune.trainable())
+        for p in parts
+    ]
     fragments: list[SiteFragment[D]] = []
     tests: list[list[Site[D]]] = []
-    for part in parts:
-        whole = _whole(part)
+    for part, whole in zip(parts, wholes, strict=True):
+        if not len(whole.train):
+            continue
         own = (
             [whole] if count == 1 or options.pooled else _cut(whole, part.site.source, seed, count)
         )
         fragments += own
         tests += [[part.test]] * len(own)
+    _check_idle(
+        [site for site, whole in zip(sites, wholes, strict=True) if not len(whole.train)], fragments
+    )
     if options.pooled and len(parts) > 1:
-        fragments, tests = [_pooled(fragments)], [[part.test for part in parts]]
-    return Schedule(parts, fragments, tests, options.rounds)
+        fragments, tests = [_pooled(wholes)], [[part.test for part in parts]]
+    return Schedule(parts, wholes, fragments, tests, rounds_for(kind, options))
 
 
-def _whole(part: Split[D]) -> SiteFragment[D]:
-    site, train, unit = part.site, part.train.trainable(), part.train.unit
-    if not len(train):
+def _check_idle(idle: Sequence[Site], fragments: Sequence[SiteFragment]) -> None:
+    """Tell of the sites that have nothing to train on, and refuse a run that has no other."""
+    if not idle:
+        return
+    unit = idle[0].data.unit
+    if not fragments:
         raise InputError(
-            f"None of the {len(site.data)} {unit}(s) of {site.source} is in the training "
+            f"None of the {len(idle[0].data)} {unit}(s) of {idle[0].source} is in the training "
             f"part. Add {unit}s, or leave the site out."
         )
-    return SiteFragment(site.name, site.digest, train, part.tune.trainable())
+    notice(f"These sites have no {unit} in their training part: {listed(s.name for s in idle)}.")
 
 
 def _cut(whole: SiteFragment[D], source: str, seed: int, count: int) -> list[SiteFragment[D]]:

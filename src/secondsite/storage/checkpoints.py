@@ -14,7 +14,7 @@ from secondsite.storage.atomic import remove_partial_files, write_files
 from secondsite.storage.model_file import ModelFile, read_model_file
 from secondsite.storage.run_folder import STATE, UNFINISHED, is_unfinished, require_free
 
-EPOCH = "epoch.safetensors"
+EPOCH, VISITS = "epoch.safetensors", "visit-*.safetensors"
 LEAST_SECONDS = 2.0  # between two checkpoints within a visit
 MOST_SHARE = 0.05  # writing those checkpoints may take at most this share of the time
 
@@ -118,10 +118,11 @@ class Checkpoints:
         return EpochFile(self.folder / EPOCH, str(visit))
 
     def save_visit(self, done: VisitCheckpoint) -> None:
-        """Save the checkpoint of a finished visit, and remove that of the visit before."""
+        """Save the checkpoint of a finished visit, and remove any earlier one."""
         model, state = done.model.to_bytes(), self._state(done.visits, done.record)
         write_files({self._model(done.visits): model, self.folder / STATE: state})
-        self._model(done.visits - 1).unlink(missing_ok=True)
+        for path in set(self.folder.glob(VISITS)) - {self._model(done.visits)}:
+            path.unlink()
 
     def remove(self) -> None:
         """Remove every checkpoint, once the run's results are written."""
@@ -136,7 +137,7 @@ class Checkpoints:
             self.remove()
 
     def _checkpoints(self) -> list[Path]:
-        return [*self.folder.glob(EPOCH), *self.folder.glob("visit-*.safetensors")]
+        return [*self.folder.glob(EPOCH), *self.folder.glob(VISITS)]
 
     def _model(self, visits: int) -> Path:
         return self.folder / f"visit-{visits}.safetensors"

@@ -56,7 +56,9 @@ def write_run(folder: Path, files: Mapping[str, bytes | Iterable[bytes]], force:
         stale = [name for name in earlier if name not in files]
         write_files({folder / name: content for name, content in files.items()})
         for name in stale:
-            if re.fullmatch(r"figures/\w+\.svg|tables/\w+\.csv", name):
+            if re.fullmatch(
+                r"figures/\w+\.svg|(tables/\w+|contributions)\.csv|patients\.html", name
+            ):
                 (folder / name).unlink(missing_ok=True)
 
 

@@ -47,11 +47,12 @@ PENALTIES = {  # those that each of these variants turns on
     "both": ("fisher", "cmp"),
 }
 POOLED_BASELINES = {
-    "logistic": "secondsite.models.tabular:PooledLogistic",
-    "lightgbm": "secondsite.models.tabular:PooledTrees",
+    "logistic": "secondsite.studies.baselines:PooledLogistic",
+    "lightgbm": "secondsite.studies.baselines:PooledTrees",
 }
 BASELINES = {"gru": "secondsite.models.twin.plain_gru:PlainGru", **POOLED_BASELINES}
-BUILT_IN = ("preset", *PENALTIES, "pooled", "alone", *BASELINES)
+OTHER_KINDS = ("regression", "trees")  # each is a variant too, to set beside the scenario's model
+BUILT_IN = ("preset", *PENALTIES, "pooled", "alone", *BASELINES, *OTHER_KINDS)
 BACKBONE_SETTINGS = {field.name for field in fields(BackboneOptions)}
 MAX_SEEDS = 100
 UNUSED_WEIGHT = 1.0  # of a penalty that a variant turns on, and the preset has off
@@ -151,6 +152,8 @@ def read_study(given: Any) -> tuple[str, Path, dict[str, Scenario]]:
     for name, own in each.items():
         place = f"{source}, scenario {name}" if name else source
         scenarios[name] = validated(place, settings | own, Scenario, Custom, "studies.md")
+        if scenarios[name].model in OTHER_KINDS and "variants" not in settings | own:
+            scenarios[name] = scenarios[name].model_copy(update={"variants": ("preset", "pooled")})
         _require_sound(place, scenarios[name])
     return title, folder, scenarios
 
@@ -170,8 +173,10 @@ def _require_sound(place: str, scenario: Scenario) -> None:
         like, known = (custom.like, BUILT_IN) if custom else (name, (*BUILT_IN, *scenario.custom))
         if like not in BUILT_IN:
             raise InputError(f"{place}: there is no variant {like!r}. {suggestion(like, known)}")
-        if like in BASELINES and data_type is not Stays:
+        if like in (*BASELINES, *OTHER_KINDS) and data_type is not Stays:
             raise InputError(f"{place}: the variant {like} is for stays. Leave it out.")
+        if PENALTIES.get(like) and scenario.model in OTHER_KINDS:
+            raise InputError(f"{place}: the variant {like} is for a twin or images. Leave it out.")
     of_images = scenario.model_fields_set & BACKBONE_SETTINGS
     if of_images and data_type is not Photos:
         raise InputError(f'{place}: {min(of_images)} is for photographs. Add model = "images".')
@@ -195,8 +200,8 @@ def variant_of(scenario: Scenario, name: str) -> Variant:
     like = custom.like
     scaled = like == "temperature" and "calibration" not in custom.model_fields_set
     calibration = "temperature" if scaled else own.calibration
-    if like in POOLED_BASELINES:
-        return Variant(name, Method(like), False, calibration)
+    if like in (*POOLED_BASELINES, *OTHER_KINDS):
+        return Variant(name, Method(like, like in POOLED_BASELINES), False, calibration)
     kind = like if like in BASELINES else own.model
     options = TrainOptions(preset=own.preset, backbone=own.backbone_options)
     usual = learner_class(kind).preset_penalties(options)

@@ -24,7 +24,7 @@ from secondsite.progress import hide_progress
 from secondsite.runs.cohort import Cohort
 from secondsite.runs.predictions import sample_at
 from secondsite.runs.schedule import Schedule, schedule
-from secondsite.runs.train import new_model, train_across
+from secondsite.runs.train import calibrate, new_model, train_across
 from secondsite.studies.design import Trial
 from secondsite.studies.settings import CalibrationKind, Scenario, learner_class, train_options
 from secondsite.studies.trial_results import TrialResult, write_result
@@ -78,10 +78,14 @@ class _Runner:
         named = {site.name: site for site in self.cohort.development}
         unseen = [*self.cohort.external, *([named[trial.left_out]] if trial.left_out else [])]
         options = train_options(self.scenario, trial.method, trial.seed)
-        planned = schedule([named[name] for name in trial.order], trial.seed, options)
-        if (only := trial.alone) is not None:
+        kind = learner_class(trial.method.kind)
+        planned = schedule(kind, [named[name] for name in trial.order], trial.seed, options)
+        if trial.alone is not None:
+            if trial.alone >= len(planned.fragments):
+                raise InputError("A site has nothing to train on alone. Leave it out.")
+            only = [planned.fragments[trial.alone]]
             planned = replace(
-                planned, fragments=[planned.fragments[only]], tests=[planned.tests[only]]
+                planned, sites=only, fragments=only, tests=[planned.tests[trial.alone]]
             )
         model, on_leaving = self._train(trial, planned, options, unseen)
         for site in unseen:
@@ -126,9 +130,10 @@ class _Runner:
         on_leaving = {}
         for index in chain([0], train_across(model, visits, done=1)):
             test = tests[index]
-            if last_visit[test.name] == index < len(visits) - 1:
+            if model.forgets and last_visit[test.name] == index < len(visits) - 1:
                 sample = sample_at(test, model.card, model.logits(test.data))
                 on_leaving[test.name] = measure(sample, self.scenario.resamples)["auroc"]
+        calibrate(model, planned.sites)
         return model, on_leaving
 
 

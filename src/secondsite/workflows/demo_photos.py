@@ -40,7 +40,7 @@ def image_demo(folder: Path, data: Path, force: bool) -> Run:
     )
     pruned = prune(trained.model, [north, south], out=folder, external=east, force=force)
     maps = explain(pruned.model, east, folder / "explained", against=trained.model, force=force)
-    more = [f"{maps.summary[0]} Gallery: {maps.gallery}"]
+    more = [f"{maps.summary[0]} Gallery: {maps.pages['Gallery']}"]
     try:
         require_extra("onnx", *ONNX_MODULES)
     except InputError as missing:

@@ -1,56 +1,25 @@
 """The command `explain`."""
 
-import json
-from collections import defaultdict
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import TYPE_CHECKING
 
 import numpy as np
-import polars as pl
 
-from secondsite.data.photos.decoding import quiet_decoders
-from secondsite.data.photos.framing import DARK
-from secondsite.data.photos.lesions import find_masks, lesion_share
-from secondsite.data.photos.photos import Photos
-from secondsite.data.photos.recognise import description_of
-from secondsite.errors import InputError, require_range, suggestion
-from secondsite.evidence.estimate import Estimate
-from secondsite.evidence.saliency import centre_blob, mean_shares, share_on
-from secondsite.models.registry import load_as
-from secondsite.notices import keep_notices, kept_notices, notice
-from secondsite.progress import progress
-from secondsite.pruning.heads import LinearHead
-from secondsite.report import pictures, saliency
-from secondsite.report.page import Figure, Page, Section
-from secondsite.runs.evaluate import MAX_RESAMPLES, METRICS_FORMAT_VERSION, RESAMPLES
-from secondsite.runs.results import Report
-from secondsite.runs.sources import Place, Sources, first_source, read_each
+from secondsite.errors import InputError, require_range
+from secondsite.models.abilities import Explainable
+from secondsite.models.registry import load
+from secondsite.notices import keep_notices
+from secondsite.runs.evaluate import MAX_RESAMPLES, RESAMPLES
+from secondsite.runs.sources import Place, Sources
 from secondsite.storage import run_folder
-from secondsite.storage.spreadsheet import csv_bytes
+from secondsite.storage.model_file import read_model_file
+from secondsite.workflows.explain_table import TableExplanation, explain_table
 
 if TYPE_CHECKING:
-    from secondsite.models.images.model import Classifier
+    from secondsite.workflows.explain_photos import Explanation
 
-GALLERY, SHARES = "gallery.html", "saliency.csv"
 MOST_SHOWN = 500
-
-
-@dataclass(frozen=True)
-class Explanation(Report):
-    """The result of `explain`.
-
-    Attributes:
-        shares: For each image that has lesion masks, the share of each map that lies on them.
-    """
-
-    shares: pl.DataFrame = field(repr=False)
-
-    @property
-    def gallery(self) -> Path:
-        """The page that shows the photographs with their maps."""
-        return self.folder / GALLERY
 
 
 @keep_notices()
@@ -59,172 +28,60 @@ def explain(
     site: Sources,
     out: Place,
     *,
+    patient: str | int | Sequence[str | int] = (),
     against: Place | None = None,
     outcome: str | None = None,
     shown: int = 12,
     resamples: int = RESAMPLES,
     device: str = "auto",
     force: bool = False,
-) -> Explanation:
-    """Draw an image model's Grad-CAM before and after pruning, and measure it on lesion masks.
+) -> "TableExplanation | Explanation":
+    """Show what moves a model's risks at a site, and write a report.
+
+    For a model of tables, the report ranks the variables, and a further page splits the risk of
+    each named patient among them. For an image model, a gallery shows its Grad-CAM maps before and
+    after pruning, and the report measures them on lesion masks.
 
     Args:
-        model: An image model's file or its run folder.
-        site: A site of photographs, as a path or the result of `describe_site`.
+        model: A model's file or its run folder.
+        site: A path, a data frame or the result of `describe_site`.
         out: The folder to write.
-        against: The unpruned model. It is needed only if pruning changed the backbone.
-        outcome: The class or label to explain. By default it is each image's most likely one.
+        patient: For tables, the id of a patient or a stay to explain, or a list of them.
+        against: For photographs, the unpruned model. It is needed only if pruning changed the
+            backbone.
+        outcome: For photographs, the class or label to explain. By default it is each image's most
+            likely one.
         shown: The number of photographs in the gallery.
-        resamples: The number of resamples of patients, from which the intervals come.
+        resamples: For photographs, the number of resamples of patients, from which the intervals
+            come.
         device: `"auto"`, `"cpu"`, `"cuda"` or `"mps"`.
         force: Whether to overwrite earlier results.
 
     Returns:
-        The report, the gallery, and each image's shares.
+        For tables, the report with the variables' importance and the patients' contributions. For
+        photographs, the report, the gallery, and each image's shares.
     """
     require_range("--shown", shown, 1, MOST_SHOWN)
     require_range("--resamples", resamples, 0, MAX_RESAMPLES)
-    run_folder.require_free(Path(out), force)
-    if (Path(out) / run_folder.MODEL).exists():
+    run_folder.require_free(folder := Path(out), force)
+    if (folder / run_folder.MODEL).exists():
         raise InputError(f"{out} holds a model and its report. Choose another --out.")
-    from secondsite.models.images.model import Classifier  # it needs the extra
+    named = [str(own) for own in np.ravel(np.array(patient, object))]
+    result: TableExplanation | Explanation
+    if read_model_file(run_folder.model_path(Path(model))).kind == "images":
+        from secondsite.workflows.explain_photos import explain_photos  # it loads Pillow
 
-    loaded = load_as(Classifier, Path(model), device)
-    stages = _stages(loaded, load_as(Classifier, Path(against), device) if against else None)
-    names = loaded.card.outcome.names
-    if outcome is not None and outcome not in names:
-        raise InputError(f"The model has no --outcome {outcome}. {suggestion(outcome, names)}")
-    read, *more = read_each(replace(loaded.reader(()), labels_needed=False), site)
-    if more:
-        raise InputError(f"A model is explained at one site. Name one, such as {read.source}.")
-    if loaded.card.has_seen(read.digest):
-        notice(f"The model has learned from {read.name}, so its maps there may flatter it.")
-    photos = read.data
-    masks = find_masks(description_of(first_source(site)), [Path(path) for path in photos.paths])
-    risks = loaded.card.risks(loaded.logits(photos))
-    output = risks.argmax(1) if outcome is None else np.full(len(photos), names.index(outcome))
-    ranked = np.argsort(-risks[np.arange(len(photos)), output], kind="stable")
-    drawn = ranked[np.unique(np.linspace(0, len(ranked) - 1, shown).round().astype(int))].tolist()
-    shares, strips = _shares_and_strips(stages, photos, masks, output, drawn)
-    figures = [
-        Figure("", _caption(loaded, photos, index, risks[index], output[index]), strips[index])
-        for index in drawn
-    ]
-
-    measures = _measures(shares, list(stages), resamples)
-    table = saliency.lesion_table(measures, len(shares))
-    summary = [saliency.lesion_summary(measures), saliency.CAUTION]
-    sections = [Section("Summary", summary, kept_notices(), [table] if measures else [])]
-    simulated = read.simulated or loaded.card.simulated
-    gallery = Page(
-        "Grad-CAM", [*sections, saliency.gallery_section(figures, len(photos))], simulated
-    )
-    metrics = {
-        "format_version": METRICS_FORMAT_VERSION,
-        "sites": {read.name: {f"saliency_{key}": e.as_json() for key, e in measures.items()}},
-        "images_with_masks": len(shares),
-        "summary": summary,
-        "simulated": simulated,
-        "notices": kept_notices(),
-    }
-    files = {
-        GALLERY: gallery.html(),
-        SHARES: csv_bytes(shares),
-        run_folder.REPORT: Page("Grad-CAM", sections, simulated).html(),
-        run_folder.METRICS: (json.dumps(metrics, indent=2) + "\n").encode(),
-    }
-    run_folder.write_run(Path(out), files, force)
-    return Explanation(Path(out), simulated, summary, table, [], metrics, shares)
-
-
-Stages = dict[str, tuple["Classifier", LinearHead]]  # by name, each with its masked head
-
-
-def _stages(model: "Classifier", against: "Classifier | None") -> Stages:
-    """Return the model before and after pruning, or the model alone if only that is known."""
-
-    def masked(one: "Classifier") -> tuple["Classifier", LinearHead]:
-        return one, LinearHead(one.head.weight * one.mask, one.head.bias)
-
-    if against:
-        settings = against.network.settings, model.network.settings
-        if against.card.outcome != model.card.outcome or settings[0].framing != settings[1].framing:
-            raise InputError("--against has another outcome or framing. Name the unpruned model.")
-        return {"before": masked(against), "after": masked(model)}
-    if model.unpruned:
-        return {"before": (model, model.unpruned), "after": masked(model)}
-    if any("pruning" in change for change in model.card.changes):
-        notice("Pruning changed the backbone. To see before and after, give --against UNPRUNED.")
-    return {"model": masked(model)}
-
-
-def _shares_and_strips(
-    stages: Stages,
-    photos: Photos,
-    masks: dict[Path, list[Path]],
-    output: np.ndarray,
-    shown: Sequence[int],
-) -> tuple[pl.DataFrame, dict[int, bytes]]:
-    """Return each map's share on lesions for the images that have masks, and a strip of pictures
-    for each image that is shown."""
-    framing = next(iter(stages.values()))[0].network.settings.framing
-    paths = [Path(path) for path in photos.paths]
-    wanted = sorted({*shown, *(index for index, path in enumerate(paths) if path in masks)})
-    rows: list[dict[str, Any]] = []
-    strips = {}
-    with quiet_decoders(), progress("Grad-CAM", len(wanted)) as advance:
-        for index in wanted:
-            photo, box = framing.open(paths[index])
-            pixels = np.asarray(framing.place(photo, box))
-            maps = _maps(stages, pixels, output[index])
-            lesions = lesion_share(masks.get(paths[index], []), photo, framing, box)
-            if lesions.any():
-                retina = pixels.max(2) > DARK
-                plain = {"centre_blob": centre_blob(framing.size) * retina, "even": retina}
-                found = {key: share_on(lesions, one) for key, one in (maps | plain).items()}
-                rows.append({"patient": photos.patients[index], "id": photos.ids[index], **found})
-            if index in shown:
-                tiles = [(pictures.outlined(pixels, lesions), "Photograph")]
-                tiles += [
-                    (pictures.with_heat_map(pixels, m), saliency.MAPS[k]) for k, m in maps.items()
-                ]
-                strips[index] = pictures.sheet(tiles, len(tiles), pictures.PANEL_SIDE)
-            advance(1)
-    return pl.DataFrame(rows or {"patient": [], "id": []}), strips
-
-
-def _maps(stages: Stages, pixels: np.ndarray, output: int) -> dict[str, np.ndarray]:
-    """Return each stage's Grad-CAM map. Stages that share a backbone share its pass."""
-    from secondsite.models.images.grad_cam import grad_cam  # it needs the extra
-
-    rows: dict[Any, dict[str, np.ndarray]] = defaultdict(dict)
-    for name, (model, head) in stages.items():
-        # A softmax sees only how a class's logit differs from the others.
-        common = head.weight.mean(0) if model.card.outcome.task == "classes" else 0
-        rows[model.network][name] = head.weight[output] - common
-    return {
-        name: found
-        for network, named in rows.items()
-        for name, found in zip(named, grad_cam(network, pixels, list(named.values())), strict=True)
-    }
-
-
-def _measures(shares: pl.DataFrame, stages: list[str], resamples: int) -> dict[str, Estimate]:
-    """Return the mean shares on lesions and their differences, with intervals."""
-    if shares.is_empty():
-        return {}
-    patient = shares["patient"].rank("dense").to_numpy() - 1
-    columns = {column.name: column.to_numpy() for column in shares.drop("patient", "id")}
-    draws = mean_shares(columns, patient, resamples)
-    draws |= {f"{stage}_less_blob": draws[stage] - draws["centre_blob"] for stage in stages}
-    if len(stages) > 1:
-        draws["after_less_before"] = draws["after"] - draws["before"]
-    return {key: one.estimate() for key, one in draws.items()}
-
-
-def _caption(
-    model: "Classifier", photos: Photos, index: int, risks: np.ndarray, output: int
-) -> str:
-    truth = {0: "no", 1: "yes"}.get(photos.labels[index, output], "unknown")
-    name = "the event" if model.card.outcome.task == "binary" else model.card.outcome.names[output]
-    return f"{photos.ids[index]}. Risk of {name}: {risks[output]:.2f}. Labelled: {truth}."
+        if named:
+            raise InputError("--patient is for tables. For photographs, raise --shown.")
+        result, files = explain_photos(model, site, out, against, outcome, shown, resamples, device)
+    else:
+        if not isinstance(loaded := load(Path(model), device), Explainable):
+            raise InputError(
+                f"{model} is {loaded.description}, which cannot be explained. A regression, trees, "
+                "a twin or an image model can."
+            )
+        if against or outcome:
+            raise InputError("--against and --outcome are for image models. Leave them out.")
+        result, files = explain_table(loaded, site, folder, named)
+    run_folder.write_run(folder, files, force)
+    return result

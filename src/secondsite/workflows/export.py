@@ -31,7 +31,7 @@ class Export:
 
 @keep_notices()
 def export(model: Place, out: Place, *, force: bool = False) -> Export:
-    """Write an image model, or one step of a twin, as ONNX.
+    """Write a model as ONNX. Of a twin of stays, the file computes one step.
 
     Nothing is written unless ONNX Runtime gives the same risks as the model.
 
@@ -48,7 +48,8 @@ def export(model: Place, out: Place, *, force: bool = False) -> Export:
     loaded = load(Path(model), "cpu")
     if not isinstance(loaded, Exportable):
         raise InputError(
-            f"{model} is {loaded.description}. Only twins and image models are exported."
+            f"{model} is {loaded.description}, which cannot be exported. A regression, trees, a "
+            "twin or an image model can."
         )
     file = loaded.to_onnx()
     write_files({path: file.content})

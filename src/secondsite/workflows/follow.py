@@ -9,13 +9,12 @@ import polars as pl
 import torch
 
 from secondsite.errors import InputError
-from secondsite.models.registry import load_as
 from secondsite.models.twin.draws import shared_draws
 from secondsite.models.twin.forecast import ForecastRequest, forecast_origins
 from secondsite.models.twin.inputs.live_rows import RowReader
 from secondsite.models.twin.inputs.plans import read_plan, usual_plan
 from secondsite.models.twin.live import LiveStep
-from secondsite.models.twin.model import Twin
+from secondsite.models.twin.model import Twin, load_forecaster
 from secondsite.models.twin.origins import Origins
 from secondsite.models.twin.paths import PATHS
 from secondsite.notices import notice
@@ -107,7 +106,7 @@ def follow(model: Place) -> LivePatient:
     Returns:
         A live patient, to be given each new row with `update`.
     """
-    twin = load_as(Twin, Path(model), "cpu")
+    twin = load_forecaster(Path(model), "cpu")
     if twin.card.simulated:
         notice("This twin has learned from simulated data.")
     return LivePatient(twin)

@@ -12,12 +12,11 @@ import polars as pl
 from secondsite.data.site import Site
 from secondsite.data.stays.stays import Stays
 from secondsite.errors import InputError, listed, require_range, suggestion
-from secondsite.models.registry import load_as
 from secondsite.models.twin.fan_chart import MAX_CHARTS, fan_charts
 from secondsite.models.twin.forecast import ForecastRequest, forecast_stays
 from secondsite.models.twin.inputs.origins import Time, origin_rows
 from secondsite.models.twin.inputs.plans import Plan, read_plan, usual_plan
-from secondsite.models.twin.model import Twin
+from secondsite.models.twin.model import Twin, load_forecaster
 from secondsite.models.twin.paths import PATHS, RARE
 from secondsite.models.twin.settings import MAX_HORIZON
 from secondsite.notices import keep_notices, notice
@@ -100,7 +99,7 @@ def forecast(
         dict.fromkeys(map(str, np.ravel(np.array(() if chart is None else chart, object))))
     )
     path, page = _free_paths(out, bool(charted), force)
-    twin = load_as(Twin, Path(model), device)
+    twin = load_forecaster(Path(model), device)
     plans = [
         usual_plan(len(twin.treatments), steps)
         if source is None

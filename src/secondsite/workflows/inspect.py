@@ -44,7 +44,7 @@ def inspect(sites: Sources, *, positive: str | None = None, out: Place | None = 
     notices = dict(zip(found, site_notices, strict=True))
     shifted = shifts(found) if len(read) > 1 else []
     sections = [site_section(site, found[site.name], notices[site.name]) for site in read]
-    sections += [shift_section(shifted)] if shifted else []
+    sections += [shift_section(shifted, read[0].data.unit)] if shifted else []
     return Inspection(
         {site.name: site.data for site in read}, found, shifted, notices, sections, {}
     )

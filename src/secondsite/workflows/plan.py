@@ -8,12 +8,11 @@ import polars as pl
 
 from secondsite.data.stays.stays import LEVEL_MARK
 from secondsite.errors import InputError
-from secondsite.models.registry import load_as
 from secondsite.models.twin.forecast import ASSUMES
 from secondsite.models.twin.inputs.limits import Amounts, Limits, TargetRange
 from secondsite.models.twin.inputs.origins import Time, origin_rows
 from secondsite.models.twin.inputs.plans import USUAL_CELL, require_treatments
-from secondsite.models.twin.model import Twin
+from secondsite.models.twin.model import Twin, load_forecaster
 from secondsite.models.twin.paths import PATHS
 from secondsite.models.twin.plan_report import NONE, USUAL_CARE, planning_page
 from secondsite.models.twin.planning import PLANS_KEPT, Planner, Ranked
@@ -87,7 +86,7 @@ def plan(
     run_folder.require_free(folder, force, also=(PLAN, RANKING))
     if (folder / run_folder.METRICS).exists():
         raise InputError(f"{folder} holds a run, whose report would be lost. Choose another --out.")
-    twin = load_as(Twin, Path(model), device)
+    twin = load_forecaster(Path(model), device)
     require_treatments(twin.treatments, "plan")
     if words := [name for name in twin.treatments if LEVEL_MARK in name]:
         raise InputError(

@@ -52,7 +52,7 @@ class PooledRows:
 
     def with_logits(self, logits: np.ndarray) -> TuneRows:
         """Return the rows as calibration takes them."""
-        events = min(len(np.unique(self.patient[column == 1])) for column in self.labels.T)
+        events = tuple(len(np.unique(self.patient[column == 1])) for column in self.labels.T)
         return TuneRows(self.labels, logits, self.gains, events)
 
     def score(self, card: Card, logits: np.ndarray, resamples: int) -> Draws:

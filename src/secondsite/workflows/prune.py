@@ -106,7 +106,10 @@ def prune(
     sites = sites if sources(sites) else Path(model)
     loaded = open_model(Path(model), sites, positive, device, seed)
     if not isinstance(loaded, Prunable):
-        raise InputError(f"{model} is {loaded.description}, which has no features to drop.")
+        raise InputError(
+            f"{model} is {loaded.description}, which has no features to drop. A twin, an image "
+            "model or a bare head can be pruned."
+        )
     if method in report.BACKBONE_METHODS and loaded.kind != "images":
         raise InputError(f"--method {method} needs a model that `train images` has made.")
     reader = loaded.reader(subgroup_columns(by))
@@ -184,5 +187,5 @@ def prune(
         settings={"method": method, **chosen, "worst_site": worst_site, "refit": refit},
     )
     extras.add(loaded.remove_unused(inside[0].data))
-    add_shift(extras, [*inside, *outside])
+    add_shift(extras, inside, outside)
     return write_run(Path(out), evaluation, extras, force)

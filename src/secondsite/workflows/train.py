@@ -32,8 +32,96 @@ def train(
     with resumable_run(model_class, Path(out), device, force) as run:
         incoming = load_as(model_class, Path(from_model), run.device) if from_model else None
         training = prepare_training(model_class, incoming, sites, external, options, run.device)
+        if incoming:
+            training.check_leaving()
         model = run.train(training) if options.trains else training.model
         return on_first_rank(lambda: run.finish(model, training, resamples))
+
+
+def train_regression(
+    sites: Sources,
+    out: Place,
+    *,
+    external: Sources = (),
+    from_model: Place | None = None,
+    fragments: int = 1,
+    pooled: bool = False,
+    positive: str | None = None,
+    by: str | Sequence[str] = (),
+    seed: int | None = None,
+    resamples: int = RESAMPLES,
+    force: bool = False,
+) -> Run:
+    """Fit a logistic regression with splines site by site, score it, and write a run folder.
+
+    It tours the sites until it equals the fit to their pooled rows. The report has its
+    coefficients, a plot of each effect and its risk equation.
+
+    Args:
+        sites: The development sites. Each is a path, a data frame or the result of
+            `describe_site`. Give several as a list, or as a dict by name.
+        out: The run folder to write.
+        external: Sites that are only scored, in the same forms as `sites`.
+        from_model: The file or run folder of a model to which the sites are added. A site that it
+            has learned from replaces its earlier term. The command calls it `--from`.
+        fragments: The number of fragments, by patient, into which each site's training part is cut.
+        pooled: Whether to train on all sites' data at once, as a baseline.
+        positive: The label that stands for the event, if the labels are not 0 and 1.
+        by: A column that forms subgroups, or a list of them.
+        seed: The seed of the split, for a new model.
+        resamples: The number of resamples of patients, from which the intervals come.
+        force: Whether to overwrite earlier results.
+
+    Returns:
+        The run, with its model's path, its predictions, its metrics and its report.
+    """
+    options = TrainOptions(
+        fragments, pooled=pooled, positive=positive, by=tuple(subgroup_columns(by)), seed=seed
+    )
+    return train("regression", sites, out, options, external, from_model, resamples, force=force)
+
+
+def train_trees(
+    sites: Sources,
+    out: Place,
+    *,
+    external: Sources = (),
+    from_model: Place | None = None,
+    fragments: int = 1,
+    pooled: bool = False,
+    positive: str | None = None,
+    by: str | Sequence[str] = (),
+    seed: int | None = None,
+    resamples: int = RESAMPLES,
+    force: bool = False,
+) -> Run:
+    """Grow boosted trees at each site, average them, score the result, and write a run folder.
+
+    The order of the sites does not matter. An interrupted run resumes when it is called again with
+    the same arguments.
+
+    Args:
+        sites: The development sites. Each is a path, a data frame or the result of
+            `describe_site`. Give several as a list, or as a dict by name.
+        out: The run folder to write.
+        external: Sites that are only scored, in the same forms as `sites`.
+        from_model: The file or run folder of a model to which the sites are added. A site that it
+            has learned from replaces its earlier trees. The command calls it `--from`.
+        fragments: The number of fragments, by patient, into which each site's training part is cut.
+        pooled: Whether to train on all sites' data at once, as a baseline.
+        positive: The label that stands for the event, if the labels are not 0 and 1.
+        by: A column that forms subgroups, or a list of them.
+        seed: The seed of the training and, for a new model, of the split.
+        resamples: The number of resamples of patients, from which the intervals come.
+        force: Whether to overwrite earlier results.
+
+    Returns:
+        The run, with its model's path, its predictions, its metrics and its report.
+    """
+    options = TrainOptions(
+        fragments, pooled=pooled, positive=positive, by=tuple(subgroup_columns(by)), seed=seed
+    )
+    return train("trees", sites, out, options, external, from_model, resamples, force=force)
 
 
 def train_twin(

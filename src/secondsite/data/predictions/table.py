@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Iterable, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 import polars as pl
@@ -54,6 +54,15 @@ class Predictions:
             np.concatenate([part.risks for part in parts]),
             threshold=parts[0].threshold,
             hours=np.concatenate(hours) if hours else None,
+        )
+
+    def as_one_site(self, sites: Sequence[str], name: str) -> "Predictions":
+        """Return the rows of these sites as one site. Their patients and stays stay distinct."""
+        rows = self.keys["site"].is_in(sites).to_numpy()
+        own = (pl.concat_str("site", key, separator="\0").alias(key) for key in ("patient", "id"))
+        arrays = {key: one[rows] for key, one in vars(self).items() if isinstance(one, np.ndarray)}
+        return replace(
+            self, keys=self.keys.filter(rows).with_columns(*own, site=pl.lit(name)), **arrays
         )
 
     def frame(self) -> pl.DataFrame:

@@ -87,6 +87,7 @@ class Description(StrictSettings):
     day_first: bool | None = None
     zone: str | None = None
 
+    predictors: Words = ()
     treatments: Words = ()
     categorical: Words = ()
     ignore: Words = ()
@@ -101,6 +102,14 @@ class Description(StrictSettings):
     since: date | datetime | None = None
     before: date | datetime | None = None
     periods: tuple[date | datetime, ...] = ()
+
+    def keeps(self, variable: str) -> bool:
+        """Return whether `predictors` lists a variable, by its own or its new name, or is empty."""
+        if not self.predictors:
+            return True
+        renamed = (new for old, new in self.rename.items() if old.casefold() == variable.casefold())
+        names = {name.casefold() for name in (variable, *renamed)}
+        return any(name.casefold() in names for name in self.predictors)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -33,14 +33,17 @@ def warn_of_leaks(stays: "Stays", site: str) -> None:
         measured = np.isin(np.arange(len(stays)), owner[firsts])
         views = {"being measured at all": (measured, outcome)}
         if (outcome[measured] == 1).sum() >= max(MIN_STAYS_PER_OUTCOME, events / 2):
-            views["its first value in a stay"] = values[firsts], outcome[owner[firsts]]
-            views["its value at a step"] = values, labels[rows]
+            first = "its first value in a stay" if stays.target.timed else "its value"
+            views[first] = values[firsts], outcome[owner[firsts]]
+            if stays.target.timed:
+                views["its value at a step"] = values, labels[rows]
         for what, (scores, truth) in views.items():
             if (auroc := _auroc(scores, truth)) >= SUSPICIOUS_AUROC:
                 notice(
                     f"{site}: {name} may give the label away: {what} has an AUROC of "
                     f"{auroc:.3f}. If it is not yet known at the time of prediction, list it "
-                    "under ignore in site.toml."
+                    "under ignore in site.toml.",
+                    site,
                 )
                 break
 

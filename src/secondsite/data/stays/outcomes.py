@@ -4,6 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from secondsite.data.stays.cohort_table import COHORT_TARGET
 from secondsite.data.stays.description import Description
 from secondsite.data.stays.grid import MAX_STEPS, SLACK, Grid
 from secondsite.data.stays.stays import Target
@@ -24,6 +25,9 @@ def labels_on(grid: Grid, description: Description) -> Labels:
     """Return the labels of the grid's steps, in whichever way the site gives its outcome."""
     raw, lengths = grid.raw, np.diff(grid.offsets)
     values = np.full(grid.offsets[-1], np.nan, np.float32)
+    if not raw.timed:
+        given = values if raw.stay_labels is None else raw.stay_labels[lengths > 0]
+        return Labels(COHORT_TARGET, given.astype(np.float32), lengths)
     if "event_time" in raw.stay_times:
         if not description.horizon:
             raise InputError(

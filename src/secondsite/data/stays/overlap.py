@@ -5,6 +5,7 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from secondsite.data.hashing import MIN_DISTINCT_VALUES, value_hashes
+from secondsite.data.stays.mapped import blocks
 
 if TYPE_CHECKING:
     from secondsite.data.stays.stays import Stays
@@ -12,6 +13,8 @@ if TYPE_CHECKING:
 OPENING_VALUES = 8  # the first values of a variable in a stay that are compared
 OPENING_DISTINCT = 5  # how many of those must differ, so that a match is not chance
 OPENING_VARIABLES = 2  # how many variables must match
+CHANCE = 1e-6  # equal rows are copies only if chance would give them more rarely than this
+MANY_VALUES = 10  # a variable with so many different values can make a row distinctive
 
 
 def shared_stays(first: "Stays", second: "Stays") -> np.ndarray:
@@ -31,6 +34,57 @@ def shared_stays(first: "Stays", second: "Stays") -> np.ndarray:
     matched, votes = np.unique(np.concatenate(pairs), axis=0, return_counts=True)
     found = [matched[votes >= OPENING_VARIABLES], _wholly_equal(first, second, names)]
     return np.unique(np.concatenate(found), axis=0)
+
+
+def shared_rows(first: "Stays", second: "Stays") -> np.ndarray:
+    """Return the (P, 2) indices of the rows that two cohort tables share beyond chance.
+
+    Patients with the same few values are common. So equal rows count only if their values are too
+    rare to meet by chance, or if the two tables have far more equal rows between them than each
+    has within itself, or if one table is the other in another order.
+    """
+    measured = ({name.casefold() for name in own.measured_variables} for own in (first, second))
+    names = sorted(set.intersection(*measured))
+    prints = _row_hashes(first, names), _row_hashes(second, names)
+    common, left, right = np.intersect1d(*prints, return_indices=True)
+    pairs = np.column_stack([left, right])
+    if not (names and len(pairs)):
+        return pairs[:0]
+    if len(common) >= MANY_VALUES and np.array_equal(np.sort(prints[0]), np.sort(prints[1])):
+        return pairs
+    rows, counts = np.unique(np.concatenate(prints), return_counts=True)
+    twice = np.isin(common, rows[counts == 2])
+    if _beyond_chance(int(twice.sum()), int((counts == 2).sum()), len(first), len(second)):
+        return pairs[twice]
+    log_expected = np.full(len(pairs), np.log(len(first) * len(second)))
+    for columns in zip(first.columns(names), second.columns(names), strict=True):
+        both = np.concatenate([first.column(columns[0]), second.column(columns[1])])
+        _, place, counts = np.unique(both, return_inverse=True, return_counts=True)
+        if len(counts) >= MANY_VALUES:
+            log_expected += np.log(counts[place[left]] / len(both))
+    return pairs[log_expected < np.log(CHANCE)]
+
+
+def _row_hashes(table: "Stays", names: list[str]) -> np.ndarray:
+    columns, places = table.columns(names), np.arange(len(names), dtype=np.uint64)
+    chunks = (table.values[rows][:, columns] for rows in blocks(table.values))
+    each = (np.where(np.isnan(own), np.uint64(0), value_hashes(places, own)) for own in chunks)
+    return np.concatenate([hashes.sum(1) for hashes in each])
+
+
+def _beyond_chance(across: int, twice: int, first: int, second: int) -> bool:
+    """Test whether too many of the rows that occur exactly twice have one copy in each table.
+
+    By chance, the two copies fall into the tables as any two rows would, and a difference between
+    the sites only keeps them together. This is Chernoff's bound on the binomial tail.
+    """
+    share = 2 * first * second / ((first + second) * (first + second - 1))
+    if across <= share * twice:
+        return False
+    log_tail = across * np.log(share * twice / across)
+    if within := twice - across:
+        log_tail += within * np.log((1 - share) * twice / within)
+    return bool(log_tail < np.log(CHANCE))
 
 
 def _openings(stays: "Stays", column: int) -> tuple[np.ndarray, np.ndarray]:

@@ -52,6 +52,7 @@ class RawStays:
     attributes: dict[str, pl.Series] = field(default_factory=dict)
     # Each stay's start, end, event time and prediction time, where they are given, each (S,).
     stay_times: dict[str, Times] = field(default_factory=dict)
+    timed: bool = True  # if not, it is a cohort table, and each row is a stay at hour 0
 
 
 def first_values(cells: pl.Series, stay: np.ndarray, hours: np.ndarray, stays: int) -> pl.Series:

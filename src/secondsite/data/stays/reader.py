@@ -16,6 +16,7 @@ from secondsite.data.photos.description import ImageDescription
 from secondsite.data.places import description_file, named_sites, place_name
 from secondsite.data.selection import chosen_stays, cut_into_sites, site_of_stay
 from secondsite.data.site import Site
+from secondsite.data.stays.cohort_table import stays_class
 from secondsite.data.stays.description import Description, read_description
 from secondsite.data.stays.grid import Grid, make_grid
 from secondsite.data.stays.large.cache import cached
@@ -40,6 +41,7 @@ class StayReader:
     step: float | None = None  # the model's, or else the first site's
     known: Collection[str] = ()  # the model's variables, and those of the sites so far
     target: Target | None = None  # how the model's training labels were given
+    _timed: bool | None = None  # whether the sites so far follow stays over time
     _read: dict[Path, list[Site[Stays]]] = field(default_factory=dict)
 
     def __call__(self, source: Any) -> list[Site[Stays]]:
@@ -61,7 +63,7 @@ class StayReader:
                     f"{site.source} gives {site.data.target.words}, but the model learns "
                     f"{target.words}. Give every site the same kind of outcome."
                 )
-        return {"step": self.step, "target": target}
+        return {"step": self.step if target.timed else None, "target": target}
 
     def _sites(self, description: Description, name: str, source: str | None) -> list[Site[Stays]]:
         """Read the sites of one description. A large table is read in shards, through a cache."""
@@ -82,8 +84,26 @@ class StayReader:
             whole, kept = replace(whole, name=name, source=source), np.ones(len(whole.data), bool)
         else:
             whole, kept, parts, _ = self._whole(name, source, step, description)
+        self._require_alike(whole)
         self.known = {*self.known, *whole.data.variables}
         return cut_into_sites(whole, kept, parts)
+
+    def _require_alike(self, site: Site[Stays]) -> None:
+        """Refuse a cohort table among time series, and a time series among cohort tables."""
+        timed = site.data.target.timed
+        wanted = self.target.timed if self.target else self._timed
+        others = "the model learned from" if self.target else "the sites before it are"
+        if wanted and not timed:
+            raise InputError(
+                f"{site.source} has no column 'time', but {others} stays over time. Name its time "
+                "in a site.toml, as time under [columns]."
+            )
+        if timed and wanted is False:
+            raise InputError(
+                f"{site.source} follows stays over time, but {others} cohort tables. Give it a "
+                "row for each patient, and list any time under ignore in site.toml."
+            )
+        self._timed = timed
 
     def _whole(
         self, name: str, source: str, step: float, description: Description
@@ -136,7 +156,7 @@ def _stays(grid: Grid, description: Description, by: Sequence[str]) -> Stays:
     if unowned := patients.filter(present).null_count():
         notice(f"{raw.name}: {unowned:,} stay(s) name no patient, so each counts as its own.")
     groups = {raw.attributes[name].name: raw.attributes[name].filter(present) for name in by}
-    return Stays(
+    return stays_class(labels.target)(
         raw.ids.filter(present),
         patients.fill_null("stay " + raw.ids).filter(present),
         offsets_of(lengths[present]),

@@ -4,7 +4,7 @@ import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
-from typing import Literal, Self
+from typing import ClassVar, Literal, Self
 
 import numpy as np
 import polars as pl
@@ -20,10 +20,16 @@ LEVEL_MARK = "="  # a categorical variable becomes one 0/1 variable `name=level`
 
 @dataclass(frozen=True)
 class Target:
-    """How a site gives its outcome: by step, by stay, or as the time of an event."""
+    """How a site gives its outcome: by step, by stay, as the time of an event, or by row of a
+    cohort table."""
 
-    kind: Literal["step", "stay", "event"] = "step"
+    kind: Literal["step", "stay", "event", "patient"] = "step"
     words: str = "the label of each step"
+
+    @property
+    def timed(self) -> bool:
+        """Whether the data follows stays over time, which a cohort table does not."""
+        return self.kind != "patient"
 
 
 @dataclass(frozen=True)
@@ -40,7 +46,7 @@ class Clock:
 class Stays(Data):
     """S stays with R steps in all and V variables. Stay i is rows `offsets[i]:offsets[i + 1]`."""
 
-    unit = "stay"
+    unit: ClassVar[str] = "stay"
 
     ids: pl.Series  # (S,) text
     patients: pl.Series  # (S,) text
@@ -77,7 +83,7 @@ class Stays(Data):
         return self.offsets[np.searchsorted(self.offsets, rows, side="right")] - rows - 1
 
     @property
-    def hours(self) -> np.ndarray:
+    def hours(self) -> np.ndarray | None:
         return self.time
 
     @property

@@ -30,7 +30,7 @@ def prepared(readings: list[Readings], description: Description, source: str) ->
         return rename.get(name.casefold(), name)
 
     known = [name for r in readings for name in (r.name, renamed(r.name))]
-    for setting in ("units", "ranges", "categorical"):
+    for setting in ("predictors", "units", "ranges", "categorical"):
         require_known(getattr(description, setting), known, source, setting)
     require_known(
         (old.partition(LEVEL_MARK)[0] for old in description.rename), known, source, "rename"

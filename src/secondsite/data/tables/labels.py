@@ -57,7 +57,8 @@ def binary_labels(table: Table, column: str, positive: str | Sequence[str] | Non
         rarest = cells.drop_nulls().rename("label").value_counts(sort=True)["label"][-1]
         raise InputError(
             f"{table.where((cells == rarest).arg_true()[0])}: {column} is {rarest[:40]!r}, and the "
-            f"column holds {listed(found)}. An outcome has two values, such as 0 and 1."
+            f"column holds {listed(found)}. An outcome has two values, such as 0 and 1. If "
+            "every other value means no event, give positive as a list in site.toml."
         )
     else:
         given = "" if positive is None else f", but not {positive!r}"

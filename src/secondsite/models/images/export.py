@@ -11,7 +11,7 @@ from secondsite.errors import InputError
 from secondsite.models.abilities import OnnxFile
 from secondsite.models.images.model import Classifier
 from secondsite.models.images.token_pruning import Ltmp
-from secondsite.models.onnx_graph import card_metadata, onnx_bytes
+from secondsite.models.onnx_graph import onnx_bytes
 from secondsite.notices import notice
 
 TOLERANCE, LOGIT_TOLERANCE = 1e-4, 1e-2
@@ -44,7 +44,7 @@ def description(model: Classifier) -> dict[str, str]:
         "input": f"image: uint8, (N, {framing.size}, {framing.size}, 3), RGB from 0 to 255",
         "preprocessing": f"{framing.words} All scaling of the values is inside the model.",
         "output": f"risk and logit: float32, (N, {len(card.outcome.names)}), after calibration",
-        **card_metadata(card),
+        **card.export_metadata(),
     }
 
 

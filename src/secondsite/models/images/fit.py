@@ -25,7 +25,7 @@ from secondsite.training.objective import Objective
 
 
 def fit_classifier(model: Classifier, visit: PlannedVisit, checkpoint: EpochFile | None) -> None:
-    """Train the head of a frozen backbone, or else the whole network, and calibrate it."""
+    """Train the head of a frozen backbone, or else the whole network."""
     network, settings, fragment = model.network, model.network.settings, visit.fragment
     prepare_for(model, fragment)
     with ExitStack() as files:
@@ -46,7 +46,6 @@ def fit_classifier(model: Classifier, visit: PlannedVisit, checkpoint: EpochFile
             journey=model.journey,
             checkpoint=checkpoint,
         )
-    model.calibrate(fragment.tune, fragment.name)
 
 
 def prepare_for(model: Classifier, fragment: SiteFragment[Photos]) -> None:

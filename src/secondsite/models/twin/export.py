@@ -7,7 +7,7 @@ import torch
 
 from secondsite.errors import InputError
 from secondsite.models.abilities import OnnxFile
-from secondsite.models.onnx_graph import card_metadata, onnx_bytes
+from secondsite.models.onnx_graph import onnx_bytes
 from secondsite.models.twin.forecast import ASSUMES
 from secondsite.models.twin.live import LiveStep
 from secondsite.models.twin.model import Twin
@@ -34,17 +34,53 @@ def description(twin: Twin) -> dict[str, str]:
         "treatments": json.dumps(given),
         **({"what_if_assumes": ASSUMES} if given else {}),
         "step_hours": json.dumps(twin.card.step),
-        **card_metadata(twin.card),
+        **twin.card.export_metadata(),
     }
 
 
 def twin_as_onnx(twin: Twin) -> OnnxFile:
     """Export the step that `follow` runs: one row in, a risk and the next forecast out."""
+    if not twin.timed:
+        return _risk_as_onnx(twin)
     step, values = LiveStep(twin).eval(), _check_values(twin)
     examples = {"values": torch.from_numpy(values[0]), "carried": step.start(CHECK_STAYS)}
     with torch.no_grad():
         content = onnx_bytes(step, examples, OUTPUTS, description(twin), "the twin")
         return OnnxFile(content, description(twin), _largest_gap(content, twin, values))
+
+
+class _Risk(torch.nn.Module):
+    """The risk of each row of a cohort table, which is the first step of a stay."""
+
+    def __init__(self, twin: Twin) -> None:
+        super().__init__()
+        self.step = LiveStep(twin)
+
+    def forward(self, values: torch.Tensor) -> torch.Tensor:
+        return self.step(values, values.new_zeros(values.shape[0], sum(self.step.sizes)))[0]
+
+
+def _risk_as_onnx(twin: Twin) -> OnnxFile:
+    from onnxruntime import InferenceSession
+
+    names, values = (
+        [own.name for own in twin.network.variables],
+        np.vstack(list(_check_values(twin))),
+    )
+    about = {
+        "input": f"values: float32, (N, {len(names)}), a row for each patient. Its columns are "
+        "`variables` in their own units, NaN where missing.",
+        "output": "risk: (N, 1), after calibration.",
+        "variables": json.dumps(names),
+        **twin.card.export_metadata(),
+    }
+    with torch.no_grad():
+        rows = torch.from_numpy(values)
+        content = onnx_bytes(_Risk(twin).eval(), {"values": rows}, ["risk"], about, "the twin")
+        own = twin.calibrated(twin.network.logit(twin.network.read(rows[None]))).sigmoid().numpy()
+    session = InferenceSession(content, providers=["CPUExecutionProvider"])
+    gap = float(np.abs(session.run(None, {"values": values})[0] - own.T).max())
+    return OnnxFile.checked(content, about, gap, TOLERANCE)
 
 
 def _check_values(twin: Twin) -> np.ndarray:

@@ -12,8 +12,6 @@ from secondsite.errors import InputError
 from secondsite.models.base import PlannedVisit
 from secondsite.models.calibration import (
     MIN_TUNE_PATIENTS,
-    TuneRows,
-    calibrate_after_training,
     note_small_tune_part,
 )
 from secondsite.models.site_checks import note_differences, shares_enough
@@ -46,7 +44,7 @@ def new_network(first: SiteFragment[Stays], settings: TwinSettings) -> TwinNetwo
 
 @one_thread()
 def fit_twin(twin: Twin, visit: PlannedVisit, checkpoint: EpochFile | None) -> None:
-    """Train the world model and then the static ensemble at one fragment, and calibrate them.
+    """Train the world model and then the static ensemble at one fragment, and blend them.
 
     The forecasts' intervals are slow to calibrate, so only a site's final visit does that.
     """
@@ -60,7 +58,7 @@ def fit_twin(twin: Twin, visit: PlannedVisit, checkpoint: EpochFile | None) -> N
     )
     if not partial:
         fit_static_ensemble(twin, samples.train.stays, recipe, fragment.name, fragment.key)
-        calibrate_risks(twin, samples.tune.stays, fragment.name)
+        choose_blend_weight(twin, samples.tune.stays)
     if visit.final:
         twin.calibrate_intervals(fragment.tune)
 
@@ -74,14 +72,6 @@ def adopt_variables(twin: Twin, fragment: SiteFragment[Stays]) -> None:
     if _has_both_outcomes(train) and not twin.knows_outcome:
         torch.nn.init.constant_(network.head.bias, logit(float(np.nanmean(train.labels))))
         twin.knows_outcome = True
-
-
-@one_thread()
-def calibrate_risks(twin: Twin, tune: Stays, site: str) -> None:
-    """Choose the static ensemble's blend weight, the calibration and the alarm threshold."""
-    choose_blend_weight(twin, tune)
-    rows = TuneRows.of(tune, twin.logits(tune))
-    calibrate_after_training(twin.card, rows, site, fit=twin.network.settings.recalibrate)
 
 
 def _has_both_outcomes(stays: Stays) -> bool:
@@ -98,7 +88,9 @@ def _as_samples(fragment: SiteFragment[Stays], twin: Twin, partial: bool) -> Fra
     if not _has_both_outcomes(train):
         notice(
             f"{name} has no event to train on, or nothing but events. "
-            "It teaches the twin to forecast, and its labels are not used."
+            + ("It teaches the twin to forecast, and its" if train.target.timed else "Its")
+            + " labels are not used.",
+            name,
         )
         train, tune = _unlabelled(train), _unlabelled(tune)
     elif not _has_both_outcomes(tune):
@@ -109,7 +101,8 @@ def _as_samples(fragment: SiteFragment[Stays], twin: Twin, partial: bool) -> Fra
     if partial:
         notice(
             f"{name} measures too little of what the twin knows to check its risks. It moves the "
-            "model only by its share of all the data so far, and leaves its calibration as it is."
+            "model only by its share of all the data so far, and has no part in its calibration.",
+            name,
         )
     elif unchecked:
         note_small_tune_part(name)

@@ -6,7 +6,8 @@ them. So the methods that call them import them.
 
 from collections.abc import Callable, Iterator, Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from typing import TYPE_CHECKING, Self
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 import torch
@@ -16,18 +17,29 @@ from torch import Tensor
 from secondsite.data.site import Site, SiteFragment
 from secondsite.data.stays.reader import StayReader
 from secondsite.data.stays.stays import Stays
-from secondsite.models.abilities import Averageable, Exportable, Forecaster, OnnxFile, Prunable
+from secondsite.errors import InputError
+from secondsite.models.abilities import (
+    Averageable,
+    Contributions,
+    Explainable,
+    Exportable,
+    Forecaster,
+    OnnxFile,
+    Prunable,
+)
 from secondsite.models.base import PlannedVisit, Supplement
+from secondsite.models.calibration import TuneRows
 from secondsite.models.card import Card, StoredCard
 from secondsite.models.options import Penalties, TrainOptions
-from secondsite.models.site_checks import check_variables, require_shared
+from secondsite.models.registry import load_as
+from secondsite.models.site_checks import check_stays, require_shared, shares_enough
 from secondsite.models.torch_io import load_into, merged_visits, stored_tensors, training_settings
 from secondsite.models.twin.batches import Batch, load_batch, pack
 from secondsite.models.twin.network import TwinNetwork, TwinState
-from secondsite.models.twin.settings import PRESETS, TwinSettings, preset_for
-from secondsite.models.variables import Variable, updated_variables
+from secondsite.models.twin.settings import COHORT_SETTINGS, PRESETS, TwinSettings, preset_for
+from secondsite.models.variables import Variable, by_variable, updated_variables
 from secondsite.notices import notice
-from secondsite.progress import progress
+from secondsite.progress import hide_progress, progress
 from secondsite.pruning.heads import LinearHead, linear_head
 from secondsite.storage.checkpoints import EpochFile
 from secondsite.storage.model_file import ModelFile
@@ -42,7 +54,7 @@ PREDICTION_STEPS = 8192  # in one batch
 
 
 @dataclass
-class Twin(Averageable, Prunable, Forecaster, Exportable):
+class Twin(Averageable, Prunable, Forecaster, Explainable, Exportable):
     """CalTwin: a world model of a patient's stay, which gives risks and forecasts."""
 
     kind = "twin"
@@ -56,6 +68,11 @@ class Twin(Averageable, Prunable, Forecaster, Exportable):
     journey: Journey = field(default_factory=Journey)
     knows_outcome: bool = False  # whether it has trained on stays with and without the event
     panel_visits: tuple[Visit, ...] = ()  # the static ensemble's visits, under their stored name
+
+    @property
+    def timed(self) -> bool:
+        """Whether it learned from stays over time. From a cohort table it learns only a risk."""
+        return self.card.target is None or self.card.target.timed
 
     @property
     def variables_in_use(self) -> list[str]:
@@ -120,10 +137,7 @@ class Twin(Averageable, Prunable, Forecaster, Exportable):
         return replace(self.new_reader(self.card, by), known=self.variables_in_use)
 
     def check_site(self, site: Site[Stays]) -> None:
-        check_variables(self.network.variables, site.data, site.name)
-        own, here = self.card.target, site.data.target
-        if own and own != here and not np.isnan(site.data.labels).all():
-            notice(f"The model learned {own.words}, but {site.name} gives {here.words}.")
+        check_stays(self.network.variables, self.card, site)
 
     def features(self, data: Stays) -> np.ndarray:
         return self._by_row(data, self.network.features, len(self.mask))
@@ -141,6 +155,23 @@ class Twin(Averageable, Prunable, Forecaster, Exportable):
 
         return self._by_row(stays, both, 2).astype(np.float64)
 
+    def contributions(self, data: Stays, chosen: np.ndarray) -> Contributions:
+        """A twin is no sum of terms, so each variable is hidden in turn."""
+        used = self.variables_in_use
+        (names, owner), logits = by_variable(used), self.logits(data)[chosen, 0]
+        values, each = data.aligned(used, np.arange(len(data.time))), []
+        with progress("Hiding each variable", len(names)) as advance, hide_progress():
+            for at in range(len(names)):
+                hidden = np.where(owner == at, np.float32(np.nan), values)
+                without = self.logits(replace(data, values=hidden, variables=tuple(used)))
+                each.append(logits - without[chosen, 0])
+                advance(1)
+        meaning = (
+            "A contribution is how far the logit falls when a variable is hidden, as if it had "
+            "never been measured or given. These contributions do not add up to the logit."
+        )
+        return Contributions(names, np.column_stack(each), None, meaning)
+
     def risks(self, stays: Stays) -> np.ndarray:
         """Return the (R,) calibrated risk at each step."""
         return self.card.risks(self.logits(stays))[:, 0]
@@ -155,11 +186,12 @@ class Twin(Averageable, Prunable, Forecaster, Exportable):
     def settings(self) -> dict[str, object]:
         settings = asdict(self.network.settings)
         del settings["recipe"]
-        inputs = ", ".join(self.variables_in_use)
+        if not self.timed:
+            settings = {name: settings[name] for name in COHORT_SETTINGS}
         return {
             "model": "CalTwin",
-            "inputs": inputs,
-            "step_hours": self.card.step,
+            "inputs": ", ".join(self.variables_in_use),
+            **({"step_hours": self.card.step} if self.timed else {}),
             **settings,
             **training_settings(self.network.settings.recipe, self.journey),
         }
@@ -233,17 +265,27 @@ class Twin(Averageable, Prunable, Forecaster, Exportable):
 
         fit_twin(self, visit, checkpoint)
 
-    def calibrate(self, tune: Stays, site: str) -> None:
-        from secondsite.models.twin.fit import calibrate_risks
+    @property
+    def fits_calibration(self) -> bool:
+        return self.network.settings.recalibrate
 
-        calibrate_risks(self, tune, site)
+    def tune_rows(self, tune: Stays) -> TuneRows | None:
+        usable = not len(tune) or shares_enough(self.network.variables, tune)
+        return super().tune_rows(tune) if usable else None
+
+    @one_thread()
+    def finish_averaging(self, tune: Stays) -> None:
+        from secondsite.models.twin.static_ensemble_fit import choose_blend_weight
+
+        choose_blend_weight(self, tune)
         self.calibrate_intervals(tune)
 
     @one_thread()
     def calibrate_intervals(self, data: Stays) -> None:
         from secondsite.models.twin.intervals import calibrate_intervals
 
-        calibrate_intervals(self, data)
+        if data.target.timed:
+            calibrate_intervals(self, data)
 
     def add_visits(self, copies: Sequence[Self]) -> None:
         visits = merged_visits(self.journey.visits, (twin.journey.visits for twin in copies))
@@ -251,15 +293,15 @@ class Twin(Averageable, Prunable, Forecaster, Exportable):
         self.panel_visits = merged_visits(self.panel_visits, (c.panel_visits for c in copies))
 
     @classmethod
-    def evidence_type(cls) -> type["ForecastErrors"]:
+    def evidence_type(cls) -> Any:
         from secondsite.models.twin.report import ForecastErrors
 
-        return ForecastErrors
+        return ForecastErrors | None
 
-    def evaluate(self, data: Stays, resamples: int) -> "ForecastErrors":
+    def evaluate(self, data: Stays, resamples: int) -> "ForecastErrors | None":
         from secondsite.models.twin.report import forecast_errors
 
-        return forecast_errors(self, data, resamples)
+        return forecast_errors(self, data, resamples) if self.timed else None
 
     def supplement(
         self, evidence: Mapping[str, "ForecastErrors"], headings: Mapping[str, str]
@@ -268,22 +310,32 @@ class Twin(Averageable, Prunable, Forecaster, Exportable):
 
         if not self.knows_outcome:
             notice("No site so far has had an event to learn from, so every risk is a placeholder.")
-        return forecast_supplement(evidence, headings)
+        return forecast_supplement(evidence, headings) if self.timed else Supplement()
 
     def compare_intervals(self, original: Self, site: Site[Stays], resamples: int) -> Supplement:
         from secondsite.models.twin.report import interval_supplement
 
-        return interval_supplement(original, self, site, resamples)
+        return interval_supplement(original, self, site, resamples) if self.timed else Supplement()
 
     def study_measures(self, data: Stays, resamples: int, seed: int) -> dict[str, "Draws"]:
         from secondsite.models.twin.next_step import next_step_draws
 
-        return next_step_draws(self, data, resamples, seed)
+        return next_step_draws(self, data, resamples, seed) if self.timed else {}
 
     def to_onnx(self) -> OnnxFile:
         from secondsite.models.twin.export import twin_as_onnx
 
         return twin_as_onnx(self)
+
+
+def load_forecaster(path: Path, device: str) -> Twin:
+    """Load a twin for a command that looks ahead in time."""
+    if not (twin := load_as(Twin, path, device)).timed:
+        raise InputError(
+            f"{path} holds a twin of a cohort table, which has no time and so no forecasts. Train "
+            "a twin on stays with a time column."
+        )
+    return twin
 
 
 @dataclass(frozen=True)

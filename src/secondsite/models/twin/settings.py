@@ -6,6 +6,8 @@ from secondsite.data.stays.stays import Target
 from secondsite.training import Recipe
 
 MAX_HORIZON = 48  # the furthest that a forecast can look ahead
+# The settings that have an effect on a twin of a cohort table.
+COHORT_SETTINGS = ("preset", "width", "state", "memory", "dropout", "panel", "recalibrate")
 
 
 @dataclass(frozen=True)
@@ -32,6 +34,9 @@ class TwinSettings:
         lab_dropout: The largest share of a stay's seldom measured variables that training hides.
         recalibrate: Whether the intercept and the slope of the risks are fitted on tune data.
         batch_steps: The number of time steps in a training batch, including its padding.
+        encoder_ridge: The weight, for each step, of a ridge penalty on the encoder's first layer.
+        ensemble_ridge: The weight, for each step, of a ridge penalty on the static ensemble.
+        ensemble_dropout: The share of all changing variables that the ensemble's training hides.
     """
 
     preset: str
@@ -52,6 +57,9 @@ class TwinSettings:
     lab_dropout: float = 0.0
     recalibrate: bool = False
     batch_steps: int = 2048
+    encoder_ridge: float = 0.0
+    ensemble_ridge: float = 0.0
+    ensemble_dropout: float = 0.0
 
 
 PRESETS = {
@@ -79,6 +87,9 @@ PRESETS = {
         rollout_steps=6,
         lab_dropout=0.5,
         recalibrate=True,
+        encoder_ridge=0.005,
+        ensemble_ridge=0.002,
+        ensemble_dropout=0.15,
     ),
 }
 
@@ -87,9 +98,12 @@ def preset_for(name: str, target: Target) -> TwinSettings:
     """Return the named preset, adapted to the kind of label.
 
     When a stay has a single label, training repeats it at every step. The default preset then gives
-    the risk far less weight, and trains for more epochs.
+    the risk far less weight, and trains for more epochs. A cohort table has nothing to forecast.
     """
     settings = PRESETS[name]
+    if not target.timed:
+        recipe = replace(settings.recipe, epochs=30) if name == "default" else settings.recipe
+        return replace(settings, recipe=recipe, world_model=False, risk_weight=1.0)
     if name != "default" or target.kind != "stay":
         return settings
     return replace(settings, risk_weight=0.5, recipe=replace(settings.recipe, epochs=30))

@@ -16,7 +16,7 @@ from secondsite.models.calibration import MIN_TUNE_EVENTS
 from secondsite.models.twin.distributions import bernoulli
 from secondsite.models.twin.model import Twin
 from secondsite.models.twin.network import TwinNetwork
-from secondsite.models.twin.objective import hidden_labs
+from secondsite.models.twin.objective import hidden_labs, ridge
 from secondsite.models.twin.static_ensemble import ensemble_inputs
 from secondsite.training import Fragment, Journey, Recipe, Samples, TensorSamples, Terms, tour
 
@@ -102,9 +102,11 @@ def _objective(
 
     `enriched` is the log odds by which the sample has more events than the site.
     """
-    (inputs, labels), scaling = batch, network.scaling
+    (inputs, labels), scaling, settings = batch, network.scaling, network.settings
     if parts.training:
-        hidden = hidden_labs(scaling.sparse, len(inputs), network.settings.lab_dropout)
+        hidden = hidden_labs(scaling.sparse, len(inputs), settings.lab_dropout)
+        if settings.ensemble_dropout:
+            hidden |= scaling.dynamic & (torch.rand_like(inputs[:, 0]) < settings.ensemble_dropout)
         offset = (
             DEVICE_OFFSET * torch.randn_like(inputs[:, 0]) * inputs[:, 2].sign() * scaling.dynamic
         )
@@ -113,7 +115,9 @@ def _objective(
         )
     logits = parts["panel"](inputs)
     likelihood = bernoulli(logits + enriched, labels[:, None].expand_as(logits)).sum(-1)
-    return Terms(likelihood, logits=logits.mean(-1), labels=labels)
+    weights = (parts.get_parameter(f"panel.{name}") for name in ("hidden.weight", "weight"))
+    loss = ridge(settings.ensemble_ridge, len(labels), *weights) - likelihood.sum()
+    return Terms(likelihood, loss, logits.mean(-1), labels)
 
 
 def choose_blend_weight(twin: Twin, tune: Stays) -> None:

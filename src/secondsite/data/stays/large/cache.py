@@ -15,11 +15,12 @@ from pydantic import TypeAdapter
 
 from secondsite.data.cache_folder import cache_folder, tidy_cache
 from secondsite.data.site import Site
+from secondsite.data.stays.cohort_table import stays_class
 from secondsite.data.stays.description import Description
 from secondsite.data.stays.large.preparing import ReadShard, UncutSite, prepare
 from secondsite.data.stays.large.shards import ROLES
 from secondsite.data.stays.mapped import mapped, room_in_cache
-from secondsite.data.stays.stays import Clock, Stays, Target, offsets_of
+from secondsite.data.stays.stays import Clock, Target, offsets_of
 from secondsite.data.tables.reading import table_of
 from secondsite.notices import notice, status
 from secondsite.version import __version__
@@ -128,7 +129,7 @@ def _load(entry: Path) -> UncutSite:
         values = mapped(file, len(about.variables))
     for message in about.notices:
         notice(message)
-    data = Stays(
+    data = stays_class(about.target)(
         stays["id"],
         stays["patient"],
         offsets_of(stays["length"].to_numpy()),

@@ -11,7 +11,8 @@ import polars as pl
 
 from secondsite.data.stays.description import Description
 from secondsite.data.stays.large.chunks import cell_count, chunks
-from secondsite.data.stays.layouts.roles import require_role
+from secondsite.data.stays.layouts.roles import find_role, require_role
+from secondsite.data.stays.layouts.untimed import ROW_NUMBER, is_untimed, numbered
 from secondsite.data.tables.reading import table_of
 from secondsite.data.tables.table import Table
 from secondsite.errors import InputError
@@ -46,7 +47,7 @@ def shard_count(description: Description) -> int:
 
 def shards(description: Description, scratch: Path) -> Iterator[Description]:
     """Yield a description of each shard, which has all the rows of its stays in their order."""
-    count, forms, key = shard_count(description), {}, None
+    count, forms, key, rows = shard_count(description), {}, None, 0
     for role in ROLES:
         if (source := getattr(description, role)) is None:
             continue
@@ -56,6 +57,8 @@ def shards(description: Description, scratch: Path) -> Iterator[Description]:
         )
         with progress("Sorting a large table by stay", cells) as advance:
             for at, table in enumerate(tables):
+                if role == "data" and _needs_row_numbers(table, description):
+                    table, key, rows = numbered(table, rows), ROW_NUMBER, rows + len(table)
                 column = (key and table.find(key)) or require_role(table, description, "id")
                 key, forms[role] = key or column, replace(table, cells=table.cells.clear())
                 shard = table.text(column).hash(0) % count
@@ -70,6 +73,12 @@ def shards(description: Description, scratch: Path) -> Iterator[Description]:
         }
         if found["data"]:
             yield description.model_copy(update={role: own or None for role, own in found.items()})
+
+
+def _needs_row_numbers(table: Table, description: Description) -> bool:
+    """Return whether this is a cohort table with no id, whose rows are counted across shards."""
+    has_id = description.columns.id or find_role(table, description, "id")
+    return is_untimed(table, description) and not has_id
 
 
 def _gathered(form: Table, scratch: Path, pattern: str) -> Table:

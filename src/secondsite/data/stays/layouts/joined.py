@@ -15,6 +15,7 @@ from secondsite.data.stays.layouts.roles import (
     require_role,
 )
 from secondsite.data.stays.layouts.stay_rows import StayIndex, StayRows
+from secondsite.data.stays.layouts.untimed import ROW_NUMBER
 from secondsite.data.stays.raw import RawStays, Readings
 from secondsite.data.tables.labels import binary_labels
 from secondsite.data.tables.table import Table
@@ -45,7 +46,12 @@ class JoinedTables:
         ):
             self.variable, self.value = (require_role(main, description, role) for role in pair)
         index = StayIndex(main, description, self.variable)
-        self.ids, self.clock, self.main = index.ids, index.clock, index.main
+        self.ids, self.clock, self.main, self.timed = (
+            index.ids,
+            index.clock,
+            index.main,
+            index.timed,
+        )
         self.static = index.joined(static, may_be_timed=False) if static else None
         self.outcomes = index.joined(outcomes, may_be_timed=True) if outcomes else None
         self.parts = [part for part in (self.outcomes, self.static, self.main) if part]
@@ -59,6 +65,8 @@ class JoinedTables:
         raw = RawStays(
             self.main.table.name, layout, self.ids, self.main.timeline(), [], not self.variable
         )
+        if not self.timed:
+            raw.layout, raw.timed = "a cohort table", False
         for role in ("patient", "split"):
             if held := self._role_column(role):
                 raw.attributes[role] = held[0].only(
@@ -66,7 +74,8 @@ class JoinedTables:
                 )
         if held := self._role_column("site"):
             raw.attributes["site"] = held[0].first(held[0].table.categories(held[1]), len(self.ids))
-        for role in STAY_TIME_ROLES:
+        dated = self.description.since or self.description.before or self.description.periods
+        for role in STAY_TIME_ROLES if self.timed else ["start"] if dated else []:
             if held := self._role_column(role):
                 raw.stay_times[role] = self._stay_time(*held)
         self._read_labels(raw)
@@ -148,7 +157,11 @@ class JoinedTables:
     def _readings(self) -> list[Readings]:
         """Return the readings of every variable that has no role and is not ignored."""
         description, main = self.description, self.main.table
-        for name in description.ignore:
+        listed_by_user = bool(description.predictors)
+        new_names = {new.casefold() for new in description.rename.values()}
+        for name in description.ignore + description.predictors:
+            if name in description.predictors and name.casefold() in new_names:
+                continue
             try:
                 self._require(name)
             except InputError as error:
@@ -156,13 +169,17 @@ class JoinedTables:
         labels = (*USUAL_NAMES["label"], description.columns.label or "")
         skipped = {name.casefold() for name in (*description.ignore, *labels)}
 
+        def wanted(name: str) -> bool:
+            return name.casefold() not in skipped and description.keeps(name)
+
         def variables(table: Table) -> list[str]:
             taken = {self.variable, self.value, *(find_role(table, description, r) for r in _ROLES)}
+            taken.add(ROW_NUMBER)
             others = [c for c in table.cells.columns if c not in taken or c.casefold() == "iculos"]
-            return [column for column in others if column.casefold() not in skipped]
+            return [column for column in others if wanted(column)]
 
         if self.value:
-            kept = (event for event in self.events.items() if event[0].casefold() not in skipped)
+            kept = (event for event in self.events.items() if wanted(event[0]))
             readings = event_readings(main, self.value, kept)
             if unused := variables(main):
                 notice(
@@ -170,10 +187,12 @@ class JoinedTables:
                     f"{listed(unused)}."
                 )
         else:
-            _require_one_row_per_time(self.main, require_role(main, description, "time"))
-            readings = column_readings(main, variables(main))
+            if self.timed:
+                _require_one_row_per_time(self.main, require_role(main, description, "time"))
+            readings = column_readings(main, variables(main), listed_by_user)
         if static := self.static:
-            readings += column_readings(static.table, variables(static.table), static.stay)
+            own = variables(static.table)
+            readings += column_readings(static.table, own, listed_by_user, static.stay)
         return readings
 
 

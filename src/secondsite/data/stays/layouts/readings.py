@@ -19,23 +19,23 @@ _FEWEST_COUNTED = 20  # with fewer rows, a measurement could look like a row num
 
 
 def column_readings(
-    table: Table, columns: list[str], rows: np.ndarray | None = None
+    table: Table, columns: list[str], chosen: bool, rows: np.ndarray | None = None
 ) -> list[Readings]:
     """Read the columns of a wide table, or of a static one if `rows` gives each row's stay.
 
     Ids and row numbers are left out, because they give the label away in a file that is sorted by
-    outcome.
+    outcome. Columns that the user has `chosen` as predictors are not taken for ids.
     """
     require_size(table.source, len(table), len(columns))
     found, ids, dates = [], [], []
     for column in columns:
-        if re.fullmatch(_ID_NAME, column):
+        if not chosen and re.fullmatch(_ID_NAME, column):
             ids.append(column)
         elif table.cells[column].dtype.is_temporal():
             dates.append(column)
         else:
             parsed = table.parsed(column, measured=True)
-            if column.casefold() != "iculos" and _counts_rows(parsed.values, table):
+            if not chosen and column.casefold() != "iculos" and _counts_rows(parsed.values, table):
                 ids.append(column)
                 continue
             values: np.ndarray | pl.Series = parsed.values

@@ -107,7 +107,11 @@ def _physionet2019(source: Candidate) -> LayoutResult | None:
     if site:
         raw.attributes["site"] = raw.attributes[site].cast(str).str.strip_suffix(".0")
     ignored = {name.casefold() for name in description.ignore}
-    raw.readings = [one for one in raw.readings if one.name.casefold() not in ignored]
+    raw.readings = [
+        one
+        for one in raw.readings
+        if one.name.casefold() not in ignored and description.keeps(one.name)
+    ]
     return raw, description
 
 

@@ -38,9 +38,10 @@ def require_role(table: Table, description: Description, role: str) -> str:
         return column
     if named := getattr(description.columns, role):
         return table.require(named)
+    fix = "Name it in a site.toml; `secondsite inspect` prints one to start from."
+    if role == "id" and (time := find_role(table, description, "time")):
+        fix += f" If each row is a patient, list {time} under ignore there."
     try:
-        return table.require(
-            role, "Name it in a site.toml; `secondsite inspect` prints one to start from."
-        )
+        return table.require(role, fix)
     except InputError as error:
         raise UnknownLayout(str(error), template(table, USUAL_NAMES)) from None

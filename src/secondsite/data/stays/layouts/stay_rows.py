@@ -8,6 +8,12 @@ import polars as pl
 from secondsite.data.selection import matches
 from secondsite.data.stays.description import Description
 from secondsite.data.stays.layouts.roles import STAY_TIME_ROLES, find_role, require_role
+from secondsite.data.stays.layouts.untimed import (
+    ROW_NUMBER,
+    check_cohort_table,
+    is_untimed,
+    with_id,
+)
 from secondsite.data.stays.raw import Timeline, first_values
 from secondsite.data.tables.codes import places_in
 from secondsite.data.tables.table import Table
@@ -60,18 +66,24 @@ class StayIndex:
         self.clock = TimeReader(
             UNITS[description.time_unit], description.day_first, description.zone
         )
-        self._id, time = (require_role(main, description, role) for role in ("id", "time"))
+        self.timed = bool(variable) or not is_untimed(main, description)
+        if self.timed:
+            self._id, time = (require_role(main, description, role) for role in ("id", "time"))
+        else:
+            main, self._id = with_id(main, description)
         main = self._filtered(self._without_missing_words(main))
         main = _with_filled(main, main.categories(self._id))
         if variable:
             main = _with_filled(main, main.text(variable))  # as text, since one may be called Na
-        main, times = self._timed(main, time)
+        main, times = self._timed(main, time) if self.timed else (main, None)
 
         self._site = find_role(main, description, "site")
         if self._site == self._id:
             raise InputError(
                 f"{main.source}: {self._id} is both the id and the site. Name another."
             )
+        if not self.timed:
+            check_cohort_table(main, description, self._id, self._site)
         if (
             self._site
             and main.cells.select(self._id, self._site).n_unique()
@@ -79,16 +91,21 @@ class StayIndex:
         ):
             self._site = None
         row_keys = self._row_keys(main, self._id)
-        self._keys = row_keys.unique().sort()
+        self._keys = row_keys if self._id == ROW_NUMBER else row_keys.unique().sort()
         self.ids = self._keys.str.split(_SITE_MARK).list.first()
         self.main = StayRows(main, self._stays(row_keys), times)
 
     def joined(self, table: Table, *, may_be_timed: bool) -> StayRows:
         """Match another table's rows to the stays. With `may_be_timed`, it may be by step."""
+        if self._id == ROW_NUMBER:
+            raise InputError(
+                f"{self.main.table.source} has no id by which to join {table.name} to it. "
+                "Name the column that both have, as id under [columns] in a site.toml."
+            )
         column = table.find(self._id) or require_role(table, self.description, "id")
         table = self._without_missing_words(table)
         table, times = _with_filled(table, table.categories(column)), None
-        time = find_role(table, self.description, "time") if may_be_timed else None
+        time = find_role(table, self.description, "time") if may_be_timed and self.timed else None
         if time and time not in (
             find_role(table, self.description, role) for role in STAY_TIME_ROLES
         ):

@@ -3,6 +3,7 @@
 import json
 import re
 from collections.abc import Iterable, Mapping, Sequence
+from functools import partial
 from pathlib import Path
 
 import polars as pl
@@ -39,6 +40,7 @@ def template(table: Table, usual: Mapping[str, Sequence[str]]) -> str:
             f"data = {_quoted(Path(table.source).name)}",
             _positive(table, roles.get("label")),
             '# step = "1h"',
+            "# predictors = []   # the variables to keep; by default, all",
             "# treatments = []   # variables that are given, not measured",
             "",
             "[columns]",
@@ -66,9 +68,7 @@ def _guesses(table: Table, usual: Mapping[str, Sequence[str]]) -> dict[str, str]
         ):
             found[role] = column
 
-    def named(role: str) -> list[str]:
-        return [name for name in names if re.search(_NAMES[role], _words(name))]
-
+    named = partial(named_like, table)
     guess("patient", named("patient"))
     guess("id", named("id"))
     if "id" not in found and "patient" in found:
@@ -82,6 +82,11 @@ def _guesses(table: Table, usual: Mapping[str, Sequence[str]]) -> dict[str, str]
         times += [c for c, count in pairs.items() if count == len(cells)]
     guess("time", times)
     return found
+
+
+def named_like(table: Table, role: str) -> list[str]:
+    """Return the columns whose names suggest this role."""
+    return [name for name in table.cells.columns if re.search(_NAMES[role], _words(name))]
 
 
 def _words(name: str) -> str:

@@ -1,0 +1,1 @@
+"""A ridge logistic regression with splines, fitted exactly without pooling."""

@@ -1,0 +1,317 @@
+"""The regression as a kind of model: what it reads, how it tours the sites and how it is stored."""
+
+import re
+from collections.abc import Collection, Iterator, Sequence
+from dataclasses import dataclass, field, fields, replace
+from typing import TYPE_CHECKING, Self
+
+import numpy as np
+import polars as pl
+from pydantic import TypeAdapter
+
+from secondsite.data.site import Site, SiteFragment
+from secondsite.data.stays.stays import Stays
+from secondsite.errors import InputError, TooFewPatients
+from secondsite.evidence.calibration import Calibration
+from secondsite.models.base import PlannedVisit, Supplement
+from secondsite.models.card import Card, StoredCard
+from secondsite.models.options import TrainOptions
+from secondsite.models.regression import relay
+from secondsite.models.regression.design import LARGEST, Design, Input, design_of, variables_of
+from secondsite.models.regression.relay import Rows, SiteRows, Term
+from secondsite.models.regression.survey import SiteSummary, distributions, summarise
+from secondsite.models.site_checks import note_differences, note_unknown, require_shared
+from secondsite.models.tabular.model import TabularModel
+from secondsite.models.tabular.summaries import Feature, feature_chunks
+from secondsite.models.variables import RELIABLE_SCALE_STAYS, Variable
+from secondsite.progress import progress
+from secondsite.storage.checkpoints import EpochFile
+from secondsite.storage.model_file import ModelFile
+
+if TYPE_CHECKING:
+    from secondsite.models.tabular.onnx_builder import Graph
+
+# The weight of the penalty, by the kind of outcome. A time series has hundreds of features, and
+# where each step has a label, the rows of a stay largely repeat each other.
+RIDGE = {"patient": 1.0, "stay": 100.0, "step": 1000.0, "event": 1000.0}
+INTERCEPT_RIDGE = 0.01  # it keeps the intercept finite at a first site with one outcome
+PATIENTS_PER_COEFFICIENT = 3  # with fewer, a site's term could be solved for its rows
+MAX_COEFFICIENTS = 2000
+SETTLED = 1e-6  # the furthest that a scaled coefficient may be from where any site left it
+MOST_KEPT_CELLS = 2**25  # a larger site's columns are made afresh for each pass
+
+
+@dataclass(frozen=True)
+class Stop:
+    """A fragment whose term is in the model."""
+
+    name: str
+    key: str  # the digest of its training rows, from which it can make that term again
+    patients: int
+    events: int  # its patients with the event
+
+
+@dataclass(frozen=True)
+class _Details:
+    """The JSON of a regression's model file."""
+
+    card: StoredCard
+    ridge: float
+    summaries: tuple[SiteSummary, ...]
+    inputs: tuple[Input, ...]
+    variables: tuple[Variable, ...]
+    stops: tuple[Stop, ...]
+    visits: int
+
+
+@dataclass
+class Regression(TabularModel):
+    """A ridge logistic regression with restricted cubic splines.
+
+    It gathers the sites' summaries until its first visit. That fixes its design, and the summaries
+    are dropped. Its total and the β at which each stop left are for scaled columns.
+    """
+
+    kind = "regression"
+    description = "a regression"
+    title = "Regression validation report"
+    baseline = (
+        "A contribution is the sum of a variable's terms in the risk equation. It is 0 at the "
+        "variable's centre, or in its reference category."
+    )
+    surveys = settles = True
+
+    card: Card
+    ridge: float
+    summaries: dict[str, SiteSummary] = field(default_factory=dict)
+    design: Design = Design(())  # noqa: RUF009
+    known: tuple[Variable, ...] = ()
+    total: Term = field(default_factory=lambda: Term.prior(np.ones(1)))
+    stops: dict[str, tuple[Stop, np.ndarray]] = field(default_factory=dict)  # by name
+    visits: int = 0
+    _surveyed: bool = True  # whether the design follows from all the summaries
+
+    @property
+    def variables(self) -> Sequence[Variable]:
+        return self.known
+
+    @property
+    def features(self) -> list[Feature]:
+        return [own.feature for own in self.design.inputs]
+
+    @property
+    def coefficients(self) -> np.ndarray:
+        """The coefficient of each column, in the features' own units."""
+        return self.total.mean() / self.design.scales
+
+    @property
+    def covariance(self) -> np.ndarray:
+        return self.total.covariance() / np.outer(self.design.scales, self.design.scales)
+
+    @property
+    def fits_calibration(self) -> bool:
+        """A regression is calibrated on its training rows, and its equation stays as it is."""
+        return False
+
+    def feature_logits(self, rows: np.ndarray) -> np.ndarray:
+        return self.design.columns(rows) @ self.coefficients
+
+    def feature_contributions(self, rows: np.ndarray) -> tuple[float, np.ndarray]:
+        design, beta = self.design, self.coefficients
+        weights = beta[:, None] * (design.owners[:, None] == np.arange(len(design.inputs)))
+        centred = design.columns(design.bounds[:1])
+        return float(centred[0] @ beta), (design.columns(rows) - centred) @ weights
+
+    def add_to_graph(self, graph: "Graph", rows: str) -> str:
+        from secondsite.models.regression.export import equation_in_graph
+
+        return equation_in_graph(graph, rows, self.design, self.coefficients)
+
+    @classmethod
+    def create(
+        cls, first: SiteFragment[Stays], card: Card, options: TrainOptions, device: str
+    ) -> Self:
+        return cls(card, RIDGE[first.train.target.kind])
+
+    def survey(self, site: SiteFragment[Stays]) -> None:
+        self.summaries[site.name], self._surveyed = summarise(site.name, site.train), False
+
+    def _finish_survey(self) -> None:
+        """Choose the design from the summaries so far, and start from the prior."""
+        if self._surveyed:
+            return
+        found = distributions(list(self.summaries.values()))
+        self.design, self._surveyed = design_of(found), True
+        if (count := len(self.design.owners)) > MAX_COEFFICIENTS:
+            raise InputError(
+                f"The regression would have {count:,} coefficients; the limit is "
+                f"{MAX_COEFFICIENTS:,}. List fewer predictors in site.toml."
+            )
+        self.total = Term.prior(np.r_[INTERCEPT_RIDGE, np.full(count - 1, self.ridge)])
+        self.known = variables_of(found, self.design)
+
+    def check_sites(self, training: Sequence[SiteFragment], external: Sequence[Site]) -> None:
+        self._finish_survey()
+        for fragment in training:
+            note_differences(self.known, fragment.train, fragment.name)
+        for fragment in training if self.stops else ():
+            note_unknown(self.known, fragment.train, fragment.name)
+            self._recognise(fragment)
+        for site in external:
+            require_shared(self.known, site.data, site.name)
+
+    def _recognise(self, fragment: SiteFragment[Stays]) -> None:
+        """File a returning fragment's stop under its present name, or refuse one that has changed.
+
+        An earlier term can be taken out only with the very rows that made it.
+        """
+        key, digests = fragment.train.digest(), {site.digest for site in self.card.sites}
+        if earlier := [name for name, (stop, _) in self.stops.items() if stop.key == key]:
+            name = fragment.name if fragment.name in earlier else earlier[0]
+            if name == fragment.name or fragment.name not in self.stops:
+                stop, beta = self.stops.pop(name) if name != fragment.name else self.stops[name]
+                self.stops[fragment.name] = replace(stop, name=fragment.name), beta
+                return
+        if digests & set(re.split(r"[+:]", fragment.key)):
+            raise InputError(
+                f"The model has learned from the data of {fragment.name}, but with another split, "
+                "--fragments or --pooled, so its earlier term cannot be replaced. Give the same."
+            )
+        if fragment.name in self.stops or fragment.name in (s.name for s in self.card.sites):
+            raise InputError(
+                f"The model has a term from a site named {fragment.name} with other data, and only "
+                "that data can take it out. If this is another hospital, give it a name of its "
+                "own in site.toml. If its data has changed, train the model afresh."
+            )
+
+    def check_leaving(self, site: SiteFragment[Stays]) -> None:
+        self._finish_survey()
+        count = len(self.design.owners)
+        needed = self.fewest_patients
+        why = (
+            f"too few to hide their rows in a regression with {count:,} coefficients, which needs "
+            f"{needed:,}. The rows could be worked out from the sums in the model's file."
+        )
+        if self.stops and (before := self.patients) < needed:
+            raise TooFewPatients(
+                f"The --from model has learned from {before:,} patient(s), {why} Start at a larger "
+                "site, or list fewer predictors."
+            )
+        if (patients := len(_labelled_patients(site.train).unique())) < needed:
+            raise TooFewPatients(
+                f"{site.name} is too small: it has {patients:,} training patient(s), {why} List "
+                "fewer predictors, join it with another site, or only score it with --external."
+            )
+
+    @property
+    def fewest_patients(self) -> int:
+        """How many training patients it takes to hide their rows in the model's file."""
+        return max(PATIENTS_PER_COEFFICIENT * len(self.design.owners), RELIABLE_SCALE_STAYS)
+
+    @property
+    def patients(self) -> int:
+        return sum(stop.patients for stop, _ in self.stops.values())
+
+    def fit_site(self, visit: PlannedVisit, checkpoint: EpochFile | None) -> None:
+        self._finish_survey()
+        name, train = visit.fragment.name, visit.fragment.train
+        rows = self._site_rows(train)
+        stop, left_at = self.stops.get(name) or (
+            Stop(name, train.digest(), rows.patients, train.patients_with_event),
+            None,
+        )
+        self.total, beta = relay.visit(self.total, rows, left_at)
+        self.stops[name], self.summaries, self.visits = (stop, beta), {}, self.visits + 1
+        self.card.calibration = (Calibration(),)  # an earlier recalibration no longer fits
+
+    def _site_rows(self, train: Stays) -> SiteRows:
+        known, features = ~np.isnan(train.labels), self.features
+        labels = train.labels[known].astype(np.float64)
+        patient = _labelled_patients(train).rank("dense").to_numpy().astype(np.int64) - 1
+
+        def chunks() -> Iterator[Rows]:
+            start = 0
+            for chunk in feature_chunks(train, features, known):
+                own, start = slice(start, start + len(chunk)), start + len(chunk)
+                columns = self.design.columns(chunk)
+                columns /= self.design.scales
+                yield Rows(columns, labels[own], patient[own])
+
+        def announced() -> Iterator[Rows]:
+            with progress("Fitting the regression", len(labels)) as advance:
+                for rows in chunks():
+                    yield rows
+                    advance(len(rows.labels))
+
+        count = int(patient.max(initial=-1)) + 1
+        if len(labels) * len(self.design.owners) > MOST_KEPT_CELLS:
+            return SiteRows(announced, count, count < len(labels))
+        kept = list(chunks())
+        return SiteRows(lambda: kept, count, count < len(labels))
+
+    def has_settled(self, fragments: Collection[str]) -> bool:
+        """The total is exact where every site's term was made at the coefficients themselves."""
+        beta = self.total.mean()
+        return all(
+            name in self.stops and np.abs(self.stops[name][1] - beta).max() < SETTLED
+            for name in fragments
+        )
+
+    def describe(self) -> Supplement:
+        from secondsite.models.regression.report import regression_supplement
+
+        return regression_supplement(self)
+
+    def settings(self) -> dict[str, object]:
+        return {
+            "model": "ridge logistic regression with restricted cubic splines",
+            **self.input_settings(),
+            "coefficients": len(self.design.owners),
+            "ridge": self.ridge,
+            "training_patients": self.patients,
+            "visits": self.visits,
+        }
+
+    def to_file(self) -> ModelFile:
+        self._finish_survey()
+        stops, summaries = tuple(s for s, _ in self.stops.values()), tuple(self.summaries.values())
+        details = _Details(
+            self.card, self.ridge, summaries, self.design.inputs, self.known, stops, self.visits
+        )
+        left_at = np.array([beta for _, beta in self.stops.values()])
+        tensors = vars(self.total) | {"left_at": left_at.reshape(-1, len(self.design.owners))}
+        return ModelFile(self.kind, tensors, _DETAILS.dump_python(details, mode="json"))
+
+    @classmethod
+    def from_file(cls, file: ModelFile, device: str) -> Self:
+        details = _DETAILS.validate_python(file.details)
+        design, left_at = Design(details.inputs), file.tensors["left_at"]
+        total = Term(*(file.tensors[own.name] for own in fields(Term)))
+        count = len(design.owners)
+        arrays = *vars(total).values(), left_at
+        shapes = (count, count), (count,), (count, count), (len(details.stops), count)
+        if [(a.shape, a.dtype) for a in arrays] != [(shape, np.float64) for shape in shapes]:
+            raise ValueError("its sums do not fit its predictors")
+        np.linalg.cholesky(total.precision)  # it raises a ValueError if no fit could have made it
+        if len({feature.key for feature in (own.feature for own in design.inputs)}) < len(
+            design.inputs
+        ):
+            raise ValueError("it has a predictor twice")
+        stops = {stop.name: (stop, beta) for stop, beta in zip(details.stops, left_at, strict=True)}
+        summaries = {summary.name: summary for summary in details.summaries}
+        known = details.variables
+        model = cls(
+            details.card, details.ridge, summaries, design, known, total, stops, details.visits
+        )
+        with np.errstate(all="ignore"):
+            if not np.abs(model.coefficients).max() < LARGEST:
+                raise ValueError("its coefficients are too large")
+        return model
+
+
+_DETAILS = TypeAdapter(_Details)
+
+
+def _labelled_patients(stays: Stays) -> pl.Series:
+    """Return the patient of each row that has a label."""
+    return stays.patients.gather(stays.stay_of_row[~np.isnan(stays.labels)])

@@ -1,0 +1,257 @@
+"""What a regression adds to a report: its coefficients, its effects and its risk equation."""
+
+from collections.abc import Sequence
+from functools import partial
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
+
+from secondsite.data.stays.stays import LEVEL_MARK, category
+from secondsite.evidence.calibration import Calibration
+from secondsite.models.base import Supplement
+from secondsite.models.regression.design import Input
+from secondsite.models.regression.model import Regression
+from secondsite.notices import notice
+from secondsite.report.canvas import COLOURS, GUIDE, draw, label
+from secondsite.report.page import Cell, Figure, ReportTable, Row, Section
+
+Z = 1.959963984540054  # for 95% intervals
+EVENTS_PER_COEFFICIENT = 5  # with fewer, a cohort's regression is likely to be overfitted
+MOST_EFFECTS = 60  # that are drawn
+MOST_LOG_ODDS = 50.0  # so that an odds ratio stays finite
+
+
+def regression_supplement(model: Regression) -> Supplement:
+    _note_limits(model)
+    beta, covariance = model.coefficients, model.covariance
+    errors = np.sqrt(covariance.diagonal().clip(0))
+    coefficients = [
+        {"term": term, "value": b, "lower": b - Z * se, "upper": b + Z * se, "standard_error": se}
+        for term, b, se in zip(model.design.terms, beta.tolist(), errors.tolist(), strict=True)
+    ]
+    sections = [
+        _coefficient_section(model, coefficients),
+        _effect_section(model, beta, covariance),
+        _equation_section(model),
+    ]
+    predictors = [vars(own) | {"feature": own.feature.name} for own in model.design.inputs]
+    metrics = {"coefficients": coefficients, "predictors": predictors, "equation": equation(model)}
+    return Supplement(sections=sections, metrics=metrics)
+
+
+def _note_limits(model: Regression) -> None:
+    events, count = sum(stop.events for stop, _ in model.stops.values()), len(model.design.owners)
+    if model.patients < model.fewest_patients:
+        notice(
+            f"The regression has learned from {model.patients:,} patients, too few to hide their "
+            f"rows among {count:,} coefficients. Do not share its model file."
+        )
+    fewer = events if model.card.step else min(events, model.patients - events)
+    if not fewer:
+        notice("Training has had only one outcome to learn from, so every risk is a placeholder.")
+    elif not model.card.step and fewer < EVENTS_PER_COEFFICIENT * count:
+        notice(
+            f"The regression has {count:,} coefficients and under {EVENTS_PER_COEFFICIENT} "
+            "training patients with the rarer outcome for each, so its risks may be too extreme. "
+            "List fewer predictors in site.toml."
+        )
+
+
+def _odds(log_odds: Any) -> Any:
+    return np.exp(np.clip(log_odds, -MOST_LOG_ODDS, MOST_LOG_ODDS))
+
+
+def _coefficient_section(model: Regression, coefficients: list[dict[str, Any]]) -> Section:
+    design, rows = model.design, list[Row]()
+    for own, owner, scale in zip(coefficients, design.owners, design.scales, strict=True):
+        ends = own["value"], own["lower"], own["upper"]
+        curved = owner < 0 or (design.inputs[owner].knots and not own["term"].endswith(" missing"))
+        odds = _odds(ends)
+        ratio = Cell(f"{odds[0]:.4g}", f"({odds[1]:.4g} to {odds[2]:.4g})")
+        rows.append(
+            [
+                own["term"],
+                Cell(f"{ends[0]:z.4g}", f"({ends[1]:z.4g} to {ends[2]:z.4g})"),
+                f"{own['standard_error']:.3g}",
+                "–" if curved else ratio,
+                "–" if owner < 0 else f"{scale:g}",
+            ]
+        )
+    references = [own.feature.name for own in design.inputs if _is_reference(own)]
+    text = [
+        f"The model is a logistic regression with {len(rows):,} coefficients, fitted to "
+        f"{model.patients:,} training patients. It minimises the summed log loss plus "
+        f"{model.ridge:g} / 2 times the sum of the squares of each coefficient times its scale. "
+        "The intervals are 95% Wald intervals. They allow for several rows of one patient, but not "
+        "for differences between sites."
+    ]
+    if references:
+        text.append(f"The reference categories are {', '.join(references)}.")
+    note = (
+        "An odds ratio is for one unit of the variable, or for a category against its reference. "
+        "Primes mark the further terms of a spline, which has no single odds ratio and is best "
+        "read from its plot."
+    )
+    header = ["Term", "Coefficient", "Standard error", "Odds ratio", "Scale"]
+    table = ReportTable("coefficients", "Coefficients, with 95% intervals", header, rows, note)
+    return Section("Coefficients", text, tables=[table])
+
+
+def _is_reference(own: Input) -> bool:
+    return LEVEL_MARK in own.feature.variable and not own.scales
+
+
+def _effect_section(model: Regression, beta: np.ndarray, covariance: np.ndarray) -> Section:
+    """Plot the odds ratio of each variable's value, with the other features held fixed."""
+    design, figures = model.design, list[Figure]()
+
+    def effects(rows: np.ndarray) -> np.ndarray:
+        """Return the (3, N) odds ratios of these rows against the centres, with their intervals."""
+        change = design.columns(rows) - design.columns(design.bounds[:1])
+        error = np.sqrt(((change @ covariance) * change).sum(1).clip(0))
+        return _odds(change @ beta + np.outer([0, -Z, Z], error))
+
+    values = [(at, own) for at, own in enumerate(design.inputs) if own.feature.summary == "last"]
+    groups = [list(g) for _, g in groupby(values, lambda one: category(one[1].feature.variable))]
+    groups = [group for group in groups if any(own.scales for _, own in group)]
+    for number, group in enumerate(groups[:MOST_EFFECTS], 1):
+        places, own = [at for at, _ in group], group[0][1]
+        name, _, level = own.feature.variable.partition(LEVEL_MARK)
+        if level:
+            rows = np.tile(design.bounds[0], (len(group), 1))
+            rows[np.arange(len(group)), places] = 1
+            levels = [one.feature.variable.partition(LEVEL_MARK)[2] for _, one in group]
+            plot, height = (
+                partial(_plot_levels, name, levels, effects(rows)),
+                1.1 + 0.3 * len(group),
+            )
+            against = levels[0] if _is_reference(own) else "none"
+        else:
+            rows = np.tile(design.bounds[0], (101, 1))
+            rows[:, places[0]] = x = np.linspace(*_usual_range(own), len(rows))
+            plot, height = partial(_plot_curve, name, x, effects(rows), own.knots), 2.4
+            against = f"{own.centre:g}"
+        figures.append(
+            draw(f"effect_{number}", f"{name}: the odds ratio against {against}.", plot, height)
+        )
+    text = (
+        "Each plot shows how the odds of the event change with one variable while everything else "
+        "stays the same, with a 95% interval. Ticks mark the knots of a spline. These are "
+        "associations, and not the effects of changing a variable."
+    )
+    if model.card.step:
+        text += (
+            " They are for the last value. The other summaries are in the table of coefficients."
+        )
+    if len(groups) > MOST_EFFECTS:
+        text += f" Only the first {MOST_EFFECTS} variables are drawn."
+    return Section("Effects of the predictors", [text], figures=figures)
+
+
+def _usual_range(own: Input) -> tuple[float, float]:
+    """Return about the middle 95% of the training values, or a usual step from the centre."""
+    if own.limits is None:
+        return (
+            (0, 1)
+            if own.centre in (0, 1)
+            else (own.centre - own.scales[0], own.centre + own.scales[0])
+        )
+    low, high = own.limits
+    return (2 * low + high) / 3, (low + 2 * high) / 3
+
+
+def _log_axis(axis: Any, ratios: np.ndarray) -> None:
+    span = ratios.max() / ratios.min()
+    if span < 3:
+        axis.set_major_locator(MaxNLocator(4))
+    else:
+        axis.set_major_locator(LogLocator(subs=(1, 2, 5) if span < 50 else (1,), numticks=7))
+    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+    axis.set_minor_formatter(NullFormatter())
+
+
+def _plot_curve(
+    name: str, x: np.ndarray, ratios: np.ndarray, knots: Sequence[float], axes: Axes
+) -> None:
+    axes.axhline(1, **GUIDE)
+    axes.fill_between(x, ratios[1], ratios[2], color=COLOURS[0], alpha=0.2, linewidth=0)
+    axes.plot(x, ratios[0], color=COLOURS[0])
+    axes.plot(knots, [0.03] * len(knots), "|", color="black", transform=axes.get_xaxis_transform())
+    axes.set(yscale="log", xlabel=label(name), ylabel="Odds ratio")
+    _log_axis(axes.yaxis, ratios)
+
+
+def _plot_levels(name: str, levels: list[str], ratios: np.ndarray, axes: Axes) -> None:
+    axes.axvline(1, **GUIDE)
+    axes.hlines(range(len(levels)), ratios[1], ratios[2], color=COLOURS[0])
+    axes.plot(ratios[0], range(len(levels)), "s", color=COLOURS[0])
+    axes.set_yticks(range(len(levels)), [label(level, 22) for level in levels])
+    axes.set(
+        xscale="log", xlabel="Odds ratio", ylabel=label(name, 16), ylim=(len(levels) - 0.5, -0.5)
+    )
+    _log_axis(axes.xaxis, np.r_[ratios.ravel(), 1])
+
+
+def equation(model: Regression) -> list[dict[str, Any]]:
+    """Return each term with its coefficient and its formula, in which x is its predictor."""
+    formulas = [("", "1")]
+    for own in model.design.inputs:
+        name, centre, knots = own.feature.name, own.centre, own.knots
+        linear = f"x - {centre!r}".replace("- -", "+ ") if centre else "x"
+        splines = [
+            f"spline(x, {t!r}, {knots[0]!r}, {knots[-2]!r}, {knots[-1]!r})" for t in knots[:-2]
+        ]
+        each = [linear, *splines][: len(own.scales)] + (["missing(x)"] if own.flags_missing else [])
+        formulas += [(name, formula) for formula in each]
+    return [
+        {"term": term, "coefficient": beta, "predictor": name, "formula": formula}
+        for term, beta, (name, formula) in zip(
+            model.design.terms, model.coefficients.tolist(), formulas, strict=True
+        )
+    ]
+
+
+def _equation_section(model: Regression) -> Section:
+    (calibration,) = model.card.calibration
+    logit = "L"
+    if calibration != Calibration():
+        logit = f"({calibration.intercept:.12g} + {calibration.slope:.12g} × L)"
+    text = [
+        f"The risk is 1 / (1 + exp(−{logit})), where L is the sum over the terms below of the "
+        "coefficient times the formula."
+    ]
+    rules = [
+        "In a formula, x is the term's predictor. A predictor such as sex=f is 1 in that category "
+        "and 0 in any other, even one that training never saw.",
+        "missing(x) is 1 if x is missing, and otherwise 0. In every other formula, a missing x is "
+        "replaced by its centre, and an x beyond a limit by that limit.",
+        "spline(x, t, a, b, c) = [(x − t)₊³ − (x − b)₊³ (c − t) / (c − b) + (x − c)₊³ (b − t) / "
+        "(c − b)] / (c − a)², where (u)₊ is u if u is positive, and otherwise 0.",
+    ]
+    terms: list[Row] = [
+        [own["term"], f"{own['coefficient']:z.12g}", own["predictor"], own["formula"]]
+        for own in equation(model)
+    ]
+    predictors: list[Row] = [
+        [own.feature.name, *(f"{v:.12g}" for v in (own.centre, *own.limits))]
+        if own.limits
+        else [own.feature.name, f"{own.centre:.12g}", "", ""]
+        for own in model.design.inputs
+        if own.limits or own.centre
+    ]
+    tables = [
+        ReportTable(
+            "risk_equation", "The terms", ["Term", "Coefficient", "Predictor", "Formula"], terms
+        ),
+        ReportTable(
+            "risk_equation_predictors",
+            "The centres and the limits",
+            ["Predictor", "Centre", "Lower limit", "Upper limit"],
+            predictors,
+            "A predictor that is not listed has the centre 0 and no limits.",
+        ),
+    ]
+    return Section("Risk equation", text, rules, tables if predictors else tables[:1])

@@ -1,0 +1,1 @@
+"""A committee of boosted trees, in which each site grows its own."""

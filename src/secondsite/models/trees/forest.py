@@ -1,0 +1,115 @@
+"""Decision trees as plain arrays, which predict without the library that grew them."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, fields
+from typing import Self
+
+import numpy as np
+
+from secondsite.parallel import kernel
+
+LEAF = -1
+MAX_NODES = 127  # in one tree
+BLOCK = 256  # rows that go through a tree together
+TYPES = {
+    "starts": np.int32,
+    "feature": np.int32,
+    "threshold": np.float32,
+    "missing_left": np.bool_,
+    "right": np.int32,
+    "share": np.float32,
+    "value": np.float64,
+}
+
+
+@dataclass(frozen=True)
+class Forest:
+    """T trees with N nodes in all. A row's logit is the sum of the values of its T leaves.
+
+    Each tree is stored depth first, so a split's left child is the node that follows it.
+    """
+
+    starts: np.ndarray  # (T + 1,) the root of each tree, and then N
+    feature: np.ndarray  # (N,) the column that a split reads, or LEAF
+    threshold: np.ndarray  # (N,) a row goes left if its value is at most this
+    missing_left: np.ndarray  # (N,) whether a row with no value goes left
+    right: np.ndarray  # (N,) how many nodes further on the right child is
+    share: np.ndarray  # (N,) the share of the training rows at a split that went left
+    value: np.ndarray  # (N,) at a leaf
+
+    def check(self, features: int) -> None:
+        """Raise `ValueError` unless these are whole trees that read so many columns."""
+        starts, *by_node = vars(self).values()
+        count = self.feature.size
+        typed = all(getattr(self, name).dtype == kind for name, kind in TYPES.items())
+        if not typed or starts.ndim != 1 or any(array.shape != (count,) for array in by_node):
+            raise ValueError("the arrays of its trees do not match")
+        sizes, split = np.diff(starts), self.feature != LEAF
+        if not len(sizes) or (starts[0], starts[-1]) != (0, count) or sizes.min() < 1:
+            raise ValueError("its trees do not cover their nodes")
+        if sizes.max() > MAX_NODES or ((self.feature < LEAF) | (self.feature >= features)).any():
+            raise ValueError("a tree is too large, or reads a feature that does not exist")
+        ends = np.arange(count) + 1  # of the subtree under each node
+        for node in np.flatnonzero(split)[::-1].tolist():
+            right = node + int(self.right[node])
+            if not node + 1 < right < count or ends[node + 1] != right:
+                raise ValueError("a split does not lead to its two children")
+            ends[node] = ends[right]
+        shares = self.share[split]
+        if (ends[starts[:-1]] != starts[1:]).any() or ((shares <= 0) | (shares >= 1)).any():
+            raise ValueError("a tree is not whole")
+        if np.abs(self.value).max() > 1e6:
+            raise ValueError("a leaf is too large")
+
+    @classmethod
+    def weighted_sum(
+        cls, forests: Sequence[Self], weights: Sequence[float], columns: Sequence[np.ndarray]
+    ) -> Self:
+        """Join forests into one. `columns` gives, for each, where its own features now are."""
+        sizes = np.concatenate([[0], *(np.diff(forest.starts) for forest in forests)])
+        parts = {own.name: [getattr(f, own.name) for f in forests] for own in fields(cls)}
+        parts["starts"] = [sizes.cumsum()]
+        parts["feature"] = [
+            np.r_[c, LEAF][f.feature] for f, c in zip(forests, columns, strict=True)
+        ]
+        parts["value"] = [f.value * weight for f, weight in zip(forests, weights, strict=True)]
+        return cls(**{n: np.concatenate([[], *each]).astype(TYPES[n]) for n, each in parts.items()})
+
+    def logits(self, rows: np.ndarray) -> np.ndarray:
+        """Return the (N,) logits of (N, L) float32 features."""
+        splits = self.feature, self.threshold, self.missing_left, self.right
+        return _sum_leaves(np.ascontiguousarray(rows), self.starts, *splits, self.value)
+
+
+@kernel
+def _sum_leaves(
+    rows: np.ndarray,
+    starts: np.ndarray,
+    feature: np.ndarray,
+    threshold: np.ndarray,
+    missing_left: np.ndarray,
+    right: np.ndarray,
+    value: np.ndarray,
+) -> np.ndarray:
+    """Try every split on a whole block of rows, which is quicker than following each row alone,
+    because the processor has no branches to guess."""
+    logits, at = np.zeros(len(rows)), np.empty(BLOCK, np.int32)
+    for first in range(0, len(rows), BLOCK):
+        block = np.ascontiguousarray(rows[first : first + BLOCK].T)
+        count = block.shape[1]
+        for tree in range(len(starts) - 1):
+            at[:] = starts[tree]
+            for node in range(starts[tree], starts[tree + 1]):
+                if feature[node] == LEAF:
+                    continue
+                x, limit = block[feature[node]], threshold[node]
+                here, low, high = np.int32(node), np.int32(node + 1), np.int32(node + right[node])
+                if missing_left[node]:
+                    for i in range(count):
+                        at[i] = (high if x[i] > limit else low) if at[i] == here else at[i]
+                else:
+                    for i in range(count):
+                        at[i] = (low if x[i] <= limit else high) if at[i] == here else at[i]
+            for i in range(count):
+                logits[first + i] += value[at[i]]
+    return logits

@@ -1,0 +1,105 @@
+"""Grow one site's member of the committee."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from secondsite.data.stays.stays import Stays
+from secondsite.models.tabular.summaries import Feature, feature_rows
+from secondsite.models.trees.forest import LEAF, Forest
+from secondsite.models.trees.lightgbm_process import Growing, grown
+from secondsite.models.variables import Variable
+
+BAGS = 2
+OTHERS_PER_EVENT, FEWEST_OTHERS = 4, 10_000  # how many rows without the event a bag draws
+MOST_CELLS = 2**25  # in a bag
+LAB_DROPOUT = 0.3  # the largest share of a stay's seldom measured variables that is hidden
+MAX_BINS = 31
+
+
+@dataclass(frozen=True)
+class Boosting:
+    """LightGBM's settings."""
+
+    trees: int
+    learning_rate: float
+    num_leaves: int
+    min_data_in_leaf: int
+    lambda_l2: float
+    feature_fraction: float
+
+
+# Where each step has a label, the rows of a stay largely repeat each other, so a leaf needs more.
+BY_STEP = Boosting(170, 0.08, 12, 150, 100.0, 0.15)
+BY_PATIENT = Boosting(150, 0.05, 6, 10, 10.0, 0.3)
+
+
+def boosting_for(kind: str) -> Boosting:
+    """Return the settings for a kind of outcome."""
+    return BY_STEP if kind in ("step", "event") else BY_PATIENT
+
+
+def grow(
+    stays: Stays,
+    variables: Sequence[Variable],
+    features: Sequence[Feature],
+    rng: np.random.Generator,
+) -> Forest:
+    """Return the mean of several bags of boosted trees, each grown on its own draw of the rows."""
+    settings, shifts = vars(boosting_for(stays.target.kind)) | {"max_bin": MAX_BINS}, []
+    trees = settings.pop("trees")
+
+    def jobs() -> Iterator[Growing]:
+        for _ in range(BAGS):
+            chosen, shift = _drawn_rows(stays.labels, len(features), rng)
+            rows = feature_rows(stays, features, chosen)
+            _hide_labs(rows, stays.stay_of_row[chosen], variables, features, rng)
+            shifts.append(shift)
+            own = settings | {"seed": int(rng.integers(2**31))}
+            yield Growing((rows, stays.labels[chosen]), own, trees)
+
+    bags = [_shifted(bag, shifts[at]) for at, bag in enumerate(grown(jobs()))]
+    return Forest.weighted_sum(bags, [1 / BAGS] * BAGS, [np.arange(len(features))] * BAGS)
+
+
+def _drawn_rows(
+    labels: np.ndarray, features: int, rng: np.random.Generator
+) -> tuple[np.ndarray, float]:
+    """Draw the rows with the event, and some of the others, as far as they fit in memory.
+
+    Return their mask, and the change in log odds that takes their event rate back to the site's.
+    """
+    others, events = (np.flatnonzero(labels == label) for label in (0, 1))
+    wanted = np.array(
+        [min(len(others), max(OTHERS_PER_EVENT * len(events), FEWEST_OTHERS)), len(events)]
+    )
+    counts = np.ceil(wanted * min(1, MOST_CELLS / features / wanted.sum())).astype(int)
+    chosen = np.zeros(len(labels), bool)
+    for rows, count in zip((others, events), counts, strict=True):
+        chosen[rng.choice(rows, count, replace=False)] = True
+    return chosen, math.log(len(events) / len(others) * counts[0] / counts[1])
+
+
+def _hide_labs(
+    rows: np.ndarray,
+    stay: np.ndarray,
+    variables: Sequence[Variable],
+    features: Sequence[Feature],
+    rng: np.random.Generator,
+) -> None:
+    """Hide some laboratory tests in each stay, as if its hospital ordered fewer."""
+    labs = [variable.name for variable in variables if variable.dynamic and not variable.vital]
+    stay = np.unique(stay, return_inverse=True)[1]
+    share = LAB_DROPOUT * rng.random(stay.max() + 1)
+    hidden = {name: np.flatnonzero((rng.random(len(share)) < share)[stay]) for name in labs}
+    for at, feature in enumerate(features):
+        if feature.variable in hidden:
+            rows[hidden[feature.variable], at] = 0 if feature.summary == "count" else np.nan
+
+
+def _shifted(forest: Forest, shift: float) -> Forest:
+    """Return the forest with `shift` added to every logit, in the leaves of its first tree."""
+    first = (np.arange(len(forest.value)) < forest.starts[1]) & (forest.feature == LEAF)
+    return replace(forest, value=forest.value + shift * first)

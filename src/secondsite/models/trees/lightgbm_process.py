@@ -1,0 +1,98 @@
+"""Grow trees with LightGBM, in processes of their own.
+
+LightGBM and torch each bring an OpenMP runtime, and the two crash in one process on macOS. The
+user's process may import torch at any time, so it never imports LightGBM.
+"""
+
+from collections.abc import Iterable, Iterator
+from dataclasses import dataclass
+from functools import cache
+from typing import Any
+
+import numpy as np
+from joblib.externals.loky import ProcessPoolExecutor
+
+from secondsite.errors import InputError
+from secondsite.models.trees.forest import LEAF, TYPES, Forest
+from secondsite.parallel import ahead, thread_count
+
+IDLE_SECONDS = 20  # after which a process ends
+MOST_PROCESSES = 4
+LARGEST = float(np.finfo(np.float32).max)
+Labelled = tuple[np.ndarray, np.ndarray]  # features and labels
+
+
+@dataclass(frozen=True)
+class Growing:
+    """One run of LightGBM. With `tune` rows, it stops early when their loss no longer falls."""
+
+    train: Labelled
+    settings: dict[str, Any]
+    trees: int
+    tune: Labelled | None = None
+
+
+def grown(jobs: Iterable[Growing]) -> Iterator[Forest]:
+    """Yield each job's trees. Each job runs on one core, so no result depends on their number."""
+    count = min(thread_count(), MOST_PROCESSES)
+    pool = _pool(count)
+    try:
+        yield from ahead(lambda job: pool.submit(_grow, job).result(), jobs, count)
+    except BaseException:
+        _pool.cache_clear()
+        pool.shutdown(kill_workers=True)
+        raise
+
+
+@cache
+def _pool(count: int) -> ProcessPoolExecutor:
+    return ProcessPoolExecutor(count, timeout=IDLE_SECONDS, env={"OMP_NUM_THREADS": "1"})
+
+
+def _grow(job: Growing) -> Forest:
+    try:
+        import lightgbm
+    except (ImportError, OSError) as error:
+        raise InputError(
+            f"LightGBM cannot be loaded: {str(error)[:200]}. Run: pip install lightgbm. On a Mac "
+            "it also needs: brew install libomp"
+        ) from None
+    fixed = {"objective": "binary", "num_threads": 1, "force_col_wise": True, "verbose": -1}
+    booster = lightgbm.train(
+        job.settings | fixed,
+        lightgbm.Dataset(*job.train),
+        job.trees,
+        [lightgbm.Dataset(*job.tune)] if job.tune else None,
+        callbacks=[lightgbm.early_stopping(50, verbose=False)] if job.tune else None,
+    )
+    return forest_of(booster.dump_model())
+
+
+def forest_of(dumped: dict[str, Any]) -> Forest:
+    """Convert LightGBM's own description of its trees."""
+    nodes: list[tuple] = []
+
+    def add(node: dict[str, Any]) -> None:
+        if "leaf_value" in node:
+            nodes.append((LEAF, 0, False, 0, 0, node["leaf_value"]))
+            return
+        at, left = len(nodes), node["left_child"]
+        nodes.append(())
+        add(left)
+        limit = np.clip(node["threshold"], -LARGEST, LARGEST)
+        # The largest float32 that is not above the threshold sends the same float32 values left.
+        below = np.float32(limit)
+        below = np.nextafter(below, np.float32(-np.inf)) if below > limit else below
+        # Where training had no missing value, LightGBM would read one as 0. The larger side is a
+        # better guess.
+        share = left.get("internal_count", left.get("leaf_count")) / node["internal_count"]
+        missing_left = node["default_left"] if node["missing_type"] == "NaN" else share >= 0.5
+        nodes[at] = node["split_feature"], below, missing_left, len(nodes) - at, share, 0
+        add(node["right_child"])
+
+    starts = [0]
+    for tree in dumped["tree_info"]:
+        add(tree["tree_structure"])
+        starts.append(len(nodes))
+    arrays = zip(TYPES.items(), [starts, *zip(*nodes, strict=True)], strict=True)
+    return Forest(**{name: np.array(own, kind) for (name, kind), own in arrays})

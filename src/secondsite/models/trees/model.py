@@ -1,0 +1,215 @@
+"""The committee of trees as a kind of model: its members, its predictions and its file."""
+
+import zlib
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from functools import cached_property
+from typing import TYPE_CHECKING, Annotated, Self
+
+import numpy as np
+from pydantic import Field, TypeAdapter
+
+from secondsite.data.site import Site, SiteFragment
+from secondsite.data.stays.stays import Stays
+from secondsite.errors import InputError
+from secondsite.models.base import PlannedVisit, Supplement
+from secondsite.models.calibration import TuneRows
+from secondsite.models.card import Card, StoredCard
+from secondsite.models.options import MAX_SEED, TrainOptions
+from secondsite.models.site_checks import note_differences, require_shared
+from secondsite.models.tabular.model import TabularModel, best_known, site_features
+from secondsite.models.tabular.summaries import Feature
+from secondsite.models.trees.forest import TYPES, Forest
+from secondsite.models.trees.growing import BAGS, boosting_for, grow
+from secondsite.models.trees.shapley import shapley_values
+from secondsite.models.variables import Variable
+from secondsite.notices import notice, status
+from secondsite.report.page import ReportTable, Row, Section
+from secondsite.report.words import percent
+from secondsite.storage.checkpoints import EpochFile
+from secondsite.storage.model_file import ModelFile
+
+if TYPE_CHECKING:
+    from secondsite.models.tabular.onnx_builder import Graph
+
+FEWEST_OF_EACH = 10  # training patients with the event, and without it, for a site to grow trees
+
+
+@dataclass(frozen=True)
+class Member:
+    """What is known of the trees of one fragment."""
+
+    name: str
+    key: str  # the same whenever the model visits this fragment
+    weight: Annotated[int, Field(gt=0, le=10**12)]  # its patients with the rarer outcome
+    variables: tuple[Variable, ...]
+    features: tuple[Feature, ...]
+
+
+@dataclass(frozen=True)
+class _Details:
+    """The JSON of a committee's model file."""
+
+    card: StoredCard
+    seed: Annotated[int, Field(ge=0, le=MAX_SEED)]
+    members: tuple[Member, ...]
+
+
+@dataclass
+class Committee(TabularModel):
+    """Boosted trees from each site. The logit is their mean, weighted by the sites' sizes."""
+
+    kind = "trees"
+    description = "a committee of trees"
+    title = "Validation report for a committee of trees"
+    memorises = True
+    baseline = (
+        "A contribution is a variable's Shapley value (TreeSHAP): how far it moves the logit from "
+        "the mean among the training rows."
+    )
+
+    card: Card
+    seed: int
+    grown: dict[str, tuple[Member, Forest]] = field(default_factory=dict)  # by key
+
+    @property
+    def members(self) -> list[Member]:
+        """The members in the order of their keys, so that the order of visits changes nothing."""
+        return [self.grown[key][0] for key in sorted(self.grown)]
+
+    @cached_property
+    def variables(self) -> list[Variable]:
+        return best_known(variable for member in self.members for variable in member.variables)
+
+    @cached_property
+    def features(self) -> list[Feature]:
+        found = {own.key: own for member in self.members for own in member.features}
+        return [found[key] for key in sorted(found)]
+
+    @cached_property
+    def forest(self) -> Forest:
+        """All the members' trees as one forest, which reads `features`."""
+        members, place = self.members, {own.key: at for at, own in enumerate(self.features)}
+        total = sum(member.weight for member in members)
+        return Forest.weighted_sum(
+            [self.grown[member.key][1] for member in members],
+            [member.weight / total for member in members],
+            [np.array([place[own.key] for own in member.features]) for member in members],
+        )
+
+    def feature_logits(self, rows: np.ndarray) -> np.ndarray:
+        return self.forest.logits(rows)
+
+    def feature_contributions(self, rows: np.ndarray) -> tuple[float, np.ndarray]:
+        return shapley_values(self.forest, rows)
+
+    def add_to_graph(self, graph: "Graph", rows: str) -> str:
+        from secondsite.models.trees.export import forest_in_graph
+
+        return forest_in_graph(graph, rows, self.forest)
+
+    @classmethod
+    def create(
+        cls, first: SiteFragment[Stays], card: Card, options: TrainOptions, device: str
+    ) -> Self:
+        return cls(card, options.seed or 0)
+
+    def configure(self, options: TrainOptions) -> None:
+        super().configure(options)
+        self.seed = self.seed if options.seed is None else options.seed
+
+    def check_sites(self, training: Sequence[SiteFragment], external: Sequence[Site]) -> None:
+        """An external site must measure enough of the variables that the trees will read."""
+        if not external:
+            return
+        able = [own for own in training if _weight(own.train) >= FEWEST_OF_EACH]
+        each = (variable for own in able for variable in site_features(own.train, own.name)[0])
+        variables = best_known([*self.variables, *each])
+        for site in external:
+            require_shared(variables, site.data, site.name)
+
+    def fit_site(self, visit: PlannedVisit, checkpoint: EpochFile | None) -> None:
+        """Grow this fragment's trees, in place of any that it grew before."""
+        name, key, train = visit.fragment.name, visit.fragment.key, visit.fragment.train
+        if (weight := _weight(train)) < FEWEST_OF_EACH:
+            notice(
+                f"{name} has under {FEWEST_OF_EACH} training patients with the event or without "
+                "it, so it grows no trees.",
+                name,
+            )
+            return
+        variables, features = site_features(train, name)
+        if not features:
+            raise InputError(f"{name} has no measurement to train on. Check its columns.")
+        note_differences(self.variables, train, name)
+        status(f"Growing trees at {name}.")
+        rng = np.random.default_rng([self.seed, zlib.crc32(key.encode())])
+        member = Member(name, key, weight, tuple(variables), tuple(features))
+        self.grown[key] = member, grow(train, variables, features, rng)
+        for derived in ("variables", "features", "forest"):
+            vars(self).pop(derived, None)
+
+    def tune_rows(self, tune: Stays) -> TuneRows | None:
+        if not self.grown:
+            raise InputError(
+                f"No site has {FEWEST_OF_EACH} training patients with the event and as many "
+                "without it, so none could grow trees. Use `train regression`, which learns from "
+                "sites of any size."
+            )
+        return super().tune_rows(tune)
+
+    def describe(self) -> Supplement:
+        total = sum(member.weight for member in self.members)
+        ordered = sorted(self.members, key=lambda member: (-member.weight, member.name))
+        rows: list[Row] = [[m.name, f"{m.weight:,}", percent(m.weight / total)] for m in ordered]
+        text = (
+            "Each site or fragment below grew its own boosted trees. The model's logit is the "
+            "weighted mean of theirs, which is then calibrated."
+        )
+        header = ["Member", "Training patients with the rarer outcome", "Weight"]
+        table = ReportTable("committee", "The members and their weights", header, rows)
+        weights = {member.name: member.weight / total for member in ordered}
+        return Supplement(
+            sections=[Section("The committee", [text], tables=[table])],
+            metrics={"committee": weights},
+        )
+
+    def settings(self) -> dict[str, object]:
+        boosting = vars(boosting_for(self.card.target.kind if self.card.target else "step"))
+        return {
+            "model": "a committee of boosted trees, grown with LightGBM",
+            **self.input_settings(),
+            "members": len(self.grown),
+            "bags_in_a_member": BAGS,
+            **boosting,
+            "seed": self.seed,
+        }
+
+    def to_file(self) -> ModelFile:
+        tensors = {
+            f"{at}.{name}": array
+            for at, member in enumerate(self.members)
+            for name, array in vars(self.grown[member.key][1]).items()
+        }
+        details = _Details(self.card, self.seed, tuple(self.members))
+        return ModelFile(self.kind, tensors, _DETAILS.dump_python(details, mode="json"))
+
+    @classmethod
+    def from_file(cls, file: ModelFile, device: str) -> Self:
+        details, grown = _DETAILS.validate_python(file.details), {}
+        for at, member in enumerate(details.members):
+            forest = Forest(**{name: file.tensors[f"{at}.{name}"] for name in TYPES})
+            forest.check(len(member.features))
+            grown[member.key] = member, forest
+        if len(file.tensors) != len(TYPES) * len(grown):
+            raise ValueError("its trees do not fit its members")
+        return cls(details.card, details.seed, grown)
+
+
+_DETAILS = TypeAdapter(_Details)
+
+
+def _weight(train: Stays) -> int:
+    """Count the patients with the event or those without it, whichever are fewer."""
+    without = train.patients.gather(np.unique(train.stay_of_row[train.labels == 0])).n_unique()
+    return min(train.patients_with_event, without)
