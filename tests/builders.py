@@ -1,6 +1,7 @@
 """Small inputs for the tests."""
 
 import zipfile
+from dataclasses import replace
 
 import numpy as np
 import polars as pl
@@ -9,6 +10,7 @@ from secondsite.data.stays.reader import StayReader
 from secondsite.data.stays.stays import Stays, offsets_of
 from secondsite.evidence.outcome import Outcome
 from secondsite.evidence.sample import Sample
+from secondsite.storage.model_file import read_model_file
 
 NAN = float("nan")
 
@@ -112,3 +114,29 @@ def prediction_table(patients=300, seed=0):
 def read_site(source, positive=None, by=()):
     (site,) = StayReader(positive, by)(source)
     return site
+
+
+def trained_part(model):
+    """A checksum of all of a model's file but its calibration and its threshold."""
+    file = read_model_file(model)
+    closing = dict.fromkeys(["calibration", "threshold", "threshold_events"])
+    return replace(file, details=file.details | {"card": file.details["card"] | closing}).checksum()
+
+
+def cohort(patients=600, sites=3, seed=0):
+    """A simulated cohort table with a curved effect, a category and missing values."""
+    rng = np.random.default_rng(seed)
+    site, age = rng.integers(sites, size=patients), rng.normal(65, 12, patients).round()
+    pressure, marker = rng.normal(130, 20, patients).round(), rng.lognormal(size=patients).round(2)
+    stage, smoker = (
+        rng.choice(["i", "ii", "iii"], patients, p=[0.5, 0.3, 0.2]),
+        rng.random(patients) < 0.3,
+    )
+    logit = -1.6 + (age - 65) / 15 + ((pressure - 130) / 30) ** 2 + 0.4 * np.log(marker + 0.01)
+    logit += 0.8 * (stage == "iii") + 0.5 * smoker
+    columns = {"site": [f"h{at:03}" for at in site], "age": age, "pressure": pressure}
+    columns["marker"] = pl.Series(
+        np.where(rng.random(patients) < 0.15, NAN, marker), nan_to_null=True
+    )
+    columns |= {"stage": stage, "smoker": smoker.astype(int)}
+    return pl.DataFrame(columns | {"label": (logit > rng.logistic(size=patients)).astype(int)})

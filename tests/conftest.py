@@ -21,6 +21,7 @@ from secondsite.models.base import PlannedVisit
 from secondsite.models.card import Card
 from secondsite.models.options import TrainOptions
 from secondsite.models.twin.model import Twin
+from secondsite.runs.train import calibrate
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -125,6 +126,7 @@ def skilled(shared):
         fragment = SiteFragment("north", "north", *site.parts(0)[:2])
         twin = Twin.create(fragment, Card(0), TrainOptions(), "cpu")
         twin.fit_site(PlannedVisit(fragment, fisher_needed=False), None)
+        calibrate(twin, [fragment])
         return write(folder / "twin.safetensors", twin.to_file().to_bytes())
 
     return shared("skilled", train)

@@ -10,9 +10,10 @@ from dataclasses import replace
 import pytest
 
 from secondsite.models.images import settings as image_settings
+from secondsite.models.regression import report as regression_report
 from secondsite.models.twin import horizon_report, origins, static_ensemble_fit
 from secondsite.models.twin.settings import PRESETS
-from secondsite.report import figures, pruning
+from secondsite.report import contributions, figures, pruning
 from secondsite.report.page import Figure
 from secondsite.studies import report as study_report
 
@@ -29,7 +30,10 @@ def _few_passes(recipe):
 
 # Each is a namespace, a name in it, and what stands in for its value.
 SHORTCUTS = [
-    *((vars(m), "draw", _undrawn) for m in (figures, horizon_report, pruning, study_report)),
+    *(
+        (vars(m), "draw", _undrawn)
+        for m in (contributions, figures, horizon_report, pruning, regression_report, study_report)
+    ),
     (vars(origins), "FULL_SAMPLE_STAYS", 20_000),  # so that forecasts are scored at few origins
     (vars(static_ensemble_fit), "FISHER_PASSES", FISHER_PASSES),
     (vars(image_settings), "_TUNED", _few_passes(image_settings._TUNED)),

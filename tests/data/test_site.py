@@ -92,7 +92,7 @@ def test_labels_that_need_a_word_from_the_user(labels, positive, message, tmp_pa
 @pytest.mark.parametrize(
     ("text", "message"),
     [
-        ("id,hour,HR\n1,1,80", "no column 'time'"),
+        ("id,hour,HR\n1,1,80\n1,2,81", "no column 'time'"),
         ("id,time,label\n1,1,0", "no variables"),
         ("id,time,HR\n1,1,80\n,2,80", "line 3: id is empty"),
         ("id,time,HR\n1,1,80\n2,1,80\n1,1,81", "line 4: time 1 is repeated"),
@@ -148,12 +148,15 @@ def test_an_absurd_setting(setting, message, tmp_path):
 @pytest.mark.parametrize(
     ("table", "columns"),
     [
-        ("Case,Age,Patient Age,Died\n1,50,50,0\n2,60,60,1\n", {"id": "Case", "label": "Died"}),
+        ("Case,Age,Patient Age,Died\n1,50,50,0\n1,50,50,0\n", {"id": "Case", "label": "Died"}),
         (
             "BedNo,Visit,Admission Time,Chart Time\n4,1,0,1\n4,1,0,2\n",
             {"id": "Visit", "time": "Chart Time"},
         ),
-        ("Fall,Stunde,fluids\n1,1,0\n1,2,0\n", {"id": "Fall", "time": "Stunde"}),
+        (
+            "Fall,Stunde,fluids\n" + "".join(f"{n // 9},{n % 9},0\n" for n in range(36)),
+            {"id": "Fall", "time": "Stunde"},
+        ),
         (
             "note,CaseNo,drawn,Event type,Died\nx,1,2024-01-01,a,0\n"
             "y,1,2024-01-02,b,1\nz,2,2024-01-02,c,1\n",

@@ -85,7 +85,7 @@ def test_so_it_does_for_photographs(clinics, frozen, tmp_path):
 
 def test_fedavg_is_the_mean_by_patients(network, tmp_path):
     report = network.run(tmp_path / "run", TrainOptions(epochs=1, rounds=2), strategy="fedavg")
-    steps = ["prepare"] * 2 + ["visit"] * 4 + ["calibrate", "test", "test", "validate"]
+    steps = ["prepare"] * 2 + ["visit"] * 4 + ["finish", "sum", "sum", "test", "test", "validate"]
     assert [step for _, step, _ in network.said] == steps
     last = [payload for _, _, payload in network.said[4:6]]
     each = [load(payload.model)["weights.gru.weight_hh_l0"] for payload in last]
@@ -117,12 +117,11 @@ def test_no_marker_leaves_a_node(sites, tmp_path, caplog):
     assert MARKED_WORD in caplog.text  # the hospital itself is told
     write(north, rows)
     network.run(tmp_path / "run")
+    model = (tmp_path / "run" / "model.safetensors").read_bytes()
     network.nodes["east"] = replace(
         network.nodes["east"], site=write(tmp_path / "east.csv", rows[:-1])
     )
-    asked = packed(
-        Request("validate", "east", "twin", TrainOptions(by=("ward",))), network.said[-4][2].model
-    )
+    asked = packed(Request("validate", "east", "twin", TrainOptions(by=("ward",))), model)
     assert "a small group" in network({"east": asked})["east"].text
     files = [path.read_bytes() for path in (tmp_path / "run").rglob("*.*")]
     sent = [payload.text.encode() + payload.model for _, _, payload in network.said]

@@ -16,7 +16,7 @@ from secondsite.models.base import Trainable
 from secondsite.models.options import BackboneOptions, TrainOptions
 from secondsite.models.registry import KINDS, from_file, load, model_class
 from secondsite.runs.evaluate import ScoredSites, evaluate
-from secondsite.runs.train import prepare_training, train_across
+from secondsite.runs.train import calibrate, prepare_training, train_across
 from secondsite.storage.model_file import parse_model_file, read_model_file
 
 
@@ -36,6 +36,7 @@ class Example:
         options = options or self.options
         training = prepare_training(model_class(kind), incoming, sites, (), options, "cpu")
         list(train_across(training.model, training.schedule.visits()))
+        calibrate(training.model, training.schedule.sites)
         training.model.card.add_sites(training.cohort.development)
         return training.model
 
@@ -51,6 +52,8 @@ def examples(hospitals, clinics, tmp_path_factory):
     tiny = BackboneOptions("test_resnet", "random", frozen=True, size=32)
     found = {
         "twin": Example(stays, TrainOptions(epochs=1)),
+        "regression": Example(hospitals[:2]),
+        "trees": Example(hospitals[:2]),
         "images": Example(clinics[:2], TrainOptions(epochs=20, backbone=tiny)),
         "head": Example([folder / "a.npz", folder / "b.npz"], model=head),
     }
@@ -126,11 +129,15 @@ def test_logits_are_the_head_on_the_features_that_the_mask_keeps(kind, examples)
         np.testing.assert_allclose(model.logits(site.data), expected, atol=1e-4)
 
 
-@pytest.mark.parametrize("kind", able(Trainable))
+@pytest.mark.parametrize("kind", [k for k in able(Trainable) if not model_class(k).surveys])
 def test_passing_the_file_on_equals_training_at_both_sites(kind, examples):
+    """A kind that surveys all its sites first cannot know of those that come later."""
     example = examples[kind]
     onward = example.trained(kind, example.sites[1], load(example.model, "cpu"), TrainOptions())
-    assert onward.to_file().to_bytes() == example.trained(kind, example.sites).to_file().to_bytes()
+    whole = example.trained(kind, example.sites)
+    assert onward.card.sites == whole.card.sites
+    onward.card = whole.card  # only the closing tour differs
+    assert onward.to_file().to_bytes() == whole.to_file().to_bytes()
     assert onward.to_file().checksum() != read_model_file(example.model).checksum()
 
 
@@ -140,8 +147,9 @@ def test_the_work_that_a_study_skips_changes_no_risk(kind, examples):
     training = prepare_training(
         model_class(kind), None, example.sites[0], (), example.options, "cpu"
     )
-    model, (visit,) = copy.deepcopy(training.model), training.schedule.visits()
+    model, visit = copy.deepcopy(training.model), training.schedule.visits()[-1]
     model.fit_site(replace(visit, final=False, fisher_needed=False), None)
+    calibrate(model, training.schedule.sites)
     risks = [one.card.risks(one.logits(site.data)) for one in (model, whole)]
     np.testing.assert_array_equal(*risks)
 

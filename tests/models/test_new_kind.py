@@ -117,7 +117,7 @@ def test_a_consortium_trains_it(run, hospitals, tmp_path):
 def test_what_it_cannot_do_is_refused_by_name(run, hospitals, tmp_path):
     with pytest.raises(InputError, match="naive Bayes model, which has no features"):
         secondsite.prune(run.model, hospitals[0], tmp_path)
-    with pytest.raises(InputError, match=r"naive Bayes model\. Only twins"):
+    with pytest.raises(InputError, match=r"naive Bayes model, which cannot be exported"):
         secondsite.export(run.model, tmp_path / "model.onnx")
     with pytest.raises(InputError, match="'bayes', where a twin is needed"):
         secondsite.forecast(run.model, hospitals[0], steps=1)

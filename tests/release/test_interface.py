@@ -8,13 +8,14 @@ import re
 import textwrap
 from dataclasses import fields, is_dataclass
 from pathlib import Path
-from typing import get_type_hints
+from typing import get_args, get_type_hints
 
 from typer.main import get_command
 
 import secondsite
 from secondsite import training
 from secondsite.cli import app
+from secondsite.workflows.explain_photos import Explanation
 
 HERE = Path(__file__).parent
 PAGE = (HERE.parents[1] / "docs" / "python.md").read_text("utf-8")
@@ -37,14 +38,19 @@ def members(kind):
         yield name + (signature(member) if inspect.isfunction(member) else "")
 
 
+def result_classes(function):
+    if function is secondsite.explain:  # it gives either of two
+        return get_args(get_type_hints(function, localns={"Explanation": Explanation})["return"])
+    return [own for own in [get_type_hints(function)["return"]] if inspect.isclass(own)]
+
+
 def python():
     for name in secondsite.__all__:
         if inspect.isfunction(own := getattr(secondsite, name)):
             yield name + signature(own)
-            if inspect.isclass(result := get_type_hints(own)["return"]):
-                promised = (
-                    m for m in members(result) if re.search(rf"`\.{m.partition('(')[0]}\b", PAGE)
-                )
+            if results := result_classes(own):
+                every = sorted({member for result in results for member in members(result)})
+                promised = (m for m in every if re.search(rf"`\.{m.partition('(')[0]}\b", PAGE))
                 yield f"{name} gives {' '.join(promised)}"
         elif inspect.isclass(own):
             made = "" if issubclass(own, Exception) else signature(own)

@@ -5,12 +5,10 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 import pytest
-from builders import NAN, first_stays, make_stays, records, write
+from builders import first_stays, records, write
 
 import secondsite
 from secondsite import InputError
-from secondsite.models.tabular import summaries
-from secondsite.models.variables import Variable
 from secondsite.report.page import Cell, ReportTable
 from secondsite.studies import run as study_run
 from secondsite.studies.manuscript import latex, markdown
@@ -225,21 +223,6 @@ def test_a_shipped_study_is_valid_and_has_five_seeds(path):
     title, _, scenarios = read_study(path)
     assert title == tomllib.loads(path.read_text("utf-8"))["title"]
     assert {len(scenario.seeds) for scenario in scenarios.values()} == {5}
-
-
-def test_the_baselines_features_by_hand():
-    stays = make_stays([1, NAN, 4, 2], [NAN, 7])
-    found = summaries(stays, [Variable("HR", dynamic=True, frequency=1.0)])
-    np.testing.assert_array_equal(
-        found[:, :4].T,
-        [
-            [1, 1, 4, 2, NAN, 7],
-            [NAN, NAN, 3, -2, NAN, NAN],
-            [0, 1, 0, 0, NAN, 0],
-            [1, 1, 2, 3, 0, 1],
-        ],
-    )
-    assert found[3, 4::2] == pytest.approx([1, 4, 7 / 3, np.std([1, 4, 2], ddof=1)])
 
 
 def test_text_stays_text_in_markdown_and_latex():

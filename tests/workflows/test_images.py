@@ -10,7 +10,7 @@ import polars as pl
 import pytest
 import timm
 import torch
-from builders import write
+from builders import trained_part, write
 from pictures import encoded, read_photos, unsettle, write_images
 from PIL import Image
 from sklearn.linear_model import LogisticRegression
@@ -116,7 +116,7 @@ def test_passing_the_model_on_equals_one_run(clinics, tmp_path, options):
     second = secondsite.train_images(
         south, tmp_path / "second", from_model=first.model, resamples=0
     )
-    assert second.model.read_bytes() == whole.model.read_bytes()
+    assert trained_part(second.model) == trained_part(whole.model)
 
 
 def test_the_anchor_holds_and_a_frozen_backbone_stays(clinics, tmp_path):

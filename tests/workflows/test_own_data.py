@@ -13,7 +13,6 @@ from secondsite import (
     describe_site,
     inspect,
     predict,
-    recalibrate,
     train_twin,
     validate,
 )
@@ -134,8 +133,7 @@ def test_one_export_serves_as_development_and_external_sites(hospitals, tmp_path
     }
     assert "How the sites differ" in run.report.read_text()
     assert predict(run.model, export, tmp_path / "p.csv").predictions["site"].n_unique() == 3
-    with pytest.raises(InputError, match="at one site"):
-        recalibrate(run.model, export, tmp_path / "next")
+    assert predict(run.model, f"{export}#*TH").predictions["site"].unique().len() == 2
     with pytest.raises(InputError, match="Did you mean 'east'"):
         predict(run.model, f"{export}#eats", tmp_path / "p.csv")
 

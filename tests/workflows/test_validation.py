@@ -205,7 +205,7 @@ def test_against_refuses_other_rows(first, other, message, validate):
         ("label,risk_a,risk_b,risk_c\na,.9,.9,.5\n", {}, "add up to 2.3"),
         ("label,risk\n0,.1\n", {"threshold": 20}, "--threshold"),
         ("label,risk\n0,.1\n", {"internal": "north"}, "not a site"),
-        ("site,label,risk\n" + "".join(f"{n},0,.1\n" for n in range(201)), {}, "limit is 200"),
+        ("site,label,risk\n" + "".join(f"{n},0,.1\n" for n in range(2001)), {}, "limit is 2000"),
     ],
     ids=lambda value: value[:40] if isinstance(value, str) else "",
 )

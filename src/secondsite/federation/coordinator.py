@@ -114,6 +114,7 @@ class _Strategy:
         """Calibrate the model from the sums that the hospitals send."""
         job, model = self.job, self._loaded(cast(ModelFile, file))
         requests = [Request("sum", site, job.kind, self._options(True)) for site in job.sites]
+        model.check_enough(())
         if model.settles:
             note_if_unsettled(model, job.sites)
 

@@ -7,7 +7,6 @@ from datetime import UTC, datetime
 from pathlib import Path
 from typing import cast
 
-from secondsite.data.site import SiteFragment
 from secondsite.errors import InputError, TooFewPatients
 from secondsite.evidence.site import SiteEvidence
 from secondsite.evidence.subgroups import SMALL
@@ -25,7 +24,7 @@ from secondsite.models.base import PlannedVisit, Trainable
 from secondsite.models.calibration import MIN_TUNE_PATIENTS
 from secondsite.models.registry import device_for, from_file, trainable_class
 from secondsite.models.tune_sums import TuneSums
-from secondsite.notices import keep_notices, kept_notices, logger, notice, status
+from secondsite.notices import keep_notices, kept_notices, logger, status
 from secondsite.runs.cohort import Split, read_sites
 from secondsite.runs.evaluate import ScoredSites, evaluate
 from secondsite.runs.sources import Sources, only_site
@@ -102,7 +101,7 @@ class Node:
         elif request.step == "calibrate":
             calibrate(model, [fragment])
         elif request.step == "sum":
-            sums = _tune_sums(model, fragment)
+            sums = TuneSums.of(model.tune_rows(fragment.tune), model.card)
         if request.step != "survey":
             model.card.add_sites([site])
         test, patients = training.schedule.splits[0].test, fragment.train.patients.n_unique()
@@ -122,17 +121,6 @@ class Node:
         with (self.folder / SENT).open("a", encoding="utf-8") as record:
             record.write(json.dumps(entry) + "\n")
         status(f"Sent {len(sent):,} bytes; see {self.folder / SENT}.")
-
-
-def _tune_sums(model: Trainable, site: SiteFragment) -> TuneSums:
-    """Return the sums of the site's tune part, or none if they would show its few rows."""
-    if site.tune.patients.n_unique() >= MIN_TUNE_PATIENTS:
-        return TuneSums.of(model.tune_rows(site.tune), model.card)
-    notice(
-        f"{site.name} has under {MIN_TUNE_PATIENTS} tune patients, so it sends no sums and has no "
-        "part in the calibration."
-    )
-    return TuneSums()
 
 
 def _score(request: Request, model: Trainable, sites: Sources) -> Reply:

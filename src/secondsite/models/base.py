@@ -133,6 +133,9 @@ class Learner(Predictor):
     def check_sites(self, training: Sequence[SiteFragment], external: Sequence[Site]) -> None:
         """Refuse, before training starts, sites at which training or scoring would fail."""
 
+    def check_enough(self, training: Sequence[SiteFragment]) -> None:
+        """Refuse a run whose fragments, all together, have too little to learn from."""
+
     def survey(self, site: SiteFragment) -> None:
         """Take a summary of a whole site's training part, before the first visit to any site."""
 

@@ -119,6 +119,7 @@ class _Runner:
         if trial.start not in self._started:
             kind = learner_class(trial.method.kind)
             model = new_model(kind, self.cohort, planned, options, device_for(kind, self.device))
+            model.check_enough(planned.fragments)
             model.check_sites(planned.fragments, unseen)
             next(train_across(model, visits))
             self._started[trial.start] = model

@@ -118,7 +118,7 @@ def _fit(model: Model, splits: Sequence[Split], slope: bool) -> Calibrations:
         )
     except Undefined as reason:
         fix = "Give it more patients, or try --intercept-only" if slope else "Give it more patients"
-        where = listed(split.site.source for split in splits)
+        where = f"The {len(splits)} sites" if several else splits[0].site.source
         raise InputError(f"{where} cannot recalibrate the model: {reason}. {fix}.") from None
     if slope and np.sum([rows.events_by_outcome for rows in each], 0).min() < MIN_VALIDATION_EVENTS:
         notice(

@@ -32,6 +32,7 @@ def train(
     with resumable_run(model_class, Path(out), device, force) as run:
         incoming = load_as(model_class, Path(from_model), run.device) if from_model else None
         training = prepare_training(model_class, incoming, sites, external, options, run.device)
+        training.model.check_enough(training.schedule.fragments)
         if incoming:
             training.check_leaving()
         model = run.train(training) if options.trains else training.model

@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
 # The weight of the penalty, by the kind of outcome. A time series has hundreds of features, and
 # where each step has a label, the rows of a stay largely repeat each other.
-RIDGE = {"patient": 1.0, "stay": 100.0, "step": 1000.0, "event": 1000.0}
+RIDGE = {"patient": 1.0, "stay": 300.0, "step": 1000.0, "event": 1000.0}
 INTERCEPT_RIDGE = 0.01  # it keeps the intercept finite at a first site with one outcome
 PATIENTS_PER_COEFFICIENT = 3  # with fewer, a site's term could be solved for its rows
 MAX_COEFFICIENTS = 2000

@@ -33,7 +33,7 @@ class Boosting:
 
 # Where each step has a label, the rows of a stay largely repeat each other, so a leaf needs more.
 BY_STEP = Boosting(170, 0.08, 12, 150, 100.0, 0.15)
-BY_PATIENT = Boosting(150, 0.05, 6, 10, 10.0, 0.3)
+BY_PATIENT = Boosting(200, 0.08, 4, 10, 10.0, 0.3)
 
 
 def boosting_for(kind: str) -> Boosting:

@@ -13,7 +13,6 @@ from secondsite.data.site import Site, SiteFragment
 from secondsite.data.stays.stays import Stays
 from secondsite.errors import InputError
 from secondsite.models.base import PlannedVisit, Supplement
-from secondsite.models.calibration import TuneRows
 from secondsite.models.card import Card, StoredCard
 from secondsite.models.options import MAX_SEED, TrainOptions
 from secondsite.models.site_checks import note_differences, require_shared
@@ -89,6 +88,7 @@ class Committee(TabularModel):
     @cached_property
     def forest(self) -> Forest:
         """All the members' trees as one forest, which reads `features`."""
+        self.check_enough(())
         members, place = self.members, {own.key: at for at, own in enumerate(self.features)}
         total = sum(member.weight for member in members)
         return Forest.weighted_sum(
@@ -149,14 +149,13 @@ class Committee(TabularModel):
         for derived in ("variables", "features", "forest"):
             vars(self).pop(derived, None)
 
-    def tune_rows(self, tune: Stays) -> TuneRows | None:
-        if not self.grown:
+    def check_enough(self, training: Sequence[SiteFragment]) -> None:
+        if not (self.grown or any(_weight(own.train) >= FEWEST_OF_EACH for own in training)):
             raise InputError(
                 f"No site has {FEWEST_OF_EACH} training patients with the event and as many "
                 "without it, so none could grow trees. Use `train regression`, which learns from "
                 "sites of any size."
             )
-        return super().tune_rows(tune)
 
     def describe(self) -> Supplement:
         total = sum(member.weight for member in self.members)

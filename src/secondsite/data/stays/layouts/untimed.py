@@ -1,6 +1,7 @@
 """Read a table with no time column as a cohort table, unless it looks like a time series."""
 
 from dataclasses import replace
+from itertools import permutations
 
 import numpy as np
 import polars as pl
@@ -13,6 +14,7 @@ from secondsite.errors import InputError, listed
 from secondsite.notices import notice
 
 ROW_NUMBER = "\0row"  # the column that stands in for the id of a cohort table that has none
+FEWEST_RISES = 20  # fewer could be chance
 _TIME_SETTINGS = ("at", "horizon", "step", "length")
 _TIME_ROLES = ("date", "end", "event_time", "prediction_time", "variable", "value")
 
@@ -67,13 +69,40 @@ def check_cohort_table(
         times = [name for name in named_like(table, "time") if name.casefold() not in ignored]
         two_each = key == patient and not times and len(rows) <= 2 * rows.n_unique()  # two eyes
         if key == id_column or not (description.columns.patient or two_each):
-            raise UnknownLayout(
-                f"{table.source} has no column 'time', but {key} {repeated['key'][0]} "
-                "is in several rows. If they follow each other in time, name the time under "
-                "[columns] in a site.toml; `secondsite inspect` prints one to start from. If not, "
-                f"give each row its own id, or name {key} as patient there.",
-                template(table, USUAL_NAMES),
+            raise _needs_time(
+                table, id_column, key, f"{key} {repeated['key'][0]} is in several rows"
             )
         if key == patient:
             notice(f"{table.name}: some patients have several rows, which are kept together.")
+    described = description.predictors or description.columns.patient or id_column != ROW_NUMBER
+    if not described and (found := _key_and_clock(table, {*ignored, f"{site}".casefold()})):
+        raise _needs_time(table, id_column, found[0], "{1} rises within each {0}".format(*found))
     notice(f"{table.name} has no time column, so it is read as a cohort, with a risk for each row.")
+
+
+def _key_and_clock(table: Table, skipped: set[str]) -> tuple[str, str] | None:
+    """Find, among the first columns, one whose values come in runs and one that rises in each."""
+    head = table.take(np.arange(min(len(table), 1000)))
+    names = [n for n in head.cells.columns if n != ROW_NUMBER and n.casefold() not in skipped][:5]
+    for key, clock in permutations(names, 2):
+        own, times = head.text(key), head.text(clock)
+        same = (own == own.shift()).fill_null(False)
+        if (numbers := times.cast(pl.Float64, strict=False)).count():
+            times = numbers
+        rises = (times > times.shift()).fill_null(False)
+        runs = (
+            same.sum() >= max(FEWEST_RISES, len(head) / 2) and own.n_unique() == (~same).sum() > 2
+        )
+        if runs and rises.filter(same).all() and not rises[1:].all():
+            return key, clock
+    return None
+
+
+def _needs_time(table: Table, id_column: str, key: str, sign: str) -> UnknownLayout:
+    lacks = "no column 'id' and no column 'time'" if id_column == ROW_NUMBER else "no column 'time'"
+    return UnknownLayout(
+        f"{table.source} has {lacks}, but {sign}. If those rows follow each other in time, name "
+        "the columns in a site.toml; `secondsite inspect` prints one to start from. If not, give "
+        f"each row its own id, or name {key} as patient under [columns].",
+        template(replace(table, cells=table.cells.drop(ROW_NUMBER, strict=False)), USUAL_NAMES),
+    )
