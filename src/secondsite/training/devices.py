@@ -62,16 +62,3 @@ def one_thread() -> Iterator[None]:
         yield
     finally:
         torch.set_num_threads(threads)
-
-
-@contextmanager
-def without_denormals() -> Iterator[None]:
-    """Round numbers that are too small for full precision to 0, inside the block.
-
-    A ridge penalty drives unused weights to such numbers, on which a CPU is many times slower.
-    """
-    torch.set_flush_denormal(True)
-    try:
-        yield
-    finally:
-        torch.set_flush_denormal(False)

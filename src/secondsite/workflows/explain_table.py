@@ -144,7 +144,7 @@ def _explained(model: Explainable, site: Site[Stays]) -> tuple[pl.DataFrame, Sec
         name: (latest.get(name.casefold(), "missing"), value)
         for name, value in zip(found.variables, found.values[step].tolist(), strict=True)
     }
-    title, time = f"{stay.ids[0]} at {site.name}", keys["time"][step]
+    title, time = f"{stay.unit.capitalize()} {stay.ids[0]} at {site.name}", keys["time"][step]
     return frame, sections.patient_section(title, time, float(risks[step]), found.base, parts)
 
 

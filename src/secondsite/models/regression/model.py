@@ -33,7 +33,7 @@ if TYPE_CHECKING:
 
 # The weight of the penalty, by the kind of outcome. A time series has hundreds of features, and
 # where each step has a label, the rows of a stay largely repeat each other.
-RIDGE = {"patient": 1.0, "stay": 300.0, "step": 1000.0, "event": 1000.0}
+RIDGE = {"patient": 1.0, "stay": 300.0, "step": 5000.0, "event": 5000.0}
 INTERCEPT_RIDGE = 0.01  # it keeps the intercept finite at a first site with one outcome
 PATIENTS_PER_COEFFICIENT = 3  # with fewer, a site's term could be solved for its rows
 MAX_COEFFICIENTS = 2000
@@ -110,8 +110,9 @@ class Regression(TabularModel):
 
     @property
     def fits_calibration(self) -> bool:
-        """A regression is calibrated on its training rows, and its equation stays as it is."""
-        return False
+        """The fit to a cohort is calibrated as it is. The strong penalty on a time series shrinks
+        the risks towards their mean, which a calibration undoes."""
+        return self.card.step is not None
 
     def feature_logits(self, rows: np.ndarray) -> np.ndarray:
         return self.design.columns(rows) @ self.coefficients
@@ -222,7 +223,8 @@ class Regression(TabularModel):
         )
         self.total, beta = relay.visit(self.total, rows, left_at)
         self.stops[name], self.summaries, self.visits = (stop, beta), {}, self.visits + 1
-        self.card.calibration = (Calibration(),)  # an earlier recalibration no longer fits
+        if not self.fits_calibration:
+            self.card.calibration = (Calibration(),)  # an earlier recalibration no longer fits
 
     def _site_rows(self, train: Stays) -> SiteRows:
         known, features = ~np.isnan(train.labels), self.features

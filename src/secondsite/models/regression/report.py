@@ -83,8 +83,8 @@ def _coefficient_section(model: Regression, coefficients: list[dict[str, Any]]) 
     references = [own.feature.name for own in design.inputs if _is_reference(own)]
     text = [
         f"The model is a logistic regression with {len(rows):,} coefficients, fitted to "
-        f"{model.patients:,} training patients. It minimises the summed log loss plus "
-        f"{model.ridge:g} / 2 times the sum of the squares of each coefficient times its scale. "
+        f"{model.patients:,} training patients. It minimises the summed log loss plus a ridge "
+        f"penalty of {model.ridge / 2:g} × Σ (coefficient × scale)². "
         "The intervals are 95% Wald intervals. They allow for several rows of one patient, but not "
         "for differences between sites."
     ]
@@ -165,8 +165,8 @@ def _usual_range(own: Input) -> tuple[float, float]:
 
 def _log_axis(axis: Any, ratios: np.ndarray) -> None:
     span = ratios.max() / ratios.min()
-    if span < 3:
-        axis.set_major_locator(MaxNLocator(4))
+    if span < 5:
+        axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
     else:
         axis.set_major_locator(LogLocator(subs=(1, 2, 5) if span < 50 else (1,), numticks=7))
     axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
@@ -236,9 +236,12 @@ def _equation_section(model: Regression) -> Section:
         for own in equation(model)
     ]
     predictors: list[Row] = [
-        [own.feature.name, *(f"{v:.12g}" for v in (own.centre, *own.limits))]
-        if own.limits
-        else [own.feature.name, f"{own.centre:.12g}", "", ""]
+        [
+            own.feature.name,
+            f"{own.centre:.12g}",
+            *([f"{limit:.12g}" for limit in own.limits] if own.limits else ["", ""]),
+            "; ".join(f"{knot:.12g}" for knot in own.knots),
+        ]
         for own in model.design.inputs
         if own.limits or own.centre
     ]
@@ -248,8 +251,8 @@ def _equation_section(model: Regression) -> Section:
         ),
         ReportTable(
             "risk_equation_predictors",
-            "The centres and the limits",
-            ["Predictor", "Centre", "Lower limit", "Upper limit"],
+            "The centres, the limits and the knots",
+            ["Predictor", "Centre", "Lower limit", "Upper limit", "Knots"],
             predictors,
             "A predictor that is not listed has the centre 0 and no limits.",
         ),

@@ -1,6 +1,5 @@
 """Train a twin at one site."""
 
-from contextlib import nullcontext
 from dataclasses import replace
 
 import numpy as np
@@ -26,7 +25,7 @@ from secondsite.models.variables import updated_variables
 from secondsite.notices import notice
 from secondsite.storage.checkpoints import EpochFile
 from secondsite.training import Fragment, tour
-from secondsite.training.devices import one_thread, seeded, without_denormals
+from secondsite.training.devices import one_thread, seeded
 
 UNTRAINED_RISK = 0.01  # what a twin predicts until it has trained on an event
 
@@ -54,13 +53,12 @@ def fit_twin(twin: Twin, visit: PlannedVisit, checkpoint: EpochFile | None) -> N
     samples = _as_samples(fragment, twin, partial)
     adopt_variables(twin, fragment)
     recipe = twin.recipe if visit.fisher_needed else replace(twin.recipe, anchored=())
-    with without_denormals() if network.settings.encoder_ridge else nullcontext():
-        twin.journey = tour(
-            network, twin_objective, [samples], recipe, journey=twin.journey, checkpoint=checkpoint
-        )
-        if not partial:
-            fit_static_ensemble(twin, samples.train.stays, recipe, fragment.name, fragment.key)
-            choose_blend_weight(twin, samples.tune.stays)
+    twin.journey = tour(
+        network, twin_objective, [samples], recipe, journey=twin.journey, checkpoint=checkpoint
+    )
+    if not partial:
+        fit_static_ensemble(twin, samples.train.stays, recipe, fragment.name, fragment.key)
+        choose_blend_weight(twin, samples.tune.stays)
     if visit.final:
         twin.calibrate_intervals(fragment.tune)
 

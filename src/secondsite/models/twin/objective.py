@@ -40,15 +40,9 @@ def twin_objective(network: TwinNetwork, batch: Batch) -> Terms:
         features = features * dropout(torch.ones_like(features[0]), settings.dropout)
     logits, labels = network.head(features).squeeze(-1), batch.labels
     risk = bernoulli(logits, labels.nan_to_num(0.0)) * ~labels.isnan()
-    prior: Tensor | float = 0.0
-    if network.training and settings.encoder_ridge:
-        prior = ridge(
-            settings.encoder_ridge, batch.real.sum(), network.get_parameter("encoder.0.weight")
-        )
     if not settings.world_model:
         known, weight = ~labels.isnan(), settings.risk_weight
-        loss = prior - weight * risk.sum()
-        return Terms(math.sqrt(weight) * risk, loss, logits[known], labels[known])
+        return Terms(math.sqrt(weight) * risk, -weight * risk.sum(), logits[known], labels[known])
 
     def next_state(target: Tensor) -> Tensor:
         density = network.next_state(twin_state, doses).log_density(_next(target)).sum(-1)
@@ -79,7 +73,7 @@ def twin_objective(network: TwinNetwork, batch: Batch) -> Terms:
     else:
         likelihood = world = next_state(twin_state.state)
         auxiliary = next_measuring() + next_row(detached) if network.training else auxiliary
-    loss = prior - (world + (auxiliary - auxiliary.detach()) + settings.risk_weight * risk).sum()
+    loss = -(world + (auxiliary - auxiliary.detach()) + settings.risk_weight * risk).sum()
 
     if network.training and settings.rollout_steps and torch.rand(()) < ROLLOUT_SHARE:
         error, ahead, later = _rollout(network, twin_state, doses, truth, measured, batch)
@@ -87,16 +81,6 @@ def twin_objective(network: TwinNetwork, batch: Batch) -> Terms:
         logits, labels = torch.cat([logits.flatten(), ahead]), torch.cat([labels.flatten(), later])
     labelled = ~labels.isnan()
     return Terms(likelihood, loss, logits[labelled], labels[labelled])
-
-
-def ridge(weight: float, samples: Tensor | int, *parameters: Tensor) -> Tensor:
-    """Return a ridge penalty, with this weight for each of a batch's samples.
-
-    Adam takes steps of the same size for a rare input as for a common one, and weight decay does
-    not stop it. Without the penalty, a rare laboratory test gets a large weight from a few stays,
-    and that misleads the risk at a hospital which orders the test differently.
-    """
-    return weight * samples / 2 * torch.stack([own.square().sum() for own in parameters]).sum()
 
 
 def _next(steps: Tensor) -> Tensor:

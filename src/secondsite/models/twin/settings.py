@@ -34,7 +34,6 @@ class TwinSettings:
         lab_dropout: The largest share of a stay's seldom measured variables that training hides.
         recalibrate: Whether the intercept and the slope of the risks are fitted on tune data.
         batch_steps: The number of time steps in a training batch, including its padding.
-        encoder_ridge: The weight, for each step, of a ridge penalty on the encoder's first layer.
         ensemble_ridge: The weight, for each step, of a ridge penalty on the static ensemble.
         ensemble_dropout: The share of all changing variables that the ensemble's training hides.
     """
@@ -57,7 +56,6 @@ class TwinSettings:
     lab_dropout: float = 0.0
     recalibrate: bool = False
     batch_steps: int = 2048
-    encoder_ridge: float = 0.0
     ensemble_ridge: float = 0.0
     ensemble_dropout: float = 0.0
 
@@ -87,7 +85,6 @@ PRESETS = {
         rollout_steps=6,
         lab_dropout=0.5,
         recalibrate=True,
-        encoder_ridge=0.005,
         ensemble_ridge=0.002,
         ensemble_dropout=0.15,
     ),
@@ -98,7 +95,8 @@ def preset_for(name: str, target: Target) -> TwinSettings:
     """Return the named preset, adapted to the kind of label.
 
     When a stay has a single label, training repeats it at every step. The default preset then gives
-    the risk far less weight, and trains for more epochs. A cohort table has nothing to forecast.
+    the risk far less weight, trains for more epochs, and leaves the static ensemble unpenalised.
+    A cohort table has nothing to forecast.
     """
     settings = PRESETS[name]
     if not target.timed:
@@ -106,4 +104,7 @@ def preset_for(name: str, target: Target) -> TwinSettings:
         return replace(settings, recipe=recipe, world_model=False, risk_weight=1.0)
     if name != "default" or target.kind != "stay":
         return settings
-    return replace(settings, risk_weight=0.5, recipe=replace(settings.recipe, epochs=30))
+    recipe = replace(settings.recipe, epochs=30)
+    return replace(
+        settings, risk_weight=0.5, recipe=recipe, ensemble_ridge=0.0, ensemble_dropout=0.0
+    )

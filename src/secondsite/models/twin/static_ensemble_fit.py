@@ -16,7 +16,7 @@ from secondsite.models.calibration import MIN_TUNE_EVENTS
 from secondsite.models.twin.distributions import bernoulli
 from secondsite.models.twin.model import Twin
 from secondsite.models.twin.network import TwinNetwork
-from secondsite.models.twin.objective import hidden_labs, ridge
+from secondsite.models.twin.objective import hidden_labs
 from secondsite.models.twin.static_ensemble import ensemble_inputs
 from secondsite.training import Fragment, Journey, Recipe, Samples, TensorSamples, Terms, tour
 
@@ -101,6 +101,10 @@ def _objective(
     """Score each member on the label by itself, so that their mean evens out their errors.
 
     `enriched` is the log odds by which the sample has more events than the site.
+
+    Adam takes steps of the same size for a rare input as for a common one, and weight decay does
+    not stop it. Without the ridge penalty, a rare laboratory test gets a large weight from a few
+    stays, which misleads the risk at a hospital that orders the test differently.
     """
     (inputs, labels), scaling, settings = batch, network.scaling, network.settings
     if parts.training:
@@ -116,7 +120,8 @@ def _objective(
     logits = parts["panel"](inputs)
     likelihood = bernoulli(logits + enriched, labels[:, None].expand_as(logits)).sum(-1)
     weights = (parts.get_parameter(f"panel.{name}") for name in ("hidden.weight", "weight"))
-    loss = ridge(settings.ensemble_ridge, len(labels), *weights) - likelihood.sum()
+    squares = torch.stack([weight.square().sum() for weight in weights]).sum()
+    loss = settings.ensemble_ridge * len(labels) / 2 * squares - likelihood.sum()
     return Terms(likelihood, loss, logits.mean(-1), labels)
 
 
