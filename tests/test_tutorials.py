@@ -77,6 +77,18 @@ def test_checkpoint(cli, clinics):
     assert names["risk"].item() == pytest.approx(final["risk"].item(), abs=1e-4)
 
 
+def test_cohort(cli):
+    follow(TUTORIALS / "cohort.md", cli)
+    metrics = json.loads(Path("run/metrics.json").read_text())
+    assert metrics["simulated"]
+    assert [n for n, role in metrics["roles"].items() if role == "external"] == [
+        f"west-{n}" for n in range(4)
+    ]
+    assert metrics["internal_tests"]["auroc"]["value"] > 0.72
+    assert not any("Discharged" in own["term"] for own in metrics["coefficients"])
+    assert "Patient 17 at" in Path("explained/patients.html").read_text()
+
+
 def test_predictions(cli, in_full):
     names, _ = follow(TUTORIALS / "predictions.md", cli)
     north = names["both"].filter(Hospital="North")
