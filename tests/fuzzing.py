@@ -28,6 +28,8 @@ from secondsite.storage.model_file import ModelFile, read_model_file
 
 STORED = Path(__file__).parent / "release" / "version1"
 MODELS = {"twin": "site.toml", "images": "photos", "pruned-head": "features.npz"}
+MODELS |= {f"../version1-tables/{kind}": "site.toml" for kind in ("regression", "trees")}
+MODELS["../version1-tables/cohort-regression"] = "../version1-tables/cohort.toml"
 LONGEST_MESSAGE = 800
 SNIPPETS = [b'"', b",", b";", b"\n", b"\r", b"\0", b"\t", b" ", b"=", b"[", b"-", b"\xff", b"1e400"]
 SNIPPETS += [b"9" * 30, b"NaN", b"\xef\xbb\xbf", b"2024-02-30", b"'", b"\\", b"^.*$", b"[" * 3000]

@@ -22,7 +22,7 @@ def test_each_row_is_a_patient_in_the_order_of_the_file(tmp_path):
     np.testing.assert_array_equal(
         data.aligned(["age", "marker", "stage=iii"], np.arange(200)), expected
     )
-    assert data.digest() == read_site(ONE).digest
+    assert data.digest() == read_site(ONE.reverse()).digest != read_site(ONE[1:]).digest
 
 
 @pytest.mark.parametrize("column", ["id", "patient_id"])
@@ -56,6 +56,83 @@ def test_a_time_series_with_an_unknown_time_is_not_taken_for_a_cohort(columns):
     if "id" not in columns:
         described = describe_site(table, columns={"patient": next(iter(columns))})
         assert len(read_site(described).data) == 200
+
+
+@pytest.mark.parametrize(
+    ("columns", "settings"),
+    [
+        ({"admission": pl.when(smoker=1).then(pl.lit("elective")).otherwise(pl.lit("urgent"))}, {}),
+        ({"case": "label"}, {"columns": {"label": "case"}}),
+        ({"stay": pl.col("age") // 9}, {"ignore": ["stay"]}),
+        ({"stay": pl.col("age") // 9}, {"predictors": ["stay", "age"]}),
+        ({"id": pl.int_range(200), "Encounter": pl.int_range(200) // 2}, {}),
+    ],
+)
+def test_a_column_that_is_only_named_like_an_id_is_no_obstacle(columns, settings):
+    data = read_site(describe_site(ONE.with_columns(**columns), **settings)).data
+    assert len(data) == 200
+    assert set(settings.get("predictors", ())) <= set(data.variables)
+
+
+def said_of(source):
+    with keep_notices(quietly=True):
+        read_site(source)
+        return " ".join(kept_notices())
+
+
+def test_a_doubt_about_time_is_always_told():
+    visits = ONE.with_columns(record_id=pl.int_range(200) // 10, day=pl.int_range(200) % 10)
+    with pytest.raises(InputError, match="day rises within each record_id"):
+        read_site(visits)
+    assert "day rises within each record_id" in said_of(describe_site(visits, predictors=["age"]))
+    assert "list time under ignore" in said_of(ONE.with_columns(id=pl.int_range(200), time="age"))
+
+
+HABITS = pl.when(smoker=1).then(pl.lit("Yes")).when(stage="ii").then(pl.lit("former"))
+CODED = ONE.with_columns(
+    smoker=HABITS.otherwise(pl.lit("no")),
+    stage=pl.col("stage").replace({"i": "1", "ii": "2", "iii": "3a"}),
+    ward=pl.col("age") % 3,
+    alone=pl.when(pl.col("pressure") > 130).then(pl.lit("yes")).otherwise(pl.lit("no")),
+)
+
+
+@pytest.mark.parametrize("kind", ["regression", "trees"])
+def test_a_patient_is_read_the_same_whoever_else_is_in_the_file(kind, tmp_path):
+    site = describe_site(CODED, categorical=["stage", "ward"])
+    model = getattr(secondsite, f"train_{kind}")(site, tmp_path, resamples=0).model
+    together = secondsite.predict(model, site).predictions["risk"]
+    alone = [secondsite.predict(model, CODED[row]).predictions["risk"].item() for row in range(12)]
+    np.testing.assert_allclose(alone, together[:12], atol=1e-12)
+    third = pl.concat([CODED[:12], CODED[:1].with_columns(alone=pl.lit("sometimes"))])
+    np.testing.assert_allclose(secondsite.predict(model, third).predictions["risk"][:12], alone)
+
+
+@pytest.mark.parametrize("count", [6, 22])
+def test_the_names_in_a_small_table_reach_no_shared_file(count, tmp_path):
+    small, other = (
+        cohort(count, seed=seed)
+        .drop("site")
+        .with_columns(name=pl.format("qzx{}", pl.int_range(count) + seed * 50))
+        for seed in (1, 2)
+    )
+    secondsite.train_regression(
+        {"a": ONE, "b": small}, tmp_path, external={"c": other}, resamples=0
+    )
+    assert not any(b"qzx" in path.read_bytes() for path in tmp_path.rglob("*.*"))
+
+
+def test_a_copy_of_one_site_among_many_is_not_external(tmp_path, monkeypatch):
+    table = cohort(3000, sites=30)[["site", "age", "smoker", "label"]]
+    export, copy = (
+        write(tmp_path / "all.csv", table),
+        table.filter(site="h007").drop("site").reverse(),
+    )
+    with pytest.raises(InputError, match="h007"):
+        secondsite.train_regression(export, tmp_path / "run", external=copy)
+    monkeypatch.chdir(tmp_path)
+    run = secondsite.train_regression(export, "run", external="all.csv#h007", resamples=0)
+    assert (len(run.metrics["roles"]), run.metrics["roles"]["h007"]) == (30, "external")
 
 
 def test_a_sorted_cohort_is_still_a_cohort():

@@ -1,4 +1,4 @@
-"""What a release stored opens in every later one. The files of version1/ are never made anew.
+"""What a release stored opens in every later one. The stored files are never made anew.
 
 They are of simulated patients and drawn fundi. Beside each model are the risks that it gave.
 """
@@ -14,21 +14,26 @@ from secondsite.models.registry import load
 from secondsite.storage.model_file import read_model_file
 
 STORED = Path(__file__).parent / "version1"
+TABLES = STORED.with_name("version1-tables")
 SITES = {"twin": "site.toml", "images": "photos", "head": "features.npz"}
-MODELS = ["twin", "pruned-twin", "images", "pruned-images", "pruned-head"]
+MODELS = {
+    STORED / name: STORED / SITES[name.removeprefix("pruned-")]
+    for name in ["twin", "pruned-twin", "images", "pruned-images", "pruned-head"]
+}
+MODELS |= {TABLES / kind: STORED / "site.toml" for kind in ("regression", "trees")}
+MODELS |= {TABLES / f"cohort-{k}": TABLES / "cohort.toml" for k in ("regression", "trees", "twin")}
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_a_model_gives_its_stored_risks(name):
-    site = STORED / SITES[name.removeprefix("pruned-")]
-    found = secondsite.predict(STORED / f"{name}.safetensors", site).predictions
-    stored = pl.read_csv(STORED / f"{name}.csv", schema_overrides=found.schema)
+@pytest.mark.parametrize("model", MODELS, ids=lambda model: model.name)
+def test_a_model_gives_its_stored_risks(model):
+    found = secondsite.predict(f"{model}.safetensors", MODELS[model]).predictions
+    stored = pl.read_csv(f"{model}.csv", schema_overrides=found.schema)
     assert_frame_equal(found[stored.columns], stored, abs_tol=1e-5, rel_tol=1e-4)
 
 
-@pytest.mark.parametrize("name", MODELS)
-def test_a_model_opens_whole(name):
-    stored = read_model_file(path := STORED / f"{name}.safetensors")
+@pytest.mark.parametrize("model", MODELS, ids=lambda model: model.name)
+def test_a_model_opens_whole(model):
+    stored = read_model_file(path := model.with_suffix(".safetensors"))
     again = load(path, "cpu").to_file()
     for key, tensor in stored.tensors.items():
         assert (again.tensors[key] == tensor).all()
@@ -40,6 +45,18 @@ def test_a_stored_twin_travels_on(hospitals, tmp_path):
     visits = read_model_file(run.model).details["visits"]
     assert [visit["name"] for visit in visits] == ["north", "south", "east"]
     assert len(secondsite.forecast(options["from_model"], STORED / "site.toml", steps=2).forecast)
+
+
+@pytest.mark.parametrize("kind", ["regression", "trees"])
+def test_a_site_returns_to_a_stored_model_and_is_not_counted_twice(kind, tmp_path):
+    model, train = TABLES / f"cohort-{kind}.safetensors", getattr(secondsite, f"train_{kind}")
+    run = train(TABLES / "cohort.toml", tmp_path, from_model=model, resamples=0)
+    assert (
+        run.metrics["settings"].items()
+        >= {
+            key: own for key, own in load(model, "cpu").settings().items() if key != "visits"
+        }.items()
+    )
 
 
 def test_a_study_file_keeps_its_meaning(tmp_path):

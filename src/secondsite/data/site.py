@@ -161,6 +161,11 @@ class SiteFragment(Generic[D]):
     tune: D
 
 
+def digests_in(key: str) -> set[str]:
+    """Return the digests of the sites whose rows are in the fragment with this key."""
+    return {part.partition(":")[0] for part in key.split("+")}
+
+
 def shared_units(
     some: Sequence[Site[D]], others: Sequence[Site[D]]
 ) -> Iterator[tuple[Site[D], Site[D], np.ndarray]]:
@@ -173,13 +178,21 @@ def shared_units(
             if len(pairs := one.data.shared_with(other.data)):
                 yield one, other, pairs
         return
+    by_digest, same = {site.digest: site for site in some}, set()
+    for other in others:  # a copy of a whole site may be too small a part of all to be noticed
+        if (copy := by_digest.get(other.digest)) and len(
+            pairs := copy.data.shared_with(other.data)
+        ):
+            same.add(other.name)
+            yield copy, other, pairs
     left, right = (own[0].data.pool([site.data for site in own]) for own in (some, others))
     pairs = left.shared_with(right)
     starts = [np.cumsum([0, *(len(site.data) for site in own)]) for own in (some, others)]
     owners = np.column_stack([np.digitize(pairs[:, k], starts[k]) - 1 for k in (0, 1)])
     for i, j in np.unique(owners, axis=0):
-        own = pairs[(owners == (i, j)).all(1)]
-        yield some[i], others[j], own - (starts[0][i], starts[1][j])
+        if others[j].name not in same:
+            own = pairs[(owners == (i, j)).all(1)]
+            yield some[i], others[j], own - (starts[0][i], starts[1][j])
 
 
 def with_distinct_names(sites: list[Site[D]]) -> list[Site[D]]:

@@ -86,7 +86,7 @@ class Node:
         model, (fragment,) = training.model, training.schedule.fragments
         sums = None
         if request.step == "survey":
-            model.survey(fragment)
+            model.survey(fragment, leaves=True)
         training.check_leaving()
         if request.step == "visit":
             tag = hashlib.sha256(f"{training.identity()}".encode()).hexdigest()

@@ -136,8 +136,11 @@ class Learner(Predictor):
     def check_enough(self, training: Sequence[SiteFragment]) -> None:
         """Refuse a run whose fragments, all together, have too little to learn from."""
 
-    def survey(self, site: SiteFragment) -> None:
-        """Take a summary of a whole site's training part, before the first visit to any site."""
+    def survey(self, site: SiteFragment, *, leaves: bool) -> None:
+        """Take a summary of a whole site's training part, before the first visit to any site.
+
+        `leaves` says that the summary is sent to others.
+        """
 
     def check_leaving(self, site: SiteFragment) -> None:
         """Refuse a site whose rows could be worked out from the file that leaves it."""

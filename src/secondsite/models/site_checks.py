@@ -10,7 +10,7 @@ from secondsite.data.stays.stays import LEVEL_MARK, Stays
 from secondsite.data.stays.units import likely_conversion
 from secondsite.errors import InputError, listed
 from secondsite.models.card import Card
-from secondsite.models.variables import Variable
+from secondsite.models.variables import FEW_STAYS, Variable
 from secondsite.notices import notice
 
 # A site must have the variables behind this share of the measurements that the model learned from.
@@ -57,16 +57,23 @@ def check_stays(variables: Sequence[Variable], card: Card, site: Site[Stays]) ->
 
 def note_unknown(variables: Sequence[Variable], stays: Stays, site: str) -> None:
     """Give notice of a site's variables and categories that the model does not know."""
-    if unknown := _unknown_variables([variable for variable in variables if variable.stays], stays):
+    used = [variable for variable in variables if variable.stays]
+    unknown, rare = _unknown_variables(used, stays), _unknown_variables(used, stays, rare=True)
+    if unknown:
         notice(
             f"{site} measures {listed(unknown, 20)}, which the model never saw and ignores.", site
         )
-        if any(LEVEL_MARK in name for name in unknown):
-            levels = [variable.name for variable in variables if LEVEL_MARK in variable.name]
-            notice(
-                f"The model's categories are {listed(levels, 20) or 'none'}. "
-                "To map other categories to these, use [rename] in site.toml."
-            )
+    if rare:
+        stems = listed(dict.fromkeys(name.partition(LEVEL_MARK)[0] for name in rare))
+        notice(
+            f"{site} has rare categories of {stems}, which the model never saw and ignores.", site
+        )
+    if any(LEVEL_MARK in name for name in unknown + rare):
+        levels = [variable.name for variable in variables if LEVEL_MARK in variable.name]
+        notice(
+            f"The model's categories are {listed(levels, 20) or 'none'}. "
+            "To map other categories to these, use [rename] in site.toml."
+        )
 
 
 def note_differences(variables: Sequence[Variable], stays: Stays, site: str) -> None:
@@ -87,9 +94,20 @@ def note_differences(variables: Sequence[Variable], stays: Stays, site: str) -> 
                 notice(guess.advice(variable.name, site), site)
 
 
-def _unknown_variables(used: Sequence[Variable], stays: Stays) -> list[str]:
-    known = {variable.name.casefold() for variable in used}
-    return [name for name in stays.measured_variables if name.casefold() not in known]
+def _unknown_variables(used: Sequence[Variable], stays: Stays, *, rare: bool = False) -> list[str]:
+    """Return the site's variables that the model lacks or, if `rare`, its categories that so few
+    stays have that a notice must not name them."""
+    known, found = {variable.name.casefold() for variable in used}, []
+    for name in stays.measured_variables:
+        if name.casefold() in known:
+            continue
+        count = FEW_STAYS
+        if LEVEL_MARK in name:
+            rows = stays.column(stays.variables.index(name)) > 0
+            count = len(np.unique(stays.stay_of_row[rows]))
+        if count and (count < FEW_STAYS) == rare:
+            found.append(name)
+    return found
 
 
 def _rename_hint(lacking: list[str], unknown: list[str]) -> str:

@@ -50,6 +50,10 @@ class Variable:
     low: float = 0.0
     high: float = 0.0
 
+    def __post_init__(self) -> None:
+        if min(self.spread, self.stays, self.frequency) < 0:
+            raise ValueError("a variable has a negative spread or count")
+
     @property
     def vital(self) -> bool:
         """Whether this is a vital sign: it changes within stays, and is measured often."""

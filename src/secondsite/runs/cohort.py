@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from pathlib import Path
 from typing import Any, Generic
 
 import numpy as np
@@ -84,8 +85,8 @@ def read_sites(
     inside, outside = read_each(read_on, development), read_each(read_on, external)
     if faults:
         raise InputError(" ".join(faults))
-    held_out = {site.source for site in outside if PART_MARK in site.source}
-    inside = _without_unlabelled([site for site in inside if site.source not in held_out])
+    held_out = {_place(site) for site in outside if PART_MARK in site.source}
+    inside = _without_unlabelled([site for site in inside if _place(site) not in held_out])
     outside = _without_unlabelled(outside)
     if not (count := len(inside)):
         raise InputError("No development site was given. Name at least one that is not external.")
@@ -102,6 +103,12 @@ def read_sites(
     _require_apart(inside, outside)
     _require_unseen(inside, outside, seen)
     return inside, outside
+
+
+def _place(site: Site) -> tuple[Path, str]:
+    """Return a site's file and its name in that, however the user has spelled the path."""
+    whole, _, part = site.source.rpartition(PART_MARK)
+    return Path(whole).resolve(), part
 
 
 def _without_unlabelled(sites: list[Site[D]]) -> list[Site[D]]:

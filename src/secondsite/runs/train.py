@@ -85,7 +85,7 @@ def new_model(
     card.reset_calibration()
     model = kind.create(planned.fragments[0], card, options, device)
     for site in planned.sites:
-        model.survey(site)
+        model.survey(site, leaves=False)
     return model
 
 

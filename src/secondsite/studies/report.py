@@ -30,19 +30,29 @@ MOST_FOREST_PLOTS = 24
 NOTE = (
     "Means over seeds, with 95% intervals that cover both seeds and patients. A row that starts "
     "with 'against' holds the paired differences from the first variant. O/E is observed over "
-    "expected. The vitals' MSE is of the next step, in real units, as a share of that of carrying "
-    "the last value forward. Forgetting is the AUROC that a site lost after the model left it."
+    "expected."
 )
+MEASURE_NOTES = {  # each is shown only if a study has that measure
+    "vital_mse": "The vitals' MSE is of the next step, in real units, as a share of that of "
+    "carrying the last value forward.",
+    "latent_mse": "Each model has its own latent space, so a lower latent MSE need not be a better "
+    "forecast: read it beside the vitals' MSE.",
+    "forgetting": "Forgetting is the AUROC that a site lost after the model left it.",
+}
 METHODS_TEXT = [
     "A seed sets both the split and the training, and all variants share it. Within a seed, the "
     "orders of the sites are averaged, as are the models of the variant 'alone'. Patients are "
     "resampled alike for all variants. An interval's variance is that over resamples plus that "
     "between seeds, with Student's t. With one seed it covers patients alone.",
-    "No interval is adjusted for the number of comparisons. Each model has its own latent space, "
-    "so a lower latent MSE need not be a better forecast: read it beside the vitals' MSE.",
+    "No interval is adjusted for the number of comparisons.",
 ]
 
 Block = dict[str, dict[str, Finding]]  # by variant and measure
+
+
+def _note(findings: Sequence[Finding]) -> str:
+    measures = {finding.measure for finding in findings}
+    return " ".join([NOTE, *(text for key, text in MEASURE_NOTES.items() if key in measures)])
 
 
 def _blocks(findings: Sequence[Finding]) -> dict[tuple[str, str], Block]:
@@ -104,7 +114,7 @@ def main_table(findings: Sequence[Finding], simulated: bool, *, brief: bool = Fa
         seen.add(scenario)
     header = ["Scored at", "Variant", *(COLUMNS[key].name for key in keys)]
     caption = "The variants on simulated data" if simulated else "The variants"
-    return ReportTable("study", caption, header, rows, NOTE)
+    return ReportTable("study", caption, header, rows, _note(findings))
 
 
 def findings_frame(findings: Sequence[Finding], simulated: bool) -> pl.DataFrame:
@@ -148,7 +158,7 @@ def study_page(
     flat = {
         _title(name, key): value for name, own in settings.items() for key, value in own.items()
     }
-    closing = [Section("Methods", [NOTE, *METHODS_TEXT])]
+    closing = [Section("Methods", [_note(findings), *METHODS_TEXT])]
     if notices:
         closing.append(Section("Notices", items=notices))
     return Page(

@@ -54,7 +54,10 @@ def predict(
         if read.simulated or loaded.card.simulated:
             notice("These risks rest on simulated data.")
         if loaded.card.has_seen(read.digest):
-            notice(f"The model has learned from {read.name}, so these risks are no validation.")
+            notice(
+                f"The model has learned from {read.name}, so these risks are no validation.",
+                read.name,
+            )
         parts.append(predictions_at(read, loaded.card, loaded.logits(read.data)))
     frame = Predictions.joined(parts).frame()
     if path:

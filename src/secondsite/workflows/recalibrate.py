@@ -13,10 +13,10 @@ from secondsite.evidence.estimate import Undefined
 from secondsite.evidence.recalibration import Calibrations
 from secondsite.evidence.validation import Role
 from secondsite.models.abilities import Forecaster
-from secondsite.models.base import Model
+from secondsite.models.base import Learner, Model
 from secondsite.models.calibration import TuneRows, update_calibration
 from secondsite.models.card import Card
-from secondsite.models.closing_tour import fit_classes, summed_rows
+from secondsite.models.closing_tour import closing_tour, fit_classes, summed_rows
 from secondsite.models.tune_sums import TuneSums
 from secondsite.notices import keep_notices, notice
 from secondsite.report.page import ReportTable, Row, Section
@@ -110,6 +110,11 @@ def _fit(model: Model, splits: Sequence[Split], slope: bool) -> Calibrations:
         else:
             known = data.select(split.site.part_of_units(card.split_seed) != TEST)
         each.append(TuneRows.of(known, model.logits(known)))
+    trained_here = several and all(card.has_seen(split.site.digest) for split in splits)
+    if trained_here and isinstance(model, Learner) and not model.fits_calibration:
+        notice("Training fits no calibration for this model, so only its threshold is chosen.")
+        closing_tour(card, lambda: [TuneSums.of(rows, card) for rows in each], fit=False)
+        return (Calibration(),) * len(card.calibration)
     try:
         fitted = (
             _fit_to_sums(card, each, slope)

@@ -138,6 +138,12 @@ def test_a_site_that_has_changed_cannot_return(tmp_path):
         fit(hospital("h000", EXPORT[9:]), tmp_path / "next", from_model=first.model)
     with pytest.raises(InputError, match="another split, --fragments or --pooled"):
         fit(hospital("h000"), tmp_path / "next", from_model=first.model, fragments=2)
+    with pytest.raises(InputError, match="rows in the same order"):
+        fit(
+            EXPORT.filter(site="h000").drop("site").reverse(),
+            tmp_path / "next",
+            from_model=first.model,
+        )
 
 
 def test_a_site_too_small_to_hide_its_rows_passes_no_file_on(run, tmp_path):
@@ -158,6 +164,27 @@ def test_the_file_holds_no_summary_and_no_rare_category(tmp_path):
     model = fit(rows, tmp_path).model
     assert b"qzx" not in model.read_bytes()
     assert not load(model, "cpu").summaries
+
+
+def test_a_category_that_is_rare_at_each_site_has_its_term(tmp_path):
+    rare = pl.int_range(pl.len()).over("site") < 2
+    rows = cohort(1500, sites=30).with_columns(
+        stage=pl.when(rare).then(pl.lit("iv")).otherwise("stage"),
+        label=(pl.col("label") == 1) | rare,
+    )
+    terms = {own["term"]: own["lower"] for own in fit(rows, tmp_path).metrics["coefficients"]}
+    assert terms["stage=iv"] > 1
+
+
+def test_a_wrong_code_of_a_binary_variable_is_told_and_held_to_its_limits(run, caplog):
+    found = risks(run, EXPORT[[0] * 3].with_columns(smoker=pl.Series([0, 1, 9])))
+    assert found[0] < found[1] == found[2]
+    assert "1 value(s) of smoker lie outside 0 to 1" in caplog.text
+
+
+def test_recalibrating_at_its_own_sites_leaves_the_equation(run, tmp_path):
+    again = secondsite.recalibrate(run.model, EXPORT, tmp_path, resamples=0)
+    assert again.predictions.equals(run.predictions)
 
 
 def test_the_report_shows_each_effect(tmp_path, in_full):

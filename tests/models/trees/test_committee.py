@@ -44,6 +44,12 @@ def test_a_site_that_returns_replaces_its_trees(run, tmp_path):
     np.testing.assert_array_equal(logits(fit("b", tmp_path, from_model=run.model)), logits(run))
 
 
+@pytest.mark.parametrize("options", [{"fragments": 2}, {"pooled": True}])
+def test_a_site_that_is_cut_otherwise_cannot_return(run, options, tmp_path):
+    with pytest.raises(InputError, match="other --fragments or --pooled"):
+        fit("ab", tmp_path, from_model=run.model, **options)
+
+
 def test_sites_that_are_all_tiny_are_sent_to_the_regression(tmp_path):
     with pytest.raises(InputError, match="train regression"):
         fit("c", tmp_path)

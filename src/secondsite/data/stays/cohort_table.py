@@ -1,5 +1,6 @@
 """Hold a cohort table, which has a row for each patient and no time, as stays of one step."""
 
+import hashlib
 from dataclasses import dataclass
 from typing import ClassVar, Self
 
@@ -25,6 +26,18 @@ class CohortTable(Stays):
 
     def keys(self) -> pl.DataFrame:
         return super().keys().with_columns(time=pl.lit(None, pl.Int64))
+
+    def digest(self) -> str:
+        """Return a SHA-256 that does not depend on the order of the rows either."""
+        names = sorted(name.casefold() for name in self.variables)
+        rows = overlap.row_hashes(self, names) + np.nan_to_num(self.labels, nan=2).astype(np.uint64)
+        return hashlib.sha256(
+            "\0".join(names).encode() + np.sort(rows).astype("<u8").tobytes()
+        ).hexdigest()
+
+    def beyond_digest(self) -> bytes:
+        """Without ids, the order of the rows decides the split."""
+        return super().digest().encode()
 
     def shared_with(self, other: Self) -> np.ndarray:
         return overlap.shared_rows(self, other)

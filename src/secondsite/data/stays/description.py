@@ -1,7 +1,8 @@
 """Read `site.toml`, which says where a site's data is and how to read it."""
 
 import tomllib
-from collections.abc import Sequence
+from collections import defaultdict
+from collections.abc import Collection, Sequence
 from datetime import date, datetime
 from os import PathLike
 from pathlib import Path
@@ -9,9 +10,18 @@ from typing import Annotated, Any, Literal, Self, TypeVar
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 import polars as pl
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, ValidationError, model_validator
+from pydantic import (
+    BaseModel,
+    BeforeValidator,
+    ConfigDict,
+    Field,
+    PrivateAttr,
+    ValidationError,
+    model_validator,
+)
 
 from secondsite.data.files import read_bytes
+from secondsite.data.stays.stays import LEVEL_MARK
 from secondsite.data.tables.delimited import decode
 from secondsite.data.tables.times import hours_of
 from secondsite.errors import InputError, suggestion
@@ -103,13 +113,35 @@ class Description(StrictSettings):
     before: date | datetime | None = None
     periods: tuple[date | datetime, ...] = ()
 
+    _known: dict[str, set[str]] = PrivateAttr(default_factory=dict)  # no setting; see `beside`
+
+    def beside(self, known: Collection[str]) -> Self:
+        """Return a copy that reads its variables as a model, or the sites before it, know them."""
+        copy, levels = self.model_copy(), defaultdict[str, set[str]](set)
+        for name in known:
+            stem, _, level = name.casefold().partition(LEVEL_MARK)
+            levels[stem].add(level)
+        copy._known = dict(levels)
+        return copy
+
+    def known_levels(self, variable: str) -> set[str]:
+        """Return the categories that a variable is known to have. The empty one means a number."""
+        return self._known.get(self._names(variable)[-1], set())
+
+    def is_categorical(self, variable: str) -> bool:
+        """Return whether a variable is declared to be categorical, or is known only as that."""
+        levels, declared = self.known_levels(variable), {n.casefold() for n in self.categorical}
+        return bool(declared & set(self._names(variable)) or (levels and "" not in levels))
+
+    def _names(self, variable: str) -> list[str]:
+        """Return a variable's own name and then any new one, in lower case."""
+        renamed = (new for old, new in self.rename.items() if old.casefold() == variable.casefold())
+        return [name.casefold() for name in (variable, *renamed)]
+
     def keeps(self, variable: str) -> bool:
         """Return whether `predictors` lists a variable, by its own or its new name, or is empty."""
-        if not self.predictors:
-            return True
-        renamed = (new for old, new in self.rename.items() if old.casefold() == variable.casefold())
-        names = {name.casefold() for name in (variable, *renamed)}
-        return any(name.casefold() in names for name in self.predictors)
+        names = self._names(variable)
+        return not self.predictors or any(name.casefold() in names for name in self.predictors)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:

@@ -45,7 +45,7 @@ def shared_rows(first: "Stays", second: "Stays") -> np.ndarray:
     """
     measured = ({name.casefold() for name in own.measured_variables} for own in (first, second))
     names = sorted(set.intersection(*measured))
-    prints = _row_hashes(first, names), _row_hashes(second, names)
+    prints = row_hashes(first, names), row_hashes(second, names)
     common, left, right = np.intersect1d(*prints, return_indices=True)
     pairs = np.column_stack([left, right])
     if not (names and len(pairs)):
@@ -65,7 +65,8 @@ def shared_rows(first: "Stays", second: "Stays") -> np.ndarray:
     return pairs[log_expected < np.log(CHANCE)]
 
 
-def _row_hashes(table: "Stays", names: list[str]) -> np.ndarray:
+def row_hashes(table: "Stays", names: list[str]) -> np.ndarray:
+    """Return an (R,) hash of each row's values of these variables."""
     columns, places = table.columns(names), np.arange(len(names), dtype=np.uint64)
     chunks = (table.values[rows][:, columns] for rows in blocks(table.values))
     each = (np.where(np.isnan(own), np.uint64(0), value_hashes(places, own)) for own in chunks)

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from secondsite.data.stays.stays import Stays
 
 FEWEST_COMPARED = 10  # with fewer values, any distance may be chance
+FEWEST_NAMED = 3  # the name of a rarer category might identify a patient
 MOST_COMPARED = 100_000  # of more values than this, evenly spaced quantiles are kept
 
 
@@ -65,6 +66,11 @@ def shifts(sites: Mapping[str, dict[str, Profile]]) -> list[Shift]:
     for key in dict.fromkeys(key for variables in sites.values() for key in variables):
         by_site = {site: variables.get(key) for site, variables in sites.items()}
         measured = {site: profile for site, profile in by_site.items() if profile}
+        if (
+            "=" in key
+            and sum(profile.ordered.sum() for profile in measured.values()) < FEWEST_NAMED
+        ):
+            continue
         first = next(iter(measured.values()))
         shares = [profile.share_of_stays if profile else 0 for profile in by_site.values()]
         size = max(float(np.ptp(shares)), *(_distance(first, other) for other in measured.values()))

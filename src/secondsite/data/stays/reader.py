@@ -77,15 +77,17 @@ class StayReader:
         step = self.step = self.step or description.step or 1.0
         if self.positive is not None and description.positive is None:
             description = description.model_copy(update={"positive": self.positive})
+        description = description.beside(self.known)
         if is_large(tables := named_tables(description)):
+            levels = sorted(own for own in self.known if LEVEL_MARK in own)
             whole, parts = cached(
-                tables, [name, step, self.by], partial(self._shard, name, source, step)
+                tables, [name, step, self.by, levels], partial(self._shard, name, source, step)
             )
             whole, kept = replace(whole, name=name, source=source), np.ones(len(whole.data), bool)
         else:
             whole, kept, parts, _ = self._whole(name, source, step, description)
         self._require_alike(whole)
-        self.known = {*self.known, *whole.data.variables}
+        self.known = {*self.known, *whole.data.measured_variables}
         return cut_into_sites(whole, kept, parts)
 
     def _require_alike(self, site: Site[Stays]) -> None:

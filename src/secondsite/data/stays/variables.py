@@ -16,6 +16,7 @@ from secondsite.errors import InputError, listed, suggestion
 from secondsite.notices import notice
 
 MAX_LEVELS = 30  # text with more different values is free text, and is left out
+FEWEST_NAMES = 10
 _LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -41,17 +42,17 @@ def prepared(readings: list[Readings], description: Description, source: str) ->
         names, one = (raw.name, renamed(raw.name)), replace(raw, name=renamed(raw.name))
         if isinstance(one.values, np.ndarray):
             one = replace(one, values=_cleaned(one.values, names, description, source))
-            if not _setting(dict.fromkeys(description.categorical, True), names):
+            if not description.is_categorical(raw.name) or np.isnan(one.values).all():
                 found.append(one)
                 continue
-        levels = list(_levels(one, renamed))
+        levels = list(_levels(one, renamed, description.is_categorical(raw.name)))
         found += levels
         if not levels:
             free_text.append(one.name)
     if free_text:
         notice(
-            f"{source}: these are left out, as dates or as text with over {MAX_LEVELS} values: "
-            f"{listed(free_text)}."
+            f"{source}: these are left out, as dates or as text that never repeats or has over "
+            f"{MAX_LEVELS} values: {listed(free_text)}."
         )
     if rename:
         notice(f"{source}: renamed {listed(f'{a} to {b}' for a, b in description.rename.items())}.")
@@ -111,14 +112,19 @@ def _cleaned(
     return values
 
 
-def _levels(one: Readings, renamed: Callable[[str], str]) -> Iterator[Readings]:
-    """Yield a 0/1 variable `name=level` for each level, or nothing for dates and free text."""
+def _levels(one: Readings, renamed: Callable[[str], str], expected: bool) -> Iterator[Readings]:
+    """Yield a 0/1 variable `name=level` for each level, or nothing for dates and free text.
+
+    Text that never repeats, such as the names in a small table, is free text too, unless it is
+    `expected` to be categorical.
+    """
     if isinstance(one.values, np.ndarray):
         text = pl.Series(one.values, nan_to_null=True).cast(pl.String).str.strip_suffix(".0")
     else:
         text = one.values.str.to_lowercase()
     levels = text.drop_nulls().unique().sort()
-    if len(levels) > MAX_LEVELS or (len(levels) and looks_dated(levels)):
+    names = not expected and len(levels) == text.count() >= FEWEST_NAMES
+    if names or len(levels) > MAX_LEVELS or (len(levels) and looks_dated(levels)):
         return
     members: dict[str, list[str]] = {}
     for level in levels:

@@ -14,6 +14,7 @@ from secondsite.data.stays.stays import LEVEL_MARK, category
 from secondsite.models.regression.survey import Distribution
 from secondsite.models.tabular.summaries import Feature
 from secondsite.models.variables import FEW_STAYS, Variable
+from secondsite.notices import notice
 
 KNOT_QUANTILES = ((0.05, 0.35, 0.65, 0.95), (0.1, 0.5, 0.9))  # Harrell's, tried in this order
 FEWEST_FOR_SPLINE = 7  # different values
@@ -174,6 +175,14 @@ def _categories(levels: Sequence[Distribution]) -> list[Input]:
     The levels of a treatment have no reference, since there a missing value means none of them.
     """
     counts = [round(own.count * own.mean) for own in levels]
+    if rare := sum(count < FEW_STAYS for count in counts):
+        name = levels[0].feature.variable.partition(LEVEL_MARK)[0]
+        notice(
+            f"{rare:,} value(s) of {name} have under {FEW_STAYS} training patients each, and get "
+            "no term of their own."
+        )
+    if rare == len(levels):
+        return []
     reference = None if levels[0].feature.treatment else levels[int(np.argmax(counts))]
     inputs = [Input(reference.feature, flags_missing=reference.incomplete)] if reference else []
     return inputs + [
@@ -194,7 +203,12 @@ def _number(own: Distribution) -> Input | None:
         offset = abs(own.mean - median)
         usual_gap = min((own.sd**2 + offset**2) / (offset or 1e-300), 20 * own.sd)
         scale = _significant(max(own.sd, usual_gap / 2))
-        return Input(feature, float(str(np.float32(median))), (scale,), flags_missing=flags)
+        centre = float(str(np.float32(median)))
+        other = round(centre + math.copysign(usual_gap, own.mean - median), 3)
+        # Whole numbers that all differ from the median by the same 1 are the codes of a binary.
+        binary = centre.is_integer() and abs(other - centre) == 1
+        ends = (min(centre, other), max(centre, other)) if binary else None
+        return Input(feature, centre, (scale,), ends, flags_missing=flags)
     spread = own.sd_of(own.points.clip(low, high))
     decimals = 1 - math.floor(math.log10(spread))
     limits = round(2 * low - high, decimals), round(2 * high - low, decimals)

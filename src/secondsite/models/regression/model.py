@@ -1,6 +1,5 @@
 """The regression as a kind of model: what it reads, how it tours the sites and how it is stored."""
 
-import re
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
 from typing import TYPE_CHECKING, Self
@@ -9,7 +8,7 @@ import numpy as np
 import polars as pl
 from pydantic import TypeAdapter
 
-from secondsite.data.site import Site, SiteFragment
+from secondsite.data.site import Site, SiteFragment, digests_in
 from secondsite.data.stays.stays import Stays
 from secondsite.errors import InputError, TooFewPatients
 from secondsite.evidence.calibration import Calibration
@@ -24,6 +23,7 @@ from secondsite.models.site_checks import note_differences, note_unknown, requir
 from secondsite.models.tabular.model import TabularModel
 from secondsite.models.tabular.summaries import Feature, feature_chunks
 from secondsite.models.variables import RELIABLE_SCALE_STAYS, Variable
+from secondsite.notices import notice
 from secondsite.progress import progress
 from secondsite.storage.checkpoints import EpochFile
 from secondsite.storage.model_file import ModelFile
@@ -132,10 +132,11 @@ class Regression(TabularModel):
     def create(
         cls, first: SiteFragment[Stays], card: Card, options: TrainOptions, device: str
     ) -> Self:
-        return cls(card, RIDGE[first.train.target.kind])
+        one_row_each = len(first.train.time) == len(first.train)
+        return cls(card, RIDGE["patient" if one_row_each else first.train.target.kind])
 
-    def survey(self, site: SiteFragment[Stays]) -> None:
-        self.summaries[site.name], self._surveyed = summarise(site.name, site.train), False
+    def survey(self, site: SiteFragment[Stays], *, leaves: bool) -> None:
+        self.summaries[site.name], self._surveyed = summarise(site.name, site.train, leaves), False
 
     def _finish_survey(self) -> None:
         """Choose the design from the summaries so far, and start from the prior."""
@@ -155,11 +156,32 @@ class Regression(TabularModel):
         self._finish_survey()
         for fragment in training:
             note_differences(self.known, fragment.train, fragment.name)
+            self._note_limits(fragment.train, fragment.name)
         for fragment in training if self.stops else ():
             note_unknown(self.known, fragment.train, fragment.name)
             self._recognise(fragment)
         for site in external:
             require_shared(self.known, site.data, site.name)
+
+    def check_site(self, site: Site[Stays]) -> None:
+        super().check_site(site)
+        self._note_limits(site.data, site.name)
+
+    def _note_limits(self, stays: Stays, site: str) -> None:
+        """Give a notice of a cohort's values that the limits change, such as a 9 among 0 and 1."""
+        limited = [own for own in self.design.inputs if own.limits and not stays.target.timed]
+        for own, column in zip(
+            limited, stays.columns([o.feature.variable for o in limited]), strict=True
+        ):
+            low, high = np.array(own.limits, np.float32)
+            values = stays.column(column) if column >= 0 else np.empty(0)
+            if count := np.count_nonzero((values < low) | (values > high)):
+                notice(
+                    f"{site}: {count:,} value(s) of {own.feature.variable} lie outside {low:g} to "
+                    f"{high:g}, and count as the nearer of the two. If they are codes, list them "
+                    "under missing in site.toml.",
+                    site,
+                )
 
     def _recognise(self, fragment: SiteFragment[Stays]) -> None:
         """File a returning fragment's stop under its present name, or refuse one that has changed.
@@ -173,10 +195,11 @@ class Regression(TabularModel):
                 stop, beta = self.stops.pop(name) if name != fragment.name else self.stops[name]
                 self.stops[fragment.name] = replace(stop, name=fragment.name), beta
                 return
-        if digests & set(re.split(r"[+:]", fragment.key)):
+        if digests & digests_in(fragment.key):
             raise InputError(
                 f"The model has learned from the data of {fragment.name}, but with another split, "
-                "--fragments or --pooled, so its earlier term cannot be replaced. Give the same."
+                "--fragments or --pooled, so its earlier term cannot be replaced. Give the same, "
+                "and the rows in the same order if they have no ids."
             )
         if fragment.name in self.stops or fragment.name in (s.name for s in self.card.sites):
             raise InputError(

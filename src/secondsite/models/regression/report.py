@@ -160,6 +160,8 @@ def _usual_range(own: Input) -> tuple[float, float]:
             else (own.centre - own.scales[0], own.centre + own.scales[0])
         )
     low, high = own.limits
+    if own.centre in own.limits:  # a binary variable's limits are its two values
+        return low, high
     return (2 * low + high) / 3, (low + 2 * high) / 3
 
 

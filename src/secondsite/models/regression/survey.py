@@ -11,7 +11,7 @@ from pydantic import Field
 from secondsite.data.stays.stays import LEVEL_MARK, Stays, category
 from secondsite.models.tabular.model import site_features
 from secondsite.models.tabular.summaries import Feature, feature_rows
-from secondsite.models.variables import FEW_STAYS, RELIABLE_SCALE_STAYS
+from secondsite.models.variables import FEW_STAYS
 
 QUANTILES = 20  # each stands for a twentieth of the rows: 2.5%, 7.5%, ... 97.5%
 MOST_CELLS = 2**24  # of a larger site, evenly spaced rows are summarised
@@ -40,11 +40,11 @@ class SiteSummary:
     features: tuple[FeatureSummary, ...]
 
 
-def summarise(name: str, stays: Stays) -> SiteSummary:
+def summarise(name: str, stays: Stays, leaves: bool) -> SiteSummary:
     """Summarise a site's training part.
 
-    The name of a category that very few patients have might identify them, so it is left out. Only
-    a tiny site keeps such names, because its summary is never allowed to leave it.
+    The name of a category that very few patients have might identify them, so a summary that
+    `leaves` its site does not have it.
     """
     if stays.target.timed:
         variables, features = site_features(stays, name)
@@ -58,8 +58,7 @@ def summarise(name: str, stays: Stays) -> SiteSummary:
     for feature, column in zip(features, rows.T, strict=True):
         values = np.sort(column[~np.isnan(column)]).astype(np.float64)
         level = LEVEL_MARK in feature.variable and not stays.target.timed
-        fewest = FEW_STAYS if len(stays) >= RELIABLE_SCALE_STAYS else 1
-        if len(values) and not (level and values.sum() < fewest):
+        if len(values) and not (level and values.sum() < (FEW_STAYS if leaves else 1)):
             share = len(labelled) / len(rows)
             places = ((np.arange(QUANTILES) + 0.5) * len(values) / QUANTILES).astype(int)
             mean = values.sum() / len(values)

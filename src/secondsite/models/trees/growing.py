@@ -11,6 +11,7 @@ from secondsite.models.tabular.summaries import Feature, feature_rows
 from secondsite.models.trees.forest import LEAF, Forest
 from secondsite.models.trees.lightgbm_process import Growing, grown
 from secondsite.models.variables import Variable
+from secondsite.progress import progress
 
 BAGS = 2
 OTHERS_PER_EVENT, FEWEST_OTHERS = 4, 10_000  # how many rows without the event a bag draws
@@ -42,6 +43,7 @@ def boosting_for(kind: str) -> Boosting:
 
 
 def grow(
+    name: str,
     stays: Stays,
     variables: Sequence[Variable],
     features: Sequence[Feature],
@@ -60,7 +62,11 @@ def grow(
             own = settings | {"seed": int(rng.integers(2**31))}
             yield Growing((rows, stays.labels[chosen]), own, trees)
 
-    bags = [_shifted(bag, shifts[at]) for at, bag in enumerate(grown(jobs()))]
+    bags: list[Forest] = []
+    with progress(f"Growing trees at {name}", BAGS) as advance:
+        for bag in grown(jobs()):
+            bags.append(_shifted(bag, shifts[len(bags)]))
+            advance(1)
     return Forest.weighted_sum(bags, [1 / BAGS] * BAGS, [np.arange(len(features))] * BAGS)
 
 

@@ -9,7 +9,7 @@ from typing import TYPE_CHECKING, Annotated, Self
 import numpy as np
 from pydantic import Field, TypeAdapter
 
-from secondsite.data.site import Site, SiteFragment
+from secondsite.data.site import Site, SiteFragment, digests_in
 from secondsite.data.stays.stays import Stays
 from secondsite.errors import InputError
 from secondsite.models.base import PlannedVisit, Supplement
@@ -22,7 +22,7 @@ from secondsite.models.trees.forest import TYPES, Forest
 from secondsite.models.trees.growing import BAGS, boosting_for, grow
 from secondsite.models.trees.shapley import shapley_values
 from secondsite.models.variables import Variable
-from secondsite.notices import notice, status
+from secondsite.notices import notice
 from secondsite.report.page import ReportTable, Row, Section
 from secondsite.report.words import percent
 from secondsite.storage.checkpoints import EpochFile
@@ -119,7 +119,15 @@ class Committee(TabularModel):
         self.seed = self.seed if options.seed is None else options.seed
 
     def check_sites(self, training: Sequence[SiteFragment], external: Sequence[Site]) -> None:
-        """An external site must measure enough of the variables that the trees will read."""
+        """A returning site must be cut as before, and an external site must measure enough of the
+        variables that the trees will read."""
+        kept = self.grown.keys() - {own.key for own in training}
+        staying = {digest for key in kept for digest in digests_in(key)}
+        if again := [own.name for own in training if digests_in(own.key) & staying]:
+            raise InputError(
+                f"The model has learned from the data of {again[0]}, but with other --fragments or "
+                "--pooled, so its earlier trees cannot be replaced. Give the same."
+            )
         if not external:
             return
         able = [own for own in training if _weight(own.train) >= FEWEST_OF_EACH]
@@ -142,10 +150,9 @@ class Committee(TabularModel):
         if not features:
             raise InputError(f"{name} has no measurement to train on. Check its columns.")
         note_differences(self.variables, train, name)
-        status(f"Growing trees at {name}.")
         rng = np.random.default_rng([self.seed, zlib.crc32(key.encode())])
         member = Member(name, key, weight, tuple(variables), tuple(features))
-        self.grown[key] = member, grow(train, variables, features, rng)
+        self.grown[key] = member, grow(name, train, variables, features, rng)
         for derived in ("variables", "features", "forest"):
             vars(self).pop(derived, None)
 

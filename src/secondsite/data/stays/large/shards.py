@@ -11,8 +11,8 @@ import polars as pl
 
 from secondsite.data.stays.description import Description
 from secondsite.data.stays.large.chunks import cell_count, chunks
-from secondsite.data.stays.layouts.roles import find_role, require_role
-from secondsite.data.stays.layouts.untimed import ROW_NUMBER, is_untimed, numbered
+from secondsite.data.stays.layouts.roles import require_role
+from secondsite.data.stays.layouts.untimed import ROW_NUMBER, cohort_id, is_untimed, numbered
 from secondsite.data.tables.reading import table_of
 from secondsite.data.tables.table import Table
 from secondsite.errors import InputError
@@ -77,8 +77,7 @@ def shards(description: Description, scratch: Path) -> Iterator[Description]:
 
 def _needs_row_numbers(table: Table, description: Description) -> bool:
     """Return whether this is a cohort table with no id, whose rows are counted across shards."""
-    has_id = description.columns.id or find_role(table, description, "id")
-    return is_untimed(table, description) and not has_id
+    return is_untimed(table, description) and not cohort_id(table, description)
 
 
 def _gathered(form: Table, scratch: Path, pattern: str) -> Table:

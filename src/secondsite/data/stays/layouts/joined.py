@@ -15,7 +15,7 @@ from secondsite.data.stays.layouts.roles import (
     require_role,
 )
 from secondsite.data.stays.layouts.stay_rows import StayIndex, StayRows
-from secondsite.data.stays.layouts.untimed import ROW_NUMBER
+from secondsite.data.stays.layouts.untimed import FEWEST_RISES, ROW_NUMBER, cohort_id
 from secondsite.data.stays.raw import RawStays, Readings
 from secondsite.data.tables.labels import binary_labels
 from secondsite.data.tables.table import Table
@@ -157,7 +157,6 @@ class JoinedTables:
     def _readings(self) -> list[Readings]:
         """Return the readings of every variable that has no role and is not ignored."""
         description, main = self.description, self.main.table
-        listed_by_user = bool(description.predictors)
         new_names = {new.casefold() for new in description.rename.values()}
         for name in description.ignore + description.predictors:
             if name in description.predictors and name.casefold() in new_names:
@@ -175,12 +174,14 @@ class JoinedTables:
         def variables(table: Table) -> list[str]:
             taken = {self.variable, self.value, *(find_role(table, description, r) for r in _ROLES)}
             taken.add(ROW_NUMBER)
+            if not self.timed and not description.columns.id and not cohort_id(table, description):
+                taken.discard(find_role(table, description, "id"))
             others = [c for c in table.cells.columns if c not in taken or c.casefold() == "iculos"]
             return [column for column in others if wanted(column)]
 
         if self.value:
             kept = (event for event in self.events.items() if wanted(event[0]))
-            readings = event_readings(main, self.value, kept)
+            readings = event_readings(main, self.value, kept, description)
             if unused := variables(main):
                 notice(
                     f"{main.name}: a long table's other columns are not used as inputs: "
@@ -189,10 +190,10 @@ class JoinedTables:
         else:
             if self.timed:
                 _require_one_row_per_time(self.main, require_role(main, description, "time"))
-            readings = column_readings(main, variables(main), listed_by_user)
+            readings = column_readings(main, variables(main), description)
         if static := self.static:
             own = variables(static.table)
-            readings += column_readings(static.table, own, listed_by_user, static.stay)
+            readings += column_readings(static.table, own, description, static.stay)
         return readings
 
 
@@ -206,6 +207,14 @@ def _require_one_row_per_time(part: StayRows, clock: str) -> None:
             "in this stay. Keep one row for each stay and time."
         )
 
+    if (
+        part.stay.max(initial=0) + 1 == len(table) >= FEWEST_RISES
+        and table.cells[clock].n_unique() > 1
+    ):
+        notice(
+            f"{table.name}: {clock} is read as the time within a stay, but every stay has one row. "
+            f"If each row is a patient, list {clock} under ignore in site.toml."
+        )
     if len(repeats := part.timeline().repeats()):
         copies = table.cells.select(~pl.struct(pl.all()).is_first_distinct()).to_series().to_numpy()
         if copies.any():

@@ -6,6 +6,7 @@ from collections.abc import Iterable, Iterator
 import numpy as np
 import polars as pl
 
+from secondsite.data.stays.description import Description
 from secondsite.data.stays.grid import require_size
 from secondsite.data.stays.raw import Readings
 from secondsite.data.tables.codes import places_in
@@ -14,22 +15,22 @@ from secondsite.data.tables.table import Table
 from secondsite.errors import InputError, listed
 from secondsite.notices import notice
 
-_ID_NAME = r"(?i)(.*[_ .])?id|(record|stay|encounter|admission)id|mrn"
+ID_NAME = r"(?i)(.*[_ .])?id|(record|stay|encounter|admission)id|mrn"
 _FEWEST_COUNTED = 20  # with fewer rows, a measurement could look like a row number by chance
 
 
 def column_readings(
-    table: Table, columns: list[str], chosen: bool, rows: np.ndarray | None = None
+    table: Table, columns: list[str], description: Description, rows: np.ndarray | None = None
 ) -> list[Readings]:
     """Read the columns of a wide table, or of a static one if `rows` gives each row's stay.
 
     Ids and row numbers are left out, because they give the label away in a file that is sorted by
-    outcome. Columns that the user has `chosen` as predictors are not taken for ids.
+    outcome. Columns that the user has listed as predictors are not taken for ids.
     """
     require_size(table.source, len(table), len(columns))
-    found, ids, dates = [], [], []
+    found, ids, dates, chosen = [], [], [], bool(description.predictors)
     for column in columns:
-        if not chosen and re.fullmatch(_ID_NAME, column):
+        if not chosen and re.fullmatch(ID_NAME, column):
             ids.append(column)
         elif table.cells[column].dtype.is_temporal():
             dates.append(column)
@@ -39,10 +40,11 @@ def column_readings(
                 ids.append(column)
                 continue
             values: np.ndarray | pl.Series = parsed.values
-            if _is_text(
-                len(parsed.wrong), np.count_nonzero(~np.isnan(parsed.values)) - parsed.words
-            ):
+            digits = np.count_nonzero(~np.isnan(parsed.values)) - parsed.words
+            if _is_text(description, column, len(parsed.wrong), digits, parsed.words):
                 values = table.categories(column)
+            elif len(parsed.wrong) > digits:
+                _note_other_words(table, column, len(parsed.wrong))
             else:
                 _tolerate(table, column, parsed, parsed.wrong)
             found.append(
@@ -67,7 +69,7 @@ def rows_by_name(names: pl.Series) -> Iterator[tuple[str, np.ndarray]]:
 
 
 def event_readings(
-    table: Table, value: str, variables: Iterable[tuple[str, np.ndarray]]
+    table: Table, value: str, variables: Iterable[tuple[str, np.ndarray]], description: Description
 ) -> list[Readings]:
     """Read each of a long table's `variables` from the column `value`, as numbers or as text."""
     parsed, found, tolerated = table.parsed(value, measured=True), [], [np.empty(0, np.uint32)]
@@ -75,13 +77,16 @@ def event_readings(
     wrong[parsed.wrong] = True
     for name, rows in variables:
         values, faults = parsed.values[rows], rows[wrong[rows]]
-        digits = np.count_nonzero(~np.isnan(values))
-        if len(faults) and parsed.words:
-            digits -= table.take(rows).parsed(value, measured=True).words
-        if _is_text(len(faults), digits):
+        matters = parsed.words and (len(faults) or description.is_categorical(name))
+        words = table.take(rows).parsed(value, measured=True).words if matters else 0
+        digits = np.count_nonzero(~np.isnan(values)) - words
+        if _is_text(description, name, len(faults), digits, words):
             found.append(Readings(name, table.take(rows).categories(value), rows))
+            continue
+        found.append(Readings(name, values, rows))
+        if len(faults) > digits:
+            _note_other_words(table, name, len(faults))
         else:
-            found.append(Readings(name, values, rows))
             tolerated.append(faults)
     _tolerate(table, value, parsed, np.sort(np.concatenate(tolerated)))
     return found
@@ -101,8 +106,26 @@ def _counts_rows(values: np.ndarray, table: Table) -> bool:
     )
 
 
-def _is_text(other_cells: int, numbers: int | np.integer) -> bool:
-    return bool(other_cells > numbers)
+def _is_text(
+    description: Description, name: str, others: int, digits: int | np.integer, words: int
+) -> bool:
+    """Decide whether a variable is text, from its numbers, its words like yes and no, and the rest.
+
+    What a model or an earlier site knows of it comes first, so that a patient's values are read
+    in the same way whoever else is in the file.
+    """
+    levels = description.known_levels(name)
+    if description.is_categorical(name):
+        return bool(others or (words and not levels & {"0", "1"}))
+    return bool(others > digits) and not (words and levels == {""})
+
+
+def _note_other_words(table: Table, name: str, count: int) -> None:
+    notice(
+        f"{table.name}: {count:,} value(s) of {name} are neither yes nor no, which is all that is "
+        "known of it so far, and count as missing. To train on them as categories, list it under "
+        "categorical in the first site's site.toml."
+    )
 
 
 def _tolerate(table: Table, column: str, parsed: ParsedNumbers, wrong: np.ndarray) -> None:

@@ -1,5 +1,6 @@
 """Read a table with no time column as a cohort table, unless it looks like a time series."""
 
+import re
 from dataclasses import replace
 from itertools import permutations
 
@@ -7,6 +8,7 @@ import numpy as np
 import polars as pl
 
 from secondsite.data.stays.description import Description
+from secondsite.data.stays.layouts.readings import ID_NAME
 from secondsite.data.stays.layouts.roles import USUAL_NAMES, UnknownLayout, find_role
 from secondsite.data.stays.layouts.template import named_like, template
 from secondsite.data.tables.table import Table
@@ -24,14 +26,20 @@ def is_untimed(table: Table, description: Description) -> bool:
     return not (description.columns.time or find_role(table, description, "time"))
 
 
+def cohort_id(table: Table, description: Description) -> str | None:
+    """Return a cohort table's column of ids. One that is ignored or is a predictor is not that."""
+    if description.columns.id:
+        return table.require(description.columns.id)
+    others = {name.casefold() for name in (*description.ignore, *description.predictors)}
+    return table.find(*(name for name in USUAL_NAMES["id"] if name not in others))
+
+
 def with_id(table: Table, description: Description) -> tuple[Table, str]:
     """Return a cohort table and its column of ids.
 
     Where it has no id, its patients serve if each has one row, and otherwise the rows' numbers.
     """
-    if description.columns.id:
-        return table, table.require(description.columns.id)
-    if column := table.find(ROW_NUMBER) or find_role(table, description, "id"):
+    if column := table.find(ROW_NUMBER) or cohort_id(table, description):
         return table, column
     patient = find_role(table, description, "patient")
     if patient and table.categories(patient).drop_nulls().n_unique() == len(table):
@@ -58,42 +66,73 @@ def check_cohort_table(
             f"{table.source} has no column 'time', so it has no use for {listed(timing)}. Name its "
             "time under [columns] in site.toml, or remove that setting if each row is a patient."
         )
-    ignored = {name.casefold() for name in description.ignore}
+    roles = (find_role(table, description, role) for role in ("label", "site", "split"))
+    ignored = {name.casefold() for name in (*description.ignore, *filter(None, roles))}
+    _require_one_row_each(table, description, id_column, site, ignored)
+    if not description.columns.patient and (found := _key_and_clock(table, {*ignored, ROW_NUMBER})):
+        sign = "{1} rises within each {0}".format(*found)
+        if not description.predictors and id_column == ROW_NUMBER:
+            raise _needs_time(table, id_column, found[0], sign)
+        notice(
+            f"{table.name}: {sign}. If that is a patient's time, name both under [columns] in "
+            "site.toml, or one patient's rows may be in both training and the internal test."
+        )
+    notice(f"{table.name} has no time column, so it is read as a cohort, with a risk for each row.")
+
+
+def _require_one_row_each(
+    table: Table, description: Description, id_column: str, site: str | None, ignored: set[str]
+) -> None:
+    """Refuse an id that repeats, or a column that is named like one and does."""
     patient = find_role(table, description, "patient")
-    keys = [*named_like(table, "id"), *named_like(table, "patient"), *filter(None, [patient])]
-    for key in dict.fromkeys([id_column, *(k for k in keys if k.casefold() not in ignored)]):
+    other_uses = ignored | {name.casefold() for name in description.predictors}
+    named = (
+        [*named_like(table, "id"), *named_like(table, "patient")] if id_column == ROW_NUMBER else []
+    )
+    likely = [n for n in named if n.casefold() not in other_uses and _could_identify(table, n)]
+    for key in dict.fromkeys([id_column, *filter(None, [patient]), *likely]):
         sites = table.categories(site) if site else None
         rows = pl.DataFrame({"key": table.categories(key), "site": sites}).drop_nulls("key")
         if not len(repeated := rows.filter(rows.is_duplicated())):
             continue
-        times = [name for name in named_like(table, "time") if name.casefold() not in ignored]
+        times = [name for name in named_like(table, "time") if name.casefold() not in other_uses]
         two_each = key == patient and not times and len(rows) <= 2 * rows.n_unique()  # two eyes
         if key == id_column or not (description.columns.patient or two_each):
-            raise _needs_time(
-                table, id_column, key, f"{key} {repeated['key'][0]} is in several rows"
-            )
+            sign = f"{key} {repeated['key'][0]} is in several rows"
+            raise _needs_time(table, id_column, key, sign)
         if key == patient:
             notice(f"{table.name}: some patients have several rows, which are kept together.")
-    described = description.predictors or description.columns.patient or id_column != ROW_NUMBER
-    if not described and (found := _key_and_clock(table, {*ignored, f"{site}".casefold()})):
-        raise _needs_time(table, id_column, found[0], "{1} rises within each {0}".format(*found))
-    notice(f"{table.name} has no time column, so it is read as a cohort, with a risk for each row.")
+
+
+def _could_identify(table: Table, column: str) -> bool:
+    """Return false for a column of words or of a few codes, such as a kind of admission."""
+    values = table.categories(column).drop_nulls().unique()
+    return values.str.contains(r"\d").any() and (len(values) > 2 or len(table) < FEWEST_RISES)
 
 
 def _key_and_clock(table: Table, skipped: set[str]) -> tuple[str, str] | None:
-    """Find, among the first columns, one whose values come in runs and one that rises in each."""
+    """Find a column whose values come in runs, and one that rises within each run.
+
+    The first few columns are tried, and any that are named like an id or a time.
+    """
     head = table.take(np.arange(min(len(table), 1000)))
-    names = [n for n in head.cells.columns if n != ROW_NUMBER and n.casefold() not in skipped][:5]
-    for key, clock in permutations(names, 2):
-        own, times = head.text(key), head.text(clock)
+    names = [name for name in head.cells.columns if name.casefold() not in skipped]
+    ids = [at for at, name in enumerate(names) if re.fullmatch(ID_NAME, name)][:5]
+    beside_ids = (name for at in ids for name in names[at : at + 2])
+    times = [name for name in named_like(table, "time") if name in names][:5]
+    tried = {
+        name: head.text(name)
+        for name in (*names[:5], *beside_ids, *times)
+        if not head.cells[name].dtype.is_nested()
+    }
+    for (key, own), (clock, values) in permutations(tried.items(), 2):
         same = (own == own.shift()).fill_null(False)
-        if (numbers := times.cast(pl.Float64, strict=False)).count():
-            times = numbers
-        rises = (times > times.shift()).fill_null(False)
-        runs = (
-            same.sum() >= max(FEWEST_RISES, len(head) / 2) and own.n_unique() == (~same).sum() > 2
-        )
-        if runs and rises.filter(same).all() and not rises[1:].all():
+        if same.sum() < max(FEWEST_RISES, len(head) / 2) or not own.n_unique() == (~same).sum() > 2:
+            continue
+        if (numbers := values.cast(pl.Float64, strict=False)).count():
+            values = numbers
+        rises = (values > values.shift()).fill_null(False)
+        if rises.filter(same).all() and not rises[1:].all():
             return key, clock
     return None
 
@@ -102,7 +141,7 @@ def _needs_time(table: Table, id_column: str, key: str, sign: str) -> UnknownLay
     lacks = "no column 'id' and no column 'time'" if id_column == ROW_NUMBER else "no column 'time'"
     return UnknownLayout(
         f"{table.source} has {lacks}, but {sign}. If those rows follow each other in time, name "
-        "the columns in a site.toml; `secondsite inspect` prints one to start from. If not, give "
-        f"each row its own id, or name {key} as patient under [columns].",
+        "the columns in a site.toml; `secondsite inspect` prints one to start from. If not, say "
+        f"there what {key} is: the patient or the site, one of the predictors, or one to ignore.",
         template(replace(table, cells=table.cells.drop(ROW_NUMBER, strict=False)), USUAL_NAMES),
     )
