@@ -233,7 +233,8 @@ def rewritten_model(folder, rng):
     (changed,) = rng.choices(["nothing", "tensor", "details"], [1, 4, 10])
     if changed == "tensor":
         own = tensors.pop(key := rng.choice(sorted(tensors)))
-        others = [own[..., :-1], own[None], own.astype("i4"), np.full(own.shape, np.nan, "f4")]
+        whole = own.clip(-1e9, 1e9).astype("i4")
+        others = [own[..., :-1], own[None], whole, np.full(own.shape, np.nan, "f4")]
         tensors |= rng.choice([{}, *({key: other} for other in others)])
     elif changed == "details":
         holder, key = details, rng.choice(sorted(details))
