@@ -13,7 +13,7 @@ from secondsite.models.images import settings as image_settings
 from secondsite.models.regression import report as regression_report
 from secondsite.models.twin import horizon_report, origins, static_ensemble_fit
 from secondsite.models.twin.settings import PRESETS
-from secondsite.report import contributions, figures, pruning
+from secondsite.report import contributions, figures, forests, pruning
 from secondsite.report.page import Figure
 from secondsite.studies import report as study_report
 
@@ -32,7 +32,15 @@ def _few_passes(recipe):
 SHORTCUTS = [
     *(
         (vars(m), "draw", _undrawn)
-        for m in (contributions, figures, horizon_report, pruning, regression_report, study_report)
+        for m in (
+            contributions,
+            figures,
+            forests,
+            horizon_report,
+            pruning,
+            regression_report,
+            study_report,
+        )
     ),
     (vars(origins), "FULL_SAMPLE_STAYS", 20_000),  # so that forecasts are scored at few origins
     (vars(static_ensemble_fit), "FISHER_PASSES", FISHER_PASSES),

@@ -13,6 +13,7 @@ if TYPE_CHECKING:
     from secondsite.pruning.baselines import L1Pruner, MagnitudePruner
     from secondsite.pruning.greedy import GreedyFeaturePruner
     from secondsite.runs.sources import describe_site
+    from secondsite.studies.crossvalidate import crossvalidate
     from secondsite.studies.run import study
     from secondsite.workflows.datasets import download, simulate
     from secondsite.workflows.demo import demo
@@ -34,6 +35,7 @@ __all__ = [
     "L1Pruner",
     "MagnitudePruner",
     "__version__",
+    "crossvalidate",
     "demo",
     "describe_site",
     "download",
@@ -59,6 +61,7 @@ _HOMES = {
     "GreedyFeaturePruner": "pruning.greedy",
     "L1Pruner": "pruning.baselines",
     "MagnitudePruner": "pruning.baselines",
+    "crossvalidate": "studies.crossvalidate",
     "demo": "workflows.demo",
     "describe_site": "runs.sources",
     "download": "workflows.datasets",

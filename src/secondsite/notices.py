@@ -1,7 +1,8 @@
 """Tell the user things that they should know, but that do not stop a run.
 
 Notices go to the `secondsite` logger, and a run keeps them for its report. Since reports are
-shared, a notice holds counts and column names, never a patient's id or value.
+shared, a notice holds counts and column names, never a patient's id or value. A run also keeps a
+count of all that it leaves out, for the report's flow of participants.
 """
 
 import logging
@@ -16,12 +17,23 @@ logger = logging.getLogger("secondsite")
 MOST_ALIKE = 5  # notices that differ only in their site and their counts
 
 
+@dataclass(frozen=True)
+class Exclusion:
+    """How many units of a file or a site were left out for one reason."""
+
+    source: str
+    reason: str  # a phrase that follows "Left out:"
+    count: int
+    unit: str  # "stay", "patient" or "image", or "row" for a line of a file
+
+
 @dataclass
 class _Kept:
-    """The notices of one run."""
+    """The notices and the exclusions of one run."""
 
     messages: dict[str, None] = field(default_factory=dict)
     alike: Counter[str] = field(default_factory=Counter)
+    exclusions: list[Exclusion] = field(default_factory=list)
 
 
 _kept: ContextVar[_Kept | None] = ContextVar("notices", default=None)
@@ -50,6 +62,12 @@ def notice(message: str, site: str = "") -> None:
         logger.warning(message)
 
 
+def exclude(source: str, reason: str, count: int, unit: str) -> None:
+    """Record that some of the data is left out. This gives no notice."""
+    if count and (kept := _kept.get()):
+        kept.exclusions.append(Exclusion(source, reason, int(count), unit))
+
+
 def status(message: str) -> None:
     """Log a message that stays out of the report, such as progress or the names of files."""
     logger.warning(message, extra={"aside": True})
@@ -72,3 +90,8 @@ def keep_notices(*, quietly: bool = False) -> Iterator[None]:
 def kept_notices() -> list[str]:
     """Return the notices that the innermost `keep_notices` has collected so far."""
     return list(kept.messages) if (kept := _kept.get()) else []
+
+
+def kept_exclusions() -> list[Exclusion]:
+    """Return the exclusions that the innermost `keep_notices` has collected so far."""
+    return list(kept.exclusions) if (kept := _kept.get()) else []

@@ -27,13 +27,18 @@ def test_the_interval_covers_the_truth_whether_seeds_or_patients_vary_more(seed_
 def test_pairing_removes_what_two_variants_share():
     rng = np.random.default_rng(0)
     reference = [Draws(np.exp(rng.normal(size=50))) for _ in range(3)]
-    value, _, change = compare_over_seeds(
-        [Draws(0.9 * d.values) for d in reference], reference, relative=True
-    )
+    nearly = [Draws(d.values * rng.normal(0.9, 1e-5, 50)) for d in reference]
+    value, _, change = compare_over_seeds(nearly, reference, relative=True)
     assert value.upper - value.lower > 1
-    assert (change.value, change.lower, change.upper) == pytest.approx((-0.1,) * 3)
+    assert (change.value, change.lower, change.upper) == pytest.approx((-0.1,) * 3, abs=1e-4)
     undefined = over_seeds([*reference, Draws(np.full(50, np.nan), "no event")])
     assert (undefined.value, undefined.reason) == (None, "no event")
+
+
+def test_an_interval_over_seeds_stays_in_the_measures_range():
+    rng = np.random.default_rng(0)
+    seeds = [Draws(rng.uniform(low, low + 0.1, 50)) for low in (0.9, 0.6)]
+    assert over_seeds(seeds).upper > 1 == over_seeds(seeds, (0, 1)).upper
 
 
 def test_a_temperature_is_a_logistic_fit_through_zero():

@@ -6,7 +6,7 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 import pytest
-from builders import first_stays, records, write
+from builders import cohort, first_stays, records, write
 from safetensors.numpy import load
 
 import secondsite
@@ -54,7 +54,15 @@ def network(sites, tmp_path):
 
 def assert_same(report, run):
     assert (report.folder / "model.safetensors").read_bytes() == run.model.read_bytes()
-    for key in ("sites", "roles", "counts", "forecasts", "data_hashes"):
+    for key in (
+        "sites",
+        "roles",
+        "counts",
+        "forecasts",
+        "data_hashes",
+        "across_sites",
+        "development",
+    ):
         assert report.metrics.get(key) == run.metrics.get(key)
     assert not (report.folder / "predictions.csv").exists()
 
@@ -68,6 +76,28 @@ def test_the_relay_equals_the_local_run(sites, network, tmp_path):
     assert [step for name, step, _ in network.said if name == "east"] == ["validate"]
     log = [json.loads(line) for line in (tmp_path / "north" / SENT).read_text().splitlines()]
     assert [entry["bytes"] for entry in log] == [len(p) for n, _, p in network.said if n == "north"]
+
+
+def test_a_consortium_gets_the_meta_analysis_of_a_local_run(tmp_path):
+    rows, names = cohort(2000, 5), ("north", "south", "east", "west", "isle")
+    sites = [
+        write(tmp_path / f"{n}.csv", rows.filter(site=f"h00{at}").drop("site"))
+        for at, n in enumerate(names)
+    ]
+    report = Network(sites, tmp_path).run(
+        tmp_path / "relay", TrainOptions(), names[2:], kind="regression"
+    )
+    local = secondsite.train_regression(
+        sites[:2], tmp_path / "local", external=sites[2:], resamples=40
+    )
+    assert report.summary[0].startswith("At a new site")
+    for key, found in local.metrics["across_sites"].items():
+        assert report.metrics["across_sites"][key] == pytest.approx(found)
+    for key in ("observed_expected", "brier", "sensitivity", "net_benefit"):
+        assert report.metrics["overall"][key]["value"] == pytest.approx(
+            local.metrics["overall"][key]["value"]
+        )
+    assert report.metrics["overall"]["auroc"]["value"] is None
 
 
 @pytest.mark.parametrize("frozen", [True, False])

@@ -109,7 +109,7 @@ def test_a_patient_s_logits_depend_on_nobody_else_and_change_nothing(kind, examp
 def test_recalibration_makes_the_mean_risk_the_event_rate(kind, examples, tmp_path):
     example, (model, site) = examples[kind], opened(examples[kind])
     secondsite.recalibrate(
-        example.model, example.sites[1], tmp_path, intercept_only=True, resamples=0
+        example.model, example.sites[1], tmp_path, intercept_only=True, shrink=False, resamples=0
     )
     rows = secondsite.predict(tmp_path, example.sites[1]).predictions
     rows = rows.filter(~rows["id"].is_in(site.parts(0)[2].ids.implode()))

@@ -69,7 +69,7 @@ def test_it_predicts(run, hospitals):
 
 
 def test_it_is_recalibrated(run, hospitals, tmp_path):
-    secondsite.recalibrate(run.model, hospitals[2], tmp_path, resamples=0)
+    secondsite.recalibrate(run.model, hospitals[2], tmp_path, shrink=False, resamples=0)
     test = read_site(hospitals[2]).parts(0)[2].ids.implode()
     fitted = secondsite.predict(tmp_path, hospitals[2]).predictions.filter(
         ~pl.col("id").is_in(test)

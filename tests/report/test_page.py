@@ -91,7 +91,7 @@ def test_names_stay_text_in_the_page_the_figures_and_the_tables(awkward, browser
     cells = set()
     for file in (awkward.folder / "tables").iterdir():
         cells.update(*csv.reader(file.read_text("utf-8-sig").splitlines()))
-    assert {"'=1+1", "'@SUM(A1)"} <= cells
+    assert {"'=1+1 (external)", "sex: @SUM(A1)"} <= cells
     assert not [cell for cell in cells if cell.startswith(("=", "@", "+"))]
 
 

@@ -28,7 +28,7 @@ def site(name, rows=4000, shift=0.0, stretch=1.0, noise=0.0):
                 "large enough",
                 "has a higher net",
             ],
-            ["are too", "is too"],
+            ["risks are too", "They are too", "is too"],
         ),
         ({"shift": 1}, ["risks are too high at away"], ["are too low"]),
         ({"shift": -1, "stretch": 0.5}, ["risks are too low", "too moderate"], ["are too high"]),
@@ -48,9 +48,9 @@ def test_the_summary_follows_the_results(away, said, unsaid, tmp_path):
 def test_many_sites_are_summed_up(tmp_path):
     table = pl.concat([site(f"s{n}", 2000 + n, shift=n == 3, noise=3 * (n == 5)) for n in range(6)])
     text = " ".join(validate(table, tmp_path, resamples=200).summary)
-    assert "Of 6 sites" in text
-    assert "AUROC at s5" in text
-    assert "risks are too high at s3, at s5." in text
+    assert "meta-analysis of all 6 sites" in text
+    assert re.search(r"clearly too high at s3 \(\S+\), s5 \(\S+\)[.;]", text)
+    assert re.search(r"clearly too extreme at s5 \(\S+\)\.", text)
 
 
 def test_without_intervals_there_is_no_verdict(tmp_path):

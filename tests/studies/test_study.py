@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 import pytest
-from builders import first_stays, records, write
+from builders import cohort, first_stays, records, write
 
 import secondsite
 from secondsite import InputError
@@ -235,3 +235,14 @@ def test_text_stays_text_in_markdown_and_latex():
         r"\textless{}i\textgreater{}\textbackslash{}in\_\{\} & $-$1\newline{\tiny (a-1 \& $-$2)} \\"
     )
     assert row in latex(table).decode()
+
+
+def test_a_site_with_no_event_does_not_void_the_average(tmp_path):
+    rows = cohort(900, 4).with_columns(label=pl.when(site="h003").then(0).otherwise("label"))
+    settings = {"model": "regression", "variants": ["preset"], "seeds": 1, "resamples": 50}
+    made = secondsite.study(settings | {"sites": [rows], "leave_one_out": True}, tmp_path, cores=1)
+    found = dict(made.findings.filter(measure="auroc").select("scored", "value").rows())
+    assert found["h003, left out"] is None
+    others = [found[f"h00{at}, left out"] for at in range(3)]
+    assert found["the sites left out, on average"] == pytest.approx(sum(others) / 3)
+    assert any("h003" in notice and "averaged" in notice for notice in made.metrics["notices"])

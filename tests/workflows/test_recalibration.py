@@ -13,7 +13,7 @@ def test_it_fits_on_train_and_tune_and_is_judged_on_the_others(
 ):
     east = hospitals[2]
     run = recalibrate(
-        trained.model, east, tmp_path / "run", intercept_only=intercept_only, by="age"
+        trained.model, east, tmp_path / "run", intercept_only=intercept_only, by="age", shrink=False
     )
     after = predict(run.model, east, tmp_path / "p.csv").predictions
     held_out = pl.col("id").is_in(read_site(east).parts(0)[2].ids.to_list())
@@ -37,6 +37,21 @@ def test_it_fits_on_train_and_tune_and_is_judged_on_the_others(
     assert "no longer counts as external" in run.report.read_text()
     with pytest.raises(InputError, match="not external"):
         train_twin(hospitals[0], tmp_path / "next", from_model=run.model, external=east)
+
+
+def test_by_default_the_risks_move_part_of_the_way(trained, hospitals, tmp_path):
+    shrunk, whole = (
+        recalibrate(
+            trained.model,
+            hospitals[2],
+            tmp_path / str(own),
+            intercept_only=True,
+            shrink=own,
+            resamples=0,
+        ).metrics["recalibration"]["event"]["intercept"]
+        for own in (True, False)
+    )
+    assert 0.2 < shrunk / whole < 0.99
 
 
 def test_the_alarms_of_a_model_that_was_far_off_stay_sensible(tmp_path):

@@ -120,7 +120,7 @@ def test_odd_data_gives_risks_or_a_clear_error(case, kind, tmp_path):
 
 def test_many_internal_tests_are_shown_together_and_notices_stay_few(tmp_path):
     run = fit("regression", cohort(600, sites=150), tmp_path)
-    assert run.table.header[1:] == [f"{len(run.metrics['sites'])} sites together (internal test)"]
+    assert [row[0] for row in run.table.rows] == ["All sites together (internal test)"]
     rows = run.predictions
     expected = rows["label"].sum() / rows["risk"].sum()
     assert run.metrics["internal_tests"]["observed_expected"]["value"] == pytest.approx(expected)

@@ -1,17 +1,13 @@
 """The commands `validate` and `study`, which evaluate and compare models."""
 
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated
 
 from typer import Argument, Option
 
 import secondsite
 from secondsite.cli import options
 from secondsite.cli.output import show_run
-
-
-def _column(what: str) -> Any:
-    return Option(metavar="COL", help=f"The column of {what}.")
 
 
 def validate(
@@ -23,20 +19,33 @@ def validate(
         Path | None, Option(metavar="FILE", help="A second model's predictions for the same rows.")
     ] = None,
     against_risk: Annotated[
-        str | None, _column("a second model's risks, in --against or else in PREDICTIONS")
+        str | None, options.column("a second model's risks, in --against or else in PREDICTIONS")
     ] = None,
-    label: Annotated[str | None, _column("outcomes")] = None,
-    risk: Annotated[str | None, _column("predicted risks")] = None,
+    label: Annotated[str | None, options.column("outcomes")] = None,
+    risk: Annotated[str | None, options.column("predicted risks")] = None,
     patient: Annotated[
-        str | None, _column("patient ids; a patient's rows are resampled together")
+        str | None, options.column("patient ids; a patient's rows are resampled together")
     ] = None,
-    site: Annotated[str | None, _column("sites")] = None,
-    id: Annotated[str | None, _column("stays or images")] = None,
-    time: Annotated[str | None, _column("hours or timestamps")] = None,
+    site: Annotated[str | None, options.column("sites")] = None,
+    id: Annotated[str | None, options.column("stays or images")] = None,
+    time: Annotated[str | None, options.column("hours or timestamps")] = None,
     positive: options.Positive = None,
     by: options.By = None,
+    score: Annotated[
+        str | None, options.column("a points score, which is no risk, such as APACHE")
+    ] = None,
+    missing: options.Missing = None,
+    precision: Annotated[
+        list[str] | None,
+        Option(
+            metavar="MEASURE=W",
+            help="The width wanted for the interval of auroc, observed_expected or slope, for "
+            "which a sample size is given. May be repeated.",
+        ),
+    ] = None,
     threshold: Annotated[
-        float | None, Option(metavar="T", help="The prespecified risk that raises an alarm.")
+        float | None,
+        Option(metavar="T", help="The prespecified risk or score that raises an alarm."),
     ] = None,
     internal: Annotated[
         list[str] | None,
@@ -46,16 +55,22 @@ def validate(
     force: options.Force = False,
 ) -> None:
     """Evaluate any model's predictions, and write a report."""
-    show_run(secondsite.validate(**options.given(locals())))
+    show_run(secondsite.validate(**options.given(locals() | {"precision": _widths(precision)})))
+
+
+def _widths(given: list[str] | None) -> dict[str, float]:
+    try:
+        return {key.strip(): float(width) for key, width in (own.split("=") for own in given or ())}
+    except ValueError:
+        raise secondsite.InputError(
+            "--precision takes a measure and a width, such as --precision slope=0.3."
+        ) from None
 
 
 def study(
     study: Annotated[Path, Argument(metavar="STUDY.toml", help="The sites, variants and seeds.")],
     out: Annotated[Path, Option(metavar="DIR", help="The folder for the table and the report.")],
-    cores: Annotated[
-        int | None,
-        Option(metavar="N", help="How many models to train at once; by default, one per core."),
-    ] = None,
+    cores: options.Cores = None,
     device: options.Device = "auto",
     force: options.Force = False,
 ) -> None:

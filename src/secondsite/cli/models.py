@@ -113,19 +113,36 @@ def prune(
 
 
 def recalibrate(
-    model: options.Model,
-    site: Annotated[
-        list[Path],
-        Argument(metavar="SITE...", help="A new site, or all the sites of a chain of --from."),
+    model: Annotated[
+        Path,
+        Argument(
+            metavar="MODEL|PREDICTIONS",
+            help="A model's file or run folder, or a table of anybody's labels and risks.",
+        ),
     ],
     out: options.OutFolder,
-    intercept_only: Annotated[
-        bool,
-        Option(
-            "--intercept-only",
-            help="Refit only the intercept, which is safer if the site has few events.",
+    site: Annotated[
+        list[Path] | None,
+        Argument(
+            metavar="SITE...",
+            help="A new site, or all the sites of a chain of --from. After predictions: nothing, "
+            "names of their sites, or a second table that has the labelled rows.",
         ),
+    ] = None,
+    intercept_only: Annotated[
+        bool, Option("--intercept-only", help="Update only the intercept, and keep the slope.")
     ] = False,
+    shrink: Annotated[
+        bool,
+        Option(help="Shrink the update towards no change, so that few patients do no harm."),
+    ] = True,
+    label: Annotated[str | None, options.column("outcomes, in a table of predictions")] = None,
+    risk: Annotated[str | None, options.column("risks, in such a table")] = None,
+    patient: Annotated[str | None, options.column("patient ids, in such a table")] = None,
+    site_column: Annotated[
+        str | None, Option("--site", metavar="COL", help="The column of sites, in such a table.")
+    ] = None,
+    missing: options.Missing = None,
     positive: options.Positive = None,
     by: options.By = None,
     resamples: options.Resamples = 1000,
@@ -136,7 +153,8 @@ def recalibrate(
     """Adjust a model's risks to a new site.
 
     This refits the calibration intercept and slope on the site's labelled data, and leaves the rest
-    of the model's weights as they are. With several sites, it adds up the sums of each.
+    of the model's weights as they are. For a table of predictions, it gives the updated risks and
+    their formula.
     """
     show_run(secondsite.recalibrate(**options.given(locals())))
 

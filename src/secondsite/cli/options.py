@@ -44,6 +44,14 @@ By = Annotated[
     list[str] | None,
     Option(metavar="COL", help="A column that defines subgroups, such as sex. May be repeated."),
 ]
+Missing = Annotated[
+    list[str] | None,
+    Option(metavar="VALUE", help="A code for a missing value, such as -1. May be repeated."),
+]
+Cores = Annotated[
+    int | None,
+    Option(metavar="N", help="How many models to train at once; by default, one per core."),
+]
 Resamples = Annotated[
     int,
     Option(metavar="N", help="The number of bootstrap resamples for the confidence intervals."),
@@ -141,6 +149,10 @@ Std = Annotated[
         help="The values to divide pixels by after --mean. The default is the backbone's.",
     ),
 ]
+
+
+def column(what: str) -> Any:
+    return Option(metavar="COL", help=f"The column of {what}.")
 
 
 def given(arguments: dict[str, Any]) -> dict[str, Any]:

@@ -14,16 +14,15 @@ if TYPE_CHECKING:
 
 
 def show_run(run: "Written") -> None:
-    """Print a run's main table, its summary and the path of its report."""
+    """Print a run's summary, its main table and the path of its report."""
     if (
         "TORCHELASTIC_RUN_ID" in os.environ and os.environ.get("RANK") != "0"
     ):  # only one rank prints
         return
     console = Console()
+    console.print(Text("\n\n".join(run.summary)))
     if run.table.rows:
         _show_table(console, run.table)
-    for paragraph in run.summary:
-        console.print(Text(paragraph), end="\n\n")
     print(f"Report: {run.report}")
 
 

@@ -1,8 +1,8 @@
-"""The commands under `train`."""
+"""The commands under `train`, and `crossvalidate`, which takes their options."""
 
 from typing import Annotated
 
-from typer import Option
+from typer import Argument, Option
 
 import secondsite
 from secondsite.cli import options
@@ -114,3 +114,47 @@ def images(
 ) -> None:
     """Train a classifier on photographs, one site after another."""
     show_run(secondsite.train_images(**options.given(locals())))
+
+
+def crossvalidate(
+    learner: Annotated[
+        str, Argument(metavar="LEARNER", help="One of regression, trees, twin and images.")
+    ],
+    sites: options.Sites,
+    out: options.OutFolder,
+    against: Annotated[
+        str | None,
+        Option(metavar="LEARNER", help="A second learner to compare with, at its default options."),
+    ] = None,
+    folds: Annotated[
+        int, Option(metavar="N", help="The most folds. Further sites are left out in groups.")
+    ] = 40,
+    fragments: options.Fragments = 1,
+    rounds: options.Rounds = 1,
+    pooled: options.Pooled = False,
+    preset: options.Preset = None,
+    fisher: options.Fisher = None,
+    cmp: options.Cmp = None,
+    cmp_form: options.CmpForm = None,
+    epochs: options.Epochs = None,
+    backbone: options.Backbone = None,
+    weights: options.Weights = None,
+    frozen: options.Frozen = None,
+    size: options.Size = None,
+    crop: options.Crop = None,
+    mean: options.Mean = None,
+    std: options.Std = None,
+    positive: options.Positive = None,
+    by: options.By = None,
+    seed: options.Seed = None,
+    resamples: options.Resamples = 1000,
+    cores: options.Cores = None,
+    device: options.Device = "auto",
+    force: options.Force = False,
+) -> None:
+    """Say how a model will do at the next hospital.
+
+    Each site is left out in turn, and scored by a model of the others. The run folder has those
+    risks, their meta-analysis, and the model of all the sites. Run it again to resume.
+    """
+    show_run(secondsite.crossvalidate(**options.given(locals())))

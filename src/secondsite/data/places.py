@@ -8,8 +8,10 @@ from pathlib import Path
 from secondsite.data.site import D, Site, site_name
 from secondsite.data.stays.description import DESCRIPTION_FILE
 from secondsite.errors import InputError, suggestion
+from secondsite.notices import exclude
 
 PART_MARK = "#"  # region.toml#north names one of the sites that region.toml is cut into
+NOT_NAMED = "at a site that was not named"
 
 
 def split_site_path(source: str | PathLike[str]) -> tuple[Path, str | None]:
@@ -39,6 +41,9 @@ def named_sites(
     if not sites:
         hint = suggestion(str(part), (site.name for site in known[path]))
         raise InputError(f"{path} has no site {part!r}. {hint}")
+    named = {site.name for site in sites}
+    for site in (site for site in known[path] if site.name not in named):
+        exclude(site.source, NOT_NAMED, len(site.data), site.data.unit)  # unless named later
     return sites
 
 

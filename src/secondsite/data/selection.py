@@ -16,7 +16,7 @@ from secondsite.data.stays.large.deferred_errors import NothingLeft
 from secondsite.data.stays.raw import RawStays
 from secondsite.data.tables.labels import canonical
 from secondsite.errors import InputError, listed
-from secondsite.notices import notice
+from secondsite.notices import exclude, notice
 
 NO_SITE = "unknown"
 
@@ -40,15 +40,25 @@ def matches(cells: pl.Series, condition: Bounds | tuple[str, ...], source: str) 
     return kept.fill_null(False).to_numpy()
 
 
-def chosen_stays(raw: RawStays, start_hours: np.ndarray, description: Description) -> np.ndarray:
-    """Return the (S,) mask of the stays that pass the description's filters and dates."""
+def chosen_stays(
+    raw: RawStays, start_hours: np.ndarray, usable: np.ndarray, description: Description
+) -> np.ndarray:
+    """Return the (S,) mask of the stays that pass the description's filters and dates.
+
+    A stay that is not `usable` has been counted as left out already.
+    """
+    passes = {
+        f"the filter on {name}": matches(raw.attributes[name], condition, raw.name)
+        for name, condition in description.filter.items()
+    }
+    if since := description.since:
+        passes[f"before {since}"] = _starts(raw, start_hours) >= _hours(since, description.zone)
+    if end := description.before:
+        passes[f"on or after {end}"] = _starts(raw, start_hours) < _hours(end, description.zone)
     kept = np.ones(len(raw.ids), bool)
-    for name, condition in description.filter.items():
-        kept &= matches(raw.attributes[name], condition, raw.name)
-    if description.since:
-        kept &= _starts(raw, start_hours) >= _hours(description.since, description.zone)
-    if description.before:
-        kept &= _starts(raw, start_hours) < _hours(description.before, description.zone)
+    for reason, passing in passes.items():
+        exclude(raw.name, reason, (kept & usable & ~passing).sum(), raw.unit)
+        kept &= passing
     if not kept.any():
         raise NothingLeft(f"{raw.name}: the filters leave no stay. Widen them in site.toml.")
     if not kept.all():

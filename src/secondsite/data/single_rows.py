@@ -23,6 +23,16 @@ class SingleRows(Data):
         keys = pl.DataFrame({"patient": self.patients, "id": self.ids})
         return keys.with_columns(pl.lit(None, pl.Int64).alias("time"), *self.groups)
 
+    def unit_labels(self) -> np.ndarray:
+        return self.labels
+
+    @classmethod
+    def characteristics(cls, parts: Sequence[Self]) -> pl.DataFrame:
+        """Only the columns for subgroups describe these rows."""
+        names = parts[0].groups.columns  # sites may spell them in another case
+        each = (p.groups.rename(dict(zip(p.groups.columns, names, strict=True))) for p in parts)
+        return pl.concat(each, how="vertical_relaxed")
+
     def select(self, chosen: np.ndarray) -> Self:
         return type(self)(**{name: _rows(field, chosen) for name, field in vars(self).items()})
 

@@ -103,6 +103,15 @@ class Data(ABC):
     def warn_of_leaks(self, site: str) -> None:
         """Give a notice for each input that seems to give the label away."""
 
+    @abstractmethod
+    def unit_labels(self) -> np.ndarray:
+        """Return (units, K) labels: 1 if any row of the unit has the outcome, or NaN if unknown."""
+
+    @classmethod
+    @abstractmethod
+    def characteristics(cls, parts: Sequence[Self]) -> pl.DataFrame:
+        """Return what a manuscript's Table 1 describes, with a row for each unit of `parts`."""
+
     def profiles(self) -> dict[str, "Profile"]:
         """Return the distribution of each named variable, to show the shift between sites."""
         return {}
@@ -159,6 +168,12 @@ class SiteFragment(Generic[D]):
     key: str  # the same whenever a model visits this fragment
     train: D
     tune: D
+
+    @classmethod
+    def pooled(cls, fragments: Sequence[Self]) -> Self:
+        pool, key = fragments[0].train.pool, "+".join(fragment.key for fragment in fragments)
+        train, tune = pool([f.train for f in fragments]), pool([f.tune for f in fragments])
+        return cls("all sites pooled", key, train, tune)
 
 
 def digests_in(key: str) -> set[str]:

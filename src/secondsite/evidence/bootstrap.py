@@ -16,7 +16,9 @@ from secondsite.parallel import in_threads, kernel
 from secondsite.progress import progress
 
 LANES = 64  # resamples in one pass over the rows; a patient's counts fill one cache line
+FEW_PATIENTS = 1024  # up to here, a pass is quicker than handing it to a thread
 LEVEL = 0.95  # of every confidence interval
+Z = 1.959963984540054  # the normal quantile for that level
 FEWEST_RESAMPLES = 20  # with fewer, no interval is given
 
 
@@ -38,26 +40,39 @@ class Draws:
 
     values: np.ndarray
     reason: str | None = None
+    unreliable: bool = False  # there are too few events for the resamples to give an interval
+    limits: tuple[float, float] | None = None  # an exact or score interval that replaces theirs
 
     def __sub__(self, other: "Draws") -> "Draws":
         reason = self.reason if np.isnan(self.values[..., 0]).any() else other.reason
-        return Draws(self.values - other.values, reason)
+        return Draws(self.values - other.values, reason, self.unreliable or other.unreliable)
+
+    @property
+    def resampled(self) -> np.ndarray:
+        """The values in the resamples that define the measure, if they can give an interval.
+
+        They cannot if there are few, or if the measure is undefined in half of them or more.
+        """
+        others = self.values[1:]
+        defined = others[np.isfinite(others)]
+        enough = len(defined) >= FEWEST_RESAMPLES and 2 * len(defined) > len(others)
+        return defined if enough and not self.unreliable else defined[:0]
 
     def estimate(self) -> Estimate:
-        """Return the value with its percentile interval.
+        """Return the value with its percentile interval, or with the one that replaces that.
 
-        There is no interval if there are few resamples, or if the measure is undefined in half of
-        them or more.
+        An interval of no width is given only for 0, as between two models that are the same.
         """
-        value, resampled = self.values[0], self.values[1:]
-        defined = resampled[np.isfinite(resampled)]
-        skipped = len(resampled) - len(defined)
+        value, skipped = float(self.values[0]), np.count_nonzero(np.isnan(self.values[1:]))
         if not np.isfinite(value):
-            return Estimate(None, reason=self.reason or "it has no rows", skipped=skipped)
-        if len(defined) <= skipped or len(defined) < FEWEST_RESAMPLES:
-            return Estimate(float(value), skipped=skipped)
-        lower, upper = np.quantile(defined, [(1 - LEVEL) / 2, (1 + LEVEL) / 2]).tolist()
-        return Estimate(float(value), lower, upper, skipped=skipped)
+            return Estimate(None, reason=self.reason or "it has no rows", skipped=int(skipped))
+        ends = self.limits
+        if len(ordered := np.sort(self.resampled)):
+            places = np.array([1 - LEVEL, 1 + LEVEL]) / 2 * (len(ordered) - 1)
+            lower, upper = np.interp(places, np.arange(len(ordered)), ordered).tolist()
+            ends = (lower, upper) if lower < upper or not value else None
+        low, high = ends or (None, None)
+        return Estimate(value, low, high, skipped=int(skipped))
 
 
 def resample(
@@ -68,17 +83,23 @@ def resample(
     With only one patient, the resampled values are undefined.
     """
     lanes = resamples + 1
-    starts = range(0, lanes, LANES)
 
-    def block(start: int) -> dict[str, np.ndarray]:
-        counts = patient_counts(patients, start, min(LANES, lanes - start), seed)
+    def block(start: int, size: int) -> dict[str, np.ndarray]:
+        counts = patient_counts(patients, start, min(size, lanes - start), seed)
         with np.errstate(divide="ignore", invalid="ignore"):
-            found = {k: v for statistic in statistics for k, v in statistic.compute(counts).items()}
+            return {k: v for statistic in statistics for k, v in statistic.compute(counts).items()}
+
+    def announced(start: int) -> dict[str, np.ndarray]:
+        found = block(start, LANES)
         advance(1)
         return found
 
-    with progress("Resampling patients", len(starts)) as advance:
-        blocks = in_threads(block, starts)
+    if patients <= FEW_PATIENTS or lanes <= LANES:
+        blocks = [block(start, 16 * LANES) for start in range(0, lanes, 16 * LANES)]
+    else:
+        starts = range(0, lanes, LANES)
+        with progress("Resampling patients", len(starts)) as advance:
+            blocks = in_threads(announced, starts)
     reasons = {key: why for statistic in statistics for key, why in statistic.reasons.items()}
     draws = {}
     for key in blocks[0]:

@@ -6,7 +6,7 @@ import numpy as np
 
 from secondsite.evidence.bootstrap import Statistic, weighted_sums
 from secondsite.evidence.estimate import Undefined, require_both_outcomes, why_not_both
-from secondsite.evidence.logistic import fit_logistic, influence
+from secondsite.evidence.logistic import curvature, fit_logistic, influence
 from secondsite.evidence.special import expit, logit
 
 CLIP = 1e-6  # for logits and log loss, risks are held this far from 0 and 1
@@ -59,6 +59,18 @@ def clipped(risks: np.ndarray) -> np.ndarray:
     return np.clip(risks, CLIP, 1 - CLIP)
 
 
+def _widening(
+    influences: np.ndarray, patient: np.ndarray, design: np.ndarray, fitted: np.ndarray
+) -> float:
+    """Return the factor that gives a slope's resamples at least Wald's variance.
+
+    One Newton step gives the sandwich variance, which is often too small with few events.
+    """
+    sandwich = (np.bincount(patient, influences) ** 2).sum()
+    wald = np.linalg.pinv(curvature(design, fitted))[-1, -1]
+    return float(np.sqrt(wald / sandwich)) if 0 < sandwich < wald else 1.0
+
+
 def calibration_statistic(
     labels: np.ndarray, risks: np.ndarray, patient: np.ndarray, bins: int = ECE_BINS
 ) -> Statistic:
@@ -80,6 +92,8 @@ def calibration_statistic(
             design = np.stack([ones, logits - logits.mean()] if name == "slope" else [ones])
             values.append(getattr(fitted, name))
             influences.append(influence(labels, design, fitted(logits))[-1])
+            if name == "slope":
+                influences[-1] *= _widening(influences[-1], patient, design, fitted(logits))
         except Undefined as reason:
             values.append(np.nan)
             influences.append(0 * ones)

@@ -1,18 +1,20 @@
 """The data of a calibration plot: a smooth curve with its band, and a histogram of the risks."""
 
+from contextlib import suppress
 from dataclasses import dataclass
 
 import numpy as np
 
+from secondsite.evidence.bootstrap import Z
 from secondsite.evidence.calibration import Calibration, clipped
 from secondsite.evidence.estimate import Undefined
 from secondsite.evidence.logistic import fit_logistic, influence
+from secondsite.evidence.small_samples import FEWEST_EVENTS, rarer_count
 from secondsite.evidence.special import expit, logit
 
 POINTS, GROUPS, HISTOGRAM_BINS = 100, 10, 40
 UNDRAWN_TAIL = 0.005  # the share of the rows at each end over which the curve is not drawn
 MANY_EVENTS = 100  # the spline gets a fourth knot if the rarer outcome has this many rows
-Z = 1.959964  # the normal quantile for a 95 % band
 
 
 @dataclass(frozen=True)
@@ -29,7 +31,7 @@ class SmoothCurve:
 class CalibrationPlot:
     """All that is drawn in one calibration plot."""
 
-    smooth: SmoothCurve | None  # None where the outcomes are separable, or all risks equal
+    smooth: SmoothCurve | None  # None with few events, separable outcomes or equal risks
     groups: tuple[np.ndarray, np.ndarray]  # mean risk and share of events, by tenth of risk
     edges: np.ndarray  # of the histogram's bins; the last also takes all higher risks
     spread: np.ndarray  # (2, bins) the shares of the rows without and with the event
@@ -45,10 +47,10 @@ def calibration_plot(labels: np.ndarray, risks: np.ndarray, patient: np.ndarray)
     top = min(1.0, 1.05 * max(np.quantile(risks, 1 - UNDRAWN_TAIL), share.max()))
     edges = np.linspace(0, top, HISTOGRAM_BINS + 1)
     spread = np.array([np.histogram(risks[labels == y].clip(max=top), edges)[0] for y in (0, 1)])
-    try:
-        smooth = smooth_curve(labels, risks, patient)
-    except Undefined:
-        smooth = None
+    smooth = None
+    if rarer_count(labels, patient) >= FEWEST_EVENTS:
+        with suppress(Undefined):
+            smooth = smooth_curve(labels, risks, patient)
     return CalibrationPlot(smooth, (risk, share), edges, spread / spread.sum(1, keepdims=True))
 
 

@@ -79,7 +79,7 @@ class DecisionCurve:
         curve, lead = draws[CURVE].values, draws[ADVANTAGE].values
         defined = np.flatnonzero(np.isfinite(curve[0]))[1:]
         band, ahead, sure = None, lead[:, 0] > 0, np.zeros(len(THRESHOLDS), bool)
-        if len(defined) >= FEWEST_RESAMPLES:
+        if len(defined) >= FEWEST_RESAMPLES and not draws[CURVE].unreliable:
             band = np.quantile(curve[:, defined], [(1 - LEVEL) / 2, (1 + LEVEL) / 2], axis=1)
             sure = ahead & (np.quantile(lead[:, defined], (1 - LEVEL) / 2, axis=1) > 0)
         everyone = prevalence - (1 - prevalence) * THRESHOLDS / (1 - THRESHOLDS)

@@ -24,7 +24,7 @@ def fit_logistic(
     beta, best = start, likelihood(start)
     for _ in range(MAX_ITERATIONS):
         p = expit(offset + beta @ design)
-        step = np.linalg.lstsq(_curvature(design, p), design @ (labels - p))[0]
+        step = np.linalg.lstsq(curvature(design, p), design @ (labels - p))[0]
         while np.abs(step).max() > TOLERANCE and (trial := likelihood(beta + step)) < best:
             step /= 2
         beta = beta + step
@@ -39,8 +39,8 @@ def influence(labels: np.ndarray, design: np.ndarray, fitted: np.ndarray) -> np.
 
     The change is that of one Newton step.
     """
-    return np.linalg.pinv(_curvature(design, fitted)) @ (design * (labels - fitted))
+    return np.linalg.pinv(curvature(design, fitted)) @ (design * (labels - fitted))
 
 
-def _curvature(design: np.ndarray, p: np.ndarray) -> np.ndarray:
+def curvature(design: np.ndarray, p: np.ndarray) -> np.ndarray:
     return (design * (p * (1 - p))) @ design.T

@@ -1,6 +1,8 @@
 """Compute every measure of a sample, on the data and in each resample. Add new measures here."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+from math import inf
 from typing import NamedTuple
 
 import numpy as np
@@ -10,6 +12,7 @@ from secondsite.evidence.calibration import calibration_statistic, clipped
 from secondsite.evidence.decisions import alarm_statistic, decision_statistic
 from secondsite.evidence.discrimination import discrimination_statistic
 from secondsite.evidence.sample import Sample
+from secondsite.evidence.small_samples import with_small_sample_intervals
 from secondsite.evidence.stays import hour_statistics, warning_statistic
 
 
@@ -20,6 +23,7 @@ class Measure(NamedTuple):
     decimals: int
     main: bool = False  # shown in the report's main table, in comparisons and in studies
     averaged: bool = False  # over several outcomes, unless opposite errors would cancel
+    range: tuple[float, float] = (0.0, 1.0)  # which no interval may leave
 
 
 # Each function computes one or more measures from one outcome's labels, risks and patients.
@@ -29,30 +33,34 @@ MEASURES = {
     "auprc": Measure("AUPRC", 3, main=True, averaged=True),
     "accuracy": Measure("Accuracy", 3, main=True),
     "brier": Measure("Brier score", 4, main=True, averaged=True),
-    "log_loss": Measure("Log loss", 4, main=True, averaged=True),
+    "log_loss": Measure("Log loss", 4, main=True, averaged=True, range=(0, inf)),
     "ece": Measure("ECE (interval biased upward)", 4, main=True, averaged=True),
-    "observed_expected": Measure("Observed / expected", 2, main=True),
-    "intercept": Measure("Calibration intercept", 2, main=True),
-    "slope": Measure("Calibration slope", 2, main=True),
+    "observed_expected": Measure("Observed / expected", 2, main=True, range=(0, inf)),
+    "intercept": Measure("Calibration intercept", 2, main=True, range=(-inf, inf)),
+    "slope": Measure("Calibration slope", 2, main=True, range=(-inf, inf)),
     "sensitivity": Measure("Sensitivity", 3, averaged=True),
     "specificity": Measure("Specificity", 3, averaged=True),
     "ppv": Measure("PPV", 3),
     "npv": Measure("NPV", 3),
-    "net_benefit": Measure("Net benefit", 4),
-    "utility": Measure("Utility", 3),
-    "alarms_per_100_days": Measure("Alarms per 100 patient-days", 1),
-    "alarm_hours_per_100_days": Measure("Hours in alarm per 100 patient-days", 0),
+    "net_benefit": Measure("Net benefit", 4, range=(-inf, 1)),
+    "utility": Measure("Utility", 3, range=(-inf, 1)),
+    "alarms_per_100_days": Measure("Alarms per 100 patient-days", 1, range=(0, inf)),
+    "alarm_hours_per_100_days": Measure("Hours in alarm per 100 patient-days", 0, range=(0, 2400)),
     "caught": Measure("Proportion of events detected", 3),
-    "lead_hours": Measure("Median lead time, hours", 1),
+    "lead_hours": Measure("Median lead time, hours", 1, range=(-inf, inf)),
     "auroc_hour_alone": Measure("AUROC of the hour alone", 3),
 }
 MAIN = tuple(key for key, one in MEASURES.items() if one.main)
+NOT_A_RISK = "a score is not a risk"
+_OF_RISKS = ("brier", "log_loss", "ece", "observed_expected", "intercept", "slope", "net_benefit")
 
 
-def outcome_draws(sample: Sample, resamples: int, *, full: bool) -> Iterator[dict[str, Draws]]:
+def outcome_draws(
+    sample: Sample, resamples: int, *, full: bool, curves: bool = False
+) -> Iterator[dict[str, Draws]]:
     """Yield the measures of each outcome against the rest.
 
-    `full` adds the decision curve and the measures that follow stays over time.
+    `full` adds the measures that follow stays over time, and `curves` the decision curve.
     """
     for k, rows in enumerate(sample.usable.T):
         y, p = sample.labels[rows, k].astype(np.float64), sample.risks[rows, k]
@@ -60,15 +68,22 @@ def outcome_draws(sample: Sample, resamples: int, *, full: bool) -> Iterator[dic
             sample.patient[rows],
             None if sample.alarms is None else sample.alarms[rows, k],
         )
-        statistics = [statistic(y, p, patient) for statistic in STATISTICS]
+        usual = (discrimination_statistic,) if sample.is_score else STATISTICS
+        statistics = [statistic(y, p, patient) for statistic in usual]
         statistics.append(alarm_statistic(y, alarms, patient, sample.threshold))
-        if full:
+        hour = None
+        if curves and not sample.is_score:
             statistics.append(decision_statistic(y, p, patient))
         if full and sample.stay is not None and sample.hour is not None:
             stay, hour = sample.stay[rows], sample.hour[rows]
             statistics.append(warning_statistic(y, alarms, patient, stay, hour))
             statistics += hour_statistics(y, p, patient, hour)
-        yield resample(statistics, _patients(sample), resamples, sample.seed)
+        draws = resample(statistics, _patients(sample), resamples, sample.seed)
+        if sample.is_score:
+            draws |= dict.fromkeys(_OF_RISKS, Draws(np.full(resamples + 1, np.nan), NOT_A_RISK))
+        yield with_small_sample_intervals(
+            draws, y, p, patient, alarms, hour, None if sample.is_score else sample.threshold
+        )
 
 
 def overall_draws(sample: Sample, each: list[dict[str, Draws]], resamples: int) -> dict[str, Draws]:
@@ -80,9 +95,11 @@ def overall_draws(sample: Sample, each: list[dict[str, Draws]], resamples: int) 
     if sample.outcome.task == "binary":
         return each[0]
     averaged = (key for key, one in MEASURES.items() if one.averaged)
-    overall = {key: _mean([draws[key] for draws in each]) for key in averaged}
+    overall = {key: mean_where_defined([draws[key] for draws in each]) for key in averaged}
     if sample.outcome.task == "classes":
-        overall |= resample([_class_statistic(sample)], _patients(sample), resamples, sample.seed)
+        joint = resample([_class_statistic(sample)], _patients(sample), resamples, sample.seed)
+        few = all(draws["brier"].unreliable for draws in each)
+        overall |= {key: replace(draws, unreliable=few) for key, draws in joint.items()}
     for name, draws in zip(sample.outcome.names, each, strict=True):
         overall |= {f"{key}_{name}": value for key, value in draws.items()}
     return overall
@@ -97,13 +114,16 @@ def _patients(sample: Sample) -> int:
     return int(sample.patient.max(initial=-1)) + 1
 
 
-def _mean(each: list[Draws]) -> Draws:
-    """Average a measure over the outcomes for which the data define it.
+def mean_where_defined(each: Sequence[Draws]) -> Draws:
+    """Average a measure over the outcomes, or the sites, for which the data define it.
 
     The mean is undefined in a resample that lacks one of them.
     """
-    defined = [draws.values for draws in each if np.isfinite(draws.values[0])]
-    return Draws(np.mean(defined, axis=0)) if defined else each[0]
+    defined = [draws for draws in each if np.isfinite(draws.values[0])]
+    if len(defined) < 2:
+        return (defined or each)[0]
+    values = np.mean([draws.values for draws in defined], axis=0)
+    return Draws(values, unreliable=all(draws.unreliable for draws in defined))
 
 
 def _class_statistic(sample: Sample) -> Statistic:

@@ -1,6 +1,8 @@
 """One site's predictions, as arrays."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import numpy as np
 
@@ -32,6 +34,24 @@ class Sample:
     hour: np.ndarray | None = None  # (N,) the hour of the stay
     groups: dict[str, Grouping] = field(default_factory=dict)
     seed: int = 0  # the seed of the bootstrap resamples
+    is_score: bool = False  # `risks` holds the points of a score, which only orders the rows
+
+    @classmethod
+    def joined(cls, parts: Sequence["Sample"]) -> "Sample":
+        """Join the samples that one table of predictions gives. Their patients stay distinct."""
+        first, own = parts[0], [np.unique(part.patient, return_inverse=True) for part in parts]
+        starts = np.cumsum([0, *(len(distinct) for distinct, _ in own)])
+        arrays: dict[str, Any] = {
+            name: np.concatenate([vars(part)[name] for part in parts])
+            for name, array in vars(first).items()
+            if isinstance(array, np.ndarray)
+        }
+        arrays["patient"] = np.concatenate([n + starts[at] for at, (_, n) in enumerate(own)])
+        groups = {
+            name: replace(one, of_row=np.concatenate([p.groups[name].of_row for p in parts]))
+            for name, one in first.groups.items()
+        }
+        return replace(first, groups=groups, seed=0, **arrays)
 
     @property
     def usable(self) -> np.ndarray:

@@ -4,7 +4,7 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
-from secondsite.evidence.bootstrap import Draws
+from secondsite.evidence.bootstrap import FEWEST_RESAMPLES, LEVEL, Draws
 from secondsite.evidence.calibration import clipped
 from secondsite.evidence.calibration_curve import CalibrationPlot, calibration_plot
 from secondsite.evidence.decisions import DecisionCurve
@@ -12,6 +12,8 @@ from secondsite.evidence.discrimination import Curve, discrimination_curves
 from secondsite.evidence.estimate import Estimate, why_not_both
 from secondsite.evidence.measures import measure, outcome_draws, overall_draws
 from secondsite.evidence.sample import Sample
+from secondsite.evidence.small_samples import FEWEST_EVENTS
+from secondsite.evidence.special import gamma_quantile
 from secondsite.evidence.subgroups import Subgroup, patients_with_event, subgroups
 
 
@@ -28,15 +30,41 @@ class Counts:
     patients_with_event: list[int]
     patients_without_event: list[int]  # patients with at least one row without the event
     rows_with_event: list[int]
+    expected_rows: list[float]  # with the event, by the sum of the risks; 0 for a score
     missing_label: int
     missing_risk: int
     clipped: int  # risks so near 0 or 1 that logits and log loss use a clipped value
+    patients_without_label: int  # those who are not among `patients`, since no row has a label
+    patients_without_risk: int  # and those with labels, but with no risk in a labelled row
 
     @property
     def occurring(self) -> tuple[bool, ...]:
         """Return whether each outcome has rows both with and without it."""
         pairs = zip(self.patients_with_event, self.patients_without_event, strict=True)
         return tuple(map(all, pairs))
+
+    def rarer(self, outcome: int) -> int:
+        """Count the patients with this outcome or those without it, whichever are fewer."""
+        return min(self.patients_with_event[outcome], self.patients_without_event[outcome])
+
+    def shortfall(self, outcome: int, tests: int = 1) -> int:
+        """Say whether an outcome is rare although the risks made it common, beyond chance.
+
+        The result is −1 if the risks are then too high, 1 if they are too low, and otherwise 0. The
+        exact Poisson test is corrected for the number of `tests`, and needs a row per patient.
+        """
+        events, others = self.patients_with_event[outcome], self.patients_without_event[outcome]
+        expected = self.expected_rows[outcome]
+        if self.rows > self.patients or not expected or self.has_enough(outcome):
+            return 0
+        side, wanted = (-1, expected) if events < others else (1, events + others - expected)
+        most = gamma_quantile(1 - (1 - LEVEL) / 2 / tests, min(events, others) + 1)
+        return side if wanted > max(most, FEWEST_EVENTS) else 0
+
+    def has_enough(self, outcome: int | None = None) -> bool:
+        """Return whether an outcome, or any of them, has enough events for a verdict."""
+        chosen = range(len(self.patients_with_event)) if outcome is None else [outcome]
+        return any(self.rarer(k) >= FEWEST_EVENTS for k in chosen)
 
 
 @dataclass(frozen=True)
@@ -45,8 +73,8 @@ class Curves:
 
     roc: Curve
     precision_recall: Curve
-    calibration: CalibrationPlot
-    decision: DecisionCurve
+    calibration: CalibrationPlot | None  # these two are None for a score
+    decision: DecisionCurve | None
 
 
 @dataclass(frozen=True)
@@ -69,24 +97,39 @@ class Comparison:
     difference: dict[str, Estimate]  # the first model's value minus the second's
 
 
-def evaluate_site(given: Sample, resamples: int) -> SiteEvidence:
-    """Compute all results for one site. Rows with no label or no risk are counted and left out."""
+def evaluate_site(given: Sample, resamples: int, *, curves: bool = True) -> SiteEvidence:
+    """Compute all results for one site. Rows with no label or no risk are counted and left out.
+
+    One site among very many needs no `curves`. If it has few events, its resamples are of no use,
+    so only a few are made.
+    """
     sample = given.scorable()
-    each = list(outcome_draws(sample, resamples, full=True))
-    draws, curves = overall_draws(sample, each, resamples), {}
-    for k, (name, rows) in enumerate(zip(sample.outcome.names, sample.usable.T, strict=True)):
-        y, p = sample.labels[rows, k].astype(np.float64), sample.risks[rows, k]
-        if not why_not_both(y):
-            plot = calibration_plot(y, p, sample.patient[rows])
-            curves[name] = Curves(
-                *discrimination_curves(y, p), plot, DecisionCurve.of(each[k], y.mean())
-            )
+    counts = _counts(given, sample)
+    made = resamples if curves or counts.has_enough() else min(resamples, FEWEST_RESAMPLES)
+    each = list(outcome_draws(sample, made, full=True, curves=curves))
+    draws = overall_draws(sample, each, made)
     measures = estimates(draws)
+    if made < resamples:
+        measures = {key: replace(own, skipped=0) for key, own in measures.items()}
     measures.setdefault(
         "utility", Estimate(None, reason="it needs stays with times, and one event")
     )
     by_group = {name: subgroups(sample, group, resamples) for name, group in sample.groups.items()}
-    return SiteEvidence(_counts(given, sample), draws, measures, curves, by_group)
+    return SiteEvidence(counts, draws, measures, _curves(sample, each) if curves else {}, by_group)
+
+
+def _curves(sample: Sample, each: list[dict[str, Draws]]) -> dict[str, Curves]:
+    curves = {}
+    for k, (name, rows) in enumerate(zip(sample.outcome.names, sample.usable.T, strict=True)):
+        y, p = sample.labels[rows, k].astype(np.float64), sample.risks[rows, k]
+        if why_not_both(y):
+            continue
+        plot, decision = None, None
+        if not sample.is_score:
+            plot = calibration_plot(y, p, sample.patient[rows])
+            decision = DecisionCurve.of(each[k], y.mean())
+        curves[name] = Curves(*discrimination_curves(y, p), plot, decision)
+    return curves
 
 
 def compare(first: Sample, second: Sample, resamples: int) -> Comparison:
@@ -109,14 +152,20 @@ def estimates(draws: dict[str, Draws]) -> dict[str, Estimate]:
 
 
 def _counts(given: Sample, sample: Sample) -> Counts:
+    extreme = (clipped(sample.risks) != sample.risks) & sample.usable
+    labelled = given.patient[~np.isnan(given.labels).all(1)]
+    every, labelled, scored = (len(np.unique(p)) for p in (given.patient, labelled, sample.patient))
     return Counts(
-        patients=len(np.unique(sample.patient)),
+        patients=scored,
         stays=None if sample.stay is None else len(np.unique(sample.stay)),
         rows=len(sample.patient),
         patients_with_event=patients_with_event(sample),
         patients_without_event=patients_with_event(replace(sample, labels=1 - sample.labels)),
         rows_with_event=((sample.labels == 1) & sample.usable).sum(0).tolist(),
+        expected_rows=np.sum(sample.risks, 0, where=sample.usable & (not sample.is_score)).tolist(),
         missing_label=int(np.isnan(given.labels).any(1).sum()),
         missing_risk=int(np.isnan(given.risks).any(1).sum()),
-        clipped=int(((clipped(sample.risks) != sample.risks) & sample.usable).any(1).sum()),
+        clipped=0 if sample.is_score else int(extreme.any(1).sum()),
+        patients_without_label=every - labelled,
+        patients_without_risk=labelled - scored,
     )

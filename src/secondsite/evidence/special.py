@@ -1,4 +1,4 @@
-"""SciPy's logistic and softmax functions, imported on their first call.
+"""SciPy's special functions, imported on their first call.
 
 SciPy is slow to import, and a command such as `inspect` needs this package's names without ever
 computing a risk. Formulas in NumPy would differ from SciPy's in the last bit, and so would change
@@ -35,3 +35,15 @@ def softmax(logits: np.ndarray) -> np.ndarray:
 def log_softmax(logits: np.ndarray) -> np.ndarray:
     """Return the logarithm of the softmax of each row of (N, K) logits."""
     return _special().log_softmax(logits, axis=1)
+
+
+def normal_quantile(share: float) -> float:
+    return float(_special().ndtri(share))
+
+
+def t_quantile(share: float, freedom: float) -> float:
+    return float(_special().stdtrit(freedom, share))
+
+
+def gamma_quantile(share: float, shape: float) -> float:
+    return float(_special().gammaincinv(shape, share))

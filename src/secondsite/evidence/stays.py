@@ -28,6 +28,12 @@ def hour_bands() -> dict[str, tuple[float, float]]:
     }
 
 
+def rows_by_band(hour: np.ndarray) -> dict[str, np.ndarray]:
+    """Return the mask of the rows in each band of hours, by the key of its measure."""
+    band = np.digitize(hour, HOUR_BANDS[1:-1], right=True)
+    return {name: band == index for index, name in enumerate(hour_bands())}
+
+
 def hour_statistics(
     labels: np.ndarray, risks: np.ndarray, patient: np.ndarray, hour: np.ndarray
 ) -> list[Statistic]:
@@ -40,8 +46,7 @@ def hour_statistics(
             {name: statistic.reasons["auroc"] if len(labels[rows]) else NO_ROWS_IN_BAND},
         )
 
-    band = np.digitize(hour, HOUR_BANDS[1:-1], right=True)
-    banded = [auroc(name, risks, band == index) for index, name in enumerate(hour_bands())]
+    banded = [auroc(name, risks, rows) for name, rows in rows_by_band(hour).items()]
     return [auroc("auroc_hour_alone", hour, slice(None)), *banded]
 
 

@@ -1,6 +1,9 @@
 """Measures by subgroup, with small counts withheld so that no patient can be identified."""
 
+from collections import Counter
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from typing import Any
 
 import numpy as np
@@ -61,21 +64,43 @@ def subgroups(sample: Sample, grouping: Grouping, resamples: int) -> list[Subgro
     return _withhold_one_more(_withhold_one_more(found, "patients"), "with_event")
 
 
-def _withhold_one_more(groups: list[Subgroup], column: str) -> list[Subgroup]:
-    """If only one count in a column is hidden, hide the next smallest as well.
+def without_remainders(whole: list[Subgroup], parts: Sequence[list[Subgroup]]) -> list[Subgroup]:
+    """Withhold each count of several sites together from which theirs could be subtracted, to
+    leave a small count."""
+    for column in ("patients", "with_event"):
+        visible = Counter[str]()
+        for group in chain(*parts):
+            if isinstance(count := getattr(group, column), int):
+                visible[group.name] += count
+        whole = [
+            _withheld(group, column)
+            if isinstance(count := getattr(group, column), int)
+            and 0 < count - visible[group.name] < SMALLEST_COUNT
+            else group
+            for group in whole
+        ]
+        whole = _withhold_one_more(whole, column)
+    return whole
 
-    Otherwise the hidden count could be calculated from the site's total.
+
+def one_more_to_withhold(counts: Sequence[Count]) -> int | None:
+    """If only one of these counts is hidden, return the place of the next smallest.
+
+    That must be hidden too, or the first could be calculated from their total.
     """
-    counts = [getattr(group, column) for group in groups]
     visible = [(count == 0, count, at) for at, count in enumerate(counts) if isinstance(count, int)]
-    if visible and len(visible) == len(groups) - 1:
-        at = min(visible)[-1]
-        safe = {
-            k: _rounded(e) for k, e in groups[at].measures.items() if k.startswith(_NO_FRACTIONS)
-        }
-        changes: dict[str, Any] = {column: WITHHELD, "measures": safe}
-        groups[at] = replace(groups[at], **changes)
-    return groups
+    return min(visible)[-1] if visible and len(visible) == len(counts) - 1 else None
+
+
+def _withhold_one_more(groups: list[Subgroup], column: str) -> list[Subgroup]:
+    at = one_more_to_withhold([getattr(group, column) for group in groups])
+    return [_withheld(group, column) if n == at else group for n, group in enumerate(groups)]
+
+
+def _withheld(group: Subgroup, column: str) -> Subgroup:
+    safe = {k: _rounded(e) for k, e in group.measures.items() if k.startswith(_NO_FRACTIONS)}
+    changes: dict[str, Any] = {column: WITHHELD, "measures": safe}
+    return replace(group, **changes)
 
 
 def _rounded(estimate: Estimate) -> Estimate:

@@ -1,29 +1,48 @@
-"""The results of a validation at every site."""
+"""The results of a validation: at every site, at all of them together, and across them."""
 
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, field
+from functools import cached_property
 from typing import Literal
 
+from secondsite.evidence.measures import MEASURES
+from secondsite.evidence.meta_analysis import AS_IT_IS, FEWEST_SITES, SCALES, Pooled, meta_analysis
 from secondsite.evidence.outcome import Outcome
+from secondsite.evidence.sample_size import PRECISION
 from secondsite.evidence.site import Comparison, SiteEvidence
+from secondsite.evidence.small_samples import FEWEST_EVENTS
 
-Role = Literal["internal test", "external", "recalibrated here"]
+Role = Literal["internal test", "external", "left out", "recalibrated here"]
+
+MOST_APART = 12  # of more internal tests than this, or more other sites, the curves are joint
+OVERALL = "All sites together"
+POOLED_DIFFERENCES = ("auroc", "brier", "log_loss", "net_benefit")
+CROSS_FITTED = "each site's risks were recalibrated on its own patients"
+TOO_FEW_SITES = (
+    f"it needs {FEWEST_SITES} sites that are not internal tests, each with {FEWEST_EVENTS} "
+    "patients with the event and as many without it"
+)
 
 
 @dataclass(frozen=True, eq=False)
 class EvaluatedSite:
-    """One site's results, with its role in the model's development."""
+    """The results of one site, or of several together, with its role in the model's development."""
 
     name: str
-    role: Role | None  # None if it is not known
+    role: Role | None  # None if it is not known, or if the sites have different roles
     simulated: bool
     evidence: SiteEvidence
+    comparison: Comparison | None = None  # with a second model
 
     @property
     def heading(self) -> str:
         notes = ["simulated"] if self.simulated else []
-        if self.role:
+        if self.role and self.role != "left out":  # which all the sites of that report are
             notes.append(self.role)
         return f"{self.name} ({', '.join(notes)})" if notes else self.name
+
+    @property
+    def internal(self) -> bool:
+        return self.role == "internal test"
 
 
 @dataclass(frozen=True)
@@ -34,16 +53,96 @@ class Validation:
     sites: list[EvaluatedSite]
     threshold: float | None
     resamples: int
-    comparisons: dict[str, Comparison] = field(default_factory=dict)  # by site
+    overall: EvaluatedSite | None = None  # all patients together, if there are several sites
+    # Many internal tests as one site, and many other sites as one. Either may be `overall` itself.
+    together: list[EvaluatedSite] = field(default_factory=list)
     compared: tuple[str, str] = ("", "")  # the names of the first and the second model
-    together: "Validation | None" = None  # of many internal tests, taken as one site
+    is_score: bool = False
+    precision: dict[str, float] = field(default_factory=PRECISION.copy)  # the widths wanted
+    own_thresholds: bool = False  # each site's alarms are by its own threshold, not by `threshold`
+    # The risks were recalibrated on other folds of the same patients, so that they are calibrated
+    # by construction, and only the comparison with the original risks says anything.
+    cross_fitted: bool = False
+
+    @cached_property
+    def assessed(self) -> list[EvaluatedSite]:
+        """The sites that are not internal tests or, if there is none, the internal tests."""
+        return [site for site in self.sites if not site.internal] or self.sites
 
     @property
-    def shown(self) -> "Validation":
-        """The results that a report shows, with many internal tests as one."""
-        if self.together is None:
-            return self
-        others = [site for site in self.sites if site.role != "internal test"]
-        comparisons = self.comparisons | self.together.comparisons
-        sites = [*self.together.sites, *others]
-        return replace(self, sites=sites, comparisons=comparisons, together=None)
+    def assessed_together(self) -> EvaluatedSite | None:
+        """The results of those sites' patients together, if they were computed."""
+        if len(self.assessed) == len(self.sites):
+            return self.overall
+        return next((group for group in self.together if not group.internal), None)
+
+    @cached_property
+    def shown(self) -> list[EvaluatedSite]:
+        """The sites whose curves and subgroups a report shows, with the internal tests first."""
+        found = []
+        for internal in (True, False):
+            own = [s for s in self.together if s.internal == internal]
+            own = own or [s for s in self.sites if s.internal == internal]
+            found += own if len(own) <= MOST_APART else by_size(own)[:MOST_APART]
+        return found
+
+    @property
+    def totals(self) -> list[EvaluatedSite]:
+        """All the results of several sites together."""
+        return list(dict.fromkeys([self.overall, *self.together])) if self.overall else []
+
+    def key(self, measure: str, outcome: int | None) -> str:
+        """Return the key of a measure for one outcome, or for their mean if `outcome` is None."""
+        plain = outcome is None or self.outcome.task == "binary"
+        return measure if plain else f"{measure}_{self.outcome.names[outcome or 0]}"
+
+    def eligible(self, outcome: int | None = None) -> list[EvaluatedSite]:
+        """Return the sites that enter the meta-analysis of one outcome, or of their mean.
+
+        Means over different outcomes are not alike, so a mean needs all that occur at any site.
+        """
+        found = [s for s in self.sites if not s.internal and s.evidence.counts.has_enough(outcome)]
+        if outcome is not None:
+            return found
+        anywhere = tuple(map(any, zip(*(s.evidence.counts.occurring for s in found), strict=True)))
+        return [site for site in found if site.evidence.counts.occurring == anywhere]
+
+    @cached_property
+    def share_not_eligible(self) -> float:
+        """The share of the assessed patients who are at sites with too few events."""
+        each = [site.evidence.counts for site in self.assessed]
+        small = sum(counts.patients for counts in each if not counts.has_enough())
+        return small / max(sum(counts.patients for counts in each), 1)
+
+    @cached_property
+    def across(self) -> dict[str, Pooled]:
+        """The meta-analysis of each measure, by its key."""
+        wanted: list[tuple[str, int | None]] = [("auroc", None)]
+        wanted += [(measure, k) for k in range(len(self.outcome.names)) for measure in SCALES]
+        found = {}
+        for measure, outcome in wanted:
+            key, bounds = self.key(measure, outcome), MEASURES[measure].range
+            if measure == "net_benefit" and self.threshold is not None and 0 < self.threshold < 1:
+                bounds = -self.threshold / (1 - self.threshold), 1
+            each = [site.evidence.measures[key] for site in self.eligible(outcome)]
+            found[key] = meta_analysis(each, SCALES[measure], bounds)
+            if self.cross_fitted:
+                found[key] = Pooled(0, reason=CROSS_FITTED)
+            elif len(each) < FEWEST_SITES:
+                found[key] = Pooled(len(each), reason=TOO_FEW_SITES)
+        return found
+
+    @cached_property
+    def differences_across(self) -> dict[str, Pooled]:
+        """The meta-analysis of the paired differences from a second model, if there is one."""
+        each = [site.comparison.difference for site in self.eligible() if site.comparison]
+        found = {}
+        for key in POOLED_DIFFERENCES if self.sites[0].comparison and not self.cross_fitted else ():
+            span = MEASURES[key].range[1] - MEASURES[key].range[0]
+            found[key] = meta_analysis([d[key] for d in each if key in d], AS_IT_IS, (-span, span))
+        return found
+
+
+def by_size(sites: list[EvaluatedSite]) -> list[EvaluatedSite]:
+    """Return the sites from the one with the most patients down."""
+    return sorted(sites, key=lambda site: (-site.evidence.counts.patients, site.name))

@@ -9,7 +9,8 @@ from typing import cast
 import numpy as np
 
 from secondsite.errors import InputError
-from secondsite.evidence.validation import EvaluatedSite, Validation
+from secondsite.evidence.totals import added_up
+from secondsite.evidence.validation import OVERALL, EvaluatedSite, Validation
 from secondsite.federation.exchange import Exchange, ExchangeLog, Transport, unsound
 from secondsite.federation.job import Job
 from secondsite.federation.protocol import Action, Request, SiteReport
@@ -205,7 +206,9 @@ def _report(job: Job, exchange: Exchange, file: ModelFile) -> Report:
     ]
     notice(
         "The hospitals' data was never in one place, "
-        "so it could not be checked for patients that they share."
+        "so it could not be checked for patients that they "
+        "share. For the same reason there is no Table 1, and the flow of participants lacks what "
+        "each hospital left out in reading its files."
     )
     for name, count in log.notices.items():
         if count:
@@ -219,5 +222,10 @@ def _report(job: Job, exchange: Exchange, file: ModelFile) -> Report:
     own = {name: site.own for name, site in found.items()}
     extras.add(model.supplement(own, {site.name: site.heading for site in sites}))
     add_model(extras, model, {digest: name for name, digest in outside.items()})
-    validation = Validation(card.outcome, sites, card.threshold, job.resamples)
+    overall = None
+    if len(sites) > 1:
+        role = None if job.external else sites[0].role
+        total = added_up([site.evidence for site in sites])
+        overall = EvaluatedSite(OVERALL, role, any(site.simulated for site in sites), total)
+    validation = Validation(card.outcome, sites, card.threshold, job.resamples, overall)
     return write_report(job.out, validation, extras, force=True)

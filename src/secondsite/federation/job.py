@@ -8,7 +8,7 @@ from secondsite.errors import InputError, listed, require_choice, require_range
 from secondsite.models.abilities import Averageable
 from secondsite.models.options import TrainOptions
 from secondsite.models.registry import trainable_class
-from secondsite.runs.evaluate import MAX_RESAMPLES, RESAMPLES
+from secondsite.runs.validation import MAX_RESAMPLES, RESAMPLES
 
 Strategy = Literal["relay", "fedavg"]
 ROUNDS = {"relay": 1, "fedavg": 10}  # by default

@@ -32,6 +32,8 @@ class Supplement:
     sections: list["Section"] = field(default_factory=list)
     measures: dict[str, dict[str, "Estimate"]] = field(default_factory=dict)  # by site
     metrics: dict[str, Any] = field(default_factory=dict)  # further keys of metrics.json
+    sample_size: list[str] = field(default_factory=list)  # paragraphs on the development data
+    undersampling: str = ""  # how training dealt with a rare outcome, if it did anything
 
 
 @dataclass(frozen=True)
@@ -155,6 +157,19 @@ class Learner(Predictor):
     def has_settled(self, fragments: Collection[str]) -> bool:
         """Return whether another round of the fragments with these names would change nothing."""
         return False
+
+    @classmethod
+    def needs_tune_part(cls, card: Card) -> bool:
+        """Return whether a model with this card must keep some patients out of its training."""
+        return True
+
+    def refitted_to(self, sites: Sequence[SiteFragment]) -> Self | None:
+        """Return the uncalibrated model that training at only these of its sites would give.
+
+        Cross-validation asks for it, so that each site's work is done once. It must hold nothing
+        of any other site. None means that there is no quicker way than to train afresh.
+        """
+        return None
 
     @property
     def fits_calibration(self) -> bool:

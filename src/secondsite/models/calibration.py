@@ -20,6 +20,7 @@ from secondsite.evidence.recalibration import (
     refit_after_pruning,
     temperature,
 )
+from secondsite.evidence.shrinkage import shrunk_refit
 from secondsite.evidence.utility import best_threshold
 from secondsite.models.card import Card
 from secondsite.notices import notice
@@ -102,18 +103,26 @@ def calibrate_by_temperature(card: Card, rows: TuneRows, site: str, *, fit: bool
     calibrate_after_training(card, rows, site, fit=False)
 
 
-def update_calibration(card: Card, rows: TuneRows, *, slope: bool) -> Calibrations:
+def update_calibration(
+    card: Card, rows: TuneRows, *, slope: bool, patients: np.ndarray | None = None
+) -> Calibrations:
     """Correct the present calibration at a new site, and return the correction of each outcome.
 
+    If `patients` numbers the patient of each row, the correction is shrunk towards no change.
     Raises `Undefined` if no fit exists. With few events the threshold moves with the risks.
     """
     logits = calibrated(rows.logits, card.calibration)
-    fitted = refit(card.outcome.task, rows.labels, logits, slope=slope)
+    if patients is None:
+        fitted = refit(card.outcome.task, rows.labels, logits, slope=slope)
+    else:
+        fitted = shrunk_refit(
+            card.outcome.task, rows.labels, logits, patients, card.spreads, slope=slope
+        )
     card.calibration = tuple(
         Calibration(new.intercept + new.slope * old.intercept, new.slope * old.slope)
         for old, new in zip(card.calibration, fitted, strict=True)
     )
-    if card.threshold is None or rows.events >= min(MIN_TUNE_EVENTS, card.threshold_events):
+    if card.threshold is None or rows.events >= min(MIN_TUNE_EVENTS, card.threshold_events or 1):
         choose_threshold(card, rows)
     else:
         card.threshold = float(expit(fitted[0].intercept + fitted[0].slope * logit(card.threshold)))

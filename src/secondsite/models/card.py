@@ -3,19 +3,23 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Annotated
+from typing import Annotated, Self
 
 import numpy as np
-from pydantic import AfterValidator, TypeAdapter
+from pydantic import AfterValidator, Field, TypeAdapter
 
 from secondsite.data.site import Site
+from secondsite.data.splits import TEST
 from secondsite.data.stays.stays import Target
 from secondsite.evidence.calibration import Calibration
 from secondsite.evidence.outcome import Outcome
 from secondsite.evidence.recalibration import Calibrations, calibrated, risks_of
+from secondsite.evidence.shrinkage import Spread
 from secondsite.version import __version__
 
 PLACEHOLDER_THRESHOLD = 0.5  # until one is chosen on tune data
+
+Count = Annotated[int, Field(ge=0, le=10**12)]
 
 
 @dataclass(frozen=True)
@@ -25,6 +29,20 @@ class SeenSite:
     name: str
     digest: str
     simulated: bool
+    # The labelled patients that training could use, and those of them with each outcome. The count
+    # is 0 for a site of pruning or recalibration, and None in a file that did not record it.
+    patients: Count | None = None
+    events: tuple[Count, ...] = ()
+    whole: bool = False  # whether training used its test part too
+
+    @classmethod
+    def trained_at(cls, site: Site, seed: int, whole: bool) -> Self:
+        labels, used = site.data.unit_labels(), whole | (site.part_of_units(seed) != TEST)
+        patients, *events = (
+            site.data.patients.filter(used & chosen).n_unique()
+            for chosen in (~np.isnan(labels).all(1), *(labels == 1).T)
+        )
+        return cls(site.name, site.digest, site.simulated, patients, tuple(events), whole)
 
 
 @dataclass
@@ -41,11 +59,19 @@ class Card:
     target: Target | None = None  # how its training labels were given
     sites: tuple[SeenSite, ...] = ()
     changes: tuple[str, ...] = ()  # pruning and recalibration since training, in words
+    spread: tuple[
+        Spread, ...
+    ] = ()  # of each outcome's calibration, if cross-validation measured it
 
     @property
     def simulated(self) -> bool:
         """Whether the model has learned from simulated data."""
         return any(site.simulated for site in self.sites)
+
+    @property
+    def spreads(self) -> tuple[Spread, ...]:
+        """How far each outcome's calibration is off at a new site: as measured, or as is usual."""
+        return self.spread or (Spread(),) * len(self.outcome.names)
 
     def risks(self, logits: np.ndarray) -> np.ndarray:
         """Return the calibrated (N, K) risks for the model's (N, K) logits."""
@@ -56,15 +82,21 @@ class Card:
         self.calibration = (Calibration(),) * len(self.outcome.names)
         self.threshold = PLACEHOLDER_THRESHOLD if self.outcome.task == "binary" else None
 
-    def add_sites(self, sites: Sequence[Site]) -> None:
-        """Record that these sites' rows have shaped the model."""
-        seen = [SeenSite(site.name, site.digest, site.simulated) for site in sites]
-        self.sites = tuple(dict.fromkeys([*self.sites, *seen]))
+    def add_sites(self, sites: Sequence[Site], *, whole: bool = False) -> None:
+        """Record that the model was trained at these sites, on their test parts too if `whole`."""
+        known = {(seen.name, seen.digest): seen for seen in self.sites}
+        for site in sites:
+            before = known.get((site.name, site.digest))
+            if not (before and before.whole):
+                known[site.name, site.digest] = SeenSite.trained_at(site, self.split_seed, whole)
+        self.sites = tuple(known.values())
 
     def add_change(self, change: str, sites: Sequence[Site]) -> None:
         """Record, in words, a change since training that was fitted on these sites."""
         self.changes += (change,)
-        self.add_sites(sites)
+        known = {(seen.name, seen.digest) for seen in self.sites}
+        new = (site for site in sites if (site.name, site.digest) not in known)
+        self.sites += tuple(SeenSite(site.name, site.digest, site.simulated, 0) for site in new)
 
     def export_metadata(self) -> dict[str, str]:
         """Return the metadata that an exported model of any kind carries."""
@@ -85,6 +117,10 @@ def _checked(card: Card) -> Card:
     count, binary = len(card.outcome.names), card.outcome.task == "binary"
     if len(card.calibration) != count or (count != 1 if binary else count < 2):
         raise ValueError("its outcomes and their calibration do not match")
+    if len(card.spread) not in (0, count) or any(
+        len(s.events) not in (0, count) for s in card.sites
+    ):
+        raise ValueError("its outcomes and their counts or spreads do not match")
     if (card.threshold is None) == binary or not 0 <= (card.threshold or 0) <= 1:
         raise ValueError(f"its threshold is {card.threshold}")
     if card.step is not None and card.step <= 0:

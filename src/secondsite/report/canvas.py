@@ -54,24 +54,30 @@ def draw(
     plot: Callable[..., object],
     height: float = 3.6,
     rows: Sequence[int] = (1,),
+    columns: int = 1,
 ) -> Figure:
     """Draw a figure as SVG.
 
     `plot` is called with one set of axes for each of the relative heights in `rows`. Whatever it
-    labels in the first set goes into a legend underneath. `height` is in inches.
+    labels in the first set goes into a legend underneath. `height` is in inches. A figure with
+    several `columns` has a set of axes for each of those instead, and is twice as wide.
     """
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the viewer's fonts draw the text
         warnings.filterwarnings("ignore", "Matplotlib currently does not support")
-        canvas = Canvas(figsize=(4.6, height), layout="constrained")
-        axes = canvas.subplots(len(rows), sharex=True, squeeze=False, height_ratios=rows)[:, 0]
+        canvas = Canvas(figsize=(9.2 if columns > 1 else 4.6, height), layout="constrained")
+        axes = canvas.subplots(
+            len(rows), columns, sharex="col", squeeze=False, height_ratios=rows
+        ).ravel()
+        if columns > 1:
+            canvas.set_layout_engine("constrained", wspace=0.06)
         plot(*axes)
         if entries := axes[0].get_legend_handles_labels()[1]:
-            columns = 1 if max(map(len, entries)) > 22 else 2
+            across = 1 if max(map(len, entries)) > 22 else 2
             lines = sum(entry.count("\n") + 1 for entry in entries)
-            canvas.set_figheight(height + 0.2 * -(-lines // columns))
-            canvas.legend(loc="outside lower center", ncols=columns)
+            canvas.set_figheight(height + 0.2 * -(-lines // across))
+            canvas.legend(loc="outside lower center", ncols=across)
         svg = io.BytesIO()
         # `savefig` would draw the figure twice, the first time only to lay it out.
         FigureCanvasSVG(canvas).print_svg(svg, metadata={"Date": None, "Creator": None})
-    return Figure(name, caption, svg.getvalue())
+    return Figure(name, caption, svg.getvalue(), wide=columns > 1)

@@ -10,10 +10,9 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from secondsite.evidence.calibration_curve import CalibrationPlot
 from secondsite.evidence.decisions import THRESHOLDS, DecisionCurve
 from secondsite.evidence.estimate import Estimate
-from secondsite.evidence.measures import MEASURES
 from secondsite.evidence.site import Curves
 from secondsite.evidence.stays import hour_bands
-from secondsite.evidence.validation import Validation
+from secondsite.evidence.validation import EvaluatedSite, Validation
 from secondsite.report.canvas import COLOURS, GUIDE, draw, label, line_style, point_style
 from secondsite.report.page import Figure
 
@@ -22,39 +21,9 @@ MOST_CURVES = 7  # in one figure
 BLUE, RED = COLOURS[:2]
 
 
-def _whiskers(estimates: list[Estimate]) -> np.ndarray:
+def whiskers(estimates: list[Estimate]) -> np.ndarray:
     """Return the values, lower limits and upper limits as (3, n), with NaN where there is none."""
     return np.array([[e.value, e.lower, e.upper] for e in estimates], float).T
-
-
-def forest(validation: Validation, key: str, ideal: float | None, caption: str) -> Figure:
-    """Draw a forest plot of one measure by site, with a line at its ideal value if it has one."""
-    sites = validation.sites
-
-    def plot(axes: Axes) -> None:
-        value, lower, upper = _whiskers([site.evidence.measures[key] for site in sites])
-        if ideal is not None:
-            axes.axvline(ideal, **GUIDE)
-        for row, site in enumerate(sites):
-            internal = site.role == "internal test"
-            colour = "#505c6a" if internal else BLUE
-            axes.plot([lower[row], upper[row]], [row, row], color=colour)
-            axes.plot(
-                value[row],
-                row,
-                "o" if internal else "s",
-                color=colour,
-                mfc="white" if internal else colour,
-            )
-            if np.isnan(value[row]):
-                axes.text(0.02, row, "undefined", transform=axes.get_yaxis_transform(), va="center")
-        axes.set_yticks(range(len(sites)), [label(site.heading, 22) for site in sites], fontsize=9)
-        axes.set(ylim=(len(sites) - 0.5, -0.5), xlabel=MEASURES[key].name)
-        axes.margins(x=0.1)
-        axes.xaxis.set_major_locator(MaxNLocator(4))
-        axes.tick_params(left=False)
-
-    return draw(f"forest_{key}", caption, plot, height=0.8 + 0.42 * len(sites))
 
 
 def _overlays(validation: Validation) -> Iterator[tuple[str, dict[str, Curves]]]:
@@ -63,9 +32,9 @@ def _overlays(validation: Validation) -> Iterator[tuple[str, dict[str, Curves]]]
     For a binary outcome the sites share a figure. Otherwise the outcomes at one site do.
     """
     if validation.outcome.task == "binary":
-        groups = {"": {s.heading: c for s in validation.sites for c in s.evidence.curves.values()}}
+        groups = {"": {s.heading: c for s in validation.shown for c in s.evidence.curves.values()}}
     else:
-        groups = {f": {site.heading}": site.evidence.curves for site in validation.sites}
+        groups = {f": {site.heading}": site.evidence.curves for site in validation.shown}
     for title, curves in groups.items():
         named = list(curves.items())
         for start in range(0, len(named), MOST_CURVES):
@@ -113,7 +82,7 @@ def single_curves(validation: Validation) -> list[tuple[str, Curves]]:
     several = validation.outcome.task != "binary"
     return [
         (f"{name} at {site.heading}" if several else site.heading, curves)
-        for site in validation.sites
+        for site in validation.shown
         for name, curves in site.evidence.curves.items()
     ]
 
@@ -155,6 +124,7 @@ def calibration_figures(validation: Validation) -> list[Figure]:
             (4, 1),
         )
         for n, (title, c) in enumerate(single_curves(validation)[:MOST_FIGURES], 1)
+        if c.calibration
     ]
 
 
@@ -186,6 +156,7 @@ def decision_figures(validation: Validation) -> list[Figure]:
     return [
         draw(f"decision_{n}", f"Decision curve: {title}.", partial(plot, curves.decision))
         for n, (title, curves) in enumerate(single_curves(validation)[:MOST_FIGURES], 1)
+        if curves.decision
     ]
 
 
@@ -193,14 +164,14 @@ def band_name(start: float, end: float) -> str:
     return f"over {start}" if end == np.inf else f"{start}–{end}"
 
 
-def hour_figure(validation: Validation) -> Figure:
+def hour_figure(sites: list[EvaluatedSite]) -> Figure:
     """Draw each site's AUROC within bands of the hour of the stay."""
-    sites, bands = validation.sites[:MOST_CURVES], hour_bands()
+    sites, bands = sites[:MOST_CURVES], hour_bands()
 
     def plot(axes: Axes) -> None:
         axes.axhline(0.5, **GUIDE)
         for index, site in enumerate(sites):
-            value, lower, upper = _whiskers([site.evidence.measures[key] for key in bands])
+            value, lower, upper = whiskers([site.evidence.measures[key] for key in bands])
             x = np.arange(len(bands)) + 0.5 * ((index + 0.5) / len(sites) - 0.5)
             axes.vlines(x, lower, upper, color=line_style(index)["color"], linewidth=1)
             axes.plot(x, value, label=label(site.heading), **point_style(index))

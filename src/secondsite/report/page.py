@@ -9,7 +9,7 @@ import polars as pl
 from secondsite.storage.spreadsheet import csv_bytes
 from secondsite.version import __version__
 
-PANEL_COLUMNS = 4  # a wide table is split into panels of this many columns
+MOST_SITE_ROWS = 40  # that a page shows of a table by site
 
 
 @dataclass(frozen=True)
@@ -35,20 +35,25 @@ class ReportTable:
     header: list[str]
     rows: list[Row]
     note: str = ""
-    wide: bool = False  # it has a column for each site, however many there are
+    panel: int | None = None  # a page shows at most this many columns beside the rows' headings
+    most_rows: int | None = None  # a page shows at most this many rows, and the CSV file has all
 
     def parts(self) -> list["ReportTable"]:
-        """Split a wide table into tables that each fit across a page."""
-        if not self.wide:
-            return [self]
-        starts = range(1, len(self.header), PANEL_COLUMNS)
+        """Return what a page shows of the table, as tables that each fit across it."""
+        rows, note = self.rows[: self.most_rows], self.note
+        if len(rows) < len(self.rows):
+            note += (
+                f" This shows {len(rows)} of the {len(self.rows):,} rows in tables/{self.name}.csv."
+            )
+        width = self.panel or len(self.header)
+        starts = range(1, max(len(self.header), 2), width)
         return [
             replace(
                 self,
                 caption=f"{self.caption}, continued" if start > 1 else self.caption,
-                header=[self.header[0], *self.header[start : start + PANEL_COLUMNS]],
-                rows=[[row[0], *row[start : start + PANEL_COLUMNS]] for row in self.rows],
-                note=self.note if start == starts[-1] else "",
+                header=[self.header[0], *self.header[start : start + width]],
+                rows=[[row[0], *row[start : start + width]] for row in rows],
+                note=note.strip() if start == starts[-1] else "",
             )
             for start in starts
         ]
@@ -75,6 +80,7 @@ class Figure:
     name: str
     caption: str
     content: bytes  # SVG, or a JPEG of photographs
+    wide: bool = False  # it takes the whole width of the page
 
     @property
     def is_photograph(self) -> bool:

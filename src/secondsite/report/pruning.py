@@ -10,7 +10,7 @@ from secondsite.evidence.measures import MEASURES
 from secondsite.pruning.search import PrefixCurve
 from secondsite.pruning.separability import RANDOM_MASKS, Separability
 from secondsite.report.canvas import COLOURS, GUIDE, draw
-from secondsite.report.page import Figure, ReportTable, Row, Section
+from secondsite.report.page import MOST_SITE_ROWS, Figure, ReportTable, Row, Section
 from secondsite.report.words import cell, inline, percent
 
 METHODS = {"none": "Unpruned", "greedy": "Greedy", "magnitude": "Magnitude", "l1": "L1 refit"}
@@ -65,7 +65,9 @@ def pruning_summary(result: PruningResult) -> str:
     gain = result.tune_gain
     if (gain.value or 0) <= 0:
         verdict = "Tune data shows no gain from pruning"
-    elif gain.lower is not None and not gain.excludes(0):
+    elif gain.lower is None:
+        verdict = "With no confidence interval, tune data cannot tell a gain from chance"
+    elif not gain.excludes(0):
         verdict = "Tune data shows no gain from pruning beyond chance"
     else:
         verdict = (
@@ -114,7 +116,11 @@ def _methods_table(result: PruningResult, headings: dict[str, str]) -> ReportTab
         *(f"{METHODS[m]} (saved)" if m == result.method else METHODS[m] for m in result.methods),
     ]
     return ReportTable(
-        "pruning_methods", "Discrimination without pruning and with each method", header, rows
+        "pruning_methods",
+        "Discrimination without pruning and with each method",
+        header,
+        rows,
+        most_rows=MOST_SITE_ROWS,
     )
 
 
@@ -134,7 +140,12 @@ def _stages_table(result: PruningResult, headings: dict[str, str]) -> ReportTabl
     )
     header = ["Measure", *(STAGES[stage] for stage in result.stages)]
     return ReportTable(
-        "pruning_calibration", "Calibration before and after pruning", header, rows, note
+        "pruning_calibration",
+        "Calibration before and after pruning",
+        header,
+        rows,
+        note,
+        most_rows=MOST_SITE_ROWS,
     )
 
 

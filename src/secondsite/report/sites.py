@@ -20,6 +20,7 @@ if TYPE_CHECKING:  # a report on stays should not load the libraries for images
     from secondsite.data.photos.photos import Photos
 
 MOST_SHIFTS = 20  # rows in a report; metrics.json has all
+MOST_SITE_COLUMNS = 4  # of more sites, only those with the lowest and highest values are shown
 
 
 def _layout(site: Site) -> str:
@@ -125,20 +126,25 @@ def shift_section(shifts: Sequence[Shift], unit: str) -> Section:
     )
     if len(shifts) > MOST_SHIFTS:
         text += f" These are the {MOST_SHIFTS} most shifted of {len(shifts):,}."
-    rows: list[Row] = [
-        [shift.name, f"{shift.size:.2f}", *map(described, shift.profiles.values())]
-        for shift in shifts[:MOST_SHIFTS]
-    ]
+    sites = list(shifts[0].profiles)
+
+    def cells(shift: Shift) -> Row:
+        if len(sites) <= MOST_SITE_COLUMNS:
+            return list(map(described, shift.profiles.values()))
+        known = {s: own for s, own in shift.profiles.items() if own and own.stays >= SMALLEST_COUNT}
+        ordered = sorted(known, key=lambda site: known[site].ordered.mean())
+        ends = (Cell(described(known[s]).text, f"at {s}") for s in ordered[:1] + ordered[-1:])
+        measuring = sum(own is not None for own in shift.profiles.values())
+        return [*(ends if known else ("–", "–")), f"{measuring} of {len(sites)}"]
+
+    header = (
+        sites if len(sites) <= MOST_SITE_COLUMNS else ["Lowest", "Highest", "Sites measuring it"]
+    )
+    rows: list[Row] = [[s.name, f"{s.size:.2f}", *cells(s)] for s in shifts[:MOST_SHIFTS]]
     mismatches = [
         guess.advice(s.name, site) for s in shifts for site, guess in s.mismatches.items()
     ]
-    table = ReportTable(
-        "shift",
-        "Shift between the sites",
-        ["Variable", "Shift", *shifts[0].profiles],
-        rows,
-        wide=True,
-    )
+    table = ReportTable("shift", "Shift between the sites", ["Variable", "Shift", *header], rows)
     return Section("How the sites differ", [text], [*_unshared(shifts), *mismatches], [table])
 
 

@@ -1,5 +1,6 @@
 """The plain sentences that open a report. Each is computed from the results."""
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -8,14 +9,22 @@ from secondsite.errors import listed
 from secondsite.evidence.bootstrap import Draws
 from secondsite.evidence.decisions import DecisionCurve
 from secondsite.evidence.estimate import Estimate
+from secondsite.evidence.measures import mean_where_defined
+from secondsite.evidence.meta_analysis import FEWEST_SITES
 from secondsite.evidence.subgroups import SMALLEST_COUNT
 from secondsite.evidence.validation import EvaluatedSite, Validation
-from secondsite.report.words import inline, percent
+from secondsite.report.answer import answer, no_answer, overview
+from secondsite.report.faults import FAULTS, fault, general_faults, outliers
+from secondsite.report.sample_size import NAMES, Needed, needed_at
+from secondsite.report.words import inline, percent, span
 
-MIN_VALIDATION_EVENTS = 100  # patients with the event, and as many without it
-MOST_DESCRIBED = 4  # beyond this many sites or outcomes, the sentences list names only
+MOST_DESCRIBED = 2  # beyond this many sites or outcomes, the sentences list names only
 # By the side of 1 on which the interval of observed/expected lies.
 _VERDICTS = {-1: "too high", 1: "too low", 0: "not clearly too high or too low"}
+_NO_CALIBRATION = (
+    "A score orders patients but gives no risks, so its calibration and its net benefit cannot be "
+    "judged. That needs a formula that turns its points into risks."
+)
 
 
 @dataclass(frozen=True)
@@ -28,24 +37,38 @@ class _Case:
     decision: DecisionCurve | None
     with_event: int
     without_event: int
+    enough: bool  # whether there are enough events for a verdict
+    shortfall: int  # with too few, −1 or 1 if that is because the risks are far too high or low
+    needed: Needed | None
 
 
-def summary(validation: Validation) -> list[str]:
-    """Return paragraphs on discrimination, calibration, net benefit and sample size.
+def summary(validation: Validation, opening: Sequence[str]) -> list[str]:
+    """Return the answer for a new site, the command's `opening`, and paragraphs on the results.
 
     They describe the sites that are not internal tests, or the internal tests if there is no other
-    site.
+    site. One or two sites are described one by one, and more are summed up.
     """
-    internal = [site for site in validation.sites if site.role == "internal test"]
-    assessed = [site for site in validation.sites if site not in internal] or internal
-    cases = _cases(validation, assessed)
+    if validation.cross_fitted:
+        return [*opening, *_external_status(validation), " ".join(_update(validation))]
+    assessed = validation.assessed
+    many, together = len(assessed) >= FEWEST_SITES, validation.assessed_together
+    drawn = [site for site in validation.shown if site.internal == assessed[0].internal]
+    cases = _cases(validation, drawn)
+    internal = [] if assessed[0].internal else [s for s in validation.sites if s.internal]
+    if many:
+        results = [*overview(validation), *_baseline(validation, internal)[1]]
+        calibration = [*general_faults(validation), *outliers(validation)]
+    else:
+        results, calibration = _discrimination(validation, internal, assessed), _calibration(cases)
     paragraphs = [
-        _external_status(validation, assessed),
-        _discrimination(validation, internal if assessed != internal else [], assessed),
-        _comparison(validation, assessed),
-        _calibration(cases),
+        answer(validation) or (no_answer(validation) if many else []),
+        *([paragraph] for paragraph in opening),
+        _external_status(validation),
+        results if many else [*results, *no_answer(validation)],
+        _comparison(validation, [together] if many and together else assessed),
+        [_NO_CALIBRATION] if validation.is_score else calibration,
         _decisions(cases),
-        _sample_size(cases),
+        _sample_size(_cases(validation, [together]) if many and together else cases),
     ]
     if validation.resamples:
         paragraphs[-1].append("Ranges in brackets are 95% confidence intervals.")
@@ -55,40 +78,64 @@ def summary(validation: Validation) -> list[str]:
 def _cases(validation: Validation, sites: list[EvaluatedSite]) -> list[_Case]:
     cases = []
     for site in sites:
-        evidence, several = site.evidence, validation.outcome.task != "binary"
+        evidence, at = site.evidence, _at(validation, site)
         for k, name in enumerate(validation.outcome.names):
-            suffix, curves = f"_{name}" if several else "", evidence.curves.get(name)
-            at = _at(validation, site)
+            curves, enough = evidence.curves.get(name), evidence.counts.has_enough(k)
             cases.append(
                 _Case(
-                    f"for {name} {at}" if several else at,
-                    evidence.measures[f"observed_expected{suffix}"],
-                    evidence.measures[f"slope{suffix}"],
-                    curves.decision if curves else None,
+                    at if validation.outcome.task == "binary" else f"for {name} {at}",
+                    evidence.measures[validation.key("observed_expected", k)],
+                    evidence.measures[validation.key("slope", k)],
+                    curves.decision if curves and enough else None,
                     evidence.counts.patients_with_event[k],
                     evidence.counts.patients_without_event[k],
+                    enough,
+                    evidence.counts.shortfall(k),
+                    needed_at(validation, site, k),
                 )
             )
     return cases
 
 
 def _at(validation: Validation, site: EvaluatedSite) -> str:
+    if site is validation.overall:
+        return "at all sites together"
     return "in these data" if [s.name for s in validation.sites] == ["all"] else f"at {site.name}"
 
 
-def _external_status(validation: Validation, assessed: list[EvaluatedSite]) -> list[str]:
+def _external_status(validation: Validation) -> list[str]:
     """Warn if the results are not those of an external validation."""
-    if adapted := [site.name for site in assessed if site.role == "recalibrated here"]:
+    if adapted := [site.name for site in validation.sites if site.role == "recalibrated here"]:
         return [
-            f"The model was recalibrated on patients of {listed(adapted)}, so that site no longer "
-            "counts as external. The results are for its other patients."
+            f"The model was recalibrated on patients of {listed(adapted)}, "
+            f"{'so that site no longer counts' if len(adapted) == 1 else 'which no longer count'} "
+            "as external. Each patient is scored by an update that was fitted without them."
         ]
-    if all(site.role == "internal test" for site in validation.sites):
-        return [
+    if validation.assessed[0].internal:
+        sentences = [
             "No external site was scored, so this report does not show how the model performs "
             "at other sites."
         ]
+        if len(validation.sites) >= FEWEST_SITES:
+            sentences.append("The command crossvalidate does, by leaving out each site in turn.")
+        return sentences
     return []
+
+
+def _baseline(
+    validation: Validation, internal: list[EvaluatedSite]
+) -> tuple[Draws | None, list[str]]:
+    """Return the AUROC of the internal tests, if they have one, and a sentence that gives it."""
+    measure = "AUROC" if validation.outcome.task == "binary" else "mean AUROC"
+    joint = [site for site in validation.together if site.internal and internal]
+    sites = [s for s in joint or internal if s.evidence.measures["auroc"].value is not None]
+    if not sites:
+        return None, []
+    sites = [site for site in sites if site.evidence.counts.has_enough()] or sites[:1]
+    draws = mean_where_defined([site.evidence.draws["auroc"] for site in sites])
+    where = f"at {sites[0].name}" if len(sites) == 1 else f"of {len(sites)} sites, on average"
+    value = inline(draws.estimate(), "auroc")
+    return draws, [f"In the internal test {where}, the {measure} is {value}."]
 
 
 def _discrimination(
@@ -96,40 +143,23 @@ def _discrimination(
 ) -> list[str]:
     """Give each assessed site's AUROC, and its change from the internal test if there is one."""
     measure = "AUROC" if validation.outcome.task == "binary" else "mean AUROC"
-    baseline = [site for site in internal if site.evidence.measures["auroc"].value is not None]
-    scored = [site for site in assessed if site.evidence.measures["auroc"].value is not None]
+    described = assessed + (internal if len(internal) <= MOST_DESCRIBED else [])
+    scored = [site for site in described if site.evidence.measures["auroc"].value is not None]
     sentences = [
         f"Discrimination cannot be assessed {_at(validation, site)}, because "
         f"{site.evidence.measures['auroc'].reason}."
-        for site in internal + assessed
-        if site not in baseline + scored
-    ][:MOST_DESCRIBED]
-    if len({site.evidence.counts.occurring for site in baseline + scored}) > 1:
+        for site in described
+        if site not in scored
+    ]
+    if len({site.evidence.counts.occurring for site in scored}) > 1:
         sentences.append(
             "Some outcomes do not occur at every site, so the means are not comparable."
         )
-    if len(scored) > MOST_DESCRIBED:
-        ordered = sorted(scored, key=lambda site: site.evidence.measures["auroc"].value or 0)
-        sentences.append(
-            f"Of {len(scored)} sites, the next two have the lowest and highest {measure}."
-        )
-        scored = [ordered[0], ordered[-1]]
-    if baseline:
-        reference = Draws(
-            np.mean([site.evidence.draws["auroc"].values for site in baseline], axis=0)
-        )
-        where = (
-            f"at {baseline[0].name}"
-            if len(baseline) == 1
-            else f"of {len(baseline)} sites, on average"
-        )
-        sentences.append(
-            f"In the internal test {where}, the {measure} is "
-            f"{inline(reference.estimate(), 'auroc')}."
-        )
-    for site in scored:
+    reference, baseline = _baseline(validation, internal)
+    sentences += baseline
+    for site in (site for site in assessed if site in scored):
         own, at = inline(site.evidence.measures["auroc"], "auroc"), _at(validation, site)
-        if not baseline:
+        if not reference or reference.unreliable or site.evidence.draws["auroc"].unreliable:
             sentences.append(f"The {measure} {at} is {own}.")
         else:
             change = (site.evidence.draws["auroc"] - reference).estimate()
@@ -155,19 +185,67 @@ def _chance_note(difference: Estimate) -> str:
     )
 
 
-def _comparison(validation: Validation, assessed: list[EvaluatedSite]) -> list[str]:
+def _comparison(validation: Validation, sites: list[EvaluatedSite]) -> list[str]:
     """Give the differences in AUROC and Brier score between two models."""
     first, second = validation.compared
+    across = validation.differences_across
+    differences = {_at(validation, s): s.comparison.difference for s in sites if s.comparison}
+    few = {_at(validation, site) for site in sites if not site.evidence.counts.has_enough()}
+    pooled = across.get("auroc")
+    if pooled and pooled.value is not None:
+        # Sites with a small difference in Brier score also have a small variance, and would take
+        # most of the weight in an average. All the patients together give a fairer figure.
+        brier = [own["brier"] for own in differences.values()] if len(sites) == 1 else []
+        differences = {
+            "at the average site": {
+                "auroc": pooled.mean,
+                "brier": next(iter(brier), Estimate(None)),
+            }
+        }
     sentences = []
-    for site in assessed[:MOST_DESCRIBED]:
-        if comparison := validation.comparisons.get(site.name):
-            gap, brier = comparison.difference["auroc"], comparison.difference["brier"]
-            if gap.value is not None:
-                sentences.append(
-                    f"The difference in AUROC {_at(validation, site)} ({first} minus {second}) is "
-                    f"{inline(gap, 'auroc')}{_chance_note(gap)}. The difference in Brier score is "
-                    f"{inline(brier, 'brier')}{_chance_note(brier)}."
-                )
+    for place, own in list(differences.items())[:MOST_DESCRIBED]:
+        gap, squares = own["auroc"], own["brier"]
+        if gap.value is None:
+            continue
+        sentences.append(
+            f"The difference in AUROC {place} ({first} minus {second}) is "
+            f"{inline(gap, 'auroc')}{_chance_note(gap)}."
+        )
+        if pooled and pooled.value is not None:
+            sentences.append(f"At a new site, expect {span(pooled.prediction, 'auroc')}.")
+        if squares.value is not None:
+            whose = (
+                " over all patients"
+                if len(validation.assessed) >= FEWEST_SITES and len(sites) == 1
+                else ""
+            )
+            sentences.append(
+                f"The difference in Brier score{whose} is "
+                f"{inline(squares, 'brier')}{_chance_note(squares)}."
+            )
+        if place in few:
+            sentences.append("There are too few events to say which is better.")
+    return sentences
+
+
+def _update(validation: Validation) -> list[str]:
+    """Say how far off the original risks were, and what recalibrating them has gained."""
+    site, sentences = validation.overall or validation.sites[0], []
+    if not (own := site.comparison):
+        return []
+    if (ratio := own.second.get("observed_expected")) and ratio.value is not None:
+        before = inline(ratio, "observed_expected")
+        sentences.append(
+            f"Before the update, observed/expected {_at(validation, site)} is {before}."
+        )
+    for key, name in (("log_loss", "log loss"), ("brier", "Brier score")):
+        change = own.difference[key]
+        sentences.append(
+            f"The update changes the {name} by {inline(change, key)}{_chance_note(change)}."
+        )
+    sentences.append("A fall is a gain.")
+    if not site.evidence.counts.has_enough():
+        sentences.append("There are too few events to say whether it helps.")
     return sentences
 
 
@@ -179,35 +257,35 @@ def _direction(estimate: Estimate) -> int:
 def _calibration(cases: list[_Case]) -> list[str]:
     """Say whether the risks are too high or too low, and too extreme or too moderate."""
     cases = [case for case in cases if case.ratio.value is not None]
-    if any(case.ratio.lower is None for case in cases):  # with no interval there is no verdict
+    judged = [
+        case for case in cases if (case.enough or case.shortfall) and case.ratio.lower is not None
+    ]
+    if len(cases) > MOST_DESCRIBED and judged:
+        places = {w: [c for c in judged if _direction(c.ratio) == s] for s, w in _VERDICTS.items()}
+        for side, words in zip((-1, 1), FAULTS["slope"], strict=True):
+            off = [case for case in judged if _direction(case.slope) == side]
+            places[f"{words}, by their calibration slope,"] = off
         return [
-            f"The ratio of observed to expected events {case.place} is "
-            f"{inline(case.ratio, 'observed_expected')}."
-            for case in cases[:MOST_DESCRIBED]
-        ]
-    if len(cases) > MOST_DESCRIBED:
-        places = {
-            side: [c.place for c in cases if _direction(c.ratio) == side] for side in _VERDICTS
-        }
-        return [
-            f"Predicted risks are {words} {listed(places[side])}."
-            for side, words in _VERDICTS.items()
-            if places[side]
+            f"Predicted risks are {words} {listed(case.place for case in own)}."
+            for words, own in places.items()
+            if own
         ]
     sentences = []
-    for case in cases:
-        verdict = _VERDICTS[_direction(case.ratio)]
+    for case in cases[:MOST_DESCRIBED]:
+        ratio, slope = inline(case.ratio, "observed_expected"), inline(case.slope, "slope")
+        if case not in judged:
+            sentences.append(f"The ratio of observed to expected events {case.place} is {ratio}.")
+            if not case.enough:
+                sentences.append("There are too few events for a verdict on calibration.")
+            elif case.slope.value is not None:
+                sentences.append(f"The calibration slope is {slope}.")
+            continue
         sentences.append(
-            f"Predicted risks are {verdict} {case.place}: the ratio of observed to expected events "
-            f"is {inline(case.ratio, 'observed_expected')}."
+            f"Predicted risks are {_VERDICTS[_direction(case.ratio)]} {case.place}: the ratio of "
+            f"observed to expected events is {ratio}."
         )
-        if side := _direction(case.slope):
-            fault = "too extreme" if side < 0 else "too moderate"
-            if (case.slope.value or 0) < 0 and case.slope.excludes(0):
-                fault = "reversed (check which label is the event)"
-            sentences.append(
-                f"They are {fault}, with a calibration slope of {inline(case.slope, 'slope')}."
-            )
+        if wrong := fault("slope", case.slope):
+            sentences.append(f"They are {wrong}, with a calibration slope of {slope}.")
     return sentences
 
 
@@ -221,8 +299,8 @@ def _decisions(cases: list[_Case]) -> list[str]:
         useless = [place for place, curve in curves.items() if not curve.clearly_useful]
         if not useless:
             return [
-                f"In every case, there are thresholds at which the model has a clearly higher net "
-                f"benefit than {goal}."
+                "Wherever there are enough events to judge, there are thresholds at which the "
+                f"model has a clearly higher net benefit than {goal}."
             ]
         return [
             f"At no threshold does the model have a clearly higher net benefit than {goal} "
@@ -254,25 +332,24 @@ def _span(thresholds: tuple[float, float]) -> str:
 
 
 def _sample_size(cases: list[_Case]) -> list[str]:
-    """Say whether there are enough patients with and without the event."""
-    small = [
-        case for case in cases if min(case.with_event, case.without_event) < MIN_VALIDATION_EVENTS
-    ]
-    wanted = f"at least {MIN_VALIDATION_EVENTS} patients with the event and as many without it"
-    advice = f"A validation needs {wanted}."
+    """Say whether there are enough patients for the precision wanted, by Riley's formulas."""
+    small = [case for case in cases if not case.needed or case.needed.lacking]
     if not small:
-        which = "Each sample" if len(cases) > 1 else "The sample"
-        return [f"{which} is large enough for a validation, with {wanted}."]
+        which = "Each sample" if len(cases) > 1 else f"The sample {cases[0].place}"
+        return [f"{which} is large enough for the precision wanted."]
     if len(small) > MOST_DESCRIBED:
-        places = listed(case.place for case in small)
-        return [f"The sample is too small for firm conclusions {places}.", advice]
+        return [f"The sample is too small for firm conclusions {listed(c.place for c in small)}."]
     sentences = []
     for case in small:
+        start = f"The sample {case.place} is too small for firm conclusions"
+        if case.needed:
+            measures = " or ".join(NAMES[key] for key in case.needed.lacking)
+            most = f"{float(f'{case.needed.most:.2g}'):,.0f}"
+            sentences.append(f"{start} on {measures}: it would need about {most} patients.")
+            continue
         count = min(case.with_event, case.without_event)
-        many = f"fewer than {SMALLEST_COUNT}" if 0 < count < SMALLEST_COUNT else str(count)
         kind = "with" if count == case.with_event else "without"
-        sentences.append(
-            f"The sample {case.place} is too small for firm conclusions: it has {many} "
-            f"patients {kind} the event."
-        )
-    return [*sentences, advice]
+        if count < SMALLEST_COUNT:
+            many = f"fewer than {SMALLEST_COUNT}" if count else "no"
+            sentences.append(f"{start}: it has {many} patients {kind} the event.")
+    return sentences

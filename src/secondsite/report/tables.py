@@ -1,160 +1,228 @@
-"""The tables of a validation."""
+"""The tables of a validation. Sites are rows, so that there may be any number of them."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from secondsite.evidence.decisions import THRESHOLDS
-from secondsite.evidence.measures import MAIN, MEASURES
-from secondsite.evidence.site import Counts
-from secondsite.evidence.subgroups import SMALLEST_COUNT, WITHHELD, Count, shown
-from secondsite.evidence.validation import EvaluatedSite, Validation
-from secondsite.report.page import Cell, ReportTable, Row
-from secondsite.report.words import cell, percent
+from secondsite.evidence.estimate import Estimate
+from secondsite.evidence.measures import MAIN, MEASURES, NOT_A_RISK
+from secondsite.evidence.subgroups import WITHHELD, Count, one_more_to_withhold, shown
+from secondsite.evidence.validation import MOST_APART, EvaluatedSite, Validation, by_size
+from secondsite.report.page import MOST_SITE_ROWS, Cell, ReportTable, Row
+from secondsite.report.words import cell, count_text, percent
 
-_SUPPRESSION = (
-    f"To protect patients' privacy, counts under {SMALLEST_COUNT} are not shown, and neither are "
-    "counts from which they could be calculated."
-)
+PANEL = 6
+_FIRST = ("auroc", "observed_expected", "intercept", "slope")
 _BY_OUTCOME = ("auroc", "auprc", "observed_expected", "slope", "sensitivity", "specificity")
+_BY_GROUP = ("auroc", "observed_expected", "sensitivity", "specificity")
+_COMPARED = (*MAIN, "sensitivity", "specificity", "ppv", "net_benefit", "utility")
 
 
-def _count(count: Count) -> str:
-    return count if isinstance(count, str) else f"{count:,}"
+def listed_sites(validation: Validation) -> list[EvaluatedSite]:
+    """Return the totals and then the sites. Of many, those that tell most come first."""
+    sites = validation.sites
+    if len(sites) > MOST_APART:
+        sites = sorted(by_size(sites), key=lambda s: (not _tells(validation, s), s.internal))
+    return validation.totals + sites
 
 
-def cohort_table(validation: Validation) -> ReportTable:
+def _tells(validation: Validation, site: EvaluatedSite) -> bool:
+    return site.evidence.counts.has_enough() or site in validation.shown
+
+
+def _published(
+    validation: Validation, count: Callable[[EvaluatedSite], Count]
+) -> dict[EvaluatedSite, Count]:
+    """Return a count for each row of a table, so that no total gives a hidden one away."""
+    found = {site: count(site) for site in listed_sites(validation)}
+    sums = [[s for s in validation.sites if s.internal == t.internal] for t in validation.together]
+    for terms in (*sums, validation.sites):
+        if (at := one_more_to_withhold([found[site] for site in terms])) is not None:
+            found[terms[at]] = WITHHELD
+    return found
+
+
+def _patients(validation: Validation) -> dict[EvaluatedSite, Count]:
+    return _published(validation, lambda site: shown(site.evidence.counts.patients))
+
+
+def _events(validation: Validation, k: int) -> dict[EvaluatedSite, Count]:
+    return _published(
+        validation,
+        lambda s: shown(s.evidence.counts.patients_with_event[k], s.evidence.counts.patients),
+    )
+
+
+def _by_site(
+    validation: Validation, name: str, caption: str, columns: Mapping[str, Iterable], note: str
+) -> ReportTable:
+    """Make a table from columns that have a cell for each of `listed_sites`."""
+    headings = [site.heading for site in listed_sites(validation)]
+    rows: list[Row] = [list(row) for row in zip(headings, *columns.values(), strict=True)]
+    telling = len(validation.totals) + sum(_tells(validation, site) for site in validation.sites)
+    most = min(telling, MOST_SITE_ROWS) if len(rows) > MOST_SITE_ROWS else None
+    return ReportTable(name, caption, ["Site", *columns], rows, note, PANEL, most)
+
+
+def count_table(validation: Validation) -> ReportTable:
     """Tabulate the patients, rows and events at each site, withholding small counts."""
-    several = validation.outcome.task != "binary"
+    each, patients = [s.evidence.counts for s in listed_sites(validation)], _patients(validation)
 
-    def column(counts: Counts) -> dict[str, str]:
-        cells = {"Patients": _count(shown(counts.patients))}
-        if counts.stays is not None:
-            cells["Stays"] = _count(shown(counts.stays))
-        cells["Rows scored"] = _count(shown(counts.rows))
-        for k, name in enumerate(validation.outcome.names):
-            patients = shown(counts.patients_with_event[k], counts.patients)
-            rows, what = counts.rows_with_event[k], name if several else "the event"
-            cells[f"Patients with {what}"] = _count(patients)
-            publishable = isinstance(patients, int)
-            share = f"{rows:,} ({percent(rows / max(counts.rows, 1))})"
-            cells[f"Rows with {what}"] = share if publishable else WITHHELD
-        return cells | {
-            "Rows with no label": f"{counts.missing_label:,}",
-            "Rows with no risk": f"{counts.missing_risk:,}",
-            "Risks of 0 or 1": f"{counts.clipped:,}",
-        }
+    def beside(counts: Iterable[int | None]) -> list[str]:  # hidden where the patients' count is
+        pairs = zip(counts, patients.values(), strict=True)
+        return ["–" if n is None else count_text(n if isinstance(p, int) else p) for n, p in pairs]
 
-    columns = [column(site.evidence.counts) for site in validation.sites]
-    names = max(columns, key=len)
-    note = (
-        "Rows with no label or no risk cannot be scored. Risks within a millionth of 0 or 1 are "
-        "scored, but are moved to that distance before logits and log loss are computed. "
-        f"{_SUPPRESSION}"
-    )
-    rows: list[Row] = [[name, *(cells.get(name, "–") for cells in columns)] for name in names]
-    return ReportTable(
-        "cohort",
-        "Patients and rows that were scored",
-        _header("Count", validation),
-        rows,
-        note,
-        wide=True,
-    )
+    columns = {"Patients": list(map(count_text, patients.values()))}
+    if any(counts.stays is not None for counts in each):
+        columns["Stays"] = beside(counts.stays for counts in each)
+    several_rows = any(counts.rows > counts.patients for counts in each)
+    if several_rows:
+        columns["Rows scored"] = beside(counts.rows for counts in each)
+    for k, name in enumerate(validation.outcome.names):
+        what = "the event" if validation.outcome.task == "binary" else name
+        events = _events(validation, k).values()
+        columns[f"Patients with {what}"] = list(map(count_text, events))
+        if several_rows:
+            columns[f"Rows with {what}"] = [
+                f"{c.rows_with_event[k]:,} ({percent(c.rows_with_event[k] / max(c.rows, 1))})"
+                if isinstance(count, int) and isinstance(total, int)
+                else WITHHELD
+                for c, count, total in zip(each, events, patients.values(), strict=True)
+            ]
+    faults = {
+        "Rows with no label": [counts.missing_label for counts in each],
+        "Rows with no risk": [counts.missing_risk for counts in each],
+        "Risks of 0 or 1": [counts.clipped for counts in each],
+    }
+    columns |= {name: list(map(count_text, own)) for name, own in faults.items() if any(own)}
+    note = ""
+    if "Risks of 0 or 1" in columns:
+        note = (
+            "Risks within a millionth of 0 or 1 are scored, but are moved to that distance before "
+            "logits and log loss are computed."
+        )
+    return _by_site(validation, "cohort", "What was scored at each site", columns, note)
 
 
-def _header(first: str, validation: Validation) -> list[str]:
-    return [first, *(site.heading for site in validation.sites)]
+def measure_columns(
+    sites: Sequence[EvaluatedSite], keys: Iterable[str], names: Mapping[str, str] | None = None
+) -> dict[str, list[Cell]]:
+    """Return the cells of each measure that any of the sites has. `names` is for bands of hours."""
+    columns = {}
+    for key in keys:
+        each = [site.evidence.measures.get(key) for site in sites]
+        if any(own and own.reason != NOT_A_RISK for own in each):
+            name, form = (names[key], "auroc") if names else (MEASURES[key].name, key)
+            columns[name] = [cell(own, form) if own else Cell("–") for own in each]
+    return columns
 
 
 def site_table(
-    validation: Validation, name: str, caption: str, keys: Sequence[str], note: str = ""
+    validation: Validation,
+    name: str,
+    caption: str,
+    keys: Iterable[str],
+    note: str = "",
+    names: Mapping[str, str] | None = None,
 ) -> ReportTable:
-    """Tabulate the measures in `keys` that every site has, with a column for each site."""
-    measures = [site.evidence.measures for site in validation.sites]
-    rows: list[Row] = [
-        [MEASURES[key].name, *(cell(site[key], key) for site in measures)]
-        for key in keys
-        if all(key in site for site in measures)
-    ]
-    return ReportTable(name, caption, _header("Measure", validation), rows, note, wide=True)
+    """Tabulate the measures in `keys` at each site."""
+    columns = measure_columns(listed_sites(validation), keys, names)
+    return _by_site(validation, name, caption, columns, note)
 
 
-def outcome_table(validation: Validation, site: EvaluatedSite, index: int) -> ReportTable:
-    """Tabulate one site's measures for each class or label against the rest."""
-    measures, names = site.evidence.measures, validation.outcome.names
-    keys = _defined(_BY_OUTCOME, [{k: measures[f"{k}_{n}"] for k in _BY_OUTCOME} for n in names])
-    return ReportTable(
-        f"outcomes_{index}",
-        f"Performance for each outcome against all others: {site.heading}",
-        ["Outcome", *(MEASURES[key].name for key in keys)],
-        [[name, *(cell(measures[f"{key}_{name}"], key) for key in keys)] for name in names],
-    )
+def main_table(validation: Validation, caption: str, note: str) -> ReportTable:
+    """Tabulate each site's size and its main measures."""
+    columns: dict[str, Iterable] = {"Patients": map(count_text, _patients(validation).values())}
+    if validation.outcome.task == "binary":
+        columns["With the event"] = map(count_text, _events(validation, 0).values())
+    columns |= measure_columns(listed_sites(validation), dict.fromkeys((*_FIRST, *MAIN)))
+    return _by_site(validation, "measures", caption, columns, note)
 
 
-def _defined(keys: Sequence[str], measures: list[dict]) -> list[str]:
+def _stacked(
+    validation: Validation,
+    name: str,
+    caption: str,
+    header: list[str],
+    rows_of: Callable[[EvaluatedSite], Iterable[Row]],
+) -> ReportTable:
+    """Make one table of several rows for each site. A page shows those of the main sites only."""
+    main = list(dict.fromkeys([*validation.totals, *validation.shown]))
+    rest = [site for site in listed_sites(validation) if site not in main]
+    first, later = ([[s.heading, *row] for s in own for row in rows_of(s)] for own in (main, rest))
+    return ReportTable(name, caption, ["Site", *header], first + later, most_rows=len(first))
+
+
+def _defined(keys: Sequence[str], measures: Sequence[Mapping[str, Estimate]]) -> list[str]:
     """Return the first key, and each other key that has a value in any of `measures`."""
     return [
         k for k in keys if k == keys[0] or any(k in m and m[k].value is not None for m in measures)
     ]
 
 
-def comparison_table(validation: Validation, site: EvaluatedSite, index: int) -> ReportTable:
-    """Tabulate the measures of two models at one site, and their differences."""
-    comparison = validation.comparisons[site.name]
-    columns = comparison.first, comparison.second, comparison.difference
-    wanted = (*MAIN, "sensitivity", "specificity", "ppv", "net_benefit", "utility")
-    return ReportTable(
-        f"comparison_{index}",
-        site.heading,
-        ["Measure", *validation.compared, "Difference"],
-        [
-            [MEASURES[key].name, *(cell(column[key], key) for column in columns)]
-            for key in _defined(wanted, [comparison.difference])
-        ],
-    )
+def outcome_table(validation: Validation) -> ReportTable:
+    """Tabulate the measures for each class or label against the rest."""
+
+    def measures(site: EvaluatedSite) -> dict[str, dict[str, Estimate]]:
+        own, names = site.evidence.measures, validation.outcome.names
+        return {name: {key: own[f"{key}_{name}"] for key in _BY_OUTCOME} for name in names}
+
+    def rows(site: EvaluatedSite) -> list[Row]:
+        return [[name, *(cell(own[k], k) for k in keys)] for name, own in measures(site).items()]
+
+    keys = _defined(_BY_OUTCOME, [m for s in validation.shown for m in measures(s).values()])
+    header = ["Outcome", *(MEASURES[key].name for key in keys)]
+    caption = "Performance for each outcome against all others"
+    return _stacked(validation, "outcomes", caption, header, rows)
 
 
-def subgroup_table(site: EvaluatedSite, column: str, name: str) -> ReportTable:
-    """Tabulate one site's measures for each subgroup that `column` defines."""
-    groups = site.evidence.subgroups[column]
-    wanted = ("auroc", "observed_expected", "sensitivity", "specificity")
-    keys = _defined(wanted, [group.measures for group in groups])
-    rows: list[Row] = [
-        [
-            group.name,
-            _count(group.patients),
-            _count(group.with_event),
-            *(
-                cell(group.measures[key], key) if key in group.measures else Cell("–")
-                for key in keys
-            ),
+def comparison_table(validation: Validation) -> ReportTable:
+    """Tabulate the measures of two models, and their differences."""
+
+    def rows(site: EvaluatedSite) -> list[Row]:
+        if not (own := site.comparison):
+            return []
+        return [
+            [
+                MEASURES[key].name,
+                *(cell(m[key], key) for m in (own.first, own.second, own.difference)),
+            ]
+            for key in _defined(_COMPARED, [own.difference])
         ]
-        for group in groups
-    ]
-    header = [column, "Patients", "With the event", *(MEASURES[key].name for key in keys)]
-    return ReportTable(name, f"By {column}: {site.heading}", header, rows)
+
+    header = ["Measure", *validation.compared, "Difference"]
+    return _stacked(validation, "comparison", "The two models", header, rows)
 
 
-def subgroup_text(validation: Validation) -> str:
-    """Return the paragraph that introduces the tables of subgroups."""
-    text = (
-        f"{_SUPPRESSION} No measures are given for a subgroup with a small count. A numeric "
-        "variable is divided into bands near its quartiles."
-    )
-    if validation.outcome.task != "binary":
-        text += " The count of patients with the event refers to the rarest outcome."
-    return text
+def subgroup_table(validation: Validation) -> ReportTable:
+    """Tabulate the measures for each subgroup."""
+
+    def rows(site: EvaluatedSite) -> list[Row]:
+        return [
+            [
+                f"{column}: {group.name}",
+                count_text(group.patients),
+                count_text(group.with_event),
+                *(cell(group.measures[k], k) if k in group.measures else "–" for k in keys),
+            ]
+            for column, groups in site.evidence.subgroups.items()
+            for group in groups
+        ]
+
+    every = (groups for site in validation.shown for groups in site.evidence.subgroups.values())
+    keys = _defined(_BY_GROUP, [group.measures for groups in every for group in groups])
+    header = ["Subgroup", "Patients", "With the event", *(MEASURES[key].name for key in keys)]
+    return _stacked(validation, "subgroups", "Performance by subgroup", header, rows)
 
 
 def decision_table(validation: Validation) -> ReportTable:
     """Tabulate the points of the decision curves, for a CSV file."""
     rows: list[Row] = []
-    for site in validation.sites:
-        counts = site.evidence.counts
-        events = dict(zip(validation.outcome.names, counts.patients_with_event, strict=True))
-        for name, curves in site.evidence.curves.items():
-            if not isinstance(shown(events[name], counts.patients), int):
-                continue  # the exact points would reveal the withheld count
-            curve = curves.decision
+    for k, name in enumerate(validation.outcome.names):
+        events = _events(validation, k)
+        for site in validation.shown:
+            curves = site.evidence.curves.get(name)
+            if not (curves and (curve := curves.decision) and isinstance(events[site], int)):
+                continue  # the exact points would reveal a withheld count
             for at, threshold in enumerate(THRESHOLDS):
                 band = ["", ""] if curve.band is None else map(str, curve.band[:, at])
                 values = str(threshold), str(curve.model[at]), *band, str(curve.everyone[at])

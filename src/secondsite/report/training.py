@@ -4,8 +4,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
 from secondsite.evidence.estimate import Estimate
-from secondsite.report.page import Cell, ReportTable, Row, Section
+from secondsite.report.page import MOST_SITE_ROWS, Cell, ReportTable, Row, Section
 from secondsite.report.words import cell, significant
+
+MOST_HASHES = 12  # that a page shows
 
 # The twin's error, and that of repeating the last step (persistence).
 Pair = tuple[Estimate, Estimate]
@@ -29,20 +31,23 @@ def next_step_section(latent: Mapping[str, Pair], vitals: Mapping[str, dict[str,
         twin, repeated = map(significant, pair)
         return twin if pair[0].value is None else Cell(twin.text, f"{baseline} {repeated.text}")
 
+    names = list(dict.fromkeys(name for own in vitals.values() for name in own))
+    header = ["Site", "Latent state (MSE)", *(f"{name} (RMSE)" for name in names)]
     rows: list[Row] = [
-        ["Latent state (MSE)", *(versus(pair, "persistence") for pair in latent.values())]
+        [
+            site,
+            versus(pair, "persistence"),
+            *(versus(vitals[site][n], "carried forward") for n in names),
+        ]
+        for site, pair in latent.items()
     ]
-    for name in next(iter(vitals.values())):
-        rows.append(
-            [f"{name} (RMSE)", *(versus(v[name], "carried forward") for v in vitals.values())]
-        )
     note = (
         "MSE is the mean squared error, and RMSE is its square root, in the units of each vital "
         "sign. The latent state is the twin's internal summary of a stay. Its scale differs "
         "between models, so compare its MSE only with that of persistence in the same cell."
     )
     caption = "The twin's error, compared with that of repeating the last value"
-    table = ReportTable("next_step", caption, ["Predicted", *latent], rows, note, wide=True)
+    table = ReportTable("next_step", caption, header, rows, note, 5, MOST_SITE_ROWS)
     return Section("Forecast of the next step", tables=[table])
 
 
@@ -60,12 +65,12 @@ def forgetting_section(history: Sequence[VisitScores]) -> Section:
     table = ReportTable(
         "forgetting",
         "AUROC and observed/expected (O/E) on each development site's internal test",
-        ["After", *names],
-        [[point.after, *(scores(point.sites.get(name)) for name in names)] for point in history],
-        "Each row scores the model as it was after one visit, before the calibration that ends "
-        "training. If AUROC falls down a column, the model is forgetting that site. These scores "
+        ["Site", *(f"After {point.after}" for point in history)],
+        [[name, *(scores(point.sites.get(name)) for point in history)] for name in names],
+        "Each column scores the model as it was after one visit, before the calibration that ends "
+        "training. If AUROC falls along a row, the model is forgetting that site. These scores "
         "were not used in training.",
-        wide=True,
+        panel=5,
     )
     return Section("Performance after each visit", tables=[table])
 
@@ -81,7 +86,11 @@ def settings_section(settings: Mapping[str, object], digests: Mapping[str, str])
         rows = [[name, digest] for digest, name in digests.items()]
         shown.append(
             ReportTable(
-                "data_hashes", "Checksums of the data as they were read", ["Data", "SHA-256"], rows
+                "data_hashes",
+                "Checksums of the data as they were read",
+                ["Data", "SHA-256"],
+                rows,
+                most_rows=MOST_HASHES,
             )
         )
     return Section("Settings and data", tables=shown)

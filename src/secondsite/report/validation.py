@@ -1,103 +1,139 @@
 """The report of a validation, section by section."""
 
-from collections.abc import Sequence
+from dataclasses import dataclass, field
 
+from secondsite.errors import listed
 from secondsite.evidence.decisions import AT_THRESHOLD, NO_THRESHOLD
-from secondsite.evidence.measures import MAIN
+from secondsite.evidence.small_samples import FEWEST_EVENTS
 from secondsite.evidence.stays import ALARM_MEASURES, NO_ROWS_IN_BAND, hour_bands
 from secondsite.evidence.validation import Validation
 from secondsite.report import figures, tables
-from secondsite.report.page import Page, ReportTable, Row, Section
+from secondsite.report.across import across_section, difference_table
+from secondsite.report.answer import predicted
+from secondsite.report.cohort import Participants, cohort_section
+from secondsite.report.forests import forest, forest_sites
+from secondsite.report.page import Figure, Page, ReportTable, Row, Section
+from secondsite.report.sample_size import sample_size_section
 from secondsite.report.summary import summary
-from secondsite.report.tripod import tripod_section
-from secondsite.report.words import cell
+from secondsite.report.tripod import tripod_sections
+from secondsite.report.words import SUPPRESSION, span
 
-EXCERPTS = ("Comparison", "Discrimination", "Calibration")  # the sections shown in a notebook
+# The sections that a notebook shows.
+EXCERPTS = ("Across sites", "Comparison", "Discrimination", "Calibration")
+MOST_BRIEF = 4  # sites in the table for the terminal
+
+
+@dataclass
+class Contents:
+    """What a command puts into a report beside the validation."""
+
+    title: str
+    opening: list[str] = field(default_factory=list)  # paragraphs for the start of the summary
+    sections: list[Section] = field(default_factory=list)  # that follow the performance
+    participants: Participants = field(default_factory=Participants)
+    sample_size: list[str] = field(default_factory=list)  # paragraphs on the development data
+    undersampling: str = ""  # how training dealt with a rare outcome, if the model is ours
 
 
 def validation_page(
-    validation: Validation,
-    title: str,
-    opening: Sequence[str],
-    further: Sequence[Section],
-    closing: Sequence[Section],
-    simulated: bool,
+    validation: Validation, contents: Contents, closing: list[Section], simulated: bool
 ) -> Page:
-    """Assemble the report of a validation.
-
-    The paragraphs of `opening` start the summary. The sections of `further` come before the
-    methods, and those of `closing` after them.
-    """
-    optional = _stays(validation), _comparison(validation), _subgroups(validation)
-    sections = [
-        Section("Summary", [*opening, *summary(validation)]),
-        Section("Cohort", tables=[tables.cohort_table(validation)]),
+    """Assemble the report of a validation. The sections of `closing` follow the methods."""
+    discrimination = Section(
+        "Discrimination",
+        _discrimination_text(validation),
+        figures=figures.discrimination_figures(validation),
+    )
+    calibration = _calibration(validation)
+    figure = _main_figure(validation) or (calibration.figures + discrimination.figures)[:1]
+    every = [
+        Section("Summary", summary(validation, contents.opening), figures=figure),
+        across_section(validation),
         _performance(validation),
-        Section(
-            "Discrimination",
-            _discrimination_text(validation),
-            figures=figures.discrimination_figures(validation),
-        ),
-        _calibration(validation),
+        discrimination,
+        calibration,
         _decisions(validation),
-        *filter(None, optional),
-        *further,
-        _methods(validation),
+        _stays(validation),
+        _comparison(validation),
+        _subgroups(validation),
+        *contents.sections,
+        cohort_section(validation, contents.participants),
+        sample_size_section(validation, contents.sample_size),
+        _methods(validation, contents.undersampling),
         *closing,
     ]
-    data = [tables.decision_table(validation)]
-    return Page(title, [*sections, tripod_section(sections)], simulated, data)
+    sections = [section for section in every if section]
+    sections += tripod_sections(sections, contents.undersampling, len(validation.sites) > 1)
+    data = [] if validation.is_score else [tables.decision_table(validation)]
+    return Page(contents.title, sections, simulated, data)
 
 
-def main_table(validation: Validation, more: Sequence[str] = ()) -> ReportTable:
-    """Tabulate the main measures at each site, followed by those named in `more`."""
+def _headline_keys(validation: Validation) -> list[str]:
+    risks = validation.outcome.task == "binary" and not validation.is_score
+    return ["auroc", "observed_expected", "slope"] if risks else ["auroc", "auprc"]
+
+
+def _main_figure(validation: Validation) -> list[Figure]:
+    several = len(forest_sites(validation)) > 1
+    return [forest(validation, "forest", _headline_keys(validation))] if several else []
+
+
+def brief_table(validation: Validation) -> ReportTable:
+    """Tabulate a few measures in a few rows, for the terminal and a notebook."""
+    keys, sites = _headline_keys(validation), validation.sites
+    if all("caught" in site.evidence.measures for site in sites):
+        keys.append("utility")
+    shown = sites if len(sites) <= MOST_BRIEF else validation.totals
+    columns = tables.measure_columns(shown, keys)
+    names = (listed([site.heading]) for site in shown)
+    rows: list[Row] = [list(row) for row in zip(names, *columns.values(), strict=True)]
+    if found := predicted(validation):
+        new = (span(found[key].prediction, key) if key in found else "–" for key in keys)
+        rows.append(["A new site", *new])
+    return ReportTable("measures", _caption(validation), ["Site", *columns], rows)
+
+
+def _caption(validation: Validation) -> str:
+    caption = "Discrimination" if validation.is_score else "Discrimination and calibration"
+    return f"{caption}, with 95% confidence intervals" if validation.resamples else caption
+
+
+def _performance(validation: Validation) -> Section:
     note = (
         "Perfectly calibrated risks have an observed/expected ratio of 1, an intercept of 0 and a "
         "slope of 1. ECE is the expected calibration error. For a rare outcome even a constant "
         "risk has an ECE near 0, so a low ECE alone is not evidence of a good model."
     )
-    if validation.outcome.task != "binary":
+    by_outcome = []
+    if validation.is_score:
+        note = "A higher score is taken to mean that the event is more likely."
+    elif validation.outcome.task != "binary":
+        by_outcome = [tables.outcome_table(validation)]
         note = (
             "The measures are means over the outcomes, except that accuracy and log loss are "
             "computed over all classes together when the outcomes are classes."
         )
-    caption = "Discrimination and calibration"
-    if validation.resamples:
-        caption += ", with 95% confidence intervals"
-    return tables.site_table(validation, "measures", caption, [*MAIN, *more], note)
-
-
-def _performance(validation: Validation) -> Section:
-    shown = [main_table(validation)]
-    plots: list[tuple[str, float | None, str]] = [
-        ("auroc", None, "Discrimination by site. An AUROC of 0.5 is chance, and 1 is perfect.")
-    ]
-    if validation.outcome.task == "binary":
-        plots.append(
-            (
-                "observed_expected",
-                1.0,
-                "Mean calibration by site. A ratio under 1 means that the risks are too high.",
-            )
+    if validation.resamples and not all(s.evidence.counts.has_enough() for s in validation.sites):
+        note += (
+            f" Where under {FEWEST_EVENTS} patients have the event, or lack it, a measure has an "
+            "exact or a score interval, or none."
         )
-    else:
-        plots.append(("auprc", None, "AUPRC (average precision) by site."))
-        shown += [tables.outcome_table(validation, s, n) for n, s in enumerate(validation.sites, 1)]
-    return Section(
-        "Performance", tables=shown, figures=[figures.forest(validation, *p) for p in plots]
-    )
+    main = tables.main_table(validation, _caption(validation), note)
+    return Section("Performance", tables=[main, *by_outcome])
 
 
 def _discrimination_text(validation: Validation) -> list[str]:
     drawn, wanted = (
         len(figures.single_curves(validation)),
-        len(validation.sites) * len(validation.outcome.names),
+        len(validation.shown) * len(validation.outcome.names),
     )
     notes = [
         "Discrimination is how well the predicted risks separate rows with the event from rows "
         "without it. The areas under the ROC and precision–recall curves are the AUROC and the "
         "AUPRC. PPV is the positive predictive value."
     ]
+    if len(validation.shown) < len(validation.sites) and not validation.together:
+        notes.append("Curves are drawn for the largest sites only.")
     if drawn < wanted:
         notes.append("No curve is drawn where all rows have the same outcome.")
     if drawn > figures.MOST_FIGURES:
@@ -108,12 +144,18 @@ def _discrimination_text(validation: Validation) -> list[str]:
 
 
 def _calibration(validation: Validation) -> Section:
+    if validation.is_score:
+        why = (
+            "Calibration is the agreement between predicted risks and observed outcomes. A score "
+            "has points and no risks, so it has no calibration, Brier score or net benefit."
+        )
+        return Section("Calibration", [why])
     text = (
         "Calibration is the agreement between predicted risks and observed outcomes. The curve of "
         "a well calibrated model follows the diagonal. Where the curve lies below the diagonal, "
         "the predicted risks are too high. The shaded band is a pointwise 95% confidence interval. "
         "The histogram under each plot shows the predicted risks of rows with and without the "
-        "event, on a square-root scale."
+        "event, on a square-root scale. With few events there is no smooth curve."
     )
     return Section("Calibration", [text], figures=figures.calibration_figures(validation))
 
@@ -126,12 +168,21 @@ def _decisions(validation: Validation) -> Section:
         "(1 − t) / t false alarms. The model is useful at the thresholds where its net benefit is "
         "higher than that of both default strategies, an alarm for all and an alarm for none."
     ]
+    if validation.is_score:
+        text = ["Decision curves need risks, which a score does not give."]
     measures = [site.evidence.measures["sensitivity"] for site in validation.sites]
     if all(measure.reason == NO_THRESHOLD for measure in measures):
         text.append("No threshold was given, so sensitivity and specificity are not reported.")
         return Section("Clinical utility", text, figures=figures.decision_figures(validation))
-    if validation.threshold is not None:
-        caption = f"Performance at the prespecified risk threshold of {validation.threshold:.4g}"
+    if validation.own_thresholds and validation.threshold is not None:
+        caption = "Performance at the threshold that each model chose without the site"
+        text.append(
+            f"Net benefit weighs false alarms by one threshold, {validation.threshold:.4g}, at "
+            "every site."
+        )
+    elif validation.threshold is not None:
+        kind = "score" if validation.is_score else "risk"
+        caption = f"Performance at the prespecified {kind} threshold of {validation.threshold:.4g}"
     elif validation.outcome.task == "classes":
         caption = "Performance when the most likely class is chosen"
     else:
@@ -143,9 +194,9 @@ def _decisions(validation: Validation) -> Section:
 
 
 def _stays(validation: Validation) -> Section | None:
-    """Return the section on alarms and AUROC over time, if every site has stays with times."""
-    sites = [site for site in validation.sites if "auroc_hour_alone" in site.evidence.measures]
-    if len(sites) < len(validation.sites):
+    """Return the section on alarms and AUROC over time, if there are stays with times."""
+    sites = [site for site in validation.shown if "auroc_hour_alone" in site.evidence.measures]
+    if not sites:
         return None
     note = (
         "An alarm is an unbroken run of rows at or over the threshold. An event counts as "
@@ -159,29 +210,25 @@ def _stays(validation: Validation) -> Section | None:
     )
     names = {key: f"Hours {figures.band_name(*bounds)}" for key, bounds in hour_bands().items()}
     names["auroc_hour_alone"] = "All hours, with the hour as the only predictor"
-    rows: list[Row] = [
-        [name, *(cell(site.evidence.measures[key], "auroc") for site in sites)]
-        for key, name in names.items()
-        if any(site.evidence.measures[key].reason != NO_ROWS_IN_BAND for site in sites)
+    keys = [
+        k for k in names if any(s.evidence.measures[k].reason != NO_ROWS_IN_BAND for s in sites)
     ]
     note = (
         "Events often occur late in long stays, so the hour of the stay discriminates by itself. "
         "The AUROC within a band of hours is much less affected by this."
     )
-    header = ["Rows", *(site.heading for site in sites)]
-    hours = ReportTable(
-        "auroc_by_hour", "AUROC by the hour of the stay", header, rows, note, wide=True
-    )
+    caption = "AUROC by the hour of the stay"
+    hours = tables.site_table(validation, "auroc_by_hour", caption, keys, note, names)
     with_alarms = any(site.evidence.measures["caught"].reason != NO_THRESHOLD for site in sites)
     return Section(
         "Performance over the stay",
         tables=[alarms, hours] if with_alarms else [hours],
-        figures=[figures.hour_figure(validation)],
+        figures=[figures.hour_figure(sites)],
     )
 
 
 def _comparison(validation: Validation) -> Section | None:
-    if not validation.comparisons:
+    if not validation.sites[0].comparison:
         return None
     text = (
         "Both models are scored on the same rows and in the same bootstrap resamples of patients. "
@@ -192,34 +239,43 @@ def _comparison(validation: Validation) -> Section | None:
             " Each model raises its own alarms, but the net benefit of both weighs false alarms "
             "by the threshold of the first."
         )
-    shown = [tables.comparison_table(validation, s, n) for n, s in enumerate(validation.sites, 1)]
-    return Section("Comparison", [text], tables=shown)
+    shown = difference_table(validation.differences_across), tables.comparison_table(validation)
+    return Section("Comparison", [text], tables=[table for table in shown if table])
 
 
 def _subgroups(validation: Validation) -> Section | None:
-    columns = list(validation.sites[0].evidence.subgroups)
-    shown = [
-        tables.subgroup_table(site, column, f"subgroups_{c}_{s}")
-        for c, column in enumerate(columns, 1)
-        for s, site in enumerate(validation.sites, 1)
-    ]
-    return Section("Subgroups", [tables.subgroup_text(validation)], tables=shown) if shown else None
+    if not any(site.evidence.subgroups for site in validation.sites):
+        return None
+    text = (
+        f"{SUPPRESSION} No measures are given for a subgroup with a small count. A numeric "
+        "variable is divided into bands near its quartiles."
+    )
+    if validation.outcome.task != "binary":
+        text += " The count of patients with the event refers to the rarest outcome."
+    return Section("Subgroups", [text], tables=[tables.subgroup_table(validation)])
 
 
-def _methods(validation: Validation) -> Section:
+def _methods(validation: Validation, undersampling: str) -> Section:
     intervals = "No confidence intervals were computed."
     if validation.resamples:
         intervals = (
             "Confidence intervals are 95% percentile intervals from "
             f"{validation.resamples:,} bootstrap resamples of the patients within each site. All "
             "rows of a patient are resampled together. In each resample, the calibration intercept "
-            "and slope are approximated by one Newton step from their estimates on the full data. "
-            "The ECE is biased upward, and so is its interval, which often misses the true value."
+            "and slope are approximated by one Newton step from their estimates on the full data, "
+            "and the slope's are widened to Wald's variance if theirs is smaller. "
+            "The ECE is biased upward, and so is its interval, which often misses the true value. "
+            f"With under {FEWEST_EVENTS} patients with the event or without it, the bootstrap is "
+            "not used: the AUROC has Newcombe's score interval, observed/expected an exact Poisson "
+            "interval if each patient has one row, proportions Wilson's interval, and other "
+            "measures none."
         )
     skipped = []
-    for site in validation.sites:
-        defined = [m for m in site.evidence.measures.values() if m.value is not None]
-        if most := max((measure.skipped for measure in defined), default=0):
+    for site in validation.shown:
+        defined = [m for m in site.evidence.measures.values() if m.lower is not None]
+        if site.evidence.counts.has_enough() and (
+            most := max((m.skipped for m in defined), default=0)
+        ):
             skipped.append(f"{most:,} at {site.name}")
     text = [
         "The measures follow Van Calster et al. (arXiv 2412.10288). Tied risks count as one half "
@@ -235,4 +291,19 @@ def _methods(validation: Validation) -> Section:
             "A resample is left out of a measure's interval if the measure is undefined in it. "
             f"The largest number left out for any measure was {', '.join(skipped)}."
         )
-    return Section("Methods", text)
+    if validation.overall:
+        text.append(
+            "The results for several sites together treat their patients as one sample, so those "
+            "intervals do not allow for differences between sites."
+        )
+    if any(pooled.value is not None for pooled in validation.across.values()):
+        text.append(
+            "The meta-analysis follows Debray et al. (BMJ 2017;356:i6460). It pools the logit of "
+            "the AUROC, the logarithm of observed/expected, and other measures as they are. Each "
+            "site's variance comes from the width of its interval, and τ² is estimated by REML. "
+            "The interval of the average is Hartung and Knapp's, but never narrower than the "
+            "normal one. The prediction interval uses Student's t with two degrees of freedom "
+            "fewer than there are sites. A site is called clearly off only after a Bonferroni "
+            "correction."
+        )
+    return Section("Methods", [*text, undersampling] if undersampling else text)

@@ -1,8 +1,29 @@
 """The formatting of numbers, for the page and the terminal."""
 
+from collections.abc import Sequence
+
 from secondsite.evidence.estimate import Estimate
 from secondsite.evidence.measures import MEASURES
+from secondsite.evidence.subgroups import SMALLEST_COUNT, Count
 from secondsite.report.page import Cell
+
+SUPPRESSION = (
+    f"To protect patients' privacy, counts of characteristics and outcomes under {SMALLEST_COUNT} "
+    "are not shown, and neither are counts from which they could be calculated."
+)
+
+
+def count_text(count: Count) -> str:
+    return count if isinstance(count, str) else f"{count:,}"
+
+
+def joined(parts: Sequence[str]) -> str:
+    return " and ".join(parts) if len(parts) < 3 else f"{', '.join(parts[:-1])}, and {parts[-1]}"
+
+
+def counted(count: int, unit: str) -> str:
+    """Return a count with its unit, as in "1 site" or "2,000 sites"."""
+    return f"{count:,} {unit}{'' if count == 1 else 's'}"
 
 
 def number(value: float, decimals: int) -> str:
@@ -27,6 +48,11 @@ def cell(estimate: Estimate, key: str) -> Cell:
 def inline(estimate: Estimate, key: str) -> str:
     """Format the value and interval of the measure `key` for a sentence."""
     return str(cell(estimate, key))
+
+
+def span(estimate: Estimate, key: str) -> str:
+    """Format only the interval of the measure `key`."""
+    return cell(estimate, key).detail.strip("()")
 
 
 def significant(estimate: Estimate) -> Cell:

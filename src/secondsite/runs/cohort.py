@@ -10,9 +10,10 @@ import numpy as np
 from secondsite.data.photos.checking import UnusableImages
 from secondsite.data.places import PART_MARK
 from secondsite.data.site import D, Reader, Site, TrainingReader, shared_units, with_distinct_names
+from secondsite.data.splits import TUNE
 from secondsite.errors import InputError, listed
 from secondsite.models.card import Card, SeenSite
-from secondsite.notices import notice
+from secondsite.notices import exclude, notice
 from secondsite.runs.sources import Sources, read_each
 
 
@@ -43,6 +44,15 @@ class Split(Generic[D]):
                 f"{site.name} has no patient in its test part, so it has no internal test.",
                 site.name,
             )
+        return cls(site, train, tune, replace(site, data=test, own_split=None))
+
+    @classmethod
+    def without_test(cls, site: Site[D], seed: int, *, tuned: bool) -> "Split[D]":
+        """Train on the test part too. If the model is not `tuned`, train on the tune part as well,
+        and let it choose its threshold on all of them."""
+        data, in_tune = site.data, site.part_of_units(seed) == TUNE
+        train, tune = (data.select(~in_tune), data.select(in_tune)) if tuned else (data, data)
+        test = data.select(np.zeros(len(data), bool))
         return cls(site, train, tune, replace(site, data=test, own_split=None))
 
 
@@ -121,6 +131,8 @@ def _without_unlabelled(sites: list[Site[D]]) -> list[Site[D]]:
     if not empty or len(empty) == len(sites):
         return sites
     notice(f"These sites have no labels, and are left out: {listed(empty.values())}.")
+    for site in (site for site in sites if site.source in empty):
+        exclude(site.source, "at a site with no labels", len(site.data), site.data.unit)
     return [site for site in sites if site.source not in empty]
 
 
@@ -150,6 +162,11 @@ def _require_unseen(
                 f"{known[site.digest]!r}. Leave it out of --external."
             )
     at_hand = {site.digest for site in development}
+    if whole := [site.name for site in seen if site.whole and site.digest in at_hand]:
+        notice(
+            f"`crossvalidate` trained the model on all the patients of {listed(whole)}, so an "
+            "internal test there is not independent, and flatters it."
+        )
     if external and (away := [name for digest, name in known.items() if digest not in at_hand]):
         notice(
             f"The model also learned from {listed(away)}. That data is not here, "

@@ -1,45 +1,50 @@
-"""Validate predictions, and write the metrics and the report.
+"""Score a model, and write the metrics and the report.
 
-`train`, `prune`, `recalibrate` and `validate` all end here.
+`train`, `crossvalidate`, `prune`, `recalibrate` and `validate` all end here.
 """
 
 import json
 import platform
-from collections.abc import Collection, Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field
 from importlib.metadata import version
 from pathlib import Path
-from typing import Any, Self, cast
+from typing import Any, Self
+
+import numpy as np
 
 from secondsite.data.predictions.table import Predictions
 from secondsite.data.site import Site
 from secondsite.data.stays.profile import shifts
+from secondsite.errors import listed
 from secondsite.evidence.estimate import Estimate
-from secondsite.evidence.site import compare, evaluate_site
-from secondsite.evidence.validation import EvaluatedSite, Role, Validation
-from secondsite.models.base import Model, Supplement
-from secondsite.notices import kept_notices, notice
+from secondsite.evidence.meta_analysis import Pooled
+from secondsite.evidence.subgroups import shown
+from secondsite.evidence.validation import MOST_APART, EvaluatedSite, Role, Validation
+from secondsite.models.base import Learner, Model, Supplement
+from secondsite.models.card import Card
+from secondsite.notices import kept_notices
+from secondsite.report.cohort import scoring_flow
 from secondsite.report.page import Section
+from secondsite.report.sample_size import needed_at
 from secondsite.report.sites import shift_section
 from secondsite.report.training import settings_section
-from secondsite.report.validation import EXCERPTS, main_table, validation_page
+from secondsite.report.validation import EXCERPTS, Contents, brief_table, validation_page
+from secondsite.report.words import count_text, counted
 from secondsite.runs.predictions import predictions_at
 from secondsite.runs.results import Report, Run
+from secondsite.runs.validation import validate_predictions
 from secondsite.storage import run_folder
 from secondsite.storage.spreadsheet import csv_chunks
 
 METRICS_FORMAT_VERSION = 1
-RESAMPLES, ROUGH_RESAMPLES, MAX_RESAMPLES = 1000, 200, 20_000
-MOST_APART = 12  # a report shows more development sites than this together
+NO_UNDERSAMPLING = "Training neither resampled nor reweighted the outcomes."
 
 
 @dataclass
-class Extras:
+class Extras(Contents):
     """All that a command puts into its report and its folder beside the validation."""
 
-    title: str
-    opening: list[str] = field(default_factory=list)  # paragraphs that start the summary
-    sections: list[Section] = field(default_factory=list)
     measures: dict[str, dict[str, Estimate]] = field(default_factory=dict)  # by site
     metrics: dict[str, Any] = field(default_factory=dict)
     settings: dict[str, object] = field(default_factory=dict)
@@ -53,53 +58,8 @@ class Extras:
         self.sections += supplement.sections
         self.measures |= supplement.measures
         self.metrics |= supplement.metrics
-
-
-def validate_predictions(
-    predictions: Predictions,
-    roles: Mapping[str, Role],
-    simulated: Collection[str],
-    resamples: int,
-    against: Predictions | None = None,
-    compared: tuple[str, str] = ("", ""),
-) -> Validation:
-    """Measure the predictions at each site, with intervals from resamples of patients.
-
-    `simulated` names the sites that are. `against` holds another model's risks for the same rows,
-    and `compared` the names of the two models.
-    """
-    if 0 < resamples < ROUGH_RESAMPLES:
-        notice(
-            f"Intervals from under {ROUGH_RESAMPLES} resamples are rough; under 20 there are none."
-        )
-    samples, sites = predictions.samples(roles), []
-    for name, sample in samples.items():
-        evidence = evaluate_site(sample, resamples)
-        sites.append(EvaluatedSite(name, roles.get(name), name in simulated, evidence))
-        counts = evidence.counts
-        if sample.stay is not None and counts.stays is None and not counts.missing_risk:
-            notice(
-                f"{name}: each stay is scored at its one labelled row. The other "
-                f"{counts.missing_label:,} rows have no label.",
-                name,
-            )
-        elif counts.missing_label or counts.missing_risk:
-            notice(
-                f"{name}: {counts.missing_label:,} row(s) have a missing label and "
-                f"{counts.missing_risk:,} a missing risk. They are counted, and not scored.",
-                name,
-            )
-    others = against.samples(roles) if against else {}
-    for name, other in others.items():
-        if unmatched := int((samples[name].usable & ~other.usable).any(1).sum()):
-            notice(
-                f"{name}: {unmatched:,} row(s) have no risk from {compared[1]}, "
-                "and are not compared."
-            )
-    comparisons = {name: compare(samples[name], other, resamples) for name, other in others.items()}
-    return Validation(
-        predictions.outcome, sites, predictions.threshold, resamples, comparisons, compared
-    )
+        self.sample_size += supplement.sample_size
+        self.undersampling = supplement.undersampling or self.undersampling
 
 
 def add_model(extras: Extras, model: Model, external: Mapping[str, str]) -> None:
@@ -110,9 +70,38 @@ def add_model(extras: Extras, model: Model, external: Mapping[str, str]) -> None
     extras.digests = {site.digest: site.name for site in card.sites} | dict(external)
     if card.target and card.target.kind in ("stay", "event"):
         extras.opening.insert(0, f"The risk is that of {card.target.words}.")
+    if isinstance(model, Learner):
+        extras.undersampling = NO_UNDERSAMPLING
+    _add_development(extras, card)
     extras.add(model.describe())
     extras.simulated = card.simulated
     extras.files[run_folder.MODEL] = model.to_file().to_bytes()
+
+
+def _add_development(extras: Extras, card: Card) -> None:
+    """Say how many patients and events the model was developed on, as far as its file tells."""
+    if sites := [site for site in card.sites if site.patients]:
+        patients = sum(site.patients or 0 for site in sites)
+        events = np.sum([site.events for site in sites], 0).tolist()
+        names = ["the event"] if card.outcome.task == "binary" else card.outcome.names
+        each = (
+            f"{count_text(shown(n, patients))} with {own}"
+            for n, own in zip(events, names, strict=True)
+        )
+        parts = "" if all(site.whole for site in sites) else ", in their training and tune parts"
+        extras.sample_size.append(
+            f"The model was developed on {counted(patients, 'patient')} at "
+            f"{counted(len(sites), 'site')}{parts}: {listed(each, 12)}."
+        )
+        extras.metrics["development"] = {
+            "sites": len(sites),
+            "patients": patients,
+            "events": events,
+        }
+    if unknown := [site.name for site in card.sites if site.patients is None]:
+        extras.sample_size.append(
+            f"The model's file does not record its numbers of patients at {listed(unknown)}."
+        )
 
 
 def add_shift(extras: Extras, development: Sequence[Site], external: Sequence[Site]) -> None:
@@ -142,18 +131,16 @@ def write_report(out: Path, validation: Validation, extras: Extras, force: bool)
         "resamples": validation.resamples,
         "versions": ", ".join(versions),
     }
-    notices, sites, together = kept_notices(), validation.sites, validation.together
+    notices, sites = kept_notices(), validation.sites
     simulated = extras.simulated or any(site.simulated for site in sites)
     closing = [Section("Notices", items=notices)] if notices else []
     closing.append(settings_section(settings, extras.digests))
-    page = validation_page(
-        validation.shown, extras.title, extras.opening, extras.sections, closing, simulated
-    )
+    page = validation_page(validation, extras, closing, simulated)
     attachments = page.attachments()
     metrics = {
         "format_version": METRICS_FORMAT_VERSION,
         "sites": {s.name: s.evidence.measures | extras.measures.get(s.name, {}) for s in sites},
-        **({"internal_tests": together.sites[0].evidence.measures} if together else {}),
+        **_joint_metrics(validation),
         "summary": page.sections[0].text,
         "outcome": validation.outcome,
         "roles": {site.name: site.role for site in sites},
@@ -161,19 +148,56 @@ def write_report(out: Path, validation: Validation, extras: Extras, force: bool)
         "threshold": validation.threshold,
         "simulated": simulated,
         "subgroups": {site.name: site.evidence.subgroups for site in sites},
-        "comparisons": validation.comparisons,
+        "comparisons": {site.name: site.comparison for site in sites if site.comparison},
+        "flow": [*extras.participants.flow, *scoring_flow(validation)],
+        "sample_size": _sample_sizes(validation),
         **extras.metrics,
         "settings": settings,
         "data_hashes": extras.digests,
         "notices": notices,
-        "attachments": list(attachments),
+        "attachments": [
+            *attachments,
+            *(name for name in extras.files if name == run_folder.AGAINST),
+        ],
     }
     text = json_bytes(metrics)
     files = {run_folder.REPORT: page.html(), run_folder.METRICS: text}
     run_folder.write_run(out, attachments | extras.files | files, force)
-    with_utility = ["utility"] if all("caught" in s.evidence.measures for s in sites) else []
-    summary, table = page.sections[0].text, main_table(validation.shown, with_utility)
+    summary, table = page.sections[0].text, brief_table(validation)
     return Report(out, simulated, summary, table, page.titled(*EXCERPTS), json.loads(text))
+
+
+def _joint_metrics(validation: Validation) -> dict[str, object]:
+    """Return the keys of metrics.json that only several sites have."""
+    if not (overall := validation.overall):
+        return {}
+    found: dict[str, object] = {
+        "overall": overall.evidence.measures,
+        "across_sites": validation.across,
+    }
+    for group in validation.together:
+        if group.internal:
+            found["internal_tests"] = group.evidence.measures
+    if overall.comparison:
+        found["overall_comparison"] = overall.comparison
+        found["differences_across_sites"] = validation.differences_across
+    return found
+
+
+def _sample_sizes(validation: Validation) -> dict[str, object]:
+    """Return the widths wanted, and the patients that they need at each site and overall."""
+
+    def sizes(site: EvaluatedSite) -> dict[str, int]:
+        each = (needed_at(validation, site, k) for k in range(len(validation.outcome.names)))
+        return {
+            validation.key(measure, k): size
+            for k, needed in enumerate(each)
+            for measure, size in (needed.patients if needed else {}).items()
+        }
+
+    overall = {"overall": sizes(validation.overall)} if validation.overall else {}
+    by_site = {site.name: sizes(site) for site in validation.sites}
+    return {"widths": validation.precision, "sites": by_site, **overall}
 
 
 def json_bytes(metrics: Mapping[str, Any]) -> bytes:
@@ -182,7 +206,7 @@ def json_bytes(metrics: Mapping[str, Any]) -> bytes:
 
 
 def _plain(value: Any) -> Any:
-    return value.as_json() if isinstance(value, Estimate) else vars(value)
+    return value.as_json() if isinstance(value, Estimate | Pooled) else vars(value)
 
 
 @dataclass(frozen=True)
@@ -236,15 +260,6 @@ def evaluate(
     validation = validate_predictions(
         predictions, scored.roles, simulated, resamples, before, compared
     )
-    internal = [name for name, role in scored.roles.items() if role == "internal test"]
-    if len(internal) > MOST_APART:
-        name = f"{len(internal):,} sites together"
-        ours, theirs = (own and own.as_one_site(internal, name) for own in (predictions, before))
-        unreal = [name] if set(simulated) & set(internal) else []
-        together = validate_predictions(
-            cast(Predictions, ours), {name: "internal test"}, unreal, resamples, theirs, compared
-        )
-        validation = replace(validation, together=together)
     return Evaluation(model, scored, predictions, validation)
 
 

@@ -11,8 +11,13 @@ from secondsite.models.card import Card
 
 def predictions_at(site: Site, card: Card, logits: np.ndarray) -> Predictions:
     """Return the site's rows with the risks and alarms that the card makes of these logits."""
+    return with_risks(site, card, card.risks(logits))
+
+
+def with_risks(site: Site, card: Card, risks: np.ndarray) -> Predictions:
+    """Return the site's rows with these risks, and with the card's outcome and threshold."""
     keys = site.data.keys().select(pl.lit(site.name).alias("site"), pl.all())
-    labels, risks = site.data.label_matrix, card.risks(logits)
+    labels = site.data.label_matrix
     return Predictions(
         card.outcome, keys, labels, risks, threshold=card.threshold, hours=site.data.hours
     )

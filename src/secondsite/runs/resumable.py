@@ -12,13 +12,15 @@ from pydantic import TypeAdapter
 from secondsite.data.site import Site
 from secondsite.evidence.estimate import Estimate
 from secondsite.evidence.measures import measure
+from secondsite.evidence.validation import MOST_APART
 from secondsite.models.base import Predictor, Trainable
 from secondsite.models.registry import device_for, from_file
 from secondsite.notices import keep_notices, kept_notices, notice
 from secondsite.progress import hide_progress
 from secondsite.ranks import on_first_rank, rank, rank_count, under_torchrun
 from secondsite.report.training import VisitScores, forgetting_section
-from secondsite.runs.evaluate import MOST_APART, Extras, ScoredSites, add_shift, evaluate, write_run
+from secondsite.runs.evaluate import Extras, ScoredSites, add_shift, evaluate, write_run
+from secondsite.runs.participants import participants_at
 from secondsite.runs.predictions import sample_at
 from secondsite.runs.results import Run
 from secondsite.runs.schedule import Schedule
@@ -76,6 +78,9 @@ class ResumableRun:
         scored = ScoredSites.of([part.test for part in training.schedule.splits], cohort.external)
         evaluation = evaluate(model, scored, resamples)
         extras = Extras(model.title, settings=self._settings(training))
+        extras.participants = participants_at(
+            cohort.development, cohort.external, model.card.split_seed
+        )
         evidence = {site.name: model.evaluate(site.data, resamples) for site in scored.sites}
         extras.add(model.supplement(evidence, evaluation.headings))
         add_shift(extras, cohort.development, cohort.external)

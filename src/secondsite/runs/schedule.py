@@ -47,7 +47,14 @@ def schedule(
     kind: type[Learner], sites: Sequence[Site[D]], seed: int, options: TrainOptions
 ) -> Schedule[D]:
     """Split each site with `seed`, and cut its training part into fragments or pool them all."""
-    parts, count = [Split.of(site, seed) for site in sites], options.fragments
+    return schedule_of(kind, [Split.of(site, seed) for site in sites], seed, options)
+
+
+def schedule_of(
+    kind: type[Learner], parts: list[Split[D]], seed: int, options: TrainOptions
+) -> Schedule[D]:
+    """Do as `schedule` does, for sites that are split already."""
+    count = options.fragments
     wholes = [
         SiteFragment(p.site.name, p.site.digest, p.train.trainable(), p.tune.trainable())
         for p in parts
@@ -62,11 +69,10 @@ def schedule(
         )
         fragments += own
         tests += [[part.test]] * len(own)
-    _check_idle(
-        [site for site, whole in zip(sites, wholes, strict=True) if not len(whole.train)], fragments
-    )
+    idle = [part.site for part, whole in zip(parts, wholes, strict=True) if not len(whole.train)]
+    _check_idle(idle, fragments)
     if options.pooled and len(parts) > 1:
-        fragments, tests = [_pooled(wholes)], [[part.test for part in parts]]
+        fragments, tests = [SiteFragment.pooled(wholes)], [[part.test for part in parts]]
     return Schedule(parts, wholes, fragments, tests, rounds_for(kind, options))
 
 
@@ -100,9 +106,3 @@ def _cut(whole: SiteFragment[D], source: str, seed: int, count: int) -> list[Sit
         )
         for index in range(count)
     ]
-
-
-def _pooled(fragments: Sequence[SiteFragment[D]]) -> SiteFragment[D]:
-    pool, key = fragments[0].train.pool, "+".join(fragment.key for fragment in fragments)
-    train, tune = pool([f.train for f in fragments]), pool([f.tune for f in fragments])
-    return SiteFragment("all sites pooled", key, train, tune)

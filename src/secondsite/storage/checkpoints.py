@@ -15,6 +15,7 @@ from secondsite.storage.model_file import ModelFile, read_model_file
 from secondsite.storage.run_folder import STATE, UNFINISHED, is_unfinished, require_free
 
 EPOCH, VISITS = "epoch.safetensors", "visit-*.safetensors"
+RESULTS = "result-*.safetensors"  # of the separate training runs of a cross-validation
 LEAST_SECONDS = 2.0  # between two checkpoints within a visit
 MOST_SHARE = 0.05  # writing those checkpoints may take at most this share of the time
 
@@ -117,6 +118,10 @@ class Checkpoints:
         """Return the file for the checkpoints within one visit."""
         return EpochFile(self.folder / EPOCH, str(visit))
 
+    def result_file(self, name: str) -> Path:
+        """Return the file for the result of one among several training runs."""
+        return self.folder / RESULTS.replace("*", name)
+
     def save_visit(self, done: VisitCheckpoint) -> None:
         """Save the checkpoint of a finished visit, and remove any earlier one."""
         model, state = done.model.to_bytes(), self._state(done.visits, done.record)
@@ -137,7 +142,7 @@ class Checkpoints:
             self.remove()
 
     def _checkpoints(self) -> list[Path]:
-        return [*self.folder.glob(EPOCH), *self.folder.glob(VISITS)]
+        return [path for kind in (EPOCH, VISITS, RESULTS) for path in self.folder.glob(kind)]
 
     def _model(self, visits: int) -> Path:
         return self.folder / f"visit-{visits}.safetensors"

@@ -11,6 +11,7 @@ from secondsite.storage.atomic import require_writable, write_files
 
 MODEL, PREDICTIONS = "model.safetensors", "predictions.csv"
 METRICS, REPORT = "metrics.json", "report.html"
+AGAINST = "against.csv"  # the predictions of a second learner
 UNFINISHED = "unfinished"  # the folder of an unfinished run's checkpoints
 STATE = "state.json"  # the file in that folder that says how far the run has come
 
@@ -57,7 +58,7 @@ def write_run(folder: Path, files: Mapping[str, bytes | Iterable[bytes]], force:
         write_files({folder / name: content for name, content in files.items()})
         for name in stale:
             if re.fullmatch(
-                r"figures/\w+\.svg|(tables/\w+|contributions)\.csv|patients\.html", name
+                r"figures/\w+\.svg|(tables/\w+|contributions|against)\.csv|patients\.html", name
             ):
                 (folder / name).unlink(missing_ok=True)
 

@@ -5,13 +5,17 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
+from secondsite.errors import listed
 from secondsite.evidence.bootstrap import Draws
+from secondsite.evidence.measures import MEASURES
 from secondsite.evidence.replicates import Finding, compare_over_seeds
+from secondsite.notices import notice
 from secondsite.runs.cohort import Cohort
 from secondsite.studies.design import Entry
 from secondsite.studies.trial_results import TrialResult
 
 RELATIVE = ("latent_mse", "ece", "vital_mse")  # their change is also given as a share
+_BOUNDS = {"forgetting": (-1.0, 1.0)}  # a model's own measures are errors, which are never negative
 
 
 def findings(
@@ -19,9 +23,10 @@ def findings(
 ) -> Iterator[Finding]:
     """Yield the findings of one scenario, in which each variant is compared with the first.
 
-    Within a seed, the orders and the sites are averaged.
+    Within a seed, the orders and the sites are averaged. A site at which any variant or seed lacks
+    a measure is left out of that measure's average, so that all are averaged over the same sites.
     """
-    found: dict[tuple[str, bool], dict[tuple[str, str], dict[int, list[Draws]]]]
+    found: dict[tuple[str, bool], dict[tuple[str, str], dict[int, list[tuple[str, Draws]]]]]
     found = {
         heading: defaultdict(lambda: defaultdict(list)) for heading in _headings(entries, cohort)
     }
@@ -29,17 +34,46 @@ def findings(
         for site, measures in results[entry.key].sites.items():
             for heading in _headings_of(site, entry, cohort):
                 for key, draws in measures.items():
-                    found[heading][entry.variant, key][entry.trial.seed].append(draws)
+                    found[heading][entry.variant, key][entry.trial.seed].append((site, draws))
     variants = list(dict.fromkeys(entry.variant for entry in entries))
     for (scored, unseen), cells in found.items():
-        means = {cell: [_mean(one) for one in seeds.values()] for cell, seeds in cells.items()}
+        lacking = _sites_to_leave_out(cells, scored)
+        means = {
+            cell: [
+                _mean([d for site, d in own if site not in lacking[cell[1]]])
+                for own in seeds.values()
+            ]
+            for cell, seeds in cells.items()
+        }
         for variant, key in sorted(means, key=lambda cell: variants.index(cell[0])):
             reference = None if variant == variants[0] else means.get((variants[0], key))
             where = entries[0].trial.scenario, scored, unseen, variant, key
+            bounds = MEASURES[key].range if key in MEASURES else _BOUNDS.get(key, (0, np.inf))
             yield Finding(
                 *where,
-                *compare_over_seeds(means[variant, key], reference, relative=key in RELATIVE),
+                *compare_over_seeds(
+                    means[variant, key], reference, relative=key in RELATIVE, bounds=bounds
+                ),
             )
+
+
+def _sites_to_leave_out(
+    cells: Mapping[tuple[str, str], Mapping[int, list[tuple[str, Draws]]]], heading: str
+) -> dict[str, set[str]]:
+    """Return, by measure, the sites that lack it in any trial, unless that leaves a trial none."""
+    scores = defaultdict[str, list[list[tuple[str, Draws]]]](list)
+    for (_, key), seeds in cells.items():
+        scores[key] += seeds.values()
+    found = {}
+    for key, each in scores.items():
+        lacking = {site for own in each for site, draws in own if np.isnan(draws.values[0])}
+        found[key] = lacking if all({site for site, _ in own} - lacking for own in each) else set()
+    if short := [key for key, sites in found.items() if sites]:
+        notice(
+            f"For {heading}, {listed(short, 12)} could not be measured at some of "
+            f"{listed(sorted(set().union(*found.values())))}. Each is averaged over the others."
+        )
+    return found
 
 
 def _headings(entries: Sequence[Entry], cohort: Cohort) -> list[tuple[str, bool]]:
@@ -67,5 +101,8 @@ def _headings_of(site: str, entry: Entry, cohort: Cohort) -> list[tuple[str, boo
 
 
 def _mean(each: Sequence[Draws]) -> Draws:
+    if len(each) == 1:
+        return each[0]
     undefined = (draws.reason for draws in each if np.isnan(draws.values[0]))
-    return Draws(np.mean([draws.values for draws in each], axis=0), next(undefined, None))
+    values, few = np.mean([draws.values for draws in each], axis=0), all(d.unreliable for d in each)
+    return Draws(values, next(undefined, None), few)

@@ -147,7 +147,7 @@ def study_page(
         )
         keys = _keys(own, list(COLUMNS))
         header = ["Variant", *(COLUMNS[key].name for key in keys)]
-        table = ReportTable(f"study_{at + 1}", "Measures", header, _rows(block, keys), wide=True)
+        table = ReportTable(f"study_{at + 1}", "Measures", header, _rows(block, keys), panel=4)
         figures = (
             [_forest(f"study_{at + 1}", block)] if len(block) > 1 and at < MOST_FOREST_PLOTS else []
         )

@@ -3,18 +3,17 @@
 import hashlib
 import json
 from dataclasses import dataclass, field
+from functools import partial
 from itertools import islice
 from pathlib import Path
 from typing import Any
 
 import polars as pl
-from joblib import Parallel, delayed, parallel_config
 
 from secondsite.errors import InputError, require_range
 from secondsite.models.registry import device_for
 from secondsite.notices import keep_notices, kept_notices, notice, status
 from secondsite.parallel import core_count
-from secondsite.progress import progress
 from secondsite.runs.cohort import Cohort
 from secondsite.runs.evaluate import METRICS_FORMAT_VERSION, json_bytes
 from secondsite.runs.results import Report
@@ -37,6 +36,7 @@ from secondsite.studies.settings import (
 )
 from secondsite.studies.trial import run_trials
 from secondsite.studies.trial_results import TrialResult, read_result
+from secondsite.studies.workers import in_workers
 
 MAX_TRIALS = 10_000
 TABLES = ("table.csv", "table.md", "table.tex")
@@ -173,18 +173,11 @@ def _run(
     groups: dict[Trial, dict[Trial, dict[CalibrationKind, Path]]] = {}
     for trial, own in waiting.items():  # to share a first visit gains nothing if cores are idle
         groups.setdefault(trial.start if len(waiting) > cores else trial, {})[trial] = own
-    jobs = (
-        delayed(run_trials)(group, scenarios[start.scenario], cohorts[start.scenario], device)
+    jobs = [
+        partial(run_trials, group, scenarios[start.scenario], cohorts[start.scenario], device)
         for start, group in groups.items()
-    )
-    # No memory-mapping, which would leave patients' data in temporary files.
-    with parallel_config("loky", inner_max_num_threads=1, max_nbytes=None):
-        workers = Parallel(
-            max(1, min(cores, len(groups))), return_as="generator_unordered", batch_size=1
-        )
-        with progress("Study", len(waiting)) as advance:
-            for count in workers(jobs):
-                advance(count)
+    ]
+    in_workers("Study", jobs, len(waiting), cores)
     results = {key: result for key, path in files.items() if (result := read_result(path))}
     if len(results) < len(files):
         raise InputError(f"A result in {folder} was removed while the study ran. Run it again.")

@@ -2,12 +2,9 @@
 
 import copy
 from collections.abc import Mapping, Sequence
-from contextlib import AbstractContextManager, nullcontext
 from dataclasses import dataclass, field, replace
 from itertools import chain
 from pathlib import Path
-
-from threadpoolctl import threadpool_limits
 
 from secondsite.data.site import Site
 from secondsite.errors import InputError
@@ -18,9 +15,7 @@ from secondsite.models.calibration import TuneRows, calibrate_by_temperature
 from secondsite.models.card import Card
 from secondsite.models.options import TrainOptions
 from secondsite.models.registry import device_for
-from secondsite.notices import keep_notices, kept_notices
-from secondsite.parallel import single_threaded
-from secondsite.progress import hide_progress
+from secondsite.notices import kept_notices
 from secondsite.runs.cohort import Cohort
 from secondsite.runs.predictions import sample_at
 from secondsite.runs.schedule import Schedule, schedule
@@ -28,6 +23,7 @@ from secondsite.runs.train import calibrate, new_model, train_across
 from secondsite.studies.design import Trial
 from secondsite.studies.settings import CalibrationKind, Scenario, learner_class, train_options
 from secondsite.studies.trial_results import TrialResult, write_result
+from secondsite.studies.workers import on_one_core, scoring_visits
 
 KEPT = (*MAIN, "utility")
 
@@ -41,10 +37,9 @@ def run_trials(
     """Run the trials one after another on one core, write their results, and return how many."""
     runner = _Runner(scenario, cohort, device)
     for trial, files in trials.items():
-        with keep_notices(quietly=True), _one_torch_thread(trial):
+        with on_one_core(learner_class(trial.method.kind)):
             try:
-                with hide_progress(), single_threaded(), threadpool_limits(1):
-                    results = runner.results(trial, list(files))
+                results = runner.results(trial, list(files))
             except InputError as error:
                 sites = ", ".join(trial.order)
                 raise InputError(
@@ -53,14 +48,6 @@ def run_trials(
             for path, measures in zip(files.values(), results, strict=True):
                 write_result(path, TrialResult(measures, kept_notices()))
     return len(trials)
-
-
-def _one_torch_thread(trial: Trial) -> AbstractContextManager:
-    if not learner_class(trial.method.kind).uses_torch:
-        return nullcontext()
-    from secondsite.training.devices import one_thread  # it imports torch
-
-    return one_thread()
 
 
 @dataclass
@@ -109,13 +96,7 @@ class _Runner:
     ) -> tuple[Learner, dict[str, Draws]]:
         """Return the trained model, and the AUROC of each internal test as the model left its site
         for good. The last site has none, since nothing follows that it could forget."""
-        # A study keeps no model, so the last visit needs no Fisher, and none needs intervals.
-        first, *later = (replace(visit, final=False) for visit in planned.visits())
-        visits = [replace(first, fisher_needed=bool(later))]
-        visits += [
-            replace(visit, fisher_needed=bool(trial.method.fisher) and visit is not later[-1])
-            for visit in later
-        ]
+        visits = scoring_visits(planned, anchored=bool(trial.method.fisher))
         if trial.start not in self._started:
             kind = learner_class(trial.method.kind)
             model = new_model(kind, self.cohort, planned, options, device_for(kind, self.device))

@@ -3,6 +3,7 @@
 import json
 from dataclasses import dataclass
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
@@ -23,10 +24,17 @@ class TrialResult:
 def write_result(path: Path, result: TrialResult) -> None:
     def plain(draws: Draws) -> dict[str, object]:
         values = [None if np.isnan(value) else value for value in draws.values.tolist()]
-        return {"values": values, "reason": draws.reason}
+        return vars(draws) | {"values": values}
 
     content = {"format_version": RESULT_FORMAT_VERSION, **vars(result)}
     write_files({path: json.dumps(content, default=plain, allow_nan=False).encode()})
+
+
+def _draws(stored: dict[str, Any]) -> Draws:
+    limits, values = stored.get("limits"), np.array(stored["values"], float)
+    return Draws(
+        values, stored["reason"], stored.get("unreliable", False), limits and tuple(limits)
+    )
 
 
 def read_result(path: Path) -> TrialResult | None:
@@ -34,8 +42,7 @@ def read_result(path: Path) -> TrialResult | None:
     try:
         content = json.loads(path.read_bytes())
         sites = {
-            site: {k: Draws(np.array(d["values"], float), d["reason"]) for k, d in own.items()}
-            for site, own in content["sites"].items()
+            site: {k: _draws(d) for k, d in own.items()} for site, own in content["sites"].items()
         }
         known = content["format_version"] == RESULT_FORMAT_VERSION
         return TrialResult(sites, list(content["notices"])) if known else None

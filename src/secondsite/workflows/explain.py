@@ -10,8 +10,8 @@ from secondsite.errors import InputError, require_range
 from secondsite.models.abilities import Explainable
 from secondsite.models.registry import load
 from secondsite.notices import keep_notices
-from secondsite.runs.evaluate import MAX_RESAMPLES, RESAMPLES
 from secondsite.runs.sources import Place, Sources
+from secondsite.runs.validation import MAX_RESAMPLES, RESAMPLES
 from secondsite.storage import run_folder
 from secondsite.storage.model_file import read_model_file
 from secondsite.workflows.explain_table import TableExplanation, explain_table

@@ -8,7 +8,7 @@ import numpy as np
 from secondsite.data.site import Data
 from secondsite.errors import InputError
 from secondsite.evidence.bootstrap import Draws
-from secondsite.evidence.measures import measure
+from secondsite.evidence.measures import mean_where_defined, measure
 from secondsite.evidence.outcome import Task
 from secondsite.evidence.sample import Sample
 from secondsite.models.abilities import Prunable
@@ -60,4 +60,4 @@ class PooledRows:
         draws = measure(
             Sample(card.outcome, self.labels, card.risks(logits), self.patient), resamples
         )
-        return Draws((draws["auroc"].values + draws["auprc"].values) / 2)
+        return mean_where_defined([draws["auroc"], draws["auprc"]])

@@ -13,17 +13,11 @@ from secondsite.pruning.greedy import GreedyFeaturePruner
 from secondsite.pruning.heads import LinearHead
 from secondsite.report import pruning as report
 from secondsite.runs.cohort import Split, read_sites
-from secondsite.runs.evaluate import (
-    MAX_RESAMPLES,
-    RESAMPLES,
-    Extras,
-    ScoredSites,
-    add_shift,
-    evaluate,
-    write_run,
-)
+from secondsite.runs.evaluate import Extras, ScoredSites, add_shift, evaluate, write_run
+from secondsite.runs.participants import participants_at
 from secondsite.runs.results import Run
 from secondsite.runs.sources import Place, Sources, sources, subgroup_columns
+from secondsite.runs.validation import MAX_RESAMPLES, RESAMPLES
 from secondsite.storage import run_folder
 from secondsite.storage.model_file import is_model_file
 from secondsite.workflows.loading import open_model
@@ -187,5 +181,6 @@ def prune(
         settings={"method": method, **chosen, "worst_site": worst_site, "refit": refit},
     )
     extras.add(loaded.remove_unused(inside[0].data))
+    extras.participants = participants_at(inside, outside, loaded.card.split_seed)
     add_shift(extras, inside, outside)
     return write_run(Path(out), evaluation, extras, force)

@@ -12,6 +12,7 @@ from secondsite.models.images.weight_pruning import prune_and_fine_tune, require
 from secondsite.report.pruning import BACKBONE_METHODS
 from secondsite.runs.cohort import Split
 from secondsite.runs.evaluate import Extras, ScoredSites, evaluate, write_run
+from secondsite.runs.participants import participants_at
 from secondsite.runs.results import Run
 from secondsite.workflows.pooled_rows import PooledRows
 from secondsite.workflows.pruning_variants import HeadVariant
@@ -49,6 +50,8 @@ def prune_backbone(
     evaluation = evaluate(model, scored, resamples, before, ("Pruned", "Unpruned"))
     settings = {"method": method, "keep": keep, "pruning_epochs": epochs, "refit": refit}
     extras = Extras("Pruning report", settings=settings)
+    outside = [site for site in scored.sites if scored.roles[site.name] == "external"]
+    extras.participants = participants_at([s.site for s in splits], outside, model.card.split_seed)
     done = f"{name.format(keep=f'{100 * keep:g}%')}, with up to {epochs} epoch(s) of training."
     extras.add(savings_supplement(done, unpruned, model.network, train))
     return write_run(out, evaluation, extras, force)

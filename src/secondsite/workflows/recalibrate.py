@@ -2,10 +2,13 @@
 
 import copy
 from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 
+from secondsite.data.predictions.reading import Columns
 from secondsite.data.splits import TEST
 from secondsite.errors import InputError, listed, require_range
 from secondsite.evidence.calibration import Calibration
@@ -17,32 +20,41 @@ from secondsite.models.base import Learner, Model
 from secondsite.models.calibration import TuneRows, update_calibration
 from secondsite.models.card import Card
 from secondsite.models.closing_tour import closing_tour, fit_classes, summed_rows
+from secondsite.models.options import MAX_SEED
 from secondsite.models.tune_sums import TuneSums
 from secondsite.notices import keep_notices, notice
-from secondsite.report.page import ReportTable, Row, Section
-from secondsite.report.summary import MIN_VALIDATION_EVENTS
+from secondsite.report.recalibration import recalibration_section
 from secondsite.runs.cohort import Split, read_sites
-from secondsite.runs.evaluate import (
-    MAX_RESAMPLES,
-    RESAMPLES,
-    Extras,
-    ScoredSites,
-    evaluate,
-    write_run,
-)
+from secondsite.runs.evaluate import Extras, ScoredSites, evaluate, write_run
+from secondsite.runs.participants import participants_at
 from secondsite.runs.results import Run
-from secondsite.runs.sources import Place, Sources, subgroup_columns
+from secondsite.runs.sources import Place, Sources, sources, subgroup_columns
+from secondsite.runs.validation import MAX_RESAMPLES, RESAMPLES
 from secondsite.storage import run_folder
 from secondsite.workflows.loading import open_model
+from secondsite.workflows.recalibrate_table import is_table, recalibrate_table
+from secondsite.workflows.validate import codes
+
+EVENTS_FOR_A_SLOPE = 100  # with fewer, a slope that is not shrunk is rough
+_HOW = (
+    "It was fitted on patients outside the test part. An alarm threshold is chosen on them too, "
+    "unless they have too few events."
+)
 
 
 @keep_notices()
 def recalibrate(
-    model: Place,
-    site: Sources,
-    out: Place,
+    model: Any,
+    site: Sources = (),
+    out: Place | None = None,
     *,
     intercept_only: bool = False,
+    shrink: bool = True,
+    label: str | None = None,
+    risk: str | None = None,
+    patient: str | None = None,
+    site_column: str | None = None,
+    missing: str | float | Sequence[str | float] = (),
     positive: str | None = None,
     by: str | Sequence[str] = (),
     resamples: int = RESAMPLES,
@@ -52,29 +64,63 @@ def recalibrate(
 ) -> Run:
     """Refit a model's intercept and slope at one site or several, and write a run folder.
 
-    At a new site the fit uses the train and tune patients, and the report compares the model before
-    and after on the others. A twin's forecast intervals are calibrated again too. Several sites add
-    up their sums, and those that the model has learned from use only their tune parts. After a
-    chain of `from_model`, that gives the calibration of one run over them all.
+    The update is shrunk towards no change, so that it does no harm on average even with few
+    patients. At a new site the fit uses the train and tune patients, and the report compares the
+    model before and after on the others. A twin's forecast intervals are calibrated again too. Of
+    several sites, those that the model has learned from use only their tune parts. After a chain of
+    `from_model`, that gives the calibration of one run over them all, which is not shrunk.
 
     Args:
-        model: A model's file or run folder, or somebody else's linear head.
+        model: A model's file or run folder, somebody else's linear head, or a table of anybody's
+            predictions as a path or a data frame.
         site: A path, a data frame or the result of `describe_site`. Give several as a list, or as
-            a dict by name.
+            a dict by name. For a table of predictions, it is the names of the sites to update (by
+            default, all of them), or a second table that has the labelled rows.
         out: The run folder to write.
-        intercept_only: Whether to keep the slope, which is safer when the site has few events.
+        intercept_only: Whether to keep the slope, and update only the intercept.
+        shrink: Whether to shrink the update. If not, it is the maximum likelihood fit.
+        label: For a table of predictions, the column of outcomes, if it is not named `label`.
+        risk: Its column of risks, if that is not named `risk`.
+        patient: Its column of patient ids, if that does not have a usual name.
+        site_column: Its column of sites, if not named `site`. The command calls it `--site`.
+        missing: One or more codes, such as -1, that stand for a missing value in it.
         positive: The label that stands for the event, if the labels are not 0 and 1.
         by: A column that forms subgroups, or a list of them.
         resamples: The number of resamples of patients, from which the intervals come.
-        seed: The seed of the split, for somebody else's head. A model file has its own.
+        seed: The seed of the split, for a foreign head or table. A model file has its own.
         device: `"auto"`, `"cpu"`, `"cuda"` or `"mps"`.
         force: Whether to overwrite earlier results.
 
     Returns:
-        The run, with its model's path, its predictions, its metrics and its report.
+        The run, with its model's path, its predictions, its metrics and its report. For a table
+        of predictions, it has the updated risks and no model.
     """
     require_range("--resamples", resamples, 0, MAX_RESAMPLES)
+    if out is None:
+        raise InputError("recalibrate writes a run folder. Name it as `out`.")
     run_folder.require_free(Path(out), force)
+    columns = Columns(label, risk, patient, site_column, missing=codes(missing))
+    if is_table(model):
+        require_range("--seed", seed, 0, MAX_SEED)
+        event = None if positive is None else str(positive)
+        return recalibrate_table(
+            model,
+            sources(site),
+            Path(out),
+            replace(columns, positive=event, by=subgroup_columns(by)),
+            slope=not intercept_only,
+            shrink=shrink,
+            seed=seed or 0,
+            resamples=resamples,
+            force=force,
+        )
+    if columns != Columns(missing=[]):
+        raise InputError(
+            "--label, --risk, --patient, --site and --missing are for a table of predictions. For "
+            "a model's site, give them in a site.toml."
+        )
+    if not sources(site):
+        raise InputError(f"{model} holds no data. Name the site to recalibrate it at after it.")
     loaded = open_model(Path(model), site, positive, device, seed)
     card, reader = loaded.card, loaded.reader(subgroup_columns(by))
     sites, _ = read_sites(reader, site, (), card.sites, loaded.check_site)
@@ -85,9 +131,21 @@ def recalibrate(
     before = scored.predictions(loaded)
     original = copy.deepcopy(loaded) if isinstance(loaded, Forecaster) else None
 
-    fitted = dict(zip(card.outcome.names, _fit(loaded, splits, not intercept_only), strict=True))
+    shrink = shrink and not trained_here  # the end of a chain is part of its training
+    fitted, spreads = (
+        _fit(loaded, splits, not intercept_only, shrink),
+        card.spreads if shrink else (),
+    )
+    names = listed(read.name for read in sites)
     extras = Extras(
-        "Recalibration report", [], [_section(fitted)], metrics={"recalibration": fitted}
+        "Recalibration report",
+        sections=[recalibration_section(card.outcome, {names: fitted}, spreads, _HOW)],
+        participants=participants_at(sites, [], card.split_seed, "Sites of recalibration"),
+        metrics={
+            "recalibration": dict(zip(card.outcome.names, fitted, strict=True)),
+            "spread": spreads,
+        },
+        settings={"shrink": shrink, "intercept_only": intercept_only},
     )
     if original and isinstance(loaded, Forecaster) and len(sites) == 1:
         (split,), (read,) = splits, sites
@@ -95,39 +153,51 @@ def recalibrate(
         parts = [split.tune] if card.has_seen(read.digest) else [split.train, split.tune]
         loaded.calibrate_intervals(read.data.pool([part.trainable() for part in parts]))
         extras.add(loaded.compare_intervals(original, split.test, resamples))
-    card.add_change(f"recalibrated at {listed(read.name for read in sites)}", sites)
+    card.add_change(f"recalibrated at {names}", sites)
     evaluation = evaluate(loaded, scored, resamples, before, ("Recalibrated", "Original"))
     return write_run(Path(out), evaluation, extras, force)
 
 
-def _fit(model: Model, splits: Sequence[Split], slope: bool) -> Calibrations:
+def _fit(model: Model, splits: Sequence[Split], slope: bool, shrink: bool) -> Calibrations:
     """Update the model's calibration, and return the correction of each outcome."""
     card, several, each = model.card, len(splits) > 1, []
+    parts, logits = [], []
     for split in splits:
         data = split.site.data
         if card.has_seen(split.site.digest) and (several or model.memorises):
             known = split.tune.trainable()
         else:
             known = data.select(split.site.part_of_units(card.split_seed) != TEST)
-        each.append(TuneRows.of(known, model.logits(known)))
+        parts.append(known)
+        logits.append(model.logits(known))
+        each.append(TuneRows.of(known, logits[-1]))
     trained_here = several and all(card.has_seen(split.site.digest) for split in splits)
     if trained_here and isinstance(model, Learner) and not model.fits_calibration:
         notice("Training fits no calibration for this model, so only its threshold is chosen.")
         closing_tour(card, lambda: [TuneSums.of(rows, card) for rows in each], fit=False)
         return (Calibration(),) * len(card.calibration)
     try:
+        if shrink:
+            pooled = parts[0].pool(parts) if several else parts[0]
+            patients = pooled.keys()["patient"].filter(~np.isnan(pooled.label_matrix).all(1))
+            rows = TuneRows.of(pooled, np.concatenate(logits))
+            return update_calibration(
+                card, rows, slope=slope, patients=patients.rank("dense").to_numpy()
+            )
         fitted = (
             _fit_to_sums(card, each, slope)
             if several
             else update_calibration(card, each[0], slope=slope)
         )
     except Undefined as reason:
-        fix = "Give it more patients, or try --intercept-only" if slope else "Give it more patients"
+        fix = "Give it more patients" + (
+            "" if shrink or trained_here else ", or leave --no-shrink out"
+        )
         where = f"The {len(splits)} sites" if several else splits[0].site.source
         raise InputError(f"{where} cannot recalibrate the model: {reason}. {fix}.") from None
-    if slope and np.sum([rows.events_by_outcome for rows in each], 0).min() < MIN_VALIDATION_EVENTS:
+    if slope and np.sum([rows.events_by_outcome for rows in each], 0).min() < EVENTS_FOR_A_SLOPE:
         notice(
-            f"Under {MIN_VALIDATION_EVENTS} of the fitted patients have the event, so the slope is "
+            f"Under {EVENTS_FOR_A_SLOPE} of the fitted patients have the event, so the slope is "
             "rough. --intercept-only may hold up better at other sites."
         )
     return fitted
@@ -147,15 +217,3 @@ def _fit_to_sums(card: Card, sites: Sequence[TuneRows], slope: bool) -> Calibrat
         Calibration(new.intercept - old.intercept * new.slope / old.slope, new.slope / old.slope)
         for old, new in zip(before, card.calibration, strict=True)
     )
-
-
-def _section(fitted: dict[str, Calibration]) -> Section:
-    text = (
-        "New logit = intercept + slope × old logit, fitted on patients outside the internal test. "
-        "An alarm threshold is chosen on them too, unless they have too few events."
-    )
-    rows: list[Row] = [
-        [name, f"{c.intercept:z.3f}", f"{c.slope:.3f}"] for name, c in fitted.items()
-    ]
-    table = ReportTable("recalibration", "What was fitted", ["Outcome", "Intercept", "Slope"], rows)
-    return Section("Recalibration", [text], tables=[table])

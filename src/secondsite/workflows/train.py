@@ -8,11 +8,11 @@ from secondsite.errors import InputError, require_range
 from secondsite.models.options import BackboneOptions, TrainOptions
 from secondsite.models.registry import load_as, trainable_class
 from secondsite.ranks import on_first_rank
-from secondsite.runs.evaluate import MAX_RESAMPLES, RESAMPLES
 from secondsite.runs.results import Run
 from secondsite.runs.resumable import resumable_run
 from secondsite.runs.sources import Place, Sources, subgroup_columns
 from secondsite.runs.train import prepare_training
+from secondsite.runs.validation import MAX_RESAMPLES, RESAMPLES
 
 
 def train(

@@ -1,7 +1,7 @@
 """The `validate` workflow, which turns any model's predictions into a validation report."""
 
 import tempfile
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -15,19 +15,18 @@ from secondsite.data.predictions.reading import Columns, read_predictions
 from secondsite.data.predictions.table import Predictions
 from secondsite.data.tables.reading import table_of
 from secondsite.data.tables.table import Table
-from secondsite.errors import InputError, require_range, suggestion
+from secondsite.errors import InputError, require_choice, require_range, suggestion
+from secondsite.evidence.sample_size import PRECISION
 from secondsite.evidence.validation import Role
 from secondsite.notices import keep_notices
-from secondsite.runs.evaluate import (
-    MAX_RESAMPLES,
-    RESAMPLES,
-    Extras,
-    validate_predictions,
-    write_report,
-)
+from secondsite.runs.evaluate import Extras, write_report
+from secondsite.runs.participants import participants_in
 from secondsite.runs.results import Report
 from secondsite.runs.sources import Place, names
+from secondsite.runs.validation import MAX_RESAMPLES, RESAMPLES, validate_predictions
 from secondsite.storage import run_folder
+
+MAX_SCORE = 10**15
 
 
 @keep_notices()
@@ -45,6 +44,9 @@ def validate(
     time: str | None = None,
     positive: str | None = None,
     by: str | Sequence[str] = (),
+    score: str | None = None,
+    missing: str | float | Sequence[str | float] = (),
+    precision: Mapping[str, float] | None = None,
     threshold: float | None = None,
     internal: str | Sequence[str] = (),
     resamples: int = RESAMPLES,
@@ -72,8 +74,14 @@ def validate(
         positive: The label that marks the event, for labels that are not a usual pair such as 0 and
             1.
         by: One or more columns that define subgroups, each of which is also evaluated separately.
-        threshold: The prespecified risk at or above which an alarm is raised. Without it, a column
-            named `alarm` is used if there is one.
+        score: The column of a points score, in place of `risk`. A higher score must mean that the
+            event is more likely. Only its discrimination is judged.
+        missing: One or more codes, such as -1, that stand for a missing risk, score, label or
+            subgroup.
+        precision: The widths of the 95 % intervals for which sample sizes are given, by measure:
+            `"auroc"`, `"observed_expected"` or `"slope"`. The defaults are 0.1, 0.2 and 0.2.
+        threshold: The prespecified risk or score at or above which an alarm is raised. Without it,
+            a column named `alarm` is used if there is one.
         internal: The sites that are internal tests. All other sites then count as external.
         resamples: The number of bootstrap resamples for the confidence intervals, or 0 for no
             intervals.
@@ -83,11 +91,18 @@ def validate(
         The report, with its folder, its summary and the contents of `metrics.json`.
     """
     require_range("--resamples", resamples, 0, MAX_RESAMPLES)
-    require_range("--threshold", threshold, 0, 1)
+    require_range("--threshold", threshold, *((-MAX_SCORE, MAX_SCORE) if score else (0, 1)))
+    for measure, width in (precision or {}).items():
+        require_choice("The measure of --precision", measure, PRECISION)
+        require_range(f"--precision {measure}", width, 0.001, 1 if measure == "auroc" else 10)
+    if score and risk:
+        raise InputError("--score and --risk both name the predictions. Give one of them.")
+    risk = score or risk
     if out is not None:
         run_folder.require_free(Path(out), force)
+    event = None if positive is None else str(positive)
     columns = Columns(
-        label, risk, patient, site, id, time, None if positive is None else str(positive), names(by)
+        label, risk, patient, site, id, time, event, names(by), bool(score), codes(missing)
     )
     table = _table(predictions, "the table")
     first, second = read_predictions(table, columns, threshold), None
@@ -112,14 +127,14 @@ def validate(
     ):
         first = replace(first, threshold=run["threshold"])
     sites = first.keys["site"].unique(maintain_order=True).to_list()
-    simulated = (
-        first.keys.filter(pl.col("id").str.starts_with(ID_PREFIX))["site"].unique().to_list()
-    )
+    roles = _roles(sites, names(internal), run)
     validation = validate_predictions(
-        first, _roles(sites, names(internal), run), simulated, resamples, second, compared
+        first, roles, simulated_sites(first), resamples, second, compared
     )
+    validation = replace(validation, precision=PRECISION | dict(precision or {}))
     extras = Extras(
         "Validation report",
+        participants=participants_in(first, roles),
         settings={"predictions": source},
         simulated=run.get("simulated") is True,
     )
@@ -131,6 +146,19 @@ def _table(source: Any, name: str) -> Table:
     """Read the predictions from a file, a frame or a run folder."""
     a_run = isinstance(source, str | PathLike) and Path(source).is_dir()
     return table_of(Path(source) / run_folder.PREDICTIONS if a_run else source, name)
+
+
+def codes(missing: str | float | Sequence[str | float]) -> list[str]:
+    """Return the codes of `--missing` as text."""
+    return [
+        str(code) for code in ([missing] if isinstance(missing, str | float | int) else missing)
+    ]
+
+
+def simulated_sites(predictions: Predictions) -> list[str]:
+    """Return the sites whose ids show that our simulator made them."""
+    own = predictions.keys.filter(pl.col("id").str.starts_with(ID_PREFIX))
+    return own["site"].unique().to_list()
 
 
 def _own_run(source: Any) -> dict[str, Any]:

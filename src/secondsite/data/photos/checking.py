@@ -4,7 +4,7 @@ from collections import defaultdict
 from collections.abc import Sequence
 
 from secondsite.errors import InputError
-from secondsite.notices import notice, status
+from secondsite.notices import exclude, notice, status
 
 MANY_MISSING = 16  # if more images than this are listed and none is found, the folder is wrong
 
@@ -42,4 +42,6 @@ def report_faults(
     if faults:
         counts = "; ".join(f"{len(some):,} {cause}" for cause, some in by_cause.items())
         notice(f"{name}: {len(faults):,} image(s) are left out ({counts}).")
+        for cause, some in by_cause.items():
+            exclude(name, cause, len(some), "image")
         status(named if len(named) < 2000 else f"{named[:2000]}...")

@@ -10,7 +10,7 @@ from secondsite.data.selection import matches
 from secondsite.data.tables.labels import binary_labels
 from secondsite.data.tables.table import Table
 from secondsite.errors import InputError
-from secondsite.notices import notice
+from secondsite.notices import exclude, notice
 
 _PATIENT_BEFORE_EYE = r"(?i)([^/]*\d[^/]*?)[ _.-]?(?:left|right|od|os)[ _.(-]*\d*\)?\.[^/.]+$"
 
@@ -23,7 +23,9 @@ def usable_rows(listing: Listing, description: ImageDescription, name: str) -> L
 def _filtered(listing: Listing, description: ImageDescription, name: str) -> Listing:
     kept = np.ones(len(listing.roles), bool)
     for column, condition in description.filter.items():
-        kept &= matches(listing.facts[column], condition, name)
+        passing = matches(listing.facts[column], condition, name)
+        exclude(name, f"the filter on {column}", (kept & ~passing).sum(), "image")
+        kept &= passing
     if not kept.any():
         raise InputError(f"{name}: the filters leave no image. Widen them in site.toml.")
     if not kept.all():
@@ -40,6 +42,7 @@ def _gradable(listing: Listing, description: ImageDescription, name: str) -> Lis
         raise InputError(f"{name}: every image is ungradable. Check its labels.")
     if out.any():
         notice(f"{name}: {out.sum():,} image(s) are ungradable, and are left out.")
+        exclude(name, "ungradable", out.sum(), "image")
     return listing.take(~out)
 
 
@@ -60,6 +63,7 @@ def _once_each(listing: Listing, name: str) -> Listing:
             "label, patient or split. Keep one row, or give each image's folder in its name."
         )
     notice(f"{name}: {(~first).sum():,} row(s) repeat an earlier one, and count once.")
+    exclude(name, "an image that is listed again", len(first) - first.arg_true().len(), "row")
     return listing.take(first.to_numpy())
 
 

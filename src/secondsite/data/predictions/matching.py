@@ -1,6 +1,7 @@
 """Match a second model's predictions to the first's, by key and never by position."""
 
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -42,10 +43,15 @@ def read_against(
 ) -> Predictions:
     """Read a second model's predictions from their own table, in the row order of `first`."""
     named = {key: getattr(columns, key) for key in ("label", "risk", *KEYS)}
-    here = {key: name for key, name in named.items() if name and _has(table, name)}
+    here: dict[str, Any] = {key: name for key, name in named.items() if name and _has(table, name)}
     risk = risk or here.get("risk", "risk")
     _require_risks(table, risk)
-    own = Columns(**here | {"risk": risk}, positive=columns.positive)
+    own = Columns(
+        **here | {"risk": risk},
+        positive=columns.positive,
+        is_score=columns.is_score,
+        missing=columns.missing,
+    )
     if first.outcome.task == "binary" and not _has(table, own.label or "label"):
         second = _read_unlabelled(table, own, threshold, first)
     else:

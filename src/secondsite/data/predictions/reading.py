@@ -18,6 +18,7 @@ from secondsite.notices import notice
 ONE_SITE = "all"
 MAX_OUTCOMES = 100
 SUM_TOLERANCE = 0.02  # for the risks of classes, which may have been rounded
+USUAL_CODES = (-9999, -999, -99, -9, -1, 9, 99, 999, 9999)  # for a missing value
 
 
 @dataclass(frozen=True)
@@ -32,6 +33,8 @@ class Columns:
     time: str | None = None
     positive: str | None = None
     by: Sequence[str] = ()
+    is_score: bool = False  # the column `risk` holds the points of a score
+    missing: Sequence[str] = ()  # codes for a missing value
 
 
 def read_predictions(table: Table, columns: Columns, threshold: float | None) -> Predictions:
@@ -39,8 +42,8 @@ def read_predictions(table: Table, columns: Columns, threshold: float | None) ->
 
     Without a `threshold`, a column named `alarm` says which rows have an alarm.
     """
-    risk_columns = _risk_columns(table, columns.risk or "risk")
-    risks = np.column_stack([_risks(table, column) for column in risk_columns.values()])
+    risk_columns, risks = _read_risks(table, columns)
+    table = _without_codes(table, [table.require(name) for name in columns.by], columns.missing)
     outcome, labels = _labels(table, columns, list(risk_columns))
     if outcome.task == "classes" or (outcome.task == "binary" and risks.shape[1] == 2):
         _require_sum_of_one(table, risks)
@@ -55,7 +58,66 @@ def read_predictions(table: Table, columns: Columns, threshold: float | None) ->
     if alarm and columns.risk and table.find("risk") not in (None, table.find(columns.risk)):
         alarm = None  # it belongs to the column named risk
     alarms = _alarms(table, alarm, risks) if alarm and outcome.task == "binary" else None
-    return Predictions(outcome, keys, labels, risks, alarms, threshold)
+    return Predictions(outcome, keys, labels, risks, alarms, threshold, is_score=columns.is_score)
+
+
+def read_unlabelled(table: Table, columns: Columns, outcome: Outcome) -> Predictions:
+    """Read predictions of a known outcome, from a table whose labels may be absent or empty."""
+    label = (columns.label or "label").casefold()
+    own = [
+        c
+        for c in table.cells.columns
+        if c.casefold() == label or c.casefold().startswith(f"{label}_")
+    ]
+    if any(table.categories(column).count() for column in own):
+        found = replace(read_predictions(table, columns, None), alarms=None)
+        names, risks = list(found.outcome.names), found.risks
+    else:
+        found, (risk_columns, risks) = None, _read_risks(table, columns)
+        names = list(risk_columns)
+        if outcome.task == "binary" and outcome.names[0] in names:
+            names, risks = [outcome.names[0]], risks[:, [names.index(outcome.names[0])]]
+    if tuple(names) != outcome.names:
+        raise InputError(
+            f"{table.source} has risks of {listed(names)}, but the labelled table has those of "
+            f"{listed(outcome.names)}. Give both the same columns, in the same order."
+        )
+    return found or Predictions(outcome, _keys(table, columns), np.full(risks.shape, np.nan), risks)
+
+
+def _read_risks(table: Table, columns: Columns) -> tuple[dict[str, str], np.ndarray]:
+    """Return the column of each outcome's risks, or of a score, and their (N, K) values."""
+    if columns.is_score:
+        column = table.require(str(columns.risk), "Name the column of points with --score.")
+        points = _points(_without_codes(table, [column], columns.missing), column)
+        return {"event": column}, points[:, None]
+    found = _risk_columns(table, columns.risk or "risk")
+    table = _without_codes(table, list(found.values()), columns.missing)
+    return found, np.column_stack([_risks(table, column) for column in found.values()])
+
+
+def _without_codes(table: Table, columns: Sequence[str], codes: Sequence[str]) -> Table:
+    """Empty those cells of these columns that hold a code for a missing value."""
+    wanted, emptied = set(map(canonical, codes)), {}
+    for column in columns if codes else ():
+        text = table.text(column)
+        found = [cell for cell in text.drop_nulls().unique() if canonical(cell) in wanted]
+        emptied[column] = pl.when(~text.is_in(found)).then(table.cells[column])
+    return replace(table, cells=table.cells.with_columns(**emptied))
+
+
+def _points(table: Table, column: str) -> np.ndarray:
+    """Read a score, and give a notice of a value that looks like a code for a missing one."""
+    points = table.numbers(column)
+    known = points[~np.isnan(points)]
+    for code in np.intersect1d(known, USUAL_CODES):
+        others = known[known != code]
+        if len(others) and (others.min() >= 0 > code or abs(code) > 2 * np.abs(others).max()):
+            notice(
+                f"{table.name}: {column} is {code:g} in {len(known) - len(others):,} row(s), which "
+                f"are scored as they are. If it is a code for missing, add --missing {code:g}."
+            )
+    return points
 
 
 def _risk_columns(table: Table, name: str) -> dict[str, str]:
@@ -81,14 +143,20 @@ def _risks(table: Table, column: str) -> np.ndarray:
         risks = table.numbers(column)
     if len(outside := np.flatnonzero((risks < 0) | (risks > 1))):
         low, high = np.nanmin(risks), np.nanmax(risks)
-        if len(outside) < 0.1 * len(risks) or (low > -0.001 and high < 1.001):
+        if low == risks[outside].max() == round(low) or high == risks[outside].min() in USUAL_CODES:
+            code = f"{risks[outside[0]]:g}"
+            fix = (
+                f"If {code} is a code for a missing value, add --missing {code}. Otherwise correct "
+                f"the {len(outside):,} row(s) that have it."
+            )
+        elif len(outside) < 0.1 * len(risks) or (low > -0.001 and high < 1.001):
             fix = "Correct it, remove a row of totals, or empty the cell for a missing value."
         elif low < 0:
             fix = "They look like logits: turn them into risks with 1 / (1 + exp(−x))."
         elif high <= 100:
-            fix = "They look like percentages: divide them by 100."
+            fix = "They look like percentages: divide them by 100. If they are points, use --score."
         else:
-            fix = "Give probabilities, not scores."
+            fix = "Give probabilities, or name a column of points with --score."
         raise InputError(
             f"{table.where(outside[0])}: {column} is {risks[outside[0]]:.10g}, outside 0 to 1. "
             f"The column runs from {low:.4g} to {high:.4g}. {fix}"
@@ -102,10 +170,18 @@ def _labels(table: Table, columns: Columns, names: list[str]) -> tuple[Outcome, 
     `names` are the outcomes that have a column of risks.
     """
     label, positive = columns.label or "label", columns.positive
+
+    def has_third_value(column: str) -> bool:  # so that --missing 0 for a score spares the labels
+        return len(set(map(canonical, table.categories(column).drop_nulls().unique()))) > 2
+
     if len(names) > 1 and table.find(f"{label}_{names[0]}"):
-        each = [binary_labels(table, table.require(f"{label}_{name}"), positive) for name in names]
+        found = [table.require(f"{label}_{name}") for name in names]
+        table = _without_codes(table, list(filter(has_third_value, found)), columns.missing)
+        each = [binary_labels(table, column, positive) for column in found]
         return Outcome("labels", tuple(names)), np.column_stack(each)
     column = table.require(label, "Name the column of outcomes with --label.")
+    if len(names) > 1 or has_third_value(column):
+        table = _without_codes(table, [column], columns.missing)
     if len(names) == 1:
         return Outcome(), binary_labels(table, column, positive)[:, None]
 

@@ -31,6 +31,7 @@ class Predictions:
     alarms: np.ndarray | None = None  # (N, K)
     threshold: float | None = None
     hours: np.ndarray | None = None  # (N,) the hour of the stay; `time` may be in other units
+    is_score: bool = False  # `risks` holds the points of a score, which only orders the rows
 
     @classmethod
     def joined(cls, parts: Sequence["Predictions"]) -> "Predictions":
@@ -40,6 +41,7 @@ class Predictions:
             part.keys.rename(dict(zip(part.keys.columns, spelled, strict=True))) for part in parts
         ]
         hours = [part.hours for part in parts if part.hours is not None]
+        alarms = [part.alarms for part in parts if part.alarms is not None]
         types = [k["time"].dtype for k in keys]
         if len({(kind.is_temporal(), getattr(kind, "time_zone", None)) for kind in types}) > 1:
             notice(
@@ -52,18 +54,26 @@ class Predictions:
             pl.concat(keys, how="vertical_relaxed"),
             np.concatenate([part.labels for part in parts]),
             np.concatenate([part.risks for part in parts]),
-            threshold=parts[0].threshold,
-            hours=np.concatenate(hours) if hours else None,
+            np.concatenate(alarms) if alarms else None,
+            parts[0].threshold,
+            np.concatenate(hours) if hours else None,
         )
 
-    def as_one_site(self, sites: Sequence[str], name: str) -> "Predictions":
-        """Return the rows of these sites as one site. Their patients and stays stay distinct."""
-        rows = self.keys["site"].is_in(sites).to_numpy()
-        own = (pl.concat_str("site", key, separator="\0").alias(key) for key in ("patient", "id"))
-        arrays = {key: one[rows] for key, one in vars(self).items() if isinstance(one, np.ndarray)}
-        return replace(
-            self, keys=self.keys.filter(rows).with_columns(*own, site=pl.lit(name)), **arrays
-        )
+    def select(self, rows: np.ndarray) -> "Predictions":
+        """Return the rows at which the (N,) mask is true."""
+        arrays = {key: own[rows] for key, own in vars(self).items() if isinstance(own, np.ndarray)}
+        return replace(self, keys=self.keys.filter(rows), **arrays)
+
+    def patients(self, other: "Predictions | None" = None) -> np.ndarray:
+        """Return a number for each row's patient, which does not depend on the order of the rows.
+
+        Patients of different sites may have the same number. `other` has a second model's risks for
+        the same rows, which then tell apart the rows that are otherwise alike.
+        """
+        if who := next((n for n in ("patient", "id") if not self.keys[n].has_nulls()), None):
+            return _codes(self.keys[who])
+        content = *(other.risks.T if other else ()), *self.labels.T, *self.risks.T
+        return np.argsort(np.lexsort(content))  # each row is a patient
 
     def frame(self) -> pl.DataFrame:
         """Return the columns of `predictions.csv`."""
@@ -72,25 +82,31 @@ class Predictions:
         labels = (
             pl.DataFrame(self.labels, nan_to_null=True, orient="row").fill_nan(None).cast(pl.Int8)
         )
+        risks = [pl.Series(own, nan_to_null=True) for own in self.risks.T]
         if self.outcome.task == "labels":
             columns |= {f"label_{n}": column for n, column in zip(names, labels, strict=True)}
         elif self.outcome.task == "classes":
             chosen = pl.Series(names).gather(self.labels.argmax(1))
             columns["label"] = chosen.set(labels.to_series().is_null(), None)
         if self.outcome.task == "binary":
-            columns |= {"label": labels.to_series(), "risk": pl.Series(self.risks[:, 0])}
-            if self.threshold is not None:
-                columns["alarm"] = (columns["risk"] >= self.threshold).cast(pl.Int8)
+            columns |= {"label": labels.to_series(), "risk": risks[0]}
+            if (alarms := self._alarms()) is not None:
+                columns["alarm"] = pl.Series(alarms[:, 0], dtype=pl.Int8).set(
+                    risks[0].is_null(), None
+                )
         else:
-            columns |= {f"risk_{n}": pl.Series(r) for n, r in zip(names, self.risks.T, strict=True)}
+            columns |= {f"risk_{n}": own for n, own in zip(names, risks, strict=True)}
         by = self.keys.drop(KEYS)
         return self.keys.select(KEYS).with_columns(**columns).with_columns(by.get_columns())
 
-    def samples(self, named: Iterable[str] = ()) -> dict[str, Sample]:
+    def samples(
+        self, named: Iterable[str] = (), patient: np.ndarray | None = None
+    ) -> dict[str, Sample]:
         """Return each site's rows as a sample to evaluate.
 
         The `named` sites come first, even if they have no rows, and the others follow as they
-        appear. The order of the rows within a site does not affect any result.
+        appear. The order of the rows within a site does not affect any result. Two models that are
+        compared must be given the same numbers as `patient`.
         """
         keys = self.keys
         sites = list(dict.fromkeys([*named, *keys["site"].unique(maintain_order=True)]))
@@ -102,11 +118,7 @@ class Predictions:
         if len({name.casefold().strip(" .") for name in sites}) < len(sites):
             notice("Some sites' names differ only in case or punctuation. They count as different.")
         site = _codes(keys["site"], sites)
-        who = next((name for name in ("patient", "id") if not keys[name].has_nulls()), None)
-        if who:
-            patient = _codes(keys[who])
-        else:  # each row is a patient, numbered by its content
-            patient = np.argsort(np.lexsort((*self.labels.T, *self.risks.T)))
+        patient = self.patients() if patient is None else patient
         stay, hour = self._clock(site)
         order = np.lexsort((patient, site) if stay is None or hour is None else (hour, stay, site))
         groups = {c.name: grouping(c, patient * len(sites) + site) for c in keys.drop(KEYS)}
@@ -126,12 +138,30 @@ class Predictions:
                 None if hour is None else hour[rows],
                 {column: Grouping(g.names, g.of_row[rows]) for column, g in groups.items()},
                 zlib.crc32(name.encode()),
+                self.is_score,
             )
             if stay is not None and hour is not None and self.hours is None:
                 step = usual_step(stay[rows], hour[rows])
                 if step != 1 and not keys["time"].dtype.is_temporal():
-                    notice(f"{name}: time is taken as hours, and rows are usually {step:g} apart.")
+                    notice(
+                        f"{name}: time is taken as hours, and rows are usually {step:g} apart.",
+                        name,
+                    )
         return found
+
+    def units(self) -> tuple[pl.DataFrame, np.ndarray]:
+        """Return the first keys of each stay, image or patient that is scored, and its labels.
+
+        It has an outcome if any of its rows has.
+        """
+        scored = ~np.isnan(self.labels + self.risks).all(1)
+        keys, labels = self.keys.filter(scored), self.labels[scored]
+        if not (who := next((n for n in ("id", "patient") if not keys[n].has_nulls()), None)):
+            return keys, labels
+        unit = keys.select(pl.struct("site", who).rank("dense")).to_series().to_numpy()
+        order = np.lexsort((keys["time"].rank().fill_null(0).to_numpy(), unit))
+        starts = np.flatnonzero(np.diff(unit[order], prepend=0))
+        return keys[order[starts]], np.fmax.reduceat(labels[order], starts)
 
     def _alarms(self) -> np.ndarray | None:
         """Return the given alarms, or else those of the threshold or of the most likely class."""

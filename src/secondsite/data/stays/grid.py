@@ -8,7 +8,7 @@ from secondsite.data.stays.raw import RawStays, Readings, Timeline
 from secondsite.data.stays.stays import offsets_of
 from secondsite.data.tables.times import Times
 from secondsite.errors import InputError
-from secondsite.notices import notice
+from secondsite.notices import exclude, notice
 
 MAX_STEPS = 20_000  # in one stay: over two years of hours
 MAX_VARIABLES = 2_000
@@ -114,6 +114,7 @@ class Grid:
                 f"{name}: {outside:,} row(s) lie before the start or after the end of their "
                 "stay, and are left out."
             )
+            exclude(name, "a time outside the stay", outside, "row")
             stay, count = self.raw.timeline.stay, len(self.first)
             kept, lost = (
                 np.bincount(stay[rows], minlength=count) for rows in (cells >= 0, cells < 0)
@@ -187,6 +188,7 @@ def make_grid(raw: RawStays, step: float, length: float | None) -> Grid:
         )
     if dropped := (~usable).sum():
         notice(f"{raw.name}: {dropped:,} stay(s) have no start or no usable row, and are left out.")
+        exclude(raw.name, "no start or no usable row", dropped, raw.unit)
     lengths = np.where(usable, last, -1) - np.where(usable, first, 0) + 1
     _require_steps(raw, lengths.max(), int(lengths.argmax()))
     first = np.where(usable, first, 0)

@@ -54,6 +54,10 @@ class RawStays:
     stay_times: dict[str, Times] = field(default_factory=dict)
     timed: bool = True  # if not, it is a cohort table, and each row is a stay at hour 0
 
+    @property
+    def unit(self) -> str:
+        return "stay" if self.timed else "patient"
+
 
 def first_values(cells: pl.Series, stay: np.ndarray, hours: np.ndarray, stays: int) -> pl.Series:
     """Return the (S,) earliest value of each stay, which is null if the stay has none."""

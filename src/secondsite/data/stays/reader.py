@@ -119,7 +119,7 @@ class StayReader:
         raw.name = name
         grid = make_grid(raw, step, description.length)
         stays, present = _stays(grid, description, self.by), np.diff(grid.offsets) > 0
-        kept = chosen_stays(raw, grid.start_hours, description)[present]
+        kept = chosen_stays(raw, grid.start_hours, present, description)[present]
         own_split = _own_split(raw, stays, present)
         simulated = description.simulated or stays.ids.str.starts_with(ID_PREFIX).any()
         whole = Site(name, source, stays, simulated, own_split, raw.layout)

@@ -11,7 +11,7 @@ import polars as pl
 
 from secondsite.data.site import Data
 from secondsite.data.stays import leaks, overlap, profile
-from secondsite.data.stays.mapped import blocks, column_of, stacked
+from secondsite.data.stays.mapped import blocks, column_of, release, stacked
 from secondsite.data.tables.times import timestamps
 from secondsite.evidence.utility import alarm_gains, youden_gains
 
@@ -222,6 +222,46 @@ class Stays(Data):
 
     def warn_of_leaks(self, site: str) -> None:
         leaks.warn_of_leaks(self.trainable(), site)
+
+    def unit_labels(self) -> np.ndarray:
+        return np.fmax.reduceat(self.labels, self.offsets[:-1])[:, None]
+
+    @classmethod
+    def characteristics(cls, parts: Sequence[Self]) -> pl.DataFrame:
+        """Give each variable's first value before the prediction time, and categories as text."""
+        firsts = cls.pool([part._first_values() for part in parts])
+        kinds: dict[str, list[int]] = {}
+        for at, name in enumerate(firsts.variables):
+            kinds.setdefault(category(name), []).append(at)
+        columns = {}
+        for places in kinds.values():
+            values, names = firsts.values[:, places], [firsts.variables[at] for at in places]
+            name, mark, _ = names[0].partition(LEVEL_MARK)
+            column = pl.Series(values[:, 0], nan_to_null=True)
+            if mark:
+                levels = pl.Series([own.partition(LEVEL_MARK)[2] for own in names])
+                chosen = values == 1
+                column = levels.gather(chosen.argmax(1)).set(pl.Series(~chosen.any(1)), None)
+            columns[name] = column
+        return pl.DataFrame(columns)
+
+    def _first_values(self) -> Self:
+        """Return stays of one step, which holds the first value of each variable."""
+        if len(self.time) == len(self):
+            return self
+        firsts = np.full((len(self), len(self.variables)), np.nan, np.float32)
+        stay, usable = self.stay_of_row, self.lengths if self.cutoffs is None else self.cutoffs
+        early = self.step_of_row < usable[stay]
+        for rows in reversed(list(blocks(self.values))):
+            measured = ~np.isnan(self.values[rows]) & early[rows, None]
+            for at in range(len(self.variables)):
+                known = rows.start + np.flatnonzero(measured[:, at])
+                first = known[np.diff(stay[known], prepend=-1) > 0]
+                firsts[stay[first], at] = self.values[first, at]
+            release(self.values)
+        starts = self.offsets[:-1]
+        steps = {"time": self.time[starts], "labels": self.labels[starts]}
+        return replace(self, offsets=np.arange(len(self) + 1), values=firsts, **steps)
 
     def profiles(self) -> dict[str, profile.Profile]:
         return profile.profiles(self)

@@ -24,7 +24,7 @@ from secondsite.data.tables.delimited import (
 from secondsite.data.tables.parquet_check import damaged_parquet, require_decodable
 from secondsite.data.tables.table import MAX_SKIPPED_SHARE, Table
 from secondsite.errors import InputError, listed
-from secondsite.notices import notice
+from secondsite.notices import exclude, notice
 
 _INDEX_NAME = r"Unnamed: \d+|__index_level_\d+__|\.\.\.\d+"  # pandas, Arrow and readr
 _GUARDED = r"^'('*[=+\-@\t\r])"
@@ -85,6 +85,7 @@ def text_table(source: str, text: Delimited, lenient: bool) -> Table:
             f"{Path(source).name}: {len(text.ragged):,} row(s) have the wrong number of fields, "
             f"and are skipped (line {listed(line for line, _ in text.ragged)})."
         )
+        exclude(Path(source).name, "the wrong number of fields", len(text.ragged), "row")
     table = _tidy(source, text.header, text.cells, text.first_line, "line")
     if text.has_apostrophes:  # remove any that was added to keep text from running as a formula
         cells = table.cells.select(pl.all().str.replace(_GUARDED, "$1"))

@@ -90,6 +90,7 @@ class Regression(TabularModel):
     stops: dict[str, tuple[Stop, np.ndarray]] = field(default_factory=dict)  # by name
     visits: int = 0
     _surveyed: bool = True  # whether the design follows from all the summaries
+    _made: dict[str, SiteSummary] = field(default_factory=dict)  # by this process; never stored
 
     @property
     def variables(self) -> Sequence[Variable]:
@@ -137,6 +138,22 @@ class Regression(TabularModel):
 
     def survey(self, site: SiteFragment[Stays], *, leaves: bool) -> None:
         self.summaries[site.name], self._surveyed = summarise(site.name, site.train, leaves), False
+        self._made[site.name] = self.summaries[site.name]
+
+    @classmethod
+    def needs_tune_part(cls, card: Card) -> bool:
+        return card.step is not None
+
+    def refitted_to(self, sites: Sequence[SiteFragment[Stays]]) -> Self:
+        """Choose the design from these sites' summaries, and fit their pooled rows at one go,
+        which is what the tour would end in."""
+        summaries = {
+            site.name: self._made.get(site.name) or summarise(site.name, site.train, leaves=False)
+            for site in sites
+        }
+        model = type(self)(replace(self.card), self.ridge, summaries, _surveyed=False)
+        model.fit_site(PlannedVisit(SiteFragment.pooled(sites)), None)
+        return model
 
     def _finish_survey(self) -> None:
         """Choose the design from the summaries so far, and start from the prior."""

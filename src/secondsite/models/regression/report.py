@@ -10,7 +10,10 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
 from secondsite.data.stays.stays import LEVEL_MARK, category
+from secondsite.evidence.bootstrap import Z
 from secondsite.evidence.calibration import Calibration
+from secondsite.evidence.sample_size import EXPLAINED, development_size
+from secondsite.evidence.subgroups import SMALLEST_COUNT
 from secondsite.models.base import Supplement
 from secondsite.models.regression.design import Input
 from secondsite.models.regression.model import Regression
@@ -18,7 +21,6 @@ from secondsite.notices import notice
 from secondsite.report.canvas import COLOURS, GUIDE, draw, label
 from secondsite.report.page import Cell, Figure, ReportTable, Row, Section
 
-Z = 1.959963984540054  # for 95% intervals
 EVENTS_PER_COEFFICIENT = 5  # with fewer, a cohort's regression is likely to be overfitted
 MOST_EFFECTS = 60  # that are drawn
 MOST_LOG_ODDS = 50.0  # so that an odds ratio stays finite
@@ -39,7 +41,24 @@ def regression_supplement(model: Regression) -> Supplement:
     ]
     predictors = [vars(own) | {"feature": own.feature.name} for own in model.design.inputs]
     metrics = {"coefficients": coefficients, "predictors": predictors, "equation": equation(model)}
-    return Supplement(sections=sections, metrics=metrics)
+    return Supplement(sections=sections, metrics=metrics, sample_size=_sample_size(model))
+
+
+def _sample_size(model: Regression) -> list[str]:
+    """Say how many patients Riley's criteria ask for. They are for cohorts only."""
+    events, count = (
+        sum(stop.events for stop, _ in model.stops.values()),
+        len(model.design.owners) - 1,
+    )
+    if model.card.step or not count or min(events, model.patients - events) < SMALLEST_COUNT:
+        return []
+    needed = development_size(count, events / model.patients)
+    return [
+        f"The regression has {count:,} coefficients beside its intercept, and was fitted to "
+        f"{model.patients:,} patients, of whom {events:,} have the event. Riley's criteria (BMJ "
+        f"2020;368:m441) ask for {needed:,}, if Nagelkerke's R² is {EXPLAINED}, which is their "
+        "cautious default."
+    ]
 
 
 def _note_limits(model: Regression) -> None:

@@ -18,6 +18,12 @@ OTHERS_PER_EVENT, FEWEST_OTHERS = 4, 10_000  # how many rows without the event a
 MOST_CELLS = 2**25  # in a bag
 LAB_DROPOUT = 0.3  # the largest share of a stay's seldom measured variables that is hidden
 MAX_BINS = 31
+UNDERSAMPLING = (
+    "Rows without the event were undersampled at any site that has over "
+    f"{FEWEST_OTHERS:,} of them: each bag of trees drew {OTHERS_PER_EVENT} for each row with the "
+    f"event, or {FEWEST_OTHERS:,} if that is more. Its logit was then shifted back to the site's "
+    "own event rate, and the committee was calibrated on tune data that was not resampled."
+)
 
 
 @dataclass(frozen=True)

@@ -2,7 +2,7 @@
 
 import zlib
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import TYPE_CHECKING, Annotated, Self
 
@@ -19,11 +19,11 @@ from secondsite.models.site_checks import note_differences, require_shared
 from secondsite.models.tabular.model import TabularModel, best_known, site_features
 from secondsite.models.tabular.summaries import Feature
 from secondsite.models.trees.forest import TYPES, Forest
-from secondsite.models.trees.growing import BAGS, boosting_for, grow
+from secondsite.models.trees.growing import BAGS, UNDERSAMPLING, boosting_for, grow
 from secondsite.models.trees.shapley import shapley_values
 from secondsite.models.variables import Variable
 from secondsite.notices import notice
-from secondsite.report.page import ReportTable, Row, Section
+from secondsite.report.page import MOST_SITE_ROWS, ReportTable, Row, Section
 from secondsite.report.words import percent
 from secondsite.storage.checkpoints import EpochFile
 from secondsite.storage.model_file import ModelFile
@@ -156,6 +156,15 @@ class Committee(TabularModel):
         for derived in ("variables", "features", "forest"):
             vars(self).pop(derived, None)
 
+    def refitted_to(self, sites: Sequence[SiteFragment]) -> Self | None:
+        digests = {site.key for site in sites}
+        kept = {key: own for key, own in self.grown.items() if digests_in(key) & digests}
+        if any(digests_in(key) - digests for key in kept):
+            return None  # those trees were grown on pooled rows
+        model = type(self)(replace(self.card), self.seed, kept)
+        model.check_enough(())
+        return model
+
     def check_enough(self, training: Sequence[SiteFragment]) -> None:
         if not (self.grown or any(_weight(own.train) >= FEWEST_OF_EACH for own in training)):
             raise InputError(
@@ -173,11 +182,14 @@ class Committee(TabularModel):
             "weighted mean of theirs, which is then calibrated."
         )
         header = ["Member", "Training patients with the rarer outcome", "Weight"]
-        table = ReportTable("committee", "The members and their weights", header, rows)
+        table = ReportTable(
+            "committee", "The members and their weights", header, rows, most_rows=MOST_SITE_ROWS
+        )
         weights = {member.name: member.weight / total for member in ordered}
         return Supplement(
             sections=[Section("The committee", [text], tables=[table])],
             metrics={"committee": weights},
+            undersampling=UNDERSAMPLING,
         )
 
     def settings(self) -> dict[str, object]:

@@ -8,7 +8,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from secondsite.evidence.forecasts import Horizon, Rollouts
 from secondsite.evidence.measures import MEASURES
 from secondsite.report.canvas import GUIDE, draw, label, point_style
-from secondsite.report.page import Cell, Figure, ReportTable, Row, Section
+from secondsite.report.page import MOST_SITE_ROWS, Cell, Figure, ReportTable, Row, Section
 from secondsite.report.words import cell
 
 TITLE = "Forecasts by horizon"
@@ -52,23 +52,19 @@ def _ahead(horizon: Horizon) -> str:
     return "1 step" if horizon.steps == 1 else f"{horizon.steps} steps"
 
 
-def _by_horizon(sites: HorizonsBySite) -> list[tuple[Horizon, ...]]:
-    """Regroup the results into one tuple for each horizon, with an entry for each site."""
-    return list(zip(*sites.values(), strict=True))
-
-
 def _paired(
     name: str, caption: str, sites: HorizonsBySite, show: Callable[[Rollouts], str]
 ) -> ReportTable:
     """Tabulate one free-running measure, with its teacher-forced value as a note."""
     rows: list[Row] = [
         [
-            _ahead(each[0]),
-            *(Cell(show(h.free_running), f"teacher-forced {show(h.teacher_forced)}") for h in each),
+            site,
+            *(Cell(show(h.free_running), f"teacher-forced {show(h.teacher_forced)}") for h in own),
         ]
-        for each in _by_horizon(sites)
+        for site, own in sites.items()
     ]
-    return ReportTable(name, f"{caption}, free-running", ["Ahead", *sites], rows, wide=True)
+    header = ["Site", *(f"{_ahead(horizon)} ahead" for horizon in next(iter(sites.values())))]
+    return ReportTable(name, f"{caption}, free-running", header, rows, most_rows=MOST_SITE_ROWS)
 
 
 def _vitals(sites: HorizonsBySite) -> ReportTable:
@@ -79,15 +75,15 @@ def _vitals(sites: HorizonsBySite) -> ReportTable:
             return Cell("–", "not measured")
         return Cell(f"{found.rmse:.3g}", f"covers {found.coverage:.0%}, {found.width:.3g} wide")
 
-    steps = _by_horizon(sites)
-    names = dict.fromkeys(name for first in steps[0] for name in first.free_running.variables)
     rows: list[Row] = [
-        [f"{name}, {_ahead(each[0])}", *(described(horizon, name) for horizon in each)]
-        for name in names
-        for each in (steps[0], steps[-1])
+        [site, name, described(own[0], name), described(own[-1], name)]
+        for site, own in sites.items()
+        for name in own[0].free_running.variables
     ]
+    steps = next(iter(sites.values()))
+    header = ["Site", "Vital", *(f"{_ahead(horizon)} ahead" for horizon in (steps[0], steps[-1]))]
     caption = "Each vital's RMSE and interval, free-running and in its own units"
-    return ReportTable("forecast_vitals", caption, ["Vital", *sites], rows, wide=True)
+    return ReportTable("forecast_vitals", caption, header, rows, most_rows=MOST_SITE_ROWS)
 
 
 def _risks(sites: HorizonsBySite) -> ReportTable:
@@ -103,7 +99,7 @@ def _risks(sites: HorizonsBySite) -> ReportTable:
         for h in horizons
     ]
     caption = "Calibration of the risk, free-running and teacher-forced"
-    return ReportTable("forecast_risk", caption, header, rows)
+    return ReportTable("forecast_risk", caption, header, rows, most_rows=MOST_SITE_ROWS)
 
 
 def _curves(name: str, caption: str, sites: HorizonsBySite, key: str, guide: float) -> Figure:

@@ -196,6 +196,11 @@ class Twin(Averageable, Prunable, Forecaster, Explainable, Exportable):
             **training_settings(self.network.settings.recipe, self.journey),
         }
 
+    def describe(self) -> Supplement:
+        from secondsite.models.twin.static_ensemble_fit import UNDERSAMPLING
+
+        return Supplement(undersampling=UNDERSAMPLING) if self.panel_visits else Supplement()
+
     def to_file(self) -> ModelFile:
         network, visits = self.network, self.journey.visits
         details = _TwinDetails(

@@ -22,7 +22,7 @@ from secondsite.data.stays.large.shards import ROLES
 from secondsite.data.stays.mapped import mapped, room_in_cache
 from secondsite.data.stays.stays import Clock, Target, offsets_of
 from secondsite.data.tables.reading import table_of
-from secondsite.notices import notice, status
+from secondsite.notices import Exclusion, exclude, notice, status
 from secondsite.version import __version__
 
 _FILES = ("values", "steps.parquet", "stays.parquet", "about.json")
@@ -41,6 +41,7 @@ class _About:
     simulated: bool
     layout: str
     notices: list[str]
+    exclusions: list[Exclusion]
 
 
 def cached(description: Description, settings: object, read: ReadShard) -> UncutSite:
@@ -116,7 +117,7 @@ def _prepare(description: Description, read: ReadShard, entry: Path) -> None:
     groups = stays.groups.rename(lambda name: _GROUP + name)
     by_stay.with_columns(groups.get_columns()).write_parquet(entry / "stays.parquet")
     kinds = stays.variables, stays.treatments, stays.target, stays.clock, stays.long
-    about = _About(*kinds, site.simulated, site.layout, made.notices)
+    about = _About(*kinds, site.simulated, site.layout, made.notices, made.exclusions)
     (entry / "about.json").write_bytes(TypeAdapter(_About).dump_json(about))
     (entry / "checksum").write_text(_checksums(entry))
 
@@ -129,6 +130,8 @@ def _load(entry: Path) -> UncutSite:
         values = mapped(file, len(about.variables))
     for message in about.notices:
         notice(message)
+    for exclusion in about.exclusions:
+        exclude(**vars(exclusion))
     data = stays_class(about.target)(
         stays["id"],
         stays["patient"],

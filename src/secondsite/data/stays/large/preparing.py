@@ -21,7 +21,7 @@ from secondsite.data.stays.large.merging import merged
 from secondsite.data.stays.large.shards import shard_count, shards
 from secondsite.data.stays.mapped import mapped
 from secondsite.data.stays.stays import Stays
-from secondsite.notices import keep_notices, kept_notices
+from secondsite.notices import Exclusion, exclude, keep_notices, kept_exclusions, kept_notices
 from secondsite.progress import progress
 
 # A site, and for each stay the name of the site that it is cut into, if any.
@@ -37,6 +37,7 @@ class Prepared:
     values: Iterator[np.ndarray]  # block by block
     by_stay: pl.DataFrame  # id, and any split and site
     notices: list[str]
+    exclusions: list[Exclusion]
 
 
 def prepare(description: Description, read: ReadShard, scratch: Path) -> Prepared:
@@ -49,7 +50,9 @@ def prepare(description: Description, read: ReadShard, scratch: Path) -> Prepare
         if "split" in by_stay.columns:  # a patient's stays may lie in several shards
             splits.own_split(source, stays.patients, pl.Series(splits.PARTS)[by_stay["split"]])
         whole = replace(sites[0], data=stays, simulated=any(site.simulated for site in sites))
-        return Prepared(whole, values, by_stay, [*kept_notices(), *shard_notices])
+        return Prepared(
+            whole, values, by_stay, [*kept_notices(), *shard_notices], kept_exclusions()
+        )
 
 
 def _read_shards(
@@ -58,6 +61,7 @@ def _read_shards(
     """Read each shard, move its values to a file, and keep one notice of each kind."""
     found: list[UncutSite] = []
     lacking: list[DeferredErrors] = []
+    exclusions: list[Exclusion] = []
     shard_notices, count = dict[str, str](), shard_count(description)
     with progress("Preparing a large site", count) as advance:
         for index, shard in enumerate(shards(description, scratch)):
@@ -68,6 +72,8 @@ def _read_shards(
                 except NothingLeft as error:
                     nothing = error
                     continue
+                finally:
+                    exclusions += kept_exclusions()
                 for message in kept_notices():
                     kind = re.sub(r"[\d, ]+", " ", message)
                     shard_notices.setdefault(kind, f"In one of {count} shards: {message}")
@@ -82,6 +88,8 @@ def _read_shards(
     for name, fault in lacking[0].items():
         if all(name in deferred for deferred in lacking):
             raise fault
+    for exclusion in exclusions:
+        exclude(**vars(exclusion))
     return found, list(shard_notices.values())
 
 

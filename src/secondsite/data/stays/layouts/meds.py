@@ -17,7 +17,7 @@ from secondsite.data.tables.reading import parquet_table, read_table
 from secondsite.data.tables.table import Table
 from secondsite.data.tables.times import HOUR_MS, TimeReader
 from secondsite.errors import InputError, listed
-from secondsite.notices import notice
+from secondsite.notices import exclude, notice
 
 WINDOW_HOURS = 48.0  # before a prediction time, unless the description gives a length
 MOST_CODES = 200  # the commonest are kept, and any that the model knows
@@ -54,6 +54,7 @@ def read_meds(
         notice(
             f"{path.name}: {len(windows) - len(kept):,} label(s) are for subjects with no events."
         )
+        exclude(path.name, "no measurements", len(windows) - len(kept), "stay")
 
     events = _commonest(path, pl.concat(parts), known)
     marks = kept.select("id", time=pl.lit(0.0), variable=pl.lit(BIRTH), value=pl.lit(1.0))

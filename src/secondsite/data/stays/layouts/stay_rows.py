@@ -19,7 +19,7 @@ from secondsite.data.tables.codes import places_in
 from secondsite.data.tables.table import Table
 from secondsite.data.tables.times import UNITS, TimeReader, Times, not_a_time
 from secondsite.errors import InputError
-from secondsite.notices import notice
+from secondsite.notices import exclude, notice
 
 LATEST_HOUR = 20_000  # times whose median is later than this cannot be hours of a stay
 _SITE_MARK = "\x1f"  # between an id and its site, where ids repeat from site to site
@@ -128,6 +128,7 @@ class StayIndex:
             )
         if strays := row_keys.filter(~known).n_unique():
             notice(f"{table.name}: {strays:,} stay(s) have no measurements, and are left out.")
+            exclude(table.name, "no measurements", strays, "stay" if self.timed else "patient")
         part = StayRows(
             table.take(known), self._stays(row_keys.filter(known)), times and times[known]
         )
@@ -162,10 +163,20 @@ class StayIndex:
         """Keep the rows that pass the description's filters on this table's columns."""
         for name, condition in self.description.filter.items():
             if column := table.find(name):
-                kept = matches(table.groups(column), condition, table.source)
+                lost, unit = self._count(table), "stay" if self.timed else "patient"
+                try:
+                    kept = matches(table.groups(column), condition, table.source)
+                    table = table.take(kept)
+                    lost -= self._count(table)
+                finally:  # a shard of which nothing is left must be counted too
+                    exclude(table.name, f"the filter on {column}", lost, unit)
                 notice(f"{table.name}: the filter on {column} leaves out {(~kept).sum():,} row(s).")
-                table = table.take(kept)
         return table
+
+    def _count(self, main: Table) -> int:
+        """Count the stays in the table of measurements."""
+        site = find_role(main, self.description, "site")
+        return main.cells.select(*{self._id, site or self._id}).n_unique()
 
     def _timed(self, table: Table, column: str) -> tuple[Table, Times]:
         """Return the rows whose time can be read, and those times."""
@@ -175,6 +186,7 @@ class StayIndex:
         unread = np.isnan(times.hours)
         what = f"have no readable {column}, and are skipped"
         table.tolerate(np.flatnonzero(unread), what, lambda row: not_a_time(table, column, row))
+        exclude(table.name, f"no readable {column}", unread.sum(), "row")
         return (table.take(~unread), times[~unread]) if unread.any() else (table, times)
 
     def _with_dates(self, table: Table, column: str, times: Times) -> Times:
@@ -207,4 +219,5 @@ def _with_filled(table: Table, cells: pl.Series) -> Table:
     empty, column = cells.is_null().to_numpy(), cells.name
     what = f"have no {column}, and are skipped"
     table.tolerate(np.flatnonzero(empty), what, lambda row: table.empty(column, row))
+    exclude(table.name, f"no {column}", empty.sum(), "row")
     return table.take(~empty) if empty.any() else table

@@ -1,0 +1,64 @@
+"""The section on who was studied: the flow of participants, Table 1, and the counts by site."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+
+from secondsite.evidence.totals import total_counts
+from secondsite.evidence.validation import Validation
+from secondsite.report.characteristics import Characteristics, table_one
+from secondsite.report.page import ReportTable, Row, Section
+from secondsite.report.tables import count_table
+from secondsite.report.words import SUPPRESSION, counted
+
+ROLE_NAMES = {
+    "internal test": "Internal tests",
+    "external": "External sites",
+    "left out": "Sites left out in turn",
+    "recalibrated here": "Recalibrated sites",
+    None: "All sites",
+}
+
+
+@dataclass(frozen=True)
+class Step:
+    """One line of the flow of participants."""
+
+    data: str
+    what: str
+    count: int
+    unit: str
+
+
+@dataclass(frozen=True)
+class Participants:
+    """What a command knows of its data, beyond the rows that it scores."""
+
+    flow: Sequence[Step] = field(default_factory=list)  # from the files up to the scored parts
+    characteristics: Characteristics | None = None
+
+
+def scoring_flow(validation: Validation) -> list[Step]:
+    """Return the last steps of the flow, from the patients of each role to those scored."""
+    steps = []
+    for role in dict.fromkeys(site.role for site in validation.sites):
+        counts = total_counts([s.evidence.counts for s in validation.sites if s.role == role])
+        lost = {"no outcome": counts.patients_without_label}
+        lost["no score" if validation.is_score else "no risk"] = counts.patients_without_risk
+        lines = {"To be scored": counts.patients + sum(lost.values())} if any(lost.values()) else {}
+        lines |= {f"Left out: {reason}": count for reason, count in lost.items() if count}
+        lines["Scored"] = counts.patients
+        steps += [Step(ROLE_NAMES[role], what, count, "patient") for what, count in lines.items()]
+    return steps
+
+
+def cohort_section(validation: Validation, participants: Participants) -> Section:
+    rows: list[Row] = [
+        [step.what, step.data, counted(step.count, step.unit)]
+        for step in (*participants.flow, *scoring_flow(validation))
+    ]
+    note = "Each exclusion is counted once, under the first reason that applies."
+    tables = [ReportTable("flow", "Flow of participants", ["Step", "Data", "Number"], rows, note)]
+    text = [SUPPRESSION]
+    if participants.characteristics:
+        tables.append(table_one(participants.characteristics, validation.outcome))
+    return Section("Cohort", text, tables=[*tables, count_table(validation)])
