@@ -1,21 +1,39 @@
 """The learners of tables on the International Stroke Trial, with death at six months.
 
-stroke.py [relay] [countries]
+stroke.py [relay] [countries] [crossvalidate] [recalibrate]
 
 `relay` times the regression over the 466 hospitals, beside its own pooled fit and scikit-learn's.
 `countries` leaves out, in four groups, the countries that have 200 patients or more.
+`crossvalidate` times that command, with the countries and with the hospitals as the sites.
+`recalibrate` gives the log loss at a country that was left out, after an update on a few patients.
 """
 
+import json
 import logging
 import sys
+import tempfile
+from contextlib import suppress
+from itertools import product
+from pathlib import Path
 
 import numpy as np
 import polars as pl
-from common import real_data, seconds
+from common import command, real_data, seconds
+from scipy.special import logit
 from sklearn.linear_model import LogisticRegression
 
+import secondsite
+from secondsite.data.predictions.reading import Columns, read_predictions
 from secondsite.data.stays.reader import StayReader
+from secondsite.data.tables.reading import table_of
+from secondsite.evidence.calibration import Calibration, clipped
+from secondsite.evidence.estimate import Undefined
 from secondsite.evidence.measures import measure
+from secondsite.evidence.outcome import Outcome
+from secondsite.evidence.recalibration import calibrated, refit
+from secondsite.evidence.shrinkage import Spread, shrunk_refit, spreads_in
+from secondsite.evidence.site import evaluate_site
+from secondsite.evidence.validation import EvaluatedSite, Validation
 from secondsite.models.card import Card
 from secondsite.models.options import TrainOptions
 from secondsite.models.registry import trainable_class
@@ -29,13 +47,18 @@ from secondsite.runs.train import calibrate, new_model, train_across
 BASELINE = ["RDELAY", "RCONSC", "SEX", "AGE", "RSLEEP", "RATRIAL", "RCT", "RVISINF", "RHEP24"]
 BASELINE += ["RASP3", "RSBP", *(f"RDEF{n}" for n in range(1, 9)), "STYPE", "RXASP", "RXHEP"]
 GROUPS, SEEDS = 4, 5
+FEWEST_PATIENTS, DRAWS = 400, 200
 
 
-def sites_by(column):
+def trial(column, *variables):
     path = real_data("cohorts") / "ist.csv.gz"
     rows = pl.read_csv(path, encoding="utf8-lossy", infer_schema_length=None)
     died = pl.when(pl.col("OCCODE").is_between(1, 4)).then(pl.col("OCCODE") == 1).cast(int)
-    return StayReader()(rows.select(*BASELINE, site=column, label=died))
+    return rows.select(*variables, site=column, label=died)
+
+
+def sites_by(column):
+    return StayReader()(trial(column, *BASELINE))
 
 
 def fitted(kind, sites, **options):
@@ -84,7 +107,62 @@ def countries():
             print(kind, seed, np.mean(found, 0).round(3), flush=True)
 
 
+def crossvalidate():
+    with tempfile.TemporaryDirectory() as folder:
+        path, out = Path(folder) / "ist.csv", Path(folder) / "run"
+        for column, kind in product(("COUNTRY", "HOSPNUM"), ("regression", "trees")):
+            trial(column, *BASELINE).write_csv(path)
+            time, _ = command("crossvalidate", kind, path, "--out", out, "--force")
+            metrics = json.loads((out / "metrics.json").read_text())
+            print(f"{kind} by {column}: {len(metrics['folds'])} folds, {time:.0f} s")
+            print(*metrics["summary"][:1], flush=True)
+
+
+def recalibrate():
+    """Update on random patients of a country, and score the rest. The spread between countries is
+    measured without that country."""
+    with tempfile.TemporaryDirectory() as folder:
+        run = secondsite.crossvalidate(
+            "regression", trial("COUNTRY", *BASELINE), folder, resamples=0
+        )
+    models = {
+        "regression": run.predictions,
+        "EXPD6": trial("COUNTRY", pl.col("EXPD6").alias("risk")),
+    }
+    for name, rows in models.items():
+        samples = read_predictions(
+            table_of(rows.drop_nulls("label"), name), Columns(), None
+        ).samples()
+        sites = [EvaluatedSite(n, None, False, evaluate_site(s, 1000)) for n, s in samples.items()]
+        large = [site for site in sites if site.evidence.counts.patients >= FEWEST_PATIENTS]
+        print(f"{name}, {len(large)} countries; none, intercept, both, usual prior, measured")
+        for patients in (10, 25, 50, 100, 200, 300):
+            rng, losses = np.random.default_rng(0), []
+            for site in large:
+                others = Validation(Outcome(), [s for s in sites if s is not site], None, 1000)
+                spread = spreads_in(others)
+                losses += [
+                    update_losses(samples[site.name], patients, spread, rng) for _ in range(DRAWS)
+                ]
+            print(patients, np.mean(losses, 0).round(4), flush=True)
+
+
+def update_losses(sample, patients, spread, rng):
+    fit, rest = np.split(rng.permutation(len(sample.labels)), [patients])
+    y, z = sample.labels, logit(clipped(sample.risks))
+    fits = [(Calibration(),)] * 3
+    for at, slope in ((1, False), (2, True)):
+        with suppress(Undefined):  # then the model stays as it is
+            fits[at] = refit("binary", y[fit], z[fit], slope=slope)
+    fits += [
+        shrunk_refit("binary", y[fit], z[fit], np.arange(patients), own)
+        for own in ([Spread()], spread)
+    ]
+    return [np.logaddexp(0, (1 - 2 * y[rest]) * calibrated(z[rest], own)).mean() for own in fits]
+
+
 logging.getLogger("secondsite").setLevel(logging.ERROR)
 with hide_progress():
-    for part in sys.argv[1:] or ["relay", "countries"]:
-        {"relay": relay, "countries": countries}[part]()
+    parts = {part.__name__: part for part in (relay, countries, crossvalidate, recalibrate)}
+    for name in sys.argv[1:] or parts:
+        parts[name]()
