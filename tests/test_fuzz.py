@@ -18,7 +18,6 @@ def test_valid_input_is_read_and_other_input_is_read_or_refused(generate, tmp_pa
         assert outcomes["refused"] >= SEEDS // 4
 
 
-@pytest.mark.xfail(raises=InputError, strict=True, reason="polars takes the name for a pattern")
 def test_a_parquet_column_may_be_named_like_a_pattern(tmp_path):
     STAYS.rename({"MAP": "*"}).write_parquet(tmp_path / "stays.parquet")
     assert "*" in inspect(tmp_path / "stays.parquet").sites["stays"].variables

@@ -83,7 +83,7 @@ def test_one_wrong_year_never_makes_a_huge_grid(year, tmp_path, caplog):
         ("a,soon,HR,1", "no readable time"),
         (",5,HR,1", "no id"),
         ("a,5,,1", "no variable"),
-        ("a,5,HR,hemolysed", "no number in value"),
+        ("a,5,HR,8O", "no number in value"),
         ("a,5", "wrong number of fields"),
         ("id,time,variable,value", "no readable time"),
     ],

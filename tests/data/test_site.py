@@ -95,7 +95,6 @@ def test_labels_that_need_a_word_from_the_user(labels, positive, message, tmp_pa
         ("id,hour,HR\n1,1,80\n1,2,81", "no column 'time'"),
         ("id,time,label\n1,1,0", "no variables"),
         ("id,time,HR\n1,1,80\n,2,80", "line 3: id is empty"),
-        ("id,time,HR\n1,1,80\n2,1,80\n1,1,81", "line 4: time 1 is repeated"),
         ("id,time,patient,HR\n1,1,a,80\n1,2,b,80", "line 3: patient changes"),
         ("id,time,patient,split,HR\n1,1,a,train,80\n2,1,a,test,80", "1 patient"),
         ("id,time,split,HR\n1,1,holdout,80", "train, tune or test"),

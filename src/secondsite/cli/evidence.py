@@ -9,6 +9,11 @@ import secondsite
 from secondsite.cli import options
 from secondsite.cli.output import show_run
 
+Encoding = Annotated[
+    str | None,
+    Option(metavar="NAME", help="The encoding of a table that is not UTF-8, such as cp1250."),
+]
+
 
 def validate(
     predictions: Annotated[
@@ -35,6 +40,7 @@ def validate(
         str | None, options.column("a points score, which is no risk, such as APACHE")
     ] = None,
     missing: options.Missing = None,
+    encoding: Encoding = None,
     precision: Annotated[
         list[str] | None,
         Option(

@@ -7,6 +7,7 @@ from typer import Argument, Option
 
 import secondsite
 from secondsite.cli import options
+from secondsite.cli.evidence import Encoding
 from secondsite.cli.output import show_run
 
 _Seed = Annotated[
@@ -143,6 +144,7 @@ def recalibrate(
         str | None, Option("--site", metavar="COL", help="The column of sites, in such a table.")
     ] = None,
     missing: options.Missing = None,
+    encoding: Encoding = None,
     positive: options.Positive = None,
     by: options.By = None,
     resamples: options.Resamples = 1000,

@@ -15,6 +15,7 @@ from secondsite.data.stays.description import Bounds, Description
 from secondsite.data.stays.large.deferred_errors import NothingLeft
 from secondsite.data.stays.raw import RawStays
 from secondsite.data.tables.labels import canonical
+from secondsite.data.tables.names import in_one_case
 from secondsite.errors import InputError, listed
 from secondsite.notices import exclude, notice
 
@@ -91,8 +92,7 @@ def site_names(sites: pl.Series | None, column: str | None, source: str) -> pl.S
     """
     if sites is None or (sites.n_unique() == 1 and not column):
         return None
-    spelled = {name.casefold(): name for name in sites.drop_nulls().unique().sort(descending=True)}
-    sites = sites.replace({name: spelled[name.casefold()] for name in sites.drop_nulls().unique()})
+    sites = in_one_case(sites)
     names = sites.fill_null(NO_SITE).unique().sort()
     if len(names) > MAX_SITES:
         raise InputError(

@@ -13,7 +13,6 @@ class SingleRows(Data):
     """The base of a dataclass in which every field has one entry for each row."""
 
     labels: np.ndarray
-    groups: pl.DataFrame
 
     @property
     def label_matrix(self) -> np.ndarray:

@@ -13,6 +13,7 @@ import numpy as np
 import polars as pl
 
 from secondsite.data import splits
+from secondsite.data.tables.names import composed
 from secondsite.evidence.utility import youden_gains
 from secondsite.notices import notice
 
@@ -33,6 +34,7 @@ class Data(ABC):
 
     ids: pl.Series
     patients: pl.Series
+    groups: pl.DataFrame  # a row for each unit and a column for each `--by`, or else empty
     treatments: frozenset[str] = frozenset()  # the variables that are given, and not measured
 
     def __len__(self) -> int:
@@ -226,5 +228,5 @@ def with_distinct_names(sites: list[Site[D]]) -> list[Site[D]]:
 def site_name(path: Path) -> str:
     """Return a folder's name, or a file's name without its suffixes."""
     if path.is_dir():
-        return path.resolve().name
-    return Path(path.name.removesuffix(".gz")).stem
+        return composed(path.resolve().name)
+    return composed(Path(path.name.removesuffix(".gz")).stem)

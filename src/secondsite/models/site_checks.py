@@ -77,7 +77,8 @@ def note_unknown(variables: Sequence[Variable], stays: Stays, site: str) -> None
 
 
 def note_differences(variables: Sequence[Variable], stays: Stays, site: str) -> None:
-    """Give notice of variables that the site lacks, or seems to record in another unit."""
+    """Give notice of variables that the site lacks, or whose values are unlike the model's."""
+    far = {}
     used = [variable for variable in variables if variable.stays]
     if lacking := stays.lacking([variable.name for variable in used]):
         hint = _rename_hint(lacking, _unknown_variables(used, stays))
@@ -92,6 +93,17 @@ def note_differences(variables: Sequence[Variable], stays: Stays, site: str) -> 
             known = variable.centre, variable.spread
             if guess := likely_conversion(variable.name, values, known):
                 notice(guess.advice(variable.name, site), site)
+            elif count := np.count_nonzero(variable.is_far(values)):
+                far[variable] = count
+    if far:
+        ordered = sorted(far, key=far.__getitem__, reverse=True)
+        counts = (f"{far[own]:,} value(s) of {own.name}" for own in ordered)
+        notice(
+            f"{site} has {listed(counts, 20)} far outside all that the model learned from, which "
+            f"for {ordered[0].name} is {ordered[0].low:g} to {ordered[0].high:g}. They are used as "
+            "they are. If they are codes or errors, set missing or [ranges] in site.toml.",
+            site,
+        )
 
 
 def _unknown_variables(used: Sequence[Variable], stays: Stays, *, rare: bool = False) -> list[str]:

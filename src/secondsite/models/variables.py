@@ -12,6 +12,7 @@ from secondsite.errors import listed
 from secondsite.notices import notice
 
 RELIABLE_SCALE_STAYS = 20  # a scale from fewer stays than this is replaced if a later site has more
+RANGE_STAYS = 10
 FEW_STAYS = 3  # a name that fewer stays have is left out of a model, and such a value is rounded
 VITAL_FREQUENCY = 0.2  # a vital sign is measured at this share of the steps or more
 LINEAR_RANGE = 2.0  # in spreads from the centre; beyond it, values are compressed like a logarithm
@@ -53,6 +54,17 @@ class Variable:
     def __post_init__(self) -> None:
         if min(self.spread, self.stays, self.frequency) < 0:
             raise ValueError("a variable has a negative spread or count")
+
+    def is_far(self, values: np.ndarray) -> np.ndarray:
+        """Mark the values that are beyond its range by that range's width, or have a new sign.
+
+        A clock runs on without limit, and a range from very few stays says little.
+        """
+        width = self.high - self.low
+        if self.tick or not width or self.stays < RANGE_STAYS:
+            return np.zeros(values.shape, bool)
+        low = values < 0 if 0 <= self.low < width else values <= self.low - width
+        return low | (values >= self.high + width)
 
     @property
     def vital(self) -> bool:

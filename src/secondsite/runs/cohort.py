@@ -6,9 +6,11 @@ from pathlib import Path
 from typing import Any, Generic
 
 import numpy as np
+import polars as pl
 
 from secondsite.data.photos.checking import UnusableImages
 from secondsite.data.places import PART_MARK
+from secondsite.data.predictions.groups import require_few_groups
 from secondsite.data.site import D, Reader, Site, TrainingReader, shared_units, with_distinct_names
 from secondsite.data.splits import TUNE
 from secondsite.errors import InputError, listed
@@ -109,6 +111,9 @@ def read_sites(
                 f"({site.data.guide}), or get "
                 "its risks with `secondsite predict`."
             )
+    for columns in zip(*(site.data.groups for site in sites), strict=True):
+        each = (column.to_frame(columns[0].name) for column in columns)
+        require_few_groups(pl.concat(each, how="vertical_relaxed").to_series())
     inside, outside = sites[:count], sites[count:]
     _require_apart(inside, outside)
     _require_unseen(inside, outside, seen)

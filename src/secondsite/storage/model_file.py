@@ -7,7 +7,7 @@ import hashlib
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
 
@@ -16,6 +16,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import load, save
 
 from secondsite.data.files import require_exists
+from secondsite.data.tables.names import composed
 from secondsite.errors import InputError
 from secondsite.version import __version__
 
@@ -94,7 +95,7 @@ def _verified(metadata: dict[str, str], tensors: dict[str, np.ndarray]) -> Model
         raise ValueError("its checksum does not match")
     if not isinstance(model.kind, str) or not isinstance(model.details, dict):
         raise ValueError("it does not say what it holds")
-    return model
+    return replace(model, details=composed(model.details))  # as the names in any data are read
 
 
 @contextmanager

@@ -1,5 +1,6 @@
 """The function `follow`, which runs a twin on one patient as new rows arrive."""
 
+from collections import Counter
 from collections.abc import Mapping
 from pathlib import Path
 from typing import Any
@@ -8,6 +9,7 @@ import numpy as np
 import polars as pl
 import torch
 
+from secondsite.data.stays.plausible import possible_range
 from secondsite.errors import InputError
 from secondsite.models.twin.draws import shared_draws
 from secondsite.models.twin.forecast import ForecastRequest, forecast_origins
@@ -31,6 +33,7 @@ class LivePatient:
         self._read = RowReader([v.name for v in twin.network.variables], twin.card.step or 1.0)
         self._carried = self._step.start(1)
         self._now: Origins | None = None
+        self._odd = Counter[str]()
 
     @property
     def threshold(self) -> float | None:
@@ -49,10 +52,28 @@ class LivePatient:
         Returns:
             The risk after this step.
         """
-        for values in torch.from_numpy(self._read(row)).to(self._carried):
+        read = self._read(row)
+        self._note_odd_values(read[-1])
+        for values in torch.from_numpy(read).to(self._carried):
             state, doses, self._carried = self._step.take(values[None], self._carried)
         self._now = Origins(np.zeros(1, int), state, doses)
         return float(self._twin.calibrated(self._twin.network.logit(state).double()).sigmoid())
+
+    def _note_odd_values(self, values: np.ndarray) -> None:
+        """Give a notice of a variable's first odd value, and again at its tenth and so on."""
+        for variable, value in zip(self._twin.network.variables, values, strict=True):
+            if variable.treatment or np.isnan(value):
+                continue
+            low, high = possible_range(variable.name) or (-np.inf, np.inf)
+            learned = variable.low <= value <= variable.high
+            if variable.is_far(value) or not (learned or low <= value <= high):
+                self._odd[variable.name] += 1
+                if str(count := self._odd[variable.name]).rstrip("0") == "1":
+                    notice(
+                        f"{count:,} value(s) of {variable.name} so far are impossible, or far "
+                        f"outside the {variable.low:g} to {variable.high:g} that the model learned "
+                        "from. They are used as they are, so give None for a missing value."
+                    )
 
     @torch.no_grad()
     @one_thread()

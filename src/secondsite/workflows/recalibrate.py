@@ -55,6 +55,7 @@ def recalibrate(
     patient: str | None = None,
     site_column: str | None = None,
     missing: str | float | Sequence[str | float] = (),
+    encoding: str | None = None,
     positive: str | None = None,
     by: str | Sequence[str] = (),
     resamples: int = RESAMPLES,
@@ -84,6 +85,7 @@ def recalibrate(
         patient: Its column of patient ids, if that does not have a usual name.
         site_column: Its column of sites, if not named `site`. The command calls it `--site`.
         missing: One or more codes, such as -1, that stand for a missing value in it.
+        encoding: Its encoding, if it is a text file that is not UTF-8.
         positive: The label that stands for the event, if the labels are not 0 and 1.
         by: A column that forms subgroups, or a list of them.
         resamples: The number of resamples of patients, from which the intervals come.
@@ -108,16 +110,17 @@ def recalibrate(
             sources(site),
             Path(out),
             replace(columns, positive=event, by=subgroup_columns(by)),
+            encoding=encoding,
             slope=not intercept_only,
             shrink=shrink,
             seed=seed or 0,
             resamples=resamples,
             force=force,
         )
-    if columns != Columns(missing=[]):
+    if encoding or columns != Columns(missing=[]):
         raise InputError(
-            "--label, --risk, --patient, --site and --missing are for a table of predictions. For "
-            "a model's site, give them in a site.toml."
+            "--label, --risk, --patient, --site, --missing and --encoding are for a table of "
+            "predictions. For a model's site, give them in a site.toml."
         )
     if not sources(site):
         raise InputError(f"{model} holds no data. Name the site to recalibrate it at after it.")

@@ -13,6 +13,7 @@ import polars as pl
 from secondsite.data import splits
 from secondsite.data.predictions.reading import Columns, read_predictions, read_unlabelled
 from secondsite.data.predictions.table import Predictions
+from secondsite.data.tables.names import composed
 from secondsite.data.tables.reading import TABLE_SUFFIXES, table_of
 from secondsite.errors import InputError, listed, suggestion
 from secondsite.evidence.calibration import Calibration, clipped
@@ -57,6 +58,7 @@ def recalibrate_table(
     out: Path,
     columns: Columns,
     *,
+    encoding: str | None,
     slope: bool,
     shrink: bool,
     seed: int,
@@ -64,7 +66,7 @@ def recalibrate_table(
     force: bool,
 ) -> Run:
     """Fit an update at each site, and write the updated risks with a report on them."""
-    whole, labelled, wanted = _read(source, sites, columns)
+    whole, labelled, wanted = _read(source, sites, columns, encoding)
     spreads = _spreads(whole) if shrink else ()
 
     def fit(labels: np.ndarray, logits: np.ndarray, patient: np.ndarray) -> Calibrations:
@@ -108,14 +110,16 @@ def recalibrate_table(
     return Run(**vars(write_report(out, validation, extras, force)), predictions=frame)
 
 
-def _read(source: Any, sites: Sequence[Any], columns: Columns) -> tuple[Predictions, ...]:
+def _read(
+    source: Any, sites: Sequence[Any], columns: Columns, encoding: str | None
+) -> tuple[Predictions, ...]:
     """Return the rows that show the spread between sites, those to fit, and those to update.
 
     `sites` are names of sites in the table, or one further table of labelled rows.
     """
-    table = table_of(source, "the predictions")
+    table = table_of(source, "the predictions", encoding=encoding)
     if len(sites) == 1 and not isinstance(sites[0], int) and is_table(sites[0]):
-        other = table_of(sites[0], "the site")
+        other = table_of(sites[0], "the site", encoding=encoding)
         own = replace(columns, site=columns.site and other.find(columns.site))
         labelled = replace(read_predictions(other, own, None), alarms=None)
         if labelled.keys["site"].n_unique() > 1:
@@ -133,7 +137,10 @@ def _read(source: Any, sites: Sequence[Any], columns: Columns) -> tuple[Predicti
         notice(f"{table.name} only shows how sites differ. The risks of {other.name} are updated.")
         return given, labelled, labelled
     whole = replace(read_predictions(table, columns, None), alarms=None)
-    names, known = [str(site) for site in sites], whole.keys["site"].unique().sort().to_list()
+    names, known = (
+        [composed(str(site)) for site in sites],
+        whole.keys["site"].unique().sort().to_list(),
+    )
     for name in names:
         if name not in known:
             raise InputError(

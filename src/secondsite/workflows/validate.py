@@ -46,6 +46,7 @@ def validate(
     by: str | Sequence[str] = (),
     score: str | None = None,
     missing: str | float | Sequence[str | float] = (),
+    encoding: str | None = None,
     precision: Mapping[str, float] | None = None,
     threshold: float | None = None,
     internal: str | Sequence[str] = (),
@@ -78,6 +79,7 @@ def validate(
             event is more likely. Only its discrimination is judged.
         missing: One or more codes, such as -1, that stand for a missing risk, score, label or
             subgroup.
+        encoding: The encoding of text files that are not UTF-8, such as `"cp1250"`.
         precision: The widths of the 95 % intervals for which sample sizes are given, by measure:
             `"auroc"`, `"observed_expected"` or `"slope"`. The defaults are 0.1, 0.2 and 0.2.
         threshold: The prespecified risk or score at or above which an alarm is raised. Without it,
@@ -104,11 +106,11 @@ def validate(
     columns = Columns(
         label, risk, patient, site, id, time, event, names(by), bool(score), codes(missing)
     )
-    table = _table(predictions, "the table")
+    table = _table(predictions, "the table", encoding)
     first, second = read_predictions(table, columns, threshold), None
     titles = [(risk or "risk", against_risk or risk or "risk"), ("First", "Second")]
     if against is not None:
-        other = _table(against, "the second model")
+        other = _table(against, "the second model", encoding)
         second = read_against(other, columns, against_risk, threshold, first, table)
         if any(isinstance(given, str | PathLike) for given in (predictions, against)):
             titles.insert(0, (table.name, other.name))
@@ -142,10 +144,12 @@ def validate(
     return write_report(folder, validation, extras, force)
 
 
-def _table(source: Any, name: str) -> Table:
+def _table(source: Any, name: str, encoding: str | None) -> Table:
     """Read the predictions from a file, a frame or a run folder."""
     a_run = isinstance(source, str | PathLike) and Path(source).is_dir()
-    return table_of(Path(source) / run_folder.PREDICTIONS if a_run else source, name)
+    return table_of(
+        Path(source) / run_folder.PREDICTIONS if a_run else source, name, encoding=encoding
+    )
 
 
 def codes(missing: str | float | Sequence[str | float]) -> list[str]:
@@ -182,6 +186,8 @@ def _roles(sites: list[str], internal: list[str], run: dict[str, Any]) -> dict[s
     The roles come from `--internal`, or else from the run that wrote the predictions, or else from
     a site whose name is "internal" or "internal test".
     """
+    spelled = {site.casefold(): site for site in sites}
+    internal = [spelled.get(name.casefold(), name) for name in internal]
     for name in internal:
         if name not in sites:
             raise InputError(

@@ -5,12 +5,25 @@ from itertools import pairwise
 import numpy as np
 import polars as pl
 
+from secondsite.data.tables.names import in_one_case
 from secondsite.errors import InputError
 from secondsite.evidence.sample import Grouping
 
 MAX_GROUPS = 50
 MOST_UNBANDED = 10  # numbers with more distinct values than this are cut into bands
 MISSING_GROUP = "missing"
+
+
+def require_few_groups(column: pl.Series) -> None:
+    """Refuse a column of too many categories."""
+    if (
+        column.dtype == pl.String
+        and (count := in_one_case(column).drop_nulls().n_unique()) > MAX_GROUPS
+    ):
+        raise InputError(
+            f"--by {column.name} has {count:,} different values; the limit is {MAX_GROUPS}. "
+            "Use a column of numbers, or of a few categories."
+        )
 
 
 def grouping(column: pl.Series, patient: np.ndarray) -> Grouping:
@@ -29,12 +42,9 @@ def grouping(column: pl.Series, patient: np.ndarray) -> Grouping:
         return Grouping(
             names, np.where(np.isnan(values), len(names) - 1, np.digitize(values, cuts))
         )
+    require_few_groups(column)
+    column = in_one_case(column) if column.dtype == pl.String else column
     levels = column.drop_nulls().unique().sort()
-    if len(levels) > MAX_GROUPS:
-        raise InputError(
-            f"--by {column.name} has {len(levels):,} different values; the limit is {MAX_GROUPS}. "
-            "Use a column of numbers, or of a few categories."
-        )
     codes = column.rank("dense").cast(pl.Int64).fill_null(len(levels) + 1).to_numpy() - 1
     texts = (f"{level:.7g}" if isinstance(level, float) else str(level) for level in levels)
     return Grouping((*texts, MISSING_GROUP), codes)

@@ -151,7 +151,8 @@ def _matching_rows(
         known.remove("patient")
     if any((one.keys["site"] == ONE_SITE).all() for one in (first, second)):
         known.remove("site")  # the other keys must then tell the rows apart
-    left, right = first.keys.select(known), second.keys.select(known)
+    folded = [pl.col(key).str.to_lowercase() if key == "site" else key for key in known]
+    left, right = first.keys.select(folded), second.keys.select(folded)
     if "time" in known and left["time"].dtype != right["time"].dtype:
         raise InputError(
             f"{ours.source} and {theirs.source} must both give time as numbers, or as dates."

@@ -8,9 +8,16 @@ import polars as pl
 
 from secondsite.data.predictions.table import KEYS, Predictions
 from secondsite.data.tables.labels import binary_labels, canonical
-from secondsite.data.tables.names import PATIENT_NAMES
+from secondsite.data.tables.names import PATIENT_NAMES, in_one_case
+from secondsite.data.tables.numbers import USUAL_CODES, likely_codes
 from secondsite.data.tables.table import Table
-from secondsite.data.tables.times import TimeReader, not_a_time, timestamps
+from secondsite.data.tables.times import (
+    TimeReader,
+    are_serial_dates,
+    not_a_time,
+    serial_hours,
+    timestamps,
+)
 from secondsite.errors import InputError, listed
 from secondsite.evidence.outcome import Outcome
 from secondsite.notices import notice
@@ -18,7 +25,6 @@ from secondsite.notices import notice
 ONE_SITE = "all"
 MAX_OUTCOMES = 100
 SUM_TOLERANCE = 0.02  # for the risks of classes, which may have been rounded
-USUAL_CODES = (-9999, -999, -99, -9, -1, 9, 99, 999, 9999)  # for a missing value
 
 
 @dataclass(frozen=True)
@@ -109,14 +115,11 @@ def _without_codes(table: Table, columns: Sequence[str], codes: Sequence[str]) -
 def _points(table: Table, column: str) -> np.ndarray:
     """Read a score, and give a notice of a value that looks like a code for a missing one."""
     points = table.numbers(column)
-    known = points[~np.isnan(points)]
-    for code in np.intersect1d(known, USUAL_CODES):
-        others = known[known != code]
-        if len(others) and (others.min() >= 0 > code or abs(code) > 2 * np.abs(others).max()):
-            notice(
-                f"{table.name}: {column} is {code:g} in {len(known) - len(others):,} row(s), which "
-                f"are scored as they are. If it is a code for missing, add --missing {code:g}."
-            )
+    for code, count in likely_codes(points).items():
+        notice(
+            f"{table.name}: {column} is {code:g} in {count:,} row(s), which are scored as they "
+            f"are. If it is a code for missing, add --missing {code:g}."
+        )
     return points
 
 
@@ -241,9 +244,11 @@ def _keys(table: Table, columns: Columns) -> pl.DataFrame:
     empty = pl.repeat(None, len(table), dtype=pl.String, eager=True)
     keys = pl.DataFrame(
         {
-            "site": table.filled(table.text(site)) if site else empty.fill_null(ONE_SITE),
-            "patient": table.filled(table.categories(patient)) if patient else empty,
-            "id": table.filled(table.categories(stay)) if stay else empty,
+            "site": in_one_case(table.filled(table.text(site)))
+            if site
+            else empty.fill_null(ONE_SITE),
+            "patient": table.filled(table.ids(patient)) if patient else empty,
+            "id": table.filled(table.ids(stay)) if stay else empty,
             "time": _times(table, time) if time and stay else empty.cast(pl.Float64),
         }
     )
@@ -269,6 +274,9 @@ def _times(table: Table, column: str) -> pl.Series:
     times, _ = TimeReader(fix="Give it as year-month-day.").read(table, column)
     if len(unread := np.flatnonzero(np.isnan(times.hours))):
         raise not_a_time(table, column, unread[0])
+    if are_serial_dates(times):
+        notice(f"{table.name}: {column} is read as a spreadsheet's dates, which count days.")
+        return timestamps(serial_hours(times.hours), zoned=False)
     return timestamps(times.hours, zoned=False) if times.dated else pl.Series(times.hours)
 
 

@@ -116,7 +116,7 @@ class Predictions:
                 "Check the site column, or group small sites."
             )
         if len({name.casefold().strip(" .") for name in sites}) < len(sites):
-            notice("Some sites' names differ only in case or punctuation. They count as different.")
+            notice("Some sites' names are nearly the same. They count as different.")
         site = _codes(keys["site"], sites)
         patient = self.patients() if patient is None else patient
         stay, hour = self._clock(site)

@@ -1,12 +1,13 @@
 """Read `site.toml`, which says where a site's data is and how to read it."""
 
+import re
 import tomllib
 from collections import defaultdict
-from collections.abc import Collection, Sequence
+from collections.abc import Callable, Collection, Sequence
 from datetime import date, datetime
 from os import PathLike
 from pathlib import Path
-from typing import Annotated, Any, Literal, Self, TypeVar
+from typing import Annotated, Any, Self, TypeVar
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 import polars as pl
@@ -22,11 +23,25 @@ from pydantic import (
 
 from secondsite.data.files import read_bytes
 from secondsite.data.stays.stays import LEVEL_MARK
-from secondsite.data.tables.delimited import decode
-from secondsite.data.tables.times import hours_of
+from secondsite.data.tables.decoding import as_utf8
+from secondsite.data.tables.names import composed
+from secondsite.data.tables.times import TimeUnit, hours_of
 from secondsite.errors import InputError, suggestion
+from secondsite.notices import notice
 
 DESCRIPTION_FILE = "site.toml"
+_DURATIONS = ("step", "length", "at", "horizon")
+_PLACES = (
+    "data",
+    "static",
+    "outcomes",
+    "images",
+    "masks",
+    "parts",
+    "sites",
+    "external",
+    "scenarios",
+)
 
 
 def _hours(value: object) -> object:
@@ -63,6 +78,7 @@ class ColumnNames(StrictSettings):
     split: str | None = None
     variable: str | None = None
     value: str | None = None
+    unit: str | None = None
     start: str | None = None
     end: str | None = None
     event_time: str | None = None
@@ -85,6 +101,7 @@ class Description(StrictSettings):
     outcomes: Any = None
     name: str | None = None
     simulated: bool = False
+    encoding: str | None = None
     columns: ColumnNames = ColumnNames()
 
     positive: Word | tuple[Word, ...] | None = None
@@ -93,12 +110,13 @@ class Description(StrictSettings):
 
     step: Hours | None = None
     length: Hours | None = None
-    time_unit: Literal["seconds", "minutes", "hours", "days"] = "hours"
+    time_unit: TimeUnit = "hours"
     day_first: bool | None = None
     zone: str | None = None
 
     predictors: Words = ()
     treatments: Words = ()
+    amounts: Words = ()
     categorical: Words = ()
     ignore: Words = ()
     missing: Annotated[tuple[float | str, ...], BeforeValidator(_list)] = ()
@@ -114,6 +132,28 @@ class Description(StrictSettings):
     periods: tuple[date | datetime, ...] = ()
 
     _known: dict[str, set[str]] = PrivateAttr(default_factory=dict)  # no setting; see `beside`
+    _bare: tuple[str, ...] = PrivateAttr(())  # the durations that were given with no unit
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _with_bare_durations(cls, given: Any, build: Callable[[Any], Self]) -> Self:
+        built = build(given)
+        if isinstance(given, dict):
+            built._bare = tuple(
+                k for k in _DURATIONS if not re.search("[a-zA-Z]", str(given.get(k)))
+            )
+        return built
+
+    def note_bare_durations(self, source: str) -> None:
+        """Give a notice of each duration that is read as hours, although the times are not."""
+        for key in self._bare if self.time_unit != "hours" else ():
+            if value := getattr(self, key):
+                short = {"days": "d"}.get(self.time_unit, f" {self.time_unit}")
+                notice(
+                    f"{source}: {key} = {value:g} means hours, although time_unit is "
+                    f'{self.time_unit}. Write "{value:g}{short}" for {self.time_unit}, or '
+                    f'"{value:g}h" to confirm it.'
+                )
 
     def beside(self, known: Collection[str]) -> Self:
         """Return a copy that reads its variables as a model, or the sites before it, know them."""
@@ -177,7 +217,7 @@ def stay_description(source: str, settings: dict[str, Any]) -> Description:
 
 def read_toml(path: Path, paths: Sequence[str]) -> dict[str, Any]:
     """Read a TOML file. The settings named in `paths` are relative to the file's own folder."""
-    text = decode(str(path), read_bytes(path))
+    text = as_utf8(str(path), read_bytes(path)).decode()
     try:
         settings = tomllib.loads(text)
     except (ValueError, RecursionError) as error:
@@ -207,7 +247,8 @@ def validated(
     belongs. `page` is the page of the docs that the message points to.
     """
     try:
-        return kind.model_validate(settings)
+        paths = {key: own for key, own in settings.items() if key in _PLACES}  # which stay as given
+        return kind.model_validate(composed(settings) | paths)
     except ValidationError as error:
         fault = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
         place = [str(part) for part in fault["loc"][:2]]

@@ -1,12 +1,13 @@
 """Put a site's rows on a grid of time steps. A step holds the last value measured within it."""
 
+import json
 from dataclasses import dataclass
 
 import numpy as np
 
 from secondsite.data.stays.raw import RawStays, Readings, Timeline
-from secondsite.data.stays.stays import offsets_of
-from secondsite.data.tables.times import Times
+from secondsite.data.stays.stays import LEVEL_MARK, offsets_of
+from secondsite.data.tables.times import LATEST_HOUR, Times, at_midnight, note_midnights
 from secondsite.errors import InputError
 from secondsite.notices import exclude, notice
 
@@ -15,6 +16,7 @@ MAX_VARIABLES = 2_000
 MAX_CELLS = 1_000_000_000  # steps × variables in one site: 4 GB
 MAX_CLOCK = 1e9  # steps; beyond this, rounding errors in the hours would exceed SLACK
 LONG_GAP = 1_000  # a gap of more steps than this probably comes from a wrong date
+SPARSE_STEPS = 100  # between the rows of a usual stay; with more, they are visits
 COLUMN_BLOCK = 16  # columns written at once, since one alone would touch every cache line
 ROW_BLOCK = 2**15  # rows placed at once, so that the arrays in between stay in the cache
 SLACK = 1e-6  # the fraction of a step that is allowed for rounding errors in the times
@@ -75,8 +77,9 @@ class Grid:
     def values(self, readings: list[Readings]) -> tuple[tuple[str, ...], np.ndarray]:
         """Return the names of the V variables and their (R, V) values.
 
-        Each step gets its last value. Of two values with the same time, the larger is kept. A
-        static value fills every step of its stay.
+        Each step gets its last value, or the sum of an amount. Of two values with the same time,
+        the larger is kept. A static value
+        fills every step of its stay.
         """
         names = {r.name.casefold(): r.name for r in reversed(readings)}
         keys = list(dict.fromkeys(r.name.casefold() for r in readings))
@@ -96,15 +99,45 @@ class Grid:
                     by_stay = np.full(len(self.first), np.nan, np.float32)
                     by_stay[one.rows] = numbers
                     column = np.fmax(column, np.repeat(by_stay, np.diff(self.offsets)))
+                elif one.amount:
+                    _add_up(column, cells[one.rows], numbers)
                 else:
                     _keep_last(
                         column, latest, cells[one.rows], timeline.times.hours[one.rows], numbers
                     )
+            self._note_dropped_doses(named[key], cells, column)
             place = index % COLUMN_BLOCK
             block[place] = column
             if place + 1 == COLUMN_BLOCK or index + 1 == len(keys):
                 values[:, index - place : index + 1] = block[: place + 1].T
+        self._note_dates_alone(readings)
         return tuple(names[key] for key in keys), values
+
+    def _note_dropped_doses(
+        self, readings: list[Readings], cells: np.ndarray, kept: np.ndarray
+    ) -> None:
+        """Give a notice if a step keeps only the last of several doses."""
+        doses = [one for one in readings if one.dose and not (one.amount or one.static)]
+        given = sum(
+            np.count_nonzero(np.nan_to_num(one.values)[cells[one.rows] >= 0]) for one in doses
+        )
+        if doses and (dropped := given - np.count_nonzero(np.nan_to_num(kept))) > 0:
+            notice(
+                f"{self.raw.name}: {dropped:,} value(s) of {doses[0].name} are dropped, since each "
+                "step keeps only its last. If they are amounts and not rates, have them added up: "
+                f"amounts = [{json.dumps(doses[0].name, ensure_ascii=False)}] in site.toml."
+            )
+
+    def _note_dates_alone(self, readings: list[Readings]) -> None:
+        """Give a notice of the variables whose times seem to have no time of day."""
+        times = self.raw.timeline.times
+        if not times.dated or self.step >= 24 or not (times.hours % 24 == 0).any():
+            return
+        timed = (one for one in readings if not one.static)
+        alone = (o for o in timed if at_midnight(times.hours[o.rows][~np.isnan(o.values)]))
+        note_midnights(
+            self.raw.name, list(dict.fromkeys(o.name.partition(LEVEL_MARK)[0] for o in alone))
+        )
 
     def _warn_of_odd_times(self, cells: np.ndarray) -> None:
         """Give notices of rows outside their stays, and of gaps that suggest wrong times."""
@@ -144,26 +177,32 @@ class Grid:
             )
 
 
-def make_grid(raw: RawStays, step: float, length: float | None) -> Grid:
+def make_grid(raw: RawStays, step: float, length: float | None, *, chosen: bool) -> Grid:
     """Work out the steps of each stay, each `step` hours long.
 
     A stay runs from its start to its end or its declared `length`, whichever comes first. Where
-    those are not given, it runs from its first row to its last.
+    those are not given, it runs from its first row to its last. Unless the step was `chosen` in
+    the site's description, it must suit the times.
     """
     count, main = len(raw.ids), raw.timeline
     labelled = raw.step_labels[0] if raw.step_labels else main
     start, start_hours = raw.stay_times.get("start"), np.zeros(count)
+    spans = _extremes(main.stay, main.times.hours, count)
+    if not (chosen or length):
+        _require_dense(raw, spans[1] - spans[0], step)
+    # The clock may be a calendar's, as dates are, and not count from the start of the stay.
+    absolute = main.times.dated or np.median(spans[0]) > LATEST_HOUR
     if start and (main.times.dated or not start.dated):
         if main.times.dated != start.dated:
             raise InputError(f"{raw.name}: the times are dates, but start is not. Make it a date.")
         _require_same_zone(raw, start)
         start_hours = start.hours
-    elif main.times.dated:
+    elif absolute:
         start_hours = _spans(main, main.times.hours, count, step)[0]
     if length:
         _require_steps(raw, length / step)
 
-    low = np.full(count, 0.0 if start or length or main.times.dated else -np.inf)
+    low = np.full(count, 0.0 if start or length or absolute else -np.inf)
     high = np.full(count, length or np.inf)
     if end := raw.stay_times.get("end"):
         high = np.fmin(high, _since_start(raw, start_hours, end, slice(None)))
@@ -192,12 +231,27 @@ def make_grid(raw: RawStays, step: float, length: float | None) -> Grid:
     lengths = np.where(usable, last, -1) - np.where(usable, first, 0) + 1
     _require_steps(raw, lengths.max(), int(lengths.argmax()))
     first = np.where(usable, first, 0)
-    if abs(first[farthest := int(np.abs(first).argmax())]) > MAX_CLOCK:
+    clock = np.abs(first + np.where(usable, start_hours, 0) / step)
+    if clock[farthest := int(clock.argmax())] > MAX_CLOCK:
         raise InputError(
             f"{raw.name}: the stay {raw.ids[farthest]} has an impossible time. Correct it."
         )
     first = first.astype(np.int64)
     return Grid(raw, step, start_hours, first, (low, high), offsets_of(lengths.astype(np.int64)))
+
+
+def _require_dense(raw: RawStays, spans: np.ndarray, step: float) -> None:
+    """Refuse a site most of whose stays have rows so far apart that their steps would be empty."""
+    if np.median(spans) < LONG_GAP * step:
+        return
+    order = np.lexsort((raw.timeline.times.hours, raw.timeline.stay))
+    gaps = np.diff(raw.timeline.times.hours[order])[np.diff(raw.timeline.stay[order]) == 0]
+    if (gap := np.median(gaps[gaps > 0])) > SPARSE_STEPS * step:
+        raise InputError(
+            f"{raw.name}: a stay's rows are usually {gap / 24:,.1f} days apart, so nearly all its "
+            f"steps of {step:g} hour(s) would be empty, and the limit is {MAX_STEPS:,} steps. Set "
+            f'a longer one in site.toml, such as step = "{max(gap / 48, 1):.0f}d".'
+        )
 
 
 def _require_steps(raw: RawStays, steps: float, stay: int | None = None) -> None:
@@ -276,6 +330,13 @@ def _extremes(stay: np.ndarray, hours: np.ndarray, stays: int) -> tuple[np.ndarr
     np.fmin.at(earliest, stay, hours)
     np.fmax.at(latest, stay, hours)
     return earliest, latest
+
+
+def _add_up(column: np.ndarray, cells: np.ndarray, values: np.ndarray) -> None:
+    """Add each value to its step in `column`. A step with no value stays missing."""
+    usable = (cells >= 0) & ~np.isnan(values)
+    column[cells[usable]] = np.nan_to_num(column[cells[usable]])
+    np.add.at(column, cells[usable], values[usable])
 
 
 def _keep_last(

@@ -17,6 +17,9 @@ class Readings:
     values: np.ndarray | pl.Series
     rows: np.ndarray | slice  # their rows in the timeline, or their stays if they are static
     static: bool = False
+    units: pl.Series | None = None  # each value's unit, if a column gives it
+    amount: bool = False  # its values within a step are added up
+    dose: bool = False  # it is a treatment, or is named like an amount
 
 
 @dataclass(frozen=True)

@@ -74,6 +74,7 @@ class StayReader:
                 f"{source} asks for steps of {description.step:g} hours, but the model's are "
                 f"{self.step:g}. Give every site the same step, or none."
             )
+        description.note_bare_durations(name)
         step = self.step = self.step or description.step or 1.0
         if self.positive is not None and description.positive is None:
             description = description.model_copy(update={"positive": self.positive})
@@ -117,7 +118,7 @@ class StayReader:
         """
         raw, description = read_raw_stays(description, [*self.by, *description.filter], self.known)
         raw.name = name
-        grid = make_grid(raw, step, description.length)
+        grid = make_grid(raw, step, description.length, chosen=bool(description.step))
         stays, present = _stays(grid, description, self.by), np.diff(grid.offsets) > 0
         kept = chosen_stays(raw, grid.start_hours, present, description)[present]
         own_split = _own_split(raw, stays, present)

@@ -1,5 +1,7 @@
 """Turn a site's readings into variables, by applying its names, units, ranges and categories."""
 
+import re
+from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
 from dataclasses import replace
 
@@ -8,15 +10,23 @@ import polars as pl
 
 from secondsite.data.stays.description import Description
 from secondsite.data.stays.large.deferred_errors import raise_or_defer
+from secondsite.data.stays.plausible import impossible_values
 from secondsite.data.stays.raw import Readings
 from secondsite.data.stays.stays import LEVEL_MARK
-from secondsite.data.stays.units import declared_conversion, mixed_units
+from secondsite.data.stays.units import (
+    by_unit_column,
+    declared_conversion,
+    mixed_units,
+    plain_unit,
+    toml_key,
+)
 from secondsite.data.tables.times import looks_dated
 from secondsite.errors import InputError, listed, suggestion
 from secondsite.notices import notice
 
 MAX_LEVELS = 30  # text with more different values is free text, and is left out
 FEWEST_NAMES = 10
+_AMOUNT = r"^(urine|fluids?|intake|bolus)([ _]?(output|volume|ml))?$"
 _LARGEST = float(np.finfo(np.float32).max)
 
 
@@ -31,7 +41,7 @@ def prepared(readings: list[Readings], description: Description, source: str) ->
         return rename.get(name.casefold(), name)
 
     known = [name for r in readings for name in (r.name, renamed(r.name))]
-    for setting in ("predictors", "units", "ranges", "categorical"):
+    for setting in ("predictors", "units", "ranges", "categorical", "amounts"):
         require_known(getattr(description, setting), known, source, setting)
     require_known(
         (old.partition(LEVEL_MARK)[0] for old in description.rename), known, source, "rename"
@@ -41,14 +51,15 @@ def prepared(readings: list[Readings], description: Description, source: str) ->
     for raw in readings:
         names, one = (raw.name, renamed(raw.name)), replace(raw, name=renamed(raw.name))
         if isinstance(one.values, np.ndarray):
-            one = replace(one, values=_cleaned(one.values, names, description, source))
+            one = replace(one, values=_cleaned(one.values, one.units, names, description, source))
             if not description.is_categorical(raw.name) or np.isnan(one.values).all():
-                found.append(one)
+                found.append(_with_role(one, names, description))
                 continue
         levels = list(_levels(one, renamed, description.is_categorical(raw.name)))
         found += levels
         if not levels:
             free_text.append(one.name)
+    _note_several_units(found, description, source)
     if free_text:
         notice(
             f"{source}: these are left out, as dates or as text that never repeats or has over "
@@ -57,6 +68,37 @@ def prepared(readings: list[Readings], description: Description, source: str) ->
     if rename:
         notice(f"{source}: renamed {listed(f'{a} to {b}' for a, b in description.rename.items())}.")
     return found
+
+
+def _with_role(one: Readings, names: tuple[str, str], description: Description) -> Readings:
+    """Mark a variable that is declared as an amount, or that may well be one."""
+    amount, treatment = (
+        bool(_setting(dict.fromkeys(declared, True), names))
+        for declared in (description.amounts, description.treatments)
+    )
+    return replace(
+        one, amount=amount, dose=treatment or bool(re.search(_AMOUNT, one.name.casefold()))
+    )
+
+
+def _note_several_units(readings: list[Readings], description: Description, source: str) -> None:
+    """Give a notice of each variable that has several units in a column, and none declared."""
+    declared = {name.casefold() for name in description.units}
+    declared |= {
+        new.casefold() for old, new in description.rename.items() if old.casefold() in declared
+    }
+    found = defaultdict[str, dict[str, str]](dict)
+    for one in readings:
+        if one.units is not None and one.name.casefold() not in declared:
+            used = one.units.filter(~np.isnan(one.values)).drop_nulls().unique(maintain_order=True)
+            found[one.name] |= {plain_unit(unit): unit for unit in used}
+    for name, units in found.items():
+        if len(units) > 1:
+            notice(
+                f"{source}: {name} is given in several units, {listed(units.values())}, which are "
+                "not converted. To convert them by the column of units, name the one wanted under "
+                f'[units] in site.toml: {toml_key(name)} = "{next(iter(units.values()))[:20]}".'
+            )
 
 
 def require_known(wanted: Iterable[str], known: list[str], source: str, setting: str) -> None:
@@ -75,7 +117,11 @@ def _setting(values: dict, names: tuple[str, str]) -> object:
 
 
 def _cleaned(
-    values: np.ndarray, names: tuple[str, str], description: Description, source: str
+    values: np.ndarray,
+    units: pl.Series | None,
+    names: tuple[str, str],
+    description: Description,
+    source: str,
 ) -> np.ndarray:
     """Remove the codes for missing values, convert the unit, and drop values outside the range."""
     name, unit = names[1], None
@@ -92,6 +138,13 @@ def _cleaned(
             raise InputError(f"{source}: units: {error}.") from None
         with np.errstate(over="ignore", invalid="ignore"):
             converted, unit = conversion(values), conversion.old
+            if units is not None and conversion.new:
+                converted, unknown = by_unit_column(name, values, units, conversion)
+                if unknown:
+                    notice(
+                        f"{source}: {unknown:,} value(s) of {name} are in a unit that cannot be "
+                        f"converted to {conversion.new}, and are taken to be in {unit}."
+                    )
         if not (np.abs(converted) <= _LARGEST)[~np.isnan(values)].all():
             raise InputError(f"{source}: units: {declared} makes {name} too large. Check it.")
         values = converted
@@ -109,6 +162,8 @@ def _cleaned(
                 "and count as missing."
             )
         values = np.where(outside, np.nan, values)
+    elif not description.is_categorical(names[0]) and (odd := impossible_values(name, values)):
+        notice(f"{source}: {odd}")
     return values
 
 

@@ -1,6 +1,5 @@
-"""Read delimited text as people save it, by finding its encoding, its separator and its header."""
+"""Read delimited text as people save it, by finding its separator and its header."""
 
-import contextlib
 import csv
 import io
 import re
@@ -11,6 +10,7 @@ from itertools import islice
 
 import polars as pl
 
+from secondsite.data.tables.decoding import as_utf8
 from secondsite.errors import InputError
 
 SEPARATORS = ",;\t| "
@@ -29,10 +29,9 @@ class Delimited:
     has_apostrophes: bool
 
 
-def parse_delimited(source: str, content: bytes) -> Delimited:
+def parse_delimited(source: str, content: bytes, encoding: str | None = None) -> Delimited:
     """Parse a file's bytes. A clean file goes to polars as it is, so a large one is not copied."""
-    if not content.isascii() or b"\0" in content:
-        content = decode(source, content).encode()
+    content = as_utf8(source, content, encoding)
     if b"\r" in content and content.count(b"\r") != content.count(b"\r\n"):
         content = re.sub(rb"\r+\n?", b"\n", content)
     if not content or content.isspace():
@@ -46,9 +45,11 @@ def parse_delimited(source: str, content: bytes) -> Delimited:
         ) from None
 
 
-def parse_headless(source: str, content: bytes, header: Sequence[str], skip: int) -> Delimited:
+def parse_headless(
+    source: str, content: bytes, header: Sequence[str], skip: int, encoding: str | None
+) -> Delimited:
     """Parse a file from the line after `skip`, and give its first columns the names in `header`."""
-    body = "\n".join(decode(source, content).splitlines()[skip:]) + "\n"
+    body = "\n".join(as_utf8(source, content, encoding).decode().splitlines()[skip:]) + "\n"
     separator = _separator(body[:SAMPLE_BYTES])
     width = max(map(len, islice(_records(body, separator), SAMPLE_ROWS)))
     names = separator.join(f"c{index}" for index in range(max(width, len(header))))
@@ -62,22 +63,6 @@ def header_index(rows: list[list[str]]) -> int:
     """Find the header below any titles: it is the first row over half as full as the fullest."""
     filled = [sum(bool(cell.strip()) for cell in row) for row in rows]
     return next(index for index, count in enumerate(filled) if 2 * count > max(filled))
-
-
-def decode(source: str, content: bytes) -> str:
-    """Decode bytes as UTF-8, or else in the encoding that fits them best."""
-    if b"\0" not in content:
-        with contextlib.suppress(UnicodeDecodeError):
-            return content.decode("utf-8-sig")
-        # A lone ° or é is too little to detect an encoding from, and is nearly always Windows-1252.
-        if not re.search(rb"[\x80-\xff]{3}", content):
-            return content.decode("cp1252", errors="replace")
-    from charset_normalizer import from_bytes  # slow to import, and most files are UTF-8
-
-    best = from_bytes(content).best()
-    if best is None or "\0" in str(best):
-        raise InputError(f"{source} is not a text table. Save it as CSV, Excel or Parquet.")
-    return str(best).removeprefix("\ufeff")
 
 
 def _records(text: str, separator: str) -> Iterator[list[str]]:

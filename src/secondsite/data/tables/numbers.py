@@ -18,6 +18,7 @@ MISSING = (
     "nat",
     "null",
     "#n/a",
+    "#null!",
     "<na>",
     "\\n",
     ".",
@@ -26,6 +27,8 @@ MISSING = (
     "missing",
 )
 NO_NUMBER = (*MISSING, "none", "-", "–", "—", "unknown")  # among words these may be categories
+USUAL_CODES = (-99999, -9999, -999, -99, -9, -1, 99, 999, 9999, 99999)  # for a missing value
+_FEWEST_MEASURED = 6  # different values; a column with fewer may itself be one of codes
 _TRUTH = {"true": "1", "false": "0", "yes": "1", "no": "0"}
 _MIN_DECIMAL_COMMAS = 5  # with fewer in a table, they may be typing errors
 _SAMPLE = 20_000  # cells of a column that are searched for its decimal mark
@@ -46,6 +49,20 @@ class ParsedNumbers:
     unsure: np.ndarray  # the rows whose mark may be for decimals or for thousands
     words: int = 0  # cells such as yes and no, which were read as 1 and 0
     bounds: int = 0  # cells such as <0.01, which were read as their bound
+
+
+def likely_codes(values: np.ndarray) -> dict[float, int]:
+    """Count each usual code for a missing value that lies apart from all the other values."""
+    known = values[~np.isnan(values)]
+    if not len(known) or (known.min() not in USUAL_CODES and known.max() not in USUAL_CODES):
+        return {}
+    coded = np.isin(known, USUAL_CODES)
+    others = known[~coded]
+    if len(np.unique(others[:_SAMPLE])) < _FEWEST_MEASURED:
+        return {}
+    codes, counts = np.unique(known[coded], return_counts=True)
+    apart = ((codes < 0) & (others.min() >= 0)) | (abs(codes) > 2 * np.abs(others).max())
+    return dict(zip(codes[apart].tolist(), counts[apart].tolist(), strict=True))
 
 
 def decimal_marks(text: pl.Series) -> Counter[str]:

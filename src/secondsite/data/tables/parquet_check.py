@@ -4,6 +4,8 @@ import subprocess
 import sys
 from pathlib import Path
 
+import polars as pl
+
 from secondsite.data.files import MAX_BYTES
 from secondsite.errors import InputError
 
@@ -25,6 +27,13 @@ def damaged_parquet(path: Path) -> InputError:
     return InputError(
         f"{path} is a damaged Parquet file, or too much for the memory. Export it again."
     )
+
+
+def parquet_rows(path: Path) -> int:
+    try:
+        return pl.scan_parquet(path, glob=False).select(pl.len()).collect().item()
+    except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError):
+        raise damaged_parquet(path) from None
 
 
 def require_decodable(*paths: Path) -> None:

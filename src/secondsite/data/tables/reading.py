@@ -21,6 +21,7 @@ from secondsite.data.tables.delimited import (
     parse_delimited,
     parse_headless,
 )
+from secondsite.data.tables.names import composed
 from secondsite.data.tables.parquet_check import damaged_parquet, require_decodable
 from secondsite.data.tables.table import MAX_SKIPPED_SHARE, Table
 from secondsite.errors import InputError, listed
@@ -33,7 +34,7 @@ TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet", ".xlsx", ".xls", ".gz")
 CELL_BYTES = 4  # what a cell of a Parquet file counts for against the limit on size
 
 
-def read_table(path: Path, *, lenient: bool = False) -> Table:
+def read_table(path: Path, *, lenient: bool = False, encoding: str | None = None) -> Table:
     """Read a file by what it holds, whatever its suffix.
 
     With `lenient`, a few lines that have the wrong number of fields are skipped.
@@ -43,24 +44,30 @@ def read_table(path: Path, *, lenient: bool = False) -> Table:
         return parquet_table(path, content)
     if content.startswith(_WORKBOOK):
         return _excel(path, content)
-    text = parse_delimited(str(path), content)
+    text = parse_delimited(str(path), content, encoding)
     del content  # free a large file's bytes before its cells are tidied
     return text_table(str(path), text, lenient)
 
 
-def table_of(source: Any, name: str, *, lenient: bool = False) -> Table:
+def table_of(
+    source: Any, name: str, *, lenient: bool = False, encoding: str | None = None
+) -> Table:
     """Read a path or a data frame into a table. Messages call a data frame by `name`."""
     if isinstance(source, str | PathLike):
-        return read_table(Path(source), lenient=lenient)
+        return read_table(Path(source), lenient=lenient, encoding=encoding)
     return source if isinstance(source, Table) else frame_table(source, name)
 
 
-def headed_table(path: Path, header: Sequence[str], skip: int) -> Table:
+def headed_table(
+    path: Path, header: Sequence[str], skip: int, encoding: str | None = None
+) -> Table:
     """Read a file's first columns under the names in `header`, ignoring its first `skip` rows."""
     content = read_bytes(path)
     if content.startswith(_WORKBOOK):
         return _excel(path, content, header, skip)
-    return text_table(str(path), parse_headless(str(path), content, header, skip), lenient=False)
+    return text_table(
+        str(path), parse_headless(str(path), content, header, skip, encoding), lenient=False
+    )
 
 
 def parse_table(source: str, content: bytes) -> Table:
@@ -131,7 +138,7 @@ def parquet_table(path: Path, content: bytes, wanted: tuple[str, ...] | None = N
         columns = [name for name in lazy.collect_schema() if wanted is None or name in wanted]
         require_bytes(path, lazy.select(pl.len()).collect().item() * len(columns) * CELL_BYTES)
         require_decodable(path)
-        cells = lazy.select(columns).collect()
+        cells = lazy.select(pl.selectors.by_name(columns)).collect()
     except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError):
         raise damaged_parquet(path) from None
     return _tidy(str(path), cells.columns, cells, 1)
@@ -167,9 +174,9 @@ def _excel(path: Path, content: bytes, header: Sequence[str] = (), skip: int = 0
 def _require_no_error_cell(path: Path, sheet: bytes) -> None:
     """Refuse a sheet with an error such as #DIV/0!, which the library would read as empty.
 
-    Only #N/A is allowed, because it does mean a missing value.
+    Only #N/A and the #NULL! of SPSS are allowed, because they do mean a missing value.
     """
-    cell = rb'<c r="(\w+)"[^>]* t="e"[^>]*>(?:<f[^>]*>[^<]*(?:</f>)?)?<v>(?!#N/A)([^<]*)'
+    cell = rb'<c r="(\w+)"[^>]* t="e"[^>]*>(?:<f[^>]*>[^<]*(?:</f>)?)?<v>(?!#N/A|#NULL!)([^<]*)'
     if b't="e"' in sheet and (found := re.search(cell, sheet)):
         place, error = (part.decode(errors="replace") for part in found.groups())
         raise InputError(f"{path}, cell {place}: the formula gives {error}. Correct or empty it.")
@@ -178,8 +185,8 @@ def _require_no_error_cell(path: Path, sheet: bytes) -> None:
 def _tidy(
     source: str, header: list[str], cells: pl.DataFrame, first: int, unit: str = "row"
 ) -> Table:
-    """Strip padding, and drop empty rows and columns with no name."""
-    names = ["" if re.fullmatch(_INDEX_NAME, name) else name.strip() for name in header]
+    """Strip padding, compose accents, and drop empty rows and columns with no name."""
+    names = ["" if re.fullmatch(_INDEX_NAME, name) else composed(name.strip()) for name in header]
     counts = Counter(name.casefold() for name in names if name)
     if repeated := [name for name in names if counts[name.casefold()] > 1]:
         raise InputError(f"{source}: column {repeated[0]!r} is repeated. Rename or remove one.")
@@ -187,12 +194,15 @@ def _tidy(
         raise InputError(f"{source}: column {nested[0]!r} holds lists. Give each cell one value.")
     if cells.is_empty():
         raise InputError(f"{source} has a header but no rows. Export it again.")
+    cells = pl.DataFrame([column.alias(str(at)) for at, column in enumerate(cells)])
     cells = cells.with_columns(pl.selectors.categorical().cast(pl.String))
     text = pl.col(pl.String)
     size = text.str.len_bytes()
     padded = cells.select(((text.str.strip_chars().str.len_bytes() < size) | (size == 0)).any())
     stripped = [pl.col(c.name).str.strip_chars().replace("", None) for c in padded if c.item()]
-    columns = list(zip(names, cells.with_columns(stripped).get_columns(), strict=True))
+    accented = cells.select((text.str.len_chars() < size).any())
+    normal = [pl.col(c.name).str.normalize("NFC") for c in accented if c.item()]
+    columns = list(zip(names, cells.with_columns(stripped).with_columns(normal), strict=True))
     if unnamed := sum(not name and column.count() > 0 for name, column in columns):
         notice(f"{Path(source).name}: {unnamed} column(s) with no name were left out.")
     cells = pl.DataFrame({name: column for name, column in columns if name})

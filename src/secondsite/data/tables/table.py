@@ -9,11 +9,14 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
+from secondsite.data.tables.names import composed, in_one_case
 from secondsite.data.tables.numbers import MISSING, ParsedNumbers, decimal_marks, parse_numbers
 from secondsite.errors import InputError, listed, suggestion
 from secondsite.notices import notice
 
 MAX_SKIPPED_SHARE = 0.01  # of a table's rows, at most this share may be skipped for one cause
+# Spreadsheets round from 12 digits on. A shorter id such as R's 1e+05 is still whole.
+_ROUNDED_ID = r"^[1-9]([.,]\d+[eE]\+?|[eE]\+)0?(1[1-9]|[2-9]\d)$"
 
 
 @dataclass(frozen=True)
@@ -62,7 +65,8 @@ class Table:
     def find(self, *names: str) -> str | None:
         """Return the first of these columns that the table has, in any letter case."""
         present = {column.casefold(): column for column in self.cells.columns}
-        return next((present[n.casefold()] for n in names if n.casefold() in present), None)
+        wanted = (composed(name).casefold() for name in names)
+        return next((present[name] for name in wanted if name in present), None)
 
     def require(self, name: str, fix: str = "") -> str:
         """Return a column's name as the table spells it, or raise an error that ends in `fix`."""
@@ -91,6 +95,22 @@ class Table:
         spellings = cells.drop_nulls().unique()
         missing = spellings.filter(spellings.str.to_lowercase().is_in(MISSING)).to_list()
         return cells.replace(missing, None) if missing else cells
+
+    def ids(self, column: str) -> pl.Series:
+        """Return a column of ids as `categories` does, and refuse ids that have been rounded."""
+        cells, text = self.cells[column], self.categories(column)
+        if cells.dtype.is_float():
+            rounded = cells.fill_nan(None).abs() >= (2**24 if cells.dtype == pl.Float32 else 1e15)
+        else:
+            rounded = text.str.contains(_ROUNDED_ID)
+        if rounded.any():
+            row = rounded.arg_true()[0]
+            raise InputError(
+                f"{self.where(row)}: {column} is {text[row][:40]}. The ids were rounded, as a "
+                "spreadsheet does to long numbers, so different ones may have become the same. "
+                "Export them again as text."
+            )
+        return text
 
     def filled(self, cells: pl.Series) -> pl.Series:
         """Return one of the table's columns unchanged, and refuse it if a cell is empty."""
@@ -128,7 +148,7 @@ class Table:
         """Return a column as numbers if it holds nothing else, and otherwise as categories."""
         found, words = self.parsed(column, measured=True), self.categories(column)
         if len(found.wrong) or found.words or words.str.contains(r"^0\d").any():
-            return words
+            return in_one_case(words)
         return pl.Series(column, found.values, nan_to_null=True)
 
     @cached_property

@@ -8,6 +8,7 @@ month first or with the month's name. benchmarks/dates.py has the comparison.
 
 import re
 from dataclasses import dataclass
+from typing import Literal, get_args
 
 import numpy as np
 import polars as pl
@@ -15,11 +16,19 @@ import polars as pl
 from secondsite.data.tables.codes import places_in
 from secondsite.data.tables.numbers import NO_NUMBER
 from secondsite.data.tables.table import Table
-from secondsite.errors import InputError
+from secondsite.errors import InputError, listed
 from secondsite.notices import notice
 
 HOUR_MS = 3_600_000
-UNITS = {"seconds": 1 / 3600, "minutes": 1 / 60, "hours": 1.0, "days": 24.0}
+TimeUnit = Literal[
+    "seconds", "minutes", "hours", "days", "weeks", "months", "years", "milliseconds"
+]
+_HOURS = 1 / 3600, 1 / 60, 1.0, 24.0, 168.0, 730.5, 8766.0, 1 / HOUR_MS
+UNITS: dict[str, float] = dict(zip(get_args(TimeUnit), _HOURS, strict=True))
+LATEST_HOUR = 20_000  # a clock that is later than this when stays begin does not count from then
+SERIAL_DATES = 29_221, 120_000  # a spreadsheet's numbers for the years 1980 to 2228
+SERIAL_1970 = 25_569
+FEWEST_MIDNIGHTS = 3
 
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 _QUICK = ("%Y-%m-%d %H:%M:%S", "%Y-%m-%dT%H:%M:%S", "%Y-%m-%d %H:%M", "%Y-%m-%dT%H:%M:%S%.f")
@@ -32,6 +41,7 @@ _LOOKS_DATED = (
     r"(?i)^(\d{1,4}[-/.]\d\d?[-/.]\d{1,4}([t ,]|$)"
     r"|\d\d?[-/. ]*(MONTH)[a-z]*[-/. ]*\d\d|(MONTH)[a-z]* \d\d?,? \d{4})"
 ).replace("MONTH", "|".join(_MONTHS))
+_DOTTED_TIME = r"(?i)\d[t, ]+\d\d?\.\d\d"
 _DURATION = (
     r"^(?:(?<days>-?\d+) days?,? )?"
     r"(?<sign>[-+])?(?<H>\d+):(?<M>[0-5]\d)(?::(?<S>[0-5]\d(?:\.\d+)?))?$"
@@ -61,7 +71,7 @@ def hours_of(duration: float | str) -> float:
     """Return the hours in a number of hours, or in text such as "15min" or "2 days"."""
     if not isinstance(duration, str):
         return float(duration)
-    found = re.fullmatch(r"\s*(\d+\.?\d*)\s*([a-z]*)\s*", duration.lower())
+    found = re.fullmatch(r"\s*(\d+\.?\d*)\s*([a-z]*)\s*", duration.lower().replace("ms", "milli"))
     units = [hours for name, hours in UNITS.items() if found and name.startswith(found[2] or "h")]
     if not (found and units):
         raise ValueError('give hours as a number, or text such as "15min" or "2d"')
@@ -90,13 +100,13 @@ class TimeReader:
         elif cells.dtype.is_temporal():
             times = self._stamps(cells.cast(pl.Datetime("ms")) if cells.dtype == pl.Date else cells)
         elif cells.dtype.is_numeric():
-            times = Times(cells.cast(pl.Float64).to_numpy() * self.unit, unit=self.unit)
+            times = self._numbers(cells.cast(pl.Float64).to_numpy())
         elif looks_dated(text := table.text(column)):
             times = self._dates(table, column, text)
         elif text.drop_nulls().head(200).str.contains(":", literal=True).any():
             times = Times(_durations(text))
         else:
-            times = Times(table.parsed(column).values * self.unit, unit=self.unit)
+            times = self._numbers(table.parsed(column).values)
         unread = np.flatnonzero(~np.isfinite(times.hours))
         times.hours[unread] = np.nan
         if times.dated and not whole_days and (count := _dates_alone(cells)):
@@ -106,6 +116,12 @@ class TimeReader:
             )
         words = table.take(unread).text(column).str.to_lowercase()
         return times, unread[(~words.is_in(NO_NUMBER)).fill_null(False).to_numpy()]
+
+    def _numbers(self, values: np.ndarray) -> Times:
+        hours = values * self.unit
+        return Times(
+            _unrounded(hours, self.unit) if self.unit == UNITS["days"] else hours, unit=self.unit
+        )
 
     def _stamps(self, stamps: pl.Series) -> Times:
         """Convert timestamps to hours since 1970, in the site's zone if they name none."""
@@ -198,11 +214,48 @@ class TimeReader:
         return self.day_first
 
 
+def _unrounded(hours: np.ndarray, unit: float) -> np.ndarray:
+    """Undo the rounding of a fraction of a day, which puts 10:00 just after its hour.
+
+    If all the times are whole minutes, as far as four decimals can show, they are made so.
+    Otherwise they are made whole seconds.
+    """
+    with np.errstate(over="ignore", invalid="ignore"):
+        minutes = (hours * 60).round() / 60
+        exact = not (np.abs(minutes - hours) > 0.51e-4 * unit).any()
+        return minutes if exact else (hours * 3600).round() / 3600
+
+
+def are_serial_dates(times: Times) -> bool:
+    """Return whether plain numbers are a spreadsheet's dates, with a time of day."""
+    values, (first, last) = times.hours, SERIAL_DATES
+    inside = not times.dated and len(values) and first <= values.min() <= values.max() <= last
+    return bool(inside and (values != values.round()).any())
+
+
+def serial_hours(days: np.ndarray) -> np.ndarray:
+    """Convert a spreadsheet's dates to hours since 1970."""
+    return _unrounded((days - SERIAL_1970) * 24, UNITS["days"])
+
+
+def at_midnight(hours: np.ndarray) -> bool:
+    """Return whether these hours since 1970 are all at midnight, and too many for chance."""
+    return len(hours) >= FEWEST_MIDNIGHTS and not hours[0] % 24 and not (hours % 24).any()
+
+
+def note_midnights(source: str, variables: list[str]) -> None:
+    if variables:
+        notice(
+            f"{source}: every time of {listed(variables)} is midnight, as if only the date were "
+            "known. The model then sees each value from the start of its day, which may be early."
+        )
+
+
 def _dates_alone(cells: pl.Series) -> int:
     """Count the dates that have no time of day."""
     if cells.dtype == pl.String:
-        short = cells.filter(cells.str.len_bytes() <= len("25-Mar-2024"))
-        return int(short.str.contains(_LOOKS_DATED).sum())
+        rest = cells.filter(~cells.str.contains(":", literal=True))
+        return int((rest.str.contains(_LOOKS_DATED) & ~rest.str.contains(_DOTTED_TIME)).sum())
     return cells.count() if cells.dtype == pl.Date else 0
 
 

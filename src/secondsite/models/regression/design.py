@@ -164,6 +164,8 @@ def variables_of(found: Sequence[Distribution], design: Design) -> tuple[Variabl
                     own.count,
                     _significant(own.measured),
                     dynamic=key in dynamic,
+                    low=own.range[0],
+                    high=own.range[1],
                 )
             )
     return tuple(variables)

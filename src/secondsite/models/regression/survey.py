@@ -29,6 +29,7 @@ class FeatureSummary:
     variance: Annotated[float, Field(ge=0)]
     quantiles: Annotated[tuple[float, ...], Field(min_length=QUANTILES, max_length=QUANTILES)]
     measured: Annotated[float, Field(ge=0, le=1)]  # the share of steps that measure its variable
+    range: tuple[float, float] = (0.0, 0.0)  # of a time series' variable, rounded outward
 
 
 @dataclass(frozen=True)
@@ -49,8 +50,9 @@ def summarise(name: str, stays: Stays, leaves: bool) -> SiteSummary:
     if stays.target.timed:
         variables, features = site_features(stays, name)
         frequency = {variable.name: variable.frequency for variable in variables}
+        ranges = {own.name: (own.low, own.high) for own in variables if not own.tick}
     else:
-        features, frequency = [Feature(variable) for variable in stays.variables], {}
+        features, frequency, ranges = [Feature(variable) for variable in stays.variables], {}, {}
     labelled = np.flatnonzero(~np.isnan(stays.labels))
     chosen = np.zeros(len(stays.labels), bool)
     chosen[labelled[:: 1 + len(labelled) * len(features) // MOST_CELLS]] = True
@@ -65,7 +67,17 @@ def summarise(name: str, stays: Stays, leaves: bool) -> SiteSummary:
             variance = (values - mean) @ (values - mean) / len(values)
             measured = frequency.get(feature.variable, len(values) / len(rows))
             count, quantiles = round(share * len(values)), tuple(values[places].tolist())
-            found.append(FeatureSummary(feature, count, mean, variance, quantiles, measured))
+            found.append(
+                FeatureSummary(
+                    feature,
+                    count,
+                    mean,
+                    variance,
+                    quantiles,
+                    measured,
+                    ranges.get(feature.variable, (0.0, 0.0)),
+                )
+            )
     return SiteSummary(name, len(labelled), tuple(found))
 
 
@@ -81,6 +93,7 @@ class Distribution:
     weights: np.ndarray  # the share of the rows that each stands for
     measured: float
     incomplete: bool  # whether any row lacks its variable
+    range: tuple[float, float]
 
     def quantiles(self, *shares: float) -> np.ndarray:
         """Return values that a site has reported, at these shares of all the rows."""
@@ -128,6 +141,14 @@ def _mixed(each: Sequence[FeatureSummary], incomplete: bool) -> Distribution:
     order = np.lexsort((weights, points))
     feature = min((own.feature for own in each), key=lambda feature: feature.variable)
     spread = points[order], weights[order] / QUANTILES
+    lows, highs = zip(*(own.range for own in each), strict=True)
     return Distribution(
-        feature, int(counts.sum()), mean, sd, *spread, shares @ measured, incomplete
+        feature,
+        int(counts.sum()),
+        mean,
+        sd,
+        *spread,
+        shares @ measured,
+        incomplete,
+        (min(lows), max(highs)),
     )

@@ -33,11 +33,11 @@ def cell_count(path: Path) -> int:
     return fields * path.stat().st_size // len(sample)
 
 
-def chunks(path: Path) -> Iterator[Table]:
+def chunks(path: Path, encoding: str | None) -> Iterator[Table]:
     """Return the file's chunks, as tables that know the places of their rows in the whole file."""
     with path.open("rb") as file:
         parquet = file.read(4) == b"PAR1"
-    return _of_parquet(path) if parquet else _of_text(path)
+    return _of_parquet(path) if parquet else _of_text(path, encoding)
 
 
 def _of_parquet(path: Path) -> Iterator[Table]:
@@ -56,7 +56,7 @@ def _of_parquet(path: Path) -> Iterator[Table]:
         done += len(cells)
 
 
-def _of_text(path: Path) -> Iterator[Table]:
+def _of_text(path: Path, encoding: str | None) -> Iterator[Table]:
     """Yield chunks of whole lines. Each is parsed under a copy of the file's header."""
     source, top, header, before = str(path), b"", [""], 0
     with path.open("rb") as file:
@@ -68,7 +68,7 @@ def _of_text(path: Path) -> Iterator[Table]:
                 file.seek(used - len(rest), 1)
             if body.isspace():
                 continue
-            text = parse_delimited(source, top + body)
+            text = parse_delimited(source, top + body, encoding)
             if not top:
                 above, header = text.first_line - 1, text.header
                 top, skipped = (

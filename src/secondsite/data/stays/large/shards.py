@@ -53,7 +53,9 @@ def shards(description: Description, scratch: Path) -> Iterator[Description]:
             continue
         cells = cells_of(source)
         tables = (
-            chunks(Path(source)) if cells > SHARD_CELLS else [table_of(source, role, lenient=True)]
+            chunks(Path(source), description.encoding)
+            if cells > SHARD_CELLS
+            else [table_of(source, role, lenient=True, encoding=description.encoding)]
         )
         with progress("Sorting a large table by stay", cells) as advance:
             for at, table in enumerate(tables):

@@ -1,6 +1,7 @@
 """Read a wide or long table of measurements, with any tables of static values and outcomes."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 
 import numpy as np
 import polars as pl
@@ -45,16 +46,18 @@ class JoinedTables:
             or all(find_role(main, description, role) for role in pair)
         ):
             self.variable, self.value = (require_role(main, description, role) for role in pair)
-        index = StayIndex(main, description, self.variable)
+        long = (self.variable, self.value) if self.variable and self.value else None
+        index = StayIndex(main, description, long)
         self.ids, self.clock, self.main, self.timed = (
             index.ids,
             index.clock,
             index.main,
             index.timed,
         )
-        self.static = index.joined(static, may_be_timed=False) if static else None
+        given = index.joined(static, may_be_timed=False) if static else None
+        self.statics = [part for part in (given, index.own) if part]
         self.outcomes = index.joined(outcomes, may_be_timed=True) if outcomes else None
-        self.parts = [part for part in (self.outcomes, self.static, self.main) if part]
+        self.parts = [part for part in (self.outcomes, *self.statics, self.main) if part]
         self.events = (
             dict(rows_by_name(self.main.table.text(self.variable))) if self.variable else {}
         )
@@ -69,9 +72,7 @@ class JoinedTables:
             raw.layout, raw.timed = "a cohort table", False
         for role in ("patient", "split"):
             if held := self._role_column(role):
-                raw.attributes[role] = held[0].only(
-                    held[0].table.categories(held[1]), len(self.ids)
-                )
+                raw.attributes[role] = held[0].only(held[0].table.ids(held[1]), len(self.ids))
         if held := self._role_column("site"):
             raw.attributes["site"] = held[0].first(held[0].table.categories(held[1]), len(self.ids))
         dated = self.description.since or self.description.before or self.description.periods
@@ -181,32 +182,38 @@ class JoinedTables:
 
         if self.value:
             kept = (event for event in self.events.items() if wanted(event[0]))
-            readings = event_readings(main, self.value, kept, description)
-            if unused := variables(main):
+            unit = (
+                require_role(main, description, "unit")
+                if description.columns.unit
+                else find_role(main, description, "unit")
+            )
+            readings = event_readings(main, self.value, unit, kept, description)
+            if unused := [name for name in variables(main) if name != unit]:
                 notice(
                     f"{main.name}: a long table's other columns are not used as inputs: "
                     f"{listed(unused)}."
                 )
         else:
-            if self.timed:
-                _require_one_row_per_time(self.main, require_role(main, description, "time"))
             readings = column_readings(main, variables(main), description)
-        if static := self.static:
+            if self.timed:
+                copies = _note_repeats(self.main, require_role(main, description, "time"))
+                readings = [_without(one, copies) for one in readings] if copies.any() else readings
+        for static in self.statics:
             own = variables(static.table)
             readings += column_readings(static.table, own, description, static.stay)
         return readings
 
 
-def _require_one_row_per_time(part: StayRows, clock: str) -> None:
-    """Refuse a wide table in which many rows repeat a stay and time. A few give a notice."""
-    table = part.table
+def _without(one: Readings, rows: np.ndarray) -> Readings:
+    """Return the readings with no number in these rows, so that no amount counts twice."""
+    if not isinstance(one.values, np.ndarray):
+        return one
+    return replace(one, values=np.where(rows, np.nan, one.values))
 
-    def error(row: int) -> InputError:
-        return InputError(
-            f"{table.where(row)}: {clock} {table.take(np.array([row])).text(clock)[0]} is repeated "
-            "in this stay. Keep one row for each stay and time."
-        )
 
+def _note_repeats(part: StayRows, clock: str) -> np.ndarray:
+    """Give notices of the rows that repeat a stay and time, and mark the exact copies."""
+    table, copies = part.table, np.zeros(len(part.table), bool)
     if (
         part.stay.max(initial=0) + 1 == len(table) >= FEWEST_RISES
         and table.cells[clock].n_unique() > 1
@@ -219,5 +226,9 @@ def _require_one_row_per_time(part: StayRows, clock: str) -> None:
         copies = table.cells.select(~pl.struct(pl.all()).is_first_distinct()).to_series().to_numpy()
         if copies.any():
             notice(f"{table.name}: {copies.sum():,} row(s) are exact copies, and count once.")
-        what = "repeat the stay and time of another, so the larger values are used"
-        table.tolerate(repeats[~copies[repeats]], what, error)
+        if len(others := repeats[~copies[repeats]]):
+            notice(
+                f"{table.name}: {len(others):,} row(s) repeat the stay and time of another, so the "
+                f"larger values are used ({table.unit} {listed(table.lines[others])})."
+            )
+    return copies

@@ -3,6 +3,7 @@
 Each labelled prediction time becomes a stay, which is the window of events that ends at that time.
 """
 
+import re
 from collections.abc import Collection
 from pathlib import Path
 
@@ -12,10 +13,10 @@ import polars as pl
 from secondsite.data.files import read_bytes, require_bytes
 from secondsite.data.stays.description import Description
 from secondsite.data.stays.stays import offsets_of
-from secondsite.data.tables.parquet_check import require_decodable
+from secondsite.data.tables.parquet_check import parquet_rows, require_decodable
 from secondsite.data.tables.reading import parquet_table, read_table
 from secondsite.data.tables.table import Table
-from secondsite.data.tables.times import HOUR_MS, TimeReader
+from secondsite.data.tables.times import FEWEST_MIDNIGHTS, HOUR_MS, TimeReader, note_midnights
 from secondsite.errors import InputError, listed
 from secondsite.notices import exclude, notice
 
@@ -25,11 +26,25 @@ EVENT_BYTES = 40  # what an event in a window counts for against the limit on si
 BIRTH, YEAR_MS = "MEDS_BIRTH", 365.25 * 24 * HOUR_MS
 _SUBJECT = ("subject_id", "patient_id")  # the second in early 0.3
 _SPLITS = {"train": "train", "tuning": "tune", "held_out": "test"}
+_SHARD_WORDS = ("shard", "part", "of")
+_LABEL_FOLDERS = ("labels", "tasks", "task_labels")
+SEEN = " (seen)"  # ends the name of a code that has no number
 
 
 def is_meds(path: Path) -> bool:
-    shard = next((path / "data").rglob("*.parquet"), None) if (path / "data").is_dir() else None
-    return shard is not None
+    return (path / "data").is_dir() and bool(_parquet_files(path / "data"))
+
+
+def _parquet_files(folder: Path) -> list[Path]:
+    """Return the Parquet files at any depth, except hidden ones."""
+    files = sorted(file for file in folder.rglob("*.parquet") if file.is_file())
+    return [f for f in files if not any(p.startswith(".") for p in f.relative_to(folder).parts)]
+
+
+def _with_rows(files: list[Path]) -> list[Path]:
+    """Return the shards that are not empty."""
+    require_decodable(*files)
+    return [file for file in files if parquet_rows(file)]
 
 
 def read_meds(
@@ -37,15 +52,17 @@ def read_meds(
 ) -> tuple[Table, Table, Description]:
     """Return the windows' events as a long table, a table of the windows, and their description."""
     length = description.length or WINDOW_HOURS
-    shards = sorted((path / "data").rglob("*.parquet"))
-    require_decodable(*shards)
+    if not (shards := _with_rows(_parquet_files(path / "data"))):
+        raise InputError(f"{path} has no event in any shard. Export it again.")
     windows = _windows([labels] if labels else _label_tables(path), shards)
-    parts, present, size = [], [], 0
+    parts, present, size, times = [], [], 0, []
     for shard in shards:
         events = _events(shard)
         here = windows.filter(pl.col("subject").is_in(events["subject"].unique().implode()))
         parts.append(_within(path, events, here, length, size))
         present.append(here)
+        midnight = pl.col("at") % (24 * HOUR_MS) == 0
+        times.append(events.drop_nulls("at").group_by("code").agg(pl.len(), midnight.all()))
         size += len(parts[-1]) * EVENT_BYTES
     kept = pl.concat(present).unique("id")
     if kept.is_empty():
@@ -57,6 +74,10 @@ def read_meds(
         exclude(path.name, "no measurements", len(windows) - len(kept), "stay")
 
     events = _commonest(path, pl.concat(parts), known)
+    by_code = pl.concat(times).group_by("code").agg(pl.col("len").sum(), pl.col("at").all())
+    used = events["variable"].unique().str.strip_suffix(SEEN).implode()
+    alone = by_code.filter("at", pl.col("len") >= FEWEST_MIDNIGHTS, pl.col("code").is_in(used))
+    note_midnights(path.name, alone["code"].sort().to_list())
     marks = kept.select("id", time=pl.lit(0.0), variable=pl.lit(BIRTH), value=pl.lit(1.0))
     events = pl.concat([events, marks])  # so that a window with no event is a stay too
     start = (pl.col("end") - round(length * HOUR_MS)).cast(pl.Datetime("ms"))
@@ -69,7 +90,7 @@ def read_meds(
 
 
 def _subjects(table: Table) -> pl.Series:
-    return table.filled(table.text(table.find(*_SUBJECT) or table.require(_SUBJECT[0])))
+    return table.filled(table.ids(table.find(*_SUBJECT) or table.require(_SUBJECT[0])))
 
 
 def _milliseconds(table: Table, column: str) -> pl.Series:
@@ -89,43 +110,51 @@ def _events(shard: Path) -> pl.DataFrame:
         {
             "subject": _subjects(table),
             "at": _milliseconds(table, "time"),
-            "code": table.filled(table.text(table.require("code"))),
+            "code": table.filled(table.text(table.require("code"))).str.replace(
+                f"^{BIRTH}//.*", BIRTH
+            ),
             "value": pl.Series(values, nan_to_null=True),
         }
     )
 
 
 def _label_tables(path: Path) -> list[Table]:
-    """Read the Parquet files outside data/ and metadata/, which must be the labels of one task."""
-    files = [
-        f
-        for f in sorted(path.rglob("*.parquet"))
-        if f.relative_to(path).parts[0] not in ("data", "metadata")
-    ]
-    require_decodable(*files)
-    tables = {file: table for file in files if (table := read_table(file)).find("prediction_time")}
-    tasks = {
-        tuple(
-            p
-            for p in f.relative_to(path).with_suffix("").parts
-            if p not in _SPLITS and not p.isdigit()
-        )
-        for f in tables
-    }
-    if len(tasks) > 1:
+    """Read the files of labels outside data/ and metadata/, which must be those of one task."""
+    outside = {f: f.relative_to(path).with_suffix("").parts for f in _parquet_files(path)}
+    files = [f for f, parts in outside.items() if parts[0] not in ("data", "metadata")]
+    files = [f for f in files if outside[f][0] in _LABEL_FOLDERS] or files
+    files = [f for f in files if _holds_labels(f, expected=outside[f][0] in _LABEL_FOLDERS)]
+    if len(tasks := {"/".join(filter(None, map(_task_name, outside[f]))) for f in files}) > 1:
         raise InputError(
-            f"{path} has labels for several tasks: {listed(sorted(map('/'.join, tasks)))}. "
+            f"{path} has labels for several tasks: {listed(sorted(tasks))}. "
             "Name one as outcomes in a site.toml."
         )
-    return list(tables.values())
+    return [read_table(file) for file in _with_rows(files)]
+
+
+def _holds_labels(file: Path, expected: bool) -> bool:
+    """Tell from its columns alone. A damaged file matters only where labels are `expected`."""
+    try:
+        columns = pl.scan_parquet(file, glob=False).collect_schema().names()
+    except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError):
+        return expected
+    labelled = any(name.endswith("_value") for name in columns)
+    predicted = any(name.startswith("predicted_") for name in columns)
+    return "prediction_time" in columns and labelled and not predicted
+
+
+def _task_name(part: str) -> str:
+    """Return a file's or a folder's name without the words that tell a task's shards apart."""
+    words = re.findall(r"[^\W\d_]+|\d+", re.sub("|".join(_SPLITS), " ", part))
+    words = [word for word in words if word.lower() not in _SHARD_WORDS]
+    return "" if all(word.isdigit() for word in words) else "_".join(words)
 
 
 def label_folder(path: Path) -> Table:
     """Read the shards of one task's labels as one table."""
-    require_decodable(*(files := sorted(path.rglob("*.parquet"))))
-    shards = [read_table(file).cells for file in files]
+    shards = [read_table(file).cells for file in _with_rows(_parquet_files(path))]
     if not shards:
-        raise InputError(f"{path} holds no Parquet file of labels. Check the path.")
+        raise InputError(f"{path} holds no Parquet file with labels. Check the path.")
     cells = pl.concat(shards, how="diagonal_relaxed")
     return Table(str(path), cells, np.arange(1, len(cells) + 1))
 
@@ -190,7 +219,7 @@ def _within(
     columns = {
         "time": (pl.col("at") - pl.col("start")) / HOUR_MS,
         "variable": pl.when(pl.col("value").is_null())
-        .then(pl.col("code") + " (seen)")
+        .then(pl.col("code") + SEEN)
         .otherwise("code"),
         "value": pl.col("value").fill_null(1.0),
     }

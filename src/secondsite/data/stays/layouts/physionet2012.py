@@ -8,7 +8,7 @@ import polars as pl
 from secondsite.data.files import Member
 from secondsite.data.stays.description import ColumnNames, Description
 from secondsite.data.stays.layouts.physionet2019 import member_ids, stay_id
-from secondsite.data.tables.delimited import decode
+from secondsite.data.tables.decoding import as_utf8
 from secondsite.data.tables.reading import parse_table, read_table
 from secondsite.data.tables.table import Table
 from secondsite.errors import InputError, listed
@@ -29,7 +29,8 @@ def read_physionet2012(
     stays = stay_files(files)
     ids, lines = member_ids(path, stays), []
     for file in stays:
-        first, *rest = decode(str(path / file.name), file.read()).splitlines() or [""]
+        text = as_utf8(str(path / file.name), file.read(), description.encoding).decode()
+        first, *rest = text.splitlines() or [""]
         if first.replace(" ", "").casefold() != HEADER:
             raise InputError(
                 f"{path / file.name} does not start with Time,Parameter,Value. Copy it again."

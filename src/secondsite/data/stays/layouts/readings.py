@@ -2,6 +2,7 @@
 
 import re
 from collections.abc import Iterable, Iterator
+from typing import Literal
 
 import numpy as np
 import polars as pl
@@ -11,12 +12,16 @@ from secondsite.data.stays.grid import require_size
 from secondsite.data.stays.raw import Readings
 from secondsite.data.tables.codes import places_in
 from secondsite.data.tables.numbers import ParsedNumbers
-from secondsite.data.tables.table import Table
+from secondsite.data.tables.table import MAX_SKIPPED_SHARE, Table
 from secondsite.errors import InputError, listed
 from secondsite.notices import notice
 
 ID_NAME = r"(?i)(.*[_ .])?id|(record|stay|encounter|admission)id|mrn"
 _FEWEST_COUNTED = 20  # with fewer rows, a measurement could look like a row number by chance
+_MOST_CODES = 10  # more different whole numbers than this are measurements
+_MOST_PLACEHOLDERS = 3  # the ways of writing "missing" in a column that has few numbers
+_FEWEST_QUOTED = 10  # a rarer word may be a patient's own value, so no notice quotes it
+_UNIT_ENDINGS = ("unit", "units", "uom")
 
 
 def column_readings(
@@ -40,19 +45,18 @@ def column_readings(
                 ids.append(column)
                 continue
             values: np.ndarray | pl.Series = parsed.values
-            digits = np.count_nonzero(~np.isnan(parsed.values)) - parsed.words
-            if _is_text(description, column, len(parsed.wrong), digits, parsed.words):
+            kind = _kind(table, column, column, parsed, description)
+            if kind == "text":
                 values = table.categories(column)
-            elif len(parsed.wrong) > digits:
-                _note_other_words(table, column, len(parsed.wrong))
-            else:
+            elif kind == "numbers":
                 _tolerate(table, column, parsed, parsed.wrong)
-            found.append(
-                Readings(column, values, slice(None) if rows is None else rows, rows is not None)
-            )
-    for kind, names in {"ids or row numbers": ids, "dates or durations": dates}.items():
+            unit = table.find(*(f"{column}{gap}{end}" for gap in "_ " for end in _UNIT_ENDINGS))
+            units = table.categories(unit) if unit and kind != "text" else None
+            place = slice(None) if rows is None else rows
+            found.append(Readings(column, values, place, rows is not None, units))
+    for what, names in {"ids or row numbers": ids, "dates or durations": dates}.items():
         if names:
-            notice(f"{table.name}: these columns are left out, as {kind}: {listed(names)}.")
+            notice(f"{table.name}: these columns are left out, as {what}: {listed(names)}.")
     return found
 
 
@@ -69,25 +73,33 @@ def rows_by_name(names: pl.Series) -> Iterator[tuple[str, np.ndarray]]:
 
 
 def event_readings(
-    table: Table, value: str, variables: Iterable[tuple[str, np.ndarray]], description: Description
+    table: Table,
+    value: str,
+    unit: str | None,
+    variables: Iterable[tuple[str, np.ndarray]],
+    description: Description,
 ) -> list[Readings]:
-    """Read each of a long table's `variables` from the column `value`, as numbers or as text."""
+    """Read each of a long table's `variables` from the column `value`, as numbers or as text.
+
+    The column `unit`, if there is one, has each value's unit.
+    """
     parsed, found, tolerated = table.parsed(value, measured=True), [], [np.empty(0, np.uint32)]
-    wrong = np.zeros(len(table), bool)
+    wrong, units = np.zeros(len(table), bool), table.categories(unit) if unit else None
     wrong[parsed.wrong] = True
     for name, rows in variables:
-        values, faults = parsed.values[rows], rows[wrong[rows]]
-        matters = parsed.words and (len(faults) or description.is_categorical(name))
-        words = table.take(rows).parsed(value, measured=True).words if matters else 0
-        digits = np.count_nonzero(~np.isnan(values)) - words
-        if _is_text(description, name, len(faults), digits, words):
-            found.append(Readings(name, table.take(rows).categories(value), rows))
-            continue
-        found.append(Readings(name, values, rows))
-        if len(faults) > digits:
-            _note_other_words(table, name, len(faults))
-        else:
-            tolerated.append(faults)
+        values, faults, kind = parsed.values[rows], wrong[rows], "numbers"
+        if faults.any() or description.is_categorical(name):
+            own = table.take(rows)
+            words = own.parsed(value, measured=True).words if parsed.words else 0
+            part = ParsedNumbers(values, np.flatnonzero(faults), np.empty(0, np.int64), words)
+            if (kind := _kind(own, value, name, part, description)) == "text":
+                found.append(Readings(name, own.categories(value), rows))
+                continue
+        found.append(
+            Readings(name, values, rows, units=None if units is None else units.gather(rows))
+        )
+        if kind == "numbers":
+            tolerated.append(rows[faults])
     _tolerate(table, value, parsed, np.sort(np.concatenate(tolerated)))
     return found
 
@@ -106,26 +118,41 @@ def _counts_rows(values: np.ndarray, table: Table) -> bool:
     )
 
 
-def _is_text(
-    description: Description, name: str, others: int, digits: int | np.integer, words: int
-) -> bool:
-    """Decide whether a variable is text, from its numbers, its words like yes and no, and the rest.
+def _kind(
+    table: Table, column: str, name: str, parsed: ParsedNumbers, description: Description
+) -> Literal["text", "numbers", "numbers beside words"]:
+    """Decide what the variable `name` is, and give a notice if words count as missing in it.
 
     What a model or an earlier site knows of it comes first, so that a patient's values are read
     in the same way whoever else is in the file.
     """
-    levels = description.known_levels(name)
+    levels, others = description.known_levels(name), len(parsed.wrong)
     if description.is_categorical(name):
-        return bool(others or (words and not levels & {"0", "1"}))
-    return bool(others > digits) and not (words and levels == {""})
-
-
-def _note_other_words(table: Table, name: str, count: int) -> None:
+        return "text" if others or (parsed.words and not levels & {"0", "1"}) else "numbers"
+    if not others:
+        return "numbers"
+    numbers = parsed.values[~np.isnan(parsed.values)]
+    digits = len(numbers) - parsed.words
+    spellings = table.text(column).gather(parsed.wrong).str.to_lowercase().unique()
+    measured = (numbers != numbers.round()).any() or len(np.unique(numbers)) > _MOST_CODES
+    few = len(spellings) <= (_MOST_PLACEHOLDERS if measured and others > digits else 1)
+    tolerable = others <= min(digits, MAX_SKIPPED_SHARE * len(table))  # so their lines are named
+    if digits and few and not tolerable and not spellings.str.contains(r"\d").any():
+        what = f"are {listed(spellings.sort(), longest=12)} in place of a number"
+        what = what if others >= _FEWEST_QUOTED * len(spellings) else "are not numbers"
+    elif others <= digits:
+        return "numbers"
+    elif levels == {""}:
+        what = "are neither yes nor no" if parsed.words else "are not numbers"
+        what += ", which is all that is known of it so far"
+    else:
+        return "text"
     notice(
-        f"{table.name}: {count:,} value(s) of {name} are neither yes nor no, which is all that is "
-        "known of it so far, and count as missing. To train on them as categories, list it under "
-        "categorical in the first site's site.toml."
+        f"{table.name}: {others:,} value(s) of {name} {what}, and count as missing. To read them "
+        "as categories, list it under categorical in the first site's site.toml."
     )
+    _note_bounds(table, column, parsed)
+    return "numbers beside words"
 
 
 def _tolerate(table: Table, column: str, parsed: ParsedNumbers, wrong: np.ndarray) -> None:
@@ -133,6 +160,10 @@ def _tolerate(table: Table, column: str, parsed: ParsedNumbers, wrong: np.ndarra
     what = f"have no number in {column}, which counts as missing"
     fix = "In site.toml, such words can be listed under missing."
     table.tolerate(wrong, what, lambda row: InputError(f"{table.not_a_number(column, row)} {fix}"))
+    _note_bounds(table, column, parsed)
+
+
+def _note_bounds(table: Table, column: str, parsed: ParsedNumbers) -> None:
     if parsed.bounds:
         notice(
             f"{table.name}: {parsed.bounds:,} value(s) of {column} like <0.01 are "

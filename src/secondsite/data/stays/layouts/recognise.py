@@ -73,9 +73,12 @@ def joined(
 ) -> LayoutResult:
     """Read a site from its tables `data`, `static` and `outcomes`. Those in `own` replace them."""
     given = vars(description) | {role: table for role, table in own.items() if table is not None}
-    beside = _table(given["static"], "static"), _table(given["outcomes"], "outcomes")
+    static, outcomes = (_table(given[role], role, description) for role in ("static", "outcomes"))
     raw = JoinedTables(
-        table_of(given["data"], "the data", lenient=True), *beside, description
+        table_of(given["data"], "the data", lenient=True, encoding=description.encoding),
+        static,
+        outcomes,
+        description,
     ).read(wanted)
     raw.layout = layout or raw.layout
     return raw, description
@@ -85,7 +88,11 @@ def _meds(source: Candidate) -> LayoutResult | None:
     if not meds.is_meds(source.path):
         return None
     given = source.description.outcomes
-    labels = meds.label_folder(Path(given)) if _is_folder(given) else _table(given, "outcomes")
+    labels = (
+        meds.label_folder(Path(given))
+        if _is_folder(given)
+        else _table(given, "outcomes", source.description)
+    )
     events, outcomes, own = meds.read_meds(source.path, labels, source.description, source.known)
     return joined(own, source.wanted, "MEDS", data=events, outcomes=outcomes)
 
@@ -185,5 +192,7 @@ def _is_folder(source: Any) -> bool:
     return isinstance(source, str | PathLike) and Path(source).is_dir()
 
 
-def _table(source: Any, name: str) -> Table | None:
-    return None if source is None else table_of(source, name, lenient=True)
+def _table(source: Any, name: str, description: Description) -> Table | None:
+    if source is None:
+        return None
+    return table_of(source, name, lenient=True, encoding=description.encoding)

@@ -13,6 +13,7 @@ USUAL_NAMES = {
     "label": ("label", "sepsislabel"),
     "patient": PATIENT_NAMES,
     "variable": ("variable", "parameter"),
+    "unit": ("unit", "units", "valueuom", "uom", "unit_source_value"),
 }
 
 

@@ -7,6 +7,7 @@ import polars as pl
 
 from secondsite.data.selection import matches
 from secondsite.data.stays.description import Description
+from secondsite.data.stays.layouts.own_rows import split_off_untimed
 from secondsite.data.stays.layouts.roles import STAY_TIME_ROLES, find_role, require_role
 from secondsite.data.stays.layouts.untimed import (
     ROW_NUMBER,
@@ -17,11 +18,10 @@ from secondsite.data.stays.layouts.untimed import (
 from secondsite.data.stays.raw import Timeline, first_values
 from secondsite.data.tables.codes import places_in
 from secondsite.data.tables.table import Table
-from secondsite.data.tables.times import UNITS, TimeReader, Times, not_a_time
+from secondsite.data.tables.times import LATEST_HOUR, UNITS, TimeReader, Times, not_a_time
 from secondsite.errors import InputError
 from secondsite.notices import exclude, notice
 
-LATEST_HOUR = 20_000  # times whose median is later than this cannot be hours of a stay
 _SITE_MARK = "\x1f"  # between an id and its site, where ids repeat from site to site
 
 
@@ -60,21 +60,25 @@ class StayRows:
 class StayIndex:
     """The stays in the table of measurements, to which the site's other tables are joined."""
 
-    def __init__(self, main: Table, description: Description, variable: str | None) -> None:
-        """Read the table of measurements. `variable` names the variables, if it is long."""
+    def __init__(self, main: Table, description: Description, long: tuple[str, str] | None) -> None:
+        """Read the table of measurements. If it is `long`, those are its names and its values."""
         self.description = description
         self.clock = TimeReader(
             UNITS[description.time_unit], description.day_first, description.zone
         )
-        self.timed = bool(variable) or not is_untimed(main, description)
+        self.timed = bool(long) or not is_untimed(main, description)
         if self.timed:
             self._id, time = (require_role(main, description, role) for role in ("id", "time"))
         else:
             main, self._id = with_id(main, description)
-        main = self._filtered(self._without_missing_words(main))
-        main = _with_filled(main, main.categories(self._id))
-        if variable:
-            main = _with_filled(main, main.text(variable))  # as text, since one may be called Na
+        main, own = self._without_missing_words(main), None
+        if self.timed:
+            keys = dict.fromkeys([self._id, find_role(main, description, "site") or self._id])
+            main, own = split_off_untimed(main, list(keys), time, long)
+        main = self._filtered(main)
+        main = _with_filled(main, main.ids(self._id))
+        if long:
+            main = _with_filled(main, main.text(long[0]))  # as text, since one may be called Na
         main, times = self._timed(main, time) if self.timed else (main, None)
 
         self._site = find_role(main, description, "site")
@@ -94,6 +98,7 @@ class StayIndex:
         self._keys = row_keys if self._id == ROW_NUMBER else row_keys.unique().sort()
         self.ids = self._keys.str.split(_SITE_MARK).list.first()
         self.main = StayRows(main, self._stays(row_keys), times)
+        self.own = self.joined(own, may_be_timed=False) if own else None  # from rows with no time
 
     def joined(self, table: Table, *, may_be_timed: bool) -> StayRows:
         """Match another table's rows to the stays. With `may_be_timed`, it may be by step."""
@@ -104,7 +109,7 @@ class StayIndex:
             )
         column = table.find(self._id) or require_role(table, self.description, "id")
         table = self._without_missing_words(table)
-        table, times = _with_filled(table, table.categories(column)), None
+        table, times = _with_filled(table, table.ids(column)), None
         time = find_role(table, self.description, "time") if may_be_timed and self.timed else None
         if time and time not in (
             find_role(table, self.description, role) for role in STAY_TIME_ROLES
@@ -192,11 +197,12 @@ class StayIndex:
     def _with_dates(self, table: Table, column: str, times: Times) -> Times:
         """Add a column of dates to times of day, and refuse numbers that stand for dates."""
         hours, cells = times.hours[~np.isnan(times.hours)], table.cells[column]
-        usual = np.median(hours) if len(hours) else 0
+        usual = np.quantile(hours, 0.005) if len(hours) else 0
         if usual > LATEST_HOUR and "time_unit" not in self.description.model_fields_set:
             raise InputError(
-                f"{table.source}: {column} is around {usual:,.0f}, which is too late for a stay. "
-                'Export it as dates, or set time_unit in site.toml: "days" for serial dates.'
+                f"{table.source}: {column} starts around {usual:,.0f}, too late for hours. "
+                'Export it as dates, or set time_unit in site.toml: "days" for serial dates, or '
+                '"seconds" or "milliseconds".'
             )
         colons = cells.dtype == pl.String and cells.head(200).str.contains(":").any()
         of_day = (colons or cells.dtype == pl.Time) and (hours <= 24).all()
