@@ -246,7 +246,7 @@ def _require_dense(raw: RawStays, spans: np.ndarray, step: float) -> None:
         return
     order = np.lexsort((raw.timeline.times.hours, raw.timeline.stay))
     gaps = np.diff(raw.timeline.times.hours[order])[np.diff(raw.timeline.stay[order]) == 0]
-    if (gap := np.median(gaps[gaps > 0])) > SPARSE_STEPS * step:
+    if len(gaps := gaps[gaps > 0]) > 2 and (gap := np.median(gaps)) > SPARSE_STEPS * step:
         raise InputError(
             f"{raw.name}: a stay's rows are usually {gap / 24:,.1f} days apart, so nearly all its "
             f"steps of {step:g} hour(s) would be empty, and the limit is {MAX_STEPS:,} steps. Set "

@@ -30,7 +30,7 @@ _POSSIBLE: dict[str, tuple[float, float]] = {
     "sodium|na": (80, 220),
     "potassium|k": (0.5, 20),
     "chloride|cl": (20, 170),
-    "calcium|ca": (0.1, 30),
+    "calcium|ca": (0, 30),
     "magnesium|mg": (0, 25),
     "phosphate|phos": (0, 35),
     "glucose|glu": (0.1, 3000),

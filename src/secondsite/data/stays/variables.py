@@ -90,8 +90,9 @@ def _note_several_units(readings: list[Readings], description: Description, sour
     found = defaultdict[str, dict[str, str]](dict)
     for one in readings:
         if one.units is not None and one.name.casefold() not in declared:
-            used = one.units.filter(~np.isnan(one.values)).drop_nulls().unique(maintain_order=True)
-            found[one.name] |= {plain_unit(unit): unit for unit in used}
+            used = one.units.filter(~np.isnan(one.values)).drop_nulls().rename("unit")
+            commonest = used.value_counts().sort("count", "unit", descending=True)["unit"]
+            found[one.name] |= {plain_unit(unit): unit for unit in commonest}
     for name, units in found.items():
         if len(units) > 1:
             notice(
@@ -151,7 +152,8 @@ def _cleaned(
         values_before = conversion.inverse()(values)
     else:
         values_before = values
-    if mixed := mixed_units(name, values_before, unit):
+    several = units is not None and units.drop_nulls().n_unique() > 1 and not declared
+    if not several and (mixed := mixed_units(name, values_before, unit)):
         notice(f"{source}: {mixed}. They are not converted; a range in site.toml would drop them.")
     if isinstance(bounds := _setting(description.ranges, names), tuple):
         low, high = np.clip(bounds, -_LARGEST, _LARGEST).astype(np.float32)

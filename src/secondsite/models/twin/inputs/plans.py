@@ -110,7 +110,7 @@ def read_plan(source: Any, option: str, usual: Mapping[str, float], steps: int) 
 
 def _ids(table: Table, column: str) -> pl.Series:
     """Read the ids, without the apostrophe that our files put before formula-like text."""
-    return table.filled(table.text(column)).str.replace(r"^'('*[=+\-@])", "$1")
+    return table.filled(table.ids(column)).str.replace(r"^'('*[=+\-@])", "$1")
 
 
 def _steps(table: Table) -> np.ndarray:
