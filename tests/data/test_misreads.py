@@ -301,6 +301,8 @@ def test_two_spellings_of_a_name_are_one_name(tmp_path):
     either = pl.when(half).then(pl.lit("Réa")).otherwise(pl.lit(apart("RÉA")))
     stays, _ = read(ward(**{apart("unité"): either}), categorical=["unité"], ignore=[apart("HR")])
     assert stays.variables == ("unité=réa",)
+    spaced = pl.when(half).then(pl.lit("day\xa0ward")).otherwise(pl.lit("day ward"))
+    assert read(ward(place=spaced))[0].variables == ("HR", "place=day ward")
     rows = cohort(200).select("label", risk=0.3, site=either, unité=either)
     found = validate(rows, tmp_path, by=apart("unité"), resamples=0).metrics["subgroups"]
     assert [[group["patients"] for group in site["unité"]] for site in found.values()] == [[200]]
