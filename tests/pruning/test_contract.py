@@ -12,6 +12,7 @@ from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
 from sklearn.linear_model import LogisticRegression
 from sklearn.metrics import log_loss
+from sklearn.model_selection import StratifiedKFold, cross_val_score
 from sklearn.pipeline import make_pipeline
 
 from secondsite import GreedyFeaturePruner, InputError, L1Pruner, MagnitudePruner
@@ -59,6 +60,16 @@ def test_predictions_use_the_kept_features_and_the_refit_calibrates_them(kind, t
     np.testing.assert_allclose(risks.mean(0), observed.mean(0), atol=1e-5)
     before = plain.predict_proba(Z[1500:])
     assert log_loss(observed.ravel(), risks.ravel()) < log_loss(observed.ravel(), before.ravel())
+
+
+@pytest.mark.parametrize("scoring", [None, "roc_auc", "neg_log_loss"])
+def test_cross_validation_stratifies_its_folds(kind, scoring):
+    pruner, order = kind(HEAD, **ONE_SETTING[kind]), np.argsort(y)  # plain folds get one class
+    found, expected = (
+        cross_val_score(pruner, Z[order], y[order], cv=cv, scoring=scoring, error_score="raise")
+        for cv in (3, StratifiedKFold(3))
+    )
+    np.testing.assert_array_equal(found, expected)
 
 
 def changed(array, value):

@@ -6,8 +6,9 @@ from collections.abc import Sequence
 from typing import Any, Self
 
 import numpy as np
-from sklearn.base import BaseEstimator
+from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.feature_selection import SelectorMixin
+from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
 from secondsite.errors import InputError, require_range
@@ -25,8 +26,8 @@ from secondsite.pruning.inputs import (
 )
 
 
-class Pruner(SelectorMixin, BaseEstimator):
-    """A feature selector for a trained head, which also predicts with the pruned head.
+class Pruner(ClassifierMixin, SelectorMixin, BaseEstimator):
+    """A feature selector for a trained head, and a classifier that predicts with the pruned head.
 
     Shapes are given for N rows, L features and C outputs of the head.
 
@@ -184,6 +185,11 @@ class Pruner(SelectorMixin, BaseEstimator):
     def _get_support_mask(self) -> np.ndarray:
         check_is_fitted(self)
         return self.support_
+
+    def __sklearn_tags__(self) -> Tags:
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.multi_label = True
+        return tags
 
     def __sklearn_is_fitted__(self) -> bool:
         return hasattr(self, "support_")
