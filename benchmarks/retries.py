@@ -12,7 +12,7 @@ import common  # noqa: F401  (it puts the tests on the path)
 import urllib3
 from data.test_download import FILES, Publisher
 
-from secondsite.data.examples.physionet2019 import ATTEMPTS, _get
+from secondsite.data.examples.physionet2019 import ATTEMPTS, Servers, _stay
 
 NAME = "p000005.psv"
 FAULTS = {
@@ -23,17 +23,21 @@ FAULTS = {
 }
 
 
-def with_urllib3(url):
+def with_ours(root):
+    return _stay(Servers(root, root, ""), NAME)
+
+
+def with_urllib3(root):
     retries = urllib3.Retry(ATTEMPTS - 1, status_forcelist=[503])
-    return urllib3.request("GET", url, retries=retries).data
+    return urllib3.request("GET", root + NAME, retries=retries).data
 
 
 os.environ["no_proxy"] = "127.0.0.1"
 with ThreadingHTTPServer(("127.0.0.1", 0), Publisher) as server:
-    server.requests, url = Counter(), f"http://127.0.0.1:{server.server_port}/{NAME}"
+    server.requests, root = Counter(), f"http://127.0.0.1:{server.server_port}/"
     threading.Thread(target=server.serve_forever, daemon=True).start()
-    for name, get in {"ours": lambda url: _get([url], stay=True), "urllib3": with_urllib3}.items():
+    for name, get in {"ours": with_ours, "urllib3": with_urllib3}.items():
         for fault, words in FAULTS.items():
             server.faults = {NAME: [fault] * 2}
-            print(f"{name}, {words}: the {'right' if get(url) == FILES[NAME] else 'WRONG'} bytes")
+            print(f"{name}, {words}: the {'right' if get(root) == FILES[NAME] else 'WRONG'} bytes")
     server.shutdown()

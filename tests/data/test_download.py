@@ -22,6 +22,9 @@ class Publisher(BaseHTTPRequestHandler):
         url, server = urlsplit(self.path), self.server
         name, names = url.path.rpartition("/")[2], list(FILES)
         server.requests[name] += 1
+        if url.path.startswith(server.dead) and server.requests.total() > server.dies_after:
+            server.unanswered.append(self.path)
+            return None
         if url.query:
             start = int(parse_qs(url.query).get("continuation-token", [0])[0])
             body = "".join(
@@ -54,6 +57,7 @@ class Publisher(BaseHTTPRequestHandler):
 def server(monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Publisher) as server:
         server.requests, server.faults, server.web, server.bucket = Counter(), {}, 5, 5
+        server.dead, server.dies_after, server.unanswered = (), 0, []
         root = f"http://127.0.0.1:{server.server_port}"
         server.source = physionet2019.Servers(f"{root}/web/", f"{root}/bucket/", "")
         monkeypatch.setenv("no_proxy", "127.0.0.1")
@@ -81,6 +85,24 @@ def test_the_command_gives_a_site_and_fetches_nothing_twice(server, cli, tmp_pat
 def test_the_mirror_completes_a_cut_listing(server, tmp_path):
     server.web = 2
     assert content(physionet2019.download_set(server.source, WANTED, tmp_path)) == FILES
+
+
+@pytest.mark.parametrize("dies_after", [0, 1, 3])
+def test_a_dead_publisher_is_asked_once_in_the_whole_download(
+    dies_after, server, cli, tmp_path, monkeypatch
+):
+    monkeypatch.setattr(physionet2019, "CONNECTIONS", 1)
+    monkeypatch.setattr(physionet2019, "SETS", (WANTED, replace(WANTED, name="setB")))
+    server.dead, server.dies_after = "/web/", dies_after
+    assert cli("download", "physionet2019", tmp_path)[0] == 0
+    assert content(tmp_path / "setA") == content(tmp_path / "setB") == FILES
+    assert len(server.unanswered) == 1
+
+
+def test_one_fault_of_the_publisher_does_not_switch_to_a_dead_mirror(server, tmp_path):
+    server.dead, server.faults["p000001.psv"] = "/bucket/", ["error"]
+    assert content(physionet2019.download_set(server.source, WANTED, tmp_path)) == FILES
+    assert len(server.unanswered) == 1
 
 
 def test_a_wrong_count_is_an_error(server, tmp_path):

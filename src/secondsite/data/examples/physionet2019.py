@@ -6,9 +6,12 @@ import re
 import time
 import urllib.error
 import urllib.request
+from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
+from itertools import cycle
 from pathlib import Path
+from typing import TypeVar
 from urllib.parse import urlencode
 from xml.sax.saxutils import unescape
 
@@ -25,14 +28,17 @@ MAX_LISTING_PAGES = 100
 
 _STAY_FILE = re.compile(r"\bp\d{6}\.psv(?=[\"'<])")
 
+T = TypeVar("T")
 
-@dataclass(frozen=True)
+
+@dataclass
 class Servers:
     """Where the sets are: the publisher's web folder, and its mirror in an S3 bucket."""
 
     folder: str
     bucket: str
     prefix: str
+    mirror_first: bool = False  # it changes when one of the two stands in for the other
 
 
 @dataclass(frozen=True)
@@ -60,7 +66,7 @@ SETS = (
 
 
 class _Failed(Exception):
-    """A transfer failed at every attempt."""
+    """A transfer failed."""
 
 
 def download_set(source: Servers, wanted: TrainingSet, parent: Path) -> Path:
@@ -95,29 +101,31 @@ def _listing(source: Servers, wanted: TrainingSet) -> set[str]:
     The publisher's listing is sometimes cut short, and the mirror's then completes it.
     """
     names: set[str] = set()
-    faults = []
-    for urls in (_web_listing, _bucket_listing):
-        try:
-            names |= urls(source, wanted.name)
-        except _Failed as fault:
-            faults.append(f" ({fault})")
-        if len(names) == wanted.files:
-            return names
-    raise InputError(
-        f"The servers list {len(names):,} files of {wanted.name} where {wanted.files:,} are "
-        f"expected{''.join(faults[:1])}. Check the connection, and run the command again later."
-    )
+
+    def complete(mirror: bool) -> set[str]:
+        names.update((_bucket_listing if mirror else _web_listing)(source, wanted.name))
+        if len(names) != wanted.files:
+            raise _Failed("the listing is not the expected one")
+        return names
+
+    try:
+        return _from_either(source, complete)
+    except _Failed as fault:
+        raise InputError(
+            f"The servers list {len(names):,} files of {wanted.name} where {wanted.files:,} are "
+            f"expected ({fault}). Check the connection, and run the command again later."
+        ) from None
 
 
 def _web_listing(source: Servers, name: str) -> set[str]:
-    return set(_STAY_FILE.findall(_get([f"{source.folder}{name}/"]).decode(errors="replace")))
+    return set(_STAY_FILE.findall(_get(f"{source.folder}{name}/").decode(errors="replace")))
 
 
 def _bucket_listing(source: Servers, name: str) -> set[str]:
     names: set[str] = set()
     query = {"list-type": "2", "prefix": f"{source.prefix}{name}/"}
     for _ in range(MAX_LISTING_PAGES):
-        page = _get([f"{source.bucket}?{urlencode(query)}"]).decode(errors="replace")
+        page = _get(f"{source.bucket}?{urlencode(query)}").decode(errors="replace")
         names.update(_STAY_FILE.findall(page))
         token = re.search(r"<NextContinuationToken>([^<]+)<", page)
         if not token:
@@ -130,9 +138,8 @@ def _fetch_all(source: Servers, name: str, files: list[str], folder: Path) -> No
     """Fetch files on several connections. Each gets its name only when it is whole."""
 
     def fetch(file: str) -> None:
-        urls = [f"{source.folder}{name}/{file}", f"{source.bucket}{source.prefix}{name}/{file}"]
         temporary = folder / f".{file}.partial"
-        temporary.write_bytes(_get(urls, stay=True))
+        temporary.write_bytes(_stay(source, f"{name}/{file}"))
         temporary.replace(folder / file)
 
     pool = ThreadPoolExecutor(CONNECTIONS)
@@ -148,27 +155,52 @@ def _fetch_all(source: Servers, name: str, files: list[str], folder: Path) -> No
         pool.shutdown(cancel_futures=True)
 
 
-def _get(urls: list[str], *, stay: bool = False) -> bytes:
-    """Fetch one of the addresses, trying them in turn. With `stay`, accept only a whole stay file.
+def _stay(source: Servers, path: str) -> bytes:
+    """Fetch the whole file of one stay."""
 
-    urllib3's `Retry` cannot replace this loop. It does not switch to the mirror, and it does not
-    look at the content, so it accepts two of the four broken transfers in benchmarks/retries.py.
+    def whole(mirror: bool) -> bytes:
+        url = (source.bucket + source.prefix if mirror else source.folder) + path
+        if not _is_whole_stay(content := _get(url)):
+            raise _Failed(f"{url}: the response was cut short, or is another file")
+        return content
+
+    return _from_either(source, whole)
+
+
+def _from_either(source: Servers, transfer: Callable[[bool], T]) -> T:
+    """Try a transfer at the two servers in turn, telling it each time whether to use the mirror.
+
+    A server that stands in for the other is asked first from then on, so a dead one is waited for
+    only once. urllib3's `Retry` cannot replace this loop. It does not switch to the mirror, and it
+    does not look at the content, so it accepts two of the four broken transfers in
+    benchmarks/retries.py.
     """
-    for attempt in range(ATTEMPTS):
+    first, faults = source.mirror_first, []
+    for attempt, mirror in zip(range(ATTEMPTS), cycle([first, not first])):
         time.sleep(attempt and PAUSE_SECONDS * 2 ** (attempt - 1))
-        url = urls[attempt % len(urls)]
         try:
-            with urllib.request.urlopen(url, timeout=TIMEOUT_SECONDS) as response:
-                content = response.read(MAX_RESPONSE_BYTES)
-                whole = not response.length and len(content) < MAX_RESPONSE_BYTES
-            if whole and (not stay or _is_whole_stay(content)):
-                return content
-            fault = "the response was cut short, or is another file"
-        except (OSError, http.client.HTTPException) as error:
-            fault = str(error)
-            if isinstance(error, urllib.error.HTTPError):
-                error.close()
-    raise _Failed(f"{url}: {fault}")
+            result = transfer(mirror)
+        except _Failed as fault:
+            faults.append(str(fault))
+            continue
+        if mirror != first:
+            source.mirror_first = mirror
+        return result
+    raise _Failed("; ".join(dict.fromkeys(faults)))
+
+
+def _get(url: str) -> bytes:
+    """Make one request, and return the whole response."""
+    try:
+        with urllib.request.urlopen(url, timeout=TIMEOUT_SECONDS) as response:
+            content = response.read(MAX_RESPONSE_BYTES)
+            if response.length or len(content) >= MAX_RESPONSE_BYTES:
+                raise _Failed(f"{url}: the response was cut short")
+            return content
+    except (OSError, http.client.HTTPException) as error:
+        if isinstance(error, urllib.error.HTTPError):
+            error.close()
+        raise _Failed(f"{url}: {error}") from None
 
 
 def _is_whole_stay(content: bytes) -> bool:
