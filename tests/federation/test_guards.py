@@ -1,18 +1,22 @@
 import asyncio
 import stat
+import threading
+from contextlib import nullcontext
 from pathlib import Path
 from types import SimpleNamespace
 
 import pytest
+from flwr.common.constant import SYSTEM_TIME_TOLERANCE, TIMESTAMP_TOLERANCE
 from starlette.responses import Response
 
 from secondsite import InputError
-from secondsite.federation.flower import keys, server
+from secondsite.federation.flower import keys, server, supernode
 from secondsite.federation.flower.access import ControlAccess
 from secondsite.federation.flower.ipc import AppConfig
 from secondsite.federation.flower.processes import environment
 from secondsite.federation.flower.records import from_records, to_records
 from secondsite.federation.flower.trial import names_of
+from secondsite.federation.node import Node
 from secondsite.federation.protocol import Payload
 
 
@@ -102,3 +106,14 @@ def test_bad_names_write_nothing(names, host, message, tmp_path):
 def test_a_trial_s_sites_get_names_of_their_own():
     paths = ["export.toml#north", "a/data.csv", "b/Data.csv", "eyes/labels.csv", "x#a:b"]
     assert names_of([*map(Path, paths)]) == ["north", "data 2", "Data 3", "eyes", "a_b"]
+
+
+def test_a_node_that_is_turned_away_is_told_of_flower_s_limits_on_its_clock(tmp_path, monkeypatch):
+    keys.make_keys(tmp_path / "keys", ["north"], keys.LOOPBACK, 9092)
+    node = Node(tmp_path, tmp_path / "keys" / "north", False, "cpu")
+    (node.folder / supernode.LOG).touch()
+    ended = SimpleNamespace(poll=lambda: 1)
+    monkeypatch.setattr(supernode, "running", lambda *_: nullcontext(ended))
+    limits = f"{SYSTEM_TIME_TOLERANCE} seconds ahead, or {TIMESTAMP_TOLERANCE // 60} minutes behind"
+    with pytest.raises(InputError, match=f"clock is {limits}.*keys"):
+        supernode.join(node, threading.Event())

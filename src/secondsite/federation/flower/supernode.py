@@ -51,6 +51,8 @@ def join(node: Node, stop: threading.Event, prefix: str = "") -> None:
             if not stop.is_set() and _ADMITTED not in log.read_bytes()[before:]:
                 raise InputError(
                     f"{prefix}Turned away at {address}, or unable to trust it; see {log}. "
-                    "It and the coordinator need keys from the same `federate keys`. "
+                    "Check this machine's clock and the coordinator's, because Flower refuses a "
+                    "node whose clock is 5 seconds ahead, or 5 minutes behind. "
+                    "Both also need keys from the same `federate keys`. "
                     "After a crash, wait a minute before you join again."
                 )
