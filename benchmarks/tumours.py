@@ -23,7 +23,7 @@ from secondsite.training.devices import choose_device
 
 TREATMENTS, PATHS, EPOCHS = ["chemotherapy", "radiotherapy"], 2, 40
 TEST_PATIENTS = 2500
-DEVICE = choose_device()
+DEVICE = choose_device(prefers_mps=False)
 
 
 def site(table):

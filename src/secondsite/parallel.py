@@ -6,6 +6,7 @@ from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from threading import Lock
 from typing import Any, Generic, ParamSpec, TypeVar
 
@@ -36,11 +37,23 @@ class Kernel(Generic[P, B]):
     def _wrap(self) -> Any:
         with _importing_numba:
             if self._compiled is None:
-                from numba import njit  # slow to import, and many commands call no kernel
-
                 # There is no fast-math, so that scores which tie do so on every machine.
-                self._compiled = njit(cache=True, nogil=True, error_model="numpy")(self.uncompiled)
+                self._compiled = compiled(self.uncompiled)
         return self._compiled
+
+
+def compiled(function: Callable[P, B], **options: Any) -> Callable[P, B]:
+    """Hand a function to Numba, which keeps its machine code on disk if it has a folder for that.
+
+    `options` are further arguments of Numba's `njit`.
+    """
+    from numba import njit  # slow to import, and many commands call no kernel
+
+    jit = partial(njit, nogil=True, error_model="numpy", **options)
+    try:
+        return jit(cache=True)(function)
+    except RuntimeError:  # no folder is writable, and Numba has no setting to go on without one
+        return jit()(function)
 
 
 def kernel(function: Callable[P, B]) -> Kernel[P, B]:
@@ -81,9 +94,13 @@ def in_threads(work: Callable[[A], B], items: Iterable[A]) -> list[B]:
 def ahead(work: Callable[[A], B], items: Iterable[A], threads: int | None = None) -> Iterator[B]:
     """Yield `work(item)` for each item in order, while threads work on the next few.
 
-    Only a few results wait at any time, so the memory that they take stays bounded.
+    Only a few results wait at any time, so the memory that they take stays bounded. With one
+    thread, the caller's own does the work, so nothing overlaps with making or using the items. An
+    Apple GPU needs that, because two threads that use it at once end the process.
     """
-    threads = threads or thread_count()
+    if (threads := threads or thread_count()) == 1:
+        yield from map(work, items)
+        return
     pool, waiting = ThreadPoolExecutor(threads), deque[Future[B]]()
     try:
         for item in items:

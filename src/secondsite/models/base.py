@@ -49,6 +49,7 @@ class Predictor(ABC):
     """Anything that gives risks: its logits, calibrated by its card."""
 
     uses_torch: ClassVar[bool] = False  # if not, it runs on the CPU, whatever `--device` says
+    prefers_mps: ClassVar[bool] = True  # whether `--device auto` takes an Apple GPU for it
     card: Card
 
     @abstractmethod

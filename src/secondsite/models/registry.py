@@ -43,7 +43,7 @@ def device_for(kind: type[Predictor], device: str) -> str:
         return "cpu"
     from secondsite.training.devices import choose_device  # it imports torch
 
-    return str(choose_device(device))
+    return str(choose_device(device, prefers_mps=kind.prefers_mps))
 
 
 def load(path: Path, device: str) -> Model:

@@ -9,11 +9,15 @@ import torch
 from secondsite.errors import InputError
 
 
-def choose_device(name: str = "auto") -> torch.device:
-    """Return the named device. "auto" is CUDA if it is present, then MPS, then the CPU."""
+def choose_device(name: str = "auto", *, prefers_mps: bool = True) -> torch.device:
+    """Return the named device. "auto" is CUDA if it is present, then MPS, then the CPU.
+
+    Without `prefers_mps`, "auto" takes the CPU before MPS.
+    """
     present = [f"cuda:{index}" for index in range(torch.cuda.device_count())]
     present = ["cuda", *present] if torch.cuda.is_available() else []
-    present += ["mps", "cpu"] if torch.backends.mps.is_available() else ["cpu"]
+    mps = ["mps"] if torch.backends.mps.is_available() else []
+    present += [*mps, "cpu"] if prefers_mps else ["cpu", *mps]
     if name != "auto" and name not in present:
         raise InputError(f"--device {name} is not on this machine. Use {' or '.join(present)}.")
     return torch.device(present[0] if name == "auto" else name)

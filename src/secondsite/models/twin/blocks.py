@@ -21,5 +21,7 @@ class Blocks(nn.Module):
         self.bias = nn.Parameter(torch.empty(outputs).uniform_(-bound, bound))
 
     def forward(self, x: Tensor) -> Tensor:
+        if not self.bias.numel():  # on an Apple GPU, an empty layer's gradient can be garbage
+            return x.new_zeros(*x.shape[:-1], 0)
         weight = self.weight.view(self.bias.numel(), x.shape[-1])
         return nn.functional.linear(x, weight, self.bias.flatten())

@@ -4,12 +4,15 @@ The equations and the order of the gates are those of `nn.GRU`. Its update gate 
 here, and its recurrent term for the new gate, W_hn h + b_hn, is called `recalled`.
 """
 
+from functools import partial
+
 import numpy as np
-from numba import njit
+
+from secondsite.parallel import compiled
 
 # Unlike `parallel.kernel`, this allows fused multiply-adds and multiplying by a reciprocal.
 # Other options may change the last bits of every twin's weights and risks.
-_kernel = njit(cache=True, fastmath={"contract", "arcp", "nsz"}, error_model="numpy", nogil=True)
+_kernel = partial(compiled, fastmath={"contract", "arcp", "nsz"})
 f32 = np.float32
 
 

@@ -62,6 +62,7 @@ class Twin(Averageable, Prunable, Forecaster, Explainable, Exportable):
     title = "CalTwin validation report"
     data_type = Stays
     uses_torch = True
+    prefers_mps = False  # no run has shown that it is right there, or faster
 
     network: TwinNetwork
     card: Card

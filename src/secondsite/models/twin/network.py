@@ -183,8 +183,9 @@ class TwinNetwork(nn.Module):
         shift, raw, pull, *pulls = decoded.chunk(DECODED, dim=-1)
         last, ever = inputs.last, inputs.recency.sign()
         unit = 1 + ever * (scaling.drift - 1)  # wider if there is no earlier value to start from
-        dosed = torch.cat([doses, inputs.doses], dim=-1) @ self.effects.flatten(0, 1)
-        step = unit * (shift + dosed + pull * last)
+        if len(scaling.given):  # on an Apple GPU, a product of empty matrices can be garbage
+            shift = shift + torch.cat([doses, inputs.doses], dim=-1) @ self.effects.flatten(0, 1)
+        step = unit * (shift + pull * last)
         gaps = inputs.sums / inputs.counts.clamp(min=1) - last.unsqueeze(-2)
         for weight, gap in zip(pulls, gaps.unbind(-2), strict=True):
             step = torch.addcmul(step, weight, gap)
