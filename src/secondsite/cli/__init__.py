@@ -5,8 +5,12 @@ import sys
 from collections.abc import Sequence
 
 from secondsite.cli.app import app
+from secondsite.cli.terminal import accept_any_text
 from secondsite.errors import InputError
 from secondsite.notices import logger
+
+_INTERRUPTED = 130  # the exit status into which Typer turns Ctrl-C
+_RESUMING = ("train", "crossvalidate", "study", "download", "federate run", "federate trial")
 
 
 class _Notices(logging.Handler):
@@ -20,10 +24,16 @@ class _Notices(logging.Handler):
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command. A user's mistake ends in a short message and the exit status 2."""
+    accept_any_text()
     handler = _Notices()
     logger.addHandler(handler)
     try:
         app(arguments, prog_name="secondsite")
+    except SystemExit as stop:
+        command = " ".join(sys.argv[1:] if arguments is None else arguments)
+        if stop.code == _INTERRUPTED and command.startswith(_RESUMING):
+            print("Interrupted. Run the same command again to resume.", file=sys.stderr)
+        raise
     except InputError as error:
         _fail(str(error))
     except OSError as error:

@@ -3,7 +3,7 @@
 from pathlib import Path
 from typing import Annotated
 
-from typer import Argument, Option
+from typer import Argument, Option, echo
 
 import secondsite
 from secondsite.cli import options
@@ -62,7 +62,7 @@ def inspect(
     except secondsite.InputError as error:
         if not (template := getattr(error, "template", None)):
             raise
-        print(template)
+        echo(template.encode())  # a TOML file is UTF-8, whatever the terminal's encoding is
         cause = str(error).replace("`secondsite inspect` prints one to start from", _PRINTED)
         raise secondsite.InputError(cause) from None
     show_sections(found.sections)

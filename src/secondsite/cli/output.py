@@ -8,6 +8,8 @@ from rich.console import Console
 from rich.table import Column, Table
 from rich.text import Text
 
+from secondsite.cli.terminal import as_printed
+
 if TYPE_CHECKING:
     from secondsite.report import page
     from secondsite.runs.results import Written
@@ -20,7 +22,7 @@ def show_run(run: "Written") -> None:
     ):  # only one rank prints
         return
     console = Console()
-    console.print(Text("\n\n".join(run.summary)))
+    console.print(_text(console, "\n\n".join(run.summary)))
     if run.table.rows:
         _show_table(console, run.table)
     print(f"Report: {run.report}")
@@ -40,9 +42,15 @@ def show_sections(sections: "list[page.Section]") -> None:
 def _show_table(console: Console, whole: "page.ReportTable") -> None:
     """Print a table, in several parts if it is too wide for one."""
     for part in whole.parts():
-        columns = (Column(Text(heading), overflow="fold") for heading in part.header)
+        columns = (Column(_text(console, heading), overflow="fold") for heading in part.header)
         table = Table(*columns, box=box.SIMPLE_HEAD, pad_edge=False)
         for row in part.rows:
             cells = ((c, "") if isinstance(c, str) else (c.text, c.detail) for c in row)
-            table.add_row(*(Text.assemble(a, (f"\n{b}" if b else "", "dim")) for a, b in cells))
+            table.add_row(*(_text(console, text, detail) for text, detail in cells))
         console.print(table)
+
+
+def _text(console: Console, text: str, detail: str = "") -> Text:
+    """Return text to be laid out for this console, with any detail dimmed on the next line."""
+    text, detail = (as_printed(part, console.encoding) for part in (text, detail))
+    return Text.assemble(text, (f"\n{detail}" if detail else "", "dim"))

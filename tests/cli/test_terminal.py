@@ -1,0 +1,81 @@
+"""Ctrl-C, and terminals that lack characters."""
+
+import io
+import sys
+import tomllib
+
+import polars as pl
+import pytest
+from builders import write
+
+import secondsite
+from secondsite.cli import main
+from secondsite.federation.flower import keys, trial
+
+
+@pytest.mark.parametrize(
+    ("words", "module", "function", "resumes"),
+    [
+        ("train twin a --out o", secondsite, "train_twin", True),
+        ("train trees a --out o", secondsite, "train_trees", True),
+        ("crossvalidate trees a --out o", secondsite, "crossvalidate", True),
+        ("study a --out o", secondsite, "study", True),
+        ("download a o", secondsite, "download", True),
+        ("federate run a --out o", keys, "read_keys", True),
+        ("federate trial a --out o", trial, "trial", True),
+        ("federate keys o train --host h", keys, "make_keys", False),
+        ("predict train a --out o", secondsite, "predict", False),
+        ("demo", secondsite, "demo", False),
+    ],
+)
+def test_ctrl_c_says_that_a_command_resumes_only_if_it_does(
+    words, module, function, resumes, cli, monkeypatch
+):
+    def interrupted(*_, **__):
+        raise KeyboardInterrupt
+
+    monkeypatch.setattr(module, function, interrupted)
+    message = "Interrupted. Run the same command again to resume.\n"
+    assert cli(*words.split()) == (130, "", message * resumes)
+
+
+@pytest.fixture(params=["ascii", "cp1252"])
+def terminal(request):
+    """Run a command on strict streams, and give its exit status and the bytes of each stream."""
+
+    def run(*arguments):
+        streams = [io.TextIOWrapper(io.BytesIO(), request.param, write_through=True) for _ in "12"]
+        with pytest.MonkeyPatch.context() as patch:
+            patch.setattr(sys, "stdout", streams[0])
+            patch.setattr(sys, "stderr", streams[1])
+            with pytest.raises(SystemExit) as stop:
+                main(list(map(str, arguments)))
+        return stop.value.code, *(stream.buffer.getvalue() for stream in streams)
+
+    return run
+
+
+def test_a_table_keeps_its_columns_and_every_name_shows(terminal, tmp_path):
+    table = pl.DataFrame({"label": [0, 1, 0, 0, 1] * 12, "risk": [0.1, 0.6, 0.7, 0.2] * 15})
+    risks = write(tmp_path / "risks.csv", table.with_columns(site=pl.lit("北")))
+    status, out, _ = terminal("validate", risks, "--out", tmp_path / "Ω", "--resamples", 100)
+    assert status == 0
+    assert rb"\u5317" in out
+    assert rb"\u03a9" in out
+    assert rb"\u2" not in out  # every dash and sign is spelled
+    assert len({len(line) for line in out.splitlines() if line.startswith((b"|", b"+"))}) == 1
+
+
+def test_an_error_and_the_help_show(terminal):
+    assert terminal("train", "twin", "--help")[0] == 0
+    status, _, err = terminal("inspect", "北.csv")
+    assert status == 2
+    assert rb"\u5317.csv" in err
+
+
+def test_a_printed_site_toml_can_be_saved(terminal, tmp_path):
+    table = write(
+        tmp_path / "é北.csv",
+        pl.DataFrame({"who": list("aabb"), "time": [1, 2, 1, 2], "x": [3, 4, 5, 7]}),
+    )
+    assert tomllib.loads(terminal("inspect", table)[1].decode())["data"].endswith("é北.csv")
