@@ -54,7 +54,7 @@ def signed_fisher(
             likelihood = terms_of(objective, module, batch).log_likelihood
             signs = stream.choice([-1, 1], likelihood.shape)
             group = np.arange(signs.size).reshape(signs.shape, order="F") % groups
-            for chosen in np.unique(group):
+            for chosen in (used := np.unique(group)):
                 gradients = torch.autograd.grad(
                     likelihood,
                     list(parameters.values()),
@@ -65,7 +65,7 @@ def signed_fisher(
                 with torch.no_grad():  # in torch 2.9, an unused parameter's zeros require grad
                     for square, gradient in zip(total.values(), gradients, strict=True):
                         square.addcmul_(gradient, gradient)
-            advance(1)
+                advance(1 / len(used))
     all_reduce(total.values())  # processes add up their squares, and not their gradients
     return total
 

@@ -18,6 +18,7 @@ from secondsite.models.base import Supplement
 from secondsite.models.regression.design import Input
 from secondsite.models.regression.model import Regression
 from secondsite.notices import notice
+from secondsite.progress import tracked
 from secondsite.report.canvas import COLOURS, GUIDE, draw, label
 from secondsite.report.page import Cell, Figure, ReportTable, Row, Section
 
@@ -136,7 +137,7 @@ def _effect_section(model: Regression, beta: np.ndarray, covariance: np.ndarray)
     values = [(at, own) for at, own in enumerate(design.inputs) if own.feature.summary == "last"]
     groups = [list(g) for _, g in groupby(values, lambda one: category(one[1].feature.variable))]
     groups = [group for group in groups if any(own.scales for _, own in group)]
-    for number, group in enumerate(groups[:MOST_EFFECTS], 1):
+    for number, group in enumerate(tracked("Drawing the effects", groups[:MOST_EFFECTS]), 1):
         places, own = [at for at, _ in group], group[0][1]
         name, _, level = own.feature.variable.partition(LEVEL_MARK)
         if level:
