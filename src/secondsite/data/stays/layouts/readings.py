@@ -14,6 +14,7 @@ from secondsite.data.tables.numbers import ParsedNumbers
 from secondsite.data.tables.table import Table
 from secondsite.errors import InputError, listed
 from secondsite.notices import notice
+from secondsite.progress import tracked
 
 ID_NAME = r"(?i)(.*[_ .])?id|(record|stay|encounter|admission)id|mrn"
 _FEWEST_COUNTED = 20  # with fewer rows, a measurement could look like a row number by chance
@@ -29,7 +30,7 @@ def column_readings(
     """
     require_size(table.source, len(table), len(columns))
     found, ids, dates, chosen = [], [], [], bool(description.predictors)
-    for column in columns:
+    for column in tracked(f"Reading {table.name}", columns):
         if not chosen and re.fullmatch(ID_NAME, column):
             ids.append(column)
         elif table.cells[column].dtype.is_temporal():
