@@ -39,7 +39,9 @@ class ModelFile:
         # The library writes its header in a random order.
         header = json.dumps(header_of(content), sort_keys=True, separators=(",", ":"))
         padded = header.encode() + b" " * (-len(header) % 8)
-        return len(padded).to_bytes(8, "little") + padded + content[_header_end(content) :]
+        return (
+            len(padded).to_bytes(8, "little") + padded + memoryview(content)[_header_end(content) :]
+        )
 
     def group(self, name: str) -> dict[str, np.ndarray]:
         """Return the tensors whose names start with `name.`, without that prefix."""

@@ -32,9 +32,16 @@ class EpochState:
     epoch: int = 0  # the number of epochs that have run
 
     def to_file(self) -> ModelFile:
-        """Return this state as the content of a checkpoint."""
-        moments = self.optimiser.state_dict()["state"]
-        groups = self._states() | {f"optimiser.{index}": own for index, own in moments.items()}
+        """Return this state as the content of a checkpoint.
+
+        The average and the best leave out what equals the weights, as all that is frozen does.
+        """
+        moments, weights = self.optimiser.state_dict()["state"], self.module.state_dict()
+        groups = {
+            group: {k: v for k, v in state.items() if group == "weights" or not v.equal(weights[k])}
+            for group, state in self._states().items()
+        }
+        groups |= {f"optimiser.{index}": own for index, own in moments.items()}
         tensors = {
             f"{group}.{name}": tensor.cpu().numpy()
             for group, named in groups.items()
@@ -48,7 +55,7 @@ class EpochState:
         """Load a checkpoint into this state, and into its module, optimiser and scaler."""
         details = file.details
         for group, state in self._states().items():
-            for name, tensor in file.group(group).items():
+            for name, tensor in (file.group("weights") | file.group(group)).items():
                 state[name].copy_(torch.from_numpy(tensor).view(state[name].shape))
         moments = {
             index: {

@@ -73,6 +73,7 @@ class SiteFit:
                 if loss < state.lowest:
                     state.best, state.kept, state.lowest = state_of(module), state.epoch, loss
                 module.load_state_dict(current)
+                del current  # or this copy would stay in memory for the whole next epoch
                 if checkpoint and rank() == 0:
                     checkpoint.write_if_due(state.to_file)
         module.load_state_dict(state.best)
