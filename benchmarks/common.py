@@ -5,6 +5,7 @@ import os
 import subprocess
 import sys
 import time
+from contextlib import suppress
 from pathlib import Path
 
 import polars as pl
@@ -51,6 +52,15 @@ def peak_memory(*arguments):
         sys.exit(f"{' '.join(words)} failed")
     unit = 1 if sys.platform == "darwin" else 1024
     return time.perf_counter() - start, usage.ru_maxrss * unit / 1e9
+
+
+def resident(process):
+    """The bytes in memory of a process and its descendants, on Linux."""
+    with suppress(OSError):
+        folder = Path(f"/proc/{process}")
+        children = " ".join(own.read_text() for own in folder.glob("task/*/children")).split()
+        return int((folder / "statm").read_text().split()[1]) * 4096 + sum(map(resident, children))
+    return 0
 
 
 def odir_site(odir, folder, name, chosen):

@@ -10,20 +10,9 @@ import subprocess
 import sys
 import tempfile
 import time
-from contextlib import suppress
 from pathlib import Path
 
-from common import physionet
-
-
-def resident(process):
-    """The bytes in memory of a process and its descendants, on Linux."""
-    with suppress(OSError):
-        folder = Path(f"/proc/{process}")
-        children = " ".join(own.read_text() for own in folder.glob("task/*/children")).split()
-        return int((folder / "statm").read_text().split()[1]) * 4096 + sum(map(resident, children))
-    return 0
-
+from common import physionet, resident
 
 folder = Path(sys.argv[1] if len(sys.argv) > 1 else tempfile.mkdtemp())
 sites = [physionet("A.zip"), "--fragments", "3", "--external", physionet("B-even.zip")]

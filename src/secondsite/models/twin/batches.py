@@ -12,6 +12,8 @@ from secondsite.models.twin.network import TwinNetwork
 
 LENGTH_JITTER = 0.1  # noise on the log of a stay's length, so that batches differ between epochs
 MIN_BATCHES, MIN_BATCH_STEPS = 32, 256  # a small site gets smaller batches, and more updates
+FULL_BATCH_VARIABLES = 128  # a twin with more predicts in smaller batches
+WIDE_VARIABLES = 512  # one with more also trains in smaller batches, and forecasts on one thread
 
 
 @dataclass(frozen=True)
@@ -39,7 +41,8 @@ class StaySamples:
         lengths = self.stays.lengths
         order = np.argsort(np.log(lengths) + rng.normal(0, LENGTH_JITTER / 2, len(lengths)))
         steps = min(self.network.settings.batch_steps, len(self) // MIN_BATCHES)
-        batches = pack(order, lengths, max(steps, MIN_BATCH_STEPS))
+        least = MIN_BATCH_STEPS * WIDE_VARIABLES // max(WIDE_VARIABLES, len(self.network.variables))
+        batches = pack(order, lengths, max(steps, least))
         return [batches[index] for index in rng.permutation(len(batches))]
 
     def load(self, indices: np.ndarray, device: torch.device) -> Batch:
@@ -53,6 +56,14 @@ class StaySamples:
             device
         )
         return replace(batch, labels=torch.where(batch.real, outcome, torch.nan))
+
+
+def fitting(count: int, network: TwinNetwork) -> int:
+    """Return how many of `count` steps or paths to run at once, given the twin's variables.
+
+    The memory of a batch is then no larger for thousands of variables than for a hundred.
+    """
+    return min(count, count * FULL_BATCH_VARIABLES // len(network.variables))
 
 
 def pack(order: np.ndarray, lengths: np.ndarray, steps: int) -> list[np.ndarray]:

@@ -71,5 +71,7 @@ def _square_root(correlation: np.ndarray) -> np.ndarray:
     definite.
     """
     np.fill_diagonal(correlation, 1)
+    if np.count_nonzero(correlation) == len(correlation):  # it is the identity until calibrated
+        return correlation
     sizes, axes = np.linalg.eigh(correlation)
     return (axes * np.sqrt(sizes.clip(0.01))) @ axes.T

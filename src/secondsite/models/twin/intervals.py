@@ -12,6 +12,7 @@ from secondsite.models.twin.origins import Origins, each_chunk, observed_future,
 from secondsite.models.twin.paths import PATHS, TAIL, run_paths
 from secondsite.models.twin.rollout import usual_care
 from secondsite.models.twin.settings import MAX_HORIZON
+from secondsite.progress import tracked
 
 MAX_CALIBRATION_STAYS = 4000
 # Long paths cost more, so the steps beyond NEAR_STEPS use fewer origins.
@@ -36,7 +37,7 @@ def calibrate_intervals(twin: Twin, stays: Stays) -> None:
     near = _errors(network, stays, sampled_origins(stays, NEAR_ORIGINS, 1), NEAR_STEPS)
     far = _errors(network, stays, sampled_origins(stays, FAR_ORIGINS, NEAR_STEPS + 1), MAX_HORIZON)
     by_step = [first, *near[1:], *far[NEAR_STEPS:]]
-    for variable in np.flatnonzero(measuring >= MIN_TUNE_PATIENTS):
+    for variable in tracked("Setting intervals", np.flatnonzero(measuring >= MIN_TUNE_PATIENTS)):
         errors = [step[~np.isnan(step[:, variable]), variable] for step in by_step]
         network.bounds[:, :, variable] = torch.from_numpy(_bounds(errors))
 

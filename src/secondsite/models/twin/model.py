@@ -34,7 +34,7 @@ from secondsite.models.options import Penalties, TrainOptions
 from secondsite.models.registry import load_as
 from secondsite.models.site_checks import check_stays, require_shared, shares_enough
 from secondsite.models.torch_io import load_into, merged_visits, stored_tensors, training_settings
-from secondsite.models.twin.batches import Batch, load_batch, pack
+from secondsite.models.twin.batches import Batch, fitting, load_batch, pack
 from secondsite.models.twin.network import TwinNetwork, TwinState
 from secondsite.models.twin.settings import COHORT_SETTINGS, PRESETS, TwinSettings, preset_for
 from secondsite.models.variables import Variable, by_variable, updated_variables
@@ -97,11 +97,11 @@ class Twin(Averageable, Prunable, Forecaster, Explainable, Exportable):
         (calibration,) = self.card.calibration
         return calibration.intercept + calibration.slope * logits
 
-    def batches(self, stays: Stays) -> Iterator[Batch]:
-        """Yield the stays in batches of similar lengths."""
+    def batches(self, stays: Stays, steps: int = PREDICTION_STEPS) -> Iterator[Batch]:
+        """Yield the stays in batches of similar lengths, with about `steps` steps in each."""
         network, lengths = self.network, stays.lengths
         names = [variable.name for variable in network.variables]
-        for indices in pack(np.argsort(lengths, kind="stable"), lengths, PREDICTION_STEPS):
+        for indices in pack(np.argsort(lengths, kind="stable"), lengths, steps):
             yield load_batch(stays, indices, names, device_of(network))
 
     @torch.no_grad()
@@ -109,7 +109,7 @@ class Twin(Averageable, Prunable, Forecaster, Explainable, Exportable):
         """Run over stays, and yield each batch with the twin's state at each of its steps."""
         network = self.network.eval()
         with one_thread(), progress("Predicting", len(stays.time)) as advance:
-            for batch in self.batches(stays):
+            for batch in self.batches(stays, fitting(PREDICTION_STEPS, network)):
                 yield batch, network.read(batch.values)
                 advance(len(batch.rows))
 

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from secondsite.data.stays.stays import Stays
-from secondsite.models.twin.batches import load_batch, pack
+from secondsite.models.twin.batches import WIDE_VARIABLES, fitting, load_batch, pack
 from secondsite.models.twin.model import PREDICTION_STEPS
 from secondsite.models.twin.network import TwinNetwork, TwinState
 from secondsite.parallel import ahead
@@ -82,15 +82,16 @@ def each_chunk(
     each origin, which sets the size of a chunk. `label` names the progress bar.
     """
     on_cpu = device_of(network.eval()).type == "cpu"
-    size = max(1, (CPU_PATHS if on_cpu else GPU_PATHS) // paths)
+    size = max(1, fitting(CPU_PATHS if on_cpu else GPU_PATHS, network) // paths)
 
     @torch.no_grad()
     def worked(origins: Origins) -> tuple[int, R]:
         return len(origins.index), work(origins)
 
+    threaded = on_cpu and len(network.variables) <= WIDE_VARIABLES
     chunks = _chunks(network, stays, rows, size)
     with one_thread(), progress(label, len(rows)) as advance:
-        for count, result in ahead(worked, chunks, None if on_cpu else 1):
+        for count, result in ahead(worked, chunks, None if threaded else 1):
             yield result
             advance(count)
 
@@ -100,7 +101,8 @@ def _chunks(network: TwinNetwork, stays: Stays, rows: np.ndarray, size: int) -> 
     """Run the network over the stays, and yield the origins in chunks of at most `size`."""
     scaling, names = network.scaling, [variable.name for variable in network.variables]
     stay, done = np.searchsorted(stays.offsets, rows, side="right") - 1, 0
-    for indices in pack(np.unique(stay), stays.lengths, max(PREDICTION_STEPS, 16 * size)):
+    steps = max(fitting(PREDICTION_STEPS, network), 16 * size)
+    for indices in pack(np.unique(stay), stays.lengths, steps):
         index = np.arange(done, done := int(np.searchsorted(stay, indices[-1], side="right")))
         values = load_batch(stays, indices, names, device_of(network)).values
         twin_state = network.read(values)

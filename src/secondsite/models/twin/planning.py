@@ -9,6 +9,7 @@ import torch
 from torch import Tensor
 
 from secondsite.data.stays.stays import Stays
+from secondsite.models.twin.batches import fitting
 from secondsite.models.twin.draws import PathNoise, shared_draws
 from secondsite.models.twin.inputs.limits import Limits, TargetRange
 from secondsite.models.twin.model import Twin
@@ -150,7 +151,8 @@ class Planner:
 
         It is the mean score, plus a penalty on rare choices unless those are allowed.
         """
-        losses, together = [], max(1, CPU_PATHS // (SEARCH_PATHS * len(plans)))
+        at_once = fitting(CPU_PATHS, self.twin.network)
+        losses, together = [], max(1, at_once // (SEARCH_PATHS * len(plans)))
         for start in range(0, plans.shape[1], together):
             paths = self._paths(origins, plans[:, start : start + together], draws)
             loss = self._score(paths).mean(1).cpu().double()
