@@ -8,13 +8,20 @@ import shutil
 import time
 from pathlib import Path
 
+from secondsite.errors import InputError
+
 UNUSED_SECONDS = 30 * 24 * 3600  # an entry that goes unused for this long is removed
 
 
 def cache_folder() -> Path:
     if named := os.environ.get("SECONDSITE_CACHE"):
         return Path(named)
-    return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "secondsite"
+    try:
+        return Path(os.environ.get("XDG_CACHE_HOME") or Path.home() / ".cache") / "secondsite"
+    except RuntimeError:
+        raise InputError(
+            "This account has no home folder for the cache. Set SECONDSITE_CACHE to a folder."
+        ) from None
 
 
 def tidy_cache(entries: str) -> None:
