@@ -3,7 +3,7 @@
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
@@ -101,13 +101,21 @@ def ahead(work: Callable[[A], B], items: Iterable[A], threads: int | None = None
     if (threads := threads or thread_count()) == 1:
         yield from map(work, items)
         return
-    pool, waiting = ThreadPoolExecutor(threads), deque[Future[B]]()
+    pool = ThreadPoolExecutor(threads)
     try:
-        for item in items:
-            waiting.append(pool.submit(work, item))
-            if len(waiting) > 2 * threads:
-                yield waiting.popleft().result()
-        while waiting:
-            yield waiting.popleft().result()
+        yield from ahead_in(pool, threads, work, items)
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def ahead_in(
+    pool: Executor, workers: int, work: Callable[[A], B], items: Iterable[A]
+) -> Iterator[B]:
+    """Yield `work(item)` for each item in order, while a pool's `workers` do the next few."""
+    waiting = deque[Future[B]]()
+    for item in items:
+        waiting.append(pool.submit(work, item))
+        if len(waiting) > 2 * workers:
+            yield waiting.popleft().result()
+    while waiting:
+        yield waiting.popleft().result()

@@ -14,7 +14,7 @@ from joblib.externals.loky import ProcessPoolExecutor
 
 from secondsite.errors import InputError
 from secondsite.models.trees.forest import LEAF, TYPES, Forest
-from secondsite.parallel import ahead, thread_count
+from secondsite.parallel import ahead_in, thread_count
 
 IDLE_SECONDS = 20  # after which a process ends
 MOST_PROCESSES = 4
@@ -37,7 +37,7 @@ def grown(jobs: Iterable[Growing]) -> Iterator[Forest]:
     count = min(thread_count(), MOST_PROCESSES)
     pool = _pool(count)
     try:
-        yield from ahead(lambda job: pool.submit(_grow, job).result(), jobs, count)
+        yield from ahead_in(pool, count, _grow, jobs)
     except BaseException:
         _pool.cache_clear()
         pool.shutdown(kill_workers=True)
