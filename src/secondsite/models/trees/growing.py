@@ -18,6 +18,7 @@ OTHERS_PER_EVENT, FEWEST_OTHERS = 4, 10_000  # how many rows without the event a
 MOST_CELLS = 2**25  # in a bag
 LAB_DROPOUT = 0.3  # the largest share of a stay's seldom measured variables that is hidden
 MAX_BINS = 31
+WIDE_FEATURES = 20_000  # with more, LightGBM takes so much memory that the bags grow in turn
 UNDERSAMPLING = (
     "Rows without the event were undersampled at any site that has over "
     f"{FEWEST_OTHERS:,} of them: each bag of trees drew {OTHERS_PER_EVENT} for each row with the "
@@ -70,7 +71,7 @@ def grow(
 
     bags: list[Forest] = []
     with progress(f"Growing trees at {name}", BAGS) as advance:
-        for bag in grown(jobs()):
+        for bag in grown(jobs(), 1 if len(features) > WIDE_FEATURES else BAGS):
             bags.append(_shifted(bag, shifts[len(bags)]))
             advance(1)
     return Forest.weighted_sum(bags, [1 / BAGS] * BAGS, [np.arange(len(features))] * BAGS)

@@ -32,9 +32,12 @@ class Growing:
     tune: Labelled | None = None
 
 
-def grown(jobs: Iterable[Growing]) -> Iterator[Forest]:
-    """Yield each job's trees. Each job runs on one core, so no result depends on their number."""
-    count = min(thread_count(), MOST_PROCESSES)
+def grown(jobs: Iterable[Growing], processes: int = MOST_PROCESSES) -> Iterator[Forest]:
+    """Yield each job's trees. Each job runs on one core, so no result depends on their number.
+
+    At most `processes` jobs run at once.
+    """
+    count = min(thread_count(), processes)
     pool = _pool(count)
     try:
         yield from ahead_in(pool, count, _grow, jobs)
