@@ -35,6 +35,7 @@ def with_urllib3(root):
 os.environ["no_proxy"] = "127.0.0.1"
 with ThreadingHTTPServer(("127.0.0.1", 0), Publisher) as server:
     server.requests, root = Counter(), f"http://127.0.0.1:{server.server_port}/"
+    server.dead = ()
     threading.Thread(target=server.serve_forever, daemon=True).start()
     for name, get in {"ours": with_ours, "urllib3": with_urllib3}.items():
         for fault, words in FAULTS.items():
