@@ -3,9 +3,10 @@
 import os
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
-from concurrent.futures import Future, ThreadPoolExecutor
+from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
+from functools import partial
 from threading import Lock
 from typing import Any, Generic, ParamSpec, TypeVar
 
@@ -36,11 +37,23 @@ class Kernel(Generic[P, B]):
     def _wrap(self) -> Any:
         with _importing_numba:
             if self._compiled is None:
-                from numba import njit  # slow to import, and many commands call no kernel
-
                 # There is no fast-math, so that scores which tie do so on every machine.
-                self._compiled = njit(cache=True, nogil=True, error_model="numpy")(self.uncompiled)
+                self._compiled = compiled(self.uncompiled)
         return self._compiled
+
+
+def compiled(function: Callable[P, B], **options: Any) -> Callable[P, B]:
+    """Hand a function to Numba, which keeps its machine code on disk if it has a folder for that.
+
+    `options` are further arguments of Numba's `njit`.
+    """
+    from numba import njit  # slow to import, and many commands call no kernel
+
+    jit = partial(njit, nogil=True, error_model="numpy", **options)
+    try:
+        return jit(cache=True)(function)
+    except RuntimeError:  # no folder is writable, and Numba has no setting to go on without one
+        return jit()(function)
 
 
 def kernel(function: Callable[P, B]) -> Kernel[P, B]:
@@ -81,16 +94,28 @@ def in_threads(work: Callable[[A], B], items: Iterable[A]) -> list[B]:
 def ahead(work: Callable[[A], B], items: Iterable[A], threads: int | None = None) -> Iterator[B]:
     """Yield `work(item)` for each item in order, while threads work on the next few.
 
-    Only a few results wait at any time, so the memory that they take stays bounded.
+    Only a few results wait at any time, so the memory that they take stays bounded. With one
+    thread, the caller's own does the work, so nothing overlaps with making or using the items. An
+    Apple GPU needs that, because two threads that use it at once end the process.
     """
-    threads = threads or thread_count()
-    pool, waiting = ThreadPoolExecutor(threads), deque[Future[B]]()
+    if (threads := threads or thread_count()) == 1:
+        yield from map(work, items)
+        return
+    pool = ThreadPoolExecutor(threads)
     try:
-        for item in items:
-            waiting.append(pool.submit(work, item))
-            if len(waiting) > 2 * threads:
-                yield waiting.popleft().result()
-        while waiting:
-            yield waiting.popleft().result()
+        yield from ahead_in(pool, threads, work, items)
     finally:
         pool.shutdown(cancel_futures=True)
+
+
+def ahead_in(
+    pool: Executor, workers: int, work: Callable[[A], B], items: Iterable[A]
+) -> Iterator[B]:
+    """Yield `work(item)` for each item in order, while a pool's `workers` do the next few."""
+    waiting = deque[Future[B]]()
+    for item in items:
+        waiting.append(pool.submit(work, item))
+        if len(waiting) > 2 * workers:
+            yield waiting.popleft().result()
+    while waiting:
+        yield waiting.popleft().result()

@@ -14,7 +14,7 @@ from joblib.externals.loky import ProcessPoolExecutor
 
 from secondsite.errors import InputError
 from secondsite.models.trees.forest import LEAF, TYPES, Forest
-from secondsite.parallel import ahead, thread_count
+from secondsite.parallel import ahead_in, thread_count
 
 IDLE_SECONDS = 20  # after which a process ends
 MOST_PROCESSES = 4
@@ -32,12 +32,15 @@ class Growing:
     tune: Labelled | None = None
 
 
-def grown(jobs: Iterable[Growing]) -> Iterator[Forest]:
-    """Yield each job's trees. Each job runs on one core, so no result depends on their number."""
-    count = min(thread_count(), MOST_PROCESSES)
+def grown(jobs: Iterable[Growing], processes: int = MOST_PROCESSES) -> Iterator[Forest]:
+    """Yield each job's trees. Each job runs on one core, so no result depends on their number.
+
+    At most `processes` jobs run at once.
+    """
+    count = min(thread_count(), processes)
     pool = _pool(count)
     try:
-        yield from ahead(lambda job: pool.submit(_grow, job).result(), jobs, count)
+        yield from ahead_in(pool, count, _grow, jobs)
     except BaseException:
         _pool.cache_clear()
         pool.shutdown(kill_workers=True)
