@@ -201,3 +201,9 @@ def test_a_validation_only_node_refuses_to_train(network, tmp_path):
     with pytest.raises(InputError, match="east has joined for validation only"):
         coordinate(Job(("east",), (), tmp_path / "run", TrainOptions()), network, fedavg)
     assert not (tmp_path / "run").exists()
+
+
+def test_a_bad_by_stops_the_first_hospital_before_it_trains(network, tmp_path):
+    with pytest.raises(InputError, match="north"):
+        network.run(tmp_path / "run", TrainOptions(epochs=1, by=("nowhere",)))
+    assert [(name, step) for name, step, _ in network.said] == [("north", "visit")]

@@ -132,7 +132,7 @@ class _Strategy:
 
     def _options(self, exists: bool) -> TrainOptions:
         """Return the options of one step. A model that `exists` has its own backbone."""
-        options = replace(self.job.options, rounds=1, by=())
+        options = replace(self.job.options, rounds=1)
         frozen = BackboneOptions(frozen=options.backbone.frozen)
         return replace(options, backbone=frozen) if exists else options
 

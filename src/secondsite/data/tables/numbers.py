@@ -88,6 +88,8 @@ def parse_numbers(
     plain = text.cast(pl.Float64, strict=False)
     values = plain.to_numpy(writable=True)
     rows = (plain.is_null() & text.is_not_null()).arg_true().to_numpy()
+    if not len(rows) and len(text) <= _SAMPLE and not text.str.contains(_UNSURE["."]).any():
+        return ParsedNumbers(values, rows, rows)  # the steps below would slow a wide table down
     odd = text.gather(rows)
     spellings = odd.unique()  # the slow work is done once for each
     rest = spellings.str.to_lowercase().str.replace("−", "-", literal=True)
