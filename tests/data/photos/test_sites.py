@@ -188,6 +188,15 @@ def test_odir(tmp_path):
     assert published(tmp_path, "odir").data.labels.tolist() == [[0, 1, 0, 0, 0, 0, 0, 1]] * 2
 
 
+def test_odirs_retinopathy_with_no_grade_is_left_out(tmp_path):
+    header = "ID,Left-Fundus,Right-Fundus,Left-Diagnostic Keywords,Right-Diagnostic Keywords\n"
+    rows = "1,a,b,drusen\uff0cdiabetic retinopathy,proliferative diabetic retinopathy\n"
+    rows += "2,c,d,suspected diabetic retinopathy,hypertensive retinopathy\n"
+    write(tmp_path / "full_df.csv", header + rows)
+    eyes = published(tmp_path, "odir-retinopathy", "a.jpg", "b.jpg", "c.jpg", "d.jpg").data
+    assert (eyes.ids.to_list(), eyes.labels.tolist()) == (["b.jpg", "d.jpg"], [[1], [0]])
+
+
 @pytest.fixture
 def label_files(real_data, tmp_path):
     def copied(name):

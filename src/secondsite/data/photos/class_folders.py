@@ -4,6 +4,7 @@ import re
 from collections.abc import Sequence
 from pathlib import Path
 
+from secondsite.data.photos.spelling import composed
 from secondsite.data.splits import PART_NAMES
 from secondsite.errors import InputError, listed
 from secondsite.notices import notice
@@ -18,7 +19,7 @@ def read_folders(
     no folder is taken as a class.
     """
     folders = [
-        [name for name in path.relative_to(root).parts[:-1] if name.casefold() != "images"]
+        [composed(n) for n in path.relative_to(root).parts[:-1] if n.casefold() != "images"]
         for path in paths
     ]
     while all(len(f) > 1 and f[0] == folders[0][0] and not _split_part(f[0]) for f in folders):

@@ -6,8 +6,9 @@ from os import PathLike
 from pathlib import Path
 from typing import Annotated, Any, Self
 
-from pydantic import ConfigDict, Field, model_validator
+from pydantic import AfterValidator, ConfigDict, Field, model_validator
 
+from secondsite.data.photos.spelling import on_disk
 from secondsite.data.stays.description import (
     Bounds,
     StrictSettings,
@@ -21,6 +22,7 @@ from secondsite.errors import InputError, suggestion
 
 IMAGE_SETTINGS = {"images", "published", "parts", "patient_pattern", "skip_unusable", "keywords"}
 _PUBLISHED = Path(__file__).with_name("published")
+_Folder = Annotated[Path, AfterValidator(on_disk)]
 
 
 class _BuiltOnFirstUse(StrictSettings):
@@ -54,7 +56,7 @@ class ImageDescription(_BuiltOnFirstUse):
     """Where a site's photographs and labels are, and how to read them."""
 
     data: Any = None  # a folder, a label file or a data frame
-    images: Path | None = None
+    images: _Folder | None = None
     parts: tuple[LabelFile, ...] = ()
     published: str | None = None
     name: str | None = None
@@ -74,7 +76,7 @@ class ImageDescription(_BuiltOnFirstUse):
     rename: dict[str, Word] = Field(default_factory=dict)
     keywords: dict[str, Words] = Field(default_factory=dict)
 
-    masks: Path | None = None
+    masks: _Folder | None = None
     lesions: Words = ()
 
     @model_validator(mode="after")

@@ -1,14 +1,15 @@
 """List the image files under a folder, and match them to the names in a label file."""
 
 import os
-import unicodedata
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
+from functools import cache
 from pathlib import Path, PurePosixPath
 
 from secondsite.data.files import MAX_MEMBERS
 from secondsite.data.photos.file_types import SUFFIXES, is_image
-from secondsite.errors import InputError, listed
+from secondsite.data.photos.spelling import composed, entries_of, folded, on_disk, told_apart
+from secondsite.errors import InputError
 
 MASK_FOLDER = "masks"
 
@@ -39,7 +40,7 @@ def images_in(folder: Path) -> list[Path]:
 
 def _parts(name: str) -> tuple[str, ...]:
     """Split a path into parts that compare equal across systems, without an image's suffix."""
-    path = PurePosixPath(unicodedata.normalize("NFC", name).replace("\\", "/").casefold())
+    path = PurePosixPath(folded(name).replace("\\", "/"))
     return (*path.parent.parts, path.stem if path.suffix in SUFFIXES else path.name)
 
 
@@ -47,43 +48,50 @@ class Finder:
     """Finds the image file that a name in a label file refers to.
 
     The name may lack the suffix, differ in letter case, or be the file's old path on another
-    machine.
+    machine. Of several files that fit equally well, one that shares more folders with the label
+    file is taken, because a published set may repeat its photographs in a folder for each task.
     """
 
-    def __init__(self, folders: Sequence[Path], beside: Path) -> None:
-        self.beside = beside  # the label file's folder
+    def __init__(self, folders: Sequence[Path]) -> None:
         self.names: dict[Path, str] = {}  # each file's path within its folder
         self._by_stem = defaultdict(list)
+        self._entries = cache(entries_of)
         for folder in folders:
             for path in images_in(folder):
-                if MASK_FOLDER not in (inside := path.relative_to(folder)).parts:
-                    self.names[path] = inside.as_posix()
+                inside = path.relative_to(folder)
+                if MASK_FOLDER not in inside.parts and path not in self.names:
+                    self.names[path] = composed(inside.as_posix())
                     self._by_stem[_parts(path.name)[0]].append(path)
 
-    def find(self, name: str, where: str) -> Path | None:
-        """Return the file with this name, or None. An ambiguous name is an error at `where`."""
+    def find(self, name: str, beside: Path, where: str) -> Path | None:
+        """Return the file with this name, or None.
+
+        `beside` is the label file's folder. An ambiguous name is an error at `where`.
+        """
         wanted = _parts(name)
         found = self._by_stem.get(wanted[-1], [])
         if len(found) > 1:
-            found = self._closest(name, wanted, found)
-        elsewhere = self.beside / name.replace("\\", "/")
-        if (not found or len(wanted) > 1) and os.path.isfile(elsewhere):  # noqa: PTH113
-            return next((path for path in found if path.samefile(elsewhere)), elsewhere)
+            found = self._closest(name, beside, found)
+        if not found or len(wanted) > 1:
+            elsewhere = on_disk(beside / name.replace("\\", "/"), self._entries)
+            if os.path.isfile(elsewhere):  # noqa: PTH113
+                return next((path for path in found if path.samefile(elsewhere)), elsewhere)
         if len(found) > 1:
             raise InputError(
-                f"{where}: {name} could be {listed(self.names[path] for path in found)}. Give "
-                "its folder and suffix too, or name the right folder as images in a site.toml."
+                f"{where}: {name} could be {told_apart(found)}. Give its folder and suffix too, "
+                "or name the right folder as images in a site.toml."
             )
         return found[0] if found and self._agrees(wanted, found[0]) else None
 
-    def _closest(self, name: str, wanted: tuple[str, ...], found: list[Path]) -> list[Path]:
+    def _closest(self, name: str, beside: Path, found: list[Path]) -> list[Path]:
         """Return those of the files with the right stem that match the name best."""
-        suffix = Path(name).suffix
+        wanted, suffix = _parts(name), Path(name).suffix.lower()
 
-        def likeness(path: Path) -> tuple[bool, ...]:
+        def likeness(path: Path) -> tuple[int, ...]:
             exact = self.names[path] == name.replace("\\", "/")
             whole = _parts(self.names[path]) == wanted
-            return exact, self._agrees(wanted, path), whole, path.suffix.lower() == suffix.lower()
+            shared = sum(map(path.is_relative_to, [beside, *beside.parents]))
+            return exact, self._agrees(wanted, path), whole, path.suffix.lower() == suffix, shared
 
         best = max(map(likeness, found))
         return [path for path in found if likeness(path) == best]

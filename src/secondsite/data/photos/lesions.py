@@ -12,6 +12,7 @@ from secondsite.data.photos.decoding import Unusable, decode
 from secondsite.data.photos.description import ImageDescription
 from secondsite.data.photos.folders import MASK_FOLDER, images_in
 from secondsite.data.photos.framing import Box, Framing
+from secondsite.data.photos.spelling import folded, told_apart
 from secondsite.errors import InputError, listed
 from secondsite.notices import notice
 
@@ -30,15 +31,16 @@ def find_masks(description: ImageDescription, photos: Sequence[Path]) -> dict[Pa
         raise InputError(f"{folder} is not a folder. Check masks in the site's description.")
     by_stem, found, kinds = defaultdict(list), defaultdict(list), set()
     for photo in photos:
-        by_stem[photo.stem.casefold()].append(photo)
-    wanted = {kind.casefold() for kind in description.lesions}
+        by_stem[folded(photo.stem)].append(photo)
+    wanted = set(map(folded, description.lesions))
     for mask in images_in(folder):
-        stem, kind = mask.stem.casefold(), ""
+        stem, kind = folded(mask.stem), ""
         if stem not in by_stem:
             stem, _, kind = stem.rpartition("_")
         if stem in by_stem and (kind in wanted if wanted else kind != OPTIC_DISC):
             if len(by_stem[stem]) > 1:
-                raise InputError(f"{mask} could belong to {listed(by_stem[stem])}. Rename them.")
+                names = told_apart(by_stem[stem])
+                raise InputError(f"{mask} could belong to {names}. Rename them.")
             found[by_stem[stem][0]].append(mask)
             kinds.add(kind.upper() or "unnamed")
     if kinds:

@@ -14,6 +14,7 @@ from secondsite.data.photos.class_folders import read_folders
 from secondsite.data.photos.description import ImageDescription, LabelFile, published_names
 from secondsite.data.photos.file_types import is_image
 from secondsite.data.photos.folders import MASK_FOLDER, Finder, walk
+from secondsite.data.photos.spelling import composed, folded, told_apart
 from secondsite.data.photos.targets import label_columns
 from secondsite.data.tables.names import PATIENT_NAMES
 from secondsite.data.tables.reading import TABLE_SUFFIXES, headed_table, table_of
@@ -93,8 +94,8 @@ def read_listing(
             folders = _image_folders(folder, description, part, alone)
         part = part.model_copy(update={"split": None}) if alone else part
         beside = Path(source).parent if isinstance(source, str | PathLike) else folder
-        finder = finders[folders] = finders.get(folders) or Finder(folders, beside)
-        listings.append(_from_table(table, part, finder, description, wanted, known))
+        finder = finders[folders] = finders.get(folders) or Finder(folders)
+        listings.append(_from_table(table, part, finder, beside, description, wanted, known))
     return _joined(listings, [part for part, _ in found])
 
 
@@ -110,7 +111,7 @@ def _label_files(root: Path, parts: Sequence[LabelFile]) -> list[tuple[LabelFile
     for part in parts:
         paths = [path for path in files if _matches(path, root, str(part.data))]
         if len(paths) > 1:
-            names = listed(path.relative_to(root) for path in paths)
+            names = told_apart(paths)
             raise InputError(f"{root}: {part.data} could be {names}. Name a folder with only one.")
         found += [(part, path) for path in paths]
     absent = dict.fromkeys(p.data for p in parts if all(p is not part for part, _ in found))
@@ -123,7 +124,7 @@ def _label_files(root: Path, parts: Sequence[LabelFile]) -> list[tuple[LabelFile
 
 def _matches(path: Path, root: Path, pattern: str) -> bool:
     """Return whether a path matches a pattern, at any depth and in any letter case."""
-    return fnmatch(f"/{path.relative_to(root).as_posix()}".casefold(), f"*/{pattern}".casefold())
+    return fnmatch(folded(f"/{path.relative_to(root).as_posix()}"), folded(f"*/{pattern}"))
 
 
 def _read(source: object, description: ImageDescription) -> Table:
@@ -146,8 +147,10 @@ def _image_folders(
     if named := [path for path in named if path.is_dir()]:
         return tuple(named)
     usual = [path for path in sorted(folder.iterdir()) if path.name.casefold() == "images"]
-    # The parts of a split may reuse file names, so each needs its own folder.
-    if part.images and not (alone and (usual or description.images)):
+    # The parts of a split may reuse file names, so each needs its own folder. A published set that
+    # has no split is often repacked, and its images may then be anywhere.
+    anywhere = description.published and not part.split
+    if part.images and not (alone and (usual or description.images or anywhere)):
         raise InputError(
             f"{folder} holds no folder {' or '.join(part.images)}. Put the images there or, for "
             "one label file, name their folder as images."
@@ -159,11 +162,12 @@ def _from_table(
     table: Table,
     part: LabelFile,
     finder: Finder,
+    beside: Path,
     description: ImageDescription,
     wanted: Sequence[str],
     known: Sequence[str],
 ) -> Listing:
-    """List the images of one label file."""
+    """List the images of one label file, which is in the folder `beside`."""
     columns = description.columns.model_copy(update=part.columns.model_dump(exclude_none=True))
     image = table.find(*IMAGE_NAMES) if columns.image is None else table.require(columns.image)
     if image is None:
@@ -175,8 +179,10 @@ def _from_table(
         roles[role] = table.require(named) if named else table.find(*usual)
     pattern = part.file or description.file
     cells = table.filled(table.text(image))
-    names = [pattern.replace("{}", c if pattern == "{}" else c.lstrip("#")) for c in cells]
-    paths = [finder.find(name, table.where(row)) for row, name in enumerate(names)]
+    names = [
+        composed(c if pattern == "{}" else pattern.replace("{}", c.lstrip("#"))) for c in cells
+    ]
+    paths = [finder.find(name, beside, table.where(row)) for row, name in enumerate(names)]
     frame = pl.DataFrame(
         {
             "id": [finder.names.get(p, n) if p else n for p, n in zip(paths, names, strict=True)],
@@ -249,7 +255,11 @@ def _from_files(
     classes, split = read_folders(root, paths, labelled=description.columns.label != ())
     labels = pl.Series("the folder", classes, pl.String)
     labelled = labels.count() > 0
-    ids = [path.relative_to(root).as_posix() for path in paths]
+    ids = [composed(path.relative_to(root).as_posix()) for path in paths]
+    if (repeated := pl.Series(ids).is_duplicated()).any():
+        twice = ids[repeated.arg_true()[0]]
+        names = told_apart([path for path, name in zip(paths, ids, strict=True) if name == twice])
+        raise InputError(f"{root}: {names} are two spellings of one name. Remove or rename one.")
     if all(name.startswith("images/") for name in ids):  # the same ids as with a label file
         ids = [name.removeprefix("images/") for name in ids]
     roles = pl.DataFrame(

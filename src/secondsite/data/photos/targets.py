@@ -8,6 +8,7 @@ import numpy as np
 import polars as pl
 
 from secondsite.data.photos.description import ImageDescription
+from secondsite.data.photos.spelling import composed
 from secondsite.data.tables.labels import PLAIN, binary_labels, canonical
 from secondsite.data.tables.table import Table
 from secondsite.errors import InputError, listed, suggestion
@@ -96,7 +97,7 @@ def standardised_labels(labels: Table, description: ImageDescription) -> Table:
     denied = pl.element().str.contains(r"\b(no|not|without|negative for)\b")
     cells = _phrases(cells).list.eval(pl.element().filter(~denied)).list.join(",")
     flags = {
-        name: cells.str.contains_any(list(phrases), ascii_case_insensitive=True).cast(pl.String)
+        name: cells.str.contains_any([composed(p).lower() for p in phrases]).cast(pl.String)
         for name, phrases in description.keywords.items()
     }
     return replace(labels, cells=pl.DataFrame(flags))
