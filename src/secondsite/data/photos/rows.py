@@ -5,14 +5,14 @@ import polars as pl
 
 from secondsite.data.photos import targets
 from secondsite.data.photos.description import ImageDescription
+from secondsite.data.photos.eye_names import patients_in_names
 from secondsite.data.photos.listing import Listing
+from secondsite.data.photos.spelling import composed
 from secondsite.data.selection import matches
 from secondsite.data.tables.labels import binary_labels
 from secondsite.data.tables.table import Table
 from secondsite.errors import InputError
 from secondsite.notices import exclude, notice
-
-_PATIENT_BEFORE_EYE = r"(?i)([^/]*\d[^/]*?)[ _.-]?(?:left|right|od|os)[ _.(-]*\d*\)?\.[^/.]+$"
 
 
 def usable_rows(listing: Listing, description: ImageDescription, name: str) -> Listing:
@@ -74,9 +74,10 @@ def patients_of(roles: pl.DataFrame, description: ImageDescription, name: str) -
     as `12_left.jpg`. Failing those, each image counts as a patient of its own.
     """
     ids, patients = roles["id"], roles["patient"]
+    files = ids.str.extract(r"([^/]*)$")
     if pattern := description.patient_pattern:
         try:
-            patients = ids.str.extract(r"([^/]*)$").str.extract(pattern)
+            patients = files.str.extract(composed(pattern))
         except pl.exceptions.PolarsError:
             raise InputError(f"{name}: patient_pattern is not a regular expression.") from None
         if patients.has_nulls():
@@ -85,11 +86,15 @@ def patients_of(roles: pl.DataFrame, description: ImageDescription, name: str) -
                 "Put the patient's part of a file's name in (brackets)."
             )
     elif not patients.count():
-        eyes = ids.str.extract(_PATIENT_BEFORE_EYE).str.to_lowercase()
+        eyes = pl.Series(ids.name, patients_in_names(files.to_list()), pl.String)
         if 2 * eyes.count() <= len(eyes):
             notice(f"{name} names no patients, so each image counts as one.")
             return ids
-        notice(f"{name}: the patient is taken from the file's name, before left, right, OD or OS.")
+        notice(
+            f"{name}: the patient is taken from the file's name, before the mark for the eye. That "
+            f"gives {eyes.drop_nulls().n_unique():,} patient(s). If it is wrong, set "
+            "patient_pattern in a site.toml."
+        )
         patients = eyes
     if patients.has_nulls():
         notice(
