@@ -131,8 +131,9 @@ Size = Annotated[int | None, Option(metavar="N", help="Resize each picture to N 
 Crop = Annotated[
     str | None,
     Option(
-        metavar="retina|none",
-        help="Crop each picture to the retina, or stretch all of it to a square (none).",
+        metavar="retina|centre|none",
+        help="Crop each picture to the retina, or to its centre as RETFound does, or stretch all "
+        "of it to a square (none).",
     ),
 ]
 Mean = Annotated[

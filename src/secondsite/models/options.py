@@ -43,7 +43,7 @@ class BackboneOptions:
 
     def __post_init__(self) -> None:
         require_range("--size", self.size, SMALLEST_SIZE, LARGEST_SIZE)
-        require_choice("--crop", self.crop, ("retina", "none"))
+        require_choice("--crop", self.crop, ("retina", "centre", "none"))
 
     @classmethod
     def of(cls, **given: Any) -> Self:

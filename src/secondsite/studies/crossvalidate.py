@@ -89,7 +89,8 @@ def crossvalidate(
         weights: A file of weights, or `"random"`, in place of the pretrained ones.
         frozen: Whether the backbone is left as it is.
         size: The side of the backbone's input, in pixels.
-        crop: `"retina"` crops to the retina, and `"none"` stretches the whole picture.
+        crop: `"retina"` crops to the retina, `"centre"` crops to the centre as RETFound does, and
+            `"none"` stretches the whole picture.
         mean: What is subtracted from pixels that run from 0 to 1.
         std: What they are then divided by.
         positive: The label that stands for the event, if the labels are not 0 and 1.

@@ -227,7 +227,8 @@ def train_images(
         frozen: Whether the backbone is left as it is. By default it is, unless a backbone or the
             `paper` preset is named.
         size: The side of the network's input, in pixels.
-        crop: `"retina"` crops to the retina, and `"none"` stretches the whole picture.
+        crop: `"retina"` crops to the retina, `"centre"` crops to the centre as RETFound does, and
+            `"none"` stretches the whole picture.
         mean: What is subtracted from pixels that run from 0 to 1: one number, or one for each
             colour.
         std: What they are then divided by, in the same form.

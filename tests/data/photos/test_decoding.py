@@ -6,7 +6,8 @@ import pytest
 from builders import write
 from pictures import encoded, picture
 from PIL import Image
-from pydicom import Dataset, uid
+from pydicom import Dataset, pixels, uid
+from pydicom.encaps import encapsulate
 
 from secondsite.data.photos.decoding import Unusable, decode, quiet_decoders
 from secondsite.data.photos.file_types import is_image
@@ -78,6 +79,41 @@ def test_dicom(tmp_path, values, kind, bits, expected):
     assert (np.asarray(decode(path)) == expected).all()
 
 
+def deep_dicom(path, values, kind, syntax=None):
+    """Write 12-bit samples. A compressed file gets pixel data that no decoder could read."""
+    file = Dataset()
+    file.SOPClassUID = uid.OphthalmicPhotography16BitImageStorage
+    file.set_pixel_data(np.round(values / 255 * 4095).astype(np.uint16), kind, 12)
+    if syntax:
+        file.file_meta.TransferSyntaxUID, file.PixelData = syntax, encapsulate([b"none"])
+    file.save_as(path, enforce_file_format=True)
+    return path
+
+
+@pytest.mark.parametrize(
+    ("syntax", "advice"),
+    [
+        (uid.HTJ2KLossless, "pip install pylibjpeg pylibjpeg-openjpeg"),
+        (uid.HTJ2K, "pip install pylibjpeg pylibjpeg-openjpeg"),
+        (uid.JPEG2000, "pip install pylibjpeg pylibjpeg-openjpeg"),
+        (uid.JPEGExtended12Bit, "pip install pylibjpeg pylibjpeg-libjpeg"),
+        (uid.JPEGLosslessSV1, "pip install python-gdcm"),
+        (uid.MPEG2MPML, "export it without compression"),
+    ],
+)
+def test_a_dicom_names_the_decoder_that_it_lacks(tmp_path, monkeypatch, syntax, advice):
+    installed = property(lambda decoder: tuple({"pillow"} & set(decoder._available)))
+    monkeypatch.setattr(pixels.decoders.base.Decoder, "available_plugins", installed)
+    with pytest.raises(Unusable, match=advice):
+        decode(deep_dicom(tmp_path / "a.dcm", RGB, "RGB", syntax))
+
+
+def test_a_dicom_of_twelve_bit_luminance_and_chrominance(tmp_path):
+    theirs = picture().convert("YCbCr")
+    path = deep_dicom(tmp_path / "a.dcm", np.asarray(theirs), "YBR_FULL")
+    assert (np.asarray(decode(path)) == np.asarray(theirs.convert("RGB"))).all()
+
+
 JPEG = encoded(picture(size=(64, 64)), "JPEG")
 
 
@@ -86,13 +122,14 @@ JPEG = encoded(picture(size=(64, 64)), "JPEG")
     [
         (JPEG[: len(JPEG) // 2], "cut short"),
         (b"", "not an image"),
+        (JPEG.replace(b"\xff\xc0\x00\x11\x08", b"\xff\xc1\x00\x11\x0c"), "a 12-bit JPEG"),
         (png(10_000, 10_000, 8), "over the limit"),
         (png(100_000, 100_000, 8), "over the limit"),
         (deep_colour(1), "lowest 12 bits"),
         (deep_colour(16), "lowest 12 bits"),
         (encoded(picture(), "TIFF", save_all=True, append_images=[picture(1)]), "stack"),
     ],
-    ids=["half", "empty", "large", "absurd", "black", "dim", "stack"],
+    ids=["half", "empty", "deep", "large", "absurd", "black", "dim", "stack"],
 )
 def test_an_unusable_image_gives_its_reason(tmp_path, content, cause):
     with quiet_decoders(), pytest.raises(Unusable, match=cause):
@@ -109,6 +146,19 @@ def test_the_retina_fills_the_frame_with_its_rim_whole(tmp_path, width, height, 
     assert (lit == (np.hypot(*(np.indices((64, 64)) - 31.5)) < 32)).mean() > 0.93
     image, box = framing.open(path)
     assert (box[2] - box[0]) * image.width >= 60  # a quick decoding has left enough pixels
+
+
+@pytest.mark.parametrize(
+    ("shape", "size", "resized"),
+    [((401, 300), 224, 256), ((90, 133), 32, 36), ((500, 400), 384, 384)],
+)
+def test_the_centre_crop_is_that_of_retfounds_evaluation(tmp_path, shape, size, resized):
+    from torchvision.transforms import functional
+
+    whole = picture(size=(20, 20)).resize(shape)
+    theirs = functional.resize(whole, resized, functional.InterpolationMode.BICUBIC)
+    ours = Framing(size, "centre").pixels(write(tmp_path / "a.png", encoded(whole)))
+    np.testing.assert_allclose(ours, np.int16(functional.center_crop(theirs, size)), atol=1)
 
 
 def test_floats_may_overshoot_one(tmp_path):

@@ -4,9 +4,10 @@ import warnings
 from collections.abc import Iterator
 from contextlib import contextmanager
 from pathlib import Path
+from typing import IO, Any
 
 import numpy as np
-from PIL import Image, ImageOps
+from PIL import Image, ImageOps, JpegImagePlugin, UnidentifiedImageError
 
 from secondsite.data.photos.file_types import is_dicom
 from secondsite.errors import InputError
@@ -67,10 +68,24 @@ def _require_size(width: int, height: int) -> None:
         raise Unusable("a single row or column of pixels")
 
 
+def _opened(file: IO[bytes]) -> Image.Image:
+    """Open an image, and tell a JPEG that is too deep for Pillow from a damaged file."""
+    try:
+        return Image.open(file, formats=_FORMATS)
+    except UnidentifiedImageError:
+        file.seek(0)
+        try:
+            return JpegImagePlugin.JpegImageFile(file)  # unlike `open`, this gives its reason
+        except SyntaxError as reason:
+            if "12-bit" in str(reason):
+                raise Unusable("a 12-bit JPEG (save it as PNG or TIFF)") from None
+            raise
+
+
 def _decode_with_pillow(path: Path, at_least: int | None) -> Image.Image:
     """Decode any format but DICOM, with transparent pixels made black."""
     with path.open("rb") as file:
-        image: Image.Image = Image.open(file, formats=_FORMATS)
+        image = _opened(file)
         _require_size(*image.size)
         if image.format == "TIFF" and getattr(image, "is_animated", False):
             first = image.size
@@ -119,12 +134,35 @@ def _decode_dicom(path: Path) -> Image.Image:
     _require_size(header.Columns, header.Rows)
     if int(header.get("NumberOfFrames") or 1) > 1:
         raise Unusable("a stack of several pictures")
-    syntax = header.file_meta.TransferSyntaxUID
-    if syntax.is_compressed and not pixels.get_decoder(syntax).is_available:
-        raise Unusable(f"compressed as {syntax.name}, which needs `pip install python-gdcm`")
+    _require_decoder(header)
+    if header.PhotometricInterpretation.startswith("YBR_FULL") and header.BitsAllocated > 8:
+        # pydicom converts only 8-bit samples to RGB.
+        scaled = _eight_bit(pixels.pixel_array(dcmread(path), as_rgb=False), header.BitsStored)
+        return Image.merge("YCbCr", scaled.split()).convert("RGB")
     values = dcmread(path).pixel_array
     if header.PhotometricInterpretation == "PALETTE COLOR":
         values = pixels.apply_color_lut(values, header)
         return _eight_bit(values, 8 * values.itemsize)
     image = _eight_bit(values, header.BitsStored)
     return ImageOps.invert(image) if header.PhotometricInterpretation == "MONOCHROME1" else image
+
+
+def _require_decoder(header: Any) -> None:
+    """Refuse a DICOM file that no installed decoder can read, and name the packages that can."""
+    from pydicom import pixels, uid
+
+    syntax = header.file_meta.TransferSyntaxUID
+    try:
+        able = set(pixels.get_decoder(syntax).available_plugins)
+    except NotImplementedError:
+        raise Unusable(f"stored as {syntax.name} (export it without compression)") from None
+    # Some decoders offer a kind of compression, but not at every depth.
+    deep, packages = header.BitsStored > 8, "python-gdcm"
+    if syntax == uid.JPEGExtended12Bit and deep:
+        able, packages = able - {"pillow", "gdcm"}, "pylibjpeg pylibjpeg-libjpeg"
+    elif syntax in uid.JPEG2000TransferSyntaxes:
+        packages = "pylibjpeg pylibjpeg-openjpeg"
+        if deep and header.SamplesPerPixel > 1:
+            able -= {"pillow"}
+    if syntax.is_compressed and not able:
+        raise Unusable(f"compressed as {syntax.name}, which needs `pip install {packages}`")

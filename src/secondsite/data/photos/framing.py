@@ -10,16 +10,20 @@ from PIL import Image
 from secondsite.data.photos.decoding import Unusable, decode
 from secondsite.errors import InputError
 
-Crop = Literal["retina", "none"]
+Crop = Literal["retina", "centre", "none"]
 Box = tuple[float, float, float, float]  # left, top, right and bottom, as shares of the picture
 
 SURVEY_SIDE = 256  # the retina is looked for in a copy that is about this large
 DARK, DARK_SHARE, LIT_SHARE = 10, 0.1, 0.02  # `Framing.words` explains these thresholds
+CENTRE_SIZE, CENTRE_RESIZE = 224, 256  # RETFound resizes to 256 pixels and keeps the middle 224
 
 
 @dataclass(frozen=True)
 class Framing:
-    """How a photograph becomes a square of `size` pixels: cropped to the retina, or stretched."""
+    """How a photograph becomes a square of `size` pixels.
+
+    It is cropped to the retina, or to its centre as RETFound's evaluation does, or stretched.
+    """
 
     size: int
     crop: Crop = "retina"
@@ -29,12 +33,22 @@ class Framing:
         """Describe the framing exactly, for someone who must repeat it outside this package."""
         if self.crop == "none":
             return f"Resize the whole upright RGB picture to {self.size} × {self.size} (bicubic)."
+        if self.crop == "centre":
+            return (
+                f"Resize the shorter side of the upright RGB picture to {self._shorter_side} "
+                f"(bicubic), and crop to the {self.size} × {self.size} pixels in its centre."
+            )
         return (
             f"In the upright RGB picture, a pixel is lit if its brightest channel is over {DARK} "
             f"and over {DARK_SHARE} of the 90th percentile of those values. Crop to the span of "
             f"the rows and columns in which over {LIT_SHARE:.0%} of the pixels are lit. Resize "
             f"the longer side to {self.size} (bicubic), and centre it on a black square."
         )
+
+    @property
+    def _shorter_side(self) -> int:
+        """The side before a centre crop. Like RETFound, it has no margin above the usual size."""
+        return self.size * CENTRE_RESIZE // CENTRE_SIZE if self.size <= CENTRE_SIZE else self.size
 
     def pixels(self, path: Path) -> np.ndarray:
         """Return the framed photograph as a (size, size, 3) uint8 array."""
@@ -53,6 +67,11 @@ class Framing:
         return image, box
 
     def box(self, image: Image.Image) -> Box:
+        if self.crop == "centre":
+            width, height = (side * self._shorter_side // min(image.size) for side in image.size)
+            left, top = round((width - self.size) / 2), round((height - self.size) / 2)
+            right, bottom = left + self.size, top + self.size
+            return left / width, top / height, right / width, bottom / height
         return retina_box(image) if self.crop == "retina" else (0, 0, 1, 1)
 
     def place(
@@ -64,8 +83,8 @@ class Framing:
         """
         left, top, right, bottom = (np.array(box) * (image.size * 2)).tolist()
         square = (self.size, self.size)
-        if self.crop == "none":
-            return image.resize(square, resample)
+        if self.crop != "retina":
+            return image.resize(square, resample, (left, top, right, bottom))
         scale = self.size / max(right - left, bottom - top)
         width, height = (max(1, round(side * scale)) for side in (right - left, bottom - top))
         framed = Image.new(image.mode, square)
