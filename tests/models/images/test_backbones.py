@@ -1,12 +1,14 @@
 import argparse
 import json
 from dataclasses import replace
+from unittest.mock import Mock
 
 import numpy as np
 import pytest
 import timm
 import torch
 import torchvision
+from huggingface_hub import errors
 from pictures import new_network, random_pixels, unsettle
 from safetensors.torch import save_file
 
@@ -14,6 +16,7 @@ from secondsite import InputError
 from secondsite.data.photos.framing import Framing
 from secondsite.evidence.outcome import Outcome
 from secondsite.models.card import Card
+from secondsite.models.images import fetching
 from secondsite.models.images.architecture import IMAGENET, Architecture, build
 from secondsite.models.images.build import new_network as build_network
 from secondsite.models.images.checkpoints import read_checkpoint
@@ -100,18 +103,57 @@ def test_a_torchvision_resnet_needs_no_name_but_its_classes(tmp_path):
         kept("resnet10t", path)
 
 
-@pytest.mark.parametrize("tuned", [False, True])
-@torch.no_grad()
-def test_retfounds_layout(tmp_path, tuned):
-    shape = {"img_size": 32, "embed_dim": 128, "depth": 2, "num_heads": 2, "num_classes": 0}
-    theirs = unsettle(timm.models.VisionTransformer(**shape, global_pool="avg"))
+TINY_VIT = "vit_tiny_patch16_224"  # timm scales its pixels by 0.5, and reads its class token
+
+
+def save_as_retfound(path, tuned):
+    """Write a checkpoint in RETFound's layout, and return the features that it gives."""
+    theirs = unsettle(timm.create_model(TINY_VIT, img_size=32, num_classes=0, global_pool="avg"))
     state = theirs.state_dict()
     if not tuned:
         state = {key.removeprefix("fc_"): tensor for key, tensor in state.items()}
         state |= {"decoder_embed.weight": torch.ones(4, 128), "mask_token": torch.ones(1, 1, 4)}
-    torch.save({"model": state, "args": argparse.Namespace(), "epoch": 800}, tmp_path / "a.pth")
-    ours = new_network(tmp_path / "a.pth", None, size=None).pooled(PIXELS)
-    torch.testing.assert_close(ours, theirs(scaled(*IMAGENET)))
+    torch.save({"model": state, "args": argparse.Namespace(), "epoch": 800}, path)
+    return theirs(scaled(*IMAGENET))
+
+
+@pytest.mark.parametrize("tuned", [False, True])
+@torch.no_grad()
+def test_retfounds_layout_gives_its_own_features_with_or_without_a_name(tmp_path, tuned):
+    expected = save_as_retfound(path := tmp_path / "a.pth", tuned)
+    for backbone, weights in [(path, None), (TINY_VIT, str(path))]:
+        ours = new_network(backbone, weights, size=None).pooled(PIXELS)
+        torch.testing.assert_close(ours, expected, atol=1e-4, rtol=1e-4)
+
+
+def test_other_weights_take_their_architectures_scaling_with_a_notice(tmp_path, caplog):
+    torch.save(timm.create_model("test_vit").state_dict(), tmp_path / "a.pth")
+    assert new_network("test_vit", str(tmp_path / "a.pth")).settings.mean == (0.5, 0.5, 0.5)
+    assert "give --mean and --std" in caplog.text
+
+
+@torch.no_grad()
+def test_a_repositorys_checkpoint_may_have_its_name(tmp_path, monkeypatch):
+    def download(repository, name, **_):
+        if (repository, name) != ("someone/Eyes", "Eyes.pth"):
+            raise errors.LocalEntryNotFoundError(name)
+        return tmp_path / name
+
+    expected = save_as_retfound(tmp_path / "Eyes.pth", tuned=False)
+    monkeypatch.setattr(fetching, "hf_hub_download", download)
+    ours = new_network("someone/Eyes", None).pooled(PIXELS)
+    torch.testing.assert_close(ours, expected, atol=1e-4, rtol=1e-4)
+
+
+@pytest.mark.parametrize("backbone", ["someone/Eyes", "test_resnet"])
+def test_a_gated_repository_asks_for_its_terms_and_a_login(monkeypatch, backbone):
+    def refuse(*_, **__):
+        raise errors.GatedRepoError("401", response=Mock(headers={}))
+
+    monkeypatch.setattr(fetching, "hf_hub_download", refuse)
+    monkeypatch.setattr(timm, "create_model", refuse)
+    with pytest.raises(InputError, match=r"Accept its terms .* log in"):
+        new_network(backbone, None)
 
 
 def test_a_model_with_two_heads_is_not_kept(tmp_path):

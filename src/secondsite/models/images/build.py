@@ -14,11 +14,12 @@ from secondsite.errors import InputError, listed
 from secondsite.evidence.outcome import Outcome
 from secondsite.models.card import Card
 from secondsite.models.images import settings as presets
-from secondsite.models.images.architecture import build
+from secondsite.models.images.architecture import IMAGENET, build
 from secondsite.models.images.checkpoints import State, load_into, only_head
+from secondsite.models.images.fetching import unavailable
 from secondsite.models.images.network import ImageNetwork
 from secondsite.models.images.settings import backbone_name, is_frozen
-from secondsite.models.images.sources import BackboneSource, find_source, unavailable
+from secondsite.models.images.sources import BackboneSource, find_source
 from secondsite.models.options import TrainOptions
 from secondsite.notices import notice
 from secondsite.pruning.heads import LinearHead, with_one_output
@@ -73,6 +74,9 @@ def headless_network(options: TrainOptions) -> HeadlessNetwork:
     except (RuntimeError, AssertionError, ValueError):
         raise _wrong_size(source, size) from None
     if options.trains:
+        own_file = given.weights and source.checkpoint
+        if own_file and not given.mean and (settings.mean, settings.std) != IMAGENET:
+            _note_scaling(name, settings)
         return HeadlessNetwork(network, width)
     if not source.checkpoint or not (head := only_head(unused, width)):
         raise InputError(
@@ -83,6 +87,14 @@ def headless_network(options: TrainOptions) -> HeadlessNetwork:
     _note_assumptions(settings)
     classes = options.checkpoint_classes or source.checkpoint.classes
     return HeadlessNetwork(network, width, head, classes)
+
+
+def _note_scaling(name: str, settings: presets.ImageSettings) -> None:
+    """Tell the user that a file of weights gets its architecture's scaling, not ImageNet's."""
+    notice(
+        f"The weights are taken to expect the scaling of {name}: subtract {listed(settings.mean)} "
+        f"and divide by {listed(settings.std)}. If they do not, give --mean and --std."
+    )
 
 
 def _note_assumptions(settings: presets.ImageSettings) -> None:
@@ -105,9 +117,9 @@ def _backbone(source: BackboneSource, size: int) -> tuple[Any, State]:
         backbone = build(source.architecture, size, source.pretrained)
     except (AssertionError, ZeroDivisionError):
         raise _wrong_size(source, size) from None
-    except Exception:  # the errors of timm and its download client share no base class
+    except Exception as error:  # the errors of timm and its download client share no base class
         if source.pretrained:
-            raise unavailable(name) from None
+            raise unavailable(name, error) from None
         raise
     return backbone, load_into(backbone, name, source.checkpoint) if source.checkpoint else {}
 

@@ -8,17 +8,20 @@ from typing import Any
 
 import numpy as np
 import timm
-from huggingface_hub import hf_hub_download
+from timm.models import is_model_in_modules
 
 from secondsite.errors import InputError, suggestion
 from secondsite.models.images.architecture import IMAGENET, Architecture, VitShape, timm_settings
 from secondsite.models.images.checkpoints import Checkpoint, State, read_checkpoint, without_prefix
+from secondsite.models.images.fetching import optional_file, required_file
 from secondsite.models.images.transformers_layout import in_timm_names, vit_shape
 from secondsite.notices import notice
 
 RANDOM = "random"  # the value of --weights that asks for no pretrained weights
 USUAL_SIZE = 224
 _FILES = (".pt", ".pth", ".bin", ".ckpt", ".tar", ".safetensors")
+_PLAIN_VIT_MODULES = ("vision_transformer", "deit")  # where timm defines its plain ViTs
+_VIT_WEIGHTS = {"cls_token", "pos_embed", "patch_embed.proj.weight", "blocks.0.mlp.fc1.bias"}
 # A ViT's number of attention heads, by its width. At any other width, each head is 64 wide.
 _HEADS = {1280: 16, 1408: 16, 1664: 16}
 # A ResNet's name, by whether its blocks are bottlenecks and by how many its third stage has.
@@ -53,17 +56,19 @@ def find_source(backbone: str, weights: str | None) -> BackboneSource:
     name = backbone.removeprefix("hf-hub:").removeprefix("hf_hub:").removeprefix("timm/")
     own = read_checkpoint(Path(weights)) if weights not in (None, RANDOM) else None
     if ":" not in name and timm.is_model(name):
-        return _from_timm(name, own, pretrained=weights is None)
-    if Path(backbone).is_file() or backbone.lower().endswith(_FILES):
+        source = _from_timm(name, own, pretrained=weights is None)
+    elif Path(backbone).is_file() or backbone.lower().endswith(_FILES):
         if weights:
             raise InputError("--backbone is a file, and so is --weights. Give --backbone a name.")
         return _from_checkpoint(read_checkpoint(Path(backbone)))
-    if Path(backbone).is_dir() or name.count("/") == 1:
-        return _from_repository(name, own, pretrained=weights is None)
-    raise InputError(
-        f"--backbone {backbone} is no timm model, repository, folder or file. "
-        f"{suggestion(name, timm.list_models())}"
-    )
+    elif Path(backbone).is_dir() or name.count("/") == 1:
+        source = _from_repository(name, own, pretrained=weights is None)
+    else:
+        raise InputError(
+            f"--backbone {backbone} is no timm model, repository, folder or file. "
+            f"{suggestion(name, timm.list_models())}"
+        )
+    return _with_mae_conventions(source) if own else source
 
 
 def _from_timm(name: str, own: Checkpoint | None, pretrained: bool) -> BackboneSource:
@@ -83,20 +88,42 @@ def _pools_patches(state: State) -> bool:
     return "cls_token" in state and "fc_norm.weight" in state and "norm.weight" not in state
 
 
+def _with_mae_conventions(source: BackboneSource) -> BackboneSource:
+    """Adapt a source to a masked autoencoder's (MAE's) weights, such as RETFound's, tuned or not.
+
+    Such a ViT averages its patch tokens and expects ImageNet's scaling at the size that it was
+    trained on, whatever is usual for the name of its architecture. Other sources stay as they are.
+    """
+    architecture, checkpoint = source.architecture, source.checkpoint
+    plain = architecture.vit or is_model_in_modules(architecture.name, _PLAIN_VIT_MODULES)
+    if not (checkpoint and plain):
+        return source
+    state = without_prefix(checkpoint.state, "cls_token")
+    if "decoder_embed.weight" in state:  # pretraining never trained the class token
+        state = {f"fc_{key}" if key.startswith("norm.") else key: t for key, t in state.items()}
+    if not (_pools_patches(state) and set(state) >= _VIT_WEIGHTS):
+        return source
+    architecture = replace(architecture, mean_of_patches=True)
+    checkpoint = replace(checkpoint, state=state)
+    return BackboneSource(architecture, _trained_size(state), *IMAGENET, checkpoint)
+
+
+def _trained_size(state: State) -> int:
+    """Return the side in pixels of the pictures that a ViT's position embedding covers."""
+    return math.isqrt(state["pos_embed"].shape[1]) * state["patch_embed.proj.weight"].shape[-1]
+
+
 def _from_checkpoint(checkpoint: Checkpoint) -> BackboneSource:
     """Infer the architecture from the weights' shapes, for a plain ViT or a ResNet only."""
     state = without_prefix(checkpoint.state, "cls_token", "conv1.weight")
     name, size = Path(checkpoint.source).name, USUAL_SIZE
     stage = {key.split(".")[1] for key in state if key.startswith("layer3.")}
-    if {"cls_token", "pos_embed", "patch_embed.proj.weight", "blocks.0.mlp.fc1.bias"} <= set(state):
+    if set(state) >= _VIT_WEIGHTS:
         width, *_, patch = state["patch_embed.proj.weight"].shape
         depth = len({key.split(".")[1] for key in state if key.startswith("blocks.")})
         heads, hidden = _HEADS.get(width, max(1, width // 64)), len(state["blocks.0.mlp.fc1.bias"])
         shape = VitShape(patch, width, depth, heads, hidden, "blocks.0.ls1.gamma" in state, 1e-6)
-        if "decoder_embed.weight" in state:  # a masked autoencoder never trained its class token
-            state = {f"fc_{key}" if key.startswith("norm.") else key: t for key, t in state.items()}
-        architecture = Architecture(name, shape, _pools_patches(state))
-        size = math.isqrt(state["pos_embed"].shape[1]) * patch
+        architecture, size = Architecture(name, shape), _trained_size(state)
         words = f"a ViT of {depth} blocks with {heads} head(s)"
     elif words := _RESNETS.get(("layer1.0.conv3.weight" in state, len(stage)), ""):
         architecture = Architecture(words)
@@ -106,14 +133,22 @@ def _from_checkpoint(checkpoint: Checkpoint) -> BackboneSource:
             "Give its timm name as --backbone, and the file as --weights."
         )
     notice(f"{name} is taken as {words}.")
-    return BackboneSource(architecture, size, *IMAGENET, replace(checkpoint, state=state))
+    source = BackboneSource(architecture, size, *IMAGENET, replace(checkpoint, state=state))
+    return _with_mae_conventions(source)
 
 
 def _from_repository(place: str, own: Checkpoint | None, pretrained: bool) -> BackboneSource:
-    """Read a local folder or a repository, as timm or transformers saves it."""
-    config = _json(_required(place, "config.json"))
+    """Read a local folder or a repository, as timm or transformers saves it.
+
+    RETFound's repositories hold a plain checkpoint instead, which is named after the repository.
+    """
     if pretrained:
-        own = read_checkpoint(_required(place, "model.safetensors", "pytorch_model.bin"))
+        plain = f"{Path(place).resolve().name}.pth"
+        weights = required_file(place, "model.safetensors", "pytorch_model.bin", plain)
+        own = read_checkpoint(weights)
+        if weights.name == plain:
+            return _from_checkpoint(own)
+    config = _json(required_file(place, "config.json"))
     if "architecture" in config:
         if config.get("model_args"):
             raise InputError(f"{place} changes its timm architecture, which is not supported.")
@@ -125,7 +160,7 @@ def _from_repository(place: str, own: Checkpoint | None, pretrained: bool) -> Ba
         mean, std = saved.get("mean", source.mean), saved.get("std", source.std)
         return replace(source, size=size, mean=tuple(mean), std=tuple(std))
     shape = vit_shape(place, config)
-    file = _fetch(place, "preprocessor_config.json")
+    file = optional_file(place, "preprocessor_config.json")
     saved, usual = _json(file) if file else {}, IMAGENET if shape.layer_scale else ((0.5,) * 3,) * 2
     mean, std = tuple(saved.get("image_mean", usual[0])), tuple(saved.get("image_std", usual[1]))
     if own:
@@ -137,33 +172,6 @@ def _from_repository(place: str, own: Checkpoint | None, pretrained: bool) -> Ba
         size = min(size, USUAL_SIZE)
     name = Path(place).resolve().name if Path(place).is_dir() else place
     return BackboneSource(Architecture(name, shape), size, mean, std, own)
-
-
-def _fetch(place: str, name: str) -> Path | None:
-    """Return a file of a folder or a repository, or None if it cannot be had."""
-    if Path(place).is_dir():
-        return Path(place, name) if Path(place, name).is_file() else None
-    try:
-        return Path(hf_hub_download(place, name))
-    except Exception:  # the client's errors share no base class
-        return None
-
-
-def _required(place: str, *names: str) -> Path:
-    """Return the first of these files that the folder or repository has."""
-    for name in names:
-        if path := _fetch(place, name):
-            return path
-    if Path(place).is_dir():
-        raise InputError(f"{place} holds no {names[0]}. Name the file of weights itself.")
-    raise unavailable(place)
-
-
-def unavailable(name: str) -> InputError:
-    return InputError(
-        f"The pretrained weights of {name} could not be fetched. Check the name and the network, "
-        "or download them elsewhere and give their folder as --backbone or their file as --weights."
-    )
 
 
 def _json(path: Path) -> dict[str, Any]:
