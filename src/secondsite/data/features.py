@@ -15,6 +15,7 @@ from secondsite.data.arrays import Arrays, open_arrays
 from secondsite.data.hashing import MIN_DISTINCT_VALUES, value_hashes
 from secondsite.data.single_rows import SingleRows
 from secondsite.data.tables.names import PATIENT_NAMES
+from secondsite.data.tables.table import Table
 from secondsite.errors import InputError
 from secondsite.evidence.outcome import Outcome
 from secondsite.pruning.inputs import feature_array, label_matrix, row_slices
@@ -149,5 +150,8 @@ def _text(path: Path, name: str, values: np.ndarray) -> pl.Series:
     """Return ids or names as text, in which the number 7.0 becomes "7"."""
     if values.dtype.kind == "f" and np.isnan(values).any():
         raise InputError(f"{path}: {name} holds NaN. Fill it in or remove those rows.")
-    text = _flat(path, name, values).cast(pl.String)
+    cells = _flat(path, name, values).alias(name)
+    if name in ("id", "patient"):  # which are refused if they were rounded
+        Table(str(path), cells.to_frame(), np.arange(len(cells))).ids(name)
+    text = cells.cast(pl.String)
     return text.str.strip_suffix(".0") if values.dtype.kind == "f" else text

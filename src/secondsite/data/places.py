@@ -7,7 +7,7 @@ from pathlib import Path
 
 from secondsite.data.site import D, Site, site_name
 from secondsite.data.stays.description import DESCRIPTION_FILE
-from secondsite.data.tables.names import composed
+from secondsite.data.tables.names import normalised
 from secondsite.errors import InputError, suggestion
 from secondsite.notices import exclude
 
@@ -20,7 +20,7 @@ def split_site_path(source: str | PathLike[str]) -> tuple[Path, str | None]:
     if Path(source).exists() or PART_MARK not in str(source):
         return Path(source), None
     whole, _, part = str(source).rpartition(PART_MARK)
-    return Path(whole), composed(part)
+    return Path(whole), normalised(part)
 
 
 def named_sites(

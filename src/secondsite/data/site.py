@@ -13,7 +13,7 @@ import numpy as np
 import polars as pl
 
 from secondsite.data import splits
-from secondsite.data.tables.names import composed
+from secondsite.data.tables.names import normalised
 from secondsite.evidence.utility import youden_gains
 from secondsite.notices import notice
 
@@ -228,5 +228,5 @@ def with_distinct_names(sites: list[Site[D]]) -> list[Site[D]]:
 def site_name(path: Path) -> str:
     """Return a folder's name, or a file's name without its suffixes."""
     if path.is_dir():
-        return composed(path.resolve().name)
-    return composed(Path(path.name.removesuffix(".gz")).stem)
+        return normalised(path.resolve().name)
+    return normalised(Path(path.name.removesuffix(".gz")).stem)

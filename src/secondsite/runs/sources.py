@@ -10,7 +10,7 @@ from secondsite.data.photos.description import ImageDescription, describes_image
 from secondsite.data.photos.recognise import holds_images
 from secondsite.data.site import D, Site
 from secondsite.data.stays.description import Description, stay_description
-from secondsite.data.tables.names import composed
+from secondsite.data.tables.names import normalised
 from secondsite.errors import InputError
 
 Place = str | PathLike[str]
@@ -76,7 +76,7 @@ def only_site(sites: Sequence[Site[D]], what: str) -> Site[D]:
 
 
 def names(given: str | Sequence[str]) -> list[str]:
-    return composed([given] if isinstance(given, str) else list(given))
+    return normalised([given] if isinstance(given, str) else list(given))
 
 
 def subgroup_columns(by: str | Sequence[str]) -> list[str]:

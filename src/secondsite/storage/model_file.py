@@ -16,7 +16,7 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import load, save
 
 from secondsite.data.files import require_exists
-from secondsite.data.tables.names import composed
+from secondsite.data.tables.names import normalised
 from secondsite.errors import InputError
 from secondsite.version import __version__
 
@@ -97,7 +97,7 @@ def _verified(metadata: dict[str, str], tensors: dict[str, np.ndarray]) -> Model
         raise ValueError("its checksum does not match")
     if not isinstance(model.kind, str) or not isinstance(model.details, dict):
         raise ValueError("it does not say what it holds")
-    return replace(model, details=composed(model.details))  # as the names in any data are read
+    return replace(model, details=normalised(model.details))  # as the names in any data are read
 
 
 @contextmanager

@@ -13,7 +13,7 @@ import polars as pl
 from secondsite.data import splits
 from secondsite.data.predictions.reading import Columns, read_predictions, read_unlabelled
 from secondsite.data.predictions.table import Predictions
-from secondsite.data.tables.names import composed
+from secondsite.data.tables.names import normalised
 from secondsite.data.tables.reading import TABLE_SUFFIXES, table_of
 from secondsite.errors import InputError, listed, suggestion
 from secondsite.evidence.calibration import Calibration, clipped
@@ -138,7 +138,7 @@ def _read(
         return given, labelled, labelled
     whole = replace(read_predictions(table, columns, None), alarms=None)
     names, known = (
-        [composed(str(site)) for site in sites],
+        [normalised(str(site)) for site in sites],
         whole.keys["site"].unique().sort().to_list(),
     )
     for name in names:

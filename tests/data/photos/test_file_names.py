@@ -6,9 +6,9 @@ from pathlib import Path
 import polars as pl
 import pytest
 from builders import write
-from pictures import read_photos, write_images
+from pictures import encoded, picture, read_photos, write_images
 
-from secondsite import InputError, describe_site
+from secondsite import InputError, describe_site, inspect
 from secondsite.data.photos.description import ImageDescription
 from secondsite.data.photos.lesions import find_masks
 
@@ -100,3 +100,15 @@ def test_two_spellings_of_one_name_are_refused(tmp_path):
         pytest.skip("This file system takes them as one name.")
     with pytest.raises(InputError, match=r"'e\\u0301.jpg', '\\xe9.jpg' are two spellings"):
         read_photos(tmp_path)
+
+
+def test_a_label_file_has_an_encoding_and_no_rounded_ids(tmp_path):
+    write(tmp_path / "images" / "Łucja.png", encoded(picture()))
+    write(tmp_path / "labels.csv", "image,label\nŁucja.png,1\n".encode("cp1250"))
+    (photos,) = inspect(
+        describe_site(tmp_path, encoding="cp1250"), out=tmp_path / "a"
+    ).sites.values()
+    assert photos.ids.to_list() == ["Łucja.png"]
+    write(tmp_path / "labels.csv", "image,label,patient\nŁucja.png,1,3.10042E+14\n")
+    with pytest.raises(InputError, match="ids were rounded"):
+        inspect(tmp_path, out=tmp_path / "b")

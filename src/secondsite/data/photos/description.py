@@ -63,6 +63,7 @@ class ImageDescription(_BuiltOnFirstUse):
     simulated: bool = False
 
     columns: ImageColumns = Field(default_factory=ImageColumns)
+    encoding: str | None = None
     header: Words = ()
     skip_rows: Annotated[int, Field(ge=0, le=100)] = 0
     file: str = "{}"

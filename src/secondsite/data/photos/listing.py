@@ -129,8 +129,10 @@ def _matches(path: Path, root: Path, pattern: str) -> bool:
 
 def _read(source: object, description: ImageDescription) -> Table:
     if description.header and isinstance(source, str | PathLike):
-        return headed_table(Path(source), description.header, description.skip_rows)
-    return table_of(source, "the labels")
+        return headed_table(
+            Path(source), description.header, description.skip_rows, description.encoding
+        )
+    return table_of(source, "the labels", encoding=description.encoding)
 
 
 def _image_folders(
@@ -177,6 +179,8 @@ def _from_table(
     for role, usual in _USUAL_COLUMNS.items():
         named = getattr(columns, role)
         roles[role] = table.require(named) if named else table.find(*usual)
+    for column in filter(None, (image, roles["patient"])):
+        table.ids(column)  # which refuses them if they were rounded
     pattern = part.file or description.file
     cells = table.filled(table.text(image))
     names = [

@@ -24,7 +24,7 @@ from pydantic import (
 from secondsite.data.files import read_bytes
 from secondsite.data.stays.stays import LEVEL_MARK
 from secondsite.data.tables.decoding import as_utf8
-from secondsite.data.tables.names import composed
+from secondsite.data.tables.names import normalised
 from secondsite.data.tables.times import TimeUnit, hours_of
 from secondsite.errors import InputError, suggestion
 from secondsite.notices import notice
@@ -248,7 +248,7 @@ def validated(
     """
     try:
         paths = {key: own for key, own in settings.items() if key in _PLACES}  # which stay as given
-        return kind.model_validate(composed(settings) | paths)
+        return kind.model_validate(normalised(settings) | paths)
     except ValidationError as error:
         fault = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
         place = [str(part) for part in fault["loc"][:2]]

@@ -20,7 +20,7 @@ from secondsite.data.stays.units import (
     plain_unit,
     toml_key,
 )
-from secondsite.data.tables.names import composed
+from secondsite.data.tables.names import normalised
 from secondsite.data.tables.times import looks_dated
 from secondsite.errors import InputError, listed, suggestion
 from secondsite.notices import notice
@@ -39,7 +39,7 @@ def prepared(readings: list[Readings], description: Description, source: str) ->
     rename = {old.casefold(): new for old, new in description.rename.items()}
 
     def renamed(name: str) -> str:
-        return rename.get(composed(name).casefold(), composed(name))
+        return rename.get(normalised(name).casefold(), normalised(name))
 
     known = [name for r in readings for name in (r.name, renamed(r.name))]
     for setting in ("predictors", "units", "ranges", "categorical", "amounts"):

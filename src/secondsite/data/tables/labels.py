@@ -6,7 +6,7 @@ from difflib import get_close_matches
 import numpy as np
 import polars as pl
 
-from secondsite.data.tables.names import composed
+from secondsite.data.tables.names import normalised
 from secondsite.data.tables.numbers import NO_NUMBER
 from secondsite.data.tables.table import Table
 from secondsite.errors import InputError, listed
@@ -20,7 +20,7 @@ def canonical(label: str) -> str:
     try:
         return f"{float(label.replace(',', '.')):.15g}"
     except ValueError:
-        return composed(label).strip().casefold()
+        return normalised(label).strip().casefold()
 
 
 def binary_labels(table: Table, column: str, positive: str | Sequence[str] | None) -> np.ndarray:

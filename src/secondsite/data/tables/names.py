@@ -8,16 +8,16 @@ import polars as pl
 PATIENT_NAMES = ("patient", "patient_id", "patientid", "subject", "subject_id", "person_id", "mrn")
 
 
-def composed(value: Any) -> Any:
+def normalised(value: Any) -> Any:
     """Return text, or all the text in lists and dicts, in Unicode's composed form (NFC).
 
     An accent can also be stored apart from its letter, which looks the same but compares unequal.
     So does a space that does not break, which becomes a plain one.
     """
     if isinstance(value, dict):
-        return {composed(key): composed(own) for key, own in value.items()}
+        return {normalised(key): normalised(own) for key, own in value.items()}
     if type(value) in (list, tuple):
-        return type(value)(map(composed, value))
+        return type(value)(map(normalised, value))
     if isinstance(value, str):
         return unicodedata.normalize("NFC", value).replace("\xa0", " ")
     return value
@@ -26,9 +26,9 @@ def composed(value: Any) -> Any:
 def in_one_case(text: pl.Series) -> pl.Series:
     """Give names that differ only in letter case one spelling, which is the first in order."""
     names = text.drop_nulls().unique().sort(descending=True)
-    spelled = {composed(name).casefold(): name for name in names}
+    spelled = {normalised(name).casefold(): name for name in names}
     return (
         text
         if len(spelled) == len(names)
-        else text.replace({n: spelled[composed(n).casefold()] for n in names})
+        else text.replace({n: spelled[normalised(n).casefold()] for n in names})
     )

@@ -21,7 +21,7 @@ from secondsite.data.tables.delimited import (
     parse_delimited,
     parse_headless,
 )
-from secondsite.data.tables.names import composed
+from secondsite.data.tables.names import normalised
 from secondsite.data.tables.parquet_check import damaged_parquet, require_decodable
 from secondsite.data.tables.table import MAX_SKIPPED_SHARE, Table
 from secondsite.errors import InputError, listed
@@ -186,7 +186,7 @@ def _tidy(
     source: str, header: list[str], cells: pl.DataFrame, first: int, unit: str = "row"
 ) -> Table:
     """Strip padding, compose accents, and drop empty rows and columns with no name."""
-    names = ["" if re.fullmatch(_INDEX_NAME, name) else composed(name.strip()) for name in header]
+    names = ["" if re.fullmatch(_INDEX_NAME, name) else normalised(name.strip()) for name in header]
     counts = Counter(name.casefold() for name in names if name)
     if repeated := [name for name in names if counts[name.casefold()] > 1]:
         raise InputError(f"{source}: column {repeated[0]!r} is repeated. Rename or remove one.")

@@ -9,7 +9,7 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from secondsite.data.tables.names import composed, in_one_case
+from secondsite.data.tables.names import in_one_case, normalised
 from secondsite.data.tables.numbers import MISSING, ParsedNumbers, decimal_marks, parse_numbers
 from secondsite.errors import InputError, listed, suggestion
 from secondsite.notices import notice
@@ -65,7 +65,7 @@ class Table:
     def find(self, *names: str) -> str | None:
         """Return the first of these columns that the table has, in any letter case."""
         present = {column.casefold(): column for column in self.cells.columns}
-        wanted = (composed(name).casefold() for name in names)
+        wanted = (normalised(name).casefold() for name in names)
         return next((present[name] for name in wanted if name in present), None)
 
     def require(self, name: str, fix: str = "") -> str:

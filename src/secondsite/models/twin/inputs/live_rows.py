@@ -13,7 +13,7 @@ import polars as pl
 
 from secondsite.data.stays.layouts.roles import USUAL_NAMES
 from secondsite.data.stays.stays import LEVEL_MARK
-from secondsite.data.tables.names import composed
+from secondsite.data.tables.names import normalised
 from secondsite.data.tables.numbers import MISSING, NO_NUMBER, parse_numbers
 from secondsite.data.tables.reading import frame_table
 from secondsite.data.tables.times import TimeReader
@@ -49,7 +49,7 @@ class RowReader:
         """
         if not hasattr(row, "items"):
             raise InputError(f"A row maps names to values, as a dict does. This is a {type(row)}.")
-        cells = {composed(str(name)).strip().casefold(): value for name, value in row.items()}
+        cells = {normalised(str(name)).strip().casefold(): value for name, value in row.items()}
         if len(cells) < len(row):
             raise InputError("The row gives one name twice, in different letter case. Keep one.")
         stay, time = (_role(cells, role) for role in ("id", "time"))
@@ -88,7 +88,7 @@ class RowReader:
 
     def _level(self, name: str, word: Any) -> int:
         """Return the position of this level of a category, or -1 if the model does not know it."""
-        level = f"{name}{LEVEL_MARK}{composed(str(word)).strip().casefold()}"
+        level = f"{name}{LEVEL_MARK}{normalised(str(word)).strip().casefold()}"
         if level not in self._positions and level not in self._ignored:
             self._ignored.add(level)
             known = listed(self.variables[at] for at in self._levels[name])
@@ -99,7 +99,7 @@ class RowReader:
         """Give notice, once for each, of the names that the model does not use."""
         known = {*self._positions, *self._levels, *_ROLE_NAMES, *self._ignored}
         if new := [
-            str(n) for n, _ in row.items() if composed(str(n)).strip().casefold() not in known
+            str(n) for n, _ in row.items() if normalised(str(n)).strip().casefold() not in known
         ]:
             self._ignored.update(name.strip().casefold() for name in new)
             notice(f"The model ignores {listed(new)}. {suggestion(new[0], self.variables)}")
