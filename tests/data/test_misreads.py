@@ -44,6 +44,7 @@ def apart(text):
         ("age", 300, "age = [0, 125] under [ranges]"),
         ("heart_rate", 999, "missing = [999]"),
         ("marker_7", -99, "missing = [-99]"),
+        ("age_at_admission", 300, "= [0, 125]"),
         ("marker_7", 9999, "missing = [9999]"),
     ],
 )
@@ -63,6 +64,7 @@ def test_an_impossible_value_is_counted_and_kept(name, odd, said):
         ("age_change", range(-1, 9)[1:]),
         ("trend", [-1, 0, 1]),
         ("glucose", [0, 1]),
+        ("pH (urine)", [4.5, 5, 6]),
         ("marker", range(1, 100)),
     ],
 )
@@ -100,12 +102,26 @@ def test_hospital_bs_calcium_is_two_quantities(real_data):
 @pytest.mark.parametrize("numbers", [1, 10, 50])
 @pytest.mark.parametrize("long", [False, True])
 def test_numbers_beside_a_placeholder_stay_numbers(word, numbers, long):
-    values = [f"{1 + at / 10:.1f}" if at < numbers else word for at in range(60)]
+    values = [f"{1.1 + at / 10:.1f}" if at < numbers else word for at in range(60)]
     rows = ward(lactate=pl.Series(values))
     stays, _ = read(rows.cast({"HR": str}).unpivot(index=["id", "time"]) if long else rows)
     np.testing.assert_allclose(
         column(stays, "lactate"), [float(v) if v != word else NAN for v in values], rtol=1e-6
     )
+
+
+@pytest.mark.parametrize("words", [[".a", ".b", ".c", ".d"], ["Err:502"], ["pending", "QNS"]])
+def test_so_they_do_beside_several(words):
+    cells = pl.Series(["1.5", "2.5", *(words * 58)[:58]])
+    np.testing.assert_array_equal(
+        column(read(ward(lactate=cells))[0], "lactate")[:3], [1.5, 2.5, NAN]
+    )
+
+
+def test_small_whole_numbers_beside_a_word_are_categories_with_a_notice():
+    stays, notices = read(ward(place=pl.Series(["ICU", "ICU", "ICU", "4", "5"] * 12)))
+    assert stays.variables == ("HR", "place=4", "place=5", "place=icu")
+    assert "both words and numbers" in notices
 
 
 def test_categories_with_some_numbers_stay_categories():
@@ -170,6 +186,24 @@ def test_twelve_hourly_rows_are_twelve_steps_from_hour_0(unit, times):
     np.testing.assert_allclose(stays.keys()["time"], times, atol=1e-4)
 
 
+def test_serial_dates_go_with_real_ones_and_other_large_times_keep_their_hour_0():
+    rows = pl.DataFrame(
+        {"id": "a", "time": (45352 + np.arange(10, 16) / 24).round(5), "HR": np.arange(80, 86)}
+    )
+    own = pl.DataFrame(
+        {
+            "id": ["a"],
+            "label": 1,
+            "start": "2024-03-01 06:00",
+            "prediction_time": "2024-03-01 11:00",
+        }
+    )
+    stays, _ = read(rows, outcomes=own, time_unit="days")
+    assert (stays.time[stays.labels == 1], column(stays, "HR")[stays.labels == 1]) == (5, 81)
+    later, _ = read(rows.with_columns(time=pl.int_range(900, 906)), time_unit="days", step="1d")
+    assert later.time[0] == 900 * 24
+
+
 def test_validate_reads_serial_dates_as_dates(tmp_path):
     rows = prediction_table(60).with_columns(pl.col("time") - 1)
     hours, serial = (
@@ -182,7 +216,17 @@ def test_validate_reads_serial_dates_as_dates(tmp_path):
         assert serial["north"][key]["value"] == pytest.approx(hours["north"][key]["value"])
 
 
-@pytest.mark.parametrize("ids", ["3.10042E+14", "3,10042E+14", "3e+15", 3.1004200000000012e17])
+@pytest.mark.parametrize(
+    "ids",
+    [
+        "1.23E+09",
+        "3100420000000000000",
+        "3.10042E+14",
+        "3,10042E+14",
+        "3e+15",
+        3.1004200000000012e17,
+    ],
+)
 def test_rounded_ids_are_refused_by_every_reader(ids):
     stays, risks = ward(), prediction_table(10)
     for attempt in (
@@ -213,6 +257,17 @@ def test_a_row_with_no_time_holds_the_stays_own_values(rows, long):
     np.testing.assert_array_equal(column(stays, "age"), np.repeat([57, 64], rows))
 
 
+def test_such_a_row_may_hold_the_site_a_unit_or_na_for_its_time(tmp_path):
+    text = "id,site,time,age,HR\n1,A,NA,61,NA\n1,NA,1,NA,80\n2,B,NA,45,NA\n2,NA,1,NA,90\n"
+    sites = inspect(write(tmp_path / "t.csv", text)).sites
+    assert {name: column(stays, "age")[0] for name, stays in sites.items()} == {"A": 61, "B": 45}
+    text = "id,time,variable,value,unit\n1,,weight,70,kg\n1,1,HR,80,\n"
+    text += "2,,weight,220.462,lb\n2,1,HR,90,\n"
+    stays, _ = read(write(tmp_path / "u.csv", text), units={"weight": "kg"})
+    assert stays.variables == ("HR", "weight")
+    np.testing.assert_allclose(column(stays, "weight"), [70, 100], rtol=1e-5)
+
+
 def test_only_times_that_lack_a_time_of_day_get_the_notice_on_midnight():
     assert (
         "midnight"
@@ -225,7 +280,8 @@ def test_only_times_that_lack_a_time_of_day_get_the_notice_on_midnight():
     rows = pl.DataFrame(
         {"id": "a", "time": times, "variable": ["CRP"] * 3 + ["HR"] * 3, "value": 80}
     )
-    assert "every time of CRP is midnight" in read(rows)[1]
+    for zone in (None, "Europe/Paris"):
+        assert "every time of CRP is midnight" in read(rows, zone=zone)[1]
 
 
 def test_a_bare_duration_stays_hours_and_is_pointed_out():
@@ -261,7 +317,7 @@ def test_a_stay_that_is_too_long_is_told_the_limit():
         read(pl.DataFrame({"id": "a", "time": np.arange(50_000), "HR": 80}))
 
 
-@pytest.mark.parametrize("word", ["año", "m²", "Århus", "µmol/L", "O’Neil"])
+@pytest.mark.parametrize("word", ["año", "m²", "Größe", "µmol/L;°C", "Århus", "µmol/L", "O’Neil"])
 @pytest.mark.parametrize("rows", [3, 30_000])
 def test_one_rare_word_in_windows_1252_is_read(word, rows, tmp_path):
     path = write(

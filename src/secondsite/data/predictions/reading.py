@@ -115,7 +115,7 @@ def _without_codes(table: Table, columns: Sequence[str], codes: Sequence[str]) -
 def _points(table: Table, column: str) -> np.ndarray:
     """Read a score, and give a notice of a value that looks like a code for a missing one."""
     points = table.numbers(column)
-    for code, count in likely_codes(points).items():
+    for code, count in likely_codes(points, points=True).items():
         notice(
             f"{table.name}: {column} is {code:g} in {count:,} row(s), which are scored as they "
             f"are. If it is a code for missing, add --missing {code:g}."
@@ -146,11 +146,12 @@ def _risks(table: Table, column: str) -> np.ndarray:
         risks = table.numbers(column)
     if len(outside := np.flatnonzero((risks < 0) | (risks > 1))):
         low, high = np.nanmin(risks), np.nanmax(risks)
-        if low == risks[outside].max() == round(low) or high == risks[outside].min() in USUAL_CODES:
-            code = f"{risks[outside[0]]:g}"
+        codes = np.unique(risks[outside])
+        if np.isin(codes, USUAL_CODES).all() or codes.tolist() == [min(round(low), -1)]:
             fix = (
-                f"If {code} is a code for a missing value, add --missing {code}. Otherwise correct "
-                f"the {len(outside):,} row(s) that have it."
+                f"If that is a code for a missing value, add "
+                f"{' '.join(f'--missing {code:g}' for code in codes)}. Otherwise correct the "
+                f"{len(outside):,} row(s) like it."
             )
         elif len(outside) < 0.1 * len(risks) or (low > -0.001 and high < 1.001):
             fix = "Correct it, remove a row of totals, or empty the cell for a missing value."

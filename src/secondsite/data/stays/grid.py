@@ -7,7 +7,7 @@ import numpy as np
 
 from secondsite.data.stays.raw import RawStays, Readings, Timeline
 from secondsite.data.stays.stays import LEVEL_MARK, offsets_of
-from secondsite.data.tables.times import LATEST_HOUR, Times, at_midnight, note_midnights
+from secondsite.data.tables.times import Times, at_midnight, local_hours, note_midnights
 from secondsite.errors import InputError
 from secondsite.notices import exclude, notice
 
@@ -16,7 +16,7 @@ MAX_VARIABLES = 2_000
 MAX_CELLS = 1_000_000_000  # steps × variables in one site: 4 GB
 MAX_CLOCK = 1e9  # steps; beyond this, rounding errors in the hours would exceed SLACK
 LONG_GAP = 1_000  # a gap of more steps than this probably comes from a wrong date
-SPARSE_STEPS = 100  # between the rows of a usual stay; with more, they are visits
+SPARSE_STEPS = 400  # between the rows of a usual stay; with more, they are visits
 COLUMN_BLOCK = 16  # columns written at once, since one alone would touch every cache line
 ROW_BLOCK = 2**15  # rows placed at once, so that the arrays in between stay in the cache
 SLACK = 1e-6  # the fraction of a step that is allowed for rounding errors in the times
@@ -110,7 +110,6 @@ class Grid:
             block[place] = column
             if place + 1 == COLUMN_BLOCK or index + 1 == len(keys):
                 values[:, index - place : index + 1] = block[: place + 1].T
-        self._note_dates_alone(readings)
         return tuple(names[key] for key in keys), values
 
     def _note_dropped_doses(
@@ -118,6 +117,7 @@ class Grid:
     ) -> None:
         """Give a notice if a step keeps only the last of several doses."""
         doses = [one for one in readings if one.dose and not (one.amount or one.static)]
+        doses = [one for one in doses if not np.isin(np.nan_to_num(one.values), (0, 1)).all()]
         given = sum(
             np.count_nonzero(np.nan_to_num(one.values)[cells[one.rows] >= 0]) for one in doses
         )
@@ -128,13 +128,16 @@ class Grid:
                 f"amounts = [{json.dumps(doses[0].name, ensure_ascii=False)}] in site.toml."
             )
 
-    def _note_dates_alone(self, readings: list[Readings]) -> None:
-        """Give a notice of the variables whose times seem to have no time of day."""
-        times = self.raw.timeline.times
-        if not times.dated or self.step >= 24 or not (times.hours % 24 == 0).any():
+    def note_dates_alone(self, readings: list[Readings], zone: str | None) -> None:
+        """Give a notice of the variables whose times seem to have no time of day, in `zone`."""
+        times = self.raw.timeline.times.as_dates()
+        if not times.dated or self.step >= 24:
+            return
+        hours = local_hours(times.hours, zone) if zone else times.hours
+        if not (hours % 24 == 0).any():
             return
         timed = (one for one in readings if not one.static)
-        alone = (o for o in timed if at_midnight(times.hours[o.rows][~np.isnan(o.values)]))
+        alone = (o for o in timed if at_midnight(hours[o.rows][~np.isnan(o.values)]))
         note_midnights(
             self.raw.name, list(dict.fromkeys(o.name.partition(LEVEL_MARK)[0] for o in alone))
         )
@@ -190,8 +193,7 @@ def make_grid(raw: RawStays, step: float, length: float | None, *, chosen: bool)
     spans = _extremes(main.stay, main.times.hours, count)
     if not (chosen or length):
         _require_dense(raw, spans[1] - spans[0], step)
-    # The clock may be a calendar's, as dates are, and not count from the start of the stay.
-    absolute = main.times.dated or np.median(spans[0]) > LATEST_HOUR
+    absolute = main.times.dated or main.times.on_calendar
     if start and (main.times.dated or not start.dated):
         if main.times.dated != start.dated:
             raise InputError(f"{raw.name}: the times are dates, but start is not. Make it a date.")
@@ -247,10 +249,11 @@ def _require_dense(raw: RawStays, spans: np.ndarray, step: float) -> None:
     order = np.lexsort((raw.timeline.times.hours, raw.timeline.stay))
     gaps = np.diff(raw.timeline.times.hours[order])[np.diff(raw.timeline.stay[order]) == 0]
     if len(gaps := gaps[gaps > 0]) > 2 and (gap := np.median(gaps)) > SPARSE_STEPS * step:
+        unit = "" if raw.timeline.times.dated else "If its times are not in hours, set time_unit. "
         raise InputError(
             f"{raw.name}: a stay's rows are usually {gap / 24:,.1f} days apart, so nearly all its "
-            f"steps of {step:g} hour(s) would be empty, and the limit is {MAX_STEPS:,} steps. Set "
-            f'a longer one in site.toml, such as step = "{max(gap / 48, 1):.0f}d".'
+            f"steps of {step:g} hour(s) would be empty. {unit}For visits, set a longer one in "
+            f'site.toml, such as step = "{max(gap / 48, 1):.0f}d".'
         )
 
 

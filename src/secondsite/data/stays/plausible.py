@@ -5,7 +5,7 @@ from functools import cache
 
 import numpy as np
 
-from secondsite.data.stays.units import toml_key
+from secondsite.data.stays.units import is_unit, toml_key
 from secondsite.data.tables.numbers import USUAL_CODES, likely_codes
 
 # What is possible in any usual unit, by the variable's names. Spaces between words do not count.
@@ -46,12 +46,16 @@ _POSSIBLE: dict[str, tuple[float, float]] = {
     "wbc|platelets|plt": (0, 5_000_000),
     "ast|alt|alp|alkalinephos|crp|troponin[it]?|fibrinogen|inr|a?ptt": (0, 1_000_000),
 }
+_AFFIX = (
+    r"^(first|baseline|admission)[ _]|[ _](((at|on)[ _])?admission|first|baseline|[cf]|bpm|mmhg)$"
+)
 
 
 @cache
 def possible_range(name: str) -> tuple[float, float] | None:
     """Return the range of a common vital sign or laboratory test. A unit in brackets is ignored."""
-    plain = re.sub(r"[(\[].*|[\W_]", "", name.casefold())
+    name = re.sub(r"[(\[](.*?)[)\]]", lambda own: "" if is_unit(own[1]) else own[1], name)
+    plain = re.sub(r"[\W_]", "", re.sub(_AFFIX, "", name.casefold()))
     return next((own for names, own in _POSSIBLE.items() if re.fullmatch(names, plain)), None)
 
 
@@ -64,7 +68,13 @@ def impossible_values(name: str, values: np.ndarray) -> str | None:
             codes = np.unique(outside)
             fix = f"{toml_key(name)} = [{low:.10g}, {high:.10g}] under [ranges]"
             if np.isin(codes, USUAL_CODES).all():
-                fix = f"{_missing(codes)}, or {fix},"
+                fix = f"{fix}, or {_missing(codes)},"
+            elif 3 * len(outside) > np.count_nonzero(~np.isnan(values)):
+                return (
+                    f"{len(outside):,} value(s) of {name} lie outside the usual {low:,.10g} to "
+                    f"{high:,.10g}. They are so many that it may be another quantity or unit, "
+                    "which [units] in site.toml can convert."
+                )
             return (
                 f"{len(outside):,} value(s) of {name} are impossible, since they lie outside "
                 f"{low:,.10g} to {high:,.10g}. They are used as they are. To count them as "
@@ -73,10 +83,11 @@ def impossible_values(name: str, values: np.ndarray) -> str | None:
     if found := likely_codes(values):
         return (
             f"{sum(found.values()):,} value(s) of {name} look like a code for missing, and are "
-            f"used as they are. If so, set {_missing(np.array(list(found)))} in site.toml."
+            f"used as they are. If so, set its range under [ranges], or "
+            f"{_missing(np.array(list(found)))}, in site.toml."
         )
     return None
 
 
 def _missing(codes: np.ndarray) -> str:
-    return f"missing = {codes.astype(int).tolist()}"
+    return f"missing = {codes.astype(int).tolist()} for all variables"

@@ -148,6 +148,7 @@ def _stays(grid: Grid, description: Description, by: Sequence[str]) -> Stays:
     if not readings:
         raise InputError(f"{raw.name} has no variables. Add a column for each measurement.")
     variables, values = grid.values(readings)
+    grid.note_dates_alone(readings, description.zone)
     for column in (values[:, at] for at, name in enumerate(variables) if name.upper() == CLOCK):
         if (np.isnan(column) | (column == grid.time)).all():  # count hours with no row too
             column[:] = grid.time

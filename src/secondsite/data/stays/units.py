@@ -47,6 +47,7 @@ class Conversion:
         return bool(re.search(self.variables, name.casefold()))
 
 
+_CREATININE = "crea|^s?cr$"
 _ONE_WAY = [
     Conversion("C", "F", 1.8, 32),
     Conversion("fraction", "percent", 100),
@@ -57,7 +58,7 @@ _ONE_WAY = [
     Conversion("mmol/L", "mg/dL", 2.431, variables="magn|^mg$"),
     Conversion("mmol/L", "mg/dL", 3.097, variables="^phos"),
     Conversion("mmol/L", "mg/dL", 38.67, variables="chol"),
-    Conversion("mg/dL", "umol/L", 88.42, variables="crea"),
+    Conversion("mg/dL", "umol/L", 88.42, variables=_CREATININE),
     Conversion("mg/dL", "umol/L", 17.1, variables="bili"),
     Conversion("mmol/L", "g/dL", 1.611, variables="^hg?b$|ha?emoglobin"),
     Conversion("g/dL", "g/L", 10),
@@ -70,7 +71,14 @@ _ONE_WAY = [
     Conversion("m", "cm", 100, variables="height|^ht|length"),
 ]
 CONVERSIONS = [*_ONE_WAY, *(conversion.inverse() for conversion in _ONE_WAY)]
-_SPELLINGS = {"celsius": "c", "fahrenheit": "f", "%": "percent", "lbs": "lb", "inches": "in"}
+_SPELLINGS = {
+    "cel": "c",
+    "celsius": "c",
+    "fahrenheit": "f",
+    "%": "percent",
+    "lbs": "lb",
+    "inches": "in",
+}
 _SPELLINGS |= {"mcmol/l": "umol/l", "micromol/l": "umol/l", "mumol/l": "umol/l"}
 
 # Some variables come in two units whose plausible values do not overlap. Keys match their names.
@@ -95,8 +103,13 @@ MIXED_SHARE = 0.02
 
 def plain_unit(unit: str) -> str:
     """Return one spelling for a unit, so that °C and Celsius compare equal."""
-    unit = re.sub(r"[°º ]|^deg", "", unit.casefold()).replace("μ", "u")
+    unit = re.sub(r"^\[?deg(rees?|\.)?|[°º \[\]]", "", unit.casefold()).replace("μ", "u")
     return _SPELLINGS.get(unit, unit)
+
+
+def is_unit(text: str) -> bool:
+    """Tell whether this could be a unit of measurement, and not a ward."""
+    return "/" in text or plain_unit(text) in {plain_unit(own.old) for own in CONVERSIONS}
 
 
 def declared_conversion(name: str, declared: str | float) -> Conversion:
@@ -171,7 +184,7 @@ def likely_conversion(
     others = [
         c
         for c in CONVERSIONS
-        if c.variables in ("", "glu", "crea") and not {c.old, c.new} & {"mg/L", "mL", "g"}
+        if c.variables in ("", "glu", _CREATININE) and not {c.old, c.new} & {"mg/L", "mL", "g"}
     ]
     if len(values) < FEWEST_VALUES:  # a few sick patients' labs can look like another unit
         named, others = [], [c for c in CONVERSIONS if {c.old, c.new} & {"F", "percent"}]

@@ -16,6 +16,7 @@ from secondsite.data.stays.stays import LEVEL_MARK
 from secondsite.data.stays.units import (
     by_unit_column,
     declared_conversion,
+    is_unit,
     mixed_units,
     plain_unit,
     toml_key,
@@ -95,7 +96,7 @@ def _note_several_units(readings: list[Readings], description: Description, sour
             commonest = used.value_counts().sort("count", "unit", descending=True)["unit"]
             found[one.name] |= {plain_unit(unit): unit for unit in commonest}
     for name, units in found.items():
-        if len(units) > 1:
+        if len(units) > 1 and any(map(is_unit, units)):
             notice(
                 f"{source}: {name} is given in several units, {listed(units.values())}, which are "
                 "not converted. To convert them by the column of units, name the one wanted under "
@@ -153,7 +154,9 @@ def _cleaned(
         values_before = conversion.inverse()(values)
     else:
         values_before = values
-    several = units is not None and units.drop_nulls().n_unique() > 1 and not declared
+    several = (
+        units is not None and sum(map(is_unit, units.drop_nulls().unique())) > 1 and not declared
+    )
     if not several and (mixed := mixed_units(name, values_before, unit)):
         notice(f"{source}: {mixed}. They are not converted; a range in site.toml would drop them.")
     if isinstance(bounds := _setting(description.ranges, names), tuple):

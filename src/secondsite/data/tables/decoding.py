@@ -5,9 +5,9 @@ from pathlib import Path
 from secondsite.errors import InputError
 from secondsite.notices import notice
 
-# With any other encoding of one byte to choose from, a lone ñ or ² in Windows-1252 is misread.
+# With any further encoding to choose from, a lone ñ or µ in Windows-1252 is often misread.
 _UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
-_GUESSED = (*_UNICODE, "cp1252", "cp932", "cp949", "gb18030")
+_GUESSED = (*_UNICODE, "cp1252")
 
 
 def as_utf8(source: str, content: bytes, encoding: str | None = None) -> bytes:

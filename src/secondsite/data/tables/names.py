@@ -6,6 +6,7 @@ from typing import Any
 import polars as pl
 
 PATIENT_NAMES = ("patient", "patient_id", "patientid", "subject", "subject_id", "person_id", "mrn")
+_FEWEST_ALIKE = 5  # ids that all end in 0, for that to be no chance
 
 
 def normalised(value: Any) -> Any:
@@ -32,3 +33,22 @@ def in_one_case(text: pl.Series) -> pl.Series:
         if len(spelled) == len(names)
         else text.replace({n: spelled[normalised(n).casefold()] for n in names})
     )
+
+
+def rounded_ids(ids: pl.Series) -> pl.Series:
+    """Return those of the distinct ids whose last digits have been lost.
+
+    R writes a round id such as 1e+05 in lower case, so that form counts from 12 digits on. Written
+    out again, rounded ids keep 6 digits, or the 15 that a spreadsheet holds.
+    """
+    parts = ids.str.extract_groups(
+        r"^[1-9](?:[.,](?<decimals>\d+)(?<mark>[eE])\+?|(?<only>[eE])\+)(?<power>\d+)$"
+    )
+    power, mark = pl.col("power").cast(float), pl.coalesce("mark", "only")
+    short = pl.col("decimals").str.len_bytes().fill_null(0) < power
+    lost = short & (power >= pl.when(mark == "E").then(6).otherwise(11))
+    if (found := parts.struct.unnest().select(lost).to_series()).any():
+        return ids.filter(found)
+    long = ids.filter(ids.str.contains(r"^[1-9]\d{11,}$"))
+    cut = len(long) >= _FEWEST_ALIKE and long.str.contains(r"^\d{15}0+$").all()
+    return long if cut or long.str.contains(r"^\d{6}0+$").all() else long.clear()

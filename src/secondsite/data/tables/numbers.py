@@ -27,7 +27,8 @@ MISSING = (
     "missing",
 )
 NO_NUMBER = (*MISSING, "none", "-", "–", "—", "unknown")  # among words these may be categories
-USUAL_CODES = (-99999, -9999, -999, -99, -9, -1, 99, 999, 9999, 99999)  # for a missing value
+# The usual codes for a missing value.
+USUAL_CODES = (-1, -9, -88, -98, -99, -888, -999, -9999, -99999, 9, 99, 888, 999, 9999, 99999)
 _FEWEST_MEASURED = 6  # different values; a column with fewer may itself be one of codes
 _TRUTH = {"true": "1", "false": "0", "yes": "1", "no": "0"}
 _MIN_DECIMAL_COMMAS = 5  # with fewer in a table, they may be typing errors
@@ -51,17 +52,22 @@ class ParsedNumbers:
     bounds: int = 0  # cells such as <0.01, which were read as their bound
 
 
-def likely_codes(values: np.ndarray) -> dict[float, int]:
-    """Count each usual code for a missing value that lies apart from all the other values."""
+def likely_codes(values: np.ndarray, *, points: bool = False) -> dict[float, int]:
+    """Count each usual code for a missing value that lies apart from all the other values.
+
+    Among few different values, −1 and 9 count only if those are the `points` of a score.
+    """
     known = values[~np.isnan(values)]
     if not len(known) or (known.min() not in USUAL_CODES and known.max() not in USUAL_CODES):
         return {}
-    coded = np.isin(known, USUAL_CODES)
+    coded = np.isin(known, USUAL_CODES) & ((known != 9) | (known.max() == 9))
     others = known[~coded]
-    if len(np.unique(others[:_SAMPLE])) < _FEWEST_MEASURED:
+    if not len(others):
         return {}
     codes, counts = np.unique(known[coded], return_counts=True)
     apart = ((codes < 0) & (others.min() >= 0)) | (abs(codes) > 2 * np.abs(others).max())
+    if not points and len(np.unique(others[:_SAMPLE])) < _FEWEST_MEASURED:
+        apart &= ~np.isin(codes, (-1, 9))
     return dict(zip(codes[apart].tolist(), counts[apart].tolist(), strict=True))
 
 

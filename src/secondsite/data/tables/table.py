@@ -9,14 +9,12 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from secondsite.data.tables.names import in_one_case, normalised
+from secondsite.data.tables.names import in_one_case, normalised, rounded_ids
 from secondsite.data.tables.numbers import MISSING, ParsedNumbers, decimal_marks, parse_numbers
 from secondsite.errors import InputError, listed, suggestion
 from secondsite.notices import notice
 
 MAX_SKIPPED_SHARE = 0.01  # of a table's rows, at most this share may be skipped for one cause
-# Spreadsheets round from 12 digits on. A shorter id such as R's 1e+05 is still whole.
-_ROUNDED_ID = r"^[1-9]([.,]\d+[eE]\+?|[eE]\+)0?(1[1-9]|[2-9]\d)$"
 
 
 @dataclass(frozen=True)
@@ -99,10 +97,11 @@ class Table:
     def ids(self, column: str) -> pl.Series:
         """Return a column of ids as `categories` does, and refuse ids that have been rounded."""
         cells, text = self.cells[column], self.categories(column)
-        if cells.dtype.is_float():
-            rounded = cells.fill_nan(None).abs() >= (2**24 if cells.dtype == pl.Float32 else 1e15)
+        if cells.dtype == pl.Float32:
+            rounded = cells.fill_nan(None).abs() >= 2**24
         else:
-            rounded = text.str.contains(_ROUNDED_ID)
+            rounded = text.is_in(rounded_ids(text.drop_nulls().unique()).implode())
+            rounded |= cells.fill_nan(None).abs() >= 2**53 if cells.dtype.is_float() else False
         if rounded.any():
             row = rounded.arg_true()[0]
             raise InputError(

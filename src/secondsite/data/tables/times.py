@@ -57,6 +57,25 @@ class Times:
     zoned: bool = False  # the hours are in UTC
     unit: float = 1.0  # the hours in one of the column's own units
 
+    @property
+    def on_calendar(self) -> bool:
+        """Whether these numbers are a spreadsheet's serial dates, or Unix times since 1980."""
+        known = self.hours[~np.isnan(self.hours)]
+        if self.dated or not len(known):
+            return False
+        usual, (first, last) = np.median(known[:: 1 + len(known) // 1000]) / 24, SERIAL_DATES
+        if self.unit == UNITS["days"]:
+            return bool(first <= usual <= last)
+        return bool(self.unit <= UNITS["seconds"] and first <= usual + SERIAL_1970 <= last)
+
+    def as_dates(self) -> "Times":
+        """Return numbers that are on a calendar as dates, and any other times as they are."""
+        if not self.on_calendar:
+            return self
+        if self.unit == UNITS["days"]:
+            return Times(self.hours - 24 * SERIAL_1970, dated=True)
+        return Times(self.hours, dated=True, zoned=True)
+
     def __getitem__(self, rows: np.ndarray) -> "Times":
         return Times(self.hours[rows], self.dated, self.zoned, self.unit)
 
@@ -283,3 +302,9 @@ def timestamps(hours: np.ndarray, zoned: bool) -> pl.Series:
     """Convert hours since 1970 back to timestamps, which are in UTC if `zoned`."""
     stamps = pl.Series((hours * HOUR_MS).round().astype(np.int64)).cast(pl.Datetime("ms"))
     return stamps.dt.replace_time_zone("UTC") if zoned else stamps
+
+
+def local_hours(hours: np.ndarray, zone: str) -> np.ndarray:
+    """Convert hours since 1970 in UTC to those on the clocks of a zone."""
+    stamps = timestamps(np.nan_to_num(hours), zoned=True).dt.convert_time_zone(zone)
+    return stamps.dt.replace_time_zone(None).dt.epoch("ms").to_numpy() / HOUR_MS

@@ -8,7 +8,12 @@ import polars as pl
 
 from secondsite.data.stays.description import Description
 from secondsite.data.stays.large.deferred_errors import raise_or_defer
-from secondsite.data.stays.layouts.readings import column_readings, event_readings, rows_by_name
+from secondsite.data.stays.layouts.readings import (
+    OWN_UNIT,
+    column_readings,
+    event_readings,
+    rows_by_name,
+)
 from secondsite.data.stays.layouts.roles import (
     STAY_TIME_ROLES,
     USUAL_NAMES,
@@ -82,6 +87,8 @@ class JoinedTables:
         self._read_labels(raw)
         raw.attributes |= {name: self._attribute(name) for name in wanted}
         raw.readings = self._readings()
+        if dated or any(own.dated for own in raw.stay_times.values()):
+            _give_dates(raw)
         return raw
 
     def _find(self, *names: str) -> tuple[StayRows, str, str] | None:
@@ -124,7 +131,7 @@ class JoinedTables:
         if len(wrong):
             raise not_a_time(part.table, column, wrong[0])
         hours = part.only(pl.Series(column, times.hours, nan_to_null=True), len(self.ids))
-        return Times(hours.to_numpy(), times.dated, times.zoned)
+        return Times(hours.to_numpy(), times.dated, times.zoned, times.unit)
 
     def _read_labels(self, raw: RawStays) -> None:
         """Set the labels of `raw`, by step if they are timed and otherwise by stay."""
@@ -178,7 +185,7 @@ class JoinedTables:
             if not self.timed and not description.columns.id and not cohort_id(table, description):
                 taken.discard(find_role(table, description, "id"))
             others = [c for c in table.cells.columns if c not in taken or c.casefold() == "iculos"]
-            return [column for column in others if wanted(column)]
+            return [c for c in others if wanted(c) and not c.endswith(OWN_UNIT)]
 
         if self.value:
             kept = (event for event in self.events.items() if wanted(event[0]))
@@ -202,6 +209,19 @@ class JoinedTables:
             own = variables(static.table)
             readings += column_readings(static.table, own, description, static.stay)
         return readings
+
+
+def _give_dates(raw: RawStays) -> None:
+    """Turn times that count days or seconds on a calendar into dates, to go with other dates."""
+    main = replace(raw.timeline, times=raw.timeline.times.as_dates())
+    if raw.step_labels:
+        own, labels = raw.step_labels
+        raw.step_labels = (
+            main if own is raw.timeline else replace(own, times=own.times.as_dates()),
+            labels,
+        )
+    raw.timeline = main
+    raw.stay_times = {role: times.as_dates() for role, times in raw.stay_times.items()}
 
 
 def _without(one: Readings, rows: np.ndarray) -> Readings:
@@ -229,6 +249,7 @@ def _note_repeats(part: StayRows, clock: str) -> np.ndarray:
         if len(others := repeats[~copies[repeats]]):
             notice(
                 f"{table.name}: {len(others):,} row(s) repeat the stay and time of another, so the "
-                f"larger values are used ({table.unit} {listed(table.lines[others])})."
+                f"larger values are used, or the sums of amounts "
+                f"({table.unit} {listed(table.lines[others])})."
             )
     return copies

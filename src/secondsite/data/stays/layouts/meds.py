@@ -26,7 +26,7 @@ EVENT_BYTES = 40  # what an event in a window counts for against the limit on si
 BIRTH, YEAR_MS = "MEDS_BIRTH", 365.25 * 24 * HOUR_MS
 _SUBJECT = ("subject_id", "patient_id")  # the second in early 0.3
 _SPLITS = {"train": "train", "tuning": "tune", "held_out": "test"}
-_SHARD_WORDS = ("shard", "part", "of")
+_SHARD_WORDS = ("shard", "part", "chunk", "of", "data", "test", "val", "valid", "validation")
 _LABEL_FOLDERS = ("labels", "tasks", "task_labels")
 SEEN = " (seen)"  # ends the name of a code that has no number
 
@@ -79,7 +79,9 @@ def read_meds(
     alone = by_code.filter("at", pl.col("len") >= FEWEST_MIDNIGHTS, pl.col("code").is_in(used))
     note_midnights(path.name, alone["code"].sort().to_list())
     marks = kept.select("id", time=pl.lit(0.0), variable=pl.lit(BIRTH), value=pl.lit(1.0))
-    events = pl.concat([events, marks])  # so that a window with no event is a stay too
+    events = pl.concat(
+        [events, marks], how="diagonal"
+    )  # so that a window with no event is a stay too
     start = (pl.col("end") - round(length * HOUR_MS)).cast(pl.Datetime("ms"))
     stays = kept.select("id", "label", patient="subject", start=start).with_columns(
         _split(path, kept["subject"])
@@ -103,7 +105,9 @@ def _milliseconds(table: Table, column: str) -> pl.Series:
 
 def _events(shard: Path) -> pl.DataFrame:
     """Read one shard's events, each with its subject, time, code and value."""
-    table = parquet_table(shard, read_bytes(shard), (*_SUBJECT, "time", "code", "numeric_value"))
+    table = parquet_table(
+        shard, read_bytes(shard), (*_SUBJECT, "time", "code", "numeric_value", "unit")
+    )
     value = table.find("numeric_value")
     values = table.numbers(value) if value else np.full(len(table), np.nan)
     return pl.DataFrame(
@@ -114,6 +118,9 @@ def _events(shard: Path) -> pl.DataFrame:
                 f"^{BIRTH}//.*", BIRTH
             ),
             "value": pl.Series(values, nan_to_null=True),
+            "unit": table.text("unit")
+            if table.find("unit")
+            else pl.Series([None], dtype=pl.String).new_from_index(0, len(table)),
         }
     )
 
@@ -145,6 +152,7 @@ def _holds_labels(file: Path, expected: bool) -> bool:
 
 def _task_name(part: str) -> str:
     """Return a file's or a folder's name without the words that tell a task's shards apart."""
+    part = re.sub(r"^part-\d+.*", "", part)  # as Spark names them
     words = re.findall(r"[^\W\d_]+|\d+", re.sub("|".join(_SPLITS), " ", part))
     words = [word for word in words if word.lower() not in _SHARD_WORDS]
     return "" if all(word.isdigit() for word in words) else "_".join(words)
@@ -222,6 +230,7 @@ def _within(
         .then(pl.col("code") + SEEN)
         .otherwise("code"),
         "value": pl.col("value").fill_null(1.0),
+        "unit": pl.col("unit"),
     }
     return pl.concat([part.select("id", **columns) for part in (inside, static, ages)])
 

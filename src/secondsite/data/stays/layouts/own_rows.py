@@ -2,52 +2,68 @@
 
 from dataclasses import replace
 
+import numpy as np
 import polars as pl
 
+from secondsite.data.stays.description import Description
+from secondsite.data.stays.layouts.readings import OWN_UNIT
+from secondsite.data.stays.layouts.roles import find_role
+from secondsite.data.tables.numbers import MISSING
 from secondsite.data.tables.table import Table
 from secondsite.errors import InputError, listed
 from secondsite.notices import notice
 
 
 def split_off_untimed(
-    table: Table, keys: list[str], time: str, long: tuple[str, str] | None
+    table: Table, description: Description, stay: str, time: str, long: tuple[str, str] | None
 ) -> tuple[Table, Table | None]:
     """Return the table without the stays' own values, and those as a row for each stay.
 
     They are the variables that never have a time, if half the stays or more have such a row.
-    `keys` are the columns that identify a stay, and `long` a long table's names and values.
+    `stay` is the column of ids, and `long` has those of a long table's names and values.
     """
-    if not table.cells[time].has_nulls():
+    cells, times = table.cells, table.cells[time]
+    if times.dtype == pl.String:
+        spelled = times.filter(times.str.len_bytes() <= max(map(len, MISSING))).unique()
+        lacking = times.is_in(spelled.filter(spelled.str.to_lowercase().is_in(MISSING)).implode())
+    else:
+        lacking = times.is_nan() if times.dtype.is_float() else times.is_null()
+    if not (lacking := lacking.fill_null(True)).any():
         return table, None
-    cells = table.cells
-    untimed = cells[time].is_null() & cells[keys[0]].is_not_null()
-    timed = cells.filter(cells[time].is_not_null())
+    untimed, timed = lacking & cells[stay].is_not_null(), cells.filter(~lacking)
+    site = find_role(table, description, "site")
+    on_every_row = site and not table.categories(site).filter(~lacking).has_nulls()
+    keys = list(dict.fromkeys([stay, site if site and on_every_row else stay]))
     values: dict[str, pl.Expr]
     if long:
         variable, value = long
         moved = untimed & ~cells[variable].is_in(timed[variable].unique().implode()).fill_null(True)
         names = cells[variable].filter(moved).unique().sort().to_list()
-        values = {name: pl.when(pl.col(variable) == name).then(pl.col(value)) for name in names}
+        sources = {"": value, OWN_UNIT: find_role(table, description, "unit")}
+        values = {
+            name + ending: pl.when(pl.col(variable) == name).then(pl.col(source))
+            for name in names
+            for ending, source in sources.items()
+            if source
+        }
     else:
-        names = [c.name for c in timed if not c.count() and cells[c.name].filter(untimed).count()]
-        values = {name: pl.col(name) for name in names}
-        moved = (
-            untimed
-            & cells.select(
-                pl.any_horizontal(False, *(v.is_not_null() for v in values.values()))
-            ).to_series()
+        filled = {name: table.categories(name).is_not_null() for name in cells.columns}
+        names = [n for n, own in filled.items() if own.any() and not own.filter(~lacking).any()]
+        moved = untimed & pl.Series(
+            np.any([filled[name] for name in names] or [untimed & False], 0)
         )
+        values = {name: pl.when(filled[name].filter(moved)).then(pl.col(name)) for name in names}
     if not len(timed) or 2 * cells.filter(moved).n_unique(keys) < cells.n_unique(keys):
         return table, None
 
-    own = table.take(moved.to_numpy())
+    own, ignored = table.take(moved.to_numpy()), {name.casefold() for name in description.ignore}
     by_stay = (
         own.cells.select(*keys, **values)
         .with_row_index("\0row")
         .group_by(keys, maintain_order=True)
     )
     for column in by_stay.agg(pl.col(names).drop_nulls().n_unique()).drop(keys):
-        if (column > 1).any():
+        if (column > 1).any() and column.name.casefold() not in ignored:
             raise InputError(
                 f"{table.source}: {column.name} has no {time}, but several values in one stay. "
                 "Give those rows their times."
@@ -65,8 +81,10 @@ def split_off_untimed(
 
 def _note_lost(own: Table, rest: Table, keys: list[str], time: str) -> None:
     """Give a notice of the values on those rows whose variables change over time."""
-    shared = [name for name in rest.cells.columns if own.cells[name].count() and name not in keys]
+    shared = [
+        name for name in rest.cells.columns if own.categories(name).count() and name not in keys
+    ]
     stays = rest.cells.n_unique(keys)
     for name in (name for name in shared if rest.cells.n_unique([*keys, name]) > stays):
-        count = own.cells[name].count()
+        count = own.categories(name).count()
         notice(f"{own.name}: {count:,} value(s) of {name} have no {time}, and are skipped.")

@@ -20,9 +20,11 @@ from secondsite.progress import tracked
 ID_NAME = r"(?i)(.*[_ .])?id|(record|stay|encounter|admission)id|mrn"
 _FEWEST_COUNTED = 20  # with fewer rows, a measurement could look like a row number by chance
 _MOST_CODES = 10  # more different whole numbers than this are measurements
-_MOST_PLACEHOLDERS = 3  # the ways of writing "missing" in a column that has few numbers
+_MOST_PLACEHOLDERS = 10  # the ways of writing "missing" in one column
+_MOST_BESIDE_WHOLE = 3  # the same beside a few whole numbers
 _FEWEST_QUOTED = 10  # a rarer word may be a patient's own value, so no notice quotes it
-_UNIT_ENDINGS = ("unit", "units", "uom")
+OWN_UNIT = "_\0unit"  # ends the name of a column of units that is not in the user's table
+_UNIT_ENDINGS = ("_unit", "_units", "_uom", " unit", " units", OWN_UNIT)
 
 
 def column_readings(
@@ -51,7 +53,7 @@ def column_readings(
                 values = table.categories(column)
             elif kind == "numbers":
                 _tolerate(table, column, parsed, parsed.wrong)
-            unit = table.find(*(f"{column}{gap}{end}" for gap in "_ " for end in _UNIT_ENDINGS))
+            unit = table.find(*(column + ending for ending in _UNIT_ENDINGS))
             units = table.categories(unit) if unit and kind != "text" else None
             place = slice(None) if rows is None else rows
             found.append(Readings(column, values, place, rows is not None, units))
@@ -135,10 +137,8 @@ def _kind(
     numbers = parsed.values[~np.isnan(parsed.values)]
     digits = len(numbers) - parsed.words
     spellings = table.text(column).gather(parsed.wrong).str.to_lowercase().unique()
-    measured = (numbers != numbers.round()).any() or len(np.unique(numbers)) > _MOST_CODES
-    few = len(spellings) <= (_MOST_PLACEHOLDERS if measured and others > digits else 1)
     tolerable = others <= min(digits, MAX_SKIPPED_SHARE * len(table))  # so their lines are named
-    if digits and few and not tolerable and not spellings.str.contains(r"\d").any():
+    if digits and not tolerable and _are_placeholders(spellings, numbers, others > digits):
         what = f"are {listed(spellings.sort(), longest=12)} in place of a number"
         what = what if others >= _FEWEST_QUOTED * len(spellings) else "are not numbers"
     elif others <= digits:
@@ -147,6 +147,11 @@ def _kind(
         what = "are neither yes nor no" if parsed.words else "are not numbers"
         what += ", which is all that is known of it so far"
     else:
+        if digits and len(spellings) <= _MOST_PLACEHOLDERS:
+            notice(
+                f"{table.name}: {name} holds both words and numbers, and is read as categories. If "
+                "the words mean that a value is missing, list them under missing in site.toml."
+            )
         return "text"
     notice(
         f"{table.name}: {others:,} value(s) of {name} {what}, and count as missing. To read them "
@@ -154,6 +159,20 @@ def _kind(
     )
     _note_bounds(table, column, parsed)
     return "numbers beside words"
+
+
+def _are_placeholders(spellings: pl.Series, numbers: np.ndarray, most_cells: bool) -> bool:
+    """Tell whether these words stand for missing numbers, and are not categories like `ICU`.
+
+    Beside small whole numbers, which may be codes, only a sign such as `n.d.` or `***` counts.
+    """
+    if len(spellings) > _MOST_PLACEHOLDERS:
+        return False
+    digit = spellings.str.contains(r"\d").any()
+    if (numbers != numbers.round()).any() or len(np.unique(numbers)) > _MOST_CODES:
+        return most_cells or not digit
+    large = np.abs(numbers).max() > _MOST_CODES and len(spellings) <= _MOST_BESIDE_WHOLE
+    return not digit and bool(large or spellings.str.contains(r"[^\w ]").all())
 
 
 def _tolerate(table: Table, column: str, parsed: ParsedNumbers, wrong: np.ndarray) -> None:

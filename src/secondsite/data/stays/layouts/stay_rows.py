@@ -73,8 +73,7 @@ class StayIndex:
             main, self._id = with_id(main, description)
         main, own = self._without_missing_words(main), None
         if self.timed:
-            keys = dict.fromkeys([self._id, find_role(main, description, "site") or self._id])
-            main, own = split_off_untimed(main, list(keys), time, long)
+            main, own = split_off_untimed(main, description, self._id, time, long)
         main = self._filtered(main)
         main = _with_filled(main, main.ids(self._id))
         if long:
@@ -161,7 +160,11 @@ class StayIndex:
         """Empty the cells that hold one of the description's words for a missing value."""
         words = [word.lower() for word in self.description.missing if isinstance(word, str)]
         text = pl.col(pl.String)
-        kept = pl.when(~text.str.to_lowercase().is_in(words)).then(text).name.keep()
+        kept = (
+            pl.when(~text.str.to_lowercase().str.replace_all("\xa0", " ").is_in(words))
+            .then(text)
+            .name.keep()
+        )
         return replace(table, cells=table.cells.with_columns(kept)) if words else table
 
     def _filtered(self, table: Table) -> Table:
