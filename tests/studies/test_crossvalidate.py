@@ -9,6 +9,7 @@ from sklearn.metrics import roc_auc_score
 from secondsite import InputError, crossvalidate, predict, recalibrate, train_regression, validate
 from secondsite.studies import held_out
 from secondsite.studies.folds import folds_of
+from secondsite.studies.workers import in_workers
 
 QUICK = {"resamples": 0, "cores": 1}
 ROWS = cohort(1200, 4).with_row_index("id")
@@ -86,9 +87,11 @@ def test_the_risks_and_the_model_are_those_of_training_by_hand(tmp_path):
 
 
 @pytest.mark.slow
-def test_against_gives_paired_differences_on_any_number_of_cores(tmp_path):
+def test_against_gives_paired_differences_on_any_number_of_cores(tmp_path, monkeypatch):
+    in_workers("Starting", [int, int], 2, cores=2)  # so that the workers began in another folder
+    monkeypatch.chdir(tmp_path)
     one, two = (
-        crossvalidate("trees", ROWS, tmp_path / str(n), against="regression", resamples=50, cores=n)
+        crossvalidate("trees", ROWS, str(n), against="regression", resamples=50, cores=n)
         for n in (1, 2)
     )
     assert one.predictions.equals(two.predictions)

@@ -1,8 +1,10 @@
 """Run many trainings at once, each on one core. `study` and `crossvalidate` share this."""
 
+import os
 from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
+from pathlib import Path
 
 from joblib import Parallel, delayed, parallel_config
 from threadpoolctl import threadpool_limits
@@ -22,8 +24,14 @@ def in_workers(label: str, jobs: Sequence[Callable[[], int]], total: int, cores:
             max(1, min(cores, len(jobs))), return_as="generator_unordered", batch_size=1
         )
         with progress(label, total) as advance:
-            for count in workers(delayed(job)() for job in jobs):
+            for count in workers(delayed(_run_in)(Path.cwd(), job) for job in jobs):
                 advance(count)
+
+
+def _run_in(folder: Path, job: Callable[[], int]) -> int:
+    """A worker outlives one command, and the next may count its paths from another folder."""
+    os.chdir(folder)
+    return job()
 
 
 @contextmanager

@@ -83,7 +83,8 @@ def test_empty_constant_and_extreme_columns_give_finite_gradients(preset):
     network = untrained(stays, preset).train()
     for indices in ([0, 1], [1]):
         terms(network, stays, indices).loss.backward()
-    assert all(parameter.grad.isfinite().all() for parameter in trainable(network).values())
+    used = (own for own in trainable(network).values() if own.numel())
+    assert all(parameter.grad.isfinite().all() for parameter in used)
 
 
 def test_a_new_variable_or_treatment_changes_no_risk_before_training(stays):

@@ -1,13 +1,13 @@
 """Put a site's rows on a grid of time steps. A step holds the last value measured within it."""
 
-import json
 from dataclasses import dataclass
 
 import numpy as np
 
+from secondsite.data.stays.grid_notices import LONG_GAP, note_dropped_doses, note_odd_times
 from secondsite.data.stays.raw import RawStays, Readings, Timeline
-from secondsite.data.stays.stays import LEVEL_MARK, offsets_of
-from secondsite.data.tables.times import Times, at_midnight, local_hours, note_midnights
+from secondsite.data.stays.stays import offsets_of
+from secondsite.data.tables.times import Times
 from secondsite.errors import InputError
 from secondsite.notices import exclude, notice
 
@@ -15,7 +15,6 @@ MAX_STEPS = 20_000  # in one stay: over two years of hours
 MAX_VARIABLES = 2_000
 MAX_CELLS = 1_000_000_000  # steps × variables in one site: 4 GB
 MAX_CLOCK = 1e9  # steps; beyond this, rounding errors in the hours would exceed SLACK
-LONG_GAP = 1_000  # a gap of more steps than this probably comes from a wrong date
 SPARSE_STEPS = 400  # between the rows of a usual stay; with more, they are visits
 COLUMN_BLOCK = 16  # columns written at once, since one alone would touch every cache line
 ROW_BLOCK = 2**15  # rows placed at once, so that the arrays in between stay in the cache
@@ -87,7 +86,7 @@ class Grid:
         require_size(self.raw.name, steps, len(keys))
         cells, values = self.cells(timeline), np.empty((steps, len(keys)), np.float32)
         block = np.empty((min(COLUMN_BLOCK, len(keys)), steps), np.float32)
-        self._warn_of_odd_times(cells)
+        note_odd_times(self, cells)
         named: dict[str, list[Readings]] = {key: [] for key in keys}
         for one in readings:
             named[one.name.casefold()].append(one)
@@ -105,79 +104,12 @@ class Grid:
                     _keep_last(
                         column, latest, cells[one.rows], timeline.times.hours[one.rows], numbers
                     )
-            self._note_dropped_doses(named[key], cells, column)
+            note_dropped_doses(self.raw, named[key], cells, column)
             place = index % COLUMN_BLOCK
             block[place] = column
             if place + 1 == COLUMN_BLOCK or index + 1 == len(keys):
                 values[:, index - place : index + 1] = block[: place + 1].T
         return tuple(names[key] for key in keys), values
-
-    def _note_dropped_doses(
-        self, readings: list[Readings], cells: np.ndarray, kept: np.ndarray
-    ) -> None:
-        """Give a notice if a step keeps only the last of several doses."""
-        doses = [one for one in readings if one.dose and not (one.amount or one.static)]
-        doses = [one for one in doses if not np.isin(np.nan_to_num(one.values), (0, 1)).all()]
-        given = sum(
-            np.count_nonzero(np.nan_to_num(one.values)[cells[one.rows] >= 0]) for one in doses
-        )
-        if doses and (dropped := given - np.count_nonzero(np.nan_to_num(kept))) > 0:
-            notice(
-                f"{self.raw.name}: {dropped:,} value(s) of {doses[0].name} are dropped, since each "
-                "step keeps only its last. If they are amounts and not rates, have them added up: "
-                f"amounts = [{json.dumps(doses[0].name, ensure_ascii=False)}] in site.toml."
-            )
-
-    def note_dates_alone(self, readings: list[Readings], zone: str | None) -> None:
-        """Give a notice of the variables whose times seem to have no time of day, in `zone`."""
-        times = self.raw.timeline.times.as_dates()
-        if not times.dated or self.step >= 24:
-            return
-        hours = local_hours(times.hours, zone) if zone else times.hours
-        if not (hours % 24 == 0).any():
-            return
-        timed = (one for one in readings if not one.static)
-        alone = (o for o in timed if at_midnight(hours[o.rows][~np.isnan(o.values)]))
-        note_midnights(
-            self.raw.name, list(dict.fromkeys(o.name.partition(LEVEL_MARK)[0] for o in alone))
-        )
-
-    def _warn_of_odd_times(self, cells: np.ndarray) -> None:
-        """Give notices of rows outside their stays, and of gaps that suggest wrong times."""
-        name, inside = self.raw.name, cells[cells >= 0]
-        if outside := len(cells) - len(inside):
-            notice(
-                f"{name}: {outside:,} row(s) lie before the start or after the end of their "
-                "stay, and are left out."
-            )
-            exclude(name, "a time outside the stay", outside, "row")
-            stay, count = self.raw.timeline.stay, len(self.first)
-            kept, lost = (
-                np.bincount(stay[rows], minlength=count) for rows in (cells >= 0, cells < 0)
-            )
-            if lonely := ((kept == 1) & (lost > 1)).sum():
-                notice(
-                    f"{name}: {lonely:,} stay(s) keep one row only. Check whether "
-                    "the date of that row is wrong."
-                )
-        filled = np.zeros(self.offsets[-1], bool)
-        filled[inside] = True
-        if self.raw.one_row_per_time and not filled.all():
-            notice(
-                f"{name}: {(~filled).sum():,} time steps have no row, and count "
-                "as nothing measured."
-            )
-        if (gaps := (np.diff(np.flatnonzero(filled)) > LONG_GAP).sum()) and np.isinf(
-            self.limits[1]
-        ).all():
-            notice(
-                f"{name}: {gaps:,} gap(s) of over {LONG_GAP:,} steps lie within stays. "
-                "Check their dates."
-            )
-        elif filled.mean() < 0.05 and not self.raw.timeline.times.dated:
-            notice(
-                f"{name}: under 5% of the steps have a row. If time is not in hours, set time_unit."
-            )
 
 
 def make_grid(raw: RawStays, step: float, length: float | None, *, chosen: bool) -> Grid:

@@ -19,6 +19,7 @@ from secondsite.data.site import Site
 from secondsite.data.stays.cohort_table import stays_class
 from secondsite.data.stays.description import Description, read_description
 from secondsite.data.stays.grid import Grid, make_grid
+from secondsite.data.stays.grid_notices import note_dates_alone
 from secondsite.data.stays.large.cache import cached
 from secondsite.data.stays.large.preparing import UncutSite
 from secondsite.data.stays.large.shards import is_large
@@ -148,7 +149,7 @@ def _stays(grid: Grid, description: Description, by: Sequence[str]) -> Stays:
     if not readings:
         raise InputError(f"{raw.name} has no variables. Add a column for each measurement.")
     variables, values = grid.values(readings)
-    grid.note_dates_alone(readings, description.zone)
+    note_dates_alone(grid, readings, description.zone)
     for column in (values[:, at] for at, name in enumerate(variables) if name.upper() == CLOCK):
         if (np.isnan(column) | (column == grid.time)).all():  # count hours with no row too
             column[:] = grid.time
