@@ -1,6 +1,6 @@
 """Turn a head's logits into risks, and recalibrate them on new data."""
 
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
 
 import numpy as np
 
@@ -34,12 +34,25 @@ def refit(
     """
     if task == "classes":
         return _refit_softmax(labels, logits, slope)
+
+    def fit(k: int) -> Calibration:
+        known = ~np.isnan(labels[:, k])
+        y, z = labels[known, k].astype(np.float64), logits[known, k]
+        one = Calibration.fit(y, z) if slope else Calibration.fit_intercept(y, z)
+        return _require_positive_slope(one)
+
+    return fit_each(fit, labels.shape[1])
+
+
+def fit_each(fit: Callable[[int], Calibration], outcomes: int) -> Calibrations:
+    """Fit each outcome by its number, and leave unchanged one that cannot be fitted.
+
+    If none can be fitted, the first one's `Undefined` is raised.
+    """
     fitted, reasons = [], []
-    for y, z in zip(labels.T.astype(np.float64), logits.T, strict=True):
-        y, z = y[~np.isnan(y)], z[~np.isnan(y)]
+    for k in range(outcomes):
         try:
-            one = Calibration.fit(y, z) if slope else Calibration.fit_intercept(y, z)
-            fitted.append(_require_positive_slope(one))
+            fitted.append(fit(k))
         except Undefined as reason:
             fitted.append(Calibration())
             reasons.append(reason)

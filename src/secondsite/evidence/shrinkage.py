@@ -15,7 +15,7 @@ from secondsite.evidence.calibration import Calibration
 from secondsite.evidence.estimate import Undefined
 from secondsite.evidence.meta_analysis import Pooled
 from secondsite.evidence.outcome import Task
-from secondsite.evidence.recalibration import Calibrations
+from secondsite.evidence.recalibration import Calibrations, fit_each
 from secondsite.evidence.special import expit, log_expit, log_softmax
 from secondsite.evidence.validation import Validation
 
@@ -74,19 +74,15 @@ def shrunk_refit(
     if task == "classes":
         known = ~np.isnan(labels[:, 0])
         return _posterior_mode(labels[known], logits[known], patient[known], spreads, slope)
-    fitted, reasons = list[Calibration](), []
-    for k, spread in enumerate(spreads):
+
+    def fit(k: int) -> Calibration:
         known = ~np.isnan(labels[:, k])
         y, z = labels[known, k : k + 1], logits[known, k : k + 1]
-        try:
-            _require_plausible(y[:, 0], z[:, 0], patient[known])
-            fitted += _posterior_mode(y, z, patient[known], [spread], slope)
-        except Undefined as reason:
-            fitted.append(Calibration())
-            reasons.append(reason)
-    if len(reasons) == len(fitted):
-        raise reasons[0]
-    return tuple(fitted)
+        _require_plausible(y[:, 0], z[:, 0], patient[known])
+        (one,) = _posterior_mode(y, z, patient[known], [spreads[k]], slope)
+        return one
+
+    return fit_each(fit, len(spreads))
 
 
 def _require_plausible(labels: np.ndarray, logits: np.ndarray, patient: np.ndarray) -> None:
