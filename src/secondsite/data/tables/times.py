@@ -25,7 +25,7 @@ TimeUnit = Literal[
 ]
 _HOURS = 1 / 3600, 1 / 60, 1.0, 24.0, 168.0, 730.5, 8766.0, 1 / HOUR_MS
 UNITS: dict[str, float] = dict(zip(get_args(TimeUnit), _HOURS, strict=True))
-LATEST_HOUR = 20_000  # a clock that is later than this when stays begin does not count from then
+LATEST_HOUR = 20_000  # times that start later than this are refused unless `time_unit` is set
 SERIAL_DATES = 29_221, 120_000  # a spreadsheet's numbers for the years 1980 to 2228
 SERIAL_1970 = 25_569
 FEWEST_MIDNIGHTS = 3
@@ -60,8 +60,10 @@ class Times:
     @property
     def on_calendar(self) -> bool:
         """Whether these numbers are a spreadsheet's serial dates, or Unix times since 1980."""
+        if self.dated:
+            return False
         known = self.hours[~np.isnan(self.hours)]
-        if self.dated or not len(known):
+        if not len(known):
             return False
         usual, (first, last) = np.median(known[:: 1 + len(known) // 1000]) / 24, SERIAL_DATES
         if self.unit == UNITS["days"]:
