@@ -1,6 +1,8 @@
 """What the benchmarks share: the real data, a clock, and a command's time and memory."""
 
+import functools
 import json
+import logging
 import os
 import subprocess
 import sys
@@ -27,6 +29,24 @@ def real_data(name):
 
 def read_site(path):
     return StayReader()(path)[0]
+
+
+def no_figures():
+    """Keep runs quiet, and skip their figures, for a script that reads only their metrics."""
+    from secondsite.report import figures, forests, pruning
+    from secondsite.report.page import Figure
+
+    logging.disable()
+    for module in (figures, forests, pruning):
+        module.draw = lambda name, caption, *_, **__: Figure(name, caption, b"")
+
+
+def scan_once():
+    """Decode each site's photographs only the first time that this process reads the site."""
+    from secondsite.data.photos import reader
+
+    scan = functools.cache(reader.scan_images)
+    reader.scan_images = lambda paths: scan(tuple(paths))
 
 
 def seconds(work, repeats=1):
@@ -61,6 +81,18 @@ def resident(process):
         children = " ".join(own.read_text() for own in folder.glob("task/*/children")).split()
         return int((folder / "statm").read_text().split()[1]) * 4096 + sum(map(resident, children))
     return 0
+
+
+def rahim_site(rahim, folder):
+    """A site.toml for Rahim's eyes, with the event of grade 2 and above. `rahim` is its clone."""
+    data = Path(rahim).resolve() / "DR and maculopathy 10 classes"
+    grades = [0, 1, 1, 2, 2, 3, 3, 4, 4, 4]  # advanced disease counts as proliferative
+    rename = [f'"{own.name}" = {grades[int(own.name.split()[0]) - 1]}' for own in data.iterdir()]
+    path = Path(folder) / "rahim.toml"
+    path.parent.mkdir(parents=True, exist_ok=True)
+    lines = [f"data = {json.dumps(str(data))}", 'positive = ">=2"', "[rename]", *sorted(rename)]
+    path.write_text("\n".join(lines))
+    return path
 
 
 def odir_site(odir, folder, name, chosen):

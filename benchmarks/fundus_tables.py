@@ -1,98 +1,102 @@
-"""The GFP paper's tables on the data that we have, scaled down for two cores.
+"""The pruning paper's claim, on fine-tuned ResNet-18s and on the default model, across sites.
 
-    python benchmarks/fundus_tables.py ODIR OUT [SEED...]
+    python benchmarks/fundus_tables.py RAHIM ODIR OUT [default] [resnet]
 
-A finished run in OUT is not repeated, and the tables cover all that are there. Of ODIR, only the
-patients whose id is a multiple of five are used.
+A finished run in OUT is not repeated. Of ODIR, only the patients whose id is a multiple of five are
+used. An interval resamples both the patients and the three seeds, with the same patients for the
+pruned and the unpruned model.
 """
 
 import json
-import logging
 import sys
-from collections import defaultdict
-from itertools import product
 from pathlib import Path
 
 import numpy as np
-from common import odir_site, real_data
+import polars as pl
+from common import no_figures, odir_site, rahim_site, real_data, scan_once
+from sklearn.metrics import average_precision_score, roc_auc_score
 
 import secondsite
-from secondsite.report import figures, pruning
-from secondsite.report.page import Figure
 
-logging.disable()
-figures.draw = pruning.draw = lambda name, caption, *_, **__: Figure(name, caption, b"")
-
-out, seeds = Path(sys.argv[2]), [int(seed) for seed in sys.argv[3:]]
-odir = odir_site(sys.argv[1], out, "odir", lambda patient: patient % 5 == 0)
-idrid = secondsite.describe_site(real_data("fundus/idrid"), positive=">=2")
-acrima = secondsite.describe_site(real_data("fundus/acrima"), positive="glaucoma")
-SITES = {"idrid": (idrid, [odir]), "odir": (odir, [idrid]), "acrima": (acrima, [])}
-ON_HEAD = {"greedy": {}, "magnitude": {}, "l1": {}}
-ON_BACKBONE = {"backbone-magnitude": {"epochs": 1}, "backbone-l1": {"epochs": 1}}
-ON_TOKENS = {"tram": {}, "ltmp": {}}  # five epochs, which at IDRiD are 230 steps
-RESNET = "resnet18.a1_in1k"
-# Each model's options, and its methods that train again. Whatever trains a backbone runs once:
-# at IDRiD, with seed 0.
-MODELS = {
-    "DINOv2-small": ({"size": 112}, ON_BACKBONE | ON_TOKENS),
-    "ResNet-18": ({"backbone": RESNET, "frozen": True}, {}),
-    "ResNet-18, fine-tuned": ({"backbone": RESNET, "epochs": 6}, ON_BACKBONE),
+no_figures()
+scan_once()
+out, SEEDS, RESAMPLES = Path(sys.argv[3]), range(3), 300
+SITES = {
+    "idrid": secondsite.describe_site(real_data("fundus/idrid"), positive=">=2"),
+    "rahim": rahim_site(sys.argv[1], out),
+    "odir": odir_site(sys.argv[2], out, "odir", lambda patient: patient % 5 == 0),
 }
+MODELS = {"default": {}, "resnet": {"backbone": "resnet18.a1_in1k", "epochs": 50}}
 
-for (model, (options, costly)), seed, name in product(MODELS.items(), seeds, SITES):
-    (site, external), once = SITES[name], (name, seed) == ("idrid", 0)
-    if "epochs" in options and not once:
-        continue
-    folder = out / model / name / str(seed)
+
+def pruned(model, home, seed):
+    """Return the metrics of pruning, and the external risks before and after pruning."""
+    folder, site = out / model / home / str(seed), {home: SITES[home]}
+    external = {name: own for name, own in SITES.items() if name != home}
     if not (folder / "metrics.json").exists():
-        secondsite.train_images(site, folder, seed=seed, resamples=0, **options)
-    for method, more in (ON_HEAD | (costly if once else {})).items():
-        if not (folder / method / "metrics.json").exists():
-            secondsite.prune(
-                folder, site, out=folder / method, external=external, method=method, **more
-            )
-            print(f"done: {folder / method}", file=sys.stderr, flush=True)
-
-runs = defaultdict(list)
-for path in sorted(out.glob("*/*/*/*/metrics.json")):
-    backbone, site, _, method = path.relative_to(out).parts[:4]
-    runs[backbone, site, method].append(json.loads(path.read_text()))
-
-
-def kept(run):
-    if "savings" in run:
-        before, after = run["savings"].values()
-        return min(after[key] / before[key] for key in ("nonzero_weights", "flops"))
-    found = run["pruning"]["methods"]
-    return found[run["pruning"]["method"]]["kept"] / found["none"]["kept"]
+        secondsite.train_images(site, folder, seed=seed, resamples=0, **MODELS[model])
+    if not (folder / "external.csv").exists():
+        secondsite.predict(folder, external, folder / "external.csv")
+    if not (folder / "pruned" / "metrics.json").exists():
+        secondsite.prune(folder, site, folder / "pruned", external=external, resamples=0)
+    metrics = json.loads((folder / "pruned" / "metrics.json").read_text())
+    before, after = (
+        pl.read_csv(path, infer_schema=False).cast({"label": int, "risk": float})
+        for path in (folder / "external.csv", folder / "pruned" / "predictions.csv")
+    )
+    both = before.join(after, on=["site", "id"]).drop_nulls("label").sort("site", "id")
+    return metrics, both
 
 
-def change(found, site, measure):
-    """In points: the mean over seeds of the paired difference, and of its interval's ends."""
-    pairs = [run["comparisons"][site]["difference"][measure] for run in found]
-    means = (100 * np.mean([pair[key] for pair in pairs]) for key in ("value", "lower", "upper"))
-    return "{:+z.1f} ({:z.1f} to {:z.1f})".format(*means)
-
-
-for (backbone, home, method), found in runs.items():
-    for site in found[0]["comparisons"]:
-        before = [
-            100 * np.mean([run["comparisons"][site]["second"][key]["value"] for run in found])
-            for key in ("auroc", "auprc")
+def changes(runs, site):
+    """Return the unpruned AUROC, and the (1 + RESAMPLES, seeds, 2) changes in AUROC and AUPRC."""
+    rows = [run.filter(site=site) for run in runs]
+    labels, patient = rows[0]["label"], rows[0]["patient"].rank("dense").to_numpy() - 1
+    count, rng = patient.max() + 1, np.random.default_rng(list(SITES).index(site))
+    counts = np.r_[np.ones((1, count)), rng.multinomial(count, [1 / count] * count, RESAMPLES)]
+    found = [
+        [
+            measure(labels, own["risk_right"], sample_weight=weight[patient])
+            - measure(labels, own["risk"], sample_weight=weight[patient])
+            for own in rows
+            for measure in (roc_auc_score, average_precision_score)
         ]
-        print(
-            f"| {backbone} | {home} → {site} | {method} | {len(found)} | "
-            f"{np.mean([kept(run) for run in found]):.0%} | {before[0]:.1f} / {before[1]:.1f} | "
-            f"{change(found, site, 'auroc')} | {change(found, site, 'auprc')} |"
-        )
-for (backbone, home, method), found in runs.items():
-    if "savings" in found[0]:
-        print(backbone, home, method, found[0]["savings"])
-    elif method == "greedy":
-        each = [run["pruning"]["separability"] for run in found]
-        means = {
-            key: [round(float(np.mean([one[mask][key] for one in each])), 3) for mask in each[0]]
-            for key in ("within_variance", "fisher_ratio", "silhouette")
-        }
-        print(backbone, home, list(each[0]), means)
+        for weight in counts
+    ]
+    before = np.mean([roc_auc_score(labels, own["risk"]) for own in rows])
+    return before, np.reshape(found, (len(counts), len(rows), 2))
+
+
+def cell(draws):
+    """In points: the changes in AUROC and in AUPRC, each with its 95% interval."""
+    ends = 100 * np.percentile(draws[1:], [2.5, 97.5], axis=0)
+    return "; ".join(
+        f"{100 * draws[0, k]:+z.1f} ({ends[0, k]:z.1f} to {ends[1, k]:z.1f})" for k in range(2)
+    )
+
+
+def of_method(metrics, method, site):
+    """Return a method's mean share of features kept, and its mean change in AUROC in points."""
+    found = [own["pruning"]["methods"] for own in metrics]
+    kept = np.mean([own[method]["kept"] / own["none"]["kept"] for own in found])
+    after, before = (
+        np.mean([own[key]["sites"][site]["auroc"]["value"] for own in found])
+        for key in (method, "none")
+    )
+    return f"{method} {kept:.0%} {100 * (after - before):+z.1f}"
+
+
+for model in sys.argv[4:] or MODELS:
+    each, rng = [], np.random.default_rng(0)
+    for home in ("idrid", "rahim"):
+        metrics, runs = zip(*(pruned(model, home, seed) for seed in SEEDS), strict=True)
+        print(*(own["settings"].get("visits", "") for own in metrics))
+        seeds = np.r_[[list(SEEDS)], rng.choice(SEEDS, (RESAMPLES, len(SEEDS)))]
+        for site in (name for name in SITES if name != home):
+            before, draws = changes(runs, site)
+            each.append(np.take_along_axis(draws, seeds[..., None], 1).mean(1))
+            methods = (of_method(metrics, key, site) for key in ("greedy", "magnitude", "l1"))
+            slope = np.mean([own["sites"][site]["slope"]["value"] for own in metrics])
+            row = model, f"{home} → {site}", f"{before:.3f}", cell(each[-1]), *methods
+            print(*row, f"slope {slope:.2f}", sep=" | ", flush=True)
+    print(model, "the mean of the four", cell(np.mean(each, 0)), sep=" | ", flush=True)

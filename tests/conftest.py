@@ -19,6 +19,7 @@ from secondsite.data.site import SiteFragment
 from secondsite.federation.flower.processes import QUIET
 from secondsite.models.base import PlannedVisit
 from secondsite.models.card import Card
+from secondsite.models.images.token_pruning import embed
 from secondsite.models.options import TrainOptions
 from secondsite.models.twin.model import Twin
 from secondsite.runs.train import calibrate
@@ -96,6 +97,32 @@ def clinics(shared):
         return [folder / camera.name for camera in CAMERAS]
 
     return shared("clinics", draw)
+
+
+@pytest.fixture(scope="module")
+def tiny_default(shared):
+    """Put a tiny DINOv2 of random weights, for 96 pixels, in the default backbone's place."""
+
+    def save(folder):
+        from transformers import Dinov2Config, Dinov2Model
+
+        torch.manual_seed(0)
+        shape = {"hidden_size": 32, "num_attention_heads": 1, "mlp_ratio": 1, "image_size": 96}
+        Dinov2Model(Dinov2Config(patch_size=8, **shape)).save_pretrained(folder)
+        return folder
+
+    def with_yellow_spots(vit, x, lit):
+        """Random weights see no lesions, so one value of the 32 is made to."""
+        tokens, yellow = embed(vit, x, lit), (x[:, 1:2] - x[:, :1] / 2 - x[:, 2:] / 2).relu()
+        spots = torch.nn.functional.max_pool2d(yellow, 8).flatten(1)[..., None]
+        return tokens._replace(x=tokens.x + torch.nn.functional.pad(spots, (0, 31, 1, 0)))
+
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(
+            "secondsite.models.images.settings.DEFAULT_BACKBONE", str(shared("dino", save))
+        )
+        patch.setattr("secondsite.models.images.network.embed", with_yellow_spots)
+        yield
 
 
 @pytest.fixture(scope="session")

@@ -4,6 +4,8 @@ from importlib.util import find_spec
 
 from secondsite.errors import InputError, listed
 
+ONNX_MODULES = ("onnx", "onnxscript", "onnxruntime")  # those of the extra `onnx`
+
 
 def require_extra(extra: str, *modules: str) -> None:
     """Raise an error that says how to install `extra`, if any of `modules` is missing."""

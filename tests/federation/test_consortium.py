@@ -100,10 +100,11 @@ def test_a_consortium_gets_the_meta_analysis_of_a_local_run(tmp_path):
     assert report.metrics["overall"]["auroc"]["value"] is None
 
 
-@pytest.mark.parametrize("frozen", [True, False])
+@pytest.mark.parametrize(
+    "tiny", [{"size": 96}, {"backbone": "test_resnet", "weights": "random", "size": 32}]
+)
 @pytest.mark.slow
-def test_so_it_does_for_photographs(clinics, frozen, tmp_path):
-    tiny = {"backbone": "test_resnet", "weights": "random", "size": 32, "frozen": frozen}
+def test_so_it_does_for_photographs(clinics, tiny, tiny_default, tmp_path):
     report = Network(clinics, tmp_path).run(
         tmp_path / "relay",
         TrainOptions(epochs=1, seed=2, backbone=BackboneOptions(**tiny)),
@@ -111,6 +112,19 @@ def test_so_it_does_for_photographs(clinics, frozen, tmp_path):
     )
     local = {"external": clinics[2], "resamples": 40, "device": "cpu", "epochs": 1, "seed": 2}
     assert_same(report, secondsite.train_images(clinics[:2], tmp_path / "local", **local, **tiny))
+
+
+@pytest.mark.parametrize("from_committee", [False, True])
+@pytest.mark.slow
+def test_fedavg_trains_a_frozen_head_on(clinics, tiny_default, from_committee, tmp_path):
+    more, shape = {"kind": "images", "strategy": "fedavg"}, BackboneOptions(size=96)
+    if from_committee:
+        first = secondsite.train_images(clinics[0], tmp_path / "first", size=96, resamples=0)
+        more["from_model"], shape = first.model, BackboneOptions()
+    options = TrainOptions(epochs=20, backbone=shape)
+    report = Network(clinics, tmp_path).run(tmp_path / "run", options, **more)
+    assert report.metrics["settings"]["committee"] == from_committee
+    assert report.metrics["sites"]["east"]["auroc"]["value"] > 0.6
 
 
 def test_fedavg_is_the_mean_by_patients(network, tmp_path):

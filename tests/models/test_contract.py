@@ -54,7 +54,7 @@ def examples(hospitals, clinics, tmp_path_factory):
         "twin": Example(stays, TrainOptions(epochs=1)),
         "regression": Example(hospitals[:2]),
         "trees": Example(hospitals[:2]),
-        "images": Example(clinics[:2], TrainOptions(epochs=20, backbone=tiny)),
+        "images": Example(clinics[:2], TrainOptions(backbone=tiny)),
         "head": Example([folder / "a.npz", folder / "b.npz"], model=head),
     }
     for kind, example in found.items():

@@ -160,14 +160,15 @@ def test_a_study_of_photographs_in_two_scenarios(clinics, tmp_path):
     north, south, east = map(str, clinics)
     tiny = {"backbone": "test_efficientnet", "weights": "random", "size": 32, "frozen": True}
     tiny |= {"crop": "none", "mean": 0.2, "std": [0.1, 0.2, 0.3]}
-    given = (
-        QUICK | tiny | {"model": "images", "external": east, "variants": ["fisher", "temperature"]}
-    )
+    variants = ["fisher", "temperature", "preset"]
+    given = QUICK | tiny | {"model": "images", "external": east, "variants": variants}
     given["scenarios"] = {"on": {"sites": [north, south]}, "back": {"sites": [south, north]}}
     found = secondsite.study(given, tmp_path / "study", cores=1).findings
-    run = secondsite.train_images([south, north], tmp_path / "run", external=east, epochs=2, **tiny)
-    row = found.filter(scenario="back", variant="fisher", scored="east, external", measure="brier")
-    assert row["value"].item() == pytest.approx(run.metrics["sites"]["east"]["brier"]["value"])
+    for variant, options in (("fisher", {"fisher": 100, "epochs": 2}), ("preset", {})):
+        folder, scored = tmp_path / variant, "east, external"
+        run = secondsite.train_images([south, north], folder, external=east, **tiny, **options)
+        row = found.filter(scenario="back", variant=variant, scored=scored, measure="brier")
+        assert row["value"].item() == pytest.approx(run.metrics["sites"]["east"]["brier"]["value"])
 
     flipped = shutil.copytree(east, tmp_path / "east") / "labels.csv"
     write(flipped, pl.read_csv(flipped).with_columns(label=1 - pl.col("label")))

@@ -96,3 +96,11 @@ def test_auto_takes_the_best_device_present(cuda, mps, chosen, monkeypatch):
     assert choose_device("auto").type == chosen
     with pytest.raises(InputError, match="not on this machine"):
         choose_device("cuda:99")
+
+
+@pytest.mark.parametrize(("least", "epochs"), [(0, 3), (7, 7), (99, 12)])
+def test_a_tune_loss_that_never_falls_ends_a_visit_only_after_its_least_epochs(least, epochs):
+    fragment = replace(site("north", 1, 100), tune=site("north", -9, 100).train)
+    recipe = replace(RECIPE, patience=2, min_epochs=least, anchored=())
+    (visit,) = tour(line(), regression, [fragment], recipe).visits
+    assert (visit.epochs, visit.kept_epoch) == (epochs, 1)

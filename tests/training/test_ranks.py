@@ -30,7 +30,7 @@ def train_all(folder, out):
     stays = [folder / "north.csv", folder / "south.csv"]
     secondsite.train_twin(stays, out / "twin", preset="paper", **COMMON)
     photographs = [folder / "north", folder / "south"]
-    secondsite.train_images(photographs, out / "frozen", frozen=True, **TINY, **COMMON)
+    secondsite.train_images(photographs, out / "frozen", frozen=True, fisher=100, **TINY, **COMMON)
 
 
 @pytest.fixture(scope="module")

@@ -121,7 +121,7 @@ def test_passing_the_model_on_equals_one_run(clinics, tmp_path, options):
 
 def test_the_anchor_holds_and_a_frozen_backbone_stays(clinics, tmp_path):
     north, south, _ = clinics
-    first = train(north, tmp_path / "first", frozen=True, epochs=50)
+    first = train(north, tmp_path / "first", frozen=True, fisher=100, epochs=50)
     start, moved = read_model_file(first.model).tensors, []
     for fisher in (0, 1e4):
         run = secondsite.train_images(
@@ -133,8 +133,9 @@ def test_the_anchor_holds_and_a_frozen_backbone_stays(clinics, tmp_path):
     assert moved[1] < moved[0] / 10
 
 
-def test_a_frozen_head_is_the_penalised_logistic_fit(clinics, tmp_path):
-    model = load(train(clinics[0], tmp_path, frozen=True).model, "cpu")
+@pytest.mark.parametrize("fisher", [None, 100])
+def test_a_frozen_head_is_the_penalised_logistic_fit(clinics, tmp_path, fisher):
+    model = load(train(clinics[0], tmp_path, frozen=True, fisher=fisher).model, "cpu")
     part = read_photos(clinics[0]).parts(0)[0]
     Z = model.features(part)
     reference = LogisticRegression(C=100 / Z.shape[1], tol=1e-8, max_iter=2000).fit(
@@ -220,7 +221,7 @@ def test_copies_are_reported_and_a_shared_file_is_refused(clinics, tmp_path, cap
     with Image.open(train_part.paths[0]) as original:
         for size, path in ((200, other), (160, north / "images" / test_part.ids[0])):
             write(path, encoded(original.resize((size, size)), "JPEG"))
-    run = train(north, tmp_path / "run", external=east, frozen=True, epochs=1)
+    run = train(north, tmp_path / "run", external=east, frozen=True)
     notices = " ".join(run.metrics["notices"])
     assert "photograph(s) of east look like copies" in notices
     assert "1 photograph(s) in the test part look like copies" in notices
@@ -253,25 +254,17 @@ def test_inspect_counts_the_labels_and_draws_a_sheet(clinics, tmp_path, cli):
     assert len(list(tmp_path.glob("contact-sheet-*.jpg"))) == 2
 
 
-def test_the_default_recipes_features_on_real_photographs(real_data, tmp_path, monkeypatch):
-    """With a tiny DINOv2 in its place."""
-    from transformers import Dinov2Config, Dinov2Model
-
-    from secondsite.models.images import settings
-
-    shape = {"hidden_size": 16, "num_attention_heads": 1, "image_size": 56}
-    Dinov2Model(Dinov2Config(**shape)).save_pretrained(tmp_path / "dino")
-    monkeypatch.setattr(settings, "DEFAULT_BACKBONE", str(tmp_path / "dino"))
-    folder = real_data / "fundus" / "idrid"
-    site = describe_site(pl.read_csv(folder / "labels.csv")[::10], images=folder, name="idrid")
-    run = secondsite.train_images(site, tmp_path / "run", positive=">=2", size=56, resamples=0)
-    assert run.metrics["settings"]["model"] == "dino, with 32 features"
-    shutil.rmtree(tmp_path / "dino")
-    same_risks(run, site)
-    assert secondsite.export(run.model, tmp_path / "a.onnx").largest_gap < 1e-4
-    lesions = real_data / "fundus" / "idrid_lesions"
-    few = describe_site(lesions, filter={"image": ["IDRiD_01.jpg", "IDRiD_02.jpg"]})
+def test_the_default_finds_real_lesions_from_image_labels(real_data, tmp_path):
+    """This downloads DINOv2. The three photographs with masks are not among those trained on."""
+    folder, lesions = (real_data / "fundus" / name for name in ("idrid", "idrid_lesions"))
+    table, masked = (pl.read_csv(own / "labels.csv") for own in (folder, lesions))
+    table = table.filter(~pl.col("image").is_in(masked["same_as_idrid"].implode()))[::7]
+    site = describe_site(table, images=folder, name="idrid")
+    run = secondsite.train_images(site, tmp_path / "run", positive=">=2", size=196, resamples=0)
+    assert run.metrics["settings"]["model"] == "facebook/dinov2-small, with 2,304 features"
+    few = describe_site(lesions, filter={"image": masked["image"][:3].to_list()})
     shares = secondsite.explain(run.model, few, tmp_path / "maps").shares
+    assert shares["chosen"].mean() > 2 * shares["even"].mean()
     marked = [
         np.asarray(Image.open(p).convert("L")) > 127 for p in lesions.glob("masks/IDRiD_01_[!O]*")
     ]

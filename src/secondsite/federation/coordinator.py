@@ -133,6 +133,10 @@ class _Strategy:
     def _options(self, exists: bool) -> TrainOptions:
         """Return the options of one step. A model that `exists` has its own backbone."""
         options = replace(self.job.options, rounds=1)
+        if self.job.strategy == "fedavg" and not exists:
+            # A model that is given a penalty's weight is one that is trained on, as FedAvg needs.
+            usual = trainable_class(self.job.kind).preset_penalties(options)
+            options = replace(options, fisher=usual.fisher)
         frozen = BackboneOptions(frozen=options.backbone.frozen)
         return replace(options, backbone=frozen) if exists else options
 

@@ -33,6 +33,11 @@ class Prunable(Model):
     def features(self, data: Any) -> np.ndarray:
         """Return the (N, L) features that the head reads, with 0 for those that are masked."""
 
+    def features_under(self, data: Any, head: LinearHead, mask: np.ndarray) -> np.ndarray | None:
+        """Return the features that this other head and mask would be given, or None if the head
+        has no say in the features."""
+        return None
+
     @abstractmethod
     def replace_head(self, head: LinearHead, mask: np.ndarray) -> None:
         """Take on the head and the mask that pruning has chosen."""

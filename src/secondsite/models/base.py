@@ -56,6 +56,11 @@ class Predictor(ABC):
     def logits(self, data: Any) -> np.ndarray:
         """Return the (N, K) logits of the rows of `data`, before calibration."""
 
+    def flags(self, data: Any) -> np.ndarray | None:
+        """Return each row's reason not to be judged, as `data.predictions.flags` numbers them, or
+        None if this model flags nothing."""
+        return None
+
     def check_site(self, site: Site) -> None:
         """Refuse a site that cannot be scored, and give notices of how it differs."""
 

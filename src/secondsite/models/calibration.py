@@ -27,6 +27,7 @@ from secondsite.notices import notice
 
 MIN_TUNE_EVENTS = 20  # patients with the event, to replace a calibration or a threshold
 MIN_TUNE_PATIENTS = 20  # patients in a tune part, for early stopping to be trusted
+LEAST_SLOPE = 1e-6  # a calibration never reverses the order of the risks
 
 
 @dataclass(frozen=True)
@@ -88,6 +89,19 @@ def calibrate_after_pruning(card: Card, rows: TuneRows, *, fit: bool = True) -> 
     if fit and (fitted := refit_after_pruning(card.outcome.task, rows.labels, rows.logits)):
         card.calibration = fitted
     choose_threshold(card, rows)
+
+
+def calibrate_like(card: Card, logits: np.ndarray, earlier: np.ndarray) -> None:
+    """Calibrate (N, K) logits so that, by least squares, they give the same calibrated logits as
+    the `earlier` ones do. Classes share their slope."""
+    target = calibrated(earlier, card.calibration)
+    x, y = logits - logits.mean(0), target - target.mean(0)
+    axis = None if card.outcome.task == "classes" else 0
+    if axis is None:
+        x = x - x.mean(1, keepdims=True)
+    slopes = np.maximum((x * y).sum(axis) / ((x * x).sum(axis) + 1e-12), LEAST_SLOPE)
+    pairs = np.broadcast(target.mean(0) - slopes * logits.mean(0), slopes)
+    card.calibration = tuple(Calibration(float(a), float(b)) for a, b in pairs)
 
 
 def calibrate_by_temperature(card: Card, rows: TuneRows, site: str, *, fit: bool = True) -> None:

@@ -27,6 +27,7 @@ class Penalties:
     fisher: float = 0.0
     cmp: float = 0.0
     cmp_form: CmpForm = "excess"
+    optional: bool = False  # whether a model that is given none is trained in a way that needs none
 
 
 @dataclass(frozen=True)

@@ -1,20 +1,50 @@
 """Build the table, the summary and the gallery that `explain` writes."""
 
 from collections.abc import Mapping
+from dataclasses import dataclass
 
 from secondsite.evidence.estimate import Estimate
 from secondsite.report.page import Cell, Figure, ReportTable, Row, Section
 
-MAPS = {
-    "before": "Grad-CAM before pruning",
-    "after": "Grad-CAM after pruning",
-    "model": "Grad-CAM",
-    "centre_blob": "A blob in the centre",
-    "even": "Spread evenly over the retina",
-}
-CAUTION = (
+
+@dataclass(frozen=True)
+class MapMethod:
+    """A way to map the evidence in a photograph, with the words that go with it."""
+
+    name: str
+    map_name: str
+    caution: str
+    reading: str  # how to read the gallery
+
+    @property
+    def maps(self) -> dict[str, str]:
+        """What each map is called, by its key."""
+        return {
+            "before": f"{self.map_name} before pruning",
+            "after": f"{self.map_name} after pruning",
+            "model": self.map_name,
+            "chosen": "The chosen patches alone",
+            "centre_blob": "A blob in the centre",
+            "even": "Spread evenly over the retina",
+        }
+
+
+GRAD_CAM = MapMethod(
+    "Grad-CAM",
+    "Grad-CAM",
     "Grad-CAM shows roughly where in a picture the evidence for an output lies. A plausible map "
-    "does not show that a model is right."
+    "does not show that a model is right.",
+    "Each map has its own scale, with the strongest evidence in yellow.",
+)
+PATCH_SCORES = MapMethod(
+    "Patch scores",
+    "The map of patch scores",
+    "The model's logit is a baseline plus the scores of the patches, so the maps are the model and "
+    "no approximation of it. Each patch scores as a part of the whole picture, and the most "
+    "suspicious score again as chosen patches. The backbone lets a patch see the rest of the "
+    "picture, and a plausible map does not show that a model is right.",
+    "Only scores that raise the risk over the baseline are drawn, the highest in yellow. Each map "
+    "has its own scale, so the captions give their sums.",
 )
 
 
@@ -26,14 +56,14 @@ def _percent(estimate: Estimate) -> Cell:
     return Cell(value, f"({lower} to {upper})" if lower else "")
 
 
-def lesion_table(measures: Mapping[str, Estimate], images: int) -> ReportTable:
+def lesion_table(method: MapMethod, measures: Mapping[str, Estimate], images: int) -> ReportTable:
     """Return the table of how much of each map's saliency lies on lesions.
 
-    `measures` holds each map's share under its key in `MAPS`, and its gain over the blob under
-    `KEY_less_blob`. `images` is the number of images that have masks.
+    `measures` holds each map's share under its key in `method.maps`, and its gain over the blob
+    under `KEY_less_blob`. `images` is the number of images that have masks.
     """
     rows: list[Row] = []
-    for key, name in MAPS.items():
+    for key, name in method.maps.items():
         if key in measures:
             gain = measures.get(f"{key}_less_blob")
             rows.append([name, _percent(measures[key]), _percent(gain) if gain else "–"])
@@ -45,8 +75,8 @@ def lesion_table(measures: Mapping[str, Estimate], images: int) -> ReportTable:
     return ReportTable("saliency", caption, header, rows if images else [], note)
 
 
-def lesion_summary(measures: Mapping[str, Estimate]) -> str:
-    """Say in a sentence whether Grad-CAM finds lesions better than a blob in the centre."""
+def lesion_summary(method: MapMethod, measures: Mapping[str, Estimate]) -> str:
+    """Say in a sentence whether the map finds lesions better than a blob in the centre."""
     if not measures:
         return "The site has no lesion masks, so the maps are only shown."
     key = "after" if "after" in measures else "model"
@@ -55,15 +85,14 @@ def lesion_summary(measures: Mapping[str, Estimate]) -> str:
     if gain.excludes(0):
         verdict = "clearly more" if (gain.value or 0) > 0 else "clearly less"
     return (
-        f"{MAPS[key]} puts {_percent(measures[key]).text}% of its saliency on lesions, {verdict} "
-        f"than the {_percent(measures['centre_blob']).text}% of a blob in the centre."
+        f"{method.maps[key]} puts {_percent(measures[key]).text}% of its saliency on lesions, "
+        f"{verdict} than the {_percent(measures['centre_blob']).text}% of a blob in the centre."
     )
 
 
-def gallery_section(figures: list[Figure], total: int) -> Section:
+def gallery_section(method: MapMethod, figures: list[Figure], total: int) -> Section:
     text = (
         f"The gallery shows {len(figures):,} of {total:,} images, spread from the highest risk to "
-        "the lowest. Each map has its own scale, with the strongest evidence in yellow. Lesions "
-        "are outlined."
+        f"the lowest. {method.reading} Lesions are outlined."
     )
     return Section("Gallery", ["This page shows patients' photographs.", text], figures=figures)

@@ -31,7 +31,7 @@ from secondsite.report.sites import shift_section
 from secondsite.report.training import settings_section
 from secondsite.report.validation import EXCERPTS, Contents, brief_table, validation_page
 from secondsite.report.words import count_text, counted
-from secondsite.runs.predictions import predictions_at
+from secondsite.runs.predictions import predictions_of
 from secondsite.runs.results import Report, Run
 from secondsite.runs.validation import validate_predictions
 from secondsite.storage import run_folder
@@ -224,8 +224,7 @@ class ScoredSites:
         return cls([*inside, *outside], roles | {site.name: "external" for site in outside})
 
     def predictions(self, model: Model) -> Predictions:
-        parts = [predictions_at(site, model.card, model.logits(site.data)) for site in self.sites]
-        return Predictions.joined(parts)
+        return Predictions.joined([predictions_of(model, site) for site in self.sites])
 
 
 @dataclass(frozen=True)

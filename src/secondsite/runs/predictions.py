@@ -1,12 +1,24 @@
 """A model's risks at a site, as the rows of predictions.csv and as a sample to measure."""
 
+from dataclasses import replace
+
 import numpy as np
 import polars as pl
 
+from secondsite.data.predictions.flags import note_flags
 from secondsite.data.predictions.table import Predictions
 from secondsite.data.site import Site
 from secondsite.evidence.sample import Sample
+from secondsite.models.base import Predictor
 from secondsite.models.card import Card
+
+
+def predictions_of(model: Predictor, site: Site) -> Predictions:
+    """Return a model's predictions at a site, and give a notice of the rows that it flags."""
+    predictions = predictions_at(site, model.card, model.logits(site.data))
+    if (flags := model.flags(site.data)) is not None:
+        note_flags(site.name, flags)
+    return replace(predictions, flags=flags)
 
 
 def predictions_at(site: Site, card: Card, logits: np.ndarray) -> Predictions:

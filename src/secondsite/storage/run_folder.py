@@ -58,7 +58,8 @@ def write_run(folder: Path, files: Mapping[str, bytes | Iterable[bytes]], force:
         write_files({folder / name: content for name, content in files.items()})
         for name in stale:
             if re.fullmatch(
-                r"figures/\w+\.svg|(tables/\w+|contributions|against)\.csv|patients\.html", name
+                r"figures/\w+\.svg|(tables/\w+|contributions|against|patch-scores)\.csv|patients\.html",
+                name,
             ):
                 (folder / name).unlink(missing_ok=True)
 

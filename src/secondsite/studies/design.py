@@ -33,7 +33,7 @@ class Trial:
     @property
     def start(self) -> "Trial":
         """What trials have in common whose first visit is the same. That visit has no anchor."""
-        return replace(self, method=replace(self.method, fisher=0.0))
+        return replace(self, method=replace(self.method, fisher=self.method.fisher and 0.0))
 
 
 @dataclass(frozen=True)

@@ -15,7 +15,7 @@ from secondsite.models.options import TrainOptions
 from secondsite.models.registry import from_file
 from secondsite.notices import keep_notices, kept_notices, notice
 from secondsite.runs.cohort import Cohort, Split
-from secondsite.runs.predictions import with_risks
+from secondsite.runs.predictions import predictions_of, with_risks
 from secondsite.runs.schedule import Schedule, schedule_of
 from secondsite.runs.train import calibrate, new_model, train_across
 from secondsite.storage.atomic import write_files
@@ -97,8 +97,9 @@ class Contender:
             for index in fold:
                 risks = result.tensors[str(index)]
                 own = with_risks(sites[index], self.cohort.card, risks)
+                alarms = None if threshold is None else risks >= threshold
                 found[index] = replace(
-                    own, alarms=None if threshold is None else risks >= threshold
+                    own, alarms=alarms, flags=result.tensors.get(f"flags.{index}")
                 )
         return Predictions.joined([found[index] for index in sorted(found)])
 
@@ -152,7 +153,10 @@ class Contender:
             with keep_notices(quietly=True):
                 try:
                     model.check_site(site)
-                    risks[str(index)] = model.card.risks(model.logits(site.data))
+                    own = predictions_of(model, site)
+                    risks[str(index)] = own.risks
+                    if own.flags is not None:
+                        risks[f"flags.{index}"] = own.flags
                 except InputError as error:
                     notice(f"{site.name} could not be scored. {error}")
                 notices += [
@@ -164,12 +168,12 @@ class Contender:
         """Return the calibrated model of all the other sites."""
         kept = [at for at in range(len(self.planned.sites)) if at not in fold]
         wholes = [self.planned.sites[at] for at in kept]
-        if not (model := self.final and self.final.refitted_to(wholes)):
-            parts, seed = [self.planned.splits[at] for at in kept], self.cohort.card.split_seed
-            model = self._trained(schedule_of(self.kind, parts, seed, self.options), keep=False)
-        else:
+        if model := self.final and self.final.refitted_to(wholes):
             model.card.reset_calibration()
             model.card.threshold_events = 0
+        else:
+            parts, seed = [self.planned.splits[at] for at in kept], self.cohort.card.split_seed
+            model = self._trained(schedule_of(self.kind, parts, seed, self.options), keep=False)
         calibrate(model, wholes)
         return model
 

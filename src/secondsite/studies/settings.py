@@ -1,7 +1,7 @@
 """Read STUDY.toml, which says what is compared and on which sites. See docs/studies.md."""
 
 from collections.abc import Mapping
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from functools import partial
 from numbers import Integral
 from pathlib import Path
@@ -119,8 +119,8 @@ class Method:
     kind: str  # the scenario's model, or one of BASELINES
     pooled: bool = True
     preset: str = "default"
-    fisher: float = 0.0
-    cmp: float = 0.0
+    fisher: float | None = 0.0  # None, in both, for a model that is trained without any penalties
+    cmp: float | None = 0.0
     cmp_form: CmpForm | None = None
     rounds: int = 1
     epochs: int | None = None
@@ -217,4 +217,7 @@ def variant_of(scenario: Scenario, name: str) -> Variant:
     fisher, cmp = weight("fisher"), weight("cmp")
     form = (own.cmp_form or usual.cmp_form) if cmp else None
     method = Method(kind, like == "pooled", own.preset, fisher, cmp, form, own.rounds, own.epochs)
+    asked = like in PENALTIES or (own.fisher, own.cmp, own.cmp_form) != (None, None, None)
+    if usual.optional and not asked:
+        method = replace(method, fisher=None, cmp=None)
     return Variant(name, method, like == "alone", calibration)

@@ -59,8 +59,8 @@ class SiteFit:
         elif keep_incoming and early_stopping:
             state.lowest = self._tune_loss(tune)
         with progress(f"Training at {self.name}", recipe.epochs - state.epoch) as advance:
-            while state.epoch < recipe.epochs and state.epoch - state.kept < max(
-                1, recipe.patience
+            while state.epoch < min(
+                recipe.epochs, max(recipe.min_epochs, state.kept + max(1, recipe.patience))
             ):
                 stream, state.epoch = streams[state.epoch], state.epoch + 1
                 with seeded(stream, device_of(module), rank()):

@@ -30,6 +30,7 @@ class Recipe:
             0, it keeps the weights as they are.
         mixed_precision: Whether to compute in 16 bits. It takes effect only on a CUDA device.
         seed: The seed for the order of the batches, for dropout and for the Fisher estimate.
+        min_epochs: A visit does not end early before it has run this many epochs.
     """
 
     fisher: float = 1.0
@@ -45,3 +46,4 @@ class Recipe:
     averaging: float = 0.0
     mixed_precision: bool = False
     seed: int = 0
+    min_epochs: int = 0

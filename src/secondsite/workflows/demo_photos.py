@@ -7,12 +7,12 @@ import numpy as np
 
 from secondsite.data.examples.drawn_fundi import CAMERAS, drawn_site
 from secondsite.errors import InputError
-from secondsite.extras import require_extra
+from secondsite.extras import ONNX_MODULES, require_extra
 from secondsite.notices import notice
 from secondsite.runs.results import Run
 from secondsite.storage.atomic import write_files
 from secondsite.workflows.explain import explain
-from secondsite.workflows.export import ONNX_MODULES, export
+from secondsite.workflows.export import export
 from secondsite.workflows.prune import prune
 from secondsite.workflows.train import train_images
 

@@ -39,8 +39,9 @@ def explain(
     """Show what moves a model's risks at a site, and write a report.
 
     For a model of tables, the report ranks the variables, and a further page splits the risk of
-    each named patient among them. For an image model, a gallery shows its Grad-CAM maps before and
-    after pruning, and the report measures them on lesion masks.
+    each named patient among them. For an image model, a gallery shows its maps before and after
+    pruning, and the report measures them on lesion masks. The default model's maps are the scores
+    of the patches that make up its logit, and any other model's are Grad-CAM's.
 
     Args:
         model: A model's file or its run folder.
@@ -69,7 +70,7 @@ def explain(
     named = [str(own) for own in np.ravel(np.array(patient, object))]
     result: TableExplanation | Explanation
     if read_model_file(run_folder.model_path(Path(model))).kind == "images":
-        from secondsite.workflows.explain_photos import explain_photos  # it loads Pillow
+        from secondsite.workflows.explain_photos import explain_photos  # it needs the extra
 
         if named:
             raise InputError("--patient is for tables. For photographs, raise --shown.")

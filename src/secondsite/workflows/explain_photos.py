@@ -1,11 +1,10 @@
-"""Explain an image model with Grad-CAM, and measure its maps on lesion masks."""
+"""Explain an image model with maps of its photographs, and measure them on lesion masks."""
 
 import json
-from collections import defaultdict
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from pathlib import Path
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -18,6 +17,8 @@ from secondsite.data.photos.recognise import description_of
 from secondsite.errors import InputError, suggestion
 from secondsite.evidence.estimate import Estimate
 from secondsite.evidence.saliency import centre_blob, mean_shares, share_on
+from secondsite.models.images.model import Classifier
+from secondsite.models.images.patch_scores import PatchScores
 from secondsite.models.registry import load_as
 from secondsite.notices import kept_notices, notice
 from secondsite.progress import progress
@@ -25,15 +26,14 @@ from secondsite.pruning.heads import LinearHead
 from secondsite.report import pictures, saliency
 from secondsite.report.page import Figure, Page, Section
 from secondsite.runs.evaluate import METRICS_FORMAT_VERSION
+from secondsite.runs.predictions import predictions_of
 from secondsite.runs.results import Report
 from secondsite.runs.sources import Place, Sources, first_source, only_site, read_each
 from secondsite.storage import run_folder
 from secondsite.storage.spreadsheet import csv_bytes
+from secondsite.workflows.photo_maps import Stage, maps_of
 
-if TYPE_CHECKING:
-    from secondsite.models.images.model import Classifier
-
-GALLERY, SHARES = "gallery.html", "saliency.csv"
+GALLERY, SHARES, SCORES = "gallery.html", "saliency.csv", "patch-scores.csv"
 
 
 @dataclass(frozen=True)
@@ -68,8 +68,6 @@ def explain_photos(
     device: str,
 ) -> tuple[Explanation, dict[str, bytes]]:
     """Return the explanation of an image model at a site, and the files that it consists of."""
-    from secondsite.models.images.model import Classifier  # it needs the extra
-
     loaded = load_as(Classifier, Path(model), device)
     stages = _stages(loaded, load_as(Classifier, Path(against), device) if against else None)
     names = loaded.card.outcome.names
@@ -82,23 +80,24 @@ def explain_photos(
         notice(f"The model has learned from {read.name}, so its maps there may flatter it.")
     photos = read.data
     masks = find_masks(description_of(first_source(site)), [Path(path) for path in photos.paths])
-    risks = loaded.card.risks(loaded.logits(photos))
+    risks = predictions_of(loaded, read).risks
     output = risks.argmax(1) if outcome is None else np.full(len(photos), names.index(outcome))
     ranked = np.argsort(-risks[np.arange(len(photos)), output], kind="stable")
     drawn = ranked[np.unique(np.linspace(0, len(ranked) - 1, shown).round().astype(int))].tolist()
-    shares, strips = _shares_and_strips(stages, photos, masks, output, drawn)
+    method = saliency.PATCH_SCORES if loaded.network.settings.top_patches else saliency.GRAD_CAM
+    shares, strips, scores = _mapped(stages, method, photos, masks, output, drawn)
     figures = [
-        Figure("", _caption(loaded, photos, index, risks[index], output[index]), strips[index])
-        for index in drawn
+        Figure("", _caption(loaded, photos, i, risks[i], output[i], scores.get(i)), strips[i])
+        for i in drawn
     ]
 
-    measures = _measures(shares, list(stages), resamples)
-    table = saliency.lesion_table(measures, len(shares))
-    summary = [saliency.lesion_summary(measures), saliency.CAUTION]
+    measures = _measures(shares, resamples)
+    table = saliency.lesion_table(method, measures, len(shares))
+    summary = [saliency.lesion_summary(method, measures), method.caution]
     sections = [Section("Summary", summary, kept_notices(), [table] if measures else [])]
     simulated = read.simulated or loaded.card.simulated
     gallery = Page(
-        "Grad-CAM", [*sections, saliency.gallery_section(figures, len(photos))], simulated
+        method.name, [*sections, saliency.gallery_section(method, figures, len(photos))], simulated
     )
     metrics = {
         "format_version": METRICS_FORMAT_VERSION,
@@ -107,104 +106,123 @@ def explain_photos(
         "summary": summary,
         "simulated": simulated,
         "notices": kept_notices(),
+        "attachments": [SCORES] if scores else [],
     }
     files = {
         GALLERY: gallery.html(),
         SHARES: csv_bytes(shares),
-        run_folder.REPORT: Page("Grad-CAM", sections, simulated).html(),
+        run_folder.REPORT: Page(method.name, sections, simulated).html(),
         run_folder.METRICS: (json.dumps(metrics, indent=2) + "\n").encode(),
     }
+    if scores:
+        files[SCORES] = csv_bytes(
+            _score_rows(loaded, photos, output, {i: scores[i] for i in drawn})
+        )
     return Explanation(Path(out), simulated, summary, table, [], metrics, shares), files
 
 
-Stages = dict[str, tuple["Classifier", LinearHead]]  # by name, each with its masked head
-
-
-def _stages(model: "Classifier", against: "Classifier | None") -> Stages:
+def _stages(model: Classifier, against: Classifier | None) -> dict[str, Stage]:
     """Return the model before and after pruning, or the model alone if only that is known."""
 
-    def masked(one: "Classifier") -> tuple["Classifier", LinearHead]:
-        return one, LinearHead(one.head.weight * one.mask, one.head.bias)
+    def masked(one: Classifier) -> Stage:
+        return Stage(one, LinearHead(one.head.weight * one.mask, one.head.bias))
 
     if against:
         settings = against.network.settings, model.network.settings
-        if against.card.outcome != model.card.outcome or settings[0].framing != settings[1].framing:
-            raise InputError("--against has another outcome or framing. Name the unpruned model.")
+        before, after = ((own.framing, own.top_patches) for own in settings)
+        if against.card.outcome != model.card.outcome or before != after:
+            raise InputError(
+                "--against has another outcome, framing or pooling. Name the unpruned model."
+            )
         return {"before": masked(against), "after": masked(model)}
     if model.unpruned:
-        return {"before": (model, model.unpruned), "after": masked(model)}
+        return {"before": Stage(model, model.unpruned), "after": masked(model)}
     if any("pruning" in change for change in model.card.changes):
         notice("Pruning changed the backbone. To see before and after, give --against UNPRUNED.")
     return {"model": masked(model)}
 
 
-def _shares_and_strips(
-    stages: Stages,
+def _mapped(
+    stages: dict[str, Stage],
+    method: saliency.MapMethod,
     photos: Photos,
-    masks: dict[Path, list[Path]],
+    masks: dict[Path, dict[Path, str]],
     output: np.ndarray,
     shown: Sequence[int],
-) -> tuple[pl.DataFrame, dict[int, bytes]]:
-    """Return each map's share on lesions for the images that have masks, and a strip of pictures
-    for each image that is shown."""
-    framing = next(iter(stages.values()))[0].network.settings.framing
+) -> tuple[pl.DataFrame, dict[int, bytes], dict[int, PatchScores]]:
+    """Return each map's share on lesions for the images that have masks. For each image that is
+    shown, return a strip of pictures and any patch scores."""
+    framing = next(iter(stages.values())).model.network.settings.framing
     paths = [Path(path) for path in photos.paths]
     wanted = sorted({*shown, *(index for index, path in enumerate(paths) if path in masks)})
     rows: list[dict[str, Any]] = []
-    strips = {}
-    with quiet_decoders(), progress("Grad-CAM", len(wanted)) as advance:
+    strips, scores = {}, {}
+    with quiet_decoders(), progress(method.name, len(wanted)) as advance:
         for index in wanted:
             photo, box = framing.open(paths[index])
             pixels = np.asarray(framing.place(photo, box))
-            maps = _maps(stages, pixels, output[index])
-            lesions = lesion_share(masks.get(paths[index], []), photo, framing, box)
+            maps = maps_of(stages, pixels, output[index])
+            lesions = lesion_share(masks.get(paths[index], ()), photo, framing, box)
             if lesions.any():
                 retina = pixels.max(2) > DARK
                 plain = {"centre_blob": centre_blob(framing.size) * retina, "even": retina}
-                found = {key: share_on(lesions, one) for key, one in (maps | plain).items()}
+                found = {key: share_on(lesions, one) for key, one in (maps.heat | plain).items()}
                 rows.append({"patient": photos.patients[index], "id": photos.ids[index], **found})
             if index in shown:
                 tiles = [(pictures.outlined(pixels, lesions), "Photograph")]
                 tiles += [
-                    (pictures.with_heat_map(pixels, m), saliency.MAPS[k]) for k, m in maps.items()
+                    (pictures.with_heat_map(pixels, heat), method.maps[key])
+                    for key, heat in maps.heat.items()
                 ]
                 strips[index] = pictures.sheet(tiles, len(tiles), pictures.PANEL_SIDE)
+                if maps.scores:
+                    scores[index] = maps.scores
             advance(1)
-    return pl.DataFrame(rows or {"patient": [], "id": []}), strips
+    return pl.DataFrame(rows or {"patient": [], "id": []}), strips, scores
 
 
-def _maps(stages: Stages, pixels: np.ndarray, output: int) -> dict[str, np.ndarray]:
-    """Return each stage's Grad-CAM map. Stages that share a backbone share its pass."""
-    from secondsite.models.images.grad_cam import grad_cam  # it needs the extra
-
-    rows: dict[Any, dict[str, np.ndarray]] = defaultdict(dict)
-    for name, (model, head) in stages.items():
-        # A softmax sees only how a class's logit differs from the others.
-        common = head.weight.mean(0) if model.card.outcome.task == "classes" else 0
-        rows[model.network][name] = head.weight[output] - common
-    return {
-        name: found
-        for network, named in rows.items()
-        for name, found in zip(named, grad_cam(network, pixels, list(named.values())), strict=True)
-    }
+def _score_rows(
+    model: Classifier, photos: Photos, output: np.ndarray, scores: dict[int, PatchScores]
+) -> pl.DataFrame:
+    """Return a row for each term of each image's logit."""
+    rows: list[tuple[object, ...]] = []
+    for index, own in scores.items():
+        image = photos.ids[index], model.card.outcome.names[output[index]]
+        rows.append((*image, "baseline", None, None, own.baseline))
+        for term, grid in (("chosen", own.chosen), ("whole", own.whole)):
+            rows += [(*image, term, r, c, float(grid[r, c])) for r, c in np.argwhere(grid).tolist()]
+    return pl.DataFrame(rows, ["id", "outcome", "term", "row", "column", "score"], orient="row")
 
 
-def _measures(shares: pl.DataFrame, stages: list[str], resamples: int) -> dict[str, Estimate]:
+def _measures(shares: pl.DataFrame, resamples: int) -> dict[str, Estimate]:
     """Return the mean shares on lesions and their differences, with intervals."""
     if shares.is_empty():
         return {}
     patient = shares["patient"].rank("dense").to_numpy() - 1
     columns = {column.name: column.to_numpy() for column in shares.drop("patient", "id")}
     draws = mean_shares(columns, patient, resamples)
-    draws |= {f"{stage}_less_blob": draws[stage] - draws["centre_blob"] for stage in stages}
-    if len(stages) > 1:
+    maps = [key for key in columns if key not in ("centre_blob", "even")]
+    draws |= {f"{key}_less_blob": draws[key] - draws["centre_blob"] for key in maps}
+    if "after" in maps:
         draws["after_less_before"] = draws["after"] - draws["before"]
     return {key: one.estimate() for key, one in draws.items()}
 
 
 def _caption(
-    model: "Classifier", photos: Photos, index: int, risks: np.ndarray, output: int
+    model: Classifier,
+    photos: Photos,
+    index: int,
+    risks: np.ndarray,
+    output: int,
+    scores: PatchScores | None,
 ) -> str:
     truth = {0: "no", 1: "yes"}.get(photos.labels[index, output], "unknown")
     name = "the event" if model.card.outcome.task == "binary" else model.card.outcome.names[output]
-    return f"{photos.ids[index]}. Risk of {name}: {risks[output]:.2f}. Labelled: {truth}."
+    text = f"{photos.ids[index]}. Risk of {name}: {risks[output]:.2f}. Labelled: {truth}."
+    if scores:
+        text += (
+            f" Its logit of {scores.logit:z.1f} is the baseline of {scores.baseline:z.1f}, with "
+            f"{scores.chosen.sum():+z.1f} from the chosen patches and {scores.whole.sum():+z.1f} "
+            "from the whole picture."
+        )
+    return text

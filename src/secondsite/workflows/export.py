@@ -4,14 +4,12 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from secondsite.errors import InputError
-from secondsite.extras import require_extra
+from secondsite.extras import ONNX_MODULES, require_extra
 from secondsite.models.abilities import Exportable
 from secondsite.models.registry import load
 from secondsite.notices import keep_notices
 from secondsite.runs.sources import Place
 from secondsite.storage.atomic import require_replaceable, write_files
-
-ONNX_MODULES = ("onnx", "onnxscript", "onnxruntime")
 
 
 @dataclass(frozen=True)

@@ -14,6 +14,8 @@ from secondsite.evidence.sample import Sample
 from secondsite.models.abilities import Prunable
 from secondsite.models.calibration import TuneRows
 from secondsite.models.card import Card
+from secondsite.pruning.heads import LinearHead
+from secondsite.pruning.inputs import masked_logits
 
 
 @dataclass(frozen=True)
@@ -26,6 +28,9 @@ class PooledRows:
     site: np.ndarray  # (N,) a number for each site
     patient: np.ndarray  # (N,) a number for each patient
     gains: np.ndarray  # (N,) what an alarm at each row is worth
+    model: Prunable
+    parts: Sequence[Data]
+    known: np.ndarray  # which rows of the parts these are
 
     @classmethod
     def of(cls, model: Prunable, parts: Sequence[Data], name: str) -> "PooledRows":
@@ -40,10 +45,14 @@ class PooledRows:
             (ranks.astype(np.int64) * len(parts) + site)[known], return_inverse=True
         )[1]
         gains = parts[0].pooled_alarm_gains(parts)
-        each = [model.features(part) for part in parts]
-        features = each[0] if len(each) == 1 else np.concatenate(each)
-        features = features if known.all() else features[known]
-        return cls(model.card.outcome.task, features, labels[known], site[known], patient, gains)
+        features, task = _joined([model.features(p) for p in parts], known), model.card.outcome.task
+        return cls(task, features, labels[known], site[known], patient, gains, model, parts, known)
+
+    def logits(self, head: LinearHead, mask: np.ndarray) -> np.ndarray:
+        """Return the logits that the model would give with this head and mask."""
+        each = (self.model.features_under(part, head, mask) for part in self.parts)
+        own = [features for features in each if features is not None]
+        return masked_logits(head, _joined(own, self.known) if own else self.features, mask)
 
     @property
     def y(self) -> np.ndarray:
@@ -61,3 +70,8 @@ class PooledRows:
             Sample(card.outcome, self.labels, card.risks(logits), self.patient), resamples
         )
         return mean_where_defined([draws["auroc"], draws["auprc"]])
+
+
+def _joined(each: list[np.ndarray], known: np.ndarray) -> np.ndarray:
+    features = each[0] if len(each) == 1 else np.concatenate(each)
+    return features if known.all() else features[known]

@@ -6,7 +6,7 @@ from pathlib import Path
 from secondsite.data.predictions.table import Predictions
 from secondsite.data.site import with_distinct_names
 from secondsite.notices import keep_notices, notice
-from secondsite.runs.predictions import predictions_at
+from secondsite.runs.predictions import predictions_of
 from secondsite.runs.results import PredictionFile
 from secondsite.runs.sources import Place, Sources, read_each, subgroup_columns
 from secondsite.storage import run_folder
@@ -58,7 +58,7 @@ def predict(
                 f"The model has learned from {read.name}, so these risks are no validation.",
                 read.name,
             )
-        parts.append(predictions_at(read, loaded.card, loaded.logits(read.data)))
+        parts.append(predictions_of(loaded, read))
     frame = Predictions.joined(parts).frame()
     if path:
         write_files({path: csv_chunks(frame)})

@@ -6,6 +6,7 @@ from typing import TYPE_CHECKING, cast
 
 from secondsite.errors import InputError, listed, require_choice, require_range
 from secondsite.models.abilities import Prunable
+from secondsite.models.base import Learner
 from secondsite.notices import keep_notices
 from secondsite.pruning.base import Pruner
 from secondsite.pruning.baselines import L1Pruner, MagnitudePruner
@@ -142,14 +143,17 @@ def prune(
             pruner.fit(train.features, train.y, (tune.features, tune.y))
         head = pruner.head_ if isinstance(pruner.head_, LinearHead) else loaded.head
         variants[name] = HeadVariant(head, pruner.support_ & loaded.mask, loaded.card)
+    # A calibration that was cross-fitted is better than the tune part could fit, so it is kept.
+    like = train if isinstance(loaded, Learner) and not loaded.fits_calibration else None
     del train
     if not loaded.card.threshold_events:  # an imported head comes with no threshold of its own
         variants["none"] = variants["none"].calibrated(tune, refit=False)
-    final = variants[method].calibrated(tune, refit=refit)
+    final = variants[method].calibrated(tune, refit=refit, like=like)
 
     scorer = VariantScorer(loaded, scored, resamples)
     scores = {
-        name: tune.score(v.card, v.logits(tune.features), resamples) for name, v in variants.items()
+        name: tune.score(v.card, tune.logits(v.head, v.mask), resamples)
+        for name, v in variants.items()
     }
     methods = {
         name: report.MethodResult(

@@ -9,7 +9,7 @@ from secondsite.evidence.estimate import Undefined
 from secondsite.evidence.measures import measure
 from secondsite.evidence.site import estimates
 from secondsite.models.abilities import Prunable
-from secondsite.models.calibration import calibrate_after_pruning
+from secondsite.models.calibration import calibrate_after_pruning, calibrate_like
 from secondsite.models.card import Card
 from secondsite.pruning.heads import LinearHead
 from secondsite.pruning.inputs import masked_logits
@@ -30,25 +30,35 @@ class HeadVariant:
     mask: np.ndarray
     card: Card
 
-    def logits(self, features: np.ndarray) -> np.ndarray:
-        return masked_logits(self.head, features, self.mask)
+    def calibrated(
+        self, tune: PooledRows, *, refit: bool, like: PooledRows | None = None
+    ) -> "HeadVariant":
+        """Return a copy with its own threshold and, if `refit`, its own calibration.
 
-    def calibrated(self, tune: PooledRows, *, refit: bool) -> "HeadVariant":
-        """Return a copy with its own threshold and, if `refit`, its own calibration."""
+        That is fitted to the tune labels or, with `like`, to the model's own risks at those rows.
+        """
         card = replace(self.card)
-        calibrate_after_pruning(card, tune.with_logits(self.logits(tune.features)), fit=refit)
+        if refit and like:
+            unpruned = like.model.head(like.features)
+            calibrate_like(card, like.logits(self.head, self.mask), unpruned)
+        rows = tune.with_logits(tune.logits(self.head, self.mask))
+        calibrate_after_pruning(card, rows, fit=refit and not like)
         return replace(self, card=card)
 
 
 class VariantScorer:
-    """Scores variants at the scored sites, whose features it computes only once."""
+    """Scores variants at the scored sites, whose features it keeps unless they follow the head."""
 
     def __init__(self, model: Prunable, scored: ScoredSites, resamples: int) -> None:
-        self.scored, self.resamples = scored, resamples
+        self.model, self.scored, self.resamples = model, scored, resamples
         self.sites = [(site, model.features(site.data)) for site in scored.sites]
 
     def predictions(self, variant: HeadVariant) -> Predictions:
-        parts = [predictions_at(site, variant.card, variant.logits(z)) for site, z in self.sites]
+        parts = []
+        for site, features in self.sites:
+            own = self.model.features_under(site.data, variant.head, variant.mask)
+            logits = masked_logits(variant.head, features if own is None else own, variant.mask)
+            parts.append(predictions_at(site, variant.card, logits))
         return Predictions.joined(parts)
 
     def by_site(self, variant: HeadVariant) -> BySite:

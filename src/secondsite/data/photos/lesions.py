@@ -1,11 +1,12 @@
 """Read the lesion masks that lie beside a site's photographs, as `masks/IMAGE_KIND.png`."""
 
 from collections import defaultdict
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from os import PathLike
 from pathlib import Path
 
 import numpy as np
+import polars as pl
 from PIL import Image
 
 from secondsite.data.photos.decoding import Unusable, decode
@@ -14,13 +15,34 @@ from secondsite.data.photos.folders import MASK_FOLDER, images_in
 from secondsite.data.photos.framing import Box, Framing
 from secondsite.data.photos.spelling import folded, told_apart
 from secondsite.errors import InputError, listed
-from secondsite.notices import notice
+from secondsite.notices import keep_notices, notice
 
 OPTIC_DISC = "od"  # masks of this kind mark normal anatomy, and are skipped by default
 
 
-def find_masks(description: ImageDescription, photos: Sequence[Path]) -> dict[Path, list[Path]]:
-    """Return the mask files of each photograph that has any."""
+def masks_of(description: ImageDescription, paths: pl.Series) -> pl.Series:
+    """Return each photograph's masks, as `Photos` holds them.
+
+    Most commands need no masks, so a fault in them gives only a notice here.
+    """
+    photos = [Path(path or "") for path in paths]
+    try:
+        with keep_notices(quietly=True):
+            found = find_masks(description, photos)
+    except InputError:
+        notice("The lesion masks cannot be matched to the images. `explain` says why.")
+        found = {}
+    rows = [
+        [{"kind": kind, "path": str(mask)} for mask, kind in found.get(photo, {}).items()]
+        for photo in photos
+    ]
+    return pl.Series(rows, dtype=pl.List(pl.Struct({"kind": pl.String, "path": pl.String})))
+
+
+def find_masks(
+    description: ImageDescription, photos: Sequence[Path]
+) -> dict[Path, dict[Path, str]]:
+    """Return the mask files of each photograph that has any, with the kind of each."""
     folder = description.masks
     if not folder and isinstance(description.data, str | PathLike):
         place = Path(description.data)
@@ -29,7 +51,8 @@ def find_masks(description: ImageDescription, photos: Sequence[Path]) -> dict[Pa
         return {}
     if not folder.is_dir():
         raise InputError(f"{folder} is not a folder. Check masks in the site's description.")
-    by_stem, found, kinds = defaultdict(list), defaultdict(list), set()
+    by_stem, kinds = defaultdict(list), set()
+    found: dict[Path, dict[Path, str]] = defaultdict(dict)
     for photo in photos:
         by_stem[folded(photo.stem)].append(photo)
     wanted = set(map(folded, description.lesions))
@@ -41,7 +64,7 @@ def find_masks(description: ImageDescription, photos: Sequence[Path]) -> dict[Pa
             if len(by_stem[stem]) > 1:
                 names = told_apart(by_stem[stem])
                 raise InputError(f"{mask} could belong to {names}. Rename them.")
-            found[by_stem[stem][0]].append(mask)
+            found[by_stem[stem][0]][mask] = kind
             kinds.add(kind.upper() or "unnamed")
     if kinds:
         notice(f"The lesion masks are of the kinds: {listed(sorted(kinds))}.")
@@ -50,7 +73,9 @@ def find_masks(description: ImageDescription, photos: Sequence[Path]) -> dict[Pa
     return dict(found)
 
 
-def lesion_share(masks: list[Path], photo: Image.Image, framing: Framing, box: Box) -> np.ndarray:
+def lesion_share(
+    masks: Iterable[Path], photo: Image.Image, framing: Framing, box: Box
+) -> np.ndarray:
     """Return the (S, S) share of each framed pixel that the masks mark as lesion."""
     union = np.zeros((framing.size, framing.size), np.float32)
     for path in masks:

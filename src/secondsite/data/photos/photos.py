@@ -28,6 +28,7 @@ class Photos(SingleRows):
     fingerprints: np.ndarray  # (N, bytes)
     labels: np.ndarray  # (N, K) NaN where unknown
     groups: pl.DataFrame  # (N, columns for subgroups), or empty
+    masks: pl.Series  # (N,) a list of the `kind` and the `path` of each of its lesion masks
 
     def digest(self) -> str:
         """Return a hash of the image files alone.

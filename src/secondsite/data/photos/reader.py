@@ -12,6 +12,7 @@ from secondsite.data import splits
 from secondsite.data.photos import targets
 from secondsite.data.photos.checking import report_faults
 from secondsite.data.photos.description import ImageDescription
+from secondsite.data.photos.lesions import masks_of
 from secondsite.data.photos.listing import CLASS_FOLDERS, Listing, read_listing
 from secondsite.data.photos.photos import Photos
 from secondsite.data.photos.recognise import description_of
@@ -69,9 +70,16 @@ class PhotoReader:
         contents, fingerprints, faults = scan_images(roles["path"].to_list())
         report_faults(source, name, roles["id"].to_list(), faults, description.skip_unusable)
         usable = contents != b""
-        groups = listing.facts.select(self.by)
+        groups, masks = listing.facts.select(self.by), masks_of(description, roles["path"])
         photos = Photos(
-            roles["id"], roles["patient"], roles["path"], contents, fingerprints, labels, groups
+            roles["id"],
+            roles["patient"],
+            roles["path"],
+            contents,
+            fingerprints,
+            labels,
+            groups,
+            masks,
         )
         simulated = description.simulated or roles["id"].str.contains(SIMULATED_PREFIX).any()
         whole = Site(name, source, photos, simulated, own_split, listing.layout)

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 import polars as pl
 
+from secondsite.data.predictions.flags import FLAG_COLUMN, FLAG_NAMES
 from secondsite.data.predictions.groups import grouping
 from secondsite.data.site import MAX_SITES
 from secondsite.data.tables.codes import places_in
@@ -32,6 +33,7 @@ class Predictions:
     threshold: float | None = None
     hours: np.ndarray | None = None  # (N,) the hour of the stay; `time` may be in other units
     is_score: bool = False  # `risks` holds the points of a score, which only orders the rows
+    flags: np.ndarray | None = None  # (N,) why a photograph should not be judged, or 0
 
     @classmethod
     def joined(cls, parts: Sequence["Predictions"]) -> "Predictions":
@@ -42,6 +44,7 @@ class Predictions:
         ]
         hours = [part.hours for part in parts if part.hours is not None]
         alarms = [part.alarms for part in parts if part.alarms is not None]
+        flags = [np.zeros(len(p.keys), np.uint8) if p.flags is None else p.flags for p in parts]
         types = [k["time"].dtype for k in keys]
         if len({(kind.is_temporal(), getattr(kind, "time_zone", None)) for kind in types}) > 1:
             notice(
@@ -57,6 +60,7 @@ class Predictions:
             np.concatenate(alarms) if alarms else None,
             parts[0].threshold,
             np.concatenate(hours) if hours else None,
+            flags=np.concatenate(flags) if any(p.flags is not None for p in parts) else None,
         )
 
     def select(self, rows: np.ndarray) -> "Predictions":
@@ -96,8 +100,11 @@ class Predictions:
                 )
         else:
             columns |= {f"risk_{n}": own for n, own in zip(names, risks, strict=True)}
-        by = self.keys.drop(KEYS)
-        return self.keys.select(KEYS).with_columns(**columns).with_columns(by.get_columns())
+        frame = self.keys.select(KEYS).with_columns(**columns)
+        frame = frame.with_columns(self.keys.drop(KEYS).get_columns())
+        if self.flags is None or FLAG_COLUMN in frame.columns:
+            return frame
+        return frame.with_columns(pl.Series(FLAG_COLUMN, FLAG_NAMES).gather(self.flags))
 
     def samples(
         self, named: Iterable[str] = (), patient: np.ndarray | None = None

@@ -61,10 +61,11 @@ def headless_network(options: TrainOptions) -> HeadlessNetwork:
         recipe=options.applied_to(settings.recipe),
         mean=given.mean or tuple(source.mean),
         std=given.std or tuple(source.std),
+        committee=presets.is_committee(options),
     )
     architecture = source.architecture
     if cross_camera and architecture.vit:
-        settings = presets.with_cross_camera_defaults(settings)
+        settings = presets.with_cross_camera_defaults(settings, backbone.patch_embed.num_patches)
         depth = max(settings.taps)
         backbone.blocks = backbone.blocks[:depth]
         architecture = replace(architecture, vit=replace(architecture.vit, depth=depth))

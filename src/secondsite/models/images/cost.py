@@ -35,7 +35,7 @@ def costs(before: ImageNetwork, after: ImageNetwork, photos: Photos) -> tuple[Co
                 framed = map(after.settings.framing.pixels, map(Path, photos.paths[:IMAGES]))
                 pictures = [torch.tensor(pixels[None], device=device) for pixels in framed]
             kept = json.dumps([vars(c) for c in _measure([before, after], pictures)]).encode()
-            cache.put({name: kept})
+            cache.put(name, kept)
     first, second = (Cost(**cost) for cost in json.loads(kept))
     return first, second
 

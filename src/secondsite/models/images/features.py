@@ -2,30 +2,64 @@
 
 import hashlib
 import json
-from dataclasses import asdict
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import asdict, dataclass
 from pathlib import Path
 
 import numpy as np
 import PIL
+import safetensors.numpy
 import timm
 import torch
 
 from secondsite.data.photos.decoding import quiet_decoders
 from secondsite.data.photos.photos import Photos
+from secondsite.data.photos.quality import brightness, sharpness
 from secondsite.errors import InputError
 from secondsite.models.images.feature_cache import FeatureCache
 from secondsite.models.images.network import ImageNetwork
+from secondsite.models.images.patches import Patches
+from secondsite.models.images.runtime import Backbone, fastest_backbone
 from secondsite.parallel import MAX_THREADS, ahead
 from secondsite.progress import progress
 from secondsite.training.devices import device_of, one_thread
 from secondsite.version import __version__
 
 CPU_BATCH, GPU_BATCH = 4, 16
-_SETTINGS_IN_KEY = ("framing", "taps", "local_contrast", "mean", "std", "tokens", "token_share")
+_SETTINGS_IN_KEY = (
+    "framing",
+    "taps",
+    "patch_taps",
+    "local_contrast",
+    "mean",
+    "std",
+    "tokens",
+    "token_share",
+)
+
+Entry = dict[str, np.ndarray]  # what the cache holds of one photograph
+
+
+@dataclass(frozen=True)
+class Described:
+    """What is known of one photograph once the backbone has run."""
+
+    patches: Patches  # a batch of one, on the CPU
+    bright: np.ndarray  # whether what stands out in each patch is brighter than its surroundings
+    quality: np.ndarray  # the picture's brightness and sharpness, if the network chooses patches
+
+    @classmethod
+    def of(cls, entry: Entry) -> "Described":
+        lit, kept = torch.tensor(entry["lit"]), torch.tensor(entry["values"])
+        values = torch.zeros(len(lit), kept.shape[1])
+        values[lit > 0] = kept.float()
+        whole = torch.tensor(entry["whole"])
+        return cls(Patches(values[None], lit[None], whole[None]), entry["bright"], entry["quality"])
 
 
 def backbone_key(network: ImageNetwork) -> str:
-    """Return a hash of everything but the image on which `ImageNetwork.pooled` depends."""
+    """Return a hash of everything but the image on which an entry of the cache depends."""
     settings, architecture = asdict(network.settings), asdict(network.architecture)
     made = [__version__, timm.__version__, PIL.__version__, architecture]
     digest = hashlib.sha256(
@@ -38,35 +72,88 @@ def backbone_key(network: ImageNetwork) -> str:
     return digest.hexdigest()[:32]
 
 
-def pooled_features(network: ImageNetwork, photos: Photos) -> np.ndarray:
-    """Return the (N, L) float32 features, computing only those that are not in the cache."""
-    contents, first, row = np.unique(photos.contents, return_index=True, return_inverse=True)
-    found, absent = np.empty((len(contents), len(network.mask)), np.float32), []
-    with FeatureCache(backbone_key(network)) as cache:
-        for index, content in enumerate(contents.tolist()):
-            if len(cached := cache.get(content) or b"") == found[index].nbytes:
-                found[index] = np.frombuffer(cached, "<f4")
-            else:
-                absent.append(index)
+@dataclass(frozen=True)
+class DescribedPhotos:
+    """Photographs as the backbone describes them. Each pass reads them from the cache one at a
+    time, so memory does not grow with their number."""
 
-        device, framing = device_of(network.eval()), network.settings.framing
-        batch_size = CPU_BATCH if device.type == "cpu" else GPU_BATCH
-        batch_size = 1 if network.settings.tokens == "ltmp" else batch_size
-        paths = photos.paths.gather(first).to_list()
+    network: ImageNetwork
+    photos: Photos
+    cache: FeatureCache
+    threads: int
 
-        @torch.inference_mode()
-        def run(start: int) -> tuple[list[int], np.ndarray]:
-            batch = absent[start : start + batch_size]
-            pixels = np.stack([framing.pixels(Path(paths[index])) for index in batch])
-            return batch, network.pooled(torch.from_numpy(pixels).to(device)).cpu().numpy()
+    def __iter__(self) -> Iterator[Described]:
+        names = self.photos.contents.tolist()
+        first = np.sort(np.unique(self.photos.contents, return_index=True)[1]).tolist()
+        absent = dict.fromkeys(index for index in first if not self.cache.has(names[index]))
+        with (
+            progress("Features", len(names)) as advance,
+            closing(self._computed(list(absent))) as computed,
+        ):
+            for index, name in enumerate(names):
+                if index in absent or not (stored := self.cache.get(name)):
+                    (entry,) = [next(computed)] if index in absent else self._computed([index])
+                    self.cache.put(name, safetensors.numpy.save(entry))
+                else:
+                    entry = safetensors.numpy.load(stored)
+                yield Described.of(entry)
+                advance(1)
 
-        # Each thread decodes and runs whole batches, which is quicker than splitting each layer.
-        threads = 1 if device.type == "mps" else min(torch.get_num_threads(), MAX_THREADS)
-        with one_thread(), quiet_decoders(), progress("Features", len(absent)) as advance:
-            for batch, pooled in ahead(run, range(0, len(absent), batch_size), threads):
-                if not np.isfinite(pooled).all():
-                    raise InputError("The backbone gives NaN or infinity. Check its weights.")
-                found[batch] = pooled
-                cache.put({bytes(contents[i]): found[i].astype("<f4").tobytes() for i in batch})
-                advance(len(batch))
-    return found[row]
+    def _computed(self, indices: list[int]) -> Generator[Entry, None, None]:
+        """Run the backbone. Each thread decodes and runs whole batches, which is quicker than
+        splitting each layer."""
+        network, device = self.network, device_of(self.network)
+        settings = network.settings
+        size = GPU_BATCH if device.type != "cpu" else 1 if settings.top_patches else CPU_BATCH
+        size = 1 if settings.tokens == "ltmp" else size
+        backbone = fastest_backbone(network, len(indices) / self.threads)
+        paths = [Path(path) for path in self.photos.paths.gather(indices)]
+
+        def run(start: int) -> list[Entry]:
+            pixels = np.stack([settings.framing.pixels(p) for p in paths[start : start + size]])
+            return _entries(network, backbone, pixels)
+
+        with quiet_decoders():
+            for entries in ahead(run, range(0, len(paths), size), self.threads):
+                yield from entries
+
+
+@contextmanager
+def described(
+    network: ImageNetwork, photos: Photos, *, several_passes: bool = False
+) -> Iterator[DescribedPhotos]:
+    """Give the described photographs. With `several_passes`, the backbone runs only once on each
+    even if the cache cannot hold them all."""
+    on_mps = device_of(network.eval()).type == "mps"
+    threads = 1 if on_mps else min(torch.get_num_threads(), MAX_THREADS)
+    with FeatureCache(backbone_key(network), overflow=several_passes) as cache, one_thread():
+        yield DescribedPhotos(network, photos, cache, threads)
+
+
+def _entries(network: ImageNetwork, backbone: Backbone, pixels: np.ndarray) -> list[Entry]:
+    """Return the entries of a batch. Patches are stored in 16 bits, and only those with retina."""
+    chooses, entries = bool(network.settings.top_patches), []
+    for picture, values, lit, whole, bright in zip(pixels, *backbone(pixels), strict=True):
+        with np.errstate(over="ignore"):
+            values = values[lit > 0].astype(np.float16)
+        if not (np.isfinite(values).all() and np.isfinite(whole).all()):
+            raise InputError("The backbone gives NaN or infinity. Check its weights.")
+        quality = np.array([brightness(picture), sharpness(picture)] if chooses else [])
+        entry = {"values": values, "lit": lit, "whole": whole, "bright": bright, "quality": quality}
+        entries.append({name: np.ascontiguousarray(array) for name, array in entry.items()})
+    return entries
+
+
+def pooled_features(
+    network: ImageNetwork, photos: Photos, weight: np.ndarray | None = None
+) -> np.ndarray:
+    """Return the (N, L) float32 features, before they are standardised and masked.
+
+    `weight` is a masked head that chooses the patches in place of the network's own.
+    """
+    found = np.empty((len(photos), len(network.mask)), np.float32)
+    pool = network.pooling(weight)
+    with described(network, photos) as each:
+        for row, photo in zip(found, each, strict=True):
+            row[:] = pool(photo.patches)[0]
+    return found

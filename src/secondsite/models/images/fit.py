@@ -9,25 +9,34 @@ from torch import Tensor, nn
 
 from secondsite.data.photos.photos import Photos
 from secondsite.data.site import SiteFragment
+from secondsite.evidence.calibration import Calibration
 from secondsite.models.base import PlannedVisit
 from secondsite.models.calibration import (
     MIN_TUNE_PATIENTS,
     note_small_tune_part,
 )
+from secondsite.models.images.committee import Member, key_of, merge, weights_of
 from secondsite.models.images.features import pooled_features
+from secondsite.models.images.flags import TrainingSites
+from secondsite.models.images.member import fit_member
 from secondsite.models.images.model import Classifier
 from secondsite.models.images.network import ImageNetwork
 from secondsite.models.images.samples import PixelSamples, terms
 from secondsite.notices import notice
 from secondsite.storage.checkpoints import EpochFile
-from secondsite.training import Fragment, TensorSamples, Terms, tour
+from secondsite.training import Fragment, TensorSamples, Terms, Visit, tour
 from secondsite.training.objective import Objective
 
 
 def fit_classifier(model: Classifier, visit: PlannedVisit, checkpoint: EpochFile | None) -> None:
     """Train the head of a frozen backbone, or else the whole network."""
     network, settings, fragment = model.network, model.network.settings, visit.fragment
+    if settings.committee:
+        _add_member(model, fragment)
+        return
     prepare_for(model, fragment)
+    if not settings.frozen:
+        model.set_training_sites(TrainingSites())
     with ExitStack() as files:
         if settings.frozen:
             samples = _on_features(model, fragment)
@@ -46,6 +55,28 @@ def fit_classifier(model: Classifier, visit: PlannedVisit, checkpoint: EpochFile
             journey=model.journey,
             checkpoint=checkpoint,
         )
+
+
+def _add_member(model: Classifier, fragment: SiteFragment[Photos]) -> None:
+    """Fit a head to this fragment alone, and merge it into the model's, unless it is in there."""
+    task, train = model.card.outcome.task, fragment.train
+    member = Member(fragment.name, key_of(train), weights_of(task, train.labels))
+    if any(earlier.key == member.key for earlier in model.members):
+        return
+    if any(earlier.name == member.name for earlier in model.members):
+        notice(
+            f"The model already has a member named {member.name}, from other photographs or "
+            "labels. That one stays. To replace it, train the model afresh."
+        )
+    fit = fit_member(model.network, task, train)
+    total = np.sum([own.weights for own in (*model.members, member)], 0)
+    merge(model.network, fit, member.weights / total, first=not model.members)
+    model.members, model.unpruned = (*model.members, member), None
+    if model.network.settings.top_patches:
+        model.set_training_sites(model.training_sites.plus(fit.wholes))
+    model.card.calibration = (Calibration(),) * len(total)  # an earlier one no longer fits
+    visit = Visit(fragment.name, fragment.key, len(train), 0, 0)
+    model.journey = replace(model.journey, visits=(*model.journey.visits, visit))
 
 
 def prepare_for(model: Classifier, fragment: SiteFragment[Photos]) -> None:

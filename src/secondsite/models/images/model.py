@@ -23,7 +23,9 @@ from secondsite.models.calibration import TuneRows, calibrate_after_training
 from secondsite.models.card import Card, StoredCard
 from secondsite.models.images import channels
 from secondsite.models.images.architecture import Architecture, build
-from secondsite.models.images.features import pooled_features
+from secondsite.models.images.committee import Member, committee_supplement
+from secondsite.models.images.features import described, pooled_features
+from secondsite.models.images.flags import TrainingSites, flag_of
 from secondsite.models.images.network import ImageNetwork
 from secondsite.models.images.settings import (
     ImageSettings,
@@ -33,6 +35,7 @@ from secondsite.models.images.settings import (
 )
 from secondsite.models.options import LARGEST_SIZE, Penalties, TrainOptions
 from secondsite.models.torch_io import load_into, merged_visits, stored_tensors, training_settings
+from secondsite.notices import notice
 from secondsite.pruning.heads import LinearHead, linear_head
 from secondsite.storage.checkpoints import EpochFile
 from secondsite.storage.model_file import ModelFile
@@ -53,6 +56,9 @@ class Classifier(Averageable, Prunable, Exportable):
     card: Card
     journey: Journey = field(default_factory=Journey)
     unpruned: LinearHead | None = None  # the head before pruning, while the backbone is the same
+    members: tuple[Member, ...] = ()  # of the committee, if the head is one
+    training_sites: TrainingSites = field(default_factory=TrainingSites)
+    _flags: dict[bytes, int] = field(default_factory=dict)  # those found so far, by an image's hash
 
     @property
     def head(self) -> LinearHead:
@@ -110,23 +116,65 @@ class Classifier(Averageable, Prunable, Exportable):
         return PhotoReader(self.card.positive, by, self.card.outcome)
 
     def features(self, data: Photos) -> np.ndarray:
-        found, network = pooled_features(self.network, data), self.network
-        found -= network.centre.cpu().numpy()
-        found *= self.mask / network.spread.cpu().numpy()
-        return found
+        return self._standardised(pooled_features(self.network, data))
+
+    def features_under(self, data: Photos, head: LinearHead, mask: np.ndarray) -> np.ndarray | None:
+        if not self.network.settings.top_patches:
+            return None
+        return self._standardised(pooled_features(self.network, data, head.weight * mask))
+
+    def _standardised(self, pooled: np.ndarray) -> np.ndarray:
+        pooled -= self.network.centre.cpu().numpy()
+        pooled *= self.mask / self.network.spread.cpu().numpy()
+        return pooled
 
     def logits(self, data: Photos) -> np.ndarray:
-        return self.head(self.features(data))
+        """With detectors, the features can be many, so one photograph's are made at a time."""
+        if not self.network.settings.top_patches:
+            return self.head(self.features(data))
+        head, pool = self.head, self.network.pooling()
+        logits = np.empty((len(data), len(head.bias)))
+        with described(self.network, data) as each:
+            for row, name, photo in zip(logits, data.contents.tolist(), each, strict=True):
+                row[:] = head(self._standardised(pool(photo.patches).numpy()))[0]
+                self._flags[name] = flag_of(photo, self.training_sites)
+        return logits
+
+    def flags(self, data: Photos) -> np.ndarray | None:
+        if not self.network.settings.top_patches:
+            return None
+        names = data.contents.tolist()
+        if (unknown := np.array([name not in self._flags for name in names], bool)).any():
+            self.logits(data.select(unknown))
+        return np.array([self._flags[name] for name in names], np.uint8)
+
+    def set_training_sites(self, sites: TrainingSites) -> None:
+        """Take on where the training pictures lie. A backbone that changes leaves that unknown."""
+        self.training_sites, self._flags = sites, {}
+
+    @property
+    def fits_calibration(self) -> bool:
+        """A committee's members are calibrated by cross-fitting, on far more than a tune part."""
+        return not self.network.settings.committee
+
+    def describe(self) -> Supplement:
+        if not self.network.settings.committee:
+            return Supplement()
+        return committee_supplement(self.members, self.card.outcome)
 
     def settings(self) -> dict[str, object]:
         settings = self.network.settings
         shown = {k: v for k, v in asdict(settings).items() if k not in ("recipe", "framing")}
+        training = training_settings(settings.recipe, self.journey)
+        if settings.committee:
+            training = {"members": len(self.members)}
+            del shown["batch_size"]
         return {
             "model": f"{self.network.architecture.name}, with {len(self.mask):,} features",
             **({"event": self.card.positive} if self.card.positive else {}),
             "framing": settings.framing.words,
             **shown,
-            **training_settings(settings.recipe, self.journey),
+            **training,
         }
 
     def to_file(self) -> ModelFile:
@@ -134,8 +182,10 @@ class Classifier(Averageable, Prunable, Exportable):
         tensors = stored_tensors(network, self.journey)
         if self.unpruned:
             tensors |= {f"unpruned.{name}": array for name, array in vars(self.unpruned).items()}
+        if len(self.training_sites.radii):
+            tensors |= {f"sites.{name}": own for name, own in vars(self.training_sites).items()}
         details = _ClassifierDetails(
-            network.architecture, network.settings, self.journey.visits, self.card
+            network.architecture, network.settings, self.journey.visits, self.card, self.members
         )
         return ModelFile(self.kind, tensors, asdict(details))
 
@@ -147,13 +197,25 @@ class Classifier(Averageable, Prunable, Exportable):
         with torch.random.fork_rng([]):
             backbone = build(details.architecture, size)
             network = ImageNetwork(details.architecture, details.settings, backbone)
-            network.add_head(len(file.tensors["weights.mask"]), len(details.card.outcome.names))
+            width, outputs = len(file.tensors["weights.mask"]), len(details.card.outcome.names)
+            detectors = (
+                file.tensors["weights.loadings"].shape[1] if details.settings.top_patches else 0
+            )
+            network.add_head(width, outputs, detectors)
         journey = load_into(network.to(device), file, details.visits)
         if network.eval().width() != len(network.mask):
             raise ValueError("its head does not fit its backbone")
         before = file.group("unpruned")
         unpruned = linear_head(before["weight"], before["bias"]) if before else None
-        return cls(network, details.card, journey, unpruned)
+        sites = TrainingSites(**file.group("sites"))
+        if len(sites.radii) and sites.centres.shape != (
+            *sites.radii.shape,
+            width // (1 + detectors),
+        ):
+            raise ValueError("its training sites do not fit its backbone")
+        if any(len(member.weights) != outputs for member in details.members):
+            raise ValueError("its members do not fit its outcomes")
+        return cls(network, details.card, journey, unpruned, details.members, sites)
 
     @classmethod
     def check_options(cls, options: TrainOptions) -> None:
@@ -165,7 +227,7 @@ class Classifier(Averageable, Prunable, Exportable):
     @classmethod
     def preset_penalties(cls, options: TrainOptions) -> Penalties:
         recipe = base_recipe(is_frozen(options))
-        return Penalties(recipe.fisher, recipe.cmp, recipe.cmp_form)
+        return Penalties(recipe.fisher, recipe.cmp, recipe.cmp_form, optional=is_frozen(options))
 
     @classmethod
     def create(
@@ -176,6 +238,7 @@ class Classifier(Averageable, Prunable, Exportable):
 
         network, head = new_network(card, options)
         model = cls(network.to(device).eval(), card)
+        model._note_unused(options)
         if head:
             model.set_head(head)
             rows = TuneRows.of(first.tune, model.logits(first.tune))
@@ -203,7 +266,20 @@ class Classifier(Averageable, Prunable, Exportable):
             raise InputError(f"The --from model brings its own. Leave out {listed(other)}.")
         options.require_preset(own.preset)
         settings = with_frozen(own, given.frozen, network.backbone)
-        network.settings = replace(settings, recipe=options.applied_to(settings.recipe))
+        committee = settings.committee and options.anchored  # FedAvg averages a head of one shape
+        recipe = options.applied_to(settings.recipe)
+        network.settings = replace(settings, recipe=recipe, committee=committee)
+        self._note_unused(options)
+
+    def _note_unused(self, options: TrainOptions) -> None:
+        given = {"epochs": options.epochs, "fisher": options.fisher, "cmp": options.cmp}
+        unused = [f"--{name}" for name, value in given.items() if value is not None]
+        unused += ["--rounds"] if options.rounds > 1 else []
+        if unused and self.network.settings.committee:
+            notice(
+                f"The head is a committee, whose members are each fitted once and to the end, so "
+                f"it makes no use of {listed(unused)}."
+            )
 
     def check_sites(self, training: Sequence[SiteFragment], external: Sequence[Site]) -> None:
         """Every fragment must have images with different labels."""
@@ -244,3 +320,4 @@ class _ClassifierDetails:
     settings: ImageSettings
     visits: tuple[Visit, ...]
     card: StoredCard
+    members: tuple[Member, ...] = ()

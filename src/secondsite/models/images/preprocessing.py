@@ -38,7 +38,8 @@ class Preprocessing(nn.Module):
         The pixels are uint8 (B, S, S, 3). Without `local_contrast`, the mask is all ones.
         """
         x = pixels.permute(0, 3, 1, 2).float() / 255
-        x = _augmented(x) if self.training else x
+        if self.training:  # convolutions are quicker with the channels last, as the pixels came
+            x = _augmented(x).contiguous(memory_format=torch.channels_last)
         lit = torch.ones_like(x[:, :1])
         if self.local_contrast:
             # Subtract a blurred copy, which evens out the lighting. The blur covers only the

@@ -15,6 +15,7 @@ TokenMethod = Literal["tram", "ltmp"]
 DEFAULT_BACKBONE = "facebook/dinov2-small"
 PAPER_BACKBONE = "efficientnetv2_rw_m"
 CROSS_CAMERA_SIZE = 336
+TOP_SHARE = 16 / 576  # of a picture's patches, which each detector chooses
 
 
 @dataclass(frozen=True)
@@ -33,6 +34,9 @@ class ImageSettings:
     std: tuple[float, ...] = IMAGENET[1]
     tokens: TokenMethod | None = None
     token_share: float = 1.0  # the share kept, of patches at each cut (TRAM) or of FLOPs (LTMP)
+    committee: bool = False  # whether each site fits a head of its own, and they are averaged
+    top_patches: int = 0  # how many patches each detector chooses; with 0 there are no detectors
+    patch_taps: tuple[int, ...] = ()  # the blocks whose patches they read, as many as `taps`
 
 
 # A frozen head is a convex problem with a prior, so it runs to its end with no early stop.
@@ -52,6 +56,12 @@ def is_frozen(options: TrainOptions) -> bool:
     if options.backbone.frozen is not None:
         return options.backbone.frozen
     return options.backbone.backbone is None and options.preset != "paper"
+
+
+def is_committee(options: TrainOptions) -> bool:
+    """Return whether a new model's head is a committee. Penalties need one that is trained on."""
+    penalties = options.fisher, options.cmp, options.cmp_form
+    return is_frozen(options) and options.trains and penalties == (None, None, None)
 
 
 def base_recipe(frozen: bool) -> Recipe:
@@ -78,6 +88,7 @@ def with_frozen(settings: ImageSettings, frozen: bool | None, backbone: nn.Modul
     return replace(
         settings,
         frozen=frozen,
+        committee=False,
         recipe=replace(recipe, seed=old.seed),
         batch_size=usual.batch_size,
         ridge=usual.ridge,
@@ -92,13 +103,19 @@ def preset_for(preset: str, framing: Framing, frozen: bool, attention: bool) -> 
     recipe = replace(_TUNED, learning_rate=rate, weight_decay=decay)
     if preset == "paper":
         return ImageSettings(preset, replace(recipe, epochs=50, patience=50), framing, batch_size=8)
+    # A small tune part's loss is noisy, and would otherwise stop training before it has got going.
+    steadied = replace(recipe, averaging=1.0, min_epochs=10)
     rate = 2e-5 if attention else 1e-3
-    return ImageSettings(preset, replace(recipe, learning_rate=rate, weight_decay=0.01), framing)
+    return ImageSettings(preset, replace(steadied, learning_rate=rate, weight_decay=0.01), framing)
 
 
-def with_cross_camera_defaults(settings: ImageSettings) -> ImageSettings:
+def with_cross_camera_defaults(settings: ImageSettings, patches: int) -> ImageSettings:
     """Add the settings that help the default backbone with another camera.
 
-    The trials that chose them are in docs/results/photographs.md.
+    `patches` is their number in a picture. The trials that chose them are in
+    docs/results/photographs.md.
     """
-    return replace(settings, taps=(7, 9), local_contrast=True)
+    settings = replace(settings, taps=(7, 9), local_contrast=True)
+    if not settings.committee:
+        return settings
+    return replace(settings, patch_taps=(5, 7), top_patches=max(1, round(TOP_SHARE * patches)))

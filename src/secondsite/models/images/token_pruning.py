@@ -24,6 +24,7 @@ class Tokens(NamedTuple):
     alive: Tensor  # 1 until it is dropped or merged into another, and then 0
     score: Tensor  # TRAM's score, summed over the blocks so far
     work: Tensor  # (B,) LTMP's multiplications so far
+    tapped: tuple[Tensor, ...] = ()  # (B, N, C) each, the tokens as they were after earlier blocks
 
     def mean(self, x: Tensor, weight: Tensor, prefix: int) -> Tensor:
         """Return the (B, C) weighted mean of `x`, without its first `prefix` tokens."""
@@ -32,9 +33,10 @@ class Tokens(NamedTuple):
 
     def take(self, places: Tensor) -> "Tokens":
         """Keep only the tokens at these (B, M) indices."""
-        x = self.x.gather(1, places[..., None].expand(-1, -1, self.x.shape[-1]))
+        wide = places[..., None].expand(-1, -1, self.x.shape[-1])
+        x, *tapped = (part.gather(1, wide) for part in (self.x, *self.tapped))
         size, lit, alive, score = (part.gather(1, places) for part in self[1:5])
-        return Tokens(x, size, lit, alive, score, self.work)
+        return Tokens(x, size, lit, alive, score, self.work, tuple(tapped))
 
 
 def embed(vit: Any, x: Tensor, lit: Tensor) -> Tokens:
@@ -157,7 +159,7 @@ class Ltmp(Reducer):
         lit = (lit * (1 - merges)).scatter_add(1, partner, lit * merges) * survives
         left = alive * (1 - merges) * survives
         work = tokens.work + self._work(alive.sum(1), left.sum(1))
-        tokens = Tokens(x, size, lit, left, tokens.score, work)
+        tokens = Tokens(x, size, lit, left, tokens.score, work, tokens.tapped)
         if self.compact and len(x) == 1:  # in a batch, images keep different numbers of tokens
             return tokens.take((left[0] > 0.5).nonzero().T)
         return tokens

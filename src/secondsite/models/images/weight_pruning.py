@@ -12,6 +12,7 @@ from torch.nn.utils import prune
 from secondsite.data.photos.photos import Photos
 from secondsite.errors import InputError
 from secondsite.models.images.fit import pixel_objective
+from secondsite.models.images.flags import TrainingSites
 from secondsite.models.images.model import Classifier
 from secondsite.models.images.network import ImageNetwork
 from secondsite.models.images.samples import PixelSamples, terms
@@ -46,7 +47,8 @@ def prune_and_fine_tune(
     penalties, except that LTMP learns only its thresholds.
     """
     network, model.unpruned = model.network, None
-    own = network.settings
+    own = network.settings = replace(network.settings, committee=False)
+    model.set_training_sites(TrainingSites())
     paper = preset_for("paper", own.framing, False, has_attention(network.backbone))
     recipe = replace(paper.recipe, fisher=0.0, epochs=epochs)
     zeroed = []

@@ -1,0 +1,142 @@
+"""Learn detectors of lesions from a site's photographs, with or without masks.
+
+A detector is Fisher's linear discriminant between some patches and ordinary ones: Σ⁻¹(m − m₀),
+where Σ is the covariance of all patches. It is made once for each fold of the cross-fitting,
+without that fold's patients, and once from all the patients. In shapes, F counts these fits, of
+which the last is that of all patients. N counts the photographs, K the outcomes and D the values
+of a patch.
+"""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+import numpy as np
+import torch
+
+from secondsite.data.photos.decoding import quiet_decoders
+from secondsite.data.photos.lesions import lesion_share
+from secondsite.models.images.features import DescribedPhotos
+from secondsite.models.images.patches import ON_RETINA, retina_mean
+
+SHRINKAGE = 5.0  # Σ gains this many times its own diagonal, which helps with another camera
+COVARIANCE_PATCHES = 40_000  # about so many estimate Σ
+FEWEST_IMAGES = 5  # with an outcome and without it, or with a kind of mask, to make its detector
+MASKS = -1  # the source of a detector that was learned from masks
+
+
+@dataclass(frozen=True)
+class Detectors:
+    """M detectors, in each of the F fits."""
+
+    weights: np.ndarray  # (F, M, D)
+    ordinary: np.ndarray  # (F, M, D) the mean patch m₀, at which a detector's score counts as 0
+    source: np.ndarray  # (M,) the outcome from whose labels each was learned, or MASKS
+
+
+@dataclass(frozen=True)
+class Survey:
+    """What a first pass over a site's photographs finds."""
+
+    wholes: np.ndarray  # (N, D) the features of the whole pictures
+    means: np.ndarray  # (N, D) the mean patch of each
+    covariance: np.ndarray  # (D, D) of all patches; empty if the network chooses none
+
+
+def survey(site: DescribedPhotos) -> Survey:
+    wholes, means, sample, rng = [], [], [], np.random.default_rng(0)
+    count = -(-COVARIANCE_PATCHES // len(site.photos))
+    for values, lit, whole in (photo.patches for photo in site):
+        wholes.append(whole[0].double().numpy())
+        means.append(retina_mean(values, lit)[0].double().numpy())
+        inside = values[lit > ON_RETINA].numpy()
+        sample.append(inside[rng.permutation(len(inside))[:count]])
+    patches, covariance = np.concatenate(sample), np.empty((0, 0))
+    if len(patches):
+        patches -= patches.mean(0)
+        covariance = (patches.T @ patches).astype(float) / len(patches)
+    return Survey(np.stack(wholes), np.stack(means), covariance)
+
+
+def learn_detectors(site: DescribedPhotos, seen: Survey, used: np.ndarray) -> Detectors:
+    """Return a detector of bright and of dark lesions for each outcome, and one for each kind of
+    mask. `used` is (F, N), and says which photographs each fit may learn from."""
+    labels, covariance = site.photos.labels, seen.covariance
+    fits, width = len(used), seen.means.shape[1]
+    if not covariance.any():
+        none = np.empty((fits, 0, width))
+        return Detectors(none, none, np.empty(0, int))
+    spread = covariance.diagonal() + 1e-6 * covariance.diagonal().mean()
+    inverse = np.linalg.inv(covariance + SHRINKAGE * np.diag(spread))
+    (outcomes,) = np.nonzero(
+        np.minimum((labels == 1).sum(0), (labels == 0).sum(0)) >= FEWEST_IMAGES
+    )
+
+    def mean_picture(chosen: np.ndarray) -> np.ndarray:
+        weights = used[:, None] & chosen.T
+        return weights @ seen.means / weights.sum(2, keepdims=True).clip(1)
+
+    ill, well = (mean_picture(labels[:, outcomes] == value) for value in (1, 0))
+    suspects, marked = _Means(fits, 2 * len(outcomes), width), _marked_patches(site, used, width)
+    _add_suspects(suspects, site, (ill - well) @ inverse, labels[:, outcomes] == 1, used)
+    everyone = mean_picture(np.ones((len(labels), 1), bool))
+    ordinary = np.concatenate([well.repeat(2, 1), everyone.repeat(marked.counts.shape[1], 1)], 1)
+    sums, counts = (
+        np.concatenate(pair, 1)
+        for pair in ((suspects.sums, marked.sums), (suspects.counts, marked.counts))
+    )
+    weights = (sums / counts.clip(1)[..., None] - ordinary) @ inverse * (counts > 0)[..., None]
+    # Each score gets a variance of 1 among all patches, so that those of the folds are comparable.
+    weights /= np.sqrt(((weights @ covariance) * weights).sum(2, keepdims=True)).clip(1e-12)
+    source = np.r_[outcomes.repeat(2), np.full(marked.counts.shape[1], MASKS)]
+    found = counts[-1] > 0
+    return Detectors(weights[:, found], ordinary[:, found], source[found])
+
+
+class _Means:
+    """The sums and the counts of several sets of patches, in each fit."""
+
+    def __init__(self, fits: int, sets: int, width: int) -> None:
+        self.sums, self.counts = np.zeros((fits, sets, width)), np.zeros((fits, sets))
+
+    def add(self, fits: np.ndarray | int, which: int, patches: np.ndarray) -> None:
+        self.sums[fits, which] += patches.sum(0)
+        self.counts[fits, which] += len(patches)
+
+
+def _add_suspects(
+    means: _Means, site: DescribedPhotos, first: np.ndarray, ill: np.ndarray, used: np.ndarray
+) -> None:
+    """Add the most suspicious patches of each photograph that has an outcome, the dark ones and
+    the bright ones apart. `first` is (F, K, D), the discriminant of the mean patches."""
+    detectors, count = torch.from_numpy(first).float(), site.network.settings.top_patches
+    for photo, has, fits in zip(site, ill, used.T, strict=True):
+        values, (own,) = photo.patches.values[0].numpy(), np.nonzero(fits)
+        for outcome in np.flatnonzero(has).tolist():
+            highest = photo.patches.highest(detectors[own, outcome], count)[0].numpy()
+            for fit, chosen in zip(own.tolist(), highest, strict=True):
+                bright = photo.bright[chosen]
+                means.add(fit, 2 * outcome, values[chosen[~bright]])
+                means.add(fit, 2 * outcome + 1, values[chosen[bright]])
+
+
+def _marked_patches(site: DescribedPhotos, used: np.ndarray, width: int) -> _Means:
+    """Return the means of the patches that touch a lesion, for each kind of mask."""
+    masks, framing = site.photos.masks.to_list(), site.network.settings.framing
+    kinds = [kind for own in masks for kind in {mask["kind"] for mask in own}]
+    kinds = sorted(kind for kind in set(kinds) if kinds.count(kind) >= FEWEST_IMAGES)
+    means = _Means(len(used), len(kinds), width)
+    if not kinds:
+        return means
+    step = site.network.backbone.patch_embed.patch_size[0]
+    for photo, path, own, fits in zip(site, site.photos.paths, masks, used.T, strict=True):
+        if not own:
+            continue
+        with quiet_decoders():
+            picture, box = framing.open(Path(path))
+            for which, kind in enumerate(kinds):
+                files = [Path(mask["path"]) for mask in own if mask["kind"] == kind]
+                lesions = torch.from_numpy(lesion_share(files, picture, framing, box))
+                touched = torch.nn.functional.max_pool2d(lesions[None], step).flatten(1) > 0
+                touched &= photo.patches.lit > ON_RETINA
+                means.add(fits, which, photo.patches.values[touched].numpy())
+    return means

@@ -1,0 +1,41 @@
+"""Flag photographs that a model should not judge. docs/results/photographs.md has the rates."""
+
+from dataclasses import dataclass, field
+from typing import Self
+
+import numpy as np
+
+from secondsite.data.predictions.flags import BLURRED, DARK, UNFAMILIAR
+from secondsite.models.images.features import Described
+
+DARKEST, SOFTEST = 25.0, 0.48  # the least brightness and sharpness, as `quality` measures them
+FURTHEST = 2.9  # times the median distance of a training site's pictures from their mean
+
+
+@dataclass(frozen=True)
+class TrainingSites:
+    """Where the whole pictures of each of S training sites lie among the backbone's features."""
+
+    centres: np.ndarray = field(default_factory=lambda: np.empty((0, 0)))  # (S, D)
+    radii: np.ndarray = field(default_factory=lambda: np.empty(0))  # (S,)
+
+    def plus(self, wholes: np.ndarray) -> Self:
+        """Add a site, from the (N, D) features of its pictures."""
+        centre = wholes.mean(0)
+        radius = np.median(np.linalg.norm(wholes - centre, axis=1))
+        return type(self)(np.array([*self.centres, centre]), np.r_[self.radii, radius])
+
+    def is_far(self, whole: np.ndarray) -> bool:
+        if not len(self.radii):
+            return False
+        return bool((np.linalg.norm(self.centres - whole, axis=1) > FURTHEST * self.radii).all())
+
+
+def flag_of(photo: Described, sites: TrainingSites) -> int:
+    """Return the first reason not to judge the photograph, or 0 if there is none."""
+    brightness, sharpness = photo.quality
+    if brightness < DARKEST:
+        return DARK
+    if sharpness < SOFTEST:
+        return BLURRED
+    return UNFAMILIAR if sites.is_far(photo.patches.whole[0].numpy()) else 0

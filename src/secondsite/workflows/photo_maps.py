@@ -1,0 +1,65 @@
+"""The maps that `explain` draws of one photograph: the patch scores, or else Grad-CAM."""
+
+from collections import defaultdict
+from dataclasses import dataclass
+
+import numpy as np
+
+from secondsite.models.images.grad_cam import grad_cam
+from secondsite.models.images.model import Classifier
+from secondsite.models.images.network import ImageNetwork
+from secondsite.models.images.patch_scores import PatchScores, patch_scores
+from secondsite.pruning.heads import LinearHead
+
+
+@dataclass(frozen=True)
+class Stage:
+    """A model with a masked head: as it is, or as it was before pruning."""
+
+    model: Classifier
+    head: LinearHead
+
+    def logit(self, output: int) -> LinearHead:
+        """Return the head of one output's calibrated logit.
+
+        A softmax sees only how a class's logit differs from the others, so their mean is taken off.
+        """
+        card = self.model.card
+        intercept, slope = np.array([(c.intercept, c.slope) for c in card.calibration]).T
+        both = np.c_[slope[:, None] * self.head.weight, intercept + slope * self.head.bias]
+        own = both[[output]] - (both.mean(0) if card.outcome.task == "classes" else 0)
+        return LinearHead(own[:, :-1], own[:, -1])
+
+
+@dataclass(frozen=True)
+class Maps:
+    """The (S, S) maps of one picture by their keys, with the last stage's patch scores."""
+
+    heat: dict[str, np.ndarray]
+    scores: PatchScores | None
+
+
+def maps_of(stages: dict[str, Stage], pixels: np.ndarray, output: int) -> Maps:
+    """Return each stage's map. Stages that share a backbone share its pass."""
+    shared: dict[ImageNetwork, dict[str, Stage]] = defaultdict(dict)
+    for name, stage in stages.items():
+        shared[stage.model.network][name] = stage
+    heat: dict[str, np.ndarray] = {}
+    scores = None
+    for network, named in shared.items():
+        if not network.settings.top_patches:
+            rows = [stage.logit(output).weight[0] for stage in named.values()]
+            heat |= dict(zip(named, grad_cam(network, pixels, rows), strict=True))
+            continue
+        heads = [(stage.head.weight, stage.logit(output)) for stage in named.values()]
+        for name, scores in zip(named, patch_scores(network, pixels, heads), strict=True):
+            heat[name] = _on_pixels(scores.chosen + scores.whole, network)
+    if scores:
+        heat["chosen"] = _on_pixels(scores.chosen, network)
+    return Maps(heat, scores)
+
+
+def _on_pixels(scores: np.ndarray, network: ImageNetwork) -> np.ndarray:
+    """Spread each positive score over its patch. A margin that no patch covers stays empty."""
+    large = np.kron(scores.clip(0), np.ones(network.backbone.patch_embed.patch_size))
+    return np.pad(large, (0, network.settings.framing.size - len(large)))
