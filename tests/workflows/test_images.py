@@ -264,7 +264,7 @@ def test_the_default_finds_real_lesions_from_image_labels(real_data, tmp_path):
     assert run.metrics["settings"]["model"] == "facebook/dinov2-small, with 2,304 features"
     few = describe_site(lesions, filter={"image": masked["image"][:3].to_list()})
     shares = secondsite.explain(run.model, few, tmp_path / "maps").shares
-    assert shares["chosen"].mean() > 2 * shares["even"].mean()
+    assert shares["model"].mean() > 2 * shares["even"].mean()
     marked = [
         np.asarray(Image.open(p).convert("L")) > 127 for p in lesions.glob("masks/IDRiD_01_[!O]*")
     ]

@@ -23,7 +23,8 @@ class MapMethod:
             "before": f"{self.map_name} before pruning",
             "after": f"{self.map_name} after pruning",
             "model": self.map_name,
-            "chosen": "The chosen patches alone",
+            "whole": "The whole picture's term",
+            "both": "Both terms together",
             "centre_blob": "A blob in the centre",
             "even": "Spread evenly over the retina",
         }
@@ -38,7 +39,7 @@ GRAD_CAM = MapMethod(
 )
 PATCH_SCORES = MapMethod(
     "Patch scores",
-    "The map of patch scores",
+    "The chosen patches' map",
     "The model's logit is a baseline plus the scores of the patches, so the maps are the model and "
     "no approximation of it. Each patch scores as a part of the whole picture, and the most "
     "suspicious score again as chosen patches. The backbone lets a patch see the rest of the "
@@ -84,10 +85,13 @@ def lesion_summary(method: MapMethod, measures: Mapping[str, Estimate]) -> str:
     verdict = "not clearly more"
     if gain.excludes(0):
         verdict = "clearly more" if (gain.value or 0) > 0 else "clearly less"
-    return (
+    text = (
         f"{method.maps[key]} puts {_percent(measures[key]).text}% of its saliency on lesions, "
         f"{verdict} than the {_percent(measures['centre_blob']).text}% of a blob in the centre."
     )
+    if both := measures.get("both"):
+        text += f" With the whole picture's term added, the share is {_percent(both).text}%."
+    return text
 
 
 def gallery_section(method: MapMethod, figures: list[Figure], total: int) -> Section:

@@ -173,6 +173,7 @@ def _mapped(
                 tiles += [
                     (pictures.with_heat_map(pixels, heat), method.maps[key])
                     for key, heat in maps.heat.items()
+                    if key != "both"
                 ]
                 strips[index] = pictures.sheet(tiles, len(tiles), pictures.PANEL_SIDE)
                 if maps.scores:

@@ -40,7 +40,11 @@ class Maps:
 
 
 def maps_of(stages: dict[str, Stage], pixels: np.ndarray, output: int) -> Maps:
-    """Return each stage's map. Stages that share a backbone share its pass."""
+    """Return each stage's map. Stages that share a backbone share its pass.
+
+    With patch scores, that is the map of the chosen patches. The last stage also gets the map of
+    the whole picture's term, and that of both terms together.
+    """
     shared: dict[ImageNetwork, dict[str, Stage]] = defaultdict(dict)
     for name, stage in stages.items():
         shared[stage.model.network][name] = stage
@@ -53,9 +57,10 @@ def maps_of(stages: dict[str, Stage], pixels: np.ndarray, output: int) -> Maps:
             continue
         heads = [(stage.head.weight, stage.logit(output)) for stage in named.values()]
         for name, scores in zip(named, patch_scores(network, pixels, heads), strict=True):
-            heat[name] = _on_pixels(scores.chosen + scores.whole, network)
+            heat[name] = _on_pixels(scores.chosen, network)
     if scores:
-        heat["chosen"] = _on_pixels(scores.chosen, network)
+        heat["whole"] = _on_pixels(scores.whole, network)
+        heat["both"] = _on_pixels(scores.chosen + scores.whole, network)
     return Maps(heat, scores)
 
 

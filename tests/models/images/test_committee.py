@@ -169,7 +169,7 @@ def test_the_patch_scores_add_up_to_the_logit_and_lie_on_lesions(pruned, clinics
     both = scores.join(secondsite.predict(run.model, clinics[2]).predictions, on="id")
     assert len(both) == 4
     np.testing.assert_allclose(expit(both["score"]), both["risk"], atol=1e-4)
-    assert maps.shares["chosen"].mean() > 5 * maps.shares["even"].mean()
+    assert maps.shares["after"].mean() > 5 * maps.shares["even"].mean()
     assert "Grad-CAM" not in maps.gallery.read_text()
 
 
