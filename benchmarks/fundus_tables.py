@@ -1,10 +1,9 @@
 """The pruning paper's claim, on fine-tuned ResNet-18s and on the default model, across sites.
 
-    python benchmarks/fundus_tables.py RAHIM ODIR OUT [default] [resnet]
+    python benchmarks/fundus_tables.py RAHIM OUT [default] [resnet]
 
-A finished run in OUT is not repeated. Of ODIR, only the patients whose id is a multiple of five are
-used. An interval resamples both the patients and the three seeds, with the same patients for the
-pruned and the unpruned model.
+A finished run in OUT is not repeated. An interval resamples both the patients and the three seeds,
+with the same patients for the pruned and the unpruned model.
 """
 
 import json
@@ -13,18 +12,17 @@ from pathlib import Path
 
 import numpy as np
 import polars as pl
-from common import no_figures, odir_site, rahim_site, real_data, scan_once
+from common import no_figures, rahim_site, real_data, scan_once
 from sklearn.metrics import average_precision_score, roc_auc_score
 
 import secondsite
 
 no_figures()
 scan_once()
-out, SEEDS, RESAMPLES = Path(sys.argv[3]), range(3), 300
+out, SEEDS, RESAMPLES = Path(sys.argv[2]), range(3), 500
 SITES = {
     "idrid": secondsite.describe_site(real_data("fundus/idrid"), positive=">=2"),
     "rahim": rahim_site(sys.argv[1], out),
-    "odir": odir_site(sys.argv[2], out, "odir", lambda patient: patient % 5 == 0),
 }
 MODELS = {"default": {}, "resnet": {"backbone": "resnet18.a1_in1k", "epochs": 50}}
 
@@ -86,7 +84,7 @@ def of_method(metrics, method, site):
     return f"{method} {kept:.0%} {100 * (after - before):+z.1f}"
 
 
-for model in sys.argv[4:] or MODELS:
+for model in sys.argv[3:] or MODELS:
     each, rng = [], np.random.default_rng(0)
     for home in ("idrid", "rahim"):
         metrics, runs = zip(*(pruned(model, home, seed) for seed in SEEDS), strict=True)
@@ -99,4 +97,4 @@ for model in sys.argv[4:] or MODELS:
             slope = np.mean([own["sites"][site]["slope"]["value"] for own in metrics])
             row = model, f"{home} → {site}", f"{before:.3f}", cell(each[-1]), *methods
             print(*row, f"slope {slope:.2f}", sep=" | ", flush=True)
-    print(model, "the mean of the four", cell(np.mean(each, 0)), sep=" | ", flush=True)
+    print(model, "the mean of both", cell(np.mean(each, 0)), sep=" | ", flush=True)
