@@ -24,5 +24,5 @@ $(BIN)/python:
 	touch $@
 
 .venv/installed-all: pyproject.toml | $(BIN)/python
-	$(BIN)/python -m pip install --editable '.[federated,images,onnx,dev]'
+	$(BIN)/python -m pip install --editable '.[federated,images,onnx,stats,dev]'
 	touch $@ .venv/installed

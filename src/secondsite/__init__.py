@@ -17,6 +17,7 @@ if TYPE_CHECKING:
     from secondsite.studies.run import study
     from secondsite.workflows.datasets import download, simulate
     from secondsite.workflows.demo import demo
+    from secondsite.workflows.describe import describe
     from secondsite.workflows.explain import explain
     from secondsite.workflows.export import export
     from secondsite.workflows.follow import follow
@@ -37,6 +38,7 @@ __all__ = [
     "__version__",
     "crossvalidate",
     "demo",
+    "describe",
     "describe_site",
     "download",
     "explain",
@@ -63,6 +65,7 @@ _HOMES = {
     "MagnitudePruner": "pruning.baselines",
     "crossvalidate": "studies.crossvalidate",
     "demo": "workflows.demo",
+    "describe": "workflows.describe",
     "describe_site": "runs.sources",
     "download": "workflows.datasets",
     "explain": "workflows.explain",

@@ -6,8 +6,9 @@ from builders import cohort, first_stays, read_site, records, write
 import secondsite
 from secondsite import InputError, describe_site
 from secondsite.data.site import shared_units
-from secondsite.data.stays.large import chunks, shards
+from secondsite.data.stays.large import shards
 from secondsite.data.stays.reader import StayReader
+from secondsite.data.tables import chunks
 from secondsite.notices import keep_notices, kept_notices
 
 ONE = cohort(200).drop("site")

@@ -7,8 +7,9 @@ from builders import first_stays, records, write
 import secondsite
 from secondsite import InputError
 from secondsite.data.stays import mapped
-from secondsite.data.stays.large import cache, chunks, merging, shards
+from secondsite.data.stays.large import cache, merging, shards
 from secondsite.data.stays.reader import StayReader
+from secondsite.data.tables import chunks
 from secondsite.notices import keep_notices, kept_notices
 
 

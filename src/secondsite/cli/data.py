@@ -55,7 +55,7 @@ def inspect(
 ) -> None:
     """Show how sites are read, and how they differ.
 
-    For a table whose columns it does not know, it prints a site.toml to start from.
+    For tables whose columns it does not know, it prints a site.toml to start from.
     """
     try:
         found = secondsite.inspect(sites, positive=positive, out=out)
@@ -66,3 +66,19 @@ def inspect(
         cause = str(error).replace("`secondsite inspect` prints one to start from", _PRINTED)
         raise secondsite.InputError(cause) from None
     show_sections(found.sections)
+
+
+def describe(
+    site: Annotated[
+        Path,
+        Argument(metavar="SITE", help="A folder of tables, one table, or mimic3, mimic4 or eicu."),
+    ],
+    encoding: Annotated[
+        str | None, Option(metavar="NAME", help="The encoding of text files that are not UTF-8.")
+    ] = None,
+) -> None:
+    """Print a site.toml to save and edit.
+
+    For MIMIC-III, MIMIC-IV and eICU it is the shipped description, and otherwise a draft.
+    """
+    echo(secondsite.describe(site, encoding=encoding).encode())  # UTF-8, as TOML must be

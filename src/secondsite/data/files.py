@@ -12,6 +12,7 @@ from pathlib import Path
 
 from secondsite.errors import InputError
 
+GZIP = b"\x1f\x8b"  # the first bytes of a gzipped file
 MAX_MEMBERS = 1_000_000
 MAX_BYTES = 4 * 2**30  # unpacked, of one table or of all the files of a site
 
@@ -47,7 +48,7 @@ def read_bytes(path: Path) -> bytes:
         raise InputError(f"{path} is not a file. Name the table itself.")
     require_bytes(path, path.stat().st_size)
     content = path.read_bytes()
-    if not content.startswith(b"\x1f\x8b"):
+    if not content.startswith(GZIP):
         return content
     try:
         with gzip.open(path) as packed:
@@ -56,7 +57,11 @@ def read_bytes(path: Path) -> bytes:
                 require_bytes(path, size := size + len(block))
         return gzip.decompress(content)
     except (gzip.BadGzipFile, EOFError, zlib.error) as error:
-        raise InputError(f"{path} is damaged or cut short ({error}). Copy it again.") from None
+        raise damaged_gzip(path, error) from None
+
+
+def damaged_gzip(path: Path, error: Exception) -> InputError:
+    return InputError(f"{path} is damaged or cut short ({error}). Copy it again.")
 
 
 @contextmanager

@@ -11,9 +11,10 @@ import polars as pl
 
 from secondsite.data.places import PART_MARK
 from secondsite.data.site import MAX_SITES, D, Site
-from secondsite.data.stays.description import Bounds, Description
+from secondsite.data.stays.description import Description
 from secondsite.data.stays.large.deferred_errors import NothingLeft
 from secondsite.data.stays.raw import RawStays
+from secondsite.data.stays.settings import Bounds
 from secondsite.data.tables.labels import canonical
 from secondsite.data.tables.names import in_one_case
 from secondsite.errors import InputError, listed

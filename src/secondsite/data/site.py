@@ -105,6 +105,10 @@ class Data(ABC):
     def warn_of_leaks(self, site: str) -> None:
         """Give a notice for each input that seems to give the label away."""
 
+    def unjudged(self) -> dict[str, np.ndarray]:
+        """Return the masks of the units that cannot be judged whatever their outcome, by reason."""
+        return {}
+
     @abstractmethod
     def unit_labels(self) -> np.ndarray:
         """Return (units, K) labels: 1 if any row of the unit has the outcome, or NaN if unknown."""

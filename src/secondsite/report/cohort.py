@@ -35,14 +35,17 @@ class Participants:
 
     flow: Sequence[Step] = field(default_factory=list)  # from the files up to the scored parts
     characteristics: Characteristics | None = None
+    counts_unlabelled: bool = False  # whether `flow` has already left out those with no outcome
 
 
-def scoring_flow(validation: Validation) -> list[Step]:
-    """Return the last steps of the flow, from the patients of each role to those scored."""
-    steps = []
+def whole_flow(validation: Validation, participants: Participants) -> list[Step]:
+    """Return the flow with its last steps, from the patients of each role to those scored."""
+    steps = list(participants.flow)
     for role in dict.fromkeys(site.role for site in validation.sites):
         counts = total_counts([s.evidence.counts for s in validation.sites if s.role == role])
-        lost = {"no outcome": counts.patients_without_label}
+        lost = {
+            "no outcome": 0 if participants.counts_unlabelled else counts.patients_without_label
+        }
         lost["no score" if validation.is_score else "no risk"] = counts.patients_without_risk
         lines = {"To be scored": counts.patients + sum(lost.values())} if any(lost.values()) else {}
         lines |= {f"Left out: {reason}": count for reason, count in lost.items() if count}
@@ -54,7 +57,7 @@ def scoring_flow(validation: Validation) -> list[Step]:
 def cohort_section(validation: Validation, participants: Participants) -> Section:
     rows: list[Row] = [
         [step.what, step.data, counted(step.count, step.unit)]
-        for step in (*participants.flow, *scoring_flow(validation))
+        for step in whole_flow(validation, participants)
     ]
     note = "Each exclusion is counted once, under the first reason that applies."
     tables = [ReportTable("flow", "Flow of participants", ["Step", "Data", "Number"], rows, note)]

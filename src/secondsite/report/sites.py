@@ -1,5 +1,6 @@
 """The sections that describe each site's data, and how the sites differ."""
 
+import json
 from collections.abc import Iterable, Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -8,8 +9,10 @@ import numpy as np
 
 from secondsite.data import splits
 from secondsite.data.site import Site
+from secondsite.data.stays.pairing import Pair, likely_pairs
 from secondsite.data.stays.profile import Profile, Shift
 from secondsite.data.stays.stays import Stays
+from secondsite.data.stays.units import toml_key
 from secondsite.errors import listed
 from secondsite.evidence.outcome import Outcome
 from secondsite.evidence.subgroups import SMALLEST_COUNT
@@ -150,10 +153,28 @@ def shift_section(shifts: Sequence[Shift], unit: str) -> Section:
 
 def _unshared(shifts: Sequence[Shift]) -> list[str]:
     """Point out variables that only one site has, which are often one variable under two names."""
-    own: dict[str, list[str]] = {}
+    own: dict[str, list[Profile]] = {}
     for shift in shifts:
-        if len(sites := [site for site, profile in shift.profiles.items() if profile]) == 1:
-            own.setdefault(sites[0], []).append(shift.name)
-    each = " ".join(f"Only {site} measures {listed(names, 12)}." for site, names in own.items())
+        if len(sites := [(site, one) for site, one in shift.profiles.items() if one]) == 1:
+            own.setdefault(sites[0][0], []).append(sites[0][1])
+    each = " ".join(
+        f"Only {site} measures {listed((one.name for one in found), 12)}."
+        for site, found in own.items()
+    )
     fix = "If any of these are the same variable, give them one name under [rename] in site.toml."
-    return [f"{each} {fix}"] if len(own) > 1 else []
+    if len(own) < 2:
+        return []
+    first, *others = (site for site in shifts[0].profiles if site in own)
+    pairs = likely_pairs(own[first], own[others[0]]) if len(shifts[0].profiles) == 2 else []
+    return [f"{each} {fix}", *(_proposal(pair, others[0], first) for pair in pairs)]
+
+
+def _proposal(pair: Pair, site: str, first: str) -> str:
+    key, why = toml_key(pair.own), "names and values" if pair.by_name else "values alone"
+    text = (
+        f"By their {why}, {pair.own} at {site} may be {pair.other} at {first}. If so, write "
+        f"{key} = {json.dumps(pair.other, ensure_ascii=False)} under [rename] at {site}"
+    )
+    if not (change := pair.conversion):
+        return f"{text}."
+    return f'{text}, and {key} = "{change.old} to {change.new}" under [units].'

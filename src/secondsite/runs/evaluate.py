@@ -24,7 +24,7 @@ from secondsite.evidence.validation import MOST_APART, EvaluatedSite, Role, Vali
 from secondsite.models.base import Learner, Model, Supplement
 from secondsite.models.card import Card
 from secondsite.notices import kept_notices
-from secondsite.report.cohort import scoring_flow
+from secondsite.report.cohort import whole_flow
 from secondsite.report.page import Section
 from secondsite.report.sample_size import needed_at
 from secondsite.report.sites import shift_section
@@ -149,7 +149,7 @@ def write_report(out: Path, validation: Validation, extras: Extras, force: bool)
         "simulated": simulated,
         "subgroups": {site.name: site.evidence.subgroups for site in sites},
         "comparisons": {site.name: site.comparison for site in sites if site.comparison},
-        "flow": [*extras.participants.flow, *scoring_flow(validation)],
+        "flow": whole_flow(validation, extras.participants),
         "sample_size": _sample_sizes(validation),
         **extras.metrics,
         "settings": settings,

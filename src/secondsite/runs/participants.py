@@ -6,7 +6,6 @@ from pathlib import Path
 
 import numpy as np
 
-from secondsite.data import splits
 from secondsite.data.places import NOT_NAMED, PART_MARK
 from secondsite.data.predictions.table import KEYS, Predictions
 from secondsite.data.site import Site
@@ -30,23 +29,34 @@ def participants_at(
     labelled = ~np.isnan(np.concatenate(labels)).all(1)
     count = sum(len(site.data) for site in inside)
     within = np.arange(len(labelled)) < count
+    if inside:
+        flow += _judged(inside, labels[: len(inside)], role)
     if seed is not None:
         part = np.concatenate([site.part_of_units(seed) for site in inside])
-        flow.append(Step(role, "Read", count, unit))
-        unused = ~labelled[:count] & (part != splits.TEST)  # scoring counts those of the test part
-        if unused.any():
-            what = "Left out of the training and tune parts: no outcome"
-            flow.append(Step(role, what, int(unused.sum()), unit))
-        sizes = np.bincount(part[~unused], minlength=len(_PARTS)).tolist()
+        sizes = np.bincount(part[labelled[:count]], minlength=len(_PARTS)).tolist()
         flow += [Step(role, what, size, unit) for what, size in zip(_PARTS, sizes, strict=True)]
     if outside:
-        flow.append(Step(EXTERNAL, "Read", len(labelled) - count, unit))
+        flow += _judged(outside, labels[len(inside) :], EXTERNAL)
     values = sites[0].data.characteristics([site.data for site in sites])
     roles = {role: within[labelled]} | ({EXTERNAL: ~within[labelled]} if outside else {})
     values = values.filter(labelled) if values.width else values
     return Participants(
-        flow, Characteristics(unit, values, np.concatenate(labels)[labelled], roles)
+        flow,
+        Characteristics(unit, values, np.concatenate(labels)[labelled], roles),
+        counts_unlabelled=True,
     )
+
+
+def _judged(sites: Sequence[Site], labels: Sequence[np.ndarray], role: str) -> list[Step]:
+    """Return how many units these sites have, and how many of them have no label, by reason."""
+    lost, unit = Counter[str](), sites[0].data.unit
+    for site, own in zip(sites, labels, strict=True):
+        unlabelled = np.isnan(own).all(1)
+        for reason, mask in {**site.data.unjudged(), "no outcome": unlabelled.copy()}.items():
+            lost[reason] += int((unlabelled & mask).sum())
+            unlabelled &= ~mask
+    steps = [Step(role, f"Left out: {why}", count, unit) for why, count in (+lost).items()]
+    return [Step(role, "Read", sum(len(site.data) for site in sites), unit), *steps]
 
 
 def _reading_flow(sites: Sequence[Site]) -> list[Step]:

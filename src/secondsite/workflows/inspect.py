@@ -1,11 +1,16 @@
 """Show how sites are read, and how they differ, before any model is trained."""
 
+from os import PathLike
 from pathlib import Path
+from typing import Any
 
 from secondsite.data.photos.recognise import holds_images
-from secondsite.data.site import with_distinct_names
+from secondsite.data.site import Site, with_distinct_names
+from secondsite.data.stays.layouts.roles import UnknownLayout
+from secondsite.data.stays.linked.draft import draft
 from secondsite.data.stays.profile import shifts
 from secondsite.data.stays.reader import StayReader
+from secondsite.data.stays.stays import Stays
 from secondsite.notices import keep_notices, kept_notices
 from secondsite.report.sites import shift_section, site_section
 from secondsite.runs.results import Inspection
@@ -32,7 +37,7 @@ def inspect(sites: Sources, *, positive: str | None = None, out: Place | None = 
     reader, read, site_notices = StayReader(positive), [], []
     for source in sources(sites):
         with keep_notices(quietly=True):
-            parts, shared = read_each(reader, [source]), kept_notices()
+            parts, shared = _read(reader, source), kept_notices()
         for site in parts:
             with keep_notices(quietly=True):
                 site.data.warn_of_leaks(site.name)
@@ -48,3 +53,13 @@ def inspect(sites: Sources, *, positive: str | None = None, out: Place | None = 
     return Inspection(
         {site.name: site.data for site in read}, found, shifted, notices, sections, {}
     )
+
+
+def _read(reader: StayReader, source: Any) -> list[Site[Stays]]:
+    """Read one source. The error for an unknown folder of tables gets a draft of its site.toml."""
+    try:
+        return read_each(reader, [source])
+    except UnknownLayout as error:
+        if isinstance(given := first_source([source]), str | PathLike) and Path(given).is_dir():
+            error.template = draft(Path(given), None) or error.template
+        raise

@@ -1,5 +1,6 @@
 """The settings of `site.toml` for a site of photographs, which docs/images.md explains."""
 
+import re
 import tomllib
 from fnmatch import fnmatch
 from os import PathLike
@@ -9,14 +10,8 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, ConfigDict, Field, model_validator
 
 from secondsite.data.photos.spelling import on_disk
-from secondsite.data.stays.description import (
-    Bounds,
-    StrictSettings,
-    Word,
-    Words,
-    read_toml,
-    validated,
-)
+from secondsite.data.stays.description import read_toml, validated
+from secondsite.data.stays.settings import Bounds, StrictSettings, Word, Words
 from secondsite.data.tables.labels import canonical
 from secondsite.errors import InputError, suggestion
 
@@ -90,6 +85,8 @@ class ImageDescription(_BuiltOnFirstUse):
 
 def describes_images(settings: dict[str, Any]) -> bool:
     """Return whether the settings hold a key that only a site of photographs can have."""
+    if re.match("(?i)mimic|eicu", str(settings.get("published"))):
+        return False
     columns = settings.get("columns")
     return bool(IMAGE_SETTINGS & set(settings)) or (
         isinstance(columns, dict) and "image" in columns

@@ -3,18 +3,18 @@
 import re
 import tomllib
 from collections import defaultdict
-from collections.abc import Callable, Collection, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from datetime import date, datetime
 from os import PathLike
 from pathlib import Path
 from typing import Annotated, Any, Self, TypeVar
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
+import numpy as np
 import polars as pl
 from pydantic import (
-    BaseModel,
+    AfterValidator,
     BeforeValidator,
-    ConfigDict,
     Field,
     PrivateAttr,
     ValidationError,
@@ -22,15 +22,29 @@ from pydantic import (
 )
 
 from secondsite.data.files import read_bytes
+from secondsite.data.stays.linked.settings import Join, Measurements, StayTable
+from secondsite.data.stays.settings import (
+    Bounds,
+    Hours,
+    StrictSettings,
+    Word,
+    Words,
+    as_hours,
+    as_list,
+    database_name,
+)
 from secondsite.data.stays.stays import LEVEL_MARK
 from secondsite.data.tables.decoding import as_utf8
 from secondsite.data.tables.names import normalised
-from secondsite.data.tables.times import TimeUnit, hours_of
+from secondsite.data.tables.times import TimeUnit
 from secondsite.errors import InputError, suggestion
 from secondsite.notices import notice
 
+T = TypeVar("T")
+_LARGEST = float(np.finfo(np.float32).max)
 DESCRIPTION_FILE = "site.toml"
 _DURATIONS = ("step", "length", "at", "horizon")
+_TABLES = {"stays": StayTable, "joins": Join, "measurements": Measurements}
 _PLACES = (
     "data",
     "static",
@@ -41,30 +55,8 @@ _PLACES = (
     "sites",
     "external",
     "scenarios",
+    *_TABLES,
 )
-
-
-def _hours(value: object) -> object:
-    return hours_of(value) if isinstance(value, str) else value
-
-
-def _text(value: object) -> object:
-    return str(value).lower() if isinstance(value, bool) else value
-
-
-def _list(value: object) -> object:
-    return value if isinstance(value, list | tuple | dict) else [value]
-
-
-Hours = Annotated[float, BeforeValidator(_hours), Field(gt=0, allow_inf_nan=False)]
-Word = Annotated[str, BeforeValidator(_text)]
-Words = Annotated[tuple[Word, ...], BeforeValidator(_list)]
-
-
-class StrictSettings(BaseModel):
-    """The base of settings that cannot be changed, and that refuse an unknown key."""
-
-    model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
 
 
 class ColumnNames(StrictSettings):
@@ -84,13 +76,8 @@ class ColumnNames(StrictSettings):
     event_time: str | None = None
     prediction_time: str | None = None
     site: str | None = None
-
-
-class Bounds(StrictSettings):
-    """A filter that keeps the numbers from `min` to `max`, both included."""
-
-    min: float = -float("inf")
-    max: float = float("inf")
+    birth: str | None = None
+    age_year: str | None = None
 
 
 class Description(StrictSettings):
@@ -99,13 +86,17 @@ class Description(StrictSettings):
     data: Any  # each of these three is a path or a data frame
     static: Any = None
     outcomes: Any = None
+    published: Annotated[str, AfterValidator(database_name)] | None = None
+    stays: StayTable | None = None
+    joins: tuple[Join, ...] = ()
+    measurements: tuple[Measurements, ...] = ()
     name: str | None = None
     simulated: bool = False
     encoding: str | None = None
     columns: ColumnNames = ColumnNames()
 
     positive: Word | tuple[Word, ...] | None = None
-    at: Annotated[float, BeforeValidator(_hours), Field(allow_inf_nan=False)] | None = None
+    at: Annotated[float, BeforeValidator(as_hours), Field(allow_inf_nan=False)] | None = None
     horizon: Hours | None = None
 
     step: Hours | None = None
@@ -113,13 +104,14 @@ class Description(StrictSettings):
     time_unit: TimeUnit = "hours"
     day_first: bool | None = None
     zone: str | None = None
+    oldest: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
 
     predictors: Words = ()
     treatments: Words = ()
     amounts: Words = ()
     categorical: Words = ()
     ignore: Words = ()
-    missing: Annotated[tuple[float | str, ...], BeforeValidator(_list)] = ()
+    missing: Annotated[tuple[float | str, ...], BeforeValidator(as_list)] = ()
     rename: dict[str, str] = Field(default_factory=dict)
     units: dict[str, Annotated[float, Field(gt=0, allow_inf_nan=False, strict=True)] | str] = Field(
         default_factory=dict
@@ -166,22 +158,49 @@ class Description(StrictSettings):
 
     def known_levels(self, variable: str) -> set[str]:
         """Return the categories that a variable is known to have. The empty one means a number."""
-        return self._known.get(self._names(variable)[-1], set())
+        return self._known.get(self.names_of(variable)[-1], set())
 
     def is_categorical(self, variable: str) -> bool:
         """Return whether a variable is declared to be categorical, or is known only as that."""
         levels, declared = self.known_levels(variable), {n.casefold() for n in self.categorical}
-        return bool(declared & set(self._names(variable)) or (levels and "" not in levels))
+        return bool(declared & set(self.names_of(variable)) or (levels and "" not in levels))
 
-    def _names(self, variable: str) -> list[str]:
+    def names_of(self, variable: str) -> list[str]:
         """Return a variable's own name and then any new one, in lower case."""
         renamed = (new for old, new in self.rename.items() if old.casefold() == variable.casefold())
         return [name.casefold() for name in (variable, *renamed)]
 
     def keeps(self, variable: str) -> bool:
         """Return whether `predictors` lists a variable, by its own or its new name, or is empty."""
-        names = self._names(variable)
+        names = self.names_of(variable)
         return not self.predictors or any(name.casefold() in names for name in self.predictors)
+
+    def uses(self, variable: str) -> bool:
+        """Return whether a variable is kept and is not ignored."""
+        return self.keeps(variable) and all(
+            n.casefold() != variable.casefold() for n in self.ignore
+        )
+
+    def setting(self, values: Mapping[str, T], variable: str) -> T | None:
+        """Return what one of the settings has for a variable, under its old name or its new one."""
+        by_name = {name.casefold(): value for name, value in values.items()}
+        return next((by_name[name] for name in self.names_of(variable) if name in by_name), None)
+
+    def has_range_or_unit(self, variable: str) -> bool:
+        return bool(self.setting(self.ranges, variable) or self.setting(self.units, variable))
+
+    def is_code(self, values: np.ndarray) -> np.ndarray:
+        """Return the mask of the numbers that stand for a missing value."""
+        codes = [code for code in self.missing if not isinstance(code, str)]
+        return np.isin(values, np.clip(codes, -_LARGEST, _LARGEST).astype(values.dtype))
+
+    @property
+    def missing_words(self) -> list[str]:
+        return [word for word in self.missing if isinstance(word, str)]
+
+    @property
+    def selects_by_date(self) -> bool:
+        return bool(self.since or self.before or self.periods)
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
@@ -196,19 +215,32 @@ class Description(StrictSettings):
             raise ValueError("split into sites by a column or by periods, not by both")
         if backwards := [name for name, (low, high) in self.ranges.items() if not low <= high]:
             raise ValueError(f"the range of {backwards[0]} must be [lowest, highest]")
-        try:
-            pl.Series([datetime(2000, 1, 1)]).dt.replace_time_zone(self.zone)
-            if self.zone is not None:
-                ZoneInfo(self.zone)
-        except (pl.exceptions.PolarsError, ZoneInfoNotFoundError, ValueError):
-            raise ValueError(
-                f'zone {self.zone!r} is unknown: give one like "Europe/Paris"'
-            ) from None
+        linked = self.stays or self.published
+        if (self.joins or self.measurements) and not linked:
+            raise ValueError("joins and measurements need [stays], the table with a row for each")
+        if linked and (self.static is not None or self.outcomes is not None):
+            raise ValueError("beside [stays], list static and outcomes under [[joins]]")
+        of_rows = self.columns.model_dump(include={"time", "date", "variable", "value", "unit"})
+        if linked and (role := next((role for role in of_rows if of_rows[role]), None)):
+            raise ValueError(f"beside [stays], each table of measurements names its own {role}")
+        for zone in {self.zone, *(table.zone for table in self.measurements)} - {None}:
+            try:
+                pl.Series([datetime(2000, 1, 1)]).dt.replace_time_zone(zone)
+                ZoneInfo(str(zone))
+            except (pl.exceptions.PolarsError, ZoneInfoNotFoundError, ValueError):
+                raise ValueError(
+                    f'zone {zone!r} is unknown: give one like "Europe/Paris"'
+                ) from None
         return self
 
 
 def read_description(path: Path) -> Description:
-    return stay_description(str(path), read_toml(path, ("data", "static", "outcomes")))
+    """Read a `site.toml`. If it lists its tables, they are beside it by default."""
+    settings = read_toml(path, ("data", "static", "outcomes"))
+    beside = (
+        {"data": path.parent} if settings.keys() & {"stays", "published", "measurements"} else {}
+    )
+    return stay_description(str(path), beside | settings)
 
 
 def stay_description(source: str, settings: dict[str, Any]) -> Description:
@@ -252,6 +284,8 @@ def validated(
     except ValidationError as error:
         fault = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
         place = [str(part) for part in fault["loc"][:2]]
+        if place and place[0] in _TABLES and kind is Description:
+            raise InputError(f"{source}: {_table_fault(fault)} See docs/raw-tables.md.") from None
         if fault["type"] == "extra_forbidden" and place[0] not in ("filter", "parts"):
             known = columns if len(place) > 1 else kind
             hint = suggestion(place[-1], known.model_fields)
@@ -265,3 +299,23 @@ def validated(
         raise InputError(
             f"{source}: {key}{cause[0].lower()}{cause[1:]}. See docs/{page}."
         ) from None
+
+
+def _table_fault(fault: Mapping[str, Any]) -> str:
+    """Say in a sentence what is wrong in the settings of one of a site's tables."""
+    heading, *rest = fault["loc"]
+    place = f"[{heading}]" if heading == "stays" else f"[[{heading}]]"
+    if rest and isinstance(rest[0], int):
+        place += f" number {rest.pop(0) + 1}"
+    elif heading != "stays":
+        return f"each such table goes under a heading {place}, with two brackets."
+    key = ".".join(map(str, rest[:2]))
+    if fault["type"] == "missing":
+        return f"{place} needs the setting {key}."
+    if fault["type"] != "extra_forbidden":
+        cause = fault["msg"].replace("tuple", "list").removeprefix("Value error, ").rstrip(".")
+        return f"{place}: {key + ': ' if key else ''}{cause[0].lower()}{cause[1:]}."
+    hint = suggestion(key, _TABLES[heading].model_fields)
+    if key in Description.model_fields:
+        hint = "It belongs above the first [heading]."
+    return f"{key!r} is not a setting of {place}. {hint}"

@@ -19,6 +19,7 @@ class Labels:
     target: Target
     values: np.ndarray  # (R,) NaN at each step that is not scored
     cutoffs: np.ndarray  # (S,) how many of a stay's steps may enter a loss or a measure
+    too_short: np.ndarray  # (S,) whether it ends, or has its event, before it could be judged
 
 
 def labels_on(grid: Grid, description: Description) -> Labels:
@@ -27,7 +28,7 @@ def labels_on(grid: Grid, description: Description) -> Labels:
     values = np.full(grid.offsets[-1], np.nan, np.float32)
     if not raw.timed:
         given = values if raw.stay_labels is None else raw.stay_labels[lengths > 0]
-        return Labels(COHORT_TARGET, given.astype(np.float32), lengths)
+        return Labels(COHORT_TARGET, given.astype(np.float32), lengths, lengths < 0)
     if "event_time" in raw.stay_times:
         if not description.horizon:
             raise InputError(
@@ -43,7 +44,7 @@ def labels_on(grid: Grid, description: Description) -> Labels:
         timeline, labels = raw.step_labels
         cells = grid.cells(timeline)
         np.fmax.at(values, cells[cells >= 0], labels[cells >= 0].astype(np.float32))
-    return Labels(Target(), values, lengths)
+    return Labels(Target(), values, lengths, lengths < 0)
 
 
 def _before_event(grid: Grid, horizon: float) -> Labels:
@@ -62,7 +63,8 @@ def _before_event(grid: Grid, horizon: float) -> Labels:
             f"{grid.raw.name}: {early:,} stay(s) have the event by their first step, "
             "and are not scored."
         )
-    return Labels(Target("event", f"an event within {horizon:g} hours"), values, cutoffs)
+    target = Target("event", f"an event within {horizon:g} hours")
+    return Labels(target, values, cutoffs, cutoffs == 0)
 
 
 def _event_hours(grid: Grid) -> np.ndarray:
@@ -105,7 +107,13 @@ def _by_stay(grid: Grid, labels: np.ndarray, at: float | None) -> Labels:
             )
     wanted = np.floor(hours / grid.step + SLACK) - grid.first + 1
     scored = present & (wanted >= 1) & (wanted <= lengths)
-    if missed := (present & ~scored).sum():
+    ended = np.zeros(len(lengths), bool)
+    if (end := raw.stay_times.get("end")) and (stated or at is not None):
+        ended = present & (grid.hours(end) < hours - SLACK * grid.step)  # even within that step
+    scored &= ~ended
+    if ended.any():
+        notice(f"{raw.name}: {ended.sum():,} stay(s) end before {when}, so they are not scored.")
+    if missed := (present & ~scored & ~ended).sum():
         notice(
             f"{raw.name}: the records of {missed:,} stay(s) do not reach {when}, so they are "
             "not scored. If they were still in the unit, give end or length in site.toml."
@@ -115,4 +123,5 @@ def _by_stay(grid: Grid, labels: np.ndarray, at: float | None) -> Labels:
     cutoffs = np.clip(np.nan_to_num(wanted), 0, lengths).astype(np.int64)
     values = np.full(grid.offsets[-1], np.nan, np.float32)
     values[(grid.offsets[:-1] + cutoffs - 1)[scored]] = labels[scored]
-    return Labels(Target("stay", f"the outcome of the stay, judged at {when}"), values, cutoffs)
+    target = Target("stay", f"the outcome of the stay, judged at {when}")
+    return Labels(target, values, cutoffs, ~scored)

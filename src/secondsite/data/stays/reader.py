@@ -25,6 +25,8 @@ from secondsite.data.stays.large.preparing import UncutSite
 from secondsite.data.stays.large.shards import is_large
 from secondsite.data.stays.layouts.physionet2019 import CLOCK
 from secondsite.data.stays.layouts.recognise import named_tables, read_raw_stays
+from secondsite.data.stays.linked.databases import with_database
+from secondsite.data.stays.linked.reading import read_linked
 from secondsite.data.stays.outcomes import labels_on
 from secondsite.data.stays.raw import RawStays
 from secondsite.data.stays.stays import LEVEL_MARK, Clock, Stays, Target, offsets_of
@@ -68,7 +70,7 @@ class StayReader:
 
     def _sites(self, description: Description, name: str, source: str | None) -> list[Site[Stays]]:
         """Read the sites of one description. A large table is read in shards, through a cache."""
-        name = description.name or name
+        description, name = with_database(description), description.name or name
         source = source or name
         if description.step and self.step and not np.isclose(description.step, self.step):
             raise InputError(
@@ -80,7 +82,7 @@ class StayReader:
         if self.positive is not None and description.positive is None:
             description = description.model_copy(update={"positive": self.positive})
         description = description.beside(self.known)
-        if is_large(tables := named_tables(description)):
+        if not description.stays and is_large(tables := named_tables(description)):
             levels = sorted(own for own in self.known if LEVEL_MARK in own)
             whole, parts = cached(
                 tables, [name, step, self.by, levels], partial(self._shard, name, source, step)
@@ -117,7 +119,11 @@ class StayReader:
         The result also has the mask of the stays that the filters keep, the name of each stay's
         site, and the data's own column of sites.
         """
-        raw, description = read_raw_stays(description, [*self.by, *description.filter], self.known)
+        wanted = [*self.by, *description.filter]
+        if description.stays:
+            raw, description = read_linked(description.stays, description, wanted, name, step)
+        else:
+            raw, description = read_raw_stays(description, wanted, self.known)
         raw.name = name
         grid = make_grid(raw, step, description.length, chosen=bool(description.step))
         stays, present = _stays(grid, description, self.by), np.diff(grid.offsets) > 0
@@ -176,6 +182,7 @@ def _stays(grid: Grid, description: Description, by: Sequence[str]) -> Stays:
         grid.start_hours[present],
         labels.cutoffs[present],
         long=not raw.one_row_per_time,
+        too_short=labels.too_short[present],
     )
 
 

@@ -62,6 +62,7 @@ class Stays(Data):
     start_hours: np.ndarray | None = None  # (S,) hour 0 on the data's own clock
     cutoffs: np.ndarray | None = None  # (S,) the steps up to the prediction time or the event
     long: bool = False  # the variables' names come from a table's cells, and not from its header
+    too_short: np.ndarray | None = None  # (S,) it ends, or has its event, before it can be judged
 
     @property
     def lengths(self) -> np.ndarray:
@@ -164,6 +165,7 @@ class Stays(Data):
             groups=self.groups.filter(kept) if self.groups.width else self.groups,
             start_hours=None if self.start_hours is None else self.start_hours[kept],
             cutoffs=None if self.cutoffs is None else self.cutoffs[kept],
+            too_short=None if self.too_short is None else self.too_short[kept],
         )
 
     def keys(self) -> pl.DataFrame:
@@ -222,6 +224,13 @@ class Stays(Data):
 
     def warn_of_leaks(self, site: str) -> None:
         leaks.warn_of_leaks(self.trainable(), site)
+
+    def unjudged(self) -> dict[str, np.ndarray]:
+        if self.too_short is None:
+            return {}
+        if self.target.kind == "event":
+            return {"the event comes by the first step": self.too_short}
+        return {f"it does not reach {self.target.words.partition('judged at ')[2]}": self.too_short}
 
     def unit_labels(self) -> np.ndarray:
         return np.fmax.reduceat(self.labels, self.offsets[:-1])[:, None]

@@ -24,7 +24,7 @@ from secondsite.data.stays.units import (
 from secondsite.data.tables.names import normalised
 from secondsite.data.tables.times import looks_dated
 from secondsite.errors import InputError, listed, suggestion
-from secondsite.notices import notice
+from secondsite.notices import keep_notices, notice
 
 MAX_LEVELS = 30  # text with more different values is free text, and is left out
 FEWEST_NAMES = 10
@@ -75,7 +75,7 @@ def prepared(readings: list[Readings], description: Description, source: str) ->
 def _with_role(one: Readings, names: tuple[str, str], description: Description) -> Readings:
     """Mark a variable that is declared as an amount, or that may well be one."""
     amount, treatment = (
-        bool(_setting(dict.fromkeys(declared, True), names))
+        bool(description.setting(dict.fromkeys(declared, True), names[0]))
         for declared in (description.amounts, description.treatments)
     )
     return replace(
@@ -113,10 +113,20 @@ def require_known(wanted: Iterable[str], known: list[str], source: str, setting:
             raise_or_defer(name, InputError(f"{cause} {suggestion(name, known)}"))
 
 
-def _setting(values: dict, names: tuple[str, str]) -> object:
-    """Return what is set for a variable, under its old name or its new one."""
-    by_name = {name.casefold(): value for name, value in values.items()}
-    return next((by_name[name.casefold()] for name in names if name.casefold() in by_name), None)
+def is_dose(name: str, description: Description) -> bool:
+    """Return whether each of a variable's values in a step may matter, and not only the last."""
+    names = description.names_of(name)
+    one = _with_role(Readings(names[-1], np.empty(0), slice(0)), (name, names[-1]), description)
+    return one.amount or one.dose
+
+
+def usable_values(
+    name: str, values: np.ndarray, units: pl.Series | None, description: Description
+) -> np.ndarray:
+    """Return the mask of a variable's numbers that `prepared` would not make missing."""
+    with keep_notices(quietly=True):
+        names = name, description.names_of(name)[-1]
+        return ~np.isnan(_cleaned(values, units, names, description, "site.toml"))
 
 
 def _cleaned(
@@ -128,13 +138,9 @@ def _cleaned(
 ) -> np.ndarray:
     """Remove the codes for missing values, convert the unit, and drop values outside the range."""
     name, unit = names[1], None
-    if codes := [code for code in description.missing if not isinstance(code, str)]:
-        values = np.where(
-            np.isin(values, np.clip(codes, -_LARGEST, _LARGEST).astype(values.dtype)),
-            np.nan,
-            values,
-        )
-    if isinstance(declared := _setting(description.units, names), str | float):
+    if description.missing:
+        values = np.where(description.is_code(values), np.nan, values)
+    if isinstance(declared := description.setting(description.units, names[0]), str | float):
         try:
             conversion = declared_conversion(name, declared)
         except ValueError as error:
@@ -159,7 +165,7 @@ def _cleaned(
     )
     if not several and (mixed := mixed_units(name, values_before, unit)):
         notice(f"{source}: {mixed}. They are not converted; a range in site.toml would drop them.")
-    if isinstance(bounds := _setting(description.ranges, names), tuple):
+    if isinstance(bounds := description.setting(description.ranges, names[0]), tuple):
         low, high = np.clip(bounds, -_LARGEST, _LARGEST).astype(np.float32)
         rounded = values.astype(np.float32)  # so that a value on a bound is inside
         if dropped := int((outside := (rounded < low) | (rounded > high)).sum()):

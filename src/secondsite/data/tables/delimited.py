@@ -27,6 +27,7 @@ class Delimited:
     ragged: list[tuple[int, int]]  # each line with the wrong number of fields, and that number
     ends_mid_line: bool
     has_apostrophes: bool
+    separator: str
 
 
 def parse_delimited(source: str, content: bytes, encoding: str | None = None) -> Delimited:
@@ -105,7 +106,7 @@ def _parse(source: str, content: bytes) -> Delimited:
     if cells is None:
         cells, ragged = _read_line_by_line(content[start:].decode(), above, separator, schema)
     unended = not content.endswith(b"\n")
-    return Delimited(header, cells, above + 1, ragged, unended, b"'" in content)
+    return Delimited(header, cells, above + 1, ragged, unended, b"'" in content, separator)
 
 
 def _read_with_polars(

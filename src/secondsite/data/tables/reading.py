@@ -1,4 +1,4 @@
-"""Read text, Excel, Parquet or a data frame into a `Table`."""
+"""Read text, Excel, Parquet, a file of Stata, SPSS or SAS, or a data frame into a `Table`."""
 
 import io
 import re
@@ -23,6 +23,7 @@ from secondsite.data.tables.delimited import (
 )
 from secondsite.data.tables.names import normalised
 from secondsite.data.tables.parquet_check import damaged_parquet, require_decodable
+from secondsite.data.tables.statistical import STATISTICAL_SUFFIXES, statistical_cells
 from secondsite.data.tables.table import MAX_SKIPPED_SHARE, Table
 from secondsite.errors import InputError, listed
 from secondsite.notices import exclude, notice
@@ -30,15 +31,19 @@ from secondsite.notices import exclude, notice
 _INDEX_NAME = r"Unnamed: \d+|__index_level_\d+__|\.\.\.\d+"  # pandas, Arrow and readr
 _GUARDED = r"^'('*[=+\-@\t\r])"
 _WORKBOOK = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
-TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet", ".xlsx", ".xls", ".gz")
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet", ".xlsx", ".xls", ".gz", *STATISTICAL_SUFFIXES)
+_USUAL_CHUNK = 100_000  # lines; a short last chunk is allowed as many faults as this
 CELL_BYTES = 4  # what a cell of a Parquet file counts for against the limit on size
 
 
 def read_table(path: Path, *, lenient: bool = False, encoding: str | None = None) -> Table:
-    """Read a file by what it holds, whatever its suffix.
+    """Read a file by what it holds. Only those of Stata, SPSS and SAS are known by their suffix.
 
     With `lenient`, a few lines that have the wrong number of fields are skipped.
     """
+    if path.suffix.lower() in STATISTICAL_SUFFIXES and path.is_file():
+        cells = statistical_cells(path, encoding)
+        return _tidy(str(path), cells.columns, cells, 1)
     content = read_bytes(path)
     if content.startswith(b"PAR1"):
         return parquet_table(path, content)
@@ -75,14 +80,18 @@ def parse_table(source: str, content: bytes) -> Table:
     return text_table(source, parse_delimited(source, content), lenient=False)
 
 
-def text_table(source: str, text: Delimited, lenient: bool) -> Table:
-    """Turn parsed text into a table, and refuse text that seems to have been cut short."""
+def text_table(source: str, text: Delimited, lenient: bool, before: int = 0) -> Table:
+    """Turn parsed text into a table, and refuse text that seems to have been cut short.
+
+    If it is a chunk of a file, `before` counts the lines of the earlier chunks.
+    """
     if text.ragged:
         line, fields = text.ragged[0]
         cut_short = (
             text.ends_mid_line and text.ragged[-1][0] == text.first_line + len(text.cells) - 1
         )
-        if cut_short or not lenient or len(text.ragged) > MAX_SKIPPED_SHARE * len(text.cells):
+        most = MAX_SKIPPED_SHARE * max(len(text.cells), min(before, _USUAL_CHUNK))
+        if cut_short or not lenient or len(text.ragged) > most:
             line, fields = text.ragged[-1] if cut_short and lenient else (line, fields)
             raise InputError(
                 f"{source}, line {line}: {fields} fields under a header of {len(text.header)}. "

@@ -1,7 +1,7 @@
 """Give a table's cells as text, numbers or categories, with errors that name the file and line."""
 
 from collections import Counter
-from collections.abc import Callable
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -44,6 +44,13 @@ class Table:
         """Return these rows, which are given by index or by mask."""
         cells = self.cells.filter(rows) if rows.dtype == bool else self.cells[rows]
         return replace(self, cells=cells, lines=self.lines[rows])
+
+    def without(self, words: Sequence[str]) -> "Table":
+        """Empty the cells that hold one of these words, in any letter case."""
+        text, lower = pl.col(pl.String), [word.lower() for word in words]
+        other = ~text.str.to_lowercase().str.replace_all("\xa0", " ").is_in(lower)
+        kept = pl.when(other).then(text).name.keep()
+        return replace(self, cells=self.cells.with_columns(kept)) if words else self
 
     def tolerate(self, rows: np.ndarray, what: str, error: Callable[[int], InputError]) -> None:
         """Give a notice of a few faulty rows, or raise the first one's `error` if there are many.

@@ -112,7 +112,12 @@ def _prepare(description: Description, read: ReadShard, entry: Path) -> None:
     pl.DataFrame({"time": stays.time, "labels": stays.labels}).write_parquet(
         entry / "steps.parquet"
     )
-    own = {"length": stays.lengths, "origin": stays.start_hours, "cutoff": stays.cutoffs}
+    own = {
+        "length": stays.lengths,
+        "origin": stays.start_hours,
+        "cutoff": stays.cutoffs,
+        "too_short": stays.too_short,
+    }
     by_stay = made.by_stay.with_columns(pl.DataFrame(own), patient=stays.patients)
     groups = stays.groups.rename(lambda name: _GROUP + name)
     by_stay.with_columns(groups.get_columns()).write_parquet(entry / "stays.parquet")
@@ -147,6 +152,7 @@ def _load(entry: Path) -> UncutSite:
         stays["origin"].to_numpy(),
         stays["cutoff"].to_numpy(),
         about.long,
+        stays["too_short"].to_numpy(),
     )
     split = stays["split"].to_numpy() if "split" in stays.columns else None
     return Site("", "", data, about.simulated, split, about.layout), stays.get_column(

@@ -54,7 +54,10 @@ def merged(
         first,
         **{name: pl.concat(each(name)).gather(order) for name in ("ids", "patients")},
         **{name: np.concatenate(each(name))[every] for name in ("time", "labels")},
-        **{name: np.concatenate(each(name))[order] for name in ("start_hours", "cutoffs")},
+        **{
+            name: np.concatenate(each(name))[order]
+            for name in ("start_hours", "cutoffs", "too_short")
+        },
         offsets=offsets,
         values=np.empty((0, len(variables)), np.float32),
         variables=variables,

@@ -10,9 +10,9 @@ from typing import Any
 import polars as pl
 
 from secondsite.data.stays.description import Description
-from secondsite.data.stays.large.chunks import cell_count, chunks
 from secondsite.data.stays.layouts.roles import require_role
 from secondsite.data.stays.layouts.untimed import ROW_NUMBER, cohort_id, is_untimed, numbered
+from secondsite.data.tables.chunks import cell_count, chunks
 from secondsite.data.tables.reading import table_of
 from secondsite.data.tables.table import Table
 from secondsite.errors import InputError

@@ -14,6 +14,7 @@ from secondsite.data.stays.layouts.readings import (
     event_readings,
     rows_by_name,
 )
+from secondsite.data.stays.layouts.role_columns import AGE, RoleColumns
 from secondsite.data.stays.layouts.roles import (
     STAY_TIME_ROLES,
     USUAL_NAMES,
@@ -25,14 +26,13 @@ from secondsite.data.stays.layouts.untimed import FEWEST_RISES, ROW_NUMBER, coho
 from secondsite.data.stays.raw import RawStays, Readings
 from secondsite.data.tables.labels import binary_labels
 from secondsite.data.tables.table import Table
-from secondsite.data.tables.times import Times, not_a_time
-from secondsite.errors import InputError, listed, suggestion
+from secondsite.errors import InputError, listed
 from secondsite.notices import notice
 
 _ROLES = ("id", "date", "time", "label", "patient", "split", "site", *STAY_TIME_ROLES)
 
 
-class JoinedTables:
+class JoinedTables(RoleColumns):
     """A site's tables, joined by stay.
 
     A column with a role, such as the label or the patient, is looked for in the outcomes first,
@@ -75,30 +75,18 @@ class JoinedTables:
         )
         if not self.timed:
             raw.layout, raw.timed = "a cohort table", False
-        for role in ("patient", "split"):
-            if held := self._role_column(role):
-                raw.attributes[role] = held[0].only(held[0].table.ids(held[1]), len(self.ids))
-        if held := self._role_column("site"):
-            raw.attributes["site"] = held[0].first(held[0].table.categories(held[1]), len(self.ids))
-        dated = self.description.since or self.description.before or self.description.periods
-        for role in STAY_TIME_ROLES if self.timed else ["start"] if dated else []:
-            if held := self._role_column(role):
-                raw.stay_times[role] = self._stay_time(*held)
+        self.read_roles(raw)
         self._read_labels(raw)
-        raw.attributes |= {name: self._attribute(name) for name in wanted}
-        raw.readings = self._readings()
-        if dated or any(own.dated for own in raw.stay_times.values()):
+        raw.attributes |= {name: self.attribute(name) for name in wanted}
+        raw.readings = self.with_age(self._readings())
+        if self.description.selects_by_date or any(own.dated for own in raw.stay_times.values()):
             _give_dates(raw)
         return raw
 
     def _find(self, *names: str) -> tuple[StayRows, str, str] | None:
-        """Find a column, or a variable of a long table, by any of these names.
-
-        Return its rows, the column that holds its values, and its name as the data spells it.
-        """
-        for part in self.parts:
-            if column := part.table.find(*names):
-                return part, column, column
+        """A variable of a long table counts as a column too."""
+        if found := super()._find(*names):
+            return found
         wanted = {name.casefold() for name in names}
         event = next((event for event in self.events if event.casefold() in wanted), None)
         return (
@@ -107,31 +95,8 @@ class JoinedTables:
             else None
         )
 
-    def _require(self, *names: str) -> tuple[StayRows, str, str]:
-        if found := self._find(*names):
-            return found
-        known = [
-            *self.events,
-            *(column for part in self.parts for column in part.table.cells.columns),
-        ]
-        raise InputError(
-            f"{self.main.table.source} has no column {names[0]!r}. {suggestion(names[0], known)}"
-        )
-
-    def _role_column(self, role: str) -> tuple[StayRows, str] | None:
-        """Return the rows and the column that have a role, or None if no table has it."""
-        if named := getattr(self.description.columns, role):
-            return self._require(named)[:2]
-        columns = ((part, find_role(part.table, self.description, role)) for part in self.parts)
-        return next(((part, column) for part, column in columns if column), None)
-
-    def _stay_time(self, part: StayRows, column: str) -> Times:
-        """Read a column that gives one time for each stay, such as its start."""
-        times, wrong = self.clock.read(part.table, column)
-        if len(wrong):
-            raise not_a_time(part.table, column, wrong[0])
-        hours = part.only(pl.Series(column, times.hours, nan_to_null=True), len(self.ids))
-        return Times(hours.to_numpy(), times.dated, times.zoned, times.unit)
+    def _known_names(self) -> list[str]:
+        return [*self.events, *super()._known_names()]
 
     def _read_labels(self, raw: RawStays) -> None:
         """Set the labels of `raw`, by step if they are timed and otherwise by stay."""
@@ -147,25 +112,13 @@ class JoinedTables:
         if part.times and description.at is None and "prediction_time" not in raw.stay_times:
             raw.step_labels = raw.timeline if part is self.main else part.timeline(), labels
         else:
-            cells = pl.Series(column, labels, nan_to_null=True)
-            raw.stay_labels = part.only(cells, len(self.ids)).to_numpy()
-
-    def _attribute(self, name: str) -> pl.Series:
-        """Return each stay's first value of a column or variable, by its old or its new name."""
-        renames = self.description.rename.items()
-        former = (old for old, new in renames if new.casefold() == name.casefold())
-        part, column, title = self._require(name, *former)
-        cells = part.table.groups(column)
-        if cells.dtype.is_numeric():
-            codes = [code for code in self.description.missing if not isinstance(code, str)]
-            cells = cells.replace(codes, None)
-        title = title if title.casefold() == name.casefold() else name
-        return part.first(cells, len(self.ids)).alias(title)
+            raw.stay_labels = self._by_stay(part, column, labels)
 
     def _readings(self) -> list[Readings]:
         """Return the readings of every variable that has no role and is not ignored."""
         description, main = self.description, self.main.table
         new_names = {new.casefold() for new in description.rename.values()}
+        new_names |= {AGE.casefold()} if description.columns.birth else set()
         for name in description.ignore + description.predictors:
             if name in description.predictors and name.casefold() in new_names:
                 continue
@@ -174,7 +127,8 @@ class JoinedTables:
             except InputError as error:
                 raise_or_defer(name, error)
         labels = (*USUAL_NAMES["label"], description.columns.label or "")
-        skipped = {name.casefold() for name in (*description.ignore, *labels)}
+        of_age = filter(None, (description.columns.birth, description.columns.age_year))
+        skipped = {name.casefold() for name in (*description.ignore, *labels, *of_age)}
 
         def wanted(name: str) -> bool:
             return name.casefold() not in skipped and description.keeps(name)

@@ -3,7 +3,6 @@
 from collections.abc import Collection, Sequence
 from contextlib import ExitStack
 from dataclasses import dataclass
-from functools import cached_property
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -37,17 +36,13 @@ class Candidate:
     known: Collection[str]  # the model's variables
     _open: ExitStack
 
-    def files(self, suffix: str = "") -> list[Member]:
+    def files(self, suffix: str) -> list[Member]:
         """Return the files with this suffix at any depth of the folder or zip."""
-        return [file for file in self._members if file.name.lower().endswith(suffix)]
+        return self._open.enter_context(members(self.path, suffix)) if self.holds_files else []
 
     @property
     def holds_files(self) -> bool:
         return self.path.is_dir() or self.path.suffix.lower() == ".zip"
-
-    @cached_property
-    def _members(self) -> list[Member]:
-        return self._open.enter_context(members(self.path, "")) if self.holds_files else []
 
 
 # The stays, and the description with the layout's own settings added.
@@ -132,7 +127,8 @@ def _physionet2012(source: Candidate) -> LayoutResult | None:
 def _folder_of_tables(source: Candidate) -> LayoutResult | None:
     if not source.holds_files:
         return None
-    named = _named_tables(source.path, [file.name for file in source.files()])
+    names = _names_in(source.path) if source.path.is_dir() else [f.name for f in source.files("")]
+    named = _named_tables(source.path, names)
     layout = "YAIB" if named["data"].name == "dyn.parquet" else None
     return joined(source.description, source.wanted, layout, **_unnamed(source.description, named))
 
@@ -146,9 +142,8 @@ def named_tables(description: Description) -> Description:
     folder = description.data
     if not _is_folder(folder) or meds.is_meds(Path(folder)):
         return description
-    names = [path.name for path in Path(folder).iterdir() if not path.name.startswith(".")]
     try:
-        found = _named_tables(Path(folder), names)
+        found = _named_tables(Path(folder), _names_in(Path(folder)))
     except InputError:
         return description
     return description.model_copy(update=_unnamed(description, found))
@@ -186,6 +181,10 @@ def _named_tables(path: Path, files: list[str]) -> dict[str, Path]:
             ),
         )
     return found
+
+
+def _names_in(folder: Path) -> list[str]:
+    return sorted(path.name for path in folder.iterdir() if not path.name.startswith("."))
 
 
 def _is_folder(source: Any) -> bool:

@@ -71,7 +71,7 @@ class StayIndex:
             self._id, time = (require_role(main, description, role) for role in ("id", "time"))
         else:
             main, self._id = with_id(main, description)
-        main, own = self._without_missing_words(main), None
+        main, own = main.without(description.missing_words), None
         if self.timed:
             main, own = split_off_untimed(main, description, self._id, time, long)
         main = self._filtered(main)
@@ -107,7 +107,7 @@ class StayIndex:
                 "Name the column that both have, as id under [columns] in a site.toml."
             )
         column = table.find(self._id) or require_role(table, self.description, "id")
-        table = self._without_missing_words(table)
+        table = table.without(self.description.missing_words)
         table, times = _with_filled(table, table.ids(column)), None
         time = find_role(table, self.description, "time") if may_be_timed and self.timed else None
         if time and time not in (
@@ -155,17 +155,6 @@ class StayIndex:
 
     def _stays(self, row_keys: pl.Series) -> np.ndarray:
         return places_in(self._keys, row_keys).astype(np.uint32)
-
-    def _without_missing_words(self, table: Table) -> Table:
-        """Empty the cells that hold one of the description's words for a missing value."""
-        words = [word.lower() for word in self.description.missing if isinstance(word, str)]
-        text = pl.col(pl.String)
-        kept = (
-            pl.when(~text.str.to_lowercase().str.replace_all("\xa0", " ").is_in(words))
-            .then(text)
-            .name.keep()
-        )
-        return replace(table, cells=table.cells.with_columns(kept)) if words else table
 
     def _filtered(self, table: Table) -> Table:
         """Keep the rows that pass the description's filters on this table's columns."""
