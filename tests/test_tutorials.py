@@ -98,3 +98,21 @@ def test_predictions(cli, in_full):
     assert from_the_shell["comparisons"]["North"]["difference"]["auroc"] == names["gap"]
     shown = names["report"]._repr_html_()
     assert all(part in shown for part in ("Simulated data", "prob minus score", "<table>", "<img"))
+
+
+def test_databases(cli, real_data):
+    Path("raw").symlink_to(real_data / "raw")
+    _, (*_, printed) = follow(TUTORIALS / "databases.md", cli)
+    assert tomllib.loads(printed)["stays"] == {"file": "icustays"}
+    run, regions = (json.loads(Path(own, "metrics.json").read_text()) for own in ("run", "regions"))
+    assert run["sites"]["mimic3"]["auroc"]["value"] > 0.6
+    stays = pl.read_csv("raw/eicu/patient.csv.gz")
+    early = stays["unitdischargeoffset"] < 24 * 60
+    unknown = ~early & ~stays["hospitaldischargestatus"].is_in(["Alive", "Expired"]).fill_null(
+        False
+    )
+    flow = {s["what"]: s["count"] for s in run["flow"] if s["data"] == "Development sites"}
+    assert flow.pop("Left out: it does not reach hour 24") == early.sum()
+    assert flow.pop("Left out: no outcome") == unknown.sum()
+    assert flow.pop("Read") == len(stays) == sum(flow.values()) + early.sum() + unknown.sum()
+    assert {"Midwest", "South", "West"} < set(regions["sites"])

@@ -40,18 +40,19 @@ _kept: ContextVar[_Kept | None] = ContextVar("notices", default=None)
 _quiet = ContextVar("quiet", default=False)
 
 
-def notice(message: str, site: str = "") -> None:
+def notice(message: str, site: str = "", *, kind: str = "") -> None:
     """Log a notice and keep it for the report. Within a run, a repeated notice is dropped.
 
     A notice that any site might get names its `site`. A run may have hundreds of sites, so such a
     notice is given for the first few only, and the last of those says that there are more.
+    Notices are alike if they differ only in their site and counts, or if they name the same `kind`.
     """
     kept = _kept.get()
     if kept is not None:
         if message in kept.messages:
             return
         if site:
-            kind = re.sub(r"\d[\d,.]*", "", message.replace(site, "", 1))
+            kind = kind or re.sub(r"\d[\d,.]*", "", message.replace(site, "", 1))
             kept.alike[kind] += 1
             if kept.alike[kind] > MOST_ALIKE + 1:
                 return

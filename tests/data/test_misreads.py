@@ -11,6 +11,7 @@ from builders import NAN, cohort, prediction_table, records, write
 import secondsite
 from secondsite import InputError, describe_site, inspect, validate
 from secondsite.data.stays.plausible import impossible_values
+from secondsite.data.stays.units import likely_conversion
 from secondsite.data.tables.reading import read_table
 from secondsite.models.regression.model import Regression
 from secondsite.notices import keep_notices, kept_notices
@@ -401,3 +402,9 @@ def test_meds_is_read_as_its_specification_allows(tmp_path):
     labels.write_parquet(write(tmp_path / "sepsis/shard_train.parquet", b""))
     with pytest.raises(InputError, match="several tasks: death, sepsis"):
         read(tmp_path)
+
+
+def test_only_values_as_narrow_as_temperatures_are_taken_for_fahrenheit():
+    values = np.random.default_rng(0).normal(size=100)
+    assert likely_conversion("T", 98.6 + 1.3 * values, (37, 0.7)).old == "F"
+    assert likely_conversion("FiO2", 100 + 20 * values, (40, 12)) is None

@@ -83,7 +83,9 @@ def note_differences(variables: Sequence[Variable], stays: Stays, site: str) -> 
     if lacking := stays.lacking([variable.name for variable in used]):
         hint = _rename_hint(lacking, _unknown_variables(used, stays))
         notice(
-            f"{site} lacks {listed(lacking, 20)}, which count as never measured there.{hint}", site
+            f"{site} lacks {listed(lacking, 20)}, which count as never measured there.{hint}",
+            site,
+            kind="lacking variables",
         )
     for variable, column in zip(used, stays.columns([v.name for v in used]), strict=True):
         if column < 0 or variable.treatment or LEVEL_MARK in variable.name:

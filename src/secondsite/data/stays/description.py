@@ -44,7 +44,11 @@ T = TypeVar("T")
 _LARGEST = float(np.finfo(np.float32).max)
 DESCRIPTION_FILE = "site.toml"
 _DURATIONS = ("step", "length", "at", "horizon")
-_TABLES = {"stays": StayTable, "joins": Join, "measurements": Measurements}
+_TABLES: dict[str, type[StrictSettings]] = {
+    "stays": StayTable,
+    "joins": Join,
+    "measurements": Measurements,
+}
 _PLACES = (
     "data",
     "static",

@@ -10,6 +10,7 @@ import polars as pl
 from secondsite.data.stays.spread import centre_and_spread
 
 FEWEST_VALUES = 30  # with fewer, the unit of a laboratory test is not questioned
+WIDEST_TEMPERATURES = 3.0  # in Celsius; values that spread more are not those of a body
 
 
 def toml_key(name: str) -> str:
@@ -174,6 +175,9 @@ def likely_conversion(
 
     def misfit(conversion: Conversion) -> float:
         """Return how far off the converted centre or spread is. Under 1 counts as a fit."""
+        celsius = goal_spread if conversion.new == "C" else spread
+        if "F" in (conversion.old, conversion.new) and celsius > WIDEST_TEMPERATURES:
+            return np.inf
         stretch = np.log(spread * conversion.factor / goal_spread)
         return max(
             abs(float(conversion(median)) - goal) / goal_spread / 1.5, abs(stretch) / np.log(3)

@@ -165,7 +165,7 @@ def _blocks(path: Path, first_size: int) -> Iterator[tuple[int, bytes]]:
                 if not body.isspace():
                     yield before, body
                 before += _count(body, "\n")
-    except (EOFError, OSError, isal_zlib.error) as error:
+    except (EOFError, OSError, isal_zlib.IsalError) as error:
         if packed:
             raise damaged_gzip(path, error) from None
         raise

@@ -1,6 +1,7 @@
 """Recognise MIMIC-III, MIMIC-IV and eICU, and lay a user's settings over their descriptions."""
 
 import tomllib
+from itertools import chain
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -68,8 +69,9 @@ def with_database(description: Description) -> Description:
 
 def _for_its_variables(merged: Description, given: Description) -> Description:
     """Drop the database's units and ranges of variables that the user's settings leave out."""
-    tables = *filter(None, [merged.stays]), *merged.joins, *merged.measurements
-    used = {name for table in tables for name in table.variables if merged.uses(name)}
+    joined = (table.variables for table in (merged.stays, *merged.joins) if table)
+    listed = chain(*joined, *(table.variables for table in merged.measurements))
+    used = set(filter(merged.uses, listed))
     used |= {"Age"} if merged.columns.birth and merged.uses("Age") else set()
     update = {
         key: {

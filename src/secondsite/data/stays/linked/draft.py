@@ -32,7 +32,7 @@ def draft(path: Path, encoding: str | None) -> str | None:
             joins += ["", "[[joins]]", *_keyed(sample, pairs[0]), *_static(sample)]
             joined.append(sample)
     rest = [own for own in rest if all(own is not other for other in joined)]
-    measurements, used = [], []
+    measurements, used = [], list[str]()
     for sample in rest:
         if sample.times and (pairs := guess.matching(sample, joined)):
             pair = min(

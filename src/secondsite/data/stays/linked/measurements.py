@@ -158,7 +158,9 @@ class MeasurementReader:
         """Return the listed columns or, if none is, all that have no role and are no ids."""
         own = self.settings
         if own.variables:
-            found = [(table.require(c), Meaning(*meaning)) for c, *meaning in own.listed_items()]
+            found = [
+                (table.require(c), Meaning(name, unit)) for c, name, unit in own.listed_items()
+            ]
         else:
             roles = {
                 plain_code(c or "")

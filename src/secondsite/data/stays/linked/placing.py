@@ -1,6 +1,8 @@
 """Place measurements in their stays, and at their hours in those."""
 
 from dataclasses import dataclass
+from functools import partial
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -92,12 +94,10 @@ class Placer:
                 "say of which. Join it by the stay's id, or give it dates."
             )
         rows = pl.DataFrame({"key": key, "time": times.hours}).with_row_index("row").sort("time")
-        on = {"left_on": "time", "right_on": "start", "by": "key", "check_sortedness": False}
-        pairs = rows.join_asof(self._stays, **on)  # type: ignore[arg-type]
+        on: dict[str, Any] = {"left_on": "time", "right_on": "start", "by": "key"}
+        nearest = partial(rows.join_asof, self._stays, check_sortedness=False, **on)
+        pairs = nearest()
         if self.lookback:
-            following = rows.join_asof(
-                self._stays, strategy="forward", allow_exact_matches=False, **on
-            )  # type: ignore[arg-type]
-            pairs = pl.concat([pairs, following])
+            pairs = pl.concat([pairs, nearest(strategy="forward", allow_exact_matches=False)])
         pairs = pairs.drop_nulls("stay")
         return pairs["row"].to_numpy(), pairs["stay"].to_numpy()
