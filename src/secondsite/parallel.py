@@ -7,6 +7,7 @@ from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
+from itertools import repeat
 from threading import Lock
 from typing import Any, Generic, ParamSpec, TypeVar
 
@@ -119,3 +120,12 @@ def ahead_in(
             yield waiting.popleft().result()
     while waiting:
         yield waiting.popleft().result()
+
+
+def in_background(items: Iterator[A]) -> Iterator[A]:
+    """Yield the items, none of which is None, while a thread makes the next few."""
+    with ThreadPoolExecutor(1) as pool:
+        for item in ahead_in(pool, 1, lambda _: next(items, None), repeat(None)):
+            if item is None:
+                return
+            yield item

@@ -183,6 +183,76 @@ def test_a_join_loses_no_stay_and_a_filter_counts_those_it_drops(tmp_path):
     assert (first.reason, first.count, first.unit) == ("the filter on stay", 1, "stay")
 
 
+def one_table(folder, rows, stays="a,p,2024-10-27 08:00,2024-10-27 14:00", table=(), **more):
+    """Read a long table whose columns are id, patient, date, time, item and value."""
+    write(folder / "units.csv", f"id,patient,start,end\n{stays}\n")
+    write(folder / "rows.csv", f"id,patient,date,time,item,value\n{rows}\n")
+    own = {"file": "rows", "key": "id", "time": "time", "item": "item", "value": "value"}
+    settings = {"stays": {"file": "units"}, "measurements": [own | dict(table)]} | more
+    return read_site(secondsite.describe_site(folder, **settings)).data
+
+
+def test_a_few_words_do_not_make_dense_numbers_categories(tmp_path):
+    rows = [f"a,p,,0.{n + 10},x,{n if n > 2 else 'error'}" for n in range(15)]
+    assert measured(one_table(tmp_path, "\n".join(rows)), "x") == {("a", 1): 14}
+
+
+@pytest.mark.parametrize("date", ["2024-10-27", "2024-10-27 11:30"])
+def test_a_time_of_day_is_on_the_clock_of_its_date(tmp_path, date):
+    """The clocks went back that night."""
+    rows, zone = f"a,p,{date},11:30,x,1", "Europe/Paris"
+    assert measured(one_table(tmp_path, rows, table={"date": "date"}, zone=zone), "x") == {
+        ("a", 4): 1
+    }
+    plain = pl.DataFrame(
+        {"id": "a", "date": date, "time": "11:30", "x": 1, "start": "2024-10-27 08:00"}
+    )
+    assert measured(read_site(secondsite.describe_site(plain, zone=zone)).data, "x") == {
+        ("a", 4): 1
+    }
+
+
+def test_a_row_goes_to_the_stay_that_holds_it_and_to_no_other(tmp_path):
+    stays = "a,p,2024-10-27 08:00,2024-10-27 14:00\nb,p,2024-10-27 10:00,2024-10-27 11:00"
+    rows, table = ",p,,2024-10-27 10:30,x,1\n,p,,2024-10-27 13:00,x,2", {"key": "patient"}
+    assert measured(one_table(tmp_path, rows, stays, table=table), "x") == {
+        ("b", 1): 1,
+        ("a", 5): 2,
+    }
+    only_a = {"stays": {"file": "units", "filter": {"id": "a"}}, "ignore": ["end"]}
+    with pytest.raises(InputError, match="start and end"):
+        read_site(
+            secondsite.describe_site(
+                tmp_path,
+                measurements=[{"file": "rows", "key": "patient", "time": "time"}],
+                **only_a,
+            )
+        )
+
+
+def test_of_merged_values_before_the_stay_the_latest_counts(tmp_path):
+    rows = "a,p,,2024-10-27 03:00,x,7\na,p,,2024-10-27 07:00,y,4"
+    stays = one_table(tmp_path, rows, table={"lookback": 6}, rename={"y": "x"})
+    assert measured(stays, "x") == {("a", 0): 4}
+
+
+def test_a_later_chunk_is_read_in_the_form_of_the_first(tmp_path, monkeypatch):
+    monkeypatch.setattr(tables, "WHOLE_CELLS", 0)
+    monkeypatch.setattr(chunks, "CHUNK_BYTES", 1000)
+    early = [f'a,p,,2024-10-27 09:00,x,"{n},5"' for n in range(150)]
+    other = ["a,p,,2024-10-27 09:00,unwanted,1"] * 100
+    rows = [*early, *other, 'a,p,,2024-10-27 12:00,x,"1,250"', *other * 2, "a,p,,2,x,9"]
+    stays = one_table(tmp_path, "\n".join(rows), table={"variables": "x"})
+    assert measured(stays, "x") == {("a", 1): 149.5, ("a", 4): 1.25}
+
+
+def test_stays_are_chosen_and_grouped_by_their_variables_names(tmp_path):
+    older = "site.toml", "[units]", "[filter]\nage = { min = 65 }\n[units]"
+    renamed = "site.toml", '{ Sex = "sex" }', '{ Gender = "sex" }'
+    stays = read_site(hospital(tmp_path, older, renamed), by=["Gender"]).data
+    assert stays.groups.to_dict(as_series=False) == {"Gender": ["F", "F"]}
+
+
 def test_a_dictionary_alone_names_the_variables_and_frames_serve_as_tables(tmp_path):
     settings = tomllib.loads(FILES["site.toml"])
     labs = settings["measurements"][1]

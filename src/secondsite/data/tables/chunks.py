@@ -4,10 +4,12 @@ import zlib
 from collections.abc import Iterator
 from dataclasses import dataclass, replace
 from pathlib import Path
+from typing import Any
 
 import numpy as np
 import polars as pl
-from isal import igzip_threaded, isal_zlib
+from isal import igzip
+from isal.igzip_lib import IsalError
 
 from secondsite.data.files import GZIP, damaged_gzip
 from secondsite.data.tables.decoding import as_utf8
@@ -15,14 +17,17 @@ from secondsite.data.tables.delimited import Delimited, parse_delimited
 from secondsite.data.tables.names import normalised
 from secondsite.data.tables.parquet_check import damaged_parquet, require_decodable
 from secondsite.data.tables.reading import frame_table, text_table
-from secondsite.data.tables.sieve import Sifted, Wanted, sift
+from secondsite.data.tables.sieve import NEWLINE, QUOTE, Sieve, Sifted, Wanted, count_of
 from secondsite.data.tables.statistical import STATISTICAL_SUFFIXES
 from secondsite.data.tables.table import Table
 from secondsite.errors import InputError
-from secondsite.parallel import ahead
+from secondsite.parallel import in_background
 
 CHUNK_BYTES, CHUNK_CELLS = 2**25, 2**23
-PEEK_BYTES = 2**20
+PEEK_BYTES, LINE_BYTES = 2**20, 2**12
+SIEVE_BYTES = 2**22  # smaller blocks stay in the processor's cache while they are sifted
+
+Block = tuple[int, bytearray]  # whole lines, after the number of lines before them
 
 
 def cell_count(path: Path) -> int:
@@ -78,17 +83,24 @@ def _of_parquet(path: Path, wanted: Wanted | None) -> Iterator[Table]:
 
 def _of_text(path: Path, encoding: str | None, wanted: Wanted | None) -> Iterator[Table]:
     """Yield chunks of whole lines. Each is parsed under a copy of the file's header."""
-    source, blocks = str(path), _blocks(path, PEEK_BYTES if wanted else CHUNK_BYTES)
-    before, body = next(blocks, (0, b""))
-    first = parse_delimited(source, body, encoding)
+    source, blocks = str(path), _blocks(path, SIEVE_BYTES if wanted else CHUNK_BYTES)
+    _, body = next(blocks, (0, bytearray()))
+    first = parse_delimited(source, bytes(body), encoding)
     yield text_table(source, first, lenient=True)
     above = first.first_line - 1
     top = b"".join(line + b"\n" for line in body.split(b"\n", above)[:above])
-    form = _Form(source, encoding, replace(first, cells=first.cells.clear()), top, wanted)
+    form = _Form(source, encoding, replace(first, cells=first.cells.clear()), top)
     del first
-    for before, body, sifted in ahead(form.sifted, blocks, None if wanted else 1):
-        if table := form.quickly(before, body, sifted) if sifted else form.in_full(before, body):
-            yield table
+    if not wanted:
+        yield from (form.in_full(before, body) for before, body in blocks)
+        return
+    for part in in_background(form.sifted(blocks, wanted)):
+        if not isinstance(part, Sifted):
+            yield form.in_full(*part)
+            continue
+        wanted.dropped.update(part.dropped)
+        if part.text:
+            yield form.quickly(part, wanted)
 
 
 @dataclass(frozen=True)
@@ -99,41 +111,37 @@ class _Form:
     encoding: str | None
     first: Delimited
     top: bytes  # the lines down to the header
-    wanted: Wanted | None
 
-    def sifted(self, block: tuple[int, bytes]) -> tuple[int, bytes, Sifted | None]:
-        wanted, header = self.wanted, [name.casefold() for name in _tidied(self.first.header)]
-        if not wanted or self.first.separator == " ":
-            return *block, None
+    def sifted(self, blocks: Iterator[Block], wanted: Wanted) -> Iterator[Sifted | Block]:
+        """Yield the wanted lines of several blocks at a time, and any irregular block as it is."""
+        header = [name.casefold() for name in _tidied(self.first.header)]
         item = header.index(wanted.item) if wanted.item in header else None
-        return *block, sift(block[1], self.first.separator, len(header), item, wanted.wants)
+        sieve, waiting = Sieve(self.first.separator, len(header), item, wanted.wants), []
+        for before, body in blocks:
+            if found := sieve.sift(body, before):
+                waiting.append(found)
+            if not found or sum(len(own.text) for own in waiting) >= CHUNK_BYTES:
+                yield Sifted.joined(waiting)
+                waiting = []
+            if not found:
+                yield before, body
+        yield Sifted.joined(waiting)
 
-    def quickly(self, before: int, body: bytes, sifted: Sifted) -> Table | None:
+    def quickly(self, sifted: Sifted, wanted: Wanted) -> Table:
         """Parse the wanted columns of lines that are known to be regular."""
-        header, wanted = self.first.header, self.wanted or Wanted(())
-        places, cells = wanted.places(_tidied(header)), pl.DataFrame()
-        if sifted.text:
-            try:
-                cells = pl.read_csv(
-                    as_utf8(self.source, sifted.text, self.encoding),
-                    has_header=False,
-                    separator=self.first.separator,
-                    infer_schema=False,
-                    columns=places,
-                )
-            except pl.exceptions.PolarsError:
-                return self.in_full(before, body)
-        if len(cells) != len(sifted.lines):
-            return self.in_full(before, body)
-        wanted.dropped.update(sifted.dropped)
-        if cells.is_empty():
-            return None
-        names = [header[at] for at in places]
-        text = Delimited(names, cells, 0, [], False, b"'" in sifted.text, self.first.separator)
-        table = text_table(self.source, text, lenient=True)
-        return replace(table, lines=(before + 1 + sifted.lines[table.lines]).astype(np.uint32))
+        header, separator = self.first.header, self.first.separator
+        places = wanted.places(_tidied(header))
+        text = as_utf8(self.source, sifted.text, self.encoding)
+        cells = pl.read_csv(
+            text, has_header=False, separator=separator, infer_schema=False, columns=places
+        )
+        parsed = Delimited(
+            [header[at] for at in places], cells, 0, [], False, b"'" in text, separator
+        )
+        table = text_table(self.source, parsed, lenient=True)
+        return replace(table, lines=sifted.lines[table.lines].astype(np.uint32))
 
-    def in_full(self, before: int, body: bytes) -> Table:
+    def in_full(self, before: int, body: bytearray) -> Table:
         text = parse_delimited(self.source, self.top + body, self.encoding)
         if (text.header, text.first_line) != (self.first.header, self.first.first_line):
             raise InputError(
@@ -149,27 +157,30 @@ def _tidied(header: list[str]) -> list[str]:
     return [normalised(name.strip()) for name in header]
 
 
-def _blocks(path: Path, first_size: int) -> Iterator[tuple[int, bytes]]:
-    """Yield blocks of whole lines, each with the number of lines before it."""
+def _blocks(path: Path, size: int) -> Iterator[Block]:
+    """Yield a file in blocks of about this size."""
     with path.open("rb") as file:
-        packed, size, before = file.read(2) == GZIP, min(first_size, CHUNK_BYTES), 0
+        packed, size, before = file.read(2) == GZIP, min(size, CHUNK_BYTES), 0
     try:
-        with igzip_threaded.open(path, "rb") if packed else path.open("rb") as file:
-            while body := file.read(size) + file.readline(CHUNK_BYTES):
-                rest, quotes = bytearray(), _count(body, '"')
+        with igzip.open(path) if packed else path.open("rb") as file:
+            while body := _whole_lines(file, size):
+                quotes, end = count_of(body, QUOTE), len(body) + PEEK_BYTES
                 # A quoted cell may continue past the end of the block.
-                while quotes % 2 and len(rest) < PEEK_BYTES and (line := file.readline(size)):
-                    rest += line
+                while quotes % 2 and len(body) < end and (line := file.readline(PEEK_BYTES)):
+                    body += line
                     quotes += line.count(b'"')
-                body, size = body + rest if rest else body, CHUNK_BYTES
                 if not body.isspace():
                     yield before, body
-                before += _count(body, "\n")
-    except (EOFError, OSError, isal_zlib.IsalError) as error:
+                before += count_of(body, NEWLINE)
+    except (EOFError, OSError, IsalError) as error:
         if packed:
             raise damaged_gzip(path, error) from None
         raise
 
 
-def _count(text: bytes, mark: str) -> int:
-    return int(np.count_nonzero(np.frombuffer(text, np.uint8) == ord(mark)))
+def _whole_lines(file: Any, size: int) -> bytearray:
+    """Read about this many bytes, straight into an array that has room for the last line's end."""
+    body = bytearray(size + LINE_BYTES)
+    del body[file.readinto(memoryview(body)[:size]) :]
+    body += file.readline(CHUNK_BYTES)
+    return body

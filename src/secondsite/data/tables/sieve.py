@@ -5,7 +5,7 @@ finds each line's item, and checks that the line has all its fields, which polar
 """
 
 from collections import Counter
-from collections.abc import Callable, Collection
+from collections.abc import Callable, Collection, Iterator, Sequence
 from dataclasses import dataclass, field
 
 import numpy as np
@@ -13,7 +13,11 @@ import polars as pl
 
 from secondsite.parallel import kernel
 
-QUOTE, NEWLINE = b'"\n'
+PIECE = 2**17  # bytes that are compared at once, so that they stay in the processor's cache
+# Multiplied by a single bit, this de Bruijn sequence has that bit's own pattern in its top six.
+_DE_BRUIJN = np.uint64(0x03F79D71B4CB0A89)
+_PLACE_OF_BIT = np.argsort((_DE_BRUIJN << np.arange(64, dtype=np.uint64)) >> np.uint64(58))
+QUOTE, NEWLINE, RETURN = b'"\n\r'
 
 
 @dataclass(frozen=True)
@@ -36,57 +40,105 @@ class Sifted:
     """The lines that passed."""
 
     text: bytes
-    lines: np.ndarray  # the number of each among all the lines, from 0
-    dropped: dict[str, int]
+    lines: np.ndarray  # the number of each in its file, from 1
+    dropped: Counter[str]  # the other lines, by item
+
+    @classmethod
+    def joined(cls, parts: Sequence["Sifted"]) -> "Sifted":
+        dropped = Counter[str]()
+        for part in parts:
+            dropped.update(part.dropped)
+        lines = np.concatenate([np.empty(0, np.int64), *(part.lines for part in parts)])
+        return cls(b"".join(part.text for part in parts), lines, dropped)
 
 
-def sift(
-    text: bytes, separator: str, width: int, item: int | None, wants: Callable[[str], bool]
-) -> Sifted | None:
-    """Keep the lines whose field number `item` is wanted, or all if that is None.
+def count_of(text: bytes | bytearray, mark: int) -> int:
+    """Count a byte, several times as fast as `bytes.count` does for a common one."""
+    pieces = _pieces(np.frombuffer(text, np.uint8))
+    return sum(int(np.count_nonzero(piece == mark)) for piece in pieces)
 
-    Return None unless every line is whole and has `width` fields.
-    """
-    content = np.frombuffer(text, np.uint8)
-    found = np.empty((5, np.count_nonzero(content == NEWLINE) + 1), np.int64)
-    count = _scan(content, ord(separator), width, -1 if item is None else item, found)
-    if count < 0:
-        return None
-    starts, lines, hashes, item_starts, item_ends = found[:, :count]
-    if item is None:
-        return Sifted(text, lines, {})
-    rows = pl.DataFrame({"hash": hashes}).with_row_index()
-    each = rows.group_by("hash").agg(pl.first("index"), pl.len())
-    kept, dropped = [], Counter[str]()
-    for code, row, length in each.iter_rows():
-        spelled = text[item_starts[row] : item_ends[row]]
+
+@dataclass
+class Sieve:
+    """Keeps the lines whose field number `item` is wanted, or all lines if that is None."""
+
+    separator: str
+    width: int
+    item: int | None
+    wants: Callable[[str], bool]
+    _unwanted: dict[int, str | None] = field(default_factory=dict)  # an item's name, by its hash
+
+    def sift(self, text: bytearray, before: int) -> Sifted | None:
+        """Return None unless every line is whole and has `width` fields. `before` counts the
+        file's earlier lines."""
+        if self.separator == " ":
+            return None
+        content = np.frombuffer(text, np.uint8)
+        marks, item = _marks(content, ord(self.separator)), -1 if self.item is None else self.item
+        found = np.empty((5, int(np.bitwise_count(marks).sum()) // self.width + 1), np.int64)
+        if (count := _scan(content, marks, ord(self.separator), self.width, item, found)) < 0:
+            return None
+        starts, lines, hashes, item_starts, item_ends = found[:, :count]
+        if self.item is None:
+            return Sifted(bytes(text), before + 1 + lines, Counter())
+        rows = pl.DataFrame({"hash": hashes}).with_row_index()
+        kept, dropped = [], Counter[str]()
+        for code, row, length in rows.group_by("hash").agg(pl.first("index"), pl.len()).iter_rows():
+            if code not in self._unwanted:
+                self._unwanted[code] = self._unwanted_name(text[item_starts[row] : item_ends[row]])
+            if (name := self._unwanted[code]) is None:
+                kept.append(code)
+            else:
+                dropped[name] += length
+        chosen = rows["hash"].is_in(kept).arg_true().to_numpy()
+        ends = np.r_[starts[1:], len(text)][chosen]
+        text_kept = _joined(content, starts[chosen], ends).tobytes()
+        return Sifted(text_kept, before + 1 + lines[chosen], dropped)
+
+    def _unwanted_name(self, spelled: bytearray) -> str | None:
+        """Only the parser knows the encoding and the ways of quoting, so an item that needs either
+        is let through."""
         name = spelled.decode(errors="replace").strip().strip('"').strip()
-        # Only the parser knows the encoding, and how quotes are written within quotes.
-        if not spelled.isascii() or '"' in name or name.startswith("'") or wants(name):
-            kept.append(code)
-        else:
-            dropped[name] += length
-    chosen = rows["hash"].is_in(kept).arg_true().to_numpy()
-    ends = np.r_[starts[1:], len(text)][chosen]
-    return Sifted(_joined(content, starts[chosen], ends).tobytes(), lines[chosen], dropped)
+        unsure = not spelled.isascii() or '"' in name or name.startswith("'")
+        return None if unsure or self.wants(name) else name
+
+
+def _pieces(content: np.ndarray) -> Iterator[np.ndarray]:
+    return (content[start : start + PIECE] for start in range(0, len(content), PIECE))
+
+
+def _marks(content: np.ndarray, separator: int) -> np.ndarray:
+    """Return a bit for each byte, in words of 64, which is set at a separator, quote or newline."""
+    masks = ((own == separator) | (own == QUOTE) | (own == NEWLINE) for own in _pieces(content))
+    bits = np.concatenate([np.packbits(mask, bitorder="little") for mask in masks])
+    return np.pad(bits, (0, -len(bits) % 8)).view("<u8")
 
 
 @kernel
-def _scan(content: np.ndarray, separator: int, width: int, item: int, found: np.ndarray) -> int:
+def _scan(
+    content: np.ndarray, marks: np.ndarray, separator: int, width: int, item: int, found: np.ndarray
+) -> int:
     """Write each record's start, line, item's hash, item's start and item's end into the rows of
     `found`. Return the number of records, or −1 if the text is not regular."""
-    count = line = first_line = start = field_start = fields = at = 0
-    size = len(content)
-    while at < size:
-        byte = content[at]
-        if byte == QUOTE:
-            if at != field_start and content[at - 1] != QUOTE:
-                return -1
-            at += 1
-            while at < size and content[at] != QUOTE:
-                line += content[at] == NEWLINE
-                at += 1
-        elif byte == separator or byte == NEWLINE:  # noqa: SIM109
+    count = line = first_line = start = field_start = fields = 0
+    quoted = False
+    for index in range(len(marks)):
+        word = marks[index]
+        while word:
+            rest = word & (word - np.uint64(1))
+            at = 64 * index + _PLACE_OF_BIT[((word ^ rest) * _DE_BRUIJN) >> np.uint64(58)]
+            word, byte = rest, content[at]
+            if byte == QUOTE:
+                if not quoted and at != field_start and content[at - 1] != QUOTE:
+                    return -1
+                after = content[min(at + 1, len(content) - 1)]
+                if quoted and after not in (separator, QUOTE, NEWLINE, RETURN):
+                    return -1
+                quoted = not quoted
+                continue
+            line += byte == NEWLINE
+            if quoted:
+                continue
             if fields == item:
                 code = 0
                 for place in range(field_start, at):
@@ -97,17 +149,17 @@ def _scan(content: np.ndarray, separator: int, width: int, item: int, found: np.
                 if fields != width:
                     return -1
                 found[0, count], found[1, count] = start, first_line
-                count, line, fields, start = count + 1, line + 1, 0, at + 1
-                first_line = line
-        at += 1
-    return count if start == size else -1
+                count, fields, start, first_line = count + 1, 0, at + 1, line
+    return count if start == len(content) else -1
 
 
 @kernel
 def _joined(content: np.ndarray, starts: np.ndarray, ends: np.ndarray) -> np.ndarray:
     joined, filled = np.empty((ends - starts).sum(), np.uint8), 0
     for index in range(len(starts)):
-        for at in range(starts[index], ends[index]):
-            joined[filled] = content[at]
-            filled += 1
+        line = content[starts[index] : ends[index]]
+        target = joined[filled : filled + len(line)]
+        for at in range(len(line)):
+            target[at] = line[at]
+        filled += len(line)
     return joined

@@ -2,7 +2,7 @@
 
 from collections import Counter
 from collections.abc import Callable, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
 
@@ -26,6 +26,7 @@ class Table:
     lines: np.ndarray
     unit: str = "row"  # what `lines` counts
     locate: Callable[[int], str] | None = None  # for a table joined from many files
+    other_marks: Counter[str] = field(default_factory=Counter)  # `decimal_marks` of other chunks
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -130,7 +131,7 @@ class Table:
         if cells.dtype.is_numeric() or cells.dtype == pl.Boolean:
             found = ParsedNumbers(cells.cast(pl.Float64).to_numpy(writable=True), nowhere, nowhere)
         else:
-            found = parse_numbers(self.text(column), lambda: self._decimal_marks, measured)
+            found = parse_numbers(self.text(column), lambda: self.decimal_marks, measured)
         if len(found.unsure):
             value = cells[int(found.unsure[0])]
             raise InputError(
@@ -158,8 +159,9 @@ class Table:
         return pl.Series(column, found.values, nan_to_null=True)
 
     @cached_property
-    def _decimal_marks(self) -> Counter[str]:
-        return sum(map(decimal_marks, self.cells.select(pl.col(pl.String))), Counter())
+    def decimal_marks(self) -> Counter[str]:
+        """How many cells show that the comma marks decimals, and how many that the point does."""
+        return sum(map(decimal_marks, self.cells.select(pl.col(pl.String))), self.other_marks)
 
     def empty(self, column: str, row: int) -> InputError:
         return InputError(f"{self.where(row)}: {column} is empty. Fill it in or remove the row.")

@@ -7,7 +7,7 @@ month first or with the month's name. benchmarks/dates.py has the comparison.
 """
 
 import re
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from typing import Literal, get_args
 
 import numpy as np
@@ -138,6 +138,32 @@ class TimeReader:
         words = table.take(unread).text(column).str.to_lowercase()
         return times, unread[(~words.is_in(NO_NUMBER)).fill_null(False).to_numpy()]
 
+    def with_dates(self, table: Table, column: str, date: str | None, times: Times) -> Times:
+        """Add the column `date` to the `times` that were read from `column`.
+
+        With no dates, give a notice if the times look like times of day.
+        """
+        of_day = is_time_of_day(table.cells[column], times)
+        if not date:
+            if of_day:
+                notice(
+                    f"{table.name}: {column} is read as the time since the stay began. If it is a "
+                    "time of day, name the column of its date as date in site.toml."
+                )
+            return times
+        local = replace(self, zone=None)
+        days = local.read(table, date, whole_days=True)[0].as_dates()
+        self.day_first = local.day_first
+        if not days.dated:
+            raise not_a_time(table, date, 0)
+        if days.zoned:
+            return Times(days.hours + times.hours, True, True)
+        # A time of day is on the clock, which may have changed since midnight.
+        start = days.hours // 24 * 24 + times.hours if of_day else days.hours
+        stamps = timestamps(np.nan_to_num(start), zoned=False).set(pl.Series(np.isnan(start)), None)
+        found = self._stamps(stamps)
+        return found if of_day else replace(found, hours=found.hours + times.hours)
+
     def _numbers(self, values: np.ndarray) -> Times:
         hours = values * self.unit
         return Times(
@@ -233,6 +259,12 @@ class TimeReader:
                 return True
             self.day_first = by_day
         return self.day_first
+
+
+def is_time_of_day(cells: pl.Series, times: Times) -> bool:
+    """Return whether the cells from which these times were read look like 14:30."""
+    colons = cells.dtype == pl.String and cells.head(200).str.contains(":").any()
+    return bool((colons or cells.dtype == pl.Time) and not (times.hours > 24).any())
 
 
 def _unrounded(hours: np.ndarray, unit: float) -> np.ndarray:

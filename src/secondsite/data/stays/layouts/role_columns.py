@@ -48,6 +48,9 @@ class RoleColumns:
 
     def attribute(self, name: str) -> pl.Series:
         """Return each stay's first value of a column or variable, by its old or its new name."""
+        is_age = name.casefold() == AGE.casefold()
+        if is_age and self.description.columns.birth:
+            return pl.Series(name, self._age_from_birth(), nan_to_null=True)
         renames = self.description.rename.items()
         former = (old for old, new in renames if new.casefold() == name.casefold())
         part, column, title = self._require(name, *former)
@@ -56,7 +59,9 @@ class RoleColumns:
             codes = [code for code in self.description.missing if not isinstance(code, str)]
             cells = cells.replace(codes, None)
         title = title if title.casefold() == name.casefold() else name
-        return part.first(cells, len(self.ids)).alias(title)
+        found = part.first(cells, len(self.ids)).alias(title)
+        later = is_age and self.description.columns.age_year and cells.dtype.is_numeric()
+        return (found + pl.Series(self._years_since_age())).fill_nan(None) if later else found
 
     def with_age(self, readings: list[Readings]) -> list[Readings]:
         """Return the readings with the age at the start of the stay, as far as the description
@@ -64,14 +69,9 @@ class RoleColumns:
         description, every = self.description, np.arange(len(self.ids))
         if description.columns.birth and description.uses(AGE):
             readings = [*readings, Readings(AGE, self._age_from_birth(), every, static=True)]
-        later = np.zeros(len(every))
-        if description.columns.age_year:
-            part, column, _ = self._require(description.columns.age_year)
-            start = self._dates("start", "age_year").hours
-            year = timestamps(np.nan_to_num(start), zoned=False).dt.year().to_numpy()
-            later = year - self._by_stay(part, column, part.table.numbers(column))
-        elif not description.oldest:
+        if not (description.columns.age_year or description.oldest):
             return readings
+        later = self._years_since_age()
 
         def at_start(one: Readings) -> Readings:
             is_age = AGE.casefold() in description.names_of(one.name)
@@ -82,6 +82,15 @@ class RoleColumns:
             return replace(one, values=np.where(description.is_code(one.values), np.nan, age))
 
         return list(map(at_start, readings))
+
+    def _years_since_age(self) -> np.ndarray:
+        """Return the years from that in which each age was recorded to the start of its stay."""
+        if not (named := self.description.columns.age_year):
+            return np.zeros(len(self.ids))
+        part, column, _ = self._require(named)
+        start = self._dates("start", "age_year").hours
+        year = timestamps(np.nan_to_num(start), zoned=False).dt.year().to_numpy()
+        return year - self._by_stay(part, column, part.table.numbers(column))
 
     def _age_from_birth(self) -> np.ndarray:
         start, birth = (self._dates(role, "birth").hours for role in ("start", "birth"))

@@ -18,7 +18,14 @@ from secondsite.data.stays.layouts.untimed import (
 from secondsite.data.stays.raw import Timeline, first_values
 from secondsite.data.tables.codes import places_in
 from secondsite.data.tables.table import Table
-from secondsite.data.tables.times import LATEST_HOUR, UNITS, TimeReader, Times, not_a_time
+from secondsite.data.tables.times import (
+    LATEST_HOUR,
+    UNITS,
+    TimeReader,
+    Times,
+    is_time_of_day,
+    not_a_time,
+)
 from secondsite.errors import InputError
 from secondsite.notices import exclude, notice
 
@@ -196,20 +203,11 @@ class StayIndex:
                 'Export it as dates, or set time_unit in site.toml: "days" for serial dates, or '
                 '"seconds" or "milliseconds".'
             )
-        colons = cells.dtype == pl.String and cells.head(200).str.contains(":").any()
-        of_day = (colons or cells.dtype == pl.Time) and (hours <= 24).all()
-        if not (of_day or self.description.columns.date):
+        if not (is_time_of_day(cells, times) or self.description.columns.date):
             return times
-        if not (date := find_role(table, self.description, "date")):
-            notice(
-                f"{table.name}: {column} is read as the time since the stay began. If it is a "
-                "time of day, name its date under [columns]."
-            )
-            return times
-        days, _ = self.clock.read(table, date, whole_days=True)
-        if not days.dated:
-            raise not_a_time(table, date, 0)
-        return Times(days.hours + times.hours, True, days.zoned)
+        return self.clock.with_dates(
+            table, column, find_role(table, self.description, "date"), times
+        )
 
 
 def _with_filled(table: Table, cells: pl.Series) -> Table:

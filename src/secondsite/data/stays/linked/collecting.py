@@ -1,5 +1,6 @@
 """Gather each variable's values from all tables, and keep only those that a time step can hold."""
 
+from collections import Counter
 from collections.abc import Iterator
 from dataclasses import dataclass, field
 
@@ -29,6 +30,7 @@ class Collector:
     names: list[str] = field(default_factory=list)
     _numbers: dict[str, int] = field(default_factory=dict)
     _waiting: list[pl.DataFrame] = field(default_factory=list)
+    _lead_of_words: Counter[str] = field(default_factory=Counter)  # over numbers, by variable
     _kept: list[list[pl.DataFrame]] = field(default_factory=list)
 
     def number(self, variable: str) -> int:
@@ -54,6 +56,7 @@ class Collector:
         each = pl.concat(waiting).partition_by("variable", as_dict=True) if waiting else {}
         for (number,), own in each.items():
             name, own = self.names[number], own.drop("variable")
+            self._lead_of_words[name] += 2 * int(own["value"].is_nan().sum()) - len(own)
             self._kept[number].append(self._last_of_each_step(name, own, as_text=False))
 
     def readings(self, source: str) -> Iterator[tuple[Readings, np.ndarray, np.ndarray]]:
@@ -75,7 +78,10 @@ class Collector:
             own = self._last_of_each_step(name, own, as_text=as_text)
             values = own["text"] if as_text else own["value"].to_numpy()
             found = Readings(name, values, slice(0), units=None if as_text else _units(own))
-            yield found, own["stay"].to_numpy(), own["hours"].to_numpy().clip(0)
+            # Earlier hours keep their order, within what the grid allows for rounding errors.
+            hours = own["hours"].to_numpy()
+            early = SLACK * self.step / 2 * hours / (1 + np.abs(hours))
+            yield found, own["stay"].to_numpy(), np.where(hours < 0, early, hours)
         if wrong:
             counts = listed((f"{count:,} of {name}" for name, count in wrong.items()), 20)
             notice(
@@ -91,7 +97,7 @@ class Collector:
             yes_or_no = spelled.cast(pl.Float64, strict=False).has_nulls()
             return bool(words or (yes_or_no and not levels & {"0", "1"}))
         numeric = levels == {""} or self.description.has_range_or_unit(name)
-        return not numeric and 2 * words > len(own)
+        return not numeric and self._lead_of_words[name] > 0
 
     def _last_of_each_step(self, name: str, own: pl.DataFrame, *, as_text: bool) -> pl.DataFrame:
         """Drop each value that a later one replaces in its step.

@@ -61,6 +61,8 @@ def with_database(description: Description) -> Description:
     for key in ("columns", "units", "ranges", "rename"):
         given = own.get(key, {})
         replaced = {name.casefold() for name in given}
+        if key == "ranges":  # a shipped range is in the shipped unit
+            replaced |= {name.casefold() for name in description.units}
         own[key] = {k: v for k, v in shipped.get(key, {}).items() if k.casefold() not in replaced}
         own[key] |= given
     merged = stay_description(name, shipped | own | {"published": name})

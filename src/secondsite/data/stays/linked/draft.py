@@ -76,12 +76,14 @@ def _roles(joined: list[Sample], stay_id: str) -> tuple[list[str], list[str]]:
 
     first("patient", [c for own in joined for c in own.named(guess.PATIENT)])
     dated = [column for column in stays.times if stays.is_dated(column)]
+    dated.sort(key=stays.table.cells.columns.index)
     first("start", stays.named(guess.START, dated) or dated)
     ends = stays.named(guess.END, stays.times)
     first("end", stays.named("icu|unit", ends) or ends or dated)
     if "start" in found:
         first(
-            "birth", [c for own in joined for c in own.named("birth|dob|geburt") if own.is_dated(c)]
+            "birth",
+            [c for own in joined for c in own.named("birth|born|dob|geburt") if own.is_dated(c)],
         )
     if "end" in found and not stays.is_dated(found["end"]):
         settings.append(_time_unit(found["end"]))

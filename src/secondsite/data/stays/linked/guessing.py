@@ -19,7 +19,8 @@ SAMPLE_CELLS = 15_000_000  # of one table
 MOST_TABLES = 100
 
 # Patterns for a column's name, in lower case and without spaces or underscores.
-KEY = r"(id|nr|no|key|number|nummer|mrn|csn)$|^(stay|patient|subject|encounter|case|fall|visit)$"
+KEY = r"(id|nr|no|key|number|nummer|mrn|csn)$"
+KEY += r"|^(stay|patient|subject|admission|encounter|case|fall|visit)$"
 ROW_ID = r"^row(id|nr|no|number)$"
 STAY, ADMISSION = r"stay|icu", r"adm|enc|visit|case|episode|fall|csn"
 PATIENT = r"^(unique|pseudo)?(pat|patient|subject|person|p)(id|nr|no|key|number)?$|mrn"

@@ -2,6 +2,7 @@
 
 import re
 from collections import Counter
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -11,6 +12,7 @@ import polars as pl
 
 from secondsite.data.stays.description import Description
 from secondsite.data.stays.layouts.readings import ID_NAME
+from secondsite.data.stays.layouts.roles import USUAL_NAMES
 from secondsite.data.stays.linked.collecting import Collector
 from secondsite.data.stays.linked.items import Items, Meaning, plain_code
 from secondsite.data.stays.linked.placing import Placer, Spans
@@ -22,7 +24,7 @@ from secondsite.data.tables.names import normalised
 from secondsite.data.tables.sieve import Wanted
 from secondsite.data.tables.table import MAX_SKIPPED_SHARE, Table
 from secondsite.data.tables.times import UNITS, TimeReader, Times, not_a_time
-from secondsite.errors import InputError
+from secondsite.errors import InputError, listed
 from secondsite.notices import exclude, keep_notices, kept_exclusions, kept_notices, notice
 
 _UNMAPPED, _NO_STAY = "an item that is no variable", "no such stay"
@@ -45,7 +47,9 @@ class MeasurementReader:
         self.description, self.collector = description, collector
         self.name = Path(source).name if isinstance(source, str | PathLike) else "measurements"
         self.keys = stays.keys(settings, self.name)
-        self.placer = Placer(self.name, self.keys, spans, settings.lookback or 0)
+        self.placer = Placer(
+            self.name, self.keys, spans, settings.lookback or 0, stays.may_share(settings)
+        )
         self.clock = TimeReader(
             UNITS[settings.time_unit or description.time_unit],
             stays.clock.day_first if settings.day_first is None else settings.day_first,
@@ -54,6 +58,8 @@ class MeasurementReader:
         self.items = Items(folder, settings, description)
         self._unmapped, self._lost = Counter[str](), Counter[str]()
         self._timed = self._used = 0  # the rows whose time was read, and those in a stay
+        self._dated: bool | None = None  # whether the times are dates
+        self._marks, self._seen = Counter[str](), set[str]()  # of decimals, and the variables
         self._untimed: InputError | None = None  # the error of the first row with no time
         self._unmatched: InputError | None = None  # the error to raise if no row has a stay
 
@@ -93,12 +99,18 @@ class MeasurementReader:
         own = self.settings
         for column in filter(None, (own.key, own.time, own.date, own.value, own.unit)):
             table.require(column)
+        self._marks = replace(table, other_marks=self._marks).decimal_marks
+        table = replace(table, other_marks=self._marks)  # for numbers such as 1,250
         if own.item:
             table = self._with_wanted_items(table, table.require(own.item))
         table, kept = table.without(self.description.missing_words), np.ones(len(table), bool)
         for column, passes in passing(table, own):
             self._lost[f"the filter on {column}"] += int((kept & ~passes).sum())
             kept &= passes
+        if own.value:
+            empty = kept & table.categories(table.require(own.value)).is_null().to_numpy()
+            self._lost["no value"] += int(empty.sum())
+            kept &= ~empty
         if not len(table := table.take(kept)):
             return
         keys = key_text(table, table.require(own.key))
@@ -123,23 +135,25 @@ class MeasurementReader:
         counts = items.value_counts(name="\0rows").rows()
         dropped = {item: count for item, count in counts if not self.items.meaning(item)}
         self._unmapped.update(dropped)
+        self._seen |= {own.variable for item, _ in counts if (own := self.items.meaning(item))}
         return table.take(~items.is_in(list(dropped)).to_numpy()) if dropped else table
 
     def _times(self, table: Table) -> Times:
         """Return the rows' times, and count the rows that have none."""
         column = table.require(self.settings.time)
         times, _ = self.clock.read(table, column)
-        if self.settings.date and not times.dated:
-            date = table.require(self.settings.date)
-            days = self.clock.read(table, date, whole_days=True)[0].as_dates()
-            if not days.dated:
-                raise not_a_time(table, date, 0)
-            times = Times(days.hours + times.hours, True, days.zoned)
+        if not times.dated:
+            date = self.settings.date and table.require(self.settings.date)
+            times = self.clock.with_dates(table, column, date, times).as_dates()
+        if self._dated is None and not np.isnan(times.hours).all():
+            self._dated = times.dated
+        if times.dated != self._dated:  # a stray number among dates must not count as hours
+            times = Times(np.full(len(table), np.nan))
         self._timed += len(table)
         if len(unread := np.flatnonzero(np.isnan(times.hours))):
             self._lost["no readable time"] += len(unread)
             self._untimed = self._untimed or not_a_time(table, column, unread[0])
-        return times.as_dates()
+        return times
 
     def _hand_over(self, table: Table, places: pl.DataFrame) -> None:
         """Give the collector the values of these rows, whose stays and hours are in `places`."""
@@ -166,6 +180,8 @@ class MeasurementReader:
                 plain_code(c or "")
                 for c in (own.key, own.time, own.date, *own.filter, *own.exclude)
             }
+            roles |= {plain_code(c or "") for c in self.description.columns.model_dump().values()}
+            roles |= {*USUAL_NAMES["label"], *USUAL_NAMES["patient"], "split", "site"}
             found = [
                 (column, Meaning(column))
                 for column in table.cells.columns
@@ -215,4 +231,7 @@ class MeasurementReader:
             notice(f"{self.name}: {self._used:,} row(s) are used. Left out: {reasons}.")
         if self._timed and not self._used:
             notice(f"{self.name}: no row lies within its stay. Check its time and its time_unit.")
+        listed_here = filter(self.description.uses, self.settings.variables)
+        if self.settings.item and (absent := [v for v in listed_here if v not in self._seen]):
+            notice(f"{self.name} has none of the items that are listed for {listed(absent, 8)}.")
         self.items.note_unmapped(self.name, self._unmapped)

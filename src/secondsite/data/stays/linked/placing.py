@@ -41,11 +41,14 @@ class Spans:
 class Placer:
     """Finds the stay of each row of one table, by its key and, if stays share keys, its time."""
 
-    def __init__(self, source: str, keys: pl.Series, spans: Spans, lookback: float) -> None:
+    def __init__(
+        self, source: str, keys: pl.Series, spans: Spans, lookback: float, shared: bool
+    ) -> None:
+        """`shared` says that a stay which is left out may have the key of a kept one."""
         self.source, self.spans, self.lookback = source, spans, lookback
         stays = pl.DataFrame({"key": keys}).with_row_index("stay").drop_nulls()
         self._keys = stays["key"].unique(maintain_order=True)
-        self._shared = len(self._keys) < len(stays)
+        self._shared = shared or len(self._keys) < len(stays)
         self._stays = stays.with_columns(key=self.numbers(stays["key"]))
         if self._shared:
             self._order_by_start(keys.name)
@@ -54,12 +57,21 @@ class Placer:
         start, end = self.spans.start, self.spans.end
         if not (start and np.isfinite(end).any()):
             raise InputError(
-                f"Several stays have the same {key}, so the rows of {self.source} are placed by "
+                f"Several stays may have the same {key}, so the rows of {self.source} are placed by "
                 "their time. Name each stay's start and end under [columns] in site.toml."
             )
         stay = self._stays["stay"].to_numpy()
         stays = self._stays.with_columns(start=start.hours[stay], end=(start.hours + end)[stay])
         self._stays = stays.filter(pl.col("start").is_not_nan()).sort("start", "stay")
+        # A row after the end of a stay may lie within an earlier one that outlasts it.
+        end_known = pl.when(pl.col("end").is_finite()).then("end").otherwise("start")
+        longest = pl.when(end_known == end_known.cum_max()).then("stay").forward_fill()
+        self._stays = self._stays.with_columns(outer=longest.over("key"))
+        if endless := int(np.isinf(end[stay]).sum()):
+            notice(
+                f"{endless:,} stay(s) have no end, so they take the rows of {self.source} with "
+                f"their {key} until the next stay begins."
+            )
         earlier = pl.col("end").shift().over("key")
         if count := len(self._stays.filter(pl.col("start") < earlier - SLACK, earlier.is_finite())):
             notice(
@@ -96,7 +108,8 @@ class Placer:
         rows = pl.DataFrame({"key": key, "time": times.hours}).with_row_index("row").sort("time")
         on: dict[str, Any] = {"left_on": "time", "right_on": "start", "by": "key"}
         nearest = partial(rows.join_asof, self._stays, check_sortedness=False, **on)
-        pairs = nearest()
+        stay = pl.when(pl.col("time") > pl.col("end") + SLACK).then("outer").otherwise("stay")
+        pairs = nearest().with_columns(stay=stay)
         if self.lookback:
             pairs = pl.concat([pairs, nearest(strategy="forward", allow_exact_matches=False)])
         pairs = pairs.drop_nulls("stay")

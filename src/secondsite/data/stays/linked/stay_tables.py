@@ -25,8 +25,9 @@ class StayTables(RoleColumns):
         self.clock = TimeReader(
             UNITS[description.time_unit], description.day_first, description.zone
         )
-        table = self._chosen(folder.whole(folder.source(stays.file), "stays"), stays, "stay")
-        column = require_role(table, description, "id")
+        whole = folder.whole(folder.source(stays.file), "stays")
+        table, column = self._chosen(whole, stays, "stay"), require_role(whole, description, "id")
+        self._id, self._filtered = column, len(table) < len(whole)
         table, keys = _one_row_each(table, column, "stays need ids of their own", "stay")
         order = keys.arg_sort().to_numpy()
         self.ids = keys.gather(order)
@@ -50,6 +51,21 @@ class StayTables(RoleColumns):
             )
         part, column, _ = found
         return part.first(key_text(part.table, column), len(self.ids))
+
+    def may_share(self, table: Measurements) -> bool:
+        """Return whether stays that the filters left out may have the same key as those kept."""
+        return self._filtered and (table.on or table.key).casefold() != self._id.casefold()
+
+    def _find(self, *names: str) -> tuple[StayRows, str, str] | None:
+        """A column can also be found by the name of its variable."""
+        wanted = {name.casefold() for name in names}
+        listed_as = (
+            (part, part.table.require(column), name)
+            for part, variables in zip(self.parts, self._variables, strict=True)
+            for name, column in variables.items()
+            if name.casefold() in wanted
+        )
+        return super()._find(*names) or next(listed_as, None)
 
     def static_readings(self) -> list[Readings]:
         """Return the listed variables of every table. No other column becomes an input, since

@@ -3,6 +3,7 @@
 import os
 from collections.abc import Iterator
 from dataclasses import dataclass
+from decimal import Decimal
 from functools import cached_property
 from itertools import islice
 from os import PathLike
@@ -118,10 +119,9 @@ def key_text(table: Table, column: str) -> pl.Series:
 
     A program that took them for numbers may have written 100000 as 100000.0 or as 1e+05.
     """
-    keys = table.ids(column)
-    spellings = keys.drop_nulls().unique()
-    odd = spellings.filter(spellings.str.contains(r"^\d+\.0+$|^\d(\.\d+)?e\+\d\d$"))
-    whole = [
-        spelled.split(".")[0] if "e" not in spelled else f"{float(spelled):.0f}" for spelled in odd
-    ]
-    return keys.replace(odd, whole) if whole else keys
+    keys = table.text(column)
+    first = keys.is_first_distinct() & keys.is_not_null()
+    spellings, usable = keys.filter(first), table.take(first.to_numpy()).ids(column)
+    odd = usable.str.contains(r"^\d+\.0+$|^\d(\.\d+)?e\+\d\d$").fill_null(True)
+    whole = [own and f"{Decimal(own):.0f}" for own in usable.filter(odd)]
+    return keys.replace(spellings.filter(odd), pl.Series(whole, dtype=pl.String)) if whole else keys
