@@ -63,6 +63,11 @@ def command(*arguments):
     return peak_memory(sys.executable, "-m", "secondsite", *arguments)
 
 
+def children_cpu():
+    """The CPU seconds of the programs that have ended so far, which other load changes little."""
+    return sum(os.times()[2:4])
+
+
 def peak_memory(*arguments):
     """Run a program, and return its wall time and its peak memory in GB."""
     start, words = time.perf_counter(), list(map(str, arguments))

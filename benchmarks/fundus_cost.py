@@ -14,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import torch
-from common import command, peak_memory, real_data
+from common import children_cpu, command, peak_memory, real_data
 from PIL import Image
 
 from secondsite.models.images import runtime
@@ -67,8 +67,14 @@ def training():
     for name, options in (("default", ()), ("anchored", ("--fisher", 100))):
         os.environ["SECONDSITE_CACHE"] = str(cache := folder / f"cache-{name}")
         words = "train", "images", idrid, "--positive", ">=2", *options, "--out", folder / name
+        start = children_cpu()
         cost, size = command(*words), sum(file.stat().st_size for file in cache.iterdir())
-        print(name, "{:.0f} s, {:.2f} GB".format(*cost), f"and a cache of {size / 1e6:.0f} MB")
+        print(
+            name,
+            f"{children_cpu() - start:.0f} s of CPU,",
+            "{:.0f} s, {:.2f} GB".format(*cost),
+            f"and a cache of {size / 1e6:.0f} MB",
+        )
 
 
 def memory():

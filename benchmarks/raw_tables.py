@@ -7,7 +7,6 @@ the demos, about one row in seven has a wanted item, and a quarter of those lie 
 Install DuckDB first.
 """
 
-import os
 import sys
 import tomllib
 from datetime import datetime
@@ -15,7 +14,7 @@ from pathlib import Path
 
 import numpy as np
 import polars as pl
-from common import peak_memory
+from common import children_cpu, peak_memory
 from isal import igzip
 
 from secondsite.data.stays.linked.databases import shipped_text
@@ -98,8 +97,8 @@ for millions in map(int, sys.argv[2:] or (25, 100)):
     file = str(folder / "chartevents.csv.gz")
     print(f"{millions} million rows, {Path(file).stat().st_size / 1e9:.2f} GB gzipped")
     for name, program in PROGRAMS.items():
-        start = os.times()
+        start = children_cpu()
         code = f"folder, file, items = {(str(folder), file, ITEMS)!r}; {program}"
         seconds, memory = peak_memory(sys.executable, "-c", code)
-        busy = sum(os.times()[2:4]) - sum(start[2:4])
+        busy = children_cpu() - start
         print(f"  {name}: {seconds:.1f} s, {busy:.1f} s of CPU, {memory:.2f} GB", flush=True)

@@ -85,6 +85,8 @@ def explain_photos(
     ranked = np.argsort(-risks[np.arange(len(photos)), output], kind="stable")
     drawn = ranked[np.unique(np.linspace(0, len(ranked) - 1, shown).round().astype(int))].tolist()
     method = saliency.PATCH_SCORES if loaded.network.settings.top_patches else saliency.GRAD_CAM
+    if method is saliency.PATCH_SCORES and not loaded.network.detector_count:
+        method = replace(method, map_name=method.maps["whole"])
     shares, strips, scores = _mapped(stages, method, photos, masks, output, drawn)
     figures = [
         Figure("", _caption(loaded, photos, i, risks[i], output[i], scores.get(i)), strips[i])

@@ -42,8 +42,8 @@ class Maps:
 def maps_of(stages: dict[str, Stage], pixels: np.ndarray, output: int) -> Maps:
     """Return each stage's map. Stages that share a backbone share its pass.
 
-    With patch scores, that is the map of the chosen patches. The last stage also gets the map of
-    the whole picture's term, and that of both terms together.
+    With patch scores, that is the map of the chosen patches, and the last stage also gets those of
+    the whole picture's term and of both terms. A model with no detectors has only that term.
     """
     shared: dict[ImageNetwork, dict[str, Stage]] = defaultdict(dict)
     for name, stage in stages.items():
@@ -57,8 +57,10 @@ def maps_of(stages: dict[str, Stage], pixels: np.ndarray, output: int) -> Maps:
             continue
         heads = [(stage.head.weight, stage.logit(output)) for stage in named.values()]
         for name, scores in zip(named, patch_scores(network, pixels, heads), strict=True):
-            heat[name] = _on_pixels(scores.chosen, network)
-    if scores:
+            heat[name] = _on_pixels(
+                scores.chosen if network.detector_count else scores.whole, network
+            )
+    if scores and network.detector_count:
         heat["whole"] = _on_pixels(scores.whole, network)
         heat["both"] = _on_pixels(scores.chosen + scores.whole, network)
     return Maps(heat, scores)

@@ -37,6 +37,11 @@ def without_masks(site):
     return describe_site(pl.read_csv(site / "labels.csv"), images=site / "images", name=site.name)
 
 
+def eight_pictures(site):
+    table = pl.read_csv(site / "labels.csv").group_by("label", maintain_order=True).head(4)
+    return describe_site(table.with_columns(split=pl.lit("train")), images=site)
+
+
 def logits_at(run, site):
     return logit(secondsite.predict(run.model, site).predictions["risk"].to_numpy())
 
@@ -162,6 +167,31 @@ def test_a_pruned_head_chooses_the_patches_that_raise_its_logit_most(north, prun
     np.testing.assert_allclose(np.polyfit(after, before, 1), [1, 0], atol=1e-3)
 
 
+def test_a_new_member_is_averaged_with_the_pruned_models_own_risks(pruned, clinics, tmp_path):
+    few = eight_pictures(clinics[1])
+    both = train(few, tmp_path / "both", from_model=pruned.model)
+    found, before = (logits_at(run, clinics[2]) for run in (both, pruned))
+    assert np.polyfit(before, found, 1)[0] == pytest.approx(
+        both.metrics["committee"]["north"], abs=0.1
+    )
+
+
+def test_a_site_too_small_for_detectors_is_explained_and_flags_no_camera(clinics, tmp_path):
+    run = train(eight_pictures(clinics[0]), tmp_path / "run", external=clinics[2])
+    assert "unfamiliar" not in run.predictions["image_flag"]
+    maps = secondsite.explain(run.model, clinics[2], tmp_path / "maps", shown=1, resamples=0)
+    assert maps.summary[0].startswith("The whole picture's term puts")
+
+
+def test_a_faulty_mask_is_skipped_and_makes_another_member(north, clinics, tmp_path):
+    site = shutil.copytree(clinics[0], tmp_path / "north")
+    for mask in sorted((site / "masks").iterdir())[:8]:
+        write(mask, b"")
+    notices = " ".join(train(site, tmp_path / "run", from_model=north.model).metrics["notices"])
+    assert "masks cannot be used" in notices
+    assert "counts twice" in notices
+
+
 def test_the_patch_scores_add_up_to_the_logit_and_lie_on_lesions(pruned, clinics, tmp_path):
     run = secondsite.recalibrate(pruned.model, clinics[1], tmp_path / "run", resamples=0)
     maps = secondsite.explain(run.model, clinics[2], tmp_path / "maps", shown=4, resamples=0)
@@ -218,7 +248,9 @@ def test_its_backbone_can_be_trained_on(north, clinics, tmp_path, method):
         run = train(site, tmp_path / "run", from_model=north.model, frozen=False, **options)
     else:
         run = secondsite.prune(north.model, site, tmp_path / "run", method=method, **options)
-    assert not run.metrics["settings"]["committee"]
+    onward = train(clinics[0], tmp_path / "onward", from_model=run.model, frozen=True, fragments=2)
+    assert len(onward.metrics["committee"]) == 3
+    assert any("counts twice" in notice for notice in onward.metrics["notices"])
     few = describe_site(site, filter={"image": run.predictions["id"][:2].to_list()})
     maps = secondsite.explain(run.model, few, tmp_path / "maps", against=north.model)
     scores = pl.read_csv(maps.folder / "patch-scores.csv").group_by("id").agg(pl.sum("score"))

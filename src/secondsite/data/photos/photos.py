@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass
+from pathlib import Path
 from typing import Self
 
 import numpy as np
@@ -38,8 +39,13 @@ class Photos(SingleRows):
         return hashlib.sha256(np.sort(self.contents).tobytes()).hexdigest()
 
     def beyond_digest(self) -> bytes:
-        """Return what else training depends on: the order of the images, and their labels."""
-        return self.contents.tobytes() + self.labels.tobytes()
+        """Return what else training depends on: the images' order, labels and masks."""
+        return self.contents.tobytes() + self.labels.tobytes() + self.mask_hashes()
+
+    def mask_hashes(self) -> bytes:
+        """Return the hashes of the lesion masks' files, in an order of their own."""
+        paths = (Path(mask["path"]) for own in self.masks.to_list() for mask in own)
+        return b"".join(sorted(hashlib.sha256(path.read_bytes()).digest() for path in paths))
 
     def shared_with(self, other: Self) -> np.ndarray:
         """Return the (P, 2) indices of the files that are the same, byte for byte."""

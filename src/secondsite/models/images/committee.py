@@ -30,13 +30,14 @@ class Member:
     """What is known of one fragment's member."""
 
     name: str
-    key: str  # a hash of its training photographs and their labels
+    key: str  # a hash of its training photographs, labels and masks
     weights: tuple[Weight, ...]  # in the mean, for each outcome
 
 
 def key_of(train: Photos) -> str:
     order = np.argsort(train.contents, kind="stable")
-    return hashlib.sha256(train.digest().encode() + train.labels[order].tobytes()).hexdigest()
+    content = train.digest().encode() + train.labels[order].tobytes() + train.mask_hashes()
+    return hashlib.sha256(content).hexdigest()
 
 
 def weights_of(task: Task, labels: np.ndarray) -> tuple[float, ...]:

@@ -15,8 +15,10 @@ import torch
 
 from secondsite.data.photos.decoding import quiet_decoders
 from secondsite.data.photos.lesions import lesion_share
+from secondsite.errors import InputError
 from secondsite.models.images.features import DescribedPhotos
 from secondsite.models.images.patches import ON_RETINA, retina_mean
+from secondsite.notices import notice, status
 
 SHRINKAGE = 5.0  # Σ gains this many times its own diagonal, which helps with another camera
 COVARIANCE_PATCHES = 40_000  # about so many estimate Σ
@@ -62,7 +64,7 @@ def learn_detectors(site: DescribedPhotos, seen: Survey, used: np.ndarray) -> De
     mask. `used` is (F, N), and says which photographs each fit may learn from."""
     labels, covariance = site.photos.labels, seen.covariance
     fits, width = len(used), seen.means.shape[1]
-    if not covariance.any():
+    if not covariance.any() or site.network.reducer:  # pruned tokens have lost their places
         none = np.empty((fits, 0, width))
         return Detectors(none, none, np.empty(0, int))
     spread = covariance.diagonal() + 1e-6 * covariance.diagonal().mean()
@@ -135,7 +137,12 @@ def _marked_patches(site: DescribedPhotos, used: np.ndarray, width: int) -> _Mea
             picture, box = framing.open(Path(path))
             for which, kind in enumerate(kinds):
                 files = [Path(mask["path"]) for mask in own if mask["kind"] == kind]
-                lesions = torch.from_numpy(lesion_share(files, picture, framing, box))
+                try:
+                    lesions = torch.from_numpy(lesion_share(files, picture, framing, box))
+                except InputError as fault:
+                    notice("Some lesion masks cannot be used, and training goes on without them.")
+                    status(str(fault))
+                    continue
                 touched = torch.nn.functional.max_pool2d(lesions[None], step).flatten(1) > 0
                 touched &= photo.patches.lit > ON_RETINA
                 means.add(fits, which, photo.patches.values[touched].numpy())

@@ -8,8 +8,9 @@ import torch
 from torch import Tensor, nn
 
 from secondsite.data.photos.photos import Photos
-from secondsite.data.site import SiteFragment
+from secondsite.data.site import SiteFragment, digests_in
 from secondsite.evidence.calibration import Calibration
+from secondsite.evidence.recalibration import calibrated
 from secondsite.models.base import PlannedVisit
 from secondsite.models.calibration import (
     MIN_TUNE_PATIENTS,
@@ -23,6 +24,7 @@ from secondsite.models.images.model import Classifier
 from secondsite.models.images.network import ImageNetwork
 from secondsite.models.images.samples import PixelSamples, terms
 from secondsite.notices import notice
+from secondsite.pruning.heads import LinearHead
 from secondsite.storage.checkpoints import EpochFile
 from secondsite.training import Fragment, TensorSamples, Terms, Visit, tour
 from secondsite.training.objective import Objective
@@ -59,22 +61,30 @@ def fit_classifier(model: Classifier, visit: PlannedVisit, checkpoint: EpochFile
 
 def _add_member(model: Classifier, fragment: SiteFragment[Photos]) -> None:
     """Fit a head to this fragment alone, and merge it into the model's, unless it is in there."""
-    task, train = model.card.outcome.task, fragment.train
+    card, task, train = model.card, model.card.outcome.task, fragment.train
     member = Member(fragment.name, key_of(train), weights_of(task, train.labels))
     if any(earlier.key == member.key for earlier in model.members):
         return
-    if any(earlier.name == member.name for earlier in model.members):
+    seen = {site.digest for site in card.sites if site.patients} & digests_in(fragment.key)
+    if seen or any(earlier.name == member.name for earlier in model.members):
         notice(
-            f"The model already has a member named {member.name}, from other photographs or "
-            "labels. That one stays. To replace it, train the model afresh."
+            f"The model already has a member from {member.name}, with other photographs, labels, "
+            "masks or fragments. That one stays, so the site counts twice. To replace it, train "
+            "the model afresh.",
+            member.name,
         )
-    fit = fit_member(model.network, task, train)
+    fit, head = fit_member(model.network, task, train), model.head
+    # The present risks are what is averaged, with any calibration after pruning or at a new site.
+    slopes = np.array([[own.slope] for own in card.calibration])
+    model.set_head(
+        LinearHead(slopes * head.weight, calibrated(head.bias[None], card.calibration)[0])
+    )
+    card.calibration = (Calibration(),) * len(slopes)
     total = np.sum([own.weights for own in (*model.members, member)], 0)
     merge(model.network, fit, member.weights / total, first=not model.members)
-    model.members, model.unpruned = (*model.members, member), None
-    if model.network.settings.top_patches:
+    if model.network.settings.top_patches and len(model.training_sites.radii) == len(model.members):
         model.set_training_sites(model.training_sites.plus(fit.wholes))
-    model.card.calibration = (Calibration(),) * len(total)  # an earlier one no longer fits
+    model.members, model.unpruned = (*model.members, member), None
     visit = Visit(fragment.name, fragment.key, len(train), 0, 0)
     model.journey = replace(model.journey, visits=(*model.journey.visits, visit))
 
@@ -102,13 +112,20 @@ def pixel_objective(model: Classifier) -> Objective:
 
 
 def _head_objective(model: Classifier) -> Objective:
-    """Return the objective that trains the head alone on features, with a ridge prior."""
-    ridge = model.network.settings.ridge * len(model.mask)
+    """Return the objective that trains the head alone on features, with a ridge prior.
+
+    The weights of any detectors stay as they are, since they have chosen the features' patches.
+    """
+    network = model.network
+    width = len(model.mask) // (1 + network.detector_count)
+    ridge = network.settings.ridge * width
 
     def objective(parts: nn.ModuleDict, batch: tuple[Tensor, Tensor, Tensor]) -> Terms:
-        features, labels, share = batch
-        found = terms(model.card.outcome.task, parts["head"](features), labels)
-        prior = ridge * share.sum() * (model.network.head.weight**2).sum()
+        (features, labels, share), weight = batch, network.head.weight
+        logits = parts["head"](nn.functional.pad(features[:, :width], (0, weight.shape[1] - width)))
+        logits = logits + features[:, width:] @ weight[:, width:].detach().T
+        found = terms(model.card.outcome.task, logits, labels)
+        prior = ridge * share.sum() * (weight[:, :width] ** 2).sum()
         return replace(found, loss=prior - found.log_likelihood.sum())
 
     return objective

@@ -10,6 +10,7 @@ from secondsite.models.images.features import Described
 
 DARKEST, SOFTEST = 25.0, 0.48  # the least brightness and sharpness, as `quality` measures them
 FURTHEST = 2.9  # times the median distance of a training site's pictures from their mean
+FEWEST_PICTURES, UNLIMITED = 20, 1e30  # a smaller site does not show what is far from it
 
 
 @dataclass(frozen=True)
@@ -23,6 +24,7 @@ class TrainingSites:
         """Add a site, from the (N, D) features of its pictures."""
         centre = wholes.mean(0)
         radius = np.median(np.linalg.norm(wholes - centre, axis=1))
+        radius = radius if len(wholes) >= FEWEST_PICTURES else UNLIMITED
         return type(self)(np.array([*self.centres, centre]), np.r_[self.radii, radius])
 
     def is_far(self, whole: np.ndarray) -> bool:

@@ -272,7 +272,12 @@ class Classifier(Averageable, Prunable, Exportable):
         self._note_unused(options)
 
     def _note_unused(self, options: TrainOptions) -> None:
-        given = {"epochs": options.epochs, "fisher": options.fisher, "cmp": options.cmp}
+        given = {
+            "epochs": options.epochs,
+            "fisher": options.fisher,
+            "cmp": options.cmp,
+            "cmp-form": options.cmp_form,
+        }
         unused = [f"--{name}" for name, value in given.items() if value is not None]
         unused += ["--rounds"] if options.rounds > 1 else []
         if unused and self.network.settings.committee:

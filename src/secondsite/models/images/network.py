@@ -53,13 +53,17 @@ class ImageNetwork(nn.Module):
         if self.settings.top_patches:
             self.register_buffer("loadings", torch.zeros(outputs, detectors))
 
+    @property
+    def detector_count(self) -> int:
+        return self.loadings.shape[1] if self.settings.top_patches else 0
+
     def detectors(self, weight: Tensor) -> Tensor:
         """Return the (M, D) detectors that choose the patches for a (K, L) masked head.
 
         They are read off the head, so that whatever changes it changes the choice in step. With one
         outcome, the chosen patches are those that raise its logit most.
         """
-        runs = (weight / self.spread).unflatten(1, (1 + self.loadings.shape[1], -1))
+        runs = (weight / self.spread).unflatten(1, (1 + self.detector_count, -1))
         return (self.loadings[..., None] * runs[:, 1:]).sum(0)
 
     @torch.no_grad()

@@ -88,7 +88,7 @@ def with_frozen(settings: ImageSettings, frozen: bool | None, backbone: nn.Modul
     return replace(
         settings,
         frozen=frozen,
-        committee=False,
+        committee=frozen and bool(settings.top_patches),
         recipe=replace(recipe, seed=old.seed),
         batch_size=usual.batch_size,
         ridge=usual.ridge,

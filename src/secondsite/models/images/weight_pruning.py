@@ -47,7 +47,7 @@ def prune_and_fine_tune(
     penalties, except that LTMP learns only its thresholds.
     """
     network, model.unpruned = model.network, None
-    own = network.settings = replace(network.settings, committee=False)
+    own = network.settings
     model.set_training_sites(TrainingSites())
     paper = preset_for("paper", own.framing, False, has_attention(network.backbone))
     recipe = replace(paper.recipe, fisher=0.0, epochs=epochs)

@@ -57,8 +57,8 @@ class Placer:
         start, end = self.spans.start, self.spans.end
         if not (start and np.isfinite(end).any()):
             raise InputError(
-                f"Several stays may have the same {key}, so the rows of {self.source} are placed by "
-                "their time. Name each stay's start and end under [columns] in site.toml."
+                f"Several stays may have the same {key}, so the rows of {self.source} are placed "
+                "by their time. Name each stay's start and end under [columns] in site.toml."
             )
         stay = self._stays["stay"].to_numpy()
         stays = self._stays.with_columns(start=start.hours[stay], end=(start.hours + end)[stay])
