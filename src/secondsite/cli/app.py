@@ -39,7 +39,7 @@ add_commands(
         data.download: "download physionet2019 data",
         data.simulate: "simulate hospitals --stays 500",
         data.inspect: "inspect north.csv south/site.toml",
-        data.describe: "describe export > export.toml",
+        data.describe: "describe export",
         training.crossvalidate: "crossvalidate regression all.csv --against trees --out run",
         models.predict: "predict run west.csv --out west-risks.csv",
         twin.forecast: "forecast run east --steps 6 --out forecast.csv",
