@@ -6,6 +6,7 @@ RUN is a run of the default model. Install OpenVINO first. The 10,000 pictures o
 simulated, and the backbone skips its blocks for them, which leaves their features as large.
 """
 
+import json
 import os
 import sys
 import tempfile
@@ -13,6 +14,7 @@ import time
 from pathlib import Path
 
 import numpy as np
+import polars as pl
 import torch
 from common import children_cpu, command, peak_memory, real_data
 from PIL import Image
@@ -63,10 +65,13 @@ def runtimes():
 
 
 def training():
-    """The whole command on IDRiD with an empty cache, beside the anchored head on mean features."""
+    """The whole command on a third of IDRiD with an empty cache, beside the anchored head."""
+    pl.read_csv(idrid / "labels.csv")[::3].write_csv(folder / "third.csv")
+    site = folder / "third.toml"
+    site.write_text(f'data = "third.csv"\nimages = {json.dumps(str(idrid))}\n')
     for name, options in (("default", ()), ("anchored", ("--fisher", 100))):
         os.environ["SECONDSITE_CACHE"] = str(cache := folder / f"cache-{name}")
-        words = "train", "images", idrid, "--positive", ">=2", *options, "--out", folder / name
+        words = "train", "images", site, "--positive", ">=2", *options, "--out", folder / name
         start = children_cpu()
         cost, size = command(*words), sum(file.stat().st_size for file in cache.iterdir())
         print(

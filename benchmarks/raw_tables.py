@@ -2,7 +2,7 @@
 
     python benchmarks/raw_tables.py FOLDER [MILLIONS...]
 
-It writes 25 and 100 million rows by default, into FOLDER, and keeps them for the next run. As in
+It writes 10 and 100 million rows by default, into FOLDER, and keeps them for the next run. As in
 the demos, about one row in seven has a wanted item, and a quarter of those lie in the first day.
 Install DuckDB first.
 """
@@ -91,7 +91,7 @@ def write(folder, millions):
     (folder / "site.toml").write_text('published = "mimic4"\nsimulated = true\n')
 
 
-for millions in map(int, sys.argv[2:] or (25, 100)):
+for millions in map(int, sys.argv[2:] or (10, 100)):
     if not (folder := Path(sys.argv[1]) / str(millions)).exists():
         write(folder, millions)
     file = str(folder / "chartevents.csv.gz")
