@@ -92,7 +92,7 @@ def test_composed_cells_and_settings_find_decomposed_files(tmp_path):
 def test_a_mask_fits_either_spelling(tmp_path):
     mask, photo = decomposed("masks/é_EX.png"), tmp_path / "é.jpg"
     description = ImageDescription(data=write_images(tmp_path, mask))
-    assert find_masks(description, [photo]) == {photo: [tmp_path / mask]}
+    assert find_masks(description, [photo]) == {photo: {tmp_path / mask: "ex"}}
 
 
 def test_two_spellings_of_one_name_are_refused(tmp_path):

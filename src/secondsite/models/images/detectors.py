@@ -45,18 +45,24 @@ class Survey:
 
 
 def survey(site: DescribedPhotos) -> Survey:
-    wholes, means, sample, rng = [], [], [], np.random.default_rng(0)
-    count = -(-COVARIANCE_PATCHES // len(site.photos))
-    for values, lit, whole in (photo.patches for photo in site):
-        wholes.append(whole[0].double().numpy())
-        means.append(retina_mean(values, lit)[0].double().numpy())
-        inside = values[lit > ON_RETINA].numpy()
-        sample.append(inside[rng.permutation(len(inside))[:count]])
-    patches, covariance = np.concatenate(sample), np.empty((0, 0))
-    if len(patches):
+    """The arrays are made beforehand. Small ones that were kept from each photograph would lie
+    between its large temporary ones, and keep the allocator from using that memory again."""
+    network, size, rng = site.network, len(site.photos), np.random.default_rng(0)
+    width = len(network.mask) // (1 + network.detector_count)
+    count = -(-COVARIANCE_PATCHES // size) if network.settings.top_patches else 0
+    wholes, means = np.empty((size, width)), np.empty((size, width))
+    sample, filled = np.empty((count * size, width), np.float32), 0
+    for index, (values, lit, whole) in enumerate(photo.patches for photo in site):
+        wholes[index], means[index] = whole[0].numpy(), retina_mean(values, lit)[0].numpy()
+        inside = np.flatnonzero(lit[0].numpy() > ON_RETINA)
+        chosen = inside[rng.permutation(len(inside))[:count]]
+        sample[filled : filled + len(chosen)] = values[0].numpy()[chosen]
+        filled += len(chosen)
+    patches, covariance = sample[:filled], np.empty((0, 0))
+    if filled:
         patches -= patches.mean(0)
-        covariance = (patches.T @ patches).astype(float) / len(patches)
-    return Survey(np.stack(wholes), np.stack(means), covariance)
+        covariance = (patches.T @ patches).astype(float) / filled
+    return Survey(wholes, means, covariance)
 
 
 def learn_detectors(site: DescribedPhotos, seen: Survey, used: np.ndarray) -> Detectors:
