@@ -3,8 +3,7 @@
     python benchmarks/fundus_sites.py RAHIM ODIR OUT [PART...]
 
 RAHIM is a clone of its repository, and ODIR holds `images/` and `full_df.csv`. The parts are the
-functions below, and by default all but `others` run. That one scores the ODIR patients whose id
-ends in 1 or 6: never choose a setting by its result. A finished run in OUT is not repeated.
+functions below, and by default all of them run. A finished run in OUT is not repeated.
 """
 
 import json
@@ -128,13 +127,7 @@ def maps():
 
 
 def larger():
-    for name, other in (("idrid", "rahim"), ("rahim", "idrid")):
-        run(f"448/{name}", only(name), only(other), size=448)
-
-
-def others():
-    site = odir_site(sys.argv[2], out, "others", lambda patient: patient % 5 == 1)
-    run("others/idrid+rahim", only("idrid", "rahim"), site, seeds=[0])
+    run("448/idrid", only("idrid"), only("rahim"), size=448)
 
 
 for part in sys.argv[4:] or (
