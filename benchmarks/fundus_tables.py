@@ -36,7 +36,9 @@ def pruned(model, home, seed):
     if not (folder / "external.csv").exists():
         secondsite.predict(folder, external, folder / "external.csv")
     if not (folder / "pruned" / "metrics.json").exists():
-        secondsite.prune(folder, site, folder / "pruned", external=external, resamples=0)
+        # The paper has no refit, and one on a tiny tune part can push many risks to exactly 1.
+        options = {"external": external, "refit": model == "default", "resamples": 0}
+        secondsite.prune(folder, site, folder / "pruned", **options)
     metrics = json.loads((folder / "pruned" / "metrics.json").read_text())
     before, after = (
         pl.read_csv(path, infer_schema=False).cast({"label": int, "risk": float})

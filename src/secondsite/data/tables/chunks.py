@@ -172,7 +172,7 @@ def _blocks(path: Path, size: int) -> Iterator[Block]:
                 if not body.isspace():
                     yield before, body
                 before += count_of(body, NEWLINE)
-    except (EOFError, OSError, IsalError) as error:
+    except (EOFError, OSError, IsalError) as error:  # type: ignore[misc]
         if packed:
             raise damaged_gzip(path, error) from None
         raise
