@@ -1,16 +1,21 @@
 PYTHON ?= python3
 BIN := .venv/bin
 
-.PHONY: demo quick test
+.PHONY: demo quick test lint pytest
 
 demo: .venv/installed
 	$(BIN)/secondsite demo --out demo
 
 test: .venv/installed-all
+	$(MAKE) --jobs 2 lint pytest
+
+lint: .venv/installed-all
 	$(BIN)/ruff check .
 	$(BIN)/ruff format --check .
 	$(BIN)/mypy
 	$(BIN)/lint-imports
+
+pytest: .venv/installed-all
 	$(BIN)/pytest --numprocesses 2 --dist worksteal
 
 quick: .venv/installed-all

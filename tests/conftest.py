@@ -39,6 +39,12 @@ def pytest_collection_finish():
     gc.freeze()  # or each full collection walks through all of torch and transformers again
 
 
+def pytest_collection_modifyitems(items):
+    """An idle worker takes tests from the end of the other's list. If it took some of these, it
+    would only wait for their slow fixture."""
+    items.sort(key=lambda item: item.path.parts[-2:] != ("workflows", "test_visits.py"))
+
+
 def pytest_itemcollected(item):
     if SLOW_FIXTURES & set(item.fixturenames):
         item.add_marker(pytest.mark.slow)

@@ -13,7 +13,7 @@ from secondsite.models.images import settings as image_settings
 from secondsite.models.regression import report as regression_report
 from secondsite.models.twin import horizon_report, origins, static_ensemble_fit
 from secondsite.models.twin.settings import PRESETS
-from secondsite.report import contributions, figures, forests, pruning
+from secondsite.report import contributions, figures, follow_up, forests, pruning
 from secondsite.report.page import Figure
 from secondsite.studies import report as study_report
 
@@ -35,6 +35,7 @@ SHORTCUTS = [
         for m in (
             contributions,
             figures,
+            follow_up,
             forests,
             horizon_report,
             pruning,

@@ -303,16 +303,6 @@ def test_rows_at_one_time_are_merged_however_many():
     assert "2 row(s) repeat the stay and time" in notices
 
 
-@pytest.mark.parametrize("days", [60, 700])
-def test_visits_are_refused_until_they_have_a_step(days):
-    rows = ward().with_columns(
-        time=datetime(2010, 1, 1, 9) + pl.duration(days=pl.col("time") * days)
-    )
-    with pytest.raises(InputError, match=f'{days}.0 days apart.* step = "{days // 2}d"'):
-        read(rows)
-    assert read(rows, step=f"{days}d")[0].lengths.tolist() == [3] * 20
-
-
 def test_a_stay_that_is_too_long_is_told_the_limit():
     with pytest.raises(InputError, match="limit is 20,000 steps"):
         read(pl.DataFrame({"id": "a", "time": np.arange(50_000), "HR": 80}))

@@ -49,5 +49,5 @@ def test_auroc_by_hour_equals_scikit_learn():
     band = (hour > 12) & (hour <= 24)
     assert found["auroc_hours_12_24"].values[0] == pytest.approx(roc_auc_score(y[band], p[band]))
     assert found["auroc_hour_alone"].values[0] == pytest.approx(roc_auc_score(y, hour))
-    assert found["auroc_hours_over_96"].estimate().reason == "no stay is in these hours"
+    assert found["auroc_hours_over_96"].estimate().reason == "no row falls in this period"
     assert found["caught"].estimate().reason == "no threshold was given"

@@ -5,6 +5,7 @@ They are of simulated patients and drawn fundi. Beside each model are the risks 
 
 from pathlib import Path
 
+import numpy as np
 import polars as pl
 import pytest
 from polars.testing import assert_frame_equal
@@ -22,6 +23,13 @@ MODELS = {
 }
 MODELS |= {TABLES / kind: STORED / "site.toml" for kind in ("regression", "trees")}
 MODELS |= {TABLES / f"cohort-{k}": TABLES / "cohort.toml" for k in ("regression", "trees", "twin")}
+LATER = STORED.with_name("version1-follow-up")
+MODELS |= {LATER / f"censored-{k}": LATER / "cohort.toml" for k in ("regression", "trees")}
+MODELS |= {
+    LATER / "visit-twin": LATER / "visits.toml",
+    LATER / "photograph-twin": LATER / "photographs.toml",
+    LATER / "image-committee": STORED / "photos",
+}
 
 
 @pytest.mark.parametrize("model", MODELS, ids=lambda model: model.name)
@@ -57,6 +65,20 @@ def test_a_site_returns_to_a_stored_model_and_is_not_counted_twice(kind, tmp_pat
             key: own for key, own in load(model, "cpu").settings().items() if key != "visits"
         }.items()
     )
+
+
+def test_stored_predictions_with_follow_up_give_their_stored_measures():
+    found = secondsite.validate(LATER / "predictions.csv", resamples=0).metrics["overall"]
+    (stored,) = pl.read_csv(LATER / "measures.csv").to_dicts()
+    assert {key: found[key]["value"] for key in stored} == pytest.approx(stored, rel=1e-5)
+
+
+def test_a_description_of_raw_tables_keeps_its_meaning():
+    (stays,) = secondsite.inspect(LATER / "export").sites.values()
+    stored = pl.read_csv(LATER / "export.csv")
+    values = stored.select(pl.col(name).cast(float) for name in stays.variables).to_numpy()
+    np.testing.assert_allclose(stays.values, values, rtol=1e-6)
+    np.testing.assert_equal(stays.labels, stored["label"].to_numpy())
 
 
 def test_a_study_file_keeps_its_meaning(tmp_path):

@@ -72,14 +72,16 @@ def test_a_row_is_read_as_in_a_table():
     for start in (datetime(2024, 3, 30, 23, tzinfo=UTC), datetime(2024, 10, 26, 23, tzinfo=UTC)):
         read({"time": np.nan})
         times = [(start + timedelta(hours=hour)).astimezone(berlin) for hour in range(4)]
-        assert [len(read({"time": time})) for time in times] == [1] * 4
-    later = read({"time": np.datetime64("2024-10-27T04:00"), "vent": "no", "pH": "<6,8"})
+        assert [len(read({"time": time})[0]) for time in times] == [1] * 4
+    later = read({"time": np.datetime64("2024-10-27T04:00"), "vent": "no", "pH": "<6,8"})[0]
     np.testing.assert_allclose(later, [[np.nan, np.nan], [0, 6.8]])
 
 
 def test_a_category_sets_its_levels():
     read = RowReader(["HR", "unit=CCU", "unit=MICU"], 1.0)
-    rows = [read(row)[0] for row in ({"Unit": "micu"}, {"unit": "other"}, {"unit": None, "HR": 5})]
+    rows = [
+        read(row)[0][0] for row in ({"Unit": "micu"}, {"unit": "other"}, {"unit": None, "HR": 5})
+    ]
     np.testing.assert_array_equal(rows, [[np.nan, 0, 1], [np.nan, 0, 0], [5, np.nan, np.nan]])
 
 

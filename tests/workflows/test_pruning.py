@@ -19,6 +19,18 @@ def saved(path, **arrays):
     return path
 
 
+def test_a_few_tune_labels_do_not_make_the_risks_extreme(tmp_path):
+    Z, y, (weight, bias) = classifier("binary", 1200, 20)
+    logits = Z @ weight[0] + bias
+    tune = 600 + np.argsort(logits[600:630])
+    y[tune] = np.r_[[0] * 14, 1, 0, [1] * 14]  # the logits all but separate them
+    split = np.array(["train"] * 600 + ["tune"] * 30 + ["test"] * 570)
+    head = saved(tmp_path / "head.npz", weight=weight / 8, bias=bias / 8)
+    home = saved(tmp_path / "home.npz", features=Z, labels=y, split=split)
+    risks = prune(head, home, out=tmp_path / "run", resamples=0).predictions["risk"].to_numpy()
+    assert np.std(np.log(risks / (1 - risks))) < 1.1 * np.std(logits / 8)
+
+
 @pytest.mark.parametrize("task", ["binary", "two classes", "classes", "labels"])
 def test_the_command_equals_the_pruner_and_predict_uses_its_model(task, tmp_path):
     Z, y, (weight, bias) = classifier(task, 1500, 20)

@@ -20,9 +20,13 @@ def demo(
             "--images", help="Use drawn fundus photographs, and also prune, explain and export."
         ),
     ] = False,
+    visits: Annotated[
+        bool,
+        Option("--visits", help="Follow drawn eyes over years of visits, with their photographs."),
+    ] = False,
 ) -> None:
     """Train on two simulated hospitals and score a third."""
-    show_run(secondsite.demo(out, images=images))
+    show_run(secondsite.demo(out, images=images, visits=visits))
 
 
 def download(

@@ -59,6 +59,17 @@ def validate(
     ] = None,
     resamples: options.Resamples = 1000,
     force: options.Force = False,
+    follow_up: Annotated[
+        str | None, options.column("times to the event, or to when the patient was last seen")
+    ] = None,
+    horizon: Annotated[
+        float | None,
+        Option(metavar="T", help="The time that the risks are for, in that column's unit."),
+    ] = None,
+    competing: Annotated[
+        list[str] | None,
+        Option(metavar="VALUE", help="The label of a competing event. May be repeated."),
+    ] = None,
 ) -> None:
     """Evaluate any model's predictions, and write a report."""
     show_run(secondsite.validate(**options.given(locals() | {"precision": _widths(precision)})))

@@ -105,6 +105,7 @@ def run(
     std: options.Std = None,
     resamples: options.Resamples = 1000,
     force: options.Force = False,
+    image_model: options.ImageModel = None,
 ) -> None:
     """Coordinate training at the hospitals that join."""
     given = options.given(locals())
@@ -144,6 +145,7 @@ def trial(
     resamples: options.Resamples = 1000,
     device: options.Device = "auto",
     force: options.Force = False,
+    image_model: options.ImageModel = None,
 ) -> None:
     """Try a consortium on this machine, a node for each site."""
     given = options.given(locals())
@@ -182,6 +184,8 @@ def _job(sites: list[str], external: list[str], given: dict[str, Any]) -> "Job":
     kind, backbone = _kind(given), BackboneOptions.of(**own(BackboneOptions))
     if backbone != BackboneOptions() and kind != "images":
         raise InputError("A backbone's options are for photographs. Add --images.")
+    if given.get("image_model") and kind != "twin":
+        raise InputError("--image-model is for a twin of visits. Leave it out.")
     given |= {"backbone": backbone, "kind": kind}
     given["options"] = TrainOptions(**own(TrainOptions))
     given |= {"sites": tuple(sites), "external": tuple(external)}

@@ -27,6 +27,10 @@ def predict(
     by: options.By = None,
     device: options.Device = "auto",
     force: options.Force = False,
+    horizon: Annotated[
+        str | None,
+        Option(metavar="T", help="For a regression with follow-up: the risk by this time instead."),
+    ] = None,
 ) -> None:
     """Write a model's predicted risks for a site.
 

@@ -113,6 +113,14 @@ Backbone = Annotated[
         "checkpoint's file or folder.",
     ),
 ]
+ImageModel = Annotated[
+    str | None,
+    Option(
+        metavar="MODEL",
+        help="An image model through which a twin reads the photographs of visits. "
+        "By default it uses a frozen DINOv2.",
+    ),
+]
 Weights = Annotated[
     str | None,
     Option(

@@ -69,8 +69,9 @@ def twin(
     resamples: options.Resamples = 1000,
     device: options.Device = "auto",
     force: options.Force = False,
+    image_model: options.ImageModel = None,
 ) -> None:
-    """Train a digital twin on stays, one site after another.
+    """Train a digital twin on stays or visits, site by site.
 
     The model (CalTwin) predicts the risk of an event, and forecasts a patient's measurements.
     """
@@ -151,6 +152,7 @@ def crossvalidate(
     cores: options.Cores = None,
     device: options.Device = "auto",
     force: options.Force = False,
+    image_model: options.ImageModel = None,
 ) -> None:
     """Say how a model will do at the next hospital.
 

@@ -9,7 +9,7 @@ import secondsite
 from secondsite.cli import options
 from secondsite.cli.output import show_run
 
-Steps = Annotated[int, Option(metavar="N", help="How many steps to look ahead, up to 48.")]
+_STEPS = "How many steps to look ahead, up to 48."
 Paths = Annotated[
     int, Option(metavar="N", help="How many possible futures to simulate from each origin.")
 ]
@@ -20,8 +20,16 @@ _AT = "The time to start from, on the data's own clock. The default is each stay
 def forecast(
     model: options.Model,
     site: options.Site,
-    steps: Steps,
     out: Annotated[Path, Option(metavar="FILE", help="The CSV file to write.")],
+    steps: Annotated[int | None, Option(metavar="N", help=_STEPS)] = None,
+    ahead: Annotated[
+        list[str] | None,
+        Option(
+            metavar="TIME",
+            help="For a twin of visits, in place of --steps: a time such as 6mo or 2y. "
+            "May be repeated.",
+        ),
+    ] = None,
     at: Annotated[
         list[str] | None, Option(metavar="TIME", help=f"{_AT} Repeat it, or give 'all'.")
     ] = None,
@@ -64,7 +72,7 @@ def plan(
     model: options.Model,
     site: options.Site,
     out: Annotated[Path, Option(metavar="DIR", help="The folder for the plans.")],
-    steps: Steps = 6,
+    steps: Annotated[int, Option(metavar="N", help=_STEPS)] = 6,
     at: Annotated[str | None, Option(metavar="TIME", help=_AT)] = None,
     target: Annotated[
         str | None,
@@ -103,4 +111,4 @@ def plan(
     """Search treatment plans, and rank them beside usual care."""
     result = secondsite.plan(**options.given(locals()))
     show_run(result)
-    print(f"Each stay's best plan and ranked alternatives are in {result.folder}")
+    print(f"The best plans and their ranked alternatives are in {result.folder}")

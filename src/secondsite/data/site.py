@@ -47,7 +47,17 @@ class Data(ABC):
 
     @property
     def hours(self) -> np.ndarray | None:
-        """The (N,) hour of the stay at each row, or None for data that has no time."""
+        """The (N,) hour of the stay at each row, or None for data that is not on a grid."""
+        return None
+
+    @property
+    def years(self) -> np.ndarray | None:
+        """The (N,) years since the first visit at each row, or None if the rows are not visits."""
+        return None
+
+    def followed(self) -> tuple[np.ndarray, float] | None:
+        """Return the (N, 2) length and ending of each row's follow-up and the horizon, in the unit
+        in which a user reads them, or None if the labels are complete."""
         return None
 
     @abstractmethod

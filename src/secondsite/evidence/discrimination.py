@@ -34,24 +34,30 @@ def discrimination_statistic(
         ]
     )
     names = ("auroc", "auprc")
-    return Statistic(
-        lambda counts: dict(zip(names, _reweigh(events, others, ends, counts), strict=True)),
-        dict.fromkeys(names, why_not_both(labels)),
-    )
+
+    def compute(counts: np.ndarray) -> dict[str, np.ndarray]:
+        tally = np.zeros(1, float if counts.dtype.kind == "f" else np.int32)
+        return dict(zip(names, _reweigh(events, others, ends, counts, tally), strict=True))
+
+    return Statistic(compute, dict.fromkeys(names, why_not_both(labels)))
 
 
 @kernel
 def _reweigh(
-    events: np.ndarray, others: np.ndarray, ends: np.ndarray, counts: np.ndarray
+    events: np.ndarray,
+    others: np.ndarray,
+    ends: np.ndarray,
+    counts: np.ndarray,
+    tally: np.ndarray,
 ) -> tuple[np.ndarray, np.ndarray]:
     """Return AUROC and AUPRC in each resample, from one pass down the events' distinct scores.
 
     `events` and `others` hold the patient of each row, from the highest score down. For each
     distinct score, `ends` counts the other rows above it, the other rows at or above it, and the
-    events at or above it.
+    events at or above it. `tally` has the type for sums of counts, which may be weights.
     """
     lanes = counts.shape[1]
-    false, tied, here = np.zeros((3, lanes), np.int32)
+    false, tied, here = np.zeros((3, lanes), tally.dtype)
     true, lost, precision = np.zeros((3, lanes))
     passed, found = 0, 0
     for over, level, reached in ends:

@@ -80,14 +80,19 @@ def accuracy(
     truth: np.ndarray, carried: np.ndarray, mean: np.ndarray, lower: np.ndarray, upper: np.ndarray
 ) -> ForecastAccuracy:
     """Score one variable's forecasts, and the value carried forward, against the true values."""
-    slack = ROUNDING * np.maximum(np.abs(truth), upper - lower)
     return ForecastAccuracy(
         len(truth),
         float(np.sqrt(np.mean((mean - truth) ** 2))),
         float(np.sqrt(np.mean((carried - truth) ** 2))),
-        float(np.mean((lower - slack <= truth) & (truth <= upper + slack))),
+        float(np.mean(is_covered(truth, lower, upper))),
         float(np.mean(upper - lower)),
     )
+
+
+def is_covered(truth: np.ndarray, lower: np.ndarray, upper: np.ndarray) -> np.ndarray:
+    """Return whether each value lies within its interval, or on one of its bounds."""
+    slack = ROUNDING * np.maximum(np.abs(truth), upper - lower)
+    return (lower - slack <= truth) & (truth <= upper + slack)
 
 
 def _mean(numbers: list[float]) -> float | None:

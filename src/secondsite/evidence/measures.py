@@ -9,11 +9,12 @@ import numpy as np
 
 from secondsite.evidence.bootstrap import Draws, Statistic, resample, weighted_sums
 from secondsite.evidence.calibration import calibration_statistic, clipped
+from secondsite.evidence.censored_measures import censored_draws
 from secondsite.evidence.decisions import alarm_statistic, decision_statistic
 from secondsite.evidence.discrimination import discrimination_statistic
 from secondsite.evidence.sample import Sample
 from secondsite.evidence.small_samples import with_small_sample_intervals
-from secondsite.evidence.stays import hour_statistics, warning_statistic
+from secondsite.evidence.stays import time_statistics, warning_statistic
 
 
 class Measure(NamedTuple):
@@ -31,6 +32,9 @@ STATISTICS = (discrimination_statistic, calibration_statistic)
 MEASURES = {
     "auroc": Measure("AUROC", 3, main=True, averaged=True),
     "auprc": Measure("AUPRC", 3, main=True, averaged=True),
+    "harrell_c": Measure("Harrell's C", 3, main=True),
+    "uno_c": Measure("Uno's C", 3, main=True),
+    "observed_risk": Measure("Observed risk", 3),
     "accuracy": Measure("Accuracy", 3, main=True),
     "brier": Measure("Brier score", 4, main=True, averaged=True),
     "log_loss": Measure("Log loss", 4, main=True, averaged=True, range=(0, inf)),
@@ -49,6 +53,7 @@ MEASURES = {
     "caught": Measure("Proportion of events detected", 3),
     "lead_hours": Measure("Median lead time, hours", 1, range=(-inf, inf)),
     "auroc_hour_alone": Measure("AUROC of the hour alone", 3),
+    "auroc_year_alone": Measure("AUROC of the years since the first visit alone", 3),
 }
 MAIN = tuple(key for key, one in MEASURES.items() if one.main)
 NOT_A_RISK = "a score is not a risk"
@@ -62,28 +67,39 @@ def outcome_draws(
 
     `full` adds the measures that follow stays over time, and `curves` the decision curve.
     """
-    for k, rows in enumerate(sample.usable.T):
-        y, p = sample.labels[rows, k].astype(np.float64), sample.risks[rows, k]
-        patient, alarms = (
-            sample.patient[rows],
-            None if sample.alarms is None else sample.alarms[rows, k],
-        )
-        usual = (discrimination_statistic,) if sample.is_score else STATISTICS
-        statistics = [statistic(y, p, patient) for statistic in usual]
-        statistics.append(alarm_statistic(y, alarms, patient, sample.threshold))
-        hour = None
-        if curves and not sample.is_score:
-            statistics.append(decision_statistic(y, p, patient))
-        if full and sample.stay is not None and sample.hour is not None:
-            stay, hour = sample.stay[rows], sample.hour[rows]
-            statistics.append(warning_statistic(y, alarms, patient, stay, hour))
-            statistics += hour_statistics(y, p, patient, hour)
-        draws = resample(statistics, _patients(sample), resamples, sample.seed)
+    for k in range(len(sample.outcome.names)):
+        if sample.follow_up is None:
+            draws = _binary_draws(sample, k, resamples, full=full, curves=curves)
+        else:
+            draws = censored_draws(sample, resamples, full=full, curves=curves)
         if sample.is_score:
             draws |= dict.fromkeys(_OF_RISKS, Draws(np.full(resamples + 1, np.nan), NOT_A_RISK))
-        yield with_small_sample_intervals(
-            draws, y, p, patient, alarms, hour, None if sample.is_score else sample.threshold
+        yield draws
+
+
+def _binary_draws(
+    sample: Sample, k: int, resamples: int, *, full: bool, curves: bool
+) -> dict[str, Draws]:
+    rows = sample.usable[:, k]
+    y, p = sample.labels[rows, k].astype(np.float64), sample.risks[rows, k]
+    patient, alarms = (
+        sample.patient[rows],
+        None if sample.alarms is None else sample.alarms[rows, k],
+    )
+    usual = (discrimination_statistic,) if sample.is_score else STATISTICS
+    statistics = [statistic(y, p, patient) for statistic in usual]
+    statistics.append(alarm_statistic(y, alarms, patient, sample.threshold))
+    if curves and not sample.is_score:
+        statistics.append(decision_statistic(y, p, patient))
+    if full and sample.stay is not None and sample.hour is not None:
+        statistics.append(
+            warning_statistic(y, alarms, patient, sample.stay[rows], sample.hour[rows])
         )
+    if timing := sample.timing(rows) if full else None:
+        statistics += time_statistics(y, p, patient, *timing)
+    draws = resample(statistics, sample.patient_count, resamples, sample.seed)
+    threshold = None if sample.is_score else sample.threshold
+    return with_small_sample_intervals(draws, y, p, patient, alarms, timing, threshold)
 
 
 def overall_draws(sample: Sample, each: list[dict[str, Draws]], resamples: int) -> dict[str, Draws]:
@@ -97,7 +113,7 @@ def overall_draws(sample: Sample, each: list[dict[str, Draws]], resamples: int) 
     averaged = (key for key, one in MEASURES.items() if one.averaged)
     overall = {key: mean_where_defined([draws[key] for draws in each]) for key in averaged}
     if sample.outcome.task == "classes":
-        joint = resample([_class_statistic(sample)], _patients(sample), resamples, sample.seed)
+        joint = resample([_class_statistic(sample)], sample.patient_count, resamples, sample.seed)
         few = all(draws["brier"].unreliable for draws in each)
         overall |= {key: replace(draws, unreliable=few) for key, draws in joint.items()}
     for name, draws in zip(sample.outcome.names, each, strict=True):
@@ -108,10 +124,6 @@ def overall_draws(sample: Sample, each: list[dict[str, Draws]], resamples: int) 
 def measure(sample: Sample, resamples: int, *, full: bool = False) -> dict[str, Draws]:
     """Return the measures of a sample, on the data and in each resample."""
     return overall_draws(sample, list(outcome_draws(sample, resamples, full=full)), resamples)
-
-
-def _patients(sample: Sample) -> int:
-    return int(sample.patient.max(initial=-1)) + 1
 
 
 def mean_where_defined(each: Sequence[Draws]) -> Draws:

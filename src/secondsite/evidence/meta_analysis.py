@@ -31,6 +31,8 @@ LOG = Scale("log", lambda x: np.log(np.maximum(x, 1e-12)), lambda x: np.exp(np.m
 AS_IT_IS = Scale("own", np.asarray, np.asarray)
 SCALES = {
     "auroc": LOGIT,
+    "harrell_c": LOGIT,
+    "uno_c": LOGIT,
     "observed_expected": LOG,
     "intercept": AS_IT_IS,
     "slope": AS_IT_IS,

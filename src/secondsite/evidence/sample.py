@@ -6,7 +6,9 @@ from typing import Any
 
 import numpy as np
 
+from secondsite.evidence.censoring import FollowUp
 from secondsite.evidence.outcome import Outcome
+from secondsite.evidence.stays import Unit
 
 
 @dataclass(frozen=True)
@@ -35,6 +37,11 @@ class Sample:
     groups: dict[str, Grouping] = field(default_factory=dict)
     seed: int = 0  # the seed of the bootstrap resamples
     is_score: bool = False  # `risks` holds the points of a score, which only orders the rows
+    year: np.ndarray | None = None  # (N,) since the first visit, if the rows are visits
+    # (N, 2) how long each row was followed and how that ended, if some may have been lost before
+    # the `horizon`. Those have the label 0.
+    follow_up: np.ndarray | None = None
+    horizon: float | None = None
 
     @classmethod
     def joined(cls, parts: Sequence["Sample"]) -> "Sample":
@@ -58,6 +65,22 @@ class Sample:
         """Return an (N, K) mask of where there is both a label and a risk."""
         return ~np.isnan(self.labels + self.risks)
 
+    @property
+    def patient_count(self) -> int:
+        return int(self.patient.max(initial=-1)) + 1
+
+    def followed(self) -> FollowUp:
+        """Return the follow-up up to the horizon, of a sample that has it in every row."""
+        assert self.follow_up is not None
+        assert self.horizon is not None
+        return FollowUp.of(self.follow_up, self.horizon)
+
+    def timing(self, rows: np.ndarray) -> tuple[np.ndarray, Unit] | None:
+        """Return these rows' hours in their stays or years since their first visits, if known."""
+        if self.stay is not None and self.hour is not None:
+            return self.hour[rows], "hour"
+        return None if self.year is None else (self.year[rows], "year")
+
     def scorable(self) -> "Sample":
         """Return the rows that have a label and a risk.
 
@@ -66,11 +89,13 @@ class Sample:
         """
         rows = self.select(np.any(self.usable, axis=1))
         single = rows.stay is not None and len(rows.stay) and np.diff(rows.stay).all()
-        return replace(rows, stay=None, hour=None) if single else rows
+        return replace(rows, stay=None, hour=None, year=None) if single else rows
 
     def select(self, rows: np.ndarray) -> "Sample":
         """Return the rows where the (N,) mask is true, with their patients renumbered from 0."""
-        optional = {name: getattr(self, name) for name in ("alarms", "stay", "hour")}
+        optional = {
+            name: getattr(self, name) for name in ("alarms", "stay", "hour", "year", "follow_up")
+        }
         return replace(
             self,
             labels=self.labels[rows],

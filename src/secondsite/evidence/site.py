@@ -1,12 +1,14 @@
 """Evaluate one site's predictions, and compare them with another model's."""
 
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 
 import numpy as np
 
 from secondsite.evidence.bootstrap import FEWEST_RESAMPLES, LEVEL, Draws
 from secondsite.evidence.calibration import clipped
 from secondsite.evidence.calibration_curve import CalibrationPlot, calibration_plot
+from secondsite.evidence.censored_curves import RiskGroup, calibration_at_horizon, risk_groups
+from secondsite.evidence.censoring import CENSORED, COMPETING, EVENT, repeated_rows
 from secondsite.evidence.decisions import DecisionCurve
 from secondsite.evidence.discrimination import Curve, discrimination_curves
 from secondsite.evidence.estimate import Estimate, why_not_both
@@ -36,6 +38,12 @@ class Counts:
     clipped: int  # risks so near 0 or 1 that logits and log loss use a clipped value
     patients_without_label: int  # those who are not among `patients`, since no row has a label
     patients_without_risk: int  # and those with labels, but with no risk in a labelled row
+    # With follow-up: the rows lost before the horizon and those with a competing event by then,
+    # and the time, in horizons, for which all rows were followed and could have been.
+    censored: int | None = None
+    competing: int | None = None
+    time_followed: float | None = None
+    time_possible: float | None = None
 
     @property
     def occurring(self) -> tuple[bool, ...]:
@@ -55,7 +63,7 @@ class Counts:
         """
         events, others = self.patients_with_event[outcome], self.patients_without_event[outcome]
         expected = self.expected_rows[outcome]
-        if self.rows > self.patients or not expected or self.has_enough(outcome):
+        if self.rows > self.patients or self.censored or not expected or self.has_enough(outcome):
             return 0
         side, wanted = (-1, expected) if events < others else (1, events + others - expected)
         most = gamma_quantile(1 - (1 - LEVEL) / 2 / tests, min(events, others) + 1)
@@ -75,6 +83,7 @@ class Curves:
     precision_recall: Curve
     calibration: CalibrationPlot | None  # these two are None for a score
     decision: DecisionCurve | None
+    risk_groups: list[RiskGroup] = field(default_factory=list)  # if there is follow-up
 
 
 @dataclass(frozen=True)
@@ -86,6 +95,7 @@ class SiteEvidence:
     measures: dict[str, Estimate]
     curves: dict[str, Curves]  # by outcome; absent for one that never or always occurs
     subgroups: dict[str, list[Subgroup]]
+    horizon: float | None = None  # in the unit of the follow-up, if there is any
 
 
 @dataclass(frozen=True)
@@ -112,13 +122,16 @@ def evaluate_site(given: Sample, resamples: int, *, curves: bool = True) -> Site
     if made < resamples:
         measures = {key: replace(own, skipped=0) for key, own in measures.items()}
     measures.setdefault(
-        "utility", Estimate(None, reason="it needs stays with times, and one event")
+        "utility", Estimate(None, reason="it needs stays on a grid of times, and one event")
     )
     by_group = {name: subgroups(sample, group, resamples) for name, group in sample.groups.items()}
-    return SiteEvidence(counts, draws, measures, _curves(sample, each) if curves else {}, by_group)
+    drawn = _curves(sample, each) if curves else {}
+    return SiteEvidence(counts, draws, measures, drawn, by_group, sample.horizon)
 
 
 def _curves(sample: Sample, each: list[dict[str, Draws]]) -> dict[str, Curves]:
+    if sample.follow_up is not None:
+        return _censored_curves(sample, each[0])
     curves = {}
     for k, (name, rows) in enumerate(zip(sample.outcome.names, sample.usable.T, strict=True)):
         y, p = sample.labels[rows, k].astype(np.float64), sample.risks[rows, k]
@@ -130,6 +143,21 @@ def _curves(sample: Sample, each: list[dict[str, Draws]]) -> dict[str, Curves]:
             decision = DecisionCurve.of(each[k], y.mean())
         curves[name] = Curves(*discrimination_curves(y, p), plot, decision)
     return curves
+
+
+def _censored_curves(sample: Sample, draws: dict[str, Draws]) -> dict[str, Curves]:
+    follow_up, y, p = sample.followed(), sample.labels[:, 0].astype(np.float64), sample.risks[:, 0]
+    rows = repeated_rows(y, follow_up.weights)
+    if why_not_both(y[rows]) or not follow_up.reaches_horizon:
+        return {}
+    plot, decision = None, None
+    if not sample.is_score:
+        plot = calibration_at_horizon(follow_up, p, sample.patient, y, rows)
+        decision = DecisionCurve.of(draws, float(draws["observed_risk"].values[0]))
+    found = Curves(
+        *discrimination_curves(y[rows], p[rows]), plot, decision, risk_groups(follow_up, p)
+    )
+    return {sample.outcome.names[0]: found}
 
 
 def compare(first: Sample, second: Sample, resamples: int) -> Comparison:
@@ -155,7 +183,7 @@ def _counts(given: Sample, sample: Sample) -> Counts:
     extreme = (clipped(sample.risks) != sample.risks) & sample.usable
     labelled = given.patient[~np.isnan(given.labels).all(1)]
     every, labelled, scored = (len(np.unique(p)) for p in (given.patient, labelled, sample.patient))
-    return Counts(
+    counts = Counts(
         patients=scored,
         stays=None if sample.stay is None else len(np.unique(sample.stay)),
         rows=len(sample.patient),
@@ -168,4 +196,16 @@ def _counts(given: Sample, sample: Sample) -> Counts:
         clipped=0 if sample.is_score else int(extreme.any(1).sum()),
         patients_without_label=every - labelled,
         patients_without_risk=labelled - scored,
+    )
+    if sample.follow_up is None:
+        return counts
+    follow_up = sample.followed()
+    lost, time = follow_up.status == CENSORED, follow_up.time / follow_up.horizon
+    return replace(
+        counts,
+        patients_without_event=[len(np.unique(sample.patient[follow_up.status > EVENT]))],
+        censored=int(lost.sum()),
+        competing=int((follow_up.status == COMPETING).sum()),
+        time_followed=round(float(time.sum()), 1),
+        time_possible=round(float(np.where(lost, 1, time).sum()), 1),
     )

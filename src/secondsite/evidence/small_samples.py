@@ -11,7 +11,7 @@ import numpy as np
 
 from secondsite.evidence.bootstrap import FEWEST_RESAMPLES, LEVEL, Draws, Z
 from secondsite.evidence.special import gamma_quantile
-from secondsite.evidence.stays import ALARM_MEASURES, rows_by_band
+from secondsite.evidence.stays import ALARM_MEASURES, Unit, rows_by_band
 
 FEWEST_EVENTS = 10  # patients with the event, and as many without it, for the bootstrap to hold
 
@@ -34,7 +34,7 @@ def with_small_sample_intervals(
     risks: np.ndarray,
     patient: np.ndarray,
     alarms: np.ndarray | None,
-    hour: np.ndarray | None,
+    timing: tuple[np.ndarray, Unit] | None,
     threshold: float | None,
 ) -> dict[str, Draws]:
     """Mark the measures whose resamples are unreliable, and give some of them another interval.
@@ -44,11 +44,11 @@ def with_small_sample_intervals(
     limits: dict[str, Limits | None] = {}
     if rarer_count(labels, patient) < FEWEST_EVENTS:
         limits = dict.fromkeys(draws)
-        if np.isfinite(draws["observed_expected"].values[0]):
+        if (ratio := draws.get("observed_expected")) and np.isfinite(ratio.values[0]):
             limits["observed_expected"] = _ratio_limits(labels, risks, patient)
     areas: dict[str, np.ndarray | slice] = {"auroc": slice(None)}
-    if hour is not None and "auroc_hour_alone" in draws:
-        areas |= {"auroc_hour_alone": slice(None), **rows_by_band(hour)}
+    if timing:
+        areas |= {f"auroc_{timing[1]}_alone": slice(None), **rows_by_band(*timing)}
     for key, rows in areas.items():
         value, who = float(draws[key].values[0]), patient[rows]
         events, others = (count_patients(who[labels[rows] == label]) for label in (1, 0))

@@ -1,6 +1,7 @@
 """Measures that follow a stay through time: the burden of alarms, and how early they come."""
 
 import itertools
+from typing import Literal
 
 import numpy as np
 
@@ -10,7 +11,8 @@ from secondsite.evidence.discrimination import discrimination_statistic
 from secondsite.evidence.utility import alarm_gains
 
 HOUR_BANDS = (0, 12, 24, 48, 96, np.inf)  # each band includes its end
-NO_ROWS_IN_BAND = "no stay is in these hours"
+YEAR_BANDS = (0, 1, 2, 4, 8, np.inf)  # since the first visit
+NO_ROWS_IN_BAND = "no row falls in this period"
 ALARM_MEASURES = (
     "utility",
     "alarm_hours_per_100_days",
@@ -20,24 +22,28 @@ ALARM_MEASURES = (
 )
 
 
-def hour_bands() -> dict[str, tuple[float, float]]:
-    """Return the bounds of each band of hours, by the key of its measure."""
-    pairs = itertools.pairwise(HOUR_BANDS)
+Unit = Literal["hour", "year"]
+
+
+def time_bands(unit: Unit) -> dict[str, tuple[float, float]]:
+    """Return the bounds of each band of hours or of years, by the key of its measure."""
+    pairs = itertools.pairwise(HOUR_BANDS if unit == "hour" else YEAR_BANDS)
     return {
-        f"auroc_hours_{a}_{b}" if b < np.inf else f"auroc_hours_over_{a}": (a, b) for a, b in pairs
+        f"auroc_{unit}s_" + (f"{a}_{b}" if b < np.inf else f"over_{a}"): (a, b) for a, b in pairs
     }
 
 
-def rows_by_band(hour: np.ndarray) -> dict[str, np.ndarray]:
-    """Return the mask of the rows in each band of hours, by the key of its measure."""
-    band = np.digitize(hour, HOUR_BANDS[1:-1], right=True)
-    return {name: band == index for index, name in enumerate(hour_bands())}
+def rows_by_band(time: np.ndarray, unit: Unit) -> dict[str, np.ndarray]:
+    """Return the mask of the rows in each band of time, by the key of its measure."""
+    bands = time_bands(unit)
+    band = np.digitize(time, [start for start, _ in bands.values()][1:], right=True)
+    return {name: band == index for index, name in enumerate(bands)}
 
 
-def hour_statistics(
-    labels: np.ndarray, risks: np.ndarray, patient: np.ndarray, hour: np.ndarray
+def time_statistics(
+    labels: np.ndarray, risks: np.ndarray, patient: np.ndarray, time: np.ndarray, unit: Unit
 ) -> list[Statistic]:
-    """Return statistics for the AUROC within each band of hours, and for that of the hour alone."""
+    """Return statistics for the AUROC within each band of time, and for that of the time alone."""
 
     def auroc(name: str, scores: np.ndarray, rows: np.ndarray | slice) -> Statistic:
         statistic = discrimination_statistic(labels[rows], scores[rows], patient[rows])
@@ -46,8 +52,8 @@ def hour_statistics(
             {name: statistic.reasons["auroc"] if len(labels[rows]) else NO_ROWS_IN_BAND},
         )
 
-    banded = [auroc(name, risks, rows) for name, rows in rows_by_band(hour).items()]
-    return [auroc("auroc_hour_alone", hour, slice(None)), *banded]
+    banded = [auroc(name, risks, rows) for name, rows in rows_by_band(time, unit).items()]
+    return [auroc(f"auroc_{unit}_alone", time, slice(None)), *banded]
 
 
 def usual_step(stay: np.ndarray, hour: np.ndarray) -> float:

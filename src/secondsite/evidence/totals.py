@@ -32,11 +32,14 @@ def added_up(sites: Sequence[SiteEvidence]) -> SiteEvidence:
             [(s.counts.rows, *s.counts.rows_with_event) for s in sites], float
         ).T
         weights = {"brier": rows, "log_loss": rows, "net_benefit": rows}
-        weights |= {"sensitivity": events, "specificity": rows - events}
+        if counts.censored is None:
+            weights |= {"sensitivity": events, "specificity": rows - events}
+        else:
+            weights["observed_risk"] = rows
         weights["observed_expected"] = np.ravel([site.counts.expected_rows for site in sites])
         for key, own in weights.items():
             measures[key] = _weighted_mean([site.measures[key] for site in sites], own, key)
-    return SiteEvidence(counts, {}, measures, {}, {})
+    return SiteEvidence(counts, {}, measures, {}, {}, sites[0].horizon)
 
 
 def _weighted_mean(estimates: Sequence[Estimate], weights: np.ndarray, key: str) -> Estimate:

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field
 from functools import cached_property
 from typing import Literal
 
+from secondsite.evidence.concordance import CONCORDANCES
 from secondsite.evidence.measures import MEASURES
 from secondsite.evidence.meta_analysis import AS_IT_IS, FEWEST_SITES, SCALES, Pooled, meta_analysis
 from secondsite.evidence.outcome import Outcome
@@ -63,6 +64,12 @@ class Validation:
     # The risks were recalibrated on other folds of the same patients, so that they are calibrated
     # by construction, and only the comparison with the original risks says anything.
     cross_fitted: bool = False
+    time_unit: str = ""  # of the follow-up, such as "days", if it is known
+
+    @property
+    def horizon(self) -> float | None:
+        """The time at which the risks are judged, if the rows have follow-up."""
+        return self.sites[0].evidence.horizon
 
     @cached_property
     def assessed(self) -> list[EvaluatedSite]:
@@ -118,18 +125,20 @@ class Validation:
     def across(self) -> dict[str, Pooled]:
         """The meta-analysis of each measure, by its key."""
         wanted: list[tuple[str, int | None]] = [("auroc", None)]
-        wanted += [(measure, k) for k in range(len(self.outcome.names)) for measure in SCALES]
+        pooled = [own for own in SCALES if own not in CONCORDANCES or self.horizon is not None]
+        wanted += [(measure, k) for k in range(len(self.outcome.names)) for measure in pooled]
         found = {}
         for measure, outcome in wanted:
             key, bounds = self.key(measure, outcome), MEASURES[measure].range
             if measure == "net_benefit" and self.threshold is not None and 0 < self.threshold < 1:
                 bounds = -self.threshold / (1 - self.threshold), 1
             each = [site.evidence.measures[key] for site in self.eligible(outcome)]
-            found[key] = meta_analysis(each, SCALES[measure], bounds)
             if self.cross_fitted:
                 found[key] = Pooled(0, reason=CROSS_FITTED)
             elif len(each) < FEWEST_SITES:
                 found[key] = Pooled(len(each), reason=TOO_FEW_SITES)
+            else:
+                found[key] = meta_analysis(each, SCALES[measure], bounds)
         return found
 
     @cached_property

@@ -65,6 +65,8 @@ def _identity(job: Job, incoming: ModelFile | None) -> dict[str, object]:
     """Return all that decides the model, in the form that unfinished runs have stored."""
     options = asdict(replace(job.options, by=()))
     backbone, _ = options.pop("backbone"), options.pop("checkpoint_classes")
+    if not job.options.image_model:
+        del options["image_model"]
     kind = _STORED_KINDS.get(job.kind, job.kind)
     return {
         "hospitals": job.sites,
@@ -138,7 +140,7 @@ class _Strategy:
             usual = trainable_class(self.job.kind).preset_penalties(options)
             options = replace(options, fisher=usual.fisher)
         frozen = BackboneOptions(frozen=options.backbone.frozen)
-        return replace(options, backbone=frozen) if exists else options
+        return replace(options, backbone=frozen, image_model=None) if exists else options
 
     def _ask(self, step: Action, site: str, final: bool, model: ModelFile | None) -> ModelFile:
         request = Request(step, site, self.job.kind, self._options(model is not None), final)

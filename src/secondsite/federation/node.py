@@ -101,7 +101,7 @@ class Node:
         elif request.step == "calibrate":
             calibrate(model, [fragment])
         elif request.step == "sum":
-            sums = TuneSums.of(model.tune_rows(fragment.tune), model.card)
+            sums = TuneSums.of(model.tune_rows(fragment), model.card)
         if request.step != "survey":
             model.card.add_sites([site])
         test, patients = training.schedule.splits[0].test, fragment.train.patients.n_unique()

@@ -1,6 +1,6 @@
 """What only some kinds of model can do. A command that serves several asks for the ability."""
 
-from abc import abstractmethod
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
@@ -10,9 +10,12 @@ import numpy as np
 from secondsite.data.site import Site, SiteFragment
 from secondsite.errors import InputError
 from secondsite.models.base import Model, Supplement, Trainable
+from secondsite.models.card import SeenSite
 from secondsite.pruning.heads import LinearHead
+from secondsite.storage.model_file import ModelFile
 
 if TYPE_CHECKING:
+    from secondsite.data.photos.photos import Photos
     from secondsite.training import Recipe
 
 
@@ -102,6 +105,54 @@ class Forecaster(Model):
     @abstractmethod
     def compare_intervals(self, original: Self, site: Site, resamples: int) -> Supplement:
         """Report this model's forecasts at a site beside those of the model that it was."""
+
+
+class AnyHorizon(Model):
+    """A model that, if it has learned from follow-up, gives the risk by any time within that."""
+
+    @abstractmethod
+    def set_horizon(self, hours: float) -> None:
+        """Give the risk by this time from now on, or refuse a time past all the follow-up."""
+
+
+class PhotoEncoder(ABC):
+    """What turns a photograph into a few numbers, so that a model of visits can read it."""
+
+    @classmethod
+    @abstractmethod
+    def create(cls, image_model: str | None, device: str) -> Self:
+        """Build it on the image model at this path, or else on the default frozen backbone."""
+
+    @property
+    @abstractmethod
+    def names(self) -> tuple[str, ...]:
+        """The names of the K numbers. There are none until `fit` has chosen them."""
+
+    @property
+    @abstractmethod
+    def sites(self) -> tuple[SeenSite, ...]:
+        """The sites that the image model had learned from."""
+
+    @abstractmethod
+    def words(self) -> str:
+        """Say what reads the photographs, for a report."""
+
+    @abstractmethod
+    def fit(self, photos: "Photos") -> None:
+        """Choose the numbers from a site's training photographs and their labels."""
+
+    @abstractmethod
+    def encode(self, photos: "Photos") -> np.ndarray:
+        """Return the (N, K) numbers. Those of a photograph depend on no other."""
+
+    @abstractmethod
+    def to_file(self) -> ModelFile:
+        """Return all that `encode` needs, to be stored within another model's file."""
+
+    @classmethod
+    @abstractmethod
+    def from_file(cls, file: ModelFile, device: str) -> Self:
+        """Rebuild it. Raise `ValueError` or `KeyError` if the file is not sound."""
 
 
 class Averageable(Trainable):

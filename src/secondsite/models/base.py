@@ -182,9 +182,9 @@ class Learner(Predictor):
         """Whether training ends by fitting an intercept and a slope, and not only a threshold."""
         return True
 
-    def tune_rows(self, tune: Any) -> TuneRows | None:
+    def tune_rows(self, site: SiteFragment) -> TuneRows | None:
         """Return a site's tune part as calibration takes it, or None if it would mislead."""
-        return TuneRows.of(tune, self.logits(tune))
+        return TuneRows.of(site.tune, self.logits(site.tune), site.train)
 
     def study_measures(self, data: Any, resamples: int, seed: int) -> dict[str, "Draws"]:
         """Return this kind's own measures for a study, in the resamples that `seed` gives."""

@@ -4,6 +4,7 @@ Each function changes the card in place. They differ in what they do when the ro
 """
 
 import contextlib
+from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
 
@@ -21,8 +22,9 @@ from secondsite.evidence.recalibration import (
     temperature,
 )
 from secondsite.evidence.shrinkage import shrunk_refit
-from secondsite.evidence.utility import best_threshold
+from secondsite.evidence.utility import best_threshold, youden_gains
 from secondsite.models.card import Card
+from secondsite.models.censoring import rows_to_learn
 from secondsite.notices import notice
 
 MIN_TUNE_EVENTS = 20  # patients with the event, to replace a calibration or a threshold
@@ -45,12 +47,20 @@ class TuneRows:
         return min(self.events_by_outcome)
 
     @classmethod
-    def of(cls, tune: Data, logits: np.ndarray) -> Self:
-        """Take the rows of `tune` that have a label, with their logits."""
+    def of(cls, tune: Data, logits: np.ndarray, train: Data | None = None) -> Self:
+        """Take the rows of `tune` that have a label, with their logits. With follow-up, they are
+        given the observed risk that they have together with the site's part `train`."""
         labels, patients = tune.label_matrix, tune.keys()["patient"]
-        known = ~np.isnan(labels).all(1)
+        rows = rows_to_learn(tune, train)
         events = tuple(patients.filter(column == 1).n_unique() for column in labels.T)
-        return cls(labels[known], logits[known], tune.pooled_alarm_gains([tune]), events)
+        return cls(labels[rows], logits[rows], alarm_gains_at([tune], labels[rows]), events)
+
+
+def alarm_gains_at(parts: Sequence[Data], labels: np.ndarray) -> np.ndarray:
+    """Return what an alarm is worth at the parts' `rows_to_learn`, which have these labels."""
+    if any(part.followed() for part in parts):
+        return youden_gains(labels[:, 0])
+    return parts[0].pooled_alarm_gains(parts)
 
 
 def choose_threshold(card: Card, rows: TuneRows) -> None:

@@ -10,7 +10,8 @@ from pydantic import AfterValidator, Field, TypeAdapter
 
 from secondsite.data.site import Site
 from secondsite.data.splits import TEST
-from secondsite.data.stays.stays import Target
+from secondsite.data.stays.stays import Step, Target
+from secondsite.data.tables.times import UNITS
 from secondsite.evidence.calibration import Calibration
 from secondsite.evidence.outcome import Outcome
 from secondsite.evidence.recalibration import Calibrations, calibrated, risks_of
@@ -55,7 +56,7 @@ class Card:
     threshold: float | None = PLACEHOLDER_THRESHOLD  # None for several classes or labels
     threshold_events: int = 0  # the tune patients with the event on whom it was chosen
     positive: str | None = None  # the word for the event, where labels are words
-    step: float | None = None  # the hours between the steps of a stay
+    step: Step | None = None  # the hours between the steps of a stay, or "visit"
     target: Target | None = None  # how its training labels were given
     sites: tuple[SeenSite, ...] = ()
     changes: tuple[str, ...] = ()  # pruning and recalibration since training, in words
@@ -102,6 +103,7 @@ class Card:
         """Return the metadata that an exported model of any kind carries."""
         return {
             "outcome": json.dumps({**vars(self.outcome), "positive": self.positive}),
+            **({"risk_of": self.target.words} if self.target and self.target.horizon else {}),
             "threshold": json.dumps(self.threshold),
             "simulated": json.dumps(self.simulated),
             "made_by": f"secondsite {__version__}. Research software, not a medical device.",
@@ -123,8 +125,12 @@ def _checked(card: Card) -> Card:
         raise ValueError("its outcomes and their counts or spreads do not match")
     if (card.threshold is None) == binary or not 0 <= (card.threshold or 0) <= 1:
         raise ValueError(f"its threshold is {card.threshold}")
-    if card.step is not None and card.step <= 0:
+    if isinstance(card.step, float) and card.step <= 0:
         raise ValueError(f"its step is {card.step}")
+    if (target := card.target) and (
+        target.time_unit not in ("", *UNITS) or (target.horizon or 1) <= 0
+    ):
+        raise ValueError("its horizon is not a time")
     return card
 
 

@@ -5,6 +5,7 @@ from collections.abc import Callable, Sequence
 
 import numpy as np
 
+from secondsite.data.stays.stays import VISIT
 from secondsite.evidence.calibration import Calibration
 from secondsite.evidence.estimate import Undefined
 from secondsite.models.calibration import MIN_TUNE_EVENTS, TuneRows, calibrate_after_training
@@ -29,7 +30,7 @@ def closing_tour(card: Card, gather: Gather, *, fit: bool) -> None:
 
 def summed_rows(card: Card, sums: Sequence[TuneSums]) -> TuneRows:
     """Return what stands in for the sites' tune rows, for any outcome but several classes."""
-    by_utility = card.target is not None and card.target.kind == "step"
+    by_utility = card.target is not None and card.target.kind == "step" and card.step != VISIT
     return as_rows(sums, len(card.outcome.names), by_utility)
 
 

@@ -75,6 +75,7 @@ class TrainOptions:
     backbone: BackboneOptions = field(default_factory=BackboneOptions)
     # Set by `--epochs 0`, which keeps a checkpoint's own head: the names of its outputs, if given.
     checkpoint_classes: tuple[str, ...] | None = None
+    image_model: str | None = None  # the path of the model through which a twin reads photographs
 
     def __post_init__(self) -> None:
         require_range("--fragments", self.fragments, 1, 1000)

@@ -8,6 +8,7 @@ from pkgutil import resolve_name
 from typing import TypeVar
 
 from secondsite.errors import InputError, listed
+from secondsite.models.abilities import PhotoEncoder
 from secondsite.models.base import Model, Predictor, Trainable
 from secondsite.storage import run_folder
 from secondsite.storage.model_file import ModelFile, damaged, read_model_file
@@ -19,6 +20,7 @@ KINDS = {
     "images": "secondsite.models.images.model:Classifier",
     "head": "secondsite.models.linear_head:LinearHeadModel",
 }
+PHOTO_ENCODER = "secondsite.models.images.state:ImageState"
 
 M = TypeVar("M", bound=Model)
 
@@ -35,6 +37,11 @@ def trainable_class(kind: str) -> type[Trainable]:
     if not issubclass(found := model_class(kind), Trainable):
         raise InputError(f"A model of kind {kind!r} cannot be trained. Choose another kind.")
     return found
+
+
+def photo_encoder_class() -> type[PhotoEncoder]:
+    """Import and return the class through which a model of visits reads photographs."""
+    return resolve_name(PHOTO_ENCODER)
 
 
 def device_for(kind: type[Predictor], device: str) -> str:

@@ -51,7 +51,11 @@ def check_stays(variables: Sequence[Variable], card: Card, site: Site[Stays]) ->
     note_differences(variables, site.data, site.name)
     note_unknown(variables, site.data, site.name)
     own, here = card.target, site.data.target
-    if own and own != here and not np.isnan(site.data.labels).all():
+    if (
+        own
+        and (own.kind, own.words) != (here.kind, here.words)
+        and not np.isnan(site.data.labels).all()
+    ):
         notice(f"The model learned {own.words}, but {site.name} gives {here.words}.", site.name)
 
 

@@ -162,12 +162,10 @@ def _with_wider_range(variable: Variable, column: np.ndarray, stay: np.ndarray) 
     if variable.treatment and low == high and (variable.spread or not _in_few_stays(rows, stay)):
         # A treatment that is only ever given at one dose keeps that dose exactly.
         return replace(variable, low=float(low), high=float(high))
-    return replace(
-        variable, low=_two_digits(low, ROUND_FLOOR), high=_two_digits(high, ROUND_CEILING)
-    )
+    return replace(variable, low=two_digits(low, ROUND_FLOOR), high=two_digits(high, ROUND_CEILING))
 
 
-def _two_digits(value: float, rounding: str = ROUND_HALF_EVEN) -> float:
+def two_digits(value: float, rounding: str = ROUND_HALF_EVEN) -> float:
     """Round to two significant digits, so that a model file holds no patient's exact value."""
     return float(Context(2, rounding).create_decimal(str(np.float32(value))))
 
@@ -185,10 +183,10 @@ def _with_scale(variable: Variable, column: np.ndarray, stay: np.ndarray) -> Var
     if variable.treatment:  # on a dose's scale, 0 is "not given" and 1 is the usual dose
         given = float(np.count_nonzero(values) / len(column))
         usual, few = usual_gap(values, 0.0), _in_few_stays(values != 0, stay)
-        return replace(variable, spread=_two_digits(usual) if few else usual, frequency=given)
+        return replace(variable, spread=two_digits(usual) if few else usual, frequency=given)
     centre, spread = centre_and_spread(values)
     if variable.stays < FEW_STAYS:
-        centre, spread = _two_digits(centre), _two_digits(spread)
+        centre, spread = two_digits(centre), two_digits(spread)
     variable = replace(variable, centre=centre, spread=spread, dynamic=False, tick=0.0)
     if not spread or not len(changes := np.diff(values)[same_stay]):
         return variable

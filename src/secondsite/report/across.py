@@ -24,7 +24,7 @@ def across_section(validation: Validation) -> Section | None:
             name, key = MEASURES[measure].name, validation.key(measure, k)
             if validation.outcome.task != "binary":
                 name = f"{name}: {outcome or 'mean over the outcomes'}"
-            if validation.across[key].value is not None:
+            if key in validation.across and validation.across[key].value is not None:
                 found[name] = measure, key
     if not found:
         reason = validation.across["auroc"].reason or TOO_FEW_SITES

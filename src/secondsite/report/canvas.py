@@ -55,17 +55,19 @@ def draw(
     height: float = 3.6,
     rows: Sequence[int] = (1,),
     columns: int = 1,
+    wide: bool = False,
 ) -> Figure:
     """Draw a figure as SVG.
 
     `plot` is called with one set of axes for each of the relative heights in `rows`. Whatever it
     labels in the first set goes into a legend underneath. `height` is in inches. A figure with
-    several `columns` has a set of axes for each of those instead, and is twice as wide.
+    several `columns` has a set of axes for each of those instead, and is `wide`: twice as wide.
     """
+    wide |= columns > 1
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the viewer's fonts draw the text
         warnings.filterwarnings("ignore", "Matplotlib currently does not support")
-        canvas = Canvas(figsize=(9.2 if columns > 1 else 4.6, height), layout="constrained")
+        canvas = Canvas(figsize=(9.2 if wide else 4.6, height), layout="constrained")
         axes = canvas.subplots(
             len(rows), columns, sharex="col", squeeze=False, height_ratios=rows
         ).ravel()
@@ -80,4 +82,4 @@ def draw(
         svg = io.BytesIO()
         # `savefig` would draw the figure twice, the first time only to lay it out.
         FigureCanvasSVG(canvas).print_svg(svg, metadata={"Date": None, "Creator": None})
-    return Figure(name, caption, svg.getvalue(), wide=columns > 1)
+    return Figure(name, caption, svg.getvalue(), wide)

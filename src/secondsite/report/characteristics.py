@@ -43,8 +43,8 @@ def table_one(found: Characteristics, outcome: Outcome) -> ReportTable:
     note += "(percentage of those with a value)."
     if not found.values.width:
         note = "Name columns with --by to have them described here."
-    elif found.unit == "stay":
-        note += " Each is the first value of the stay, and is missing if the stay has none."
+    elif (unit := found.unit) in ("stay", "record"):
+        note += f" Each is the first value of the {unit}, and is missing if the {unit} has none."
     header = ["Characteristic", *(name for partition in partitions for name in partition)]
     caption = f"Table 1. Characteristics of the {found.unit}s that have an outcome"
     return ReportTable("table_1", caption, header, rows, note, PANEL, MOST_ROWS)

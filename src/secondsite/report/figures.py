@@ -11,7 +11,7 @@ from secondsite.evidence.calibration_curve import CalibrationPlot
 from secondsite.evidence.decisions import THRESHOLDS, DecisionCurve
 from secondsite.evidence.estimate import Estimate
 from secondsite.evidence.site import Curves
-from secondsite.evidence.stays import hour_bands
+from secondsite.evidence.stays import Unit, time_bands
 from secondsite.evidence.validation import EvaluatedSite, Validation
 from secondsite.report.canvas import COLOURS, GUIDE, draw, label, line_style, point_style
 from secondsite.report.page import Figure
@@ -164,9 +164,10 @@ def band_name(start: float, end: float) -> str:
     return f"over {start}" if end == np.inf else f"{start}–{end}"
 
 
-def hour_figure(sites: list[EvaluatedSite]) -> Figure:
-    """Draw each site's AUROC within bands of the hour of the stay."""
-    sites, bands = sites[:MOST_CURVES], hour_bands()
+def time_figure(sites: list[EvaluatedSite], unit: Unit) -> Figure:
+    """Draw each site's AUROC within bands of the hour of the stay, or of the years of visits."""
+    sites, bands = sites[:MOST_CURVES], time_bands(unit)
+    time = "hour of the stay" if unit == "hour" else "years since the first visit"
 
     def plot(axes: Axes) -> None:
         axes.axhline(0.5, **GUIDE)
@@ -177,14 +178,14 @@ def hour_figure(sites: list[EvaluatedSite]) -> Figure:
             axes.plot(x, value, label=label(site.heading), **point_style(index))
         axes.set_xticks(range(len(bands)), [band_name(*bounds) for bounds in bands.values()])
         axes.set(
-            xlabel="Hour of the stay",
+            xlabel=time.capitalize(),
             ylabel="AUROC",
             ylim=(None, 1.01),
             xlim=(-0.5, len(bands) - 0.5),
         )
 
     return draw(
-        "auroc_by_hour",
-        "AUROC by the hour of the stay. The line at 0.5 marks no discrimination.",
+        f"auroc_by_{unit}",
+        f"AUROC by the {time}. The line at 0.5 marks no discrimination.",
         plot,
     )

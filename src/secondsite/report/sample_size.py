@@ -65,6 +65,8 @@ def sample_size_section(validation: Validation, development: Sequence[str]) -> S
     )
     if any(site.evidence.counts.rows > site.evidence.counts.patients for site in validation.sites):
         text += " The formulas take one row for each patient, so here they are only a guide."
+    elif validation.horizon is not None:
+        text += " The formulas assume complete follow-up, so here they are only a guide."
     header = ["Site", "Patients scored"]
     header += [f"Needed for {NAMES[key]}, width {validation.precision[key]:g}" for key in keys]
     caption = "Patients needed for 95% confidence intervals of the widths wanted"

@@ -13,7 +13,10 @@ from secondsite.data.stays.pairing import Pair, likely_pairs
 from secondsite.data.stays.profile import Profile, Shift
 from secondsite.data.stays.stays import Stays
 from secondsite.data.stays.units import toml_key
+from secondsite.data.stays.visits import Visits
+from secondsite.data.tables.times import duration_words
 from secondsite.errors import listed
+from secondsite.evidence.censoring import CENSORED, COMPETING, FollowUp
 from secondsite.evidence.outcome import Outcome
 from secondsite.evidence.subgroups import SMALLEST_COUNT
 from secondsite.report.page import Cell, ReportTable, Row, Section
@@ -39,7 +42,9 @@ def site_section(
     """
     stays, timed = site.data, site.data.target.timed
     size = f"{len(stays):,} rows of {stays.patients.n_unique():,} patients"
-    if timed:
+    if isinstance(stays, Visits):
+        size = _visits_words(stays)
+    elif timed:
         size = (
             f"{len(stays):,} stays of {stays.patients.n_unique():,} patients, "
             f"{len(stays.time):,} steps of {stays.clock.step:g} h "
@@ -47,7 +52,11 @@ def site_section(
         )
     text = [f"Read as {_layout(site)}: {size}.", _outcome_sentence(stays)]
     header = ["Variable", "Lowest", "Median", "Highest"]
-    header += ["Steps missing", "Stays missing"] if timed else ["Missing"]
+    header += (
+        [f"{own.capitalize()}s missing" for own in (_step(stays), stays.unit)]
+        if timed
+        else ["Missing"]
+    )
     rows: list[Row] = []
     for name in stays.variables:
         label = f"{name} (treatment)" if name in stays.treatments else name
@@ -62,17 +71,44 @@ def site_section(
     return Section(site.name, text, list(notices), [table])
 
 
+def _step(stays: Stays) -> str:
+    return "visit" if isinstance(stays, Visits) else "step"
+
+
+def _visits_words(visits: Visits) -> str:
+    gaps, photographs = visits.gaps, visits.photographed.sum()
+    usual = f"median {np.median(visits.lengths):g} in a record"
+    if not np.isnan(gaps).all():
+        usual += f", usually {duration_words(float(np.nanmedian(gaps)), rough=True)} apart"
+    text = (
+        f"{len(visits):,} records of {visits.patients.n_unique():,} patients, {len(gaps):,} visits "
+        f"({usual}, over at most {visits.years.max():.1f} years)"
+    )
+    return f"{text}, {photographs:,} with a photograph" if photographs else text
+
+
 def _outcome_sentence(stays: Stays) -> str:
     if not (known := ~np.isnan(stays.labels)).any():
         return "It has no labels."
     labelled, events = (len(np.unique(stays.stay_of_row[r])) for r in (known, stays.labels == 1))
     share = percent(events / labelled)
+    if followed := stays.followed():
+        follow_up = FollowUp.of(followed[0][known], followed[1])
+        lost, competing = ((follow_up.status == own).sum() for own in (CENSORED, COMPETING))
+        events = (stays.labels == 1).sum()
+        return (
+            f"Outcome: {stays.target.words}. Of {known.sum():,} rows, {events:,} have it, "
+            f"{competing:,} have a competing event, and {lost:,} are lost before the "
+            f"horizon. The observed risk is {percent(follow_up.observed_in(known[known]))}."
+        )
     if not stays.target.timed:
         return f"{events:,} of {labelled:,} labelled rows have the event ({share})."
-    text = f"Outcome: {stays.target.words}. {events:,} of {labelled:,} stays have it ({share})"
+    text = (
+        f"Outcome: {stays.target.words}. {events:,} of {labelled:,} {stays.unit}s have it ({share})"
+    )
     if stays.target.kind == "stay":
         return f"{text}."
-    return f"{text}, and {percent(stays.labels[known].mean())} of steps."
+    return f"{text}, and {percent(stays.labels[known].mean())} of {_step(stays)}s."
 
 
 def photo_section(

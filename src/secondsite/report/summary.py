@@ -15,6 +15,7 @@ from secondsite.evidence.subgroups import SMALLEST_COUNT
 from secondsite.evidence.validation import EvaluatedSite, Validation
 from secondsite.report.answer import answer, no_answer, overview
 from secondsite.report.faults import FAULTS, fault, general_faults, outliers
+from secondsite.report.follow_up import follow_up_sentence
 from secondsite.report.sample_size import NAMES, Needed, needed_at
 from secondsite.report.words import inline, percent, span
 
@@ -63,7 +64,7 @@ def summary(validation: Validation, opening: Sequence[str]) -> list[str]:
     paragraphs = [
         answer(validation) or (no_answer(validation) if many else []),
         *([paragraph] for paragraph in opening),
-        _external_status(validation),
+        [*_external_status(validation), *follow_up_sentence(validation)],
         results if many else [*results, *no_answer(validation)],
         _comparison(validation, [together] if many and together else assessed),
         [_NO_CALIBRATION] if validation.is_score else calibration,

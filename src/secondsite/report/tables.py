@@ -72,17 +72,19 @@ def count_table(validation: Validation) -> ReportTable:
         return ["–" if n is None else count_text(n if isinstance(p, int) else p) for n, p in pairs]
 
     columns = {"Patients": list(map(count_text, patients.values()))}
+    by_visit = any("auroc_year_alone" in site.evidence.measures for site in validation.sites)
+    unit, rows = ("Records", "Visits") if by_visit else ("Stays", "Rows")
     if any(counts.stays is not None for counts in each):
-        columns["Stays"] = beside(counts.stays for counts in each)
+        columns[unit] = beside(counts.stays for counts in each)
     several_rows = any(counts.rows > counts.patients for counts in each)
     if several_rows:
-        columns["Rows scored"] = beside(counts.rows for counts in each)
+        columns[f"{rows} scored"] = beside(counts.rows for counts in each)
     for k, name in enumerate(validation.outcome.names):
         what = "the event" if validation.outcome.task == "binary" else name
         events = _events(validation, k).values()
         columns[f"Patients with {what}"] = list(map(count_text, events))
         if several_rows:
-            columns[f"Rows with {what}"] = [
+            columns[f"{rows} with {what}"] = [
                 f"{c.rows_with_event[k]:,} ({percent(c.rows_with_event[k] / max(c.rows, 1))})"
                 if isinstance(count, int) and isinstance(total, int)
                 else WITHHELD
@@ -106,7 +108,7 @@ def count_table(validation: Validation) -> ReportTable:
 def measure_columns(
     sites: Sequence[EvaluatedSite], keys: Iterable[str], names: Mapping[str, str] | None = None
 ) -> dict[str, list[Cell]]:
-    """Return the cells of each measure that any of the sites has. `names` is for bands of hours."""
+    """Return the cells of each measure that any of the sites has. `names` is for bands of time."""
     columns = {}
     for key in keys:
         each = [site.evidence.measures.get(key) for site in sites]

@@ -67,12 +67,12 @@ def forgetting_section(history: Sequence[VisitScores]) -> Section:
         "AUROC and observed/expected (O/E) on each development site's internal test",
         ["Site", *(f"After {point.after}" for point in history)],
         [[name, *(scores(point.sites.get(name)) for point in history)] for name in names],
-        "Each column scores the model as it was after one visit, before the calibration that ends "
+        "Each column scores the model as it left one site, before the calibration that ends "
         "training. If AUROC falls along a row, the model is forgetting that site. These scores "
         "were not used in training.",
         panel=5,
     )
-    return Section("Performance after each visit", tables=[table])
+    return Section("Performance after each site", tables=[table])
 
 
 def settings_section(settings: Mapping[str, object], digests: Mapping[str, str]) -> Section:

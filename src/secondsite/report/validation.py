@@ -5,12 +5,13 @@ from dataclasses import dataclass, field
 from secondsite.errors import listed
 from secondsite.evidence.decisions import AT_THRESHOLD, NO_THRESHOLD
 from secondsite.evidence.small_samples import FEWEST_EVENTS
-from secondsite.evidence.stays import ALARM_MEASURES, NO_ROWS_IN_BAND, hour_bands
-from secondsite.evidence.validation import Validation
+from secondsite.evidence.stays import ALARM_MEASURES, NO_ROWS_IN_BAND, Unit, time_bands
+from secondsite.evidence.validation import EvaluatedSite, Validation
 from secondsite.report import figures, tables
 from secondsite.report.across import across_section, difference_table
 from secondsite.report.answer import predicted
 from secondsite.report.cohort import Participants, cohort_section
+from secondsite.report.follow_up import METHODS, follow_up_section
 from secondsite.report.forests import forest, forest_sites
 from secondsite.report.page import Figure, Page, ReportTable, Row, Section
 from secondsite.report.sample_size import sample_size_section
@@ -52,8 +53,10 @@ def validation_page(
         _performance(validation),
         discrimination,
         calibration,
+        follow_up_section(validation),
         _decisions(validation),
         _stays(validation),
+        _visits(validation),
         _comparison(validation),
         _subgroups(validation),
         *contents.sections,
@@ -157,6 +160,10 @@ def _calibration(validation: Validation) -> Section:
         "The histogram under each plot shows the predicted risks of rows with and without the "
         "event, on a square-root scale. With few events there is no smooth curve."
     )
+    if validation.horizon is not None:
+        text += (
+            " The outcomes are those at the horizon, allowing for those who were lost before it."
+        )
     return Section("Calibration", [text], figures=figures.calibration_figures(validation))
 
 
@@ -208,23 +215,46 @@ def _stays(validation: Validation) -> Section | None:
     alarms = tables.site_table(
         validation, "alarms", "Alarms and warning time", ALARM_MEASURES, note
     )
-    names = {key: f"Hours {figures.band_name(*bounds)}" for key, bounds in hour_bands().items()}
-    names["auroc_hour_alone"] = "All hours, with the hour as the only predictor"
-    keys = [
-        k for k in names if any(s.evidence.measures[k].reason != NO_ROWS_IN_BAND for s in sites)
-    ]
     note = (
         "Events often occur late in long stays, so the hour of the stay discriminates by itself. "
         "The AUROC within a band of hours is much less affected by this."
     )
-    caption = "AUROC by the hour of the stay"
-    hours = tables.site_table(validation, "auroc_by_hour", caption, keys, note, names)
-    with_alarms = any(site.evidence.measures["caught"].reason != NO_THRESHOLD for site in sites)
+    hours = _by_time(validation, sites, "hour", "AUROC by the hour of the stay", note)
+    with_alarms = validation.horizon is None and any(
+        site.evidence.measures["caught"].reason != NO_THRESHOLD for site in sites
+    )
     return Section(
         "Performance over the stay",
         tables=[alarms, hours] if with_alarms else [hours],
-        figures=[figures.hour_figure(sites)],
+        figures=[figures.time_figure(sites, "hour")],
     )
+
+
+def _visits(validation: Validation) -> Section | None:
+    """Return the section on AUROC over the years, if the rows are visits."""
+    sites = [site for site in validation.shown if "auroc_year_alone" in site.evidence.measures]
+    if not sites:
+        return None
+    note = (
+        "Each visit is a row, so a patient with many visits weighs more. The time since the first "
+        "visit may discriminate by itself, and the AUROC within a band is less affected by this."
+    )
+    years = _by_time(validation, sites, "year", "AUROC by the years since the first visit", note)
+    figure = figures.time_figure(sites, "year")
+    return Section("Performance over the years", tables=[years], figures=[figure])
+
+
+def _by_time(
+    validation: Validation, sites: list[EvaluatedSite], unit: Unit, caption: str, note: str
+) -> ReportTable:
+    """Tabulate the AUROC in those bands of time that any of the sites has rows in."""
+    bands = time_bands(unit).items()
+    names = {key: f"{unit.capitalize()}s {figures.band_name(*bounds)}" for key, bounds in bands}
+    names[f"auroc_{unit}_alone"] = f"All {unit}s, with the {unit} as the only predictor"
+    keys = [
+        k for k in names if any(s.evidence.measures[k].reason != NO_ROWS_IN_BAND for s in sites)
+    ]
+    return tables.site_table(validation, f"auroc_by_{unit}", caption, keys, note, names)
 
 
 def _comparison(validation: Validation) -> Section | None:
@@ -257,13 +287,17 @@ def _subgroups(validation: Validation) -> Section | None:
 
 def _methods(validation: Validation, undersampling: str) -> Section:
     intervals = "No confidence intervals were computed."
+    newton = (
+        "In each resample, the calibration intercept and slope are approximated by one Newton step "
+        "from their estimates on the full data, and the slope's are widened to Wald's variance if "
+        "theirs is smaller. "
+    )
+    newton = newton if validation.horizon is None else ""
     if validation.resamples:
         intervals = (
             "Confidence intervals are 95% percentile intervals from "
             f"{validation.resamples:,} bootstrap resamples of the patients within each site. All "
-            "rows of a patient are resampled together. In each resample, the calibration intercept "
-            "and slope are approximated by one Newton step from their estimates on the full data, "
-            "and the slope's are widened to Wald's variance if theirs is smaller. "
+            f"rows of a patient are resampled together. {newton}"
             "The ECE is biased upward, and so is its interval, which often misses the true value. "
             f"With under {FEWEST_EVENTS} patients with the event or without it, the bootstrap is "
             "not used: the AUROC has Newcombe's score interval, observed/expected an exact Poisson "
@@ -286,6 +320,13 @@ def _methods(validation: Validation, undersampling: str) -> Section:
         "and its confidence band allows for clustering by patient.",
         intervals,
     ]
+    if validation.horizon is not None:
+        ties = (
+            "Tied risks count as one half in the AUROC and in C, the AUPRC is the step-wise "
+            "average precision, and the ECE uses 15 bins of equal width. The smooth calibration "
+            "curve is a logistic regression on a restricted cubic spline of the logit."
+        )
+        text[0] = f"{METHODS} {ties}"
     if skipped:
         text.append(
             "A resample is left out of a measure's interval if the measure is undefined in it. "

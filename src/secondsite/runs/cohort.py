@@ -13,6 +13,7 @@ from secondsite.data.places import PART_MARK
 from secondsite.data.predictions.groups import require_few_groups
 from secondsite.data.site import D, Reader, Site, TrainingReader, shared_units, with_distinct_names
 from secondsite.data.splits import TUNE
+from secondsite.data.tables.endings import require_followed
 from secondsite.errors import InputError, listed
 from secondsite.models.card import Card, SeenSite
 from secondsite.notices import exclude, notice
@@ -115,6 +116,9 @@ def read_sites(
         each = (column.to_frame(columns[0].name) for column in columns)
         require_few_groups(pl.concat(each, how="vertical_relaxed").to_series())
     inside, outside = sites[:count], sites[count:]
+    for group in (inside, outside):
+        if followed := [own for site in group if (own := site.data.followed())]:
+            require_followed(np.concatenate([pairs for pairs, _ in followed]), followed[0][1])
     _require_apart(inside, outside)
     _require_unseen(inside, outside, seen)
     return inside, outside

@@ -6,7 +6,7 @@
 import json
 import platform
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Self
@@ -51,6 +51,7 @@ class Extras(Contents):
     digests: dict[str, str] = field(default_factory=dict)  # the sites' names, by their hashes
     files: dict[str, bytes | Iterable[bytes]] = field(default_factory=dict)
     simulated: bool = False  # whether the model has learned from simulated data
+    time_unit: str = ""  # of the model's follow-up, if that is known
 
     def add(self, supplement: Supplement) -> None:
         """Append what a model has to say of itself."""
@@ -68,8 +69,9 @@ def add_model(extras: Extras, model: Model, external: Mapping[str, str]) -> None
     since = {"since_training": "; ".join(card.changes)} if card.changes else {}
     extras.settings = model.settings() | {"split_seed": card.split_seed} | since | extras.settings
     extras.digests = {site.digest: site.name for site in card.sites} | dict(external)
-    if card.target and card.target.kind in ("stay", "event"):
+    if card.target and (card.target.kind in ("stay", "event") or card.target.horizon):
         extras.opening.insert(0, f"The risk is that of {card.target.words}.")
+        extras.time_unit = card.target.time_unit
     if isinstance(model, Learner):
         extras.undersampling = NO_UNDERSAMPLING
     _add_development(extras, card)
@@ -123,6 +125,7 @@ def add_shift(extras: Extras, development: Sequence[Site], external: Sequence[Si
 
 def write_report(out: Path, validation: Validation, extras: Extras, force: bool) -> Report:
     """Write report.html, metrics.json, their figures and tables, and the files of `extras`."""
+    validation = replace(validation, time_unit=extras.time_unit)
     packages = ["secondsite", "numpy", "polars"]
     if "device" in extras.settings:
         packages.append("torch")
@@ -146,6 +149,7 @@ def write_report(out: Path, validation: Validation, extras: Extras, force: bool)
         "roles": {site.name: site.role for site in sites},
         "counts": {site.name: site.evidence.counts for site in sites},
         "threshold": validation.threshold,
+        **({"horizon": validation.horizon} if validation.horizon else {}),
         "simulated": simulated,
         "subgroups": {site.name: site.evidence.subgroups for site in sites},
         "comparisons": {site.name: site.comparison for site in sites if site.comparison},

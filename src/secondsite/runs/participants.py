@@ -84,7 +84,7 @@ def participants_in(predictions: Predictions, roles: Mapping[str, Role]) -> Part
     }
     unit = "patient"
     if not keys["time"].has_nulls():
-        unit = "stay"
+        unit = "stay" if predictions.years is None else "record"
     elif keys.select("site", "patient").drop_nulls().is_duplicated().any():
         unit = "row"
     return Participants([], Characteristics(unit, keys.drop(KEYS), labels, masks))

@@ -30,9 +30,17 @@ def with_risks(site: Site, card: Card, risks: np.ndarray) -> Predictions:
     """Return the site's rows with these risks, and with the card's outcome and threshold."""
     keys = site.data.keys().select(pl.lit(site.name).alias("site"), pl.all())
     labels = site.data.label_matrix
-    return Predictions(
-        card.outcome, keys, labels, risks, threshold=card.threshold, hours=site.data.hours
+    found = Predictions(
+        card.outcome,
+        keys,
+        labels,
+        risks,
+        threshold=card.threshold,
+        hours=site.data.hours,
+        years=site.data.years,
     )
+    followed = site.data.followed()
+    return found.with_follow_up(*followed) if followed else found
 
 
 def sample_at(site: Site, card: Card, logits: np.ndarray) -> Sample:

@@ -7,7 +7,7 @@ from os import PathLike
 from typing import Any
 
 from secondsite.data.photos.description import ImageDescription, describes_images, image_description
-from secondsite.data.photos.recognise import holds_images
+from secondsite.data.photos.recognise import describes_visits, holds_images
 from secondsite.data.site import D, Site
 from secondsite.data.stays.description import Description, stay_description
 from secondsite.data.tables.names import normalised
@@ -33,6 +33,7 @@ def describe_site(data: Any, **settings: Any) -> Description | ImageDescription:
         at once, and the data is read when the description is used.
     """
     images = describes_images(settings) or holds_images(data)
+    images &= not describes_visits(data, settings)
     describe = image_description if images else stay_description
     return describe("describe_site", {"data": data, **settings})
 

@@ -119,7 +119,7 @@ def note_if_unsettled(model: Learner, fragments: Collection[str]) -> None:
 
 def calibrate(model: Learner, sites: Sequence[SiteFragment]) -> None:
     """End training by setting the calibration and the threshold from every site's tune part."""
-    tunes, card = [model.tune_rows(site.tune) for site in sites], model.card
+    tunes, card = [model.tune_rows(site) for site in sites], model.card
     if len(tunes) > 1:
         closing_tour(
             card, lambda: [TuneSums.of(t, card) for t in tunes], fit=model.fits_calibration

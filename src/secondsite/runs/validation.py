@@ -111,8 +111,9 @@ def _note_unscored(sites: Sequence[EvaluatedSite], samples: Mapping[str, Sample]
     where = affected[0].name if len(affected) == 1 else f"{len(affected):,} sites"
     timed = all(samples[site.name].stay is not None for site in affected)
     if timed and all(s.evidence.counts.stays is None for s in affected) and not counts.missing_risk:
+        unit = "stay" if samples[affected[0].name].year is None else "record"
         notice(
-            f"{where}: each stay is scored at its one labelled row. The other "
+            f"{where}: each {unit} is scored at its one labelled row. The other "
             f"{counts.missing_label:,} rows have no label."
         )
     else:

@@ -14,6 +14,7 @@ from secondsite.errors import InputError
 from secondsite.evidence.estimate import why_not_both
 from secondsite.models.base import Learner, PlannedVisit
 from secondsite.models.card import Card
+from secondsite.models.censoring import rows_to_learn
 from secondsite.models.options import TrainOptions
 from secondsite.models.tabular.summaries import Feature, feature_chunks, feature_rows, features_of
 from secondsite.models.trees.lightgbm_process import Growing, Labelled, grown
@@ -43,12 +44,15 @@ class _Baseline(Learner):
     def fit_site(self, visit: PlannedVisit, checkpoint: EpochFile | None) -> None:
         pooled, parts = visit.fragment, []
         for part, stays in (("training", pooled.train), ("tune", pooled.tune)):
-            known = ~np.isnan(stays.labels)
-            if reason := why_not_both(stays.labels[known]):
+            times = np.bincount(rows := rows_to_learn(stays), minlength=len(stays.labels))
+            if reason := why_not_both(stays.labels[rows]):
                 raise InputError(
                     f"In the {part} part of {pooled.name}, {reason}. Give it more {stays.unit}s."
                 )
-            parts.append((feature_rows(stays, self.features, known), stays.labels[known]))
+            features = feature_rows(stays, self.features, times > 0)
+            if times.max() > 1:
+                features = features.repeat(times[times > 0], axis=0)
+            parts.append((features, stays.labels[rows]))
         self._predict = self._fit(parts[0], parts[1], self.card.split_seed)
 
     @property

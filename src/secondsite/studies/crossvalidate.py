@@ -64,6 +64,7 @@ def crossvalidate(
     cores: int | None = None,
     device: str = "auto",
     force: bool = False,
+    image_model: Place | None = None,
 ) -> Run:
     """Leave out each site in turn, say how a model will do at a new one, and fit it to them all.
 
@@ -100,6 +101,7 @@ def crossvalidate(
         cores: How many models are trained at once. By default there is one on each core.
         device: `"auto"`, `"cpu"`, `"cuda"` or `"mps"`.
         force: Whether to overwrite earlier results.
+        image_model: For a twin, the image model through which it reads the photographs of visits.
 
     Returns:
         The run. Its predictions are the held-out risks, and its model is that of all the sites.
@@ -124,6 +126,7 @@ def crossvalidate(
         epochs,
         seed,
         backbone=shape,
+        image_model=None if image_model is None else str(image_model),
     )
     learners = {"first": (trainable_class(learner), options)}
     if against is not None:
@@ -152,6 +155,8 @@ def _check(learners: list[tuple[type[Trainable], TrainOptions]], device: str) ->
     (kind, options), (other, _) = learners[0], learners[-1]
     if kind.kind != "images" and options.backbone != BackboneOptions():
         raise InputError(f"{kind.description.capitalize()} has no backbone. Leave its options out.")
+    if kind.kind != "twin" and options.image_model:
+        raise InputError("--image-model is for a twin of visits. Leave it out.")
     if other.data_type is not kind.data_type:
         raise InputError(
             f"{kind.description.capitalize()} and {other.description} read different kinds of "

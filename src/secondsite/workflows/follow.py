@@ -11,14 +11,15 @@ import torch
 
 from secondsite.data.stays.plausible import possible_range
 from secondsite.errors import InputError
-from secondsite.models.twin.draws import shared_draws
 from secondsite.models.twin.forecast import ForecastRequest, forecast_origins
+from secondsite.models.twin.inputs.ahead import Ahead, hours_ahead, read_ahead
 from secondsite.models.twin.inputs.live_rows import RowReader
 from secondsite.models.twin.inputs.plans import read_plan, usual_plan
 from secondsite.models.twin.live import LiveStep
 from secondsite.models.twin.model import Twin, load_forecaster
 from secondsite.models.twin.origins import Origins
 from secondsite.models.twin.paths import PATHS
+from secondsite.models.twin.photographs import is_image_state
 from secondsite.notices import notice
 from secondsite.runs.sources import Place
 from secondsite.training.devices import one_thread
@@ -30,7 +31,8 @@ class LivePatient:
 
     def __init__(self, twin: Twin) -> None:
         self._twin, self._step = twin, LiveStep(twin).eval()
-        self._read = RowReader([v.name for v in twin.network.variables], twin.card.step or 1.0)
+        names, unit = [v.name for v in twin.network.variables], twin.network.settings.time_unit
+        self._read = RowReader(names, twin.card.step or 1.0, unit, twin.images)
         self._carried = self._step.start(1)
         self._now: Origins | None = None
         self._odd = Counter[str]()
@@ -47,22 +49,25 @@ class LivePatient:
 
         Args:
             row: The values by the model's names for them, and in its units. With a `time`, in hours
-                or as a datetime, steps that have no row may be left out.
+                or as a datetime, steps that have no row may be left out. A visit must have a
+                `time`, as a date or in the unit of the training data's times, and may have the path
+                of its photograph as `image`.
 
         Returns:
             The risk after this step.
         """
-        read = self._read(row)
+        read, gap = self._read(row)
         self._note_odd_values(read[-1])
+        hours = torch.tensor([gap]).to(self._carried)
         for values in torch.from_numpy(read).to(self._carried):
-            state, doses, self._carried = self._step.take(values[None], self._carried)
+            state, doses, self._carried = self._step.take(values[None], self._carried, hours)
         self._now = Origins(np.zeros(1, int), state, doses)
         return float(self._twin.calibrated(self._twin.network.logit(state).double()).sigmoid())
 
     def _note_odd_values(self, values: np.ndarray) -> None:
         """Give a notice of a variable's first odd value, and again at its tenth and so on."""
         for variable, value in zip(self._twin.network.variables, values, strict=True):
-            if variable.treatment or np.isnan(value):
+            if variable.treatment or np.isnan(value) or is_image_state(variable.name):
                 continue
             low, high = possible_range(variable.name) or (-np.inf, np.inf)
             learned = variable.low <= value <= variable.high
@@ -79,8 +84,9 @@ class LivePatient:
     @one_thread()
     def forecast(
         self,
-        steps: int,
+        steps: int | None = None,
         *,
+        ahead: Ahead = None,
         plan: Any = None,
         against: Any = None,
         paths: int = PATHS,
@@ -90,6 +96,7 @@ class LivePatient:
 
         Args:
             steps: How many time steps to look ahead.
+            ahead: For a twin of visits, in place of `steps`: a time such as `"6mo"`, or a list.
             plan: The doses of a what-if, as a file or a data frame. By default, care goes on as
                 usual.
             against: A second plan to compare the first with. By default it is usual care.
@@ -99,15 +106,25 @@ class LivePatient:
         Returns:
             The columns of forecast.csv, without `id` and `time`.
         """
-        require_rollout(steps, paths, seed, plan, against)
+        network, (steps, hours) = self._twin.network, read_ahead(steps, ahead)
+        require_rollout(paths, seed, plan, against)
+        hours = hours_ahead(network.settings, steps, hours)
         if self._now is None:
             raise InputError("There is nothing to forecast from yet. Call update() with a row.")
         one, other = self._doses(plan, "plan", steps), self._doses(against, "against", steps)
         if plan is not None:
             notice(ASSUMPTIONS)
-        request = ForecastRequest(one, None if plan is None else other, paths, seed)
-        draws = shared_draws(self._twin.network, steps, paths, seed)
-        return forecast_origins(self._twin, self._now, request, draws).drop("origin")
+        request = ForecastRequest(
+            one,
+            None if plan is None else other,
+            paths,
+            seed,
+            False,
+            hours,
+            network.settings.time_unit,
+        )
+        draws, routes = request.draws(network), request.routes(network)
+        return forecast_origins(self._twin, self._now, request, draws, routes).drop("origin")
 
     def _doses(self, source: Any, option: str, steps: int) -> np.ndarray:
         treatments = self._twin.treatments

@@ -1,7 +1,7 @@
 """The command `forecast`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from numbers import Integral
 from pathlib import Path
 from typing import Any
@@ -14,11 +14,11 @@ from secondsite.data.stays.stays import Stays
 from secondsite.errors import InputError, listed, require_range, suggestion
 from secondsite.models.twin.fan_chart import MAX_CHARTS, fan_charts
 from secondsite.models.twin.forecast import ForecastRequest, forecast_stays
+from secondsite.models.twin.inputs.ahead import Ahead, hours_ahead, read_ahead
 from secondsite.models.twin.inputs.origins import Time, origin_rows
 from secondsite.models.twin.inputs.plans import Plan, read_plan, usual_plan
 from secondsite.models.twin.model import Twin, load_forecaster
 from secondsite.models.twin.paths import PATHS, RARE
-from secondsite.models.twin.settings import MAX_HORIZON
 from secondsite.notices import keep_notices, notice
 from secondsite.runs.sources import Place, Sources, only_site, read_each
 from secondsite.storage.atomic import require_replaceable, write_files
@@ -59,7 +59,8 @@ def forecast(
     site: Sources,
     out: Place | None = None,
     *,
-    steps: int,
+    steps: int | None = None,
+    ahead: Ahead = None,
     at: Time | Sequence[Time] | None = None,
     plan: Any = None,
     against: Any = None,
@@ -76,7 +77,8 @@ def forecast(
         model: A twin's file or its run folder.
         site: A path, a data frame or the result of `describe_site`.
         out: A CSV file to write the forecasts to.
-        steps: How many time steps to look ahead.
+        steps: How many time steps to look ahead. For a twin of visits, a step is its usual gap.
+        ahead: For a twin of visits, in place of `steps`: a time ahead such as `"6mo"`, or a list.
         at: The origin, on the data's own clock, or a list of origins. By default it is each stay's
             last step.
         plan: The doses of a what-if, as a file or a data frame. By default, care goes on as usual.
@@ -92,7 +94,10 @@ def forecast(
     Returns:
         The forecasts as a data frame, and the paths of any files.
     """
-    require_rollout(steps, paths, seed, plan, against)
+    steps, hours = read_ahead(steps, ahead)
+    require_rollout(paths, seed, plan, against)
+    if counterfactual and hours is not None:
+        raise InputError("--counterfactual replays the recorded visits. Give --steps, not --ahead.")
     if counterfactual and at is None:
         raise InputError("--counterfactual replays what followed a time. Give that time as --at.")
     charted = list(
@@ -100,6 +105,7 @@ def forecast(
     )
     path, page = _free_paths(out, bool(charted), force)
     twin = load_forecaster(Path(model), device)
+    hours = hours_ahead(twin.network.settings, steps, hours)
     plans = [
         usual_plan(len(twin.treatments), steps)
         if source is None
@@ -115,13 +121,22 @@ def forecast(
     _warn_of_intervals(twin, stays, rows, steps, counterfactual)
 
     one, other = (each.for_stays(keys["id"]) for each in plans)
-    request = ForecastRequest(one, other if causal else None, paths, seed, counterfactual)
+    request = ForecastRequest(
+        one,
+        other if causal else None,
+        paths,
+        seed,
+        counterfactual,
+        hours,
+        stays.clock.duration_unit,
+    )
     chunks = forecast_stays(twin, stays, rows, request)
     frame = pl.concat(keys[chunk["origin"]].hstack(chunk.drop("origin")) for chunk in chunks)
     if causal and (rare := frame.filter(rare=1)["id"].n_unique()):
         notice(
-            f"For {rare:,} of {keys['id'].n_unique():,} stay(s), a plan holds a choice that under "
-            f"{RARE:.0%} of patients like them received. Those rows have rare = 1: distrust them."
+            f"For {rare:,} of {keys['id'].n_unique():,} {stays.unit}(s), a plan holds a choice "
+            f"that under {RARE:.0%} of patients like them received. Those rows have rare = 1: "
+            "distrust them."
         )
     assumptions = ASSUMPTIONS if causal else None
     if path:
@@ -134,14 +149,11 @@ def forecast(
     return Forecast(path, frame, page, assumptions)
 
 
-def require_rollout(
-    steps: int, paths: int, seed: int, plan: Any = None, against: Any = None
-) -> None:
+def require_rollout(paths: int, seed: int, plan: Any = None, against: Any = None) -> None:
     """Refuse options with which no paths can be simulated."""
-    for option, value in (("--steps", steps), ("--paths", paths), ("--seed", seed)):
+    for option, value in (("--paths", paths), ("--seed", seed)):
         if not isinstance(value, Integral):
             raise InputError(f"{option} must be a whole number, not {value!r}.")
-    require_range("--steps", steps, 1, MAX_HORIZON)
     require_range("--paths", paths, 2, MAX_PATHS)
     require_range("--seed", seed, 0, 2**32 - 1)
     if against is not None and plan is None:
@@ -158,7 +170,7 @@ def read_stays(twin: Twin, site: Sources, *, causal: bool) -> Site[Stays]:
         )
     if read.simulated or twin.card.simulated:
         notice("These results rest on simulated data.")
-    return read
+    return replace(read, data=twin.readable(read.data))
 
 
 def _free_paths(out: Place | None, chart: bool, force: bool) -> tuple[Path | None, Path | None]:

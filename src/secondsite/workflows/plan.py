@@ -7,8 +7,10 @@ import numpy as np
 import polars as pl
 
 from secondsite.data.stays.stays import LEVEL_MARK
+from secondsite.data.tables.times import duration_words
 from secondsite.errors import InputError
 from secondsite.models.twin.forecast import ASSUMES
+from secondsite.models.twin.inputs.ahead import read_ahead
 from secondsite.models.twin.inputs.limits import Amounts, Limits, TargetRange
 from secondsite.models.twin.inputs.origins import Time, origin_rows
 from secondsite.models.twin.inputs.plans import USUAL_CELL, require_treatments
@@ -64,7 +66,7 @@ def plan(
         model: A twin's file or its run folder.
         site: A path, a data frame or the result of `describe_site`.
         out: The folder to write.
-        steps: How many time steps to plan.
+        steps: How many time steps to plan. For a twin of visits, a step is its usual gap.
         at: The time at which the plans start, on the data's own clock. By default it is each stay's
             last step.
         target: A range such as `"MAP=65:90"` to aim for, in place of the lowest risk.
@@ -81,7 +83,8 @@ def plan(
     Returns:
         The best plans, their comparison with other plans, and the report.
     """
-    require_rollout(steps, paths, seed)
+    steps, _ = read_ahead(steps, None)
+    require_rollout(paths, seed)
     folder = Path(out)
     run_folder.require_free(folder, force, also=(PLAN, RANKING))
     if (folder / run_folder.METRICS).exists():
@@ -109,12 +112,16 @@ def plan(
         notice(f"{left:,} stay(s) are left to usual care: every plan within the limits is rare.")
     ranking = _ranking(keys, ranked, chosen, limits, list(usual))
     best = _plan(keys["id"], ranked, chosen, list(usual))
-    settings = {"steps": steps, "at": "each stay's last step" if at is None else at}
+    settings = {"steps": steps, "at": f"each {read.data.unit}'s last step" if at is None else at}
+    if gap := twin.network.settings.usual_gap:
+        settings["a step"] = duration_words(gap, rough=True)
     settings |= {"budget": limits.budget, "allow rare": allow_rare, "paths": paths, "seed": seed}
     for name, *amounts in zip(usual, limits.dose, limits.total, limits.price, strict=True):
         settings[name] = "at most {:g} a step and {:g} in all; a unit costs {:g}".format(*amounts)
     simulated = read.simulated or twin.card.simulated
-    page = planning_page(ranking, aim, ASSUMPTIONS, settings, kept_notices(), simulated)
+    page = planning_page(
+        ranking, aim, ASSUMPTIONS, settings, kept_notices(), simulated, read.data.unit
+    )
     files = {PLAN: csv_bytes(best), RANKING: csv_bytes(ranking), run_folder.REPORT: page.html()}
     run_folder.write_run(folder, files, force)
     opening = page.sections[0]

@@ -12,8 +12,9 @@ from secondsite.evidence.measures import mean_where_defined, measure
 from secondsite.evidence.outcome import Task
 from secondsite.evidence.sample import Sample
 from secondsite.models.abilities import Prunable
-from secondsite.models.calibration import TuneRows
+from secondsite.models.calibration import TuneRows, alarm_gains_at
 from secondsite.models.card import Card
+from secondsite.models.censoring import rows_to_learn
 from secondsite.pruning.heads import LinearHead
 from secondsite.pruning.inputs import masked_logits
 
@@ -36,15 +37,17 @@ class PooledRows:
     def of(cls, model: Prunable, parts: Sequence[Data], name: str) -> "PooledRows":
         """Join the sites' parts, which an error calls by `name`."""
         labels = np.concatenate([part.label_matrix for part in parts])
-        known = ~np.isnan(labels).any(1)
-        if not known.any():
+        starts = np.cumsum([0, *(len(part.label_matrix) for part in parts)])
+        known = np.concatenate([rows_to_learn(part) + starts[at] for at, part in enumerate(parts)])
+        known = known[~np.isnan(labels[known]).any(1)]
+        if not len(known):
             raise InputError(f"The sites have no labelled {name} rows. Give them more patients.")
         site = np.repeat(np.arange(len(parts)), [len(part.label_matrix) for part in parts])
         ranks = np.concatenate([part.keys()["patient"].rank("dense").to_numpy() for part in parts])
         patient = np.unique(
             (ranks.astype(np.int64) * len(parts) + site)[known], return_inverse=True
         )[1]
-        gains = parts[0].pooled_alarm_gains(parts)
+        gains = alarm_gains_at(parts, labels[known])
         features, task = _joined([model.features(p) for p in parts], known), model.card.outcome.task
         return cls(task, features, labels[known], site[known], patient, gains, model, parts, known)
 
@@ -74,4 +77,4 @@ class PooledRows:
 
 def _joined(each: list[np.ndarray], known: np.ndarray) -> np.ndarray:
     features = each[0] if len(each) == 1 else np.concatenate(each)
-    return features if known.all() else features[known]
+    return features if np.array_equal(known, np.arange(len(features))) else features[known]

@@ -1,10 +1,16 @@
 """The command `predict`."""
 
+import math
 from collections.abc import Sequence
+from contextlib import suppress
 from pathlib import Path
 
 from secondsite.data.predictions.table import Predictions
 from secondsite.data.site import with_distinct_names
+from secondsite.data.tables.times import hours_with_unit
+from secondsite.errors import InputError
+from secondsite.models.abilities import AnyHorizon
+from secondsite.models.base import Model
 from secondsite.notices import keep_notices, notice
 from secondsite.runs.predictions import predictions_of
 from secondsite.runs.results import PredictionFile
@@ -27,6 +33,7 @@ def predict(
     by: str | Sequence[str] = (),
     device: str = "auto",
     force: bool = False,
+    horizon: float | str | None = None,
 ) -> PredictionFile:
     """Give a model's risks at a site, which need not have labels.
 
@@ -39,6 +46,8 @@ def predict(
         by: A column to copy into the predictions, or a list of them.
         device: `"auto"`, `"cpu"`, `"cuda"` or `"mps"`.
         force: Whether to overwrite a file that is not an earlier result of `predict`.
+        horizon: For a regression that has learned from follow-up, the time by which the risk is
+            wanted: a number in the unit of that follow-up, or a text such as `"90d"`.
 
     Returns:
         The predictions as a data frame, and the path of their file if one was written.
@@ -48,6 +57,8 @@ def predict(
         of_a_run = path.name == run_folder.PREDICTIONS and run_folder.read_metrics(path.parent)
         require_replaceable(path, None if of_a_run else _HEADER, force)
     loaded = open_model(Path(model), site, positive, device)
+    if horizon is not None:
+        _set_horizon(loaded, str(horizon))
     sites, parts = read_each(loaded.reader(subgroup_columns(by)), site), []
     for read in with_distinct_names(sites):
         loaded.check_site(read)
@@ -63,3 +74,30 @@ def predict(
     if path:
         write_files({path: csv_chunks(frame)})
     return PredictionFile(path, frame)
+
+
+def _set_horizon(model: Model, given: str) -> None:
+    if not ((target := model.card.target) and target.horizon):
+        raise InputError("--horizon needs a model that has learned from follow_up. Leave it out.")
+    hours = math.nan
+    with suppress(ValueError):
+        hours = float(given) * target.unit
+    if target.time_unit:
+        with suppress(ValueError):
+            hours = hours_with_unit(given)
+    if not 0 < hours < math.inf:
+        forms = (
+            f"{target.time_unit}, or a time such as 90d or 6mo"
+            if target.time_unit
+            else "the unit of follow-up"
+        )
+        raise InputError(f"--horizon {given} is not a time. Give a positive number in {forms}.")
+    if math.isclose(hours, target.horizon):
+        return
+    if not isinstance(model, AnyHorizon):
+        raise InputError(
+            f"{model.description.capitalize()} gives only the risk of {target.words}. For other "
+            "horizons, train it again or train a regression."
+        )
+    model.set_horizon(hours)
+    notice(f"The alarm threshold, and any calibration, were chosen for {target.words}.")

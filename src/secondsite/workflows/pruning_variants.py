@@ -9,8 +9,9 @@ from secondsite.evidence.estimate import Undefined
 from secondsite.evidence.measures import measure
 from secondsite.evidence.site import estimates
 from secondsite.models.abilities import Prunable
-from secondsite.models.calibration import calibrate_after_pruning, calibrate_like
+from secondsite.models.calibration import MIN_TUNE_EVENTS, calibrate_after_pruning, calibrate_like
 from secondsite.models.card import Card
+from secondsite.notices import notice
 from secondsite.pruning.heads import LinearHead
 from secondsite.pruning.inputs import masked_logits
 from secondsite.pruning.separability import Separability, separability
@@ -36,12 +37,19 @@ class HeadVariant:
         """Return a copy with its own threshold and, if `refit`, its own calibration.
 
         That is fitted to the tune labels or, with `like`, to the model's own risks at those rows.
+        A fit to a few labels can make the risks extreme, so with those it is the latter too.
         """
-        card = replace(self.card)
+        card, rows = replace(self.card), tune.with_logits(tune.logits(self.head, self.mask))
+        fewest = min((tune.labels == label).sum() for label in (0, 1))
+        if refit and not like and tune.task == "binary" and fewest < MIN_TUNE_EVENTS:
+            like = tune
+            notice(
+                f"An outcome has under {MIN_TUNE_EVENTS} tune rows, so the calibration was carried "
+                "over from the model, and not fitted to the labels."
+            )
         if refit and like:
             unpruned = like.model.head(like.features)
             calibrate_like(card, like.logits(self.head, self.mask), unpruned)
-        rows = tune.with_logits(tune.logits(self.head, self.mask))
         calibrate_after_pruning(card, rows, fit=refit and not like)
         return replace(self, card=card)
 

@@ -19,6 +19,7 @@ from secondsite.models.abilities import Forecaster
 from secondsite.models.base import Learner, Model
 from secondsite.models.calibration import TuneRows, update_calibration
 from secondsite.models.card import Card
+from secondsite.models.censoring import rows_to_learn
 from secondsite.models.closing_tour import closing_tour, fit_classes, summed_rows
 from secondsite.models.options import MAX_SEED
 from secondsite.models.tune_sums import TuneSums
@@ -182,7 +183,7 @@ def _fit(model: Model, splits: Sequence[Split], slope: bool, shrink: bool) -> Ca
     try:
         if shrink:
             pooled = parts[0].pool(parts) if several else parts[0]
-            patients = pooled.keys()["patient"].filter(~np.isnan(pooled.label_matrix).all(1))
+            patients = pooled.keys()["patient"].gather(rows_to_learn(pooled))
             rows = TuneRows.of(pooled, np.concatenate(logits))
             return update_calibration(
                 card, rows, slope=slope, patients=patients.rank("dense").to_numpy()

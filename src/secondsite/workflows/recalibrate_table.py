@@ -17,6 +17,7 @@ from secondsite.data.tables.names import normalised
 from secondsite.data.tables.reading import TABLE_SUFFIXES, table_of
 from secondsite.errors import InputError, listed, suggestion
 from secondsite.evidence.calibration import Calibration, clipped
+from secondsite.evidence.censoring import FollowUp, repeated_rows
 from secondsite.evidence.estimate import Undefined
 from secondsite.evidence.meta_analysis import FEWEST_SITES
 from secondsite.evidence.recalibration import Calibrations, calibrated, refit, risks_of
@@ -190,6 +191,10 @@ def _fit_each(
     labels = np.where(lacking, np.nan, predictions.labels)
 
     def fitted_to(rows: np.ndarray) -> Calibrations:
+        if predictions.follow_up is not None and predictions.horizon:
+            rows = rows[~np.isnan(labels[rows, 0])]
+            weights = FollowUp.of(predictions.follow_up[rows], predictions.horizon).weights
+            rows = rows[repeated_rows(labels[rows, 0], weights)]
         own = np.unique(patient[rows], return_inverse=True)[1]
         return fit(labels[rows], _logits(predictions, rows), own)
 

@@ -145,8 +145,9 @@ def train_twin(
     resamples: int = RESAMPLES,
     device: str = "auto",
     force: bool = False,
+    image_model: Place | None = None,
 ) -> Run:
-    """Train a CalTwin on stays at each site in turn, score it, and write a run folder.
+    """Train a CalTwin on stays or visits at each site in turn, score it, and write a run folder.
 
     An argument that is left at None comes from the incoming model if there is one, and otherwise
     from the preset. An interrupted run resumes when it is called again with the same arguments.
@@ -172,6 +173,8 @@ def train_twin(
         resamples: The number of resamples of patients, from which the intervals come.
         device: `"auto"`, `"cpu"`, `"cuda"` or `"mps"`.
         force: Whether to overwrite earlier results.
+        image_model: The file or run folder of an image model, through which the twin reads the
+            photographs of visits. By default it reads them with the default frozen backbone.
 
     Returns:
         The run, with its model's path, its predictions, its metrics and its report.
@@ -180,6 +183,7 @@ def train_twin(
     options = TrainOptions(
         fragments, rounds, pooled, preset, fisher, cmp, cmp_form, positive, groups, epochs, seed
     )
+    options = replace(options, image_model=None if image_model is None else str(image_model))
     return train("twin", sites, out, options, external, from_model, resamples, device, force)
 
 

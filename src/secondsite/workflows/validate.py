@@ -1,8 +1,10 @@
 """The `validate` workflow, which turns any model's predictions into a validation report."""
 
+import math
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from numbers import Real
 from os import PathLike
 from pathlib import Path
 from typing import Any, get_args
@@ -52,6 +54,9 @@ def validate(
     internal: str | Sequence[str] = (),
     resamples: int = RESAMPLES,
     force: bool = False,
+    follow_up: str | None = None,
+    horizon: float | None = None,
+    competing: str | float | Sequence[str | float] = (),
 ) -> Report:
     """Evaluate any model's predictions at each site, and write a report.
 
@@ -88,6 +93,10 @@ def validate(
         resamples: The number of bootstrap resamples for the confidence intervals, or 0 for no
             intervals.
         force: Whether to replace a finished run in `out`.
+        follow_up: The column with the time from each prediction to the event, or to when the
+            patient was last seen. The label then says how follow-up ended.
+        horizon: The time that the risks are for, in that column's unit.
+        competing: The label of a competing event, such as death from another cause, or several.
 
     Returns:
         The report, with its folder, its summary and the contents of `metrics.json`.
@@ -97,6 +106,10 @@ def validate(
     for measure, width in (precision or {}).items():
         require_choice("The measure of --precision", measure, PRECISION)
         require_range(f"--precision {measure}", width, 0.001, 1 if measure == "auroc" else 10)
+    if horizon is not None and not (isinstance(horizon, Real) and 0 < horizon < math.inf):
+        raise InputError(
+            f"--horizon must be a positive number, in the unit of follow-up: not {horizon!r}."
+        )
     if score and risk:
         raise InputError("--score and --risk both name the predictions. Give one of them.")
     risk = score or risk
@@ -104,7 +117,19 @@ def validate(
         run_folder.require_free(Path(out), force)
     event = None if positive is None else str(positive)
     columns = Columns(
-        label, risk, patient, site, id, time, event, names(by), bool(score), codes(missing)
+        label,
+        risk,
+        patient,
+        site,
+        id,
+        time,
+        event,
+        names(by),
+        bool(score),
+        codes(missing),
+        follow_up,
+        horizon,
+        codes(competing),
     )
     table = _table(predictions, "the table", encoding)
     first, second = read_predictions(table, columns, threshold), None
@@ -137,7 +162,7 @@ def validate(
     extras = Extras(
         "Validation report",
         participants=participants_in(first, roles),
-        settings={"predictions": source},
+        settings={"predictions": source} | ({"horizon": first.horizon} if first.horizon else {}),
         simulated=run.get("simulated") is True,
     )
     folder = Path(tempfile.mkdtemp(prefix="secondsite-") if out is None else out)
@@ -153,7 +178,7 @@ def _table(source: Any, name: str, encoding: str | None) -> Table:
 
 
 def codes(missing: str | float | Sequence[str | float]) -> list[str]:
-    """Return the codes of `--missing` as text."""
+    """Return one code or several, such as those of `--missing`, as text."""
     return [
         str(code) for code in ([missing] if isinstance(missing, str | float | int) else missing)
     ]

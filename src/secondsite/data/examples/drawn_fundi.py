@@ -1,6 +1,7 @@
 """Draw fundus photographs for the demo and the tests. They only resemble real ones."""
 
 import io
+from collections.abc import Iterable
 from dataclasses import dataclass
 
 import numpy as np
@@ -30,9 +31,20 @@ CAMERAS = (
 )
 
 
-def draw_fundus(camera: Camera, lesions: int, rng: np.random.Generator) -> list[Image.Image]:
-    """Draw a picture with an optic disc, vessels and bright exudates, and the exudates' mask."""
-    colour = np.array(camera.colour) * rng.uniform(0.8, 1.1)
+def draw_fundus(
+    camera: Camera,
+    lesions: int,
+    rng: np.random.Generator,
+    haemorrhages: Iterable[np.ndarray] = (),
+    shot: np.random.Generator | None = None,
+) -> list[Image.Image]:
+    """Draw a picture with an optic disc, vessels and bright exudates, and the exudates' mask.
+
+    Each of the dark `haemorrhages` is a place and a radius. If `shot` is given, it draws the
+    exposure and the noise, so that `rng` can draw the same eye again.
+    """
+    shot = shot or rng
+    colour = np.array(camera.colour) * shot.uniform(0.8, 1.1)
     picture = Image.new("RGB", (SIDE, SIDE), _shade(colour))
     mask = Image.new("L", picture.size)
     pen, marker = ImageDraw.Draw(picture), ImageDraw.Draw(mask)
@@ -46,10 +58,12 @@ def draw_fundus(camera: Camera, lesions: int, rng: np.random.Generator) -> list[
         spot, radius = tuple(SIDE / 2 + rng.uniform(-36, 36, 2)), rng.uniform(1.5, 4)
         pen.circle(spot, radius, _shade(colour + rng.uniform(0.5, 1) * np.array([60, 130, 20])))
         marker.circle(spot, radius, 255)
+    for *place, size in haemorrhages:
+        pen.circle(place, size, _shade(colour * (0.6, 0.3, 0.3)))
     distance = np.hypot(*(np.indices(picture.size) - SIDE / 2)) / RADIUS
     light = ((1 - 0.35 * distance**2) * (distance < 1))[..., None]
     blurred = np.asarray(picture.filter(ImageFilter.GaussianBlur(camera.blur)))
-    pixels = (blurred + rng.normal(0, 2, blurred.shape)) * light
+    pixels = (blurred + shot.normal(0, 2, blurred.shape)) * light
     return [Image.fromarray(pixels.clip(0, 255).astype(np.uint8)), mask]
 
 

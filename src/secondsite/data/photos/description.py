@@ -16,6 +16,7 @@ from secondsite.data.tables.labels import canonical
 from secondsite.errors import InputError, suggestion
 
 IMAGE_SETTINGS = {"images", "published", "parts", "patient_pattern", "skip_unusable", "keywords"}
+_TIME_SETTINGS = {"step", "time_unit", "at", "horizon", "treatments", "static", "outcomes"}
 _PUBLISHED = Path(__file__).with_name("published")
 _Folder = Annotated[Path, AfterValidator(on_disk)]
 
@@ -91,6 +92,13 @@ def describes_images(settings: dict[str, Any]) -> bool:
     return bool(IMAGE_SETTINGS & set(settings)) or (
         isinstance(columns, dict) and "image" in columns
     )
+
+
+def describes_times(settings: dict[str, Any]) -> bool:
+    """Return whether the settings hold a key that only stays or visits can have."""
+    columns = settings.get("columns")
+    roles = set(columns) if isinstance(columns, dict) else set()
+    return bool(_TIME_SETTINGS & set(settings) or roles & {"time", "eye", "id"})
 
 
 def published_names() -> list[str]:

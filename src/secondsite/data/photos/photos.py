@@ -31,6 +31,15 @@ class Photos(SingleRows):
     groups: pl.DataFrame  # (N, columns for subgroups), or empty
     masks: pl.Series  # (N,) a list of the `kind` and the `path` of each of its lesion masks
 
+    @classmethod
+    def of_files(
+        cls, paths: pl.Series, contents: np.ndarray, patients: pl.Series, labels: np.ndarray
+    ) -> Self:
+        """Return photographs that have been checked elsewhere, with no fingerprints or masks."""
+        masks = pl.Series([[]], dtype=pl.List(pl.Null)).new_from_index(0, len(paths))
+        no_prints = np.zeros((len(paths), 0), np.uint8)
+        return cls(paths, patients, paths, contents, no_prints, labels, pl.DataFrame(), masks)
+
     def digest(self) -> str:
         """Return a hash of the image files alone.
 

@@ -9,6 +9,7 @@ from typing import Any
 from secondsite.data.photos.description import (
     ImageDescription,
     describes_images,
+    describes_times,
     image_description,
     read_image_description,
 )
@@ -36,15 +37,35 @@ def description_of(source: Any) -> ImageDescription:
 def holds_images(source: Any) -> bool:
     """Return whether a site is one of photographs, from its settings, file names or header."""
     if isinstance(source, ImageDescription | Description):
-        return isinstance(source, ImageDescription) or holds_images(source.data)
+        if isinstance(source, ImageDescription):
+            return True
+        return not (source.images or source.step or source.columns.time) and holds_images(
+            source.data
+        )
     if not isinstance(source, str | PathLike):
-        return "image" in getattr(source, "columns", ())
+        columns = set(getattr(source, "columns", ()))
+        return "image" in columns and not columns >= {"id", "time"}
     path = split_site_path(source)[0]
     if file := description_file(path):
         settings = read_toml(file, ("data",))
         data = settings.get("data", file.parent)
+        if describes_visits(data, settings):
+            return False
         return describes_images(settings) or (data != file and _shows_images(data))
     return _shows_images(path)
+
+
+def describes_visits(data: Any, settings: dict[str, Any]) -> bool:
+    """Return whether a site follows patients over time, so that any photographs are of visits."""
+    if describes_times(settings):
+        return True
+    if not isinstance(data, str | PathLike):
+        columns = {str(name).casefold() for name in getattr(data, "columns", ())}
+    else:
+        table = Path(data) / "visits.csv" if Path(data).is_dir() else Path(data)
+        header = _header(table).decode(errors="ignore").casefold() if table.is_file() else ""
+        columns = set(re.findall(r"\w+", header))
+    return "images" in settings and columns >= {"id", "time"} and "parts" not in settings
 
 
 def _shows_images(path: Path) -> bool:
@@ -57,7 +78,11 @@ def _shows_images(path: Path) -> bool:
         return 2 * sum(map(is_image, files)) > len(files) or _shows_images(path / "labels.csv")
     if not path.is_file():
         return False
-    with path.open("rb") as file:
-        header = file.readline(4096).replace(b"\0", b"")
+    header = _header(path)
     named = re.search(rb"(?i)(^|\W)(image|filename\W)", header)
     return is_image(path) or bool(named and not re.search(rb"(?i)time|iculos", header))
+
+
+def _header(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.readline(4096).replace(b"\0", b"")

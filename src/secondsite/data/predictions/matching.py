@@ -6,6 +6,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from secondsite.data.predictions.follow_up import own_horizon
 from secondsite.data.predictions.reading import (
     ONE_SITE,
     Columns,
@@ -17,6 +18,8 @@ from secondsite.data.predictions.table import KEYS, Predictions
 from secondsite.data.tables.table import Table
 from secondsite.errors import InputError, listed
 from secondsite.evidence.outcome import Outcome
+
+_NO_LABEL = "\0label"
 
 
 def read_beside(
@@ -44,27 +47,39 @@ def read_against(
     """Read a second model's predictions from their own table, in the row order of `first`."""
     named = {key: getattr(columns, key) for key in ("label", "risk", *KEYS)}
     here: dict[str, Any] = {key: name for key, name in named.items() if name and _has(table, name)}
-    risk = risk or here.get("risk", "risk")
+    here["risk"] = risk = risk or here.get("risk", "risk")
     _require_risks(table, risk)
     own = Columns(
-        **here | {"risk": risk},
+        **here,
         positive=columns.positive,
         is_score=columns.is_score,
         missing=columns.missing,
     )
-    if first.outcome.task == "binary" and not _has(table, own.label or "label"):
+    has_label = _has(table, own.label or "label")
+    if columns.follow_up and table.find(columns.follow_up):
+        own = replace(
+            own, follow_up=columns.follow_up, horizon=first.horizon, competing=columns.competing
+        )
+    elif first.horizon and not own_horizon(table):
+        has_label = False  # without its times, a label that says how follow-up ended is no use
+    if first.outcome.task == "binary" and not has_label:
         second = _read_unlabelled(table, own, threshold, first)
     else:
         second = read_predictions(table, own, threshold)
     second = _with_own_alarms(second, table, columns.risk, risk)
     _require_alike(first, first_table, second, table)
+    if second.horizon and not np.isclose(second.horizon, first.horizon or 0):
+        raise InputError(
+            f"{table.source} has risks by a horizon of {second.horizon:g}, and "
+            f"{first_table.source} does not. Give both the same horizon."
+        )
     rows = _matching_rows(first, first_table, second, table)
     labels = second.labels[rows][:, _outcome_order(first, second)]
     if len(differing := np.flatnonzero((labels + first.labels == 1).any(1))):
         raise InputError(
             f"{table.where(rows[differing[0]])} has another label than "
             f"{first_table.where(differing[0])}; {len(differing):,} row(s) do. "
-            "Use the same outcome."
+            f"Use the same outcome{', with follow-up in the same unit' if first.horizon else ''}."
         )
     return _in_place_of(first, second, rows, threshold)
 
@@ -80,8 +95,9 @@ def _read_unlabelled(
     event = first.outcome.names[0] if named else columns.positive or "1"
     fix = "Name the column of the event's risks with --against-risk."
     risk = table.find(str(columns.risk)) or table.require(f"{columns.risk}_{event}", fix)
-    table = replace(table, cells=table.cells.with_columns(label=pl.lit(0)))
-    second = read_predictions(table, replace(columns, risk=risk, positive=None), threshold)
+    table = replace(table, cells=table.cells.with_columns(pl.lit(0).alias(_NO_LABEL)))
+    plain = replace(columns, label=_NO_LABEL, risk=risk, positive=None, competing=())
+    second = read_predictions(table, plain, threshold)
     return replace(second, labels=np.full_like(second.labels, np.nan))
 
 

@@ -6,12 +6,19 @@ from dataclasses import dataclass, replace
 import numpy as np
 import polars as pl
 
-from secondsite.data.predictions.table import KEYS, Predictions
-from secondsite.data.tables.labels import binary_labels, canonical
+from secondsite.data.predictions.follow_up import read_follow_up, with_own_follow_up
+from secondsite.data.predictions.table import KEYS, YEARS_COLUMN, Predictions
+from secondsite.data.stays.visit_grid import SPARSE_HOURS
+from secondsite.data.tables.endings import (
+    require_followed,
+)
+from secondsite.data.tables.labels import binary_labels, canonical, without_codes
 from secondsite.data.tables.names import PATIENT_NAMES, in_one_case
 from secondsite.data.tables.numbers import USUAL_CODES, likely_codes
 from secondsite.data.tables.table import Table
 from secondsite.data.tables.times import (
+    HOUR_MS,
+    UNITS,
     TimeReader,
     are_serial_dates,
     not_a_time,
@@ -41,6 +48,9 @@ class Columns:
     by: Sequence[str] = ()
     is_score: bool = False  # the column `risk` holds the points of a score
     missing: Sequence[str] = ()  # codes for a missing value
+    follow_up: str | None = None  # with it, the label says how follow-up ended
+    horizon: float | None = None
+    competing: Sequence[str] = ()  # the labels of a competing event
 
 
 def read_predictions(table: Table, columns: Columns, threshold: float | None) -> Predictions:
@@ -49,8 +59,13 @@ def read_predictions(table: Table, columns: Columns, threshold: float | None) ->
     Without a `threshold`, a column named `alarm` says which rows have an alarm.
     """
     risk_columns, risks = _read_risks(table, columns)
-    table = _without_codes(table, [table.require(name) for name in columns.by], columns.missing)
-    outcome, labels = _labels(table, columns, list(risk_columns))
+    table = without_codes(table, [table.require(name) for name in columns.by], columns.missing)
+    columns = with_own_follow_up(table, columns)
+    if columns.follow_up:
+        follow_up = read_follow_up(table, columns, len(risk_columns))
+        outcome, labels = Outcome(), follow_up[:, 1:]
+    else:
+        outcome, labels = _labels(table, columns, list(risk_columns))
     if outcome.task == "classes" or (outcome.task == "binary" and risks.shape[1] == 2):
         _require_sum_of_one(table, risks)
     if outcome.task == "binary" and risks.shape[1] == 2:
@@ -64,7 +79,30 @@ def read_predictions(table: Table, columns: Columns, threshold: float | None) ->
     if alarm and columns.risk and table.find("risk") not in (None, table.find(columns.risk)):
         alarm = None  # it belongs to the column named risk
     alarms = _alarms(table, alarm, risks) if alarm and outcome.task == "binary" else None
-    return Predictions(outcome, keys, labels, risks, alarms, threshold, is_score=columns.is_score)
+    found = Predictions(outcome, keys, labels, risks, alarms, threshold, is_score=columns.is_score)
+    if columns.horizon:
+        require_followed(follow_up, columns.horizon)
+        found = found.with_follow_up(follow_up, columns.horizon)
+    if visits := table.find(YEARS_COLUMN):
+        years = table.filled(pl.Series(visits, table.numbers(visits), nan_to_null=True))
+        return replace(found, years=years.to_numpy())
+    return replace(found, years=_years_of_dated_visits(keys))
+
+
+def _years_of_dated_visits(keys: pl.DataFrame) -> np.ndarray | None:
+    """Return each row's years since the first visit, if the dates are so far apart that the rows
+    are visits."""
+    if not keys["time"].dtype.is_temporal():
+        return None
+    hours = pl.col("time").dt.epoch("ms") / HOUR_MS
+    usual = keys.select(hours.sort().diff().over("site", "id").median()).item()
+    if not usual or usual <= SPARSE_HOURS:
+        return None
+    return (
+        keys.select((hours - hours.min().over("site", "id")) / UNITS["years"])
+        .to_series()
+        .to_numpy()
+    )
 
 
 def read_unlabelled(table: Table, columns: Columns, outcome: Outcome) -> Predictions:
@@ -95,21 +133,11 @@ def _read_risks(table: Table, columns: Columns) -> tuple[dict[str, str], np.ndar
     """Return the column of each outcome's risks, or of a score, and their (N, K) values."""
     if columns.is_score:
         column = table.require(str(columns.risk), "Name the column of points with --score.")
-        points = _points(_without_codes(table, [column], columns.missing), column)
+        points = _points(without_codes(table, [column], columns.missing), column)
         return {"event": column}, points[:, None]
     found = _risk_columns(table, columns.risk or "risk")
-    table = _without_codes(table, list(found.values()), columns.missing)
+    table = without_codes(table, list(found.values()), columns.missing)
     return found, np.column_stack([_risks(table, column) for column in found.values()])
-
-
-def _without_codes(table: Table, columns: Sequence[str], codes: Sequence[str]) -> Table:
-    """Empty those cells of these columns that hold a code for a missing value."""
-    wanted, emptied = set(map(canonical, codes)), {}
-    for column in columns if codes else ():
-        text = table.text(column)
-        found = [cell for cell in text.drop_nulls().unique() if canonical(cell) in wanted]
-        emptied[column] = pl.when(~text.is_in(found)).then(table.cells[column])
-    return replace(table, cells=table.cells.with_columns(**emptied))
 
 
 def _points(table: Table, column: str) -> np.ndarray:
@@ -180,12 +208,12 @@ def _labels(table: Table, columns: Columns, names: list[str]) -> tuple[Outcome, 
 
     if len(names) > 1 and table.find(f"{label}_{names[0]}"):
         found = [table.require(f"{label}_{name}") for name in names]
-        table = _without_codes(table, list(filter(has_third_value, found)), columns.missing)
+        table = without_codes(table, list(filter(has_third_value, found)), columns.missing)
         each = [binary_labels(table, column, positive) for column in found]
         return Outcome("labels", tuple(names)), np.column_stack(each)
     column = table.require(label, "Name the column of outcomes with --label.")
     if len(names) > 1 or has_third_value(column):
-        table = _without_codes(table, [column], columns.missing)
+        table = without_codes(table, [column], columns.missing)
     if len(names) == 1:
         return Outcome(), binary_labels(table, column, positive)[:, None]
 
@@ -234,6 +262,8 @@ def _keys(table: Table, columns: Columns) -> pl.DataFrame:
         return next((c for c in map(table.find, usual) if c and table.cells[c].count()), None)
 
     site, time = find(columns.site, "site"), find(columns.time, "time")
+    if time and columns.follow_up and time == table.find(columns.follow_up):
+        time = None
     patient, stay = find(columns.patient, *PATIENT_NAMES), find(columns.id, "id")
     if stay and stay == patient and not time and not columns.id:
         stay = None  # with --patient id, a patient's rows are not duplicates

@@ -12,12 +12,15 @@ from secondsite.data.predictions.groups import grouping
 from secondsite.data.site import MAX_SITES
 from secondsite.data.tables.codes import places_in
 from secondsite.errors import InputError
+from secondsite.evidence.censoring import labels_by
 from secondsite.evidence.outcome import Outcome
 from secondsite.evidence.sample import Grouping, Sample
 from secondsite.evidence.stays import usual_step
 from secondsite.notices import notice
 
 KEYS = ("site", "patient", "id", "time")
+YEARS_COLUMN = "years_since_first_visit"  # it marks the rows of a file as visits
+FOLLOW_UP_COLUMNS = ("follow_up", "horizon")  # with both, a label says how follow-up ended
 LATEST_START = 48  # if stays usually start later than this hour, time does not count from admission
 
 
@@ -34,6 +37,9 @@ class Predictions:
     hours: np.ndarray | None = None  # (N,) the hour of the stay; `time` may be in other units
     is_score: bool = False  # `risks` holds the points of a score, which only orders the rows
     flags: np.ndarray | None = None  # (N,) why a photograph should not be judged, or 0
+    years: np.ndarray | None = None  # (N,) since the first visit, if the rows are visits
+    follow_up: np.ndarray | None = None  # (N, 2) its length and its ending, as in `Sample`
+    horizon: float | None = None
 
     @classmethod
     def joined(cls, parts: Sequence["Predictions"]) -> "Predictions":
@@ -43,15 +49,19 @@ class Predictions:
             part.keys.rename(dict(zip(part.keys.columns, spelled, strict=True))) for part in parts
         ]
         hours = [part.hours for part in parts if part.hours is not None]
+        years = [part.years for part in parts if part.years is not None]
         alarms = [part.alarms for part in parts if part.alarms is not None]
         flags = [np.zeros(len(p.keys), np.uint8) if p.flags is None else p.flags for p in parts]
         types = [k["time"].dtype for k in keys]
         if len({(kind.is_temporal(), getattr(kind, "time_zone", None)) for kind in types}) > 1:
             notice(
                 "The sites' clocks are of different kinds, so time is written as "
-                "the hour of the stay."
+                + ("the years since the first visit." if years else "the hour of the stay.")
             )
-            keys = [k.with_columns(time=h) for k, h in zip(keys, hours, strict=True)]
+            keys = [k.with_columns(time=h) for k, h in zip(keys, years or hours, strict=True)]
+        follow_up = None
+        if horizon := next((part.horizon for part in parts if part.horizon), None):
+            follow_up = np.concatenate([part._follow_up_to(horizon) for part in parts])
         return cls(
             parts[0].outcome,
             pl.concat(keys, how="vertical_relaxed"),
@@ -61,7 +71,21 @@ class Predictions:
             parts[0].threshold,
             np.concatenate(hours) if hours else None,
             flags=np.concatenate(flags) if any(p.flags is not None for p in parts) else None,
+            years=np.concatenate(years) if years else None,
+            follow_up=follow_up,
+            horizon=horizon,
         )
+
+    def _follow_up_to(self, horizon: float) -> np.ndarray:
+        """Beside sites with follow-up, one with plain labels gives each outcome at the horizon."""
+        if self.follow_up is not None:
+            return self.follow_up
+        return np.column_stack([horizon + 0 * self.labels[:, 0], self.labels[:, 0]])
+
+    def with_follow_up(self, follow_up: np.ndarray, horizon: float) -> "Predictions":
+        """Return the predictions with this (N, 2) follow-up, and its labels at the horizon."""
+        labels = labels_by(follow_up, horizon)[:, None]
+        return replace(self, labels=labels, follow_up=follow_up, horizon=horizon)
 
     def select(self, rows: np.ndarray) -> "Predictions":
         """Return the rows at which the (N,) mask is true."""
@@ -83,9 +107,8 @@ class Predictions:
         """Return the columns of `predictions.csv`."""
         names = self.outcome.names
         columns: dict[str, pl.Series] = {}
-        labels = (
-            pl.DataFrame(self.labels, nan_to_null=True, orient="row").fill_nan(None).cast(pl.Int8)
-        )
+        given = self.labels if self.follow_up is None else self.follow_up[:, 1:]
+        labels = pl.DataFrame(given, nan_to_null=True, orient="row").fill_nan(None).cast(pl.Int8)
         risks = [pl.Series(own, nan_to_null=True) for own in self.risks.T]
         if self.outcome.task == "labels":
             columns |= {f"label_{n}": column for n, column in zip(names, labels, strict=True)}
@@ -102,6 +125,12 @@ class Predictions:
             columns |= {f"risk_{n}": own for n, own in zip(names, risks, strict=True)}
         frame = self.keys.select(KEYS).with_columns(**columns)
         frame = frame.with_columns(self.keys.drop(KEYS).get_columns())
+        if self.follow_up is not None:
+            time, horizon = FOLLOW_UP_COLUMNS
+            times = pl.Series(time, self.follow_up[:, 0], nan_to_null=True)
+            frame = frame.with_columns(times, pl.lit(self.horizon, pl.Float64).alias(horizon))
+        if self.years is not None:
+            frame = frame.with_columns(pl.Series(YEARS_COLUMN, self.years))
         if self.flags is None or FLAG_COLUMN in frame.columns:
             return frame
         return frame.with_columns(pl.Series(FLAG_COLUMN, FLAG_NAMES).gather(self.flags))
@@ -128,6 +157,7 @@ class Predictions:
         patient = self.patients() if patient is None else patient
         stay, hour = self._clock(site)
         order = np.lexsort((patient, site) if stay is None or hour is None else (hour, stay, site))
+        hour, years = (hour, None) if self.years is None else (None, hour)
         groups = {c.name: grouping(c, patient * len(sites) + site) for c in keys.drop(KEYS)}
         alarms = self._alarms()
         bounds = np.searchsorted(site[order], np.arange(len(sites) + 1))
@@ -146,6 +176,9 @@ class Predictions:
                 {column: Grouping(g.names, g.of_row[rows]) for column, g in groups.items()},
                 zlib.crc32(name.encode()),
                 self.is_score,
+                None if years is None else years[rows],
+                None if self.follow_up is None else self.follow_up[rows],
+                self.horizon,
             )
             if stay is not None and hour is not None and self.hours is None:
                 step = usual_step(stay[rows], hour[rows])
@@ -181,13 +214,15 @@ class Predictions:
         return None
 
     def _clock(self, site: np.ndarray) -> tuple[np.ndarray | None, np.ndarray | None]:
-        """Return each row's stay and its hour in that stay, if the rows follow stays over time."""
+        """Return each row's stay and its hour in that, or its year if the rows are visits."""
         ids, time = self.keys["id"], self.keys["time"]
         if self.outcome.task != "binary" or ids.has_nulls() or time.has_nulls() or ids.is_empty():
             return None, None
         stay = np.unique(_codes(ids) * (site.max() + 1) + site, return_inverse=True)[1]
         if stay.max() + 1 == len(stay):
             return None, None
+        if self.years is not None:
+            return stay, self.years
         time = time if self.hours is None else pl.Series(self.hours)
         dated = time.dtype.is_temporal()
         clock = (time.dt.epoch("ms") if dated else time).cast(pl.Float64).to_numpy()

@@ -7,8 +7,10 @@ from typing import ClassVar, Self
 import numpy as np
 import polars as pl
 
+from secondsite.data.hashing import value_hashes
 from secondsite.data.stays import overlap
-from secondsite.data.stays.stays import Stays, Target
+from secondsite.data.stays.stays import VISIT, Stays, Step, Target
+from secondsite.data.stays.visits import Visits
 
 COHORT_TARGET = Target("patient", "the outcome of each patient")
 
@@ -31,6 +33,11 @@ class CohortTable(Stays):
         """Return a SHA-256 that does not depend on the order of the rows either."""
         names = sorted(name.casefold() for name in self.variables)
         rows = overlap.row_hashes(self, names) + np.nan_to_num(self.labels, nan=2).astype(np.uint64)
+        if self.follow_up is not None:
+            rows += value_hashes(
+                np.arange(2, dtype=np.uint64),
+                np.nan_to_num(self.follow_up, nan=-1).astype(np.float32),
+            ).sum(1)
         return hashlib.sha256(
             "\0".join(names).encode() + np.sort(rows).astype("<u8").tobytes()
         ).hexdigest()
@@ -43,6 +50,8 @@ class CohortTable(Stays):
         return overlap.shared_rows(self, other)
 
 
-def stays_class(target: Target) -> type[Stays]:
-    """Return the class that holds data with this kind of outcome."""
-    return Stays if target.timed else CohortTable
+def stays_class(target: Target, step: Step | None) -> type[Stays]:
+    """Return the class that holds data with this kind of outcome and of step."""
+    if not target.timed:
+        return CohortTable
+    return Visits if step == VISIT else Stays

@@ -22,6 +22,7 @@ from pydantic import (
 )
 
 from secondsite.data.files import read_bytes
+from secondsite.data.photos.spelling import on_disk
 from secondsite.data.stays.linked.settings import Join, Measurements, StayTable
 from secondsite.data.stays.settings import (
     Bounds,
@@ -31,9 +32,10 @@ from secondsite.data.stays.settings import (
     Words,
     as_hours,
     as_list,
+    as_step,
     database_name,
 )
-from secondsite.data.stays.stays import LEVEL_MARK
+from secondsite.data.stays.stays import LEVEL_MARK, VISIT, Step, Target
 from secondsite.data.tables.decoding import as_utf8
 from secondsite.data.tables.names import normalised
 from secondsite.data.tables.times import TimeUnit
@@ -63,6 +65,9 @@ _PLACES = (
 )
 
 
+ONE_KIND_OF_OUTCOME = "horizon is for an event time, and at is for an outcome by stay: give one"
+
+
 class ColumnNames(StrictSettings):
     """The site's own name for each column that has a role."""
 
@@ -82,6 +87,9 @@ class ColumnNames(StrictSettings):
     site: str | None = None
     birth: str | None = None
     age_year: str | None = None
+    eye: str | None = None
+    image: str | None = None
+    follow_up: str | None = None
 
 
 class Description(StrictSettings):
@@ -90,6 +98,8 @@ class Description(StrictSettings):
     data: Any  # each of these three is a path or a data frame
     static: Any = None
     outcomes: Any = None
+    images: Annotated[Path, AfterValidator(on_disk)] | None = None
+    skip_unusable: bool = False
     published: Annotated[str, AfterValidator(database_name)] | None = None
     stays: StayTable | None = None
     joins: tuple[Join, ...] = ()
@@ -102,8 +112,9 @@ class Description(StrictSettings):
     positive: Word | tuple[Word, ...] | None = None
     at: Annotated[float, BeforeValidator(as_hours), Field(allow_inf_nan=False)] | None = None
     horizon: Hours | None = None
+    competing: Words = ()
 
-    step: Hours | None = None
+    step: Annotated[Step, BeforeValidator(as_step)] | None = None
     length: Hours | None = None
     time_unit: TimeUnit = "hours"
     day_first: bool | None = None
@@ -129,6 +140,8 @@ class Description(StrictSettings):
 
     _known: dict[str, set[str]] = PrivateAttr(default_factory=dict)  # no setting; see `beside`
     _bare: tuple[str, ...] = PrivateAttr(())  # the durations that were given with no unit
+    _followed: Target | None = PrivateAttr(None)  # see `following`
+    _borrows_unit: bool = PrivateAttr(False)
 
     @model_validator(mode="wrap")
     @classmethod
@@ -159,6 +172,32 @@ class Description(StrictSettings):
             levels[stem].add(level)
         copy._known = dict(levels)
         return copy
+
+    def is_bare(self, duration: str) -> bool:
+        return duration in self._bare
+
+    def at_horizon(self, hours: float) -> Self:
+        copy = self.model_copy(update={"horizon": hours})
+        copy._bare = tuple(key for key in self._bare if key != "horizon")
+        return copy
+
+    @property
+    def followed(self) -> Target | None:
+        """The outcome of the model or of the sites before this one, if that has follow-up."""
+        return self._followed
+
+    def following(self, target: Target) -> Self:
+        """Return a copy that knows how those read their follow-up. A cohort that names no unit
+        takes theirs, since it has no other times."""
+        borrows = bool(target.time_unit and not target.timed and not self.has_time_unit)
+        copy = self.model_copy(update={"time_unit": target.time_unit} if borrows else {})
+        copy._followed, copy._borrows_unit = target, borrows
+        return copy
+
+    @property
+    def has_time_unit(self) -> bool:
+        """Whether the site names its own `time_unit`."""
+        return "time_unit" in self.model_fields_set and not self._borrows_unit
 
     def known_levels(self, variable: str) -> set[str]:
         """Return the categories that a variable is known to have. The empty one means a number."""
@@ -209,17 +248,21 @@ class Description(StrictSettings):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         """Refuse settings that contradict each other, and an unknown time zone."""
-        if self.horizon and (self.at is not None or self.columns.prediction_time):
-            raise ValueError(
-                "horizon is for an event time, and at is for an outcome by stay: give only one"
-            )
+        if self.columns.event_time and self.columns.follow_up:
+            raise ValueError("give an event_time or a follow_up, and not both")
+        if self.columns.event_time and (self.at is not None or self.columns.prediction_time):
+            raise ValueError(ONE_KIND_OF_OUTCOME)
         if self.columns.event_time and not self.horizon:
             raise ValueError("an event time needs a horizon, such as horizon = 12")
         if self.periods and self.columns.site:
             raise ValueError("split into sites by a column or by periods, not by both")
         if backwards := [name for name, (low, high) in self.ranges.items() if not low <= high]:
             raise ValueError(f"the range of {backwards[0]} must be [lowest, highest]")
+        if self.images and self.step not in (None, VISIT):
+            raise ValueError('photographs belong to visits: set step = "visit"')
         linked = self.stays or self.published
+        if linked and (self.images or self.columns.eye or self.columns.image):
+            raise ValueError("images and eyes are for one table with a row for each visit")
         if (self.joins or self.measurements) and not linked:
             raise ValueError("joins and measurements need [stays], the table with a row for each")
         if linked and (self.static is not None or self.outcomes is not None):
@@ -239,11 +282,10 @@ class Description(StrictSettings):
 
 
 def read_description(path: Path) -> Description:
-    """Read a `site.toml`. If it lists its tables, they are beside it by default."""
-    settings = read_toml(path, ("data", "static", "outcomes"))
-    beside = (
-        {"data": path.parent} if settings.keys() & {"stays", "published", "measurements"} else {}
-    )
+    """Read a `site.toml`. If it has tables or a step, the data is beside it by default."""
+    settings = read_toml(path, ("data", "static", "outcomes", "images"))
+    in_folder = settings.keys() & {"stays", "published", "measurements", "images", "step"}
+    beside = {"data": path.parent} if in_folder else {}
     return stay_description(str(path), beside | settings)
 
 

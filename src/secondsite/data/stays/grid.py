@@ -4,7 +4,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
-from secondsite.data.stays.grid_notices import LONG_GAP, note_dropped_doses, note_odd_times
+from secondsite.data.stays.grid_notices import note_dropped_doses, note_empty_steps, note_outside
 from secondsite.data.stays.raw import RawStays, Readings, Timeline
 from secondsite.data.stays.stays import offsets_of
 from secondsite.data.tables.times import Times
@@ -12,10 +12,10 @@ from secondsite.errors import InputError
 from secondsite.notices import exclude, notice
 
 MAX_STEPS = 20_000  # in one stay: over two years of hours
+MAX_YEARS = 150  # of one record of visits
 MAX_VARIABLES = 2_000
 MAX_CELLS = 1_000_000_000  # steps × variables in one site: 4 GB
 MAX_CLOCK = 1e9  # steps; beyond this, rounding errors in the hours would exceed SLACK
-SPARSE_STEPS = 400  # between the rows of a usual stay; with more, they are visits
 COLUMN_BLOCK = 16  # columns written at once, since one alone would touch every cache line
 ROW_BLOCK = 2**15  # rows placed at once, so that the arrays in between stay in the cache
 SLACK = 1e-6  # the fraction of a step that is allowed for rounding errors in the times
@@ -73,12 +73,29 @@ class Grid:
             cells[rows] = np.where(inside, self.offsets[stay] + place, -1)
         return cells
 
+    def steps_by(self, hours: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return how many of each stay's steps end by these (S,) hours, and whether it lasts
+        until then."""
+        count = np.floor(hours / self.step + SLACK) - self.first + 1
+        return count, count <= np.diff(self.offsets)
+
+    def words(self, hours: float) -> str:
+        """Write a duration for a message."""
+        return f"{hours:g} hours"
+
+    def moment(self, hours: float) -> str:
+        """Write a time within a stay for a message."""
+        return f"hour {hours:g}"
+
+    def note_gaps(self, filled: np.ndarray) -> None:
+        """Give notices of empty steps that suggest wrong times. `filled` marks the others."""
+        note_empty_steps(self, filled)
+
     def values(self, readings: list[Readings]) -> tuple[tuple[str, ...], np.ndarray]:
         """Return the names of the V variables and their (R, V) values.
 
         Each step gets its last value, or the sum of an amount. Of two values with the same time,
-        the larger is kept. A static value
-        fills every step of its stay.
+        the larger is kept. A static value fills every step of its stay.
         """
         names = {r.name.casefold(): r.name for r in reversed(readings)}
         keys = list(dict.fromkeys(r.name.casefold() for r in readings))
@@ -86,7 +103,10 @@ class Grid:
         require_size(self.raw.name, steps, len(keys))
         cells, values = self.cells(timeline), np.empty((steps, len(keys)), np.float32)
         block = np.empty((min(COLUMN_BLOCK, len(keys)), steps), np.float32)
-        note_odd_times(self, cells)
+        note_outside(self, cells)
+        filled = np.zeros(steps, bool)
+        filled[cells[cells >= 0]] = True
+        self.note_gaps(filled)
         named: dict[str, list[Readings]] = {key: [] for key in keys}
         for one in readings:
             named[one.name.casefold()].append(one)
@@ -112,19 +132,27 @@ class Grid:
         return tuple(names[key] for key in keys), values
 
 
-def make_grid(raw: RawStays, step: float, length: float | None, *, chosen: bool) -> Grid:
-    """Work out the steps of each stay, each `step` hours long.
+@dataclass(frozen=True)
+class StayBounds:
+    """Where each of S stays begins and ends, as far as the data or its description says."""
 
-    A stay runs from its start to its end or its declared `length`, whichever comes first. Where
-    those are not given, it runs from its first row to its last. Unless the step was `chosen` in
-    the site's description, it must suit the times.
-    """
+    raw: RawStays
+    step: float
+    start_hours: np.ndarray  # (S,) hour 0 of each stay, on the data's own clock
+    limits: tuple[np.ndarray, np.ndarray]  # (S,) the hours between which a row counts
+
+    def hours_within(self, timeline: Timeline) -> np.ndarray:
+        """Return each row's hour of its stay, which is NaN if it lies outside or is impossible."""
+        hours = _since_start(self.raw, self.start_hours, timeline.times, timeline.stay)
+        (low, high), slack = self.limits, SLACK * self.step
+        inside = (hours >= low[timeline.stay] - slack) & (hours <= high[timeline.stay] + slack)
+        return _without_far(timeline, np.where(inside, hours, np.nan), len(low), self.step)
+
+
+def stay_bounds(raw: RawStays, step: float, length: float | None) -> StayBounds:
+    """A stay runs from its start to its end or its declared `length`, whichever comes first."""
     count, main = len(raw.ids), raw.timeline
-    labelled = raw.step_labels[0] if raw.step_labels else main
     start, start_hours = raw.stay_times.get("start"), np.zeros(count)
-    spans = _extremes(main.stay, main.times.hours, count)
-    if not (chosen or length):
-        _require_dense(raw, spans[1] - spans[0], step)
     absolute = main.times.dated or main.times.on_calendar
     if start and (main.times.dated or not start.dated):
         if main.times.dated != start.dated:
@@ -132,24 +160,27 @@ def make_grid(raw: RawStays, step: float, length: float | None, *, chosen: bool)
         _require_same_zone(raw, start)
         start_hours = start.hours
     elif absolute:
-        start_hours = _spans(main, main.times.hours, count, step)[0]
+        hours = _without_far(main, main.times.hours, count, step)
+        start_hours = _extremes(main.stay, hours, count)[0]
     if length:
         _require_steps(raw, length / step)
-
     low = np.full(count, 0.0 if start or length or absolute else -np.inf)
     high = np.full(count, length or np.inf)
     if end := raw.stay_times.get("end"):
         high = np.fmin(high, _since_start(raw, start_hours, end, slice(None)))
+    return StayBounds(raw, step, start_hours, (low, high))
+
+
+def make_grid(raw: RawStays, step: float, length: float | None) -> Grid:
+    """Work out the steps of each stay, each `step` hours long.
+
+    A stay with no given start begins at its first row, and one with no end stops at its last.
+    """
+    count, bounds = len(raw.ids), stay_bounds(raw, step, length)
+    start_hours, (low, high) = bounds.start_hours, bounds.limits
     earliest, latest = np.full(count, np.inf), np.full(count, -np.inf)
-    for timeline in [main] if labelled is main else [main, labelled]:
-        hours = _since_start(raw, start_hours, timeline.times, timeline.stay)
-        slack = SLACK * step
-        hours = np.where(
-            (hours >= low[timeline.stay] - slack) & (hours <= high[timeline.stay] + slack),
-            hours,
-            np.nan,
-        )
-        spans = _spans(timeline, hours, count, step)
+    for timeline in raw.timelines:
+        spans = _extremes(timeline.stay, bounds.hours_within(timeline), count)
         earliest, latest = np.fmin(earliest, spans[0]), np.fmax(latest, spans[1])
 
     first = np.ceil(np.where(np.isfinite(low), low, earliest) / step - SLACK)
@@ -172,21 +203,6 @@ def make_grid(raw: RawStays, step: float, length: float | None, *, chosen: bool)
         )
     first = first.astype(np.int64)
     return Grid(raw, step, start_hours, first, (low, high), offsets_of(lengths.astype(np.int64)))
-
-
-def _require_dense(raw: RawStays, spans: np.ndarray, step: float) -> None:
-    """Refuse a site most of whose stays have rows so far apart that their steps would be empty."""
-    if np.median(spans) < LONG_GAP * step:
-        return
-    order = np.lexsort((raw.timeline.times.hours, raw.timeline.stay))
-    gaps = np.diff(raw.timeline.times.hours[order])[np.diff(raw.timeline.stay[order]) == 0]
-    if len(gaps := gaps[gaps > 0]) > 2 and (gap := np.median(gaps)) > SPARSE_STEPS * step:
-        unit = "" if raw.timeline.times.dated else "If its times are not in hours, set time_unit. "
-        raise InputError(
-            f"{raw.name}: a stay's rows are usually {gap / 24:,.1f} days apart, so nearly all its "
-            f"steps of {step:g} hour(s) would be empty. {unit}For visits, set a longer one in "
-            f'site.toml, such as step = "{max(gap / 48, 1):.0f}d".'
-        )
 
 
 def _require_steps(raw: RawStays, steps: float, stay: int | None = None) -> None:
@@ -228,18 +244,15 @@ def _require_same_zone(raw: RawStays, times: Times) -> None:
         )
 
 
-def _spans(
-    timeline: Timeline, hours: np.ndarray, stays: int, step: float
-) -> tuple[np.ndarray, np.ndarray]:
-    """Return each stay's first and last hour.
+def _without_far(timeline: Timeline, hours: np.ndarray, stays: int, step: float) -> np.ndarray:
+    """Return the hours with NaN for each row that is impossibly far from the others of its stay.
 
-    A row that is impossibly far from the others of its stay is skipped, and its time in `timeline`
-    is set to NaN.
+    Such a row is skipped, and its time in `timeline` is set to NaN too.
     """
     earliest, latest = _extremes(timeline.stay, hours, stays)
     too_long = latest - earliest >= MAX_STEPS * step
     if not too_long.any():
-        return earliest, latest
+        return hours
     rows = np.flatnonzero(too_long[timeline.stay] & ~np.isnan(hours))
     rows = rows[np.lexsort((hours[rows], timeline.stay[rows]))]
     _, starts, counts = np.unique(timeline.stay[rows], return_index=True, return_counts=True)
@@ -249,15 +262,15 @@ def _spans(
     def error(row: int) -> InputError:
         return InputError(
             f"{timeline.where(row)}: the time is so far from the others that its stay would "
-            f"be too long; the limit is {MAX_STEPS:,} steps. Correct it, or set "
-            "time_unit or step."
+            f"be too long; the limit is {MAX_STEPS:,} steps of a grid, or {MAX_YEARS} years of "
+            "visits. Correct it, or set time_unit or step."
         )
 
     timeline.tolerate(far, "have a time far from the others of their stay, and are skipped", error)
     timeline.times.hours[far] = np.nan
     hours = hours.copy()
     hours[far] = np.nan
-    return _extremes(timeline.stay, hours, stays)
+    return hours
 
 
 def _extremes(stay: np.ndarray, hours: np.ndarray, stays: int) -> tuple[np.ndarray, np.ndarray]:

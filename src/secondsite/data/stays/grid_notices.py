@@ -45,8 +45,8 @@ def note_dates_alone(grid: "Grid", readings: list[Readings], zone: str | None) -
     note_midnights(raw.name, list(dict.fromkeys(o.name.partition(LEVEL_MARK)[0] for o in alone)))
 
 
-def note_odd_times(grid: "Grid", cells: np.ndarray) -> None:
-    """Give notices of rows outside their stays, and of gaps that suggest wrong times."""
+def note_outside(grid: "Grid", cells: np.ndarray) -> None:
+    """Give notices of the rows that lie outside their stays."""
     raw = grid.raw
     name, inside = raw.name, cells[cells >= 0]
     if outside := len(cells) - len(inside):
@@ -62,8 +62,11 @@ def note_odd_times(grid: "Grid", cells: np.ndarray) -> None:
                 f"{name}: {lonely:,} stay(s) keep one row only. Check whether "
                 "the date of that row is wrong."
             )
-    filled = np.zeros(grid.offsets[-1], bool)
-    filled[inside] = True
+
+
+def note_empty_steps(grid: "Grid", filled: np.ndarray) -> None:
+    """Give notices of steps with no row, and of gaps that suggest wrong times."""
+    raw, name = grid.raw, grid.raw.name
     if raw.one_row_per_time and not filled.all():
         notice(
             f"{name}: {(~filled).sum():,} time steps have no row, and count as nothing measured."

@@ -5,10 +5,12 @@ from dataclasses import dataclass
 import numpy as np
 
 from secondsite.data.stays.cohort_table import COHORT_TARGET
-from secondsite.data.stays.description import Description
-from secondsite.data.stays.grid import MAX_STEPS, SLACK, Grid
+from secondsite.data.stays.description import ONE_KIND_OF_OUTCOME, Description
+from secondsite.data.stays.follow_up import FOLLOW_UP, follow_up_on, followed_target
+from secondsite.data.stays.grid import MAX_STEPS, MAX_YEARS, SLACK, Grid
 from secondsite.data.stays.stays import Target
 from secondsite.errors import InputError
+from secondsite.evidence.censoring import labels_by
 from secondsite.notices import notice
 
 
@@ -20,12 +22,22 @@ class Labels:
     values: np.ndarray  # (R,) NaN at each step that is not scored
     cutoffs: np.ndarray  # (S,) how many of a stay's steps may enter a loss or a measure
     too_short: np.ndarray  # (S,) whether it ends, or has its event, before it could be judged
+    follow_up: np.ndarray | None = None  # (R, 2) as in `Stays`
 
 
 def labels_on(grid: Grid, description: Description) -> Labels:
     """Return the labels of the grid's steps, in whichever way the site gives its outcome."""
     raw, lengths = grid.raw, np.diff(grid.offsets)
     values = np.full(grid.offsets[-1], np.nan, np.float32)
+    if FOLLOW_UP in raw.stay_times:
+        return _by_follow_up(grid, description)
+    if not raw.timed and description.horizon:
+        raise InputError(
+            f"{raw.name} has no column 'time' and no follow_up, so it has no use for horizon. Name "
+            "one of them under [columns] in site.toml, or remove that setting."
+        )
+    if description.horizon and (description.at is not None or description.columns.prediction_time):
+        raise InputError(f"{raw.name}: {ONE_KIND_OF_OUTCOME}.")
     if not raw.timed:
         given = values if raw.stay_labels is None else raw.stay_labels[lengths > 0]
         return Labels(COHORT_TARGET, given.astype(np.float32), lengths, lengths < 0)
@@ -37,14 +49,35 @@ def labels_on(grid: Grid, description: Description) -> Labels:
             )
         return _before_event(grid, description.horizon)
     if description.horizon:
-        raise InputError(f"{raw.name} has a horizon, but no event_time. Name it under [columns].")
+        raise InputError(
+            f"{raw.name} has a horizon, but no event_time or follow_up. Name one under [columns]."
+        )
     if raw.stay_labels is not None:
         return _by_stay(grid, raw.stay_labels, description.at)
     if raw.step_labels:
         timeline, labels = raw.step_labels
         cells = grid.cells(timeline)
         np.fmax.at(values, cells[cells >= 0], labels[cells >= 0].astype(np.float32))
-    return Labels(Target(), values, lengths, lengths < 0)
+    target = Target(words="the label of each visit") if raw.visits else Target()
+    return Labels(target, values, lengths, lengths < 0)
+
+
+def _by_follow_up(grid: Grid, description: Description) -> Labels:
+    """Label each step by whether the event is seen within the horizon from there.
+
+    With a prediction time, only that step has a label.
+    """
+    raw, lengths = grid.raw, np.diff(grid.offsets)
+    follow_up, after_event = follow_up_on(grid, description.zone)
+    cutoffs = np.diff(np.r_[0, (~after_event).cumsum()][grid.offsets])
+    target, too_short = Target("event") if raw.timed else COHORT_TARGET, cutoffs == 0
+    if description.at is not None or "prediction_time" in raw.stay_times:
+        once = _by_stay(grid, np.zeros(len(lengths)), description.at)
+        follow_up[np.isnan(once.values)] = np.nan
+        target, cutoffs, too_short = once.target, np.minimum(cutoffs, once.cutoffs), once.too_short
+    target = followed_target(raw, description, target)
+    values = labels_by(follow_up, target.horizon or 0).astype(np.float32)
+    return Labels(target, values, cutoffs, too_short, follow_up)
 
 
 def _before_event(grid: Grid, horizon: float) -> Labels:
@@ -60,11 +93,31 @@ def _before_event(grid: Grid, horizon: float) -> Labels:
     cutoffs = np.diff(np.r_[0, before.cumsum()][grid.offsets])
     if early := ((cutoffs == 0) & (lengths > 0)).sum():
         notice(
-            f"{grid.raw.name}: {early:,} stay(s) have the event by their first step, "
-            "and are not scored."
+            f"{grid.raw.name}: {early:,} {grid.raw.unit}(s) have the event by their first "
+            f"{_step(grid)}, and are not scored."
         )
-    target = Target("event", f"an event within {horizon:g} hours")
+    _note_short_records(grid, event, horizon)
+    target = Target("event", f"an event within {grid.words(horizon)}")
     return Labels(target, values, cutoffs, cutoffs == 0)
+
+
+def _note_short_records(grid: Grid, event: np.ndarray, horizon: float) -> None:
+    """Count the stays without the event that are taken to be free of it past their own end."""
+    raw, present = grid.raw, np.diff(grid.offsets) > 0
+    ends = last = grid.time[grid.offsets[1:] - 1]
+    for role in raw.stay_times.keys() & {"end", "event_time"}:
+        ends = np.fmax(ends, grid.hours(raw.stay_times[role]))
+    if short := (present & np.isinf(event) & (ends < last + horizon)).sum():
+        notice(
+            f"{raw.name}: {short:,} {raw.unit}(s) without the event end before the horizon of "
+            f"their last {_step(grid)}s, and count as free of it. That is right if discharge ends "
+            "the risk. If they were lost to follow-up, name the time at which each was last seen "
+            "as follow_up under [columns] in site.toml, in place of event_time."
+        )
+
+
+def _step(grid: Grid) -> str:
+    return "visit" if grid.raw.visits else "step"
 
 
 def _event_hours(grid: Grid) -> np.ndarray:
@@ -77,14 +130,15 @@ def _event_hours(grid: Grid) -> np.ndarray:
     if raw.step_labels:
         status = np.full(len(event), np.nan)
         np.fmax.at(status, raw.step_labels[0].stay, raw.step_labels[1])
+    limit = f"{MAX_YEARS} years" if raw.visits else f"{MAX_STEPS:,} steps"
     faults = {
         "has the event but no event_time": np.isnan(event) & (status == 1),
-        f"has an event_time over {MAX_STEPS:,} steps away": abs(event / grid.step - grid.first)
-        > MAX_STEPS,
+        f"has an event_time over {limit} away": abs(event / grid.step - grid.first) > MAX_STEPS,
     }
     for fault, stays in faults.items():
         if len(wrong := np.flatnonzero(stays & (np.diff(grid.offsets) > 0))):
-            raise InputError(f"{raw.name}: the stay {raw.ids[int(wrong[0])]} {fault}. Correct it.")
+            which = f"the {raw.unit} {raw.ids[int(wrong[0])]}"
+            raise InputError(f"{raw.name}: {which} {fault}. Correct it.")
     return np.where(np.isnan(event) | (status == 0), np.inf, event)
 
 
@@ -95,33 +149,37 @@ def _by_stay(grid: Grid, labels: np.ndarray, at: float | None) -> Labels:
     if stated := raw.stay_times.get("prediction_time"):
         hours = grid.hours(stated)
     elif at is not None:
-        hours, when = np.full(len(lengths), at), f"hour {at:g}"
+        hours, when = np.full(len(lengths), at), grid.moment(at)
     else:
-        hours, when = (grid.first + lengths - 1) * grid.step, "its last step"
+        hours, when = grid.time[grid.offsets[1:] - 1], f"its last {_step(grid)}"
         if len(ends := np.unique(hours[present])) == 1:
-            when = f"hour {ends[0]:g}"
+            when = grid.moment(ends[0])
         else:
             notice(
-                f"{raw.name}: each stay is scored at its last step, which may be so near the "
-                "outcome that it flatters the model. Set at = HOUR in site.toml."
+                f"{raw.name}: each {raw.unit} is scored at {when}, which may be so near the "
+                f"outcome that it flatters the model. Set at = {'TIME' if raw.visits else 'HOUR'} "
+                "in site.toml."
             )
-    wanted = np.floor(hours / grid.step + SLACK) - grid.first + 1
-    scored = present & (wanted >= 1) & (wanted <= lengths)
+    wanted, reached = grid.steps_by(hours)
+    scored = present & (wanted >= 1) & reached
     ended = np.zeros(len(lengths), bool)
     if (end := raw.stay_times.get("end")) and (stated or at is not None):
         ended = present & (grid.hours(end) < hours - SLACK * grid.step)  # even within that step
     scored &= ~ended
     if ended.any():
-        notice(f"{raw.name}: {ended.sum():,} stay(s) end before {when}, so they are not scored.")
-    if missed := (present & ~scored & ~ended).sum():
         notice(
-            f"{raw.name}: the records of {missed:,} stay(s) do not reach {when}, so they are "
-            "not scored. If they were still in the unit, give end or length in site.toml."
+            f"{raw.name}: {ended.sum():,} {raw.unit}(s) end before {when}, so they are not scored."
+        )
+    if missed := (present & ~scored & ~ended).sum():
+        who, still = ("", "followed") if raw.visits else ("the records of ", "in the unit")
+        notice(
+            f"{raw.name}: {who}{missed:,} {raw.unit}(s) do not reach {when}, so they are "
+            f"not scored. If they were still {still}, give end or length in site.toml."
         )
     if (unknown := (scored & np.isnan(labels)).sum()) and not np.isnan(labels).all():
-        notice(f"{raw.name}: {unknown:,} stay(s) have no outcome, and are not scored.")
+        notice(f"{raw.name}: {unknown:,} {raw.unit}(s) have no outcome, and are not scored.")
     cutoffs = np.clip(np.nan_to_num(wanted), 0, lengths).astype(np.int64)
     values = np.full(grid.offsets[-1], np.nan, np.float32)
     values[(grid.offsets[:-1] + cutoffs - 1)[scored]] = labels[scored]
-    target = Target("stay", f"the outcome of the stay, judged at {when}")
+    target = Target("stay", f"the outcome of the {raw.unit}, judged at {when}")
     return Labels(target, values, cutoffs, ~scored)

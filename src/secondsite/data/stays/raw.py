@@ -56,10 +56,18 @@ class RawStays:
     # Each stay's start, end, event time and prediction time, where they are given, each (S,).
     stay_times: dict[str, Times] = field(default_factory=dict)
     timed: bool = True  # if not, it is a cohort table, and each row is a stay at hour 0
+    visits: bool = False  # whether each of its times is a step
+    images: pl.Series | None = None  # (N,) the name of the photograph in each row of the timeline
 
     @property
     def unit(self) -> str:
-        return "stay" if self.timed else "patient"
+        return "patient" if not self.timed else "record" if self.visits else "stay"
+
+    @property
+    def timelines(self) -> list[Timeline]:
+        """The times of the measurements and, if they have their own, those of the labels."""
+        labelled = self.step_labels[0] if self.step_labels else self.timeline
+        return [self.timeline] if labelled is self.timeline else [self.timeline, labelled]
 
 
 def first_values(cells: pl.Series, stay: np.ndarray, hours: np.ndarray, stays: int) -> pl.Series:

@@ -1,4 +1,4 @@
-"""Read a path, a data frame or a description into sites of stays on a grid of time steps."""
+"""Read a path, a data frame or a description into sites of stays, on a grid or by visit."""
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
@@ -18,6 +18,7 @@ from secondsite.data.selection import chosen_stays, cut_into_sites, site_of_stay
 from secondsite.data.site import Site
 from secondsite.data.stays.cohort_table import stays_class
 from secondsite.data.stays.description import Description, read_description
+from secondsite.data.stays.follow_up import with_horizon
 from secondsite.data.stays.grid import Grid, make_grid
 from secondsite.data.stays.grid_notices import note_dates_alone
 from secondsite.data.stays.large.cache import cached
@@ -29,22 +30,27 @@ from secondsite.data.stays.linked.databases import with_database
 from secondsite.data.stays.linked.reading import read_linked
 from secondsite.data.stays.outcomes import labels_on
 from secondsite.data.stays.raw import RawStays
-from secondsite.data.stays.stays import LEVEL_MARK, Clock, Stays, Target, offsets_of
+from secondsite.data.stays.stays import LEVEL_MARK, VISIT, Clock, Stays, Step, Target, offsets_of
 from secondsite.data.stays.variables import prepared, require_known
+from secondsite.data.stays.visit_grid import are_visits, make_visit_grid, require_dense
+from secondsite.data.stays.visit_photos import patients_of_eyes, photos_on
+from secondsite.data.stays.visits import GAP_VARIABLE, Visits
+from secondsite.data.tables.times import UNITS
 from secondsite.errors import InputError
 from secondsite.notices import notice
 
 
 @dataclass
 class StayReader:
-    """Reads the sites of a run one after another, and gives them all the same length of step."""
+    """Reads the sites of a run one after another, and gives them all the same kind of step."""
 
     positive: str | None = None
     by: Sequence[str] = ()
-    step: float | None = None  # the model's, or else the first site's
+    step: Step | None = None  # the model's, or else the first site's
     known: Collection[str] = ()  # the model's variables, and those of the sites so far
     target: Target | None = None  # how the model's training labels were given
     _timed: bool | None = None  # whether the sites so far follow stays over time
+    _followed: Target | None = None  # the model's outcome or the first site's, if it has follow-up
     _read: dict[Path, list[Site[Stays]]] = field(default_factory=dict)
 
     def __call__(self, source: Any) -> list[Site[Stays]]:
@@ -60,11 +66,18 @@ class StayReader:
     def card_fields(self, development: Sequence[Site[Stays]]) -> dict[str, Any]:
         """Return the step and the kind of outcome, which every development site must share."""
         target = self.target or development[0].data.target
+        both = ", with follow_up" if target.horizon else ""
         for site in development:
-            if site.data.target.kind != target.kind:
+            own = site.data.target
+            if own.competing and not target.competing and own.horizon and target.horizon:
+                raise InputError(
+                    f"{site.source} has a competing event, but the model has none. Give competing "
+                    "in the site.toml of the first site too."
+                )
+            if (own.kind, bool(own.horizon)) != (target.kind, bool(target.horizon)):
                 raise InputError(
                     f"{site.source} gives {site.data.target.words}, but the model learns "
-                    f"{target.words}. Give every site the same kind of outcome."
+                    f"{target.words}. Give every site the same kind of outcome{both}."
                 )
         return {"step": self.step if target.timed else None, "target": target}
 
@@ -72,27 +85,58 @@ class StayReader:
         """Read the sites of one description. A large table is read in shards, through a cache."""
         description, name = with_database(description), description.name or name
         source = source or name
-        if description.step and self.step and not np.isclose(description.step, self.step):
-            raise InputError(
-                f"{source} asks for steps of {description.step:g} hours, but the model's are "
-                f"{self.step:g}. Give every site the same step, or none."
-            )
-        description.note_bare_durations(name)
-        step = self.step = self.step or description.step or 1.0
+        if self.target and self.target.horizon:
+            self._followed = self.target
+        if self._followed:
+            description = description.following(self._followed)
+        self._agree_on_step(VISIT if description.images else description.step, source)
+        if self.step == VISIT:
+            description = description.model_copy(update={"step": VISIT})
         if self.positive is not None and description.positive is None:
             description = description.model_copy(update={"positive": self.positive})
         description = description.beside(self.known)
-        if not description.stays and is_large(tables := named_tables(description)):
+        tables = None if description.stays or description.images else named_tables(description)
+        if tables and is_large(tables):
             levels = sorted(own for own in self.known if LEVEL_MARK in own)
             whole, parts = cached(
-                tables, [name, step, self.by, levels], partial(self._shard, name, source, step)
+                tables,
+                [name, self.step, self.by, levels, self._followed],
+                partial(self._shard, name, source),
             )
             whole, kept = replace(whole, name=name, source=source), np.ones(len(whole.data), bool)
+            self.step = whole.data.clock.step
         else:
-            whole, kept, parts, _ = self._whole(name, source, step, description)
+            whole, kept, parts, _ = self._whole(name, source, description)
         self._require_alike(whole)
+        if whole.data.target.horizon:
+            self._followed = self._followed or whole.data.target
         self.known = {*self.known, *whole.data.measured_variables}
         return cut_into_sites(whole, kept, parts)
+
+    def _agree_on_step(self, asked: Step | None, source: str) -> None:
+        """Take on the step that a site asks for, and refuse one that is not the model's."""
+        own = self.step = self.step or asked
+        if not (own and asked) or own == asked:
+            return
+        if own == VISIT or asked == VISIT or not np.isclose(own, asked):
+            one, other = ("visits" if s == VISIT else f"{s:g} hours" for s in (asked, own))
+            raise InputError(
+                f"{source} asks for steps of {one}, but the model's are {other}. Give every site "
+                "the same step, or none."
+            )
+
+    def _grid(self, raw: RawStays, description: Description) -> Grid:
+        """Lay out a site's steps. A first site that names none has hours, or visits if sparse."""
+        if self.step is None:
+            self.step = VISIT if not description.length and are_visits(raw) else 1.0
+        if self.step == VISIT:
+            if not raw.timed:  # it is refused once it has been read, beside the other sites
+                return make_grid(raw, 1.0, None)
+            raw.visits = True
+            return make_visit_grid(raw, description)
+        if not (description.step or description.length):
+            require_dense(raw, self.step)
+        return make_grid(raw, self.step, description.length)
 
     def _require_alike(self, site: Site[Stays]) -> None:
         """Refuse a cohort table among time series, and a time series among cohort tables."""
@@ -112,7 +156,7 @@ class StayReader:
         self._timed = timed
 
     def _whole(
-        self, name: str, source: str, step: float, description: Description
+        self, name: str, source: str, description: Description
     ) -> tuple[Site[Stays], np.ndarray, pl.Series | None, pl.Series | None]:
         """Read all the stays of a description, before any is filtered out.
 
@@ -121,12 +165,17 @@ class StayReader:
         """
         wanted = [*self.by, *description.filter]
         if description.stays:
+            step = self.step = self.step or 1.0  # its values are thinned out as they are read
             raw, description = read_linked(description.stays, description, wanted, name, step)
         else:
             raw, description = read_raw_stays(description, wanted, self.known)
         raw.name = name
-        grid = make_grid(raw, step, description.length, chosen=bool(description.step))
+        description = with_horizon(description, raw)
+        description.note_bare_durations(name)
+        grid = self._grid(raw, description)
         stays, present = _stays(grid, description, self.by), np.diff(grid.offsets) > 0
+        if isinstance(stays, Visits):
+            stays = replace(stays, photos=photos_on(grid, description, source))
         kept = chosen_stays(raw, grid.start_hours, present, description)[present]
         own_split = _own_split(raw, stays, present)
         simulated = description.simulated or stays.ids.str.starts_with(ID_PREFIX).any()
@@ -135,9 +184,9 @@ class StayReader:
         parts, column = (None if own is None else own.filter(present) for own in both)
         return whole, kept, parts, column
 
-    def _shard(self, name: str, source: str, step: float, description: Description) -> UncutSite:
+    def _shard(self, name: str, source: str, description: Description) -> UncutSite:
         """Read one shard, and return the stays that the filters keep, with each one's site."""
-        whole, kept, parts, column = self._whole(name, source, step, description)
+        whole, kept, parts, column = self._whole(name, source, description)
         sites = parts if description.periods else column
         return cut_into_sites(whole, kept, None)[0], None if sites is None else sites.filter(kept)
 
@@ -152,9 +201,11 @@ def _stays(grid: Grid, description: Description, by: Sequence[str]) -> Stays:
     raw, lengths, times = grid.raw, np.diff(grid.offsets), grid.raw.timeline.times
     present = lengths > 0
     readings, raw.readings = prepared(raw.readings, description, raw.name), []
-    if not readings:
+    if not readings and not description.images:
         raise InputError(f"{raw.name} has no variables. Add a column for each measurement.")
     variables, values = grid.values(readings)
+    if raw.visits:
+        variables, values = _with_gaps(grid, variables, values)
     note_dates_alone(grid, readings, description.zone)
     for column in (values[:, at] for at, name in enumerate(variables) if name.upper() == CLOCK):
         if (np.isnan(column) | (column == grid.time)).all():  # count hours with no row too
@@ -163,11 +214,14 @@ def _stays(grid: Grid, description: Description, by: Sequence[str]) -> Stays:
     stems = {name: name.partition(LEVEL_MARK)[0] for name in variables}
     require_known(description.treatments, list(stems.values()), raw.name, "treatments")
     given = {name.casefold() for name in description.treatments}
-    patients = raw.attributes.get("patient", raw.ids)
+    patients = raw.attributes.get("patient")
+    if patients is None:
+        patients = patients_of_eyes(raw) if raw.visits else raw.ids
     if unowned := patients.filter(present).null_count():
-        notice(f"{raw.name}: {unowned:,} stay(s) name no patient, so each counts as its own.")
+        notice(f"{raw.name}: {unowned:,} {raw.unit}(s) name no patient, so each counts as its own.")
     groups = {raw.attributes[name].name: raw.attributes[name].filter(present) for name in by}
-    return stays_class(labels.target)(
+    step: Step = VISIT if raw.visits else grid.step
+    return stays_class(labels.target, step)(
         raw.ids.filter(present),
         patients.fill_null("stay " + raw.ids).filter(present),
         offsets_of(lengths[present]),
@@ -178,12 +232,24 @@ def _stays(grid: Grid, description: Description, by: Sequence[str]) -> Stays:
         frozenset(name for name in variables if stems[name].casefold() in given),
         pl.DataFrame(groups),
         labels.target,
-        Clock(grid.step, times.unit, times.dated, times.zoned),
+        Clock(step, times.unit, times.dated, times.zoned),
         grid.start_hours[present],
         labels.cutoffs[present],
         long=not raw.one_row_per_time,
         too_short=labels.too_short[present],
+        follow_up=labels.follow_up,
     )
+
+
+def _with_gaps(
+    grid: Grid, variables: tuple[str, ...], values: np.ndarray
+) -> tuple[tuple[str, ...], np.ndarray]:
+    """Add the years since the last visit to the variables, unless the site has them."""
+    if GAP_VARIABLE in map(str.casefold, variables):
+        return variables, values
+    years = np.diff(grid.time, prepend=0) / UNITS["years"]
+    years[grid.offsets[:-1][np.diff(grid.offsets) > 0]] = np.nan
+    return (*variables, GAP_VARIABLE), np.column_stack([values, years.astype(np.float32)])
 
 
 def _own_split(raw: RawStays, stays: Stays, present: np.ndarray) -> np.ndarray | None:

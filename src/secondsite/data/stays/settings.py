@@ -3,8 +3,9 @@
 import re
 from typing import Annotated
 
-from pydantic import BaseModel, BeforeValidator, ConfigDict, Field
+from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError
 
+from secondsite.data.stays.stays import VISIT
 from secondsite.data.tables.times import hours_of
 
 # The databases whose descriptions ship with the package, each with its table of stays.
@@ -21,6 +22,18 @@ def database_name(name: str) -> str:
 
 def as_hours(value: object) -> object:
     return hours_of(value) if isinstance(value, str) else value
+
+
+def as_step(value: object) -> object:
+    """Return "visit" for that word in any spelling, and otherwise a positive number of hours."""
+    if isinstance(value, str) and value.strip().casefold() in ("visit", "visits"):
+        return VISIT
+    try:
+        return TypeAdapter(Hours).validate_python(value)
+    except ValidationError as error:
+        raise ValueError(
+            f'{error.errors()[0]["msg"].removeprefix("Value error, ")}, or "visit"'
+        ) from None
 
 
 def _text(value: object) -> object:

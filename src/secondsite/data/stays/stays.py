@@ -1,10 +1,10 @@
-"""Hold patients' stays on a regular grid of time steps, as flat arrays."""
+"""Hold patients' stays as time steps, in flat arrays."""
 
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 from itertools import chain
-from typing import ClassVar, Literal, Self
+from typing import ClassVar, Final, Literal, Self
 
 import numpy as np
 import polars as pl
@@ -12,10 +12,12 @@ import polars as pl
 from secondsite.data.site import Data
 from secondsite.data.stays import leaks, overlap, profile
 from secondsite.data.stays.mapped import blocks, column_of, release, stacked
-from secondsite.data.tables.times import timestamps
+from secondsite.data.tables.times import UNITS, timestamps
 from secondsite.evidence.utility import alarm_gains, youden_gains
 
 LEVEL_MARK = "="  # a categorical variable becomes one 0/1 variable `name=level` for each level
+VISIT: Final = "visit"
+Step = float | Literal["visit"]  # the hours between the steps of a grid, or a step for each visit
 
 
 @dataclass(frozen=True)
@@ -25,6 +27,17 @@ class Target:
 
     kind: Literal["step", "stay", "event", "patient"] = "step"
     words: str = "the label of each step"
+    # If a site gives follow-up: the hours within which an event counts, the unit in which its times
+    # are shown (empty if it names none), and the labels of a competing event and of the event.
+    horizon: float | None = None
+    time_unit: str = ""
+    competing: tuple[str, ...] = ()
+    positive: str | tuple[str, ...] | None = None
+
+    @property
+    def unit(self) -> float:
+        """The hours in one `time_unit`."""
+        return UNITS[self.time_unit or "hours"]
 
     @property
     def timed(self) -> bool:
@@ -36,10 +49,20 @@ class Target:
 class Clock:
     """How to convert the hours of a stay back to the times that the data uses."""
 
-    step: float = 1.0  # hours
+    step: Step = 1.0
     unit: float = 1.0  # the hours in one of the data's units, if it is not dated
     dated: bool = False
     zoned: bool = False
+
+    @property
+    def duration_unit(self) -> float:
+        """The hours in the unit of a time ahead: the data's own, or a day if it has dates."""
+        return 24.0 if self.dated else self.unit
+
+
+def step_setting(step: Step | None) -> dict[str, Step]:
+    """Return a model's step as reports and exports list it. A cohort table has none."""
+    return {"step" if step == VISIT else "step_hours": step} if step else {}
 
 
 @dataclass(frozen=True)
@@ -63,6 +86,9 @@ class Stays(Data):
     cutoffs: np.ndarray | None = None  # (S,) the steps up to the prediction time or the event
     long: bool = False  # the variables' names come from a table's cells, and not from its header
     too_short: np.ndarray | None = None  # (S,) it ends, or has its event, before it can be judged
+    # (R, 2) the hours of follow-up after each step, and how that ends. A step that is lost before
+    # the horizon has the label 0, so a learner must weigh the labels (`models/censoring.py`).
+    follow_up: np.ndarray | None = None
 
     @property
     def lengths(self) -> np.ndarray:
@@ -90,6 +116,12 @@ class Stays(Data):
     @property
     def label_matrix(self) -> np.ndarray:
         return self.labels[:, None]
+
+    def followed(self) -> tuple[np.ndarray, float] | None:
+        if self.follow_up is None or self.target.horizon is None:
+            return None
+        unit = self.target.unit
+        return (self.follow_up / [unit, 1]).round(9), round(self.target.horizon / unit, 9)
 
     @property
     def measured_variables(self) -> list[str]:
@@ -134,6 +166,7 @@ class Stays(Data):
             for part in parts
             for own in blocks(part.values)
         )
+        followed = [part.follow_up for part in parts if part.follow_up is not None]
         return cls(
             ids=pl.concat([f"{index}/" + part.ids for index, part in enumerate(parts)]),
             patients=pl.concat([f"{index}/" + part.patients for index, part in enumerate(parts)]),
@@ -148,6 +181,7 @@ class Stays(Data):
             target=parts[0].target,
             clock=parts[0].clock,
             long=any(part.long for part in parts),
+            follow_up=np.concatenate(followed) if len(followed) == len(parts) else None,
         )
 
     def _cut(self, lengths: np.ndarray) -> Self:
@@ -166,6 +200,7 @@ class Stays(Data):
             start_hours=None if self.start_hours is None else self.start_hours[kept],
             cutoffs=None if self.cutoffs is None else self.cutoffs[kept],
             too_short=None if self.too_short is None else self.too_short[kept],
+            follow_up=None if self.follow_up is None else self.follow_up[rows],
         )
 
     def keys(self) -> pl.DataFrame:
@@ -215,7 +250,8 @@ class Stays(Data):
         digest.update((self.time + 0.0).astype("<f4").tobytes())
         names = sorted(name.casefold() for name in self.variables)
         digest.update("\0".join(names).encode())
-        for column in chain([self.labels], map(self.column, self.columns(names))):
+        outcomes = [self.labels] if self.follow_up is None else list(self.follow_up.T)
+        for column in chain(outcomes, map(self.column, self.columns(names))):
             digest.update(np.where(np.isnan(column), np.inf, column).astype("<f4").tobytes())
         return digest.hexdigest()
 
@@ -229,7 +265,8 @@ class Stays(Data):
         if self.too_short is None:
             return {}
         if self.target.kind == "event":
-            return {"the event comes by the first step": self.too_short}
+            step = "visit" if self.clock.step == VISIT else "step"
+            return {f"the event comes by the first {step}": self.too_short}
         return {f"it does not reach {self.target.words.partition('judged at ')[2]}": self.too_short}
 
     def unit_labels(self) -> np.ndarray:
@@ -270,7 +307,9 @@ class Stays(Data):
             release(self.values)
         starts = self.offsets[:-1]
         steps = {"time": self.time[starts], "labels": self.labels[starts]}
-        return replace(self, offsets=np.arange(len(self) + 1), values=firsts, **steps)
+        return replace(
+            self, offsets=np.arange(len(self) + 1), values=firsts, follow_up=None, **steps
+        )
 
     def profiles(self) -> dict[str, profile.Profile]:
         return profile.profiles(self)

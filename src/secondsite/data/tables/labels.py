@@ -1,6 +1,7 @@
 """Turn a column of outcomes into 0 and 1. The event is never chosen by alphabetical order."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from difflib import get_close_matches
 
 import numpy as np
@@ -21,6 +22,21 @@ def canonical(label: str) -> str:
         return f"{float(label.replace(',', '.')):.15g}"
     except ValueError:
         return normalised(label).strip().casefold()
+
+
+def labels_found(table: Table, column: str) -> set[str]:
+    """Return the different labels in a column, each in its one spelling."""
+    return set(map(canonical, table.categories(column).drop_nulls().unique()))
+
+
+def without_codes(table: Table, columns: Sequence[str], codes: Sequence[str]) -> Table:
+    """Empty those cells of these columns that hold a code for a missing value."""
+    wanted, emptied = set(map(canonical, codes)), {}
+    for column in columns if codes else ():
+        text = table.text(column)
+        found = [cell for cell in text.drop_nulls().unique() if canonical(cell) in wanted]
+        emptied[column] = pl.when(~text.is_in(found)).then(table.cells[column])
+    return replace(table, cells=table.cells.with_columns(**emptied))
 
 
 def binary_labels(table: Table, column: str, positive: str | Sequence[str] | None) -> np.ndarray:

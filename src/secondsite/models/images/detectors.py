@@ -48,7 +48,7 @@ def survey(site: DescribedPhotos) -> Survey:
     """The arrays are made beforehand. Small ones that were kept from each photograph would lie
     between its large temporary ones, and keep the allocator from using that memory again."""
     network, size, rng = site.network, len(site.photos), np.random.default_rng(0)
-    width = len(network.mask) // (1 + network.detector_count)
+    width = network.term_width
     count = -(-COVARIANCE_PATCHES // size) if network.settings.top_patches else 0
     wholes, means = np.empty((size, width)), np.empty((size, width))
     sample, filled = np.empty((count * size, width), np.float32), 0
@@ -65,6 +65,12 @@ def survey(site: DescribedPhotos) -> Survey:
     return Survey(wholes, means, covariance)
 
 
+def precision_of(covariance: np.ndarray) -> np.ndarray:
+    """Return the inverse of the patches' covariance, after shrinking that to its diagonal."""
+    spread = covariance.diagonal() + 1e-6 * covariance.diagonal().mean()
+    return np.linalg.inv(covariance + SHRINKAGE * np.diag(spread))
+
+
 def learn_detectors(site: DescribedPhotos, seen: Survey, used: np.ndarray) -> Detectors:
     """Return a detector of bright and of dark lesions for each outcome, and one for each kind of
     mask. `used` is (F, N), and says which photographs each fit may learn from."""
@@ -73,8 +79,7 @@ def learn_detectors(site: DescribedPhotos, seen: Survey, used: np.ndarray) -> De
     if not covariance.any() or site.network.reducer:  # pruned tokens have lost their places
         none = np.empty((fits, 0, width))
         return Detectors(none, none, np.empty(0, int))
-    spread = covariance.diagonal() + 1e-6 * covariance.diagonal().mean()
-    inverse = np.linalg.inv(covariance + SHRINKAGE * np.diag(spread))
+    inverse = precision_of(covariance)
     (outcomes,) = np.nonzero(
         np.minimum((labels == 1).sum(0), (labels == 0).sum(0)) >= FEWEST_IMAGES
     )

@@ -117,7 +117,7 @@ def _head_objective(model: Classifier) -> Objective:
     The weights of any detectors stay as they are, since they have chosen the features' patches.
     """
     network = model.network
-    width = len(model.mask) // (1 + network.detector_count)
+    width = network.term_width
     ridge = network.settings.ridge * width
 
     def objective(parts: nn.ModuleDict, batch: tuple[Tensor, Tensor, Tensor]) -> Terms:

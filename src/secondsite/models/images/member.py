@@ -37,14 +37,14 @@ class MemberFit:
 
 
 def fit_member(network: ImageNetwork, task: Task, train: Photos) -> MemberFit:
-    fold = _folds(train.patients)
+    fold = folds_of(train.patients)
     used = np.arange(FOLDS + 1)[:, None] != fold
     with described(network, train, several_passes=True) as site:
         seen = survey(site)
         detectors = learn_detectors(site, seen, used)
         scores, centres, spreads = _detector_scores(site, detectors, fold)
     wholes, width, labels = seen.wholes, seen.wholes.shape[1], train.labels
-    centre, spread = wholes.mean(0), _floored(wholes.std(0))
+    centre, spread = wholes.mean(0), floored(wholes.std(0))
     scale = network.mask[:width].cpu().numpy() / spread
     x, ridge = (wholes - centre) * scale, 2 * network.settings.ridge * width
     *held_out, whole = (ridge_head(task, x[rows], labels[rows], ridge) for rows in used)
@@ -63,17 +63,17 @@ def fit_member(network: ImageNetwork, task: Task, train: Photos) -> MemberFit:
         LinearHead(np.c_[on_whole, on_patches], bias),
         loadings[:, kept],
         np.r_[centre, centres[kept].ravel()],
-        np.r_[spread, _floored(spreads[kept]).ravel()],
+        np.r_[spread, floored(spreads[kept]).ravel()],
         wholes,
     )
 
 
-def _folds(patients: pl.Series) -> np.ndarray:
+def folds_of(patients: pl.Series) -> np.ndarray:
     """Deal the patients into folds of equal size, whatever the order of the rows."""
     return np.unique(uniform_hash(patients, 0, "fold"), return_inverse=True)[1] % FOLDS
 
 
-def _floored(spread: np.ndarray) -> np.ndarray:
+def floored(spread: np.ndarray) -> np.ndarray:
     """A feature that is nearly dead here must not be blown up at the next site."""
     return np.maximum(spread, 0.1 * spread.mean(-1, keepdims=True)).clip(1e-12)
 

@@ -208,10 +208,7 @@ class Classifier(Averageable, Prunable, Exportable):
         before = file.group("unpruned")
         unpruned = linear_head(before["weight"], before["bias"]) if before else None
         sites = TrainingSites(**file.group("sites"))
-        if len(sites.radii) and sites.centres.shape != (
-            *sites.radii.shape,
-            width // (1 + detectors),
-        ):
+        if len(sites.radii) and sites.centres.shape != (*sites.radii.shape, network.term_width):
             raise ValueError("its training sites do not fit its backbone")
         if any(len(member.weights) != outputs for member in details.members):
             raise ValueError("its members do not fit its outcomes")

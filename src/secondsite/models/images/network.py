@@ -57,6 +57,11 @@ class ImageNetwork(nn.Module):
     def detector_count(self) -> int:
         return self.loadings.shape[1] if self.settings.top_patches else 0
 
+    @property
+    def term_width(self) -> int:
+        """D, the number of the features of the whole picture, and of those of each detector."""
+        return len(self.mask) // (1 + self.detector_count)
+
     def detectors(self, weight: Tensor) -> Tensor:
         """Return the (M, D) detectors that choose the patches for a (K, L) masked head.
 

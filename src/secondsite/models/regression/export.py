@@ -3,6 +3,7 @@
 import numpy as np
 
 from secondsite.models.regression.design import Design, spline_weights
+from secondsite.models.regression.hazards import LEAST_RISK, MOST_LOG_HAZARD, Hazards
 from secondsite.models.tabular.onnx_builder import Graph
 
 
@@ -30,3 +31,20 @@ def equation_in_graph(graph: Graph, rows: str, design: Design, beta: np.ndarray)
     return graph(
         "Add", logit, graph("MatMul", graph("Pow", above, 3.0), np.array(weights)[:, None])
     )
+
+
+def hazards_in_graph(
+    graph: Graph, rows: str, design: Design, hazards: Hazards, parameters: np.ndarray
+) -> str:
+    """Return the (N, 1) logits of the risk by the horizon, as `Hazards.risks` computes it."""
+    each = []
+    for block in (block for block in hazards.blocks if not block.cuts[0]):
+        linear = equation_in_graph(graph, rows, design, parameters[block.columns])
+        logs = graph("Min", graph("Add", linear, block.baseline(parameters)), MOST_LOG_HAZARD)
+        each.append(graph("Mul", graph("Exp", logs), block.exposure(1.0)))
+    either = each[0] if len(each) == 1 else graph("Add", *each)
+    free_before = graph("Exp", graph("Neg", graph("CumSum", either, 1, exclusive=1)))
+    ending = graph("Mul", free_before, graph("Sub", 1.0, graph("Exp", graph("Neg", either))))
+    own = graph("Mul", ending, graph("Div", each[0], graph("Max", either, 1e-300)))
+    risk = graph("Min", graph("Max", graph("ReduceSum", own, [1]), LEAST_RISK), 1 - LEAST_RISK)
+    return graph("Log", graph("Div", risk, graph("Sub", 1.0, risk)))

@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, field, fields, replace
+from decimal import ROUND_CEILING
 from typing import TYPE_CHECKING, Self
 
 import numpy as np
@@ -9,20 +10,24 @@ import polars as pl
 from pydantic import TypeAdapter
 
 from secondsite.data.site import Site, SiteFragment, digests_in
-from secondsite.data.stays.stays import Stays
+from secondsite.data.stays.follow_up import event_within
+from secondsite.data.stays.stays import VISIT, Stays
 from secondsite.errors import InputError, TooFewPatients
 from secondsite.evidence.calibration import Calibration
+from secondsite.evidence.special import logit
+from secondsite.models.abilities import AnyHorizon, Contributions
 from secondsite.models.base import PlannedVisit, Supplement
 from secondsite.models.card import Card, StoredCard
 from secondsite.models.options import TrainOptions
 from secondsite.models.regression import relay
 from secondsite.models.regression.design import LARGEST, Design, Input, design_of, variables_of
+from secondsite.models.regression.hazards import LEAST_RISK, STEP_RIDGE, Hazards
 from secondsite.models.regression.relay import Rows, SiteRows, Term
 from secondsite.models.regression.survey import SiteSummary, distributions, summarise
 from secondsite.models.site_checks import note_differences, note_unknown, require_shared
 from secondsite.models.tabular.model import TabularModel
 from secondsite.models.tabular.summaries import Feature, feature_chunks
-from secondsite.models.variables import RELIABLE_SCALE_STAYS, Variable
+from secondsite.models.variables import RELIABLE_SCALE_STAYS, Variable, two_digits
 from secondsite.notices import notice
 from secondsite.progress import progress
 from secondsite.storage.checkpoints import EpochFile
@@ -34,6 +39,7 @@ if TYPE_CHECKING:
 # The weight of the penalty, by the kind of outcome. A time series has hundreds of features, and
 # where each step has a label, the rows of a stay largely repeat each other.
 RIDGE = {"patient": 1.0, "stay": 300.0, "step": 5000.0, "event": 5000.0}
+MOST_RIDGE_OF_VISITS = 1000.0  # a record has far fewer rows than a stay
 INTERCEPT_RIDGE = 0.01  # it keeps the intercept finite at a first site with one outcome
 PATIENTS_PER_COEFFICIENT = 3  # with fewer, a site's term could be solved for its rows
 MAX_COEFFICIENTS = 2000
@@ -49,6 +55,7 @@ class Stop:
     key: str  # the digest of its training rows, from which it can make that term again
     patients: int
     events: int  # its patients with the event
+    followed: float = 0.0  # the longest follow-up in hours, rounded up to two digits
 
 
 @dataclass(frozen=True)
@@ -65,8 +72,8 @@ class _Details:
 
 
 @dataclass
-class Regression(TabularModel):
-    """A ridge logistic regression with restricted cubic splines.
+class Regression(TabularModel, AnyHorizon):
+    """A ridge regression with restricted cubic splines: logistic or, with follow-up, of hazards.
 
     It gathers the sites' summaries until its first visit. That fixes its design, and the summaries
     are dropped. Its total and the β at which each stop left are for scaled columns.
@@ -91,6 +98,7 @@ class Regression(TabularModel):
     visits: int = 0
     _surveyed: bool = True  # whether the design follows from all the summaries
     _made: dict[str, SiteSummary] = field(default_factory=dict)  # by this process; never stored
+    _trained_horizon: float | None = None  # once the card has been given another
 
     @property
     def variables(self) -> Sequence[Variable]:
@@ -101,13 +109,47 @@ class Regression(TabularModel):
         return [own.feature for own in self.design.inputs]
 
     @property
+    def hazards(self) -> Hazards | None:
+        """The layout of the parameters, if the sites give follow-up."""
+        if not ((target := self.card.target) and target.horizon):
+            return None
+        horizon, count = self._trained_horizon or target.horizon, len(self.design.owners)
+        return Hazards(horizon, count, bool(target.competing), target.timed)
+
+    @property
+    def _scales(self) -> np.ndarray:
+        return self.hazards.spread(self.design.scales, 1.0) if self.hazards else self.design.scales
+
+    @property
+    def parameters(self) -> np.ndarray:
+        """All the parameters, in the features' own units."""
+        return self.total.mean() / self._scales
+
+    @property
+    def parameter_covariance(self) -> np.ndarray:
+        return self.total.covariance() / np.outer(self._scales, self._scales)
+
+    @property
     def coefficients(self) -> np.ndarray:
-        """The coefficient of each column, in the features' own units."""
-        return self.total.mean() / self.design.scales
+        """The coefficient of each column in the logit, or in the log hazard of the event."""
+        return self.parameters[: len(self.design.owners)]
 
     @property
     def covariance(self) -> np.ndarray:
-        return self.total.covariance() / np.outer(self.design.scales, self.design.scales)
+        return self.parameter_covariance[: len(self.design.owners), : len(self.design.owners)]
+
+    def set_horizon(self, hours: float) -> None:
+        hazards, target = self.hazards, self.card.target
+        assert hazards is not None
+        assert target is not None
+        if hours > (longest := max(stop.followed for stop, _ in self.stops.values())):
+            raise InputError(
+                f"--horizon is past all the follow-up that the model learned from, which is about "
+                f"{longest / target.unit:.3g} {target.time_unit or 'units'} at most."
+            )
+        words = event_within(hours, target.time_unit)
+        self._trained_horizon = hazards.horizon
+        self.card.target = replace(target, horizon=hours, words=words)
 
     @property
     def fits_calibration(self) -> bool:
@@ -116,7 +158,21 @@ class Regression(TabularModel):
         return self.card.step is not None
 
     def feature_logits(self, rows: np.ndarray) -> np.ndarray:
-        return self.design.columns(rows) @ self.coefficients
+        columns, target = self.design.columns(rows), self.card.target
+        if not (self.hazards and target and target.horizon):
+            return columns @ self.coefficients
+        risks = self.hazards.risks(columns, self.parameters, target.horizon)
+        return logit(risks.clip(LEAST_RISK, 1 - LEAST_RISK))
+
+    def contributions(self, data: Stays, chosen: np.ndarray) -> Contributions:
+        found = super().contributions(data, chosen)
+        if not self.hazards:
+            return found
+        meaning = (
+            "A contribution is the sum of a variable's terms in the log hazard of the event. It is "
+            "0 at the variable's centre, or in its reference category."
+        )
+        return replace(found, base=None, meaning=meaning)
 
     def feature_contributions(self, rows: np.ndarray) -> tuple[float, np.ndarray]:
         design, beta = self.design, self.coefficients
@@ -125,8 +181,10 @@ class Regression(TabularModel):
         return float(centred[0] @ beta), (design.columns(rows) - centred) @ weights
 
     def add_to_graph(self, graph: "Graph", rows: str) -> str:
-        from secondsite.models.regression.export import equation_in_graph
+        from secondsite.models.regression.export import equation_in_graph, hazards_in_graph
 
+        if self.hazards:
+            return hazards_in_graph(graph, rows, self.design, self.hazards, self.parameters)
         return equation_in_graph(graph, rows, self.design, self.coefficients)
 
     @classmethod
@@ -134,7 +192,8 @@ class Regression(TabularModel):
         cls, first: SiteFragment[Stays], card: Card, options: TrainOptions, device: str
     ) -> Self:
         one_row_each = len(first.train.time) == len(first.train)
-        return cls(card, RIDGE["patient" if one_row_each else first.train.target.kind])
+        ridge = RIDGE["patient" if one_row_each else first.train.target.kind]
+        return cls(card, min(ridge, MOST_RIDGE_OF_VISITS) if card.step == VISIT else ridge)
 
     def survey(self, site: SiteFragment[Stays], *, leaves: bool) -> None:
         self.summaries[site.name], self._surveyed = summarise(site.name, site.train, leaves), False
@@ -161,15 +220,18 @@ class Regression(TabularModel):
             return
         found = distributions(list(self.summaries.values()))
         self.design, self._surveyed = design_of(found), True
-        if (count := len(self.design.owners)) > MAX_COEFFICIENTS:
+        count = len(self.design.owners)
+        if (size := len(self._scales)) > MAX_COEFFICIENTS:
             raise InputError(
-                f"The regression would have {count:,} coefficients; the limit is "
+                f"The regression would have {size:,} coefficients; the limit is "
                 f"{MAX_COEFFICIENTS:,}. List fewer predictors in site.toml."
             )
-        self.total = Term.prior(np.r_[INTERCEPT_RIDGE, np.full(count - 1, self.ridge)])
+        ridge = np.r_[INTERCEPT_RIDGE, np.full(count - 1, self.ridge)]
+        self.total = Term.prior(self.hazards.spread(ridge, STEP_RIDGE) if self.hazards else ridge)
         self.known = variables_of(found, self.design)
 
     def check_sites(self, training: Sequence[SiteFragment], external: Sequence[Site]) -> None:
+        super().check_sites(training, external)
         self._finish_survey()
         for fragment in training:
             note_differences(self.known, fragment.train, fragment.name)
@@ -258,17 +320,19 @@ class Regression(TabularModel):
         name, train = visit.fragment.name, visit.fragment.train
         rows = self._site_rows(train)
         stop, left_at = self.stops.get(name) or (
-            Stop(name, train.digest(), rows.patients, train.patients_with_event),
+            Stop(name, train.digest(), rows.patients, train.patients_with_event, _longest(train)),
             None,
         )
-        self.total, beta = relay.visit(self.total, rows, left_at)
+        self.total, beta = relay.visit(
+            self.total, rows, left_at, self.hazards.term_at if self.hazards else relay.term_at
+        )
         self.stops[name], self.summaries, self.visits = (stop, beta), {}, self.visits + 1
         if not self.fits_calibration:
             self.card.calibration = (Calibration(),)  # an earlier recalibration no longer fits
 
     def _site_rows(self, train: Stays) -> SiteRows:
         known, features = ~np.isnan(train.labels), self.features
-        labels = train.labels[known].astype(np.float64)
+        labels = (train.labels if train.follow_up is None else train.follow_up)[known].astype(float)
         patient = _labelled_patients(train).rank("dense").to_numpy().astype(np.int64) - 1
 
         def chunks() -> Iterator[Rows]:
@@ -305,8 +369,9 @@ class Regression(TabularModel):
         return regression_supplement(self)
 
     def settings(self) -> dict[str, object]:
+        kind = "hazard" if self.hazards else "logistic"
         return {
-            "model": "ridge logistic regression with restricted cubic splines",
+            "model": f"ridge {kind} regression with restricted cubic splines",
             **self.input_settings(),
             "coefficients": len(self.design.owners),
             "ridge": self.ridge,
@@ -321,7 +386,7 @@ class Regression(TabularModel):
             self.card, self.ridge, summaries, self.design.inputs, self.known, stops, self.visits
         )
         left_at = np.array([beta for _, beta in self.stops.values()])
-        tensors = vars(self.total) | {"left_at": left_at.reshape(-1, len(self.design.owners))}
+        tensors = vars(self.total) | {"left_at": left_at.reshape(-1, len(self._scales))}
         return ModelFile(self.kind, tensors, _DETAILS.dump_python(details, mode="json"))
 
     @classmethod
@@ -329,7 +394,7 @@ class Regression(TabularModel):
         details = _DETAILS.validate_python(file.details)
         design, left_at = Design(details.inputs), file.tensors["left_at"]
         total = Term(*(file.tensors[own.name] for own in fields(Term)))
-        count = len(design.owners)
+        count = len(cls(details.card, details.ridge, design=design)._scales)
         arrays = *vars(total).values(), left_at
         shapes = (count, count), (count,), (count, count), (len(details.stops), count)
         if [(a.shape, a.dtype) for a in arrays] != [(shape, np.float64) for shape in shapes]:
@@ -346,12 +411,19 @@ class Regression(TabularModel):
             details.card, details.ridge, summaries, design, known, total, stops, details.visits
         )
         with np.errstate(all="ignore"):
-            if not np.abs(model.coefficients).max() < LARGEST:
+            if not np.abs(model.parameters).max() < LARGEST:
                 raise ValueError("its coefficients are too large")
         return model
 
 
 _DETAILS = TypeAdapter(_Details)
+
+
+def _longest(stays: Stays) -> float:
+    """Return the hours of the longest follow-up, rounded up so that they are no patient's own."""
+    if stays.follow_up is None:
+        return 0.0
+    return two_digits(np.nanmax(stays.follow_up[:, 0], initial=0), ROUND_CEILING)
 
 
 def _labelled_patients(stays: Stays) -> pl.Series:

@@ -1,4 +1,4 @@
-"""Fit a logistic regression site by site, so that it equals the fit to the pooled rows.
+"""Fit a regression site by site, so that it equals the fit to the pooled rows.
 
 This is Laplace propagation. The model carries a precision P, which is the prior's plus every site's
 H, and a vector h, which is the sum of theirs. The coefficients are P⁻¹h.
@@ -21,7 +21,7 @@ class Rows:
     """Some of a site's rows."""
 
     columns: np.ndarray  # (N, P)
-    labels: np.ndarray  # (N,)
+    labels: np.ndarray  # (N,), or (N, 2) for follow-up
     patient: np.ndarray  # (N,) a number for each of the site's patients, from 0
 
 
@@ -77,20 +77,29 @@ def term_at(site: SiteRows, beta: np.ndarray) -> tuple[float, Term]:
         score += (rows.labels - p) @ rows.columns
         weighted = rows.columns * np.sqrt(p * (1 - p))[:, None]
         precision += weighted.T @ weighted
-        if site.clustered and len(p):
-            starts = np.flatnonzero(np.diff(rows.patient, prepend=-1))
-            own = np.add.reduceat(rows.columns.T * (rows.labels - p), starts, axis=1)
-            np.add.at(scores, rows.patient[starts], own.T)
+        if site.clustered:
+            add_scores(scores, rows.columns.T * (rows.labels - p), rows.patient)
     variability = scores.T @ scores if site.clustered else precision
     return loss, Term(precision, precision @ beta + score, variability)
 
 
-def visit(total: Term, site: SiteRows, left_at: np.ndarray | None) -> tuple[Term, np.ndarray]:
+def add_scores(scores: np.ndarray, each: np.ndarray, patient: np.ndarray) -> None:
+    """Add the (P, N) scores of rows to those of their patients."""
+    if len(starts := np.flatnonzero(np.diff(patient, prepend=-1))):
+        np.add.at(scores, patient[starts], np.add.reduceat(each, starts, axis=1).T)
+
+
+def visit(
+    total: Term,
+    site: SiteRows,
+    left_at: np.ndarray | None,
+    term_at: Callable[[SiteRows, np.ndarray], tuple[float, Term]] = term_at,
+) -> tuple[Term, np.ndarray]:
     """Put a site's term into the total. Return the new total, and the β at which the term is made.
 
     A site that has been here before makes its earlier term again, from the β that it `left_at`,
     and takes that out first. Then β minimises the site's loss plus the rest of the total, by
-    Newton's method with step halving.
+    Newton's method with step halving. `term_at` gives the likelihood.
     """
     beta = total.mean()
     rest = total if left_at is None else total.plus(term_at(site, left_at)[1], -1)

@@ -16,6 +16,7 @@ from secondsite.evidence.sample_size import EXPLAINED, development_size
 from secondsite.evidence.subgroups import SMALLEST_COUNT
 from secondsite.models.base import Supplement
 from secondsite.models.regression.design import Input
+from secondsite.models.regression.hazard_report import RULES, hazard_metrics, hazard_tables
 from secondsite.models.regression.model import Regression
 from secondsite.notices import notice
 from secondsite.progress import tracked
@@ -42,6 +43,8 @@ def regression_supplement(model: Regression) -> Supplement:
     ]
     predictors = [vars(own) | {"feature": own.feature.name} for own in model.design.inputs]
     metrics = {"coefficients": coefficients, "predictors": predictors, "equation": equation(model)}
+    if model.hazards:
+        metrics["hazards"] = hazard_metrics(model, model.hazards)
     return Supplement(sections=sections, metrics=metrics, sample_size=_sample_size(model))
 
 
@@ -80,6 +83,10 @@ def _note_limits(model: Regression) -> None:
         )
 
 
+def _ratio_name(model: Regression) -> str:
+    return "hazard ratio" if model.hazards else "odds ratio"
+
+
 def _odds(log_odds: Any) -> Any:
     return np.exp(np.clip(log_odds, -MOST_LOG_ODDS, MOST_LOG_ODDS))
 
@@ -100,10 +107,14 @@ def _coefficient_section(model: Regression, coefficients: list[dict[str, Any]]) 
                 "–" if owner < 0 else f"{scale:g}",
             ]
         )
+    kind, loss, name = "a logistic regression", "summed log loss", _ratio_name(model)
+    if model.hazards:
+        kind = "a regression of the event's hazard on patient-periods,"
+        loss = "negative log likelihood"
     references = [own.feature.name for own in design.inputs if _is_reference(own)]
     text = [
-        f"The model is a logistic regression with {len(rows):,} coefficients, fitted to "
-        f"{model.patients:,} training patients. It minimises the summed log loss plus a ridge "
+        f"The model is {kind} with {len(rows):,} coefficients, fitted to "
+        f"{model.patients:,} training patients. It minimises the {loss} plus a ridge "
         f"penalty of {model.ridge / 2:g} × Σ (coefficient × scale)². "
         "The intervals are 95% Wald intervals. They allow for several rows of one patient, but not "
         "for differences between sites."
@@ -111,11 +122,11 @@ def _coefficient_section(model: Regression, coefficients: list[dict[str, Any]]) 
     if references:
         text.append(f"The reference categories are {', '.join(references)}.")
     note = (
-        "An odds ratio is for one unit of the variable, or for a category against its reference. "
-        "Primes mark the further terms of a spline, which has no single odds ratio and is best "
+        f"The {name} is for one unit of the variable, or for a category against its reference. "
+        f"Primes mark the further terms of a spline, which has no single {name} and is best "
         "read from its plot."
     )
-    header = ["Term", "Coefficient", "Standard error", "Odds ratio", "Scale"]
+    header = ["Term", "Coefficient", "Standard error", name.capitalize(), "Scale"]
     table = ReportTable("coefficients", "Coefficients, with 95% intervals", header, rows, note)
     return Section("Coefficients", text, tables=[table])
 
@@ -126,7 +137,7 @@ def _is_reference(own: Input) -> bool:
 
 def _effect_section(model: Regression, beta: np.ndarray, covariance: np.ndarray) -> Section:
     """Plot the odds ratio of each variable's value, with the other features held fixed."""
-    design, figures = model.design, list[Figure]()
+    design, figures, ratio = model.design, list[Figure](), _ratio_name(model)
 
     def effects(rows: np.ndarray) -> np.ndarray:
         """Return the (3, N) odds ratios of these rows against the centres, with their intervals."""
@@ -145,20 +156,20 @@ def _effect_section(model: Regression, beta: np.ndarray, covariance: np.ndarray)
             rows[np.arange(len(group)), places] = 1
             levels = [one.feature.variable.partition(LEVEL_MARK)[2] for _, one in group]
             plot, height = (
-                partial(_plot_levels, name, levels, effects(rows)),
+                partial(_plot_levels, ratio, name, levels, effects(rows)),
                 1.1 + 0.3 * len(group),
             )
             against = levels[0] if _is_reference(own) else "none"
         else:
             rows = np.tile(design.bounds[0], (101, 1))
             rows[:, places[0]] = x = np.linspace(*_usual_range(own), len(rows))
-            plot, height = partial(_plot_curve, name, x, effects(rows), own.knots), 2.4
+            plot, height = partial(_plot_curve, ratio, name, x, effects(rows), own.knots), 2.4
             against = f"{own.centre:g}"
         figures.append(
-            draw(f"effect_{number}", f"{name}: the odds ratio against {against}.", plot, height)
+            draw(f"effect_{number}", f"{name}: the {ratio} against {against}.", plot, height)
         )
     text = (
-        "Each plot shows how the odds of the event change with one variable while everything else "
+        f"Each plot shows how the {ratio} changes with one variable while everything else "
         "stays the same, with a 95% interval. Ticks mark the knots of a spline. These are "
         "associations, and not the effects of changing a variable."
     )
@@ -196,23 +207,26 @@ def _log_axis(axis: Any, ratios: np.ndarray) -> None:
 
 
 def _plot_curve(
-    name: str, x: np.ndarray, ratios: np.ndarray, knots: Sequence[float], axes: Axes
+    ratio: str, name: str, x: np.ndarray, ratios: np.ndarray, knots: Sequence[float], axes: Axes
 ) -> None:
     axes.axhline(1, **GUIDE)
     axes.fill_between(x, ratios[1], ratios[2], color=COLOURS[0], alpha=0.2, linewidth=0)
     axes.plot(x, ratios[0], color=COLOURS[0])
     axes.plot(knots, [0.03] * len(knots), "|", color="black", transform=axes.get_xaxis_transform())
-    axes.set(yscale="log", xlabel=label(name), ylabel="Odds ratio")
+    axes.set(yscale="log", xlabel=label(name), ylabel=ratio.capitalize())
     _log_axis(axes.yaxis, ratios)
 
 
-def _plot_levels(name: str, levels: list[str], ratios: np.ndarray, axes: Axes) -> None:
+def _plot_levels(ratio: str, name: str, levels: list[str], ratios: np.ndarray, axes: Axes) -> None:
     axes.axvline(1, **GUIDE)
     axes.hlines(range(len(levels)), ratios[1], ratios[2], color=COLOURS[0])
     axes.plot(ratios[0], range(len(levels)), "s", color=COLOURS[0])
     axes.set_yticks(range(len(levels)), [label(level, 22) for level in levels])
     axes.set(
-        xscale="log", xlabel="Odds ratio", ylabel=label(name, 16), ylim=(len(levels) - 0.5, -0.5)
+        xscale="log",
+        xlabel=ratio.capitalize(),
+        ylabel=label(name, 16),
+        ylim=(len(levels) - 0.5, -0.5),
     )
     _log_axis(axes.xaxis, np.r_[ratios.ravel(), 1])
 
@@ -245,6 +259,12 @@ def _equation_section(model: Regression) -> Section:
         f"The risk is 1 / (1 + exp(−{logit})), where L is the sum over the terms below of the "
         "coefficient times the formula."
     ]
+    if model.hazards:
+        text = [*RULES]
+        if calibration != Calibration():
+            text.append(
+                f"The calibrated risk is 1 / (1 + exp(−{logit})), where L is ln(R / (1 − R))."
+            )
     rules = [
         "In a formula, x is the term's predictor. A predictor such as sex=f is 1 in that category "
         "and 0 in any other, even one that training never saw.",
@@ -279,4 +299,5 @@ def _equation_section(model: Regression) -> Section:
             "A predictor that is not listed has the centre 0 and no limits.",
         ),
     ]
-    return Section("Risk equation", text, rules, tables if predictors else tables[:1])
+    more = hazard_tables(model, model.hazards) if model.hazards else []
+    return Section("Risk equation", text, rules, (tables if predictors else tables[:1]) + more)

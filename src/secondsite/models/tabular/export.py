@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 
 from secondsite.data.stays.cohort_table import stays_class
-from secondsite.data.stays.stays import LEVEL_MARK, Target
+from secondsite.data.stays.stays import LEVEL_MARK, Target, step_setting
 from secondsite.errors import InputError
 from secondsite.models.abilities import OnnxFile
 from secondsite.models.tabular.model import TabularModel
@@ -40,7 +40,7 @@ def tabular_as_onnx(model: TabularModel) -> OnnxFile:
         "category and 0 in any other.",
         "output": "risk and logit: float32, (N, 1), after calibration.",
         "variables": json.dumps([own.variable for own in inputs]),
-        **({"step_hours": json.dumps(model.card.step)} if target.timed else {}),
+        **{key: json.dumps(step) for key, step in step_setting(model.card.step).items()},
         **model.card.export_metadata(),
     }
     content = graph.to_bytes({"values": len(inputs)}, outputs, description)
@@ -114,7 +114,7 @@ def _largest_gap(
     values = np.where(rng.random(values.shape) < 0.7, values, np.nan).astype(np.float32)
     offsets = np.array([0, CHECK_ROWS]) if target.timed else np.arange(CHECK_ROWS + 1)
     ids, zeros = pl.Series(offsets[1:]).cast(str), np.zeros(CHECK_ROWS)
-    stays = stays_class(target)(ids, ids, offsets, zeros, zeros, values, names, target=target)
+    stays = stays_class(target, None)(ids, ids, offsets, zeros, zeros, values, names, target=target)
     session = InferenceSession(content, providers=["CPUExecutionProvider"])
     (risks,) = session.run(["risk"], {"values": values})
     return float(np.abs(risks - model.card.risks(model.logits(stays))).max())

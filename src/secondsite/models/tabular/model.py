@@ -7,9 +7,10 @@ from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
-from secondsite.data.site import Site
+from secondsite.data.site import Site, SiteFragment
 from secondsite.data.stays.reader import StayReader
-from secondsite.data.stays.stays import Stays
+from secondsite.data.stays.stays import Stays, step_setting
+from secondsite.data.stays.visits import Visits
 from secondsite.errors import InputError, listed
 from secondsite.models.abilities import Contributions, Explainable, Exportable, OnnxFile
 from secondsite.models.base import Trainable
@@ -18,7 +19,7 @@ from secondsite.models.options import TrainOptions
 from secondsite.models.site_checks import check_stays
 from secondsite.models.tabular.summaries import Feature, feature_chunks, features_of
 from secondsite.models.variables import Variable, by_variable, updated_variables
-from secondsite.notices import keep_notices
+from secondsite.notices import keep_notices, notice
 from secondsite.parallel import ahead
 from secondsite.progress import progress
 
@@ -81,6 +82,10 @@ class TabularModel(Trainable, Explainable, Exportable):
     def check_site(self, site: Site[Stays]) -> None:
         check_stays(self.variables, self.card, site)
 
+    def check_sites(self, training: Sequence[SiteFragment], external: Sequence[Site]) -> None:
+        if any(isinstance(own.train, Visits) and own.train.photographed.any() for own in training):
+            notice("Only a twin reads the photographs of visits, so this model leaves them out.")
+
     def logits(self, data: Stays) -> np.ndarray:
         logits, chunks = [np.empty(0)], feature_chunks(data, self.features)
         if not data.target.timed:
@@ -105,8 +110,7 @@ class TabularModel(Trainable, Explainable, Exportable):
     def input_settings(self) -> dict[str, object]:
         """Return the settings that describe what the model reads."""
         names, _ = by_variable([variable.name for variable in self.variables])
-        step = {"step_hours": self.card.step} if self.card.step else {}
-        return {"inputs": ", ".join(names), **step}
+        return {"inputs": ", ".join(names), **step_setting(self.card.step)}
 
 
 def site_features(stays: Stays, site: str) -> tuple[list[Variable], list[Feature]]:

@@ -7,6 +7,7 @@ from dataclasses import dataclass, replace
 import numpy as np
 
 from secondsite.data.stays.stays import Stays
+from secondsite.models.censoring import label_weights
 from secondsite.models.tabular.summaries import Feature, feature_rows
 from secondsite.models.trees.forest import LEAF, Forest
 from secondsite.models.trees.lightgbm_process import Growing, grown
@@ -58,16 +59,23 @@ def grow(
 ) -> Forest:
     """Return the mean of several bags of boosted trees, each grown on its own draw of the rows."""
     settings, shifts = vars(boosting_for(stays.target.kind)) | {"max_bin": MAX_BINS}, []
-    trees = settings.pop("trees")
+    trees, weights = settings.pop("trees"), label_weights(stays)
+    labels = stays.labels if weights is None else np.where(weights > 0, stays.labels, np.nan)
 
     def jobs() -> Iterator[Growing]:
         for _ in range(BAGS):
-            chosen, shift = _drawn_rows(stays.labels, len(features), rng)
+            chosen, shift = _drawn_rows(labels, len(features), rng)
             rows = feature_rows(stays, features, chosen)
             _hide_labs(rows, stays.stay_of_row[chosen], variables, features, rng)
             shifts.append(shift)
             own = settings | {"seed": int(rng.integers(2**31))}
-            yield Growing((rows, stays.labels[chosen]), own, trees)
+            yield Growing(
+                (rows, stays.labels[chosen]),
+                own,
+                trees,
+                None,
+                None if weights is None else weights[chosen],
+            )
 
     bags: list[Forest] = []
     with progress(f"Growing trees at {name}", BAGS) as advance:

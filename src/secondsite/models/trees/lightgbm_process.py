@@ -30,6 +30,7 @@ class Growing:
     settings: dict[str, Any]
     trees: int
     tune: Labelled | None = None
+    weights: np.ndarray | None = None  # of the training rows
 
 
 def grown(jobs: Iterable[Growing], processes: int = MOST_PROCESSES) -> Iterator[Forest]:
@@ -63,7 +64,7 @@ def _grow(job: Growing) -> Forest:
     fixed = {"objective": "binary", "num_threads": 1, "force_col_wise": True, "verbose": -1}
     booster = lightgbm.train(
         job.settings | fixed,
-        lightgbm.Dataset(*job.train),
+        lightgbm.Dataset(*job.train, weight=job.weights),
         job.trees,
         [lightgbm.Dataset(*job.tune)] if job.tune else None,
         callbacks=[lightgbm.early_stopping(50, verbose=False)] if job.tune else None,

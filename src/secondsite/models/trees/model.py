@@ -12,6 +12,7 @@ from pydantic import Field, TypeAdapter
 from secondsite.data.site import Site, SiteFragment, digests_in
 from secondsite.data.stays.stays import Stays
 from secondsite.errors import InputError
+from secondsite.evidence.censoring import CENSORED, FollowUp
 from secondsite.models.base import PlannedVisit, Supplement
 from secondsite.models.card import Card, StoredCard
 from secondsite.models.options import MAX_SEED, TrainOptions
@@ -121,6 +122,7 @@ class Committee(TabularModel):
     def check_sites(self, training: Sequence[SiteFragment], external: Sequence[Site]) -> None:
         """A returning site must be cut as before, and an external site must measure enough of the
         variables that the trees will read."""
+        super().check_sites(training, external)
         kept = self.grown.keys() - {own.key for own in training}
         staying = {digest for key in kept for digest in digests_in(key)}
         if again := [own.name for own in training if digests_in(own.key) & staying]:
@@ -229,5 +231,8 @@ _DETAILS = TypeAdapter(_Details)
 
 def _weight(train: Stays) -> int:
     """Count the patients with the event or those without it, whichever are fewer."""
-    without = train.patients.gather(np.unique(train.stay_of_row[train.labels == 0])).n_unique()
+    known = train.labels == 0
+    if followed := train.followed():
+        known[known] = FollowUp.of(followed[0][known], followed[1]).status != CENSORED
+    without = train.patients.gather(np.unique(train.stay_of_row[known])).n_unique()
     return min(train.patients_with_event, without)

@@ -2,12 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from secondsite.data.stays.stays import Stays
+from secondsite.data.stays.stays import VISIT, Stays
+from secondsite.models.censoring import label_weights
 from secondsite.models.twin.network import TwinNetwork
 
 LENGTH_JITTER = 0.1  # noise on the log of a stay's length, so that batches differ between epochs
@@ -24,6 +26,8 @@ class Batch:
     labels: Tensor  # (T, B) NaN where unknown
     real: Tensor  # (T, B) false on padding
     rows: np.ndarray  # the rows of the stays that the real steps came from
+    hours: Tensor | None = None  # (T, B) until the next visit, NaN if there is none; None on a grid
+    weights: Tensor | None = None  # (T, B) of the labels, where some patients are lost
 
 
 @dataclass(frozen=True)
@@ -32,6 +36,10 @@ class StaySamples:
 
     stays: Stays
     network: TwinNetwork  # its variables are looked up for each batch, since a site can add some
+
+    @cached_property
+    def weights(self) -> np.ndarray | None:
+        return label_weights(self.stays)
 
     def __len__(self) -> int:
         return len(self.stays.time)
@@ -49,13 +57,18 @@ class StaySamples:
         """Return these stays as a batch, with the labels that training uses."""
         names = [variable.name for variable in self.network.variables]
         batch = load_batch(self.stays, indices, names, device)
-        if self.stays.target.kind != "stay":
+        if self.stays.target.kind != "stay" and self.weights is None:
             return batch
-        # The stay's single label is on its last step, and is the target at every earlier step too.
-        outcome = torch.from_numpy(self.stays.labels[self.stays.offsets[indices + 1] - 1]).to(
-            device
-        )
-        return replace(batch, labels=torch.where(batch.real, outcome, torch.nan))
+        starts, ends = self.stays.offsets[indices], self.stays.offsets[indices + 1]
+        rows = np.minimum(starts + np.arange(len(batch.real))[:, None], ends - 1)
+        if self.stays.target.kind == "stay":
+            rows[:] = ends - 1  # its one label is the target at every earlier step too
+        labels = torch.from_numpy(self.stays.labels[rows]).to(device)
+        if self.weights is None:
+            return replace(batch, labels=torch.where(batch.real, labels, torch.nan))
+        weights = torch.from_numpy(self.weights[rows]).to(labels)
+        labels = torch.where(batch.real & (weights > 0), labels, torch.nan)
+        return replace(batch, labels=labels, weights=weights)
 
 
 def fitting(count: int, network: TwinNetwork) -> int:
@@ -89,4 +102,15 @@ def load_batch(
     values, labels = stays.aligned(variables, rows), stays.labels[rows]
     values[~real] = labels[~real] = np.nan
     tensors = (torch.from_numpy(array).to(device) for array in (values, labels, real))
-    return Batch(next(tensors), next(tensors), next(tensors), rows[real])
+    hours = hours_after(stays, rows, real, device)
+    return Batch(next(tensors), next(tensors), next(tensors), rows[real], hours)
+
+
+def hours_after(
+    stays: Stays, rows: np.ndarray, real: np.ndarray, device: torch.device
+) -> Tensor | None:
+    """Return the hours from each of (T, B) successive visits to the next, or None on a grid."""
+    if stays.clock.step != VISIT:
+        return None
+    hours = np.diff(np.where(real, stays.time[rows], np.nan), axis=0, append=np.nan)
+    return torch.from_numpy(hours.astype(np.float32)).to(device)

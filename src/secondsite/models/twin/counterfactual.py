@@ -16,10 +16,9 @@ def teacher_forced(
 ) -> Iterator[TwinState]:
     """Yield the twin's state at the origin, and then after each step of the real record."""
     yield twin_state
-    for doses, standard, measured in zip(
-        future.doses, future.standard, future.measured, strict=True
-    ):
-        twin_state = network.advance(twin_state, doses, compress(standard), measured)
+    for at, doses in enumerate(future.doses):
+        values = compress(future.standard[at])
+        twin_state = network.advance(twin_state, doses, values, future.measured[at], future.gap(at))
         yield twin_state
 
 
@@ -36,7 +35,7 @@ def inferred_draws(
     for at, twin_state in zip(range(len(future.real)), twin_states, strict=False):
         doses, known = future.doses[at], future.measured[at] & network.scaling.dynamic
         care, given = network.usual_doses(twin_state), doses != 0
-        z = network.next_values(twin_state, doses).noise(future.standard[at])
+        z = network.next_values(twin_state, doses, future.gap(at)).noise(future.standard[at])
         measuring = _uniform(fresh.measuring[at], network.usual_measuring(twin_state), known)
         start, length = care.span_of(doses)
         treating = start[:, None] + length[:, None] * fresh.treating[at]

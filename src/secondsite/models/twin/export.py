@@ -5,6 +5,7 @@ import json
 import numpy as np
 import torch
 
+from secondsite.data.stays.stays import step_setting
 from secondsite.errors import InputError
 from secondsite.models.abilities import OnnxFile
 from secondsite.models.onnx_graph import onnx_bytes
@@ -16,6 +17,10 @@ from secondsite.models.twin.paths import interval
 OUTPUTS = ("risk", "next_carried", "mean", "lower", "upper")
 TOLERANCE, SPREAD_TOLERANCE = 1e-4, 1e-2
 CHECK_STEPS, CHECK_STAYS = 24, 3
+_DAYS = (
+    " days: float32, (N, 2), the days since the last visit, which are NaN at the first, and the "
+    "days until the visit that is forecast."
+)
 
 
 def description(twin: Twin) -> dict[str, str]:
@@ -26,14 +31,14 @@ def description(twin: Twin) -> dict[str, str]:
     return {
         "input": f"values: float32, (N, {len(variables)}), one step's row of `variables` in their "
         f"own units, NaN where not measured. carried: float32, (N, {size}), zeros at a stay's "
-        "first step and next_carried from then on.",
+        f"first step and next_carried from then on.{_DAYS if twin.network.by_visit else ''}",
         "output": "risk: (N, 1), after calibration. next_carried. mean, lower and upper: "
         f"(N, {len(measured)}), the next step of the `forecast` variables, with a 90% interval.",
         "variables": json.dumps([variable.name for variable in variables]),
         "forecast": json.dumps(measured),
         "treatments": json.dumps(given),
         **({"what_if_assumes": ASSUMES} if given else {}),
-        "step_hours": json.dumps(twin.card.step),
+        **{key: json.dumps(step) for key, step in step_setting(twin.card.step).items()},
         **twin.card.export_metadata(),
     }
 
@@ -42,8 +47,15 @@ def twin_as_onnx(twin: Twin) -> OnnxFile:
     """Export the step that `follow` runs: one row in, a risk and the next forecast out."""
     if not twin.timed:
         return _risk_as_onnx(twin)
+    if twin.images and twin.images.names:
+        raise InputError(
+            "A twin that reads photographs cannot be exported. Run it with secondsite.follow, or "
+            "train one without them."
+        )
     step, values = LiveStep(twin).eval(), _check_values(twin)
     examples = {"values": torch.from_numpy(values[0]), "carried": step.start(CHECK_STAYS)}
+    if (days := _check_days(twin)) is not None:
+        examples["days"] = days[1]
     with torch.no_grad():
         content = onnx_bytes(step, examples, OUTPUTS, description(twin), "the twin")
         return OnnxFile(content, description(twin), _largest_gap(content, twin, values))
@@ -91,6 +103,16 @@ def _check_values(twin: Twin) -> np.ndarray:
     return np.where(rng.random(values.shape) < 0.5, values, np.nan).astype(np.float32)
 
 
+def _check_days(twin: Twin) -> torch.Tensor | None:
+    """Return the (T, B, 2) days before and after each random visit, or None for a grid."""
+    if not twin.network.by_visit:
+        return None
+    ratios = np.random.default_rng(0).lognormal(size=(CHECK_STEPS + 1, CHECK_STAYS))
+    ratios[0] = np.nan
+    days = torch.from_numpy(ratios * twin.network.settings.usual_gap / 24).float()
+    return torch.stack([days[:-1], days[1:]], dim=-1)
+
+
 def _largest_gap(content: bytes, twin: Twin, values: np.ndarray) -> float:
     """Return the largest difference in risk, or refuse a file that disagrees with the twin."""
     from onnxruntime import InferenceSession
@@ -98,15 +120,16 @@ def _largest_gap(content: bytes, twin: Twin, values: np.ndarray) -> float:
     session = InferenceSession(content, providers=["CPUExecutionProvider"])
     network, scaling = twin.network, twin.network.scaling
     rows = torch.from_numpy(values)
-    whole = network.read(rows)
+    hours = None if (days := _check_days(twin)) is None else 24 * days[..., 1]
+    whole = network.read(rows, hours)
     risks = twin.calibrated(network.logit(whole)).sigmoid().numpy()
-    expected = network.next_values(whole, scaling.scale_doses(rows[..., scaling.given]))
+    expected = network.next_values(whole, scaling.scale_doses(rows[..., scaling.given]), hours)
     carried, gaps = LiveStep(twin).start(CHECK_STAYS).numpy(), []
     for at, row in enumerate(values):
-        risk, carried, *ends = session.run(None, {"values": row, "carried": carried})
-        own = interval(
-            network, expected.mean[at, None], expected.width[at, None], whole.inputs.last[at]
-        )
+        timing = {} if days is None else {"days": days[at].numpy()}
+        risk, carried, *ends = session.run(None, {"values": row, "carried": carried, **timing})
+        mean, width, last = expected.mean[at, None], expected.width[at, None], whole.inputs.last[at]
+        own = interval(network, mean, width, last, ahead=None if hours is None else hours[at, None])
         spreads = (torch.from_numpy(np.array(ends)) - own[:, 0]) / scaling.spread
         gaps.append((np.abs(risk[:, 0] - risks[at]).max(), float(spreads.abs().max())))
     gap, off = np.max(gaps, axis=0)

@@ -7,7 +7,10 @@ import polars as pl
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
-from secondsite.data.stays.stays import Stays
+from secondsite.data.stays.stays import VISIT, Stays
+from secondsite.data.stays.visits import Visits
+from secondsite.data.tables.times import UNITS
+from secondsite.models.twin.photographs import is_image_state
 from secondsite.report.canvas import COLOURS, GUIDE, draw, label
 from secondsite.report.page import Figure, Page, Section
 
@@ -39,6 +42,10 @@ def fan_charts(
         for (time,), rows in forecast.filter(id=name).group_by("time", maintain_order=True):
             origin = stay.keys()["time"].to_list().index(time)
             figures = [_fan(stay, origin, rows, variable) for variable in _shown(stay, rows)]
+            if isinstance(stay, Visits) and stay.photographed.any():
+                from secondsite.models.twin.visit_chart import time_line  # it loads SciPy
+
+                figures.insert(0, time_line(stay, origin))
             text = []
             if "rare" in rows and len(rare := rows.filter(rare=1)):
                 text = [
@@ -51,7 +58,8 @@ def fan_charts(
 def _shown(stay: Stays, rows: pl.DataFrame) -> list[str]:
     """Choose what to chart: the risk, and the forecast variables that this stay measured most."""
     varying = rows.filter(pl.col("upper") > pl.col("lower"))["variable"].unique(maintain_order=True)
-    names = [name for name in varying if name != "risk" and name not in stay.treatments]
+    left_out = {"risk", *stay.treatments}
+    names = [name for name in varying if name not in left_out and not is_image_state(name)]
     counts = (~np.isnan(stay.aligned(names, np.arange(len(stay.time))))).sum(0)
     most = np.argsort(-counts, kind="stable")[:MAX_CHARTED_VARIABLES]
     return ["risk", *(names[at] for at in most if counts[at])]
@@ -60,28 +68,34 @@ def _shown(stay: Stays, rows: pl.DataFrame) -> list[str]:
 def _fan(stay: Stays, origin: int, forecast: pl.DataFrame, variable: str) -> Figure:
     """Draw one variable's forecast and interval, with the values that were really measured."""
     rows, step = forecast.filter(variable=variable), stay.clock.step
-    hours = rows["step"].to_numpy() * step
-    near = np.arange(max(origin - PAST_STEPS, 0), min(origin + len(rows) + 1, len(stay.time)))
+    if step == VISIT:
+        unit, since = "Years", (stay.time - stay.time[origin]) / UNITS["years"]
+        ahead = rows["ahead"].to_numpy() * stay.clock.duration_unit / UNITS["years"]
+    else:
+        unit, since = "Hours", stay.time - stay.time[origin]
+        ahead = rows["step"].to_numpy() * step
+    end = np.searchsorted(since, ahead[-1] * (1 + 1e-6), side="right")
+    near = np.arange(max(origin - PAST_STEPS, 0), end)
     seen = stay.aligned([variable], near)[:, 0]
 
     def plot(axes: Axes) -> None:
         axes.axvline(0, **GUIDE)
-        band = hours, rows["lower"], rows["upper"]
+        band = ahead, rows["lower"], rows["upper"]
         edge = 8 if len(rows) == 1 else 0  # a band of one step is visible only by its edge
         axes.fill_between(*band, color=BLUE, alpha=0.2, linewidth=edge, label="90% interval")
-        axes.plot(hours, rows["mean"], ".-", color=BLUE, label="Mean")
+        axes.plot(ahead, rows["mean"], ".-", color=BLUE, label="Mean")
         if "difference" in rows:
             other = rows["mean"] - rows["difference"]
-            axes.plot(hours, other, ".--", color=RED, label="Mean of the comparison")
+            axes.plot(ahead, other, ".--", color=RED, label="Mean of the comparison")
         before, after = near <= origin, near > origin
         for part, fill, name in (
             (before, "k", "Seen by the model"),
             (after, "w", "Measured later"),
         ):
             if variable != "risk" and not np.isnan(seen[part]).all():
-                at = (near[part] - origin) * step
+                at = since[near[part]]
                 axes.plot(at, seen[part], "o", color="k", mfc=fill, markersize=3.5, label=name)
-        axes.set(xlabel="Hours from the origin", ylabel=label(variable, 24))
-        axes.xaxis.set_major_locator(MaxNLocator(7, integer=step >= 1))
+        axes.set(xlabel=f"{unit} from the origin", ylabel=label(variable, 24))
+        axes.xaxis.set_major_locator(MaxNLocator(7, integer=step != VISIT and step >= 1))
 
     return draw(variable, "The outcome's risk" if variable == "risk" else variable, plot, 2.4)

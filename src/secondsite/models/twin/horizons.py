@@ -68,7 +68,12 @@ def evaluate_horizons(twin: Twin, stays: Stays, resamples: int) -> list[Horizon]
 
 
 def _labels(stays: Stays, rows: np.ndarray, step: int) -> np.ndarray:
-    """Return the label `step` steps after each row, or NaN if the stay has ended by then."""
+    """Return the label `step` steps after each row, or NaN if the stay has ended by then.
+
+    Labels that follow-up has censored would bias these measures, so then there are none.
+    """
+    if stays.follow_up is not None:
+        return np.full(len(rows), np.nan)
     last = rows + stays.steps_after(rows)
     labelled = last if stays.target.kind == "stay" else np.minimum(rows + step, last)
     return np.where(rows + step <= last, stays.labels[labelled], np.nan)

@@ -6,40 +6,62 @@ import torch
 from secondsite.data.stays.stays import Stays
 from secondsite.models.calibration import MIN_TUNE_PATIENTS
 from secondsite.models.twin.draws import shared_draws
+from secondsite.models.twin.gaps import band_logs, gap_band
 from secondsite.models.twin.model import Twin
 from secondsite.models.twin.network import TwinNetwork
 from secondsite.models.twin.origins import Origins, each_chunk, observed_future, sampled_origins
 from secondsite.models.twin.paths import PATHS, TAIL, run_paths
 from secondsite.models.twin.rollout import usual_care
 from secondsite.models.twin.settings import MAX_HORIZON
+from secondsite.models.twin.visit_paths import forecast_pairs, visit_pairs
 from secondsite.progress import tracked
 
 MAX_CALIBRATION_STAYS = 4000
 # Long paths cost more, so the steps beyond NEAR_STEPS use fewer origins.
 NEAR_STEPS, NEAR_ORIGINS, FAR_ORIGINS = 12, 2000, 300
+MOST_PAIRS = 4000  # of a visit and a later one
+ENOUGH_HELD_OUT_VISITS = 1000
+# Errors on new patients are usually this much larger than in training. That counts as much as so
+# many held-out visits do.
+USUAL_OPTIMISM, OPTIMISM_VISITS = 1.05, 200
 NEIGHBOUR_FACTOR = 1.35  # horizons within this factor of each other pool their errors
 ENOUGH_ERRORS = 400  # more distant horizons are pooled too, until there are this many errors
+ENOUGH_PAIR_ERRORS = 1000  # the same for visits, each of which is in several pairs
 ENOUGH_PAIRS = 30  # the joint measurements that are needed to estimate a correlation
 
 
 @torch.no_grad()
-def calibrate_intervals(twin: Twin, stays: Stays) -> None:
+def calibrate_intervals(twin: Twin, stays: Stays, trained: Stays | None = None) -> None:
     """Set the bounds for each variable and step, so that a share TAIL of values falls beyond each.
+
+    A twin of visits has bounds for each band of the time ahead instead. Few held-out visits give
+    too rough a quantile, so those that it was `trained` on then count too, with widened errors.
 
     A variable that too few of these stays measure keeps the bounds that it has.
     """
-    network = twin.network
-    stays = stays.select(np.random.default_rng(0).permutation(len(stays)) < MAX_CALIBRATION_STAYS)
+    network, widening = twin.network, np.ones(len(stays))
+    if network.by_visit and trained and len(stays.time) < ENOUGH_HELD_OUT_VISITS:
+        widening = np.r_[np.full(len(trained), _optimism(twin, trained, stays)), widening]
+        stays = stays.pool([trained, stays])
+    chosen = np.random.default_rng(0).permutation(len(stays)) < MAX_CALIBRATION_STAYS
+    stays, widening = stays.select(chosen), widening[chosen]
     if len(stays) < MIN_TUNE_PATIENTS or not len(sampled_origins(stays, 1, 1)):
         return
     noise, first, measuring = _first_steps(twin, stays)
     _correlate(network, noise)
-    near = _errors(network, stays, sampled_origins(stays, NEAR_ORIGINS, 1), NEAR_STEPS)
-    far = _errors(network, stays, sampled_origins(stays, FAR_ORIGINS, NEAR_STEPS + 1), MAX_HORIZON)
-    by_step = [first, *near[1:], *far[NEAR_STEPS:]]
+    if network.by_visit:
+        by_step, logs = _errors_by_gap(network, stays, widening), band_logs()
+    else:
+        near = _errors(network, stays, sampled_origins(stays, NEAR_ORIGINS, 1), NEAR_STEPS)
+        far = _errors(
+            network, stays, sampled_origins(stays, FAR_ORIGINS, NEAR_STEPS + 1), MAX_HORIZON
+        )
+        by_step, logs = [first, *near[1:], *far[NEAR_STEPS:]], np.log(np.arange(MAX_HORIZON) + 1)
+    enough = ENOUGH_PAIR_ERRORS if network.by_visit else ENOUGH_ERRORS
     for variable in tracked("Setting intervals", np.flatnonzero(measuring >= MIN_TUNE_PATIENTS)):
         errors = [step[~np.isnan(step[:, variable]), variable] for step in by_step]
-        network.bounds[:, :, variable] = torch.from_numpy(_bounds(errors))
+        if any(map(len, errors)):
+            network.bounds[:, :, variable] = torch.from_numpy(_bounds(errors, logs, enough))
 
 
 def _first_steps(twin: Twin, stays: Stays) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -53,7 +75,10 @@ def _first_steps(twin: Twin, stays: Stays) -> tuple[np.ndarray, np.ndarray, np.n
     found, measuring = [], np.zeros(len(scaling.measured))
     for batch, twin_state in twin.passes(stays):
         doses = scaling.scale_doses(batch.values[..., scaling.given])
-        expected, later = network.next_values(twin_state, doses), batch.values.roll(-1, 0)
+        expected, later = (
+            network.next_values(twin_state, doses, batch.hours),
+            batch.values.roll(-1, 0),
+        )
         truth = scaling.standard(later[..., scaling.measured])
         scored = (scaling.scale(later)[1] & scaling.dynamic)[:-1]
         both = torch.stack([expected.noise(truth), (truth - expected.mean) / expected.width])
@@ -92,14 +117,38 @@ def _errors(network: TwinNetwork, stays: Stays, rows: np.ndarray, steps: int) ->
     return np.concatenate([np.empty((steps, 0, len(network.correlation))), *chunks], axis=1)
 
 
-def _bounds(errors: list[np.ndarray]) -> np.ndarray:
-    """Return the lower and upper bounds (2, H) of one variable, from its errors at each step."""
-    logs, counts = np.log(np.arange(1, len(errors) + 1)), np.array([len(e) for e in errors])
-    bounds = []
+def _optimism(twin: Twin, trained: Stays, held_out: Stays) -> float:
+    """Return the factor by which errors on held-out visits exceed those in training."""
+    if not len(sampled_origins(held_out, 1, 1)):
+        return USUAL_OPTIMISM
+    inside, outside = (np.abs(_first_steps(twin, own)[0]) for own in (trained, held_out))
+    if np.isnan(inside).all() or np.isnan(outside).all():
+        return USUAL_OPTIMISM
+    weight = len(outside) / (len(outside) + OPTIMISM_VISITS)
+    ratio = float(np.nanmean(outside) / np.nanmean(inside))
+    return max(1.0, weight * ratio + (1 - weight) * USUAL_OPTIMISM)
+
+
+def _errors_by_gap(network: TwinNetwork, stays: Stays, widening: np.ndarray) -> list[np.ndarray]:
+    """Return the errors (N, M) of forecasts of later visits, in each band of the time ahead.
+
+    Those of each stay are multiplied by its `widening`.
+    """
+    rows, targets = visit_pairs(stays, MOST_PAIRS)
+    found = forecast_pairs(network, stays, rows, targets, "Calibrating forecasts")
+    band = gap_band(torch.from_numpy(found.hours / network.settings.usual_gap)).numpy()
+    errors = found.error * widening[stays.stay_of_row[rows], None]
+    return [errors[band == at] for at in range(MAX_HORIZON)]
+
+
+def _bounds(errors: list[np.ndarray], logs: np.ndarray, enough: int) -> np.ndarray:
+    """Return the lower and upper bounds (2, H) of one variable, from its errors at each of H
+    horizons, whose logarithms are `logs`."""
+    bounds, counts = [], np.array([len(e) for e in errors])
     for distance in np.abs(logs - logs[:, None]):
         order = np.argsort(distance, kind="stable")
-        enough = np.searchsorted(counts[order].cumsum(), ENOUGH_ERRORS) + 1
-        shared = order[: max(enough, (distance <= np.log(NEIGHBOUR_FACTOR)).sum())]
+        nearest = np.searchsorted(counts[order].cumsum(), enough) + 1
+        shared = order[: max(nearest, (distance <= np.log(NEIGHBOUR_FACTOR)).sum())]
         pooled = np.concatenate([errors[step] for step in shared])
         bounds.append(np.quantile(pooled, [TAIL, 1 - TAIL], method="weibull"))
     return np.array(bounds).T

@@ -26,8 +26,10 @@ class LiveStep(nn.Module):
         """Return `carried` for patients who have no rows yet. It is all zeros."""
         return self.network.bounds.new_zeros(patients, sum(self.sizes))
 
-    def take(self, values: Tensor, carried: Tensor) -> tuple[TwinState, Tensor, Tensor]:
-        """Read one row of raw values (N, V) for each patient.
+    def take(
+        self, values: Tensor, carried: Tensor, hours: Tensor | None = None
+    ) -> tuple[TwinState, Tensor, Tensor]:
+        """Read one row of raw values (N, V) for each patient, `hours` (N,) after any last visit.
 
         Return the twin's state at this row, the row's scaled doses, and the next `carried`.
         """
@@ -38,20 +40,25 @@ class LiveStep(nn.Module):
         past = TwinState(
             Inputs(last, recency, recency, change, sums, counts, before), memory, memory
         )
-        twin_state = self.network.advance(past, before, *scaling.scale(values))
+        twin_state = self.network.advance(past, before, *scaling.scale(values), hours)
         now, doses = twin_state.inputs, scaling.scale_doses(values[:, scaling.given])
         kept = now.last, now.recency, now.change, now.sums, now.counts, twin_state.memory, doses
         return twin_state, doses, torch.cat([tensor.flatten(1) for tensor in kept], dim=1)
 
-    def forward(self, values: Tensor, carried: Tensor) -> tuple[Tensor, ...]:
+    def forward(
+        self, values: Tensor, carried: Tensor, days: Tensor | None = None
+    ) -> tuple[Tensor, ...]:
         """Return the risk (N, 1), the next `carried`, and the next step's forecast.
 
         The forecast is three tensors of shape (N, M): the mean, the lower and the upper bound.
+        For a twin of visits, `days` (N, 2) has the time since the last visit and until the next.
         """
-        twin_state, doses, carried = self.take(values, carried)
+        since, until = (None, None) if days is None else (24 * days).unbind(1)
+        twin_state, doses, carried = self.take(values, carried, since)
         risk = self.calibrated(self.network.logit(twin_state)).sigmoid()
-        expected = self.network.next_values(twin_state, doses)
+        expected = self.network.next_values(twin_state, doses, until)
+        last, ahead = twin_state.inputs.last, None if until is None else until[None]
         bounds = interval(
-            self.network, expected.mean[None], expected.width[None], twin_state.inputs.last
+            self.network, expected.mean[None], expected.width[None], last, ahead=ahead
         )
         return risk[:, None], carried, *bounds[:, 0].unbind(0)

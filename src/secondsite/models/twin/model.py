@@ -16,7 +16,9 @@ from torch import Tensor
 
 from secondsite.data.site import Site, SiteFragment
 from secondsite.data.stays.reader import StayReader
-from secondsite.data.stays.stays import Stays
+from secondsite.data.stays.stays import VISIT, Stays, step_setting
+from secondsite.data.stays.visits import Visits
+from secondsite.data.tables.times import duration_words
 from secondsite.errors import InputError
 from secondsite.models.abilities import (
     Averageable,
@@ -25,18 +27,35 @@ from secondsite.models.abilities import (
     Exportable,
     Forecaster,
     OnnxFile,
+    PhotoEncoder,
     Prunable,
 )
 from secondsite.models.base import PlannedVisit, Supplement
 from secondsite.models.calibration import TuneRows
-from secondsite.models.card import Card, StoredCard
+from secondsite.models.card import Card, SeenSite, StoredCard
 from secondsite.models.options import Penalties, TrainOptions
-from secondsite.models.registry import load_as
+from secondsite.models.registry import load_as, photo_encoder_class
 from secondsite.models.site_checks import check_stays, require_shared, shares_enough
 from secondsite.models.torch_io import load_into, merged_visits, stored_tensors, training_settings
 from secondsite.models.twin.batches import Batch, fitting, load_batch, pack
+from secondsite.models.twin.gaps import GAP_FEATURES
 from secondsite.models.twin.network import TwinNetwork, TwinState
-from secondsite.models.twin.settings import COHORT_SETTINGS, PRESETS, TwinSettings, preset_for
+from secondsite.models.twin.photographs import (
+    FEWEST_PHOTOGRAPHS,
+    PHOTOGRAPH,
+    from_table,
+    is_image_state,
+    photograph_count,
+    table_of,
+    with_image_state,
+)
+from secondsite.models.twin.settings import (
+    COHORT_SETTINGS,
+    PRESETS,
+    TwinSettings,
+    preset_for,
+    preset_for_visits,
+)
 from secondsite.models.variables import Variable, by_variable, updated_variables
 from secondsite.notices import notice
 from secondsite.progress import hide_progress, progress
@@ -48,9 +67,10 @@ from secondsite.training.devices import device_of, one_thread
 
 if TYPE_CHECKING:
     from secondsite.evidence.bootstrap import Draws
-    from secondsite.models.twin.report import ForecastErrors
+    from secondsite.models.twin.report import Evidence
 
 PREDICTION_STEPS = 8192  # in one batch
+FEWEST_GAPS, MOST_GAP_FACTOR = 10, 20  # to tell that a site's times are in another unit
 
 
 @dataclass
@@ -69,6 +89,7 @@ class Twin(Averageable, Prunable, Forecaster, Explainable, Exportable):
     journey: Journey = field(default_factory=Journey)
     knows_outcome: bool = False  # whether it has trained on stays with and without the event
     panel_visits: tuple[Visit, ...] = ()  # the static ensemble's visits, under their stored name
+    images: PhotoEncoder | None = None  # what reads the photographs of visits
 
     @property
     def timed(self) -> bool:
@@ -79,6 +100,14 @@ class Twin(Averageable, Prunable, Forecaster, Explainable, Exportable):
     def variables_in_use(self) -> list[str]:
         """The names of the variables that training has seen measured."""
         return [variable.name for variable in self.network.variables if variable.stays]
+
+    @property
+    def table_variables(self) -> list[Variable]:
+        return from_table(self.network.variables)
+
+    def readable(self, stays: Stays) -> Stays:
+        """Return the stays with the variables that the network reads, and any image state."""
+        return with_image_state(stays, self.images)
 
     @property
     def treatments(self) -> dict[str, float]:
@@ -99,7 +128,7 @@ class Twin(Averageable, Prunable, Forecaster, Explainable, Exportable):
 
     def batches(self, stays: Stays, steps: int = PREDICTION_STEPS) -> Iterator[Batch]:
         """Yield the stays in batches of similar lengths, with about `steps` steps in each."""
-        network, lengths = self.network, stays.lengths
+        network, stays, lengths = self.network, self.readable(stays), stays.lengths
         names = [variable.name for variable in network.variables]
         for indices in pack(np.argsort(lengths, kind="stable"), lengths, steps):
             yield load_batch(stays, indices, names, device_of(network))
@@ -110,7 +139,7 @@ class Twin(Averageable, Prunable, Forecaster, Explainable, Exportable):
         network = self.network.eval()
         with one_thread(), progress("Predicting", len(stays.time)) as advance:
             for batch in self.batches(stays, fitting(PREDICTION_STEPS, network)):
-                yield batch, network.read(batch.values)
+                yield batch, network.read(batch.values, batch.hours)
                 advance(len(batch.rows))
 
     @property
@@ -138,7 +167,32 @@ class Twin(Averageable, Prunable, Forecaster, Explainable, Exportable):
         return replace(self.new_reader(self.card, by), known=self.variables_in_use)
 
     def check_site(self, site: Site[Stays]) -> None:
-        check_stays(self.network.variables, self.card, site)
+        check_stays(self.table_variables, self.card, replace(site, data=table_of(site.data)))
+        self._check_gaps(site.data, site.name)
+        reads, has = bool(self.images and self.images.names), photograph_count(site.data) > 0
+        if reads and not has:
+            notice(
+                f"The twin learned from photographs, but {site.name} has none, so its risks may be "
+                "off. Name their folder as images in site.toml.",
+                site.name,
+            )
+        elif has and not reads:
+            notice(
+                f"The twin learned from no photographs, and ignores those of {site.name}.",
+                site.name,
+            )
+
+    def _check_gaps(self, stays: Stays, site: str) -> None:
+        """Refuse visits whose gaps are so unlike the usual one that their unit must be wrong."""
+        if not isinstance(stays, Visits) or np.count_nonzero(~np.isnan(stays.gaps)) < FEWEST_GAPS:
+            return
+        own, usual = float(np.nanmedian(stays.gaps)), self.network.settings.usual_gap
+        if not 1 / MOST_GAP_FACTOR < own / usual < MOST_GAP_FACTOR:
+            raise InputError(
+                f"The visits of {site} are usually {duration_words(own, rough=True)} apart, but "
+                f"the twin learned from gaps of {duration_words(usual, rough=True)}. Check "
+                "time_unit in site.toml."
+            )
 
     def features(self, data: Stays) -> np.ndarray:
         return self._by_row(data, self.network.features, len(self.mask))
@@ -158,8 +212,9 @@ class Twin(Averageable, Prunable, Forecaster, Explainable, Exportable):
 
     def contributions(self, data: Stays, chosen: np.ndarray) -> Contributions:
         """A twin is no sum of terms, so each variable is hidden in turn."""
-        used = self.variables_in_use
-        (names, owner), logits = by_variable(used), self.logits(data)[chosen, 0]
+        used, data = self.variables_in_use, self.readable(data)
+        names, owner = by_variable([PHOTOGRAPH if is_image_state(name) else name for name in used])
+        logits = self.logits(data)[chosen, 0]
         values, each = data.aligned(used, np.arange(len(data.time))), []
         with progress("Hiding each variable", len(names)) as advance, hide_progress():
             for at in range(len(names)):
@@ -186,13 +241,17 @@ class Twin(Averageable, Prunable, Forecaster, Explainable, Exportable):
 
     def settings(self) -> dict[str, object]:
         settings = asdict(self.network.settings)
-        del settings["recipe"]
+        del settings["recipe"], settings["time_unit"], settings["longest_record"]
+        if gap := settings.pop("usual_gap"):
+            settings["usual_gap"] = duration_words(gap, rough=True)
+        if self.images:
+            settings["photographs"] = self.images.words()
         if not self.timed:
             settings = {name: settings[name] for name in COHORT_SETTINGS}
         return {
             "model": "CalTwin",
             "inputs": ", ".join(self.variables_in_use),
-            **({"step_hours": self.card.step} if self.timed else {}),
+            **step_setting(self.card.step),
             **settings,
             **training_settings(self.network.settings.recipe, self.journey),
         }
@@ -212,7 +271,12 @@ class Twin(Averageable, Prunable, Forecaster, Explainable, Exportable):
             self.knows_outcome,
             self.card,
         )
-        return ModelFile(self.kind, stored_tensors(network, self.journey), asdict(details))
+        tensors, stored = stored_tensors(network, self.journey), asdict(details)
+        if self.images:
+            inner = self.images.to_file()
+            tensors |= {f"images.{name}": tensor for name, tensor in inner.tensors.items()}
+            stored["images"] = inner.details
+        return ModelFile(self.kind, tensors, stored)
 
     @classmethod
     def from_file(cls, file: ModelFile, device: str) -> Self:
@@ -221,7 +285,11 @@ class Twin(Averageable, Prunable, Forecaster, Explainable, Exportable):
         with torch.random.fork_rng([]):
             network = TwinNetwork(details.variables, details.settings).to(device)
         journey = load_into(network, file, details.visits)
-        return cls(network, details.card, journey, details.knows_outcome, details.panel_visits)
+        twin = cls(network, details.card, journey, details.knows_outcome, details.panel_visits)
+        if "images" in file.details:
+            inner = ModelFile("images", file.group("images"), file.details["images"])
+            twin.images = photo_encoder_class().from_file(inner, device)
+        return twin
 
     @classmethod
     def preset_penalties(cls, options: TrainOptions) -> Penalties:
@@ -231,16 +299,28 @@ class Twin(Averageable, Prunable, Forecaster, Explainable, Exportable):
     @classmethod
     def new_settings(cls, first: SiteFragment[Stays], options: TrainOptions) -> TwinSettings:
         """Return the preset's settings for this kind of outcome, with the options applied."""
-        settings = preset_for(options.preset or "default", first.train.target)
+        name, train = options.preset or "default", first.train
+        if isinstance(train, Visits):
+            settings = preset_for_visits(name, train, first.name)
+        else:
+            settings = preset_for(name, train.target)
         return replace(settings, recipe=options.applied_to(settings.recipe))
 
     @classmethod
     def create(
         cls, first: SiteFragment[Stays], card: Card, options: TrainOptions, device: str
     ) -> Self:
-        from secondsite.models.twin.fit import new_network
+        from secondsite.models.twin.fit import new_network, photo_encoder
 
-        return cls(new_network(first, cls.new_settings(first, options)).to(device), card)
+        settings, images = cls.new_settings(first, options), _given_encoder(options, card, device)
+        images = photo_encoder(images, first, device)
+        first = replace(first, train=with_image_state(first.train, images))
+        return cls(new_network(first, settings).to(device), card, images=images)
+
+    @classmethod
+    def check_options(cls, options: TrainOptions) -> None:
+        """Open any image model on trial, which is quicker than reading every photograph."""
+        _given_encoder(options, Card(0), "cpu")
 
     @property
     def recipe(self) -> Recipe:
@@ -250,21 +330,38 @@ class Twin(Averageable, Prunable, Forecaster, Explainable, Exportable):
         settings = self.network.settings
         options.require_preset(settings.preset)
         self.network.settings = replace(settings, recipe=options.applied_to(settings.recipe))
+        if options.image_model and self.images:
+            raise InputError("The --from model reads photographs already. Leave --image-model out.")
+        self.images = self.images or _given_encoder(
+            options, self.card, str(device_of(self.network))
+        )
+
+    def check_enough(self, training: Sequence[SiteFragment]) -> None:
+        most = max((photograph_count(fragment.train) for fragment in training), default=0)
+        if self.images and not self.images.names and most < FEWEST_PHOTOGRAPHS:
+            raise InputError(
+                f"--image-model needs a site with {FEWEST_PHOTOGRAPHS} photographs to train on. "
+                "Give its visits a column image, and name the folder as images in site.toml."
+            )
 
     def check_sites(self, training: Sequence[SiteFragment], external: Sequence[Site]) -> None:
         """An external site must measure enough of the variables that the twin will have learned."""
+        for fragment in training:
+            self._check_gaps(fragment.train, fragment.name)
+        for site in external:
+            self._check_gaps(site.data, site.name)
         if not external:
             return
-        variables = self.network.variables
+        variables = tuple(self.table_variables)
         for fragment in training:
-            variables = updated_variables(variables, fragment.train, fragment.name)
+            variables = updated_variables(variables, table_of(fragment.train), fragment.name)
         for site in external:
             require_shared(variables, site.data, site.name)
 
     def adopt_inputs(self, fragment: SiteFragment[Stays]) -> None:
-        from secondsite.models.twin.fit import adopt_variables
+        from secondsite.models.twin.fit import adopt_variables, readable
 
-        adopt_variables(self, fragment)
+        adopt_variables(self, readable(self, fragment))
 
     def fit_site(self, visit: PlannedVisit, checkpoint: EpochFile | None) -> None:
         from secondsite.models.twin.fit import fit_twin
@@ -275,9 +372,9 @@ class Twin(Averageable, Prunable, Forecaster, Explainable, Exportable):
     def fits_calibration(self) -> bool:
         return self.network.settings.recalibrate
 
-    def tune_rows(self, tune: Stays) -> TuneRows | None:
-        usable = not len(tune) or shares_enough(self.network.variables, tune)
-        return super().tune_rows(tune) if usable else None
+    def tune_rows(self, site: SiteFragment[Stays]) -> TuneRows | None:
+        usable = not len(site.tune) or shares_enough(self.table_variables, site.tune)
+        return super().tune_rows(site) if usable else None
 
     @one_thread()
     def finish_averaging(self, tune: Stays) -> None:
@@ -287,11 +384,11 @@ class Twin(Averageable, Prunable, Forecaster, Explainable, Exportable):
         self.calibrate_intervals(tune)
 
     @one_thread()
-    def calibrate_intervals(self, data: Stays) -> None:
+    def calibrate_intervals(self, data: Stays, trained: Stays | None = None) -> None:
         from secondsite.models.twin.intervals import calibrate_intervals
 
         if data.target.timed:
-            calibrate_intervals(self, data)
+            calibrate_intervals(self, self.readable(data), trained)
 
     def add_visits(self, copies: Sequence[Self]) -> None:
         visits = merged_visits(self.journey.visits, (twin.journey.visits for twin in copies))
@@ -301,16 +398,17 @@ class Twin(Averageable, Prunable, Forecaster, Explainable, Exportable):
     @classmethod
     def evidence_type(cls) -> Any:
         from secondsite.models.twin.report import ForecastErrors
+        from secondsite.models.twin.visit_errors import VisitErrors
 
-        return ForecastErrors | None
+        return ForecastErrors | VisitErrors | None
 
-    def evaluate(self, data: Stays, resamples: int) -> "ForecastErrors | None":
+    def evaluate(self, data: Stays, resamples: int) -> "Evidence | None":
         from secondsite.models.twin.report import forecast_errors
 
         return forecast_errors(self, data, resamples) if self.timed else None
 
     def supplement(
-        self, evidence: Mapping[str, "ForecastErrors"], headings: Mapping[str, str]
+        self, evidence: Mapping[str, "Evidence"], headings: Mapping[str, str]
     ) -> Supplement:
         from secondsite.models.twin.report import forecast_supplement
 
@@ -332,6 +430,15 @@ class Twin(Averageable, Prunable, Forecaster, Explainable, Exportable):
         from secondsite.models.twin.export import twin_as_onnx
 
         return twin_as_onnx(self)
+
+
+def _given_encoder(options: TrainOptions, card: Card, device: str) -> PhotoEncoder | None:
+    """Open any image model that the options name, and add the sites that it has seen to `card`."""
+    if options.image_model is None:
+        return None
+    images = photo_encoder_class().create(options.image_model, device)
+    card.sites += tuple(SeenSite(own.name, own.digest, own.simulated, 0) for own in images.sites)
+    return images
 
 
 def load_forecaster(path: Path, device: str) -> Twin:
@@ -359,10 +466,13 @@ class _TwinDetails:
 def _require_shapes(details: _TwinDetails, file: ModelFile) -> None:
     """Check the sizes first, so that building the network takes no more memory than its file."""
     own, given = details.settings, sum(variable.treatment for variable in details.variables)
+    if (own.usual_gap > 0) != (details.card.step == VISIT) or own.time_unit <= 0:
+        raise ValueError("its settings do not fit its step")
+    between = given + (GAP_FEATURES if own.usual_gap else 0)
     shapes = {
         "encoder.2.weight": (own.state, own.width),
         "gru.weight_hh_l0": (3 * own.memory, own.memory),
-        "decoder.0.weight": (own.decoding, own.state + own.memory + given),
+        "decoder.0.weight": (own.decoding, own.state + own.memory + between),
         "correlation": (len(details.variables) - given,) * 2,
         **({"panel.bias": (own.panel,)} if own.panel else {}),
     }

@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from secondsite.models.twin.blocks import Blocks
 from secondsite.models.twin.distributions import Care, Gaussian, Values, bounded_log_sd
 from secondsite.models.twin.encoding import CHANNELS, DECAYS, Inputs, Scaling, expand, stretch
+from secondsite.models.twin.gaps import GAP_FEATURES, gap_features, gap_ratio
 from secondsite.models.twin.gru_kernel import run_gru
 from secondsite.models.twin.settings import MAX_HORIZON, TwinSettings
 from secondsite.models.twin.static_ensemble import (
@@ -23,6 +24,7 @@ from secondsite.training.fisher import grown
 # The decoder gives each variable a shift, a standard deviation, and a pull towards its centre and
 # towards each of its running means.
 DECODED = 3 + len(DECAYS)
+WIDENING = 0.2  # at first, a forecast's width grows with the fourth root of the gap
 
 
 @dataclass(frozen=True)
@@ -44,6 +46,9 @@ class TwinNetwork(nn.Module):
     The encoder turns a step's inputs x_t into a state, s_t = E(x_t). The GRU adds that state and
     the doses a to its memory, h_t = GRU([s_t, a_{t−1}], h_{t−1}). The other layers give the risk,
     the usual care, and p(s_{t+1}, x_{t+1} | s_t, h_t, a_t).
+
+    In a twin of visits, the `hours` from one visit to the next go wherever the doses between them
+    do. They are NaN or None where they are unknown, and then count as the usual gap.
     """
 
     # Model files store the names of these buffers, and those of the layers in `_build`.
@@ -51,12 +56,25 @@ class TwinNetwork(nn.Module):
     say: Tensor  # (2,) the blend weights of the head's logit and the static ensemble's in the risk
     correlation: Tensor  # (M, M) the correlation of the variables' noise; 0 until calibrated
     bounds: Tensor  # (2, MAX_HORIZON, M) the intervals, in widths from the mean; 0 at first
+    regression: Tensor  # (DECODED, M) what the decoder of a twin of visits adds its outputs to
 
     def __init__(self, variables: Sequence[Variable], settings: TwinSettings) -> None:
         super().__init__()
         self.settings = settings
         self._build(variables)
         self._zero_unused_weights()
+
+    @property
+    def by_visit(self) -> bool:
+        """Whether its steps are visits, and not those of a regular grid."""
+        return self.settings.usual_gap > 0
+
+    def _between(self, doses: Tensor, hours: Tensor | None) -> Tensor:
+        """Return what lies between two steps: any gap's features, and then the doses."""
+        if not self.by_visit:
+            return doses
+        ratio = gap_ratio(hours, self.settings.usual_gap, doses)
+        return torch.cat([gap_features(ratio), doses], dim=-1)
 
     def _build(self, variables: Sequence[Variable]) -> None:
         """Create the layers for these variables, with random weights."""
@@ -67,10 +85,11 @@ class TwinNetwork(nn.Module):
         self.encoder = nn.Sequential(
             Blocks((width,), (CHANNELS, measured)), nn.ReLU(), nn.Linear(width, state), nn.Tanh()
         )
-        self.gru = nn.GRU(state + given, memory)
-        self.transition = nn.Linear(memory + given, 2 * state)
+        between = given + (GAP_FEATURES if self.by_visit else 0)
+        self.gru = nn.GRU(state + between, memory)
+        self.transition = nn.Linear(memory + between, 2 * state)
         self.decoder = nn.Sequential(
-            nn.Linear(state + memory + given, self.settings.decoding),
+            nn.Linear(state + memory + between, self.settings.decoding),
             nn.ReLU(),
             Blocks((DECODED, measured), (self.settings.decoding,), gain=0.1),
         )
@@ -78,6 +97,9 @@ class TwinNetwork(nn.Module):
         self.effects = nn.Parameter(torch.zeros(2, given, measured))
         # How much wider a variable's forecast becomes when its last value is old.
         self.staleness = nn.Parameter(torch.zeros(measured))
+        if self.by_visit:  # how much wider it becomes with the logarithm of the gap
+            self.widening = nn.Parameter(torch.zeros(measured))
+            self.register_buffer("regression", torch.zeros(DECODED, measured))
         self.treating = Blocks((3, given), (state + memory + given,), gain=0.1)
         self.measuring = Blocks((measured,), (state + memory,), gain=0.1)
         # How having been measured just now, recently or ever changes the odds of being measured.
@@ -120,27 +142,34 @@ class TwinNetwork(nn.Module):
         self.to(device)
         self.load_state_dict({k: grown(old[k], new) for k, new in self.state_dict().items()})
 
-    def forward(self, inputs: Inputs) -> TwinState:
-        """Return the twin's state at each of T steps of B stays."""
+    def forward(self, inputs: Inputs, hours: Tensor | None = None) -> TwinState:
+        """Return the twin's state at each of T steps of B stays. `hours` (T, B) follow each."""
         state = self.encoder(inputs.stacked())
-        return TwinState(inputs, state, run_gru(self.gru, torch.cat([state, inputs.doses], dim=-1)))
+        since = None if hours is None else torch.cat([hours[:1] * torch.nan, hours[:-1]])
+        driven = torch.cat([state, self._between(inputs.doses, since)], dim=-1)
+        return TwinState(inputs, state, run_gru(self.gru, driven))
 
     def inputs(self, values: Tensor) -> Inputs:
         """Return the network's inputs for raw values (T, B, V)."""
         doses = self.scaling.scale_doses(values[..., self.scaling.given])
         return self.scaling.inputs(*self.scaling.scale(values), doses)
 
-    def read(self, values: Tensor) -> TwinState:
+    def read(self, values: Tensor, hours: Tensor | None = None) -> TwinState:
         """Return the twin's state at each step of raw values (T, B, V)."""
-        return self(self.inputs(values))
+        return self(self.inputs(values), hours)
 
     def advance(
-        self, twin_state: TwinState, doses: Tensor, scaled: Tensor, seen: Tensor
+        self,
+        twin_state: TwinState,
+        doses: Tensor,
+        scaled: Tensor,
+        seen: Tensor,
+        hours: Tensor | None = None,
     ) -> TwinState:
         """Return the next step's state, once `doses` were given and the `seen` values taken."""
         inputs = self.scaling.following(twin_state.inputs, doses, scaled, seen)
         state = self.encoder(inputs.stacked())
-        driven, before = torch.cat([state, doses], dim=-1), twin_state.memory
+        driven, before = torch.cat([state, self._between(doses, hours)], dim=-1), twin_state.memory
         memory = torch.gru_cell(
             driven.flatten(0, -2), before.flatten(0, -2), *self.gru.parameters()
         )
@@ -171,20 +200,33 @@ class TwinNetwork(nn.Module):
         """Return the logit of the risk before calibration, with one value for each state."""
         return nn.functional.linear(self.features(twin_state), *self.risk_layer()).squeeze(-1)
 
-    def next_state(self, twin_state: TwinState, doses: Tensor) -> Gaussian:
+    def next_state(
+        self, twin_state: TwinState, doses: Tensor, hours: Tensor | None = None
+    ) -> Gaussian:
         """Return the distribution of the encoder's state at the next step."""
-        mean, raw = self.transition(torch.cat([twin_state.memory, doses], dim=-1)).chunk(2, dim=-1)
+        driven = torch.cat([twin_state.memory, self._between(doses, hours)], dim=-1)
+        mean, raw = self.transition(driven).chunk(2, dim=-1)
         return Gaussian(mean, bounded_log_sd(raw))
 
-    def next_values(self, twin_state: TwinState, doses: Tensor) -> Values:
+    def next_values(
+        self, twin_state: TwinState, doses: Tensor, hours: Tensor | None = None
+    ) -> Values:
         """Return the distribution of each variable at the next step, if it were measured."""
         scaling, inputs = self.scaling, twin_state.inputs
-        decoded = self.decoder(_state_and_memory(twin_state, doses))
+        decoded = self.decoder(_state_and_memory(twin_state, self._between(doses, hours)))
+        if self.by_visit:
+            decoded = decoded + self.regression.flatten()
         shift, raw, pull, *pulls = decoded.chunk(DECODED, dim=-1)
         last, ever = inputs.last, inputs.recency.sign()
         unit = 1 + ever * (scaling.drift - 1)  # wider if there is no earlier value to start from
         if len(scaling.given):  # on an Apple GPU, a product of empty matrices can be garbage
             shift = shift + torch.cat([doses, inputs.doses], dim=-1) @ self.effects.flatten(0, 1)
+        if self.by_visit:  # a trend and a treatment act for as long as the gap lasts
+            ratio = gap_ratio(hours, self.settings.usual_gap, doses)
+            shift, raw = (
+                shift * ratio,
+                raw + (WIDENING + self.widening) * gap_features(ratio)[..., :1],
+            )
         step = unit * (shift + pull * last)
         gaps = inputs.sums / inputs.counts.clamp(min=1) - last.unsqueeze(-2)
         for weight, gap in zip(pulls, gaps.unbind(-2), strict=True):

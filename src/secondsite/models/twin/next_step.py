@@ -10,8 +10,9 @@ from secondsite.evidence.bootstrap import Draws, Statistic, resample, weighted_s
 from secondsite.evidence.estimate import Estimate
 from secondsite.models.twin.encoding import expand
 from secondsite.models.twin.model import Twin
+from secondsite.models.twin.photographs import is_image_state
 
-NO_PAIR = "no stay has two measurements"
+NO_PAIR = "nothing is measured twice"
 
 
 @dataclass(frozen=True)
@@ -72,17 +73,18 @@ def _sums(twin: Twin, stays: Stays) -> tuple[list[str], np.ndarray]:
     """
     network, scaling = twin.network, twin.network.scaling
     measured = [variable for variable in network.variables if not variable.treatment]
-    vitals = [index for index, variable in enumerate(measured) if variable.vital]
+    vitals = [at for at, v in enumerate(measured) if v.vital and not is_image_state(v.name)]
     sums, stay = np.zeros((len(stays), 1 + len(vitals), 3)), stays.stay_of_row
     for batch, twin_state in twin.passes(stays):
         inputs, state, real = twin_state.inputs, twin_state.state, batch.real[1:]
         doses = scaling.scale_doses(batch.values[..., scaling.given])
-        predicted = torch.stack([network.next_state(twin_state, doses).mean[:-1], state[:-1]])
+        following = network.next_state(twin_state, doses, batch.hours).mean
+        predicted = torch.stack([following[:-1], state[:-1]])
         latent = torch.cat([(predicted - state[1:]).square().mean(-1), real[None]]) * real
 
         truth = batch.values[1:, :, scaling.measured[vitals]].nan_to_num()
         scored = (inputs.fresh[1:] * inputs.recency[:-1])[..., vitals] > 0
-        forecast = network.next_values(twin_state, doses).mean
+        forecast = network.next_values(twin_state, doses, batch.hours).mean
         predicted = scaling.in_units(torch.stack([forecast, expand(inputs.last)]))[
             :, :-1, :, vitals
         ]

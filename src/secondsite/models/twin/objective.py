@@ -32,7 +32,7 @@ def twin_objective(network: TwinNetwork, batch: Batch) -> Terms:
     if network.training and settings.lab_dropout:
         hidden = hidden_labs(scaling.sparse, batch.real.shape[1], settings.lab_dropout)
         seen, shown = seen & ~hidden, shown & ~hidden
-    twin_state = network(scaling.inputs(scaled, seen, doses))
+    twin_state = network(scaling.inputs(scaled, seen, doses), batch.hours)
     truth, detached = expand(scaled), twin_state.map(Tensor.detach)
 
     features = network.own_features(twin_state)
@@ -40,16 +40,21 @@ def twin_objective(network: TwinNetwork, batch: Batch) -> Terms:
         features = features * dropout(torch.ones_like(features[0]), settings.dropout)
     logits, labels = network.head(features).squeeze(-1), batch.labels
     risk = bernoulli(logits, labels.nan_to_num(0.0)) * ~labels.isnan()
+    if batch.weights is not None:
+        risk = risk * batch.weights
     if not settings.world_model:
         known, weight = ~labels.isnan(), settings.risk_weight
         return Terms(math.sqrt(weight) * risk, -weight * risk.sum(), logits[known], labels[known])
 
     def next_state(target: Tensor) -> Tensor:
-        density = network.next_state(twin_state, doses).log_density(_next(target)).sum(-1)
+        density = (
+            network.next_state(twin_state, doses, batch.hours).log_density(_next(target)).sum(-1)
+        )
         return settings.latent_weight * density * _next(batch.real)
 
     def next_row(twin_state: TwinState) -> Tensor:
-        values = network.next_values(twin_state, doses).log_density(_next(truth)) * _next(measured)
+        expected = network.next_values(twin_state, doses, batch.hours)
+        values = expected.log_density(_next(truth)) * _next(measured)
         care = network.usual_doses(twin_state).log_density(doses).sum(-1) * batch.real
         return values.sum(-1) + care
 
@@ -121,9 +126,11 @@ def _rollout(
     at, stay = real[chosen].T
     origin = twin_state.map(lambda tensor: tensor[at, stay])
     plan = as_recorded(usual_care(network, steps), doses[at, stay])
-    paths = list(roll(network, origin, plan, paired_draws(network, steps, len(at))))
+    ahead, hours = torch.arange(1, steps + 1, device=at.device)[:, None], batch.hours
+    if hours is not None:
+        hours = pad(hours, (0, 0, 0, steps), value=torch.nan)[at + ahead - 1, stay]
+    paths = list(roll(network, origin, plan, paired_draws(network, steps, len(at)), hours))
 
-    ahead = torch.arange(1, steps + 1, device=at.device)[:, None]
     truth, measured = (pad(t, (0, 0, 0, 0, 0, steps))[at + ahead, stay] for t in (truth, measured))
     labels = pad(batch.labels, (0, 0, 0, steps), value=torch.nan)[at + ahead, stay]
     start = origin.inputs

@@ -11,7 +11,7 @@ import torch
 from torch import Tensor
 
 from secondsite.data.stays.stays import Stays
-from secondsite.models.twin.batches import WIDE_VARIABLES, fitting, load_batch, pack
+from secondsite.models.twin.batches import WIDE_VARIABLES, fitting, hours_after, load_batch, pack
 from secondsite.models.twin.model import PREDICTION_STEPS
 from secondsite.models.twin.network import TwinNetwork, TwinState
 from secondsite.parallel import ahead
@@ -41,6 +41,11 @@ class ObservedFuture:
     standard: Tensor  # (H, O, M) the standard values; 0 where not measured
     measured: Tensor  # (H, O, M) true where a value was measured
     doses: Tensor  # (H, O, A) the scaled doses that were given just before each step
+    hours: Tensor | None  # (H, O) from the visit before, NaN after the last; None on a grid
+
+    def gap(self, step: int) -> Tensor | None:
+        """Return the (O,) hours before one of the steps, if they are visits."""
+        return None if self.hours is None else self.hours[step]
 
 
 def sampled_origins(stays: Stays, most: int, steps: int) -> np.ndarray:
@@ -60,11 +65,13 @@ def observed_future(
     values = stays.aligned(names, rows + later * real)
     values[~real] = np.nan
     raw = torch.from_numpy(values).to(device_of(network))
+    hours = hours_after(stays, rows + later * real, real, raw.device)
     return ObservedFuture(
         torch.from_numpy(real[1:]).to(raw.device),
         scaling.standard(raw[1:, :, scaling.measured]),
         scaling.scale(raw[1:])[1],
         scaling.scale_doses(raw[:-1, :, scaling.given]),
+        None if hours is None else hours[:-1],
     )
 
 
@@ -104,8 +111,8 @@ def _chunks(network: TwinNetwork, stays: Stays, rows: np.ndarray, size: int) -> 
     steps = max(fitting(PREDICTION_STEPS, network), 16 * size)
     for indices in pack(np.unique(stay), stays.lengths, steps):
         index = np.arange(done, done := int(np.searchsorted(stay, indices[-1], side="right")))
-        values = load_batch(stays, indices, names, device_of(network)).values
-        twin_state = network.read(values)
+        batch = load_batch(stays, indices, names, device_of(network))
+        values, twin_state = batch.values, network.read(batch.values, batch.hours)
         for part in np.array_split(index, -(-len(index) // size)):
             at = rows[part] - stays.offsets[stay[part]], np.searchsorted(indices, stay[part])
             doses = scaling.scale_doses(values[at][:, scaling.given])

@@ -8,6 +8,7 @@ from torch import Tensor
 
 from secondsite.models.twin.draws import PathNoise
 from secondsite.models.twin.encoding import expand
+from secondsite.models.twin.gaps import gap_band
 from secondsite.models.twin.network import TwinNetwork
 from secondsite.models.twin.origins import Origins
 from secondsite.models.twin.rollout import as_recorded, roll
@@ -30,10 +31,16 @@ class Paths:
     chance: Tensor  # (H, O, A) how likely usual care is to give the planned dose; 1 if none is set
 
 
-def run_paths(network: TwinNetwork, origins: Origins, plan: Tensor, draws: PathNoise) -> Paths:
+def run_paths(
+    network: TwinNetwork,
+    origins: Origins,
+    plan: Tensor,
+    draws: PathNoise,
+    hours: Tensor | None = None,
+) -> Paths:
     """Simulate the paths under a plan (H, O or 1, A) of scaled doses, with NaN for usual care."""
     steps = []
-    followed = roll(network, origins.twin_state, as_recorded(plan, origins.doses), draws)
+    followed = roll(network, origins.twin_state, as_recorded(plan, origins.doses), draws, hours)
     for at, (planned, step) in enumerate(zip(plan, followed, strict=True)):
         # This step's noise is averaged out by formula, so that fewer paths are needed.
         means, width = step.expected.mean, step.expected.width
@@ -60,15 +67,22 @@ def around_mean(triple: Tensor) -> Tensor:
 
 
 def interval(
-    network: TwinNetwork, mean: Tensor, width: Tensor, last: Tensor, calibrated: bool = True
+    network: TwinNetwork,
+    mean: Tensor,
+    width: Tensor,
+    last: Tensor,
+    calibrated: bool = True,
+    ahead: Tensor | None = None,
 ) -> Tensor:
     """Return the mean, lower and upper bound (3, H, O, M) in the variables' own units.
 
     `mean` and `width` begin at step 1, and `last` (O, M) holds the origins' scaled values. The
     bounds are those of a normal distribution wherever the twin has not been calibrated, and
-    everywhere if `calibrated` is false.
+    everywhere if `calibrated` is false. A twin of visits chooses them by the hours `ahead` (H, O).
     """
     bounds = network.bounds[:, : len(mean), None]
+    if ahead is not None:
+        bounds = network.bounds[:, gap_band(ahead.to(mean) / network.settings.usual_gap)]
     if not calibrated:
         bounds = torch.zeros_like(bounds)
     normal = bounds.new_tensor([-NORMAL_BOUND, NORMAL_BOUND]).view(2, 1, 1, 1)

@@ -18,6 +18,7 @@ def planning_page(
     settings: Mapping[str, object],
     notices: list[str],
     simulated: bool,
+    unit: str,
 ) -> Page:
     """Return the page that compares the chosen plans with no treatment and with usual care.
 
@@ -37,7 +38,7 @@ def planning_page(
         aim = f"distance of {target.name} from the range {target.low:g} to {target.high:g}"
     table = ReportTable(
         "plans",
-        "Means over the stays",
+        f"Means over the {unit}s",
         ["Plan", "Score", "Against usual care", "Cost", "Rare"],
         rows,
         "A plan is rare if patients like this one seldom received one of its choices. "
@@ -45,7 +46,7 @@ def planning_page(
     )
     chosen = kinds["The chosen plan"]
     text = [
-        f"Plans were searched for {len(chosen):,} stay(s). The score is the mean {aim} over the "
+        f"Plans were searched for {len(chosen):,} {unit}(s). The score is the mean {aim} over the "
         "steps, and lower is better. The twin expects its chosen plan to do better than usual "
         f"care in {(chosen['difference'] < 0).sum():,} of them. These are a model's estimates, not "
         "advice, and the twin knows of no harm that its variables do not show.",

@@ -26,11 +26,16 @@ class PathStep:
 
 
 def roll(
-    network: TwinNetwork, origin: TwinState, plan: Tensor, draws: PathNoise
+    network: TwinNetwork,
+    origin: TwinState,
+    plan: Tensor,
+    draws: PathNoise,
+    hours: Tensor | None = None,
 ) -> Iterator[PathStep]:
     """Yield each step of the paths that start from the states `origin` (O, ·).
 
-    `plan` (H, O, A) holds scaled doses, and NaN where usual care decides.
+    `plan` (H, O, A) holds scaled doses, and NaN where usual care decides. `hours` (H, O) are the
+    lengths of the steps of a twin of visits, which by default are its usual gap.
     """
     scaling, paths = network.scaling, draws.values.shape[2]
     low, high = scaling.standard(scaling.range)
@@ -43,12 +48,13 @@ def roll(
             usual = care.doses(draws.treating[at], draws.dosing[at])
             measured = draws.measuring[at] < network.usual_measuring(twin_state).sigmoid()
         doses = torch.where(planned.isnan(), usual, planned)
-        expected = network.next_values(twin_state, doses)
+        gap = None if hours is None else hours[at, :, None]
+        expected = network.next_values(twin_state, doses, gap)
         values = expected.value(draws.values[at])
         if draws.known is None:  # a real record may leave the range, so it is not clipped
             values = values.clamp(low, high)
         seen = (measured & scaling.dynamic) | ((twin_state.inputs.fresh > 0) & ~scaling.dynamic)
-        twin_state = network.advance(twin_state, doses, compress(values), seen)
+        twin_state = network.advance(twin_state, doses, compress(values), seen, gap)
         yield PathStep(care, doses, expected, values, twin_state)
 
 

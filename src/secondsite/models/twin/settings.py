@@ -2,7 +2,11 @@
 
 from dataclasses import dataclass, replace
 
+import numpy as np
+
 from secondsite.data.stays.stays import Target
+from secondsite.data.stays.visits import Visits
+from secondsite.errors import InputError
 from secondsite.training import Recipe
 
 MAX_HORIZON = 48  # the furthest that a forecast can look ahead
@@ -36,6 +40,9 @@ class TwinSettings:
         batch_steps: The number of time steps in a training batch, including its padding.
         ensemble_ridge: The weight, for each step, of a ridge penalty on the static ensemble.
         ensemble_dropout: The share of all changing variables that the ensemble's training hides.
+        usual_gap: The median hours between two visits at the first site, or 0 for a twin on a grid.
+        time_unit: The hours in one unit of that site's times, or in a day if they are dates.
+        longest_record: The hours that the longest training record so far spans, rounded up.
     """
 
     preset: str
@@ -58,6 +65,9 @@ class TwinSettings:
     batch_steps: int = 2048
     ensemble_ridge: float = 0.0
     ensemble_dropout: float = 0.0
+    usual_gap: float = 0.0
+    time_unit: float = 1.0
+    longest_record: float = 0.0
 
 
 PRESETS = {
@@ -107,4 +117,40 @@ def preset_for(name: str, target: Target) -> TwinSettings:
     recipe = replace(settings.recipe, epochs=30)
     return replace(
         settings, risk_weight=0.5, recipe=recipe, ensemble_ridge=0.0, ensemble_dropout=0.0
+    )
+
+
+def preset_for_visits(name: str, visits: Visits, site: str) -> TwinSettings:
+    """Return the named preset for a twin whose first site has these visits.
+
+    Such a site has a few rows for each patient where an ICU has dozens, so it gets more epochs, and
+    the default preset has a smaller network.
+    """
+    if np.isnan(gaps := visits.gaps).all():
+        raise InputError(
+            f"No training patient of {site} has two visits, so there is no change to learn from. "
+            "Begin at another site, or train a regression."
+        )
+    unit = visits.clock.duration_unit
+    settings = replace(PRESETS[name], usual_gap=float(np.nanmedian(gaps)), time_unit=unit)
+    recipe = replace(settings.recipe, fisher_passes=min(settings.recipe.fisher_passes, 100))
+    if name != "default":
+        return replace(settings, recipe=replace(recipe, epochs=40))
+    recipe = replace(
+        recipe,
+        epochs=100,
+        patience=10,
+        averaging=4.0,
+        learning_rate=4e-3,
+        weight_decay=0.3,
+    )
+    return replace(
+        settings,
+        recipe=recipe,
+        width=32,
+        state=16,
+        memory=16,
+        decoding=16,
+        risk_weight=0.5 if visits.target.kind == "stay" else 2.0,
+        rollout_steps=3,
     )

@@ -13,6 +13,7 @@ from secondsite.data.stays.stays import Stays
 from secondsite.evidence.calibration import Calibration
 from secondsite.evidence.estimate import Undefined
 from secondsite.models.calibration import MIN_TUNE_EVENTS
+from secondsite.models.censoring import rows_to_learn
 from secondsite.models.twin.distributions import bernoulli
 from secondsite.models.twin.model import Twin
 from secondsite.models.twin.network import TwinNetwork
@@ -73,6 +74,8 @@ def fit_static_ensemble(twin: Twin, stays: Stays, recipe: Recipe, name: str, key
     steps = _sampled_steps(
         twin, stays, np.random.default_rng([recipe.seed, len(twin.panel_visits), 1])
     )
+    if not all(steps.counts):
+        return
     if not network.panel.weight.any():
         network.panel.bias.fill_(math.log(steps.counts[1] / steps.counts[0]))
     enriched = np.diff(np.log(steps.drawn) - np.log(steps.counts)).item()
@@ -89,13 +92,14 @@ def fit_static_ensemble(twin: Twin, stays: Stays, recipe: Recipe, name: str, key
 
 
 def _sampled_steps(twin: Twin, stays: Stays, rng: np.random.Generator) -> _Steps:
-    kinds = [np.flatnonzero(stays.labels == label) for label in (0, 1)]
-    chosen = np.zeros(len(stays.labels), bool)
+    known = rows_to_learn(stays)
+    kinds = [known[stays.labels[known] == label] for label in (0, 1)]
+    chosen = np.zeros(len(stays.labels), np.int64)  # how often each step is drawn
     for rows, most in zip(kinds, MOST_SAMPLED, strict=True):
-        chosen[rng.choice(rows, min(most, len(rows)), replace=False)] = True
+        np.add.at(chosen, rng.choice(rows, min(most, len(rows)), replace=False), 1)
     inputs, labels = [], []
     for batch in twin.batches(stays):
-        kept = chosen[batch.rows]
+        kept = np.repeat(np.arange(len(batch.rows)), chosen[batch.rows])
         inputs.append(ensemble_inputs(twin.network.inputs(batch.values))[batch.real].cpu()[kept])
         labels.append(stays.labels[batch.rows[kept]].astype(np.int64))
     return _Steps(torch.cat(inputs), np.concatenate(labels), (len(kinds[0]), len(kinds[1])))
@@ -136,7 +140,7 @@ def choose_blend_weight(twin: Twin, tune: Stays) -> None:
     ensemble = twin.network.panel
     if ensemble is None or not ensemble.weight.any() or tune.patients_with_event < MIN_TUNE_EVENTS:
         return
-    known, losses = ~np.isnan(tune.labels), {}
+    known, losses = rows_to_learn(tune), {}
     labels, components = tune.labels[known].astype(np.float64), twin.component_logits(tune)[known]
     for weight in BLEND_WEIGHTS:
         logits = components @ [1 - weight, weight]

@@ -109,7 +109,8 @@ def _prepare(description: Description, read: ReadShard, entry: Path) -> None:
     site, stays = made.site, made.site.data
     with (entry / "values").open("wb") as out:
         out.writelines(block.tobytes() for block in made.values)
-    pl.DataFrame({"time": stays.time, "labels": stays.labels}).write_parquet(
+    steps = {"time": stays.time, "labels": stays.labels, "follow_up": stays.follow_up}
+    pl.DataFrame({k: v for k, v in steps.items() if v is not None}).write_parquet(
         entry / "steps.parquet"
     )
     own = {
@@ -137,7 +138,7 @@ def _load(entry: Path) -> UncutSite:
         notice(message)
     for exclusion in about.exclusions:
         exclude(**vars(exclusion))
-    data = stays_class(about.target)(
+    data = stays_class(about.target, about.clock.step)(
         stays["id"],
         stays["patient"],
         offsets_of(stays["length"].to_numpy()),
@@ -153,6 +154,7 @@ def _load(entry: Path) -> UncutSite:
         stays["cutoff"].to_numpy(),
         about.long,
         stays["too_short"].to_numpy(),
+        steps["follow_up"].to_numpy() if "follow_up" in steps.columns else None,
     )
     split = stays["split"].to_numpy() if "split" in stays.columns else None
     return Site("", "", data, about.simulated, split, about.layout), stays.get_column(

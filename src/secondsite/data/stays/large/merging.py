@@ -58,6 +58,7 @@ def merged(
             name: np.concatenate(each(name))[order]
             for name in ("start_hours", "cutoffs", "too_short")
         },
+        follow_up=None if first.follow_up is None else np.concatenate(each("follow_up"))[every],
         offsets=offsets,
         values=np.empty((0, len(variables)), np.float32),
         variables=variables,

@@ -7,6 +7,7 @@ import numpy as np
 import polars as pl
 
 from secondsite.data.stays.description import Description
+from secondsite.data.stays.follow_up import FOLLOW_UP
 from secondsite.data.stays.large.deferred_errors import raise_or_defer
 from secondsite.data.stays.layouts.readings import (
     OWN_UNIT,
@@ -24,7 +25,6 @@ from secondsite.data.stays.layouts.roles import (
 from secondsite.data.stays.layouts.stay_rows import StayIndex, StayRows
 from secondsite.data.stays.layouts.untimed import FEWEST_RISES, ROW_NUMBER, cohort_id
 from secondsite.data.stays.raw import RawStays, Readings
-from secondsite.data.tables.labels import binary_labels
 from secondsite.data.tables.table import Table
 from secondsite.errors import InputError, listed
 from secondsite.notices import notice
@@ -79,7 +79,17 @@ class JoinedTables(RoleColumns):
         self._read_labels(raw)
         raw.attributes |= {name: self.attribute(name) for name in wanted}
         raw.readings = self.with_age(self._readings())
-        if self.description.selects_by_date or any(own.dated for own in raw.stay_times.values()):
+        if image := self._image_column():
+            raw.images = self.main.table.categories(image)
+        elif self.timed and self.main.table.find("image") and self.description.uses("image"):
+            notice(
+                f"{raw.name} has a column image. For a twin to read those photographs, name their "
+                "folder as images in site.toml."
+            )
+        dated = any(own.dated for own in raw.stay_times.values())
+        if not self.timed and raw.stay_times.keys() >= {FOLLOW_UP, "start"}:
+            dated |= raw.stay_times["start"].on_calendar
+        if self.description.selects_by_date or dated:
             _give_dates(raw)
         return raw
 
@@ -98,6 +108,18 @@ class JoinedTables(RoleColumns):
     def _known_names(self) -> list[str]:
         return [*self.events, *super()._known_names()]
 
+    def _image_column(self) -> str | None:
+        """Return the column that names each visit's photograph, if the site has any."""
+        description, main = self.description, self.main.table
+        if not description.images:
+            return None
+        if self.variable:
+            raise InputError(
+                f"{main.source} is a long table, but photographs need a row for each visit."
+            )
+        named = description.columns.image
+        return main.require(named) if named else main.find("image")
+
     def _read_labels(self, raw: RawStays) -> None:
         """Set the labels of `raw`, by step if they are timed and otherwise by stay."""
         description = self.description
@@ -108,8 +130,9 @@ class JoinedTables(RoleColumns):
                 require_role(self.outcomes.table, description, "label")
             return
         part, column = held[:2]
-        labels = binary_labels(part.table, column, description.positive)
-        if part.times and description.at is None and "prediction_time" not in raw.stay_times:
+        labels = self.labels_in(part, column)
+        once = description.at is not None or raw.stay_times.keys() & {"prediction_time", FOLLOW_UP}
+        if part.times and not once:
             raw.step_labels = raw.timeline if part is self.main else part.timeline(), labels
         else:
             raw.stay_labels = self._by_stay(part, column, labels)
@@ -127,6 +150,13 @@ class JoinedTables(RoleColumns):
             except InputError as error:
                 raise_or_defer(name, error)
         labels = (*USUAL_NAMES["label"], description.columns.label or "")
+        if held := self.follow_up_column():
+            labels += (held[1],)
+        elif self._find(FOLLOW_UP) and description.uses(FOLLOW_UP):
+            notice(
+                f"{main.name}: {FOLLOW_UP} is used as a predictor. If it says how long each "
+                "patient was followed, name it as follow_up under [columns], and give a horizon."
+            )
         of_age = filter(None, (description.columns.birth, description.columns.age_year))
         skipped = {name.casefold() for name in (*description.ignore, *labels, *of_age)}
 
@@ -135,7 +165,7 @@ class JoinedTables(RoleColumns):
 
         def variables(table: Table) -> list[str]:
             taken = {self.variable, self.value, *(find_role(table, description, r) for r in _ROLES)}
-            taken.add(ROW_NUMBER)
+            taken |= {ROW_NUMBER, self._image_column()}
             if not self.timed and not description.columns.id and not cohort_id(table, description):
                 taken.discard(find_role(table, description, "id"))
             others = [c for c in table.cells.columns if c not in taken or c.casefold() == "iculos"]

@@ -10,6 +10,7 @@ from typing import Any
 from secondsite.data.files import Member, members, require_exists
 from secondsite.data.stays.description import Description
 from secondsite.data.stays.layouts import meds, physionet2012
+from secondsite.data.stays.layouts.eyes import by_eye
 from secondsite.data.stays.layouts.joined import JoinedTables
 from secondsite.data.stays.layouts.physionet2019 import read_physionet2019
 from secondsite.data.stays.layouts.roles import UnknownLayout
@@ -69,12 +70,8 @@ def joined(
     """Read a site from its tables `data`, `static` and `outcomes`. Those in `own` replace them."""
     given = vars(description) | {role: table for role, table in own.items() if table is not None}
     static, outcomes = (_table(given[role], role, description) for role in ("static", "outcomes"))
-    raw = JoinedTables(
-        table_of(given["data"], "the data", lenient=True, encoding=description.encoding),
-        static,
-        outcomes,
-        description,
-    ).read(wanted)
+    main = table_of(given["data"], "the data", lenient=True, encoding=description.encoding)
+    raw = JoinedTables(*by_eye(main, static, outcomes, description)).read(wanted)
     raw.layout = layout or raw.layout
     return raw, description
 
@@ -166,8 +163,9 @@ def _named_tables(path: Path, files: list[str]) -> dict[str, Path]:
             )
         if names:
             found[role] = path / names[0]
-    if "data" not in found and len(tables) == 1:
-        found["data"] = path / tables[0]
+    visits = [name for name in tables if name.lower().partition(".")[0] == "visits"]
+    if "data" not in found and len(only := visits or tables) == 1:
+        found["data"] = path / only[0]
     if "data" not in found or not path.is_dir():
         lines = [f'# {role} = ""' for role in _STEMS]
         raise UnknownLayout(

@@ -6,10 +6,13 @@ import numpy as np
 import polars as pl
 
 from secondsite.data.stays.description import Description
+from secondsite.data.stays.follow_up import FOLLOW_UP
 from secondsite.data.stays.layouts.roles import STAY_TIME_ROLES, find_role
 from secondsite.data.stays.layouts.stay_rows import StayRows
 from secondsite.data.stays.raw import RawStays, Readings
-from secondsite.data.tables.labels import binary_labels
+from secondsite.data.stays.stays import VISIT
+from secondsite.data.tables.endings import codes_of_follow_up, endings
+from secondsite.data.tables.labels import binary_labels, canonical, labels_found, without_codes
 from secondsite.data.tables.times import UNITS, TimeReader, Times, not_a_time, timestamps
 from secondsite.errors import InputError, suggestion
 from secondsite.notices import notice
@@ -34,17 +37,45 @@ class RoleColumns:
         if held := self._role_column("site"):
             raw.attributes["site"] = held[0].first(held[0].table.categories(held[1]), len(self.ids))
         dated = self.description.selects_by_date
+        if held := self.follow_up_column():
+            (part, column), codes = held, codes_of_follow_up(self.description.missing)
+            part = replace(part, table=without_codes(part.table, [column], codes))
+            times = raw.stay_times[FOLLOW_UP] = self._stay_time(part, column, whole_days=True)
+            dated |= times.dated or times.on_calendar
         for role in STAY_TIME_ROLES if raw.timed else ["start"] if dated else []:
             if held := self._role_column(role):
-                raw.stay_times[role] = self._stay_time(*held)
+                raw.stay_times[role] = self._stay_time(*held, whole_days=not raw.timed)
+
+    def follow_up_column(self) -> tuple[StayRows, str] | None:
+        """Find the follow-up. A column that only has its usual name needs a horizon to count."""
+        description = self.description
+        wanted = (description.horizon or description.followed) and not self._role_column(
+            "event_time"
+        )
+        return self._role_column(FOLLOW_UP) if wanted or description.columns.follow_up else None
+
+    def labels_in(self, part: StayRows, column: str) -> np.ndarray:
+        """Read a column of labels, which with follow-up say how that ended."""
+        description = self.description
+        positive, competing, known = (
+            description.positive,
+            description.competing,
+            description.followed,
+        )
+        if not self.follow_up_column():
+            return binary_labels(part.table, column, positive)
+        if known and not competing and positive in (None, known.positive):
+            # Two labels could be coded in any way, so only three are read as the model's were.
+            found = labels_found(part.table, column)
+            if len(found) > 2 and found & set(map(canonical, known.competing)):
+                positive, competing = known.positive, known.competing
+        return endings(part.table, column, positive, competing)
 
     def stay_labels(self) -> np.ndarray | None:
         """Return the (S,) outcome of each stay, or None if no column has it."""
         if not (held := self._role_column("label")):
             return None
-        return self._by_stay(
-            *held, binary_labels(held[0].table, held[1], self.description.positive)
-        )
+        return self._by_stay(*held, self.labels_in(*held))
 
     def attribute(self, name: str) -> pl.Series:
         """Return each stay's first value of a column or variable, by its old or its new name."""
@@ -141,6 +172,7 @@ class RoleColumns:
 
     def _stay_time(self, part: StayRows, column: str, *, whole_days: bool = False) -> Times:
         """Read a column that gives one time for each stay, such as its start."""
+        whole_days |= self.description.step == VISIT
         times, wrong = self.clock.read(part.table, column, whole_days=whole_days)
         if len(wrong):
             raise not_a_time(part.table, column, wrong[0])

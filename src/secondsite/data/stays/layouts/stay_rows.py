@@ -16,6 +16,7 @@ from secondsite.data.stays.layouts.untimed import (
     with_id,
 )
 from secondsite.data.stays.raw import Timeline, first_values
+from secondsite.data.stays.stays import VISIT
 from secondsite.data.tables.codes import places_in
 from secondsite.data.tables.table import Table
 from secondsite.data.tables.times import (
@@ -118,7 +119,7 @@ class StayIndex:
         table, times = _with_filled(table, table.ids(column)), None
         time = find_role(table, self.description, "time") if may_be_timed and self.timed else None
         if time and time not in (
-            find_role(table, self.description, role) for role in STAY_TIME_ROLES
+            find_role(table, self.description, role) for role in (*STAY_TIME_ROLES, "follow_up")
         ):
             if self._row_keys(table, column).is_unique().all() and len(self.main.stay) > len(
                 self.ids
@@ -184,7 +185,7 @@ class StayIndex:
 
     def _timed(self, table: Table, column: str) -> tuple[Table, Times]:
         """Return the rows whose time can be read, and those times."""
-        times, _ = self.clock.read(table, column)
+        times, _ = self.clock.read(table, column, whole_days=self.description.step == VISIT)
         if not times.dated:
             times = self._with_dates(table, column, times)
         unread = np.isnan(times.hours)

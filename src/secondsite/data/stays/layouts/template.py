@@ -20,6 +20,7 @@ _NAMES = {
     "label": r"\b(label|outcome|sepsis|death|died|mortal|event|target)",
     "time": r"\b(time|hour|date|offset|when)",
 }
+_FOLLOW_UP = r"follow ?up( time| days| months| years)?|futime"
 MOST_LISTED = 100  # variables
 
 
@@ -33,12 +34,21 @@ def template(table: Table, usual: Mapping[str, Sequence[str]]) -> str:
         f"{role} = {_quoted(roles[role])}" if role in roles else f'# {role} = ""'
         for role in ("id", "time", "label", "patient")
     ]
+    horizon = []
+    if "follow_up" in roles:
+        columns.append(f"follow_up = {_quoted(roles['follow_up'])}")
+        horizon = [
+            '# time_unit = "days"   # of the follow-up',
+            '# horizon = "1y"   # the time by which the risk is wanted',
+            "# competing = []   # the labels of a competing event",
+        ]
     left = [name for name in table.cells.columns if name not in roles.values()]
     return "\n".join(
         [
             "# A starting site.toml: save it beside the data, as any .toml, and check each guess.",
             f"data = {_quoted(Path(table.source).name)}",
             _positive(table, roles.get("label")),
+            *horizon,
             '# step = "1h"',
             "# predictors = []   # the variables to keep; by default, all",
             "# treatments = []   # variables that are given, not measured",
@@ -69,11 +79,13 @@ def _guesses(table: Table, usual: Mapping[str, Sequence[str]]) -> dict[str, str]
             found[role] = column
 
     named = partial(named_like, table)
+    guess("follow_up", (c for c in names if re.fullmatch(_FOLLOW_UP, _words(c))))
     guess("patient", named("patient"))
     guess("id", named("id"))
     if "id" not in found and "patient" in found:
         found["id"] = found.pop("patient")
-    guess("id", (c for c in names[:1] if not (cells[c].has_nulls() or _dated(cells[c]))))
+    first = (c for c in names[:1] if c != table.find("site"))
+    guess("id", (c for c in first if not (cells[c].has_nulls() or _dated(cells[c]))))
     guess("label", (c for c in named("label") if cells[c].drop_nulls().n_unique() <= 2))
     times = [*named("time"), *(name for name in names if _dated(cells[name]))]
     if (stay := found.get("id")) and (stays := cells[stay].n_unique()) < len(cells):

@@ -17,7 +17,7 @@ from secondsite.notices import notice
 
 ROW_NUMBER = "\0row"  # the column that stands in for the id of a cohort table that has none
 FEWEST_RISES = 20  # fewer could be chance
-_TIME_SETTINGS = ("at", "horizon", "step", "length")
+_TIME_SETTINGS = ("at", "step", "length", "images")
 _TIME_ROLES = ("date", "end", "event_time", "prediction_time", "variable", "value")
 
 
@@ -66,7 +66,9 @@ def check_cohort_table(
             f"{table.source} has no column 'time', so it has no use for {listed(timing)}. Name its "
             "time under [columns] in site.toml, or remove that setting if each row is a patient."
         )
-    roles = (find_role(table, description, role) for role in ("label", "site", "split"))
+    roles = (
+        find_role(table, description, role) for role in ("label", "site", "split", "follow_up")
+    )
     ignored = {name.casefold() for name in (*description.ignore, *filter(None, roles))}
     _require_one_row_each(table, description, id_column, site, ignored)
     if not description.columns.patient and (found := _key_and_clock(table, {*ignored, ROW_NUMBER})):

@@ -10,6 +10,7 @@ import polars as pl
 from secondsite.data.stays.description import Description
 from secondsite.data.stays.grid import MAX_STEPS, MAX_VARIABLES, SLACK
 from secondsite.data.stays.raw import Readings
+from secondsite.data.stays.stays import VISIT, Step
 from secondsite.data.stays.variables import is_dose, usable_values
 from secondsite.errors import InputError, listed
 from secondsite.notices import notice
@@ -26,7 +27,7 @@ class Collector:
     """
 
     description: Description
-    step: float
+    step: Step
     names: list[str] = field(default_factory=list)
     _numbers: dict[str, int] = field(default_factory=dict)
     _waiting: list[pl.DataFrame] = field(default_factory=list)
@@ -79,8 +80,8 @@ class Collector:
             values = own["text"] if as_text else own["value"].to_numpy()
             found = Readings(name, values, slice(0), units=None if as_text else _units(own))
             # Earlier hours keep their order, within what the grid allows for rounding errors.
-            hours = own["hours"].to_numpy()
-            early = SLACK * self.step / 2 * hours / (1 + np.abs(hours))
+            hours, step = own["hours"].to_numpy(), 1.0 if self.step == VISIT else self.step
+            early = SLACK * step / 2 * hours / (1 + np.abs(hours))
             yield found, own["stay"].to_numpy(), np.where(hours < 0, early, hours)
         if wrong:
             counts = listed((f"{count:,} of {name}" for name, count in wrong.items()), 20)
@@ -104,7 +105,7 @@ class Collector:
 
         A value that will count as missing replaces none, and stays to be counted in a notice.
         """
-        if is_dose(name, self.description):
+        if self.step == VISIT or is_dose(name, self.description):
             return own
         usable, hours = np.ones(len(own), bool), own["hours"].to_numpy()
         if not as_text:

@@ -15,6 +15,7 @@ from secondsite.data.stays.linked.settings import StayTable
 from secondsite.data.stays.linked.stay_tables import StayTables
 from secondsite.data.stays.linked.tables import Folder
 from secondsite.data.stays.raw import RawStays, Timeline, refuse_any
+from secondsite.data.stays.stays import Step
 from secondsite.data.stays.units import declared_conversion
 from secondsite.data.tables.times import Times
 from secondsite.errors import InputError, listed
@@ -22,7 +23,7 @@ from secondsite.notices import notice
 
 
 def read_linked(
-    table: StayTable, description: Description, wanted: Sequence[str], name: str, step: float
+    table: StayTable, description: Description, wanted: Sequence[str], name: str, step: Step
 ) -> tuple[RawStays, Description]:
     """Return the stays, and the description with each variable's unit added.
 

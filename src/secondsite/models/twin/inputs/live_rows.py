@@ -1,25 +1,32 @@
 """Read one patient's rows one at a time, each as a mapping from names to values."""
 
 import math
+import re
 from collections import Counter
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from numbers import Real
+from pathlib import Path
 from typing import Any
 
 import numpy as np
 import polars as pl
 
 from secondsite.data.stays.layouts.roles import USUAL_NAMES
-from secondsite.data.stays.stays import LEVEL_MARK
+from secondsite.data.stays.stays import LEVEL_MARK, VISIT, Step
+from secondsite.data.stays.visit_photos import NO_PHOTOGRAPH
 from secondsite.data.tables.names import normalised
 from secondsite.data.tables.numbers import MISSING, NO_NUMBER, parse_numbers
 from secondsite.data.tables.reading import frame_table
 from secondsite.data.tables.times import TimeReader
 from secondsite.errors import InputError, listed, suggestion
+from secondsite.models.abilities import PhotoEncoder
+from secondsite.models.twin.photographs import state_names
 from secondsite.notices import notice
+from secondsite.progress import hide_progress
 
+IMAGE = "image"
 MAX_GAP = 10_000  # the most steps that may lie between two rows
 # Names such as id and time, which a row may hold although they are not variables.
 _ROLE_NAMES = {name for role, names in USUAL_NAMES.items() if role != "unit" for name in names}
@@ -30,9 +37,12 @@ class RowReader:
     """Turns the successive rows of one stay into arrays, in the order of `variables`."""
 
     variables: Sequence[str]
-    step: float  # the length of a step, in hours
+    step: Step
+    time_unit: float = 1.0  # the hours in a time that is a plain number
+    images: PhotoEncoder | None = None
     id: Any = None  # the stay's id, once a row has given it
     hours: float | None = None  # the time of the last row, if it had one
+    _dated: bool | None = None  # whether the times of visits are dates, once a row has shown it
     _ignored: set[str] = field(default_factory=set)
 
     def __post_init__(self) -> None:
@@ -42,8 +52,9 @@ class RowReader:
             if LEVEL_MARK in name:
                 self._levels.setdefault(name.partition(LEVEL_MARK)[0], []).append(at)
 
-    def __call__(self, row: Mapping[str, Any]) -> np.ndarray:
-        """Return this row as the last of (T, V), after an empty row for each step that it skips.
+    def __call__(self, row: Mapping[str, Any]) -> tuple[np.ndarray, float]:
+        """Return this row as the last of (T, V), after an empty row for each step that it skips,
+        and the hours since the row before, which are NaN if they are not known.
 
         A row that is refused leaves the reader as it was.
         """
@@ -58,7 +69,9 @@ class RowReader:
                 f"This row belongs to {stay}, but the earlier ones belong to {self.id}. "
                 "Call follow() once for each stay."
             )
-        hours = None if time is None else _hours(time)
+        hours, dated = (None, None) if time is None else _hours(time, self.time_unit)
+        if self.step == VISIT and self._dated not in (None, dated) and time is not None:
+            raise InputError("The visits' times mix dates and numbers. Give all in one form.")
         values = np.full((self._steps(hours, time), len(self.variables)), np.nan, np.float32)
         for name, value in cells.items():
             if _is_missing(value, word=name in self._levels):
@@ -70,12 +83,38 @@ class RowReader:
                 values[-1, self._levels[name]] = np.equal(
                     self._levels[name], self._level(name, value)
                 )
+        self._add_photograph(values[-1], cells.get(IMAGE))
         self._note_unknown_names(row)
-        self.id, self.hours = self.id if stay is None else stay, hours
-        return values
+        gap = math.nan if hours is None or self.hours is None else hours - self.hours
+        self.id, self.hours, self._dated = self.id if stay is None else stay, hours, dated
+        return values, gap
+
+    def _add_photograph(self, values: np.ndarray, path: Any) -> None:
+        """Write the image state of any photograph into a row's (V,) values."""
+        if not (self.images and self.images.names) or _is_missing(path, word=False):
+            return
+        if re.match(NO_PHOTOGRAPH, str(path)):
+            return
+        # These load Pillow and SciPy, which a twin without photographs should not wait for.
+        from secondsite.data.photos.photos import Photos
+        from secondsite.data.photos.scanning import scan_images
+
+        with hide_progress():
+            contents, _, faults = scan_images([str(path) if Path(path).is_file() else None])
+            if faults:
+                raise InputError(f"The photograph {path} is {faults[0]}. Give its path, or None.")
+            paths = pl.Series([str(path)])
+            (state,) = self.images.encode(Photos.of_files(paths, contents, paths, np.zeros((1, 1))))
+        values[[self._positions[name] for name in state_names(self.images)]] = state
 
     def _steps(self, hours: float | None, time: Any) -> int:
         """Return the steps since the previous row, or 1 if either row has no time."""
+        if self.step == VISIT:
+            if hours is None or (self.hours is not None and hours <= self.hours):
+                raise InputError(
+                    "A visit needs a time, which is later than that of the one before."
+                )
+            return 1
         if hours is None or self.hours is None:
             return 1
         steps = (hours - self.hours) / self.step
@@ -98,6 +137,7 @@ class RowReader:
     def _note_unknown_names(self, row: Mapping[str, Any]) -> None:
         """Give notice, once for each, of the names that the model does not use."""
         known = {*self._positions, *self._levels, *_ROLE_NAMES, *self._ignored}
+        known |= {IMAGE} if self.images else set()
         if new := [
             str(n) for n, _ in row.items() if normalised(str(n)).strip().casefold() not in known
         ]:
@@ -117,17 +157,18 @@ def _role(cells: Mapping[str, Any], role: str) -> Any:
     return None if _is_missing(value, word=True) else value
 
 
-def _hours(time: Any) -> float:
-    """Convert a number, a datetime or a text to hours."""
+def _hours(time: Any, unit: float) -> tuple[float, bool]:
+    """Convert a number of this `unit`, a date or a text to hours, and tell whether it is a date."""
     if isinstance(time, Real):
-        return float(time)
+        return float(time) * unit, False
     if isinstance(time, datetime):
-        return (time if time.tzinfo else time.replace(tzinfo=UTC)).timestamp() / 3600
+        return (time if time.tzinfo else time.replace(tzinfo=UTC)).timestamp() / 3600, True
     table = frame_table(pl.DataFrame({"time": [str(time)]}), "The row")
-    hours = TimeReader(fix="Give it as year-month-day.").read(table, "time")[0].hours[0]
-    if math.isnan(hours):
+    reader = TimeReader(unit, fix="Give it as year-month-day.")
+    read, _ = reader.read(table, "time", whole_days=unit >= 24)
+    if not math.isfinite(read.hours[0]):
         raise InputError(f"The time {time!r} is not a time. Give hours or a datetime.")
-    return float(hours)
+    return float(read.hours[0]), read.dated
 
 
 def _number(name: str, value: Any) -> float:

@@ -1,20 +1,23 @@
 """Find the rows of stays from which forecasts start."""
 
+import contextlib
+import re
 from collections.abc import Sequence
 from datetime import date
 
 import numpy as np
 import polars as pl
 
-from secondsite.data.stays.stays import Stays
+from secondsite.data.stays.stays import VISIT, Stays
 from secondsite.data.tables.reading import frame_table
-from secondsite.data.tables.times import TimeReader
+from secondsite.data.tables.times import TimeReader, duration_words, hours_of
 from secondsite.errors import InputError
 from secondsite.notices import notice
 
 Time = float | str | date
 EVERY = "all"
 STEP_TOLERANCE = 1e-6  # a time this share of a step before a row counts as that row's
+VISIT_TOLERANCE = 1 / 3600  # and so does one this many hours before a visit
 
 
 def origin_rows(stays: Stays, at: Time | Sequence[Time] | None, site: str) -> np.ndarray:
@@ -30,24 +33,45 @@ def origin_rows(stays: Stays, at: Time | Sequence[Time] | None, site: str) -> np
         return np.arange(len(stays.time))
     first, found = stays.offsets[:-1], []
     for time in times:
-        steps = (_hours(stays, time) - stays.time[first]) / stays.clock.step
+        if stays.clock.step == VISIT:  # a record's last visit holds however late the time is
+            steps = _last_visits(stays, time, site)
+        else:
+            steps = (_hours(stays, time) - stays.time[first]) / stays.clock.step
         inside = (steps >= -STEP_TOLERANCE) & (steps <= stays.lengths - 1 + STEP_TOLERANCE)
         found.append(first[inside] + np.floor(steps[inside] + STEP_TOLERANCE).astype(np.int64))
         if not inside.all():
             notice(
-                f"{site}: {(~inside).sum():,} stay(s) do not reach over {time}, and are skipped."
+                f"{site}: {(~inside).sum():,} {stays.unit}(s) do not reach over {time}, and are "
+                "skipped."
             )
     if not len(rows := np.unique(np.concatenate(found))):
         clock = stays.keys()["time"]
         raise InputError(
-            f"--at {times[0]} lies outside every stay of {site}, whose times run from "
+            f"--at {times[0]} lies outside every {stays.unit} of {site}, whose times run from "
             f"{clock.min()!s} to {clock.max()!s}. Choose a time between them."
         )
     return rows
 
 
+def _last_visits(stays: Stays, time: Time, site: str) -> np.ndarray:
+    """Return the place of each record's last visit by this time, or −1 if it has none."""
+    hours, first = _hours(stays, time), stays.offsets[:-1]
+    by_then = stays.time <= hours[stays.stay_of_row] + VISIT_TOLERANCE
+    steps = np.add.reduceat(by_then.astype(np.int64), first) - 1
+    earlier = (hours - stays.time[first + steps])[steps >= 0]
+    if len(earlier) and earlier.max() > 24:
+        notice(
+            f"{site}: the forecasts count from each record's last visit by {time}, which is up to "
+            f"{duration_words(earlier.max(), rough=True)} earlier. The column time has that visit."
+        )
+    return steps
+
+
 def _hours(stays: Stays, time: Time) -> np.ndarray:
     """Convert a time to hours on each stay's own clock, with one value for each stay."""
+    if stays.clock.step == VISIT and re.fullmatch(r"[\d.]+ *(h|d|w|mo|y)[a-z]*", str(time).lower()):
+        with contextlib.suppress(ValueError):
+            return np.full(len(stays), hours_of(str(time)))
     clock, table = stays.clock, frame_table(pl.DataFrame({"at": [str(time)]}), "--at")
     read = TimeReader(clock.unit, fix="Give it as year-month-day.").read(table, "at")[0]
     if np.isnan(read.hours[0]):
@@ -55,6 +79,10 @@ def _hours(stays: Stays, time: Time) -> np.ndarray:
             f"--at {time} is not a time. Give a number, a date like '2024-01-31 14:00', or {EVERY}."
         )
     if clock.dated and not read.dated:
+        if clock.step == VISIT:
+            raise InputError(
+                f"--at {time} is a number, but the visits have dates. Give a date, or 2y."
+            )
         notice("The data's times are dates, so --at is taken as hours into each stay.")
         return np.full(len(stays), read.hours[0] / read.unit)
     if read.dated and not clock.dated:

@@ -1,0 +1,135 @@
+"""The section on follow-up: how complete it was, and the observed risk over time by risk group."""
+
+from functools import partial
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import PercentFormatter
+
+from secondsite.evidence.censored_curves import COUNTED_TIMES, DRAWN_TIMES, RiskGroup
+from secondsite.evidence.subgroups import shown
+from secondsite.evidence.validation import EvaluatedSite, Validation
+from secondsite.report.canvas import draw, line_style
+from secondsite.report.figures import MOST_FIGURES, single_curves
+from secondsite.report.page import MOST_SITE_ROWS, ReportTable, Row, Section
+from secondsite.report.tables import listed_sites
+from secondsite.report.words import cell, count_text, percent
+
+METHODS = (
+    "Some follow-up may end before the horizon, so the measures have their forms for censored data "
+    "(McLernon et al., Ann Intern Med 2023;176:105; van Geloven et al., BMJ 2022;377:e069249). The "
+    "observed risk is the Kaplan–Meier estimate or, with a competing event, the Aalen–Johansen "
+    "estimate. Net benefit and the deciles of the calibration plot use it within their own rows. "
+    "The AUROC, the AUPRC, the Brier score, the log loss, the ECE, the measures at the threshold "
+    "and the smooth calibration curve weigh each row with a known outcome by the inverse of its "
+    "probability of being followed for so long, which is estimated again in each resample. A "
+    "competing event counts as no event. The slope is that of a Cox model on the complementary "
+    "log-log of the risk, with follow-up cut at the horizon. The intercept, and with a competing "
+    "event the slope too, come from a regression on pseudo-observations with that link. In a "
+    "resample, these two and Harrell's and Uno's C are approximated by their influence functions. "
+    "All this assumes that those who were lost would have fared like those who remained."
+)
+
+
+def follow_up_sentence(validation: Validation) -> list[str]:
+    """Say at which horizon the risks were judged, and how much follow-up was lost before it."""
+    if validation.horizon is None:
+        return []
+    each = [site.evidence.counts for site in validation.assessed]
+    rows = sum(counts.rows for counts in each)
+    lost = shown(sum(counts.censored or 0 for counts in each), rows)
+    share = f"{lost / max(rows, 1):.0%}" if isinstance(lost, int) else "some"
+    return [
+        f"The risks are judged at a horizon of {_horizon(validation)}. Follow-up was lost before "
+        f"that in {share} of the rows, which the measures allow for."
+    ]
+
+
+def _horizon(validation: Validation) -> str:
+    return f"{validation.horizon:g} {validation.time_unit}".strip()
+
+
+def follow_up_section(validation: Validation) -> Section | None:
+    """Return the section, if the predictions have follow-up."""
+    if validation.horizon is None:
+        return None
+    text = (
+        "Each figure divides the rows into groups of equal size by their predictions, and shows "
+        "each group's observed risk up to the horizon. Under it are the numbers still at risk."
+    )
+    if not validation.is_score:
+        text += " A marker at the horizon shows the group's mean predicted risk."
+    figures = [
+        draw(
+            f"risk_over_time_{n}",
+            f"Observed risk over time, by risk group: {title}.",
+            partial(_plot, validation, curves.risk_groups),
+            4.4,
+            (3, 1),
+        )
+        for n, (title, curves) in enumerate(single_curves(validation)[:MOST_FIGURES], 1)
+    ]
+    return Section("Follow-up", [text], tables=[_completeness(validation)], figures=figures)
+
+
+def _completeness(validation: Validation) -> ReportTable:
+    def row(site: EvaluatedSite) -> Row:
+        counts = site.evidence.counts
+        ended = [counts.rows_with_event[0], counts.competing or 0, counts.censored or 0]
+        ended.append(counts.rows - sum(ended))
+        each = [shown(count) for count in ended]
+        if sum(isinstance(own, str) for own in each) == 1:  # or the total would give it away
+            larger = [at for at, own in enumerate(each) if isinstance(own, int) and own]
+            for at in sorted(larger, key=ended.__getitem__)[:1]:
+                each[at] = "withheld"
+        complete = (counts.time_followed or 0) / (counts.time_possible or 1)
+        risk = site.evidence.measures["observed_risk"]
+        shows_risk = isinstance(each[0], int)
+        return [
+            site.heading,
+            *map(count_text, each),
+            percent(complete),
+            cell(risk, "observed_risk") if shows_risk else "–",
+        ]
+
+    header = [
+        "Site",
+        "Event",
+        "Competing event",
+        "Lost before the horizon",
+        "Followed to the horizon",
+    ]
+    header += ["Time observed", "Observed risk"]
+    note = (
+        "The counts are of rows. The time observed is the completeness of follow-up: a share of "
+        "the time up to the horizon or to an event (Clark et al., Lancet 2002;359:1309). Elsewhere "
+        "in this report, counts of those without the event include those who were lost."
+    )
+    caption = f"How follow-up stood at the horizon of {_horizon(validation)}"
+    rows = list(map(row, listed_sites(validation)))
+    return ReportTable("follow_up", caption, header, rows, note, most_rows=MOST_SITE_ROWS)
+
+
+def _plot(validation: Validation, groups: list[RiskGroup], axes: Axes, below: Axes) -> None:
+    horizon = validation.horizon or 0
+    drawn, counted = (np.linspace(0, horizon, n) for n in (DRAWN_TIMES, COUNTED_TIMES))
+    for at, group in enumerate(groups):
+        style = line_style(at)
+        mean = f"{group.mean_risk:.3g}" if validation.is_score else percent(group.mean_risk)
+        axes.plot(drawn, group.observed, label=f"Group {at + 1}, mean {mean}", **style)
+        if not validation.is_score:
+            axes.plot(horizon, group.mean_risk, "<", color=style["color"])
+        for time, count in zip(counted, group.at_risk, strict=True):
+            below.text(time, at, count_text(count), ha="center", va="center", fontsize=8)
+    axes.set(ylabel="Observed risk", ylim=(0, None), xlim=(-0.1 * horizon, 1.1 * horizon))
+    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    below.set_yticks(
+        range(len(groups)), [f"Group {at + 1}" for at in range(len(groups))], fontsize=8
+    )
+    unit = f", in {validation.time_unit}" if validation.time_unit else ""
+    below.set(xlabel=f"Time since the prediction{unit}", ylim=(-0.6, len(groups) - 0.4))
+    below.set_xticks(
+        counted, [f"{time:.0f}" if horizon >= 100 else f"{time:.3g}" for time in counted]
+    )
+    below.tick_params(left=False)
+    below.spines["left"].set_visible(False)
