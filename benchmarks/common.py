@@ -33,11 +33,12 @@ def read_site(path):
 
 def no_figures():
     """Keep runs quiet, and skip their figures, for a script that reads only their metrics."""
-    from secondsite.report import figures, forests, pruning
+    from secondsite.models.regression import report
+    from secondsite.report import figures, follow_up, forests, pruning
     from secondsite.report.page import Figure
 
     logging.disable()
-    for module in (figures, forests, pruning):
+    for module in (figures, follow_up, forests, pruning, report):
         module.draw = lambda name, caption, *_, **__: Figure(name, caption, b"")
 
 

@@ -161,8 +161,9 @@ def update_losses(sample, patients, spread, rng):
     return [np.logaddexp(0, (1 - 2 * y[rest]) * calibrated(z[rest], own)).mean() for own in fits]
 
 
-logging.getLogger("secondsite").setLevel(logging.ERROR)
-with hide_progress():
-    parts = {part.__name__: part for part in (relay, countries, crossvalidate, recalibrate)}
-    for name in sys.argv[1:] or parts:
-        parts[name]()
+if __name__ == "__main__":
+    logging.getLogger("secondsite").setLevel(logging.ERROR)
+    with hide_progress():
+        parts = {part.__name__: part for part in (relay, countries, crossvalidate, recalibrate)}
+        for name in sys.argv[1:] or parts:
+            parts[name]()

@@ -1,0 +1,167 @@
+"""Risks by a horizon, where some patients are lost to follow-up.
+
+follow_up.py [truth] [stroke] [pbcseq] [speed]
+
+`truth` gives each learner's observed/expected on simulated patients, with and without follow-up.
+`stroke` runs `crossvalidate regression` over the International Stroke Trial's countries.
+`pbcseq` compares the learners with a landmark Cox model, for death within two years of each visit.
+`speed` times `validate` on a million patients, beside a loop over scikit-survival.
+"""
+
+import sys
+import tempfile
+from itertools import product
+from pathlib import Path
+
+import numpy as np
+import pandas as pd
+import polars as pl
+from common import command, no_figures, real_data, seconds
+from equation import columns_by_hand
+from lifelines import CoxPHFitter
+from lost import HORIZON, patients
+from lost import site as simulated_site
+from sksurv import metrics
+from sksurv.util import Surv
+from stroke import BASELINE
+from visit_sites import folds
+
+import secondsite
+from secondsite.data.stays.reader import StayReader
+from secondsite.progress import hide_progress
+
+LEARNERS = ("regression", "trees", "twin")
+SEEDS, RESAMPLES, TWO_YEARS = 5, 1000, 730.5
+
+
+def trained(learner, site, **options):
+    train = getattr(secondsite, f"train_{learner}")
+    return train(site, FOLDER / "run", resamples=0, force=True, **options)
+
+
+def shown(estimate, digits=3):
+    value, lower, upper = (f"{estimate[key]:.{digits}f}" for key in ("value", "lower", "upper"))
+    return f"{value} ({lower} to {upper})"
+
+
+def truth():
+    cases = {"at random": {}, "sicker leave, competing": {"competing": True, "sicker_leave": True}}
+    for (name, case), learner in product(cases.items(), (*LEARNERS, "plain labels")):
+        ratios = []
+        for seed in range(SEEDS):
+            rows, risk = patients(6000, seed, **case)
+            if learner in LEARNERS:
+                run = trained(learner, simulated_site(rows), seed=seed)
+            else:
+                seen = (pl.col("label") == 1) & (pl.col("follow_up") <= HORIZON)
+                run = trained("regression", rows.with_columns(label=seen).drop("follow_up"))
+            found = secondsite.predict(run.model, rows.select("age", "smoker")).predictions
+            ratios.append(risk().mean() / found["risk"].mean())
+        print(f"{name}, {learner}: {np.mean(ratios):.2f}, {min(ratios):.2f} to {max(ratios):.2f}")
+
+
+def stroke():
+    path = real_data("cohorts") / "ist.csv.gz"
+    rows = pl.read_csv(path, encoding="utf8-lossy", infer_schema_length=None)
+    rows = rows.select(*BASELINE, site="COUNTRY", follow_up="TD", label="DIED")
+    site = secondsite.describe_site(rows, time_unit="days", horizon=180)
+    run = secondsite.crossvalidate("regression", site, FOLDER / "countries")
+    counts = run.metrics["counts"]
+    print({key: sum(own[key] for own in counts.values()) for key in ("rows", "censored")})
+    keys = ("observed_risk", "auroc", "uno_c", "observed_expected", "slope")
+    for name in sorted(counts, key=lambda name: -counts[name]["rows"])[:10]:
+        own = run.metrics["sites"][name]
+        print(name, counts[name]["rows"], counts[name]["censored"], *(shown(own[k]) for k in keys))
+    for key in keys[1:]:
+        print(key, run.metrics["across_sites"][key])
+    against_cox(rows, site)
+
+
+def against_cox(rows, site):
+    """Fit a Cox model to the regression's own columns, and compare their coefficients."""
+    run = trained("regression", site)
+    ids = pl.concat(own.parts(0)[0].ids for own in StayReader()(site))
+    rows = rows[np.sort(ids.cast(int).to_numpy() - 1)].drop_nulls(["follow_up", "label"])
+    x, beta = columns_by_hand(run.folder, rows)
+    ends = {"t": rows["follow_up"].to_numpy(), "e": rows["label"].to_numpy()}
+    cox = CoxPHFitter(penalizer=1e-5).fit(pd.DataFrame(x[:, 1:]).assign(**ends), "t", "e")
+    gaps = np.abs(beta[1:] - cox.params_) / cox.standard_errors_
+    print(f"{len(gaps)} gaps in Cox's errors: {gaps.median():.2f}, at most {gaps.max():.2f}")
+    print(f"the scores' correlation: {np.corrcoef(x @ beta, x[:, 1:] @ cox.params_)[0, 1]:.5f}")
+
+
+def landmark_cox(table):
+    """Fit each cause to the stacked visits, cut at the horizon, and give the test visits' risks."""
+    left = pl.col("futime") - pl.col("time")
+    rows = table.select(
+        "age", "time", "albumin", "edema",
+        pl.col("ascites").forward_fill().over("id").fill_null(0),
+        pl.col("bili", "protime").log(),
+    )  # fmt: skip
+    rows = pd.DataFrame(rows.to_dict(as_series=False))
+    time = table.select(left.clip(upper_bound=TWO_YEARS)).to_numpy()[:, 0]
+    ended = table.select(pl.when(left <= TWO_YEARS).then("status").otherwise(0)).to_numpy()[:, 0]
+    test, days, hazards = (table["split"] == "test").to_numpy(), np.arange(TWO_YEARS), []
+    for cause in (2, 1):
+        known = rows.assign(t=time, e=ended == cause)[~test & (time > 0)]
+        cox = CoxPHFitter(penalizer=0.001).fit(known, "t", "e")
+        hazards.append(cox.predict_cumulative_hazard(rows[test], days).to_numpy())
+    risk = (np.exp(-sum(hazards))[:-1] * np.diff(hazards[0], axis=0)).sum(0)
+    return table.filter(test).select("id", "time", cox=pl.Series(risk.clip(0, 0.999)))
+
+
+def pbcseq():
+    table = pl.read_csv(real_data("visits") / "pbcseq.csv").rename({"day": "time"})
+    settings = {"step": "visit", "time_unit": "days", "horizon": "2y", "positive": 2}
+    settings |= {"competing": 1, "columns": {"follow_up": "futime", "label": "status"}}
+    for learner in LEARNERS:
+        parts = []
+        for seed in range(3):
+            for fold in folds(table.with_columns(patient="id"), seed):
+                run = trained(learner, secondsite.describe_site(fold, **settings), seed=seed)
+                cox = landmark_cox(fold).sort("id", "time")["cox"]
+                own = run.predictions.sort(pl.col("id").cast(int), "time")
+                own = own.select("patient", "label", "risk", "follow_up", "horizon")
+                parts.append(own.with_columns(cox))
+        # A patient's risks from all the seeds are resampled together.
+        found = secondsite.validate(pl.concat(parts), against_risk="cox").metrics
+        (both,) = found["comparisons"].values()
+        for key in ("auroc", "brier", "observed_expected", "slope"):
+            own, cox, gap = (shown(both[part][key]) for part in ("first", "second", "difference"))
+            print(f"{learner}, {key}: {own}; Cox {cox}; difference {gap}")
+
+
+def speed():
+    for count, competing in ((2000, True), (100_000, False), (10**6, False), (10**6, True)):
+        rows, risk = patients(count, competing=competing)
+        rows = rows.select("label", "follow_up", risk=risk() * noise(count))
+        rows.write_csv(path := FOLDER / "risks.csv")
+        options = ("--follow-up", "follow_up", "--horizon", HORIZON, "--competing", 2)
+        time, memory = command(
+            "validate", path, *options, "--threshold", 0.2, "--out", FOLDER / "report", "--force"
+        )
+        print(f"{count:,} patients, competing {competing}: {time:.0f} s, {memory:.2f} GB")
+        if not competing:
+            peer = RESAMPLES * seconds(lambda rows=rows: scikit_survival(rows), 3)
+            print(f"  scikit-survival: {peer:.0f} s, {peer / time:.0f}×")
+
+
+def noise(count):
+    """It makes all the risks distinct, as a real model's are."""
+    return np.random.default_rng(0).uniform(0.99, 1, count)
+
+
+def scikit_survival(rows):
+    """One resample's AUROC and Brier score. Its C takes a time that grows with the rows squared."""
+    label, time, risk = rows.sample(fraction=1, with_replacement=True).to_numpy().T
+    y = Surv.from_arrays(label == 1, time)
+    metrics.cumulative_dynamic_auc(y, y, risk, HORIZON)
+    metrics.brier_score(y, y, 1 - risk, HORIZON)
+
+
+if __name__ == "__main__":
+    no_figures()
+    with tempfile.TemporaryDirectory() as folder, hide_progress():
+        FOLDER = Path(folder)
+        for part in sys.argv[1:] or ("truth", "stroke", "pbcseq", "speed"):
+            globals()[part]()
