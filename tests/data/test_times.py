@@ -45,6 +45,24 @@ def test_each_way_of_writing_a_timestamp(form, stamps):
     assert not wrong
 
 
+@pytest.mark.parametrize("kind", [int, float, str])
+@pytest.mark.parametrize("unit", [1, 24])
+@pytest.mark.parametrize("form", ["%Y%m%d", "%Y%m%d%H%M", "%Y%m%d%H%M%S"])
+def test_a_timestamp_may_be_run_together(form, unit, kind):
+    texts = [
+        (datetime(1999, 12, 20) + timedelta(hours=97.31 * n)).strftime(form) for n in range(20)
+    ]
+    found, wrong = hours([*map(kind, texts), kind(texts[0][:4] + "13" + texts[0][6:])], unit=unit)
+    expected = since_1970(*(datetime.strptime(text, form) for text in texts))
+    np.testing.assert_allclose(found[:-1], expected, rtol=0, atol=1e-9)
+    assert wrong == [20]
+
+
+def test_other_numbers_of_that_size_stay_numbers():
+    np.testing.assert_array_equal(hours(own := np.arange(20_150_101, 20_150_201))[0], own)
+    assert hours([20_150_101], unit=1 / 3600)[0] == pytest.approx(20_150_101 / 3600)
+
+
 def test_the_order_of_day_and_month_is_never_guessed():
     cells = ["01/02/2024 08:00", "02/02/2024 08:00"]
     with pytest.raises(

@@ -15,7 +15,7 @@ import secondsite
 from secondsite import InputError, describe_site, inspect
 from secondsite.data.stays.reader import StayReader
 from secondsite.data.stays.visits import GAP_VARIABLE, Visits
-from secondsite.data.tables.times import duration_words, hours_of
+from secondsite.data.tables.durations import duration_words, hours_of
 
 YEAR = 8766
 
@@ -57,8 +57,13 @@ def test_sparse_rows_are_visits_with_a_notice(unit, hours):
 
 def test_dates_months_apart_are_visits_and_a_step_still_gives_a_grid():
     days = [date(2010, 1, 1) + timedelta(days=round(365 * t)) for t in clinic()["time"]]
-    visits, _ = read(table := clinic(time=pl.Series(days)))
+    visits, notices = read(table := clinic(time=pl.Series(days)))
     assert visits.keys()["time"].dt.date().to_list() == days
+    assert "midnight" not in notices
+    assert "midnight" in read(table, step="365d")[1]
+    assert read(table, length="2y")[0].lengths.tolist() == [2, 2, 1]
+    run_together = table.with_columns(pl.col("time").dt.strftime("%Y%m%d").cast(int))
+    assert read(run_together, time_unit="days")[0].digest() == visits.digest()
     assert read(table, step="365d")[0].lengths.tolist() == [4, 3, 1]
 
 

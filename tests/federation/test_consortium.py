@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 
+import lost
 import numpy as np
 import polars as pl
 import pytest
@@ -98,6 +99,24 @@ def test_a_consortium_gets_the_meta_analysis_of_a_local_run(tmp_path):
             local.metrics["overall"][key]["value"]
         )
     assert report.metrics["overall"]["auroc"]["value"] is None
+
+
+@pytest.mark.parametrize("kind", ["regression", "trees"])
+def test_so_it_does_with_follow_up(kind, tmp_path):
+    sites = []
+    for seed, name in enumerate(("north", "south", "east")):
+        write(
+            tmp_path / "data" / name / "rows.csv", lost.patients(500, seed, 1, True)[0].drop("site")
+        )
+        settings = 'data = "rows.csv"\ntime_unit = "days"\nhorizon = 365\ncompeting = 2'
+        sites.append(write(tmp_path / "data" / name / "site.toml", settings).parent)
+    report = Network(sites, tmp_path).run(tmp_path / "relay", TrainOptions(), kind=kind)
+    train = getattr(secondsite, f"train_{kind}")
+    local = train(sites[:2], tmp_path / "local", external=sites[2], resamples=40)
+    for key in ("auroc", "uno_c", "observed_expected", "slope"):
+        found = report.metrics["sites"]["east"][key]
+        assert found == pytest.approx(local.metrics["sites"]["east"][key], abs=1e-6)
+        assert found["lower"] < found["upper"]
 
 
 @pytest.mark.parametrize(

@@ -62,9 +62,9 @@ def chosen_stays(
         exclude(raw.name, reason, (kept & usable & ~passing).sum(), raw.unit)
         kept &= passing
     if not kept.any():
-        raise NothingLeft(f"{raw.name}: the filters leave no stay. Widen them in site.toml.")
+        raise NothingLeft(f"{raw.name}: the filters leave no {raw.unit}. Widen them in site.toml.")
     if not kept.all():
-        notice(f"{raw.name}: the filters leave out {(~kept).sum():,} stay(s).")
+        notice(f"{raw.name}: the filters leave out {(~kept).sum():,} {raw.unit}(s).")
     return kept
 
 

@@ -123,6 +123,10 @@ class Data(ABC):
     def unit_labels(self) -> np.ndarray:
         """Return (units, K) labels: 1 if any row of the unit has the outcome, or NaN if unknown."""
 
+    def lost_units(self) -> np.ndarray:
+        """Return the mask of the units that were lost to follow-up before any outcome was known."""
+        return np.zeros(len(self), bool)
+
     @classmethod
     @abstractmethod
     def characteristics(cls, parts: Sequence[Self]) -> pl.DataFrame:

@@ -147,6 +147,13 @@ def labels_by(pairs: np.ndarray, horizon: float) -> np.ndarray:
     return np.where(np.isnan(pairs).any(1), np.nan, seen)
 
 
+def known_by(pairs: np.ndarray, horizon: float) -> np.ndarray:
+    """Return 1 where (N, 2) follow-up shows the outcome at the horizon, 0 where it was lost before
+    then, and NaN where there is none."""
+    lost = (pairs[:, 0] < horizon) & (pairs[:, 1] == CENSORED)
+    return np.where(np.isnan(pairs).any(1), np.nan, ~lost)
+
+
 def repeated_rows(labels: np.ndarray, weights: np.ndarray) -> np.ndarray:
     """Return ascending row numbers, in which each labelled row occurs about as often as it weighs.
 

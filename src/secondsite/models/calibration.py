@@ -26,10 +26,17 @@ from secondsite.evidence.utility import best_threshold, youden_gains
 from secondsite.models.card import Card
 from secondsite.models.censoring import rows_to_learn
 from secondsite.notices import notice
+from secondsite.pruning.heads import LinearHead
 
 MIN_TUNE_EVENTS = 20  # patients with the event, to replace a calibration or a threshold
 MIN_TUNE_PATIENTS = 20  # patients in a tune part, for early stopping to be trusted
 LEAST_SLOPE = 1e-6  # a calibration never reverses the order of the risks
+
+
+def folded(head: LinearHead, calibrations: Calibrations) -> LinearHead:
+    """Return the head whose logits are those of `head` after calibration."""
+    slopes = np.array([[own.slope] for own in calibrations])
+    return LinearHead(slopes * head.weight, calibrated(head.bias, calibrations))
 
 
 @dataclass(frozen=True)

@@ -11,7 +11,7 @@ from pydantic import AfterValidator, Field, TypeAdapter
 from secondsite.data.site import Site
 from secondsite.data.splits import TEST
 from secondsite.data.stays.stays import Step, Target
-from secondsite.data.tables.times import UNITS
+from secondsite.data.tables.durations import UNITS
 from secondsite.evidence.calibration import Calibration
 from secondsite.evidence.outcome import Outcome
 from secondsite.evidence.recalibration import Calibrations, calibrated, risks_of

@@ -25,11 +25,12 @@ class Characteristics:
     values: pl.DataFrame  # numbers, or text for categories; it may have no column
     labels: np.ndarray  # (units, K)
     roles: Partition
+    lost: np.ndarray  # (units,) those whose follow-up ended before any outcome was known
 
 
 def table_one(found: Characteristics, outcome: Outcome) -> ReportTable:
     """Tabulate medians or counts for all units, for those with each outcome, and for each role."""
-    partitions = [{"All": np.ones(len(found.labels), bool)}, _by_outcome(found.labels, outcome)]
+    partitions = [{"All": np.ones(len(found.labels), bool)}, _by_outcome(found, outcome)]
     partitions += [found.roles] if len(found.roles) > 1 else []
     masks = [mask for partition in partitions for mask in partition.values()]
     sizes = [len(partition) for partition in partitions]
@@ -50,12 +51,15 @@ def table_one(found: Characteristics, outcome: Outcome) -> ReportTable:
     return ReportTable("table_1", caption, header, rows, note, PANEL, MOST_ROWS)
 
 
-def _by_outcome(labels: np.ndarray, outcome: Outcome) -> Partition:
+def _by_outcome(found: Characteristics, outcome: Outcome) -> Partition:
+    labels, lost = found.labels, found.lost
     if outcome.task == "classes":
         named = dict(zip(outcome.names, (labels == 1).T, strict=True))
         return {f"Class {n}": own for n, own in named.items()} if len(named) <= MOST_CLASSES else {}
     event, what = (labels == 1).any(1), "the event" if outcome.task == "binary" else "any label"
-    return {f"Without {what}": ~event, f"With {what}": event}
+    if not lost.any():
+        return {f"Without {what}": ~event, f"With {what}": event}
+    return {f"Without {what}": ~event & ~lost, f"With {what}": event, "Lost to follow-up": lost}
 
 
 def _blanked(row: Row, small: Sequence[bool]) -> Row:

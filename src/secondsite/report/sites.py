@@ -14,7 +14,7 @@ from secondsite.data.stays.profile import Profile, Shift
 from secondsite.data.stays.stays import Stays
 from secondsite.data.stays.units import toml_key
 from secondsite.data.stays.visits import Visits
-from secondsite.data.tables.times import duration_words
+from secondsite.data.tables.durations import duration_words
 from secondsite.errors import listed
 from secondsite.evidence.censoring import CENSORED, COMPETING, FollowUp
 from secondsite.evidence.outcome import Outcome

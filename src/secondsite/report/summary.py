@@ -14,12 +14,12 @@ from secondsite.evidence.meta_analysis import FEWEST_SITES
 from secondsite.evidence.subgroups import SMALLEST_COUNT
 from secondsite.evidence.validation import EvaluatedSite, Validation
 from secondsite.report.answer import answer, no_answer, overview
+from secondsite.report.differences import comparison_sentences, update_sentences
 from secondsite.report.faults import FAULTS, fault, general_faults, outliers
 from secondsite.report.follow_up import follow_up_sentence
 from secondsite.report.sample_size import NAMES, Needed, needed_at
-from secondsite.report.words import inline, percent, span
+from secondsite.report.words import MOST_DESCRIBED, at_site, chance_note, inline, percent
 
-MOST_DESCRIBED = 2  # beyond this many sites or outcomes, the sentences list names only
 # By the side of 1 on which the interval of observed/expected lies.
 _VERDICTS = {-1: "too high", 1: "too low", 0: "not clearly too high or too low"}
 _NO_CALIBRATION = (
@@ -50,7 +50,7 @@ def summary(validation: Validation, opening: Sequence[str]) -> list[str]:
     site. One or two sites are described one by one, and more are summed up.
     """
     if validation.cross_fitted:
-        return [*opening, *_external_status(validation), " ".join(_update(validation))]
+        return [*opening, *_external_status(validation), " ".join(update_sentences(validation))]
     assessed = validation.assessed
     many, together = len(assessed) >= FEWEST_SITES, validation.assessed_together
     drawn = [site for site in validation.shown if site.internal == assessed[0].internal]
@@ -66,7 +66,7 @@ def summary(validation: Validation, opening: Sequence[str]) -> list[str]:
         *([paragraph] for paragraph in opening),
         [*_external_status(validation), *follow_up_sentence(validation)],
         results if many else [*results, *no_answer(validation)],
-        _comparison(validation, [together] if many and together else assessed),
+        comparison_sentences(validation, [together] if many and together else assessed),
         [_NO_CALIBRATION] if validation.is_score else calibration,
         _decisions(cases),
         _sample_size(_cases(validation, [together]) if many and together else cases),
@@ -79,7 +79,7 @@ def summary(validation: Validation, opening: Sequence[str]) -> list[str]:
 def _cases(validation: Validation, sites: list[EvaluatedSite]) -> list[_Case]:
     cases = []
     for site in sites:
-        evidence, at = site.evidence, _at(validation, site)
+        evidence, at = site.evidence, at_site(validation, site)
         for k, name in enumerate(validation.outcome.names):
             curves, enough = evidence.curves.get(name), evidence.counts.has_enough(k)
             cases.append(
@@ -96,12 +96,6 @@ def _cases(validation: Validation, sites: list[EvaluatedSite]) -> list[_Case]:
                 )
             )
     return cases
-
-
-def _at(validation: Validation, site: EvaluatedSite) -> str:
-    if site is validation.overall:
-        return "at all sites together"
-    return "in these data" if [s.name for s in validation.sites] == ["all"] else f"at {site.name}"
 
 
 def _external_status(validation: Validation) -> list[str]:
@@ -147,7 +141,7 @@ def _discrimination(
     described = assessed + (internal if len(internal) <= MOST_DESCRIBED else [])
     scored = [site for site in described if site.evidence.measures["auroc"].value is not None]
     sentences = [
-        f"Discrimination cannot be assessed {_at(validation, site)}, because "
+        f"Discrimination cannot be assessed {at_site(validation, site)}, because "
         f"{site.evidence.measures['auroc'].reason}."
         for site in described
         if site not in scored
@@ -159,7 +153,7 @@ def _discrimination(
     reference, baseline = _baseline(validation, internal)
     sentences += baseline
     for site in (site for site in assessed if site in scored):
-        own, at = inline(site.evidence.measures["auroc"], "auroc"), _at(validation, site)
+        own, at = inline(site.evidence.measures["auroc"], "auroc"), at_site(validation, site)
         if not reference or reference.unreliable or site.evidence.draws["auroc"].unreliable:
             sentences.append(f"The {measure} {at} is {own}.")
         else:
@@ -167,86 +161,13 @@ def _discrimination(
             way = "fell" if (change.value or 0) < 0 else "rose"
             sentences.append(
                 f"At {site.name} it {way} to {own}, a change of "
-                f"{inline(change, 'auroc')}{_chance_note(change)}."
+                f"{inline(change, 'auroc')}{chance_note(change)}."
             )
         if (hour := site.evidence.measures.get("auroc_hour_alone")) and hour.value is not None:
             sentences.append(
                 f"For comparison, the hour of the stay alone has an AUROC of "
                 f"{hour.value:.3f} there."
             )
-    return sentences
-
-
-def _chance_note(difference: Estimate) -> str:
-    """Return a caution if a difference has an interval that includes 0, and otherwise ""."""
-    return (
-        ""
-        if (difference.upper or 0) - (difference.lower or 0) < 1e-6 or difference.excludes(0)
-        else ", which may be due to chance"
-    )
-
-
-def _comparison(validation: Validation, sites: list[EvaluatedSite]) -> list[str]:
-    """Give the differences in AUROC and Brier score between two models."""
-    first, second = validation.compared
-    across = validation.differences_across
-    differences = {_at(validation, s): s.comparison.difference for s in sites if s.comparison}
-    few = {_at(validation, site) for site in sites if not site.evidence.counts.has_enough()}
-    pooled = across.get("auroc")
-    if pooled and pooled.value is not None:
-        # Sites with a small difference in Brier score also have a small variance, and would take
-        # most of the weight in an average. All the patients together give a fairer figure.
-        brier = [own["brier"] for own in differences.values()] if len(sites) == 1 else []
-        differences = {
-            "at the average site": {
-                "auroc": pooled.mean,
-                "brier": next(iter(brier), Estimate(None)),
-            }
-        }
-    sentences = []
-    for place, own in list(differences.items())[:MOST_DESCRIBED]:
-        gap, squares = own["auroc"], own["brier"]
-        if gap.value is None:
-            continue
-        sentences.append(
-            f"The difference in AUROC {place} ({first} minus {second}) is "
-            f"{inline(gap, 'auroc')}{_chance_note(gap)}."
-        )
-        if pooled and pooled.value is not None:
-            sentences.append(f"At a new site, expect {span(pooled.prediction, 'auroc')}.")
-        if squares.value is not None:
-            whose = (
-                " over all patients"
-                if len(validation.assessed) >= FEWEST_SITES and len(sites) == 1
-                else ""
-            )
-            sentences.append(
-                f"The difference in Brier score{whose} is "
-                f"{inline(squares, 'brier')}{_chance_note(squares)}."
-            )
-        if place in few:
-            sentences.append("There are too few events to say which is better.")
-    return sentences
-
-
-def _update(validation: Validation) -> list[str]:
-    """Say how far off the original risks were, and what recalibrating them has gained."""
-    site, sentences = validation.overall or validation.sites[0], []
-    if not (own := site.comparison):
-        return []
-    if (ratio := own.second.get("observed_expected")) and ratio.value is not None:
-        before = inline(ratio, "observed_expected")
-        sentences.append(
-            f"Before the update, observed/expected {_at(validation, site)} is {before}."
-        )
-    for key, name in (("log_loss", "log loss"), ("brier", "Brier score")):
-        change = own.difference[key]
-        sentences.append(
-            f"The update changes the {name} by {inline(change, key)}{_chance_note(change)}."
-        )
-    sentences.append("A fall is a gain.")
-    if not site.evidence.counts.has_enough():
-        sentences.append("There are too few events to say whether it helps.")
     return sentences
 
 

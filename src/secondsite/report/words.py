@@ -1,12 +1,14 @@
-"""The formatting of numbers, for the page and the terminal."""
+"""The formatting of numbers and of the phrases around them, for the page and the terminal."""
 
 from collections.abc import Sequence
 
 from secondsite.evidence.estimate import Estimate
 from secondsite.evidence.measures import MEASURES
 from secondsite.evidence.subgroups import SMALLEST_COUNT, Count
+from secondsite.evidence.validation import EvaluatedSite, Validation
 from secondsite.report.page import Cell
 
+MOST_DESCRIBED = 2  # beyond this many sites or outcomes, the sentences list names only
 SUPPRESSION = (
     f"To protect patients' privacy, counts of characteristics and outcomes under {SMALLEST_COUNT} "
     "are not shown, and neither are counts from which they could be calculated."
@@ -58,3 +60,19 @@ def span(estimate: Estimate, key: str) -> str:
 def significant(estimate: Estimate) -> Cell:
     """Format a value of unknown size to four significant digits, without its interval."""
     return cell(estimate, "") if estimate.value is None else Cell(f"{estimate.value:.4g}")
+
+
+def at_site(validation: Validation, site: EvaluatedSite) -> str:
+    """Name a site in a sentence, as in "at north"."""
+    if site is validation.overall:
+        return "at all sites together"
+    return "in these data" if [s.name for s in validation.sites] == ["all"] else f"at {site.name}"
+
+
+def chance_note(difference: Estimate) -> str:
+    """Return a caution if a difference has an interval that includes 0, and otherwise ""."""
+    return (
+        ""
+        if (difference.upper or 0) - (difference.lower or 0) < 1e-6 or difference.excludes(0)
+        else ", which may be due to chance"
+    )

@@ -40,9 +40,10 @@ def participants_at(
     values = sites[0].data.characteristics([site.data for site in sites])
     roles = {role: within[labelled]} | ({EXTERNAL: ~within[labelled]} if outside else {})
     values = values.filter(labelled) if values.width else values
+    lost = np.concatenate([site.data.lost_units() for site in sites])[labelled]
     return Participants(
         flow,
-        Characteristics(unit, values, np.concatenate(labels)[labelled], roles),
+        Characteristics(unit, values, np.concatenate(labels)[labelled], roles, lost),
         counts_unlabelled=True,
     )
 
@@ -77,7 +78,7 @@ def _reading_flow(sites: Sequence[Site]) -> list[Step]:
 
 def participants_in(predictions: Predictions, roles: Mapping[str, Role]) -> Participants:
     """Describe the rows of a table of predictions, by its columns for subgroups."""
-    keys, labels = predictions.units()
+    keys, labels, lost = predictions.units()
     masks = {
         ROLE_NAMES[role]: keys["site"].is_in([s for s in roles if roles[s] == role]).to_numpy()
         for role in dict.fromkeys(roles.values())
@@ -87,4 +88,4 @@ def participants_in(predictions: Predictions, roles: Mapping[str, Role]) -> Part
         unit = "stay" if predictions.years is None else "record"
     elif keys.select("site", "patient").drop_nulls().is_duplicated().any():
         unit = "row"
-    return Participants([], Characteristics(unit, keys.drop(KEYS), labels, masks))
+    return Participants([], Characteristics(unit, keys.drop(KEYS), labels, masks, lost))

@@ -12,7 +12,7 @@ import numpy as np
 from pydantic import Field
 
 from secondsite.data.examples.simulated_stays import EFFECTS, HOSPITALS, Noise, run_cohort
-from secondsite.data.stays.description import validated
+from secondsite.data.settings_file import validated
 from secondsite.data.stays.settings import StrictSettings
 from secondsite.errors import InputError, listed
 from secondsite.models.card import Card

@@ -12,7 +12,7 @@ from pydantic import AfterValidator, BeforeValidator, Field
 
 from secondsite.data.photos.framing import Crop
 from secondsite.data.photos.photos import Photos
-from secondsite.data.stays.description import read_toml, validated
+from secondsite.data.settings_file import read_toml, validated
 from secondsite.data.stays.settings import StrictSettings
 from secondsite.data.stays.stays import Stays
 from secondsite.errors import InputError, suggestion

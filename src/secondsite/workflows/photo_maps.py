@@ -5,6 +5,7 @@ from dataclasses import dataclass
 
 import numpy as np
 
+from secondsite.models.calibration import folded
 from secondsite.models.images.grad_cam import grad_cam
 from secondsite.models.images.model import Classifier
 from secondsite.models.images.network import ImageNetwork
@@ -25,8 +26,8 @@ class Stage:
         A softmax sees only how a class's logit differs from the others, so their mean is taken off.
         """
         card = self.model.card
-        intercept, slope = np.array([(c.intercept, c.slope) for c in card.calibration]).T
-        both = np.c_[slope[:, None] * self.head.weight, intercept + slope * self.head.bias]
+        head = folded(self.head, card.calibration)
+        both = np.c_[head.weight, head.bias]
         own = both[[output]] - (both.mean(0) if card.outcome.task == "classes" else 0)
         return LinearHead(own[:, :-1], own[:, -1])
 

@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 
 from secondsite.data.stays.stays import LEVEL_MARK
-from secondsite.data.tables.times import duration_words
+from secondsite.data.tables.durations import duration_words
 from secondsite.errors import InputError
 from secondsite.models.twin.forecast import ASSUMES
 from secondsite.models.twin.inputs.ahead import read_ahead

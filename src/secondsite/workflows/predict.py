@@ -7,7 +7,7 @@ from pathlib import Path
 
 from secondsite.data.predictions.table import Predictions
 from secondsite.data.site import with_distinct_names
-from secondsite.data.tables.times import hours_with_unit
+from secondsite.data.tables.durations import hours_with_unit
 from secondsite.errors import InputError
 from secondsite.models.abilities import AnyHorizon
 from secondsite.models.base import Model

@@ -13,7 +13,6 @@ import secondsite
 from secondsite import InputError, describe_site, train_regression
 from secondsite.data.stays.reader import StayReader
 from secondsite.models.registry import load
-from secondsite.models.regression import model as regression
 
 EXPORT = cohort(2400, sites=4)
 
@@ -95,7 +94,7 @@ def test_tiny_and_one_sided_sites_in_any_order_give_the_pooled_risks(seed, tmp_p
 
 def test_time_series_equal_their_pooled_fit_in_chunks_too(hospitals, tmp_path, monkeypatch):
     pooled = fit(hospitals[:2], tmp_path / "pooled", external=hospitals[2], pooled=True)
-    monkeypatch.setattr(regression, "MOST_KEPT_CELLS", 0)
+    monkeypatch.setattr("secondsite.models.regression.rows.MOST_KEPT_CELLS", 0)
     relay = fit(hospitals[:2], tmp_path / "relay", external=hospitals[2], fragments=2)
     np.testing.assert_allclose(relay.predictions["risk"], pooled.predictions["risk"], atol=1e-7)
     errors = ([own["standard_error"] for own in r.metrics["coefficients"]] for r in (relay, pooled))

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, ConfigDict, Field, model_validator
 
 from secondsite.data.photos.spelling import on_disk
-from secondsite.data.stays.description import read_toml, validated
+from secondsite.data.settings_file import read_toml, validated
 from secondsite.data.stays.settings import Bounds, StrictSettings, Word, Words
 from secondsite.data.tables.labels import canonical
 from secondsite.errors import InputError, suggestion

@@ -16,7 +16,8 @@ from secondsite.data.photos.description import (
 from secondsite.data.photos.file_types import is_image
 from secondsite.data.photos.folders import walk
 from secondsite.data.places import description_file, split_site_path
-from secondsite.data.stays.description import Description, read_toml
+from secondsite.data.settings_file import read_toml
+from secondsite.data.stays.description import Description
 
 SAMPLED_FILES = 200  # the first entries of a folder, which decide whether it holds photographs
 

@@ -9,6 +9,7 @@ import polars as pl
 from secondsite.data.predictions.follow_up import read_follow_up, with_own_follow_up
 from secondsite.data.predictions.table import KEYS, YEARS_COLUMN, Predictions
 from secondsite.data.stays.visit_grid import SPARSE_HOURS
+from secondsite.data.tables.durations import HOUR_MS, UNITS
 from secondsite.data.tables.endings import (
     require_followed,
 )
@@ -17,8 +18,6 @@ from secondsite.data.tables.names import PATIENT_NAMES, in_one_case
 from secondsite.data.tables.numbers import USUAL_CODES, likely_codes
 from secondsite.data.tables.table import Table
 from secondsite.data.tables.times import (
-    HOUR_MS,
-    UNITS,
     TimeReader,
     are_serial_dates,
     not_a_time,

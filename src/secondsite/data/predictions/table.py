@@ -12,7 +12,7 @@ from secondsite.data.predictions.groups import grouping
 from secondsite.data.site import MAX_SITES
 from secondsite.data.tables.codes import places_in
 from secondsite.errors import InputError
-from secondsite.evidence.censoring import labels_by
+from secondsite.evidence.censoring import known_by, labels_by
 from secondsite.evidence.outcome import Outcome
 from secondsite.evidence.sample import Grouping, Sample
 from secondsite.evidence.stays import usual_step
@@ -189,19 +189,24 @@ class Predictions:
                     )
         return found
 
-    def units(self) -> tuple[pl.DataFrame, np.ndarray]:
-        """Return the first keys of each stay, image or patient that is scored, and its labels.
+    def units(self) -> tuple[pl.DataFrame, np.ndarray, np.ndarray]:
+        """Return the first keys of each stay, image or patient that is scored, its labels, and
+        whether it was lost to follow-up.
 
-        It has an outcome if any of its rows has.
+        It has an outcome if any of its rows has, and it was lost if all of them were.
         """
         scored = ~np.isnan(self.labels + self.risks).all(1)
         keys, labels = self.keys.filter(scored), self.labels[scored]
+        known = np.ones(len(labels))
+        if self.follow_up is not None and self.horizon:
+            known = known_by(self.follow_up[scored], self.horizon)
         if not (who := next((n for n in ("id", "patient") if not keys[n].has_nulls()), None)):
-            return keys, labels
+            return keys, labels, known == 0
         unit = keys.select(pl.struct("site", who).rank("dense")).to_series().to_numpy()
         order = np.lexsort((keys["time"].rank().fill_null(0).to_numpy(), unit))
         starts = np.flatnonzero(np.diff(unit[order], prepend=0))
-        return keys[order[starts]], np.fmax.reduceat(labels[order], starts)
+        labels, known = (np.fmax.reduceat(own[order], starts) for own in (labels, known))
+        return keys[order[starts]], labels, known == 0
 
     def _alarms(self) -> np.ndarray | None:
         """Return the given alarms, or else those of the threshold or of the most likely class."""

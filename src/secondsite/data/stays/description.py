@@ -1,13 +1,11 @@
 """Read `site.toml`, which says where a site's data is and how to read it."""
 
 import re
-import tomllib
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping, Sequence
+from collections.abc import Callable, Collection, Mapping
 from datetime import date, datetime
-from os import PathLike
 from pathlib import Path
-from typing import Annotated, Any, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Self, TypeVar
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 import numpy as np
@@ -17,12 +15,11 @@ from pydantic import (
     BeforeValidator,
     Field,
     PrivateAttr,
-    ValidationError,
     model_validator,
 )
 
-from secondsite.data.files import read_bytes
 from secondsite.data.photos.spelling import on_disk
+from secondsite.data.settings_file import read_toml, validated
 from secondsite.data.stays.linked.settings import Join, Measurements, StayTable
 from secondsite.data.stays.settings import (
     Bounds,
@@ -36,35 +33,13 @@ from secondsite.data.stays.settings import (
     database_name,
 )
 from secondsite.data.stays.stays import LEVEL_MARK, VISIT, Step, Target
-from secondsite.data.tables.decoding import as_utf8
-from secondsite.data.tables.names import normalised
-from secondsite.data.tables.times import TimeUnit
-from secondsite.errors import InputError, suggestion
+from secondsite.data.tables.durations import TimeUnit
 from secondsite.notices import notice
 
 T = TypeVar("T")
 _LARGEST = float(np.finfo(np.float32).max)
 DESCRIPTION_FILE = "site.toml"
 _DURATIONS = ("step", "length", "at", "horizon")
-_TABLES: dict[str, type[StrictSettings]] = {
-    "stays": StayTable,
-    "joins": Join,
-    "measurements": Measurements,
-}
-_PLACES = (
-    "data",
-    "static",
-    "outcomes",
-    "images",
-    "masks",
-    "parts",
-    "sites",
-    "external",
-    "scenarios",
-    *_TABLES,
-)
-
-
 ONE_KIND_OF_OUTCOME = "horizon is for an event time, and at is for an outcome by stay: give one"
 
 
@@ -94,6 +69,8 @@ class ColumnNames(StrictSettings):
 
 class Description(StrictSettings):
     """The settings of a site of stays. docs/your-data.md explains each of them."""
+
+    table_kinds: ClassVar = {"stays": StayTable, "joins": Join, "measurements": Measurements}
 
     data: Any  # each of these three is a path or a data frame
     static: Any = None
@@ -291,77 +268,3 @@ def read_description(path: Path) -> Description:
 
 def stay_description(source: str, settings: dict[str, Any]) -> Description:
     return validated(source, settings, Description, ColumnNames, "your-data.md")
-
-
-def read_toml(path: Path, paths: Sequence[str]) -> dict[str, Any]:
-    """Read a TOML file. The settings named in `paths` are relative to the file's own folder."""
-    text = as_utf8(str(path), read_bytes(path)).decode()
-    try:
-        settings = tomllib.loads(text)
-    except (ValueError, RecursionError) as error:
-        raise InputError(f"{path} is not valid TOML: {error}. Correct that line.") from None
-    for key in settings.keys() & set(paths):
-        if not isinstance(settings[key], str | PathLike):
-            raise InputError(f"{path}: {key} must be a path, in quotes.")
-        settings[key] = path.parent / settings[key]
-        try:
-            settings[key].exists()
-        except OSError as error:
-            raise InputError(
-                f"{path}: {key} cannot be opened: {error.strerror}. Check it."
-            ) from None
-    return settings
-
-
-S = TypeVar("S", bound=StrictSettings)
-
-
-def validated(
-    source: str, settings: dict[str, Any], kind: type[S], columns: type[StrictSettings], page: str
-) -> S:
-    """Check the settings against the class `kind`, and explain the first fault in plain words.
-
-    `columns` is the class of the `[columns]` table, and is used to suggest where a misplaced key
-    belongs. `page` is the page of the docs that the message points to.
-    """
-    try:
-        paths = {key: own for key, own in settings.items() if key in _PLACES}  # which stay as given
-        return kind.model_validate(normalised(settings) | paths)
-    except ValidationError as error:
-        fault = min(error.errors(), key=lambda fault: fault["type"] != "extra_forbidden")
-        place = [str(part) for part in fault["loc"][:2]]
-        if place and place[0] in _TABLES and kind is Description:
-            raise InputError(f"{source}: {_table_fault(fault)} See docs/raw-tables.md.") from None
-        if fault["type"] == "extra_forbidden" and place[0] not in ("filter", "parts"):
-            known = columns if len(place) > 1 else kind
-            hint = suggestion(place[-1], known.model_fields)
-            if len(place) == 1 and place[0] in columns.model_fields:
-                hint = "It belongs under [columns]."
-            elif len(place) > 1 and place[1] in kind.model_fields:
-                hint = "It belongs above the first [heading]."
-            raise InputError(f"{source}: {'.'.join(place)!r} is not a setting. {hint}") from None
-        cause = fault["msg"].replace("tuple", "list").removeprefix("Value error, ").rstrip(".")
-        key = f"{'.'.join(place)}: " if place else ""
-        raise InputError(
-            f"{source}: {key}{cause[0].lower()}{cause[1:]}. See docs/{page}."
-        ) from None
-
-
-def _table_fault(fault: Mapping[str, Any]) -> str:
-    """Say in a sentence what is wrong in the settings of one of a site's tables."""
-    heading, *rest = fault["loc"]
-    place = f"[{heading}]" if heading == "stays" else f"[[{heading}]]"
-    if rest and isinstance(rest[0], int):
-        place += f" number {rest.pop(0) + 1}"
-    elif heading != "stays":
-        return f"each such table goes under a heading {place}, with two brackets."
-    key = ".".join(map(str, rest[:2]))
-    if fault["type"] == "missing":
-        return f"{place} needs the setting {key}."
-    if fault["type"] != "extra_forbidden":
-        cause = fault["msg"].replace("tuple", "list").removeprefix("Value error, ").rstrip(".")
-        return f"{place}: {key + ': ' if key else ''}{cause[0].lower()}{cause[1:]}."
-    hint = suggestion(key, _TABLES[heading].model_fields)
-    if key in Description.model_fields:
-        hint = "It belongs above the first [heading]."
-    return f"{key!r} is not a setting of {place}. {hint}"

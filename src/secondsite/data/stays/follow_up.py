@@ -6,8 +6,9 @@ from secondsite.data.stays.description import Description
 from secondsite.data.stays.grid import SLACK, Grid
 from secondsite.data.stays.raw import RawStays
 from secondsite.data.stays.stays import VISIT, Target
+from secondsite.data.tables.durations import UNITS, duration_words
 from secondsite.data.tables.endings import checked_follow_up
-from secondsite.data.tables.times import UNITS, duration_words, local_hours
+from secondsite.data.tables.times import local_hours
 from secondsite.errors import InputError
 from secondsite.notices import notice
 

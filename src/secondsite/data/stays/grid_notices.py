@@ -52,14 +52,14 @@ def note_outside(grid: "Grid", cells: np.ndarray) -> None:
     if outside := len(cells) - len(inside):
         notice(
             f"{name}: {outside:,} row(s) lie before the start or after the end of their "
-            "stay, and are left out."
+            f"{raw.unit}, and are left out."
         )
-        exclude(name, "a time outside the stay", outside, "row")
+        exclude(name, f"a time outside the {raw.unit}", outside, "row")
         stay, count = raw.timeline.stay, len(grid.first)
         kept, lost = (np.bincount(stay[rows], minlength=count) for rows in (cells >= 0, cells < 0))
         if lonely := ((kept == 1) & (lost > 1)).sum():
             notice(
-                f"{name}: {lonely:,} stay(s) keep one row only. Check whether "
+                f"{name}: {lonely:,} {raw.unit}(s) keep one row only. Check whether "
                 "the date of that row is wrong."
             )
 

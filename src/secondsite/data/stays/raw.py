@@ -58,6 +58,7 @@ class RawStays:
     timed: bool = True  # if not, it is a cohort table, and each row is a stay at hour 0
     visits: bool = False  # whether each of its times is a step
     images: pl.Series | None = None  # (N,) the name of the photograph in each row of the timeline
+    grid_notices: list[str] = field(default_factory=list)  # which do not matter to visits
 
     @property
     def unit(self) -> str:

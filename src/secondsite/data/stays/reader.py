@@ -35,7 +35,7 @@ from secondsite.data.stays.variables import prepared, require_known
 from secondsite.data.stays.visit_grid import are_visits, make_visit_grid, require_dense
 from secondsite.data.stays.visit_photos import patients_of_eyes, photos_on
 from secondsite.data.stays.visits import GAP_VARIABLE, Visits
-from secondsite.data.tables.times import UNITS
+from secondsite.data.tables.durations import UNITS
 from secondsite.errors import InputError
 from secondsite.notices import notice
 
@@ -128,12 +128,14 @@ class StayReader:
     def _grid(self, raw: RawStays, description: Description) -> Grid:
         """Lay out a site's steps. A first site that names none has hours, or visits if sparse."""
         if self.step is None:
-            self.step = VISIT if not description.length and are_visits(raw) else 1.0
+            self.step = VISIT if are_visits(raw, description.length) else 1.0
         if self.step == VISIT:
             if not raw.timed:  # it is refused once it has been read, beside the other sites
                 return make_grid(raw, 1.0, None)
             raw.visits = True
             return make_visit_grid(raw, description)
+        for text in raw.grid_notices:
+            notice(text)
         if not (description.step or description.length):
             require_dense(raw, self.step)
         return make_grid(raw, self.step, description.length)

@@ -1,12 +1,13 @@
 """The kinds of value that the settings of a `site.toml` have."""
 
 import re
-from typing import Annotated
+from collections.abc import Mapping
+from typing import Annotated, ClassVar
 
 from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter, ValidationError
 
 from secondsite.data.stays.stays import VISIT
-from secondsite.data.tables.times import hours_of
+from secondsite.data.tables.durations import hours_of
 
 # The databases whose descriptions ship with the package, each with its table of stays.
 DATABASES = {"mimic3": "icustays", "mimic4": "icustays", "eicu": "patient"}
@@ -53,6 +54,9 @@ class StrictSettings(BaseModel):
     """The base of settings that cannot be changed, and that refuse an unknown key."""
 
     model_config = ConfigDict(extra="forbid", frozen=True, coerce_numbers_to_str=True)
+
+    # The settings of each table of data that has a heading of its own, by that heading.
+    table_kinds: ClassVar[Mapping[str, type["StrictSettings"]]] = {}
 
 
 class Bounds(StrictSettings):

@@ -12,7 +12,9 @@ import polars as pl
 from secondsite.data.site import Data
 from secondsite.data.stays import leaks, overlap, profile
 from secondsite.data.stays.mapped import blocks, column_of, release, stacked
-from secondsite.data.tables.times import UNITS, timestamps
+from secondsite.data.tables.durations import UNITS
+from secondsite.data.tables.times import timestamps
+from secondsite.evidence.censoring import known_by
 from secondsite.evidence.utility import alarm_gains, youden_gains
 
 LEVEL_MARK = "="  # a categorical variable becomes one 0/1 variable `name=level` for each level
@@ -271,6 +273,11 @@ class Stays(Data):
 
     def unit_labels(self) -> np.ndarray:
         return np.fmax.reduceat(self.labels, self.offsets[:-1])[:, None]
+
+    def lost_units(self) -> np.ndarray:
+        if not (followed := self.followed()):
+            return super().lost_units()
+        return np.fmax.reduceat(known_by(*followed), self.offsets[:-1]) == 0
 
     @classmethod
     def characteristics(cls, parts: Sequence[Self]) -> pl.DataFrame:

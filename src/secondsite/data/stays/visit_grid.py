@@ -9,7 +9,7 @@ from secondsite.data.stays.description import Description
 from secondsite.data.stays.grid import MAX_STEPS, MAX_YEARS, Grid, stay_bounds
 from secondsite.data.stays.raw import RawStays, Timeline
 from secondsite.data.stays.stays import offsets_of
-from secondsite.data.tables.times import UNITS, duration_words
+from secondsite.data.tables.durations import UNITS, duration_words
 from secondsite.errors import InputError
 from secondsite.notices import exclude, notice
 
@@ -150,16 +150,21 @@ def _usual_gap_over(stay: np.ndarray, times: np.ndarray, hours: float) -> float 
     return gap if len(gaps) > 2 and (gap := float(np.median(gaps))) > hours else None
 
 
-def are_visits(raw: RawStays) -> bool:
-    """Return whether a site that names no step is plainly one of visits, and give a notice."""
+def are_visits(raw: RawStays, length: float | None) -> bool:
+    """Return whether a site that names no step is plainly one of visits, and give a notice.
+
+    It is not, if its usual gap does not fit into the `length` that it declares.
+    """
     times = raw.timeline.times
     in_no_unit = not times.dated and times.unit == 1
-    if gap := _gap_between_visits(raw, SPARSE_NUMBERS if in_no_unit else SPARSE_HOURS):
-        notice(
-            f"{raw.name}: a patient's rows are usually {duration_words(gap, rough=True)} apart, so "
-            f'each is read as a visit. For a regular grid, set a step such as "30d" in site.toml.'
-        )
-    return bool(gap)
+    gap = _gap_between_visits(raw, SPARSE_NUMBERS if in_no_unit else SPARSE_HOURS)
+    if not gap or gap > (length or np.inf):
+        return False
+    notice(
+        f"{raw.name}: a patient's rows are usually {duration_words(gap, rough=True)} apart, so "
+        f'each is read as a visit. For a regular grid, set a step such as "30d" in site.toml.'
+    )
+    return True
 
 
 def require_dense(raw: RawStays, step: float) -> None:

@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 
 from secondsite.data.stays.stays import Stays
-from secondsite.data.tables.times import UNITS
+from secondsite.data.tables.durations import UNITS
 from secondsite.evidence.utility import youden_gains
 from secondsite.notices import notice
 

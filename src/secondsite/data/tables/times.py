@@ -6,29 +6,24 @@ silently swap the day and the month in 36% of the rows. Polars' inference reads 
 month first or with the month's name. benchmarks/dates.py has the comparison.
 """
 
-import re
+from collections.abc import Callable
 from dataclasses import dataclass, replace
-from typing import Literal, get_args
 
 import numpy as np
 import polars as pl
 
 from secondsite.data.tables.codes import places_in
+from secondsite.data.tables.durations import HOUR_MS, UNITS
 from secondsite.data.tables.numbers import NO_NUMBER
 from secondsite.data.tables.table import Table
 from secondsite.errors import InputError, listed
 from secondsite.notices import notice
 
-HOUR_MS = 3_600_000
-TimeUnit = Literal[
-    "seconds", "minutes", "hours", "days", "weeks", "months", "years", "milliseconds"
-]
-_HOURS = 1 / 3600, 1 / 60, 1.0, 24.0, 168.0, 730.5, 8766.0, 1 / HOUR_MS
-UNITS: dict[str, float] = dict(zip(get_args(TimeUnit), _HOURS, strict=True))
 LATEST_HOUR = 20_000  # times that start later than this are refused unless `time_unit` is set
 SERIAL_DATES = 29_221, 120_000  # a spreadsheet's numbers for the years 1980 to 2228
 SERIAL_1970 = 25_569
 FEWEST_MIDNIGHTS = 3
+RUN_TOGETHER = 18e6, 23e6  # dates such as 20240131, in the years 1800 to 2299
 
 _MONTHS = ("jan", "feb", "mar", "apr", "may", "jun", "jul", "aug", "sep", "oct", "nov", "dec")
 _QUICK = ("%Y-%m-%d %H:%M:%S", "%Y-%m-%dT%H:%M:%S", "%Y-%m-%d %H:%M", "%Y-%m-%dT%H:%M:%S%.f")
@@ -88,39 +83,6 @@ def looks_dated(text: pl.Series) -> bool:
     return 2 * sample.str.contains(_LOOKS_DATED).sum() > len(sample)
 
 
-def hours_of(duration: float | str) -> float:
-    """Return the hours in a number of hours, or in text such as "15min" or "2 days"."""
-    if not isinstance(duration, str):
-        return float(duration)
-    text = re.sub(r"yrs?\b", "y", re.sub(r"wks?\b", "w", duration.lower().replace("ms", "milli")))
-    found = re.fullmatch(r"\s*(\d+\.?\d*)\s*([a-z]*)\s*", text)
-    units = [hours for name, hours in UNITS.items() if found and name.startswith(found[2] or "h")]
-    if not (found and units):
-        raise ValueError('give hours as a number, or text such as "15min" or "2d"')
-    return float(found[1]) * units[0]
-
-
-def hours_with_unit(text: str) -> float:
-    """Return the hours in a time such as "90d". A bare m could be minutes or months, and a bare
-    number anything, so both raise a ValueError."""
-    if re.search(r"[\d\s.]m?$", text.strip().casefold()):
-        raise ValueError("its unit is not clear")
-    return hours_of(text)
-
-
-def duration_words(hours: float, *, rough: bool = False) -> str:
-    """Write a duration in the largest unit that it fills, such as "18 months" or "2 years".
-
-    Unless it may be `rough`, a unit of which it is a whole number comes first.
-    """
-    counts = {name: hours / UNITS[name] for name in ("years", "months", "weeks", "days", "hours")}
-    filled = [name for name, count in counts.items() if abs(count) >= 1 - 1e-9] or ["hours"]
-    whole = [name for name in filled if name != "hours" and round(counts[name], 6) % 1 == 0]
-    unit = filled[0] if rough or not whole else whole[0]
-    count = f"{round(counts[unit], 1 if rough else 4):g}"
-    return f"{count} {unit.removesuffix('s') if count == '1' else unit}"
-
-
 @dataclass
 class TimeReader:
     """Reads the time columns of one site. The order of day and month, once seen, is kept."""
@@ -129,6 +91,7 @@ class TimeReader:
     day_first: bool | None = None
     zone: str | None = None  # of timestamps that name none
     fix: str = "Set day_first = true or false in site.toml."
+    note_dates_alone: Callable[[str], None] = notice
 
     def read(
         self, table: Table, column: str, *, whole_days: bool = False
@@ -153,7 +116,7 @@ class TimeReader:
         unread = np.flatnonzero(~np.isfinite(times.hours))
         times.hours[unread] = np.nan
         if times.dated and not whole_days and (count := _dates_alone(cells)):
-            notice(
+            self.note_dates_alone(
                 f"{table.name}: {count:,} value(s) of {column} have no time of day, and are "
                 "taken as midnight."
             )
@@ -187,6 +150,8 @@ class TimeReader:
         return found if of_day else replace(found, hours=found.hours + times.hours)
 
     def _numbers(self, values: np.ndarray) -> Times:
+        if self.unit >= 1 and (stamps := _run_together(values)) is not None:
+            return self._stamps(stamps)
         hours = values * self.unit
         return Times(
             _unrounded(hours, self.unit) if self.unit == UNITS["days"] else hours, unit=self.unit
@@ -287,6 +252,26 @@ def is_time_of_day(cells: pl.Series, times: Times) -> bool:
     """Return whether the cells from which these times were read look like 14:30."""
     colons = cells.dtype == pl.String and cells.head(200).str.contains(":").any()
     return bool((colons or cells.dtype == pl.Time) and not (times.hours > 24).any())
+
+
+def _run_together(values: np.ndarray) -> pl.Series | None:
+    """Return the timestamps that numbers such as 20240131 or 202401311400 spell, or None if the
+    numbers are of another kind. Under 4% of other numbers of that size are a date by chance."""
+    if not ((values >= RUN_TOGETHER[0]) & np.isfinite(values)).any():
+        return None
+    known = values[np.isfinite(values)]
+    known = known[:: 1 + len(known) // 1000]
+    usual, (first, last) = np.median(known), (1e6 * own for own in RUN_TOGETHER)
+    scale = next((own for own in (1e6, 100, 1) if first <= usual * own < last), None)
+    if scale is None:
+        return None
+
+    def stamps(numbers: np.ndarray) -> pl.Series:
+        digits = pl.Series(np.where(numbers == numbers.round(), numbers * scale, np.nan))
+        digits = digits.set(~digits.is_between(first, last), None).cast(pl.Int64).cast(pl.String)
+        return digits.str.to_datetime("%Y%m%d%H%M%S", time_unit="ms", strict=False)
+
+    return stamps(values) if stamps(known).count() > 0.9 * len(known) else None
 
 
 def _unrounded(hours: np.ndarray, unit: float) -> np.ndarray:

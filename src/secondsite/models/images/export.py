@@ -9,6 +9,7 @@ from torch import Tensor, nn
 from secondsite.data.examples.drawn_fundi import CAMERAS, draw_fundus
 from secondsite.errors import InputError
 from secondsite.models.abilities import OnnxFile
+from secondsite.models.calibration import folded
 from secondsite.models.images.model import Classifier
 from secondsite.models.images.token_pruning import Ltmp
 from secondsite.models.onnx_graph import onnx_bytes
@@ -24,12 +25,12 @@ class _Folded(nn.Module):
 
     def __init__(self, model: Classifier) -> None:
         super().__init__()
-        self.network, card, head = copy.deepcopy(model.network).cpu(), model.card, model.head
+        self.network, card = copy.deepcopy(model.network).cpu(), model.card
         self.classes = card.outcome.task == "classes"
-        intercept, slope = np.array([(c.intercept, c.slope) for c in card.calibration]).T
-        weight = slope[:, None] * head.weight * model.mask / self.network.spread.numpy()
+        head = folded(model.head, card.calibration)
+        weight = head.weight * model.mask / self.network.spread.numpy()
         self.weight = nn.Parameter(torch.from_numpy(weight).float())
-        self.bias = nn.Parameter(torch.from_numpy(intercept + slope * head.bias).float())
+        self.bias = nn.Parameter(torch.from_numpy(head.bias).float())
 
     def forward(self, image: Tensor) -> tuple[Tensor, Tensor]:
         centred = self.network.pooled(image) - self.network.centre

@@ -10,12 +10,8 @@ from torch import Tensor, nn
 from secondsite.data.photos.photos import Photos
 from secondsite.data.site import SiteFragment, digests_in
 from secondsite.evidence.calibration import Calibration
-from secondsite.evidence.recalibration import calibrated
 from secondsite.models.base import PlannedVisit
-from secondsite.models.calibration import (
-    MIN_TUNE_PATIENTS,
-    note_small_tune_part,
-)
+from secondsite.models.calibration import MIN_TUNE_PATIENTS, folded, note_small_tune_part
 from secondsite.models.images.committee import Member, key_of, merge, weights_of
 from secondsite.models.images.features import pooled_features
 from secondsite.models.images.flags import TrainingSites
@@ -24,7 +20,6 @@ from secondsite.models.images.model import Classifier
 from secondsite.models.images.network import ImageNetwork
 from secondsite.models.images.samples import PixelSamples, terms
 from secondsite.notices import notice
-from secondsite.pruning.heads import LinearHead
 from secondsite.storage.checkpoints import EpochFile
 from secondsite.training import Fragment, TensorSamples, Terms, Visit, tour
 from secondsite.training.objective import Objective
@@ -73,13 +68,10 @@ def _add_member(model: Classifier, fragment: SiteFragment[Photos]) -> None:
             "the model afresh.",
             member.name,
         )
-    fit, head = fit_member(model.network, task, train), model.head
+    fit = fit_member(model.network, task, train)
     # The present risks are what is averaged, with any calibration after pruning or at a new site.
-    slopes = np.array([[own.slope] for own in card.calibration])
-    model.set_head(
-        LinearHead(slopes * head.weight, calibrated(head.bias[None], card.calibration)[0])
-    )
-    card.calibration = (Calibration(),) * len(slopes)
+    model.set_head(folded(model.head, card.calibration))
+    card.calibration = (Calibration(),) * len(card.calibration)
     total = np.sum([own.weights for own in (*model.members, member)], 0)
     merge(model.network, fit, member.weights / total, first=not model.members)
     if model.network.settings.top_patches and len(model.training_sites.radii) == len(model.members):

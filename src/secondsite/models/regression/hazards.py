@@ -17,6 +17,7 @@ from secondsite.models.regression.relay import Rows, SiteRows, Term, add_scores
 # The periods need no look at the data, so every site has the same.
 WITHIN_HORIZON = (0, 1 / 64, 1 / 32, 1 / 16, 1 / 8, 1 / 4, 3 / 8, 1 / 2, 3 / 4, 1)
 BEYOND_HORIZON = (1, 1.5, 2, 3, 4, 6, 8, 16, 32, np.inf)
+CUTS = WITHIN_HORIZON + BEYOND_HORIZON[1:]
 STEP_RIDGE = 2.0  # on the change in the log hazard from one period to the next
 MOST_LOG_HAZARD = 30.0
 LEAST_RISK = 1e-15  # so that its logit is finite
@@ -65,11 +66,7 @@ class Hazards:
     @cached_property
     def blocks(self) -> list[Block]:
         """The first is that of the event, from the time 0."""
-        spans = (
-            [WITHIN_HORIZON, BEYOND_HORIZON]
-            if self.timed
-            else [WITHIN_HORIZON + BEYOND_HORIZON[1:]]
-        )
+        spans = [WITHIN_HORIZON, BEYOND_HORIZON] if self.timed else [CUTS]
         found, start = [], 0
         for cause in (EVENT, COMPETING) if self.competing else (EVENT,):
             for cuts in spans:

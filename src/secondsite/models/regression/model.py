@@ -1,18 +1,16 @@
 """The regression as a kind of model: what it reads, how it tours the sites and how it is stored."""
 
-from collections.abc import Collection, Iterator, Sequence
+from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, fields, replace
-from decimal import ROUND_CEILING
 from typing import TYPE_CHECKING, Self
 
 import numpy as np
-import polars as pl
 from pydantic import TypeAdapter
 
 from secondsite.data.site import Site, SiteFragment, digests_in
 from secondsite.data.stays.follow_up import event_within
 from secondsite.data.stays.stays import VISIT, Stays
-from secondsite.errors import InputError, TooFewPatients
+from secondsite.errors import InputError
 from secondsite.evidence.calibration import Calibration
 from secondsite.evidence.special import logit
 from secondsite.models.abilities import AnyHorizon, Contributions
@@ -21,15 +19,20 @@ from secondsite.models.card import Card, StoredCard
 from secondsite.models.options import TrainOptions
 from secondsite.models.regression import relay
 from secondsite.models.regression.design import LARGEST, Design, Input, design_of, variables_of
+from secondsite.models.regression.disclosure import (
+    longest_follow_up,
+    note_lone_follow_up,
+    require_hidden,
+)
 from secondsite.models.regression.hazards import LEAST_RISK, STEP_RIDGE, Hazards
-from secondsite.models.regression.relay import Rows, SiteRows, Term
+from secondsite.models.regression.relay import Term
+from secondsite.models.regression.rows import site_rows
 from secondsite.models.regression.survey import SiteSummary, distributions, summarise
 from secondsite.models.site_checks import note_differences, note_unknown, require_shared
 from secondsite.models.tabular.model import TabularModel
-from secondsite.models.tabular.summaries import Feature, feature_chunks
-from secondsite.models.variables import RELIABLE_SCALE_STAYS, Variable, two_digits
+from secondsite.models.tabular.summaries import Feature
+from secondsite.models.variables import Variable
 from secondsite.notices import notice
-from secondsite.progress import progress
 from secondsite.storage.checkpoints import EpochFile
 from secondsite.storage.model_file import ModelFile
 
@@ -41,10 +44,8 @@ if TYPE_CHECKING:
 RIDGE = {"patient": 1.0, "stay": 300.0, "step": 5000.0, "event": 5000.0}
 MOST_RIDGE_OF_VISITS = 1000.0  # a record has far fewer rows than a stay
 INTERCEPT_RIDGE = 0.01  # it keeps the intercept finite at a first site with one outcome
-PATIENTS_PER_COEFFICIENT = 3  # with fewer, a site's term could be solved for its rows
 MAX_COEFFICIENTS = 2000
 SETTLED = 1e-6  # the furthest that a scaled coefficient may be from where any site left it
-MOST_KEPT_CELLS = 2**25  # a larger site's columns are made afresh for each pass
 
 
 @dataclass(frozen=True)
@@ -289,27 +290,9 @@ class Regression(TabularModel, AnyHorizon):
 
     def check_leaving(self, site: SiteFragment[Stays]) -> None:
         self._finish_survey()
-        count = len(self.design.owners)
-        needed = self.fewest_patients
-        why = (
-            f"too few to hide their rows in a regression with {count:,} coefficients, which needs "
-            f"{needed:,}. The rows could be worked out from the sums in the model's file."
-        )
-        if self.stops and (before := self.patients) < needed:
-            raise TooFewPatients(
-                f"The --from model has learned from {before:,} patient(s), {why} Start at a larger "
-                "site, or list fewer predictors."
-            )
-        if (patients := len(_labelled_patients(site.train).unique())) < needed:
-            raise TooFewPatients(
-                f"{site.name} is too small: it has {patients:,} training patient(s), {why} List "
-                "fewer predictors, join it with another site, or only score it with --external."
-            )
-
-    @property
-    def fewest_patients(self) -> int:
-        """How many training patients it takes to hide their rows in the model's file."""
-        return max(PATIENTS_PER_COEFFICIENT * len(self.design.owners), RELIABLE_SCALE_STAYS)
+        require_hidden(site, len(self.design.owners), self.patients if self.stops else None)
+        if self.hazards:
+            note_lone_follow_up(site, self.hazards)
 
     @property
     def patients(self) -> int:
@@ -318,9 +301,15 @@ class Regression(TabularModel, AnyHorizon):
     def fit_site(self, visit: PlannedVisit, checkpoint: EpochFile | None) -> None:
         self._finish_survey()
         name, train = visit.fragment.name, visit.fragment.train
-        rows = self._site_rows(train)
+        rows = site_rows(train, self.design)
         stop, left_at = self.stops.get(name) or (
-            Stop(name, train.digest(), rows.patients, train.patients_with_event, _longest(train)),
+            Stop(
+                name,
+                train.digest(),
+                rows.patients,
+                train.patients_with_event,
+                longest_follow_up(train),
+            ),
             None,
         )
         self.total, beta = relay.visit(
@@ -329,31 +318,6 @@ class Regression(TabularModel, AnyHorizon):
         self.stops[name], self.summaries, self.visits = (stop, beta), {}, self.visits + 1
         if not self.fits_calibration:
             self.card.calibration = (Calibration(),)  # an earlier recalibration no longer fits
-
-    def _site_rows(self, train: Stays) -> SiteRows:
-        known, features = ~np.isnan(train.labels), self.features
-        labels = (train.labels if train.follow_up is None else train.follow_up)[known].astype(float)
-        patient = _labelled_patients(train).rank("dense").to_numpy().astype(np.int64) - 1
-
-        def chunks() -> Iterator[Rows]:
-            start = 0
-            for chunk in feature_chunks(train, features, known):
-                own, start = slice(start, start + len(chunk)), start + len(chunk)
-                columns = self.design.columns(chunk)
-                columns /= self.design.scales
-                yield Rows(columns, labels[own], patient[own])
-
-        def announced() -> Iterator[Rows]:
-            with progress("Fitting the regression", len(labels)) as advance:
-                for rows in chunks():
-                    yield rows
-                    advance(len(rows.labels))
-
-        count = int(patient.max(initial=-1)) + 1
-        if len(labels) * len(self.design.owners) > MOST_KEPT_CELLS:
-            return SiteRows(announced, count, count < len(labels))
-        kept = list(chunks())
-        return SiteRows(lambda: kept, count, count < len(labels))
 
     def has_settled(self, fragments: Collection[str]) -> bool:
         """The total is exact where every site's term was made at the coefficients themselves."""
@@ -417,15 +381,3 @@ class Regression(TabularModel, AnyHorizon):
 
 
 _DETAILS = TypeAdapter(_Details)
-
-
-def _longest(stays: Stays) -> float:
-    """Return the hours of the longest follow-up, rounded up so that they are no patient's own."""
-    if stays.follow_up is None:
-        return 0.0
-    return two_digits(np.nanmax(stays.follow_up[:, 0], initial=0), ROUND_CEILING)
-
-
-def _labelled_patients(stays: Stays) -> pl.Series:
-    """Return the patient of each row that has a label."""
-    return stays.patients.gather(stays.stay_of_row[~np.isnan(stays.labels)])

@@ -16,6 +16,7 @@ from secondsite.evidence.sample_size import EXPLAINED, development_size
 from secondsite.evidence.subgroups import SMALLEST_COUNT
 from secondsite.models.base import Supplement
 from secondsite.models.regression.design import Input
+from secondsite.models.regression.disclosure import fewest_patients
 from secondsite.models.regression.hazard_report import RULES, hazard_metrics, hazard_tables
 from secondsite.models.regression.model import Regression
 from secondsite.notices import notice
@@ -67,7 +68,7 @@ def _sample_size(model: Regression) -> list[str]:
 
 def _note_limits(model: Regression) -> None:
     events, count = sum(stop.events for stop, _ in model.stops.values()), len(model.design.owners)
-    if model.patients < model.fewest_patients:
+    if model.patients < fewest_patients(count):
         notice(
             f"The regression has learned from {model.patients:,} patients, too few to hide their "
             f"rows among {count:,} coefficients. Do not share its model file."

@@ -9,7 +9,7 @@ from matplotlib.ticker import MaxNLocator
 
 from secondsite.data.stays.stays import VISIT, Stays
 from secondsite.data.stays.visits import Visits
-from secondsite.data.tables.times import UNITS
+from secondsite.data.tables.durations import UNITS
 from secondsite.models.twin.photographs import is_image_state
 from secondsite.report.canvas import COLOURS, GUIDE, draw, label
 from secondsite.report.page import Figure, Page, Section

@@ -9,7 +9,7 @@ from scipy.special import logit
 from secondsite.data.site import SiteFragment
 from secondsite.data.stays.stays import Stays
 from secondsite.data.stays.visits import Visits
-from secondsite.data.tables.times import UNITS
+from secondsite.data.tables.durations import UNITS
 from secondsite.errors import InputError
 from secondsite.models.abilities import PhotoEncoder
 from secondsite.models.base import PlannedVisit

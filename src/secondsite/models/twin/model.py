@@ -16,9 +16,9 @@ from torch import Tensor
 
 from secondsite.data.site import Site, SiteFragment
 from secondsite.data.stays.reader import StayReader
-from secondsite.data.stays.stays import VISIT, Stays, step_setting
+from secondsite.data.stays.stays import Stays, step_setting
 from secondsite.data.stays.visits import Visits
-from secondsite.data.tables.times import duration_words
+from secondsite.data.tables.durations import duration_words
 from secondsite.errors import InputError
 from secondsite.models.abilities import (
     Averageable,
@@ -32,19 +32,16 @@ from secondsite.models.abilities import (
 )
 from secondsite.models.base import PlannedVisit, Supplement
 from secondsite.models.calibration import TuneRows
-from secondsite.models.card import Card, SeenSite, StoredCard
+from secondsite.models.card import Card, SeenSite
 from secondsite.models.options import Penalties, TrainOptions
 from secondsite.models.registry import load_as, photo_encoder_class
 from secondsite.models.site_checks import check_stays, require_shared, shares_enough
 from secondsite.models.torch_io import load_into, merged_visits, stored_tensors, training_settings
 from secondsite.models.twin.batches import Batch, fitting, load_batch, pack
-from secondsite.models.twin.gaps import GAP_FEATURES
 from secondsite.models.twin.network import TwinNetwork, TwinState
 from secondsite.models.twin.photographs import (
     FEWEST_PHOTOGRAPHS,
-    PHOTOGRAPH,
     from_table,
-    is_image_state,
     photograph_count,
     table_of,
     with_image_state,
@@ -56,9 +53,11 @@ from secondsite.models.twin.settings import (
     preset_for,
     preset_for_visits,
 )
-from secondsite.models.variables import Variable, by_variable, updated_variables
+from secondsite.models.twin.stored import TwinDetails, require_shapes
+from secondsite.models.twin.visit_checks import check_gaps, note_photographs
+from secondsite.models.variables import Variable, updated_variables
 from secondsite.notices import notice
-from secondsite.progress import hide_progress, progress
+from secondsite.progress import progress
 from secondsite.pruning.heads import LinearHead, linear_head
 from secondsite.storage.checkpoints import EpochFile
 from secondsite.storage.model_file import ModelFile
@@ -70,7 +69,6 @@ if TYPE_CHECKING:
     from secondsite.models.twin.report import Evidence
 
 PREDICTION_STEPS = 8192  # in one batch
-FEWEST_GAPS, MOST_GAP_FACTOR = 10, 20  # to tell that a site's times are in another unit
 
 
 @dataclass
@@ -168,31 +166,8 @@ class Twin(Averageable, Prunable, Forecaster, Explainable, Exportable):
 
     def check_site(self, site: Site[Stays]) -> None:
         check_stays(self.table_variables, self.card, replace(site, data=table_of(site.data)))
-        self._check_gaps(site.data, site.name)
-        reads, has = bool(self.images and self.images.names), photograph_count(site.data) > 0
-        if reads and not has:
-            notice(
-                f"The twin learned from photographs, but {site.name} has none, so its risks may be "
-                "off. Name their folder as images in site.toml.",
-                site.name,
-            )
-        elif has and not reads:
-            notice(
-                f"The twin learned from no photographs, and ignores those of {site.name}.",
-                site.name,
-            )
-
-    def _check_gaps(self, stays: Stays, site: str) -> None:
-        """Refuse visits whose gaps are so unlike the usual one that their unit must be wrong."""
-        if not isinstance(stays, Visits) or np.count_nonzero(~np.isnan(stays.gaps)) < FEWEST_GAPS:
-            return
-        own, usual = float(np.nanmedian(stays.gaps)), self.network.settings.usual_gap
-        if not 1 / MOST_GAP_FACTOR < own / usual < MOST_GAP_FACTOR:
-            raise InputError(
-                f"The visits of {site} are usually {duration_words(own, rough=True)} apart, but "
-                f"the twin learned from gaps of {duration_words(usual, rough=True)}. Check "
-                "time_unit in site.toml."
-            )
+        check_gaps(site.data, site.name, self.network.settings.usual_gap)
+        note_photographs(site, self.images)
 
     def features(self, data: Stays) -> np.ndarray:
         return self._by_row(data, self.network.features, len(self.mask))
@@ -211,22 +186,9 @@ class Twin(Averageable, Prunable, Forecaster, Explainable, Exportable):
         return self._by_row(stays, both, 2).astype(np.float64)
 
     def contributions(self, data: Stays, chosen: np.ndarray) -> Contributions:
-        """A twin is no sum of terms, so each variable is hidden in turn."""
-        used, data = self.variables_in_use, self.readable(data)
-        names, owner = by_variable([PHOTOGRAPH if is_image_state(name) else name for name in used])
-        logits = self.logits(data)[chosen, 0]
-        values, each = data.aligned(used, np.arange(len(data.time))), []
-        with progress("Hiding each variable", len(names)) as advance, hide_progress():
-            for at in range(len(names)):
-                hidden = np.where(owner == at, np.float32(np.nan), values)
-                without = self.logits(replace(data, values=hidden, variables=tuple(used)))
-                each.append(logits - without[chosen, 0])
-                advance(1)
-        meaning = (
-            "A contribution is how far the logit falls when a variable is hidden, as if it had "
-            "never been measured or given. These contributions do not add up to the logit."
-        )
-        return Contributions(names, np.column_stack(each), None, meaning)
+        from secondsite.models.twin.hiding import hidden_in_turn
+
+        return hidden_in_turn(self, data, chosen)
 
     def risks(self, stays: Stays) -> np.ndarray:
         """Return the (R,) calibrated risk at each step."""
@@ -263,7 +225,7 @@ class Twin(Averageable, Prunable, Forecaster, Explainable, Exportable):
 
     def to_file(self) -> ModelFile:
         network, visits = self.network, self.journey.visits
-        details = _TwinDetails(
+        details = TwinDetails(
             network.settings,
             network.variables,
             visits,
@@ -280,8 +242,8 @@ class Twin(Averageable, Prunable, Forecaster, Explainable, Exportable):
 
     @classmethod
     def from_file(cls, file: ModelFile, device: str) -> Self:
-        details = TypeAdapter(_TwinDetails).validate_python(file.details)
-        _require_shapes(details, file)
+        details = TypeAdapter(TwinDetails).validate_python(file.details)
+        require_shapes(details, file)
         with torch.random.fork_rng([]):
             network = TwinNetwork(details.variables, details.settings).to(device)
         journey = load_into(network, file, details.visits)
@@ -346,10 +308,11 @@ class Twin(Averageable, Prunable, Forecaster, Explainable, Exportable):
 
     def check_sites(self, training: Sequence[SiteFragment], external: Sequence[Site]) -> None:
         """An external site must measure enough of the variables that the twin will have learned."""
+        usual = self.network.settings.usual_gap
         for fragment in training:
-            self._check_gaps(fragment.train, fragment.name)
+            check_gaps(fragment.train, fragment.name, usual)
         for site in external:
-            self._check_gaps(site.data, site.name)
+            check_gaps(site.data, site.name, usual)
         if not external:
             return
         variables = tuple(self.table_variables)
@@ -449,32 +412,3 @@ def load_forecaster(path: Path, device: str) -> Twin:
             "a twin on stays with a time column."
         )
     return twin
-
-
-@dataclass(frozen=True)
-class _TwinDetails:
-    """The JSON of a twin's model file."""
-
-    settings: TwinSettings
-    variables: tuple[Variable, ...]
-    visits: tuple[Visit, ...]
-    panel_visits: tuple[Visit, ...]
-    knows_outcome: bool
-    card: StoredCard
-
-
-def _require_shapes(details: _TwinDetails, file: ModelFile) -> None:
-    """Check the sizes first, so that building the network takes no more memory than its file."""
-    own, given = details.settings, sum(variable.treatment for variable in details.variables)
-    if (own.usual_gap > 0) != (details.card.step == VISIT) or own.time_unit <= 0:
-        raise ValueError("its settings do not fit its step")
-    between = given + (GAP_FEATURES if own.usual_gap else 0)
-    shapes = {
-        "encoder.2.weight": (own.state, own.width),
-        "gru.weight_hh_l0": (3 * own.memory, own.memory),
-        "decoder.0.weight": (own.decoding, own.state + own.memory + between),
-        "correlation": (len(details.variables) - given,) * 2,
-        **({"panel.bias": (own.panel,)} if own.panel else {}),
-    }
-    if any(file.tensors[f"weights.{name}"].shape != shape for name, shape in shapes.items()):
-        raise ValueError("its weights do not fit its settings")

@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from secondsite.data.stays.stays import Stays
-from secondsite.data.tables.times import UNITS
+from secondsite.data.tables.durations import UNITS
 from secondsite.evidence.bootstrap import Statistic, resample, weighted_sums
 from secondsite.evidence.estimate import Estimate
 from secondsite.evidence.forecasts import is_covered

@@ -59,6 +59,7 @@ class JoinedTables(RoleColumns):
             index.main,
             index.timed,
         )
+        self.grid_notices = index.grid_notices
         given = index.joined(static, may_be_timed=False) if static else None
         self.statics = [part for part in (given, index.own) if part]
         self.outcomes = index.joined(outcomes, may_be_timed=True) if outcomes else None
@@ -75,6 +76,7 @@ class JoinedTables(RoleColumns):
         )
         if not self.timed:
             raw.layout, raw.timed = "a cohort table", False
+        raw.grid_notices = self.grid_notices
         self.read_roles(raw)
         self._read_labels(raw)
         raw.attributes |= {name: self.attribute(name) for name in wanted}

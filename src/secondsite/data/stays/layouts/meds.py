@@ -13,10 +13,11 @@ import polars as pl
 from secondsite.data.files import read_bytes, require_bytes
 from secondsite.data.stays.description import Description
 from secondsite.data.stays.stays import offsets_of
+from secondsite.data.tables.durations import HOUR_MS
 from secondsite.data.tables.parquet_check import parquet_rows, require_decodable
 from secondsite.data.tables.reading import parquet_table, read_table
 from secondsite.data.tables.table import Table
-from secondsite.data.tables.times import FEWEST_MIDNIGHTS, HOUR_MS, TimeReader, note_midnights
+from secondsite.data.tables.times import FEWEST_MIDNIGHTS, TimeReader, note_midnights
 from secondsite.errors import InputError, listed
 from secondsite.notices import exclude, notice
 

@@ -11,9 +11,10 @@ from secondsite.data.stays.layouts.roles import STAY_TIME_ROLES, find_role
 from secondsite.data.stays.layouts.stay_rows import StayRows
 from secondsite.data.stays.raw import RawStays, Readings
 from secondsite.data.stays.stays import VISIT
+from secondsite.data.tables.durations import UNITS
 from secondsite.data.tables.endings import codes_of_follow_up, endings
 from secondsite.data.tables.labels import binary_labels, canonical, labels_found, without_codes
-from secondsite.data.tables.times import UNITS, TimeReader, Times, not_a_time, timestamps
+from secondsite.data.tables.times import TimeReader, Times, not_a_time, timestamps
 from secondsite.errors import InputError, suggestion
 from secondsite.notices import notice
 

@@ -16,17 +16,10 @@ from secondsite.data.stays.layouts.untimed import (
     with_id,
 )
 from secondsite.data.stays.raw import Timeline, first_values
-from secondsite.data.stays.stays import VISIT
 from secondsite.data.tables.codes import places_in
+from secondsite.data.tables.durations import UNITS
 from secondsite.data.tables.table import Table
-from secondsite.data.tables.times import (
-    LATEST_HOUR,
-    UNITS,
-    TimeReader,
-    Times,
-    is_time_of_day,
-    not_a_time,
-)
+from secondsite.data.tables.times import LATEST_HOUR, TimeReader, Times, is_time_of_day, not_a_time
 from secondsite.errors import InputError
 from secondsite.notices import exclude, notice
 
@@ -71,8 +64,12 @@ class StayIndex:
     def __init__(self, main: Table, description: Description, long: tuple[str, str] | None) -> None:
         """Read the table of measurements. If it is `long`, those are its names and its values."""
         self.description = description
+        self.grid_notices: list[str] = []
         self.clock = TimeReader(
-            UNITS[description.time_unit], description.day_first, description.zone
+            UNITS[description.time_unit],
+            description.day_first,
+            description.zone,
+            note_dates_alone=self.grid_notices.append,
         )
         self.timed = bool(long) or not is_untimed(main, description)
         if self.timed:
@@ -185,7 +182,7 @@ class StayIndex:
 
     def _timed(self, table: Table, column: str) -> tuple[Table, Times]:
         """Return the rows whose time can be read, and those times."""
-        times, _ = self.clock.read(table, column, whole_days=self.description.step == VISIT)
+        times, _ = self.clock.read(table, column)
         if not times.dated:
             times = self._with_dates(table, column, times)
         unread = np.isnan(times.hours)

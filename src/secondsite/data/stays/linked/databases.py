@@ -9,8 +9,8 @@ from typing import Any
 from secondsite.data.stays.description import Description, stay_description
 from secondsite.data.stays.linked.tables import Folder, table_name
 from secondsite.data.stays.settings import DATABASES
+from secondsite.data.tables.durations import hours_of
 from secondsite.data.tables.sieve import Wanted
-from secondsite.data.tables.times import hours_of
 from secondsite.notices import keep_notices
 
 _PUBLISHED = Path(__file__).with_name("published")

@@ -20,10 +20,11 @@ from secondsite.data.stays.linked.settings import Measurements
 from secondsite.data.stays.linked.stay_tables import StayTables, unmatched
 from secondsite.data.stays.linked.tables import Folder, key_text, passing
 from secondsite.data.tables.codes import places_in
+from secondsite.data.tables.durations import UNITS
 from secondsite.data.tables.names import normalised
 from secondsite.data.tables.sieve import Wanted
 from secondsite.data.tables.table import MAX_SKIPPED_SHARE, Table
-from secondsite.data.tables.times import UNITS, TimeReader, Times, not_a_time
+from secondsite.data.tables.times import TimeReader, Times, not_a_time
 from secondsite.errors import InputError, listed
 from secondsite.notices import exclude, keep_notices, kept_exclusions, kept_notices, notice
 

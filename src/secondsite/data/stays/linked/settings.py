@@ -6,7 +6,7 @@ from typing import Annotated, Any, Self
 from pydantic import BeforeValidator, Field, model_validator
 
 from secondsite.data.stays.settings import Bounds, Hours, StrictSettings, Word, Words
-from secondsite.data.tables.times import TimeUnit
+from secondsite.data.tables.durations import TimeUnit
 
 
 def _by_name(value: object) -> object:

@@ -11,8 +11,9 @@ from secondsite.data.stays.layouts.stay_rows import StayRows
 from secondsite.data.stays.linked.settings import Join, Measurements, StayTable
 from secondsite.data.stays.linked.tables import Folder, key_text, passing
 from secondsite.data.stays.raw import Readings
+from secondsite.data.tables.durations import UNITS
 from secondsite.data.tables.table import Table
-from secondsite.data.tables.times import UNITS, TimeReader
+from secondsite.data.tables.times import TimeReader
 from secondsite.errors import InputError, listed, suggestion
 from secondsite.notices import exclude, notice
 

@@ -6,7 +6,7 @@ from numbers import Integral
 
 import numpy as np
 
-from secondsite.data.tables.times import UNITS, duration_words, hours_with_unit
+from secondsite.data.tables.durations import UNITS, duration_words, hours_with_unit
 from secondsite.errors import InputError, require_range
 from secondsite.models.twin.settings import MAX_HORIZON, TwinSettings
 from secondsite.notices import notice

@@ -19,7 +19,7 @@ from secondsite.data.stays.visit_photos import NO_PHOTOGRAPH
 from secondsite.data.tables.names import normalised
 from secondsite.data.tables.numbers import MISSING, NO_NUMBER, parse_numbers
 from secondsite.data.tables.reading import frame_table
-from secondsite.data.tables.times import TimeReader
+from secondsite.data.tables.times import RUN_TOGETHER, TimeReader
 from secondsite.errors import InputError, listed, suggestion
 from secondsite.models.abilities import PhotoEncoder
 from secondsite.models.twin.photographs import state_names
@@ -159,7 +159,7 @@ def _role(cells: Mapping[str, Any], role: str) -> Any:
 
 def _hours(time: Any, unit: float) -> tuple[float, bool]:
     """Convert a number of this `unit`, a date or a text to hours, and tell whether it is a date."""
-    if isinstance(time, Real):
+    if isinstance(time, Real) and (unit < 1 or float(time) < RUN_TOGETHER[0]):
         return float(time) * unit, False
     if isinstance(time, datetime):
         return (time if time.tzinfo else time.replace(tzinfo=UTC)).timestamp() / 3600, True

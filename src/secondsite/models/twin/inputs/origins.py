@@ -9,8 +9,9 @@ import numpy as np
 import polars as pl
 
 from secondsite.data.stays.stays import VISIT, Stays
+from secondsite.data.tables.durations import duration_words, hours_of
 from secondsite.data.tables.reading import frame_table
-from secondsite.data.tables.times import TimeReader, duration_words, hours_of
+from secondsite.data.tables.times import TimeReader
 from secondsite.errors import InputError
 from secondsite.notices import notice
 
