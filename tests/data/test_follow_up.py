@@ -85,6 +85,24 @@ def test_a_prediction_time_is_a_landmark():
     assert pairs[~np.isnan(data.labels)].tolist() == [[300, 1], [150, 0]]
 
 
+def test_visits_are_scored_at_a_landmark_with_no_later_visit(caplog):
+    data = read(VISITS, step="visit", at="220d", **DAYS)
+    scored = ~np.isnan(data.labels)
+    assert data.keys()["time"].filter(scored).to_list() == [100, 200]
+    assert data.followed()[0][scored].tolist() == [[180, 1], [30, 0]]
+    assert data.labels[scored].tolist() == [1, 0]
+    assert "1 record(s) have no visit by 220 days or are no longer followed" in caplog.text
+
+
+@pytest.mark.parametrize(
+    ("table", "settings"), [(COHORT, {"competing": 2}), (VISITS, {"step": "visit"})]
+)
+def test_another_horizon_is_the_same_site_but_another_run(table, settings):
+    one, other = (read(table, time_unit="days", horizon=days, **settings) for days in (20, 300))
+    assert one.digest() == other.digest()
+    assert one.beyond_digest() != other.beyond_digest()
+
+
 def test_a_large_site_keeps_its_follow_up(tmp_path, monkeypatch):
     write(tmp_path / "ward" / "visits.csv", VISITS)
     write(tmp_path / "ward" / "site.toml", 'step = "visit"\ntime_unit = "days"\nhorizon = 180\n')

@@ -75,6 +75,8 @@ def test_the_rows_of_one_day_are_one_visit_and_an_end_date_covers_it():
     assert column(visits, "x").tolist() == [2, 5, 8]
     assert visits.keys()["time"].to_list() == times[2:9:3]
     assert "3 row(s) lie before the start or after the end" in notices
+    at_first, _ = read(table.with_columns(label=1), at=0)
+    np.testing.assert_array_equal(at_first.labels, [1, NAN, NAN])
 
 
 def test_times_in_no_unit_and_a_mistyped_year_get_a_notice():
@@ -127,6 +129,10 @@ def test_two_eyes_are_two_records_of_one_patient():
     assert visits.patients.to_list() == ["1", "1", "2"]
     assert set(visits.variables) == {"iop", "age", GAP_VARIABLE}
     assert column(visits, "age").tolist() == [50, 50, 50, 70]
+    partly = settings | {"static": settings["static"][:1]}
+    assert read(table, columns={"id": "who", "eye": "eye"}, **partly)[0].patients.equals(
+        visits.patients
+    )
     mixed = table.with_columns(eye=pl.Series(["R", "left", "od", "L"]))
     assert (
         read(mixed, columns={"id": "who", "eye": "eye"}, **settings)[0].digest() == visits.digest()
@@ -158,6 +164,13 @@ def test_photographs_follow_their_visits(photographed):
     part = visits.select(np.array([False, True, True]))
     assert Visits.pool([part, visits]).photographed.tolist() == [0, 1, 0, 1, 0, 1, 0, 1, 0]
     assert visits.shared_with(part).tolist() == [[1, 0]]
+
+
+def test_the_photograph_of_a_patient_who_was_lost_has_no_label(photographed):
+    ends = {"follow_up": pl.Series([3.5] * 3 + [2.5] * 2 + [1]), "label": pl.lit(0)}
+    table = pl.read_csv(photographed / "visits.csv").with_columns(**ends)
+    visits, _ = read(table, images=photographed / "images", time_unit="years", horizon=2)
+    np.testing.assert_array_equal(visits.photographs().labels[:, 0], [0, NAN, NAN])
 
 
 def test_missing_and_damaged_photographs_are_named_before_training(photographed):

@@ -214,6 +214,13 @@ def test_recalibration_is_not_misled_by_those_who_are_lost(run, tmp_path):
     assert again["risk"].mean() == pytest.approx(risk().mean(), rel=0.06)
 
 
+def test_recalibration_refuses_plain_labels_beside_follow_up(run, tmp_path):
+    rows = lost.patients(200, 6)[0].drop("site")
+    sites = {"followed": lost.site(rows[:100]), "plain": rows[100:].drop("follow_up")}
+    with pytest.raises(InputError, match="have follow-up, but not plain"):
+        secondsite.recalibrate(run.model, sites, tmp_path, **QUICK)
+
+
 def test_it_is_explained_and_exported(run, tmp_path):
     assert secondsite.export(run.model, tmp_path / "model.onnx").largest_gap < 1e-6
     importance = secondsite.explain(run.model, EVERYONE, tmp_path / "why").importance

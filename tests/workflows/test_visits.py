@@ -117,6 +117,9 @@ def test_the_gap_changes_the_forecast_and_the_unit_of_time_does_not(demo, east):
     np.testing.assert_allclose(years["mean"], days["mean"], atol=1e-3)
     with pytest.raises(InputError, match="Check time_unit"):
         secondsite.predict(demo.model, site(table, east, time_unit="days"))
+    in_days = visits_of(east, 1).with_columns(pl.col("time") * 600)
+    with pytest.raises(InputError, match="Check time_unit"):
+        secondsite.predict(demo.model, site(in_days, east, time_unit="hours"))
     assert set(days["ahead"]) == {365.25}
     assert (years["mean"] - later["mean"]).abs().max() > 0.01
 
@@ -184,6 +187,11 @@ def test_the_file_travels_alone_and_anchors_the_image_state(demo, small, tmp_pat
     fisher = after.tensors["fisher.encoder.0.weight"]
     assert fisher[:, 0, names.index("photograph: image model")].any()
     assert after.tensors["fisher.widening"].any()
+
+
+def test_a_site_with_no_photographs_gets_a_notice(demo, small, tmp_path, caplog):
+    secondsite.train_twin(site(visits_of(small[0])), tmp_path, from_model=demo.model, **QUICK)
+    assert "learned from photographs, but site has none" in caplog.text
 
 
 @pytest.mark.parametrize("strategy", ["relay", "fedavg"])

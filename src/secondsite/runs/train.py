@@ -47,6 +47,7 @@ class Training:
             data.update(f"{fragment.name}{fragment.key}".encode())
             for part in (fragment.train, fragment.tune):
                 data.update("\0".join(part.ids).encode() + part.label_matrix.tobytes())
+                data.update(part.beyond_digest())
         start = self.model.to_file().checksum(), options.rounds, options.fragments, options.pooled
         return {"data": data.hexdigest(), "settings": start, "version": __version__}
 

@@ -9,6 +9,7 @@ import polars as pl
 
 from secondsite.data.site import Site, with_distinct_names
 from secondsite.data.stays.stays import LEVEL_MARK, Stays
+from secondsite.data.stays.visits import PHOTOGRAPH, Visits
 from secondsite.errors import InputError, suggestion
 from secondsite.models.abilities import Contributions, Explainable
 from secondsite.notices import kept_notices, notice
@@ -155,4 +156,6 @@ def _latest_values(stay: Stays, step: int) -> dict[str, str]:
         stem, _, level = name.partition(LEVEL_MARK)
         if len(known := column[~np.isnan(column)]) and (known[-1] or not level):
             latest[stem.casefold()] = level or f"{known[-1]:.6g}"
+    if isinstance(stay, Visits) and stay.photographed[: step + 1].any():
+        latest[PHOTOGRAPH] = "taken" if stay.photographed[step] else "taken earlier"
     return latest

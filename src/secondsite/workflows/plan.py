@@ -10,7 +10,7 @@ from secondsite.data.stays.stays import LEVEL_MARK
 from secondsite.data.tables.durations import duration_words
 from secondsite.errors import InputError
 from secondsite.models.twin.forecast import ASSUMES
-from secondsite.models.twin.inputs.ahead import read_ahead
+from secondsite.models.twin.inputs.ahead import hours_ahead, read_ahead
 from secondsite.models.twin.inputs.limits import Amounts, Limits, TargetRange
 from secondsite.models.twin.inputs.origins import Time, origin_rows
 from secondsite.models.twin.inputs.plans import USUAL_CELL, require_treatments
@@ -96,6 +96,7 @@ def plan(
             f"plan searches doses, and the treatment {words[0].partition(LEVEL_MARK)[0]} is one of "
             "words. Compare its choices with forecast --plan, or train with it as a number."
         )
+    hours_ahead(twin.network.settings, steps, None)  # for its notice of too long a plan
     usual = twin.treatments
     limits = Limits.of(usual, max_dose, max_total, cost, budget)
     aim = None if target is None else TargetRange.of(str(target), _forecast_variables(twin))
@@ -109,7 +110,10 @@ def plan(
     ranked = Ranked(*map(np.concatenate, zip(*(vars(p).values() for p in chunks), strict=True)))
     chosen = _choose(ranked, allow_rare)
     if left := (chosen > PLANS_KEPT).sum():
-        notice(f"{left:,} stay(s) are left to usual care: every plan within the limits is rare.")
+        notice(
+            f"{left:,} {read.data.unit}(s) are left to usual care: "
+            "every plan within the limits is rare."
+        )
     ranking = _ranking(keys, ranked, chosen, limits, list(usual))
     best = _plan(keys["id"], ranked, chosen, list(usual))
     settings = {"steps": steps, "at": f"each {read.data.unit}'s last step" if at is None else at}

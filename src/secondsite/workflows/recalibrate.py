@@ -128,6 +128,11 @@ def recalibrate(
     loaded = open_model(Path(model), site, positive, device, seed)
     card, reader = loaded.card, loaded.reader(subgroup_columns(by))
     sites, _ = read_sites(reader, site, (), card.sites, loaded.check_site)
+    if 0 < len(plain := [read.name for read in sites if not read.data.followed()]) < len(sites):
+        raise InputError(
+            f"Some of the sites have follow-up, but not {listed(plain)}. Give follow_up at all of "
+            "them, or recalibrate at each kind on its own."
+        )
     splits = [Split.of(read, card.split_seed) for read in sites]
     trained_here = len(sites) > 1 and all(card.has_seen(read.digest) for read in sites)
     role: Role = "internal test" if trained_here else "recalibrated here"

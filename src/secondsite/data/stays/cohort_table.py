@@ -32,9 +32,11 @@ class CohortTable(Stays):
     def digest(self) -> str:
         """Return a SHA-256 that does not depend on the order of the rows either."""
         names = sorted(name.casefold() for name in self.variables)
-        rows = overlap.row_hashes(self, names) + np.nan_to_num(self.labels, nan=2).astype(np.uint64)
-        if self.follow_up is not None:
-            rows += value_hashes(
+        rows = overlap.row_hashes(self, names)
+        if self.follow_up is None:
+            rows = rows + np.nan_to_num(self.labels, nan=2).astype(np.uint64)
+        else:
+            rows = rows + value_hashes(
                 np.arange(2, dtype=np.uint64),
                 np.nan_to_num(self.follow_up, nan=-1).astype(np.float32),
             ).sum(1)
@@ -44,7 +46,7 @@ class CohortTable(Stays):
 
     def beyond_digest(self) -> bytes:
         """Without ids, the order of the rows decides the split."""
-        return super().digest().encode()
+        return super().digest().encode() + super().beyond_digest()
 
     def shared_with(self, other: Self) -> np.ndarray:
         return overlap.shared_rows(self, other)

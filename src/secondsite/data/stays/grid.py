@@ -73,6 +73,10 @@ class Grid:
             cells[rows] = np.where(inside, self.offsets[stay] + place, -1)
         return cells
 
+    def hours_at(self, hour: float) -> np.ndarray:
+        """Return the (S,) hours that the setting `at` stands for."""
+        return np.full(len(self.first), hour)
+
     def steps_by(self, hours: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """Return how many of each stay's steps end by these (S,) hours, and whether it lasts
         until then."""

@@ -72,12 +72,40 @@ def _by_follow_up(grid: Grid, description: Description) -> Labels:
     cutoffs = np.diff(np.r_[0, (~after_event).cumsum()][grid.offsets])
     target, too_short = Target("event") if raw.timed else COHORT_TARGET, cutoffs == 0
     if description.at is not None or "prediction_time" in raw.stay_times:
-        once = _by_stay(grid, np.zeros(len(lengths)), description.at)
+        if raw.visits:
+            once, follow_up = _from_landmark(grid, follow_up, description.at)
+        else:
+            once = _by_stay(grid, np.zeros(len(lengths)), description.at)
         follow_up[np.isnan(once.values)] = np.nan
         target, cutoffs, too_short = once.target, np.minimum(cutoffs, once.cutoffs), once.too_short
     target = followed_target(raw, description, target)
     values = labels_by(follow_up, target.horizon or 0).astype(np.float32)
     return Labels(target, values, cutoffs, too_short, follow_up)
+
+
+def _from_landmark(
+    grid: Grid, follow_up: np.ndarray, at: float | None
+) -> tuple[Labels, np.ndarray]:
+    """Mark the last visit by the prediction time, and count its follow-up from that time.
+
+    Every record that is still followed then is scored. To ask for a later visit would choose the
+    patients by their future.
+    """
+    raw, lengths = grid.raw, np.diff(grid.offsets)
+    hours, when = _prediction_times(grid, at)
+    cutoffs = grid.steps_by(hours)[0].astype(np.int64)
+    waited = (hours.repeat(lengths) - grid.time).round(6)
+    follow_up = np.column_stack([follow_up[:, 0] - waited, follow_up[:, 1]])
+    last = grid.offsets[:-1] + cutoffs - 1
+    scored = (cutoffs > 0) & (follow_up[last, 0] > SLACK * grid.step)
+    if (missed := ((lengths > 0) & ~scored).sum()) and raw.stay_labels is not None:
+        notice(
+            f"{raw.name}: {missed:,} record(s) have no visit by {when} or are no longer followed "
+            "then, so they are not scored."
+        )
+    values = np.full(len(follow_up), np.nan, np.float32)
+    values[last[scored]] = 0
+    return Labels(_judged_at(grid, when), values, cutoffs, ~scored), follow_up
 
 
 def _before_event(grid: Grid, horizon: float) -> Labels:
@@ -142,28 +170,34 @@ def _event_hours(grid: Grid) -> np.ndarray:
     return np.where(np.isnan(event) | (status == 0), np.inf, event)
 
 
+def _prediction_times(grid: Grid, at: float | None) -> tuple[np.ndarray, str]:
+    """Return the (S,) hours at which the stays are judged, and the words for that time."""
+    raw = grid.raw
+    if stated := raw.stay_times.get("prediction_time"):
+        return grid.hours(stated), "its prediction time"
+    if at is not None:
+        return grid.hours_at(at), grid.moment(at)
+    hours, when = grid.time[grid.offsets[1:] - 1], f"its last {_step(grid)}"
+    if len(ends := np.unique(hours[np.diff(grid.offsets) > 0])) == 1:
+        return hours, grid.moment(ends[0])
+    notice(
+        f"{raw.name}: each {raw.unit} is scored at {when}, which may be so near the "
+        f"outcome that it flatters the model. Set at = {'TIME' if raw.visits else 'HOUR'} "
+        "in site.toml."
+    )
+    return hours, when
+
+
 def _by_stay(grid: Grid, labels: np.ndarray, at: float | None) -> Labels:
     """Put each stay's label on the last step that ends by its prediction time."""
     raw, lengths = grid.raw, np.diff(grid.offsets)
-    present, when = lengths > 0, "its prediction time"
-    if stated := raw.stay_times.get("prediction_time"):
-        hours = grid.hours(stated)
-    elif at is not None:
-        hours, when = np.full(len(lengths), at), grid.moment(at)
-    else:
-        hours, when = grid.time[grid.offsets[1:] - 1], f"its last {_step(grid)}"
-        if len(ends := np.unique(hours[present])) == 1:
-            when = grid.moment(ends[0])
-        else:
-            notice(
-                f"{raw.name}: each {raw.unit} is scored at {when}, which may be so near the "
-                f"outcome that it flatters the model. Set at = {'TIME' if raw.visits else 'HOUR'} "
-                "in site.toml."
-            )
+    present, (hours, when) = lengths > 0, _prediction_times(grid, at)
     wanted, reached = grid.steps_by(hours)
     scored = present & (wanted >= 1) & reached
     ended = np.zeros(len(lengths), bool)
-    if (end := raw.stay_times.get("end")) and (stated or at is not None):
+    if (end := raw.stay_times.get("end")) and (
+        "prediction_time" in raw.stay_times or at is not None
+    ):
         ended = present & (grid.hours(end) < hours - SLACK * grid.step)  # even within that step
     scored &= ~ended
     if ended.any():
@@ -181,5 +215,8 @@ def _by_stay(grid: Grid, labels: np.ndarray, at: float | None) -> Labels:
     cutoffs = np.clip(np.nan_to_num(wanted), 0, lengths).astype(np.int64)
     values = np.full(grid.offsets[-1], np.nan, np.float32)
     values[(grid.offsets[:-1] + cutoffs - 1)[scored]] = labels[scored]
-    target = Target("stay", f"the outcome of the {raw.unit}, judged at {when}")
-    return Labels(target, values, cutoffs, ~scored)
+    return Labels(_judged_at(grid, when), values, cutoffs, ~scored)
+
+
+def _judged_at(grid: Grid, when: str) -> Target:
+    return Target("stay", f"the outcome of the {grid.raw.unit}, judged at {when}")

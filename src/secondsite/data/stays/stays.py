@@ -257,6 +257,10 @@ class Stays(Data):
             digest.update(np.where(np.isnan(column), np.inf, column).astype("<f4").tobytes())
         return digest.hexdigest()
 
+    def beyond_digest(self) -> bytes:
+        """The digest has the follow-up, which is the same at any horizon."""
+        return repr(self.target.horizon).encode() if self.target.horizon else b""
+
     def shared_with(self, other: Self) -> np.ndarray:
         return overlap.shared_stays(self, other)
 

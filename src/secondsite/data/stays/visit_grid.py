@@ -47,6 +47,17 @@ class VisitGrid(Grid):
         found = rows.join(visits, ["stay", "moment"], "left", maintain_order="left")
         return found["index"].cast(pl.Int64).fill_null(-1).to_numpy()
 
+    def hours_at(self, hour: float) -> np.ndarray:
+        """Where a visit is a whole day, the time on a day with a visit is that of the visit."""
+        hours, stay = super().hours_at(hour), self.stay
+        if self.by_day:
+            visit, asked = (
+                _moments(stay, own, self.start_hours)["moment"] for own in (self.time, hours[stay])
+            )
+            that_day = visit.eq_missing(asked).to_numpy()
+            hours[stay[that_day]] = self.time[that_day]
+        return hours
+
     def steps_by(self, hours: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
         """A record reaches a time if it has a visit then or later, or its given end is so late."""
         stay, size = self.stay, len(self.first)

@@ -10,6 +10,7 @@ import polars as pl
 
 from secondsite.data.stays.stays import Stays
 from secondsite.data.tables.durations import UNITS
+from secondsite.evidence.censoring import known_by
 from secondsite.evidence.utility import youden_gains
 from secondsite.notices import notice
 
@@ -18,6 +19,7 @@ if TYPE_CHECKING:
 
 # Every site of visits has this variable, so that a regression and trees know the gaps too.
 GAP_VARIABLE = "years since the last visit"
+PHOTOGRAPH = "photograph"  # what a visit's photograph is called among its variables
 
 
 @dataclass(frozen=True)
@@ -51,12 +53,17 @@ class Visits(Stays):
 
     def photographs(self) -> "Photos":
         """Return the photographs in the order of their visits, each with the label that a twin
-        learns there."""
+        learns there. That of a patient who was lost is unknown."""
         from secondsite.data.photos.photos import Photos  # it loads SciPy
 
         assert self.photos is not None
         rows, stay = self.photographed, self.stay_of_row
-        labels = self.unit_labels()[stay] if self.target.kind == "stay" else self.label_matrix
+        labels, lost = self.label_matrix, np.zeros(len(stay), bool)
+        if self.target.kind == "stay":
+            labels, lost = self.unit_labels()[stay], self.lost_units()[stay]
+        elif followed := self.followed():
+            lost = known_by(*followed) == 0
+        labels = np.where(lost[:, None], np.nan, labels)
         paths, contents = self.photos.filter(rows).get_columns()
         return Photos.of_files(
             paths, contents.to_numpy().astype("S64"), self.patients.gather(stay[rows]), labels[rows]
@@ -99,7 +106,7 @@ class Visits(Stays):
 
     def beyond_digest(self) -> bytes:
         contents = "" if self.photos is None else "\0".join(self.photos["content"].fill_null(""))
-        return hashlib.sha256(contents.encode()).digest()
+        return hashlib.sha256(contents.encode()).digest() + super().beyond_digest()
 
     def shared_with(self, other: Self) -> np.ndarray:
         """Records are also the same if they have a photograph in common."""

@@ -5,9 +5,10 @@ from dataclasses import replace
 import numpy as np
 
 from secondsite.data.stays.stays import Stays
+from secondsite.data.stays.visits import PHOTOGRAPH
 from secondsite.models.abilities import Contributions
 from secondsite.models.twin.model import Twin
-from secondsite.models.twin.photographs import PHOTOGRAPH, is_image_state
+from secondsite.models.twin.photographs import is_image_state
 from secondsite.models.variables import by_variable
 from secondsite.progress import hide_progress, progress
 

@@ -166,8 +166,8 @@ class Twin(Averageable, Prunable, Forecaster, Explainable, Exportable):
 
     def check_site(self, site: Site[Stays]) -> None:
         check_stays(self.table_variables, self.card, replace(site, data=table_of(site.data)))
-        check_gaps(site.data, site.name, self.network.settings.usual_gap)
-        note_photographs(site, self.images)
+        check_gaps(site.data, site.name, self.network.settings)
+        note_photographs(site.data, site.name, self.images)
 
     def features(self, data: Stays) -> np.ndarray:
         return self._by_row(data, self.network.features, len(self.mask))
@@ -308,11 +308,12 @@ class Twin(Averageable, Prunable, Forecaster, Explainable, Exportable):
 
     def check_sites(self, training: Sequence[SiteFragment], external: Sequence[Site]) -> None:
         """An external site must measure enough of the variables that the twin will have learned."""
-        usual = self.network.settings.usual_gap
         for fragment in training:
-            check_gaps(fragment.train, fragment.name, usual)
+            check_gaps(fragment.train, fragment.name, self.network.settings)
+            if not photograph_count(fragment.train):
+                note_photographs(fragment.train, fragment.name, self.images)
         for site in external:
-            check_gaps(site.data, site.name, usual)
+            check_gaps(site.data, site.name, self.network.settings)
         if not external:
             return
         variables = tuple(self.table_variables)

@@ -10,11 +10,10 @@ from dataclasses import replace
 import numpy as np
 
 from secondsite.data.stays.stays import Stays
-from secondsite.data.stays.visits import GAP_VARIABLE, Visits
+from secondsite.data.stays.visits import GAP_VARIABLE, PHOTOGRAPH, Visits
 from secondsite.models.abilities import PhotoEncoder
 from secondsite.models.variables import Variable
 
-PHOTOGRAPH = "photograph"
 _PREFIX = f"{PHOTOGRAPH}: "
 FEWEST_PHOTOGRAPHS = 20  # in a site's training part, to choose the image state there
 

@@ -129,7 +129,8 @@ def preset_for_visits(name: str, visits: Visits, site: str) -> TwinSettings:
     if np.isnan(gaps := visits.gaps).all():
         raise InputError(
             f"No training patient of {site} has two visits, so there is no change to learn from. "
-            "Begin at another site, or train a regression."
+            "Begin at another site, or train a regression. Visits after `at` or a prediction "
+            "time do not count."
         )
     unit = visits.clock.duration_unit
     settings = replace(PRESETS[name], usual_gap=float(np.nanmedian(gaps)), time_unit=unit)

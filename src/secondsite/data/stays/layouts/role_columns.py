@@ -34,7 +34,7 @@ class RoleColumns:
         """Give the stays their patients, splits, sites and times."""
         for role in ("patient", "split"):
             if held := self._role_column(role):
-                raw.attributes[role] = held[0].only(held[0].table.ids(held[1]), len(self.ids))
+                raw.attributes[role] = self._only_id(*held)
         if held := self._role_column("site"):
             raw.attributes["site"] = held[0].first(held[0].table.categories(held[1]), len(self.ids))
         dated = self.description.selects_by_date
@@ -143,6 +143,13 @@ class RoleColumns:
                 "column of dates. Name it under [columns] in site.toml."
             )
         return times
+
+    def _only_id(self, part: StayRows, column: str) -> pl.Series:
+        """Return each stay's one value. If `part` has none for a stay, the measurements may."""
+        found, main = part.only(part.table.ids(column), len(self.ids)), self.main
+        if found.has_nulls() and (own := main.table.find(column)):
+            return found.fill_null(main.only(main.table.ids(own), len(self.ids)))
+        return found
 
     def _by_stay(self, part: StayRows, column: str, values: np.ndarray) -> np.ndarray:
         return part.only(pl.Series(column, values, nan_to_null=True), len(self.ids)).to_numpy()
