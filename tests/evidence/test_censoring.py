@@ -7,7 +7,7 @@ import pytest
 import statsmodels.api as sm
 from builders import make_sample
 from dcurves import dca
-from hypothesis import given, settings
+from hypothesis import example, given, settings
 from hypothesis import strategies as st
 from lifelines import AalenJohansenFitter, CoxPHFitter, KaplanMeierFitter
 from lifelines.utils import concordance_index
@@ -196,3 +196,20 @@ def test_rows_are_repeated_as_often_as_they_weigh():
     times = np.bincount(repeated_rows(labels, weights), minlength=500)
     assert np.abs(times - weights * ~np.isnan(labels)).max() <= 1
     assert times[labels == 1].sum() == pytest.approx(weights[labels == 1].sum(), abs=0.5)
+
+
+@given(
+    st.lists(
+        st.tuples(st.sampled_from([0, 0.5, 1, 2]), st.integers(0, 2), st.sampled_from([0, 0.3, 1])),
+        max_size=4,
+    )
+)
+@example([])
+@example([(0, 0, 0), (0.5, 1, 0), (1, 0, 0.3)])
+@example([(0, 0, 0.3), (1, 0, 0)])
+def test_the_smallest_sites_get_an_observed_risk_or_a_reason(rows):
+    time, ending, risks = np.array(rows, float).reshape(-1, 3).T
+    found = evaluate_site(sample(time, ending, risks, horizon=1, threshold=0.3), 5).measures
+    assert all((own.value is None) == bool(own.reason) for own in found.values())
+    if rows and (ending > 0).all():
+        assert found["observed_risk"].value == pytest.approx(np.mean((ending == 1) & (time <= 1)))

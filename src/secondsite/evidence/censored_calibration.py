@@ -14,6 +14,7 @@ from secondsite.evidence.logistic import MAX_ITERATIONS, TOLERANCE
 
 Fit = tuple[float, np.ndarray]  # a value, and how far one more unit of weight on each row moves it
 STEEPEST = 30.0  # a coefficient beyond this is on its way to infinity
+FLAT = 1e-14
 _NO_FIT = "the fit on the complementary log-log scale does not converge"
 
 
@@ -62,7 +63,11 @@ def _least_squares(observed: np.ndarray, design: np.ndarray, offset: np.ndarray)
     beta = np.zeros(len(design))
     errors, slopes = errors_at(beta)
     for _ in range(4 * MAX_ITERATIONS):
-        moves = np.linalg.pinv(slopes @ slopes.T) @ (slopes * errors)
+        information = slopes @ slopes.T
+        least, most = np.linalg.eigvalsh(information)[[0, -1]]
+        if least <= max(most * FLAT, FLAT**2):  # the fitted risks have run off to 0 or 1
+            break
+        moves = np.linalg.solve(information, slopes * errors)
         step, lowest = moves.sum(1).clip(-2, 2), errors @ errors
         if np.abs(step).max() < TOLERANCE and np.abs(beta).max() < STEEPEST:
             return float(beta[-1]), moves[-1]

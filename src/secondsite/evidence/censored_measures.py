@@ -53,7 +53,7 @@ def censored_draws(sample: Sample, resamples: int, *, full: bool, curves: bool) 
     if not follow_up.reaches_horizon:
         for key in draws.keys() - {"harrell_c"}:
             draws[key] = Draws(np.full_like(draws[key].values, np.nan), FEW_REMAIN)
-    elif CURVE in draws:
+    elif CURVE in draws and len(risks):
         draws |= _decision_curve(draws, follow_up, risks)
 
     # The exact interval of observed/expected needs the events that were expected while followed.

@@ -74,7 +74,7 @@ def _ratio_limits(labels: np.ndarray, risks: np.ndarray, patient: np.ndarray) ->
     A patient's rows are no independent counts, so there is none if any patient has several.
     """
     rows, events = len(labels), int(labels.sum())
-    if count_patients(patient) < rows:
+    if count_patients(patient) < rows or not risks.any():
         return None
     low, high = np.minimum(poisson_interval(min(events, rows - events)), rows).tolist()
     low, high = (low, high) if 2 * events <= rows else (rows - high, rows - low)
