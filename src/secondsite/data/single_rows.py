@@ -7,10 +7,11 @@ import numpy as np
 import polars as pl
 
 from secondsite.data.site import Data
+from secondsite.disclosure import Limits
 
 
 class SingleRows(Data):
-    """The base of a dataclass in which every field has one entry for each row."""
+    """The base of a dataclass in which every field but the limits has an entry for each row."""
 
     labels: np.ndarray
 
@@ -47,11 +48,15 @@ class SingleRows(Data):
         return cls(**{name: _joined(each) for name, each in fields.items()})
 
 
-def _rows(field: np.ndarray | pl.Series | pl.DataFrame, chosen: np.ndarray) -> object:
+def _rows(field: np.ndarray | pl.Series | pl.DataFrame | Limits, chosen: np.ndarray) -> object:
+    if isinstance(field, Limits):
+        return field
     if isinstance(field, np.ndarray):
         return field[chosen]
     return field.filter(chosen) if len(field) else field  # a frame with no columns has no rows
 
 
 def _joined(fields: list[Any]) -> object:
+    if isinstance(fields[0], Limits):
+        return Limits.strictest(fields)
     return np.concatenate(fields) if isinstance(fields[0], np.ndarray) else pl.concat(fields)

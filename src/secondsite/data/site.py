@@ -14,6 +14,7 @@ import polars as pl
 
 from secondsite.data import splits
 from secondsite.data.tables.names import normalised
+from secondsite.disclosure import Limits
 from secondsite.evidence.utility import youden_gains
 from secondsite.notices import notice
 
@@ -36,6 +37,7 @@ class Data(ABC):
     patients: pl.Series
     groups: pl.DataFrame  # a row for each unit and a column for each `--by`, or else empty
     treatments: frozenset[str] = frozenset()  # the variables that are given, and not measured
+    limits: Limits = Limits()  # on what may be released of it
 
     def __len__(self) -> int:
         return len(self.ids)

@@ -9,19 +9,17 @@ from typing import cast
 import numpy as np
 
 from secondsite.errors import InputError
-from secondsite.evidence.totals import added_up
-from secondsite.evidence.validation import OVERALL, EvaluatedSite, Validation
 from secondsite.federation.exchange import Exchange, ExchangeLog, Transport, unsound
 from secondsite.federation.job import Job
-from secondsite.federation.protocol import Action, Request, SiteReport
+from secondsite.federation.protocol import Action, Request
+from secondsite.federation.scoring import write_scores
 from secondsite.models.abilities import Averageable
 from secondsite.models.base import Trainable
 from secondsite.models.closing_tour import closing_tour
 from secondsite.models.options import MAX_SEED, BackboneOptions, TrainOptions
 from secondsite.models.registry import from_file, trainable_class
 from secondsite.models.tune_sums import TuneSums
-from secondsite.notices import keep_notices, notice
-from secondsite.runs.evaluate import Extras, add_model, write_report
+from secondsite.notices import keep_notices
 from secondsite.runs.results import Report
 from secondsite.runs.schedule import rounds_for
 from secondsite.runs.train import note_if_unsettled
@@ -54,7 +52,7 @@ def coordinate(job: Job, transport: Transport, average: Average) -> Report:
             for at in range(done.visits if done else 0, len(stages)):
                 model = stages[at](model)
                 checkpoints.save_visit(VisitCheckpoint(at + 1, model, asdict(exchange.log)))
-            report = _report(job, exchange, cast(ModelFile, model))
+            report = write_scores(job, exchange, cast(ModelFile, model))
         finally:
             checkpoints.remove_if_empty()
         checkpoints.remove()
@@ -184,54 +182,3 @@ class _Strategy:
 
 def _shapes(file: ModelFile) -> dict[str, tuple[int, ...]]:
     return {name: tensor.shape for name, tensor in file.tensors.items()}
-
-
-def _report(job: Job, exchange: Exchange, file: ModelFile) -> Report:
-    """Have every hospital score the finished model, and write what they send as one report."""
-    model = from_file(trainable_class(job.kind), file, job.out, "cpu")
-    card, log = model.card, exchange.log
-    asked = partial(Request, kind=job.kind, options=job.options, resamples=job.resamples)
-    requests = [asked("test", s) for s in job.sites] + [asked("validate", s) for s in job.external]
-    replies = exchange.ask(requests, file)
-    found = {
-        r.site: cast(SiteReport, one.findings)
-        for r, (one, _) in zip(requests, replies, strict=True)
-    }
-    outside = dict(zip(job.external, (r.digest for r, _ in replies[len(job.sites) :]), strict=True))
-    for name, digest in outside.items():
-        if card.has_seen(digest):
-            raise InputError(
-                f"{name} is not external: the model has learned from the same data. "
-                "Leave it out of --external."
-            )
-    sites = [
-        EvaluatedSite(
-            name, "external" if name in job.external else "internal test", f.simulated, f.evidence
-        )
-        for name, f in found.items()
-    ]
-    notice(
-        "The hospitals' data was never in one place, "
-        "so it could not be checked for patients that they "
-        "share. For the same reason there is no Table 1, and the flow of participants lacks what "
-        "each hospital left out in reading its files."
-    )
-    for name, count in log.notices.items():
-        if count:
-            notice(f"{name} has {count} notice(s) on its data. They stay in its own log.")
-    extras = Extras(model.title)
-    traffic = {"messages": log.messages, "bytes_sent": log.sent_bytes}
-    rounds = {"rounds": job.options.rounds} if model.forgets else {}
-    extras.settings = {"strategy": job.strategy, **rounds, **traffic}
-    if job.strategy == "fedavg":
-        extras.settings |= {"fisher": 0.0, "anchored": "none"}
-    own = {name: site.own for name, site in found.items()}
-    extras.add(model.supplement(own, {site.name: site.heading for site in sites}))
-    add_model(extras, model, {digest: name for name, digest in outside.items()})
-    overall = None
-    if len(sites) > 1:
-        role = None if job.external else sites[0].role
-        total = added_up([site.evidence for site in sites])
-        overall = EvaluatedSite(OVERALL, role, any(site.simulated for site in sites), total)
-    validation = Validation(card.outcome, sites, card.threshold, job.resamples, overall)
-    return write_report(job.out, validation, extras, force=True)

@@ -2,32 +2,27 @@
 
 import hashlib
 import json
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import cast
 
 from secondsite.errors import InputError, TooFewPatients
-from secondsite.evidence.site import SiteEvidence
-from secondsite.evidence.subgroups import SMALL
 from secondsite.federation.protocol import (
     VERSION,
     Payload,
     Reply,
     Request,
-    SiteReport,
     packed,
     unpacked,
 )
+from secondsite.federation.scoring import score
 from secondsite.models.abilities import Averageable
-from secondsite.models.base import PlannedVisit, Trainable
-from secondsite.models.calibration import MIN_TUNE_PATIENTS
+from secondsite.models.base import PlannedVisit
 from secondsite.models.registry import device_for, from_file, trainable_class
 from secondsite.models.tune_sums import TuneSums
 from secondsite.notices import keep_notices, kept_notices, logger, status
-from secondsite.runs.cohort import Split, read_sites
-from secondsite.runs.evaluate import ScoredSites, evaluate
-from secondsite.runs.sources import Sources, only_site
+from secondsite.runs.sources import only_site
 from secondsite.runs.train import Training, calibrate, prepare_training, train_across
 from secondsite.storage.checkpoints import EpochFile
 from secondsite.storage.model_file import header_of, parse_model_file
@@ -75,7 +70,7 @@ class Node:
             model = from_file(kind, parse_model_file(payload.model, source), source, device)
         sites = {request.site: self.site}
         if model and request.step in ("test", "validate"):
-            return packed(_score(request, model, sites))
+            return packed(score(request, model, sites))
         return self._train(
             request, prepare_training(kind, model, sites, (), request.options, device)
         )
@@ -121,33 +116,3 @@ class Node:
         with (self.folder / SENT).open("a", encoding="utf-8") as record:
             record.write(json.dumps(entry) + "\n")
         status(f"Sent {len(sent):,} bytes; see {self.folder / SENT}.")
-
-
-def _score(request: Request, model: Trainable, sites: Sources) -> Reply:
-    """Score the model at the hospital's internal test, or at all its data if it is external."""
-    read, _ = read_sites(model.reader(request.options.by), sites, (), ())
-    site = part = only_site(read, "A node works")
-    if request.step == "test":
-        part = Split.of(site, model.card.split_seed).test
-    else:
-        model.check_site(site)
-    (scored,) = evaluate(model, ScoredSites.of([part], []), request.resamples).validation.sites
-    own = model.evaluate(part.data, request.resamples)
-    found = SiteReport(site.simulated, _safe_to_send(scored.evidence), own)
-    return Reply(None, site.digest, part.digest, 0, len(kept_notices()), found)
-
-
-def _safe_to_send(evidence: SiteEvidence) -> SiteEvidence:
-    """Remove from the evidence what could reveal a patient.
-
-    The resamples of a sum could be solved for its terms, a tiny site's curves show its rows, and a
-    tiny subgroup's name is its patients' own value.
-    """
-    curves = evidence.curves if evidence.counts.patients >= MIN_TUNE_PATIENTS else {}
-    subgroups = {
-        column: [replace(g, name="a small group") if g.patients == SMALL else g for g in groups]
-        for column, groups in evidence.subgroups.items()
-    }
-    return replace(
-        evidence, draws={"auroc": evidence.draws["auroc"]}, curves=curves, subgroups=subgroups
-    )

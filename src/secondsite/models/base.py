@@ -12,6 +12,7 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import numpy as np
 
 from secondsite.data.site import Data, Reader, Site, SiteFragment, TrainingReader
+from secondsite.disclosure import Limits
 from secondsite.models.calibration import TuneRows
 from secondsite.models.card import Card
 from secondsite.models.options import Penalties, TrainOptions
@@ -92,6 +93,19 @@ class Model(Predictor):
     def set_positive(self, positive: str) -> None:
         """Take the label that stands for the event at the sites that are read next."""
         self.card.positive = positive
+
+    def keep_the_rule(self) -> None:
+        """Take out of a model of format version 1 whatever may rest on too few patients.
+
+        Every command that writes something from a model calls this first, through `shareable`.
+        """
+
+    def shareable(self) -> Self:
+        """Return the model, after making sure that what is written from it keeps the rule."""
+        if self.card.limits is None:
+            self.keep_the_rule()
+            self.card.limits = Limits()
+        return self
 
     def describe(self) -> Supplement:
         """Return what every report says of the model itself, such as its coefficients."""

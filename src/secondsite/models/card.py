@@ -12,6 +12,7 @@ from secondsite.data.site import Site
 from secondsite.data.splits import TEST
 from secondsite.data.stays.stays import Step, Target
 from secondsite.data.tables.durations import UNITS
+from secondsite.disclosure import Limits
 from secondsite.evidence.calibration import Calibration
 from secondsite.evidence.outcome import Outcome
 from secondsite.evidence.recalibration import Calibrations, calibrated, risks_of
@@ -63,6 +64,8 @@ class Card:
     spread: tuple[
         Spread, ...
     ] = ()  # of each outcome's calibration, if cross-validation measured it
+    # The strictest of its sites' limits. A file of format version 1 has none: it kept no such rule.
+    limits: Limits | None = None
 
     @property
     def simulated(self) -> bool:
@@ -83,6 +86,11 @@ class Card:
         self.calibration = (Calibration(),) * len(self.outcome.names)
         self.threshold = PLACEHOLDER_THRESHOLD if self.outcome.task == "binary" else None
 
+    def adopt_limits(self, sites: Sequence[Site]) -> None:
+        """Keep the strictest of its own limits and those of these sites, which it learns from."""
+        earlier = [self.limits] if self.limits else []
+        self.limits = Limits.strictest([*earlier, *(site.data.limits for site in sites)])
+
     def add_sites(self, sites: Sequence[Site], *, whole: bool = False) -> None:
         """Record that the model was trained at these sites, on their test parts too if `whole`."""
         known = {(seen.name, seen.digest): seen for seen in self.sites}
@@ -95,6 +103,7 @@ class Card:
     def add_change(self, change: str, sites: Sequence[Site]) -> None:
         """Record, in words, a change since training that was fitted on these sites."""
         self.changes += (change,)
+        self.adopt_limits(sites)
         known = {(seen.name, seen.digest) for seen in self.sites}
         new = (site for site in sites if (site.name, site.digest) not in known)
         self.sites += tuple(SeenSite(site.name, site.digest, site.simulated, 0) for site in new)

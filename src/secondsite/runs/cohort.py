@@ -69,6 +69,7 @@ def read_cohort(
     """
     inside, outside = read_sites(reader, development, external, card.sites)
     card = replace(card, **reader.card_fields(inside))
+    card.adopt_limits(inside)
     for site in inside:
         site.data.warn_of_leaks(site.name)
     return Cohort(inside, outside, card)

@@ -62,7 +62,7 @@ def prepare_training(
 ) -> Training:
     """Read the sites, and make a new model of this kind or get the `incoming` one ready."""
     if incoming:
-        incoming.configure(options)
+        incoming.shareable().configure(options)
     else:
         kind.check_options(options)
     card = incoming.card if incoming else Card(options.seed or 0)

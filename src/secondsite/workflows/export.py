@@ -43,7 +43,7 @@ def export(model: Place, out: Place, *, force: bool = False) -> Export:
     """
     require_extra("onnx", *ONNX_MODULES)
     require_replaceable(path := Path(out), None, force)
-    loaded = load(Path(model), "cpu")
+    loaded = load(Path(model), "cpu").shareable()
     if not isinstance(loaded, Exportable):
         raise InputError(
             f"{model} is {loaded.description}, which cannot be exported. A regression, trees, a "

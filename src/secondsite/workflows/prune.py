@@ -99,7 +99,7 @@ def prune(
     if not sources(sites) and is_model_file(run_folder.model_path(Path(model))):
         raise InputError(f"{model} holds no data. Name its development sites after it.")
     sites = sites if sources(sites) else Path(model)
-    loaded = open_model(Path(model), sites, positive, device, seed)
+    loaded = open_model(Path(model), sites, positive, device, seed).shareable()
     if not isinstance(loaded, Prunable):
         raise InputError(
             f"{model} is {loaded.description}, which has no features to drop. A twin, an image "

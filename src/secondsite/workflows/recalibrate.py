@@ -125,7 +125,7 @@ def recalibrate(
         )
     if not sources(site):
         raise InputError(f"{model} holds no data. Name the site to recalibrate it at after it.")
-    loaded = open_model(Path(model), site, positive, device, seed)
+    loaded = open_model(Path(model), site, positive, device, seed).shareable()
     card, reader = loaded.card, loaded.reader(subgroup_columns(by))
     sites, _ = read_sites(reader, site, (), card.sites, loaded.check_site)
     if 0 < len(plain := [read.name for read in sites if not read.data.followed()]) < len(sites):

@@ -11,7 +11,7 @@ from pydantic import AfterValidator, ConfigDict, Field, model_validator
 
 from secondsite.data.photos.spelling import on_disk
 from secondsite.data.settings_file import read_toml, validated
-from secondsite.data.stays.settings import Bounds, StrictSettings, Word, Words
+from secondsite.data.stays.settings import Bounds, SiteSettings, StrictSettings, Word, Words
 from secondsite.data.tables.labels import canonical
 from secondsite.errors import InputError, suggestion
 
@@ -48,7 +48,7 @@ class LabelFile(_BuiltOnFirstUse):
     columns: ImageColumns = Field(default_factory=ImageColumns)
 
 
-class ImageDescription(_BuiltOnFirstUse):
+class ImageDescription(_BuiltOnFirstUse, SiteSettings):
     """Where a site's photographs and labels are, and how to read them."""
 
     data: Any = None  # a folder, a label file or a data frame

@@ -12,6 +12,7 @@ import polars as pl
 from secondsite.data.photos import duplicates
 from secondsite.data.single_rows import SingleRows
 from secondsite.data.site import Site
+from secondsite.disclosure import Limits
 
 
 @dataclass(frozen=True)
@@ -30,6 +31,7 @@ class Photos(SingleRows):
     labels: np.ndarray  # (N, K) NaN where unknown
     groups: pl.DataFrame  # (N, columns for subgroups), or empty
     masks: pl.Series  # (N,) a list of the `kind` and the `path` of each of its lesion masks
+    limits: Limits = Limits()  # noqa: RUF009
 
     @classmethod
     def of_files(

@@ -80,6 +80,7 @@ class PhotoReader:
             labels,
             groups,
             masks,
+            description.limits,
         )
         simulated = description.simulated or roles["id"].str.contains(SIMULATED_PREFIX).any()
         whole = Site(name, source, photos, simulated, own_split, listing.layout)

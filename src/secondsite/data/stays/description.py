@@ -24,6 +24,7 @@ from secondsite.data.stays.linked.settings import Join, Measurements, StayTable
 from secondsite.data.stays.settings import (
     Bounds,
     Hours,
+    SiteSettings,
     StrictSettings,
     Word,
     Words,
@@ -67,7 +68,7 @@ class ColumnNames(StrictSettings):
     follow_up: str | None = None
 
 
-class Description(StrictSettings):
+class Description(SiteSettings):
     """The settings of a site of stays. docs/your-data.md explains each of them."""
 
     table_kinds: ClassVar = {"stays": StayTable, "joins": Join, "measurements": Measurements}

@@ -107,6 +107,7 @@ class StayReader:
             self.step = whole.data.clock.step
         else:
             whole, kept, parts, _ = self._whole(name, source, description)
+        whole = replace(whole, data=replace(whole.data, limits=description.limits))
         self._require_alike(whole)
         if whole.data.target.horizon:
             self._followed = self._followed or whole.data.target

@@ -8,6 +8,7 @@ from pydantic import BaseModel, BeforeValidator, ConfigDict, Field, TypeAdapter,
 
 from secondsite.data.stays.stays import VISIT
 from secondsite.data.tables.durations import hours_of
+from secondsite.disclosure import MIN_CELL_COUNT, MIN_PATIENTS, Limits, MinCellCount, MinPatients
 
 # The databases whose descriptions ship with the package, each with its table of stays.
 DATABASES = {"mimic3": "icustays", "mimic4": "icustays", "eicu": "patient"}
@@ -57,6 +58,17 @@ class StrictSettings(BaseModel):
 
     # The settings of each table of data that has a heading of its own, by that heading.
     table_kinds: ClassVar[Mapping[str, type["StrictSettings"]]] = {}
+
+
+class SiteSettings(StrictSettings):
+    """The settings that a site of any kind has."""
+
+    min_patients: MinPatients = MIN_PATIENTS
+    min_cell_count: MinCellCount = MIN_CELL_COUNT
+
+    @property
+    def limits(self) -> Limits:
+        return Limits(self.min_patients, self.min_cell_count)
 
 
 class Bounds(StrictSettings):

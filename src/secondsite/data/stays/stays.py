@@ -14,6 +14,7 @@ from secondsite.data.stays import leaks, overlap, profile
 from secondsite.data.stays.mapped import blocks, column_of, release, stacked
 from secondsite.data.tables.durations import UNITS
 from secondsite.data.tables.times import timestamps
+from secondsite.disclosure import Limits
 from secondsite.evidence.censoring import known_by
 from secondsite.evidence.utility import alarm_gains, youden_gains
 
@@ -91,6 +92,7 @@ class Stays(Data):
     # (R, 2) the hours of follow-up after each step, and how that ends. A step that is lost before
     # the horizon has the label 0, so a learner must weigh the labels (`models/censoring.py`).
     follow_up: np.ndarray | None = None
+    limits: Limits = field(default=Limits(), kw_only=True)
 
     @property
     def lengths(self) -> np.ndarray:
@@ -184,6 +186,7 @@ class Stays(Data):
             clock=parts[0].clock,
             long=any(part.long for part in parts),
             follow_up=np.concatenate(followed) if len(followed) == len(parts) else None,
+            limits=Limits.strictest(part.limits for part in parts),
         )
 
     def _cut(self, lengths: np.ndarray) -> Self:

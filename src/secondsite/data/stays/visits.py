@@ -65,9 +65,10 @@ class Visits(Stays):
             lost = known_by(*followed) == 0
         labels = np.where(lost[:, None], np.nan, labels)
         paths, contents = self.photos.filter(rows).get_columns()
-        return Photos.of_files(
+        photos = Photos.of_files(
             paths, contents.to_numpy().astype("S64"), self.patients.gather(stay[rows]), labels[rows]
         )
+        return replace(photos, limits=self.limits)
 
     def alarm_gains(self) -> np.ndarray:
         """The PhysioNet challenge's utility counts hours, so visits always use Youden's index."""
