@@ -1,5 +1,6 @@
 """Define a site, which is one hospital's data, and what training needs of every kind of data."""
 
+import hashlib
 from abc import ABC, abstractmethod
 from collections import Counter
 from collections.abc import Iterator, Sequence
@@ -14,7 +15,7 @@ import polars as pl
 
 from secondsite.data import splits
 from secondsite.data.tables.names import normalised
-from secondsite.disclosure import Limits
+from secondsite.disclosure import MIN_PATIENTS, Limits
 from secondsite.evidence.utility import youden_gains
 from secondsite.notices import notice
 
@@ -41,6 +42,11 @@ class Data(ABC):
 
     def __len__(self) -> int:
         return len(self.ids)
+
+    @property
+    def is_tiny(self) -> bool:
+        """Whether it has so few patients that no limit allows anything to rest on them."""
+        return self.patients.n_unique() < MIN_PATIENTS
 
     @property
     @abstractmethod
@@ -157,6 +163,11 @@ class Site(Generic[D]):
     def digest(self) -> str:
         return self.data.digest()
 
+    @cached_property
+    def public_digest(self) -> str:
+        """The digest by which model files, messages and reports know the site."""
+        return nominal_digest(self.name) if self.data.is_tiny else self.digest
+
     def part_of_units(self, seed: int) -> np.ndarray:
         """Return TRAIN, TUNE or TEST for each unit."""
         return splits.split(self.data.patients, seed, self.own_split)
@@ -166,6 +177,11 @@ class Site(Generic[D]):
         part = self.part_of_units(seed)
         train, tune, test = (self.data.select(part == p) for p in range(len(splits.PARTS)))
         return train, tune, test
+
+
+def nominal_digest(name: str) -> str:
+    """Return what stands in for a tiny site's digest, from which its rows could be guessed."""
+    return hashlib.sha256(name.encode()).hexdigest()
 
 
 class Reader(Protocol[D]):
@@ -190,6 +206,11 @@ class SiteFragment(Generic[D]):
     key: str  # the same whenever a model visits this fragment
     train: D
     tune: D
+
+    @cached_property
+    def public_digest(self) -> str:
+        """The digest of the training rows, as a model file or a message may hold it."""
+        return nominal_digest(self.name) if self.train.is_tiny else self.train.digest()
 
     @classmethod
     def pooled(cls, fragments: Sequence[Self]) -> Self:

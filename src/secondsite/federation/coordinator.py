@@ -1,4 +1,4 @@
-"""The coordinator's side of a consortium: it sends the model round, and writes the report."""
+"""The coordinator's side of a consortium: it has the model trained, and writes the report."""
 
 import math
 from collections.abc import Callable, Sequence
@@ -9,31 +9,30 @@ from typing import cast
 import numpy as np
 
 from secondsite.errors import InputError
-from secondsite.federation.exchange import Exchange, ExchangeLog, Transport, unsound
+from secondsite.federation.exchange import Exchange, ExchangeLog, Transport
 from secondsite.federation.job import Job
-from secondsite.federation.protocol import Action, Request
+from secondsite.federation.protocol import Action, Hello, Request
 from secondsite.federation.scoring import write_scores
-from secondsite.models.abilities import Averageable
+from secondsite.models.abilities import Averageable, Summable
 from secondsite.models.base import Trainable
-from secondsite.models.closing_tour import closing_tour
+from secondsite.models.calibration import calibrate_after_training
+from secondsite.models.card import SiteCounts
+from secondsite.models.closing_tour import SummedTune
 from secondsite.models.options import MAX_SEED, BackboneOptions, TrainOptions
-from secondsite.models.registry import from_file, trainable_class
-from secondsite.models.tune_sums import TuneSums
+from secondsite.models.registry import from_file, load_as, trainable_class
+from secondsite.models.sums import FEWEST_MASKED, Totals
 from secondsite.notices import keep_notices
 from secondsite.runs.results import Report
 from secondsite.runs.schedule import rounds_for
-from secondsite.runs.train import note_if_unsettled
-from secondsite.storage import run_folder
 from secondsite.storage.checkpoints import Checkpoints, VisitCheckpoint
 from secondsite.storage.folder_lock import locked
-from secondsite.storage.model_file import ModelFile, read_model_file
+from secondsite.storage.model_file import ModelFile
 from secondsite.version import __version__
 
 Tensors = dict[str, np.ndarray]
 Average = Callable[[Sequence[Tensors], Sequence[int]], Tensors]  # the mean, with these weights
 Stage = Callable[[ModelFile | None], ModelFile]
 FEDAVG_EPOCHS = 2  # over all its rounds, in multiples of the preset's
-_STORED_KINDS = {"twin": False, "images": True}  # as the checkpoints of format version 1 name them
 
 
 @keep_notices()
@@ -42,12 +41,20 @@ def coordinate(job: Job, transport: Transport, average: Average) -> Report:
 
     A checkpoint follows each stage, so the same job resumes after a failure.
     """
-    model = read_model_file(run_folder.model_path(job.from_model)) if job.from_model else None
+    incoming = job.from_model and load_as(trainable_class(job.kind), job.from_model, "cpu")
+    model, known = (
+        (incoming.shareable().to_file(), incoming.card.trained_at) if incoming else (None, [])
+    )
+    if isinstance(incoming, Summable) and len(job.sites) > 1:
+        incoming.require_sums()
     checkpoints = Checkpoints(job.out, _identity(job, model))
     with locked(job.out):
         done = checkpoints.resume_or_start(job.force)
         exchange = Exchange(transport, ExchangeLog(**done.record) if done else ExchangeLog())
-        stages, model = _Strategy(job, exchange, average).stages(), done.model if done else model
+        stages, model = (
+            _Strategy(job, exchange, average, known).stages(),
+            done.model if done else model,
+        )
         try:
             for at in range(done.visits if done else 0, len(stages)):
                 model = stages[at](model)
@@ -60,15 +67,10 @@ def coordinate(job: Job, transport: Transport, average: Average) -> Report:
 
 
 def _identity(job: Job, incoming: ModelFile | None) -> dict[str, object]:
-    """Return all that decides the model, in the form that unfinished runs have stored."""
-    options = asdict(replace(job.options, by=()))
-    backbone, _ = options.pop("backbone"), options.pop("checkpoint_classes")
-    if not job.options.image_model:
-        del options["image_model"]
-    kind = _STORED_KINDS.get(job.kind, job.kind)
+    """Return all that decides the model."""
     return {
         "hospitals": job.sites,
-        "settings": (options, backbone, kind, job.strategy),
+        "settings": (asdict(replace(job.options, by=())), job.kind, job.strategy),
         "version": __version__,
         "--from model": incoming and incoming.checksum(),
     }
@@ -76,22 +78,21 @@ def _identity(job: Job, incoming: ModelFile | None) -> dict[str, object]:
 
 @dataclass(frozen=True)
 class _Strategy:
-    """The relay or FedAvg, as stages that each take a model file and give the next."""
+    """Masked sums, the relay or FedAvg, as stages that each take a model file and give the next."""
 
     job: Job
     exchange: Exchange
     average: Average
+    known: list[str]  # the digests of the sites that the model had learned from before this run
 
     def stages(self) -> list[Stage]:
         """FedAvg first needs one pass over the hospitals, to agree on variables and scales."""
         job, kind = self.job, trainable_class(self.job.kind)
         sites, rounds = job.sites, range(rounds_for(kind, job.options))
         stages: list[Stage] = []
-        if kind.surveys and not job.from_model:
-            stages += [partial(self._ask, "survey", site, False) for site in sites]
-        if kind.settles:
-            stages += [partial(self._ask, "visit", site, True) for site in sites]
-            stages += [self._later_round for _ in rounds[1:]]
+        if issubclass(kind, Summable) and len(sites) > 1:
+            stages += [] if job.from_model else [partial(self._ask, "create", sites[0], False)]
+            stages.append(self._fit)
         elif job.strategy == "relay":
             stages += [
                 partial(self._ask, "visit", s, r == rounds[-1]) for r in rounds for s in sites
@@ -100,34 +101,38 @@ class _Strategy:
             stages += [partial(self._ask, "prepare", site, False) for site in sites]
             stages += [partial(self._fedavg_round, index) for index in rounds]
             stages.append(partial(self._ask, "finish", sites[-1], True))
-        alone = partial(self._ask, "calibrate", sites[0], True)
-        return [*stages, self._closing_tour if len(sites) > 1 else alone]
+        if len(sites) == 1:
+            stages.append(partial(self._ask, "calibrate", sites[0], True))
+        return [*stages, self._closing_tour]
 
-    def _later_round(self, file: ModelFile | None) -> ModelFile:
-        """Send a model that tours until it settles round the hospitals again, if it has not."""
-        model = cast(ModelFile, file)
-        if not self._loaded(model).has_settled(self.job.sites):
-            for site in self.job.sites:
-                model = self._ask("visit", site, True, model)
-        return model
+    def _totals(self, step: Action, model: Trainable) -> tuple[Totals, list[Hello]]:
+        job = self.job
+        requests = [Request(step, site, job.kind, self._options(True)) for site in job.sites]
+        return self.exchange.begin_totals(requests, model)
+
+    def _fit(self, file: ModelFile | None) -> ModelFile:
+        """Fit the model to totals, on which all the hospitals work at once."""
+        model, sites = cast(Summable, self._loaded(cast(ModelFile, file))), self.job.sites
+        totals, hellos = self._totals("fit", model)
+        if not model.agree_on_variables(totals):
+            self.exchange.log.digests.clear()
+            totals, hellos = self._totals("fit", model)
+        digests = {site: hello.training_digest for site, hello in zip(sites, hellos, strict=True)}
+        model.fit_totals(totals, digests, alone=len(sites) < FEWEST_MASKED)
+        for hello in hellos:
+            model.card.remember(hello.site)
+        return model.to_file()
 
     def _closing_tour(self, file: ModelFile | None) -> ModelFile:
-        """Calibrate the model from the sums that the hospitals send."""
-        job, model = self.job, self._loaded(cast(ModelFile, file))
-        requests = [Request("sum", site, job.kind, self._options(True)) for site in job.sites]
+        """Count the patients and, at several hospitals, calibrate the model from totals."""
+        model = self._loaded(cast(ModelFile, file))
         model.check_enough(())
-        if model.settles:
-            note_if_unsettled(model, job.sites)
-
-        def gather() -> list[TuneSums]:
-            replies = self.exchange.ask(requests, model.to_file())
-            sums = [cast(TuneSums, reply.sums) for reply, _ in replies]
-            for site, own in zip(job.sites, sums, strict=True):
-                if not own.fits(model.card):
-                    raise unsound(site, "a damaged reply")
-            return sums
-
-        closing_tour(model.card, gather, fit=model.fits_calibration)
+        totals, _ = self._totals("close", model)
+        if len(self.job.sites) > 1:
+            calibrate_after_training(
+                model.card, SummedTune(totals), None, fit=model.fits_calibration
+            )
+        model.card.add_counts(totals(SiteCounts.patients, self.known))
         return model.to_file()
 
     def _options(self, exists: bool) -> TrainOptions:

@@ -2,57 +2,82 @@
 
 import hashlib
 import json
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from pathlib import Path
 from typing import cast
 
-from secondsite.errors import InputError, TooFewPatients
+from secondsite.disclosure import Limits, is_small
+from secondsite.errors import InputError, TooFewPatients, listed
+from secondsite.federation.masks import Masks
 from secondsite.federation.protocol import (
     VERSION,
+    Failure,
+    Hello,
     Payload,
     Reply,
     Request,
+    answer_question,
     packed,
     unpacked,
 )
 from secondsite.federation.scoring import score
-from secondsite.models.abilities import Averageable
+from secondsite.models.abilities import Averageable, Summable
 from secondsite.models.base import PlannedVisit
+from secondsite.models.card import SeenSite, SiteCounts
+from secondsite.models.closing_tour import TuneSums
 from secondsite.models.registry import device_for, from_file, trainable_class
-from secondsite.models.tune_sums import TuneSums
+from secondsite.models.sums import FEWEST_MASKED
 from secondsite.notices import keep_notices, kept_notices, logger, status
 from secondsite.runs.sources import only_site
 from secondsite.runs.train import Training, calibrate, prepare_training, train_across
+from secondsite.storage.atomic import write_files
 from secondsite.storage.checkpoints import EpochFile
 from secondsite.storage.model_file import header_of, parse_model_file
 
-SENT = "sent.jsonl"
+SENT, PARTNERS = "sent.jsonl", "partners.json"
 
 
-@dataclass(frozen=True)
+class _Refusal(InputError):
+    """A request that would break one of the hospital's guards."""
+
+    def __init__(self, failure: Failure, message: str) -> None:
+        super().__init__(message)
+        self.failure = failure
+
+
+@dataclass
+class _Summing:
+    """What a hospital keeps in memory for one series of totals."""
+
+    training: Training
+    closes: bool  # whether they are those of the closing tour, and not of the fit
+    masks: Masks = field(default_factory=Masks)
+    contributors: list[object] = field(default_factory=list)
+
+
+@dataclass
 class Node:
     """One hospital, which answers requests from the data at `site`."""
 
     site: Path
-    folder: Path  # for its record and its checkpoint
+    folder: Path  # for its records and its checkpoint
     validation_only: bool = False
     device: str = "auto"
+    _summing: _Summing | None = field(default=None, init=False, repr=False, compare=False)
 
     def answer(self, payload: Payload) -> Payload:
         """Answer a request. If that fails, the cause is shown here, and only its kind is sent."""
         try:
             sent = self._answer(payload)
-        except TooFewPatients as error:
-            status(f"Stopped: {error}")
-            sent = packed(Reply("small"))
         except InputError as error:
             status(f"Stopped: {error}")
-            sent = packed(Reply("input"))
+            usual: Failure = "small" if isinstance(error, TooFewPatients) else "input"
+            sent = packed(Reply(error.failure if isinstance(error, _Refusal) else usual))
         except Exception:
             logger.exception("Stopped by a fault:")
             sent = packed(Reply("fault"))
-        self._record(sent)
+        self._record(payload, sent)
         return sent
 
     @keep_notices()
@@ -62,7 +87,10 @@ class Node:
         request = unpacked(Request, payload)
         if self.validation_only and request.step != "validate":
             return packed(Reply("validation-only"))
-        status(f"Asked to {request.step}.")
+        if request.step in ("agree", "sum"):
+            return self._sum(request, payload.model)
+        self._summing = None
+        status(f"Asked to {request.step}. What is sent is recorded in {self.folder / SENT}.")
         kind = trainable_class(request.kind)
         device, model = device_for(kind, self.device), None
         if payload.model:
@@ -78,11 +106,29 @@ class Node:
     def _train(self, request: Request, training: Training) -> Payload:
         """Take one step of training at this hospital, and return the reply with the model."""
         site = only_site(training.cohort.development, "A node works")
+        model, (fragment,) = training.model, training.schedule.sites
+        # A hospital's own choice to show small counts is not for a report that others write.
+        limits = model.card.limits = Limits.strictest([model.card.limits or Limits(), Limits()])
+        seen, hello, patients = (
+            SeenSite(site.name, site.public_digest, site.simulated, True),
+            None,
+            0,
+        )
+        if request.step in ("fit", "close"):
+            self._summing = _Summing(training, closes=request.step == "close")
+            hello = Hello(self._summing.masks.public_key, limits, seen, fragment.public_digest)
+        elif request.step != "create":
+            self._step(request, training)
+            model.card.remember(seen)
+        if not request.options.anchored:  # FedAvg weighs the hospitals by their sizes
+            patients = fragment.train.patients.n_unique()
+            patients *= not is_small(patients, limits.min_patients)
+        test = training.schedule.splits[0].test.public_digest
+        reply: Reply = Reply(None, seen.digest, test, patients, len(kept_notices()), hello=hello)
+        return packed(reply, b"" if hello else model.to_file().to_bytes())
+
+    def _step(self, request: Request, training: Training) -> None:
         model, (fragment,) = training.model, training.schedule.fragments
-        sums = None
-        if request.step == "survey":
-            model.survey(fragment, leaves=True)
-        training.check_leaving()
         if request.step == "visit":
             tag = hashlib.sha256(f"{training.identity()}".encode()).hexdigest()
             epochs = EpochFile(self.folder / "epoch.safetensors", tag)
@@ -95,24 +141,60 @@ class Node:
             cast(Averageable, model).finish_averaging(fragment.tune)
         elif request.step == "calibrate":
             calibrate(model, [fragment])
-        elif request.step == "sum":
-            sums = TuneSums.of(model.tune_rows(fragment), model.card)
-        if request.step != "survey":
-            model.card.add_sites([site])
-        test, patients = training.schedule.splits[0].test, fragment.train.patients.n_unique()
-        reply: Reply = Reply(
-            None, site.digest, test.digest, patients, len(kept_notices()), None, sums
-        )
-        return packed(reply, b"" if sums else model.to_file().to_bytes())
 
-    def _record(self, sent: Payload) -> None:
-        """Record the reply word for word, and all of a model file but its tensors' values."""
+    def _sum(self, request: Request, question: bytes) -> Payload:
+        """Agree on masks with the other hospitals, or send masked sums."""
+        if not (summing := self._summing):
+            raise _Refusal("restarted", "This node has started again, so it has no masks.")
+        if request.step == "sum":
+            sums = answer_question(request.method, question, summing.contributors)
+            reply: Reply = Reply(notices=len(kept_notices()), shape=sums.shape)
+            return packed(reply, summing.masks.masked(sums, question))
+        training, alone = summing.training, len(request.keys) < FEWEST_MASKED
+        model, (site,), (fragment,) = (
+            training.model,
+            training.cohort.development,
+            training.schedule.sites,
+        )
+        if Limits.strictest([request.limits, model.card.limits or Limits()]) != request.limits:
+            raise _Refusal("limits", "The coordinator asks for lower limits than this hospital's.")
+        model.card.limits = request.limits
+        if not summing.closes:
+            self._require_same_partners(site.public_digest, sorted(request.keys))
+        summing.masks.agree(list(request.keys.values()))
+        if summing.closes:
+            tune = TuneSums(model.tune_rows(fragment), model.card, alone=alone)
+            summing.contributors = [tune, SiteCounts(site, model.card, False, alone)]
+        else:
+            summing.contributors = [cast(Summable, model).contributor(fragment)]
+        return packed(Reply(notices=len(kept_notices())))
+
+    def _require_same_partners(self, digest: str, names: list[str]) -> None:
+        """Refuse to add these data's sums to those of other hospitals than before.
+
+        Two totals that differ by one hospital give that hospital's sums away. Where fewer than
+        three took part both times, each hospital's sums were fit to be seen.
+        """
+        path = self.folder / PARTNERS
+        known = json.loads(path.read_bytes()) if path.exists() else {}
+        before = known.get(digest, names)
+        if before != names and max(len(before), len(names)) >= FEWEST_MASKED:
+            raise _Refusal(
+                "partners",
+                f"This hospital's sums have been added to those of {listed(before)}. A total with "
+                f"{listed(names)} would give away the sums of those who are in only one of the "
+                f"two. If they agree to that, delete {path}.",
+            )
+        write_files({path: json.dumps(known | {digest: names}).encode()})
+
+    def _record(self, asked: Payload, sent: Payload) -> None:
+        """Record the reply word for word, but for masked numbers and the values of tensors."""
         entry = {"time": datetime.now(UTC).isoformat(timespec="seconds"), "bytes": len(sent)}
-        entry["reply"] = json.loads(sent.text)
-        if sent.model:
-            entry["model"] = header_of(sent.model) | {
-                "sha256": hashlib.sha256(sent.model).hexdigest()
-            }
+        entry["reply"] = reply = json.loads(sent.text)
+        digest = {"sha256": hashlib.sha256(sent.model).hexdigest()}
+        if reply["shape"] is not None:
+            entry["masked_sums"] = {"of": json.loads(asked.text)["method"]} | digest
+        elif sent.model:
+            entry["model"] = header_of(sent.model) | digest
         with (self.folder / SENT).open("a", encoding="utf-8") as record:
             record.write(json.dumps(entry) + "\n")
-        status(f"Sent {len(sent):,} bytes; see {self.folder / SENT}.")

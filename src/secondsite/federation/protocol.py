@@ -1,28 +1,39 @@
-"""All that a coordinator and a hospital say to each other: some JSON, and at most a model file."""
+"""All that a coordinator and a hospital say to each other: some JSON, and perhaps some bytes."""
 
 import json
-from dataclasses import asdict, dataclass
-from typing import Any, Generic, Literal, TypeVar
+from collections.abc import Callable, Sequence
+from dataclasses import asdict, dataclass, field, is_dataclass
+from functools import cache
+from inspect import signature
+from typing import Annotated, Any, Generic, Literal, TypeVar, cast
 
 import numpy as np
-from pydantic import ConfigDict, create_model
+from pydantic import ConfigDict, Field, create_model, validate_call
 
+from secondsite.disclosure import Limits
 from secondsite.evidence.site import SiteEvidence
 from secondsite.models.base import Trainable
+from secondsite.models.card import SeenSite
 from secondsite.models.options import TrainOptions
-from secondsite.models.tune_sums import TuneSums
+from secondsite.models.sums import SUMMED
 from secondsite.version import __version__
 
 T = TypeVar("T")
-VERSION = f"{__version__}, protocol 3"  # a node answers only requests of its own version
+_WITH_ARRAYS = ConfigDict(arbitrary_types_allowed=True)
+VERSION = f"{__version__}, protocol 4"  # a node answers only requests of its own version
 
-Action = Literal["survey", "prepare", "visit", "finish", "calibrate", "sum", "test", "validate"]
-Failure = Literal["version", "validation-only", "small", "input", "fault"]
+Action = Literal[
+    "create", "visit", "prepare", "finish", "calibrate",
+    "fit", "close", "agree", "sum", "test", "validate",
+]  # fmt: skip
+Failure = Literal[
+    "version", "validation-only", "small", "limits", "partners", "restarted", "input", "fault"
+]
 
 
 @dataclass(frozen=True)
 class Payload:
-    """One message as it is sent: JSON, and the bytes of a model file if it has one."""
+    """One message as it is sent: JSON, and any model file, arguments or masked sums."""
 
     text: str
     model: bytes = b""
@@ -35,10 +46,12 @@ class Payload:
 class Request:
     """What the coordinator asks of one hospital.
 
-    `visit` trains the model there, and `survey` first gives it a summary if it needs one. Around
-    FedAvg, `prepare` takes on the site's variables and `finish` renews what averaging outdated.
-    `calibrate` does so at a hospital that trains alone, and `sum` gives the closing tour the sums
-    of one among several. `test` scores the site's internal test, and `validate` all of it.
+    `create` makes an untrained model, and `visit` trains one there. Around FedAvg, `prepare` takes
+    on the site's variables and `finish` renews what averaging outdated. `calibrate` does so at a
+    hospital that trains alone. `test` scores the site's internal test, and `validate` all of it.
+
+    `fit` and `close` begin a series of totals, for the fit or for the closing tour. `agree` then
+    gives each hospital everyone's keys, and each `sum` asks for the masked result of one method.
     """
 
     step: Action
@@ -47,7 +60,20 @@ class Request:
     options: TrainOptions
     final: bool = False  # whether this is the model's last visit to the site
     resamples: int = 0
+    keys: dict[str, str] = field(default_factory=dict)  # each hospital's public key, by its name
+    limits: Limits = Limits()  # noqa: RUF009
+    method: str = ""  # whose results are summed; its arguments are the payload's bytes
     version: str = VERSION
+
+
+@dataclass(frozen=True)
+class Hello:
+    """How a hospital begins a series of totals."""
+
+    public_key: str
+    limits: Limits
+    site: SeenSite
+    training_digest: str
 
 
 @dataclass(frozen=True)
@@ -66,10 +92,11 @@ class Reply(Generic[T]):
     failure: Failure | None = None
     digest: str = ""  # of the whole site
     test_digest: str = ""  # of the part that it scores, which another split would change
-    patients: int = 0  # in the training part
+    patients: int = 0  # in the training part, for FedAvg
     notices: int = 0  # how many there were
     findings: SiteReport[T] | None = None
-    sums: TuneSums | None = None
+    hello: Hello | None = None
+    shape: tuple[Annotated[int, Field(ge=0)], ...] | None = None  # of the masked sums
 
 
 def reply_type(kind: type[Trainable]) -> Any:
@@ -84,15 +111,43 @@ def packed(content: Any, model: bytes = b"") -> Payload:
 
 def unpacked(kind: type[T], payload: Payload) -> T:
     """Return the payload's JSON as a `kind`. Raises `ValueError` if it is anything else."""
-    config = ConfigDict(arbitrary_types_allowed=True)
-    form = create_model("Form", __config__=config, own=(kind, ...))
     try:
-        return vars(form(own=json.loads(payload.text, object_hook=_array)))["own"]
+        return vars(_form(cast(Any, kind))(content=json.loads(payload.text, object_hook=_array)))[
+            "content"
+        ]
     except (TypeError, RecursionError) as error:
         raise ValueError(error) from None
 
 
-def _plain(value: np.ndarray | np.generic) -> Any:
+@cache
+def _form(kind: Any) -> Any:
+    return create_model("Form", __config__=_WITH_ARRAYS, content=(kind, ...))
+
+
+def question(number: int, method: Callable[..., np.ndarray], *args: Any, **named: Any) -> bytes:
+    """Write a method's arguments. The `number` sets apart two questions that are the same."""
+    _, *arguments = signature(method).bind(None, *args, **named).arguments.items()
+    return json.dumps([number, method.__qualname__, dict(arguments)], default=_plain).encode()
+
+
+def answer_question(method: str, asked: bytes, contributors: Sequence[object]) -> np.ndarray:
+    """Call a method that is marked as `summed`, on the contributor that has it."""
+    _, name, arguments = json.loads(asked, object_hook=_array)
+    if name != method:
+        raise ValueError("the arguments are those of another method")
+    kind = name.partition(".")[0]
+    (contributor,) = (c for c in contributors if kind in (k.__name__ for k in type(c).__mro__))
+    return _checking(name)(contributor, **arguments)
+
+
+@cache
+def _checking(name: str) -> Callable[..., np.ndarray]:
+    return validate_call(config=_WITH_ARRAYS)(SUMMED[name])
+
+
+def _plain(value: Any) -> Any:
+    if is_dataclass(value) and not isinstance(value, type):
+        return asdict(value)
     return {"[array]": value.tolist()} if isinstance(value, np.ndarray) else value.item()
 
 

@@ -34,7 +34,7 @@ def score(request: Request, model: Trainable, sites: Sources) -> Reply:
     (scored,) = evaluate(model, ScoredSites.of([part], []), request.resamples).validation.sites
     own = model.evaluate(part.data, request.resamples)
     found = SiteReport(site.simulated, _safe_to_send(scored.evidence), own)
-    return Reply(None, site.digest, part.digest, 0, len(kept_notices()), found)
+    return Reply(None, site.public_digest, part.public_digest, 0, len(kept_notices()), found)
 
 
 def _safe_to_send(evidence: SiteEvidence) -> SiteEvidence:

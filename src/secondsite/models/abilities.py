@@ -1,7 +1,7 @@
 """What only some kinds of model can do. A command that serves several asks for the ability."""
 
 from abc import ABC, abstractmethod
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, Self
 
@@ -11,12 +11,37 @@ from secondsite.data.site import Site, SiteFragment
 from secondsite.errors import InputError
 from secondsite.models.base import Model, Supplement, Trainable
 from secondsite.models.card import SeenSite
+from secondsite.models.sums import Totals
 from secondsite.pruning.heads import LinearHead
 from secondsite.storage.model_file import ModelFile
 
 if TYPE_CHECKING:
     from secondsite.data.photos.photos import Photos
     from secondsite.training import Recipe
+
+
+class Summable(Trainable):
+    """A model that is fitted to totals over all its sites at once, which a consortium masks."""
+
+    @abstractmethod
+    def contributor(self, fragment: SiteFragment) -> object:
+        """Return the object that adds up one hospital's part of the totals."""
+
+    @abstractmethod
+    def agree_on_variables(self, totals: Totals) -> bool:
+        """Find the variables of a new model, and return whether the hospitals have read them alike.
+        If not, they will once they have read their data again with this model's reader."""
+
+    @abstractmethod
+    def fit_totals(self, totals: Totals, fragments: Mapping[str, str], *, alone: bool) -> None:
+        """Fit the model. `fragments` has the `public_digest` of each training part, by its name.
+
+        With `alone`, each hospital's part can be worked out, and must keep the rule by itself.
+        """
+
+    @abstractmethod
+    def require_sums(self) -> None:
+        """Refuse a trained model to which no site can be added."""
 
 
 class Prunable(Model):

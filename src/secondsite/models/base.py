@@ -5,7 +5,7 @@ the steps. Nothing here imports torch.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Collection, Mapping, Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field
 from typing import TYPE_CHECKING, Any, ClassVar, Self
 
@@ -44,6 +44,7 @@ class PlannedVisit:
     fragment: SiteFragment
     final: bool = True  # whether the model is kept as it leaves this fragment's site
     fisher_needed: bool = True  # whether a later visit may be anchored by this one's Fisher
+    others: Sequence[SiteFragment] = ()  # that a model which learns from totals takes with it
 
 
 class Predictor(ABC):
@@ -131,8 +132,6 @@ class Model(Predictor):
 class Learner(Predictor):
     """Something that is trained site by site. This is all that a study's baseline needs."""
 
-    surveys: ClassVar[bool] = False  # whether a new model needs `survey` at every site first
-    settles: ClassVar[bool] = False  # whether it tours until `has_settled`, and not in set rounds
     forgets: ClassVar[bool] = True  # whether a later visit can undo what an earlier one taught
 
     @classmethod
@@ -158,25 +157,12 @@ class Learner(Predictor):
     def check_enough(self, training: Sequence[SiteFragment]) -> None:
         """Refuse a run whose fragments, all together, have too little to learn from."""
 
-    def survey(self, site: SiteFragment, *, leaves: bool) -> None:
-        """Take a summary of a whole site's training part, before the first visit to any site.
-
-        `leaves` says that the summary is sent to others.
-        """
-
-    def check_leaving(self, site: SiteFragment) -> None:
-        """Refuse a site whose rows could be worked out from the file that leaves it."""
-
     @abstractmethod
     def fit_site(self, visit: PlannedVisit, checkpoint: "EpochFile | None") -> None:
         """Train in place at one fragment. The engine calibrates the model after its last visit.
 
         A model that trains for long may keep its state in `checkpoint`, and resume from it.
         """
-
-    def has_settled(self, fragments: Collection[str]) -> bool:
-        """Return whether another round of the fragments with these names would change nothing."""
-        return False
 
     @classmethod
     def needs_tune_part(cls, card: Card) -> bool:

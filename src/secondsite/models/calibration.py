@@ -4,6 +4,7 @@ Each function changes the card in place. They differ in what they do when the ro
 """
 
 import contextlib
+from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Self
@@ -12,6 +13,7 @@ import numpy as np
 from scipy.special import expit, logit
 
 from secondsite.data.site import Data
+from secondsite.disclosure import rounded_down
 from secondsite.evidence.calibration import Calibration
 from secondsite.evidence.estimate import Undefined
 from secondsite.evidence.recalibration import (
@@ -39,28 +41,64 @@ def folded(head: LinearHead, calibrations: Calibrations) -> LinearHead:
     return LinearHead(slopes * head.weight, calibrated(head.bias, calibrations))
 
 
-@dataclass(frozen=True)
-class TuneRows:
-    """The labelled rows on which a calibration and a threshold are chosen."""
+class Tune(ABC):
+    """The patients on whom a calibration and a threshold are chosen."""
 
-    labels: np.ndarray  # (N, K)
-    logits: np.ndarray  # (N, K) before calibration
-    gains: np.ndarray  # (N,) what an alarm at each row is worth
-    events_by_outcome: tuple[int, ...]  # the patients with each outcome
+    patients: np.ndarray  # (2, K) how many have a row without each outcome, and a row with it
 
     @property
     def events(self) -> int:
         """The patients with the event, or with the rarest of several outcomes."""
-        return min(self.events_by_outcome)
+        return int(self.patients[1].min())
+
+    @abstractmethod
+    def refit(self, card: Card, base: Calibrations, *, slope: bool) -> Calibrations:
+        """Fit a correction to the logits as `base` calibrates them, or raise `Undefined`."""
+
+    @abstractmethod
+    def best_threshold(self, card: Card) -> float | None:
+        """Return the threshold whose alarms gain most, or None if there is none to choose from."""
+
+
+@dataclass(frozen=True)
+class TuneRows(Tune):
+    """The labelled rows of those patients."""
+
+    labels: np.ndarray  # (N, K)
+    logits: np.ndarray  # (N, K) before calibration
+    gains: np.ndarray  # (N,) what an alarm at each row is worth
+    patient: np.ndarray  # (N,) a number for each row's patient
+    patients: np.ndarray
 
     @classmethod
     def of(cls, tune: Data, logits: np.ndarray, train: Data | None = None) -> Self:
         """Take the rows of `tune` that have a label, with their logits. With follow-up, they are
         given the observed risk that they have together with the site's part `train`."""
-        labels, patients = tune.label_matrix, tune.keys()["patient"]
-        rows = rows_to_learn(tune, train)
-        events = tuple(patients.filter(column == 1).n_unique() for column in labels.T)
-        return cls(labels[rows], logits[rows], alarm_gains_at([tune], labels[rows]), events)
+        labels, rows = tune.label_matrix, rows_to_learn(tune, train)
+        patient = tune.keys()["patient"].rank("dense").to_numpy()
+        gains = alarm_gains_at([tune], labels[rows])
+        return cls(
+            labels[rows], logits[rows], gains, patient[rows], count_patients(labels, patient)
+        )
+
+    def labels_to_fit(self, card: Card) -> np.ndarray:
+        """Return the labels, with none left of an outcome that too few patients have, or lack."""
+        few = self.patients.min(0) < card.min_patients
+        if few.all() or (card.outcome.task == "classes" and few.any()):
+            raise Undefined(too_few(card))
+        return np.where(few, 0 * self.labels, self.labels)
+
+    def refit(self, card: Card, base: Calibrations, *, slope: bool) -> Calibrations:
+        logits = calibrated(self.logits, base)
+        return refit(card.outcome.task, self.labels_to_fit(card), logits, slope=slope)
+
+    def best_threshold(self, card: Card) -> float:
+        return best_threshold(self.gains, card.risks(self.logits)[:, 0])
+
+
+def count_patients(labels: np.ndarray, patient: np.ndarray) -> np.ndarray:
+    """Return the (2, K) patients who have a row without each outcome, and a row with it."""
+    return np.array([[len(np.unique(patient[y == label])) for y in labels.T] for label in (0, 1)])
 
 
 def alarm_gains_at(parts: Sequence[Data], labels: np.ndarray) -> np.ndarray:
@@ -70,41 +108,53 @@ def alarm_gains_at(parts: Sequence[Data], labels: np.ndarray) -> np.ndarray:
     return parts[0].pooled_alarm_gains(parts)
 
 
-def choose_threshold(card: Card, rows: TuneRows) -> None:
-    """Set the alarm threshold that gains most on these rows. Only a binary outcome has one."""
-    if card.outcome.task == "binary":
-        card.threshold = best_threshold(rows.gains, card.risks(rows.logits)[:, 0])
-        card.threshold_events = rows.events
+def choose_threshold(card: Card, tune: Tune) -> bool:
+    """Set the alarm threshold that gains most, and return whether there was one to choose.
+
+    Only a binary outcome has a threshold. One from very few patients would tell their risks.
+    """
+    if card.outcome.task != "binary" or tune.patients.min() < card.min_patients:
+        return False
+    if (threshold := tune.best_threshold(card)) is not None:
+        card.threshold = threshold
+        card.threshold_events = rounded_down(tune.events, card.min_patients)
+    return threshold is not None
 
 
-def calibrate_after_training(
-    card: Card, rows: TuneRows, site: str | None, *, fit: bool = True
-) -> None:
+def too_few(card: Card) -> str:
+    return f"under {card.min_patients} patients have an outcome, or lack it"
+
+
+def calibrate_after_training(card: Card, tune: Tune, site: str | None, *, fit: bool = True) -> None:
     """Fit the intercept and slope, unless `fit` is false, and choose the threshold.
 
-    The rows are those of `site`, or of several sites if that is None. With few events the
+    The patients are those of `site`, or of several sites if that is None. With few events the
     calibration stays as it is, and so does a threshold that an earlier run chose on more events.
     """
-    enough = rows.events >= MIN_TUNE_EVENTS
+    enough = tune.events >= MIN_TUNE_EVENTS
     if fit and enough:
         with contextlib.suppress(Undefined):  # the tune data is separable, so no fit exists
-            card.calibration = refit(card.outcome.task, rows.labels, rows.logits)
-    replaces = enough or rows.events >= max(card.threshold_events, 1)
-    if not enough and card.outcome.task == "binary":
+            card.calibration = tune.refit(
+                card, (Calibration(),) * len(card.calibration), slope=True
+            )
+    chosen = (enough or tune.events >= card.threshold_events) and choose_threshold(card, tune)
+    if not (enough and chosen) and card.outcome.task == "binary":
         kept = "is unchanged" if card.threshold_events else f"is a placeholder, {card.threshold}"
         who = f"{site} has" if site else "The sites together have"
-        notice(
-            f"{who} under {MIN_TUNE_EVENTS} tune patients with the event, "
-            f"so the alarm threshold {'is rough' if replaces else kept}."
-        )
-    if replaces:
-        choose_threshold(card, rows)
+        lack = f"under {MIN_TUNE_EVENTS} tune patients with the event"
+        if enough:
+            lack = "too few tune patients on either side of any threshold"
+        notice(f"{who} {lack}, so the alarm threshold {'is rough' if chosen else kept}.")
 
 
 def calibrate_after_pruning(card: Card, rows: TuneRows, *, fit: bool = True) -> None:
     """Refit the calibration if `fit` is true and a fit exists, and choose the threshold."""
-    if fit and (fitted := refit_after_pruning(card.outcome.task, rows.labels, rows.logits)):
-        card.calibration = fitted
+    try:
+        task = card.outcome.task
+        if fit and (fitted := refit_after_pruning(task, rows.labels_to_fit(card), rows.logits)):
+            card.calibration = fitted
+    except Undefined as reason:
+        notice(f"Calibration was not refitted: on tune data {reason}.")
     choose_threshold(card, rows)
 
 
@@ -127,35 +177,34 @@ def calibrate_by_temperature(card: Card, rows: TuneRows, site: str, *, fit: bool
     fitted = Calibration()
     if fit:
         try:
-            fitted = temperature(card.outcome.task, rows.labels, rows.logits)
+            fitted = temperature(card.outcome.task, rows.labels_to_fit(card), rows.logits)
         except Undefined as reason:
             notice(f"No temperature was fitted at {site}: {reason}.")
     card.calibration, card.threshold_events = (fitted,) * len(card.outcome.names), 0
     calibrate_after_training(card, rows, site, fit=False)
 
 
-def update_calibration(
-    card: Card, rows: TuneRows, *, slope: bool, patients: np.ndarray | None = None
-) -> Calibrations:
+def update_calibration(card: Card, tune: Tune, *, slope: bool, shrink: bool) -> Calibrations:
     """Correct the present calibration at a new site, and return the correction of each outcome.
 
-    If `patients` numbers the patient of each row, the correction is shrunk towards no change.
-    Raises `Undefined` if no fit exists. With few events the threshold moves with the risks.
+    With `shrink`, which needs the rows, the correction is shrunk towards no change. Raises
+    `Undefined` if no fit exists. With few events the threshold moves with the risks.
     """
-    logits = calibrated(rows.logits, card.calibration)
-    if patients is None:
-        fitted = refit(card.outcome.task, rows.labels, logits, slope=slope)
-    else:
+    if shrink and isinstance(tune, TuneRows):
+        if len(np.unique(tune.patient)) < card.min_patients:
+            raise Undefined(f"under {card.min_patients} patients are left to fit it to")
+        logits = calibrated(tune.logits, card.calibration)
         fitted = shrunk_refit(
-            card.outcome.task, rows.labels, logits, patients, card.spreads, slope=slope
+            card.outcome.task, tune.labels, logits, tune.patient, card.spreads, slope=slope
         )
+    else:
+        fitted = tune.refit(card, card.calibration, slope=slope)
     card.calibration = tuple(
         Calibration(new.intercept + new.slope * old.intercept, new.slope * old.slope)
         for old, new in zip(card.calibration, fitted, strict=True)
     )
-    if card.threshold is None or rows.events >= min(MIN_TUNE_EVENTS, card.threshold_events or 1):
-        choose_threshold(card, rows)
-    else:
+    enough = tune.events >= min(MIN_TUNE_EVENTS, card.threshold_events)
+    if card.threshold is not None and not (enough and choose_threshold(card, tune)):
         card.threshold = float(expit(fitted[0].intercept + fitted[0].slope * logit(card.threshold)))
         notice(
             f"Under {MIN_TUNE_EVENTS} of the fitted patients have the event, which is too few to "

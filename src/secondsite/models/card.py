@@ -3,20 +3,21 @@
 import json
 from collections.abc import Sequence
 from dataclasses import dataclass, field
-from typing import Annotated, Self
+from typing import Annotated, Any
 
 import numpy as np
-from pydantic import AfterValidator, Field, TypeAdapter
+from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter
 
-from secondsite.data.site import Site
-from secondsite.data.splits import TEST
+from secondsite.data.site import Site, nominal_digest
+from secondsite.data.splits import TEST, TUNE
 from secondsite.data.stays.stays import Step, Target
 from secondsite.data.tables.durations import UNITS
-from secondsite.disclosure import Limits
+from secondsite.disclosure import MIN_PATIENTS, Limits, is_small, rounded_down
 from secondsite.evidence.calibration import Calibration
 from secondsite.evidence.outcome import Outcome
 from secondsite.evidence.recalibration import Calibrations, calibrated, risks_of
 from secondsite.evidence.shrinkage import Spread
+from secondsite.models.sums import FEWEST_MASKED, summed, totals_of
 from secondsite.version import __version__
 
 PLACEHOLDER_THRESHOLD = 0.5  # until one is chosen on tune data
@@ -29,22 +30,55 @@ class SeenSite:
     """A site whose rows shaped the model, so that it can never count as external."""
 
     name: str
-    digest: str
+    digest: str  # its `public_digest`
     simulated: bool
-    # The labelled patients that training could use, and those of them with each outcome. The count
-    # is 0 for a site of pruning or recalibration, and None in a file that did not record it.
-    patients: Count | None = None
-    events: tuple[Count, ...] = ()
+    trained: bool = False  # if not, it only pruned or recalibrated the model
     whole: bool = False  # whether training used its test part too
 
-    @classmethod
-    def trained_at(cls, site: Site, seed: int, whole: bool) -> Self:
-        labels, used = site.data.unit_labels(), whole | (site.part_of_units(seed) != TEST)
-        patients, *events = (
-            site.data.patients.filter(used & chosen).n_unique()
-            for chosen in (~np.isnan(labels).all(1), *(labels == 1).T)
+
+@dataclass(frozen=True)
+class Development:
+    """The labelled patients that training could use at all its sites, and those with each outcome.
+
+    Counts are `rounded` up where they, or their difference from the training part's, are small.
+    """
+
+    patients: Count = 0
+    events: tuple[Count, ...] = ()
+    rounded: bool = False
+
+
+@dataclass(frozen=True)
+class SiteCounts:
+    """What one site adds to a model's `Development`. `alone` says that its part can be told."""
+
+    site: Site
+    card: "Card"
+    whole: bool
+    alone: bool
+
+    @summed
+    def patients(self, known: list[str]) -> np.ndarray:
+        """Return `_safe_counts`, which are 0 for a site whose digest is among the `known`."""
+        labels, patients = self.site.data.unit_labels(), self.site.data.patients
+        part = self.site.part_of_units(self.card.split_seed)
+        counts = np.array(
+            [
+                patients.filter(used & chosen & (self.site.public_digest not in known)).n_unique()
+                for used in (self.whole | (part != TEST), (part == TUNE) & (not self.whole))
+                for chosen in (~np.isnan(labels).all(1), *(labels == 1).T)
+            ]
         )
-        return cls(site.name, site.digest, site.simulated, patients, tuple(events), whole)
+        found = np.r_[0, counts]
+        return _safe_counts(found, self.card.min_patients) if self.alone else found
+
+
+def _safe_counts(found: np.ndarray, limit: int) -> np.ndarray:
+    """Round counts if any is small. They are: whether they are rounded, then the patients and
+    those with each outcome, and then the same for the tune part, which the result leaves at 0."""
+    used, tune = found[1:].reshape(2, -1)
+    small = any(is_small(n, limit) for row in (used, tune) for n in (*row, *(row[0] - row)))
+    return np.r_[found[0] or small, -rounded_down(-used, limit) if small else used, 0 * tune]
 
 
 @dataclass
@@ -55,7 +89,7 @@ class Card:
     outcome: Outcome = field(default_factory=Outcome)
     calibration: Calibrations = (Calibration(),)
     threshold: float | None = PLACEHOLDER_THRESHOLD  # None for several classes or labels
-    threshold_events: int = 0  # the tune patients with the event on whom it was chosen
+    threshold_events: int = 0  # the tune patients with the event who chose it, rounded down
     positive: str | None = None  # the word for the event, where labels are words
     step: Step | None = None  # the hours between the steps of a stay, or "visit"
     target: Target | None = None  # how its training labels were given
@@ -66,6 +100,11 @@ class Card:
     ] = ()  # of each outcome's calibration, if cross-validation measured it
     # The strictest of its sites' limits. A file of format version 1 has none: it kept no such rule.
     limits: Limits | None = None
+    development: Development | None = Development()  # None if its first file did not record it
+
+    @property
+    def min_patients(self) -> int:
+        return (self.limits or Limits()).min_patients
 
     @property
     def simulated(self) -> bool:
@@ -93,20 +132,38 @@ class Card:
 
     def add_sites(self, sites: Sequence[Site], *, whole: bool = False) -> None:
         """Record that the model was trained at these sites, on their test parts too if `whole`."""
-        known = {(seen.name, seen.digest): seen for seen in self.sites}
+        each = [SiteCounts(site, self, whole, len(sites) < FEWEST_MASKED) for site in sites]
+        self.add_counts(totals_of(each)(SiteCounts.patients, self.trained_at))
         for site in sites:
-            before = known.get((site.name, site.digest))
-            if not (before and before.whole):
-                known[site.name, site.digest] = SeenSite.trained_at(site, self.split_seed, whole)
+            self.remember(SeenSite(site.name, site.public_digest, site.simulated, True, whole))
+
+    @property
+    def trained_at(self) -> list[str]:
+        """The digests of the sites that the model was trained at."""
+        return [site.digest for site in self.sites if site.trained]
+
+    def add_counts(self, total: np.ndarray) -> None:
+        """Add the total of some new sites' `SiteCounts` to the development."""
+        if before := self.development:
+            rounded, patients, *events = map(int, _safe_counts(total, self.min_patients))
+            events = np.add(events[: len(self.outcome.names)], before.events or 0).tolist()
+            self.development = Development(
+                before.patients + patients, tuple(events), before.rounded or bool(rounded)
+            )
+
+    def remember(self, site: SeenSite) -> None:
+        """Add a site, or replace its record by one that says more."""
+        known = {(seen.name, seen.digest): seen for seen in self.sites}
+        before = known.get((site.name, site.digest), site)
+        known[site.name, site.digest] = max(before, site, key=lambda s: (s.whole, s.trained))
         self.sites = tuple(known.values())
 
     def add_change(self, change: str, sites: Sequence[Site]) -> None:
         """Record, in words, a change since training that was fitted on these sites."""
         self.changes += (change,)
         self.adopt_limits(sites)
-        known = {(seen.name, seen.digest) for seen in self.sites}
-        new = (site for site in sites if (site.name, site.digest) not in known)
-        self.sites += tuple(SeenSite(site.name, site.digest, site.simulated, 0) for site in new)
+        for site in sites:
+            self.remember(SeenSite(site.name, site.public_digest, site.simulated))
 
     def export_metadata(self) -> dict[str, str]:
         """Return the metadata that an exported model of any kind carries."""
@@ -119,7 +176,7 @@ class Card:
         }
 
     def has_seen(self, digest: str) -> bool:
-        """Return whether the model has learned from the site whose data has this digest."""
+        """Return whether the model has learned from the site that has this `public_digest`."""
         return any(site.digest == digest for site in self.sites)
 
 
@@ -128,9 +185,8 @@ def _checked(card: Card) -> Card:
     count, binary = len(card.outcome.names), card.outcome.task == "binary"
     if len(card.calibration) != count or (count != 1 if binary else count < 2):
         raise ValueError("its outcomes and their calibration do not match")
-    if len(card.spread) not in (0, count) or any(
-        len(s.events) not in (0, count) for s in card.sites
-    ):
+    events = card.development.events if card.development else ()
+    if len(card.spread) not in (0, count) or len(events) not in (0, count):
         raise ValueError("its outcomes and their counts or spreads do not match")
     if (card.threshold is None) == binary or not 0 <= (card.threshold or 0) <= 1:
         raise ValueError(f"its threshold is {card.threshold}")
@@ -143,7 +199,33 @@ def _checked(card: Card) -> Card:
     return card
 
 
-StoredCard = Annotated[Card, AfterValidator(_checked)]  # a card that is checked as it is read
+def _upgraded(stored: Any) -> Any:
+    """Add up the counts that format version 1 had for each site, and forget a tiny site's hash."""
+    if not isinstance(stored, dict) or "development" in stored:
+        return stored
+    sites, counts = [], []
+    for site in stored.get("sites", ()):
+        patients = site.get("patients")
+        tiny = (
+            {"digest": nominal_digest(site["name"])} if 0 < (patients or 0) < MIN_PATIENTS else {}
+        )
+        sites.append(site | tiny | {"trained": patients != 0})
+        counts += [[patients, *site.get("events", ())]] if patients != 0 else []
+    development = None
+    if counts and all(row[0] for row in counts):
+        total = np.sum(counts, 0)
+        rounded, patients, *events = _safe_counts(np.r_[0, total, 0 * total], MIN_PATIENTS).tolist()
+        development = Development(patients, tuple(events[: len(total) - 1]), bool(rounded))
+    tuned = stored.get("threshold_events", 0)
+    return stored | {
+        "sites": sites,
+        "development": development if counts else Development(),
+        "threshold_events": max(tuned, MIN_PATIENTS) if tuned else 0,
+    }
+
+
+# A card that is brought up to date and checked as it is read.
+StoredCard = Annotated[Card, BeforeValidator(_upgraded), AfterValidator(_checked)]
 
 
 def stored_card(details: object) -> Card:

@@ -1,65 +1,155 @@
-"""Calibrate a model and choose its threshold from the sums of several sites' tune parts."""
+"""Calibrate a model and choose its threshold from totals over several sites' tune parts."""
 
-import contextlib
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
+from dataclasses import dataclass
+from functools import cached_property
+from typing import Self
 
 import numpy as np
 
 from secondsite.data.stays.stays import VISIT
 from secondsite.evidence.calibration import Calibration
 from secondsite.evidence.estimate import Undefined
-from secondsite.models.calibration import MIN_TUNE_EVENTS, TuneRows, calibrate_after_training
+from secondsite.evidence.recalibration import Calibrations, calibrated, fit_each
+from secondsite.evidence.special import expit, log_softmax
+from secondsite.models.calibration import Tune, TuneRows, too_few
 from secondsite.models.card import Card
-from secondsite.models.tune_sums import TuneSums, as_rows, total
+from secondsite.models.sums import (
+    FEWEST_MASKED,
+    SortedKeys,
+    Totals,
+    histogram,
+    newton,
+    summed,
+    totals_of,
+)
 
-MOST_PASSES = 20  # over the sites, for several classes
-TOLERANCE = 1e-5
-
-# It gathers each site's sums, under the calibration that the card has when it is called.
-Gather = Callable[[], Sequence[TuneSums]]
-
-
-def closing_tour(card: Card, gather: Gather, *, fit: bool) -> None:
-    """Fit the card's calibration, unless `fit` is false, and choose its alarm threshold."""
-    if card.outcome.task != "classes":
-        calibrate_after_training(card, summed_rows(card, gather()), None, fit=fit)
-    elif fit:
-        with contextlib.suppress(Undefined):
-            fit_classes(card, gather, slope=True)
+MOST_PASSES, TOLERANCE = 30, 1e-7
+DECIMALS = 9  # so that the order in which the sites are added changes nothing
+BITS, BAND = 14, 1 / 256  # the bands of calibrated logits, in which a threshold is sought
+FINEST_SHARE = 1 / 256  # of the rows; bands with fewer are not divided
 
 
-def summed_rows(card: Card, sums: Sequence[TuneSums]) -> TuneRows:
-    """Return what stands in for the sites' tune rows, for any outcome but several classes."""
-    by_utility = card.target is not None and card.target.kind == "step" and card.step != VISIT
-    return as_rows(sums, len(card.outcome.names), by_utility)
+class TuneSums:
+    """What one site adds to the closing tour.
 
-
-def fit_classes(card: Card, gather: Gather, *, slope: bool) -> None:
-    """Fit an intercept for each class and, if `slope` is true, their shared slope.
-
-    Each pass over the sites is one step of Newton's method, and a step that raises the loss is
-    halved. If there is no fit, the card is left as it was and `Undefined` is raised.
+    If its part can be told from the totals (`alone`), a site with too few patients adds nothing.
     """
-    before, count = card.calibration, len(card.outcome.names)
-    free = slice(0 if slope else 1, None)
-    best, lowest = np.r_[before[0].slope, [own.intercept for own in before]], np.inf
-    step = np.zeros(count + 1)
-    reason = "the fit does not converge"
-    for _ in range(MOST_PASSES):
-        sums = gather()
-        if total([site.events for site in sums] + [(0,) * count]).min() < MIN_TUNE_EVENTS:
-            reason = f"a class has under {MIN_TUNE_EVENTS} patients"
-            break
-        (loss,), gradient, hessian = np.split(total([s.softmax for s in sums]), [1, count + 2])
-        if loss > lowest:
-            step /= 2
-        else:
-            best, lowest = best + step, loss
-            curvature = hessian.reshape(count + 1, -1)[free, free]
-            step[free] = -np.linalg.lstsq(curvature, gradient[free], rcond=1e-10)[0]
-        shared, *intercepts = (best + step).tolist()
-        card.calibration = tuple(Calibration(intercept, shared) for intercept in intercepts)
-        if np.abs(step).max() < TOLERANCE and shared > 0:
-            return
-    card.calibration = before
-    raise Undefined(reason)
+
+    def __init__(self, rows: TuneRows | None, card: Card, *, alone: bool) -> None:
+        self.limit, outcomes = card.min_patients, len(card.outcome.names)
+        if rows is None or (alone and len(np.unique(rows.patient)) < self.limit):
+            nothing = np.empty((0, outcomes))
+            rows = TuneRows(
+                nothing, nothing, np.empty(0), np.empty(0, int), np.zeros((2, outcomes))
+            )
+        self.rows = rows
+
+    @summed
+    def patients(self) -> np.ndarray:
+        return self.rows.patients
+
+    @summed
+    def log_loss(self, base: Calibrations, outcome: int | None, beta: np.ndarray) -> np.ndarray:
+        """Return the loss, its gradient and its Hessian, for a slope and the classes' intercepts.
+
+        One `outcome` by itself is taken as two classes.
+        """
+        y, z = self.rows.labels.astype(np.float64), calibrated(self.rows.logits, base)
+        if outcome is not None:
+            known = ~np.isnan(y[:, outcome])
+            y, z = np.eye(2)[y[known, outcome].astype(int)], np.outer(z[known, outcome], [0, 1])
+        p = np.exp(log_p := log_softmax(beta[1:] + beta[0] * z))
+        centred = z - (p * z).sum(1, keepdims=True)
+        gradient, mixed = np.r_[((p - y) * z).sum(), (p - y).sum(0)], (p * centred).sum(0)
+        hessian = np.block(
+            [[(p * centred**2).sum(), mixed], [mixed[:, None], np.diag(p.sum(0)) - p.T @ p]]
+        )
+        return np.r_[-(y * log_p).sum(), gradient, hessian.ravel()]
+
+    @summed
+    def sort_into_bands(self, calibration: Calibrations) -> np.ndarray:
+        bands = np.rint(calibrated(self.rows.logits, calibration)[:, 0] / BAND) + 2 ** (BITS - 1)
+        self._bands = bands.clip(0, 2**BITS - 1).astype(np.int64)
+        order = np.argsort(self._bands)
+        self._sorted = SortedKeys(self._bands[order], self.rows.patient[order])
+        return np.empty(0)
+
+    @summed
+    def count(self, starts: np.ndarray, width: int) -> np.ndarray:
+        return self._sorted.count(starts, width, self.limit)
+
+    @summed
+    def between(self, cuts: np.ndarray) -> np.ndarray:
+        """Return the rows without the event, those with it, and the gain of alarms at them all."""
+        place, labels = np.digitize(self._bands, cuts), self.rows.labels[:, 0]
+        each = 1 - labels, labels, np.nan_to_num(self.rows.gains)
+        return np.array([np.bincount(place, weights, len(cuts) + 1) for weights in each])
+
+
+@dataclass
+class SummedTune(Tune):
+    """The tune parts of several sites, of which only totals are known."""
+
+    totals: Totals
+
+    @classmethod
+    def of(cls, sites: Sequence[TuneRows | None], card: Card) -> Self:
+        """Do on one machine just what a consortium of these sites does."""
+        alone = len(sites) < FEWEST_MASKED
+        return cls(totals_of([TuneSums(rows, card, alone=alone) for rows in sites]))
+
+    @cached_property
+    def patients(self) -> np.ndarray:  # type: ignore[override]
+        return self.totals(TuneSums.patients)
+
+    def refit(self, card: Card, base: Calibrations, *, slope: bool) -> Calibrations:
+        def fit(outcome: int | None) -> Calibrations:
+            if self.patients[:, slice(None) if outcome is None else outcome].min() < limit:
+                raise Undefined(too_few(card))
+            shared, *intercepts = self._fit(base, outcome, slope).tolist()
+            if shared <= 0:
+                raise Undefined("higher risks go with fewer events")
+            if outcome is not None:
+                intercepts = [intercepts[1] - intercepts[0]]
+            return tuple(
+                Calibration(round(a, DECIMALS), round(shared, DECIMALS)) for a in intercepts
+            )
+
+        limit = card.min_patients
+        if card.outcome.task == "classes":
+            return fit(None)
+        return fit_each(lambda outcome: fit(outcome)[0], len(base))
+
+    def _fit(self, base: Calibrations, outcome: int | None, slope: bool) -> np.ndarray:
+        classes, free = len(base) if outcome is None else 2, slice(0 if slope else 1, None)
+
+        def derivatives(beta: np.ndarray) -> tuple[float, np.ndarray]:
+            sums = self.totals(TuneSums.log_loss, base, outcome, beta)
+            (loss,), gradient, hessian = np.split(sums, [1, classes + 2])
+            step, curvature = np.zeros(len(beta)), hessian.reshape(len(beta), -1)[free, free]
+            step[free], _, rank, _ = np.linalg.lstsq(curvature, -gradient[free], rcond=1e-10)
+            if rank < len(curvature) - 1:  # only the differences of the intercepts matter
+                raise Undefined("the risks are all equal, or they separate the outcomes perfectly")
+            return loss, step
+
+        start = np.r_[float(not slope), np.zeros(classes)]
+        beta, converged = newton(derivatives, start, TOLERANCE, MOST_PASSES)
+        if not converged:
+            raise Undefined("the fit does not converge")
+        return beta
+
+    def best_threshold(self, card: Card) -> float | None:
+        """Only a cut that has enough patients between itself and the next is tried."""
+        self.totals(TuneSums.sort_into_bands, card.calibration)
+
+        def count(starts: np.ndarray, width: int) -> np.ndarray:
+            return self.totals(TuneSums.count, starts, width)
+
+        if not len(cuts := histogram(count, 1, BITS, card.min_patients, FINEST_SHARE).cuts):
+            return None
+        others, events, gains = self.totals(TuneSums.between, cuts)
+        if card.target is None or card.target.kind != "step" or card.step == VISIT:
+            gains = events / max(events.sum(), 1) - others / max(others.sum(), 1)  # Youden's index
+        best = cuts[::-1][gains[:0:-1].cumsum().round(DECIMALS).argmax()]
+        return float(expit((best - 0.5 - 2 ** (BITS - 1)) * BAND))

@@ -166,12 +166,12 @@ def _require_unseen(
     """Refuse an external site that the model has learned from in an earlier run."""
     known = {site.digest: site.name for site in seen}
     for site in external:
-        if site.digest in known:
+        if site.public_digest in known:
             raise InputError(
                 f"{site.source} is not external: the model has learned from it, as "
-                f"{known[site.digest]!r}. Leave it out of --external."
+                f"{known[site.public_digest]!r}. Leave it out of --external."
             )
-    at_hand = {site.digest for site in development}
+    at_hand = {site.public_digest for site in development}
     if whole := [site.name for site in seen if site.whole and site.digest in at_hand]:
         notice(
             f"`crossvalidate` trained the model on all the patients of {listed(whole)}, so an "

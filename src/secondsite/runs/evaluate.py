@@ -11,8 +11,6 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
-
 from secondsite.data.predictions.table import Predictions
 from secondsite.data.site import Site
 from secondsite.data.stays.profile import shifts
@@ -82,9 +80,12 @@ def add_model(extras: Extras, model: Model, external: Mapping[str, str]) -> None
 
 def _add_development(extras: Extras, card: Card) -> None:
     """Say how many patients and events the model was developed on, as far as its file tells."""
-    if sites := [site for site in card.sites if site.patients]:
-        patients = sum(site.patients or 0 for site in sites)
-        events = np.sum([site.events for site in sites], 0).tolist()
+    if (counts := card.development) and counts.patients:
+        sites, patients, events = (
+            [s for s in card.sites if s.trained],
+            counts.patients,
+            counts.events,
+        )
         names = ["the event"] if card.outcome.task == "binary" else card.outcome.names
         each = (
             f"{count_text(shown(n, patients))} with {own}"
@@ -100,10 +101,6 @@ def _add_development(extras: Extras, card: Card) -> None:
             "patients": patients,
             "events": events,
         }
-    if unknown := [site.name for site in card.sites if site.patients is None]:
-        extras.sample_size.append(
-            f"The model's file does not record its numbers of patients at {listed(unknown)}."
-        )
 
 
 def add_shift(extras: Extras, development: Sequence[Site], external: Sequence[Site]) -> None:
@@ -269,7 +266,7 @@ def evaluate(
 def write_run(out: Path, evaluation: Evaluation, extras: Extras, force: bool) -> Run:
     """Write the run folder: the model, its predictions, the metrics and the report."""
     scored, frame = evaluation.scored, evaluation.predictions.frame()
-    external = {s.digest: s.name for s in scored.sites if scored.roles[s.name] == "external"}
+    external = {s.public_digest: s.name for s in scored.sites if scored.roles[s.name] == "external"}
     add_model(extras, evaluation.model, external)
     extras.files[run_folder.PREDICTIONS] = csv_chunks(frame)
     return Run(**vars(write_report(out, evaluation.validation, extras, force)), predictions=frame)

@@ -9,12 +9,11 @@ import numpy as np
 from secondsite.data import splits
 from secondsite.data.site import D, Site, SiteFragment
 from secondsite.errors import InputError, listed
+from secondsite.models.abilities import Summable
 from secondsite.models.base import Learner, PlannedVisit
 from secondsite.models.options import TrainOptions
 from secondsite.notices import notice
 from secondsite.runs.cohort import Split
-
-MOST_ROUNDS = 50  # of a model that tours until it has settled
 
 
 @dataclass(frozen=True)
@@ -26,9 +25,12 @@ class Schedule(Generic[D]):
     fragments: list[SiteFragment[D]]
     tests: list[list[Site[D]]]  # for each fragment, the internal tests of the sites in it
     rounds: int
+    at_once: bool  # whether one visit takes in all the fragments
 
     def visits(self) -> list[PlannedVisit]:
         """Return every visit in order. A site's final visit is the last with its tune part."""
+        if self.at_once:
+            return [PlannedVisit(self.fragments[0], others=self.fragments[1:])]
         following = [*(fragment.tune for fragment in self.fragments[1:]), None]
         last_round = [
             PlannedVisit(fragment, final=fragment.tune is not tune)
@@ -39,8 +41,8 @@ class Schedule(Generic[D]):
 
 
 def rounds_for(kind: type[Learner], options: TrainOptions) -> int:
-    """Return the most rounds that a model of this kind makes."""
-    return MOST_ROUNDS if kind.settles else options.rounds if kind.forgets else 1
+    """Return the rounds that a model of this kind makes."""
+    return options.rounds if kind.forgets else 1
 
 
 def schedule(
@@ -73,7 +75,9 @@ def schedule_of(
     _check_idle(idle, fragments)
     if options.pooled and len(parts) > 1:
         fragments, tests = [SiteFragment.pooled(wholes)], [[part.test for part in parts]]
-    return Schedule(parts, wholes, fragments, tests, rounds_for(kind, options))
+    return Schedule(
+        parts, wholes, fragments, tests, rounds_for(kind, options), issubclass(kind, Summable)
+    )
 
 
 def _check_idle(idle: Sequence[Site], fragments: Sequence[SiteFragment]) -> None:

@@ -1,7 +1,7 @@
 """The training engine. `train`, `study` and a consortium's node all take a model through it."""
 
 import hashlib
-from collections.abc import Callable, Collection, Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from typing import TypeVar
 
@@ -9,12 +9,10 @@ from secondsite.data.site import SiteFragment
 from secondsite.models.base import Learner, PlannedVisit, Trainable
 from secondsite.models.calibration import calibrate_after_training
 from secondsite.models.card import Card
-from secondsite.models.closing_tour import closing_tour
+from secondsite.models.closing_tour import SummedTune
 from secondsite.models.options import TrainOptions
-from secondsite.models.tune_sums import TuneSums
-from secondsite.notices import notice
 from secondsite.runs.cohort import Cohort, read_cohort
-from secondsite.runs.schedule import MOST_ROUNDS, Schedule, schedule
+from secondsite.runs.schedule import Schedule, schedule
 from secondsite.runs.sources import Sources
 from secondsite.storage.checkpoints import EpochFile
 from secondsite.version import __version__
@@ -30,11 +28,6 @@ class Training:
     cohort: Cohort
     schedule: Schedule
     options: TrainOptions
-
-    def check_leaving(self) -> None:
-        """Refuse a site that is too small for the model's file to be handed on from it."""
-        for site in self.schedule.sites:
-            self.model.check_leaving(site)
 
     def identity(self) -> dict[str, object]:
         """Return all that decides the result, so that only the same run resumes from a checkpoint.
@@ -84,10 +77,7 @@ def new_model(
     """Return an untrained model with its own copy of the cohort's card."""
     card = replace(cohort.card, split_seed=options.seed or 0)
     card.reset_calibration()
-    model = kind.create(planned.fragments[0], card, options, device)
-    for site in planned.sites:
-        model.survey(site, leaves=False)
-    return model
+    return kind.create(planned.fragments[0], card, options, device)
 
 
 def train_across(
@@ -100,30 +90,17 @@ def train_across(
     """Train the model in place, and yield the index of each visit as it ends.
 
     The first `done` visits are skipped, since the model has made them. `checkpoints` gives, for a
-    visit's index, the file in which the model may keep its state during that visit. A model that
-    has settled at the end of a round makes no further visit.
+    visit's index, the file in which the model may keep its state during that visit.
     """
-    names = dict.fromkeys(visit.fragment.name for visit in visits)
     for index in range(done, len(visits)):
-        if index and index % len(names) == 0 and model.has_settled(names):
-            return
         model.fit_site(visits[index], checkpoints(index) if checkpoints else None)
         yield index
-    if model.settles and len(visits) > len(names):
-        note_if_unsettled(model, names)
-
-
-def note_if_unsettled(model: Learner, fragments: Collection[str]) -> None:
-    if not model.has_settled(fragments):
-        notice(f"The model was still moving after {MOST_ROUNDS} rounds, so it is not exact.")
 
 
 def calibrate(model: Learner, sites: Sequence[SiteFragment]) -> None:
     """End training by setting the calibration and the threshold from every site's tune part."""
     tunes, card = [model.tune_rows(site) for site in sites], model.card
     if len(tunes) > 1:
-        closing_tour(
-            card, lambda: [TuneSums.of(t, card) for t in tunes], fit=model.fits_calibration
-        )
+        calibrate_after_training(card, SummedTune.of(tunes, card), None, fit=model.fits_calibration)
     elif tunes[0]:
         calibrate_after_training(card, tunes[0], sites[0].name, fit=model.fits_calibration)

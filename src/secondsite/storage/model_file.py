@@ -20,7 +20,7 @@ from secondsite.data.tables.names import normalised
 from secondsite.errors import InputError
 from secondsite.version import __version__
 
-FORMAT_VERSION = 1
+FORMAT_VERSION = 2
 
 
 @dataclass(frozen=True)

@@ -12,7 +12,7 @@ from secondsite.evidence.measures import mean_where_defined, measure
 from secondsite.evidence.outcome import Task
 from secondsite.evidence.sample import Sample
 from secondsite.models.abilities import Prunable
-from secondsite.models.calibration import TuneRows, alarm_gains_at
+from secondsite.models.calibration import TuneRows, alarm_gains_at, count_patients
 from secondsite.models.card import Card
 from secondsite.models.censoring import rows_to_learn
 from secondsite.pruning.heads import LinearHead
@@ -64,8 +64,8 @@ class PooledRows:
 
     def with_logits(self, logits: np.ndarray) -> TuneRows:
         """Return the rows as calibration takes them."""
-        events = tuple(len(np.unique(self.patient[column == 1])) for column in self.labels.T)
-        return TuneRows(self.labels, logits, self.gains, events)
+        counts = count_patients(self.labels, self.patient)
+        return TuneRows(self.labels, logits, self.gains, self.patient, counts)
 
     def score(self, card: Card, logits: np.ndarray, resamples: int) -> Draws:
         """Return the pruning criterion, the mean of AUROC and AUPRC, in each resample."""

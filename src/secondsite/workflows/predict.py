@@ -64,7 +64,7 @@ def predict(
         loaded.check_site(read)
         if read.simulated or loaded.card.simulated:
             notice("These risks rest on simulated data.")
-        if loaded.card.has_seen(read.digest):
+        if loaded.card.has_seen(read.public_digest):
             notice(
                 f"The model has learned from {read.name}, so these risks are no validation.",
                 read.name,

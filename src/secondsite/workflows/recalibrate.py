@@ -17,12 +17,14 @@ from secondsite.evidence.recalibration import Calibrations
 from secondsite.evidence.validation import Role
 from secondsite.models.abilities import Forecaster
 from secondsite.models.base import Learner, Model
-from secondsite.models.calibration import TuneRows, update_calibration
-from secondsite.models.card import Card
-from secondsite.models.censoring import rows_to_learn
-from secondsite.models.closing_tour import closing_tour, fit_classes, summed_rows
+from secondsite.models.calibration import (
+    Tune,
+    TuneRows,
+    calibrate_after_training,
+    update_calibration,
+)
+from secondsite.models.closing_tour import SummedTune
 from secondsite.models.options import MAX_SEED
-from secondsite.models.tune_sums import TuneSums
 from secondsite.notices import keep_notices, notice
 from secondsite.report.recalibration import recalibration_section
 from secondsite.runs.cohort import Split, read_sites
@@ -134,7 +136,7 @@ def recalibrate(
             "them, or recalibrate at each kind on its own."
         )
     splits = [Split.of(read, card.split_seed) for read in sites]
-    trained_here = len(sites) > 1 and all(card.has_seen(read.digest) for read in sites)
+    trained_here = len(sites) > 1 and all(card.has_seen(read.public_digest) for read in sites)
     role: Role = "internal test" if trained_here else "recalibrated here"
     scored = ScoredSites.of([split.test for split in splits], [], role)
     before = scored.predictions(loaded)
@@ -159,7 +161,7 @@ def recalibrate(
     if original and isinstance(loaded, Forecaster) and len(sites) == 1:
         (split,), (read,) = splits, sites
         # Errors on patients that the model was trained on would make its intervals too narrow.
-        parts = [split.tune] if card.has_seen(read.digest) else [split.train, split.tune]
+        parts = [split.tune] if card.has_seen(read.public_digest) else [split.train, split.tune]
         loaded.calibrate_intervals(read.data.pool([part.trainable() for part in parts]))
         extras.add(loaded.compare_intervals(original, split.test, resamples))
     card.add_change(f"recalibrated at {names}", sites)
@@ -170,59 +172,36 @@ def recalibrate(
 def _fit(model: Model, splits: Sequence[Split], slope: bool, shrink: bool) -> Calibrations:
     """Update the model's calibration, and return the correction of each outcome."""
     card, several, each = model.card, len(splits) > 1, []
+    card.adopt_limits([split.site for split in splits])
     parts, logits = [], []
     for split in splits:
         data = split.site.data
-        if card.has_seen(split.site.digest) and (several or model.memorises):
+        if card.has_seen(split.site.public_digest) and (several or model.memorises):
             known = split.tune.trainable()
         else:
             known = data.select(split.site.part_of_units(card.split_seed) != TEST)
         parts.append(known)
         logits.append(model.logits(known))
         each.append(TuneRows.of(known, logits[-1]))
-    trained_here = several and all(card.has_seen(split.site.digest) for split in splits)
+    trained_here = several and all(card.has_seen(split.site.public_digest) for split in splits)
+    tune: Tune = SummedTune.of(each, card) if trained_here else each[0]
     if trained_here and isinstance(model, Learner) and not model.fits_calibration:
         notice("Training fits no calibration for this model, so only its threshold is chosen.")
-        closing_tour(card, lambda: [TuneSums.of(rows, card) for rows in each], fit=False)
+        calibrate_after_training(card, tune, None, fit=False)
         return (Calibration(),) * len(card.calibration)
+    if several and not trained_here:
+        tune = TuneRows.of(parts[0].pool(parts), np.concatenate(logits))
     try:
-        if shrink:
-            pooled = parts[0].pool(parts) if several else parts[0]
-            patients = pooled.keys()["patient"].gather(rows_to_learn(pooled))
-            rows = TuneRows.of(pooled, np.concatenate(logits))
-            return update_calibration(
-                card, rows, slope=slope, patients=patients.rank("dense").to_numpy()
-            )
-        fitted = (
-            _fit_to_sums(card, each, slope)
-            if several
-            else update_calibration(card, each[0], slope=slope)
-        )
+        fitted = update_calibration(card, tune, slope=slope, shrink=shrink)
     except Undefined as reason:
         fix = "Give it more patients" + (
             "" if shrink or trained_here else ", or leave --no-shrink out"
         )
         where = f"The {len(splits)} sites" if several else splits[0].site.source
         raise InputError(f"{where} cannot recalibrate the model: {reason}. {fix}.") from None
-    if slope and np.sum([rows.events_by_outcome for rows in each], 0).min() < EVENTS_FOR_A_SLOPE:
+    if slope and not shrink and tune.events < EVENTS_FOR_A_SLOPE:
         notice(
             f"Under {EVENTS_FOR_A_SLOPE} of the fitted patients have the event, so the slope is "
             "rough. --intercept-only may hold up better at other sites."
         )
     return fitted
-
-
-def _fit_to_sums(card: Card, sites: Sequence[TuneRows], slope: bool) -> Calibrations:
-    """Do as the closing tour of training does."""
-
-    def gather() -> list[TuneSums]:
-        return [TuneSums.of(rows, card) for rows in sites]
-
-    if card.outcome.task != "classes":
-        return update_calibration(card, summed_rows(card, gather()), slope=slope)
-    before = card.calibration
-    fit_classes(card, gather, slope=slope)
-    return tuple(
-        Calibration(new.intercept - old.intercept * new.slope / old.slope, new.slope / old.slope)
-        for old, new in zip(before, card.calibration, strict=True)
-    )

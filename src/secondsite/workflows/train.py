@@ -33,8 +33,6 @@ def train(
         incoming = load_as(model_class, Path(from_model), run.device) if from_model else None
         training = prepare_training(model_class, incoming, sites, external, options, run.device)
         training.model.check_enough(training.schedule.fragments)
-        if incoming:
-            training.check_leaving()
         model = run.train(training) if options.trains else training.model
         return on_first_rank(lambda: run.finish(model, training, resamples))
 
@@ -55,7 +53,7 @@ def train_regression(
 ) -> Run:
     """Fit a logistic regression with splines site by site, score it, and write a run folder.
 
-    It tours the sites until it equals the fit to their pooled rows. The report has its
+    It learns from sums over the sites, and equals the fit to their pooled rows. The report has its
     coefficients, a plot of each effect and its risk equation.
 
     Args:

@@ -60,7 +60,7 @@ def _add_member(model: Classifier, fragment: SiteFragment[Photos]) -> None:
     member = Member(fragment.name, key_of(train), weights_of(task, train.labels))
     if any(earlier.key == member.key for earlier in model.members):
         return
-    seen = {site.digest for site in card.sites if site.patients} & digests_in(fragment.key)
+    seen = {site.digest for site in card.sites if site.trained} & digests_in(fragment.key)
     if seen or any(earlier.name == member.name for earlier in model.members):
         notice(
             f"The model already has a member from {member.name}, with other photographs, labels, "

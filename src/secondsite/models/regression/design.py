@@ -1,24 +1,28 @@
 """Turn features into the columns of a regression: values, splines, categories and missingness."""
 
 import math
-from collections.abc import Sequence
-from dataclasses import dataclass
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, replace
+from decimal import ROUND_CEILING, ROUND_FLOOR
 from functools import cached_property, lru_cache
 from itertools import groupby
+from statistics import NormalDist
 from typing import Annotated
 
 import numpy as np
 from pydantic import Field
 
 from secondsite.data.stays.stays import LEVEL_MARK, category
-from secondsite.models.regression.survey import Distribution
+from secondsite.disclosure import rounded_down
+from secondsite.models.regression.survey import SHARES, Distribution
 from secondsite.models.tabular.summaries import Feature
-from secondsite.models.variables import FEW_STAYS, Variable
-from secondsite.notices import notice
+from secondsite.models.variables import Variable, two_digits
 
 KNOT_QUANTILES = ((0.05, 0.35, 0.65, 0.95), (0.1, 0.5, 0.9))  # Harrell's, tried in this order
 FEWEST_FOR_SPLINE = 7  # different values
 INDICATOR_SCALE = 0.5  # the SD of an indicator that is 1 in half of the rows
+COARSE_STEP = 0.5  # in scales; a rare patient's values are rounded to it in sums of products
+PATIENTS_IN_BIN = 7  # about so many are in an outer bin of the survey
 LARGEST = float(np.finfo(np.float32).max)
 
 Scale = Annotated[float, Field(gt=0)]
@@ -37,6 +41,7 @@ class Input:
         limits: A value beyond these counts as the nearer of the two.
         knots: The knots of its restricted cubic spline, if it has one.
         flags_missing: Whether a further term is 1 where the feature is missing.
+        sparse: Whether it is a category, or a number that mostly has one or two values.
     """
 
     feature: Feature
@@ -45,6 +50,7 @@ class Input:
     limits: tuple[Value, Value] | None = None
     knots: tuple[Value, ...] = ()
     flags_missing: bool = False
+    sparse: bool = False
 
     def __post_init__(self) -> None:
         terms = (len(self.knots) - 1,) if self.knots else (0, 1)
@@ -59,6 +65,10 @@ class Input:
         names = [name + "'" * at for at in range(len(self.scales))]
         missing = [f"{name.partition(LEVEL_MARK)[0]} missing"] if self.flags_missing else []
         return names + missing
+
+    @property
+    def is_level(self) -> bool:
+        return LEVEL_MARK in self.feature.variable and self.feature.summary == "last"
 
 
 def spline_terms(x: np.ndarray, knots: Sequence[float]) -> np.ndarray:
@@ -132,96 +142,149 @@ class Design:
         columns[first[valued]] = x[valued]
         return columns.T
 
+    @property
+    def features(self) -> list[Feature]:
+        return [one.feature for one in self.inputs]
+
+    def coarse(self, rows: np.ndarray) -> np.ndarray:
+        """Round (N, L) features to a grid around their centres. Indicators stay as they are."""
+        step = np.array([COARSE_STEP * (one.scales or (1,))[0] for one in self.inputs])
+        return self.bounds[0] + np.rint((rows - self.bounds[0]) / step) * step
+
+    @cached_property
+    def indicators(self) -> np.ndarray:
+        """The columns that set a group of rows apart: categories, binaries and missing values."""
+        first, last, _, flagged = self._places
+        valued = [i.sparse and i.scales and i.feature.summary == "last" for i in self.inputs]
+        return np.sort(np.r_[first[np.array(valued, bool)], last[flagged]])
+
+    def of_last_values(self) -> "Design":
+        """Return a design with the same indicators, and nothing else that is slow to make."""
+        return Design(tuple(one for one in self.inputs if one.feature.summary == "last"))
+
+    def groups(self, rows: np.ndarray) -> np.ndarray:
+        """Mark the rows that have each indicator, those that lack each, and then those in each
+        reference category."""
+        marked = self.columns(rows) != 0
+        kinds = np.array(["", *(category(one.feature.variable) for one in self.inputs)])
+        of_column = kinds[self.owners + 1]
+        references = [
+            ~marked[:, of_column == category(one.feature.variable)].any(1)
+            for one in self.inputs
+            if one.is_level and not one.scales
+        ]
+        marked = marked[:, self.indicators]
+        return np.column_stack([marked, ~marked, *references])
+
+    def without(self, columns: Collection[int]) -> "Design":
+        """Leave these columns out. A spline that loses a term becomes a straight line, and a
+        category that loses its term joins the reference."""
+        inputs = []
+        for one, first in zip(self.inputs, self._places[0].tolist(), strict=True):
+            gone = [first + at in columns for at in range(len(one.terms))]
+            if any(gone[1 : len(one.scales)]):
+                one = replace(one, scales=one.scales[:1], knots=())
+            if one.flags_missing and gone[-1]:
+                one = replace(one, flags_missing=False)
+            if one.scales and gone[0]:
+                if one.is_level and not one.flags_missing:
+                    continue
+                one = Input(one.feature, flags_missing=one.flags_missing)
+            inputs.append(one)
+        used = {category(one.feature.variable) for one in inputs if one.terms}
+        return Design(
+            tuple(
+                i
+                for i in inputs
+                if i.terms or (i.is_level and category(i.feature.variable) in used)
+            )
+        )
+
 
 def design_of(found: Sequence[Distribution]) -> Design:
     """Choose each feature's centre, limits, knots and scales from its distribution."""
+
+    def kind(one: Distribution) -> str:
+        return category(one.feature.variable)
+
     inputs: list[Input] = []
-    ordered = sorted(found, key=lambda own: category(own.feature.variable))
-    for _, group in groupby(ordered, key=lambda own: category(own.feature.variable)):
+    for _, group in groupby(sorted(found, key=lambda one: (kind(one), one.feature.key)), kind):
         each = list(group)
-        levels = [
-            o for o in each if LEVEL_MARK in o.feature.variable and o.feature.summary == "last"
-        ]
+        levels = [one for one in each if Input(one.feature).is_level]
         inputs += _categories(levels) if levels else []
-        inputs += filter(None, (_number(own) for own in each if not any(own is o for o in levels)))
+        inputs += filter(None, (_number(one) for one in each if not Input(one.feature).is_level))
     return Design(tuple(inputs))
 
 
-def variables_of(found: Sequence[Distribution], design: Design) -> tuple[Variable, ...]:
+def variables_of(
+    found: Sequence[Distribution], design: Design, timed: bool, limit: int
+) -> tuple[Variable, ...]:
     """Describe the variables that the design reads, so that a site can be checked against them."""
-    read = {own.feature.key[:2] for own in design.inputs}
-    dynamic = {own.feature.key[:2] for own in found if own.feature.summary == "change"}
+    read = {feature.variable for feature in design.features}
+    dynamic = {one.feature.variable for one in found if one.feature.summary == "change"}
     variables = []
-    for own in found:
-        if own.feature.summary == "last" and (key := own.feature.key[:2]) in read:
-            low, centre, high = own.smooth_quantiles(0.16, 0.5, 0.84).tolist()
+    for one in found:
+        if one.feature.summary == "last" and (name := one.feature.variable) in read:
+            low, centre, high = one.smooth_quantiles(0.16, 0.5, 0.84).tolist()
+            ranged = timed and one.variable.dynamic == (name in dynamic)  # a clock runs on and on
             variables.append(
                 Variable(
-                    own.feature.variable,
-                    own.feature.treatment,
+                    name,
+                    one.feature.treatment,
                     float(f"{centre:.3g}"),
-                    _significant((high - low) / 2 or own.sd),
-                    own.count,
-                    _significant(own.measured),
-                    dynamic=key in dynamic,
-                    low=own.range[0],
-                    high=own.range[1],
+                    two_digits((high - low) / 2 or one.sd_of(one.points)),
+                    rounded_down(one.variable.stays, limit),
+                    float(f"{one.variable.frequency:.1g}"),
+                    dynamic=name in dynamic,
+                    low=two_digits(one.points[0], ROUND_FLOOR) * ranged,
+                    high=two_digits(one.points[-1], ROUND_CEILING) * ranged,
                 )
             )
     return tuple(variables)
 
 
 def _categories(levels: Sequence[Distribution]) -> list[Input]:
-    """Give each level an indicator, except the commonest, which is the reference, and rare ones.
+    """Give each level an indicator, except the commonest, which is the reference.
 
     The levels of a treatment have no reference, since there a missing value means none of them.
     """
-    counts = [round(own.count * own.mean) for own in levels]
-    if rare := sum(count < FEW_STAYS for count in counts):
-        name = levels[0].feature.variable.partition(LEVEL_MARK)[0]
-        notice(
-            f"{rare:,} value(s) of {name} have under {FEW_STAYS} training patients each, and get "
-            "no term of their own."
-        )
-    if rare == len(levels):
-        return []
-    reference = None if levels[0].feature.treatment else levels[int(np.argmax(counts))]
+    commonest = max(levels, key=lambda one: one.variable.stays)
+    reference = None if commonest.feature.treatment else commonest
     inputs = [Input(reference.feature, flags_missing=reference.incomplete)] if reference else []
-    return inputs + [
-        Input(own.feature, scales=(INDICATOR_SCALE,))
-        for own, count in zip(levels, counts, strict=True)
-        if own is not reference and count >= FEW_STAYS
-    ]
+    others = (one.feature for one in levels if one is not reference)
+    return inputs + [Input(feature, scales=(INDICATOR_SCALE,), sparse=True) for feature in others]
 
 
-def _number(own: Distribution) -> Input | None:
-    """Return the input for a number, or None if it is always the same."""
-    feature, distinct = own.feature, np.unique(own.points)
-    flags = own.incomplete and feature.summary == "last"
-    low, median, high = own.quantiles(0.025, 0.5, 0.975).tolist()
-    if not own.sd:
+def _number(found: Distribution) -> Input | None:
+    """Return the input for a number, or None if it is the same for all but a few patients."""
+    feature, points = found.feature, found.points
+    flags = found.incomplete and feature.summary == "last"
+    low, median, high = found.quantiles(0.025, 0.5, 0.975).tolist()
+    if len(points) == 1:
         return Input(feature, flags_missing=True) if flags else None
-    if len(distinct) <= 2 or low == high:  # it is binary, or nearly always the same
-        offset = abs(own.mean - median)
-        usual_gap = min((own.sd**2 + offset**2) / (offset or 1e-300), 20 * own.sd)
-        scale = _significant(max(own.sd, usual_gap / 2))
-        centre = float(str(np.float32(median)))
-        other = round(centre + math.copysign(usual_gap, own.mean - median), 3)
-        # Whole numbers that all differ from the median by the same 1 are the codes of a binary.
-        binary = centre.is_integer() and abs(other - centre) == 1
-        ends = (min(centre, other), max(centre, other)) if binary else None
-        return Input(feature, centre, (scale,), ends, flags_missing=flags)
-    spread = own.sd_of(own.points.clip(low, high))
+    usual = found.quantiles(*SHARES)
+    if len(np.unique(usual)) <= 2:  # it is binary, or nearly always the same
+        sd, offset = found.sd_of(points), abs(found.weights @ points - median)
+        usual_gap = min((sd**2 + offset**2) / (offset or 1e-300), 20 * sd)
+        centre, least, most = (float(str(np.float32(x))) for x in (median, points[0], points[-1]))
+        binary = len(points) == 2 and least.is_integer() and most == least + 1
+        limits = (
+            two_digits(2 * least - most, ROUND_FLOOR),
+            two_digits(2 * most - least, ROUND_CEILING),
+        )
+        scales = (INDICATOR_SCALE if binary else two_digits(max(sd, usual_gap / 2)),)
+        return Input(feature, centre, scales, (least, most) if binary else limits, (), flags, True)
+    spread = float(usual.std())
     decimals = 1 - math.floor(math.log10(spread))
-    limits = round(2 * low - high, decimals), round(2 * high - low, decimals)
+    # Among few patients, the outer bins lie well inside the middle 95% of the values.
+    outer = min(max(PATIENTS_IN_BIN / found.variable.stays, 0.025), 0.25)
+    margin = (high - low) * (1.5 * NormalDist().inv_cdf(0.025) / NormalDist().inv_cdf(outer) - 0.5)
+    limits = round(low - margin, decimals), round(high + margin, decimals)
     knots: tuple[float, ...] = ()
-    if feature.summary == "last" and len(distinct) >= FEWEST_FOR_SPLINE:
-        tried = (own.smooth_quantiles(*shares).round(decimals) for shares in KNOT_QUANTILES)
+    if feature.summary == "last" and len(np.unique(usual)) >= FEWEST_FOR_SPLINE:
+        tried = (found.smooth_quantiles(*shares).round(decimals) for shares in KNOT_QUANTILES)
         knots = next((tuple(t.tolist()) for t in tried if np.diff(t).min() > spread / 10), ())
-    terms = spline_terms(own.points.clip(low, high), knots).T if knots else ()
-    scales = tuple(map(_significant, [spread, *map(own.sd_of, terms)]))
-    return Input(feature, round(median, decimals), scales, limits, knots, flags)
-
-
-def _significant(scale: float) -> float:
-    return float(f"{scale:.2g}")
+    spreads = [spread, *(spline_terms(usual, knots).std(0) if knots else ())]
+    return Input(
+        feature, round(median, decimals), tuple(map(two_digits, spreads)), limits, knots, flags
+    )

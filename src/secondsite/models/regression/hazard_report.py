@@ -31,7 +31,7 @@ def hazard_metrics(model: Regression, hazards: Hazards) -> list[dict[str, Any]]:
             "period_starts": (block.cuts[:-1] * unit).tolist(),
             "baseline": block.baseline(parameters).tolist(),
             "coefficients": parameters[block.columns].tolist(),
-            "standard_errors": errors[block.columns].tolist(),
+            "standard_errors": [error or None for error in errors[block.columns].tolist()],
         }
         for block in hazards.blocks
     ]

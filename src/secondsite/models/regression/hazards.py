@@ -2,19 +2,20 @@
 
 Time is counted in horizons, and cut into periods that grow longer. Within a period the hazard is
 constant, so a patient counts for just the part of it in which they were followed. The likelihood is
-then Poisson's, and a coefficient is the logarithm of a hazard ratio. It is concave, so the relay
-fits it exactly.
+then Poisson's, and a coefficient is the logarithm of a hazard ratio. It is concave, so sums over
+the sites fit it exactly.
 """
 
+from collections.abc import Iterable
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
 
 from secondsite.evidence.censoring import COMPETING, EVENT
-from secondsite.models.regression.relay import Rows, SiteRows, Term, add_scores
+from secondsite.models.regression.likelihood import Rows, Term, add_by_patient
 
-# The periods need no look at the data, so every site has the same.
+# A model's periods are these, with any in which few patients' follow-up ends joined to the next.
 WITHIN_HORIZON = (0, 1 / 64, 1 / 32, 1 / 16, 1 / 8, 1 / 4, 3 / 8, 1 / 2, 3 / 4, 1)
 BEYOND_HORIZON = (1, 1.5, 2, 3, 4, 6, 8, 16, 32, np.inf)
 CUTS = WITHIN_HORIZON + BEYOND_HORIZON[1:]
@@ -62,11 +63,26 @@ class Hazards:
     columns: int
     competing: bool
     timed: bool
+    starts: tuple[float, ...] = CUTS[:-1]  # of the periods, in horizons
+    unused_later: tuple[int, ...] = ()  # columns that too few patients have beyond the horizon
+
+    def __post_init__(self) -> None:
+        within = not self.timed or self.starts[-1:] < (1,) or 1 in self.starts
+        if self.starts[:1] != (0,) or (np.diff(self.starts) <= 0).any() or not within:
+            raise ValueError("its periods are not in order")
+
+    @property
+    def has_later(self) -> bool:
+        """Whether it has other coefficients beyond the horizon."""
+        return self.timed and 1 in self.starts
 
     @cached_property
     def blocks(self) -> list[Block]:
         """The first is that of the event, from the time 0."""
-        spans = [WITHIN_HORIZON, BEYOND_HORIZON] if self.timed else [CUTS]
+        spans = [(*self.starts, np.inf)]
+        if self.timed:
+            spans = [(*(start for start in self.starts if start < 1), 1)]
+            spans += [(*self.starts[len(spans[0]) - 1 :], np.inf)] if self.has_later else []
         found, start = [], 0
         for cause in (EVENT, COMPETING) if self.competing else (EVENT,):
             for cuts in spans:
@@ -95,40 +111,43 @@ class Hazards:
         free_before = np.exp(-np.cumsum(np.pad(either[:, :-1], ((0, 0), (1, 0))), axis=1))
         return (free_before * -np.expm1(-either) * own / either.clip(min=1e-300)).sum(1)
 
-    def term_at(self, site: SiteRows, parameters: np.ndarray) -> tuple[float, Term]:
-        """Return a site's negative log likelihood, and the term that stands in for it there.
-
-        The labels of its rows are (N, 2): the hours of follow-up, and how it ended.
-        """
+    def term_at(
+        self, chunks: Iterable[Rows], parameters: np.ndarray, clusters: int
+    ) -> tuple[float, Term]:
+        """Return the negative log likelihood, and its term, as `likelihood.term_at` does."""
         size = len(parameters)
         loss, score, precision = 0.0, np.zeros(size), np.zeros((size, size))
-        scores = np.zeros((site.patients if site.clustered else 0, size))
-        for rows in site.chunks():
-            for block in self.blocks:
-                x, steps, own = rows.columns, block.steps, block.columns
-                log_hazards, seen = block.log_hazards(x, parameters), self._events(block, rows)
-                expected = np.exp(log_hazards) * block.exposure(rows.labels[:, 0] / self.horizon)
-                loss += expected.sum() - log_hazards[seen].sum()
-                # A step raises the hazard of its own period and of every later one.
-                later, surplus = (
-                    a[:, ::-1].cumsum(1)[:, ::-1] for a in (expected, seen - expected)
-                )
-                score[own] += surplus[:, 0] @ x
-                score[steps] += surplus[:, 1:].sum(0)
-                weighted, totals = x * np.sqrt(later[:, :1]), later[:, 1:].sum(0)
-                precision[own, own] += weighted.T @ weighted
-                precision[own, steps] += (mixed := x.T @ later[:, 1:])
-                precision[steps, own] += mixed.T
-                precision[steps, steps] += np.minimum.outer(totals, totals)
-                if site.clustered:
-                    each = np.hstack([x * surplus[:, :1], surplus[:, 1:]])
-                    add_scores(scores[:, own.start : steps.stop], each.T, rows.patient)
-        variability = scores.T @ scores if site.clustered else precision
+        scores = np.zeros((clusters, size))
+        for rows, block in ((rows, block) for rows in chunks for block in self.blocks):
+            x, released, steps, columns = rows.columns, rows.released, block.steps, block.columns
+            if block.cuts[0] and self.unused_later:
+                used = ~np.isin(np.arange(self.columns), self.unused_later)
+                x, released = x * used, released * used
+            log_hazards, seen = block.log_hazards(x, parameters), self._events(block, rows)
+            hazards, times = np.exp(log_hazards), rows.labels[:, ::2].T / self.horizon
+            expected, weights = hazards * block.exposure(times)
+            loss += expected.sum() - log_hazards[seen].sum()
+            # A step raises the hazard of its own period and of every later one.
+            later, surplus = (
+                a[:, ::-1].cumsum(1)[:, ::-1] for a in (rows.round(weights), seen - expected)
+            )
+            score[columns] += surplus[:, 0] @ x
+            score[steps] += surplus[:, 1:].sum(0)
+            weighted, totals = released * np.sqrt(later[:, :1]), later[:, 1:].sum(0)
+            precision[columns, columns] += weighted.T @ weighted
+            precision[columns, steps] += (mixed := released.T @ later[:, 1:])
+            precision[steps, columns] += mixed.T
+            precision[steps, steps] += np.minimum.outer(totals, totals)
+            if clusters:
+                surplus = rows.round(surplus)
+                each = np.hstack([released * surplus[:, :1], surplus[:, 1:]])
+                add_by_patient(scores[:, columns.start : steps.stop], each.T, rows.patient)
+        variability = scores.T @ scores if clusters else precision
         return loss, Term(precision, precision @ parameters + score, variability)
 
     def _events(self, block: Block, rows: Rows) -> np.ndarray:
         """Mark the (N, K) period of each event of the block's cause. A period includes its end."""
-        time, ending = rows.labels.T
+        time, ending, _ = rows.labels.T
         period = np.searchsorted(block.cuts, np.maximum(time / self.horizon, 1e-300)) - 1
         period[ending != block.cause] = -1
         return period[:, None] == np.arange(len(block.cuts) - 1)

@@ -1,34 +1,30 @@
-"""The regression as a kind of model: what it reads, how it tours the sites and how it is stored."""
+"""The regression as a kind of model: what it predicts, which sites it takes and how it is stored.
 
-from collections.abc import Collection, Sequence
+The modules that fit and describe it build on this class, so the methods that call them import them.
+"""
+
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, fields, replace
-from typing import TYPE_CHECKING, Self
+from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 from pydantic import TypeAdapter
 
 from secondsite.data.site import Site, SiteFragment, digests_in
 from secondsite.data.stays.follow_up import event_within
-from secondsite.data.stays.stays import VISIT, Stays
+from secondsite.data.stays.stays import LEVEL_MARK, Stays, category
 from secondsite.errors import InputError
-from secondsite.evidence.calibration import Calibration
 from secondsite.evidence.special import logit
-from secondsite.models.abilities import AnyHorizon, Contributions
+from secondsite.models.abilities import AnyHorizon, Contributions, Summable
 from secondsite.models.base import PlannedVisit, Supplement
-from secondsite.models.card import Card, StoredCard
+from secondsite.models.card import Card, Count, StoredCard
 from secondsite.models.options import TrainOptions
-from secondsite.models.regression import relay
-from secondsite.models.regression.design import LARGEST, Design, Input, design_of, variables_of
-from secondsite.models.regression.disclosure import (
-    longest_follow_up,
-    note_lone_follow_up,
-    require_hidden,
-)
-from secondsite.models.regression.hazards import LEAST_RISK, STEP_RIDGE, Hazards
-from secondsite.models.regression.relay import Term
-from secondsite.models.regression.rows import site_rows
-from secondsite.models.regression.survey import SiteSummary, distributions, summarise
+from secondsite.models.regression.design import LARGEST, Design, Input
+from secondsite.models.regression.hazards import LEAST_RISK, Hazards
+from secondsite.models.regression.likelihood import Term
+from secondsite.models.regression.survey import SurveySums, common_names
 from secondsite.models.site_checks import note_differences, note_unknown, require_shared
+from secondsite.models.sums import Totals
 from secondsite.models.tabular.model import TabularModel
 from secondsite.models.tabular.summaries import Feature
 from secondsite.models.variables import Variable
@@ -39,45 +35,49 @@ from secondsite.storage.model_file import ModelFile
 if TYPE_CHECKING:
     from secondsite.models.tabular.onnx_builder import Graph
 
-# The weight of the penalty, by the kind of outcome. A time series has hundreds of features, and
-# where each step has a label, the rows of a stay largely repeat each other.
-RIDGE = {"patient": 1.0, "stay": 300.0, "step": 5000.0, "event": 5000.0}
-MOST_RIDGE_OF_VISITS = 1000.0  # a record has far fewer rows than a stay
-INTERCEPT_RIDGE = 0.01  # it keeps the intercept finite at a first site with one outcome
-MAX_COEFFICIENTS = 2000
-SETTLED = 1e-6  # the furthest that a scaled coefficient may be from where any site left it
-
 
 @dataclass(frozen=True)
 class Stop:
     """A fragment whose term is in the model."""
 
     name: str
-    key: str  # the digest of its training rows, from which it can make that term again
-    patients: int
-    events: int  # its patients with the event
-    followed: float = 0.0  # the longest follow-up in hours, rounded up to two digits
+    key: str  # its `public_digest`, by which it is known when it returns
+    joint: bool = False  # whether its term was made to be hidden only in a total
 
 
 @dataclass(frozen=True)
 class _Details:
-    """The JSON of a regression's model file."""
+    """The JSON of a regression's model file. `Regression` has the same fields."""
 
     card: StoredCard
     ridge: float
-    summaries: tuple[SiteSummary, ...]
     inputs: tuple[Input, ...]
     variables: tuple[Variable, ...]
+    hazards: Hazards | None
     stops: tuple[Stop, ...]
-    visits: int
+    patients: Count
+    events: Count
+    followed: float
+    clustered: bool
+    withheld: tuple[Count, ...]
 
 
 @dataclass
-class Regression(TabularModel, AnyHorizon):
+class Regression(TabularModel, Summable, AnyHorizon):
     """A ridge regression with restricted cubic splines: logistic or, with follow-up, of hazards.
 
-    It gathers the sites' summaries until its first visit. That fixes its design, and the summaries
-    are dropped. Its total and the β at which each stop left are for scaled columns.
+    Attributes:
+        hazards: The layout of the parameters, if the sites give follow-up.
+        parameters: All the parameters, in the features' own units.
+        parameter_covariance: Their covariance within each variable, and 0 between variables. The
+            whole matrix would give the sums away.
+        total: The sums, for scaled columns, by which further sites can be added. There are none if
+            they could not be hidden.
+        left_at: The scaled parameters at which each stop made its term.
+        events: The training patients with the event.
+        followed: The hours up to which it has learned from follow-up.
+        clustered: Whether a patient had several rows at its first sites.
+        withheld: The columns that rest on fewer patients than a report may show.
     """
 
     kind = "regression"
@@ -87,19 +87,23 @@ class Regression(TabularModel, AnyHorizon):
         "A contribution is the sum of a variable's terms in the risk equation. It is 0 at the "
         "variable's centre, or in its reference category."
     )
-    surveys = settles = True
 
     card: Card
-    ridge: float
-    summaries: dict[str, SiteSummary] = field(default_factory=dict)
+    ridge: float = 0.0
     design: Design = Design(())  # noqa: RUF009
     known: tuple[Variable, ...] = ()
-    total: Term = field(default_factory=lambda: Term.prior(np.ones(1)))
-    stops: dict[str, tuple[Stop, np.ndarray]] = field(default_factory=dict)  # by name
-    visits: int = 0
-    _surveyed: bool = True  # whether the design follows from all the summaries
-    _made: dict[str, SiteSummary] = field(default_factory=dict)  # by this process; never stored
-    _trained_horizon: float | None = None  # once the card has been given another
+    hazards: Hazards | None = None
+    stops: tuple[Stop, ...] = ()
+    patients: int = 0
+    events: int = 0
+    followed: float = 0.0
+    clustered: bool = False
+    withheld: tuple[int, ...] = ()
+    parameters: np.ndarray = field(default_factory=lambda: np.zeros(1))
+    parameter_covariance: np.ndarray = field(default_factory=lambda: np.zeros((1, 1)))
+    total: Term | None = None
+    left_at: np.ndarray = field(default_factory=lambda: np.empty((0, 1)))
+    _names: list[str] | None = None  # that a consortium has agreed on; never stored
 
     @property
     def variables(self) -> Sequence[Variable]:
@@ -107,28 +111,21 @@ class Regression(TabularModel, AnyHorizon):
 
     @property
     def features(self) -> list[Feature]:
-        return [own.feature for own in self.design.inputs]
+        return self.design.features
 
     @property
-    def hazards(self) -> Hazards | None:
-        """The layout of the parameters, if the sites give follow-up."""
-        if not ((target := self.card.target) and target.horizon):
-            return None
-        horizon, count = self._trained_horizon or target.horizon, len(self.design.owners)
-        return Hazards(horizon, count, bool(target.competing), target.timed)
-
-    @property
-    def _scales(self) -> np.ndarray:
+    def scales(self) -> np.ndarray:
+        """The scale of every parameter."""
         return self.hazards.spread(self.design.scales, 1.0) if self.hazards else self.design.scales
 
-    @property
-    def parameters(self) -> np.ndarray:
-        """All the parameters, in the features' own units."""
-        return self.total.mean() / self._scales
-
-    @property
-    def parameter_covariance(self) -> np.ndarray:
-        return self.total.covariance() / np.outer(self._scales, self._scales)
+    def set_fit(self, beta: np.ndarray, covariance: np.ndarray) -> None:
+        """Take on the parameters of scaled columns, and their covariance."""
+        kinds = ["", *(category(feature.variable) for feature in self.features)]
+        variable = np.unique(kinds, return_inverse=True)[1][self.design.owners + 1]
+        alike = np.eye(len(beta), dtype=bool)
+        alike[: len(variable), : len(variable)] = variable[:, None] == variable
+        self.parameters = beta / self.scales
+        self.parameter_covariance = covariance * alike / np.outer(self.scales, self.scales)
 
     @property
     def coefficients(self) -> np.ndarray:
@@ -140,16 +137,14 @@ class Regression(TabularModel, AnyHorizon):
         return self.parameter_covariance[: len(self.design.owners), : len(self.design.owners)]
 
     def set_horizon(self, hours: float) -> None:
-        hazards, target = self.hazards, self.card.target
-        assert hazards is not None
+        target = self.card.target
         assert target is not None
-        if hours > (longest := max(stop.followed for stop, _ in self.stops.values())):
+        if hours > self.followed:
             raise InputError(
-                f"--horizon is past all the follow-up that the model learned from, which is about "
-                f"{longest / target.unit:.3g} {target.time_unit or 'units'} at most."
+                f"--horizon is past the follow-up that the model learned from, which is about "
+                f"{self.followed / target.unit:.3g} {target.time_unit or 'units'} at most."
             )
         words = event_within(hours, target.time_unit)
-        self._trained_horizon = hazards.horizon
         self.card.target = replace(target, horizon=hours, words=words)
 
     @property
@@ -192,56 +187,33 @@ class Regression(TabularModel, AnyHorizon):
     def create(
         cls, first: SiteFragment[Stays], card: Card, options: TrainOptions, device: str
     ) -> Self:
-        one_row_each = len(first.train.time) == len(first.train)
-        ridge = RIDGE["patient" if one_row_each else first.train.target.kind]
-        return cls(card, min(ridge, MOST_RIDGE_OF_VISITS) if card.step == VISIT else ridge)
-
-    def survey(self, site: SiteFragment[Stays], *, leaves: bool) -> None:
-        self.summaries[site.name], self._surveyed = summarise(site.name, site.train, leaves), False
-        self._made[site.name] = self.summaries[site.name]
+        return cls(card)
 
     @classmethod
     def needs_tune_part(cls, card: Card) -> bool:
         return card.step is not None
 
     def refitted_to(self, sites: Sequence[SiteFragment[Stays]]) -> Self:
-        """Choose the design from these sites' summaries, and fit their pooled rows at one go,
-        which is what the tour would end in."""
-        summaries = {
-            site.name: self._made.get(site.name) or summarise(site.name, site.train, leaves=False)
-            for site in sites
-        }
-        model = type(self)(replace(self.card), self.ridge, summaries, _surveyed=False)
-        model.fit_site(PlannedVisit(SiteFragment.pooled(sites)), None)
-        return model
+        from secondsite.models.regression.fit import fit_here
 
-    def _finish_survey(self) -> None:
-        """Choose the design from the summaries so far, and start from the prior."""
-        if self._surveyed:
-            return
-        found = distributions(list(self.summaries.values()))
-        self.design, self._surveyed = design_of(found), True
-        count = len(self.design.owners)
-        if (size := len(self._scales)) > MAX_COEFFICIENTS:
-            raise InputError(
-                f"The regression would have {size:,} coefficients; the limit is "
-                f"{MAX_COEFFICIENTS:,}. List fewer predictors in site.toml."
-            )
-        ridge = np.r_[INTERCEPT_RIDGE, np.full(count - 1, self.ridge)]
-        self.total = Term.prior(self.hazards.spread(ridge, STEP_RIDGE) if self.hazards else ridge)
-        self.known = variables_of(found, self.design)
+        fit_here(model := type(self)(replace(self.card)), sites, kept=False)
+        return model
 
     def check_sites(self, training: Sequence[SiteFragment], external: Sequence[Site]) -> None:
         super().check_sites(training, external)
-        self._finish_survey()
         for fragment in training:
-            note_differences(self.known, fragment.train, fragment.name)
-            self._note_limits(fragment.train, fragment.name)
-        for fragment in training if self.stops else ():
-            note_unknown(self.known, fragment.train, fragment.name)
-            self._recognise(fragment)
+            self.earlier_stop(fragment)
         for site in external:
             require_shared(self.known, site.data, site.name)
+
+    def require_sums(self) -> None:
+        if self.stops and self.total is None:
+            raise InputError(
+                "No site can be added to the --from model, because its file holds the coefficients "
+                "without the sums behind them. Those could have given away a patient's row: it had "
+                "too few patients for its terms, or was made by secondsite 0.2.0 or earlier. Train "
+                "at all the sites afresh, in one run or with `federate`."
+            )
 
     def check_site(self, site: Site[Stays]) -> None:
         super().check_site(site)
@@ -263,69 +235,75 @@ class Regression(TabularModel, AnyHorizon):
                     site,
                 )
 
-    def _recognise(self, fragment: SiteFragment[Stays]) -> None:
-        """File a returning fragment's stop under its present name, or refuse one that has changed.
+    def stop_of(self, name: str, key: str) -> Stop | None:
+        """Return the stop that has these rows, under this name or under one that is now free."""
+        found = [stop for stop in self.stops if stop.key == key]
+        if any(stop.name == name for stop in self.stops):
+            found = [stop for stop in found if stop.name == name]
+        return next(iter(found), None)
+
+    def earlier_stop(self, fragment: SiteFragment[Stays]) -> Stop | None:
+        """Return a returning fragment's stop, and refuse a fragment that has changed.
 
         An earlier term can be taken out only with the very rows that made it.
         """
-        key, digests = fragment.train.digest(), {site.digest for site in self.card.sites}
-        if earlier := [name for name, (stop, _) in self.stops.items() if stop.key == key]:
-            name = fragment.name if fragment.name in earlier else earlier[0]
-            if name == fragment.name or fragment.name not in self.stops:
-                stop, beta = self.stops.pop(name) if name != fragment.name else self.stops[name]
-                self.stops[fragment.name] = replace(stop, name=fragment.name), beta
-                return
-        if digests & digests_in(fragment.key):
+        if not self.stops:
+            return None
+        if stop := self.stop_of(fragment.name, fragment.public_digest):
+            return stop
+        if {site.digest for site in self.card.sites} & digests_in(fragment.key):
             raise InputError(
                 f"The model has learned from the data of {fragment.name}, but with another split, "
                 "--fragments or --pooled, so its earlier term cannot be replaced. Give the same, "
                 "and the rows in the same order if they have no ids."
             )
-        if fragment.name in self.stops or fragment.name in (s.name for s in self.card.sites):
+        if fragment.name in {stop.name for stop in self.stops} | {s.name for s in self.card.sites}:
             raise InputError(
                 f"The model has a term from a site named {fragment.name} with other data, and only "
                 "that data can take it out. If this is another hospital, give it a name of its "
                 "own in site.toml. If its data has changed, train the model afresh."
             )
-
-    def check_leaving(self, site: SiteFragment[Stays]) -> None:
-        self._finish_survey()
-        require_hidden(site, len(self.design.owners), self.patients if self.stops else None)
-        if self.hazards:
-            note_lone_follow_up(site, self.hazards)
-
-    @property
-    def patients(self) -> int:
-        return sum(stop.patients for stop, _ in self.stops.values())
+        return None
 
     def fit_site(self, visit: PlannedVisit, checkpoint: EpochFile | None) -> None:
-        self._finish_survey()
-        name, train = visit.fragment.name, visit.fragment.train
-        rows = site_rows(train, self.design)
-        stop, left_at = self.stops.get(name) or (
-            Stop(
-                name,
-                train.digest(),
-                rows.patients,
-                train.patients_with_event,
-                longest_follow_up(train),
-            ),
-            None,
-        )
-        self.total, beta = relay.visit(
-            self.total, rows, left_at, self.hazards.term_at if self.hazards else relay.term_at
-        )
-        self.stops[name], self.summaries, self.visits = (stop, beta), {}, self.visits + 1
-        if not self.fits_calibration:
-            self.card.calibration = (Calibration(),)  # an earlier recalibration no longer fits
+        from secondsite.models.regression.fit import fit_here
 
-    def has_settled(self, fragments: Collection[str]) -> bool:
-        """The total is exact where every site's term was made at the coefficients themselves."""
-        beta = self.total.mean()
-        return all(
-            name in self.stops and np.abs(self.stops[name][1] - beta).max() < SETTLED
-            for name in fragments
-        )
+        fragments, adding = [visit.fragment, *visit.others], bool(self.stops)
+        fit_here(self, fragments, kept=True)
+        for fragment in fragments:
+            note_differences(self.known, fragment.train, fragment.name)
+            self._note_limits(fragment.train, fragment.name)
+            if adding:
+                note_unknown(self.known, fragment.train, fragment.name)
+
+    def contributor(self, fragment: SiteFragment[Stays]) -> object:
+        from secondsite.models.regression.fit import FragmentSums
+
+        return FragmentSums(self, fragment)
+
+    def agree_on_variables(self, totals: Totals) -> bool:
+        """A variable that has only numbers at one hospital may be a category at the others."""
+        if self.stops:
+            return True
+        names = common_names(totals, self.card.min_patients)
+        if totals(SurveySums.read_as_numbers, names).any():
+            self.known = tuple(Variable(name) for name in names if LEVEL_MARK in name)
+            return False
+        self._names = names
+        return True
+
+    def fit_totals(self, totals: Totals, fragments: Mapping[str, str], *, alone: bool) -> None:
+        from secondsite.models.regression.fit import add_sites, fit_new
+
+        if self.stops:
+            add_sites(self, totals, fragments)
+        else:
+            fit_new(self, totals, fragments, names=self._names, alone=alone)
+
+    def keep_the_rule(self) -> None:
+        from secondsite.models.regression.version1 import without_rare_terms
+
+        without_rare_terms(self)
 
     def describe(self) -> Supplement:
         from secondsite.models.regression.report import regression_supplement
@@ -340,41 +318,60 @@ class Regression(TabularModel, AnyHorizon):
             "coefficients": len(self.design.owners),
             "ridge": self.ridge,
             "training_patients": self.patients,
-            "visits": self.visits,
         }
 
     def to_file(self) -> ModelFile:
-        self._finish_survey()
-        stops, summaries = tuple(s for s, _ in self.stops.values()), tuple(self.summaries.values())
-        details = _Details(
-            self.card, self.ridge, summaries, self.design.inputs, self.known, stops, self.visits
-        )
-        left_at = np.array([beta for _, beta in self.stops.values()])
-        tensors = vars(self.total) | {"left_at": left_at.reshape(-1, len(self._scales))}
+        stored: dict[str, Any] = vars(self) | {
+            "inputs": self.design.inputs,
+            "variables": self.known,
+        }
+        details = _Details(*(stored[key.name] for key in fields(_Details)))
+        tensors = {"parameters": self.parameters, "covariance": self.parameter_covariance}
+        if self.total:
+            tensors |= vars(self.total) | {"left_at": self.left_at}
         return ModelFile(self.kind, tensors, _DETAILS.dump_python(details, mode="json"))
 
     @classmethod
     def from_file(cls, file: ModelFile, device: str) -> Self:
-        details = _DETAILS.validate_python(file.details)
-        design, left_at = Design(details.inputs), file.tensors["left_at"]
-        total = Term(*(file.tensors[own.name] for own in fields(Term)))
-        count = len(cls(details.card, details.ridge, design=design)._scales)
-        arrays = *vars(total).values(), left_at
-        shapes = (count, count), (count,), (count, count), (len(details.stops), count)
-        if [(a.shape, a.dtype) for a in arrays] != [(shape, np.float64) for shape in shapes]:
-            raise ValueError("its sums do not fit its predictors")
-        np.linalg.cholesky(total.precision)  # it raises a ValueError if no fit could have made it
-        if len({feature.key for feature in (own.feature for own in design.inputs)}) < len(
-            design.inputs
-        ):
-            raise ValueError("it has a predictor twice")
-        stops = {stop.name: (stop, beta) for stop, beta in zip(details.stops, left_at, strict=True)}
-        summaries = {summary.name: summary for summary in details.summaries}
-        known = details.variables
-        model = cls(
-            details.card, details.ridge, summaries, design, known, total, stops, details.visits
+        from secondsite.models.regression.version1 import upgraded_details
+
+        tensors, is_old = file.tensors, "summaries" in file.details
+        stored = dict(
+            vars(_DETAILS.validate_python(upgraded_details(file) if is_old else file.details))
         )
+        model = cls(design=Design(stored.pop("inputs")), known=stored.pop("variables"), **stored)
+        if len({feature.key for feature in model.features}) < len(model.features):
+            raise ValueError("it has a predictor twice")
+        hazards, target, columns = model.hazards, model.card.target, len(model.design.owners)
+        if hazards and (hazards.columns != columns or hazards.horizon <= 0):
+            raise ValueError("its hazards do not fit its predictors")
+        if model.stops and bool(hazards) != bool(target and target.horizon):
+            raise ValueError("its hazards do not fit its outcome")
+        count = len(model.scales)
+        shapes: dict[str, tuple[int, ...]] = (
+            {} if is_old else {"parameters": (count,), "covariance": (count, count)}
+        )
+        if is_old or "precision" in tensors:
+            shapes |= dict.fromkeys(["precision", "variability"], (count, count))
+            shapes |= {"information": (count,), "left_at": (len(model.stops), count)}
+        if {name: (a.shape, a.dtype) for name, a in tensors.items()} != {
+            name: (shape, np.dtype(float)) for name, shape in shapes.items()
+        }:
+            raise ValueError("its sums do not fit its predictors")
         with np.errstate(all="ignore"):
+            if "precision" in tensors:
+                model.total = Term(*(tensors[key.name] for key in fields(Term)))
+                model.left_at = tensors["left_at"]
+                np.linalg.cholesky(
+                    model.total.precision
+                )  # a ValueError if no fit could have made it
+            if is_old and model.total:
+                model.set_fit(model.total.mean(), model.total.covariance())
+            else:
+                model.parameters, model.parameter_covariance = (
+                    tensors["parameters"],
+                    tensors["covariance"],
+                )
             if not np.abs(model.parameters).max() < LARGEST:
                 raise ValueError("its coefficients are too large")
         return model

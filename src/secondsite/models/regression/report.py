@@ -1,6 +1,7 @@
 """What a regression adds to a report: its coefficients, its effects and its risk equation."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from functools import partial
 from itertools import groupby
 from typing import Any
@@ -10,13 +11,12 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
 from secondsite.data.stays.stays import LEVEL_MARK, category
+from secondsite.disclosure import MIN_CELL_COUNT, is_small, rounded_down
 from secondsite.evidence.bootstrap import Z
 from secondsite.evidence.calibration import Calibration
 from secondsite.evidence.sample_size import EXPLAINED, development_size
-from secondsite.evidence.subgroups import SMALLEST_COUNT
 from secondsite.models.base import Supplement
-from secondsite.models.regression.design import Input
-from secondsite.models.regression.disclosure import fewest_patients
+from secondsite.models.regression.design import Design, Input
 from secondsite.models.regression.hazard_report import RULES, hazard_metrics, hazard_tables
 from secondsite.models.regression.model import Regression
 from secondsite.notices import notice
@@ -31,17 +31,29 @@ MOST_LOG_ODDS = 50.0  # so that an odds ratio stays finite
 
 def regression_supplement(model: Regression) -> Supplement:
     _note_limits(model)
+    model, unnamed = _publishable(model)
     beta, covariance = model.coefficients, model.covariance
     errors = np.sqrt(covariance.diagonal().clip(0))
-    coefficients = [
+    coefficients: list[dict[str, Any]] = [
         {"term": term, "value": b, "lower": b - Z * se, "upper": b + Z * se, "standard_error": se}
         for term, b, se in zip(model.design.terms, beta.tolist(), errors.tolist(), strict=True)
     ]
+    for column in model.withheld:
+        coefficients[column] |= dict.fromkeys(["lower", "upper", "standard_error"])
     sections = [
         _coefficient_section(model, coefficients),
         _effect_section(model, beta, covariance),
         _equation_section(model),
     ]
+    if unnamed:
+        text = (
+            f"{unnamed:,} categories have under {_min_cell_count(model)} training patients each. "
+            "Their names might identify them, so their terms are in the model's file but not in "
+            "this report. For a whole equation, merge them under [rename] in site.toml, or set "
+            f"min_patients = {_min_cell_count(model)} there."
+        )
+        for section in sections[::2]:
+            section.text.append(text)
     predictors = [vars(own) | {"feature": own.feature.name} for own in model.design.inputs]
     metrics = {"coefficients": coefficients, "predictors": predictors, "equation": equation(model)}
     if model.hazards:
@@ -49,34 +61,72 @@ def regression_supplement(model: Regression) -> Supplement:
     return Supplement(sections=sections, metrics=metrics, sample_size=_sample_size(model))
 
 
+def _min_cell_count(model: Regression) -> int:
+    return model.card.limits.min_cell_count if model.card.limits else MIN_CELL_COUNT
+
+
+def _publishable(model: Regression) -> tuple[Regression, int]:
+    """Return the model without the categories that a report may not name, and their number.
+
+    Any other column that is `withheld` loses its variance, which tells how many patients it has.
+    """
+    design, hazards = model.design, model.hazards
+    rare = {
+        design.inputs[design.owners[at]] for at in model.withheld if LEVEL_MARK in design.terms[at]
+    }
+    names = {one.feature.variable for one in rare if one.scales}
+    unnamed = [at for at, one in enumerate(design.inputs) if one.feature.variable in names]
+    kept, secret = (
+        ~np.isin(design.owners, unnamed),
+        np.isin(range(len(design.owners)), model.withheld),
+    )
+    at, hidden = (
+        hazards.spread(a, b).astype(bool) if hazards else a for a, b in ((kept, 1), (secret, 0))
+    )
+    inputs = tuple(one for one in design.inputs if one.feature.variable not in names)
+    return replace(
+        model,
+        design=Design(inputs),
+        hazards=hazards and replace(hazards, columns=int(kept.sum())),
+        parameters=model.parameters[at],
+        parameter_covariance=(model.parameter_covariance * np.outer(~hidden, ~hidden))[
+            np.ix_(at, at)
+        ],
+        withheld=tuple(np.flatnonzero(secret[kept]).tolist()),
+    ), len(names)
+
+
 def _sample_size(model: Regression) -> list[str]:
     """Say how many patients Riley's criteria ask for. They are for cohorts only."""
-    events, count = (
-        sum(stop.events for stop, _ in model.stops.values()),
-        len(model.design.owners) - 1,
-    )
-    if model.card.step or not count or min(events, model.patients - events) < SMALLEST_COUNT:
+    events, count, limit = model.events, len(model.design.owners) - 1, _min_cell_count(model)
+    if model.card.step or not count or min(events, model.patients - events) < limit:
         return []
+    about, whole = "", model.card.development
+    tuned = (
+        (whole.events[0] - events, whole.patients - model.patients)
+        if whole and whole.events
+        else (0, 0)
+    )
+    if is_small(tuned[0], limit) or is_small(tuned[1] - tuned[0], limit):
+        about, events = "at least ", rounded_down(events, limit)  # or the tune part's would follow
     needed = development_size(count, events / model.patients)
     return [
         f"The regression has {count:,} coefficients beside its intercept, and was fitted to "
-        f"{model.patients:,} patients, of whom {events:,} have the event. Riley's criteria (BMJ "
-        f"2020;368:m441) ask for {needed:,}, if Nagelkerke's R² is {EXPLAINED}, which is their "
+        f"{model.patients:,} patients, of whom {about}{events:,} have the event. Riley's criteria "
+        f"(BMJ 2020;368:m441) ask for {needed:,}, if Nagelkerke's R² is {EXPLAINED}, which is their "
         "cautious default."
     ]
 
 
 def _note_limits(model: Regression) -> None:
-    events, count = sum(stop.events for stop, _ in model.stops.values()), len(model.design.owners)
-    if model.patients < fewest_patients(count):
+    events, count = model.events, len(model.design.owners)
+    if model.total is None:
         notice(
-            f"The regression has learned from {model.patients:,} patients, too few to hide their "
-            f"rows among {count:,} coefficients. Do not share its model file."
+            "The sums behind the regression could give away a patient's row, so its file holds the "
+            "coefficients without them. No site can be added to it with --from."
         )
-    fewer = events if model.card.step else min(events, model.patients - events)
-    if not fewer:
-        notice("Training has had only one outcome to learn from, so every risk is a placeholder.")
-    elif not model.card.step and fewer < EVENTS_PER_COEFFICIENT * count:
+    fewer = min(events, model.patients - events)
+    if count > 1 and not model.card.step and fewer < EVENTS_PER_COEFFICIENT * count:
         notice(
             f"The regression has {count:,} coefficients and under {EVENTS_PER_COEFFICIENT} "
             "training patients with the rarer outcome for each, so its risks may be too extreme. "
@@ -95,16 +145,20 @@ def _odds(log_odds: Any) -> Any:
 def _coefficient_section(model: Regression, coefficients: list[dict[str, Any]]) -> Section:
     design, rows = model.design, list[Row]()
     for own, owner, scale in zip(coefficients, design.owners, design.scales, strict=True):
-        ends = own["value"], own["lower"], own["upper"]
         curved = owner < 0 or (design.inputs[owner].knots and not own["term"].endswith(" missing"))
-        odds = _odds(ends)
-        ratio = Cell(f"{odds[0]:.4g}", f"({odds[1]:.4g} to {odds[2]:.4g})")
+        cells: Row = [f"{own['value']:z.4g}", "withheld", f"{_odds(own['value']):.4g}"]
+        if own["standard_error"] is not None:
+            odds = _odds(ends := (own["value"], own["lower"], own["upper"]))
+            cells = [
+                Cell(f"{ends[0]:z.4g}", f"({ends[1]:z.4g} to {ends[2]:z.4g})"),
+                f"{own['standard_error']:.3g}",
+                Cell(f"{odds[0]:.4g}", f"({odds[1]:.4g} to {odds[2]:.4g})"),
+            ]
         rows.append(
             [
                 own["term"],
-                Cell(f"{ends[0]:z.4g}", f"({ends[1]:z.4g} to {ends[2]:z.4g})"),
-                f"{own['standard_error']:.3g}",
-                "–" if curved else ratio,
+                *cells[:2],
+                "–" if curved else cells[2],
                 "–" if owner < 0 else f"{scale:g}",
             ]
         )
@@ -127,6 +181,11 @@ def _coefficient_section(model: Regression, coefficients: list[dict[str, Any]]) 
         f"Primes mark the further terms of a spline, which has no single {name} and is best "
         "read from its plot."
     )
+    if model.withheld:
+        note += (
+            f" A term that under {_min_cell_count(model)} patients have, or lack, gets no standard "
+            "error, from which their number would follow."
+        )
     header = ["Term", "Coefficient", "Standard error", name.capitalize(), "Scale"]
     table = ReportTable("coefficients", "Coefficients, with 95% intervals", header, rows, note)
     return Section("Coefficients", text, tables=[table])
@@ -148,7 +207,10 @@ def _effect_section(model: Regression, beta: np.ndarray, covariance: np.ndarray)
 
     values = [(at, own) for at, own in enumerate(design.inputs) if own.feature.summary == "last"]
     groups = [list(g) for _, g in groupby(values, lambda one: category(one[1].feature.variable))]
-    groups = [group for group in groups if any(own.scales for _, own in group)]
+    secret = {
+        design.owners[at] for at in model.withheld if not design.terms[at].endswith(" missing")
+    }
+    groups = [g for g in groups if any(own.scales for _, own in g) and g[0][0] not in secret]
     for number, group in enumerate(tracked("Drawing the effects", groups[:MOST_EFFECTS]), 1):
         places, own = [at for at, _ in group], group[0][1]
         name, _, level = own.feature.variable.partition(LEVEL_MARK)

@@ -1,46 +1,221 @@
-"""Turn a site's training part into the rows that the relay fits."""
+"""A site's training rows, and the sums over them from which a regression is checked and fitted."""
 
 from collections.abc import Iterator
+from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
-import polars as pl
 
 from secondsite.data.stays.stays import Stays
+from secondsite.evidence.censoring import CENSORED, COMPETING, EVENT
+from secondsite.models.regression import likelihood
 from secondsite.models.regression.design import Design
-from secondsite.models.regression.relay import Rows, SiteRows
+from secondsite.models.regression.hazards import Hazards
+from secondsite.models.regression.likelihood import Rows, add_by_patient
+from secondsite.models.regression.survey import SurveySums
+from secondsite.models.sums import summed
 from secondsite.models.tabular.summaries import feature_chunks
 from secondsite.progress import progress
 
 MOST_KEPT_CELLS = 2**25  # a larger site's columns are made afresh for each pass
+MOST_LEVERAGE = 0.9  # above this, some combination of the columns is nearly one row's alone
 
 
-def site_rows(train: Stays, design: Design) -> SiteRows:
-    """Return the labelled rows with scaled columns, which are kept only if they are few."""
-    known, features = ~np.isnan(train.labels), [own.feature for own in design.inputs]
-    labels = (train.labels if train.follow_up is None else train.follow_up)[known].astype(float)
-    patient = labelled_patients(train).rank("dense").to_numpy().astype(np.int64) - 1
+class SiteSums(SurveySums):
+    """What one site adds to a regression's totals.
 
-    def chunks() -> Iterator[Rows]:
-        start = 0
-        for chunk in feature_chunks(train, features, known):
-            own, start = slice(start, start + len(chunk)), start + len(chunk)
-            columns = design.columns(chunk)
-            columns /= design.scales
-            yield Rows(columns, labels[own], patient[own])
+    `later` in a method's arguments asks for only the rows that are followed beyond the horizon.
+    Sums that are `private` never leave this process, so they need not be rounded.
+    """
 
-    def announced() -> Iterator[Rows]:
-        with progress("Fitting the regression", len(labels)) as advance:
-            for rows in chunks():
+    def __init__(self, train: Stays, limit: int, *, private: bool = False) -> None:
+        super().__init__(train, limit)
+        self.private, self.rounded = private, np.zeros(len(self.labelled), bool)
+        self.labels = train.labels.astype(float)
+        if train.follow_up is not None:
+            self.labels = train.follow_up[:, [0, 1, 0]].astype(float)
+        self.design = Design(())
+        self.hazards: Hazards | None = None
+        self._kept: dict[bool, list[Rows]] = {}
+
+    @summed
+    def sizes(self) -> np.ndarray:
+        """Return the stays, the steps, the labelled rows and those of them with the event."""
+        events = np.count_nonzero(self.train.labels == 1)
+        return np.array([len(self.train), len(self.labelled), self.labelled.sum(), events])
+
+    @summed
+    def patients(self, later: bool) -> np.ndarray:
+        """Count the patients: all, those with the event by the horizon, and those with a row that
+        ends in each way, in the order of `CENSORED`, `EVENT` and `COMPETING`."""
+        rows, ending = self.chosen(later), self.labels
+        if self.train.follow_up is not None:
+            ending = self.labels[:, 1].copy()
+            if self.train.target.timed and not later:  # their hazards end at the horizon
+                ending[self.chosen(later=True)] = CENSORED
+        each = rows, self.train.labels == 1, *(ending == e for e in (CENSORED, EVENT, COMPETING))
+        return np.array([self.patients_among(rows & mask) for mask in each])
+
+    @summed
+    def endings(self, cuts: np.ndarray) -> np.ndarray:
+        """Count the patients whose follow-up ends between each two of these times in hours."""
+        rows, count = np.flatnonzero(self.labelled), len(cuts)
+        period = np.searchsorted(cuts[1:], self.labels[rows, 0])
+        ending = np.zeros((self.patient.max(initial=0) + 1, count), np.int8)
+        ending[self.patient[rows], period + 1] = 1
+        before, counts = ending.cumsum(1, dtype=np.int8), np.zeros((count, count))
+        for start in range(count):
+            counts[start] = (before > before[:, start, None]).sum(0)
+        return counts.clip(max=self.limit)
+
+    @summed
+    def adopt(self, design: Design, hazards: Hazards | None) -> np.ndarray:
+        """Take on the design for all further sums."""
+        if design != self.design:
+            self.forget()
+        self.design, self.hazards = design, hazards
+        return np.empty(0)
+
+    def forget(self) -> None:
+        """Make the columns afresh, since the design or the rows have changed."""
+        self._kept = {}
+
+    def chosen(self, later: bool) -> np.ndarray:
+        """Return the (R,) mask of the rows to use."""
+        if later and self.train.target.horizon:
+            return self.labelled & (self.labels[:, 0] > self.train.target.horizon)
+        return self.labelled
+
+    @cached_property
+    def _clusters(self) -> int:
+        return int(self.patient.max(initial=0)) + 1
+
+    @property
+    def _has_repeats(self) -> bool:
+        return self.patients_among(self.labelled) < self.labelled.sum()
+
+    def chunks(self, later: bool = False) -> Iterator[Rows]:
+        """Yield the rows with scaled columns, which are kept only if they are few."""
+        chosen, design = self.chosen(later), self.design
+        if later in self._kept:
+            yield from self._kept[later]
+            return
+        places, kept = np.flatnonzero(chosen), list[Rows]()
+        few = len(places) * len(design.owners) <= MOST_KEPT_CELLS
+        with progress("Fitting the regression", 0 if few else len(places)) as advance:
+            for values in feature_chunks(self.train, design.features, chosen):
+                at, places = np.split(places, [len(values)])
+                released = columns = design.columns(values)
+                columns /= design.scales
+                if (rounded := self.rounded[at]).any():
+                    released = columns.copy()
+                    released[rounded] = (
+                        design.columns(design.coarse(values[rounded])) / design.scales
+                    )
+                rows = Rows(columns, self.labels[at], self.patient[at], rounded, released)
+                kept += [rows] if few else []
                 yield rows
-                advance(len(rows.labels))
+                advance(len(at))
+        self._kept |= {later: kept} if few else {}
 
-    count = int(patient.max(initial=-1)) + 1
-    if len(labels) * len(design.owners) > MOST_KEPT_CELLS:
-        return SiteRows(announced, count, count < len(labels))
-    kept = list(chunks())
-    return SiteRows(lambda: kept, count, count < len(labels))
+    def _groups(self, later: bool) -> np.ndarray:
+        """Return the (N, G) groups that each row is in: those of the design, and the period in
+        which its follow-up ends. No summary of the past is needed for them."""
+        last, chosen = self.design.of_last_values(), self.chosen(later)
+        each = (last.groups(values) for values in feature_chunks(self.train, last.features, chosen))
+        groups = np.concatenate([last.groups(np.empty((0, len(last.inputs)))), *each])
+        if not self.hazards:
+            return groups
+        cuts = np.multiply(self.hazards.starts[1:], self.hazards.horizon)
+        period = np.searchsorted(cuts, self.labels[chosen, 0])
+        return np.c_[groups, period[:, None] == np.arange(len(cuts) + 1)]
+
+    @summed
+    def pairs(self, later: bool) -> np.ndarray:
+        """Count the patients who have a row in each two groups, as an upper triangle."""
+        groups = self._groups(later)
+        counts = np.zeros((groups.shape[1],) * 2)
+        if self._has_repeats:
+            patient = self.patient[self.chosen(later)]
+            new = (np.diff(patient, prepend=-1) != 0) | np.diff(groups, axis=0, prepend=False).any(
+                1
+            )
+            order = np.flatnonzero(new)[np.argsort(patient[new], kind="stable")]
+            groups, patient = groups[order], patient[order]
+            for row, inside in zip(counts, groups.T, strict=True):
+                if len(starts := np.flatnonzero(np.diff(patient[inside], prepend=-1))):
+                    row[:] = np.logical_or.reduceat(groups[inside], starts).sum(0)
+        else:
+            for block in _blocks(groups):
+                counts += block.T @ block
+        return counts[np.tri(len(counts), dtype=bool).T]
+
+    @summed
+    def round_rows(self, later: bool, small: np.ndarray) -> np.ndarray:
+        """Round, from now on, the rows that are in any of the (2, n) `small` pairs of groups."""
+        if small.size:
+            groups = self._groups(later)
+            pairs = np.zeros((groups.shape[1],) * 2, np.float32)
+            pairs[*small.astype(int)] = 1
+            inside = [((block @ pairs) * block).any(1) for block in _blocks(groups)]
+            self.rounded[self.chosen(later)] |= np.concatenate(inside)
+            self.forget()
+        return np.empty(0)
+
+    @summed
+    def products(self, later: bool, columns: list[int]) -> np.ndarray:
+        """Return the upper triangle of XᵀX for these columns."""
+        total = np.zeros((len(columns),) * 2)
+        for rows in self.chunks(later):
+            x = rows.released[:, columns]
+            total += x.T @ x
+        return total[np.tri(len(total), dtype=bool).T]
+
+    def residuals(
+        self, later: bool, columns: list[int], directions: np.ndarray, lengths: np.ndarray
+    ) -> Iterator[tuple[np.ndarray, np.ndarray, np.ndarray]]:
+        """Yield patients with their partial leverage for each column, and whether any of their rows
+        has a leverage near 1. `directions` times `lengths` is the inverse of XᵀX."""
+        repeats = self._has_repeats
+        sums = np.zeros((self._clusters if repeats else 0, len(columns) + 1))
+        for rows in self.chunks(later):
+            x = rows.columns[:, columns]
+            residuals = x @ directions
+            squares, lone = residuals**2, (residuals * x) @ lengths > MOST_LEVERAGE
+            if repeats:
+                add_by_patient(sums, np.c_[squares, lone].T, rows.patient)
+            else:
+                yield rows.patient, squares, lone
+        yield np.arange(len(sums)), sums[:, :-1], sums[:, -1] > 0
+
+    @summed
+    def leverages(
+        self, later: bool, columns: list[int], directions: np.ndarray, lengths: np.ndarray
+    ) -> np.ndarray:
+        """Return the patients with a leverage near 1, and then for each column the sum of the
+        patients' partial leverages, and the sum of their squares."""
+        total = np.zeros(1 + 2 * len(columns))
+        for _, partial, lone in self.residuals(later, columns, directions, lengths):
+            total += np.r_[lone.sum(), partial.sum(0), (partial**2).sum(0)]
+        return total
+
+    @summed
+    def term(self, beta: np.ndarray, exact: bool, clustered: bool | None = None) -> np.ndarray:
+        """Return the loss at β and then the flat term. Only a private site's can be `exact`.
+
+        It has a variability unless `clustered` is None. That is by patient wherever one has several
+        rows, and everywhere if `clustered` is true.
+        """
+        chunks = self.chunks()
+        if exact and self.private:
+            chunks = (replace(r, rounded=r.rounded & False, released=r.columns) for r in chunks)
+        term_at = self.hazards.term_at if self.hazards else likelihood.term_at
+        by_patient = clustered is not None and (clustered or self._has_repeats)
+        loss, term = term_at(chunks, beta, self._clusters if by_patient else 0)
+        return np.r_[loss, term.flat(with_variability=clustered is not None)]
 
 
-def labelled_patients(stays: Stays) -> pl.Series:
-    """Return the patient of each row that has a label."""
-    return stays.patients.gather(stays.stay_of_row[~np.isnan(stays.labels)])
+def _blocks(groups: np.ndarray) -> Iterator[np.ndarray]:
+    """Yield a mask's rows as numbers, in blocks whose counts are exact in single precision."""
+    for block in np.array_split(groups, 1 + groups.size // 2**22):
+        yield block.astype(np.float32)

@@ -1,84 +1,176 @@
-"""The summaries that a site sends before a regression is fitted, and what they add up to."""
+"""Find the variables and their distributions from counts over all the sites.
 
-from collections import Counter, defaultdict
+No site sends a name or a value by itself. A name is spelled out only once enough patients are known
+to have it, and a distribution is a histogram with enough patients in each bin.
+"""
+
+import hashlib
+from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Annotated
+from functools import cached_property
 
 import numpy as np
-from pydantic import Field
 
 from secondsite.data.stays.stays import LEVEL_MARK, Stays, category
-from secondsite.models.tabular.model import site_features
-from secondsite.models.tabular.summaries import Feature, feature_rows
-from secondsite.models.variables import FEW_STAYS
+from secondsite.errors import InputError, listed
+from secondsite.models.sums import SortedKeys, Totals, histogram, summed
+from secondsite.models.tabular.summaries import Feature, feature_rows, features_of
+from secondsite.models.variables import Variable
+from secondsite.notices import notice
 
-QUANTILES = 20  # each stands for a twentieth of the rows: 2.5%, 7.5%, ... 97.5%
-MOST_CELLS = 2**24  # of a larger site, evenly spaced rows are summarised
-
-Count = Annotated[int, Field(ge=0, le=10**12)]
-
-
-@dataclass(frozen=True)
-class FeatureSummary:
-    """The distribution of one feature at one site."""
-
-    feature: Feature
-    count: Annotated[int, Field(gt=0, le=10**12)]  # of the rows that have a value
-    mean: float
-    variance: Annotated[float, Field(ge=0)]
-    quantiles: Annotated[tuple[float, ...], Field(min_length=QUANTILES, max_length=QUANTILES)]
-    measured: Annotated[float, Field(ge=0, le=1)]  # the share of steps that measure its variable
-    range: tuple[float, float] = (0.0, 0.0)  # of a time series' variable, rounded outward
+NAME_BYTES, SPELLING_BYTES = 4, 2  # of the hashes of a name in lower case, and as it is spelled
+BITS, SIGN = 32, 2**31  # of a value
+FINEST_SHARE = 1 / 64  # of the rows; a bin with fewer is not divided
+SHARES = (np.arange(20) + 0.5) / 20  # the quantiles that stand for a distribution
+MOST_CELLS = 2**24  # of more, evenly spaced rows are surveyed
 
 
-@dataclass(frozen=True)
-class SiteSummary:
-    """The distributions of all the features in a site's labelled training rows."""
+class SurveySums:
+    """What one site adds to the survey."""
 
-    name: str
-    rows: Count
-    features: tuple[FeatureSummary, ...]
+    def __init__(self, train: Stays, limit: int) -> None:
+        self.train, self.limit = train, limit
+        self.labelled = ~np.isnan(train.labels)
+
+    @cached_property
+    def patient(self) -> np.ndarray:
+        """The (R,) number of each row's patient."""
+        numbers = self.train.patients.rank("dense").to_numpy().astype(np.int32) - 1
+        return numbers[self.train.stay_of_row]
+
+    def patients_among(self, rows: np.ndarray) -> int:
+        return int(np.count_nonzero(np.bincount(self.patient[rows])))
+
+    @cached_property
+    def _counts(self) -> dict[str, np.ndarray]:
+        """For each variable: the patients who have it, the rows that do, the patients in whom it
+        changes, and whether it is a treatment. To have a category is to be in it."""
+        found, stay = {}, self.train.stay_of_row
+        for at, name in enumerate(self.train.variables):
+            values, treatment = self.train.column(at), name in self.train.treatments
+            rows = np.flatnonzero(~np.isnan(values))
+            changes = rows[1:][(np.diff(values[rows]) != 0) & (np.diff(stay[rows]) == 0)]
+            given = rows[values[rows] != 0]
+            patients = self.patients_among(given if treatment or LEVEL_MARK in name else rows)
+            counts = len(given if treatment else rows), self.patients_among(changes), treatment
+            found[name] = np.array([patients, *counts])
+        return found
+
+    @cached_property
+    def _hashes(self) -> dict[int, str]:
+        def hashed(text: str, size: int) -> bytes:
+            return hashlib.blake2b(text.encode(), digest_size=size).digest()
+
+        return {
+            int.from_bytes(hashed(n.casefold(), NAME_BYTES) + hashed(n, SPELLING_BYTES)): n
+            for n, counts in self._counts.items()
+            if counts[0]
+        }
+
+    @summed
+    def next_bytes(self, prefixes: list[int], known: int) -> np.ndarray:
+        """Count patients by the next byte of their names' hashes, whose `known` first bytes are one
+        of the `prefixes`."""
+        place, counts = {p: at for at, p in enumerate(prefixes)}, np.zeros((len(prefixes), 256))
+        for key, name in self._hashes.items():
+            prefix, following = divmod(key >> 8 * (NAME_BYTES + SPELLING_BYTES - known - 1), 256)
+            if prefix in place:
+                counts[place[prefix], following] += min(self._counts[name][0], self.limit)
+        return counts
+
+    @summed
+    def spell(self, hashes: list[int], length: int) -> np.ndarray:
+        """Return for each name that is here a 1, its length, and its first characters."""
+        found = np.zeros((len(hashes), 2 + length))
+        for row, key in zip(found, hashes, strict=True):
+            if name := self._hashes.get(key):
+                row[:] = 1, len(name), *map(ord, name[:length].ljust(length))
+        return found
+
+    @summed
+    def read_as_numbers(self, names: list[str]) -> np.ndarray:
+        """Count the variables that are numbers here, although these names have their categories."""
+        kinds = {category(name) for name in names}
+        return np.array([sum(n.casefold() + LEVEL_MARK in kinds for n in self._hashes.values())])
+
+    @summed
+    def describe(self, names: list[str]) -> np.ndarray:
+        """Return each variable's `_counts`, and tell the site of those that are left out."""
+        wanted = {name.casefold() for name in names}
+        rare = [name for name in self._hashes.values() if name.casefold() not in wanted]
+        few, levels = f"under {self.limit} training patients", [n for n in rare if LEVEL_MARK in n]
+        for stem, count in Counter(name.partition(LEVEL_MARK)[0] for name in levels).items():
+            notice(f"{count:,} value(s) of {stem} have {few} each, and get no term of their own.")
+        if numbers := [name for name in rare if name not in levels]:
+            which = "" if self.train.long else f": {listed(numbers)}"  # a cell may name a patient
+            notice(f"Some variables have a value for {few}, and are left out{which}.")
+        counts = {name.casefold(): counts for name, counts in self._counts.items()}
+        # A category that nobody here is in was still recorded wherever its variable was.
+        siblings = {category(n): counts * [0, 1, 0, 0] for n, counts in self._counts.items()}
+        each = (counts.get(n.casefold(), siblings.get(category(n), np.zeros(4))) for n in names)
+        return np.array(list(each)).reshape(-1, 4)
+
+    @summed
+    def sort_values(self, features: list[Feature], stride: int) -> np.ndarray:
+        """Sort each feature's values, and then the times of follow-up. Return the rows used."""
+        chosen = np.zeros(len(self.labelled), bool)
+        chosen[np.flatnonzero(self.labelled)[::stride]] = True
+        columns, patient = list(feature_rows(self.train, features, chosen).T), self.patient[chosen]
+        if self.train.follow_up is not None:
+            columns.append(self.train.follow_up[chosen, 0])
+        several, keys, owners = self.patients_among(chosen) < len(patient), [], []
+        for group, column in enumerate(columns):
+            rows = np.flatnonzero(~np.isnan(column))
+            ordered = _key(column[rows]) + (group << BITS)
+            if several:
+                owners.append(patient[rows[ordered.argsort()]])
+            keys.append(np.sort(ordered))
+        self._sorted = SortedKeys(
+            np.concatenate([np.empty(0, np.int64), *keys]),
+            np.concatenate(owners) if owners else None,
+        )
+        return np.array([len(patient)])
+
+    @summed
+    def count(self, starts: np.ndarray, width: int) -> np.ndarray:
+        return self._sorted.count(starts, width, self.limit)
 
 
-def summarise(name: str, stays: Stays, leaves: bool) -> SiteSummary:
-    """Summarise a site's training part.
+def _key(values: np.ndarray) -> np.ndarray:
+    """Return whole numbers that are in the order of these values. Adding 0 turns −0 into 0."""
+    bits = (values.astype(np.float32) + np.float32(0)).view(np.uint32).astype(np.int64)
+    return np.where(bits < SIGN, bits + SIGN, 2 * SIGN - 1 - bits)
 
-    The name of a category that very few patients have might identify them, so a summary that
-    `leaves` its site does not have it.
+
+def _value(keys: np.ndarray) -> np.ndarray:
+    bits = np.where(keys < SIGN, 2 * SIGN - 1 - keys, keys - SIGN)
+    return bits.astype(np.uint32).view(np.float32).astype(np.float64)
+
+
+def common_names(totals: Totals, limit: int) -> list[str]:
+    """Return the variables and categories that `limit` patients have at all the sites together.
+
+    Their hashes are found byte by byte, and only a prefix with enough patients is followed. Of
+    several spellings, the commonest is taken.
     """
-    if stays.target.timed:
-        variables, features = site_features(stays, name)
-        frequency = {variable.name: variable.frequency for variable in variables}
-        ranges = {own.name: (own.low, own.high) for own in variables if not own.tick}
-    else:
-        features, frequency, ranges = [Feature(variable) for variable in stays.variables], {}, {}
-    labelled = np.flatnonzero(~np.isnan(stays.labels))
-    chosen = np.zeros(len(stays.labels), bool)
-    chosen[labelled[:: 1 + len(labelled) * len(features) // MOST_CELLS]] = True
-    rows, found = feature_rows(stays, features, chosen), []
-    for feature, column in zip(features, rows.T, strict=True):
-        values = np.sort(column[~np.isnan(column)]).astype(np.float64)
-        level = LEVEL_MARK in feature.variable and not stays.target.timed
-        if len(values) and not (level and values.sum() < (FEW_STAYS if leaves else 1)):
-            share = len(labelled) / len(rows)
-            places = ((np.arange(QUANTILES) + 0.5) * len(values) / QUANTILES).astype(int)
-            mean = values.sum() / len(values)
-            variance = (values - mean) @ (values - mean) / len(values)
-            measured = frequency.get(feature.variable, len(values) / len(rows))
-            count, quantiles = round(share * len(values)), tuple(values[places].tolist())
-            found.append(
-                FeatureSummary(
-                    feature,
-                    count,
-                    mean,
-                    variance,
-                    quantiles,
-                    measured,
-                    ranges.get(feature.variable, (0.0, 0.0)),
-                )
-            )
-    return SiteSummary(name, len(labelled), tuple(found))
+    hashes = [0]
+    for known in range(NAME_BYTES + SPELLING_BYTES):
+        counts = totals(SurveySums.next_bytes, hashes, known)
+        if known < NAME_BYTES:
+            hashes = [256 * hashes[at] + byte for at, byte in np.argwhere(counts >= limit).tolist()]
+        else:
+            hashes = [
+                256 * key + int(row.argmax()) for key, row in zip(hashes, counts, strict=True)
+            ]
+        if not hashes:
+            return []
+    sites, lengths = totals(SurveySums.spell, hashes, 0).T
+    spelled = totals(SurveySums.spell, hashes, int((lengths / sites).max())) / sites[:, None]
+    if (spelled % 1).any():
+        raise InputError("Two variables' names have the same hash. Rename one in site.toml.")
+    names = ("".join(map(chr, row[2 : 2 + row[1]])) for row in spelled.astype(int))
+    return sorted(names, key=str.casefold)
 
 
 @dataclass(frozen=True)
@@ -86,69 +178,60 @@ class Distribution:
     """The distribution of one feature over all the sites."""
 
     feature: Feature
-    count: int
-    mean: float
-    sd: float
-    points: np.ndarray  # all the sites' quantiles, in ascending order
-    weights: np.ndarray  # the share of the rows that each stands for
-    measured: float
-    incomplete: bool  # whether any row lacks its variable
-    range: tuple[float, float]
+    variable: Variable  # that it summarises, with its patients and its share of the steps
+    points: np.ndarray  # a value for each bin of its histogram, in ascending order
+    weights: np.ndarray  # the share of the rows in each bin
+    incomplete: bool  # whether any row lacks it
 
     def quantiles(self, *shares: float) -> np.ndarray:
-        """Return values that a site has reported, at these shares of all the rows."""
         places = np.searchsorted(np.cumsum(self.weights), np.array(shares) - 1e-9)
         return self.points[places.clip(max=len(self.points) - 1)]
 
     def smooth_quantiles(self, *shares: float) -> np.ndarray:
-        return np.interp(shares, np.cumsum(self.weights) - self.weights / 2, self.points)
+        return np.interp(shares, SHARES, self.quantiles(*SHARES))
 
     def sd_of(self, values: np.ndarray) -> float:
         """Return the standard deviation of a function that has these values at the points."""
         return float(np.sqrt(self.weights @ (values - self.weights @ values) ** 2))
 
 
-def distributions(sites: Sequence[SiteSummary]) -> list[Distribution]:
-    """Mix the sites' summaries by their sizes. The order of the sites changes nothing.
+def survey(
+    totals: Totals, names: Sequence[str], steps: int, rows: int, timed: bool, limit: int
+) -> tuple[list[Distribution], float]:
+    """Return each feature's distribution, and a time of follow-up that `limit` patients reach.
 
-    A summary of the past is kept only if it is made at the sites that have most of the variable's
-    values, since a tiny site cannot tell whether a variable changes or is measured often.
+    The sites have `steps` steps in all, of which `rows` have a label.
     """
-    parts, covered, recorded = defaultdict(list), Counter[tuple](), Counter[str]()
-    for site in sites:
-        for own in site.features:
-            parts[own.feature.key].append(own)
-            covered[own.feature.key] += site.rows
-        last = (own for own in site.features if own.feature.summary == "last")
-        for variable, count in {category(own.feature.variable): own.count for own in last}.items():
-            recorded[variable] += count
-    rows, found = sum(site.rows for site in sites), []
-    for key in sorted(parts):
-        each = sorted(parts[key], key=lambda own: (own.count, own.mean, own.variance))
-        if each[0].feature.summary == "last" or 2 * covered[key] >= covered[*key[:2], 0]:
-            found.append(_mixed(each, incomplete=recorded[category(key[0])] < rows))
-    return found
+    variables = {
+        name: Variable(
+            name,
+            bool(treatment),
+            stays=int(patients),
+            frequency=measured / steps,
+            dynamic=bool(changing >= limit and not treatment),
+        )
+        for name, (patients, measured, changing, treatment) in zip(
+            names, totals(SurveySums.describe, list(names)).tolist(), strict=True
+        )
+    }
+    features = features_of(list(variables.values()), timed)
+    (used,) = totals(SurveySums.sort_values, features, 1 + rows * len(features) // MOST_CELLS)
 
+    def count(starts: np.ndarray, width: int) -> np.ndarray:
+        return totals(SurveySums.count, starts, width)
 
-def _mixed(each: Sequence[FeatureSummary], incomplete: bool) -> Distribution:
-    counts, means, variances, measured = np.array(
-        [(own.count, own.mean, own.variance, own.measured) for own in each]
-    ).T
-    shares = counts / counts.sum()
-    mean = means[0] + shares @ (means - means[0])  # exact if all the means are equal
-    sd = np.sqrt(shares @ (variances + (means - mean) ** 2))
-    points, weights = np.ravel([own.quantiles for own in each]), shares.repeat(QUANTILES)
-    order = np.lexsort((weights, points))
-    feature = min((own.feature for own in each), key=lambda feature: feature.variable)
-    spread = points[order], weights[order] / QUANTILES
-    lows, highs = zip(*(own.range for own in each), strict=True)
-    return Distribution(
-        feature,
-        int(counts.sum()),
-        mean,
-        sd,
-        *spread,
-        shares @ measured,
-        incomplete,
-        (min(lows), max(highs)),
-    )
+    bins, found = histogram(count, len(features) + 1, BITS, limit, FINEST_SHARE), []
+    ends = np.searchsorted(bins.middles, np.arange(1, len(features) + 1) << BITS)
+    *points, times = np.split(_value(bins.middles % 2**BITS), ends)
+    for feature, values, sizes in zip(features, points, np.split(bins.rows, ends), strict=False):
+        if total := sizes.sum():
+            variable = variables[feature.variable]
+            found.append(Distribution(feature, variable, values, sizes / total, bool(total < used)))
+    # The past of a variable that runs like a clock says no more than its last value.
+    changing = {d.variable for d in found if d.feature.summary == "change" and len(d.points) > 1}
+    kept = [
+        d
+        for d in found
+        if d.feature.summary == "last" or d.variable in changing or d.feature.treatment
+    ]
+    return kept, float(times.max(initial=0))

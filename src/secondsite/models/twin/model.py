@@ -401,7 +401,7 @@ def _given_encoder(options: TrainOptions, card: Card, device: str) -> PhotoEncod
     if options.image_model is None:
         return None
     images = photo_encoder_class().create(options.image_model, device)
-    card.sites += tuple(SeenSite(own.name, own.digest, own.simulated, 0) for own in images.sites)
+    card.sites += tuple(SeenSite(own.name, own.digest, own.simulated) for own in images.sites)
     return images
 
 

@@ -1,0 +1,285 @@
+"""Fit a regression to totals over its sites: a new one, or one to which sites are added."""
+
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from decimal import ROUND_CEILING
+
+import numpy as np
+
+from secondsite.data.site import SiteFragment
+from secondsite.data.stays.stays import LEVEL_MARK, VISIT, Stays
+from secondsite.disclosure import is_small
+from secondsite.errors import InputError, TooFewPatients, listed
+from secondsite.evidence.calibration import Calibration
+from secondsite.evidence.censoring import COMPETING, EVENT
+from secondsite.models.regression.design import Design, design_of, variables_of
+from secondsite.models.regression.disclosure import (
+    Patients,
+    decided_by_few,
+    fewest_patients,
+    hide_alone,
+    pair_counts,
+    period_starts,
+    rare_indicators,
+    round_small_cells,
+)
+from secondsite.models.regression.hazards import STEP_RIDGE, Hazards
+from secondsite.models.regression.likelihood import Term
+from secondsite.models.regression.model import Regression, Stop
+from secondsite.models.regression.rows import SiteSums
+from secondsite.models.regression.survey import MOST_CELLS, common_names, survey
+from secondsite.models.sums import Totals, newton, summed, totals_of
+from secondsite.models.tabular.summaries import SUMMARIES
+from secondsite.models.variables import two_digits
+from secondsite.notices import notice
+
+# The weight of the penalty, by the kind of outcome. A time series has hundreds of features, and
+# where each step has a label, the rows of a stay largely repeat each other.
+RIDGE = {"patient": 1.0, "stay": 300.0, "step": 5000.0, "event": 5000.0}
+MOST_RIDGE_OF_VISITS = 1000.0  # a record has far fewer rows than a stay
+INTERCEPT_RIDGE = 0.01
+MAX_COEFFICIENTS = 2000
+TOLERANCE, MOST_PASSES = 1e-8, 200  # of Newton's method, for scaled coefficients
+
+
+class FragmentSums(SiteSums):
+    """The sums of a fragment that may have been in the model before."""
+
+    def __init__(self, model: Regression, fragment: SiteFragment[Stays]) -> None:
+        super().__init__(fragment.train, model.card.min_patients)
+        self.name, self.earlier = fragment.name, model.earlier_stop(fragment)
+        self.shares_total = sum(stop.joint for stop in model.stops) > 1
+        self.left_at = model.left_at[model.stops.index(self.earlier)] if self.earlier else None
+
+    @summed
+    def hide(self) -> np.ndarray:
+        """Make this site's own sums keep the rule. Return its patients and events, if it is new."""
+        changed = hide_alone(self, self.name)
+        if (
+            self.earlier
+            and self.earlier.joint
+            and (changed or (self.rounded.any() and self.shares_total))
+        ):
+            raise TooFewPatients(
+                f"The sums of {self.name} were hidden among those of the other sites, and replacing "
+                "them would single out some of its patients. Train at all the sites afresh."
+            )
+        return self.patients(False)[:2] * (not self.earlier)
+
+    @summed
+    def earlier_term(self, size: int, clustered: bool) -> np.ndarray:
+        """Make again the term that the site left in the model. A new site has none."""
+        if self.left_at is None:
+            return Term.prior(np.zeros(size)).flat(with_variability=True)
+        return self.term(self.left_at, False, clustered)[1:]
+
+
+def fit_here(model: Regression, fragments: Sequence[SiteFragment[Stays]], *, kept: bool) -> None:
+    """Fit to fragments that are all in this process. A model that is not `kept` needs no sums.
+
+    If all the sites of a model return, and none has a term of its own in it, it is trained afresh.
+    """
+    returning = [model.earlier_stop(fragment) for fragment in fragments]
+    in_one_total = model.total is None or all(stop and stop.joint for stop in returning)
+    if in_one_total and set(model.stops) <= set(returning):
+        model.stops = ()
+    keys = {fragment.name: fragment.public_digest for fragment in fragments} if kept else {}
+    if model.stops:
+        add_sites(model, totals_of([FragmentSums(model, one) for one in fragments]), keys)
+        return
+    parts = [fragment.train for fragment in fragments]
+    cells = sum(len(part.time) for part in parts) * len({n for p in parts for n in p.variables})
+    if cells * (len(SUMMARIES) if parts[0].target.timed else 1) < MOST_CELLS and len(parts) > 1:
+        parts = [parts[0].pool(parts)]  # which has the same totals, and is quicker
+    sites = [SiteSums(part, model.card.min_patients, private=True) for part in parts]
+    fit_new(model, totals_of(sites), keys, private=True)
+
+
+def fit_new(
+    model: Regression,
+    totals: Totals,
+    keys: Mapping[str, str],
+    *,
+    names: Sequence[str] | None = None,
+    private: bool = False,
+    alone: bool = False,
+) -> None:
+    """Choose the terms and fit them. Totals that are `private` stay in this process. With `alone`,
+    each site's part of them can be worked out."""
+    card, limit, target = model.card, model.card.min_patients, model.card.target
+    assert target is not None
+    (stays, steps, rows, events), patients = totals(SiteSums.sizes), Patients.of(totals)
+    model.ridge = RIDGE["patient" if stays == steps else target.kind]
+    if card.step == VISIT:
+        model.ridge = min(model.ridge, MOST_RIDGE_OF_VISITS)
+    model.patients, model.events, model.clustered = (
+        patients.all,
+        patients.with_event,
+        bool(rows > patients.all),
+    )
+    model.stops = tuple(Stop(name, key, joint=not alone) for name, key in keys.items())
+    if min(patients.fitted(bool(target.horizon))[: 1 if target.horizon else 2]) < limit:
+        _set_placeholder(model, patients)
+        return
+    names = common_names(totals, limit) if names is None else names
+    found, followed = survey(totals, names, int(steps), int(rows), target.timed, limit)
+    model.design, model.hazards = design_of(found), None
+    if target.horizon:
+        if is_small(competing := patients.endings[COMPETING], limit):
+            notice(
+                f"Under {limit} training patients have a competing event, so it counts as a loss."
+            )
+        starts = period_starts(totals, target.horizon, target.timed, limit)
+        has_competing = bool(target.competing) and not is_small(competing, limit)
+        model.hazards = Hazards(
+            target.horizon, len(model.design.owners), has_competing, target.timed, starts
+        )
+        model.followed = two_digits(followed, ROUND_CEILING)
+        if target.timed and not model.hazards.has_later:
+            model.followed = target.horizon
+    if (size := len(model.scales)) > MAX_COEFFICIENTS:
+        raise InputError(
+            f"The regression would have {size:,} coefficients; the limit is "
+            f"{MAX_COEFFICIENTS:,}. List fewer predictors in site.toml."
+        )
+    lone = _choose_terms(model, totals, private=private, alone=alone)
+    model.known = variables_of(found, model.design, target.timed, limit)
+    if alone:
+        model.patients, model.events = totals(FragmentSums.hide).astype(int).tolist()
+
+    ridge = np.r_[INTERCEPT_RIDGE, np.full(len(model.design.owners) - 1, model.ridge)]
+    prior = Term.prior(model.hazards.spread(ridge, STEP_RIDGE) if model.hazards else ridge)
+    start = np.zeros(len(prior.information))
+    start[0] = np.log((events + 0.5) / (rows - events + 0.5))
+    beta = _solve(model, totals, prior, start)
+    model.left_at = np.tile(beta, (len(keys), 1))
+    if model.patients < fewest_patients(model.design) or lone:
+        model.total = None
+    elif private and keys and _round_rare_rows(model, totals):
+        model.total = prior.plus(_term(totals, beta, False, model.clustered)[1])
+
+
+def _set_placeholder(model: Regression, patients: Patients) -> None:
+    """Give everyone one risk, which says only that the event, or its absence, is rare."""
+    limit, target = model.card.min_patients, model.card.target
+    assert target is not None
+    rare = limit / 2 / max(patients.all, limit)
+    risk = rare if patients.endings[EVENT] < limit else 1 - rare
+    notice(
+        f"Under {limit} training patients have the event, or lack it. A fit would describe them, so "
+        "the regression has no terms, and every risk is a placeholder."
+    )
+    model.design, model.known, model.total, model.hazards = Design(()), (), None, None
+    if target.horizon:
+        model.hazards = Hazards(target.horizon, 1, False, target.timed, (0.0,))
+        model.followed = target.horizon
+    model.patients = max(model.patients, limit)
+    model.events = limit if model.events >= limit else 0
+    model.set_fit(
+        np.array([np.log(-np.log1p(-risk)) if target.horizon else np.log(risk / (1 - risk))]),
+        np.zeros((1, 1)),
+    )
+    model.withheld = ()
+
+
+def _choose_terms(model: Regression, totals: Totals, *, private: bool, alone: bool) -> int:
+    """Leave out the terms that too few patients decide. Return how many patients still have a
+    leverage near 1. A site that is `alone` goes on to hide the rest by itself."""
+    limit, first = model.card.min_patients, model.design.terms
+
+    def adopt(design: Design) -> np.ndarray:
+        model.design = design
+        model.hazards = model.hazards and replace(model.hazards, columns=len(design.owners))
+        totals(SiteSums.adopt, design, model.hazards)
+        return pair_counts(totals, False)
+
+    counts, lone = adopt(model.design), 0
+    if dropped := rare_indicators(model.design, counts, limit):
+        counts = adopt(model.design.without(dropped))
+    if not (private or alone) and model.patients < (needed := fewest_patients(model.design)):
+        raise TooFewPatients(
+            f"The hospitals together have {model.patients:,} training patients, too few to hide "
+            f"their rows in a regression with {len(model.design.owners):,} coefficients, which "
+            f"needs {needed:,}. List fewer predictors, or add hospitals."
+        )
+    if not alone:
+        _round_rare_rows(model, totals, counts)
+        dropped, lone = decided_by_few(totals, model.design, False, [], limit)
+        counts = adopt(model.design.without(dropped)) if dropped else counts
+    if model.hazards and model.hazards.has_later:
+        unused = rare_indicators(model.design, pair_counts(totals, True), limit)
+        if not alone:
+            unused, later = decided_by_few(totals, model.design, True, unused, limit)
+            lone += later
+        model.hazards = replace(model.hazards, unused_later=tuple(sorted(unused)))
+        totals(SiteSums.adopt, model.design, model.hazards)
+    model.withheld = _too_rare_to_report(model, counts)
+    if gone := [term for term in first if term not in set(model.design.terms)]:
+        # A category's name might identify the few who have it.
+        names = dict.fromkeys(term.partition(LEVEL_MARK)[0] for term in gone)
+        notice(
+            f"Under {limit} training patients would decide some terms, which are left out: "
+            f"{listed(names, 12)}. A missing value then counts as the centre or the reference, a "
+            "category as the reference, and a spline becomes a straight line."
+        )
+    return lone
+
+
+def _too_rare_to_report(model: Regression, counts: np.ndarray) -> tuple[int, ...]:
+    """Return the indicators that fewer patients have, or lack, than a report may show."""
+    assert model.card.limits is not None
+    indicators = model.design.indicators
+    fewer = counts.diagonal()[: 2 * len(indicators)].reshape(2, -1).min(0)
+    return tuple(indicators[fewer < model.card.limits.min_cell_count].tolist())
+
+
+def _round_rare_rows(model: Regression, totals: Totals, counts: np.ndarray | None = None) -> bool:
+    each = {False: pair_counts(totals, False) if counts is None else counts}
+    if model.hazards and model.hazards.has_later:
+        each[True] = pair_counts(totals, True)
+    limit = model.card.min_patients
+    return any([round_small_cells(totals, later, found, limit) for later, found in each.items()])  # noqa: C419
+
+
+def add_sites(model: Regression, totals: Totals, keys: Mapping[str, str]) -> None:
+    """Put these sites' terms into the model, in place of any that they left there before.
+
+    Whoever has the file from before and after can subtract the two, so each site hides its own rows.
+    """
+    model.require_sums()
+    assert model.total is not None
+    size = len(model.scales)
+    totals(SiteSums.adopt, model.design, model.hazards)
+    patients, events = totals(FragmentSums.hide).astype(int).tolist()
+    earlier = Term.from_flat(totals(FragmentSums.earlier_term, size, model.clustered), size)
+    beta = _solve(model, totals, model.total.plus(earlier, -1), model.total.mean())
+    replaced = [model.stop_of(name, key) for name, key in keys.items()]
+    staying = [at for at, stop in enumerate(model.stops) if stop not in replaced]
+    model.stops = (*(model.stops[at] for at in staying), *(Stop(*pair) for pair in keys.items()))
+    model.left_at = np.r_[model.left_at[staying], np.tile(beta, (len(keys), 1))]
+    model.patients, model.events = model.patients + patients, model.events + events
+
+
+def _term(
+    totals: Totals, beta: np.ndarray, exact: bool, clustered: bool | None = None
+) -> tuple[float, Term]:
+    found = totals(SiteSums.term, beta, exact, clustered)
+    return found[0], Term.from_flat(found[1:], len(beta))
+
+
+def _solve(model: Regression, totals: Totals, rest: Term, start: np.ndarray) -> np.ndarray:
+    """Minimise the sites' loss plus the quadratic term `rest`, and put the fit into the model."""
+
+    def derivatives(beta: np.ndarray) -> tuple[float, np.ndarray]:
+        loss, term = _term(totals, beta, True)
+        loss += beta @ (rest.precision @ beta / 2 - rest.information)
+        return loss, rest.plus(term).mean() - beta
+
+    beta, converged = newton(derivatives, start, TOLERANCE, MOST_PASSES)
+    if not converged:
+        notice(f"The fit was still moving after {MOST_PASSES} passes, so it is not exact.")
+    model.total = rest.plus(_term(totals, beta, True, model.clustered)[1])
+    model.set_fit(beta, model.total.covariance())
+    if not model.fits_calibration:
+        model.card.calibration = (Calibration(),)  # an earlier recalibration no longer fits
+    return beta
