@@ -148,8 +148,10 @@ def test_fedavg_trains_a_frozen_head_on(clinics, tiny_default, from_committee, t
 
 def test_fedavg_is_the_mean_by_patients(network, tmp_path):
     report = network.run(tmp_path / "run", TrainOptions(epochs=1, rounds=2), strategy="fedavg")
-    steps = ["prepare"] * 2 + ["visit"] * 4 + ["finish", "sum", "sum", "test", "test", "validate"]
-    assert [step for _, step, _ in network.said] == steps
+    steps = (
+        ["prepare"] * 2 + ["visit"] * 4 + ["finish", "close", "close", "test", "test", "validate"]
+    )
+    assert [step for _, step, _ in network.said if step not in ("agree", "sum")] == steps
     last = [payload for _, _, payload in network.said[4:6]]
     each = [load(payload.model)["weights.gru.weight_hh_l0"] for payload in last]
     mean = np.average(each, 0, [json.loads(payload.text)["patients"] for payload in last])

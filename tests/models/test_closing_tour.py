@@ -8,11 +8,10 @@ import secondsite
 from secondsite.evidence.outcome import Outcome
 from secondsite.evidence.recalibration import refit
 from secondsite.evidence.utility import youden_gains
-from secondsite.models.calibration import TuneRows
+from secondsite.models.calibration import TuneRows, calibrate_after_training, count_patients
 from secondsite.models.card import Card
-from secondsite.models.closing_tour import closing_tour
+from secondsite.models.closing_tour import SummedTune
 from secondsite.models.registry import load
-from secondsite.models.tune_sums import TuneSums
 
 
 def closed(outcome, labels, logits, cuts, order=1):
@@ -20,10 +19,12 @@ def closed(outcome, labels, logits, cuts, order=1):
     card = Card(0, outcome)
     card.reset_calibration()
     sites = [
-        TuneRows(y, z, youden_gains(y[:, 0]), tuple(np.nansum(y, 0).astype(int).tolist()))
+        TuneRows(
+            y, z, youden_gains(y[:, 0]), np.arange(len(y)), count_patients(y, np.arange(len(y)))
+        )
         for y, z in zip(np.split(labels, cuts), np.split(logits, cuts), strict=True)
     ]
-    closing_tour(card, lambda: [TuneSums.of(rows, card) for rows in sites[::order]], fit=True)
+    calibrate_after_training(card, SummedTune.of(sites[::order], card), None)
     return card
 
 
@@ -38,7 +39,7 @@ def test_the_sums_give_the_fit_to_the_pooled_rows_in_any_order(seed, count):
     card = closed(outcome, labels, logits, cuts := [0, 1, 20, 900, 2990])
     for y, z, found in zip(labels.T, logits.T, card.calibration, strict=True):
         peer = sm.Logit(y, sm.add_constant(z), missing="drop").fit(disp=0).params
-        assert (found.intercept, found.slope) == pytest.approx(peer, abs=2e-3)
+        assert (found.intercept, found.slope) == pytest.approx(peer, abs=1e-6)
     assert closed(outcome, labels, logits, cuts, -1) == card
     if count == 1:
         alarms, event = card.risks(logits)[:, 0] >= card.threshold, labels[:, 0] == 1

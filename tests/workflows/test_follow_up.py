@@ -147,22 +147,6 @@ def test_table_one_sets_those_who_were_lost_apart(run, tmp_path):
     assert table(tmp_path, "table_1")[0]["Lost to follow-up"] == lost_in(scored)
 
 
-@pytest.mark.parametrize("alone", [False, True])
-def test_a_file_that_is_passed_on_warns_of_a_lone_follow_up(run, alone, tmp_path, caplog):
-    rows = (
-        lost.patients(2000, 5, competing=True)[0].drop("site").with_columns(split=pl.lit("train"))
-    )
-    longest = pl.when(alone & (pl.int_range(pl.len()) == 0)).then(5000).otherwise(700)
-    time = (
-        pl.when(pl.int_range(pl.len()) < 20)
-        .then(longest)
-        .otherwise(pl.col("follow_up").clip(0, 700))
-    )
-    site = lost.site(rows.with_columns(follow_up=time), name="west")
-    secondsite.train_regression(site, tmp_path, from_model=run.model, **QUICK)
-    assert ("far from everyone else" in caplog.text) == alone
-
-
 def test_the_command_compares_models_in_subgroups_and_across_sites(cli, tmp_path, in_full):
     words = pl.col("label").replace_strict({0: "alive", 1: "died", 2: "transplant"})
     rows = EXPORT.with_columns(label=words, risk=TRUE_RISK()).rename({"follow_up": "time"})

@@ -99,9 +99,11 @@ class Node:
         sites = {request.site: self.site}
         if model and request.step in ("test", "validate"):
             return packed(score(request, model, sites))
-        return self._train(
-            request, prepare_training(kind, model, sites, (), request.options, device)
+        summed = request.step in ("create", "fit", "close")
+        training = prepare_training(
+            kind, model, sites, (), request.options, device, among_others=summed
         )
+        return self._train(request, training)
 
     def _train(self, request: Request, training: Training) -> Payload:
         """Take one step of training at this hospital, and return the reply with the model."""

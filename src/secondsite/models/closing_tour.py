@@ -33,7 +33,8 @@ FINEST_SHARE = 1 / 256  # of the rows; bands with fewer are not divided
 class TuneSums:
     """What one site adds to the closing tour.
 
-    If its part can be told from the totals (`alone`), a site with too few patients adds nothing.
+    If its part can be told from the totals (`alone`), a site with too few patients adds nothing,
+    and one with too few of an outcome adds nothing to that outcome's calibration.
     """
 
     def __init__(self, rows: TuneRows | None, card: Card, *, alone: bool) -> None:
@@ -43,7 +44,8 @@ class TuneSums:
             rows = TuneRows(
                 nothing, nothing, np.empty(0), np.empty(0, int), np.zeros((2, outcomes))
             )
-        self.rows = rows
+        few = alone & ((rows.patients > 0) & (rows.patients < self.limit)).any(0)
+        self.rows, self.labels = rows, np.where(few, np.nan, rows.labels.astype(np.float64))
 
     @summed
     def patients(self) -> np.ndarray:
@@ -55,10 +57,11 @@ class TuneSums:
 
         One `outcome` by itself is taken as two classes.
         """
-        y, z = self.rows.labels.astype(np.float64), calibrated(self.rows.logits, base)
+        y, z = self.labels, calibrated(self.rows.logits, base)
         if outcome is not None:
-            known = ~np.isnan(y[:, outcome])
-            y, z = np.eye(2)[y[known, outcome].astype(int)], np.outer(z[known, outcome], [0, 1])
+            y, z = np.c_[1 - y[:, outcome], y[:, outcome]], np.outer(z[:, outcome], [0, 1])
+        known = ~np.isnan(y).any(1)
+        y, z = y[known], z[known]
         p = np.exp(log_p := log_softmax(beta[1:] + beta[0] * z))
         centred = z - (p * z).sum(1, keepdims=True)
         gradient, mixed = np.r_[((p - y) * z).sum(), (p - y).sum(0)], (p * centred).sum(0)

@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass
-from typing import Generic
+from typing import Generic, Self
 
 import numpy as np
 
@@ -27,6 +27,19 @@ class Schedule(Generic[D]):
     rounds: int
     at_once: bool  # whether one visit takes in all the fragments
 
+    def require_training(self) -> Self:
+        """Tell of the sites that have nothing to train on, and refuse a run that has no other."""
+        pairs = zip(self.splits, self.sites, strict=True)
+        if idle := [part.site for part, whole in pairs if not len(whole.train)]:
+            unit, names = idle[0].data.unit, listed(site.name for site in idle)
+            if len(idle) == len(self.sites):
+                raise InputError(
+                    f"None of the {len(idle[0].data)} {unit}(s) of {idle[0].source} is in the "
+                    f"training part. Add {unit}s, or leave the site out."
+                )
+            notice(f"These sites have no {unit} in their training part: {names}.")
+        return self
+
     def visits(self) -> list[PlannedVisit]:
         """Return every visit in order. A site's final visit is the last with its tune part."""
         if self.at_once:
@@ -49,13 +62,15 @@ def schedule(
     kind: type[Learner], sites: Sequence[Site[D]], seed: int, options: TrainOptions
 ) -> Schedule[D]:
     """Split each site with `seed`, and cut its training part into fragments or pool them all."""
-    return schedule_of(kind, [Split.of(site, seed) for site in sites], seed, options)
+    return schedule_of(
+        kind, [Split.of(site, seed) for site in sites], seed, options
+    ).require_training()
 
 
 def schedule_of(
     kind: type[Learner], parts: list[Split[D]], seed: int, options: TrainOptions
 ) -> Schedule[D]:
-    """Do as `schedule` does, for sites that are split already."""
+    """Do as `schedule` does, for sites that are split already and may all be idle."""
     count = options.fragments
     wholes = [
         SiteFragment(p.site.name, p.site.digest, p.train.trainable(), p.tune.trainable())
@@ -71,26 +86,11 @@ def schedule_of(
         )
         fragments += own
         tests += [[part.test]] * len(own)
-    idle = [part.site for part, whole in zip(parts, wholes, strict=True) if not len(whole.train)]
-    _check_idle(idle, fragments)
     if options.pooled and len(parts) > 1:
         fragments, tests = [SiteFragment.pooled(wholes)], [[part.test for part in parts]]
     return Schedule(
         parts, wholes, fragments, tests, rounds_for(kind, options), issubclass(kind, Summable)
     )
-
-
-def _check_idle(idle: Sequence[Site], fragments: Sequence[SiteFragment]) -> None:
-    """Tell of the sites that have nothing to train on, and refuse a run that has no other."""
-    if not idle:
-        return
-    unit = idle[0].data.unit
-    if not fragments:
-        raise InputError(
-            f"None of the {len(idle[0].data)} {unit}(s) of {idle[0].source} is in the training "
-            f"part. Add {unit}s, or leave the site out."
-        )
-    notice(f"These sites have no {unit} in their training part: {listed(s.name for s in idle)}.")
 
 
 def _cut(whole: SiteFragment[D], source: str, seed: int, count: int) -> list[SiteFragment[D]]:

@@ -11,8 +11,8 @@ from secondsite.models.calibration import calibrate_after_training
 from secondsite.models.card import Card
 from secondsite.models.closing_tour import SummedTune
 from secondsite.models.options import TrainOptions
-from secondsite.runs.cohort import Cohort, read_cohort
-from secondsite.runs.schedule import Schedule, schedule
+from secondsite.runs.cohort import Cohort, Split, read_cohort
+from secondsite.runs.schedule import Schedule, schedule_of
 from secondsite.runs.sources import Sources
 from secondsite.storage.checkpoints import EpochFile
 from secondsite.version import __version__
@@ -52,8 +52,13 @@ def prepare_training(
     external: Sources,
     options: TrainOptions,
     device: str,
+    *,
+    among_others: bool = False,
 ) -> Training:
-    """Read the sites, and make a new model of this kind or get the `incoming` one ready."""
+    """Read the sites, and make a new model of this kind or get the `incoming` one ready.
+
+    Sites that add to totals `among_others` need not have anything to train on.
+    """
     if incoming:
         incoming.shareable().configure(options)
     else:
@@ -63,7 +68,10 @@ def prepare_training(
         card.positive = str(options.positive)
     reader = incoming.reader(options.by) if incoming else kind.new_reader(card, options.by)
     cohort = read_cohort(reader, sites, external, card)
-    planned = schedule(kind, cohort.development, card.split_seed, options)
+    parts = [Split.of(site, card.split_seed) for site in cohort.development]
+    planned = schedule_of(kind, parts, card.split_seed, options)
+    if not among_others:
+        planned.require_training()
     if incoming:
         incoming.card = cohort.card
     model = incoming or new_model(kind, cohort, planned, options, device)
@@ -77,7 +85,7 @@ def new_model(
     """Return an untrained model with its own copy of the cohort's card."""
     card = replace(cohort.card, split_seed=options.seed or 0)
     card.reset_calibration()
-    return kind.create(planned.fragments[0], card, options, device)
+    return kind.create((planned.fragments or planned.sites)[0], card, options, device)
 
 
 def train_across(

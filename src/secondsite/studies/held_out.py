@@ -44,7 +44,9 @@ class Contender:
         parts = [
             Split.without_test(s, card.split_seed, tuned=tuned) for s in self.cohort.development
         ]
-        self.planned = schedule_of(self.kind, parts, card.split_seed, self.options)
+        self.planned = schedule_of(
+            self.kind, parts, card.split_seed, self.options
+        ).require_training()
 
     def identity(self) -> str:
         """Return a hash of all that decides this learner's results."""
@@ -173,7 +175,9 @@ class Contender:
             model.card.threshold_events = 0
         else:
             parts, seed = [self.planned.splits[at] for at in kept], self.cohort.card.split_seed
-            model = self._trained(schedule_of(self.kind, parts, seed, self.options), keep=False)
+            model = self._trained(
+                schedule_of(self.kind, parts, seed, self.options).require_training(), keep=False
+            )
         calibrate(model, wholes)
         return model
 

@@ -12,7 +12,7 @@ from sklearn.linear_model import LogisticRegression
 import secondsite
 from secondsite import InputError, describe_site, train_regression
 from secondsite.data.stays.reader import StayReader
-from secondsite.models.registry import load
+from secondsite.storage.model_file import read_model_file
 
 EXPORT = cohort(2400, sites=4)
 
@@ -150,19 +150,12 @@ def test_a_site_too_small_to_hide_its_rows_passes_no_file_on(run, tmp_path):
     with pytest.raises(InputError, match=f"tiny is too small.* needs {needed}"):
         fit({"tiny": tiny}, tmp_path / "next", from_model=run.model)
     assert not (tmp_path / "next" / "model.safetensors").exists()
-    alone = fit({"tiny": tiny}, tmp_path / "alone")
-    assert any("Do not share" in said for said in alone.metrics["notices"])
-    with pytest.raises(InputError, match="Start at a larger site"):
+    noise = {f"x{n}": np.random.default_rng(n).permutation(40) for n in range(12)}
+    alone = fit({"tiny": tiny.with_columns(**noise)}, tmp_path / "alone")
+    assert any("coefficients without them" in said for said in alone.metrics["notices"])
+    assert set(read_model_file(alone.model).tensors) == {"parameters", "covariance"}
+    with pytest.raises(InputError, match=r"coefficients without the sums.*too few patients"):
         fit(hospital("h000"), tmp_path / "next", from_model=alone.model)
-
-
-def test_the_file_holds_no_summary_and_no_rare_category(tmp_path):
-    rows = EXPORT.with_columns(
-        stage=pl.when(pl.int_range(2400) < 2).then(pl.lit("qzx")).otherwise("stage")
-    )
-    model = fit(rows, tmp_path).model
-    assert b"qzx" not in model.read_bytes()
-    assert not load(model, "cpu").summaries
 
 
 def test_a_category_that_is_rare_at_each_site_has_its_term(tmp_path):

@@ -155,7 +155,7 @@ class Design:
     def indicators(self) -> np.ndarray:
         """The columns that set a group of rows apart: categories, binaries and missing values."""
         first, last, _, flagged = self._places
-        valued = [i.sparse and i.scales and i.feature.summary == "last" for i in self.inputs]
+        valued = [i.sparse and bool(i.scales) and i.feature.summary == "last" for i in self.inputs]
         return np.sort(np.r_[first[np.array(valued, bool)], last[flagged]])
 
     def of_last_values(self) -> "Design":

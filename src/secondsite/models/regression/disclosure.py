@@ -22,6 +22,7 @@ from secondsite.notices import notice
 PATIENTS_PER_COEFFICIENT = 3  # with fewer, the sums could be solved for their rows
 FEWEST_FOR_SUMS = 20
 MOST_LEFT_OUT = 0.1  # of a site's patients, to keep them from being singled out
+LAST_PERIOD = 6  # times the limit must reach it, so that a single site usually has enough there
 ALIKE = 0.3  # two columns whose residuals correlate more than this may share one fault
 
 
@@ -50,15 +51,15 @@ def fewest_patients(design: Design) -> int:
     return max(PATIENTS_PER_COEFFICIENT * len(design.owners), FEWEST_FOR_SUMS)
 
 
-def joined_periods(endings: np.ndarray, first: int, last: int, limit: int) -> list[int]:
+def joined_periods(endings: np.ndarray, first: int, last: int, limit: int, tail: int) -> list[int]:
     """Return the periods from `first` to before `last` that start a run of them, so that `limit`
-    patients' follow-up ends in each run. The last run takes in all later endings.
+    patients' follow-up ends in each run. The last run takes in all later endings, and has `tail`.
 
     The sums of two successive periods differ by just the rows that end in them.
     """
     starts = [first]
     for cut in range(first + 1, last):
-        if min(endings[starts[-1], cut], endings[cut, -1]) >= limit:
+        if endings[starts[-1], cut] >= limit and endings[cut, -1] >= tail:
             starts.append(cut)
     return starts
 
@@ -67,9 +68,10 @@ def period_starts(totals: Totals, horizon: float, timed: bool, limit: int) -> tu
     """Choose a new model's periods. Stays and visits get none beyond the horizon unless enough
     patients are followed there, and enough of them have each kind of event."""
     endings, within = totals(SiteSums.endings, horizon * np.array(CUTS)), len(WITHIN_HORIZON) - 1
-    starts = joined_periods(endings, 0, within if timed else len(CUTS) - 1, limit)
+    tail = LAST_PERIOD * limit
+    starts = joined_periods(endings, 0, within if timed else len(CUTS) - 1, limit, tail)
     if timed and _can_go_later(Patients.of(totals, later=True), limit):
-        starts += joined_periods(endings, within, len(CUTS) - 1, limit)
+        starts += joined_periods(endings, within, len(CUTS) - 1, limit, tail)
     return tuple(float(CUTS[at]) for at in starts)
 
 
@@ -222,6 +224,8 @@ def hide_alone(site: SiteSums, name: str) -> bool:
             "out there, as a lone missing value does.",
             name,
         )
+    if shortened:
+        notice(f"{name}: the longest follow-up is cut short, since few patients reach it.", name)
     return shortened or after.all < before.all
 
 
@@ -259,7 +263,7 @@ def _shorten_follow_up(site: SiteSums) -> bool:
         end = min(end, hazards.horizon)
     beyond = site.labelled & (site.labels[:, 0] > end)
     site.labels[beyond] = end, CENSORED, end
-    starts = joined_periods(site.endings(cuts), 0, reached.sum(), limit)
+    starts = joined_periods(site.endings(cuts), 0, reached.sum(), limit, limit)
     for start, stop in zip(starts, [*starts[1:], reached.sum()], strict=True):
         time = site.labels[:, 0]
         inside = site.labelled & ((time > cuts[start]) | (start == 0)) & (time <= cuts[stop])

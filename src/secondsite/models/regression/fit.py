@@ -64,7 +64,8 @@ class FragmentSums(SiteSums):
                 f"The sums of {self.name} were hidden among those of the other sites, and replacing "
                 "them would single out some of its patients. Train at all the sites afresh."
             )
-        return self.patients(False)[:2] * (not self.earlier)
+        patients, events = self.patients(False)[:2] * (not self.earlier)
+        return np.array([patients, 0 if is_small(events, self.limit) else events])
 
     @summed
     def earlier_term(self, size: int, clustered: bool) -> np.ndarray:
@@ -117,6 +118,7 @@ def fit_new(
         patients.with_event,
         bool(rows > patients.all),
     )
+    model.events *= not is_small(model.events, limit)  # with follow-up, most may come later
     model.stops = tuple(Stop(name, key, joint=not alone) for name, key in keys.items())
     if min(patients.fitted(bool(target.horizon))[: 1 if target.horizon else 2]) < limit:
         _set_placeholder(model, patients)

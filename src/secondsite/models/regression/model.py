@@ -141,7 +141,7 @@ class Regression(TabularModel, Summable, AnyHorizon):
         assert target is not None
         if hours > self.followed:
             raise InputError(
-                f"--horizon is past the follow-up that the model learned from, which is about "
+                f"--horizon is past all the follow-up that the model learned from, which is about "
                 f"{self.followed / target.unit:.3g} {target.time_unit or 'units'} at most."
             )
         words = event_within(hours, target.time_unit)

@@ -66,7 +66,7 @@ class SiteSums(SurveySums):
         before, counts = ending.cumsum(1, dtype=np.int8), np.zeros((count, count))
         for start in range(count):
             counts[start] = (before > before[:, start, None]).sum(0)
-        return counts.clip(max=self.limit)
+        return counts
 
     @summed
     def adopt(self, design: Design, hazards: Hazards | None) -> np.ndarray:
