@@ -1,76 +1,37 @@
-import asyncio
+import os
 import stat
+import subprocess
+import sys
 import threading
-from contextlib import nullcontext
 from pathlib import Path
-from types import SimpleNamespace
 
 import pytest
-from flwr.common.constant import SYSTEM_TIME_TOLERANCE, TIMESTAMP_TOLERANCE
-from starlette.responses import Response
 
 from secondsite import InputError
-from secondsite.federation.flower import keys, server, supernode
-from secondsite.federation.flower.access import ControlAccess
-from secondsite.federation.flower.ipc import AppConfig
-from secondsite.federation.flower.processes import environment
+from secondsite.federation.flower import bundle, keys, superlink, supernode
+from secondsite.federation.flower.processes import free_port
 from secondsite.federation.flower.records import from_records, to_records
 from secondsite.federation.flower.trial import names_of
 from secondsite.federation.node import Node
 from secondsite.federation.protocol import Payload
 
 
-def test_the_controls_are_for_this_machine_until_the_run_starts():
-    gate = ControlAccess(Response())
-
-    def status(client, path):
-        sent = []
-
-        async def send(message):
-            sent.append(message)
-
-        asyncio.run(
-            gate({"type": "http", "path": f"/v1/{path}", "client": (client, 1)}, None, send)
-        )
-        return sent[0]["status"]
-
-    assert status("elsewhere", "fleet/activate-node") == 503
-    for path in ("control/register-node", "control/start-run", "runtime/pull-messages"):
-        assert status("elsewhere", path) == 403
-    assert status(keys.LOOPBACK, "control/register-node") == 200
-    assert status(keys.LOOPBACK, "control/start-run") == 200
-    assert status("elsewhere", "fleet/activate-node") == 200
-    assert status(keys.LOOPBACK, "runtime/pull-messages") == 200
-    assert status(keys.LOOPBACK, "control/start-run") == 403
-
-
-def test_flower_s_telemetry_and_update_check_are_off(tmp_path, monkeypatch):
-    monkeypatch.setenv("FLWR_TELEMETRY_ENABLED", "1")
-    own = environment(tmp_path)
-    assert (own["FLWR_TELEMETRY_ENABLED"], own["FLWR_DISABLE_UPDATE_CHECK"]) == ("0", "1")
-    assert own["FLWR_HOME"].startswith(str(tmp_path))
-
-
-@pytest.mark.parametrize(
-    ("present", "error", "message"),
-    [
-        ([], False, "north has not joined"),
-        ([7], False, "north gave no answer in 0 minutes"),
-        ([7], True, "north stopped before it answered"),
-    ],
-)
-def test_a_silent_node_is_named(present, error, message, monkeypatch):
-    monkeypatch.setattr(server, "Message", lambda *_, **__: None)
-    failure = SimpleNamespace(
-        metadata=SimpleNamespace(reply_to_message_id="m"), has_error=lambda: 1
+def test_flower_s_telemetry_is_off_and_its_settings_are_ignored():
+    code = (
+        "import os, secondsite.federation.flower.averaging, flwr.supercore.telemetry as t;"
+        "print(t.FLWR_TELEMETRY_ENABLED, os.getenv('FLWR_DATABASE'))"
     )
-    grid = SimpleNamespace(
-        get_node_ids=lambda: present,
-        push_messages=lambda _: ["m"],
-        pull_messages=lambda _: [failure] if error else [],
-    )
-    with pytest.raises(InputError, match=message):
-        server.post(grid, AppConfig(None, {"north": 7}, 0), {"north": Payload("{}")})
+    given = os.environ | {"FLWR_TELEMETRY_ENABLED": "1", "FLWR_DATABASE": "state.db"}
+    assert subprocess.check_output([sys.executable, "-c", code], env=given).split() == [
+        b"0",
+        b"None",
+    ]
+
+
+def test_the_bundle_is_the_same_on_windows(monkeypatch):
+    here = bundle.installed_bundle()
+    monkeypatch.setattr(sys, "platform", "win32")
+    assert bundle.installed_bundle() == here
 
 
 def test_a_payload_survives_flower_s_records():
@@ -108,12 +69,14 @@ def test_a_trial_s_sites_get_names_of_their_own():
     assert names_of([*map(Path, paths)]) == ["north", "data 2", "Data 3", "eyes", "a_b"]
 
 
-def test_a_node_that_is_turned_away_is_told_of_flower_s_limits_on_its_clock(tmp_path, monkeypatch):
-    keys.make_keys(tmp_path / "keys", ["north"], keys.LOOPBACK, 9092)
-    node = Node(tmp_path, tmp_path / "keys" / "north", False, "cpu")
-    (node.folder / supernode.LOG).touch()
-    ended = SimpleNamespace(poll=lambda: 1)
-    monkeypatch.setattr(supernode, "running", lambda *_: nullcontext(ended))
-    limits = f"{SYSTEM_TIME_TOLERANCE} seconds ahead, or {TIMESTAMP_TOLERANCE // 60} minutes behind"
-    with pytest.raises(InputError, match=f"clock is {limits}.*keys"):
-        supernode.join(node, threading.Event())
+def test_a_damaged_key_is_named(tmp_path):
+    keys.make_keys(tmp_path, ["north"], keys.LOOPBACK, free_port())
+    for path in tmp_path.glob(f"*/{keys.KEY}"):
+        path.write_text("damaged")
+    with pytest.raises(InputError, match="north cannot be used"):
+        supernode.join(Node(tmp_path, tmp_path / "north"), threading.Event())
+    with (
+        pytest.raises(InputError, match="coordinator cannot be used"),
+        superlink.serving(tmp_path / keys.COORDINATOR, bundle.installed_bundle()),
+    ):
+        pass

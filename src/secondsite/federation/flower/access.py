@@ -1,37 +1,55 @@
-"""Restrict who may use each part of the SuperLink.
+"""Decide which requests reach the SuperLink, and when.
 
-The SuperLink serves its nodes and its control API on one port, and the control API asks for no
-credentials. Without this check, anyone who can reach the port could register a key, or send code to
-every hospital.
+The SuperLink has its nodes' API and its control API on one port, and the control API asks for no
+credentials. Without this check, anyone who can reach the port could register a key or start a run.
 """
 
+import asyncio
+from base64 import b64encode
+from collections.abc import Iterable
+from contextlib import suppress
 from http import HTTPStatus
 
+from flwr.supercore.constant import FLEET_HTTP_PUBLIC_KEY_HEADER
+from starlette.datastructures import Headers
 from starlette.responses import Response
 from starlette.types import ASGIApp, Receive, Scope, Send
 
-from secondsite.federation.flower.keys import LOOPBACK
+HOLD_SECONDS = 2
 
 
-class ControlAccess:
-    """Middleware that opens the control API to this machine alone, until the run is submitted.
+class FleetAccess:
+    """Middleware that serves the nodes' API alone, with long polling.
 
-    Nodes are turned away until then, so that none connects before its key is registered.
+    A node's request for a message is held until there is one, for at most `HOLD_SECONDS`. A node
+    thus gets its message at once, and seldom asks while it is idle. Nodes are known here by their
+    public keys, which Flower authenticates afterwards.
     """
 
-    def __init__(self, app: ASGIApp) -> None:
-        self.app, self.submitted = app, False
+    def __init__(self, app: ASGIApp, public_keys: Iterable[bytes]) -> None:
+        self.app, self.closed = app, False
+        self._due = {b64encode(key).decode(): asyncio.Event() for key in public_keys}
+
+    def release(self, public_key: bytes) -> None:
+        """Let a node's request through, since a message is waiting for it."""
+        self._due[b64encode(public_key).decode()].set()
+
+    def close(self) -> None:
+        """Tell the nodes that the run is over."""
+        self.closed = True
+        for due in self._due.values():
+            due.set()
 
     async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
-        refusal = None if scope["type"] == "lifespan" else self._refusal(scope)
-        await (Response(status_code=refusal) if refusal else self.app)(scope, receive, send)
-
-    def _refusal(self, scope: Scope) -> HTTPStatus | None:
-        """Return the status with which to refuse a request, or None to let it through."""
-        path, local = scope["path"], (scope.get("client") or [None])[0] == LOOPBACK
-        if path.startswith("/v1/fleet/"):
-            return None if self.submitted else HTTPStatus.SERVICE_UNAVAILABLE
-        if not local or (self.submitted and path.startswith("/v1/control/")):
-            return HTTPStatus.FORBIDDEN
-        self.submitted |= path == "/v1/control/start-run"
-        return None
+        app = self.app
+        if not scope["path"].startswith("/v1/fleet/"):
+            app = Response(status_code=HTTPStatus.FORBIDDEN)
+        elif scope["path"] == "/v1/fleet/pull-messages":
+            key = Headers(scope=scope).get(FLEET_HTTP_PUBLIC_KEY_HEADER, "")
+            if not self.closed and (due := self._due.get(key)):
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(due.wait(), HOLD_SECONDS)
+                due.clear()
+            if self.closed:
+                app = Response(status_code=HTTPStatus.GONE)
+        await app(scope, receive, send)

@@ -24,6 +24,7 @@ from secondsite.storage.atomic import require_writable, write_files
 
 COORDINATOR, LOOPBACK = "coordinator", "127.0.0.1"
 SETTINGS, AUTHORITY, CERTIFICATE, KEY = "consortium.json", "ca.crt", "link.crt", "private.key"
+LOG = "flower.log"
 VALID_FOR = timedelta(days=730)
 
 
@@ -83,6 +84,13 @@ def read_keys(folder: Path, *, coordinator: bool) -> Consortium:
     if bool(found.hospitals) != coordinator or not all((folder / n).is_file() for n in needed):
         raise wrong
     return found
+
+
+def damaged(folder: Path, cause: Exception) -> InputError:
+    return InputError(
+        f"A key or certificate in {folder} cannot be used ({cause}). Restore the folder, or have "
+        "`secondsite federate keys` make new ones."
+    )
 
 
 def _require_names(hospitals: Sequence[str]) -> None:

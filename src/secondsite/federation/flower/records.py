@@ -5,9 +5,13 @@ from flwr.app import Array, ArrayRecord, ConfigRecord, RecordDict
 
 from secondsite.federation.protocol import Payload
 
+# Flower sends a message's content in parts, each with a request of its own. A payload up to this
+# size goes inside the message, so that a round takes two requests from each node.
+INLINE_BYTES = 5_000_000
+
 
 def to_records(payload: Payload) -> RecordDict:
-    """Pack a payload. The model file goes as an array of bytes, which Flower sends in chunks."""
+    """Pack a payload. Its bytes go as an array, which Flower can send in chunks."""
     model = ArrayRecord({"file": Array(np.frombuffer(payload.model, np.uint8))})
     return RecordDict({"words": ConfigRecord({"json": payload.text}), "model": model})
 

@@ -1,52 +1,70 @@
-"""Start a SuperLink that lives for one run, for `federate run`."""
+"""The command `federate run`, which serves a SuperLink for the length of one run.
 
-import json
+The SuperLink runs in a thread of the coordinator's process. The coordinator puts its messages
+straight into the SuperLink's state, so only the nodes make requests.
+"""
+
+import asyncio
+import logging
 import socket
-import subprocess
-import sys
-import tempfile
+import threading
 import time
-from collections.abc import Callable
+from collections.abc import Callable, Iterator, Mapping
+from contextlib import ExitStack, contextmanager
+from dataclasses import dataclass
+from functools import partial
 from pathlib import Path
 
-from pydantic import TypeAdapter
-
-from secondsite.errors import InputError, require_range, suggestion
-from secondsite.federation.flower import keys
-from secondsite.federation.flower.ipc import (
-    ALIVE,
-    CONFIG,
-    OUTCOME,
-    STARTED,
-    AppConfig,
-    AppResult,
-    Events,
+import uvicorn
+from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePublicKey
+from cryptography.hazmat.primitives.serialization import load_ssh_public_key
+from flwr.app import Message, Metadata
+from flwr.app.message import make_message, remove_content_from_message
+from flwr.common.constant import (
+    HEARTBEAT_DEFAULT_INTERVAL,
+    NOOP_ACCOUNT_NAME,
+    NOOP_FLWR_AID,
+    SUPERLINK_NODE_ID,
+    ErrorCode,
 )
-from secondsite.federation.flower.processes import environment, running
+from flwr.proto.node_pb2 import Node as NodeId
+from flwr.server.superlink.linkstate import LinkState
+from flwr.supercore.constant import NOOP_FEDERATION_ID, TaskType
+from flwr.supercore.fab import Fab
+from flwr.supercore.heartbeat import HeartbeatSender
+from flwr.supercore.inflatable.inflatable_object import (
+    get_all_nested_objects,
+    get_object_tree,
+    no_object_id_recompute,
+)
+from flwr.supercore.inflatable.inflatable_protobuf_utils import make_pull_object_fn_protobuf
+from flwr.supercore.inflatable.inflatable_utils import (
+    ObjectPullError,
+    pull_and_inflate_object_from_tree,
+)
+from flwr.supercore.primitives.asymmetric import public_key_to_bytes
+from flwr.superlink.main import create_app
+from flwr.superlink.servicer.fleet.fleet_handlers import pull_object
+
+from secondsite.errors import InputError, listed, require_range, suggestion
+from secondsite.federation.coordinator import coordinate
+from secondsite.federation.exchange import CARRY_ON
+from secondsite.federation.flower import keys
+from secondsite.federation.flower.access import FleetAccess
+from secondsite.federation.flower.averaging import fedavg
+from secondsite.federation.flower.bundle import APP, installed_bundle
+from secondsite.federation.flower.records import INLINE_BYTES, from_records, to_records
 from secondsite.federation.job import Job
-from secondsite.parallel import in_threads
+from secondsite.federation.protocol import Payload
+from secondsite.notices import status
 from secondsite.runs.results import Report
 from secondsite.storage import run_folder
 from secondsite.storage.folder_lock import locked
 from secondsite.version import __version__
 
-LOG, MAX_MINUTES = "flower.log", 10_000
-START_SECONDS = 300
-_APP = {
-    "pyproject.toml": f"""
-[project]
-name = "consortium"
-version = "{__version__}"
-description = "Calls the installed secondsite."
-license = "Apache-2.0"
-
-[tool.flwr.app]
-publisher = "secondsite"
-components = {{ serverapp = "at_link:app", clientapp = "at_node:app" }}
-""",
-    "at_link.py": "from secondsite.federation.flower import server\n\napp = server.app\n",
-    "at_node.py": "from secondsite.federation.flower import client\n\napp = client.app\n",
-}
+MAX_MINUTES = 10_000
+STOP_SECONDS = 2  # for the requests that are under way when the run ends
+_REFUSALS = (ErrorCode.INVALID_FAB, ErrorCode.LOAD_CLIENT_APP_EXCEPTION)
 
 
 def run(folder: Path, job: Job, minutes: float, watch: Callable[[], None] = lambda: None) -> Report:
@@ -56,111 +74,233 @@ def run(folder: Path, job: Job, minutes: float, watch: Callable[[], None] = lamb
         folder: The coordinator's folder of keys.
         job: What to train, and at which hospitals.
         minutes: How long to wait for a hospital to join or to answer.
-        watch: Called each second while the job runs. It may raise an error to stop the run.
+        watch: Called often during each wait. It may raise an error to stop the run.
     """
-    folder, hospitals = folder.resolve(), (*job.sites, *job.external)
-    consortium = keys.read_keys(folder, coordinator=True)
+    known = keys.read_keys(folder, coordinator=True).hospitals
     require_range("--timeout", minutes, 0.01, MAX_MINUTES)
-    for name in hospitals:
-        if name not in consortium.hospitals:
-            raise InputError(f"{name} has no key here. {suggestion(name, consortium.hospitals)}")
+    for name in (*job.sites, *job.external):
+        if name not in known:
+            raise InputError(f"{name} has no key here. {suggestion(name, known)}")
     with locked(job.out):
         run_folder.require_free(job.out, job.force or run_folder.is_unfinished(job.out))
-    host = keys.LOOPBACK if consortium.host in (keys.LOOPBACK, "localhost") else "0.0.0.0"
-    _require_free_port(host, consortium.port)
-    flags = {"host": host, "port": consortium.port, "ssl-ca-certfile": folder / keys.AUTHORITY}
-    flags |= {"ssl-certfile": folder / keys.CERTIFICATE, "ssl-keyfile": folder / keys.KEY}
-    with tempfile.TemporaryDirectory(ignore_cleanup_errors=True) as name:
-        scratch, log = Path(name), folder / LOG
-        events, control = Events(scratch), _Control(scratch, folder, consortium.port)
-        with running("link", flags, scratch, log, ["--enable-supernode-auth"]) as link:
-            control.await_link(link)
-            # Hospitals that are not in this run are registered too, so that they can stay joined.
-            known = consortium.hospitals
-            nodes = dict(zip(known, in_threads(control.register, known), strict=True))
-            (scratch / CONFIG).write_bytes(
-                TypeAdapter(AppConfig).dump_json(AppConfig(job, nodes, minutes))
-            )
-            control.submit()
-            while not (scratch / OUTCOME).exists():
-                if link.poll() is not None or _app_has_died(scratch):
-                    raise InputError(f"Flower stopped; see {log}. The same command carries on.")
-                events.show_new()
-                watch()
-                time.sleep(1)
-        events.show_new()
-        result = TypeAdapter(AppResult).validate_json((scratch / OUTCOME).read_bytes())
-    if not result.report:
-        raise InputError(result.error)
-    return result.report
+    with serving(folder, installed_bundle()) as link:
+        return coordinate(job, partial(link.post, minutes=minutes, watch=watch), fedavg)
 
 
-def _app_has_died(scratch: Path) -> bool:
-    """Return whether the app failed to start in time, or let go of its lock with no result."""
-    if not (scratch / STARTED).exists():
-        return time.time() - (scratch / CONFIG).stat().st_mtime > START_SECONDS
-    try:
-        with locked(scratch / ALIVE):
-            return not (scratch / OUTCOME).exists()
-    except InputError:
-        return False
+@dataclass(frozen=True)
+class SuperLink:
+    """A SuperLink that is serving one run."""
 
+    state: LinkState
+    run_id: int
+    nodes: dict[str, int]  # each hospital's node id, which Flower ties to the hospital's key
+    release: Callable[[str], object]  # tells a hospital that a message is waiting
 
-def _require_free_port(host: str, port: int) -> None:
-    try:
-        socket.create_server((host, port)).close()
-    except OSError as error:
+    def post(
+        self,
+        payloads: Mapping[str, Payload],
+        minutes: float,
+        watch: Callable[[], None] = lambda: None,
+    ) -> dict[str, Payload]:
+        """Send each hospital its payload, and return every hospital's reply.
+
+        Flower raises no error for a silent node, so the deadline is enforced here.
+        """
+        seconds = 60 * minutes
+        for tries in _polling(seconds, watch):
+            present = self.state.get_nodes(self.run_id)
+            if not (absent := [name for name in payloads if self.nodes[name] not in present]):
+                break
+            if not tries:
+                status(f"Waiting for {listed(absent)} to join.")
+        else:
+            raise InputError(f"{listed(absent)} has not joined. Have it join. {CARRY_ON}")
+        names = {self._push(n, payload, 2 * seconds + 60): n for n, payload in payloads.items()}
+        replies = {}
+        for _ in _polling(seconds, watch):
+            for reply in self.state.get_message_res(set(names), self.run_id):
+                name = names.pop(asked := reply.metadata.reply_to_message_id)
+                replies[name] = self._payload(name, reply)
+                self.state.delete_messages({asked})
+                for message_id in (asked, reply.metadata.message_id):
+                    self.state.object_store.delete(message_id)
+            if not names:
+                return replies
         raise InputError(
-            f"Port {port} cannot be opened ({error.strerror}). End the run that uses it."
-        ) from None
+            f"{listed(names.values())} gave no answer in {minutes:g} minutes. "
+            f"Have it checked, or raise --timeout. {CARRY_ON}"
+        )
 
+    def _push(self, name: str, payload: Payload, ttl: float) -> str:
+        """Leave a message for a hospital, and return the message's id."""
+        metadata = Metadata(
+            self.run_id, "", SUPERLINK_NODE_ID, self.nodes[name], "", "", time.time(), ttl, "train"
+        )
+        message, store = make_message(metadata, to_records(payload)), self.state.object_store
+        with no_object_id_recompute():
+            vars(metadata)["_message_id"] = message.object_id
+            objects = get_all_nested_objects(message)
+            for missing in store.preregister(self.run_id, get_object_tree(message)):
+                store.put(missing, objects[missing].deflate())
+        inline = len(payload) <= INLINE_BYTES
+        if not self.state.store_message_ins(
+            message if inline else remove_content_from_message(message)
+        ):
+            raise InputError(f"Flower has ended the run; see {keys.LOG}. {CARRY_ON}")
+        self.release(name)
+        return metadata.message_id
 
-class _Control:
-    """Controls our SuperLink through Flower's own command line."""
-
-    def __init__(self, scratch: Path, folder: Path, port: int) -> None:
-        self.scratch, self.folder, self.port = scratch, folder, port
-        authority = json.dumps(str(folder / keys.AUTHORITY), ensure_ascii=False)
-        own = f'address = "{keys.LOOPBACK}:{port}"\nroot-certificates = {authority}\n'
-        files = {f"source/{name}": text for name, text in _APP.items()}
-        files["home/config.toml"] = f'[superlink]\ndefault = "own"\n[superlink.own]\n{own}'
-        for name, text in files.items():
-            (scratch / name).parent.mkdir(exist_ok=True)
-            (scratch / name).write_text(text, "utf-8")
-
-    def await_link(self, link: subprocess.Popen[bytes]) -> None:
-        """Wait until the SuperLink accepts connections."""
-        deadline = time.monotonic() + START_SECONDS
-        while link.poll() is None and time.monotonic() < deadline:
-            with socket.socket() as probe:
-                if not probe.connect_ex((keys.LOOPBACK, self.port)):
-                    return
-            time.sleep(0.2)
-        raise InputError(f"Flower's SuperLink did not start; see {self.folder / LOG}.")
-
-    def register(self, hospital: str) -> int:
-        """Register a hospital's public key, and return the id that Flower gives its node."""
-        key = keys.public_key(self.folder, hospital)
-        return int(self._flwr(f"register {key}", "supernode", "register", key)["node-id"])
-
-    def submit(self) -> None:
-        self._flwr("start the run", "run", self.scratch / "source")
-
-    def _flwr(self, purpose: str, *words: object) -> dict[str, str]:
-        """Run a `flwr` command, and return its JSON answer. An error says that `purpose` failed."""
-        command = [sys.executable, "-c", "from flwr.cli.app import app; app()", *map(str, words)]
-        done = subprocess.run(
-            [*command, "own", "--format=json"],
-            capture_output=True,
-            text=True,
-            env=environment(self.scratch),
-            stdin=subprocess.DEVNULL,
+    def _payload(self, name: str, reply: Message) -> Payload:
+        """Return a reply's payload, and wait for its parts unless it came inside the reply."""
+        stopped = InputError(f"{name} stopped before it answered. Have it join again. {CARRY_ON}")
+        if reply.has_error():  # its text may hold the hospital's data, so it is not shown
+            if reply.error.code in _REFUSALS:
+                raise InputError(
+                    f"{name} refused this run's app, which is not that of its secondsite. It needs "
+                    "the coordinator's commit or wheel."
+                )
+            raise stopped
+        if reply.content:
+            return from_records(reply.content)
+        tree = self.state.object_store.get_object_tree(reply.metadata.message_id)
+        pull = make_pull_object_fn_protobuf(
+            partial(pull_object, state=self.state), NodeId(), self.run_id
         )
         try:
-            answer = json.loads(done.stdout)
-        except ValueError:
-            answer = {"error-message": done.stdout + done.stderr}
-        if not answer.get("success"):
-            cause = " ".join(str(answer.get("error-message")).split())[-300:]
-            raise InputError(f"Flower could not {purpose}: {cause}")
-        return answer
+            whole = pull_and_inflate_object_from_tree(
+                tree,
+                pull,
+                lambda _: None,
+                return_type=Message,
+                max_time=reply.metadata.ttl,
+                max_tries_per_object=None,
+                initial_backoff=0.01,
+                backoff_cap=0.25,
+            )
+            return from_records(whole.content)
+        except ObjectPullError:
+            raise stopped from None
+        except (LookupError, TypeError, ValueError):
+            return Payload("")  # which every reader refuses as damaged
+
+
+def _polling(seconds: float, watch: Callable[[], None]) -> Iterator[int]:
+    """Count the tries until the time is up, with pauses that grow with the time spent."""
+    began, tries = time.monotonic(), 0
+    while True:
+        yield tries
+        if (spent := time.monotonic() - began) > seconds:
+            return
+        watch()
+        time.sleep(min(0.005 + spent / 50, 0.25))
+        tries += 1
+
+
+@contextmanager
+def serving(folder: Path, bundle: Fab) -> Iterator[SuperLink]:
+    """Serve a run of this bundle, with the coordinator's folder of keys, in a `with` block."""
+    consortium = keys.read_keys(folder, coordinator=True)
+    with ExitStack() as stack:
+        stack.enter_context(_logging_to(folder / keys.LOG))
+        app = create_app()
+        app.state.enable_supernode_auth = True
+        state: LinkState = app.state.linkstate_factory.state()
+        try:
+            # Hospitals that are not in this run are registered too, so that they can stay joined.
+            public = {name: _public_key(folder, name) for name in consortium.hospitals}
+            nodes = {
+                name: state.create_node(
+                    NOOP_FLWR_AID, NOOP_ACCOUNT_NAME, key, HEARTBEAT_DEFAULT_INTERVAL
+                )
+                for name, key in public.items()
+            }
+            config = uvicorn.Config(
+                access := FleetAccess(app, public.values()),
+                ssl_certfile=folder / keys.CERTIFICATE,
+                ssl_keyfile=folder / keys.KEY,
+                lifespan="off",
+                ws="none",
+                log_config=None,
+                access_log=False,
+                timeout_graceful_shutdown=STOP_SECONDS,
+            )
+            config.load()
+        except (ValueError, OSError) as error:
+            raise keys.damaged(folder, error) from None
+        run_id = stack.enter_context(_running(state, bundle))
+        listener, server = stack.enter_context(_listener(consortium)), uvicorn.Server(config)
+        runner = asyncio.Runner(loop_factory=asyncio.SelectorEventLoop)
+        soon = runner.get_loop().call_soon_threadsafe
+
+        def serve() -> None:
+            with runner:
+                runner.run(server.serve([listener]))
+
+        (thread := threading.Thread(target=serve, daemon=True)).start()
+        try:
+            yield SuperLink(state, run_id, nodes, lambda name: soon(access.release, public[name]))
+        finally:
+            soon(access.close)
+            server.should_exit = True
+            thread.join()
+
+
+def _public_key(folder: Path, hospital: str) -> bytes:
+    key = load_ssh_public_key(keys.public_key(folder, hospital).read_bytes())
+    if not isinstance(key, EllipticCurvePublicKey):
+        raise ValueError(f"the key of {hospital} is not on an elliptic curve")
+    return public_key_to_bytes(key)
+
+
+def _listener(consortium: keys.Consortium) -> socket.socket:
+    """Open the coordinator's port, to this machine alone if that is where the hospitals are."""
+    host = keys.LOOPBACK if consortium.host in (keys.LOOPBACK, "localhost") else "0.0.0.0"
+    try:
+        listener = socket.create_server((host, consortium.port))
+    except OSError as error:
+        raise InputError(
+            f"Port {consortium.port} cannot be opened ({error.strerror}). End the run that uses it."
+        ) from None
+    listener.setsockopt(socket.IPPROTO_TCP, socket.TCP_NODELAY, True)
+    return listener
+
+
+@contextmanager
+def _running(state: LinkState, bundle: Fab) -> Iterator[int]:
+    """Start a run whose task is this process, keep it alive, and yield its id."""
+    run_id = state.create_run(
+        fab_id=APP,
+        fab_version=__version__,
+        fab_hash=state.store_fab(bundle),
+        override_config={},
+        federation_id=NOOP_FEDERATION_ID,
+        federation_config=None,
+        flwr_aid=NOOP_FLWR_AID,
+        primary_task_type=TaskType.SERVER_APP,
+    )
+    task = state.get_run_info(run_ids=[run_id])[0].primary_task_id
+    assert task is not None
+    state.claim_task(task)
+    state.activate_task(task)
+    (heartbeats := HeartbeatSender(partial(state.acknowledge_task_heartbeat, task))).start()
+    try:
+        yield run_id
+    finally:
+        heartbeats.stop()
+
+
+@contextmanager
+def _logging_to(path: Path) -> Iterator[None]:
+    """Write the logs of Flower and of its web server to a file, and keep them off the screen."""
+    handler = logging.FileHandler(path, encoding="utf-8")
+    handler.setLevel(logging.INFO)
+    handler.setFormatter(logging.Formatter("%(asctime)s %(levelname)s %(message)s"))
+    before = {logger: logger.handlers for logger in map(logging.getLogger, ("flwr", "uvicorn"))}
+    for logger in before:
+        logger.handlers = [handler]
+    try:
+        yield
+    finally:
+        for logger, handlers in before.items():
+            logger.handlers = handlers
+        handler.close()
