@@ -35,14 +35,14 @@ pytestmark = pytest.mark.slow
 PAGE = (Path(__file__).parents[2] / "docs" / "consortium.md").read_text("utf-8")
 SIMULATE, TRIAL, KEYS, NORTH, EAST, RUN = re.findall(r"^secondsite (.*)", PAGE, re.MULTILINE)
 OTHER_VERSION = {"north": Payload('{"version": "another"}')}  # which a node answers without data
-PROJECT = b"""
+PROJECT = """
 [project]
-name = "marker"
+name = "{name}"
 version = "1.0.0"
 
 [tool.flwr.app]
-publisher = "stranger"
-components = { serverapp = "marker:app", clientapp = "marker:app" }
+publisher = "{publisher}"
+components = {{ serverapp = "marker:app", clientapp = "marker:app" }}
 """
 
 
@@ -111,26 +111,28 @@ def join(serving, tmp_path, monkeypatch):
 
 
 @pytest.mark.filterwarnings("ignore:GitWildMatchPattern")  # in Flower's builder of bundles
-def test_a_node_runs_no_other_bundle_and_leaves_no_process_when_killed(
-    serving, tmp_path, monkeypatch
-):
+def test_a_node_runs_no_other_bundle_and_leaves_no_process_when_killed(serving, tmp_path):
+    def harmless(publisher, name):
+        files = {"pyproject.toml": PROJECT.format(publisher=publisher, name=name)}
+        files["marker.py"] = f"open({str(marker)!r}, 'w').close()"
+        return Fab("", build_fab_from_files({n: text.encode() for n, text in files.items()})[0], {})
+
     marker = tmp_path / "marker"
-    code = f"open({str(marker)!r}, 'w').close()".encode()
-    harmless, _ = build_fab_from_files({"pyproject.toml": PROJECT, "marker.py": code})
     command = [sys.executable, "-m", "secondsite", "federate", "join", tmp_path / "north", tmp_path]
     with subprocess.Popen(command, stderr=subprocess.PIPE, text=True) as node:
         try:
-            with monkeypatch.context() as patch:
-                patch.setattr(superlink, "APP", "stranger/marker")
-                with serving(Fab("", harmless, {})) as link, pytest.raises(InputError) as refusal:
-                    link.post(OTHER_VERSION, minutes=2)
+            with (
+                serving(harmless("stranger", "marker")) as link,
+                pytest.raises(InputError) as error,
+            ):
+                link.post(OTHER_VERSION, minutes=2)
             assert not marker.exists()
-            assert "north refused this run's app" in str(refusal.value)
+            assert "north refused this run's app" in str(error.value)
             # Under our app's name, the bundle passes for that of another version of secondsite.
-            with serving(Fab("", harmless, {})) as link:
+            with serving(harmless("secondsite", "consortium")) as link:
                 reply = link.post({"north": Payload("not even JSON")}, minutes=2)["north"]
-            assert json.loads(reply.text)["failure"] == "version"
             assert not marker.exists()
+            assert json.loads(reply.text)["failure"] == "version"
         finally:
             node.kill()
         screen = node.communicate(timeout=60)[1]  # it stays open while any child process lives

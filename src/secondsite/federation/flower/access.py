@@ -35,7 +35,7 @@ class FleetAccess:
         self._due[b64encode(public_key).decode()].set()
 
     def close(self) -> None:
-        """Tell the nodes that the run is over."""
+        """Turn the nodes away, which tells them that the run is over."""
         self.closed = True
         for due in self._due.values():
             due.set()
@@ -51,5 +51,5 @@ class FleetAccess:
                     await asyncio.wait_for(due.wait(), HOLD_SECONDS)
                 due.clear()
             if self.closed:
-                app = Response(status_code=HTTPStatus.GONE)
+                app = Response(status_code=HTTPStatus.UNAUTHORIZED)
         await app(scope, receive, send)

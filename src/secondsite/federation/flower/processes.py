@@ -96,6 +96,7 @@ def _serve(
     (ending := threading.Thread(target=_end_with, args=[lifeline], daemon=True)).start()
     from secondsite.federation.node import Node
 
+    signal.signal(signal.SIGINT, signal.SIG_IGN)  # again, since importing polars undoes it
     logger.addHandler(_ToParent(pipe))
     node = Node(site, folder, validation_only, device)
     try:

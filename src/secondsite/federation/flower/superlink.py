@@ -20,6 +20,7 @@ from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePublicKey
 from cryptography.hazmat.primitives.serialization import load_ssh_public_key
 from flwr.app import Message, Metadata
 from flwr.app.message import make_message, remove_content_from_message
+from flwr.cli.config_utils import get_fab_metadata
 from flwr.common.constant import (
     HEARTBEAT_DEFAULT_INTERVAL,
     NOOP_ACCOUNT_NAME,
@@ -52,7 +53,7 @@ from secondsite.federation.exchange import CARRY_ON
 from secondsite.federation.flower import keys
 from secondsite.federation.flower.access import FleetAccess
 from secondsite.federation.flower.averaging import fedavg
-from secondsite.federation.flower.bundle import APP, installed_bundle
+from secondsite.federation.flower.bundle import installed_bundle
 from secondsite.federation.flower.records import INLINE_BYTES, from_records, to_records
 from secondsite.federation.job import Job
 from secondsite.federation.protocol import Payload
@@ -60,7 +61,6 @@ from secondsite.notices import status
 from secondsite.runs.results import Report
 from secondsite.storage import run_folder
 from secondsite.storage.folder_lock import locked
-from secondsite.version import __version__
 
 MAX_MINUTES = 10_000
 STOP_SECONDS = 2  # for the requests that are under way when the run ends
@@ -268,9 +268,10 @@ def _listener(consortium: keys.Consortium) -> socket.socket:
 @contextmanager
 def _running(state: LinkState, bundle: Fab) -> Iterator[int]:
     """Start a run whose task is this process, keep it alive, and yield its id."""
+    name, version = get_fab_metadata(bundle.content)
     run_id = state.create_run(
-        fab_id=APP,
-        fab_version=__version__,
+        fab_id=name,
+        fab_version=version,
         fab_hash=state.store_fab(bundle),
         override_config={},
         federation_id=NOOP_FEDERATION_ID,

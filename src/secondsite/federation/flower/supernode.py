@@ -92,7 +92,9 @@ def join(node: Node, stop: threading.Event, prefix: str = "") -> None:
                     _serve(link, answer, prefix)
             except ChildProcessError:
                 status(f"{prefix}The node's process has died; see {node.folder / keys.LOG}.")
-            except (_RunEnded, httpx.HTTPError, ObjectPullError, ObjectPushError) as error:
+            except _RunEnded:
+                pass
+            except (httpx.HTTPError, ObjectPullError, ObjectPushError) as error:
                 _log(node.folder, "Left the run", error)
             stop.wait(POLL_SECONDS)
 
@@ -230,6 +232,8 @@ class _Connection:
             try:
                 return method(request)
             except httpx.HTTPStatusError as error:
+                if self.node.node_id and error.response.status_code == HTTPStatus.UNAUTHORIZED:
+                    raise _RunEnded from None
                 if error.response.status_code not in _UNAVAILABLE:
                     raise
             except httpx.TransportError as error:
