@@ -15,7 +15,7 @@ from secondsite.storage.model_file import read_model_file
 
 AGE = 83.25  # of the planted patients; everyone else's is a whole number
 FIRST = pl.int_range(pl.len()) == 0
-STORED = Path(__file__).parents[1] / "release"
+STORED = Path(__file__).parents[1] / "release" / "version1-rare-terms"
 
 
 def planted(patients=500, seed=0, group=1, **columns):
@@ -230,3 +230,32 @@ def test_the_report_names_no_category_that_table_1_hides(tmp_path):
     whole = fit(describe_site(rows, min_cell_count=1), tmp_path / "whole")
     assert "stage=qzx" in terms(whole)
     assert all(term["standard_error"] for term in whole.metrics["coefficients"])
+
+
+def test_an_old_file_keeps_its_risks_and_what_is_written_from_it_keeps_the_rule(tmp_path):
+    model, site = (STORED / name for name in ("regression.safetensors", "cohort.csv"))
+    assert gives_the_age_away(model)
+    before = secondsite.predict(model, site).predictions["risk"]
+    np.testing.assert_allclose(
+        before[:50], pl.read_csv(STORED / "regression.csv")["risk"], rtol=1e-6
+    )
+
+    run = secondsite.recalibrate(
+        model,
+        cohort(600, seed=3).drop("site").with_columns(x=flag(3, patients=600).cast(int), common=0),
+        tmp_path / "moved",
+        resamples=0,
+    )
+    assert set(read_model_file(run.model).tensors) == {"parameters", "covariance"}
+    assert {"x", "common", "marker missing", "stage=iii"} <= set(terms(run))
+    assert not {"rare", "y", "pressure missing", "test", "test missing"} & set(terms(run))
+    assert b"7351" not in str(read_model_file(run.model).details["variables"]).encode()
+    after = secondsite.predict(run.model, site).predictions["risk"]
+    assert np.corrcoef(before[2:], after[2:])[0, 1] > 0.995
+    assert b'"rare"' not in secondsite.export(model, tmp_path / "model.onnx").path.read_bytes()
+
+    with pytest.raises(InputError, match=r"without the sums.*0\.2\.0"):
+        fit({"south": planted(seed=5)}, tmp_path / "next", from_model=model)
+    again = fit(site, tmp_path / "again", from_model=model)
+    assert not gives_the_age_away(again.model)
+    assert terms(again) == terms(fit(site, tmp_path / "afresh"))

@@ -107,6 +107,10 @@ class Card:
         return (self.limits or Limits()).min_patients
 
     @property
+    def min_cell_count(self) -> int:
+        return (self.limits or Limits()).min_cell_count
+
+    @property
     def simulated(self) -> bool:
         """Whether the model has learned from simulated data."""
         return any(site.simulated for site in self.sites)

@@ -13,7 +13,7 @@ from secondsite.federation.flower import keys, superlink
 from secondsite.federation.flower.processes import free_port
 from secondsite.federation.flower.supernode import join
 from secondsite.federation.job import Job
-from secondsite.federation.node import Node
+from secondsite.federation.node import PARTNERS, Node
 from secondsite.runs.results import Report
 from secondsite.storage import run_folder
 from secondsite.storage.folder_lock import locked
@@ -36,6 +36,8 @@ def trial(sites: Mapping[str, Path], job: Job, minutes: float, device: str) -> R
         run_folder.require_free(job.out, job.force or run_folder.is_unfinished(job.out))
         keys.make_keys(Path(fresh), list(sites), keys.LOOPBACK, free_port())
         shutil.copytree(fresh, folder, dirs_exist_ok=True)
+        for earlier in folder.glob(f"*/{PARTNERS}"):  # all these sites' data are here anyway
+            earlier.unlink()
     with ThreadPoolExecutor(len(sites)) as pool:
         nodes = {n: Node(site, folder / n, n in job.external, device) for n, site in sites.items()}
         joined = [pool.submit(join, node, stop, f"{n}: ") for n, node in nodes.items()]

@@ -229,10 +229,9 @@ def _choose_terms(model: Regression, totals: Totals, *, private: bool, alone: bo
 
 def _too_rare_to_report(model: Regression, counts: np.ndarray) -> tuple[int, ...]:
     """Return the indicators that fewer patients have, or lack, than a report may show."""
-    assert model.card.limits is not None
     indicators = model.design.indicators
     fewer = counts.diagonal()[: 2 * len(indicators)].reshape(2, -1).min(0)
-    return tuple(indicators[fewer < model.card.limits.min_cell_count].tolist())
+    return tuple(indicators[fewer < model.card.min_cell_count].tolist())
 
 
 def _round_rare_rows(model: Regression, totals: Totals, counts: np.ndarray | None = None) -> bool:

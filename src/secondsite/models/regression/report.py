@@ -11,7 +11,7 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
 from secondsite.data.stays.stays import LEVEL_MARK, category
-from secondsite.disclosure import MIN_CELL_COUNT, is_small, rounded_down
+from secondsite.disclosure import is_small, rounded_down
 from secondsite.evidence.bootstrap import Z
 from secondsite.evidence.calibration import Calibration
 from secondsite.evidence.sample_size import EXPLAINED, development_size
@@ -47,10 +47,10 @@ def regression_supplement(model: Regression) -> Supplement:
     ]
     if unnamed:
         text = (
-            f"{unnamed:,} categories have under {_min_cell_count(model)} training patients each. "
+            f"{unnamed:,} categories have under {model.card.min_cell_count} training patients each. "
             "Their names might identify them, so their terms are in the model's file but not in "
             "this report. For a whole equation, merge them under [rename] in site.toml, or set "
-            f"min_patients = {_min_cell_count(model)} there."
+            f"min_patients = {model.card.min_cell_count} there."
         )
         for section in sections[::2]:
             section.text.append(text)
@@ -59,10 +59,6 @@ def regression_supplement(model: Regression) -> Supplement:
     if model.hazards:
         metrics["hazards"] = hazard_metrics(model, model.hazards)
     return Supplement(sections=sections, metrics=metrics, sample_size=_sample_size(model))
-
-
-def _min_cell_count(model: Regression) -> int:
-    return model.card.limits.min_cell_count if model.card.limits else MIN_CELL_COUNT
 
 
 def _publishable(model: Regression) -> tuple[Regression, int]:
@@ -98,7 +94,7 @@ def _publishable(model: Regression) -> tuple[Regression, int]:
 
 def _sample_size(model: Regression) -> list[str]:
     """Say how many patients Riley's criteria ask for. They are for cohorts only."""
-    events, count, limit = model.events, len(model.design.owners) - 1, _min_cell_count(model)
+    events, count, limit = model.events, len(model.design.owners) - 1, model.card.min_cell_count
     if model.card.step or not count or min(events, model.patients - events) < limit:
         return []
     about, whole = "", model.card.development
@@ -183,7 +179,7 @@ def _coefficient_section(model: Regression, coefficients: list[dict[str, Any]]) 
     )
     if model.withheld:
         note += (
-            f" A term that under {_min_cell_count(model)} patients have, or lack, gets no standard "
+            f" A term that under {model.card.min_cell_count} patients have, or lack, gets no standard "
             "error, from which their number would follow."
         )
     header = ["Term", "Coefficient", "Standard error", name.capitalize(), "Scale"]
