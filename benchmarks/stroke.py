@@ -1,8 +1,9 @@
 """The learners of tables on the International Stroke Trial, with death at six months.
 
-stroke.py [relay] [countries] [crossvalidate] [recalibrate]
+stroke.py [hospitals] [countries] [crossvalidate] [recalibrate]
 
-`relay` times the regression over the 466 hospitals, beside its own pooled fit and scikit-learn's.
+`hospitals` fits the regression to masked sums from the 466 hospitals, and compares the pooled fit.
+The coordinator and the nodes are the real ones, in this process.
 `countries` leaves out, in four groups, the countries that have 200 patients or more.
 `crossvalidate` times that command, with the countries and with the hospitals as the sites.
 `recalibrate` gives the log loss at a country that was left out, after an update on a few patients.
@@ -19,6 +20,7 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 from common import command, real_data, seconds
+from consortium import Consortium
 from scipy.special import logit
 from sklearn.linear_model import LogisticRegression
 
@@ -36,7 +38,7 @@ from secondsite.evidence.site import evaluate_site
 from secondsite.evidence.validation import EvaluatedSite, Validation
 from secondsite.models.card import Card
 from secondsite.models.options import TrainOptions
-from secondsite.models.registry import trainable_class
+from secondsite.models.registry import load, trainable_class
 from secondsite.models.tabular.summaries import feature_rows
 from secondsite.progress import hide_progress
 from secondsite.runs.cohort import Cohort
@@ -62,7 +64,7 @@ def sites_by(column):
 
 
 def fitted(kind, sites, **options):
-    """Split, survey, train and calibrate, as `train` does between reading and scoring."""
+    """Split, train and calibrate, as `train` does between reading and scoring."""
     kind, options = trainable_class(kind), TrainOptions(**options)
     planned = schedule(kind, sites, options.seed or 0, options)
     cohort = Cohort(sites, [], Card(0, target=sites[0].data.target))
@@ -73,20 +75,39 @@ def fitted(kind, sites, **options):
     return model, planned
 
 
-def relay():
-    sites = sites_by("HOSPNUM")
-    (ours, planned), (pooled, whole) = (
-        fitted("regression", sites, pooled=p) for p in (False, True)
+def hospitals():
+    """Two hospitals know nobody's state at six months, so there the trial's flag of death counts."""
+    rows = trial("HOSPNUM", *BASELINE, "DIED")
+    unknown = pl.col("label").count().over("site") == 0
+    rows = rows.with_columns(label=pl.when(unknown).then("DIED").otherwise("label")).drop("DIED")
+    with tempfile.TemporaryDirectory() as name:
+        folder, sites = Path(name), {}
+        for (number,), part in rows.group_by("site", maintain_order=True):
+            part.drop("site").write_csv(sites.setdefault(f"h{number}", folder / f"h{number}.csv"))
+        consortium = Consortium(sites, folder)
+        time = seconds(consortium.run)
+        pooled = secondsite.train_regression(sites, folder / "pooled", pooled=True, resamples=0)
+        models = [load(path, "cpu") for path in (consortium.out, pooled.model)]
+    everyone = StayReader()(rows.drop("site"))[0].data
+    gap = np.abs(np.subtract(*(m.card.risks(m.logits(everyone)) for m in models))).max()
+    ratios = np.sqrt(np.divide(*(m.covariance.diagonal() for m in models)))
+    sent = sum(len(reply) for _, _, reply in consortium.said) / len(sites) / 1e6
+    print(
+        f"{len(sites)} hospitals, {len(consortium.methods(next(iter(sites))))} totals, {time:.0f} s"
     )
-    everyone, train = sites[0].data.pool([site.data for site in sites]), whole.fragments[0].train
-    gap = np.abs(np.subtract(*(m.card.risks(m.logits(everyone)) for m in (ours, pooled)))).max()
-    print(f"{len(sites)} hospitals, {ours.visits // len(planned.fragments)} rounds, gap {gap:.1e}")
+    print(f"{sent:.1f} MB from each; gap in risks {gap:.1e}, in errors {np.ptp([*ratios, 1]):.1%}")
+
+    parts = sites_by("HOSPNUM")
+    model, planned = fitted("regression", parts, pooled=True)
+    train = planned.fragments[0].train
     known = ~np.isnan(train.labels)
-    x = ours.design.columns(feature_rows(train, ours.features, known)) / ours.design.scales
+    x = model.design.columns(feature_rows(train, model.features, known)) / model.design.scales
     peer = LogisticRegression(solver="newton-cholesky", tol=1e-10)
-    times = [seconds(lambda p=p: fitted("regression", sites, pooled=p), 3) for p in (False, True)]
-    times.append(seconds(lambda: peer.fit(x[:, 1:], train.labels[known]), 3))
-    print("relay {:.1f} s; pooled {:.1f} s; scikit-learn on ready columns {:.2f} s".format(*times))
+    times = (
+        seconds(lambda: fitted("regression", parts), 3),
+        seconds(lambda: peer.fit(x[:, 1:], train.labels[known]), 3),
+    )
+    print("on one machine {:.1f} s; scikit-learn on ready columns {:.2f} s".format(*times))
 
 
 def countries():
@@ -164,6 +185,6 @@ def update_losses(sample, patients, spread, rng):
 if __name__ == "__main__":
     logging.getLogger("secondsite").setLevel(logging.ERROR)
     with hide_progress():
-        parts = {part.__name__: part for part in (relay, countries, crossvalidate, recalibrate)}
+        parts = {part.__name__: part for part in (hospitals, countries, crossvalidate, recalibrate)}
         for name in sys.argv[1:] or parts:
             parts[name]()
