@@ -76,7 +76,7 @@ def fitted(kind, sites, **options):
 
 
 def hospitals():
-    """Two hospitals know nobody's state at six months, so there the trial's flag of death counts."""
+    """Two hospitals know nobody's state at six months, so there any recorded death counts."""
     rows = trial("HOSPNUM", *BASELINE, "DIED")
     unknown = pl.col("label").count().over("site") == 0
     rows = rows.with_columns(label=pl.when(unknown).then("DIED").otherwise("label")).drop("DIED")

@@ -41,8 +41,8 @@ _FAILURES: dict[Failure, str] = {
     "hospitals or more, or name it with --external.",
     "limits": "has higher limits on what may be released than it was asked to keep.",
     "partners": "has added its sums to those of other hospitals before, and the difference of the "
-    "two totals would give away the sums of a hospital that is in only one. Name the same hospitals "
-    "as then. Its own log says how it can allow others.",
+    "two totals would give away the sums of a hospital that is in only one. Name the same "
+    "hospitals as then. Its own log says how it can allow others.",
     "restarted": f"has started again, and so has lost its masks. {CARRY_ON}",
     "input": f"could not use its data, or the options. Its own log says why. {CARRY_ON}",
     "fault": f"stopped with an internal error. Its own log has the details. {CARRY_ON}",

@@ -117,7 +117,7 @@ def histogram(
     start = np.arange(groups, dtype=np.int64) << bits
     total, patients = count(start, 1 << bits)
     start = start[patients >= limit]
-    # A range stands for the rows ranked from `low` to `high`, and its first row has the rank `rank`.
+    # A range stands for the rows ranked from `low` to `high`. Its own first row has this `rank`.
     rank, low, high = np.zeros(len(start)), np.zeros(len(start)), total[start >> bits]
     middles, sizes, cuts = [], [], [start[:0]]
     for width in (1 << level for level in reversed(range(bits))):

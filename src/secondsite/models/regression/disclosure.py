@@ -42,7 +42,7 @@ class Patients:
         return cls(everyone, with_event, tuple(endings))
 
     def fitted(self, hazards: bool) -> list[int]:
-        """Count those over whom the score has a sum of rows. A hazard's has none of the censored."""
+        """Count each group whose rows the score adds up. A hazard's leaves out the censored."""
         return [self.endings[e] for e in ((EVENT, COMPETING) if hazards else (EVENT, CENSORED))]
 
 
@@ -137,7 +137,7 @@ class Leverages:
         )
 
     def few(self, limit: int) -> np.ndarray:
-        """Mark the columns that too few patients decide. Exactly `limit` of them give nearly that."""
+        """Mark the columns that too few patients decide. `limit` patients give nearly `limit`."""
         return self.patients < limit - 0.5
 
 
@@ -174,7 +174,7 @@ def decided_by_few(
 
 
 def _to_drop(design: Design, column: int, dropped: list[int]) -> list[int]:
-    """Return the column or, if it is a value's, the terms of any spline that the value still has."""
+    """Return the column or, if it is a value's, any terms that the value's spline still has."""
     first = int(np.searchsorted(design.owners, owner := design.owners[column]))
     values = range(first, first + len(design.inputs[owner].scales))
     curved = [at for at in values[1:] if at not in dropped]
@@ -192,9 +192,9 @@ def hide_alone(site: SiteSums, name: str) -> bool:
     advice = "List fewer predictors, or train with `federate` at three hospitals or more."
     if before.all < needed:
         raise TooFewPatients(
-            f"{name} is too small: it has {before.all:,} training patient(s), too few to hide their "
-            f"rows in a regression with {len(design.owners):,} coefficients, which needs {needed:,}. "
-            + advice
+            f"{name} is too small: it has {before.all:,} training patient(s), too few to hide "
+            f"their rows in a regression with {len(design.owners):,} coefficients, which needs "
+            f"{needed:,}. {advice}"
         )
     shortened = False
     while True:

@@ -61,8 +61,9 @@ class FragmentSums(SiteSums):
             and (changed or (self.rounded.any() and self.shares_total))
         ):
             raise TooFewPatients(
-                f"The sums of {self.name} were hidden among those of the other sites, and replacing "
-                "them would single out some of its patients. Train at all the sites afresh."
+                f"The sums of {self.name} were hidden among those of the other sites, and "
+                "replacing them would single out some of its patients. "
+                "Train at all the sites afresh."
             )
         patients, events = self.patients(False)[:2] * (not self.earlier)
         return np.array([patients, 0 if is_small(events, self.limit) else events])
@@ -168,15 +169,14 @@ def _set_placeholder(model: Regression, patients: Patients) -> None:
     rare = limit / 2 / max(patients.all, limit)
     risk = rare if patients.endings[EVENT] < limit else 1 - rare
     notice(
-        f"Under {limit} training patients have the event, or lack it. A fit would describe them, so "
-        "the regression has no terms, and every risk is a placeholder."
+        f"Under {limit} training patients have the event, or lack it. A fit would describe them, "
+        "so the regression has no terms, and every risk is a placeholder."
     )
     model.design, model.known, model.total, model.hazards = Design(()), (), None, None
     if target.horizon:
         model.hazards = Hazards(target.horizon, 1, False, target.timed, (0.0,))
         model.followed = target.horizon
-    model.patients = max(model.patients, limit)
-    model.events = limit if model.events >= limit else 0
+    model.patients, model.events = model.patients * (model.patients >= limit), 0
     model.set_fit(
         np.array([np.log(-np.log1p(-risk)) if target.horizon else np.log(risk / (1 - risk))]),
         np.zeros((1, 1)),
@@ -216,7 +216,8 @@ def _choose_terms(model: Regression, totals: Totals, *, private: bool, alone: bo
         model.hazards = replace(model.hazards, unused_later=tuple(sorted(unused)))
         totals(SiteSums.adopt, model.design, model.hazards)
     model.withheld = _too_rare_to_report(model, counts)
-    if gone := [term for term in first if term not in set(model.design.terms)]:
+    kept = set(model.design.terms)
+    if gone := [term for term in first if term not in kept]:
         # A category's name might identify the few who have it.
         names = dict.fromkeys(term.partition(LEVEL_MARK)[0] for term in gone)
         notice(
@@ -245,7 +246,7 @@ def _round_rare_rows(model: Regression, totals: Totals, counts: np.ndarray | Non
 def add_sites(model: Regression, totals: Totals, keys: Mapping[str, str]) -> None:
     """Put these sites' terms into the model, in place of any that they left there before.
 
-    Whoever has the file from before and after can subtract the two, so each site hides its own rows.
+    Whoever has the file from before and after can subtract the two, so each site hides its rows.
     """
     model.require_sums()
     assert model.total is not None

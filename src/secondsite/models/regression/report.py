@@ -23,6 +23,7 @@ from secondsite.notices import notice
 from secondsite.progress import tracked
 from secondsite.report.canvas import COLOURS, GUIDE, draw, label
 from secondsite.report.page import Cell, Figure, ReportTable, Row, Section
+from secondsite.report.words import counted
 
 EVENTS_PER_COEFFICIENT = 5  # with fewer, a cohort's regression is likely to be overfitted
 MOST_EFFECTS = 60  # that are drawn
@@ -46,11 +47,12 @@ def regression_supplement(model: Regression) -> Supplement:
         _equation_section(model),
     ]
     if unnamed:
+        limit = model.card.min_cell_count
         text = (
-            f"{unnamed:,} categories have under {model.card.min_cell_count} training patients each. "
-            "Their names might identify them, so their terms are in the model's file but not in "
-            "this report. For a whole equation, merge them under [rename] in site.toml, or set "
-            f"min_patients = {model.card.min_cell_count} there."
+            f"Categories that under {limit} training patients are in might identify them, so "
+            f"{counted(unnamed, 'such term')} of the model's file cannot be shown here. For a "
+            "whole equation, merge them under [rename] in site.toml, or set "
+            f"min_patients = {limit} there."
         )
         for section in sections[::2]:
             section.text.append(text)
@@ -109,14 +111,14 @@ def _sample_size(model: Regression) -> list[str]:
     return [
         f"The regression has {count:,} coefficients beside its intercept, and was fitted to "
         f"{model.patients:,} patients, of whom {about}{events:,} have the event. Riley's criteria "
-        f"(BMJ 2020;368:m441) ask for {needed:,}, if Nagelkerke's R² is {EXPLAINED}, which is their "
-        "cautious default."
+        f"(BMJ 2020;368:m441) ask for {needed:,}, if Nagelkerke's R² is {EXPLAINED}, which is "
+        "their cautious default."
     ]
 
 
 def _note_limits(model: Regression) -> None:
     events, count = model.events, len(model.design.owners)
-    if model.total is None:
+    if model.total is None and count > 1:
         notice(
             "The sums behind the regression could give away a patient's row, so its file holds the "
             "coefficients without them. No site can be added to it with --from."
@@ -179,8 +181,8 @@ def _coefficient_section(model: Regression, coefficients: list[dict[str, Any]]) 
     )
     if model.withheld:
         note += (
-            f" A term that under {model.card.min_cell_count} patients have, or lack, gets no standard "
-            "error, from which their number would follow."
+            f" A term that under {model.card.min_cell_count} patients have, or lack, gets no "
+            "standard error, from which their number would follow."
         )
     header = ["Term", "Coefficient", "Standard error", name.capitalize(), "Scale"]
     table = ReportTable("coefficients", "Coefficients, with 95% intervals", header, rows, note)

@@ -1,8 +1,9 @@
 """A site's training rows, and the sums over them from which a regression is checked and fitted."""
 
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from dataclasses import replace
 from functools import cached_property
+from itertools import chain
 
 import numpy as np
 
@@ -118,48 +119,37 @@ class SiteSums(SurveySums):
                 advance(len(at))
         self._kept |= {later: kept} if few else {}
 
-    def _groups(self, later: bool) -> np.ndarray:
-        """Return the (N, G) groups that each row is in: those of the design, and the period in
-        which its follow-up ends. No summary of the past is needed for them."""
-        last, chosen = self.design.of_last_values(), self.chosen(later)
-        each = (last.groups(values) for values in feature_chunks(self.train, last.features, chosen))
-        groups = np.concatenate([last.groups(np.empty((0, len(last.inputs)))), *each])
-        if not self.hazards:
-            return groups
-        cuts = np.multiply(self.hazards.starts[1:], self.hazards.horizon)
-        period = np.searchsorted(cuts, self.labels[chosen, 0])
-        return np.c_[groups, period[:, None] == np.arange(len(cuts) + 1)]
+    def _groups(self, later: bool) -> Iterator[tuple[np.ndarray, np.ndarray]]:
+        """Yield rows with the (N, G) groups that each is in: those of the design, and the period
+        in which its follow-up ends. The first chunk is empty, for a site that has no other."""
+        last, places = self.design.of_last_values(), np.flatnonzero(chosen := self.chosen(later))
+        each = feature_chunks(self.train, last.features, chosen)
+        for values in chain([np.empty((0, len(last.inputs)))], each):
+            (at, places), groups = np.split(places, [len(values)]), last.groups(values)
+            if self.hazards:
+                cuts = np.multiply(self.hazards.starts[1:], self.hazards.horizon)
+                period = np.searchsorted(cuts, self.labels[at, 0])
+                groups = np.c_[groups, period[:, None] == np.arange(len(cuts) + 1)]
+            yield at, groups
 
     @summed
     def pairs(self, later: bool) -> np.ndarray:
         """Count the patients who have a row in each two groups, as an upper triangle."""
-        groups = self._groups(later)
-        counts = np.zeros((groups.shape[1],) * 2)
         if self._has_repeats:
-            patient = self.patient[self.chosen(later)]
-            new = (np.diff(patient, prepend=-1) != 0) | np.diff(groups, axis=0, prepend=False).any(
-                1
-            )
-            order = np.flatnonzero(new)[np.argsort(patient[new], kind="stable")]
-            groups, patient = groups[order], patient[order]
-            for row, inside in zip(counts, groups.T, strict=True):
-                if len(starts := np.flatnonzero(np.diff(patient[inside], prepend=-1))):
-                    row[:] = np.logical_or.reduceat(groups[inside], starts).sum(0)
+            counts = _pairs_by_patient((self.patient[at], g) for at, g in self._groups(later))
         else:
-            for block in _blocks(groups):
-                counts += block.T @ block
+            each = (groups.astype(np.float32) for _, groups in self._groups(later))
+            counts = sum((block.T @ block for block in each), np.zeros(1))
         return counts[np.tri(len(counts), dtype=bool).T]
 
     @summed
     def round_rows(self, later: bool, small: np.ndarray) -> np.ndarray:
         """Round, from now on, the rows that are in any of the (2, n) `small` pairs of groups."""
-        if small.size:
-            groups = self._groups(later)
+        for at, groups in self._groups(later):
             pairs = np.zeros((groups.shape[1],) * 2, np.float32)
             pairs[*small.astype(int)] = 1
-            inside = [((block @ pairs) * block).any(1) for block in _blocks(groups)]
-            self.rounded[self.chosen(later)] |= np.concatenate(inside)
-            self.forget()
+            self.rounded[at] |= ((groups @ pairs) * groups).any(1)
+        self.forget()
         return np.empty(0)
 
     @summed
@@ -215,7 +205,16 @@ class SiteSums(SurveySums):
         return np.r_[loss, term.flat(with_variability=clustered is not None)]
 
 
-def _blocks(groups: np.ndarray) -> Iterator[np.ndarray]:
-    """Yield a mask's rows as numbers, in blocks whose counts are exact in single precision."""
-    for block in np.array_split(groups, 1 + groups.size // 2**22):
-        yield block.astype(np.float32)
+def _pairs_by_patient(chunks: Iterable[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:
+    """Return the (G, G) counts from the rows' patients and groups. Most rows repeat the last."""
+    kept = []
+    for patient, groups in chunks:
+        new = (np.diff(patient, prepend=-1) != 0) | np.diff(groups, axis=0, prepend=False).any(1)
+        kept.append((patient[new], groups[new]))
+    patient, groups = map(np.concatenate, zip(*kept, strict=True))
+    order = np.argsort(patient, kind="stable")
+    patient, groups, counts = patient[order], groups[order], np.zeros((groups.shape[1],) * 2)
+    for row, inside in zip(counts, groups.T, strict=True):
+        if len(starts := np.flatnonzero(np.diff(patient[inside], prepend=-1))):
+            row[:] = np.logical_or.reduceat(groups[inside], starts).sum(0)
+    return counts

@@ -69,8 +69,8 @@ def without_rare_terms(model: Regression) -> None:
     if kept.all():
         return
     notice(
-        f"The model's file is of an earlier format, and {(~kept).sum():,} of its terms rest on under "
-        f"{MIN_PATIENTS} patients. They are left out, which changes some of its risks."
+        f"The model's file is of an earlier format, and {(~kept).sum():,} of its terms rest on "
+        f"under {MIN_PATIENTS} patients. They are left out, which changes some of its risks."
     )
     places = np.flatnonzero(model.hazards.spread(kept, True) if model.hazards else kept)
     square = np.ix_(places, places)

@@ -1,6 +1,6 @@
 """Time `federate trial --model regression` with 8 nodes, here and in an earlier release.
 
-python benchmarks/consortium.py RELEASE, where RELEASE is the folder that holds that release's src/
+python benchmarks/eight_nodes.py RELEASE, where RELEASE is the folder that holds that release's src/
 """
 
 import os
