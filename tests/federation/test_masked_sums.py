@@ -154,7 +154,7 @@ def test_neither_a_message_nor_a_total_holds_what_one_patient_has(tmp_path):
 def test_the_calibration_s_bands_each_hold_five_patients(tmp_path):
     consortium = Consortium(hospitals(tmp_path, frames(400, 400, 400)), tmp_path)
     consortium.run()
-    parts = [r.model for _, asked, r in consortium.said if "TuneSums.between" in asked.text]
+    parts = [r.model for _, asked, r in consortium.said if "Bands.between" in asked.text]
     others, events, _ = masks.unmasked(parts).reshape(3, -1)
     assert len(events) > 8
     assert (others + events).min() >= 5
@@ -177,13 +177,27 @@ def test_a_dropout_costs_a_restart_and_the_rest_never_give_the_same_sums(tmp_pat
     consortium.nodes["h3"], before = node, len(consortium.methods("h0"))
     with pytest.raises(InputError, match="h0 has added its sums to those of other hospitals"):
         consortium.run(names=["h0", "h1", "h2"], out=tmp_path / "without")
-    assert len(consortium.methods("h0")) == before
+    assert consortium.methods("h0")[before:].count("SiteSums.products") == 1
+    assert not consortium.said[-3][2].model
+    with pytest.raises(InputError, match="h0 has added its sums to those of other hospitals"):
+        consortium.run(names=["h0"], out=tmp_path / "alone")
 
     consortium.run()
     assert_equals_pooled(consortium, sites, tmp_path)
     for name in sites:
         (tmp_path / "nodes" / name / PARTNERS).unlink()
     assert consortium.run(names=["h0", "h1", "h2"], out=tmp_path / "agreed").metrics["coefficients"]
+
+
+def test_a_hospital_with_one_more_patient_does_not_send_its_sums_again(tmp_path):
+    consortium = Consortium(sites := hospitals(tmp_path, frames(100, 100, 25)), tmp_path)
+    with pytest.raises(InputError, match="h2 is too small"):
+        consortium.run(names=["h1", "h2"], out=tmp_path / "two")
+    consortium.run()
+    with (sites["h0"] / "rows.csv").open("a") as rows:
+        rows.write("83,183,0.2,i,1,1\n")
+    with pytest.raises(InputError, match="h0 has other data than in its last sums"):
+        consortium.run()
 
 
 def test_one_hospital_s_higher_limit_holds_for_all_and_cannot_be_lowered(tmp_path):

@@ -116,7 +116,7 @@ def test_the_limit_is_five_patients_or_the_site_s_own(count, settings, kept, tmp
     columns["stage"] = pl.when(few(count)).then(pl.lit("qzx")).otherwise("stage")
     for name, column in columns.items():
         run = fit(describe_site(planted(group=count, **{name: column}), **settings), tmp_path)
-        assert len(read_model_file(run.model).tensors["information"]) == 14 + kept
+        assert len(read_model_file(run.model).tensors["parameters"]) == 14 + kept
         assert kept or not gives_the_age_away(run.model)
         assert kept or b"qzx" not in run.model.read_bytes()
 
@@ -138,8 +138,28 @@ def test_two_common_groups_that_share_one_patient_do_not_give_that_patient_s_ris
     risk = secondsite.predict(run.model, rows[:1]).predictions["risk"][0]
     sums = read_model_file(run.model).tensors["precision"]
     weight = sums[terms(run).index("x"), terms(run).index("y")] / 4
-    assert weight == pytest.approx(risk * (1 - risk), rel=0.2)
-    assert weight != pytest.approx(risk * (1 - risk), rel=1e-3)
+    assert 4 * weight == round(4 * risk * (1 - risk), 2)
+
+
+def test_sums_that_hold_one_patient_s_measurement_are_not_stored(tmp_path):
+    measured = pl.when(flag(2) & ~flag(1) | FIRST).then(pl.int_range(pl.len()) % 50 + 0.5)
+    run = fit(planted(x=(flag(1) | FIRST).cast(int), test=measured), tmp_path)
+    assert {"x", "test", "test missing"} <= set(terms(run))
+    assert set(read_model_file(run.model).tensors) == {"parameters", "covariance"}
+
+
+@pytest.mark.parametrize("seed", range(3))
+def test_the_threshold_is_not_halfway_between_two_patients_risks(seed, tmp_path):
+    run = fit(rows := planted(seed=seed), tmp_path)
+    risks = secondsite.predict(run.model, rows).predictions["risk"].to_numpy()
+    assert run.metrics["threshold"] != 0.5
+    assert np.abs((risks + risks[:, None]) / 2 - run.metrics["threshold"]).min() > 1e-12
+
+
+@pytest.mark.parametrize("seed", range(4))
+def test_a_dose_that_a_dozen_patients_have_keeps_its_term(seed, tmp_path):
+    doses = np.r_[np.random.default_rng(seed).lognormal(1, 1, 12), np.zeros(488)]
+    assert "dose" in terms(fit(planted(group=12, dose=pl.lit(pl.Series(doses))), tmp_path))
 
 
 def test_the_few_who_have_the_event_are_not_described(tmp_path):

@@ -1,8 +1,6 @@
-"""The utility score of the PhysioNet/CinC Challenge 2019, and the choice of an alarm threshold."""
+"""The utility score of the PhysioNet/CinC Challenge 2019, and Youden's index, as gains."""
 
 import numpy as np
-
-from secondsite.evidence.discrimination import descending
 
 LABEL_LEAD = 6  # the label becomes 1 this many steps before onset
 FALSE_ALARM = -0.05  # the utility of an alarm when no event is near
@@ -21,18 +19,6 @@ def alarm_gains(labels: np.ndarray, stay: np.ndarray, time: np.ndarray) -> np.nd
     early = np.maximum((delta + 12) / 6, FALSE_ALARM)
     late = np.clip(delta, -6, 3)
     return np.select([delta <= -6, delta <= 3], [early, (3 - late) / 9 + 2 * (late + 6) / 9], 0.0)
-
-
-def best_threshold(gains: np.ndarray, risks: np.ndarray) -> float:
-    """Return the threshold whose alarms have the largest total gain.
-
-    It lies halfway between the lowest risk that gets an alarm and the next lower one, so that
-    rounding in a later prediction does not turn an alarm on or off.
-    """
-    order, ends = descending(risks)
-    best = np.cumsum(gains[order])[ends].argmax()
-    levels = np.r_[risks[order][ends], 0.0]
-    return float(levels[best : best + 2].mean())
 
 
 def youden_gains(labels: np.ndarray) -> np.ndarray:

@@ -43,6 +43,8 @@ _FAILURES: dict[Failure, str] = {
     "partners": "has added its sums to those of other hospitals before, and the difference of the "
     "two totals would give away the sums of a hospital that is in only one. Name the same "
     "hospitals as then. Its own log says how it can allow others.",
+    "changed": "has other data than in its last sums, and the difference could give a patient "
+    "away. Its own log says how it can allow that.",
     "restarted": f"has started again, and so has lost its masks. {CARRY_ON}",
     "input": f"could not use its data, or the options. Its own log says why. {CARRY_ON}",
     "fault": f"stopped with an internal error. Its own log has the details. {CARRY_ON}",

@@ -27,7 +27,7 @@ from secondsite.models.base import PlannedVisit
 from secondsite.models.card import SeenSite, SiteCounts
 from secondsite.models.closing_tour import TuneSums
 from secondsite.models.registry import device_for, from_file, trainable_class
-from secondsite.models.sums import FEWEST_MASKED
+from secondsite.models.sums import FEWEST_MASKED, SUMS_OF_VALUES
 from secondsite.notices import keep_notices, kept_notices, logger, status
 from secondsite.runs.sources import only_site
 from secondsite.runs.train import Training, calibrate, prepare_training, train_across
@@ -54,6 +54,7 @@ class _Summing:
     closes: bool  # whether they are those of the closing tour, and not of the fit
     masks: Masks = field(default_factory=Masks)
     contributors: list[object] = field(default_factory=list)
+    partners: list[str] = field(default_factory=list)  # until they are on record
 
 
 @dataclass
@@ -132,6 +133,8 @@ class Node:
     def _step(self, request: Request, training: Training) -> None:
         model, (fragment,) = training.model, training.schedule.fragments
         if request.step == "visit":
+            if isinstance(model, Summable):
+                self._require_same_partners(training, [request.site])
             tag = hashlib.sha256(f"{training.identity()}".encode()).hexdigest()
             epochs = EpochFile(self.folder / "epoch.safetensors", tag)
             visit = PlannedVisit(fragment, request.final)
@@ -149,6 +152,9 @@ class Node:
         if not (summing := self._summing):
             raise _Refusal("restarted", "This node has started again, so it has no masks.")
         if request.step == "sum":
+            if summing.partners and request.method in SUMS_OF_VALUES:
+                self._require_same_partners(summing.training, summing.partners)
+                summing.partners = []
             sums = answer_question(request.method, question, summing.contributors)
             reply: Reply = Reply(notices=len(kept_notices()), shape=sums.shape)
             return packed(reply, summing.masks.masked(sums, question))
@@ -161,8 +167,7 @@ class Node:
         if Limits.strictest([request.limits, model.card.limits or Limits()]) != request.limits:
             raise _Refusal("limits", "The coordinator asks for lower limits than this hospital's.")
         model.card.limits = request.limits
-        if not summing.closes:
-            self._require_same_partners(site.public_digest, sorted(request.keys))
+        summing.partners = sorted(request.keys)
         summing.masks.agree(list(request.keys.values()))
         if summing.closes:
             tune = TuneSums(model.tune_rows(fragment), model.card, alone=alone)
@@ -171,23 +176,33 @@ class Node:
             summing.contributors = [cast(Summable, model).contributor(fragment)]
         return packed(Reply(notices=len(kept_notices())))
 
-    def _require_same_partners(self, digest: str, names: list[str]) -> None:
-        """Refuse to add these data's sums to those of other hospitals than before.
+    def _require_same_partners(self, training: Training, names: list[str]) -> None:
+        """Refuse a fit whose totals could be subtracted from those of an earlier one.
 
-        Two totals that differ by one hospital give that hospital's sums away. Where fewer than
-        three took part both times, each hospital's sums were fit to be seen.
+        Two totals that differ by one hospital give that hospital's sums away, unless fewer than
+        three took part both times. Two that differ by a few patients give those away.
         """
-        path = self.folder / PARTNERS
+        path, (site,) = self.folder / PARTNERS, training.cohort.development
         known = json.loads(path.read_bytes()) if path.exists() else {}
-        before = known.get(digest, names)
-        if before != names and max(len(before), len(names)) >= FEWEST_MASKED:
+        now = {"partners": names, "data": site.public_digest}
+        before, consent = known.get(site.name, now), f"To allow it all the same, delete {path}."
+        if (
+            before["partners"] != names
+            and max(len(before["partners"]), len(names)) >= FEWEST_MASKED
+        ):
             raise _Refusal(
                 "partners",
-                f"This hospital's sums have been added to those of {listed(before)}. A total with "
-                f"{listed(names)} would give away the sums of those who are in only one of the "
-                f"two. If they agree to that, delete {path}.",
+                f"This hospital's sums have been added to those of {listed(before['partners'])}. A "
+                f"total with {listed(names)} would give away the sums of a hospital that is in "
+                f"only one of the two. {consent}",
             )
-        write_files({path: json.dumps(known | {digest: names}).encode()})
+        if before["data"] != now["data"]:
+            raise _Refusal(
+                "changed",
+                "This hospital's data have changed since its last sums. If only a few patients are "
+                f"new, gone or corrected, the difference would give their rows away. {consent}",
+            )
+        write_files({path: json.dumps(known | {site.name: now}).encode()})
 
     def _record(self, asked: Payload, sent: Payload) -> None:
         """Record the reply word for word, but for masked numbers and the values of tensors."""

@@ -27,7 +27,15 @@ Action = Literal[
     "fit", "close", "agree", "sum", "test", "validate",
 ]  # fmt: skip
 Failure = Literal[
-    "version", "validation-only", "small", "limits", "partners", "restarted", "input", "fault"
+    "version",
+    "validation-only",
+    "small",
+    "limits",
+    "partners",
+    "changed",
+    "restarted",
+    "input",
+    "fault",
 ]
 
 

@@ -12,7 +12,6 @@ from typing import TYPE_CHECKING, Any, ClassVar, Self
 import numpy as np
 
 from secondsite.data.site import Data, Reader, Site, SiteFragment, TrainingReader
-from secondsite.disclosure import Limits
 from secondsite.models.calibration import TuneRows
 from secondsite.models.card import Card
 from secondsite.models.options import Penalties, TrainOptions
@@ -105,7 +104,7 @@ class Model(Predictor):
         """Return the model, after making sure that what is written from it keeps the rule."""
         if self.card.limits is None:
             self.keep_the_rule()
-            self.card.limits = Limits()
+            self.card.keep_the_rule()
         return self
 
     def describe(self) -> Supplement:

@@ -13,6 +13,7 @@ import numpy as np
 from scipy.special import expit, logit
 
 from secondsite.data.site import Data
+from secondsite.data.stays.stays import VISIT
 from secondsite.disclosure import rounded_down
 from secondsite.evidence.calibration import Calibration
 from secondsite.evidence.estimate import Undefined
@@ -24,14 +25,18 @@ from secondsite.evidence.recalibration import (
     temperature,
 )
 from secondsite.evidence.shrinkage import shrunk_refit
-from secondsite.evidence.utility import best_threshold, youden_gains
-from secondsite.models.card import Card
+from secondsite.evidence.utility import youden_gains
+from secondsite.models.card import BAND, Card
 from secondsite.models.censoring import rows_to_learn
+from secondsite.models.sums import SortedKeys, Totals, histogram, summed, totals_of
 from secondsite.notices import notice
 from secondsite.pruning.heads import LinearHead
 
 MIN_TUNE_EVENTS = 20  # patients with the event, to replace a calibration or a threshold
 MIN_TUNE_PATIENTS = 20  # patients in a tune part, for early stopping to be trusted
+DECIMALS = 9  # of a fit to totals, so that the order in which the sites are added changes nothing
+BITS = 14  # of the number of a band
+FINEST_SHARE = 1 / 256  # of the rows; bands with fewer are not divided
 LEAST_SLOPE = 1e-6  # a calibration never reverses the order of the risks
 
 
@@ -92,8 +97,53 @@ class TuneRows(Tune):
         logits = calibrated(self.logits, base)
         return refit(card.outcome.task, self.labels_to_fit(card), logits, slope=slope)
 
-    def best_threshold(self, card: Card) -> float:
-        return best_threshold(self.gains, card.risks(self.logits)[:, 0])
+    def best_threshold(self, card: Card) -> float | None:
+        return best_cut(totals_of([Bands(self, card.min_patients)]), card)
+
+
+class Bands:
+    """What one site adds to the choice of a threshold: its rows in narrow bands of the logit."""
+
+    def __init__(self, rows: TuneRows, limit: int) -> None:
+        self.rows, self.limit = rows, limit
+
+    @summed
+    def sort_into_bands(self, calibration: Calibrations) -> np.ndarray:
+        bands = np.rint(calibrated(self.rows.logits, calibration)[:, 0] / BAND) + 2 ** (BITS - 1)
+        self._bands = bands.clip(0, 2**BITS - 1).astype(np.int64)
+        order = np.argsort(self._bands)
+        self._sorted = SortedKeys(self._bands[order], self.rows.patient[order])
+        return np.empty(0)
+
+    @summed
+    def count(self, starts: np.ndarray, width: int) -> np.ndarray:
+        return self._sorted.count(starts, width, self.limit)
+
+    @summed
+    def between(self, cuts: np.ndarray) -> np.ndarray:
+        """Return the rows without the event, those with it, and the gain of alarms at them all."""
+        place, labels = np.digitize(self._bands, cuts), self.rows.labels[:, 0]
+        each = 1 - labels, labels, np.nan_to_num(self.rows.gains)
+        return np.array([np.bincount(place, weights, len(cuts) + 1) for weights in each])
+
+
+def best_cut(totals: Totals, card: Card) -> float | None:
+    """Return the threshold that gains most, of those with enough patients between each two.
+
+    One halfway between two patients' risks would tell which two rows have just those risks.
+    """
+    totals(Bands.sort_into_bands, card.calibration)
+
+    def count(starts: np.ndarray, width: int) -> np.ndarray:
+        return totals(Bands.count, starts, width)
+
+    if not len(cuts := histogram(count, 1, BITS, card.min_patients, FINEST_SHARE).cuts):
+        return None
+    others, events, gains = totals(Bands.between, cuts)
+    if card.target is None or card.target.kind != "step" or card.step == VISIT:
+        gains = events / max(events.sum(), 1) - others / max(others.sum(), 1)  # Youden's index
+    best = cuts[::-1][gains[:0:-1].cumsum().round(DECIMALS).argmax()]
+    return float(expit((best - 0.5 - 2 ** (BITS - 1)) * BAND))
 
 
 def count_patients(labels: np.ndarray, patient: np.ndarray) -> np.ndarray:

@@ -17,10 +17,12 @@ from secondsite.evidence.calibration import Calibration
 from secondsite.evidence.outcome import Outcome
 from secondsite.evidence.recalibration import Calibrations, calibrated, risks_of
 from secondsite.evidence.shrinkage import Spread
+from secondsite.evidence.special import expit, logit
 from secondsite.models.sums import FEWEST_MASKED, summed, totals_of
 from secondsite.version import __version__
 
 PLACEHOLDER_THRESHOLD = 0.5  # until one is chosen on tune data
+BAND = 1 / 256  # of the logit; a threshold lies between two such bands
 
 Count = Annotated[int, Field(ge=0, le=10**12)]
 
@@ -128,6 +130,12 @@ class Card:
         """Give each outcome a calibration that changes nothing. Only a binary one has alarms."""
         self.calibration = (Calibration(),) * len(self.outcome.names)
         self.threshold = PLACEHOLDER_THRESHOLD if self.outcome.task == "binary" else None
+
+    def keep_the_rule(self) -> None:
+        """Take on the usual limits, and round a threshold that is halfway between two risks."""
+        self.limits = Limits()
+        if self.threshold and self.threshold < 1:
+            self.threshold = float(expit(BAND * np.rint(logit(np.array(self.threshold)) / BAND)))
 
     def adopt_limits(self, sites: Sequence[Site]) -> None:
         """Keep the strictest of its own limits and those of these sites, which it learns from."""

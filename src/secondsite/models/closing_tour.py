@@ -7,30 +7,24 @@ from typing import Self
 
 import numpy as np
 
-from secondsite.data.stays.stays import VISIT
 from secondsite.evidence.calibration import Calibration
 from secondsite.evidence.estimate import Undefined
 from secondsite.evidence.recalibration import Calibrations, calibrated, fit_each
-from secondsite.evidence.special import expit, log_softmax
-from secondsite.models.calibration import Tune, TuneRows, too_few
+from secondsite.evidence.special import log_softmax
+from secondsite.models.calibration import DECIMALS, Bands, Tune, TuneRows, best_cut, too_few
 from secondsite.models.card import Card
 from secondsite.models.sums import (
     FEWEST_MASKED,
-    SortedKeys,
     Totals,
-    histogram,
     newton,
     summed,
     totals_of,
 )
 
 MOST_PASSES, TOLERANCE = 30, 1e-7
-DECIMALS = 9  # so that the order in which the sites are added changes nothing
-BITS, BAND = 14, 1 / 256  # the bands of calibrated logits, in which a threshold is sought
-FINEST_SHARE = 1 / 256  # of the rows; bands with fewer are not divided
 
 
-class TuneSums:
+class TuneSums(Bands):
     """What one site adds to the closing tour.
 
     If its part can be told from the totals (`alone`), a site with too few patients adds nothing,
@@ -38,14 +32,15 @@ class TuneSums:
     """
 
     def __init__(self, rows: TuneRows | None, card: Card, *, alone: bool) -> None:
-        self.limit, outcomes = card.min_patients, len(card.outcome.names)
-        if rows is None or (alone and len(np.unique(rows.patient)) < self.limit):
+        limit, outcomes = card.min_patients, len(card.outcome.names)
+        if rows is None or (alone and len(np.unique(rows.patient)) < limit):
             nothing = np.empty((0, outcomes))
             rows = TuneRows(
                 nothing, nothing, np.empty(0), np.empty(0, int), np.zeros((2, outcomes))
             )
+        super().__init__(rows, limit)
         few = alone & ((rows.patients > 0) & (rows.patients < self.limit)).any(0)
-        self.rows, self.labels = rows, np.where(few, np.nan, rows.labels.astype(np.float64))
+        self.labels = np.where(few, np.nan, rows.labels.astype(np.float64))
 
     @summed
     def patients(self) -> np.ndarray:
@@ -69,25 +64,6 @@ class TuneSums:
             [[(p * centred**2).sum(), mixed], [mixed[:, None], np.diag(p.sum(0)) - p.T @ p]]
         )
         return np.r_[-(y * log_p).sum(), gradient, hessian.ravel()]
-
-    @summed
-    def sort_into_bands(self, calibration: Calibrations) -> np.ndarray:
-        bands = np.rint(calibrated(self.rows.logits, calibration)[:, 0] / BAND) + 2 ** (BITS - 1)
-        self._bands = bands.clip(0, 2**BITS - 1).astype(np.int64)
-        order = np.argsort(self._bands)
-        self._sorted = SortedKeys(self._bands[order], self.rows.patient[order])
-        return np.empty(0)
-
-    @summed
-    def count(self, starts: np.ndarray, width: int) -> np.ndarray:
-        return self._sorted.count(starts, width, self.limit)
-
-    @summed
-    def between(self, cuts: np.ndarray) -> np.ndarray:
-        """Return the rows without the event, those with it, and the gain of alarms at them all."""
-        place, labels = np.digitize(self._bands, cuts), self.rows.labels[:, 0]
-        each = 1 - labels, labels, np.nan_to_num(self.rows.gains)
-        return np.array([np.bincount(place, weights, len(cuts) + 1) for weights in each])
 
 
 @dataclass
@@ -143,16 +119,4 @@ class SummedTune(Tune):
         return beta
 
     def best_threshold(self, card: Card) -> float | None:
-        """Only a cut that has enough patients between itself and the next is tried."""
-        self.totals(TuneSums.sort_into_bands, card.calibration)
-
-        def count(starts: np.ndarray, width: int) -> np.ndarray:
-            return self.totals(TuneSums.count, starts, width)
-
-        if not len(cuts := histogram(count, 1, BITS, card.min_patients, FINEST_SHARE).cuts):
-            return None
-        others, events, gains = self.totals(TuneSums.between, cuts)
-        if card.target is None or card.target.kind != "step" or card.step == VISIT:
-            gains = events / max(events.sum(), 1) - others / max(others.sum(), 1)  # Youden's index
-        best = cuts[::-1][gains[:0:-1].cumsum().round(DECIMALS).argmax()]
-        return float(expit((best - 0.5 - 2 ** (BITS - 1)) * BAND))
+        return best_cut(self.totals, card)

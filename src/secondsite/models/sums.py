@@ -17,12 +17,19 @@ Method = TypeVar("Method", bound=Callable[..., np.ndarray])
 
 FEWEST_MASKED = 3  # sites; of two, each can subtract its part from a total and get the other's
 SUMMED: dict[str, Callable[..., np.ndarray]] = {}  # all that a hospital can be asked to add up
+SUMS_OF_VALUES = set[str]()  # those of them by which a model learns from the patients' values
 
 
 def summed(method: Method) -> Method:
     """Mark a contributor's method as one whose total a coordinator may ask for."""
     SUMMED[method.__qualname__] = method
     return method
+
+
+def summed_values(method: Method) -> Method:
+    """Do as `summed` does, for sums of values. A hospital records with whom it adds those up."""
+    SUMS_OF_VALUES.add(method.__qualname__)
+    return summed(method)
 
 
 class Totals(Protocol):

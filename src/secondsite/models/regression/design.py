@@ -21,7 +21,7 @@ from secondsite.models.variables import Variable, two_digits
 KNOT_QUANTILES = ((0.05, 0.35, 0.65, 0.95), (0.1, 0.5, 0.9))  # Harrell's, tried in this order
 FEWEST_FOR_SPLINE = 7  # different values
 INDICATOR_SCALE = 0.5  # the SD of an indicator that is 1 in half of the rows
-COARSE_STEP = 0.5  # in scales; a rare patient's values are rounded to it in sums of products
+FEW_APART = 50  # patients who differ from a variable's usual value
 PATIENTS_IN_BIN = 7  # about so many are in an outer bin of the survey
 LARGEST = float(np.finfo(np.float32).max)
 
@@ -65,6 +65,12 @@ class Input:
         names = [name + "'" * at for at in range(len(self.scales))]
         missing = [f"{name.partition(LEVEL_MARK)[0]} missing"] if self.flags_missing else []
         return names + missing
+
+    @property
+    def is_binary(self) -> bool:
+        return bool(
+            self.limits and self.limits[1] == self.limits[0] + 1 and self.centre in self.limits
+        )
 
     @property
     def is_level(self) -> bool:
@@ -146,11 +152,6 @@ class Design:
     def features(self) -> list[Feature]:
         return [one.feature for one in self.inputs]
 
-    def coarse(self, rows: np.ndarray) -> np.ndarray:
-        """Round (N, L) features to a grid around their centres. Indicators stay as they are."""
-        step = np.array([COARSE_STEP * (one.scales or (1,))[0] for one in self.inputs])
-        return self.bounds[0] + np.rint((rows - self.bounds[0]) / step) * step
-
     @cached_property
     def indicators(self) -> np.ndarray:
         """The columns that set a group of rows apart: categories, binaries and missing values."""
@@ -175,6 +176,16 @@ class Design:
         ]
         marked = marked[:, self.indicators]
         return np.column_stack([marked, ~marked, *references])
+
+    def groups_with_values(self) -> np.ndarray:
+        """Mark those of the `groups` outside which some number's columns are all 0: the rows that
+        have a dose, and those in which a measurement is not missing."""
+        inputs = [self.inputs[owner] for owner in self.owners[self.indicators]]
+        is_flag = np.isin(self.indicators, self._places[1][self._places[3]])
+        valued = np.array(
+            [bool(i.scales) and not i.is_level and not i.is_binary for i in inputs], bool
+        )
+        return np.r_[valued & ~is_flag, valued & is_flag]
 
     def without(self, columns: Collection[int]) -> "Design":
         """Leave these columns out. A spline that loses a term becomes a straight line, and a
@@ -268,17 +279,23 @@ def _number(found: Distribution) -> Input | None:
         usual_gap = min((sd**2 + offset**2) / (offset or 1e-300), 20 * sd)
         centre, least, most = (float(str(np.float32(x))) for x in (median, points[0], points[-1]))
         binary = len(points) == 2 and least.is_integer() and most == least + 1
-        limits = (
-            two_digits(2 * least - most, ROUND_FLOOR),
-            two_digits(2 * most - least, ROUND_CEILING),
-        )
         scales = (INDICATOR_SCALE if binary else two_digits(max(sd, usual_gap / 2)),)
-        return Input(feature, centre, scales, (least, most) if binary else limits, (), flags, True)
+        limits = (
+            (least, most)
+            if binary
+            else (
+                min(centre, two_digits(least, ROUND_FLOOR)),
+                max(centre, two_digits(most, ROUND_CEILING)),
+            )
+        )
+        return Input(feature, centre, scales, limits, (), flags, sparse=True)
     spread = float(usual.std())
     decimals = 1 - math.floor(math.log10(spread))
     # Among few patients, the outer bins lie well inside the middle 95% of the values.
     outer = min(max(PATIENTS_IN_BIN / found.variable.stays, 0.025), 0.25)
     margin = (high - low) * (1.5 * NormalDist().inv_cdf(0.025) / NormalDist().inv_cdf(outer) - 0.5)
+    if (mode := found.weights.max()) > 0.5 and (1 - mode) * found.variable.stays < FEW_APART:
+        margin = 0  # or the largest of the few other values would decide the term
     limits = round(low - margin, decimals), round(high + margin, decimals)
     knots: tuple[float, ...] = ()
     if feature.summary == "last" and len(np.unique(usual)) >= FEWEST_FOR_SPLINE:

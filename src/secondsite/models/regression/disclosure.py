@@ -85,13 +85,12 @@ def pair_counts(totals: Totals, later: bool) -> np.ndarray:
     return symmetric(upper, int(np.sqrt(2 * len(upper))))
 
 
-def round_small_cells(totals: Totals, later: bool, counts: np.ndarray, limit: int) -> bool:
-    """Have the sites round the rows in each pair of groups that few patients share, and return
-    whether there is any."""
-    small = np.array(np.nonzero(np.triu((counts > 0) & (counts < limit))))
-    if small.size:
-        totals(SiteSums.round_rows, later, small)
-    return bool(small.size)
+def small_cells(design: Design, counts: np.ndarray, limit: int) -> tuple[np.ndarray, np.ndarray]:
+    """Mark the (G, G) pairs of groups that few patients share, and those of them over which a sum
+    of values is taken. The sums over the others hold only the patients' weights."""
+    small, valued = (counts > 0) & (counts < limit), design.groups_with_values()
+    valued = np.pad(valued, (0, len(counts) - len(valued)))
+    return small, small & (valued | valued[:, None])
 
 
 def rare_indicators(design: Design, counts: np.ndarray, limit: int) -> list[int]:
@@ -216,8 +215,7 @@ def hide_alone(site: SiteSums, name: str) -> bool:
             f"{name} has under {limit} training patients with one of the outcomes, so its sums "
             "would give their rows away. Train with `federate` at three hospitals or more."
         )
-    for later in parts:
-        round_small_cells(totals, later, pair_counts(totals, later), limit)
+    site.rounds = any(small_cells(design, pair_counts(totals, p), limit)[0].any() for p in parts)
     if after.all < before.all:
         notice(
             f"{name}: a few training patients are left out, because the model's terms single them "
@@ -230,7 +228,7 @@ def hide_alone(site: SiteSums, name: str) -> bool:
 
 
 def _singled_out(site: SiteSums, later: bool) -> np.ndarray:
-    """Return the patients on whom too much of some column rests, beside the other columns."""
+    """Return the patients who decide some column, or whose values some sum holds nearly alone."""
     totals, design, limit = totals_of([site]), site.design, site.limit
     unused = site.hazards.unused_later if site.hazards and later else ()
     columns = [at for at in range(len(design.owners)) if at not in unused]
@@ -242,15 +240,16 @@ def _singled_out(site: SiteSums, later: bool) -> np.ndarray:
     constant = design.indicators[~counts.diagonal()[: 2 * size].reshape(2, size).all(0)]
     few &= ~np.isin(columns, constant)
     each = site.residuals(later, columns, found.directions, found.lengths)
+    deciding = [who[lone | (shares[:, few] > 1 / (2 * limit)).any(1)] for who, shares, lone in each]
     return np.concatenate(
-        [who[lone | (partial[:, few] > 1 / (2 * limit)).any(1)] for who, partial, lone in each]
+        [*deciding, site.patients_in(later, small_cells(design, counts, limit)[1])]
     )
 
 
 def _shorten_follow_up(site: SiteSums) -> bool:
     """Censor everyone where few would be left, and return whether that changed anything.
 
-    In sums of products, those in a run of periods with few endings get the mean of their times.
+    In H, those in a run of periods with few endings get the mean of their times.
     """
     assert site.hazards is not None
     totals, hazards, limit = totals_of([site]), site.hazards, site.limit
@@ -261,6 +260,7 @@ def _shorten_follow_up(site: SiteSums) -> bool:
         hazards.has_later and _can_go_later(Patients.of(totals, True), limit)
     ):
         end = min(end, hazards.horizon)
+    site.last_period = cuts[reached.sum() - 1]
     beyond = site.labelled & (site.labels[:, 0] > end)
     site.labels[beyond] = end, CENSORED, end
     starts = joined_periods(site.endings(cuts), 0, reached.sum(), limit, limit)

@@ -21,14 +21,14 @@ from secondsite.models.regression.disclosure import (
     pair_counts,
     period_starts,
     rare_indicators,
-    round_small_cells,
+    small_cells,
 )
 from secondsite.models.regression.hazards import STEP_RIDGE, Hazards
 from secondsite.models.regression.likelihood import Term
 from secondsite.models.regression.model import Regression, Stop
-from secondsite.models.regression.rows import SiteSums
+from secondsite.models.regression.rows import SiteSums, weighing_only
 from secondsite.models.regression.survey import MOST_CELLS, common_names, survey
-from secondsite.models.sums import Totals, newton, summed, totals_of
+from secondsite.models.sums import Totals, newton, summed, summed_values, totals_of
 from secondsite.models.tabular.summaries import SUMMARIES
 from secondsite.models.variables import two_digits
 from secondsite.notices import notice
@@ -48,18 +48,13 @@ class FragmentSums(SiteSums):
     def __init__(self, model: Regression, fragment: SiteFragment[Stays]) -> None:
         super().__init__(fragment.train, model.card.min_patients)
         self.name, self.earlier = fragment.name, model.earlier_stop(fragment)
-        self.shares_total = sum(stop.joint for stop in model.stops) > 1
         self.left_at = model.left_at[model.stops.index(self.earlier)] if self.earlier else None
 
     @summed
     def hide(self) -> np.ndarray:
         """Make this site's own sums keep the rule. Return its patients and events, if it is new."""
         changed = hide_alone(self, self.name)
-        if (
-            self.earlier
-            and self.earlier.joint
-            and (changed or (self.rounded.any() and self.shares_total))
-        ):
+        if changed and self.earlier and self.earlier.joint:
             raise TooFewPatients(
                 f"The sums of {self.name} were hidden among those of the other sites, and "
                 "replacing them would single out some of its patients. "
@@ -68,12 +63,12 @@ class FragmentSums(SiteSums):
         patients, events = self.patients(False)[:2] * (not self.earlier)
         return np.array([patients, 0 if is_small(events, self.limit) else events])
 
-    @summed
+    @summed_values
     def earlier_term(self, size: int, clustered: bool) -> np.ndarray:
         """Make again the term that the site left in the model. A new site has none."""
         if self.left_at is None:
             return Term.prior(np.zeros(size)).flat(with_variability=True)
-        return self.term(self.left_at, False, clustered)[1:]
+        return self.final_term(self.left_at, clustered)
 
 
 def fit_here(model: Regression, fragments: Sequence[SiteFragment[Stays]], *, kept: bool) -> None:
@@ -93,7 +88,7 @@ def fit_here(model: Regression, fragments: Sequence[SiteFragment[Stays]], *, kep
     cells = sum(len(part.time) for part in parts) * len({n for p in parts for n in p.variables})
     if cells * (len(SUMMARIES) if parts[0].target.timed else 1) < MOST_CELLS and len(parts) > 1:
         parts = [parts[0].pool(parts)]  # which has the same totals, and is quicker
-    sites = [SiteSums(part, model.card.min_patients, private=True) for part in parts]
+    sites = [SiteSums(part, model.card.min_patients) for part in parts]
     fit_new(model, totals_of(sites), keys, private=True)
 
 
@@ -154,12 +149,19 @@ def fit_new(
     prior = Term.prior(model.hazards.spread(ridge, STEP_RIDGE) if model.hazards else ridge)
     start = np.zeros(len(prior.information))
     start[0] = np.log((events + 0.5) / (rows - events + 0.5))
-    beta = _solve(model, totals, prior, start)
-    model.left_at = np.tile(beta, (len(keys), 1))
-    if model.patients < fewest_patients(model.design) or lone:
-        model.total = None
-    elif private and keys and _round_rare_rows(model, totals):
-        model.total = prior.plus(_term(totals, beta, False, model.clustered)[1])
+    beta, term = _solve(model, totals, prior, start)
+    model.left_at, covariance = np.tile(beta, (len(keys), 1)), prior.plus(term).covariance()
+    hidden = model.patients >= fewest_patients(model.design) and not lone
+    parts = [False, True] if model.hazards and model.hazards.has_later else [False]
+    for later in parts if keys and not alone else ():
+        small, with_values = small_cells(model.design, pair_counts(totals, later), limit)
+        hidden &= not with_values.any()
+        if small.any():
+            term = term.rounded(weighing_only(model.design, model.hazards), beta)
+            # With all its digits, the covariance would undo that rounding.
+            covariance = np.char.mod("%.6g", covariance).astype(float)
+    model.set_fit(beta, covariance)
+    model.total = prior.plus(term) if hidden else None
 
 
 def _set_placeholder(model: Regression, patients: Patients) -> None:
@@ -205,7 +207,6 @@ def _choose_terms(model: Regression, totals: Totals, *, private: bool, alone: bo
             f"needs {needed:,}. List fewer predictors, or add hospitals."
         )
     if not alone:
-        _round_rare_rows(model, totals, counts)
         dropped, lone = decided_by_few(totals, model.design, False, [], limit)
         counts = adopt(model.design.without(dropped)) if dropped else counts
     if model.hazards and model.hazards.has_later:
@@ -235,14 +236,6 @@ def _too_rare_to_report(model: Regression, counts: np.ndarray) -> tuple[int, ...
     return tuple(indicators[fewer < model.card.min_cell_count].tolist())
 
 
-def _round_rare_rows(model: Regression, totals: Totals, counts: np.ndarray | None = None) -> bool:
-    each = {False: pair_counts(totals, False) if counts is None else counts}
-    if model.hazards and model.hazards.has_later:
-        each[True] = pair_counts(totals, True)
-    limit = model.card.min_patients
-    return any([round_small_cells(totals, later, found, limit) for later, found in each.items()])  # noqa: C419
-
-
 def add_sites(model: Regression, totals: Totals, keys: Mapping[str, str]) -> None:
     """Put these sites' terms into the model, in place of any that they left there before.
 
@@ -254,7 +247,10 @@ def add_sites(model: Regression, totals: Totals, keys: Mapping[str, str]) -> Non
     totals(SiteSums.adopt, model.design, model.hazards)
     patients, events = totals(FragmentSums.hide).astype(int).tolist()
     earlier = Term.from_flat(totals(FragmentSums.earlier_term, size, model.clustered), size)
-    beta = _solve(model, totals, model.total.plus(earlier, -1), model.total.mean())
+    rest = model.total.plus(earlier, -1)
+    beta, term = _solve(model, totals, rest, model.total.mean())
+    model.total = rest.plus(term)
+    model.set_fit(beta, model.total.covariance())
     replaced = [model.stop_of(name, key) for name, key in keys.items()]
     staying = [at for at, stop in enumerate(model.stops) if stop not in replaced]
     model.stops = (*(model.stops[at] for at in staying), *(Stop(*pair) for pair in keys.items()))
@@ -262,26 +258,19 @@ def add_sites(model: Regression, totals: Totals, keys: Mapping[str, str]) -> Non
     model.patients, model.events = model.patients + patients, model.events + events
 
 
-def _term(
-    totals: Totals, beta: np.ndarray, exact: bool, clustered: bool | None = None
-) -> tuple[float, Term]:
-    found = totals(SiteSums.term, beta, exact, clustered)
-    return found[0], Term.from_flat(found[1:], len(beta))
-
-
-def _solve(model: Regression, totals: Totals, rest: Term, start: np.ndarray) -> np.ndarray:
-    """Minimise the sites' loss plus the quadratic term `rest`, and put the fit into the model."""
+def _solve(
+    model: Regression, totals: Totals, rest: Term, start: np.ndarray
+) -> tuple[np.ndarray, Term]:
+    """Minimise the sites' loss plus the quadratic term `rest`. Return β, and their term there."""
 
     def derivatives(beta: np.ndarray) -> tuple[float, np.ndarray]:
-        loss, term = _term(totals, beta, True)
-        loss += beta @ (rest.precision @ beta / 2 - rest.information)
-        return loss, rest.plus(term).mean() - beta
+        found = totals(SiteSums.term, beta)
+        loss = found[0] + beta @ (rest.precision @ beta / 2 - rest.information)
+        return loss, rest.plus(Term.from_flat(found[1:], len(beta))).mean() - beta
 
     beta, converged = newton(derivatives, start, TOLERANCE, MOST_PASSES)
     if not converged:
         notice(f"The fit was still moving after {MOST_PASSES} passes, so it is not exact.")
-    model.total = rest.plus(_term(totals, beta, True, model.clustered)[1])
-    model.set_fit(beta, model.total.covariance())
     if not model.fits_calibration:
         model.card.calibration = (Calibration(),)  # an earlier recalibration no longer fits
-    return beta
+    return beta, Term.from_flat(totals(SiteSums.final_term, beta, model.clustered), len(beta))

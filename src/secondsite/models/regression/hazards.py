@@ -119,28 +119,24 @@ class Hazards:
         loss, score, precision = 0.0, np.zeros(size), np.zeros((size, size))
         scores = np.zeros((clusters, size))
         for rows, block in ((rows, block) for rows in chunks for block in self.blocks):
-            x, released, steps, columns = rows.columns, rows.released, block.steps, block.columns
+            x, steps, columns = rows.columns, block.steps, block.columns
             if block.cuts[0] and self.unused_later:
-                used = ~np.isin(np.arange(self.columns), self.unused_later)
-                x, released = x * used, released * used
+                x = x * ~np.isin(np.arange(self.columns), self.unused_later)
             log_hazards, seen = block.log_hazards(x, parameters), self._events(block, rows)
             hazards, times = np.exp(log_hazards), rows.labels[:, ::2].T / self.horizon
             expected, weights = hazards * block.exposure(times)
             loss += expected.sum() - log_hazards[seen].sum()
             # A step raises the hazard of its own period and of every later one.
-            later, surplus = (
-                a[:, ::-1].cumsum(1)[:, ::-1] for a in (rows.round(weights), seen - expected)
-            )
+            later, surplus = (a[:, ::-1].cumsum(1)[:, ::-1] for a in (weights, seen - expected))
             score[columns] += surplus[:, 0] @ x
             score[steps] += surplus[:, 1:].sum(0)
-            weighted, totals = released * np.sqrt(later[:, :1]), later[:, 1:].sum(0)
+            weighted, totals = x * np.sqrt(later[:, :1]), later[:, 1:].sum(0)
             precision[columns, columns] += weighted.T @ weighted
-            precision[columns, steps] += (mixed := released.T @ later[:, 1:])
+            precision[columns, steps] += (mixed := x.T @ later[:, 1:])
             precision[steps, columns] += mixed.T
             precision[steps, steps] += np.minimum.outer(totals, totals)
             if clusters:
-                surplus = rows.round(surplus)
-                each = np.hstack([released * surplus[:, :1], surplus[:, 1:]])
+                each = np.hstack([x * surplus[:, :1], surplus[:, 1:]])
                 add_by_patient(scores[:, columns.start : steps.stop], each.T, rows.patient)
         variability = scores.T @ scores if clusters else precision
         return loss, Term(precision, precision @ parameters + score, variability)

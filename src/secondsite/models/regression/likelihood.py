@@ -12,34 +12,16 @@ import numpy as np
 
 from secondsite.evidence.special import expit, log_expit
 
-STEPS_PER_DOUBLING = 2  # of the grid to which the weight of a rare patient's row is rounded
+DECIMALS = 2  # of a sum of weights that may rest on a few patients
 
 
 @dataclass(frozen=True)
 class Rows:
-    """Some of a site's rows.
-
-    A sum of products of two columns may rest on a few patients. Their rows are `rounded` in such
-    sums, which only steer Newton's method and give the standard errors. The score stays exact, and
-    so do the coefficients.
-    """
+    """Some of a site's rows."""
 
     columns: np.ndarray  # (N, P)
-    # (N,), or (N, 3) for follow-up: its hours, its ending, and its hours in sums of products
-    labels: np.ndarray
+    labels: np.ndarray  # (N,), or (N, 3) for follow-up: its hours, its ending, and its hours in H
     patient: np.ndarray  # (N,) a number for each of the site's patients, from 0
-    rounded: np.ndarray  # (N,) a mask
-    released: np.ndarray  # (N, P) the columns in sums of products
-
-    def round(self, weights: np.ndarray) -> np.ndarray:
-        """Return the rows' weights as they enter sums of products."""
-        if not self.rounded.any():
-            return weights
-        weights, exact = weights.copy(), weights[self.rounded]
-        with np.errstate(divide="ignore"):
-            level = np.rint(STEPS_PER_DOUBLING * np.log2(np.abs(exact)))
-        weights[self.rounded] = np.sign(exact) * np.exp2(level / STEPS_PER_DOUBLING)
-        return weights
 
 
 @dataclass(frozen=True)
@@ -73,6 +55,19 @@ class Term:
         inverse = np.linalg.inv(self.precision)
         return inverse @ self.variability @ inverse
 
+    def rounded(self, among: np.ndarray, beta: np.ndarray) -> Self:
+        """Round the entries for each two of the marked columns, and keep the score at β.
+
+        If one patient alone has two indicators, their entry is that patient's p(1 − p). With all
+        its digits, it would tell the one row that has exactly that risk.
+        """
+        precision, variability = (
+            np.where(np.outer(among, among), matrix.round(DECIMALS), matrix)
+            for matrix in (self.precision, self.variability)
+        )
+        information = self.information + (precision - self.precision) @ beta
+        return type(self)(precision, information, variability)
+
     def flat(self, *, with_variability: bool) -> np.ndarray:
         """Return its distinct numbers, as a site sends them."""
         upper = np.tri(len(self.information), dtype=bool).T
@@ -104,10 +99,10 @@ def term_at(chunks: Iterable[Rows], beta: np.ndarray, clusters: int) -> tuple[fl
         p = expit(logits)
         loss -= log_expit((2 * rows.labels - 1) * logits).sum()
         score += (rows.labels - p) @ rows.columns
-        weighted = rows.released * np.sqrt(rows.round(p * (1 - p)))[:, None]
+        weighted = rows.columns * np.sqrt(p * (1 - p))[:, None]
         precision += weighted.T @ weighted
         if clusters:
-            add_by_patient(scores, rows.released.T * rows.round(rows.labels - p), rows.patient)
+            add_by_patient(scores, rows.columns.T * (rows.labels - p), rows.patient)
     variability = scores.T @ scores if clusters else precision
     return loss, Term(precision, precision @ beta + score, variability)
 

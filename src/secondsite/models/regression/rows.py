@@ -1,7 +1,6 @@
 """A site's training rows, and the sums over them from which a regression is checked and fitted."""
 
 from collections.abc import Iterable, Iterator
-from dataclasses import replace
 from functools import cached_property
 from itertools import chain
 
@@ -12,9 +11,9 @@ from secondsite.evidence.censoring import CENSORED, COMPETING, EVENT
 from secondsite.models.regression import likelihood
 from secondsite.models.regression.design import Design
 from secondsite.models.regression.hazards import Hazards
-from secondsite.models.regression.likelihood import Rows, add_by_patient
+from secondsite.models.regression.likelihood import Rows, Term, add_by_patient
 from secondsite.models.regression.survey import SurveySums
-from secondsite.models.sums import summed
+from secondsite.models.sums import summed, summed_values
 from secondsite.models.tabular.summaries import feature_chunks
 from secondsite.progress import progress
 
@@ -26,12 +25,12 @@ class SiteSums(SurveySums):
     """What one site adds to a regression's totals.
 
     `later` in a method's arguments asks for only the rows that are followed beyond the horizon.
-    Sums that are `private` never leave this process, so they need not be rounded.
     """
 
-    def __init__(self, train: Stays, limit: int, *, private: bool = False) -> None:
+    def __init__(self, train: Stays, limit: int) -> None:
         super().__init__(train, limit)
-        self.private, self.rounded = private, np.zeros(len(self.labelled), bool)
+        self.rounds = False  # whether its term must be rounded where it counts few patients
+        self.last_period = 0.0  # the hour at which the last period that it reaches begins
         self.labels = train.labels.astype(float)
         if train.follow_up is not None:
             self.labels = train.follow_up[:, [0, 1, 0]].astype(float)
@@ -75,6 +74,7 @@ class SiteSums(SurveySums):
         if design != self.design:
             self.forget()
         self.design, self.hazards = design, hazards
+        self.last_period = hazards.horizon * hazards.starts[-1] if hazards else 0.0
         return np.empty(0)
 
     def forget(self) -> None:
@@ -106,30 +106,23 @@ class SiteSums(SurveySums):
         with progress("Fitting the regression", 0 if few else len(places)) as advance:
             for values in feature_chunks(self.train, design.features, chosen):
                 at, places = np.split(places, [len(values)])
-                released = columns = design.columns(values)
+                columns = design.columns(values)
                 columns /= design.scales
-                if (rounded := self.rounded[at]).any():
-                    released = columns.copy()
-                    released[rounded] = (
-                        design.columns(design.coarse(values[rounded])) / design.scales
-                    )
-                rows = Rows(columns, self.labels[at], self.patient[at], rounded, released)
+                rows = Rows(columns, self.labels[at], self.patient[at])
                 kept += [rows] if few else []
                 yield rows
                 advance(len(at))
         self._kept |= {later: kept} if few else {}
 
     def _groups(self, later: bool) -> Iterator[tuple[np.ndarray, np.ndarray]]:
-        """Yield rows with the (N, G) groups that each is in: those of the design, and the period
-        in which its follow-up ends. The first chunk is empty, for a site that has no other."""
+        """Yield rows with the (N, G) groups that each is in: those of the design, and those
+        followed into the last period. The first chunk is empty, for a site that has no other."""
         last, places = self.design.of_last_values(), np.flatnonzero(chosen := self.chosen(later))
         each = feature_chunks(self.train, last.features, chosen)
         for values in chain([np.empty((0, len(last.inputs)))], each):
             (at, places), groups = np.split(places, [len(values)]), last.groups(values)
             if self.hazards:
-                cuts = np.multiply(self.hazards.starts[1:], self.hazards.horizon)
-                period = np.searchsorted(cuts, self.labels[at, 0])
-                groups = np.c_[groups, period[:, None] == np.arange(len(cuts) + 1)]
+                groups = np.c_[groups, self.labels[at, 0] > self.last_period]
             yield at, groups
 
     @summed
@@ -142,22 +135,17 @@ class SiteSums(SurveySums):
             counts = sum((block.T @ block for block in each), np.zeros(1))
         return counts[np.tri(len(counts), dtype=bool).T]
 
-    @summed
-    def round_rows(self, later: bool, small: np.ndarray) -> np.ndarray:
-        """Round, from now on, the rows that are in any of the (2, n) `small` pairs of groups."""
-        for at, groups in self._groups(later):
-            pairs = np.zeros((groups.shape[1],) * 2, np.float32)
-            pairs[*small.astype(int)] = 1
-            self.rounded[at] |= ((groups @ pairs) * groups).any(1)
-        self.forget()
-        return np.empty(0)
+    def patients_in(self, later: bool, cells: np.ndarray) -> np.ndarray:
+        """Return the patients who are in any pair of groups that the (G, G) mask marks."""
+        pairs, each = cells.astype(np.float32), self._groups(later)
+        return np.concatenate([self.patient[at[((g @ pairs) * g).any(1)]] for at, g in each])
 
-    @summed
+    @summed_values
     def products(self, later: bool, columns: list[int]) -> np.ndarray:
         """Return the upper triangle of XᵀX for these columns."""
         total = np.zeros((len(columns),) * 2)
         for rows in self.chunks(later):
-            x = rows.released[:, columns]
+            x = rows.columns[:, columns]
             total += x.T @ x
         return total[np.tri(len(total), dtype=bool).T]
 
@@ -178,7 +166,7 @@ class SiteSums(SurveySums):
                 yield rows.patient, squares, lone
         yield np.arange(len(sums)), sums[:, :-1], sums[:, -1] > 0
 
-    @summed
+    @summed_values
     def leverages(
         self, later: bool, columns: list[int], directions: np.ndarray, lengths: np.ndarray
     ) -> np.ndarray:
@@ -189,20 +177,30 @@ class SiteSums(SurveySums):
             total += np.r_[lone.sum(), partial.sum(0), (partial**2).sum(0)]
         return total
 
-    @summed
-    def term(self, beta: np.ndarray, exact: bool, clustered: bool | None = None) -> np.ndarray:
-        """Return the loss at β and then the flat term. Only a private site's can be `exact`.
+    @summed_values
+    def term(self, beta: np.ndarray) -> np.ndarray:
+        """Return the loss at β and then the flat term, for a step of Newton's method."""
+        loss, term = self._term_at(beta, 0)
+        return np.r_[loss, term.flat(with_variability=False)]
 
-        It has a variability unless `clustered` is None. That is by patient wherever one has several
-        rows, and everywhere if `clustered` is true.
-        """
-        chunks = self.chunks()
-        if exact and self.private:
-            chunks = (replace(r, rounded=r.rounded & False, released=r.columns) for r in chunks)
+    @summed_values
+    def final_term(self, beta: np.ndarray, clustered: bool) -> np.ndarray:
+        """Return the flat term that stays in the model. Its variability is by patient wherever one
+        has several rows, and everywhere if `clustered` is true."""
+        _, term = self._term_at(beta, self._clusters if clustered or self._has_repeats else 0)
+        if self.rounds:
+            term = term.rounded(weighing_only(self.design, self.hazards), beta)
+        return term.flat(with_variability=True)
+
+    def _term_at(self, beta: np.ndarray, clusters: int) -> tuple[float, Term]:
         term_at = self.hazards.term_at if self.hazards else likelihood.term_at
-        by_patient = clustered is not None and (clustered or self._has_repeats)
-        loss, term = term_at(chunks, beta, self._clusters if by_patient else 0)
-        return np.r_[loss, term.flat(with_variability=clustered is not None)]
+        return term_at(self.chunks(), beta, clusters)
+
+
+def weighing_only(design: Design, hazards: Hazards | None) -> np.ndarray:
+    """Mark the parameters whose sums hold no values: the intercept's, indicators' and periods'."""
+    marked = np.isin(np.arange(len(design.owners)), [0, *design.indicators])
+    return hazards.spread(marked, True) if hazards else marked
 
 
 def _pairs_by_patient(chunks: Iterable[tuple[np.ndarray, np.ndarray]]) -> np.ndarray:

@@ -138,14 +138,17 @@ class SurveySums:
 
 
 def _key(values: np.ndarray) -> np.ndarray:
-    """Return whole numbers that are in the order of these values. Adding 0 turns −0 into 0."""
-    bits = (values.astype(np.float32) + np.float32(0)).view(np.uint32).astype(np.int64)
+    """Return whole numbers that are in the order of these values.
+
+    Every 0 is taken as −0, so that the first halving parts it from the positive values.
+    """
+    bits = np.where(values == 0, -0.0, values).astype(np.float32).view(np.uint32).astype(np.int64)
     return np.where(bits < SIGN, bits + SIGN, 2 * SIGN - 1 - bits)
 
 
 def _value(keys: np.ndarray) -> np.ndarray:
     bits = np.where(keys < SIGN, 2 * SIGN - 1 - keys, keys - SIGN)
-    return bits.astype(np.uint32).view(np.float32).astype(np.float64)
+    return bits.astype(np.uint32).view(np.float32).astype(np.float64) + 0.0
 
 
 def common_names(totals: Totals, limit: int) -> list[str]:

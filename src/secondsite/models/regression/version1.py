@@ -6,9 +6,12 @@ from typing import Any
 import numpy as np
 
 from secondsite.data.site import nominal_digest
-from secondsite.disclosure import MIN_CELL_COUNT, MIN_PATIENTS, rounded_down
+from secondsite.disclosure import MIN_CELL_COUNT, MIN_PATIENTS, is_small, rounded_down
+from secondsite.errors import InputError
+from secondsite.evidence.censoring import EVENT
 from secondsite.evidence.special import expit
 from secondsite.models.regression.design import INDICATOR_SCALE, Design, Input
+from secondsite.models.regression.hazards import STEP_RIDGE, Hazards
 from secondsite.models.regression.likelihood import Term
 from secondsite.models.regression.model import Regression
 from secondsite.notices import notice
@@ -44,6 +47,7 @@ def without_rare_terms(model: Regression) -> None:
     total, model.total = model.total, None
     if total is None:
         return
+    _require_enough_events(model, total)
     design, variables = model.design, {variable.name: variable for variable in model.known}
     patients = _patients_behind(model, total)
     dropped = {column for column, count in patients.items() if count < MIN_PATIENTS - 0.5}
@@ -66,18 +70,45 @@ def without_rare_terms(model: Regression) -> None:
         for one in model.known
         if one.name in read
     )
-    if kept.all():
-        return
-    notice(
-        f"The model's file is of an earlier format, and {(~kept).sum():,} of its terms rest on "
-        f"under {MIN_PATIENTS} patients. They are left out, which changes some of its risks."
-    )
-    places = np.flatnonzero(model.hazards.spread(kept, True) if model.hazards else kept)
-    square = np.ix_(places, places)
-    rest = Term(total.precision[square], total.information[places], total.variability[square])
-    model.design = smaller
-    model.hazards = model.hazards and replace(model.hazards, columns=len(smaller.owners))
-    model.set_fit(rest.mean(), rest.covariance())
+    places = kept
+    if hazards := model.hazards:
+        places, starts = _with_thin_periods_joined(hazards, total, hazards.spread(kept, True))
+        model.hazards = replace(hazards, columns=len(smaller.owners), starts=starts)
+        model.followed = min(model.followed, hazards.horizon * max(1, starts[-1]))
+    if not kept.all():
+        notice(
+            f"The model's file is of an earlier format, and {(~kept).sum():,} of its terms rest on "
+            f"under {MIN_PATIENTS} patients. They are left out, which changes some of its risks."
+        )
+    if not places.all():
+        square, model.design = np.ix_(places, places), smaller
+        rest = Term(total.precision[square], total.information[places], total.variability[square])
+        model.set_fit(rest.mean(), rest.covariance())
+
+
+def _require_enough_events(model: Regression, total: Term) -> None:
+    """A hazard's summed weight is its number of events."""
+    counts = [model.events] if model.clustered else [model.events, model.patients - model.events]
+    if model.hazards:
+        counts = [round(total.precision[(b.columns.start,) * 2]) for b in model.hazards.blocks]
+    if any(is_small(count, MIN_PATIENTS) for count in counts):
+        raise InputError(
+            f"This model is of an earlier format, and under {MIN_PATIENTS} of its patients have "
+            "one of its outcomes, so its coefficients describe them. It can still predict, but nothing "
+            "can be written from it. Train it afresh."
+        )
+
+
+def _with_thin_periods_joined(
+    hazards: Hazards, total: Term, kept: np.ndarray
+) -> tuple[np.ndarray, tuple[float, ...]]:
+    """Unmark the steps that few events follow. Return the mask, and the periods that remain."""
+    events, thin = total.precision.diagonal() - STEP_RIDGE, set[float]()
+    for block in (block for block in hazards.blocks if block.cause == EVENT):
+        thin |= set(block.cuts[1:-1][events[block.steps] < MIN_PATIENTS - 0.5].tolist())
+    for block in hazards.blocks:
+        kept[block.steps] = ~np.isin(block.cuts[1:-1], list(thin))
+    return kept, tuple(start for start in hazards.starts if start not in thin)
 
 
 def _patients_behind(model: Regression, total: Term) -> dict[int, float]:
