@@ -146,6 +146,10 @@ class PhotoEncoder(ABC):
         """Return the (N, K) numbers. Those of a photograph depend on no other."""
 
     @abstractmethod
+    def keep_the_rule(self) -> None:
+        """Do for its image model what `Model.shareable` does."""
+
+    @abstractmethod
     def to_file(self) -> ModelFile:
         """Return all that `encode` needs, to be stored within another model's file."""
 

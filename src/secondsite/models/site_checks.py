@@ -10,7 +10,8 @@ from secondsite.data.stays.stays import LEVEL_MARK, Stays
 from secondsite.data.stays.units import likely_conversion
 from secondsite.errors import InputError, listed
 from secondsite.models.card import Card
-from secondsite.models.variables import FEW_STAYS, Variable
+from secondsite.models.few_patients import count_patients, patient_numbers
+from secondsite.models.variables import Variable, is_rare_name
 from secondsite.notices import notice
 
 # A site must have the variables behind this share of the measurements that the model learned from.
@@ -67,11 +68,13 @@ def note_unknown(variables: Sequence[Variable], stays: Stays, site: str) -> None
         notice(
             f"{site} measures {listed(unknown, 20)}, which the model never saw and ignores.", site
         )
-    if rare:
-        stems = listed(dict.fromkeys(name.partition(LEVEL_MARK)[0] for name in rare))
+    if levels := [name for name in rare if LEVEL_MARK in name and not stays.long]:
+        stems = listed(dict.fromkeys(name.partition(LEVEL_MARK)[0] for name in levels))
         notice(
             f"{site} has rare categories of {stems}, which the model never saw and ignores.", site
         )
+    elif rare:
+        notice(f"{site} has rare variables, which the model never saw and ignores.", site)
     if any(LEVEL_MARK in name for name in unknown + rare):
         levels = [variable.name for variable in variables if LEVEL_MARK in variable.name]
         notice(
@@ -82,7 +85,7 @@ def note_unknown(variables: Sequence[Variable], stays: Stays, site: str) -> None
 
 def note_differences(variables: Sequence[Variable], stays: Stays, site: str) -> None:
     """Give notice of variables that the site lacks, or whose values are unlike the model's."""
-    far = {}
+    far: dict[Variable, np.ndarray] = {}  # the rows of each variable's far values
     used = [variable for variable in variables if variable.stays]
     if lacking := stays.lacking([variable.name for variable in used]):
         hint = _rename_hint(lacking, _unknown_variables(used, stays))
@@ -95,35 +98,37 @@ def note_differences(variables: Sequence[Variable], stays: Stays, site: str) -> 
         if column < 0 or variable.treatment or LEVEL_MARK in variable.name:
             continue
         values = stays.column(column)
-        if len(values := values[~np.isnan(values)]):
+        if len(measured := values[~np.isnan(values)]):
             known = variable.centre, variable.spread
-            if guess := likely_conversion(variable.name, values, known):
+            if guess := likely_conversion(variable.name, measured, known):
                 notice(guess.advice(variable.name, site), site)
-            elif count := np.count_nonzero(variable.is_far(values)):
-                far[variable] = count
+            elif len(rows := np.flatnonzero(variable.is_far(values))):
+                far[variable] = rows
     if far:
-        ordered = sorted(far, key=far.__getitem__, reverse=True)
-        counts = (f"{far[own]:,} value(s) of {own.name}" for own in ordered)
+        patient, counts = patient_numbers(stays)[stays.stay_of_row], []
+        ordered = sorted(far, key=lambda variable: -len(far[variable]))
+        for variable in ordered:
+            shown = count_patients(patient[far[variable]]) >= stays.limits.min_cell_count
+            count = f"{len(far[variable]):,}" if shown else "some"
+            counts.append(f"{count} value(s) of {variable.name}")
         notice(
-            f"{site} has {listed(counts, 20)} far outside all that the model learned from, which "
-            f"for {ordered[0].name} is {ordered[0].low:g} to {ordered[0].high:g}. They are used as "
-            "they are. If they are codes or errors, set missing or [ranges] in site.toml.",
+            f"{site} has {listed(counts, 20)} far outside the range that the model learned from, "
+            f"which for {ordered[0].name} is {ordered[0].low:g} to {ordered[0].high:g}. They are "
+            "used as they are. If they are codes or errors, set missing or [ranges] in site.toml.",
             site,
         )
 
 
 def _unknown_variables(used: Sequence[Variable], stays: Stays, *, rare: bool = False) -> list[str]:
-    """Return the site's variables that the model lacks or, if `rare`, its categories that so few
-    stays have that a notice must not name them."""
+    """Return the site's variables that the model lacks or, if `rare`, those among them that so few
+    patients have that a notice must not name them."""
     known, found = {variable.name.casefold() for variable in used}, []
-    for name in stays.measured_variables:
-        if name.casefold() in known:
-            continue
-        count = FEW_STAYS
-        if LEVEL_MARK in name:
-            rows = stays.column(stays.variables.index(name)) > 0
-            count = len(np.unique(stays.stay_of_row[rows]))
-        if count and (count < FEW_STAYS) == rare:
+    unknown = [name for name in stays.measured_variables if name.casefold() not in known]
+    patient = patient_numbers(stays)[stays.stay_of_row] if unknown else np.empty(0, np.int64)
+    for name in unknown:
+        column = stays.column(stays.variables.index(name))
+        present = LEVEL_MARK not in name or (column > 0).any()
+        if present and is_rare_name(stays, name, column, patient) == rare:
             found.append(name)
     return found
 

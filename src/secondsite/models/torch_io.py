@@ -1,12 +1,13 @@
 """Store a torch module with its Fisher and its visits, load it, and describe its training."""
 
 from collections.abc import Iterable
-from dataclasses import asdict
+from dataclasses import asdict, replace
 
 import numpy as np
 import torch
 from torch import nn
 
+from secondsite.disclosure import rounded_down
 from secondsite.storage.model_file import ModelFile
 from secondsite.training.devices import device_of
 from secondsite.training.fisher import Anchor
@@ -55,6 +56,13 @@ def training_settings(recipe: Recipe, journey: Journey) -> dict[str, object]:
         "mixed_precision": precision,
         "visits": "; ".join(visits),
     }
+
+
+def rounded_visits(visits: tuple[Visit, ...], limit: int, first: int = 0) -> tuple[Visit, ...]:
+    """Round down the samples of each visit from the `first` on, so that they differ by no small
+    number from another count of the same site."""
+    rounded = (replace(v, samples=rounded_down(v.samples, limit)) for v in visits[first:])
+    return (*visits[:first], *rounded)
 
 
 def merged_visits(own: tuple[Visit, ...], copies: Iterable[tuple[Visit, ...]]) -> tuple[Visit, ...]:

@@ -4,6 +4,9 @@ from collections.abc import Sequence
 from pathlib import Path
 from typing import TYPE_CHECKING, cast
 
+import numpy as np
+
+from secondsite.disclosure import Limits, is_small
 from secondsite.errors import InputError, listed, require_choice, require_range
 from secondsite.models.abilities import Prunable
 from secondsite.models.base import Learner
@@ -110,6 +113,9 @@ def prune(
     reader = loaded.reader(subgroup_columns(by))
     inside, outside = read_sites(reader, sites, external, loaded.card.sites, loaded.check_site)
     splits = [Split.of(site, loaded.card.split_seed) for site in inside]
+    fits_weights = method == "l1" or method in report.BACKBONE_METHODS
+    for group in [[split] for split in splits] if worst_site else [splits]:
+        _require_patients(group, fits_weights)
     scored = ScoredSites.of([split.test for split in splits], outside)
     if method in report.BACKBONE_METHODS:
         from secondsite.workflows.prune_backbone import prune_backbone  # it needs torch and timm
@@ -188,3 +194,28 @@ def prune(
     extras.participants = participants_at(inside, outside, loaded.card.split_seed)
     add_shift(extras, inside, outside)
     return write_run(Path(out), evaluation, extras, force)
+
+
+def _require_patients(splits: Sequence[Split], fits_weights: bool) -> None:
+    """Refuse sites whose patients, all together, are so few that the pruned model would give them
+    away. A method that `fits_weights` also needs enough training patients with each outcome."""
+    limit = Limits.strictest(split.site.data.limits for split in splits).min_patients
+    names = listed(split.site.name for split in splits)
+    parts = {"training": [s.train for s in splits], "tune": [s.tune for s in splits]}
+    for name, each in parts.items():
+        labelled = (part.patients.filter(~np.isnan(part.unit_labels()).all(1)) for part in each)
+        if is_small(sum(patients.n_unique() for patients in labelled), limit):
+            raise InputError(
+                f"Under {limit} labelled patients of {names} are in the {name} part, and the "
+                "pruned model would give them away. Add patients or sites."
+            )
+    for label in (0, 1) if fits_weights else ():
+        counts = [
+            [part.patients.filter(column == label).n_unique() for column in part.unit_labels().T]
+            for part in parts["training"]
+        ]
+        if any(is_small(count, limit) for count in np.sum(counts, 0)):
+            raise InputError(
+                f"Under {limit} training patients of {names} have an outcome or lack it, and "
+                "weights that are fitted to them would give them away. Use --method greedy."
+            )

@@ -14,6 +14,7 @@ import torch
 from pydantic import Field
 
 from secondsite.data.photos.photos import Photos
+from secondsite.disclosure import rounded_down
 from secondsite.evidence.outcome import Outcome, Task
 from secondsite.models.base import Supplement
 from secondsite.models.images.member import MemberFit
@@ -40,12 +41,18 @@ def key_of(train: Photos) -> str:
     return hashlib.sha256(content).hexdigest()
 
 
-def weights_of(task: Task, labels: np.ndarray) -> tuple[float, ...]:
+def label_counts(labels: np.ndarray, limit: int) -> np.ndarray:
+    """Return the (2, K) photographs with each outcome and without it, rounded down."""
+    counts = ((labels == label).sum(0) for label in (1, 0))
+    return np.array([[rounded_down(count, limit) for count in each] for each in counts])
+
+
+def weights_of(task: Task, labels: np.ndarray, limit: int) -> tuple[float, ...]:
     """Return n·p·(1 − p) for each outcome, to which the information in the labels is proportional.
 
     Classes share one weight, since only the differences of their logits mean anything.
     """
-    ill, well = (labels == 1).sum(0), (labels == 0).sum(0)
+    ill, well = label_counts(labels, limit)
     each = ill * well / (ill + well).clip(1) + 1e-3
     return tuple((np.full(len(each), each.sum()) if task == "classes" else each).tolist())
 

@@ -16,13 +16,14 @@ import torch
 from secondsite.data.photos.decoding import quiet_decoders
 from secondsite.data.photos.lesions import lesion_share
 from secondsite.errors import InputError
+from secondsite.models.few_patients import count_patients, patient_numbers
 from secondsite.models.images.features import DescribedPhotos
 from secondsite.models.images.patches import ON_RETINA, retina_mean
+from secondsite.models.images.rare_labels import learnable
 from secondsite.notices import notice, status
 
 SHRINKAGE = 5.0  # Σ gains this many times its own diagonal, which helps with another camera
 COVARIANCE_PATCHES = 40_000  # about so many estimate Σ
-FEWEST_IMAGES = 5  # with an outcome and without it, or with a kind of mask, to make its detector
 MASKS = -1  # the source of a detector that was learned from masks
 
 
@@ -73,16 +74,15 @@ def precision_of(covariance: np.ndarray) -> np.ndarray:
 
 def learn_detectors(site: DescribedPhotos, seen: Survey, used: np.ndarray) -> Detectors:
     """Return a detector of bright and of dark lesions for each outcome, and one for each kind of
-    mask. `used` is (F, N), and says which photographs each fit may learn from."""
+    mask, if enough patients show it. `used` is (F, N), and says which photographs each fit may
+    learn from."""
     labels, covariance = site.photos.labels, seen.covariance
     fits, width = len(used), seen.means.shape[1]
     if not covariance.any() or site.network.reducer:  # pruned tokens have lost their places
         none = np.empty((fits, 0, width))
         return Detectors(none, none, np.empty(0, int))
     inverse = precision_of(covariance)
-    (outcomes,) = np.nonzero(
-        np.minimum((labels == 1).sum(0), (labels == 0).sum(0)) >= FEWEST_IMAGES
-    )
+    outcomes = np.flatnonzero(learnable(site.photos))
 
     def mean_picture(chosen: np.ndarray) -> np.ndarray:
         weights = used[:, None] & chosen.T
@@ -101,19 +101,24 @@ def learn_detectors(site: DescribedPhotos, seen: Survey, used: np.ndarray) -> De
     # Each score gets a variance of 1 among all patches, so that those of the folds are comparable.
     weights /= np.sqrt(((weights @ covariance) * weights).sum(2, keepdims=True)).clip(1e-12)
     source = np.r_[outcomes.repeat(2), np.full(marked.counts.shape[1], MASKS)]
-    found = counts[-1] > 0
+    patients = np.array([len(each) for each in (*suspects.patients, *marked.patients)])
+    found = patients >= site.photos.limits.min_patients
     return Detectors(weights[:, found], ordinary[:, found], source[found])
 
 
 class _Means:
-    """The sums and the counts of several sets of patches, in each fit."""
+    """The sums and the counts of several sets of patches in each fit, and each set's patients."""
 
     def __init__(self, fits: int, sets: int, width: int) -> None:
         self.sums, self.counts = np.zeros((fits, sets, width)), np.zeros((fits, sets))
+        self.patients: list[set[str]] = [set() for _ in range(sets)]  # in the last fit
 
-    def add(self, fits: np.ndarray | int, which: int, patches: np.ndarray) -> None:
+    def add(self, fits: np.ndarray | int, which: int, patches: np.ndarray, patient: str) -> None:
+        before = self.counts[-1, which]
         self.sums[fits, which] += patches.sum(0)
         self.counts[fits, which] += len(patches)
+        if self.counts[-1, which] > before:
+            self.patients[which].add(patient)
 
 
 def _add_suspects(
@@ -122,26 +127,32 @@ def _add_suspects(
     """Add the most suspicious patches of each photograph that has an outcome, the dark ones and
     the bright ones apart. `first` is (F, K, D), the discriminant of the mean patches."""
     detectors, count = torch.from_numpy(first).float(), site.network.settings.top_patches
-    for photo, has, fits in zip(site, ill, used.T, strict=True):
+    for photo, has, fits, patient in zip(site, ill, used.T, site.photos.patients, strict=True):
         values, (own,) = photo.patches.values[0].numpy(), np.nonzero(fits)
         for outcome in np.flatnonzero(has).tolist():
             highest = photo.patches.highest(detectors[own, outcome], count)[0].numpy()
             for fit, chosen in zip(own.tolist(), highest, strict=True):
                 bright = photo.bright[chosen]
-                means.add(fit, 2 * outcome, values[chosen[~bright]])
-                means.add(fit, 2 * outcome + 1, values[chosen[bright]])
+                means.add(fit, 2 * outcome, values[chosen[~bright]], patient)
+                means.add(fit, 2 * outcome + 1, values[chosen[bright]], patient)
 
 
 def _marked_patches(site: DescribedPhotos, used: np.ndarray, width: int) -> _Means:
     """Return the means of the patches that touch a lesion, for each kind of mask."""
     masks, framing = site.photos.masks.to_list(), site.network.settings.framing
-    kinds = [kind for own in masks for kind in {mask["kind"] for mask in own}]
-    kinds = sorted(kind for kind in set(kinds) if kinds.count(kind) >= FEWEST_IMAGES)
+    photos, marked = site.photos, [{mask["kind"] for mask in each} for each in masks]
+    patient, limit = patient_numbers(photos), photos.limits.min_patients
+    kinds = [
+        kind
+        for kind in sorted(set().union(*marked))
+        if count_patients(patient[[kind in each for each in marked]]) >= limit
+    ]
     means = _Means(len(used), len(kinds), width)
     if not kinds:
         return means
     step = site.network.backbone.patch_embed.patch_size[0]
-    for photo, path, own, fits in zip(site, site.photos.paths, masks, used.T, strict=True):
+    each = zip(site, photos.paths, photos.patients, masks, used.T, strict=True)
+    for photo, path, name, own, fits in each:
         if not own:
             continue
         with quiet_decoders():
@@ -156,5 +167,5 @@ def _marked_patches(site: DescribedPhotos, used: np.ndarray, width: int) -> _Mea
                     continue
                 touched = torch.nn.functional.max_pool2d(lesions[None], step).flatten(1) > 0
                 touched &= photo.patches.lit > ON_RETINA
-                means.add(fits, which, photo.patches.values[touched].numpy())
+                means.add(fits, which, photo.patches.values[touched].numpy(), name)
     return means

@@ -9,16 +9,21 @@ from torch import Tensor, nn
 
 from secondsite.data.photos.photos import Photos
 from secondsite.data.site import SiteFragment, digests_in
+from secondsite.disclosure import rounded_down
+from secondsite.errors import listed
 from secondsite.evidence.calibration import Calibration
 from secondsite.models.base import PlannedVisit
 from secondsite.models.calibration import MIN_TUNE_PATIENTS, folded, note_small_tune_part
-from secondsite.models.images.committee import Member, key_of, merge, weights_of
+from secondsite.models.few_patients import note_skipped
+from secondsite.models.images.committee import Member, key_of, label_counts, merge, weights_of
 from secondsite.models.images.features import pooled_features
 from secondsite.models.images.flags import TrainingSites
 from secondsite.models.images.member import fit_member
 from secondsite.models.images.model import Classifier
 from secondsite.models.images.network import ImageNetwork
+from secondsite.models.images.rare_labels import learnable, without_rare_labels
 from secondsite.models.images.samples import PixelSamples, terms
+from secondsite.models.torch_io import rounded_visits
 from secondsite.notices import notice
 from secondsite.storage.checkpoints import EpochFile
 from secondsite.training import Fragment, TensorSamples, Terms, Visit, tour
@@ -27,7 +32,9 @@ from secondsite.training.objective import Objective
 
 def fit_classifier(model: Classifier, visit: PlannedVisit, checkpoint: EpochFile | None) -> None:
     """Train the head of a frozen backbone, or else the whole network."""
-    network, settings, fragment = model.network, model.network.settings, visit.fragment
+    if not (fragment := usable(model, visit.fragment)):
+        return
+    network, settings = model.network, model.network.settings
     if settings.committee:
         _add_member(model, fragment)
         return
@@ -44,7 +51,7 @@ def fit_classifier(model: Classifier, visit: PlannedVisit, checkpoint: EpochFile
             )
             cautious = bool(model.journey.visits) and _too_little_tune(fragment)
             samples = Fragment(fragment.name, train, tune, fragment.key, cautious)
-        model.journey = tour(
+        journey = tour(
             nn.ModuleDict({"head": network.head}) if settings.frozen else network,
             _head_objective(model) if settings.frozen else pixel_objective(model),
             [samples],
@@ -52,12 +59,32 @@ def fit_classifier(model: Classifier, visit: PlannedVisit, checkpoint: EpochFile
             journey=model.journey,
             checkpoint=checkpoint,
         )
+    visits = rounded_visits(journey.visits, fragment.train.limits.min_patients, first=-1)
+    model.journey = replace(journey, visits=visits)
+
+
+def usable(model: Classifier, fragment: SiteFragment[Photos]) -> SiteFragment[Photos] | None:
+    """Return the fragment without its rare labels, or None if that leaves nothing to learn."""
+    train = without_rare_labels(fragment.train, model.card.outcome.task)
+    if not learnable(train).any():
+        note_skipped(fragment, " with an outcome or without it")
+        return None
+    if not np.array_equal(train.labels, fragment.train.labels, equal_nan=True):
+        rare = np.array(model.card.outcome.names)[~learnable(train)]
+        notice(
+            f"{fragment.name} has under {train.limits.min_patients} training patients with or "
+            f"without {listed(rare)}, so the model does not learn that there.",
+            fragment.name,
+            kind="rare labels",
+        )
+    return replace(fragment, train=train)
 
 
 def _add_member(model: Classifier, fragment: SiteFragment[Photos]) -> None:
     """Fit a head to this fragment alone, and merge it into the model's, unless it is in there."""
     card, task, train = model.card, model.card.outcome.task, fragment.train
-    member = Member(fragment.name, key_of(train), weights_of(task, train.labels))
+    limit = train.limits.min_patients
+    member = Member(fragment.name, key_of(train), weights_of(task, train.labels, limit))
     if any(earlier.key == member.key for earlier in model.members):
         return
     seen = {site.digest for site in card.sites if site.patients} & digests_in(fragment.key)
@@ -77,7 +104,7 @@ def _add_member(model: Classifier, fragment: SiteFragment[Photos]) -> None:
     if model.network.settings.top_patches and len(model.training_sites.radii) == len(model.members):
         model.set_training_sites(model.training_sites.plus(fit.wholes))
     model.members, model.unpruned = (*model.members, member), None
-    visit = Visit(fragment.name, fragment.key, len(train), 0, 0)
+    visit = Visit(fragment.name, fragment.key, rounded_down(len(train), limit), 0, 0)
     model.journey = replace(model.journey, visits=(*model.journey.visits, visit))
 
 
@@ -85,7 +112,7 @@ def prepare_for(model: Classifier, fragment: SiteFragment[Photos]) -> None:
     """Initialise a new model at its first fragment, and drop the records of pruning that further
     training would make untrue."""
     network = model.network
-    if not (model.journey.visits or network.head.weight.any() or model.card.sites):
+    if not (model.has_learned or network.head.bias.any() or network.centre.any()):
         _initialise(model, fragment.train)
     model.unpruned = None
     zeroed = [change for change in model.card.changes if change.startswith("backbone-")]
@@ -141,7 +168,8 @@ def _too_little_tune(fragment: SiteFragment[Photos]) -> bool:
 def _initialise(model: Classifier, train: Photos) -> None:
     """Start the risks at the outcomes' rates, and learn a frozen backbone's feature scales."""
     network = model.network
-    rate = (np.nansum(train.labels, 0) + 0.5) / (np.isfinite(train.labels).sum(0) + 1)
+    ill, well = label_counts(train.labels, train.limits.min_patients)
+    rate = (ill + 0.5) / (ill + well + 1)
     odds = rate if model.card.outcome.task == "classes" else rate / (1 - rate)
     network.head.bias.copy_(torch.from_numpy(np.log(odds)))
     if network.settings.frozen:

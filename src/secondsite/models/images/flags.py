@@ -25,7 +25,14 @@ class TrainingSites:
         centre = wholes.mean(0)
         radius = np.median(np.linalg.norm(wholes - centre, axis=1))
         radius = radius if len(wholes) >= FEWEST_PICTURES else UNLIMITED
-        return type(self)(np.array([*self.centres, centre]), np.r_[self.radii, radius])
+        return type(self)(np.array([*self.centres, centre]), np.r_[self.radii, radius]).rounded()
+
+    def rounded(self) -> Self:
+        """Round each radius, which is one picture's distance, and clear the centres of the small
+        sites, which decide no flag."""
+        small = self.radii >= UNLIMITED
+        radii = np.array([float(f"{radius:.3g}") for radius in self.radii])
+        return type(self)(np.where(small[:, None], 0.0, self.centres), radii)
 
     def is_far(self, whole: np.ndarray) -> bool:
         if not len(self.radii):

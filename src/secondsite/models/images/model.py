@@ -16,17 +16,20 @@ from pydantic import TypeAdapter
 from secondsite.data.photos.photos import Photos
 from secondsite.data.photos.reader import PhotoReader
 from secondsite.data.site import Site, SiteFragment
+from secondsite.disclosure import MIN_PATIENTS
 from secondsite.errors import InputError, listed
 from secondsite.models.abilities import Averageable, Exportable, OnnxFile, Prunable
 from secondsite.models.base import PlannedVisit, Supplement
 from secondsite.models.calibration import TuneRows, calibrate_after_training
 from secondsite.models.card import Card, StoredCard
+from secondsite.models.few_patients import has_enough_patients
 from secondsite.models.images import channels
 from secondsite.models.images.architecture import Architecture, build
 from secondsite.models.images.committee import Member, committee_supplement
 from secondsite.models.images.features import described, pooled_features
 from secondsite.models.images.flags import TrainingSites, flag_of
 from secondsite.models.images.network import ImageNetwork
+from secondsite.models.images.rare_labels import learnable, without_rare_labels
 from secondsite.models.images.settings import (
     ImageSettings,
     base_recipe,
@@ -34,7 +37,13 @@ from secondsite.models.images.settings import (
     with_frozen,
 )
 from secondsite.models.options import LARGEST_SIZE, Penalties, TrainOptions
-from secondsite.models.torch_io import load_into, merged_visits, stored_tensors, training_settings
+from secondsite.models.torch_io import (
+    load_into,
+    merged_visits,
+    rounded_visits,
+    stored_tensors,
+    training_settings,
+)
 from secondsite.notices import notice
 from secondsite.pruning.heads import LinearHead, linear_head
 from secondsite.storage.checkpoints import EpochFile
@@ -67,6 +76,11 @@ class Classifier(Averageable, Prunable, Exportable):
     @property
     def mask(self) -> np.ndarray:
         return self.network.mask.cpu().numpy().copy()
+
+    @property
+    def has_learned(self) -> bool:
+        """Whether it has been trained, here or elsewhere."""
+        return bool(self.journey.visits or self.network.head.weight.any())
 
     def replace_head(self, head: LinearHead, mask: np.ndarray) -> None:
         self.unpruned = self.unpruned or self.head
@@ -214,6 +228,27 @@ class Classifier(Averageable, Prunable, Exportable):
             raise ValueError("its members do not fit its outcomes")
         return cls(network, details.card, journey, unpruned, details.members, sites)
 
+    def keep_the_rule(self) -> None:
+        """The features' centres are the first site's, and cannot be taken out of the head."""
+        visits, step = self.journey.visits, MIN_PATIENTS / 2  # the weight of 5 with and 5 without
+        if visits and visits[0].samples < MIN_PATIENTS:
+            raise InputError(
+                f"This model began at a site with under {MIN_PATIENTS} training images, which its "
+                "file would give away. Train it again."
+            )
+        self.journey = replace(self.journey, visits=rounded_visits(visits, MIN_PATIENTS))
+        self.members = tuple(
+            replace(m, weights=tuple(step * max(1, round(weight / step)) for weight in m.weights))
+            for m in self.members
+        )
+        self.set_training_sites(self.training_sites.rounded())
+        notice(
+            "The image model is from a file of format version 1. Its counts are rounded and the "
+            "mean features of its small sites are left out, which changes no risk. That file does "
+            f"not count patients. If a site had under {MIN_PATIENTS} with an outcome, train the "
+            "model again before you share it."
+        )
+
     @classmethod
     def check_options(cls, options: TrainOptions) -> None:
         """Build the backbone on trial, which is quicker than reading every photograph."""
@@ -283,11 +318,27 @@ class Classifier(Averageable, Prunable, Exportable):
                 f"it makes no use of {listed(unused)}."
             )
 
+    def check_enough(self, training: Sequence[SiteFragment]) -> None:
+        each = (without_rare_labels(f.train, self.card.outcome.task) for f in training)
+        if not (self.has_learned or any(learnable(train).any() for train in each)):
+            limit = min((f.train.limits.min_patients for f in training), default=MIN_PATIENTS)
+            raise InputError(
+                f"No site or fragment has {limit} training patients with an outcome and as many "
+                "without it, and a model's file would give fewer away. Add patients, or use "
+                "--pooled."
+            )
+
+    def tune_rows(self, site: SiteFragment[Photos]) -> TuneRows | None:
+        if not self.has_learned:
+            self.check_enough([site])
+        return super().tune_rows(site)
+
     def check_sites(self, training: Sequence[SiteFragment], external: Sequence[Site]) -> None:
-        """Every fragment must have images with different labels."""
+        """Every fragment that is large enough to learn from must have different labels."""
         for fragment in training:
             labels = fragment.train.labels
-            if not ((labels == 1).any(0) & (labels == 0).any(0)).any():
+            differ = ((labels == 1).any(0) & (labels == 0).any(0)).any()
+            if has_enough_patients(fragment.train) and not differ:
                 raise InputError(
                     f"The {len(labels):,} training image(s) of {fragment.name} all have the same "
                     "label, so there is nothing to learn. Check the labels and --positive, or "
@@ -295,9 +346,10 @@ class Classifier(Averageable, Prunable, Exportable):
                 )
 
     def adopt_inputs(self, fragment: SiteFragment[Photos]) -> None:
-        from secondsite.models.images.fit import prepare_for
+        from secondsite.models.images.fit import prepare_for, usable
 
-        prepare_for(self, fragment)
+        if kept := usable(self, fragment):
+            prepare_for(self, kept)
 
     def fit_site(self, visit: PlannedVisit, checkpoint: EpochFile | None) -> None:
         from secondsite.models.images.fit import fit_classifier

@@ -13,6 +13,7 @@ import numpy as np
 import torch
 
 from secondsite.data.photos.photos import Photos
+from secondsite.disclosure import Limits
 from secondsite.models.abilities import PhotoEncoder
 from secondsite.models.card import Card, SeenSite
 from secondsite.models.images.build import new_network
@@ -37,9 +38,9 @@ class ImageState(PhotoEncoder):
     @classmethod
     def create(cls, image_model: str | None, device: str) -> Self:
         if image_model is None:
-            network, _ = new_network(card := Card(0), TrainOptions())
+            network, _ = new_network(card := Card(0, limits=Limits()), TrainOptions())
             return cls(Classifier(network.to(device).eval(), card))
-        model = load_as(Classifier, Path(image_model), device)
+        model = load_as(Classifier, Path(image_model), device).shareable()
         return cls(Classifier(model.network, model.card, Journey()))
 
     @property
@@ -71,6 +72,9 @@ class ImageState(PhotoEncoder):
                     pooled = photo.patches.pooled(detectors, count).numpy()
                     self._states[name] = self.map.head(pooled)[0]
         return np.array([self._states[name] for name in names]).reshape(len(names), -1)
+
+    def keep_the_rule(self) -> None:
+        self.model.shareable()
 
     def to_file(self) -> ModelFile:
         file = self.model.to_file()

@@ -10,11 +10,13 @@ import numpy as np
 import torch
 from sklearn.cluster import KMeans
 
+from secondsite.models.few_patients import count_patients, patient_numbers
 from secondsite.models.images.detectors import Survey, learn_detectors, precision_of, survey
 from secondsite.models.images.features import DescribedPhotos
 from secondsite.models.images.member import FOLDS, floored, folds_of
 from secondsite.models.images.model import Classifier
 from secondsite.models.images.patches import ON_RETINA
+from secondsite.models.images.rare_labels import learnable
 from secondsite.models.images.ridge import ridge_head
 from secondsite.pruning.heads import LinearHead
 
@@ -95,6 +97,7 @@ def _unusual_patches(site: DescribedPhotos, seen: Survey) -> np.ndarray:
     """Return a detector for each cluster of the patches that are least like the ordinary one.
 
     This needs no labels, so it also serves a site whose outcomes are too few to teach a detector.
+    A cluster of too few patients' patches gives none.
     """
     width, count = seen.means.shape[1], site.network.settings.top_patches
     if not seen.covariance.any():
@@ -102,6 +105,8 @@ def _unusual_patches(site: DescribedPhotos, seen: Survey) -> np.ndarray:
     whitening = np.linalg.cholesky(precision_of(seen.covariance)).astype(np.float32)
     ordinary, stride = seen.means.mean(0), -(-len(site.photos) // CLUSTERED_PHOTOS)
     found: dict[bool, list[np.ndarray]] = {False: [], True: []}
+    owners: dict[bool, list[int]] = {False: [], True: []}  # the patient of each patch
+    patient, limit = patient_numbers(site.photos), site.photos.limits.min_patients
     for index, photo in enumerate(site):
         if index % stride:
             continue
@@ -110,10 +115,13 @@ def _unusual_patches(site: DescribedPhotos, seen: Survey) -> np.ndarray:
         for bright, patches in found.items():
             own = white[inside & (photo.bright == bright)]
             patches.append(own[np.argsort(np.square(own).sum(1))[-count:]])
+            owners[bright] += [patient[index]] * len(patches[-1])
     centres = [np.empty((0, width))]
-    for unusual in map(np.vstack, found.values()):
-        if len(np.unique(unusual[:, 0])) >= CLUSTERS:
-            centres.append(KMeans(CLUSTERS, random_state=0).fit(unusual).cluster_centers_)
+    for bright, patches in found.items():
+        if len(np.unique((unusual := np.vstack(patches))[:, 0])) >= CLUSTERS:
+            fit, whose = KMeans(CLUSTERS, random_state=0).fit(unusual), np.array(owners[bright])
+            shared = [count_patients(whose[fit.labels_ == at]) >= limit for at in range(CLUSTERS)]
+            centres.append(fit.cluster_centers_[shared])
     return np.vstack(centres) @ whitening.T
 
 
@@ -129,7 +137,7 @@ def _outcome_score(x: np.ndarray, site: DescribedPhotos) -> np.ndarray | None:
     """Return the weights of a ridge regression of the label on `x`, or None if it predicts
     held-out patients no better than their event rate does."""
     labels, fold = site.photos.labels, folds_of(site.photos.patients)
-    if not ((labels == 0).any() and (labels == 1).any()):
+    if not learnable(site.photos).all():
         return None
 
     def held_out_loss(inputs: np.ndarray, ridge: float) -> float:

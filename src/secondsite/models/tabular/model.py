@@ -121,7 +121,7 @@ def site_features(stays: Stays, site: str) -> tuple[list[Variable], list[Feature
 
 
 def best_known(variables: Iterable[Variable]) -> list[Variable]:
-    """Of several sites' accounts of each variable, keep the one that rests on the most stays."""
+    """Of several sites' accounts of each variable, keep the one that rests on the most patients."""
     ordered = sorted(variables, key=lambda v: (v.stays, v.name, v.centre, v.spread, v.frequency))
     found = {variable.name.casefold(): variable for variable in ordered}
     return [found[key] for key in sorted(found)]

@@ -2,13 +2,14 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, fields
-from typing import Self
+from typing import NamedTuple, Self
 
 import numpy as np
 
 from secondsite.parallel import kernel
 
 LEAF = -1
+LARGEST = float(np.finfo(np.float32).max)
 MAX_NODES = 127  # in one tree
 BLOCK = 256  # rows that go through a tree together
 TYPES = {
@@ -20,6 +21,17 @@ TYPES = {
     "share": np.float32,
     "value": np.float64,
 }
+
+
+class Node(NamedTuple):
+    """One node of a tree, with the fields that `Forest` explains. By default it is a leaf."""
+
+    feature: int = LEAF
+    threshold: float = 0.0
+    missing_left: bool = False
+    right: int = 0
+    share: float = 0.0
+    value: float = 0.0
 
 
 @dataclass(frozen=True)
@@ -34,8 +46,16 @@ class Forest:
     threshold: np.ndarray  # (N,) a row goes left if its value is at most this
     missing_left: np.ndarray  # (N,) whether a row with no value goes left
     right: np.ndarray  # (N,) how many nodes further on the right child is
-    share: np.ndarray  # (N,) the share of the training rows at a split that went left
+    share: np.ndarray  # (N,) the share of the training rows at a split that went left, rounded
     value: np.ndarray  # (N,) at a leaf
+
+    @classmethod
+    def of(cls, trees: Sequence[Sequence[Node]]) -> Self:
+        """Join trees, each of which is a list of its nodes, depth first."""
+        starts = np.cumsum([0, *map(len, trees)])
+        by_node = zip(*(node for tree in trees for node in tree), strict=True)
+        arrays = zip(TYPES.items(), [starts, *by_node], strict=True)
+        return cls(**{name: np.array(array, kind) for (name, kind), array in arrays})
 
     def check(self, features: int) -> None:
         """Raise `ValueError` unless these are whole trees that read so many columns."""

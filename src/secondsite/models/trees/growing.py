@@ -8,6 +8,7 @@ import numpy as np
 
 from secondsite.data.stays.stays import Stays
 from secondsite.models.censoring import label_weights
+from secondsite.models.few_patients import patient_numbers
 from secondsite.models.tabular.summaries import Feature, feature_rows
 from secondsite.models.trees.forest import LEAF, Forest
 from secondsite.models.trees.lightgbm_process import Growing, grown
@@ -75,6 +76,8 @@ def grow(
                 trees,
                 None,
                 None if weights is None else weights[chosen],
+                patient_numbers(stays)[stays.stay_of_row[chosen]],
+                stays.limits.min_patients,
             )
 
     bags: list[Forest] = []

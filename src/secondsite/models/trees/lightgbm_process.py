@@ -12,13 +12,14 @@ from typing import Any
 import numpy as np
 from joblib.externals.loky import ProcessPoolExecutor
 
+from secondsite.disclosure import MIN_PATIENTS
 from secondsite.errors import InputError
-from secondsite.models.trees.forest import LEAF, TYPES, Forest
+from secondsite.models.trees.forest import LARGEST, Forest, Node
+from secondsite.models.trees.merging import Refit
 from secondsite.parallel import ahead_in, thread_count
 
 IDLE_SECONDS = 20  # after which a process ends
 MOST_PROCESSES = 4
-LARGEST = float(np.finfo(np.float32).max)
 Labelled = tuple[np.ndarray, np.ndarray]  # features and labels
 
 
@@ -31,6 +32,8 @@ class Growing:
     trees: int
     tune: Labelled | None = None
     weights: np.ndarray | None = None  # of the training rows
+    patient: np.ndarray | None = None  # of each training row, if the trees will be shared
+    min_patients: int = MIN_PATIENTS
 
 
 def grown(jobs: Iterable[Growing], processes: int = MOST_PROCESSES) -> Iterator[Forest]:
@@ -69,20 +72,21 @@ def _grow(job: Growing) -> Forest:
         [lightgbm.Dataset(*job.tune)] if job.tune else None,
         callbacks=[lightgbm.early_stopping(50, verbose=False)] if job.tune else None,
     )
-    return forest_of(booster.dump_model())
+    forest = forest_of(booster.dump_model())
+    if job.patient is None:
+        return forest
+    weights = np.ones(len(job.patient)) if job.weights is None else job.weights
+    rate, ridge = job.settings["learning_rate"], job.settings["lambda_l2"]
+    return Refit(*job.train, weights, job.patient, job.min_patients, rate, ridge).of(forest)
 
 
 def forest_of(dumped: dict[str, Any]) -> Forest:
     """Convert LightGBM's own description of its trees."""
-    nodes: list[tuple] = []
 
-    def add(node: dict[str, Any]) -> None:
+    def nodes_from(node: dict[str, Any]) -> list[Node]:
         if "leaf_value" in node:
-            nodes.append((LEAF, 0, False, 0, 0, node["leaf_value"]))
-            return
-        at, left = len(nodes), node["left_child"]
-        nodes.append(())
-        add(left)
+            return [Node(value=node["leaf_value"])]
+        left = node["left_child"]
         limit = np.clip(node["threshold"], -LARGEST, LARGEST)
         # The largest float32 that is not above the threshold sends the same float32 values left.
         below = np.float32(limit)
@@ -91,12 +95,8 @@ def forest_of(dumped: dict[str, Any]) -> Forest:
         # better guess.
         share = left.get("internal_count", left.get("leaf_count")) / node["internal_count"]
         missing_left = node["default_left"] if node["missing_type"] == "NaN" else share >= 0.5
-        nodes[at] = node["split_feature"], below, missing_left, len(nodes) - at, share, 0
-        add(node["right_child"])
+        first, second = nodes_from(left), nodes_from(node["right_child"])
+        split = Node(node["split_feature"], float(below), missing_left, 1 + len(first), share)
+        return [split, *first, *second]
 
-    starts = [0]
-    for tree in dumped["tree_info"]:
-        add(tree["tree_structure"])
-        starts.append(len(nodes))
-    arrays = zip(TYPES.items(), [starts, *zip(*nodes, strict=True)], strict=True)
-    return Forest(**{name: np.array(own, kind) for (name, kind), own in arrays})
+    return Forest.of([nodes_from(tree["tree_structure"]) for tree in dumped["tree_info"]])

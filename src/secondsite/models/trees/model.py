@@ -10,7 +10,8 @@ import numpy as np
 from pydantic import Field, TypeAdapter
 
 from secondsite.data.site import Site, SiteFragment, digests_in
-from secondsite.data.stays.stays import Stays
+from secondsite.data.stays.stays import LEVEL_MARK, Stays
+from secondsite.disclosure import MIN_PATIENTS, rounded_down
 from secondsite.errors import InputError
 from secondsite.evidence.censoring import CENSORED, FollowUp
 from secondsite.models.base import PlannedVisit, Supplement
@@ -19,10 +20,11 @@ from secondsite.models.options import MAX_SEED, TrainOptions
 from secondsite.models.site_checks import note_differences, require_shared
 from secondsite.models.tabular.model import TabularModel, best_known, site_features
 from secondsite.models.tabular.summaries import Feature
-from secondsite.models.trees.forest import TYPES, Forest
+from secondsite.models.trees import merging
+from secondsite.models.trees.forest import LEAF, TYPES, Forest
 from secondsite.models.trees.growing import BAGS, UNDERSAMPLING, boosting_for, grow
 from secondsite.models.trees.shapley import shapley_values
-from secondsite.models.variables import Variable
+from secondsite.models.variables import Variable, decimals_for, from_version_1, note_rare
 from secondsite.notices import notice
 from secondsite.report.page import MOST_SITE_ROWS, ReportTable, Row, Section
 from secondsite.report.words import percent
@@ -41,7 +43,7 @@ class Member:
 
     name: str
     key: str  # the same whenever the model visits this fragment
-    weight: Annotated[int, Field(gt=0, le=10**12)]  # its patients with the rarer outcome
+    weight: Annotated[int, Field(gt=0, le=10**12)]  # its patients with the rarer outcome, rounded
     variables: tuple[Variable, ...]
     features: tuple[Feature, ...]
 
@@ -132,7 +134,7 @@ class Committee(TabularModel):
             )
         if not external:
             return
-        able = [own for own in training if _weight(own.train) >= FEWEST_OF_EACH]
+        able = [own for own in training if _can_grow(own.train)]
         each = (variable for own in able for variable in site_features(own.train, own.name)[0])
         variables = best_known([*self.variables, *each])
         for site in external:
@@ -141,9 +143,9 @@ class Committee(TabularModel):
     def fit_site(self, visit: PlannedVisit, checkpoint: EpochFile | None) -> None:
         """Grow this fragment's trees, in place of any that it grew before."""
         name, key, train = visit.fragment.name, visit.fragment.key, visit.fragment.train
-        if (weight := _weight(train)) < FEWEST_OF_EACH:
+        if not _can_grow(train):
             notice(
-                f"{name} has under {FEWEST_OF_EACH} training patients with the event or without "
+                f"{name} has under {_fewest(train)} training patients with the event or without "
                 "it, so it grows no trees.",
                 name,
             )
@@ -151,10 +153,25 @@ class Committee(TabularModel):
         variables, features = site_features(train, name)
         if not features:
             raise InputError(f"{name} has no measurement to train on. Check its columns.")
+        note_rare({*train.measured_variables} - {v.name for v in variables}, train, name)
         note_differences(self.variables, train, name)
         rng = np.random.default_rng([self.seed, zlib.crc32(key.encode())])
+        weight = rounded_down(_weight(train), train.limits.min_patients)
         member = Member(name, key, weight, tuple(variables), tuple(features))
         self.grown[key] = member, grow(name, train, variables, features, rng)
+        self._forget_derived()
+
+    def keep_the_rule(self) -> None:
+        self.grown = {key: _from_version_1(*grown) for key, grown in self.grown.items()}
+        self._forget_derived()
+        notice(
+            "These trees are from a file of format version 1. Their rare variables are left out, "
+            "and their thresholds, ranges and counts are rounded, so risks may change slightly. "
+            "That file does not say how many patients a leaf has. If a patient may have several "
+            "rows, train the trees again before you share them."
+        )
+
+    def _forget_derived(self) -> None:
         for derived in ("variables", "features", "forest"):
             vars(self).pop(derived, None)
 
@@ -168,9 +185,10 @@ class Committee(TabularModel):
         return model
 
     def check_enough(self, training: Sequence[SiteFragment]) -> None:
-        if not (self.grown or any(_weight(own.train) >= FEWEST_OF_EACH for own in training)):
+        if not (self.grown or any(_can_grow(fragment.train) for fragment in training)):
+            fewest = min((_fewest(fragment.train) for fragment in training), default=FEWEST_OF_EACH)
             raise InputError(
-                f"No site has {FEWEST_OF_EACH} training patients with the event and as many "
+                f"No site has {fewest} training patients with the event and as many "
                 "without it, so none could grow trees. Use `train regression`, which learns from "
                 "sites of any size."
             )
@@ -183,7 +201,7 @@ class Committee(TabularModel):
             "Each site or fragment below grew its own boosted trees. The model's logit is the "
             "weighted mean of theirs, which is then calibrated."
         )
-        header = ["Member", "Training patients with the rarer outcome", "Weight"]
+        header = ["Member", "Training patients with the rarer outcome, rounded down", "Weight"]
         table = ReportTable(
             "committee", "The members and their weights", header, rows, most_rows=MOST_SITE_ROWS
         )
@@ -227,6 +245,47 @@ class Committee(TabularModel):
 
 
 _DETAILS = TypeAdapter(_Details)
+
+
+def _from_version_1(member: Member, forest: Forest) -> tuple[Member, Forest]:
+    """Return a member of an old file without its rare variables, and with all else rounded.
+
+    The file does not count the patients in a category. One that is in under a sixth of the rows has
+    a spread of 1, and is kept only if a split reads it.
+    """
+    read = {member.features[at].variable for at in forest.feature.tolist() if at != LEAF}
+    variables = {
+        v.name: v
+        for v in member.variables
+        if v.stays >= MIN_PATIENTS
+        and (v.name in read or LEVEL_MARK not in v.name or v.centre or v.spread == 0.5)
+    }
+    decimals, dropped = {}, {}
+    for at, feature in enumerate(member.features):
+        if feature.variable not in variables:
+            dropped[at] = 0.0 if feature.treatment or feature.summary == "count" else np.nan
+        elif feature.summary in ("count", "since"):
+            decimals[at] = 0
+        elif spread := variables[feature.variable].spread:
+            decimals[at] = decimals_for(spread)
+    patients = max(variable.stays for variable in member.variables)
+    forest = merging.from_version_1(forest, patients, decimals, dropped)
+    kept = np.array([at not in dropped for at in range(len(member.features))])
+    member = replace(
+        member,
+        weight=rounded_down(member.weight, MIN_PATIENTS),
+        variables=tuple(map(from_version_1, variables.values())),
+        features=tuple(feature for feature in member.features if feature.variable in variables),
+    )
+    return member, Forest.weighted_sum([forest], [1.0], [kept.cumsum() - 1])
+
+
+def _fewest(train: Stays) -> int:
+    return max(FEWEST_OF_EACH, train.limits.min_patients)
+
+
+def _can_grow(train: Stays) -> bool:
+    return _weight(train) >= _fewest(train)
 
 
 def _weight(train: Stays) -> int:

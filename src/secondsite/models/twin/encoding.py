@@ -62,7 +62,7 @@ class Scaling(nn.Module):
     drift: Tensor
     tick: Tensor
     frequency: Tensor
-    range: Tensor  # (2, M) the lowest and the highest value in training
+    range: Tensor  # (2, M) the lowest and the highest plausible value
     dose: Tensor  # (A,) the usual dose; infinite for a treatment that was never given
     dose_range: Tensor  # (2, A) the lowest and the highest dose in training
     dose_rate: Tensor  # (A,) the share of the steps at which it was given
@@ -86,7 +86,7 @@ class Scaling(nn.Module):
             "drift": ([v.drift for v in measured], torch.float32),
             "tick": ([v.tick for v in measured], torch.float32),
             "frequency": ([v.frequency for v in measured], torch.float32),
-            "range": ([[v.low for v in measured], [v.high for v in measured]], torch.float32),
+            "range": ([[v.plausible[end] for v in measured] for end in (0, 1)], torch.float32),
             "dose": ([v.spread or torch.inf for v in given], torch.float32),
             "dose_range": ([[v.low for v in given], [v.high for v in given]], torch.float32),
             "dose_rate": ([v.frequency for v in given], torch.float32),

@@ -18,17 +18,26 @@ from secondsite.models.calibration import (
     note_small_tune_part,
 )
 from secondsite.models.censoring import rows_to_learn
+from secondsite.models.few_patients import (
+    count_patients,
+    has_enough_patients,
+    note_skipped,
+    patient_numbers,
+    reached_by,
+    rough,
+)
 from secondsite.models.registry import photo_encoder_class
 from secondsite.models.site_checks import note_differences, shares_enough
+from secondsite.models.torch_io import rounded_visits
 from secondsite.models.twin.batches import StaySamples
 from secondsite.models.twin.linear_start import start_from_regression
 from secondsite.models.twin.model import Twin
 from secondsite.models.twin.network import TwinNetwork
 from secondsite.models.twin.objective import twin_objective
-from secondsite.models.twin.photographs import FEWEST_PHOTOGRAPHS, photograph_count
-from secondsite.models.twin.settings import TwinSettings
+from secondsite.models.twin.photographs import FEWEST_PHOTOGRAPHS, has_enough_photographs
+from secondsite.models.twin.settings import TwinSettings, with_usual_gap
 from secondsite.models.twin.static_ensemble_fit import choose_blend_weight, fit_static_ensemble
-from secondsite.models.variables import updated_variables
+from secondsite.models.variables import Variable, updated_variables, without_rare_values
 from secondsite.notices import notice
 from secondsite.storage.checkpoints import EpochFile
 from secondsite.training import Fragment, tour
@@ -38,13 +47,22 @@ UNTRAINED_RISK = 0.01  # what a twin predicts until it has trained on an event
 
 
 def new_network(first: SiteFragment[Stays], settings: TwinSettings) -> TwinNetwork:
-    """Return an untrained network with the first fragment's variables."""
-    variables = updated_variables([], first.train, first.name)
-    if not any(variable.stays and not variable.treatment for variable in variables):
-        raise InputError(f"{first.name} has no measurement to train on. Check its columns.")
+    """Return an untrained network with the first fragment's variables.
+
+    If that fragment is too small to learn from, the network knows no variable, and is replaced at
+    the first one that is not.
+    """
+    variables: tuple[Variable, ...] = (Variable(""),)
+    if enough := has_enough_patients(first.train):
+        variables = updated_variables([], first.train, first.name)
+        if not any(variable.stays and not variable.treatment for variable in variables):
+            raise InputError(
+                f"{first.name} has no measurement to train on, or none that "
+                f"{first.train.limits.min_patients} training patients have. Check its columns."
+            )
     with seeded(np.random.default_rng(settings.recipe.seed), torch.device("cpu")):
         network = TwinNetwork(variables, settings)
-    if network.by_visit:
+    if network.by_visit and enough:
         start_from_regression(network, first.train)
     torch.nn.init.zeros_(network.head.weight)
     torch.nn.init.constant_(network.head.bias, logit(UNTRAINED_RISK))
@@ -57,14 +75,18 @@ def fit_twin(twin: Twin, visit: PlannedVisit, checkpoint: EpochFile | None) -> N
 
     The forecasts' intervals are slow to calibrate, so only a site's final visit does that.
     """
-    network, fragment = twin.network, readable(twin, visit.fragment)
+    if not (fragment := readable(twin, visit.fragment)):
+        return
+    network, limit = twin.network, fragment.train.limits.min_patients
     partial = twin.knows_outcome and not shares_enough(twin.table_variables, fragment.train)
-    samples = _as_samples(fragment, twin, partial)
+    merged = replace(fragment, train=without_rare_values(fragment.train))
+    samples = _as_samples(merged, twin, partial)
     adopt_variables(twin, fragment)
     recipe = twin.recipe if visit.fisher_needed else replace(twin.recipe, anchored=())
-    twin.journey = tour(
+    journey = tour(
         network, twin_objective, [samples], recipe, journey=twin.journey, checkpoint=checkpoint
     )
+    twin.journey = replace(journey, visits=rounded_visits(journey.visits, limit, first=-1))
     if not partial:
         fit_static_ensemble(twin, samples.train.stays, recipe, fragment.name, fragment.key)
         choose_blend_weight(twin, samples.tune.stays)
@@ -80,10 +102,11 @@ def photo_encoder(
     train = fragment.train
     if (images and images.names) or not isinstance(train, Visits) or train.photos is None:
         return images
-    if photograph_count(train) < FEWEST_PHOTOGRAPHS:
+    if not has_enough_photographs(train):
         notice(
-            f"{fragment.name} has under {FEWEST_PHOTOGRAPHS} photographs to train on, so the twin "
-            "does not learn from them.",
+            f"{fragment.name} has under {FEWEST_PHOTOGRAPHS} photographs to train on, or has "
+            f"them of under {train.limits.min_patients} patients, so the twin does not learn from "
+            "them.",
             fragment.name,
         )
         return images
@@ -92,10 +115,23 @@ def photo_encoder(
     return images
 
 
-def readable(twin: Twin, fragment: SiteFragment[Stays]) -> SiteFragment[Stays]:
-    """Return the fragment as the twin reads it, and teach the twin to read any photographs."""
-    twin.images = photo_encoder(twin.images, fragment, str(device_of(twin.network)))
-    return replace(fragment, train=twin.readable(fragment.train), tune=twin.readable(fragment.tune))
+def readable(twin: Twin, fragment: SiteFragment[Stays]) -> SiteFragment[Stays] | None:
+    """Return the fragment as the twin reads it, and teach the twin to read any photographs.
+
+    Return None, with a notice, if the fragment is too small to learn from.
+    """
+    if not has_enough_patients(fragment.train):
+        note_skipped(fragment)
+        return None
+    device, settings = device_of(twin.network), twin.network.settings
+    twin.images = photo_encoder(twin.images, fragment, str(device))
+    train, tune = twin.readable(fragment.train), twin.readable(fragment.tune)
+    fragment = replace(fragment, train=train, tune=tune)
+    if not twin.variables_in_use:
+        if isinstance(train, Visits):
+            settings = with_usual_gap(settings, train, fragment.name)
+        twin.network = new_network(fragment, settings).to(device)
+    return fragment
 
 
 def adopt_variables(twin: Twin, fragment: SiteFragment[Stays]) -> None:
@@ -104,14 +140,15 @@ def adopt_variables(twin: Twin, fragment: SiteFragment[Stays]) -> None:
     network, train = twin.network, fragment.train
     note_differences(twin.table_variables, train, fragment.name)
     network.grow(updated_variables(network.variables, train, fragment.name))
-    if isinstance(train, Visits):  # in whole usual gaps, so that it is no patient's own span
-        own = network.settings
-        gaps = np.ceil(train.years.max() * UNITS["years"] / own.usual_gap)
-        network.settings = replace(
-            own, longest_record=max(own.longest_record, gaps * own.usual_gap)
-        )
-    if _has_both_outcomes(train) and not twin.knows_outcome:
-        torch.nn.init.constant_(network.head.bias, logit(_event_rate(train)))
+    limit = train.limits.min_patients
+    if isinstance(train, Visits):  # in whole usual gaps, so that it is no patient's exact span
+        settings, patient = network.settings, patient_numbers(train)[train.stay_of_row]
+        hours = reached_by(limit, train.years, patient) * UNITS["years"]
+        longest = np.ceil(hours / settings.usual_gap) * settings.usual_gap
+        network.settings = replace(settings, longest_record=max(settings.longest_record, longest))
+    if _with_rarer_outcome(train) >= limit and not twin.knows_outcome:
+        odds = logit(_event_rate(train))
+        torch.nn.init.constant_(network.head.bias, rough(odds, train.patients.n_unique(), limit))
         twin.knows_outcome = True
 
 
@@ -122,8 +159,10 @@ def _event_rate(stays: Stays) -> float:
     return float(rate) if rate < 1 else 1 - UNTRAINED_RISK  # all the others may have been lost
 
 
-def _has_both_outcomes(stays: Stays) -> bool:
-    return bool((stays.labels == 0).any() and (stays.labels == 1).any())
+def _with_rarer_outcome(stays: Stays) -> int:
+    """Count the patients with the event or those with a step without it, whichever are fewer."""
+    patient = patient_numbers(stays)[stays.stay_of_row]
+    return min(count_patients(patient[stays.labels == label]) for label in (0, 1))
 
 
 def _as_samples(fragment: SiteFragment[Stays], twin: Twin, partial: bool) -> Fragment[StaySamples]:
@@ -133,18 +172,19 @@ def _as_samples(fragment: SiteFragment[Stays], twin: Twin, partial: bool) -> Fra
     """
     train, tune, name = fragment.train, fragment.tune, fragment.name
     # One outcome alone would pull every risk to 0 or 1, in training and in early stopping alike.
-    if not _has_both_outcomes(train):
+    # The risk would also single out the patients with an outcome that very few have.
+    if _with_rarer_outcome(train) < (limit := train.limits.min_patients):
         notice(
-            f"{name} has no event to train on, or nothing but events. "
+            f"{name} has under {limit} training patients with the event or without it. "
             + ("It teaches the twin to forecast, and its" if train.target.timed else "Its")
             + " labels are not used.",
             name,
         )
         train, tune = _unlabelled(train), _unlabelled(tune)
-    elif not _has_both_outcomes(tune):
+    elif not _with_rarer_outcome(tune):
         tune = _unlabelled(tune)
     unchecked = twin.knows_outcome and (
-        tune.patients.n_unique() < MIN_TUNE_PATIENTS or not _has_both_outcomes(tune)
+        tune.patients.n_unique() < MIN_TUNE_PATIENTS or not _with_rarer_outcome(tune)
     )
     if partial:
         notice(

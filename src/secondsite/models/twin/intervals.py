@@ -5,6 +5,7 @@ import torch
 
 from secondsite.data.stays.stays import Stays
 from secondsite.models.calibration import MIN_TUNE_PATIENTS
+from secondsite.models.few_patients import count_patients, patient_numbers
 from secondsite.models.twin.draws import shared_draws
 from secondsite.models.twin.gaps import band_logs, gap_band
 from secondsite.models.twin.model import Twin
@@ -29,6 +30,8 @@ ENOUGH_ERRORS = 400  # more distant horizons are pooled too, until there are thi
 ENOUGH_PAIR_ERRORS = 1000  # the same for visits, each of which is in several pairs
 ENOUGH_PAIRS = 30  # the joint measurements that are needed to estimate a correlation
 
+Errors = tuple[np.ndarray, np.ndarray]  # (N, M) errors, and (N,) a row of the stay of each
+
 
 @torch.no_grad()
 def calibrate_intervals(twin: Twin, stays: Stays, trained: Stays | None = None) -> None:
@@ -37,7 +40,7 @@ def calibrate_intervals(twin: Twin, stays: Stays, trained: Stays | None = None) 
     A twin of visits has bounds for each band of the time ahead instead. Few held-out visits give
     too rough a quantile, so those that it was `trained` on then count too, with widened errors.
 
-    A variable that too few of these stays measure keeps the bounds that it has.
+    A variable that too few of these patients have keeps the bounds that it has.
     """
     network, widening = twin.network, np.ones(len(stays))
     if network.by_visit and trained and len(stays.time) < ENOUGH_HELD_OUT_VISITS:
@@ -45,10 +48,13 @@ def calibrate_intervals(twin: Twin, stays: Stays, trained: Stays | None = None) 
         stays = stays.pool([trained, stays])
     chosen = np.random.default_rng(0).permutation(len(stays)) < MAX_CALIBRATION_STAYS
     stays, widening = stays.select(chosen), widening[chosen]
-    if len(stays) < MIN_TUNE_PATIENTS or not len(sampled_origins(stays, 1, 1)):
+    limit = stays.limits.min_patients
+    fewest = max(MIN_TUNE_PATIENTS, limit)
+    if stays.patients.n_unique() < fewest or not len(sampled_origins(stays, 1, 1)):
         return
-    noise, first, measuring = _first_steps(twin, stays)
-    _correlate(network, noise)
+    patient = patient_numbers(stays)[stays.stay_of_row]
+    noise, first, rows = _first_steps(twin, stays)
+    _correlate(network, noise, patient[rows], limit)
     if network.by_visit:
         by_step, logs = _errors_by_gap(network, stays, widening), band_logs()
     else:
@@ -56,12 +62,19 @@ def calibrate_intervals(twin: Twin, stays: Stays, trained: Stays | None = None) 
         far = _errors(
             network, stays, sampled_origins(stays, FAR_ORIGINS, NEAR_STEPS + 1), MAX_HORIZON
         )
-        by_step, logs = [first, *near[1:], *far[NEAR_STEPS:]], np.log(np.arange(MAX_HORIZON) + 1)
+        by_step = [(first, rows), *near[1:], *far[NEAR_STEPS:]]
+        logs = np.log(np.arange(MAX_HORIZON) + 1)
     enough = ENOUGH_PAIR_ERRORS if network.by_visit else ENOUGH_ERRORS
-    for variable in tracked("Setting intervals", np.flatnonzero(measuring >= MIN_TUNE_PATIENTS)):
-        errors = [step[~np.isnan(step[:, variable]), variable] for step in by_step]
-        if any(map(len, errors)):
-            network.bounds[:, :, variable] = torch.from_numpy(_bounds(errors, logs, enough))
+    measuring = np.array([count_patients(patient[rows[seen]]) for seen in ~np.isnan(first.T)])
+    for variable in tracked("Setting intervals", np.flatnonzero(measuring >= fewest)):
+        errors, patients = [], []
+        for step, origins in by_step:
+            seen = ~np.isnan(step[:, variable])
+            errors.append(step[seen, variable])
+            patients.append(np.unique(patient[origins[seen]]))
+        if count_patients(np.concatenate(patients)) >= limit:
+            bounds = _bounds(errors, patients, logs, enough, limit)
+            network.bounds[:, :, variable] = torch.from_numpy(bounds)
 
 
 def _first_steps(twin: Twin, stays: Stays) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
@@ -69,10 +82,10 @@ def _first_steps(twin: Twin, stays: Stays) -> tuple[np.ndarray, np.ndarray, np.n
 
     The first array holds each error as a standard normal draw, and the second in multiples of the
     predicted width. Both have shape (N, M) for N transitions, with NaN where nothing was measured.
-    The third (M,) counts the stays that measure each variable.
+    The third (N,) holds the row at which each transition ends.
     """
     network, scaling = twin.network, twin.network.scaling
-    found, measuring = [], np.zeros(len(scaling.measured))
+    found, rows = [], []
     for batch, twin_state in twin.passes(stays):
         doses = scaling.scale_doses(batch.values[..., scaling.given])
         expected, later = (
@@ -83,12 +96,12 @@ def _first_steps(twin: Twin, stays: Stays) -> tuple[np.ndarray, np.ndarray, np.n
         scored = (scaling.scale(later)[1] & scaling.dynamic)[:-1]
         both = torch.stack([expected.noise(truth), (truth - expected.mean) / expected.width])
         found.append(torch.where(scored, both[:, :-1], torch.nan)[:, batch.real[1:]].cpu().numpy())
-        measuring += scored.any(0).sum(0).cpu().numpy()
+        rows.append(batch.rows[batch.real.shape[1] :])
     noise, errors = np.concatenate(found, axis=1)
-    return noise, errors, measuring
+    return noise, errors, np.concatenate(rows)
 
 
-def _correlate(network: TwinNetwork, noise: np.ndarray) -> None:
+def _correlate(network: TwinNetwork, noise: np.ndarray, patient: np.ndarray, limit: int) -> None:
     """Update the correlation of the noise for each pair of variables that has enough data.
 
     Outliers are clipped, and an estimate from few joint measurements is shrunk towards 0.
@@ -96,12 +109,18 @@ def _correlate(network: TwinNetwork, noise: np.ndarray) -> None:
     seen, z = (~np.isnan(noise)).astype(np.float64), np.nan_to_num(noise).clip(-3, 3).astype(float)
     pairs, squares = seen.T @ seen, (z**2).T @ seen
     found = z.T @ z / np.sqrt(squares * squares.T).clip(1e-12) * pairs / (pairs + ENOUGH_PAIRS)
-    kept = np.where(pairs >= ENOUGH_PAIRS, found, network.correlation.cpu().numpy())
+    patients, order = np.zeros(pairs.shape, int), np.argsort(patient)
+    for rows in np.split(order, np.flatnonzero(np.diff(patient[order])) + 1):
+        measured = np.flatnonzero(seen[rows].any(0))
+        together = seen[np.ix_(rows, measured)]
+        patients[np.ix_(measured, measured)] += together.T @ together > 0
+    enough = (pairs >= ENOUGH_PAIRS) & (patients >= limit)
+    kept = np.where(enough, found, network.correlation.cpu().numpy())
     network.correlation.copy_(torch.from_numpy(kept))
 
 
-def _errors(network: TwinNetwork, stays: Stays, rows: np.ndarray, steps: int) -> np.ndarray:
-    """Return the errors (H, O, M) of free-running forecasts, in multiples of their width.
+def _errors(network: TwinNetwork, stays: Stays, rows: np.ndarray, steps: int) -> list[Errors]:
+    """Return the errors of free-running forecasts at each step, in multiples of their width.
 
     They are NaN where nothing was measured.
     """
@@ -114,7 +133,8 @@ def _errors(network: TwinNetwork, stays: Stays, rows: np.ndarray, steps: int) ->
         return torch.where(future.measured, errors, torch.nan).cpu().numpy()
 
     chunks = each_chunk(work, network, stays, rows, PATHS, "Calibrating forecasts")
-    return np.concatenate([np.empty((steps, 0, len(network.correlation))), *chunks], axis=1)
+    errors = np.concatenate([np.empty((steps, 0, len(network.correlation))), *chunks], axis=1)
+    return [(step, rows) for step in errors]
 
 
 def _optimism(twin: Twin, trained: Stays, held_out: Stays) -> float:
@@ -129,8 +149,8 @@ def _optimism(twin: Twin, trained: Stays, held_out: Stays) -> float:
     return max(1.0, weight * ratio + (1 - weight) * USUAL_OPTIMISM)
 
 
-def _errors_by_gap(network: TwinNetwork, stays: Stays, widening: np.ndarray) -> list[np.ndarray]:
-    """Return the errors (N, M) of forecasts of later visits, in each band of the time ahead.
+def _errors_by_gap(network: TwinNetwork, stays: Stays, widening: np.ndarray) -> list[Errors]:
+    """Return the errors of forecasts of later visits, in each band of the time ahead.
 
     Those of each stay are multiplied by its `widening`.
     """
@@ -138,17 +158,21 @@ def _errors_by_gap(network: TwinNetwork, stays: Stays, widening: np.ndarray) -> 
     found = forecast_pairs(network, stays, rows, targets, "Calibrating forecasts")
     band = gap_band(torch.from_numpy(found.hours / network.settings.usual_gap)).numpy()
     errors = found.error * widening[stays.stay_of_row[rows], None]
-    return [errors[band == at] for at in range(MAX_HORIZON)]
+    return [(errors[band == at], rows[band == at]) for at in range(MAX_HORIZON)]
 
 
-def _bounds(errors: list[np.ndarray], logs: np.ndarray, enough: int) -> np.ndarray:
+def _bounds(
+    errors: list[np.ndarray], patients: list[np.ndarray], logs: np.ndarray, enough: int, limit: int
+) -> np.ndarray:
     """Return the lower and upper bounds (2, H) of one variable, from its errors at each of H
-    horizons, whose logarithms are `logs`."""
+    horizons, whose logarithms are `logs`. Each bound rests on `limit` of their `patients`."""
     bounds, counts = [], np.array([len(e) for e in errors])
     for distance in np.abs(logs - logs[:, None]):
         order = np.argsort(distance, kind="stable")
         nearest = np.searchsorted(counts[order].cumsum(), enough) + 1
-        shared = order[: max(nearest, (distance <= np.log(NEIGHBOUR_FACTOR)).sum())]
-        pooled = np.concatenate([errors[step] for step in shared])
+        nearest = max(nearest, (distance <= np.log(NEIGHBOUR_FACTOR)).sum())
+        while count_patients(np.concatenate([patients[step] for step in order[:nearest]])) < limit:
+            nearest += 1
+        pooled = np.concatenate([errors[step] for step in order[:nearest]])
         bounds.append(np.quantile(pooled, [TAIL, 1 - TAIL], method="weibull"))
     return np.array(bounds).T

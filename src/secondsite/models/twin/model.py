@@ -19,6 +19,7 @@ from secondsite.data.stays.reader import StayReader
 from secondsite.data.stays.stays import Stays, step_setting
 from secondsite.data.stays.visits import Visits
 from secondsite.data.tables.durations import duration_words
+from secondsite.disclosure import MIN_PATIENTS
 from secondsite.errors import InputError
 from secondsite.models.abilities import (
     Averageable,
@@ -33,15 +34,23 @@ from secondsite.models.abilities import (
 from secondsite.models.base import PlannedVisit, Supplement
 from secondsite.models.calibration import TuneRows
 from secondsite.models.card import Card, SeenSite
+from secondsite.models.few_patients import has_enough_patients
 from secondsite.models.options import Penalties, TrainOptions
 from secondsite.models.registry import load_as, photo_encoder_class
 from secondsite.models.site_checks import check_stays, require_shared, shares_enough
-from secondsite.models.torch_io import load_into, merged_visits, stored_tensors, training_settings
+from secondsite.models.torch_io import (
+    load_into,
+    merged_visits,
+    rounded_visits,
+    stored_tensors,
+    training_settings,
+)
 from secondsite.models.twin.batches import Batch, fitting, load_batch, pack
 from secondsite.models.twin.network import TwinNetwork, TwinState
 from secondsite.models.twin.photographs import (
     FEWEST_PHOTOGRAPHS,
     from_table,
+    has_enough_photographs,
     photograph_count,
     table_of,
     with_image_state,
@@ -52,16 +61,17 @@ from secondsite.models.twin.settings import (
     TwinSettings,
     preset_for,
     preset_for_visits,
+    with_usual_gap,
 )
 from secondsite.models.twin.stored import TwinDetails, require_shapes
 from secondsite.models.twin.visit_checks import check_gaps, note_photographs
-from secondsite.models.variables import Variable, updated_variables
+from secondsite.models.variables import Variable, from_version_1, two_digits, updated_variables
 from secondsite.notices import notice
 from secondsite.progress import progress
 from secondsite.pruning.heads import LinearHead, linear_head
 from secondsite.storage.checkpoints import EpochFile
 from secondsite.storage.model_file import ModelFile
-from secondsite.training import Journey, Recipe, Visit
+from secondsite.training import Anchor, Journey, Recipe, Visit
 from secondsite.training.devices import device_of, one_thread
 
 if TYPE_CHECKING:
@@ -253,6 +263,35 @@ class Twin(Averageable, Prunable, Forecaster, Explainable, Exportable):
             twin.images = photo_encoder_class().from_file(inner, device)
         return twin
 
+    def keep_the_rule(self) -> None:
+        network, visits, settings = self.network, self.journey.visits, self.network.settings
+        steps = max((visit.samples for visit in visits), default=np.inf)
+        rare = {
+            v.name
+            for v in network.variables
+            if 0 < v.stays < MIN_PATIENTS
+            or (v.treatment and 0 < v.frequency * steps < MIN_PATIENTS)
+        }
+        if not any(v.stays and not v.treatment and v.name not in rare for v in network.variables):
+            raise InputError(
+                f"This twin has learned from under {MIN_PATIENTS} patients, whom its file would "
+                "give away. Train it again with more."
+            )
+        fisher = network.drop(rare, self.journey.anchor.total)
+        network.grow([from_version_1(variable) for variable in network.variables])
+        network.settings = replace(settings, longest_record=two_digits(settings.longest_record))
+        self.journey = Journey(Anchor(fisher), rounded_visits(visits, MIN_PATIENTS))
+        self.panel_visits = rounded_visits(self.panel_visits, MIN_PATIENTS)
+        if self.images:
+            self.images.keep_the_rule()
+        notice(
+            f"This twin is from a file of format version 1. Its {len(rare)} variable(s) from under "
+            f"{MIN_PATIENTS} patients are left out, its scales and counts are rounded, and its "
+            "ranges are narrowed, so risks and forecasts may change slightly. That file does not "
+            "say how many patients a category has. If one may be rare, train the twin again "
+            "before you share it."
+        )
+
     @classmethod
     def preset_penalties(cls, options: TrainOptions) -> Penalties:
         recipe = PRESETS[options.preset or "default"].recipe
@@ -275,7 +314,8 @@ class Twin(Averageable, Prunable, Forecaster, Explainable, Exportable):
         from secondsite.models.twin.fit import new_network, photo_encoder
 
         settings, images = cls.new_settings(first, options), _given_encoder(options, card, device)
-        images = photo_encoder(images, first, device)
+        if has_enough_patients(first.train):
+            images = photo_encoder(images, first, device)
         first = replace(first, train=with_image_state(first.train, images))
         return cls(new_network(first, settings).to(device), card, images=images)
 
@@ -299,8 +339,14 @@ class Twin(Averageable, Prunable, Forecaster, Explainable, Exportable):
         )
 
     def check_enough(self, training: Sequence[SiteFragment]) -> None:
-        most = max((photograph_count(fragment.train) for fragment in training), default=0)
-        if self.images and not self.images.names and most < FEWEST_PHOTOGRAPHS:
+        if not (self.variables_in_use or any(has_enough_patients(f.train) for f in training)):
+            limit = min((f.train.limits.min_patients for f in training), default=MIN_PATIENTS)
+            raise InputError(
+                f"No site or fragment has {limit} training patients, and a twin's file would give "
+                "fewer away. Add patients, or use --pooled."
+            )
+        photographed = any(has_enough_photographs(fragment.train) for fragment in training)
+        if self.images and not self.images.names and not photographed:
             raise InputError(
                 f"--image-model needs a site with {FEWEST_PHOTOGRAPHS} photographs to train on. "
                 "Give its visits a column image, and name the folder as images in site.toml."
@@ -308,12 +354,19 @@ class Twin(Averageable, Prunable, Forecaster, Explainable, Exportable):
 
     def check_sites(self, training: Sequence[SiteFragment], external: Sequence[Site]) -> None:
         """An external site must measure enough of the variables that the twin will have learned."""
+        training = [fragment for fragment in training if has_enough_patients(fragment.train)]
+        settings = self.network.settings
+        if not self.variables_in_use:
+            if not training:
+                return
+            if isinstance(first := training[0].train, Visits):
+                settings = with_usual_gap(settings, first, training[0].name)
         for fragment in training:
-            check_gaps(fragment.train, fragment.name, self.network.settings)
+            check_gaps(fragment.train, fragment.name, settings)
             if not photograph_count(fragment.train):
                 note_photographs(fragment.train, fragment.name, self.images)
         for site in external:
-            check_gaps(site.data, site.name, self.network.settings)
+            check_gaps(site.data, site.name, settings)
         if not external:
             return
         variables = tuple(self.table_variables)
@@ -325,7 +378,8 @@ class Twin(Averageable, Prunable, Forecaster, Explainable, Exportable):
     def adopt_inputs(self, fragment: SiteFragment[Stays]) -> None:
         from secondsite.models.twin.fit import adopt_variables, readable
 
-        adopt_variables(self, readable(self, fragment))
+        if read := readable(self, fragment):
+            adopt_variables(self, read)
 
     def fit_site(self, visit: PlannedVisit, checkpoint: EpochFile | None) -> None:
         from secondsite.models.twin.fit import fit_twin
@@ -337,6 +391,8 @@ class Twin(Averageable, Prunable, Forecaster, Explainable, Exportable):
         return self.network.settings.recalibrate
 
     def tune_rows(self, site: SiteFragment[Stays]) -> TuneRows | None:
+        if not self.variables_in_use:
+            self.check_enough([site])
         usable = not len(site.tune) or shares_enough(self.table_variables, site.tune)
         return super().tune_rows(site) if usable else None
 
@@ -377,7 +433,9 @@ class Twin(Averageable, Prunable, Forecaster, Explainable, Exportable):
         from secondsite.models.twin.report import forecast_supplement
 
         if not self.knows_outcome:
-            notice("No site so far has had an event to learn from, so every risk is a placeholder.")
+            notice(
+                "No site so far has had enough events to learn from, so each risk is a placeholder."
+            )
         return forecast_supplement(evidence, headings) if self.timed else Supplement()
 
     def compare_intervals(self, original: Self, site: Site[Stays], resamples: int) -> Supplement:

@@ -1,6 +1,6 @@
 """The twin's network, which predicts the next measurements, the usual care and the risk."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass
 
 import torch
@@ -141,6 +141,28 @@ class TwinNetwork(nn.Module):
             self._build(variables)
         self.to(device)
         self.load_state_dict({k: grown(old[k], new) for k, new in self.state_dict().items()})
+
+    def drop(self, names: Collection[str], fisher: Mapping[str, Tensor]) -> dict[str, Tensor]:
+        """Remove these variables with their weights, and return the Fisher without them.
+
+        The measurements, or the treatments, lie at the end of every axis that has them.
+        """
+        weights, device = self.state_dict(), device_of(self)
+        fisher = {name: grown(tensor, weights[name]) for name, tensor in fisher.items()}
+        for treatment in (False, True):
+            alike = [v.name not in names for v in self.variables if v.treatment == treatment]
+            with torch.random.fork_rng([]):
+                self._build(
+                    [v for v in self.variables if v.treatment != treatment or v.name not in names]
+                )
+            for name, new in self.state_dict().items():
+                for axis, size in enumerate(weights[name].shape):
+                    if size != new.shape[axis]:
+                        kept = torch.tensor([True] * (size - len(alike)) + alike, device=device)
+                        for tensors in (weights, fisher) if name in fisher else (weights,):
+                            tensors[name] = tensors[name].index_select(axis, kept.nonzero()[:, 0])
+        self.to(device).load_state_dict(weights)
+        return fisher
 
     def forward(self, inputs: Inputs, hours: Tensor | None = None) -> TwinState:
         """Return the twin's state at each of T steps of B stays. `hours` (T, B) follow each."""

@@ -93,7 +93,7 @@ def interval(
 def within_range(network: TwinNetwork, standard: Tensor, last: Tensor) -> Tensor:
     """Convert standard values to their own units, and clip them to a plausible range.
 
-    That is the range of training, widened to include the origin's own value.
+    That is the variable's plausible range, widened to include the origin's own value.
     """
     scaling = network.scaling
     values, own = scaling.in_units(standard), scaling.in_units(expand(last))

@@ -12,6 +12,7 @@ import numpy as np
 from secondsite.data.stays.stays import Stays
 from secondsite.data.stays.visits import GAP_VARIABLE, PHOTOGRAPH, Visits
 from secondsite.models.abilities import PhotoEncoder
+from secondsite.models.few_patients import has_enough_patients
 from secondsite.models.variables import Variable
 
 _PREFIX = f"{PHOTOGRAPH}: "
@@ -33,6 +34,15 @@ def from_table(variables: Sequence[Variable]) -> list[Variable]:
 
 def photograph_count(stays: Stays) -> int:
     return int(stays.photographed.sum()) if isinstance(stays, Visits) else 0
+
+
+def has_enough_photographs(stays: Stays) -> bool:
+    """Tell whether the image state can be chosen from these stays' photographs."""
+    return (
+        isinstance(stays, Visits)
+        and photograph_count(stays) >= FEWEST_PHOTOGRAPHS
+        and has_enough_patients(stays.photographs())
+    )
 
 
 def table_of(stays: Stays) -> Stays:

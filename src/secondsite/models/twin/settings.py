@@ -7,6 +7,12 @@ import numpy as np
 from secondsite.data.stays.stays import Target
 from secondsite.data.stays.visits import Visits
 from secondsite.errors import InputError
+from secondsite.models.few_patients import (
+    count_patients,
+    has_enough_patients,
+    patient_numbers,
+    rounded_among,
+)
 from secondsite.training import Recipe
 
 MAX_HORIZON = 48  # the furthest that a forecast can look ahead
@@ -40,9 +46,11 @@ class TwinSettings:
         batch_steps: The number of time steps in a training batch, including its padding.
         ensemble_ridge: The weight, for each step, of a ridge penalty on the static ensemble.
         ensemble_dropout: The share of all changing variables that the ensemble's training hides.
-        usual_gap: The median hours between two visits at the first site, or 0 for a twin on a grid.
+        usual_gap: The median hours between two visits at the first site, rounded, or 0 for a twin
+            on a grid.
         time_unit: The hours in one unit of that site's times, or in a day if they are dates.
-        longest_record: The hours that the longest training record so far spans, rounded up.
+        longest_record: The hours that the records of `min_patients` training patients of one site
+            span, rounded up to whole usual gaps.
     """
 
     preset: str
@@ -120,20 +128,33 @@ def preset_for(name: str, target: Target) -> TwinSettings:
     )
 
 
+def with_usual_gap(settings: TwinSettings, visits: Visits, site: str) -> TwinSettings:
+    """Return the settings with this site's usual gap and unit of time.
+
+    A site that is too small to learn from gives a gap of one unit, until another takes its place.
+    """
+    unit, limit = visits.clock.duration_unit, visits.limits.min_patients
+    if not has_enough_patients(visits):
+        return replace(settings, usual_gap=unit, time_unit=unit)
+    known = ~np.isnan(visits.gaps)
+    gaps, patient = visits.gaps[known] / unit, patient_numbers(visits)[visits.stay_of_row[known]]
+    if count_patients(patient) < limit:
+        raise InputError(
+            f"Under {limit} training patients of {site} have two visits, so there is too little "
+            "change to learn from. Begin at another site, or train a regression. Visits after "
+            "`at` or a prediction time do not count."
+        )
+    usual = rounded_among(float(np.median(gaps)), gaps, patient, limit)
+    return replace(settings, usual_gap=usual * unit, time_unit=unit)
+
+
 def preset_for_visits(name: str, visits: Visits, site: str) -> TwinSettings:
     """Return the named preset for a twin whose first site has these visits.
 
     Such a site has a few rows for each patient where an ICU has dozens, so it gets more epochs, and
     the default preset has a smaller network.
     """
-    if np.isnan(gaps := visits.gaps).all():
-        raise InputError(
-            f"No training patient of {site} has two visits, so there is no change to learn from. "
-            "Begin at another site, or train a regression. Visits after `at` or a prediction "
-            "time do not count."
-        )
-    unit = visits.clock.duration_unit
-    settings = replace(PRESETS[name], usual_gap=float(np.nanmedian(gaps)), time_unit=unit)
+    settings = with_usual_gap(PRESETS[name], visits, site)
     recipe = replace(settings.recipe, fisher_passes=min(settings.recipe.fisher_passes, 100))
     if name != "default":
         return replace(settings, recipe=replace(recipe, epochs=40))

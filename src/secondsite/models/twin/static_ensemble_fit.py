@@ -14,6 +14,7 @@ from secondsite.evidence.calibration import Calibration
 from secondsite.evidence.estimate import Undefined
 from secondsite.models.calibration import MIN_TUNE_EVENTS
 from secondsite.models.censoring import rows_to_learn
+from secondsite.models.torch_io import rounded_visits
 from secondsite.models.twin.distributions import bernoulli
 from secondsite.models.twin.model import Twin
 from secondsite.models.twin.network import TwinNetwork
@@ -88,7 +89,8 @@ def fit_static_ensemble(twin: Twin, stays: Stays, recipe: Recipe, name: str, key
         journey=Journey(twin.journey.anchor, twin.panel_visits),
     )
     network.panel.requires_grad_(False)
-    twin.journey, twin.panel_visits = replace(twin.journey, anchor=journey.anchor), journey.visits
+    twin.journey = replace(twin.journey, anchor=journey.anchor)
+    twin.panel_visits = rounded_visits(journey.visits, stays.limits.min_patients, first=-1)
 
 
 def _sampled_steps(twin: Twin, stays: Stays, rng: np.random.Generator) -> _Steps:
@@ -138,7 +140,8 @@ def _objective(
 def choose_blend_weight(twin: Twin, tune: Stays) -> None:
     """Set the ensemble's share of the logit to that with the least log loss once recalibrated."""
     ensemble = twin.network.panel
-    if ensemble is None or not ensemble.weight.any() or tune.patients_with_event < MIN_TUNE_EVENTS:
+    fewest = max(MIN_TUNE_EVENTS, tune.limits.min_patients)
+    if ensemble is None or not ensemble.weight.any() or tune.patients_with_event < fewest:
         return
     known, losses = rows_to_learn(tune), {}
     labels, components = tune.labels[known].astype(np.float64), twin.component_logits(tune)[known]

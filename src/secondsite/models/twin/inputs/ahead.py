@@ -60,7 +60,7 @@ def hours_ahead(settings: TwinSettings, steps: int, hours: np.ndarray | None) ->
         hours = settings.usual_gap * np.arange(1, steps + 1)
     if hours[-1] > settings.longest_record:
         notice(
-            f"The longest record that the twin learned from spans about "
+            f"The longest records that the twin learned from span about "
             f"{duration_words(settings.longest_record, rough=True)}. A forecast beyond that is an "
             "extrapolation, and its interval is not calibrated."
         )
