@@ -13,12 +13,12 @@ from dataclasses import replace
 
 import numpy as np
 from common import physionet, read_site, real_data
-from sklearn.metrics import roc_auc_score
 from stroke import BASELINE, trial
 
 import secondsite
 from secondsite.data.photos.reader import PhotoReader
 from secondsite.data.splits import TEST, TRAIN, uniform_hash
+from secondsite.models.base import PlannedVisit
 from secondsite.models.card import Card
 from secondsite.models.options import TrainOptions
 from secondsite.models.registry import trainable_class
@@ -35,7 +35,9 @@ def fitted(kind, site, card, seed):
     kind, options = trainable_class(kind), TrainOptions(seed=seed)
     planned = schedule(kind, [site], seed, options)
     model = new_model(kind, Cohort([site], [], card), planned, options, "cpu")
-    list(train_across(model, planned.visits()))
+    # The Fisher information and the forecasts' intervals change no risk, so they are skipped.
+    visits = [PlannedVisit(visit.fragment, False, False) for visit in planned.visits()]
+    list(train_across(model, visits))
     calibrate(model, planned.sites)
     return model
 
@@ -54,8 +56,11 @@ def losses(model, data):
 
 def attack(member, loss, rng):
     """Return the attack's AUROC, and then its value in each resample of the patients."""
-    draws = [np.ones(len(loss)), *rng.poisson(size=(RESAMPLES, len(loss)))]
-    return [roc_auc_score(member, -loss, sample_weight=weights) for weights in draws]
+    rank, found = np.unique(-loss, return_inverse=True)[1], []
+    for weights in [np.ones(len(loss)), *rng.poisson(size=(RESAMPLES, len(loss)))]:
+        inside, outside = np.bincount(rank, weights * member), np.bincount(rank, weights * ~member)
+        found.append(inside @ (outside.cumsum() - outside / 2) / inside.sum() / outside.sum())
+    return found
 
 
 def measure(name, kind, site, card, size=None, seeds=1):

@@ -10,7 +10,7 @@ from secondsite.data.stays.stays import LEVEL_MARK, Stays
 from secondsite.data.stays.units import likely_conversion
 from secondsite.errors import InputError, listed
 from secondsite.models.card import Card
-from secondsite.models.few_patients import count_patients, patient_numbers
+from secondsite.models.few_patients import patient_numbers
 from secondsite.models.variables import Variable, is_rare_name
 from secondsite.notices import notice
 
@@ -85,7 +85,7 @@ def note_unknown(variables: Sequence[Variable], stays: Stays, site: str) -> None
 
 def note_differences(variables: Sequence[Variable], stays: Stays, site: str) -> None:
     """Give notice of variables that the site lacks, or whose values are unlike the model's."""
-    far: dict[Variable, np.ndarray] = {}  # the rows of each variable's far values
+    far = {}
     used = [variable for variable in variables if variable.stays]
     if lacking := stays.lacking([variable.name for variable in used]):
         hint = _rename_hint(lacking, _unknown_variables(used, stays))
@@ -98,19 +98,15 @@ def note_differences(variables: Sequence[Variable], stays: Stays, site: str) -> 
         if column < 0 or variable.treatment or LEVEL_MARK in variable.name:
             continue
         values = stays.column(column)
-        if len(measured := values[~np.isnan(values)]):
+        if len(values := values[~np.isnan(values)]):
             known = variable.centre, variable.spread
-            if guess := likely_conversion(variable.name, measured, known):
+            if guess := likely_conversion(variable.name, values, known):
                 notice(guess.advice(variable.name, site), site)
-            elif len(rows := np.flatnonzero(variable.is_far(values))):
-                far[variable] = rows
+            elif count := np.count_nonzero(variable.is_far(values)):
+                far[variable] = count
     if far:
-        patient, counts = patient_numbers(stays)[stays.stay_of_row], []
-        ordered = sorted(far, key=lambda variable: -len(far[variable]))
-        for variable in ordered:
-            shown = count_patients(patient[far[variable]]) >= stays.limits.min_cell_count
-            count = f"{len(far[variable]):,}" if shown else "some"
-            counts.append(f"{count} value(s) of {variable.name}")
+        ordered = sorted(far, key=far.__getitem__, reverse=True)
+        counts = (f"{far[own]:,} value(s) of {own.name}" for own in ordered)
         notice(
             f"{site} has {listed(counts, 20)} far outside the range that the model learned from, "
             f"which for {ordered[0].name} is {ordered[0].low:g} to {ordered[0].high:g}. They are "

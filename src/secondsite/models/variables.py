@@ -252,7 +252,9 @@ def from_version_1(variable: Variable) -> Variable:
     if variable.treatment and variable.low == variable.high:
         return rounded
     digits = decimals_for(spread)
-    centre, spread = round(centre, digits), round(spread, digits + 1)
+    # Where most values are alike, the spread is the distance of the others, who may be very few.
+    alike = variable.treatment or centre in (variable.low, variable.high)
+    centre, spread = round(centre, digits), round(spread, digits if alike else digits + 1)
     reach = spread * NormalDist().inv_cdf(max(0.5, 1 - MIN_PATIENTS / patients))
     middle = math.copysign(spread, variable.high) if variable.treatment else centre
     if variable.treatment:  # its spread is its usual dose, and doses vary by about half of that

@@ -37,8 +37,10 @@ def without_masks(site):
     return describe_site(pl.read_csv(site / "labels.csv"), images=site / "images", name=site.name)
 
 
-def eight_pictures(site):
-    table = pl.read_csv(site / "labels.csv").group_by("label", maintain_order=True).head(4)
+def few_pictures(site):
+    """Ten patients, whose labels have nothing to do with their pictures."""
+    table = pl.read_csv(site / "labels.csv").unique("patient", keep="first", maintain_order=True)
+    table = table.head(10).with_columns(label=pl.int_range(10) % 2)
     return describe_site(table.with_columns(split=pl.lit("train")), images=site)
 
 
@@ -114,7 +116,8 @@ def test_the_committee_is_the_weighted_mean_of_its_sites_in_any_order(north, cli
         train([first, second], tmp_path / "again", from_model=south.model, rounds=2),
     ]
     labels = [read_photos(site).parts(0)[0].labels for site in (first, second)]
-    weights = [len(own) * own.var() for own in labels]
+    counts = [[(own == label).sum() // 5 * 5 for label in (0, 1)] for own in labels]
+    weights = [well * ill / (well + ill) for well, ill in counts]
     expected = np.average([logits_at(one, east) for one in (north, south)], 0, weights)
     for run in runs:
         np.testing.assert_allclose(logits_at(run, east), expected, atol=1e-3)
@@ -168,7 +171,7 @@ def test_a_pruned_head_chooses_the_patches_that_raise_its_logit_most(north, prun
 
 
 def test_a_new_member_is_averaged_with_the_pruned_models_own_risks(pruned, clinics, tmp_path):
-    few = eight_pictures(clinics[1])
+    few = few_pictures(clinics[1])
     both = train(few, tmp_path / "both", from_model=pruned.model)
     found, before = (logits_at(run, clinics[2]) for run in (both, pruned))
     assert np.polyfit(before, found, 1)[0] == pytest.approx(
@@ -176,8 +179,10 @@ def test_a_new_member_is_averaged_with_the_pruned_models_own_risks(pruned, clini
     )
 
 
-def test_a_site_too_small_for_detectors_is_explained_and_flags_no_camera(clinics, tmp_path):
-    run = train(eight_pictures(clinics[0]), tmp_path / "run", external=clinics[2])
+def test_a_site_with_no_detectors_is_explained_and_flags_no_camera(clinics, tmp_path, monkeypatch):
+    nothing = np.zeros(1, bool)
+    monkeypatch.setattr("secondsite.models.images.detectors.learnable", lambda photos: nothing)
+    run = train(few_pictures(clinics[0]), tmp_path / "run", external=clinics[2])
     assert "unfamiliar" not in run.predictions["image_flag"]
     maps = secondsite.explain(run.model, clinics[2], tmp_path / "maps", shown=1, resamples=0)
     assert maps.summary[0].startswith("The whole picture's term puts")
@@ -248,8 +253,9 @@ def test_its_backbone_can_be_trained_on(north, clinics, tmp_path, method):
         run = train(site, tmp_path / "run", from_model=north.model, frozen=False, **options)
     else:
         run = secondsite.prune(north.model, site, tmp_path / "run", method=method, **options)
-    onward = train(clinics[0], tmp_path / "onward", from_model=run.model, frozen=True, fragments=2)
-    assert len(onward.metrics["committee"]) == 3
+    again = without_masks(clinics[0])
+    onward = train(again, tmp_path / "onward", from_model=run.model, frozen=True)
+    assert onward.metrics["settings"]["members"] == 2
     assert any("counts twice" in notice for notice in onward.metrics["notices"])
     few = describe_site(site, filter={"image": run.predictions["id"][:2].to_list()})
     maps = secondsite.explain(run.model, few, tmp_path / "maps", against=north.model)

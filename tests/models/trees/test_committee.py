@@ -27,7 +27,7 @@ def run(tmp_path_factory):
 
 def test_the_logit_is_the_mean_of_the_sites_own_by_their_events(run, tmp_path):
     labels = [read_site(SITES[name]).parts(0)[0].labels for name in "ab"]
-    weights = [min(own.sum(), (1 - own).sum()) for own in labels]
+    weights = [min(own.sum(), (1 - own).sum()) // 5 * 5 for own in labels]
     alone = [logits(fit(name, tmp_path / name)) for name in "ab"]
     np.testing.assert_allclose(logits(run), np.average(alone, 0, weights), atol=1e-6)
     assert any(said.startswith("c has under 10") for said in run.metrics["notices"])

@@ -40,12 +40,14 @@ def test_a_variable_is_scaled_at_the_first_site_that_measures_it(caplog):
 
 
 def test_a_scale_from_a_few_stays_is_replaced_by_one_from_more():
-    few = updated_variables([], make_stays([80, 81]), "tiny")
+    few = updated_variables([], make_stays(*[[80, 81]] * 5), "tiny")
+    assert few[0].spread == 0.5
     assert updated_variables(few, make_stays(*[[60, 100, 140]] * 25), "large")[0].spread == 40
 
 
 def test_static_variables_and_clocks_are_not_forecast():
-    stays = make_stays([[50, 1, 80], [50, 2, 85], [50, 3, 81]], [[70, 1, 90]], variables="abc")
+    pair = [[50, 1, 80], [50, 2, 85], [50, 3, 81]], [[70, 1, 90]]
+    stays = make_stays(*pair * 5, variables="abc")
     assert [variable.dynamic for variable in updated_variables([], stays, "north")] == [
         False,
         False,
@@ -96,6 +98,14 @@ def test_one_patient_s_name_or_dose_is_not_written_into_a_model():
     stays = make_stays(
         *usual, [[81, 5, 98765.43]], variables=("HR", "p-7351", "drug"), treatments=["drug"]
     )
-    drug, rate = updated_variables([], replace(stays, long=True), "site")
-    assert (drug.low, drug.spread, drug.high) == (98000, 99000, 99000)
-    assert (rate.low, rate.high) == (80, 110)
+    (rate,) = updated_variables([], replace(stays, long=True), "site")
+    assert (rate.name, rate.stays) == ("HR", 30)
+    assert 80 < rate.low < 90 < rate.high < 105  # 105 is the fifth highest
+
+
+def test_a_range_is_widened_for_forecasts_except_at_the_end_of_a_scale():
+    saturation = np.minimum(100, np.random.default_rng(0).normal(97, 3, 200))
+    (variable,) = updated_variables([], make_stays(*saturation[:, None]), "site")
+    assert (saturation <= variable.low).sum() in range(5, 11)
+    assert variable.plausible[0] < np.sort(saturation)[1]
+    assert variable.plausible[1] == 100

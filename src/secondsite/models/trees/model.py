@@ -264,10 +264,8 @@ def _from_version_1(member: Member, forest: Forest) -> tuple[Member, Forest]:
     for at, feature in enumerate(member.features):
         if feature.variable not in variables:
             dropped[at] = 0.0 if feature.treatment or feature.summary == "count" else np.nan
-        elif feature.summary in ("count", "since"):
-            decimals[at] = 0
-        elif spread := variables[feature.variable].spread:
-            decimals[at] = decimals_for(spread)
+        elif feature.summary.startswith(("last", "min", "max")):  # these are measured values
+            decimals[at] = decimals_for(variables[feature.variable].spread or 1.0)
     patients = max(variable.stays for variable in member.variables)
     forest = merging.from_version_1(forest, patients, decimals, dropped)
     kept = np.array([at not in dropped for at in range(len(member.features))])
