@@ -38,10 +38,11 @@ def without_masks(site):
 
 
 def few_pictures(site):
-    """Ten patients, whose labels have nothing to do with their pictures."""
+    """Sixteen training patients, whose labels have nothing to do with their pictures."""
     table = pl.read_csv(site / "labels.csv").unique("patient", keep="first", maintain_order=True)
-    table = table.head(10).with_columns(label=pl.int_range(10) % 2)
-    return describe_site(table.with_columns(split=pl.lit("train")), images=site)
+    parts = pl.Series(["train"] * 16 + ["tune"] * 6)
+    table = table.head(22).with_columns(label=pl.int_range(22) % 2, split=parts)
+    return describe_site(table, images=site)
 
 
 def logits_at(run, site):
