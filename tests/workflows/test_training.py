@@ -101,7 +101,8 @@ def test_rounds_and_pooling(small, tmp_path):
     toured = train_twin(small[:2], tmp_path / "toured", rounds=2, epochs=1)
     pooled = train_twin(small[:2], tmp_path / "pooled", pooled=True, fragments=3, epochs=1)
     for run, expected in [(toured, sizes * 2), (pooled, [sum(sizes)])]:
-        assert [v["samples"] for v in read_model_file(run.model).details["visits"]] == expected
+        rounded = [size // 5 * 5 for size in expected]
+        assert [v["samples"] for v in read_model_file(run.model).details["visits"]] == rounded
         assert list(run.metrics["sites"]) == ["north", "south"]
     assert toured.metrics["history"][-1]["after"] == "south, round 2"
 
