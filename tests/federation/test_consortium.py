@@ -189,7 +189,7 @@ def test_no_marker_leaves_a_node(sites, tmp_path, caplog):
     files = [path.read_bytes() for path in (tmp_path / "run").rglob("*.*")]
     sent = [payload.text.encode() + payload.model for _, _, payload in network.said]
     everything = b"".join([str(error.value).encode(), *files, *sent])
-    assert b"Rare" in everything
+    assert b"Lactate" in everything
     for marker in (b"qzx", b"98765.4", np.float32(MARKED_VALUE).tobytes()):
         assert marker not in everything
 
