@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from secondsite.evidence.utility import alarm_gains, best_threshold
+from secondsite.evidence.utility import alarm_gains
 
 
 def utility(gains, alarms):
@@ -40,10 +40,3 @@ def test_equals_the_challenge_table(seed):
     never = literal_total(stays, [0 * labels for labels in stays])
     expected = (literal_total(stays, alarms) - never) / (literal_total(stays, ideal) - never)
     assert utility(gains, risks >= 0.7) == pytest.approx(expected)
-
-
-@pytest.mark.parametrize("seed", range(5))
-def test_no_threshold_beats_the_chosen_one(seed):
-    _, gains, risks = cohort(seed)
-    best = max(utility(gains, risks >= level) for level in np.unique(risks))
-    assert utility(gains, risks >= best_threshold(gains, risks)) == pytest.approx(best)

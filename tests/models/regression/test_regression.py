@@ -150,7 +150,7 @@ def test_a_site_too_small_to_hide_its_rows_passes_no_file_on(run, tmp_path):
     with pytest.raises(InputError, match=f"tiny is too small.* needs {needed}"):
         fit({"tiny": tiny}, tmp_path / "next", from_model=run.model)
     assert not (tmp_path / "next" / "model.safetensors").exists()
-    noise = {f"x{n}": np.random.default_rng(n).permutation(40) for n in range(12)}
+    noise = {f"x{n}": np.random.default_rng(n).normal(size=40) for n in range(12)}
     alone = fit({"tiny": tiny.with_columns(**noise)}, tmp_path / "alone")
     assert any("coefficients without them" in said for said in alone.metrics["notices"])
     assert set(read_model_file(alone.model).tensors) == {"parameters", "covariance"}

@@ -21,7 +21,8 @@ from secondsite.models.variables import Variable, two_digits
 KNOT_QUANTILES = ((0.05, 0.35, 0.65, 0.95), (0.1, 0.5, 0.9))  # Harrell's, tried in this order
 FEWEST_FOR_SPLINE = 7  # different values
 INDICATOR_SCALE = 0.5  # the SD of an indicator that is 1 in half of the rows
-FEW_APART = 50  # patients who differ from a variable's usual value
+MOSTLY = 0.7  # of the rows, for a variable to have one usual value
+FEW_PATIENTS = 50  # who have a variable, or another value of it than the usual one
 PATIENTS_IN_BIN = 7  # about so many are in an outer bin of the survey
 LARGEST = float(np.finfo(np.float32).max)
 
@@ -268,40 +269,36 @@ def _categories(levels: Sequence[Distribution]) -> list[Input]:
 
 def _number(found: Distribution) -> Input | None:
     """Return the input for a number, or None if it is the same for all but a few patients."""
-    feature, points = found.feature, found.points
+    feature, points, patients = found.feature, found.points, found.variable.stays
     flags = found.incomplete and feature.summary == "last"
-    low, median, high = found.quantiles(0.025, 0.5, 0.975).tolist()
     if len(points) == 1:
         return Input(feature, flags_missing=True) if flags else None
-    usual = found.quantiles(*SHARES)
-    if len(np.unique(usual)) <= 2:  # it is binary, or nearly always the same
-        sd, offset = found.sd_of(points), abs(found.weights @ points - median)
+    low, median, high = found.quantiles(0.025, 0.5, 0.975).tolist()
+    usual, mode = found.quantiles(*SHARES), found.weights.max()
+    centre, least, most = (float(str(np.float32(x))) for x in (median, points[0], points[-1]))
+    if len(points) == 2 and least.is_integer() and most == least + 1:
+        return Input(feature, centre, (INDICATOR_SCALE,), (least, most), (), flags, sparse=True)
+    few_differ = mode > MOSTLY and (1 - mode) * patients < FEW_PATIENTS
+    if few_differ or (len(np.unique(usual)) <= 2 and (mode > MOSTLY or patients >= FEW_PATIENTS)):
+        if few_differ:  # an outer bin's largest values would decide the term
+            least = points[1] if points[1] < centre else least
+            most = points[-2] if points[-2] > centre else most
+        held = points.clip(least, most)
+        sd, offset = found.sd_of(held), abs(found.weights @ held - median)
         usual_gap = min((sd**2 + offset**2) / (offset or 1e-300), 20 * sd)
-        centre, least, most = (float(str(np.float32(x))) for x in (median, points[0], points[-1]))
-        binary = len(points) == 2 and least.is_integer() and most == least + 1
-        scales = (INDICATOR_SCALE if binary else two_digits(max(sd, usual_gap / 2)),)
-        limits = (
-            (least, most)
-            if binary
-            else (
-                min(centre, two_digits(least, ROUND_FLOOR)),
-                max(centre, two_digits(most, ROUND_CEILING)),
-            )
-        )
+        ends = two_digits(least, ROUND_FLOOR), two_digits(most, ROUND_CEILING)
+        limits = (ends[0] if least < centre else centre), (ends[1] if most > centre else centre)
+        scales: tuple[float, ...] = (two_digits(max(sd, usual_gap / 2)),)
         return Input(feature, centre, scales, limits, (), flags, sparse=True)
     spread = float(usual.std())
     decimals = 1 - math.floor(math.log10(spread))
     # Among few patients, the outer bins lie well inside the middle 95% of the values.
-    outer = min(max(PATIENTS_IN_BIN / found.variable.stays, 0.025), 0.25)
+    outer = min(max(PATIENTS_IN_BIN / patients, 0.025), 0.25)
     margin = (high - low) * (1.5 * NormalDist().inv_cdf(0.025) / NormalDist().inv_cdf(outer) - 0.5)
-    if (mode := found.weights.max()) > 0.5 and (1 - mode) * found.variable.stays < FEW_APART:
-        margin = 0  # or the largest of the few other values would decide the term
     limits = round(low - margin, decimals), round(high + margin, decimals)
     knots: tuple[float, ...] = ()
     if feature.summary == "last" and len(np.unique(usual)) >= FEWEST_FOR_SPLINE:
         tried = (found.smooth_quantiles(*shares).round(decimals) for shares in KNOT_QUANTILES)
         knots = next((tuple(t.tolist()) for t in tried if np.diff(t).min() > spread / 10), ())
-    spreads = [spread, *(spline_terms(usual, knots).std(0) if knots else ())]
-    return Input(
-        feature, round(median, decimals), tuple(map(two_digits, spreads)), limits, knots, flags
-    )
+    scales = tuple(map(two_digits, [spread, *(spline_terms(usual, knots).std(0) if knots else ())]))
+    return Input(feature, round(median, decimals), scales, limits, knots, flags)
