@@ -70,6 +70,7 @@ def validate(
         list[str] | None,
         Option(metavar="VALUE", help="The label of a competing event. May be repeated."),
     ] = None,
+    min_cell_count: options.MinCellCount = None,
 ) -> None:
     """Evaluate any model's predictions, and write a report."""
     show_run(secondsite.validate(**options.given(locals() | {"precision": _widths(precision)})))

@@ -155,6 +155,7 @@ def recalibrate(
     seed: _Seed = None,
     device: options.Device = "auto",
     force: options.Force = False,
+    min_cell_count: options.MinCellCount = None,
 ) -> None:
     """Adjust a model's risks to a new site.
 

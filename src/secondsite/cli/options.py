@@ -48,6 +48,14 @@ Missing = Annotated[
     list[str] | None,
     Option(metavar="VALUE", help="A code for a missing value, such as -1. May be repeated."),
 ]
+MinCellCount = Annotated[
+    int | None,
+    Option(
+        metavar="N",
+        help="For a table of predictions, hide counts of under N patients. By default N is that "
+        "of the run that wrote them, or 11. With 1, everything is shown.",
+    ),
+]
 Cores = Annotated[
     int | None,
     Option(metavar="N", help="How many models to train at once; by default, one per core."),

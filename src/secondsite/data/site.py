@@ -134,6 +134,11 @@ class Data(ABC):
     def characteristics(cls, parts: Sequence[Self]) -> pl.DataFrame:
         """Return what a manuscript's Table 1 describes, with a row for each unit of `parts`."""
 
+    def with_limit(self, min_cell_count: int) -> Self:
+        """Return the same data, for a report that has this limit on its counts."""
+        limits = replace(self.limits, min_cell_count=min_cell_count)
+        return self if limits == self.limits else replace(self, limits=limits)  # type: ignore[type-var]
+
     def profiles(self) -> dict[str, "Profile"]:
         """Return the distribution of each named variable, to show the shift between sites."""
         return {}

@@ -4,9 +4,9 @@ from dataclasses import dataclass, replace
 
 import numpy as np
 
+from secondsite.disclosure import Count, shown
 from secondsite.evidence.calibration_curve import GROUPS, CalibrationPlot, calibration_plot
 from secondsite.evidence.censoring import FollowUp
-from secondsite.evidence.subgroups import Count, shown
 
 RISK_GROUPS, FEWEST_IN_GROUP = 4, 25
 DRAWN_TIMES, COUNTED_TIMES = 61, 5  # evenly spaced from 0 to the horizon
@@ -27,13 +27,13 @@ def _quantile_groups(risks: np.ndarray, count: int) -> list[np.ndarray]:
     return [group == at for at in np.unique(group)]
 
 
-def risk_groups(follow_up: FollowUp, risks: np.ndarray) -> list[RiskGroup]:
+def risk_groups(follow_up: FollowUp, risks: np.ndarray, limit: int) -> list[RiskGroup]:
     """Return the quarters of the rows by their risk, or fewer groups if there are few rows."""
-    found, count = [], int(np.clip(len(risks) // FEWEST_IN_GROUP, 1, RISK_GROUPS))
+    found, count = [], int(np.clip(len(risks) // max(FEWEST_IN_GROUP, limit), 1, RISK_GROUPS))
     drawn, counted = (np.linspace(0, follow_up.horizon, n) for n in (DRAWN_TIMES, COUNTED_TIMES))
     for rows in _quantile_groups(risks, count):
         own = follow_up.select(rows)
-        at_risk = [shown(int((own.time >= time).sum())) for time in counted]
+        at_risk = [shown(int((own.time >= time).sum()), limit) for time in counted]
         found.append(RiskGroup(float(risks[rows].mean()), own.observed_by(drawn), at_risk))
     return found
 

@@ -8,7 +8,9 @@ import numpy as np
 from secondsite.evidence.estimate import Estimate
 from secondsite.evidence.measures import measure
 from secondsite.evidence.outcome import Outcome
+from secondsite.evidence.publishing import measures_of
 from secondsite.evidence.sample import Sample
+from secondsite.evidence.subgroups import patients_with_event
 
 RISK_MEASURES = ("observed_expected", "slope", "auroc")
 ROUNDING = 1e-5  # relative; a value on a bound, such as a saturation of 100, is covered
@@ -55,23 +57,29 @@ def evaluate_horizon(
     risks: np.ndarray,
     patient: np.ndarray,
     resamples: int,
+    limit: int,
 ) -> Horizon:
     """Score the free-running and the teacher-forced rollouts at one horizon.
 
     `values` is (8, N, V). It holds the true values (NaN where they are not scored), the values
     carried forward, and then the mean, lower limit and upper limit of each kind of rollout. `risks`
-    is (2, N), with a row for each kind.
+    is (2, N), with a row for each kind. Nothing is given that rests on under `limit` patients.
     """
-    kinds = []
+    kinds, known = [], ~np.isnan(values[0].T)
+    enough = [
+        n for n, rows in zip(names, known, strict=True) if len(np.unique(patient[rows])) >= limit
+    ]
     for forecast, risk in zip((values[2:5], values[5:]), risks, strict=True):
         columns = np.concatenate([values[:2], forecast]).transpose(2, 0, 1)
         scored = {n: c[:, ~np.isnan(c[0])] for n, c in zip(names, columns, strict=True)}
-        variables = {name: accuracy(*c) for name, c in scored.items() if c.shape[1]}
+        variables = {name: accuracy(*c) for name, c in scored.items() if name in enough}
         shares = [(a.rmse / a.carried_rmse) ** 2 for a in variables.values() if a.carried_rmse]
         covered = [a.coverage for a in variables.values()]
         sample = Sample(Outcome(), labels[:, None], risk[:, None], patient).scorable()
         draws = measure(sample, resamples)
         estimates = {key: draws[key].estimate() for key in RISK_MEASURES}
+        (events,) = patients_with_event(sample)
+        estimates = measures_of(estimates, sample.patient_count, events, limit)
         kinds.append(Rollouts(variables, _mean(shares), _mean(covered), estimates))
     return Horizon(steps, *kinds)
 

@@ -4,6 +4,7 @@ from dataclasses import dataclass, field, replace
 
 import numpy as np
 
+from secondsite.disclosure import MIN_CELL_COUNT, Count
 from secondsite.evidence.bootstrap import FEWEST_RESAMPLES, LEVEL, Draws
 from secondsite.evidence.calibration import clipped
 from secondsite.evidence.calibration_curve import CalibrationPlot, calibration_plot
@@ -17,6 +18,8 @@ from secondsite.evidence.sample import Sample
 from secondsite.evidence.small_samples import FEWEST_EVENTS
 from secondsite.evidence.special import gamma_quantile
 from secondsite.evidence.subgroups import Subgroup, patients_with_event, subgroups
+
+NOT_TIMED = "it needs stays on a grid of times, and one event"
 
 
 @dataclass(frozen=True)
@@ -44,6 +47,37 @@ class Counts:
     competing: int | None = None
     time_followed: float | None = None
     time_possible: float | None = None
+    # What is published in the place of each hidden count, by its name and any outcome's number. The
+    # field then says only whether there are enough: it is 1 if not, and else at most the limit.
+    hidden: dict[str, str] = field(default_factory=dict)
+
+    def shown(self, name: str, outcome: int | None = None) -> Count:
+        """Return a count as it is published."""
+        if outcome is None:
+            return self.hidden.get(name, getattr(self, name))
+        return self.hidden.get(f"{name} {outcome}", getattr(self, name)[outcome])
+
+    def hides(self, name: str, outcome: int | None = None) -> bool:
+        return isinstance(self.shown(name, outcome), str)
+
+    @property
+    def hides_events(self) -> bool:
+        """Whether the number of patients with any of the outcomes is hidden."""
+        return any(name.startswith("patients_with_event") for name in self.hidden)
+
+    @property
+    def followed(self) -> int:
+        """The rows that were followed to the horizon, and had no event of any kind."""
+        return self.rows - self.rows_with_event[0] - (self.competing or 0) - (self.censored or 0)
+
+    def as_json(self) -> dict[str, object]:
+        return {
+            name: [self.shown(name, k) for k in range(len(value))]
+            if isinstance(value, list)
+            else self.shown(name)
+            for name, value in vars(self).items()
+            if name != "hidden"
+        }
 
     @property
     def occurring(self) -> tuple[bool, ...]:
@@ -93,7 +127,7 @@ class SiteEvidence:
     counts: Counts
     draws: dict[str, Draws]
     measures: dict[str, Estimate]
-    curves: dict[str, Curves]  # by outcome; absent for one that never or always occurs
+    curves: dict[str, Curves]  # by outcome; absent if it never or always occurs, or is hidden
     subgroups: dict[str, list[Subgroup]]
     horizon: float | None = None  # in the unit of the follow-up, if there is any
 
@@ -107,11 +141,13 @@ class Comparison:
     difference: dict[str, Estimate]  # the first model's value minus the second's
 
 
-def evaluate_site(given: Sample, resamples: int, *, curves: bool = True) -> SiteEvidence:
+def evaluate_site(
+    given: Sample, resamples: int, *, curves: bool = True, limit: int = MIN_CELL_COUNT
+) -> SiteEvidence:
     """Compute all results for one site. Rows with no label or no risk are counted and left out.
 
     One site among very many needs no `curves`. If it has few events, its resamples are of no use,
-    so only a few are made.
+    so only a few are made. A subgroup with a count under the `limit` is not measured.
     """
     sample = given.scorable()
     counts = _counts(given, sample)
@@ -121,17 +157,67 @@ def evaluate_site(given: Sample, resamples: int, *, curves: bool = True) -> Site
     measures = estimates(draws)
     if made < resamples:
         measures = {key: replace(own, skipped=0) for key, own in measures.items()}
-    measures.setdefault(
-        "utility", Estimate(None, reason="it needs stays on a grid of times, and one event")
-    )
-    by_group = {name: subgroups(sample, group, resamples) for name, group in sample.groups.items()}
-    drawn = _curves(sample, each) if curves else {}
+    measures.setdefault("utility", Estimate(None, reason=NOT_TIMED))
+    by_group = {
+        name: subgroups(sample, group, resamples, limit) for name, group in sample.groups.items()
+    }
+    drawn = _curves(sample, each, limit) if curves else {}
     return SiteEvidence(counts, draws, measures, drawn, by_group, sample.horizon)
 
 
-def _curves(sample: Sample, each: list[dict[str, Draws]]) -> dict[str, Curves]:
+def coarse_curves(sample: Sample, resamples: int, limit: int) -> dict[str, Curves]:
+    """Return curves in which no step rests on under `limit` patients with the event or without it.
+
+    They are those of risks that are replaced by their means in bands. There are no risk groups
+    over time, whose steps are single events, and no curves where all the rows form one band.
+    """
+    sample, risks, banded = sample.scorable(), [], []
+    lost = False if sample.follow_up is None else sample.followed().status == CENSORED
+    for k, rows in enumerate(sample.usable.T):
+        labels = np.where(lost, np.nan, sample.labels[:, k])[rows]
+        p, column = sample.risks[rows, k], sample.risks[:, k].copy()
+        band = _bands(labels, p, sample.patient[rows], sample.threshold, limit)
+        column[rows] = (np.bincount(band, p) / np.bincount(band))[band]
+        risks.append(column)
+        banded.append(band.any())
+    coarse = replace(sample, risks=np.column_stack(risks))
+    found = _curves(coarse, list(outcome_draws(coarse, resamples, full=False, curves=True)), limit)
+    return {
+        name: replace(found[name], risk_groups=[])
+        for name, several in zip(sample.outcome.names, banded, strict=True)
+        if several and name in found
+    }
+
+
+def _bands(
+    labels: np.ndarray, risks: np.ndarray, patient: np.ndarray, threshold: float | None, limit: int
+) -> np.ndarray:
+    """Number the rows by bands of risk, each with `limit` patients of either outcome or more.
+
+    One band starts at the threshold if it can, and otherwise none starts near it, since the curves
+    less the measures at the threshold would leave a few rows.
+    """
+    starts: list[float] = []
+    above = risks >= (-np.inf if threshold is None else threshold)
+    for side in (~above, above):
+        rows = np.flatnonzero(side)[np.argsort(risks[side], kind="stable")]
+        seen: tuple[set[int], set[int]] = set(), set()
+        ordered, start = risks[rows].tolist(), 0
+        for at, (label, who) in enumerate(
+            zip(labels[rows].tolist(), patient[rows].tolist(), strict=True)
+        ):
+            if label in (0, 1):
+                seen[int(label)].add(who)
+            tied = at + 1 < len(ordered) and ordered[at + 1] == ordered[at]
+            if min(map(len, seen)) >= limit and not tied:
+                starts.append(ordered[start])
+                seen, start = (set(), set()), at + 1
+    return np.searchsorted(starts[1:], risks, "right")
+
+
+def _curves(sample: Sample, each: list[dict[str, Draws]], limit: int) -> dict[str, Curves]:
     if sample.follow_up is not None:
-        return _censored_curves(sample, each[0])
+        return _censored_curves(sample, each[0], limit)
     curves = {}
     for k, (name, rows) in enumerate(zip(sample.outcome.names, sample.usable.T, strict=True)):
         y, p = sample.labels[rows, k].astype(np.float64), sample.risks[rows, k]
@@ -145,7 +231,7 @@ def _curves(sample: Sample, each: list[dict[str, Draws]]) -> dict[str, Curves]:
     return curves
 
 
-def _censored_curves(sample: Sample, draws: dict[str, Draws]) -> dict[str, Curves]:
+def _censored_curves(sample: Sample, draws: dict[str, Draws], limit: int) -> dict[str, Curves]:
     follow_up, y, p = sample.followed(), sample.labels[:, 0].astype(np.float64), sample.risks[:, 0]
     rows = repeated_rows(y, follow_up.weights)
     if why_not_both(y[rows]) or not follow_up.reaches_horizon:
@@ -155,7 +241,7 @@ def _censored_curves(sample: Sample, draws: dict[str, Draws]) -> dict[str, Curve
         plot = calibration_at_horizon(follow_up, p, sample.patient, y, rows)
         decision = DecisionCurve.of(draws, float(draws["observed_risk"].values[0]))
     found = Curves(
-        *discrimination_curves(y[rows], p[rows]), plot, decision, risk_groups(follow_up, p)
+        *discrimination_curves(y[rows], p[rows]), plot, decision, risk_groups(follow_up, p, limit)
     )
     return {sample.outcome.names[0]: found}
 

@@ -7,6 +7,7 @@ from collections.abc import Sequence
 
 import numpy as np
 
+from secondsite.disclosure import WITHHELD
 from secondsite.evidence.bootstrap import Z
 from secondsite.evidence.estimate import Estimate
 from secondsite.evidence.measures import MEASURES
@@ -17,10 +18,11 @@ APART = "it cannot be added up from what the hospitals send"
 
 
 def total_counts(each: Sequence[Counts]) -> Counts:
-    columns = {name: [vars(own)[name] for own in each] for name in vars(each[0])}
-    return Counts(
-        **{name: None if None in own else np.sum(own, 0).tolist() for name, own in columns.items()}  # type: ignore[arg-type]
-    )
+    """Add up the counts. A total is withheld if any of its terms is hidden."""
+    columns = {name: [vars(counts)[name] for counts in each] for name in vars(each[0])}
+    hidden = {name: WITHHELD for names in columns.pop("hidden") for name in names}
+    totals = {name: None if None in n else np.sum(n, 0).tolist() for name, n in columns.items()}
+    return Counts(**totals, hidden=hidden)  # type: ignore[arg-type]
 
 
 def added_up(sites: Sequence[SiteEvidence]) -> SiteEvidence:

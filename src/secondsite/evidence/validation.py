@@ -1,16 +1,18 @@
 """The results of a validation: at every site, at all of them together, and across them."""
 
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from functools import cached_property
 from typing import Literal
 
+from secondsite.disclosure import MIN_CELL_COUNT
 from secondsite.evidence.concordance import CONCORDANCES
 from secondsite.evidence.measures import MEASURES
 from secondsite.evidence.meta_analysis import AS_IT_IS, FEWEST_SITES, SCALES, Pooled, meta_analysis
 from secondsite.evidence.outcome import Outcome
 from secondsite.evidence.sample_size import PRECISION
-from secondsite.evidence.site import Comparison, SiteEvidence
+from secondsite.evidence.site import Comparison, Counts, SiteEvidence
 from secondsite.evidence.small_samples import FEWEST_EVENTS
+from secondsite.evidence.subgroups import Subgroup
 
 Role = Literal["internal test", "external", "left out", "recalibrated here"]
 
@@ -47,6 +49,14 @@ class EvaluatedSite:
 
 
 @dataclass(frozen=True)
+class RoleTotal:
+    """The published counts of the sites that have one role. Table 1 must show no more."""
+
+    counts: Counts
+    subgroups: dict[str, list[Subgroup]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
 class Validation:
     """All results of a validation, from which the report is written."""
 
@@ -65,6 +75,14 @@ class Validation:
     # by construction, and only the comparison with the original risks says anything.
     cross_fitted: bool = False
     time_unit: str = ""  # of the follow-up, such as "days", if it is known
+    limit: int = MIN_CELL_COUNT  # under which a count of patients is small
+    # `published` sets these two. Only the meta-analysis reads the sites' exact results.
+    by_role: dict[Role | None, RoleTotal] = field(default_factory=dict)
+    exact: list[EvaluatedSite] = field(default_factory=list)
+
+    @cached_property
+    def _unpublished(self) -> "Validation":
+        return replace(self, sites=self.exact, exact=[]) if self.exact else self
 
     @property
     def horizon(self) -> float | None:
@@ -117,9 +135,9 @@ class Validation:
     @cached_property
     def share_not_eligible(self) -> float:
         """The share of the assessed patients who are at sites with too few events."""
-        each = [site.evidence.counts for site in self.assessed]
+        each = [site.evidence.counts for site in self._unpublished.assessed]
         small = sum(counts.patients for counts in each if not counts.has_enough())
-        return small / max(sum(counts.patients for counts in each), 1)
+        return (small >= self.limit) * small / max(sum(counts.patients for counts in each), 1)
 
     @cached_property
     def across(self) -> dict[str, Pooled]:
@@ -132,7 +150,7 @@ class Validation:
             key, bounds = self.key(measure, outcome), MEASURES[measure].range
             if measure == "net_benefit" and self.threshold is not None and 0 < self.threshold < 1:
                 bounds = -self.threshold / (1 - self.threshold), 1
-            each = [site.evidence.measures[key] for site in self.eligible(outcome)]
+            each = [site.evidence.measures[key] for site in self._unpublished.eligible(outcome)]
             if self.cross_fitted:
                 found[key] = Pooled(0, reason=CROSS_FITTED)
             elif len(each) < FEWEST_SITES:
@@ -144,7 +162,8 @@ class Validation:
     @cached_property
     def differences_across(self) -> dict[str, Pooled]:
         """The meta-analysis of the paired differences from a second model, if there is one."""
-        each = [site.comparison.difference for site in self.eligible() if site.comparison]
+        sites = self._unpublished.eligible()
+        each = [site.comparison.difference for site in sites if site.comparison]
         found = {}
         for key in POOLED_DIFFERENCES if self.sites[0].comparison and not self.cross_fitted else ():
             span = MEASURES[key].range[1] - MEASURES[key].range[0]

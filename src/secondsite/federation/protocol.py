@@ -7,6 +7,7 @@ from typing import Any, Generic, Literal, TypeVar
 import numpy as np
 from pydantic import ConfigDict, create_model
 
+from secondsite.disclosure import MinCellCount
 from secondsite.evidence.site import SiteEvidence
 from secondsite.models.base import Trainable
 from secondsite.models.options import TrainOptions
@@ -57,6 +58,7 @@ class SiteReport(Generic[T]):
     simulated: bool
     evidence: SiteEvidence
     own: T
+    min_cell_count: MinCellCount  # under which the hospital has hidden counts
 
 
 @dataclass(frozen=True)

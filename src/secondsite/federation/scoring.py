@@ -1,26 +1,48 @@
 """The end of a consortium's run: each hospital scores the model, and their scores make a report."""
 
+from collections.abc import Iterator
 from dataclasses import replace
 from functools import partial
 from typing import cast
 
-from secondsite.errors import InputError
-from secondsite.evidence.site import SiteEvidence
-from secondsite.evidence.subgroups import SMALL
-from secondsite.evidence.totals import added_up
-from secondsite.evidence.validation import OVERALL, EvaluatedSite, Validation
+import numpy as np
+
+from secondsite.disclosure import MIN_CELL_COUNT, Limits, is_small, small
+from secondsite.errors import InputError, listed
+from secondsite.evidence.bootstrap import Draws, Z
+from secondsite.evidence.censoring import CENSORED
+from secondsite.evidence.decisions import AT_THRESHOLD
+from secondsite.evidence.outcome import Outcome
+from secondsite.evidence.publishing import HIDDEN, published, without_resamples
+from secondsite.evidence.sample import Sample
+from secondsite.evidence.site import SiteEvidence, coarse_curves, evaluate_site
+from secondsite.evidence.small_samples import count_patients
+from secondsite.evidence.special import normal_quantile
+from secondsite.evidence.stays import ALARM_MEASURES, rows_by_band
+from secondsite.evidence.subgroups import Subgroup
+from secondsite.evidence.totals import added_up, total_counts
+from secondsite.evidence.validation import OVERALL, EvaluatedSite, Role, RoleTotal, Validation
 from secondsite.federation.exchange import Exchange
 from secondsite.federation.job import Job
 from secondsite.federation.protocol import Reply, Request, SiteReport
 from secondsite.models.base import Trainable
-from secondsite.models.calibration import MIN_TUNE_PATIENTS
 from secondsite.models.registry import from_file, trainable_class
 from secondsite.notices import kept_notices, notice
 from secondsite.runs.cohort import Split, read_sites
-from secondsite.runs.evaluate import Extras, ScoredSites, add_model, evaluate, write_report
+from secondsite.runs.evaluate import Extras, ScoredSites, add_model, write_report
 from secondsite.runs.results import Report
 from secondsite.runs.sources import Sources, only_site
 from secondsite.storage.model_file import ModelFile
+
+_UNSCORED = (
+    "missing_label",
+    "missing_risk",
+    "clipped",
+    "patients_without_label",
+    "patients_without_risk",
+)
+_OF_ALARMS = (*AT_THRESHOLD, *ALARM_MEASURES, "accuracy")
+_QUANTILES = 1001  # that stand for a hospital's resamples; the 26th is the end of the interval
 
 
 def score(request: Request, model: Trainable, sites: Sources) -> Reply:
@@ -31,25 +53,125 @@ def score(request: Request, model: Trainable, sites: Sources) -> Reply:
         part = Split.of(site, model.card.split_seed).test
     else:
         model.check_site(site)
-    (scored,) = evaluate(model, ScoredSites.of([part], []), request.resamples).validation.sites
-    own = model.evaluate(part.data, request.resamples)
-    found = SiteReport(site.simulated, _safe_to_send(scored.evidence), own)
+    limits = site.data.limits
+    limit = max(MIN_CELL_COUNT, limits.min_cell_count, limits.min_patients)
+    samples = ScoredSites.of([part], []).predictions(model).samples([part.name])
+    evidence = _safe_to_send(
+        samples[part.name], request.resamples, Limits(limits.min_patients, limit)
+    )
+    errors = model.evaluate(part.data.with_limit(limit), request.resamples)
+    found = SiteReport(site.simulated, evidence, errors, limit)
     return Reply(None, site.digest, part.digest, 0, len(kept_notices()), found)
 
 
-def _safe_to_send(evidence: SiteEvidence) -> SiteEvidence:
-    """Remove from the evidence what could reveal a patient.
+def _safe_to_send(sample: Sample, resamples: int, limits: Limits) -> SiteEvidence:
+    """Return a hospital's results as a report may show them, less what only a report may hold.
 
-    The resamples of a sum could be solved for its terms, a tiny site's curves show its rows, and a
-    tiny subgroup's name is its patients' own value.
+    Resamples could be solved for their terms, and the steps of an exact curve are single patients.
     """
-    curves = evidence.curves if evidence.counts.patients >= MIN_TUNE_PATIENTS else {}
-    subgroups = {
-        column: [replace(g, name="a small group") if g.patients == SMALL else g for g in groups]
-        for column, groups in evidence.subgroups.items()
+    limit, outcome = limits.min_cell_count, sample.outcome
+    exact = evaluate_site(sample, resamples, limit=limit)
+    evidence, scorable = _published(exact, outcome, limit), sample.scorable()
+    curves = coarse_curves(sample, resamples, limit) if evidence.curves else {}
+    few = set(_resting_on_few(scorable, limits.min_patients))
+    measures = {
+        k: HIDDEN if k in few and e.value is not None else e for k, e in evidence.measures.items()
     }
+    subgroups = {}
+    for column, groups in evidence.subgroups.items():
+        grouping, subgroups[column] = scorable.groups[column], list[Subgroup]()
+        for group, index in zip(groups, np.unique(grouping.of_row), strict=True):
+            rows = scorable.select(grouping.of_row == index)
+            hidden = few | set(_resting_on_few(rows, limits.min_patients))
+            kept = {key: found for key, found in group.measures.items() if key not in hidden}
+            subgroups[column].append(replace(group, measures=kept))
+    counts = evidence.counts
+    unscored = [name for name in _UNSCORED if is_small(getattr(counts, name), limit)]
+    counts = replace(counts, hidden=counts.hidden | dict.fromkeys(unscored, small(limit)))
     return replace(
-        evidence, draws={"auroc": evidence.draws["auroc"]}, curves=curves, subgroups=subgroups
+        evidence,
+        counts=replace(counts, **dict.fromkeys(unscored, 0)),  # type: ignore[arg-type]
+        draws={},
+        measures=measures,
+        curves={name: drawn for name, drawn in curves.items() if name in evidence.curves},
+        subgroups=subgroups,
+    )
+
+
+def _published(evidence: SiteEvidence, outcome: Outcome, limit: int) -> SiteEvidence:
+    """Return one hospital's results as they may be published by themselves."""
+    alone = Validation(outcome, [EvaluatedSite("", None, False, evidence)], None, 0, limit=limit)
+    return published(alone).sites[0].evidence
+
+
+def _resting_on_few(sample: Sample, limit: int) -> Iterator[str]:
+    """Yield the measures that give a count of under `limit` patients with an outcome or without it,
+    among those with an alarm, those with none, or those in a band of time."""
+    known = sample.usable
+    if sample.follow_up is not None:
+        known = known & (sample.followed().status != CENSORED)[:, None]
+    for k, name in enumerate(sample.outcome.names):
+        rows = known[:, k]
+        event, patient = sample.labels[rows, k] == 1, sample.patient[rows]
+        parts: list[tuple[tuple[str, ...], np.ndarray]] = []
+        if sample.alarms is not None:
+            alarms = sample.alarms[rows, k]
+            missed = event & ~np.isin(patient, patient[event & alarms])
+            parts += [(_OF_ALARMS, alarms), (_OF_ALARMS, ~alarms), (_OF_ALARMS, missed)]
+        if timing := sample.timing(rows):
+            parts += [((key,), band) for key, band in rows_by_band(*timing).items()]
+        for keys, chosen in parts:
+            sides = (count_patients(patient[chosen & side]) for side in (event, ~event))
+            if any(is_small(count, limit) for count in sides):
+                yield from (*keys, *(f"{key}_{name}" for key in keys))
+
+
+def _received(report: SiteReport, outcome: Outcome, limit: int, seed: int) -> SiteEvidence:
+    """Return a hospital's results under the report's limit, with draws of its AUROC.
+
+    These are normal on either side of the estimate, and have the interval that the hospital sent.
+    """
+    evidence = report.evidence
+    if report.min_cell_count < limit:
+        evidence = _published(evidence, outcome, limit)
+    auroc = evidence.measures["auroc"]
+    draws = without_resamples(auroc, _QUANTILES + 1)
+    if draws.limits and auroc.value is not None and evidence.counts.has_enough():
+        z = np.array(
+            [normal_quantile(p) for p in np.linspace(0, 1, _QUANTILES).clip(1e-4, 1 - 1e-4)]
+        )
+        reach = np.where(z < 0, auroc.value - draws.limits[0], draws.limits[1] - auroc.value)
+        values = np.random.default_rng(seed).permutation(auroc.value + reach * z / Z)
+        draws = Draws(np.r_[auroc.value, values.clip(0, 1)])
+    return replace(evidence, draws={"auroc": draws})
+
+
+def _validation(job: Job, model: Trainable, found: dict[str, SiteReport]) -> Validation:
+    """Put the hospitals' results together. A total has only the hospitals that hid no count."""
+    outcome, limit = model.card.outcome, max(report.min_cell_count for report in found.values())
+    sites = []
+    for at, (name, report) in enumerate(found.items()):
+        its_role: Role = "external" if name in job.external else "internal test"
+        sites.append(
+            EvaluatedSite(name, its_role, report.simulated, _received(report, outcome, limit, at))
+        )
+    whole, overall = [site for site in sites if not site.evidence.counts.hides_events], None
+    if len(whole) > 1:
+        shared = whole[0].role if len({site.role for site in whole}) == 1 else None
+        total = added_up([site.evidence for site in whole])
+        overall = EvaluatedSite(OVERALL, shared, any(site.simulated for site in whole), total)
+        if left := [site.name for site in sites if site not in whole]:
+            notice(
+                f"The counts of {listed(left)} are hidden, so the results of all sites together "
+                "leave them out."
+            )
+    by_role = {
+        role: RoleTotal(total_counts([site.evidence.counts for site in sites if site.role == role]))
+        for role in dict.fromkeys(site.role for site in sites)
+    }
+    threshold = model.card.threshold
+    return Validation(
+        outcome, sites, threshold, job.resamples, overall, limit=limit, by_role=by_role
     )
 
 
@@ -71,12 +193,7 @@ def write_scores(job: Job, exchange: Exchange, file: ModelFile) -> Report:
                 f"{name} is not external: the model has learned from the same data. "
                 "Leave it out of --external."
             )
-    sites = [
-        EvaluatedSite(
-            name, "external" if name in job.external else "internal test", f.simulated, f.evidence
-        )
-        for name, f in found.items()
-    ]
+    validation = _validation(job, model, found)
     notice(
         "The hospitals' data was never in one place, "
         "so it could not be checked for patients that they "
@@ -93,12 +210,6 @@ def write_scores(job: Job, exchange: Exchange, file: ModelFile) -> Report:
     if job.strategy == "fedavg":
         extras.settings |= {"fisher": 0.0, "anchored": "none"}
     own = {name: site.own for name, site in found.items()}
-    extras.add(model.supplement(own, {site.name: site.heading for site in sites}))
-    add_model(extras, model, {digest: name for name, digest in outside.items()})
-    overall = None
-    if len(sites) > 1:
-        role = None if job.external else sites[0].role
-        total = added_up([site.evidence for site in sites])
-        overall = EvaluatedSite(OVERALL, role, any(site.simulated for site in sites), total)
-    validation = Validation(card.outcome, sites, card.threshold, job.resamples, overall)
+    extras.add(model.supplement(own, {site.name: site.heading for site in validation.sites}))
+    add_model(extras, model, {digest: name for name, digest in outside.items()}, validation)
     return write_report(job.out, validation, extras, force=True)

@@ -2,6 +2,7 @@
 
 from secondsite.evidence.estimate import Estimate
 from secondsite.evidence.meta_analysis import FEWEST_SITES
+from secondsite.evidence.publishing import HIDDEN
 from secondsite.evidence.validation import EvaluatedSite, Validation
 from secondsite.report.words import MOST_DESCRIBED, at_site, chance_note, inline, span
 
@@ -60,7 +61,8 @@ def update_sentences(validation: Validation) -> list[str]:
             f"Before the update, observed/expected {at_site(validation, site)} is {before}."
         )
     for key, name in (("log_loss", "log loss"), ("brier", "Brier score")):
-        change = own.difference[key]
+        if (change := own.difference[key]) == HIDDEN:
+            return sentences
         sentences.append(
             f"The update changes the {name} by {inline(change, key)}{chance_note(change)}."
         )

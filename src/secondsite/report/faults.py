@@ -76,6 +76,8 @@ def outliers(validation: Validation) -> list[str]:
 def _chance_variance(site: EvaluatedSite, outcome: int) -> float:
     """Return the binomial variance of the logarithm of observed/expected, for true risks."""
     counts = site.evidence.counts
+    if counts.hides("expected_rows", outcome):
+        return 0.0
     return 1 / max(counts.expected_rows[outcome], 1e-9) - 1 / counts.rows
 
 

@@ -6,8 +6,9 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import PercentFormatter
 
+from secondsite.disclosure import WITHHELD
 from secondsite.evidence.censored_curves import COUNTED_TIMES, DRAWN_TIMES, RiskGroup
-from secondsite.evidence.subgroups import shown
+from secondsite.evidence.totals import total_counts
 from secondsite.evidence.validation import EvaluatedSite, Validation
 from secondsite.report.canvas import draw, line_style
 from secondsite.report.figures import MOST_FIGURES, single_curves
@@ -35,10 +36,11 @@ def follow_up_sentence(validation: Validation) -> list[str]:
     """Say at which horizon the risks were judged, and how much follow-up was lost before it."""
     if validation.horizon is None:
         return []
-    each = [site.evidence.counts for site in validation.assessed]
-    rows = sum(counts.rows for counts in each)
-    lost = shown(sum(counts.censored or 0 for counts in each), rows)
-    share = f"{lost / max(rows, 1):.0%}" if isinstance(lost, int) else "some"
+    counts = total_counts(
+        [validation.by_role[role].counts for role in {s.role for s in validation.assessed}]
+    )
+    known = not (counts.hides("censored") or counts.hides("rows"))
+    share = f"{(counts.censored or 0) / max(counts.rows, 1):.0%}" if known else "some"
     return [
         f"The risks are judged at a horizon of {_horizon(validation)}. Follow-up was lost before "
         f"that in {share} of the rows, which the measures allow for."
@@ -68,6 +70,7 @@ def follow_up_section(validation: Validation) -> Section | None:
             (3, 1),
         )
         for n, (title, curves) in enumerate(single_curves(validation)[:MOST_FIGURES], 1)
+        if curves.risk_groups
     ]
     return Section("Follow-up", [text], tables=[_completeness(validation)], figures=figures)
 
@@ -75,21 +78,16 @@ def follow_up_section(validation: Validation) -> Section | None:
 def _completeness(validation: Validation) -> ReportTable:
     def row(site: EvaluatedSite) -> Row:
         counts = site.evidence.counts
-        ended = [counts.rows_with_event[0], counts.competing or 0, counts.censored or 0]
-        ended.append(counts.rows - sum(ended))
-        each = [shown(count) for count in ended]
-        if sum(isinstance(own, str) for own in each) == 1:  # or the total would give it away
-            larger = [at for at, own in enumerate(each) if isinstance(own, int) and own]
-            for at in sorted(larger, key=ended.__getitem__)[:1]:
-                each[at] = "withheld"
+        events = counts.shown("patients_with_event", 0)
+        if isinstance(events, int) or counts.rows > counts.patients:
+            events = counts.shown("rows_with_event", 0)
+        each = [events, *map(counts.shown, ("competing", "censored", "followed"))]
         complete = (counts.time_followed or 0) / (counts.time_possible or 1)
-        risk = site.evidence.measures["observed_risk"]
-        shows_risk = isinstance(each[0], int)
         return [
             site.heading,
             *map(count_text, each),
-            percent(complete),
-            cell(risk, "observed_risk") if shows_risk else "–",
+            WITHHELD if counts.hides("time_followed") else percent(complete),
+            cell(site.evidence.measures["observed_risk"], "observed_risk"),
         ]
 
     header = [

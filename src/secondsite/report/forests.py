@@ -12,6 +12,7 @@ from secondsite.evidence.validation import MOST_APART, EvaluatedSite, Validation
 from secondsite.report.canvas import GUIDE, draw, label
 from secondsite.report.figures import BLUE, RED, whiskers
 from secondsite.report.page import MOST_SITE_ROWS, Figure
+from secondsite.report.words import cell
 
 GREY = "#505c6a"
 PERFECT = {"observed_expected": 1.0, "intercept": 0.0, "slope": 1.0, "net_benefit": 0.0}
@@ -106,7 +107,8 @@ def _draw_sites(
                 )
     for row in rows[np.isnan(value)] if len(sites) <= MOST_SITE_ROWS else ():
         place = axes.get_yaxis_transform()
-        axes.text(0.02, row, "undefined", transform=place, va="center", size=8, color=GREY)
+        why = cell(sites[row].evidence.measures[key], key).text
+        axes.text(0.02, row, why, transform=place, va="center", size=8, color=GREY)
     if key in PERFECT:
         axes.axvline(PERFECT[key], **GUIDE)
     if ratio:

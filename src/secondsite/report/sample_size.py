@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from dataclasses import dataclass
 
 from secondsite.evidence.sample_size import validation_size
-from secondsite.evidence.subgroups import shown
 from secondsite.evidence.validation import EvaluatedSite, Validation
 from secondsite.report.page import MOST_SITE_ROWS, ReportTable, Row, Section
 from secondsite.report.words import count_text
@@ -26,10 +25,10 @@ class Needed:
 
 
 def needed_at(validation: Validation, site: EvaluatedSite, outcome: int) -> Needed | None:
-    """Return the sizes for one outcome, or None if it has too few events to say."""
+    """Return the sizes for one outcome, or None if its count of events is hidden or too small."""
     counts, measures = site.evidence.counts, site.evidence.measures
     events, auroc = counts.patients_with_event[outcome], measures[validation.key("auroc", outcome)]
-    publishable = isinstance(shown(events, counts.patients), int)
+    publishable = not counts.hides("patients_with_event", outcome)
     if not (publishable and 0 < events < counts.patients and auroc.value is not None):
         return None
     widths = {
@@ -60,8 +59,8 @@ def sample_size_section(validation: Validation, development: Sequence[str]) -> S
         "The sizes that a validation needs follow Riley et al. (Stat Med 2021;40:4230), from each "
         "sample's own share of patients with the event and its AUROC. They assume that the risks "
         "are well calibrated, and that their logits are normal among those with the event and "
-        "among those without it. A sample with a small count of events gets none. A smaller sample "
-        "also counts as large enough if its intervals are already as narrow as wanted."
+        "among those without it. A sample whose count of events is hidden gets none. A smaller "
+        "sample also counts as large enough if its intervals are already as narrow as wanted."
     )
     if any(site.evidence.counts.rows > site.evidence.counts.patients for site in validation.sites):
         text += " The formulas take one row for each patient, so here they are only a guide."

@@ -15,10 +15,10 @@ from secondsite.data.stays.stays import Stays
 from secondsite.data.stays.units import toml_key
 from secondsite.data.stays.visits import Visits
 from secondsite.data.tables.durations import duration_words
+from secondsite.disclosure import WITHHELD, rough_share
 from secondsite.errors import listed
 from secondsite.evidence.censoring import CENSORED, COMPETING, FollowUp
 from secondsite.evidence.outcome import Outcome
-from secondsite.evidence.subgroups import SMALLEST_COUNT
 from secondsite.report.page import Cell, ReportTable, Row, Section
 from secondsite.report.words import percent
 
@@ -140,22 +140,30 @@ def photo_section(
     return Section(site.name, text, list(notices), [table] if rows else [])
 
 
-def shift_section(shifts: Sequence[Shift], unit: str) -> Section:
+def shift_section(shifts: Sequence[Shift], unit: str, limit: int) -> Section:
     """Describe how the variables differ between sites of stays or of patients, as `unit` says.
 
     `shifts` has the most shifted first.
     """
 
-    def described(profile: Profile | None) -> Cell:
+    def share(part: float, size: int, rough: bool) -> str:
+        if not rough:
+            return percent(part)
+        rounded = rough_share(part, size, limit)
+        return "" if rounded is None else f"about {rounded:.0%}"
+
+    def described(profile: Profile | None, rough: bool) -> Cell:
         if profile is None:
             return Cell("never measured")
-        if profile.stays < SMALLEST_COUNT:
-            return Cell(f"in under {SMALLEST_COUNT} {unit}s")
+        if profile.stays < limit:
+            return Cell(f"in under {limit} {unit}s")
         low, median, high = profile.quantiles(0.25, 0.5, 0.75)
         usual = f"{median:.4g} ({low:.4g} to {high:.4g})"
-        if np.isin(profile.ordered, (0, 1)).all():
-            usual = f"{percent(profile.ordered.mean())} are 1"
-        return Cell(usual, f"in {percent(profile.share_of_stays)} of {unit}s")
+        if profile.is_binary:
+            ones = share(float(profile.ordered.mean()), profile.stays, rough)
+            usual = f"{ones} are 1" if ones else WITHHELD
+        measured = share(profile.share_of_stays, profile.site_stays, rough)
+        return Cell(usual, measured and f"in {measured} of {unit}s")
 
     text = (
         "The shift of a variable runs from 0, when the sites are alike, to 1, when they have "
@@ -163,16 +171,24 @@ def shift_section(shifts: Sequence[Shift], unit: str) -> Section:
         "Kolmogorov–Smirnov distance between the values, and the difference in the proportion of "
         f"{unit}s in which the variable is measured. The cells give the median and the quartiles."
     )
+    if any(shift.rough for shift in shifts):
+        text += (
+            f" Where a share could reveal a count of under {limit}, it is rounded or withheld at "
+            "every site, and the shift rests only on what is shown."
+        )
     if len(shifts) > MOST_SHIFTS:
         text += f" These are the {MOST_SHIFTS} most shifted of {len(shifts):,}."
     sites = list(shifts[0].profiles)
 
     def cells(shift: Shift) -> Row:
         if len(sites) <= MOST_SITE_COLUMNS:
-            return list(map(described, shift.profiles.values()))
-        known = {s: own for s, own in shift.profiles.items() if own and own.stays >= SMALLEST_COUNT}
+            return [described(profile, shift.rough) for profile in shift.profiles.values()]
+        known = {s: own for s, own in shift.profiles.items() if own and own.stays >= limit}
         ordered = sorted(known, key=lambda site: known[site].ordered.mean())
-        ends = (Cell(described(known[s]).text, f"at {s}") for s in ordered[:1] + ordered[-1:])
+        ends = (
+            Cell(described(known[s], shift.rough).text, f"at {s}")
+            for s in ordered[:1] + ordered[-1:]
+        )
         measuring = sum(own is not None for own in shift.profiles.values())
         return [*(ends if known else ("–", "–")), f"{measuring} of {len(sites)}"]
 

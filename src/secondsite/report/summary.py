@@ -11,7 +11,8 @@ from secondsite.evidence.decisions import DecisionCurve
 from secondsite.evidence.estimate import Estimate
 from secondsite.evidence.measures import mean_where_defined
 from secondsite.evidence.meta_analysis import FEWEST_SITES
-from secondsite.evidence.subgroups import SMALLEST_COUNT
+from secondsite.evidence.publishing import HIDDEN
+from secondsite.evidence.small_samples import FEWEST_EVENTS
 from secondsite.evidence.validation import EvaluatedSite, Validation
 from secondsite.report.answer import answer, no_answer, overview
 from secondsite.report.differences import comparison_sentences, update_sentences
@@ -38,6 +39,7 @@ class _Case:
     decision: DecisionCurve | None
     with_event: int
     without_event: int
+    hidden: bool  # whether those two counts are, so that they only say if there are enough
     enough: bool  # whether there are enough events for a verdict
     shortfall: int  # with too few, −1 or 1 if that is because the risks are far too high or low
     needed: Needed | None
@@ -50,7 +52,11 @@ def summary(validation: Validation, opening: Sequence[str]) -> list[str]:
     site. One or two sites are described one by one, and more are summed up.
     """
     if validation.cross_fitted:
-        return [*opening, *_external_status(validation), " ".join(update_sentences(validation))]
+        return [
+            *opening,
+            *_external_status(validation),
+            " ".join([*update_sentences(validation), *_withheld(validation)]),
+        ]
     assessed = validation.assessed
     many, together = len(assessed) >= FEWEST_SITES, validation.assessed_together
     drawn = [site for site in validation.shown if site.internal == assessed[0].internal]
@@ -69,11 +75,29 @@ def summary(validation: Validation, opening: Sequence[str]) -> list[str]:
         comparison_sentences(validation, [together] if many and together else assessed),
         [_NO_CALIBRATION] if validation.is_score else calibration,
         _decisions(cases),
-        _sample_size(_cases(validation, [together]) if many and together else cases),
+        _sample_size(
+            _cases(validation, [together]) if many and together else cases, validation.limit
+        ),
+        _withheld(validation),
     ]
     if validation.resamples:
-        paragraphs[-1].append("Ranges in brackets are 95% confidence intervals.")
+        paragraphs[-2].append("Ranges in brackets are 95% confidence intervals.")
     return [" ".join(sentences) for sentences in paragraphs if sentences]
+
+
+def _withheld(validation: Validation) -> list[str]:
+    """Say why results are missing, if a site that the report shows has a hidden count."""
+    if not (names := [s.name for s in validation.shown if s.evidence.counts.hides_events]):
+        return []
+    where = (
+        at_site(validation, validation.shown[0])
+        if len(validation.sites) == 1
+        else f"at {listed(names)}"
+    )
+    return [
+        f"Some results {where} are rounded or withheld, since they could reveal a count of under "
+        f"{validation.limit} patients. For a report that you will not share, lower min_cell_count."
+    ]
 
 
 def _cases(validation: Validation, sites: list[EvaluatedSite]) -> list[_Case]:
@@ -90,6 +114,7 @@ def _cases(validation: Validation, sites: list[EvaluatedSite]) -> list[_Case]:
                     curves.decision if curves and enough else None,
                     evidence.counts.patients_with_event[k],
                     evidence.counts.patients_without_event[k],
+                    evidence.counts.hides("patients_with_event", k),
                     enough,
                     evidence.counts.shortfall(k),
                     needed_at(validation, site, k),
@@ -144,7 +169,7 @@ def _discrimination(
         f"Discrimination cannot be assessed {at_site(validation, site)}, because "
         f"{site.evidence.measures['auroc'].reason}."
         for site in described
-        if site not in scored
+        if site not in scored and site.evidence.measures["auroc"] != HIDDEN
     ]
     if len({site.evidence.counts.occurring for site in scored}) > 1:
         sentences.append(
@@ -253,8 +278,11 @@ def _span(thresholds: tuple[float, float]) -> str:
     return f"from {low} to {high}" if low != high else f"near {low}"
 
 
-def _sample_size(cases: list[_Case]) -> list[str]:
+def _sample_size(cases: list[_Case], limit: int) -> list[str]:
     """Say whether there are enough patients for the precision wanted, by Riley's formulas."""
+    cases = [case for case in cases if not (case.hidden and case.enough)]
+    if not cases:
+        return []
     small = [case for case in cases if not case.needed or case.needed.lacking]
     if not small:
         which = "Each sample" if len(cases) > 1 else f"The sample {cases[0].place}"
@@ -271,7 +299,11 @@ def _sample_size(cases: list[_Case]) -> list[str]:
             continue
         count = min(case.with_event, case.without_event)
         kind = "with" if count == case.with_event else "without"
-        if count < SMALLEST_COUNT:
-            many = f"fewer than {SMALLEST_COUNT}" if count else "no"
-            sentences.append(f"{start}: it has {many} patients {kind} the event.")
+        if case.hidden:
+            sentences.append(
+                f"{start}: it has fewer than {max(limit, FEWEST_EVENTS)} patients with the "
+                "event, or without it."
+            )
+        elif not count:
+            sentences.append(f"{start}: it has no patients {kind} the event.")
     return sentences

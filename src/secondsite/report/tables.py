@@ -2,10 +2,10 @@
 
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
+from secondsite.disclosure import WITHHELD
 from secondsite.evidence.decisions import THRESHOLDS
 from secondsite.evidence.estimate import Estimate
 from secondsite.evidence.measures import MAIN, MEASURES, NOT_A_RISK
-from secondsite.evidence.subgroups import WITHHELD, Count, one_more_to_withhold, shown
 from secondsite.evidence.validation import MOST_APART, EvaluatedSite, Validation, by_size
 from secondsite.report.page import MOST_SITE_ROWS, Cell, ReportTable, Row
 from secondsite.report.words import cell, count_text, percent
@@ -29,27 +29,10 @@ def _tells(validation: Validation, site: EvaluatedSite) -> bool:
     return site.evidence.counts.has_enough() or site in validation.shown
 
 
-def _published(
-    validation: Validation, count: Callable[[EvaluatedSite], Count]
-) -> dict[EvaluatedSite, Count]:
-    """Return a count for each row of a table, so that no total gives a hidden one away."""
-    found = {site: count(site) for site in listed_sites(validation)}
-    sums = [[s for s in validation.sites if s.internal == t.internal] for t in validation.together]
-    for terms in (*sums, validation.sites):
-        if (at := one_more_to_withhold([found[site] for site in terms])) is not None:
-            found[terms[at]] = WITHHELD
-    return found
-
-
-def _patients(validation: Validation) -> dict[EvaluatedSite, Count]:
-    return _published(validation, lambda site: shown(site.evidence.counts.patients))
-
-
-def _events(validation: Validation, k: int) -> dict[EvaluatedSite, Count]:
-    return _published(
-        validation,
-        lambda s: shown(s.evidence.counts.patients_with_event[k], s.evidence.counts.patients),
-    )
+def _counts(validation: Validation, name: str, outcome: int | None = None) -> list[str]:
+    """Return one count for each row of a table."""
+    each = (site.evidence.counts.shown(name, outcome) for site in listed_sites(validation))
+    return ["–" if count is None else count_text(count) for count in each]
 
 
 def _by_site(
@@ -64,38 +47,36 @@ def _by_site(
 
 
 def count_table(validation: Validation) -> ReportTable:
-    """Tabulate the patients, rows and events at each site, withholding small counts."""
-    each, patients = [s.evidence.counts for s in listed_sites(validation)], _patients(validation)
-
-    def beside(counts: Iterable[int | None]) -> list[str]:  # hidden where the patients' count is
-        pairs = zip(counts, patients.values(), strict=True)
-        return ["–" if n is None else count_text(n if isinstance(p, int) else p) for n, p in pairs]
-
-    columns = {"Patients": list(map(count_text, patients.values()))}
+    """Tabulate the patients, rows and events at each site."""
+    each = [site.evidence.counts for site in listed_sites(validation)]
+    columns = {"Patients": _counts(validation, "patients")}
     by_visit = any("auroc_year_alone" in site.evidence.measures for site in validation.sites)
     unit, rows = ("Records", "Visits") if by_visit else ("Stays", "Rows")
     if any(counts.stays is not None for counts in each):
-        columns[unit] = beside(counts.stays for counts in each)
+        columns[unit] = _counts(validation, "stays")
     several_rows = any(counts.rows > counts.patients for counts in each)
     if several_rows:
-        columns[f"{rows} scored"] = beside(counts.rows for counts in each)
+        columns[f"{rows} scored"] = _counts(validation, "rows")
     for k, name in enumerate(validation.outcome.names):
         what = "the event" if validation.outcome.task == "binary" else name
-        events = _events(validation, k).values()
-        columns[f"Patients with {what}"] = list(map(count_text, events))
+        columns[f"Patients with {what}"] = _counts(validation, "patients_with_event", k)
         if several_rows:
             columns[f"{rows} with {what}"] = [
                 f"{c.rows_with_event[k]:,} ({percent(c.rows_with_event[k] / max(c.rows, 1))})"
-                if isinstance(count, int) and isinstance(total, int)
+                if not c.hides("rows_with_event", k)
                 else WITHHELD
-                for c, count, total in zip(each, events, patients.values(), strict=True)
+                for c in each
             ]
     faults = {
-        "Rows with no label": [counts.missing_label for counts in each],
-        "Rows with no risk": [counts.missing_risk for counts in each],
-        "Risks of 0 or 1": [counts.clipped for counts in each],
+        "Rows with no label": "missing_label",
+        "Rows with no risk": "missing_risk",
+        "Risks of 0 or 1": "clipped",
     }
-    columns |= {name: list(map(count_text, own)) for name, own in faults.items() if any(own)}
+    columns |= {
+        heading: _counts(validation, name)
+        for heading, name in faults.items()
+        if any(counts.shown(name) for counts in each)
+    }
     note = ""
     if "Risks of 0 or 1" in columns:
         note = (
@@ -133,9 +114,9 @@ def site_table(
 
 def main_table(validation: Validation, caption: str, note: str) -> ReportTable:
     """Tabulate each site's size and its main measures."""
-    columns: dict[str, Iterable] = {"Patients": map(count_text, _patients(validation).values())}
+    columns: dict[str, Iterable] = {"Patients": _counts(validation, "patients")}
     if validation.outcome.task == "binary":
-        columns["With the event"] = map(count_text, _events(validation, 0).values())
+        columns["With the event"] = _counts(validation, "patients_with_event", 0)
     columns |= measure_columns(listed_sites(validation), dict.fromkeys((*_FIRST, *MAIN)))
     return _by_site(validation, "measures", caption, columns, note)
 
@@ -219,12 +200,11 @@ def subgroup_table(validation: Validation) -> ReportTable:
 def decision_table(validation: Validation) -> ReportTable:
     """Tabulate the points of the decision curves, for a CSV file."""
     rows: list[Row] = []
-    for k, name in enumerate(validation.outcome.names):
-        events = _events(validation, k)
+    for name in validation.outcome.names:
         for site in validation.shown:
             curves = site.evidence.curves.get(name)
-            if not (curves and (curve := curves.decision) and isinstance(events[site], int)):
-                continue  # the exact points would reveal a withheld count
+            if not (curves and (curve := curves.decision)):
+                continue
             for at, threshold in enumerate(THRESHOLDS):
                 band = ["", ""] if curve.band is None else map(str, curve.band[:, at])
                 values = str(threshold), str(curve.model[at]), *band, str(curve.everyone[at])

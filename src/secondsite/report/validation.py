@@ -17,7 +17,7 @@ from secondsite.report.page import Figure, Page, ReportTable, Row, Section
 from secondsite.report.sample_size import sample_size_section
 from secondsite.report.summary import summary
 from secondsite.report.tripod import tripod_sections
-from secondsite.report.words import SUPPRESSION, span
+from secondsite.report.words import span, suppression
 
 # The sections that a notebook shows.
 EXCERPTS = ("Across sites", "Comparison", "Discrimination", "Calibration")
@@ -138,7 +138,9 @@ def _discrimination_text(validation: Validation) -> list[str]:
     if len(validation.shown) < len(validation.sites) and not validation.together:
         notes.append("Curves are drawn for the largest sites only.")
     if drawn < wanted:
-        notes.append("No curve is drawn where all rows have the same outcome.")
+        notes.append(
+            "No curve is drawn where all rows have the same outcome, or a count is hidden."
+        )
     if drawn > figures.MOST_FIGURES:
         notes.append(
             f"At most {figures.MOST_FIGURES} figures of a kind are drawn; the tables are complete."
@@ -277,9 +279,10 @@ def _subgroups(validation: Validation) -> Section | None:
     if not any(site.evidence.subgroups for site in validation.sites):
         return None
     text = (
-        f"{SUPPRESSION} No measures are given for a subgroup with a small count. A numeric "
+        "No measures are given for a subgroup with a small count. A numeric "
         "variable is divided into bands near its quartiles."
     )
+    text = " ".join([*suppression(validation.limit), text])
     if validation.outcome.task != "binary":
         text += " The count of patients with the event refers to the rarest outcome."
     return Section("Subgroups", [text], tables=[tables.subgroup_table(validation)])

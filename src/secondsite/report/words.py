@@ -2,17 +2,24 @@
 
 from collections.abc import Sequence
 
+from secondsite.disclosure import WITHHELD, Count
 from secondsite.evidence.estimate import Estimate
 from secondsite.evidence.measures import MEASURES
-from secondsite.evidence.subgroups import SMALLEST_COUNT, Count
+from secondsite.evidence.publishing import HIDDEN
 from secondsite.evidence.validation import EvaluatedSite, Validation
 from secondsite.report.page import Cell
 
 MOST_DESCRIBED = 2  # beyond this many sites or outcomes, the sentences list names only
-SUPPRESSION = (
-    f"To protect patients' privacy, counts of characteristics and outcomes under {SMALLEST_COUNT} "
-    "are not shown, and neither are counts from which they could be calculated."
-)
+
+
+def suppression(limit: int) -> list[str]:
+    """Return the sentence that says which counts are hidden, unless none is."""
+    text = (
+        f"To protect patients' privacy, counts of characteristics and outcomes under {limit} "
+        "are not shown, and neither are counts, measures or curves from which they could be "
+        "calculated."
+    )
+    return [text] if limit > 1 else []
 
 
 def count_text(count: Count) -> str:
@@ -23,9 +30,11 @@ def joined(parts: Sequence[str]) -> str:
     return " and ".join(parts) if len(parts) < 3 else f"{', '.join(parts[:-1])}, and {parts[-1]}"
 
 
-def counted(count: int, unit: str) -> str:
+def counted(count: Count, unit: str) -> str:
     """Return a count with its unit, as in "1 site" or "2,000 sites"."""
-    return f"{count:,} {unit}{'' if count == 1 else 's'}"
+    if count == WITHHELD:
+        return WITHHELD
+    return f"{count_text(count)} {unit}{'' if count == 1 else 's'}"
 
 
 def number(value: float, decimals: int) -> str:
@@ -38,6 +47,8 @@ def percent(share: float) -> str:
 
 def cell(estimate: Estimate, key: str) -> Cell:
     """Format the value and interval of the measure `key` for a table."""
+    if estimate == HIDDEN:
+        return Cell(WITHHELD)
     if estimate.value is None:
         return Cell("undefined", estimate.reason or "")
     decimals = MEASURES[key].decimals

@@ -16,10 +16,12 @@ import numpy as np
 from secondsite.data.predictions.table import Predictions
 from secondsite.data.site import Site
 from secondsite.data.stays.profile import shifts
+from secondsite.disclosure import WITHHELD, Count, Limits, is_small, shown
 from secondsite.errors import listed
 from secondsite.evidence.estimate import Estimate
 from secondsite.evidence.meta_analysis import Pooled
-from secondsite.evidence.subgroups import shown
+from secondsite.evidence.publishing import measures_beside
+from secondsite.evidence.site import Counts
 from secondsite.evidence.validation import MOST_APART, EvaluatedSite, Role, Validation
 from secondsite.models.base import Learner, Model, Supplement
 from secondsite.models.card import Card
@@ -63,7 +65,9 @@ class Extras(Contents):
         self.undersampling = supplement.undersampling or self.undersampling
 
 
-def add_model(extras: Extras, model: Model, external: Mapping[str, str]) -> None:
+def add_model(
+    extras: Extras, model: Model, external: Mapping[str, str], validation: Validation
+) -> None:
     """Add the model's file, its settings, and the hashes of its own and the `external` sites."""
     card = model.card
     since = {"since_training": "; ".join(card.changes)} if card.changes else {}
@@ -74,31 +78,30 @@ def add_model(extras: Extras, model: Model, external: Mapping[str, str]) -> None
         extras.time_unit = card.target.time_unit
     if isinstance(model, Learner):
         extras.undersampling = NO_UNDERSAMPLING
-    _add_development(extras, card)
+    _add_development(extras, card, validation)
     extras.add(model.describe())
     extras.simulated = card.simulated
     extras.files[run_folder.MODEL] = model.to_file().to_bytes()
 
 
-def _add_development(extras: Extras, card: Card) -> None:
+def _add_development(extras: Extras, card: Card, validation: Validation) -> None:
     """Say how many patients and events the model was developed on, as far as its file tells."""
     if sites := [site for site in card.sites if site.patients]:
         patients = sum(site.patients or 0 for site in sites)
         events = np.sum([site.events for site in sites], 0).tolist()
+        total, with_event = _development_counts(patients, events, card, extras, validation)
         names = ["the event"] if card.outcome.task == "binary" else card.outcome.names
-        each = (
-            f"{count_text(shown(n, patients))} with {own}"
-            for n, own in zip(events, names, strict=True)
-        )
+        each = (f"{count_text(n)} with {name}" for n, name in zip(with_event, names, strict=True))
+        size = "a withheld number of patients" if total == WITHHELD else counted(total, "patient")
         parts = "" if all(site.whole for site in sites) else ", in their training and tune parts"
         extras.sample_size.append(
-            f"The model was developed on {counted(patients, 'patient')} at "
+            f"The model was developed on {size} at "
             f"{counted(len(sites), 'site')}{parts}: {listed(each, 12)}."
         )
         extras.metrics["development"] = {
             "sites": len(sites),
-            "patients": patients,
-            "events": events,
+            "patients": total,
+            "events": with_event,
         }
     if unknown := [site.name for site in card.sites if site.patients is None]:
         extras.sample_size.append(
@@ -106,7 +109,29 @@ def _add_development(extras: Extras, card: Card) -> None:
         )
 
 
-def add_shift(extras: Extras, development: Sequence[Site], external: Sequence[Site]) -> None:
+def _development_counts(
+    patients: int, events: list[int], card: Card, extras: Extras, validation: Validation
+) -> tuple[Count, list[Count]]:
+    """Return the model's numbers of patients and events as they may be published.
+
+    Table 1 less the patients would be the size of the test part. The sites that were left out in
+    turn are the very ones that the model learned from.
+    """
+    limit = max(validation.limit, (card.limits or Limits()).min_cell_count)
+    each = [shown(count, limit, patients) for count in events]
+    same = validation.by_role.get("left out")
+    if extras.participants.parts_hidden or (same and same.counts.hides("patients")):
+        total: Count = shown(patients, limit) if is_small(patients, limit) else WITHHELD
+    else:
+        total = shown(patients, limit)
+    if (same and same.counts.hides_events) or any(isinstance(count, str) for count in each):
+        each = [count if isinstance(count, str) else WITHHELD for count in each]
+    return total, each
+
+
+def add_shift(
+    extras: Extras, development: Sequence[Site], external: Sequence[Site], limit: int
+) -> None:
     """Put the shift table into a run's report, if it has several sites of stays.
 
     Many development sites, or many external ones, are taken together.
@@ -118,8 +143,8 @@ def add_shift(extras: Extras, development: Sequence[Site], external: Sequence[Si
             by_site[f"{len(sites):,} {role} sites"] = pooled.profiles()
         else:
             by_site |= {site.name: site.data.profiles() for site in sites}
-    if len(by_site) > 1 and (moved := shifts(by_site)):
-        extras.sections.insert(0, shift_section(moved, development[0].data.unit))
+    if len(by_site) > 1 and (moved := shifts(by_site, limit)):
+        extras.sections.insert(0, shift_section(moved, development[0].data.unit, limit))
         extras.metrics["shift"] = {shift.name: shift.size for shift in moved}
 
 
@@ -132,6 +157,7 @@ def write_report(out: Path, validation: Validation, extras: Extras, force: bool)
     versions = [f"Python {platform.python_version()}", *(f"{p} {version(p)}" for p in packages)]
     settings = extras.settings | {
         "resamples": validation.resamples,
+        "min_cell_count": validation.limit,
         "versions": ", ".join(versions),
     }
     notices, sites = kept_notices(), validation.sites
@@ -210,7 +236,7 @@ def json_bytes(metrics: Mapping[str, Any]) -> bytes:
 
 
 def _plain(value: Any) -> Any:
-    return value.as_json() if isinstance(value, Estimate | Pooled) else vars(value)
+    return value.as_json() if isinstance(value, Estimate | Pooled | Counts) else vars(value)
 
 
 @dataclass(frozen=True)
@@ -226,6 +252,11 @@ class ScoredSites:
     ) -> Self:
         roles: dict[str, Role] = {site.name: role for site in inside}
         return cls([*inside, *outside], roles | {site.name: "external" for site in outside})
+
+    @property
+    def limit(self) -> int:
+        """The count under which a report on these sites hides patients."""
+        return Limits.strictest(site.data.limits for site in self.sites).min_cell_count
 
     def predictions(self, model: Model) -> Predictions:
         return Predictions.joined([predictions_of(model, site) for site in self.sites])
@@ -245,6 +276,17 @@ class Evaluation:
         """The heading under which each site appears in the report, by its name."""
         return {site.name: site.heading for site in self.validation.sites}
 
+    def publishable(
+        self, by_site: Mapping[str, Mapping[str, Estimate]]
+    ) -> dict[str, dict[str, Estimate]]:
+        """Return further measures at the scored sites as they may be published."""
+        found = self.validation
+        counts = {site.name: site.evidence.counts for site in found.sites}
+        return {
+            name: measures_beside(measures, counts[name], found.outcome, found.limit)
+            for name, measures in by_site.items()
+        }
+
 
 def evaluate(
     model: Model,
@@ -261,7 +303,7 @@ def evaluate(
     predictions = scored.predictions(model)
     simulated = [site.name for site in scored.sites if site.simulated]
     validation = validate_predictions(
-        predictions, scored.roles, simulated, resamples, before, compared
+        predictions, scored.roles, simulated, resamples, scored.limit, before, compared
     )
     return Evaluation(model, scored, predictions, validation)
 
@@ -270,6 +312,6 @@ def write_run(out: Path, evaluation: Evaluation, extras: Extras, force: bool) ->
     """Write the run folder: the model, its predictions, the metrics and the report."""
     scored, frame = evaluation.scored, evaluation.predictions.frame()
     external = {s.digest: s.name for s in scored.sites if scored.roles[s.name] == "external"}
-    add_model(extras, evaluation.model, external)
+    add_model(extras, evaluation.model, external, evaluation.validation)
     extras.files[run_folder.PREDICTIONS] = csv_chunks(frame)
     return Run(**vars(write_report(out, evaluation.validation, extras, force)), predictions=frame)

@@ -1,15 +1,19 @@
 """Describe those whom a run has studied, for the flow of participants and for Table 1."""
 
 from collections import Counter
-from collections.abc import Mapping, Sequence
+from collections.abc import Sequence
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
+import polars as pl
 
 from secondsite.data.places import NOT_NAMED, PART_MARK
 from secondsite.data.predictions.table import KEYS, Predictions
 from secondsite.data.site import Site
-from secondsite.evidence.validation import Role
+from secondsite.data.stays.stays import EARLY_EVENT
+from secondsite.disclosure import WITHHELD, Count, is_small, shown
+from secondsite.evidence.validation import Role, Validation
 from secondsite.notices import kept_exclusions
 from secondsite.report.characteristics import Characteristics
 from secondsite.report.cohort import ROLE_NAMES, Participants, Step
@@ -19,45 +23,78 @@ _PARTS = "In the training part", "In the tune part", "In the test part"
 
 
 def participants_at(
-    inside: Sequence[Site], outside: Sequence[Site], seed: int | None, role: str = DEVELOPMENT
+    inside: Sequence[Site],
+    outside: Sequence[Site],
+    seed: int | None,
+    validation: Validation,
+    heading: str = DEVELOPMENT,
 ) -> Participants:
-    """Describe the sites that were read. Those `inside` have this role, and were split by `seed`
-    unless that is None."""
-    sites = [*inside, *outside]
-    unit, flow = sites[0].data.unit, _reading_flow(sites)
+    """Describe the sites that were read, as far as their published `validation` allows.
+
+    Those `inside` have this heading, and were split by `seed` unless that is None.
+    """
+    sites, limit = [*inside, *outside], validation.limit
+    unit, flow = sites[0].data.unit, list[Step]()
     labels = [site.data.unit_labels() for site in sites]
     labelled = ~np.isnan(np.concatenate(labels)).all(1)
     count = sum(len(site.data) for site in inside)
-    within = np.arange(len(labelled)) < count
+    role = next((role for role in validation.by_role if role != "external"), None)
+    hidden = {r for r, total in validation.by_role.items() if total.counts.hides("patients")}
     if inside:
-        flow += _judged(inside, labels[: len(inside)], role)
+        flow += _judged(
+            inside, labels[: len(inside)], heading, limit, seed is None and role in hidden
+        )
     if seed is not None:
         part = np.concatenate([site.part_of_units(seed) for site in inside])
         sizes = np.bincount(part[labelled[:count]], minlength=len(_PARTS)).tolist()
-        flow += [Step(role, what, size, unit) for what, size in zip(_PARTS, sizes, strict=True)]
+        each: list[Count] = [shown(size, limit) for size in sizes]
+        if role in hidden:
+            each = [size if isinstance(size, str) else WITHHELD for size in each]
+        elif any(isinstance(size, str) for size in each[:2]):
+            each[:2] = [size if isinstance(size, str) else WITHHELD for size in each[:2]]
+        flow += [Step(heading, what, size, unit) for what, size in zip(_PARTS, each, strict=True)]
     if outside:
-        flow += _judged(outside, labels[len(inside) :], EXTERNAL)
+        flow += _judged(outside, labels[len(inside) :], EXTERNAL, limit, "external" in hidden)
+    reading = _reading_flow(sites)
+    if any(step.what == "Read" and isinstance(step.count, str) for step in flow):
+        reading = [replace(s, count=WITHHELD) if s.what == "Found" else s for s in reading]
     values = sites[0].data.characteristics([site.data for site in sites])
-    roles = {role: within[labelled]} | ({EXTERNAL: ~within[labelled]} if outside else {})
     values = values.filter(labelled) if values.width else values
+    roles: dict[Role | None, str] = {role: heading} if inside else {}
+    roles |= {"external": EXTERNAL} if outside else {}
+    place = np.where(np.arange(len(labelled)) < count, 0, len(roles) - 1)[labelled]
     lost = np.concatenate([site.data.lost_units() for site in sites])[labelled]
+    known = np.concatenate(labels)[labelled]
     return Participants(
-        flow,
-        Characteristics(unit, values, np.concatenate(labels)[labelled], roles, lost),
+        [*reading, *flow],
+        Characteristics(unit, values, known, place, roles, lost, split=seed is not None),
+        parts_hidden=seed is not None and role in hidden,
         counts_unlabelled=True,
     )
 
 
-def _judged(sites: Sequence[Site], labels: Sequence[np.ndarray], role: str) -> list[Step]:
-    """Return how many units these sites have, and how many of them have no label, by reason."""
+def _judged(
+    sites: Sequence[Site], labels: Sequence[np.ndarray], heading: str, limit: int, hidden: bool
+) -> list[Step]:
+    """Return how many units these sites have, and how many of them have no label, by reason.
+
+    The first is withheld if the number that remain is `hidden`, or that of an early event is small.
+    """
     lost, unit = Counter[str](), sites[0].data.unit
-    for site, own in zip(sites, labels, strict=True):
-        unlabelled = np.isnan(own).all(1)
+    for site, found in zip(sites, labels, strict=True):
+        unlabelled = np.isnan(found).all(1)
         for reason, mask in {**site.data.unjudged(), "no outcome": unlabelled.copy()}.items():
             lost[reason] += int((unlabelled & mask).sum())
             unlabelled &= ~mask
-    steps = [Step(role, f"Left out: {why}", count, unit) for why, count in (+lost).items()]
-    return [Step(role, "Read", sum(len(site.data) for site in sites), unit), *steps]
+    counts = {
+        why: shown(n, limit) if why.startswith(EARLY_EVENT) else n for why, n in (+lost).items()
+    }
+    read = sum(len(site.data) for site in sites)
+    hidden |= is_small(read - lost.total(), limit) or any(
+        isinstance(n, str) for n in counts.values()
+    )
+    steps = [Step(heading, f"Left out: {why}", count, unit) for why, count in counts.items()]
+    return [Step(heading, "Read", WITHHELD if hidden else read, unit), *steps]
 
 
 def _reading_flow(sites: Sequence[Site]) -> list[Step]:
@@ -71,21 +108,22 @@ def _reading_flow(sites: Sequence[Site]) -> list[Step]:
         totals[source, own.reason, own.unit] += own.count
     steps = [Step(source, f"Left out: {why}", n, of) for (source, why, of), n in totals.items()]
     whole = [step for step in steps if step.unit == unit]
-    found = sum(len(site.data) for site in sites) + sum(step.count for step in whole)
+    found = sum(len(site.data) for site in sites) + sum(
+        n for (*_, of), n in totals.items() if of == unit
+    )
     rows = [step for step in steps if step.unit != unit]
     return [*rows, Step("All the data", "Found", found, unit), *whole]
 
 
-def participants_in(predictions: Predictions, roles: Mapping[str, Role]) -> Participants:
+def participants_in(predictions: Predictions, validation: Validation) -> Participants:
     """Describe the rows of a table of predictions, by its columns for subgroups."""
     keys, labels, lost = predictions.units()
-    masks = {
-        ROLE_NAMES[role]: keys["site"].is_in([s for s in roles if roles[s] == role]).to_numpy()
-        for role in dict.fromkeys(roles.values())
-    }
+    roles = {role: ROLE_NAMES[role] for role in validation.by_role}
+    places = {site.name: list(roles).index(site.role) for site in validation.sites}
+    place = keys["site"].replace_strict(places, return_dtype=pl.Int64).to_numpy()
     unit = "patient"
     if not keys["time"].has_nulls():
         unit = "stay" if predictions.years is None else "record"
     elif keys.select("site", "patient").drop_nulls().is_duplicated().any():
         unit = "row"
-    return Participants([], Characteristics(unit, keys.drop(KEYS), labels, masks, lost))
+    return Participants([], Characteristics(unit, keys.drop(KEYS), labels, place, roles, lost))

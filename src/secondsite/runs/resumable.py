@@ -79,14 +79,19 @@ class ResumableRun:
         evaluation = evaluate(model, scored, resamples)
         extras = Extras(model.title, settings=self._settings(training))
         extras.participants = participants_at(
-            cohort.development, cohort.external, model.card.split_seed
+            cohort.development, cohort.external, model.card.split_seed, evaluation.validation
         )
-        evidence = {site.name: model.evaluate(site.data, resamples) for site in scored.sites}
+        evidence = {
+            site.name: model.evaluate(site.data.with_limit(scored.limit), resamples)
+            for site in scored.sites
+        }
         extras.add(model.supplement(evidence, evaluation.headings))
-        add_shift(extras, cohort.development, cohort.external)
-        if self._history:
-            extras.sections.append(forgetting_section(self._history))
-            extras.metrics["history"] = self._history
+        add_shift(extras, cohort.development, cohort.external, scored.limit)
+        if history := [
+            VisitScores(v.after, evaluation.publishable(v.sites)) for v in self._history
+        ]:
+            extras.sections.append(forgetting_section(history))
+            extras.metrics["history"] = history
         run = write_run(self.out, evaluation, extras, self.force or self._checkpoints is not None)
         if self._checkpoints:
             self._checkpoints.remove()

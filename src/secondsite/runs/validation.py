@@ -5,9 +5,9 @@ from dataclasses import replace
 
 from secondsite.data.predictions.table import Predictions
 from secondsite.evidence.bootstrap import FEWEST_RESAMPLES
+from secondsite.evidence.publishing import published
 from secondsite.evidence.sample import Sample
 from secondsite.evidence.site import compare, evaluate_site
-from secondsite.evidence.subgroups import without_remainders
 from secondsite.evidence.totals import total_counts
 from secondsite.evidence.validation import MOST_APART, OVERALL, EvaluatedSite, Role, Validation
 from secondsite.notices import notice
@@ -21,11 +21,13 @@ def validate_predictions(
     roles: Mapping[str, Role],
     simulated: Collection[str],
     resamples: int,
+    limit: int,
     against: Predictions | None = None,
     compared: tuple[str, str] = ("", ""),
 ) -> Validation:
     """Measure the predictions, with intervals from resamples of patients.
 
+    The result is as it may be published, with no count under the `limit`.
     `simulated` names the sites that are. `against` holds another model's risks for the same rows,
     and `compared` the names of the two models.
     """
@@ -44,7 +46,7 @@ def validate_predictions(
     grouped = {name for names in groups for name in names}
 
     def alone(name: str) -> EvaluatedSite:
-        evidence = evaluate_site(samples[name], resamples, curves=name not in grouped)
+        evidence = evaluate_site(samples[name], resamples, curves=name not in grouped, limit=limit)
         useful = name not in grouped or evidence.counts.has_enough()
         made = resamples if useful else min(resamples, FEWEST_RESAMPLES)
         comparison = compare(samples[name], others[name], made) if others else None
@@ -55,18 +57,14 @@ def validate_predictions(
         names = sorted(names)  # so that the order of the sites changes no interval
         sample = Sample.joined([samples[own] for own in names])
         evidence = evaluate_site(
-            sample if shown else replace(sample, groups={}), resamples, curves=shown
+            sample if shown else replace(sample, groups={}), resamples, curves=shown, limit=limit
         )
-        subgroups = {
-            column: without_remainders(own, [sites[n].evidence.subgroups[column] for n in names])
-            for column, own in evidence.subgroups.items()
-        }
         comparison = None
         if others:
             comparison = compare(sample, Sample.joined([others[own] for own in names]), resamples)
         role = roles.get(names[0]) if len({roles.get(own) for own in names}) == 1 else None
         unreal = any(own in simulated for own in names)
-        return EvaluatedSite(name, role, unreal, replace(evidence, subgroups=subgroups), comparison)
+        return EvaluatedSite(name, role, unreal, evidence, comparison)
 
     sites = {name: alone(name) for name in samples if name not in grouped}
     with progress("Scoring the sites", len(grouped)) as advance, hide_progress():
@@ -88,7 +86,7 @@ def validate_predictions(
         if unmatched := int((samples[name].usable & ~other.usable).any(1).sum()):
             what = f"{unmatched:,} row(s) have no risk from {compared[1]}"
             notice(f"{name}: {what}, and are not compared.", name)
-    return Validation(
+    exact = Validation(
         predictions.outcome,
         listed,
         predictions.threshold,
@@ -97,7 +95,9 @@ def validate_predictions(
         together,
         compared,
         predictions.is_score,
+        limit=limit,
     )
+    return published(exact)
 
 
 def _note_unscored(sites: Sequence[EvaluatedSite], samples: Mapping[str, Sample]) -> None:

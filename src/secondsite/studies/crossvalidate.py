@@ -225,8 +225,9 @@ def _write(contenders: list[Contender], files: Checkpoints, resamples: int) -> R
         names = names[0], f"default {names[1]}"
     roles: dict[str, Role] = {site.name: "left out" for site in sites}
     simulated = [site.name for site in sites if site.simulated]
+    scored = ScoredSites(sites, roles)
     validation = validate_predictions(
-        ours, roles, simulated, resamples, next(iter(others), None), names
+        ours, roles, simulated, resamples, scored.limit, next(iter(others), None), names
     )
     validation = replace(validation, own_thresholds=True)
     model.card.add_sites(sites, whole=True)
@@ -238,15 +239,15 @@ def _write(contenders: list[Contender], files: Checkpoints, resamples: int) -> R
         f"Cross-validation of {model.description}",
         [_opening(validation, sites)],
         [_section(left_out, tuned=model.needs_tune_part(model.card))],
-        participants_at(sites, [], None),
+        participants_at(sites, [], None, validation),
         settings={"folds": len(left_out)} | {key: getattr(first.options, key) for key in shown},
         metrics={"folds": left_out},
         files={run_folder.AGAINST: csv_chunks(others[0].frame())} if others else {},
     )
     if model.uses_torch:
         extras.settings["device"] = first.device
-    add_shift(extras, sites, [])
-    evaluation = Evaluation(model, ScoredSites(sites, roles), ours, validation)
+    add_shift(extras, sites, [], scored.limit)
+    evaluation = Evaluation(model, scored, ours, validation)
     return write_run(files.out, evaluation, extras, force=True)
 
 

@@ -5,9 +5,13 @@ from collections.abc import Iterator, Mapping, Sequence
 
 import numpy as np
 
+from secondsite.data.splits import TEST
+from secondsite.disclosure import Limits, shown
 from secondsite.errors import listed
 from secondsite.evidence.bootstrap import Draws
+from secondsite.evidence.estimate import Estimate
 from secondsite.evidence.measures import MEASURES
+from secondsite.evidence.publishing import HIDDEN, beside_small, beside_withheld
 from secondsite.evidence.replicates import Finding, compare_over_seeds
 from secondsite.notices import notice
 from secondsite.runs.cohort import Cohort
@@ -16,6 +20,12 @@ from secondsite.studies.trial_results import TrialResult
 
 RELATIVE = ("latent_mse", "ece", "vital_mse")  # their change is also given as a share
 _BOUNDS = {"forgetting": (-1.0, 1.0)}  # a model's own measures are errors, which are never negative
+
+
+def report_limit(cohort: Cohort) -> int:
+    """Return the count under which the findings at these sites hide patients."""
+    sites = *cohort.development, *cohort.external
+    return Limits.strictest(site.data.limits for site in sites).min_cell_count
 
 
 def findings(
@@ -35,6 +45,8 @@ def findings(
             for heading in _headings_of(site, entry, cohort):
                 for key, draws in measures.items():
                     found[heading][entry.variant, key][entry.trial.seed].append((site, draws))
+    limit = report_limit(cohort)
+    sizes = _small_sites(entries, cohort, limit)
     variants = list(dict.fromkeys(entry.variant for entry in entries))
     for (scored, unseen), cells in found.items():
         lacking = _sites_to_leave_out(cells, scored)
@@ -49,12 +61,46 @@ def findings(
             reference = None if variant == variants[0] else means.get((variants[0], key))
             where = entries[0].trial.scenario, scored, unseen, variant, key
             bounds = MEASURES[key].range if key in MEASURES else _BOUNDS.get(key, (0, np.inf))
-            yield Finding(
-                *where,
-                *compare_over_seeds(
-                    means[variant, key], reference, relative=key in RELATIVE, bounds=bounds
-                ),
+            each = compare_over_seeds(
+                means[variant, key], reference, relative=key in RELATIVE, bounds=bounds
             )
+            names = {site for scores in cells[variant, key].values() for site, _ in scores}
+            few = [sizes[site, unseen] for site in names if (site, unseen) in sizes]
+            value, difference, change = (
+                _publishable(key, estimate, few, len(names), limit)
+                if estimate and few
+                else estimate
+                for estimate in each
+            )
+            yield Finding(*where, value or each[0], difference, change)
+
+
+def _small_sites(
+    entries: Sequence[Entry], cohort: Cohort, limit: int
+) -> dict[tuple[str, bool], int]:
+    """Return the patients of each site that has a small count with any seed, by its name and by
+    whether it is scored whole, as an unseen site is."""
+    found: dict[tuple[str, bool], int] = {}
+    seeds = {entry.trial.seed for entry in entries}
+    for site in (*cohort.development, *cohort.external):
+        labels, patients = site.data.unit_labels(), site.data.patients
+        labelled = ~np.isnan(labels).all(1)
+        parts = [(False, labelled & (site.part_of_units(seed) == TEST)) for seed in seeds]
+        for whole, units in [(True, labelled), *parts]:
+            size = patients.filter(units).n_unique()
+            events = (patients.filter(units & (column == 1)).n_unique() for column in labels.T)
+            if any(isinstance(shown(count, limit, size), str) for count in events):
+                found[site.name, whole] = min(size, found.get((site.name, whole), size))
+    return found
+
+
+def _publishable(key: str, estimate: Estimate, few: list[int], sites: int, limit: int) -> Estimate:
+    """Return a mean over `sites`, of which some have a small count and the patients in `few`."""
+    if key not in MEASURES and key != "forgetting":  # an error of forecasts, which counts no event
+        return estimate if sum(few) >= limit or len(few) < sites - 1 else HIDDEN
+    if sites > 1:
+        return beside_withheld(key, estimate, len(few) < sites)
+    return beside_small(estimate, few[0] if key == "auroc" else 0, limit)
 
 
 def _sites_to_leave_out(

@@ -8,8 +8,10 @@ import polars as pl
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator
 
+from secondsite.disclosure import WITHHELD
 from secondsite.evidence.estimate import Estimate
 from secondsite.evidence.measures import MEASURES, Measure
+from secondsite.evidence.publishing import HIDDEN
 from secondsite.evidence.replicates import Finding
 from secondsite.report.canvas import COLOURS, GUIDE, draw, label
 from secondsite.report.page import Cell, Figure, Page, ReportTable, Row, Section
@@ -69,7 +71,7 @@ def _title(scenario: str, scored: str) -> str:
 
 def _cell(estimate: Estimate, form: str) -> Cell:
     if estimate.value is None:
-        return Cell("undefined")
+        return Cell(WITHHELD if estimate == HIDDEN else "undefined")
     if estimate.lower is None or estimate.upper is None:
         return Cell(format(estimate.value, form))
     return Cell(

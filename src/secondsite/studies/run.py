@@ -22,7 +22,7 @@ from secondsite.storage import run_folder
 from secondsite.storage.spreadsheet import csv_bytes
 from secondsite.studies.cohorts import located, read_scenario
 from secondsite.studies.design import Entry, Trial, entries
-from secondsite.studies.findings import findings
+from secondsite.studies.findings import findings, report_limit
 from secondsite.studies.manuscript import latex, markdown
 from secondsite.studies.report import findings_frame, main_table, study_page
 from secondsite.studies.settings import (
@@ -190,6 +190,7 @@ def _described(scenario: Scenario, cohort: Cohort) -> dict[str, object]:
     settings = scenario.model_dump(include=shown - {"weights"}, exclude_none=True)
     if scenario.backbone:
         settings["backbone"] = Path(scenario.backbone).name
+    settings["min_cell_count"] = report_limit(cohort)
     settings["seeds"] = list(scenario.seeds)
     settings["sites"] = [site.name for site in cohort.development]
     settings["external"] = [site.name for site in cohort.external]

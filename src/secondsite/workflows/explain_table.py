@@ -10,7 +10,8 @@ import polars as pl
 from secondsite.data.site import Site, with_distinct_names
 from secondsite.data.stays.stays import LEVEL_MARK, Stays
 from secondsite.data.stays.visits import PHOTOGRAPH, Visits
-from secondsite.errors import InputError, suggestion
+from secondsite.disclosure import Limits, is_small
+from secondsite.errors import InputError, listed, suggestion
 from secondsite.models.abilities import Contributions, Explainable
 from secondsite.notices import kept_notices, notice
 from secondsite.report import contributions as sections
@@ -61,7 +62,16 @@ def explain_table(
     found = _calibrated(model, sample, chosen)
     sizes = np.abs(found.values - found.values.mean(0)).mean(0)
     importance = pl.DataFrame({"variable": found.variables, "importance": sizes})
-    importance = importance.sort("importance", "variable", descending=[True, False])
+    limit = Limits.strictest(site.data.limits for site in sites).min_cell_count
+    patient = sample.patients.gather(sample.stay_of_row[chosen])
+    apart = found.values != np.quantile(found.values, 0.5, axis=0, method="lower")
+    few = np.array([is_small(patient.filter(rows).n_unique(), limit) for rows in apart.T], bool)
+    if few.any():  # the importance of a rare flag is its coefficient times twice its share
+        notice(
+            f"The importance of {listed(importance['variable'].filter(few))} is left out, since it "
+            f"rests on under {limit} patients."
+        )
+    importance = importance.filter(~few).sort("importance", "variable", descending=[True, False])
     overall = sections.importance_sections(
         dict(importance.rows()), int(chosen.sum()), found.meaning
     )

@@ -47,9 +47,10 @@ def inspect(sites: Sources, *, positive: str | None = None, out: Place | None = 
     read = with_distinct_names(read)
     found = {site.name: site.data.profiles() for site in read}
     notices = dict(zip(found, site_notices, strict=True))
-    shifted = shifts(found) if len(read) > 1 else []
+    limit = 1  # what inspect prints stays at the hospital
+    shifted = shifts(found, limit) if len(read) > 1 else []
     sections = [site_section(site, found[site.name], notices[site.name]) for site in read]
-    sections += [shift_section(shifted, read[0].data.unit)] if shifted else []
+    sections += [shift_section(shifted, read[0].data.unit, limit)] if shifted else []
     return Inspection(
         {site.name: site.data for site in read}, found, shifted, notices, sections, {}
     )

@@ -8,6 +8,7 @@ import polars as pl
 
 from secondsite.data.stays.stays import LEVEL_MARK
 from secondsite.data.tables.durations import duration_words
+from secondsite.disclosure import shown
 from secondsite.errors import InputError
 from secondsite.models.twin.forecast import ASSUMES
 from secondsite.models.twin.inputs.ahead import hours_ahead, read_ahead
@@ -109,9 +110,12 @@ def plan(
     chunks = list(Planner(twin, steps, limits, aim, allow_rare).run(read.data, rows, paths, seed))
     ranked = Ranked(*map(np.concatenate, zip(*(vars(p).values() for p in chunks), strict=True)))
     chosen = _choose(ranked, allow_rare)
-    if left := (chosen > PLANS_KEPT).sum():
+    least = read.data.limits.min_cell_count
+    if left := int((chosen > PLANS_KEPT).sum()):
+        count = shown(left, least, len(chosen))
+        many = "Some" if isinstance(count, str) else f"{count:,}"
         notice(
-            f"{left:,} {read.data.unit}(s) are left to usual care: "
+            f"{many} {read.data.unit}(s) are left to usual care: "
             "every plan within the limits is rare."
         )
     ranking = _ranking(keys, ranked, chosen, limits, list(usual))
@@ -124,7 +128,7 @@ def plan(
         settings[name] = "at most {:g} a step and {:g} in all; a unit costs {:g}".format(*amounts)
     simulated = read.simulated or twin.card.simulated
     page = planning_page(
-        ranking, aim, ASSUMPTIONS, settings, kept_notices(), simulated, read.data.unit
+        ranking, aim, ASSUMPTIONS, settings, kept_notices(), simulated, read.data.unit, least
     )
     files = {PLAN: csv_bytes(best), RANKING: csv_bytes(ranking), run_folder.REPORT: page.html()}
     run_folder.write_run(folder, files, force)

@@ -155,27 +155,32 @@ def prune(
         name: tune.score(v.card, tune.logits(v.head, v.mask), resamples)
         for name, v in variants.items()
     }
+    kept, before = int(final.mask.sum()), scorer.predictions(variants["none"])
+    by_method = {name: scorer.by_site(variant) for name, variant in variants.items()}
+    stages = {"before": by_method["none"], "after": by_method[method]}
+    stages |= {"refitted": scorer.by_site(final)} if refit else {}
+    separable = scorer.separability(final)
+
+    loaded.replace_head(final.head, final.mask)
+    loaded.card = final.card
+    loaded.card.add_change(f"{method} pruning to {kept:,} features", inside)
+    evaluation = evaluate(loaded, scored, resamples, before, ("Pruned", "Unpruned"))
     methods = {
         name: report.MethodResult(
-            int(v.mask.sum()), float(scores[name].values[0]), scorer.by_site(v)
+            int(v.mask.sum()),
+            float(scores[name].values[0]),
+            evaluation.publishable(by_method[name]),
         )
         for name, v in variants.items()
     }
-    stages = {"before": methods["none"].sites, "after": methods[method].sites}
     result = report.PruningResult(
         method,
         methods,
         (scores[method] - scores["none"]).estimate(),
-        stages | ({"refitted": scorer.by_site(final)} if refit else {}),
+        {name: evaluation.publishable(sites) for name, sites in stages.items()},
         report.Search(greedy.grid_, greedy.curve_, greedy.min_keep_),
-        scorer.separability(final),
+        separable,
     )
-
-    loaded.replace_head(final.head, final.mask)
-    loaded.card = final.card
-    loaded.card.add_change(f"{method} pruning to {methods[method].kept:,} features", inside)
-    before = scorer.predictions(variants["none"])
-    evaluation = evaluate(loaded, scored, resamples, before, ("Pruned", "Unpruned"))
     chosen = {"group_size": greedy.group_size_, "min_keep": greedy.min_keep_, "grouping": grouping}
     extras = Extras(
         "Pruning report",
@@ -185,6 +190,8 @@ def prune(
         settings={"method": method, **chosen, "worst_site": worst_site, "refit": refit},
     )
     extras.add(loaded.remove_unused(inside[0].data))
-    extras.participants = participants_at(inside, outside, loaded.card.split_seed)
-    add_shift(extras, inside, outside)
+    extras.participants = participants_at(
+        inside, outside, loaded.card.split_seed, evaluation.validation
+    )
+    add_shift(extras, inside, outside, scored.limit)
     return write_run(Path(out), evaluation, extras, force)

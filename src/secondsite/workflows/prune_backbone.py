@@ -51,7 +51,9 @@ def prune_backbone(
     settings = {"method": method, "keep": keep, "pruning_epochs": epochs, "refit": refit}
     extras = Extras("Pruning report", settings=settings)
     outside = [site for site in scored.sites if scored.roles[site.name] == "external"]
-    extras.participants = participants_at([s.site for s in splits], outside, model.card.split_seed)
+    extras.participants = participants_at(
+        [s.site for s in splits], outside, model.card.split_seed, evaluation.validation
+    )
     done = f"{name.format(keep=f'{100 * keep:g}%')}, with up to {epochs} epoch(s) of training."
     extras.add(savings_supplement(done, unpruned, model.network, train))
     return write_run(out, evaluation, extras, force)

@@ -34,7 +34,7 @@ from secondsite.runs.validation import MAX_RESAMPLES, RESAMPLES
 from secondsite.storage import run_folder
 from secondsite.workflows.loading import open_model
 from secondsite.workflows.recalibrate_table import is_table, recalibrate_table
-from secondsite.workflows.validate import codes
+from secondsite.workflows.validate import codes, report_limit
 
 EVENTS_FOR_A_SLOPE = 100  # with fewer, a slope that is not shrunk is rough
 _HOW = (
@@ -63,6 +63,7 @@ def recalibrate(
     seed: int | None = None,
     device: str = "auto",
     force: bool = False,
+    min_cell_count: int | None = None,
 ) -> Run:
     """Refit a model's intercept and slope at one site or several, and write a run folder.
 
@@ -93,6 +94,8 @@ def recalibrate(
         seed: The seed of the split, for a foreign head or table. A model file has its own.
         device: `"auto"`, `"cpu"`, `"cuda"` or `"mps"`.
         force: Whether to overwrite earlier results.
+        min_cell_count: For a table of predictions, the count under which the report hides
+            patients. It is 11 by default, and 1 shows everything.
 
     Returns:
         The run, with its model's path, its predictions, its metrics and its report. For a table
@@ -117,11 +120,12 @@ def recalibrate(
             seed=seed or 0,
             resamples=resamples,
             force=force,
+            limit=report_limit(min_cell_count, model),
         )
-    if encoding or columns != Columns(missing=[]):
+    if encoding or min_cell_count is not None or columns != Columns(missing=[]):
         raise InputError(
-            "--label, --risk, --patient, --site, --missing and --encoding are for a table of "
-            "predictions. For a model's site, give them in a site.toml."
+            "--label, --risk, --patient, --site, --missing, --encoding and --min-cell-count are "
+            "for a table of predictions. For a model's site, give them in a site.toml."
         )
     if not sources(site):
         raise InputError(f"{model} holds no data. Name the site to recalibrate it at after it.")
@@ -149,7 +153,6 @@ def recalibrate(
     extras = Extras(
         "Recalibration report",
         sections=[recalibration_section(card.outcome, {names: fitted}, spreads, _HOW)],
-        participants=participants_at(sites, [], card.split_seed, "Sites of recalibration"),
         metrics={
             "recalibration": dict(zip(card.outcome.names, fitted, strict=True)),
             "spread": spreads,
@@ -164,6 +167,9 @@ def recalibrate(
         extras.add(loaded.compare_intervals(original, split.test, resamples))
     card.add_change(f"recalibrated at {names}", sites)
     evaluation = evaluate(loaded, scored, resamples, before, ("Recalibrated", "Original"))
+    extras.participants = participants_at(
+        sites, [], card.split_seed, evaluation.validation, "Sites of recalibration"
+    )
     return write_run(Path(out), evaluation, extras, force)
 
 

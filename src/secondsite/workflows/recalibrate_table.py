@@ -65,6 +65,7 @@ def recalibrate_table(
     seed: int,
     resamples: int,
     force: bool,
+    limit: int,
 ) -> Run:
     """Fit an update at each site, and write the updated risks with a report on them."""
     whole, labelled, wanted = _read(source, sites, columns, encoding)
@@ -87,23 +88,29 @@ def recalibrate_table(
     roles: dict[str, Role] = dict.fromkeys(fitted, "recalibrated here")
     updated, names = replace(labelled, risks=held_out), ("Recalibrated", "Original")
     validation = validate_predictions(
-        updated, roles, simulated_sites(labelled), resamples, labelled, names
+        updated, roles, simulated_sites(labelled), resamples, limit, labelled, names
     )
     validation = replace(validation, cross_fitted=True)
+    if few := [s.name for s in validation.sites if s.evidence.counts.patients < limit]:
+        notice(
+            f"The update at {listed(few)} rests on under {limit} patients, so only "
+            "predictions.csv has it."
+        )
+        fitted = {name: update for name, update in fitted.items() if name not in few}
     formulas = {name: formula(whole.outcome, own) for name, own in fitted.items()}
     by_site = {
         name: dict(zip(whole.outcome.names, own, strict=True)) for name, own in fitted.items()
     }
     metrics: dict[str, Any] = {"recalibration_by_site": by_site, "formulas": formulas}
     opening = ["The sites were updated one by one, as tables/recalibration.csv gives."]
-    if len(fitted) == 1:
+    if len(fitted) == len(roles) == 1:
         metrics["recalibration"] = next(iter(by_site.values()))
         opening = [f"The formula is: {next(iter(formulas.values()))}."]
     extras = Extras(
         "Recalibration report",
         opening,
         [recalibration_section(whole.outcome, fitted, spreads, _HOW)],
-        participants_in(labelled, roles),
+        participants_in(labelled, validation),
         metrics=metrics | {"spread": spreads},
         settings={"shrink": shrink, "intercept_only": not slope, "seed": seed},
         files={run_folder.PREDICTIONS: csv_chunks(frame)},

@@ -4,7 +4,7 @@ import math
 import tempfile
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
-from numbers import Real
+from numbers import Integral, Real
 from os import PathLike
 from pathlib import Path
 from typing import Any, get_args
@@ -17,6 +17,7 @@ from secondsite.data.predictions.reading import Columns, read_predictions
 from secondsite.data.predictions.table import Predictions
 from secondsite.data.tables.reading import table_of
 from secondsite.data.tables.table import Table
+from secondsite.disclosure import LARGEST_LIMIT, MIN_CELL_COUNT
 from secondsite.errors import InputError, require_choice, require_range, suggestion
 from secondsite.evidence.sample_size import PRECISION
 from secondsite.evidence.validation import Role
@@ -57,6 +58,7 @@ def validate(
     follow_up: str | None = None,
     horizon: float | None = None,
     competing: str | float | Sequence[str | float] = (),
+    min_cell_count: int | None = None,
 ) -> Report:
     """Evaluate any model's predictions at each site, and write a report.
 
@@ -97,12 +99,15 @@ def validate(
             patient was last seen. The label then says how follow-up ended.
         horizon: The time that the risks are for, in that column's unit.
         competing: The label of a competing event, such as death from another cause, or several.
+        min_cell_count: The count under which the report hides patients. By default it is that of
+            the run that wrote the predictions, or else 11. With 1, everything is shown.
 
     Returns:
         The report, with its folder, its summary and the contents of `metrics.json`.
     """
     require_range("--resamples", resamples, 0, MAX_RESAMPLES)
     require_range("--threshold", threshold, *((-MAX_SCORE, MAX_SCORE) if score else (0, 1)))
+    limit = report_limit(min_cell_count, predictions, against)
     for measure, width in (precision or {}).items():
         require_choice("The measure of --precision", measure, PRECISION)
         require_range(f"--precision {measure}", width, 0.001, 1 if measure == "auroc" else 10)
@@ -156,17 +161,31 @@ def validate(
     sites = first.keys["site"].unique(maintain_order=True).to_list()
     roles = _roles(sites, names(internal), run)
     validation = validate_predictions(
-        first, roles, simulated_sites(first), resamples, second, compared
+        first, roles, simulated_sites(first), resamples, limit, second, compared
     )
     validation = replace(validation, precision=PRECISION | dict(precision or {}))
     extras = Extras(
         "Validation report",
-        participants=participants_in(first, roles),
+        participants=participants_in(first, validation),
         settings={"predictions": source} | ({"horizon": first.horizon} if first.horizon else {}),
         simulated=run.get("simulated") is True,
     )
     folder = Path(tempfile.mkdtemp(prefix="secondsite-") if out is None else out)
     return write_report(folder, validation, extras, force)
+
+
+def report_limit(given: int | None, *sources: Any) -> int:
+    """Return the limit that was given, or else the strictest of the runs that wrote the sources."""
+    if given is not None:
+        if isinstance(given, bool) or not isinstance(given, Integral):
+            raise InputError(f"--min-cell-count must be a whole number, not {given!r}.")
+        require_range("--min-cell-count", given, 1, LARGEST_LIMIT)
+        return int(given)
+    settings = (_own_run(source).get("settings") for source in sources if source is not None)
+    limits = (
+        found.get("min_cell_count") if isinstance(found, dict) else None for found in settings
+    )
+    return max(n if type(n) is int and 1 <= n <= LARGEST_LIMIT else MIN_CELL_COUNT for n in limits)
 
 
 def _table(source: Any, name: str, encoding: str | None) -> Table:

@@ -9,6 +9,7 @@ from secondsite.data.stays.description import ONE_KIND_OF_OUTCOME, Description
 from secondsite.data.stays.follow_up import FOLLOW_UP, follow_up_on, followed_target
 from secondsite.data.stays.grid import MAX_STEPS, MAX_YEARS, SLACK, Grid
 from secondsite.data.stays.stays import Target
+from secondsite.disclosure import is_small
 from secondsite.errors import InputError
 from secondsite.evidence.censoring import labels_by
 from secondsite.notices import notice
@@ -47,7 +48,7 @@ def labels_on(grid: Grid, description: Description) -> Labels:
                 f"{raw.name} has an event_time, but no horizon. "
                 "Say in site.toml how many hours ahead to warn: horizon = 12."
             )
-        return _before_event(grid, description.horizon)
+        return _before_event(grid, description.horizon, description.min_cell_count)
     if description.horizon:
         raise InputError(
             f"{raw.name} has a horizon, but no event_time or follow_up. Name one under [columns]."
@@ -108,7 +109,7 @@ def _from_landmark(
     return Labels(_judged_at(grid, when), values, cutoffs, ~scored), follow_up
 
 
-def _before_event(grid: Grid, horizon: float) -> Labels:
+def _before_event(grid: Grid, horizon: float, limit: int) -> Labels:
     """Label a step 1 if the event is at most `horizon` hours ahead, and otherwise 0.
 
     The steps from the event onwards have no label.
@@ -121,15 +122,20 @@ def _before_event(grid: Grid, horizon: float) -> Labels:
     cutoffs = np.diff(np.r_[0, before.cumsum()][grid.offsets])
     if early := ((cutoffs == 0) & (lengths > 0)).sum():
         notice(
-            f"{grid.raw.name}: {early:,} {grid.raw.unit}(s) have the event by their first "
-            f"{_step(grid)}, and are not scored."
+            f"{grid.raw.name}: {_count_text(early, limit)} {grid.raw.unit}(s) have the event by "
+            f"their first {_step(grid)}, and are not scored."
         )
-    _note_short_records(grid, event, horizon)
+    _note_short_records(grid, event, horizon, limit)
     target = Target("event", f"an event within {grid.words(horizon)}")
     return Labels(target, values, cutoffs, cutoffs == 0)
 
 
-def _note_short_records(grid: Grid, event: np.ndarray, horizon: float) -> None:
+def _count_text(count: int, limit: int) -> str:
+    """Notices go into reports, so they give no small count of patients with or without an event."""
+    return f"under {limit}" if is_small(count, limit) else f"{count:,}"
+
+
+def _note_short_records(grid: Grid, event: np.ndarray, horizon: float, limit: int) -> None:
     """Count the stays without the event that are taken to be free of it past their own end."""
     raw, present = grid.raw, np.diff(grid.offsets) > 0
     ends = last = grid.time[grid.offsets[1:] - 1]
@@ -137,10 +143,10 @@ def _note_short_records(grid: Grid, event: np.ndarray, horizon: float) -> None:
         ends = np.fmax(ends, grid.hours(raw.stay_times[role]))
     if short := (present & np.isinf(event) & (ends < last + horizon)).sum():
         notice(
-            f"{raw.name}: {short:,} {raw.unit}(s) without the event end before the horizon of "
-            f"their last {_step(grid)}s, and count as free of it. That is right if discharge ends "
-            "the risk. If they were lost to follow-up, name the time at which each was last seen "
-            "as follow_up under [columns] in site.toml, in place of event_time."
+            f"{raw.name}: {_count_text(short, limit)} {raw.unit}(s) without the event end before "
+            f"the horizon of their last {_step(grid)}s, and count as free of it. That is right if "
+            "discharge ends the risk. If they were lost to follow-up, name the time at which each "
+            "was last seen as follow_up under [columns] in site.toml, in place of event_time."
         )
 
 

@@ -18,6 +18,7 @@ from secondsite.disclosure import Limits
 from secondsite.evidence.censoring import known_by
 from secondsite.evidence.utility import alarm_gains, youden_gains
 
+EARLY_EVENT = "the event comes by the first"  # step or visit, so that a stay cannot be judged
 LEVEL_MARK = "="  # a categorical variable becomes one 0/1 variable `name=level` for each level
 VISIT: Final = "visit"
 Step = float | Literal["visit"]  # the hours between the steps of a grid, or a step for each visit
@@ -275,7 +276,7 @@ class Stays(Data):
             return {}
         if self.target.kind == "event":
             step = "visit" if self.clock.step == VISIT else "step"
-            return {f"the event comes by the first {step}": self.too_short}
+            return {f"{EARLY_EVENT} {step}": self.too_short}
         return {f"it does not reach {self.target.words.partition('judged at ')[2]}": self.too_short}
 
     def unit_labels(self) -> np.ndarray:

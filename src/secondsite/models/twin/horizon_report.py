@@ -72,7 +72,7 @@ def _vitals(sites: HorizonsBySite) -> ReportTable:
 
     def described(horizon: Horizon, name: str) -> Cell:
         if not (found := horizon.free_running.variables.get(name)):
-            return Cell("–", "not measured")
+            return Cell("–", "measured in too few patients")
         return Cell(f"{found.rmse:.3g}", f"covers {found.coverage:.0%}, {found.width:.3g} wide")
 
     rows: list[Row] = [

@@ -61,7 +61,14 @@ def evaluate_horizons(twin: Twin, stays: Stays, resamples: int) -> list[Horizon]
     patient = stays.patients.rank("dense").to_numpy()[stay]
     return [
         evaluate_horizon(
-            step, names, values[:, k], _labels(stays, rows, step), risks[:, k], patient, resamples
+            step,
+            names,
+            values[:, k],
+            _labels(stays, rows, step),
+            risks[:, k],
+            patient,
+            resamples,
+            stays.limits.min_cell_count,
         )
         for k, step in enumerate(HORIZONS)
     ]

@@ -6,8 +6,10 @@ import numpy as np
 import torch
 
 from secondsite.data.stays.stays import Stays
+from secondsite.disclosure import is_small
 from secondsite.evidence.bootstrap import Draws, Statistic, resample, weighted_sums
 from secondsite.evidence.estimate import Estimate
+from secondsite.evidence.publishing import HIDDEN
 from secondsite.models.twin.encoding import expand
 from secondsite.models.twin.model import Twin
 from secondsite.models.twin.photographs import is_image_state
@@ -31,11 +33,19 @@ class NextStep:
 
 
 def next_step_errors(twin: Twin, stays: Stays) -> NextStep:
-    """Return the mean squared error of the next state, and the RMSE of each vital."""
-    names, sums = _sums(twin, stays.trainable())
-    latent, *vitals = sums.sum(0)
-    errors = {name: _means(own, 0.5) for name, own in zip(names, vitals, strict=True)}
-    return NextStep(_means(latent, 1.0), errors)
+    """Return the mean squared error of the next state, and the RMSE of each vital.
+
+    An error that rests on a small count of patients is withheld.
+    """
+    stays = stays.trainable()
+    names, sums = _sums(twin, stays)
+
+    def means(at: int, power: float) -> tuple[Estimate, Estimate]:
+        patients = stays.patients.filter(sums[:, at, 2] > 0).n_unique()
+        few = is_small(patients, stays.limits.min_cell_count)
+        return (HIDDEN, HIDDEN) if few else _means(sums[:, at].sum(0), power)
+
+    return NextStep(means(0, 1.0), {name: means(at, 0.5) for at, name in enumerate(names, 1)})
 
 
 def next_step_draws(twin: Twin, stays: Stays, resamples: int, seed: int) -> dict[str, Draws]:

@@ -4,9 +4,11 @@ from collections.abc import Mapping
 
 import polars as pl
 
+from secondsite.disclosure import WITHHELD, shown
 from secondsite.models.twin.inputs.limits import TargetRange
 from secondsite.report.page import Page, ReportTable, Row, Section
 from secondsite.report.training import settings_section
+from secondsite.report.words import count_text
 
 NONE, USUAL_CARE = "no treatment", "usual care"
 
@@ -19,10 +21,11 @@ def planning_page(
     notices: list[str],
     simulated: bool,
     unit: str,
+    limit: int,
 ) -> Page:
     """Return the page that compares the chosen plans with no treatment and with usual care.
 
-    `ranking` has the columns of ranking.csv.
+    `ranking` has the columns of ranking.csv. Under `limit` stays have no means.
     """
     kinds = {
         "The chosen plan": ranking.filter(chosen=1),
@@ -30,9 +33,17 @@ def planning_page(
         USUAL_CARE.capitalize(): ranking.filter(plan=USUAL_CARE),
     }
     rows: list[Row] = []
+    chosen = kinds["The chosen plan"]
     for name, plans in kinds.items():
         score, gap, cost, rare = plans.select("score", "difference", "cost", "rare").mean().row(0)
-        rows.append([name, f"{score:.3g}", f"{gap:+z.3g}", f"{cost:.3g}", f"{rare:.0%}"])
+        share = shown(round(rare * len(plans)), limit, len(plans))
+        cells = [
+            f"{score:.3g}",
+            f"{gap:+z.3g}",
+            f"{cost:.3g}",
+            WITHHELD if isinstance(share, str) else f"{rare:.0%}",
+        ]
+        rows.append([name, *(cells if len(chosen) >= limit else [WITHHELD] * len(cells))])
     aim = "risk"
     if target:
         aim = f"distance of {target.name} from the range {target.low:g} to {target.high:g}"
@@ -44,11 +55,13 @@ def planning_page(
         "A plan is rare if patients like this one seldom received one of its choices. "
         "Usual care is not held to the limits.",
     )
-    chosen = kinds["The chosen plan"]
+    better = shown(int((chosen["difference"] < 0).sum()), limit, len(chosen))
+    some = "a withheld number" if better == WITHHELD else count_text(better)
     text = [
-        f"Plans were searched for {len(chosen):,} {unit}(s). The score is the mean {aim} over the "
-        "steps, and lower is better. The twin expects its chosen plan to do better than usual "
-        f"care in {(chosen['difference'] < 0).sum():,} of them. These are a model's estimates, not "
+        f"Plans were searched for {count_text(shown(len(chosen), limit))} {unit}(s). "
+        f"The score is the mean {aim} over the steps, and lower is better. The twin expects its "
+        f"chosen plan to do better than usual care in {some} of them. "
+        "These are a model's estimates, not "
         "advice, and the twin knows of no harm that its variables do not show.",
         assumptions,
     ]

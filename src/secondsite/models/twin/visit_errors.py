@@ -9,6 +9,7 @@ from secondsite.data.tables.durations import UNITS
 from secondsite.evidence.bootstrap import Statistic, resample, weighted_sums
 from secondsite.evidence.estimate import Estimate
 from secondsite.evidence.forecasts import is_covered
+from secondsite.evidence.publishing import HIDDEN
 from secondsite.models.twin.model import Twin
 from secondsite.models.twin.next_step import next_step_errors
 from secondsite.models.twin.photographs import is_image_state
@@ -62,7 +63,9 @@ class VisitErrors:
 
 
 def visit_errors(twin: Twin, stays: Stays, resamples: int) -> VisitErrors:
-    """A value is scored if its variable had been measured by the origin."""
+    """A value is scored if its variable had been measured by the origin. An error that rests on a
+    small count of patients is withheld."""
+    limit = stays.limits.min_cell_count
     network, stays = twin.network, twin.readable(stays)
     variables = [variable for variable in network.variables if not variable.treatment]
     of_image = [at for at, v in enumerate(variables) if v.dynamic and is_image_state(v.name)]
@@ -73,11 +76,16 @@ def visit_errors(twin: Twin, stays: Stays, resamples: int) -> VisitErrors:
     owners = stays.patients.gather(stays.stay_of_row[rows]).to_numpy()
     patient = np.unique(owners, return_inverse=True)[1]
     next_visit = {
-        variables[at].name: _paired(following[..., at], patient, resamples, 0.5) for at in measured
+        variables[at].name: _paired(following[..., at], patient, resamples, 0.5, limit)
+        for at in measured
     }
-    state = _paired(following[..., of_image].sum(2), patient, resamples, 1) if of_image else None
-    later = forecast_pairs(network, stays, *visit_pairs(stays, MOST_PAIRS), "Scoring forecasts")
-    bands = _bands(_sums(later)[..., measured], later.hours / UNITS["years"])
+    state = (
+        _paired(following[..., of_image].sum(2), patient, resamples, 1, limit) if of_image else None
+    )
+    origins, targets = visit_pairs(stays, MOST_PAIRS)
+    later = forecast_pairs(network, stays, origins, targets, "Scoring forecasts")
+    whose = stays.patients.rank("dense").to_numpy()[stays.stay_of_row[origins]]
+    bands = _bands(_sums(later)[..., measured], later.hours / UNITS["years"], whose, limit)
     return VisitErrors(next_visit, state, next_step_errors(twin, stays).latent_mse, bands)
 
 
@@ -89,10 +97,14 @@ def _sums(found: PairForecasts) -> np.ndarray:
     return np.where(scored, np.stack([scored, *errors, is_covered(found.truth, *bounds)]), 0.0)
 
 
-def _paired(sums: np.ndarray, patient: np.ndarray, resamples: int, power: float) -> Paired:
+def _paired(
+    sums: np.ndarray, patient: np.ndarray, resamples: int, power: float, limit: int
+) -> Paired:
     """Return the mean squared errors raised to `power`, with intervals from resampled patients."""
     if not sums[0].any():
         return Paired(*[Estimate(None, reason=NO_PAIR)] * 4)
+    if len(np.unique(patient[sums[0] > 0])) < limit:
+        return Paired(*[HIDDEN] * 4)
     totals = weighted_sums(patient, list(sums))
 
     def compute(counts: np.ndarray) -> dict[str, np.ndarray]:
@@ -105,11 +117,14 @@ def _paired(sums: np.ndarray, patient: np.ndarray, resamples: int, power: float)
     return Paired(**{key: own.estimate() for key, own in draws.items()})
 
 
-def _bands(sums: np.ndarray, years: np.ndarray) -> list[Band]:
+def _bands(sums: np.ndarray, years: np.ndarray, patient: np.ndarray, limit: int) -> list[Band]:
     bands, place = [], np.digitize(years, YEAR_BANDS[1:-1], right=True)
     for at in range(len(YEAR_BANDS) - 1):
         count, ours, carried, covered = sums[:, place == at].sum(1)
-        if not (enough := count >= FEWEST_IN_BAND).any():
+        patients = np.array(
+            [len(np.unique(patient[(place == at) & (rows > 0)])) for rows in sums[0].T]
+        )
+        if not (enough := (count >= FEWEST_IN_BAND) & (patients >= limit)).any():
             continue
         moving = enough & (carried > 0)
         relative = float(np.mean(ours[moving] / carried[moving])) if moving.any() else None
