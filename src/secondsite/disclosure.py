@@ -5,6 +5,7 @@ No sum, count, quantile, range, term or leaf in a model file or a message rests 
 metrics.json and its tables show no count under `min_cell_count`, nor anything that gives one away.
 """
 
+from collections import defaultdict
 from collections.abc import Hashable, Iterable, Mapping, Sequence
 from dataclasses import dataclass
 from typing import Annotated, Generic, Self, TypeVar
@@ -95,15 +96,26 @@ def withhold_further(
     This is complementary suppression. Of each pair in `ties`, the second is withheld whenever the
     first is hidden.
     """
+    tied = defaultdict[Place, list[Place]](list)
+    for cause, effect in ties:
+        tied[cause].append(effect)
+
+    def withhold(place: Place) -> None:
+        if isinstance(cells[place], int):
+            cells[place] = WITHHELD
+            for effect in tied[place]:
+                withhold(effect)
+
+    for cause, effect in ties:
+        if isinstance(cells[cause], str):
+            withhold(effect)
     changed = True
     while changed:
         changed = False
-        for cause, effect in ties:
-            if isinstance(cells[cause], str) and isinstance(cells[effect], int):
-                cells[effect], changed = WITHHELD, True
-        for line in () if changed else sums:
+        for line in sums:
             if (place := _one_more_to_withhold(cells, exact, line, limit)) is not None:
-                cells[place], changed = WITHHELD, True
+                withhold(place)
+                changed = True
 
 
 def _one_more_to_withhold(

@@ -13,7 +13,7 @@ def test_a_horizon_by_hand():
     values = np.concatenate([values, values * NAN], axis=-1)
     risks = np.array([[0.1, 0.2, 0.2, 0.9], [0.2, 0.4, 0.4, 0.9]])
     labels = np.array([0, 1, 0, NAN])
-    found = evaluate_horizon(3, ["HR", "unmeasured"], values, labels, risks, np.arange(4), 0)
+    found = evaluate_horizon(3, ["HR", "unmeasured"], values, labels, risks, np.arange(4), 0, 1)
     assert list(found.free_running.variables) == ["HR"]
     assert vars(found.free_running.variables["HR"]) == pytest.approx(
         {"values": 3, "rmse": 2**0.5, "carried_rmse": 8**0.5, "coverage": 2 / 3, "width": 10 / 3}

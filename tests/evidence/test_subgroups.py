@@ -1,12 +1,9 @@
 import numpy as np
 import polars as pl
 import pytest
-from builders import make_sample
 
-from secondsite import InputError
+from secondsite import InputError, validate
 from secondsite.data.predictions.groups import grouping
-from secondsite.evidence.sample import Grouping
-from secondsite.evidence.subgroups import subgroups
 
 
 @pytest.mark.parametrize(
@@ -24,14 +21,17 @@ from secondsite.evidence.subgroups import subgroups
         ),
     ],
 )
-def test_no_small_count_is_shown_or_can_be_worked_out(sizes, expected):
+def test_no_small_count_is_shown_or_can_be_worked_out(sizes, expected, tmp_path):
     labels = np.concatenate([np.arange(patients) < events for patients, events in sizes])
     of_patient = np.repeat(np.arange(len(sizes)), [patients for patients, _ in sizes])
     rows = np.repeat(np.arange(len(labels)), 3)  # counts are of patients, not of rows
-    sample = make_sample(labels[rows], np.full(len(rows), 0.3), rows)
-    found = subgroups(sample, Grouping(tuple("abc"), of_patient[rows]), 0)
-    assert not any("sensitivity" in g.measures for g in found if isinstance(g.with_event, str))
-    assert [(g.patients, g.with_event, bool(g.measures)) for g in found] == expected
+    table = pl.DataFrame({"patient": rows, "label": labels[rows], "ward": of_patient[rows]})
+    report = validate(table.with_columns(risk=0.3), tmp_path, by="ward", threshold=0.2, resamples=0)
+    found = report.metrics["subgroups"]["all"]["ward"]
+    assert not any(
+        "sensitivity" in g["measures"] for g in found if isinstance(g["with_event"], str)
+    )
+    assert [(g["patients"], g["with_event"], bool(g["measures"])) for g in found] == expected
 
 
 def test_numbers_are_cut_into_round_bands():

@@ -159,7 +159,7 @@ def test_its_own_evidence_reaches_a_coordinator_as_json(kind, examples):
     model, site = opened(examples[kind])
     (scored,) = evaluate(model, ScoredSites.of([], [site]), 0).validation.sites
     own = model.evaluate(site.data, 0)
-    payload = packed(Reply(findings=SiteReport(True, scored.evidence, own)))
+    payload = packed(Reply(findings=SiteReport(True, scored.evidence, own, 11)))
     received = unpacked(reply_type(type(model)), payload).findings.own
     headings = {site.name: "there"}
     sent, got = (model.supplement({site.name: one}, headings) for one in (own, received))

@@ -82,7 +82,7 @@ def test_a_tiny_site_gets_no_verdict_and_a_wild_slope_is_named(tmp_path):
         risk=pl.when(site="h2").then(0.28 + pl.col("risk") / 20).otherwise("risk")
     )
     tiny = pl.DataFrame({"site": "tiny", "label": [True, False, False], "risk": [0.001, 0.9, 0.9]})
-    run = validate(pl.concat([rows, tiny]), tmp_path, resamples=200)
+    run = validate(pl.concat([rows, tiny]), tmp_path, resamples=200, min_cell_count=1)
     text = " ".join(run.summary)
     assert "clearly too moderate at h2" in text
     assert "tiny" not in text

@@ -103,25 +103,28 @@ def test_words_need_a_positive_and_nothing_is_flipped(validate):
     text = "label,risk\nhealthy,.1\nhealthy,.2\nglaucoma,.8\nglaucoma,.9\n"
     with pytest.raises(InputError, match="--positive"):
         validate(text)
-    assert value(validate(text, positive="glaucoma"), "auroc") == 1
-    assert value(validate(text, positive="healthy"), "auroc") == 0
+    assert value(validate(text, positive="glaucoma", min_cell_count=1), "auroc") == 1
+    assert value(validate(text, positive="healthy", min_cell_count=1), "auroc") == 0
 
 
 @pytest.mark.parametrize(
     "text", ["label,risk\n0,.1\n1,.8\n", "label,risk_1,risk_0\n0,.1,.9\n1,.8,.2\n"]
 )
 def test_one_column_of_risks_or_one_for_each_of_two_classes(text, validate):
-    assert value(validate(text), "ece") == pytest.approx(0.15)
+    assert value(validate(text, min_cell_count=1), "ece") == pytest.approx(0.15)
 
 
 def test_classes_and_labels(validate):
     classes = validate(
-        "label,risk_a,risk_b,risk_c\na,.7,.2,.1\nB,.1,.6,.3\nc,.2,.5,.3\nc,.1,.1,.8\n,.1,.1,.8\n"
+        "label,risk_a,risk_b,risk_c\na,.7,.2,.1\nB,.1,.6,.3\nc,.2,.5,.3\nc,.1,.1,.8\n,.1,.1,.8\n",
+        min_cell_count=1,
     )
     assert (value(classes, "accuracy"), value(classes, "auroc_c")) == (0.75, 0.875)
     assert classes.metrics["counts"]["all"]["missing_label"] == 1
     labels = validate(
-        "label_x,label_y,risk_y,risk_x\n1,1,.2,.9\n0,0,.7,.8\n0,,.1,.1\n", threshold=0.5
+        "label_x,label_y,risk_y,risk_x\n1,1,.2,.9\n0,0,.7,.8\n0,,.1,.1\n",
+        threshold=0.5,
+        min_cell_count=1,
     )
     assert [value(labels, key) for key in ("auroc_x", "auroc_y", "specificity_x")] == [1, 0, 0.5]
 

@@ -264,7 +264,8 @@ def _counts(counts: Counts, names: Names, cells: Mapping[_Cell, Count], limit: i
             found |= {"time_followed": 0.0, "time_possible": 0.0}
             hidden["patients_without_event 0"] = WITHHELD
             found["patients_without_event"] = [stand_in(found["patients_without_event"][0], False)]
-    return Counts(**found | {"hidden": hidden | counts.hidden})
+    found["hidden"] = hidden | counts.hidden
+    return Counts(**found)
 
 
 def _is_rare(counts: Counts, outcome: int, limit: int) -> bool:
