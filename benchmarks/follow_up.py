@@ -64,7 +64,7 @@ def stroke():
     path = real_data("cohorts") / "ist.csv.gz"
     rows = pl.read_csv(path, encoding="utf8-lossy", infer_schema_length=None)
     rows = rows.select(*BASELINE, site="COUNTRY", follow_up="TD", label="DIED")
-    site = secondsite.describe_site(rows, time_unit="days", horizon=180)
+    site = secondsite.describe_site(rows, time_unit="days", horizon=180, min_cell_count=1)
     run = secondsite.crossvalidate("regression", site, FOLDER / "countries")
     counts = run.metrics["counts"]
     print({key: sum(own[key] for own in counts.values()) for key in ("rows", "censored")})

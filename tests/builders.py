@@ -8,8 +8,10 @@ import polars as pl
 
 from secondsite.data.stays.reader import StayReader
 from secondsite.data.stays.stays import Stays, offsets_of
+from secondsite.evidence.decisions import AT_THRESHOLD
 from secondsite.evidence.outcome import Outcome
 from secondsite.evidence.sample import Sample
+from secondsite.evidence.stays import ALARM_MEASURES
 from secondsite.storage.model_file import read_model_file
 
 NAN = float("nan")
@@ -114,6 +116,34 @@ def prediction_table(patients=300, seed=0):
 def read_site(source, positive=None, by=()):
     (site,) = StayReader(positive, by)(source)
     return site
+
+
+def unhidden(path, folder):
+    """The site at this path, as one whose reports hide no count."""
+    return write(folder / path.stem / "site.toml", f"data = '{path}'\nmin_cell_count = 1").parent
+
+
+def assert_same_scores(report, run):
+    """A consortium's measures are those of a local run, except where either must withhold more.
+
+    A node withholds measures at the threshold and in bands of time. Only a local run has totals
+    that make it withhold a large count, and round the measures beside it.
+    """
+    assert report.metrics["sites"].keys() == run.metrics["sites"].keys()
+    for site, measures in run.metrics["sites"].items():
+        sent = report.metrics["sites"][site]
+        assert sent.keys() == measures.keys()
+        if (
+            report.metrics["counts"][site]["patients_with_event"]
+            == run.metrics["counts"][site]["patients_with_event"]
+        ):
+            by_node = (*AT_THRESHOLD, *ALARM_MEASURES, "accuracy", "auroc_hours", "auroc_years")
+            for key, found in measures.items():
+                assert sent[key] == found or (
+                    key.startswith(by_node) and sent[key]["value"] is None
+                )
+        elif measures["auroc"]["value"] is not None:
+            assert round(sent["auroc"]["value"], 3) == measures["auroc"]["value"]
 
 
 def trained_part(model):

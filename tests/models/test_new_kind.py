@@ -7,7 +7,7 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 import pytest
-from builders import read_site, records, write
+from builders import assert_same_scores, read_site, records, write
 from scipy.special import expit, logit
 from scipy.stats import norm
 from sklearn.metrics import roc_auc_score
@@ -111,7 +111,7 @@ def test_a_consortium_trains_it(run, hospitals, tmp_path):
     job = Job(("north", "south"), ("east",), tmp_path / "run", PLAIN, "bayes", resamples=20)
     report = coordinate(job, lambda sent: {n: nodes[n].answer(sent[n]) for n in sent}, None)
     assert (report.folder / "model.safetensors").read_bytes() == run.model.read_bytes()
-    assert report.metrics["sites"] == run.metrics["sites"]
+    assert_same_scores(report, run)
 
 
 def test_what_it_cannot_do_is_refused_by_name(run, hospitals, tmp_path):

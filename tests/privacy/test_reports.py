@@ -186,7 +186,7 @@ def test_table_one_less_the_development_data_and_the_test_is_no_small_count(plan
     run = planted[0]
     others = [
         *run.metrics["development"]["events"],
-        table(run, "measures")["in (internal test)"]["With the event"],
+        *run.metrics["counts"]["in"]["patients_with_event"],
     ]
     totals = (
         table(run, "table_1")["Patients"].get("With the event"),

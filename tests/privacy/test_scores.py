@@ -49,7 +49,7 @@ def defined(evidence):
 
 @pytest.mark.parametrize(
     ("events", "settings"),
-    [(3, "min_cell_count = 1"), (14, "min_patients = 20"), (14, "min_cell_count = 15")],
+    [(3, ""), (3, "min_cell_count = 1"), (14, "min_patients = 20"), (14, "min_cell_count = 15")],
 )
 def test_a_node_hides_few_events_by_its_own_limit(events, settings, model, tmp_path):
     def reply(name, count):
@@ -104,7 +104,9 @@ def test_one_missed_event_does_not_follow_from_the_sensitivity(model, tmp_path):
     assert not {"sensitivity", "npv", "ppv", "net_benefit"} & set(found)
 
 
-def test_a_twin_sends_no_error_of_a_vital_that_one_patient_has(trained, hospitals, tmp_path):
+def test_a_twin_sends_no_error_of_a_vital_that_one_patient_has(
+    trained, hospitals, in_full, tmp_path
+):
     rows = first_stays(records(hospitals[2]), 30)
     rows = rows.with_columns(HR=pl.when(pl.col("id") == rows["id"][0]).then("HR"))
     errors = sent(hospital(tmp_path, rows), trained.model, kind="twin")["own"]

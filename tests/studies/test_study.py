@@ -5,7 +5,7 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 import pytest
-from builders import cohort, first_stays, records, write
+from builders import cohort, first_stays, records, unhidden, write
 
 import secondsite
 from secondsite import InputError
@@ -49,10 +49,13 @@ def trials(monkeypatch):
 
 @pytest.mark.slow
 def test_each_built_in_variant_is_what_train_would_give(folder, tmp_path, trials):
-    found = study(folder, tmp_path / "study", variants=list(BUILT_IN), seeds=[3])
+    north, south, east = (
+        unhidden(folder / f"{n}.csv", tmp_path) for n in ("north", "south", "east")
+    )
+    sites = {"sites": [str(north), str(south)], "external": str(east)}
+    found = study(folder, tmp_path / "study", variants=list(BUILT_IN), seeds=[3], **sites)
     # The preset is Fisher alone, a temperature needs no training, and `alone` is two models.
     assert len(trials) == len(BUILT_IN) - 2 + 1
-    north, south, east = (folder / f"{name}.csv" for name in ("north", "south", "east"))
 
     def trained(sites=(north, south), **options):
         options |= {"external": east, "epochs": 2, "seed": 3, "resamples": 0, "force": True}

@@ -1,7 +1,7 @@
 import numpy as np
 import polars as pl
 import pytest
-from builders import classifier, read_site, records, write
+from builders import classifier, read_site, records, unhidden, write
 from scipy.special import logit
 
 from secondsite import InputError, predict, prune, recalibrate, train_twin
@@ -11,7 +11,7 @@ from secondsite import InputError, predict, prune, recalibrate, train_twin
 def test_it_fits_on_train_and_tune_and_is_judged_on_the_others(
     intercept_only, trained, hospitals, tmp_path
 ):
-    east = hospitals[2]
+    east = unhidden(write(tmp_path / "east.csv", records(hospitals[2])), tmp_path)
     run = recalibrate(
         trained.model, east, tmp_path / "run", intercept_only=intercept_only, by="age", shrink=False
     )
@@ -70,7 +70,9 @@ def test_the_alarms_of_a_model_that_was_far_off_stay_sensible(tmp_path):
     before, after = (predict(one.model, site).predictions for one in (run, again))
     assert after["risk"].mean() < before["risk"].mean() / 2
     assert after["alarm"].equals(before["alarm"])
-    assert again.metrics["comparisons"]["rare"]["difference"]["net_benefit"]["value"] == 0
+    assert again.predictions["alarm"].equals(
+        before.filter(pl.col("id").is_in(again.predictions["id"].to_list()))["alarm"]
+    )
 
 
 def test_a_site_with_no_event_is_refused(trained, hospitals, tmp_path):

@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import polars as pl
 import pytest
-from builders import cohort, read_site, records, write
+from builders import assert_same_scores, cohort, read_site, records, write
 from onnxruntime import InferenceSession
 from scipy.special import logit
 
@@ -164,7 +164,8 @@ def test_a_consortium_makes_the_same_file_and_report(kind, runs, export, tmp_pat
     report = consortium(kind, {f"h00{n}": f"{export}#h00{n}" for n in range(3)}, tmp_path)
     local = runs(kind, False)
     assert (report.folder / "model.safetensors").read_bytes() == local.model.read_bytes()
-    for key in ("sites", "coefficients", "committee"):
+    assert_same_scores(report, local)
+    for key in ("coefficients", "committee"):
         assert report.metrics.get(key) == local.metrics.get(key)
 
 

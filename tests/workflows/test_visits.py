@@ -230,7 +230,7 @@ def test_a_twin_of_visits_is_exported_and_planned_with(demo, east, tmp_path):
 @pytest.mark.parametrize("kind", ["regression", "trees"])
 def test_regression_and_trees_read_visits_and_their_gaps(kind, east, tmp_path):
     table = visits_of(east).with_columns(label=(pl.col("time").diff().over("id") > 0.8).cast(int))
-    run = getattr(secondsite, f"train_{kind}")(site(table), tmp_path, resamples=0)
+    run = getattr(secondsite, f"train_{kind}")(site(table, min_cell_count=1), tmp_path, resamples=0)
     assert run.metrics["sites"]["site"]["auroc"]["value"] > 0.97
     assert run.metrics["settings"]["step"] == "visit"
 

@@ -146,8 +146,24 @@ def _received(report: SiteReport, outcome: Outcome, limit: int, seed: int) -> Si
     return replace(evidence, draws={"auroc": draws})
 
 
+def _overall(sites: list[EvaluatedSite]) -> EvaluatedSite:
+    """Add up the hospitals that hid no count of events. With under two, the total is withheld."""
+    whole = [site for site in sites if not site.evidence.counts.hides_events]
+    if len(whole) > 1 and (left := [site.name for site in sites if site not in whole]):
+        notice(
+            f"The counts of {listed(left)} are hidden, so the results of all sites together leave "
+            "them out."
+        )
+    added = whole if len(whole) > 1 else sites
+    total = added_up([site.evidence for site in added])
+    if total.counts.hides_events:
+        total = replace(total, measures=dict.fromkeys(total.measures, HIDDEN))
+    role = added[0].role if len({site.role for site in added}) == 1 else None
+    return EvaluatedSite(OVERALL, role, any(site.simulated for site in added), total)
+
+
 def _validation(job: Job, model: Trainable, found: dict[str, SiteReport]) -> Validation:
-    """Put the hospitals' results together. A total has only the hospitals that hid no count."""
+    """Put the hospitals' results together, under the strictest of their limits."""
     outcome, limit = model.card.outcome, max(report.min_cell_count for report in found.values())
     sites = []
     for at, (name, report) in enumerate(found.items()):
@@ -155,16 +171,7 @@ def _validation(job: Job, model: Trainable, found: dict[str, SiteReport]) -> Val
         sites.append(
             EvaluatedSite(name, its_role, report.simulated, _received(report, outcome, limit, at))
         )
-    whole, overall = [site for site in sites if not site.evidence.counts.hides_events], None
-    if len(whole) > 1:
-        shared = whole[0].role if len({site.role for site in whole}) == 1 else None
-        total = added_up([site.evidence for site in whole])
-        overall = EvaluatedSite(OVERALL, shared, any(site.simulated for site in whole), total)
-        if left := [site.name for site in sites if site not in whole]:
-            notice(
-                f"The counts of {listed(left)} are hidden, so the results of all sites together "
-                "leave them out."
-            )
+    overall = _overall(sites) if len(sites) > 1 else None
     by_role = {
         role: RoleTotal(total_counts([site.evidence.counts for site in sites if site.role == role]))
         for role in dict.fromkeys(site.role for site in sites)
