@@ -178,7 +178,11 @@ def test_the_draft_of_a_description_names_the_follow_up(tmp_path):
 )
 def test_options_that_repeat_what_our_own_predictions_say_change_nothing(options):
     table = COHORT.with_columns(risk=pl.col("age") / 100, horizon=180.0)
-    (counts,) = secondsite.validate(table, resamples=0, **options).metrics["counts"].values()
+    (counts,) = (
+        secondsite.validate(table, resamples=0, min_cell_count=1, **options)
+        .metrics["counts"]
+        .values()
+    )
     assert (counts["censored"], counts["competing"]) == (1, 1)
 
 

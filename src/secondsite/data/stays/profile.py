@@ -113,12 +113,15 @@ def _rough_size(profiles: list[Profile | None], limit: int) -> float:
     """Return the shift, to two decimals, from no more than the report may show of each site."""
     measured = [profile for profile in profiles if profile and profile.stays >= limit]
 
-    def rounded(share: float, size: int) -> float:
-        found = rough_share(share, size, limit)
-        return round(share) if found is None else found
+    def share_measured(profile: Profile | None) -> float | None:
+        if profile is None or profile.stays < limit <= profile.site_stays / 2:
+            return 0.0
+        if profile.share_of_stays == 1:
+            return 1.0
+        return rough_share(profile.share_of_stays, profile.site_stays, limit)
 
-    shares = [rounded(p.share_of_stays, p.site_stays) for p in measured]
-    sizes = [np.ptp(shares + [0.0] * (len(measured) < len(profiles)))]
+    shares = [share for share in map(share_measured, profiles) if share is not None]
+    sizes = [max(shares, default=0) - min(shares, default=0)]
     if measured and all(profile.is_binary for profile in measured):
         ones = [rough_share(float(p.ordered.mean()), p.stays, limit) for p in measured]
         known = [share for share in ones if share is not None]
