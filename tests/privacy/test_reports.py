@@ -205,7 +205,7 @@ def test_the_flow_does_not_give_the_size_of_a_tiny_site(planted, tmp_path):
     read = flow["Development sites", "Read"]
     assert left_over(flow["All the data", "Found"], [read]) is None
     assert left_over(table(run, "table_1")["Patients"]["All"], [read]) == 0
-    assert run.metrics["shift"]["age"] == 0  # six patients show no shift, and none is made up
+    assert run.metrics["shift"]["age"] is None
 
 
 def test_the_importance_of_a_rare_flag_is_left_out(planted, tmp_path):

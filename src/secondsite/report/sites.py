@@ -195,7 +195,10 @@ def shift_section(shifts: Sequence[Shift], unit: str, limit: int) -> Section:
     header = (
         sites if len(sites) <= MOST_SITE_COLUMNS else ["Lowest", "Highest", "Sites measuring it"]
     )
-    rows: list[Row] = [[s.name, f"{s.size:.2f}", *cells(s)] for s in shifts[:MOST_SHIFTS]]
+    rows: list[Row] = [
+        [s.name, WITHHELD if s.shown_size is None else f"{s.size:.2f}", *cells(s)]
+        for s in shifts[:MOST_SHIFTS]
+    ]
     mismatches = [
         guess.advice(s.name, site) for s in shifts for site, guess in s.mismatches.items()
     ]

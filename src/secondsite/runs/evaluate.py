@@ -145,7 +145,7 @@ def add_shift(
             by_site |= {site.name: site.data.profiles() for site in sites}
     if len(by_site) > 1 and (moved := shifts(by_site, limit)):
         extras.sections.insert(0, shift_section(moved, development[0].data.unit, limit))
-        extras.metrics["shift"] = {shift.name: shift.size for shift in moved}
+        extras.metrics["shift"] = {shift.name: shift.shown_size for shift in moved}
 
 
 def write_report(out: Path, validation: Validation, extras: Extras, force: bool) -> Report:

@@ -57,6 +57,11 @@ class Shift:
     mismatches: dict[str, Conversion]  # by site: what would bring it to the first site's unit
     rough: bool = False  # whether its exact shares could reveal a small count, at any of the sites
 
+    @property
+    def shown_size(self) -> float | None:
+        """The size, or None if it is 0 only because shares are rounded or withheld."""
+        return None if self.rough and not self.size else self.size
+
 
 def profiles(stays: "Stays") -> dict[str, Profile]:
     """Return the profile of each variable that has a value, by its name in lower case."""
