@@ -8,8 +8,10 @@ import subprocess
 import sys
 from contextlib import ExitStack
 from pathlib import Path
+from types import SimpleNamespace
 
 import pytest
+from builders import assert_same_scores
 
 import secondsite
 from secondsite.federation.flower import keys
@@ -53,7 +55,7 @@ def test_a_consortium_gives_the_local_run_and_turns_a_stranger_away(documented, 
     local = secondsite.train_twin("hospitals/north", "local", external="hospitals/east", epochs=1)
     assert (tmp_path / "run" / "model.safetensors").read_bytes() == local.model.read_bytes()
     metrics = json.loads((tmp_path / "run" / "metrics.json").read_text())
-    assert metrics["sites"] == local.metrics["sites"]
+    assert_same_scores(SimpleNamespace(metrics=metrics), local)
     at_coordinator = [*tmp_path.glob("run/**/*.*"), *tmp_path.glob("keys/*/*.jsonl")]
     for path in (tmp_path / "keys" / "coordinator" / "flower.log", *at_coordinator):
         assert not re.search(rb"simulated-(north|east)", path.read_bytes())
