@@ -13,10 +13,12 @@ import threading
 from concurrent.futures import ThreadPoolExecutor
 from contextlib import ExitStack, nullcontext
 from pathlib import Path
+from types import SimpleNamespace
 
 import httpx
 import numpy as np
 import pytest
+from builders import assert_same_scores
 from flwr.cli.build import build_fab_from_files
 from flwr.common.constant import HEARTBEAT_CALL_TIMEOUT, SYSTEM_TIME_TOLERANCE, TIMESTAMP_TOLERANCE
 from flwr.supercore import heartbeat
@@ -72,7 +74,7 @@ def test_a_consortium_gives_the_local_run(documented, tmp_path, in_full):
     local = secondsite.train_twin("hospitals/north", "local", external="hospitals/east", epochs=1)
     assert (tmp_path / "run" / "model.safetensors").read_bytes() == local.model.read_bytes()
     metrics = json.loads((tmp_path / "run" / "metrics.json").read_text())
-    assert metrics["sites"] == local.metrics["sites"]
+    assert_same_scores(SimpleNamespace(metrics=metrics), local)
     at_coordinator = [*tmp_path.glob("run/**/*.*"), *tmp_path.glob("keys/*/*.jsonl")]
     for path in (tmp_path / "keys" / "coordinator" / "flower.log", *at_coordinator):
         assert not re.search(rb"simulated-(north|east)", path.read_bytes())

@@ -8,7 +8,7 @@ import secondsite
 from secondsite.evidence.outcome import Outcome
 from secondsite.evidence.recalibration import refit
 from secondsite.evidence.utility import youden_gains
-from secondsite.models.calibration import TuneRows, calibrate_after_training, count_patients
+from secondsite.models.calibration import TuneRows, calibrate_after_training, patients_by_label
 from secondsite.models.card import Card
 from secondsite.models.closing_tour import SummedTune
 from secondsite.models.registry import load
@@ -20,7 +20,7 @@ def closed(outcome, labels, logits, cuts, order=1):
     card.reset_calibration()
     sites = [
         TuneRows(
-            y, z, youden_gains(y[:, 0]), np.arange(len(y)), count_patients(y, np.arange(len(y)))
+            y, z, youden_gains(y[:, 0]), np.arange(len(y)), patients_by_label(y, np.arange(len(y)))
         )
         for y, z in zip(np.split(labels, cuts), np.split(logits, cuts), strict=True)
     ]

@@ -8,7 +8,7 @@ import sys
 import numpy as np
 import polars as pl
 import pytest
-from builders import cohort, read_site, records, write
+from builders import assert_same_scores, cohort, read_site, records, write
 from onnxruntime import InferenceSession
 from scipy.special import logit
 
@@ -172,7 +172,8 @@ def test_a_consortium_makes_the_same_file_and_report(kind, runs, export, tmp_pat
         np.testing.assert_allclose(*(f.tensors["parameters"] for f in (ours, theirs)), atol=1e-7)
         return
     assert (report.folder / "model.safetensors").read_bytes() == local.model.read_bytes()
-    for key in ("sites", "committee"):
+    assert_same_scores(report, local)
+    for key in ("coefficients", "committee"):
         assert report.metrics.get(key) == local.metrics.get(key)
 
 

@@ -10,7 +10,7 @@ from typing import Annotated, Any, Generic, Literal, TypeVar, cast
 import numpy as np
 from pydantic import ConfigDict, Field, create_model, validate_call
 
-from secondsite.disclosure import Limits
+from secondsite.disclosure import Limits, MinCellCount
 from secondsite.evidence.site import SiteEvidence
 from secondsite.models.base import Trainable
 from secondsite.models.card import SeenSite
@@ -91,6 +91,7 @@ class SiteReport(Generic[T]):
     simulated: bool
     evidence: SiteEvidence
     own: T
+    min_cell_count: MinCellCount  # under which the hospital has hidden counts
 
 
 @dataclass(frozen=True)

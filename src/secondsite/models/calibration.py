@@ -83,7 +83,7 @@ class TuneRows(Tune):
         patient = tune.keys()["patient"].rank("dense").to_numpy()
         gains = alarm_gains_at([tune], labels[rows])
         return cls(
-            labels[rows], logits[rows], gains, patient[rows], count_patients(labels, patient)
+            labels[rows], logits[rows], gains, patient[rows], patients_by_label(labels, patient)
         )
 
     def labels_to_fit(self, card: Card) -> np.ndarray:
@@ -146,7 +146,7 @@ def best_cut(totals: Totals, card: Card) -> float | None:
     return float(expit((best - 0.5 - 2 ** (BITS - 1)) * BAND))
 
 
-def count_patients(labels: np.ndarray, patient: np.ndarray) -> np.ndarray:
+def patients_by_label(labels: np.ndarray, patient: np.ndarray) -> np.ndarray:
     """Return the (2, K) patients who have a row without each outcome, and a row with it."""
     return np.array([[len(np.unique(patient[y == label])) for y in labels.T] for label in (0, 1)])
 

@@ -42,7 +42,7 @@ class SeenSite:
 class Development:
     """The labelled patients that training could use at all its sites, and those with each outcome.
 
-    Counts are `rounded` up where they, or their difference from the training part's, are small.
+    Counts are `rounded` up where they, or their differences from other counts, are small.
     """
 
     patients: Count = 0
@@ -64,23 +64,32 @@ class SiteCounts:
         """Return `_safe_counts`, which are 0 for a site whose digest is among the `known`."""
         labels, patients = self.site.data.unit_labels(), self.site.data.patients
         part = self.site.part_of_units(self.card.split_seed)
-        counts = np.array(
-            [
-                patients.filter(used & chosen & (self.site.public_digest not in known)).n_unique()
-                for used in (self.whole | (part != TEST), (part == TUNE) & (not self.whole))
-                for chosen in (~np.isnan(labels).all(1), *(labels == 1).T)
-            ]
-        )
+        aside = (np.zeros(len(part), bool) if self.whole else part == p for p in (TUNE, TEST))
+        new = self.site.public_digest not in known
+        counts = [
+            patients.filter(used & chosen & new).n_unique()
+            for used in (self.whole | (part != TEST), *aside)
+            for chosen in (~np.isnan(labels).all(1), *(labels == 1).T)
+        ]
         found = np.r_[0, counts]
-        return _safe_counts(found, self.card.min_patients) if self.alone else found
+        return _safe_counts(found, self.card.limits or Limits()) if self.alone else found
 
 
-def _safe_counts(found: np.ndarray, limit: int) -> np.ndarray:
-    """Round counts if any is small. They are: whether they are rounded, then the patients and
-    those with each outcome, and then the same for the tune part, which the result leaves at 0."""
-    used, tune = found[1:].reshape(2, -1)
-    small = any(is_small(n, limit) for row in (used, tune) for n in (*row, *(row[0] - row)))
-    return np.r_[found[0] or small, -rounded_down(-used, limit) if small else used, 0 * tune]
+def _safe_counts(found: np.ndarray, limits: Limits) -> np.ndarray:
+    """Round counts up if any is small, or would give away one of the test part that a report hides.
+
+    They are: whether they are rounded, the patients, and those with each outcome. The same for the
+    tune part and for the test part follow, which the result leaves at 0.
+    """
+    parts, both = found[1:].reshape(3, -1), max(limits.min_patients, limits.min_cell_count)
+    each = limits.min_patients, limits.min_patients, limits.min_cell_count
+    small = any(
+        is_small(count, limit)
+        for part, limit in zip(parts, each, strict=True)
+        for count in (*part, *(part[0] - part))
+    )
+    used = -rounded_down(-parts[0], both) if small else parts[0]
+    return np.r_[found[0] or small, used, np.zeros(2 * len(used))]
 
 
 @dataclass
@@ -157,7 +166,7 @@ class Card:
     def add_counts(self, total: np.ndarray) -> None:
         """Add the total of some new sites' `SiteCounts` to the development."""
         if before := self.development:
-            rounded, patients, *events = map(int, _safe_counts(total, self.min_patients))
+            rounded, patients, *events = map(int, _safe_counts(total, self.limits or Limits()))
             events = np.add(events[: len(self.outcome.names)], before.events or 0).tolist()
             self.development = Development(
                 before.patients + patients, tuple(events), before.rounded or bool(rounded)
@@ -226,7 +235,9 @@ def _upgraded(stored: Any) -> Any:
     development = None
     if counts and all(row[0] for row in counts):
         total = np.sum(counts, 0)
-        rounded, patients, *events = _safe_counts(np.r_[0, total, 0 * total], MIN_PATIENTS).tolist()
+        rounded, patients, *events = map(
+            int, _safe_counts(np.r_[0, total, 0 * total, 0 * total], Limits())
+        )
         development = Development(patients, tuple(events[: len(total) - 1]), bool(rounded))
     tuned = stored.get("threshold_events", 0)
     return stored | {

@@ -18,11 +18,6 @@ def patient_numbers(data: Data) -> np.ndarray:
     return data.patients.rank("dense").to_numpy().astype(np.int64) - 1
 
 
-def count_patients(patient: np.ndarray) -> int:
-    """Count the different patients."""
-    return int(np.count_nonzero(np.bincount(patient)))
-
-
 def has_enough_patients(data: Data) -> bool:
     """Tell whether the data has enough patients for a model to learn from it."""
     return data.patients.n_unique() >= data.limits.min_patients

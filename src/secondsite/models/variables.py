@@ -17,8 +17,8 @@ from secondsite.data.stays.spread import centre_and_spread, usual_gap
 from secondsite.data.stays.stays import LEVEL_MARK, Stays
 from secondsite.disclosure import MIN_PATIENTS, is_small, rounded_down
 from secondsite.errors import listed
+from secondsite.evidence.small_samples import count_patients
 from secondsite.models.few_patients import (
-    count_patients,
     patient_numbers,
     reached_by,
     rough,
@@ -31,7 +31,7 @@ S = TypeVar("S", bound=Stays)
 
 RELIABLE_SCALE_STAYS = 20  # a scale from fewer is replaced if a later site has more
 RANGE_STAYS = 10
-FEW_STAYS = 3  # a category that fewer stays have is left out of a regression
+
 VITAL_FREQUENCY = 0.2  # a vital sign is measured at this share of the steps or more
 LINEAR_RANGE = 2.0  # in spreads from the centre; beyond it, values are compressed like a logarithm
 MAX_SPREADS = 1e4  # values further than this from the centre are clipped

@@ -76,7 +76,7 @@ def explain_photos(
     read = only_site(
         read_each(replace(loaded.reader(()), labels_needed=False), site), "A model is explained"
     )
-    if loaded.card.has_seen(read.digest):
+    if loaded.card.has_seen(read.public_digest):
         notice(f"The model has learned from {read.name}, so its maps there may flatter it.")
     photos = read.data
     masks = find_masks(description_of(first_source(site)), [Path(path) for path in photos.paths])

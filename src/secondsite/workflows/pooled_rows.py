@@ -12,7 +12,7 @@ from secondsite.evidence.measures import mean_where_defined, measure
 from secondsite.evidence.outcome import Task
 from secondsite.evidence.sample import Sample
 from secondsite.models.abilities import Prunable
-from secondsite.models.calibration import TuneRows, alarm_gains_at, count_patients
+from secondsite.models.calibration import TuneRows, alarm_gains_at, patients_by_label
 from secondsite.models.card import Card
 from secondsite.models.censoring import rows_to_learn
 from secondsite.pruning.heads import LinearHead
@@ -64,7 +64,7 @@ class PooledRows:
 
     def with_logits(self, logits: np.ndarray) -> TuneRows:
         """Return the rows as calibration takes them."""
-        counts = count_patients(self.labels, self.patient)
+        counts = patients_by_label(self.labels, self.patient)
         return TuneRows(self.labels, logits, self.gains, self.patient, counts)
 
     def score(self, card: Card, logits: np.ndarray, resamples: int) -> Draws:

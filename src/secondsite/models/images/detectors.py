@@ -16,7 +16,8 @@ import torch
 from secondsite.data.photos.decoding import quiet_decoders
 from secondsite.data.photos.lesions import lesion_share
 from secondsite.errors import InputError
-from secondsite.models.few_patients import count_patients, patient_numbers
+from secondsite.evidence.small_samples import count_patients
+from secondsite.models.few_patients import patient_numbers
 from secondsite.models.images.features import DescribedPhotos
 from secondsite.models.images.patches import ON_RETINA, retina_mean
 from secondsite.models.images.rare_labels import learnable

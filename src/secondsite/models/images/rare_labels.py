@@ -10,7 +10,8 @@ import numpy as np
 from secondsite.data.photos.photos import Photos
 from secondsite.disclosure import is_small
 from secondsite.evidence.outcome import Task
-from secondsite.models.few_patients import count_patients, patient_numbers
+from secondsite.evidence.small_samples import count_patients
+from secondsite.models.few_patients import patient_numbers
 
 
 def patients_with(photos: Photos, marked: np.ndarray) -> np.ndarray:

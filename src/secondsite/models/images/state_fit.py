@@ -10,7 +10,8 @@ import numpy as np
 import torch
 from sklearn.cluster import KMeans
 
-from secondsite.models.few_patients import count_patients, patient_numbers
+from secondsite.evidence.small_samples import count_patients
+from secondsite.models.few_patients import patient_numbers
 from secondsite.models.images.detectors import Survey, learn_detectors, precision_of, survey
 from secondsite.models.images.features import DescribedPhotos
 from secondsite.models.images.member import FOLDS, floored, folds_of

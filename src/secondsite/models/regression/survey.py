@@ -14,6 +14,8 @@ import numpy as np
 
 from secondsite.data.stays.stays import LEVEL_MARK, Stays, category
 from secondsite.errors import InputError, listed
+from secondsite.evidence.small_samples import count_patients
+from secondsite.models.few_patients import patient_numbers
 from secondsite.models.sums import SortedKeys, Totals, histogram, summed
 from secondsite.models.tabular.summaries import Feature, feature_rows, features_of
 from secondsite.models.variables import Variable
@@ -36,11 +38,10 @@ class SurveySums:
     @cached_property
     def patient(self) -> np.ndarray:
         """The (R,) number of each row's patient."""
-        numbers = self.train.patients.rank("dense").to_numpy().astype(np.int32) - 1
-        return numbers[self.train.stay_of_row]
+        return patient_numbers(self.train).astype(np.int32)[self.train.stay_of_row]
 
     def patients_among(self, rows: np.ndarray) -> int:
-        return int(np.count_nonzero(np.bincount(self.patient[rows])))
+        return count_patients(self.patient[rows])
 
     @cached_property
     def _counts(self) -> dict[str, np.ndarray]:

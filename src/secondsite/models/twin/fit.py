@@ -11,6 +11,7 @@ from secondsite.data.stays.stays import Stays
 from secondsite.data.stays.visits import Visits
 from secondsite.data.tables.durations import UNITS
 from secondsite.errors import InputError
+from secondsite.evidence.small_samples import count_patients
 from secondsite.models.abilities import PhotoEncoder
 from secondsite.models.base import PlannedVisit
 from secondsite.models.calibration import (
@@ -19,7 +20,6 @@ from secondsite.models.calibration import (
 )
 from secondsite.models.censoring import rows_to_learn
 from secondsite.models.few_patients import (
-    count_patients,
     has_enough_patients,
     note_skipped,
     patient_numbers,

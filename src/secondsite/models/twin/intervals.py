@@ -4,8 +4,9 @@ import numpy as np
 import torch
 
 from secondsite.data.stays.stays import Stays
+from secondsite.evidence.small_samples import count_patients
 from secondsite.models.calibration import MIN_TUNE_PATIENTS
-from secondsite.models.few_patients import count_patients, patient_numbers
+from secondsite.models.few_patients import patient_numbers
 from secondsite.models.twin.draws import shared_draws
 from secondsite.models.twin.gaps import band_logs, gap_band
 from secondsite.models.twin.model import Twin

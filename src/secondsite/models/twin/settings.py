@@ -7,12 +7,8 @@ import numpy as np
 from secondsite.data.stays.stays import Target
 from secondsite.data.stays.visits import Visits
 from secondsite.errors import InputError
-from secondsite.models.few_patients import (
-    count_patients,
-    has_enough_patients,
-    patient_numbers,
-    rounded_among,
-)
+from secondsite.evidence.small_samples import count_patients
+from secondsite.models.few_patients import has_enough_patients, patient_numbers, rounded_among
 from secondsite.training import Recipe
 
 MAX_HORIZON = 48  # the furthest that a forecast can look ahead
