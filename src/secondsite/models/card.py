@@ -89,7 +89,7 @@ def _safe_counts(found: np.ndarray, limits: Limits) -> np.ndarray:
         for count in (*part, *(part[0] - part))
     )
     used = -rounded_down(-parts[0], both) if small else parts[0]
-    return np.r_[found[0] or small, used, np.zeros(2 * len(used))]
+    return np.r_[found[0] or small, used, np.zeros(parts[1:].size)]
 
 
 @dataclass

@@ -250,6 +250,8 @@ def variables_of(
                     dynamic=name in dynamic,
                     low=two_digits(one.points[0], ROUND_FLOOR) * ranged,
                     high=two_digits(one.points[-1], ROUND_CEILING) * ranged,
+                    open_below=ranged and not one.feature.treatment,
+                    open_above=ranged and not one.feature.treatment,
                 )
             )
     return tuple(variables)

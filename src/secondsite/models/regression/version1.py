@@ -94,8 +94,8 @@ def _require_enough_events(model: Regression, total: Term) -> None:
     if any(is_small(count, MIN_PATIENTS) for count in counts):
         raise InputError(
             f"This model is of an earlier format, and under {MIN_PATIENTS} of its patients have "
-            "one of its outcomes, so its coefficients describe them. It can still predict, but nothing "
-            "can be written from it. Train it afresh."
+            "one of its outcomes, so its coefficients describe them. It can still predict, but "
+            "nothing can be written from it. Train it afresh."
         )
 
 
