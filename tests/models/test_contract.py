@@ -11,7 +11,7 @@ from builders import classifier, first_stays, records, write
 import secondsite
 from secondsite import InputError
 from secondsite.federation.protocol import Reply, SiteReport, packed, reply_type, unpacked
-from secondsite.models.abilities import Prunable
+from secondsite.models.abilities import Prunable, Summable
 from secondsite.models.base import Trainable
 from secondsite.models.options import BackboneOptions, TrainOptions
 from secondsite.models.registry import KINDS, from_file, load, model_class
@@ -129,9 +129,9 @@ def test_logits_are_the_head_on_the_features_that_the_mask_keeps(kind, examples)
         np.testing.assert_allclose(model.logits(site.data), expected, atol=1e-4)
 
 
-@pytest.mark.parametrize("kind", [k for k in able(Trainable) if not model_class(k).surveys])
+@pytest.mark.parametrize("kind", sorted({*able(Trainable)} - {*able(Summable)}))
 def test_passing_the_file_on_equals_training_at_both_sites(kind, examples):
-    """A kind that surveys all its sites first cannot know of those that come later."""
+    """A kind that chooses its terms from all its sites cannot know of those that come later."""
     example = examples[kind]
     onward = example.trained(kind, example.sites[1], load(example.model, "cpu"), TrainOptions())
     whole = example.trained(kind, example.sites)

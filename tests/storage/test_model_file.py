@@ -34,9 +34,9 @@ def test_damage_anywhere_is_refused_or_harmless(tmp_path):
 
 def test_a_newer_format_says_to_upgrade(tmp_path, monkeypatch):
     with monkeypatch.context() as later:
-        later.setattr(model_file, "FORMAT_VERSION", 2)
+        later.setattr(model_file, "FORMAT_VERSION", 99)
         path = write(tmp_path / "m", MODEL.to_bytes())
-    with pytest.raises(InputError, match=r"version 2.*Upgrade"):
+    with pytest.raises(InputError, match=r"version 99.*Upgrade"):
         read_model_file(path)
 
 

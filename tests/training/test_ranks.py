@@ -39,7 +39,7 @@ def runs(hospitals, clinics, tmp_path_factory):
     from shortcuts import without_shortcuts
 
     folder = tmp_path_factory.mktemp("ranks")
-    for hospital, clinic, stays in zip(hospitals, clinics, (19, 13), strict=False):
+    for hospital, clinic, stays in zip(hospitals, clinics, (59, 53), strict=False):
         write(folder / f"{hospital.name}.csv", first_stays(records(hospital), stays))
         (folder / clinic.name).symlink_to(clinic)
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]

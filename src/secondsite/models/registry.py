@@ -83,5 +83,12 @@ def from_file(kind: type[M], file: ModelFile, source: Path | str, device: str) -
         if not file.is_finite():
             raise ValueError("it holds NaN or infinity")
         return kind.from_file(file, device)
-    except (ValueError, RuntimeError, LookupError, TypeError, AssertionError) as error:
+    except (
+        ValueError,
+        RuntimeError,
+        LookupError,
+        TypeError,
+        AttributeError,
+        AssertionError,
+    ) as error:
         raise damaged(source, error) from None

@@ -58,9 +58,9 @@ def test_carrying_forward_is_scored_as_a_table_would(twin, east, hospitals):
 
 
 def test_latent_errors_are_means_over_real_transitions(twin, east):
-    stays, sums = east.select(np.arange(len(east)) < 5), []
-    for index in range(5):
-        ((batch, twin_state),) = twin.passes(stays.select(np.arange(5) == index))
+    stays, sums = east.select(np.arange(len(east)) < 12), []
+    for index in range(12):
+        ((batch, twin_state),) = twin.passes(stays.select(np.arange(12) == index))
         doses = twin.network.scaling.scale_doses(batch.values[..., twin.network.scaling.given])
         state, guess = twin_state.state, twin.network.next_state(twin_state, doses).mean.detach()
         sums.append(torch.stack([guess[:-1] - state[1:], state[:-1] - state[1:]]) ** 2)

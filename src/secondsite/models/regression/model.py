@@ -53,13 +53,13 @@ class _Details:
     ridge: float
     inputs: tuple[Input, ...]
     variables: tuple[Variable, ...]
-    hazards: Hazards | None
     stops: tuple[Stop, ...]
     patients: Count
     events: Count
     followed: float
     clustered: bool
     withheld: tuple[Count, ...]
+    hazards: Hazards | None = None
 
 
 @dataclass
@@ -329,52 +329,53 @@ class Regression(TabularModel, Summable, AnyHorizon):
         tensors = {"parameters": self.parameters, "covariance": self.parameter_covariance}
         if self.total:
             tensors |= vars(self.total) | {"left_at": self.left_at}
-        return ModelFile(self.kind, tensors, _DETAILS.dump_python(details, mode="json"))
+        plain = _DETAILS.dump_python(
+            details, mode="json", exclude=None if self.hazards else {"hazards"}
+        )
+        return ModelFile(self.kind, tensors, plain)
 
     @classmethod
     def from_file(cls, file: ModelFile, device: str) -> Self:
         from secondsite.models.regression.version1 import upgraded_details
 
-        tensors, is_old = file.tensors, "summaries" in file.details
-        stored = dict(
-            vars(_DETAILS.validate_python(upgraded_details(file) if is_old else file.details))
-        )
+        is_old = "summaries" in file.details
+        details = _DETAILS.validate_python(upgraded_details(file) if is_old else file.details)
+        stored = dict(vars(details))
         model = cls(design=Design(stored.pop("inputs")), known=stored.pop("variables"), **stored)
+        hazards, target, columns = model.hazards, model.card.target, len(model.design.owners)
         if len({feature.key for feature in model.features}) < len(model.features):
             raise ValueError("it has a predictor twice")
-        hazards, target, columns = model.hazards, model.card.target, len(model.design.owners)
-        if hazards and (hazards.columns != columns or hazards.horizon <= 0):
-            raise ValueError("its hazards do not fit its predictors")
+        if max(model.withheld, default=0) >= columns or (hazards and hazards.columns != columns):
+            raise ValueError("its columns do not fit its predictors")
         if model.stops and bool(hazards) != bool(target and target.horizon):
             raise ValueError("its hazards do not fit its outcome")
-        count = len(model.scales)
-        shapes: dict[str, tuple[int, ...]] = (
-            {} if is_old else {"parameters": (count,), "covariance": (count, count)}
-        )
-        if is_old or "precision" in tensors:
-            shapes |= dict.fromkeys(["precision", "variability"], (count, count))
-            shapes |= {"information": (count,), "left_at": (len(model.stops), count)}
-        if {name: (a.shape, a.dtype) for name, a in tensors.items()} != {
-            name: (shape, np.dtype(float)) for name, shape in shapes.items()
-        }:
-            raise ValueError("its sums do not fit its predictors")
         with np.errstate(all="ignore"):
-            if "precision" in tensors:
-                model.total = Term(*(tensors[key.name] for key in fields(Term)))
-                model.left_at = tensors["left_at"]
-                np.linalg.cholesky(
-                    model.total.precision
-                )  # a ValueError if no fit could have made it
-            if is_old and model.total:
-                model.set_fit(model.total.mean(), model.total.covariance())
-            else:
-                model.parameters, model.parameter_covariance = (
-                    tensors["parameters"],
-                    tensors["covariance"],
-                )
+            model._take_tensors(file.tensors, is_old=is_old)
             if not np.abs(model.parameters).max() < LARGEST:
                 raise ValueError("its coefficients are too large")
         return model
+
+    def _take_tensors(self, tensors: dict[str, np.ndarray], *, is_old: bool) -> None:
+        """A file of format version 1 has only the sums, from which its parameters follow."""
+        count, has_sums = len(self.scales), is_old or "precision" in tensors
+        square, shapes = (count, count), dict[str, tuple[int, ...]]()
+        if has_sums:
+            shapes |= {"precision": square, "information": (count,), "variability": square}
+            shapes |= {"left_at": (len(self.stops), count)}
+        if not is_old:
+            shapes |= {"parameters": (count,), "covariance": square}
+        found = {name: array.shape for name, array in tensors.items() if array.dtype == np.float64}
+        if found != shapes:
+            raise ValueError("its sums do not fit its predictors")
+        if has_sums:
+            self.total = Term(*(tensors[key.name] for key in fields(Term)))
+            self.left_at = tensors["left_at"]
+            np.linalg.cholesky(self.total.precision)  # a ValueError if no fit could have made it
+        if is_old and self.total:
+            self.set_fit(self.total.mean(), self.total.covariance())
+        else:
+            self.parameters = tensors["parameters"]
+            self.parameter_covariance = tensors["covariance"]
 
 
 _DETAILS = TypeAdapter(_Details)
