@@ -5,6 +5,7 @@ patient's row, and the coefficients tell their outcome. Counts of the indicators
 find the usual cases, before any sum holds a value. Partial leverages find the others.
 """
 
+from collections.abc import Sequence
 from dataclasses import dataclass
 
 import numpy as np
@@ -13,7 +14,7 @@ from secondsite.disclosure import is_small
 from secondsite.errors import TooFewPatients
 from secondsite.evidence.censoring import CENSORED, COMPETING, EVENT
 from secondsite.models.regression.design import Design
-from secondsite.models.regression.hazards import CUTS, WITHIN_HORIZON
+from secondsite.models.regression.hazards import CUTS, WITHIN_HORIZON, Hazards
 from secondsite.models.regression.likelihood import symmetric
 from secondsite.models.regression.rows import SiteSums
 from secondsite.models.sums import Totals, totals_of
@@ -41,9 +42,14 @@ class Patients:
         everyone, with_event, *endings = totals(SiteSums.patients, later).astype(int).tolist()
         return cls(everyone, with_event, tuple(endings))
 
-    def fitted(self, hazards: bool) -> list[int]:
-        """Count each group whose rows the score adds up. A hazard's leaves out the censored."""
-        return [self.endings[e] for e in ((EVENT, COMPETING) if hazards else (EVENT, CENSORED))]
+    def has_few(self, endings: Sequence[int], limit: int) -> bool:
+        """Tell whether few end in any of these ways. The score is a sum of such patients' rows."""
+        return any(is_small(self.endings[ending], limit) for ending in endings)
+
+
+def spans_of(hazards: Hazards | None) -> list[bool]:
+    """Return the values of `later` that have coefficients of their own."""
+    return [False, True] if hazards and hazards.has_later else [False]
 
 
 def fewest_patients(design: Design) -> int:
@@ -76,7 +82,7 @@ def period_starts(totals: Totals, horizon: float, timed: bool, limit: int) -> tu
 
 
 def _can_go_later(patients: Patients, limit: int) -> bool:
-    few_events = any(is_small(count, limit) for count in patients.fitted(hazards=True))
+    few_events = patients.has_few((EVENT, COMPETING), limit)
     return patients.all >= max(limit, FEWEST_FOR_SUMS) and not few_events
 
 
@@ -198,9 +204,7 @@ def hide_alone(site: SiteSums, name: str) -> bool:
     shortened = False
     while True:
         shortened |= bool(hazards) and _shorten_follow_up(site)
-        parts = (
-            [False, True] if hazards and hazards.has_later and site.chosen(True).any() else [False]
-        )
+        parts = [later for later in spans_of(hazards) if site.chosen(later).any()]
         if not len(singled := np.concatenate([_singled_out(site, later) for later in parts])):
             break
         site.labelled = site.labelled & ~np.isin(site.patient, singled)
@@ -210,7 +214,8 @@ def hide_alone(site: SiteSums, name: str) -> bool:
                 f"The model's terms single out too many of the patients of {name}. {advice}"
             )
     after = Patients.of(totals)
-    if any(is_small(count, limit) for count in after.fitted(bool(hazards))):
+    others = [COMPETING] * hazards.competing if hazards else [CENSORED]
+    if after.has_few([EVENT, *others], limit):
         raise TooFewPatients(
             f"{name} has under {limit} training patients with one of the outcomes, so its sums "
             "would give their rows away. Train with `federate` at three hospitals or more."

@@ -22,6 +22,7 @@ from secondsite.models.regression.disclosure import (
     period_starts,
     rare_indicators,
     small_cells,
+    spans_of,
 )
 from secondsite.models.regression.hazards import STEP_RIDGE, Hazards
 from secondsite.models.regression.likelihood import Term
@@ -103,38 +104,25 @@ def fit_new(
 ) -> None:
     """Choose the terms and fit them. Totals that are `private` stay in this process. With `alone`,
     each site's part of them can be worked out."""
-    card, limit, target = model.card, model.card.min_patients, model.card.target
+    limit, target = model.card.min_patients, model.card.target
     assert target is not None
     (stays, steps, rows, events), patients = totals(SiteSums.sizes), Patients.of(totals)
     model.ridge = RIDGE["patient" if stays == steps else target.kind]
-    if card.step == VISIT:
+    if model.card.step == VISIT:
         model.ridge = min(model.ridge, MOST_RIDGE_OF_VISITS)
-    model.patients, model.events, model.clustered = (
-        patients.all,
-        patients.with_event,
-        bool(rows > patients.all),
-    )
-    model.events *= not is_small(model.events, limit)  # with follow-up, most may come later
+    model.patients, model.clustered = patients.all, bool(rows > patients.all)
+    # With follow-up, few of the events may come by the horizon.
+    model.events = 0 if is_small(patients.with_event, limit) else patients.with_event
     model.stops = tuple(Stop(name, key, joint=not alone) for name, key in keys.items())
-    if min(patients.fitted(bool(target.horizon))[: 1 if target.horizon else 2]) < limit:
+    if patients.endings[EVENT] < limit or (patients.endings[0] < limit and not target.horizon):
         _set_placeholder(model, patients)
         return
+
     names = common_names(totals, limit) if names is None else names
     found, followed = survey(totals, names, int(steps), int(rows), target.timed, limit)
     model.design, model.hazards = design_of(found), None
     if target.horizon:
-        if is_small(competing := patients.endings[COMPETING], limit):
-            notice(
-                f"Under {limit} training patients have a competing event, so it counts as a loss."
-            )
-        starts = period_starts(totals, target.horizon, target.timed, limit)
-        has_competing = bool(target.competing) and not is_small(competing, limit)
-        model.hazards = Hazards(
-            target.horizon, len(model.design.owners), has_competing, target.timed, starts
-        )
-        model.followed = two_digits(followed, ROUND_CEILING)
-        if target.timed and not model.hazards.has_later:
-            model.followed = target.horizon
+        _choose_hazards(model, totals, patients, followed)
     if (size := len(model.scales)) > MAX_COEFFICIENTS:
         raise InputError(
             f"The regression would have {size:,} coefficients; the limit is "
@@ -152,8 +140,7 @@ def fit_new(
     beta, term = _solve(model, totals, prior, start)
     model.left_at, covariance = np.tile(beta, (len(keys), 1)), prior.plus(term).covariance()
     hidden = model.patients >= fewest_patients(model.design) and not lone
-    parts = [False, True] if model.hazards and model.hazards.has_later else [False]
-    for later in parts if keys and not alone else ():
+    for later in spans_of(model.hazards) if keys and not alone else ():
         small, with_values = small_cells(model.design, pair_counts(totals, later), limit)
         hidden &= not with_values.any()
         if small.any():
@@ -162,6 +149,19 @@ def fit_new(
             covariance = np.char.mod("%.6g", covariance).astype(float)
     model.set_fit(beta, covariance)
     model.total = prior.plus(term) if hidden else None
+
+
+def _choose_hazards(model: Regression, totals: Totals, patients: Patients, followed: float) -> None:
+    limit, target = model.card.min_patients, model.card.target
+    assert target is not None
+    assert target.horizon is not None
+    if few := is_small(patients.endings[COMPETING], limit):
+        notice(f"Under {limit} training patients have a competing event, so it counts as a loss.")
+    starts = period_starts(totals, target.horizon, target.timed, limit)
+    columns, competing = len(model.design.owners), bool(target.competing) and not few
+    model.hazards = Hazards(target.horizon, columns, competing, target.timed, starts)
+    ends_at_horizon = target.timed and not model.hazards.has_later
+    model.followed = target.horizon if ends_at_horizon else two_digits(followed, ROUND_CEILING)
 
 
 def _set_placeholder(model: Regression, patients: Patients) -> None:
@@ -179,10 +179,8 @@ def _set_placeholder(model: Regression, patients: Patients) -> None:
         model.hazards = Hazards(target.horizon, 1, False, target.timed, (0.0,))
         model.followed = target.horizon
     model.patients, model.events = model.patients * (model.patients >= limit), 0
-    model.set_fit(
-        np.array([np.log(-np.log1p(-risk)) if target.horizon else np.log(risk / (1 - risk))]),
-        np.zeros((1, 1)),
-    )
+    intercept = np.log(-np.log1p(-risk) if target.horizon else risk / (1 - risk))
+    model.set_fit(np.array([intercept]), np.zeros((1, 1)))
     model.withheld = ()
 
 
