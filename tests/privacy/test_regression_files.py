@@ -1,5 +1,6 @@
 """Try to read a planted patient back from a regression's file, as anyone who has it could."""
 
+import re
 from itertools import combinations
 from pathlib import Path
 
@@ -279,3 +280,17 @@ def test_an_old_file_keeps_its_risks_and_what_is_written_from_it_keeps_the_rule(
     again = fit(site, tmp_path / "again", from_model=model)
     assert not gives_the_age_away(again.model)
     assert terms(again) == terms(fit(site, tmp_path / "afresh"))
+
+
+@pytest.mark.parametrize("kind", ["regression", "trees", "twin"])
+def test_no_report_names_a_category_of_seven_patients(kind, tmp_path):
+    def site(seed, word):
+        rare = pl.when(few(7)).then(pl.lit(word)).otherwise("stage")
+        return planted(seed=seed, group=7, stage=rare)
+
+    sites, more = {"a": planted(), "b": site(1, "qzx")}, {"epochs": 1} if kind == "twin" else {}
+    train = getattr(secondsite, f"train_{kind}")
+    run = train(sites, tmp_path, external={"c": site(2, "qzy")}, resamples=0, **more)
+    shared = [run.report, tmp_path / "metrics.json", *(tmp_path / "tables").iterdir()]
+    assert b"qzx" in run.model.read_bytes()
+    assert not [path.name for path in shared if re.search(b"qz[xy]\\b", path.read_bytes())]

@@ -72,7 +72,7 @@ class Exchange:
         self, requests: list[Request], model: ModelFile | None
     ) -> list[tuple[Reply, ModelFile | None]]:
         """Send the requests at once, each with the model. Return the replies in the same order."""
-        status(f"Asking {listed(f'{r.site} to {r.step}' for r in requests)}.")
+        status(f"Asking {listed(f'{r.site} to {r.words}' for r in requests)}.")
         found = []
         for request, (reply, content) in zip(
             requests, self._send(requests, model.to_bytes() if model else b""), strict=True

@@ -91,7 +91,7 @@ class Node:
         if request.step in ("agree", "sum"):
             return self._sum(request, payload.model)
         self._summing = None
-        status(f"Asked to {request.step}. What is sent is recorded in {self.folder / SENT}.")
+        status(f"Asked to {request.words}. What is sent is recorded in {self.folder / SENT}.")
         kind = trainable_class(request.kind)
         device, model = device_for(kind, self.device), None
         if payload.model:

@@ -26,6 +26,7 @@ Action = Literal[
     "create", "visit", "prepare", "finish", "calibrate",
     "fit", "close", "agree", "sum", "test", "validate",
 ]  # fmt: skip
+_WORDS = {"create": "create a model", "fit": "add to the fit", "close": "add to the closing tour"}
 Failure = Literal[
     "version",
     "validation-only",
@@ -72,6 +73,11 @@ class Request:
     limits: Limits = Limits()  # noqa: RUF009
     method: str = ""  # whose results are summed; its arguments are the payload's bytes
     version: str = VERSION
+
+    @property
+    def words(self) -> str:
+        """What the hospital is asked to do, for a person to read."""
+        return _WORDS.get(self.step, self.step)
 
 
 @dataclass(frozen=True)

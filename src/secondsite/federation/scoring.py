@@ -25,6 +25,7 @@ from secondsite.evidence.validation import OVERALL, EvaluatedSite, Role, RoleTot
 from secondsite.federation.exchange import Exchange
 from secondsite.federation.job import Job
 from secondsite.federation.protocol import Reply, Request, SiteReport
+from secondsite.models.abilities import Summable
 from secondsite.models.base import Trainable
 from secondsite.models.registry import from_file, trainable_class
 from secondsite.notices import kept_notices, notice
@@ -207,13 +208,18 @@ def write_scores(job: Job, exchange: Exchange, file: ModelFile) -> Report:
         "share. For the same reason there is no Table 1, and the flow of participants lacks what "
         "each hospital left out in reading its files."
     )
+    notice(
+        "Each hospital's curves, and the range of thresholds with a net benefit, come from bands "
+        "of risk that each hold enough patients. They are coarser than its measures."
+    )
     for name, count in log.notices.items():
         if count:
             notice(f"{name} has {count} notice(s) on its data. They stay in its own log.")
     extras = Extras(model.title)
     traffic = {"messages": log.messages, "bytes_sent": log.sent_bytes}
     rounds = {"rounds": job.options.rounds} if model.forgets else {}
-    extras.settings = {"strategy": job.strategy, **rounds, **traffic}
+    masked = isinstance(model, Summable) and len(job.sites) > 1
+    extras.settings = {"strategy": "masked sums" if masked else job.strategy, **rounds, **traffic}
     if job.strategy == "fedavg":
         extras.settings |= {"fisher": 0.0, "anchored": "none"}
     own = {name: site.own for name, site in found.items()}

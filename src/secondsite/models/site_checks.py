@@ -12,7 +12,7 @@ from secondsite.errors import InputError, listed
 from secondsite.models.card import Card
 from secondsite.models.few_patients import patient_numbers
 from secondsite.models.variables import Variable, is_rare_name
-from secondsite.notices import notice
+from secondsite.notices import notice, status
 
 # A site must have the variables behind this share of the measurements that the model learned from.
 MIN_SHARED = 1 / 3
@@ -77,7 +77,7 @@ def note_unknown(variables: Sequence[Variable], stays: Stays, site: str) -> None
         notice(f"{site} has rare variables, which the model never saw and ignores.", site)
     if any(LEVEL_MARK in name for name in unknown + rare):
         levels = [variable.name for variable in variables if LEVEL_MARK in variable.name]
-        notice(
+        status(  # a rare one's name is not for the report
             f"The model's categories are {listed(levels, 20) or 'none'}. "
             "To map other categories to these, use [rename] in site.toml."
         )
@@ -121,10 +121,11 @@ def _unknown_variables(used: Sequence[Variable], stays: Stays, *, rare: bool = F
     known, found = {variable.name.casefold() for variable in used}, []
     unknown = [name for name in stays.measured_variables if name.casefold() not in known]
     patient = patient_numbers(stays)[stays.stay_of_row] if unknown else np.empty(0, np.int64)
+    limit = max(stays.limits.min_patients, stays.limits.min_cell_count)
     for name in unknown:
         column = stays.column(stays.variables.index(name))
         present = LEVEL_MARK not in name or (column > 0).any()
-        if present and is_rare_name(stays, name, column, patient) == rare:
+        if present and is_rare_name(stays, name, column, patient, limit) == rare:
             found.append(name)
     return found
 

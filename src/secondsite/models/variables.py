@@ -127,7 +127,10 @@ def updated_variables(known: Sequence[Variable], stays: Stays, site: str) -> tup
             continue
         values = stays.column(column)
         is_rare = _replacement(values, patient, limit, old.treatment) is not None
-        if is_rare or (index >= len(known) and is_rare_name(stays, old.name, values, patient)):
+        if is_rare or (
+            index >= len(known)
+            and is_rare_name(stays, old.name, values, patient, stays.limits.min_patients)
+        ):
             rare.add(old.name)
             continue
         variables[index] = widened = _with_wider_range(old, values, patient, limit)
@@ -141,7 +144,8 @@ def updated_variables(known: Sequence[Variable], stays: Stays, site: str) -> tup
     variables[len(known) :] = [v for v in variables[len(known) :] if v.name not in rare]
     new = [name for name in new if name not in rare]
     if known and new:
-        notice(f"{site} brings new variables, which are added to the model: {listed(new)}.", site)
+        stems = listed(by_variable(new)[0])  # a category may be too rare for a report to name
+        notice(f"{site} brings new variables or categories, which the model adds: {stems}.", site)
     given = {name.casefold() for name in stays.treatments}
     if late := [v.name for v in variables if v.name.casefold() in given and not v.treatment]:
         notice(
@@ -185,7 +189,9 @@ def note_rare(names: Collection[str], stays: Stays, site: str) -> None:
         )
 
 
-def is_rare_name(stays: Stays, name: str, column: np.ndarray, patient: np.ndarray) -> bool:
+def is_rare_name(
+    stays: Stays, name: str, column: np.ndarray, patient: np.ndarray, limit: int
+) -> bool:
     """Tell whether this is a category, or a name from a long table, that too few patients have.
 
     Such a name comes from a cell of the data, so it might identify a patient.
@@ -194,7 +200,7 @@ def is_rare_name(stays: Stays, name: str, column: np.ndarray, patient: np.ndarra
     if not (level or stays.long):
         return False
     rows = column > 0 if level else ~np.isnan(column)
-    return count_patients(patient[rows]) < stays.limits.min_patients
+    return count_patients(patient[rows]) < limit
 
 
 def without_rare_values(stays: S) -> S:

@@ -7,7 +7,7 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from secondsite.evidence.calibration_curve import CalibrationPlot
+from secondsite.evidence.calibration_curve import GROUPS, CalibrationPlot
 from secondsite.evidence.decisions import THRESHOLDS, DecisionCurve
 from secondsite.evidence.estimate import Estimate
 from secondsite.evidence.site import Curves
@@ -98,9 +98,8 @@ def calibration_figures(validation: Validation) -> list[Figure]:
                 curve.risk, curve.lower, curve.upper, color=BLUE, alpha=0.2, linewidth=0
             )
             axes.plot(curve.risk, curve.observed, color=BLUE, label="Smooth curve")
-        axes.plot(
-            *data.groups, "o", color="black", markersize=3.5, label="Deciles of risk", clip_on=False
-        )
+        groups = "Deciles of risk" if len(data.groups[0]) == GROUPS else "Bands of risk"
+        axes.plot(*data.groups, "o", color="black", markersize=3.5, label=groups, clip_on=False)
         side = min(1, max(top, 1.05 * curve.observed.max() if curve else 0))
         axes.set(ylabel="Observed proportion", xlim=(0, side), ylim=(0, side))
         others, events = np.sqrt(data.spread)

@@ -32,6 +32,7 @@ MOST_LOG_ODDS = 50.0  # so that an odds ratio stays finite
 
 def regression_supplement(model: Regression) -> Supplement:
     _note_limits(model)
+    sample_size, count = _sample_size(model), len(model.design.owners)
     model, unnamed = _publishable(model)
     beta, covariance = model.coefficients, model.covariance
     errors = np.sqrt(covariance.diagonal().clip(0))
@@ -42,7 +43,7 @@ def regression_supplement(model: Regression) -> Supplement:
     for column in model.withheld:
         coefficients[column] |= dict.fromkeys(["lower", "upper", "standard_error"])
     sections = [
-        _coefficient_section(model, coefficients),
+        _coefficient_section(model, coefficients, count),
         _effect_section(model, beta, covariance),
         _equation_section(model),
     ]
@@ -60,7 +61,7 @@ def regression_supplement(model: Regression) -> Supplement:
     metrics = {"coefficients": coefficients, "predictors": predictors, "equation": equation(model)}
     if model.hazards:
         metrics["hazards"] = hazard_metrics(model, model.hazards)
-    return Supplement(sections=sections, metrics=metrics, sample_size=_sample_size(model))
+    return Supplement(sections=sections, metrics=metrics, sample_size=sample_size)
 
 
 def _publishable(model: Regression) -> tuple[Regression, int]:
@@ -140,7 +141,9 @@ def _odds(log_odds: Any) -> Any:
     return np.exp(np.clip(log_odds, -MOST_LOG_ODDS, MOST_LOG_ODDS))
 
 
-def _coefficient_section(model: Regression, coefficients: list[dict[str, Any]]) -> Section:
+def _coefficient_section(
+    model: Regression, coefficients: list[dict[str, Any]], count: int
+) -> Section:
     design, rows = model.design, list[Row]()
     for own, owner, scale in zip(coefficients, design.owners, design.scales, strict=True):
         curved = owner < 0 or (design.inputs[owner].knots and not own["term"].endswith(" missing"))
@@ -166,7 +169,7 @@ def _coefficient_section(model: Regression, coefficients: list[dict[str, Any]]) 
         loss = "negative log likelihood"
     references = [own.feature.name for own in design.inputs if _is_reference(own)]
     text = [
-        f"The model is {kind} with {len(rows):,} coefficients, fitted to "
+        f"The model is {kind} with {count:,} coefficients, fitted to "
         f"{model.patients:,} training patients. It minimises the {loss} plus a ridge "
         f"penalty of {model.ridge / 2:g} × Σ (coefficient × scale)². "
         "The intervals are 95% Wald intervals. They allow for several rows of one patient, but not "

@@ -65,7 +65,13 @@ from secondsite.models.twin.settings import (
 )
 from secondsite.models.twin.stored import TwinDetails, require_shapes
 from secondsite.models.twin.visit_checks import check_gaps, note_photographs
-from secondsite.models.variables import Variable, from_version_1, two_digits, updated_variables
+from secondsite.models.variables import (
+    Variable,
+    by_variable,
+    from_version_1,
+    two_digits,
+    updated_variables,
+)
 from secondsite.notices import notice
 from secondsite.progress import progress
 from secondsite.pruning.heads import LinearHead, linear_head
@@ -222,7 +228,7 @@ class Twin(Averageable, Prunable, Forecaster, Explainable, Exportable):
             settings = {name: settings[name] for name in COHORT_SETTINGS}
         return {
             "model": "CalTwin",
-            "inputs": ", ".join(self.variables_in_use),
+            "inputs": ", ".join(by_variable(self.variables_in_use)[0]),
             **step_setting(self.card.step),
             **settings,
             **training_settings(self.network.settings.recipe, self.journey),
