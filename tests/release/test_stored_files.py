@@ -30,6 +30,12 @@ MODELS |= {
     LATER / "photograph-twin": LATER / "photographs.toml",
     LATER / "image-committee": STORED / "photos",
 }
+SECOND = STORED.with_name("version2")
+MODELS |= {
+    SECOND / name: TABLES / "cohort.toml"
+    for name in ("regression", "regression-without-sums", "trees", "twin")
+}
+MODELS[SECOND / "censored-regression"] = LATER / "cohort.toml"
 
 
 @pytest.mark.parametrize("model", MODELS, ids=lambda model: model.name)
