@@ -3,6 +3,7 @@
 import json
 from dataclasses import replace
 
+import lost
 import numpy as np
 import polars as pl
 import pytest
@@ -16,6 +17,7 @@ from secondsite import InputError
 from secondsite.federation import masks
 from secondsite.federation.node import PARTNERS, SENT
 from secondsite.federation.protocol import Payload
+from secondsite.models.options import TrainOptions
 from secondsite.models.sums import SortedKeys, histogram
 from secondsite.storage.model_file import read_model_file
 
@@ -232,3 +234,40 @@ def test_hospitals_are_added_to_a_model_as_on_one_machine(tmp_path):
     for ours, theirs in zip(*(r.metrics["coefficients"] for r in (report, local)), strict=True):
         assert ours == pytest.approx(theirs, abs=1e-7)
     assert report.metrics["development"] == local.metrics["development"]
+
+
+def test_a_hospital_whose_two_patients_do_not_reach_the_horizon_takes_part(tmp_path):
+    data = {f"h{n}": lost.patients(n, n)[0].drop("site") for n in (400, 25, 2)}
+    data["h2"] = data["h2"].with_columns(follow_up=pl.col("follow_up").clip(0, 100))
+    settings = dict.fromkeys(data, 'time_unit = "days"\nhorizon = 365')
+    consortium = Consortium(sites := hospitals(tmp_path, data, **settings), tmp_path)
+    ours = consortium.run().metrics["coefficients"]
+    pooled = secondsite.train_regression(sites, tmp_path / "pooled", pooled=True, resamples=0)
+    theirs = pooled.metrics["coefficients"]
+    np.testing.assert_allclose(*([c["value"] for c in each] for each in (ours, theirs)), atol=1e-7)
+
+
+def test_a_tiny_hospital_lists_no_subgroups_and_a_total_names_what_it_adds_up(tmp_path):
+    consortium = Consortium(hospitals(tmp_path, frames(300, 300, 40, 3)), tmp_path)
+    report = consortium.run(options=TrainOptions(by=("age",)))
+    assert report.metrics["subgroups"]["h0"]["age"]
+    assert not any(report.metrics["subgroups"]["h2"].values())
+    assert "2 sites together" in " ".join(report.summary)
+
+
+def test_a_resumed_run_keeps_the_notices_of_its_fit(tmp_path):
+    data = frames(100, 100, 100)
+    data["h0"] = data["h0"].with_columns(pressure=pl.when(~FIRST).then("pressure"))
+    consortium = Consortium(hospitals(tmp_path, data), tmp_path)
+    node = consortium.nodes["h1"]
+
+    class Failing:
+        def answer(self, payload):
+            return Payload("") if '"test"' in payload.text else node.answer(payload)
+
+    consortium.nodes["h1"] = Failing()
+    with pytest.raises(InputError, match="h1 returned a damaged reply"):
+        consortium.run()
+    consortium.nodes["h1"], before = node, consortium.methods("h0")
+    assert any("pressure missing" in said for said in consortium.run().metrics["notices"])
+    assert consortium.methods("h0") == before

@@ -82,6 +82,9 @@ def published(validation: Validation) -> Validation:
             ]
             for column, groups in site.evidence.subgroups.items()
         }
+        # How many small groups there are, and which a tiny site has, would describe its patients.
+        tiny = is_small(site.evidence.counts.patients, limit)
+        subgroups = {column: [] if tiny else _merged(each) for column, each in subgroups.items()}
         if comparison:
             each = vars(comparison).values()
             comparison = Comparison(*(measures_beside(m, counts, outcome, limit) for m in each))
@@ -344,6 +347,12 @@ def without_resamples(estimate: Estimate, size: int) -> Draws:
     if estimate.lower is not None and estimate.upper is not None:
         limits = estimate.lower, estimate.upper
     return Draws(values, estimate.reason, unreliable=True, limits=limits)
+
+
+def _merged(groups: list[Subgroup]) -> list[Subgroup]:
+    """Let one entry stand for all the groups that are too small to be named."""
+    named = [group for group in groups if group.name != SMALL_GROUP]
+    return groups if named == groups else [*named, Subgroup(SMALL_GROUP, WITHHELD, WITHHELD)]
 
 
 def _subgroup(

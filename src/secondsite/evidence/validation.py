@@ -35,6 +35,7 @@ class EvaluatedSite:
     simulated: bool
     evidence: SiteEvidence
     comparison: Comparison | None = None  # with a second model
+    added: int = 0  # in a consortium's total, how many hospitals' results were added up
 
     @property
     def heading(self) -> str:

@@ -21,7 +21,7 @@ from secondsite.models.closing_tour import SummedTune
 from secondsite.models.options import MAX_SEED, BackboneOptions, TrainOptions
 from secondsite.models.registry import from_file, load_as, trainable_class
 from secondsite.models.sums import FEWEST_MASKED, Totals
-from secondsite.notices import keep_notices
+from secondsite.notices import keep_notices, kept_notices, notice
 from secondsite.runs.results import Report
 from secondsite.runs.schedule import rounds_for
 from secondsite.storage.checkpoints import Checkpoints, VisitCheckpoint
@@ -42,23 +42,24 @@ def coordinate(job: Job, transport: Transport, average: Average) -> Report:
     A checkpoint follows each stage, so the same job resumes after a failure.
     """
     incoming = job.from_model and load_as(trainable_class(job.kind), job.from_model, "cpu")
-    model, known = (
-        (incoming.shareable().to_file(), incoming.card.trained_at) if incoming else (None, [])
-    )
+    known = incoming.card.trained_at if incoming else []
+    model = incoming.shareable().to_file() if incoming else None
     if isinstance(incoming, Summable) and len(job.sites) > 1:
         incoming.require_sums()
     checkpoints = Checkpoints(job.out, _identity(job, model))
     with locked(job.out):
         done = checkpoints.resume_or_start(job.force)
-        exchange = Exchange(transport, ExchangeLog(**done.record) if done else ExchangeLog())
-        stages, model = (
-            _Strategy(job, exchange, average, known).stages(),
-            done.model if done else model,
-        )
+        exchange = Exchange(transport, ExchangeLog(**done.record["log"]) if done else ExchangeLog())
+        stages = _Strategy(job, exchange, average, known).stages()
+        if done:
+            model = done.model
+            for message in done.record["notices"]:
+                notice(message)
         try:
             for at in range(done.visits if done else 0, len(stages)):
                 model = stages[at](model)
-                checkpoints.save_visit(VisitCheckpoint(at + 1, model, asdict(exchange.log)))
+                record = {"log": asdict(exchange.log), "notices": kept_notices()}
+                checkpoints.save_visit(VisitCheckpoint(at + 1, model, record))
             report = write_scores(job, exchange, cast(ModelFile, model))
         finally:
             checkpoints.remove_if_empty()

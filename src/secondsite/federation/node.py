@@ -100,9 +100,8 @@ class Node:
         sites = {request.site: self.site}
         if model and request.step in ("test", "validate"):
             return packed(score(request, model, sites))
-        summed = request.step in ("create", "fit", "close")
         training = prepare_training(
-            kind, model, sites, (), request.options, device, among_others=summed
+            kind, model, sites, (), request.options, device, among_others=True
         )
         return self._train(request, training)
 
@@ -112,11 +111,8 @@ class Node:
         model, (fragment,) = training.model, training.schedule.sites
         # A hospital's own choice to show small counts is not for a report that others write.
         limits = model.card.limits = Limits.strictest([model.card.limits or Limits(), Limits()])
-        seen, hello, patients = (
-            SeenSite(site.name, site.public_digest, site.simulated, True),
-            None,
-            0,
-        )
+        seen = SeenSite(site.name, site.public_digest, site.simulated, trained=True)
+        hello, patients = None, 0
         if request.step in ("fit", "close"):
             self._summing = _Summing(training, closes=request.step == "close")
             hello = Hello(self._summing.masks.public_key, limits, seen, fragment.public_digest)
@@ -131,7 +127,7 @@ class Node:
         return packed(reply, b"" if hello else model.to_file().to_bytes())
 
     def _step(self, request: Request, training: Training) -> None:
-        model, (fragment,) = training.model, training.schedule.fragments
+        model, (fragment,) = training.model, training.schedule.require_training().fragments
         if request.step == "visit":
             if isinstance(model, Summable):
                 self._require_same_partners(training, [request.site])

@@ -48,7 +48,7 @@ _QUANTILES = 1001  # that stand for a hospital's resamples; the 26th is the end 
 
 def score(request: Request, model: Trainable, sites: Sources) -> Reply:
     """Score the model at the hospital's internal test, or at all its data if it is external."""
-    read, _ = read_sites(model.reader(request.options.by), sites, (), ())
+    read, _ = read_sites(model.reader(request.options.by), sites, (), (), among_others=True)
     site = part = only_site(read, "A node works")
     if request.step == "test":
         part = Split.of(site, model.card.split_seed).test
@@ -81,7 +81,8 @@ def _safe_to_send(sample: Sample, resamples: int, limits: Limits) -> SiteEvidenc
     subgroups = {}
     for column, groups in evidence.subgroups.items():
         grouping, subgroups[column] = scorable.groups[column], list[Subgroup]()
-        for group, index in zip(groups, np.unique(grouping.of_row), strict=True):
+        for group in groups:
+            index = grouping.names.index(group.name) if group.measures else -1
             rows = scorable.select(grouping.of_row == index)
             hidden = few | set(_resting_on_few(rows, limits.min_patients))
             kept = {key: found for key, found in group.measures.items() if key not in hidden}
@@ -149,6 +150,7 @@ def _received(report: SiteReport, outcome: Outcome, limit: int, seed: int) -> Si
 
 def _overall(sites: list[EvaluatedSite]) -> EvaluatedSite:
     """Add up the hospitals that hid no count of events. With under two, the total is withheld."""
+    sites = [site for site in sites if site.evidence.counts.patients] or sites
     whole = [site for site in sites if not site.evidence.counts.hides_events]
     if len(whole) > 1 and (left := [site.name for site in sites if site not in whole]):
         notice(
@@ -160,7 +162,9 @@ def _overall(sites: list[EvaluatedSite]) -> EvaluatedSite:
     if total.counts.hides_events:
         total = replace(total, measures=dict.fromkeys(total.measures, HIDDEN))
     role = added[0].role if len({site.role for site in added}) == 1 else None
-    return EvaluatedSite(OVERALL, role, any(site.simulated for site in added), total)
+    return EvaluatedSite(
+        OVERALL, role, any(site.simulated for site in added), total, added=len(added)
+    )
 
 
 def _validation(job: Job, model: Trainable, found: dict[str, SiteReport]) -> Validation:

@@ -76,16 +76,15 @@ class SiteCounts:
 
 
 def _safe_counts(found: np.ndarray, limits: Limits) -> np.ndarray:
-    """Round counts up if any is small, or would give away one of the test part that a report hides.
+    """Round counts up if any is small, or would give away one of another part that a report hides.
 
     They are: whether they are rounded, the patients, and those with each outcome. The same for the
     tune part and for the test part follow, which the result leaves at 0.
     """
     parts, both = found[1:].reshape(3, -1), max(limits.min_patients, limits.min_cell_count)
-    each = limits.min_patients, limits.min_patients, limits.min_cell_count
-    small = any(
+    small = is_small(parts[1, 0], limits.min_cell_count) or any(
         is_small(count, limit)
-        for part, limit in zip(parts, each, strict=True)
+        for part, limit in zip(parts, [limits.min_patients] * 2 + [both], strict=True)
         for count in (*part, *(part[0] - part))
     )
     used = -rounded_down(-parts[0], both) if small else parts[0]

@@ -87,7 +87,9 @@ def overview(validation: Validation) -> list[str]:
     sources = {}
     if together := validation.assessed_together:
         scored = sum(site.evidence.counts.patients > 0 for site in validation.assessed)
-        everyone = f"For the scored patients of {counted(scored, 'site')} together"
+        everyone = (
+            f"For the scored patients of {counted(together.added or scored, 'site')} together"
+        )
         sources[everyone] = together.evidence.measures
     sources["At the average site"] = {key: own.mean for key, own in predicted(validation).items()}
     sentences = []

@@ -96,7 +96,7 @@ def _withheld(validation: Validation) -> list[str]:
     )
     return [
         f"Some results {where} are rounded or withheld, since they could reveal a count of under "
-        f"{validation.limit} patients. For a report that you will not share, lower min_cell_count."
+        f"{validation.limit} patients. Outside a consortium, min_cell_count can be lowered."
     ]
 
 

@@ -19,6 +19,8 @@ from secondsite.models.card import Card, SeenSite
 from secondsite.notices import exclude, notice
 from secondsite.runs.sources import Sources, read_each
 
+FEWEST_TO_JUDGE_HORIZON = 50  # patients or stays; of fewer, none may reach a sound one by chance
+
 
 @dataclass(frozen=True)
 class Cohort(Generic[D]):
@@ -60,14 +62,21 @@ class Split(Generic[D]):
 
 
 def read_cohort(
-    reader: TrainingReader[D], development: Sources, external: Sources, card: Card
+    reader: TrainingReader[D],
+    development: Sources,
+    external: Sources,
+    card: Card,
+    *,
+    among_others: bool = False,
 ) -> Cohort[D]:
     """Read and check the sites that a model will be trained and scored on.
 
     `train`, `study` and a consortium's node all prepare their data here. The card that is given is
     left as it is, and the cohort has a copy that the data has completed.
     """
-    inside, outside = read_sites(reader, development, external, card.sites)
+    inside, outside = read_sites(
+        reader, development, external, card.sites, among_others=among_others
+    )
     card = replace(card, **reader.card_fields(inside))
     card.adopt_limits(inside)
     for site in inside:
@@ -81,11 +90,14 @@ def read_sites(
     external: Sources,
     seen: Sequence[SeenSite],
     check: Callable[[Site[D]], None] = lambda site: None,
+    *,
+    among_others: bool = False,
 ) -> tuple[list[Site[D]], list[Site[D]]]:
     """Return the development and the external sites, all labelled and with distinct names.
 
     `seen` are the sites that the model has learned from, and `check` may refuse each site. Where
     one export is cut into sites, those that are named as external are not development sites.
+    A consortium's node reads its site `among_others` that are not here.
     """
     faults = []
 
@@ -118,7 +130,9 @@ def read_sites(
         require_few_groups(pl.concat(each, how="vertical_relaxed").to_series())
     inside, outside = sites[:count], sites[count:]
     for group in (inside, outside):
-        if followed := [own for site in group if (own := site.data.followed())]:
+        followed = [own for site in group if (own := site.data.followed())]
+        excused = among_others and sum(len(site.data) for site in group) < FEWEST_TO_JUDGE_HORIZON
+        if followed and not excused:
             require_followed(np.concatenate([pairs for pairs, _ in followed]), followed[0][1])
     _require_apart(inside, outside)
     _require_unseen(inside, outside, seen)

@@ -90,8 +90,16 @@ def _add_development(extras: Extras, card: Card, validation: Validation) -> None
         sites = [site for site in card.sites if site.trained]
         total, with_event = _development_counts(counts, card, extras, validation)
         names = ["the event"] if card.outcome.task == "binary" else card.outcome.names
-        each = (f"{count_text(n)} with {name}" for n, name in zip(with_event, names, strict=True))
-        size = "a withheld number of patients" if total == WITHHELD else counted(total, "patient")
+        most = "at most " if counts.rounded else ""
+        each = (
+            f"{most * isinstance(n, int)}{count_text(n)} with {name}"
+            for n, name in zip(with_event, names, strict=True)
+        )
+        size = (
+            "a withheld number of patients"
+            if total == WITHHELD
+            else most * isinstance(total, int) + counted(total, "patient")
+        )
         parts = "" if all(site.whole for site in sites) else ", in their training and tune parts"
         extras.sample_size.append(
             f"The model was developed on {size} at "

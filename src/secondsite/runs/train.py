@@ -57,7 +57,7 @@ def prepare_training(
 ) -> Training:
     """Read the sites, and make a new model of this kind or get the `incoming` one ready.
 
-    Sites that add to totals `among_others` need not have anything to train on.
+    A node's site is one `among_others`, and may add to totals with nothing to train on.
     """
     if incoming:
         incoming.shareable().configure(options)
@@ -67,7 +67,7 @@ def prepare_training(
     if options.positive is not None:
         card.positive = str(options.positive)
     reader = incoming.reader(options.by) if incoming else kind.new_reader(card, options.by)
-    cohort = read_cohort(reader, sites, external, card)
+    cohort = read_cohort(reader, sites, external, card, among_others=among_others)
     parts = [Split.of(site, card.split_seed) for site in cohort.development]
     planned = schedule_of(kind, parts, card.split_seed, options)
     if not among_others:

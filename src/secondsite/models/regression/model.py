@@ -13,6 +13,7 @@ from pydantic import TypeAdapter
 from secondsite.data.site import Site, SiteFragment, digests_in
 from secondsite.data.stays.follow_up import event_within
 from secondsite.data.stays.stays import LEVEL_MARK, Stays, category
+from secondsite.disclosure import rounded_down
 from secondsite.errors import InputError
 from secondsite.evidence.special import logit
 from secondsite.models.abilities import AnyHorizon, Contributions, Summable
@@ -117,6 +118,13 @@ class Regression(TabularModel, Summable, AnyHorizon):
     def scales(self) -> np.ndarray:
         """The scale of every parameter."""
         return self.hazards.spread(self.design.scales, 1.0) if self.hazards else self.design.scales
+
+    def released_counts(self) -> tuple[int, int]:
+        """Return its patients and events. If the card's are rounded, so are these, or the small
+        counts of the other parts would follow from Table 1."""
+        whole, card = self.card.development, self.card
+        step = max(card.min_patients, card.min_cell_count) if whole and whole.rounded else 1
+        return rounded_down(self.patients, step), rounded_down(self.events, step)
 
     def set_fit(self, beta: np.ndarray, covariance: np.ndarray) -> None:
         """Take on the parameters of scaled columns, and their covariance."""
@@ -317,7 +325,7 @@ class Regression(TabularModel, Summable, AnyHorizon):
             **self.input_settings(),
             "coefficients": len(self.design.owners),
             "ridge": self.ridge,
-            "training_patients": self.patients,
+            "training_patients": self.released_counts()[0],
         }
 
     def to_file(self) -> ModelFile:
@@ -325,6 +333,7 @@ class Regression(TabularModel, Summable, AnyHorizon):
             "inputs": self.design.inputs,
             "variables": self.known,
         }
+        stored["patients"], stored["events"] = self.released_counts()
         details = _Details(*(stored[key.name] for key in fields(_Details)))
         tensors = {"parameters": self.parameters, "covariance": self.parameter_covariance}
         if self.total:

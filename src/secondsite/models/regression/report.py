@@ -100,21 +100,27 @@ def _sample_size(model: Regression) -> list[str]:
     events, count, limit = model.events, len(model.design.owners) - 1, model.card.min_cell_count
     if model.card.step or not count or min(events, model.patients - events) < limit:
         return []
-    about, whole = "", model.card.development
+    patients, whole = model.released_counts()[0], model.card.development
     tuned = (
         (whole.events[0] - events, whole.patients - model.patients)
         if whole and whole.events
         else (0, 0)
     )
-    if is_small(tuned[0], limit) or is_small(tuned[1] - tuned[0], limit):
+    about = _at_least(model)
+    if about or is_small(tuned[0], limit) or is_small(tuned[1] - tuned[0], limit):
         about, events = "at least ", rounded_down(events, limit)  # or the tune part's would follow
-    needed = development_size(count, events / model.patients)
+    needed = development_size(count, events / patients)
     return [
         f"The regression has {count:,} coefficients beside its intercept, and was fitted to "
-        f"{model.patients:,} patients, of whom {about}{events:,} have the event. Riley's criteria "
+        f"{_at_least(model)}{patients:,} patients, of whom {about}{events:,} have the event. "
+        "Riley's criteria "
         f"(BMJ 2020;368:m441) ask for {needed:,}, if Nagelkerke's R² is {EXPLAINED}, which is "
         "their cautious default."
     ]
+
+
+def _at_least(model: Regression) -> str:
+    return "at least " if model.card.development and model.card.development.rounded else ""
 
 
 def _note_limits(model: Regression) -> None:
@@ -170,7 +176,8 @@ def _coefficient_section(
     references = [own.feature.name for own in design.inputs if _is_reference(own)]
     text = [
         f"The model is {kind} with {count:,} coefficients, fitted to "
-        f"{model.patients:,} training patients. It minimises the {loss} plus a ridge "
+        f"{_at_least(model)}{model.released_counts()[0]:,} training patients. "
+        f"It minimises the {loss} plus a ridge "
         f"penalty of {model.ridge / 2:g} × Σ (coefficient × scale)². "
         "The intervals are 95% Wald intervals. They allow for several rows of one patient, but not "
         "for differences between sites."
