@@ -14,7 +14,7 @@ from secondsite.data.predictions.groups import grouping
             [(40, 20), (30, 10), (60, 30)],
             [(40, "withheld", True), (30, "<11", False), (60, 30, True)],
         ),
-        ([(40, 20), (10, 0)], [("withheld", "withheld", True), ("<11", "<11", False)]),
+        ([(40, 20), (10, 0)], [("withheld", "withheld", True), ("withheld", "withheld", False)]),
         (
             [(40, 35), (30, 3), (60, 30)],
             [(40, "withheld", False), (30, "<11", False), (60, 30, True)],

@@ -74,7 +74,7 @@ def test_passing_the_file_on_equals_one_run(options, small, tmp_path):
     fragments = options.get("fragments", 1)  # the other settings travel in the file
     second = train_twin(south, tmp_path / "second", from_model=first.model, fragments=fragments)
     assert trained_part(second.model) == trained_part(whole.model)
-    assert any("added to the model: Resp" in notice for notice in second.metrics["notices"])
+    assert any("which the model adds: Resp" in notice for notice in second.metrics["notices"])
     risks = secondsite.predict(second.model, east, tmp_path / "east.csv").predictions
     assert risks["risk"].rank().equals(whole.predictions.filter(site="east")["risk"].rank())
 
