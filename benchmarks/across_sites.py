@@ -16,11 +16,11 @@ from common import command, seconds
 from scipy.special import expit
 
 import secondsite
-from secondsite.data.predictions.reading import Columns, read_predictions
-from secondsite.data.tables.reading import table_of
-from secondsite.evidence.measures import measure
-from secondsite.evidence.site import evaluate_site
-from secondsite.evidence.validation import EvaluatedSite, Validation
+from secondsite.metrics.measures import measure
+from secondsite.metrics.site import evaluate_site
+from secondsite.metrics.validation import EvaluatedSite, Validation
+from secondsite.sites.predictions.reading import Columns, read_predictions
+from secondsite.tables.reading import table_of
 
 KEYS = ("auroc", "observed_expected", "intercept", "slope", "net_benefit")
 THRESHOLD, RESAMPLES = 0.2, 200

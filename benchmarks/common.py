@@ -12,7 +12,7 @@ from pathlib import Path
 
 import polars as pl
 
-from secondsite.data.stays.reader import StayReader
+from secondsite.sites.records.reader import StayReader
 
 sys.path.append(str(Path(__file__).parents[1] / "tests"))  # for the literal references
 
@@ -33,8 +33,8 @@ def read_site(path):
 
 def no_figures():
     """Keep runs quiet, and skip their figures, for a script that reads only their metrics."""
-    from secondsite.models.regression import report
     from secondsite.report import figures, follow_up, forests, pruning
+    from secondsite.report import regression as report
     from secondsite.report.page import Figure
 
     logging.disable()
@@ -44,7 +44,7 @@ def no_figures():
 
 def scan_once():
     """Decode each site's photographs only the first time that this process reads the site."""
-    from secondsite.data.photos import reader
+    from secondsite.sites.photos import reader
 
     scan = functools.cache(reader.scan_images)
     reader.scan_images = lambda paths: scan(tuple(paths))

@@ -17,9 +17,9 @@ import polars as pl
 from data.test_times import FORMS
 from dateutil.parser import parse
 
-from secondsite.data.tables.durations import HOUR_MS
-from secondsite.data.tables.reading import frame_table
-from secondsite.data.tables.times import TimeReader
+from secondsite.tables.durations import HOUR_MS
+from secondsite.tables.reading import frame_table
+from secondsite.tables.times import TimeReader
 
 ROWS, SAMPLE_STEP = 1_000_000, 200
 AMBIGUOUS = {

@@ -15,7 +15,7 @@ import numpy as np
 import truth
 
 import secondsite
-from secondsite.data.examples.simulated_stays import (
+from secondsite.datasets.simulated_stays import (
     EFFECTS,
     ONSET_SEVERITY,
     VARIABLES,

@@ -9,12 +9,12 @@ import numpy as np
 import torch
 from common import physionet, read_site, seconds
 
-from secondsite.data import splits
-from secondsite.data.site import SiteFragment
-from secondsite.models.twin.batches import StaySamples
-from secondsite.models.twin.fit import new_network
-from secondsite.models.twin.objective import twin_objective
-from secondsite.models.twin.settings import PRESETS
+from secondsite.learners.twin.batches import StaySamples
+from secondsite.learners.twin.fit import new_network
+from secondsite.learners.twin.objective import twin_objective
+from secondsite.learners.twin.settings import PRESETS
+from secondsite.sites import splits
+from secondsite.sites.site import SiteFragment
 from secondsite.training.fisher import AnchorPenalty
 from secondsite.training.fit import SiteFit
 

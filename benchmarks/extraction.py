@@ -15,11 +15,11 @@ from PIL import Image
 from torch.utils.data import DataLoader
 from torchvision import datasets, transforms
 
-from secondsite.data.photos.reader import PhotoReader
-from secondsite.models.card import Card
-from secondsite.models.images.build import new_network
-from secondsite.models.images.features import pooled_features
-from secondsite.models.options import BackboneOptions, TrainOptions
+from secondsite.learners.card import Card
+from secondsite.learners.images.build import new_network
+from secondsite.learners.images.features import pooled_features
+from secondsite.learners.options import BackboneOptions, TrainOptions
+from secondsite.sites.photos.reader import PhotoReader
 
 logging.disable()
 LARGE, SMALL = 32, 160

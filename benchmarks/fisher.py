@@ -12,16 +12,16 @@ import torch
 from common import physionet, read_site, seconds
 from references import exact_fisher, median_error, trainable
 
-from secondsite.data import splits
-from secondsite.data.site import SiteFragment
-from secondsite.models.base import PlannedVisit
-from secondsite.models.card import Card
-from secondsite.models.options import TrainOptions
-from secondsite.models.twin.batches import StaySamples
-from secondsite.models.twin.model import Twin
-from secondsite.models.twin.objective import twin_objective
-from secondsite.models.twin.settings import PRESETS
-from secondsite.runs.train import train_across
+from secondsite.learners.base import PlannedVisit
+from secondsite.learners.card import Card
+from secondsite.learners.fit import train_across
+from secondsite.learners.options import TrainOptions
+from secondsite.learners.twin.batches import StaySamples
+from secondsite.learners.twin.model import Twin
+from secondsite.learners.twin.objective import twin_objective
+from secondsite.learners.twin.settings import PRESETS
+from secondsite.sites import splits
+from secondsite.sites.site import SiteFragment
 from secondsite.training import loop, signed_fisher
 
 torch.set_num_threads(1)

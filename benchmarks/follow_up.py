@@ -27,8 +27,8 @@ from stroke import BASELINE
 from visit_sites import folds
 
 import secondsite
-from secondsite.data.stays.reader import StayReader
 from secondsite.progress import hide_progress
+from secondsite.sites.records.reader import StayReader
 
 LEARNERS = ("regression", "trees", "twin")
 SEEDS, RESAMPLES, TWO_YEARS = 5, 1000, 730.5

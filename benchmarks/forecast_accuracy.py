@@ -10,9 +10,9 @@ import numpy as np
 import polars as pl
 from common import physionet, read_site
 
-from secondsite.evidence.forecasts import accuracy
-from secondsite.models.registry import load
-from secondsite.models.twin.forecast import ForecastRequest, forecast_stays
+from secondsite.forecasting.forecast import ForecastRequest, forecast_stays
+from secondsite.learners.registry import load
+from secondsite.metrics.forecasts import accuracy
 
 VITALS, HORIZONS = ["HR", "O2Sat", "Temp", "SBP", "MAP", "DBP", "Resp"], [1, 6, 12]
 

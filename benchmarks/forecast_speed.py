@@ -12,7 +12,7 @@ from pathlib import Path
 import torch
 from common import command, physionet, seconds
 
-from secondsite.models.registry import load
+from secondsite.learners.registry import load
 
 STAYS, STEPS, PATHS = 10_000, 12, 100
 

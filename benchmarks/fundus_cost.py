@@ -19,9 +19,9 @@ import torch
 from common import children_cpu, command, peak_memory, real_data
 from PIL import Image
 
-from secondsite.models.images import runtime
-from secondsite.models.images.patches import Patches
-from secondsite.models.registry import load
+from secondsite.learners.images import runtime
+from secondsite.learners.images.patches import Patches
+from secondsite.learners.registry import load
 
 PICTURES = 24
 scratch = tempfile.TemporaryDirectory()
@@ -90,7 +90,7 @@ def memory():
         Image.fromarray(rng.integers(30, 256, (16, 16, 3), np.uint8)).save(path)
     os.environ["SECONDSITE_CACHE"] = str(cache := folder / "cache-many")
     code = (
-        "import sys, secondsite; from secondsite.models.images.network import ImageNetwork;"
+        "import sys, secondsite; from secondsite.learners.images.network import ImageNetwork;"
         "ImageNetwork._block = lambda self, index, tokens: tokens;"
         "secondsite.train_images(*sys.argv[1:])"
     )

@@ -10,7 +10,7 @@ from common import peak_memory
 
 OURS = """
 import sys
-from secondsite.data.stays.reader import StayReader
+from secondsite.sites.records.reader import StayReader
 StayReader()(sys.argv[1])
 """
 # A pivot of all the events at once needs more than 24 GB, so pandas takes 4,000 stays at a time.

@@ -14,13 +14,13 @@ import numpy as np
 import torch
 from common import physionet, read_site
 
-from secondsite.data import splits
-from secondsite.data.site import SiteFragment
-from secondsite.models.twin.batches import StaySamples
-from secondsite.models.twin.fit import new_network
-from secondsite.models.twin.gru_kernel import run_gru
-from secondsite.models.twin.objective import twin_objective
-from secondsite.models.twin.settings import PRESETS
+from secondsite.learners.twin.batches import StaySamples
+from secondsite.learners.twin.fit import new_network
+from secondsite.learners.twin.gru_kernel import run_gru
+from secondsite.learners.twin.objective import twin_objective
+from secondsite.learners.twin.settings import PRESETS
+from secondsite.sites import splits
+from secondsite.sites.site import SiteFragment
 from secondsite.training.fisher import AnchorPenalty
 from secondsite.training.fit import SiteFit
 
@@ -66,7 +66,7 @@ def whole_epoch(gru):
     fit = SiteFit("A", own, twin_objective, SETTINGS.recipe, AnchorPenalty([]))
     average, rng = copy.deepcopy(own.state_dict()), np.random.default_rng(0)
     torch.manual_seed(0)
-    with patch("secondsite.models.twin.network.run_gru", gru):
+    with patch("secondsite.learners.twin.network.run_gru", gru):
         fit.epoch(StaySamples(train, own), fit.optimiser(), average, rng, lambda done: None)
 
 

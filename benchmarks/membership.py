@@ -16,16 +16,16 @@ from common import physionet, read_site, real_data
 from stroke import BASELINE, trial
 
 import secondsite
-from secondsite.data.photos.reader import PhotoReader
-from secondsite.data.splits import TEST, TRAIN, uniform_hash
-from secondsite.models.base import PlannedVisit
-from secondsite.models.card import Card
-from secondsite.models.options import TrainOptions
-from secondsite.models.registry import trainable_class
+from secondsite.learners.base import PlannedVisit
+from secondsite.learners.card import Card
+from secondsite.learners.development import Cohort
+from secondsite.learners.fit import calibrate, new_model, train_across
+from secondsite.learners.options import TrainOptions
+from secondsite.learners.registry import trainable_class
+from secondsite.learners.schedule import schedule
 from secondsite.progress import hide_progress
-from secondsite.runs.cohort import Cohort
-from secondsite.runs.schedule import schedule
-from secondsite.runs.train import calibrate, new_model, train_across
+from secondsite.sites.photos.reader import PhotoReader
+from secondsite.sites.splits import TEST, TRAIN, uniform_hash
 
 RESAMPLES, SMALL_SEEDS = 500, 5
 TABLE_KINDS = ("regression", "trees", "twin")

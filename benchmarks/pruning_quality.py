@@ -20,8 +20,8 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.model_selection import train_test_split
 
 from secondsite import GreedyFeaturePruner, L1Pruner, MagnitudePruner
-from secondsite.evidence.merge import auroc_and_auprc
-from secondsite.models.registry import load
+from secondsite.learners.registry import load
+from secondsite.metrics.merge import auroc_and_auprc
 
 SPLITS = 20
 logging.disable()

@@ -17,15 +17,15 @@ import polars as pl
 from common import children_cpu, peak_memory
 from isal import igzip
 
-from secondsite.data.stays.linked.databases import shipped_text
-from secondsite.data.stays.linked.settings import Measurements
+from secondsite.sites.records.linked.databases import shipped_text
+from secondsite.sites.records.linked.settings import Measurements
 
 ROWS_IN_A_STAY, STAYS_IN_A_BLOCK = 5000, 200
 settings = Measurements(**tomllib.loads(shipped_text("mimic4"))["measurements"][0])
 ITEMS = [int(item) for item, *_ in settings.listed_items()]
 FIRST_DAY = datetime(2150, 1, 1)
 PROGRAMS = {
-    "secondsite": "from secondsite.data.stays.reader import StayReader; StayReader()(folder)",
+    "secondsite": "from secondsite.sites.records.reader import StayReader; StayReader()(folder)",
     "polars": (
         "import polars as pl; pl.scan_csv(file).filter(pl.col('itemid').is_in(items))"
         ".select('stay_id', 'charttime', 'itemid', 'valuenum').collect(engine='streaming')"

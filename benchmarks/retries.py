@@ -12,7 +12,7 @@ import common  # noqa: F401  (it puts the tests on the path)
 import urllib3
 from data.test_download import FILES, Publisher
 
-from secondsite.data.examples.physionet2019 import ATTEMPTS, Servers, _stay
+from secondsite.datasets.physionet2019 import ATTEMPTS, Servers, _stay
 
 NAME = "p000005.psv"
 FAULTS = {

@@ -13,7 +13,7 @@ from secondsite.federation.coordinator import coordinate
 from secondsite.federation.flower.processes import QUIET
 from secondsite.federation.job import ROUNDS, Job
 from secondsite.federation.node import Node
-from secondsite.models.options import TrainOptions
+from secondsite.learners.options import TrainOptions
 
 os.environ |= QUIET
 from secondsite.federation.flower.averaging import fedavg

@@ -25,26 +25,26 @@ from scipy.special import logit
 from sklearn.linear_model import LogisticRegression
 
 import secondsite
-from secondsite.data.predictions.reading import Columns, read_predictions
-from secondsite.data.stays.reader import StayReader
-from secondsite.data.tables.reading import table_of
-from secondsite.evidence.calibration import Calibration, clipped
-from secondsite.evidence.estimate import Undefined
-from secondsite.evidence.measures import measure
-from secondsite.evidence.outcome import Outcome
-from secondsite.evidence.recalibration import calibrated, refit
-from secondsite.evidence.shrinkage import Spread, shrunk_refit, spreads_in
-from secondsite.evidence.site import evaluate_site
-from secondsite.evidence.validation import EvaluatedSite, Validation
-from secondsite.models.card import Card
-from secondsite.models.options import TrainOptions
-from secondsite.models.registry import load, trainable_class
-from secondsite.models.tabular.summaries import feature_rows
+from secondsite.calibration.recalibration import calibrated, refit
+from secondsite.calibration.shrinkage import Spread, shrunk_refit, spreads_in
+from secondsite.learners.card import Card
+from secondsite.learners.development import Cohort
+from secondsite.learners.fit import calibrate, new_model, train_across
+from secondsite.learners.options import TrainOptions
+from secondsite.learners.predictions import sample_at
+from secondsite.learners.registry import load, trainable_class
+from secondsite.learners.schedule import schedule
+from secondsite.learners.tabular.summaries import feature_rows
+from secondsite.metrics.calibration import Calibration, clipped
+from secondsite.metrics.estimate import Undefined
+from secondsite.metrics.measures import measure
+from secondsite.metrics.outcome import Outcome
+from secondsite.metrics.site import evaluate_site
+from secondsite.metrics.validation import EvaluatedSite, Validation
 from secondsite.progress import hide_progress
-from secondsite.runs.cohort import Cohort
-from secondsite.runs.predictions import sample_at
-from secondsite.runs.schedule import schedule
-from secondsite.runs.train import calibrate, new_model, train_across
+from secondsite.sites.predictions.reading import Columns, read_predictions
+from secondsite.sites.records.reader import StayReader
+from secondsite.tables.reading import table_of
 
 BASELINE = ["RDELAY", "RCONSC", "SEX", "AGE", "RSLEEP", "RATRIAL", "RCT", "RVISINF", "RHEP24"]
 BASELINE += ["RASP3", "RSBP", *(f"RDEF{n}" for n in range(1, 9)), "STYPE", "RXASP", "RXHEP"]

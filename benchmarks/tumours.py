@@ -15,9 +15,9 @@ import torch
 from tumour_growth import DAYS, DEATH, questions, treat
 
 import secondsite
-from secondsite.models.registry import load
-from secondsite.models.twin.forecast import ForecastRequest, forecast_stays
-from secondsite.models.twin.gru_kernel import run_gru
+from secondsite.forecasting.forecast import ForecastRequest, forecast_stays
+from secondsite.learners.registry import load
+from secondsite.learners.twin.gru_kernel import run_gru
 from secondsite.parallel import thread_count
 from secondsite.training.devices import choose_device
 

@@ -8,8 +8,8 @@ import polars as pl
 from common import command, seconds
 from sklearn.metrics import average_precision_score, roc_auc_score
 
-from secondsite.evidence.bootstrap import resample
-from secondsite.evidence.discrimination import discrimination_statistic
+from secondsite.metrics.bootstrap import resample
+from secondsite.metrics.discrimination import discrimination_statistic
 
 RESAMPLES = 1000
 

@@ -5,10 +5,10 @@ import polars as pl
 from common import real_data
 
 import secondsite
-from secondsite.models.options import TrainOptions
-from secondsite.models.twin.model import Twin
-from secondsite.models.twin.visit_paths import forecast_pairs
-from secondsite.runs.train import calibrate, prepare_training, train_across
+from secondsite.learners.fit import calibrate, prepare_training, train_across
+from secondsite.learners.options import TrainOptions
+from secondsite.learners.twin.model import Twin
+from secondsite.learners.twin.visit_paths import forecast_pairs
 
 FOLDS = 5
 

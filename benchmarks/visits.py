@@ -19,12 +19,12 @@ from statsmodels.formula.api import mixedlm
 from visit_sites import folds, grape_site, grape_table, next_visits, pbc_site, pbc_table, trained
 
 import secondsite
-from secondsite.data.examples.drawn_eyes import true_effect
-from secondsite.data.examples.drawn_fundi import CAMERAS
-from secondsite.models.images import state
-from secondsite.models.twin.visit_errors import visit_errors
+from secondsite.commands.demo_visits import PATIENTS, draw_clinics, train_screener
+from secondsite.datasets.drawn_eyes import true_effect
+from secondsite.datasets.drawn_fundi import CAMERAS
+from secondsite.forecasting.visit_errors import visit_errors
+from secondsite.learners.images import state
 from secondsite.progress import hide_progress
-from secondsite.workflows.demo_visits import PATIENTS, draw_clinics, train_screener
 
 GRAPE_CAMERAS = "TRC-NW8", "CR-2 PLUS AF", "CR-2 AF"  # in the order of their use
 KEYS = ["seed", "patient", "id", "visit"]

@@ -6,12 +6,12 @@ from dataclasses import replace
 import numpy as np
 import polars as pl
 
-from secondsite.data.stays.reader import StayReader
-from secondsite.data.stays.stays import Stays, offsets_of
-from secondsite.evidence.decisions import AT_THRESHOLD
-from secondsite.evidence.outcome import Outcome
-from secondsite.evidence.sample import Sample
-from secondsite.evidence.stays import ALARM_MEASURES
+from secondsite.metrics.decisions import AT_THRESHOLD
+from secondsite.metrics.outcome import Outcome
+from secondsite.metrics.sample import Sample
+from secondsite.metrics.stays import ALARM_MEASURES
+from secondsite.sites.records.reader import StayReader
+from secondsite.sites.records.stays import Stays, offsets_of
 from secondsite.storage.model_file import read_model_file
 
 NAN = float("nan")

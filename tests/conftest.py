@@ -14,15 +14,15 @@ from shortcuts import with_shortcuts, without_shortcuts
 
 import secondsite
 from secondsite.cli import main
-from secondsite.data.examples.drawn_fundi import CAMERAS, drawn_site
-from secondsite.data.site import SiteFragment
+from secondsite.datasets.drawn_fundi import CAMERAS, drawn_site
 from secondsite.federation.flower.processes import QUIET
-from secondsite.models.base import PlannedVisit
-from secondsite.models.card import Card
-from secondsite.models.images.token_pruning import embed
-from secondsite.models.options import TrainOptions
-from secondsite.models.twin.model import Twin
-from secondsite.runs.train import calibrate
+from secondsite.learners.base import PlannedVisit
+from secondsite.learners.card import Card
+from secondsite.learners.fit import calibrate
+from secondsite.learners.images.token_pruning import embed
+from secondsite.learners.options import TrainOptions
+from secondsite.learners.twin.model import Twin
+from secondsite.sites.site import SiteFragment
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
 settings.load_profile("seeded")
@@ -42,7 +42,7 @@ def pytest_collection_finish():
 def pytest_collection_modifyitems(items):
     """An idle worker takes tests from the end of the other's list. If it took some of these, it
     would only wait for their slow fixture."""
-    items.sort(key=lambda item: item.path.parts[-2:] != ("workflows", "test_visits.py"))
+    items.sort(key=lambda item: item.path.parts[-2:] != ("commands", "test_visits.py"))
 
 
 def pytest_itemcollected(item):
@@ -125,9 +125,9 @@ def tiny_default(shared):
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(
-            "secondsite.models.images.settings.DEFAULT_BACKBONE", str(shared("dino", save))
+            "secondsite.learners.images.settings.DEFAULT_BACKBONE", str(shared("dino", save))
         )
-        patch.setattr("secondsite.models.images.network.embed", with_yellow_spots)
+        patch.setattr("secondsite.learners.images.network.embed", with_yellow_spots)
         yield
 
 

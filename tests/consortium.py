@@ -5,7 +5,7 @@ import json
 from secondsite.federation.coordinator import coordinate
 from secondsite.federation.job import Job
 from secondsite.federation.node import Node
-from secondsite.models.options import TrainOptions
+from secondsite.learners.options import TrainOptions
 
 
 class Consortium:

@@ -22,9 +22,9 @@ import polars as pl
 from builders import write
 
 import secondsite
-from secondsite.data.stays.reader import StayReader
-from secondsite.data.tables.reading import read_table
+from secondsite.sites.records.reader import StayReader
 from secondsite.storage.model_file import ModelFile, read_model_file
+from secondsite.tables.reading import read_table
 
 STORED = Path(__file__).parent / "release" / "version1"
 MODELS = {"twin": "site.toml", "images": "photos", "pruned-head": "features.npz"}

@@ -8,11 +8,11 @@ import torch
 from builders import write
 from PIL import Image
 
-from secondsite.data.photos.reader import PhotoReader
-from secondsite.evidence.outcome import Outcome
-from secondsite.models.card import Card
-from secondsite.models.images import build
-from secondsite.models.options import BackboneOptions, TrainOptions
+from secondsite.learners.card import Card
+from secondsite.learners.images import build
+from secondsite.learners.options import BackboneOptions, TrainOptions
+from secondsite.metrics.outcome import Outcome
+from secondsite.sites.photos.reader import PhotoReader
 
 
 def picture(seed=0, size=(12, 8)):

@@ -9,13 +9,13 @@ from dataclasses import replace
 
 import pytest
 
-from secondsite.models.images import settings as image_settings
-from secondsite.models.regression import report as regression_report
-from secondsite.models.twin import horizon_report, origins, static_ensemble_fit
-from secondsite.models.twin.settings import PRESETS
-from secondsite.report import contributions, figures, follow_up, forests, pruning
+from secondsite.learners.images import settings as image_settings
+from secondsite.learners.twin import origins, static_ensemble_fit
+from secondsite.learners.twin.settings import PRESETS
+from secondsite.report import contributions, figures, follow_up, forests, horizon_report, pruning
+from secondsite.report import regression as regression_report
+from secondsite.report import study as study_report
 from secondsite.report.page import Figure
-from secondsite.studies import report as study_report
 
 FISHER_PASSES = 8
 

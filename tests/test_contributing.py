@@ -7,8 +7,8 @@ from builders import prediction_table, read_site, write
 from manual import ROOT, blocks
 
 import secondsite
-from secondsite.data.stays.layouts import recognise
-from secondsite.evidence import measures
+from secondsite.metrics import measures
+from secondsite.sites.records.layouts import recognise
 
 LAYOUT, MEASURE = (text for kind, _, text in blocks(ROOT / "CONTRIBUTING.md") if kind == "py")
 

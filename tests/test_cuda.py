@@ -9,9 +9,9 @@ from polars.testing import assert_frame_equal
 from references import exact_fisher, median_error, trainable
 
 import secondsite
-from secondsite.models.registry import load
-from secondsite.models.twin.batches import StaySamples
-from secondsite.models.twin.objective import twin_objective
+from secondsite.learners.registry import load
+from secondsite.learners.twin.batches import StaySamples
+from secondsite.learners.twin.objective import twin_objective
 from secondsite.training import signed_fisher
 
 pytestmark = [

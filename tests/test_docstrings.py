@@ -7,7 +7,7 @@ import pytest
 
 import secondsite
 from secondsite import training
-from secondsite.workflows.follow import LivePatient
+from secondsite.commands.follow import LivePatient
 
 PUBLIC = {
     name: getattr(module, name) for module in (secondsite, training) for name in module.__all__

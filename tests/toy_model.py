@@ -8,10 +8,10 @@ from dataclasses import asdict, dataclass
 
 import numpy as np
 
-from secondsite.data.stays.reader import StayReader
-from secondsite.data.stays.stays import Stays
-from secondsite.models.base import Trainable
-from secondsite.models.card import Card, stored_card
+from secondsite.learners.base import Trainable
+from secondsite.learners.card import Card, stored_card
+from secondsite.sites.records.reader import StayReader
+from secondsite.sites.records.stays import Stays
 from secondsite.storage.model_file import ModelFile
 
 

@@ -4,7 +4,7 @@ import numpy as np
 import polars as pl
 
 import secondsite
-from secondsite.data.examples.simulated_stays import (
+from secondsite.datasets.simulated_stays import (
     EFFECTS,
     HOSPITALS,
     VARIABLES,

@@ -10,25 +10,25 @@ from secondsite.errors import InputError
 from secondsite.version import __version__
 
 if TYPE_CHECKING:
+    from secondsite.commands.crossvalidate import crossvalidate
+    from secondsite.commands.datasets import download, simulate
+    from secondsite.commands.demo import demo
+    from secondsite.commands.describe import describe
+    from secondsite.commands.explain import explain
+    from secondsite.commands.export import export
+    from secondsite.commands.follow import follow
+    from secondsite.commands.forecast import forecast
+    from secondsite.commands.inspect import inspect
+    from secondsite.commands.plan import plan
+    from secondsite.commands.predict import predict
+    from secondsite.commands.prune import prune
+    from secondsite.commands.recalibrate import recalibrate
+    from secondsite.commands.study import study
+    from secondsite.commands.train import train_images, train_regression, train_trees, train_twin
+    from secondsite.commands.validate import validate
     from secondsite.pruning.baselines import L1Pruner, MagnitudePruner
     from secondsite.pruning.greedy import GreedyFeaturePruner
-    from secondsite.runs.sources import describe_site
-    from secondsite.studies.crossvalidate import crossvalidate
-    from secondsite.studies.run import study
-    from secondsite.workflows.datasets import download, simulate
-    from secondsite.workflows.demo import demo
-    from secondsite.workflows.describe import describe
-    from secondsite.workflows.explain import explain
-    from secondsite.workflows.export import export
-    from secondsite.workflows.follow import follow
-    from secondsite.workflows.forecast import forecast
-    from secondsite.workflows.inspect import inspect
-    from secondsite.workflows.plan import plan
-    from secondsite.workflows.predict import predict
-    from secondsite.workflows.prune import prune
-    from secondsite.workflows.recalibrate import recalibrate
-    from secondsite.workflows.train import train_images, train_regression, train_trees, train_twin
-    from secondsite.workflows.validate import validate
+    from secondsite.sites.sources import describe_site
 
 __all__ = [
     "GreedyFeaturePruner",
@@ -63,27 +63,27 @@ _HOMES = {
     "GreedyFeaturePruner": "pruning.greedy",
     "L1Pruner": "pruning.baselines",
     "MagnitudePruner": "pruning.baselines",
-    "crossvalidate": "studies.crossvalidate",
-    "demo": "workflows.demo",
-    "describe": "workflows.describe",
-    "describe_site": "runs.sources",
-    "download": "workflows.datasets",
-    "explain": "workflows.explain",
-    "export": "workflows.export",
-    "follow": "workflows.follow",
-    "forecast": "workflows.forecast",
-    "inspect": "workflows.inspect",
-    "plan": "workflows.plan",
-    "predict": "workflows.predict",
-    "prune": "workflows.prune",
-    "recalibrate": "workflows.recalibrate",
-    "simulate": "workflows.datasets",
-    "study": "studies.run",
-    "train_regression": "workflows.train",
-    "train_trees": "workflows.train",
-    "train_twin": "workflows.train",
-    "train_images": "workflows.train",
-    "validate": "workflows.validate",
+    "crossvalidate": "commands.crossvalidate",
+    "demo": "commands.demo",
+    "describe": "commands.describe",
+    "describe_site": "sites.sources",
+    "download": "commands.datasets",
+    "explain": "commands.explain",
+    "export": "commands.export",
+    "follow": "commands.follow",
+    "forecast": "commands.forecast",
+    "inspect": "commands.inspect",
+    "plan": "commands.plan",
+    "predict": "commands.predict",
+    "prune": "commands.prune",
+    "recalibrate": "commands.recalibrate",
+    "simulate": "commands.datasets",
+    "study": "commands.study",
+    "train_regression": "commands.train",
+    "train_trees": "commands.train",
+    "train_twin": "commands.train",
+    "train_images": "commands.train",
+    "validate": "commands.validate",
 }
 
 

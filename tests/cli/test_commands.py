@@ -8,7 +8,7 @@ import polars as pl
 import pytest
 from builders import classifier, first_stays, records, write
 
-from secondsite.workflows import demo
+from secondsite.commands import demo
 
 
 def modules_loaded_by(*arguments):

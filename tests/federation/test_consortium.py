@@ -17,7 +17,7 @@ from secondsite.federation.flower.averaging import fedavg
 from secondsite.federation.job import Job
 from secondsite.federation.node import SENT, Node
 from secondsite.federation.protocol import Payload, Request, packed
-from secondsite.models.options import BackboneOptions, TrainOptions
+from secondsite.learners.options import BackboneOptions, TrainOptions
 from secondsite.storage.model_file import read_model_file
 
 MARKED_ID, MARKED_WORD, MARKED_VALUE = "qzx-id-7351", "qzxword", 98765.43

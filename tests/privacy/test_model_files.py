@@ -12,8 +12,8 @@ from pictures import read_photos
 
 import secondsite
 from secondsite import InputError, describe_site, train_trees, train_twin
-from secondsite.models.registry import load
-from secondsite.models.tabular.summaries import feature_rows
+from secondsite.learners.registry import load
+from secondsite.learners.tabular.summaries import feature_rows
 from secondsite.storage.model_file import read_model_file
 
 RELEASE = Path(__file__).parents[1] / "release"

@@ -13,7 +13,7 @@ from secondsite.federation.coordinator import coordinate
 from secondsite.federation.job import Job
 from secondsite.federation.node import Node
 from secondsite.federation.protocol import Request, packed
-from secondsite.models.options import TrainOptions
+from secondsite.learners.options import TrainOptions
 
 
 def patients(count, seed=1):

@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from sklearn.metrics import calinski_harabasz_score, silhouette_score
 
-from secondsite.evidence.estimate import Undefined
+from secondsite.metrics.estimate import Undefined
 from secondsite.pruning.separability import separability
 
 rng = np.random.default_rng(0)

@@ -11,7 +11,7 @@ import pytest
 from polars.testing import assert_frame_equal
 
 import secondsite
-from secondsite.models.registry import load
+from secondsite.learners.registry import load
 from secondsite.storage.model_file import read_model_file
 
 STORED = Path(__file__).parent / "version1"

@@ -172,8 +172,8 @@ def _kind(given: dict[str, Any]) -> str:
 def _job(sites: list[str], external: list[str], given: dict[str, Any]) -> "Job":
     """Gather a command's options into a job. Its fields and theirs have the same names."""
     from secondsite.federation.job import ROUNDS, Job
-    from secondsite.models.options import BackboneOptions, TrainOptions
-    from secondsite.runs.sources import subgroup_columns
+    from secondsite.learners.options import BackboneOptions, TrainOptions
+    from secondsite.sites.sources import subgroup_columns
 
     given = {"rounds": ROUNDS.get(given["strategy"], 1)} | given
     given["by"] = tuple(subgroup_columns(given.get("by", ())))

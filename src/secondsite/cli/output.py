@@ -12,7 +12,7 @@ from secondsite.cli.terminal import as_printed
 
 if TYPE_CHECKING:
     from secondsite.report import page
-    from secondsite.runs.results import Written
+    from secondsite.report.results import Written
 
 
 def show_run(run: "Written") -> None:

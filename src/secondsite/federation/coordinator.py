@@ -13,17 +13,17 @@ from secondsite.federation.exchange import Exchange, ExchangeLog, Transport
 from secondsite.federation.job import Job
 from secondsite.federation.protocol import Action, Hello, Request
 from secondsite.federation.scoring import write_scores
-from secondsite.models.abilities import Averageable, Summable
-from secondsite.models.base import Trainable
-from secondsite.models.calibration import calibrate_after_training
-from secondsite.models.card import SiteCounts
-from secondsite.models.closing_tour import SummedTune
-from secondsite.models.options import MAX_SEED, BackboneOptions, TrainOptions
-from secondsite.models.registry import from_file, load_as, trainable_class
-from secondsite.models.sums import FEWEST_MASKED, Totals
+from secondsite.learners.abilities import Averageable, Summable
+from secondsite.learners.base import Trainable
+from secondsite.learners.calibration import calibrate_after_training
+from secondsite.learners.card import SiteCounts
+from secondsite.learners.closing_tour import SummedTune
+from secondsite.learners.options import MAX_SEED, BackboneOptions, TrainOptions
+from secondsite.learners.registry import from_file, load_as, trainable_class
+from secondsite.learners.schedule import rounds_for
+from secondsite.learners.sums import FEWEST_MASKED, Totals
 from secondsite.notices import keep_notices, kept_notices, notice
-from secondsite.runs.results import Report
-from secondsite.runs.schedule import rounds_for
+from secondsite.report.results import Report
 from secondsite.storage.checkpoints import Checkpoints, VisitCheckpoint
 from secondsite.storage.folder_lock import locked
 from secondsite.storage.model_file import ModelFile

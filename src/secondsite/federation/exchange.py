@@ -23,9 +23,9 @@ from secondsite.federation.protocol import (
     reply_type,
     unpacked,
 )
-from secondsite.models.base import Trainable
-from secondsite.models.registry import from_file, trainable_class
-from secondsite.models.sums import Totals
+from secondsite.learners.base import Trainable
+from secondsite.learners.registry import from_file, trainable_class
+from secondsite.learners.sums import Totals
 from secondsite.notices import status
 from secondsite.storage.model_file import ModelFile, parse_model_file
 

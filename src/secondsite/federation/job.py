@@ -5,10 +5,10 @@ from pathlib import Path
 from typing import Literal
 
 from secondsite.errors import InputError, listed, require_choice, require_range
-from secondsite.models.abilities import Averageable
-from secondsite.models.options import TrainOptions
-from secondsite.models.registry import trainable_class
-from secondsite.runs.validation import MAX_RESAMPLES, RESAMPLES
+from secondsite.experiments.validation import MAX_RESAMPLES, RESAMPLES
+from secondsite.learners.abilities import Averageable
+from secondsite.learners.options import TrainOptions
+from secondsite.learners.registry import trainable_class
 
 Strategy = Literal["relay", "fedavg"]
 ROUNDS = {"relay": 1, "fedavg": 10}  # by default

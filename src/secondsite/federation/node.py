@@ -22,15 +22,15 @@ from secondsite.federation.protocol import (
     unpacked,
 )
 from secondsite.federation.scoring import score
-from secondsite.models.abilities import Averageable, Summable
-from secondsite.models.base import PlannedVisit
-from secondsite.models.card import SeenSite, SiteCounts
-from secondsite.models.closing_tour import TuneSums
-from secondsite.models.registry import device_for, from_file, trainable_class
-from secondsite.models.sums import FEWEST_MASKED, SUMS_OF_VALUES
+from secondsite.learners.abilities import Averageable, Summable
+from secondsite.learners.base import PlannedVisit
+from secondsite.learners.card import SeenSite, SiteCounts
+from secondsite.learners.closing_tour import TuneSums
+from secondsite.learners.fit import Training, calibrate, prepare_training, train_across
+from secondsite.learners.registry import device_for, from_file, trainable_class
+from secondsite.learners.sums import FEWEST_MASKED, SUMS_OF_VALUES
 from secondsite.notices import keep_notices, kept_notices, logger, status
-from secondsite.runs.sources import only_site
-from secondsite.runs.train import Training, calibrate, prepare_training, train_across
+from secondsite.sites.sources import only_site
 from secondsite.storage.atomic import write_files
 from secondsite.storage.checkpoints import EpochFile
 from secondsite.storage.model_file import header_of, parse_model_file

@@ -11,11 +11,11 @@ import numpy as np
 from pydantic import ConfigDict, Field, create_model, validate_call
 
 from secondsite.disclosure import Limits, MinCellCount
-from secondsite.evidence.site import SiteEvidence
-from secondsite.models.base import Trainable
-from secondsite.models.card import SeenSite
-from secondsite.models.options import TrainOptions
-from secondsite.models.sums import SUMMED
+from secondsite.learners.base import Trainable
+from secondsite.learners.card import SeenSite
+from secondsite.learners.options import TrainOptions
+from secondsite.learners.sums import SUMMED
+from secondsite.metrics.site import SiteEvidence
 from secondsite.version import __version__
 
 T = TypeVar("T")

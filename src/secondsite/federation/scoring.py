@@ -9,30 +9,30 @@ import numpy as np
 
 from secondsite.disclosure import MIN_CELL_COUNT, Limits, is_small, small
 from secondsite.errors import InputError, listed
-from secondsite.evidence.bootstrap import Draws, Z
-from secondsite.evidence.censoring import CENSORED
-from secondsite.evidence.decisions import AT_THRESHOLD
-from secondsite.evidence.outcome import Outcome
-from secondsite.evidence.publishing import HIDDEN, published, without_resamples
-from secondsite.evidence.sample import Sample
-from secondsite.evidence.site import SiteEvidence, coarse_curves, evaluate_site
-from secondsite.evidence.small_samples import count_patients
-from secondsite.evidence.special import normal_quantile
-from secondsite.evidence.stays import ALARM_MEASURES, rows_by_band
-from secondsite.evidence.subgroups import Subgroup
-from secondsite.evidence.totals import added_up, total_counts
-from secondsite.evidence.validation import OVERALL, EvaluatedSite, Role, RoleTotal, Validation
 from secondsite.federation.exchange import Exchange
 from secondsite.federation.job import Job
 from secondsite.federation.protocol import Reply, Request, SiteReport
-from secondsite.models.abilities import Summable
-from secondsite.models.base import Trainable
-from secondsite.models.registry import from_file, trainable_class
+from secondsite.learners.abilities import Summable
+from secondsite.learners.base import Trainable
+from secondsite.learners.development import Split, read_sites
+from secondsite.learners.registry import from_file, trainable_class
+from secondsite.metrics.bootstrap import Draws, Z
+from secondsite.metrics.censoring import CENSORED
+from secondsite.metrics.decisions import AT_THRESHOLD
+from secondsite.metrics.outcome import Outcome
+from secondsite.metrics.publishing import HIDDEN, published, without_resamples
+from secondsite.metrics.sample import Sample
+from secondsite.metrics.site import SiteEvidence, coarse_curves, evaluate_site
+from secondsite.metrics.small_samples import count_patients
+from secondsite.metrics.special import normal_quantile
+from secondsite.metrics.stays import ALARM_MEASURES, rows_by_band
+from secondsite.metrics.subgroups import Subgroup
+from secondsite.metrics.totals import added_up, total_counts
+from secondsite.metrics.validation import OVERALL, EvaluatedSite, Role, RoleTotal, Validation
 from secondsite.notices import kept_notices, notice
-from secondsite.runs.cohort import Split, read_sites
-from secondsite.runs.evaluate import Extras, ScoredSites, add_model, write_report
-from secondsite.runs.results import Report
-from secondsite.runs.sources import Sources, only_site
+from secondsite.report.results import Report
+from secondsite.report.writer import Extras, ScoredSites, add_model, write_report
+from secondsite.sites.sources import Sources, only_site
 from secondsite.storage.model_file import ModelFile
 
 _UNSCORED = (

@@ -11,9 +11,9 @@ from sklearn.feature_selection import SelectorMixin
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
+from secondsite.calibration.recalibration import calibrated, refit_after_pruning, risks_of
 from secondsite.errors import InputError, require_range
-from secondsite.evidence.calibration import Calibration
-from secondsite.evidence.recalibration import calibrated, refit_after_pruning, risks_of
+from secondsite.metrics.calibration import Calibration
 from secondsite.notices import notice
 from secondsite.pruning.criterion import Criterion
 from secondsite.pruning.heads import Head, as_array, read_head, with_one_output

@@ -7,7 +7,7 @@ from fractions import Fraction
 
 import numpy as np
 
-from secondsite.evidence.outcome import Outcome
+from secondsite.metrics.outcome import Outcome
 from secondsite.progress import progress
 from secondsite.pruning.criterion import Criterion
 from secondsite.pruning.heads import Head

@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping
 
-from secondsite.evidence.measures import MEASURES
-from secondsite.evidence.meta_analysis import AS_IT_IS, SCALES, Pooled
-from secondsite.evidence.small_samples import FEWEST_EVENTS
-from secondsite.evidence.validation import TOO_FEW_SITES, Validation
+from secondsite.metrics.measures import MEASURES
+from secondsite.metrics.meta_analysis import AS_IT_IS, SCALES, Pooled
+from secondsite.metrics.small_samples import FEWEST_EVENTS
+from secondsite.metrics.validation import TOO_FEW_SITES, Validation
 from secondsite.report.answer import SOME_LEFT_OUT
 from secondsite.report.forests import forest
 from secondsite.report.page import MOST_SITE_ROWS, Cell, ReportTable, Row, Section

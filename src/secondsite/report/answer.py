@@ -1,8 +1,8 @@
 """The sentences that say how a model will do at a new site."""
 
-from secondsite.evidence.meta_analysis import FEWEST_SITES, TRUSTED_SITES, Pooled
-from secondsite.evidence.small_samples import FEWEST_EVENTS
-from secondsite.evidence.validation import Validation
+from secondsite.metrics.meta_analysis import FEWEST_SITES, TRUSTED_SITES, Pooled
+from secondsite.metrics.small_samples import FEWEST_EVENTS
+from secondsite.metrics.validation import Validation
 from secondsite.report.faults import FAULTS
 from secondsite.report.words import counted, inline, joined, span
 

@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 
 from secondsite.disclosure import WITHHELD, Count, Sum, is_small, shown, withhold_further
-from secondsite.evidence.validation import Role, Validation
+from secondsite.metrics.validation import Role, Validation
 from secondsite.report.page import ReportTable, Row
 from secondsite.report.words import count_text
 

@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field
 
 from secondsite.disclosure import WITHHELD, Count
-from secondsite.evidence.validation import Validation
+from secondsite.metrics.validation import Validation
 from secondsite.report.characteristics import Characteristics, table_one
 from secondsite.report.page import ReportTable, Row, Section
 from secondsite.report.tables import count_table

@@ -1,9 +1,9 @@
 """The summary's sentences on two models, or on one model before and after an update."""
 
-from secondsite.evidence.estimate import Estimate
-from secondsite.evidence.meta_analysis import FEWEST_SITES
-from secondsite.evidence.publishing import HIDDEN
-from secondsite.evidence.validation import EvaluatedSite, Validation
+from secondsite.metrics.estimate import Estimate
+from secondsite.metrics.meta_analysis import FEWEST_SITES
+from secondsite.metrics.publishing import HIDDEN
+from secondsite.metrics.validation import EvaluatedSite, Validation
 from secondsite.report.words import MOST_DESCRIBED, at_site, chance_note, inline, span
 
 

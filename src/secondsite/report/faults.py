@@ -5,11 +5,11 @@ from collections import defaultdict
 import numpy as np
 
 from secondsite.errors import listed
-from secondsite.evidence.bootstrap import LEVEL
-from secondsite.evidence.estimate import Estimate
-from secondsite.evidence.meta_analysis import SCALES, on_scale
-from secondsite.evidence.special import normal_quantile
-from secondsite.evidence.validation import EvaluatedSite, Validation
+from secondsite.metrics.bootstrap import LEVEL
+from secondsite.metrics.estimate import Estimate
+from secondsite.metrics.meta_analysis import SCALES, on_scale
+from secondsite.metrics.special import normal_quantile
+from secondsite.metrics.validation import EvaluatedSite, Validation
 
 MOST_NAMED = 4
 # By measure, what the risks are where it lies below 1 and where it lies above 1.

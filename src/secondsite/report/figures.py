@@ -7,12 +7,12 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, PercentFormatter
 
-from secondsite.evidence.calibration_curve import GROUPS, CalibrationPlot
-from secondsite.evidence.decisions import THRESHOLDS, DecisionCurve
-from secondsite.evidence.estimate import Estimate
-from secondsite.evidence.site import Curves
-from secondsite.evidence.stays import Unit, time_bands
-from secondsite.evidence.validation import EvaluatedSite, Validation
+from secondsite.metrics.calibration_curve import GROUPS, CalibrationPlot
+from secondsite.metrics.decisions import THRESHOLDS, DecisionCurve
+from secondsite.metrics.estimate import Estimate
+from secondsite.metrics.site import Curves
+from secondsite.metrics.stays import Unit, time_bands
+from secondsite.metrics.validation import EvaluatedSite, Validation
 from secondsite.report.canvas import COLOURS, GUIDE, draw, label, line_style, point_style
 from secondsite.report.page import Figure
 

@@ -7,9 +7,9 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import PercentFormatter
 
 from secondsite.disclosure import WITHHELD
-from secondsite.evidence.censored_curves import COUNTED_TIMES, DRAWN_TIMES, RiskGroup
-from secondsite.evidence.totals import total_counts
-from secondsite.evidence.validation import EvaluatedSite, Validation
+from secondsite.metrics.censored_curves import COUNTED_TIMES, DRAWN_TIMES, RiskGroup
+from secondsite.metrics.totals import total_counts
+from secondsite.metrics.validation import EvaluatedSite, Validation
 from secondsite.report.canvas import draw, line_style
 from secondsite.report.figures import MOST_FIGURES, single_curves
 from secondsite.report.page import MOST_SITE_ROWS, ReportTable, Row, Section

@@ -6,9 +6,9 @@ import numpy as np
 from matplotlib.axes import Axes
 from matplotlib.ticker import MaxNLocator, NullLocator
 
-from secondsite.evidence.measures import MEASURES
-from secondsite.evidence.meta_analysis import Pooled
-from secondsite.evidence.validation import MOST_APART, EvaluatedSite, Validation, by_size
+from secondsite.metrics.measures import MEASURES
+from secondsite.metrics.meta_analysis import Pooled
+from secondsite.metrics.validation import MOST_APART, EvaluatedSite, Validation, by_size
 from secondsite.report.canvas import GUIDE, draw, label
 from secondsite.report.figures import BLUE, RED, whiskers
 from secondsite.report.page import MOST_SITE_ROWS, Figure

@@ -5,8 +5,8 @@ from dataclasses import dataclass
 import numpy as np
 from matplotlib.axes import Axes
 
-from secondsite.evidence.estimate import Estimate
-from secondsite.evidence.measures import MEASURES
+from secondsite.metrics.estimate import Estimate
+from secondsite.metrics.measures import MEASURES
 from secondsite.pruning.search import PrefixCurve
 from secondsite.pruning.separability import RANDOM_MASKS, Separability
 from secondsite.report.canvas import COLOURS, GUIDE, draw

@@ -2,10 +2,10 @@
 
 from collections.abc import Mapping, Sequence
 
-from secondsite.evidence.calibration import Calibration
-from secondsite.evidence.outcome import Outcome
-from secondsite.evidence.recalibration import Calibrations
-from secondsite.evidence.shrinkage import Spread
+from secondsite.calibration.recalibration import Calibrations
+from secondsite.calibration.shrinkage import Spread
+from secondsite.metrics.calibration import Calibration
+from secondsite.metrics.outcome import Outcome
 from secondsite.report.page import MOST_SITE_ROWS, ReportTable, Row, Section
 
 

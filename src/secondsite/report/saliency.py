@@ -3,7 +3,7 @@
 from collections.abc import Mapping
 from dataclasses import dataclass
 
-from secondsite.evidence.estimate import Estimate
+from secondsite.metrics.estimate import Estimate
 from secondsite.report.page import Cell, Figure, ReportTable, Row, Section
 
 

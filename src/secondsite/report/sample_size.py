@@ -3,8 +3,8 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from secondsite.evidence.sample_size import validation_size
-from secondsite.evidence.validation import EvaluatedSite, Validation
+from secondsite.metrics.sample_size import validation_size
+from secondsite.metrics.validation import EvaluatedSite, Validation
 from secondsite.report.page import MOST_SITE_ROWS, ReportTable, Row, Section
 from secondsite.report.words import count_text
 

@@ -7,23 +7,23 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from secondsite.data import splits
-from secondsite.data.site import Site
-from secondsite.data.stays.pairing import Pair, likely_pairs
-from secondsite.data.stays.profile import Profile, Shift
-from secondsite.data.stays.stays import Stays
-from secondsite.data.stays.units import toml_key
-from secondsite.data.stays.visits import Visits
-from secondsite.data.tables.durations import duration_words
 from secondsite.disclosure import WITHHELD, rough_share
 from secondsite.errors import listed
-from secondsite.evidence.censoring import CENSORED, COMPETING, FollowUp
-from secondsite.evidence.outcome import Outcome
+from secondsite.metrics.censoring import CENSORED, COMPETING, FollowUp
+from secondsite.metrics.outcome import Outcome
 from secondsite.report.page import Cell, ReportTable, Row, Section
 from secondsite.report.words import percent
+from secondsite.sites import splits
+from secondsite.sites.records.pairing import Pair, likely_pairs
+from secondsite.sites.records.profile import Profile, Shift
+from secondsite.sites.records.stays import Stays
+from secondsite.sites.records.units import toml_key
+from secondsite.sites.records.visits import Visits
+from secondsite.sites.site import Site
+from secondsite.tables.durations import duration_words
 
 if TYPE_CHECKING:  # a report on stays should not load the libraries for images
-    from secondsite.data.photos.photos import Photos
+    from secondsite.sites.photos.photos import Photos
 
 MOST_SHIFTS = 20  # rows in a report; metrics.json has all
 MOST_SITE_COLUMNS = 4  # of more sites, only those with the lowest and highest values are shown

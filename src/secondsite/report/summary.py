@@ -6,14 +6,14 @@ from dataclasses import dataclass
 import numpy as np
 
 from secondsite.errors import listed
-from secondsite.evidence.bootstrap import Draws
-from secondsite.evidence.decisions import DecisionCurve
-from secondsite.evidence.estimate import Estimate
-from secondsite.evidence.measures import mean_where_defined
-from secondsite.evidence.meta_analysis import FEWEST_SITES
-from secondsite.evidence.publishing import HIDDEN
-from secondsite.evidence.small_samples import FEWEST_EVENTS
-from secondsite.evidence.validation import EvaluatedSite, Validation
+from secondsite.metrics.bootstrap import Draws
+from secondsite.metrics.decisions import DecisionCurve
+from secondsite.metrics.estimate import Estimate
+from secondsite.metrics.measures import mean_where_defined
+from secondsite.metrics.meta_analysis import FEWEST_SITES
+from secondsite.metrics.publishing import HIDDEN
+from secondsite.metrics.small_samples import FEWEST_EVENTS
+from secondsite.metrics.validation import EvaluatedSite, Validation
 from secondsite.report.answer import answer, no_answer, overview
 from secondsite.report.differences import comparison_sentences, update_sentences
 from secondsite.report.faults import FAULTS, fault, general_faults, outliers

@@ -3,10 +3,10 @@
 from collections.abc import Callable, Iterable, Mapping, Sequence
 
 from secondsite.disclosure import WITHHELD
-from secondsite.evidence.decisions import THRESHOLDS
-from secondsite.evidence.estimate import Estimate
-from secondsite.evidence.measures import MAIN, MEASURES, NOT_A_RISK
-from secondsite.evidence.validation import MOST_APART, EvaluatedSite, Validation, by_size
+from secondsite.metrics.decisions import THRESHOLDS
+from secondsite.metrics.estimate import Estimate
+from secondsite.metrics.measures import MAIN, MEASURES, NOT_A_RISK
+from secondsite.metrics.validation import MOST_APART, EvaluatedSite, Validation, by_size
 from secondsite.report.page import MOST_SITE_ROWS, Cell, ReportTable, Row
 from secondsite.report.words import cell, count_text, percent
 

@@ -3,7 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
-from secondsite.evidence.estimate import Estimate
+from secondsite.metrics.estimate import Estimate
 from secondsite.report.page import MOST_SITE_ROWS, Cell, ReportTable, Row, Section
 from secondsite.report.words import cell, significant
 

@@ -3,10 +3,10 @@
 from dataclasses import dataclass, field
 
 from secondsite.errors import listed
-from secondsite.evidence.decisions import AT_THRESHOLD, NO_THRESHOLD
-from secondsite.evidence.small_samples import FEWEST_EVENTS
-from secondsite.evidence.stays import ALARM_MEASURES, NO_ROWS_IN_BAND, Unit, time_bands
-from secondsite.evidence.validation import EvaluatedSite, Validation
+from secondsite.metrics.decisions import AT_THRESHOLD, NO_THRESHOLD
+from secondsite.metrics.small_samples import FEWEST_EVENTS
+from secondsite.metrics.stays import ALARM_MEASURES, NO_ROWS_IN_BAND, Unit, time_bands
+from secondsite.metrics.validation import EvaluatedSite, Validation
 from secondsite.report import figures, tables
 from secondsite.report.across import across_section, difference_table
 from secondsite.report.answer import predicted

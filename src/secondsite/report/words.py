@@ -3,10 +3,10 @@
 from collections.abc import Sequence
 
 from secondsite.disclosure import WITHHELD, Count
-from secondsite.evidence.estimate import Estimate
-from secondsite.evidence.measures import MEASURES
-from secondsite.evidence.publishing import HIDDEN
-from secondsite.evidence.validation import EvaluatedSite, Validation
+from secondsite.metrics.estimate import Estimate
+from secondsite.metrics.measures import MEASURES
+from secondsite.metrics.publishing import HIDDEN
+from secondsite.metrics.validation import EvaluatedSite, Validation
 from secondsite.report.page import Cell
 
 MOST_DESCRIBED = 2  # beyond this many sites or outcomes, the sentences list names only

@@ -15,9 +15,9 @@ import numpy as np
 from safetensors import SafetensorError, safe_open
 from safetensors.numpy import load, save
 
-from secondsite.data.files import require_exists
-from secondsite.data.tables.names import normalised
 from secondsite.errors import InputError
+from secondsite.tables.files import require_exists
+from secondsite.tables.names import normalised
 from secondsite.version import __version__
 
 FORMAT_VERSION = 2

@@ -58,7 +58,7 @@ from secondsite.federation.flower.records import INLINE_BYTES, from_records, to_
 from secondsite.federation.job import Job
 from secondsite.federation.protocol import Payload
 from secondsite.notices import status
-from secondsite.runs.results import Report
+from secondsite.report.results import Report
 from secondsite.storage import run_folder
 from secondsite.storage.folder_lock import locked
 

@@ -41,8 +41,6 @@ from flwr.supercore.primitives.asymmetric import public_key_to_bytes
 from flwr.supernode.fleet_http_client import FleetHttpClient
 from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 
-from secondsite.data.files import require_exists
-from secondsite.data.places import PART_MARK
 from secondsite.errors import InputError
 from secondsite.federation.flower import keys
 from secondsite.federation.flower.bundle import APP, installed_bundle
@@ -51,7 +49,9 @@ from secondsite.federation.flower.records import INLINE_BYTES, from_records, to_
 from secondsite.federation.node import Node
 from secondsite.federation.protocol import VERSION, Payload
 from secondsite.notices import status
+from secondsite.sites.places import PART_MARK
 from secondsite.storage.folder_lock import locked
+from secondsite.tables.files import require_exists
 
 POLL_SECONDS = 1  # the shortest time between two requests that find no message
 RETRY_SECONDS = 5  # the longest pause before a SuperLink that is out of reach is tried again

@@ -8,13 +8,13 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
-from secondsite.data.places import place_name, split_site_path
 from secondsite.federation.flower import keys, superlink
 from secondsite.federation.flower.processes import free_port
 from secondsite.federation.flower.supernode import join
 from secondsite.federation.job import Job
 from secondsite.federation.node import PARTNERS, Node
-from secondsite.runs.results import Report
+from secondsite.report.results import Report
+from secondsite.sites.places import place_name, split_site_path
 from secondsite.storage import run_folder
 from secondsite.storage.folder_lock import locked
 

@@ -1,0 +1,1 @@
+"""Fit a calibration to risks, and choose the threshold of an alarm."""

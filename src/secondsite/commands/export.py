@@ -1,0 +1,54 @@
+"""The command `export`."""
+
+from dataclasses import dataclass
+from pathlib import Path
+
+from secondsite.errors import InputError
+from secondsite.extras import ONNX_MODULES, require_extra
+from secondsite.learners.abilities import Exportable
+from secondsite.learners.registry import load
+from secondsite.notices import keep_notices
+from secondsite.sites.sources import Place
+from secondsite.storage.atomic import require_replaceable, write_files
+
+
+@dataclass(frozen=True)
+class Export:
+    """An ONNX file that has been written and checked.
+
+    Attributes:
+        path: Where the file is.
+        description: Its input, preprocessing and output, as in the file's metadata.
+        largest_gap: The largest difference between ONNX Runtime's risks and the model's.
+    """
+
+    path: Path
+    description: dict[str, str]
+    largest_gap: float
+
+
+@keep_notices()
+def export(model: Place, out: Place, *, force: bool = False) -> Export:
+    """Write a model as ONNX. Of a twin of stays, the file computes one step.
+
+    Nothing is written unless ONNX Runtime gives the same risks as the model.
+
+    Args:
+        model: The model's file or its run folder.
+        out: The ONNX file to write.
+        force: Whether to overwrite a file that exists.
+
+    Returns:
+        The file's path and description, and how closely it agrees with the model.
+    """
+    require_extra("onnx", *ONNX_MODULES)
+    require_replaceable(path := Path(out), None, force)
+    loaded = load(Path(model), "cpu").shareable()
+    if not isinstance(loaded, Exportable):
+        raise InputError(
+            f"{model} is {loaded.description}, which cannot be exported. A regression, trees, a "
+            "twin or an image model can."
+        )
+    file = loaded.to_onnx()
+    write_files({path: file.content})
+    return Export(path, file.description, file.largest_gap)

@@ -1,0 +1,103 @@
+"""The command `predict`."""
+
+import math
+from collections.abc import Sequence
+from contextlib import suppress
+from pathlib import Path
+
+from secondsite.commands.loading import open_model
+from secondsite.errors import InputError
+from secondsite.learners.abilities import AnyHorizon
+from secondsite.learners.base import Model
+from secondsite.learners.predictions import predictions_of
+from secondsite.notices import keep_notices, notice
+from secondsite.report.results import PredictionFile
+from secondsite.sites.predictions.table import Predictions
+from secondsite.sites.site import with_distinct_names
+from secondsite.sites.sources import Place, Sources, read_each, subgroup_columns
+from secondsite.storage import run_folder
+from secondsite.storage.atomic import require_replaceable, write_files
+from secondsite.storage.spreadsheet import csv_chunks
+from secondsite.tables.durations import hours_with_unit
+
+_HEADER = b"site,patient,id,time,label"
+
+
+@keep_notices()
+def predict(
+    model: Place,
+    site: Sources,
+    out: Place | None = None,
+    *,
+    positive: str | None = None,
+    by: str | Sequence[str] = (),
+    device: str = "auto",
+    force: bool = False,
+    horizon: float | str | None = None,
+) -> PredictionFile:
+    """Give a model's risks at a site, which need not have labels.
+
+    Args:
+        model: A model's file or run folder, or somebody else's linear head as `.npz` or
+            `.safetensors`.
+        site: A path, a data frame or the result of `describe_site`.
+        out: A CSV file to write the predictions to.
+        positive: The label that stands for the event, if the labels are not 0 and 1.
+        by: A column to copy into the predictions, or a list of them.
+        device: `"auto"`, `"cpu"`, `"cuda"` or `"mps"`.
+        force: Whether to overwrite a file that is not an earlier result of `predict`.
+        horizon: For a regression that has learned from follow-up, the time by which the risk is
+            wanted: a number in the unit of that follow-up, or a text such as `"90d"`.
+
+    Returns:
+        The predictions as a data frame, and the path of their file if one was written.
+    """
+    path = None if out is None else Path(out)
+    if path:
+        of_a_run = path.name == run_folder.PREDICTIONS and run_folder.read_metrics(path.parent)
+        require_replaceable(path, None if of_a_run else _HEADER, force)
+    loaded = open_model(Path(model), site, positive, device)
+    if horizon is not None:
+        _set_horizon(loaded, str(horizon))
+    sites, parts = read_each(loaded.reader(subgroup_columns(by)), site), []
+    for read in with_distinct_names(sites):
+        loaded.check_site(read)
+        if read.simulated or loaded.card.simulated:
+            notice("These risks rest on simulated data.")
+        if loaded.card.has_seen(read.public_digest):
+            notice(
+                f"The model has learned from {read.name}, so these risks are no validation.",
+                read.name,
+            )
+        parts.append(predictions_of(loaded, read))
+    frame = Predictions.joined(parts).frame()
+    if path:
+        write_files({path: csv_chunks(frame)})
+    return PredictionFile(path, frame)
+
+
+def _set_horizon(model: Model, given: str) -> None:
+    if not ((target := model.card.target) and target.horizon):
+        raise InputError("--horizon needs a model that has learned from follow_up. Leave it out.")
+    hours = math.nan
+    with suppress(ValueError):
+        hours = float(given) * target.unit
+    if target.time_unit:
+        with suppress(ValueError):
+            hours = hours_with_unit(given)
+    if not 0 < hours < math.inf:
+        forms = (
+            f"{target.time_unit}, or a time such as 90d or 6mo"
+            if target.time_unit
+            else "the unit of follow-up"
+        )
+        raise InputError(f"--horizon {given} is not a time. Give a positive number in {forms}.")
+    if math.isclose(hours, target.horizon):
+        return
+    if not isinstance(model, AnyHorizon):
+        raise InputError(
+            f"{model.description.capitalize()} gives only the risk of {target.words}. For other "
+            "horizons, train it again or train a regression."
+        )
+    model.set_horizon(hours)
+    notice(f"The alarm threshold, and any calibration, were chosen for {target.words}.")

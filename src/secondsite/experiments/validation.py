@@ -1,0 +1,123 @@
+"""Validate a table of predictions: at each site, for sites together, and against a second model."""
+
+from collections.abc import Collection, Mapping, Sequence
+from dataclasses import replace
+
+from secondsite.metrics.bootstrap import FEWEST_RESAMPLES
+from secondsite.metrics.publishing import published
+from secondsite.metrics.sample import Sample
+from secondsite.metrics.site import compare, evaluate_site
+from secondsite.metrics.totals import total_counts
+from secondsite.metrics.validation import MOST_APART, OVERALL, EvaluatedSite, Role, Validation
+from secondsite.notices import notice
+from secondsite.progress import hide_progress, progress
+from secondsite.sites.predictions.table import Predictions
+
+RESAMPLES, ROUGH_RESAMPLES, MAX_RESAMPLES = 1000, 200, 20_000
+
+
+def validate_predictions(
+    predictions: Predictions,
+    roles: Mapping[str, Role],
+    simulated: Collection[str],
+    resamples: int,
+    limit: int,
+    against: Predictions | None = None,
+    compared: tuple[str, str] = ("", ""),
+) -> Validation:
+    """Measure the predictions, with intervals from resamples of patients.
+
+    The result is as it may be published, with no count under the `limit`.
+    `simulated` names the sites that are. `against` holds another model's risks for the same rows,
+    and `compared` the names of the two models.
+    """
+    if 0 < resamples < ROUGH_RESAMPLES:
+        notice(
+            f"Intervals from under {ROUGH_RESAMPLES} resamples are rough; under 20 there are none."
+        )
+    patient = predictions.patients(against)
+    samples = predictions.samples(roles, patient)
+    others = against.samples(roles, patient) if against else {}
+    by_kind = (
+        [name for name in samples if (roles.get(name) == "internal test") == internal]
+        for internal in (True, False)
+    )
+    groups = [names for names in by_kind if len(names) > MOST_APART]
+    grouped = {name for names in groups for name in names}
+
+    def alone(name: str) -> EvaluatedSite:
+        evidence = evaluate_site(samples[name], resamples, curves=name not in grouped, limit=limit)
+        useful = name not in grouped or evidence.counts.has_enough()
+        made = resamples if useful else min(resamples, FEWEST_RESAMPLES)
+        comparison = compare(samples[name], others[name], made) if others else None
+        return EvaluatedSite(name, roles.get(name), name in simulated, evidence, comparison)
+
+    def joint(names: Sequence[str], name: str, *, shown: bool) -> EvaluatedSite:
+        """Only the sites that are `shown` together need curves and subgroups."""
+        names = sorted(names)  # so that the order of the sites changes no interval
+        sample = Sample.joined([samples[own] for own in names])
+        evidence = evaluate_site(
+            sample if shown else replace(sample, groups={}), resamples, curves=shown, limit=limit
+        )
+        comparison = None
+        if others:
+            comparison = compare(sample, Sample.joined([others[own] for own in names]), resamples)
+        role = roles.get(names[0]) if len({roles.get(own) for own in names}) == 1 else None
+        unreal = any(own in simulated for own in names)
+        return EvaluatedSite(name, role, unreal, evidence, comparison)
+
+    sites = {name: alone(name) for name in samples if name not in grouped}
+    with progress("Scoring the sites", len(grouped)) as advance, hide_progress():
+        for name in grouped:
+            sites[name] = alone(name)
+            advance(1)
+    overall, together = None, []
+    if len(samples) > 1:
+        overall = joint(list(samples), OVERALL, shown=groups == [list(samples)])
+        together = [
+            overall
+            if len(own) == len(samples)
+            else joint(own, f"{len(own):,} sites together", shown=True)
+            for own in groups
+        ]
+    listed = [sites[name] for name in samples]
+    _note_unscored(listed, samples)
+    for name, other in others.items():
+        if unmatched := int((samples[name].usable & ~other.usable).any(1).sum()):
+            what = f"{unmatched:,} row(s) have no risk from {compared[1]}"
+            notice(f"{name}: {what}, and are not compared.", name)
+    exact = Validation(
+        predictions.outcome,
+        listed,
+        predictions.threshold,
+        resamples,
+        overall,
+        together,
+        compared,
+        predictions.is_score,
+        limit=limit,
+    )
+    return published(exact)
+
+
+def _note_unscored(sites: Sequence[EvaluatedSite], samples: Mapping[str, Sample]) -> None:
+    """Give one notice for all the rows that lack a label or a risk."""
+    affected = [
+        s for s in sites if s.evidence.counts.missing_label + s.evidence.counts.missing_risk
+    ]
+    if not affected:
+        return
+    counts = total_counts([site.evidence.counts for site in affected])
+    where = affected[0].name if len(affected) == 1 else f"{len(affected):,} sites"
+    timed = all(samples[site.name].stay is not None for site in affected)
+    if timed and all(s.evidence.counts.stays is None for s in affected) and not counts.missing_risk:
+        unit = "stay" if samples[affected[0].name].year is None else "record"
+        notice(
+            f"{where}: each {unit} is scored at its one labelled row. The other "
+            f"{counts.missing_label:,} rows have no label."
+        )
+    else:
+        notice(
+            f"{where}: {counts.missing_label:,} row(s) have a missing label and "
+            f"{counts.missing_risk:,} a missing risk. They are counted, and not scored."
+        )

@@ -1,0 +1,204 @@
+"""What only some kinds of model can do. A command that serves several asks for the ability."""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any, Self
+
+import numpy as np
+
+from secondsite.errors import InputError
+from secondsite.learners.base import Model, Supplement, Trainable
+from secondsite.learners.card import SeenSite
+from secondsite.learners.sums import Totals
+from secondsite.pruning.heads import LinearHead
+from secondsite.sites.site import Site, SiteFragment
+from secondsite.storage.model_file import ModelFile
+
+if TYPE_CHECKING:
+    from secondsite.sites.photos.photos import Photos
+    from secondsite.training import Recipe
+
+
+class Summable(Trainable):
+    """A model that is fitted to totals over all its sites at once, which a consortium masks."""
+
+    @abstractmethod
+    def contributor(self, fragment: SiteFragment) -> object:
+        """Return the object that adds up one hospital's part of the totals."""
+
+    @abstractmethod
+    def agree_on_variables(self, totals: Totals) -> bool:
+        """Find the variables of a new model, and return whether the hospitals have read them alike.
+        If not, they will once they have read their data again with this model's reader."""
+
+    @abstractmethod
+    def fit_totals(self, totals: Totals, fragments: Mapping[str, str], *, alone: bool) -> None:
+        """Fit the model. `fragments` has the `public_digest` of each training part, by its name.
+
+        With `alone`, each hospital's part can be worked out, and must keep the rule by itself.
+        """
+
+    @abstractmethod
+    def require_sums(self) -> None:
+        """Refuse a trained model to which no site can be added."""
+
+
+class Prunable(Model):
+    """A model whose logits are a linear head on features, so that `prune` can drop some."""
+
+    @property
+    @abstractmethod
+    def head(self) -> LinearHead:
+        """The linear layer from the features to the logits."""
+
+    @property
+    @abstractmethod
+    def mask(self) -> np.ndarray:
+        """The (L,) flags of the features that are still in use."""
+
+    @abstractmethod
+    def features(self, data: Any) -> np.ndarray:
+        """Return the (N, L) features that the head reads, with 0 for those that are masked."""
+
+    def features_under(self, data: Any, head: LinearHead, mask: np.ndarray) -> np.ndarray | None:
+        """Return the features that this other head and mask would be given, or None if the head
+        has no say in the features."""
+        return None
+
+    @abstractmethod
+    def replace_head(self, head: LinearHead, mask: np.ndarray) -> None:
+        """Take on the head and the mask that pruning has chosen."""
+
+    def remove_unused(self, data: Any) -> Supplement:
+        """Remove what computes only masked features, and report what that saves on `data`."""
+        return Supplement()
+
+
+@dataclass(frozen=True)
+class OnnxFile:
+    """A model in the ONNX format, checked with ONNX Runtime."""
+
+    content: bytes
+    description: dict[str, str]  # of its inputs and outputs, as in the file's metadata
+    largest_gap: float  # between ONNX Runtime's risks and the model's
+
+    @classmethod
+    def checked(cls, content: bytes, description: dict[str, str], gap: float, most: float) -> Self:
+        """Return the file, or refuse it if its risks differ from the model's by over `most`."""
+        if not gap <= most:
+            raise InputError(
+                f"ONNX Runtime's risks differ from the model's by up to {gap:.2g}. Nothing was "
+                "written. Upgrade the extra 'onnx'."
+            )
+        return cls(content, description, gap)
+
+
+class Exportable(Model):
+    """A model that `export` can write as ONNX."""
+
+    @abstractmethod
+    def to_onnx(self) -> OnnxFile:
+        """Return the file, or raise `InputError` if ONNX Runtime gives other risks."""
+
+
+@dataclass(frozen=True)
+class Contributions:
+    """How far each of V variables moves the logit of N rows, before calibration."""
+
+    variables: list[str]
+    values: np.ndarray  # (N, V)
+    base: float | None  # what they are added to, to give the logit; None if they do not add up
+    meaning: str  # what a contribution is, in words
+
+
+class Explainable(Model):
+    """A model of tables, for which `explain` shows what each variable does to the risk."""
+
+    @abstractmethod
+    def contributions(self, data: Any, chosen: np.ndarray) -> Contributions:
+        """Return the contributions at the rows in the mask `chosen`."""
+
+
+class Forecaster(Model):
+    """A model that gives forecasts with intervals, which `recalibrate` renews at a new site."""
+
+    @abstractmethod
+    def calibrate_intervals(self, data: Any) -> None:
+        """Set the intervals from the errors on `data`, which the model has not learned from."""
+
+    @abstractmethod
+    def compare_intervals(self, original: Self, site: Site, resamples: int) -> Supplement:
+        """Report this model's forecasts at a site beside those of the model that it was."""
+
+
+class AnyHorizon(Model):
+    """A model that, if it has learned from follow-up, gives the risk by any time within that."""
+
+    @abstractmethod
+    def set_horizon(self, hours: float) -> None:
+        """Give the risk by this time from now on, or refuse a time past all the follow-up."""
+
+
+class PhotoEncoder(ABC):
+    """What turns a photograph into a few numbers, so that a model of visits can read it."""
+
+    @classmethod
+    @abstractmethod
+    def create(cls, image_model: str | None, device: str) -> Self:
+        """Build it on the image model at this path, or else on the default frozen backbone."""
+
+    @property
+    @abstractmethod
+    def names(self) -> tuple[str, ...]:
+        """The names of the K numbers. There are none until `fit` has chosen them."""
+
+    @property
+    @abstractmethod
+    def sites(self) -> tuple[SeenSite, ...]:
+        """The sites that the image model had learned from."""
+
+    @abstractmethod
+    def words(self) -> str:
+        """Say what reads the photographs, for a report."""
+
+    @abstractmethod
+    def fit(self, photos: "Photos") -> None:
+        """Choose the numbers from a site's training photographs and their labels."""
+
+    @abstractmethod
+    def encode(self, photos: "Photos") -> np.ndarray:
+        """Return the (N, K) numbers. Those of a photograph depend on no other."""
+
+    @abstractmethod
+    def keep_the_rule(self) -> None:
+        """Do for its image model what `Model.shareable` does."""
+
+    @abstractmethod
+    def to_file(self) -> ModelFile:
+        """Return all that `encode` needs, to be stored within another model's file."""
+
+    @classmethod
+    @abstractmethod
+    def from_file(cls, file: ModelFile, device: str) -> Self:
+        """Rebuild it. Raise `ValueError` or `KeyError` if the file is not sound."""
+
+
+class Averageable(Trainable):
+    """A model whose tensors can be averaged over hospitals, as FedAvg does."""
+
+    @property
+    @abstractmethod
+    def recipe(self) -> "Recipe":
+        """The settings of its training, from which FedAvg takes the epochs and the seed."""
+
+    @abstractmethod
+    def adopt_inputs(self, fragment: SiteFragment) -> None:
+        """Take on a fragment's variables and scales without training, so that all copies agree."""
+
+    @abstractmethod
+    def add_visits(self, copies: Sequence[Self]) -> None:
+        """Record the visits that copies of this model have made since they were copied."""
+
+    def finish_averaging(self, tune: Any) -> None:
+        """Renew, on a site's tune part, whatever a final visit sets and averaging has outdated."""

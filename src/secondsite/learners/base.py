@@ -1,0 +1,205 @@
+"""The contract that every kind of model keeps, so that one engine trains and validates them all.
+
+A new kind subclasses `Trainable`, and may add the abilities in `abilities.py`. CONTRIBUTING.md has
+the steps. Nothing here imports torch.
+"""
+
+from abc import ABC, abstractmethod
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import TYPE_CHECKING, Any, ClassVar, Self
+
+import numpy as np
+
+from secondsite.learners.calibration import TuneRows
+from secondsite.learners.card import Card
+from secondsite.learners.options import Penalties, TrainOptions
+from secondsite.sites.site import Data, Reader, Site, SiteFragment, TrainingReader
+from secondsite.storage.model_file import ModelFile
+
+if TYPE_CHECKING:
+    from secondsite.metrics.bootstrap import Draws
+    from secondsite.metrics.estimate import Estimate
+    from secondsite.report.page import Section
+    from secondsite.storage.checkpoints import EpochFile
+
+
+@dataclass
+class Supplement:
+    """What is added to the validation that every report has."""
+
+    opening: list[str] = field(default_factory=list)  # paragraphs that start the summary
+    sections: list["Section"] = field(default_factory=list)
+    measures: dict[str, dict[str, "Estimate"]] = field(default_factory=dict)  # by site
+    metrics: dict[str, Any] = field(default_factory=dict)  # further keys of metrics.json
+    sample_size: list[str] = field(default_factory=list)  # paragraphs on the development data
+    undersampling: str = ""  # how training dealt with a rare outcome, if it did anything
+
+
+@dataclass(frozen=True)
+class PlannedVisit:
+    """One visit of a model to a fragment. The two flags let a model skip work that nothing uses."""
+
+    fragment: SiteFragment
+    final: bool = True  # whether the model is kept as it leaves this fragment's site
+    fisher_needed: bool = True  # whether a later visit may be anchored by this one's Fisher
+    others: Sequence[SiteFragment] = ()  # that a model which learns from totals takes with it
+
+
+class Predictor(ABC):
+    """Anything that gives risks: its logits, calibrated by its card."""
+
+    uses_torch: ClassVar[bool] = False  # if not, it runs on the CPU, whatever `--device` says
+    prefers_mps: ClassVar[bool] = True  # whether `--device auto` takes an Apple GPU for it
+    card: Card
+
+    @abstractmethod
+    def logits(self, data: Any) -> np.ndarray:
+        """Return the (N, K) logits of the rows of `data`, before calibration."""
+
+    def flags(self, data: Any) -> np.ndarray | None:
+        """Return each row's reason not to be judged, as `data.predictions.flags` numbers them, or
+        None if this model flags nothing."""
+        return None
+
+    def check_site(self, site: Site) -> None:
+        """Refuse a site that cannot be scored, and give notices of how it differs."""
+
+
+class Model(Predictor):
+    """A model that has a file. This is all that `predict` and `recalibrate` need."""
+
+    kind: ClassVar[str]  # its name in the registry and in its file
+    description: ClassVar[str]  # what a message calls it, such as "a twin"
+    memorises: ClassVar[bool] = False  # whether its training rows are no guide to its calibration
+
+    @abstractmethod
+    def reader(self, by: Sequence[str]) -> Reader:
+        """Return a reader of sites for this model, which keeps the subgroup columns `by`."""
+
+    @abstractmethod
+    def settings(self) -> dict[str, object]:
+        """Return the settings that a report lists."""
+
+    @abstractmethod
+    def to_file(self) -> ModelFile:
+        """Return all that is needed to predict or to train on, with no patient's row."""
+
+    @classmethod
+    @abstractmethod
+    def from_file(cls, file: ModelFile, device: str) -> Self:
+        """Rebuild the model. Raise `ValueError` or `KeyError` if the file is not sound."""
+
+    def set_positive(self, positive: str) -> None:
+        """Take the label that stands for the event at the sites that are read next."""
+        self.card.positive = positive
+
+    def keep_the_rule(self) -> None:
+        """Take out of a model of format version 1 whatever may rest on too few patients.
+
+        Every command that writes something from a model calls this first, through `shareable`.
+        """
+
+    def shareable(self) -> Self:
+        """Return the model, after making sure that what is written from it keeps the rule."""
+        if self.card.limits is None:
+            self.keep_the_rule()
+            self.card.keep_the_rule()
+        return self
+
+    def describe(self) -> Supplement:
+        """Return what every report says of the model itself, such as its coefficients."""
+        return Supplement()
+
+    def evaluate(self, data: Any, resamples: int) -> Any:
+        """Return this kind's own evidence at one site, such as the errors of a twin's forecasts.
+
+        A consortium sends it to the coordinator as JSON, so it must hold no patient's row.
+        """
+        return None
+
+    @classmethod
+    def evidence_type(cls) -> Any:
+        """Return the type of what `evaluate` gives, against which the coordinator checks it."""
+        return None
+
+    def supplement(self, evidence: Mapping[str, Any], headings: Mapping[str, str]) -> Supplement:
+        """Turn the results of `evaluate` into parts of a report. Both mappings are by site."""
+        return Supplement()
+
+
+class Learner(Predictor):
+    """Something that is trained site by site. This is all that a study's baseline needs."""
+
+    forgets: ClassVar[bool] = True  # whether a later visit can undo what an earlier one taught
+
+    @classmethod
+    def check_options(cls, options: TrainOptions) -> None:
+        """Refuse options from which no model can be made, before any data is read."""
+
+    @classmethod
+    def preset_penalties(cls, options: TrainOptions) -> Penalties:
+        """Return the penalties that a new model has unless the options set their weights."""
+        return Penalties()
+
+    @classmethod
+    @abstractmethod
+    def create(cls, first: SiteFragment, card: Card, options: TrainOptions, device: str) -> Self:
+        """Return an untrained model. `first` is the fragment that it will visit first."""
+
+    def configure(self, options: TrainOptions) -> None:
+        """Apply the options to a model that has been trained before, or refuse them."""
+
+    def check_sites(self, training: Sequence[SiteFragment], external: Sequence[Site]) -> None:
+        """Refuse, before training starts, sites at which training or scoring would fail."""
+
+    def check_enough(self, training: Sequence[SiteFragment]) -> None:
+        """Refuse a run whose fragments, all together, have too little to learn from."""
+
+    @abstractmethod
+    def fit_site(self, visit: PlannedVisit, checkpoint: "EpochFile | None") -> None:
+        """Train in place at one fragment. The engine calibrates the model after its last visit.
+
+        A model that trains for long may keep its state in `checkpoint`, and resume from it.
+        """
+
+    @classmethod
+    def needs_tune_part(cls, card: Card) -> bool:
+        """Return whether a model with this card must keep some patients out of its training."""
+        return True
+
+    def refitted_to(self, sites: Sequence[SiteFragment]) -> Self | None:
+        """Return the uncalibrated model that training at only these of its sites would give.
+
+        Cross-validation asks for it, so that each site's work is done once. It must hold nothing
+        of any other site. None means that there is no quicker way than to train afresh.
+        """
+        return None
+
+    @property
+    def fits_calibration(self) -> bool:
+        """Whether training ends by fitting an intercept and a slope, and not only a threshold."""
+        return True
+
+    def tune_rows(self, site: SiteFragment) -> TuneRows | None:
+        """Return a site's tune part as calibration takes it, or None if it would mislead."""
+        return TuneRows.of(site.tune, self.logits(site.tune), site.train)
+
+    def study_measures(self, data: Any, resamples: int, seed: int) -> dict[str, "Draws"]:
+        """Return this kind's own measures for a study, in the resamples that `seed` gives."""
+        return {}
+
+
+class Trainable(Model, Learner):
+    """A kind of model that `train`, `study` and a consortium can make."""
+
+    title: ClassVar[str]  # of its report
+    data_type: ClassVar[type[Data]]  # what its sites hold
+
+    @classmethod
+    @abstractmethod
+    def new_reader(cls, card: Card, by: Sequence[str]) -> TrainingReader:
+        """Return a reader of sites for a model of which only the card exists so far."""
+
+    def reader(self, by: Sequence[str]) -> TrainingReader:
+        return self.new_reader(self.card, by)

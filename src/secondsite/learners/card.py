@@ -1,0 +1,255 @@
+"""The card: what every kind of model stores beside its weights."""
+
+import json
+from collections.abc import Sequence
+from dataclasses import dataclass, field
+from typing import Annotated, Any
+
+import numpy as np
+from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter
+
+from secondsite.calibration.recalibration import Calibrations, calibrated, risks_of
+from secondsite.calibration.shrinkage import Spread
+from secondsite.disclosure import MIN_PATIENTS, Limits, is_small, rounded_down
+from secondsite.learners.sums import FEWEST_MASKED, summed, totals_of
+from secondsite.metrics.calibration import Calibration
+from secondsite.metrics.outcome import Outcome
+from secondsite.metrics.special import expit, logit
+from secondsite.sites.records.stays import Step, Target
+from secondsite.sites.site import Site, nominal_digest
+from secondsite.sites.splits import TEST, TUNE
+from secondsite.tables.durations import UNITS
+from secondsite.version import __version__
+
+PLACEHOLDER_THRESHOLD = 0.5  # until one is chosen on tune data
+BAND = 1 / 256  # of the logit; a threshold lies between two such bands
+
+Count = Annotated[int, Field(ge=0, le=10**12)]
+
+
+@dataclass(frozen=True)
+class SeenSite:
+    """A site whose rows shaped the model, so that it can never count as external."""
+
+    name: str
+    digest: str  # its `public_digest`
+    simulated: bool
+    trained: bool = False  # if not, it only pruned or recalibrated the model
+    whole: bool = False  # whether training used its test part too
+
+
+@dataclass(frozen=True)
+class Development:
+    """The labelled patients that training could use at all its sites, and those with each outcome.
+
+    Counts are `rounded` up where they, or their differences from other counts, are small.
+    """
+
+    patients: Count = 0
+    events: tuple[Count, ...] = ()
+    rounded: bool = False
+
+
+@dataclass(frozen=True)
+class SiteCounts:
+    """What one site adds to a model's `Development`. `alone` says that its part can be told."""
+
+    site: Site
+    card: "Card"
+    whole: bool
+    alone: bool
+
+    @summed
+    def patients(self, known: list[str]) -> np.ndarray:
+        """Return `_safe_counts`, which are 0 for a site whose digest is among the `known`."""
+        labels, patients = self.site.data.unit_labels(), self.site.data.patients
+        part = self.site.part_of_units(self.card.split_seed)
+        aside = (np.zeros(len(part), bool) if self.whole else part == p for p in (TUNE, TEST))
+        new = self.site.public_digest not in known
+        counts = [
+            patients.filter(used & chosen & new).n_unique()
+            for used in (self.whole | (part != TEST), *aside)
+            for chosen in (~np.isnan(labels).all(1), *(labels == 1).T)
+        ]
+        found = np.r_[0, counts]
+        return _safe_counts(found, self.card.limits or Limits()) if self.alone else found
+
+
+def _safe_counts(found: np.ndarray, limits: Limits) -> np.ndarray:
+    """Round counts up if any is small, or would give away one of another part that a report hides.
+
+    They are: whether they are rounded, the patients, and those with each outcome. The same for the
+    tune part and for the test part follow, which the result leaves at 0.
+    """
+    parts, both = found[1:].reshape(3, -1), max(limits.min_patients, limits.min_cell_count)
+    small = is_small(parts[1, 0], limits.min_cell_count) or any(
+        is_small(count, limit)
+        for part, limit in zip(parts, [limits.min_patients] * 2 + [both], strict=True)
+        for count in (*part, *(part[0] - part))
+    )
+    used = -rounded_down(-parts[0], both) if small else parts[0]
+    return np.r_[found[0] or small, used, np.zeros(parts[1:].size)]
+
+
+@dataclass
+class Card:
+    """What a model predicts, how its logits become risks and alarms, and what it learned from."""
+
+    split_seed: int  # of the split of each development site into train, tune and test
+    outcome: Outcome = field(default_factory=Outcome)
+    calibration: Calibrations = (Calibration(),)
+    threshold: float | None = PLACEHOLDER_THRESHOLD  # None for several classes or labels
+    threshold_events: int = 0  # the tune patients with the event who chose it, rounded down
+    positive: str | None = None  # the word for the event, where labels are words
+    step: Step | None = None  # the hours between the steps of a stay, or "visit"
+    target: Target | None = None  # how its training labels were given
+    sites: tuple[SeenSite, ...] = ()
+    changes: tuple[str, ...] = ()  # pruning and recalibration since training, in words
+    spread: tuple[
+        Spread, ...
+    ] = ()  # of each outcome's calibration, if cross-validation measured it
+    # The strictest of its sites' limits. A file of format version 1 has none: it kept no such rule.
+    limits: Limits | None = None
+    development: Development | None = Development()  # None if its first file did not record it
+
+    @property
+    def min_patients(self) -> int:
+        return (self.limits or Limits()).min_patients
+
+    @property
+    def min_cell_count(self) -> int:
+        return (self.limits or Limits()).min_cell_count
+
+    @property
+    def simulated(self) -> bool:
+        """Whether the model has learned from simulated data."""
+        return any(site.simulated for site in self.sites)
+
+    @property
+    def spreads(self) -> tuple[Spread, ...]:
+        """How far each outcome's calibration is off at a new site: as measured, or as is usual."""
+        return self.spread or (Spread(),) * len(self.outcome.names)
+
+    def risks(self, logits: np.ndarray) -> np.ndarray:
+        """Return the calibrated (N, K) risks for the model's (N, K) logits."""
+        return risks_of(self.outcome.task, calibrated(logits, self.calibration))
+
+    def reset_calibration(self) -> None:
+        """Give each outcome a calibration that changes nothing. Only a binary one has alarms."""
+        self.calibration = (Calibration(),) * len(self.outcome.names)
+        self.threshold = PLACEHOLDER_THRESHOLD if self.outcome.task == "binary" else None
+
+    def keep_the_rule(self) -> None:
+        """Take on the usual limits, and round a threshold that is halfway between two risks."""
+        self.limits = Limits()
+        if self.threshold and self.threshold < 1:
+            self.threshold = float(expit(BAND * np.rint(logit(np.array(self.threshold)) / BAND)))
+
+    def adopt_limits(self, sites: Sequence[Site]) -> None:
+        """Keep the strictest of its own limits and those of these sites, which it learns from."""
+        earlier = [self.limits] if self.limits else []
+        self.limits = Limits.strictest([*earlier, *(site.data.limits for site in sites)])
+
+    def add_sites(self, sites: Sequence[Site], *, whole: bool = False) -> None:
+        """Record that the model was trained at these sites, on their test parts too if `whole`."""
+        each = [SiteCounts(site, self, whole, len(sites) < FEWEST_MASKED) for site in sites]
+        self.add_counts(totals_of(each)(SiteCounts.patients, self.trained_at))
+        for site in sites:
+            self.remember(SeenSite(site.name, site.public_digest, site.simulated, True, whole))
+
+    @property
+    def trained_at(self) -> list[str]:
+        """The digests of the sites that the model was trained at."""
+        return [site.digest for site in self.sites if site.trained]
+
+    def add_counts(self, total: np.ndarray) -> None:
+        """Add the total of some new sites' `SiteCounts` to the development."""
+        if before := self.development:
+            rounded, patients, *events = map(int, _safe_counts(total, self.limits or Limits()))
+            events = np.add(events[: len(self.outcome.names)], before.events or 0).tolist()
+            self.development = Development(
+                before.patients + patients, tuple(events), before.rounded or bool(rounded)
+            )
+
+    def remember(self, site: SeenSite) -> None:
+        """Add a site, or replace its record by one that says more."""
+        known = {(seen.name, seen.digest): seen for seen in self.sites}
+        before = known.get((site.name, site.digest), site)
+        known[site.name, site.digest] = max(before, site, key=lambda s: (s.whole, s.trained))
+        self.sites = tuple(known.values())
+
+    def add_change(self, change: str, sites: Sequence[Site]) -> None:
+        """Record, in words, a change since training that was fitted on these sites."""
+        self.changes += (change,)
+        self.adopt_limits(sites)
+        for site in sites:
+            self.remember(SeenSite(site.name, site.public_digest, site.simulated))
+
+    def export_metadata(self) -> dict[str, str]:
+        """Return the metadata that an exported model of any kind carries."""
+        return {
+            "outcome": json.dumps({**vars(self.outcome), "positive": self.positive}),
+            **({"risk_of": self.target.words} if self.target and self.target.horizon else {}),
+            "threshold": json.dumps(self.threshold),
+            "simulated": json.dumps(self.simulated),
+            "made_by": f"secondsite {__version__}. Research software, not a medical device.",
+        }
+
+    def has_seen(self, digest: str) -> bool:
+        """Return whether the model has learned from the site that has this `public_digest`."""
+        return any(site.digest == digest for site in self.sites)
+
+
+def _checked(card: Card) -> Card:
+    """Raise `ValueError` for a stored card that no training could have made."""
+    count, binary = len(card.outcome.names), card.outcome.task == "binary"
+    if len(card.calibration) != count or (count != 1 if binary else count < 2):
+        raise ValueError("its outcomes and their calibration do not match")
+    events = card.development.events if card.development else ()
+    if len(card.spread) not in (0, count) or len(events) not in (0, count):
+        raise ValueError("its outcomes and their counts or spreads do not match")
+    if (card.threshold is None) == binary or not 0 <= (card.threshold or 0) <= 1:
+        raise ValueError(f"its threshold is {card.threshold}")
+    if isinstance(card.step, float) and card.step <= 0:
+        raise ValueError(f"its step is {card.step}")
+    if (target := card.target) and (
+        target.time_unit not in ("", *UNITS) or (target.horizon or 1) <= 0
+    ):
+        raise ValueError("its horizon is not a time")
+    return card
+
+
+def _upgraded(stored: Any) -> Any:
+    """Add up the counts that format version 1 had for each site, and forget a tiny site's hash."""
+    if not isinstance(stored, dict) or "development" in stored:
+        return stored
+    sites, counts = [], []
+    for site in stored.get("sites", ()):
+        patients = site.get("patients")
+        tiny = (
+            {"digest": nominal_digest(site["name"])} if 0 < (patients or 0) < MIN_PATIENTS else {}
+        )
+        sites.append(site | tiny | {"trained": patients != 0})
+        counts += [[patients, *site.get("events", ())]] if patients != 0 else []
+    development = None
+    if counts and all(row[0] for row in counts):
+        total = np.sum(counts, 0)
+        rounded, patients, *events = map(
+            int, _safe_counts(np.r_[0, total, 0 * total, 0 * total], Limits())
+        )
+        development = Development(patients, tuple(events[: len(total) - 1]), bool(rounded))
+    tuned = stored.get("threshold_events", 0)
+    return stored | {
+        "sites": sites,
+        "development": development if counts else Development(),
+        "threshold_events": max(tuned, MIN_PATIENTS) if tuned else 0,
+    }
+
+
+# A card that is brought up to date and checked as it is read.
+StoredCard = Annotated[Card, BeforeValidator(_upgraded), AfterValidator(_checked)]
+
+
+def stored_card(details: object) -> Card:
+    """Return the card in a model file's JSON, or raise `ValueError` if it is not sound."""
+    return TypeAdapter(StoredCard).validate_python(details)

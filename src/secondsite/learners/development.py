@@ -1,0 +1,198 @@
+"""Read the sites of a run, and make sure that the external ones really are external."""
+
+from collections.abc import Callable, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any, Generic
+
+import numpy as np
+import polars as pl
+
+from secondsite.errors import InputError, listed
+from secondsite.learners.card import Card, SeenSite
+from secondsite.notices import exclude, notice
+from secondsite.sites.photos.checking import UnusableImages
+from secondsite.sites.places import PART_MARK
+from secondsite.sites.predictions.groups import require_few_groups
+from secondsite.sites.site import D, Reader, Site, TrainingReader, shared_units, with_distinct_names
+from secondsite.sites.sources import Sources, read_each
+from secondsite.sites.splits import TUNE
+from secondsite.tables.endings import require_followed
+
+FEWEST_TO_JUDGE_HORIZON = 50  # patients or stays; of fewer, none may reach a sound one by chance
+
+
+@dataclass(frozen=True)
+class Cohort(Generic[D]):
+    """The sites of a training run, and a card that says what their data has decided."""
+
+    development: list[Site[D]]
+    external: list[Site[D]]
+    card: Card
+
+
+@dataclass(frozen=True)
+class Split(Generic[D]):
+    """A development site, cut into its train part, its tune part and its internal test."""
+
+    site: Site[D]
+    train: D
+    tune: D
+    test: Site[D]
+
+    @classmethod
+    def of(cls, site: Site[D], seed: int) -> "Split[D]":
+        train, tune, test = site.parts(seed)
+        site.data.warn_of_split_copies(site.name, site.part_of_units(seed))
+        if not len(test):
+            notice(
+                f"{site.name} has no patient in its test part, so it has no internal test.",
+                site.name,
+            )
+        return cls(site, train, tune, replace(site, data=test, own_split=None))
+
+    @classmethod
+    def without_test(cls, site: Site[D], seed: int, *, tuned: bool) -> "Split[D]":
+        """Train on the test part too. If the model is not `tuned`, train on the tune part as well,
+        and let it choose its threshold on all of them."""
+        data, in_tune = site.data, site.part_of_units(seed) == TUNE
+        train, tune = (data.select(~in_tune), data.select(in_tune)) if tuned else (data, data)
+        test = data.select(np.zeros(len(data), bool))
+        return cls(site, train, tune, replace(site, data=test, own_split=None))
+
+
+def read_cohort(
+    reader: TrainingReader[D],
+    development: Sources,
+    external: Sources,
+    card: Card,
+    *,
+    among_others: bool = False,
+) -> Cohort[D]:
+    """Read and check the sites that a model will be trained and scored on.
+
+    `train`, `study` and a consortium's node all prepare their data here. The card that is given is
+    left as it is, and the cohort has a copy that the data has completed.
+    """
+    inside, outside = read_sites(
+        reader, development, external, card.sites, among_others=among_others
+    )
+    card = replace(card, **reader.card_fields(inside))
+    card.adopt_limits(inside)
+    for site in inside:
+        site.data.warn_of_leaks(site.name)
+    return Cohort(inside, outside, card)
+
+
+def read_sites(
+    read: Reader[D],
+    development: Sources,
+    external: Sources,
+    seen: Sequence[SeenSite],
+    check: Callable[[Site[D]], None] = lambda site: None,
+    *,
+    among_others: bool = False,
+) -> tuple[list[Site[D]], list[Site[D]]]:
+    """Return the development and the external sites, all labelled and with distinct names.
+
+    `seen` are the sites that the model has learned from, and `check` may refuse each site. Where
+    one export is cut into sites, those that are named as external are not development sites.
+    A consortium's node reads its site `among_others` that are not here.
+    """
+    faults = []
+
+    def read_on(source: Any) -> list[Site[D]]:  # so that one run names every site's bad images
+        try:
+            return read(source)
+        except UnusableImages as fault:
+            faults.append(str(fault))
+            return []
+
+    inside, outside = read_each(read_on, development), read_each(read_on, external)
+    if faults:
+        raise InputError(" ".join(faults))
+    held_out = {_place(site) for site in outside if PART_MARK in site.source}
+    inside = _without_unlabelled([site for site in inside if _place(site) not in held_out])
+    outside = _without_unlabelled(outside)
+    if not (count := len(inside)):
+        raise InputError("No development site was given. Name at least one that is not external.")
+    sites = with_distinct_names(inside + outside)
+    for site in sites:
+        check(site)
+        if np.isnan(site.data.label_matrix).all():
+            raise InputError(
+                f"{site.source} has no labels. Give it a column or file of labels "
+                f"({site.data.guide}), or get "
+                "its risks with `secondsite predict`."
+            )
+    for columns in zip(*(site.data.groups for site in sites), strict=True):
+        each = (column.to_frame(columns[0].name) for column in columns)
+        require_few_groups(pl.concat(each, how="vertical_relaxed").to_series())
+    inside, outside = sites[:count], sites[count:]
+    for group in (inside, outside):
+        followed = [own for site in group if (own := site.data.followed())]
+        excused = among_others and sum(len(site.data) for site in group) < FEWEST_TO_JUDGE_HORIZON
+        if followed and not excused:
+            require_followed(np.concatenate([pairs for pairs, _ in followed]), followed[0][1])
+    _require_apart(inside, outside)
+    _require_unseen(inside, outside, seen)
+    return inside, outside
+
+
+def _place(site: Site) -> tuple[Path, str]:
+    """Return a site's file and its name in that, however the user has spelled the path."""
+    whole, _, part = site.source.rpartition(PART_MARK)
+    return Path(whole).resolve(), part
+
+
+def _without_unlabelled(sites: list[Site[D]]) -> list[Site[D]]:
+    """Leave out those sites of an export that have no label, unless no site has one."""
+    empty = {
+        site.source: site.name
+        for site in sites
+        if PART_MARK in site.source and np.isnan(site.data.label_matrix).all()
+    }
+    if not empty or len(empty) == len(sites):
+        return sites
+    notice(f"These sites have no labels, and are left out: {listed(empty.values())}.")
+    for site in (site for site in sites if site.source in empty):
+        exclude(site.source, "at a site with no labels", len(site.data), site.data.unit)
+    return [site for site in sites if site.source not in empty]
+
+
+def _require_apart(development: list[Site], external: list[Site]) -> None:
+    """Refuse an external site that shares units with a development site."""
+    unit, content = development[0].data.unit, development[0].data.content
+    if copies := list(shared_units(development, external)):
+        inside, outside, pairs = max(copies, key=lambda found: len(found[2]))
+        first, second = (int(index) for index in pairs[0])
+        raise InputError(
+            f"{len(pairs):,} {unit}(s) of the external site {outside.source} have the same "
+            f"{content} as {unit}s of {inside.source}: its {outside.data.ids[second]} is a "
+            f"copy of {inside.data.ids[first]} there. Remove them from one of the two."
+        )
+    development[0].data.warn_of_overlap(development, external)
+
+
+def _require_unseen(
+    development: list[Site], external: list[Site], seen: Sequence[SeenSite]
+) -> None:
+    """Refuse an external site that the model has learned from in an earlier run."""
+    known = {site.digest: site.name for site in seen}
+    for site in external:
+        if site.public_digest in known:
+            raise InputError(
+                f"{site.source} is not external: the model has learned from it, as "
+                f"{known[site.public_digest]!r}. Leave it out of --external."
+            )
+    at_hand = {site.public_digest for site in development}
+    if whole := [site.name for site in seen if site.whole and site.digest in at_hand]:
+        notice(
+            f"`crossvalidate` trained the model on all the patients of {listed(whole)}, so an "
+            "internal test there is not independent, and flatters it."
+        )
+    if external and (away := [name for digest, name in known.items() if digest not in at_hand]):
+        notice(
+            f"The model also learned from {listed(away)}. That data is not here, "
+            "so it could not be checked for patients that an external site shares."
+        )

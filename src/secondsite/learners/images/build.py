@@ -1,0 +1,171 @@
+"""Build a new classifier's network, on a backbone or from a checkpoint that is a classifier."""
+
+from collections.abc import Sequence
+from dataclasses import dataclass, replace
+from typing import Any, cast
+
+import numpy as np
+import torch
+
+from secondsite.errors import InputError, listed
+from secondsite.learners.card import Card
+from secondsite.learners.images import settings as presets
+from secondsite.learners.images.architecture import IMAGENET, build
+from secondsite.learners.images.checkpoints import State, load_into, only_head
+from secondsite.learners.images.fetching import unavailable
+from secondsite.learners.images.network import ImageNetwork
+from secondsite.learners.images.settings import backbone_name, is_frozen
+from secondsite.learners.images.sources import BackboneSource, find_source
+from secondsite.learners.options import TrainOptions
+from secondsite.metrics.outcome import Outcome
+from secondsite.notices import notice
+from secondsite.pruning.heads import LinearHead, with_one_output
+from secondsite.sites.photos.framing import Crop, Framing
+from secondsite.sites.photos.targets import is_cut_off
+from secondsite.tables.labels import PLAIN, canonical
+from secondsite.training.devices import seeded
+
+
+@dataclass(frozen=True)
+class HeadlessNetwork:
+    """A network that has no head yet, since only the sites' labels tell what it must predict."""
+
+    network: ImageNetwork
+    width: int  # the number of its features
+    head: LinearHead | None = None  # a checkpoint's own, if that is kept as it is
+    classes: Sequence[str] = ()  # what that head's outputs stand for
+
+
+def new_network(card: Card, options: TrainOptions) -> tuple[ImageNetwork, LinearHead | None]:
+    """Build a network for the card's outcome. If the options keep a checkpoint as it is, return
+    the checkpoint's head too, with its outputs in the order of the card."""
+    built = headless_network(options)
+    with torch.random.fork_rng([]):
+        built.network.add_head(built.width, len(card.outcome.names))
+    return built.network, built.head and _in_our_order(built.head, built.classes, card)
+
+
+def headless_network(options: TrainOptions) -> HeadlessNetwork:
+    """Build all of the network that depends on the options alone, or refuse them."""
+    given, name, frozen = options.backbone, backbone_name(options), is_frozen(options)
+    cross_camera = frozen and name == presets.DEFAULT_BACKBONE and options.trains
+    source = find_source(name, given.weights)
+    size = given.size or (presets.CROSS_CAMERA_SIZE if cross_camera else source.size)
+    framing = Framing(size, cast(Crop, given.crop or ("retina" if options.trains else "none")))
+    with seeded(np.random.default_rng(options.seed or 0), torch.device("cpu")):
+        backbone, unused = _backbone(source, size)
+    attention = presets.has_attention(backbone)
+    settings = presets.preset_for(options.preset or "default", framing, frozen, attention)
+    settings = replace(
+        settings,
+        recipe=options.applied_to(settings.recipe),
+        mean=given.mean or tuple(source.mean),
+        std=given.std or tuple(source.std),
+        committee=presets.is_committee(options),
+    )
+    architecture = source.architecture
+    if cross_camera and architecture.vit:
+        settings = presets.with_cross_camera_defaults(settings, backbone.patch_embed.num_patches)
+        depth = max(settings.taps)
+        backbone.blocks = backbone.blocks[:depth]
+        architecture = replace(architecture, vit=replace(architecture.vit, depth=depth))
+    network = ImageNetwork(architecture, settings, backbone).eval()
+    try:
+        width = network.width()
+    except (RuntimeError, AssertionError, ValueError):
+        raise _wrong_size(source, size) from None
+    if options.trains:
+        own_file = given.weights and source.checkpoint
+        if own_file and not given.mean and (settings.mean, settings.std) != IMAGENET:
+            _note_scaling(name, settings)
+        return HeadlessNetwork(network, width)
+    if not source.checkpoint or not (head := only_head(unused, width)):
+        raise InputError(
+            "--epochs 0 keeps a checkpoint's classifier as it is, which must be one linear layer "
+            f"on the backbone's {width:,} features. Beside the backbone, there is "
+            f"{listed(unused) or 'nothing'}. Use --frozen to fit a new one."
+        )
+    _note_assumptions(settings)
+    classes = options.checkpoint_classes or source.checkpoint.classes
+    return HeadlessNetwork(network, width, head, classes)
+
+
+def _note_scaling(name: str, settings: presets.ImageSettings) -> None:
+    """Tell the user that a file of weights gets its architecture's scaling, not ImageNet's."""
+    notice(
+        f"The weights are taken to expect the scaling of {name}: subtract {listed(settings.mean)} "
+        f"and divide by {listed(settings.std)}. If they do not, give --mean and --std."
+    )
+
+
+def _note_assumptions(settings: presets.ImageSettings) -> None:
+    """Tell the user what cannot be known of a checkpoint that was trained elsewhere."""
+    notice(
+        f"The checkpoint is taken to expect this. {settings.framing.words} Scale to 0–1, subtract "
+        f"{listed(settings.mean)} and divide by {listed(settings.std)}. If it does not, give "
+        "--size, --crop, --mean and --std."
+    )
+    notice(
+        "The checkpoint may have been trained on any of these images, so only a site that it never "
+        "saw can validate it."
+    )
+
+
+def _backbone(source: BackboneSource, size: int) -> tuple[Any, State]:
+    """Return the backbone with its weights, and the checkpoint's tensors that it has no use for."""
+    name = source.architecture.name
+    try:
+        backbone = build(source.architecture, size, source.pretrained)
+    except (AssertionError, ZeroDivisionError):
+        raise _wrong_size(source, size) from None
+    except Exception as error:  # the errors of timm and its download client share no base class
+        if source.pretrained:
+            raise unavailable(name, error) from None
+        raise
+    return backbone, load_into(backbone, name, source.checkpoint) if source.checkpoint else {}
+
+
+def _wrong_size(source: BackboneSource, size: int) -> InputError:
+    return InputError(
+        f"{source.architecture.name} cannot take pictures of {size} pixels. "
+        f"Leave --size out, or give {source.size}."
+    )
+
+
+def _in_our_order(head: LinearHead, classes: Sequence[str], card: Card) -> LinearHead:
+    """Return a checkpoint's head, whose outputs mean `classes`, with them in the card's order.
+
+    Without `classes`, the outputs are taken to be the labels 0, 1, 2 and so on.
+    """
+    outcome, outputs = card.outcome, len(head.bias)
+    binary = outcome.task == "binary"
+    if outputs not in ((1, 2) if binary else (len(outcome.names),)):
+        raise InputError(
+            f"The checkpoint has {outputs} output(s), but the labels give {_words(outcome)}. "
+            "Use the labels that it was trained on, or --frozen to fit a new head."
+        )
+    if binary and outputs == 1:  # the logit of the second of two classes
+        if not classes and (is_cut_off(card.positive) or canonical(card.positive or "1") in PLAIN):
+            return head
+        head, outputs = LinearHead(np.r_[0 * head.weight, head.weight], np.r_[0, head.bias]), 2
+    wanted = [canonical(name) for name in outcome.names]
+    if binary:
+        wanted = ["1" if is_cut_off(card.positive) else canonical(card.positive or "1")]
+    given = [canonical(name) for name in classes] or [str(index) for index in range(outputs)]
+    if binary and wanted[0] in PLAIN and set(given) <= set(PLAIN):
+        wanted, given = [str(PLAIN[wanted[0]])], [str(PLAIN[name]) for name in given]
+    if len(set(given)) != outputs or not set(wanted) <= set(given):
+        raise InputError(
+            f"Say what the checkpoint's outputs mean: give --classes with its {outputs} labels "
+            f"in its order, separated by commas. They must include {listed(wanted, 12)}."
+        )
+    order = [given.index(name) for name in wanted]
+    order = [1 - order[0], order[0]] if binary else order
+    ordered = LinearHead(head.weight[order], head.bias[order])
+    return with_one_output(ordered) if binary else ordered
+
+
+def _words(outcome: Outcome) -> str:
+    if outcome.task == "binary":
+        return "one event"
+    return f"{len(outcome.names)} {outcome.task} ({listed(outcome.names)})"

@@ -1,0 +1,159 @@
+"""Compute a backbone's features for photographs, running it at most once on each."""
+
+import hashlib
+import json
+from collections.abc import Generator, Iterator
+from contextlib import closing, contextmanager
+from dataclasses import asdict, dataclass
+from pathlib import Path
+
+import numpy as np
+import PIL
+import safetensors.numpy
+import timm
+import torch
+
+from secondsite.errors import InputError
+from secondsite.learners.images.feature_cache import FeatureCache
+from secondsite.learners.images.network import ImageNetwork
+from secondsite.learners.images.patches import Patches
+from secondsite.learners.images.runtime import Backbone, fastest_backbone
+from secondsite.parallel import MAX_THREADS, ahead
+from secondsite.progress import progress
+from secondsite.sites.photos.decoding import quiet_decoders
+from secondsite.sites.photos.photos import Photos
+from secondsite.sites.photos.quality import brightness, sharpness
+from secondsite.training.devices import device_of, one_thread
+from secondsite.version import __version__
+
+CPU_BATCH, GPU_BATCH = 4, 16
+_SETTINGS_IN_KEY = (
+    "framing",
+    "taps",
+    "patch_taps",
+    "local_contrast",
+    "mean",
+    "std",
+    "tokens",
+    "token_share",
+)
+
+Entry = dict[str, np.ndarray]  # what the cache holds of one photograph
+
+
+@dataclass(frozen=True)
+class Described:
+    """What is known of one photograph once the backbone has run."""
+
+    patches: Patches  # a batch of one, on the CPU
+    bright: np.ndarray  # whether what stands out in each patch is brighter than its surroundings
+    quality: np.ndarray  # the picture's brightness and sharpness, if the network chooses patches
+
+    @classmethod
+    def of(cls, entry: Entry) -> "Described":
+        lit, kept = torch.tensor(entry["lit"]), torch.tensor(entry["values"])
+        values = torch.zeros(len(lit), kept.shape[1])
+        values[lit > 0] = kept.float()
+        whole = torch.tensor(entry["whole"])
+        return cls(Patches(values[None], lit[None], whole[None]), entry["bright"], entry["quality"])
+
+
+def backbone_key(network: ImageNetwork) -> str:
+    """Return a hash of everything but the image on which an entry of the cache depends."""
+    settings, architecture = asdict(network.settings), asdict(network.architecture)
+    made = [__version__, timm.__version__, PIL.__version__, architecture]
+    digest = hashlib.sha256(
+        json.dumps([*made, *(settings[key] for key in _SETTINGS_IN_KEY)]).encode()
+    )
+    for name, tensor in network.state_dict().items():
+        if name.startswith(("backbone.", "reducer.")):
+            digest.update(name.encode())
+            digest.update(tensor.cpu().contiguous().numpy().reshape(-1).data)
+    return digest.hexdigest()[:32]
+
+
+@dataclass(frozen=True)
+class DescribedPhotos:
+    """Photographs as the backbone describes them. Each pass reads them from the cache one at a
+    time, so memory does not grow with their number."""
+
+    network: ImageNetwork
+    photos: Photos
+    cache: FeatureCache
+    threads: int
+
+    def __iter__(self) -> Iterator[Described]:
+        names = self.photos.contents.tolist()
+        first = np.sort(np.unique(self.photos.contents, return_index=True)[1]).tolist()
+        absent = dict.fromkeys(index for index in first if not self.cache.has(names[index]))
+        with (
+            progress("Features", len(names)) as advance,
+            closing(self._computed(list(absent))) as computed,
+        ):
+            for index, name in enumerate(names):
+                if index in absent or not (stored := self.cache.get(name)):
+                    (entry,) = [next(computed)] if index in absent else self._computed([index])
+                    self.cache.put(name, safetensors.numpy.save(entry))
+                else:
+                    entry = safetensors.numpy.load(stored)
+                yield Described.of(entry)
+                advance(1)
+
+    def _computed(self, indices: list[int]) -> Generator[Entry, None, None]:
+        """Run the backbone. Each thread decodes and runs whole batches, which is quicker than
+        splitting each layer."""
+        network, device = self.network, device_of(self.network)
+        settings = network.settings
+        size = GPU_BATCH if device.type != "cpu" else 1 if settings.top_patches else CPU_BATCH
+        size = 1 if settings.tokens == "ltmp" else size
+        backbone = fastest_backbone(network, len(indices) / self.threads)
+        paths = [Path(path) for path in self.photos.paths.gather(indices)]
+
+        def run(start: int) -> list[Entry]:
+            pixels = np.stack([settings.framing.pixels(p) for p in paths[start : start + size]])
+            return _entries(network, backbone, pixels)
+
+        with quiet_decoders():
+            for entries in ahead(run, range(0, len(paths), size), self.threads):
+                yield from entries
+
+
+@contextmanager
+def described(
+    network: ImageNetwork, photos: Photos, *, several_passes: bool = False
+) -> Iterator[DescribedPhotos]:
+    """Give the described photographs. With `several_passes`, the backbone runs only once on each
+    even if the cache cannot hold them all."""
+    on_mps = device_of(network.eval()).type == "mps"
+    threads = 1 if on_mps else min(torch.get_num_threads(), MAX_THREADS)
+    with FeatureCache(backbone_key(network), overflow=several_passes) as cache, one_thread():
+        yield DescribedPhotos(network, photos, cache, threads)
+
+
+def _entries(network: ImageNetwork, backbone: Backbone, pixels: np.ndarray) -> list[Entry]:
+    """Return the entries of a batch. Patches are stored in 16 bits, and only those with retina."""
+    chooses, entries = bool(network.settings.top_patches), []
+    for picture, values, lit, whole, bright in zip(pixels, *backbone(pixels), strict=True):
+        with np.errstate(over="ignore"):
+            values = values[lit > 0].astype(np.float16)
+        if not (np.isfinite(values).all() and np.isfinite(whole).all()):
+            raise InputError("The backbone gives NaN or infinity. Check its weights.")
+        quality = np.array([brightness(picture), sharpness(picture)] if chooses else [])
+        entry = {"values": values, "lit": lit, "whole": whole, "bright": bright, "quality": quality}
+        entries.append({name: np.ascontiguousarray(array) for name, array in entry.items()})
+    return entries
+
+
+def pooled_features(
+    network: ImageNetwork, photos: Photos, weight: np.ndarray | None = None
+) -> np.ndarray:
+    """Return the (N, L) float32 features, before they are standardised and masked.
+
+    `weight` is a masked head that chooses the patches in place of the network's own.
+    """
+    found = np.empty((len(photos), len(network.mask)), np.float32)
+    pool = network.pooling(weight)
+    with described(network, photos) as each:
+        for row, photo in zip(found, each, strict=True):
+            row[:] = pool(photo.patches)[0]
+    return found

@@ -1,0 +1,377 @@
+"""The classifier of photographs as a kind of model: what it predicts, and how it is stored.
+
+The modules that build, train and export it depend on this class, and predicting needs none of them.
+So the methods that call them import them.
+"""
+
+import copy
+from collections.abc import Sequence
+from dataclasses import asdict, dataclass, field, replace
+from typing import Self
+
+import numpy as np
+import torch
+from pydantic import TypeAdapter
+
+from secondsite.disclosure import MIN_PATIENTS
+from secondsite.errors import InputError, listed
+from secondsite.learners.abilities import Averageable, Exportable, OnnxFile, Prunable
+from secondsite.learners.base import PlannedVisit, Supplement
+from secondsite.learners.calibration import TuneRows, calibrate_after_training
+from secondsite.learners.card import Card, StoredCard
+from secondsite.learners.few_patients import has_enough_patients
+from secondsite.learners.images import channels
+from secondsite.learners.images.architecture import Architecture, build
+from secondsite.learners.images.committee import Member, committee_supplement
+from secondsite.learners.images.features import described, pooled_features
+from secondsite.learners.images.flags import TrainingSites, flag_of
+from secondsite.learners.images.network import ImageNetwork
+from secondsite.learners.images.rare_labels import learnable, without_rare_labels
+from secondsite.learners.images.settings import (
+    ImageSettings,
+    base_recipe,
+    is_frozen,
+    with_frozen,
+)
+from secondsite.learners.options import LARGEST_SIZE, Penalties, TrainOptions
+from secondsite.learners.torch_io import (
+    load_into,
+    merged_visits,
+    rounded_visits,
+    stored_tensors,
+    training_settings,
+)
+from secondsite.notices import notice
+from secondsite.pruning.heads import LinearHead, linear_head
+from secondsite.sites.photos.photos import Photos
+from secondsite.sites.photos.reader import PhotoReader
+from secondsite.sites.site import Site, SiteFragment
+from secondsite.storage.checkpoints import EpochFile
+from secondsite.storage.model_file import ModelFile
+from secondsite.training import Anchor, Journey, Recipe, Visit
+
+
+@dataclass
+class Classifier(Averageable, Prunable, Exportable):
+    """A backbone with a linear head, for one event, several classes or several labels."""
+
+    kind = "images"
+    description = "a model for photographs"
+    title = "Image classifier validation report"
+    data_type = Photos
+    uses_torch = True
+
+    network: ImageNetwork
+    card: Card
+    journey: Journey = field(default_factory=Journey)
+    unpruned: LinearHead | None = None  # the head before pruning, while the backbone is the same
+    members: tuple[Member, ...] = ()  # of the committee, if the head is one
+    training_sites: TrainingSites = field(default_factory=TrainingSites)
+    _flags: dict[bytes, int] = field(default_factory=dict)  # those found so far, by an image's hash
+
+    @property
+    def head(self) -> LinearHead:
+        return linear_head(self.network.head.weight, self.network.head.bias)
+
+    @property
+    def mask(self) -> np.ndarray:
+        return self.network.mask.cpu().numpy().copy()
+
+    @property
+    def has_learned(self) -> bool:
+        """Whether it has been trained, here or elsewhere."""
+        return bool(self.journey.visits or self.network.head.weight.any())
+
+    def replace_head(self, head: LinearHead, mask: np.ndarray) -> None:
+        self.unpruned = self.unpruned or self.head
+        self.set_head(head)
+        self.network.mask.copy_(torch.from_numpy(mask))
+
+    @torch.no_grad()
+    def set_head(self, head: LinearHead) -> None:
+        self.network.head.weight.copy_(torch.from_numpy(head.weight).float())
+        self.network.head.bias.copy_(torch.from_numpy(head.bias).float())
+
+    def remove_masked_channels(self) -> bool:
+        """Remove the masked channels from the last convolution, and return whether the backbone
+        allowed it. The risks stay the same."""
+        network = self.network
+        kept, layers = network.mask.nonzero()[:, 0], channels.last_layers(network.backbone)
+        if not layers or not 0 < len(kept) < len(network.mask):
+            return False
+        rows = {id(parameter) for layer in layers for parameter in layer.parameters()}
+        total = dict(self.journey.anchor.total)
+        for name, parameter in network.named_parameters():
+            if name in total and (id(parameter) in rows or name == "head.weight"):
+                total[name] = total[name].index_select(int(name == "head.weight"), kept)
+        self.journey = replace(self.journey, anchor=Anchor(total))
+        channels.keep_channels(network.backbone, kept)
+        channels.keep_rows(network, kept, "centre", "spread", "mask")
+        network.head.weight = torch.nn.Parameter(network.head.weight.detach()[:, kept])
+        network.head.in_features = len(kept)
+        network.architecture = replace(network.architecture, channels=len(kept))
+        self.unpruned = None
+        return True
+
+    def remove_unused(self, data: Photos) -> Supplement:
+        from secondsite.report.savings import savings_supplement
+
+        before = copy.deepcopy(self.network)
+        if not self.remove_masked_channels():
+            return Supplement(["The backbone is unchanged, so no time is saved."])
+        done = "The dropped channels are removed from the last convolution."
+        return savings_supplement(done, before, self.network, data)
+
+    @classmethod
+    def new_reader(cls, card: Card, by: Sequence[str]) -> PhotoReader:
+        return PhotoReader(card.positive, by)
+
+    def reader(self, by: Sequence[str]) -> PhotoReader:
+        return PhotoReader(self.card.positive, by, self.card.outcome)
+
+    def features(self, data: Photos) -> np.ndarray:
+        return self._standardised(pooled_features(self.network, data))
+
+    def features_under(self, data: Photos, head: LinearHead, mask: np.ndarray) -> np.ndarray | None:
+        if not self.network.settings.top_patches:
+            return None
+        return self._standardised(pooled_features(self.network, data, head.weight * mask))
+
+    def _standardised(self, pooled: np.ndarray) -> np.ndarray:
+        pooled -= self.network.centre.cpu().numpy()
+        pooled *= self.mask / self.network.spread.cpu().numpy()
+        return pooled
+
+    def logits(self, data: Photos) -> np.ndarray:
+        """With detectors, the features can be many, so one photograph's are made at a time."""
+        if not self.network.settings.top_patches:
+            return self.head(self.features(data))
+        head, pool = self.head, self.network.pooling()
+        logits = np.empty((len(data), len(head.bias)))
+        with described(self.network, data) as each:
+            for row, name, photo in zip(logits, data.contents.tolist(), each, strict=True):
+                row[:] = head(self._standardised(pool(photo.patches).numpy()))[0]
+                self._flags[name] = flag_of(photo, self.training_sites)
+        return logits
+
+    def flags(self, data: Photos) -> np.ndarray | None:
+        if not self.network.settings.top_patches:
+            return None
+        names = data.contents.tolist()
+        if (unknown := np.array([name not in self._flags for name in names], bool)).any():
+            self.logits(data.select(unknown))
+        return np.array([self._flags[name] for name in names], np.uint8)
+
+    def set_training_sites(self, sites: TrainingSites) -> None:
+        """Take on where the training pictures lie. A backbone that changes leaves that unknown."""
+        self.training_sites, self._flags = sites, {}
+
+    @property
+    def fits_calibration(self) -> bool:
+        """A committee's members are calibrated by cross-fitting, on far more than a tune part."""
+        return not self.network.settings.committee
+
+    def describe(self) -> Supplement:
+        if not self.network.settings.committee:
+            return Supplement()
+        return committee_supplement(self.members, self.card.outcome)
+
+    def settings(self) -> dict[str, object]:
+        settings = self.network.settings
+        shown = {k: v for k, v in asdict(settings).items() if k not in ("recipe", "framing")}
+        training = training_settings(settings.recipe, self.journey)
+        if settings.committee:
+            training = {"members": len(self.members)}
+            del shown["batch_size"]
+        return {
+            "model": f"{self.network.architecture.name}, with {len(self.mask):,} features",
+            **({"event": self.card.positive} if self.card.positive else {}),
+            "framing": settings.framing.words,
+            **shown,
+            **training,
+        }
+
+    def to_file(self) -> ModelFile:
+        network = self.network
+        tensors = stored_tensors(network, self.journey)
+        if self.unpruned:
+            tensors |= {f"unpruned.{name}": array for name, array in vars(self.unpruned).items()}
+        if len(self.training_sites.radii):
+            tensors |= {f"sites.{name}": own for name, own in vars(self.training_sites).items()}
+        details = _ClassifierDetails(
+            network.architecture, network.settings, self.journey.visits, self.card, self.members
+        )
+        return ModelFile(self.kind, tensors, asdict(details))
+
+    @classmethod
+    def from_file(cls, file: ModelFile, device: str) -> Self:
+        details = TypeAdapter(_ClassifierDetails).validate_python(file.details)
+        if not 0 < (size := details.settings.framing.size) <= LARGEST_SIZE:
+            raise ValueError(f"its pictures are {size} pixels wide")
+        with torch.random.fork_rng([]):
+            backbone = build(details.architecture, size)
+            network = ImageNetwork(details.architecture, details.settings, backbone)
+            width, outputs = len(file.tensors["weights.mask"]), len(details.card.outcome.names)
+            detectors = (
+                file.tensors["weights.loadings"].shape[1] if details.settings.top_patches else 0
+            )
+            network.add_head(width, outputs, detectors)
+        journey = load_into(network.to(device), file, details.visits)
+        if network.eval().width() != len(network.mask):
+            raise ValueError("its head does not fit its backbone")
+        before = file.group("unpruned")
+        unpruned = linear_head(before["weight"], before["bias"]) if before else None
+        sites = TrainingSites(**file.group("sites"))
+        if len(sites.radii) and sites.centres.shape != (*sites.radii.shape, network.term_width):
+            raise ValueError("its training sites do not fit its backbone")
+        if any(len(member.weights) != outputs for member in details.members):
+            raise ValueError("its members do not fit its outcomes")
+        return cls(network, details.card, journey, unpruned, details.members, sites)
+
+    def keep_the_rule(self) -> None:
+        """The features' centres are the first site's, and cannot be taken out of the head."""
+        visits, step = self.journey.visits, MIN_PATIENTS / 2  # the weight of 5 with and 5 without
+        if visits and visits[0].samples < MIN_PATIENTS:
+            raise InputError(
+                f"This model began at a site with under {MIN_PATIENTS} training images, which its "
+                "file would give away. Train it again."
+            )
+        self.journey = replace(self.journey, visits=rounded_visits(visits, MIN_PATIENTS))
+        self.members = tuple(
+            replace(m, weights=tuple(step * max(1, round(weight / step)) for weight in m.weights))
+            for m in self.members
+        )
+        self.set_training_sites(self.training_sites.rounded())
+        notice(
+            "The image model is from a file of format version 1. Its counts are rounded and the "
+            "mean features of its small sites are left out, which changes no risk. That file does "
+            f"not count patients. If a site had under {MIN_PATIENTS} with an outcome, train the "
+            "model again before you share it."
+        )
+
+    @classmethod
+    def check_options(cls, options: TrainOptions) -> None:
+        """Build the backbone on trial, which is quicker than reading every photograph."""
+        from secondsite.learners.images.build import headless_network
+
+        headless_network(options)
+
+    @classmethod
+    def preset_penalties(cls, options: TrainOptions) -> Penalties:
+        recipe = base_recipe(is_frozen(options))
+        return Penalties(recipe.fisher, recipe.cmp, recipe.cmp_form, optional=is_frozen(options))
+
+    @classmethod
+    def create(
+        cls, first: SiteFragment[Photos], card: Card, options: TrainOptions, device: str
+    ) -> Self:
+        """A checkpoint that keeps its own head is not trained, so it gets its threshold here."""
+        from secondsite.learners.images.build import new_network
+
+        network, head = new_network(card, options)
+        model = cls(network.to(device).eval(), card)
+        model._note_unused(options)
+        if head:
+            model.set_head(head)
+            rows = TuneRows.of(first.tune, model.logits(first.tune))
+            calibrate_after_training(card, rows, first.name, fit=False)
+            card.changes += ("taken from a checkpoint that was trained elsewhere",)
+        return model
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.network.settings.recipe
+
+    def configure(self, options: TrainOptions) -> None:
+        """Of the backbone's options, only whether it is frozen can change."""
+        network, own, given = self.network, self.network.settings, options.backbone
+        fixed: dict[str, object] = {"backbone": network.architecture.name, "weights": None}
+        fixed |= {
+            "size": own.framing.size,
+            "crop": own.framing.crop,
+            "mean": own.mean,
+            "std": own.std,
+        }
+        if other := [
+            f"--{k}" for k, value in fixed.items() if getattr(given, k) not in (None, value)
+        ]:
+            raise InputError(f"The --from model brings its own. Leave out {listed(other)}.")
+        options.require_preset(own.preset)
+        settings = with_frozen(own, given.frozen, network.backbone)
+        committee = settings.committee and options.anchored  # FedAvg averages a head of one shape
+        recipe = options.applied_to(settings.recipe)
+        network.settings = replace(settings, recipe=recipe, committee=committee)
+        self._note_unused(options)
+
+    def _note_unused(self, options: TrainOptions) -> None:
+        given = {
+            "epochs": options.epochs,
+            "fisher": options.fisher,
+            "cmp": options.cmp,
+            "cmp-form": options.cmp_form,
+        }
+        unused = [f"--{name}" for name, value in given.items() if value is not None]
+        unused += ["--rounds"] if options.rounds > 1 else []
+        if unused and self.network.settings.committee:
+            notice(
+                f"The head is a committee, whose members are each fitted once and to the end, so "
+                f"it makes no use of {listed(unused)}."
+            )
+
+    def check_enough(self, training: Sequence[SiteFragment]) -> None:
+        each = (without_rare_labels(f.train, self.card.outcome.task) for f in training)
+        if not (self.has_learned or any(learnable(train).any() for train in each)):
+            limit = min((f.train.limits.min_patients for f in training), default=MIN_PATIENTS)
+            raise InputError(
+                f"No site or fragment has {limit} training patients with an outcome and as many "
+                "without it, and a model's file would give fewer away. Add patients, or use "
+                "--pooled."
+            )
+
+    def tune_rows(self, site: SiteFragment[Photos]) -> TuneRows | None:
+        if not self.has_learned:
+            self.check_enough([site])
+        return super().tune_rows(site)
+
+    def check_sites(self, training: Sequence[SiteFragment], external: Sequence[Site]) -> None:
+        """Every fragment that is large enough to learn from must have different labels."""
+        for fragment in training:
+            labels = fragment.train.labels
+            differ = ((labels == 1).any(0) & (labels == 0).any(0)).any()
+            if has_enough_patients(fragment.train) and not differ:
+                raise InputError(
+                    f"The {len(labels):,} training image(s) of {fragment.name} all have the same "
+                    "label, so there is nothing to learn. Check the labels and --positive, or "
+                    "leave the site out."
+                )
+
+    def adopt_inputs(self, fragment: SiteFragment[Photos]) -> None:
+        from secondsite.learners.images.fit import prepare_for, usable
+
+        if kept := usable(self, fragment):
+            prepare_for(self, kept)
+
+    def fit_site(self, visit: PlannedVisit, checkpoint: EpochFile | None) -> None:
+        from secondsite.learners.images.fit import fit_classifier
+
+        fit_classifier(self, visit, checkpoint)
+
+    def add_visits(self, copies: Sequence[Self]) -> None:
+        visits = merged_visits(self.journey.visits, (model.journey.visits for model in copies))
+        self.journey = replace(self.journey, visits=visits)
+
+    def to_onnx(self) -> OnnxFile:
+        from secondsite.learners.images.export import classifier_as_onnx
+
+        return classifier_as_onnx(self)
+
+
+@dataclass(frozen=True)
+class _ClassifierDetails:
+    """The JSON of an image model's file."""
+
+    architecture: Architecture
+    settings: ImageSettings
+    visits: tuple[Visit, ...]
+    card: StoredCard
+    members: tuple[Member, ...] = ()

@@ -1,0 +1,121 @@
+"""An image model's settings, and the presets that choose them."""
+
+from dataclasses import dataclass, replace
+from typing import Literal
+
+from torch import nn
+
+from secondsite.learners.images.architecture import IMAGENET
+from secondsite.learners.options import TrainOptions
+from secondsite.sites.photos.framing import Framing
+from secondsite.training import Recipe
+
+TokenMethod = Literal["tram", "ltmp"]
+
+DEFAULT_BACKBONE = "facebook/dinov2-small"
+PAPER_BACKBONE = "efficientnetv2_rw_m"
+CROSS_CAMERA_SIZE = 336
+TOP_SHARE = 16 / 576  # of a picture's patches, which each detector chooses
+
+
+@dataclass(frozen=True)
+class ImageSettings:
+    """The settings that an image model's file stores."""
+
+    preset: str
+    recipe: Recipe
+    framing: Framing
+    frozen: bool = False
+    batch_size: int = 16
+    ridge: float = 0.0  # the summed loss gains ridge · L · ‖w‖², for a head w on L features
+    taps: tuple[int, ...] = ()  # the ViT blocks, counted from 1, whose mean patch is the features
+    local_contrast: bool = False
+    mean: tuple[float, ...] = IMAGENET[0]
+    std: tuple[float, ...] = IMAGENET[1]
+    tokens: TokenMethod | None = None
+    token_share: float = 1.0  # the share kept, of patches at each cut (TRAM) or of FLOPs (LTMP)
+    committee: bool = False  # whether each site fits a head of its own, and they are averaged
+    top_patches: int = 0  # how many patches each detector chooses; with 0 there are no detectors
+    patch_taps: tuple[int, ...] = ()  # the blocks whose patches they read, as many as `taps`
+
+
+# A frozen head is a convex problem with a prior, so it runs to its end with no early stop.
+# Its features are standardised, and an anchor of 1 hardly holds it (docs/results/penalties.md).
+_FROZEN = Recipe(fisher=100.0, epochs=300, patience=300, learning_rate=3e-3, averaging=10.0)
+_TUNED = Recipe(epochs=15, patience=4, fisher_passes=64, mixed_precision=True)
+
+
+def backbone_name(options: TrainOptions) -> str:
+    """Return the backbone that the options name, or else their preset's."""
+    usual = PAPER_BACKBONE if options.preset == "paper" else DEFAULT_BACKBONE
+    return options.backbone.backbone or usual
+
+
+def is_frozen(options: TrainOptions) -> bool:
+    """Return whether only the head is trained. By default that depends on the backbone."""
+    if options.backbone.frozen is not None:
+        return options.backbone.frozen
+    return options.backbone.backbone is None and options.preset != "paper"
+
+
+def is_committee(options: TrainOptions) -> bool:
+    """Return whether a new model's head is a committee. Penalties need one that is trained on."""
+    penalties = options.fisher, options.cmp, options.cmp_form
+    return is_frozen(options) and options.trains and penalties == (None, None, None)
+
+
+def base_recipe(frozen: bool) -> Recipe:
+    """Return the recipe that the presets start from, for a frozen or a fine-tuned backbone."""
+    return _FROZEN if frozen else _TUNED
+
+
+def has_attention(backbone: nn.Module) -> bool:
+    return any("Attention" in type(module).__name__ for module in backbone.modules())
+
+
+def with_frozen(settings: ImageSettings, frozen: bool | None, backbone: nn.Module) -> ImageSettings:
+    """Return an incoming model's settings for a site that freezes or unfreezes its backbone.
+
+    The penalties that the user chose are kept, and the rest of the recipe is the preset's.
+    """
+    if frozen is None or frozen == settings.frozen:
+        return settings
+    usual = preset_for(settings.preset, settings.framing, frozen, has_attention(backbone))
+    old = settings.recipe
+    chosen = old.fisher != base_recipe(settings.frozen).fisher
+    fisher = old.fisher if chosen else usual.recipe.fisher
+    recipe = replace(usual.recipe, fisher=fisher, cmp=old.cmp, cmp_form=old.cmp_form)
+    return replace(
+        settings,
+        frozen=frozen,
+        committee=frozen and bool(settings.top_patches),
+        recipe=replace(recipe, seed=old.seed),
+        batch_size=usual.batch_size,
+        ridge=usual.ridge,
+    )
+
+
+def preset_for(preset: str, framing: Framing, frozen: bool, attention: bool) -> ImageSettings:
+    """Return a preset's settings. `attention` is true for a transformer or a hybrid."""
+    if frozen:
+        return ImageSettings(preset, _FROZEN, framing, frozen=True, batch_size=128, ridge=0.005)
+    rate, decay = (1e-5, 0.01) if attention else (1e-4, 0.0)  # AdamW with no decay is Adam
+    recipe = replace(_TUNED, learning_rate=rate, weight_decay=decay)
+    if preset == "paper":
+        return ImageSettings(preset, replace(recipe, epochs=50, patience=50), framing, batch_size=8)
+    # A small tune part's loss is noisy, and would otherwise stop training before it has got going.
+    steadied = replace(recipe, averaging=1.0, min_epochs=10)
+    rate = 2e-5 if attention else 1e-3
+    return ImageSettings(preset, replace(steadied, learning_rate=rate, weight_decay=0.01), framing)
+
+
+def with_cross_camera_defaults(settings: ImageSettings, patches: int) -> ImageSettings:
+    """Add the settings that help the default backbone with another camera.
+
+    `patches` is their number in a picture. The trials that chose them are in
+    docs/results/photographs.md.
+    """
+    settings = replace(settings, taps=(7, 9), local_contrast=True)
+    if not settings.committee:
+        return settings
+    return replace(settings, patch_taps=(5, 7), top_patches=max(1, round(TOP_SHARE * patches)))

@@ -1,0 +1,48 @@
+"""A model's risks at a site, as the rows of predictions.csv and as a sample to measure."""
+
+from dataclasses import replace
+
+import numpy as np
+import polars as pl
+
+from secondsite.learners.base import Predictor
+from secondsite.learners.card import Card
+from secondsite.metrics.sample import Sample
+from secondsite.sites.predictions.flags import note_flags
+from secondsite.sites.predictions.table import Predictions
+from secondsite.sites.site import Site
+
+
+def predictions_of(model: Predictor, site: Site) -> Predictions:
+    """Return a model's predictions at a site, and give a notice of the rows that it flags."""
+    predictions = predictions_at(site, model.card, model.logits(site.data))
+    if (flags := model.flags(site.data)) is not None:
+        note_flags(site.name, flags)
+    return replace(predictions, flags=flags)
+
+
+def predictions_at(site: Site, card: Card, logits: np.ndarray) -> Predictions:
+    """Return the site's rows with the risks and alarms that the card makes of these logits."""
+    return with_risks(site, card, card.risks(logits))
+
+
+def with_risks(site: Site, card: Card, risks: np.ndarray) -> Predictions:
+    """Return the site's rows with these risks, and with the card's outcome and threshold."""
+    keys = site.data.keys().select(pl.lit(site.name).alias("site"), pl.all())
+    labels = site.data.label_matrix
+    found = Predictions(
+        card.outcome,
+        keys,
+        labels,
+        risks,
+        threshold=card.threshold,
+        hours=site.data.hours,
+        years=site.data.years,
+    )
+    followed = site.data.followed()
+    return found.with_follow_up(*followed) if followed else found
+
+
+def sample_at(site: Site, card: Card, logits: np.ndarray) -> Sample:
+    """Return those of the same rows that have a label, in the form that the measures take."""
+    return predictions_at(site, card, logits).samples([site.name])[site.name].scorable()

@@ -1,0 +1,129 @@
+"""Grow one site's member of the committee."""
+
+import math
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+
+import numpy as np
+
+from secondsite.learners.censoring import label_weights
+from secondsite.learners.few_patients import patient_numbers
+from secondsite.learners.tabular.summaries import Feature, feature_rows
+from secondsite.learners.trees.forest import LEAF, Forest
+from secondsite.learners.trees.lightgbm_process import Growing, grown
+from secondsite.learners.variables import Variable
+from secondsite.progress import progress
+from secondsite.sites.records.stays import Stays
+
+BAGS = 2
+OTHERS_PER_EVENT, FEWEST_OTHERS = 4, 10_000  # how many rows without the event a bag draws
+MOST_CELLS = 2**25  # in a bag
+LAB_DROPOUT = 0.3  # the largest share of a stay's seldom measured variables that is hidden
+MAX_BINS = 31
+WIDE_FEATURES = 20_000  # with more, LightGBM takes so much memory that the bags grow in turn
+UNDERSAMPLING = (
+    "Rows without the event were undersampled at any site that has over "
+    f"{FEWEST_OTHERS:,} of them: each bag of trees drew {OTHERS_PER_EVENT} for each row with the "
+    f"event, or {FEWEST_OTHERS:,} if that is more. Its logit was then shifted back to the site's "
+    "own event rate, and the committee was calibrated on tune data that was not resampled."
+)
+
+
+@dataclass(frozen=True)
+class Boosting:
+    """LightGBM's settings."""
+
+    trees: int
+    learning_rate: float
+    num_leaves: int
+    min_data_in_leaf: int
+    lambda_l2: float
+    feature_fraction: float
+
+
+# Where each step has a label, the rows of a stay largely repeat each other, so a leaf needs more.
+BY_STEP = Boosting(170, 0.08, 12, 150, 100.0, 0.15)
+BY_PATIENT = Boosting(200, 0.08, 4, 10, 10.0, 0.3)
+
+
+def boosting_for(kind: str) -> Boosting:
+    """Return the settings for a kind of outcome."""
+    return BY_STEP if kind in ("step", "event") else BY_PATIENT
+
+
+def grow(
+    name: str,
+    stays: Stays,
+    variables: Sequence[Variable],
+    features: Sequence[Feature],
+    rng: np.random.Generator,
+) -> Forest:
+    """Return the mean of several bags of boosted trees, each grown on its own draw of the rows."""
+    settings, shifts = vars(boosting_for(stays.target.kind)) | {"max_bin": MAX_BINS}, []
+    trees, weights = settings.pop("trees"), label_weights(stays)
+    labels = stays.labels if weights is None else np.where(weights > 0, stays.labels, np.nan)
+
+    def jobs() -> Iterator[Growing]:
+        for _ in range(BAGS):
+            chosen, shift = _drawn_rows(labels, len(features), rng)
+            rows = feature_rows(stays, features, chosen)
+            _hide_labs(rows, stays.stay_of_row[chosen], variables, features, rng)
+            shifts.append(shift)
+            own = settings | {"seed": int(rng.integers(2**31))}
+            yield Growing(
+                (rows, stays.labels[chosen]),
+                own,
+                trees,
+                None,
+                None if weights is None else weights[chosen],
+                patient_numbers(stays)[stays.stay_of_row[chosen]],
+                stays.limits.min_patients,
+            )
+
+    bags: list[Forest] = []
+    with progress(f"Growing trees at {name}", BAGS) as advance:
+        for bag in grown(jobs(), 1 if len(features) > WIDE_FEATURES else BAGS):
+            bags.append(_shifted(bag, shifts[len(bags)]))
+            advance(1)
+    return Forest.weighted_sum(bags, [1 / BAGS] * BAGS, [np.arange(len(features))] * BAGS)
+
+
+def _drawn_rows(
+    labels: np.ndarray, features: int, rng: np.random.Generator
+) -> tuple[np.ndarray, float]:
+    """Draw the rows with the event, and some of the others, as far as they fit in memory.
+
+    Return their mask, and the change in log odds that takes their event rate back to the site's.
+    """
+    others, events = (np.flatnonzero(labels == label) for label in (0, 1))
+    wanted = np.array(
+        [min(len(others), max(OTHERS_PER_EVENT * len(events), FEWEST_OTHERS)), len(events)]
+    )
+    counts = np.ceil(wanted * min(1, MOST_CELLS / features / wanted.sum())).astype(int)
+    chosen = np.zeros(len(labels), bool)
+    for rows, count in zip((others, events), counts, strict=True):
+        chosen[rng.choice(rows, count, replace=False)] = True
+    return chosen, math.log(len(events) / len(others) * counts[0] / counts[1])
+
+
+def _hide_labs(
+    rows: np.ndarray,
+    stay: np.ndarray,
+    variables: Sequence[Variable],
+    features: Sequence[Feature],
+    rng: np.random.Generator,
+) -> None:
+    """Hide some laboratory tests in each stay, as if its hospital ordered fewer."""
+    labs = [variable.name for variable in variables if variable.dynamic and not variable.vital]
+    stay = np.unique(stay, return_inverse=True)[1]
+    share = LAB_DROPOUT * rng.random(stay.max() + 1)
+    hidden = {name: np.flatnonzero((rng.random(len(share)) < share)[stay]) for name in labs}
+    for at, feature in enumerate(features):
+        if feature.variable in hidden:
+            rows[hidden[feature.variable], at] = 0 if feature.summary == "count" else np.nan
+
+
+def _shifted(forest: Forest, shift: float) -> Forest:
+    """Return the forest with `shift` added to every logit, in the leaves of its first tree."""
+    first = (np.arange(len(forest.value)) < forest.starts[1]) & (forest.feature == LEAF)
+    return replace(forest, value=forest.value + shift * first)

@@ -1,0 +1,133 @@
+"""Rebuild trees so that no leaf, threshold or share rests on too few patients.
+
+LightGBM's least size of a leaf counts rows, of which one patient may have hundreds, and each of its
+thresholds lies midway between two patients' values.
+"""
+
+import math
+from collections.abc import Mapping
+from dataclasses import dataclass, field
+
+import numpy as np
+
+from secondsite.disclosure import MIN_PATIENTS
+from secondsite.learners.few_patients import rounded_among
+from secondsite.learners.trees.forest import LARGEST, LEAF, Forest, Node
+
+
+@dataclass
+class Refit:
+    """Boost again along the splits that LightGBM chose, on the N rows that it was given.
+
+    Each threshold is rounded, and a split is dropped if either side then has under `limit`
+    patients. The leaves are fitted afresh, so later trees make up for what an earlier one lost.
+    """
+
+    rows: np.ndarray  # (N, L)
+    labels: np.ndarray
+    weights: np.ndarray
+    patient: np.ndarray  # (N,) a number for each row's patient
+    limit: int
+    learning_rate: float
+    lambda_l2: float
+    _thresholds: dict[tuple[int, float], np.float32] = field(default_factory=dict)
+
+    def of(self, forest: Forest) -> Forest:
+        """Return the trees rebuilt. As in LightGBM, the first also holds the log odds of all."""
+        rate = float(np.average(self.labels, weights=self.weights))
+        start = math.log(rate / (1 - rate))
+        logits = np.full(len(self.labels), start)
+        trees: list[list[Node]] = []
+        by_patient, columns = np.argsort(self.patient, kind="stable"), self.rows.T.copy()
+        for root in forest.starts[:-1].tolist():
+            risks = 1 / (1 + np.exp(-logits))
+            gradient = self.weights * (self.labels - risks)
+            hessian = self.weights * risks * (1 - risks)
+            nodes: list[Node] = []
+            leaves = self._add(forest, root, columns, by_patient, nodes)
+            for at, index in leaves.items():
+                curvature = hessian[index].sum() + self.lambda_l2
+                step = self.learning_rate * gradient[index].sum() / curvature
+                logits[index] += step
+                nodes[at] = Node(value=step if trees else start + step)
+            trees.append(nodes)
+        return Forest.of(trees)
+
+    def _add(
+        self, forest: Forest, node: int, columns: np.ndarray, index: np.ndarray, nodes: list[Node]
+    ) -> dict[int, np.ndarray]:
+        """Append what is kept of the subtree at `node`, which the rows `index` reach. Return the
+        rows of each of its leaves, by the leaf's place in `nodes`."""
+        at, feature = len(nodes), int(forest.feature[node])
+        if feature == LEAF:
+            nodes.append(Node())
+            return {at: index}
+        threshold = self._rounded(feature, float(forest.threshold[node]), columns[feature])
+        values, missing_left = columns[feature][index], bool(forest.missing_left[node])
+        missing, left = np.isnan(values), values <= threshold
+        if self._patients(index[missing]) < self.limit:  # the side would tell their outcomes
+            missing_left = bool(2 * np.count_nonzero(left) >= np.count_nonzero(~missing))
+        if missing_left:
+            left |= missing
+        sides, children = (index[left], index[~left]), (node + 1, node + int(forest.right[node]))
+        counts = [self._patients(side) for side in sides]
+        if min(counts) < self.limit:
+            return self._add(forest, children[counts[1] > counts[0]], columns, index, nodes)
+        nodes.append(Node())
+        leaves = self._add(forest, children[0], columns, sides[0], nodes)
+        share = _rounded_share(len(sides[0]) / len(index), self._patients(index), self.limit)
+        nodes[at] = Node(feature, float(threshold), missing_left, len(nodes) - at, share)
+        return leaves | self._add(forest, children[1], columns, sides[1], nodes)
+
+    def _patients(self, index: np.ndarray) -> int:
+        """Count the patients of these rows, which are in the order of their patients."""
+        patient = self.patient[index]
+        return int(np.count_nonzero(patient[1:] != patient[:-1])) + bool(len(index))
+
+    def _rounded(self, feature: int, threshold: float, column: np.ndarray) -> np.float32:
+        if (feature, threshold) not in self._thresholds:
+            rounded = threshold  # the largest one parts the missing values from all the others
+            if abs(threshold) < LARGEST:
+                # A value that equals the threshold goes left, so the cut lies just above it.
+                cut = math.nextafter(threshold, math.inf)
+                rounded = rounded_among(cut, column, self.patient, self.limit)
+            self._thresholds[feature, threshold] = np.float32(rounded)
+        return self._thresholds[feature, threshold]
+
+
+def _rounded_share(share: float, patients: float, limit: int) -> float:
+    """Round the share that goes left at a split of so many patients to steps of `limit` of them."""
+    steps = max(2, int(patients // limit))
+    return min(max(round(share * steps), 1), steps - 1) / steps
+
+
+def from_version_1(
+    forest: Forest, patients: int, decimals: Mapping[int, int], dropped: Mapping[int, float]
+) -> Forest:
+    """Round the shares and thresholds of trees whose training rows are gone, and drop some splits.
+
+    `decimals` gives the places to which the thresholds of a feature are rounded. A threshold then
+    lies midway between two such numbers, so it still parts values that have no more places. At a
+    split on a `dropped` feature, all rows go the way of the value that is given for it.
+    """
+
+    def nodes_from(node: int, reaching: float) -> list[Node]:
+        feature, threshold = int(forest.feature[node]), float(forest.threshold[node])
+        if feature == LEAF:
+            return [Node(value=float(forest.value[node]))]
+        missing_left, share = bool(forest.missing_left[node]), float(forest.share[node])
+        children = node + 1, node + int(forest.right[node])
+        if feature in dropped:
+            goes_left = (
+                missing_left if math.isnan(value := dropped[feature]) else value <= threshold
+            )
+            return nodes_from(children[not goes_left], reaching)
+        if feature in decimals and abs(threshold) < LARGEST:
+            scale = 10.0 ** decimals[feature]
+            threshold = (math.floor(threshold * scale) + 0.5) / scale
+        left = nodes_from(children[0], reaching * share)
+        right = nodes_from(children[1], reaching * (1 - share))
+        share = _rounded_share(share, reaching, MIN_PATIENTS)
+        return [Node(feature, threshold, missing_left, 1 + len(left), share), *left, *right]
+
+    return Forest.of([nodes_from(root, patients) for root in forest.starts[:-1].tolist()])

@@ -1,0 +1,68 @@
+"""Turn a site's visits into what a twin reads, with each photograph as a few more variables.
+
+Those variables are the image state. The network treats them as it does measurements: it carries
+them forward over visits with no photograph, and predicts them at the next visit.
+"""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+
+from secondsite.learners.abilities import PhotoEncoder
+from secondsite.learners.few_patients import has_enough_patients
+from secondsite.learners.variables import Variable
+from secondsite.sites.records.stays import Stays
+from secondsite.sites.records.visits import GAP_VARIABLE, PHOTOGRAPH, Visits
+
+_PREFIX = f"{PHOTOGRAPH}: "
+FEWEST_PHOTOGRAPHS = 20  # in a site's training part, to choose the image state there
+
+
+def is_image_state(name: str) -> bool:
+    return name.startswith(_PREFIX)
+
+
+def state_names(images: PhotoEncoder) -> list[str]:
+    return [_PREFIX + name for name in images.names]
+
+
+def from_table(variables: Sequence[Variable]) -> list[Variable]:
+    """Return the variables that come from a site's table, and not from its photographs."""
+    return [variable for variable in variables if not is_image_state(variable.name)]
+
+
+def photograph_count(stays: Stays) -> int:
+    return int(stays.photographed.sum()) if isinstance(stays, Visits) else 0
+
+
+def has_enough_photographs(stays: Stays) -> bool:
+    """Tell whether the image state can be chosen from these stays' photographs."""
+    return (
+        isinstance(stays, Visits)
+        and photograph_count(stays) >= FEWEST_PHOTOGRAPHS
+        and has_enough_patients(stays.photographs())
+    )
+
+
+def table_of(stays: Stays) -> Stays:
+    """Return the stays without the gap between visits as a variable, since the twin reads that
+    from their times, and without any image state."""
+    kept = [name != GAP_VARIABLE and not is_image_state(name) for name in stays.variables]
+    if all(kept):
+        return stays
+    names = tuple(name for name, keep in zip(stays.variables, kept, strict=True) if keep)
+    return replace(stays, values=stays.values[:, kept], variables=names)
+
+
+def with_image_state(stays: Stays, images: PhotoEncoder | None) -> Stays:
+    """Return the stays as a twin reads them. Stays that are like that already are left alone."""
+    if GAP_VARIABLE not in stays.variables:
+        return stays
+    table = table_of(stays)
+    if not (images and images.names and isinstance(stays, Visits) and stays.photographed.any()):
+        return table
+    state = np.full((len(stays.time), len(images.names)), np.nan, np.float32)
+    state[stays.photographed] = images.encode(stays.photographs())
+    values, names = np.hstack([table.values, state]), (*table.variables, *state_names(images))
+    return replace(table, values=values, variables=names)

@@ -1,0 +1,177 @@
+"""The results of a validation: at every site, at all of them together, and across them."""
+
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import Literal
+
+from secondsite.disclosure import MIN_CELL_COUNT
+from secondsite.metrics.concordance import CONCORDANCES
+from secondsite.metrics.measures import MEASURES
+from secondsite.metrics.meta_analysis import AS_IT_IS, FEWEST_SITES, SCALES, Pooled, meta_analysis
+from secondsite.metrics.outcome import Outcome
+from secondsite.metrics.sample_size import PRECISION
+from secondsite.metrics.site import Comparison, Counts, SiteEvidence
+from secondsite.metrics.small_samples import FEWEST_EVENTS
+from secondsite.metrics.subgroups import Subgroup
+
+Role = Literal["internal test", "external", "left out", "recalibrated here"]
+
+MOST_APART = 12  # of more internal tests than this, or more other sites, the curves are joint
+OVERALL = "All sites together"
+POOLED_DIFFERENCES = ("auroc", "brier", "log_loss", "net_benefit")
+CROSS_FITTED = "each site's risks were recalibrated on its own patients"
+TOO_FEW_SITES = (
+    f"it needs {FEWEST_SITES} sites that are not internal tests, each with {FEWEST_EVENTS} "
+    "patients with the event and as many without it"
+)
+
+
+@dataclass(frozen=True, eq=False)
+class EvaluatedSite:
+    """The results of one site, or of several together, with its role in the model's development."""
+
+    name: str
+    role: Role | None  # None if it is not known, or if the sites have different roles
+    simulated: bool
+    evidence: SiteEvidence
+    comparison: Comparison | None = None  # with a second model
+    added: int = 0  # in a consortium's total, how many hospitals' results were added up
+
+    @property
+    def heading(self) -> str:
+        notes = ["simulated"] if self.simulated else []
+        if self.role and self.role != "left out":  # which all the sites of that report are
+            notes.append(self.role)
+        return f"{self.name} ({', '.join(notes)})" if notes else self.name
+
+    @property
+    def internal(self) -> bool:
+        return self.role == "internal test"
+
+
+@dataclass(frozen=True)
+class RoleTotal:
+    """The published counts of the sites that have one role. Table 1 must show no more."""
+
+    counts: Counts
+    subgroups: dict[str, list[Subgroup]] = field(default_factory=dict)
+
+
+@dataclass(frozen=True)
+class Validation:
+    """All results of a validation, from which the report is written."""
+
+    outcome: Outcome
+    sites: list[EvaluatedSite]
+    threshold: float | None
+    resamples: int
+    overall: EvaluatedSite | None = None  # all patients together, if there are several sites
+    # Many internal tests as one site, and many other sites as one. Either may be `overall` itself.
+    together: list[EvaluatedSite] = field(default_factory=list)
+    compared: tuple[str, str] = ("", "")  # the names of the first and the second model
+    is_score: bool = False
+    precision: dict[str, float] = field(default_factory=PRECISION.copy)  # the widths wanted
+    own_thresholds: bool = False  # each site's alarms are by its own threshold, not by `threshold`
+    # The risks were recalibrated on other folds of the same patients, so that they are calibrated
+    # by construction, and only the comparison with the original risks says anything.
+    cross_fitted: bool = False
+    time_unit: str = ""  # of the follow-up, such as "days", if it is known
+    limit: int = MIN_CELL_COUNT  # under which a count of patients is small
+    # `published` sets these two. Only the meta-analysis reads the sites' exact results.
+    by_role: dict[Role | None, RoleTotal] = field(default_factory=dict)
+    exact: list[EvaluatedSite] = field(default_factory=list)
+
+    @cached_property
+    def _unpublished(self) -> "Validation":
+        return replace(self, sites=self.exact, exact=[]) if self.exact else self
+
+    @property
+    def horizon(self) -> float | None:
+        """The time at which the risks are judged, if the rows have follow-up."""
+        return self.sites[0].evidence.horizon
+
+    @cached_property
+    def assessed(self) -> list[EvaluatedSite]:
+        """The sites that are not internal tests or, if there is none, the internal tests."""
+        return [site for site in self.sites if not site.internal] or self.sites
+
+    @property
+    def assessed_together(self) -> EvaluatedSite | None:
+        """The results of those sites' patients together, if they were computed."""
+        if len(self.assessed) == len(self.sites):
+            return self.overall
+        return next((group for group in self.together if not group.internal), None)
+
+    @cached_property
+    def shown(self) -> list[EvaluatedSite]:
+        """The sites whose curves and subgroups a report shows, with the internal tests first."""
+        found = []
+        for internal in (True, False):
+            own = [s for s in self.together if s.internal == internal]
+            own = own or [s for s in self.sites if s.internal == internal]
+            found += own if len(own) <= MOST_APART else by_size(own)[:MOST_APART]
+        return found
+
+    @property
+    def totals(self) -> list[EvaluatedSite]:
+        """All the results of several sites together."""
+        return list(dict.fromkeys([self.overall, *self.together])) if self.overall else []
+
+    def key(self, measure: str, outcome: int | None) -> str:
+        """Return the key of a measure for one outcome, or for their mean if `outcome` is None."""
+        plain = outcome is None or self.outcome.task == "binary"
+        return measure if plain else f"{measure}_{self.outcome.names[outcome or 0]}"
+
+    def eligible(self, outcome: int | None = None) -> list[EvaluatedSite]:
+        """Return the sites that enter the meta-analysis of one outcome, or of their mean.
+
+        Means over different outcomes are not alike, so a mean needs all that occur at any site.
+        """
+        found = [s for s in self.sites if not s.internal and s.evidence.counts.has_enough(outcome)]
+        if outcome is not None:
+            return found
+        anywhere = tuple(map(any, zip(*(s.evidence.counts.occurring for s in found), strict=True)))
+        return [site for site in found if site.evidence.counts.occurring == anywhere]
+
+    @cached_property
+    def share_not_eligible(self) -> float:
+        """The share of the assessed patients who are at sites with too few events."""
+        each = [site.evidence.counts for site in self._unpublished.assessed]
+        small = sum(counts.patients for counts in each if not counts.has_enough())
+        return (small >= self.limit) * small / max(sum(counts.patients for counts in each), 1)
+
+    @cached_property
+    def across(self) -> dict[str, Pooled]:
+        """The meta-analysis of each measure, by its key."""
+        wanted: list[tuple[str, int | None]] = [("auroc", None)]
+        pooled = [own for own in SCALES if own not in CONCORDANCES or self.horizon is not None]
+        wanted += [(measure, k) for k in range(len(self.outcome.names)) for measure in pooled]
+        found = {}
+        for measure, outcome in wanted:
+            key, bounds = self.key(measure, outcome), MEASURES[measure].range
+            if measure == "net_benefit" and self.threshold is not None and 0 < self.threshold < 1:
+                bounds = -self.threshold / (1 - self.threshold), 1
+            each = [site.evidence.measures[key] for site in self._unpublished.eligible(outcome)]
+            if self.cross_fitted:
+                found[key] = Pooled(0, reason=CROSS_FITTED)
+            elif len(each) < FEWEST_SITES:
+                found[key] = Pooled(len(each), reason=TOO_FEW_SITES)
+            else:
+                found[key] = meta_analysis(each, SCALES[measure], bounds)
+        return found
+
+    @cached_property
+    def differences_across(self) -> dict[str, Pooled]:
+        """The meta-analysis of the paired differences from a second model, if there is one."""
+        sites = self._unpublished.eligible()
+        each = [site.comparison.difference for site in sites if site.comparison]
+        found = {}
+        for key in POOLED_DIFFERENCES if self.sites[0].comparison and not self.cross_fitted else ():
+            span = MEASURES[key].range[1] - MEASURES[key].range[0]
+            found[key] = meta_analysis([d[key] for d in each if key in d], AS_IT_IS, (-span, span))
+        return found
+
+
+def by_size(sites: list[EvaluatedSite]) -> list[EvaluatedSite]:
+    """Return the sites from the one with the most patients down."""
+    return sorted(sites, key=lambda site: (-site.evidence.counts.patients, site.name))

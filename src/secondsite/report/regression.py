@@ -1,0 +1,374 @@
+"""What a regression adds to a report: its coefficients, its effects and its risk equation."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+from functools import partial
+from itertools import groupby
+from typing import Any
+
+import numpy as np
+from matplotlib.axes import Axes
+from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
+
+from secondsite.disclosure import is_small, rounded_down
+from secondsite.learners.base import Supplement
+from secondsite.learners.regression.design import Design, Input
+from secondsite.learners.regression.model import Regression
+from secondsite.metrics.bootstrap import Z
+from secondsite.metrics.calibration import Calibration
+from secondsite.metrics.sample_size import EXPLAINED, development_size
+from secondsite.notices import notice
+from secondsite.progress import tracked
+from secondsite.report.canvas import COLOURS, GUIDE, draw, label
+from secondsite.report.hazards import RULES, hazard_metrics, hazard_tables
+from secondsite.report.page import Cell, Figure, ReportTable, Row, Section
+from secondsite.report.words import counted
+from secondsite.sites.records.stays import LEVEL_MARK, category
+
+EVENTS_PER_COEFFICIENT = 5  # with fewer, a cohort's regression is likely to be overfitted
+MOST_EFFECTS = 60  # that are drawn
+MOST_LOG_ODDS = 50.0  # so that an odds ratio stays finite
+
+
+def regression_supplement(model: Regression) -> Supplement:
+    _note_limits(model)
+    sample_size, count = _sample_size(model), len(model.design.owners)
+    model, unnamed = _publishable(model)
+    beta, covariance = model.coefficients, model.covariance
+    errors = np.sqrt(covariance.diagonal().clip(0))
+    coefficients: list[dict[str, Any]] = [
+        {"term": term, "value": b, "lower": b - Z * se, "upper": b + Z * se, "standard_error": se}
+        for term, b, se in zip(model.design.terms, beta.tolist(), errors.tolist(), strict=True)
+    ]
+    for column in model.withheld:
+        coefficients[column] |= dict.fromkeys(["lower", "upper", "standard_error"])
+    sections = [
+        _coefficient_section(model, coefficients, count),
+        _effect_section(model, beta, covariance),
+        _equation_section(model),
+    ]
+    if unnamed:
+        limit = model.card.min_cell_count
+        text = (
+            f"Categories that under {limit} training patients are in might identify them, so "
+            f"{counted(unnamed, 'such term')} of the model's file cannot be shown here. For a "
+            "whole equation, merge them under [rename] in site.toml, or set "
+            f"min_patients = {limit} there."
+        )
+        for section in sections[::2]:
+            section.text.append(text)
+    predictors = [vars(own) | {"feature": own.feature.name} for own in model.design.inputs]
+    metrics = {"coefficients": coefficients, "predictors": predictors, "equation": equation(model)}
+    if model.hazards:
+        metrics["hazards"] = hazard_metrics(model, model.hazards)
+    return Supplement(sections=sections, metrics=metrics, sample_size=sample_size)
+
+
+def _publishable(model: Regression) -> tuple[Regression, int]:
+    """Return the model without the categories that a report may not name, and their number.
+
+    Any other column that is `withheld` loses its variance, which tells how many patients it has.
+    """
+    design, hazards = model.design, model.hazards
+    rare = {
+        design.inputs[design.owners[at]] for at in model.withheld if LEVEL_MARK in design.terms[at]
+    }
+    names = {one.feature.variable for one in rare if one.scales}
+    unnamed = [at for at, one in enumerate(design.inputs) if one.feature.variable in names]
+    kept, secret = (
+        ~np.isin(design.owners, unnamed),
+        np.isin(range(len(design.owners)), model.withheld),
+    )
+    at, hidden = (
+        hazards.spread(a, b).astype(bool) if hazards else a for a, b in ((kept, 1), (secret, 0))
+    )
+    inputs = tuple(one for one in design.inputs if one.feature.variable not in names)
+    return replace(
+        model,
+        design=Design(inputs),
+        hazards=hazards and replace(hazards, columns=int(kept.sum())),
+        parameters=model.parameters[at],
+        parameter_covariance=(model.parameter_covariance * np.outer(~hidden, ~hidden))[
+            np.ix_(at, at)
+        ],
+        withheld=tuple(np.flatnonzero(secret[kept]).tolist()),
+    ), len(names)
+
+
+def _sample_size(model: Regression) -> list[str]:
+    """Say how many patients Riley's criteria ask for. They are for cohorts only."""
+    events, count, limit = model.events, len(model.design.owners) - 1, model.card.min_cell_count
+    if model.card.step or not count or min(events, model.patients - events) < limit:
+        return []
+    patients, whole = model.released_counts()[0], model.card.development
+    tuned = (
+        (whole.events[0] - events, whole.patients - model.patients)
+        if whole and whole.events
+        else (0, 0)
+    )
+    about = _at_least(model)
+    if about or is_small(tuned[0], limit) or is_small(tuned[1] - tuned[0], limit):
+        about, events = "at least ", rounded_down(events, limit)  # or the tune part's would follow
+    needed = development_size(count, events / patients)
+    return [
+        f"The regression has {count:,} coefficients beside its intercept, and was fitted to "
+        f"{_at_least(model)}{patients:,} patients, of whom {about}{events:,} have the event. "
+        "Riley's criteria "
+        f"(BMJ 2020;368:m441) ask for {needed:,}, if Nagelkerke's R² is {EXPLAINED}, which is "
+        "their cautious default."
+    ]
+
+
+def _at_least(model: Regression) -> str:
+    return "at least " if model.card.development and model.card.development.rounded else ""
+
+
+def _note_limits(model: Regression) -> None:
+    events, count = model.events, len(model.design.owners)
+    if model.total is None and count > 1:
+        notice(
+            "The sums behind the regression could give away a patient's row, so its file holds the "
+            "coefficients without them. No site can be added to it with --from."
+        )
+    fewer = min(events, model.patients - events)
+    if count > 1 and not model.card.step and fewer < EVENTS_PER_COEFFICIENT * count:
+        notice(
+            f"The regression has {count:,} coefficients and under {EVENTS_PER_COEFFICIENT} "
+            "training patients with the rarer outcome for each, so its risks may be too extreme. "
+            "List fewer predictors in site.toml."
+        )
+
+
+def _ratio_name(model: Regression) -> str:
+    return "hazard ratio" if model.hazards else "odds ratio"
+
+
+def _odds(log_odds: Any) -> Any:
+    return np.exp(np.clip(log_odds, -MOST_LOG_ODDS, MOST_LOG_ODDS))
+
+
+def _coefficient_section(
+    model: Regression, coefficients: list[dict[str, Any]], count: int
+) -> Section:
+    design, rows = model.design, list[Row]()
+    for own, owner, scale in zip(coefficients, design.owners, design.scales, strict=True):
+        curved = owner < 0 or (design.inputs[owner].knots and not own["term"].endswith(" missing"))
+        cells: Row = [f"{own['value']:z.4g}", "withheld", f"{_odds(own['value']):.4g}"]
+        if own["standard_error"] is not None:
+            odds = _odds(ends := (own["value"], own["lower"], own["upper"]))
+            cells = [
+                Cell(f"{ends[0]:z.4g}", f"({ends[1]:z.4g} to {ends[2]:z.4g})"),
+                f"{own['standard_error']:.3g}",
+                Cell(f"{odds[0]:.4g}", f"({odds[1]:.4g} to {odds[2]:.4g})"),
+            ]
+        rows.append(
+            [
+                own["term"],
+                *cells[:2],
+                "–" if curved else cells[2],
+                "–" if owner < 0 else f"{scale:g}",
+            ]
+        )
+    kind, loss, name = "a logistic regression", "summed log loss", _ratio_name(model)
+    if model.hazards:
+        kind = "a regression of the event's hazard on patient-periods,"
+        loss = "negative log likelihood"
+    references = [own.feature.name for own in design.inputs if _is_reference(own)]
+    text = [
+        f"The model is {kind} with {count:,} coefficients, fitted to "
+        f"{_at_least(model)}{model.released_counts()[0]:,} training patients. "
+        f"It minimises the {loss} plus a ridge "
+        f"penalty of {model.ridge / 2:g} × Σ (coefficient × scale)². "
+        "The intervals are 95% Wald intervals. They allow for several rows of one patient, but not "
+        "for differences between sites."
+    ]
+    if references:
+        text.append(f"The reference categories are {', '.join(references)}.")
+    note = (
+        f"The {name} is for one unit of the variable, or for a category against its reference. "
+        f"Primes mark the further terms of a spline, which has no single {name} and is best "
+        "read from its plot."
+    )
+    if model.withheld:
+        note += (
+            f" A term that under {model.card.min_cell_count} patients have, or lack, gets no "
+            "standard error, from which their number would follow."
+        )
+    header = ["Term", "Coefficient", "Standard error", name.capitalize(), "Scale"]
+    table = ReportTable("coefficients", "Coefficients, with 95% intervals", header, rows, note)
+    return Section("Coefficients", text, tables=[table])
+
+
+def _is_reference(own: Input) -> bool:
+    return LEVEL_MARK in own.feature.variable and not own.scales
+
+
+def _effect_section(model: Regression, beta: np.ndarray, covariance: np.ndarray) -> Section:
+    """Plot the odds ratio of each variable's value, with the other features held fixed."""
+    design, figures, ratio = model.design, list[Figure](), _ratio_name(model)
+
+    def effects(rows: np.ndarray) -> np.ndarray:
+        """Return the (3, N) odds ratios of these rows against the centres, with their intervals."""
+        change = design.columns(rows) - design.columns(design.bounds[:1])
+        error = np.sqrt(((change @ covariance) * change).sum(1).clip(0))
+        return _odds(change @ beta + np.outer([0, -Z, Z], error))
+
+    values = [(at, own) for at, own in enumerate(design.inputs) if own.feature.summary == "last"]
+    groups = [list(g) for _, g in groupby(values, lambda one: category(one[1].feature.variable))]
+    secret = {
+        design.owners[at] for at in model.withheld if not design.terms[at].endswith(" missing")
+    }
+    groups = [g for g in groups if any(own.scales for _, own in g) and g[0][0] not in secret]
+    for number, group in enumerate(tracked("Drawing the effects", groups[:MOST_EFFECTS]), 1):
+        places, own = [at for at, _ in group], group[0][1]
+        name, _, level = own.feature.variable.partition(LEVEL_MARK)
+        if level:
+            rows = np.tile(design.bounds[0], (len(group), 1))
+            rows[np.arange(len(group)), places] = 1
+            levels = [one.feature.variable.partition(LEVEL_MARK)[2] for _, one in group]
+            plot, height = (
+                partial(_plot_levels, ratio, name, levels, effects(rows)),
+                1.1 + 0.3 * len(group),
+            )
+            against = levels[0] if _is_reference(own) else "none"
+        else:
+            rows = np.tile(design.bounds[0], (101, 1))
+            rows[:, places[0]] = x = np.linspace(*_usual_range(own), len(rows))
+            plot, height = partial(_plot_curve, ratio, name, x, effects(rows), own.knots), 2.4
+            against = f"{own.centre:g}"
+        figures.append(
+            draw(f"effect_{number}", f"{name}: the {ratio} against {against}.", plot, height)
+        )
+    text = (
+        f"Each plot shows how the {ratio} changes with one variable while everything else "
+        "stays the same, with a 95% interval. Ticks mark the knots of a spline. These are "
+        "associations, and not the effects of changing a variable."
+    )
+    if model.card.step:
+        text += (
+            " They are for the last value. The other summaries are in the table of coefficients."
+        )
+    if len(groups) > MOST_EFFECTS:
+        text += f" Only the first {MOST_EFFECTS} variables are drawn."
+    return Section("Effects of the predictors", [text], figures=figures)
+
+
+def _usual_range(own: Input) -> tuple[float, float]:
+    """Return about the middle 95% of the training values, or a usual step from the centre."""
+    if own.limits is None:
+        return (
+            (0, 1)
+            if own.centre in (0, 1)
+            else (own.centre - own.scales[0], own.centre + own.scales[0])
+        )
+    low, high = own.limits
+    if own.centre in own.limits:  # a binary variable's limits are its two values
+        return low, high
+    return (2 * low + high) / 3, (low + 2 * high) / 3
+
+
+def _log_axis(axis: Any, ratios: np.ndarray) -> None:
+    span = ratios.max() / ratios.min()
+    if span < 5:
+        axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
+    else:
+        axis.set_major_locator(LogLocator(subs=(1, 2, 5) if span < 50 else (1,), numticks=7))
+    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
+    axis.set_minor_formatter(NullFormatter())
+
+
+def _plot_curve(
+    ratio: str, name: str, x: np.ndarray, ratios: np.ndarray, knots: Sequence[float], axes: Axes
+) -> None:
+    axes.axhline(1, **GUIDE)
+    axes.fill_between(x, ratios[1], ratios[2], color=COLOURS[0], alpha=0.2, linewidth=0)
+    axes.plot(x, ratios[0], color=COLOURS[0])
+    axes.plot(knots, [0.03] * len(knots), "|", color="black", transform=axes.get_xaxis_transform())
+    axes.set(yscale="log", xlabel=label(name), ylabel=ratio.capitalize())
+    _log_axis(axes.yaxis, ratios)
+
+
+def _plot_levels(ratio: str, name: str, levels: list[str], ratios: np.ndarray, axes: Axes) -> None:
+    axes.axvline(1, **GUIDE)
+    axes.hlines(range(len(levels)), ratios[1], ratios[2], color=COLOURS[0])
+    axes.plot(ratios[0], range(len(levels)), "s", color=COLOURS[0])
+    axes.set_yticks(range(len(levels)), [label(level, 22) for level in levels])
+    axes.set(
+        xscale="log",
+        xlabel=ratio.capitalize(),
+        ylabel=label(name, 16),
+        ylim=(len(levels) - 0.5, -0.5),
+    )
+    _log_axis(axes.xaxis, np.r_[ratios.ravel(), 1])
+
+
+def equation(model: Regression) -> list[dict[str, Any]]:
+    """Return each term with its coefficient and its formula, in which x is its predictor."""
+    formulas = [("", "1")]
+    for own in model.design.inputs:
+        name, centre, knots = own.feature.name, own.centre, own.knots
+        linear = f"x - {centre!r}".replace("- -", "+ ") if centre else "x"
+        splines = [
+            f"spline(x, {t!r}, {knots[0]!r}, {knots[-2]!r}, {knots[-1]!r})" for t in knots[:-2]
+        ]
+        each = [linear, *splines][: len(own.scales)] + (["missing(x)"] if own.flags_missing else [])
+        formulas += [(name, formula) for formula in each]
+    return [
+        {"term": term, "coefficient": beta, "predictor": name, "formula": formula}
+        for term, beta, (name, formula) in zip(
+            model.design.terms, model.coefficients.tolist(), formulas, strict=True
+        )
+    ]
+
+
+def _equation_section(model: Regression) -> Section:
+    (calibration,) = model.card.calibration
+    logit = "L"
+    if calibration != Calibration():
+        logit = f"({calibration.intercept:.12g} + {calibration.slope:.12g} × L)"
+    text = [
+        f"The risk is 1 / (1 + exp(−{logit})), where L is the sum over the terms below of the "
+        "coefficient times the formula."
+    ]
+    if model.hazards:
+        text = [*RULES]
+        if calibration != Calibration():
+            text.append(
+                f"The calibrated risk is 1 / (1 + exp(−{logit})), where L is ln(R / (1 − R))."
+            )
+    rules = [
+        "In a formula, x is the term's predictor. A predictor such as sex=f is 1 in that category "
+        "and 0 in any other, even one that training never saw.",
+        "missing(x) is 1 if x is missing, and otherwise 0. In every other formula, a missing x is "
+        "replaced by its centre, and an x beyond a limit by that limit.",
+        "spline(x, t, a, b, c) = [(x − t)₊³ − (x − b)₊³ (c − t) / (c − b) + (x − c)₊³ (b − t) / "
+        "(c − b)] / (c − a)², where (u)₊ is u if u is positive, and otherwise 0.",
+    ]
+    terms: list[Row] = [
+        [own["term"], f"{own['coefficient']:z.12g}", own["predictor"], own["formula"]]
+        for own in equation(model)
+    ]
+    predictors: list[Row] = [
+        [
+            own.feature.name,
+            f"{own.centre:.12g}",
+            *([f"{limit:.12g}" for limit in own.limits] if own.limits else ["", ""]),
+            "; ".join(f"{knot:.12g}" for knot in own.knots),
+        ]
+        for own in model.design.inputs
+        if own.limits or own.centre
+    ]
+    tables = [
+        ReportTable(
+            "risk_equation", "The terms", ["Term", "Coefficient", "Predictor", "Formula"], terms
+        ),
+        ReportTable(
+            "risk_equation_predictors",
+            "The centres, the limits and the knots",
+            ["Predictor", "Centre", "Lower limit", "Upper limit", "Knots"],
+            predictors,
+            "A predictor that is not listed has the centre 0 and no limits.",
+        ),
+    ]
+    more = hazard_tables(model, model.hazards) if model.hazards else []
+    return Section("Risk equation", text, rules, (tables if predictors else tables[:1]) + more)

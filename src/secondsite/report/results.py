@@ -1,0 +1,110 @@
+"""Define what the workflows return, and how a notebook shows it."""
+
+from dataclasses import dataclass, field
+from pathlib import Path
+from typing import Any
+
+import polars as pl
+
+from secondsite.report.page import Page, ReportTable, Section
+from secondsite.sites.records.profile import Profile, Shift
+from secondsite.storage import run_folder
+
+
+@dataclass(frozen=True)
+class Written:
+    """The result of a command that wrote a folder with a report.
+
+    Attributes:
+        folder: The folder that was written.
+        simulated: Whether any of the data was simulated.
+        summary: The opening paragraphs of the report.
+        table: The report's table of its main measures.
+        excerpts: The other sections of the report that a notebook shows.
+    """
+
+    folder: Path
+    simulated: bool = field(repr=False)
+    summary: list[str] = field(repr=False)
+    table: ReportTable = field(repr=False)
+    excerpts: list[Section] = field(repr=False)
+
+    @property
+    def report(self) -> Path:
+        """The path of the report, which is a single HTML file."""
+        return self.folder / run_folder.REPORT
+
+    def _repr_html_(self) -> str:
+        opening = Section("", self.summary, tables=[self.table] if self.table.rows else [])
+        closing = Section("", [f"The whole report is {self.report}"])
+        return Page("", [opening, *self.excerpts, closing], self.simulated).notebook_html()
+
+
+@dataclass(frozen=True)
+class Report(Written):
+    """The result of a validation. It has the attributes of `Written` too.
+
+    Attributes:
+        metrics: The content of metrics.json, which has the measures at each site.
+    """
+
+    metrics: dict[str, Any] = field(repr=False)
+
+
+@dataclass(frozen=True)
+class Run(Report):
+    """The result of training or changing a model. It has the attributes of `Report` too.
+
+    Attributes:
+        predictions: The content of predictions.csv, which has the label and the risk of each row
+            that was scored.
+    """
+
+    predictions: pl.DataFrame = field(repr=False)
+
+    @property
+    def model(self) -> Path:
+        """The path of the model's file."""
+        return self.folder / run_folder.MODEL
+
+
+@dataclass(frozen=True)
+class PredictionFile:
+    """The result of `predict`.
+
+    Attributes:
+        path: The file that was written, or None if none was asked for.
+        predictions: The model's risks, with a row for each step of a stay, image or row of
+            features.
+    """
+
+    path: Path | None
+    predictions: pl.DataFrame = field(repr=False)
+
+    def _repr_html_(self) -> str:
+        return self.predictions._repr_html_()
+
+
+@dataclass(frozen=True)
+class Inspection:
+    """The result of `inspect`. Each dict has the names of the sites as its keys.
+
+    Attributes:
+        sites: Each site's stays or photographs, as they were read.
+        profiles: The distribution of each variable at each site. It is empty for photographs.
+        shifts: How much each variable differs between the sites, with the most shifted first. It is
+            empty for a single site, and for photographs.
+        notices: What was left out at each site, or looks wrong there.
+        sections: The text and the tables that the command prints.
+        contact_sheets: The path of each site's sheet of sample photographs. It is empty for stays.
+    """
+
+    sites: dict[str, Any] = field(repr=False)
+    profiles: dict[str, dict[str, Profile]] = field(repr=False)
+    shifts: list[Shift] = field(repr=False)
+    notices: dict[str, list[str]]
+    sections: list[Section] = field(repr=False)
+    contact_sheets: dict[str, Path]
+
+    def _repr_html_(self) -> str:
+        return Page("", self.sections).notebook_html()

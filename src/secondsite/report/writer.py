@@ -1,0 +1,322 @@
+"""Score a model, and write the metrics and the report.
+
+`train`, `crossvalidate`, `prune`, `recalibrate` and `validate` all end here.
+"""
+
+import json
+import platform
+from collections.abc import Iterable, Mapping, Sequence
+from dataclasses import dataclass, field, replace
+from importlib.metadata import version
+from pathlib import Path
+from typing import Any, Self
+
+from secondsite.disclosure import WITHHELD, Count, Limits, is_small, shown
+from secondsite.errors import listed
+from secondsite.experiments.validation import validate_predictions
+from secondsite.learners.base import Learner, Model, Supplement
+from secondsite.learners.card import Card, Development
+from secondsite.learners.predictions import predictions_of
+from secondsite.metrics.estimate import Estimate
+from secondsite.metrics.meta_analysis import Pooled
+from secondsite.metrics.publishing import measures_beside
+from secondsite.metrics.site import Counts
+from secondsite.metrics.validation import MOST_APART, EvaluatedSite, Role, Validation
+from secondsite.notices import kept_notices
+from secondsite.report.cohort import whole_flow
+from secondsite.report.page import Section
+from secondsite.report.results import Report, Run
+from secondsite.report.sample_size import needed_at
+from secondsite.report.sites import shift_section
+from secondsite.report.training import settings_section
+from secondsite.report.validation import EXCERPTS, Contents, brief_table, validation_page
+from secondsite.report.words import count_text, counted
+from secondsite.sites.predictions.table import Predictions
+from secondsite.sites.records.profile import shifts
+from secondsite.sites.site import Site
+from secondsite.storage import run_folder
+from secondsite.storage.spreadsheet import csv_chunks
+
+METRICS_FORMAT_VERSION = 1
+NO_UNDERSAMPLING = "Training neither resampled nor reweighted the outcomes."
+
+
+@dataclass
+class Extras(Contents):
+    """All that a command puts into its report and its folder beside the validation."""
+
+    measures: dict[str, dict[str, Estimate]] = field(default_factory=dict)  # by site
+    metrics: dict[str, Any] = field(default_factory=dict)
+    settings: dict[str, object] = field(default_factory=dict)
+    digests: dict[str, str] = field(default_factory=dict)  # the sites' names, by their hashes
+    files: dict[str, bytes | Iterable[bytes]] = field(default_factory=dict)
+    simulated: bool = False  # whether the model has learned from simulated data
+    time_unit: str = ""  # of the model's follow-up, if that is known
+
+    def add(self, supplement: Supplement) -> None:
+        """Append what a model has to say of itself."""
+        self.opening += supplement.opening
+        self.sections += supplement.sections
+        self.measures |= supplement.measures
+        self.metrics |= supplement.metrics
+        self.sample_size += supplement.sample_size
+        self.undersampling = supplement.undersampling or self.undersampling
+
+
+def add_model(
+    extras: Extras, model: Model, external: Mapping[str, str], validation: Validation
+) -> None:
+    """Add the model's file, its settings, and the hashes of its own and the `external` sites."""
+    card = model.card
+    since = {"since_training": "; ".join(card.changes)} if card.changes else {}
+    extras.settings = model.settings() | {"split_seed": card.split_seed} | since | extras.settings
+    extras.digests = {site.digest: site.name for site in card.sites} | dict(external)
+    if card.target and (card.target.kind in ("stay", "event") or card.target.horizon):
+        extras.opening.insert(0, f"The risk is that of {card.target.words}.")
+        extras.time_unit = card.target.time_unit
+    if isinstance(model, Learner):
+        extras.undersampling = NO_UNDERSAMPLING
+    _add_development(extras, card, validation)
+    extras.add(model.describe())
+    extras.simulated = card.simulated
+    extras.files[run_folder.MODEL] = model.to_file().to_bytes()
+
+
+def _add_development(extras: Extras, card: Card, validation: Validation) -> None:
+    """Say how many patients and events the model was developed on, as far as its file tells."""
+    if not (counts := card.development):
+        extras.sample_size.append("The model's file does not record its numbers of patients.")
+    elif counts.patients:
+        sites = [site for site in card.sites if site.trained]
+        total, with_event = _development_counts(counts, card, extras, validation)
+        names = ["the event"] if card.outcome.task == "binary" else card.outcome.names
+        most = "at most " if counts.rounded else ""
+        each = (
+            f"{most * isinstance(n, int)}{count_text(n)} with {name}"
+            for n, name in zip(with_event, names, strict=True)
+        )
+        size = (
+            "a withheld number of patients"
+            if total == WITHHELD
+            else most * isinstance(total, int) + counted(total, "patient")
+        )
+        parts = "" if all(site.whole for site in sites) else ", in their training and tune parts"
+        extras.sample_size.append(
+            f"The model was developed on {size} at "
+            f"{counted(len(sites), 'site')}{parts}: {listed(each, 12)}."
+            + (" These numbers are rounded up, so that no small count follows." * counts.rounded)
+        )
+        extras.metrics["development"] = {
+            "sites": len(sites),
+            "patients": total,
+            "events": with_event,
+            **({"rounded": True} if counts.rounded else {}),
+        }
+
+
+def _development_counts(
+    counts: Development, card: Card, extras: Extras, validation: Validation
+) -> tuple[Count, list[Count]]:
+    """Return the model's numbers of patients and events as they may be published.
+
+    Table 1 less the patients would be the size of the test part. The sites that were left out in
+    turn are the very ones that the model learned from.
+    """
+    limit, patients = max(validation.limit, card.min_cell_count), counts.patients
+    each = [shown(count, limit, patients) for count in counts.events]
+    same = validation.by_role.get("left out")
+    if extras.participants.parts_hidden or (same and same.counts.hides("patients")):
+        total: Count = shown(patients, limit) if is_small(patients, limit) else WITHHELD
+    else:
+        total = shown(patients, limit)
+    if (same and same.counts.hides_events) or any(isinstance(count, str) for count in each):
+        each = [count if isinstance(count, str) else WITHHELD for count in each]
+    return total, each
+
+
+def add_shift(
+    extras: Extras, development: Sequence[Site], external: Sequence[Site], limit: int
+) -> None:
+    """Put the shift table into a run's report, if it has several sites of stays.
+
+    Many development sites, or many external ones, are taken together.
+    """
+    by_site = {}
+    for role, sites in (("development", development), ("external", external)):
+        if len(sites) > MOST_APART:
+            pooled = sites[0].data.pool([site.data for site in sites])
+            by_site[f"{len(sites):,} {role} sites"] = pooled.profiles()
+        else:
+            by_site |= {site.name: site.data.profiles() for site in sites}
+    if len(by_site) > 1 and (moved := shifts(by_site, limit)):
+        extras.sections.insert(0, shift_section(moved, development[0].data.unit, limit))
+        extras.metrics["shift"] = {shift.name: shift.shown_size for shift in moved}
+
+
+def write_report(out: Path, validation: Validation, extras: Extras, force: bool) -> Report:
+    """Write report.html, metrics.json, their figures and tables, and the files of `extras`."""
+    validation = replace(validation, time_unit=extras.time_unit)
+    packages = ["secondsite", "numpy", "polars"]
+    if "device" in extras.settings:
+        packages.append("torch")
+    versions = [f"Python {platform.python_version()}", *(f"{p} {version(p)}" for p in packages)]
+    settings = extras.settings | {
+        "resamples": validation.resamples,
+        "min_cell_count": validation.limit,
+        "versions": ", ".join(versions),
+    }
+    notices, sites = kept_notices(), validation.sites
+    simulated = extras.simulated or any(site.simulated for site in sites)
+    closing = [Section("Notices", items=notices)] if notices else []
+    closing.append(settings_section(settings, extras.digests))
+    page = validation_page(validation, extras, closing, simulated)
+    attachments = page.attachments()
+    metrics = {
+        "format_version": METRICS_FORMAT_VERSION,
+        "sites": {s.name: s.evidence.measures | extras.measures.get(s.name, {}) for s in sites},
+        **_joint_metrics(validation),
+        "summary": page.sections[0].text,
+        "outcome": validation.outcome,
+        "roles": {site.name: site.role for site in sites},
+        "counts": {site.name: site.evidence.counts for site in sites},
+        "threshold": validation.threshold,
+        **({"horizon": validation.horizon} if validation.horizon else {}),
+        "simulated": simulated,
+        "subgroups": {site.name: site.evidence.subgroups for site in sites},
+        "comparisons": {site.name: site.comparison for site in sites if site.comparison},
+        "flow": whole_flow(validation, extras.participants),
+        "sample_size": _sample_sizes(validation),
+        **extras.metrics,
+        "settings": settings,
+        "data_hashes": extras.digests,
+        "notices": notices,
+        "attachments": [
+            *attachments,
+            *(name for name in extras.files if name == run_folder.AGAINST),
+        ],
+    }
+    text = json_bytes(metrics)
+    files = {run_folder.REPORT: page.html(), run_folder.METRICS: text}
+    run_folder.write_run(out, attachments | extras.files | files, force)
+    summary, table = page.sections[0].text, brief_table(validation)
+    return Report(out, simulated, summary, table, page.titled(*EXCERPTS), json.loads(text))
+
+
+def _joint_metrics(validation: Validation) -> dict[str, object]:
+    """Return the keys of metrics.json that only several sites have."""
+    if not (overall := validation.overall):
+        return {}
+    found: dict[str, object] = {
+        "overall": overall.evidence.measures,
+        "across_sites": validation.across,
+    }
+    for group in validation.together:
+        if group.internal:
+            found["internal_tests"] = group.evidence.measures
+    if overall.comparison:
+        found["overall_comparison"] = overall.comparison
+        found["differences_across_sites"] = validation.differences_across
+    return found
+
+
+def _sample_sizes(validation: Validation) -> dict[str, object]:
+    """Return the widths wanted, and the patients that they need at each site and overall."""
+
+    def sizes(site: EvaluatedSite) -> dict[str, int]:
+        each = (needed_at(validation, site, k) for k in range(len(validation.outcome.names)))
+        return {
+            validation.key(measure, k): size
+            for k, needed in enumerate(each)
+            for measure, size in (needed.patients if needed else {}).items()
+        }
+
+    overall = {"overall": sizes(validation.overall)} if validation.overall else {}
+    by_site = {site.name: sizes(site) for site in validation.sites}
+    return {"widths": validation.precision, "sites": by_site, **overall}
+
+
+def json_bytes(metrics: Mapping[str, Any]) -> bytes:
+    """Return the content of metrics.json."""
+    return (json.dumps(metrics, indent=2, allow_nan=False, default=_plain) + "\n").encode()
+
+
+def _plain(value: Any) -> Any:
+    return value.as_json() if isinstance(value, Estimate | Pooled | Counts) else vars(value)
+
+
+@dataclass(frozen=True)
+class ScoredSites:
+    """The sites at which one of our own models is scored, and the role of each by its name."""
+
+    sites: list[Site]
+    roles: dict[str, Role]
+
+    @classmethod
+    def of(
+        cls, inside: Sequence[Site], outside: Sequence[Site], role: Role = "internal test"
+    ) -> Self:
+        roles: dict[str, Role] = {site.name: role for site in inside}
+        return cls([*inside, *outside], roles | {site.name: "external" for site in outside})
+
+    @property
+    def limit(self) -> int:
+        """The count under which a report on these sites hides patients."""
+        return Limits.strictest(site.data.limits for site in self.sites).min_cell_count
+
+    def predictions(self, model: Model) -> Predictions:
+        return Predictions.joined([predictions_of(model, site) for site in self.sites])
+
+
+@dataclass(frozen=True)
+class Evaluation:
+    """A model, its predictions at the scored sites, and their validation."""
+
+    model: Model
+    scored: ScoredSites
+    predictions: Predictions
+    validation: Validation
+
+    @property
+    def headings(self) -> dict[str, str]:
+        """The heading under which each site appears in the report, by its name."""
+        return {site.name: site.heading for site in self.validation.sites}
+
+    def publishable(
+        self, by_site: Mapping[str, Mapping[str, Estimate]]
+    ) -> dict[str, dict[str, Estimate]]:
+        """Return further measures at the scored sites as they may be published."""
+        found = self.validation
+        counts = {site.name: site.evidence.counts for site in found.sites}
+        return {
+            name: measures_beside(measures, counts[name], found.outcome, found.limit)
+            for name, measures in by_site.items()
+        }
+
+
+def evaluate(
+    model: Model,
+    scored: ScoredSites,
+    resamples: int,
+    before: Predictions | None = None,
+    compared: tuple[str, str] = ("", ""),
+) -> Evaluation:
+    """Predict at each site and validate the risks.
+
+    `before` has the predictions that the model gave before it was changed. The two are compared
+    under the names in `compared`.
+    """
+    predictions = scored.predictions(model)
+    simulated = [site.name for site in scored.sites if site.simulated]
+    validation = validate_predictions(
+        predictions, scored.roles, simulated, resamples, scored.limit, before, compared
+    )
+    return Evaluation(model, scored, predictions, validation)
+
+
+def write_run(out: Path, evaluation: Evaluation, extras: Extras, force: bool) -> Run:
+    """Write the run folder: the model, its predictions, the metrics and the report."""
+    scored, frame = evaluation.scored, evaluation.predictions.frame()
+    external = {s.public_digest: s.name for s in scored.sites if scored.roles[s.name] == "external"}
+    add_model(extras, evaluation.model, external, evaluation.validation)
+    extras.files[run_folder.PREDICTIONS] = csv_chunks(frame)
+    return Run(**vars(write_report(out, evaluation.validation, extras, force)), predictions=frame)

@@ -1,0 +1,271 @@
+"""Read `site.toml`, which says where a site's data is and how to read it."""
+
+import re
+from collections import defaultdict
+from collections.abc import Callable, Collection, Mapping
+from datetime import date, datetime
+from pathlib import Path
+from typing import Annotated, Any, ClassVar, Self, TypeVar
+from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
+
+import numpy as np
+import polars as pl
+from pydantic import (
+    AfterValidator,
+    BeforeValidator,
+    Field,
+    PrivateAttr,
+    model_validator,
+)
+
+from secondsite.notices import notice
+from secondsite.sites.photos.spelling import on_disk
+from secondsite.sites.records.linked.settings import Join, Measurements, StayTable
+from secondsite.sites.records.settings import (
+    Bounds,
+    Hours,
+    SiteSettings,
+    StrictSettings,
+    Word,
+    Words,
+    as_hours,
+    as_list,
+    as_step,
+    database_name,
+)
+from secondsite.sites.records.stays import LEVEL_MARK, VISIT, Step, Target
+from secondsite.sites.settings_file import read_toml, validated
+from secondsite.tables.durations import TimeUnit
+
+T = TypeVar("T")
+_LARGEST = float(np.finfo(np.float32).max)
+DESCRIPTION_FILE = "site.toml"
+_DURATIONS = ("step", "length", "at", "horizon")
+ONE_KIND_OF_OUTCOME = "horizon is for an event time, and at is for an outcome by stay: give one"
+
+
+class ColumnNames(StrictSettings):
+    """The site's own name for each column that has a role."""
+
+    id: str | None = None
+    time: str | None = None
+    date: str | None = None
+    label: str | None = None
+    patient: str | None = None
+    split: str | None = None
+    variable: str | None = None
+    value: str | None = None
+    unit: str | None = None
+    start: str | None = None
+    end: str | None = None
+    event_time: str | None = None
+    prediction_time: str | None = None
+    site: str | None = None
+    birth: str | None = None
+    age_year: str | None = None
+    eye: str | None = None
+    image: str | None = None
+    follow_up: str | None = None
+
+
+class Description(SiteSettings):
+    """The settings of a site of stays. docs/your-data.md explains each of them."""
+
+    table_kinds: ClassVar = {"stays": StayTable, "joins": Join, "measurements": Measurements}
+
+    data: Any  # each of these three is a path or a data frame
+    static: Any = None
+    outcomes: Any = None
+    images: Annotated[Path, AfterValidator(on_disk)] | None = None
+    skip_unusable: bool = False
+    published: Annotated[str, AfterValidator(database_name)] | None = None
+    stays: StayTable | None = None
+    joins: tuple[Join, ...] = ()
+    measurements: tuple[Measurements, ...] = ()
+    name: str | None = None
+    simulated: bool = False
+    encoding: str | None = None
+    columns: ColumnNames = ColumnNames()
+
+    positive: Word | tuple[Word, ...] | None = None
+    at: Annotated[float, BeforeValidator(as_hours), Field(allow_inf_nan=False)] | None = None
+    horizon: Hours | None = None
+    competing: Words = ()
+
+    step: Annotated[Step, BeforeValidator(as_step)] | None = None
+    length: Hours | None = None
+    time_unit: TimeUnit = "hours"
+    day_first: bool | None = None
+    zone: str | None = None
+    oldest: Annotated[float, Field(gt=0, allow_inf_nan=False)] | None = None
+
+    predictors: Words = ()
+    treatments: Words = ()
+    amounts: Words = ()
+    categorical: Words = ()
+    ignore: Words = ()
+    missing: Annotated[tuple[float | str, ...], BeforeValidator(as_list)] = ()
+    rename: dict[str, str] = Field(default_factory=dict)
+    units: dict[str, Annotated[float, Field(gt=0, allow_inf_nan=False, strict=True)] | str] = Field(
+        default_factory=dict
+    )
+    ranges: dict[str, tuple[float, float]] = Field(default_factory=dict)
+
+    filter: dict[str, Bounds | Words] = Field(default_factory=dict)
+    since: date | datetime | None = None
+    before: date | datetime | None = None
+    periods: tuple[date | datetime, ...] = ()
+
+    _known: dict[str, set[str]] = PrivateAttr(default_factory=dict)  # no setting; see `beside`
+    _bare: tuple[str, ...] = PrivateAttr(())  # the durations that were given with no unit
+    _followed: Target | None = PrivateAttr(None)  # see `following`
+    _borrows_unit: bool = PrivateAttr(False)
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _with_bare_durations(cls, given: Any, build: Callable[[Any], Self]) -> Self:
+        built = build(given)
+        if isinstance(given, dict):
+            built._bare = tuple(
+                k for k in _DURATIONS if not re.search("[a-zA-Z]", str(given.get(k)))
+            )
+        return built
+
+    def note_bare_durations(self, source: str) -> None:
+        """Give a notice of each duration that is read as hours, although the times are not."""
+        for key in self._bare if self.time_unit != "hours" else ():
+            if value := getattr(self, key):
+                short = {"days": "d"}.get(self.time_unit, f" {self.time_unit}")
+                notice(
+                    f"{source}: {key} = {value:g} means hours, although time_unit is "
+                    f'{self.time_unit}. Write "{value:g}{short}" for {self.time_unit}, or '
+                    f'"{value:g}h" to confirm it.'
+                )
+
+    def beside(self, known: Collection[str]) -> Self:
+        """Return a copy that reads its variables as a model, or the sites before it, know them."""
+        copy, levels = self.model_copy(), defaultdict[str, set[str]](set)
+        for name in known:
+            stem, _, level = name.casefold().partition(LEVEL_MARK)
+            levels[stem].add(level)
+        copy._known = dict(levels)
+        return copy
+
+    def is_bare(self, duration: str) -> bool:
+        return duration in self._bare
+
+    def at_horizon(self, hours: float) -> Self:
+        copy = self.model_copy(update={"horizon": hours})
+        copy._bare = tuple(key for key in self._bare if key != "horizon")
+        return copy
+
+    @property
+    def followed(self) -> Target | None:
+        """The outcome of the model or of the sites before this one, if that has follow-up."""
+        return self._followed
+
+    def following(self, target: Target) -> Self:
+        """Return a copy that knows how those read their follow-up. A cohort that names no unit
+        takes theirs, since it has no other times."""
+        borrows = bool(target.time_unit and not target.timed and not self.has_time_unit)
+        copy = self.model_copy(update={"time_unit": target.time_unit} if borrows else {})
+        copy._followed, copy._borrows_unit = target, borrows
+        return copy
+
+    @property
+    def has_time_unit(self) -> bool:
+        """Whether the site names its own `time_unit`."""
+        return "time_unit" in self.model_fields_set and not self._borrows_unit
+
+    def known_levels(self, variable: str) -> set[str]:
+        """Return the categories that a variable is known to have. The empty one means a number."""
+        return self._known.get(self.names_of(variable)[-1], set())
+
+    def is_categorical(self, variable: str) -> bool:
+        """Return whether a variable is declared to be categorical, or is known only as that."""
+        levels, declared = self.known_levels(variable), {n.casefold() for n in self.categorical}
+        return bool(declared & set(self.names_of(variable)) or (levels and "" not in levels))
+
+    def names_of(self, variable: str) -> list[str]:
+        """Return a variable's own name and then any new one, in lower case."""
+        renamed = (new for old, new in self.rename.items() if old.casefold() == variable.casefold())
+        return [name.casefold() for name in (variable, *renamed)]
+
+    def keeps(self, variable: str) -> bool:
+        """Return whether `predictors` lists a variable, by its own or its new name, or is empty."""
+        names = self.names_of(variable)
+        return not self.predictors or any(name.casefold() in names for name in self.predictors)
+
+    def uses(self, variable: str) -> bool:
+        """Return whether a variable is kept and is not ignored."""
+        return self.keeps(variable) and all(
+            n.casefold() != variable.casefold() for n in self.ignore
+        )
+
+    def setting(self, values: Mapping[str, T], variable: str) -> T | None:
+        """Return what one of the settings has for a variable, under its old name or its new one."""
+        by_name = {name.casefold(): value for name, value in values.items()}
+        return next((by_name[name] for name in self.names_of(variable) if name in by_name), None)
+
+    def has_range_or_unit(self, variable: str) -> bool:
+        return bool(self.setting(self.ranges, variable) or self.setting(self.units, variable))
+
+    def is_code(self, values: np.ndarray) -> np.ndarray:
+        """Return the mask of the numbers that stand for a missing value."""
+        codes = [code for code in self.missing if not isinstance(code, str)]
+        return np.isin(values, np.clip(codes, -_LARGEST, _LARGEST).astype(values.dtype))
+
+    @property
+    def missing_words(self) -> list[str]:
+        return [word for word in self.missing if isinstance(word, str)]
+
+    @property
+    def selects_by_date(self) -> bool:
+        return bool(self.since or self.before or self.periods)
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        """Refuse settings that contradict each other, and an unknown time zone."""
+        if self.columns.event_time and self.columns.follow_up:
+            raise ValueError("give an event_time or a follow_up, and not both")
+        if self.columns.event_time and (self.at is not None or self.columns.prediction_time):
+            raise ValueError(ONE_KIND_OF_OUTCOME)
+        if self.columns.event_time and not self.horizon:
+            raise ValueError("an event time needs a horizon, such as horizon = 12")
+        if self.periods and self.columns.site:
+            raise ValueError("split into sites by a column or by periods, not by both")
+        if backwards := [name for name, (low, high) in self.ranges.items() if not low <= high]:
+            raise ValueError(f"the range of {backwards[0]} must be [lowest, highest]")
+        if self.images and self.step not in (None, VISIT):
+            raise ValueError('photographs belong to visits: set step = "visit"')
+        linked = self.stays or self.published
+        if linked and (self.images or self.columns.eye or self.columns.image):
+            raise ValueError("images and eyes are for one table with a row for each visit")
+        if (self.joins or self.measurements) and not linked:
+            raise ValueError("joins and measurements need [stays], the table with a row for each")
+        if linked and (self.static is not None or self.outcomes is not None):
+            raise ValueError("beside [stays], list static and outcomes under [[joins]]")
+        of_rows = self.columns.model_dump(include={"time", "date", "variable", "value", "unit"})
+        if linked and (role := next((role for role in of_rows if of_rows[role]), None)):
+            raise ValueError(f"beside [stays], each table of measurements names its own {role}")
+        for zone in {self.zone, *(table.zone for table in self.measurements)} - {None}:
+            try:
+                pl.Series([datetime(2000, 1, 1)]).dt.replace_time_zone(zone)
+                ZoneInfo(str(zone))
+            except (pl.exceptions.PolarsError, ZoneInfoNotFoundError, ValueError):
+                raise ValueError(
+                    f'zone {zone!r} is unknown: give one like "Europe/Paris"'
+                ) from None
+        return self
+
+
+def read_description(path: Path) -> Description:
+    """Read a `site.toml`. If it has tables or a step, the data is beside it by default."""
+    settings = read_toml(path, ("data", "static", "outcomes", "images"))
+    in_folder = settings.keys() & {"stays", "published", "measurements", "images", "step"}
+    beside = {"data": path.parent} if in_folder else {}
+    return stay_description(str(path), beside | settings)
+
+
+def stay_description(source: str, settings: dict[str, Any]) -> Description:
+    return validated(source, settings, Description, ColumnNames, "your-data.md")

@@ -1,0 +1,312 @@
+"""Put a site's rows on a grid of time steps. A step holds the last value measured within it."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from secondsite.errors import InputError
+from secondsite.notices import exclude, notice
+from secondsite.sites.records.grid_notices import note_dropped_doses, note_empty_steps, note_outside
+from secondsite.sites.records.raw import RawStays, Readings, Timeline
+from secondsite.sites.records.stays import offsets_of
+from secondsite.tables.times import Times
+
+MAX_STEPS = 20_000  # in one stay: over two years of hours
+MAX_YEARS = 150  # of one record of visits
+MAX_VARIABLES = 2_000
+MAX_CELLS = 1_000_000_000  # steps × variables in one site: 4 GB
+MAX_CLOCK = 1e9  # steps; beyond this, rounding errors in the hours would exceed SLACK
+COLUMN_BLOCK = 16  # columns written at once, since one alone would touch every cache line
+ROW_BLOCK = 2**15  # rows placed at once, so that the arrays in between stay in the cache
+SLACK = 1e-6  # the fraction of a step that is allowed for rounding errors in the times
+
+
+def require_size(source: str, steps: int, variables: int) -> None:
+    """Refuse a site that exceeds the limits on size, before its arrays are made."""
+    if variables > MAX_VARIABLES:
+        raise InputError(
+            f"{source} has {variables:,} variables; the limit is {MAX_VARIABLES:,}. "
+            "Keep only those that the model needs."
+        )
+    if steps * variables > MAX_CELLS:
+        raise InputError(
+            f"{source} has {steps:,} steps of {variables:,} variables; the limit is "
+            f"{MAX_CELLS:,} values. Use a longer step, or split it into several sites."
+        )
+
+
+@dataclass(frozen=True)
+class Grid:
+    """The R time steps of S stays. A stay that has no usable row has no step."""
+
+    raw: RawStays
+    step: float  # hours
+    start_hours: np.ndarray  # (S,) hour 0 of each stay, on the data's own clock
+    first: np.ndarray  # (S,) the number of each stay's first step
+    limits: tuple[np.ndarray, np.ndarray]  # (S,) the hours between which a row counts
+    offsets: np.ndarray  # (S + 1,) where each stay's steps begin, and where the last ones end
+
+    @property
+    def time(self) -> np.ndarray:
+        """The (R,) hour of the stay at which each step ends."""
+        lengths = np.diff(self.offsets)
+        return (
+            np.arange(self.offsets[-1]) + np.repeat(self.first - self.offsets[:-1], lengths)
+        ) * self.step
+
+    def hours(self, times: Times, stay: np.ndarray | slice = slice(None)) -> np.ndarray:
+        """Convert times to hours of the stay. `stay` says which stay each time belongs to."""
+        return _since_start(self.raw, self.start_hours, times, stay)
+
+    def cells(self, timeline: Timeline) -> np.ndarray:
+        """Return the (N,) step that each row falls in, or −1 for a row outside its stay."""
+        hours = self.hours(timeline.times, timeline.stay)
+        cells, lengths = np.empty(len(hours), np.int64), np.diff(self.offsets)
+        low, high = self.limits[0] - SLACK * self.step, self.limits[1] + SLACK * self.step
+        for start in range(0, len(hours), ROW_BLOCK):
+            rows = slice(start, start + ROW_BLOCK)
+            stay, hour = timeline.stay[rows].astype(np.intp), hours[rows]
+            with np.errstate(over="ignore"):  # an absurd time is outside its stay
+                place = np.ceil(hour / self.step - SLACK) - self.first[stay]
+            inside = (low[stay] <= hour) & (hour <= high[stay])
+            inside &= (place >= 0) & (place < lengths[stay])
+            cells[rows] = np.where(inside, self.offsets[stay] + place, -1)
+        return cells
+
+    def hours_at(self, hour: float) -> np.ndarray:
+        """Return the (S,) hours that the setting `at` stands for."""
+        return np.full(len(self.first), hour)
+
+    def steps_by(self, hours: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+        """Return how many of each stay's steps end by these (S,) hours, and whether it lasts
+        until then."""
+        count = np.floor(hours / self.step + SLACK) - self.first + 1
+        return count, count <= np.diff(self.offsets)
+
+    def words(self, hours: float) -> str:
+        """Write a duration for a message."""
+        return f"{hours:g} hours"
+
+    def moment(self, hours: float) -> str:
+        """Write a time within a stay for a message."""
+        return f"hour {hours:g}"
+
+    def note_gaps(self, filled: np.ndarray) -> None:
+        """Give notices of empty steps that suggest wrong times. `filled` marks the others."""
+        note_empty_steps(self, filled)
+
+    def values(self, readings: list[Readings]) -> tuple[tuple[str, ...], np.ndarray]:
+        """Return the names of the V variables and their (R, V) values.
+
+        Each step gets its last value, or the sum of an amount. Of two values with the same time,
+        the larger is kept. A static value fills every step of its stay.
+        """
+        names = {r.name.casefold(): r.name for r in reversed(readings)}
+        keys = list(dict.fromkeys(r.name.casefold() for r in readings))
+        steps, timeline = int(self.offsets[-1]), self.raw.timeline
+        require_size(self.raw.name, steps, len(keys))
+        cells, values = self.cells(timeline), np.empty((steps, len(keys)), np.float32)
+        block = np.empty((min(COLUMN_BLOCK, len(keys)), steps), np.float32)
+        note_outside(self, cells)
+        filled = np.zeros(steps, bool)
+        filled[cells[cells >= 0]] = True
+        self.note_gaps(filled)
+        named: dict[str, list[Readings]] = {key: [] for key in keys}
+        for one in readings:
+            named[one.name.casefold()].append(one)
+        for index, key in enumerate(keys):
+            column, latest = np.full(steps, np.nan, np.float32), np.full(steps, -np.inf)
+            for one in sorted(named[key], key=lambda one: not one.static):
+                numbers = np.asarray(one.values, np.float32)
+                if one.static:
+                    by_stay = np.full(len(self.first), np.nan, np.float32)
+                    by_stay[one.rows] = numbers
+                    column = np.fmax(column, np.repeat(by_stay, np.diff(self.offsets)))
+                elif one.amount:
+                    _add_up(column, cells[one.rows], numbers)
+                else:
+                    _keep_last(
+                        column, latest, cells[one.rows], timeline.times.hours[one.rows], numbers
+                    )
+            note_dropped_doses(self.raw, named[key], cells, column)
+            place = index % COLUMN_BLOCK
+            block[place] = column
+            if place + 1 == COLUMN_BLOCK or index + 1 == len(keys):
+                values[:, index - place : index + 1] = block[: place + 1].T
+        return tuple(names[key] for key in keys), values
+
+
+@dataclass(frozen=True)
+class StayBounds:
+    """Where each of S stays begins and ends, as far as the data or its description says."""
+
+    raw: RawStays
+    step: float
+    start_hours: np.ndarray  # (S,) hour 0 of each stay, on the data's own clock
+    limits: tuple[np.ndarray, np.ndarray]  # (S,) the hours between which a row counts
+
+    def hours_within(self, timeline: Timeline) -> np.ndarray:
+        """Return each row's hour of its stay, which is NaN if it lies outside or is impossible."""
+        hours = _since_start(self.raw, self.start_hours, timeline.times, timeline.stay)
+        (low, high), slack = self.limits, SLACK * self.step
+        inside = (hours >= low[timeline.stay] - slack) & (hours <= high[timeline.stay] + slack)
+        return _without_far(timeline, np.where(inside, hours, np.nan), len(low), self.step)
+
+
+def stay_bounds(raw: RawStays, step: float, length: float | None) -> StayBounds:
+    """A stay runs from its start to its end or its declared `length`, whichever comes first."""
+    count, main = len(raw.ids), raw.timeline
+    start, start_hours = raw.stay_times.get("start"), np.zeros(count)
+    absolute = main.times.dated or main.times.on_calendar
+    if start and (main.times.dated or not start.dated):
+        if main.times.dated != start.dated:
+            raise InputError(f"{raw.name}: the times are dates, but start is not. Make it a date.")
+        _require_same_zone(raw, start)
+        start_hours = start.hours
+    elif absolute:
+        hours = _without_far(main, main.times.hours, count, step)
+        start_hours = _extremes(main.stay, hours, count)[0]
+    if length:
+        _require_steps(raw, length / step)
+    low = np.full(count, 0.0 if start or length or absolute else -np.inf)
+    high = np.full(count, length or np.inf)
+    if end := raw.stay_times.get("end"):
+        high = np.fmin(high, _since_start(raw, start_hours, end, slice(None)))
+    return StayBounds(raw, step, start_hours, (low, high))
+
+
+def make_grid(raw: RawStays, step: float, length: float | None) -> Grid:
+    """Work out the steps of each stay, each `step` hours long.
+
+    A stay with no given start begins at its first row, and one with no end stops at its last.
+    """
+    count, bounds = len(raw.ids), stay_bounds(raw, step, length)
+    start_hours, (low, high) = bounds.start_hours, bounds.limits
+    earliest, latest = np.full(count, np.inf), np.full(count, -np.inf)
+    for timeline in raw.timelines:
+        spans = _extremes(timeline.stay, bounds.hours_within(timeline), count)
+        earliest, latest = np.fmin(earliest, spans[0]), np.fmax(latest, spans[1])
+
+    first = np.ceil(np.where(np.isfinite(low), low, earliest) / step - SLACK)
+    last = np.ceil(np.where(np.isfinite(high), high, latest) / step - SLACK)
+    usable = np.isfinite(first) & np.isfinite(last) & np.isfinite(start_hours) & (last >= first)
+    if not usable.any():
+        raise InputError(
+            f"{raw.name} has no row within a stay. Check its times, start, end and length."
+        )
+    if dropped := (~usable).sum():
+        notice(f"{raw.name}: {dropped:,} stay(s) have no start or no usable row, and are left out.")
+        exclude(raw.name, "no start or no usable row", dropped, raw.unit)
+    lengths = np.where(usable, last, -1) - np.where(usable, first, 0) + 1
+    _require_steps(raw, lengths.max(), int(lengths.argmax()))
+    first = np.where(usable, first, 0)
+    clock = np.abs(first + np.where(usable, start_hours, 0) / step)
+    if clock[farthest := int(clock.argmax())] > MAX_CLOCK:
+        raise InputError(
+            f"{raw.name}: the stay {raw.ids[farthest]} has an impossible time. Correct it."
+        )
+    first = first.astype(np.int64)
+    return Grid(raw, step, start_hours, first, (low, high), offsets_of(lengths.astype(np.int64)))
+
+
+def _require_steps(raw: RawStays, steps: float, stay: int | None = None) -> None:
+    """Refuse a stay of more than `MAX_STEPS` steps."""
+    if steps > MAX_STEPS:
+        which = "a stay" if stay is None else f"the stay {raw.ids[stay]}"
+        raise InputError(
+            f"{raw.name}: {which} would have {steps:,.0f} steps; the limit is {MAX_STEPS:,} "
+            "steps. Correct its dates, or set a longer step or a shorter length in site.toml."
+        )
+
+
+def _since_start(
+    raw: RawStays, start_hours: np.ndarray, times: Times, stay: np.ndarray | slice
+) -> np.ndarray:
+    """Convert times to hours since each stay's hour 0.
+
+    Where the measurements are dated, a time that is a plain number already counts from hour 0.
+    """
+    main = raw.timeline.times
+    if times.dated and not main.dated:
+        start = raw.stay_times.get("start")
+        if not (start and start.dated):
+            raise InputError(
+                f"{raw.name} gives its measurements' times as numbers, and others as dates. "
+                "Name the date at which each stay begins, as start under [columns]."
+            )
+        return times.hours - start.hours[stay]
+    _require_same_zone(raw, times)
+    return times.hours - start_hours[stay] if times.dated == main.dated else times.hours
+
+
+def _require_same_zone(raw: RawStays, times: Times) -> None:
+    main = raw.timeline.times
+    if times.dated and main.dated and times.zoned != main.zoned:
+        raise InputError(
+            f"{raw.name}: some of its times name a zone and others do not. "
+            'Give the zone of the others in site.toml: zone = "Europe/Paris".'
+        )
+
+
+def _without_far(timeline: Timeline, hours: np.ndarray, stays: int, step: float) -> np.ndarray:
+    """Return the hours with NaN for each row that is impossibly far from the others of its stay.
+
+    Such a row is skipped, and its time in `timeline` is set to NaN too.
+    """
+    earliest, latest = _extremes(timeline.stay, hours, stays)
+    too_long = latest - earliest >= MAX_STEPS * step
+    if not too_long.any():
+        return hours
+    rows = np.flatnonzero(too_long[timeline.stay] & ~np.isnan(hours))
+    rows = rows[np.lexsort((hours[rows], timeline.stay[rows]))]
+    _, starts, counts = np.unique(timeline.stay[rows], return_index=True, return_counts=True)
+    medians = np.repeat(hours[rows[starts + (counts - 1) // 2]], counts)
+    far = np.sort(rows[np.abs(hours[rows] - medians) >= MAX_STEPS * step / 2])
+
+    def error(row: int) -> InputError:
+        return InputError(
+            f"{timeline.where(row)}: the time is so far from the others that its stay would "
+            f"be too long; the limit is {MAX_STEPS:,} steps of a grid, or {MAX_YEARS} years of "
+            "visits. Correct it, or set time_unit or step."
+        )
+
+    timeline.tolerate(far, "have a time far from the others of their stay, and are skipped", error)
+    timeline.times.hours[far] = np.nan
+    hours = hours.copy()
+    hours[far] = np.nan
+    return hours
+
+
+def _extremes(stay: np.ndarray, hours: np.ndarray, stays: int) -> tuple[np.ndarray, np.ndarray]:
+    earliest, latest = np.full(stays, np.inf), np.full(stays, -np.inf)
+    np.fmin.at(earliest, stay, hours)
+    np.fmax.at(latest, stay, hours)
+    return earliest, latest
+
+
+def _add_up(column: np.ndarray, cells: np.ndarray, values: np.ndarray) -> None:
+    """Add each value to its step in `column`. A step with no value stays missing."""
+    usable = (cells >= 0) & ~np.isnan(values)
+    column[cells[usable]] = np.nan_to_num(column[cells[usable]])
+    np.add.at(column, cells[usable], values[usable])
+
+
+def _keep_last(
+    column: np.ndarray, latest: np.ndarray, cells: np.ndarray, hours: np.ndarray, values: np.ndarray
+) -> None:
+    """Write the last value of each step into `column`, or the largest of those at that time.
+
+    `latest` has the time of each value that is already in `column`, and is kept up to date.
+    """
+    usable = np.flatnonzero((cells >= 0) & ~np.isnan(values))
+    cells, hours, values = cells[usable], hours[usable], values[usable]
+    column[cells[hours > latest[cells]]] = np.nan
+    np.maximum.at(latest, cells, hours)
+    last = hours == latest[cells]
+    cells, values = cells[last], values[last]
+    earlier = column[cells]
+    np.fmax.at(column, cells, values)
+    # Of 0.0 and −0.0 the first is kept. They are equal, but a site's digest tells them apart.
+    first = np.where(earlier == 0, earlier, values)
+    zeros = np.flatnonzero((first == 0) & (column[cells] == 0))[::-1]
+    column[cells[zeros]] = first[zeros]

@@ -1,0 +1,241 @@
+"""Read a wide or long table of measurements, with any tables of static values and outcomes."""
+
+from collections.abc import Sequence
+from dataclasses import replace
+
+import numpy as np
+import polars as pl
+
+from secondsite.errors import InputError, listed
+from secondsite.notices import notice
+from secondsite.sites.records.description import Description
+from secondsite.sites.records.follow_up import FOLLOW_UP
+from secondsite.sites.records.large.deferred_errors import raise_or_defer
+from secondsite.sites.records.layouts.readings import (
+    OWN_UNIT,
+    column_readings,
+    event_readings,
+    rows_by_name,
+)
+from secondsite.sites.records.layouts.role_columns import AGE, RoleColumns
+from secondsite.sites.records.layouts.roles import (
+    STAY_TIME_ROLES,
+    USUAL_NAMES,
+    find_role,
+    require_role,
+)
+from secondsite.sites.records.layouts.stay_rows import StayIndex, StayRows
+from secondsite.sites.records.layouts.untimed import FEWEST_RISES, ROW_NUMBER, cohort_id
+from secondsite.sites.records.raw import RawStays, Readings
+from secondsite.tables.table import Table
+
+_ROLES = ("id", "date", "time", "label", "patient", "split", "site", *STAY_TIME_ROLES)
+
+
+class JoinedTables(RoleColumns):
+    """A site's tables, joined by stay.
+
+    A column with a role, such as the label or the patient, is looked for in the outcomes first,
+    then in the static values, and then in the measurements.
+    """
+
+    def __init__(
+        self, main: Table, static: Table | None, outcomes: Table | None, description: Description
+    ) -> None:
+        self.description, named = description, description.columns
+        self.variable = self.value = None
+        pair = ("variable", "value")
+        if (
+            named.variable
+            or named.value
+            or all(find_role(main, description, role) for role in pair)
+        ):
+            self.variable, self.value = (require_role(main, description, role) for role in pair)
+        long = (self.variable, self.value) if self.variable and self.value else None
+        index = StayIndex(main, description, long)
+        self.ids, self.clock, self.main, self.timed = (
+            index.ids,
+            index.clock,
+            index.main,
+            index.timed,
+        )
+        self.grid_notices = index.grid_notices
+        given = index.joined(static, may_be_timed=False) if static else None
+        self.statics = [part for part in (given, index.own) if part]
+        self.outcomes = index.joined(outcomes, may_be_timed=True) if outcomes else None
+        self.parts = [part for part in (self.outcomes, *self.statics, self.main) if part]
+        self.events = (
+            dict(rows_by_name(self.main.table.text(self.variable))) if self.variable else {}
+        )
+
+    def read(self, wanted: Sequence[str]) -> RawStays:
+        """Return the stays, with each one's first value of the columns or variables `wanted`."""
+        layout = "a long table" if self.variable else "a wide table"
+        raw = RawStays(
+            self.main.table.name, layout, self.ids, self.main.timeline(), [], not self.variable
+        )
+        if not self.timed:
+            raw.layout, raw.timed = "a cohort table", False
+        raw.grid_notices = self.grid_notices
+        self.read_roles(raw)
+        self._read_labels(raw)
+        raw.attributes |= {name: self.attribute(name) for name in wanted}
+        raw.readings = self.with_age(self._readings())
+        if image := self._image_column():
+            raw.images = self.main.table.categories(image)
+        elif self.timed and self.main.table.find("image") and self.description.uses("image"):
+            notice(
+                f"{raw.name} has a column image. For a twin to read those photographs, name their "
+                "folder as images in site.toml."
+            )
+        dated = any(own.dated for own in raw.stay_times.values())
+        if not self.timed and raw.stay_times.keys() >= {FOLLOW_UP, "start"}:
+            dated |= raw.stay_times["start"].on_calendar
+        if self.description.selects_by_date or dated:
+            _give_dates(raw)
+        return raw
+
+    def _find(self, *names: str) -> tuple[StayRows, str, str] | None:
+        """A variable of a long table counts as a column too."""
+        if found := super()._find(*names):
+            return found
+        wanted = {name.casefold() for name in names}
+        event = next((event for event in self.events if event.casefold() in wanted), None)
+        return (
+            (self.main.take(self.events[event]), self.value, event)
+            if event and self.value
+            else None
+        )
+
+    def _known_names(self) -> list[str]:
+        return [*self.events, *super()._known_names()]
+
+    def _image_column(self) -> str | None:
+        """Return the column that names each visit's photograph, if the site has any."""
+        description, main = self.description, self.main.table
+        if not description.images:
+            return None
+        if self.variable:
+            raise InputError(
+                f"{main.source} is a long table, but photographs need a row for each visit."
+            )
+        named = description.columns.image
+        return main.require(named) if named else main.find("image")
+
+    def _read_labels(self, raw: RawStays) -> None:
+        """Set the labels of `raw`, by step if they are timed and otherwise by stay."""
+        description = self.description
+        ignored = {name.casefold() for name in description.ignore}
+        held = self._role_column("label") or self._find(*(set(USUAL_NAMES["label"]) - ignored))
+        if not held:
+            if self.outcomes and "event_time" not in raw.stay_times:
+                require_role(self.outcomes.table, description, "label")
+            return
+        part, column = held[:2]
+        labels = self.labels_in(part, column)
+        once = description.at is not None or raw.stay_times.keys() & {"prediction_time", FOLLOW_UP}
+        if part.times and not once:
+            raw.step_labels = raw.timeline if part is self.main else part.timeline(), labels
+        else:
+            raw.stay_labels = self._by_stay(part, column, labels)
+
+    def _readings(self) -> list[Readings]:
+        """Return the readings of every variable that has no role and is not ignored."""
+        description, main = self.description, self.main.table
+        new_names = {new.casefold() for new in description.rename.values()}
+        new_names |= {AGE.casefold()} if description.columns.birth else set()
+        for name in description.ignore + description.predictors:
+            if name in description.predictors and name.casefold() in new_names:
+                continue
+            try:
+                self._require(name)
+            except InputError as error:
+                raise_or_defer(name, error)
+        labels = (*USUAL_NAMES["label"], description.columns.label or "")
+        if held := self.follow_up_column():
+            labels += (held[1],)
+        elif self._find(FOLLOW_UP) and description.uses(FOLLOW_UP):
+            notice(
+                f"{main.name}: {FOLLOW_UP} is used as a predictor. If it says how long each "
+                "patient was followed, name it as follow_up under [columns], and give a horizon."
+            )
+        of_age = filter(None, (description.columns.birth, description.columns.age_year))
+        skipped = {name.casefold() for name in (*description.ignore, *labels, *of_age)}
+
+        def wanted(name: str) -> bool:
+            return name.casefold() not in skipped and description.keeps(name)
+
+        def variables(table: Table) -> list[str]:
+            taken = {self.variable, self.value, *(find_role(table, description, r) for r in _ROLES)}
+            taken |= {ROW_NUMBER, self._image_column()}
+            if not self.timed and not description.columns.id and not cohort_id(table, description):
+                taken.discard(find_role(table, description, "id"))
+            others = [c for c in table.cells.columns if c not in taken or c.casefold() == "iculos"]
+            return [c for c in others if wanted(c) and not c.endswith(OWN_UNIT)]
+
+        if self.value:
+            kept = (event for event in self.events.items() if wanted(event[0]))
+            unit = (
+                require_role(main, description, "unit")
+                if description.columns.unit
+                else find_role(main, description, "unit")
+            )
+            readings = event_readings(main, self.value, unit, kept, description)
+            if unused := [name for name in variables(main) if name != unit]:
+                notice(
+                    f"{main.name}: a long table's other columns are not used as inputs: "
+                    f"{listed(unused)}."
+                )
+        else:
+            readings = column_readings(main, variables(main), description)
+            if self.timed:
+                copies = _note_repeats(self.main, require_role(main, description, "time"))
+                readings = [_without(one, copies) for one in readings] if copies.any() else readings
+        for static in self.statics:
+            own = variables(static.table)
+            readings += column_readings(static.table, own, description, static.stay)
+        return readings
+
+
+def _give_dates(raw: RawStays) -> None:
+    """Turn times that count days or seconds on a calendar into dates, to go with other dates."""
+    main = replace(raw.timeline, times=raw.timeline.times.as_dates())
+    if raw.step_labels:
+        own, labels = raw.step_labels
+        raw.step_labels = (
+            main if own is raw.timeline else replace(own, times=own.times.as_dates()),
+            labels,
+        )
+    raw.timeline = main
+    raw.stay_times = {role: times.as_dates() for role, times in raw.stay_times.items()}
+
+
+def _without(one: Readings, rows: np.ndarray) -> Readings:
+    """Return the readings with no number in these rows, so that no amount counts twice."""
+    if not isinstance(one.values, np.ndarray):
+        return one
+    return replace(one, values=np.where(rows, np.nan, one.values))
+
+
+def _note_repeats(part: StayRows, clock: str) -> np.ndarray:
+    """Give notices of the rows that repeat a stay and time, and mark the exact copies."""
+    table, copies = part.table, np.zeros(len(part.table), bool)
+    if (
+        part.stay.max(initial=0) + 1 == len(table) >= FEWEST_RISES
+        and table.cells[clock].n_unique() > 1
+    ):
+        notice(
+            f"{table.name}: {clock} is read as the time within a stay, but every stay has one row. "
+            f"If each row is a patient, list {clock} under ignore in site.toml."
+        )
+    if len(repeats := part.timeline().repeats()):
+        copies = table.cells.select(~pl.struct(pl.all()).is_first_distinct()).to_series().to_numpy()
+        if copies.any():
+            notice(f"{table.name}: {copies.sum():,} row(s) are exact copies, and count once.")
+        if len(others := repeats[~copies[repeats]]):
+            notice(
+                f"{table.name}: {len(others):,} row(s) repeat the stay and time of another, so the "
+                f"larger values are used, or the sums of amounts "
+                f"({table.unit} {listed(table.lines[others])})."
+            )
+    return copies

@@ -1,0 +1,217 @@
+"""Decide which rows of a site's tables are usable, and find the stay and the time of each."""
+
+from dataclasses import dataclass, replace
+
+import numpy as np
+import polars as pl
+
+from secondsite.errors import InputError
+from secondsite.notices import exclude, notice
+from secondsite.sites.records.description import Description
+from secondsite.sites.records.layouts.own_rows import split_off_untimed
+from secondsite.sites.records.layouts.roles import STAY_TIME_ROLES, find_role, require_role
+from secondsite.sites.records.layouts.untimed import (
+    ROW_NUMBER,
+    check_cohort_table,
+    is_untimed,
+    with_id,
+)
+from secondsite.sites.records.raw import Timeline, first_values
+from secondsite.sites.selection import matches
+from secondsite.tables.codes import places_in
+from secondsite.tables.durations import UNITS
+from secondsite.tables.table import Table
+from secondsite.tables.times import LATEST_HOUR, TimeReader, Times, is_time_of_day, not_a_time
+
+_SITE_MARK = "\x1f"  # between an id and its site, where ids repeat from site to site
+
+
+@dataclass(frozen=True)
+class StayRows:
+    """A table's rows that belong to known stays."""
+
+    table: Table
+    stay: np.ndarray
+    times: Times | None = None  # None if it has a row for each stay
+
+    def take(self, rows: np.ndarray) -> "StayRows":
+        return StayRows(self.table.take(rows), self.stay[rows], self.times and self.times[rows])
+
+    def timeline(self) -> Timeline:
+        """Return the rows' stays and times, with their places in the file but not their cells."""
+        places = replace(self.table, cells=pl.DataFrame())
+        times = self.times or Times(np.zeros(len(self.stay)))
+        return Timeline(self.stay, times, places.where, places.tolerate)
+
+    def first(self, cells: pl.Series, stays: int) -> pl.Series:
+        """Return the (S,) earliest value of each stay in a column."""
+        return first_values(cells, self.stay, self.timeline().times.hours, stays)
+
+    def only(self, cells: pl.Series, stays: int) -> pl.Series:
+        """Return the (S,) single value that each stay has in a column. Empty cells are ignored."""
+        found = self.first(cells, stays)
+        if len(differing := (found.gather(self.stay) != cells).fill_null(False).arg_true()):
+            raise InputError(
+                f"{self.table.where(differing[0])}: {cells.name} changes within a stay. "
+                "Give each stay an id of its own, and one such value."
+            )
+        return found
+
+
+class StayIndex:
+    """The stays in the table of measurements, to which the site's other tables are joined."""
+
+    def __init__(self, main: Table, description: Description, long: tuple[str, str] | None) -> None:
+        """Read the table of measurements. If it is `long`, those are its names and its values."""
+        self.description = description
+        self.grid_notices: list[str] = []
+        self.clock = TimeReader(
+            UNITS[description.time_unit],
+            description.day_first,
+            description.zone,
+            note_dates_alone=self.grid_notices.append,
+        )
+        self.timed = bool(long) or not is_untimed(main, description)
+        if self.timed:
+            self._id, time = (require_role(main, description, role) for role in ("id", "time"))
+        else:
+            main, self._id = with_id(main, description)
+        main, own = main.without(description.missing_words), None
+        if self.timed:
+            main, own = split_off_untimed(main, description, self._id, time, long)
+        main = self._filtered(main)
+        main = _with_filled(main, main.ids(self._id))
+        if long:
+            main = _with_filled(main, main.text(long[0]))  # as text, since one may be called Na
+        main, times = self._timed(main, time) if self.timed else (main, None)
+
+        self._site = find_role(main, description, "site")
+        if self._site == self._id:
+            raise InputError(
+                f"{main.source}: {self._id} is both the id and the site. Name another."
+            )
+        if not self.timed:
+            check_cohort_table(main, description, self._id, self._site)
+        if (
+            self._site
+            and main.cells.select(self._id, self._site).n_unique()
+            == main.cells[self._id].n_unique()
+        ):
+            self._site = None
+        row_keys = self._row_keys(main, self._id)
+        self._keys = row_keys if self._id == ROW_NUMBER else row_keys.unique().sort()
+        self.ids = self._keys.str.split(_SITE_MARK).list.first()
+        self.main = StayRows(main, self._stays(row_keys), times)
+        self.own = self.joined(own, may_be_timed=False) if own else None  # from rows with no time
+
+    def joined(self, table: Table, *, may_be_timed: bool) -> StayRows:
+        """Match another table's rows to the stays. With `may_be_timed`, it may be by step."""
+        if self._id == ROW_NUMBER:
+            raise InputError(
+                f"{self.main.table.source} has no id by which to join {table.name} to it. "
+                "Name the column that both have, as id under [columns] in a site.toml."
+            )
+        column = table.find(self._id) or require_role(table, self.description, "id")
+        table = table.without(self.description.missing_words)
+        table, times = _with_filled(table, table.ids(column)), None
+        time = find_role(table, self.description, "time") if may_be_timed and self.timed else None
+        if time and time not in (
+            find_role(table, self.description, role) for role in (*STAY_TIME_ROLES, "follow_up")
+        ):
+            if self._row_keys(table, column).is_unique().all() and len(self.main.stay) > len(
+                self.ids
+            ):
+                raise InputError(
+                    f"{table.source} has one row for each stay, so {time} is not the time of a "
+                    "step. Name it as event_time or prediction_time under [columns], or list it "
+                    "under ignore."
+                )
+            table, times = self._timed(table, time)
+        row_keys = self._row_keys(table, column)
+        known = row_keys.is_in(self._keys.implode()).to_numpy()
+        if not known.any():
+            raise InputError(
+                f"{table.source} has none of the stays of the measurements: its {column} is like "
+                f"{row_keys[0]!r}, and theirs like {self._keys[0]!r}. Write the ids "
+                "alike, zeros included."
+            )
+        if strays := row_keys.filter(~known).n_unique():
+            notice(f"{table.name}: {strays:,} stay(s) have no measurements, and are left out.")
+            exclude(table.name, "no measurements", strays, "stay" if self.timed else "patient")
+        part = StayRows(
+            table.take(known), self._stays(row_keys.filter(known)), times and times[known]
+        )
+        if absent := len(self.ids) - len(np.unique(part.stay)):
+            notice(f"{table.name} has no row for {absent:,} of the stays.")
+        if not times and len(again := (~pl.Series(part.stay).is_first_distinct()).arg_true()):
+            raise InputError(
+                f"{part.table.where(again[0])}: this {column} is repeated. Give each stay one row "
+                "here, or add a time column if these are outcomes by step."
+            )
+        return part
+
+    def _row_keys(self, table: Table, column: str) -> pl.Series:
+        """Return the key of each row's stay: its id, with its site if ids repeat between sites."""
+        if not self._site:
+            return table.text(column)
+        site = table.require(self._site, "Ids repeat between the sites, so every table needs it.")
+        sites = table.categories(site).str.to_lowercase().fill_null("")
+        return table.text(column) + _SITE_MARK + sites
+
+    def _stays(self, row_keys: pl.Series) -> np.ndarray:
+        return places_in(self._keys, row_keys).astype(np.uint32)
+
+    def _filtered(self, table: Table) -> Table:
+        """Keep the rows that pass the description's filters on this table's columns."""
+        for name, condition in self.description.filter.items():
+            if column := table.find(name):
+                lost, unit = self._count(table), "stay" if self.timed else "patient"
+                try:
+                    kept = matches(table.groups(column), condition, table.source)
+                    table = table.take(kept)
+                    lost -= self._count(table)
+                finally:  # a shard of which nothing is left must be counted too
+                    exclude(table.name, f"the filter on {column}", lost, unit)
+                notice(f"{table.name}: the filter on {column} leaves out {(~kept).sum():,} row(s).")
+        return table
+
+    def _count(self, main: Table) -> int:
+        """Count the stays in the table of measurements."""
+        site = find_role(main, self.description, "site")
+        return main.cells.select(*{self._id, site or self._id}).n_unique()
+
+    def _timed(self, table: Table, column: str) -> tuple[Table, Times]:
+        """Return the rows whose time can be read, and those times."""
+        times, _ = self.clock.read(table, column)
+        if not times.dated:
+            times = self._with_dates(table, column, times)
+        unread = np.isnan(times.hours)
+        what = f"have no readable {column}, and are skipped"
+        table.tolerate(np.flatnonzero(unread), what, lambda row: not_a_time(table, column, row))
+        exclude(table.name, f"no readable {column}", unread.sum(), "row")
+        return (table.take(~unread), times[~unread]) if unread.any() else (table, times)
+
+    def _with_dates(self, table: Table, column: str, times: Times) -> Times:
+        """Add a column of dates to times of day, and refuse numbers that stand for dates."""
+        hours, cells = times.hours[~np.isnan(times.hours)], table.cells[column]
+        usual = np.quantile(hours, 0.005) if len(hours) else 0
+        if usual > LATEST_HOUR and "time_unit" not in self.description.model_fields_set:
+            raise InputError(
+                f"{table.source}: {column} starts around {usual:,.0f}, too late for hours. "
+                'Export it as dates, or set time_unit in site.toml: "days" for serial dates, or '
+                '"seconds" or "milliseconds".'
+            )
+        if not (is_time_of_day(cells, times) or self.description.columns.date):
+            return times
+        return self.clock.with_dates(
+            table, column, find_role(table, self.description, "date"), times
+        )
+
+
+def _with_filled(table: Table, cells: pl.Series) -> Table:
+    """Return the rows in which a column is filled. It is an error if many are empty."""
+    empty, column = cells.is_null().to_numpy(), cells.name
+    what = f"have no {column}, and are skipped"
+    table.tolerate(np.flatnonzero(empty), what, lambda row: table.empty(column, row))
+    exclude(table.name, f"no {column}", empty.sum(), "row")
+    return table.take(~empty) if empty.any() else table

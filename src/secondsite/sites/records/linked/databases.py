@@ -1,0 +1,86 @@
+"""Recognise MIMIC-III, MIMIC-IV and eICU, and lay a user's settings over their descriptions."""
+
+import tomllib
+from itertools import chain
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+from secondsite.notices import keep_notices
+from secondsite.sites.records.description import Description, stay_description
+from secondsite.sites.records.linked.tables import Folder, table_name
+from secondsite.sites.records.settings import DATABASES
+from secondsite.tables.durations import hours_of
+from secondsite.tables.sieve import Wanted
+
+_PUBLISHED = Path(__file__).with_name("published")
+
+
+def shipped_text(name: str) -> str:
+    """Return a database's description, with the units and ranges that all three share."""
+    return "\n".join((_PUBLISHED / f"{own}.toml").read_text("utf-8") for own in (name, "shared"))
+
+
+def database_in(path: Path) -> str | None:
+    """Return the database whose table of stays, with its id, and another table are in a folder."""
+    folder = Folder(path)
+    present = {table_name(file): file for file in folder.files}
+    for name, stays in DATABASES.items() if len(present) > 1 else ():
+        if stays not in present:
+            continue
+        settings = tomllib.loads(shipped_text(name))
+        if any(
+            own["file"] in present
+            for own in (*settings.get("joins", ()), *settings["measurements"])
+        ):
+            with keep_notices(quietly=True):
+                first = next(folder.in_chunks(present[stays], stays, Wanted(())))
+            if first.find(settings["columns"]["id"]):
+                return name
+    return None
+
+
+def with_database(description: Description) -> Description:
+    """Fill in the description of the database that is named, or that the folder holds.
+
+    The user's settings come first. Those under [columns], [units], [ranges] and [rename] are laid
+    over the database's one by one.
+    """
+    data, name = description.data, description.published
+    if not (name or description.stays) and isinstance(data, str | PathLike) and Path(data).is_dir():
+        name = database_in(Path(data))
+    if not name:
+        return description
+    own: dict[str, Any] = {key: getattr(description, key) for key in description.model_fields_set}
+    own["columns"] = description.columns.model_dump(exclude_none=True)
+    shipped = tomllib.loads(shipped_text(name))
+    if description.horizon or description.columns.prediction_time:
+        del shipped["at"], shipped["length"]
+    elif description.at is not None:
+        shipped["length"] = max(description.at, hours_of(shipped["length"]))
+    for key in ("columns", "units", "ranges", "rename"):
+        given = own.get(key, {})
+        replaced = {name.casefold() for name in given}
+        if key == "ranges":  # a shipped range is in the shipped unit
+            replaced |= {name.casefold() for name in description.units}
+        own[key] = {k: v for k, v in shipped.get(key, {}).items() if k.casefold() not in replaced}
+        own[key] |= given
+    merged = stay_description(name, shipped | own | {"published": name})
+    return _for_its_variables(merged, description)
+
+
+def _for_its_variables(merged: Description, given: Description) -> Description:
+    """Drop the database's units and ranges of variables that the user's settings leave out."""
+    joined = (table.variables for table in (merged.stays, *merged.joins) if table)
+    listed = chain(*joined, *(table.variables for table in merged.measurements))
+    used = set(filter(merged.uses, listed))
+    used |= {"Age"} if merged.columns.birth and merged.uses("Age") else set()
+    update = {
+        key: {
+            name: value
+            for name, value in getattr(merged, key).items()
+            if name.partition("=")[0] in used or name in getattr(given, key)
+        }
+        for key in ("units", "ranges", "rename")
+    }
+    return merged.model_copy(update=update)

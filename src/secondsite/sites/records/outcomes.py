@@ -1,0 +1,228 @@
+"""Put labels on the grid. They may be given by step, by stay, or as the time of an event."""
+
+from dataclasses import dataclass
+
+import numpy as np
+
+from secondsite.disclosure import is_small
+from secondsite.errors import InputError
+from secondsite.metrics.censoring import labels_by
+from secondsite.notices import notice
+from secondsite.sites.records.cohort_table import COHORT_TARGET
+from secondsite.sites.records.description import ONE_KIND_OF_OUTCOME, Description
+from secondsite.sites.records.follow_up import FOLLOW_UP, follow_up_on, followed_target
+from secondsite.sites.records.grid import MAX_STEPS, MAX_YEARS, SLACK, Grid
+from secondsite.sites.records.stays import Target
+
+
+@dataclass(frozen=True)
+class Labels:
+    """The label of each step, and how the site gave its outcome."""
+
+    target: Target
+    values: np.ndarray  # (R,) NaN at each step that is not scored
+    cutoffs: np.ndarray  # (S,) how many of a stay's steps may enter a loss or a measure
+    too_short: np.ndarray  # (S,) whether it ends, or has its event, before it could be judged
+    follow_up: np.ndarray | None = None  # (R, 2) as in `Stays`
+
+
+def labels_on(grid: Grid, description: Description) -> Labels:
+    """Return the labels of the grid's steps, in whichever way the site gives its outcome."""
+    raw, lengths = grid.raw, np.diff(grid.offsets)
+    values = np.full(grid.offsets[-1], np.nan, np.float32)
+    if FOLLOW_UP in raw.stay_times:
+        return _by_follow_up(grid, description)
+    if not raw.timed and description.horizon:
+        raise InputError(
+            f"{raw.name} has no column 'time' and no follow_up, so it has no use for horizon. Name "
+            "one of them under [columns] in site.toml, or remove that setting."
+        )
+    if description.horizon and (description.at is not None or description.columns.prediction_time):
+        raise InputError(f"{raw.name}: {ONE_KIND_OF_OUTCOME}.")
+    if not raw.timed:
+        given = values if raw.stay_labels is None else raw.stay_labels[lengths > 0]
+        return Labels(COHORT_TARGET, given.astype(np.float32), lengths, lengths < 0)
+    if "event_time" in raw.stay_times:
+        if not description.horizon:
+            raise InputError(
+                f"{raw.name} has an event_time, but no horizon. "
+                "Say in site.toml how many hours ahead to warn: horizon = 12."
+            )
+        return _before_event(grid, description.horizon, description.min_cell_count)
+    if description.horizon:
+        raise InputError(
+            f"{raw.name} has a horizon, but no event_time or follow_up. Name one under [columns]."
+        )
+    if raw.stay_labels is not None:
+        return _by_stay(grid, raw.stay_labels, description.at)
+    if raw.step_labels:
+        timeline, labels = raw.step_labels
+        cells = grid.cells(timeline)
+        np.fmax.at(values, cells[cells >= 0], labels[cells >= 0].astype(np.float32))
+    target = Target(words="the label of each visit") if raw.visits else Target()
+    return Labels(target, values, lengths, lengths < 0)
+
+
+def _by_follow_up(grid: Grid, description: Description) -> Labels:
+    """Label each step by whether the event is seen within the horizon from there.
+
+    With a prediction time, only that step has a label.
+    """
+    raw, lengths = grid.raw, np.diff(grid.offsets)
+    follow_up, after_event = follow_up_on(grid, description.zone)
+    cutoffs = np.diff(np.r_[0, (~after_event).cumsum()][grid.offsets])
+    target, too_short = Target("event") if raw.timed else COHORT_TARGET, cutoffs == 0
+    if description.at is not None or "prediction_time" in raw.stay_times:
+        if raw.visits:
+            once, follow_up = _from_landmark(grid, follow_up, description.at)
+        else:
+            once = _by_stay(grid, np.zeros(len(lengths)), description.at)
+        follow_up[np.isnan(once.values)] = np.nan
+        target, cutoffs, too_short = once.target, np.minimum(cutoffs, once.cutoffs), once.too_short
+    target = followed_target(raw, description, target)
+    values = labels_by(follow_up, target.horizon or 0).astype(np.float32)
+    return Labels(target, values, cutoffs, too_short, follow_up)
+
+
+def _from_landmark(
+    grid: Grid, follow_up: np.ndarray, at: float | None
+) -> tuple[Labels, np.ndarray]:
+    """Mark the last visit by the prediction time, and count its follow-up from that time.
+
+    Every record that is still followed then is scored. To ask for a later visit would choose the
+    patients by their future.
+    """
+    raw, lengths = grid.raw, np.diff(grid.offsets)
+    hours, when = _prediction_times(grid, at)
+    cutoffs = grid.steps_by(hours)[0].astype(np.int64)
+    waited = (hours.repeat(lengths) - grid.time).round(6)
+    follow_up = np.column_stack([follow_up[:, 0] - waited, follow_up[:, 1]])
+    last = grid.offsets[:-1] + cutoffs - 1
+    scored = (cutoffs > 0) & (follow_up[last, 0] > SLACK * grid.step)
+    if (missed := ((lengths > 0) & ~scored).sum()) and raw.stay_labels is not None:
+        notice(
+            f"{raw.name}: {missed:,} record(s) have no visit by {when} or are no longer followed "
+            "then, so they are not scored."
+        )
+    values = np.full(len(follow_up), np.nan, np.float32)
+    values[last[scored]] = 0
+    return Labels(_judged_at(grid, when), values, cutoffs, ~scored), follow_up
+
+
+def _before_event(grid: Grid, horizon: float, limit: int) -> Labels:
+    """Label a step 1 if the event is at most `horizon` hours ahead, and otherwise 0.
+
+    The steps from the event onwards have no label.
+    """
+    lengths = np.diff(grid.offsets)
+    event = _event_hours(grid)
+    ahead = np.repeat(event, lengths) - grid.time
+    before = ahead > SLACK * grid.step
+    values = np.where(before, ahead <= horizon + SLACK * grid.step, np.nan).astype(np.float32)
+    cutoffs = np.diff(np.r_[0, before.cumsum()][grid.offsets])
+    if early := ((cutoffs == 0) & (lengths > 0)).sum():
+        notice(
+            f"{grid.raw.name}: {_count_text(early, limit)} {grid.raw.unit}(s) have the event by "
+            f"their first {_step(grid)}, and are not scored."
+        )
+    _note_short_records(grid, event, horizon, limit)
+    target = Target("event", f"an event within {grid.words(horizon)}")
+    return Labels(target, values, cutoffs, cutoffs == 0)
+
+
+def _count_text(count: int, limit: int) -> str:
+    """Notices go into reports, so they give no small count of patients with or without an event."""
+    return f"under {limit}" if is_small(count, limit) else f"{count:,}"
+
+
+def _note_short_records(grid: Grid, event: np.ndarray, horizon: float, limit: int) -> None:
+    """Count the stays without the event that are taken to be free of it past their own end."""
+    raw, present = grid.raw, np.diff(grid.offsets) > 0
+    ends = last = grid.time[grid.offsets[1:] - 1]
+    for role in raw.stay_times.keys() & {"end", "event_time"}:
+        ends = np.fmax(ends, grid.hours(raw.stay_times[role]))
+    if short := (present & np.isinf(event) & (ends < last + horizon)).sum():
+        notice(
+            f"{raw.name}: {_count_text(short, limit)} {raw.unit}(s) without the event end before "
+            f"the horizon of their last {_step(grid)}s, and count as free of it. That is right if "
+            "discharge ends the risk. If they were lost to follow-up, name the time at which each "
+            "was last seen as follow_up under [columns] in site.toml, in place of event_time."
+        )
+
+
+def _step(grid: Grid) -> str:
+    return "visit" if grid.raw.visits else "step"
+
+
+def _event_hours(grid: Grid) -> np.ndarray:
+    """Return the (S,) hour of each stay's event, which is infinite if it has none.
+
+    In a stay whose label is 0, the given time is that of censoring and not of an event.
+    """
+    raw = grid.raw
+    event, status = grid.hours(raw.stay_times["event_time"]), raw.stay_labels
+    if raw.step_labels:
+        status = np.full(len(event), np.nan)
+        np.fmax.at(status, raw.step_labels[0].stay, raw.step_labels[1])
+    limit = f"{MAX_YEARS} years" if raw.visits else f"{MAX_STEPS:,} steps"
+    faults = {
+        "has the event but no event_time": np.isnan(event) & (status == 1),
+        f"has an event_time over {limit} away": abs(event / grid.step - grid.first) > MAX_STEPS,
+    }
+    for fault, stays in faults.items():
+        if len(wrong := np.flatnonzero(stays & (np.diff(grid.offsets) > 0))):
+            which = f"the {raw.unit} {raw.ids[int(wrong[0])]}"
+            raise InputError(f"{raw.name}: {which} {fault}. Correct it.")
+    return np.where(np.isnan(event) | (status == 0), np.inf, event)
+
+
+def _prediction_times(grid: Grid, at: float | None) -> tuple[np.ndarray, str]:
+    """Return the (S,) hours at which the stays are judged, and the words for that time."""
+    raw = grid.raw
+    if stated := raw.stay_times.get("prediction_time"):
+        return grid.hours(stated), "its prediction time"
+    if at is not None:
+        return grid.hours_at(at), grid.moment(at)
+    hours, when = grid.time[grid.offsets[1:] - 1], f"its last {_step(grid)}"
+    if len(ends := np.unique(hours[np.diff(grid.offsets) > 0])) == 1:
+        return hours, grid.moment(ends[0])
+    notice(
+        f"{raw.name}: each {raw.unit} is scored at {when}, which may be so near the "
+        f"outcome that it flatters the model. Set at = {'TIME' if raw.visits else 'HOUR'} "
+        "in site.toml."
+    )
+    return hours, when
+
+
+def _by_stay(grid: Grid, labels: np.ndarray, at: float | None) -> Labels:
+    """Put each stay's label on the last step that ends by its prediction time."""
+    raw, lengths = grid.raw, np.diff(grid.offsets)
+    present, (hours, when) = lengths > 0, _prediction_times(grid, at)
+    wanted, reached = grid.steps_by(hours)
+    scored = present & (wanted >= 1) & reached
+    ended = np.zeros(len(lengths), bool)
+    if (end := raw.stay_times.get("end")) and (
+        "prediction_time" in raw.stay_times or at is not None
+    ):
+        ended = present & (grid.hours(end) < hours - SLACK * grid.step)  # even within that step
+    scored &= ~ended
+    if ended.any():
+        notice(
+            f"{raw.name}: {ended.sum():,} {raw.unit}(s) end before {when}, so they are not scored."
+        )
+    if missed := (present & ~scored & ~ended).sum():
+        who, still = ("", "followed") if raw.visits else ("the records of ", "in the unit")
+        notice(
+            f"{raw.name}: {who}{missed:,} {raw.unit}(s) do not reach {when}, so they are "
+            f"not scored. If they were still {still}, give end or length in site.toml."
+        )
+    if (unknown := (scored & np.isnan(labels)).sum()) and not np.isnan(labels).all():
+        notice(f"{raw.name}: {unknown:,} {raw.unit}(s) have no outcome, and are not scored.")
+    cutoffs = np.clip(np.nan_to_num(wanted), 0, lengths).astype(np.int64)
+    values = np.full(grid.offsets[-1], np.nan, np.float32)
+    values[(grid.offsets[:-1] + cutoffs - 1)[scored]] = labels[scored]
+    return Labels(_judged_at(grid, when), values, cutoffs, ~scored)
+
+
+def _judged_at(grid: Grid, when: str) -> Target:
+    return Target("stay", f"the outcome of the {grid.raw.unit}, judged at {when}")

@@ -1,0 +1,261 @@
+"""Read a path, a data frame or a description into sites of stays, on a grid or by visit."""
+
+from collections.abc import Collection, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import numpy as np
+import polars as pl
+
+from secondsite.datasets.simulated_stays import ID_PREFIX
+from secondsite.errors import InputError
+from secondsite.notices import notice
+from secondsite.sites import splits
+from secondsite.sites.photos.description import ImageDescription
+from secondsite.sites.places import description_file, named_sites, place_name
+from secondsite.sites.records.cohort_table import stays_class
+from secondsite.sites.records.description import Description, read_description
+from secondsite.sites.records.follow_up import with_horizon
+from secondsite.sites.records.grid import Grid, make_grid
+from secondsite.sites.records.grid_notices import note_dates_alone
+from secondsite.sites.records.large.cache import cached
+from secondsite.sites.records.large.preparing import UncutSite
+from secondsite.sites.records.large.shards import is_large
+from secondsite.sites.records.layouts.physionet2019 import CLOCK
+from secondsite.sites.records.layouts.recognise import named_tables, read_raw_stays
+from secondsite.sites.records.linked.databases import with_database
+from secondsite.sites.records.linked.reading import read_linked
+from secondsite.sites.records.outcomes import labels_on
+from secondsite.sites.records.raw import RawStays
+from secondsite.sites.records.stays import LEVEL_MARK, VISIT, Clock, Stays, Step, Target, offsets_of
+from secondsite.sites.records.variables import prepared, require_known
+from secondsite.sites.records.visit_grid import are_visits, make_visit_grid, require_dense
+from secondsite.sites.records.visit_photos import patients_of_eyes, photos_on
+from secondsite.sites.records.visits import GAP_VARIABLE, Visits
+from secondsite.sites.selection import chosen_stays, cut_into_sites, site_of_stay
+from secondsite.sites.site import Site
+from secondsite.tables.durations import UNITS
+
+
+@dataclass
+class StayReader:
+    """Reads the sites of a run one after another, and gives them all the same kind of step."""
+
+    positive: str | None = None
+    by: Sequence[str] = ()
+    step: Step | None = None  # the model's, or else the first site's
+    known: Collection[str] = ()  # the model's variables, and those of the sites so far
+    target: Target | None = None  # how the model's training labels were given
+    _timed: bool | None = None  # whether the sites so far follow stays over time
+    _followed: Target | None = None  # the model's outcome or the first site's, if it has follow-up
+    _read: dict[Path, list[Site[Stays]]] = field(default_factory=dict)
+
+    def __call__(self, source: Any) -> list[Site[Stays]]:
+        if isinstance(source, ImageDescription):
+            raise InputError("This site is one of photographs, where one of stays is needed.")
+        if not isinstance(source, str | PathLike):
+            given = source if isinstance(source, Description) else Description(data=source)
+            return self._sites(given, place_name(given.data), None)
+        return named_sites(
+            source, self._read, lambda at: self._sites(_described(at), place_name(at), str(at))
+        )
+
+    def card_fields(self, development: Sequence[Site[Stays]]) -> dict[str, Any]:
+        """Return the step and the kind of outcome, which every development site must share."""
+        target = self.target or development[0].data.target
+        both = ", with follow_up" if target.horizon else ""
+        for site in development:
+            own = site.data.target
+            if own.competing and not target.competing and own.horizon and target.horizon:
+                raise InputError(
+                    f"{site.source} has a competing event, but the model has none. Give competing "
+                    "in the site.toml of the first site too."
+                )
+            if (own.kind, bool(own.horizon)) != (target.kind, bool(target.horizon)):
+                raise InputError(
+                    f"{site.source} gives {site.data.target.words}, but the model learns "
+                    f"{target.words}. Give every site the same kind of outcome{both}."
+                )
+        return {"step": self.step if target.timed else None, "target": target}
+
+    def _sites(self, description: Description, name: str, source: str | None) -> list[Site[Stays]]:
+        """Read the sites of one description. A large table is read in shards, through a cache."""
+        description, name = with_database(description), description.name or name
+        source = source or name
+        if self.target and self.target.horizon:
+            self._followed = self.target
+        if self._followed:
+            description = description.following(self._followed)
+        self._agree_on_step(VISIT if description.images else description.step, source)
+        if self.step == VISIT:
+            description = description.model_copy(update={"step": VISIT})
+        if self.positive is not None and description.positive is None:
+            description = description.model_copy(update={"positive": self.positive})
+        description = description.beside(self.known)
+        tables = None if description.stays or description.images else named_tables(description)
+        if tables and is_large(tables):
+            levels = sorted(own for own in self.known if LEVEL_MARK in own)
+            whole, parts = cached(
+                tables,
+                [name, self.step, self.by, levels, self._followed],
+                partial(self._shard, name, source),
+            )
+            whole, kept = replace(whole, name=name, source=source), np.ones(len(whole.data), bool)
+            self.step = whole.data.clock.step
+        else:
+            whole, kept, parts, _ = self._whole(name, source, description)
+        whole = replace(whole, data=replace(whole.data, limits=description.limits))
+        self._require_alike(whole)
+        if whole.data.target.horizon:
+            self._followed = self._followed or whole.data.target
+        self.known = {*self.known, *whole.data.measured_variables}
+        return cut_into_sites(whole, kept, parts)
+
+    def _agree_on_step(self, asked: Step | None, source: str) -> None:
+        """Take on the step that a site asks for, and refuse one that is not the model's."""
+        own = self.step = self.step or asked
+        if not (own and asked) or own == asked:
+            return
+        if own == VISIT or asked == VISIT or not np.isclose(own, asked):
+            one, other = ("visits" if s == VISIT else f"{s:g} hours" for s in (asked, own))
+            raise InputError(
+                f"{source} asks for steps of {one}, but the model's are {other}. Give every site "
+                "the same step, or none."
+            )
+
+    def _grid(self, raw: RawStays, description: Description) -> Grid:
+        """Lay out a site's steps. A first site that names none has hours, or visits if sparse."""
+        if self.step is None:
+            self.step = VISIT if are_visits(raw, description.length) else 1.0
+        if self.step == VISIT:
+            if not raw.timed:  # it is refused once it has been read, beside the other sites
+                return make_grid(raw, 1.0, None)
+            raw.visits = True
+            return make_visit_grid(raw, description)
+        for text in raw.grid_notices:
+            notice(text)
+        if not (description.step or description.length):
+            require_dense(raw, self.step)
+        return make_grid(raw, self.step, description.length)
+
+    def _require_alike(self, site: Site[Stays]) -> None:
+        """Refuse a cohort table among time series, and a time series among cohort tables."""
+        timed = site.data.target.timed
+        wanted = self.target.timed if self.target else self._timed
+        others = "the model learned from" if self.target else "the sites before it are"
+        if wanted and not timed:
+            raise InputError(
+                f"{site.source} has no column 'time', but {others} stays over time. Name its time "
+                "in a site.toml, as time under [columns]."
+            )
+        if timed and wanted is False:
+            raise InputError(
+                f"{site.source} follows stays over time, but {others} cohort tables. Give it a "
+                "row for each patient, and list any time under ignore in site.toml."
+            )
+        self._timed = timed
+
+    def _whole(
+        self, name: str, source: str, description: Description
+    ) -> tuple[Site[Stays], np.ndarray, pl.Series | None, pl.Series | None]:
+        """Read all the stays of a description, before any is filtered out.
+
+        The result also has the mask of the stays that the filters keep, the name of each stay's
+        site, and the data's own column of sites.
+        """
+        wanted = [*self.by, *description.filter]
+        if description.stays:
+            step = self.step = self.step or 1.0  # its values are thinned out as they are read
+            raw, description = read_linked(description.stays, description, wanted, name, step)
+        else:
+            raw, description = read_raw_stays(description, wanted, self.known)
+        raw.name = name
+        description = with_horizon(description, raw)
+        description.note_bare_durations(name)
+        grid = self._grid(raw, description)
+        stays, present = _stays(grid, description, self.by), np.diff(grid.offsets) > 0
+        if isinstance(stays, Visits):
+            stays = replace(stays, photos=photos_on(grid, description, source))
+        kept = chosen_stays(raw, grid.start_hours, present, description)[present]
+        own_split = _own_split(raw, stays, present)
+        simulated = description.simulated or stays.ids.str.starts_with(ID_PREFIX).any()
+        whole = Site(name, source, stays, simulated, own_split, raw.layout)
+        both = site_of_stay(raw, grid.start_hours, description), raw.attributes.get("site")
+        parts, column = (None if own is None else own.filter(present) for own in both)
+        return whole, kept, parts, column
+
+    def _shard(self, name: str, source: str, description: Description) -> UncutSite:
+        """Read one shard, and return the stays that the filters keep, with each one's site."""
+        whole, kept, parts, column = self._whole(name, source, description)
+        sites = parts if description.periods else column
+        return cut_into_sites(whole, kept, None)[0], None if sites is None else sites.filter(kept)
+
+
+def _described(path: Path) -> Description:
+    file = description_file(path)
+    return read_description(file) if file else Description(data=path)
+
+
+def _stays(grid: Grid, description: Description, by: Sequence[str]) -> Stays:
+    """Fill the grid with values and labels, and leave out the stays that have no step."""
+    raw, lengths, times = grid.raw, np.diff(grid.offsets), grid.raw.timeline.times
+    present = lengths > 0
+    readings, raw.readings = prepared(raw.readings, description, raw.name), []
+    if not readings and not description.images:
+        raise InputError(f"{raw.name} has no variables. Add a column for each measurement.")
+    variables, values = grid.values(readings)
+    if raw.visits:
+        variables, values = _with_gaps(grid, variables, values)
+    note_dates_alone(grid, readings, description.zone)
+    for column in (values[:, at] for at, name in enumerate(variables) if name.upper() == CLOCK):
+        if (np.isnan(column) | (column == grid.time)).all():  # count hours with no row too
+            column[:] = grid.time
+    labels = labels_on(grid, description)
+    stems = {name: name.partition(LEVEL_MARK)[0] for name in variables}
+    require_known(description.treatments, list(stems.values()), raw.name, "treatments")
+    given = {name.casefold() for name in description.treatments}
+    patients = raw.attributes.get("patient")
+    if patients is None:
+        patients = patients_of_eyes(raw) if raw.visits else raw.ids
+    if unowned := patients.filter(present).null_count():
+        notice(f"{raw.name}: {unowned:,} {raw.unit}(s) name no patient, so each counts as its own.")
+    groups = {raw.attributes[name].name: raw.attributes[name].filter(present) for name in by}
+    step: Step = VISIT if raw.visits else grid.step
+    return stays_class(labels.target, step)(
+        raw.ids.filter(present),
+        patients.fill_null("stay " + raw.ids).filter(present),
+        offsets_of(lengths[present]),
+        grid.time,
+        labels.values,
+        values,
+        variables,
+        frozenset(name for name in variables if stems[name].casefold() in given),
+        pl.DataFrame(groups),
+        labels.target,
+        Clock(step, times.unit, times.dated, times.zoned),
+        grid.start_hours[present],
+        labels.cutoffs[present],
+        long=not raw.one_row_per_time,
+        too_short=labels.too_short[present],
+        follow_up=labels.follow_up,
+    )
+
+
+def _with_gaps(
+    grid: Grid, variables: tuple[str, ...], values: np.ndarray
+) -> tuple[tuple[str, ...], np.ndarray]:
+    """Add the years since the last visit to the variables, unless the site has them."""
+    if GAP_VARIABLE in map(str.casefold, variables):
+        return variables, values
+    years = np.diff(grid.time, prepend=0) / UNITS["years"]
+    years[grid.offsets[:-1][np.diff(grid.offsets) > 0]] = np.nan
+    return (*variables, GAP_VARIABLE), np.column_stack([values, years.astype(np.float32)])
+
+
+def _own_split(raw: RawStays, stays: Stays, present: np.ndarray) -> np.ndarray | None:
+    if "split" not in raw.attributes:
+        return None
+    return splits.own_split(raw.name, stays.patients, raw.attributes["split"].filter(present))

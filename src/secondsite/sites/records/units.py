@@ -1,0 +1,198 @@
+"""Convert between units. A declared conversion is applied, and any other is only suggested."""
+
+import json
+import re
+from dataclasses import dataclass
+
+import numpy as np
+import polars as pl
+
+from secondsite.sites.records.spread import centre_and_spread
+
+FEWEST_VALUES = 30  # with fewer, the unit of a laboratory test is not questioned
+WIDEST_TEMPERATURES = 3.0  # in Celsius; values that spread more are not those of a body
+
+
+def toml_key(name: str) -> str:
+    """Return a variable's name as a key of site.toml."""
+    return name if re.fullmatch(r"[\w-]+", name, re.ASCII) else json.dumps(name, ensure_ascii=False)
+
+
+@dataclass(frozen=True)
+class Conversion:
+    """A change from the unit `old` to the unit `new`, as `value * factor + offset`."""
+
+    old: str
+    new: str
+    factor: float
+    offset: float = 0.0
+    variables: str = ""  # a pattern for the names that it applies to; if empty, it applies to all
+
+    def __call__(self, values: np.ndarray | float) -> np.ndarray:
+        return np.asarray(values) * self.factor + self.offset
+
+    def inverse(self) -> "Conversion":
+        return Conversion(
+            self.new, self.old, 1 / self.factor, -self.offset / self.factor, self.variables
+        )
+
+    def advice(self, name: str, site: str) -> str:
+        """Return a notice that suggests declaring this conversion for a variable at a site."""
+        key = toml_key(name)
+        return (
+            f"{name} at {site} looks like another unit: {self.old} where {self.new} is expected. "
+            f'If so, declare it under [units] in site.toml: {key} = "{self.old} to {self.new}".'
+        )
+
+    def suits(self, name: str) -> bool:
+        return bool(re.search(self.variables, name.casefold()))
+
+
+_CREATININE = "crea|^s?cr$"
+_ONE_WAY = [
+    Conversion("C", "F", 1.8, 32),
+    Conversion("fraction", "percent", 100),
+    Conversion("mmol/L", "mg/dL", 18.016, variables="glu"),
+    Conversion("mmol/L", "mg/dL", 9.008, variables="lact"),
+    Conversion("mmol/L", "mg/dL", 2.801, variables="bun"),
+    Conversion("mmol/L", "mg/dL", 4.008, variables="calc|^cai?$"),
+    Conversion("mmol/L", "mg/dL", 2.431, variables="magn|^mg$"),
+    Conversion("mmol/L", "mg/dL", 3.097, variables="^phos"),
+    Conversion("mmol/L", "mg/dL", 38.67, variables="chol"),
+    Conversion("mg/dL", "umol/L", 88.42, variables=_CREATININE),
+    Conversion("mg/dL", "umol/L", 17.1, variables="bili"),
+    Conversion("mmol/L", "g/dL", 1.611, variables="^hg?b$|ha?emoglobin"),
+    Conversion("g/dL", "g/L", 10),
+    Conversion("mg/dL", "mg/L", 10),
+    Conversion("L", "mL", 1000),
+    Conversion("kg", "g", 1000),
+    Conversion("kPa", "mmHg", 7.50062),
+    Conversion("kg", "lb", 2.20462, variables="weight|^wt|mass"),
+    Conversion("in", "cm", 2.54, variables="height|^ht|length"),
+    Conversion("m", "cm", 100, variables="height|^ht|length"),
+]
+CONVERSIONS = [*_ONE_WAY, *(conversion.inverse() for conversion in _ONE_WAY)]
+_SPELLINGS = {
+    "cel": "c",
+    "celsius": "c",
+    "fahrenheit": "f",
+    "%": "percent",
+    "lbs": "lb",
+    "inches": "in",
+}
+_SPELLINGS |= {"mcmol/l": "umol/l", "micromol/l": "umol/l", "mumol/l": "umol/l"}
+
+# Some variables come in two units whose plausible values do not overlap. Keys match their names.
+_PLAUSIBLE_RANGES: dict[str, dict[str, tuple[float, float]]] = {
+    r"temp": {"C": (25, 45), "F": (77, 113)},
+    r"fio2|o2sat|s[ap]o2": {"fraction": (0.2, 1), "percent": (20, 100)},
+}
+# These overlap at their extremes, so it takes `MIXED_SHARE` of the values to suggest a second unit.
+_USUAL_RANGES: dict[str, dict[str, tuple[float, float]]] = {
+    r"^calcium|^ca$": {
+        "ionised calcium or mmol/L": (0.5, 3.2),
+        "total calcium in mg/dL": (5.5, 16),
+    },
+    r"^creat?(inine)?$": {"mg/dL": (0.1, 10), "umol/L": (35, 2000)},
+    r"^glu(cose)?$": {"mmol/L": (2, 15), "mg/dL": (60, 1500)},
+    r"^(hg?b|ha?emoglobin)$": {"g/dL": (3, 22), "g/L": (40, 220)},
+    r"^(hct|ha?ematocrit)$": {"fraction": (0.1, 0.7), "percent": (10, 70)},
+    r"^height$": {"m": (0.4, 2.3), "cm": (40, 230)},
+}
+MIXED_SHARE = 0.02
+
+
+def plain_unit(unit: str) -> str:
+    """Return one spelling for a unit, so that °C and Celsius compare equal."""
+    unit = re.sub(r"^\[?deg(rees?|\.)?|[°º \[\]]", "", unit.casefold()).replace("μ", "u")
+    return _SPELLINGS.get(unit, unit)
+
+
+def is_unit(text: str) -> bool:
+    """Tell whether this could be a unit of measurement, and not a ward."""
+    return "/" in text or plain_unit(text) in {plain_unit(own.old) for own in CONVERSIONS}
+
+
+def declared_conversion(name: str, declared: str | float) -> Conversion:
+    """Read a conversion from a factor or from "OLD to NEW". A single unit changes nothing."""
+    if not isinstance(declared, str):
+        return Conversion("", "", declared)
+    units = re.split(r"\s+to\s+|\s*->\s*", declared)
+    old, new = plain_unit(units[0]), plain_unit(units[-1])
+    if old == new:
+        return Conversion(units[0], units[0], 1)
+    pair = [c for c in CONVERSIONS if (plain_unit(c.old), plain_unit(c.new)) == (old, new)]
+    if suited := [c for c in pair if c.suits(name) or "mol" not in old + new]:
+        return suited[0]
+    raise ValueError(f"no conversion {declared!r} is known for {name}; give the factor as a number")
+
+
+def by_unit_column(
+    name: str, values: np.ndarray, units: pl.Series, declared: Conversion
+) -> tuple[np.ndarray, int]:
+    """Convert each value from its own unit to the declared one, and count those that cannot be.
+
+    A value with no unit is taken to be in the unit that the declared conversion starts from.
+    """
+    converted, unknown = declared(values), 0
+    for unit in units.drop_nulls().unique():
+        rows = units.eq_missing(unit).to_numpy() & ~np.isnan(values)
+        try:
+            converted[rows] = declared_conversion(name, f"{unit} to {declared.new}")(values[rows])
+        except ValueError:
+            unknown += int(rows.sum())
+    return converted, unknown
+
+
+def mixed_units(name: str, values: np.ndarray, declared: str | None) -> str | None:
+    """Describe any values that seem to be in another unit than the declared or the usual one."""
+    for pattern, units in (_PLAUSIBLE_RANGES | _USUAL_RANGES).items():
+        if re.search(pattern, name.casefold()):
+            counts = {
+                u: int(((values >= low) & (values <= high)).sum())
+                for u, (low, high) in units.items()
+            }
+            usual = max(
+                counts,
+                key=lambda unit: (plain_unit(unit) == plain_unit(declared or ""), counts[unit]),
+            )
+            other = next(unit for unit in counts if unit != usual)
+            if counts[other] > (MIXED_SHARE * counts[usual] if pattern in _USUAL_RANGES else 0):
+                return f"{counts[other]:,} value(s) of {name} look like {other}, not {usual}"
+    return None
+
+
+def likely_conversion(
+    name: str, values: np.ndarray, reference: tuple[float, float]
+) -> Conversion | None:
+    """Return a conversion that would explain why the values are far from `reference`, if any does.
+
+    `reference` is the centre and the spread of the same variable elsewhere.
+    """
+    (median, spread), (goal, goal_spread) = centre_and_spread(values), reference
+    if not (spread and goal_spread) or abs(median - goal) < 3 * min(spread, goal_spread):
+        return None
+
+    def misfit(conversion: Conversion) -> float:
+        """Return how far off the converted centre or spread is. Under 1 counts as a fit."""
+        celsius = goal_spread if conversion.new == "C" else spread
+        if "F" in (conversion.old, conversion.new) and celsius > WIDEST_TEMPERATURES:
+            return np.inf
+        stretch = np.log(spread * conversion.factor / goal_spread)
+        return max(
+            abs(float(conversion(median)) - goal) / goal_spread / 1.5, abs(stretch) / np.log(3)
+        )
+
+    # The factors of glucose and creatinine are also tried for tests whose names are not known.
+    named = [c for c in CONVERSIONS if c.variables and c.suits(name)]
+    others = [
+        c
+        for c in CONVERSIONS
+        if c.variables in ("", "glu", _CREATININE) and not {c.old, c.new} & {"mg/L", "mL", "g"}
+    ]
+    if len(values) < FEWEST_VALUES:  # a few sick patients' labs can look like another unit
+        named, others = [], [c for c in CONVERSIONS if {c.old, c.new} & {"F", "percent"}]
+    for candidates in (named, others):
+        if fitting := [conversion for conversion in candidates if misfit(conversion) < 1]:
+            return min(fitting, key=misfit)
+    return None

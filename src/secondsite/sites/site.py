@@ -1,0 +1,278 @@
+"""Define a site, which is one hospital's data, and what training needs of every kind of data."""
+
+import hashlib
+from abc import ABC, abstractmethod
+from collections import Counter
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, replace
+from functools import cached_property
+from itertools import product
+from pathlib import Path
+from typing import TYPE_CHECKING, Any, ClassVar, Generic, Protocol, Self, TypeVar
+
+import numpy as np
+import polars as pl
+
+from secondsite.disclosure import MIN_PATIENTS, Limits
+from secondsite.metrics.utility import youden_gains
+from secondsite.notices import notice
+from secondsite.sites import splits
+from secondsite.tables.names import normalised
+
+if TYPE_CHECKING:
+    from secondsite.sites.records.profile import Profile
+
+MAX_SITES = 2000  # in one export or one table of predictions
+_MOST_PAIRS = 25  # of sites that are searched for copies pair by pair
+
+
+class Data(ABC):
+    """A site's units, such as stays or images. Each belongs to a patient, and gives one or more of
+    the N rows that a model predicts."""
+
+    unit: ClassVar[str]  # what messages call one unit
+    content: ClassVar[str] = "measurements"  # what messages say that two copies have in common
+    guide: ClassVar[str] = "docs/your-data.md"  # the page that says how labels are given
+
+    ids: pl.Series
+    patients: pl.Series
+    groups: pl.DataFrame  # a row for each unit and a column for each `--by`, or else empty
+    treatments: frozenset[str] = frozenset()  # the variables that are given, and not measured
+    limits: Limits = Limits()  # on what may be released of it
+
+    def __len__(self) -> int:
+        return len(self.ids)
+
+    @property
+    def is_tiny(self) -> bool:
+        """Whether it has so few patients that no limit allows anything to rest on them."""
+        return self.patients.n_unique() < MIN_PATIENTS
+
+    @property
+    @abstractmethod
+    def label_matrix(self) -> np.ndarray:
+        """The (N, K) labels, with NaN where one is unknown."""
+
+    @property
+    def hours(self) -> np.ndarray | None:
+        """The (N,) hour of the stay at each row, or None for data that is not on a grid."""
+        return None
+
+    @property
+    def years(self) -> np.ndarray | None:
+        """The (N,) years since the first visit at each row, or None if the rows are not visits."""
+        return None
+
+    def followed(self) -> tuple[np.ndarray, float] | None:
+        """Return the (N, 2) length and ending of each row's follow-up and the horizon, in the unit
+        in which a user reads them, or None if the labels are complete."""
+        return None
+
+    @abstractmethod
+    def keys(self) -> pl.DataFrame:
+        """Return each row's patient, id and time, and any columns for subgroups."""
+
+    @abstractmethod
+    def select(self, chosen: np.ndarray) -> Self:
+        """Return the units at which the mask `chosen` is true."""
+
+    @abstractmethod
+    def trainable(self) -> Self:
+        """Return the part of the data that a model may learn from."""
+
+    @classmethod
+    @abstractmethod
+    def pool(cls, parts: Sequence[Self]) -> Self:
+        """Join several sites' data. Patients of different sites stay distinct."""
+
+    @classmethod
+    def pooled_alarm_gains(cls, parts: Sequence[Self]) -> np.ndarray:
+        """Return what an alarm is worth at each labelled row of `parts`, in their order."""
+        labels = np.concatenate([part.label_matrix for part in parts])
+        return youden_gains(labels[~np.isnan(labels).all(1), 0])
+
+    @abstractmethod
+    def digest(self) -> str:
+        """Return a SHA-256 by which a model knows data that it has learned from."""
+
+    def beyond_digest(self) -> bytes:
+        """Return anything that training depends on and that `digest` leaves out."""
+        return b""
+
+    @abstractmethod
+    def shared_with(self, other: Self) -> np.ndarray:
+        """Return the (P, 2) indices of the pairs of units that are the same here and in `other`."""
+
+    @classmethod
+    def warn_of_overlap(cls, development: Sequence["Site"], external: Sequence["Site"]) -> None:
+        """Give a notice for each pair of sites whose scores may gain from shared units."""
+        if len(development) < 2:
+            return
+        halves = development[: len(development) // 2], development[len(development) // 2 :]
+        for one, other, pairs in shared_units(*halves):
+            notice(
+                f"{one.name} and {other.name} share {len(pairs):,} {cls.unit}(s), "
+                "so their internal tests may flatter the model."
+            )
+        for half in halves:
+            cls.warn_of_overlap(half, ())
+
+    def warn_of_split_copies(self, site: str, part: np.ndarray) -> None:
+        """Give a notice if copies of a unit lie in different parts. `part` has each unit's part."""
+
+    def warn_of_leaks(self, site: str) -> None:
+        """Give a notice for each input that seems to give the label away."""
+
+    def unjudged(self) -> dict[str, np.ndarray]:
+        """Return the masks of the units that cannot be judged whatever their outcome, by reason."""
+        return {}
+
+    @abstractmethod
+    def unit_labels(self) -> np.ndarray:
+        """Return (units, K) labels: 1 if any row of the unit has the outcome, or NaN if unknown."""
+
+    def lost_units(self) -> np.ndarray:
+        """Return the mask of the units that were lost to follow-up before any outcome was known."""
+        return np.zeros(len(self), bool)
+
+    @classmethod
+    @abstractmethod
+    def characteristics(cls, parts: Sequence[Self]) -> pl.DataFrame:
+        """Return what a manuscript's Table 1 describes, with a row for each unit of `parts`."""
+
+    def with_limit(self, min_cell_count: int) -> Self:
+        """Return the same data, for a report that has this limit on its counts."""
+        limits = replace(self.limits, min_cell_count=min_cell_count)
+        return self if limits == self.limits else replace(self, limits=limits)  # type: ignore[type-var]
+
+    def profiles(self) -> dict[str, "Profile"]:
+        """Return the distribution of each named variable, to show the shift between sites."""
+        return {}
+
+
+D = TypeVar("D", bound=Data)
+
+
+@dataclass(frozen=True)
+class Site(Generic[D]):
+    """One hospital's data, with its name and the place that it was read from."""
+
+    name: str
+    source: str  # where it came from, for messages
+    data: D
+    simulated: bool = False
+    own_split: np.ndarray | None = None  # the part of each unit, if the data names it
+    layout: str = ""
+
+    @cached_property
+    def digest(self) -> str:
+        return self.data.digest()
+
+    @cached_property
+    def public_digest(self) -> str:
+        """The digest by which model files, messages and reports know the site."""
+        return nominal_digest(self.name) if self.data.is_tiny else self.digest
+
+    def part_of_units(self, seed: int) -> np.ndarray:
+        """Return TRAIN, TUNE or TEST for each unit."""
+        return splits.split(self.data.patients, seed, self.own_split)
+
+    def parts(self, seed: int) -> tuple[D, D, D]:
+        """Return the train part, the tune part and the internal test."""
+        part = self.part_of_units(seed)
+        train, tune, test = (self.data.select(part == p) for p in range(len(splits.PARTS)))
+        return train, tune, test
+
+
+def nominal_digest(name: str) -> str:
+    """Return what stands in for a tiny site's digest, from which its rows could be guessed."""
+    return hashlib.sha256(name.encode()).hexdigest()
+
+
+class Reader(Protocol[D]):
+    """Reads the sites of one run, one source after another."""
+
+    def __call__(self, source: Any) -> list[Site[D]]:
+        """Return the sites in a path, a data frame or a description."""
+
+
+class TrainingReader(Reader[D], Protocol):
+    """A reader for training, where the data decides part of what the model predicts."""
+
+    def card_fields(self, development: Sequence[Site[D]]) -> dict[str, Any]:
+        """Return the fields of the model's card that reading these sites has decided."""
+
+
+@dataclass(frozen=True)
+class SiteFragment(Generic[D]):
+    """The training data that is in one place, with its site's tune part."""
+
+    name: str
+    key: str  # the same whenever a model visits this fragment
+    train: D
+    tune: D
+
+    @cached_property
+    def public_digest(self) -> str:
+        """The digest of the training rows, as a model file or a message may hold it."""
+        return nominal_digest(self.name) if self.train.is_tiny else self.train.digest()
+
+    @classmethod
+    def pooled(cls, fragments: Sequence[Self]) -> Self:
+        pool, key = fragments[0].train.pool, "+".join(fragment.key for fragment in fragments)
+        train, tune = pool([f.train for f in fragments]), pool([f.tune for f in fragments])
+        return cls("all sites pooled", key, train, tune)
+
+
+def digests_in(key: str) -> set[str]:
+    """Return the digests of the sites whose rows are in the fragment with this key."""
+    return {part.partition(":")[0] for part in key.split("+")}
+
+
+def shared_units(
+    some: Sequence[Site[D]], others: Sequence[Site[D]]
+) -> Iterator[tuple[Site[D], Site[D], np.ndarray]]:
+    """Yield each pair of sites that share units, with the (P, 2) indices of those units.
+
+    Many sites are searched together, so that the time does not grow with the number of pairs.
+    """
+    if len(some) * len(others) <= _MOST_PAIRS:
+        for one, other in product(some, others):
+            if len(pairs := one.data.shared_with(other.data)):
+                yield one, other, pairs
+        return
+    by_digest, same = {site.digest: site for site in some}, set()
+    for other in others:  # a copy of a whole site may be too small a part of all to be noticed
+        if (copy := by_digest.get(other.digest)) and len(
+            pairs := copy.data.shared_with(other.data)
+        ):
+            same.add(other.name)
+            yield copy, other, pairs
+    left, right = (own[0].data.pool([site.data for site in own]) for own in (some, others))
+    pairs = left.shared_with(right)
+    starts = [np.cumsum([0, *(len(site.data) for site in own)]) for own in (some, others)]
+    owners = np.column_stack([np.digitize(pairs[:, k], starts[k]) - 1 for k in (0, 1)])
+    for i, j in np.unique(owners, axis=0):
+        if others[j].name not in same:
+            own = pairs[(owners == (i, j)).all(1)]
+            yield some[i], others[j], own - (starts[0][i], starts[1][j])
+
+
+def with_distinct_names(sites: list[Site[D]]) -> list[Site[D]]:
+    """Rename sites that share a name, by adding their folders or else a number."""
+    names = [site.name for site in sites]
+    folders = [Path(site.source).parent.name for site in sites]
+    uses = Counter(names)
+    names = [f"{f}/{n}" if f and uses[n] > 1 else n for f, n in zip(folders, names, strict=True)]
+    uses = Counter(names)
+    return [
+        replace(site, name=f"{name} ({index + 1})" if uses[name] > 1 else name)
+        for index, (site, name) in enumerate(zip(sites, names, strict=True))
+    ]
+
+
+def site_name(path: Path) -> str:
+    """Return a folder's name, or a file's name without its suffixes."""
+    if path.is_dir():
+        return normalised(path.resolve().name)
+    return normalised(Path(path.name.removesuffix(".gz")).stem)

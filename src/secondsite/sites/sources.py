@@ -1,0 +1,92 @@
+"""Accept the ways in which a user names sites: paths, data frames and descriptions."""
+
+import re
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
+from os import PathLike
+from typing import Any
+
+from secondsite.errors import InputError
+from secondsite.sites.photos.description import (
+    ImageDescription,
+    describes_images,
+    image_description,
+)
+from secondsite.sites.photos.recognise import describes_visits, holds_images
+from secondsite.sites.records.description import Description, stay_description
+from secondsite.sites.site import D, Site
+from secondsite.tables.names import normalised
+
+Place = str | PathLike[str]
+Sources = Any  # a path, a data frame or a description; or a list of them, or a dict by name
+
+
+def describe_site(data: Any, **settings: Any) -> Description | ImageDescription:
+    """Describe a site in Python, as a `site.toml` does in a file.
+
+    Args:
+        data: The site's data. For stays, this is a polars or pandas data frame, or the path of a
+            table or a folder. For photographs, it is the path of their folder.
+        **settings: Any other settings of `site.toml`, such as `treatments=["fluids"]` or
+            `columns={"id": "Stay"}`. A setting that names a table, such as `static` or `outcomes`,
+            may be a data frame too. docs/your-data.md lists the settings for stays, and
+            docs/images.md those for photographs.
+
+    Returns:
+        A description, which can be given wherever a function takes a site. The settings are checked
+        at once, and the data is read when the description is used.
+    """
+    images = describes_images(settings) or holds_images(data)
+    images &= not describes_visits(data, settings)
+    describe = image_description if images else stay_description
+    return describe("describe_site", {"data": data, **settings})
+
+
+def sources(given: Sources) -> list[Any]:
+    """Return the sources as a list. If they are given as a dict, its keys become their names."""
+    if isinstance(given, Mapping):
+        return [_Named(str(name), source) for name, source in given.items()]
+    return list(given) if isinstance(given, list | tuple) else [given]
+
+
+@dataclass(frozen=True)
+class _Named:
+    name: str
+    source: Any
+
+
+def first_source(given: Sources) -> Any:
+    """Return the first source without any name given to it, or None if there is no source."""
+    first = next(iter(sources(given)), None)
+    return first.source if isinstance(first, _Named) else first
+
+
+def read_each(read: Callable[[Any], list[Site[D]]], given: Sources) -> list[Site[D]]:
+    """Read every source in order. A dict's key renames a source that holds a single site."""
+    found = []
+    for source in sources(given):
+        sites = read(source.source if isinstance(source, _Named) else source)
+        if isinstance(source, _Named) and len(sites) == 1:
+            sites = [replace(sites[0], name=source.name)]
+        found += sites
+    return found
+
+
+def only_site(sites: Sequence[Site[D]], what: str) -> Site[D]:
+    """Return the one site, or refuse any other number in a message that starts with `what`."""
+    if len(sites) != 1:
+        example = f", such as {sites[0].source}" if sites else ""
+        raise InputError(f"{what} at one site. Name one{example}.")
+    return sites[0]
+
+
+def names(given: str | Sequence[str]) -> list[str]:
+    return normalised([given] if isinstance(given, str) else list(given))
+
+
+def subgroup_columns(by: str | Sequence[str]) -> list[str]:
+    """Return the columns of `--by`, and refuse a name that predictions.csv already uses."""
+    for name in names(by):
+        if re.fullmatch(r"site|patient|id|time|alarm|(label|risk)(_.*)?", name.casefold()):
+            raise InputError(f"--by {name} has the name of a column of predictions.csv. Rename it.")
+    return names(by)

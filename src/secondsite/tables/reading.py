@@ -1,0 +1,222 @@
+"""Read text, Excel, Parquet, a file of Stata, SPSS or SAS, or a data frame into a `Table`."""
+
+import io
+import re
+from collections import Counter
+from collections.abc import Sequence
+from dataclasses import replace
+from os import PathLike
+from pathlib import Path
+from typing import Any
+
+import fastexcel
+import numpy as np
+import polars as pl
+
+from secondsite.errors import InputError, listed
+from secondsite.notices import exclude, notice
+from secondsite.tables.delimited import (
+    SAMPLE_ROWS,
+    Delimited,
+    header_index,
+    parse_delimited,
+    parse_headless,
+)
+from secondsite.tables.files import members, read_bytes, require_bytes
+from secondsite.tables.names import normalised
+from secondsite.tables.parquet_check import damaged_parquet, require_decodable
+from secondsite.tables.statistical import STATISTICAL_SUFFIXES, statistical_cells
+from secondsite.tables.table import MAX_SKIPPED_SHARE, Table
+
+_INDEX_NAME = r"Unnamed: \d+|__index_level_\d+__|\.\.\.\d+"  # pandas, Arrow and readr
+_GUARDED = r"^'('*[=+\-@\t\r])"
+_WORKBOOK = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet", ".xlsx", ".xls", ".gz", *STATISTICAL_SUFFIXES)
+_USUAL_CHUNK = 100_000  # lines; a short last chunk is allowed as many faults as this
+CELL_BYTES = 4  # what a cell of a Parquet file counts for against the limit on size
+
+
+def read_table(path: Path, *, lenient: bool = False, encoding: str | None = None) -> Table:
+    """Read a file by what it holds. Only those of Stata, SPSS and SAS are known by their suffix.
+
+    With `lenient`, a few lines that have the wrong number of fields are skipped.
+    """
+    if path.suffix.lower() in STATISTICAL_SUFFIXES and path.is_file():
+        cells = statistical_cells(path, encoding)
+        return _tidy(str(path), cells.columns, cells, 1)
+    content = read_bytes(path)
+    if content.startswith(b"PAR1"):
+        return parquet_table(path, content)
+    if content.startswith(_WORKBOOK):
+        return _excel(path, content)
+    text = parse_delimited(str(path), content, encoding)
+    del content  # free a large file's bytes before its cells are tidied
+    return text_table(str(path), text, lenient)
+
+
+def table_of(
+    source: Any, name: str, *, lenient: bool = False, encoding: str | None = None
+) -> Table:
+    """Read a path or a data frame into a table. Messages call a data frame by `name`."""
+    if isinstance(source, str | PathLike):
+        return read_table(Path(source), lenient=lenient, encoding=encoding)
+    return source if isinstance(source, Table) else frame_table(source, name)
+
+
+def headed_table(
+    path: Path, header: Sequence[str], skip: int, encoding: str | None = None
+) -> Table:
+    """Read a file's first columns under the names in `header`, ignoring its first `skip` rows."""
+    content = read_bytes(path)
+    if content.startswith(_WORKBOOK):
+        return _excel(path, content, header, skip)
+    return text_table(
+        str(path), parse_headless(str(path), content, header, skip, encoding), lenient=False
+    )
+
+
+def parse_table(source: str, content: bytes) -> Table:
+    """Read delimited text that is already in memory."""
+    return text_table(source, parse_delimited(source, content), lenient=False)
+
+
+def text_table(source: str, text: Delimited, lenient: bool, before: int = 0) -> Table:
+    """Turn parsed text into a table, and refuse text that seems to have been cut short.
+
+    If it is a chunk of a file, `before` counts the lines of the earlier chunks.
+    """
+    if text.ragged:
+        line, fields = text.ragged[0]
+        cut_short = (
+            text.ends_mid_line and text.ragged[-1][0] == text.first_line + len(text.cells) - 1
+        )
+        most = MAX_SKIPPED_SHARE * max(len(text.cells), min(before, _USUAL_CHUNK))
+        if cut_short or not lenient or len(text.ragged) > most:
+            line, fields = text.ragged[-1] if cut_short and lenient else (line, fields)
+            raise InputError(
+                f"{source}, line {line}: {fields} fields under a header of {len(text.header)}. "
+                "The file may be cut short, or a separator is out of place; export it again."
+            )
+        notice(
+            f"{Path(source).name}: {len(text.ragged):,} row(s) have the wrong number of fields, "
+            f"and are skipped (line {listed(line for line, _ in text.ragged)})."
+        )
+        exclude(Path(source).name, "the wrong number of fields", len(text.ragged), "row")
+    table = _tidy(source, text.header, text.cells, text.first_line, "line")
+    if text.has_apostrophes:  # remove any that was added to keep text from running as a formula
+        cells = table.cells.select(pl.all().str.replace(_GUARDED, "$1"))
+        table = replace(table, cells=cells.rename(lambda name: re.sub(_GUARDED, r"\1", name)))
+    last = table.cells.get_columns()[-1]
+    if text.ends_mid_line and last[-1] is None and last.null_count() == 1:
+        raise InputError(
+            f"{table.where(-1)} is cut short before its {last.name}. Export the file again or, "
+            "if that value is missing, end the line."
+        )
+    return table
+
+
+def frame_table(frame: Any, source: str) -> Table:
+    """Turn a polars or pandas frame into a table. A pandas index with names counts as columns."""
+    if isinstance(frame, pl.DataFrame):
+        return _tidy(source, frame.columns, frame, 0)
+    if not hasattr(frame, "iloc") or frame.ndim != 2:
+        raise InputError(f"{source} is a {type(frame).__name__}. Give a path, or a data frame.")
+    if all(frame.index.names) and not set(frame.index.names) & set(frame.columns):
+        frame = frame.reset_index()
+    columns = [_from_pandas(frame.iloc[:, at]).alias(str(at)) for at in range(frame.shape[1])]
+    return _tidy(source, [str(name) for name in frame.columns], pl.DataFrame(columns), 0)
+
+
+def _from_pandas(column: Any) -> pl.Series:
+    """Convert a pandas column without pyarrow, which polars' own conversion needs."""
+    if column.dtype.kind == "M":
+        stamps = pl.Series(column.to_numpy("datetime64[us]"))  # in UTC, if it has a zone
+        return stamps.dt.replace_time_zone("UTC") if getattr(column.dtype, "tz", None) else stamps
+    if column.dtype.kind == "m":
+        return pl.Series(column.to_numpy("timedelta64[us]"))
+    if isinstance(column.dtype, np.dtype) and column.dtype.kind in "fiub":
+        return pl.Series(column.to_numpy(), nan_to_null=True)
+    cells = zip(column.tolist(), column.isna().tolist(), strict=True)
+    return pl.Series([None if missing else str(cell) for cell, missing in cells], dtype=pl.String)
+
+
+def parquet_table(path: Path, content: bytes, wanted: tuple[str, ...] | None = None) -> Table:
+    """Read all the columns of a Parquet file, or those of the `wanted` ones that it has."""
+    try:
+        lazy = pl.scan_parquet(io.BytesIO(content))
+        columns = [name for name in lazy.collect_schema() if wanted is None or name in wanted]
+        require_bytes(path, lazy.select(pl.len()).collect().item() * len(columns) * CELL_BYTES)
+        require_decodable(path)
+        cells = lazy.select(pl.selectors.by_name(columns)).collect()
+    except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError):
+        raise damaged_parquet(path) from None
+    return _tidy(str(path), cells.columns, cells, 1)
+
+
+def _excel(path: Path, content: bytes, header: Sequence[str] = (), skip: int = 0) -> Table:
+    """Read the only visible sheet with data. `header` and `skip` are as in `headed_table`."""
+    if content.startswith(b"PK"):
+        with members(path, suffix="") as parts:  # a workbook is a zip, under the same limits
+            for sheet in (part for part in parts if part.name.startswith("xl/worksheets/")):
+                _require_no_error_cell(path, sheet.read())
+    try:
+        book = fastexcel.read_excel(content)
+        sheets = [book.load_sheet(name, header_row=None, skip_rows=0, n_rows=SAMPLE_ROWS,
+                                  dtypes="string") for name in book.sheet_names]  # fmt: skip
+        filled = [sheet for sheet in sheets if sheet.width and sheet.visible == "visible"]
+        if len(filled) != 1:
+            raise InputError(
+                f"{path} has {len(filled)} sheets with data. Save the table as the only one."
+            )
+        sample = [[cell or "" for cell in row] for row in filled[0].to_polars().rows()]
+        top = skip - 1 if header else header_index(sample)
+        cells = book.load_sheet(
+            filled[0].name, header_row=None, skip_rows=top + 1, schema_sample_rows=None
+        ).to_polars()
+    except fastexcel.FastExcelError:
+        raise InputError(f"{path} is not a readable Excel workbook. Save it again.") from None
+    if header:
+        cells = cells[:, : len(header)]
+    return _tidy(str(path), list(header[: cells.width] or sample[top]), cells, top + 2)
+
+
+def _require_no_error_cell(path: Path, sheet: bytes) -> None:
+    """Refuse a sheet with an error such as #DIV/0!, which the library would read as empty.
+
+    Only #N/A and the #NULL! of SPSS are allowed, because they do mean a missing value.
+    """
+    cell = rb'<c r="(\w+)"[^>]* t="e"[^>]*>(?:<f[^>]*>[^<]*(?:</f>)?)?<v>(?!#N/A|#NULL!)([^<]*)'
+    if b't="e"' in sheet and (found := re.search(cell, sheet)):
+        place, error = (part.decode(errors="replace") for part in found.groups())
+        raise InputError(f"{path}, cell {place}: the formula gives {error}. Correct or empty it.")
+
+
+def _tidy(
+    source: str, header: list[str], cells: pl.DataFrame, first: int, unit: str = "row"
+) -> Table:
+    """Strip padding, compose accents, and drop empty rows and columns with no name."""
+    names = ["" if re.fullmatch(_INDEX_NAME, name) else normalised(name.strip()) for name in header]
+    counts = Counter(name.casefold() for name in names if name)
+    if repeated := [name for name in names if counts[name.casefold()] > 1]:
+        raise InputError(f"{source}: column {repeated[0]!r} is repeated. Rename or remove one.")
+    if nested := [name for name, kind in cells.schema.items() if kind.is_nested()]:
+        raise InputError(f"{source}: column {nested[0]!r} holds lists. Give each cell one value.")
+    if cells.is_empty():
+        raise InputError(f"{source} has a header but no rows. Export it again.")
+    cells = pl.DataFrame([column.alias(str(at)) for at, column in enumerate(cells)])
+    cells = cells.with_columns(pl.selectors.categorical().cast(pl.String))
+    text = pl.col(pl.String)
+    size = text.str.len_bytes()
+    padded = cells.select(((text.str.strip_chars().str.len_bytes() < size) | (size == 0)).any())
+    stripped = [pl.col(c.name).str.strip_chars().replace("", None) for c in padded if c.item()]
+    accented = cells.select((text.str.len_chars() < size).any())
+    normal = [pl.col(c.name).str.normalize("NFC") for c in accented if c.item()]
+    columns = list(zip(names, cells.with_columns(stripped).with_columns(normal), strict=True))
+    if unnamed := sum(not name and column.count() > 0 for name, column in columns):
+        notice(f"{Path(source).name}: {unnamed} column(s) with no name were left out.")
+    cells = pl.DataFrame({name: column for name, column in columns if name})
+    if not cells.width or cells.null_count().min_horizontal().item() == len(cells):
+        raise InputError(f"{source} has a header but no rows. Export it again.")
+    table = Table(source, cells, np.arange(first, first + len(cells), dtype=np.uint32), unit)
+    filled = cells.select(pl.any_horizontal(pl.all().is_not_null())).to_series()
+    return table if filled.all() else table.take(filled.to_numpy())

@@ -1,0 +1,134 @@
+import numpy as np
+import polars as pl
+import pytest
+from builders import classifier, read_site, write
+from safetensors.numpy import save_file
+from scipy.special import expit
+from sklearn.metrics import roc_auc_score
+
+from secondsite import GreedyFeaturePruner, InputError, predict, prune
+from secondsite.forecasting.next_step import next_step_errors
+from secondsite.learners.registry import load
+from secondsite.storage.model_file import read_model_file
+
+SPLIT = np.repeat(["train", "tune", "test"], [600, 300, 300])
+
+
+def saved(path, **arrays):
+    np.savez(path, **arrays)
+    return path
+
+
+def test_a_few_tune_labels_do_not_make_the_risks_extreme(tmp_path):
+    Z, y, (weight, bias) = classifier("binary", 1200, 20)
+    logits = Z @ weight[0] + bias
+    tune = 600 + np.argsort(logits[600:630])
+    y[tune] = np.r_[[0] * 14, 1, 0, [1] * 14]  # the logits all but separate them
+    split = np.array(["train"] * 600 + ["tune"] * 30 + ["test"] * 570)
+    head = saved(tmp_path / "head.npz", weight=weight / 8, bias=bias / 8)
+    home = saved(tmp_path / "home.npz", features=Z, labels=y, split=split)
+    risks = prune(head, home, out=tmp_path / "run", resamples=0).predictions["risk"].to_numpy()
+    assert np.std(np.log(risks / (1 - risks))) < 1.1 * np.std(logits / 8)
+
+
+@pytest.mark.parametrize("task", ["binary", "two classes", "classes", "labels"])
+def test_the_command_equals_the_pruner_and_predict_uses_its_model(task, tmp_path):
+    Z, y, (weight, bias) = classifier(task, 1500, 20)
+    save_file({"fc.weight": weight, "fc.bias": bias}, tmp_path / "head.safetensors")
+    home = saved(tmp_path / "home.npz", features=Z[:1200], labels=y[:1200], split=SPLIT)
+    away = saved(tmp_path / "away.npz", X=Z[1200:], y=y[1200:], age=np.arange(300))
+    run = prune(
+        tmp_path / "head.safetensors", home, external=away, out=tmp_path / "run", resamples=50
+    )
+    pruner = GreedyFeaturePruner((weight, bias)).fit(Z[:600], y[:600], (Z[600:900], y[600:900]))
+    np.testing.assert_array_equal(read_model_file(run.model).tensors["mask"], pruner.support_)
+
+    risks = predict(run.model, away, tmp_path / "p.csv", by="age").predictions
+    assert risks.drop("age").equals(run.predictions.filter(site="away"))
+    columns = risks.select(pl.col("^risk.*$")).to_numpy()
+    np.testing.assert_allclose(
+        columns, pruner.predict_proba(Z[1200:])[:, -columns.shape[1] :], atol=1e-9
+    )
+    methods = run.metrics["pruning"]["methods"]
+    assert list(methods) == ["none", "greedy", "magnitude", "l1"]
+    assert methods["greedy"]["tune_score"] == pytest.approx(pruner.grid_["tune_score"].max())
+    assert list(run.metrics["pruning"]["stages"]) == ["before", "after", "refitted"]
+    if task == "binary":
+        unpruned = roc_auc_score(y[1200:], Z[1200:] @ weight[0])
+        assert run.metrics["comparisons"]["away"]["second"]["auroc"]["value"] == pytest.approx(
+            unpruned
+        )
+
+
+def test_one_file_may_hold_everything_and_no_gain_is_said_plainly(tmp_path):
+    rng = np.random.default_rng(0)
+    Z = rng.normal(size=(3000, 4))
+    y = np.where(rng.random(3000) < expit(2 * Z.sum(1)), "ill", "well")
+    parts = {"Z_train": Z[:2000], "y_train": y[:2000], "Z_val": Z[2000:], "y_val": y[2000:]}
+    everything = saved(tmp_path / "all.npz", W=-np.ones(4), classes=["ill", "well"], **parts)
+    with pytest.raises(InputError, match="--positive"):
+        prune(everything, out=tmp_path / "run")
+    run = prune(everything, out=tmp_path / "run", resamples=50, positive="ill")
+    assert run.metrics["outcome"]["names"] == ["ill"]
+    assert run.metrics["pruning"]["methods"]["none"]["tune_score"] > 0.9
+    assert "bias is taken as 0" in run.metrics["notices"][0]
+    assert "keeps 4 of 4 features (100%). Tune data shows no gain" in run.summary[0]
+    assert run.metrics["sites"]["all"]["auroc"]["value"] is None  # it has no test part
+
+
+@pytest.mark.parametrize("method", ["greedy", "magnitude", "l1"])
+@pytest.mark.slow
+def test_pruning_a_twin_changes_its_risks_and_not_its_forecasts(
+    method, trained, hospitals, tmp_path
+):
+    north, south, east = hospitals
+    options = {"method": method, "worst_site": True, "group_size": 2, "resamples": 20}
+    run = prune(trained.folder, [north, south], external=east, out=tmp_path / "run", **options)
+    before, after = (load(r.model, "cpu") for r in (trained, run))
+    stays = read_site(east).data
+    assert after.mask.sum() == run.metrics["pruning"]["methods"][method]["kept"]
+    assert next_step_errors(after, stays) == next_step_errors(before, stays)
+    logits = after.head(before.features(stays) * after.mask)
+    risks = predict(run.model, east, tmp_path / "p.csv").predictions["risk"]
+    np.testing.assert_allclose(risks, after.card.risks(logits)[:, 0], rtol=1e-3)
+    assert run.metrics["sites"]["east"]["auroc"]["value"] > 0.85
+    unpruned = run.metrics["comparisons"]["east"]["second"]["auroc"]["value"]
+    assert unpruned == pytest.approx(trained.metrics["sites"]["east"]["auroc"]["value"], abs=1e-6)
+
+
+Z, y, (WEIGHT, BIAS) = classifier("classes", 200, 12)
+
+
+@pytest.mark.parametrize(
+    ("fault", "message"),
+    [
+        ({"features": np.where(Z > 2.5, np.nan, Z)}, "site.npz features hold nan at row"),
+        ({"features": Z[:, :9]}, "takes 12 features, but the data has 9"),
+        ({"weight": WEIGHT.T}, "transposed"),
+        ({"labels": y + 2}, "outside the head's classes"),
+        ({"labels": y * 0}, "one class only"),
+        ({"labels": y[:50]}, "one entry for each"),
+        ({"labels": y.astype(object)}, "need pickle"),
+        ({"labels": None}, "has no labels"),
+        ({"features": None}, "no array named features"),
+        ({"weight": None}, "no array named weight"),
+        ({"patient": np.arange(200) // 2, "split": np.tile(["train", "test"], 100)}, "100 patient"),
+        ({"id": np.zeros(200)}, "id is repeated"),
+    ],
+)
+def test_bad_input_gets_a_clear_error(fault, message, tmp_path):
+    arrays = {"features": Z, "labels": y, "weight": WEIGHT, "bias": BIAS} | fault
+    site = saved(tmp_path / "site.npz", **{k: v for k, v in arrays.items() if v is not None})
+    with pytest.raises(InputError, match=message):
+        prune(site, site, out=tmp_path / "run")
+    assert not (tmp_path / "run").exists()
+
+
+def test_damaged_files_and_shared_rows_are_refused(trained, tmp_path):
+    site = saved(tmp_path / "site.npz", features=Z, labels=y, weight=WEIGHT, bias=BIAS)
+    copy = saved(tmp_path / "copy.npz", features=Z[5:8].astype(np.float32), labels=y[:3])
+    with pytest.raises(InputError, match="3 row"):
+        prune(site, out=tmp_path / "run", external=copy)
+    for content in (b"", site.read_bytes()[:999], trained.model.read_bytes()[:-9]):
+        with pytest.raises(InputError, match=r"damaged|cut short"):
+            prune(write(tmp_path / "bad", content), site, out=tmp_path / "run")

@@ -1,0 +1,179 @@
+import numpy as np
+import polars as pl
+import pytest
+from builders import cohort, records, write
+from hypothesis import given
+from hypothesis import strategies as st
+from sklearn.metrics import roc_auc_score
+
+from secondsite import InputError, crossvalidate, predict, recalibrate, train_regression, validate
+from secondsite.experiments import held_out
+from secondsite.experiments.folds import folds_of
+from secondsite.experiments.workers import in_workers
+
+QUICK = {"resamples": 0, "cores": 1}
+ROWS = cohort(1200, 4).with_row_index("id")
+
+
+def by_name(rows):
+    return {
+        name: own.drop("site")
+        for (name,), own in rows.sort("site", "id").group_by("site", maintain_order=True)
+    }
+
+
+def at(run, site):
+    return run.predictions.filter(site=site)
+
+
+@given(st.lists(st.integers(1, 3000), min_size=2, max_size=120), st.integers(2, 50))
+def test_each_site_is_in_one_of_at_least_two_folds(sizes, most):
+    folds = folds_of(sizes, most)
+    assert sorted(site for fold in folds for site in fold) == list(range(len(sizes)))
+    assert 2 <= len(folds) <= most
+    assert all(folds)
+
+
+def test_only_small_sites_share_a_fold():
+    assert folds_of([5000, 20, 3000, 30, 100], 40) == [[0], [2], [4], [3, 1]]
+
+
+@pytest.mark.parametrize(
+    ("learner", "options"),
+    [("regression", {}), ("trees", {}), ("trees", {"pooled": True}), ("twin", {"epochs": 2})],
+)
+def test_a_sites_model_has_seen_nothing_of_it(learner, options, tmp_path):
+    """Give the first site other labels and further, extreme patients. No risk of its own patients
+    may move, though those at other sites do."""
+    first = ROWS.filter(site="h000")
+    wild = first.head(60).with_columns(pl.col("id") + 5000, pl.col("age") * 3, stage=pl.lit("iv"))
+    changed = pl.concat(
+        [ROWS.filter(pl.col("site") != "h000"), first.with_columns(label=1 - pl.col("label")), wild]
+    )
+    before, after = (
+        crossvalidate(learner, by_name(rows), tmp_path / str(len(rows)), **QUICK, **options)
+        for rows in (ROWS, changed)
+    )
+    both = at(before, "h000").join(at(after, "h000"), on="id")
+    assert len(both) == len(first)
+    np.testing.assert_allclose(both["risk"], both["risk_right"], atol=1e-6)
+    assert both["alarm"].equals(both["alarm_right"], check_names=False)
+    assert not np.allclose(at(before, "h001")["risk"], at(after, "h001")["risk"], atol=1e-3)
+
+
+def test_the_risks_and_the_model_are_those_of_training_by_hand(tmp_path):
+    run = crossvalidate("regression", ROWS, tmp_path / "run", resamples=100, cores=1)
+    everyone, last = ROWS.with_columns(split=pl.lit("train")), ROWS.filter(site="h003")
+    idle = ROWS.head(1).with_columns(pl.col("id") + 5000, label=None, split=pl.lit("tune"))
+
+    def by_hand(sites):  # a tune part of one unlabelled patient leaves all the others to train on
+        parts = [everyone.filter(site=s).vstack(idle.with_columns(site=pl.lit(s))) for s in sites]
+        made = train_regression(pl.concat(parts), tmp_path / str(len(sites)), resamples=0)
+        return predict(made.model, last).predictions["risk"]
+
+    np.testing.assert_allclose(
+        at(run, "h003")["risk"], by_hand(["h000", "h001", "h002"]), atol=1e-6
+    )
+    final = predict(run.model, last).predictions["risk"]
+    np.testing.assert_allclose(final, by_hand(ROWS["site"].unique()), atol=1e-6)
+    assert len(run.predictions) == run.metrics["development"]["patients"] == len(ROWS)
+    assert run.summary[0].startswith("At a new site")
+    again = validate(run.folder, tmp_path / "again", resamples=100)
+    assert again.metrics["across_sites"]["auroc"] == run.metrics["across_sites"]["auroc"]
+
+    updated = recalibrate(run.model, last, tmp_path / "updated", resamples=0)
+    assert updated.metrics["spread"][0]["sites"] == 4
+    assert any("not independent" in notice for notice in updated.metrics["notices"])
+
+
+@pytest.mark.slow
+def test_against_gives_paired_differences_on_any_number_of_cores(tmp_path, monkeypatch):
+    in_workers("Starting", [int, int], 2, cores=2)  # so that the workers began in another folder
+    monkeypatch.chdir(tmp_path)
+    one, two = (
+        crossvalidate("trees", ROWS, str(n), against="regression", resamples=50, cores=n)
+        for n in (1, 2)
+    )
+    assert one.predictions.equals(two.predictions)
+    assert one.model.read_bytes() == two.model.read_bytes()
+    other = pl.read_csv(one.folder / "against.csv").filter(site="h001")
+    areas = [roc_auc_score(own["label"], own["risk"]) for own in (at(one, "h001"), other)]
+    found = one.metrics["comparisons"]["h001"]["difference"]["auroc"]["value"]
+    assert found == pytest.approx(areas[0] - areas[1])
+    assert one.metrics["differences_across_sites"]["auroc"]["sites"] == 4
+    crossvalidate("regression", ROWS, one.folder, force=True, **QUICK)
+    assert not (one.folder / "against.csv").exists()
+
+
+@pytest.mark.parametrize("learner", ["regression", "trees"])
+def test_it_resumes_with_the_folds_that_are_left(learner, tmp_path, monkeypatch):
+    whole = crossvalidate(learner, ROWS, tmp_path / "whole", **QUICK)
+    made, fold_result = [], held_out.Contender._fold_result
+
+    def interrupted(self, fold):
+        made.append(fold)
+        if len(made) == 3:
+            raise KeyboardInterrupt
+        return fold_result(self, fold)
+
+    monkeypatch.setattr(held_out.Contender, "_fold_result", interrupted)
+    with pytest.raises(KeyboardInterrupt):
+        crossvalidate(learner, ROWS, tmp_path / "run", **QUICK)
+    with pytest.raises(InputError, match="unfinished run with other"):
+        crossvalidate(learner, ROWS, tmp_path / "run", seed=1, **QUICK)
+    run = crossvalidate(learner, ROWS, tmp_path / "run", **QUICK)
+    assert len(made) == 5
+    assert run.predictions.equals(whole.predictions)
+    assert run.model.read_bytes() == whole.model.read_bytes()
+    assert not (run.folder / "unfinished").exists()
+
+
+def test_a_fold_that_cannot_be_trained_voids_no_other(tmp_path):
+    rows = ROWS.filter((pl.col("site") == "h000") | (pl.col("id") < 40))
+    run = crossvalidate("trees", rows, tmp_path, **QUICK)
+    assert at(run, "h000")["risk"].is_null().all()
+    assert at(run, "h001")["risk"].count() == len(rows.filter(site="h001"))
+    assert any("could not be scored, as a notice explains: h000" in own for own in run.summary)
+    assert any("could be trained without h000" in notice for notice in run.metrics["notices"])
+
+
+def test_a_patient_at_two_sites_of_an_export_is_in_the_summary(tmp_path):
+    run = crossvalidate(
+        "regression", ROWS.with_columns(patient=pl.col("id") // 2), tmp_path, **QUICK
+    )
+    assert any("occur at several sites of one export" in own for own in run.summary)
+
+
+def test_stays_and_photographs_are_cross_validated(hospitals, clinics, tmp_path):
+    twin = crossvalidate("twin", hospitals, tmp_path / "twin", epochs=1, **QUICK)
+    assert len(at(twin, "east")) == len(records(hospitals[2]))
+    assert twin.simulated
+    tiny = {"backbone": "test_resnet", "weights": "random", "size": 32, "frozen": True}
+    images = crossvalidate("images", clinics, tmp_path / "images", epochs=1, **tiny, **QUICK)
+    assert images.predictions["risk"].count() == 240
+    assert len(predict(images.model, clinics[0]).predictions) == 80
+
+
+@pytest.mark.parametrize(
+    ("learner", "options", "message"),
+    [
+        ("forest", {}, "no model of kind 'forest'"),
+        ("regression", {"against": "regression"}, "same models again"),
+        ("regression", {"against": "images"}, "different kinds of data"),
+        ("trees", {"epochs": 3}, "no use for --epochs"),
+        ("twin", {"size": 64}, "has no backbone"),
+        ("trees", {"folds": 1}, "--folds must be"),
+    ],
+)
+def test_options_that_cannot_work_are_refused(learner, options, message, tmp_path):
+    with pytest.raises(InputError, match=message):
+        crossvalidate(learner, ROWS, tmp_path / "run", **options)
+
+
+def test_one_site_or_a_copy_of_one_is_refused(hospitals, tmp_path):
+    with pytest.raises(InputError, match="needs two or more"):
+        crossvalidate("regression", hospitals[0], tmp_path / "run")
+    copy = write(tmp_path / "copy.csv", records(hospitals[0]))
+    with pytest.raises(InputError, match="neither would be new"):
+        crossvalidate("regression", [*hospitals, copy], tmp_path / "run")
+    assert not (tmp_path / "run").exists()

@@ -1,0 +1,168 @@
+import mmap
+
+import polars as pl
+import pytest
+from builders import first_stays, records, write
+
+import secondsite
+from secondsite import InputError
+from secondsite.notices import keep_notices, kept_notices
+from secondsite.sites.records import mapped
+from secondsite.sites.records.large import cache, merging, shards
+from secondsite.sites.records.reader import StayReader
+from secondsite.tables import chunks
+
+
+@pytest.fixture
+def as_large(monkeypatch, tmp_path):
+    """Once called, it makes small tables count as large ones."""
+    monkeypatch.setenv("SECONDSITE_CACHE", str(tmp_path / "cache"))
+
+    def lower_the_limits():
+        monkeypatch.setattr(shards, "LARGE_CELLS", 1000)
+        monkeypatch.setattr(shards, "SHARD_CELLS", 15_000)
+        monkeypatch.setattr(chunks, "CHUNK_BYTES", 50_000)
+        monkeypatch.setattr(chunks, "CHUNK_CELLS", 20_000)
+        for module in (mapped, merging):
+            monkeypatch.setattr(module, "BLOCK_CELLS", 5000)
+
+    return lower_the_limits
+
+
+@pytest.fixture(scope="module")
+def rows(hospitals):
+    number = pl.col("id").str.slice(-3).cast(int)
+    wards = pl.when(number == 7).then(pl.lit("rare")).otherwise("ward " + (number % 3).cast(str))
+    return first_stays(records(hospitals[0]), 100).with_columns(ward=wards)
+
+
+def shuffled(rows, folder):
+    return write(folder / "a.csv", rows.sample(fraction=1, shuffle=True, seed=0))
+
+
+def european(rows, folder):
+    notes = rows.with_columns(note=pl.lit('seen\nby "us"; ') + pl.col("id"))
+    text = notes.write_csv(separator=";", decimal_comma=True, line_terminator="\r\n")
+    return write(folder / "a.csv", ("Export für die Studie\r\n" + text + "\r\n").encode("cp1252"))
+
+
+def long_with_other_tables(rows, folder):
+    long = rows.unpivot(["HR", "MAP", "Temp"], index=["id", "time"]).drop_nulls()
+    long.write_parquet(folder / "events.parquet")
+    write(folder / "static.csv", rows.select("id", "Age", "ward").unique().sort("id"))
+    write(folder / "outcomes.csv", rows.select("id", "time", "label"))
+    return folder
+
+
+def cut_and_filtered(rows, folder):
+    split = pl.when(pl.col("Age") % 4 == 0).then(pl.lit("test")).otherwise(pl.lit("train"))
+    write(folder / "a.csv", rows.with_columns(split=split, site=pl.col("ward").str.to_uppercase()))
+    return write(folder / "site.toml", 'data = "a.csv"\nfilter.Age = { min = 50 }\n')
+
+
+def numbered_with_a_stray_word(rows, folder):
+    first = pl.col("id") == rows["id"][0]
+    lab = pl.when(first).then(pl.lit("1.5")).when(pl.col("row") == 3000).then(pl.lit("haemolysed"))
+    return write(folder / "a.csv", rows.with_row_index("row").with_columns(lab=lab))
+
+
+def with_one_rare_drug(rows, folder):
+    long_with_other_tables(rows, folder)
+    long = pl.read_parquet(folder / "events.parquet")
+    rare = [long[:1].with_columns(variable=pl.lit(name)) for name in ("drug", "junk")]
+    pl.concat([long, *rare]).write_parquet(folder / "events.parquet")
+    return write(folder / "site.toml", 'data = "."\ntreatments = ["drug"]\nignore = ["junk"]')
+
+
+def filtered_to_one_stay(rows, folder):
+    write(folder / "a.csv", rows)
+    return write(folder / "site.toml", 'data = "a.csv"\nfilter.ward = ["rare"]')
+
+
+SAVED = [shuffled, european, long_with_other_tables, cut_and_filtered, numbered_with_a_stray_word]
+
+
+@pytest.mark.parametrize("save", [*SAVED, with_one_rare_drug, filtered_to_one_stay])
+def test_a_site_in_shards_is_the_site_read_whole(save, rows, as_large, tmp_path):
+    (tmp_path / "site").mkdir()
+    path = save(rows, tmp_path / "site")
+    whole = StayReader(by=["ward"])(path)
+    as_large()
+    for one, other in zip(whole, StayReader(by=["ward"])(path), strict=True):
+        assert isinstance(other.data.values.base, mmap.mmap)
+        assert (one.name, one.digest, one.simulated) == (other.name, other.digest, other.simulated)
+        assert one.data.keys().equals(other.data.keys())
+        for ours, theirs in zip(one.parts(0), other.parts(0), strict=True):
+            assert ours.digest() == theirs.digest()
+
+
+def test_it_trains_to_the_same_model(rows, as_large, tmp_path):
+    path, options = shuffled(rows, tmp_path), {"epochs": 1, "resamples": 0, "preset": "paper"}
+    whole = secondsite.train_twin(path, tmp_path / "whole", **options)
+    as_large()
+    large = secondsite.train_twin(path, tmp_path / "large", **options)
+    assert large.model.read_bytes() == whole.model.read_bytes()
+
+
+def test_it_is_prepared_once_and_again_if_damaged_or_changed(rows, as_large, tmp_path, monkeypatch):
+    as_large()
+    path, prepare, made = shuffled(rows, tmp_path), cache._prepare, []
+    monkeypatch.setattr(cache, "_prepare", lambda *given: made.append(prepare(*given)))
+
+    def digest():
+        return StayReader()(path)[0].digest
+
+    first = digest()
+    assert (digest(), len(made)) == (first, 1)
+    (entry,) = (tmp_path / "cache").iterdir()
+    for count, name in enumerate([*cache._FILES, "checksum"], 2):
+        content = bytearray((entry / name).read_bytes())
+        content[len(content) // 2] ^= 1
+        (entry / name).write_bytes(content)
+        assert (digest(), len(made)) == (first, count)
+    shuffled(rows.with_columns(pl.col("HR") + 1), tmp_path)
+    assert digest() != first
+
+
+def test_a_fault_is_named_by_its_line_in_the_whole_file(rows, as_large, tmp_path):
+    as_large()
+    lines = rows.write_csv().splitlines()
+    lines[2999] += ",1,2"
+    lines[3199] = lines[3199].replace(",", ",x", 1)
+    with keep_notices():
+        StayReader()(write(tmp_path / "a.csv", "\n".join(lines) + "\n"))
+        shard_notices = " ".join(kept_notices())
+    assert "are skipped (line 3000)" in shard_notices
+    assert "no readable time, and are skipped (line 3200)" in shard_notices
+
+
+def test_what_only_the_whole_can_show_is_still_refused(rows, as_large, tmp_path):
+    as_large()
+    ids, own = rows["id"].unique().sort(), pl.col("id")
+    score = (
+        pl.when(own == ids[0])
+        .then(pl.lit("1"))
+        .when(own.is_in(ids[1:5].implode()))
+        .then(pl.lit("high"))
+    )
+    split = pl.when(own == ids[0]).then(pl.lit("test")).otherwise(pl.lit("train"))
+    for index in range(1, 4):
+        patient = pl.when(own == ids[index]).then(pl.lit(ids[0])).otherwise(own)
+        with pytest.raises(InputError, match="in more than one part"):
+            StayReader()(write(tmp_path / "a.csv", rows.with_columns(split=split, patient=patient)))
+    with pytest.raises(InputError, match=r"score holds both numbers and words"):
+        StayReader()(write(tmp_path / "a.csv", rows.with_columns(score=score)))
+    write(tmp_path / "a.csv", rows)
+    for setting, message in {
+        "treatments = 'x'": "names 'x'",
+        "filter.Age = [1]": "nothing",
+    }.items():
+        with pytest.raises(InputError, match=message):
+            StayReader()(write(tmp_path / "site.toml", f'data = "a.csv"\n{setting}'))
+
+
+def test_a_cache_that_cannot_be_written_is_named(rows, as_large, tmp_path):
+    as_large()
+    write(tmp_path / "cache", "a file")
+    with pytest.raises(InputError, match="Set SECONDSITE_CACHE"):
+        StayReader()(shuffled(rows, tmp_path))

@@ -1,0 +1,95 @@
+from datetime import UTC, datetime, timedelta
+
+import numpy as np
+import polars as pl
+import pytest
+from hypothesis import given
+from hypothesis import strategies as st
+
+from secondsite import InputError
+from secondsite.tables.reading import frame_table
+from secondsite.tables.times import TimeReader
+
+
+def hours(cells, **settings):
+    times, wrong = TimeReader(**settings).read(frame_table(pl.DataFrame({"t": cells}), "t"), "t")
+    return times.hours, wrong.tolist()
+
+
+def since_1970(*stamps):
+    return [stamp.replace(tzinfo=UTC).timestamp() / 3600 for stamp in stamps]
+
+
+FORMS = [
+    "%Y-%m-%d %H:%M:%S",
+    "%Y-%m-%dT%H:%M",
+    "%Y-%m-%dT%H:%M:%S.000Z",
+    "%Y/%m/%d %H:%M",
+    "%d/%m/%Y %H:%M",
+    "%m/%d/%Y %I:%M %p",
+    "%m/%d/%y %H:%M",
+    "%d-%m-%y %H:%M",
+    "%d.%m.%Y %H:%M:%S",
+    "%d-%b-%Y %H:%M",
+    "%d%b%Y:%H:%M:%S",
+    "%B %d, %Y %H:%M",
+]
+
+
+@pytest.mark.parametrize("form", FORMS)
+@given(st.lists(st.datetimes(datetime(1975, 1, 1), datetime(2060, 1, 1)), max_size=5))
+def test_each_way_of_writing_a_timestamp(form, stamps):
+    stamps = [datetime(2024, 3, 25, 0, 5), *(s.replace(second=0, microsecond=0) for s in stamps)]
+    found, wrong = hours([stamp.strftime(form) for stamp in stamps])
+    np.testing.assert_allclose(found, since_1970(*stamps), rtol=0, atol=1e-9)
+    assert not wrong
+
+
+@pytest.mark.parametrize("kind", [int, float, str])
+@pytest.mark.parametrize("unit", [1, 24])
+@pytest.mark.parametrize("form", ["%Y%m%d", "%Y%m%d%H%M", "%Y%m%d%H%M%S"])
+def test_a_timestamp_may_be_run_together(form, unit, kind):
+    texts = [
+        (datetime(1999, 12, 20) + timedelta(hours=97.31 * n)).strftime(form) for n in range(20)
+    ]
+    found, wrong = hours([*map(kind, texts), kind(texts[0][:4] + "13" + texts[0][6:])], unit=unit)
+    expected = since_1970(*(datetime.strptime(text, form) for text in texts))
+    np.testing.assert_allclose(found[:-1], expected, rtol=0, atol=1e-9)
+    assert wrong == [20]
+
+
+def test_other_numbers_of_that_size_stay_numbers():
+    np.testing.assert_array_equal(hours(own := np.arange(20_150_101, 20_150_201))[0], own)
+    assert hours([20_150_101], unit=1 / 3600)[0] == pytest.approx(20_150_101 / 3600)
+
+
+def test_the_order_of_day_and_month_is_never_guessed():
+    cells = ["01/02/2024 08:00", "02/02/2024 08:00"]
+    with pytest.raises(
+        InputError, match=r"'01/02/2024 08:00', where the day or the month.*day_first"
+    ):
+        hours(cells)
+    assert [np.diff(hours(cells, day_first=first)[0])[0] for first in (True, False)] == [
+        24,
+        31 * 24,
+    ]
+    with pytest.raises(InputError, match="others with the month first"):
+        hours(["13/02/2024", "02/13/2024"])
+
+
+def test_zones_and_summer_time():
+    expected = since_1970(datetime(2024, 3, 31, 0, 30), datetime(2024, 3, 31, 1, 30))
+    assert hours(["2024-03-31T01:30+01:00", "2024-03-30 20:00:00-0530"])[0].tolist() == expected
+    assert (
+        hours(["2024-03-31 01:30", "2024-03-31 03:30"], zone="Europe/Paris")[0].tolist() == expected
+    )
+    with pytest.raises(InputError, match="name a zone and others do not"):
+        hours(["2024-03-31 01:30", "2024-03-31 03:30Z"])
+
+
+def test_durations_units_and_what_is_no_time():
+    assert hours(["47:30", "-00:15", "1 days 02:00:00"])[0].tolist() == [47.5, -0.25, 26]
+    assert hours([timedelta(minutes=90)])[0] == hours([90], unit=1 / 60)[0] == 1.5
+    assert hours(["2024-02-28", "2024-02-30", "soon", "NA", "2024-03-01 25:00", "2024-03-02"])[
+        1
+    ] == [1, 2, 4]
