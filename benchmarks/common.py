@@ -23,7 +23,7 @@ def physionet(name):
 
 def real_data(name):
     if not os.environ.get("SECONDSITE_DATA"):
-        sys.exit("Set SECONDSITE_DATA to the folder of real data; see docs/results.md.")
+        sys.exit("Set SECONDSITE_DATA to the folder of real data; see docs/evidence/README.md.")
     return Path(os.environ["SECONDSITE_DATA"]) / name
 
 

@@ -18,15 +18,15 @@ from torchvision import datasets, transforms
 from secondsite.learners.card import Card
 from secondsite.learners.images.build import new_network
 from secondsite.learners.images.features import pooled_features
-from secondsite.learners.options import BackboneOptions, TrainOptions
+from secondsite.learners.options import ImageOptions
 from secondsite.sites.photos.reader import PhotoReader
 
 logging.disable()
 LARGE, SMALL = 32, 160
 scratch = tempfile.TemporaryDirectory()
 folder, photos = Path(scratch.name), sorted(real_data("fundus/idrid/images").iterdir())
-shape = BackboneOptions("resnet18.a1_in1k", frozen=True, size=224)
-network = new_network(Card(0), TrainOptions(backbone=shape))[0].eval()
+options = ImageOptions(backbone="resnet18.a1_in1k", frozen=True, size=224)
+network = new_network(Card(0), options)[0].eval()
 
 
 def cold():

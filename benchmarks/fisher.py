@@ -14,10 +14,9 @@ from references import exact_fisher, median_error, trainable
 
 from secondsite.learners.base import PlannedVisit
 from secondsite.learners.card import Card
-from secondsite.learners.fit import train_across
-from secondsite.learners.options import TrainOptions
+from secondsite.learners.options import TwinOptions
 from secondsite.learners.twin.batches import StaySamples
-from secondsite.learners.twin.model import Twin
+from secondsite.learners.twin.model import TwinModel
 from secondsite.learners.twin.objective import twin_objective
 from secondsite.learners.twin.settings import PRESETS
 from secondsite.sites import splits
@@ -42,10 +41,10 @@ def estimate(stays, passes, seed):
     return signed_fisher(twin.network, twin_objective, samples, parameters, passes, rng)
 
 
-twin = Twin.create(fragments[0], Card(0), TrainOptions(), "cpu")
+twin = TwinModel.create(fragments[0], Card(0), TwinOptions(), "cpu")
 visits = [PlannedVisit(one, final=one is fragments[-1]) for one in fragments]
 with patch.object(loop, "signed_fisher", timed_fisher):
-    total = seconds(lambda: list(train_across(twin, visits)))
+    total = seconds(lambda: [twin.fit_site(visit, None) for visit in visits])
 print(f"Fisher {sum(spent):.0f} s of {total:.0f} s of training: {sum(spent) / total:.0%}")
 
 passes, whole = settings.recipe.fisher_passes, fragments[0].train

@@ -16,13 +16,9 @@ from common import physionet, read_site, real_data
 from stroke import BASELINE, trial
 
 import secondsite
-from secondsite.learners.base import PlannedVisit
 from secondsite.learners.card import Card
-from secondsite.learners.development import Cohort
-from secondsite.learners.fit import calibrate, new_model, train_across
-from secondsite.learners.options import TrainOptions
-from secondsite.learners.registry import trainable_class
-from secondsite.learners.schedule import schedule
+from secondsite.learners.fit import fit, with_tests
+from secondsite.learners.options import options_of
 from secondsite.progress import hide_progress
 from secondsite.sites.photos.reader import PhotoReader
 from secondsite.sites.splits import TEST, TRAIN, uniform_hash
@@ -32,14 +28,8 @@ TABLE_KINDS = ("regression", "trees", "twin")
 
 
 def fitted(kind, site, card, seed):
-    kind, options = trainable_class(kind), TrainOptions(seed=seed)
-    planned = schedule(kind, [site], seed, options)
-    model = new_model(kind, Cohort([site], [], card), planned, options, "cpu")
-    # The Fisher information and the forecasts' intervals change no risk, so they are skipped.
-    visits = [PlannedVisit(visit.fragment, False, False) for visit in planned.visits()]
-    list(train_across(model, visits))
-    calibrate(model, planned.sites)
-    return model
+    schedule = with_tests(options := options_of(kind, seed=seed), [site], seed)
+    return fit(options, schedule, card, visits=schedule.scoring_visits())
 
 
 def losses(model, data):

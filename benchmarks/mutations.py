@@ -10,8 +10,8 @@ from pathlib import Path
 
 ROOT = Path(__file__).parents[1]
 FISHER, PENALTY = "training/test_fisher.py training/test_loop.py", "training/test_confidence.py"
-MEASURES, GRID = "evidence/test_measures.py", "data/test_grid.py"
-SPLIT = "data/test_splits.py data/test_site.py runs/test_schedule.py"
+MEASURES, GRID = "metrics/test_measures.py", "sites/test_grid.py"
+SPLIT = "sites/test_splits.py sites/test_site.py learners/test_schedule.py"
 
 # By the tests that run: the file, a text that it holds once, and what replaces that.
 BREAKS = {
@@ -30,29 +30,29 @@ BREAKS = {
         ("training/fit.py", "loss + self.recipe.cmp *", "loss - self.recipe.cmp *"),
     ],
     f"{MEASURES} pruning/test_greedy.py": [
-        ("evidence/discrimination.py", "0.5 * tied[lane]", "0.0 * tied[lane]"),
-        ("evidence/discrimination.py", 'other_scores, levels, "right"',
+        ("metrics/discrimination.py", "0.5 * tied[lane]", "0.0 * tied[lane]"),
+        ("metrics/discrimination.py", 'other_scores, levels, "right"',
          'other_scores, levels, "left"'),
         ("pruning/search.py", "1 :].argmax()", '1 :].argsort(kind="stable")[-1]'),
         ("pruning/criterion.py", ".round(DECIMALS)", ".round(2)"),
     ],
     SPLIT: [
-        ("data/site.py", "split(self.data.patients,", "split(self.data.ids,"),
-        ("data/splits.py", "{seed}:{patient}", "0:{patient}"),
-        ("data/splits.py", "pairs.is_duplicated()", "pairs.is_null()"),
-        ("runs/schedule.py", "fragment(whole.train.patients,", "fragment(whole.train.ids,"),
+        ("sites/site.py", "split(self.data.patients,", "split(self.data.ids,"),
+        ("sites/splits.py", "{seed}:{patient}", "0:{patient}"),
+        ("sites/splits.py", "pairs.is_duplicated()", "pairs.is_null()"),
+        ("learners/fit.py", "fragment(whole.train.patients,", "fragment(whole.train.ids,"),
     ],
     GRID: [
-        ("data/stays/grid.py", "np.ceil(hour / self.step - SLACK)",
+        ("sites/records/grid.py", "np.ceil(hour / self.step - SLACK)",
          "np.floor(hour / self.step + SLACK)"),
-        ("data/stays/grid.py", "last = hours == latest", "last = hours <= latest"),
-        ("data/stays/grid.py", "np.fmax.at(column", "np.fmin.at(column"),
+        ("sites/records/grid.py", "last = hours == latest", "last = hours <= latest"),
+        ("sites/records/grid.py", "np.fmax.at(column", "np.fmin.at(column"),
     ],
     MEASURES: [
-        ("evidence/measures.py", "patient[rows],\n", "patient[rows][::-1],\n"),
-        ("evidence/bootstrap.py", "(u(first + lane) << u(40))", "(u(lane) << u(40))"),
-        ("evidence/bootstrap.py", "LEVEL = 0.95", "LEVEL = 0.9"),
-        ("evidence/bootstrap.py", "for _ in range(patients):", "for _ in range(2 * patients):"),
+        ("metrics/measures.py", "patient[rows],\n", "patient[rows][::-1],\n"),
+        ("metrics/bootstrap.py", "(u(first + lane) << u(40))", "(u(lane) << u(40))"),
+        ("metrics/bootstrap.py", "LEVEL = 0.95", "LEVEL = 0.9"),
+        ("metrics/bootstrap.py", "for _ in range(patients):", "for _ in range(2 * patients):"),
     ],
 }  # fmt: skip
 

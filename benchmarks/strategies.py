@@ -13,7 +13,7 @@ from secondsite.federation.coordinator import coordinate
 from secondsite.federation.flower.processes import QUIET
 from secondsite.federation.job import ROUNDS, Job
 from secondsite.federation.node import Node
-from secondsite.learners.options import TrainOptions
+from secondsite.learners.options import TwinOptions
 
 os.environ |= QUIET
 from secondsite.federation.flower.averaging import fedavg
@@ -28,7 +28,7 @@ def transport(payloads):
 
 for seed in map(int, sys.argv[1:] or [0]):
     for strategy, rounds in ROUNDS.items():
-        out, options = folder / f"{strategy}-{seed}", TrainOptions(rounds=rounds, seed=seed)
+        out, options = folder / f"{strategy}-{seed}", TwinOptions(rounds=rounds, seed=seed)
         job = Job(("north", "south"), ("east",), out, options, strategy=strategy)
         metrics = coordinate(job, transport, fedavg).metrics
         east, traffic = metrics["sites"]["east"], metrics["settings"]

@@ -28,12 +28,10 @@ import secondsite
 from secondsite.calibration.recalibration import calibrated, refit
 from secondsite.calibration.shrinkage import Spread, shrunk_refit, spreads_in
 from secondsite.learners.card import Card
-from secondsite.learners.development import Cohort
-from secondsite.learners.fit import calibrate, new_model, train_across
-from secondsite.learners.options import TrainOptions
+from secondsite.learners.fit import fit, with_tests
+from secondsite.learners.options import options_of
 from secondsite.learners.predictions import sample_at
-from secondsite.learners.registry import load, trainable_class
-from secondsite.learners.schedule import schedule
+from secondsite.learners.registry import load
 from secondsite.learners.tabular.summaries import feature_rows
 from secondsite.metrics.calibration import Calibration, clipped
 from secondsite.metrics.estimate import Undefined
@@ -65,14 +63,9 @@ def sites_by(column):
 
 def fitted(kind, sites, **options):
     """Split, train and calibrate, as `train` does between reading and scoring."""
-    kind, options = trainable_class(kind), TrainOptions(**options)
-    planned = schedule(kind, sites, options.seed or 0, options)
-    cohort = Cohort(sites, [], Card(0, target=sites[0].data.target))
-    model = new_model(kind, cohort, planned, options, "cpu")
-    model.check_sites(planned.fragments, [])
-    list(train_across(model, planned.visits()))
-    calibrate(model, planned.sites)
-    return model, planned
+    options = options_of(kind, **options)
+    schedule = with_tests(options, sites, options.seed or 0).require_training()
+    return fit(options, schedule, Card(0, target=sites[0].data.target)), schedule
 
 
 def hospitals():

@@ -5,9 +5,8 @@ import polars as pl
 from common import real_data
 
 import secondsite
-from secondsite.learners.fit import calibrate, prepare_training, train_across
-from secondsite.learners.options import TrainOptions
-from secondsite.learners.twin.model import Twin
+from secondsite.learners.fit import fit, read_for, with_tests
+from secondsite.learners.options import options_of
 from secondsite.learners.twin.visit_paths import forecast_pairs
 
 FOLDS = 5
@@ -65,14 +64,9 @@ def folds(table, seed):
 
 def trained(sites, external=(), **options):
     """Train a twin as `train twin` does, with no report. Return it with its sites."""
-    training = prepare_training(Twin, None, sites, external, TrainOptions(**options), "cpu")
-    list(train_across(training.model, training.schedule.visits()))
-    calibrate(training.model, training.schedule.sites)
-    return (
-        training.model,
-        [part.test for part in training.schedule.splits],
-        training.cohort.external,
-    )
+    read = read_for(options := options_of("twin", **options), sites, external)
+    schedule = with_tests(options, read.development, read.card.split_seed)
+    return fit(options, schedule, read.card), [part.test for part in schedule.splits], read.external
 
 
 def next_visits(twin, visits, variable):

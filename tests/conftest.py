@@ -20,8 +20,8 @@ from secondsite.learners.base import PlannedVisit
 from secondsite.learners.card import Card
 from secondsite.learners.fit import calibrate
 from secondsite.learners.images.token_pruning import embed
-from secondsite.learners.options import TrainOptions
-from secondsite.learners.twin.model import Twin
+from secondsite.learners.options import TwinOptions
+from secondsite.learners.twin.model import TwinModel
 from secondsite.sites.site import SiteFragment
 
 settings.register_profile("seeded", derandomize=True, deadline=None, database=None, max_examples=60)
@@ -157,7 +157,7 @@ def skilled(shared):
     def train(folder):
         site = read_site(truth.site(truth.cohort(truth.NORTH, 3000, 0)[1]))
         fragment = SiteFragment("north", "north", *site.parts(0)[:2])
-        twin = Twin.create(fragment, Card(0), TrainOptions(), "cpu")
+        twin = TwinModel.create(fragment, Card(0), TwinOptions(), "cpu")
         twin.fit_site(PlannedVisit(fragment, fisher_needed=False), None)
         calibrate(twin, [fragment])
         return write(folder / "twin.safetensors", twin.to_file().to_bytes())

@@ -5,7 +5,7 @@ import json
 from secondsite.federation.coordinator import coordinate
 from secondsite.federation.job import Job
 from secondsite.federation.node import Node
-from secondsite.learners.options import TrainOptions
+from secondsite.learners.options import options_of
 
 
 class Consortium:
@@ -22,9 +22,9 @@ class Consortium:
         self.said += [(name, payloads[name], back[name]) for name in payloads]
         return back
 
-    def run(self, kind="regression", names=None, options=None, **more):
+    def run(self, kind="regression", names=None, **more):
         more = {"external": (), "out": self.out, "resamples": 0, "force": True} | more
-        job = Job(tuple(names or self.nodes), options=options or TrainOptions(), kind=kind, **more)
+        job = Job(tuple(names or self.nodes), options=options_of(kind), **more)
         return coordinate(job, self, None)
 
     def methods(self, name):

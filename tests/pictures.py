@@ -10,7 +10,7 @@ from PIL import Image
 
 from secondsite.learners.card import Card
 from secondsite.learners.images import build
-from secondsite.learners.options import BackboneOptions, TrainOptions
+from secondsite.learners.options import ImageOptions
 from secondsite.metrics.outcome import Outcome
 from secondsite.sites.photos.reader import PhotoReader
 
@@ -38,9 +38,9 @@ def read_photos(source, positive=None, **options):
 
 
 def new_network(backbone, weights="random", size=32, outputs=1, preset="default"):
-    shape = BackboneOptions(str(backbone), weights, False, size)
+    shape = {"backbone": str(backbone), "weights": weights, "frozen": False, "size": size}
     card = Card(0, Outcome(names=tuple(map(str, range(outputs)))))
-    network, _ = build.new_network(card, TrainOptions(preset=preset, backbone=shape))
+    network, _ = build.new_network(card, ImageOptions(preset=preset, **shape))
     torch.nn.init.normal_(network.head.weight, generator=torch.Generator().manual_seed(0))
     return network.eval()
 

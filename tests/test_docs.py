@@ -4,7 +4,8 @@ import pytest
 from manual import ROOT, blocks, follow
 
 PAGES = [*sorted(ROOT.glob("*.md")), *sorted(ROOT.glob("docs/**/*.md"))]
-WITH_PYTHON = [p for p in ROOT.glob("docs/*.md") if any(b[0] == "python" for b in blocks(p))]
+MANUAL = [*ROOT.glob("docs/guides/*.md"), *ROOT.glob("docs/reference/*.md")]
+WITH_PYTHON = [p for p in MANUAL if any(b[0] == "python" for b in blocks(p))]
 
 
 @pytest.mark.parametrize("page", sorted(WITH_PYTHON), ids=lambda page: page.name)

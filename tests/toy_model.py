@@ -10,9 +10,14 @@ import numpy as np
 
 from secondsite.learners.base import Trainable
 from secondsite.learners.card import Card, stored_card
+from secondsite.learners.options import TrainOptions
 from secondsite.sites.records.reader import StayReader
 from secondsite.sites.records.stays import Stays
 from secondsite.storage.model_file import ModelFile
+
+
+class BayesOptions(TrainOptions):
+    kind, model_path = "bayes", "toy_model:NaiveBayes"
 
 
 @dataclass

@@ -24,17 +24,28 @@ if TYPE_CHECKING:
     from secondsite.commands.prune import prune
     from secondsite.commands.recalibrate import recalibrate
     from secondsite.commands.study import study
-    from secondsite.commands.train import train_images, train_regression, train_trees, train_twin
+    from secondsite.commands.train import (
+        train,
+        train_images,
+        train_regression,
+        train_trees,
+        train_twin,
+    )
     from secondsite.commands.validate import validate
+    from secondsite.estimators import ImageClassifier, Regression, Trees, Twin, load
     from secondsite.pruning.baselines import L1Pruner, MagnitudePruner
     from secondsite.pruning.greedy import GreedyFeaturePruner
     from secondsite.sites.sources import describe_site
 
 __all__ = [
     "GreedyFeaturePruner",
+    "ImageClassifier",
     "InputError",
     "L1Pruner",
     "MagnitudePruner",
+    "Regression",
+    "Trees",
+    "Twin",
     "__version__",
     "crossvalidate",
     "demo",
@@ -46,12 +57,14 @@ __all__ = [
     "follow",
     "forecast",
     "inspect",
+    "load",
     "plan",
     "predict",
     "prune",
     "recalibrate",
     "simulate",
     "study",
+    "train",
     "train_images",
     "train_regression",
     "train_trees",
@@ -60,6 +73,8 @@ __all__ = [
 ]
 
 _HOMES = {
+    **dict.fromkeys(["ImageClassifier", "Regression", "Trees", "Twin", "load"], "estimators"),
+    "train": "commands.train",
     "GreedyFeaturePruner": "pruning.greedy",
     "L1Pruner": "pruning.baselines",
     "MagnitudePruner": "pruning.baselines",

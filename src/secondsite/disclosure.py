@@ -1,4 +1,4 @@
-"""The rule for all that is meant to be shared. docs/privacy.md explains it to a hospital.
+"""The rule for all that is meant to be shared. docs/guides/privacy.md explains it to a hospital.
 
 No sum, count, quantile, range, term or leaf in a model file or a message rests on fewer than
 `min_patients` patients, alone or as the difference of two things that are released. A report, its

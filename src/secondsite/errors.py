@@ -13,12 +13,22 @@ class InputError(ValueError):
     is, what it is and how to fix it. The command line prints the message with no traceback. It is a
     `ValueError`, so code that catches those catches it too.
 
+    The message names an argument in backticks, as `out` or `force=True`. The command line shows the
+    matching flag in its place.
+
     The message may quote a patient's id or a cell of the data, so read it before you share it.
     """
 
 
 class TooFewPatients(InputError):
     """A site is too small for a model's file to leave it without giving its rows away."""
+
+
+def is_out_of_memory(error: BaseException) -> bool:
+    """Return whether torch has run out of memory, for which only CUDA has a class."""
+    text = str(error).lower()
+    signs = "out of memory", "can't allocate memory", "alloc_failed"
+    return isinstance(error, RuntimeError) and any(sign in text for sign in signs)
 
 
 def listed(names: Iterable[object], most: int = 6, longest: int = 60) -> str:
@@ -36,14 +46,14 @@ def suggestion(wanted: str, known: Iterable[str]) -> str:
     return f"Found: {listed(names.values(), most=10)}."
 
 
-def require_range(option: str, value: float | None, least: float, most: float = inf) -> None:
-    """Refuse a numeric option outside its range. None stands for the default."""
+def require_range(argument: str, value: float | None, least: float, most: float = inf) -> None:
+    """Refuse a numeric argument outside its range. None stands for the default."""
     if value is not None and not (least <= value <= most and value < inf):
         wanted = f"between {least:,} and {most:,}" if most < inf else f"a number from {least:,} up"
-        raise InputError(f"{option} must be {wanted}, not {value}.")
+        raise InputError(f"`{argument}` must be {wanted}, not {value}.")
 
 
-def require_choice(option: str, value: str | None, choices: Collection[str]) -> None:
-    """Refuse an option that is none of its choices. None stands for the default."""
+def require_choice(argument: str, value: str | None, choices: Collection[str]) -> None:
+    """Refuse an argument that is none of its choices. None stands for the default."""
     if value is not None and value not in choices:
-        raise InputError(f"{option} must be {' or '.join(choices)}, not {value!r}.")
+        raise InputError(f"`{argument}` must be {' or '.join(choices)}, not {value!r}.")

@@ -1,6 +1,9 @@
 """Run work in threads, and compile the inner loops so that threads can run them together."""
 
+import multiprocessing
 import os
+import sys
+import time
 from collections import deque
 from collections.abc import Callable, Iterable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
@@ -8,7 +11,7 @@ from contextlib import contextmanager
 from contextvars import ContextVar
 from functools import partial
 from itertools import repeat
-from threading import Lock
+from threading import Lock, Thread
 from typing import Any, Generic, ParamSpec, TypeVar
 
 MAX_THREADS = 8  # beyond this, memory limits the speed, and each thread needs its own buffers
@@ -62,15 +65,23 @@ def kernel(function: Callable[P, B]) -> Kernel[P, B]:
     return Kernel(function)
 
 
-def core_count() -> int:
-    """Return the number of cores that this process may use."""
-    return (
-        len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
-    ) or 1
-
-
 def thread_count() -> int:
-    return min(core_count(), _most_threads.get())
+    """`joblib.cpu_count` would also read a container's quota, but takes 0.1 s to import."""
+    cores = len(os.sched_getaffinity(0)) if hasattr(os, "sched_getaffinity") else os.cpu_count()
+    return min(cores or 1, _most_threads.get())
+
+
+def end_with_parent(parent: int) -> None:
+    """Make this worker end as soon as the process `parent` has, even if that was killed."""
+
+    def watch() -> None:
+        if sys.platform == "win32":  # where an orphan keeps its parent's id
+            multiprocessing.parent_process().join()
+        while sys.platform != "win32" and os.getppid() == parent:
+            time.sleep(0.2)
+        os._exit(1)
+
+    Thread(target=watch, daemon=True).start()
 
 
 @contextmanager

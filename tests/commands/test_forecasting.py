@@ -189,13 +189,13 @@ def test_a_bad_plan_is_refused_and_nothing_is_written(skilled, tmp_path, plan, m
 @pytest.mark.parametrize(
     ("options", "message"),
     [
-        ({"steps": 49}, "--steps must be between 1 and 48"),
+        ({"steps": 49}, "`steps` must be between 1 and 48"),
         ({"steps": 2.5}, "whole number"),
         ({"at": 500}, "outside every stay"),
         ({"at": "soon"}, "not a time"),
         ({"at": "2024-01-31 10:00"}, "is a date"),
-        ({"at": None, "counterfactual": True}, "Give that time as --at"),
-        ({"against": truth.plan(STEPS)}, "Give --plan too"),
+        ({"at": None, "counterfactual": True}, "Give that time as `at`"),
+        ({"against": truth.plan(STEPS)}, "Give `plan` too"),
         ({"chart": "nobody"}, "not among the stays"),
         ({"chart": FEW["id"][:200].to_list(), "at": "all"}, "the limit is 20"),
     ],
@@ -208,7 +208,7 @@ def test_bad_options_are_refused(skilled, tmp_path, options, message):
 
 def test_only_an_earlier_forecast_is_replaced(skilled, tmp_path):
     out = write(tmp_path / "site.csv", FEW)
-    with pytest.raises(InputError, match="--force"):
+    with pytest.raises(InputError, match="`force=True`"):
         forecast(skilled, out, out=out)
     for force in (True, False):
         forecast(skilled, out=out, force=force)

@@ -316,5 +316,5 @@ def test_a_missing_extra_gives_the_install_command(tmp_path):
 
 
 def test_a_backbone_that_cannot_serve_is_refused_before_any_site_is_read(tmp_path):
-    with pytest.raises(InputError, match="--epochs 0 keeps a checkpoint's classifier"):
+    with pytest.raises(InputError, match="`epochs=0` keeps a checkpoint's classifier"):
         train(tmp_path / "nowhere", tmp_path / "run", epochs=0, classes=None)

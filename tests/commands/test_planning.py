@@ -81,7 +81,7 @@ def test_the_planner_keeps_out_of_rare_plans_unless_allowed(skilled, tmp_path):
 def test_a_limit_of_zero_leaves_no_treatment(skilled, tmp_path):
     found = secondsite.plan(skilled, FEW, tmp_path, at=AT, max_dose=["fluids=0.5", "antibiotic=0"])
     assert set(found.ranking.filter(chosen=1)["plan"]) == {"no treatment"}
-    with pytest.raises(InputError, match="--force"):
+    with pytest.raises(InputError, match="`force=True`"):
         secondsite.plan(skilled, FEW, tmp_path)
 
 
@@ -93,7 +93,7 @@ def test_a_limit_of_zero_leaves_no_treatment(skilled, tmp_path):
         ({"cost": "fluids=1,5"}, "not a number"),
         ({"cost": ["fluids=1", "FLUIDS=2"]}, "twice"),
         ({"cost": {"fluids": -1}}, "from 0 up"),
-        ({"budget": -1}, "--budget"),
+        ({"budget": -1}, "`budget`"),
         ({"target": "MAP=65"}, "is no range"),
         ({"target": "MAP=90:65"}, "holds no value"),
         ({"target": "Age=20:30"}, "not a variable that the model forecasts"),

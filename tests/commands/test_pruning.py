@@ -66,7 +66,7 @@ def test_one_file_may_hold_everything_and_no_gain_is_said_plainly(tmp_path):
     y = np.where(rng.random(3000) < expit(2 * Z.sum(1)), "ill", "well")
     parts = {"Z_train": Z[:2000], "y_train": y[:2000], "Z_val": Z[2000:], "y_val": y[2000:]}
     everything = saved(tmp_path / "all.npz", W=-np.ones(4), classes=["ill", "well"], **parts)
-    with pytest.raises(InputError, match="--positive"):
+    with pytest.raises(InputError, match="`positive`"):
         prune(everything, out=tmp_path / "run")
     run = prune(everything, out=tmp_path / "run", resamples=50, positive="ill")
     assert run.metrics["outcome"]["names"] == ["ill"]

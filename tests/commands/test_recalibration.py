@@ -90,5 +90,5 @@ def test_a_foreign_head_is_split_by_the_seed_as_in_prune(tmp_path):
     )
     assert seeded.predictions["id"].equals(pruned.predictions["id"])
     assert not seeded.predictions["id"].equals(usual.predictions["id"])
-    with pytest.raises(InputError, match="Leave --seed out"):
+    with pytest.raises(InputError, match="Leave `seed` out"):
         recalibrate(pruned.model, site, tmp_path / "other", seed=4)

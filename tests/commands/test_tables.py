@@ -18,7 +18,7 @@ from secondsite.commands.train import train
 from secondsite.federation.coordinator import coordinate
 from secondsite.federation.job import Job
 from secondsite.federation.node import Node
-from secondsite.learners.options import TrainOptions
+from secondsite.learners.options import options_of
 from secondsite.learners.registry import model_class
 from secondsite.sites.records.large import shards
 from secondsite.storage.model_file import read_model_file
@@ -29,8 +29,8 @@ ROWS = cohort(1500).with_columns(noise=np.random.default_rng(1).normal(size=1500
 
 
 def fit(kind, sites, folder, external=(), **options):
-    options = TrainOptions(epochs=6 if kind == "twin" else None, **options)
-    return train(kind, sites, folder, options, external, resamples=0)
+    epochs = 6 if kind == "twin" else None
+    return train(kind, sites, folder, external=external, resamples=0, epochs=epochs, **options)
 
 
 @pytest.fixture(scope="module")
@@ -153,8 +153,7 @@ def consortium(kind, sites, folder):
         names[:-1],
         names[-1:],
         folder / "run",
-        TrainOptions(epochs=6 if kind == "twin" else None),
-        kind,
+        options_of(kind, epochs=6 if kind == "twin" else None),
         resamples=0,
     )
     return coordinate(job, lambda sent: {n: nodes[n].answer(sent[n]) for n in sent}, None)

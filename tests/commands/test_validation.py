@@ -101,7 +101,7 @@ def test_flags_name_the_columns_and_timestamps_count_from_each_stays_start(valid
 
 def test_words_need_a_positive_and_nothing_is_flipped(validate):
     text = "label,risk\nhealthy,.1\nhealthy,.2\nglaucoma,.8\nglaucoma,.9\n"
-    with pytest.raises(InputError, match="--positive"):
+    with pytest.raises(InputError, match="`positive`"):
         validate(text)
     assert value(validate(text, positive="glaucoma", min_cell_count=1), "auroc") == 1
     assert value(validate(text, positive="healthy", min_cell_count=1), "auroc") == 0
@@ -137,7 +137,7 @@ def test_a_second_model_is_a_column_here_or_in_a_file_with_no_sites(validate):
         gap = report.metrics["comparisons"]["north"]["difference"]["auroc"]
         assert gap["value"] == pytest.approx(each[0] - each[1])
         assert "risk minus other" in report.summary[1]
-    with pytest.raises(InputError, match=r"Found: id, time, other\. .*--against-risk"):
+    with pytest.raises(InputError, match=r"Found: id, time, other\. .*`against_risk`"):
         validate(both, against=both["id", "time", "other"])
     for column, message in (("Risk", "first model's risks"), ("label", "holds the labels")):
         with pytest.raises(InputError, match=message):
@@ -195,7 +195,7 @@ def test_against_refuses_other_rows(first, other, message, validate):
         ("label,risk\n0,12\n1,80\n", {}, "line 2.*percentages"),
         ("label,risk\n0,-2.2\n1,1.4\n", {}, "logits"),
         ("label,risk\n" + "0,.1\n" * 200 + "1,-999\n", {}, "line 202.*missing value"),
-        ("label,risks\n0,.1\n", {}, "Did you mean 'risks'.*--risk"),
+        ("label,risks\n0,.1\n", {}, "Did you mean 'risks'.*`risk`"),
         ("label,risk,age\n0,.1,5\n", {"by": "agee"}, "Did you mean 'age'"),
         ("label,risk\n0,\n,.2\n", {}, "no row with both"),
         ("id,label,risk\na,0,.1\nb,0,.1\na,1,.2\n", {}, "line 4 repeats.*id a"),
@@ -206,7 +206,7 @@ def test_against_refuses_other_rows(first, other, message, validate):
         ("patient,id,time,label,risk\na,1,1,0,.1\nb,1,2,1,.2\n", {}, "line 3.*another patient"),
         ("label,risk_a,risk_b,risk_c\nd,.2,.3,.5\n", {}, "risks only for a, b, c"),
         ("label,risk_a,risk_b,risk_c\na,.9,.9,.5\n", {}, "add up to 2.3"),
-        ("label,risk\n0,.1\n", {"threshold": 20}, "--threshold"),
+        ("label,risk\n0,.1\n", {"threshold": 20}, "`threshold`"),
         ("label,risk\n0,.1\n", {"internal": "north"}, "not a site"),
         ("site,label,risk\n" + "".join(f"{n},0,.1\n" for n in range(2001)), {}, "limit is 2000"),
     ],
@@ -236,7 +236,7 @@ def test_a_runs_predictions_give_the_runs_own_evidence(trained, validate):
 def test_force_replaces_a_run_and_its_attachments_but_no_other_file(validate, tmp_path):
     validate(TABLE, by="sex")
     mine = write(tmp_path / "out" / "tables" / "mine.csv", "keep")
-    with pytest.raises(InputError, match="--force"):
+    with pytest.raises(InputError, match="`force=True`"):
         secondsite.validate(TABLE, tmp_path / "out")
     validate(TABLE)
     assert mine.exists()

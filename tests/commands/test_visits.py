@@ -19,7 +19,7 @@ from secondsite.federation.coordinator import coordinate
 from secondsite.federation.flower.averaging import fedavg
 from secondsite.federation.job import Job
 from secondsite.federation.node import Node
-from secondsite.learners.options import TrainOptions
+from secondsite.learners.options import TwinOptions
 from secondsite.learners.twin.visit_paths import routes_to
 from secondsite.storage.model_file import read_model_file
 
@@ -168,9 +168,9 @@ def test_a_counterfactual_of_what_was_given_repeats_the_visits(demo, east):
         ({"ahead": "6m"}, "clear unit"),
         ({"ahead": "2"}, "clear unit"),
         ({"ahead": "0d"}, "must be over 0"),
-        ({}, "either --steps N or"),
-        ({"ahead": "1y", "steps": 2}, "either --steps N or"),
-        ({"ahead": "1y", "at": 0, "counterfactual": True}, "Give --steps"),
+        ({}, "either `steps` N or"),
+        ({"ahead": "1y", "steps": 2}, "either `steps` N or"),
+        ({"ahead": "1y", "at": 0, "counterfactual": True}, "Give `steps`"),
     ],
 )
 def test_an_unclear_time_ahead_is_refused(asked, message):
@@ -204,8 +204,7 @@ def test_a_consortium_trains_on_the_default_backbone(
         ("north", "south"),
         ("east",),
         tmp_path / "out",
-        TrainOptions(epochs=1),
-        "twin",
+        TwinOptions(epochs=1),
         None,
         strategy,
         0,

@@ -7,9 +7,10 @@ from hypothesis import strategies as st
 from sklearn.metrics import roc_auc_score
 
 from secondsite import InputError, crossvalidate, predict, recalibrate, train_regression, validate
-from secondsite.experiments import held_out
-from secondsite.experiments.folds import folds_of
-from secondsite.experiments.workers import in_workers
+from secondsite.experiments import cross_validation
+from secondsite.experiments.cross_validation import folds_of
+from secondsite.experiments.jobs import run_jobs
+from secondsite.storage.checkpoints import JobStore
 
 QUICK = {"resamples": 0, "cores": 1}
 ROWS = cohort(1200, 4).with_row_index("id")
@@ -88,7 +89,7 @@ def test_the_risks_and_the_model_are_those_of_training_by_hand(tmp_path):
 
 @pytest.mark.slow
 def test_against_gives_paired_differences_on_any_number_of_cores(tmp_path, monkeypatch):
-    in_workers("Starting", [int, int], 2, cores=2)  # so that the workers began in another folder
+    run_jobs("Starting", [list, list], 2, JobStore(None), 2)  # so that they began in another folder
     monkeypatch.chdir(tmp_path)
     one, two = (
         crossvalidate("trees", ROWS, str(n), against="regression", resamples=50, cores=n)
@@ -108,7 +109,7 @@ def test_against_gives_paired_differences_on_any_number_of_cores(tmp_path, monke
 @pytest.mark.parametrize("learner", ["regression", "trees"])
 def test_it_resumes_with_the_folds_that_are_left(learner, tmp_path, monkeypatch):
     whole = crossvalidate(learner, ROWS, tmp_path / "whole", **QUICK)
-    made, fold_result = [], held_out.Contender._fold_result
+    made, fold_result = [], cross_validation._Folds._fold_result
 
     def interrupted(self, fold):
         made.append(fold)
@@ -116,7 +117,7 @@ def test_it_resumes_with_the_folds_that_are_left(learner, tmp_path, monkeypatch)
             raise KeyboardInterrupt
         return fold_result(self, fold)
 
-    monkeypatch.setattr(held_out.Contender, "_fold_result", interrupted)
+    monkeypatch.setattr(cross_validation._Folds, "_fold_result", interrupted)
     with pytest.raises(KeyboardInterrupt):
         crossvalidate(learner, ROWS, tmp_path / "run", **QUICK)
     with pytest.raises(InputError, match="unfinished run with other"):
@@ -157,12 +158,12 @@ def test_stays_and_photographs_are_cross_validated(hospitals, clinics, tmp_path)
 @pytest.mark.parametrize(
     ("learner", "options", "message"),
     [
-        ("forest", {}, "no model of kind 'forest'"),
+        ("forest", {}, "no learner 'forest'"),
         ("regression", {"against": "regression"}, "same models again"),
         ("regression", {"against": "images"}, "different kinds of data"),
-        ("trees", {"epochs": 3}, "no use for --epochs"),
-        ("twin", {"size": 64}, "has no backbone"),
-        ("trees", {"folds": 1}, "--folds must be"),
+        ("trees", {"epochs": 3}, "no use for `epochs`"),
+        ("twin", {"size": 64}, "no use for `size`"),
+        ("trees", {"folds": 1}, "`folds` must be"),
     ],
 )
 def test_options_that_cannot_work_are_refused(learner, options, message, tmp_path):

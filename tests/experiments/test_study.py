@@ -144,7 +144,7 @@ def test_the_command_leaves_each_site_out_in_every_order(
     status, said, _ = cli("study", write(tmp_path / "study.toml", text), "--out", out, "--cores", 1)
     assert (status, "one seed" in " ".join(said.split())) == (0, True)
     assert (
-        len({(t.order, t.left_out) for t in trials if t.method.fisher == 0.5})
+        len({(t.order, t.left_out) for t in trials if t.options.settings.get("fisher") == 0.5})
         == 6
         == len(trials) - 3
     )
@@ -197,10 +197,10 @@ def test_a_study_of_photographs_in_two_scenarios(clinics, tmp_path):
         ({"orders": [["north"]]}, "every site once: north, south"),
         ({"custom": {"both": {"cmp": 2}}}, "built-in"),
         ({"model": "images", "variants": ["lightgbm"]}, "is for stays"),
-        ({"backbone": "resnet18"}, "is for photographs"),
+        ({"backbone": "resnet18"}, "no use for `backbone`"),
         ({"model": "images", "mean": [124, 116, 104]}, "Divide values"),
-        ({"model": "images", "std": {"red": 1}}, "one number or three"),
-        ({"scenarios": {"x": {"rounds": 0}}}, "scenario x: rounds"),
+        ({"model": "images", "std": {"red": 1}}, "`std` must be"),
+        ({"scenarios": {"x": {"rounds": 0}}}, "scenario x: `rounds`"),
         ({"variants": ["alone"], "fragments": 1000, "seeds": 9}, "the limit"),
     ],
 )
@@ -212,8 +212,8 @@ def test_a_bad_study_is_refused_before_any_training(folder, tmp_path, settings, 
 
 def test_a_variant_turns_a_penalty_on_at_the_preset_s_weight_or_the_study_s():
     def weights(name, **settings):
-        method = variant_of(Scenario(**settings), name).method
-        return method.fisher, method.cmp, method.cmp_form
+        options = variant_of(Scenario(**settings), name).options
+        return options.fisher, options.cmp, options.cmp_form
 
     assert weights("both", preset="paper") == (1, 3000, "ratio")
     assert weights("cmp", cmp=3.0) == (0, 3.0, "excess")

@@ -17,7 +17,7 @@ from secondsite.federation.flower.averaging import fedavg
 from secondsite.federation.job import Job
 from secondsite.federation.node import SENT, Node
 from secondsite.federation.protocol import Payload, Request, packed
-from secondsite.learners.options import BackboneOptions, TrainOptions
+from secondsite.learners.options import ImageOptions, TwinOptions, options_of
 from secondsite.storage.model_file import read_model_file
 
 MARKED_ID, MARKED_WORD, MARKED_VALUE = "qzx-id-7351", "qzxword", 98765.43
@@ -36,7 +36,7 @@ class Network:
         return back
 
     def run(self, out, options=None, external=("east",), **more):
-        options = options or TrainOptions(epochs=1, seed=2)
+        options = options or TwinOptions(epochs=1, seed=2)
         return coordinate(
             Job(("north", "south"), external, out, options, resamples=40, **more), self, fedavg
         )
@@ -69,8 +69,9 @@ def assert_same(report, run):
 
 
 def test_the_relay_equals_the_local_run(sites, network, tmp_path):
-    options = {"epochs": 1, "seed": 2, "rounds": 2, "by": ("Age",)}
-    report = network.run(tmp_path / "relay", TrainOptions(**options))
+    options = {"epochs": 1, "seed": 2, "rounds": 2}
+    report = network.run(tmp_path / "relay", TwinOptions(**options), by=("Age",))
+    options["by"] = "Age"
     local = {"external": sites[2], "resamples": 40, "device": "cpu"}
     assert_same(report, secondsite.train_twin(sites[:2], tmp_path / "local", **local, **options))
     assert len(report.metrics["subgroups"]["east"]["Age"]) == 4
@@ -85,9 +86,7 @@ def test_a_consortium_gets_the_meta_analysis_of_a_local_run(tmp_path):
         write(tmp_path / f"{n}.csv", rows.filter(site=f"h00{at}").drop("site"))
         for at, n in enumerate(names)
     ]
-    report = Network(sites, tmp_path).run(
-        tmp_path / "relay", TrainOptions(), names[2:], kind="regression"
-    )
+    report = Network(sites, tmp_path).run(tmp_path / "relay", options_of("regression"), names[2:])
     local = secondsite.train_regression(
         sites[:2], tmp_path / "local", external=sites[2:], resamples=40
     )
@@ -110,7 +109,7 @@ def test_so_it_does_with_follow_up(kind, tmp_path):
         )
         settings = 'data = "rows.csv"\ntime_unit = "days"\nhorizon = 365\ncompeting = 2'
         sites.append(write(tmp_path / "data" / name / "site.toml", settings).parent)
-    report = Network(sites, tmp_path).run(tmp_path / "relay", TrainOptions(), kind=kind)
+    report = Network(sites, tmp_path).run(tmp_path / "relay", options_of(kind))
     train = getattr(secondsite, f"train_{kind}")
     local = train(sites[:2], tmp_path / "local", external=sites[2], resamples=40)
     for key in ("auroc", "uno_c", "observed_expected", "slope"):
@@ -125,9 +124,7 @@ def test_so_it_does_with_follow_up(kind, tmp_path):
 @pytest.mark.slow
 def test_so_it_does_for_photographs(clinics, tiny, tiny_default, tmp_path):
     report = Network(clinics, tmp_path).run(
-        tmp_path / "relay",
-        TrainOptions(epochs=1, seed=2, backbone=BackboneOptions(**tiny)),
-        kind="images",
+        tmp_path / "relay", ImageOptions(epochs=1, seed=2, **tiny)
     )
     local = {"external": clinics[2], "resamples": 40, "device": "cpu", "epochs": 1, "seed": 2}
     assert_same(report, secondsite.train_images(clinics[:2], tmp_path / "local", **local, **tiny))
@@ -136,18 +133,18 @@ def test_so_it_does_for_photographs(clinics, tiny, tiny_default, tmp_path):
 @pytest.mark.parametrize("from_committee", [False, True])
 @pytest.mark.slow
 def test_fedavg_trains_a_frozen_head_on(clinics, tiny_default, from_committee, tmp_path):
-    more, shape = {"kind": "images", "strategy": "fedavg"}, BackboneOptions(size=96)
+    more, shape = {"strategy": "fedavg"}, 96
     if from_committee:
         first = secondsite.train_images(clinics[0], tmp_path / "first", size=96, resamples=0)
-        more["from_model"], shape = first.model, BackboneOptions()
-    options = TrainOptions(epochs=20, backbone=shape)
+        more["from_model"], shape = first.model, None
+    options = ImageOptions(epochs=20, size=shape)
     report = Network(clinics, tmp_path).run(tmp_path / "run", options, **more)
     assert report.metrics["settings"]["committee"] == from_committee
     assert report.metrics["sites"]["east"]["auroc"]["value"] > 0.6
 
 
 def test_fedavg_is_the_mean_by_patients(network, tmp_path):
-    report = network.run(tmp_path / "run", TrainOptions(epochs=1, rounds=2), strategy="fedavg")
+    report = network.run(tmp_path / "run", TwinOptions(epochs=1, rounds=2), strategy="fedavg")
     steps = (
         ["prepare"] * 2 + ["visit"] * 4 + ["finish", "close", "close", "test", "test", "validate"]
     )
@@ -186,7 +183,7 @@ def test_no_marker_leaves_a_node(sites, tmp_path, caplog):
     network.nodes["east"] = replace(
         network.nodes["east"], site=write(tmp_path / "east.csv", rows[:-1])
     )
-    asked = packed(Request("validate", "east", "twin", TrainOptions(by=("ward",))), model)
+    asked = packed(Request("validate", "east", "twin", {}, by=("ward",)), model)
     assert "a small group" in network({"east": asked})["east"].text
     files = [path.read_bytes() for path in (tmp_path / "run").rglob("*.*")]
     sent = [payload.text.encode() + payload.model for _, _, payload in network.said]
@@ -215,7 +212,7 @@ def test_a_bad_reply_is_named_and_the_run_carries_on(network, sites, tmp_path):
             network.run(tmp_path / "run")
     network.spoil = lambda name, payload: payload
     with pytest.raises(InputError, match="unfinished run with other settings"):
-        network.run(tmp_path / "run", TrainOptions(epochs=2))
+        network.run(tmp_path / "run", TwinOptions(epochs=2))
     with pytest.raises(InputError, match="unfinished run with other data"):
         secondsite.train_twin(sites[:2], tmp_path / "run")
     renamed = write(tmp_path / "new.csv", sites[0].read_text().replace("north", "other"))
@@ -234,11 +231,11 @@ def test_a_bad_reply_is_named_and_the_run_carries_on(network, sites, tmp_path):
 
 def test_a_validation_only_node_refuses_to_train(network, tmp_path):
     with pytest.raises(InputError, match="east has joined for validation only"):
-        coordinate(Job(("east",), (), tmp_path / "run", TrainOptions()), network, fedavg)
+        coordinate(Job(("east",), (), tmp_path / "run", TwinOptions()), network, fedavg)
     assert not (tmp_path / "run").exists()
 
 
 def test_a_bad_by_stops_the_first_hospital_before_it_trains(network, tmp_path):
     with pytest.raises(InputError, match="north"):
-        network.run(tmp_path / "run", TrainOptions(epochs=1, by=("nowhere",)))
+        network.run(tmp_path / "run", by=("nowhere",))
     assert [(name, step) for name, step, _ in network.said] == [("north", "visit")]

@@ -1,4 +1,4 @@
-"""A real SuperLink and real nodes on loopback, also through the commands of docs/consortium.md."""
+"""A real SuperLink and real nodes on loopback, also through the documented commands."""
 
 import json
 import multiprocessing
@@ -34,7 +34,7 @@ from secondsite.federation.node import Node
 from secondsite.federation.protocol import Payload
 
 pytestmark = pytest.mark.slow
-PAGE = (Path(__file__).parents[2] / "docs" / "consortium.md").read_text("utf-8")
+PAGE = (Path(__file__).parents[2] / "docs/guides/consortium.md").read_text("utf-8")
 SIMULATE, TRIAL, KEYS, NORTH, EAST, RUN = re.findall(r"^secondsite (.*)", PAGE, re.MULTILINE)
 OTHER_VERSION = {"north": Payload('{"version": "another"}')}  # which a node answers without data
 PROJECT = """

@@ -17,7 +17,6 @@ from secondsite import InputError
 from secondsite.federation import masks
 from secondsite.federation.node import PARTNERS, SENT
 from secondsite.federation.protocol import Payload
-from secondsite.learners.options import TrainOptions
 from secondsite.learners.sums import SortedKeys, histogram
 from secondsite.storage.model_file import read_model_file
 
@@ -249,7 +248,7 @@ def test_a_hospital_whose_two_patients_do_not_reach_the_horizon_takes_part(tmp_p
 
 def test_a_tiny_hospital_lists_no_subgroups_and_a_total_names_what_it_adds_up(tmp_path):
     consortium = Consortium(hospitals(tmp_path, frames(300, 300, 40, 3)), tmp_path)
-    report = consortium.run(options=TrainOptions(by=("age",)))
+    report = consortium.run(by=("age",))
     assert report.metrics["subgroups"]["h0"]["age"]
     assert not any(report.metrics["subgroups"]["h2"].values())
     assert "2 sites together" in " ".join(report.summary)

@@ -1,6 +1,5 @@
 """What every kind of model in the registry must do. A new kind adds one entry to `examples`."""
 
-import copy
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -13,32 +12,39 @@ from secondsite import InputError
 from secondsite.federation.protocol import Reply, SiteReport, packed, reply_type, unpacked
 from secondsite.learners.abilities import Prunable, Summable
 from secondsite.learners.base import Trainable
-from secondsite.learners.fit import calibrate, prepare_training, train_across
-from secondsite.learners.options import BackboneOptions, TrainOptions
-from secondsite.learners.registry import KINDS, from_file, load, model_class
+from secondsite.learners.fit import fit, read_for, with_tests
+from secondsite.learners.linear_head import LinearHeadModel
+from secondsite.learners.options import LEARNERS, options_of
+from secondsite.learners.registry import from_file, load
+from secondsite.report.models import forecast_evidence, forecast_supplement
 from secondsite.report.writer import ScoredSites, evaluate
 from secondsite.storage.model_file import parse_model_file, read_model_file
 
+KINDS = [*LEARNERS, "head"]
+
 
 def able(ability):
-    return [kind for kind in KINDS if issubclass(model_class(kind), ability)]
+    classes = {kind: options.model_class() for kind, options in LEARNERS.items()}
+    classes["head"] = LinearHeadModel
+    return [kind for kind in KINDS if issubclass(classes[kind], ability)]
 
 
 @dataclass
 class Example:
-    """Two sites for one kind, and either options to train it with or the file of a model."""
+    """Two sites for one kind, and either settings to train it with or the file of a model."""
 
     sites: list[Path]
-    options: TrainOptions = field(default_factory=TrainOptions)
+    settings: dict = field(default_factory=dict)
     model: Path | None = None
 
-    def trained(self, kind, sites, incoming=None, options=None):
-        options = options or self.options
-        training = prepare_training(model_class(kind), incoming, sites, (), options, "cpu")
-        list(train_across(training.model, training.schedule.visits()))
-        calibrate(training.model, training.schedule.sites)
-        training.model.card.add_sites(training.cohort.development)
-        return training.model
+    def trained(self, kind, sites, incoming=None, *, only_scored=False):
+        options = options_of(kind, device="cpu", **({} if incoming else self.settings))
+        read = read_for(options, sites, incoming=incoming)
+        schedule = with_tests(options, read.development, 0)
+        visits = schedule.scoring_visits() if only_scored else None
+        model = fit(options, schedule, read.card, start=incoming, visits=visits)
+        model.card.add_sites(read.development)
+        return model
 
 
 @pytest.fixture(scope="module")
@@ -49,12 +55,12 @@ def examples(hospitals, clinics, tmp_path_factory):
     for name, rows in (("a", slice(400)), ("b", slice(400, None))):
         np.savez(folder / name, features=Z[rows], labels=y[rows], weight=weight, bias=bias)
     head = secondsite.prune(folder / "a.npz", out=folder / "head", resamples=0).model
-    tiny = BackboneOptions("test_resnet", "random", frozen=True, size=32)
+    tiny = {"backbone": "test_resnet", "weights": "random", "frozen": True, "size": 32}
     found = {
-        "twin": Example(stays, TrainOptions(epochs=1)),
+        "twin": Example(stays, {"epochs": 1}),
         "regression": Example(hospitals[:2]),
         "trees": Example(hospitals[:2]),
-        "images": Example(clinics[:2], TrainOptions(backbone=tiny)),
+        "images": Example(clinics[:2], tiny),
         "head": Example([folder / "a.npz", folder / "b.npz"], model=head),
     }
     for kind, example in found.items():
@@ -133,7 +139,7 @@ def test_logits_are_the_head_on_the_features_that_the_mask_keeps(kind, examples)
 def test_passing_the_file_on_equals_training_at_both_sites(kind, examples):
     """A kind that chooses its terms from all its sites cannot know of those that come later."""
     example = examples[kind]
-    onward = example.trained(kind, example.sites[1], load(example.model, "cpu"), TrainOptions())
+    onward = example.trained(kind, example.sites[1], load(example.model, "cpu"))
     whole = example.trained(kind, example.sites)
     assert onward.card.sites == whole.card.sites
     onward.card = whole.card  # only the closing tour differs
@@ -144,12 +150,7 @@ def test_passing_the_file_on_equals_training_at_both_sites(kind, examples):
 @pytest.mark.parametrize("kind", able(Trainable))
 def test_the_work_that_a_study_skips_changes_no_risk(kind, examples):
     example, (whole, site) = examples[kind], opened(examples[kind])
-    training = prepare_training(
-        model_class(kind), None, example.sites[0], (), example.options, "cpu"
-    )
-    model, visit = copy.deepcopy(training.model), training.schedule.visits()[-1]
-    model.fit_site(replace(visit, final=False, fisher_needed=False), None)
-    calibrate(model, training.schedule.sites)
+    model = example.trained(kind, example.sites[0], only_scored=True)
     risks = [one.card.risks(one.logits(site.data)) for one in (model, whole)]
     np.testing.assert_array_equal(*risks)
 
@@ -158,9 +159,9 @@ def test_the_work_that_a_study_skips_changes_no_risk(kind, examples):
 def test_its_own_evidence_reaches_a_coordinator_as_json(kind, examples):
     model, site = opened(examples[kind])
     (scored,) = evaluate(model, ScoredSites.of([], [site]), 0).validation.sites
-    own = model.evaluate(site.data, 0)
+    own = forecast_evidence(model, site.data, 0)
     payload = packed(Reply(findings=SiteReport(True, scored.evidence, own, 11)))
     received = unpacked(reply_type(type(model)), payload).findings.own
     headings = {site.name: "there"}
-    sent, got = (model.supplement({site.name: one}, headings) for one in (own, received))
+    sent, got = (forecast_supplement(model, {site.name: one}, headings) for one in (own, received))
     assert got == sent

@@ -11,7 +11,7 @@ from builders import assert_same_scores, read_site, records, write
 from scipy.special import expit, logit
 from scipy.stats import norm
 from sklearn.metrics import roc_auc_score
-from toy_model import NaiveBayes
+from toy_model import BayesOptions, NaiveBayes
 
 import secondsite
 from secondsite import InputError
@@ -19,23 +19,27 @@ from secondsite.commands.train import train
 from secondsite.federation.coordinator import coordinate
 from secondsite.federation.job import Job
 from secondsite.federation.node import Node
-from secondsite.learners.options import TrainOptions
-from secondsite.learners.registry import KINDS, load
+from secondsite.learners.options import LEARNERS
+from secondsite.learners.registry import load
 
-PLAIN = TrainOptions()
+PLAIN = BayesOptions()
 
 
 @pytest.fixture(scope="module", autouse=True)
 def registered():
     with pytest.MonkeyPatch.context() as patch:
-        patch.setitem(KINDS, "bayes", "toy_model:NaiveBayes")
+        patch.setitem(LEARNERS, "bayes", BayesOptions)
         yield
 
 
 @pytest.fixture(scope="module")
 def run(hospitals, tmp_path_factory):
     return train(
-        "bayes", hospitals[:2], tmp_path_factory.mktemp("bayes"), PLAIN, hospitals[2], resamples=20
+        "bayes",
+        hospitals[:2],
+        tmp_path_factory.mktemp("bayes"),
+        external=hospitals[2],
+        resamples=20,
     )
 
 
@@ -100,15 +104,15 @@ def test_it_resumes_and_trains_on(run, hospitals, tmp_path, monkeypatch):
 
     monkeypatch.setattr(NaiveBayes, "fit_site", stop_once_at_south)
     with pytest.raises(KeyboardInterrupt):
-        train("bayes", hospitals[:2], tmp_path, PLAIN, resamples=0)
-    resumed = train("bayes", hospitals[:2], tmp_path, PLAIN, resamples=0)
+        train("bayes", hospitals[:2], tmp_path, resamples=0)
+    resumed = train("bayes", hospitals[:2], tmp_path, resamples=0)
     assert visited == ["north", "south", "south"]
     assert resumed.model.read_bytes() == run.model.read_bytes()
 
 
 def test_a_consortium_trains_it(run, hospitals, tmp_path):
     nodes = {site.name: Node(site, tmp_path) for site in hospitals}
-    job = Job(("north", "south"), ("east",), tmp_path / "run", PLAIN, "bayes", resamples=20)
+    job = Job(("north", "south"), ("east",), tmp_path / "run", PLAIN, resamples=20)
     report = coordinate(job, lambda sent: {n: nodes[n].answer(sent[n]) for n in sent}, None)
     assert (report.folder / "model.safetensors").read_bytes() == run.model.read_bytes()
     assert_same_scores(report, run)
@@ -122,7 +126,7 @@ def test_what_it_cannot_do_is_refused_by_name(run, hospitals, tmp_path):
     with pytest.raises(InputError, match="'bayes', where a twin is needed"):
         secondsite.forecast(run.model, hospitals[0], steps=1)
     with pytest.raises(InputError, match="FedAvg cannot average a naive Bayes"):
-        Job(("north",), (), tmp_path, PLAIN, "bayes", strategy="fedavg")
+        Job(("north",), (), tmp_path, PLAIN, strategy="fedavg")
 
 
 def test_train_study_and_a_node_all_warn_of_a_leak(hospitals, tmp_path, caplog):
@@ -136,14 +140,14 @@ def test_train_study_and_a_node_all_warn_of_a_leak(hospitals, tmp_path, caplog):
         "resamples": 20,
     }
     for report in (
-        train("bayes", site, tmp_path / "run", PLAIN, resamples=0),
+        train("bayes", site, tmp_path / "run", resamples=0),
         secondsite.study(settings, tmp_path / "study", cores=1),
     ):
         assert any(warning in notice for notice in report.metrics["notices"])
     caplog.clear()
     node, job = (
         Node(site, tmp_path),
-        Job(("west",), (), tmp_path / "relay", PLAIN, "bayes", resamples=0),
+        Job(("west",), (), tmp_path / "relay", PLAIN, resamples=0),
     )
     coordinate(job, lambda sent: {"west": node.answer(sent["west"])}, None)
     assert warning in caplog.text
@@ -152,11 +156,12 @@ def test_train_study_and_a_node_all_warn_of_a_leak(hospitals, tmp_path, caplog):
 def test_the_engine_imports_no_torch_for_it(hospitals, tmp_path):
     script = """
 import sys, secondsite
-from secondsite.learners import options, registry
+from secondsite.learners import options
 from secondsite.commands.train import train
-registry.KINDS["bayes"] = "toy_model:NaiveBayes"
+from toy_model import BayesOptions
+options.LEARNERS["bayes"] = BayesOptions
 site, out = sys.argv[1:]
-secondsite.predict(train("bayes", site, out, options.TrainOptions(), resamples=0).model, site)
+secondsite.predict(train("bayes", site, out, resamples=0).model, site)
 secondsite.study, secondsite.recalibrate
 assert "torch" not in sys.modules
 """

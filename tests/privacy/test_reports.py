@@ -135,7 +135,7 @@ def test_the_limit_of_a_table_can_be_set(tmp_path, cli):
         assert metrics["counts"]["all"]["patients_with_event"] == [events]
         assert metrics["settings"]["min_cell_count"] == limit
     for wrong in (0, 2.5):
-        with pytest.raises(InputError, match="--min-cell-count"):
+        with pytest.raises(InputError, match="`min_cell_count`"):
             secondsite.validate(path, min_cell_count=wrong)
 
 

@@ -13,7 +13,7 @@ from secondsite.federation.coordinator import coordinate
 from secondsite.federation.job import Job
 from secondsite.federation.node import Node
 from secondsite.federation.protocol import Request, packed
-from secondsite.learners.options import TrainOptions
+from secondsite.learners.options import RegressionOptions
 
 
 def patients(count, seed=1):
@@ -31,7 +31,7 @@ def hospital(folder, rows, settings=""):
 
 def sent(node, model, step="validate", kind="regression"):
     """What the node sends as its scores, with lists in the place of arrays."""
-    asked = packed(Request(step, "there", kind, TrainOptions(), resamples=40), model.read_bytes())
+    asked = packed(Request(step, "there", kind, {}, resamples=40), model.read_bytes())
     reply = json.loads(node.answer(asked).text, object_hook=lambda one: one.get("[array]", one))
     assert reply["failure"] is None
     return reply["findings"]
@@ -122,9 +122,7 @@ def test_the_coordinator_takes_the_strictest_limit_and_adds_up_no_hidden_count(t
         "few": hospital(tmp_path / "few", with_events(100, 15)),
         "tiny": hospital(tmp_path / "tiny", with_events(5, 5)),
     }
-    job = Job(
-        ("large",), tuple(nodes)[1:], tmp_path / "run", TrainOptions(), "regression", resamples=40
-    )
+    job = Job(("large",), tuple(nodes)[1:], tmp_path / "run", RegressionOptions(), resamples=40)
     report = coordinate(job, lambda asked: {n: nodes[n].answer(asked[n]) for n in asked}, None)
     counts = report.metrics["counts"]
     assert report.metrics["settings"]["min_cell_count"] == 20

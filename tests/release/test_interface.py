@@ -18,7 +18,7 @@ from secondsite.cli import app
 from secondsite.commands.explain_photos import Explanation
 
 HERE = Path(__file__).parent
-PAGE = (HERE.parents[1] / "docs" / "python.md").read_text("utf-8")
+PAGE = (HERE.parents[1] / "docs/reference/python.md").read_text("utf-8")
 
 
 def signature(function):

@@ -270,7 +270,7 @@ def test_a_score_is_judged_on_discrimination_alone(tmp_path):
     assert "gives no risks" in " ".join(run.summary)
     assert ("Left out: no score", 100) in flow(run)
     silent = validate(coded, tmp_path / "b", score="points", resamples=0)
-    assert any("--missing -1" in notice for notice in silent.metrics["notices"])
+    assert any("`missing=-1`" in notice for notice in silent.metrics["notices"])
 
 
 @pytest.mark.parametrize(("code", "written"), [("-1", "-1.0"), ("999", "999"), ("n.d.", "N.D.")])

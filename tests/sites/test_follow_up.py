@@ -233,7 +233,7 @@ def test_a_site_that_cannot_be_right_is_refused(table, settings, message, tmp_pa
         (changed(COHORT, "follow_up", None), {}, "there is an event but no follow-up time"),
         (COHORT, {"horizon": 500}, "past nearly all the follow-up"),
         (COHORT, {"horizon": -1}, "must be a positive number"),
-        (COHORT, {"horizon": None}, "give both --follow-up COL and --horizon T"),
+        (COHORT, {"horizon": None}, "give both `follow_up=COL` and `horizon=T`"),
         (COHORT, {"competing": ()}, "Name a competing event"),
         (COHORT.with_columns(follow_up=date(2020, 1, 1)), {}, "must be a number"),
     ],

@@ -10,7 +10,7 @@ from builders import NAN, cohort, prediction_table, records, write
 
 import secondsite
 from secondsite import InputError, describe_site, inspect, validate
-from secondsite.learners.regression.model import Regression
+from secondsite.learners.regression.model import RegressionModel
 from secondsite.notices import keep_notices, kept_notices
 from secondsite.sites.records.plausible import impossible_values
 from secondsite.sites.records.units import likely_conversion
@@ -356,9 +356,9 @@ def test_two_spellings_of_a_name_are_one_name(tmp_path):
 
 
 def test_a_bad_by_is_refused_before_training_with_the_whole_count(tmp_path, monkeypatch):
-    monkeypatch.delattr(Regression, "fit_site")
+    monkeypatch.delattr(RegressionModel, "fit_site")
     rows = cohort().with_columns(doctor=pl.format("dr {}", pl.int_range(600) % 150))
-    with pytest.raises(InputError, match="--by doctor has 150 different values"):
+    with pytest.raises(InputError, match="`by` doctor has 150 different values"):
         secondsite.train_regression(rows, tmp_path, by="doctor")
 
 

@@ -47,5 +47,5 @@ def test_the_files_are_labelled_as_simulated_and_repeat_with_the_seed(hospitals,
     site = read_site(hospitals[0])
     assert (site.simulated, site.data.treatments) == (True, {"antibiotic", "fluids"})
     assert records(secondsite.simulate(tmp_path, stays=400).sites[0]).equals(records(hospitals[0]))
-    with pytest.raises(secondsite.InputError, match="--force"):
+    with pytest.raises(secondsite.InputError, match="`force=True`"):
         secondsite.simulate(tmp_path, stays=400, seed=1)

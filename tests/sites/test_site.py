@@ -77,8 +77,8 @@ def test_labels(labels, positive, expected, tmp_path):
 @pytest.mark.parametrize(
     ("labels", "positive", "message"),
     [
-        (["healthy", "glaucoma"], None, "--positive"),
-        (["1", "2"], None, "--positive"),
+        (["healthy", "glaucoma"], None, "`positive`"),
+        (["1", "2"], None, "`positive`"),
         (["healthy", "glaucoma"], "glaukoma", "but not 'glaukoma'"),
         (["Sepsis", "Sepsis"], "septic", "but not 'septic'"),
         (["0", "0", "1", "1", "l"], None, "line 6: label is 'l'"),

@@ -206,7 +206,9 @@ def test_a_duration_is_written_as_it_is_read(text):
 
 def test_grape_is_read_as_published(real_data, tmp_path):
     folder = real_data / "visits" / "grape"
-    (example,) = (text for kind, _, text in blocks(ROOT / "docs" / "visits.md") if kind == "toml")
+    (example,) = (
+        text for kind, _, text in blocks(ROOT / "docs/guides/visits.md") if kind == "toml"
+    )
     for own in folder.iterdir():
         (tmp_path / own.name).symlink_to(own)
     (visits,) = inspect(write(tmp_path / "site.toml", example)).sites.values()

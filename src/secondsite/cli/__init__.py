@@ -1,6 +1,7 @@
 """Run the command line. Heavy libraries are imported only when a command needs them."""
 
 import logging
+import re
 import sys
 from collections.abc import Sequence
 
@@ -13,13 +14,24 @@ _INTERRUPTED = 130  # the exit status into which Typer turns Ctrl-C
 _RESUMING = ("train", "crossvalidate", "study", "download", "federate run", "federate trial")
 
 
+def as_flags(message: str) -> str:
+    """Show each argument that a message names in backticks as its flag."""
+
+    def flag(found: re.Match[str]) -> str:
+        name, value = found[1].removesuffix("_model" * (found[1] == "from_model")), found[2]
+        name = ("no-" if value == "False" else "") + name.replace("_", "-")
+        return f"--{name}" + ("" if value in (None, "True", "False") else " " + value.strip("'"))
+
+    return re.sub(r"`([a-z_]+)(?:=([^`]*))?`", flag, message)
+
+
 class _Notices(logging.Handler):
     """Prints notices and messages about progress on stderr."""
 
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "" if hasattr(record, "aside") else "Notice: "
         # sys.stderr is looked up each time, since a progress bar replaces it while it shows.
-        print(prefix + record.getMessage(), file=sys.stderr)
+        print(prefix + as_flags(record.getMessage()), file=sys.stderr)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
@@ -35,7 +47,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
             print("Interrupted. Run the same command again to resume.", file=sys.stderr)
         raise
     except InputError as error:
-        _fail(str(error))
+        _fail(as_flags(str(error)))
     except OSError as error:
         if error.filename is None:
             raise

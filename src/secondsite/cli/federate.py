@@ -172,21 +172,14 @@ def _kind(given: dict[str, Any]) -> str:
 def _job(sites: list[str], external: list[str], given: dict[str, Any]) -> "Job":
     """Gather a command's options into a job. Its fields and theirs have the same names."""
     from secondsite.federation.job import ROUNDS, Job
-    from secondsite.learners.options import BackboneOptions, TrainOptions
+    from secondsite.learners.options import LEARNERS, options_of
     from secondsite.sites.sources import subgroup_columns
 
     given = {"rounds": ROUNDS.get(given["strategy"], 1)} | given
-    given["by"] = tuple(subgroup_columns(given.get("by", ())))
-
-    def own(kind: Any) -> dict[str, Any]:
-        return {field.name: given[field.name] for field in fields(kind) if field.name in given}
-
-    kind, backbone = _kind(given), BackboneOptions.of(**own(BackboneOptions))
-    if backbone != BackboneOptions() and kind != "images":
-        raise InputError("A backbone's options are for photographs. Add --images.")
-    if given.get("image_model") and kind != "twin":
-        raise InputError("--image-model is for a twin of visits. Leave it out.")
-    given |= {"backbone": backbone, "kind": kind}
-    given["options"] = TrainOptions(**own(TrainOptions))
+    names = {name for kind in LEARNERS.values() for name in kind().settings} - {"device"}
+    if given["strategy"] == "fedavg" and _kind(given) in ("regression", "trees"):
+        del given["rounds"]
+    given["options"] = options_of(_kind(given), **{k: v for k, v in given.items() if k in names})
     given |= {"sites": tuple(sites), "external": tuple(external)}
-    return Job(**own(Job))
+    given["by"] = tuple(subgroup_columns(given.get("by", ())))
+    return Job(**{field.name: given[field.name] for field in fields(Job) if field.name in given})

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
+from secondsite.arguments import Place, checked
 from secondsite.datasets import physionet2019 as physionet
 from secondsite.datasets.simulated_stays import EFFECTS, HOSPITALS, Noise, run_cohort
 from secondsite.errors import InputError, require_choice, require_range
 from secondsite.progress import progress
 from secondsite.sites.records.description import DESCRIPTION_FILE
-from secondsite.sites.sources import Place
 from secondsite.storage.atomic import require_writable, write_files
 from secondsite.storage.spreadsheet import csv_bytes
 
@@ -38,6 +38,7 @@ class Dataset:
     sites: list[Path]
 
 
+@checked
 def simulate(out: Place, *, stays: int = 1500, seed: int = 0, force: bool = False) -> Dataset:
     """Write three simulated hospitals, named north, south and east, as files.
 
@@ -50,8 +51,8 @@ def simulate(out: Place, *, stays: int = 1500, seed: int = 0, force: bool = Fals
     Returns:
         A `Dataset`, whose `sites` are the three folders.
     """
-    require_range("--stays", stays, 1, MAX_SIMULATED_STAYS)
-    require_range("--seed", seed, 0, 2**32 - 1)
+    require_range("stays", stays, 1, MAX_SIMULATED_STAYS)
+    require_range("seed", seed, 0, 2**32 - 1)
     require_writable(Path(out))
     folders = [Path(out) / hospital.name for hospital in HOSPITALS]
     files: dict[Path, Callable[[], Iterable[bytes]]] = {}
@@ -61,7 +62,7 @@ def simulate(out: Place, *, stays: int = 1500, seed: int = 0, force: bool = Fals
     for path, content in files.items():
         if path.is_file() and not force and not _holds(path, content()):
             raise InputError(
-                f"{path} exists. Choose another folder, or add --force to overwrite it."
+                f"{path} exists. Choose another folder, or add `force=True` to overwrite it."
             )
     write_files({path: content() for path, content in files.items()})
     return Dataset(folders)
@@ -83,6 +84,7 @@ def _holds(path: Path, chunks: Iterable[bytes]) -> bool:
         return all(file.read(len(chunk)) == chunk for chunk in chunks) and not file.read(1)
 
 
+@checked
 def download(dataset: str, out: Place) -> Dataset:
     """Download a public data set. If it is interrupted, calling it again fetches what is missing.
 
@@ -94,6 +96,6 @@ def download(dataset: str, out: Place) -> Dataset:
     Returns:
         A `Dataset`, whose `sites` are the hospitals' folders.
     """
-    require_choice("The data set", dataset, ("physionet2019",))
+    require_choice("dataset", dataset, ("physionet2019",))
     require_writable(Path(out))
     return Dataset([physionet.download_set(physionet.SOURCE, s, Path(out)) for s in physionet.SETS])

@@ -2,19 +2,20 @@
 
 from pathlib import Path
 
+from secondsite.arguments import Place, checked
 from secondsite.commands.datasets import simulate
 from secondsite.commands.demo_photos import image_demo
 from secondsite.commands.demo_visits import visit_demo
 from secondsite.commands.train import train_twin
 from secondsite.errors import InputError
 from secondsite.report.results import Run
-from secondsite.sites.sources import Place
 from secondsite.storage import run_folder
 
 EPOCHS = 8
 _DATA, _FUNDI, _EYES = "simulated", "simulated-fundi", "simulated-eyes"
 
 
+@checked
 def demo(out: Place = "demo", *, images: bool = False, visits: bool = False) -> Run:
     """Train a model on two simulated hospitals, and validate it on a third.
 
@@ -35,10 +36,10 @@ def demo(out: Place = "demo", *, images: bool = False, visits: bool = False) -> 
     """
     folder = Path(out)
     if images and visits:
-        raise InputError("--images and --visits are two demos. Give one.")
+        raise InputError("`images` and `visits` are two demos. Give one.")
     has_demo_data = any((folder / name).is_dir() for name in (_DATA, _FUNDI, _EYES))
     is_rerun = has_demo_data and run_folder.read_metrics(folder).get("simulated") is True
-    run_folder.require_free(folder, force=is_rerun, fix="Choose another --out.")
+    run_folder.require_free(folder, force=is_rerun, fix="Choose another `out`.")
     if images:
         return image_demo(folder, folder / _FUNDI, force=is_rerun)
     if visits:

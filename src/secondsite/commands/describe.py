@@ -3,17 +3,18 @@
 import json
 from pathlib import Path
 
+from secondsite.arguments import Place, checked
 from secondsite.errors import InputError
 from secondsite.sites.records.layouts.roles import USUAL_NAMES
 from secondsite.sites.records.layouts.template import template
 from secondsite.sites.records.linked.databases import database_in, shipped_text
 from secondsite.sites.records.linked.draft import draft
 from secondsite.sites.records.settings import database_name
-from secondsite.sites.sources import Place
 from secondsite.tables.files import require_exists
 from secondsite.tables.reading import read_table
 
 
+@checked
 def describe(site: Place, *, encoding: str | None = None) -> str:
     """Return the text of a `site.toml` to save and edit.
 
@@ -41,6 +42,7 @@ def describe(site: Place, *, encoding: str | None = None) -> str:
     if not (text := draft(path, encoding)):
         raise InputError(
             f"{path} has no table with a row for each stay and another with their measurements, as "
-            "far as their columns show. docs/raw-tables.md explains how to write a site.toml."
+            "far as their columns show. docs/guides/raw-tables.md explains how to write a "
+            "site.toml."
         )
     return declared + text

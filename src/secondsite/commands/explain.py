@@ -6,15 +6,20 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
+from secondsite.arguments import (
+    MAX_RESAMPLES,
+    RESAMPLES,
+    ModelSource,
+    Place,
+    Sources,
+    checked,
+)
 from secondsite.commands.explain_table import TableExplanation, explain_table
 from secondsite.errors import InputError, require_range
-from secondsite.experiments.validation import MAX_RESAMPLES, RESAMPLES
 from secondsite.learners.abilities import Explainable
-from secondsite.learners.registry import load
+from secondsite.learners.registry import file_of, load, name_of
 from secondsite.notices import keep_notices
-from secondsite.sites.sources import Place, Sources
 from secondsite.storage import run_folder
-from secondsite.storage.model_file import read_model_file
 
 if TYPE_CHECKING:
     from secondsite.commands.explain_photos import Explanation
@@ -22,14 +27,15 @@ if TYPE_CHECKING:
 MOST_SHOWN = 500
 
 
+@checked
 @keep_notices()
 def explain(
-    model: Place,
+    model: ModelSource,
     site: Sources,
     out: Place,
     *,
     patient: str | int | Sequence[str | int] = (),
-    against: Place | None = None,
+    against: ModelSource | None = None,
     outcome: str | None = None,
     shown: int = 12,
     resamples: int = RESAMPLES,
@@ -62,27 +68,27 @@ def explain(
         For tables, the report with the variables' importance and the patients' contributions. For
         photographs, the report, the gallery, and each image's shares.
     """
-    require_range("--shown", shown, 1, MOST_SHOWN)
-    require_range("--resamples", resamples, 0, MAX_RESAMPLES)
+    require_range("shown", shown, 1, MOST_SHOWN)
+    require_range("resamples", resamples, 0, MAX_RESAMPLES)
     run_folder.require_free(folder := Path(out), force)
     if (folder / run_folder.MODEL).exists():
-        raise InputError(f"{out} holds a model and its report. Choose another --out.")
+        raise InputError(f"{out} holds a model and its report. Choose another `out`.")
     named = [str(own) for own in np.ravel(np.array(patient, object))]
     result: TableExplanation | Explanation
-    if read_model_file(run_folder.model_path(Path(model))).kind == "images":
+    if file_of(model).kind == "images":
         from secondsite.commands.explain_photos import explain_photos  # it needs the extra
 
         if named:
-            raise InputError("--patient is for tables. For photographs, raise --shown.")
+            raise InputError("`patient` is for tables. For photographs, raise `shown`.")
         result, files = explain_photos(model, site, out, against, outcome, shown, resamples, device)
     else:
-        if not isinstance(loaded := load(Path(model), device), Explainable):
+        if not isinstance(loaded := load(model, device), Explainable):
             raise InputError(
-                f"{model} is {loaded.description}, which cannot be explained. A regression, trees, "
-                "a twin or an image model can."
+                f"{name_of(model)} is {loaded.description}, which cannot be explained. "
+                "A regression, trees, a twin or an image model can."
             )
         if against or outcome:
-            raise InputError("--against and --outcome are for image models. Leave them out.")
+            raise InputError("`against` and `outcome` are for image models. Leave them out.")
         result, files = explain_table(loaded, site, folder, named)
     run_folder.write_run(folder, files, force)
     return result

@@ -9,9 +9,10 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from secondsite.arguments import ModelSource, Place, Sources
 from secondsite.commands.photo_maps import Stage, maps_of
 from secondsite.errors import InputError, suggestion
-from secondsite.learners.images.model import Classifier
+from secondsite.learners.images.model import ImageModel
 from secondsite.learners.images.patch_scores import PatchScores
 from secondsite.learners.predictions import predictions_of
 from secondsite.learners.registry import load_as
@@ -29,7 +30,7 @@ from secondsite.sites.photos.framing import DARK
 from secondsite.sites.photos.lesions import find_masks, lesion_share
 from secondsite.sites.photos.photos import Photos
 from secondsite.sites.photos.recognise import description_of
-from secondsite.sites.sources import Place, Sources, first_source, only_site, read_each
+from secondsite.sites.sources import first_source, only_site, read_each
 from secondsite.storage import run_folder
 from secondsite.storage.spreadsheet import csv_bytes
 
@@ -47,32 +48,32 @@ class Explanation(Report):
     shares: pl.DataFrame = field(repr=False)
 
     @property
-    def gallery(self) -> Path:
+    def gallery(self) -> Path | None:
         """The page that shows the photographs with their maps."""
-        return self.folder / GALLERY
+        return self.folder and self.folder / GALLERY
 
     @property
     def pages(self) -> dict[str, Path]:
         """The pages beside the report that show single patients, by name."""
-        return {"Gallery": self.gallery}
+        return {"Gallery": self.gallery} if self.gallery else {}
 
 
 def explain_photos(
-    model: Place,
+    model: ModelSource,
     site: Sources,
     out: Place,
-    against: Place | None,
+    against: ModelSource | None,
     outcome: str | None,
     shown: int,
     resamples: int,
     device: str,
 ) -> tuple[Explanation, dict[str, bytes]]:
     """Return the explanation of an image model at a site, and the files that it consists of."""
-    loaded = load_as(Classifier, Path(model), device)
-    stages = _stages(loaded, load_as(Classifier, Path(against), device) if against else None)
+    loaded = load_as(ImageModel, model, device)
+    stages = _stages(loaded, load_as(ImageModel, against, device) if against else None)
     names = loaded.card.outcome.names
     if outcome is not None and outcome not in names:
-        raise InputError(f"The model has no --outcome {outcome}. {suggestion(outcome, names)}")
+        raise InputError(f"The model has no `outcome={outcome}`. {suggestion(outcome, names)}")
     read = only_site(
         read_each(replace(loaded.reader(()), labels_needed=False), site), "A model is explained"
     )
@@ -123,10 +124,10 @@ def explain_photos(
     return Explanation(Path(out), simulated, summary, table, [], metrics, shares), files
 
 
-def _stages(model: Classifier, against: Classifier | None) -> dict[str, Stage]:
+def _stages(model: ImageModel, against: ImageModel | None) -> dict[str, Stage]:
     """Return the model before and after pruning, or the model alone if only that is known."""
 
-    def masked(one: Classifier) -> Stage:
+    def masked(one: ImageModel) -> Stage:
         return Stage(one, LinearHead(one.head.weight * one.mask, one.head.bias))
 
     if against:
@@ -134,13 +135,13 @@ def _stages(model: Classifier, against: Classifier | None) -> dict[str, Stage]:
         before, after = ((own.framing, own.top_patches) for own in settings)
         if against.card.outcome != model.card.outcome or before != after:
             raise InputError(
-                "--against has another outcome, framing or pooling. Name the unpruned model."
+                "`against` has another outcome, framing or pooling. Name the unpruned model."
             )
         return {"before": masked(against), "after": masked(model)}
     if model.unpruned:
         return {"before": Stage(model, model.unpruned), "after": masked(model)}
     if any("pruning" in change for change in model.card.changes):
-        notice("Pruning changed the backbone. To see before and after, give --against UNPRUNED.")
+        notice("Pruning changed the backbone. To see before and after, give `against` UNPRUNED.")
     return {"model": masked(model)}
 
 
@@ -185,7 +186,7 @@ def _mapped(
 
 
 def _score_rows(
-    model: Classifier, photos: Photos, output: np.ndarray, scores: dict[int, PatchScores]
+    model: ImageModel, photos: Photos, output: np.ndarray, scores: dict[int, PatchScores]
 ) -> pl.DataFrame:
     """Return a row for each term of each image's logit."""
     rows: list[tuple[object, ...]] = []
@@ -212,7 +213,7 @@ def _measures(shares: pl.DataFrame, resamples: int) -> dict[str, Estimate]:
 
 
 def _caption(
-    model: Classifier,
+    model: ImageModel,
     photos: Photos,
     index: int,
     risks: np.ndarray,

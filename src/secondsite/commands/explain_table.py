@@ -7,6 +7,7 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
+from secondsite.arguments import Sources
 from secondsite.disclosure import Limits, is_small
 from secondsite.errors import InputError, listed, suggestion
 from secondsite.learners.abilities import Contributions, Explainable
@@ -18,7 +19,7 @@ from secondsite.report.writer import METRICS_FORMAT_VERSION, json_bytes
 from secondsite.sites.records.stays import LEVEL_MARK, Stays
 from secondsite.sites.records.visits import PHOTOGRAPH, Visits
 from secondsite.sites.site import Site, with_distinct_names
-from secondsite.sites.sources import Sources, read_each
+from secondsite.sites.sources import read_each
 from secondsite.storage import run_folder
 from secondsite.storage.spreadsheet import csv_bytes
 
@@ -44,7 +45,9 @@ class TableExplanation(Report):
     @property
     def pages(self) -> dict[str, Path]:
         """The pages beside the report that show single patients, by name."""
-        return {"Patients": self.folder / PATIENTS} if len(self.contributions) else {}
+        return (
+            {"Patients": self.folder / PATIENTS} if self.folder and len(self.contributions) else {}
+        )
 
 
 def explain_table(
@@ -127,12 +130,12 @@ def _named_stays(sites: Sequence[Site[Stays]], patients: Sequence[str]) -> list[
             ids = (own for site in sites for own in site.data.ids.head(1000))
             raise InputError(f"There is no patient or stay {name!r}. {suggestion(name, ids)}")
         if len(holding) > 1:
-            notice("A name given with --patient is at several sites, so each of them is explained.")
+            notice("A name given with `patient` is at several sites, so each of them is explained.")
         for site, mask in holding:
             each = (np.arange(len(mask)) == at for at in np.flatnonzero(mask))
             found += [replace(site, data=site.data.select(own)) for own in each]
         if len(found) > MOST_NAMED:
-            raise InputError(f"--patient names over {MOST_NAMED} stays, which is the limit.")
+            raise InputError(f"`patient` names over {MOST_NAMED} stays, which is the limit.")
     return found
 
 

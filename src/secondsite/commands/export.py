@@ -3,12 +3,12 @@
 from dataclasses import dataclass
 from pathlib import Path
 
+from secondsite.arguments import ModelSource, Place, checked
 from secondsite.errors import InputError
 from secondsite.extras import ONNX_MODULES, require_extra
 from secondsite.learners.abilities import Exportable
-from secondsite.learners.registry import load
+from secondsite.learners.registry import load, name_of
 from secondsite.notices import keep_notices
-from secondsite.sites.sources import Place
 from secondsite.storage.atomic import require_replaceable, write_files
 
 
@@ -27,8 +27,9 @@ class Export:
     largest_gap: float
 
 
+@checked
 @keep_notices()
-def export(model: Place, out: Place, *, force: bool = False) -> Export:
+def export(model: ModelSource, out: Place, *, force: bool = False) -> Export:
     """Write a model as ONNX. Of a twin of stays, the file computes one step.
 
     Nothing is written unless ONNX Runtime gives the same risks as the model.
@@ -43,11 +44,11 @@ def export(model: Place, out: Place, *, force: bool = False) -> Export:
     """
     require_extra("onnx", *ONNX_MODULES)
     require_replaceable(path := Path(out), None, force)
-    loaded = load(Path(model), "cpu").shareable()
+    loaded = load(model, "cpu").shareable()
     if not isinstance(loaded, Exportable):
         raise InputError(
-            f"{model} is {loaded.description}, which cannot be exported. A regression, trees, a "
-            "twin or an image model can."
+            f"{name_of(model)} is {loaded.description}, which cannot be exported. "
+            "A regression, trees, a twin or an image model can."
         )
     file = loaded.to_onnx()
     write_files({path: file.content})

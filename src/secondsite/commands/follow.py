@@ -2,13 +2,13 @@
 
 from collections import Counter
 from collections.abc import Mapping
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 import polars as pl
 import torch
 
+from secondsite.arguments import ModelSource, checked
 from secondsite.commands.forecast import ASSUMPTIONS, require_rollout
 from secondsite.errors import InputError
 from secondsite.forecasting.forecast import ForecastRequest, forecast_origins
@@ -16,20 +16,19 @@ from secondsite.forecasting.inputs.ahead import Ahead, hours_ahead, read_ahead
 from secondsite.forecasting.inputs.live_rows import RowReader
 from secondsite.forecasting.inputs.plans import read_plan, usual_plan
 from secondsite.learners.twin.live import LiveStep
-from secondsite.learners.twin.model import Twin, load_forecaster
+from secondsite.learners.twin.model import TwinModel, load_forecaster
 from secondsite.learners.twin.origins import Origins
 from secondsite.learners.twin.paths import PATHS
 from secondsite.learners.twin.photographs import is_image_state
 from secondsite.notices import notice
 from secondsite.sites.records.plausible import possible_range
-from secondsite.sites.sources import Place
 from secondsite.training.devices import one_thread
 
 
 class LivePatient:
     """One stay, taken a row at a time. It gives the same numbers as `predict` and `forecast`."""
 
-    def __init__(self, twin: Twin) -> None:
+    def __init__(self, twin: TwinModel) -> None:
         self._twin, self._step = twin, LiveStep(twin).eval()
         names, unit = [v.name for v in twin.network.variables], twin.network.settings.time_unit
         self._read = RowReader(names, twin.card.step or 1.0, unit, twin.images)
@@ -135,7 +134,8 @@ class LivePatient:
         return doses
 
 
-def follow(model: Place) -> LivePatient:
+@checked
+def follow(model: ModelSource) -> LivePatient:
     """Begin to follow a new stay with a twin, which runs on the CPU.
 
     Args:
@@ -144,7 +144,7 @@ def follow(model: Place) -> LivePatient:
     Returns:
         A live patient, to be given each new row with `update`.
     """
-    twin = load_forecaster(Path(model), "cpu")
+    twin = load_forecaster(model, "cpu")
     if twin.card.simulated:
         notice("This twin has learned from simulated data.")
     return LivePatient(twin)

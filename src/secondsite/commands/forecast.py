@@ -9,18 +9,19 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from secondsite.arguments import ModelSource, Place, Sources, checked
 from secondsite.errors import InputError, listed, require_range, suggestion
 from secondsite.forecasting.forecast import ForecastRequest, forecast_stays
 from secondsite.forecasting.inputs.ahead import Ahead, hours_ahead, read_ahead
 from secondsite.forecasting.inputs.origins import Time, origin_rows
 from secondsite.forecasting.inputs.plans import Plan, read_plan, usual_plan
-from secondsite.learners.twin.model import Twin, load_forecaster
+from secondsite.learners.twin.model import TwinModel, load_forecaster
 from secondsite.learners.twin.paths import PATHS, RARE
 from secondsite.notices import keep_notices, notice
 from secondsite.report.fan_chart import MAX_CHARTS, fan_charts
 from secondsite.sites.records.stays import Stays
 from secondsite.sites.site import Site
-from secondsite.sites.sources import Place, Sources, only_site, read_each
+from secondsite.sites.sources import only_site, read_each
 from secondsite.storage.atomic import require_replaceable, write_files
 from secondsite.storage.spreadsheet import csv_chunks
 
@@ -53,9 +54,10 @@ class Forecast:
         return f"<p>{self.assumptions or ''}</p>{self.forecast._repr_html_()}"
 
 
+@checked
 @keep_notices()
 def forecast(
-    model: Place,
+    model: ModelSource,
     site: Sources,
     out: Place | None = None,
     *,
@@ -97,20 +99,24 @@ def forecast(
     steps, hours = read_ahead(steps, ahead)
     require_rollout(paths, seed, plan, against)
     if counterfactual and hours is not None:
-        raise InputError("--counterfactual replays the recorded visits. Give --steps, not --ahead.")
+        raise InputError(
+            "`counterfactual=True` replays the recorded visits. Give `steps`, not `ahead`."
+        )
     if counterfactual and at is None:
-        raise InputError("--counterfactual replays what followed a time. Give that time as --at.")
+        raise InputError(
+            "`counterfactual=True` replays what followed a time. Give that time as `at`."
+        )
     charted = list(
         dict.fromkeys(map(str, np.ravel(np.array(() if chart is None else chart, object))))
     )
     path, page = _free_paths(out, bool(charted), force)
-    twin = load_forecaster(Path(model), device)
+    twin = load_forecaster(model, device)
     hours = hours_ahead(twin.network.settings, steps, hours)
     plans = [
         usual_plan(len(twin.treatments), steps)
         if source is None
         else read_plan(source, option, twin.treatments, steps)
-        for option, source in (("--plan", plan), ("--against", against))
+        for option, source in (("`plan`", plan), ("`against`", against))
     ]
     causal = plan is not None or counterfactual
     read = read_stays(twin, site, causal=causal)
@@ -151,16 +157,16 @@ def forecast(
 
 def require_rollout(paths: int, seed: int, plan: Any = None, against: Any = None) -> None:
     """Refuse options with which no paths can be simulated."""
-    for option, value in (("--paths", paths), ("--seed", seed)):
+    for option, value in (("`paths`", paths), ("`seed`", seed)):
         if not isinstance(value, Integral):
             raise InputError(f"{option} must be a whole number, not {value!r}.")
-    require_range("--paths", paths, 2, MAX_PATHS)
-    require_range("--seed", seed, 0, 2**32 - 1)
+    require_range("paths", paths, 2, MAX_PATHS)
+    require_range("seed", seed, 0, 2**32 - 1)
     if against is not None and plan is None:
-        raise InputError("--against is what a plan is compared with. Give --plan too.")
+        raise InputError("`against` is what a plan is compared with. Give `plan` too.")
 
 
-def read_stays(twin: Twin, site: Sources, *, causal: bool) -> Site[Stays]:
+def read_stays(twin: TwinModel, site: Sources, *, causal: bool) -> Site[Stays]:
     """Read and check the one site of a forecast. `causal` says that treatments will be set."""
     read = only_site(read_each(twin.reader(()), site), "A twin is rolled forward")
     twin.check_site(read)
@@ -184,7 +190,7 @@ def _free_paths(out: Place | None, chart: bool, force: bool) -> tuple[Path | Non
     page = path.with_name(f"{path.stem}-chart.html")
     if not chart:
         if page.exists():
-            notice(f"{page.name} is of an earlier forecast. Add --chart to renew it.")
+            notice(f"{page.name} is of an earlier forecast. Add `chart` to renew it.")
         return path, None
     require_replaceable(page, b"<!DOCTYPE html>" if path.exists() else None, force)
     return path, page
@@ -210,7 +216,7 @@ def _planned(site: Site[Stays], plans: list[Plan]) -> Stays:
     return stays
 
 
-def _require_size(twin: Twin, keys: pl.DataFrame, steps: int, charted: list[str]) -> None:
+def _require_size(twin: TwinModel, keys: pl.DataFrame, steps: int, charted: list[str]) -> None:
     if (size := len(keys) * steps * (len(twin.variables_in_use) + 1)) > MAX_ROWS:
         raise InputError(
             f"This forecast would have {size:,} rows, and the limit is {MAX_ROWS:,}. "
@@ -219,16 +225,16 @@ def _require_size(twin: Twin, keys: pl.DataFrame, steps: int, charted: list[str]
     ids = set(keys["id"]) if charted else set()
     if absent := [name for name in charted if name not in ids]:
         hint = suggestion(absent[0], keys["id"].unique(maintain_order=True).head(2000))
-        raise InputError(f"--chart {absent[0]} is not among the stays that are forecast. {hint}")
+        raise InputError(f"`chart={absent[0]}` is not among the stays that are forecast. {hint}")
     if (charts := keys["id"].is_in(charted).sum() if charted else 0) > MAX_CHARTS:
         raise InputError(
-            f"--chart would draw {charts:,} origins, and the limit is {MAX_CHARTS}. "
+            f"`chart` would draw {charts:,} origins, and the limit is {MAX_CHARTS}. "
             "Name fewer stays or times."
         )
 
 
 def _warn_of_intervals(
-    twin: Twin, stays: Stays, rows: np.ndarray, steps: int, counterfactual: bool
+    twin: TwinModel, stays: Stays, rows: np.ndarray, steps: int, counterfactual: bool
 ) -> None:
     if not counterfactual:
         if rough := twin.uncalibrated:

@@ -4,6 +4,7 @@ from os import PathLike
 from pathlib import Path
 from typing import Any
 
+from secondsite.arguments import Label, Place, Sources, checked
 from secondsite.notices import keep_notices, kept_notices
 from secondsite.report.results import Inspection
 from secondsite.report.sites import shift_section, site_section
@@ -14,10 +15,13 @@ from secondsite.sites.records.profile import shifts
 from secondsite.sites.records.reader import StayReader
 from secondsite.sites.records.stays import Stays
 from secondsite.sites.site import Site, with_distinct_names
-from secondsite.sites.sources import Place, Sources, first_source, read_each, sources
+from secondsite.sites.sources import first_source, read_each, sources
 
 
-def inspect(sites: Sources, *, positive: str | None = None, out: Place | None = None) -> Inspection:
+@checked
+def inspect(
+    sites: Sources, *, positive: Label | None = None, out: Place | None = None
+) -> Inspection:
     """Read sites, and report what was understood of each and how they differ.
 
     Args:
@@ -30,6 +34,7 @@ def inspect(sites: Sources, *, positive: str | None = None, out: Place | None = 
     Returns:
         An `Inspection`, with each site's data, the notices about it, and any contact sheets.
     """
+    positive = None if positive is None else str(positive)
     if holds_images(first_source(sites)):
         from secondsite.commands.inspect_photos import inspect_images  # loads Pillow and SciPy
 

@@ -6,6 +6,7 @@ from pathlib import Path
 
 import numpy as np
 
+from secondsite.arguments import Sources
 from secondsite.metrics.outcome import Outcome
 from secondsite.notices import keep_notices, kept_notices
 from secondsite.report import pictures
@@ -18,7 +19,7 @@ from secondsite.sites.photos.framing import Framing
 from secondsite.sites.photos.photos import Photos
 from secondsite.sites.photos.reader import PhotoReader
 from secondsite.sites.site import Site, with_distinct_names
-from secondsite.sites.sources import Sources, read_each, sources
+from secondsite.sites.sources import read_each, sources
 from secondsite.storage.atomic import write_files
 
 SHEET_PHOTOS, TILE_SIDE = 40, 160

@@ -7,7 +7,7 @@ import numpy as np
 
 from secondsite.learners.calibration import folded
 from secondsite.learners.images.grad_cam import grad_cam
-from secondsite.learners.images.model import Classifier
+from secondsite.learners.images.model import ImageModel
 from secondsite.learners.images.network import ImageNetwork
 from secondsite.learners.images.patch_scores import PatchScores, patch_scores
 from secondsite.pruning.heads import LinearHead
@@ -17,7 +17,7 @@ from secondsite.pruning.heads import LinearHead
 class Stage:
     """A model with a masked head: as it is, or as it was before pruning."""
 
-    model: Classifier
+    model: ImageModel
     head: LinearHead
 
     def logit(self, output: int) -> LinearHead:

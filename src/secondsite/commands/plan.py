@@ -6,22 +6,22 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
+from secondsite.arguments import ModelSource, Place, Sources, checked
 from secondsite.commands.forecast import ASSUMPTIONS, read_stays, require_rollout
 from secondsite.disclosure import shown
 from secondsite.errors import InputError
-from secondsite.forecasting.forecast import ASSUMES
 from secondsite.forecasting.inputs.ahead import hours_ahead, read_ahead
 from secondsite.forecasting.inputs.limits import Amounts, Limits, TargetRange
 from secondsite.forecasting.inputs.origins import Time, origin_rows
 from secondsite.forecasting.inputs.plans import USUAL_CELL, require_treatments
 from secondsite.forecasting.planning import PLANS_KEPT, Planner, Ranked
-from secondsite.learners.twin.model import Twin, load_forecaster
+from secondsite.learners.twin.model import TwinModel, load_forecaster
 from secondsite.learners.twin.paths import PATHS
+from secondsite.learners.twin.settings import ASSUMES
 from secondsite.notices import keep_notices, kept_notices, notice
 from secondsite.report.plan_report import NONE, USUAL_CARE, planning_page
 from secondsite.report.results import Written
 from secondsite.sites.records.stays import LEVEL_MARK
-from secondsite.sites.sources import Place, Sources
 from secondsite.storage import run_folder
 from secondsite.storage.spreadsheet import csv_bytes
 from secondsite.tables.durations import duration_words
@@ -42,9 +42,10 @@ class Plans(Written):
     ranking: pl.DataFrame = field(repr=False)
 
 
+@checked
 @keep_notices()
 def plan(
-    model: Place,
+    model: ModelSource,
     site: Sources,
     out: Place,
     *,
@@ -89,13 +90,13 @@ def plan(
     folder = Path(out)
     run_folder.require_free(folder, force, also=(PLAN, RANKING))
     if (folder / run_folder.METRICS).exists():
-        raise InputError(f"{folder} holds a run, whose report would be lost. Choose another --out.")
-    twin = load_forecaster(Path(model), device)
+        raise InputError(f"{folder} holds a run, whose report would be lost. Choose another `out`.")
+    twin = load_forecaster(model, device)
     require_treatments(twin.treatments, "plan")
     if words := [name for name in twin.treatments if LEVEL_MARK in name]:
         raise InputError(
             f"plan searches doses, and the treatment {words[0].partition(LEVEL_MARK)[0]} is one of "
-            "words. Compare its choices with forecast --plan, or train with it as a number."
+            "words. Compare its choices with forecast `plan`, or train with it as a number."
         )
     hours_ahead(twin.network.settings, steps, None)  # for its notice of too long a plan
     usual = twin.treatments
@@ -105,7 +106,7 @@ def plan(
     rows = origin_rows(read.data, at, read.name)
     keys = read.data.keys().select("id", "time")[rows]
     if keys["id"].is_duplicated().any():
-        raise InputError("A plan starts from one time in each stay. Give --at one time.")
+        raise InputError("A plan starts from one time in each stay. Give `at` one time.")
 
     chunks = list(Planner(twin, steps, limits, aim, allow_rare).run(read.data, rows, paths, seed))
     ranked = Ranked(*map(np.concatenate, zip(*(vars(p).values() for p in chunks), strict=True)))
@@ -136,7 +137,7 @@ def plan(
     return Plans(folder, simulated, opening.text, opening.tables[0], [], best, ranking)
 
 
-def _forecast_variables(twin: Twin) -> dict[str, int]:
+def _forecast_variables(twin: TwinModel) -> dict[str, int]:
     measured = [variable for variable in twin.network.variables if not variable.treatment]
     return {variable.name: at for at, variable in enumerate(measured) if variable.dynamic}
 

@@ -5,16 +5,14 @@ from collections.abc import Sequence
 from contextlib import suppress
 from pathlib import Path
 
+from secondsite.arguments import Label, ModelSource, Place, Sources, checked
 from secondsite.commands.loading import open_model
 from secondsite.errors import InputError
 from secondsite.learners.abilities import AnyHorizon
 from secondsite.learners.base import Model
-from secondsite.learners.predictions import predictions_of
+from secondsite.learners.predictions import predictions_for
 from secondsite.notices import keep_notices, notice
 from secondsite.report.results import PredictionFile
-from secondsite.sites.predictions.table import Predictions
-from secondsite.sites.site import with_distinct_names
-from secondsite.sites.sources import Place, Sources, read_each, subgroup_columns
 from secondsite.storage import run_folder
 from secondsite.storage.atomic import require_replaceable, write_files
 from secondsite.storage.spreadsheet import csv_chunks
@@ -23,13 +21,14 @@ from secondsite.tables.durations import hours_with_unit
 _HEADER = b"site,patient,id,time,label"
 
 
+@checked
 @keep_notices()
 def predict(
-    model: Place,
+    model: ModelSource,
     site: Sources,
     out: Place | None = None,
     *,
-    positive: str | None = None,
+    positive: Label | None = None,
     by: str | Sequence[str] = (),
     device: str = "auto",
     force: bool = False,
@@ -56,21 +55,10 @@ def predict(
     if path:
         of_a_run = path.name == run_folder.PREDICTIONS and run_folder.read_metrics(path.parent)
         require_replaceable(path, None if of_a_run else _HEADER, force)
-    loaded = open_model(Path(model), site, positive, device)
+    loaded = open_model(model, site, positive, device)
     if horizon is not None:
         _set_horizon(loaded, str(horizon))
-    sites, parts = read_each(loaded.reader(subgroup_columns(by)), site), []
-    for read in with_distinct_names(sites):
-        loaded.check_site(read)
-        if read.simulated or loaded.card.simulated:
-            notice("These risks rest on simulated data.")
-        if loaded.card.has_seen(read.public_digest):
-            notice(
-                f"The model has learned from {read.name}, so these risks are no validation.",
-                read.name,
-            )
-        parts.append(predictions_of(loaded, read))
-    frame = Predictions.joined(parts).frame()
+    frame = predictions_for(loaded, site, by).frame()
     if path:
         write_files({path: csv_chunks(frame)})
     return PredictionFile(path, frame)
@@ -78,7 +66,7 @@ def predict(
 
 def _set_horizon(model: Model, given: str) -> None:
     if not ((target := model.card.target) and target.horizon):
-        raise InputError("--horizon needs a model that has learned from follow_up. Leave it out.")
+        raise InputError("`horizon` needs a model that has learned from follow_up. Leave it out.")
     hours = math.nan
     with suppress(ValueError):
         hours = float(given) * target.unit
@@ -91,7 +79,7 @@ def _set_horizon(model: Model, given: str) -> None:
             if target.time_unit
             else "the unit of follow-up"
         )
-        raise InputError(f"--horizon {given} is not a time. Give a positive number in {forms}.")
+        raise InputError(f"`horizon={given}` is not a time. Give a positive number in {forms}.")
     if math.isclose(hours, target.horizon):
         return
     if not isinstance(model, AnyHorizon):

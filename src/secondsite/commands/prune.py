@@ -6,14 +6,22 @@ from typing import TYPE_CHECKING, cast
 
 import numpy as np
 
-from secondsite.commands.loading import open_model
+from secondsite.arguments import (
+    MAX_RESAMPLES,
+    RESAMPLES,
+    Label,
+    ModelSource,
+    Place,
+    Sources,
+    checked,
+)
+from secondsite.commands.loading import is_ours, open_model
 from secondsite.commands.pooled_rows import PooledRows
 from secondsite.commands.pruning_variants import HeadVariant, VariantScorer
 from secondsite.disclosure import Limits, is_small
 from secondsite.errors import InputError, listed, require_choice, require_range
-from secondsite.experiments.validation import MAX_RESAMPLES, RESAMPLES
 from secondsite.learners.abilities import Prunable
-from secondsite.learners.base import Learner
+from secondsite.learners.base import Fittable
 from secondsite.learners.development import Split, read_sites
 from secondsite.notices import keep_notices
 from secondsite.pruning.base import Pruner
@@ -24,17 +32,17 @@ from secondsite.report import pruning as report
 from secondsite.report.participants import participants_at
 from secondsite.report.results import Run
 from secondsite.report.writer import Extras, ScoredSites, add_shift, evaluate, write_run
-from secondsite.sites.sources import Place, Sources, sources, subgroup_columns
+from secondsite.sites.sources import sources, subgroup_columns
 from secondsite.storage import run_folder
-from secondsite.storage.model_file import is_model_file
 
 if TYPE_CHECKING:
-    from secondsite.learners.images.model import Classifier
+    from secondsite.learners.images.model import ImageModel
 
 
+@checked
 @keep_notices()
 def prune(
-    model: Place,
+    model: ModelSource,
     sites: Sources = (),
     out: Place | None = None,
     *,
@@ -47,7 +55,7 @@ def prune(
     refit: bool = True,
     keep: float | None = None,
     epochs: int | None = None,
-    positive: str | None = None,
+    positive: Label | None = None,
     by: str | Sequence[str] = (),
     resamples: int = RESAMPLES,
     seed: int | None = None,
@@ -87,29 +95,29 @@ def prune(
     """
     if out is None:
         raise InputError("prune writes a run folder. Name it as `out`.")
-    require_choice("--method", method, ("greedy", "magnitude", "l1", *report.BACKBONE_METHODS))
-    require_range("--keep", keep, 0.01, 1)
-    require_range("--epochs", epochs, 0, 10_000)
+    require_choice("method", method, ("greedy", "magnitude", "l1", *report.BACKBONE_METHODS))
+    require_range("keep", keep, 0.01, 1)
+    require_range("epochs", epochs, 0, 10_000)
     if method not in report.BACKBONE_METHODS and (keep, epochs) != (None, None):
         raise InputError(
-            f"--keep and --epochs serve only the methods {listed(report.BACKBONE_METHODS)}."
+            f"`keep` and `epochs` serve only the methods {listed(report.BACKBONE_METHODS)}."
         )
-    require_choice("--grouping", grouping, ("contiguous", "correlated"))
-    require_range("--group-size", group_size, 1)
-    require_range("--min-keep", min_keep, 0, 1)
-    require_range("--resamples", resamples, 0, MAX_RESAMPLES)
+    require_choice("grouping", grouping, ("contiguous", "correlated"))
+    require_range("group_size", group_size, 1)
+    require_range("min_keep", min_keep, 0, 1)
+    require_range("resamples", resamples, 0, MAX_RESAMPLES)
     run_folder.require_free(Path(out), force)
-    if not sources(sites) and is_model_file(run_folder.model_path(Path(model))):
+    if not sources(sites) and is_ours(model):
         raise InputError(f"{model} holds no data. Name its development sites after it.")
-    sites = sites if sources(sites) else Path(model)
-    loaded = open_model(Path(model), sites, positive, device, seed).shareable()
+    sites = sites if sources(sites) else model
+    loaded = open_model(model, sites, positive, device, seed).shareable()
     if not isinstance(loaded, Prunable):
         raise InputError(
             f"{model} is {loaded.description}, which has no features to drop. A twin, an image "
             "model or a bare head can be pruned."
         )
     if method in report.BACKBONE_METHODS and loaded.kind != "images":
-        raise InputError(f"--method {method} needs a model that `train images` has made.")
+        raise InputError(f"`method={method}` needs a model that `train images` has made.")
     reader = loaded.reader(subgroup_columns(by))
     inside, outside = read_sites(reader, sites, external, loaded.card.sites, loaded.check_site)
     splits = [Split.of(site, loaded.card.split_seed) for site in inside]
@@ -121,7 +129,7 @@ def prune(
         from secondsite.commands.prune_backbone import prune_backbone  # it needs torch and timm
 
         return prune_backbone(
-            cast("Classifier", loaded),
+            cast("ImageModel", loaded),
             splits,
             scored,
             Path(out),
@@ -150,7 +158,7 @@ def prune(
         head = pruner.head_ if isinstance(pruner.head_, LinearHead) else loaded.head
         variants[name] = HeadVariant(head, pruner.support_ & loaded.mask, loaded.card)
     # A calibration that was cross-fitted is better than the tune part could fit, so it is kept.
-    like = train if isinstance(loaded, Learner) and not loaded.fits_calibration else None
+    like = train if isinstance(loaded, Fittable) and not loaded.fits_calibration else None
     del train
     if not loaded.card.threshold_events:  # an imported head comes with no threshold of its own
         variants["none"] = variants["none"].calibrated(tune, refit=False)
@@ -195,7 +203,10 @@ def prune(
         metrics={"pruning": {key: value for key, value in vars(result).items() if key != "search"}},
         settings={"method": method, **chosen, "worst_site": worst_site, "refit": refit},
     )
-    extras.add(loaded.remove_unused(inside[0].data))
+    if loaded.kind == "images":
+        from secondsite.report.savings import remove_unused  # it needs the extra
+
+        extras.add(remove_unused(loaded, inside[0].data))  # type: ignore[arg-type]
     extras.participants = participants_at(
         inside, outside, loaded.card.split_seed, evaluation.validation
     )
@@ -224,5 +235,5 @@ def _require_patients(splits: Sequence[Split], fits_weights: bool) -> None:
         if any(is_small(count, limit) for count in np.sum(counts, 0)):
             raise InputError(
                 f"Under {limit} training patients of {names} have an outcome or lack it, and "
-                "weights that are fitted to them would give them away. Use --method greedy."
+                "weights that are fitted to them would give them away. Use `method='greedy'`."
             )

@@ -8,7 +8,7 @@ from secondsite.commands.pooled_rows import PooledRows
 from secondsite.commands.pruning_variants import HeadVariant
 from secondsite.errors import InputError
 from secondsite.learners.development import Split
-from secondsite.learners.images.model import Classifier
+from secondsite.learners.images.model import ImageModel
 from secondsite.learners.images.weight_pruning import prune_and_fine_tune, require_method_applies
 from secondsite.report.participants import participants_at
 from secondsite.report.pruning import BACKBONE_METHODS
@@ -21,7 +21,7 @@ FINE_TUNING_EPOCHS = 5
 
 
 def prune_backbone(
-    model: Classifier,
+    model: ImageModel,
     splits: Sequence[Split[Photos]],
     scored: ScoredSites,
     out: Path,

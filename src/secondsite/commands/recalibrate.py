@@ -8,14 +8,14 @@ from typing import Any
 
 import numpy as np
 
+from secondsite.arguments import MAX_RESAMPLES, MAX_SEED, RESAMPLES, Label, Place, Sources, checked
 from secondsite.calibration.recalibration import Calibrations
 from secondsite.commands.loading import open_model
 from secondsite.commands.recalibrate_table import is_table, recalibrate_table
 from secondsite.commands.validate import codes, report_limit
 from secondsite.errors import InputError, listed, require_range
-from secondsite.experiments.validation import MAX_RESAMPLES, RESAMPLES
 from secondsite.learners.abilities import Forecaster
-from secondsite.learners.base import Learner, Model
+from secondsite.learners.base import Fittable, Model
 from secondsite.learners.calibration import (
     Tune,
     TuneRows,
@@ -24,7 +24,6 @@ from secondsite.learners.calibration import (
 )
 from secondsite.learners.closing_tour import SummedTune
 from secondsite.learners.development import Split, read_sites
-from secondsite.learners.options import MAX_SEED
 from secondsite.metrics.calibration import Calibration
 from secondsite.metrics.estimate import Undefined
 from secondsite.metrics.validation import Role
@@ -34,7 +33,7 @@ from secondsite.report.recalibration import recalibration_section
 from secondsite.report.results import Run
 from secondsite.report.writer import Extras, ScoredSites, evaluate, write_run
 from secondsite.sites.predictions.reading import Columns
-from secondsite.sites.sources import Place, Sources, sources, subgroup_columns
+from secondsite.sites.sources import sources, subgroup_columns
 from secondsite.sites.splits import TEST
 from secondsite.storage import run_folder
 
@@ -45,6 +44,7 @@ _HOW = (
 )
 
 
+@checked
 @keep_notices()
 def recalibrate(
     model: Any,
@@ -59,7 +59,7 @@ def recalibrate(
     site_column: str | None = None,
     missing: str | float | Sequence[str | float] = (),
     encoding: str | None = None,
-    positive: str | None = None,
+    positive: Label | None = None,
     by: str | Sequence[str] = (),
     resamples: int = RESAMPLES,
     seed: int | None = None,
@@ -103,13 +103,13 @@ def recalibrate(
         The run, with its model's path, its predictions, its metrics and its report. For a table
         of predictions, it has the updated risks and no model.
     """
-    require_range("--resamples", resamples, 0, MAX_RESAMPLES)
+    require_range("resamples", resamples, 0, MAX_RESAMPLES)
     if out is None:
         raise InputError("recalibrate writes a run folder. Name it as `out`.")
     run_folder.require_free(Path(out), force)
     columns = Columns(label, risk, patient, site_column, missing=codes(missing))
     if is_table(model):
-        require_range("--seed", seed, 0, MAX_SEED)
+        require_range("seed", seed, 0, MAX_SEED)
         event = None if positive is None else str(positive)
         return recalibrate_table(
             model,
@@ -126,12 +126,12 @@ def recalibrate(
         )
     if encoding or min_cell_count is not None or columns != Columns(missing=[]):
         raise InputError(
-            "--label, --risk, --patient, --site, --missing, --encoding and --min-cell-count are "
+            "`label`, `risk`, `patient`, `site`, `missing`, `encoding` and `min_cell_count` are "
             "for a table of predictions. For a model's site, give them in a site.toml."
         )
     if not sources(site):
         raise InputError(f"{model} holds no data. Name the site to recalibrate it at after it.")
-    loaded = open_model(Path(model), site, positive, device, seed).shareable()
+    loaded = open_model(model, site, positive, device, seed).shareable()
     card, reader = loaded.card, loaded.reader(subgroup_columns(by))
     sites, _ = read_sites(reader, site, (), card.sites, loaded.check_site)
     if 0 < len(plain := [read.name for read in sites if not read.data.followed()]) < len(sites):
@@ -166,7 +166,10 @@ def recalibrate(
         # Errors on patients that the model was trained on would make its intervals too narrow.
         parts = [split.tune] if card.has_seen(read.public_digest) else [split.train, split.tune]
         loaded.calibrate_intervals(read.data.pool([part.trainable() for part in parts]))
-        extras.add(loaded.compare_intervals(original, split.test, resamples))
+        if loaded.forecasts:
+            from secondsite.report.twin import interval_supplement  # it imports torch
+
+            extras.add(interval_supplement(original, loaded, split.test, resamples))  # type: ignore[arg-type]
     card.add_change(f"recalibrated at {names}", sites)
     evaluation = evaluate(loaded, scored, resamples, before, ("Recalibrated", "Original"))
     extras.participants = participants_at(
@@ -191,7 +194,7 @@ def _fit(model: Model, splits: Sequence[Split], slope: bool, shrink: bool) -> Ca
         each.append(TuneRows.of(known, logits[-1]))
     trained_here = several and all(card.has_seen(split.site.public_digest) for split in splits)
     tune: Tune = SummedTune.of(each, card) if trained_here else each[0]
-    if trained_here and isinstance(model, Learner) and not model.fits_calibration:
+    if trained_here and isinstance(model, Fittable) and not model.fits_calibration:
         notice("Training fits no calibration for this model, so only its threshold is chosen.")
         calibrate_after_training(card, tune, None, fit=False)
         return (Calibration(),) * len(card.calibration)
@@ -201,13 +204,13 @@ def _fit(model: Model, splits: Sequence[Split], slope: bool, shrink: bool) -> Ca
         fitted = update_calibration(card, tune, slope=slope, shrink=shrink)
     except Undefined as reason:
         fix = "Give it more patients" + (
-            "" if shrink or trained_here else ", or leave --no-shrink out"
+            "" if shrink or trained_here else ", or leave `shrink=False` out"
         )
         where = f"The {len(splits)} sites" if several else splits[0].site.source
         raise InputError(f"{where} cannot recalibrate the model: {reason}. {fix}.") from None
     if slope and not shrink and tune.events < EVENTS_FOR_A_SLOPE:
         notice(
             f"Under {EVENTS_FOR_A_SLOPE} of the fitted patients have the event, so the slope is "
-            "rough. --intercept-only may hold up better at other sites."
+            "rough. `intercept_only=True` may hold up better at other sites."
         )
     return fitted

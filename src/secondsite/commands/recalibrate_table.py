@@ -10,11 +10,12 @@ from typing import Any
 import numpy as np
 import polars as pl
 
+from secondsite.arguments import RESAMPLES, HoldsModel
 from secondsite.calibration.recalibration import Calibrations, calibrated, refit, risks_of
 from secondsite.calibration.shrinkage import Spread, shrunk_refit, spreads_in
 from secondsite.commands.validate import simulated_sites
 from secondsite.errors import InputError, listed, suggestion
-from secondsite.experiments.validation import RESAMPLES, validate_predictions
+from secondsite.experiments.validation import validate_predictions
 from secondsite.metrics.calibration import Calibration, clipped
 from secondsite.metrics.censoring import FollowUp, repeated_rows
 from secondsite.metrics.estimate import Undefined
@@ -49,7 +50,7 @@ Fit = Callable[[np.ndarray, np.ndarray, np.ndarray], Calibrations]  # of labels,
 def is_table(source: Any) -> bool:
     """Return whether the source is a frame or a table's file, and so is no model."""
     if not isinstance(source, str | PathLike):
-        return True
+        return not isinstance(source, HoldsModel)
     return Path(source).suffix.lower() in TABLE_SUFFIXES and not is_model_file(Path(source))
 
 

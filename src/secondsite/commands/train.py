@@ -1,274 +1,272 @@
-"""The commands under `train`, which differ only in their options."""
+"""The command `train`, and its shorthands for each of our learners."""
 
-from collections.abc import Sequence
+import inspect
+import math
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
+from typing import Any
 
-from secondsite.commands.resumable import resumable_run
-from secondsite.errors import InputError, require_range
-from secondsite.experiments.validation import MAX_RESAMPLES, RESAMPLES
-from secondsite.learners.fit import prepare_training
-from secondsite.learners.options import BackboneOptions, TrainOptions
-from secondsite.learners.registry import load_as, trainable_class
-from secondsite.ranks import on_first_rank
+from pydantic import TypeAdapter
+
+from secondsite.arguments import (
+    MAX_RESAMPLES,
+    RESAMPLES,
+    ModelSource,
+    Place,
+    Sources,
+    checked,
+    documented_arguments,
+)
+from secondsite.errors import require_range
+from secondsite.learners.base import Predictor, Trainable
+from secondsite.learners.development import RunSites
+from secondsite.learners.fingerprint import fingerprint
+from secondsite.learners.fit import Schedule, fit, read_for, with_tests
+from secondsite.learners.options import (
+    LEARNERS,
+    ImageOptions,
+    NetworkOptions,
+    RegressionOptions,
+    TrainOptions,
+    TreesOptions,
+    TwinOptions,
+    options_of,
+    setting_docs,
+    with_settings_of,
+)
+from secondsite.learners.predictions import sample_at
+from secondsite.learners.registry import NeedsModules, device_for, from_file, load_as
+from secondsite.metrics.estimate import Estimate
+from secondsite.metrics.measures import measure
+from secondsite.metrics.validation import MOST_APART
+from secondsite.notices import keep_notices, kept_notices, notice
+from secondsite.progress import hide_progress
+from secondsite.ranks import on_first_rank, rank, rank_count, under_torchrun
+from secondsite.report.models import forecast_evidence, forecast_supplement
+from secondsite.report.participants import participants_at
 from secondsite.report.results import Run
-from secondsite.sites.sources import Place, Sources, subgroup_columns
+from secondsite.report.training import VisitScores, forgetting_section, training_settings
+from secondsite.report.writer import Extras, ScoredSites, add_shift, evaluate, write_run
+from secondsite.sites.site import Site
+from secondsite.sites.sources import subgroup_columns
+from secondsite.storage.checkpoints import JobStore, claimed, unfinished_run
+
+CHECKPOINTS_IN_A_ROUND = 5
 
 
+@checked
+@with_settings_of(*LEARNERS.values())
 def train(
-    kind: str,
+    learner: Any,
     sites: Sources,
-    out: Place,
+    out: Place | None = None,
+    *,
+    external: Sources = (),
+    from_model: ModelSource | None = None,
+    by: str | Sequence[str] = (),
+    resamples: int = RESAMPLES,
+    force: bool = False,
+    **settings: Any,
+) -> Run:
+    """Train a learner site by site, score it, and write a run folder.
+
+    An interrupted run resumes when it is called again with the same arguments.
+
+    Args:
+        learner: One of our learners, its name, or any scikit-learn classifier. It is not changed.
+            A setting that is given to this function takes the place of the learner's.
+        sites: The development sites, in the order of training. Each is a path or, in Python, a
+            data frame or the result of `describe_site`. Several may be a list, or a dict by name.
+        out: The run folder to write. In Python it may be left out, and then nothing is written.
+        external: Sites that are only scored, in the same forms. FILE#PATTERN names some of the
+            sites in one export.
+        from_model: A model to train further, in place of a new one. In a regression or trees, a
+            site that it has learned from replaces its earlier part.
+        by: A column that forms subgroups, such as sex, or several.
+        resamples: The number of resamples of patients, from which the intervals come.
+        force: Whether to overwrite earlier results.
+        **settings: Those of the learner.
+
+    Returns:
+        The run, with its model, its predictions, its metrics and its report.
+    """
+    require_range("resamples", resamples, 0, MAX_RESAMPLES)
+    options = _on_this_rank(options_of(learner, **settings))
+    folder, kind = None if out is None else Path(out), options.model_class()
+    with _first_rank_claims(folder, force) as stack:
+        incoming = from_model and load_as(kind, from_model, options.device, options.modules)
+        read = read_for(options, sites, external, subgroup_columns(by), incoming or None)
+        schedule = with_tests(options, read.development, read.card.split_seed).require_training()
+        earlier = incoming.to_file().checksum() if incoming else None
+        identity = fingerprint(options, read.development, earlier) if folder else {}
+        store = on_first_rank(lambda: stack.enter_context(unfinished_run(folder, identity, force)))
+        model, history = _fit_with_checkpoints(options, schedule, read, incoming or None, store)
+        file = None
+
+        def write() -> Run:
+            nonlocal file
+            run = _write(folder, options, model, schedule, read, history, resamples)
+            file = run.file
+            return replace(run, file=None)  # the user's modules cannot be sent to the other ranks
+
+        return replace(on_first_rank(write), file=file or model.to_file())
+
+
+def _shorthand(kind: type[TrainOptions], summary: str) -> Callable[..., Run]:
+    """Return `train` for one kind of learner, with the arguments and the settings that it has."""
+
+    def function(sites: Sources, out: Place | None = None, **arguments: Any) -> Run:
+        return train(kind(), sites, out, **arguments)
+
+    signature, entries = inspect.signature(train), documented_arguments(train)
+    unwanted = {"learner", *setting_docs(*LEARNERS.values())} - kind().settings.keys()
+    kept = {name: one for name, one in signature.parameters.items() if name not in unwanted}
+    described = "\n".join(entries.get(name, "") for name in kept)
+    returns = str(train.__doc__).rpartition("\n\n")[2]
+    function.__name__ = function.__qualname__ = f"train_{kind.kind}"
+    function.__doc__ = f"{inspect.cleandoc(summary)}\n\nArgs:\n{described}\n\n{returns}"
+    vars(function)["__signature__"] = signature.replace(parameters=list(kept.values()))
+    return checked(function)
+
+
+train_regression = _shorthand(
+    RegressionOptions,
+    """Fit a logistic regression that equals the pooled fit.
+
+    It suits a table with a row for each patient, or many small sites. It learns from sums over the
+    sites. The report has the coefficients, a plot of each effect and the risk equation.""",
+)
+train_trees = _shorthand(
+    TreesOptions,
+    """Grow boosted trees at each site, and average them.
+
+    This suits time series at a few large sites, if you need a risk and no forecasts. The order of
+    the sites does not matter.""",
+)
+train_twin = _shorthand(
+    TwinOptions,
+    """Train a digital twin on stays or visits, site by site.
+
+    The model (CalTwin) predicts the risk of an event, and forecasts a patient's measurements. A
+    setting that is left out comes from the model that is trained further, or from the preset.""",
+)
+train_images = _shorthand(
+    ImageOptions,
+    """Train a classifier on photographs, one site after another.
+
+    A setting that is left out comes from the model that is trained further, or from the preset.""",
+)
+
+
+def _on_this_rank(options: TrainOptions) -> TrainOptions:
+    """Give the options this process's device, after joining any others that `torchrun` started."""
+    device = device_for(options.model_class(), options.device)
+    if under_torchrun() or rank_count() > 1:
+        from secondsite.training.ranks import join_ranks  # it imports torch
+
+        device = join_ranks(device)
+    return replace(options, device=device) if isinstance(options, NetworkOptions) else options
+
+
+@contextmanager
+def _first_rank_claims(out: Path | None, force: bool) -> Iterator[ExitStack]:
+    """Lock the run folder. Of several processes, only the first prints and writes."""
+    with ExitStack() as stack:
+        stack.enter_context(keep_notices(quietly=rank() > 0))
+        if rank():
+            stack.enter_context(hide_progress())
+        on_first_rank(lambda: stack.enter_context(claimed(out, force)))
+        yield stack
+
+
+def _fit_with_checkpoints(
     options: TrainOptions,
-    external: Sources = (),
-    from_model: Place | None = None,
-    resamples: int = RESAMPLES,
-    device: str = "auto",
-    force: bool = False,
-) -> Run:
-    """Train a model of any registered kind site by site, score it, and write the run folder."""
-    require_range("--resamples", resamples, 0, MAX_RESAMPLES)
-    model_class = trainable_class(kind)
-    with resumable_run(model_class, Path(out), device, force) as run:
-        incoming = load_as(model_class, Path(from_model), run.device) if from_model else None
-        training = prepare_training(model_class, incoming, sites, external, options, run.device)
-        training.model.check_enough(training.schedule.fragments)
-        model = run.train(training) if options.trains else training.model
-        return on_first_rank(lambda: run.finish(model, training, resamples))
+    schedule: Schedule,
+    read: RunSites,
+    start: Trainable | None,
+    store: JobStore,
+) -> tuple[Trainable, list[VisitScores]]:
+    """Make the visits that an interrupted run has not made. Return the model, and its scores after
+    each visit."""
+    kind, history = options.model_class(), list[VisitScores]()
+    done, file, record = on_first_rank(store.last_visits)
+    try:
+        if file:
+            file = replace(file, modules=options.modules)
+            start = from_file(kind, file, str(store.folder), options.device)
+            history = TypeAdapter(list[VisitScores]).validate_python(record["history"])
+            for message in record["notices"]:
+                notice(message)
+    except NeedsModules:  # a classifier that no file can hold
+        done = 0
+    # A model that forgets nothing has quick visits, and a file that grows with each site.
+    stride = 1 if kind.forgets else math.ceil(len(schedule.fragments) / CHECKPOINTS_IN_A_ROUND)
 
+    def after_visit(model: Trainable, visit: int) -> None:
+        if kind.forgets and len(schedule.splits) <= MOST_APART:
+            history.append(_scores_after(visit, model, schedule))
+        if store.folder and (visit + 1) % stride == 0:
+            record = {"history": history, "notices": kept_notices()}
+            store.save_visits(visit + 1, model.to_file(), record)
 
-def train_regression(
-    sites: Sources,
-    out: Place,
-    *,
-    external: Sources = (),
-    from_model: Place | None = None,
-    fragments: int = 1,
-    pooled: bool = False,
-    positive: str | None = None,
-    by: str | Sequence[str] = (),
-    seed: int | None = None,
-    resamples: int = RESAMPLES,
-    force: bool = False,
-) -> Run:
-    """Fit a logistic regression with splines site by site, score it, and write a run folder.
-
-    It learns from sums over the sites, and equals the fit to their pooled rows. The report has its
-    coefficients, a plot of each effect and its risk equation.
-
-    Args:
-        sites: The development sites. Each is a path, a data frame or the result of
-            `describe_site`. Give several as a list, or as a dict by name.
-        out: The run folder to write.
-        external: Sites that are only scored, in the same forms as `sites`.
-        from_model: The file or run folder of a model to which the sites are added. A site that it
-            has learned from replaces its earlier term. The command calls it `--from`.
-        fragments: The number of fragments, by patient, into which each site's training part is cut.
-        pooled: Whether to train on all sites' data at once, as a baseline.
-        positive: The label that stands for the event, if the labels are not 0 and 1.
-        by: A column that forms subgroups, or a list of them.
-        seed: The seed of the split, for a new model.
-        resamples: The number of resamples of patients, from which the intervals come.
-        force: Whether to overwrite earlier results.
-
-    Returns:
-        The run, with its model's path, its predictions, its metrics and its report.
-    """
-    options = TrainOptions(
-        fragments, pooled=pooled, positive=positive, by=tuple(subgroup_columns(by)), seed=seed
+    model = fit(
+        options,
+        schedule,
+        read.card,
+        start=start,
+        done=done,
+        external=read.external,
+        epoch_files=store.epoch_file,
+        after_visit=lambda model, visit: on_first_rank(lambda: after_visit(model, visit)),
     )
-    return train("regression", sites, out, options, external, from_model, resamples, force=force)
+    return model, history
 
 
-def train_trees(
-    sites: Sources,
-    out: Place,
-    *,
-    external: Sources = (),
-    from_model: Place | None = None,
-    fragments: int = 1,
-    pooled: bool = False,
-    positive: str | None = None,
-    by: str | Sequence[str] = (),
-    seed: int | None = None,
-    resamples: int = RESAMPLES,
-    force: bool = False,
+def _scores_after(visit: int, model: Predictor, schedule: Schedule) -> VisitScores:
+    """Score the internal tests of the sites that the model has visited up to this visit."""
+    earlier_rounds, place = divmod(visit, len(schedule.fragments))
+    visited = {test.name: test for tests in schedule.tests[: visit + 1] for test in tests}
+    after = schedule.fragments[place].name
+    if schedule.rounds > 1:
+        after += f", round {earlier_rounds + 1}"
+    return VisitScores(after, {name: _main_scores(model, test) for name, test in visited.items()})
+
+
+def _main_scores(model: Predictor, test: Site) -> dict[str, Estimate]:
+    draws = measure(sample_at(test, model.card, model.logits(test.data)), resamples=0)
+    return {key: draws[key].estimate() for key in ("auroc", "observed_expected") if key in draws}
+
+
+def _write(
+    out: Path | None,
+    options: TrainOptions,
+    model: Trainable,
+    schedule: Schedule,
+    read: RunSites,
+    history: Sequence[VisitScores],
+    resamples: int,
 ) -> Run:
-    """Grow boosted trees at each site, average them, score the result, and write a run folder.
-
-    The order of the sites does not matter. An interrupted run resumes when it is called again with
-    the same arguments.
-
-    Args:
-        sites: The development sites. Each is a path, a data frame or the result of
-            `describe_site`. Give several as a list, or as a dict by name.
-        out: The run folder to write.
-        external: Sites that are only scored, in the same forms as `sites`.
-        from_model: The file or run folder of a model to which the sites are added. A site that it
-            has learned from replaces its earlier trees. The command calls it `--from`.
-        fragments: The number of fragments, by patient, into which each site's training part is cut.
-        pooled: Whether to train on all sites' data at once, as a baseline.
-        positive: The label that stands for the event, if the labels are not 0 and 1.
-        by: A column that forms subgroups, or a list of them.
-        seed: The seed of the training and, for a new model, of the split.
-        resamples: The number of resamples of patients, from which the intervals come.
-        force: Whether to overwrite earlier results.
-
-    Returns:
-        The run, with its model's path, its predictions, its metrics and its report.
-    """
-    options = TrainOptions(
-        fragments, pooled=pooled, positive=positive, by=tuple(subgroup_columns(by)), seed=seed
+    """Score the model at the internal tests and the external sites, and write the run."""
+    model.card.add_sites(read.development)
+    for site in read.external:
+        model.check_site(site)
+    scored = ScoredSites.of([part.test for part in schedule.splits], read.external)
+    evaluation = evaluate(model, scored, resamples)
+    extras = Extras(model.title, settings=training_settings(options))
+    if rank_count() > 1:
+        extras.settings["processes"] = rank_count()
+    extras.participants = participants_at(
+        read.development, read.external, model.card.split_seed, evaluation.validation
     )
-    return train("trees", sites, out, options, external, from_model, resamples, force=force)
-
-
-def train_twin(
-    sites: Sources,
-    out: Place,
-    *,
-    external: Sources = (),
-    from_model: Place | None = None,
-    fragments: int = 1,
-    rounds: int = 1,
-    pooled: bool = False,
-    preset: str | None = None,
-    fisher: float | None = None,
-    cmp: float | None = None,
-    cmp_form: str | None = None,
-    positive: str | None = None,
-    by: str | Sequence[str] = (),
-    epochs: int | None = None,
-    seed: int | None = None,
-    resamples: int = RESAMPLES,
-    device: str = "auto",
-    force: bool = False,
-    image_model: Place | None = None,
-) -> Run:
-    """Train a CalTwin on stays or visits at each site in turn, score it, and write a run folder.
-
-    An argument that is left at None comes from the incoming model if there is one, and otherwise
-    from the preset. An interrupted run resumes when it is called again with the same arguments.
-
-    Args:
-        sites: The development sites, in visiting order. Each is a path, a data frame or the result
-            of `describe_site`. Give several as a list, or as a dict by name.
-        out: The run folder to write.
-        external: Sites that are only scored, in the same forms as `sites`.
-        from_model: The file or run folder of a model to train further. The command calls it
-            `--from`.
-        fragments: The number of fragments, by patient, into which each site's training part is cut.
-        rounds: How many times the model visits every fragment.
-        pooled: Whether to train on all sites' data at once, as a baseline.
-        preset: `"default"`, or `"paper"` for the published method.
-        fisher: The weight of the Fisher anchor.
-        cmp: The weight of the confidence penalty.
-        cmp_form: The form of that penalty, `"ratio"` or `"excess"`.
-        positive: The label that stands for the event, if the labels are not 0 and 1.
-        by: A column that forms subgroups, or a list of them.
-        epochs: The most epochs at one visit.
-        seed: The seed of the training and, for a new model, of the split.
-        resamples: The number of resamples of patients, from which the intervals come.
-        device: `"auto"`, `"cpu"`, `"cuda"` or `"mps"`.
-        force: Whether to overwrite earlier results.
-        image_model: The file or run folder of an image model, through which the twin reads the
-            photographs of visits. By default it reads them with the default frozen backbone.
-
-    Returns:
-        The run, with its model's path, its predictions, its metrics and its report.
-    """
-    groups = tuple(subgroup_columns(by))
-    options = TrainOptions(
-        fragments, rounds, pooled, preset, fisher, cmp, cmp_form, positive, groups, epochs, seed
-    )
-    options = replace(options, image_model=None if image_model is None else str(image_model))
-    return train("twin", sites, out, options, external, from_model, resamples, device, force)
-
-
-def train_images(
-    sites: Sources,
-    out: Place,
-    *,
-    external: Sources = (),
-    backbone: Place | None = None,
-    weights: Place | None = None,
-    frozen: bool | None = None,
-    size: int | None = None,
-    crop: str | None = None,
-    mean: str | Sequence[float] | None = None,
-    std: str | Sequence[float] | None = None,
-    classes: str | Sequence[str] = (),
-    from_model: Place | None = None,
-    fragments: int = 1,
-    rounds: int = 1,
-    pooled: bool = False,
-    preset: str | None = None,
-    fisher: float | None = None,
-    cmp: float | None = None,
-    cmp_form: str | None = None,
-    positive: str | None = None,
-    by: str | Sequence[str] = (),
-    epochs: int | None = None,
-    seed: int | None = None,
-    resamples: int = RESAMPLES,
-    device: str = "auto",
-    force: bool = False,
-) -> Run:
-    """Train a classifier of photographs at each site in turn, score it, and write a run folder.
-
-    An argument that is left at None comes from the incoming model if there is one, and otherwise
-    from the preset. An interrupted run resumes when it is called again with the same arguments.
-
-    Args:
-        sites: The development sites, in visiting order. Each is a path, a data frame or the result
-            of `describe_site`. Give several as a list, or as a dict by name.
-        out: The run folder to write.
-        external: Sites that are only scored, in the same forms as `sites`.
-        backbone: The name of a timm model or of a repository, or a checkpoint's file or folder.
-        weights: A file of weights, or `"random"`, in place of the pretrained ones.
-        frozen: Whether the backbone is left as it is. By default it is, unless a backbone or the
-            `paper` preset is named.
-        size: The side of the network's input, in pixels.
-        crop: `"retina"` crops to the retina, `"centre"` crops to the centre as RETFound does, and
-            `"none"` stretches the whole picture.
-        mean: What is subtracted from pixels that run from 0 to 1: one number, or one for each
-            colour.
-        std: What they are then divided by, in the same form.
-        classes: With `epochs=0`, the labels that the checkpoint's outputs stand for, in its order.
-        from_model: The file or run folder of a model to train further. The command calls it
-            `--from`.
-        fragments: The number of fragments, by patient, into which each site's training part is cut.
-        rounds: How many times the model visits every fragment.
-        pooled: Whether to train on all sites' data at once, as a baseline.
-        preset: `"default"`, or `"paper"` for the published method.
-        fisher: The weight of the Fisher anchor.
-        cmp: The weight of the confidence penalty.
-        cmp_form: The form of that penalty, `"ratio"` or `"excess"`.
-        positive: The label that stands for the event, or a cut of grades such as `">=2"`.
-        by: A column that forms subgroups, or a list of them.
-        epochs: The most epochs at one visit. With 0, a checkpoint keeps its own head and is not
-            trained.
-        seed: The seed of the training and, for a new model, of the split.
-        resamples: The number of resamples of patients, from which the intervals come.
-        device: `"auto"`, `"cpu"`, `"cuda"` or `"mps"`.
-        force: Whether to overwrite earlier results.
-
-    Returns:
-        The run, with its model's path, its predictions, its metrics and its report.
-    """
-    groups, outputs = tuple(subgroup_columns(by)), None
-    if epochs == 0 and not from_model:
-        outputs = tuple(
-            classes.split(",") if isinstance(classes, str) and classes else classes or ()
-        )
-        pooled, epochs = True, None
-    elif classes:
-        raise InputError("--classes names a checkpoint's outputs, for --epochs 0. Leave it out.")
-    options = TrainOptions(
-        fragments, rounds, pooled, preset, fisher, cmp, cmp_form, positive, groups, epochs, seed
-    )
-    shape = BackboneOptions.of(
-        backbone=backbone, weights=weights, frozen=frozen, size=size, crop=crop, mean=mean, std=std
-    )
-    options = replace(options, backbone=shape, checkpoint_classes=outputs)
-    return train("images", sites, out, options, external, from_model, resamples, device, force)
+    evidence = {
+        site.name: forecast_evidence(model, site.data.with_limit(scored.limit), resamples)
+        for site in scored.sites
+    }
+    extras.add(forecast_supplement(model, evidence, evaluation.headings))
+    add_shift(extras, read.development, read.external, scored.limit)
+    if shown := [VisitScores(v.after, evaluation.publishable(v.sites)) for v in history]:
+        extras.sections.append(forgetting_section(shown))
+        extras.metrics["history"] = shown
+    return write_run(out, evaluation, extras, force=True)

@@ -11,10 +11,10 @@ from typing import Any, get_args
 
 import polars as pl
 
-from secondsite.datasets.simulated_stays import ID_PREFIX
+from secondsite.arguments import MAX_RESAMPLES, RESAMPLES, Label, Place, checked
 from secondsite.disclosure import LARGEST_LIMIT, MIN_CELL_COUNT
 from secondsite.errors import InputError, require_choice, require_range, suggestion
-from secondsite.experiments.validation import MAX_RESAMPLES, RESAMPLES, validate_predictions
+from secondsite.experiments.validation import validate_predictions
 from secondsite.metrics.sample_size import PRECISION
 from secondsite.metrics.validation import Role
 from secondsite.notices import keep_notices
@@ -24,7 +24,8 @@ from secondsite.report.writer import Extras, write_report
 from secondsite.sites.predictions.matching import read_against, read_beside
 from secondsite.sites.predictions.reading import Columns, read_predictions
 from secondsite.sites.predictions.table import Predictions
-from secondsite.sites.sources import Place, names
+from secondsite.sites.site import SIMULATED_ID
+from secondsite.sites.sources import names
 from secondsite.storage import run_folder
 from secondsite.tables.reading import table_of
 from secondsite.tables.table import Table
@@ -32,6 +33,7 @@ from secondsite.tables.table import Table
 MAX_SCORE = 10**15
 
 
+@checked
 @keep_notices()
 def validate(
     predictions: Any,
@@ -45,7 +47,7 @@ def validate(
     site: str | None = None,
     id: str | None = None,
     time: str | None = None,
-    positive: str | None = None,
+    positive: Label | None = None,
     by: str | Sequence[str] = (),
     score: str | None = None,
     missing: str | float | Sequence[str | float] = (),
@@ -105,18 +107,18 @@ def validate(
     Returns:
         The report, with its folder, its summary and the contents of `metrics.json`.
     """
-    require_range("--resamples", resamples, 0, MAX_RESAMPLES)
-    require_range("--threshold", threshold, *((-MAX_SCORE, MAX_SCORE) if score else (0, 1)))
+    require_range("resamples", resamples, 0, MAX_RESAMPLES)
+    require_range("threshold", threshold, *((-MAX_SCORE, MAX_SCORE) if score else (0, 1)))
     limit = report_limit(min_cell_count, predictions, against)
     for measure, width in (precision or {}).items():
-        require_choice("The measure of --precision", measure, PRECISION)
-        require_range(f"--precision {measure}", width, 0.001, 1 if measure == "auroc" else 10)
+        require_choice("precision", measure, PRECISION)
+        require_range(f"precision={measure}", width, 0.001, 1 if measure == "auroc" else 10)
     if horizon is not None and not (isinstance(horizon, Real) and 0 < horizon < math.inf):
         raise InputError(
-            f"--horizon must be a positive number, in the unit of follow-up: not {horizon!r}."
+            f"`horizon` must be a positive number, in the unit of follow-up: not {horizon!r}."
         )
     if score and risk:
-        raise InputError("--score and --risk both name the predictions. Give one of them.")
+        raise InputError("`score` and `risk` both name the predictions. Give one of them.")
     risk = score or risk
     if out is not None:
         run_folder.require_free(Path(out), force)
@@ -178,8 +180,8 @@ def report_limit(given: int | None, *sources: Any) -> int:
     """Return the limit that was given, or else the strictest of the runs that wrote the sources."""
     if given is not None:
         if isinstance(given, bool) or not isinstance(given, Integral):
-            raise InputError(f"--min-cell-count must be a whole number, not {given!r}.")
-        require_range("--min-cell-count", given, 1, LARGEST_LIMIT)
+            raise InputError(f"`min_cell_count` must be a whole number, not {given!r}.")
+        require_range("min_cell_count", given, 1, LARGEST_LIMIT)
         return int(given)
     settings = (_own_run(source).get("settings") for source in sources if source is not None)
     limits = (
@@ -197,7 +199,7 @@ def _table(source: Any, name: str, encoding: str | None) -> Table:
 
 
 def codes(missing: str | float | Sequence[str | float]) -> list[str]:
-    """Return one code or several, such as those of `--missing`, as text."""
+    """Return one code or several, such as those of `missing`, as text."""
     return [
         str(code) for code in ([missing] if isinstance(missing, str | float | int) else missing)
     ]
@@ -205,7 +207,7 @@ def codes(missing: str | float | Sequence[str | float]) -> list[str]:
 
 def simulated_sites(predictions: Predictions) -> list[str]:
     """Return the sites whose ids show that our simulator made them."""
-    own = predictions.keys.filter(pl.col("id").str.starts_with(ID_PREFIX))
+    own = predictions.keys.filter(pl.col("id").str.starts_with(SIMULATED_ID))
     return own["site"].unique().to_list()
 
 
@@ -227,7 +229,7 @@ def _explains_alarms(threshold: object, predictions: Predictions) -> bool:
 def _roles(sites: list[str], internal: list[str], run: dict[str, Any]) -> dict[str, Role]:
     """Return each site's role, as far as it is known.
 
-    The roles come from `--internal`, or else from the run that wrote the predictions, or else from
+    The roles come from `internal`, or else from the run that wrote the predictions, or else from
     a site whose name is "internal" or "internal test".
     """
     spelled = {site.casefold(): site for site in sites}
@@ -235,7 +237,7 @@ def _roles(sites: list[str], internal: list[str], run: dict[str, Any]) -> dict[s
     for name in internal:
         if name not in sites:
             raise InputError(
-                f"--internal {name} is not a site of the predictions. {suggestion(name, sites)}"
+                f"`internal={name}` is not a site of the predictions. {suggestion(name, sites)}"
             )
     known = run.get("roles")
     if not internal and isinstance(known, dict):

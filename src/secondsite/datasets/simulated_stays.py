@@ -11,7 +11,8 @@ from dataclasses import dataclass, field, replace
 import numpy as np
 import polars as pl
 
-ID_PREFIX = "simulated-"  # so that any file made from these stays shows what they are
+from secondsite.sites.site import SIMULATED_ID
+
 HOURS = 72  # the longest stay
 PERSISTENCE = 0.92  # the share of severity's distance from its long-run level left after an hour
 SEVERITY_SD = 0.3  # the standard deviation of severity's random change in an hour
@@ -132,7 +133,7 @@ class SimulatedStays:
         stay, hour = np.nonzero(np.arange(HOURS) < self.lengths[:, None])
         seen = np.where(self.measured, self.values, np.nan)[stay, hour]
         columns = {
-            "id": f"{ID_PREFIX}{site}-" + pl.Series(stay + first).cast(pl.String).str.zfill(6),
+            "id": f"{SIMULATED_ID}{site}-" + pl.Series(stay + first).cast(pl.String).str.zfill(6),
             "time": hour + 1,
             "label": (hour >= self.onset[stay] - WARNING_HOURS).astype(np.int8),
             "Age": self.age[stay],
@@ -171,7 +172,7 @@ def run_cohort(hospital: Hospital, noise: Noise, plan: np.ndarray | None = None)
 
 def _chance(rate: float, severity: np.ndarray) -> np.ndarray:
     """Return a probability that is `rate` at severity 0, and whose log-odds rise with severity."""
-    from scipy.special import expit  # slow to import, and readers want only `ID_PREFIX` from here
+    from scipy.special import expit  # slow to import
 
     return expit(np.log(rate / (1 - rate)) + severity)
 

@@ -9,7 +9,7 @@ from typing import Self
 import numpy as np
 
 from secondsite.errors import InputError
-from secondsite.learners.base import Learner, PlannedVisit
+from secondsite.learners.base import Fittable, PlannedVisit
 from secondsite.learners.card import Card
 from secondsite.learners.censoring import rows_to_learn
 from secondsite.learners.options import TrainOptions
@@ -27,7 +27,7 @@ Fitted = Callable[[np.ndarray], np.ndarray]  # from features to logits
 
 
 @dataclass
-class _Baseline(Learner):
+class _Baseline(Fittable):
     """A model on the summaries of each stay's past. It is fitted once, on the pooled data."""
 
     card: Card

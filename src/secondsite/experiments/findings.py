@@ -7,9 +7,8 @@ import numpy as np
 
 from secondsite.disclosure import Limits, shown
 from secondsite.errors import listed
-from secondsite.experiments.design import Entry
-from secondsite.experiments.trial_results import TrialResult
-from secondsite.learners.development import Cohort
+from secondsite.experiments.trials import Entry, Measures
+from secondsite.learners.development import RunSites
 from secondsite.metrics.bootstrap import Draws
 from secondsite.metrics.estimate import Estimate
 from secondsite.metrics.measures import MEASURES
@@ -22,14 +21,14 @@ RELATIVE = ("latent_mse", "ece", "vital_mse")  # their change is also given as a
 _BOUNDS = {"forgetting": (-1.0, 1.0)}  # a model's own measures are errors, which are never negative
 
 
-def report_limit(cohort: Cohort) -> int:
+def report_limit(cohort: RunSites) -> int:
     """Return the count under which the findings at these sites hide patients."""
     sites = *cohort.development, *cohort.external
     return Limits.strictest(site.data.limits for site in sites).min_cell_count
 
 
 def findings(
-    entries: Sequence[Entry], results: Mapping[str, TrialResult], cohort: Cohort
+    entries: Sequence[Entry], results: Mapping[str, Measures], cohort: RunSites
 ) -> Iterator[Finding]:
     """Yield the findings of one scenario, in which each variant is compared with the first.
 
@@ -41,7 +40,7 @@ def findings(
         heading: defaultdict(lambda: defaultdict(list)) for heading in _headings(entries, cohort)
     }
     for entry in entries:
-        for site, measures in results[entry.key].sites.items():
+        for site, measures in results[entry.key].items():
             for heading in _headings_of(site, entry, cohort):
                 for key, draws in measures.items():
                     found[heading][entry.variant, key][entry.trial.seed].append((site, draws))
@@ -76,7 +75,7 @@ def findings(
 
 
 def _small_sites(
-    entries: Sequence[Entry], cohort: Cohort, limit: int
+    entries: Sequence[Entry], cohort: RunSites, limit: int
 ) -> dict[tuple[str, bool], int]:
     """Return the patients of each site that has a small count with any seed, by its name and by
     whether it is scored whole, as an unseen site is."""
@@ -122,7 +121,7 @@ def _sites_to_leave_out(
     return found
 
 
-def _headings(entries: Sequence[Entry], cohort: Cohort) -> list[tuple[str, bool]]:
+def _headings(entries: Sequence[Entry], cohort: RunSites) -> list[tuple[str, bool]]:
     """Return the table's headings, with unseen sites first and each mean before its parts."""
     each = (
         heading
@@ -134,7 +133,7 @@ def _headings(entries: Sequence[Entry], cohort: Cohort) -> list[tuple[str, bool]
     return sorted(dict.fromkeys(each), key=lambda heading: not heading[1])
 
 
-def _headings_of(site: str, entry: Entry, cohort: Cohort) -> list[tuple[str, bool]]:
+def _headings_of(site: str, entry: Entry, cohort: RunSites) -> list[tuple[str, bool]]:
     """Return the headings under which a site's score counts, each with whether it was unseen."""
     if site == entry.trial.left_out:
         return [("the sites left out, on average", True), (f"{site}, left out", True)]

@@ -13,7 +13,7 @@ from secondsite.notices import notice
 from secondsite.progress import hide_progress, progress
 from secondsite.sites.predictions.table import Predictions
 
-RESAMPLES, ROUGH_RESAMPLES, MAX_RESAMPLES = 1000, 200, 20_000
+ROUGH_RESAMPLES = 200
 
 
 def validate_predictions(

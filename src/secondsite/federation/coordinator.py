@@ -4,34 +4,34 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
-from typing import cast
+from typing import Any, cast
 
 import numpy as np
 
+from secondsite.arguments import MAX_SEED
 from secondsite.errors import InputError
 from secondsite.federation.exchange import Exchange, ExchangeLog, Transport
 from secondsite.federation.job import Job
-from secondsite.federation.protocol import Action, Hello, Request
+from secondsite.federation.protocol import Action, Hello
 from secondsite.federation.scoring import write_scores
 from secondsite.learners.abilities import Averageable, Summable
 from secondsite.learners.base import Trainable
 from secondsite.learners.calibration import calibrate_after_training
 from secondsite.learners.card import SiteCounts
 from secondsite.learners.closing_tour import SummedTune
-from secondsite.learners.options import MAX_SEED, BackboneOptions, TrainOptions
-from secondsite.learners.registry import from_file, load_as, trainable_class
-from secondsite.learners.schedule import rounds_for
+from secondsite.learners.fingerprint import fingerprint, hashed
+from secondsite.learners.options import NetworkOptions, TrainOptions
+from secondsite.learners.registry import from_file, load_as
 from secondsite.learners.sums import FEWEST_MASKED, Totals
 from secondsite.notices import keep_notices, kept_notices, notice
 from secondsite.report.results import Report
-from secondsite.storage.checkpoints import Checkpoints, VisitCheckpoint
-from secondsite.storage.folder_lock import locked
+from secondsite.storage.checkpoints import claimed, unfinished_run
 from secondsite.storage.model_file import ModelFile
-from secondsite.version import __version__
 
 Tensors = dict[str, np.ndarray]
 Average = Callable[[Sequence[Tensors], Sequence[int]], Tensors]  # the mean, with these weights
 Stage = Callable[[ModelFile | None], ModelFile]
+_BUILT_ONCE = "backbone", "weights", "size", "crop", "mean", "std", "image_model"
 FEDAVG_EPOCHS = 2  # over all its rounds, in multiples of the preset's
 
 
@@ -41,40 +41,26 @@ def coordinate(job: Job, transport: Transport, average: Average) -> Report:
 
     A checkpoint follows each stage, so the same job resumes after a failure.
     """
-    incoming = job.from_model and load_as(trainable_class(job.kind), job.from_model, "cpu")
+    kind = job.options.model_class()
+    incoming = load_as(kind, job.from_model, "cpu") if job.from_model else None
     known = incoming.card.trained_at if incoming else []
     model = incoming.shareable().to_file() if incoming else None
     if isinstance(incoming, Summable) and len(job.sites) > 1:
         incoming.require_sums()
-    checkpoints = Checkpoints(job.out, _identity(job, model))
-    with locked(job.out):
-        done = checkpoints.resume_or_start(job.force)
-        exchange = Exchange(transport, ExchangeLog(**done.record["log"]) if done else ExchangeLog())
-        stages = _Strategy(job, exchange, average, known).stages()
-        if done:
-            model = done.model
-            for message in done.record["notices"]:
-                notice(message)
-        try:
-            for at in range(done.visits if done else 0, len(stages)):
-                model = stages[at](model)
-                record = {"log": asdict(exchange.log), "notices": kept_notices()}
-                checkpoints.save_visit(VisitCheckpoint(at + 1, model, record))
-            report = write_scores(job, exchange, cast(ModelFile, model))
-        finally:
-            checkpoints.remove_if_empty()
-        checkpoints.remove()
-    return report
-
-
-def _identity(job: Job, incoming: ModelFile | None) -> dict[str, object]:
-    """Return all that decides the model."""
-    return {
-        "hospitals": job.sites,
-        "settings": (asdict(replace(job.options, by=())), job.kind, job.strategy),
-        "version": __version__,
-        "--from model": incoming and incoming.checksum(),
-    }
+    identity = fingerprint(job.options, (), job.strategy)
+    identity |= {"hospitals": hashed(job.sites), "--from model": model.checksum() if model else ""}
+    with claimed(job.out, job.force), unfinished_run(job.out, identity, job.force) as store:
+        done, stored, record = store.last_visits()
+        exchange = Exchange(transport, ExchangeLog(**record.get("log", {})))
+        stages, model = _Strategy(job, exchange, average, known).stages(), stored or model
+        for message in record.get("notices", ()):
+            notice(message)
+        for at in range(done, len(stages)):
+            model = stages[at](model)
+            store.save_visits(
+                at + 1, model, {"log": asdict(exchange.log), "notices": kept_notices()}
+            )
+        return write_scores(job, exchange, cast(ModelFile, model))
 
 
 @dataclass(frozen=True)
@@ -88,8 +74,8 @@ class _Strategy:
 
     def stages(self) -> list[Stage]:
         """FedAvg first needs one pass over the hospitals, to agree on variables and scales."""
-        job, kind = self.job, trainable_class(self.job.kind)
-        sites, rounds = job.sites, range(rounds_for(kind, job.options))
+        job, kind = self.job, self.job.options.model_class()
+        sites, rounds = job.sites, range(job.options.rounds)
         stages: list[Stage] = []
         if issubclass(kind, Summable) and len(sites) > 1:
             stages += [] if job.from_model else [partial(self._ask, "create", sites[0], False)]
@@ -108,7 +94,7 @@ class _Strategy:
 
     def _totals(self, step: Action, model: Trainable) -> tuple[Totals, list[Hello]]:
         job = self.job
-        requests = [Request(step, site, job.kind, self._options(True)) for site in job.sites]
+        requests = [job.request(step, site, self._options(True)) for site in job.sites]
         return self.exchange.begin_totals(requests, model)
 
     def _fit(self, file: ModelFile | None) -> ModelFile:
@@ -136,28 +122,30 @@ class _Strategy:
         model.card.add_counts(totals(SiteCounts.patients, self.known))
         return model.to_file()
 
-    def _options(self, exists: bool) -> TrainOptions:
-        """Return the options of one step. A model that `exists` has its own backbone."""
-        options = replace(self.job.options, rounds=1)
+    def _options(self, exists: bool, **changes: Any) -> TrainOptions:
+        """Return the settings of one step. A model that `exists` has its own backbone."""
+        options = self.job.options
+        if not isinstance(options, NetworkOptions):
+            return options
         if self.job.strategy == "fedavg" and not exists:
             # A model that is given a penalty's weight is one that is trained on, as FedAvg needs.
-            usual = trainable_class(self.job.kind).preset_penalties(options)
-            options = replace(options, fisher=usual.fisher)
-        frozen = BackboneOptions(frozen=options.backbone.frozen)
-        return replace(options, backbone=frozen, image_model=None) if exists else options
+            changes["fisher"] = options.model_class().preset_penalties(options).fisher
+        if exists:
+            changes |= {name: None for name in _BUILT_ONCE if name in options.settings}
+        return replace(options, rounds=1, **changes)
 
     def _ask(self, step: Action, site: str, final: bool, model: ModelFile | None) -> ModelFile:
-        request = Request(step, site, self.job.kind, self._options(model is not None), final)
+        request = self.job.request(step, site, self._options(model is not None), final=final)
         return cast(ModelFile, self.exchange.ask([request], model)[0][1])
 
     def _fedavg_round(self, index: int, incoming: ModelFile | None) -> ModelFile:
         """Train a copy at every hospital, and average them by their numbers of patients."""
         job, start = self.job, cast(ModelFile, incoming)
         recipe, rounds = self._averageable(start).recipe, job.options.rounds
-        epochs = job.options.epochs or math.ceil(FEDAVG_EPOCHS * recipe.epochs / rounds)
+        epochs = job.options.settings["epochs"] or math.ceil(FEDAVG_EPOCHS * recipe.epochs / rounds)
         seed = (recipe.seed + index) % (MAX_SEED + 1)
-        options = replace(self._options(exists=True), epochs=epochs, seed=seed, anchored=False)
-        requests = [Request("visit", site, job.kind, options) for site in job.sites]
+        options = self._options(exists=True, epochs=epochs, seed=seed)
+        requests = [job.request("visit", site, options, averaged=True) for site in job.sites]
         replies, files = zip(*self.exchange.ask(requests, start), strict=True)
         for site, file in zip(job.sites, files, strict=True):
             if _shapes(file) != _shapes(start):
@@ -180,7 +168,7 @@ class _Strategy:
         return model.to_file()
 
     def _loaded(self, file: ModelFile) -> Trainable:
-        return from_file(trainable_class(self.job.kind), file, self.job.out, "cpu")
+        return from_file(self.job.options.model_class(), file, self.job.out, "cpu")
 
     def _averageable(self, file: ModelFile) -> Averageable:
         return cast(Averageable, self._loaded(file))

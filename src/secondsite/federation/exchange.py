@@ -18,13 +18,14 @@ from secondsite.federation.protocol import (
     Payload,
     Reply,
     Request,
+    model_class,
     packed,
     question,
     reply_type,
     unpacked,
 )
 from secondsite.learners.base import Trainable
-from secondsite.learners.registry import from_file, trainable_class
+from secondsite.learners.registry import from_file
 from secondsite.learners.sums import Totals
 from secondsite.notices import status
 from secondsite.storage.model_file import ModelFile, parse_model_file
@@ -89,7 +90,7 @@ class Exchange:
                     f"The data of {name} has changed during the run. Restore it, or delete the "
                     "run's folder unfinished/ to start afresh."
                 )
-            kind = trainable_class(request.kind)
+            kind = model_class(request)
             found.append(
                 (reply, None if scores or reply.hello else _sound_model(name, content, kind))
             )
@@ -120,7 +121,7 @@ class Exchange:
 
     def _send(self, requests: list[Request], content: bytes) -> list[tuple[Reply, bytes]]:
         sent = {request.site: packed(request, content) for request in requests}
-        back, kind = self.transport(sent), reply_type(trainable_class(requests[0].kind))
+        back, kind = self.transport(sent), reply_type(model_class(requests[0]))
         self.log.messages += 2 * len(sent)
         self.log.sent_bytes += sum(map(len, (*sent.values(), *back.values())))
         replies = []

@@ -23,16 +23,19 @@ from secondsite.federation.protocol import (
 )
 from secondsite.federation.scoring import score
 from secondsite.learners.abilities import Averageable, Summable
-from secondsite.learners.base import PlannedVisit
+from secondsite.learners.base import PlannedVisit, Trainable
 from secondsite.learners.card import SeenSite, SiteCounts
 from secondsite.learners.closing_tour import TuneSums
-from secondsite.learners.fit import Training, calibrate, prepare_training, train_across
-from secondsite.learners.registry import device_for, from_file, trainable_class
+from secondsite.learners.fingerprint import fingerprint, hashed
+from secondsite.learners.fit import Schedule, calibrate, new_model, read_for, with_tests
+from secondsite.learners.options import TrainOptions, options_of
+from secondsite.learners.registry import device_for, from_file
 from secondsite.learners.sums import FEWEST_MASKED, SUMS_OF_VALUES
 from secondsite.notices import keep_notices, kept_notices, logger, status
+from secondsite.sites.site import Site
 from secondsite.sites.sources import only_site
 from secondsite.storage.atomic import write_files
-from secondsite.storage.checkpoints import EpochFile
+from secondsite.storage.checkpoints import JobStore
 from secondsite.storage.model_file import header_of, parse_model_file
 
 SENT, PARTNERS = "sent.jsonl", "partners.json"
@@ -44,6 +47,16 @@ class _Refusal(InputError):
     def __init__(self, failure: Failure, message: str) -> None:
         super().__init__(message)
         self.failure = failure
+
+
+@dataclass(frozen=True)
+class Training:
+    """A model at this hospital, with the hospital's data in its parts."""
+
+    options: TrainOptions
+    model: Trainable
+    site: Site
+    schedule: Schedule
 
 
 @dataclass
@@ -92,7 +105,8 @@ class Node:
             return self._sum(request, payload.model)
         self._summing = None
         status(f"Asked to {request.words}. What is sent is recorded in {self.folder / SENT}.")
-        kind = trainable_class(request.kind)
+        options = options_of(request.kind, **request.settings | {"device": self.device})
+        kind = options.model_class()
         device, model = device_for(kind, self.device), None
         if payload.model:
             source = "The coordinator's model"
@@ -100,15 +114,18 @@ class Node:
         sites = {request.site: self.site}
         if model and request.step in ("test", "validate"):
             return packed(score(request, model, sites))
-        training = prepare_training(
-            kind, model, sites, (), request.options, device, among_others=True
-        )
-        return self._train(request, training)
+        if request.averaged:
+            cast(Averageable, model).drop_anchor()
+        read = read_for(options, sites, (), request.by, model, among_others=True)
+        site = only_site(read.development, "A node works")
+        schedule = with_tests(options, [site], read.card.split_seed)
+        model = model or new_model(options, read.card, schedule)
+        model.check_sites(schedule.fragments, ())
+        return self._train(request, Training(options, model, site, schedule))
 
     def _train(self, request: Request, training: Training) -> Payload:
         """Take one step of training at this hospital, and return the reply with the model."""
-        site = only_site(training.cohort.development, "A node works")
-        model, (fragment,) = training.model, training.schedule.sites
+        site, model, (fragment,) = training.site, training.model, training.schedule.sites
         # A hospital's own choice to show small counts is not for a report that others write.
         limits = model.card.limits = Limits.strictest([model.card.limits or Limits(), Limits()])
         seen = SeenSite(site.name, site.public_digest, site.simulated, trained=True)
@@ -119,7 +136,7 @@ class Node:
         elif request.step != "create":
             self._step(request, training)
             model.card.remember(seen)
-        if not request.options.anchored:  # FedAvg weighs the hospitals by their sizes
+        if request.averaged:  # FedAvg weighs the hospitals by their sizes
             patients = fragment.train.patients.n_unique()
             patients *= not is_small(patients, limits.min_patients)
         test = training.schedule.splits[0].test.public_digest
@@ -131,11 +148,10 @@ class Node:
         if request.step == "visit":
             if isinstance(model, Summable):
                 self._require_same_partners(training, [request.site])
-            tag = hashlib.sha256(f"{training.identity()}".encode()).hexdigest()
-            epochs = EpochFile(self.folder / "epoch.safetensors", tag)
-            visit = PlannedVisit(fragment, request.final)
-            next(train_across(model, [visit], checkpoints=lambda _: epochs))
-            epochs.path.unlink(missing_ok=True)
+            store = JobStore(self.folder)
+            tag = hashed(fingerprint(training.options, [training.site], model.to_file().checksum()))
+            model.fit_site(PlannedVisit(fragment, request.final), store.epoch_file(tag))
+            store.remove(["epoch"])
         elif request.step == "prepare":
             cast(Averageable, model).adopt_inputs(fragment)
         elif request.step == "finish":
@@ -155,11 +171,7 @@ class Node:
             reply: Reply = Reply(notices=len(kept_notices()), shape=sums.shape)
             return packed(reply, summing.masks.masked(sums, question))
         training, alone = summing.training, len(request.keys) < FEWEST_MASKED
-        model, (site,), (fragment,) = (
-            training.model,
-            training.cohort.development,
-            training.schedule.sites,
-        )
+        site, model, (fragment,) = training.site, training.model, training.schedule.sites
         if Limits.strictest([request.limits, model.card.limits or Limits()]) != request.limits:
             raise _Refusal("limits", "The coordinator asks for lower limits than this hospital's.")
         model.card.limits = request.limits
@@ -178,7 +190,7 @@ class Node:
         Two totals that differ by one hospital give that hospital's sums away, unless fewer than
         three took part both times. Two that differ by a few patients give those away.
         """
-        path, (site,) = self.folder / PARTNERS, training.cohort.development
+        path, site = self.folder / PARTNERS, training.site
         known = json.loads(path.read_bytes()) if path.exists() else {}
         now = {"partners": names, "data": site.public_digest}
         before, consent = known.get(site.name, now), f"To allow it all the same, delete {path}."

@@ -13,14 +13,15 @@ from pydantic import ConfigDict, Field, create_model, validate_call
 from secondsite.disclosure import Limits, MinCellCount
 from secondsite.learners.base import Trainable
 from secondsite.learners.card import SeenSite
-from secondsite.learners.options import TrainOptions
+from secondsite.learners.options import options_of
 from secondsite.learners.sums import SUMMED
 from secondsite.metrics.site import SiteEvidence
+from secondsite.report.models import evidence_type
 from secondsite.version import __version__
 
 T = TypeVar("T")
 _WITH_ARRAYS = ConfigDict(arbitrary_types_allowed=True)
-VERSION = f"{__version__}, protocol 4"  # a node answers only requests of its own version
+VERSION = f"{__version__}, protocol 5"  # a node answers only requests of its own version
 
 Action = Literal[
     "create", "visit", "prepare", "finish", "calibrate",
@@ -66,9 +67,11 @@ class Request:
     step: Action
     site: str  # the name under which it is to appear
     kind: str  # of model
-    options: TrainOptions
+    settings: dict[str, Any]  # of its learner
     final: bool = False  # whether this is the model's last visit to the site
     resamples: int = 0
+    by: tuple[str, ...] = ()
+    averaged: bool = False  # whether FedAvg will average what this visit gives
     keys: dict[str, str] = field(default_factory=dict)  # each hospital's public key, by its name
     limits: Limits = Limits()  # noqa: RUF009
     method: str = ""  # whose results are summed; its arguments are the payload's bytes
@@ -114,9 +117,13 @@ class Reply(Generic[T]):
     shape: tuple[Annotated[int, Field(ge=0)], ...] | None = None  # of the masked sums
 
 
+def model_class(request: Request) -> type[Trainable]:
+    return options_of(request.kind).model_class()
+
+
 def reply_type(kind: type[Trainable]) -> Any:
     """Return the type of a reply about this kind of model, whose own evidence it may hold."""
-    return Reply[kind.evidence_type()]  # type: ignore[misc]
+    return Reply[evidence_type(kind)]  # type: ignore[misc]
 
 
 def packed(content: Any, model: bytes = b"") -> Payload:

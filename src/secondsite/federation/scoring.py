@@ -7,6 +7,7 @@ from typing import cast
 
 import numpy as np
 
+from secondsite.arguments import Sources
 from secondsite.disclosure import MIN_CELL_COUNT, Limits, is_small, small
 from secondsite.errors import InputError, listed
 from secondsite.federation.exchange import Exchange
@@ -15,7 +16,7 @@ from secondsite.federation.protocol import Reply, Request, SiteReport
 from secondsite.learners.abilities import Summable
 from secondsite.learners.base import Trainable
 from secondsite.learners.development import Split, read_sites
-from secondsite.learners.registry import from_file, trainable_class
+from secondsite.learners.registry import from_file
 from secondsite.metrics.bootstrap import Draws, Z
 from secondsite.metrics.censoring import CENSORED
 from secondsite.metrics.decisions import AT_THRESHOLD
@@ -30,9 +31,10 @@ from secondsite.metrics.subgroups import Subgroup
 from secondsite.metrics.totals import added_up, total_counts
 from secondsite.metrics.validation import OVERALL, EvaluatedSite, Role, RoleTotal, Validation
 from secondsite.notices import kept_notices, notice
+from secondsite.report.models import forecast_evidence, forecast_supplement
 from secondsite.report.results import Report
 from secondsite.report.writer import Extras, ScoredSites, add_model, write_report
-from secondsite.sites.sources import Sources, only_site
+from secondsite.sites.sources import only_site
 from secondsite.storage.model_file import ModelFile
 
 _UNSCORED = (
@@ -48,7 +50,7 @@ _QUANTILES = 1001  # that stand for a hospital's resamples; the 26th is the end 
 
 def score(request: Request, model: Trainable, sites: Sources) -> Reply:
     """Score the model at the hospital's internal test, or at all its data if it is external."""
-    read, _ = read_sites(model.reader(request.options.by), sites, (), (), among_others=True)
+    read, _ = read_sites(model.reader(request.by), sites, (), (), among_others=True)
     site = part = only_site(read, "A node works")
     if request.step == "test":
         part = Split.of(site, model.card.split_seed).test
@@ -60,7 +62,7 @@ def score(request: Request, model: Trainable, sites: Sources) -> Reply:
     evidence = _safe_to_send(
         samples[part.name], request.resamples, Limits(limits.min_patients, limit)
     )
-    errors = model.evaluate(part.data.with_limit(limit), request.resamples)
+    errors = forecast_evidence(model, part.data.with_limit(limit), request.resamples)
     found = SiteReport(site.simulated, evidence, errors, limit)
     return Reply(None, site.public_digest, part.public_digest, 0, len(kept_notices()), found)
 
@@ -189,9 +191,9 @@ def _validation(job: Job, model: Trainable, found: dict[str, SiteReport]) -> Val
 
 def write_scores(job: Job, exchange: Exchange, file: ModelFile) -> Report:
     """Have every hospital score the finished model, and write what they send as one report."""
-    model = from_file(trainable_class(job.kind), file, job.out, "cpu")
+    model = from_file(job.options.model_class(), file, job.out, "cpu")
     card, log = model.card, exchange.log
-    asked = partial(Request, kind=job.kind, options=job.options, resamples=job.resamples)
+    asked = partial(job.request, options=job.options, resamples=job.resamples)
     requests = [asked("test", s) for s in job.sites] + [asked("validate", s) for s in job.external]
     replies = exchange.ask(requests, file)
     found = {
@@ -227,6 +229,8 @@ def write_scores(job: Job, exchange: Exchange, file: ModelFile) -> Report:
     if job.strategy == "fedavg":
         extras.settings |= {"fisher": 0.0, "anchored": "none"}
     own = {name: site.own for name, site in found.items()}
-    extras.add(model.supplement(own, {site.name: site.heading for site in validation.sites}))
+    extras.add(
+        forecast_supplement(model, own, {site.name: site.heading for site in validation.sites})
+    )
     add_model(extras, model, {digest: name for name, digest in outside.items()}, validation)
     return write_report(job.out, validation, extras, force=True)

@@ -10,7 +10,7 @@ from torch import Tensor
 
 from secondsite.learners.twin.counterfactual import inferred_draws
 from secondsite.learners.twin.draws import PathNoise, shared_draws
-from secondsite.learners.twin.model import Twin
+from secondsite.learners.twin.model import TwinModel
 from secondsite.learners.twin.network import TwinNetwork
 from secondsite.learners.twin.origins import Origins, each_chunk, observed_future
 from secondsite.learners.twin.paths import (
@@ -22,11 +22,11 @@ from secondsite.learners.twin.paths import (
     run_paths,
     within_range,
 )
+from secondsite.learners.twin.settings import ASSUMES
 from secondsite.learners.twin.visit_paths import Route, paths_along, routes_to
 from secondsite.sites.records.stays import Stays
 
 RISK = "risk"
-ASSUMES = "no hidden confounding; overlap"
 EXTRA_DIGITS = 4  # a forecast keeps this many digits after the first of its spread
 NUMBER_COLUMNS = ("mean", "lower", "upper", "difference", "difference_lower", "difference_upper")
 
@@ -59,7 +59,7 @@ class ForecastRequest:
 
 
 def forecast_stays(
-    twin: Twin, stays: Stays, rows: np.ndarray, request: ForecastRequest
+    twin: TwinModel, stays: Stays, rows: np.ndarray, request: ForecastRequest
 ) -> Iterator[pl.DataFrame]:
     """Yield the forecast from these rows of the stays, in chunks.
 
@@ -79,7 +79,7 @@ def forecast_stays(
 
 
 def forecast_origins(
-    twin: Twin,
+    twin: TwinModel,
     origins: Origins,
     request: ForecastRequest,
     draws: PathNoise,
@@ -120,14 +120,14 @@ def forecast_origins(
     return _frame(twin, origins, [numbers, difference], times, rare)
 
 
-def _doses_and_risk(twin: Twin, paths: Paths) -> Tensor:
+def _doses_and_risk(twin: TwinModel, paths: Paths) -> Tensor:
     """Return each path's doses in their own units and then its risk, as (H, O, P, A + 1)."""
     doses = twin.network.scaling.doses_in_units(paths.doses)
     return torch.cat([doses, twin.calibrated(paths.logits).sigmoid()[..., None]], dim=-1)
 
 
 def _frame(
-    twin: Twin,
+    twin: TwinModel,
     origins: Origins,
     triples: list[Tensor],
     ahead: np.ndarray | None,

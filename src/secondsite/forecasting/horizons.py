@@ -6,7 +6,7 @@ import torch
 from secondsite.learners.twin.counterfactual import teacher_forced
 from secondsite.learners.twin.draws import shared_draws
 from secondsite.learners.twin.encoding import expand
-from secondsite.learners.twin.model import Twin
+from secondsite.learners.twin.model import TwinModel
 from secondsite.learners.twin.origins import Origins, each_chunk, observed_future, sampled_origins
 from secondsite.learners.twin.paths import PATHS, interval, run_paths
 from secondsite.learners.twin.rollout import usual_care
@@ -17,7 +17,7 @@ HORIZONS = (1, 2, 3, 6, 12)
 SCORED_ORIGINS = 2000
 
 
-def evaluate_horizons(twin: Twin, stays: Stays, resamples: int) -> list[Horizon]:
+def evaluate_horizons(twin: TwinModel, stays: Stays, resamples: int) -> list[Horizon]:
     """Score the forecasts of the vitals and the risk at each of HORIZONS, on a sample of origins.
 
     A free-running forecast sees nothing after its origin. A teacher-forced one sees the real record

@@ -7,7 +7,7 @@ import torch
 
 from secondsite.disclosure import is_small
 from secondsite.learners.twin.encoding import expand
-from secondsite.learners.twin.model import Twin
+from secondsite.learners.twin.model import TwinModel
 from secondsite.learners.twin.photographs import is_image_state
 from secondsite.metrics.bootstrap import Draws, Statistic, resample, weighted_sums
 from secondsite.metrics.estimate import Estimate
@@ -32,7 +32,7 @@ class NextStep:
         return flat
 
 
-def next_step_errors(twin: Twin, stays: Stays) -> NextStep:
+def next_step_errors(twin: TwinModel, stays: Stays) -> NextStep:
     """Return the mean squared error of the next state, and the RMSE of each vital.
 
     An error that rests on a small count of patients is withheld.
@@ -48,7 +48,7 @@ def next_step_errors(twin: Twin, stays: Stays) -> NextStep:
     return NextStep(means(0, 1.0), {name: means(at, 0.5) for at, name in enumerate(names, 1)})
 
 
-def next_step_draws(twin: Twin, stays: Stays, resamples: int, seed: int) -> dict[str, Draws]:
+def next_step_draws(twin: TwinModel, stays: Stays, resamples: int, seed: int) -> dict[str, Draws]:
     """Return the errors one step ahead for each bootstrap resample of the patients.
 
     `vital_mse` is the twin's MSE divided by that of persistence, averaged over the vitals.
@@ -74,7 +74,7 @@ def next_step_draws(twin: Twin, stays: Stays, resamples: int, seed: int) -> dict
 
 
 @torch.no_grad()
-def _sums(twin: Twin, stays: Stays) -> tuple[list[str], np.ndarray]:
+def _sums(twin: TwinModel, stays: Stays) -> tuple[list[str], np.ndarray]:
     """Return the names of the vitals, and the sums of squared errors in each of S stays.
 
     The sums have shape (S, 1 + vitals, 3). The second axis has the state and then each vital. The

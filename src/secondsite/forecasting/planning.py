@@ -11,7 +11,7 @@ from torch import Tensor
 from secondsite.forecasting.inputs.limits import Limits, TargetRange
 from secondsite.learners.twin.batches import fitting
 from secondsite.learners.twin.draws import PathNoise, shared_draws
-from secondsite.learners.twin.model import Twin
+from secondsite.learners.twin.model import TwinModel
 from secondsite.learners.twin.origins import CPU_PATHS, Origins, each_chunk
 from secondsite.learners.twin.paths import RARE, Paths, around_mean, over_paths, run_paths
 from secondsite.learners.variables import Variable
@@ -43,7 +43,7 @@ class Ranked:
 class Planner:
     """A search for the plan of `steps` steps that scores best within the limits."""
 
-    twin: Twin
+    twin: TwinModel
     steps: int
     limits: Limits
     target: TargetRange | None  # without one, the aim is a low risk

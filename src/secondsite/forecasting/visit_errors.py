@@ -5,7 +5,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from secondsite.forecasting.next_step import next_step_errors
-from secondsite.learners.twin.model import Twin
+from secondsite.learners.twin.model import TwinModel
 from secondsite.learners.twin.photographs import is_image_state
 from secondsite.learners.twin.visit_paths import PairForecasts, forecast_pairs, visit_pairs
 from secondsite.metrics.bootstrap import Statistic, resample, weighted_sums
@@ -62,7 +62,7 @@ class VisitErrors:
         return flat
 
 
-def visit_errors(twin: Twin, stays: Stays, resamples: int) -> VisitErrors:
+def visit_errors(twin: TwinModel, stays: Stays, resamples: int) -> VisitErrors:
     """A value is scored if its variable had been measured by the origin. An error that rests on a
     small count of patients is withheld."""
     limit = stays.limits.min_cell_count

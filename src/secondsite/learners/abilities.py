@@ -7,12 +7,13 @@ from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
+from secondsite.arguments import ModelSource
 from secondsite.errors import InputError
-from secondsite.learners.base import Model, Supplement, Trainable
+from secondsite.learners.base import Model, Trainable
 from secondsite.learners.card import SeenSite
 from secondsite.learners.sums import Totals
 from secondsite.pruning.heads import LinearHead
-from secondsite.sites.site import Site, SiteFragment
+from secondsite.sites.site import SiteFragment
 from secondsite.storage.model_file import ModelFile
 
 if TYPE_CHECKING:
@@ -70,10 +71,6 @@ class Prunable(Model):
     def replace_head(self, head: LinearHead, mask: np.ndarray) -> None:
         """Take on the head and the mask that pruning has chosen."""
 
-    def remove_unused(self, data: Any) -> Supplement:
-        """Remove what computes only masked features, and report what that saves on `data`."""
-        return Supplement()
-
 
 @dataclass(frozen=True)
 class OnnxFile:
@@ -123,13 +120,14 @@ class Explainable(Model):
 class Forecaster(Model):
     """A model that gives forecasts with intervals, which `recalibrate` renews at a new site."""
 
+    @property
+    @abstractmethod
+    def forecasts(self) -> bool:
+        """Whether it has learned to forecast. From a cohort table it learns only a risk."""
+
     @abstractmethod
     def calibrate_intervals(self, data: Any) -> None:
         """Set the intervals from the errors on `data`, which the model has not learned from."""
-
-    @abstractmethod
-    def compare_intervals(self, original: Self, site: Site, resamples: int) -> Supplement:
-        """Report this model's forecasts at a site beside those of the model that it was."""
 
 
 class AnyHorizon(Model):
@@ -145,8 +143,8 @@ class PhotoEncoder(ABC):
 
     @classmethod
     @abstractmethod
-    def create(cls, image_model: str | None, device: str) -> Self:
-        """Build it on the image model at this path, or else on the default frozen backbone."""
+    def create(cls, image_model: ModelSource | None, device: str) -> Self:
+        """Build it on the image model that is given, or else on the default frozen backbone."""
 
     @property
     @abstractmethod
@@ -191,6 +189,10 @@ class Averageable(Trainable):
     @abstractmethod
     def recipe(self) -> "Recipe":
         """The settings of its training, from which FedAvg takes the epochs and the seed."""
+
+    @abstractmethod
+    def drop_anchor(self) -> None:
+        """Estimate and use no Fisher from now on, and keep the shape that can be averaged."""
 
     @abstractmethod
     def adopt_inputs(self, fragment: SiteFragment) -> None:

@@ -5,35 +5,18 @@ the steps. Nothing here imports torch.
 """
 
 from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field
-from typing import TYPE_CHECKING, Any, ClassVar, Self
+from collections.abc import Sequence
+from dataclasses import dataclass
+from typing import Any, ClassVar, Self
 
 import numpy as np
 
 from secondsite.learners.calibration import TuneRows
 from secondsite.learners.card import Card
-from secondsite.learners.options import Penalties, TrainOptions
+from secondsite.learners.options import Penalties
 from secondsite.sites.site import Data, Reader, Site, SiteFragment, TrainingReader
+from secondsite.storage.checkpoints import EpochFile
 from secondsite.storage.model_file import ModelFile
-
-if TYPE_CHECKING:
-    from secondsite.metrics.bootstrap import Draws
-    from secondsite.metrics.estimate import Estimate
-    from secondsite.report.page import Section
-    from secondsite.storage.checkpoints import EpochFile
-
-
-@dataclass
-class Supplement:
-    """What is added to the validation that every report has."""
-
-    opening: list[str] = field(default_factory=list)  # paragraphs that start the summary
-    sections: list["Section"] = field(default_factory=list)
-    measures: dict[str, dict[str, "Estimate"]] = field(default_factory=dict)  # by site
-    metrics: dict[str, Any] = field(default_factory=dict)  # further keys of metrics.json
-    sample_size: list[str] = field(default_factory=list)  # paragraphs on the development data
-    undersampling: str = ""  # how training dealt with a rare outcome, if it did anything
 
 
 @dataclass(frozen=True)
@@ -49,8 +32,8 @@ class PlannedVisit:
 class Predictor(ABC):
     """Anything that gives risks: its logits, calibrated by its card."""
 
-    uses_torch: ClassVar[bool] = False  # if not, it runs on the CPU, whatever `--device` says
-    prefers_mps: ClassVar[bool] = True  # whether `--device auto` takes an Apple GPU for it
+    uses_torch: ClassVar[bool] = False  # if not, it runs on the CPU, whatever `device` says
+    prefers_mps: ClassVar[bool] = True  # whether the device 'auto' is an Apple GPU for it
     card: Card
 
     @abstractmethod
@@ -90,6 +73,10 @@ class Model(Predictor):
     def from_file(cls, file: ModelFile, device: str) -> Self:
         """Rebuild the model. Raise `ValueError` or `KeyError` if the file is not sound."""
 
+    def learner_settings(self) -> dict[str, Any]:
+        """Return the settings of its learner that the model records, for `load` to restore."""
+        return {}
+
     def set_positive(self, positive: str) -> None:
         """Take the label that stands for the event at the sites that are read next."""
         self.card.positive = positive
@@ -107,47 +94,30 @@ class Model(Predictor):
             self.card.keep_the_rule()
         return self
 
-    def describe(self) -> Supplement:
-        """Return what every report says of the model itself, such as its coefficients."""
-        return Supplement()
 
-    def evaluate(self, data: Any, resamples: int) -> Any:
-        """Return this kind's own evidence at one site, such as the errors of a twin's forecasts.
+class Fittable(Predictor):
+    """Something that is trained site by site. This is all that a study's baseline needs.
 
-        A consortium sends it to the coordinator as JSON, so it must hold no patient's row.
-        """
-        return None
-
-    @classmethod
-    def evidence_type(cls) -> Any:
-        """Return the type of what `evaluate` gives, against which the coordinator checks it."""
-        return None
-
-    def supplement(self, evidence: Mapping[str, Any], headings: Mapping[str, str]) -> Supplement:
-        """Turn the results of `evaluate` into parts of a report. Both mappings are by site."""
-        return Supplement()
-
-
-class Learner(Predictor):
-    """Something that is trained site by site. This is all that a study's baseline needs."""
+    Its methods take the `options` of its own learner, which are a kind of `TrainOptions`.
+    """
 
     forgets: ClassVar[bool] = True  # whether a later visit can undo what an earlier one taught
 
     @classmethod
-    def check_options(cls, options: TrainOptions) -> None:
+    def check_options(cls, options: Any) -> None:
         """Refuse options from which no model can be made, before any data is read."""
 
     @classmethod
-    def preset_penalties(cls, options: TrainOptions) -> Penalties:
+    def preset_penalties(cls, options: Any) -> Penalties:
         """Return the penalties that a new model has unless the options set their weights."""
         return Penalties()
 
     @classmethod
     @abstractmethod
-    def create(cls, first: SiteFragment, card: Card, options: TrainOptions, device: str) -> Self:
+    def create(cls, first: SiteFragment, card: Card, options: Any, device: str) -> Self:
         """Return an untrained model. `first` is the fragment that it will visit first."""
 
-    def configure(self, options: TrainOptions) -> None:
+    def configure(self, options: Any) -> None:
         """Apply the options to a model that has been trained before, or refuse them."""
 
     def check_sites(self, training: Sequence[SiteFragment], external: Sequence[Site]) -> None:
@@ -157,7 +127,7 @@ class Learner(Predictor):
         """Refuse a run whose fragments, all together, have too little to learn from."""
 
     @abstractmethod
-    def fit_site(self, visit: PlannedVisit, checkpoint: "EpochFile | None") -> None:
+    def fit_site(self, visit: PlannedVisit, checkpoint: EpochFile | None) -> None:
         """Train in place at one fragment. The engine calibrates the model after its last visit.
 
         A model that trains for long may keep its state in `checkpoint`, and resume from it.
@@ -185,12 +155,8 @@ class Learner(Predictor):
         """Return a site's tune part as calibration takes it, or None if it would mislead."""
         return TuneRows.of(site.tune, self.logits(site.tune), site.train)
 
-    def study_measures(self, data: Any, resamples: int, seed: int) -> dict[str, "Draws"]:
-        """Return this kind's own measures for a study, in the resamples that `seed` gives."""
-        return {}
 
-
-class Trainable(Model, Learner):
+class Trainable(Model, Fittable):
     """A kind of model that `train`, `study` and a consortium can make."""
 
     title: ClassVar[str]  # of its report

@@ -8,6 +8,7 @@ from typing import Any, Generic
 import numpy as np
 import polars as pl
 
+from secondsite.arguments import Sources
 from secondsite.errors import InputError, listed
 from secondsite.learners.card import Card, SeenSite
 from secondsite.notices import exclude, notice
@@ -15,7 +16,7 @@ from secondsite.sites.photos.checking import UnusableImages
 from secondsite.sites.places import PART_MARK
 from secondsite.sites.predictions.groups import require_few_groups
 from secondsite.sites.site import D, Reader, Site, TrainingReader, shared_units, with_distinct_names
-from secondsite.sites.sources import Sources, read_each
+from secondsite.sites.sources import read_each
 from secondsite.sites.splits import TUNE
 from secondsite.tables.endings import require_followed
 
@@ -23,7 +24,7 @@ FEWEST_TO_JUDGE_HORIZON = 50  # patients or stays; of fewer, none may reach a so
 
 
 @dataclass(frozen=True)
-class Cohort(Generic[D]):
+class RunSites(Generic[D]):
     """The sites of a training run, and a card that says what their data has decided."""
 
     development: list[Site[D]]
@@ -61,14 +62,14 @@ class Split(Generic[D]):
         return cls(site, train, tune, replace(site, data=test, own_split=None))
 
 
-def read_cohort(
+def read_run_sites(
     reader: TrainingReader[D],
     development: Sources,
     external: Sources,
     card: Card,
     *,
     among_others: bool = False,
-) -> Cohort[D]:
+) -> RunSites[D]:
     """Read and check the sites that a model will be trained and scored on.
 
     `train`, `study` and a consortium's node all prepare their data here. The card that is given is
@@ -81,7 +82,7 @@ def read_cohort(
     card.adopt_limits(inside)
     for site in inside:
         site.data.warn_of_leaks(site.name)
-    return Cohort(inside, outside, card)
+    return RunSites(inside, outside, card)
 
 
 def read_sites(
@@ -183,7 +184,7 @@ def _require_unseen(
         if site.public_digest in known:
             raise InputError(
                 f"{site.source} is not external: the model has learned from it, as "
-                f"{known[site.public_digest]!r}. Leave it out of --external."
+                f"{known[site.public_digest]!r}. Leave it out of `external`."
             )
     at_hand = {site.public_digest for site in development}
     if whole := [site.name for site in seen if site.whole and site.digest in at_hand]:

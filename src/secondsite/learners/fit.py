@@ -1,114 +1,210 @@
-"""The training engine. `train`, `study` and a consortium's node all take a model through it."""
+"""The one fit. A learner, `train`, `crossvalidate`, `study` and a consortium's node all use it.
 
-import hashlib
-from collections.abc import Callable, Iterator, Sequence
+Each development site is split into its parts, and its training part is cut into fragments. The
+model is trained at each fragment in turn, which is called a visit, and is then calibrated.
+"""
+
+from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import TypeVar
+from typing import Any, Generic, Self
 
-from secondsite.learners.base import Learner, PlannedVisit, Trainable
+import numpy as np
+
+from secondsite.arguments import Sources
+from secondsite.errors import InputError, listed
+from secondsite.learners.abilities import Summable
+from secondsite.learners.base import PlannedVisit, Trainable
 from secondsite.learners.calibration import calibrate_after_training
 from secondsite.learners.card import Card
 from secondsite.learners.closing_tour import SummedTune
-from secondsite.learners.development import Cohort, Split, read_cohort
+from secondsite.learners.development import RunSites, Split, read_run_sites
 from secondsite.learners.options import TrainOptions
-from secondsite.learners.schedule import Schedule, schedule_of
-from secondsite.sites.site import SiteFragment
-from secondsite.sites.sources import Sources
+from secondsite.learners.registry import device_for
+from secondsite.notices import notice
+from secondsite.ranks import on_first_rank
+from secondsite.sites import splits
+from secondsite.sites.site import D, Site, SiteFragment
 from secondsite.storage.checkpoints import EpochFile
-from secondsite.version import __version__
-
-L = TypeVar("L", bound=Learner)
 
 
 @dataclass(frozen=True)
-class Training:
-    """A model that is ready for its first visit, with its sites and its schedule."""
+class Schedule(Generic[D]):
+    """The development sites in their parts, and the fragments that are visited in each round."""
 
-    model: Trainable
-    cohort: Cohort
-    schedule: Schedule
-    options: TrainOptions
+    splits: list[Split[D]]
+    sites: list[SiteFragment[D]]  # each site whole, even one with nothing to train on
+    fragments: list[SiteFragment[D]]
+    tests: list[list[Site[D]]]  # for each fragment, the internal tests of the sites in it
+    rounds: int
+    at_once: bool  # whether one visit takes in all the fragments
 
-    def identity(self) -> dict[str, object]:
-        """Return all that decides the result, so that only the same run resumes from a checkpoint.
+    @classmethod
+    def of(cls, options: TrainOptions, parts: Sequence[Split[D]], seed: int) -> Self:
+        """Cut each site's training part into fragments with `seed`, or pool them all."""
+        wholes = [
+            SiteFragment(p.site.name, p.site.digest, p.train.trainable(), p.tune.trainable())
+            for p in parts
+        ]
+        fragments: list[SiteFragment[D]] = []
+        tests: list[list[Site[D]]] = []
+        count = 1 if options.pooled else options.fragments
+        for part, whole in zip(parts, wholes, strict=True):
+            if len(whole.train):
+                fragments += [whole] if count == 1 else _cut(whole, part.site.source, seed, count)
+                tests += [[part.test]] * count
+        if options.pooled and len(parts) > 1:
+            fragments, tests = [SiteFragment.pooled(wholes)], [[part.test for part in parts]]
+        at_once = issubclass(options.model_class(), Summable)
+        return cls(list(parts), wholes, fragments, tests, options.rounds, at_once)
 
-        Call it before training. The untrained model's checksum covers its settings, and whatever
-        came with `--from`.
+    def require_training(self) -> Self:
+        """Tell of the sites that have nothing to train on, and refuse a run that has no other."""
+        pairs = zip(self.splits, self.sites, strict=True)
+        if idle := [part.site for part, whole in pairs if not len(whole.train)]:
+            unit, names = idle[0].data.unit, listed(site.name for site in idle)
+            if len(idle) == len(self.sites):
+                raise InputError(
+                    f"None of the {len(idle[0].data)} {unit}(s) of {idle[0].source} is in the "
+                    f"training part. Add {unit}s, or leave the site out."
+                )
+            notice(f"These sites have no {unit} in their training part: {names}.")
+        return self
+
+    def visits(self) -> list[PlannedVisit]:
+        """Return every visit in order. A site's final visit is the last with its tune part."""
+        if self.at_once:
+            return [PlannedVisit(self.fragments[0], others=self.fragments[1:])]
+        following = [*(fragment.tune for fragment in self.fragments[1:]), None]
+        last_round = [
+            PlannedVisit(fragment, final=fragment.tune is not tune)
+            for fragment, tune in zip(self.fragments, following, strict=True)
+        ]
+        earlier = [PlannedVisit(fragment, final=False) for fragment in self.fragments]
+        return earlier * (self.rounds - 1) + last_round
+
+    def scoring_visits(self, *, anchored: bool = True) -> list[PlannedVisit]:
+        """Return the visits of a model that is only scored, and never kept.
+
+        Its last visit needs no Fisher, and none needs intervals for forecasts. The first visit's
+        Fisher is made even if this model is not `anchored`, for another that shares that visit.
         """
-        data, options = hashlib.sha256(), self.options
-        for fragment in self.schedule.fragments:
-            data.update(f"{fragment.name}{fragment.key}".encode())
-            for part in (fragment.train, fragment.tune):
-                data.update("\0".join(part.ids).encode() + part.label_matrix.tobytes())
-                data.update(part.beyond_digest())
-        start = self.model.to_file().checksum(), options.rounds, options.fragments, options.pooled
-        return {"data": data.hexdigest(), "settings": start, "version": __version__}
+        last = len(visits := self.visits()) - 1
+        return [
+            replace(visit, final=False, fisher_needed=at < last and (anchored or not at))
+            for at, visit in enumerate(visits)
+        ]
 
 
-def prepare_training(
-    kind: type[Trainable],
-    incoming: Trainable | None,
-    sites: Sources,
-    external: Sources,
+def _cut(whole: SiteFragment[D], source: str, seed: int, count: int) -> list[SiteFragment[D]]:
+    """Cut the training part by patient. The fragments share the site's tune part."""
+    place = splits.fragment(whole.train.patients, seed, count)
+    if len(np.unique(place)) < count:
+        raise InputError(
+            f"{source} has {whole.train.patients.n_unique():,} training patients, too few to "
+            f"fill {count} fragments. Lower `fragments`."
+        )
+    return [
+        SiteFragment(
+            f"{whole.name} {index + 1}/{count}",
+            f"{whole.key}:{index + 1}/{count}",
+            whole.train.select(place == index),
+            whole.tune,
+        )
+        for index in range(count)
+    ]
+
+
+def read_for(
     options: TrainOptions,
-    device: str,
+    sites: Sources,
+    external: Sources = (),
+    by: Sequence[str] = (),
+    incoming: Trainable | None = None,
     *,
     among_others: bool = False,
-) -> Training:
-    """Read the sites, and make a new model of this kind or get the `incoming` one ready.
+) -> RunSites:
+    """Check that a model can be made, or that the `incoming` one can go on, and read its sites.
 
     A node's site is one `among_others`, and may add to totals with nothing to train on.
     """
+    kind = options.model_class()
     if incoming:
+        if not options.trains:
+            raise InputError("`epochs=0` would leave the model in `from_model` as it is.")
         incoming.shareable().configure(options)
     else:
+        device_for(kind, options.device)
         kind.check_options(options)
     card = incoming.card if incoming else Card(options.seed or 0)
     if options.positive is not None:
         card.positive = str(options.positive)
-    reader = incoming.reader(options.by) if incoming else kind.new_reader(card, options.by)
-    cohort = read_cohort(reader, sites, external, card, among_others=among_others)
-    parts = [Split.of(site, card.split_seed) for site in cohort.development]
-    planned = schedule_of(kind, parts, card.split_seed, options)
-    if not among_others:
-        planned.require_training()
+    reader = incoming.reader(by) if incoming else kind.new_reader(card, by)
+    read = read_run_sites(reader, sites, external, card, among_others=among_others)
     if incoming:
-        incoming.card = cohort.card
-    model = incoming or new_model(kind, cohort, planned, options, device)
-    model.check_sites(planned.fragments if options.trains else [], cohort.external)
-    return Training(model, cohort, planned, options)
+        incoming.card = read.card
+    return read
 
 
-def new_model(
-    kind: type[L], cohort: Cohort, planned: Schedule, options: TrainOptions, device: str
-) -> L:
-    """Return an untrained model with its own copy of the cohort's card."""
-    card = replace(cohort.card, split_seed=options.seed or 0)
+def new_model(options: TrainOptions, card: Card, schedule: Schedule) -> Any:
+    """Return an untrained model with its own copy of the card."""
+    kind, card = options.model_class(), replace(card, split_seed=options.seed or 0)
     card.reset_calibration()
-    return kind.create((planned.fragments or planned.sites)[0], card, options, device)
+    first = (schedule.fragments or schedule.sites)[0]
+    return kind.create(first, card, options, device_for(kind, options.device))
 
 
-def train_across(
-    model: Learner,
-    visits: Sequence[PlannedVisit],
+def fit(
+    options: TrainOptions,
+    schedule: Schedule,
+    card: Card,
     *,
+    start: Any = None,
     done: int = 0,
-    checkpoints: Callable[[int], EpochFile] | None = None,
-) -> Iterator[int]:
-    """Train the model in place, and yield the index of each visit as it ends.
+    visits: Sequence[PlannedVisit] | None = None,
+    external: Sequence[Site] = (),
+    epoch_files: Callable[[int], EpochFile | None] = lambda visit: None,
+    after_visit: Callable[[Any, int], None] = lambda model, visit: None,
+) -> Any:
+    """Train a model at every fragment, calibrate it, and return it.
 
-    The first `done` visits are skipped, since the model has made them. `checkpoints` gives, for a
-    visit's index, the file in which the model may keep its state during that visit.
+    Args:
+        options: The learner's settings.
+        schedule: The sites and their fragments.
+        card: What reading those sites has decided.
+        start: A model to train in place of a new one.
+        done: How many of the visits `start` has made already.
+        visits: The visits to make, if not all those of the schedule in full.
+        external: Sites that will be scored. One that cannot be is refused before training starts.
+        epoch_files: Gives the file in which the model may keep its state during a visit.
+        after_visit: Is called with the model and the index of each visit as it ends.
     """
-    for index in range(done, len(visits)):
-        model.fit_site(visits[index], checkpoints(index) if checkpoints else None)
-        yield index
+    model = start or new_model(options, card, schedule)
+    if not done:
+        model.check_sites(schedule.fragments if options.trains else [], external)
+        model.check_enough(schedule.fragments)
+    if options.trains:
+        for index, visit in enumerate((visits or schedule.visits())[done:], done):
+            model.fit_site(visit, epoch_files(index))
+            after_visit(model, index)
+        on_first_rank(lambda: calibrate(model, schedule.sites))
+    return model
 
 
-def calibrate(model: Learner, sites: Sequence[SiteFragment]) -> None:
+def calibrate(model: Any, sites: Sequence[SiteFragment]) -> None:
     """End training by setting the calibration and the threshold from every site's tune part."""
     tunes, card = [model.tune_rows(site) for site in sites], model.card
     if len(tunes) > 1:
         calibrate_after_training(card, SummedTune.of(tunes, card), None, fit=model.fits_calibration)
     elif tunes[0]:
         calibrate_after_training(card, tunes[0], sites[0].name, fit=model.fits_calibration)
+
+
+def with_tests(options: TrainOptions, sites: Sequence[Site[D]], seed: int) -> Schedule[D]:
+    """Return the schedule that keeps an internal test at each site, as `train` and `study` do."""
+    return Schedule.of(options, [Split.of(site, seed) for site in sites], seed)
+
+
+def without_tests(options: TrainOptions, sites: Sequence[Site[D]], card: Card) -> Schedule[D]:
+    """Return the schedule in which every patient develops the model, as in `crossvalidate`."""
+    tuned, seed = options.model_class().needs_tune_part(card), card.split_seed
+    return Schedule.of(options, [Split.without_test(s, seed, tuned=tuned) for s in sites], seed)

@@ -60,7 +60,7 @@ class LinearHeadModel(Prunable):
     def set_positive(self, positive: str) -> None:
         """The event was fixed when the head was imported, so only the same one is accepted."""
         if (names := self.card.outcome.names) != (positive,):
-            raise InputError(f"The model predicts {listed(names)}. Leave --positive out.")
+            raise InputError(f"The model predicts {listed(names)}. Leave `positive` out.")
 
     def check_site(self, site: Site[FeatureRows]) -> None:
         try:
@@ -123,7 +123,7 @@ def imported_head(
         head, classes = LinearHead(-head.weight, -head.bias), classes[::-1]
         outcome = Outcome("binary", (str(classes[1]),))
     elif outcome.task != "binary" and positive is not None:
-        raise InputError(f"{arrays.path} predicts several outcomes. Leave --positive out.")
+        raise InputError(f"{arrays.path} predicts several outcomes. Leave `positive` out.")
     card = Card(split_seed, outcome)
     card.reset_calibration()
     return LinearHeadModel(head, np.ones(head.weight.shape[1], bool), classes, card)

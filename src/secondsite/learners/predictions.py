@@ -1,16 +1,39 @@
 """A model's risks at a site, as the rows of predictions.csv and as a sample to measure."""
 
+from collections.abc import Sequence
 from dataclasses import replace
 
 import numpy as np
 import polars as pl
 
-from secondsite.learners.base import Predictor
+from secondsite.arguments import Sources
+from secondsite.errors import InputError
+from secondsite.learners.base import Model, Predictor
 from secondsite.learners.card import Card
 from secondsite.metrics.sample import Sample
+from secondsite.notices import notice
 from secondsite.sites.predictions.flags import note_flags
 from secondsite.sites.predictions.table import Predictions
-from secondsite.sites.site import Site
+from secondsite.sites.site import Site, with_distinct_names
+from secondsite.sites.sources import read_each, subgroup_columns
+
+
+def predictions_for(model: Model, sites: Sources, by: str | Sequence[str]) -> Predictions:
+    """Read some sites, which need not have labels, and return the model's predictions there."""
+    parts = []
+    for site in with_distinct_names(read_each(model.reader(subgroup_columns(by)), sites)):
+        model.check_site(site)
+        if site.simulated or model.card.simulated:
+            notice("These risks rest on simulated data.")
+        if model.card.has_seen(site.public_digest):
+            notice(
+                f"The model has learned from {site.name}, so these risks are no validation.",
+                site.name,
+            )
+        parts.append(predictions_of(model, site))
+    if not parts:
+        raise InputError("No site was given. Name at least one.")
+    return Predictions.joined(parts)
 
 
 def predictions_of(model: Predictor, site: Site) -> Predictions:

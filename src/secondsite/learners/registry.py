@@ -1,42 +1,33 @@
-"""The kinds of model, and the one way to load any of them.
+"""The one way to open a model of any kind: from its file, from a fitted learner or from a run.
 
 A kind's module is imported only when it is needed, since some need torch or an extra.
 """
 
+from collections.abc import Mapping
+from dataclasses import replace
 from pathlib import Path
 from pkgutil import resolve_name
-from typing import TypeVar
+from typing import Any, TypeVar
 
-from secondsite.errors import InputError, listed
+from secondsite.arguments import HoldsModel, ModelSource
+from secondsite.errors import InputError, is_out_of_memory
 from secondsite.learners.abilities import PhotoEncoder
 from secondsite.learners.base import Model, Predictor, Trainable
+from secondsite.learners.options import LEARNERS, ScikitLearnOptions
 from secondsite.storage import run_folder
 from secondsite.storage.model_file import ModelFile, damaged, read_model_file
 
-KINDS = {
-    "twin": "secondsite.learners.twin.model:Twin",
-    "regression": "secondsite.learners.regression.model:Regression",
-    "trees": "secondsite.learners.trees.model:Committee",
-    "images": "secondsite.learners.images.model:Classifier",
+_UNNAMED = {  # the kinds of model that no learner of `LEARNERS` makes
     "head": "secondsite.learners.linear_head:LinearHeadModel",
+    ScikitLearnOptions.kind: ScikitLearnOptions.model_path,
 }
 PHOTO_ENCODER = "secondsite.learners.images.state:ImageState"
 
 M = TypeVar("M", bound=Model)
 
 
-def model_class(kind: str) -> type[Model]:
-    """Import and return the class of a kind of model."""
-    if kind not in KINDS:
-        raise InputError(f"There is no model of kind {kind!r}. The kinds are {listed(KINDS)}.")
-    return resolve_name(KINDS[kind])
-
-
-def trainable_class(kind: str) -> type[Trainable]:
-    """Return the class of a kind of model that can be trained."""
-    if not issubclass(found := model_class(kind), Trainable):
-        raise InputError(f"A model of kind {kind!r} cannot be trained. Choose another kind.")
-    return found
+class NeedsModules(InputError):
+    """A sound model file lacks the user's own code, which has to be given again."""
 
 
 def photo_encoder_class() -> type[PhotoEncoder]:
@@ -53,21 +44,39 @@ def device_for(kind: type[Predictor], device: str) -> str:
     return str(choose_device(device, prefers_mps=kind.prefers_mps))
 
 
-def load(path: Path, device: str) -> Model:
-    """Load a model of any kind from its file or its run folder."""
-    file = read_model_file(path := run_folder.model_path(path))
-    if file.kind not in KINDS:
+def name_of(model: ModelSource) -> str:
+    """Return what a message calls a model that the user has given."""
+    if isinstance(model, HoldsModel):
+        return f"The {type(model).__name__}"
+    return str(run_folder.model_path(Path(model)))
+
+
+def file_of(model: ModelSource, modules: Mapping[str, Any] | None = None) -> ModelFile:
+    """Return the content of a model's file, with any of the user's `modules` beside it."""
+    file = (
+        model.model_file()
+        if isinstance(model, HoldsModel)
+        else read_model_file(Path(name_of(model)))
+    )
+    return replace(file, modules=file.modules | dict(modules or {}))
+
+
+def load(model: ModelSource, device: str, modules: Mapping[str, Any] | None = None) -> Model:
+    """Open a model of any kind. It is a copy, so a learner is not changed by what is done to it."""
+    file, paths = file_of(model, modules), {k: v.model_path for k, v in LEARNERS.items()} | _UNNAMED
+    if file.kind not in paths:
         raise InputError(
-            f"{path} holds a model of kind {file.kind!r}, which this version does not know. "
-            "Upgrade secondsite."
+            f"{name_of(model)} holds a model of kind {file.kind!r}, which this version does not "
+            "know. Upgrade secondsite."
         )
-    return from_file(model_class(file.kind), file, path, device)
+    return from_file(resolve_name(paths[file.kind]), file, name_of(model), device)
 
 
-def load_as(kind: type[M], path: Path, device: str) -> M:
-    """Load a model for a command that only one kind can serve."""
-    path = run_folder.model_path(path)
-    return from_file(kind, read_model_file(path), path, device)
+def load_as(
+    kind: type[M], model: ModelSource, device: str, modules: Mapping[str, Any] | None = None
+) -> M:
+    """Open a model for a command that only one kind can serve."""
+    return from_file(kind, file_of(model, modules), name_of(model), device)
 
 
 def from_file(kind: type[M], file: ModelFile, source: Path | str, device: str) -> M:
@@ -76,13 +85,15 @@ def from_file(kind: type[M], file: ModelFile, source: Path | str, device: str) -
         how = f" `secondsite train {kind.kind}` makes one." if issubclass(kind, Trainable) else ""
         raise InputError(
             f"{source} holds a model of kind {file.kind!r}, where {kind.description} is "
-            f"needed.{how}"
+            f"needed.{how * (kind.kind in LEARNERS)}"
         )
     device = device_for(kind, device)
     try:
         if not file.is_finite():
             raise ValueError("it holds NaN or infinity")
         return kind.from_file(file, device)
+    except NeedsModules as error:
+        raise NeedsModules(f"{source} {error}") from None
     except (
         ValueError,
         RuntimeError,
@@ -91,4 +102,6 @@ def from_file(kind: type[M], file: ModelFile, source: Path | str, device: str) -
         AttributeError,
         AssertionError,
     ) as error:
+        if is_out_of_memory(error):
+            raise
         raise damaged(source, error) from None

@@ -61,7 +61,7 @@ def table_one(found: Characteristics, validation: Validation) -> ReportTable:
     note = "A number is given as its median (quartiles), and a category as its count "
     note += "(percentage of those with a value, or of all if the number missing is hidden)."
     if not found.values.width:
-        note = "Name columns with --by to have them described here."
+        note = "Name columns with `by` to have them described here."
     elif (unit := found.unit) in ("stay", "record"):
         note += f" Each is the first value of the {unit}, and is missing if the {unit} has none."
     if not complete:

@@ -5,7 +5,7 @@ from typing import Any
 import numpy as np
 
 from secondsite.learners.regression.hazards import Hazards
-from secondsite.learners.regression.model import Regression
+from secondsite.learners.regression.model import RegressionModel
 from secondsite.metrics.censoring import EVENT
 from secondsite.report.page import ReportTable, Row
 
@@ -20,7 +20,7 @@ RULES = (
 )
 
 
-def hazard_metrics(model: Regression, hazards: Hazards) -> list[dict[str, Any]]:
+def hazard_metrics(model: RegressionModel, hazards: Hazards) -> list[dict[str, Any]]:
     """Return each hazard's periods and coefficients. The last period has no end."""
     assert model.card.target is not None
     parameters, unit = model.parameters, hazards.horizon / model.card.target.unit
@@ -37,7 +37,7 @@ def hazard_metrics(model: Regression, hazards: Hazards) -> list[dict[str, Any]]:
     ]
 
 
-def hazard_tables(model: Regression, hazards: Hazards) -> list[ReportTable]:
+def hazard_tables(model: RegressionModel, hazards: Hazards) -> list[ReportTable]:
     """Tabulate the baselines, and the coefficients of any hazard but the first."""
     each = hazard_metrics(model, hazards)
     names = [

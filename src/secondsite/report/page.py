@@ -3,9 +3,11 @@
 import base64
 import codecs
 from dataclasses import dataclass, field, replace
+from typing import Any
 
 import polars as pl
 
+from secondsite.metrics.estimate import Estimate
 from secondsite.storage.spreadsheet import csv_bytes
 from secondsite.version import __version__
 
@@ -143,3 +145,15 @@ class Page:
             lstrip_blocks=True,
         )
         return templates.get_template(template).render(page=self, version=__version__)
+
+
+@dataclass
+class Supplement:
+    """What is added to the validation that every report has."""
+
+    opening: list[str] = field(default_factory=list)  # paragraphs that start the summary
+    sections: list[Section] = field(default_factory=list)
+    measures: dict[str, dict[str, Estimate]] = field(default_factory=dict)  # by site
+    metrics: dict[str, Any] = field(default_factory=dict)  # further keys of metrics.json
+    sample_size: list[str] = field(default_factory=list)  # paragraphs on the development data
+    undersampling: str = ""  # how training dealt with a rare outcome, if it did anything

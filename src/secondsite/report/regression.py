@@ -11,9 +11,8 @@ from matplotlib.axes import Axes
 from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
 from secondsite.disclosure import is_small, rounded_down
-from secondsite.learners.base import Supplement
 from secondsite.learners.regression.design import Design, Input
-from secondsite.learners.regression.model import Regression
+from secondsite.learners.regression.model import RegressionModel
 from secondsite.metrics.bootstrap import Z
 from secondsite.metrics.calibration import Calibration
 from secondsite.metrics.sample_size import EXPLAINED, development_size
@@ -21,7 +20,7 @@ from secondsite.notices import notice
 from secondsite.progress import tracked
 from secondsite.report.canvas import COLOURS, GUIDE, draw, label
 from secondsite.report.hazards import RULES, hazard_metrics, hazard_tables
-from secondsite.report.page import Cell, Figure, ReportTable, Row, Section
+from secondsite.report.page import Cell, Figure, ReportTable, Row, Section, Supplement
 from secondsite.report.words import counted
 from secondsite.sites.records.stays import LEVEL_MARK, category
 
@@ -30,7 +29,7 @@ MOST_EFFECTS = 60  # that are drawn
 MOST_LOG_ODDS = 50.0  # so that an odds ratio stays finite
 
 
-def regression_supplement(model: Regression) -> Supplement:
+def regression_supplement(model: RegressionModel) -> Supplement:
     _note_limits(model)
     sample_size, count = _sample_size(model), len(model.design.owners)
     model, unnamed = _publishable(model)
@@ -64,7 +63,7 @@ def regression_supplement(model: Regression) -> Supplement:
     return Supplement(sections=sections, metrics=metrics, sample_size=sample_size)
 
 
-def _publishable(model: Regression) -> tuple[Regression, int]:
+def _publishable(model: RegressionModel) -> tuple[RegressionModel, int]:
     """Return the model without the categories that a report may not name, and their number.
 
     Any other column that is `withheld` loses its variance, which tells how many patients it has.
@@ -95,7 +94,7 @@ def _publishable(model: Regression) -> tuple[Regression, int]:
     ), len(names)
 
 
-def _sample_size(model: Regression) -> list[str]:
+def _sample_size(model: RegressionModel) -> list[str]:
     """Say how many patients Riley's criteria ask for. They are for cohorts only."""
     events, count, limit = model.events, len(model.design.owners) - 1, model.card.min_cell_count
     if model.card.step or not count or min(events, model.patients - events) < limit:
@@ -119,16 +118,16 @@ def _sample_size(model: Regression) -> list[str]:
     ]
 
 
-def _at_least(model: Regression) -> str:
+def _at_least(model: RegressionModel) -> str:
     return "at least " if model.card.development and model.card.development.rounded else ""
 
 
-def _note_limits(model: Regression) -> None:
+def _note_limits(model: RegressionModel) -> None:
     events, count = model.events, len(model.design.owners)
     if model.total is None and count > 1:
         notice(
             "The sums behind the regression could give away a patient's row, so its file holds the "
-            "coefficients without them. No site can be added to it with --from."
+            "coefficients without them. No site can be added to it with `from_model`."
         )
     fewer = min(events, model.patients - events)
     if count > 1 and not model.card.step and fewer < EVENTS_PER_COEFFICIENT * count:
@@ -139,7 +138,7 @@ def _note_limits(model: Regression) -> None:
         )
 
 
-def _ratio_name(model: Regression) -> str:
+def _ratio_name(model: RegressionModel) -> str:
     return "hazard ratio" if model.hazards else "odds ratio"
 
 
@@ -148,7 +147,7 @@ def _odds(log_odds: Any) -> Any:
 
 
 def _coefficient_section(
-    model: Regression, coefficients: list[dict[str, Any]], count: int
+    model: RegressionModel, coefficients: list[dict[str, Any]], count: int
 ) -> Section:
     design, rows = model.design, list[Row]()
     for own, owner, scale in zip(coefficients, design.owners, design.scales, strict=True):
@@ -203,7 +202,7 @@ def _is_reference(own: Input) -> bool:
     return LEVEL_MARK in own.feature.variable and not own.scales
 
 
-def _effect_section(model: Regression, beta: np.ndarray, covariance: np.ndarray) -> Section:
+def _effect_section(model: RegressionModel, beta: np.ndarray, covariance: np.ndarray) -> Section:
     """Plot the odds ratio of each variable's value, with the other features held fixed."""
     design, figures, ratio = model.design, list[Figure](), _ratio_name(model)
 
@@ -302,7 +301,7 @@ def _plot_levels(ratio: str, name: str, levels: list[str], ratios: np.ndarray, a
     _log_axis(axes.xaxis, np.r_[ratios.ravel(), 1])
 
 
-def equation(model: Regression) -> list[dict[str, Any]]:
+def equation(model: RegressionModel) -> list[dict[str, Any]]:
     """Return each term with its coefficient and its formula, in which x is its predictor."""
     formulas = [("", "1")]
     for own in model.design.inputs:
@@ -321,7 +320,7 @@ def equation(model: Regression) -> list[dict[str, Any]]:
     ]
 
 
-def _equation_section(model: Regression) -> Section:
+def _equation_section(model: RegressionModel) -> Section:
     (calibration,) = model.card.calibration
     logit = "L"
     if calibration != Calibration():

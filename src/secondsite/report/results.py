@@ -6,9 +6,11 @@ from typing import Any
 
 import polars as pl
 
+from secondsite.errors import InputError
 from secondsite.report.page import Page, ReportTable, Section
 from secondsite.sites.records.profile import Profile, Shift
 from secondsite.storage import run_folder
+from secondsite.storage.model_file import ModelFile
 
 
 @dataclass(frozen=True)
@@ -16,27 +18,27 @@ class Written:
     """The result of a command that wrote a folder with a report.
 
     Attributes:
-        folder: The folder that was written.
+        folder: The folder that was written, or None if none was asked for.
         simulated: Whether any of the data was simulated.
         summary: The opening paragraphs of the report.
         table: The report's table of its main measures.
         excerpts: The other sections of the report that a notebook shows.
     """
 
-    folder: Path
+    folder: Path | None
     simulated: bool = field(repr=False)
     summary: list[str] = field(repr=False)
     table: ReportTable = field(repr=False)
     excerpts: list[Section] = field(repr=False)
 
     @property
-    def report(self) -> Path:
-        """The path of the report, which is a single HTML file."""
-        return self.folder / run_folder.REPORT
+    def report(self) -> Path | None:
+        """The path of the report, which is a single HTML file, or None if none was written."""
+        return self.folder and self.folder / run_folder.REPORT
 
     def _repr_html_(self) -> str:
         opening = Section("", self.summary, tables=[self.table] if self.table.rows else [])
-        closing = Section("", [f"The whole report is {self.report}"])
+        closing = Section("", [f"The whole report is {self.report}"] if self.report else [])
         return Page("", [opening, *self.excerpts, closing], self.simulated).notebook_html()
 
 
@@ -58,14 +60,29 @@ class Run(Report):
     Attributes:
         predictions: The content of predictions.csv, which has the label and the risk of each row
             that was scored.
+        file: The content of the model's file.
     """
 
     predictions: pl.DataFrame = field(repr=False)
+    file: ModelFile | None = field(default=None, repr=False, kw_only=True)
 
     @property
-    def model(self) -> Path:
-        """The path of the model's file."""
-        return self.folder / run_folder.MODEL
+    def model(self) -> Any:
+        """The path of the model's file or, if none was written, the fitted learner."""
+        written = self.folder and not (self.file and self.file.why_not_stored)
+        return self.folder / run_folder.MODEL if self.folder and written else self.learner
+
+    @property
+    def learner(self) -> Any:
+        """The fitted learner."""
+        from secondsite.estimators import load  # scikit-learn is slow to import
+
+        return load(self)
+
+    def model_file(self) -> ModelFile:
+        if self.file is None:
+            raise InputError("This run has risks, but no model. Give one that `train` has made.")
+        return self.file
 
 
 @dataclass(frozen=True)

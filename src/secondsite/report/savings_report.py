@@ -1,18 +1,7 @@
 """Report the weights, FLOPs and time that pruning saves in a backbone."""
 
-from dataclasses import dataclass
-
+from secondsite.learners.images.cost import Cost
 from secondsite.report.page import ReportTable, Row, Section
-
-
-@dataclass(frozen=True)
-class Cost:
-    """The measured size and speed of a network."""
-
-    weights: int
-    nonzero_weights: int
-    flops: float  # for one image; a multiplication and its addition count as two
-    milliseconds: float
 
 
 def _saved(before: float, after: float) -> str:

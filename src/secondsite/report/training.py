@@ -3,6 +3,8 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
 
+from secondsite.learners.options import TrainOptions
+from secondsite.learners.registry import device_for
 from secondsite.metrics.estimate import Estimate
 from secondsite.report.page import MOST_SITE_ROWS, Cell, ReportTable, Row, Section
 from secondsite.report.words import cell, significant
@@ -73,6 +75,16 @@ def forgetting_section(history: Sequence[VisitScores]) -> Section:
         panel=5,
     )
     return Section("Performance after each site", tables=[table])
+
+
+def training_settings(options: TrainOptions) -> dict[str, object]:
+    """Return the settings of a run that its model does not record."""
+    names = ("fragments", "rounds", "pooled") if options.trains else ()
+    settings = {name: options.settings[name] for name in names if name in options.settings}
+    if (kind := options.model_class()).uses_torch:
+        device = options.device
+        settings["device"] = device_for(kind, device) if device == "auto" else device
+    return settings
 
 
 def settings_section(settings: Mapping[str, object], digests: Mapping[str, str]) -> Section:

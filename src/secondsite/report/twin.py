@@ -6,10 +6,11 @@ from dataclasses import dataclass
 from secondsite.forecasting.horizons import evaluate_horizons
 from secondsite.forecasting.next_step import NextStep, next_step_errors
 from secondsite.forecasting.visit_errors import VisitErrors, visit_errors
-from secondsite.learners.base import Supplement
-from secondsite.learners.twin.model import Twin
+from secondsite.learners.twin.model import TwinModel
+from secondsite.learners.twin.static_ensemble_fit import UNDERSAMPLING
 from secondsite.metrics.forecasts import Horizon
 from secondsite.report.horizon_report import horizon_section
+from secondsite.report.page import Supplement
 from secondsite.report.training import next_step_section
 from secondsite.report.visit_report import visit_section
 from secondsite.sites.records.stays import Stays
@@ -27,7 +28,12 @@ class ForecastErrors:
 Evidence = ForecastErrors | VisitErrors
 
 
-def forecast_errors(twin: Twin, stays: Stays, resamples: int) -> Evidence:
+def twin_supplement(twin: TwinModel) -> Supplement:
+    """Return what every report says of a twin itself."""
+    return Supplement(undersampling=UNDERSAMPLING) if twin.panel_visits else Supplement()
+
+
+def forecast_errors(twin: TwinModel, stays: Stays, resamples: int) -> Evidence:
     if twin.network.by_visit:
         return visit_errors(twin, stays, resamples)
     return ForecastErrors(next_step_errors(twin, stays), evaluate_horizons(twin, stays, resamples))
@@ -58,7 +64,7 @@ def forecast_supplement(
 
 
 def interval_supplement(
-    original: Twin, recalibrated: Twin, site: Site[Stays], resamples: int
+    original: TwinModel, recalibrated: TwinModel, site: Site[Stays], resamples: int
 ) -> Supplement:
     """Return the section that shows a twin's forecasts before and after recalibration."""
     if original.network.by_visit:

@@ -14,7 +14,7 @@ from typing import Any, Self
 from secondsite.disclosure import WITHHELD, Count, Limits, is_small, shown
 from secondsite.errors import listed
 from secondsite.experiments.validation import validate_predictions
-from secondsite.learners.base import Learner, Model, Supplement
+from secondsite.learners.base import Fittable, Model
 from secondsite.learners.card import Card, Development
 from secondsite.learners.predictions import predictions_of
 from secondsite.metrics.estimate import Estimate
@@ -22,9 +22,10 @@ from secondsite.metrics.meta_analysis import Pooled
 from secondsite.metrics.publishing import measures_beside
 from secondsite.metrics.site import Counts
 from secondsite.metrics.validation import MOST_APART, EvaluatedSite, Role, Validation
-from secondsite.notices import kept_notices
+from secondsite.notices import kept_notices, notice
 from secondsite.report.cohort import whole_flow
-from secondsite.report.page import Section
+from secondsite.report.models import model_supplement
+from secondsite.report.page import Section, Supplement
 from secondsite.report.results import Report, Run
 from secondsite.report.sample_size import needed_at
 from secondsite.report.sites import shift_section
@@ -35,6 +36,7 @@ from secondsite.sites.predictions.table import Predictions
 from secondsite.sites.records.profile import shifts
 from secondsite.sites.site import Site
 from secondsite.storage import run_folder
+from secondsite.storage.model_file import ModelFile
 from secondsite.storage.spreadsheet import csv_chunks
 
 METRICS_FORMAT_VERSION = 1
@@ -52,6 +54,7 @@ class Extras(Contents):
     files: dict[str, bytes | Iterable[bytes]] = field(default_factory=dict)
     simulated: bool = False  # whether the model has learned from simulated data
     time_unit: str = ""  # of the model's follow-up, if that is known
+    model: ModelFile | None = None
 
     def add(self, supplement: Supplement) -> None:
         """Append what a model has to say of itself."""
@@ -74,12 +77,14 @@ def add_model(
     if card.target and (card.target.kind in ("stay", "event") or card.target.horizon):
         extras.opening.insert(0, f"The risk is that of {card.target.words}.")
         extras.time_unit = card.target.time_unit
-    if isinstance(model, Learner):
+    if isinstance(model, Fittable):
         extras.undersampling = NO_UNDERSAMPLING
     _add_development(extras, card, validation)
-    extras.add(model.describe())
+    extras.add(model_supplement(model))
     extras.simulated = card.simulated
-    extras.files[run_folder.MODEL] = model.to_file().to_bytes()
+    extras.model = model.to_file()
+    if extras.model.why_not_stored:
+        notice(f"The model is not stored. {extras.model.why_not_stored}")
 
 
 def _add_development(extras: Extras, card: Card, validation: Validation) -> None:
@@ -153,8 +158,11 @@ def add_shift(
         extras.metrics["shift"] = {shift.name: shift.shown_size for shift in moved}
 
 
-def write_report(out: Path, validation: Validation, extras: Extras, force: bool) -> Report:
-    """Write report.html, metrics.json, their figures and tables, and the files of `extras`."""
+def write_report(out: Path | None, validation: Validation, extras: Extras, force: bool) -> Report:
+    """Write report.html, metrics.json, their figures and tables, and the files of `extras`.
+
+    With no folder `out`, the result is only returned.
+    """
     validation = replace(validation, time_unit=extras.time_unit)
     packages = ["secondsite", "numpy", "polars"]
     if "device" in extras.settings:
@@ -170,7 +178,7 @@ def write_report(out: Path, validation: Validation, extras: Extras, force: bool)
     closing = [Section("Notices", items=notices)] if notices else []
     closing.append(settings_section(settings, extras.digests))
     page = validation_page(validation, extras, closing, simulated)
-    attachments = page.attachments()
+    attachments = page.attachments() if out else {}
     metrics = {
         "format_version": METRICS_FORMAT_VERSION,
         "sites": {s.name: s.evidence.measures | extras.measures.get(s.name, {}) for s in sites},
@@ -196,8 +204,11 @@ def write_report(out: Path, validation: Validation, extras: Extras, force: bool)
         ],
     }
     text = json_bytes(metrics)
-    files = {run_folder.REPORT: page.html(), run_folder.METRICS: text}
-    run_folder.write_run(out, attachments | extras.files | files, force)
+    if out:
+        stored = extras.model and not extras.model.why_not_stored
+        files = {run_folder.MODEL: extras.model.to_bytes()} if extras.model and stored else {}
+        files |= {run_folder.REPORT: page.html(), run_folder.METRICS: text}
+        run_folder.write_run(out, attachments | extras.files | files, force)
     summary, table = page.sections[0].text, brief_table(validation)
     return Report(out, simulated, summary, table, page.titled(*EXCERPTS), json.loads(text))
 
@@ -313,10 +324,11 @@ def evaluate(
     return Evaluation(model, scored, predictions, validation)
 
 
-def write_run(out: Path, evaluation: Evaluation, extras: Extras, force: bool) -> Run:
+def write_run(out: Path | None, evaluation: Evaluation, extras: Extras, force: bool) -> Run:
     """Write the run folder: the model, its predictions, the metrics and the report."""
     scored, frame = evaluation.scored, evaluation.predictions.frame()
     external = {s.public_digest: s.name for s in scored.sites if scored.roles[s.name] == "external"}
     add_model(extras, evaluation.model, external, evaluation.validation)
     extras.files[run_folder.PREDICTIONS] = csv_chunks(frame)
-    return Run(**vars(write_report(out, evaluation.validation, extras, force)), predictions=frame)
+    report = write_report(out, evaluation.validation, extras, force)
+    return Run(**vars(report), predictions=frame, file=extras.model)

@@ -67,7 +67,7 @@ def validated(
         place = [str(part) for part in fault["loc"][:2]]
         if place and place[0] in kind.table_kinds:
             raise InputError(
-                f"{source}: {_table_fault(fault, kind)} See docs/raw-tables.md."
+                f"{source}: {_table_fault(fault, kind)} See docs/guides/raw-tables.md."
             ) from None
         if fault["type"] == "extra_forbidden" and place[0] not in ("filter", "parts"):
             known = columns if len(place) > 1 else kind

@@ -23,6 +23,7 @@ if TYPE_CHECKING:
     from secondsite.sites.records.profile import Profile
 
 MAX_SITES = 2000  # in one export or one table of predictions
+SIMULATED_ID = "simulated-"  # starts their ids, so that any file made from such stays says so
 _MOST_PAIRS = 25  # of sites that are searched for copies pair by pair
 
 
@@ -32,11 +33,11 @@ class Data(ABC):
 
     unit: ClassVar[str]  # what messages call one unit
     content: ClassVar[str] = "measurements"  # what messages say that two copies have in common
-    guide: ClassVar[str] = "docs/your-data.md"  # the page that says how labels are given
+    guide: ClassVar[str] = "docs/guides/your-data.md"  # the page that says how labels are given
 
     ids: pl.Series
     patients: pl.Series
-    groups: pl.DataFrame  # a row for each unit and a column for each `--by`, or else empty
+    groups: pl.DataFrame  # a row for each unit and a column for each `by`, or else empty
     treatments: frozenset[str] = frozenset()  # the variables that are given, and not measured
     limits: Limits = Limits()  # on what may be released of it
 

@@ -3,9 +3,9 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
-from os import PathLike
 from typing import Any
 
+from secondsite.arguments import Sources
 from secondsite.errors import InputError
 from secondsite.sites.photos.description import (
     ImageDescription,
@@ -17,9 +17,6 @@ from secondsite.sites.records.description import Description, stay_description
 from secondsite.sites.site import D, Site
 from secondsite.tables.names import normalised
 
-Place = str | PathLike[str]
-Sources = Any  # a path, a data frame or a description; or a list of them, or a dict by name
-
 
 def describe_site(data: Any, **settings: Any) -> Description | ImageDescription:
     """Describe a site in Python, as a `site.toml` does in a file.
@@ -29,8 +26,8 @@ def describe_site(data: Any, **settings: Any) -> Description | ImageDescription:
             table or a folder. For photographs, it is the path of their folder.
         **settings: Any other settings of `site.toml`, such as `treatments=["fluids"]` or
             `columns={"id": "Stay"}`. A setting that names a table, such as `static` or `outcomes`,
-            may be a data frame too. docs/your-data.md lists the settings for stays, and
-            docs/images.md those for photographs.
+            may be a data frame too. docs/guides/your-data.md lists the settings for stays, and
+            docs/guides/images.md those for photographs.
 
     Returns:
         A description, which can be given wherever a function takes a site. The settings are checked
@@ -85,8 +82,8 @@ def names(given: str | Sequence[str]) -> list[str]:
 
 
 def subgroup_columns(by: str | Sequence[str]) -> list[str]:
-    """Return the columns of `--by`, and refuse a name that predictions.csv already uses."""
+    """Return the columns of `by`, and refuse a name that predictions.csv already uses."""
     for name in names(by):
         if re.fullmatch(r"site|patient|id|time|alarm|(label|risk)(_.*)?", name.casefold()):
-            raise InputError(f"--by {name} has the name of a column of predictions.csv. Rename it.")
+            raise InputError(f"`by={name}` has the name of a column of predictions.csv. Rename it.")
     return names(by)

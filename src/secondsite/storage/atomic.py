@@ -28,13 +28,13 @@ def require_replaceable(path: Path, mark: bytes | None, force: bool) -> None:
     Replacing any other file, or any file at all if `mark` is None, needs `force`.
     """
     if path.is_dir():
-        raise InputError(f"{path} is a folder. Give --out a file name.")
+        raise InputError(f"{path} is a folder. Give `out` a file name.")
     require_writable(path.parent)
     if path.exists() and not force:
         with path.open("rb") as file:
             if mark is None or file.read(len(mark)) != mark:
                 raise InputError(
-                    f"{path} exists. Choose another --out, or add --force to overwrite it."
+                    f"{path} exists. Choose another `out`, or add `force=True` to overwrite it."
                 )
 
 

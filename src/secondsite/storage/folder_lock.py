@@ -31,7 +31,7 @@ def locked(folder: Path) -> Iterator[None]:
         lock.acquire(blocking=False)
     except Timeout:
         raise InputError(
-            f"Another run is writing to {folder}. Wait for it to end, or choose another --out."
+            f"Another run is writing to {folder}. Wait for it to end, or choose another `out`."
         ) from None
     before = _held.set(_held.get() | {place})
     try:

@@ -7,7 +7,7 @@ import hashlib
 import json
 from collections.abc import Iterator
 from contextlib import contextmanager
-from dataclasses import dataclass, replace
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 from typing import Any
 
@@ -30,6 +30,9 @@ class ModelFile:
     kind: str
     tensors: dict[str, np.ndarray]
     details: dict[str, Any]  # anything that JSON can hold
+    # The user's own code, by the name of its setting. It goes with the model only in memory.
+    modules: dict[str, Any] = field(default_factory=dict, compare=False)
+    why_not_stored: str = ""  # if the model itself is among those, and no file is to be written
 
     def to_bytes(self) -> bytes:
         """Return the file's bytes, which are always the same for the same model."""

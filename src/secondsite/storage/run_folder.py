@@ -23,7 +23,7 @@ def is_unfinished(folder: Path) -> bool:
 def require_free(
     folder: Path,
     force: bool,
-    fix: str = "Choose another --out, or add --force to overwrite it.",
+    fix: str = "Choose another `out`, or add `force=True` to overwrite it.",
     also: tuple[str, ...] = (),
 ) -> None:
     """Refuse a folder that cannot be written, or whose results would be overwritten.
@@ -52,7 +52,9 @@ def write_run(folder: Path, files: Mapping[str, bytes | Iterable[bytes]], force:
     with locked(folder):
         require_free(folder, force)  # again, since another run may have ended meanwhile
         if not force and (taken := [name for name in files if (folder / name).exists()]):
-            raise InputError(f"{folder / taken[0]} exists. Choose another --out, or add --force.")
+            raise InputError(
+                f"{folder / taken[0]} exists. Choose another `out`, or add `force=True`."
+            )
         earlier = map(str, read_metrics(folder).get("attachments", []))
         stale = [name for name in earlier if name not in files]
         write_files({folder / name: content for name, content in files.items()})

@@ -40,7 +40,7 @@ def as_utf8(source: str, content: bytes, encoding: str | None = None) -> bytes:
     if not encoding and not used.lower().startswith("utf-8"):
         notice(
             f"{Path(source).name} is not UTF-8, and is read as {used}, which is a guess. If its "
-            'text looks wrong, set encoding = "cp1250" or the like in site.toml, or --encoding.',
+            'text looks wrong, set encoding = "cp1250" or the like in site.toml, or `encoding`.',
             Path(source).name,
         )
     return text.removeprefix("\ufeff").encode()

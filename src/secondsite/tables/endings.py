@@ -23,13 +23,13 @@ def endings(
     if rivals & set(map(canonical, events)):
         raise InputError(
             f"{table.source}: {listed(competing)} cannot be both the event and a competing event. "
-            "Say which label is the event with --positive, or as positive in site.toml."
+            "Say which label is the event with `positive`, or as positive in site.toml."
         )
     spelled = {text: canonical(text) for text in cells.drop_nulls().unique()}
     if len(rest := sorted(set(spelled.values()) - rivals)) > 2 and not is_list:
         raise InputError(
             f"{table.source}: {column} holds {listed(rest)}, but one label means the event and one "
-            "that the patient was last seen without it. Name a competing event with --competing, "
+            "that the patient was last seen without it. Name a competing event with `competing`, "
             "or as competing in site.toml. If several labels mean that the patient was last seen, "
             "make them one, or give positive as a list in site.toml."
         )

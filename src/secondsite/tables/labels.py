@@ -64,7 +64,7 @@ def binary_labels(table: Table, column: str, positive: str | Sequence[str] | Non
         )
     elif plain and event in PLAIN:
         codes = {label: float(PLAIN[label] == PLAIN[event]) for label in found}
-    elif plain and not event.lstrip("-").isdigit():  # --positive names another site's words
+    elif plain and not event.lstrip("-").isdigit():  # `positive` names another site's words
         codes = PLAIN
     elif positive is not None and len({event, *found}) <= 2 and not _misspelled(event, found):
         if event not in found:
@@ -81,7 +81,7 @@ def binary_labels(table: Table, column: str, positive: str | Sequence[str] | Non
         given = "" if positive is None else f", but not {positive!r}"
         raise InputError(
             f"{table.source}: {column} holds {listed(spelled)}{given}. "
-            "Say which is the event with --positive, or as positive in site.toml."
+            "Say which is the event with `positive`, or as positive in site.toml."
         )
     mapping = {text: codes[label] for text, label in spelled.items()}
     return cells.replace_strict(mapping, default=None, return_dtype=pl.Float64).to_numpy()

@@ -19,7 +19,7 @@ def choose_device(name: str = "auto", *, prefers_mps: bool = True) -> torch.devi
     mps = ["mps"] if torch.backends.mps.is_available() else []
     present += [*mps, "cpu"] if prefers_mps else ["cpu", *mps]
     if name != "auto" and name not in present:
-        raise InputError(f"--device {name} is not on this machine. Use {' or '.join(present)}.")
+        raise InputError(f"`device={name}` is not on this machine. Use {' or '.join(present)}.")
     return torch.device(present[0] if name == "auto" else name)
 
 

@@ -127,7 +127,7 @@ class SiteFit:
         if not_finite:
             raise InputError(
                 f"The loss or its gradient is not finite at {self.name}, so training stopped. "
-                "Look for extreme values there, or lower the weights --fisher and --cmp."
+                "Look for extreme values there, or lower the weights `fisher` and `cmp`."
             )
 
     @cached_property

@@ -23,11 +23,11 @@ def join_ranks(name: str) -> str:
     """
     device = torch.device(name)
     if device.type == "mps":
-        raise InputError("Several processes cannot share an MPS device. Add --device cpu.")
+        raise InputError("Several processes cannot share an MPS device. Add `device='cpu'`.")
     if device.type == "cuda":
         device = torch.device("cuda", int(os.environ.get("LOCAL_RANK", 0)))
         if device.index >= torch.cuda.device_count():
-            raise InputError("There are more processes than GPUs. Lower --nproc-per-node.")
+            raise InputError("There are more processes than GPUs. Lower `nproc_per_node`.")
         torch.cuda.set_device(device)
     if not dist.is_initialized():
         dist.init_process_group("nccl" if device.type == "cuda" else "gloo", timeout=TIMEOUT)

@@ -18,9 +18,9 @@ from secondsite.learners.images import fetching
 from secondsite.learners.images.architecture import IMAGENET, Architecture, build
 from secondsite.learners.images.build import new_network as build_network
 from secondsite.learners.images.checkpoints import read_checkpoint
-from secondsite.learners.images.model import Classifier
+from secondsite.learners.images.model import ImageModel
 from secondsite.learners.images.settings import preset_for, with_frozen
-from secondsite.learners.options import BackboneOptions, TrainOptions
+from secondsite.learners.options import ImageOptions
 from secondsite.metrics.outcome import Outcome
 from secondsite.sites.photos.framing import Framing
 
@@ -64,13 +64,13 @@ def test_the_papers_backbones_and_recipe(name, width, rate):
 
 
 def kept(backbone, weights=None, outcome=("a", "b", "c"), classes=("a", "b", "c"), positive=None):
-    shape = BackboneOptions(str(backbone), weights and str(weights), size=32)
+    shape = ImageOptions(backbone=backbone, weights=weights, size=32, epochs=0, classes=classes)
     card = Card(
         0, Outcome("classes", outcome) if positive is None else Outcome(), positive=positive
     )
-    options = TrainOptions(backbone=shape, checkpoint_classes=tuple(classes))
+    options = shape.checked()
     network, head = build_network(card, options)
-    Classifier(network, card).set_head(head)
+    ImageModel(network, card).set_head(head)
     return network.eval()
 
 
@@ -97,7 +97,7 @@ def test_a_torchvision_resnet_needs_no_name_but_its_classes(tmp_path):
     logits = theirs(scaled(*IMAGENET))
     ours = kept(path, classes=("glaucoma", "normal"), positive="glaucoma")(PIXELS)
     torch.testing.assert_close(ours[:, 0], logits[:, 0] - logits[:, 1])
-    with pytest.raises(InputError, match="--classes"):
+    with pytest.raises(InputError, match="`classes`"):
         kept(path, classes=(), positive="glaucoma")
     with pytest.raises(InputError, match="does not fit resnet10t"):
         kept("resnet10t", path)
@@ -129,7 +129,7 @@ def test_retfounds_layout_gives_its_own_features_with_or_without_a_name(tmp_path
 def test_other_weights_take_their_architectures_scaling_with_a_notice(tmp_path, caplog):
     torch.save(timm.create_model("test_vit").state_dict(), tmp_path / "a.pth")
     assert new_network("test_vit", str(tmp_path / "a.pth")).settings.mean == (0.5, 0.5, 0.5)
-    assert "give --mean and --std" in caplog.text
+    assert "give `mean` and `std`" in caplog.text
 
 
 @torch.no_grad()
@@ -184,7 +184,7 @@ def test_removed_channels_leave_the_outputs_equal(name):
     unsettle(network.backbone)
     network.mask[::3] = False
     before, width = network(PIXELS), int(network.mask.sum())
-    assert Classifier(network, Card(0)).remove_masked_channels()
+    assert ImageModel(network, Card(0)).remove_masked_channels()
     assert len(network.backbone.conv_head.weight) == network.head.weight.shape[1] == width
     torch.testing.assert_close(network(PIXELS), before, atol=1e-4, rtol=1e-4)
 
@@ -192,7 +192,7 @@ def test_removed_channels_leave_the_outputs_equal(name):
 def test_a_residual_backbone_keeps_its_channels():
     network = new_network("test_resnet")
     network.mask[::3] = False
-    assert not Classifier(network, Card(0)).remove_masked_channels()
+    assert not ImageModel(network, Card(0)).remove_masked_channels()
 
 
 @torch.no_grad()
@@ -203,7 +203,7 @@ def test_a_single_output_is_the_logit_of_the_second_class(tmp_path):
     for classes, positive, sign in [((), ">=2", 1), ("ab", "b", 1), ("ab", "a", -1)]:
         ours = kept("test_resnet", path, classes=classes, positive=positive)
         torch.testing.assert_close(ours(PIXELS), sign * logits)
-    with pytest.raises(InputError, match="--classes"):
+    with pytest.raises(InputError, match="`classes`"):
         kept("test_resnet", path, classes=(), positive="a")
 
 

@@ -123,7 +123,7 @@ def test_the_committee_is_the_weighted_mean_of_its_sites_in_any_order(north, cli
     for run in runs:
         np.testing.assert_allclose(logits_at(run, east), expected, atol=1e-3)
     assert runs[0].metrics["committee"]["north"] == pytest.approx(weights[0] / sum(weights), 1e-3)
-    assert any("no use of --rounds" in notice for notice in runs[3].metrics["notices"])
+    assert any("no use of `rounds`" in notice for notice in runs[3].metrics["notices"])
 
 
 def test_a_label_that_a_site_lacks_is_left_to_the_other_sites(clinics, tmp_path):

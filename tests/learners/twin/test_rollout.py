@@ -10,7 +10,7 @@ from secondsite.learners.card import Card
 from secondsite.learners.twin.distributions import Care, Gaussian, Values
 from secondsite.learners.twin.draws import shared_draws
 from secondsite.learners.twin.intervals import calibrate_intervals
-from secondsite.learners.twin.model import Twin
+from secondsite.learners.twin.model import TwinModel
 from secondsite.learners.twin.network import TwinNetwork
 from secondsite.learners.twin.settings import PRESETS
 from secondsite.learners.variables import Variable
@@ -27,7 +27,7 @@ def linear_twin(keep):
     network.decoder[2].weight.zero_()
     network.decoder[2].bias.zero_()[2] = (keep - 1) / 0.05
     network.measuring.bias.fill_(30)
-    return Twin(network, Card(0))
+    return TwinModel(network, Card(0))
 
 
 def forecast(twin, stays, rows, steps, paths=100):

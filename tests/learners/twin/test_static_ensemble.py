@@ -9,10 +9,10 @@ from scipy.special import expit
 from sklearn.metrics import roc_auc_score
 
 from secondsite.learners.card import Card
-from secondsite.learners.options import TrainOptions
+from secondsite.learners.options import TwinOptions
 from secondsite.learners.registry import load
 from secondsite.learners.twin import static_ensemble_fit
-from secondsite.learners.twin.model import Twin
+from secondsite.learners.twin.model import TwinModel
 from secondsite.learners.twin.static_ensemble import KNOTS, piecewise_linear
 from secondsite.learners.twin.static_ensemble_fit import choose_blend_weight, fit_static_ensemble
 from secondsite.sites.site import SiteFragment
@@ -28,7 +28,7 @@ def feverish(count, seed):
 
 def twin_for(stays):
     fragment = SiteFragment("a", "a", stays, stays)
-    return Twin.create(fragment, Card(0), TrainOptions(), "cpu")
+    return TwinModel.create(fragment, Card(0), TwinOptions(), "cpu")
 
 
 def test_the_pieces_add_up_to_the_value_between_the_outer_knots():

@@ -6,7 +6,7 @@ from builders import make_stays
 
 from secondsite.learners.card import Card
 from secondsite.learners.twin.batches import StaySamples
-from secondsite.learners.twin.model import Twin
+from secondsite.learners.twin.model import TwinModel
 from secondsite.learners.twin.network import TwinNetwork
 from secondsite.learners.twin.origins import each_chunk
 from secondsite.learners.twin.settings import PRESETS
@@ -22,7 +22,7 @@ def test_batches_shrink_only_for_many_variables(variables, training, predicting,
     network = TwinNetwork([Variable(str(at)) for at in range(variables)], PRESETS["paper"])
     batches = StaySamples(stays, network).batches(np.random.default_rng(0))
     assert 8 * max(map(len, batches)) == training
-    assert len(next(Twin(network, Card(0)).passes(stays))[0].rows) == predicting
+    assert len(next(TwinModel(network, Card(0)).passes(stays))[0].rows) == predicting
     assert (
         max(each_chunk(lambda o: len(o.index), network, stays, np.arange(40), 100, "")) == origins
     )

@@ -53,7 +53,7 @@ def test_a_cut_off_turns_grades_into_an_event(tmp_path, positive):
 @pytest.mark.parametrize(
     ("labels", "positive", "message"),
     [
-        (["healthy", "healthy", "glaucoma", "glaucoma"], None, "--positive"),
+        (["healthy", "healthy", "glaucoma", "glaucoma"], None, "`positive`"),
         (["healthy", "suspect", "glaucoma", "glaucoma"], "glaukoma", "Did you mean 'glaucoma'"),
         ([0, 1, 1, 0], ">=2", "only 0 and 1"),
         ([0, -1, 2, 3], ">=2", "'-1'"),

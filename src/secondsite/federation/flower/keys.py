@@ -42,7 +42,7 @@ def make_keys(folder: Path, hospitals: Sequence[str], host: str, port: int) -> N
 
     The certificate authority's own key is not kept, so nobody can sign another certificate.
     """
-    require_range("--port", port, 1, 65535)
+    require_range("port", port, 1, 65535)
     _require_names(hospitals)
     require_writable(folder)
     if folder.exists() and any(folder.iterdir()):

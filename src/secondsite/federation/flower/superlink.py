@@ -77,7 +77,7 @@ def run(folder: Path, job: Job, minutes: float, watch: Callable[[], None] = lamb
         watch: Called often during each wait. It may raise an error to stop the run.
     """
     known = keys.read_keys(folder, coordinator=True).hospitals
-    require_range("--timeout", minutes, 0.01, MAX_MINUTES)
+    require_range("timeout", minutes, 0.01, MAX_MINUTES)
     for name in (*job.sites, *job.external):
         if name not in known:
             raise InputError(f"{name} has no key here. {suggestion(name, known)}")

@@ -20,15 +20,15 @@ def read_ahead(steps: int | None, ahead: Ahead) -> tuple[int, np.ndarray | None]
     given = [] if ahead is None else np.ravel(np.array(ahead, object)).tolist()
     if (steps is None) == (not given):
         raise InputError(
-            "Say how far to look: give either --steps N or, for a twin of visits, --ahead 6mo."
+            "Say how far to look: give either `steps` N or, for a twin of visits, `ahead` 6mo."
         )
     if given:
         if len(hours := np.unique([_hours(time) for time in given])) > MAX_HORIZON:
-            raise InputError(f"--ahead names {len(hours)} times, and the limit is {MAX_HORIZON}.")
+            raise InputError(f"`ahead` names {len(hours)} times, and the limit is {MAX_HORIZON}.")
         return len(hours), hours
     if not isinstance(steps, Integral):
-        raise InputError(f"--steps must be a whole number, not {steps!r}.")
-    require_range("--steps", int(steps), 1, MAX_HORIZON)
+        raise InputError(f"`steps` must be a whole number, not {steps!r}.")
+    require_range("steps", int(steps), 1, MAX_HORIZON)
     return int(steps), None
 
 
@@ -40,10 +40,10 @@ def _hours(time: object) -> float:
             hours = hours_with_unit(str(time))
     except ValueError:
         raise InputError(
-            f"--ahead {time} is not a time with a clear unit. Write it as 10d, 6w, 6mo or 2y."
+            f"`ahead={time}` is not a time with a clear unit. Write it as 10d, 6w, 6mo or 2y."
         ) from None
     if not 0 < hours <= MAX_YEARS_AHEAD * UNITS["years"]:
-        raise InputError(f"--ahead {time} must be over 0, and at most {MAX_YEARS_AHEAD} years.")
+        raise InputError(f"`ahead={time}` must be over 0, and at most {MAX_YEARS_AHEAD} years.")
     return hours
 
 
@@ -54,7 +54,7 @@ def hours_ahead(settings: TwinSettings, steps: int, hours: np.ndarray | None) ->
     """
     if not settings.usual_gap:
         if hours is not None:
-            raise InputError("--ahead is for a twin of visits. This one has a grid: give --steps.")
+            raise InputError("`ahead` is for a twin of visits. This one has a grid: give `steps`.")
         return None
     if hours is None:
         hours = settings.usual_gap * np.arange(1, steps + 1)

@@ -34,13 +34,13 @@ class Limits:
 
         `usual` gives each treatment's usual dose, which costs 1 unless `cost` sets a price.
         """
-        require_range("--budget", budget, 0)
+        require_range("budget", budget, 0)
         unlimited = dict.fromkeys(usual, inf)
         prices = {name: 1 / (amount or 1) for name, amount in usual.items()}
         return cls(
-            _amounts("--max-dose", dose, unlimited),
-            _amounts("--max-total", total, unlimited),
-            _amounts("--cost", cost, prices),
+            _amounts("`max_dose`", dose, unlimited),
+            _amounts("`max_total`", total, unlimited),
+            _amounts("`cost`", cost, prices),
             inf if budget is None else budget,
         )
 
@@ -72,11 +72,11 @@ class TargetRange:
         name, _, ends = text.rpartition("=")
         low, mark, high = (part.strip() for part in ends.partition(":"))
         if not (name and mark and (low or high)):
-            raise InputError(f"--target {text} is no range. Write it as MAP=65:90 or Lactate=:2.")
-        name = _known("--target", name, positions, "a variable that the model forecasts")
-        least, most = _number("--target", low or -inf), _number("--target", high or inf)
+            raise InputError(f"`target={text}` is no range. Write it as MAP=65:90 or Lactate=:2.")
+        name = _known("`target`", name, positions, "a variable that the model forecasts")
+        least, most = _number("`target`", low or -inf), _number("`target`", high or inf)
         if least > most or inf in (least, -most):
-            raise InputError(f"--target {text} holds no value. Put its lower end first.")
+            raise InputError(f"`target={text}` holds no value. Put its lower end first.")
         return cls(name, positions[name], least, most)
 
 
@@ -92,7 +92,7 @@ def _amounts(option: str, given: Amounts, defaults: Mapping[str, float]) -> np.n
         if known in found:
             raise InputError(f"{option} names {known} twice. Give it once.")
         found[known] = _number(option, amount[0])
-        require_range(f"{option} {known}", found[known], 0)
+        require_range(f"{option.strip('`')}={known}", found[known], 0)
     return np.array(list({**defaults, **found}.values()), float)
 
 

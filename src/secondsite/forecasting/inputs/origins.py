@@ -48,7 +48,7 @@ def origin_rows(stays: Stays, at: Time | Sequence[Time] | None, site: str) -> np
     if not len(rows := np.unique(np.concatenate(found))):
         clock = stays.keys()["time"]
         raise InputError(
-            f"--at {times[0]} lies outside every {stays.unit} of {site}, whose times run from "
+            f"`at={times[0]}` lies outside every {stays.unit} of {site}, whose times run from "
             f"{clock.min()!s} to {clock.max()!s}. Choose a time between them."
         )
     return rows
@@ -73,24 +73,24 @@ def _hours(stays: Stays, time: Time) -> np.ndarray:
     if stays.clock.step == VISIT and re.fullmatch(r"[\d.]+ *(h|d|w|mo|y)[a-z]*", str(time).lower()):
         with contextlib.suppress(ValueError):
             return np.full(len(stays), hours_of(str(time)))
-    clock, table = stays.clock, frame_table(pl.DataFrame({"at": [str(time)]}), "--at")
+    clock, table = stays.clock, frame_table(pl.DataFrame({"at": [str(time)]}), "`at`")
     read = TimeReader(clock.unit, fix="Give it as year-month-day.").read(table, "at")[0]
     if np.isnan(read.hours[0]):
         raise InputError(
-            f"--at {time} is not a time. Give a number, a date like '2024-01-31 14:00', or {EVERY}."
+            f"`at={time}` is not a time. Give a number, a date like '2024-01-31 14:00', or {EVERY}."
         )
     if clock.dated and not read.dated:
         if clock.step == VISIT:
             raise InputError(
-                f"--at {time} is a number, but the visits have dates. Give a date, or 2y."
+                f"`at={time}` is a number, but the visits have dates. Give a date, or 2y."
             )
-        notice("The data's times are dates, so --at is taken as hours into each stay.")
+        notice("The data's times are dates, so `at` is taken as hours into each stay.")
         return np.full(len(stays), read.hours[0] / read.unit)
     if read.dated and not clock.dated:
-        raise InputError(f"--at {time} is a date, but the data's times are numbers. Give a number.")
+        raise InputError(f"`at={time}` is a date, but the data's times are numbers. Give a number.")
     if read.zoned != clock.zoned:
         fix = "Add a zone, such as +01:00 or Z" if clock.zoned else "Leave its zone out"
-        raise InputError(f"Only one of --at {time} and the data's times names a zone. {fix}.")
+        raise InputError(f"Only one of `at={time}` and the data's times names a zone. {fix}.")
     return read.hours[0] - (
         np.zeros(len(stays)) if stays.start_hours is None else stays.start_hours
     )

@@ -91,7 +91,7 @@ def read_plan(source: Any, option: str, usual: Mapping[str, float], steps: int) 
         whose = f" for {ids[int(short[0])]}" if named else ""
         raise InputError(
             f"{table.source} is shorter than the horizon of {steps} step(s): it has no step {first}"
-            f"{whose}. Add its row, or lower --steps."
+            f"{whose}. Add its row, or lower `steps`."
         )
     doses, rows = np.full((steps, len(ids), len(usual)), np.nan, np.float32), table.take(used)
     for at, (name, amount) in enumerate(usual.items()):

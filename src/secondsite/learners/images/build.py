@@ -16,7 +16,7 @@ from secondsite.learners.images.fetching import unavailable
 from secondsite.learners.images.network import ImageNetwork
 from secondsite.learners.images.settings import backbone_name, is_frozen
 from secondsite.learners.images.sources import BackboneSource, find_source
-from secondsite.learners.options import TrainOptions
+from secondsite.learners.options import ImageOptions
 from secondsite.metrics.outcome import Outcome
 from secondsite.notices import notice
 from secondsite.pruning.heads import LinearHead, with_one_output
@@ -36,7 +36,7 @@ class HeadlessNetwork:
     classes: Sequence[str] = ()  # what that head's outputs stand for
 
 
-def new_network(card: Card, options: TrainOptions) -> tuple[ImageNetwork, LinearHead | None]:
+def new_network(card: Card, options: ImageOptions) -> tuple[ImageNetwork, LinearHead | None]:
     """Build a network for the card's outcome. If the options keep a checkpoint as it is, return
     the checkpoint's head too, with its outputs in the order of the card."""
     built = headless_network(options)
@@ -45,13 +45,13 @@ def new_network(card: Card, options: TrainOptions) -> tuple[ImageNetwork, Linear
     return built.network, built.head and _in_our_order(built.head, built.classes, card)
 
 
-def headless_network(options: TrainOptions) -> HeadlessNetwork:
+def headless_network(options: ImageOptions) -> HeadlessNetwork:
     """Build all of the network that depends on the options alone, or refuse them."""
-    given, name, frozen = options.backbone, backbone_name(options), is_frozen(options)
+    name, frozen = backbone_name(options), is_frozen(options)
     cross_camera = frozen and name == presets.DEFAULT_BACKBONE and options.trains
-    source = find_source(name, given.weights)
-    size = given.size or (presets.CROSS_CAMERA_SIZE if cross_camera else source.size)
-    framing = Framing(size, cast(Crop, given.crop or ("retina" if options.trains else "none")))
+    source = find_source(name, str(options.weights) if options.weights else None)
+    size = options.size or (presets.CROSS_CAMERA_SIZE if cross_camera else source.size)
+    framing = Framing(size, cast(Crop, options.crop or ("retina" if options.trains else "none")))
     with seeded(np.random.default_rng(options.seed or 0), torch.device("cpu")):
         backbone, unused = _backbone(source, size)
     attention = presets.has_attention(backbone)
@@ -59,8 +59,8 @@ def headless_network(options: TrainOptions) -> HeadlessNetwork:
     settings = replace(
         settings,
         recipe=options.applied_to(settings.recipe),
-        mean=given.mean or tuple(source.mean),
-        std=given.std or tuple(source.std),
+        mean=tuple(cast(Any, options.mean) or source.mean),
+        std=tuple(cast(Any, options.std) or source.std),
         committee=presets.is_committee(options),
     )
     architecture = source.architecture
@@ -75,18 +75,18 @@ def headless_network(options: TrainOptions) -> HeadlessNetwork:
     except (RuntimeError, AssertionError, ValueError):
         raise _wrong_size(source, size) from None
     if options.trains:
-        own_file = given.weights and source.checkpoint
-        if own_file and not given.mean and (settings.mean, settings.std) != IMAGENET:
+        own_file = options.weights and source.checkpoint
+        if own_file and not options.mean and (settings.mean, settings.std) != IMAGENET:
             _note_scaling(name, settings)
         return HeadlessNetwork(network, width)
     if not source.checkpoint or not (head := only_head(unused, width)):
         raise InputError(
-            "--epochs 0 keeps a checkpoint's classifier as it is, which must be one linear layer "
+            "`epochs=0` keeps a checkpoint's classifier as it is, which must be one linear layer "
             f"on the backbone's {width:,} features. Beside the backbone, there is "
-            f"{listed(unused) or 'nothing'}. Use --frozen to fit a new one."
+            f"{listed(unused) or 'nothing'}. Use `frozen` to fit a new one."
         )
     _note_assumptions(settings)
-    classes = options.checkpoint_classes or source.checkpoint.classes
+    classes = cast(tuple[str, ...], options.classes) or source.checkpoint.classes
     return HeadlessNetwork(network, width, head, classes)
 
 
@@ -94,7 +94,7 @@ def _note_scaling(name: str, settings: presets.ImageSettings) -> None:
     """Tell the user that a file of weights gets its architecture's scaling, not ImageNet's."""
     notice(
         f"The weights are taken to expect the scaling of {name}: subtract {listed(settings.mean)} "
-        f"and divide by {listed(settings.std)}. If they do not, give --mean and --std."
+        f"and divide by {listed(settings.std)}. If they do not, give `mean` and `std`."
     )
 
 
@@ -103,7 +103,7 @@ def _note_assumptions(settings: presets.ImageSettings) -> None:
     notice(
         f"The checkpoint is taken to expect this. {settings.framing.words} Scale to 0–1, subtract "
         f"{listed(settings.mean)} and divide by {listed(settings.std)}. If it does not, give "
-        "--size, --crop, --mean and --std."
+        "`size`, `crop`, `mean` and `std`."
     )
     notice(
         "The checkpoint may have been trained on any of these images, so only a site that it never "
@@ -128,7 +128,7 @@ def _backbone(source: BackboneSource, size: int) -> tuple[Any, State]:
 def _wrong_size(source: BackboneSource, size: int) -> InputError:
     return InputError(
         f"{source.architecture.name} cannot take pictures of {size} pixels. "
-        f"Leave --size out, or give {source.size}."
+        f"Leave `size` out, or give {source.size}."
     )
 
 
@@ -142,7 +142,7 @@ def _in_our_order(head: LinearHead, classes: Sequence[str], card: Card) -> Linea
     if outputs not in ((1, 2) if binary else (len(outcome.names),)):
         raise InputError(
             f"The checkpoint has {outputs} output(s), but the labels give {_words(outcome)}. "
-            "Use the labels that it was trained on, or --frozen to fit a new head."
+            "Use the labels that it was trained on, or `frozen` to fit a new head."
         )
     if binary and outputs == 1:  # the logit of the second of two classes
         if not classes and (is_cut_off(card.positive) or canonical(card.positive or "1") in PLAIN):
@@ -156,7 +156,7 @@ def _in_our_order(head: LinearHead, classes: Sequence[str], card: Card) -> Linea
         wanted, given = [str(PLAIN[wanted[0]])], [str(PLAIN[name]) for name in given]
     if len(set(given)) != outputs or not set(wanted) <= set(given):
         raise InputError(
-            f"Say what the checkpoint's outputs mean: give --classes with its {outputs} labels "
+            f"Say what the checkpoint's outputs mean: give `classes` with its {outputs} labels "
             f"in its order, separated by commas. They must include {listed(wanted, 12)}."
         )
     order = [given.index(name) for name in wanted]

@@ -132,7 +132,7 @@ def load_into(backbone: Any, name: str, checkpoint: Checkpoint) -> State:
         if keys:
             raise InputError(
                 f"{checkpoint.source} does not fit {name}: {fault} {listed(keys, 3)}. "
-                "Give its timm architecture as --backbone, and the file as --weights."
+                "Give its timm architecture as `backbone`, and the file as `weights`."
             )
     if not all(state[key].isfinite().all() for key in own):
         raise InputError(f"{checkpoint.source} holds NaN or infinity. Use an earlier checkpoint.")

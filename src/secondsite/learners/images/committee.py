@@ -5,7 +5,6 @@ whole picture's features, and each adds those of its own detectors.
 """
 
 import hashlib
-from collections.abc import Sequence
 from dataclasses import dataclass
 from typing import Annotated
 
@@ -14,13 +13,10 @@ import torch
 from pydantic import Field
 
 from secondsite.disclosure import rounded_down
-from secondsite.learners.base import Supplement
 from secondsite.learners.images.member import MemberFit
 from secondsite.learners.images.network import ImageNetwork
-from secondsite.metrics.outcome import Outcome, Task
+from secondsite.metrics.outcome import Task
 from secondsite.pruning.heads import LinearHead, linear_head
-from secondsite.report.page import MOST_SITE_ROWS, ReportTable, Row, Section
-from secondsite.report.words import percent
 from secondsite.sites.photos.photos import Photos
 
 Weight = Annotated[float, Field(gt=0, le=1e12)]
@@ -86,21 +82,3 @@ def merge(network: ImageNetwork, fit: MemberFit, share: np.ndarray, *, first: bo
         network.add_head(len(centre), len(share), len(centre) // width - 1)
     network.load_state_dict({k: torch.from_numpy(v) for k, v in tensors.items()}, strict=False)
     network.to(device).eval()
-
-
-def committee_supplement(members: Sequence[Member], outcome: Outcome) -> Supplement:
-    """Report the members and their shares of the logit."""
-    weights = np.array([member.weights for member in members]).reshape(len(members), -1)
-    shares = (weights / weights.sum(0)).mean(1).tolist()
-    rows: list[Row] = [[m.name, percent(share)] for m, share in zip(members, shares, strict=True)]
-    text = (
-        "Each site or fragment below fitted a head of its own on the frozen backbone, and "
-        "calibrated it by cross-fitting. The model's logit is the weighted mean of theirs."
-    )
-    header = ["Member", "Weight, as the mean over labels" if outcome.task == "labels" else "Weight"]
-    caption = "The members and their weights"
-    table = ReportTable("committee", caption, header, rows, most_rows=MOST_SITE_ROWS)
-    return Supplement(
-        sections=[Section("The committee", [text], tables=[table])],
-        metrics={"committee": {m.name: share for m, share in zip(members, shares, strict=True)}},
-    )

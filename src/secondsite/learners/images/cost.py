@@ -2,6 +2,7 @@
 
 import json
 import time
+from dataclasses import dataclass
 from pathlib import Path
 
 import numpy as np
@@ -13,12 +14,21 @@ from torch.utils.flop_counter import FlopCounterMode
 from secondsite.learners.images.feature_cache import FeatureCache
 from secondsite.learners.images.features import backbone_key
 from secondsite.learners.images.network import ImageNetwork
-from secondsite.report.savings_report import Cost
 from secondsite.sites.photos.decoding import quiet_decoders
 from secondsite.sites.photos.photos import Photos
 from secondsite.training.devices import device_of, one_thread
 
 IMAGES, REPEATS = 8, 3
+
+
+@dataclass(frozen=True)
+class Cost:
+    """The measured size and speed of a network."""
+
+    weights: int
+    nonzero_weights: int
+    flops: float  # for one image; a multiplication and its addition count as two
+    milliseconds: float
 
 
 def costs(before: ImageNetwork, after: ImageNetwork, photos: Photos) -> tuple[Cost, Cost]:

@@ -10,7 +10,7 @@ from secondsite.datasets.drawn_fundi import CAMERAS, draw_fundus
 from secondsite.errors import InputError
 from secondsite.learners.abilities import OnnxFile
 from secondsite.learners.calibration import folded
-from secondsite.learners.images.model import Classifier
+from secondsite.learners.images.model import ImageModel
 from secondsite.learners.images.token_pruning import Ltmp
 from secondsite.learners.onnx_graph import onnx_bytes
 from secondsite.notices import notice
@@ -23,7 +23,7 @@ MAX_ONNX_BYTES = 2 * 10**9  # of one ONNX file
 class _Folded(nn.Module):
     """The classifier with its scales, mask, head and calibration folded into one linear layer."""
 
-    def __init__(self, model: Classifier) -> None:
+    def __init__(self, model: ImageModel) -> None:
         super().__init__()
         self.network, card = copy.deepcopy(model.network).cpu(), model.card
         self.classes = card.outcome.task == "classes"
@@ -38,7 +38,7 @@ class _Folded(nn.Module):
         return logit.softmax(1) if self.classes else logit.sigmoid(), logit
 
 
-def description(model: Classifier) -> dict[str, str]:
+def description(model: ImageModel) -> dict[str, str]:
     """Return what a user of the file must know, which goes into its metadata."""
     card, framing = model.card, model.network.settings.framing
     return {
@@ -49,7 +49,7 @@ def description(model: Classifier) -> dict[str, str]:
     }
 
 
-def classifier_as_onnx(model: Classifier) -> OnnxFile:
+def classifier_as_onnx(model: ImageModel) -> OnnxFile:
     """Export the whole model, from framed pixels to calibrated risks."""
     folded, pixels = _Folded(model).eval(), _check_pixels(model)
     if 4 * sum(parameter.numel() for parameter in folded.parameters()) > MAX_ONNX_BYTES:
@@ -62,14 +62,14 @@ def classifier_as_onnx(model: Classifier) -> OnnxFile:
     return OnnxFile(content, description(model), _largest_gap(content, model, pixels))
 
 
-def _check_pixels(model: Classifier) -> np.ndarray:
+def _check_pixels(model: ImageModel) -> np.ndarray:
     framing, rng = model.network.settings.framing, np.random.default_rng(0)
     drawn = [draw_fundus(CAMERAS[n % len(CAMERAS)], 2 * n, rng)[0] for n in range(CHECKS)]
     return np.stack([np.asarray(framing.place(image, framing.box(image))) for image in drawn])
 
 
 @torch.no_grad()
-def _largest_gap(content: bytes, model: Classifier, pixels: np.ndarray) -> float:
+def _largest_gap(content: bytes, model: ImageModel, pixels: np.ndarray) -> float:
     """Return the largest difference from the original model's risks, in batches of two sizes.
 
     Logits are compared too, since risks near 0 or 1 would agree whatever went wrong.

@@ -41,5 +41,5 @@ def unavailable(name: str, cause: Exception | None = None) -> InputError:
         )
     return InputError(
         f"The pretrained weights of {name} could not be fetched. Check the name and the network, "
-        "or download them elsewhere and give their folder as --backbone or their file as --weights."
+        "or download them elsewhere and give their folder as `backbone` or their file as `weights`."
     )

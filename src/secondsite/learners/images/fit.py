@@ -16,7 +16,7 @@ from secondsite.learners.images.committee import Member, key_of, label_counts, m
 from secondsite.learners.images.features import pooled_features
 from secondsite.learners.images.flags import TrainingSites
 from secondsite.learners.images.member import fit_member
-from secondsite.learners.images.model import Classifier
+from secondsite.learners.images.model import ImageModel
 from secondsite.learners.images.network import ImageNetwork
 from secondsite.learners.images.rare_labels import learnable, without_rare_labels
 from secondsite.learners.images.samples import PixelSamples, terms
@@ -30,7 +30,7 @@ from secondsite.training import Fragment, TensorSamples, Terms, Visit, tour
 from secondsite.training.objective import Objective
 
 
-def fit_classifier(model: Classifier, visit: PlannedVisit, checkpoint: EpochFile | None) -> None:
+def fit_classifier(model: ImageModel, visit: PlannedVisit, checkpoint: EpochFile | None) -> None:
     """Train the head of a frozen backbone, or else the whole network."""
     if not (fragment := usable(model, visit.fragment)):
         return
@@ -63,7 +63,7 @@ def fit_classifier(model: Classifier, visit: PlannedVisit, checkpoint: EpochFile
     model.journey = replace(journey, visits=visits)
 
 
-def usable(model: Classifier, fragment: SiteFragment[Photos]) -> SiteFragment[Photos] | None:
+def usable(model: ImageModel, fragment: SiteFragment[Photos]) -> SiteFragment[Photos] | None:
     """Return the fragment without its rare labels, or None if that leaves nothing to learn."""
     train = without_rare_labels(fragment.train, model.card.outcome.task)
     if not learnable(train).any():
@@ -80,7 +80,7 @@ def usable(model: Classifier, fragment: SiteFragment[Photos]) -> SiteFragment[Ph
     return replace(fragment, train=train)
 
 
-def _add_member(model: Classifier, fragment: SiteFragment[Photos]) -> None:
+def _add_member(model: ImageModel, fragment: SiteFragment[Photos]) -> None:
     """Fit a head to this fragment alone, and merge it into the model's, unless it is in there."""
     card, task, train = model.card, model.card.outcome.task, fragment.train
     limit = train.limits.min_patients
@@ -108,7 +108,7 @@ def _add_member(model: Classifier, fragment: SiteFragment[Photos]) -> None:
     model.journey = replace(model.journey, visits=(*model.journey.visits, visit))
 
 
-def prepare_for(model: Classifier, fragment: SiteFragment[Photos]) -> None:
+def prepare_for(model: ImageModel, fragment: SiteFragment[Photos]) -> None:
     """Initialise a new model at its first fragment, and drop the records of pruning that further
     training would make untrue."""
     network = model.network
@@ -117,11 +117,11 @@ def prepare_for(model: Classifier, fragment: SiteFragment[Photos]) -> None:
     model.unpruned = None
     zeroed = [change for change in model.card.changes if change.startswith("backbone-")]
     if zeroed and not network.settings.frozen:
-        notice("Training lets the backbone's zeroed weights grow back. --frozen would keep them.")
+        notice("Training lets the backbone's zeroed weights grow back. `frozen` would keep them.")
         model.card.changes = tuple(c for c in model.card.changes if c not in zeroed)
 
 
-def pixel_objective(model: Classifier) -> Objective:
+def pixel_objective(model: ImageModel) -> Objective:
     """Return the objective that trains the whole network on pixels."""
 
     def objective(network: ImageNetwork, batch: tuple[Tensor, Tensor]) -> Terms:
@@ -130,7 +130,7 @@ def pixel_objective(model: Classifier) -> Objective:
     return objective
 
 
-def _head_objective(model: Classifier) -> Objective:
+def _head_objective(model: ImageModel) -> Objective:
     """Return the objective that trains the head alone on features, with a ridge prior.
 
     The weights of any detectors stay as they are, since they have chosen the features' patches.
@@ -150,7 +150,7 @@ def _head_objective(model: Classifier) -> Objective:
     return objective
 
 
-def _on_features(model: Classifier, fragment: SiteFragment[Photos]) -> Fragment:
+def _on_features(model: ImageModel, fragment: SiteFragment[Photos]) -> Fragment:
     train = fragment.train
     features, labels = torch.from_numpy(model.features(train)), torch.from_numpy(train.labels)
     share = torch.full((len(train),), 1 / len(train))  # each image's share of the prior
@@ -165,7 +165,7 @@ def _too_little_tune(fragment: SiteFragment[Photos]) -> bool:
 
 
 @torch.no_grad()
-def _initialise(model: Classifier, train: Photos) -> None:
+def _initialise(model: ImageModel, train: Photos) -> None:
     """Start the risks at the outcomes' rates, and learn a frozen backbone's feature scales."""
     network = model.network
     ill, well = label_counts(train.labels, train.limits.min_patients)

@@ -1,4 +1,4 @@
-"""Flag photographs that a model should not judge. docs/results/photographs.md has the rates."""
+"""Flag photographs that a model should not judge. docs/evidence/photographs.md has the rates."""
 
 from dataclasses import dataclass, field
 from typing import Self

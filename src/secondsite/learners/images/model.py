@@ -4,7 +4,6 @@ The modules that build, train and export it depend on this class, and predicting
 So the methods that call them import them.
 """
 
-import copy
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
 from typing import Self
@@ -16,13 +15,13 @@ from pydantic import TypeAdapter
 from secondsite.disclosure import MIN_PATIENTS
 from secondsite.errors import InputError, listed
 from secondsite.learners.abilities import Averageable, Exportable, OnnxFile, Prunable
-from secondsite.learners.base import PlannedVisit, Supplement
+from secondsite.learners.base import PlannedVisit
 from secondsite.learners.calibration import TuneRows, calibrate_after_training
 from secondsite.learners.card import Card, StoredCard
 from secondsite.learners.few_patients import has_enough_patients
 from secondsite.learners.images import channels
 from secondsite.learners.images.architecture import Architecture, build
-from secondsite.learners.images.committee import Member, committee_supplement
+from secondsite.learners.images.committee import Member
 from secondsite.learners.images.features import described, pooled_features
 from secondsite.learners.images.flags import TrainingSites, flag_of
 from secondsite.learners.images.network import ImageNetwork
@@ -33,7 +32,7 @@ from secondsite.learners.images.settings import (
     is_frozen,
     with_frozen,
 )
-from secondsite.learners.options import LARGEST_SIZE, Penalties, TrainOptions
+from secondsite.learners.options import LARGEST_SIZE, ImageOptions, Penalties
 from secondsite.learners.torch_io import (
     load_into,
     merged_visits,
@@ -52,7 +51,7 @@ from secondsite.training import Anchor, Journey, Recipe, Visit
 
 
 @dataclass
-class Classifier(Averageable, Prunable, Exportable):
+class ImageModel(Averageable, Prunable, Exportable):
     """A backbone with a linear head, for one event, several classes or several labels."""
 
     kind = "images"
@@ -113,15 +112,6 @@ class Classifier(Averageable, Prunable, Exportable):
         self.unpruned = None
         return True
 
-    def remove_unused(self, data: Photos) -> Supplement:
-        from secondsite.report.savings import savings_supplement
-
-        before = copy.deepcopy(self.network)
-        if not self.remove_masked_channels():
-            return Supplement(["The backbone is unchanged, so no time is saved."])
-        done = "The dropped channels are removed from the last convolution."
-        return savings_supplement(done, before, self.network, data)
-
     @classmethod
     def new_reader(cls, card: Card, by: Sequence[str]) -> PhotoReader:
         return PhotoReader(card.positive, by)
@@ -170,11 +160,6 @@ class Classifier(Averageable, Prunable, Exportable):
     def fits_calibration(self) -> bool:
         """A committee's members are calibrated by cross-fitting, on far more than a tune part."""
         return not self.network.settings.committee
-
-    def describe(self) -> Supplement:
-        if not self.network.settings.committee:
-            return Supplement()
-        return committee_supplement(self.members, self.card.outcome)
 
     def settings(self) -> dict[str, object]:
         settings = self.network.settings
@@ -250,20 +235,20 @@ class Classifier(Averageable, Prunable, Exportable):
         )
 
     @classmethod
-    def check_options(cls, options: TrainOptions) -> None:
+    def check_options(cls, options: ImageOptions) -> None:
         """Build the backbone on trial, which is quicker than reading every photograph."""
         from secondsite.learners.images.build import headless_network
 
         headless_network(options)
 
     @classmethod
-    def preset_penalties(cls, options: TrainOptions) -> Penalties:
+    def preset_penalties(cls, options: ImageOptions) -> Penalties:
         recipe = base_recipe(is_frozen(options))
         return Penalties(recipe.fisher, recipe.cmp, recipe.cmp_form, optional=is_frozen(options))
 
     @classmethod
     def create(
-        cls, first: SiteFragment[Photos], card: Card, options: TrainOptions, device: str
+        cls, first: SiteFragment[Photos], card: Card, options: ImageOptions, device: str
     ) -> Self:
         """A checkpoint that keeps its own head is not trained, so it gets its threshold here."""
         from secondsite.learners.images.build import new_network
@@ -282,36 +267,30 @@ class Classifier(Averageable, Prunable, Exportable):
     def recipe(self) -> Recipe:
         return self.network.settings.recipe
 
-    def configure(self, options: TrainOptions) -> None:
+    def configure(self, options: ImageOptions) -> None:
         """Of the backbone's options, only whether it is frozen can change."""
-        network, own, given = self.network, self.network.settings, options.backbone
-        fixed: dict[str, object] = {"backbone": network.architecture.name, "weights": None}
-        fixed |= {
-            "size": own.framing.size,
-            "crop": own.framing.crop,
-            "mean": own.mean,
-            "std": own.std,
-        }
-        if other := [
-            f"--{k}" for k, value in fixed.items() if getattr(given, k) not in (None, value)
-        ]:
-            raise InputError(f"The --from model brings its own. Leave out {listed(other)}.")
-        options.require_preset(own.preset)
-        settings = with_frozen(own, given.frozen, network.backbone)
-        committee = settings.committee and options.anchored  # FedAvg averages a head of one shape
-        recipe = options.applied_to(settings.recipe)
-        network.settings = replace(settings, recipe=recipe, committee=committee)
+        network, before = self.network, self.network.settings
+        options.require_unchanged(
+            preset=before.preset,
+            backbone=network.architecture.name,
+            weights=None,
+            size=before.framing.size,
+            crop=before.framing.crop,
+            mean=before.mean,
+            std=before.std,
+        )
+        settings = with_frozen(before, options.frozen, network.backbone)
+        network.settings = replace(settings, recipe=options.applied_to(settings.recipe))
         self._note_unused(options)
 
-    def _note_unused(self, options: TrainOptions) -> None:
-        given = {
-            "epochs": options.epochs,
-            "fisher": options.fisher,
-            "cmp": options.cmp,
-            "cmp-form": options.cmp_form,
-        }
-        unused = [f"--{name}" for name, value in given.items() if value is not None]
-        unused += ["--rounds"] if options.rounds > 1 else []
+    def drop_anchor(self) -> None:
+        recipe = replace(self.recipe, fisher=0.0, anchored=())
+        self.network.settings = replace(self.network.settings, recipe=recipe, committee=False)
+
+    def _note_unused(self, options: ImageOptions) -> None:
+        names = "epochs", "fisher", "cmp", "cmp_form", "learning_rate"
+        unused = [f"`{name}`" for name in names if getattr(options, name) is not None]
+        unused += ["`rounds`"] if options.rounds > 1 else []
         if unused and self.network.settings.committee:
             notice(
                 f"The head is a committee, whose members are each fitted once and to the end, so "
@@ -325,7 +304,7 @@ class Classifier(Averageable, Prunable, Exportable):
             raise InputError(
                 f"No site or fragment has {limit} training patients with an outcome and as many "
                 "without it, and a model's file would give fewer away. Add patients, or use "
-                "--pooled."
+                "`pooled=True`."
             )
 
     def tune_rows(self, site: SiteFragment[Photos]) -> TuneRows | None:
@@ -341,7 +320,7 @@ class Classifier(Averageable, Prunable, Exportable):
             if has_enough_patients(fragment.train) and not differ:
                 raise InputError(
                     f"The {len(labels):,} training image(s) of {fragment.name} all have the same "
-                    "label, so there is nothing to learn. Check the labels and --positive, or "
+                    "label, so there is nothing to learn. Check the labels and `positive`, or "
                     "leave the site out."
                 )
 

@@ -1,4 +1,4 @@
-"""Run a backbone on framed pictures by the quickest means. docs/results/speed.md compares them."""
+"""Run a backbone on framed pictures by the quickest means. docs/evidence/speed.md compares them."""
 
 import copy
 from collections.abc import Callable, Sequence

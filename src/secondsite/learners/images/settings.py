@@ -6,7 +6,7 @@ from typing import Literal
 from torch import nn
 
 from secondsite.learners.images.architecture import IMAGENET
-from secondsite.learners.options import TrainOptions
+from secondsite.learners.options import ImageOptions
 from secondsite.sites.photos.framing import Framing
 from secondsite.training import Recipe
 
@@ -40,25 +40,25 @@ class ImageSettings:
 
 
 # A frozen head is a convex problem with a prior, so it runs to its end with no early stop.
-# Its features are standardised, and an anchor of 1 hardly holds it (docs/results/penalties.md).
+# Its features are standardised, and an anchor of 1 hardly holds it (docs/evidence/penalties.md).
 _FROZEN = Recipe(fisher=100.0, epochs=300, patience=300, learning_rate=3e-3, averaging=10.0)
 _TUNED = Recipe(epochs=15, patience=4, fisher_passes=64, mixed_precision=True)
 
 
-def backbone_name(options: TrainOptions) -> str:
+def backbone_name(options: ImageOptions) -> str:
     """Return the backbone that the options name, or else their preset's."""
     usual = PAPER_BACKBONE if options.preset == "paper" else DEFAULT_BACKBONE
-    return options.backbone.backbone or usual
+    return str(options.backbone or usual)
 
 
-def is_frozen(options: TrainOptions) -> bool:
+def is_frozen(options: ImageOptions) -> bool:
     """Return whether only the head is trained. By default that depends on the backbone."""
-    if options.backbone.frozen is not None:
-        return options.backbone.frozen
-    return options.backbone.backbone is None and options.preset != "paper"
+    if options.frozen is not None:
+        return options.frozen
+    return options.backbone is None and options.preset != "paper"
 
 
-def is_committee(options: TrainOptions) -> bool:
+def is_committee(options: ImageOptions) -> bool:
     """Return whether a new model's head is a committee. Penalties need one that is trained on."""
     penalties = options.fisher, options.cmp, options.cmp_form
     return is_frozen(options) and options.trains and penalties == (None, None, None)
@@ -113,7 +113,7 @@ def with_cross_camera_defaults(settings: ImageSettings, patches: int) -> ImageSe
     """Add the settings that help the default backbone with another camera.
 
     `patches` is their number in a picture. The trials that chose them are in
-    docs/results/photographs.md.
+    docs/evidence/photographs.md.
     """
     settings = replace(settings, taps=(7, 9), local_contrast=True)
     if not settings.committee:

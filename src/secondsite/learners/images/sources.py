@@ -22,7 +22,7 @@ from secondsite.learners.images.fetching import optional_file, required_file
 from secondsite.learners.images.transformers_layout import in_timm_names, vit_shape
 from secondsite.notices import notice
 
-RANDOM = "random"  # the value of --weights that asks for no pretrained weights
+RANDOM = "random"  # the value of `weights` that asks for no pretrained weights
 USUAL_SIZE = 224
 _FILES = (".pt", ".pth", ".bin", ".ckpt", ".tar", ".safetensors")
 _PLAIN_VIT_MODULES = ("vision_transformer", "deit")  # where timm defines its plain ViTs
@@ -52,7 +52,7 @@ class BackboneSource:
 
 
 def find_source(backbone: str, weights: str | None) -> BackboneSource:
-    """Resolve the options `--backbone` and `--weights`.
+    """Resolve the options `backbone` and `weights`.
 
     Args:
         backbone: A timm name, a Hugging Face repository, a saved folder or a file of weights.
@@ -64,13 +64,13 @@ def find_source(backbone: str, weights: str | None) -> BackboneSource:
         source = _from_timm(name, own, pretrained=weights is None)
     elif Path(backbone).is_file() or backbone.lower().endswith(_FILES):
         if weights:
-            raise InputError("--backbone is a file, and so is --weights. Give --backbone a name.")
+            raise InputError("`backbone` is a file, and so is `weights`. Give `backbone` a name.")
         return _from_checkpoint(read_checkpoint(Path(backbone)))
     elif Path(backbone).is_dir() or name.count("/") == 1:
         source = _from_repository(name, own, pretrained=weights is None)
     else:
         raise InputError(
-            f"--backbone {backbone} is no timm model, repository, folder or file. "
+            f"`backbone={backbone}` is no timm model, repository, folder or file. "
             f"{suggestion(name, timm.list_models())}"
         )
     return _with_mae_conventions(source) if own else source
@@ -81,7 +81,7 @@ def _from_timm(name: str, own: Checkpoint | None, pretrained: bool) -> BackboneS
         settings = timm_settings(name)
     except ValueError as error:
         hint = suggestion(name, timm.list_pretrained(f"{name.partition('.')[0]}.*"))
-        raise InputError(f"--backbone: {error}. {hint}") from None
+        raise InputError(f"`backbone`: {error}. {hint}") from None
     state = without_prefix(own.state, "cls_token") if own else {}
     architecture = Architecture(name, mean_of_patches=_pools_patches(state))
     size = settings["input_size"][-1]
@@ -135,7 +135,7 @@ def _from_checkpoint(checkpoint: Checkpoint) -> BackboneSource:
     else:
         raise InputError(
             f"The architecture of {checkpoint.source} cannot be told from its weights. "
-            "Give its timm name as --backbone, and the file as --weights."
+            "Give its timm name as `backbone`, and the file as `weights`."
         )
     notice(f"{name} is taken as {words}.")
     source = BackboneSource(architecture, size, *IMAGENET, replace(checkpoint, state=state))

@@ -6,20 +6,20 @@ enough photographs, and is fixed from then on as a variable's scale is.
 """
 
 from dataclasses import dataclass, field, replace
-from pathlib import Path
 from typing import Self
 
 import numpy as np
 import torch
 
+from secondsite.arguments import ModelSource
 from secondsite.disclosure import Limits
 from secondsite.learners.abilities import PhotoEncoder
 from secondsite.learners.card import Card, SeenSite
 from secondsite.learners.images.build import new_network
 from secondsite.learners.images.features import described
-from secondsite.learners.images.model import Classifier
+from secondsite.learners.images.model import ImageModel
 from secondsite.learners.images.state_fit import StateMap, fit_state
-from secondsite.learners.options import TrainOptions
+from secondsite.learners.options import ImageOptions
 from secondsite.learners.registry import load_as
 from secondsite.pruning.heads import LinearHead
 from secondsite.sites.photos.photos import Photos
@@ -31,17 +31,17 @@ from secondsite.training import Journey
 class ImageState(PhotoEncoder):
     """An image model or a bare backbone, and the map from its features to the state."""
 
-    model: Classifier
+    model: ImageModel
     map: StateMap | None = None
     _states: dict[bytes, np.ndarray] = field(default_factory=dict)  # so far, by an image's hash
 
     @classmethod
-    def create(cls, image_model: str | None, device: str) -> Self:
+    def create(cls, image_model: ModelSource | None, device: str) -> Self:
         if image_model is None:
-            network, _ = new_network(card := Card(0, limits=Limits()), TrainOptions())
-            return cls(Classifier(network.to(device).eval(), card))
-        model = load_as(Classifier, Path(image_model), device).shareable()
-        return cls(Classifier(model.network, model.card, Journey()))
+            network, _ = new_network(card := Card(0, limits=Limits()), ImageOptions())
+            return cls(ImageModel(network.to(device).eval(), card))
+        model = load_as(ImageModel, image_model, device).shareable()
+        return cls(ImageModel(model.network, model.card, Journey()))
 
     @property
     def names(self) -> tuple[str, ...]:
@@ -86,7 +86,7 @@ class ImageState(PhotoEncoder):
 
     @classmethod
     def from_file(cls, file: ModelFile, device: str) -> Self:
-        model = Classifier.from_file(file, device)
+        model = ImageModel.from_file(file, device)
         if not (own := file.group("state")):
             return cls(model)
         names, detectors = (

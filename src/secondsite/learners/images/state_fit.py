@@ -14,7 +14,7 @@ from secondsite.learners.few_patients import patient_numbers
 from secondsite.learners.images.detectors import Survey, learn_detectors, precision_of, survey
 from secondsite.learners.images.features import DescribedPhotos
 from secondsite.learners.images.member import FOLDS, floored, folds_of
-from secondsite.learners.images.model import Classifier
+from secondsite.learners.images.model import ImageModel
 from secondsite.learners.images.patches import ON_RETINA
 from secondsite.learners.images.rare_labels import learnable
 from secondsite.learners.images.ridge import ridge_head
@@ -37,7 +37,7 @@ class StateMap:
     head: LinearHead  # its weight is (K, (1 + M) · D)
 
 
-def fit_state(model: Classifier, site: DescribedPhotos) -> StateMap:
+def fit_state(model: ImageModel, site: DescribedPhotos) -> StateMap:
     """A trained `model` brings its own detectors and scores. For a bare backbone they are learned.
 
     Every number is linear in the pooled features, so each is built up as a row of weights on them.
@@ -72,7 +72,7 @@ def fit_state(model: Classifier, site: DescribedPhotos) -> StateMap:
 
 
 @torch.no_grad()
-def _of_model(model: Classifier) -> tuple[np.ndarray, np.ndarray, list[str]]:
+def _of_model(model: ImageModel) -> tuple[np.ndarray, np.ndarray, list[str]]:
     """Return a model's detectors, the weights of its logits, and their names if they are few."""
     network = model.network
     masked, detectors = network.head.weight * network.mask, torch.empty(0, network.term_width)

@@ -1,4 +1,4 @@
-"""TRAM and LTMP, two baselines that prune a ViT's tokens. See docs/image-pruning.md."""
+"""TRAM and LTMP, two baselines that prune a ViT's tokens. See docs/guides/image-pruning.md."""
 
 from typing import Any, NamedTuple
 

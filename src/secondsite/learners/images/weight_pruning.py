@@ -12,7 +12,7 @@ from torch.nn.utils import prune
 from secondsite.errors import InputError
 from secondsite.learners.images.fit import pixel_objective
 from secondsite.learners.images.flags import TrainingSites
-from secondsite.learners.images.model import Classifier
+from secondsite.learners.images.model import ImageModel
 from secondsite.learners.images.network import ImageNetwork
 from secondsite.learners.images.samples import PixelSamples, terms
 from secondsite.learners.images.settings import TokenMethod, has_attention, preset_for
@@ -26,12 +26,12 @@ from secondsite.training.fit import SiteFit
 FLOPS_WEIGHT, MERGE_RATE, PRUNE_RATE = 10.0, 5e-3, 5e-6
 
 
-def require_method_applies(model: Classifier, method: str) -> None:
+def require_method_applies(model: ImageModel, method: str) -> None:
     """Refuse a pruning method that cannot be used on this model."""
     network = model.network
     if method in REDUCERS and not is_plain_vit(network.backbone):
         raise InputError(
-            f"--method {method} drops the tokens of a plain ViT, which {network.architecture.name} "
+            f"`method={method}` drops the tokens of a plain ViT, which {network.architecture.name} "
             "is not. Use backbone-magnitude or backbone-l1."
         )
     if network.reducer:
@@ -39,7 +39,7 @@ def require_method_applies(model: Classifier, method: str) -> None:
 
 
 def prune_and_fine_tune(
-    model: Classifier, method: str, keep: float, epochs: int, train: Photos, tune: Photos
+    model: ImageModel, method: str, keep: float, epochs: int, train: Photos, tune: Photos
 ) -> None:
     """Prune the model's backbone in place, and train it for up to `epochs` epochs.
 
@@ -95,7 +95,7 @@ def _zero_weights(network: ImageNetwork, method: str, keep: float) -> list[nn.Mo
 
 
 def _learn_thresholds(
-    model: Classifier, ltmp: Ltmp, train: PixelSamples, epochs: int, rng: np.random.Generator
+    model: ImageModel, ltmp: Ltmp, train: PixelSamples, epochs: int, rng: np.random.Generator
 ) -> None:
     """Train LTMP's thresholds alone, to fit the labels at the target share of the work."""
     network, task = model.network.eval().requires_grad_(False), model.card.outcome.task

@@ -22,7 +22,7 @@ from secondsite.learners.regression.disclosure import (
 )
 from secondsite.learners.regression.hazards import STEP_RIDGE, Hazards
 from secondsite.learners.regression.likelihood import Term
-from secondsite.learners.regression.model import Regression, Stop
+from secondsite.learners.regression.model import RegressionModel, Stop
 from secondsite.learners.regression.rows import SiteSums, weighing_only
 from secondsite.learners.regression.survey import MOST_CELLS, common_names, survey
 from secondsite.learners.sums import Totals, newton, summed, summed_values, totals_of
@@ -46,7 +46,7 @@ TOLERANCE, MOST_PASSES = 1e-8, 200  # of Newton's method, for scaled coefficient
 class FragmentSums(SiteSums):
     """The sums of a fragment that may have been in the model before."""
 
-    def __init__(self, model: Regression, fragment: SiteFragment[Stays]) -> None:
+    def __init__(self, model: RegressionModel, fragment: SiteFragment[Stays]) -> None:
         super().__init__(fragment.train, model.card.min_patients)
         self.name, self.earlier = fragment.name, model.earlier_stop(fragment)
         self.left_at = model.left_at[model.stops.index(self.earlier)] if self.earlier else None
@@ -72,7 +72,9 @@ class FragmentSums(SiteSums):
         return self.final_term(self.left_at, clustered)
 
 
-def fit_here(model: Regression, fragments: Sequence[SiteFragment[Stays]], *, kept: bool) -> None:
+def fit_here(
+    model: RegressionModel, fragments: Sequence[SiteFragment[Stays]], *, kept: bool
+) -> None:
     """Fit to fragments that are all in this process. A model that is not `kept` needs no sums.
 
     If all the sites of a model return, and none has a term of its own in it, it is trained afresh.
@@ -94,7 +96,7 @@ def fit_here(model: Regression, fragments: Sequence[SiteFragment[Stays]], *, kep
 
 
 def fit_new(
-    model: Regression,
+    model: RegressionModel,
     totals: Totals,
     keys: Mapping[str, str],
     *,
@@ -151,7 +153,9 @@ def fit_new(
     model.total = prior.plus(term) if hidden else None
 
 
-def _choose_hazards(model: Regression, totals: Totals, patients: Patients, followed: float) -> None:
+def _choose_hazards(
+    model: RegressionModel, totals: Totals, patients: Patients, followed: float
+) -> None:
     limit, target = model.card.min_patients, model.card.target
     assert target is not None
     assert target.horizon is not None
@@ -164,7 +168,7 @@ def _choose_hazards(model: Regression, totals: Totals, patients: Patients, follo
     model.followed = target.horizon if ends_at_horizon else two_digits(followed, ROUND_CEILING)
 
 
-def _set_placeholder(model: Regression, patients: Patients) -> None:
+def _set_placeholder(model: RegressionModel, patients: Patients) -> None:
     """Give everyone one risk, which says only that the event, or its absence, is rare."""
     limit, target = model.card.min_patients, model.card.target
     assert target is not None
@@ -184,7 +188,7 @@ def _set_placeholder(model: Regression, patients: Patients) -> None:
     model.withheld = ()
 
 
-def _choose_terms(model: Regression, totals: Totals, *, private: bool, alone: bool) -> int:
+def _choose_terms(model: RegressionModel, totals: Totals, *, private: bool, alone: bool) -> int:
     """Leave out the terms that too few patients decide. Return how many patients still have a
     leverage near 1. A site that is `alone` goes on to hide the rest by itself."""
     limit, first = model.card.min_patients, model.design.terms
@@ -227,14 +231,14 @@ def _choose_terms(model: Regression, totals: Totals, *, private: bool, alone: bo
     return lone
 
 
-def _too_rare_to_report(model: Regression, counts: np.ndarray) -> tuple[int, ...]:
+def _too_rare_to_report(model: RegressionModel, counts: np.ndarray) -> tuple[int, ...]:
     """Return the indicators that fewer patients have, or lack, than a report may show."""
     indicators = model.design.indicators
     fewer = counts.diagonal()[: 2 * len(indicators)].reshape(2, -1).min(0)
     return tuple(indicators[fewer < model.card.min_cell_count].tolist())
 
 
-def add_sites(model: Regression, totals: Totals, keys: Mapping[str, str]) -> None:
+def add_sites(model: RegressionModel, totals: Totals, keys: Mapping[str, str]) -> None:
     """Put these sites' terms into the model, in place of any that they left there before.
 
     Whoever has the file from before and after can subtract the two, so each site hides its rows.
@@ -257,7 +261,7 @@ def add_sites(model: Regression, totals: Totals, keys: Mapping[str, str]) -> Non
 
 
 def _solve(
-    model: Regression, totals: Totals, rest: Term, start: np.ndarray
+    model: RegressionModel, totals: Totals, rest: Term, start: np.ndarray
 ) -> tuple[np.ndarray, Term]:
     """Minimise the sites' loss plus the quadratic term `rest`. Return β, and their term there."""
 

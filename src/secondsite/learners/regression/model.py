@@ -13,7 +13,7 @@ from pydantic import TypeAdapter
 from secondsite.disclosure import rounded_down
 from secondsite.errors import InputError
 from secondsite.learners.abilities import AnyHorizon, Contributions, Summable
-from secondsite.learners.base import PlannedVisit, Supplement
+from secondsite.learners.base import PlannedVisit
 from secondsite.learners.card import Card, Count, StoredCard
 from secondsite.learners.options import TrainOptions
 from secondsite.learners.regression.design import LARGEST, Design, Input
@@ -64,7 +64,7 @@ class _Details:
 
 
 @dataclass
-class Regression(TabularModel, Summable, AnyHorizon):
+class RegressionModel(TabularModel, Summable, AnyHorizon):
     """A ridge regression with restricted cubic splines: logistic or, with follow-up, of hazards.
 
     Attributes:
@@ -149,7 +149,7 @@ class Regression(TabularModel, Summable, AnyHorizon):
         assert target is not None
         if hours > self.followed:
             raise InputError(
-                f"--horizon is past all the follow-up that the model learned from, which is about "
+                f"`horizon` is past all the follow-up that the model learned from, which is about "
                 f"{self.followed / target.unit:.3g} {target.time_unit or 'units'} at most."
             )
         words = event_within(hours, target.time_unit)
@@ -217,7 +217,7 @@ class Regression(TabularModel, Summable, AnyHorizon):
     def require_sums(self) -> None:
         if self.stops and self.total is None:
             raise InputError(
-                "No site can be added to the --from model, because its file holds the coefficients "
+                "No site can be added to `from_model`, because its file holds the coefficients "
                 "without the sums behind them. Those could have given away a patient's row: it had "
                 "too few patients for its terms, or was made by secondsite 0.2.0 or earlier. Train "
                 "at all the sites afresh, in one run or with `federate`."
@@ -262,8 +262,8 @@ class Regression(TabularModel, Summable, AnyHorizon):
         if {site.digest for site in self.card.sites} & digests_in(fragment.key):
             raise InputError(
                 f"The model has learned from the data of {fragment.name}, but with another split, "
-                "--fragments or --pooled, so its earlier term cannot be replaced. Give the same, "
-                "and the rows in the same order if they have no ids."
+                "`fragments` or `pooled=True`, so its earlier term cannot be replaced. Give the "
+                "same, and the rows in the same order if they have no ids."
             )
         if fragment.name in {stop.name for stop in self.stops} | {s.name for s in self.card.sites}:
             raise InputError(
@@ -312,11 +312,6 @@ class Regression(TabularModel, Summable, AnyHorizon):
         from secondsite.learners.regression.version1 import without_rare_terms
 
         without_rare_terms(self)
-
-    def describe(self) -> Supplement:
-        from secondsite.report.regression import regression_supplement
-
-        return regression_supplement(self)
 
     def settings(self) -> dict[str, object]:
         kind = "hazard" if self.hazards else "logistic"

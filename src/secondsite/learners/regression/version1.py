@@ -10,7 +10,7 @@ from secondsite.errors import InputError
 from secondsite.learners.regression.design import INDICATOR_SCALE, Design, Input
 from secondsite.learners.regression.hazards import STEP_RIDGE, Hazards
 from secondsite.learners.regression.likelihood import Term
-from secondsite.learners.regression.model import Regression
+from secondsite.learners.regression.model import RegressionModel
 from secondsite.metrics.censoring import EVENT
 from secondsite.metrics.special import expit
 from secondsite.notices import notice
@@ -39,7 +39,7 @@ def upgraded_details(file: ModelFile) -> dict[str, Any]:
     }
 
 
-def without_rare_terms(model: Regression) -> None:
+def without_rare_terms(model: RegressionModel) -> None:
     """Drop the sums, and the terms that they show to rest on too few patients.
 
     The other coefficients move as the sums say that they would have without those terms.
@@ -86,7 +86,7 @@ def without_rare_terms(model: Regression) -> None:
         model.set_fit(rest.mean(), rest.covariance())
 
 
-def _require_enough_events(model: Regression, total: Term) -> None:
+def _require_enough_events(model: RegressionModel, total: Term) -> None:
     """A hazard's summed weight is its number of events."""
     counts = [model.events] if model.clustered else [model.events, model.patients - model.events]
     if model.hazards:
@@ -111,7 +111,7 @@ def _with_thin_periods_joined(
     return kept, tuple(start for start in hazards.starts if start not in thin)
 
 
-def _patients_behind(model: Regression, total: Term) -> dict[int, float]:
+def _patients_behind(model: RegressionModel, total: Term) -> dict[int, float]:
     """Estimate, for each indicator, the fewest patients who have it, lack it, or set it apart from
     an earlier one. Their summed weight is divided by the weight of their mean row."""
 

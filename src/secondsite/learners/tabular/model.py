@@ -7,11 +7,9 @@ from typing import TYPE_CHECKING, ClassVar
 
 import numpy as np
 
-from secondsite.errors import InputError, listed
 from secondsite.learners.abilities import Contributions, Explainable, Exportable, OnnxFile
 from secondsite.learners.base import Trainable
 from secondsite.learners.card import Card
-from secondsite.learners.options import TrainOptions
 from secondsite.learners.site_checks import check_stays
 from secondsite.learners.tabular.summaries import Feature, feature_chunks, features_of
 from secondsite.learners.variables import Variable, by_variable, updated_variables
@@ -25,8 +23,6 @@ from secondsite.sites.site import Site, SiteFragment
 
 if TYPE_CHECKING:
     from secondsite.learners.tabular.onnx_builder import Graph
-
-_NETWORK_OPTIONS = ("fisher", "cmp", "cmp_form", "epochs")
 
 
 class TabularModel(Trainable, Explainable, Exportable):
@@ -64,20 +60,6 @@ class TabularModel(Trainable, Explainable, Exportable):
 
     def reader(self, by: Sequence[str]) -> StayReader:
         return replace(self.new_reader(self.card, by), known=[v.name for v in self.variables])
-
-    @classmethod
-    def check_options(cls, options: TrainOptions) -> None:
-        given = [key for key in _NETWORK_OPTIONS if getattr(options, key)]
-        given += ["preset"] if options.preset == "paper" else []
-        given += ["rounds"] if options.rounds > 1 else []
-        if given:
-            flags = listed(f"--{key.replace('_', '-')}" for key in given)
-            raise InputError(
-                f"{cls.description.capitalize()} has no use for {flags}. Leave it out."
-            )
-
-    def configure(self, options: TrainOptions) -> None:
-        self.check_options(options)
 
     def check_site(self, site: Site[Stays]) -> None:
         check_stays(self.variables, self.card, site)

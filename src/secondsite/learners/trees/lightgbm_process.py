@@ -4,6 +4,7 @@ LightGBM and torch each bring an OpenMP runtime, and the two crash in one proces
 user's process may import torch at any time, so it never imports LightGBM.
 """
 
+import os
 from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cache
@@ -16,7 +17,7 @@ from secondsite.disclosure import MIN_PATIENTS
 from secondsite.errors import InputError
 from secondsite.learners.trees.forest import LARGEST, Forest, Node
 from secondsite.learners.trees.merging import Refit
-from secondsite.parallel import ahead_in, thread_count
+from secondsite.parallel import ahead_in, end_with_parent, thread_count
 
 IDLE_SECONDS = 20  # after which a process ends
 MOST_PROCESSES = 4
@@ -53,7 +54,13 @@ def grown(jobs: Iterable[Growing], processes: int = MOST_PROCESSES) -> Iterator[
 
 @cache
 def _pool(count: int) -> ProcessPoolExecutor:
-    return ProcessPoolExecutor(count, timeout=IDLE_SECONDS, env={"OMP_NUM_THREADS": "1"})
+    return ProcessPoolExecutor(
+        count,
+        timeout=IDLE_SECONDS,
+        initializer=end_with_parent,
+        initargs=(os.getpid(),),
+        env={"OMP_NUM_THREADS": "1"},
+    )
 
 
 def _grow(job: Growing) -> Forest:

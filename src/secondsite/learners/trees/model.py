@@ -9,23 +9,22 @@ from typing import TYPE_CHECKING, Annotated, Self
 import numpy as np
 from pydantic import Field, TypeAdapter
 
+from secondsite.arguments import MAX_SEED
 from secondsite.disclosure import MIN_PATIENTS, rounded_down
 from secondsite.errors import InputError
-from secondsite.learners.base import PlannedVisit, Supplement
+from secondsite.learners.base import PlannedVisit
 from secondsite.learners.card import Card, StoredCard
-from secondsite.learners.options import MAX_SEED, TrainOptions
+from secondsite.learners.options import TrainOptions
 from secondsite.learners.site_checks import note_differences, require_shared
 from secondsite.learners.tabular.model import TabularModel, best_known, site_features
 from secondsite.learners.tabular.summaries import Feature
 from secondsite.learners.trees import merging
 from secondsite.learners.trees.forest import LEAF, TYPES, Forest
-from secondsite.learners.trees.growing import BAGS, UNDERSAMPLING, boosting_for, grow
+from secondsite.learners.trees.growing import BAGS, boosting_for, grow
 from secondsite.learners.trees.shapley import shapley_values
 from secondsite.learners.variables import Variable, decimals_for, from_version_1, note_rare
 from secondsite.metrics.censoring import CENSORED, FollowUp
 from secondsite.notices import notice
-from secondsite.report.page import MOST_SITE_ROWS, ReportTable, Row, Section
-from secondsite.report.words import percent
 from secondsite.sites.records.stays import LEVEL_MARK, Stays
 from secondsite.sites.site import Site, SiteFragment, digests_in
 from secondsite.storage.checkpoints import EpochFile
@@ -58,7 +57,7 @@ class _Details:
 
 
 @dataclass
-class Committee(TabularModel):
+class TreesModel(TabularModel):
     """Boosted trees from each site. The logit is their mean, weighted by the sites' sizes."""
 
     kind = "trees"
@@ -118,7 +117,6 @@ class Committee(TabularModel):
         return cls(card, options.seed or 0)
 
     def configure(self, options: TrainOptions) -> None:
-        super().configure(options)
         self.seed = self.seed if options.seed is None else options.seed
 
     def check_sites(self, training: Sequence[SiteFragment], external: Sequence[Site]) -> None:
@@ -129,8 +127,8 @@ class Committee(TabularModel):
         staying = {digest for key in kept for digest in digests_in(key)}
         if again := [own.name for own in training if digests_in(own.key) & staying]:
             raise InputError(
-                f"The model has learned from the data of {again[0]}, but with other --fragments or "
-                "--pooled, so its earlier trees cannot be replaced. Give the same."
+                f"The model has learned from the data of {again[0]}, but with other `fragments` or "
+                "`pooled=True`, so its earlier trees cannot be replaced. Give the same."
             )
         if not external:
             return
@@ -192,25 +190,6 @@ class Committee(TabularModel):
                 "without it, so none could grow trees. Use `train regression`, which learns from "
                 "sites of any size."
             )
-
-    def describe(self) -> Supplement:
-        total = sum(member.weight for member in self.members)
-        ordered = sorted(self.members, key=lambda member: (-member.weight, member.name))
-        rows: list[Row] = [[m.name, f"{m.weight:,}", percent(m.weight / total)] for m in ordered]
-        text = (
-            "Each site or fragment below grew its own boosted trees. The model's logit is the "
-            "weighted mean of theirs, which is then calibrated."
-        )
-        header = ["Member", "Training patients with the rarer outcome, rounded down", "Weight"]
-        table = ReportTable(
-            "committee", "The members and their weights", header, rows, most_rows=MOST_SITE_ROWS
-        )
-        weights = {member.name: member.weight / total for member in ordered}
-        return Supplement(
-            sections=[Section("The committee", [text], tables=[table])],
-            metrics={"committee": weights},
-            undersampling=UNDERSAMPLING,
-        )
 
     def settings(self) -> dict[str, object]:
         boosting = vars(boosting_for(self.card.target.kind if self.card.target else "step"))

@@ -6,12 +6,12 @@ import numpy as np
 import torch
 
 from secondsite.errors import InputError
-from secondsite.forecasting.forecast import ASSUMES
 from secondsite.learners.abilities import OnnxFile
 from secondsite.learners.onnx_graph import onnx_bytes
 from secondsite.learners.twin.live import LiveStep
-from secondsite.learners.twin.model import Twin
+from secondsite.learners.twin.model import TwinModel
 from secondsite.learners.twin.paths import interval
+from secondsite.learners.twin.settings import ASSUMES
 from secondsite.sites.records.stays import step_setting
 
 OUTPUTS = ("risk", "next_carried", "mean", "lower", "upper")
@@ -23,7 +23,7 @@ _DAYS = (
 )
 
 
-def description(twin: Twin) -> dict[str, str]:
+def description(twin: TwinModel) -> dict[str, str]:
     """Return what a user of the file must know, which goes into its metadata."""
     variables, size = twin.network.variables, sum(LiveStep(twin).sizes)
     measured = [variable.name for variable in variables if not variable.treatment]
@@ -43,7 +43,7 @@ def description(twin: Twin) -> dict[str, str]:
     }
 
 
-def twin_as_onnx(twin: Twin) -> OnnxFile:
+def twin_as_onnx(twin: TwinModel) -> OnnxFile:
     """Export the step that `follow` runs: one row in, a risk and the next forecast out."""
     if not twin.timed:
         return _risk_as_onnx(twin)
@@ -64,7 +64,7 @@ def twin_as_onnx(twin: Twin) -> OnnxFile:
 class _Risk(torch.nn.Module):
     """The risk of each row of a cohort table, which is the first step of a stay."""
 
-    def __init__(self, twin: Twin) -> None:
+    def __init__(self, twin: TwinModel) -> None:
         super().__init__()
         self.step = LiveStep(twin)
 
@@ -72,7 +72,7 @@ class _Risk(torch.nn.Module):
         return self.step(values, values.new_zeros(values.shape[0], sum(self.step.sizes)))[0]
 
 
-def _risk_as_onnx(twin: Twin) -> OnnxFile:
+def _risk_as_onnx(twin: TwinModel) -> OnnxFile:
     from onnxruntime import InferenceSession
 
     names, values = (
@@ -95,7 +95,7 @@ def _risk_as_onnx(twin: Twin) -> OnnxFile:
     return OnnxFile.checked(content, about, gap, TOLERANCE)
 
 
-def _check_values(twin: Twin) -> np.ndarray:
+def _check_values(twin: TwinModel) -> np.ndarray:
     """Return random stays around the training data's values, with half of them missing."""
     variables, rng = twin.network.variables, np.random.default_rng(0)
     centre, spread = np.array([(v.centre, v.spread) for v in variables]).T
@@ -103,7 +103,7 @@ def _check_values(twin: Twin) -> np.ndarray:
     return np.where(rng.random(values.shape) < 0.5, values, np.nan).astype(np.float32)
 
 
-def _check_days(twin: Twin) -> torch.Tensor | None:
+def _check_days(twin: TwinModel) -> torch.Tensor | None:
     """Return the (T, B, 2) days before and after each random visit, or None for a grid."""
     if not twin.network.by_visit:
         return None
@@ -113,7 +113,7 @@ def _check_days(twin: Twin) -> torch.Tensor | None:
     return torch.stack([days[:-1], days[1:]], dim=-1)
 
 
-def _largest_gap(content: bytes, twin: Twin, values: np.ndarray) -> float:
+def _largest_gap(content: bytes, twin: TwinModel, values: np.ndarray) -> float:
     """Return the largest difference in risk, or refuse a file that disagrees with the twin."""
     from onnxruntime import InferenceSession
 

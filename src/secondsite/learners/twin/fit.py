@@ -26,7 +26,7 @@ from secondsite.learners.site_checks import note_differences, shares_enough
 from secondsite.learners.torch_io import rounded_visits
 from secondsite.learners.twin.batches import StaySamples
 from secondsite.learners.twin.linear_start import start_from_regression
-from secondsite.learners.twin.model import Twin
+from secondsite.learners.twin.model import TwinModel
 from secondsite.learners.twin.network import TwinNetwork
 from secondsite.learners.twin.objective import twin_objective
 from secondsite.learners.twin.photographs import FEWEST_PHOTOGRAPHS, has_enough_photographs
@@ -70,7 +70,7 @@ def new_network(first: SiteFragment[Stays], settings: TwinSettings) -> TwinNetwo
 
 
 @one_thread()
-def fit_twin(twin: Twin, visit: PlannedVisit, checkpoint: EpochFile | None) -> None:
+def fit_twin(twin: TwinModel, visit: PlannedVisit, checkpoint: EpochFile | None) -> None:
     """Train the world model and then the static ensemble at one fragment, and blend them.
 
     The forecasts' intervals are slow to calibrate, so only a site's final visit does that.
@@ -115,7 +115,7 @@ def photo_encoder(
     return images
 
 
-def readable(twin: Twin, fragment: SiteFragment[Stays]) -> SiteFragment[Stays] | None:
+def readable(twin: TwinModel, fragment: SiteFragment[Stays]) -> SiteFragment[Stays] | None:
     """Return the fragment as the twin reads it, and teach the twin to read any photographs.
 
     Return None, with a notice, if the fragment is too small to learn from.
@@ -134,7 +134,7 @@ def readable(twin: Twin, fragment: SiteFragment[Stays]) -> SiteFragment[Stays] |
     return fragment
 
 
-def adopt_variables(twin: Twin, fragment: SiteFragment[Stays]) -> None:
+def adopt_variables(twin: TwinModel, fragment: SiteFragment[Stays]) -> None:
     """Add a fragment's new variables to the network. At the first fragment that has both outcomes,
     start the risk at its event rate."""
     network, train = twin.network, fragment.train
@@ -165,7 +165,9 @@ def _with_rarer_outcome(stays: Stays) -> int:
     return min(count_patients(patient[stays.labels == label]) for label in (0, 1))
 
 
-def _as_samples(fragment: SiteFragment[Stays], twin: Twin, partial: bool) -> Fragment[StaySamples]:
+def _as_samples(
+    fragment: SiteFragment[Stays], twin: TwinModel, partial: bool
+) -> Fragment[StaySamples]:
     """Return the fragment as the training loop takes it, without labels that would mislead.
 
     A `partial` site lacks most of the variables that the twin knows.

@@ -2,7 +2,7 @@
 
 On the CPU, torch runs a dozen small operations for each step, and at the twin's sizes their
 overhead makes `nn.GRU` the slower of the two. benchmarks/gru.py compares them with the same
-weights, batches and threads, and docs/results/speed.md gives the figures. The parameters are
+weights, batches and threads, and docs/evidence/speed.md gives the figures. The parameters are
 `nn.GRU`'s own, and the tests check that the outputs and gradients agree with it.
 """
 

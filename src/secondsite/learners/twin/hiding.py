@@ -5,7 +5,7 @@ from dataclasses import replace
 import numpy as np
 
 from secondsite.learners.abilities import Contributions
-from secondsite.learners.twin.model import Twin
+from secondsite.learners.twin.model import TwinModel
 from secondsite.learners.twin.photographs import is_image_state
 from secondsite.learners.variables import by_variable
 from secondsite.progress import hide_progress, progress
@@ -13,7 +13,7 @@ from secondsite.sites.records.stays import Stays
 from secondsite.sites.records.visits import PHOTOGRAPH
 
 
-def hidden_in_turn(twin: Twin, data: Stays, chosen: np.ndarray) -> Contributions:
+def hidden_in_turn(twin: TwinModel, data: Stays, chosen: np.ndarray) -> Contributions:
     """Return how far each variable moves the logits of the `chosen` rows."""
     used, data = twin.variables_in_use, twin.readable(data)
     names, owner = by_variable([PHOTOGRAPH if is_image_state(name) else name for name in used])

@@ -7,7 +7,7 @@ from secondsite.learners.calibration import MIN_TUNE_PATIENTS
 from secondsite.learners.few_patients import patient_numbers
 from secondsite.learners.twin.draws import shared_draws
 from secondsite.learners.twin.gaps import band_logs, gap_band
-from secondsite.learners.twin.model import Twin
+from secondsite.learners.twin.model import TwinModel
 from secondsite.learners.twin.network import TwinNetwork
 from secondsite.learners.twin.origins import Origins, each_chunk, observed_future, sampled_origins
 from secondsite.learners.twin.paths import PATHS, TAIL, run_paths
@@ -35,7 +35,7 @@ Errors = tuple[np.ndarray, np.ndarray]  # (N, M) errors, and (N,) a row of the s
 
 
 @torch.no_grad()
-def calibrate_intervals(twin: Twin, stays: Stays, trained: Stays | None = None) -> None:
+def calibrate_intervals(twin: TwinModel, stays: Stays, trained: Stays | None = None) -> None:
     """Set the bounds for each variable and step, so that a share TAIL of values falls beyond each.
 
     A twin of visits has bounds for each band of the time ahead instead. Few held-out visits give
@@ -78,7 +78,7 @@ def calibrate_intervals(twin: Twin, stays: Stays, trained: Stays | None = None) 
             network.bounds[:, :, variable] = torch.from_numpy(bounds)
 
 
-def _first_steps(twin: Twin, stays: Stays) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _first_steps(twin: TwinModel, stays: Stays) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return the errors of forecasts one step ahead, which need no simulated paths.
 
     The first array holds each error as a standard normal draw, and the second in multiples of the
@@ -138,7 +138,7 @@ def _errors(network: TwinNetwork, stays: Stays, rows: np.ndarray, steps: int) ->
     return [(step, rows) for step in errors]
 
 
-def _optimism(twin: Twin, trained: Stays, held_out: Stays) -> float:
+def _optimism(twin: TwinModel, trained: Stays, held_out: Stays) -> float:
     """Return the factor by which errors on held-out visits exceed those in training."""
     if not len(sampled_origins(held_out, 1, 1)):
         return USUAL_OPTIMISM

@@ -4,7 +4,7 @@ import torch
 from torch import Tensor, nn
 
 from secondsite.learners.twin.encoding import DECAYS, Inputs
-from secondsite.learners.twin.model import Twin
+from secondsite.learners.twin.model import TwinModel
 from secondsite.learners.twin.network import TwinState
 from secondsite.learners.twin.paths import interval
 
@@ -15,7 +15,7 @@ class LiveStep(nn.Module):
     Everything that it needs from the past is in one vector for each patient, called `carried`.
     """
 
-    def __init__(self, twin: Twin) -> None:
+    def __init__(self, twin: TwinModel) -> None:
         super().__init__()
         self.network, self.calibrated = twin.network, twin.calibrated
         measured, given = len(self.network.scaling.measured), len(self.network.scaling.given)

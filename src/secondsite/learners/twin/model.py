@@ -4,16 +4,16 @@ The modules that train, evaluate and export a twin build on this class, and pred
 them. So the methods that call them import them.
 """
 
-from collections.abc import Callable, Iterator, Mapping, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from pathlib import Path
-from typing import TYPE_CHECKING, Any, Self
+from typing import Self
 
 import numpy as np
 import torch
 from pydantic import TypeAdapter
 from torch import Tensor
 
+from secondsite.arguments import ModelSource
 from secondsite.disclosure import MIN_PATIENTS
 from secondsite.errors import InputError
 from secondsite.learners.abilities import (
@@ -26,12 +26,12 @@ from secondsite.learners.abilities import (
     PhotoEncoder,
     Prunable,
 )
-from secondsite.learners.base import PlannedVisit, Supplement
+from secondsite.learners.base import PlannedVisit
 from secondsite.learners.calibration import TuneRows
 from secondsite.learners.card import Card, SeenSite
 from secondsite.learners.few_patients import has_enough_patients
-from secondsite.learners.options import Penalties, TrainOptions
-from secondsite.learners.registry import load_as, photo_encoder_class
+from secondsite.learners.options import TWIN_SIZES, Penalties, TwinOptions
+from secondsite.learners.registry import load_as, name_of, photo_encoder_class
 from secondsite.learners.site_checks import check_stays, require_shared, shares_enough
 from secondsite.learners.torch_io import (
     load_into,
@@ -80,15 +80,11 @@ from secondsite.tables.durations import duration_words
 from secondsite.training import Anchor, Journey, Recipe, Visit
 from secondsite.training.devices import device_of, one_thread
 
-if TYPE_CHECKING:
-    from secondsite.metrics.bootstrap import Draws
-    from secondsite.report.twin import Evidence
-
 PREDICTION_STEPS = 8192  # in one batch
 
 
 @dataclass
-class Twin(Averageable, Prunable, Forecaster, Explainable, Exportable):
+class TwinModel(Averageable, Prunable, Forecaster, Explainable, Exportable):
     """CalTwin: a world model of a patient's stay, which gives risks and forecasts."""
 
     kind = "twin"
@@ -109,6 +105,10 @@ class Twin(Averageable, Prunable, Forecaster, Explainable, Exportable):
     def timed(self) -> bool:
         """Whether it learned from stays over time. From a cohort table it learns only a risk."""
         return self.card.target is None or self.card.target.timed
+
+    @property
+    def forecasts(self) -> bool:
+        return self.timed and self.network.settings.world_model
 
     @property
     def variables_in_use(self) -> list[str]:
@@ -234,11 +234,6 @@ class Twin(Averageable, Prunable, Forecaster, Explainable, Exportable):
             **training_settings(self.network.settings.recipe, self.journey),
         }
 
-    def describe(self) -> Supplement:
-        from secondsite.learners.twin.static_ensemble_fit import UNDERSAMPLING
-
-        return Supplement(undersampling=UNDERSAMPLING) if self.panel_visits else Supplement()
-
     def to_file(self) -> ModelFile:
         network, visits = self.network, self.journey.visits
         details = TwinDetails(
@@ -299,23 +294,24 @@ class Twin(Averageable, Prunable, Forecaster, Explainable, Exportable):
         )
 
     @classmethod
-    def preset_penalties(cls, options: TrainOptions) -> Penalties:
+    def preset_penalties(cls, options: TwinOptions) -> Penalties:
         recipe = PRESETS[options.preset or "default"].recipe
         return Penalties(recipe.fisher, recipe.cmp, recipe.cmp_form)
 
     @classmethod
-    def new_settings(cls, first: SiteFragment[Stays], options: TrainOptions) -> TwinSettings:
+    def new_settings(cls, first: SiteFragment[Stays], options: TwinOptions) -> TwinSettings:
         """Return the preset's settings for this kind of outcome, with the options applied."""
         name, train = options.preset or "default", first.train
         if isinstance(train, Visits):
             settings = preset_for_visits(name, train, first.name)
         else:
             settings = preset_for(name, train.target)
-        return replace(settings, recipe=options.applied_to(settings.recipe))
+        sizes = {name: size for name in TWIN_SIZES if (size := getattr(options, name))}
+        return replace(settings, recipe=options.applied_to(settings.recipe), **sizes)
 
     @classmethod
     def create(
-        cls, first: SiteFragment[Stays], card: Card, options: TrainOptions, device: str
+        cls, first: SiteFragment[Stays], card: Card, options: TwinOptions, device: str
     ) -> Self:
         from secondsite.learners.twin.fit import new_network, photo_encoder
 
@@ -326,7 +322,7 @@ class Twin(Averageable, Prunable, Forecaster, Explainable, Exportable):
         return cls(new_network(first, settings).to(device), card, images=images)
 
     @classmethod
-    def check_options(cls, options: TrainOptions) -> None:
+    def check_options(cls, options: TwinOptions) -> None:
         """Open any image model on trial, which is quicker than reading every photograph."""
         _given_encoder(options, Card(0), "cpu")
 
@@ -334,27 +330,35 @@ class Twin(Averageable, Prunable, Forecaster, Explainable, Exportable):
     def recipe(self) -> Recipe:
         return self.network.settings.recipe
 
-    def configure(self, options: TrainOptions) -> None:
+    def configure(self, options: TwinOptions) -> None:
         settings = self.network.settings
-        options.require_preset(settings.preset)
+        options.require_unchanged(
+            **{name: getattr(settings, name) for name in ("preset", *TWIN_SIZES)}
+        )
         self.network.settings = replace(settings, recipe=options.applied_to(settings.recipe))
         if options.image_model and self.images:
-            raise InputError("The --from model reads photographs already. Leave --image-model out.")
+            raise InputError(
+                "The `from_model` model reads photographs already. Leave `image_model` out."
+            )
         self.images = self.images or _given_encoder(
             options, self.card, str(device_of(self.network))
         )
+
+    def drop_anchor(self) -> None:
+        recipe = replace(self.recipe, fisher=0.0, anchored=())
+        self.network.settings = replace(self.network.settings, recipe=recipe)
 
     def check_enough(self, training: Sequence[SiteFragment]) -> None:
         if not (self.variables_in_use or any(has_enough_patients(f.train) for f in training)):
             limit = min((f.train.limits.min_patients for f in training), default=MIN_PATIENTS)
             raise InputError(
                 f"No site or fragment has {limit} training patients, and a twin's file would give "
-                "fewer away. Add patients, or use --pooled."
+                "fewer away. Add patients, or use `pooled=True`."
             )
         photographed = any(has_enough_photographs(fragment.train) for fragment in training)
         if self.images and not self.images.names and not photographed:
             raise InputError(
-                f"--image-model needs a site with {FEWEST_PHOTOGRAPHS} photographs to train on. "
+                f"`image_model` needs a site with {FEWEST_PHOTOGRAPHS} photographs to train on. "
                 "Give its visits a column image, and name the folder as images in site.toml."
             )
 
@@ -421,46 +425,13 @@ class Twin(Averageable, Prunable, Forecaster, Explainable, Exportable):
         self.journey = replace(self.journey, visits=visits)
         self.panel_visits = merged_visits(self.panel_visits, (c.panel_visits for c in copies))
 
-    @classmethod
-    def evidence_type(cls) -> Any:
-        from secondsite.forecasting.visit_errors import VisitErrors
-        from secondsite.report.twin import ForecastErrors
-
-        return ForecastErrors | VisitErrors | None
-
-    def evaluate(self, data: Stays, resamples: int) -> "Evidence | None":
-        from secondsite.report.twin import forecast_errors
-
-        return forecast_errors(self, data, resamples) if self.timed else None
-
-    def supplement(
-        self, evidence: Mapping[str, "Evidence"], headings: Mapping[str, str]
-    ) -> Supplement:
-        from secondsite.report.twin import forecast_supplement
-
-        if not self.knows_outcome:
-            notice(
-                "No site so far has had enough events to learn from, so each risk is a placeholder."
-            )
-        return forecast_supplement(evidence, headings) if self.timed else Supplement()
-
-    def compare_intervals(self, original: Self, site: Site[Stays], resamples: int) -> Supplement:
-        from secondsite.report.twin import interval_supplement
-
-        return interval_supplement(original, self, site, resamples) if self.timed else Supplement()
-
-    def study_measures(self, data: Stays, resamples: int, seed: int) -> dict[str, "Draws"]:
-        from secondsite.forecasting.next_step import next_step_draws
-
-        return next_step_draws(self, data, resamples, seed) if self.timed else {}
-
     def to_onnx(self) -> OnnxFile:
         from secondsite.learners.twin.export import twin_as_onnx
 
         return twin_as_onnx(self)
 
 
-def _given_encoder(options: TrainOptions, card: Card, device: str) -> PhotoEncoder | None:
+def _given_encoder(options: TwinOptions, card: Card, device: str) -> PhotoEncoder | None:
     """Open any image model that the options name, and add the sites that it has seen to `card`."""
     if options.image_model is None:
         return None
@@ -469,11 +440,11 @@ def _given_encoder(options: TrainOptions, card: Card, device: str) -> PhotoEncod
     return images
 
 
-def load_forecaster(path: Path, device: str) -> Twin:
+def load_forecaster(model: ModelSource, device: str) -> TwinModel:
     """Load a twin for a command that looks ahead in time."""
-    if not (twin := load_as(Twin, path, device)).timed:
+    if not (twin := load_as(TwinModel, model, device)).timed:
         raise InputError(
-            f"{path} holds a twin of a cohort table, which has no time and so no forecasts. Train "
-            "a twin on stays with a time column."
+            f"{name_of(model)} holds a twin of a cohort table, which has no time and so no "
+            "forecasts. Train a twin on stays with a time column."
         )
     return twin

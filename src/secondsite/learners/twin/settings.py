@@ -11,6 +11,7 @@ from secondsite.sites.records.stays import Target
 from secondsite.sites.records.visits import Visits
 from secondsite.training import Recipe
 
+ASSUMES = "no hidden confounding; overlap"  # what every what-if does
 MAX_HORIZON = 48  # the furthest that a forecast can look ahead
 # The settings that have an effect on a twin of a cohort table.
 COHORT_SETTINGS = ("preset", "width", "state", "memory", "dropout", "panel", "recalibrate")

@@ -13,7 +13,7 @@ from secondsite.learners.calibration import MIN_TUNE_EVENTS
 from secondsite.learners.censoring import rows_to_learn
 from secondsite.learners.torch_io import rounded_visits
 from secondsite.learners.twin.distributions import bernoulli
-from secondsite.learners.twin.model import Twin
+from secondsite.learners.twin.model import TwinModel
 from secondsite.learners.twin.network import TwinNetwork
 from secondsite.learners.twin.objective import hidden_labs
 from secondsite.learners.twin.static_ensemble import ensemble_inputs
@@ -63,7 +63,7 @@ class _Steps:
         return self.inputs[indices].to(device), torch.from_numpy(self.labels[indices]).to(device)
 
 
-def fit_static_ensemble(twin: Twin, stays: Stays, recipe: Recipe, name: str, key: str) -> None:
+def fit_static_ensemble(twin: TwinModel, stays: Stays, recipe: Recipe, name: str, key: str) -> None:
     """Train the ensemble in place on the stays of the fragment `name`, whose key is `key`.
 
     It has too few epochs to need early stopping. Each site moves it by its share of all the steps
@@ -93,7 +93,7 @@ def fit_static_ensemble(twin: Twin, stays: Stays, recipe: Recipe, name: str, key
     twin.panel_visits = rounded_visits(journey.visits, stays.limits.min_patients, first=-1)
 
 
-def _sampled_steps(twin: Twin, stays: Stays, rng: np.random.Generator) -> _Steps:
+def _sampled_steps(twin: TwinModel, stays: Stays, rng: np.random.Generator) -> _Steps:
     known = rows_to_learn(stays)
     kinds = [known[stays.labels[known] == label] for label in (0, 1)]
     chosen = np.zeros(len(stays.labels), np.int64)  # how often each step is drawn
@@ -137,7 +137,7 @@ def _objective(
     return Terms(likelihood, loss, logits.mean(-1), labels)
 
 
-def choose_blend_weight(twin: Twin, tune: Stays) -> None:
+def choose_blend_weight(twin: TwinModel, tune: Stays) -> None:
     """Set the ensemble's share of the logit to that with the least log loss once recalibrated."""
     ensemble = twin.network.panel
     fewest = max(MIN_TUNE_EVENTS, tune.limits.min_patients)

@@ -1,4 +1,4 @@
-"""The settings of `site.toml` for a site of photographs, which docs/images.md explains."""
+"""The settings of `site.toml` for a site of photographs, which docs/guides/images.md explains."""
 
 import re
 import tomllib
@@ -120,7 +120,7 @@ def image_description(source: str, settings: dict[str, Any]) -> ImageDescription
 
     The user's settings take precedence. Errors name `source` as the place of the mistake.
     """
-    own = validated(source, settings, ImageDescription, ImageColumns, "images.md")
+    own = validated(source, settings, ImageDescription, ImageColumns, "guides/images.md")
     if own.published is None:
         return own
     if (name := own.published.casefold()) not in published_names():
@@ -139,4 +139,4 @@ def image_description(source: str, settings: dict[str, Any]) -> ImageDescription
         alike = [part for part in parts if part["data"] == parts[0]["data"]]
         chosen = named or [{k: v for k, v in part.items() if k != "images"} for part in alike]
         merged["parts"] = [part | {"data": own.data} for part in chosen]
-    return validated(source, merged, ImageDescription, ImageColumns, "images.md")
+    return validated(source, merged, ImageDescription, ImageColumns, "guides/images.md")

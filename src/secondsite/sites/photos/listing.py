@@ -39,7 +39,7 @@ _USUAL_COLUMNS = {
     "site": ("site",),
     "gradable": ("gradable",),
 }
-_DESCRIBE = "Describe it in a site.toml (docs/images.md)"
+_DESCRIBE = "Describe it in a site.toml (docs/guides/images.md)"
 
 
 @dataclass(frozen=True)

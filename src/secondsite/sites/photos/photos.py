@@ -21,7 +21,7 @@ class Photos(SingleRows):
 
     unit = "image"
     content = "content"
-    guide = "docs/images.md"
+    guide = "docs/guides/images.md"
 
     ids: pl.Series  # (N,) text, as are the next two
     patients: pl.Series

@@ -137,5 +137,5 @@ class PhotoReader:
         if (other == 1).any() and not np.array_equal(labels, other, equal_nan=True):
             both = f"{name} has its own event, {description.positive!r}, not {self.positive!r}"
             if self.outcome is None:
-                raise InputError(f"{both}. Leave --positive out, or change its site.toml.")
+                raise InputError(f"{both}. Leave `positive` out, or change its site.toml.")
             notice(f"{both}. Its own is used there.")

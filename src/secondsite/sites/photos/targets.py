@@ -116,7 +116,7 @@ def outcome_of(
     if len(names) > 1:
         if positive is not None:
             raise InputError(
-                f"{labels.source} has several labels, so --positive does not apply. To learn one, "
+                f"{labels.source} has several labels, so `positive` does not apply. To learn one, "
                 "name it as label under [columns] in a site.toml."
             )
         return Outcome("labels", tuple(names))
@@ -272,7 +272,7 @@ def _events(labels: Table, description: ImageDescription, inherited: str | None)
         if len(found) > 2:
             raise InputError(
                 f"{labels.source}: {cells.name} holds {listed(spelled)}, but the model learns one "
-                "event. Say which with --positive, or as positive in site.toml."
+                "event. Say which with `positive`, or as positive in site.toml."
             )
         return binary_labels(labels, cells.name, None)
     events = [positive] if isinstance(positive, str) else list(positive)
@@ -280,7 +280,7 @@ def _events(labels: Table, description: ImageDescription, inherited: str | None)
     if len(unknown) == len(events) and len(found) > (2 if len(events) == 1 else 1):
         raise InputError(
             f"{labels.source}: no label is {listed(events)}. {suggestion(events[0], spelled)} "
-            "Say which is the event with --positive, or as positive in site.toml."
+            "Say which is the event with `positive`, or as positive in site.toml."
         )
     if unknown and len(events) > 1:
         notice(f"{labels.name}: no label is {listed(unknown)}.")

@@ -43,13 +43,13 @@ def with_own_follow_up(table: Table, columns: "Columns") -> "Columns":
     if time and not (columns.follow_up or columns.horizon):
         notice(
             f"{table.name}: {time} is not used, so a patient who was lost counts as free of the "
-            f"event. To allow for that, give --follow-up {time} and --horizon T."
+            f"event. To allow for that, give `follow_up={time}` and `horizon=T`."
         )
     if bool(columns.follow_up) != bool(columns.horizon) or (
         columns.competing and not columns.horizon
     ):
         raise InputError(
-            "For censored data, give both --follow-up COL and --horizon T, in that column's unit."
+            "For censored data, give both `follow_up=COL` and `horizon=T`, in that column's unit."
         )
     return columns
 
@@ -57,9 +57,9 @@ def with_own_follow_up(table: Table, columns: "Columns") -> "Columns":
 def read_follow_up(table: Table, columns: "Columns", outcomes: int) -> np.ndarray:
     """Return the (N, 2) length of each row's follow-up, and how it ended."""
     if outcomes > 1:
-        raise InputError("--follow-up is for one event. Name its column of risks with --risk.")
-    label = table.require(columns.label or "label", "Name the column of outcomes with --label.")
-    time = table.require(str(columns.follow_up), "Name its column with --follow-up.")
+        raise InputError("`follow_up` is for one event. Name its column of risks with `risk`.")
+    label = table.require(columns.label or "label", "Name the column of outcomes with `label`.")
+    time = table.require(str(columns.follow_up), "Name its column with `follow_up`.")
     if table.cells[time].dtype.is_temporal() or looks_dated(table.text(time)):
         raise InputError(
             f"{table.source}: {time} must be a number, such as the days since the prediction."

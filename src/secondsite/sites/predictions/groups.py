@@ -21,7 +21,7 @@ def require_few_groups(column: pl.Series) -> None:
         and (count := in_one_case(column).drop_nulls().n_unique()) > MAX_GROUPS
     ):
         raise InputError(
-            f"--by {column.name} has {count:,} different values; the limit is {MAX_GROUPS}. "
+            f"`by={column.name}` has {count:,} different values; the limit is {MAX_GROUPS}. "
             "Use a column of numbers, or of a few categories."
         )
 

@@ -31,7 +31,7 @@ def read_beside(
     _require_alike(first, table, second, table)
     for what, own in (("the first model's risks", first.risks), ("the labels", first.labels)):
         if np.array_equal(second.risks, own, equal_nan=True):
-            raise InputError(f"--against-risk {risk} holds {what}. Name another column.")
+            raise InputError(f"`against_risk={risk}` holds {what}. Name another column.")
     second = _with_own_alarms(second, table, columns.risk, risk)
     return _in_place_of(first, second, np.arange(len(table)), threshold)
 
@@ -93,7 +93,7 @@ def _read_unlabelled(
     """
     named = first.outcome != Outcome()
     event = first.outcome.names[0] if named else columns.positive or "1"
-    fix = "Name the column of the event's risks with --against-risk."
+    fix = "Name the column of the event's risks with `against_risk`."
     risk = table.find(str(columns.risk)) or table.require(f"{columns.risk}_{event}", fix)
     table = replace(table, cells=table.cells.with_columns(pl.lit(0).alias(_NO_LABEL)))
     plain = replace(columns, label=_NO_LABEL, risk=risk, positive=None, competing=())
@@ -113,7 +113,7 @@ def _with_own_alarms(second: Predictions, table: Table, first: str | None, own: 
 
 def _require_risks(table: Table, name: str) -> None:
     if not _has(table, name):
-        table.require(name, "Name the second model's column of risks with --against-risk.")
+        table.require(name, "Name the second model's column of risks with `against_risk`.")
 
 
 def _require_alike(first: Predictions, ours: Table, second: Predictions, theirs: Table) -> None:
@@ -161,7 +161,7 @@ def _matching_rows(
     if "id" not in known and "patient" not in known:
         raise InputError(
             f"{ours.source} and {theirs.source} share no id column, and rows are never matched "
-            "by position. Add one to both, or name it with --id."
+            "by position. Add one to both, or name it with `id`."
         )
     if "id" in known and "patient" in known:
         known.remove("patient")

@@ -131,7 +131,7 @@ def read_unlabelled(table: Table, columns: Columns, outcome: Outcome) -> Predict
 def _read_risks(table: Table, columns: Columns) -> tuple[dict[str, str], np.ndarray]:
     """Return the column of each outcome's risks, or of a score, and their (N, K) values."""
     if columns.is_score:
-        column = table.require(str(columns.risk), "Name the column of points with --score.")
+        column = table.require(str(columns.risk), "Name the column of points with `score`.")
         points = _points(without_codes(table, [column], columns.missing), column)
         return {"event": column}, points[:, None]
     found = _risk_columns(table, columns.risk or "risk")
@@ -145,7 +145,7 @@ def _points(table: Table, column: str) -> np.ndarray:
     for code, count in likely_codes(points, points=True).items():
         notice(
             f"{table.name}: {column} is {code:g} in {count:,} row(s), which are scored as they "
-            f"are. If it is a code for missing, add --missing {code:g}."
+            f"are. If it is a code for missing, add `missing={code:g}`."
         )
     return points
 
@@ -155,7 +155,7 @@ def _risk_columns(table: Table, name: str) -> dict[str, str]:
     prefix = f"{name}_".casefold()
     several = {c[len(prefix) :]: c for c in table.cells.columns if c.casefold().startswith(prefix)}
     if table.find(name) or len(several) < 2:
-        return {"event": table.require(name, "Name the column of risks with --risk.")}
+        return {"event": table.require(name, "Name the column of risks with `risk`.")}
     if len(several) > MAX_OUTCOMES:
         raise InputError(
             f"{table.source} has {len(several):,} outcomes; the limit is {MAX_OUTCOMES}."
@@ -177,7 +177,7 @@ def _risks(table: Table, column: str) -> np.ndarray:
         if np.isin(codes, USUAL_CODES).all() or codes.tolist() == [min(round(low), -1)]:
             fix = (
                 f"If that is a code for a missing value, add "
-                f"{' '.join(f'--missing {code:g}' for code in codes)}. Otherwise correct the "
+                f"{' '.join(f'`missing={code:g}`' for code in codes)}. Otherwise correct the "
                 f"{len(outside):,} row(s) like it."
             )
         elif len(outside) < 0.1 * len(risks) or (low > -0.001 and high < 1.001):
@@ -185,9 +185,9 @@ def _risks(table: Table, column: str) -> np.ndarray:
         elif low < 0:
             fix = "They look like logits: turn them into risks with 1 / (1 + exp(−x))."
         elif high <= 100:
-            fix = "They look like percentages: divide them by 100. If they are points, use --score."
+            fix = "They look like percentages: divide them by 100. If they are points, use `score`."
         else:
-            fix = "Give probabilities, or name a column of points with --score."
+            fix = "Give probabilities, or name a column of points with `score`."
         raise InputError(
             f"{table.where(outside[0])}: {column} is {risks[outside[0]]:.10g}, outside 0 to 1. "
             f"The column runs from {low:.4g} to {high:.4g}. {fix}"
@@ -202,7 +202,7 @@ def _labels(table: Table, columns: Columns, names: list[str]) -> tuple[Outcome, 
     """
     label, positive = columns.label or "label", columns.positive
 
-    def has_third_value(column: str) -> bool:  # so that --missing 0 for a score spares the labels
+    def has_third_value(column: str) -> bool:  # so that `missing=0` for a score spares the labels
         return len(set(map(canonical, table.categories(column).drop_nulls().unique()))) > 2
 
     if len(names) > 1 and table.find(f"{label}_{names[0]}"):
@@ -210,7 +210,7 @@ def _labels(table: Table, columns: Columns, names: list[str]) -> tuple[Outcome, 
         table = without_codes(table, list(filter(has_third_value, found)), columns.missing)
         each = [binary_labels(table, column, positive) for column in found]
         return Outcome("labels", tuple(names)), np.column_stack(each)
-    column = table.require(label, "Name the column of outcomes with --label.")
+    column = table.require(label, "Name the column of outcomes with `label`.")
     if len(names) > 1 or has_third_value(column):
         table = without_codes(table, [column], columns.missing)
     if len(names) == 1:
@@ -222,7 +222,7 @@ def _labels(table: Table, columns: Columns, names: list[str]) -> tuple[Outcome, 
         raise InputError(
             f"{table.where((cells == stray).arg_true()[0])}: {column} is {stray[:40]!r}, but there "
             f"are risks only for {listed(names)}. Add its column or, if those are models, "
-            "name one with --risk."
+            "name one with `risk`."
         )
     places = {text: float(classes.index(code)) for text, code in codes.items()}
     truth = cells.replace_strict(places, default=None, return_dtype=pl.Float64).to_numpy()[:, None]
@@ -247,7 +247,7 @@ def _alarms(table: Table, column: str, risks: np.ndarray) -> np.ndarray:
     alarms = binary_labels(table, column, None)[:, None]
     if len(empty := np.flatnonzero(np.isnan(alarms) & ~np.isnan(risks))):
         raise InputError(
-            f"{table.where(empty[0])}: {column} is empty. Fill it in, or give --threshold."
+            f"{table.where(empty[0])}: {column} is empty. Fill it in, or give `threshold`."
         )
     return alarms == 1
 
@@ -265,7 +265,7 @@ def _keys(table: Table, columns: Columns) -> pl.DataFrame:
         time = None
     patient, stay = find(columns.patient, *PATIENT_NAMES), find(columns.id, "id")
     if stay and stay == patient and not time and not columns.id:
-        stay = None  # with --patient id, a patient's rows are not duplicates
+        stay = None  # with `patient` id, a patient's rows are not duplicates
     if not (patient or stay):
         notice(f"{table.name} has no patient or id column, so each row counts as a patient.")
     elif not patient:
@@ -293,7 +293,7 @@ def _keys(table: Table, columns: Columns) -> pl.DataFrame:
         require_distinct(
             table,
             keys.select("site", "id", "time"),
-            "Give each row its own id or time; name a column that groups rows with --patient.",
+            "Give each row its own id or time; name a column that groups rows with `patient`.",
         )
     for name in dict.fromkeys(table.require(name) for name in columns.by):
         keys = keys.with_columns(table.groups(name).alias(f"{name} " if name in KEYS else name))

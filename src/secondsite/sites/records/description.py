@@ -69,7 +69,7 @@ class ColumnNames(StrictSettings):
 
 
 class Description(SiteSettings):
-    """The settings of a site of stays. docs/your-data.md explains each of them."""
+    """The settings of a site of stays. docs/guides/your-data.md explains each of them."""
 
     table_kinds: ClassVar = {"stays": StayTable, "joins": Join, "measurements": Measurements}
 
@@ -268,4 +268,4 @@ def read_description(path: Path) -> Description:
 
 
 def stay_description(source: str, settings: dict[str, Any]) -> Description:
-    return validated(source, settings, Description, ColumnNames, "your-data.md")
+    return validated(source, settings, Description, ColumnNames, "guides/your-data.md")

@@ -10,7 +10,6 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from secondsite.datasets.simulated_stays import ID_PREFIX
 from secondsite.errors import InputError
 from secondsite.notices import notice
 from secondsite.sites import splits
@@ -36,7 +35,7 @@ from secondsite.sites.records.visit_grid import are_visits, make_visit_grid, req
 from secondsite.sites.records.visit_photos import patients_of_eyes, photos_on
 from secondsite.sites.records.visits import GAP_VARIABLE, Visits
 from secondsite.sites.selection import chosen_stays, cut_into_sites, site_of_stay
-from secondsite.sites.site import Site
+from secondsite.sites.site import SIMULATED_ID, Site
 from secondsite.tables.durations import UNITS
 
 
@@ -181,7 +180,7 @@ class StayReader:
             stays = replace(stays, photos=photos_on(grid, description, source))
         kept = chosen_stays(raw, grid.start_hours, present, description)[present]
         own_split = _own_split(raw, stays, present)
-        simulated = description.simulated or stays.ids.str.starts_with(ID_PREFIX).any()
+        simulated = description.simulated or stays.ids.str.starts_with(SIMULATED_ID).any()
         whole = Site(name, source, stays, simulated, own_split, raw.layout)
         both = site_of_stay(raw, grid.start_hours, description), raw.attributes.get("site")
         parts, column = (None if own is None else own.filter(present) for own in both)

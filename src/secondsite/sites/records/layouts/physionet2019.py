@@ -41,7 +41,7 @@ def read_physionet2019(path: Path, files: list[Member], wanted: Sequence[str]) -
         notice(f"{path.name} has stays in {len(folders):,} folders. They count as one site.")
     raw = _read(path, sorted(files, key=stay_id))
     names, timeline = [one.name for one in raw.readings], raw.timeline
-    require_known(wanted, names, str(path), "--by or a setting")
+    require_known(wanted, names, str(path), "`by` or a setting")
     for name in wanted:
         one = next(one for one in raw.readings if one.name.casefold() == name.casefold())
         cells = pl.Series(one.name, one.values, nan_to_null=True)

@@ -48,7 +48,7 @@ def draft(path: Path, encoding: str | None) -> str | None:
     roles, settings = _roles(joined, stay_id)
     return "\n".join(
         [
-            "# A starting site.toml: check each guess. docs/raw-tables.md explains the settings.",
+            "# A starting site.toml: check each guess. See docs/guides/raw-tables.md.",
             *([f"# These tables are not used: {_comment(listed(unused, 30))}"] if unused else []),
             f"data = {_quoted(path.resolve().as_posix())}",
             'at = "24h"   # the hour at which the outcome is judged',

@@ -1,4 +1,4 @@
-"""The tables that a `site.toml` can list. docs/raw-tables.md explains each setting."""
+"""The tables that a `site.toml` can list. docs/guides/raw-tables.md explains each setting."""
 
 from collections.abc import Iterator
 from typing import Annotated, Any, Self

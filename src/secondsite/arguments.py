@@ -1,0 +1,99 @@
+"""The types of the public functions' arguments, and the check that a call has kept to them.
+
+This module imports no heavy library, so that the command line can show its help quickly.
+"""
+
+import inspect
+import re
+from collections.abc import Callable, Mapping, Sequence
+from functools import wraps
+from numbers import Integral, Real
+from os import PathLike
+from types import UnionType
+from typing import Any, ParamSpec, Protocol, TypeVar, Union, get_args, get_origin, runtime_checkable
+
+from secondsite.errors import InputError
+
+P = ParamSpec("P")
+T = TypeVar("T")
+
+RESAMPLES, MAX_RESAMPLES = 1000, 20_000
+MAX_SEED = 2**32 - 1
+
+
+@runtime_checkable
+class HoldsModel(Protocol):
+    """A fitted learner or a run, either of which may stand in for the path of a model."""
+
+    def model_file(self) -> Any:
+        """Return the content of the model's file, as a `ModelFile`."""
+
+
+Place = str | PathLike[str]
+ModelSource = Place | HoldsModel
+Sources = Any  # a path, a data frame or a description; or a list of them, or a dict by name
+Label = str | int | float | bool
+
+_WORDS: dict[Any, str] = {
+    bool: "True or False",
+    int: "a whole number",
+    float: "a number",
+    str: "text",
+    PathLike: "a path",
+    HoldsModel: "a fitted learner or a run",
+    Sequence: "a list",
+    Mapping: "a dict",
+    dict: "a dict",
+    Callable: "a function",
+}
+
+
+def _alternatives(annotation: Any) -> tuple[Any, ...]:
+    return get_args(annotation) if get_origin(annotation) in (Union, UnionType) else (annotation,)
+
+
+def _fits(value: object, annotation: Any) -> bool:
+    """NumPy's numbers count as Python's, a whole number as a number, and an array as a list."""
+    kind = get_origin(annotation) or annotation
+    is_bool = type(value).__name__ == "bool"
+    if kind is Any:
+        return True
+    if kind is bool:
+        return is_bool
+    if kind in (int, float):
+        return isinstance(value, Integral if kind is int else Real) and not is_bool
+    if kind is Sequence:
+        listlike = isinstance(value, list | tuple | range | set) or getattr(value, "ndim", 0) == 1
+        items = _alternatives(*get_args(annotation))
+        return listlike and all(any(_fits(v, item) for item in items) for v in value)  # type: ignore[attr-defined]
+    return isinstance(value, kind)
+
+
+def require_type(argument: str, value: object, annotation: Any) -> None:
+    """Refuse a value that is not of the annotated type."""
+    kinds = _alternatives(annotation)
+    if not any(_fits(value, kind) for kind in kinds):
+        words = [_WORDS[key] for kind in kinds if (key := get_origin(kind) or kind) in _WORDS]
+        if "a path" in words:
+            words.remove("text")
+        shown = repr(value) if len(repr(value)) <= 40 else f"a {type(value).__name__}"
+        raise InputError(f"`{argument}` must be {' or '.join(words)}, not {shown}.")
+
+
+def checked(function: Callable[P, T]) -> Callable[P, T]:
+    """Make a public function refuse an argument of the wrong type before it starts work."""
+
+    @wraps(function)
+    def call(*args: P.args, **kwargs: P.kwargs) -> T:
+        signature = inspect.signature(call)
+        for name, value in signature.bind(*args, **kwargs).arguments.items():
+            require_type(name, value, signature.parameters[name].annotation)
+        return function(*args, **kwargs)
+
+    return call
+
+
+def documented_arguments(documented: object) -> dict[str, str]:
+    """Return the lines of each entry under `Args:` in a docstring, by the argument's name."""
+    section = inspect.cleandoc(documented.__doc__ or "").partition("Args:\n")[2].split("\n\n")[0]
+    return {found[1]: found[0] for found in re.finditer(r" {4}(\*{0,2}\w+):.*(\n {8}.*)*", section)}

@@ -1,0 +1,222 @@
+"""Internal–external cross-validation: put the sites into folds, and score each by a model that has
+seen nothing of it."""
+
+from collections import defaultdict
+from collections.abc import Iterator, Sequence
+from dataclasses import dataclass, field, replace
+from functools import partial
+
+import numpy as np
+import polars as pl
+
+from secondsite.errors import InputError, listed
+from secondsite.experiments.jobs import Job, Results, on_one_core, run_jobs
+from secondsite.learners.base import Trainable
+from secondsite.learners.development import RunSites
+from secondsite.learners.fit import Schedule, calibrate, fit, without_tests
+from secondsite.learners.options import TrainOptions
+from secondsite.learners.predictions import predictions_of, with_risks
+from secondsite.learners.registry import NeedsModules, from_file
+from secondsite.notices import keep_notices, kept_notices, notice
+from secondsite.sites.places import PART_MARK
+from secondsite.sites.predictions.table import Predictions
+from secondsite.sites.site import Site, shared_units
+from secondsite.storage.checkpoints import JobStore
+from secondsite.storage.model_file import ModelFile
+
+SMALL_SITE = 100  # patients
+
+
+def folds_of(sizes: Sequence[int], most: int) -> list[list[int]]:
+    """Return the indices of the sites in each fold, from their numbers of patients alone.
+
+    A site is small if it has under `SMALL_SITE` patients, and under its share of `most` folds. Each
+    other site has a fold to itself. If that makes too many, all the sites are grouped.
+    """
+    share, order = sum(sizes) / most, sorted(range(len(sizes)), key=lambda at: -sizes[at])
+    large = [at for at in order if sizes[at] >= min(SMALL_SITE, share)]
+    small = order[len(large) :]
+    groups = min(len(small), max(1, round(sum(sizes[at] for at in small) / share)))
+    if len(large) + groups > most:
+        large, small, groups = [], order, most
+    folds, totals = [list[int]() for _ in range(groups)], np.zeros(groups)
+    for at in small:  # each goes to the fold that is smallest so far
+        folds[smallest := int(totals.argmin())].append(at)
+        totals[smallest] += sizes[at]
+    return [[at] for at in large] + folds
+
+
+def require_apart(folds: Sequence[Sequence[Site]]) -> None:
+    """Refuse folds that share units, since a model would be scored on what it has learned from."""
+    if len(folds) < 2:
+        return
+    halves = folds[: len(folds) // 2], folds[len(folds) // 2 :]
+    for one, other, pairs in shared_units(*([s for fold in half for s in fold] for half in halves)):
+        unit, content = one.data.unit, one.data.content
+        raise InputError(
+            f"{len(pairs):,} {unit}(s) of {other.source} have the same {content} as {unit}s of "
+            f"{one.source}, so neither would be new to the model that scores it. Remove them from "
+            "one of the two."
+        )
+    for half in halves:
+        require_apart(half)
+
+
+def crossing_patients(sites: Sequence[Site]) -> int:
+    """Count the patients' ids that several sites of one export have. Other files have other ids."""
+    exports = defaultdict(list)
+    for site in (site for site in sites if PART_MARK in site.source):
+        exports[site.source.rpartition(PART_MARK)[0]].append(site.data.patients.unique())
+    each = map(pl.concat, exports.values())
+    return sum(ids.filter(ids.is_duplicated()).n_unique() for ids in each)
+
+
+def labelled_patients(site: Site) -> int:
+    return site.data.patients.filter(~np.isnan(site.data.unit_labels()).all(1)).n_unique()
+
+
+def cross_validate(
+    learners: Sequence[TrainOptions],
+    sites: RunSites,
+    folds: list[list[int]],
+    store: JobStore,
+    cores: int,
+) -> tuple[Trainable, list[Predictions]]:
+    """Return the first learner's model of all the sites, and every learner's held-out risks.
+
+    `folds` has the indices of the sites that each fold leaves out.
+    """
+    each = [_Folds(f"result-{at}", options, sites, folds) for at, options in enumerate(learners)]
+    results = store.found(store.names("result-*"))
+    jobs, fits = list[Job](), 0
+    for learner in each:
+        waiting = [at for at in range(len(folds)) if learner.fold_name(at) not in results]
+        if not learner.options.model_class().forgets:
+            # Its folds reuse the work at each site, so the model of all the sites comes first.
+            if not (model := learner.stored_model(results)):
+                results |= learner.fit_all_sites()
+                store.put(learner.final_name, results[learner.final_name])
+            learner.final = model or learner.stored_model(results)
+            batches = [batch for at in range(cores) if (batch := waiting[at::cores])]
+        else:
+            batches = [[at] for at in waiting]
+            if learner is each[0] and not learner.stored_model(results):
+                jobs, fits = [learner.final_job], 1
+        jobs += [partial(learner.folds_job, batch) for batch in batches]
+        fits += len(waiting)
+    results |= run_jobs("Cross-validating", jobs, fits, store, cores)
+    for message in results[each[0].final_name].details["notices"]:
+        notice(message)
+    final = each[0].stored_model(results)
+    assert final
+    return final, [learner.predictions(results) for learner in each]
+
+
+@dataclass
+class _Folds:
+    """The fits of one learner: one without each fold, and one at all the sites."""
+
+    name: str  # with which the names of its results start
+    options: TrainOptions
+    sites: RunSites
+    folds: list[list[int]]
+    schedule: Schedule = field(init=False)  # of all the sites
+    final: Trainable | None = None  # the model of all the sites, if the folds can reuse it
+
+    def __post_init__(self) -> None:
+        sites = self.sites
+        self.schedule = without_tests(
+            self.options, sites.development, sites.card
+        ).require_training()
+
+    @property
+    def final_name(self) -> str:
+        return f"{self.name}-final"
+
+    def fold_name(self, at: int) -> str:
+        return f"{self.name}-{at}"
+
+    def fit_all_sites(self) -> Results:
+        with keep_notices(quietly=True):
+            file = fit(self.options, self.schedule, self.sites.card).to_file()
+            details = {"model": file.details, "notices": kept_notices()}
+        return {self.final_name: replace(file, details=details)}
+
+    def final_job(self) -> Iterator[Results]:
+        with on_one_core(self.options):
+            results = self.fit_all_sites()
+        yield results
+
+    def stored_model(self, results: Results) -> Trainable | None:
+        """Return the model of all the sites, or None if it has to be fitted."""
+        if not (result := results.get(self.final_name)):
+            return None
+        options = self.options
+        file = replace(
+            result, details=result.details["model"], modules=options.modules | result.modules
+        )
+        try:
+            return from_file(options.model_class(), file, self.final_name, options.device)
+        except NeedsModules:  # a classifier that no file can hold
+            return None
+
+    def folds_job(self, folds: Sequence[int]) -> Iterator[Results]:
+        for at in folds:
+            with on_one_core(self.options):
+                result = self._fold_result(self.folds[at])
+            yield {self.fold_name(at): result}
+
+    def _fold_result(self, fold: list[int]) -> ModelFile:
+        """Train without these sites and score them. One that cannot be scored gets no risks."""
+        sites = {index: self.sites.development[index] for index in fold}
+        risks = {str(at): np.full(s.data.label_matrix.shape, np.nan) for at, s in sites.items()}
+        notices: list[tuple[str, str]] = []
+        try:
+            model = self._without(fold)
+        except InputError as error:
+            names, kind = listed(site.name for site in sites.values()), self.options.kind
+            notices.append((names, f"No {kind} model could be trained without {names}. {error}"))
+            details = {"threshold": self.sites.card.threshold, "notices": notices}
+            return ModelFile("fold", risks, details)
+        for index, site in sites.items():
+            with keep_notices(quietly=True):
+                try:
+                    model.check_site(site)
+                    predicted = predictions_of(model, site)
+                    risks[str(index)] = predicted.risks
+                    if predicted.flags is not None:
+                        risks[f"flags.{index}"] = predicted.flags
+                except InputError as error:
+                    notice(f"{site.name} could not be scored. {error}")
+                notices += [(site.name, f"In cross-validation: {text}") for text in kept_notices()]
+        return ModelFile("fold", risks, {"threshold": model.card.threshold, "notices": notices})
+
+    def _without(self, fold: list[int]) -> Trainable:
+        """Return the calibrated model of all the other sites."""
+        kept = [at for at in range(len(self.schedule.sites)) if at not in fold]
+        wholes, card = [self.schedule.sites[at] for at in kept], self.sites.card
+        if model := self.final and self.final.refitted_to(wholes):
+            model.card.reset_calibration()
+            model.card.threshold_events = 0
+            calibrate(model, wholes)
+            return model
+        parts = [self.schedule.splits[at] for at in kept]
+        schedule = Schedule.of(self.options, parts, card.split_seed).require_training()
+        return fit(self.options, schedule, card, visits=schedule.scoring_visits())
+
+    def predictions(self, results: Results) -> Predictions:
+        """Return each site's risks and alarms from the model that left it out."""
+        sites, found = self.sites.development, {}
+        for at, fold in enumerate(self.folds):
+            result = results[self.fold_name(at)]
+            threshold = result.details["threshold"]
+            for site, message in result.details["notices"]:
+                notice(message, site)
+            for index in fold:
+                risks = result.tensors[str(index)]
+                found[index] = replace(
+                    with_risks(sites[index], self.sites.card, risks),
+                    alarms=None if threshold is None else risks >= threshold,
+                    flags=result.tensors.get(f"flags.{index}"),
+                )
+        return Predictions.joined([found[index] for index in sorted(found)])
