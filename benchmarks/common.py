@@ -33,13 +33,10 @@ def read_site(path):
 
 def no_figures():
     """Keep runs quiet, and skip their figures, for a script that reads only their metrics."""
-    from secondsite.report import figures, follow_up, forests, pruning
-    from secondsite.report import regression as report
-    from secondsite.report.page import Figure
+    from secondsite.report import canvas
 
     logging.disable()
-    for module in (figures, follow_up, forests, pruning, report):
-        module.draw = lambda name, caption, *_, **__: Figure(name, caption, b"")
+    canvas._svg = lambda *_: b""
 
 
 def scan_once():

@@ -84,7 +84,7 @@ def trained(kind, data, **settings):
         "stays": lambda: (hospitals()[:2], hospitals()[2]),
         "cohort": lambda: (heart(), ()),
         "visits": lambda: (cirrhosis(), ()),
-        "photographs": lambda: (DATA / "fundus/acrima", ()),
+        "photographs": lambda: (acrima(), ()),
     }[data]()
     settings |= {"epochs": 2} if kind == "twin" else TINY if kind == "images" else {}
     train = getattr(secondsite, f"train_{kind}")
@@ -110,7 +110,7 @@ def east():
 
 
 def acrima():
-    return DATA / "fundus/acrima"
+    return secondsite.describe_site(DATA / "fundus/acrima", positive="glaucoma")
 
 
 LAYOUTS = ["yaib/aki/eicu_demo", "yaib/mortality24/mimic_demo", "meds"]

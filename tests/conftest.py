@@ -5,12 +5,12 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import shortcuts
 import torch
 import truth
 from builders import read_site, write
 from filelock import FileLock
 from hypothesis import settings
-from shortcuts import with_shortcuts, without_shortcuts
 
 import secondsite
 from secondsite.cli import main
@@ -57,16 +57,15 @@ def own_cache(tmp_path_factory):
         yield
 
 
-@pytest.fixture(scope="session", autouse=True)
-def shortcuts():
-    with with_shortcuts():
+@pytest.fixture
+def undrawn():
+    with shortcuts.undrawn():
         yield
 
 
 @pytest.fixture
-def in_full():
-    """Draw the figures, and train exactly as a user's run does."""
-    with without_shortcuts():
+def rough_fisher():
+    with shortcuts.rough_fisher():
         yield
 
 
@@ -142,7 +141,6 @@ def trained(hospitals, shared):
     """A short run on north and south, scored at east, with its whole report."""
     north, south, east = hospitals
 
-    @without_shortcuts()
     def train(folder):
         return secondsite.train_twin([north, south], folder, external=east, epochs=4)
 
@@ -153,7 +151,6 @@ def trained(hospitals, shared):
 def skilled(shared):
     """The file of a twin that has learned the simulated hospital north well."""
 
-    @without_shortcuts()
     def train(folder):
         site = read_site(truth.site(truth.cohort(truth.NORTH, 3000, 0)[1]))
         fragment = SiteFragment("north", "north", *site.parts(0)[:2])

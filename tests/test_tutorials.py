@@ -89,7 +89,7 @@ def test_cohort(cli):
     assert "Patient 17 at" in Path("explained/patients.html").read_text()
 
 
-def test_predictions(cli, in_full):
+def test_predictions(cli):
     names, _ = follow(TUTORIALS / "predictions.md", cli)
     north = names["both"].filter(Hospital="North")
     theirs, ours = (roc_auc_score(north["Outcome"] == "Died", north[c]) for c in ("prob", "score"))

@@ -1,11 +1,18 @@
 """The learners that a user holds, and `load`, which gives a fitted one."""
 
+from pkgutil import resolve_name
 from typing import Any
 
 from secondsite.arguments import ModelSource, checked
 from secondsite.learners import registry
 from secondsite.learners.estimator import FittedModel, Learner
-from secondsite.learners.options import ImageOptions, RegressionOptions, TreesOptions, TwinOptions
+from secondsite.learners.options import (
+    ImageOptions,
+    RegressionOptions,
+    ScikitLearnOptions,
+    TreesOptions,
+    TwinOptions,
+)
 
 
 class Regression(RegressionOptions, Learner):
@@ -34,19 +41,23 @@ _BY_KIND = {learner.kind: learner for learner in (Regression, Trees, Twin, Image
 
 
 @checked
-def load(model: ModelSource, *, device: str = "auto") -> Any:
+def load(model: ModelSource, *, device: str = "auto", **modules: Any) -> Any:
     """Open a model as a fitted learner.
 
     Args:
         model: A model's file or its run folder, a run, or a fitted learner, which is copied.
         device: Where to compute: "cpu", "cuda", "mps", or "auto" for a GPU if there is one.
+        **modules: The user's own code, which no file holds, as it was given to the learner.
 
     Returns:
         A learner of the model's kind. A linear head from `prune` gives risks, but has no `fit`.
     """
-    loaded = registry.load(model, device)
+    loaded = registry.load(model, device, modules)
     fitted: Any = FittedModel()
-    if learner := _BY_KIND.get(loaded.kind):
+    learners: dict[str, Any] = _BY_KIND
+    if loaded.kind == ScikitLearnOptions.kind:
+        learners = {loaded.kind: resolve_name("secondsite.learners.scikit_learn:ScikitLearn")}
+    if learner := learners.get(loaded.kind):
         fitted = learner(positive=loaded.card.positive, seed=loaded.card.split_seed)
         fitted.set_params(
             **loaded.learner_settings(), **{"device": device} if loaded.uses_torch else {}

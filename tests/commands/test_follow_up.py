@@ -147,7 +147,7 @@ def test_table_one_sets_those_who_were_lost_apart(run, tmp_path):
     assert table(tmp_path, "table_1")[0]["Lost to follow-up"] == lost_in(scored)
 
 
-def test_the_command_compares_models_in_subgroups_and_across_sites(cli, tmp_path, in_full):
+def test_the_command_compares_models_in_subgroups_and_across_sites(cli, tmp_path):
     words = pl.col("label").replace_strict({0: "alive", 1: "died", 2: "transplant"})
     rows = EXPORT.with_columns(label=words, risk=TRUE_RISK()).rename({"follow_up": "time"})
     rows = rows.with_columns(flat=pl.col("smoker") * 0.1 + 0.2)

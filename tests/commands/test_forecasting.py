@@ -256,7 +256,7 @@ def test_the_report_shows_forecasts_by_horizon(trained):
     assert "Forecasts by horizon" in trained.report.read_text()
 
 
-def test_recalibration_renews_the_intervals_at_a_noisier_site(skilled, tmp_path, in_full):
+def test_recalibration_renews_the_intervals_at_a_noisier_site(skilled, tmp_path):
     noise = np.random.default_rng(0).normal(0, 12, len(ROWS))
     site = ROWS.with_columns(pl.col("HR") + noise)
     run = secondsite.recalibrate(skilled, site, tmp_path, resamples=0)

@@ -97,7 +97,7 @@ def test_a_damaged_checkpoint_costs_only_time(name, sites, unbroken, interrupted
 
 
 @pytest.mark.slow
-def test_it_survives_being_killed(sites, tmp_path_factory, tmp_path, in_full):
+def test_it_survives_being_killed(sites, tmp_path_factory, tmp_path):
     unbroken = secondsite.train_twin(sites, tmp_path_factory.mktemp("whole"), **OPTIONS)
     words = [*"train twin --epochs 2 --resamples 0 --device cpu --out".split(), tmp_path, *sites]  # noqa: SIM905
     for fatal in (6, 7):  # in an epoch's checkpoint, and then between the two files of a visit's

@@ -87,7 +87,7 @@ def test_each_built_in_variant_is_what_train_would_give(folder, tmp_path, trials
 
 @pytest.mark.slow
 def test_an_interrupted_study_resumes_and_ends_as_one_on_two_cores(
-    folder, tmp_path, trials, monkeypatch, in_full
+    folder, tmp_path, trials, monkeypatch
 ):
     options, run = (
         {"variants": ["logistic", "fisher"], "seeds": 2, "epochs": 1},

@@ -61,7 +61,7 @@ def documented(cli, tmp_path, monkeypatch):
     return run
 
 
-def test_a_consortium_gives_the_local_run(documented, tmp_path, in_full):
+def test_a_consortium_gives_the_local_run(documented, tmp_path):
     port = free_port()
     documented(KEYS.replace("hub.example.org", keys.LOOPBACK).replace("9092", str(port)))
     with ExitStack() as stack:

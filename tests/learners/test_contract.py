@@ -1,5 +1,6 @@
 """What every kind of model in the registry must do. A new kind adds one entry to `examples`."""
 
+import copy
 from dataclasses import dataclass, field, replace
 from pathlib import Path
 
@@ -164,4 +165,4 @@ def test_its_own_evidence_reaches_a_coordinator_as_json(kind, examples):
     received = unpacked(reply_type(type(model)), payload).findings.own
     headings = {site.name: "there"}
     sent, got = (forecast_supplement(model, {site.name: one}, headings) for one in (own, received))
-    assert got == sent
+    assert copy.deepcopy(got) == copy.deepcopy(sent)  # a copy has its figures drawn

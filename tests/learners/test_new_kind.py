@@ -81,7 +81,7 @@ def test_it_is_recalibrated(run, hospitals, tmp_path):
     assert fitted["risk"].mean() == pytest.approx(fitted["label"].mean(), rel=1e-4)
 
 
-def test_it_is_studied_beside_a_baseline(run, hospitals, tmp_path, in_full):
+def test_it_is_studied_beside_a_baseline(run, hospitals, tmp_path):
     north, south, east = map(str, hospitals)
     settings = {"model": "bayes", "sites": [north, south], "external": east, "seeds": 1}
     settings |= {"variants": ["preset", "pooled", "alone", "logistic"], "resamples": 20}

@@ -104,9 +104,7 @@ def test_one_missed_event_does_not_follow_from_the_sensitivity(model, tmp_path):
     assert not {"sensitivity", "npv", "ppv", "net_benefit"} & set(found)
 
 
-def test_a_twin_sends_no_error_of_a_vital_that_one_patient_has(
-    trained, hospitals, in_full, tmp_path
-):
+def test_a_twin_sends_no_error_of_a_vital_that_one_patient_has(trained, hospitals, tmp_path):
     rows = first_stays(records(hospitals[2]), 30)
     rows = rows.with_columns(HR=pl.when(pl.col("id") == rows["id"][0]).then("HR"))
     errors = sent(hospital(tmp_path, rows), trained.model, kind="twin")["own"]

@@ -10,7 +10,6 @@ import polars as pl
 import pytest
 from builders import classifier, prediction_table
 from playwright.sync_api import sync_playwright
-from shortcuts import without_shortcuts
 
 import secondsite
 
@@ -28,7 +27,6 @@ def browser():
 
 
 @pytest.fixture(scope="module")
-@without_shortcuts()
 def awkward(tmp_path_factory):
     table = prediction_table(800).with_columns(
         site=pl.col("id").cast(int).mod(5).replace_strict(dict(enumerate(NAMES))),
@@ -40,7 +38,6 @@ def awkward(tmp_path_factory):
 
 
 @pytest.fixture(scope="module")
-@without_shortcuts()
 def pruned(tmp_path_factory):
     folder, (Z, y, (weight, bias)) = (
         tmp_path_factory.mktemp("pruned"),

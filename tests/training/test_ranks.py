@@ -36,7 +36,6 @@ def train_all(folder, out):
 @pytest.fixture(scope="module")
 def runs(hospitals, clinics, tmp_path_factory):
     from builders import first_stays, records, write
-    from shortcuts import without_shortcuts
 
     folder = tmp_path_factory.mktemp("ranks")
     for hospital, clinic, stays in zip(hospitals, clinics, (59, 53), strict=False):
@@ -46,7 +45,7 @@ def runs(hospitals, clinics, tmp_path_factory):
     loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     command, log = [*torchrun, *loopback, __file__, folder], folder / "torchrun.log"
     with log.open("w") as file, subprocess.Popen(command, stdout=file, stderr=file) as two:
-        without_shortcuts()(train_all)(folder, folder / "one")
+        train_all(folder, folder / "one")
     assert two.returncode == 0, log.read_text()[-3000:]
     return folder
 

@@ -57,13 +57,19 @@ def draw(
     columns: int = 1,
     wide: bool = False,
 ) -> Figure:
-    """Draw a figure as SVG.
+    """Return a figure, which is drawn as SVG when it is first needed.
 
     `plot` is called with one set of axes for each of the relative heights in `rows`. Whatever it
     labels in the first set goes into a legend underneath. `height` is in inches. A figure with
     several `columns` has a set of axes for each of those instead, and is `wide`: twice as wide.
     """
     wide |= columns > 1
+    return Figure(name, caption, lambda: _svg(plot, height, rows, columns, wide), wide)
+
+
+def _svg(
+    plot: Callable[..., object], height: float, rows: Sequence[int], columns: int, wide: bool
+) -> bytes:
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the viewer's fonts draw the text
         warnings.filterwarnings("ignore", "Matplotlib currently does not support")
@@ -82,4 +88,4 @@ def draw(
         svg = io.BytesIO()
         # `savefig` would draw the figure twice, the first time only to lay it out.
         FigureCanvasSVG(canvas).print_svg(svg, metadata={"Date": None, "Creator": None})
-    return Figure(name, caption, svg.getvalue(), wide)
+    return svg.getvalue()

@@ -2,7 +2,9 @@
 
 import base64
 import codecs
+from collections.abc import Callable
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from typing import Any
 
 import polars as pl
@@ -77,12 +79,24 @@ class ReportTable:
 
 @dataclass(frozen=True)
 class Figure:
-    """A finished figure of a report. Its `name` is that of its file."""
+    """A figure of a report. Its `name` is that of its file.
+
+    Drawing takes most of a small run's time, so it waits until a page or a file needs the figure.
+    """
 
     name: str
     caption: str
-    content: bytes  # SVG, or a JPEG of photographs
+    source: bytes | Callable[[], bytes]  # its content, or the function that draws that
     wide: bool = False  # it takes the whole width of the page
+
+    @cached_property
+    def content(self) -> bytes:
+        """SVG, or a JPEG of photographs."""
+        return self.source() if callable(self.source) else self.source
+
+    def __reduce__(self) -> tuple[Any, ...]:
+        """A result that is sent to another process takes its figures along as drawn."""
+        return Figure, (self.name, self.caption, self.content, self.wide)
 
     @property
     def is_photograph(self) -> bool:

@@ -179,7 +179,7 @@ def test_recalibrating_at_its_own_sites_leaves_the_equation(run, tmp_path):
     assert again.predictions.equals(run.predictions)
 
 
-def test_the_report_shows_each_effect(tmp_path, in_full):
+def test_the_report_shows_each_effect(tmp_path):
     name = "<b>$x$"
     drawn = fit(EXPORT.rename({"smoker": name}), tmp_path)
     figures = [path.read_text() for path in sorted((tmp_path / "figures").glob("effect_*.svg"))]
