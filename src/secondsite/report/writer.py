@@ -1,6 +1,7 @@
 """Score a model, and write the metrics and the report.
 
-`train`, `crossvalidate`, `prune`, `recalibrate` and `validate` all end here.
+Every folder with a report is written by `write_folder`. `write_report` builds a validation's report
+for it, and `write_run` adds a model and its predictions to that.
 """
 
 import json
@@ -10,6 +11,8 @@ from dataclasses import dataclass, field, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Self
+
+import polars as pl
 
 from secondsite.disclosure import WITHHELD, Count, Limits, is_small, shown
 from secondsite.errors import listed
@@ -25,7 +28,7 @@ from secondsite.metrics.validation import MOST_APART, EvaluatedSite, Role, Valid
 from secondsite.notices import kept_notices, notice
 from secondsite.report.cohort import whole_flow
 from secondsite.report.models import model_supplement
-from secondsite.report.page import Section, Supplement
+from secondsite.report.page import Page, ReportTable, Section, Supplement
 from secondsite.report.results import Report, Run
 from secondsite.report.sample_size import needed_at
 from secondsite.report.sites import shift_section
@@ -42,6 +45,70 @@ from secondsite.storage.spreadsheet import csv_chunks
 METRICS_FORMAT_VERSION = 1
 NO_UNDERSAMPLING = "Training neither resampled nor reweighted the outcomes."
 
+Content = bytes | Iterable[bytes] | pl.DataFrame | Page | ModelFile
+
+
+def write_folder(
+    out: Path | None,
+    page: Page,
+    metrics: Mapping[str, Any],
+    files: Mapping[str, Content],
+    force: bool,
+    *,
+    table: ReportTable,
+    excerpts: Sequence[Section] = (),
+    supersedes: Sequence[str] = (),
+) -> dict[str, Any]:
+    """Write report.html, its figures and tables, metrics.json and further files, all or none.
+
+    A command calls `run_folder.require_free` before its work if it has a folder, and ends with:
+
+        fields = write_folder(out, page, {"rows": 7}, {"plan.csv": best}, force, table=main)
+        return Plans(**fields, plan=best)  # a subclass of `Report`
+
+    Args:
+        out: The folder. With None, nothing is written, and no figure or page is drawn.
+        page: The report. The text of its first section is the summary.
+        metrics: The command's keys of metrics.json, which may hold estimates and dataclasses.
+            `format_version`, `summary`, `simulated`, `notices` and `attachments` are added here.
+        files: Further files by name. Give a frame (CSV), a page (HTML) or a model as it is, so that
+            it becomes bytes only if it is written. A file that only some runs write must match
+            `run_folder.ATTACHMENT`, so that a later run in the same folder removes it.
+        force: Whether to overwrite earlier results.
+        table: The table that a notebook shows under the summary.
+        excerpts: The sections that a notebook shows after it.
+        supersedes: An earlier run's files that are removed unless `files` replaces them.
+
+    Returns:
+        The fields of a `Report`, by name.
+    """
+    attachments = page.attachments() if out else {}
+    occasional = filter(run_folder.ATTACHMENT.fullmatch, files) if out else ()
+    summary = page.sections[0].text
+    text = json_bytes(
+        {
+            "format_version": METRICS_FORMAT_VERSION,
+            "summary": summary,
+            "simulated": page.simulated,
+            **metrics,
+            "notices": kept_notices(),
+            "attachments": [*attachments, *occasional],
+        }
+    )
+    if out:
+        every = {**attachments, **files, run_folder.REPORT: page, run_folder.METRICS: text}
+        encoded = {name: _encoded(content) for name, content in every.items()}
+        run_folder.write_run(out, encoded, force, supersedes)
+    return vars(Report(out, page.simulated, summary, table, list(excerpts), json.loads(text)))
+
+
+def _encoded(content: Content) -> bytes | Iterable[bytes]:
+    if isinstance(content, pl.DataFrame):
+        return csv_chunks(content)
+    if isinstance(content, Page):
+        return content.html()
+    return content.to_bytes() if isinstance(content, ModelFile) else content
+
 
 @dataclass
 class Extras(Contents):
@@ -51,7 +118,7 @@ class Extras(Contents):
     metrics: dict[str, Any] = field(default_factory=dict)
     settings: dict[str, object] = field(default_factory=dict)
     digests: dict[str, str] = field(default_factory=dict)  # the sites' names, by their hashes
-    files: dict[str, bytes | Iterable[bytes]] = field(default_factory=dict)
+    files: dict[str, Content] = field(default_factory=dict)
     simulated: bool = False  # whether the model has learned from simulated data
     time_unit: str = ""  # of the model's follow-up, if that is known
     model: ModelFile | None = None
@@ -178,18 +245,14 @@ def write_report(out: Path | None, validation: Validation, extras: Extras, force
     closing = [Section("Notices", items=notices)] if notices else []
     closing.append(settings_section(settings, extras.digests))
     page = validation_page(validation, extras, closing, simulated)
-    attachments = page.attachments() if out else {}
     metrics = {
-        "format_version": METRICS_FORMAT_VERSION,
         "sites": {s.name: s.evidence.measures | extras.measures.get(s.name, {}) for s in sites},
         **_joint_metrics(validation),
-        "summary": page.sections[0].text,
         "outcome": validation.outcome,
         "roles": {site.name: site.role for site in sites},
         "counts": {site.name: site.evidence.counts for site in sites},
         "threshold": validation.threshold,
         **({"horizon": validation.horizon} if validation.horizon else {}),
-        "simulated": simulated,
         "subgroups": {site.name: site.evidence.subgroups for site in sites},
         "comparisons": {site.name: site.comparison for site in sites if site.comparison},
         "flow": whole_flow(validation, extras.participants),
@@ -197,20 +260,22 @@ def write_report(out: Path | None, validation: Validation, extras: Extras, force
         **extras.metrics,
         "settings": settings,
         "data_hashes": extras.digests,
-        "notices": notices,
-        "attachments": [
-            *attachments,
-            *(name for name in extras.files if name == run_folder.AGAINST),
-        ],
     }
-    text = json_bytes(metrics)
-    if out:
-        stored = extras.model and not extras.model.why_not_stored
-        files = {run_folder.MODEL: extras.model.to_bytes()} if extras.model and stored else {}
-        files |= {run_folder.REPORT: page.html(), run_folder.METRICS: text}
-        run_folder.write_run(out, attachments | extras.files | files, force)
-    summary, table = page.sections[0].text, brief_table(validation)
-    return Report(out, simulated, summary, table, page.titled(*EXCERPTS), json.loads(text))
+    files = dict(extras.files)
+    if extras.model and not extras.model.why_not_stored:
+        files[run_folder.MODEL] = extras.model
+    fields = write_folder(
+        out,
+        page,
+        metrics,
+        files,
+        force,
+        table=brief_table(validation),
+        excerpts=page.titled(*EXCERPTS),
+        # A report with no model of its own, such as that of `validate`, may share a run's folder.
+        supersedes=(run_folder.MODEL, run_folder.PREDICTIONS) if extras.model else (),
+    )
+    return Report(**fields)
 
 
 def _joint_metrics(validation: Validation) -> dict[str, object]:
@@ -329,6 +394,6 @@ def write_run(out: Path | None, evaluation: Evaluation, extras: Extras, force: b
     scored, frame = evaluation.scored, evaluation.predictions.frame()
     external = {s.public_digest: s.name for s in scored.sites if scored.roles[s.name] == "external"}
     add_model(extras, evaluation.model, external, evaluation.validation)
-    extras.files[run_folder.PREDICTIONS] = csv_chunks(frame)
+    extras.files[run_folder.PREDICTIONS] = frame
     report = write_report(out, evaluation.validation, extras, force)
     return Run(**vars(report), predictions=frame, file=extras.model)

@@ -14,6 +14,10 @@ METRICS, REPORT = "metrics.json", "report.html"
 AGAINST = "against.csv"  # the predictions of a second learner
 UNFINISHED = "unfinished"  # the folder of an unfinished run's checkpoints
 STATE = "state.json"  # the file in that folder that says how far the run has come
+# The files that metrics.json may list for the next run to remove. No other name in it is obeyed.
+ATTACHMENT = re.compile(
+    r"figures/\w+\.svg|(tables/\w+|contributions|against|patch-scores)\.csv|patients\.html"
+)
 
 
 def is_unfinished(folder: Path) -> bool:
@@ -44,8 +48,16 @@ def require_free(
         raise InputError(f"{folder} holds an unfinished training run. {fix}")
 
 
-def write_run(folder: Path, files: Mapping[str, bytes | Iterable[bytes]], force: bool) -> None:
-    """Write a run's files in order, then remove figures and tables left from an earlier run."""
+def write_run(
+    folder: Path,
+    files: Mapping[str, bytes | Iterable[bytes]],
+    force: bool,
+    supersedes: Iterable[str] = (),
+) -> None:
+    """Write a run's files in order, then remove what an earlier run has left.
+
+    That is its attachments and the files in `supersedes`, unless they were just replaced.
+    """
     # filelock is slow to import, and commands that only read a run do not need it.
     from secondsite.storage.folder_lock import locked
 
@@ -56,14 +68,10 @@ def write_run(folder: Path, files: Mapping[str, bytes | Iterable[bytes]], force:
                 f"{folder / taken[0]} exists. Choose another `out`, or add `force=True`."
             )
         earlier = map(str, read_metrics(folder).get("attachments", []))
-        stale = [name for name in earlier if name not in files]
+        stale = {*filter(ATTACHMENT.fullmatch, earlier), *supersedes} - set(files)
         write_files({folder / name: content for name, content in files.items()})
         for name in stale:
-            if re.fullmatch(
-                r"figures/\w+\.svg|(tables/\w+|contributions|against|patch-scores)\.csv|patients\.html",
-                name,
-            ):
-                (folder / name).unlink(missing_ok=True)
+            (folder / name).unlink(missing_ok=True)
 
 
 def read_metrics(folder: Path) -> dict[str, Any]:
