@@ -25,7 +25,7 @@ def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def test_spreadsheets(cli):
+def test_spreadsheets(cli, undrawn, rough_fisher):
     _, (*starts, compared, _) = follow(TUTORIALS / "spreadsheets.md", cli)
     for start, name in zip(starts, ("st-mary.toml", "klinikum.toml"), strict=True):
         assert tomllib.loads(start)["columns"] == tomllib.loads(Path(name).read_text())["columns"]
@@ -45,7 +45,7 @@ def test_spreadsheets(cli):
     assert 'Lactate = "mg/dL to mmol/L"' in cli("inspect", "st-mary.toml", "klinikum.toml")[1]
 
 
-def test_checkpoint(cli, clinics):
+def test_checkpoint(cli, clinics, undrawn):
     for name, ill, _ in pl.read_csv(clinics[0] / "labels.csv").rows():
         (folder := Path("photos", "glaucoma" if ill else "normal")).mkdir(0o777, True, True)
         shutil.copy(clinics[0] / "images" / name, folder)
@@ -77,7 +77,7 @@ def test_checkpoint(cli, clinics):
     assert names["risk"].item() == pytest.approx(final["risk"].item(), abs=1e-4)
 
 
-def test_cohort(cli):
+def test_cohort(cli, undrawn):
     follow(TUTORIALS / "cohort.md", cli)
     metrics = json.loads(Path("run/metrics.json").read_text())
     assert metrics["simulated"]
@@ -85,7 +85,7 @@ def test_cohort(cli):
         f"west-{n}" for n in range(4)
     ]
     assert metrics["internal_tests"]["auroc"]["value"] > 0.72
-    assert not any("Discharged" in own["term"] for own in metrics["coefficients"])
+    assert not any("Discharged" in row["term"] for row in metrics["coefficients"])
     assert "Patient 17 at" in Path("explained/patients.html").read_text()
 
 
@@ -100,11 +100,11 @@ def test_predictions(cli):
     assert all(part in shown for part in ("Simulated data", "prob minus score", "<table>", "<img"))
 
 
-def test_databases(cli, real_data):
+def test_databases(cli, real_data, undrawn, rough_fisher):
     Path("raw").symlink_to(real_data / "raw")
     _, (*_, printed) = follow(TUTORIALS / "databases.md", cli)
     assert tomllib.loads(printed)["stays"] == {"file": "icustays"}
-    run, regions = (json.loads(Path(own, "metrics.json").read_text()) for own in ("run", "regions"))
+    run, regions = (json.loads(Path(out, "metrics.json").read_text()) for out in ("run", "regions"))
     assert run["sites"]["mimic3"]["auroc"]["value"] > 0.6
     stays = pl.read_csv("raw/eicu/patient.csv.gz")
     early = stays["unitdischargeoffset"] < 24 * 60

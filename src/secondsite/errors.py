@@ -2,7 +2,10 @@
 
 from collections.abc import Collection, Iterable
 from difflib import get_close_matches
+from importlib.util import find_spec
 from math import inf
+
+ONNX_MODULES = ("onnx", "onnxscript", "onnxruntime")  # those of the extra `onnx`
 
 
 class InputError(ValueError):
@@ -57,3 +60,12 @@ def require_choice(argument: str, value: str | None, choices: Collection[str]) -
     """Refuse an argument that is none of its choices. None stands for the default."""
     if value is not None and value not in choices:
         raise InputError(f"`{argument}` must be {' or '.join(choices)}, not {value!r}.")
+
+
+def require_extra(extra: str, *modules: str) -> None:
+    """Raise an error that says how to install `extra`, if any of `modules` is missing."""
+    if missing := [module for module in modules if not find_spec(module)]:
+        raise InputError(
+            f"This needs {listed(missing)}, from the extra {extra!r}. In the clone of secondsite, "
+            f"run: pip install '.[{extra}]'. For a wheel, put its path in place of the dot."
+        )

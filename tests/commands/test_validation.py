@@ -7,7 +7,7 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
-from builders import prediction_table, read_site, write
+from builders import cohort, prediction_table, read_site, write
 from sklearn.metrics import roc_auc_score
 
 import secondsite
@@ -22,7 +22,7 @@ def validate(tmp_path):
         if isinstance(source, str):
             source = write(tmp_path / "p.csv", source)
         options = {"resamples": 60} | options
-        return secondsite.validate(source, tmp_path / "out", force=True, **options)
+        return secondsite.validate(source, **options)
 
     return run
 
@@ -207,6 +207,7 @@ def test_against_refuses_other_rows(first, other, message, validate):
         ("label,risk_a,risk_b,risk_c\nd,.2,.3,.5\n", {}, "risks only for a, b, c"),
         ("label,risk_a,risk_b,risk_c\na,.9,.9,.5\n", {}, "add up to 2.3"),
         ("label,risk\n0,.1\n", {"threshold": 20}, "`threshold`"),
+        ("label,risk\n0,.1\n", {"precision": {"slope": "wide"}}, "must be a number"),
         ("label,risk\n0,.1\n", {"internal": "north"}, "not a site"),
         ("site,label,risk\n" + "".join(f"{n},0,.1\n" for n in range(2001)), {}, "limit is 2000"),
     ],
@@ -214,7 +215,7 @@ def test_against_refuses_other_rows(first, other, message, validate):
 )
 def test_bad_input_is_named_and_nothing_is_written(text, options, message, validate, tmp_path):
     with pytest.raises(InputError, match=message):
-        validate(text, **options)
+        validate(text, out=tmp_path / "out", **options)
     assert not (tmp_path / "out").exists()
 
 
@@ -233,12 +234,59 @@ def test_a_runs_predictions_give_the_runs_own_evidence(trained, validate):
         assert measures.items() <= trained.metrics["sites"][site].items()
 
 
-def test_force_replaces_a_run_and_its_attachments_but_no_other_file(validate, tmp_path):
-    validate(TABLE, by="sex")
+def test_a_run_in_memory_is_validated_as_its_folder_is(trained):
+    from_folder, from_run = (
+        secondsite.validate(given, against=given, resamples=20).metrics
+        for given in (trained.folder, trained)
+    )
+    for key in from_folder.keys() - {"settings", "notices"}:
+        assert from_run[key] == from_folder[key], key
+    assert from_run["roles"]["east"] == "external"
+    assert from_run["threshold"] == trained.metrics["threshold"]
+
+
+def test_results_with_no_folder_are_validated_and_compared(tmp_path, monkeypatch):
+    monkeypatch.chdir(tmp_path)
+    rows = cohort(900).with_row_index("id")
+    left_out = secondsite.crossvalidate("regression", rows, resamples=0)
+    again = secondsite.validate(left_out, resamples=0)
+    assert set(again.metrics["roles"].values()) == {"left out"}
+    assert again.metrics["overall"]["auroc"] == left_out.metrics["overall"]["auroc"]
+
+    apparent = secondsite.predict(left_out, rows)
+    both = secondsite.validate(apparent, against=left_out, resamples=0).metrics
+    each = [roc_auc_score(*r.predictions["label", "risk"]) for r in (apparent, left_out)]
+    gap = both["overall_comparison"]["difference"]["auroc"]["value"]
+    assert gap == pytest.approx(each[0] - each[1])
+    assert not list(tmp_path.iterdir())
+    with pytest.raises(InputError, match="has no predictions"):
+        secondsite.validate(again)
+
+
+def test_a_result_with_no_folder_shows_its_measures(validate, trained):
+    report = validate(TABLE)
+    auroc = f"{value(report, 'auroc', 'north'):.3f}"
+    title, header, north, _ = repr(report).splitlines()
+    assert (title, report.report) == ("Report, not written to a folder", None)
+    assert north.index(auroc) == header.index("AUROC")
+    assert all(part in report._repr_html_() for part in (auroc, "<img", "Nothing was written"))
+    assert repr(trained).startswith(f"Run on simulated data, in {trained.folder}\n")
+
+
+def test_a_report_that_is_not_written_does_not_load_matplotlib(tmp_path):
+    code = "import secondsite as s, sys; print(s.validate(sys.argv[1], resamples=0), *sys.modules)"
+    command = [sys.executable, "-c", code, write(tmp_path / "p.csv", TABLE.write_csv())]
+    printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
+    assert "AUROC" in printed
+    assert not {"matplotlib", "jinja2"} & set(printed)
+
+
+def test_force_replaces_a_run_and_its_attachments_but_no_other_file(validate, tmp_path, undrawn):
+    validate(TABLE, out=tmp_path / "out", by="sex")
     mine = write(tmp_path / "out" / "tables" / "mine.csv", "keep")
     with pytest.raises(InputError, match="`force=True`"):
         secondsite.validate(TABLE, tmp_path / "out")
-    validate(TABLE)
+    validate(TABLE, out=tmp_path / "out", force=True)
     assert mine.exists()
     assert not list(mine.parent.glob("subgroups*"))
     assert json.loads((tmp_path / "out" / "metrics.json").read_text())["subgroups"]["north"] == {}

@@ -7,6 +7,7 @@ from fractions import Fraction
 import numpy as np
 import polars as pl
 import pytest
+import shortcuts
 from builders import cohort, write
 
 import secondsite
@@ -55,7 +56,7 @@ def shared_text(run):
 
 
 @pytest.mark.parametrize("events", [7, 193])
-def test_few_events_or_few_without_follow_from_nothing(events, tmp_path):
+def test_few_events_or_few_without_follow_from_nothing(events, tmp_path, undrawn):
     sites = site("few", 200, events), site("next", 300, 97), site("large", 900, 400)
     run = validated(tmp_path, *sites)
     counts, measures = run.metrics["counts"], run.metrics["sites"]
@@ -72,10 +73,10 @@ def test_few_events_or_few_without_follow_from_nothing(events, tmp_path):
     assert set(table(run, "decision_curves")) == {"large"}
     assert "Calibration plot: large" in shared_text(run)
     assert "Calibration plot: few" not in shared_text(run)
-    assert measures["large"] == validated(tmp_path / "alone", sites[2]).metrics["sites"]["large"]
+    assert measures["large"] == validated(None, sites[2]).metrics["sites"]["large"]
 
 
-def test_two_small_counts_are_not_left_as_a_small_remainder(tmp_path):
+def test_two_small_counts_are_not_left_as_a_small_remainder(tmp_path, undrawn):
     run = validated(
         tmp_path, site("a", 80, 1), site("b", 90, 1), site("c", 300, 90), site("d", 400, 99)
     )
@@ -93,14 +94,14 @@ def test_a_tiny_site_has_no_size_no_measure_and_no_reason(events, tmp_path):
     assert run.metrics["counts"]["a"]["rows"] == "withheld"
 
 
-def test_the_meta_analysis_does_not_tell_that_a_hidden_count_is_ten(tmp_path):
+def test_the_meta_analysis_does_not_tell_that_a_hidden_count_is_ten():
     sites = [site(f"h{n}", 200 + n, 60) for n in range(3)]
-    ten, nine = (validated(tmp_path / str(n), *sites, site("few", 90, n)) for n in (10, 9))
+    ten, nine = (validated(None, *sites, site("few", 90, n)) for n in (10, 9))
     assert ten.metrics["across_sites"] == nine.metrics["across_sites"]
     assert ten.metrics["across_sites"]["auroc"]["sites"] == 3
 
 
-def test_subgroups_and_table_one_do_not_fill_each_others_gaps(tmp_path):
+def test_subgroups_and_table_one_do_not_fill_each_others_gaps(tmp_path, undrawn):
     def wards(rows, *sizes):
         return rows.with_columns(ward=np.repeat(["x", "y", "z"], sizes))
 
@@ -112,7 +113,7 @@ def test_subgroups_and_table_one_do_not_fill_each_others_gaps(tmp_path):
     assert left_over(400, [group["patients"] for group in found["a"]]) != 3
 
 
-def test_the_few_who_were_lost_follow_from_no_other_count(tmp_path):
+def test_the_few_who_were_lost_follow_from_no_other_count(tmp_path, undrawn):
     rows = site("all", 300, 100).with_row_index().with_columns(days=pl.lit(400.0))
     early = (pl.col("label") == 1) | (pl.col("index").rank().over("label") <= 3)
     rows = rows.with_columns(days=pl.when(early).then(pl.col("index") + 1.0).otherwise("days"))
@@ -124,7 +125,7 @@ def test_the_few_who_were_lost_follow_from_no_other_count(tmp_path):
     assert "197" not in table(run, "table_1")["Patients"].values()
 
 
-def test_the_limit_of_a_table_can_be_set(tmp_path, cli):
+def test_the_limit_of_a_table_can_be_set(tmp_path, cli, undrawn):
     path = write(tmp_path / "p.csv", site("all", 60, 14))
     for limit, events in ((1, 14), (20, "<20")):
         out = tmp_path / str(limit)
@@ -139,7 +140,7 @@ def test_the_limit_of_a_table_can_be_set(tmp_path, cli):
             secondsite.validate(path, min_cell_count=wrong)
 
 
-def test_an_update_that_rests_on_few_patients_is_not_given(tmp_path):
+def test_an_update_that_rests_on_few_patients_is_not_given(tmp_path, undrawn):
     rows = pl.concat([site("tiny", 3, 1), site("a", 200, 70)])
     run = secondsite.recalibrate(rows, out=tmp_path / "hidden", resamples=0)
     assert list(run.metrics["formulas"]) == list(table(run, "recalibration")) == ["a"]
@@ -162,7 +163,8 @@ def planted(tmp_path_factory):
     sites = [
         write(folder / f"{n}.csv", r.drop("at")) for n, r in (("in", inside), ("out", outside))
     ]
-    run = secondsite.train_regression(sites[0], folder / "run", external=sites[1], resamples=0)
+    with shortcuts.undrawn():
+        run = secondsite.train_regression(sites[0], folder / "run", external=sites[1], resamples=0)
     return run, sites, len(outside)
 
 
@@ -196,7 +198,7 @@ def test_table_one_less_the_development_data_and_the_test_is_no_small_count(plan
     assert left_over(totals[0], others) is left_over(totals[1], others[1:]) is None
 
 
-def test_the_flow_does_not_give_the_size_of_a_tiny_site(planted, tmp_path):
+def test_the_flow_does_not_give_the_size_of_a_tiny_site(planted, tmp_path, undrawn):
     sites = planted[1]
     tiny = write(tmp_path / "tiny.csv", pl.read_csv(sites[1]).tail(6))
     run = secondsite.train_regression(sites[0], tmp_path / "run", external=tiny, resamples=0)
@@ -208,14 +210,14 @@ def test_the_flow_does_not_give_the_size_of_a_tiny_site(planted, tmp_path):
     assert run.metrics["shift"]["age"] is None
 
 
-def test_the_importance_of_a_rare_flag_is_left_out(planted, tmp_path):
+def test_the_importance_of_a_rare_flag_is_left_out(planted, tmp_path, undrawn):
     run, sites, _ = planted
     importance = secondsite.explain(run.model, sites[1], tmp_path).metrics["importance"]
     assert "age" in importance
     assert "smoker" not in importance
 
 
-def test_a_report_takes_the_strictest_limit_of_its_sites(planted, tmp_path):
+def test_a_report_takes_the_strictest_limit_of_its_sites(planted, tmp_path, undrawn):
     def trained(*limits):
         inside, outside = (
             write(tmp_path / f"{path.stem}{n}.toml", f"data = '{path}'\nmin_cell_count = {n}")
@@ -227,29 +229,29 @@ def test_a_report_takes_the_strictest_limit_of_its_sites(planted, tmp_path):
     def events(run):
         return list(run.metrics["counts"].values())[-1]["patients_with_event"]
 
-    assert events(trained(30, 1)) == ["<30"]
+    assert events(raised := trained(30, 1)) == ["<30"]
     assert events(lowered := trained(1, 1)) == [4]
-    assert events(secondsite.validate(lowered.folder, tmp_path / "again", resamples=0)) == [4]
+    for source in (lowered.folder, lowered):
+        assert events(secondsite.validate(source, resamples=0)) == [4]
+        assert events(secondsite.validate(source, against=raised, resamples=0)) == ["<30"]
 
 
-def test_a_study_gives_no_exact_interval_of_few_events(planted, tmp_path):
+def test_a_study_gives_no_exact_interval_of_few_events(planted):
     inside, outside = map(str, planted[1])
     settings = {"sites": [inside], "external": [outside], "model": "regression", "seeds": [0]}
-    found = secondsite.study(settings | {"resamples": 40}, tmp_path, cores=1).findings
+    found = secondsite.study(settings | {"resamples": 40}, cores=1).findings
     few, enough = (found.filter(pl.col("scored").str.starts_with(n)) for n in ("out", "in"))
     assert few.drop_nulls("value")["measure"].unique().to_list() == ["auroc"]
     assert few["lower"].is_null().all()
     assert enough.filter(measure="observed_expected")["lower"].is_not_null().all()
 
 
-def test_few_early_events_are_counted_in_no_notice_and_no_step(tmp_path):
+def test_few_early_events_are_counted_in_no_notice_and_no_step():
     stay, hour = np.divmod(np.arange(1200), 4)
     onset = np.where(stay < 3, 0.0, np.where(stay % 3 == 0, 4.0, np.nan))
     pulse = np.random.default_rng(0).normal(80, 10, len(stay))
     rows = pl.DataFrame({"id": stay, "time": hour, "HR": pulse, "event_time": onset}).fill_nan(None)
-    run = secondsite.train_regression(
-        secondsite.describe_site(rows, horizon=2), tmp_path, resamples=0
-    )
+    run = secondsite.train_regression(secondsite.describe_site(rows, horizon=2), resamples=0)
     assert any("under 11 stay(s) have the event by" in text for text in run.metrics["notices"])
     flow = {step["what"]: step["count"] for step in run.metrics["flow"]}
     assert flow["Left out: the event comes by the first step"] == "<11"

@@ -31,10 +31,10 @@ def flow(run):
     return [(step["what"], step["count"]) for step in run.metrics["flow"]]
 
 
-def test_the_stroke_trials_own_score_agrees_with_metafor(real_data, tmp_path):
+def test_the_stroke_trials_own_score_agrees_with_metafor(real_data):
     rows = pl.read_csv(real_data / "cohorts/ist.csv.gz", encoding="utf8-lossy", infer_schema=False)
     died = pl.col("OCCODE").replace_strict({"1": 1, "2": 0, "3": 0, "4": 0}, default=None)
-    run = validate(rows.select(site="COUNTRY", label=died, risk="EXPD6"), tmp_path)
+    run = validate(rows.select(site="COUNTRY", label=died, risk="EXPD6"))
     published = {
         "auroc": ([0.7974, 0.7862, 0.8081, 0.7744, 0.8186], 0.004, 0.058, 0.15),
         "observed_expected": ([0.9694, 0.8523, 1.1026, 0.529, 1.776], 0.03, 0.288, 0.93),
@@ -71,8 +71,8 @@ def test_the_spread_between_sites_is_found(tmp_path):
         (3, (), "too few sites to trust"),
     ],
 )
-def test_few_sites_give_a_warning_or_no_answer(count, internal, said, tmp_path):
-    run = validate(hospitals(count, 400), tmp_path, internal=internal, resamples=100)
+def test_few_sites_give_a_warning_or_no_answer(count, internal, said):
+    run = validate(hospitals(count, 400), internal=internal, resamples=100)
     assert said in run.summary[0]
     assert (run.metrics["across_sites"]["auroc"]["value"] is None) == ("say" in said)
 
@@ -89,53 +89,49 @@ def test_a_tiny_site_gets_no_verdict_and_a_wild_slope_is_named(tmp_path):
     assert run.metrics["across_sites"]["auroc"]["sites"] == 5
 
 
-def test_many_small_sites_do_not_make_a_calibrated_model_look_wrong(tmp_path):
-    run = validate(hospitals(200, 24), tmp_path, resamples=100)
+def test_many_small_sites_do_not_make_a_calibrated_model_look_wrong():
+    run = validate(hospitals(200, 24), resamples=100)
     assert run.metrics["across_sites"]["observed_expected"]["lower"] > 1.1  # by selection alone
     assert "observed/expected cannot be predicted" in run.summary[0]
     assert "too low" not in " ".join(run.summary)
 
 
-def test_a_large_site_with_almost_no_event_is_named(tmp_path):
+def test_a_large_site_with_almost_no_event_is_named():
     rows = hospitals(4, 400).with_columns(label=pl.col("label") & (pl.col("site") != "h1"))
-    assert "At h1 (0.00), which no meta" in " ".join(
-        validate(rows, tmp_path / "a", resamples=50).summary
-    )
-    assert "too high at h1" in " ".join(
-        validate(rows.filter(site="h1"), tmp_path / "b", resamples=50).summary
-    )
+    assert "At h1 (0.00), which no meta" in " ".join(validate(rows, resamples=50).summary)
+    assert "too high at h1" in " ".join(validate(rows.filter(site="h1"), resamples=50).summary)
 
 
-def test_reversed_labels_are_pointed_out(tmp_path):
+def test_reversed_labels_are_pointed_out():
     rows = hospitals(4, 400).with_columns(~pl.col("label"))
-    assert "reversed (check which label" in " ".join(validate(rows, tmp_path, resamples=50).summary)
+    assert "reversed (check which label" in " ".join(validate(rows, resamples=50).summary)
 
 
-def test_several_labels_at_small_sites_get_a_verdict_on_the_whole(tmp_path):
+def test_several_labels_at_small_sites_get_a_verdict_on_the_whole():
     rows = hospitals(100, 15).select(
         "site", label_a="label", label_b="label", risk_a="risk", risk_b=pl.col("risk") / 3
     )
-    assert "too low for b" in " ".join(validate(rows, tmp_path, resamples=50).summary)
+    assert "too low for b" in " ".join(validate(rows, resamples=50).summary)
 
 
-def test_sites_that_never_alarm_count_in_the_net_benefit(tmp_path):
+def test_sites_that_never_alarm_count_in_the_net_benefit():
     rows = hospitals(6, 400).with_columns(
         pl.when(pl.col("site") < "h3").then("risk").otherwise(pl.col("risk") / 4)
     )
-    run = validate(rows, tmp_path, threshold=0.3, resamples=100)
+    run = validate(rows, threshold=0.3, resamples=100)
     found = run.metrics["across_sites"]["net_benefit"]
     assert found["sites"] == 6
     assert found["value"] == pytest.approx(run.metrics["overall"]["net_benefit"]["value"], rel=0.1)
 
 
-def test_rows_without_ids_are_still_paired(tmp_path):
+def test_rows_without_ids_are_still_paired():
     rows = hospitals(1, 600).with_columns(
         other=pl.col("risk") * np.random.default_rng(1).uniform(0.8, 1, 600),
         label=pl.when(pl.int_range(600) % 30 > 0).then("label"),
     )
     bare, named = (
-        validate(own, tmp_path / str(own.width), against_risk="other").metrics["comparisons"]["h0"]
-        for own in (rows, rows.with_row_index("id"))
+        validate(given, against_risk="other").metrics["comparisons"]["h0"]
+        for given in (rows, rows.with_row_index("id"))
     )
     assert bare["difference"]["auroc"]["value"] == pytest.approx(
         named["difference"]["auroc"]["value"]
@@ -161,7 +157,7 @@ def test_neither_the_files_nor_the_terminal_grow_with_the_sites(tmp_path, cli):
     assert "This shows 40 of the 151 rows" in (out / "report.html").read_text()
 
 
-def test_a_total_does_not_give_away_the_one_small_count(tmp_path):
+def test_a_total_does_not_give_away_the_one_small_count(tmp_path, undrawn):
     few = pl.DataFrame(
         {"site": "few", "label": np.arange(50) < 4, "risk": np.linspace(0.1, 0.5, 50)}
     )
@@ -179,9 +175,7 @@ def test_the_flow_accounts_for_every_patient(large, tmp_path, monkeypatch):
     rows = rows.with_columns(label=pl.when(pl.col("id") % 20 > 0).then("label"))
     path = write(tmp_path / "all.csv", rows)
     site = write(tmp_path / "site.toml", 'data = "all.csv"\nfilter = { age = { min = 50 } }')
-    run = train_regression(
-        [f"{site}#h000", f"{site}#h001"], tmp_path / "run", external=f"{site}#h002", resamples=0
-    )
+    run = train_regression([f"{site}#h000", f"{site}#h001"], external=f"{site}#h002", resamples=0)
     old = pl.read_csv(path).filter(pl.col("age") >= 50)
     inside, outside = old.filter(pl.col("site") < "h002"), old.filter(site="h002")
     steps = flow(run)
@@ -205,7 +199,7 @@ def test_the_flow_accounts_for_every_patient(large, tmp_path, monkeypatch):
     }
 
 
-def test_table_one_is_by_outcome_and_role_with_missingness(tmp_path):
+def test_table_one_is_by_outcome_and_role_with_missingness(tmp_path, undrawn):
     rows = cohort(900)
     inside, outside = rows.filter(pl.col("site") != "h002"), rows.filter(site="h002")
     run = train_trees(inside, tmp_path, external=outside, resamples=0)
@@ -227,7 +221,7 @@ def test_table_one_is_by_outcome_and_role_with_missingness(tmp_path):
     )
 
 
-def test_table_one_takes_a_stays_first_value_and_hides_small_counts(tmp_path):
+def test_table_one_takes_a_stays_first_value_and_hides_small_counts(tmp_path, undrawn):
     rows = prediction_table(400).with_columns(
         pulse=pl.when(pl.col("time") > 1).then(pl.col("time") * 10),
         ward=pl.when(pl.col("id") < "0005")
@@ -242,22 +236,19 @@ def test_table_one_takes_a_stays_first_value_and_hides_small_counts(tmp_path):
     assert (shown.count("<11"), shown.count("withheld")) == (1, 1)
 
 
-def test_the_sample_size_follows_the_precision_wanted(tmp_path):
+def test_the_sample_size_follows_the_precision_wanted():
     rows = hospitals(1, 700)
-    assert (
-        "too small for firm conclusions on"
-        in validate(rows, resamples=0, out=tmp_path / "a").summary[-1]
-    )
+    assert "too small for firm conclusions on" in validate(rows, resamples=0).summary[-1]
     wide = {"slope": 0.6, "observed_expected": 0.4}
-    assert "large enough" in validate(rows, tmp_path / "b", precision=wide, resamples=0).summary[-1]
+    assert "large enough" in validate(rows, precision=wide, resamples=0).summary[-1]
     with pytest.raises(InputError, match="auroc or observed_expected or slope"):
         validate(rows, precision={"brier": 0.1})
 
 
-def test_a_score_is_judged_on_discrimination_alone(tmp_path):
+def test_a_score_is_judged_on_discrimination_alone():
     rows = hospitals(3, 300).with_columns(points=(pl.col("risk") * 150).round()).drop("risk")
     coded = rows.with_columns(pl.when(pl.int_range(pl.len()) % 9 > 0).then("points").otherwise(-1))
-    run = validate(coded, tmp_path / "a", score="points", missing=-1, threshold=40, resamples=100)
+    run = validate(coded, score="points", missing=-1, threshold=40, resamples=100)
     known, overall = coded.filter(pl.col("points") >= 0), run.metrics["overall"]
     assert overall["auroc"]["value"] == pytest.approx(
         roc_auc_score(known["label"], known["points"])
@@ -269,7 +260,7 @@ def test_a_score_is_judged_on_discrimination_alone(tmp_path):
         assert (found["value"], found["reason"]) == (None, "a score is not a risk")
     assert "gives no risks" in " ".join(run.summary)
     assert ("Left out: no score", 100) in flow(run)
-    silent = validate(coded, tmp_path / "b", score="points", resamples=0)
+    silent = validate(coded, score="points", resamples=0)
     assert any("`missing=-1`" in notice for notice in silent.metrics["notices"])
 
 
@@ -283,8 +274,6 @@ def test_a_code_for_a_missing_risk_is_named_and_can_be_declared(code, written, t
     status, _, error = cli("validate", path, "--out", tmp_path / "refused")
     assert status == 2
     assert (f"add --missing {code}" if code != "n.d." else "not a number") in error
-    clean = validate(
-        rows.with_columns(risk=pl.when(~gap).then("risk")), tmp_path / "clean", resamples=0
-    )
-    found = validate(path, tmp_path / "coded", missing=code, resamples=0)
+    clean = validate(rows.with_columns(risk=pl.when(~gap).then("risk")), resamples=0)
+    found = validate(path, missing=code, resamples=0)
     assert found.metrics["sites"] == clean.metrics["sites"]

@@ -38,29 +38,29 @@ def site(name, rows=4000, shift=0.0, stretch=1.0, noise=0.0):
         ({"stretch": -1}, ["At no threshold", "They are reversed"], []),
     ],
 )
-def test_the_summary_follows_the_results(away, said, unsaid, tmp_path):
+def test_the_summary_follows_the_results(away, said, unsaid):
     table = pl.concat([site("home", 5000), site("away", **away)])
-    text = " ".join(validate(table, tmp_path, internal="home", resamples=200).summary)
+    text = " ".join(validate(table, internal="home", resamples=200).summary)
     assert all(words in text for words in said), text
     assert not any(words in text for words in unsaid), text
 
 
-def test_many_sites_are_summed_up(tmp_path):
+def test_many_sites_are_summed_up():
     table = pl.concat([site(f"s{n}", 2000 + n, shift=n == 3, noise=3 * (n == 5)) for n in range(6)])
-    text = " ".join(validate(table, tmp_path, resamples=200).summary)
+    text = " ".join(validate(table, resamples=200).summary)
     assert "meta-analysis of all 6 sites" in text
     assert re.search(r"clearly too high at s3 \(\S+\), s5 \(\S+\)[.;]", text)
     assert re.search(r"clearly too extreme at s5 \(\S+\)\.", text)
 
 
-def test_without_intervals_there_is_no_verdict(tmp_path):
-    text = " ".join(validate(site("away", shift=-3), tmp_path, resamples=0).summary)
+def test_without_intervals_there_is_no_verdict():
+    text = " ".join(validate(site("away", shift=-3), resamples=0).summary)
     assert "ratio of observed to expected events" in text
     assert "clearly" not in text
 
 
-def test_sites_are_resampled_independently(tmp_path):
+def test_sites_are_resampled_independently():
     twins = pl.concat([site("home"), site("away")])
-    text = " ".join(validate(twins, tmp_path, internal="home", resamples=400).summary)
+    text = " ".join(validate(twins, internal="home", resamples=400).summary)
     width = float(re.search(r"a change of 0.000 \(\S+ to (\S+)\)", text)[1])
     assert width == pytest.approx(1.96 * 2**0.5 * 0.0071, rel=0.25)  # Hanley and McNeil's error

@@ -2,7 +2,11 @@
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
+from typing import Any, get_args
 
+import polars as pl
+
+from secondsite.errors import InputError, suggestion
 from secondsite.metrics.bootstrap import FEWEST_RESAMPLES
 from secondsite.metrics.publishing import published
 from secondsite.metrics.sample import Sample
@@ -12,8 +16,63 @@ from secondsite.metrics.validation import MOST_APART, OVERALL, EvaluatedSite, Ro
 from secondsite.notices import notice
 from secondsite.progress import hide_progress, progress
 from secondsite.sites.predictions.table import Predictions
+from secondsite.sites.site import SIMULATED_ID
 
 ROUGH_RESAMPLES = 200
+
+
+def validate_table(
+    first: Predictions,
+    second: Predictions | None,
+    compared: tuple[str, str],
+    internal: Sequence[str],
+    run: Mapping[str, Any],
+    resamples: int,
+    limit: int,
+) -> Validation:
+    """Validate predictions that were read from a table.
+
+    `run` holds the metrics of the run that made them, if one did. It gives the sites' roles, and
+    the threshold behind the table's alarms.
+    """
+    threshold = run.get("threshold")
+    if (
+        first.threshold is None
+        and isinstance(threshold, float)
+        and first.alarms is not None
+        and ((first.risks >= threshold) == first.alarms).all()
+    ):
+        first = replace(first, threshold=threshold)
+    sites = first.keys["site"].unique(maintain_order=True).to_list()
+    roles, simulated = _roles(sites, internal, run.get("roles")), simulated_sites(first)
+    return validate_predictions(first, roles, simulated, resamples, limit, second, compared)
+
+
+def _roles(sites: list[str], internal: Sequence[str], known: object) -> dict[str, Role]:
+    """Return each site's role, as far as it is known.
+
+    The roles come from `internal`, or else from those that a run has recorded, or else from a site
+    whose name is "internal" or "internal test".
+    """
+    spelled = {site.casefold(): site for site in sites}
+    internal = [spelled.get(name.casefold(), name) for name in internal]
+    for name in internal:
+        if name not in sites:
+            raise InputError(
+                f"`internal='{name}'` is not a site of the predictions. {suggestion(name, sites)}"
+            )
+    if not internal and isinstance(known, dict):
+        return {name: known[name] for name in sites if known.get(name) in get_args(Role)}
+    internal = internal or [
+        name for name in sites if name.casefold() in ("internal", "internal test")
+    ]
+    return {name: "internal test" if name in internal else "external" for name in sites if internal}
+
+
+def simulated_sites(predictions: Predictions) -> list[str]:
+    """Return the sites whose ids show that our simulator made them."""
+    simulated = predictions.keys.filter(pl.col("id").str.starts_with(SIMULATED_ID))
+    return simulated["site"].unique().to_list()
 
 
 def validate_predictions(
@@ -55,15 +114,15 @@ def validate_predictions(
     def joint(names: Sequence[str], name: str, *, shown: bool) -> EvaluatedSite:
         """Only the sites that are `shown` together need curves and subgroups."""
         names = sorted(names)  # so that the order of the sites changes no interval
-        sample = Sample.joined([samples[own] for own in names])
+        sample = Sample.joined([samples[site] for site in names])
         evidence = evaluate_site(
             sample if shown else replace(sample, groups={}), resamples, curves=shown, limit=limit
         )
         comparison = None
         if others:
-            comparison = compare(sample, Sample.joined([others[own] for own in names]), resamples)
-        role = roles.get(names[0]) if len({roles.get(own) for own in names}) == 1 else None
-        unreal = any(own in simulated for own in names)
+            comparison = compare(sample, Sample.joined([others[site] for site in names]), resamples)
+        role = roles.get(names[0]) if len({roles.get(site) for site in names}) == 1 else None
+        unreal = any(site in simulated for site in names)
         return EvaluatedSite(name, role, unreal, evidence, comparison)
 
     sites = {name: alone(name) for name in samples if name not in grouped}
@@ -76,9 +135,9 @@ def validate_predictions(
         overall = joint(list(samples), OVERALL, shown=groups == [list(samples)])
         together = [
             overall
-            if len(own) == len(samples)
-            else joint(own, f"{len(own):,} sites together", shown=True)
-            for own in groups
+            if len(group) == len(samples)
+            else joint(group, f"{len(group):,} sites together", shown=True)
+            for group in groups
         ]
     listed = [sites[name] for name in samples]
     _note_unscored(listed, samples)

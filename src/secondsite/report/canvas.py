@@ -1,23 +1,26 @@
-"""The style that all figures share, which suits colour blindness and black and white print."""
+"""The style that all figures share, which suits colour blindness and black and white print.
+
+Matplotlib is slow to import, so no module of a report loads it before a figure is drawn.
+"""
 
 import io
 import re
 import textwrap
 import warnings
 from collections.abc import Callable, Sequence
-from typing import Any
-
-import matplotlib.style
-from matplotlib.backends.backend_svg import FigureCanvasSVG
-from matplotlib.figure import Figure as Canvas
+from typing import TYPE_CHECKING, Any
 
 from secondsite.report.page import Figure
+
+if TYPE_CHECKING:
+    from matplotlib.axis import Axis
 
 # Okabe and Ito's palette. Dashes and markers also differ, so that colour is never the only cue.
 COLOURS = ("#0072B2", "#D55E00", "#009E73", "#CC79A7", "#E69F00", "#56B4E9", "#000000")
 DASHES = ("-", "--", "-.", ":")
 MARKERS = "osD^vPX*"
 GUIDE: dict[str, Any] = {"color": "#7b8794", "linewidth": 0.8, "zorder": 1}
+ROUND_TICKS: dict[str, Any] = {"nbins": 5, "steps": [1, 2, 5, 10]}  # for `locator_params`
 
 _STYLE: dict[Any, Any] = {
     "font.size": 10,
@@ -38,6 +41,13 @@ def line_style(index: int) -> dict[str, Any]:
 
 def point_style(index: int) -> dict[str, Any]:
     return {**line_style(index), "marker": MARKERS[index % len(MARKERS)], "markersize": 4}
+
+
+def as_percent(axis: "Axis") -> None:
+    """Label an axis of shares in per cent."""
+    from matplotlib.ticker import PercentFormatter
+
+    axis.set_major_formatter(PercentFormatter(1))
 
 
 def label(text: str, width: int = 40) -> str:
@@ -70,6 +80,10 @@ def draw(
 def _svg(
     plot: Callable[..., object], height: float, rows: Sequence[int], columns: int, wide: bool
 ) -> bytes:
+    import matplotlib.style
+    from matplotlib.backends.backend_svg import FigureCanvasSVG
+    from matplotlib.figure import Figure as Canvas
+
     with matplotlib.style.context(["default", _STYLE]), warnings.catch_warnings():
         warnings.filterwarnings("ignore", "Glyph .* missing")  # the viewer's fonts draw the text
         warnings.filterwarnings("ignore", "Matplotlib currently does not support")

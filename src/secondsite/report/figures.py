@@ -2,10 +2,9 @@
 
 from collections.abc import Iterator
 from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.ticker import MaxNLocator, PercentFormatter
 
 from secondsite.metrics.calibration_curve import GROUPS, CalibrationPlot
 from secondsite.metrics.decisions import THRESHOLDS, DecisionCurve
@@ -13,8 +12,20 @@ from secondsite.metrics.estimate import Estimate
 from secondsite.metrics.site import Curves
 from secondsite.metrics.stays import Unit, time_bands
 from secondsite.metrics.validation import EvaluatedSite, Validation
-from secondsite.report.canvas import COLOURS, GUIDE, draw, label, line_style, point_style
+from secondsite.report.canvas import (
+    COLOURS,
+    GUIDE,
+    ROUND_TICKS,
+    as_percent,
+    draw,
+    label,
+    line_style,
+    point_style,
+)
 from secondsite.report.page import Figure
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 MOST_FIGURES = 24  # of one kind
 MOST_CURVES = 7  # in one figure
@@ -44,13 +55,13 @@ def _overlays(validation: Validation) -> Iterator[tuple[str, dict[str, Curves]]]
 def discrimination_figures(validation: Validation) -> list[Figure]:
     """Draw the ROC and precision–recall curves."""
 
-    def roc(curves: dict[str, Curves], axes: Axes) -> None:
+    def roc(curves: dict[str, Curves], axes: "Axes") -> None:
         axes.plot([0, 1], [0, 1], **GUIDE)
         for index, (name, each) in enumerate(curves.items()):
             axes.plot(*each.roc, label=label(name), clip_on=False, **line_style(index))
         axes.set(xlabel="1 − specificity", ylabel="Sensitivity", xlim=(0, 1), ylim=(0, 1))
 
-    def precision(curves: dict[str, Curves], axes: Axes) -> None:
+    def precision(curves: dict[str, Curves], axes: "Axes") -> None:
         top = 0.0
         for index, (name, each) in enumerate(curves.items()):
             recall, ppv = each.precision_recall
@@ -90,7 +101,7 @@ def single_curves(validation: Validation) -> list[tuple[str, Curves]]:
 def calibration_figures(validation: Validation) -> list[Figure]:
     """Draw a calibration plot, above a histogram of the risks, for each outcome at each site."""
 
-    def plot(data: CalibrationPlot, axes: Axes, below: Axes) -> None:
+    def plot(data: CalibrationPlot, axes: "Axes", below: "Axes") -> None:
         top = data.edges[-1]
         axes.plot([0, 1], [0, 1], **GUIDE)
         if curve := data.smooth:
@@ -110,9 +121,10 @@ def calibration_figures(validation: Validation) -> list[Figure]:
         below.set(xlabel="Predicted risk", ylim=(-reach, reach))
         below.tick_params(left=False)
         below.spines["left"].set_visible(False)
-        for axis in (axes.yaxis, below.xaxis):
-            axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 5, 10]))
-            axis.set_major_formatter(PercentFormatter(1))
+        axes.locator_params("y", **ROUND_TICKS)
+        below.locator_params("x", **ROUND_TICKS)
+        as_percent(axes.yaxis)
+        as_percent(below.xaxis)
 
     return [
         draw(
@@ -131,7 +143,7 @@ def decision_figures(validation: Validation) -> list[Figure]:
     """Draw a decision curve for each outcome at each site."""
     threshold = validation.threshold
 
-    def plot(curve: DecisionCurve, axes: Axes) -> None:
+    def plot(curve: DecisionCurve, axes: "Axes") -> None:
         most = max(curve.everyone[0], curve.model.max(), 1e-6)
         worthwhile = THRESHOLDS[np.maximum(curve.model, curve.everyone) > 0.03 * most]
         right = min(1.0, 1.25 * max(worthwhile.max(initial=0.02), threshold or 0))
@@ -150,7 +162,7 @@ def decision_figures(validation: Validation) -> list[Figure]:
             xlim=(0, right),
             ylim=(-0.2 * most, 1.15 * most),
         )
-        axes.xaxis.set_major_formatter(PercentFormatter(1))
+        as_percent(axes.xaxis)
 
     return [
         draw(f"decision_{n}", f"Decision curve: {title}.", partial(plot, curves.decision))
@@ -168,7 +180,7 @@ def time_figure(sites: list[EvaluatedSite], unit: Unit) -> Figure:
     sites, bands = sites[:MOST_CURVES], time_bands(unit)
     time = "hour of the stay" if unit == "hour" else "years since the first visit"
 
-    def plot(axes: Axes) -> None:
+    def plot(axes: "Axes") -> None:
         axes.axhline(0.5, **GUIDE)
         for index, site in enumerate(sites):
             value, lower, upper = whiskers([site.evidence.measures[key] for key in bands])

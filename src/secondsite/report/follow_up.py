@@ -1,20 +1,22 @@
 """The section on follow-up: how complete it was, and the observed risk over time by risk group."""
 
 from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.ticker import PercentFormatter
 
 from secondsite.disclosure import WITHHELD
 from secondsite.metrics.censored_curves import COUNTED_TIMES, DRAWN_TIMES, RiskGroup
 from secondsite.metrics.totals import total_counts
 from secondsite.metrics.validation import EvaluatedSite, Validation
-from secondsite.report.canvas import draw, line_style
+from secondsite.report.canvas import as_percent, draw, line_style
 from secondsite.report.figures import MOST_FIGURES, single_curves
 from secondsite.report.page import MOST_SITE_ROWS, ReportTable, Row, Section
 from secondsite.report.tables import listed_sites
 from secondsite.report.words import cell, count_text, percent
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 METHODS = (
     "Some follow-up may end before the horizon, so the measures have their forms for censored data "
@@ -108,7 +110,7 @@ def _completeness(validation: Validation) -> ReportTable:
     return ReportTable("follow_up", caption, header, rows, note, most_rows=MOST_SITE_ROWS)
 
 
-def _plot(validation: Validation, groups: list[RiskGroup], axes: Axes, below: Axes) -> None:
+def _plot(validation: Validation, groups: list[RiskGroup], axes: "Axes", below: "Axes") -> None:
     horizon = validation.horizon or 0
     drawn, counted = (np.linspace(0, horizon, n) for n in (DRAWN_TIMES, COUNTED_TIMES))
     for at, group in enumerate(groups):
@@ -120,7 +122,7 @@ def _plot(validation: Validation, groups: list[RiskGroup], axes: Axes, below: Ax
         for time, count in zip(counted, group.at_risk, strict=True):
             below.text(time, at, count_text(count), ha="center", va="center", fontsize=8)
     axes.set(ylabel="Observed risk", ylim=(0, None), xlim=(-0.1 * horizon, 1.1 * horizon))
-    axes.yaxis.set_major_formatter(PercentFormatter(1))
+    as_percent(axes.yaxis)
     below.set_yticks(
         range(len(groups)), [f"Group {at + 1}" for at in range(len(groups))], fontsize=8
     )

@@ -4,14 +4,17 @@ import base64
 import codecs
 from collections.abc import Callable
 from dataclasses import dataclass, field, replace
-from functools import cached_property
-from typing import Any
+from functools import cache, cached_property
+from typing import TYPE_CHECKING, Any
 
 import polars as pl
 
 from secondsite.metrics.estimate import Estimate
-from secondsite.storage.spreadsheet import csv_bytes
+from secondsite.storage.writing import csv_bytes
 from secondsite.version import __version__
+
+if TYPE_CHECKING:
+    from jinja2 import Environment
 
 MOST_SITE_ROWS = 40  # that a page shows of a table by site
 
@@ -61,6 +64,12 @@ class ReportTable:
             )
             for start in starts
         ]
+
+    def text(self) -> str:
+        """Return the header and the rows as plain text in aligned columns."""
+        lines = [list(map(str, row)) for row in (self.header, *self.rows)]
+        widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
+        return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
     def csv(self) -> bytes:
         """Return the table as CSV.
@@ -148,17 +157,20 @@ class Page:
         return self._render("notebook.html")
 
     def _render(self, template: str) -> str:
-        # Jinja2 is slow to import, and only HTML needs it.
-        from jinja2 import Environment, PackageLoader, StrictUndefined
+        return _templates().get_template(template).render(page=self, version=__version__)
 
-        templates = Environment(
-            loader=PackageLoader(__package__, "templates"),
-            autoescape=True,
-            undefined=StrictUndefined,
-            trim_blocks=True,
-            lstrip_blocks=True,
-        )
-        return templates.get_template(template).render(page=self, version=__version__)
+
+@cache
+def _templates() -> "Environment":
+    from jinja2 import Environment, PackageLoader, StrictUndefined  # slow, and only HTML needs it
+
+    return Environment(
+        loader=PackageLoader(__package__, "templates"),
+        autoescape=True,
+        undefined=StrictUndefined,
+        trim_blocks=True,
+        lstrip_blocks=True,
+    )
 
 
 @dataclass

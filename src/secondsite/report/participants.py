@@ -1,25 +1,113 @@
-"""Describe those whom a run has studied, for the flow of participants and for Table 1."""
+"""Who was studied: the flow of participants, a manuscript's Table 1, and the sample size."""
 
 from collections import Counter
-from collections.abc import Sequence
-from dataclasses import replace
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field, replace
 from pathlib import Path
 
 import numpy as np
 import polars as pl
 
-from secondsite.disclosure import WITHHELD, Count, is_small, shown
-from secondsite.metrics.validation import Role, Validation
+from secondsite.disclosure import WITHHELD, Count, Sum, is_small, shown, withhold_further
+from secondsite.metrics.sample_size import validation_size
+from secondsite.metrics.validation import EvaluatedSite, Role, Validation
 from secondsite.notices import kept_exclusions
-from secondsite.report.characteristics import Characteristics
-from secondsite.report.cohort import ROLE_NAMES, Participants, Step
+from secondsite.report.page import MOST_SITE_ROWS, ReportTable, Row, Section
+from secondsite.report.tables import count_table
+from secondsite.report.words import count_text, counted, suppression
 from secondsite.sites.places import NOT_NAMED, PART_MARK
 from secondsite.sites.predictions.table import KEYS, Predictions
 from secondsite.sites.records.stays import EARLY_EVENT
 from secondsite.sites.site import Site
 
+ROLE_NAMES = {
+    "internal test": "Internal tests",
+    "external": "External sites",
+    "left out": "Sites left out in turn",
+    "recalibrated here": "Recalibrated sites",
+    None: "All sites",
+}
+
 DEVELOPMENT, EXTERNAL = "Development sites", ROLE_NAMES["external"]
 _PARTS = "In the training part", "In the tune part", "In the test part"
+
+MOST_CLASSES = 10  # that each get a column
+MOST_ROWS, PANEL = 120, 5
+RARE, MISSING = "rarer categories", "missing"
+
+Partition = dict[str, np.ndarray]  # masks of the units, by their column's heading
+
+NEEDED_FOR = {
+    "auroc": "AUROC",
+    "observed_expected": "observed/expected",
+    "slope": "calibration slope",
+}
+
+
+@dataclass(frozen=True)
+class Step:
+    """One line of the flow of participants."""
+
+    data: str
+    what: str
+    count: Count
+    unit: str
+
+
+@dataclass(frozen=True)
+class Characteristics:
+    """What is known of each stay, image or patient that has an outcome."""
+
+    unit: str
+    values: pl.DataFrame  # numbers, or text for categories; it may have no column
+    labels: np.ndarray  # (units, K)
+    role: np.ndarray  # (units,) the place of each one's role in `roles`
+    roles: dict[Role | None, str]  # the heading of each
+    lost: np.ndarray  # (units,) those whose follow-up ended before any outcome was known
+    split: bool = False  # whether the development sites were scored on their test parts only
+
+
+@dataclass(frozen=True)
+class Participants:
+    """What a command knows of its data, beyond the rows that it scores."""
+
+    flow: Sequence[Step] = field(default_factory=list)  # from the files up to the scored parts
+    characteristics: Characteristics | None = None
+    parts_hidden: bool = False  # whether the size of the test part is, and so of the other two
+    counts_unlabelled: bool = False  # whether `flow` has already left out those with no outcome
+
+
+def whole_flow(validation: Validation, participants: Participants) -> list[Step]:
+    """Return the flow with its last steps, from the patients of each role to those scored."""
+    steps = list(participants.flow)
+    for role, total in validation.by_role.items():
+        counts = total.counts
+        lost = {
+            "no outcome": 0 if participants.counts_unlabelled else counts.patients_without_label
+        }
+        lost["no score" if validation.is_score else "no risk"] = counts.patients_without_risk
+        scored, lines = counts.shown("patients"), dict[str, Count]()
+        if any(lost.values()):
+            lines["To be scored"] = (
+                WITHHELD if isinstance(scored, str) else scored + sum(lost.values())
+            )
+        lines |= {f"Left out: {reason}": count for reason, count in lost.items() if count}
+        lines["Scored"] = scored
+        steps += [Step(ROLE_NAMES[role], what, count, "patient") for what, count in lines.items()]
+    return steps
+
+
+def cohort_section(validation: Validation, participants: Participants) -> Section:
+    rows: list[Row] = [
+        [step.what, step.data, counted(step.count, step.unit)]
+        for step in whole_flow(validation, participants)
+    ]
+    note = "Each exclusion is counted once, under the first reason that applies."
+    tables = [ReportTable("flow", "Flow of participants", ["Step", "Data", "Number"], rows, note)]
+    text = suppression(validation.limit)
+    if participants.characteristics:
+        tables.append(_table_one(participants.characteristics, validation))
+    return Section("Cohort", text, tables=[*tables, count_table(validation)])
 
 
 def participants_at(
@@ -103,9 +191,9 @@ def _reading_flow(sites: Sequence[Site]) -> list[Step]:
     accounted = {s.source for s in sites} | {e.source for e in exclusions if e.reason != NOT_NAMED}
     unnamed = {e.source: e for e in exclusions if e.source not in accounted}
     totals = Counter[tuple[str, str, str]]()
-    for own in (*(e for e in exclusions if e.reason != NOT_NAMED), *unnamed.values()):
-        source = Path(own.source.rpartition(PART_MARK)[0] or own.source).name
-        totals[source, own.reason, own.unit] += own.count
+    for lost in (*(e for e in exclusions if e.reason != NOT_NAMED), *unnamed.values()):
+        source = Path(lost.source.rpartition(PART_MARK)[0] or lost.source).name
+        totals[source, lost.reason, lost.unit] += lost.count
     steps = [Step(source, f"Left out: {why}", n, of) for (source, why, of), n in totals.items()]
     whole = [step for step in steps if step.unit == unit]
     found = sum(len(site.data) for site in sites) + sum(
@@ -127,3 +215,254 @@ def participants_in(predictions: Predictions, validation: Validation) -> Partici
     elif keys.select("site", "patient").drop_nulls().is_duplicated().any():
         unit = "row"
     return Participants([], Characteristics(unit, keys.drop(KEYS), labels, place, roles, lost))
+
+
+def _table_one(found: Characteristics, validation: Validation) -> ReportTable:
+    """Tabulate medians or counts for all units, for those with each outcome, and for each role.
+
+    The table has no column whose size is hidden here or elsewhere in the report. It leaves out the
+    units of a role whose size is, since they would be the difference of two columns.
+    """
+    limit, roles, kept = validation.limit, {}, np.zeros(len(found.labels), bool)
+    scored: dict[Role | None, np.ndarray] = {}  # the masks of the roles whose units were all scored
+    for at, (role, heading) in enumerate(found.roles.items()):
+        mask, whole = found.role == at, role == "external" or not found.split
+        hidden = whole and validation.by_role[role].counts.hides("patients")
+        if not (hidden or is_small(int(mask.sum()), limit)):
+            roles[heading], kept = mask, kept | mask
+            scored |= {role: mask} if whole else {}
+    complete = len(roles) == len(found.roles)
+    by_outcome = _by_outcome(found, validation) if complete else {}
+    partitions = [{"All": kept}, by_outcome, roles if len(found.roles) > 1 else {}]
+    masks = [mask for partition in partitions for mask in partition.values()]
+    sizes = [len(partition) for partition in partitions]
+    totals = [count_text(int(mask.sum())) for mask in masks] if roles else [WITHHELD]
+    rows: list[Row] = [[f"{found.unit.capitalize()}s", *totals]]
+    for column in found.values:
+        if column.filter(kept).count():
+            allowed = _in_subgroups(column.name, validation, scored, masks, sizes)
+            rows += _rows(column.set(pl.Series(~kept), None), masks, sizes, allowed, limit)
+    note = "A number is given as its median (quartiles), and a category as its count "
+    note += "(percentage of those with a value, or of all if the number missing is hidden)."
+    if not found.values.width:
+        note = "Name columns with --by (by= in Python) to have them described here."
+    elif (unit := found.unit) in ("stay", "record"):
+        note += f" Each is the first value of the {unit}, and is missing if the {unit} has none."
+    if not complete:
+        note += " Sites whose number of patients is hidden are left out."
+    elif not by_outcome and len(validation.outcome.names) <= MOST_CLASSES:
+        note += " There are no columns by outcome, since they could reveal a small count."
+    header = ["Characteristic", *(name for partition in partitions for name in partition)]
+    caption = f"Table 1. Characteristics of the {found.unit}s that have an outcome"
+    return ReportTable("table_1", caption, header, rows, note, PANEL, MOST_ROWS)
+
+
+def _by_outcome(found: Characteristics, validation: Validation) -> Partition:
+    """Return the columns by outcome, unless their sizes would give a hidden count away."""
+    labels, lost, outcome, limit = found.labels, found.lost, validation.outcome, validation.limit
+    totals = [total.counts for total in validation.by_role.values()]
+    event, what = (labels == 1).any(1), "the event" if outcome.task == "binary" else "any label"
+    columns = {f"Without {what}": ~event, f"With {what}": event}
+    if outcome.task == "classes":
+        named = zip(outcome.names, (labels == 1).T, strict=True)
+        columns = {f"Class {name}": mask for name, mask in named}
+    elif lost.any():
+        three = {
+            f"Without {what}": ~event & ~lost,
+            f"With {what}": event,
+            "Lost to follow-up": lost,
+        }
+        hidden = any(counts.hides("time_followed") for counts in totals)
+        columns = {f"Without {what}, or lost": ~event, f"With {what}": event}
+        if not hidden and not any(is_small(int(mask.sum()), limit) for mask in three.values()):
+            columns = three
+    sizes = [int(mask.sum()) for mask in columns.values()]
+    for k in range(len(outcome.names)) if found.split else ():  # those who were not scored
+        events = int((labels[:, k] == 1).sum()) - sum(c.patients_with_event[k] for c in totals)
+        sizes += [events, len(labels) - sum(counts.patients for counts in totals) - events]
+    hidden = any(c.hides_events for c in totals) or any(is_small(n, limit) for n in sizes)
+    return {} if hidden or len(columns) > MOST_CLASSES else columns
+
+
+def _in_subgroups(
+    name: str,
+    validation: Validation,
+    scored: Mapping[Role | None, np.ndarray],
+    masks: Sequence[np.ndarray],
+    sizes: Sequence[int],
+) -> list[set[str] | None]:
+    """Return the categories that each column may show, or None if it may show any.
+
+    A characteristic may form subgroups too, and a count that is hidden there must stay so.
+    """
+    allowed: list[set[str] | None] = [None] * len(masks)
+    for role, mask in scored.items():
+        subgroups = {k.casefold(): v for k, v in validation.by_role[role].subgroups.items()}
+        groups = subgroups.get(name.casefold(), [])
+        for at, column in enumerate(masks):
+            by_outcome = 0 < at <= sizes[1]
+            counts = [g.with_event if by_outcome else g.patients for g in groups]
+            within = not (column & ~np.any(list(scored.values()), 0)).any()
+            if within and (column & mask).any() and any(isinstance(n, str) for n in counts):
+                pairs = zip(groups, counts, strict=True)
+                visible = {g.name.casefold() for g, count in pairs if isinstance(count, int)}
+                earlier = allowed[at]
+                allowed[at] = visible if earlier is None else visible & earlier
+    return allowed
+
+
+def _rows(
+    column: pl.Series,
+    masks: Sequence[np.ndarray],
+    sizes: Sequence[int],
+    allowed: Sequence[set[str] | None],
+    limit: int,
+) -> list[Row]:
+    """Describe one characteristic, and how often it is missing."""
+    known, numeric = column.is_not_null().to_numpy(), column.dtype.is_numeric()
+    continuous = numeric and not ((column == 0) | (column == 1)).all()
+    levels = {"known": known} if continuous else _levels(column, limit)
+    names = [*levels, MISSING]
+    counts = np.array(
+        [[(one & mask).sum() for mask in masks] for one in (*levels.values(), ~known)]
+    )
+    # A number's count, and the noes of a yes or no, have no row, so they are withheld first.
+    unlisted = 0 if continuous or (numeric and len(levels) > 1) else None
+    *cells, missing = _publishable(counts, names, sizes, allowed, unlisted, limit)
+    everyone, rows = counts.sum(0).clip(1), list[Row]()
+    if continuous:
+        values = column.cast(pl.Float64).to_numpy()
+        rows.append([column.name, *(_quartiles(values[mask & known], limit) for mask in masks)])
+    else:
+        of = [
+            max(all_ - n, 1) if isinstance(n, int) else all_
+            for all_, n in zip(everyone, missing, strict=True)
+        ]
+        for name, line in zip(levels, cells, strict=True):
+            pairs = zip(line, of, strict=True)
+            texts = (n if isinstance(n, str) else f"{n:,} ({n / total:.1%})" for n, total in pairs)
+            rows.append([f"{column.name}: {name}", *texts])
+        rows = rows[-1:] if numeric else rows  # of yes and no, one says it all
+    if counts[-1].any():
+        pairs = zip(missing, everyone, strict=True)
+        texts = (n if isinstance(n, str) else f"{n / total:.1%}" for n, total in pairs)
+        rows.append([f"{column.name}: {MISSING}", *texts])
+    return rows
+
+
+def _quartiles(values: np.ndarray, limit: int) -> str:
+    if len(values) < limit:
+        return "–"
+    ends = np.quantile(values, [0.5, 0.25, 0.75])
+    return "{} ({} to {})".format(*(f"{float(f'{end:.4g}'):g}" for end in ends))
+
+
+def _levels(column: pl.Series, limit: int) -> Partition:
+    """Return the units in each category. The name of a rare one might identify a patient."""
+    numeric = column.dtype.is_numeric()
+    text = (column.cast(pl.Int8) if numeric else column).cast(pl.String)
+    levels, rare = {}, np.zeros(len(text), bool)
+    for level in text.drop_nulls().unique().sort():
+        mask = text.eq_missing(level).to_numpy()
+        if numeric or mask.sum() >= limit:
+            levels[level] = mask
+        else:
+            rare |= mask
+    return levels | ({RARE: rare} if rare.any() else {})
+
+
+def _publishable(
+    counts: np.ndarray,
+    names: Sequence[str],
+    sizes: Sequence[int],
+    allowed: Sequence[set[str] | None],
+    unlisted: int | None,
+    limit: int,
+) -> list[list[Count]]:
+    """Return (categories, columns) counts as they may be published.
+
+    Each column adds up to its size. Each row adds up to its first column within a partition, whose
+    numbers of columns are `sizes`.
+    """
+    rows, columns = (range(size) for size in counts.shape)
+    exact = {(row, at): int(counts[row, at]) for row in rows for at in columns}
+    cells = {}
+    for (row, at), count in exact.items():
+        cells[row, at] = shown(count, limit, int(counts[:, at].sum()))
+        names_shown = allowed[at]
+        if count >= limit and names_shown is not None and names[row].casefold() not in names_shown:
+            cells[row, at] = WITHHELD
+    sums = []
+    for at in columns:
+        cells[-1, at] = exact[-1, at] = int(counts[:, at].sum())
+        spare = None if unlisted is None else (unlisted, at)
+        sums.append(Sum((-1, at), [(row, at) for row in rows], spare))
+    for partition in np.split(np.array(columns), np.cumsum(sizes)[:-1])[1:]:
+        if len(partition):
+            sums += [Sum((row, 0), [(row, int(at)) for at in partition]) for row in rows]
+    withhold_further(cells, exact, sums, limit)
+    return [[cells[row, at] for at in columns] for row in rows]
+
+
+@dataclass(frozen=True)
+class Needed:
+    """The patients that each measure needs for the precision wanted, and the measures that lack
+    them. A measure whose interval is narrow enough already lacks none."""
+
+    patients: dict[str, int]
+    lacking: list[str]
+
+    @property
+    def most(self) -> int:
+        return max(self.patients[key] for key in self.lacking or self.patients)
+
+
+def needed_at(validation: Validation, site: EvaluatedSite, outcome: int) -> Needed | None:
+    """Return the sizes for one outcome, or None if its count of events is hidden or too small."""
+    counts, measures = site.evidence.counts, site.evidence.measures
+    events, auroc = counts.patients_with_event[outcome], measures[validation.key("auroc", outcome)]
+    publishable = not counts.hides("patients_with_event", outcome)
+    if not (publishable and 0 < events < counts.patients and auroc.value is not None):
+        return None
+    widths = {
+        k: w for k, w in validation.precision.items() if k == "auroc" or not validation.is_score
+    }
+    sizes, lacking = validation_size(events / counts.patients, auroc.value, widths), []
+    for key, size in sizes.items():
+        found = measures[validation.key(key, outcome)]
+        narrow = (
+            found.lower is not None
+            and found.upper is not None
+            and found.upper - found.lower <= widths[key]
+        )
+        if counts.patients < size and not narrow:
+            lacking.append(key)
+    return Needed(sizes, lacking)
+
+
+def sample_size_section(validation: Validation, development: Sequence[str]) -> Section:
+    """Return the section, which starts with the paragraphs on the `development` data."""
+    several, rows = validation.outcome.task != "binary", list[Row]()
+    keys = ["auroc"] if validation.is_score else list(validation.precision)
+    for site in dict.fromkeys([*validation.totals, *validation.shown]):
+        for k, name in enumerate(validation.outcome.names):
+            if needed := needed_at(validation, site, k):
+                sizes = site.evidence.counts.patients, *(needed.patients[key] for key in keys)
+                heading = f"{site.heading}: {name}" if several else site.heading
+                rows.append([heading, *map(count_text, sizes)])
+    text = (
+        "The sizes that a validation needs follow Riley et al. (Stat Med 2021;40:4230), from each "
+        "sample's own share of patients with the event and its AUROC. They assume that the risks "
+        "are well calibrated, and that their logits are normal among those with the event and "
+        "among those without it. A sample whose count of events is hidden gets none. A smaller "
+        "sample also counts as large enough if its intervals are already as narrow as wanted."
+    )
+    if any(site.evidence.counts.rows > site.evidence.counts.patients for site in validation.sites):
+        text += " The formulas take one row for each patient, so here they are only a guide."
+    elif validation.horizon is not None:
+        text += " The formulas assume complete follow-up, so here they are only a guide."
+    header = ["Site", "Patients scored"]
+    header += [f"Needed for {NEEDED_FOR[key]}, width {validation.precision[key]:g}" for key in keys]
+    caption = "Patients needed for 95% confidence intervals of the widths wanted"
+    table = ReportTable("sample_size", caption, header, rows, most_rows=MOST_SITE_ROWS)
+    return Section("Sample size", [*development, text], tables=[table] if rows else [])

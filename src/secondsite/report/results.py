@@ -1,4 +1,4 @@
-"""Define what the workflows return, and how a notebook shows it."""
+"""Define what the commands return, and how a notebook or a console shows it."""
 
 from dataclasses import dataclass, field
 from pathlib import Path
@@ -12,10 +12,12 @@ from secondsite.sites.records.profile import Profile, Shift
 from secondsite.storage import run_folder
 from secondsite.storage.model_file import ModelFile
 
+_UNWRITTEN = "Nothing was written. For the whole report, name a folder as the argument 'out'."
+
 
 @dataclass(frozen=True)
 class Written:
-    """The result of a command that wrote a folder with a report.
+    """The result of a command that makes a report.
 
     Attributes:
         folder: The folder that was written, or None if none was asked for.
@@ -26,19 +28,28 @@ class Written:
     """
 
     folder: Path | None
-    simulated: bool = field(repr=False)
-    summary: list[str] = field(repr=False)
-    table: ReportTable = field(repr=False)
-    excerpts: list[Section] = field(repr=False)
+    simulated: bool
+    summary: list[str]
+    table: ReportTable
+    excerpts: list[Section]
 
     @property
     def report(self) -> Path | None:
         """The path of the report, which is a single HTML file, or None if none was written."""
         return self.folder and self.folder / run_folder.REPORT
 
+    def __init_subclass__(cls) -> None:
+        cls.__repr__ = Written.__repr__  # type: ignore[method-assign]  # or `dataclass` makes one
+
+    def __repr__(self) -> str:
+        where = f"in {self.folder}" if self.folder else "not written to a folder"
+        title = f"{type(self).__name__}{' on simulated data' * self.simulated}, {where}"
+        return "\n".join([title, self.table.text()] if self.table.rows else [title, *self.summary])
+
     def _repr_html_(self) -> str:
         opening = Section("", self.summary, tables=[self.table] if self.table.rows else [])
-        closing = Section("", [f"The whole report is {self.report}"] if self.report else [])
+        where = f"The whole report is {self.report}"
+        closing = Section("", [where if self.report else _UNWRITTEN])
         return Page("", [opening, *self.excerpts, closing], self.simulated).notebook_html()
 
 
@@ -50,7 +61,7 @@ class Report(Written):
         metrics: The content of metrics.json, which has the measures at each site.
     """
 
-    metrics: dict[str, Any] = field(repr=False)
+    metrics: dict[str, Any]
 
 
 @dataclass(frozen=True)
@@ -63,8 +74,8 @@ class Run(Report):
         file: The content of the model's file.
     """
 
-    predictions: pl.DataFrame = field(repr=False)
-    file: ModelFile | None = field(default=None, repr=False, kw_only=True)
+    predictions: pl.DataFrame
+    file: ModelFile | None = field(default=None, kw_only=True)
 
     @property
     def model(self) -> Any:
@@ -96,7 +107,11 @@ class PredictionFile:
     """
 
     path: Path | None
-    predictions: pl.DataFrame = field(repr=False)
+    predictions: pl.DataFrame
+
+    def __repr__(self) -> str:
+        where = f"in {self.path}" if self.path else "not written to a file"
+        return f"Predictions, {where}\n{self.predictions}"
 
     def _repr_html_(self) -> str:
         return self.predictions._repr_html_()

@@ -53,7 +53,7 @@ def site_section(
     text = [f"Read as {_layout(site)}: {size}.", _outcome_sentence(stays)]
     header = ["Variable", "Lowest", "Median", "Highest"]
     header += (
-        [f"{own.capitalize()}s missing" for own in (_step(stays), stays.unit)]
+        [f"{unit.capitalize()}s missing" for unit in (_step(stays), stays.unit)]
         if timed
         else ["Missing"]
     )
@@ -94,7 +94,7 @@ def _outcome_sentence(stays: Stays) -> str:
     share = percent(events / labelled)
     if followed := stays.followed():
         follow_up = FollowUp.of(followed[0][known], followed[1])
-        lost, competing = ((follow_up.status == own).sum() for own in (CENSORED, COMPETING))
+        lost, competing = ((follow_up.status == end).sum() for end in (CENSORED, COMPETING))
         events = (stays.labels == 1).sum()
         return (
             f"Outcome: {stays.target.words}. Of {known.sum():,} rows, {events:,} have it, "
@@ -183,13 +183,13 @@ def shift_section(shifts: Sequence[Shift], unit: str, limit: int) -> Section:
     def cells(shift: Shift) -> Row:
         if len(sites) <= MOST_SITE_COLUMNS:
             return [described(profile, shift.rough) for profile in shift.profiles.values()]
-        known = {s: own for s, own in shift.profiles.items() if own and own.stays >= limit}
+        known = {s: p for s, p in shift.profiles.items() if p and p.stays >= limit}
         ordered = sorted(known, key=lambda site: known[site].ordered.mean())
         ends = (
             Cell(described(known[s], shift.rough).text, f"at {s}")
             for s in ordered[:1] + ordered[-1:]
         )
-        measuring = sum(own is not None for own in shift.profiles.values())
+        measuring = sum(profile is not None for profile in shift.profiles.values())
         return [*(ends if known else ("–", "–")), f"{measuring} of {len(sites)}"]
 
     header = (
@@ -208,19 +208,19 @@ def shift_section(shifts: Sequence[Shift], unit: str, limit: int) -> Section:
 
 def _unshared(shifts: Sequence[Shift]) -> list[str]:
     """Point out variables that only one site has, which are often one variable under two names."""
-    own: dict[str, list[Profile]] = {}
+    alone: dict[str, list[Profile]] = {}
     for shift in shifts:
         if len(sites := [(site, one) for site, one in shift.profiles.items() if one]) == 1:
-            own.setdefault(sites[0][0], []).append(sites[0][1])
+            alone.setdefault(sites[0][0], []).append(sites[0][1])
     each = " ".join(
         f"Only {site} measures {listed((one.name for one in found), 12)}."
-        for site, found in own.items()
+        for site, found in alone.items()
     )
     fix = "If any of these are the same variable, give them one name under [rename] in site.toml."
-    if len(own) < 2:
+    if len(alone) < 2:
         return []
-    first, *others = (site for site in shifts[0].profiles if site in own)
-    pairs = likely_pairs(own[first], own[others[0]]) if len(shifts[0].profiles) == 2 else []
+    first, *others = (site for site in shifts[0].profiles if site in alone)
+    pairs = likely_pairs(alone[first], alone[others[0]]) if len(shifts[0].profiles) == 2 else []
     return [f"{each} {fix}", *(_proposal(pair, others[0], first) for pair in pairs)]
 
 

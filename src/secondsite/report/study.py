@@ -1,12 +1,11 @@
-"""A study's table and its page."""
+"""A study's page, and its table as CSV, Markdown and LaTeX. Users' text stays text in each."""
 
+import re
 from collections.abc import Mapping, Sequence
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import polars as pl
-from matplotlib.axes import Axes
-from matplotlib.ticker import MaxNLocator
 
 from secondsite.disclosure import WITHHELD
 from secondsite.metrics.estimate import Estimate
@@ -16,6 +15,9 @@ from secondsite.metrics.replicates import Finding
 from secondsite.report.canvas import COLOURS, GUIDE, draw, label
 from secondsite.report.page import Cell, Figure, Page, ReportTable, Row, Section
 from secondsite.report.training import settings_section
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 COLUMNS = {
     "auroc": MEASURES["auroc"],
@@ -50,6 +52,10 @@ METHODS_TEXT = [
 ]
 
 Block = dict[str, dict[str, Finding]]  # by variant and measure
+
+_LATEX = {"\\": r"\textbackslash{}", "~": r"\textasciitilde{}", "^": r"\textasciicircum{}"}
+_LATEX |= {"<": r"\textless{}", ">": r"\textgreater{}", "|": r"\textbar{}", "[": "{[}", "*": "{*}"}
+_LATEX |= {mark: f"\\{mark}" for mark in "&%$#_{}"}
 
 
 def _note(findings: Sequence[Finding]) -> str:
@@ -143,11 +149,11 @@ def study_page(
     """Return the report: a summary, and then a table and a forest plot for each scored site."""
     summary, sections, seen = [], [], set()
     for at, ((scenario, scored), block) in enumerate(_blocks(findings).items()):
-        own, name = (
+        here, name = (
             [f for found in block.values() for f in found.values()],
             _title(scenario, scored),
         )
-        keys = _keys(own, list(COLUMNS))
+        keys = _keys(here, list(COLUMNS))
         header = ["Variant", *(COLUMNS[key].name for key in keys)]
         table = ReportTable(f"study_{at + 1}", "Measures", header, _rows(block, keys), panel=4)
         figures = (
@@ -158,7 +164,7 @@ def study_page(
             summary.append(_verdict(name, block, len(settings[scenario]["seeds"])))
         seen.add(scenario)
     flat = {
-        _title(name, key): value for name, own in settings.items() for key, value in own.items()
+        _title(name, key): value for name, given in settings.items() for key, value in given.items()
     }
     closing = [Section("Methods", [_note(findings), *METHODS_TEXT])]
     if notices:
@@ -194,7 +200,7 @@ def _verdict(name: str, block: Block, seeds: int) -> str:
 def _forest(name: str, block: Block) -> Figure:
     first, *others = block
 
-    def plot(axes: Axes) -> None:
+    def plot(axes: "Axes") -> None:
         axes.axvline(0, **GUIDE)
         for row, variant in enumerate(others):
             gap = block[variant]["auroc"].difference or Estimate(None)
@@ -203,8 +209,49 @@ def _forest(name: str, block: Block) -> Figure:
             axes.plot(value, row, "s", color=COLOURS[0])
         axes.set_yticks(range(len(others)), [label(variant, 22) for variant in others], fontsize=9)
         axes.set(ylim=(len(others) - 0.5, -0.5), xlabel="Difference in AUROC")
-        axes.xaxis.set_major_locator(MaxNLocator(4))
+        axes.locator_params("x", nbins=4, steps=None)
         axes.tick_params(left=False)
 
     caption = f"Each variant's AUROC minus that of {first}, with its 95% interval."
     return draw(name, caption, plot, height=0.8 + 0.35 * len(others))
+
+
+def markdown(table: ReportTable) -> bytes:
+    def line(cells: list[str] | list[str | Cell]) -> str:
+        return f"| {' | '.join(_for_markdown(str(cell)) for cell in cells)} |"
+
+    lines = [line(table.header), "|---" * len(table.header) + "|", *map(line, table.rows)]
+    parts = _for_markdown(table.caption), "\n".join(lines), _for_markdown(table.note)
+    return ("\n\n".join(parts) + "\n").encode()
+
+
+def _for_markdown(text: str) -> str:
+    return re.sub(r"([\\`*_\[\]<>|&~$#])", r"\\\1", " ".join(text.split()))
+
+
+def latex(table: ReportTable) -> bytes:
+    """Return the table as LaTeX, which needs the packages booktabs, longtable and array."""
+
+    def cell(content: str | Cell) -> str:
+        if isinstance(content, str) or not content.detail:
+            return _for_latex(str(content))
+        return rf"{_for_latex(content.text)}\newline{{\tiny {_for_latex(content.detail)}}}"
+
+    def line(cells: list[str] | list[str | Cell]) -> str:
+        return " & ".join(map(cell, cells)) + r" \\"
+
+    width = rf"\dimexpr\linewidth/{len(table.header)}-2\tabcolsep\relax"
+    lines = [
+        r"% Needs \usepackage{array,booktabs,longtable}",
+        r"{\scriptsize\setlength{\tabcolsep}{2pt}",
+        rf"\begin{{longtable}}{{*{{{len(table.header)}}}{{>{{\raggedright\arraybackslash}}p{{{width}}}}}}}",
+        rf"\caption{{{_for_latex(f'{table.caption}. {table.note}')}}} \\",
+        *(r"\toprule", line(table.header), r"\midrule", *map(line, table.rows), r"\bottomrule"),
+        r"\end{longtable}}",
+    ]
+    return ("\n".join(lines) + "\n").encode()
+
+
+def _for_latex(text: str) -> str:
+    escaped = "".join(_LATEX.get(mark, mark) for mark in " ".join(text.split()))
+    return re.sub(r"(?<![\w-])-(?=\d)", "$-$", escaped)

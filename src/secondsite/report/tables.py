@@ -93,9 +93,9 @@ def measure_columns(
     columns = {}
     for key in keys:
         each = [site.evidence.measures.get(key) for site in sites]
-        if any(own and own.reason != NOT_A_RISK for own in each):
+        if any(found and found.reason != NOT_A_RISK for found in each):
             name, form = (names[key], "auroc") if names else (MEASURES[key].name, key)
-            columns[name] = [cell(own, form) if own else Cell("–") for own in each]
+            columns[name] = [cell(found, form) if found else Cell("–") for found in each]
     return columns
 
 
@@ -131,7 +131,9 @@ def _stacked(
     """Make one table of several rows for each site. A page shows those of the main sites only."""
     main = list(dict.fromkeys([*validation.totals, *validation.shown]))
     rest = [site for site in listed_sites(validation) if site not in main]
-    first, later = ([[s.heading, *row] for s in own for row in rows_of(s)] for own in (main, rest))
+    first, later = (
+        [[s.heading, *row] for s in sites for row in rows_of(s)] for sites in (main, rest)
+    )
     return ReportTable(name, caption, ["Site", *header], first + later, most_rows=len(first))
 
 
@@ -146,11 +148,13 @@ def outcome_table(validation: Validation) -> ReportTable:
     """Tabulate the measures for each class or label against the rest."""
 
     def measures(site: EvaluatedSite) -> dict[str, dict[str, Estimate]]:
-        own, names = site.evidence.measures, validation.outcome.names
-        return {name: {key: own[f"{key}_{name}"] for key in _BY_OUTCOME} for name in names}
+        found, names = site.evidence.measures, validation.outcome.names
+        return {name: {key: found[f"{key}_{name}"] for key in _BY_OUTCOME} for name in names}
 
     def rows(site: EvaluatedSite) -> list[Row]:
-        return [[name, *(cell(own[k], k) for k in keys)] for name, own in measures(site).items()]
+        return [
+            [name, *(cell(found[k], k) for k in keys)] for name, found in measures(site).items()
+        ]
 
     keys = _defined(_BY_OUTCOME, [m for s in validation.shown for m in measures(s).values()])
     header = ["Outcome", *(MEASURES[key].name for key in keys)]
@@ -162,14 +166,14 @@ def comparison_table(validation: Validation) -> ReportTable:
     """Tabulate the measures of two models, and their differences."""
 
     def rows(site: EvaluatedSite) -> list[Row]:
-        if not (own := site.comparison):
+        if not (both := site.comparison):
             return []
         return [
             [
                 MEASURES[key].name,
-                *(cell(m[key], key) for m in (own.first, own.second, own.difference)),
+                *(cell(m[key], key) for m in (both.first, both.second, both.difference)),
             ]
-            for key in _defined(_COMPARED, [own.difference])
+            for key in _defined(_COMPARED, [both.difference])
         ]
 
     header = ["Measure", *validation.compared, "Difference"]

@@ -8,13 +8,16 @@ from secondsite.metrics.small_samples import FEWEST_EVENTS
 from secondsite.metrics.stays import ALARM_MEASURES, NO_ROWS_IN_BAND, Unit, time_bands
 from secondsite.metrics.validation import EvaluatedSite, Validation
 from secondsite.report import figures, tables
-from secondsite.report.across import across_section, difference_table
-from secondsite.report.answer import predicted
-from secondsite.report.cohort import Participants, cohort_section
+from secondsite.report.across import (
+    across_section,
+    difference_table,
+    forest,
+    forest_sites,
+    predicted,
+)
 from secondsite.report.follow_up import METHODS, follow_up_section
-from secondsite.report.forests import forest, forest_sites
 from secondsite.report.page import Figure, Page, ReportTable, Row, Section
-from secondsite.report.sample_size import sample_size_section
+from secondsite.report.participants import Participants, cohort_section, sample_size_section
 from secondsite.report.summary import summary
 from secondsite.report.tripod import tripod_sections
 from secondsite.report.words import span, suppression

@@ -26,11 +26,10 @@ from secondsite.metrics.publishing import measures_beside
 from secondsite.metrics.site import Counts
 from secondsite.metrics.validation import MOST_APART, EvaluatedSite, Role, Validation
 from secondsite.notices import kept_notices, notice
-from secondsite.report.cohort import whole_flow
 from secondsite.report.models import model_supplement
 from secondsite.report.page import Page, ReportTable, Section, Supplement
+from secondsite.report.participants import needed_at, whole_flow
 from secondsite.report.results import Report, Run
-from secondsite.report.sample_size import needed_at
 from secondsite.report.sites import shift_section
 from secondsite.report.training import settings_section
 from secondsite.report.validation import EXCERPTS, Contents, brief_table, validation_page
@@ -40,7 +39,7 @@ from secondsite.sites.records.profile import shifts
 from secondsite.sites.site import Site
 from secondsite.storage import run_folder
 from secondsite.storage.model_file import ModelFile
-from secondsite.storage.spreadsheet import csv_chunks
+from secondsite.storage.writing import csv_chunks
 
 METRICS_FORMAT_VERSION = 1
 NO_UNDERSAMPLING = "Training neither resampled nor reweighted the outcomes."

@@ -14,9 +14,9 @@ from typing import Any
 
 from secondsite.errors import InputError, listed
 from secondsite.notices import status
-from secondsite.storage.atomic import remove_partial_files, write_files
 from secondsite.storage.model_file import ModelFile, read_model_file
-from secondsite.storage.run_folder import STATE, UNFINISHED, is_unfinished, require_free
+from secondsite.storage.run_folder import STATE, UNFINISHED, is_unfinished, locked, require_free
+from secondsite.storage.writing import remove_partial_files, write_files
 
 LEAST_SECONDS = 2.0  # between two checkpoints within a visit
 MOST_SHARE = 0.05  # writing those checkpoints may take at most this share of the time
@@ -48,16 +48,14 @@ class JobStore:
             write_files({self.folder / f"{name}.safetensors": result.to_bytes()})
 
     def names(self, *patterns: str) -> list[str]:
-        folder = self.folder
-        return (
-            [p.stem for one in patterns for p in folder.glob(f"{one}.safetensors")]
-            if folder
-            else []
-        )
+        if not self.folder:
+            return []
+        return [path.stem for one in patterns for path in self.folder.glob(f"{one}.safetensors")]
 
     def remove(self, names: Iterable[str]) -> None:
-        for name in names if self.folder else ():
-            (Path(str(self.folder)) / f"{name}.safetensors").unlink(missing_ok=True)
+        if self.folder:
+            for name in names:
+                (self.folder / f"{name}.safetensors").unlink(missing_ok=True)
 
     def save_visits(self, count: int, model: ModelFile, record: dict[str, Any]) -> None:
         """Keep a model after its first `count` visits, with what the report needs of them, in place
@@ -110,8 +108,6 @@ def claimed(out: Path | None, force: bool) -> Iterator[None]:
     if out is None:
         yield
         return
-    from secondsite.storage.folder_lock import locked  # filelock is slow to import
-
     with locked(out):
         require_free(out, force or is_unfinished(out))
         yield

@@ -49,7 +49,7 @@ class ModelFile:
 
     def group(self, name: str) -> dict[str, np.ndarray]:
         """Return the tensors whose names start with `name.`, without that prefix."""
-        inside = {key: own for key, own in self.tensors.items() if key.startswith(f"{name}.")}
+        inside = {key: value for key, value in self.tensors.items() if key.startswith(f"{name}.")}
         return {key.removeprefix(f"{name}."): tensor for key, tensor in inside.items()}
 
     def is_finite(self) -> bool:

@@ -1,13 +1,15 @@
-"""Name, write and read the files in a run's folder."""
+"""Name, write and read the files in a run's folder, and allow one run at a time in it."""
 
+import contextlib
 import json
 import re
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable, Iterator, Mapping
+from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
 from secondsite.errors import InputError
-from secondsite.storage.atomic import require_writable, write_files
+from secondsite.storage.writing import require_writable, write_files
 
 MODEL, PREDICTIONS = "model.safetensors", "predictions.csv"
 METRICS, REPORT = "metrics.json", "report.html"
@@ -18,6 +20,9 @@ STATE = "state.json"  # the file in that folder that says how far the run has co
 ATTACHMENT = re.compile(
     r"figures/\w+\.svg|(tables/\w+|contributions|against|patch-scores)\.csv|patients\.html"
 )
+
+LOCK = ".secondsite.lock"
+_held: ContextVar[frozenset[Path]] = ContextVar("held", default=frozenset())
 
 
 def is_unfinished(folder: Path) -> bool:
@@ -58,9 +63,6 @@ def write_run(
 
     That is its attachments and the files in `supersedes`, unless they were just replaced.
     """
-    # filelock is slow to import, and commands that only read a run do not need it.
-    from secondsite.storage.folder_lock import locked
-
     with locked(folder):
         require_free(folder, force)  # again, since another run may have ended meanwhile
         if not force and (taken := [name for name in files if (folder / name).exists()]):
@@ -86,3 +88,37 @@ def read_metrics(folder: Path) -> dict[str, Any]:
 def model_path(path: Path) -> Path:
     """Return the model's file, given either that file or its run folder."""
     return path / MODEL if path.is_dir() else path
+
+
+@contextlib.contextmanager
+def locked(folder: Path) -> Iterator[None]:
+    """Hold the folder's lock for a `with` block, or raise `InputError` if another run holds it.
+
+    The operating system frees a killed process's lock. Calls for the same folder may be nested. A
+    folder that had to be made for the lock is removed afterwards if it is still empty.
+    """
+    if (place := folder.resolve()) in _held.get():
+        yield
+        return
+    from filelock import FileLock, Timeout  # slow to import, and only writing needs it
+
+    require_writable(folder)
+    made, lock = [p for p in (place, *place.parents) if not p.exists()], FileLock(place / LOCK)
+    place.mkdir(parents=True, exist_ok=True)
+    try:
+        lock.acquire(blocking=False)
+    except Timeout:
+        raise InputError(
+            f"Another run is writing to {folder}. Wait for it to end, or choose another `out`."
+        ) from None
+    before = _held.set(_held.get() | {place})
+    try:
+        yield
+    finally:
+        _held.reset(before)
+        with contextlib.suppress(OSError):
+            (place / LOCK).unlink()
+        lock.release()
+        for path in made:
+            with contextlib.suppress(OSError):
+                path.rmdir()

@@ -8,13 +8,13 @@ import polars as pl
 
 from secondsite.errors import InputError, listed
 from secondsite.metrics.outcome import Outcome
-from secondsite.sites.predictions.follow_up import own_horizon
 from secondsite.sites.predictions.reading import (
     ONE_SITE,
     Columns,
     described,
     read_predictions,
     require_distinct,
+    stated_horizon,
 )
 from secondsite.sites.predictions.table import KEYS, Predictions
 from secondsite.tables.table import Table
@@ -29,10 +29,10 @@ def read_beside(
     _require_risks(table, risk)
     second = read_predictions(table, replace(columns, risk=risk), threshold)
     _require_alike(first, table, second, table)
-    for what, own in (("the first model's risks", first.risks), ("the labels", first.labels)):
-        if np.array_equal(second.risks, own, equal_nan=True):
-            raise InputError(f"`against_risk={risk}` holds {what}. Name another column.")
-    second = _with_own_alarms(second, table, columns.risk, risk)
+    for what, values in (("the first model's risks", first.risks), ("the labels", first.labels)):
+        if np.array_equal(second.risks, values, equal_nan=True):
+            raise InputError(f"`against_risk='{risk}'` holds {what}. Name another column.")
+    second = _without_borrowed_alarms(second, table, columns.risk, risk)
     return _in_place_of(first, second, np.arange(len(table)), threshold)
 
 
@@ -49,24 +49,24 @@ def read_against(
     here: dict[str, Any] = {key: name for key, name in named.items() if name and _has(table, name)}
     here["risk"] = risk = risk or here.get("risk", "risk")
     _require_risks(table, risk)
-    own = Columns(
+    theirs = Columns(
         **here,
         positive=columns.positive,
         is_score=columns.is_score,
         missing=columns.missing,
     )
-    has_label = _has(table, own.label or "label")
+    has_label = _has(table, theirs.label or "label")
     if columns.follow_up and table.find(columns.follow_up):
-        own = replace(
-            own, follow_up=columns.follow_up, horizon=first.horizon, competing=columns.competing
+        theirs = replace(
+            theirs, follow_up=columns.follow_up, horizon=first.horizon, competing=columns.competing
         )
-    elif first.horizon and not own_horizon(table):
+    elif first.horizon and not stated_horizon(table):
         has_label = False  # without its times, a label that says how follow-up ended is no use
     if first.outcome.task == "binary" and not has_label:
-        second = _read_unlabelled(table, own, threshold, first)
+        second = _read_unlabelled(table, theirs, threshold, first)
     else:
-        second = read_predictions(table, own, threshold)
-    second = _with_own_alarms(second, table, columns.risk, risk)
+        second = read_predictions(table, theirs, threshold)
+    second = _without_borrowed_alarms(second, table, columns.risk, risk)
     _require_alike(first, first_table, second, table)
     if second.horizon and not np.isclose(second.horizon, first.horizon or 0):
         raise InputError(
@@ -101,14 +101,16 @@ def _read_unlabelled(
     return replace(second, labels=np.full_like(second.labels, np.nan))
 
 
-def _with_own_alarms(second: Predictions, table: Table, first: str | None, own: str) -> Predictions:
+def _without_borrowed_alarms(
+    second: Predictions, table: Table, first: str | None, risk: str
+) -> Predictions:
     """Drop the second model's alarms if they belong to the first model.
 
     In a table that holds both models, the alarms are the first model's unless the second's column
     is named `risk`.
     """
-    shared = first and first.casefold() != own.casefold() and _has(table, first)
-    return replace(second, alarms=None) if shared and own.casefold() != "risk" else second
+    shared = first and first.casefold() != risk.casefold() and _has(table, first)
+    return replace(second, alarms=None) if shared and risk.casefold() != "risk" else second
 
 
 def _require_risks(table: Table, name: str) -> None:

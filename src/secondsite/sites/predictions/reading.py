@@ -7,22 +7,26 @@ import numpy as np
 import polars as pl
 
 from secondsite.errors import InputError, listed
+from secondsite.metrics.censoring import CENSORED, COMPETING
 from secondsite.metrics.outcome import Outcome
 from secondsite.notices import notice
-from secondsite.sites.predictions.follow_up import read_follow_up, with_own_follow_up
-from secondsite.sites.predictions.table import KEYS, YEARS_COLUMN, Predictions
+from secondsite.sites.predictions.table import FOLLOW_UP_COLUMNS, KEYS, YEARS_COLUMN, Predictions
 from secondsite.sites.records.visit_grid import SPARSE_HOURS
 from secondsite.tables.durations import HOUR_MS, UNITS
 from secondsite.tables.endings import (
+    checked_follow_up,
+    codes_of_follow_up,
+    endings,
     require_followed,
 )
-from secondsite.tables.labels import binary_labels, canonical, without_codes
+from secondsite.tables.labels import binary_labels, canonical, labels_found, without_codes
 from secondsite.tables.names import PATIENT_NAMES, in_one_case
 from secondsite.tables.numbers import USUAL_CODES, likely_codes
 from secondsite.tables.table import Table
 from secondsite.tables.times import (
     TimeReader,
     are_serial_dates,
+    looks_dated,
     not_a_time,
     serial_hours,
     timestamps,
@@ -59,9 +63,9 @@ def read_predictions(table: Table, columns: Columns, threshold: float | None) ->
     """
     risk_columns, risks = _read_risks(table, columns)
     table = without_codes(table, [table.require(name) for name in columns.by], columns.missing)
-    columns = with_own_follow_up(table, columns)
+    columns = _with_usual_follow_up(table, columns)
     if columns.follow_up:
-        follow_up = read_follow_up(table, columns, len(risk_columns))
+        follow_up = _read_follow_up(table, columns, len(risk_columns))
         outcome, labels = Outcome(), follow_up[:, 1:]
     else:
         outcome, labels = _labels(table, columns, list(risk_columns))
@@ -107,12 +111,12 @@ def _years_of_dated_visits(keys: pl.DataFrame) -> np.ndarray | None:
 def read_unlabelled(table: Table, columns: Columns, outcome: Outcome) -> Predictions:
     """Read predictions of a known outcome, from a table whose labels may be absent or empty."""
     label = (columns.label or "label").casefold()
-    own = [
+    label_columns = [
         c
         for c in table.cells.columns
         if c.casefold() == label or c.casefold().startswith(f"{label}_")
     ]
-    if any(table.categories(column).count() for column in own):
+    if any(table.categories(column).count() for column in label_columns):
         found = replace(read_predictions(table, columns, None), alarms=None)
         names, risks = list(found.outcome.names), found.risks
     else:
@@ -177,7 +181,7 @@ def _risks(table: Table, column: str) -> np.ndarray:
         if np.isin(codes, USUAL_CODES).all() or codes.tolist() == [min(round(low), -1)]:
             fix = (
                 f"If that is a code for a missing value, add "
-                f"{' '.join(f'`missing={code:g}`' for code in codes)}. Otherwise correct the "
+                f"{' and '.join(f'`missing={code:g}`' for code in codes)}. Otherwise correct the "
                 f"{len(outside):,} row(s) like it."
             )
         elif len(outside) < 0.1 * len(risks) or (low > -0.001 and high < 1.001):
@@ -265,7 +269,7 @@ def _keys(table: Table, columns: Columns) -> pl.DataFrame:
         time = None
     patient, stay = find(columns.patient, *PATIENT_NAMES), find(columns.id, "id")
     if stay and stay == patient and not time and not columns.id:
-        stay = None  # with `patient` id, a patient's rows are not duplicates
+        stay = None  # the column id names the patient, whose rows are then no duplicates
     if not (patient or stay):
         notice(f"{table.name} has no patient or id column, so each row counts as a patient.")
     elif not patient:
@@ -323,3 +327,55 @@ def require_distinct(table: Table, keys: pl.DataFrame, fix: str) -> None:
 def described(keys: pl.DataFrame, row: int) -> str:
     """Return one row's keys as text for a message."""
     return listed(f"{k} {v}" for k, v in keys.row(row, named=True).items() if v is not None)
+
+
+def stated_horizon(table: Table) -> float | None:
+    """Return the horizon of a table that has it in every row, beside the follow-up."""
+    time, horizon = map(table.find, FOLLOW_UP_COLUMNS)
+    if not (time and horizon) or table.text(horizon).n_unique() != 1:
+        return None
+    value = table.text(horizon).head(1).str.replace(",", ".").cast(pl.Float64, strict=False)[0]
+    return value if value and 0 < value < np.inf else None
+
+
+def _with_usual_follow_up(table: Table, columns: Columns) -> Columns:
+    """Complete the user's options from the columns that our own predictions.csv has."""
+    time, stated = table.find(FOLLOW_UP_COLUMNS[0]), stated_horizon(table)
+    label = table.find(columns.label or "label")
+    usual = table.find(columns.follow_up or str(time)) == time and label == table.find("label")
+    if stated and label and usual:
+        if columns.horizon and not np.isclose(columns.horizon, stated):
+            notice(f"The risks are for a horizon of {stated:g}, but judged at {columns.horizon:g}.")
+        competing, coded = columns.competing, labels_found(table, label)
+        if canonical(columns.positive or "1") == "1" and coded >= {str(CENSORED), str(COMPETING)}:
+            competing = competing or [str(COMPETING)]
+        return replace(
+            columns, follow_up=time, horizon=columns.horizon or stated, competing=competing
+        )
+    if time and not (columns.follow_up or columns.horizon):
+        notice(
+            f"{table.name}: {time} is not used, so a patient who was lost counts as free of the "
+            f"event. To allow for that, give `follow_up='{time}'` and `horizon=T`."
+        )
+    if bool(columns.follow_up) != bool(columns.horizon) or (
+        columns.competing and not columns.horizon
+    ):
+        raise InputError(
+            "For censored data, give both `follow_up=COL` and `horizon=T`, in that column's unit."
+        )
+    return columns
+
+
+def _read_follow_up(table: Table, columns: Columns, outcomes: int) -> np.ndarray:
+    """Return the (N, 2) length of each row's follow-up, and how it ended."""
+    if outcomes > 1:
+        raise InputError("`follow_up` is for one event. Name its column of risks with `risk`.")
+    label = table.require(columns.label or "label", "Name the column of outcomes with `label`.")
+    time = table.require(str(columns.follow_up), "Name its column with `follow_up`.")
+    if table.cells[time].dtype.is_temporal() or looks_dated(table.text(time)):
+        raise InputError(
+            f"{table.source}: {time} must be a number, such as the days since the prediction."
+        )
+    table = without_codes(table, [time, label], codes_of_follow_up(columns.missing))
+    ending = endings(table, label, columns.positive, columns.competing)
+    return checked_follow_up(table.numbers(time), ending, table.name, table.where)

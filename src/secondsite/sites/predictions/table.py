@@ -1,8 +1,9 @@
-"""A table of any model's predictions, with each row's identity, label and risk."""
+"""A table of any model's predictions: each row's identity, label, risk, subgroups and flag."""
 
 import zlib
 from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
+from itertools import pairwise
 
 import numpy as np
 import polars as pl
@@ -13,15 +14,27 @@ from secondsite.metrics.outcome import Outcome
 from secondsite.metrics.sample import Grouping, Sample
 from secondsite.metrics.stays import usual_step
 from secondsite.notices import notice
-from secondsite.sites.predictions.flags import FLAG_COLUMN, FLAG_NAMES
-from secondsite.sites.predictions.groups import grouping
 from secondsite.sites.site import MAX_SITES
 from secondsite.tables.codes import places_in
+from secondsite.tables.names import in_one_case
 
 KEYS = ("site", "patient", "id", "time")
 YEARS_COLUMN = "years_since_first_visit"  # it marks the rows of a file as visits
 FOLLOW_UP_COLUMNS = ("follow_up", "horizon")  # with both, a label says how follow-up ended
 LATEST_START = 48  # if stays usually start later than this hour, time does not count from admission
+
+MAX_GROUPS = 50
+MOST_UNBANDED = 10  # numbers with more distinct values than this are cut into bands
+MISSING_GROUP = "missing"
+
+FLAG_COLUMN = "image_flag"
+DARK, BLURRED, UNFAMILIAR = 1, 2, 3  # why a model should not judge a photograph; 0 is no flag
+FLAG_NAMES = (None, "dark", "blurred", "unfamiliar")
+_MEANINGS = {
+    DARK: "nearly black",
+    BLURRED: "badly blurred",
+    UNFAMILIAR: "no fundus, or unlike all that the model was trained on",
+}
 
 
 @dataclass(frozen=True)
@@ -89,7 +102,9 @@ class Predictions:
 
     def select(self, rows: np.ndarray) -> "Predictions":
         """Return the rows at which the (N,) mask is true."""
-        arrays = {key: own[rows] for key, own in vars(self).items() if isinstance(own, np.ndarray)}
+        arrays = {
+            key: field[rows] for key, field in vars(self).items() if isinstance(field, np.ndarray)
+        }
         return replace(self, keys=self.keys.filter(rows), **arrays)
 
     def patients(self, other: "Predictions | None" = None) -> np.ndarray:
@@ -109,7 +124,7 @@ class Predictions:
         columns: dict[str, pl.Series] = {}
         given = self.labels if self.follow_up is None else self.follow_up[:, 1:]
         labels = pl.DataFrame(given, nan_to_null=True, orient="row").fill_nan(None).cast(pl.Int8)
-        risks = [pl.Series(own, nan_to_null=True) for own in self.risks.T]
+        risks = [pl.Series(column, nan_to_null=True) for column in self.risks.T]
         if self.outcome.task == "labels":
             columns |= {f"label_{n}": column for n, column in zip(names, labels, strict=True)}
         elif self.outcome.task == "classes":
@@ -122,7 +137,7 @@ class Predictions:
                     risks[0].is_null(), None
                 )
         else:
-            columns |= {f"risk_{n}": own for n, own in zip(names, risks, strict=True)}
+            columns |= {f"risk_{n}": column for n, column in zip(names, risks, strict=True)}
         frame = self.keys.select(KEYS).with_columns(**columns)
         frame = frame.with_columns(self.keys.drop(KEYS).get_columns())
         if self.follow_up is not None:
@@ -205,7 +220,7 @@ class Predictions:
         unit = keys.select(pl.struct("site", who).rank("dense")).to_series().to_numpy()
         order = np.lexsort((keys["time"].rank().fill_null(0).to_numpy(), unit))
         starts = np.flatnonzero(np.diff(unit[order], prepend=0))
-        labels, known = (np.fmax.reduceat(own[order], starts) for own in (labels, known))
+        labels, known = (np.fmax.reduceat(by_row[order], starts) for by_row in (labels, known))
         return keys[order[starts]], labels, known == 0
 
     def _alarms(self) -> np.ndarray | None:
@@ -242,3 +257,65 @@ def _codes(column: pl.Series, levels: Sequence[str] | None = None) -> np.ndarray
     """Number a column's values from 0, in the order of `levels` or else in sorted order."""
     order = column.unique().sort() if levels is None else levels
     return places_in(order, column).astype(np.int64)
+
+
+def require_few_groups(column: pl.Series) -> None:
+    """Refuse a column of too many categories."""
+    if (
+        column.dtype == pl.String
+        and (count := in_one_case(column).drop_nulls().n_unique()) > MAX_GROUPS
+    ):
+        raise InputError(
+            f"`by='{column.name}'` has {count:,} different values; the limit is {MAX_GROUPS}. "
+            "Use a column of numbers, or of a few categories."
+        )
+
+
+def grouping(column: pl.Series, patient: np.ndarray) -> Grouping:
+    """Sort the rows into subgroups by a column's values.
+
+    Numbers with many distinct values are cut into bands, at round values near their quartiles over
+    patients.
+    """
+    if column.dtype.is_numeric() and column.drop_nulls().n_unique() > MOST_UNBANDED:
+        values = column.cast(pl.Float64).to_numpy()
+        by_patient = pl.DataFrame({"patient": patient, "value": column}).drop_nulls().unique()
+        cuts = _round_cuts(by_patient["value"].cast(pl.Float64).to_numpy())
+        ends = [f"{cut:.10g}" for cut in cuts]
+        middle = [f"{low} to under {high}" for low, high in pairwise(ends)]
+        names = (f"under {ends[0]}", *middle, f"{ends[-1]} and over", MISSING_GROUP)
+        return Grouping(
+            names, np.where(np.isnan(values), len(names) - 1, np.digitize(values, cuts))
+        )
+    require_few_groups(column)
+    column = in_one_case(column) if column.dtype == pl.String else column
+    levels = column.drop_nulls().unique().sort()
+    codes = column.rank("dense").cast(pl.Int64).fill_null(len(levels) + 1).to_numpy() - 1
+    texts = (f"{level:.7g}" if isinstance(level, float) else str(level) for level in levels)
+    return Grouping((*texts, MISSING_GROUP), codes)
+
+
+def _round_cuts(values: np.ndarray) -> np.ndarray:
+    """Return the quartiles, rounded to a unit of at most a third of the interquartile range."""
+    quartiles = np.quantile(values, [0.25, 0.5, 0.75])
+    if quartiles[0] == quartiles[2]:  # mostly one value
+        quartiles = np.quantile(np.unique(values), [0.25, 0.5, 0.75])
+    rough = (quartiles[2] - quartiles[0]) / 3
+    power = 10.0 ** np.floor(np.log10(rough))
+    unit = power * max(step for step in (1, 2, 5) if step * power <= rough * (1 + 1e-9))
+    return np.unique(
+        [float(f"{round(quartile / unit) * unit:.10g}") + 0.0 for quartile in quartiles]
+    )
+
+
+def note_flags(site: str, flags: np.ndarray) -> None:
+    """Give a notice that counts the flagged photographs of a site, if it has any."""
+    counts = np.bincount(flags, minlength=len(FLAG_NAMES))
+    if flags.any():
+        reasons = "; ".join(f"{counts[k]:,} {words}" for k, words in _MEANINGS.items() if counts[k])
+        notice(
+            f"{site}: the model should not judge {counts[1:].sum():,} of {len(flags):,} "
+            f"photograph(s) ({reasons}). They have risks and count in the measures, and the "
+            f"column {FLAG_COLUMN} of the predictions marks them.",
+            site,
+        )

@@ -6,8 +6,7 @@ import pytest
 from builders import write
 
 from secondsite import InputError
-from secondsite.storage.atomic import require_writable, write_files
-from secondsite.storage.spreadsheet import csv_bytes
+from secondsite.storage.writing import csv_bytes, require_writable, write_files
 
 
 @pytest.mark.parametrize(
