@@ -229,11 +229,14 @@ def test_a_report_takes_the_strictest_limit_of_its_sites(planted, tmp_path, undr
     def events(run):
         return list(run.metrics["counts"].values())[-1]["patients_with_event"]
 
-    assert events(raised := trained(30, 1)) == ["<30"]
-    assert events(lowered := trained(1, 1)) == [4]
-    for source in (lowered.folder, lowered):
-        assert events(secondsite.validate(source, resamples=0)) == [4]
-        assert events(secondsite.validate(source, against=raised, resamples=0)) == ["<30"]
+    raised, lowered = trained(30, 1), trained(1, 1)
+    for run, expected in ((raised, "<30"), (lowered, 4)):
+        assert events(run) == [expected]
+        for source in (run, run.folder):
+            assert events(secondsite.validate(source, resamples=0)) == [expected]
+    # A plain table has the default limit, and the stricter of the two models' limits holds.
+    assert events(secondsite.validate(lowered, against=lowered.predictions, resamples=0)) == ["<11"]
+    assert events(secondsite.validate(raised.predictions, against=raised, resamples=0)) == ["<30"]
 
 
 def test_a_study_gives_no_exact_interval_of_few_events(planted):
