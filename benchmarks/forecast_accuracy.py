@@ -12,7 +12,7 @@ from common import physionet, read_site
 
 from secondsite.forecasting.forecast import ForecastRequest, forecast_stays
 from secondsite.learners.registry import load
-from secondsite.metrics.forecasts import accuracy
+from secondsite.metrics.forecasts import Forecasts, accuracy
 
 VITALS, HORIZONS = ["HR", "O2Sat", "Temp", "SBP", "MAP", "DBP", "Resp"], [1, 6, 12]
 
@@ -59,7 +59,9 @@ for ahead in HORIZONS:
         weights = np.linalg.lstsq(known[rows], truth)[0]
         rows, truth, carried = targets(test, name, ahead)
         ends = forecast.filter(variable=name, step=ahead)[rows].select("mean", "lower", "upper")
-        ours = accuracy(truth, carried, *ends.to_numpy().T)
+        columns = np.stack([truth, carried, *ends.to_numpy().T])[..., None]
+        scored = Forecasts([name], stays.stay_of_row[rows], np.full(len(rows), ahead), *columns)
+        ours = accuracy(scored.errors(), 1)[name]
         errors = np.array([ours.rmse**2, np.mean((unseen[rows] @ weights - truth) ** 2)])
         found.append([*errors / ours.carried_rmse**2, ours.coverage, ours.width])
         print(f"  {name:6}", *(f"{figure:8.3f}" for figure in found[-1]))

@@ -17,7 +17,6 @@ from tumour_growth import DAYS, DEATH, questions, treat
 import secondsite
 from secondsite.forecasting.forecast import ForecastRequest, forecast_stays
 from secondsite.learners.registry import load
-from secondsite.learners.twin.gru_kernel import run_gru
 from secondsite.parallel import thread_count
 from secondsite.training.devices import choose_device
 
@@ -68,7 +67,7 @@ class PlainGru(torch.nn.Module):
         return tensor(np.concatenate([volume, kind, courses.given], axis=-1)).transpose(0, 1)
 
     def forward(self, x, memory=None):
-        memory = run_gru(self.gru, x) if memory is None else self.gru(x, memory)[0]
+        memory = self.gru(x, memory)[0]
         return x[..., 0] + self.head(memory)[..., 0], memory
 
     def loss(self, x, recorded):

@@ -22,7 +22,7 @@ import secondsite
 from secondsite.commands.demo_visits import PATIENTS, draw_clinics, train_screener
 from secondsite.datasets.drawn_eyes import true_effect
 from secondsite.datasets.drawn_fundi import CAMERAS
-from secondsite.forecasting.visit_errors import visit_errors
+from secondsite.forecasting.scoring import visit_errors
 from secondsite.learners.images import state
 from secondsite.progress import hide_progress
 
@@ -132,13 +132,13 @@ def ablation(seeds):
     for title, measure in measures.items():
         print(f"{title}: neither {measure(base):.4g}")
         for name in list(variants)[1:]:
-            own = pl.concat(found[name])
+            variant = pl.concat(found[name])
 
-            def gap(rows, own=own, measure=measure):
-                return measure(own[rows["row"]]) - measure(base[rows["row"]])
+            def gap(rows, variant=variant, measure=measure):
+                return measure(variant[rows["row"]]) - measure(base[rows["row"]])
 
             change = resampled(base.select("patient").with_row_index("row"), gap)
-            print(f"  {name} {measure(own):.4g}; less neither {change}", flush=True)
+            print(f"  {name} {measure(variant):.4g}; less neither {change}", flush=True)
 
 
 def _scored(twin, visits):
@@ -165,14 +165,14 @@ def mixed_model(table, variable, scale, back):
             method="powell"
         )
     found = []
-    for own in rows.filter(split="test").partition_by("id"):
-        z = np.column_stack([np.ones(len(own)), own["years"]])
+    for record in rows.filter(split="test").partition_by("id"):
+        z = np.column_stack([np.ones(len(record)), record["years"]])
         mean = z @ fit.fe_params.to_numpy()
-        covariance = z @ fit.cov_re.to_numpy() @ z.T + fit.scale * np.eye(len(own))
-        for n in range(1, len(own)):
+        covariance = z @ fit.cov_re.to_numpy() @ z.T + fit.scale * np.eye(len(record))
+        for n in range(1, len(record)):
             weights = np.linalg.solve(covariance[:n, :n], covariance[:n, n])
-            guess = mean[n] + weights @ (own["y"][:n].to_numpy() - mean[:n])
-            found.append((own["patient"][0], own["id"][0], n, back(guess)))
+            guess = mean[n] + weights @ (record["y"][:n].to_numpy() - mean[:n])
+            found.append((record["patient"][0], record["id"][0], n, back(guess)))
     return pl.DataFrame(found, [*KEYS[1:], "mixed"], orient="row")
 
 
@@ -181,16 +181,16 @@ def pbcseq(seeds):
     for seed in seeds:
         for table in folds(pbc_table(), seed):
             twin, (test,), _ = trained(pbc_site(table), seed=seed)
-            for name, own in found.items():
+            for name, parts in found.items():
                 plain = mixed_model(table, name, lambda y: y, float)
                 logs = mixed_model(table, name, pl.Expr.log, np.exp).rename(
                     {"mixed": "mixed, on logs"}
                 )
                 rows = next_visits(twin, test.data, name).join(plain, KEYS[1:]).join(logs, KEYS[1:])
-                own.append(rows.with_columns(seed=seed))
+                parts.append(rows.with_columns(seed=seed))
     others = ["last", "mixed", "mixed, on logs"]
-    for name, own in found.items():
-        compare(f"pbcseq, {name}", pl.concat(own), others)
+    for name, parts in found.items():
+        compare(f"pbcseq, {name}", pl.concat(parts), others)
     logs = pl.col("truth", "twin", "lower", "upper", *others).clip(0.1).log()
     compare("pbcseq, log of bili", pl.concat(found["bili"]).with_columns(logs), others)
 
@@ -218,7 +218,7 @@ def simulated(seeds):
                 runs[0].model, clinics[2], ahead="2y", at=0, plan=plans[0], against=plans[1]
             ).forecast
             bands = runs[0].metrics["forecasts"]["east"]
-            own, without = (run.metrics["sites"]["east"] for run in runs)
+            measures, without = (run.metrics["sites"]["east"] for run in runs)
             keys = (
                 "auroc",
                 "coverage_thickness",
@@ -227,7 +227,7 @@ def simulated(seeds):
                 "image_state_carried_mse",
             )
             print(
-                f"seed {seed}:", *(f"{key} {own[key]['value']:.3f}" for key in keys),
+                f"seed {seed}:", *(f"{key} {measures[key]['value']:.3f}" for key in keys),
                 f"without {without['auroc']['value']:.3f}",
                 "gain {value:.3f} ({lower:.3f} to {upper:.3f})".format(**gain),
                 "by time ahead", [round(band["coverage"], 3) for band in bands],
@@ -244,16 +244,18 @@ def cost(_):
         print(f"GRAPE: {[round(seconds(lambda: train(site))) for _ in range(2)][1]} s")
         table = pbc_table()
         more = pl.concat(table.with_columns(pl.col("id", "patient") + 1000 * n) for n in range(4))
-        for name, own in {
+        for name, changed in {
             "pbcseq": table,
             "its gaps ten times as long": table.with_columns(pl.col("time") * 10),
             "four times its patients": more,
         }.items():
-            print(f"{name}: {seconds(lambda own=own: train(pbc_site(own), epochs=20)):.0f} s")
+            print(
+                f"{name}: {seconds(lambda changed=changed: train(pbc_site(changed), epochs=20)):.0f} s"
+            )
 
 
 if __name__ == "__main__":
-    parts = {own.__name__: own for own in (grape, ablation, pbcseq, simulated, cost)}
+    parts = {part.__name__: part for part in (grape, ablation, pbcseq, simulated, cost)}
     parser = argparse.ArgumentParser(description=__doc__)
     parser.add_argument("part", choices=parts)
     parser.add_argument("--seeds", type=int, default=3)

@@ -13,7 +13,7 @@ from polars.testing import assert_frame_equal
 
 import secondsite
 from secondsite import InputError
-from secondsite.forecasting.inputs.live_rows import RowReader
+from secondsite.forecasting.live import RowReader
 
 ROWS = truth.cohort(truth.NORTH, 30, 3)[1].records("north")
 STAY = ROWS.filter(id=ROWS.sort("time")["id"][-1])

@@ -9,6 +9,8 @@ from polars.testing import assert_frame_equal
 
 import secondsite
 from secondsite import InputError
+from secondsite.estimators import Twin, load
+from secondsite.forecasting.forecast import forecast_frame, single_paths
 
 NOISE, COHORT = truth.cohort(truth.NORTH, 400, 1)
 SITE, ROWS = truth.site(COHORT), COHORT.records("north")
@@ -41,7 +43,7 @@ def test_the_file_has_every_variable_and_the_risk_from_each_last_step(skilled, c
 
 
 def test_intervals_cover_and_forecasts_beat_the_last_value(skilled):
-    found = truth.beside(forecast(skilled, SITE, at=[4, 10, 20], steps=12), COHORT)
+    found = truth.beside(forecast(skilled, SITE, at=[4, 10, 20], steps=12, paths=24), COHORT)
     found = found.filter("measured", VITALS)
     covered = pl.col("truth").is_between("lower", "upper").mean()
     for step in (1, 6, 12):
@@ -62,7 +64,7 @@ def test_a_forecast_depends_on_no_later_row_other_stay_or_horizon(skilled):
 
 def test_a_what_if_finds_the_effect_that_a_naive_comparison_reverses(skilled):
     treated, none = truth.plan(STEPS, antibiotic=1), truth.plan(STEPS)
-    found = forecast(skilled, SITE, plan=treated, against=none)
+    found = forecast(skilled, SITE, plan=treated, against=none, paths=20)
     last = found.filter(step=STEPS, variable="HR")
     assert last["difference"].mean() == pytest.approx(-0.15 * 9 * (1 - 0.92**6) / 0.08, rel=0.2)
     later = ROWS.with_columns(pl.col("HR").shift(-1).over("id"))
@@ -72,7 +74,7 @@ def test_a_what_if_finds_the_effect_that_a_naive_comparison_reverses(skilled):
     # Shared draws: the difference is far surer than either forecast, and is that of two runs.
     widths = last["difference_upper"] - last["difference_lower"], last["upper"] - last["lower"]
     assert widths[0].mean() < 0.2 * widths[1].mean()
-    other = forecast(skilled, SITE, plan=none)["mean"]
+    other = forecast(skilled, SITE, plan=none, paths=20)["mean"]
     np.testing.assert_allclose(found["difference"], found["mean"] - other, atol=3e-3)
 
 
@@ -95,7 +97,7 @@ def test_usual_care_treats_the_sick_more(skilled):
 def test_a_counterfactual_is_closer_to_the_truth_than_a_what_if(skilled):
     plan = truth.plan(STEPS, antibiotic=1)
     other = truth.replay(truth.NORTH, NOISE, AT, plan)
-    found = [forecast(skilled, SITE, plan=plan, counterfactual=c) for c in (True, False)]
+    found = [forecast(skilled, SITE, plan=plan, counterfactual=c, paths=20) for c in (True, False)]
     replayed, what_if = (truth.beside(f, other).filter(variable="HR") for f in found)
     assert rmse(replayed) < 0.5 * rmse(what_if)
     # And closer than the record itself, where there is one.
@@ -115,6 +117,52 @@ def test_a_counterfactual_that_changes_nothing_is_the_record(skilled):
     assert len(both) > 150
     for column in ("mean", "lower", "upper"):
         np.testing.assert_allclose(both[column], both["value"], atol=2e-3)
+
+
+@pytest.mark.parametrize("plan", [None, truth.plan(STEPS, antibiotic=1)])
+def test_single_paths_are_those_that_the_forecast_summarises(skilled, plan):
+    twin, asked = load(skilled).model_, {"steps": STEPS, "at": [4, AT], "plan": plan, "seed": 3}
+    summary, paths = forecast_frame(twin, FEW, **asked), single_paths(twin, FEW, **asked)
+    assert_frame_equal(summary, forecast(skilled, **asked))
+    more = [] if plan is None else ["rare", "assumes"]
+    assert paths.columns == ["id", "time", "path", "step", "variable", "value", *more]
+    assert paths["path"].unique().to_list() == list(range(1, 101))
+
+    ordered, keys = pl.col("value").sort(), [*COLUMNS[:4], *more]
+    found = paths.group_by(keys, maintain_order=True).agg(
+        mean=ordered.mean(), lower=ordered.get(5), upper=ordered.get(94), sd=ordered.std()
+    )
+    assert_frame_equal(found[keys], summary[keys])
+    risk, doses = summary["variable"] == "risk", summary["variable"].is_in(["antibiotic", "fluids"])
+    for column in ("mean", "lower", "upper"):
+        np.testing.assert_allclose(
+            found[column].filter(risk), summary[column].filter(risk), 0, 1e-6
+        )
+    gap, heart = (found["mean"] - summary["mean"]).abs(), summary["variable"] == "HR"
+    assert gap.filter(doses).max() < 1e-4
+    assert gap.filter(heart & (summary["step"] == 1)).max() < 1e-3
+    assert (gap / found["sd"]).filter(heart).max() < 0.03
+
+
+def test_a_single_path_moves_from_hour_to_hour_as_a_real_patient_does(skilled):
+    paths = single_paths(load(skilled).model_, FEW, steps=STEPS, at=AT).filter(variable="MAP")
+    simulated = paths["value"].to_numpy().reshape(-1, STEPS)
+    real = COHORT.values[:, AT : AT + STEPS, list(truth.VARIABLES).index("MAP")]
+    assert np.diff(simulated).std() == pytest.approx(np.diff(real).std(), rel=0.15)
+    assert np.corrcoef(simulated[:, -2:].T)[0, 1] > 0.5
+
+
+@pytest.mark.parametrize(
+    ("options", "message"),
+    [
+        ({"steps": 48, "paths": 10_000}, "would have 69,120,000 rows.*fewer paths"),
+        ({"steps": 2, "paths": "many"}, "`paths` must be a whole number"),
+        ({}, "Say how far to look"),
+    ],
+)
+def test_too_many_paths_and_unclear_ones_are_refused(skilled, options, message):
+    with pytest.raises(InputError, match=message):
+        single_paths(load(skilled).model_, FEW, **options)
 
 
 def test_every_output_states_the_assumptions_and_a_rare_plan_is_flagged(skilled, cli, tmp_path):
@@ -191,6 +239,8 @@ def test_a_bad_plan_is_refused_and_nothing_is_written(skilled, tmp_path, plan, m
     [
         ({"steps": 49}, "`steps` must be between 1 and 48"),
         ({"steps": 2.5}, "whole number"),
+        ({"plan": 5}, "Give a path, or a data frame"),
+        ({"steps": None, "ahead": "1y"}, "for a twin of visits"),
         ({"at": 500}, "outside every stay"),
         ({"at": "soon"}, "not a time"),
         ({"at": "2024-01-31 10:00"}, "is a date"),
@@ -218,7 +268,7 @@ def test_only_an_earlier_forecast_is_replaced(skilled, tmp_path):
 def test_origins_are_on_the_data_s_own_clock(skilled, caplog):
     reach = FEW.filter(time=30)["id"]
     assert set(forecast(skilled, at=30)["id"]) == set(reach)
-    assert f"{12 - len(reach)} stay(s) do not reach over 30" in caplog.text
+    assert f"{12 - len(reach)} stay(s) do not cover 30" in caplog.text
 
     plain, start = forecast(skilled), datetime(2024, 3, 1)
     minutes = secondsite.describe_site(FEW.with_columns(pl.col("time") * 60), time_unit="minutes")
@@ -234,15 +284,15 @@ def test_origins_are_on_the_data_s_own_clock(skilled, caplog):
 
 
 @pytest.mark.slow
-def test_a_model_without_treatments_forecasts_but_refuses_plans(hospitals, tmp_path):
+def test_a_model_without_treatments_forecasts_but_refuses_plans(hospitals, tmp_path, rough_fisher):
     table = first_stays(records(hospitals[0]), 40).drop("antibiotic", "fluids")
-    run = secondsite.train_twin(table, tmp_path / "run", epochs=1, resamples=0)
-    assert forecast(run.model, table)["mean"].is_finite().all()
-    assert secondsite.export(run.model, tmp_path / "twin.onnx").largest_gap < 1e-5
+    twin = Twin(epochs=1).fit(table)
+    assert forecast(twin, table, paths=10)["mean"].is_finite().all()
+    assert secondsite.export(twin, tmp_path / "twin.onnx").largest_gap < 1e-5
     with pytest.raises(InputError, match="trained without any"):
-        forecast(run.model, table, plan=truth.plan(STEPS))
+        forecast(twin, table, plan=truth.plan(STEPS))
     with pytest.raises(InputError, match="trained without any"):
-        secondsite.plan(run.model, table, tmp_path / "plans")
+        secondsite.plan(twin, table)
 
 
 def test_the_report_shows_forecasts_by_horizon(trained):
@@ -256,7 +306,7 @@ def test_the_report_shows_forecasts_by_horizon(trained):
     assert "Forecasts by horizon" in trained.report.read_text()
 
 
-def test_recalibration_renews_the_intervals_at_a_noisier_site(skilled, tmp_path):
+def test_recalibration_renews_the_intervals_at_a_noisier_site(skilled, tmp_path, undrawn):
     noise = np.random.default_rng(0).normal(0, 12, len(ROWS))
     site = ROWS.with_columns(pl.col("HR") + noise)
     run = secondsite.recalibrate(skilled, site, tmp_path, resamples=0)
@@ -272,7 +322,7 @@ def test_recalibration_renews_the_intervals_at_a_noisier_site(skilled, tmp_path)
 
 
 @pytest.mark.slow
-def test_treatments_that_are_words_negative_always_given_or_never(tmp_path):
+def test_treatments_that_are_words_negative_always_given_or_never(rough_fisher):
     rows = first_stays(ROWS, 60).with_columns(
         drug=pl.when(antibiotic=1).then(pl.lit("High")).otherwise(pl.lit("low")),
         removal=-pl.col("fluids") * (100 + 100 * (pl.col("time") % 9)),
@@ -282,7 +332,7 @@ def test_treatments_that_are_words_negative_always_given_or_never(tmp_path):
 
     def trained(*treatments):
         site = secondsite.describe_site(rows, treatments=treatments)
-        return secondsite.train_twin(site, tmp_path / treatments[0], epochs=1, resamples=0).model
+        return Twin(epochs=1).fit(site)
 
     words, numbers = trained("drug", "never"), trained("removal", "always")
     found = forecast(
@@ -299,21 +349,12 @@ def test_treatments_that_are_words_negative_always_given_or_never(tmp_path):
     ):
         with pytest.raises(InputError, match=message):
             forecast(words, rows, steps=1, plan=pl.DataFrame({"step": [1], column: cell}))
-    with pytest.raises(InputError, match="drug is one of words"):
-        secondsite.plan(words, rows, tmp_path / "plans")
+    with pytest.raises(InputError, match="drug is recorded as words"):
+        secondsite.plan(words, rows)
 
     assert forecast(numbers, rows, steps=1, plan=pl.DataFrame({"step": [1], "always": 0}))[
         "rare"
     ].min()
-    options = {
-        "at": AT,
-        "steps": 2,
-        "force": True,
-        "allow_rare": True,
-        "max_dose": {"removal": 300},
-    }
-    aims = [
-        secondsite.plan(numbers, rows, tmp_path, target=t, **options).plan
-        for t in ("HR=:0", "HR=200:")
-    ]
+    options = {"at": AT, "steps": 2, "allow_rare": True, "max_dose": {"removal": 300}}
+    aims = [secondsite.plan(numbers, rows, target=t, **options).plan for t in ("HR=:0", "HR=200:")]
     assert pl.concat(aims)["removal"].min() == -300

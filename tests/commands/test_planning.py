@@ -9,14 +9,16 @@ from builders import first_stays, write
 import secondsite
 from secondsite import InputError
 from secondsite.datasets.simulated_stays import VARIABLES
+from secondsite.disclosure import WITHHELD
 
 NOISE, COHORT = truth.cohort(truth.NORTH, 300, 2)
 ROWS = COHORT.records("north")
 FEW, AT = first_stays(ROWS, 20), 4
 
 
-def test_the_plans_beat_usual_care_in_the_simulator_within_their_limits(skilled, tmp_path):
-    found = secondsite.plan(skilled, ROWS, tmp_path, at=AT, budget=4, max_total={"fluids": 1})
+def test_the_plans_beat_usual_care_in_the_simulator_within_their_limits(skilled):
+    found = secondsite.plan(skilled, ROWS, at=AT, budget=4, max_total={"fluids": 1}, paths=10)
+    assert found.folder is None
     totals = found.plan.group_by("id").agg(pl.col("antibiotic", "fluids").sum())
     assert (totals["antibiotic"] + totals["fluids"]).max() == 4
     assert totals["fluids"].max() <= 1
@@ -50,7 +52,9 @@ def test_the_search_is_nearly_as_good_as_trying_every_plan(skilled, tmp_path):
 
 def test_a_target_range_is_reached_more_often_than_by_usual_care(skilled, cli, tmp_path):
     site, out = write(tmp_path / "site.csv", first_stays(ROWS, 100)), tmp_path / "plans"
-    status, said, _ = cli("plan", skilled, site, "--at", AT, "--target", "map=80:88", "--out", out)
+    status, said, _ = cli(
+        "plan", skilled, site, "--at", AT, "--target", "map=80:88", "--paths", 10, "--out", out
+    )
     plan = pl.read_csv(out / "plan.csv")
     pressures = (
         cohort.values[:100, AT : AT + 6, list(VARIABLES).index("MAP")]
@@ -65,13 +69,11 @@ def test_a_target_range_is_reached_more_often_than_by_usual_care(skilled, cli, t
     assert "simulated-north" not in page
 
 
-def test_the_planner_keeps_out_of_rare_plans_unless_allowed(skilled, tmp_path):
+def test_the_planner_keeps_out_of_rare_plans_unless_allowed(skilled):
     vitals = {"HR": 50.0, "MAP": 103, "Resp": 9, "Temp": 35.6, "O2Sat": 99, "Age": 60}
     well = pl.DataFrame({"id": "well", "time": range(1, 9), **vitals})
     careful, bold = (
-        secondsite.plan(
-            skilled, well, tmp_path, target="MAP=130:", allow_rare=allow, force=True
-        ).plan
+        secondsite.plan(skilled, well, target="MAP=130:", allow_rare=allow).plan
         for allow in (False, True)
     )
     assert (careful["rare"].max(), bold["rare"].min()) == (0, 1)
@@ -83,6 +85,26 @@ def test_a_limit_of_zero_leaves_no_treatment(skilled, tmp_path):
     assert set(found.ranking.filter(chosen=1)["plan"]) == {"no treatment"}
     with pytest.raises(InputError, match="`force=True`"):
         secondsite.plan(skilled, FEW, tmp_path)
+
+
+def test_force_replaces_earlier_plans_and_never_a_run(skilled, tmp_path):
+    for steps in (1, 2):
+        secondsite.plan(skilled, FEW, tmp_path, steps=steps, force=True)
+    assert pl.read_csv(tmp_path / "plan.csv")["step"].max() == 2
+    write(tmp_path / "metrics.json", '{"format_version": 1, "sites": {}}')
+    with pytest.raises(InputError, match="whose report would be lost"):
+        secondsite.plan(skilled, FEW, tmp_path, force=True)
+
+
+def test_the_means_over_stays_are_published_unless_there_are_few(skilled):
+    many, few = (secondsite.plan(skilled, first_stays(ROWS, n), steps=1, at=AT) for n in (20, 3))
+    chosen = many.ranking.filter(chosen=1)["score"].mean()
+    assert many.metrics["plans"]["chosen"]["score"] == pytest.approx(chosen)
+    assert many.table.rows[0][:2] == ["The chosen plan", f"{chosen:.3g}"]
+    assert {mean for means in few.metrics["plans"].values() for mean in means.values()} == {
+        WITHHELD
+    }
+    assert {cell for row in few.table.rows for cell in row[1:]} == {WITHHELD}
 
 
 @pytest.mark.parametrize(

@@ -168,8 +168,8 @@ def test_a_counterfactual_of_what_was_given_repeats_the_visits(demo, east):
         ({"ahead": "6m"}, "clear unit"),
         ({"ahead": "2"}, "clear unit"),
         ({"ahead": "0d"}, "must be over 0"),
-        ({}, "either `steps` N or"),
-        ({"ahead": "1y", "steps": 2}, "either `steps` N or"),
+        ({}, "either `steps` or"),
+        ({"ahead": "1y", "steps": 2}, "either `steps` or"),
         ({"ahead": "1y", "at": 0, "counterfactual": True}, "Give `steps`"),
     ],
 )

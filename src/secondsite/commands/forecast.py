@@ -1,36 +1,23 @@
 """The command `forecast`."""
 
 from collections.abc import Sequence
-from dataclasses import dataclass, field, replace
-from numbers import Integral
+from dataclasses import dataclass, field
 from pathlib import Path
 from typing import Any
 
-import numpy as np
 import polars as pl
 
 from secondsite.arguments import ModelSource, Place, Sources, checked
-from secondsite.errors import InputError, listed, require_range, suggestion
-from secondsite.forecasting.forecast import ForecastRequest, forecast_stays
-from secondsite.forecasting.inputs.ahead import Ahead, hours_ahead, read_ahead
-from secondsite.forecasting.inputs.origins import Time, origin_rows
-from secondsite.forecasting.inputs.plans import Plan, read_plan, usual_plan
-from secondsite.learners.twin.model import TwinModel, load_forecaster
-from secondsite.learners.twin.paths import PATHS, RARE
+from secondsite.errors import InputError
+from secondsite.forecasting.forecast import ASSUMPTIONS, SiteForecast
+from secondsite.forecasting.inputs import Ahead, Times, as_list, forecast_options
+from secondsite.learners.twin.model import load_forecaster
+from secondsite.learners.twin.paths import PATHS
 from secondsite.notices import keep_notices, notice
-from secondsite.report.fan_chart import MAX_CHARTS, fan_charts
-from secondsite.sites.records.stays import Stays
-from secondsite.sites.site import Site
-from secondsite.sites.sources import only_site, read_each
+from secondsite.report.fan_chart import fan_charts, require_chartable
 from secondsite.storage.atomic import require_replaceable, write_files
 from secondsite.storage.spreadsheet import csv_chunks
 
-MAX_PATHS, MAX_ROWS = 10_000, 50_000_000
-ASSUMPTIONS = (
-    "This rests on two assumptions that data cannot check. No hidden confounding: the model's "
-    "variables hold all that drove both treatment and outcome. Overlap: patients like these "
-    "sometimes got such doses. The intervals leave out the model's own error."
-)
 _HEADER = b"id,time,step,variable,mean,lower,upper"
 
 
@@ -63,11 +50,11 @@ def forecast(
     *,
     steps: int | None = None,
     ahead: Ahead = None,
-    at: Time | Sequence[Time] | None = None,
+    at: Times = None,
     plan: Any = None,
     against: Any = None,
     counterfactual: bool = False,
-    chart: str | Sequence[str] | None = None,
+    chart: str | int | Sequence[str | int] | None = None,
     paths: int = PATHS,
     seed: int = 0,
     device: str = "auto",
@@ -77,106 +64,37 @@ def forecast(
 
     Args:
         model: A twin's file or its run folder.
-        site: A path, a data frame or the result of `describe_site`.
-        out: A CSV file to write the forecasts to.
+        site: The site whose stays to forecast.
+        out: The CSV file to write.
         steps: How many time steps to look ahead. For a twin of visits, a step is its usual gap.
-        ahead: For a twin of visits, in place of `steps`: a time ahead such as `"6mo"`, or a list.
-        at: The origin, on the data's own clock, or a list of origins. By default it is each stay's
-            last step.
-        plan: The doses of a what-if, as a file or a data frame. By default, care goes on as usual.
+        ahead: For a twin of visits, in place of `steps`: one or more times ahead, such as "6mo".
+        at: One or more times to start from, on the data's clock, or "all" for every step. By
+            default it is each stay's last step.
+        plan: A table of doses, with the columns step, each treatment and optionally id. By default,
+            care goes on as usual.
         against: A second plan to compare the first with. By default it is usual care.
-        counterfactual: Whether to replay what really followed the origin, under the plan.
-        chart: The id of a stay, or a list of ids, whose fan charts go into an HTML file beside
-            `out`.
+        counterfactual: Replay what really followed `at`, as it would have gone under the plan.
+        chart: The ids of one or more stays, whose charts go into an HTML file beside `out`.
         paths: The number of simulated paths from each origin.
         seed: The seed of the paths' random draws.
-        device: `"auto"`, `"cpu"`, `"cuda"` or `"mps"`.
-        force: Whether to overwrite earlier results.
+        device: Where to compute: "cpu", "cuda", "mps", or "auto" for a GPU if there is one.
+        force: Overwrite a file that is not an earlier forecast.
 
     Returns:
         The forecasts as a data frame, and the paths of any files.
     """
-    steps, hours = read_ahead(steps, ahead)
-    require_rollout(paths, seed, plan, against)
-    if counterfactual and hours is not None:
-        raise InputError(
-            "`counterfactual=True` replays the recorded visits. Give `steps`, not `ahead`."
-        )
-    if counterfactual and at is None:
-        raise InputError(
-            "`counterfactual=True` replays what followed a time. Give that time as `at`."
-        )
-    charted = list(
-        dict.fromkeys(map(str, np.ravel(np.array(() if chart is None else chart, object))))
+    options = forecast_options(
+        steps, ahead, at, plan, against, counterfactual, paths=paths, seed=seed
     )
+    charted = list(dict.fromkeys(map(str, as_list(chart))))
     path, page = _free_paths(out, bool(charted), force)
-    twin = load_forecaster(model, device)
-    hours = hours_ahead(twin.network.settings, steps, hours)
-    plans = [
-        usual_plan(len(twin.treatments), steps)
-        if source is None
-        else read_plan(source, option, twin.treatments, steps)
-        for option, source in (("`plan`", plan), ("`against`", against))
-    ]
-    causal = plan is not None or counterfactual
-    read = read_stays(twin, site, causal=causal)
-    stays = _planned(read, plans)
-    rows = origin_rows(stays, at, read.name)
-    keys = stays.keys().select("id", "time")[rows]
-    _require_size(twin, keys, steps, charted)
-    _warn_of_intervals(twin, stays, rows, steps, counterfactual)
-
-    one, other = (each.for_stays(keys["id"]) for each in plans)
-    request = ForecastRequest(
-        one,
-        other if causal else None,
-        paths,
-        seed,
-        counterfactual,
-        hours,
-        stays.clock.duration_unit,
-    )
-    chunks = forecast_stays(twin, stays, rows, request)
-    frame = pl.concat(keys[chunk["origin"]].hstack(chunk.drop("origin")) for chunk in chunks)
-    if causal and (rare := frame.filter(rare=1)["id"].n_unique()):
-        notice(
-            f"For {rare:,} of {keys['id'].n_unique():,} {stays.unit}(s), a plan holds a choice "
-            f"that under {RARE:.0%} of patients like them received. Those rows have rare = 1: "
-            "distrust them."
-        )
-    assumptions = ASSUMPTIONS if causal else None
+    prepared = SiteForecast.of(load_forecaster(model, device), site, options)
+    require_chartable(charted, prepared.keys["id"])
+    frame = prepared.summary()
     if path:
-        files: dict[Path, Any] = {path: csv_chunks(frame)}
-        if page:
-            simulated = read.simulated or twin.card.simulated
-            kind = "Counterfactual" if counterfactual else "What-if" if causal else "Forecast"
-            files[page] = fan_charts(kind, stays, frame, charted, assumptions, simulated).html()
-        write_files(files)
-    return Forecast(path, frame, page, assumptions)
-
-
-def require_rollout(paths: int, seed: int, plan: Any = None, against: Any = None) -> None:
-    """Refuse options with which no paths can be simulated."""
-    for option, value in (("`paths`", paths), ("`seed`", seed)):
-        if not isinstance(value, Integral):
-            raise InputError(f"{option} must be a whole number, not {value!r}.")
-    require_range("paths", paths, 2, MAX_PATHS)
-    require_range("seed", seed, 0, 2**32 - 1)
-    if against is not None and plan is None:
-        raise InputError("`against` is what a plan is compared with. Give `plan` too.")
-
-
-def read_stays(twin: TwinModel, site: Sources, *, causal: bool) -> Site[Stays]:
-    """Read and check the one site of a forecast. `causal` says that treatments will be set."""
-    read = only_site(read_each(twin.reader(()), site), "A twin is rolled forward")
-    twin.check_site(read)
-    if causal and (unrecorded := read.data.lacking(list(twin.treatments))):
-        notice(
-            f"{read.name} does not record {listed(unrecorded)}: none is taken to have been given."
-        )
-    if read.simulated or twin.card.simulated:
-        notice("These results rest on simulated data.")
-    return replace(read, data=twin.readable(read.data))
+        charts = {page: fan_charts(prepared, frame, charted).html()} if page else {}
+        write_files({path: csv_chunks(frame), **charts})
+    return Forecast(path, frame, page, ASSUMPTIONS if options.causal else None)
 
 
 def _free_paths(out: Place | None, chart: bool, force: bool) -> tuple[Path | None, Path | None]:
@@ -194,56 +112,3 @@ def _free_paths(out: Place | None, chart: bool, force: bool) -> tuple[Path | Non
         return path, None
     require_replaceable(page, b"<!DOCTYPE html>" if path.exists() else None, force)
     return path, page
-
-
-def _planned(site: Site[Stays], plans: list[Plan]) -> Stays:
-    """Return the stays that both plans cover."""
-    stays = site.data
-    for plan in plans:
-        if plan.ids is None:
-            continue
-        covered = plan.covers(stays.ids)
-        if not covered.any():
-            raise InputError(
-                f"No id of {plan.source}, such as {plan.ids[0]}, is one of {site.source}, such as "
-                f"{stays.ids[0]}. Write them alike, or leave the column out to plan for all stays."
-            )
-        if unknown := (~plan.ids.is_in(site.data.ids.implode())).sum():
-            notice(f"{unknown:,} id(s) of the plan are not at {site.name}.")
-        if not covered.all():
-            notice(f"{site.name}: {(~covered).sum():,} stay(s) have no plan, and are skipped.")
-        stays = stays.select(covered)
-    return stays
-
-
-def _require_size(twin: TwinModel, keys: pl.DataFrame, steps: int, charted: list[str]) -> None:
-    if (size := len(keys) * steps * (len(twin.variables_in_use) + 1)) > MAX_ROWS:
-        raise InputError(
-            f"This forecast would have {size:,} rows, and the limit is {MAX_ROWS:,}. "
-            "Ask for fewer steps, times or stays."
-        )
-    ids = set(keys["id"]) if charted else set()
-    if absent := [name for name in charted if name not in ids]:
-        hint = suggestion(absent[0], keys["id"].unique(maintain_order=True).head(2000))
-        raise InputError(f"`chart={absent[0]}` is not among the stays that are forecast. {hint}")
-    if (charts := keys["id"].is_in(charted).sum() if charted else 0) > MAX_CHARTS:
-        raise InputError(
-            f"`chart` would draw {charts:,} origins, and the limit is {MAX_CHARTS}. "
-            "Name fewer stays or times."
-        )
-
-
-def _warn_of_intervals(
-    twin: TwinModel, stays: Stays, rows: np.ndarray, steps: int, counterfactual: bool
-) -> None:
-    if not counterfactual:
-        if rough := twin.uncalibrated:
-            notice(
-                f"The intervals of {listed(rough)} are not calibrated, since too few tune patients "
-                "had them measured. `secondsite recalibrate` can do that at a site."
-            )
-    elif ending := (stays.steps_after(rows) < steps).sum():
-        notice(
-            f"The record ends within {steps} step(s) of {ending:,} origin(s). "
-            "From there on, the counterfactual is a what-if."
-        )

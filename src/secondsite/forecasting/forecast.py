@@ -1,19 +1,35 @@
-"""Forecast in the variables' own units: under usual care, under a plan, or as a counterfactual."""
+"""Forecast in the variables' units: under usual care, under a plan, or as a counterfactual.
 
-from collections.abc import Iterator
+`forecast_frame` summarises a twin's simulated paths, and `single_paths` gives the paths themselves.
+"""
+
+from collections.abc import Iterator, Sequence
 from dataclasses import dataclass
+from typing import Any, Self
 
 import numpy as np
 import polars as pl
 import torch
 from torch import Tensor
 
+from secondsite.arguments import Sources, checked
+from secondsite.errors import InputError, listed
+from secondsite.forecasting.inputs import (
+    Ahead,
+    ForecastOptions,
+    Plan,
+    Times,
+    forecast_options,
+    origin_rows,
+    read_stays,
+)
 from secondsite.learners.twin.counterfactual import inferred_draws
 from secondsite.learners.twin.draws import PathNoise, shared_draws
 from secondsite.learners.twin.model import TwinModel
 from secondsite.learners.twin.network import TwinNetwork
 from secondsite.learners.twin.origins import Origins, each_chunk, observed_future
 from secondsite.learners.twin.paths import (
+    PATHS,
     RARE,
     Paths,
     around_mean,
@@ -24,18 +40,74 @@ from secondsite.learners.twin.paths import (
 )
 from secondsite.learners.twin.settings import ASSUMES
 from secondsite.learners.twin.visit_paths import Route, paths_along, routes_to
+from secondsite.notices import keep_notices, notice
 from secondsite.sites.records.stays import Stays
+from secondsite.sites.site import Site
 
+MAX_ROWS = 50_000_000  # of a frame, which then takes about 3 GB
 RISK = "risk"
 EXTRA_DIGITS = 4  # a forecast keeps this many digits after the first of its spread
 NUMBER_COLUMNS = ("mean", "lower", "upper", "difference", "difference_lower", "difference_upper")
+ASSUMPTIONS = (
+    "This rests on two assumptions that data cannot check. No hidden confounding: the model's "
+    "variables hold all that drove both treatment and outcome. Overlap: patients like these "
+    "sometimes got such doses. The intervals leave out the model's own error."
+)
+
+
+@checked
+@keep_notices()
+def forecast_frame(
+    twin: TwinModel,
+    site: Sources,
+    *,
+    steps: int | None = None,
+    ahead: Ahead = None,
+    at: Times = None,
+    plan: Any = None,
+    against: Any = None,
+    counterfactual: bool = False,
+    paths: int = PATHS,
+    seed: int = 0,
+) -> pl.DataFrame:
+    """Return a frame with the columns of forecast.csv. The arguments are those of `forecast`."""
+    options = forecast_options(
+        steps, ahead, at, plan, against, counterfactual, paths=paths, seed=seed
+    )
+    return SiteForecast.of(twin, site, options).summary()
+
+
+@checked
+@keep_notices()
+def single_paths(
+    twin: TwinModel,
+    site: Sources,
+    *,
+    steps: int | None = None,
+    ahead: Ahead = None,
+    at: Times = None,
+    plan: Any = None,
+    paths: int = PATHS,
+    seed: int = 0,
+) -> pl.DataFrame:
+    """Return the very paths that `forecast` summarises when it is given the same arguments.
+
+    The frame has the columns `id`, `time`, `path`, `step`, `variable` and `value`. A plan adds
+    `rare` and `assumes`, and a twin of visits adds `ahead`.
+
+    The mean of the paths' risks and doses is the forecast's. That of a measurement differs by a
+    little sampling error, since the forecast averages out the last step's noise by formula. The
+    paths are not calibrated, so their quantiles are not the bounds of a measurement's interval.
+    """
+    options = forecast_options(steps, ahead, at, plan, paths=paths, seed=seed)
+    return SiteForecast.of(twin, site, options).paths()
 
 
 @dataclass(frozen=True)
 class ForecastRequest:
     """What to forecast from O origins.
 
-    A plan has shape (H, O, A). It holds doses in their own units, and NaN for usual care.
+    A plan has shape (H, O, A). It holds doses in their units, and NaN for usual care.
     """
 
     plan: np.ndarray
@@ -56,6 +128,115 @@ class ForecastRequest:
     def draws(self, network: TwinNetwork) -> PathNoise:
         lengths = [len(route.hours) for route in self.routes(network) or ()]
         return shared_draws(network, max(lengths, default=len(self.plan)), self.paths, self.seed)
+
+
+@dataclass(frozen=True)
+class SiteForecast:
+    """A forecast at one site that has been read and checked, and is ready to be simulated."""
+
+    twin: TwinModel
+    stays: Stays  # those that the plans cover
+    simulated: bool  # whether the site or the twin's training data is
+    rows: np.ndarray  # (O,) the origins
+    keys: pl.DataFrame  # their ids and times
+    request: ForecastRequest
+
+    @classmethod
+    def of(cls, twin: TwinModel, site: Sources, options: ForecastOptions) -> Self:
+        if not twin.timed:
+            raise InputError(
+                "This twin has learned from a cohort table, which has no time and so no forecasts. "
+                "Train a twin on stays with a time column."
+            )
+        hours, plans = options.hours_ahead(twin.network.settings), options.plans(twin)
+        read = read_stays(twin, site, causal=options.causal)
+        stays = _planned(read, plans)
+        rows = origin_rows(stays, options.at, read.name)
+        keys = stays.keys().select("id", "time")[rows]
+        _require_size(twin, len(rows) * options.steps, "steps, times or stays")
+        plan, against = (each.for_stays(keys["id"]) for each in plans)
+        request = ForecastRequest(
+            plan,
+            against if options.causal else None,
+            options.paths,
+            options.seed,
+            options.counterfactual,
+            hours,
+            stays.clock.duration_unit,
+        )
+        return cls(twin, stays, read.simulated or twin.card.simulated, rows, keys, request)
+
+    def summary(self) -> pl.DataFrame:
+        """Return the mean and the interval of each variable, at each step after each origin."""
+        steps = len(self.request.plan)
+        if self.request.counterfactual:
+            if ending := (self.stays.steps_after(self.rows) < steps).sum():
+                notice(
+                    f"The record ends within {steps} step(s) of {ending:,} origin(s). "
+                    "From there on, the counterfactual is a what-if."
+                )
+        elif rough := self.twin.uncalibrated:
+            notice(
+                f"The intervals of {listed(rough)} are not calibrated, since too few tune patients "
+                "had them measured. `secondsite recalibrate` can do that at a site."
+            )
+        return self._joined(forecast_stays(self.twin, self.stays, self.rows, self.request))
+
+    def paths(self) -> pl.DataFrame:
+        """Return the value of each variable, at each step of each path from each origin."""
+        twin, network, request = self.twin, self.twin.network, self.request
+        count = len(self.rows) * len(request.plan) * request.paths
+        _require_size(twin, count, "paths, steps, times or stays")
+        draws, routes = request.draws(network), request.routes(network)
+        ahead = None if request.ahead is None else request.ahead[:, None] / request.time_unit
+
+        def work(origins: Origins) -> pl.DataFrame:
+            paths = _simulate(network, origins, request.plan, draws, routes)
+            values = {"value": _path_values(twin, origins, paths)}
+            rare = None if request.against is None else _rare(paths.chance)
+            return _frame(twin, origins, values, ahead, rare)
+
+        label = "Simulating paths"
+        return self._joined(each_chunk(work, network, self.stays, self.rows, request.paths, label))
+
+    def _joined(self, chunks: Iterator[pl.DataFrame]) -> pl.DataFrame:
+        """Join the chunks, with each origin's id and time in place of its position."""
+        frame = pl.concat(self.keys[c["origin"]].hstack(c.drop("origin")) for c in chunks)
+        if "rare" in frame and (rare := frame["id"].filter(frame["rare"] == 1).n_unique()):
+            notice(
+                f"For {rare:,} of {self.keys['id'].n_unique():,} {self.stays.unit}(s), a plan "
+                f"holds a choice that under {RARE:.0%} of patients like them received. Those rows "
+                "have rare = 1: distrust them."
+            )
+        return frame
+
+
+def _planned(site: Site[Stays], plans: Sequence[Plan]) -> Stays:
+    """Return the stays that both plans cover."""
+    stays = site.data
+    for plan in plans:
+        if plan.ids is None:
+            continue
+        covered = plan.covers(stays.ids)
+        if not covered.any():
+            raise InputError(
+                f"No id of {plan.source}, such as {plan.ids[0]}, is one of {site.source}, such as "
+                f"{stays.ids[0]}. Write them alike, or leave the column out to plan for all stays."
+            )
+        if unknown := (~plan.ids.is_in(site.data.ids.implode())).sum():
+            notice(f"{unknown:,} id(s) of the plan are not at {site.name}.")
+        if not covered.all():
+            notice(f"{site.name}: {(~covered).sum():,} stay(s) have no plan, and are skipped.")
+        stays = stays.select(covered)
+    return stays
+
+
+def _require_size(twin: TwinModel, rows_of_a_variable: int, causes: str) -> None:
+    if (size := rows_of_a_variable * (len(twin.variables_in_use) + 1)) > MAX_ROWS:
+        raise InputError(
+            f"The result would have {size:,} rows, and the limit is {MAX_ROWS:,}. "
+            f"Ask for fewer {causes}."
+        )
 
 
 def forecast_stays(
@@ -98,65 +279,88 @@ def forecast_origins(
         ahead = recorded.cpu().double().nan_to_num(network.settings.usual_gap).cumsum(0)
 
     def run(plan: np.ndarray) -> tuple[Paths, Tensor]:
-        doses = network.scaling.scale_plan(torch.from_numpy(plan[:, origins.index]).to(last))
-        if routes:
-            paths = paths_along(network, origins, doses, routes, draws)
-        else:
-            paths = run_paths(network, origins, doses, draws, recorded)
+        paths = _simulate(network, origins, plan, draws, routes, recorded)
         values = interval(network, paths.mean, paths.width, last, not request.counterfactual, ahead)
         return paths, torch.cat([values, over_paths(_doses_and_risk(twin, paths))], dim=-1)
 
-    paths, numbers = run(request.plan)
+    paths, triple = run(request.plan)
+    triples, rare = [triple], None
+    if request.against is not None:
+        other, other_triple = run(request.against)
+        by_path = _path_values(twin, origins, paths) - _path_values(twin, origins, other)
+        triples.append(torch.cat([triple[:1] - other_triple[:1], over_paths(by_path)[1:]]))
+        rare = _rare(torch.minimum(paths.chance, other.chance))
+    numbers = torch.cat([around_mean(triple) for triple in triples])[..., None, :]
+    columns = dict(zip(NUMBER_COLUMNS, numbers, strict=False))
     times = None if ahead is None else ahead.numpy() / request.time_unit
-    if request.against is None:
-        return _frame(twin, origins, [numbers], times)
-    other, other_numbers = run(request.against)
-    one, two = (
-        torch.cat([within_range(network, p.values, last[:, None]), _doses_and_risk(twin, p)], -1)
-        for p in (paths, other)
-    )
-    difference = torch.cat([numbers[:1] - other_numbers[:1], over_paths(one - two)[1:]])
-    rare = (torch.minimum(paths.chance, other.chance) < RARE).any(-1).cumsum(0) > 0
-    return _frame(twin, origins, [numbers, difference], times, rare)
+    return _frame(twin, origins, columns, times, rare).drop("path")
+
+
+def _simulate(
+    network: TwinNetwork,
+    origins: Origins,
+    plan: np.ndarray,
+    draws: PathNoise,
+    routes: list[Route] | None,
+    recorded: Tensor | None = None,
+) -> Paths:
+    """Simulate the paths from some of the origins, under the plan (H, O, A) of all of them."""
+    doses = network.scaling.scale_plan(torch.from_numpy(plan[:, origins.index]).to(origins.doses))
+    if routes:
+        return paths_along(network, origins, doses, routes, draws)
+    return run_paths(network, origins, doses, draws, recorded)
+
+
+def _path_values(twin: TwinModel, origins: Origins, paths: Paths) -> Tensor:
+    """Return each path's measurements, doses and risk in their units, as (H, O, P, M + A + 1)."""
+    measured = within_range(twin.network, paths.values, origins.twin_state.inputs.last[:, None])
+    return torch.cat([measured, _doses_and_risk(twin, paths)], dim=-1)
 
 
 def _doses_and_risk(twin: TwinModel, paths: Paths) -> Tensor:
-    """Return each path's doses in their own units and then its risk, as (H, O, P, A + 1)."""
+    """Return each path's doses in their units and then its risk, as (H, O, P, A + 1)."""
     doses = twin.network.scaling.doses_in_units(paths.doses)
     return torch.cat([doses, twin.calibrated(paths.logits).sigmoid()[..., None]], dim=-1)
+
+
+def _rare(chance: Tensor) -> Tensor:
+    """Mark the steps (H, O) at and after a choice that usual care seldom makes."""
+    return (chance < RARE).any(-1).cumsum(0) > 0
 
 
 def _frame(
     twin: TwinModel,
     origins: Origins,
-    triples: list[Tensor],
+    columns: dict[str, Tensor],
     ahead: np.ndarray | None,
-    rare: Tensor | None = None,
+    rare: Tensor | None,
 ) -> pl.DataFrame:
-    """Round the forecast and lay it out as a table.
+    """Round the numbers, and lay them out with a row for each origin, path, step and variable.
 
-    Each of `triples` has shape (3, H, O, M + A + 1), and holds a mean with its lower and upper
-    bound. `rare` (H, O) marks the steps at and after a choice that usual care seldom makes.
-    `ahead` (H, O or 1) has the times of the steps of a twin of visits.
+    Each of `columns` has shape (H, O, P, M + A + 1). `ahead` (H, O or 1) has the times of the steps
+    of a twin of visits.
     """
     variables = sorted(twin.network.variables, key=lambda variable: variable.treatment)
     # A variable that does not change within stays is left out until this stay has a value for it.
     known = (origins.twin_state.inputs.recency > 0) | twin.network.scaling.dynamic
     shown = np.tile([v.stays > 0 for v in variables] + [True], (len(known), 1))
     shown[:, : known.shape[1]] &= known.cpu().numpy()
-    origin, step, variable = np.nonzero(np.repeat(shown[:, None], triples[0].shape[1], axis=1))
+    numbers = torch.stack(list(columns.values())).cpu().double().numpy()
+    steps, count, paths, width = numbers.shape[1:]
+    every = np.broadcast_to(shown[:, None, None], (count, paths, steps, width))
+    origin, path, step, variable = np.nonzero(every)
 
-    numbers = torch.cat([around_mean(triple) for triple in triples]).cpu().double().numpy()
     spreads = np.array([v.spread or 1.0 for v in variables] + [1e-4])
     factor = 10.0 ** (EXTRA_DIGITS - np.floor(np.log10(spreads)))
-    numbers = ((numbers * factor).round() / factor + 0.0)[:, step, origin, variable]
+    numbers = ((numbers * factor).round() / factor + 0.0)[:, step, origin, path, variable]
     names = [f"{v.name} (measured)" if v.name.casefold() == RISK else v.name for v in variables]
     frame = pl.DataFrame(
         {
             "origin": origins.index[origin],
+            "path": (path + 1).astype(np.int32),
             "step": (step + 1).astype(np.int32),
             "variable": pl.Series([*names, RISK]).gather(variable),
-            **dict(zip(NUMBER_COLUMNS, numbers, strict=False)),
+            **dict(zip(columns, numbers, strict=True)),
         }
     )
     if rare is not None:
@@ -164,5 +368,5 @@ def _frame(
         frame = frame.with_columns(rare=flags, assumes=pl.lit(ASSUMES))
     if ahead is None:
         return frame
-    times = np.broadcast_to(ahead, (len(ahead), len(known)))[step, origin]
+    times = np.broadcast_to(ahead, (steps, count))[step, origin]
     return frame.with_columns(ahead=pl.Series(times).round_sig_figs(6))

@@ -1,22 +1,41 @@
 """Search for the best doses over a patient's next steps, and rank the plans that are found."""
 
-from collections.abc import Iterator
+from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass
+from math import inf, isnan
 from operator import itemgetter
+from typing import Self
 
 import numpy as np
+import polars as pl
 import torch
 from torch import Tensor
 
-from secondsite.forecasting.inputs.limits import Limits, TargetRange
+from secondsite.arguments import Sources
+from secondsite.disclosure import shown
+from secondsite.errors import InputError, require_range, suggestion
+from secondsite.forecasting.inputs import (
+    USUAL_CELL,
+    ForecastOptions,
+    origin_rows,
+    read_stays,
+    require_treatments,
+)
 from secondsite.learners.twin.batches import fitting
 from secondsite.learners.twin.draws import PathNoise, shared_draws
 from secondsite.learners.twin.model import TwinModel
 from secondsite.learners.twin.origins import CPU_PATHS, Origins, each_chunk
 from secondsite.learners.twin.paths import RARE, Paths, around_mean, over_paths, run_paths
+from secondsite.learners.twin.settings import ASSUMES
 from secondsite.learners.variables import Variable
-from secondsite.sites.records.stays import Stays
+from secondsite.notices import notice
+from secondsite.sites.records.stays import LEVEL_MARK, Stays
+from secondsite.tables.durations import duration_words
 
+Amounts = Mapping[str, float] | Sequence[str] | str | None  # by treatment, or as text: "fluids=500"
+
+NO_TREATMENT, USUAL_CARE = "no treatment", "usual care"
+ROUNDING_TOLERANCE = 1e-6  # a sum may exceed its limit by this share
 PLANS_KEPT = 3  # the number of plans that are ranked beside no treatment and usual care
 SEARCH_ROUNDS = 4
 SEARCH_PATHS = 8
@@ -27,13 +46,182 @@ DOSE_MULTIPLES = (0.5, 1.0, 2.0)  # the doses that are tried, as multiples of th
 
 
 @dataclass(frozen=True)
+class DoseLimits:
+    """The limits on A treatments, in their units."""
+
+    dose: np.ndarray  # (A,) the largest dose at one step
+    total: np.ndarray  # (A,) the largest total over all steps
+    price: np.ndarray  # (A,) the cost of one unit
+    budget: float  # the most that a whole plan may cost
+
+    @classmethod
+    def of(
+        cls,
+        usual: Mapping[str, float],
+        dose: Amounts,
+        total: Amounts,
+        cost: Amounts,
+        budget: float | None,
+    ) -> Self:
+        """Read the limits from the user's arguments.
+
+        `usual` gives each treatment's usual dose, which costs 1 unless `cost` sets a price.
+        """
+        require_treatments(usual, "A search for plans")
+        if words := [name.partition(LEVEL_MARK)[0] for name in usual if LEVEL_MARK in name]:
+            raise InputError(
+                f"Only doses can be searched, and the treatment {words[0]} is recorded as words. "
+                "Compare its choices as plans of a forecast, or train with it as a number."
+            )
+        require_range("budget", budget, 0)
+        unlimited = dict.fromkeys(usual, inf)
+        prices = {name: 1 / (amount or 1) for name, amount in usual.items()}
+        return cls(
+            _amounts("`max_dose`", dose, unlimited),
+            _amounts("`max_total`", total, unlimited),
+            _amounts("`cost`", cost, prices),
+            inf if budget is None else budget,
+        )
+
+    def cost(self, plans: np.ndarray) -> np.ndarray:
+        """Return the cost of each of the plans (..., H, A)."""
+        return np.abs(plans).sum(-2) @ self.price
+
+    def allow(self, plans: np.ndarray) -> np.ndarray:
+        """Tell whether each plan (..., H, A) keeps to the limits on totals and cost."""
+        within = (np.abs(plans).sum(-2) <= self.total * (1 + ROUNDING_TOLERANCE)).all(-1)
+        return within & (self.cost(plans) <= self.budget * (1 + ROUNDING_TOLERANCE))
+
+
+@dataclass(frozen=True)
+class TargetRange:
+    """The range in which a plan should keep one variable."""
+
+    name: str
+    variable: int  # its position among the measured variables
+    low: float
+    high: float
+
+    @classmethod
+    def of(cls, text: str, positions: Mapping[str, int]) -> Self:
+        """Read a range such as "MAP=65:90", in which either end may be left out.
+
+        `positions` gives the position of each variable that the model forecasts.
+        """
+        name, _, ends = text.rpartition("=")
+        low, mark, high = (part.strip() for part in ends.partition(":"))
+        if not (name and mark and (low or high)):
+            raise InputError(f"`target='{text}'` is no range. Write it as MAP=65:90 or Lactate=:2.")
+        name = _known("`target`", name, positions, "a variable that the model forecasts")
+        least, most = _number("`target`", low or -inf), _number("`target`", high or inf)
+        if least > most or inf in (least, -most):
+            raise InputError(f"`target='{text}'` holds no value. Put its lower end first.")
+        return cls(name, positions[name], least, most)
+
+
+def _amounts(argument: str, given: Amounts, defaults: Mapping[str, float]) -> np.ndarray:
+    """Return an amount (A,) for each treatment: the one that was given, or else its default."""
+    texts = [given] if isinstance(given, str) else given or ()
+    pairs = texts.items() if isinstance(texts, Mapping) else [str(t).rsplit("=", 1) for t in texts]
+    found: dict[str, float] = {}
+    for name, *amount in pairs:
+        if not amount:
+            raise InputError(f"{argument}: {name!r} has no amount. Write it as TREATMENT=AMOUNT.")
+        known = _known(argument, str(name), defaults, "one of the model's treatments")
+        if known in found:
+            raise InputError(f"{argument} names {known} twice. Give it once.")
+        found[known] = _number(argument, amount[0])
+        if not 0 <= found[known] < inf:
+            raise InputError(f"{argument} of {known} must be a number from 0 up, not {amount[0]}.")
+    return np.array(list({**defaults, **found}.values()), float)
+
+
+def _known(argument: str, name: str, known: Mapping[str, float], what: str) -> str:
+    """Return the model's spelling of a name, or raise an error that says it is not `what`."""
+    for candidate in known:
+        if candidate.casefold() == name.strip().casefold():
+            return candidate
+    raise InputError(f"{argument}: {name!r} is not {what}. {suggestion(name, known)}")
+
+
+def _number(argument: str, text: object) -> float:
+    try:
+        if not isnan(number := float(str(text))):
+            return number
+    except ValueError:
+        pass
+    raise InputError(f"{argument}: {text!r} is not a number. Write it with a decimal point.")
+
+
+@dataclass(frozen=True)
+class FoundPlans:
+    """What a search found at one site, and what a report says of the search."""
+
+    best: pl.DataFrame  # the content of plan.csv
+    ranking: pl.DataFrame  # the content of ranking.csv
+    target: TargetRange | None
+    settings: dict[str, object]
+    simulated: bool
+    unit: str  # "stay" or "record"
+    min_cell_count: int
+
+
+def search_plans(
+    twin: TwinModel,
+    site: Sources,
+    options: ForecastOptions,
+    limits: DoseLimits,
+    target: str | None,
+    allow_rare: bool,
+) -> FoundPlans:
+    """Search each stay's doses for the lowest risk, or to keep a measurement within `target`."""
+    treatments = list(twin.treatments)
+    options.hours_ahead(twin.network.settings)  # for its notice of too long a plan
+    measured = [variable for variable in twin.network.variables if not variable.treatment]
+    positions = {variable.name: at for at, variable in enumerate(measured) if variable.dynamic}
+    aim = None if target is None else TargetRange.of(target, positions)
+    read = read_stays(twin, site, causal=True)
+    stays, least = read.data, read.data.limits.min_cell_count
+    rows = origin_rows(stays, options.at, read.name)
+    keys = stays.keys().select("id", "time")[rows]
+    if keys["id"].is_duplicated().any():
+        raise InputError("A plan starts from one time in each stay. Give `at` one time.")
+
+    planner = Planner(twin, options.steps, limits, aim, allow_rare)
+    chunks = [
+        vars(chunk).values() for chunk in planner.run(stays, rows, options.paths, options.seed)
+    ]
+    ranked = Ranked(*map(np.concatenate, zip(*chunks, strict=True)))
+    chosen = _choose(ranked, allow_rare)
+    if left := int((chosen > PLANS_KEPT).sum()):
+        count = shown(left, least, len(chosen))
+        many = "Some" if isinstance(count, str) else f"{count:,}"
+        notice(
+            f"{many} {stays.unit}(s) are left to usual care: every plan within the limits is rare."
+        )
+    best = _best_plans(keys["id"], ranked, chosen, treatments)
+    ranking = _ranking(keys, ranked, chosen, limits, treatments)
+
+    start = f"each {stays.unit}'s last step" if options.at is None else options.at
+    settings: dict[str, object] = {"steps": options.steps, "at": start}
+    if gap := twin.network.settings.usual_gap:
+        settings["a step"] = duration_words(gap, rough=True)
+    settings |= {"budget": limits.budget, "allow rare": allow_rare}
+    settings |= {"paths": options.paths, "seed": options.seed}
+    for name, *amounts in zip(treatments, limits.dose, limits.total, limits.price, strict=True):
+        settings[name] = "at most {:g} a step and {:g} in all; a unit costs {:g}".format(*amounts)
+    simulated = read.simulated or twin.card.simulated
+    return FoundPlans(best, ranking, aim, settings, simulated, stays.unit, least)
+
+
+@dataclass(frozen=True)
 class Ranked:
     """The scores of K plans at each of O origins.
 
-    The plans are the FOUND best ones, then no treatment, and then usual care.
+    The plans are the PLANS_KEPT best ones, then no treatment, and then usual care.
     """
 
-    doses: np.ndarray  # (O, K, H, A) in own units; for usual care, their mean
+    doses: np.ndarray  # (O, K, H, A) in the treatments' units; for usual care, their mean
     score: np.ndarray  # (O, K, 3) the mean over steps, with its interval; lower is better
     difference: np.ndarray  # (O, K, 3) the score minus that of usual care, with its interval
     rare: np.ndarray  # (O, K) whether usual care seldom makes one of the plan's choices
@@ -45,7 +233,7 @@ class Planner:
 
     twin: TwinModel
     steps: int
-    limits: Limits
+    limits: DoseLimits
     target: TargetRange | None  # without one, the aim is a low risk
     allow_rare: bool
 
@@ -65,7 +253,7 @@ class Planner:
         return each_chunk(work, network, stays, rows, paths, "Planning")
 
     def _search(self, origins: Origins, draws: PathNoise) -> np.ndarray:
-        """Return the best plans (O, FOUND, H, A) that a local search finds.
+        """Return the best plans (O, PLANS_KEPT, H, A) that a local search finds.
 
         Each round tries every change of one dose in the best plan so far, and then tries plans that
         combine the changes which helped.
@@ -182,7 +370,7 @@ class Planner:
 
     @property
     def _unit(self) -> float:
-        """The factor that converts a score to the target variable's own units."""
+        """The factor that converts a score to the target variable's units."""
         return float(self.twin.network.scaling.unit[self.target.variable]) if self.target else 1.0
 
     def _in_units(self, doses: Tensor) -> np.ndarray:
@@ -199,11 +387,11 @@ class Planner:
             rare.append((paths.chance < RARE).any(2).any(0))
         plans[:, -1] = self._in_units(paths.doses).mean(2).transpose(1, 0, 2)
         score = torch.stack(scores, dim=-1)
-        own, difference = (
+        summary, difference = (
             around_mean(over_paths(s)).permute(1, 2, 0).cpu().numpy()
             for s in (score, score - score[..., -1:])
         )
-        return Ranked(plans, own, difference, torch.stack(rare, dim=1).cpu().numpy())
+        return Ranked(plans, summary, difference, torch.stack(rare, dim=1).cpu().numpy())
 
 
 def _levels(treatment: Variable, most: float) -> np.ndarray:
@@ -226,7 +414,63 @@ def _single_changes(plans: np.ndarray, levels: list[np.ndarray]) -> np.ndarray:
 
 
 def _best_distinct(plans: np.ndarray, losses: np.ndarray) -> np.ndarray:
-    """Return the FOUND best different plans. If there are fewer, the last is repeated."""
+    """Return the PLANS_KEPT best different plans. If there are fewer, the last is repeated."""
     distinct = np.unique(plans.reshape(len(plans), -1), axis=0, return_index=True)[1]
     best = distinct[np.argsort(losses[distinct], kind="stable")]
     return plans[best[np.arange(PLANS_KEPT).clip(max=len(best) - 1)]]
+
+
+def _choose(ranked: Ranked, allow_rare: bool) -> np.ndarray:
+    """Return the place (O,) of the best found plan or of no treatment, or that of usual care if all
+    of those are rare."""
+    scores = np.where(ranked.rare & (not allow_rare), np.inf, ranked.score[..., 0])
+    scores[:, -1] = np.finfo(scores.dtype).max
+    none_as_good = scores[:, PLANS_KEPT] <= scores.min(1)
+    return np.where(none_as_good, PLANS_KEPT, scores.argmin(1))
+
+
+def _ranking(
+    keys: pl.DataFrame,
+    ranked: Ranked,
+    chosen: np.ndarray,
+    limits: DoseLimits,
+    treatments: list[str],
+) -> pl.DataFrame:
+    """List each stay's plans from the best down. One that was found twice, or that gives no
+    treatment, stands once."""
+    doses = ranked.doses
+    listed = np.full(ranked.rare.shape, True)
+    for at in range(PLANS_KEPT):
+        twice = (doses[:, :at] == doses[:, at, None]).all((2, 3)).any(1)
+        listed[:, at] = (doses[:, at].any((1, 2)) & ~twice) | (chosen == at)
+    stay, k = np.nonzero(listed)
+    figures = np.concatenate([ranked.score, ranked.difference], axis=-1)[stay, k].T
+    headings = "score", "lower", "upper", "difference", "difference_lower", "difference_upper"
+    frame = keys[stay].with_columns(
+        plan=pl.Series(["found"] * PLANS_KEPT + [NO_TREATMENT, USUAL_CARE]).gather(k),
+        chosen=(chosen[stay] == k).astype(np.int8),
+        **dict(zip(headings, figures, strict=True)),
+        cost=limits.cost(doses[stay, k]).round(6),
+        rare=ranked.rare[stay, k].astype(np.int8),
+        **{
+            f"doses_{name}": pl.Series([" ".join(f"{d:.4g}" for d in row) for row in given])
+            for name, given in zip(treatments, doses[stay, k].transpose(2, 0, 1), strict=True)
+        },
+        assumes=pl.lit(ASSUMES),
+    )
+    frame = frame[np.lexsort([figures[0], stay])]
+    return frame.insert_column(2, pl.int_range(1, pl.len() + 1).over("id").alias("rank"))
+
+
+def _best_plans(
+    ids: pl.Series, ranked: Ranked, chosen: np.ndarray, treatments: list[str]
+) -> pl.DataFrame:
+    """Return each stay's chosen doses, as a plan that `forecast` can read."""
+    steps, each = ranked.doses.shape[2], np.arange(len(ids))
+    stay, doses = each.repeat(steps), ranked.doses[each, chosen].reshape(-1, len(treatments))
+    frame = pl.DataFrame({"id": ids.gather(stay), "step": np.tile(np.arange(steps) + 1, len(ids))})
+    columns = [pl.Series(name, doses[:, at], pl.Float32) for at, name in enumerate(treatments)]
+    if (left := chosen[stay] > PLANS_KEPT).any():
+        columns = [column.cast(pl.String).set(pl.Series(left), USUAL_CELL) for column in columns]
+    rare = ranked.rare[each, chosen][stay].astype(np.int8)
+    return frame.with_columns(*columns, rare=rare, assumes=pl.lit(ASSUMES))

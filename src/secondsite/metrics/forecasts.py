@@ -1,24 +1,139 @@
-"""Compare forecasts with what happened: their errors, their intervals and their risks."""
+"""Score forecasts against what was later measured, and against carrying the last value forward.
+
+Forecasts on a grid and forecasts of visits both come here as `Forecasts`. Every score is a ratio of
+the sums in `Errors`. No score is given that rests on fewer than `limit` patients.
+"""
 
 from collections.abc import Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from typing import Self
 
 import numpy as np
 
+from secondsite.metrics.bootstrap import Draws, Statistic, resample, weighted_sums
 from secondsite.metrics.estimate import Estimate
 from secondsite.metrics.measures import measure
 from secondsite.metrics.outcome import Outcome
-from secondsite.metrics.publishing import measures_of
+from secondsite.metrics.publishing import HIDDEN, measures_of
 from secondsite.metrics.sample import Sample
 from secondsite.metrics.subgroups import patients_with_event
 
 RISK_MEASURES = ("observed_expected", "slope", "auroc")
 ROUNDING = 1e-5  # relative; a value on a bound, such as a saturation of 100, is covered
+NO_PAIR = "nothing is measured twice"
+
+
+def error_terms(
+    truth: np.ndarray, carried: np.ndarray, mean: np.ndarray, *bounds: np.ndarray
+) -> np.ndarray:
+    """Return what each forecast adds to the sums of `Errors`, along a new first axis.
+
+    A value is scored if it was measured, and its variable had been measured by the origin.
+    """
+    scored = ~np.isnan(truth + carried)
+    terms = [scored, (mean - truth) ** 2, (carried - truth) ** 2]
+    if bounds:
+        lower, upper = bounds
+        slack = ROUNDING * np.maximum(np.abs(truth), upper - lower)
+        terms += [(lower - slack <= truth) & (truth <= upper + slack), upper - lower]
+    return np.where(scored, np.stack(terms), 0)
+
+
+@dataclass(frozen=True)
+class Errors:
+    """The errors in V variables, summed within N groups of forecasts, each of one patient.
+
+    The first axis of `sums` has the number of scored values, and the squared errors of the forecast
+    and of the carried value. If there are intervals, it goes on with the number of values that they
+    cover, and their width.
+    """
+
+    names: Sequence[str]
+    patient: np.ndarray  # (N,)
+    sums: np.ndarray  # (3 or 5, N, V)
+
+    def only(self, names: Sequence[str]) -> Self:
+        """Return the errors in some of the variables."""
+        columns = [self.names.index(name) for name in names]
+        return replace(self, names=names, sums=self.sums[..., columns])
+
+    def together(self, name: str) -> Self:
+        """Return the errors with all the variables counted as one."""
+        return replace(self, names=[name], sums=self.sums.sum(2, keepdims=True))
+
+    def patient_counts(self) -> list[int]:
+        """Return the number of patients on whom each variable's errors rest."""
+        patient = np.unique(self.patient, return_inverse=True)[1]
+        return [len(np.unique(patient[counts > 0])) for counts in self.sums[0].T]
+
+    def draws(self, resamples: int, seed: int = 0) -> np.ndarray:
+        """Return each sum but the first as a mean over the scored values, (2 or 4, V, lanes).
+
+        The first lane has the data, and each other lane a resample of the patients.
+        """
+        terms, rows, variables = self.sums.shape
+        patients, patient = np.unique(self.patient, return_inverse=True)
+        columns = self.sums.transpose(0, 2, 1).reshape(terms * variables, rows)
+        totals = weighted_sums(patient, list(columns))
+
+        def means(counts: np.ndarray) -> dict[str, np.ndarray]:
+            sums = totals(counts).reshape(terms, variables, counts.shape[1])
+            return {"means": sums[1:] / sums[0]}
+
+        return resample([Statistic(means)], len(patients), resamples, seed)["means"].values
+
+
+@dataclass(frozen=True)
+class Forecasts:
+    """N forecasts of V variables beside what happened, in the variables' units."""
+
+    names: Sequence[str]
+    patient: np.ndarray  # (N,) whose origin each forecast starts from
+    ahead: np.ndarray  # (N,) how far it looks, in steps or in hours
+    truth: np.ndarray  # (N, V) NaN where nothing was measured
+    carried: np.ndarray  # (N, V) the last value at the origin, or NaN if there is none
+    mean: np.ndarray  # (N, V)
+    lower: np.ndarray  # (N, V)
+    upper: np.ndarray  # (N, V)
+
+    def errors(self, rows: np.ndarray | slice = slice(None)) -> Errors:
+        """Return the errors of these rows, such as those that look equally far ahead."""
+        columns = self.truth, self.carried, self.mean, self.lower, self.upper
+        terms = error_terms(*(column[rows] for column in columns))
+        return Errors(self.names, self.patient[rows], terms)
+
+
+@dataclass(frozen=True)
+class Paired:
+    """The error of the twin, that of carrying the last value forward, and their difference."""
+
+    twin: Estimate
+    carried: Estimate
+    difference: Estimate
+    coverage: Estimate  # of the twin's 90% intervals; it has no value if there are none
+
+
+def paired(errors: Errors, limit: int, resamples: int, *, root: bool) -> dict[str, Paired]:
+    """Return each variable's MSE, or with `root` its RMSE, with intervals from the bootstrap."""
+    found = {}
+    means = errors.draws(resamples).swapaxes(0, 1)
+    for name, patients, (twin, carried, *of_intervals) in zip(
+        errors.names, errors.patient_counts(), means, strict=True
+    ):
+        if not patients or patients < limit:
+            found[name] = Paired(*[HIDDEN if patients else Estimate(None, reason=NO_PAIR)] * 4)
+            continue
+        if root:
+            twin, carried = np.sqrt(twin), np.sqrt(carried)
+        coverage = Draws(of_intervals[0]).estimate() if of_intervals else Estimate(None)
+        ours, theirs, gap = (Draws(mean).estimate() for mean in (twin, carried, twin - carried))
+        found[name] = Paired(ours, theirs, gap, coverage)
+    return found
 
 
 @dataclass(frozen=True)
 class ForecastAccuracy:
-    """The accuracy of one variable's forecasts, in its own units.
+    """The accuracy of one variable's forecasts, in its units.
 
     `values` counts the scored values, and `coverage` and `width` describe the forecast intervals.
     """
@@ -30,78 +145,40 @@ class ForecastAccuracy:
     width: float
 
 
-@dataclass(frozen=True)
-class Rollouts:
-    """The accuracy of one kind of rollout at one horizon."""
-
-    variables: dict[str, ForecastAccuracy]
-    relative_mse: float | None  # the mean over variables of the MSE divided by the carried value's
-    coverage: float | None  # the mean over variables
-    risk: dict[str, Estimate]
-
-
-@dataclass(frozen=True)
-class Horizon:
-    """The accuracy of both kinds of rollout at one number of steps ahead."""
-
-    steps: int
-    free_running: Rollouts
-    teacher_forced: Rollouts
-
-
-def evaluate_horizon(
-    steps: int,
-    names: Sequence[str],
-    values: np.ndarray,
-    labels: np.ndarray,
-    risks: np.ndarray,
-    patient: np.ndarray,
-    resamples: int,
-    limit: int,
-) -> Horizon:
-    """Score the free-running and the teacher-forced rollouts at one horizon.
-
-    `values` is (8, N, V). It holds the true values (NaN where they are not scored), the values
-    carried forward, and then the mean, lower limit and upper limit of each kind of rollout. `risks`
-    is (2, N), with a row for each kind. Nothing is given that rests on under `limit` patients.
-    """
-    kinds, known = [], ~np.isnan(values[0].T)
-    enough = [
-        n for n, rows in zip(names, known, strict=True) if len(np.unique(patient[rows])) >= limit
-    ]
-    for forecast, risk in zip((values[2:5], values[5:]), risks, strict=True):
-        columns = np.concatenate([values[:2], forecast]).transpose(2, 0, 1)
-        scored = {n: c[:, ~np.isnan(c[0])] for n, c in zip(names, columns, strict=True)}
-        variables = {name: accuracy(*c) for name, c in scored.items() if name in enough}
-        shares = [(a.rmse / a.carried_rmse) ** 2 for a in variables.values() if a.carried_rmse]
-        covered = [a.coverage for a in variables.values()]
-        sample = Sample(Outcome(), labels[:, None], risk[:, None], patient).scorable()
-        draws = measure(sample, resamples)
-        estimates = {key: draws[key].estimate() for key in RISK_MEASURES}
-        (events,) = patients_with_event(sample)
-        estimates = measures_of(estimates, sample.patient_count, events, limit)
-        kinds.append(Rollouts(variables, _mean(shares), _mean(covered), estimates))
-    return Horizon(steps, *kinds)
+def accuracy(errors: Errors, limit: int, fewest_values: int = 1) -> dict[str, ForecastAccuracy]:
+    """Return the accuracy of each variable that has enough patients and scored values."""
+    totals = errors.sums.sum(1, dtype=float).T.tolist()
+    return {
+        name: ForecastAccuracy(
+            int(count),
+            (twin / count) ** 0.5,
+            (carried / count) ** 0.5,
+            covered / count,
+            width / count,
+        )
+        for name, patients, (count, twin, carried, covered, width) in zip(
+            errors.names, errors.patient_counts(), totals, strict=True
+        )
+        if patients >= limit and count >= fewest_values
+    }
 
 
-def accuracy(
-    truth: np.ndarray, carried: np.ndarray, mean: np.ndarray, lower: np.ndarray, upper: np.ndarray
-) -> ForecastAccuracy:
-    """Score one variable's forecasts, and the value carried forward, against the true values."""
-    return ForecastAccuracy(
-        len(truth),
-        float(np.sqrt(np.mean((mean - truth) ** 2))),
-        float(np.sqrt(np.mean((carried - truth) ** 2))),
-        float(np.mean(is_covered(truth, lower, upper))),
-        float(np.mean(upper - lower)),
+def over_variables(variables: dict[str, ForecastAccuracy]) -> tuple[float | None, float | None]:
+    """Return the means over variables of the MSE divided by the carried value's, and of the
+    coverage. The first leaves out a variable whose carried value is never wrong."""
+    relative = [(v.rmse / v.carried_rmse) ** 2 for v in variables.values() if v.carried_rmse]
+    covered = [v.coverage for v in variables.values()]
+    return (
+        float(np.mean(relative)) if relative else None,
+        float(np.mean(covered)) if covered else None,
     )
 
 
-def is_covered(truth: np.ndarray, lower: np.ndarray, upper: np.ndarray) -> np.ndarray:
-    """Return whether each value lies within its interval, or on one of its bounds."""
-    slack = ROUNDING * np.maximum(np.abs(truth), upper - lower)
-    return (lower - slack <= truth) & (truth <= upper + slack)
-
-
-def _mean(numbers: list[float]) -> float | None:
-    return float(np.mean(numbers)) if numbers else None
+def risk_measures(
+    labels: np.ndarray, risks: np.ndarray, patient: np.ndarray, limit: int, resamples: int
+) -> dict[str, Estimate]:
+    """Score N forecast risks against the labels, which are NaN where they are not known."""
+    sample = Sample(Outcome(), labels[:, None], risks[:, None], patient).scorable()
+    draws, (events,) = measure(sample, resamples), patients_with_event(sample)
+    estimates = {key: draws[key].estimate() for key in RISK_MEASURES}
+    return measures_of(estimates, sample.patient_count, events, limit)

@@ -1,12 +1,16 @@
 """Chart the forecasts of single stays. The page shows patients, so it is never part of a report."""
 
 from collections.abc import Sequence
+from pathlib import Path
 
 import numpy as np
 import polars as pl
 from matplotlib.axes import Axes
+from matplotlib.offsetbox import AnnotationBbox, OffsetImage
 from matplotlib.ticker import MaxNLocator
 
+from secondsite.errors import InputError, suggestion
+from secondsite.forecasting.forecast import ASSUMPTIONS, SiteForecast
 from secondsite.learners.twin.photographs import is_image_state
 from secondsite.report.canvas import COLOURS, GUIDE, draw, label
 from secondsite.report.page import Figure, Page, Section
@@ -17,25 +21,39 @@ from secondsite.tables.durations import UNITS
 MAX_CHARTS, MAX_CHARTED_VARIABLES = 20, 9
 PAST_STEPS = 24
 BLUE, RED = COLOURS[:2]
+MOST_PHOTOGRAPHS = 8  # on one time line
+THUMBNAIL, THUMBNAIL_POINTS = 256, 74  # its side in pixels, and on the page
 
 
-def fan_charts(
-    kind: str,
-    stays: Stays,
-    forecast: pl.DataFrame,
-    ids: Sequence[str],
-    assumptions: str | None,
-    simulated: bool,
-) -> Page:
+def require_chartable(charted: Sequence[str], ids: pl.Series) -> None:
+    """Refuse to chart a stay that has none of the origins' `ids`, or too many origins."""
+    if not charted:
+        return
+    known = ids.unique(maintain_order=True)
+    if absent := [name for name in charted if name not in known]:
+        hint = suggestion(absent[0], known.head(2000))
+        raise InputError(f"`chart='{absent[0]}'` is not among the stays that are forecast. {hint}")
+    if (charts := ids.is_in(charted).sum()) > MAX_CHARTS:
+        raise InputError(
+            f"`chart` would draw {charts:,} origins, and the limit is {MAX_CHARTS}. "
+            "Name fewer stays or times."
+        )
+
+
+def fan_charts(prepared: SiteForecast, forecast: pl.DataFrame, ids: Sequence[str]) -> Page:
     """Return a page with a section of charts for each origin of the stays in `ids`.
 
-    `forecast` has the columns of forecast.csv, and `kind` begins each section's title.
+    `forecast` has the columns of forecast.csv.
     """
+    stays, causal = prepared.stays, prepared.request.against is not None
+    kind = (
+        "Counterfactual" if prepared.request.counterfactual else "What-if" if causal else "Forecast"
+    )
     opening = [
         "This page shows individual patients' data. Share it only as you would their records."
     ]
-    if assumptions:
-        opening.append(assumptions)
+    if causal:
+        opening.append(ASSUMPTIONS)
     sections = [Section("About this page", opening)]
     for name in ids:
         stay = stays.select((stays.ids == name).to_numpy())
@@ -43,16 +61,14 @@ def fan_charts(
             origin = stay.keys()["time"].to_list().index(time)
             figures = [_fan(stay, origin, rows, variable) for variable in _shown(stay, rows)]
             if isinstance(stay, Visits) and stay.photographed.any():
-                from secondsite.report.visit_chart import time_line  # it loads SciPy
-
-                figures.insert(0, time_line(stay, origin))
+                figures.insert(0, _time_line(stay, origin))
             text = []
             if "rare" in rows and len(rare := rows.filter(rare=1)):
                 text = [
                     f"From step {rare['step'][0]}, patients like this one rarely had this care."
                 ]
             sections.append(Section(f"{kind} for {name}, from {time}", text, figures=figures))
-    return Page("Fan charts", sections, simulated)
+    return Page("Fan charts", sections, prepared.simulated)
 
 
 def _shown(stay: Stays, rows: pl.DataFrame) -> list[str]:
@@ -99,3 +115,42 @@ def _fan(stay: Stays, origin: int, forecast: pl.DataFrame, variable: str) -> Fig
         axes.xaxis.set_major_locator(MaxNLocator(7, integer=step != VISIT and step >= 1))
 
     return draw(variable, "The outcome's risk" if variable == "risk" else variable, plot, 2.4)
+
+
+def _time_line(record: Visits, origin: int) -> Figure:
+    """Draw the photographs in a row, each joined to its visit on a line of years."""
+    # These load Pillow and SciPy, which a twin without photographs should not wait for.
+    from secondsite.sites.photos.decoding import quiet_decoders
+    from secondsite.sites.photos.framing import Framing
+
+    assert record.photos is not None
+    years, rows = record.years - record.years[origin], np.flatnonzero(record.photographed)
+    shown = rows[np.unique(np.linspace(0, len(rows) - 1, MOST_PHOTOGRAPHS).round().astype(int))]
+    with quiet_decoders():
+        framing, paths = Framing(THUMBNAIL, "retina"), record.photos["path"].gather(shown)
+        pictures = [framing.pixels(Path(path)) for path in paths]
+
+    def plot(axes: Axes) -> None:
+        axes.axvline(0, ymax=0.25, **GUIDE)
+        seen = np.arange(len(years)) <= origin
+        for part, fill, name in ((seen, "k", "Seen by the model"), (~seen, "w", "A later visit")):
+            if part.any():
+                axes.plot(years[part], 0 * years[part], "o", color="k", mfc=fill, label=name)
+        for place, (row, picture) in enumerate(zip(shown, pictures, strict=True)):
+            box = AnnotationBbox(
+                OffsetImage(picture, zoom=THUMBNAIL_POINTS / THUMBNAIL, interpolation="none"),
+                (years[row], 0),
+                ((place + 0.5) / len(shown), 0.68),
+                boxcoords="axes fraction",
+                pad=0.1,
+                arrowprops={"arrowstyle": "-", "color": GUIDE["color"], "relpos": (0.5, 0)},
+                bboxprops={"edgecolor": COLOURS[0] if seen[row] else "none"},
+            )
+            axes.add_artist(box)
+        axes.set(xlabel="Years from the origin", ylim=(-0.1, 1), yticks=[])
+        axes.spines["left"].set_visible(False)
+
+    caption = "The visits and their photographs. Those that the model saw have a frame."
+    if len(shown) < len(rows):
+        caption += f" These are {len(shown)} of the {len(rows)} photographs."
+    return draw("photographs", caption, plot, 2.4, wide=True)

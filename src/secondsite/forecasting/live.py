@@ -1,4 +1,4 @@
-"""Read one patient's rows one at a time, each as a mapping from names to values."""
+"""Run a twin on one patient as new rows arrive, each as a mapping from names to values."""
 
 import math
 import re
@@ -12,24 +12,136 @@ from typing import Any
 
 import numpy as np
 import polars as pl
+import torch
 
 from secondsite.errors import InputError, listed, suggestion
+from secondsite.forecasting.forecast import ASSUMPTIONS, ForecastRequest, forecast_origins
+from secondsite.forecasting.inputs import Ahead, forecast_options
 from secondsite.learners.abilities import PhotoEncoder
-from secondsite.learners.twin.photographs import state_names
+from secondsite.learners.twin.live import LiveStep
+from secondsite.learners.twin.model import TwinModel
+from secondsite.learners.twin.origins import Origins
+from secondsite.learners.twin.paths import PATHS
+from secondsite.learners.twin.photographs import is_image_state, state_names
 from secondsite.notices import notice
 from secondsite.progress import hide_progress
 from secondsite.sites.records.layouts.roles import USUAL_NAMES
+from secondsite.sites.records.plausible import possible_range
 from secondsite.sites.records.stays import LEVEL_MARK, VISIT, Step
 from secondsite.sites.records.visit_photos import NO_PHOTOGRAPH
 from secondsite.tables.names import normalised
 from secondsite.tables.numbers import MISSING, NO_NUMBER, parse_numbers
 from secondsite.tables.reading import frame_table
 from secondsite.tables.times import RUN_TOGETHER, TimeReader
+from secondsite.training.devices import one_thread
 
 IMAGE = "image"
 MAX_GAP = 10_000  # the most steps that may lie between two rows
 # Names such as id and time, which a row may hold although they are not variables.
 _ROLE_NAMES = {name for role, names in USUAL_NAMES.items() if role != "unit" for name in names}
+
+
+class LivePatient:
+    """One stay, taken a row at a time. It gives the same numbers as `predict` and `forecast`."""
+
+    def __init__(self, twin: TwinModel) -> None:
+        self._twin, self._step = twin, LiveStep(twin).eval()
+        names, unit = [v.name for v in twin.network.variables], twin.network.settings.time_unit
+        self._read = RowReader(names, twin.card.step or 1.0, unit, twin.images)
+        self._carried = self._step.start(1)
+        self._now: Origins | None = None
+        self._odd = Counter[str]()
+
+    @property
+    def threshold(self) -> float | None:
+        """The risk at or over which the model alarms."""
+        return self._twin.card.threshold
+
+    @torch.no_grad()
+    @one_thread()
+    def update(self, row: Mapping[str, Any]) -> float:
+        """Take the next time step's values and doses.
+
+        Args:
+            row: The values by the model's names for them, and in its units. With a `time`, in hours
+                or as a datetime, steps that have no row may be left out. A visit must have a
+                `time`, as a date or in the unit of the training data's times, and may have the path
+                of its photograph as `image`.
+
+        Returns:
+            The risk after this step.
+        """
+        read, gap = self._read(row)
+        self._note_odd_values(read[-1])
+        hours = torch.tensor([gap], dtype=torch.float32)
+        for values in torch.from_numpy(read):
+            state, doses, self._carried = self._step.take(values[None], self._carried, hours)
+        self._now = Origins(np.zeros(1, int), state, doses)
+        return float(self._twin.calibrated(self._twin.network.logit(state).double()).sigmoid())
+
+    def _note_odd_values(self, values: np.ndarray) -> None:
+        """Give a notice of a variable's first odd value, and again at its tenth and so on."""
+        for variable, value in zip(self._twin.network.variables, values, strict=True):
+            if variable.treatment or np.isnan(value) or is_image_state(variable.name):
+                continue
+            low, high = possible_range(variable.name) or (-np.inf, np.inf)
+            learned = variable.low <= value <= variable.high
+            if variable.is_far(value) or not (learned or low <= value <= high):
+                self._odd[variable.name] += 1
+                if str(count := self._odd[variable.name]).rstrip("0") == "1":
+                    notice(
+                        f"{count:,} value(s) of {variable.name} so far are impossible, or far "
+                        f"outside the {variable.low:g} to {variable.high:g} that the model learned "
+                        "from. They are used as they are, so give None for a missing value."
+                    )
+
+    @torch.no_grad()
+    @one_thread()
+    def forecast(
+        self,
+        steps: int | None = None,
+        *,
+        ahead: Ahead = None,
+        plan: Any = None,
+        against: Any = None,
+        paths: int = PATHS,
+        seed: int = 0,
+    ) -> pl.DataFrame:
+        """Forecast from the latest row.
+
+        Args:
+            steps: How many time steps to look ahead.
+            ahead: For a twin of visits, in place of `steps`: a time such as `"6mo"`, or a list.
+            plan: The doses of a what-if, as a file or a data frame. By default, care goes on as
+                usual.
+            against: A second plan to compare the first with. By default it is usual care.
+            paths: The number of simulated paths from each origin.
+            seed: The seed of the paths' random draws.
+
+        Returns:
+            The columns of forecast.csv, without `id` and `time`.
+        """
+        network = self._twin.network
+        options = forecast_options(steps, ahead, None, plan, against, paths=paths, seed=seed)
+        hours = options.hours_ahead(network.settings)
+        if self._now is None:
+            raise InputError("There is nothing to forecast from yet. Call update() with a row.")
+        one, other = (each.doses for each in options.plans(self._twin))
+        for argument, doses in (("`plan`", one), ("`against`", other)):
+            if doses.shape[1] > 1:
+                raise InputError(f"{argument} has the plans of several stays. Keep this patient's.")
+        if options.causal:
+            notice(ASSUMPTIONS)
+        request = ForecastRequest(
+            one,
+            other if options.causal else None,
+            paths,
+            seed,
+            ahead=hours,
+            time_unit=network.settings.time_unit,
+        )
+        draws, routes = request.draws(network), request.routes(network)
+        return forecast_origins(self._twin, self._now, request, draws, routes).drop("origin")
 
 
 @dataclass
