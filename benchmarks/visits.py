@@ -244,14 +244,12 @@ def cost(_):
         print(f"GRAPE: {[round(seconds(lambda: train(site))) for _ in range(2)][1]} s")
         table = pbc_table()
         more = pl.concat(table.with_columns(pl.col("id", "patient") + 1000 * n) for n in range(4))
-        for name, changed in {
+        for name, rows in {
             "pbcseq": table,
             "its gaps ten times as long": table.with_columns(pl.col("time") * 10),
             "four times its patients": more,
         }.items():
-            print(
-                f"{name}: {seconds(lambda changed=changed: train(pbc_site(changed), epochs=20)):.0f} s"
-            )
+            print(f"{name}: {seconds(lambda rows=rows: train(pbc_site(rows), epochs=20)):.0f} s")
 
 
 if __name__ == "__main__":
