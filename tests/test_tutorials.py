@@ -25,8 +25,19 @@ def in_an_empty_folder(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
 
 
-def test_spreadsheets(cli, undrawn, rough_fisher):
-    _, (*starts, compared, _) = follow(TUTORIALS / "spreadsheets.md", cli)
+@pytest.fixture
+def quick(cli, undrawn, rough_fisher):
+    """Run a command as it is written, but with few resamples and no figures."""
+
+    def run(command, *arguments):
+        scores = command in ("train", "crossvalidate", "validate", "prune", "recalibrate")
+        return cli(command, *arguments, *("--resamples", 20) * scores)
+
+    return run
+
+
+def test_spreadsheets(cli, quick):
+    _, (*starts, compared, _) = follow(TUTORIALS / "spreadsheets.md", quick)
     for start, name in zip(starts, ("st-mary.toml", "klinikum.toml"), strict=True):
         assert tomllib.loads(start)["columns"] == tomllib.loads(Path(name).read_text())["columns"]
     assert "another unit" not in compared
@@ -45,7 +56,7 @@ def test_spreadsheets(cli, undrawn, rough_fisher):
     assert 'Lactate = "mg/dL to mmol/L"' in cli("inspect", "st-mary.toml", "klinikum.toml")[1]
 
 
-def test_checkpoint(cli, clinics, undrawn):
+def test_checkpoint(quick, clinics):
     for name, ill, _ in pl.read_csv(clinics[0] / "labels.csv").rows():
         (folder := Path("photos", "glaucoma" if ill else "normal")).mkdir(0o777, True, True)
         shutil.copy(clinics[0] / "images" / name, folder)
@@ -70,15 +81,16 @@ def test_checkpoint(cli, clinics, undrawn):
     state = {f"module.{name}": tensor for name, tensor in network.state_dict().items()}
     torch.save({"epoch": 3, "model_state_dict": state}, "best.pth")
 
-    names, _ = follow(TUTORIALS / "checkpoint.md", cli)
+    names, _ = follow(TUTORIALS / "checkpoint.md", quick)
     original = secondsite.predict("original", "photos").predictions.sort("id")
     np.testing.assert_allclose(original["risk"], theirs, atol=1e-4)
     final = secondsite.predict("recalibrated", names["path"]).predictions
     assert names["risk"].item() == pytest.approx(final["risk"].item(), abs=1e-4)
 
 
-def test_cohort(cli, undrawn):
-    follow(TUTORIALS / "cohort.md", cli)
+def test_cohort(quick):
+    names, _ = follow(TUTORIALS / "cohort.md", quick)
+    assert names["comparison"].metrics["roles"]["west-0"] == "external"
     metrics = json.loads(Path("run/metrics.json").read_text())
     assert metrics["simulated"]
     assert [n for n, role in metrics["roles"].items() if role == "external"] == [
@@ -100,9 +112,9 @@ def test_predictions(cli):
     assert all(part in shown for part in ("Simulated data", "prob minus score", "<table>", "<img"))
 
 
-def test_databases(cli, real_data, undrawn, rough_fisher):
+def test_databases(quick, real_data):
     Path("raw").symlink_to(real_data / "raw")
-    _, (*_, printed) = follow(TUTORIALS / "databases.md", cli)
+    _, (*_, printed) = follow(TUTORIALS / "databases.md", quick)
     assert tomllib.loads(printed)["stays"] == {"file": "icustays"}
     run, regions = (json.loads(Path(out, "metrics.json").read_text()) for out in ("run", "regions"))
     assert run["sites"]["mimic3"]["auroc"]["value"] > 0.6

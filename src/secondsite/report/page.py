@@ -67,7 +67,7 @@ class ReportTable:
 
     def text(self) -> str:
         """Return the header and the rows as plain text in aligned columns."""
-        lines = [list(map(str, row)) for row in (self.header, *self.rows)]
+        lines = [self.header, *([str(cell) for cell in row] for row in self.rows)]
         widths = [max(map(len, column)) for column in zip(*lines, strict=True)]
         return "\n".join("  ".join(map(str.ljust, line, widths)).rstrip() for line in lines)
 
