@@ -32,8 +32,10 @@ for generate in (g for g in GENERATORS if g.__name__ in sys.argv[2:] or len(sys.
             except KeyboardInterrupt:
                 raise
             except BaseException as error:  # a panic in a library is no Exception
-                own = [f for f in traceback.extract_tb(error.__traceback__) if "site-p" not in f[0]]
-                place = f"{Path(own[-1].filename).name}:{own[-1].lineno} {type(error).__name__}"
+                ours = [
+                    f for f in traceback.extract_tb(error.__traceback__) if "site-p" not in f[0]
+                ]
+                place = f"{Path(ours[-1].filename).name}:{ours[-1].lineno} {type(error).__name__}"
                 outcomes["faults"] += 1
                 faults[place] += 1
                 if faults[place] == 1:

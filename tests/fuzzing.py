@@ -161,8 +161,12 @@ def damaged_table(folder, rng):
 
 def description(folder, rng):
     """Valid settings have their documented effect. Any others give well-formed stays."""
-    own = STAYS.with_columns(label=pl.when("label").then(pl.lit("sepsis")).otherwise(pl.lit("no")))
-    own.rename({"id": "Stay", "time": "Hour", "label": "Outcome"}).write_csv(folder / "stays.csv")
+    worded = STAYS.with_columns(
+        label=pl.when("label").then(pl.lit("sepsis")).otherwise(pl.lit("no"))
+    )
+    worded.rename({"id": "Stay", "time": "Hour", "label": "Outcome"}).write_csv(
+        folder / "stays.csv"
+    )
     settings = {"data": "stays.csv", "positive": "sepsis", "columns.id": "Stay"}
     settings |= {"columns.time": "Hour", "columns.label": "Outcome", "rename.Pulse": "HR"}
     expected, kind = None, rng.choice(["valid", "damaged", "arbitrary", "arbitrary", "arbitrary"])
@@ -232,9 +236,9 @@ def rewritten_model(folder, rng):
     tensors, details = dict(file.tensors), copy.deepcopy(file.details)
     (changed,) = rng.choices(["nothing", "tensor", "details"], [1, 4, 10])
     if changed == "tensor":
-        own = tensors.pop(key := rng.choice(sorted(tensors)))
-        whole = own.clip(-1e9, 1e9).astype("i4")
-        others = [own[..., :-1], own[None], whole, np.full(own.shape, np.nan, "f4")]
+        tensor = tensors.pop(key := rng.choice(sorted(tensors)))
+        whole = tensor.clip(-1e9, 1e9).astype("i4")
+        others = [tensor[..., :-1], tensor[None], whole, np.full(tensor.shape, np.nan, "f4")]
         tensors |= rng.choice([{}, *({key: other} for other in others)])
     elif changed == "details":
         holder, key = details, rng.choice(sorted(details))
@@ -288,5 +292,5 @@ def _toml(value):
     if isinstance(value, list):
         return f"[{', '.join(map(_toml, value))}]"
     if isinstance(value, dict):
-        return "{" + ", ".join(f"{key} = {_toml(own)}" for key, own in value.items()) + "}"
+        return "{" + ", ".join(f"{key} = {_toml(item)}" for key, item in value.items()) + "}"
     return str(value) if isinstance(value, float) else json.dumps(value)

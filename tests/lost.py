@@ -17,9 +17,9 @@ def patients(count, seed=0, sites=3, competing=False, sicker_leave=False):
     rng = np.random.default_rng(seed)
     age, smoker = rng.normal(65, 10, count).round(), rng.random(count) < 0.3
     score = 0.05 * (age - 65) + 0.6 * smoker
-    own, other = 0.25 * np.exp(score), competing * 0.2 * np.exp(0.03 * (age - 65))
-    ends = HORIZON * (rng.exponential(size=count) / (own + other)) ** (1 / 0.8)
-    cause = np.where(rng.random(count) < own / (own + other), 1, 2)
+    event, other = 0.25 * np.exp(score), competing * 0.2 * np.exp(0.03 * (age - 65))
+    ends = HORIZON * (rng.exponential(size=count) / (event + other)) ** (1 / 0.8)
+    cause = np.where(rng.random(count) < event / (event + other), 1, 2)
     rate = 0.62 * np.exp(0.8 * score * sicker_leave) * (1 + 0.25 * competing)
     leaves = HORIZON * rng.exponential(size=count) / rate
     table = pl.DataFrame(
@@ -33,7 +33,7 @@ def patients(count, seed=0, sites=3, competing=False, sicker_leave=False):
     )
 
     def risk(day=HORIZON):
-        return own / (own + other) * -np.expm1(-(own + other) * (day / HORIZON) ** 0.8)
+        return event / (event + other) * -np.expm1(-(event + other) * (day / HORIZON) ** 0.8)
 
     return table, risk
 

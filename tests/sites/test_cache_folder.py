@@ -3,7 +3,7 @@ import pwd
 import pytest
 
 from secondsite import InputError
-from secondsite.sites.cache_folder import cache_folder
+from secondsite.sites.cache import cache_folder
 
 
 def test_an_account_with_no_home_is_told_which_variable_to_set(monkeypatch):

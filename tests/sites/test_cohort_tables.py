@@ -6,7 +6,7 @@ from builders import cohort, first_stays, read_site, records, write
 import secondsite
 from secondsite import InputError, describe_site
 from secondsite.notices import keep_notices, kept_notices
-from secondsite.sites.records.large import shards
+from secondsite.sites.records import shards
 from secondsite.sites.records.reader import StayReader
 from secondsite.sites.site import shared_units
 from secondsite.tables import chunks

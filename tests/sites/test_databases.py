@@ -10,9 +10,7 @@ from builders import read_site, write
 
 import secondsite
 from secondsite import InputError
-from secondsite.sites.records.description import Description
-from secondsite.sites.records.linked.settings import Measurements
-from secondsite.sites.records.settings import DATABASES
+from secondsite.sites.records.description import DATABASES, Description, Measurements
 
 MIMIC4 = {
     "icu/ICUSTAYS.csv": "SUBJECT_ID,HADM_ID,STAY_ID,INTIME,OUTTIME\n"
@@ -59,8 +57,10 @@ def test_the_same_patients_in_two_databases_are_read_alike(tmp_path, caplog):
 
 def test_the_users_settings_are_laid_over_the_shipped_ones(tmp_path):
     folder = packed(tmp_path / "eicu", EICU)
-    own = secondsite.describe_site(folder, at=36, predictors=["HR", "Age"], ranges={"hr": [0, 99]})
-    stays = read_site(own).data
+    described = secondsite.describe_site(
+        folder, at=36, predictors=["HR", "Age"], ranges={"hr": [0, 99]}
+    )
+    stays = read_site(described).data
     assert stays.variables == ("HR", "Age")
     assert (stays.column(0)[30], stays.labels[36]) == (70, 1)
     write(folder / "cut.toml", 'published = "eICU"\n[columns]\nsite = "hospitalid"\n')
@@ -78,9 +78,9 @@ def test_a_printed_description_reads_as_the_shipped_one(tmp_path, cli):
 def test_all_three_give_the_same_variables():
     found = []
     for name in DATABASES:
-        own = Description(data=".", **tomllib.loads(secondsite.describe(name)))
-        found.append({variable for table in own.measurements for variable in table.variables})
-        assert found[-1] == set(own.ranges)
+        described = Description(data=".", **tomllib.loads(secondsite.describe(name)))
+        found.append({variable for table in described.measurements for variable in table.variables})
+        assert found[-1] == set(described.ranges)
     assert len(found[0]) == 34
 
 

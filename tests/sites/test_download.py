@@ -1,42 +1,28 @@
 import hashlib
 import threading
+import zipfile
 from collections import Counter
 from dataclasses import replace
 from http.server import BaseHTTPRequestHandler, ThreadingHTTPServer
-from urllib.parse import parse_qs, urlsplit
 
 import pytest
-from builders import read_site
+from builders import read_site, write
 
 from secondsite import InputError
 from secondsite.datasets import physionet2019
 
 FILES = {f"p{n:06}.psv": f"HR|ICULOS|SepsisLabel\n{70 + n}|1|0\n".encode() for n in (1, 2, 5, 7, 9)}
-WANTED = physionet2019.TrainingSet("setA", 5, hashlib.sha256(b"".join(FILES.values())).hexdigest())
+SHA256 = hashlib.sha256(b"".join(FILES.values())).hexdigest()
+WANTED = physionet2019.TrainingSet("setA", range(1, 10), 5, SHA256)
 
 
 class Publisher(BaseHTTPRequestHandler):
-    """A web folder under /web/, and a bucket that lists two files a page."""
-
     def do_GET(self):
-        url, server = urlsplit(self.path), self.server
-        name, names = url.path.rpartition("/")[2], list(FILES)
+        name, server = self.path.rpartition("/")[2], self.server
         server.requests[name] += 1
-        if url.path.startswith(server.dead) and server.requests.total() > server.dies_after:
-            server.unanswered.append(self.path)
-            return None
-        if url.query:
-            start = int(parse_qs(url.query).get("continuation-token", [0])[0])
-            body = "".join(
-                f"<Key>setA/{n}</Key>" for n in names[: server.bucket][start : start + 2]
-            )
-            body += f"<NextContinuationToken>{start + 2}</NextContinuationToken>" * (start < 3)
-            return self.reply(body.encode())
-        if not name:
-            return self.reply(
-                "".join(f'<a href="{n}">{n}</a>' for n in names[: server.web]).encode()
-            )
         fault = server.faults[name].pop() if server.faults.get(name) else None
+        if name not in FILES or fault == "absent":
+            return self.send_error(404)
         if fault == "error":
             return self.send_error(503)
         if fault == "cut":
@@ -56,13 +42,10 @@ class Publisher(BaseHTTPRequestHandler):
 @pytest.fixture
 def server(monkeypatch):
     with ThreadingHTTPServer(("127.0.0.1", 0), Publisher) as server:
-        server.requests, server.faults, server.web, server.bucket = Counter(), {}, 5, 5
-        server.dead, server.dies_after, server.unanswered = (), 0, []
-        root = f"http://127.0.0.1:{server.server_port}"
-        server.source = physionet2019.Servers(f"{root}/web/", f"{root}/bucket/", "")
+        server.requests, server.faults = Counter(), {}
         monkeypatch.setenv("no_proxy", "127.0.0.1")
         monkeypatch.setattr(physionet2019, "PAUSE_SECONDS", 0)
-        monkeypatch.setattr(physionet2019, "SOURCE", server.source)
+        monkeypatch.setattr(physionet2019, "SOURCE", f"http://127.0.0.1:{server.server_port}/")
         monkeypatch.setattr(physionet2019, "SETS", (WANTED,))
         threading.Thread(target=server.serve_forever, args=(0.01,)).start()
         yield server
@@ -82,53 +65,45 @@ def test_the_command_gives_a_site_and_fetches_nothing_twice(server, cli, tmp_pat
     assert not server.requests
 
 
-def test_the_mirror_completes_a_cut_listing(server, tmp_path):
-    server.web = 2
-    assert content(physionet2019.download_set(server.source, WANTED, tmp_path)) == FILES
+def test_a_file_that_the_publisher_lacks_is_an_error_and_is_asked_for_again(server, tmp_path):
+    server.faults["p000005.psv"] = ["absent"]
+    with pytest.raises(InputError, match="lacks some of the 5 files"):
+        physionet2019.download_set(WANTED, tmp_path)
+    assert not (tmp_path / "setA").exists()
+    assert content(physionet2019.download_set(WANTED, tmp_path)) == FILES
 
 
-@pytest.mark.parametrize("dies_after", [0, 1, 3])
-def test_a_dead_publisher_is_asked_once_in_the_whole_download(
-    dies_after, server, cli, tmp_path, monkeypatch
-):
-    monkeypatch.setattr(physionet2019, "CONNECTIONS", 1)
-    monkeypatch.setattr(physionet2019, "SETS", (WANTED, replace(WANTED, name="setB")))
-    server.dead, server.dies_after = "/web/", dies_after
-    assert cli("download", "physionet2019", tmp_path)[0] == 0
-    assert content(tmp_path / "setA") == content(tmp_path / "setB") == FILES
-    assert len(server.unanswered) == 1
+def test_a_stray_file_is_an_error(server, tmp_path):
+    write(tmp_path / "setA" / "p999999.psv", FILES["p000001.psv"])
+    with pytest.raises(InputError, match="6 files where 5"):
+        physionet2019.download_set(WANTED, tmp_path)
 
 
-def test_one_fault_of_the_publisher_does_not_switch_to_a_dead_mirror(server, tmp_path):
-    server.dead, server.faults["p000001.psv"] = "/bucket/", ["error"]
-    assert content(physionet2019.download_set(server.source, WANTED, tmp_path)) == FILES
-    assert len(server.unanswered) == 1
-
-
-def test_a_wrong_count_is_an_error(server, tmp_path):
-    server.web, server.bucket = 2, 4
-    with pytest.raises(InputError, match="4 files of setA where 5"):
-        physionet2019.download_set(server.source, WANTED, tmp_path)
-    assert not list(tmp_path.iterdir())
+def test_the_numbers_that_are_asked_for_span_the_real_stays(real_data):
+    for wanted, name in zip(physionet2019.SETS, ("A.zip", "B-even.zip"), strict=True):
+        with zipfile.ZipFile(real_data / "physionet2019" / name) as archive:
+            numbers = [int(file[-10:-4]) for file in archive.namelist() if file.endswith(".psv")]
+        assert set(numbers) <= set(wanted.numbers)
+        assert max(numbers) == wanted.numbers[-1]
 
 
 @pytest.mark.parametrize("fault", ["cut", "short", "error", "login"])
 def test_a_broken_transfer_is_tried_again(fault, server, tmp_path):
     server.faults["p000005.psv"] = [fault] * 2
-    assert content(physionet2019.download_set(server.source, WANTED, tmp_path)) == FILES
+    assert content(physionet2019.download_set(WANTED, tmp_path)) == FILES
 
 
 def test_a_failed_download_is_no_site_and_resumes(server, tmp_path):
     server.faults["p000009.psv"] = ["cut"] * physionet2019.ATTEMPTS
     with pytest.raises(InputError, match=r"p000009\.psv.*again"):
-        physionet2019.download_set(server.source, WANTED, tmp_path)
+        physionet2019.download_set(WANTED, tmp_path)
     assert not (tmp_path / "setA").exists()
     server.requests.clear()
-    assert content(physionet2019.download_set(server.source, WANTED, tmp_path)) == FILES
-    assert set(server.requests) == {"", "p000009.psv"}
+    assert content(physionet2019.download_set(WANTED, tmp_path)) == FILES
+    assert set(server.requests) == {f"p{n:06}.psv" for n in (3, 4, 6, 8, 9)}
 
 
 def test_a_wrong_hash_is_a_warning(server, tmp_path, caplog):
-    folder = physionet2019.download_set(server.source, replace(WANTED, sha256="0" * 64), tmp_path)
+    folder = physionet2019.download_set(replace(WANTED, sha256="0" * 64), tmp_path)
     assert content(folder) == FILES
     assert WANTED.sha256 in caplog.text

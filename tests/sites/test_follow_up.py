@@ -11,7 +11,7 @@ from builders import NAN, read_site, write
 
 import secondsite
 from secondsite import InputError, describe_site
-from secondsite.sites.records.large import shards
+from secondsite.sites.records import shards
 from secondsite.sites.records.reader import StayReader
 
 COHORT = pl.DataFrame(
@@ -56,9 +56,9 @@ def test_a_cohort_gives_dates_and_words():
         "id", "age", entry=start, seen=start + pl.duration(days="follow_up"), status=words
     )
     columns = {"start": "entry", "follow_up": "seen", "label": "status"}
-    for own in (table, table.with_columns(pl.col(pl.Date).dt.strftime("%Y-%m-%d"))):
+    for dated in (table, table.with_columns(pl.col(pl.Date).dt.strftime("%Y-%m-%d"))):
         settings = {"positive": "dead", "competing": "transplant", "columns": columns}
-        assert_is_the_cohort(read(own, horizon="180d", **settings))
+        assert_is_the_cohort(read(dated, horizon="180d", **settings))
 
 
 def test_the_follow_up_may_be_called_time():

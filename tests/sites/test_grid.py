@@ -38,8 +38,8 @@ def test_the_grid_equals_a_pandas_resample(seed, minutes):
         expected = wide.resample(f"{minutes}min", closed="right", label="right").last()
         rows = slice(*stays.offsets[index : index + 2])
         np.testing.assert_array_equal(stays.values[rows], expected.reindex(columns=stays.variables))
-        own_clock = (expected.index - pd.Timestamp(0)).total_seconds() / 60
-        assert stays.keys()["time"][rows].to_list() == own_clock.tolist()
+        minutes_on_clock = (expected.index - pd.Timestamp(0)).total_seconds() / 60
+        assert stays.keys()["time"][rows].to_list() == minutes_on_clock.tolist()
 
 
 @pytest.mark.parametrize("values", [[90, 70, 80], [90, 80, 70]])
@@ -154,8 +154,10 @@ def test_readings_of_one_variable_are_merged_by_time_and_then_by_size(seed):
     for rows in np.split(np.arange(90), 3):
         _keep_last(column, latest, cells[rows], hours[rows], values[rows])
     for cell in range(20):
-        own = (cells == cell) & ~np.isnan(values)
-        assert column[cell] == max(zip(hours[own], values[own], strict=True), default=(0, 99))[1]
+        inside = (cells == cell) & ~np.isnan(values)
+        assert (
+            column[cell] == max(zip(hours[inside], values[inside], strict=True), default=(0, 99))[1]
+        )
 
 
 @pytest.mark.parametrize("zeros", [(0.0, -0.0), (-0.0, 0.0)])

@@ -7,8 +7,8 @@ from builders import first_stays, records, write
 import secondsite
 from secondsite import InputError
 from secondsite.notices import keep_notices, kept_notices
-from secondsite.sites.records import mapped
-from secondsite.sites.records.large import cache, merging, shards
+from secondsite.sites import cache
+from secondsite.sites.records import shards
 from secondsite.sites.records.reader import StayReader
 from secondsite.tables import chunks
 
@@ -23,7 +23,7 @@ def as_large(monkeypatch, tmp_path):
         monkeypatch.setattr(shards, "SHARD_CELLS", 15_000)
         monkeypatch.setattr(chunks, "CHUNK_BYTES", 50_000)
         monkeypatch.setattr(chunks, "CHUNK_CELLS", 20_000)
-        for module in (mapped, merging):
+        for module in (cache, shards):
             monkeypatch.setattr(module, "BLOCK_CELLS", 5000)
 
     return lower_the_limits
@@ -106,8 +106,8 @@ def test_it_trains_to_the_same_model(rows, as_large, tmp_path):
 
 def test_it_is_prepared_once_and_again_if_damaged_or_changed(rows, as_large, tmp_path, monkeypatch):
     as_large()
-    path, prepare, made = shuffled(rows, tmp_path), cache._prepare, []
-    monkeypatch.setattr(cache, "_prepare", lambda *given: made.append(prepare(*given)))
+    path, prepare, made = shuffled(rows, tmp_path), shards._write_entry, []
+    monkeypatch.setattr(shards, "_write_entry", lambda *given: made.append(prepare(*given)))
 
     def digest():
         return StayReader()(path)[0].digest
@@ -115,7 +115,7 @@ def test_it_is_prepared_once_and_again_if_damaged_or_changed(rows, as_large, tmp
     first = digest()
     assert (digest(), len(made)) == (first, 1)
     (entry,) = (tmp_path / "cache").iterdir()
-    for count, name in enumerate([*cache._FILES, "checksum"], 2):
+    for count, name in enumerate([*shards._FILES, "checksum"], 2):
         content = bytearray((entry / name).read_bytes())
         content[len(content) // 2] ^= 1
         (entry / name).write_bytes(content)
@@ -138,16 +138,16 @@ def test_a_fault_is_named_by_its_line_in_the_whole_file(rows, as_large, tmp_path
 
 def test_what_only_the_whole_can_show_is_still_refused(rows, as_large, tmp_path):
     as_large()
-    ids, own = rows["id"].unique().sort(), pl.col("id")
+    ids, stay = rows["id"].unique().sort(), pl.col("id")
     score = (
-        pl.when(own == ids[0])
+        pl.when(stay == ids[0])
         .then(pl.lit("1"))
-        .when(own.is_in(ids[1:5].implode()))
+        .when(stay.is_in(ids[1:5].implode()))
         .then(pl.lit("high"))
     )
-    split = pl.when(own == ids[0]).then(pl.lit("test")).otherwise(pl.lit("train"))
+    split = pl.when(stay == ids[0]).then(pl.lit("test")).otherwise(pl.lit("train"))
     for index in range(1, 4):
-        patient = pl.when(own == ids[index]).then(pl.lit(ids[0])).otherwise(own)
+        patient = pl.when(stay == ids[index]).then(pl.lit(ids[0])).otherwise(stay)
         with pytest.raises(InputError, match="in more than one part"):
             StayReader()(write(tmp_path / "a.csv", rows.with_columns(split=split, patient=patient)))
     with pytest.raises(InputError, match=r"score holds both numbers and words"):

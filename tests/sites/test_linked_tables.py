@@ -115,7 +115,7 @@ def measured(stays, name):
 def test_each_table_is_read_on_its_own_clock_and_by_its_own_key(tmp_path):
     with keep_notices():
         stays = read_site(hospital(tmp_path)).data
-        lost = {(own.source, own.reason): own.count for own in kept_exclusions()}
+        lost = {(left.source, left.reason): left.count for left in kept_exclusions()}
         notices = " ".join(kept_notices())
     assert set(stays.variables) == {"HR", "Temp", "Glucose", "Age", "Sex=f", "Sex=m"}
     assert measured(stays, "HR") == {("a", 1): 90, ("b", 1): 60}
@@ -187,8 +187,8 @@ def one_table(folder, rows, stays="a,p,2024-10-27 08:00,2024-10-27 14:00", table
     """Read a long table whose columns are id, patient, date, time, item and value."""
     write(folder / "units.csv", f"id,patient,start,end\n{stays}\n")
     write(folder / "rows.csv", f"id,patient,date,time,item,value\n{rows}\n")
-    own = {"file": "rows", "key": "id", "time": "time", "item": "item", "value": "value"}
-    settings = {"stays": {"file": "units"}, "measurements": [own | dict(table)]} | more
+    long = {"file": "rows", "key": "id", "time": "time", "item": "item", "value": "value"}
+    settings = {"stays": {"file": "units"}, "measurements": [long | dict(table)]} | more
     return read_site(secondsite.describe_site(folder, **settings)).data
 
 
@@ -305,7 +305,7 @@ def test_streamed_events_give_the_literal_last_value_and_sum(tmp_path, monkeypat
     settings = {"stays": {"file": "stays_table"}, "measurements": [chart], "amounts": ["dose"]}
     with keep_notices():
         site = read_site(secondsite.describe_site(tmp_path, ranges={"HR": [30, 200]}, **settings))
-        lost = sum(own.count for own in kept_exclusions())
+        lost = sum(left.count for left in kept_exclusions())
     last, sums, sinus, used = {}, {}, {}, 0
     for patient, _, time, item, value in events.sort(
         "charttime", pl.col("value").str.zfill(9)

@@ -12,8 +12,7 @@ import secondsite
 from secondsite import InputError, describe_site, inspect, validate
 from secondsite.learners.regression.model import RegressionModel
 from secondsite.notices import keep_notices, kept_notices
-from secondsite.sites.records.plausible import impossible_values
-from secondsite.sites.records.units import likely_conversion
+from secondsite.sites.records.units import impossible_values, likely_conversion
 from secondsite.tables.reading import read_table
 
 
@@ -191,7 +190,7 @@ def test_serial_dates_go_with_real_ones_and_other_large_times_keep_their_hour_0(
     rows = pl.DataFrame(
         {"id": "a", "time": (45352 + np.arange(10, 16) / 24).round(5), "HR": np.arange(80, 86)}
     )
-    own = pl.DataFrame(
+    by_stay = pl.DataFrame(
         {
             "id": ["a"],
             "label": 1,
@@ -199,7 +198,7 @@ def test_serial_dates_go_with_real_ones_and_other_large_times_keep_their_hour_0(
             "prediction_time": "2024-03-01 11:00",
         }
     )
-    stays, _ = read(rows, outcomes=own, time_unit="days")
+    stays, _ = read(rows, outcomes=by_stay, time_unit="days")
     assert (stays.time[stays.labels == 1], column(stays, "HR")[stays.labels == 1]) == (5, 81)
     later, _ = read(rows.with_columns(time=pl.int_range(900, 906)), time_unit="days", step="1d")
     assert later.time[0] == 900 * 24
@@ -208,8 +207,8 @@ def test_serial_dates_go_with_real_ones_and_other_large_times_keep_their_hour_0(
 def test_validate_reads_serial_dates_as_dates(tmp_path):
     rows = prediction_table(60).with_columns(pl.col("time") - 1)
     hours, serial = (
-        validate(own, tmp_path / str(at), threshold=0.2, resamples=0).metrics["sites"]
-        for at, own in enumerate(
+        validate(table, tmp_path / str(at), threshold=0.2, resamples=0).metrics["sites"]
+        for at, table in enumerate(
             [rows, rows.with_columns((45400.25 + pl.col("time") / 24).round(5))]
         )
     )
@@ -245,11 +244,11 @@ def test_rounded_ids_are_refused_by_every_reader(ids):
 @pytest.mark.parametrize("rows", [2, 150])
 @pytest.mark.parametrize("long", [False, True])
 def test_a_row_with_no_time_holds_the_stays_own_values(rows, long):
-    own = pl.DataFrame({"id": ["a", "b", "c"], "age": [57, 64, 15], "died": [1, 0, 1]})
+    by_stay = pl.DataFrame({"id": ["a", "b", "c"], "age": [57, 64, 15], "died": [1, 0, 1]})
     timed = pl.DataFrame(
         {"id": np.repeat(["a", "b", "c"], rows), "time": [*range(rows)] * 3, "HR": 80}
     )
-    export = pl.concat([own, timed], how="diagonal")
+    export = pl.concat([by_stay, timed], how="diagonal")
     if long:
         export = export.unpivot(index=["id", "time"]).drop_nulls("value")
     stays, _ = read(export, columns={"label": "died"}, filter={"age": {"min": 18}})

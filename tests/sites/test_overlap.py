@@ -3,8 +3,7 @@ from dataclasses import replace
 import numpy as np
 from builders import NAN, make_stays, read_site
 
-from secondsite.sites.records.overlap import shared_stays
-from secondsite.sites.records.stays import offsets_of
+from secondsite.sites.records.stays import offsets_of, shared_stays
 
 
 def test_a_copy_is_found_with_other_ids_labels_and_columns(hospitals):

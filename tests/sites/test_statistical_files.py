@@ -31,7 +31,7 @@ def test_labels_and_declared_missing_values_give_what_a_plain_table_does(tmp_pat
         coded.to_stata(path, write_index=False, value_labels=LABELS)
     else:
         pyreadstat.write_xport(PLAIN, path)
-    ours, plain = (read_site(describe_site(own, positive="dead")) for own in (path, PLAIN))
+    ours, plain = (read_site(describe_site(data, positive="dead")) for data in (path, PLAIN))
     assert ours.digest == plain.digest
     assert ours.data.ids.to_list() == ["1", "2", "3"]
 

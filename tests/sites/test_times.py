@@ -59,7 +59,7 @@ def test_a_timestamp_may_be_run_together(form, unit, kind):
 
 
 def test_other_numbers_of_that_size_stay_numbers():
-    np.testing.assert_array_equal(hours(own := np.arange(20_150_101, 20_150_201))[0], own)
+    np.testing.assert_array_equal(hours(numbers := np.arange(20_150_101, 20_150_201))[0], numbers)
     assert hours([20_150_101], unit=1 / 3600)[0] == pytest.approx(20_150_101 / 3600)
 
 

@@ -99,7 +99,7 @@ def test_hours_stay_a_grid_and_its_model_refuses_visits():
 def test_a_long_table_gives_the_same_visits():
     wide = clinic(va=pl.Series([1.0, None, 0.8, 0.9, 0.7, None]))
     long = wide.unpivot(index=["id", "time"]).drop_nulls().sample(fraction=1, shuffle=True, seed=0)
-    one, other = (read(own, step="visit", time_unit="years")[0] for own in (wide, long))
+    one, other = (read(table, step="visit", time_unit="years")[0] for table in (wide, long))
     assert one.digest() == other.digest()
 
 
@@ -209,8 +209,8 @@ def test_grape_is_read_as_published(real_data, tmp_path):
     (example,) = (
         text for kind, _, text in blocks(ROOT / "docs/guides/visits.md") if kind == "toml"
     )
-    for own in folder.iterdir():
-        (tmp_path / own.name).symlink_to(own)
+    for file in folder.iterdir():
+        (tmp_path / file.name).symlink_to(file)
     (visits,) = inspect(write(tmp_path / "site.toml", example)).sites.values()
     counts = len(visits.time), len(visits), visits.patients.n_unique(), visits.photographed.sum()
     assert counts == (1115, 263, 144, 631)

@@ -7,12 +7,12 @@ from pathlib import Path
 
 import numpy as np
 
-from secondsite.arguments import Place, checked
+from secondsite.arguments import MAX_SEED, Place, checked
 from secondsite.datasets import physionet2019 as physionet
 from secondsite.datasets.simulated_stays import EFFECTS, HOSPITALS, Noise, run_cohort
 from secondsite.errors import InputError, require_choice, require_range
 from secondsite.progress import progress
-from secondsite.sites.records.description import DESCRIPTION_FILE
+from secondsite.sites.settings import DESCRIPTION_FILE
 from secondsite.storage.atomic import require_writable, write_files
 from secondsite.storage.spreadsheet import csv_bytes
 
@@ -40,19 +40,21 @@ class Dataset:
 
 @checked
 def simulate(out: Place, *, stays: int = 1500, seed: int = 0, force: bool = False) -> Dataset:
-    """Write three simulated hospitals, named north, south and east, as files.
+    """Write three simulated hospitals as files.
+
+    They are named north, south and east.
 
     Args:
-        out: The folder to write into. Each hospital gets a folder with a table and a `site.toml`.
+        out: The folder to write into. Each hospital gets a folder with a table and a site.toml.
         stays: The number of stays at each hospital.
         seed: The seed of the random draws. Another seed gives other patients.
-        force: Whether to overwrite files that are already there with other content.
+        force: Overwrite files that are already there with other content.
 
     Returns:
         A `Dataset`, whose `sites` are the three folders.
     """
     require_range("stays", stays, 1, MAX_SIMULATED_STAYS)
-    require_range("seed", seed, 0, 2**32 - 1)
+    require_range("seed", seed, 0, MAX_SEED)
     require_writable(Path(out))
     folders = [Path(out) / hospital.name for hospital in HOSPITALS]
     files: dict[Path, Callable[[], Iterable[bytes]]] = {}
@@ -86,10 +88,12 @@ def _holds(path: Path, chunks: Iterable[bytes]) -> bool:
 
 @checked
 def download(dataset: str, out: Place) -> Dataset:
-    """Download a public data set. If it is interrupted, calling it again fetches what is missing.
+    """Download a public data set.
+
+    If it is interrupted, run it again to fetch what is missing.
 
     Args:
-        dataset: The name of the data set. The only one is "physionet2019", which has hospitals A
+        dataset: The name of the data set. The only one is physionet2019, which has hospitals A
             and B of the PhysioNet/CinC Challenge 2019.
         out: The folder to write into. Each hospital gets a folder of its own there.
 
@@ -98,4 +102,4 @@ def download(dataset: str, out: Place) -> Dataset:
     """
     require_choice("dataset", dataset, ("physionet2019",))
     require_writable(Path(out))
-    return Dataset([physionet.download_set(physionet.SOURCE, s, Path(out)) for s in physionet.SETS])
+    return Dataset([physionet.download_set(s, Path(out)) for s in physionet.SETS])

@@ -1,14 +1,19 @@
 """Show how sites are read, and how they differ, before any model is trained."""
 
+import re
+import tempfile
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 from secondsite.arguments import Label, Place, Sources, checked
+from secondsite.metrics.outcome import Outcome
 from secondsite.notices import keep_notices, kept_notices
+from secondsite.report.page import Section
 from secondsite.report.results import Inspection
-from secondsite.report.sites import shift_section, site_section
-from secondsite.sites.photos.recognise import holds_images
+from secondsite.report.sites import photo_section, shift_section, site_section
+from secondsite.sites.photos.description import holds_images
+from secondsite.sites.photos.photos import report_copies
 from secondsite.sites.records.layouts.roles import UnknownLayout
 from secondsite.sites.records.linked.draft import draft
 from secondsite.sites.records.profile import shifts
@@ -16,17 +21,23 @@ from secondsite.sites.records.reader import StayReader
 from secondsite.sites.records.stays import Stays
 from secondsite.sites.site import Site, with_distinct_names
 from secondsite.sites.sources import first_source, read_each, sources
+from secondsite.storage.atomic import write_files
+
+SHEET_PHOTOS, TILE_SIDE = 40, 160
 
 
 @checked
 def inspect(
     sites: Sources, *, positive: Label | None = None, out: Place | None = None
 ) -> Inspection:
-    """Read sites, and report what was understood of each and how they differ.
+    """Show how sites are read, and how they differ.
+
+    For tables whose columns it does not know, it stops with a site.toml to start from.
 
     Args:
-        sites: A site, a list of sites, or a dict of sites by name. Each is a path, a data frame or
-            the result of `describe_site`. They must be all stays or all photographs.
+        sites: The sites, which are all tables or all photographs. Each is a file, a folder or a
+            site.toml. In Python it may also be a data frame or the result of `describe_site`, and
+            a dict gives the sites names.
         positive: The label that marks the event, if the labels are not 0 and 1.
         out: The folder for the contact sheets, which show a sample of each site's photographs. By
             default it is a new temporary folder. Nothing is written for sites of stays.
@@ -36,9 +47,11 @@ def inspect(
     """
     positive = None if positive is None else str(positive)
     if holds_images(first_source(sites)):
-        from secondsite.commands.inspect_photos import inspect_images  # loads Pillow and SciPy
+        return _inspect_photos(sites, positive, out)
+    return _inspect_records(sites, positive)
 
-        return inspect_images(sites, positive, None if out is None else Path(out))
+
+def _inspect_records(sites: Sources, positive: str | None) -> Inspection:
     reader, read, site_notices = StayReader(positive), [], []
     for source in sources(sites):
         with keep_notices(quietly=True):
@@ -69,3 +82,46 @@ def _read(reader: StayReader, source: Any) -> list[Site[Stays]]:
         if isinstance(given := first_source([source]), str | PathLike) and Path(given).is_dir():
             error.template = draft(Path(given), None) or error.template
         raise
+
+
+def _inspect_photos(sites: Sources, positive: str | None, out: Place | None) -> Inspection:
+    """Read and describe each site, and look for copies of photographs within and between them.
+
+    Each site gets a reader of its own, so that it shows all its labels and not only those of the
+    first site.
+    """
+    # These load Pillow and SciPy, which sites of stays should not wait for.
+    from secondsite.report.pictures import SHEET_COLUMNS, sheet
+    from secondsite.sites.photos.reader import PhotoReader
+    from secondsite.sites.photos.scanning import mean_colour, sample_tiles
+
+    read, outcomes, site_notices = [], [], []
+    for source in sources(sites):
+        reader = PhotoReader(positive, as_classes=True)
+        with keep_notices(quietly=True):
+            parts = read_each(reader, [source])
+            for site in parts:
+                site.data.warn_of_split_copies(site.name, site.part_of_units(0))
+            # The notices about a source are shown once, under the first of its sites.
+            site_notices += [kept_notices(), *([] for _ in parts[1:])]
+        read += parts
+        outcomes += [reader.outcome or Outcome()] * len(parts)
+    read = with_distinct_names(read)
+    with keep_notices(quietly=True):
+        report_copies(read)
+        shared = kept_notices()
+    folder = Path(tempfile.mkdtemp(prefix="secondsite-") if out is None else out)
+    sheets, sections = {}, []
+    for number, (site, outcome, notices) in enumerate(
+        zip(read, outcomes, site_notices, strict=True), 1
+    ):
+        plain = re.sub(r"\W+", "-", site.name)[:60]
+        sheets[site.name] = folder / f"contact-sheet-{number}-{plain}.jpg"
+        tiles = sample_tiles(site.data, outcome, SHEET_PHOTOS, TILE_SIDE)
+        write_files({sheets[site.name]: sheet(tiles, SHEET_COLUMNS, TILE_SIDE)})
+        colour = mean_colour([picture for picture, _ in tiles])
+        sections.append(photo_section(site, outcome, colour, sheets[site.name], notices))
+    if shared:
+        sections.append(Section("Between the sites", items=shared))
+    notices_by_site = dict(zip(sheets, site_notices, strict=True))
+    return Inspection({s.name: s.data for s in read}, {}, [], notices_by_site, sections, sheets)

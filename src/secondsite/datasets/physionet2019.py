@@ -1,19 +1,18 @@
-"""Fetch the PhysioNet/CinC Challenge 2019 training sets. A second call resumes the first."""
+"""Fetch the PhysioNet/CinC Challenge 2019 training sets. A second call resumes the first.
+
+The files are asked for by their numbers, because the publisher's listing of so large a folder has
+been reported to be cut short.
+"""
 
 import hashlib
 import http.client
-import re
 import time
 import urllib.error
 import urllib.request
-from collections.abc import Callable
 from concurrent.futures import ThreadPoolExecutor
 from dataclasses import dataclass
-from itertools import cycle
+from http import HTTPStatus
 from pathlib import Path
-from typing import TypeVar
-from urllib.parse import urlencode
-from xml.sax.saxutils import unescape
 
 from secondsite.errors import InputError
 from secondsite.notices import notice
@@ -24,21 +23,7 @@ ATTEMPTS = 4
 PAUSE_SECONDS = 0.5  # before the second attempt; it doubles after each
 TIMEOUT_SECONDS = 60
 MAX_RESPONSE_BYTES = 32 * 2**20
-MAX_LISTING_PAGES = 100
-
-_STAY_FILE = re.compile(r"\bp\d{6}\.psv(?=[\"'<])")
-
-T = TypeVar("T")
-
-
-@dataclass
-class Servers:
-    """Where the sets are: the publisher's web folder, and its mirror in an S3 bucket."""
-
-    folder: str
-    bucket: str
-    prefix: str
-    mirror_first: bool = False  # it changes when one of the two stands in for the other
+SOURCE = "https://physionet.org/files/challenge-2019/1.0.0/training/"
 
 
 @dataclass(frozen=True)
@@ -46,21 +31,23 @@ class TrainingSet:
     """One hospital's set, with the number of its files and their expected hash."""
 
     name: str
+    numbers: range  # those of its stays, with a few between them that no stay has
     files: int
     sha256: str  # of the files joined in name order
 
 
-SOURCE = Servers(
-    "https://physionet.org/files/challenge-2019/1.0.0/training/",
-    "https://physionet-open.s3.amazonaws.com/",
-    "challenge-2019/1.0.0/training/",
-)
 SETS = (
     TrainingSet(
-        "training_setA", 20_336, "8650920bb1779d4e85ffb6ddd415cfb6b124c7368b88c098a46c6b4b15cce6bc"
+        "training_setA",
+        range(1, 20_644),
+        20_336,
+        "8650920bb1779d4e85ffb6ddd415cfb6b124c7368b88c098a46c6b4b15cce6bc",
     ),
     TrainingSet(
-        "training_setB", 20_000, "0077c753f3f69e2ff238043c92e7b58f910f7b6141d24083d3dd97df1e737dca"
+        "training_setB",
+        range(100_001, 120_001),
+        20_000,
+        "0077c753f3f69e2ff238043c92e7b58f910f7b6141d24083d3dd97df1e737dca",
     ),
 )
 
@@ -69,15 +56,15 @@ class _Failed(Exception):
     """A transfer failed."""
 
 
-def download_set(source: Servers, wanted: TrainingSet, parent: Path) -> Path:
+def download_set(wanted: TrainingSet, parent: Path) -> Path:
     """Fetch one set. Its folder gets its final name only when every file is there."""
     final, partial = parent / wanted.name, parent / f".{wanted.name}.partial"
     folder = final if final.exists() else partial
     present = {file.name for file in folder.glob("p*.psv") if file.stat().st_size}
     if len(present) != wanted.files:
-        names = _listing(source, wanted)
+        names = [f"p{number:06}.psv" for number in wanted.numbers]
         folder.mkdir(parents=True, exist_ok=True)
-        _fetch_all(source, wanted.name, sorted(names - present), folder)
+        _fetch_all(wanted, [name for name in names if name not in present], folder)
     files = sorted(folder.glob("p*.psv"))
     if len(files) != wanted.files:
         raise InputError(
@@ -95,58 +82,27 @@ def download_set(source: Servers, wanted: TrainingSet, parent: Path) -> Path:
     return folder.rename(final)
 
 
-def _listing(source: Servers, wanted: TrainingSet) -> set[str]:
-    """Return the names of a set's files.
-
-    The publisher's listing is sometimes cut short, and the mirror's then completes it.
-    """
-    names: set[str] = set()
-
-    def complete(mirror: bool) -> set[str]:
-        names.update((_bucket_listing if mirror else _web_listing)(source, wanted.name))
-        if len(names) != wanted.files:
-            raise _Failed("the listing is not the expected one")
-        return names
-
-    try:
-        return _from_either(source, complete)
-    except _Failed as fault:
-        raise InputError(
-            f"The servers list {len(names):,} files of {wanted.name} where {wanted.files:,} are "
-            f"expected ({fault}). Check the connection, and run the command again later."
-        ) from None
-
-
-def _web_listing(source: Servers, name: str) -> set[str]:
-    return set(_STAY_FILE.findall(_get(f"{source.folder}{name}/").decode(errors="replace")))
-
-
-def _bucket_listing(source: Servers, name: str) -> set[str]:
-    names: set[str] = set()
-    query = {"list-type": "2", "prefix": f"{source.prefix}{name}/"}
-    for _ in range(MAX_LISTING_PAGES):
-        page = _get(f"{source.bucket}?{urlencode(query)}").decode(errors="replace")
-        names.update(_STAY_FILE.findall(page))
-        token = re.search(r"<NextContinuationToken>([^<]+)<", page)
-        if not token:
-            break
-        query["continuation-token"] = unescape(token[1])
-    return names
-
-
-def _fetch_all(source: Servers, name: str, files: list[str], folder: Path) -> None:
+def _fetch_all(wanted: TrainingSet, files: list[str], folder: Path) -> None:
     """Fetch files on several connections. Each gets its name only when it is whole."""
 
-    def fetch(file: str) -> None:
-        temporary = folder / f".{file}.partial"
-        temporary.write_bytes(_stay(source, f"{name}/{file}"))
-        temporary.replace(folder / file)
+    def fetch(file: str) -> bool:
+        if content := fetch_stay(f"{SOURCE}{wanted.name}/{file}"):
+            temporary = folder / f".{file}.partial"
+            temporary.write_bytes(content)
+            temporary.replace(folder / file)
+        return bool(content)
 
-    pool = ThreadPoolExecutor(CONNECTIONS)
+    pool, absent = ThreadPoolExecutor(CONNECTIONS), 0
     try:
-        with progress(f"Downloading {name}", len(files)) as advance:
-            for _ in pool.map(fetch, files):
+        with progress(f"Downloading {wanted.name}", len(files)) as advance:
+            for found in pool.map(fetch, files):
                 advance(1)
+                absent += not found
+                if absent > len(wanted.numbers) - wanted.files:
+                    raise InputError(
+                        f"{SOURCE}{wanted.name}/ lacks some of the {wanted.files:,} files that are "
+                        "expected. Check whether the set has moved, or run the command again later."
+                    )
     except _Failed as fault:
         raise InputError(
             f"A transfer keeps failing ({fault}). Run the command again to carry on from here."
@@ -155,52 +111,29 @@ def _fetch_all(source: Servers, name: str, files: list[str], folder: Path) -> No
         pool.shutdown(cancel_futures=True)
 
 
-def _stay(source: Servers, path: str) -> bytes:
-    """Fetch the whole file of one stay."""
+def fetch_stay(url: str) -> bytes | None:
+    """Return the whole file of one stay, or None if the publisher has no such stay.
 
-    def whole(mirror: bool) -> bytes:
-        url = (source.bucket + source.prefix if mirror else source.folder) + path
-        if not _is_whole_stay(content := _get(url)):
-            raise _Failed(f"{url}: the response was cut short, or is another file")
-        return content
-
-    return _from_either(source, whole)
-
-
-def _from_either(source: Servers, transfer: Callable[[bool], T]) -> T:
-    """Try a transfer at the two servers in turn, telling it each time whether to use the mirror.
-
-    A server that stands in for the other is asked first from then on, so a dead one is waited for
-    only once. urllib3's `Retry` cannot replace this loop. It does not switch to the mirror, and it
-    does not look at the content, so it accepts two of the four broken transfers in
-    benchmarks/retries.py.
+    urllib3's `Retry` does not look at the content, so it accepts two of the four broken transfers
+    in benchmarks/retries.py.
     """
-    first, faults = source.mirror_first, []
-    for attempt, mirror in zip(range(ATTEMPTS), cycle([first, not first])):
+    for attempt in range(ATTEMPTS):
         time.sleep(attempt and PAUSE_SECONDS * 2 ** (attempt - 1))
         try:
-            result = transfer(mirror)
-        except _Failed as fault:
-            faults.append(str(fault))
-            continue
-        if mirror != first:
-            source.mirror_first = mirror
-        return result
-    raise _Failed("; ".join(dict.fromkeys(faults)))
-
-
-def _get(url: str) -> bytes:
-    """Make one request, and return the whole response."""
-    try:
-        with urllib.request.urlopen(url, timeout=TIMEOUT_SECONDS) as response:
-            content = response.read(MAX_RESPONSE_BYTES)
-            if response.length or len(content) >= MAX_RESPONSE_BYTES:
-                raise _Failed(f"{url}: the response was cut short")
-            return content
-    except (OSError, http.client.HTTPException) as error:
-        if isinstance(error, urllib.error.HTTPError):
+            with urllib.request.urlopen(url, timeout=TIMEOUT_SECONDS) as response:
+                content = response.read(MAX_RESPONSE_BYTES)
+                whole = not response.length and len(content) < MAX_RESPONSE_BYTES
+            if whole and _is_whole_stay(content):
+                return content
+            fault = "the response was cut short, or is another file"
+        except urllib.error.HTTPError as error:
             error.close()
-        raise _Failed(f"{url}: {error}") from None
+            if error.code == HTTPStatus.NOT_FOUND:
+                return None
+            fault = str(error)
+        except (OSError, http.client.HTTPException) as error:
+            fault = str(error)
+    raise _Failed(f"{url}: {fault}")
 
 
 def _is_whole_stay(content: bytes) -> bool:

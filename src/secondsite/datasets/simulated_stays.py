@@ -61,9 +61,7 @@ class Hospital:
     lab_rate: float = 0.08  # the chance of a lab in an hour, at severity 0
     treatment_rate: float = 0.12  # the chance of each treatment in an hour, at severity 0
     offsets: dict[str, float] = field(default_factory=dict)  # what its devices add
-    confounding: float = (
-        0.0  # hidden confounding: 0 treats by the vital signs, 1 by the true severity
-    )
+    confounding: float = 0.0  # 0 treats by the vital signs, and 1 by the hidden severity
 
     def shifted(self, times: float) -> "Hospital":
         """Return a hospital that differs from the default one `times` as much as this one does."""

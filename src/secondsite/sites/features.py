@@ -1,7 +1,11 @@
-"""Read a site from a file of features, which has a row for each image or patient."""
+"""Read a site from an `.npz` or `.safetensors` file of features, with a row for each image or
+patient. Nothing is ever unpickled."""
 
 import hashlib
-from collections.abc import Sequence
+import zipfile
+import zlib
+from collections.abc import Callable, Iterator, Sequence
+from contextlib import contextmanager
 from dataclasses import dataclass
 from os import PathLike
 from pathlib import Path
@@ -9,19 +13,93 @@ from typing import Self
 
 import numpy as np
 import polars as pl
+from safetensors import SafetensorError, safe_open
 
-from secondsite.errors import InputError
+from secondsite.errors import InputError, listed
 from secondsite.metrics.outcome import Outcome
 from secondsite.pruning.inputs import feature_array, label_matrix, row_slices
 from secondsite.sites import splits
-from secondsite.sites.arrays import Arrays, open_arrays
-from secondsite.sites.hashing import MIN_DISTINCT_VALUES, value_hashes
-from secondsite.sites.single_rows import SingleRows
+from secondsite.sites.site import MIN_DISTINCT_VALUES, SingleRows, value_hashes
+from secondsite.tables.files import members, require_bytes, require_exists
 from secondsite.tables.names import PATIENT_NAMES
 from secondsite.tables.table import Table
 
 FEATURE_NAMES = ("features", "Z", "X", "embeddings")
 LABEL_NAMES = ("labels", "label", "y")
+
+
+@dataclass(frozen=True)
+class Arrays:
+    """The arrays in an open file. Each is loaded when it is asked for by name."""
+
+    path: Path
+    names: Sequence[str]
+    _load: Callable[[str], np.ndarray]
+
+    def find(self, *wanted: str) -> str | None:
+        """Return the first of these names that the file has, in any letter case."""
+        present = {name.casefold(): name for name in self.names}
+        return next((present[w.casefold()] for w in wanted if w.casefold() in present), None)
+
+    def require(self, *wanted: str) -> str:
+        """Return the first of these names that the file has, and refuse a file with none."""
+        if (name := self.find(*wanted)) is None:
+            raise InputError(
+                f"{self.path} has no array named {' or '.join(wanted[:3])}; it has "
+                f"{listed(self.names) or 'none'}. Save it under that name."
+            )
+        return name
+
+    def __getitem__(self, name: str) -> np.ndarray:
+        try:
+            return np.asarray(self._load(name))
+        except (
+            ValueError,
+            TypeError,
+            EOFError,
+            MemoryError,
+            zipfile.BadZipFile,
+            zlib.error,
+        ) as error:
+            if "pickle" in str(error):
+                raise InputError(
+                    f"{self.path}: {name} holds Python objects, which need pickle and are never "
+                    "loaded. Save it as numbers or text, for example with .astype(str)."
+                ) from None
+            raise InputError(
+                f"{self.path}: {name} cannot be read ({str(error)[:100]}). Save it as float32."
+            ) from None
+
+
+@contextmanager
+def open_arrays(path: Path) -> Iterator[Arrays]:
+    """Open a file of arrays. Its content decides the format, whatever its suffix."""
+    require_exists(path)
+    if path.is_dir():
+        raise InputError(f"{path} is a folder. Give an .npz or .safetensors file of arrays.")
+    with path.open("rb") as file:
+        zipped = file.read(2) == b"PK"
+    if zipped:
+        with members(path, suffix="") as inside:
+            if not all(member.name.endswith(".npy") for member in inside):
+                raise _not_arrays(path)
+        with np.load(path, allow_pickle=False) as archive:
+            yield Arrays(path, archive.files, archive.__getitem__)
+        return
+    require_bytes(path, path.stat().st_size)
+    try:
+        tensors = safe_open(path, framework="numpy")
+    except SafetensorError:
+        raise _not_arrays(path) from None
+    with tensors:
+        yield Arrays(path, tensors.keys(), tensors.get_tensor)
+
+
+def _not_arrays(path: Path) -> InputError:
+    return InputError(
+        f"{path} is damaged, or is not an .npz or .safetensors file. "
+        "Copy it again, or save the arrays with numpy.savez."
+    )
 
 
 @dataclass(frozen=True)
@@ -56,7 +134,8 @@ def features_path(source: object) -> Path:
     """Return the path of a file of features, and refuse a source that is not a path."""
     if not isinstance(source, str | PathLike):
         raise InputError(
-            "A model that is a bare head takes .npz or .safetensors files as its sites."
+            "A model that is a bare head takes .npz or .safetensors files as its sites. "
+            f"Give the path of one, not a value of type {type(source).__name__}."
         )
     return Path(source)
 
@@ -122,7 +201,7 @@ def read_features(
         split = np.repeat([suffix[1:] for suffix in suffixes], [len(part) for part in parts])
     if split is None:
         return rows, None
-    return rows, splits.own_split(str(path), patient_text, _text(path, "split", split))
+    return rows, splits.given_split(str(path), patient_text, _text(path, "split", split))
 
 
 def _suffixes(arrays: Arrays) -> list[str]:

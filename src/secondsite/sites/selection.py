@@ -1,26 +1,98 @@
-"""Filter a hospital's stays, and cut them into sites by a column or by period."""
+"""Find the sites that a source names, filter their rows, and cut one export into sites."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator, Mapping
 from dataclasses import replace
-from datetime import UTC, date, datetime
-from itertools import pairwise
-from zoneinfo import ZoneInfo
+from fnmatch import fnmatchcase
+from os import PathLike
+from pathlib import Path
+from typing import Any
 
 import numpy as np
 import polars as pl
 
-from secondsite.errors import InputError, listed
+from secondsite.errors import InputError, listed, suggestion
 from secondsite.notices import exclude, notice
-from secondsite.sites.places import PART_MARK
-from secondsite.sites.records.description import Description
-from secondsite.sites.records.large.deferred_errors import NothingLeft
-from secondsite.sites.records.raw import RawStays
-from secondsite.sites.records.settings import Bounds
-from secondsite.sites.site import MAX_SITES, D, Site
+from secondsite.sites.settings import DESCRIPTION_FILE, Bounds, SiteSettings
+from secondsite.sites.site import MAX_SITES, D, Site, site_name
 from secondsite.tables.labels import canonical
-from secondsite.tables.names import in_one_case
+from secondsite.tables.names import in_one_case, normalised
+from secondsite.tables.reading import is_frame
+from secondsite.tables.table import Table
 
+PART_MARK = "#"  # region.toml#north names one of the sites that region.toml is cut into
+NOT_NAMED = "at a site that was not named"
+
+SITE_KINDS = "a path, a pandas or polars data frame, or the result of describe_site"
 NO_SITE = "unknown"
+
+
+def require_site(source: Any) -> None:
+    """Refuse a value that is no path, data frame or description."""
+    if not (isinstance(source, str | PathLike | SiteSettings | Table) or is_frame(source)):
+        raise not_a_site(source)
+
+
+def not_a_site(source: Any, kinds: str = SITE_KINDS) -> InputError:
+    """Return the error for a value of the wrong type. `kinds` says what a site may be."""
+    found = "None" if source is None else f"a value of type {type(source).__name__}"
+    fix = "Give several sites as a list, or as a dict by name."
+    if isinstance(source, pl.LazyFrame):
+        fix = "Call its collect() first."
+    elif isinstance(source, list | tuple | Mapping) or getattr(source, "ndim", 0):
+        fix += " If these are a table's rows or columns, make a data frame of them."
+    return InputError(f"A site is {kinds}, not {found}. {fix}")
+
+
+def split_site_path(source: str | PathLike[str]) -> tuple[Path, str | None]:
+    """Split `region.toml#north` into the path and the site's name, which is None if absent."""
+    if Path(source).exists() or PART_MARK not in str(source):
+        return Path(source), None
+    whole, _, part = str(source).rpartition(PART_MARK)
+    return Path(whole), normalised(part)
+
+
+def named_sites(
+    source: str | PathLike[str],
+    known: dict[Path, list[Site[D]]],
+    read: Callable[[Path], list[Site[D]]],
+) -> list[Site[D]]:
+    """Return the sites that a path names. Each file is read once, and then kept in `known`.
+
+    After the mark comes one site's name or, if no site has that name, a pattern such as `r1*`.
+    """
+    path, part = split_site_path(source)
+    if path not in known:
+        known[path] = read(path)
+    sites = [s for s in known[path] if part is None or s.name.casefold() == part.casefold()]
+    sites = sites or [
+        s for s in known[path] if fnmatchcase(s.name.casefold(), f"{part}".casefold())
+    ]
+    if not sites:
+        hint = suggestion(str(part), (site.name for site in known[path]))
+        raise InputError(f"{path} has no site {part!r}. {hint}")
+    named = {site.name for site in sites}
+    for site in (site for site in known[path] if site.name not in named):
+        exclude(site.source, NOT_NAMED, len(site.data), site.data.unit)  # unless named later
+    return sites
+
+
+def description_file(path: Path) -> Path | None:
+    """Return the TOML file that a path is or holds, or None if there is none."""
+    if (path / DESCRIPTION_FILE).is_file():
+        return path / DESCRIPTION_FILE
+    return path if path.suffix.lower() == ".toml" else None
+
+
+def place_name(data: object) -> str:
+    """Return the name that a site has by default, which comes from its file or folder."""
+    if not isinstance(data, str | PathLike):
+        return "site"
+    path = Path(data)
+    return site_name(path.parent if path.name in (DESCRIPTION_FILE, "labels.csv") else path)
+
+
+class NothingLeft(InputError):
+    """A filter kept no row. In one shard of a large site, that is not yet an error."""
 
 
 def matches(cells: pl.Series, condition: Bounds | tuple[str, ...], source: str) -> np.ndarray:
@@ -40,49 +112,6 @@ def matches(cells: pl.Series, condition: Bounds | tuple[str, ...], source: str) 
             f"{source}: the filter on {cells.name} leaves nothing. It holds {listed(values)}."
         )
     return kept.fill_null(False).to_numpy()
-
-
-def chosen_stays(
-    raw: RawStays, start_hours: np.ndarray, usable: np.ndarray, description: Description
-) -> np.ndarray:
-    """Return the (S,) mask of the stays that pass the description's filters and dates.
-
-    A stay that is not `usable` has been counted as left out already.
-    """
-    passes = {
-        f"the filter on {name}": matches(raw.attributes[name], condition, raw.name)
-        for name, condition in description.filter.items()
-    }
-    if since := description.since:
-        passes[f"before {since}"] = _starts(raw, start_hours) >= _hours(since, description.zone)
-    if end := description.before:
-        passes[f"on or after {end}"] = _starts(raw, start_hours) < _hours(end, description.zone)
-    kept = np.ones(len(raw.ids), bool)
-    for reason, passing in passes.items():
-        exclude(raw.name, reason, (kept & usable & ~passing).sum(), raw.unit)
-        kept &= passing
-    if not kept.any():
-        raise NothingLeft(f"{raw.name}: the filters leave no {raw.unit}. Widen them in site.toml.")
-    if not kept.all():
-        notice(f"{raw.name}: the filters leave out {(~kept).sum():,} {raw.unit}(s).")
-    return kept
-
-
-def site_of_stay(
-    raw: RawStays, start_hours: np.ndarray, description: Description
-) -> pl.Series | None:
-    """Return the (S,) name of each stay's site, or None if the stays form a single site.
-
-    The names are an Enum, whose order is the order in which the sites are visited.
-    """
-    if cuts := sorted(description.periods, key=lambda cut: _hours(cut, description.zone)):
-        middle = [f"{start} to {end}" for start, end in pairwise(cuts)]
-        names = pl.Series([f"before {cuts[0]}", *middle, f"from {cuts[-1]}"]).unique(
-            maintain_order=True
-        )
-        edges = np.unique([_hours(cut, description.zone) for cut in cuts])
-        return names.cast(pl.Enum(names)).gather(np.digitize(_starts(raw, start_hours), edges))
-    return site_names(raw.attributes.get("site"), description.columns.site, raw.name)
 
 
 def site_names(sites: pl.Series | None, column: str | None, source: str) -> pl.Series | None:
@@ -132,22 +161,3 @@ def _part(whole: Site[D], chosen: np.ndarray) -> Site[D]:
     data = whole.data if chosen.all() else whole.data.select(chosen)
     split = None if whole.own_split is None else whole.own_split[chosen]
     return replace(whole, data=data, own_split=split)
-
-
-def _starts(raw: RawStays, start_hours: np.ndarray) -> np.ndarray:
-    """Return the (S,) date at which each stay begins, in hours since 1970."""
-    start = raw.stay_times.get("start")
-    if not (raw.timeline.times.dated or (start and start.dated)):
-        raise InputError(
-            f"{raw.name} has no dates for since, before or periods to use. "
-            "Name the date at which each stay begins, as start under [columns]."
-        )
-    return start.hours if start else start_hours
-
-
-def _hours(when: date, zone: str | None) -> float:
-    """Return a date in hours since 1970. One without a zone is taken to be in `zone`, or in UTC."""
-    stamp = when if isinstance(when, datetime) else datetime(when.year, when.month, when.day)
-    return (
-        stamp.replace(tzinfo=stamp.tzinfo or (ZoneInfo(zone) if zone else UTC)).timestamp() / 3600
-    )

@@ -8,7 +8,7 @@ from dataclasses import dataclass, replace
 from functools import cached_property
 from itertools import product
 from pathlib import Path
-from typing import TYPE_CHECKING, Any, ClassVar, Generic, Protocol, Self, TypeVar
+from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
 
 import numpy as np
 import polars as pl
@@ -17,14 +17,14 @@ from secondsite.disclosure import MIN_PATIENTS, Limits
 from secondsite.metrics.utility import youden_gains
 from secondsite.notices import notice
 from secondsite.sites import splits
+from secondsite.sites.records.profile import Profile
 from secondsite.tables.names import normalised
-
-if TYPE_CHECKING:
-    from secondsite.sites.records.profile import Profile
 
 MAX_SITES = 2000  # in one export or one table of predictions
 SIMULATED_ID = "simulated-"  # starts their ids, so that any file made from such stays says so
 _MOST_PAIRS = 25  # of sites that are searched for copies pair by pair
+
+MIN_DISTINCT_VALUES = 8  # a stay or a row with fewer could equal another by chance
 
 
 class Data(ABC):
@@ -146,7 +146,7 @@ class Data(ABC):
         limits = replace(self.limits, min_cell_count=min_cell_count)
         return self if limits == self.limits else replace(self, limits=limits)  # type: ignore[type-var]
 
-    def profiles(self) -> dict[str, "Profile"]:
+    def profiles(self) -> dict[str, Profile]:
         """Return the distribution of each named variable, to show the shift between sites."""
         return {}
 
@@ -249,14 +249,14 @@ def shared_units(
         ):
             same.add(other.name)
             yield copy, other, pairs
-    left, right = (own[0].data.pool([site.data for site in own]) for own in (some, others))
+    left, right = (side[0].data.pool([site.data for site in side]) for side in (some, others))
     pairs = left.shared_with(right)
-    starts = [np.cumsum([0, *(len(site.data) for site in own)]) for own in (some, others)]
+    starts = [np.cumsum([0, *(len(site.data) for site in side)]) for side in (some, others)]
     owners = np.column_stack([np.digitize(pairs[:, k], starts[k]) - 1 for k in (0, 1)])
     for i, j in np.unique(owners, axis=0):
         if others[j].name not in same:
-            own = pairs[(owners == (i, j)).all(1)]
-            yield some[i], others[j], own - (starts[0][i], starts[1][j])
+            between = pairs[(owners == (i, j)).all(1)]
+            yield some[i], others[j], between - (starts[0][i], starts[1][j])
 
 
 def with_distinct_names(sites: list[Site[D]]) -> list[Site[D]]:
@@ -277,3 +277,64 @@ def site_name(path: Path) -> str:
     if path.is_dir():
         return normalised(path.resolve().name)
     return normalised(Path(path.name.removesuffix(".gz")).stem)
+
+
+class SingleRows(Data):
+    """The base of a dataclass in which every field but the limits has an entry for each row."""
+
+    labels: np.ndarray
+
+    @property
+    def label_matrix(self) -> np.ndarray:
+        return self.labels
+
+    def keys(self) -> pl.DataFrame:
+        keys = pl.DataFrame({"patient": self.patients, "id": self.ids})
+        return keys.with_columns(pl.lit(None, pl.Int64).alias("time"), *self.groups)
+
+    def unit_labels(self) -> np.ndarray:
+        return self.labels
+
+    @classmethod
+    def characteristics(cls, parts: Sequence[Self]) -> pl.DataFrame:
+        """Only the columns for subgroups describe these rows."""
+        names = parts[0].groups.columns  # sites may spell them in another case
+        each = (p.groups.rename(dict(zip(p.groups.columns, names, strict=True))) for p in parts)
+        return pl.concat(each, how="vertical_relaxed")
+
+    def select(self, chosen: np.ndarray) -> Self:
+        return type(self)(**{name: _rows(field, chosen) for name, field in vars(self).items()})
+
+    def trainable(self) -> Self:
+        return self.select(~np.isnan(self.labels).all(1))
+
+    @classmethod
+    def pool(cls, parts: Sequence[Self]) -> Self:
+        fields = {name: [vars(part)[name] for part in parts] for name in vars(parts[0])}
+        for name in ("ids", "patients"):
+            fields[name] = [f"{index}/" + column for index, column in enumerate(fields[name])]
+        fields["groups"] = [pl.DataFrame()]
+        return cls(**{name: _joined(each) for name, each in fields.items()})
+
+
+def _rows(field: np.ndarray | pl.Series | pl.DataFrame | Limits, chosen: np.ndarray) -> object:
+    if isinstance(field, Limits):
+        return field
+    if isinstance(field, np.ndarray):
+        return field[chosen]
+    return field.filter(chosen) if len(field) else field  # a frame with no columns has no rows
+
+
+def _joined(fields: list[Any]) -> object:
+    if isinstance(fields[0], Limits):
+        return Limits.strictest(fields)
+    return np.concatenate(fields) if isinstance(fields[0], np.ndarray) else pl.concat(fields)
+
+
+def value_hashes(places: np.ndarray, values: np.ndarray) -> np.ndarray:
+    """Return a 64-bit hash of each float32 value together with its place."""
+    keys = places << np.uint64(32) | (values + np.float32(0)).view(np.uint32)  # −0 becomes 0
+    for _ in range(3):
+        keys = (keys + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)  # 2⁶⁴ over the golden ratio
+        keys ^= keys >> np.uint64(29)
+    return keys

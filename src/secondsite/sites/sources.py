@@ -3,6 +3,7 @@
 import re
 from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, replace
+from os import PathLike
 from typing import Any
 
 from secondsite.arguments import Sources
@@ -10,12 +11,15 @@ from secondsite.errors import InputError
 from secondsite.sites.photos.description import (
     ImageDescription,
     describes_images,
+    describes_visits,
+    holds_images,
     image_description,
 )
-from secondsite.sites.photos.recognise import describes_visits, holds_images
 from secondsite.sites.records.description import Description, stay_description
+from secondsite.sites.selection import not_a_site
 from secondsite.sites.site import D, Site
 from secondsite.tables.names import normalised
+from secondsite.tables.reading import is_frame
 
 
 def describe_site(data: Any, **settings: Any) -> Description | ImageDescription:
@@ -33,6 +37,8 @@ def describe_site(data: Any, **settings: Any) -> Description | ImageDescription:
         A description, which can be given wherever a function takes a site. The settings are checked
         at once, and the data is read when the description is used.
     """
+    if not (isinstance(data, str | PathLike) or is_frame(data)):
+        raise not_a_site(data, "described by a path, or a pandas or polars data frame")
     images = describes_images(settings) or holds_images(data)
     images &= not describes_visits(data, settings)
     describe = image_description if images else stay_description
@@ -85,5 +91,5 @@ def subgroup_columns(by: str | Sequence[str]) -> list[str]:
     """Return the columns of `by`, and refuse a name that predictions.csv already uses."""
     for name in names(by):
         if re.fullmatch(r"site|patient|id|time|alarm|(label|risk)(_.*)?", name.casefold()):
-            raise InputError(f"`by={name}` has the name of a column of predictions.csv. Rename it.")
+            raise InputError(f"`by={name!r}` names a column of predictions.csv. Rename it.")
     return names(by)

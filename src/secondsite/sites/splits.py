@@ -26,21 +26,23 @@ def uniform_hash(patients: pl.Series, seed: int, purpose: str) -> np.ndarray:
     return (np.frombuffer(digests, ">u8") >> np.uint64(11)) / 2.0**53
 
 
-def split(patients: pl.Series, seed: int, own: np.ndarray | None = None) -> np.ndarray:
+def split(patients: pl.Series, seed: int, given: np.ndarray | None = None) -> np.ndarray:
     """Return TRAIN, TUNE or TEST for each entry, in the proportions 70, 10 and 20.
 
-    If the site has its `own` split, that is kept. Where it has no tune part, one is taken from its
+    If the site has a `given` split, that is kept. Where it has no tune part, one is taken from its
     train part.
     """
     draw = uniform_hash(patients, seed, "split")
-    if own is None:
+    if given is None:
         return np.digitize(draw, [TRAIN_SHARE, TRAIN_SHARE + TUNE_SHARE])
-    if (own == TUNE).any():
-        return own
-    return np.where((own == TRAIN) & (draw < TUNE_SHARE / (TRAIN_SHARE + TUNE_SHARE)), TUNE, own)
+    if (given == TUNE).any():
+        return given
+    return np.where(
+        (given == TRAIN) & (draw < TUNE_SHARE / (TRAIN_SHARE + TUNE_SHARE)), TUNE, given
+    )
 
 
-def own_split(source: str, patients: pl.Series, names: pl.Series) -> np.ndarray:
+def given_split(source: str, patients: pl.Series, names: pl.Series) -> np.ndarray:
     """Read a site's own split from its words for the parts. Each patient must be in one part."""
     names = names.fill_null("nothing").str.to_lowercase()
     if strays := set(names) - set(PART_NAMES):

@@ -13,14 +13,17 @@ from isal.igzip_lib import IsalError
 
 from secondsite.errors import InputError
 from secondsite.parallel import in_background
-from secondsite.tables.decoding import as_utf8
 from secondsite.tables.delimited import Delimited, parse_delimited
-from secondsite.tables.files import GZIP, damaged_gzip
+from secondsite.tables.files import GZIP, as_utf8, damaged_gzip
 from secondsite.tables.names import normalised
-from secondsite.tables.parquet_check import damaged_parquet, require_decodable
-from secondsite.tables.reading import frame_table, text_table
+from secondsite.tables.reading import (
+    STATISTICAL_SUFFIXES,
+    damaged_parquet,
+    frame_table,
+    require_decodable,
+    text_table,
+)
 from secondsite.tables.sieve import NEWLINE, QUOTE, Sieve, Sifted, Wanted, count_of
-from secondsite.tables.statistical import STATISTICAL_SUFFIXES
 from secondsite.tables.table import Table
 
 CHUNK_BYTES, CHUNK_CELLS = 2**25, 2**23
@@ -120,7 +123,7 @@ class _Form:
         for before, body in blocks:
             if found := sieve.sift(body, before):
                 waiting.append(found)
-            if not found or sum(len(own.text) for own in waiting) >= CHUNK_BYTES:
+            if not found or sum(len(part.text) for part in waiting) >= CHUNK_BYTES:
                 yield Sifted.joined(waiting)
                 waiting = []
             if not found:

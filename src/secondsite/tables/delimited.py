@@ -11,7 +11,7 @@ from itertools import islice
 import polars as pl
 
 from secondsite.errors import InputError
-from secondsite.tables.decoding import as_utf8
+from secondsite.tables.files import as_utf8
 
 SEPARATORS = ",;\t| "
 SAMPLE_ROWS, SAMPLE_BYTES = 200, 2**22

@@ -1,4 +1,7 @@
-"""Read files, folders and zips within the limits on size. Nothing is unpacked to disk."""
+"""Read files, folders and zips within the limits on size, and decode text as UTF-8.
+
+Nothing is unpacked to disk.
+"""
 
 import gzip
 import lzma
@@ -11,6 +14,7 @@ from functools import partial
 from pathlib import Path
 
 from secondsite.errors import InputError
+from secondsite.notices import notice
 
 GZIP = b"\x1f\x8b"  # the first bytes of a gzipped file
 MAX_MEMBERS = 1_000_000
@@ -25,6 +29,10 @@ _ZIP_FAULTS = (
     RuntimeError,  # an encrypted member, or a compression that Python lacks
     ValueError,
 )
+
+# With any further encoding to choose from, a lone ñ or µ in Windows-1252 is often misread.
+_UNICODE = ("ascii", "utf-8", "utf-8-sig", "utf-16", "utf-16-le", "utf-16-be", "utf-32")
+_GUESSED = (*_UNICODE, "cp1252")
 
 
 @dataclass(frozen=True)
@@ -125,4 +133,47 @@ def require_bytes(path: Path, size: int) -> None:
         raise InputError(
             f"{path} holds more than the limit of {MAX_BYTES / 2**30:g} GiB, unpacked. "
             "Split it into several sites."
+        )
+
+
+def as_utf8(source: str, content: bytes, encoding: str | None = None) -> bytes:
+    """Return text in UTF-8, from its declared `encoding` or else from chardet's guess."""
+    if not encoding and content.isascii() and b"\0" not in content:
+        return content
+    import chardet  # slow to import, and most files are ASCII
+
+    used = (
+        encoding
+        or chardet.detect(content, max_bytes=len(content), include_encodings=_GUESSED)["encoding"]
+    )
+    if not used:
+        _require_no_nul(source, content)
+        raise InputError(f"{source} is not a text table. Save it as CSV, Excel or Parquet.")
+    try:
+        text = content.decode(used, "strict" if encoding else "replace")
+    except UnicodeError as error:
+        line = content.count(b"\n", 0, getattr(error, "start", 0)) + 1
+        raise InputError(
+            f"{source}, line {line}: this is not {used}. Check the encoding."
+        ) from None
+    except (LookupError, ValueError):
+        raise InputError(f'The encoding {used!r} is unknown. Give one like "cp1250".') from None
+    content = text.removeprefix("\ufeff").encode()
+    _require_no_nul(source, content)
+    if not encoding and not used.lower().startswith("utf-8"):
+        notice(
+            f"{Path(source).name} is not UTF-8, and is read as {used}, which is a guess. If its "
+            'text looks wrong, set encoding = "cp1250" or the like in site.toml, or give '
+            "`encoding`.",
+            Path(source).name,
+        )
+    return content
+
+
+def _require_no_nul(source: str, content: bytes) -> None:
+    if (at := content.find(b"\0")) >= 0:
+        line = content.count(b"\n", 0, at) + 1
+        raise InputError(
+            f"{source}, line {line}: it has a NUL character, so it is damaged or is not a text "
+            "table. Save it again as CSV, Excel or Parquet."
         )

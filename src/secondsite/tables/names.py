@@ -1,8 +1,10 @@
-"""Names as every kind of site has them: their usual forms, and their different spellings."""
+"""Compare names across their spellings, number them, quote them, and find rounded ids."""
 
 import unicodedata
+from collections.abc import Sequence
 from typing import Any
 
+import numpy as np
 import polars as pl
 
 PATIENT_NAMES = ("patient", "patient_id", "patientid", "subject", "subject_id", "person_id", "mrn")
@@ -16,7 +18,7 @@ def normalised(value: Any) -> Any:
     So does a space that does not break, which becomes a plain one.
     """
     if isinstance(value, dict):
-        return {normalised(key): normalised(own) for key, own in value.items()}
+        return {normalised(key): normalised(item) for key, item in value.items()}
     if type(value) in (list, tuple):
         return type(value)(map(normalised, value))
     if isinstance(value, str):
@@ -52,3 +54,21 @@ def rounded_ids(ids: pl.Series) -> pl.Series:
     long = ids.filter(ids.str.contains(r"^[1-9]\d{11,}$"))
     cut = len(long) >= _FEWEST_ALIKE and long.str.contains(r"^\d{15}0+$").all()
     return long if cut or long.str.contains(r"^\d{6}0+$").all() else long.clear()
+
+
+def places_in(levels: pl.Series | Sequence[str], text: pl.Series) -> np.ndarray:
+    """Return the position of each text among the distinct `levels`, which must include them all."""
+    return text.cast(pl.Enum(levels)).to_physical().to_numpy()
+
+
+def toml_key(name: str) -> str:
+    """Return a name as a key of site.toml, for a draft or for advice on what to write there."""
+    import tomlkit  # most runs write neither
+
+    return tomlkit.key(name).as_string()
+
+
+def toml_value(value: str | list[str]) -> str:
+    import tomlkit
+
+    return tomlkit.item(value).as_string()

@@ -7,7 +7,7 @@ from dataclasses import dataclass
 import numpy as np
 import polars as pl
 
-from secondsite.tables.codes import places_in
+from secondsite.tables.names import places_in
 
 MISSING = (
     "",

@@ -2,6 +2,8 @@
 
 import io
 import re
+import subprocess
+import sys
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import replace
@@ -14,6 +16,7 @@ import numpy as np
 import polars as pl
 
 from secondsite.errors import InputError, listed
+from secondsite.extras import require_extra
 from secondsite.notices import exclude, notice
 from secondsite.tables.delimited import (
     SAMPLE_ROWS,
@@ -22,18 +25,40 @@ from secondsite.tables.delimited import (
     parse_delimited,
     parse_headless,
 )
-from secondsite.tables.files import members, read_bytes, require_bytes
+from secondsite.tables.files import MAX_BYTES, members, read_bytes, require_bytes
 from secondsite.tables.names import normalised
-from secondsite.tables.parquet_check import damaged_parquet, require_decodable
-from secondsite.tables.statistical import STATISTICAL_SUFFIXES, statistical_cells
 from secondsite.tables.table import MAX_SKIPPED_SHARE, Table
 
 _INDEX_NAME = r"Unnamed: \d+|__index_level_\d+__|\.\.\.\d+"  # pandas, Arrow and readr
 _GUARDED = r"^'('*[=+\-@\t\r])"
 _WORKBOOK = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
-TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet", ".xlsx", ".xls", ".gz", *STATISTICAL_SUFFIXES)
 _USUAL_CHUNK = 100_000  # lines; a short last chunk is allowed as many faults as this
 CELL_BYTES = 4  # what a cell of a Parquet file counts for against the limit on size
+
+_DECODE_EACH = """
+import gzip, os, sys
+import polars as pl
+
+for name in map(os.fsdecode, sys.stdin.buffer.read().split(b"\\0")):
+    print(flush=True)
+    with open(name, "rb") as file:
+        source = gzip.open(name).read(int(sys.argv[1])) if file.read(2) == b"\\x1f\\x8b" else name
+    with open(os.devnull, "wb") as nowhere:
+        pl.scan_parquet(source, glob=False).sink_ipc(nowhere)
+"""
+_passed: set[tuple[Path, int, int]] = set()
+
+_READERS = {
+    ".dta": "read_dta",
+    ".sav": "read_sav",
+    ".zsav": "read_sav",
+    ".por": "read_por",
+    ".sas7bdat": "read_sas7bdat",
+    ".xpt": "read_xport",
+}
+STATISTICAL_SUFFIXES = tuple(_READERS)
+TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet", ".xlsx", ".xls", ".gz", *STATISTICAL_SUFFIXES)
+STATISTICAL_CELL_BYTES = 8  # what a cell counts for against the limit on size
 
 
 def read_table(path: Path, *, lenient: bool = False, encoding: str | None = None) -> Table:
@@ -115,11 +140,16 @@ def text_table(source: str, text: Delimited, lenient: bool, before: int = 0) -> 
     return table
 
 
+def is_frame(source: Any) -> bool:
+    """Return whether this is a polars or pandas data frame, without importing pandas."""
+    return isinstance(source, pl.DataFrame) or (hasattr(type(source), "iloc") and source.ndim == 2)
+
+
 def frame_table(frame: Any, source: str) -> Table:
     """Turn a polars or pandas frame into a table. A pandas index with names counts as columns."""
     if isinstance(frame, pl.DataFrame):
         return _tidy(source, frame.columns, frame, 0)
-    if not hasattr(frame, "iloc") or frame.ndim != 2:
+    if not is_frame(frame):
         raise InputError(f"{source} is a {type(frame).__name__}. Give a path, or a data frame.")
     if all(frame.index.names) and not set(frame.index.names) & set(frame.columns):
         frame = frame.reset_index()
@@ -220,3 +250,93 @@ def _tidy(
     table = Table(source, cells, np.arange(first, first + len(cells), dtype=np.uint32), unit)
     filled = cells.select(pl.any_horizontal(pl.all().is_not_null())).to_series()
     return table if filled.all() else table.take(filled.to_numpy())
+
+
+def damaged_parquet(path: Path) -> InputError:
+    return InputError(
+        f"{path} is a damaged Parquet file, or too much for the memory. Export it again."
+    )
+
+
+def parquet_rows(path: Path) -> int:
+    try:
+        return pl.scan_parquet(path, glob=False).select(pl.len()).collect().item()
+    except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError):
+        raise damaged_parquet(path) from None
+
+
+def require_decodable(*paths: Path) -> None:
+    """Refuse a Parquet file that polars cannot decode.
+
+    A file is tried only once unless it changes. Pass many at a time, because a process is slow to
+    start.
+    """
+    states = {path: (path.resolve(), (s := path.stat()).st_size, s.st_ctime_ns) for path in paths}
+    if untried := [path for path in paths if states[path] not in _passed]:
+        names = b"\0".join(bytes(path.absolute()) for path in untried)
+        trial = subprocess.run(
+            [sys.executable, "-P", "-c", _DECODE_EACH, str(MAX_BYTES)],
+            input=names,
+            capture_output=True,
+        )
+        if trial.returncode and (begun := trial.stdout.count(b"\n")):
+            raise damaged_parquet(untried[begun - 1])
+        _passed.update(states.values())
+
+
+def statistical_cells(path: Path, encoding: str | None) -> pl.DataFrame:
+    """Return the file's cells. A value that the file declares as missing is null."""
+    require_extra("stats", "pyreadstat")
+    import pyreadstat
+
+    read = getattr(pyreadstat, _READERS[path.suffix.lower()])
+    options: dict[str, Any] = {"encoding": encoding} if encoding else {}
+    try:
+        _, about = read(str(path), metadataonly=True, output_format="polars", **options)
+        require_bytes(
+            path, (about.number_rows or 0) * about.number_columns * STATISTICAL_CELL_BYTES
+        )
+        cells, about = read(str(path), output_format="polars", **options)
+        labels = about.variable_value_labels
+        if catalogue := _catalogue(path):
+            _, formats = pyreadstat.read_sas7bcat(str(catalogue), output_format="polars", **options)
+            labels = {
+                column: formats.value_labels[name]
+                for column, name in about.variable_to_label.items()
+                if name in formats.value_labels
+            }
+    except (pyreadstat.ReadstatError, pyreadstat.PyreadstatError, UnicodeError) as error:
+        raise InputError(
+            f"{path} is damaged, or is not what its suffix says ({error}). Save it again or, if "
+            "its text is the trouble, set encoding in site.toml."
+        ) from None
+    return cells.with_columns(
+        _labelled(path.name, cells[column], of_codes) for column, of_codes in labels.items()
+    )
+
+
+def _catalogue(path: Path) -> Path | None:
+    """Return the file beside a SAS data set that holds its value labels, if there is one."""
+    beside = path.with_suffix(".sas7bcat"), path.with_name("formats.sas7bcat")
+    is_sas = path.suffix.lower() == ".sas7bdat"
+    return next((file for file in beside if is_sas and file.is_file()), None)
+
+
+def _labelled(source: str, cells: pl.Series, labels: dict[Any, str]) -> pl.Series:
+    """Replace a column's codes by their labels, if each code has one.
+
+    Otherwise the column is a measurement with a few remarks, such as 999 for "not done".
+    """
+    values = cells.drop_nulls().unique().sort().to_list()
+    used = {value: labels[value] for value in values if value in labels}
+    if used and len(used) == len(values):
+        return cells.replace_strict(used, default=None, return_dtype=pl.String)
+    if used:
+        remarks = listed(
+            f"{v if isinstance(v, str) else format(v, 'g')} ({w})" for v, w in used.items()
+        )
+        notice(
+            f"{source}: only some values of {cells.name} have a label, so all stay as they are: "
+            f"{remarks}. If these mean missing, list them under missing in site.toml."
+        )
+    return cells

@@ -109,7 +109,9 @@ def _pieces(content: np.ndarray) -> Iterator[np.ndarray]:
 
 def _marks(content: np.ndarray, separator: int) -> np.ndarray:
     """Return a bit for each byte, in words of 64, which is set at a separator, quote or newline."""
-    masks = ((own == separator) | (own == QUOTE) | (own == NEWLINE) for own in _pieces(content))
+    masks = (
+        (piece == separator) | (piece == QUOTE) | (piece == NEWLINE) for piece in _pieces(content)
+    )
     bits = np.concatenate([np.packbits(mask, bitorder="little") for mask in masks])
     return np.pad(bits, (0, -len(bits) % 8)).view("<u8")
 

@@ -14,8 +14,8 @@ import polars as pl
 
 from secondsite.errors import InputError, listed
 from secondsite.notices import notice
-from secondsite.tables.codes import places_in
 from secondsite.tables.durations import HOUR_MS, UNITS
+from secondsite.tables.names import places_in
 from secondsite.tables.numbers import NO_NUMBER
 from secondsite.tables.table import Table
 
@@ -261,8 +261,8 @@ def _run_together(values: np.ndarray) -> pl.Series | None:
         return None
     known = values[np.isfinite(values)]
     known = known[:: 1 + len(known) // 1000]
-    usual, (first, last) = np.median(known), (1e6 * own for own in RUN_TOGETHER)
-    scale = next((own for own in (1e6, 100, 1) if first <= usual * own < last), None)
+    usual, (first, last) = np.median(known), (1e6 * number for number in RUN_TOGETHER)
+    scale = next((number for number in (1e6, 100, 1) if first <= usual * number < last), None)
     if scale is None:
         return None
 

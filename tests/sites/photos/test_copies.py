@@ -6,7 +6,7 @@ from pictures import encoded, read_photos
 from PIL import Image
 
 from secondsite.datasets.drawn_fundi import CAMERAS, draw_fundus
-from secondsite.sites.photos.duplicates import copy_groups
+from secondsite.sites.photos.photos import copy_groups
 from secondsite.sites.photos.scanning import fingerprint
 
 

@@ -9,9 +9,8 @@ from PIL import Image
 from pydicom import Dataset, pixels, uid
 from pydicom.encaps import encapsulate
 
-from secondsite.sites.photos.decoding import Unusable, decode, quiet_decoders
-from secondsite.sites.photos.file_types import is_image
-from secondsite.sites.photos.framing import Framing
+from secondsite.sites.photos.decoding import Framing, Unusable, decode, quiet_decoders
+from secondsite.sites.photos.files import is_image
 from secondsite.sites.photos.lesions import lesion_share
 
 RGB = np.asarray(picture())

@@ -9,8 +9,8 @@ from pictures import read_photos, write_images
 from secondsite import InputError, describe_site
 from secondsite.metrics.outcome import Outcome
 from secondsite.notices import keep_notices, kept_notices
+from secondsite.sites.photos.description import holds_images
 from secondsite.sites.photos.reader import PhotoReader
-from secondsite.sites.photos.recognise import holds_images
 
 NAMES = "a.jpg", "b.PNG", "c.1.tif", "d.jpg"
 
@@ -237,13 +237,13 @@ def test_rfmid_as_published(label_files, tmp_path):
 
 
 def test_two_definitions_of_the_event_give_an_error_or_a_notice(tmp_path, caplog):
-    own = labelled(tmp_path / "a", [0, 1, 2, 3], 'positive = ">=2"')
+    graded = labelled(tmp_path / "a", [0, 1, 2, 3], 'positive = ">=2"')
     with pytest.raises(InputError, match="has its own event"):
-        read_photos(own, ">=3")
-    assert read_photos(own, ">=3", outcome=Outcome()).data.labels.sum() == 2
+        read_photos(graded, ">=3")
+    assert read_photos(graded, ">=3", outcome=Outcome()).data.labels.sum() == 2
     assert "Its own is used" in caplog.text
     reader = PhotoReader()
-    reader(own)
+    reader(graded)
     assert reader(labelled(tmp_path / "b", [0, 2, 2, 3]))[0].data.labels.sum() == 3
 
 

@@ -1,8 +1,12 @@
-"""The settings of `site.toml` for a site of photographs, which docs/guides/images.md explains."""
+"""The settings of a site of photographs, and how to tell such a site from one of stays.
+
+docs/guides/images.md explains each setting.
+"""
 
 import re
 import tomllib
 from fnmatch import fnmatch
+from itertools import islice
 from os import PathLike
 from pathlib import Path
 from typing import Annotated, Any, Self
@@ -10,15 +14,27 @@ from typing import Annotated, Any, Self
 from pydantic import AfterValidator, ConfigDict, Field, model_validator
 
 from secondsite.errors import InputError, suggestion
-from secondsite.sites.photos.spelling import on_disk
-from secondsite.sites.records.settings import Bounds, SiteSettings, StrictSettings, Word, Words
-from secondsite.sites.settings_file import read_toml, validated
+from secondsite.sites.photos.files import is_image, on_disk, walk
+from secondsite.sites.records.description import Description
+from secondsite.sites.selection import description_file, require_site, split_site_path
+from secondsite.sites.settings import (
+    Bounds,
+    SiteSettings,
+    StrictSettings,
+    Word,
+    Words,
+    read_toml,
+    validated,
+)
 from secondsite.tables.labels import canonical
+from secondsite.tables.reading import is_frame
 
 IMAGE_SETTINGS = {"images", "published", "parts", "patient_pattern", "skip_unusable", "keywords"}
 _TIME_SETTINGS = {"step", "time_unit", "at", "horizon", "treatments", "static", "outcomes"}
 _PUBLISHED = Path(__file__).with_name("published")
 _Folder = Annotated[Path, AfterValidator(on_disk)]
+
+SAMPLED_FILES = 200  # the first entries of a folder, which decide whether it holds photographs
 
 
 class _BuiltOnFirstUse(StrictSettings):
@@ -120,23 +136,91 @@ def image_description(source: str, settings: dict[str, Any]) -> ImageDescription
 
     The user's settings take precedence. Errors name `source` as the place of the mistake.
     """
-    own = validated(source, settings, ImageDescription, ImageColumns, "guides/images.md")
-    if own.published is None:
-        return own
-    if (name := own.published.casefold()) not in published_names():
+    given = validated(source, settings, ImageDescription, ImageColumns, "guides/images.md")
+    if given.published is None:
+        return given
+    if (name := given.published.casefold()) not in published_names():
         hint = suggestion(name, published_names())
         raise InputError(f"{source}: no published data set is called {name!r}. {hint}")
     shipped = tomllib.loads((_PUBLISHED / f"{name}.toml").read_text("utf-8"))
     merged = shipped | settings
-    merged["columns"] = shipped.get("columns", {}) | own.columns.model_dump(exclude_none=True)
-    is_folder = isinstance(own.data, str | PathLike) and Path(own.data).is_dir()
+    merged["columns"] = shipped.get("columns", {}) | given.columns.model_dump(exclude_none=True)
+    is_folder = isinstance(given.data, str | PathLike) and Path(given.data).is_dir()
     if not is_folder and "parts" in shipped:  # the user gave one label file, maybe renamed
-        given = Path(own.data).name if isinstance(own.data, str | PathLike) else ""
+        file = Path(given.data).name if isinstance(given.data, str | PathLike) else ""
         parts = shipped["parts"]
-        named = [part for part in parts if fnmatch(given.casefold(), part["data"].casefold())]
+        named = [part for part in parts if fnmatch(file.casefold(), part["data"].casefold())]
         if not named and len({part.get("file") for part in parts}) > 1:
             raise InputError(f"{source}: data must be the folder of {name}'s label files.")
         alike = [part for part in parts if part["data"] == parts[0]["data"]]
         chosen = named or [{k: v for k, v in part.items() if k != "images"} for part in alike]
-        merged["parts"] = [part | {"data": own.data} for part in chosen]
+        merged["parts"] = [part | {"data": given.data} for part in chosen]
     return validated(source, merged, ImageDescription, ImageColumns, "guides/images.md")
+
+
+def description_of(source: Any) -> ImageDescription:
+    """Return the description of a site that is given as a path, a frame or a description."""
+    require_site(source)
+    if isinstance(source, Description):  # describe_site could not tell that it holds photographs
+        given = {key: getattr(source, key) for key in source.model_fields_set - {"columns"}}
+        columns = source.columns.model_dump(exclude_none=True)
+        return image_description("describe_site", given | {"columns": columns})
+    if isinstance(source, str | PathLike) and (
+        file := description_file(split_site_path(source)[0])
+    ):
+        return read_image_description(file)
+    return source if isinstance(source, ImageDescription) else ImageDescription(data=source)
+
+
+def holds_images(source: Any) -> bool:
+    """Return whether a site is one of photographs, from its settings, file names or header."""
+    if isinstance(source, ImageDescription | Description):
+        if isinstance(source, ImageDescription):
+            return True
+        return not (source.images or source.step or source.columns.time) and holds_images(
+            source.data
+        )
+    if not isinstance(source, str | PathLike):
+        columns = set(source.columns if is_frame(source) else ())
+        return "image" in columns and not columns >= {"id", "time"}
+    path = split_site_path(source)[0]
+    if file := description_file(path):
+        settings = read_toml(file, ("data",))
+        data = settings.get("data", file.parent)
+        if describes_visits(data, settings):
+            return False
+        return describes_images(settings) or (data != file and _shows_images(data))
+    return _shows_images(path)
+
+
+def describes_visits(data: Any, settings: dict[str, Any]) -> bool:
+    """Return whether a site follows patients over time, so that any photographs are of visits."""
+    if describes_times(settings):
+        return True
+    if not isinstance(data, str | PathLike):
+        columns = {str(name).casefold() for name in getattr(data, "columns", ())}
+    else:
+        table = Path(data) / "visits.csv" if Path(data).is_dir() else Path(data)
+        header = _header(table).decode(errors="ignore").casefold() if table.is_file() else ""
+        columns = set(re.findall(r"\w+", header))
+    return "images" in settings and columns >= {"id", "time"} and "parts" not in settings
+
+
+def _shows_images(path: Path) -> bool:
+    """Return whether a path is an image, a folder of mostly images, or a table of images.
+
+    A table counts if its header names a column of images and none of times.
+    """
+    if path.is_dir():  # a stray figure beside tables of stays is no site of photographs
+        files = [file for file in islice(walk(path), SAMPLED_FILES) if not file.is_dir()]
+        return 2 * sum(map(is_image, files)) > len(files) or _shows_images(path / "labels.csv")
+    if not path.is_file():
+        return False
+    header = _header(path)
+    named = re.search(rb"(?i)(^|\W)(image|filename\W)", header)
+    return is_image(path) or bool(named and not re.search(rb"(?i)time|iculos", header))
+
+
+def _header(path: Path) -> bytes:
+    with path.open("rb") as file:
+        return file.readline(4096).replace(b"\0", b"")

@@ -11,11 +11,9 @@ from PIL import Image
 
 from secondsite.errors import InputError, listed
 from secondsite.notices import keep_notices, notice
-from secondsite.sites.photos.decoding import Unusable, decode
+from secondsite.sites.photos.decoding import Box, Framing, Unusable, decode
 from secondsite.sites.photos.description import ImageDescription
-from secondsite.sites.photos.folders import MASK_FOLDER, images_in
-from secondsite.sites.photos.framing import Box, Framing
-from secondsite.sites.photos.spelling import folded, told_apart
+from secondsite.sites.photos.files import MASK_FOLDER, folded, images_in, told_apart
 
 OPTIC_DISC = "od"  # masks of this kind mark normal anatomy, and are skipped by default
 
@@ -30,7 +28,7 @@ def masks_of(description: ImageDescription, paths: pl.Series) -> pl.Series:
         with keep_notices(quietly=True):
             found = find_masks(description, photos)
     except InputError:
-        notice("The lesion masks cannot be matched to the images. `explain` says why.")
+        notice("The lesion masks cannot be matched to the images. The command explain says why.")
         found = {}
     rows = [
         [{"kind": kind, "path": str(mask)} for mask, kind in found.get(photo, {}).items()]

@@ -1,5 +1,6 @@
-"""Turn any layout of photographs into one `Listing`, which has a row for each image."""
+"""Turn any layout of photographs into one `Listing`, and choose the rows of it to use."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from fnmatch import fnmatch
@@ -10,14 +11,23 @@ import numpy as np
 import polars as pl
 
 from secondsite.errors import InputError, listed
-from secondsite.notices import notice
-from secondsite.sites.photos.class_folders import read_folders
+from secondsite.notices import exclude, notice
 from secondsite.sites.photos.description import ImageDescription, LabelFile, published_names
-from secondsite.sites.photos.file_types import is_image
-from secondsite.sites.photos.folders import MASK_FOLDER, Finder, walk
-from secondsite.sites.photos.spelling import composed, folded, told_apart
-from secondsite.sites.photos.targets import label_columns
+from secondsite.sites.photos.eye_names import patients_in_names
+from secondsite.sites.photos.files import (
+    MASK_FOLDER,
+    Finder,
+    composed,
+    folded,
+    is_image,
+    told_apart,
+    walk,
+)
+from secondsite.sites.photos.labels import label_columns, ungradable
+from secondsite.sites.selection import matches
+from secondsite.sites.splits import PART_NAMES
 from secondsite.tables.files import require_exists
+from secondsite.tables.labels import binary_labels
 from secondsite.tables.names import PATIENT_NAMES
 from secondsite.tables.reading import TABLE_SUFFIXES, headed_table, table_of
 from secondsite.tables.table import Table
@@ -273,3 +283,128 @@ def _from_files(
     cells = labels.to_frame() if labelled else pl.DataFrame()
     table = Table(str(root), cells, np.arange(len(paths)), locate=lambda row: str(paths[row]))
     return Listing(CLASS_FOLDERS if labelled else "a folder", roles, table, pl.DataFrame())
+
+
+def read_folders(
+    root: Path, paths: Sequence[Path], labelled: bool
+) -> tuple[list[str | None], list[str | None]]:
+    """Return each image's class and each image's part of the split, with None where unknown.
+
+    Both `train/glaucoma/1.jpg` and `glaucoma/train/1.jpg` are understood. Unless `labelled` is set,
+    no folder is taken as a class.
+    """
+    folders = [
+        [composed(n) for n in path.relative_to(root).parts[:-1] if n.casefold() != "images"]
+        for path in paths
+    ]
+    while all(len(f) > 1 and f[0] == folders[0][0] and not _split_part(f[0]) for f in folders):
+        folders = [f[1:] for f in folders]  # one folder that wraps all the others
+    split = [next(filter(None, map(_split_part, f[:2])), None) for f in folders]
+    if any(split) and not all(split):
+        outside = [p.relative_to(root) for p, part in zip(paths, split, strict=True) if not part]
+        raise InputError(
+            f"{root} is split into folders such as train and test, but these images are in none: "
+            f"{listed(outside)}. Move them."
+        )
+    folders = [[name for name in f if not _split_part(name)] for f in folders]
+    if labelled and any(len(f) > 1 for f in folders):
+        notice(
+            f"{root.resolve().name}: the first folder is the class, and those under it are "
+            "ignored. If they are patients, list the images in a labels.csv."
+        )
+    classes = [f[0] if f and labelled else None for f in folders]
+    return classes, split if len(set(split)) > 1 else [None] * len(paths)
+
+
+def _split_part(name: str) -> str | None:
+    """Return the part of a split that a name such as "Training Set" or "test_images" means."""
+    named = re.fullmatch(r"(?:\w\. )?(\w+?)(?:[ _-]?(?:set|data|images))?", name.casefold())
+    return named[1] if named and named[1] in PART_NAMES else None
+
+
+def usable_rows(listing: Listing, description: ImageDescription, name: str) -> Listing:
+    """Keep the images that pass the filters and can be graded, and keep each only once."""
+    return _gradable(_once_each(_filtered(listing, description, name), name), description, name)
+
+
+def _filtered(listing: Listing, description: ImageDescription, name: str) -> Listing:
+    kept = np.ones(len(listing.roles), bool)
+    for column, condition in description.filter.items():
+        passing = matches(listing.facts[column], condition, name)
+        exclude(name, f"the filter on {column}", (kept & ~passing).sum(), "image")
+        kept &= passing
+    if not kept.any():
+        raise InputError(f"{name}: the filters leave no image. Widen them in site.toml.")
+    if not kept.all():
+        notice(f"{name}: the filters leave out {(~kept).sum():,} image(s).")
+    return listing.take(kept)
+
+
+def _gradable(listing: Listing, description: ImageDescription, name: str) -> Listing:
+    out = ungradable(listing.labels, description, len(listing.roles))
+    if listing.roles["gradable"].count():
+        flags = Table(listing.labels.source, listing.roles, np.arange(len(out)) + 1)
+        out |= binary_labels(flags, "gradable", None) == 0
+    if out.all():
+        raise InputError(f"{name}: every image is ungradable. Check its labels.")
+    if out.any():
+        notice(f"{name}: {out.sum():,} image(s) are ungradable, and are left out.")
+        exclude(name, "ungradable", out.sum(), "image")
+    return listing.take(~out)
+
+
+def _once_each(listing: Listing, name: str) -> Listing:
+    """Drop repeated rows of an image, which must agree on its label, patient and split."""
+    image = listing.roles["path"].fill_null(listing.roles["id"])
+    first = image.is_first_distinct()
+    if first.all():
+        return listing
+    content = listing.roles.drop("id", "path").with_columns(
+        image, *(cells.alias(str(at)) for at, cells in enumerate(listing.labels.cells))
+    )
+    differs = content.select(pl.struct(pl.all()).is_first_distinct()).to_series() & ~first
+    if differs.any():
+        row = differs.arg_true()[0]
+        raise InputError(
+            f"{listing.labels.where(row)}: {listing.roles['id'][row]} is listed again with another "
+            "label, patient or split. Keep one row, or give each image's folder in its name."
+        )
+    notice(f"{name}: {(~first).sum():,} row(s) repeat an earlier one, and count once.")
+    exclude(name, "an image that is listed again", len(first) - first.arg_true().len(), "row")
+    return listing.take(first.to_numpy())
+
+
+def patients_of(roles: pl.DataFrame, description: ImageDescription, name: str) -> pl.Series:
+    """Return the patient of each image.
+
+    The patient comes from `patient_pattern`, or else from a column, or else from a file name such
+    as `12_left.jpg`. Failing those, each image counts as a patient of its own.
+    """
+    ids, patients = roles["id"], roles["patient"]
+    files = ids.str.extract(r"([^/]*)$")
+    if pattern := description.patient_pattern:
+        try:
+            patients = files.str.extract(composed(pattern))
+        except pl.exceptions.PolarsError:
+            raise InputError(f"{name}: patient_pattern is not a regular expression.") from None
+        if patients.has_nulls():
+            raise InputError(
+                f"{name}: patient_pattern finds no patient in {ids.filter(patients.is_null())[0]}. "
+                "Put the patient's part of a file's name in (brackets)."
+            )
+    elif not patients.count():
+        eyes = pl.Series(ids.name, patients_in_names(files.to_list()), pl.String)
+        if 2 * eyes.count() <= len(eyes):
+            notice(f"{name} names no patients, so each image counts as one.")
+            return ids
+        notice(
+            f"{name}: the patient is taken from the file's name, before the mark for the eye. That "
+            f"gives {eyes.drop_nulls().n_unique():,} patient(s). If it is wrong, set "
+            "patient_pattern in a site.toml."
+        )
+        patients = eyes
+    if patients.has_nulls():
+        notice(
+            f"{name}: {patients.null_count():,} image(s) name no patient, so each counts as one."
+        )
+    return patients.fill_null("image " + ids)

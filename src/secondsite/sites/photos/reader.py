@@ -12,21 +12,27 @@ from secondsite.errors import InputError
 from secondsite.metrics.outcome import Outcome
 from secondsite.notices import keep_notices, notice
 from secondsite.sites import splits
-from secondsite.sites.photos import targets
-from secondsite.sites.photos.checking import report_faults
-from secondsite.sites.photos.description import ImageDescription
+from secondsite.sites.photos.description import ImageDescription, description_of
+from secondsite.sites.photos.files import report_faults
+from secondsite.sites.photos.labels import (
+    label_matrix,
+    names_nothing_known,
+    outcome_of,
+    standardised_labels,
+)
 from secondsite.sites.photos.lesions import masks_of
-from secondsite.sites.photos.listing import CLASS_FOLDERS, Listing, read_listing
+from secondsite.sites.photos.listing import (
+    CLASS_FOLDERS,
+    Listing,
+    patients_of,
+    read_listing,
+    usable_rows,
+)
 from secondsite.sites.photos.photos import Photos
-from secondsite.sites.photos.recognise import description_of
-from secondsite.sites.photos.rows import patients_of, usable_rows
 from secondsite.sites.photos.scanning import scan_images
-from secondsite.sites.places import named_sites, place_name
-from secondsite.sites.selection import cut_into_sites, site_names
-from secondsite.sites.site import Site
+from secondsite.sites.selection import cut_into_sites, named_sites, place_name, site_names
+from secondsite.sites.site import SIMULATED_ID, Site
 from secondsite.tables.table import Table
-
-SIMULATED_PREFIX = "simulated-"
 
 
 @dataclass
@@ -62,10 +68,10 @@ class PhotoReader:
         listing = usable_rows(listing, description, name)
         labels = self._labels(listing, description, name)
         roles = listing.roles.with_columns(patient=patients_of(listing.roles, description, name))
-        own_split = None
+        split = None
         if roles["split"].count():
             owners = roles["site"].fill_null("") + "/" + roles["patient"]
-            own_split = splits.own_split(source, owners, roles["split"])
+            split = splits.given_split(source, owners, roles["split"])
 
         contents, fingerprints, faults = scan_images(roles["path"].to_list())
         report_faults(source, name, roles["id"].to_list(), faults, description.skip_unusable)
@@ -82,8 +88,8 @@ class PhotoReader:
             masks,
             description.limits,
         )
-        simulated = description.simulated or roles["id"].str.contains(SIMULATED_PREFIX).any()
-        whole = Site(name, source, photos, simulated, own_split, listing.layout)
+        simulated = description.simulated or roles["id"].str.contains(SIMULATED_ID).any()
+        whole = Site(name, source, photos, simulated, split, listing.layout)
         sites = roles["site"] if roles["site"].count() else None
         return cut_into_sites(whole, usable, site_names(sites, description.columns.site, name))
 
@@ -92,31 +98,31 @@ class PhotoReader:
 
         If the reader has no outcome yet, the first labelled site sets it for all later sites.
         """
-        words, rows = targets.standardised_labels(listing.labels, description), len(listing.roles)
-        first, own = self.outcome is None, description.positive
-        outcome = self.outcome or targets.outcome_of(
-            words, description, self.positive, self.as_classes
-        )
+        words, rows = standardised_labels(listing.labels, description), len(listing.roles)
+        first, site_event = self.outcome is None, description.positive
+        outcome = self.outcome or outcome_of(words, description, self.positive, self.as_classes)
         unknown = np.full((rows, len(outcome.names)), np.nan, np.float32)
-        guessed = listing.layout == CLASS_FOLDERS and not first and own is None
-        if guessed and targets.names_nothing_known(words, outcome, self.positive):
+        guessed = listing.layout == CLASS_FOLDERS and not first and site_event is None
+        if guessed and names_nothing_known(words, outcome, self.positive):
             notice(
                 f"No folder of {name} is named as a label of the model, so its images have none. "
                 "If they are classes, give positive or [rename] in a site.toml."
             )
             return unknown
         try:
-            labels = targets.label_matrix(words, outcome, description, self.positive, rows)
+            labels = label_matrix(words, outcome, description, self.positive, rows)
         except InputError:
             if self.labels_needed:
                 raise
             notice(f"The labels of {name} are not the model's, so they are not shown.")
             return unknown
-        if own is not None and self.positive is not None:
+        if site_event is not None and self.positive is not None:
             self._compare_events(labels, words, description, name)
         if words.cells.width and first:  # later sites are read for this outcome and event
             self.outcome = outcome
-            self.positive = self.positive or (",".join(own) if isinstance(own, tuple) else own)
+            self.positive = self.positive or (
+                ",".join(site_event) if isinstance(site_event, tuple) else site_event
+            )
         return labels
 
     def _compare_events(
@@ -131,7 +137,7 @@ class PhotoReader:
         outcome = self.outcome or Outcome()
         try:
             with keep_notices(quietly=True):
-                other = targets.label_matrix(words, outcome, plain, self.positive, len(labels))
+                other = label_matrix(words, outcome, plain, self.positive, len(labels))
         except InputError:
             return
         if (other == 1).any() and not np.array_equal(labels, other, equal_nan=True):

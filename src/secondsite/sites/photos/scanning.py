@@ -1,4 +1,4 @@
-"""Open every image of a site once, to hash it, fingerprint it and learn whether it can be used."""
+"""Look at a site's pixels: hash and fingerprint every image, measure quality, and draw a sample."""
 
 import hashlib
 from collections.abc import Sequence
@@ -6,16 +6,26 @@ from pathlib import Path
 
 import numpy as np
 from PIL import Image
-from scipy.ndimage import gaussian_filter
+from scipy.ndimage import gaussian_filter, gaussian_laplace
 
+from secondsite.metrics.outcome import Outcome
 from secondsite.parallel import ahead
 from secondsite.progress import progress
-from secondsite.sites.photos.decoding import Unusable, decode, quiet_decoders
-from secondsite.sites.photos.duplicates import FINGERPRINT_BYTES, FINGERPRINT_SIDE
-from secondsite.sites.photos.framing import SURVEY_SIDE, retina_box
+from secondsite.sites.photos.decoding import (
+    SURVEY_SIDE,
+    Framing,
+    Unusable,
+    decode,
+    quiet_decoders,
+    retina_box,
+)
+from secondsite.sites.photos.photos import FINGERPRINT_BYTES, FINGERPRINT_SIDE, Photos
 
 IMAGES_PER_TASK = 16
 MIN_DETAIL = 0.25  # in grey levels; the signs of fainter detail are noise
+
+QUALITY_SIDE = 224  # pictures are measured at this size
+FINE, COARSE = 2.0, 4.0  # the sigmas of two Laplacians of Gaussians, in pixels at that size
 
 
 def scan_images(paths: Sequence[str | None]) -> tuple[np.ndarray, np.ndarray, dict[int, str]]:
@@ -63,3 +73,52 @@ def fingerprint(image: Image.Image) -> np.ndarray:
     small = np.asarray(green.resize(grid, Image.Resampling.BILINEAR, middle))
     detail = small - gaussian_filter(small, 1.5)
     return np.packbits((detail > 0) & (np.median(np.abs(detail)) >= MIN_DETAIL))
+
+
+def brightness(pixels: np.ndarray) -> float:
+    """Return the 90th percentile of each pixel's brightest channel, from 0 to 255."""
+    return float(np.percentile(pixels[::4, ::4].max(2), 90))
+
+
+def sharpness(pixels: np.ndarray) -> float:
+    """Return how strong the fine detail is against the coarser, in the middle of the green channel.
+
+    As a ratio, it does not depend on the exposure. The middle leaves out the retina's rim, which is
+    sharp however blurred the retina is.
+    """
+    green = np.asarray(
+        Image.fromarray(pixels[..., 1]).convert("F").resize((QUALITY_SIDE, QUALITY_SIDE))
+    )
+    middle = slice(QUALITY_SIDE // 4, -QUALITY_SIDE // 4)
+    fine, coarse = (
+        sigma**2 * gaussian_laplace(green - green.mean(), sigma, truncate=5)[middle, middle]
+        for sigma in (FINE, COARSE)
+    )
+    return float(np.linalg.norm(fine) / (np.linalg.norm(coarse) + 1e-6))
+
+
+def sample_tiles(
+    photos: Photos, outcome: Outcome, count: int, side: int
+) -> list[tuple[np.ndarray, str]]:
+    """Return up to `count` photographs with their captions, framed as a network would see them.
+
+    The sample takes a photograph of each label in turn.
+    """
+    kind = np.unique(np.nan_to_num(photos.labels, nan=-1)[:, ::-1], axis=0, return_inverse=True)[1]
+    order = np.lexsort((photos.contents, kind))
+    rank_in_label = np.arange(len(order)) - np.searchsorted(kind[order], kind[order])
+    tiles = []
+    with quiet_decoders():
+        for index in order[np.sort(np.argsort(rank_in_label, kind="stable")[:count])].tolist():
+            names = [n for n, y in zip(outcome.names, photos.labels[index], strict=True) if y == 1]
+            nothing = "no label" if np.isnan(photos.labels[index]).all() else "no event"
+            caption = f"{', '.join(names) or nothing}\n{photos.ids[index]}"
+            tiles.append((Framing(side).pixels(Path(photos.paths[index])), caption))
+    return tiles
+
+
+def mean_colour(pictures: Sequence[np.ndarray]) -> np.ndarray:
+    """Return the mean RGB colour of framed photographs, without their black borders."""
+    pixels = np.concatenate([picture.reshape(-1, 3) for picture in pictures])
+    lit = pixels[pixels.any(1)]
+    return lit.mean(0) if len(lit) else np.zeros(3)

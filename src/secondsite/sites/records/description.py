@@ -1,8 +1,11 @@
-"""Read `site.toml`, which says where a site's data is and how to read it."""
+"""The settings of `site.toml` for a cohort, for stays and for visits.
+
+docs/guides/your-data.md explains them, and docs/guides/raw-tables.md those of linked tables.
+"""
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterator, Mapping
 from datetime import date, datetime
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self, TypeVar
@@ -15,13 +18,15 @@ from pydantic import (
     BeforeValidator,
     Field,
     PrivateAttr,
+    TypeAdapter,
+    ValidationError,
     model_validator,
 )
 
 from secondsite.notices import notice
-from secondsite.sites.photos.spelling import on_disk
-from secondsite.sites.records.linked.settings import Join, Measurements, StayTable
-from secondsite.sites.records.settings import (
+from secondsite.sites.photos.files import on_disk
+from secondsite.sites.records.stays import LEVEL_MARK, VISIT, Step, Target
+from secondsite.sites.settings import (
     Bounds,
     Hours,
     SiteSettings,
@@ -30,18 +35,110 @@ from secondsite.sites.records.settings import (
     Words,
     as_hours,
     as_list,
-    as_step,
-    database_name,
+    read_toml,
+    validated,
 )
-from secondsite.sites.records.stays import LEVEL_MARK, VISIT, Step, Target
-from secondsite.sites.settings_file import read_toml, validated
 from secondsite.tables.durations import TimeUnit
 
+# The databases whose descriptions ship with the package, each with its table of stays.
+DATABASES = {"mimic3": "icustays", "mimic4": "icustays", "eicu": "patient"}
+
 T = TypeVar("T")
-_LARGEST = float(np.finfo(np.float32).max)
-DESCRIPTION_FILE = "site.toml"
+LARGEST = float(np.finfo(np.float32).max)
 _DURATIONS = ("step", "length", "at", "horizon")
 ONE_KIND_OF_OUTCOME = "horizon is for an event time, and at is for an outcome by stay: give one"
+
+
+def database_name(name: str) -> str:
+    """Return a database's name as `DATABASES` has it, which MIMIC-IV is too."""
+    plain = re.sub(r"[\W_]", "", name.casefold()).replace("iii", "3").replace("iv", "4")
+    if plain not in DATABASES:
+        raise ValueError(f"no database is called {name!r}; they are {', '.join(DATABASES)}")
+    return plain
+
+
+def as_step(value: object) -> object:
+    """Return "visit" for that word in any spelling, and otherwise a positive number of hours."""
+    if isinstance(value, str) and value.strip().casefold() in ("visit", "visits"):
+        return VISIT
+    try:
+        return TypeAdapter(Hours).validate_python(value)
+    except ValidationError as error:
+        raise ValueError(
+            f'{error.errors()[0]["msg"].removeprefix("Value error, ")}, or "visit"'
+        ) from None
+
+
+def _by_name(value: object) -> object:
+    """A list of names stands for variables that keep those names."""
+    names = [value] if isinstance(value, str) else value
+    return {name: name for name in names} if isinstance(names, list | tuple) else value
+
+
+class _Table(StrictSettings):
+    file: Any  # a path within the site's folder, or a data frame
+    filter: dict[str, Bounds | Words] = Field(default_factory=dict)
+    exclude: dict[str, Bounds | Words] = Field(default_factory=dict)
+
+
+class StayTable(_Table):
+    """The table that has a row for each stay."""
+
+    variables: Annotated[dict[str, Word], BeforeValidator(_by_name)] = Field(default_factory=dict)
+
+
+class Join(StayTable):
+    """A table that has at most one row for each stay, such as that of its patient."""
+
+    key: str
+    on: str | None = None  # the stays' column that `key` matches, if it has another name
+    optional: bool = False
+
+
+class Dictionary(StrictSettings):
+    """A table that says what each item code means."""
+
+    file: Any
+    item: str
+    variable: str
+    unit: str | None = None
+    optional: bool = False
+
+
+class Measurements(_Table):
+    """A wide or a long table of measurements."""
+
+    key: str
+    on: str | None = None
+    optional: bool = False
+    time: str
+    date: str | None = None
+    time_unit: TimeUnit | None = None
+    day_first: bool | None = None
+    zone: str | None = None
+    lookback: Hours | None = None
+    item: str | None = None  # this and `value` make it a long table
+    value: str | None = None
+    unit: str | None = None
+    dictionary: Dictionary | None = None
+    # Each variable's items, or a wide table's columns. They may be grouped by their unit.
+    variables: Annotated[dict[str, dict[str, Words] | Words], BeforeValidator(_by_name)] = Field(
+        default_factory=dict
+    )
+
+    @model_validator(mode="after")
+    def _consistent(self) -> Self:
+        if bool(self.item) != bool(self.value) or (
+            not self.item and (self.unit or self.dictionary)
+        ):
+            raise ValueError("a long table needs both item and value")
+        return self
+
+    def listed_items(self) -> Iterator[tuple[str, str, str | None]]:
+        """Yield each listed item or column, with its variable and its unit."""
+        for variable, items in self.variables.items():
+            by_unit = items.items() if isinstance(items, dict) else [(None, items)]
+            yield from ((item, variable, unit) for unit, codes in by_unit for item in codes)
 
 
 class ColumnNames(StrictSettings):
@@ -213,7 +310,7 @@ class Description(SiteSettings):
     def is_code(self, values: np.ndarray) -> np.ndarray:
         """Return the mask of the numbers that stand for a missing value."""
         codes = [code for code in self.missing if not isinstance(code, str)]
-        return np.isin(values, np.clip(codes, -_LARGEST, _LARGEST).astype(values.dtype))
+        return np.isin(values, np.clip(codes, -LARGEST, LARGEST).astype(values.dtype))
 
     @property
     def missing_words(self) -> list[str]:

@@ -60,16 +60,16 @@ def likely_pairs(first: Sequence[Profile], second: Sequence[Profile]) -> list[Pa
     names are not those of two different known measurements."""
     found = []
     theirs = [_Compared.of(profile) for profile in _commonest(first)]
-    for own in map(_Compared.of, _commonest(second)):
+    for variable in map(_Compared.of, _commonest(second)):
         for other in theirs:
-            known = own.concept is not None and other.concept is not None
-            if known and own.concept != other.concept:
+            known = variable.concept is not None and other.concept is not None
+            if known and variable.concept != other.concept:
                 continue
-            by_name = known or own.is_named_like(other)
-            distance, conversion = own.distance_to(other, converting=by_name)
+            by_name = known or variable.is_named_like(other)
+            distance, conversion = variable.distance_to(other, converting=by_name)
             if distance < (NEAR_BY_NAME if by_name else NEAR_BY_VALUES):
                 found.append(
-                    (not by_name, distance, Pair(own.name, other.name, conversion, by_name))
+                    (not by_name, distance, Pair(variable.name, other.name, conversion, by_name))
                 )
     pairs: list[Pair] = []
     for *_, pair in sorted(found, key=lambda fit: fit[:2]):
@@ -93,7 +93,9 @@ class _Compared:
     @classmethod
     def of(cls, profile: Profile) -> "_Compared":
         words = " ".join(re.findall(r"[^\W_]+", profile.name.casefold()))
-        concept = next((at for at, own in enumerate(_CONCEPTS) if re.search(own, words)), None)
+        concept = next(
+            (at for at, pattern in enumerate(_CONCEPTS) if re.search(pattern, words)), None
+        )
         return cls(profile.name, words, concept, np.quantile(profile.ordered, QUANTILES))
 
     def is_named_like(self, other: "_Compared") -> bool:

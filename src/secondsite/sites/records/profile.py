@@ -2,16 +2,11 @@
 
 from collections.abc import Mapping
 from dataclasses import dataclass
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from secondsite.disclosure import is_small, rough_share
-from secondsite.sites.records.spread import centre_and_spread
-from secondsite.sites.records.units import Conversion, likely_conversion
-
-if TYPE_CHECKING:
-    from secondsite.sites.records.stays import Stays
+from secondsite.sites.records.units import Conversion, centre_and_spread, likely_conversion
 
 FEWEST_COMPARED = 10  # with fewer values, any distance may be chance
 MOST_COMPARED = 100_000  # of more values than this, evenly spaced quantiles are kept
@@ -61,23 +56,6 @@ class Shift:
     def shown_size(self) -> float | None:
         """The size, or None if it is 0 only because shares are rounded or withheld."""
         return None if self.rough and not self.size else self.size
-
-
-def profiles(stays: "Stays") -> dict[str, Profile]:
-    """Return the profile of each variable that has a value, by its name in lower case."""
-    found, stay = {}, stays.stay_of_row
-    for index, name in enumerate(stays.variables):
-        column = stays.column(index)
-        if len(rows := np.flatnonzero(~np.isnan(column))):
-            kept = np.linspace(0, len(rows) - 1, min(len(rows), MOST_COMPARED)).round().astype(int)
-            count = int(np.count_nonzero(np.diff(stay[rows]))) + 1
-            ordered = np.sort(column[rows])[kept].astype(np.float64)
-            usual = column[rows] == ordered[len(ordered) // 2]
-            each = (np.count_nonzero(np.diff(stay[rows[m]], prepend=-1)) for m in (~usual, usual))
-            found[name.casefold()] = Profile(
-                name, ordered, count, count / len(stays), len(rows) / len(stay), *map(int, each)
-            )
-    return found
 
 
 def shifts(sites: Mapping[str, dict[str, Profile]], limit: int) -> list[Shift]:
@@ -143,6 +121,7 @@ def _distance(first: Profile, second: Profile) -> float:
         return 0.0
     points = np.concatenate([first.ordered, second.ordered])
     one, other = (
-        np.searchsorted(own.ordered, points, "right") / len(own.ordered) for own in (first, second)
+        np.searchsorted(profile.ordered, points, "right") / len(profile.ordered)
+        for profile in (first, second)
     )
     return float(np.abs(one - other).max())

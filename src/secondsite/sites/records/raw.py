@@ -8,6 +8,8 @@ import polars as pl
 
 from secondsite.tables.times import Times
 
+FOLLOW_UP = "follow_up"
+
 
 @dataclass(frozen=True)
 class Readings:

@@ -2,39 +2,51 @@
 
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
+from datetime import UTC, date, datetime
 from functools import partial
+from itertools import pairwise
 from os import PathLike
 from pathlib import Path
 from typing import Any
+from zoneinfo import ZoneInfo
 
 import numpy as np
 import polars as pl
 
 from secondsite.errors import InputError
-from secondsite.notices import notice
+from secondsite.notices import exclude, notice
 from secondsite.sites import splits
 from secondsite.sites.photos.description import ImageDescription
-from secondsite.sites.places import description_file, named_sites, place_name
-from secondsite.sites.records.cohort_table import stays_class
+from secondsite.sites.records.cohorts import stays_class
 from secondsite.sites.records.description import Description, read_description
-from secondsite.sites.records.follow_up import with_horizon
-from secondsite.sites.records.grid import Grid, make_grid
-from secondsite.sites.records.grid_notices import note_dates_alone
-from secondsite.sites.records.large.cache import cached
-from secondsite.sites.records.large.preparing import UncutSite
-from secondsite.sites.records.large.shards import is_large
-from secondsite.sites.records.layouts.physionet2019 import CLOCK
+from secondsite.sites.records.grid import Grid, make_grid, note_dates_alone
+from secondsite.sites.records.layouts.physionet import CLOCK
 from secondsite.sites.records.layouts.recognise import named_tables, read_raw_stays
 from secondsite.sites.records.linked.databases import with_database
 from secondsite.sites.records.linked.reading import read_linked
-from secondsite.sites.records.outcomes import labels_on
+from secondsite.sites.records.outcomes import labels_on, with_horizon
 from secondsite.sites.records.raw import RawStays
+from secondsite.sites.records.shards import UncutSite, cached, is_large
 from secondsite.sites.records.stays import LEVEL_MARK, VISIT, Clock, Stays, Step, Target, offsets_of
 from secondsite.sites.records.variables import prepared, require_known
-from secondsite.sites.records.visit_grid import are_visits, make_visit_grid, require_dense
-from secondsite.sites.records.visit_photos import patients_of_eyes, photos_on
+from secondsite.sites.records.visit_grid import (
+    are_visits,
+    make_visit_grid,
+    patients_of_eyes,
+    photos_on,
+    require_dense,
+)
 from secondsite.sites.records.visits import GAP_VARIABLE, Visits
-from secondsite.sites.selection import chosen_stays, cut_into_sites, site_of_stay
+from secondsite.sites.selection import (
+    NothingLeft,
+    cut_into_sites,
+    description_file,
+    matches,
+    named_sites,
+    place_name,
+    require_site,
+    site_names,
+)
 from secondsite.sites.site import SIMULATED_ID, Site
 from secondsite.tables.durations import UNITS
 
@@ -53,6 +65,7 @@ class StayReader:
     _read: dict[Path, list[Site[Stays]]] = field(default_factory=dict)
 
     def __call__(self, source: Any) -> list[Site[Stays]]:
+        require_site(source)
         if isinstance(source, ImageDescription):
             raise InputError("This site is one of photographs, where one of stays is needed.")
         if not isinstance(source, str | PathLike):
@@ -67,13 +80,13 @@ class StayReader:
         target = self.target or development[0].data.target
         both = ", with follow_up" if target.horizon else ""
         for site in development:
-            own = site.data.target
-            if own.competing and not target.competing and own.horizon and target.horizon:
+            at_site = site.data.target
+            if at_site.competing and not target.competing and at_site.horizon and target.horizon:
                 raise InputError(
                     f"{site.source} has a competing event, but the model has none. Give competing "
                     "in the site.toml of the first site too."
                 )
-            if (own.kind, bool(own.horizon)) != (target.kind, bool(target.horizon)):
+            if (at_site.kind, bool(at_site.horizon)) != (target.kind, bool(target.horizon)):
                 raise InputError(
                     f"{site.source} gives {site.data.target.words}, but the model learns "
                     f"{target.words}. Give every site the same kind of outcome{both}."
@@ -96,7 +109,7 @@ class StayReader:
         description = description.beside(self.known)
         tables = None if description.stays or description.images else named_tables(description)
         if tables and is_large(tables):
-            levels = sorted(own for own in self.known if LEVEL_MARK in own)
+            levels = sorted(known for known in self.known if LEVEL_MARK in known)
             whole, parts = cached(
                 tables,
                 [name, self.step, self.by, levels, self._followed],
@@ -115,11 +128,11 @@ class StayReader:
 
     def _agree_on_step(self, asked: Step | None, source: str) -> None:
         """Take on the step that a site asks for, and refuse one that is not the model's."""
-        own = self.step = self.step or asked
-        if not (own and asked) or own == asked:
+        agreed = self.step = self.step or asked
+        if not (agreed and asked) or agreed == asked:
             return
-        if own == VISIT or asked == VISIT or not np.isclose(own, asked):
-            one, other = ("visits" if s == VISIT else f"{s:g} hours" for s in (asked, own))
+        if agreed == VISIT or asked == VISIT or not np.isclose(agreed, asked):
+            one, other = ("visits" if s == VISIT else f"{s:g} hours" for s in (asked, agreed))
             raise InputError(
                 f"{source} asks for steps of {one}, but the model's are {other}. Give every site "
                 "the same step, or none."
@@ -179,11 +192,11 @@ class StayReader:
         if isinstance(stays, Visits):
             stays = replace(stays, photos=photos_on(grid, description, source))
         kept = chosen_stays(raw, grid.start_hours, present, description)[present]
-        own_split = _own_split(raw, stays, present)
+        split = _given_split(raw, stays, present)
         simulated = description.simulated or stays.ids.str.starts_with(SIMULATED_ID).any()
-        whole = Site(name, source, stays, simulated, own_split, raw.layout)
+        whole = Site(name, source, stays, simulated, split, raw.layout)
         both = site_of_stay(raw, grid.start_hours, description), raw.attributes.get("site")
-        parts, column = (None if own is None else own.filter(present) for own in both)
+        parts, column = (None if names is None else names.filter(present) for names in both)
         return whole, kept, parts, column
 
     def _shard(self, name: str, source: str, description: Description) -> UncutSite:
@@ -254,7 +267,69 @@ def _with_gaps(
     return (*variables, GAP_VARIABLE), np.column_stack([values, years.astype(np.float32)])
 
 
-def _own_split(raw: RawStays, stays: Stays, present: np.ndarray) -> np.ndarray | None:
+def _given_split(raw: RawStays, stays: Stays, present: np.ndarray) -> np.ndarray | None:
     if "split" not in raw.attributes:
         return None
-    return splits.own_split(raw.name, stays.patients, raw.attributes["split"].filter(present))
+    return splits.given_split(raw.name, stays.patients, raw.attributes["split"].filter(present))
+
+
+def chosen_stays(
+    raw: RawStays, start_hours: np.ndarray, usable: np.ndarray, description: Description
+) -> np.ndarray:
+    """Return the (S,) mask of the stays that pass the description's filters and dates.
+
+    A stay that is not `usable` has been counted as left out already.
+    """
+    passes = {
+        f"the filter on {name}": matches(raw.attributes[name], condition, raw.name)
+        for name, condition in description.filter.items()
+    }
+    if since := description.since:
+        passes[f"before {since}"] = _starts(raw, start_hours) >= _hours(since, description.zone)
+    if end := description.before:
+        passes[f"on or after {end}"] = _starts(raw, start_hours) < _hours(end, description.zone)
+    kept = np.ones(len(raw.ids), bool)
+    for reason, passing in passes.items():
+        exclude(raw.name, reason, (kept & usable & ~passing).sum(), raw.unit)
+        kept &= passing
+    if not kept.any():
+        raise NothingLeft(f"{raw.name}: the filters leave no {raw.unit}. Widen them in site.toml.")
+    if not kept.all():
+        notice(f"{raw.name}: the filters leave out {(~kept).sum():,} {raw.unit}(s).")
+    return kept
+
+
+def site_of_stay(
+    raw: RawStays, start_hours: np.ndarray, description: Description
+) -> pl.Series | None:
+    """Return the (S,) name of each stay's site, or None if the stays form a single site.
+
+    The names are an Enum, whose order is the order in which the sites are visited.
+    """
+    if cuts := sorted(description.periods, key=lambda cut: _hours(cut, description.zone)):
+        middle = [f"{start} to {end}" for start, end in pairwise(cuts)]
+        names = pl.Series([f"before {cuts[0]}", *middle, f"from {cuts[-1]}"]).unique(
+            maintain_order=True
+        )
+        edges = np.unique([_hours(cut, description.zone) for cut in cuts])
+        return names.cast(pl.Enum(names)).gather(np.digitize(_starts(raw, start_hours), edges))
+    return site_names(raw.attributes.get("site"), description.columns.site, raw.name)
+
+
+def _starts(raw: RawStays, start_hours: np.ndarray) -> np.ndarray:
+    """Return the (S,) date at which each stay begins, in hours since 1970."""
+    start = raw.stay_times.get("start")
+    if not (raw.timeline.times.dated or (start and start.dated)):
+        raise InputError(
+            f"{raw.name} has no dates for since, before or periods to use. "
+            "Name the date at which each stay begins, as start under [columns]."
+        )
+    return start.hours if start else start_hours
+
+
+def _hours(when: date, zone: str | None) -> float:
+    """Return a date in hours since 1970. One without a zone is taken to be in `zone`, or in UTC."""
+    stamp = when if isinstance(when, datetime) else datetime(when.year, when.month, when.day)
+    return (
+        stamp.replace(tzinfo=stamp.tzinfo or (ZoneInfo(zone) if zone else UTC)).timestamp() / 3600
+    )

@@ -1,4 +1,4 @@
-"""Hold patients' stays as time steps, in flat arrays."""
+"""Hold patients' stays as time steps in flat arrays, and find leaks and shared stays in them."""
 
 import hashlib
 from collections.abc import Sequence
@@ -12,9 +12,10 @@ import polars as pl
 from secondsite.disclosure import Limits
 from secondsite.metrics.censoring import known_by
 from secondsite.metrics.utility import alarm_gains, youden_gains
-from secondsite.sites.records import leaks, overlap, profile
-from secondsite.sites.records.mapped import blocks, column_of, release, stacked
-from secondsite.sites.site import Data
+from secondsite.notices import notice
+from secondsite.sites.cache import blocks, column_of, release, stacked
+from secondsite.sites.records.profile import MOST_COMPARED, Profile
+from secondsite.sites.site import MIN_DISTINCT_VALUES, Data, value_hashes
 from secondsite.tables.durations import UNITS
 from secondsite.tables.times import timestamps
 
@@ -22,6 +23,13 @@ EARLY_EVENT = "the event comes by the first"  # step or visit, so that a stay ca
 LEVEL_MARK = "="  # a categorical variable becomes one 0/1 variable `name=level` for each level
 VISIT: Final = "visit"
 Step = float | Literal["visit"]  # the hours between the steps of a grid, or a step for each visit
+
+SUSPICIOUS_AUROC = 0.97  # high values may predict either the event or its absence
+MIN_STAYS_PER_OUTCOME = 10
+
+OPENING_VALUES = 8  # the first values of a variable in a stay that are compared
+OPENING_DISTINCT = 5  # how many of those must differ, so that a match is not chance
+OPENING_VARIABLES = 2  # how many variables must match
 
 
 @dataclass(frozen=True)
@@ -91,7 +99,7 @@ class Stays(Data):
     long: bool = False  # the variables' names come from a table's cells, and not from its header
     too_short: np.ndarray | None = None  # (S,) it ends, or has its event, before it can be judged
     # (R, 2) the hours of follow-up after each step, and how that ends. A step that is lost before
-    # the horizon has the label 0, so a learner must weigh the labels (`models/censoring.py`).
+    # the horizon has the label 0, so a learner must weigh the labels.
     follow_up: np.ndarray | None = None
     limits: Limits = field(default=Limits(), kw_only=True)
 
@@ -131,7 +139,7 @@ class Stays(Data):
     @property
     def measured_variables(self) -> list[str]:
         """The variables with at least one value."""
-        empty = np.all([np.isnan(self.values[own]).all(0) for own in blocks(self.values)], axis=0)
+        empty = np.all([np.isnan(self.values[rows]).all(0) for rows in blocks(self.values)], axis=0)
         return [name for name, absent in zip(self.variables, empty, strict=True) if not absent]
 
     @property
@@ -167,9 +175,9 @@ class Stays(Data):
         names = {name.casefold(): name for part in reversed(parts) for name in part.variables}
         variables = tuple(names[key] for key in sorted(names))
         aligned = (
-            part.aligned(variables, np.arange(*own.indices(len(part.time))))
+            part.aligned(variables, np.arange(*block.indices(len(part.time))))
             for part in parts
-            for own in blocks(part.values)
+            for block in blocks(part.values)
         )
         followed = [part.follow_up for part in parts if part.follow_up is not None]
         return cls(
@@ -193,7 +201,7 @@ class Stays(Data):
     def _cut(self, lengths: np.ndarray) -> Self:
         """Keep the first `lengths[i]` steps of each stay i, and drop the stays left with none."""
         kept, rows = lengths > 0, self.step_of_row < np.repeat(lengths, self.lengths)
-        kept_rows = (self.values[own][rows[own]] for own in blocks(self.values))
+        kept_rows = (self.values[block][rows[block]] for block in blocks(self.values))
         return replace(
             self,
             ids=self.ids.filter(kept),
@@ -216,8 +224,10 @@ class Stays(Data):
         if self.clock.dated:
             time = timestamps(hours, self.clock.zoned)
         else:
-            own = (hours / self.clock.unit).round(9)
-            time = pl.Series(own.astype(np.int64) if (own == own.round()).all() else own)
+            numbers = (hours / self.clock.unit).round(9)
+            time = pl.Series(
+                numbers.astype(np.int64) if (numbers == numbers.round()).all() else numbers
+            )
         by_stay = pl.DataFrame({"patient": self.patients, "id": self.ids}).with_columns(self.groups)
         return by_stay[stay].insert_column(2, time.alias("time"))
 
@@ -266,10 +276,10 @@ class Stays(Data):
         return repr(self.target.horizon).encode() if self.target.horizon else b""
 
     def shared_with(self, other: Self) -> np.ndarray:
-        return overlap.shared_stays(self, other)
+        return shared_stays(self, other)
 
     def warn_of_leaks(self, site: str) -> None:
-        leaks.warn_of_leaks(self.trainable(), site)
+        _note_leaks(self.trainable(), site)
 
     def unjudged(self) -> dict[str, np.ndarray]:
         if self.too_short is None:
@@ -300,7 +310,7 @@ class Stays(Data):
             name, mark, _ = names[0].partition(LEVEL_MARK)
             column = pl.Series(values[:, 0], nan_to_null=True)
             if mark:
-                levels = pl.Series([own.partition(LEVEL_MARK)[2] for own in names])
+                levels = pl.Series([level.partition(LEVEL_MARK)[2] for level in names])
                 chosen = values == 1
                 column = levels.gather(chosen.argmax(1)).set(pl.Series(~chosen.any(1)), None)
             columns[name] = column
@@ -326,8 +336,8 @@ class Stays(Data):
             self, offsets=np.arange(len(self) + 1), values=firsts, follow_up=None, **steps
         )
 
-    def profiles(self) -> dict[str, profile.Profile]:
-        return profile.profiles(self)
+    def profiles(self) -> dict[str, Profile]:
+        return _profiles(self)
 
 
 def category(name: str) -> str:
@@ -338,3 +348,132 @@ def category(name: str) -> str:
 def offsets_of(lengths: np.ndarray) -> np.ndarray:
     """Return the (S + 1,) positions where runs of these lengths start, and where the last ends."""
     return np.concatenate([[0], np.cumsum(lengths)]).astype(np.int64)
+
+
+def _profiles(stays: Stays) -> dict[str, Profile]:
+    """Return the profile of each variable that has a value, by its name in lower case."""
+    found, stay = {}, stays.stay_of_row
+    for index, name in enumerate(stays.variables):
+        column = stays.column(index)
+        if len(rows := np.flatnonzero(~np.isnan(column))):
+            kept = np.linspace(0, len(rows) - 1, min(len(rows), MOST_COMPARED)).round().astype(int)
+            count = int(np.count_nonzero(np.diff(stay[rows]))) + 1
+            ordered = np.sort(column[rows])[kept].astype(np.float64)
+            usual = column[rows] == ordered[len(ordered) // 2]
+            each = (np.count_nonzero(np.diff(stay[rows[m]], prepend=-1)) for m in (~usual, usual))
+            found[name.casefold()] = Profile(
+                name, ordered, count, count / len(stays), len(rows) / len(stay), *map(int, each)
+            )
+    return found
+
+
+def _note_leaks(stays: Stays, site: str) -> None:
+    """Give a notice for each variable that predicts the label almost perfectly on its own.
+
+    Three things are tried: whether the variable is measured at all, its first value in a stay, and
+    its value at each step.
+    """
+    stay, labels = stays.stay_of_row, stays.labels
+    outcome = np.full(len(stays), np.nan)  # whether a stay ever has the event
+    outcome[stay[labels == 0]], outcome[stay[labels == 1]] = 0, 1
+    events, others = (outcome == 1).sum(), (outcome == 0).sum()
+    if min(events, others) < MIN_STAYS_PER_OUTCOME:
+        return
+    for index, name in enumerate(stays.variables):
+        column = stays.column(index)
+        rows = np.flatnonzero(~np.isnan(column))
+        values, owner = column[rows], stay[rows]
+        firsts = np.flatnonzero(np.diff(owner, prepend=-1))
+        measured = np.isin(np.arange(len(stays)), owner[firsts])
+        views = {"being measured at all": (measured, outcome)}
+        if (outcome[measured] == 1).sum() >= max(MIN_STAYS_PER_OUTCOME, events / 2):
+            first = "its first value in a stay" if stays.target.timed else "its value"
+            views[first] = values[firsts], outcome[owner[firsts]]
+            if stays.target.timed:
+                views["its value at a step"] = values, labels[rows]
+        for what, (scores, truth) in views.items():
+            if (auroc := _auroc(scores, truth)) >= SUSPICIOUS_AUROC:
+                notice(
+                    f"{site}: {name} may give the label away: {what} has an AUROC of "
+                    f"{auroc:.3f}. If it is not yet known at the time of prediction, list it "
+                    "under ignore in site.toml.",
+                    site,
+                )
+                break
+
+
+def _auroc(scores: np.ndarray, truth: np.ndarray) -> float:
+    """Return the AUROC or its complement, whichever is larger, or 0.5 if there are too few rows."""
+    events, others = (np.sort(scores[truth == y].astype(np.float64)) for y in (1, 0))
+    if min(len(events), len(others)) < MIN_STAYS_PER_OUTCOME:
+        return 0.5
+    twice_wins = sum(np.searchsorted(others, events, side).sum() for side in ("left", "right"))
+    auroc = twice_wins / (2 * len(events) * len(others))  # a tie counts as half a win
+    return max(auroc, 1 - auroc)
+
+
+def shared_stays(first: Stays, second: Stays) -> np.ndarray:
+    """Return the (P, 2) indices of the pairs of stays that are the same at both sites.
+
+    Two stays are the same if all their values are equal, step by step, or if two variables begin
+    with the same eight varied values. Only variables that both sites measure are compared, and a
+    variable that counts the hours is not. So a copy is found whatever its ids, labels and starting
+    time, even if it was cut short or some columns were recoded.
+    """
+    names = sorted(_compared(first) & _compared(second))
+    pairs = [np.empty((0, 2), np.int64)]
+    for columns in zip(first.columns(names), second.columns(names), strict=True):
+        (left, left_keys), (right, right_keys) = map(_openings, (first, second), columns)
+        _, i, j = np.intersect1d(left_keys, right_keys, return_indices=True)
+        pairs.append(np.column_stack([left[i], right[j]]))
+    matched, votes = np.unique(np.concatenate(pairs), axis=0, return_counts=True)
+    found = [matched[votes >= OPENING_VARIABLES], _wholly_equal(first, second, names)]
+    return np.unique(np.concatenate(found), axis=0)
+
+
+def _openings(stays: Stays, column: int) -> tuple[np.ndarray, np.ndarray]:
+    """Return the stays whose first values of a variable vary enough, and a hash of those values."""
+    rows = np.flatnonzero(~np.isnan(stays.values[:, column]))
+    bounds = np.searchsorted(rows, stays.offsets)
+    stay = np.flatnonzero(np.diff(bounds) >= OPENING_VALUES)
+    values = stays.values[rows[bounds[stay, None] + np.arange(OPENING_VALUES)], column]
+    varied = (np.diff(np.sort(values)) > 0).sum(1) + 1 >= OPENING_DISTINCT
+    distinctive = (
+        varied & (values[:, 1:] < values[:, :-1]).any(1) & (values[:, 1:] > values[:, :-1]).any(1)
+    )
+    keys = value_hashes(np.arange(OPENING_VALUES, dtype=np.uint64), values[distinctive]).sum(1)
+    return stay[distinctive], keys
+
+
+def _wholly_equal(first: Stays, second: Stays, names: list[str]) -> np.ndarray:
+    """Return the pairs of stays whose values are all equal, and too varied to be so by chance."""
+    prints = _fingerprints(first, names), _fingerprints(second, names)
+    _, left, right = np.intersect1d(*prints, return_indices=True)
+    columns = first.columns(names)
+
+    def distinctive(stay: int) -> bool:
+        values = first.values[first.offsets[stay] : first.offsets[stay + 1], columns]
+        return len(np.unique(values[~np.isnan(values)])) >= MIN_DISTINCT_VALUES
+
+    return np.column_stack([left, right])[np.array([distinctive(stay) for stay in left], bool)]
+
+
+def _compared(stays: Stays) -> set[str]:
+    """Return the names of the variables that have values and do not just count the hours."""
+
+    def informative(column: np.ndarray) -> bool:
+        return not (np.isnan(column).all() or np.array_equal(column, stays.time))
+
+    by_name = zip(stays.variables, stays.values.T, strict=True)
+    return {name.casefold() for name, column in by_name if informative(column)}
+
+
+def _fingerprints(stays: Stays, names: list[str]) -> np.ndarray:
+    """Return an (S,) hash of each stay, from the step, variable and value of its measurements."""
+    total = np.zeros(len(stays.time), np.uint64)
+    step = stays.step_of_row.astype(np.uint64)
+    for place, column in enumerate(stays.columns(names)):
+        rows = np.flatnonzero(~np.isnan(stays.values[:, column]))
+        cell = step[rows] * np.uint64(len(names)) + np.uint64(place)
+        total[rows] += value_hashes(cell, stays.values[rows, column])
+    return np.add.reduceat(total, stays.offsets[:-1])

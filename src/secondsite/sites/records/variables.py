@@ -3,6 +3,8 @@
 import re
 from collections import defaultdict
 from collections.abc import Callable, Iterable, Iterator
+from contextlib import contextmanager
+from contextvars import ContextVar
 from dataclasses import replace
 
 import numpy as np
@@ -10,26 +12,26 @@ import polars as pl
 
 from secondsite.errors import InputError, listed, suggestion
 from secondsite.notices import keep_notices, notice
-from secondsite.sites.records.description import Description
-from secondsite.sites.records.large.deferred_errors import raise_or_defer
-from secondsite.sites.records.plausible import impossible_values
+from secondsite.sites.records.description import LARGEST, Description
 from secondsite.sites.records.raw import Readings
 from secondsite.sites.records.stays import LEVEL_MARK
 from secondsite.sites.records.units import (
     by_unit_column,
     declared_conversion,
+    impossible_values,
     is_unit,
     mixed_units,
     plain_unit,
-    toml_key,
 )
-from secondsite.tables.names import normalised
+from secondsite.tables.names import normalised, toml_key
 from secondsite.tables.times import looks_dated
 
 MAX_LEVELS = 30  # text with more different values is free text, and is left out
 FEWEST_NAMES = 10
 _AMOUNT = r"^(urine|fluids?|intake|bolus)([ _]?(output|volume|ml))?$"
-_LARGEST = float(np.finfo(np.float32).max)
+
+DeferredErrors = dict[str, InputError]
+_deferred: ContextVar[DeferredErrors | None] = ContextVar("deferred", default=None)
 
 
 def prepared(readings: list[Readings], description: Description, source: str) -> list[Readings]:
@@ -154,7 +156,7 @@ def _cleaned(
                         f"{source}: {unknown:,} value(s) of {name} are in a unit that cannot be "
                         f"converted to {conversion.new}, and are taken to be in {unit}."
                     )
-        if not (np.abs(converted) <= _LARGEST)[~np.isnan(values)].all():
+        if not (np.abs(converted) <= LARGEST)[~np.isnan(values)].all():
             raise InputError(f"{source}: units: {declared} makes {name} too large. Check it.")
         values = converted
         values_before = conversion.inverse()(values)
@@ -166,7 +168,7 @@ def _cleaned(
     if not several and (mixed := mixed_units(name, values_before, unit)):
         notice(f"{source}: {mixed}. They are not converted; a range in site.toml would drop them.")
     if isinstance(bounds := description.setting(description.ranges, names[0]), tuple):
-        low, high = np.clip(bounds, -_LARGEST, _LARGEST).astype(np.float32)
+        low, high = np.clip(bounds, -LARGEST, LARGEST).astype(np.float32)
         rounded = values.astype(np.float32)  # so that a value on a bound is inside
         if dropped := int((outside := (rounded < low) | (rounded > high)).sum()):
             notice(
@@ -200,3 +202,21 @@ def _levels(one: Readings, renamed: Callable[[str], str], expected: bool) -> Ite
         level = name.partition(LEVEL_MARK)[2] or name
         values = text.is_in(spellings).cast(pl.Float32).to_numpy()
         yield replace(one, name=f"{one.name}{LEVEL_MARK}{level}", values=values)
+
+
+def raise_or_defer(name: str, error: InputError) -> None:
+    """Raise the error about the variable `name`, or record it if a shard is being read."""
+    if (deferred := _deferred.get()) is None:
+        raise error
+    deferred[name] = error
+
+
+@contextmanager
+def deferring_errors() -> Iterator[DeferredErrors]:
+    """Yield a dict that collects the errors of `raise_or_defer`, by the variable's name."""
+    deferred: DeferredErrors = {}
+    before = _deferred.set(deferred)
+    try:
+        yield deferred
+    finally:
+        _deferred.reset(before)

@@ -1,12 +1,16 @@
-"""Make each time at which a record has a row one step, however far apart those times are."""
+"""Make each time at which a record has a row one step, and find each such visit's photograph."""
 
 from dataclasses import dataclass, replace
+from os import PathLike
+from pathlib import Path
 
 import numpy as np
 import polars as pl
 
 from secondsite.errors import InputError
 from secondsite.notices import exclude, notice
+from secondsite.sites.photos.eye_names import patients_in_names
+from secondsite.sites.photos.files import Finder, report_faults
 from secondsite.sites.records.description import Description
 from secondsite.sites.records.grid import MAX_STEPS, MAX_YEARS, Grid, stay_bounds
 from secondsite.sites.records.raw import RawStays, Timeline
@@ -19,6 +23,9 @@ SPARSE_HOURS, SPARSE_NUMBERS = 100, 400
 _SECONDS = 3600  # in an hour; times within the same second are one visit
 ODD_YEARS, ODD_GAPS = 10, 20  # a gap of more years and more usual gaps suggests a wrong date
 SHORTEST_DURATION = 100  # one that fits this often into the usual gap has the wrong unit
+
+# A cell with only such marks names no photograph. GRAPE writes a slash.
+NO_PHOTOGRAPH = r"(?i)^([\W_]*|none|no)$"
 
 
 @dataclass(frozen=True)
@@ -52,7 +59,8 @@ class VisitGrid(Grid):
         hours, stay = super().hours_at(hour), self.stay
         if self.by_day:
             visit, asked = (
-                _moments(stay, own, self.start_hours)["moment"] for own in (self.time, hours[stay])
+                _moments(stay, times, self.start_hours)["moment"]
+                for times in (self.time, hours[stay])
             )
             that_day = visit.eq_missing(asked).to_numpy()
             hours[stay[that_day]] = self.time[that_day]
@@ -187,3 +195,57 @@ def require_dense(raw: RawStays, step: float) -> None:
             f"nearly all its steps of {step:g} hour(s) would be empty. {unit}For visits, train a "
             'model with step = "visit" in the site.toml of its first site.'
         )
+
+
+def photos_on(grid: Grid, description: Description, source: str) -> pl.DataFrame | None:
+    """Return the path and the hash of each visit's photograph, or None if the site has none."""
+    raw = grid.raw
+    if description.images is None:
+        return None
+    if raw.images is None:
+        raise InputError(
+            f"{source} has a folder of images, but its table of visits has no column 'image'. Name "
+            "that column as image under [columns]."
+        )
+    if not description.images.is_dir():
+        raise InputError(f"{source}: images must be a folder, and {description.images} is not.")
+    # This loads Pillow and SciPy, which a site without photographs should not wait for.
+    from secondsite.sites.photos.scanning import scan_images
+
+    rows = pl.DataFrame({"visit": grid.cells(raw.timeline), "name": raw.images}).with_row_index()
+    rows = rows.filter(pl.col("visit") >= 0, ~pl.col("name").str.contains(NO_PHOTOGRAPH))
+    rows = rows.unique(["visit", "name"], keep="first", maintain_order=True)
+    if len(twice := rows.filter(~pl.col("visit").is_first_distinct())):
+        raise InputError(
+            f"{raw.timeline.where(twice['index'][0])}: this visit already has another photograph. "
+            "If they are of two eyes, name the column of the eye as eye under [columns] in "
+            "site.toml. Otherwise keep one."
+        )
+    finder, data = Finder([description.images]), description.data
+    beside = Path(data).parent if isinstance(data, str | PathLike) else description.images
+    found = (
+        finder.find(name, beside, raw.timeline.where(row))
+        for row, name in rows.select("index", "name").rows()
+    )
+    paths = [str(path) if path else None for path in found]
+    contents, _, faults = scan_images(paths)
+    report_faults(source, raw.name, rows["name"].to_list(), faults, description.skip_unusable)
+    usable = rows.with_columns(
+        path=pl.Series(paths, dtype=pl.String),
+        content=pl.Series(contents.astype(str), dtype=pl.String),
+    ).filter(contents != b"")
+    visits = pl.DataFrame({"visit": np.arange(grid.offsets[-1])})
+    return visits.join(usable, "visit", "left", maintain_order="left").select("path", "content")
+
+
+def patients_of_eyes(raw: RawStays) -> pl.Series:
+    """Return the patient of each record at a site that names none, so that a person's two eyes
+    stay in one part. That is the start of an id such as `17_left`, or else the id itself."""
+    eyes = pl.Series(raw.ids.name, patients_in_names(raw.ids.to_list()), pl.String)
+    if 2 * eyes.count() <= len(eyes):
+        return raw.ids
+    notice(
+        f"{raw.name}: the patient is taken from the id, before the mark for the eye. That gives "
+        f"{eyes.drop_nulls().n_unique():,} patient(s). If it is wrong, name a column as patient."
+    )
+    return eyes.fill_null(raw.ids)

@@ -3,7 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
-from typing import TYPE_CHECKING, ClassVar, Self
+from typing import ClassVar, Self
 
 import numpy as np
 import polars as pl
@@ -11,11 +11,9 @@ import polars as pl
 from secondsite.metrics.censoring import known_by
 from secondsite.metrics.utility import youden_gains
 from secondsite.notices import notice
+from secondsite.sites.photos.photos import Photos
 from secondsite.sites.records.stays import Stays
 from secondsite.tables.durations import UNITS
-
-if TYPE_CHECKING:
-    from secondsite.sites.photos.photos import Photos
 
 # Every site of visits has this variable, so that a regression and trees know the gaps too.
 GAP_VARIABLE = "years since the last visit"
@@ -51,11 +49,9 @@ class Visits(Stays):
             return np.zeros(len(self.time), bool)
         return self.photos["path"].is_not_null().to_numpy()
 
-    def photographs(self) -> "Photos":
+    def photographs(self) -> Photos:
         """Return the photographs in the order of their visits, each with the label that a twin
         learns there. That of a patient who was lost is unknown."""
-        from secondsite.sites.photos.photos import Photos  # it loads SciPy
-
         assert self.photos is not None
         rows, stay = self.photographed, self.stay_of_row
         labels, lost = self.label_matrix, np.zeros(len(stay), bool)

@@ -1,1 +1,1 @@
-"""Read tables that are too large for memory in shards, and keep them in a memory-mapped cache."""
+from secondsite.sites.records import shards as shards  # MOVED

@@ -16,8 +16,7 @@ from secondsite.sites.records.description import Description
 from secondsite.sites.records.stays import offsets_of
 from secondsite.tables.durations import HOUR_MS
 from secondsite.tables.files import read_bytes, require_bytes
-from secondsite.tables.parquet_check import parquet_rows, require_decodable
-from secondsite.tables.reading import parquet_table, read_table
+from secondsite.tables.reading import parquet_rows, parquet_table, read_table, require_decodable
 from secondsite.tables.table import Table
 from secondsite.tables.times import FEWEST_MIDNIGHTS, TimeReader, note_midnights
 

@@ -13,7 +13,7 @@ from secondsite.progress import tracked
 from secondsite.sites.records.description import Description
 from secondsite.sites.records.grid import require_size
 from secondsite.sites.records.raw import Readings
-from secondsite.tables.codes import places_in
+from secondsite.tables.names import places_in
 from secondsite.tables.numbers import ParsedNumbers
 from secondsite.tables.table import MAX_SKIPPED_SHARE, Table
 
@@ -23,8 +23,8 @@ _MOST_CODES = 10  # more different whole numbers than this are measurements
 _MOST_PLACEHOLDERS = 10  # the ways of writing "missing" in one column
 _MOST_BESIDE_WHOLE = 3  # the same beside a few whole numbers
 _FEWEST_QUOTED = 10  # a rarer word may be a patient's own value, so no notice quotes it
-OWN_UNIT = "_\0unit"  # ends the name of a column of units that is not in the user's table
-_UNIT_ENDINGS = ("_unit", "_units", "_uom", " unit", " units", OWN_UNIT)
+ADDED_UNIT = "_\0unit"  # ends the name of a column of units that is not in the user's table
+_UNIT_ENDINGS = ("_unit", "_units", "_uom", " unit", " units", ADDED_UNIT)
 
 
 def column_readings(
@@ -92,11 +92,11 @@ def event_readings(
     for name, rows in variables:
         values, faults, kind = parsed.values[rows], wrong[rows], "numbers"
         if faults.any() or description.is_categorical(name):
-            own = table.take(rows)
-            words = own.parsed(value, measured=True).words if parsed.words else 0
+            events = table.take(rows)
+            words = events.parsed(value, measured=True).words if parsed.words else 0
             part = ParsedNumbers(values, np.flatnonzero(faults), np.empty(0, np.int64), words)
-            if (kind := _kind(own, value, name, part, description)) == "text":
-                found.append(Readings(name, own.categories(value), rows))
+            if (kind := _kind(events, value, name, part, description)) == "text":
+                found.append(Readings(name, events.categories(value), rows))
                 continue
         found.append(
             Readings(name, values, rows, units=None if units is None else units.gather(rows))

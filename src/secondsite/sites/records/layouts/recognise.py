@@ -9,10 +9,13 @@ from typing import Any
 
 from secondsite.errors import InputError, listed
 from secondsite.sites.records.description import Description
-from secondsite.sites.records.layouts import meds, physionet2012
-from secondsite.sites.records.layouts.eyes import by_eye
-from secondsite.sites.records.layouts.joined import JoinedTables
-from secondsite.sites.records.layouts.physionet2019 import read_physionet2019
+from secondsite.sites.records.layouts import meds
+from secondsite.sites.records.layouts.joined import JoinedTables, by_eye
+from secondsite.sites.records.layouts.physionet import (
+    read_physionet2012,
+    read_physionet2019,
+    stay_files,
+)
 from secondsite.sites.records.layouts.roles import UnknownLayout
 from secondsite.sites.records.raw import RawStays
 from secondsite.tables.files import Member, members, require_exists
@@ -65,10 +68,10 @@ def read_raw_stays(
 
 
 def joined(
-    description: Description, wanted: Sequence[str], layout: str | None, **own: Any
+    description: Description, wanted: Sequence[str], layout: str | None, **tables: Any
 ) -> LayoutResult:
-    """Read a site from its tables `data`, `static` and `outcomes`. Those in `own` replace them."""
-    given = vars(description) | {role: table for role, table in own.items() if table is not None}
+    """Read a site from its tables `data`, `static` and `outcomes`. Any `tables` replace them."""
+    given = vars(description) | {role: table for role, table in tables.items() if table is not None}
     static, outcomes = (_table(given[role], role, description) for role in ("static", "outcomes"))
     main = table_of(given["data"], "the data", lenient=True, encoding=description.encoding)
     raw = JoinedTables(*by_eye(main, static, outcomes, description)).read(wanted)
@@ -85,8 +88,10 @@ def _meds(source: Candidate) -> LayoutResult | None:
         if _is_folder(given)
         else _table(given, "outcomes", source.description)
     )
-    events, outcomes, own = meds.read_meds(source.path, labels, source.description, source.known)
-    return joined(own, source.wanted, "MEDS", data=events, outcomes=outcomes)
+    events, outcomes, description = meds.read_meds(
+        source.path, labels, source.description, source.known
+    )
+    return joined(description, source.wanted, "MEDS", data=events, outcomes=outcomes)
 
 
 def _physionet2019(source: Candidate) -> LayoutResult | None:
@@ -115,10 +120,10 @@ def _physionet2019(source: Candidate) -> LayoutResult | None:
 
 
 def _physionet2012(source: Candidate) -> LayoutResult | None:
-    if not physionet2012.stay_files(texts := source.files(".txt")):
+    if not stay_files(texts := source.files(".txt")):
         return None
-    events, outcomes, own = physionet2012.read_physionet2012(source.path, texts, source.description)
-    return joined(own, source.wanted, "PhysioNet 2012", data=events, outcomes=outcomes)
+    events, outcomes, description = read_physionet2012(source.path, texts, source.description)
+    return joined(description, source.wanted, "PhysioNet 2012", data=events, outcomes=outcomes)
 
 
 def _folder_of_tables(source: Candidate) -> LayoutResult | None:

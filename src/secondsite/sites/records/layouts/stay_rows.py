@@ -5,10 +5,10 @@ from dataclasses import dataclass, replace
 import numpy as np
 import polars as pl
 
-from secondsite.errors import InputError
+from secondsite.errors import InputError, listed
 from secondsite.notices import exclude, notice
 from secondsite.sites.records.description import Description
-from secondsite.sites.records.layouts.own_rows import split_off_untimed
+from secondsite.sites.records.layouts.readings import ADDED_UNIT
 from secondsite.sites.records.layouts.roles import STAY_TIME_ROLES, find_role, require_role
 from secondsite.sites.records.layouts.untimed import (
     ROW_NUMBER,
@@ -18,8 +18,9 @@ from secondsite.sites.records.layouts.untimed import (
 )
 from secondsite.sites.records.raw import Timeline, first_values
 from secondsite.sites.selection import matches
-from secondsite.tables.codes import places_in
 from secondsite.tables.durations import UNITS
+from secondsite.tables.names import places_in
+from secondsite.tables.numbers import MISSING
 from secondsite.tables.table import Table
 from secondsite.tables.times import LATEST_HOUR, TimeReader, Times, is_time_of_day, not_a_time
 
@@ -76,9 +77,9 @@ class StayIndex:
             self._id, time = (require_role(main, description, role) for role in ("id", "time"))
         else:
             main, self._id = with_id(main, description)
-        main, own = main.without(description.missing_words), None
+        main, static = main.without(description.missing_words), None
         if self.timed:
-            main, own = split_off_untimed(main, description, self._id, time, long)
+            main, static = split_off_untimed(main, description, self._id, time, long)
         main = self._filtered(main)
         main = _with_filled(main, main.ids(self._id))
         if long:
@@ -102,7 +103,9 @@ class StayIndex:
         self._keys = row_keys if self._id == ROW_NUMBER else row_keys.unique().sort()
         self.ids = self._keys.str.split(_SITE_MARK).list.first()
         self.main = StayRows(main, self._stays(row_keys), times)
-        self.own = self.joined(own, may_be_timed=False) if own else None  # from rows with no time
+        self.static = (
+            self.joined(static, may_be_timed=False) if static else None
+        )  # from rows with no time
 
     def joined(self, table: Table, *, may_be_timed: bool) -> StayRows:
         """Match another table's rows to the stays. With `may_be_timed`, it may be by step."""
@@ -215,3 +218,84 @@ def _with_filled(table: Table, cells: pl.Series) -> Table:
     table.tolerate(np.flatnonzero(empty), what, lambda row: table.empty(column, row))
     exclude(table.name, f"no {column}", empty.sum(), "row")
     return table.take(~empty) if empty.any() else table
+
+
+def split_off_untimed(
+    table: Table, description: Description, stay: str, time: str, long: tuple[str, str] | None
+) -> tuple[Table, Table | None]:
+    """Return the table without the stays' own values, and those as a row for each stay.
+
+    They are the variables that never have a time, if half the stays or more have such a row.
+    `stay` is the column of ids, and `long` has those of a long table's names and values.
+    """
+    cells, times = table.cells, table.cells[time]
+    if times.dtype == pl.String:
+        spelled = times.filter(times.str.len_bytes() <= max(map(len, MISSING))).unique()
+        lacking = times.is_in(spelled.filter(spelled.str.to_lowercase().is_in(MISSING)).implode())
+    else:
+        lacking = times.is_nan() if times.dtype.is_float() else times.is_null()
+    if not (lacking := lacking.fill_null(True)).any():
+        return table, None
+    untimed, timed = lacking & cells[stay].is_not_null(), cells.filter(~lacking)
+    site = find_role(table, description, "site")
+    on_every_row = site and not table.categories(site).filter(~lacking).has_nulls()
+    keys = list(dict.fromkeys([stay, site if site and on_every_row else stay]))
+    values: dict[str, pl.Expr]
+    if long:
+        variable, value = long
+        moved = untimed & ~cells[variable].is_in(timed[variable].unique().implode()).fill_null(True)
+        names = cells[variable].filter(moved).unique().sort().to_list()
+        sources = {"": value, ADDED_UNIT: find_role(table, description, "unit")}
+        values = {
+            name + ending: pl.when(pl.col(variable) == name).then(pl.col(source))
+            for name in names
+            for ending, source in sources.items()
+            if source
+        }
+    else:
+        filled = {name: table.categories(name).is_not_null() for name in cells.columns}
+        names = [n for n, has in filled.items() if has.any() and not has.filter(~lacking).any()]
+        moved = untimed & pl.Series(
+            np.any([filled[name] for name in names] or [untimed & False], 0)
+        )
+        values = {name: pl.when(filled[name].filter(moved)).then(pl.col(name)) for name in names}
+    if not len(timed) or 2 * cells.filter(moved).n_unique(keys) < cells.n_unique(keys):
+        return table, None
+
+    set_apart, ignored = (
+        table.take(moved.to_numpy()),
+        {name.casefold() for name in description.ignore},
+    )
+    by_stay = (
+        set_apart.cells.select(*keys, **values)
+        .with_row_index("\0row")
+        .group_by(keys, maintain_order=True)
+    )
+    for column in by_stay.agg(pl.col(names).drop_nulls().n_unique()).drop(keys):
+        if (column > 1).any() and column.name.casefold() not in ignored:
+            raise InputError(
+                f"{table.source}: {column.name} has no {time}, but several values in one stay. "
+                "Give those rows their times."
+            )
+    static = by_stay.agg(pl.all().drop_nulls().first())
+    notice(f"{table.name}: these have no {time}, and are read as each stay's own: {listed(names)}.")
+    rest = table.take(~moved.to_numpy())
+    if not long:
+        rest = replace(rest, cells=rest.cells.drop(names))
+        _note_lost(set_apart, rest, keys, time)
+    return rest, replace(
+        set_apart, cells=static.drop("\0row"), lines=set_apart.lines[static["\0row"].to_numpy()]
+    )
+
+
+def _note_lost(set_apart: Table, rest: Table, keys: list[str], time: str) -> None:
+    """Give a notice of the values on those rows whose variables change over time."""
+    shared = [
+        name
+        for name in rest.cells.columns
+        if set_apart.categories(name).count() and name not in keys
+    ]
+    stays = rest.cells.n_unique(keys)
+    for name in (name for name in shared if rest.cells.n_unique([*keys, name]) > stays):
+        count = set_apart.categories(name).count()
+        notice(f"{set_apart.name}: {count:,} value(s) of {name} have no {time}, and are skipped.")

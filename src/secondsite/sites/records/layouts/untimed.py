@@ -11,8 +11,13 @@ from secondsite.errors import InputError, listed
 from secondsite.notices import notice
 from secondsite.sites.records.description import Description
 from secondsite.sites.records.layouts.readings import ID_NAME
-from secondsite.sites.records.layouts.roles import USUAL_NAMES, UnknownLayout, find_role
-from secondsite.sites.records.layouts.template import named_like, template
+from secondsite.sites.records.layouts.roles import (
+    USUAL_NAMES,
+    UnknownLayout,
+    find_role,
+    named_like,
+    template,
+)
 from secondsite.tables.table import Table
 
 ROW_NUMBER = "\0row"  # the column that stands in for the id of a cohort table that has none
@@ -127,9 +132,12 @@ def _key_and_clock(table: Table, skipped: set[str]) -> tuple[str, str] | None:
         for name in (*names[:5], *beside_ids, *times)
         if not head.cells[name].dtype.is_nested()
     }
-    for (key, own), (clock, values) in permutations(tried.items(), 2):
-        same = (own == own.shift()).fill_null(False)
-        if same.sum() < max(FEWEST_RISES, len(head) / 2) or not own.n_unique() == (~same).sum() > 2:
+    for (key, keys), (clock, values) in permutations(tried.items(), 2):
+        same = (keys == keys.shift()).fill_null(False)
+        if (
+            same.sum() < max(FEWEST_RISES, len(head) / 2)
+            or not keys.n_unique() == (~same).sum() > 2
+        ):
             continue
         if (numbers := values.cast(pl.Float64, strict=False)).count():
             values = numbers
@@ -145,5 +153,5 @@ def _needs_time(table: Table, id_column: str, key: str, sign: str) -> UnknownLay
         f"{table.source} has {lacks}, but {sign}. If those rows follow each other in time, name "
         "the columns in a site.toml; `secondsite inspect` prints one to start from. If not, say "
         f"there what {key} is: the patient or the site, one of the predictors, or one to ignore.",
-        template(replace(table, cells=table.cells.drop(ROW_NUMBER, strict=False)), USUAL_NAMES),
+        template(replace(table, cells=table.cells.drop(ROW_NUMBER, strict=False))),
     )

@@ -55,10 +55,10 @@ class Collector:
     def _thin_out(self) -> None:
         waiting, self._waiting = self._waiting, []
         each = pl.concat(waiting).partition_by("variable", as_dict=True) if waiting else {}
-        for (number,), own in each.items():
-            name, own = self.names[number], own.drop("variable")
-            self._lead_of_words[name] += 2 * int(own["value"].is_nan().sum()) - len(own)
-            self._kept[number].append(self._last_of_each_step(name, own, as_text=False))
+        for (number,), measured in each.items():
+            name, measured = self.names[number], measured.drop("variable")
+            self._lead_of_words[name] += 2 * int(measured["value"].is_nan().sum()) - len(measured)
+            self._kept[number].append(self._last_of_each_step(name, measured, as_text=False))
 
     def readings(self, source: str) -> Iterator[tuple[Readings, np.ndarray, np.ndarray]]:
         """Yield each variable's readings, with the stay and the hour of each. Their `rows` are
@@ -69,20 +69,22 @@ class Collector:
             if not parts:
                 yield Readings(name, np.empty(0), slice(0)), np.empty(0, np.uint32), np.empty(0)
                 continue
-            own = pl.concat(parts)
+            measured = pl.concat(parts)
             parts.clear()
-            if as_text := self._is_text(name, own):
+            if as_text := self._is_text(name, measured):
                 numbers = pl.col("value").fill_nan(None).cast(pl.String).str.strip_suffix(".0")
-                own = own.with_columns(text=pl.col("text").cast(pl.String).fill_null(numbers))
-            elif count := own["value"].is_nan().sum():
+                measured = measured.with_columns(
+                    text=pl.col("text").cast(pl.String).fill_null(numbers)
+                )
+            elif count := measured["value"].is_nan().sum():
                 wrong[name] = count
-            own = self._last_of_each_step(name, own, as_text=as_text)
-            values = own["text"] if as_text else own["value"].to_numpy()
-            found = Readings(name, values, slice(0), units=None if as_text else _units(own))
+            measured = self._last_of_each_step(name, measured, as_text=as_text)
+            values = measured["text"] if as_text else measured["value"].to_numpy()
+            found = Readings(name, values, slice(0), units=None if as_text else _units(measured))
             # Earlier hours keep their order, within what the grid allows for rounding errors.
-            hours, step = own["hours"].to_numpy(), 1.0 if self.step == VISIT else self.step
+            hours, step = measured["hours"].to_numpy(), 1.0 if self.step == VISIT else self.step
             early = SLACK * step / 2 * hours / (1 + np.abs(hours))
-            yield found, own["stay"].to_numpy(), np.where(hours < 0, early, hours)
+            yield found, measured["stay"].to_numpy(), np.where(hours < 0, early, hours)
         if wrong:
             counts = listed((f"{count:,} of {name}" for name, count in wrong.items()), 20)
             notice(
@@ -90,32 +92,36 @@ class Collector:
                 "variable's words are categories, list it under categorical in site.toml."
             )
 
-    def _is_text(self, name: str, own: pl.DataFrame) -> bool:
+    def _is_text(self, name: str, measured: pl.DataFrame) -> bool:
         """What is declared or known of a variable comes first. Otherwise most values decide."""
-        words, levels = own["value"].is_nan().sum(), self.description.known_levels(name)
+        words, levels = measured["value"].is_nan().sum(), self.description.known_levels(name)
         if self.description.is_categorical(name):
-            spelled = own["text"].drop_nulls().unique().cast(pl.String)
+            spelled = measured["text"].drop_nulls().unique().cast(pl.String)
             yes_or_no = spelled.cast(pl.Float64, strict=False).has_nulls()
             return bool(words or (yes_or_no and not levels & {"0", "1"}))
         numeric = levels == {""} or self.description.has_range_or_unit(name)
         return not numeric and self._lead_of_words[name] > 0
 
-    def _last_of_each_step(self, name: str, own: pl.DataFrame, *, as_text: bool) -> pl.DataFrame:
+    def _last_of_each_step(
+        self, name: str, measured: pl.DataFrame, *, as_text: bool
+    ) -> pl.DataFrame:
         """Drop each value that a later one replaces in its step.
 
         A value that will count as missing replaces none, and stays to be counted in a notice.
         """
         if self.step == VISIT or is_dose(name, self.description):
-            return own
-        usable, hours = np.ones(len(own), bool), own["hours"].to_numpy()
+            return measured
+        usable, hours = np.ones(len(measured), bool), measured["hours"].to_numpy()
         if not as_text:
-            usable = usable_values(name, own["value"].to_numpy(), _units(own), self.description)
+            usable = usable_values(
+                name, measured["value"].to_numpy(), _units(measured), self.description
+            )
         step = np.ceil(hours / self.step - SLACK).clip(0, MAX_STEPS).astype(np.int64)
-        cell = own["stay"].to_numpy().astype(np.int64) * (MAX_STEPS + 1) + step
+        cell = measured["stay"].to_numpy().astype(np.int64) * (MAX_STEPS + 1) + step
         rows = pl.DataFrame({"cell": cell, "hours": np.where(usable, hours, -np.inf)})
         latest = rows.select(pl.max("hours").over("cell")).to_series().to_numpy()
-        return own.filter(~usable | (hours == latest))
+        return measured.filter(~usable | (hours == latest))
 
 
-def _units(own: pl.DataFrame) -> pl.Series | None:
-    return own["unit"] if own["unit"].count() else None
+def _units(measured: pl.DataFrame) -> pl.Series | None:
+    return measured["unit"] if measured["unit"].count() else None

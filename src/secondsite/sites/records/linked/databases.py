@@ -7,9 +7,8 @@ from pathlib import Path
 from typing import Any
 
 from secondsite.notices import keep_notices
-from secondsite.sites.records.description import Description, stay_description
+from secondsite.sites.records.description import DATABASES, Description, stay_description
 from secondsite.sites.records.linked.tables import Folder, table_name
-from secondsite.sites.records.settings import DATABASES
 from secondsite.tables.durations import hours_of
 from secondsite.tables.sieve import Wanted
 
@@ -18,7 +17,7 @@ _PUBLISHED = Path(__file__).with_name("published")
 
 def shipped_text(name: str) -> str:
     """Return a database's description, with the units and ranges that all three share."""
-    return "\n".join((_PUBLISHED / f"{own}.toml").read_text("utf-8") for own in (name, "shared"))
+    return "\n".join((_PUBLISHED / f"{file}.toml").read_text("utf-8") for file in (name, "shared"))
 
 
 def database_in(path: Path) -> str | None:
@@ -30,8 +29,8 @@ def database_in(path: Path) -> str | None:
             continue
         settings = tomllib.loads(shipped_text(name))
         if any(
-            own["file"] in present
-            for own in (*settings.get("joins", ()), *settings["measurements"])
+            table["file"] in present
+            for table in (*settings.get("joins", ()), *settings["measurements"])
         ):
             with keep_notices(quietly=True):
                 first = next(folder.in_chunks(present[stays], stays, Wanted(())))
@@ -51,21 +50,25 @@ def with_database(description: Description) -> Description:
         name = database_in(Path(data))
     if not name:
         return description
-    own: dict[str, Any] = {key: getattr(description, key) for key in description.model_fields_set}
-    own["columns"] = description.columns.model_dump(exclude_none=True)
+    settings: dict[str, Any] = {
+        key: getattr(description, key) for key in description.model_fields_set
+    }
+    settings["columns"] = description.columns.model_dump(exclude_none=True)
     shipped = tomllib.loads(shipped_text(name))
     if description.horizon or description.columns.prediction_time:
         del shipped["at"], shipped["length"]
     elif description.at is not None:
         shipped["length"] = max(description.at, hours_of(shipped["length"]))
     for key in ("columns", "units", "ranges", "rename"):
-        given = own.get(key, {})
-        replaced = {name.casefold() for name in given}
+        by_user = settings.get(key, {})
+        replaced = {name.casefold() for name in by_user}
         if key == "ranges":  # a shipped range is in the shipped unit
             replaced |= {name.casefold() for name in description.units}
-        own[key] = {k: v for k, v in shipped.get(key, {}).items() if k.casefold() not in replaced}
-        own[key] |= given
-    merged = stay_description(name, shipped | own | {"published": name})
+        settings[key] = {
+            k: v for k, v in shipped.get(key, {}).items() if k.casefold() not in replaced
+        }
+        settings[key] |= by_user
+    merged = stay_description(name, shipped | settings | {"published": name})
     return _for_its_variables(merged, description)
 
 

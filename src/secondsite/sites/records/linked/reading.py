@@ -9,13 +9,10 @@ import numpy as np
 
 from secondsite.errors import InputError, listed
 from secondsite.notices import notice
-from secondsite.sites.records.description import Description
+from secondsite.sites.records.description import Description, StayTable
 from secondsite.sites.records.linked.collecting import Collector
-from secondsite.sites.records.linked.measurements import MeasurementReader
-from secondsite.sites.records.linked.placing import Spans
-from secondsite.sites.records.linked.settings import StayTable
-from secondsite.sites.records.linked.stay_tables import StayTables
-from secondsite.sites.records.linked.tables import Folder
+from secondsite.sites.records.linked.measurements import MeasurementReader, Spans
+from secondsite.sites.records.linked.tables import Folder, StayTables
 from secondsite.sites.records.raw import RawStays, Timeline, refuse_any
 from secondsite.sites.records.stays import Step
 from secondsite.sites.records.units import declared_conversion
@@ -39,19 +36,19 @@ def read_linked(
     stays.read_roles(raw)
     raw.stay_times = {role: times.as_dates() for role, times in raw.stay_times.items()}
     raw.stay_labels = stays.stay_labels()
-    raw.attributes |= {own: stays.attribute(own) for own in wanted}
+    raw.attributes |= {column: stays.attribute(column) for column in wanted}
     static = stays.with_age(stays.static_readings())
 
     spans = _spans(raw, description)
     sources = []
-    for own in description.measurements:  # a misspelled table is refused before any is read
-        lost = f", which would give {listed(own.variables, 8)}" if own.variables else ""
-        sources.append(folder.source(own.file, optional=own.optional, lost=lost))
-        for variable in filter(description.uses, own.variables):
+    for measured in description.measurements:  # a misspelled table is refused before any is read
+        lost = f", which would give {listed(measured.variables, 8)}" if measured.variables else ""
+        sources.append(folder.source(measured.file, optional=measured.optional, lost=lost))
+        for variable in filter(description.uses, measured.variables):
             collector.number(variable)
     readers = [
-        MeasurementReader(folder, source, own, stays, spans, collector)
-        for own, source in zip(description.measurements, sources, strict=True)
+        MeasurementReader(folder, source, measured, stays, spans, collector)
+        for measured, source in zip(description.measurements, sources, strict=True)
         if source is not None
     ]
     for reader in readers:
@@ -94,10 +91,10 @@ def _spans(raw: RawStays, description: Description) -> Spans:
 def _add_measurements(raw: RawStays, collector: Collector, unit: float) -> None:
     """Give the stays their readings, with all times on the clock of their start."""
     stay, hours, rows = [np.empty(0, np.uint32)], [np.empty(0)], 0
-    for readings, own_stay, own_hours in collector.readings(raw.name):
-        raw.readings.append(replace(readings, rows=slice(rows, rows := rows + len(own_stay))))
-        stay.append(own_stay)
-        hours.append(own_hours)
+    for readings, its_stays, its_hours in collector.readings(raw.name):
+        raw.readings.append(replace(readings, rows=slice(rows, rows := rows + len(its_stays))))
+        stay.append(its_stays)
+        hours.append(its_hours)
     if not rows:
         raise InputError(
             f"{raw.name} has no measurement within any stay. Check the tables under "

@@ -1,4 +1,8 @@
-"""Read the PhysioNet/CinC Challenge 2019 layout: a `.psv` file a stay, with a row an hour."""
+"""Read the layouts of the PhysioNet/CinC Challenges, which have a file for each stay.
+
+In that of 2019, a `.psv` file has a row for each hour. In that of 2012, a `.txt` file has a row for
+each measurement, and the outcomes are in a file of their own.
+"""
 
 import codecs
 from collections import Counter
@@ -10,20 +14,25 @@ from pathlib import Path
 import numpy as np
 import polars as pl
 
-from secondsite.errors import InputError
+from secondsite.errors import InputError, listed
 from secondsite.notices import notice
 from secondsite.progress import progress
+from secondsite.sites.records.description import ColumnNames, Description
 from secondsite.sites.records.grid import require_size
 from secondsite.sites.records.raw import RawStays, Readings, Timeline, first_values, refuse_any
 from secondsite.sites.records.stays import offsets_of
 from secondsite.sites.records.variables import require_known
-from secondsite.tables.files import Member
-from secondsite.tables.reading import parse_table
+from secondsite.tables.files import Member, as_utf8
+from secondsite.tables.reading import parse_table, read_table
+from secondsite.tables.table import Table
 from secondsite.tables.times import Times
 
 CLOCK, LABEL = "ICULOS", "SepsisLabel"
 MAX_FILE_BYTES = 32 * 2**20
 PSV_CHUNK_BYTES = 8 * 2**20
+
+HEADER, DEATH = "time,parameter,value", "In-hospital_death"
+RECORD_HOURS, UNKNOWN = 48.0, -1.0
 
 
 @dataclass(frozen=True)
@@ -39,9 +48,9 @@ def read_physionet2019(path: Path, files: list[Member], wanted: Sequence[str]) -
     """Read the `.psv` `files` in `path`, with each stay's first value of the variables `wanted`."""
     if len(folders := {file.name.rpartition("/")[0] for file in files}) > 1:
         notice(f"{path.name} has stays in {len(folders):,} folders. They count as one site.")
-    raw = _read(path, sorted(files, key=stay_id))
+    raw = _read_stays(path, sorted(files, key=stay_id))
     names, timeline = [one.name for one in raw.readings], raw.timeline
-    require_known(wanted, names, str(path), "`by` or a setting")
+    require_known(wanted, names, str(path), "`by` or a setting of site.toml")
     for name in wanted:
         one = next(one for one in raw.readings if one.name.casefold() == name.casefold())
         cells = pl.Series(one.name, one.values, nan_to_null=True)
@@ -67,7 +76,7 @@ def stay_id(file: Member) -> str:
     return file.name.rpartition("/")[2].rpartition(".")[0]
 
 
-def _read(path: Path, files: list[Member]) -> RawStays:
+def _read_stays(path: Path, files: list[Member]) -> RawStays:
     """Parse the files in their order, and check their labels and hours."""
     ids = member_ids(path, files)
     # This thread unpacks the next chunk while the other parses the last.
@@ -204,14 +213,91 @@ def _common_header(path: Path, files: list[Member], blocks: list[_Block]) -> tup
     header = votes.most_common(1)[0][0]
     usual, index = {name.casefold(): name for name in header}, 0
     for block in blocks:
-        own, file = {name.casefold(): name for name in block.header}, path / files[index].name
+        here, file = {name.casefold(): name for name in block.header}, path / files[index].name
         if CLOCK not in block.header:
             raise InputError(f"{file} has no column {CLOCK!r}, the hour of the stay. Add it.")
-        if odd := sorted(own.keys() ^ usual.keys(), key=lambda key: (key in own, key)):
-            fault = "has an extra" if odd[0] in own else "has no"
+        if odd := sorted(here.keys() ^ usual.keys(), key=lambda key: (key in here, key)):
+            fault = "has an extra" if odd[0] in here else "has no"
             raise InputError(
-                f"{file} {fault} column {(usual | own)[odd[0]]!r}, unlike the other files. "
+                f"{file} {fault} column {(usual | here)[odd[0]]!r}, unlike the other files. "
                 "Give all of a site's files the same columns."
             )
         index += len(block.lengths)
     return header
+
+
+def stay_files(files: list[Member]) -> list[Member]:
+    """Return those of a site's `.txt` files that are named by a record's number."""
+    return sorted((file for file in files if stay_id(file).isdigit()), key=stay_id)
+
+
+def read_physionet2012(
+    path: Path, files: list[Member], description: Description
+) -> tuple[Table, Table | None, Description]:
+    """Return the events as one long table, the outcomes if they are found, and a description."""
+    stays = stay_files(files)
+    ids, lines = member_ids(path, stays), []
+    for file in stays:
+        text = as_utf8(str(path / file.name), file.read(), description.encoding).decode()
+        first, *rest = text.splitlines() or [""]
+        if first.replace(" ", "").casefold() != HEADER:
+            raise InputError(
+                f"{path / file.name} does not start with Time,Parameter,Value. Copy it again."
+            )
+        lines.append([f"00:00,RecordID,{stay_id(file)}", *rest])  # so that an empty stay has a row
+    rows = pl.DataFrame({"id": ids, "line": lines}).explode("line")
+    starts = np.cumsum([0, *map(len, lines)])
+
+    def locate(line: int) -> str:
+        stay = np.searchsorted(starts, line, "right") - 1
+        return f"{path / stays[stay].name}, line {line - starts[stay] + 1}"
+
+    fields = (
+        rows["line"]
+        .str.splitn(",", 3)
+        .struct.rename_fields(["time", "variable", "value"])
+        .struct.unnest()
+    )
+    cells = fields.select(rows["id"], pl.all().str.strip_chars().replace("", None))
+    events = Table(str(path), cells, np.arange(len(cells)), "line", locate)
+    events = events.take((rows["line"].str.strip_chars() != "").to_numpy())
+    if len(cut := events.cells["value"].is_null().arg_true()):
+        raise InputError(
+            f"{events.where(cut[0])} has no value. The file may be cut short; copy it again."
+        )
+
+    coded = ("ICUType",) if (events.cells["variable"] == "ICUType").any() else ()
+    columns = ColumnNames(**{"label": DEATH} | description.columns.model_dump(exclude_none=True))
+    outcomes = None if description.outcomes is not None else _outcomes(path, files, ids)
+    if outcomes is None and description.outcomes is None:
+        columns = description.columns
+    settings = {
+        "columns": columns,
+        "length": description.length or RECORD_HOURS,
+        "missing": (*description.missing, UNKNOWN),
+        "categorical": (*description.categorical, *coded),
+        "ignore": (*description.ignore, "RecordID"),
+    }
+    return events, outcomes, description.model_copy(update=settings)
+
+
+def _outcomes(path: Path, files: list[Member], ids: pl.Series) -> Table | None:
+    """Find the `Outcomes*.txt` that has the site's stays, inside the site's folder or beside it."""
+    inside = [file for file in files if stay_id(file).casefold().startswith("outcomes")]
+    beside = [
+        f
+        for f in sorted(path.absolute().parent.iterdir())
+        if f.name.casefold().startswith("outcomes") and f.suffix in (".txt", ".csv")
+    ]
+    tables = [parse_table(str(path / file.name), file.read()) for file in inside] or list(
+        map(read_table, beside)
+    )
+    fitting = [
+        t for t in tables if (c := t.find("RecordID")) and t.text(c).is_in(ids.implode()).any()
+    ]
+    if len(fitting) > 1:
+        raise InputError(
+            f"{path} has outcomes in several files: {listed(t.name for t in fitting)}. "
+            "Name one as outcomes in a site.toml."
+        )
+    return fitting[0] if fitting else None
