@@ -357,7 +357,7 @@ def test_two_spellings_of_a_name_are_one_name(tmp_path):
 def test_a_bad_by_is_refused_before_training_with_the_whole_count(tmp_path, monkeypatch):
     monkeypatch.delattr(RegressionModel, "fit_site")
     rows = cohort().with_columns(doctor=pl.format("dr {}", pl.int_range(600) % 150))
-    with pytest.raises(InputError, match="`by` doctor has 150 different values"):
+    with pytest.raises(InputError, match="doctor.* has 150 different values"):
         secondsite.train_regression(rows, tmp_path, by="doctor")
 
 
