@@ -155,7 +155,7 @@ def _write(
         ours, roles, simulated, resamples, scored.limit, next(iter(others), None), names
     )
     validation = replace(validation, own_thresholds=True)
-    model.card.add_sites(sites, whole=True)
+    model.shareable().card.add_sites(sites, whole=True)
     model.card.spread = spreads_in(validation)
     extras = Extras(
         f"Cross-validation of {model.description}",

@@ -1,6 +1,7 @@
 """The command `study`: run the trials that are not yet done, and write the table and the report."""
 
 import json
+import re
 from dataclasses import dataclass, field, replace
 from functools import partial
 from itertools import islice
@@ -131,6 +132,9 @@ def _variants(scenario: Scenario, base: Path, device: str) -> list[Variant]:
             variant.options, **paths, **{"device": device} if device != "auto" else {}
         )
         built_from = options.kind, *(str(given.get(key)) for key in ("preset", *FILE_SETTINGS))
+        built_from += tuple(
+            str(id(v)) for v in (given.get("classifier"), *options.modules.values())
+        )
         if built_from not in tried:
             tried.add(built_from)
             device_for(options.model_class(), options.device)
@@ -216,5 +220,5 @@ def _in_words(key: str, value: Any) -> str:
     if isinstance(value, str):
         return Path(value).name if key in FILE_SETTINGS else value
     if hasattr(value, "get_params") or isinstance(value, int | float | tuple):
-        return " ".join(repr(value).split())
+        return re.sub(r" at 0x\w+", "", " ".join(repr(value).split()))
     return getattr(value, "__name__", type(value).__name__)

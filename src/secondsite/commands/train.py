@@ -96,13 +96,15 @@ def train(
     options = _on_this_rank(options_of(learner, **settings))
     folder, kind = None if out is None else Path(out), options.model_class()
     with _first_rank_claims(folder, force) as stack:
-        incoming = from_model and load_as(kind, from_model, options.device, options.modules)
-        read = read_for(options, sites, external, subgroup_columns(by), incoming or None)
+        incoming = None
+        if from_model is not None:
+            incoming = load_as(kind, from_model, options.device, options.modules)
+        read = read_for(options, sites, external, subgroup_columns(by), incoming)
         schedule = with_tests(options, read.development, read.card.split_seed).require_training()
-        earlier = incoming.to_file().checksum() if incoming else None
+        earlier = incoming.to_file().checksum() if incoming and folder else None
         identity = fingerprint(options, read.development, earlier) if folder else {}
         store = on_first_rank(lambda: stack.enter_context(unfinished_run(folder, identity, force)))
-        model, history = _fit_with_checkpoints(options, schedule, read, incoming or None, store)
+        model, history = _fit_with_checkpoints(options, schedule, read, incoming, store)
         file = None
 
         def write() -> Run:
@@ -249,7 +251,7 @@ def _write(
     resamples: int,
 ) -> Run:
     """Score the model at the internal tests and the external sites, and write the run."""
-    model.card.add_sites(read.development)
+    model.shareable().card.add_sites(read.development)
     for site in read.external:
         model.check_site(site)
     scored = ScoredSites.of([part.test for part in schedule.splits], read.external)

@@ -11,7 +11,7 @@ import polars as pl
 
 from secondsite.errors import InputError, listed
 from secondsite.experiments.jobs import Job, Results, on_one_core, run_jobs
-from secondsite.learners.base import Trainable
+from secondsite.learners.base import ClassifierFailed, Trainable
 from secondsite.learners.development import RunSites
 from secondsite.learners.fit import Schedule, calibrate, fit, without_tests
 from secondsite.learners.options import TrainOptions
@@ -173,8 +173,10 @@ class _Folds:
         notices: list[tuple[str, str]] = []
         try:
             model = self._without(fold)
+        except ClassifierFailed:
+            raise
         except InputError as error:
-            names, kind = listed(site.name for site in sites.values()), self.options.kind
+            names, kind = listed(site.name for site in sites.values()), self.options.name
             notices.append((names, f"No {kind} model could be trained without {names}. {error}"))
             details = {"threshold": self.sites.card.threshold, "notices": notices}
             return ModelFile("fold", risks, details)
@@ -186,6 +188,8 @@ class _Folds:
                     risks[str(index)] = predicted.risks
                     if predicted.flags is not None:
                         risks[f"flags.{index}"] = predicted.flags
+                except ClassifierFailed:
+                    raise
                 except InputError as error:
                     notice(f"{site.name} could not be scored. {error}")
                 notices += [(site.name, f"In cross-validation: {text}") for text in kept_notices()]

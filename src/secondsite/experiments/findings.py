@@ -51,8 +51,8 @@ def findings(
         lacking = _sites_to_leave_out(cells, scored)
         means = {
             cell: [
-                _mean([d for site, d in own if site not in lacking[cell[1]]])
-                for own in seeds.values()
+                _mean([d for site, d in of_seed if site not in lacking[cell[1]]])
+                for of_seed in seeds.values()
             ]
             for cell, seeds in cells.items()
         }
@@ -111,8 +111,10 @@ def _sites_to_leave_out(
         scores[key] += seeds.values()
     found = {}
     for key, each in scores.items():
-        lacking = {site for own in each for site, draws in own if np.isnan(draws.values[0])}
-        found[key] = lacking if all({site for site, _ in own} - lacking for own in each) else set()
+        lacking = {site for of_seed in each for site, draws in of_seed if np.isnan(draws.values[0])}
+        found[key] = (
+            lacking if all({site for site, _ in of_seed} - lacking for of_seed in each) else set()
+        )
     if short := [key for key, sites in found.items() if sites]:
         notice(
             f"For {heading}, {listed(short, 12)} could not be measured at some of "
@@ -139,9 +141,11 @@ def _headings_of(site: str, entry: Entry, cohort: RunSites) -> list[tuple[str, b
         return [("the sites left out, on average", True), (f"{site}, left out", True)]
     if site not in entry.trial.order:
         return [(f"{site}, external", True)]
-    own = (f"{site}, internal test", False)
+    internal = (f"{site}, internal test", False)
     return (
-        [("the internal tests, on average", False), own] if len(cohort.development) > 1 else [own]
+        [("the internal tests, on average", False), internal]
+        if len(cohort.development) > 1
+        else [internal]
     )
 
 

@@ -168,12 +168,23 @@ def read_study(given: Any) -> tuple[str, Path, dict[str, Scenario]]:
 
 
 def _with_named_variants(settings: dict[str, Any]) -> dict[str, Any]:
-    """Make each learner among the variants a custom variant, under the name of its class."""
+    """Make each learner among the variants a custom variant, under the name of its class.
+
+    Several of one class are numbered.
+    """
     variants, custom = settings.get("variants"), settings.get("custom", {})
     if not (isinstance(variants, list | tuple) and isinstance(custom, Mapping)):
         return settings
-    learners = {type(v).__name__: v for v in variants if hasattr(v, "get_params")}
-    names = [type(v).__name__ if hasattr(v, "get_params") else v for v in variants]
+    classes = {
+        at: type(v).__name__ if isinstance(v, TrainOptions) else options_of(v).name
+        for at, v in enumerate(variants)
+        if hasattr(v, "get_params")
+    }
+    names, learners = list(variants), {}
+    for at, name in classes.items():
+        alike = [other for other in classes if classes[other] == name]
+        names[at] = f"{name} {alike.index(at) + 1}" if len(alike) > 1 or name in custom else name
+        learners[names[at]] = variants[at]
     return settings | {"variants": names, "custom": {**custom, **learners}}
 
 

@@ -11,12 +11,17 @@ from typing import Any, ClassVar, Self
 
 import numpy as np
 
+from secondsite.errors import InputError
 from secondsite.learners.calibration import TuneRows
 from secondsite.learners.card import Card
 from secondsite.learners.options import Penalties
 from secondsite.sites.site import Data, Reader, Site, SiteFragment, TrainingReader
 from secondsite.storage.checkpoints import EpochFile
 from secondsite.storage.model_file import ModelFile
+
+
+class ClassifierFailed(InputError):
+    """A user's classifier raised an error. Its text may quote a value, so no report may have it."""
 
 
 @dataclass(frozen=True)

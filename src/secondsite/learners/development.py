@@ -131,7 +131,7 @@ def read_sites(
         require_few_groups(pl.concat(each, how="vertical_relaxed").to_series())
     inside, outside = sites[:count], sites[count:]
     for group in (inside, outside):
-        followed = [own for site in group if (own := site.data.followed())]
+        followed = [follow_up for site in group if (follow_up := site.data.followed())]
         excused = among_others and sum(len(site.data) for site in group) < FEWEST_TO_JUDGE_HORIZON
         if followed and not excused:
             require_followed(np.concatenate([pairs for pairs, _ in followed]), followed[0][1])

@@ -1,26 +1,52 @@
-"""What every learner can do: fit and predict in memory, and save its model."""
+"""What every learner can do: fit and predict in memory, and save its model.
 
+On a cohort, a learner is a scikit-learn classifier too.
+"""
+
+import warnings
 from collections.abc import Sequence
+from copy import deepcopy
+from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, Self
+from typing import Any, ClassVar, Self
 
+import numpy as np
 import polars as pl
-from sklearn.base import BaseEstimator
+from scipy.special import expit
+from sklearn.base import BaseEstimator, ClassifierMixin
 from sklearn.exceptions import NotFittedError
+from sklearn.utils.multiclass import type_of_target
+from sklearn.utils.validation import column_or_1d, validate_data
 
 from secondsite.arguments import Place, Sources, checked
-from secondsite.errors import InputError
+from secondsite.disclosure import MIN_PATIENTS
+from secondsite.errors import InputError, listed
 from secondsite.learners.base import Model
-from secondsite.learners.fit import fit, read_for, with_tests
-from secondsite.learners.options import options_of, setting_docs
+from secondsite.learners.card import Card
+from secondsite.learners.fit import fit, read_for, with_tests, without_tests
+from secondsite.learners.options import TrainOptions, options_of, setting_docs
 from secondsite.learners.predictions import predictions_for
-from secondsite.notices import keep_notices
+from secondsite.notices import keep_notices, kept_notices
+from secondsite.progress import hide_progress
+from secondsite.sites.predictors import cohort_of, columns_of, sites_of, variables_in
+from secondsite.sites.records.cohort_table import COHORT_TARGET
+from secondsite.sites.records.stays import Stays
 from secondsite.storage.atomic import require_replaceable, write_files
 from secondsite.storage.model_file import ModelFile, is_model_file
 
 
 class NotFitted(InputError, NotFittedError):
     """A learner was asked for what only `fit` can give it."""
+
+
+@dataclass(frozen=True)
+class _Table:
+    """How `X` and `y` became a cohort, so that other rows are read in the same way."""
+
+    columns: list[str]  # none for a model of sites or from a file, which finds them by name
+    variables: list[str]
+    classes: np.ndarray
+    event: int  # its place in `classes`
 
 
 class FittedModel:
@@ -36,7 +62,7 @@ class FittedModel:
 
     @checked
     @keep_notices()
-    def predict_risks(self, sites: Sources, *, by: str | Sequence[str] = ()) -> pl.DataFrame:
+    def predict_risks(self: Any, sites: Sources, *, by: str | Sequence[str] = ()) -> pl.DataFrame:
         """Return the risks at some sites, in a frame with the columns of predictions.csv.
 
         Args:
@@ -47,14 +73,17 @@ class FittedModel:
         return predictions_for(self._model, sites, by).frame()
 
     @checked
-    def save(self, path: Place, *, force: bool = False) -> None:
+    @keep_notices()
+    def save(self: Any, path: Place, *, force: bool = False) -> None:
         """Write the model's file, which `load` and every command can open.
 
         Args:
             path: The file to write. An earlier model file there is replaced.
             force: Whether to overwrite any other file.
         """
-        file, path = self.model_file(), Path(path)
+        # Sharing changes a model of format version 1, which has no limits.
+        model = self._model if self._model.card.limits else deepcopy(self._model)
+        file, path = model.shareable().to_file(), Path(path)
         if file.why_not_stored:
             raise InputError(f"The model cannot be stored. {file.why_not_stored}")
         require_replaceable(path, None, force or (path.is_file() and is_model_file(path)))
@@ -65,33 +94,151 @@ class FittedModel:
         return self._model.to_file()
 
 
-class Learner(FittedModel, BaseEstimator):
+class Learner(FittedModel, ClassifierMixin, BaseEstimator):
     """The base of the learners. A subclass takes its settings from a class of `options.py`.
 
     As in scikit-learn, the constructor only stores the settings, `fit` checks them, and what it
     learns is in attributes that end in an underscore.
     """
 
+    __metadata_request__fit: ClassVar[dict[str, bool]] = {"site": True}
+
     def __init_subclass__(cls, **kwargs: Any) -> None:
         super().__init_subclass__(**kwargs)
-        if cls.__doc__ and hasattr(cls, "kind") and "Args:" not in cls.__doc__:
-            (options,) = (base for base in cls.__bases__ if hasattr(base, "kind"))
-            entries = "\n".join(setting_docs(options).values()).replace("\n", "\n    ")
+        options = [base for base in cls.__bases__ if issubclass(base, TrainOptions)]
+        if cls.__doc__ and options and "Args:" not in cls.__doc__:
+            entries = "\n".join(setting_docs(*options).values()).replace("\n", "\n    ")
             cls.__doc__ = f"{cls.__doc__.rstrip()}\n\n    Args:\n    {entries}\n"
 
-    @keep_notices()
-    def fit(self, X: Sources, y: None = None) -> Self:
-        """Train a new model at each site in turn, as `train` does, and write nothing.
+    def __sklearn_tags__(self) -> Any:
+        tags = super().__sklearn_tags__()
+        tags.classifier_tags.multi_class = False
+        tags.input_tags.allow_nan = tags.input_tags.sparse = True
+        return tags
+
+    def fit(self, X: Any, y: Any = None, site: Any = None) -> Self:
+        """Train a new model at each site in turn, and write nothing.
+
+        `fit(sites)` gives the model that `train` would, which leaves out each site's internal test.
+        `fit(X, y)` develops the model on every row, and logs no notice. Either way the notices are
+        kept in `notices_`.
 
         Args:
-            X: The sites. Each is a path, a data frame or the result of `describe_site`. Give
-                several as a list, or as a dict by name.
-            y: Nothing, since the sites have their labels.
+            X: The sites, each a path, a data frame or the result of `describe_site`, and several
+                as a list or a dict by name. With `y`, it is a frame, an array or a list of rows, in
+                which every column is a predictor.
+            y: The label of each row. Of its two values, the event is `positive` if that is set,
+                and otherwise the one that sorts last.
+            site: With `y`, the name of each row's site. By default all the rows are of one site.
         """
         options = options_of(self)
-        read = read_for(options, X)
-        schedule = with_tests(options, read.development, read.card.split_seed).require_training()
-        model = fit(options, schedule, read.card)
-        model.card.add_sites(read.development)
-        self.model_ = model
+        for name in [name for name in vars(self) if name.endswith("_")]:
+            delattr(self, name)
+        with keep_notices(quietly=y is not None):
+            if y is not None:
+                with hide_progress():
+                    self._fit_rows(options, X, y, site)
+            elif site is not None or isinstance(X, np.ndarray):
+                raise InputError(
+                    "With an array or with `site`, `fit` requires y to be passed, but the target y "
+                    "is None. Give the label of each row."
+                )
+            else:
+                read = read_for(options, X)
+                schedule = with_tests(options, read.development, read.card.split_seed)
+                self.model_ = fit(options, schedule.require_training(), read.card)
+                self.model_.card.add_sites(read.development)
+            self.notices_ = kept_notices()
         return self
+
+    def _fit_rows(self, options: TrainOptions, X: Any, y: Any, site: Any) -> None:
+        if (kind := options.model_class()).data_type is not Stays:
+            raise InputError(
+                f"{type(self).__name__} learns from sites of photographs, and not from `X` and "
+                "`y`. Give `fit` the sites' folders, with no `y`."
+            )
+        kind.check_options(options)
+        columns = columns_of(X)
+        classes, event, labels = _two_classes(y, options.positive)
+        if len(labels) != (rows := len(next(iter(columns.values())))):
+            raise InputError(f"`X` has {rows:,} rows, but `y` has {len(labels):,} labels.")
+        if not (variables := variables_in(columns)):
+            raise InputError(f"`X` has no numbers, and no category in {MIN_PATIENTS} rows or more.")
+        sites = sites_of(cohort_of(columns, variables, labels), site)
+        is_usual = options.positive is None and classes.tolist() == [0, 1]
+        positive = None if is_usual else str(classes[event])
+        card = Card(options.seed or 0, positive=positive, target=COHORT_TARGET)
+        card.adopt_limits(sites)
+        model = fit(options, without_tests(options, sites, card).require_training(), card)
+        model.card.add_sites(sites, whole=True)
+        if min(labels.sum(), rows - labels.sum()) < card.min_patients:
+            warnings.warn(
+                f"Under {card.min_patients} rows have one of the labels. A model of them would "
+                "give them away, so every risk is a placeholder.",
+                stacklevel=3,
+            )
+        self._check_columns(X, reset=True)
+        self.model_, self.table_ = model, _Table(list(columns), variables, classes, event)
+
+    def _check_columns(self, X: Any, *, reset: bool) -> None:
+        """Record the names and the number of the columns, or compare them with the record."""
+        try:
+            validate_data(self, X, reset=reset, skip_check_array=True)
+        except (ValueError, TypeError) as error:
+            raise InputError(str(error)) from None
+
+    @property
+    def classes_(self) -> np.ndarray:
+        """The two labels of `y`. A model of sites, or from a file, has 0 and 1 for the event."""
+        return self._table.classes
+
+    @property
+    def _table(self) -> _Table:
+        model: Any = self._model
+        if not model.card.target or model.card.target.timed:
+            raise NotFitted(
+                "This model did not learn from a cohort, so it cannot score rows of `X`. Use "
+                "`predict_risks`."
+            )
+        return vars(self).get("table_") or _Table([], list(model.reader(()).known), np.arange(2), 1)
+
+    def decision_function(self, X: Any) -> np.ndarray:
+        """Return the calibrated log odds of `classes_[1]` at each row of a cohort."""
+        table, model, columns = self._table, self._model, columns_of(X)
+        if table.columns:
+            self._check_columns(X, reset=False)
+            columns = dict(zip(table.columns, columns.values(), strict=True))
+        with keep_notices(quietly=True), hide_progress():
+            logits = model.logits(cohort_of(columns, table.variables))[:, 0].astype(np.float64)
+        (calibration,) = model.card.calibration
+        logits = calibration.intercept + calibration.slope * logits
+        return logits if table.event else -logits
+
+    def predict_proba(self, X: Any) -> np.ndarray:
+        """Return the (N, 2) calibrated probabilities of `classes_` at the rows of a cohort."""
+        logits = self.decision_function(X)
+        return expit(np.column_stack([-logits, logits]))
+
+    def predict(self, X: Any) -> np.ndarray:
+        """Return the likelier label at each row. The alarm threshold has no part in this."""
+        likelier = self.decision_function(X) > 0
+        return self.classes_[likelier.astype(int)]
+
+
+def _two_classes(y: Any, positive: object) -> tuple[np.ndarray, int, np.ndarray]:
+    """Return the two labels in order, the place of the event among them, and its (N,) mask."""
+    try:
+        y = column_or_1d(y, warn=True)
+        kind = type_of_target(y, input_name="y", raise_unknown=True)
+        classes, place = np.unique(y, return_inverse=True)
+    except (ValueError, TypeError) as error:
+        raise InputError(f"`y` must have one of two labels in every row. {error}") from None
+    if kind != "binary":
+        raise InputError(f"Only binary classification is supported, but `y` is {kind}.")
+    if len(classes) < 2:
+        raise InputError("`y` has only one class. It needs rows with the event, and rows without.")
+    names = [str(label).removesuffix(".0") for label in classes.tolist()]
+    event = names[1] if positive is None else str(positive).removesuffix(".0")
+    if event not in names:
+        raise InputError(f"`positive={positive}` is not a label of `y`, which has {listed(names)}.")
+    return classes, names.index(event), place == names.index(event)

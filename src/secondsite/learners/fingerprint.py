@@ -3,10 +3,16 @@
 import hashlib
 import inspect
 import json
-from collections.abc import Sequence
+import re
+import sys
+import sysconfig
+from collections.abc import Iterator, Sequence
 from contextlib import suppress
 from pathlib import Path
+from types import FunctionType
 from typing import Any
+
+import numpy as np
 
 from secondsite.arguments import HoldsModel
 from secondsite.learners.options import TrainOptions
@@ -58,29 +64,96 @@ def _content(name: str, value: Any) -> Any:
 
 
 def _code_hash(value: Any) -> str:
-    """Hash a user's function, module or classifier. The bytes are only hashed, and never loaded.
-
-    They hold only the name of whatever can be imported, so the text of its file is hashed too.
-    """
-    import cloudpickle
-    import joblib
-
-    source = b""
-    with suppress(TypeError, OSError):
-        source = Path(
-            inspect.getfile(value if inspect.isroutine(value) else type(value))
-        ).read_bytes()
-    weights = b""
-    if hasattr(value, "state_dict"):  # a pickled tensor also holds its address in memory
-        from safetensors.torch import save
-
-        weights = save(
-            {name: t.cpu().clone().contiguous() for name, t in value.state_dict().items()}
-        )
-        value = repr(value)
-    if hasattr(value, "get_params"):
+    """Hash a user's function, module or classifier, the same in every process."""
+    if hasattr(value, "get_params") and not inspect.isclass(value):
         from sklearn.base import clone
 
-        with suppress(Exception):  # a step that is a lambda can be hashed only as below
-            value = joblib.hash(clone(value))
-    return hashlib.sha256(cloudpickle.dumps(value) + source + weights).hexdigest()
+        with suppress(Exception):  # the learner says why it cannot be copied
+            value = clone(value)
+    digest = hashlib.sha256()
+    for piece in _pieces(value, {}):
+        digest.update(b"%d:%b" % (len(piece), piece))
+    return digest.hexdigest()
+
+
+def _pieces(value: Any, seen: dict[int, Any]) -> Iterator[bytes]:
+    """Yield what an object consists of. A pickle would have only the name of a user's function."""
+    if isinstance(value, str | bytes | int | float | None):
+        yield repr(value).encode()
+    elif isinstance(value, np.ndarray) and not value.dtype.hasobject:
+        yield from (repr((value.dtype, value.shape)).encode(), value.tobytes())
+    elif id(value) in seen:
+        yield b"again %d" % seen[id(value)][0]
+    else:
+        if not isinstance(value, tuple | frozenset):  # whether equal ones are shared is chance
+            seen[id(value)] = len(seen), value
+        yield f"{type(value).__name__} {len(parts := _parts(value))}".encode()
+        for part in parts:
+            yield from _pieces(part, seen)
+
+
+def _parts(value: Any) -> Sequence[Any]:
+    if type(value) in (list, tuple):
+        return value
+    if type(value) in (set, frozenset):
+        return sorted(value, key=repr)
+    if type(value) is dict:
+        return list(value.items())
+    if inspect.ismodule(value):
+        return [value.__name__]
+    if inspect.iscode(value):
+        return [value.co_code, value.co_consts, value.co_names]
+    if inspect.ismethod(value):
+        return [value.__func__, value.__self__]
+    if isinstance(value, property | staticmethod | classmethod):
+        return [value.fget if isinstance(value, property) else value.__func__]
+    if inspect.isfunction(value):
+        return _function_parts(value)
+    if inspect.isclass(value):
+        file = getattr(sys.modules.get(value.__module__), "__file__", None)
+        if value.__module__ == "builtins" or _is_library(file):
+            return _library_name(value)
+        members = vars(value).items()
+        named = [(k, v) for k, v in members if inspect.isroutine(v) or not k.startswith("__")]
+        return [value.__name__, value.__bases__, named]
+    if hasattr(value, "detach"):  # a tensor, whose pickled form has its address in memory
+        return [value.detach().cpu().double().numpy(), value.requires_grad]
+    try:
+        reduced = value.__reduce_ex__(4)
+    except Exception:  # such as a lock, which has no state that decides a fit
+        return [type(value)]
+    if isinstance(reduced, str):
+        return [reduced, getattr(value, "__wrapped__", None)]
+    return [type(value), *reduced[:3], *(list(items or ()) for items in reduced[3:5])]
+
+
+def _function_parts(function: FunctionType) -> list[Any]:
+    """Return a user's code with all that it refers to, in its own module or in the user's others.
+
+    Of a library's function, only the name counts, and anything that it wraps.
+    """
+    if _is_library(function.__code__.co_filename):
+        return [*_library_name(function), getattr(function, "__wrapped__", None)]
+    names, codes, enclosed = set[str](), [function.__code__], []
+    for code in codes:
+        names.update(code.co_names)
+        codes += filter(inspect.iscode, code.co_consts)
+    for cell in function.__closure__ or ():
+        with suppress(ValueError):  # it has no value yet
+            enclosed.append(cell.cell_contents)
+    used = [function.__globals__[name] for name in sorted(names & function.__globals__.keys())]
+    for module in filter(inspect.ismodule, [*used, *enclosed]):
+        if (file := getattr(module, "__file__", None)) and not _is_library(file):
+            used += [vars(module)[name] for name in sorted(names & vars(module).keys())]
+    return [function.__code__, function.__defaults__, function.__kwdefaults__, enclosed, used]
+
+
+def _is_library(file: str | None) -> bool:
+    """Return whether a file is Python's, an installed package's or ours."""
+    roots = sysconfig.get_path("stdlib"), str(Path(__file__).parents[1]), "<frozen"
+    return bool(file and (file.startswith(roots) or re.search("(site|dist)-packages", file)))
+
+
+def _library_name(value: Any) -> list[Any]:
+    package = sys.modules.get(str(value.__module__).partition(".")[0])
+    return [value.__module__, value.__qualname__, str(getattr(package, "__version__", ""))]

@@ -51,13 +51,13 @@ def check_stays(variables: Sequence[Variable], card: Card, site: Site[Stays]) ->
     require_shared(variables, site.data, site.name)
     note_differences(variables, site.data, site.name)
     note_unknown(variables, site.data, site.name)
-    own, here = card.target, site.data.target
+    learned, here = card.target, site.data.target
     if (
-        own
-        and (own.kind, own.words) != (here.kind, here.words)
+        learned
+        and (learned.kind, learned.words) != (here.kind, here.words)
         and not np.isnan(site.data.labels).all()
     ):
-        notice(f"The model learned {own.words}, but {site.name} gives {here.words}.", site.name)
+        notice(f"The model learned {learned.words}, but {site.name} gives {here.words}.", site.name)
 
 
 def note_unknown(variables: Sequence[Variable], stays: Stays, site: str) -> None:
@@ -106,7 +106,7 @@ def note_differences(variables: Sequence[Variable], stays: Stays, site: str) -> 
                 far[variable] = count
     if far:
         ordered = sorted(far, key=far.__getitem__, reverse=True)
-        counts = (f"{far[own]:,} value(s) of {own.name}" for own in ordered)
+        counts = (f"{far[variable]:,} value(s) of {variable.name}" for variable in ordered)
         notice(
             f"{site} has {listed(counts, 20)} far outside the range that the model learned from, "
             f"which for {ordered[0].name} is {ordered[0].low:g} to {ordered[0].high:g}. They are "

@@ -12,14 +12,15 @@ from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormat
 
 from secondsite.disclosure import is_small, rounded_down
 from secondsite.learners.regression.design import Design, Input
+from secondsite.learners.regression.hazards import Hazards
 from secondsite.learners.regression.model import RegressionModel
 from secondsite.metrics.bootstrap import Z
 from secondsite.metrics.calibration import Calibration
+from secondsite.metrics.censoring import EVENT
 from secondsite.metrics.sample_size import EXPLAINED, development_size
 from secondsite.notices import notice
 from secondsite.progress import tracked
 from secondsite.report.canvas import COLOURS, GUIDE, draw, label
-from secondsite.report.hazards import RULES, hazard_metrics, hazard_tables
 from secondsite.report.page import Cell, Figure, ReportTable, Row, Section, Supplement
 from secondsite.report.words import counted
 from secondsite.sites.records.stays import LEVEL_MARK, category
@@ -27,6 +28,15 @@ from secondsite.sites.records.stays import LEVEL_MARK, category
 EVENTS_PER_COEFFICIENT = 5  # with fewer, a cohort's regression is likely to be overfitted
 MOST_EFFECTS = 60  # that are drawn
 MOST_LOG_ODDS = 50.0  # so that an odds ratio stays finite
+HAZARD_RULES = (
+    "Each hazard is constant within a period. There it is exp(L + b), where L is the sum over the "
+    "terms of that hazard's coefficient times the formula, and b is the period's baseline. Times "
+    "are in the unit of follow-up, and the hazards are per horizon.",
+    "Let h be the event's hazard and H the sum of both causes' hazards in a period, each "
+    "multiplied by the part of the period before the time wanted, in horizons. The risk R by that "
+    "time is the sum over the periods of S × (1 − exp(−H)) × h / H, where S is exp(−ΣH) over the "
+    "earlier ones.",
+)
 
 
 def regression_supplement(model: RegressionModel) -> Supplement:
@@ -56,7 +66,9 @@ def regression_supplement(model: RegressionModel) -> Supplement:
         )
         for section in sections[::2]:
             section.text.append(text)
-    predictors = [vars(own) | {"feature": own.feature.name} for own in model.design.inputs]
+    predictors = [
+        vars(predictor) | {"feature": predictor.feature.name} for predictor in model.design.inputs
+    ]
     metrics = {"coefficients": coefficients, "predictors": predictors, "equation": equation(model)}
     if model.hazards:
         metrics["hazards"] = hazard_metrics(model, model.hazards)
@@ -150,19 +162,19 @@ def _coefficient_section(
     model: RegressionModel, coefficients: list[dict[str, Any]], count: int
 ) -> Section:
     design, rows = model.design, list[Row]()
-    for own, owner, scale in zip(coefficients, design.owners, design.scales, strict=True):
-        curved = owner < 0 or (design.inputs[owner].knots and not own["term"].endswith(" missing"))
-        cells: Row = [f"{own['value']:z.4g}", "withheld", f"{_odds(own['value']):.4g}"]
-        if own["standard_error"] is not None:
-            odds = _odds(ends := (own["value"], own["lower"], own["upper"]))
+    for term, owner, scale in zip(coefficients, design.owners, design.scales, strict=True):
+        curved = owner < 0 or (design.inputs[owner].knots and not term["term"].endswith(" missing"))
+        cells: Row = [f"{term['value']:z.4g}", "withheld", f"{_odds(term['value']):.4g}"]
+        if term["standard_error"] is not None:
+            odds = _odds(ends := (term["value"], term["lower"], term["upper"]))
             cells = [
                 Cell(f"{ends[0]:z.4g}", f"({ends[1]:z.4g} to {ends[2]:z.4g})"),
-                f"{own['standard_error']:.3g}",
+                f"{term['standard_error']:.3g}",
                 Cell(f"{odds[0]:.4g}", f"({odds[1]:.4g} to {odds[2]:.4g})"),
             ]
         rows.append(
             [
-                own["term"],
+                term["term"],
                 *cells[:2],
                 "–" if curved else cells[2],
                 "–" if owner < 0 else f"{scale:g}",
@@ -172,7 +184,7 @@ def _coefficient_section(
     if model.hazards:
         kind = "a regression of the event's hazard on patient-periods,"
         loss = "negative log likelihood"
-    references = [own.feature.name for own in design.inputs if _is_reference(own)]
+    references = [predictor.feature.name for predictor in design.inputs if _is_reference(predictor)]
     text = [
         f"The model is {kind} with {count:,} coefficients, fitted to "
         f"{_at_least(model)}{model.released_counts()[0]:,} training patients. "
@@ -198,8 +210,8 @@ def _coefficient_section(
     return Section("Coefficients", text, tables=[table])
 
 
-def _is_reference(own: Input) -> bool:
-    return LEVEL_MARK in own.feature.variable and not own.scales
+def _is_reference(predictor: Input) -> bool:
+    return LEVEL_MARK in predictor.feature.variable and not predictor.scales
 
 
 def _effect_section(model: RegressionModel, beta: np.ndarray, covariance: np.ndarray) -> Section:
@@ -212,15 +224,21 @@ def _effect_section(model: RegressionModel, beta: np.ndarray, covariance: np.nda
         error = np.sqrt(((change @ covariance) * change).sum(1).clip(0))
         return _odds(change @ beta + np.outer([0, -Z, Z], error))
 
-    values = [(at, own) for at, own in enumerate(design.inputs) if own.feature.summary == "last"]
+    values = [
+        (at, predictor)
+        for at, predictor in enumerate(design.inputs)
+        if predictor.feature.summary == "last"
+    ]
     groups = [list(g) for _, g in groupby(values, lambda one: category(one[1].feature.variable))]
     secret = {
         design.owners[at] for at in model.withheld if not design.terms[at].endswith(" missing")
     }
-    groups = [g for g in groups if any(own.scales for _, own in g) and g[0][0] not in secret]
+    groups = [
+        g for g in groups if any(predictor.scales for _, predictor in g) and g[0][0] not in secret
+    ]
     for number, group in enumerate(tracked("Drawing the effects", groups[:MOST_EFFECTS]), 1):
-        places, own = [at for at, _ in group], group[0][1]
-        name, _, level = own.feature.variable.partition(LEVEL_MARK)
+        places, predictor = [at for at, _ in group], group[0][1]
+        name, _, level = predictor.feature.variable.partition(LEVEL_MARK)
         if level:
             rows = np.tile(design.bounds[0], (len(group), 1))
             rows[np.arange(len(group)), places] = 1
@@ -229,12 +247,12 @@ def _effect_section(model: RegressionModel, beta: np.ndarray, covariance: np.nda
                 partial(_plot_levels, ratio, name, levels, effects(rows)),
                 1.1 + 0.3 * len(group),
             )
-            against = levels[0] if _is_reference(own) else "none"
+            against = levels[0] if _is_reference(predictor) else "none"
         else:
             rows = np.tile(design.bounds[0], (101, 1))
-            rows[:, places[0]] = x = np.linspace(*_usual_range(own), len(rows))
-            plot, height = partial(_plot_curve, ratio, name, x, effects(rows), own.knots), 2.4
-            against = f"{own.centre:g}"
+            rows[:, places[0]] = x = np.linspace(*_usual_range(predictor), len(rows))
+            plot, height = partial(_plot_curve, ratio, name, x, effects(rows), predictor.knots), 2.4
+            against = f"{predictor.centre:g}"
         figures.append(
             draw(f"effect_{number}", f"{name}: the {ratio} against {against}.", plot, height)
         )
@@ -252,16 +270,16 @@ def _effect_section(model: RegressionModel, beta: np.ndarray, covariance: np.nda
     return Section("Effects of the predictors", [text], figures=figures)
 
 
-def _usual_range(own: Input) -> tuple[float, float]:
+def _usual_range(predictor: Input) -> tuple[float, float]:
     """Return about the middle 95% of the training values, or a usual step from the centre."""
-    if own.limits is None:
+    if predictor.limits is None:
         return (
             (0, 1)
-            if own.centre in (0, 1)
-            else (own.centre - own.scales[0], own.centre + own.scales[0])
+            if predictor.centre in (0, 1)
+            else (predictor.centre - predictor.scales[0], predictor.centre + predictor.scales[0])
         )
-    low, high = own.limits
-    if own.centre in own.limits:  # a binary variable's limits are its two values
+    low, high = predictor.limits
+    if predictor.centre in predictor.limits:  # a binary variable's limits are its two values
         return low, high
     return (2 * low + high) / 3, (low + 2 * high) / 3
 
@@ -304,13 +322,15 @@ def _plot_levels(ratio: str, name: str, levels: list[str], ratios: np.ndarray, a
 def equation(model: RegressionModel) -> list[dict[str, Any]]:
     """Return each term with its coefficient and its formula, in which x is its predictor."""
     formulas = [("", "1")]
-    for own in model.design.inputs:
-        name, centre, knots = own.feature.name, own.centre, own.knots
+    for predictor in model.design.inputs:
+        name, centre, knots = predictor.feature.name, predictor.centre, predictor.knots
         linear = f"x - {centre!r}".replace("- -", "+ ") if centre else "x"
         splines = [
             f"spline(x, {t!r}, {knots[0]!r}, {knots[-2]!r}, {knots[-1]!r})" for t in knots[:-2]
         ]
-        each = [linear, *splines][: len(own.scales)] + (["missing(x)"] if own.flags_missing else [])
+        each = [linear, *splines][: len(predictor.scales)] + (
+            ["missing(x)"] if predictor.flags_missing else []
+        )
         formulas += [(name, formula) for formula in each]
     return [
         {"term": term, "coefficient": beta, "predictor": name, "formula": formula}
@@ -330,7 +350,7 @@ def _equation_section(model: RegressionModel) -> Section:
         "coefficient times the formula."
     ]
     if model.hazards:
-        text = [*RULES]
+        text = [*HAZARD_RULES]
         if calibration != Calibration():
             text.append(
                 f"The calibrated risk is 1 / (1 + exp(−{logit})), where L is ln(R / (1 − R))."
@@ -344,18 +364,18 @@ def _equation_section(model: RegressionModel) -> Section:
         "(c − b)] / (c − a)², where (u)₊ is u if u is positive, and otherwise 0.",
     ]
     terms: list[Row] = [
-        [own["term"], f"{own['coefficient']:z.12g}", own["predictor"], own["formula"]]
-        for own in equation(model)
+        [term["term"], f"{term['coefficient']:z.12g}", term["predictor"], term["formula"]]
+        for term in equation(model)
     ]
     predictors: list[Row] = [
         [
-            own.feature.name,
-            f"{own.centre:.12g}",
-            *([f"{limit:.12g}" for limit in own.limits] if own.limits else ["", ""]),
-            "; ".join(f"{knot:.12g}" for knot in own.knots),
+            predictor.feature.name,
+            f"{predictor.centre:.12g}",
+            *([f"{limit:.12g}" for limit in predictor.limits] if predictor.limits else ["", ""]),
+            "; ".join(f"{knot:.12g}" for knot in predictor.knots),
         ]
-        for own in model.design.inputs
-        if own.limits or own.centre
+        for predictor in model.design.inputs
+        if predictor.limits or predictor.centre
     ]
     tables = [
         ReportTable(
@@ -371,3 +391,44 @@ def _equation_section(model: RegressionModel) -> Section:
     ]
     more = hazard_tables(model, model.hazards) if model.hazards else []
     return Section("Risk equation", text, rules, (tables if predictors else tables[:1]) + more)
+
+
+def hazard_metrics(model: RegressionModel, hazards: Hazards) -> list[dict[str, Any]]:
+    """Return each hazard's periods and coefficients. The last period has no end."""
+    assert model.card.target is not None
+    parameters, unit = model.parameters, hazards.horizon / model.card.target.unit
+    errors = np.sqrt(model.parameter_covariance.diagonal().clip(0))
+    return [
+        {
+            "cause": "event" if block.cause == EVENT else "competing event",
+            "period_starts": (block.cuts[:-1] * unit).tolist(),
+            "baseline": block.baseline(parameters).tolist(),
+            "coefficients": parameters[block.columns].tolist(),
+            "standard_errors": [error or None for error in errors[block.columns].tolist()],
+        }
+        for block in hazards.blocks
+    ]
+
+
+def hazard_tables(model: RegressionModel, hazards: Hazards) -> list[ReportTable]:
+    """Tabulate the baselines, and the coefficients of any hazard but the first."""
+    each = hazard_metrics(model, hazards)
+    names = [
+        hazard["cause"].capitalize()
+        + (", beyond the horizon" if hazard["period_starts"][0] else "")
+        for hazard in each
+    ]
+    periods: list[Row] = [
+        [name, f"{start:.6g}", f"{baseline:z.12g}"]
+        for name, hazard in zip(names, each, strict=True)
+        for start, baseline in zip(hazard["period_starts"], hazard["baseline"], strict=True)
+    ]
+    header = ["Hazard", "The period starts at", "Baseline"]
+    tables = [ReportTable("risk_equation_periods", "The periods", header, periods)]
+    terms: list[Row] = [
+        [term, *(f"{hazard['coefficients'][at]:z.12g}" for hazard in each[1:])]
+        for at, term in enumerate(model.design.terms)
+    ]
+    caption = "The coefficients of the other hazards"
+    others = ReportTable("risk_equation_others", caption, ["Term", *names[1:]], terms)
+    return [*tables, others] if names[1:] else tables

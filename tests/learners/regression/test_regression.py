@@ -135,7 +135,7 @@ def test_a_site_that_has_changed_cannot_return(tmp_path):
     first = fit(hospital("h000"), tmp_path / "first")
     with pytest.raises(InputError, match="named h000 with other data"):
         fit(hospital("h000", EXPORT[9:]), tmp_path / "next", from_model=first.model)
-    with pytest.raises(InputError, match="another split, `fragments` or `pooled=True`"):
+    with pytest.raises(InputError, match="another split, `fragments` or `pooled`"):
         fit(hospital("h000"), tmp_path / "next", from_model=first.model, fragments=2)
     with pytest.raises(InputError, match="rows in the same order"):
         fit(

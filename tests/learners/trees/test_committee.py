@@ -46,7 +46,7 @@ def test_a_site_that_returns_replaces_its_trees(run, tmp_path):
 
 @pytest.mark.parametrize("options", [{"fragments": 2}, {"pooled": True}])
 def test_a_site_that_is_cut_otherwise_cannot_return(run, options, tmp_path):
-    with pytest.raises(InputError, match="other `fragments` or `pooled=True`"):
+    with pytest.raises(InputError, match="other `fragments` or `pooled`"):
         fit("ab", tmp_path, from_model=run.model, **options)
 
 

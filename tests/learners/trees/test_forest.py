@@ -5,9 +5,8 @@ from dataclasses import replace
 import numpy as np
 import pytest
 
-from secondsite.learners.trees.forest import LEAF, Forest
+from secondsite.learners.trees.forest import LEAF, Forest, shapley_values
 from secondsite.learners.trees.lightgbm_process import Growing, grown
-from secondsite.learners.trees.shapley import shapley_values
 
 SETTINGS = {"num_leaves": 12, "min_data_in_leaf": 5, "seed": 1}
 # LightGBM is the reference, and must not share this process with torch.

@@ -101,30 +101,35 @@ class Design:
     @cached_property
     def owners(self) -> np.ndarray:
         """The input that each column belongs to, which is −1 for the intercept."""
-        counts = [1, *(len(own.terms) for own in self.inputs)]
+        counts = [1, *(len(predictor.terms) for predictor in self.inputs)]
         return np.repeat(np.arange(-1, len(self.inputs)), counts)
 
     @cached_property
     def scales(self) -> np.ndarray:
-        flags = ([INDICATOR_SCALE] if own.flags_missing else [] for own in self.inputs)
-        each = ([*own.scales, *flag] for own, flag in zip(self.inputs, flags, strict=True))
+        flags = ([INDICATOR_SCALE] if predictor.flags_missing else [] for predictor in self.inputs)
+        each = (
+            [*predictor.scales, *flag] for predictor, flag in zip(self.inputs, flags, strict=True)
+        )
         return np.array([1.0, *(scale for scales in each for scale in scales)])
 
     @property
     def terms(self) -> list[str]:
-        return ["Intercept", *(term for own in self.inputs for term in own.terms)]
+        return ["Intercept", *(term for predictor in self.inputs for term in predictor.terms)]
 
     @cached_property
     def bounds(self) -> np.ndarray:
         """The (3, L) centre, lower limit and upper limit of each input."""
-        each = [(own.centre, *(own.limits or (-LARGEST, LARGEST))) for own in self.inputs]
+        each = [
+            (predictor.centre, *(predictor.limits or (-LARGEST, LARGEST)))
+            for predictor in self.inputs
+        ]
         return np.array(each).reshape(-1, 3).T
 
     @cached_property
     def _places(self) -> tuple[np.ndarray, np.ndarray, np.ndarray, np.ndarray]:
         """Each input's first and last column, and those that have a value and a flag."""
         starts = np.searchsorted(self.owners, np.arange(len(self.inputs) + 1))
-        valued = np.flatnonzero([bool(own.scales) for own in self.inputs])
+        valued = np.flatnonzero([bool(predictor.scales) for predictor in self.inputs])
         return (
             starts[:-1],
             starts[1:] - 1,
@@ -140,10 +145,10 @@ class Design:
         np.copyto(x.clip(low, high, out=x), centre, where=missing)
         columns = np.empty((len(self.owners), len(rows)))
         columns[0], columns[last[flagged]] = 1, missing[flagged]
-        for at, own in enumerate(self.inputs):
-            if own.knots:
-                columns[first[at] + 1 : first[at] + len(own.scales)] = spline_terms(
-                    x[at], own.knots
+        for at, predictor in enumerate(self.inputs):
+            if predictor.knots:
+                columns[first[at] + 1 : first[at] + len(predictor.scales)] = spline_terms(
+                    x[at], predictor.knots
                 ).T
         x -= centre
         columns[first[valued]] = x[valued]

@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from decimal import ROUND_CEILING
+from typing import Literal
 
 import numpy as np
 
@@ -20,9 +21,9 @@ from secondsite.learners.regression.disclosure import (
     small_cells,
     spans_of,
 )
+from secondsite.learners.regression.equation import Contributor, FittedRegression
 from secondsite.learners.regression.hazards import STEP_RIDGE, Hazards
 from secondsite.learners.regression.likelihood import Term
-from secondsite.learners.regression.model import RegressionModel, Stop
 from secondsite.learners.regression.rows import SiteSums, weighing_only
 from secondsite.learners.regression.survey import MOST_CELLS, common_names, survey
 from secondsite.learners.sums import Totals, newton, summed, summed_values, totals_of
@@ -42,14 +43,19 @@ INTERCEPT_RIDGE = 0.01
 MAX_COEFFICIENTS = 2000
 TOLERANCE, MOST_PASSES = 1e-8, 200  # of Newton's method, for scaled coefficients
 
+# What anybody outside this process sees of the sums while a regression is fitted.
+Seen = Literal["nothing", "totals", "each site"]
+
 
 class FragmentSums(SiteSums):
     """The sums of a fragment that may have been in the model before."""
 
-    def __init__(self, model: RegressionModel, fragment: SiteFragment[Stays]) -> None:
+    def __init__(self, model: FittedRegression, fragment: SiteFragment[Stays]) -> None:
         super().__init__(fragment.train, model.card.min_patients)
-        self.name, self.earlier = fragment.name, model.earlier_stop(fragment)
-        self.left_at = model.left_at[model.stops.index(self.earlier)] if self.earlier else None
+        self.name, self.earlier = fragment.name, model.earlier_contributor(fragment)
+        self.left_at = (
+            model.left_at[model.contributors.index(self.earlier)] if self.earlier else None
+        )
 
     @summed
     def hide(self) -> np.ndarray:
@@ -73,18 +79,20 @@ class FragmentSums(SiteSums):
 
 
 def fit_here(
-    model: RegressionModel, fragments: Sequence[SiteFragment[Stays]], *, kept: bool
+    model: FittedRegression, fragments: Sequence[SiteFragment[Stays]], *, kept: bool
 ) -> None:
     """Fit to fragments that are all in this process. A model that is not `kept` needs no sums.
 
     If all the sites of a model return, and none has a term of its own in it, it is trained afresh.
     """
-    returning = [model.earlier_stop(fragment) for fragment in fragments]
-    in_one_total = model.total is None or all(stop and stop.joint for stop in returning)
-    if in_one_total and set(model.stops) <= set(returning):
-        model.stops = ()
+    returning = [model.earlier_contributor(fragment) for fragment in fragments]
+    in_one_total = model.total is None or all(
+        contributor and contributor.joint for contributor in returning
+    )
+    if in_one_total and set(model.contributors) <= set(returning):
+        model.contributors = ()
     keys = {fragment.name: fragment.public_digest for fragment in fragments} if kept else {}
-    if model.stops:
+    if model.contributors:
         add_sites(model, totals_of([FragmentSums(model, one) for one in fragments]), keys)
         return
     parts = [fragment.train for fragment in fragments]
@@ -92,21 +100,18 @@ def fit_here(
     if cells * (len(SUMMARIES) if parts[0].target.timed else 1) < MOST_CELLS and len(parts) > 1:
         parts = [parts[0].pool(parts)]  # which has the same totals, and is quicker
     sites = [SiteSums(part, model.card.min_patients) for part in parts]
-    fit_new(model, totals_of(sites), keys, private=True)
+    fit_new(model, totals_of(sites), keys, "nothing")
 
 
 def fit_new(
-    model: RegressionModel,
+    model: FittedRegression,
     totals: Totals,
     keys: Mapping[str, str],
-    *,
+    seen: Seen,
     names: Sequence[str] | None = None,
-    private: bool = False,
-    alone: bool = False,
 ) -> None:
-    """Choose the terms and fit them. Totals that are `private` stay in this process. With `alone`,
-    each site's part of them can be worked out."""
-    limit, target = model.card.min_patients, model.card.target
+    """Choose the terms and fit them. `names` are any variables that the sites agreed on."""
+    limit, target, alone = model.card.min_patients, model.card.target, seen == "each site"
     assert target is not None
     (stays, steps, rows, events), patients = totals(SiteSums.sizes), Patients.of(totals)
     model.ridge = RIDGE["patient" if stays == steps else target.kind]
@@ -115,7 +120,9 @@ def fit_new(
     model.patients, model.clustered = patients.all, bool(rows > patients.all)
     # With follow-up, few of the events may come by the horizon.
     model.events = 0 if is_small(patients.with_event, limit) else patients.with_event
-    model.stops = tuple(Stop(name, key, joint=not alone) for name, key in keys.items())
+    model.contributors = tuple(
+        Contributor(name, key, joint=not alone) for name, key in keys.items()
+    )
     if patients.endings[EVENT] < limit or (patients.endings[0] < limit and not target.horizon):
         _set_placeholder(model, patients)
         return
@@ -130,7 +137,7 @@ def fit_new(
             f"The regression would have {size:,} coefficients; the limit is "
             f"{MAX_COEFFICIENTS:,}. List fewer predictors in site.toml."
         )
-    lone = _choose_terms(model, totals, private=private, alone=alone)
+    lone = _choose_terms(model, totals, seen)
     model.known = variables_of(found, model.design, target.timed, limit)
     if alone:
         model.patients, model.events = totals(FragmentSums.hide).astype(int).tolist()
@@ -154,7 +161,7 @@ def fit_new(
 
 
 def _choose_hazards(
-    model: RegressionModel, totals: Totals, patients: Patients, followed: float
+    model: FittedRegression, totals: Totals, patients: Patients, followed: float
 ) -> None:
     limit, target = model.card.min_patients, model.card.target
     assert target is not None
@@ -168,7 +175,7 @@ def _choose_hazards(
     model.followed = target.horizon if ends_at_horizon else two_digits(followed, ROUND_CEILING)
 
 
-def _set_placeholder(model: RegressionModel, patients: Patients) -> None:
+def _set_placeholder(model: FittedRegression, patients: Patients) -> None:
     """Give everyone one risk, which says only that the event, or its absence, is rare."""
     limit, target = model.card.min_patients, model.card.target
     assert target is not None
@@ -188,10 +195,10 @@ def _set_placeholder(model: RegressionModel, patients: Patients) -> None:
     model.withheld = ()
 
 
-def _choose_terms(model: RegressionModel, totals: Totals, *, private: bool, alone: bool) -> int:
+def _choose_terms(model: FittedRegression, totals: Totals, seen: Seen) -> int:
     """Leave out the terms that too few patients decide. Return how many patients still have a
-    leverage near 1. A site that is `alone` goes on to hide the rest by itself."""
-    limit, first = model.card.min_patients, model.design.terms
+    leverage near 1. A site whose part is seen goes on to hide the rest by itself."""
+    limit, first, alone = model.card.min_patients, model.design.terms, seen == "each site"
 
     def adopt(design: Design) -> np.ndarray:
         model.design = design
@@ -202,7 +209,7 @@ def _choose_terms(model: RegressionModel, totals: Totals, *, private: bool, alon
     counts, lone = adopt(model.design), 0
     if dropped := rare_indicators(model.design, counts, limit):
         counts = adopt(model.design.without(dropped))
-    if not (private or alone) and model.patients < (needed := fewest_patients(model.design)):
+    if seen == "totals" and model.patients < (needed := fewest_patients(model.design)):
         raise TooFewPatients(
             f"The hospitals together have {model.patients:,} training patients, too few to hide "
             f"their rows in a regression with {len(model.design.owners):,} coefficients, which "
@@ -231,14 +238,14 @@ def _choose_terms(model: RegressionModel, totals: Totals, *, private: bool, alon
     return lone
 
 
-def _too_rare_to_report(model: RegressionModel, counts: np.ndarray) -> tuple[int, ...]:
+def _too_rare_to_report(model: FittedRegression, counts: np.ndarray) -> tuple[int, ...]:
     """Return the indicators that fewer patients have, or lack, than a report may show."""
     indicators = model.design.indicators
     fewer = counts.diagonal()[: 2 * len(indicators)].reshape(2, -1).min(0)
     return tuple(indicators[fewer < model.card.min_cell_count].tolist())
 
 
-def add_sites(model: RegressionModel, totals: Totals, keys: Mapping[str, str]) -> None:
+def add_sites(model: FittedRegression, totals: Totals, keys: Mapping[str, str]) -> None:
     """Put these sites' terms into the model, in place of any that they left there before.
 
     Whoever has the file from before and after can subtract the two, so each site hides its rows.
@@ -253,15 +260,20 @@ def add_sites(model: RegressionModel, totals: Totals, keys: Mapping[str, str]) -
     beta, term = _solve(model, totals, rest, model.total.mean())
     model.total = rest.plus(term)
     model.set_fit(beta, model.total.covariance())
-    replaced = [model.stop_of(name, key) for name, key in keys.items()]
-    staying = [at for at, stop in enumerate(model.stops) if stop not in replaced]
-    model.stops = (*(model.stops[at] for at in staying), *(Stop(*pair) for pair in keys.items()))
+    replaced = [model.contributor_of(name, key) for name, key in keys.items()]
+    staying = [
+        at for at, contributor in enumerate(model.contributors) if contributor not in replaced
+    ]
+    model.contributors = (
+        *(model.contributors[at] for at in staying),
+        *(Contributor(*pair) for pair in keys.items()),
+    )
     model.left_at = np.r_[model.left_at[staying], np.tile(beta, (len(keys), 1))]
     model.patients, model.events = model.patients + patients, model.events + events
 
 
 def _solve(
-    model: RegressionModel, totals: Totals, rest: Term, start: np.ndarray
+    model: FittedRegression, totals: Totals, rest: Term, start: np.ndarray
 ) -> tuple[np.ndarray, Term]:
     """Minimise the sites' loss plus the quadratic term `rest`. Return β, and their term there."""
 

@@ -111,10 +111,10 @@ class Hazards:
             by_cause.setdefault(block.cause, []).append(
                 hazards * block.exposure(hours / self.horizon)
             )
-        own, *others = (np.hstack(each) for each in by_cause.values())
-        either = sum(others, own)
+        event, *others = (np.hstack(each) for each in by_cause.values())
+        either = sum(others, event)
         free_before = np.exp(-np.cumsum(np.pad(either[:, :-1], ((0, 0), (1, 0))), axis=1))
-        return (free_before * -np.expm1(-either) * own / either.clip(min=1e-300)).sum(1)
+        return (free_before * -np.expm1(-either) * event / either.clip(min=1e-300)).sum(1)
 
     def term_at(
         self, chunks: Iterable[Rows], parameters: np.ndarray, clusters: int

@@ -8,9 +8,9 @@ import numpy as np
 from secondsite.disclosure import MIN_CELL_COUNT, MIN_PATIENTS, is_small, rounded_down
 from secondsite.errors import InputError
 from secondsite.learners.regression.design import INDICATOR_SCALE, Design, Input
+from secondsite.learners.regression.equation import FittedRegression
 from secondsite.learners.regression.hazards import STEP_RIDGE, Hazards
 from secondsite.learners.regression.likelihood import Term
-from secondsite.learners.regression.model import RegressionModel
 from secondsite.metrics.censoring import EVENT
 from secondsite.metrics.special import expit
 from secondsite.notices import notice
@@ -21,25 +21,25 @@ from secondsite.storage.model_file import ModelFile
 def upgraded_details(file: ModelFile) -> dict[str, Any]:
     """Return its JSON in today's form, in which only the totals of the sites' counts are kept."""
     details, hazards = file.details, None
-    stops, target = details["stops"], details["card"].get("target") or {}
+    sites, target = details["stops"], details["card"].get("target") or {}
     if target.get("horizon"):
         terms = (len(one["scales"]) + one["flags_missing"] for one in details["inputs"])
         hazards = {"horizon": target["horizon"], "columns": 1 + sum(terms)}
         hazards |= {"competing": bool(target["competing"]), "timed": target["kind"] != "patient"}
-    tiny = (stop for stop in stops if stop["patients"] < MIN_PATIENTS)
-    keys = {stop["name"]: {"key": nominal_digest(stop["name"])} for stop in tiny}
+    tiny = (site for site in sites if site["patients"] < MIN_PATIENTS)
+    keys = {site["name"]: {"key": nominal_digest(site["name"])} for site in tiny}
     return details | {
         "hazards": hazards,
-        "stops": [stop | keys.get(stop["name"], {}) | {"joint": True} for stop in stops],
-        "patients": sum(stop["patients"] for stop in stops),
-        "events": sum(stop["events"] for stop in stops),
-        "followed": max((stop.get("followed", 0.0) for stop in stops), default=0.0),
+        "stops": [site | keys.get(site["name"], {}) | {"joint": True} for site in sites],
+        "patients": sum(site["patients"] for site in sites),
+        "events": sum(site["events"] for site in sites),
+        "followed": max((site.get("followed", 0.0) for site in sites), default=0.0),
         "clustered": not np.array_equal(file.tensors["precision"], file.tensors["variability"]),
         "withheld": [],
     }
 
 
-def without_rare_terms(model: RegressionModel) -> None:
+def without_rare_terms(model: FittedRegression) -> None:
     """Drop the sums, and the terms that they show to rest on too few patients.
 
     The other coefficients move as the sums say that they would have without those terms.
@@ -86,7 +86,7 @@ def without_rare_terms(model: RegressionModel) -> None:
         model.set_fit(rest.mean(), rest.covariance())
 
 
-def _require_enough_events(model: RegressionModel, total: Term) -> None:
+def _require_enough_events(model: FittedRegression, total: Term) -> None:
     """A hazard's summed weight is its number of events."""
     counts = [model.events] if model.clustered else [model.events, model.patients - model.events]
     if model.hazards:
@@ -111,7 +111,7 @@ def _with_thin_periods_joined(
     return kept, tuple(start for start in hazards.starts if start not in thin)
 
 
-def _patients_behind(model: RegressionModel, total: Term) -> dict[int, float]:
+def _patients_behind(model: FittedRegression, total: Term) -> dict[int, float]:
     """Estimate, for each indicator, the fewest patients who have it, lack it, or set it apart from
     an earlier one. Their summed weight is divided by the weight of their mean row."""
 

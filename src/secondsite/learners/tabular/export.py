@@ -1,24 +1,89 @@
 """Export a regression or trees as ONNX, from raw values to calibrated risks, and check the file."""
 
 import json
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, field
+from typing import Any, Protocol
 
 import numpy as np
 import polars as pl
+from onnx import TensorProto, helper, numpy_helper
 
 from secondsite.errors import InputError
 from secondsite.learners.abilities import OnnxFile
-from secondsite.learners.tabular.model import TabularModel
-from secondsite.learners.tabular.onnx_builder import Graph
+from secondsite.learners.card import Card
 from secondsite.learners.tabular.summaries import SUMMARIES, WINDOWS, Feature, input_columns
+from secondsite.learners.variables import Variable
 from secondsite.sites.records.cohort_table import stays_class
 from secondsite.sites.records.stays import LEVEL_MARK, Target, step_setting
 
 TOLERANCE = 1e-5
 CHECK_ROWS = 200
+OPSETS = {"": 17, "ai.onnx.ml": 3}
+IR_VERSION = 8
 
 
-def tabular_as_onnx(model: TabularModel) -> OnnxFile:
+@dataclass
+class Graph:
+    """A graph under construction. Each of its values is known by a name."""
+
+    nodes: list[Any] = field(default_factory=list)
+    constants: list[Any] = field(default_factory=list)
+
+    def __call__(self, operation: str, *inputs: Any, **attributes: Any) -> str:
+        """Add an operation, and return its result. An input that is not a name is a constant."""
+        names = [given if isinstance(given, str) else self._constant(given) for given in inputs]
+        result = f"{operation}_{len(self.nodes)}"
+        outputs = [result, f"{result}_indices"] if operation == "TopK" else [result]
+        self.nodes.append(helper.make_node(operation, names, outputs, **attributes))
+        return result
+
+    def cast(self, value: str, kind: type) -> str:
+        return self("Cast", value, to=helper.np_dtype_to_tensor_dtype(np.dtype(kind)))
+
+    def _constant(self, value: Any) -> str:
+        name = f"constant_{len(self.constants)}"
+        self.constants.append(numpy_helper.from_array(np.asarray(value), name))
+        return name
+
+    def to_bytes(
+        self, inputs: Mapping[str, int], outputs: Mapping[str, str], metadata: Mapping[str, str]
+    ) -> bytes:
+        """Return the file. `inputs` has each one's width, and `outputs` each one's (N, 1) value."""
+        ends = [helper.make_node("Identity", [value], [name]) for name, value in outputs.items()]
+        given, made = (
+            [
+                helper.make_tensor_value_info(name, TensorProto.FLOAT, ["N", n])
+                for name, n in widths.items()
+            ]
+            for widths in (inputs, dict.fromkeys(outputs, 1))
+        )
+        model = helper.make_model(
+            helper.make_graph([*self.nodes, *ends], "secondsite", given, made, self.constants),
+            opset_imports=[helper.make_opsetid(*opset) for opset in OPSETS.items()],
+            ir_version=IR_VERSION,
+        )
+        helper.set_model_props(model, dict(metadata))
+        return model.SerializeToString()
+
+
+class Exported(Protocol):
+    """What is needed of a model to export it. `TabularModel` describes each part."""
+
+    card: Card
+
+    @property
+    def variables(self) -> Sequence[Variable]: ...
+
+    @property
+    def features(self) -> Sequence[Feature]: ...
+
+    def add_to_graph(self, graph: Graph, rows: str) -> str: ...
+
+    def logits(self, data: Any) -> np.ndarray: ...
+
+
+def tabular_as_onnx(model: Exported) -> OnnxFile:
     inputs, columns = input_columns(model.features)
     if not inputs:
         raise InputError("The model reads no variable, so there is nothing to export.")
@@ -26,7 +91,7 @@ def tabular_as_onnx(model: TabularModel) -> OnnxFile:
     if not target.timed:
         rows = graph("Gather", "values", columns, axis=1)
     else:
-        places = [SUMMARIES.index(own.summary) * len(inputs) for own in model.features] + columns
+        places = [SUMMARIES.index(f.summary) * len(inputs) for f in model.features] + columns
         rows = graph.cast(graph("Gather", _summaries(graph, inputs), places, axis=1), np.float32)
     (calibration,) = model.card.calibration
     raw = model.add_to_graph(graph, rows)
@@ -39,7 +104,7 @@ def tabular_as_onnx(model: TabularModel) -> OnnxFile:
         "`variables` in their own units, NaN where missing. A column such as sex=f is 1 in that "
         "category and 0 in any other.",
         "output": "risk and logit: float32, (N, 1), after calibration.",
-        "variables": json.dumps([own.variable for own in inputs]),
+        "variables": json.dumps([feature.variable for feature in inputs]),
         **{key: json.dumps(step) for key, step in step_setting(model.card.step).items()},
         **model.card.export_metadata(),
     }
@@ -51,7 +116,7 @@ def tabular_as_onnx(model: TabularModel) -> OnnxFile:
 def _summaries(graph: Graph, inputs: Sequence[Feature]) -> str:
     """Return every summary of every variable of one stay, as (T, summaries × variables)."""
     x = graph.cast("values", np.float64)
-    not_given = graph("And", graph("IsNaN", x), [own.treatment for own in inputs])
+    not_given = graph("And", graph("IsNaN", x), [feature.treatment for feature in inputs])
     x = graph("Where", not_given, 0.0, x)
     measured, length = graph("Not", graph("IsNaN", x)), graph("Shape", x, end=1)
     step = graph("Unsqueeze", graph("Range", 0, graph("Squeeze", length), 1), [1])
@@ -82,8 +147,8 @@ def _window(graph: Graph, x: str, last: str, steps: str) -> list[str]:
     absent = graph("Or", graph("IsNaN", values), graph("Unsqueeze", graph("Less", steps, 0), [2]))
     gaps = graph("Where", absent, 0.0, graph("Sub", values, graph("Unsqueeze", last, [1])))
     count, total, squares = (
-        graph("ReduceSum", own, [1], keepdims=0)
-        for own in (graph.cast(graph("Not", absent), np.float64), gaps, graph("Mul", gaps, gaps))
+        graph("ReduceSum", terms, [1], keepdims=0)
+        for terms in (graph.cast(graph("Not", absent), np.float64), gaps, graph("Mul", gaps, gaps))
     )
     low, high = (
         graph(extreme, graph("Where", absent, worst, values), axes=[1], keepdims=0)
@@ -95,17 +160,17 @@ def _window(graph: Graph, x: str, last: str, steps: str) -> list[str]:
     )
     sd = graph("Sqrt", graph("Div", spread, graph("Sub", count, 1.0)))
     needs = (low, 1.0), (high, 1.0), (mean, 1.0), (sd, 2.0)
-    return [graph("Where", graph("Less", count, fewest), np.nan, own) for own, fewest in needs]
+    return [graph("Where", graph("Less", count, fewest), np.nan, value) for value, fewest in needs]
 
 
 def _largest_gap(
-    content: bytes, model: TabularModel, inputs: Sequence[Feature], target: Target
+    content: bytes, model: Exported, inputs: Sequence[Feature], target: Target
 ) -> float:
     """Return the largest difference in risk between the file and the model, on random rows."""
     from onnxruntime import InferenceSession
 
-    rng, names = np.random.default_rng(0), tuple(own.variable for own in inputs)
-    scales = {own.name.casefold(): (own.centre, own.spread) for own in model.variables}
+    rng, names = np.random.default_rng(0), tuple(feature.variable for feature in inputs)
+    scales = {v.name.casefold(): (v.centre, v.spread) for v in model.variables}
     centre, spread = np.array([scales.get(name.casefold(), (0, 1)) for name in names]).T
     values = centre + 2 * spread * rng.normal(size=(CHECK_ROWS, len(names)))
     values = np.where(

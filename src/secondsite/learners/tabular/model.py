@@ -22,15 +22,15 @@ from secondsite.sites.records.visits import Visits
 from secondsite.sites.site import Site, SiteFragment
 
 if TYPE_CHECKING:
-    from secondsite.learners.tabular.onnx_builder import Graph
+    from secondsite.learners.tabular.export import Graph
 
 
-class TabularModel(Trainable, Explainable, Exportable):
+class FeatureModel(Trainable):
     """A model of a fixed list of features. It needs no torch, and no visit undoes another."""
 
     data_type = Stays
     forgets = False
-    baseline: ClassVar[str]  # what a contribution of 0 stands for, in words
+    threads: ClassVar[int | None] = None  # that may compute its logits at once; None for any
 
     @property
     @abstractmethod
@@ -46,14 +46,6 @@ class TabularModel(Trainable, Explainable, Exportable):
     def feature_logits(self, rows: np.ndarray) -> np.ndarray:
         """Return the (N,) logits for (N, L) features."""
 
-    @abstractmethod
-    def feature_contributions(self, rows: np.ndarray) -> tuple[float, np.ndarray]:
-        """Return a baseline and (N, L) contributions, which add up to those logits."""
-
-    @abstractmethod
-    def add_to_graph(self, graph: "Graph", rows: str) -> str:
-        """Compute the (N, 1) float64 logits of float32 features in an ONNX graph."""
-
     @classmethod
     def new_reader(cls, card: Card, by: Sequence[str]) -> StayReader:
         return StayReader(card.positive, by, card.step, target=card.target)
@@ -65,7 +57,7 @@ class TabularModel(Trainable, Explainable, Exportable):
         check_stays(self.variables, self.card, site)
 
     def check_sites(self, training: Sequence[SiteFragment], external: Sequence[Site]) -> None:
-        if any(isinstance(own.train, Visits) and own.train.photographed.any() for own in training):
+        if any(isinstance(f.train, Visits) and f.train.photographed.any() for f in training):
             notice("Only a twin reads the photographs of visits, so this model leaves them out.")
 
     def logits(self, data: Stays) -> np.ndarray:
@@ -73,26 +65,40 @@ class TabularModel(Trainable, Explainable, Exportable):
         if not data.target.timed:
             return np.concatenate([*logits, *map(self.feature_logits, chunks)])[:, None]
         with progress("Predicting", len(data.time)) as advance:
-            for own in ahead(self.feature_logits, chunks):
-                logits.append(own)
-                advance(len(own))
+            for chunk in ahead(self.feature_logits, chunks, self.threads):
+                logits.append(chunk)
+                advance(len(chunk))
         return np.concatenate(logits)[:, None]
+
+    def input_settings(self) -> dict[str, object]:
+        """Return the settings that describe what the model reads."""
+        names, _ = by_variable([variable.name for variable in self.variables])
+        return {"inputs": ", ".join(names), **step_setting(self.card.step)}
+
+
+class TabularModel(FeatureModel, Explainable, Exportable):
+    """Such a model whose form we know, so that it can be explained and exported."""
+
+    baseline: ClassVar[str]  # what a contribution of 0 stands for, in words
+
+    @abstractmethod
+    def feature_contributions(self, rows: np.ndarray) -> tuple[float, np.ndarray]:
+        """Return a baseline and (N, L) contributions, which add up to those logits."""
+
+    @abstractmethod
+    def add_to_graph(self, graph: "Graph", rows: str) -> str:
+        """Compute the (N, 1) float64 logits of float32 features in an ONNX graph."""
 
     def contributions(self, data: Stays, chosen: np.ndarray) -> Contributions:
         names, place = by_variable([feature.variable for feature in self.features])
         parts = list(ahead(self.feature_contributions, feature_chunks(data, self.features, chosen)))
-        each = np.concatenate([own @ np.eye(len(names))[place] for _, own in parts])
+        each = np.concatenate([values @ np.eye(len(names))[place] for _, values in parts])
         return Contributions(names, each, parts[0][0], self.baseline)
 
     def to_onnx(self) -> OnnxFile:
         from secondsite.learners.tabular.export import tabular_as_onnx  # it needs the extra
 
         return tabular_as_onnx(self)
-
-    def input_settings(self) -> dict[str, object]:
-        """Return the settings that describe what the model reads."""
-        names, _ = by_variable([variable.name for variable in self.variables])
-        return {"inputs": ", ".join(names), **step_setting(self.card.step)}
 
 
 def site_features(stays: Stays, site: str) -> tuple[list[Variable], list[Feature]]:

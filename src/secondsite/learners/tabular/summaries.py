@@ -60,12 +60,12 @@ def features_of(variables: Sequence[Variable], timed: bool) -> list[Feature]:
     """
     features = []
     for variable in variables:
-        own = list(SUMMARIES[: 4 if variable.dynamic else 1])
+        summaries = list(SUMMARIES[: 4 if variable.dynamic else 1])
         if variable.vital:
-            own.append("deviation")
+            summaries.append("deviation")
         if timed and (variable.vital or variable.treatment):
-            own += SUMMARIES[FIRST_WINDOWED:]
-        features += [Feature(variable.name, one, timed and variable.treatment) for one in own]
+            summaries += SUMMARIES[FIRST_WINDOWED:]
+        features += [Feature(variable.name, one, timed and variable.treatment) for one in summaries]
     return features
 
 

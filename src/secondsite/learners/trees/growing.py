@@ -69,10 +69,10 @@ def grow(
             rows = feature_rows(stays, features, chosen)
             _hide_labs(rows, stays.stay_of_row[chosen], variables, features, rng)
             shifts.append(shift)
-            own = settings | {"seed": int(rng.integers(2**31))}
+            seeded = settings | {"seed": int(rng.integers(2**31))}
             yield Growing(
                 (rows, stays.labels[chosen]),
-                own,
+                seeded,
                 trees,
                 None,
                 None if weights is None else weights[chosen],
