@@ -9,14 +9,13 @@ import tempfile
 from pathlib import Path
 
 import secondsite
-from secondsite.federation.coordinator import coordinate
+from secondsite.federation.coordinator import ROUNDS, Job, coordinate
 from secondsite.federation.flower.processes import QUIET
-from secondsite.federation.job import ROUNDS, Job
 from secondsite.federation.node import Node
 from secondsite.learners.options import TwinOptions
 
 os.environ |= QUIET
-from secondsite.federation.flower.averaging import fedavg
+from secondsite.federation.flower.superlink import fedavg
 
 folder = Path(tempfile.mkdtemp())
 nodes = {site.name: Node(site, site) for site in secondsite.simulate(folder).sites}

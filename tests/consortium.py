@@ -2,8 +2,7 @@
 
 import json
 
-from secondsite.federation.coordinator import coordinate
-from secondsite.federation.job import Job
+from secondsite.federation.coordinator import Job, coordinate
 from secondsite.federation.node import Node
 from secondsite.learners.options import options_of
 

@@ -8,8 +8,7 @@ from scipy.special import expit, logit, softmax
 from statsmodels.api import Logit, add_constant
 
 from secondsite import InputError, recalibrate
-from secondsite.calibration.recalibration import calibrated, refit
-from secondsite.calibration.shrinkage import Spread, shrunk_refit
+from secondsite.calibration.calibrator import Spread, calibrated, refit
 
 
 def predictions(patients, shift=0.8, stretch=1.0, seed=0, site="new"):
@@ -26,7 +25,7 @@ def test_fifty_patients_do_no_harm_on_average_if_the_update_is_shrunk():
         shift, z = rng.normal(0, 0.3), rng.normal(-1.5, 1.2, (50, 1))
         y, truth = 1.0 * (rng.random(z.shape) < expit(z + shift)), expit(new + shift)
         fits = (
-            shrunk_refit("binary", y, z, np.arange(50), [Spread()]),
+            refit("binary", y, z, np.arange(50), [Spread()]),
             refit("binary", y, z, slope=False),
         )
         losses = [

@@ -12,9 +12,8 @@ from safetensors.numpy import load
 
 import secondsite
 from secondsite import InputError
-from secondsite.federation.coordinator import coordinate
-from secondsite.federation.flower.averaging import fedavg
-from secondsite.federation.job import Job
+from secondsite.federation.coordinator import Job, coordinate
+from secondsite.federation.flower.superlink import fedavg
 from secondsite.federation.node import SENT, Node
 from secondsite.federation.protocol import Payload, Request, packed
 from secondsite.learners.options import ImageOptions, TwinOptions, options_of

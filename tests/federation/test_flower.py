@@ -27,9 +27,8 @@ from flwr.supercore.fab import Fab
 import secondsite
 from secondsite import InputError
 from secondsite.federation.flower import keys, superlink, supernode
-from secondsite.federation.flower.bundle import installed_bundle
+from secondsite.federation.flower.app import INLINE_BYTES, installed_bundle
 from secondsite.federation.flower.processes import free_port
-from secondsite.federation.flower.records import INLINE_BYTES
 from secondsite.federation.node import Node
 from secondsite.federation.protocol import Payload
 

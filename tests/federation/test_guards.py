@@ -8,9 +8,9 @@ from pathlib import Path
 import pytest
 
 from secondsite import InputError
-from secondsite.federation.flower import bundle, keys, superlink, supernode
+from secondsite.federation.flower import app, keys, superlink, supernode
+from secondsite.federation.flower.app import from_records, to_records
 from secondsite.federation.flower.processes import free_port
-from secondsite.federation.flower.records import from_records, to_records
 from secondsite.federation.flower.trial import names_of
 from secondsite.federation.node import Node
 from secondsite.federation.protocol import Payload
@@ -18,7 +18,7 @@ from secondsite.federation.protocol import Payload
 
 def test_flower_s_telemetry_is_off_and_its_settings_are_ignored():
     code = (
-        "import os, secondsite.federation.flower.averaging, flwr.supercore.telemetry as t;"
+        "import os, secondsite.federation.flower.superlink, flwr.supercore.telemetry as t;"
         "print(t.FLWR_TELEMETRY_ENABLED, os.getenv('FLWR_DATABASE'))"
     )
     given = os.environ | {"FLWR_TELEMETRY_ENABLED": "1", "FLWR_DATABASE": "state.db"}
@@ -29,9 +29,9 @@ def test_flower_s_telemetry_is_off_and_its_settings_are_ignored():
 
 
 def test_the_bundle_is_the_same_on_windows(monkeypatch):
-    here = bundle.installed_bundle()
+    here = app.installed_bundle()
     monkeypatch.setattr(sys, "platform", "win32")
-    assert bundle.installed_bundle() == here
+    assert app.installed_bundle() == here
 
 
 def test_a_payload_survives_flower_s_records():
@@ -77,6 +77,6 @@ def test_a_damaged_key_is_named(tmp_path):
         supernode.join(Node(tmp_path, tmp_path / "north"), threading.Event())
     with (
         pytest.raises(InputError, match="coordinator cannot be used"),
-        superlink.serving(tmp_path / keys.COORDINATOR, bundle.installed_bundle()),
+        superlink.serving(tmp_path / keys.COORDINATOR, app.installed_bundle()),
     ):
         pass

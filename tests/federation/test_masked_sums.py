@@ -17,7 +17,7 @@ from secondsite import InputError
 from secondsite.federation import masks
 from secondsite.federation.node import PARTNERS, SENT
 from secondsite.federation.protocol import Payload
-from secondsite.learners.sums import SortedKeys, histogram
+from secondsite.metrics.sums import SortedKeys, histogram
 from secondsite.storage.model_file import read_model_file
 
 FIRST = pl.int_range(pl.len()) == 0

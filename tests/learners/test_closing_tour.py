@@ -5,13 +5,17 @@ from builders import cohort, read_site, trained_part
 from sklearn.metrics import roc_curve
 
 import secondsite
-from secondsite.calibration.recalibration import refit
-from secondsite.learners.calibration import TuneRows, calibrate_after_training, patients_by_label
+from secondsite.calibration.calibrator import refit
+from secondsite.learners.calibration import (
+    SummedTune,
+    TuneRows,
+    calibrate_after_training,
+    patients_by_label,
+)
 from secondsite.learners.card import Card
-from secondsite.learners.closing_tour import SummedTune
 from secondsite.learners.registry import load
-from secondsite.metrics.outcome import Outcome
-from secondsite.metrics.utility import youden_gains
+from secondsite.metrics.sample import Outcome
+from secondsite.metrics.stays import youden_gains
 
 
 def closed(outcome, labels, logits, cuts, order=1):

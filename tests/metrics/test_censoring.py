@@ -16,7 +16,7 @@ from sksurv.nonparametric import cumulative_incidence_competing_risks
 from sksurv.util import Surv
 
 from secondsite.metrics.bootstrap import patient_counts
-from secondsite.metrics.censored_calibration import pseudo_observations
+from secondsite.metrics.censored_measures import pseudo_observations
 from secondsite.metrics.censoring import FollowUp, labels_by, repeated_rows
 from secondsite.metrics.decisions import THRESHOLDS
 from secondsite.metrics.measures import measure

@@ -7,7 +7,7 @@ from scipy.special import expit, logit
 from sklearn.metrics import roc_auc_score
 from statsmodels.api import GLM, families
 
-from secondsite.metrics.calibration_curve import smooth_curve
+from secondsite.metrics.calibration import smooth_curve
 from secondsite.metrics.measures import measure
 
 INTERCEPT, SLOPE = -0.4, 0.8

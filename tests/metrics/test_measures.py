@@ -12,11 +12,10 @@ from scipy.special import expit, logit, softmax
 from sklearn import metrics
 
 from secondsite.metrics.bootstrap import Draws, patient_counts, resample
-from secondsite.metrics.calibration import calibration_statistic
+from secondsite.metrics.calibration import error_statistic
 from secondsite.metrics.decisions import ADVANTAGE, CURVE, THRESHOLDS, DecisionCurve
 from secondsite.metrics.measures import measure
-from secondsite.metrics.outcome import Outcome
-from secondsite.metrics.sample import Sample
+from secondsite.metrics.sample import Outcome, Sample
 from secondsite.metrics.site import compare, evaluate_site
 
 
@@ -103,7 +102,7 @@ def test_net_benefit_equals_dcurves():
     [([1, 0], [0.95, 1.0], 10, 0.475), ([0, 1], [0.1, 0.8], 2, 0.15)],
 )
 def test_ece_by_hand(labels, risks, bins, expected):
-    statistic = calibration_statistic(np.array(labels, float), np.array(risks), np.arange(2), bins)
+    statistic = error_statistic(np.array(labels, float), np.array(risks), np.arange(2), bins)
     assert resample([statistic], 2, 0)["ece"].values[0] == pytest.approx(expected)
 
 

@@ -4,7 +4,7 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import average_precision_score, roc_auc_score
 
-from secondsite.metrics.merge import auroc_and_auprc
+from secondsite.metrics.discrimination import auroc_and_auprc
 
 
 @given(st.integers(0, 2**32), st.integers(0, 3000), st.sampled_from([1, 2, 7, 100, 10**9]))

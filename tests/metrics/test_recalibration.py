@@ -2,7 +2,7 @@ import numpy as np
 import pytest
 from scipy.special import expit, softmax
 
-from secondsite.calibration.recalibration import refit, refit_after_pruning
+from secondsite.calibration.calibrator import refit, refit_after_pruning
 from secondsite.metrics.calibration import Calibration
 from secondsite.metrics.estimate import Undefined
 

@@ -3,7 +3,7 @@ import pytest
 from scipy import stats
 from sklearn.linear_model import LogisticRegression
 
-from secondsite.calibration.recalibration import temperature
+from secondsite.calibration.calibrator import temperature
 from secondsite.metrics.bootstrap import Draws, patient_counts
 from secondsite.metrics.replicates import compare_over_seeds, over_seeds
 

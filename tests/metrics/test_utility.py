@@ -1,7 +1,7 @@
 import numpy as np
 import pytest
 
-from secondsite.metrics.utility import alarm_gains
+from secondsite.metrics.stays import alarm_gains
 
 
 def utility(gains, alarms):

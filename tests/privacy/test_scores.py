@@ -9,8 +9,7 @@ import pytest
 from builders import cohort, first_stays, records, write
 
 import secondsite
-from secondsite.federation.coordinator import coordinate
-from secondsite.federation.job import Job
+from secondsite.federation.coordinator import Job, coordinate
 from secondsite.federation.node import Node
 from secondsite.federation.protocol import Request, packed
 from secondsite.learners.options import RegressionOptions

@@ -4,35 +4,101 @@ import math
 from collections.abc import Callable, Sequence
 from dataclasses import asdict, dataclass, replace
 from functools import partial
-from typing import Any, cast
+from pathlib import Path
+from typing import Any, Literal, cast
 
 import numpy as np
 
-from secondsite.arguments import MAX_SEED
-from secondsite.errors import InputError
-from secondsite.federation.exchange import Exchange, ExchangeLog, Transport
-from secondsite.federation.job import Job
-from secondsite.federation.protocol import Action, Hello
-from secondsite.federation.scoring import write_scores
+from secondsite.arguments import MAX_RESAMPLES, MAX_SEED, RESAMPLES, HoldsModel
+from secondsite.errors import InputError, listed, require_choice, require_range
+from secondsite.federation.protocol import (
+    Action,
+    Exchange,
+    ExchangeLog,
+    Hello,
+    Request,
+    SiteReport,
+    Transport,
+)
+from secondsite.federation.scoring import joint_validation
 from secondsite.learners.abilities import Averageable, Summable
 from secondsite.learners.base import Trainable
-from secondsite.learners.calibration import calibrate_after_training
+from secondsite.learners.calibration import SummedTune, calibrate_after_training
 from secondsite.learners.card import SiteCounts
-from secondsite.learners.closing_tour import SummedTune
 from secondsite.learners.fingerprint import fingerprint, hashed
-from secondsite.learners.options import NetworkOptions, TrainOptions
+from secondsite.learners.options import NetworkOptions, ScikitLearnOptions, TrainOptions
 from secondsite.learners.registry import from_file, load_as
-from secondsite.learners.sums import FEWEST_MASKED, Totals
+from secondsite.metrics.sums import FEWEST_MASKED, Totals
 from secondsite.notices import keep_notices, kept_notices, notice
+from secondsite.report.models import forecast_supplement
 from secondsite.report.results import Report
+from secondsite.report.writer import Extras, add_model, write_report
 from secondsite.storage.checkpoints import claimed, unfinished_run
 from secondsite.storage.model_file import ModelFile
 
+Strategy = Literal["relay", "fedavg"]
+ROUNDS = {"relay": 1, "fedavg": 10}  # by default
 Tensors = dict[str, np.ndarray]
 Average = Callable[[Sequence[Tensors], Sequence[int]], Tensors]  # the mean, with these weights
 Stage = Callable[[ModelFile | None], ModelFile]
 _BUILT_ONCE = "backbone", "weights", "size", "crop", "mean", "std", "image_model"
 FEDAVG_EPOCHS = 2  # over all its rounds, in multiples of the preset's
+
+
+@dataclass(frozen=True)
+class Job:
+    """A consortium's run: its hospitals by name, its model and its options."""
+
+    sites: tuple[str, ...]  # in the order of their visits
+    external: tuple[str, ...]
+    out: Path
+    options: TrainOptions
+    from_model: Path | None = None
+    strategy: Strategy = "relay"
+    resamples: int = RESAMPLES
+    force: bool = False
+    by: tuple[str, ...] = ()
+
+    def __post_init__(self) -> None:
+        _require_no_code(self.options)
+        require_choice("strategy", self.strategy, ROUNDS)
+        require_range("resamples", self.resamples, 0, MAX_RESAMPLES)
+        every = (*self.sites, *self.external)
+        if twice := sorted({name for name in every if every.count(name) > 1}):
+            raise InputError(f"{listed(twice)} is named twice. A hospital takes part once.")
+        if not self.sites:
+            raise InputError(
+                "No hospital is left to train. Name at least one that is not external."
+            )
+        if getattr(self.options, "fisher", None) is not None and self.strategy == "fedavg":
+            raise InputError("FedAvg has no anchor. Leave --fisher out.")
+        model_class = self.options.model_class()
+        if self.strategy == "fedavg" and not issubclass(model_class, Averageable):
+            raise InputError(
+                f"FedAvg cannot average {model_class.description}. Leave --strategy out."
+            )
+        if not self.options.trains:
+            raise InputError("--epochs 0 trains nothing, so it needs no consortium.")
+
+    def request(self, step: Action, site: str, options: TrainOptions, **further: Any) -> Request:
+        """Return a request to one hospital, which chooses its own device."""
+        settings = {name: value for name, value in options.settings.items() if name != "device"}
+        return Request(step, site, options.kind, settings, by=self.by, **further)
+
+
+def _require_no_code(options: TrainOptions) -> None:
+    """Refuse settings that JSON cannot carry to a hospital."""
+    why = (
+        "because code never travels to a hospital. Choose one of secondsite's learners with its "
+        "built-in modules, or train on one machine."
+    )
+    if not isinstance(options, TrainOptions) or isinstance(options, ScikitLearnOptions):
+        raise InputError(f"A consortium cannot train a scikit-learn classifier, {why}")
+    if modules := [f"`{name}`" for name in options.modules]:
+        raise InputError(f"A consortium cannot train your own {listed(modules)}, {why}")
+    for name, value in options.settings.items():
+        if isinstance(value, HoldsModel):
+            raise InputError(f"In a consortium, `{name}` names a file at the first hospital.")
 
 
 @keep_notices()
@@ -60,7 +126,7 @@ def coordinate(job: Job, transport: Transport, average: Average) -> Report:
             store.save_visits(
                 at + 1, model, {"log": asdict(exchange.log), "notices": kept_notices()}
             )
-        return write_scores(job, exchange, cast(ModelFile, model))
+        return _write_scores(job, exchange, cast(ModelFile, model))
 
 
 @dataclass(frozen=True)
@@ -90,7 +156,7 @@ class _Strategy:
             stages.append(partial(self._ask, "finish", sites[-1], True))
         if len(sites) == 1:
             stages.append(partial(self._ask, "calibrate", sites[0], True))
-        return [*stages, self._closing_tour]
+        return [*stages, self._calibrate_from_totals]
 
     def _totals(self, step: Action, model: Trainable) -> tuple[Totals, list[Hello]]:
         job = self.job
@@ -110,7 +176,7 @@ class _Strategy:
             model.card.remember(hello.site)
         return model.to_file()
 
-    def _closing_tour(self, file: ModelFile | None) -> ModelFile:
+    def _calibrate_from_totals(self, file: ModelFile | None) -> ModelFile:
         """Count the patients and, at several hospitals, calibrate the model from totals."""
         model = self._loaded(cast(ModelFile, file))
         model.check_enough(())
@@ -176,3 +242,49 @@ class _Strategy:
 
 def _shapes(file: ModelFile) -> dict[str, tuple[int, ...]]:
     return {name: tensor.shape for name, tensor in file.tensors.items()}
+
+
+def _write_scores(job: Job, exchange: Exchange, file: ModelFile) -> Report:
+    """Have every hospital score the finished model, and write what they send as one report."""
+    model = from_file(job.options.model_class(), file, job.out, "cpu")
+    card, log = model.card, exchange.log
+    asked = partial(job.request, options=job.options, resamples=job.resamples)
+    requests = [asked("test", s) for s in job.sites] + [asked("validate", s) for s in job.external]
+    replies = exchange.ask(requests, file)
+    found = {
+        r.site: cast(SiteReport, one.findings)
+        for r, (one, _) in zip(requests, replies, strict=True)
+    }
+    outside = dict(zip(job.external, (r.digest for r, _ in replies[len(job.sites) :]), strict=True))
+    for name, digest in outside.items():
+        if card.has_seen(digest):
+            raise InputError(
+                f"{name} is not external: the model has learned from the same data. "
+                "Leave it out of --external."
+            )
+    validation = joint_validation(card, found, job.external, job.resamples)
+    notice(
+        "The hospitals' data was never in one place, so it could not be checked for patients that "
+        "they share. For the same reason there is no Table 1, and the flow of participants lacks "
+        "what each hospital left out in reading its files."
+    )
+    notice(
+        "Each hospital's curves, and the range of thresholds with a net benefit, come from bands "
+        "of risk that each hold enough patients. They are coarser than its measures."
+    )
+    for name, count in log.notices.items():
+        if count:
+            notice(f"{name} has {count} notice(s) on its data. They stay in its own log.")
+    extras = Extras(model.title)
+    traffic = {"messages": log.messages, "bytes_sent": log.sent_bytes}
+    rounds = {"rounds": job.options.rounds} if model.forgets else {}
+    masked = isinstance(model, Summable) and len(job.sites) > 1
+    extras.settings = {"strategy": "masked sums" if masked else job.strategy, **rounds, **traffic}
+    if job.strategy == "fedavg":
+        extras.settings |= {"fisher": 0.0, "anchored": "none"}
+    errors = {name: site.own for name, site in found.items()}
+    extras.add(
+        forecast_supplement(model, errors, {site.name: site.heading for site in validation.sites})
+    )
+    add_model(extras, model, {digest: name for name, digest in outside.items()}, validation)
+    return write_report(job.out, validation, extras, force=True)

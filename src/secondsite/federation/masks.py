@@ -7,6 +7,7 @@ of recovering from a dropout is left out, so no mask can ever be taken off a par
 """
 
 import hashlib
+import math
 from collections.abc import Iterable, Sequence
 
 import numpy as np
@@ -15,9 +16,15 @@ from cryptography.hazmat.primitives.asymmetric.x25519 import X25519PrivateKey, X
 from cryptography.hazmat.primitives.ciphers import Cipher, algorithms, modes
 from cryptography.hazmat.primitives.kdf.hkdf import HKDF
 
+from secondsite.errors import InputError
+
 NEIGHBOURS = 16  # on either side, so up to 33 hospitals all share secrets with each other
 LARGEST = 2.0**51  # of one hospital's numbers, so that the total of 2,000 cannot overflow
 WORD = np.dtype("<u8")  # a number is two of them: its whole part, and its fraction in 2⁻⁶⁴
+
+
+class SumTooLarge(InputError, OverflowError):
+    """A total is wrong, because a hospital's part was cut off. Newton's method steps back then."""
 
 
 class Masks:
@@ -46,6 +53,7 @@ class Masks:
         """Return the sums with their masks, which cancel only if all were asked this `question`.
 
         A question is answered once, since two answers under one mask would show their difference.
+        One more number follows the sums, which is 1 if any of them was cut off at `LARGEST`.
         """
         nonce = hashlib.sha256(question).digest()[:16]
         if self._secrets is None or nonce in self._asked:
@@ -53,7 +61,7 @@ class Masks:
         if not np.isfinite(sums).all():
             raise ValueError("a sum is not finite")
         self._asked.add(nonce)
-        numbers = _fixed_point(np.ravel(sums).astype(np.float64))
+        numbers = _fixed_point(np.append(sums, (np.abs(sums) >= LARGEST).any()).astype(np.float64))
         zeros = bytes(numbers.nbytes)
         for secret, adds in self._secrets:
             mask = _numbers(Cipher(secret, modes.CTR(nonce)).encryptor().update(zeros))
@@ -61,8 +69,24 @@ class Masks:
         return numbers.astype(WORD).tobytes()
 
 
+def masked_size(shape: tuple[int, ...]) -> int:
+    """Return how many bytes the masked sums of this shape take."""
+    return 2 * WORD.itemsize * (math.prod(shape) + 1)
+
+
+def total_of(parts: Iterable[bytes]) -> np.ndarray:
+    """Return the total of all the hospitals' masked sums, unless a part was cut off."""
+    numbers = unmasked(parts)
+    if numbers[-1]:
+        raise SumTooLarge(
+            f"A hospital has a sum beyond {LARGEST:.0e}, which masked sums cannot carry. Have the "
+            "hospitals look for a variable with huge values, and give it in a larger unit."
+        )
+    return numbers[:-1]
+
+
 def unmasked(parts: Iterable[bytes]) -> np.ndarray:
-    """Return the total of all the hospitals' masked sums."""
+    """Add up masked numbers. The result is noise unless every hospital's part is among them."""
     first, *others = map(_numbers, parts)
     for numbers in others:
         first = _plus(first, numbers)

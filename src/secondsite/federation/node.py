@@ -24,13 +24,13 @@ from secondsite.federation.protocol import (
 from secondsite.federation.scoring import score
 from secondsite.learners.abilities import Averageable, Summable
 from secondsite.learners.base import PlannedVisit, Trainable
+from secondsite.learners.calibration import TuneSums
 from secondsite.learners.card import SeenSite, SiteCounts
-from secondsite.learners.closing_tour import TuneSums
 from secondsite.learners.fingerprint import fingerprint, hashed
 from secondsite.learners.fit import Schedule, calibrate, new_model, read_for, with_tests
 from secondsite.learners.options import TrainOptions, options_of
 from secondsite.learners.registry import device_for, from_file
-from secondsite.learners.sums import FEWEST_MASKED, SUMS_OF_VALUES
+from secondsite.metrics.sums import FEWEST_MASKED, SUMS_OF_VALUES
 from secondsite.notices import keep_notices, kept_notices, logger, status
 from secondsite.sites.site import Site
 from secondsite.sites.sources import only_site
@@ -64,7 +64,7 @@ class _Summing:
     """What a hospital keeps in memory for one series of totals."""
 
     training: Training
-    closes: bool  # whether they are those of the closing tour, and not of the fit
+    closes: bool  # whether they are those of the calibration, and not of the fit
     masks: Masks = field(default_factory=Masks)
     contributors: list[object] = field(default_factory=list)
     partners: list[str] = field(default_factory=list)  # until they are on record

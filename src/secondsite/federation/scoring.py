@@ -1,41 +1,38 @@
-"""The end of a consortium's run: each hospital scores the model, and their scores make a report."""
+"""Score a model at each hospital, keep back what is not safe to send, and join the scores."""
 
-from collections.abc import Iterator
+from collections.abc import Collection, Iterator
 from dataclasses import replace
-from functools import partial
-from typing import cast
 
 import numpy as np
+import scipy
 
 from secondsite.arguments import Sources
 from secondsite.disclosure import MIN_CELL_COUNT, Limits, is_small, small
-from secondsite.errors import InputError, listed
-from secondsite.federation.exchange import Exchange
-from secondsite.federation.job import Job
+from secondsite.errors import listed
 from secondsite.federation.protocol import Reply, Request, SiteReport
-from secondsite.learners.abilities import Summable
 from secondsite.learners.base import Trainable
+from secondsite.learners.card import Card
 from secondsite.learners.development import Split, read_sites
-from secondsite.learners.registry import from_file
 from secondsite.metrics.bootstrap import Draws, Z
 from secondsite.metrics.censoring import CENSORED
 from secondsite.metrics.decisions import AT_THRESHOLD
-from secondsite.metrics.outcome import Outcome
 from secondsite.metrics.publishing import HIDDEN, published, without_resamples
-from secondsite.metrics.sample import Sample
-from secondsite.metrics.site import SiteEvidence, coarse_curves, evaluate_site
+from secondsite.metrics.sample import Outcome, Sample
+from secondsite.metrics.site import (
+    SiteEvidence,
+    Subgroup,
+    added_up,
+    coarse_curves,
+    evaluate_site,
+    total_counts,
+)
 from secondsite.metrics.small_samples import count_patients
-from secondsite.metrics.special import normal_quantile
 from secondsite.metrics.stays import ALARM_MEASURES, rows_by_band
-from secondsite.metrics.subgroups import Subgroup
-from secondsite.metrics.totals import added_up, total_counts
 from secondsite.metrics.validation import OVERALL, EvaluatedSite, Role, RoleTotal, Validation
 from secondsite.notices import kept_notices, notice
-from secondsite.report.models import forecast_evidence, forecast_supplement
-from secondsite.report.results import Report
-from secondsite.report.writer import Extras, ScoredSites, add_model, write_report
+from secondsite.report.models import forecast_evidence
+from secondsite.report.writer import ScoredSites
 from secondsite.sites.sources import only_site
-from secondsite.storage.model_file import ModelFile
 
 _UNSCORED = (
     "missing_label",
@@ -141,9 +138,7 @@ def _received(report: SiteReport, outcome: Outcome, limit: int, seed: int) -> Si
     auroc = evidence.measures["auroc"]
     draws = without_resamples(auroc, _QUANTILES + 1)
     if draws.limits and auroc.value is not None and evidence.counts.has_enough():
-        z = np.array(
-            [normal_quantile(p) for p in np.linspace(0, 1, _QUANTILES).clip(1e-4, 1 - 1e-4)]
-        )
+        z = scipy.special.ndtri(np.linspace(0, 1, _QUANTILES).clip(1e-4, 1 - 1e-4))
         reach = np.where(z < 0, auroc.value - draws.limits[0], draws.limits[1] - auroc.value)
         values = np.random.default_rng(seed).permutation(auroc.value + reach * z / Z)
         draws = Draws(np.r_[auroc.value, values.clip(0, 1)])
@@ -169,12 +164,14 @@ def _overall(sites: list[EvaluatedSite]) -> EvaluatedSite:
     )
 
 
-def _validation(job: Job, model: Trainable, found: dict[str, SiteReport]) -> Validation:
+def joint_validation(
+    card: Card, found: dict[str, SiteReport], external: Collection[str], resamples: int
+) -> Validation:
     """Put the hospitals' results together, under the strictest of their limits."""
-    outcome, limit = model.card.outcome, max(report.min_cell_count for report in found.values())
+    outcome, limit = card.outcome, max(report.min_cell_count for report in found.values())
     sites = []
     for at, (name, report) in enumerate(found.items()):
-        its_role: Role = "external" if name in job.external else "internal test"
+        its_role: Role = "external" if name in external else "internal test"
         sites.append(
             EvaluatedSite(name, its_role, report.simulated, _received(report, outcome, limit, at))
         )
@@ -183,54 +180,6 @@ def _validation(job: Job, model: Trainable, found: dict[str, SiteReport]) -> Val
         role: RoleTotal(total_counts([site.evidence.counts for site in sites if site.role == role]))
         for role in dict.fromkeys(site.role for site in sites)
     }
-    threshold = model.card.threshold
     return Validation(
-        outcome, sites, threshold, job.resamples, overall, limit=limit, by_role=by_role
+        outcome, sites, card.threshold, resamples, overall, limit=limit, by_role=by_role
     )
-
-
-def write_scores(job: Job, exchange: Exchange, file: ModelFile) -> Report:
-    """Have every hospital score the finished model, and write what they send as one report."""
-    model = from_file(job.options.model_class(), file, job.out, "cpu")
-    card, log = model.card, exchange.log
-    asked = partial(job.request, options=job.options, resamples=job.resamples)
-    requests = [asked("test", s) for s in job.sites] + [asked("validate", s) for s in job.external]
-    replies = exchange.ask(requests, file)
-    found = {
-        r.site: cast(SiteReport, one.findings)
-        for r, (one, _) in zip(requests, replies, strict=True)
-    }
-    outside = dict(zip(job.external, (r.digest for r, _ in replies[len(job.sites) :]), strict=True))
-    for name, digest in outside.items():
-        if card.has_seen(digest):
-            raise InputError(
-                f"{name} is not external: the model has learned from the same data. "
-                "Leave it out of --external."
-            )
-    validation = _validation(job, model, found)
-    notice(
-        "The hospitals' data was never in one place, "
-        "so it could not be checked for patients that they "
-        "share. For the same reason there is no Table 1, and the flow of participants lacks what "
-        "each hospital left out in reading its files."
-    )
-    notice(
-        "Each hospital's curves, and the range of thresholds with a net benefit, come from bands "
-        "of risk that each hold enough patients. They are coarser than its measures."
-    )
-    for name, count in log.notices.items():
-        if count:
-            notice(f"{name} has {count} notice(s) on its data. They stay in its own log.")
-    extras = Extras(model.title)
-    traffic = {"messages": log.messages, "bytes_sent": log.sent_bytes}
-    rounds = {"rounds": job.options.rounds} if model.forgets else {}
-    masked = isinstance(model, Summable) and len(job.sites) > 1
-    extras.settings = {"strategy": "masked sums" if masked else job.strategy, **rounds, **traffic}
-    if job.strategy == "fedavg":
-        extras.settings |= {"fisher": 0.0, "anchored": "none"}
-    own = {name: site.own for name, site in found.items()}
-    extras.add(
-        forecast_supplement(model, own, {site.name: site.heading for site in validation.sites})
-    )
-    add_model(extras, model, {digest: name for name, digest in outside.items()}, validation)
-    return write_report(job.out, validation, extras, force=True)

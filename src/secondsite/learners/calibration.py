@@ -1,32 +1,36 @@
-"""Fit a model's calibration and choose its alarm threshold. Nothing else sets either.
+"""Set a model's calibration and its alarm threshold. Nothing else sets either.
 
-Each function changes the card in place. They differ in what they do when the rows hold few events.
+They are chosen on one site's tune rows, or from totals over several sites' tune rows. Each function
+changes the card in place. They differ in what they do when the rows hold few events.
 """
 
 import contextlib
 from abc import ABC, abstractmethod
 from collections.abc import Sequence
 from dataclasses import dataclass
+from functools import cached_property
 from typing import Self
 
 import numpy as np
 from scipy.special import expit, logit
 
-from secondsite.calibration.recalibration import (
+from secondsite.calibration.calibrator import (
     Calibrations,
     calibrated,
+    log_loss,
     refit,
     refit_after_pruning,
+    refit_from_totals,
     temperature,
 )
-from secondsite.calibration.shrinkage import shrunk_refit
+from secondsite.calibration.thresholds import Bands, best_threshold
 from secondsite.disclosure import rounded_down
-from secondsite.learners.card import BAND, Card
+from secondsite.learners.card import Card
 from secondsite.learners.censoring import rows_to_learn
-from secondsite.learners.sums import SortedKeys, Totals, histogram, summed, totals_of
 from secondsite.metrics.calibration import Calibration
 from secondsite.metrics.estimate import Undefined
-from secondsite.metrics.utility import youden_gains
+from secondsite.metrics.stays import youden_gains
+from secondsite.metrics.sums import FEWEST_MASKED, Totals, summed, totals_of
 from secondsite.notices import notice
 from secondsite.pruning.heads import LinearHead
 from secondsite.sites.records.stays import VISIT
@@ -34,15 +38,12 @@ from secondsite.sites.site import Data
 
 MIN_TUNE_EVENTS = 20  # patients with the event, to replace a calibration or a threshold
 MIN_TUNE_PATIENTS = 20  # patients in a tune part, for early stopping to be trusted
-DECIMALS = 9  # of a fit to totals, so that the order in which the sites are added changes nothing
-BITS = 14  # of the number of a band
-FINEST_SHARE = 1 / 256  # of the rows; bands with fewer are not divided
 LEAST_SLOPE = 1e-6  # a calibration never reverses the order of the risks
 
 
 def folded(head: LinearHead, calibrations: Calibrations) -> LinearHead:
     """Return the head whose logits are those of `head` after calibration."""
-    slopes = np.array([[own.slope] for own in calibrations])
+    slopes = np.array([[calibration.slope] for calibration in calibrations])
     return LinearHead(slopes * head.weight, calibrated(head.bias, calibrations))
 
 
@@ -61,8 +62,8 @@ class Tune(ABC):
         """Fit a correction to the logits as `base` calibrates them, or raise `Undefined`."""
 
     @abstractmethod
-    def best_threshold(self, card: Card) -> float | None:
-        """Return the threshold whose alarms gain most, or None if there is none to choose from."""
+    def bands(self, card: Card) -> Totals:
+        """Return the totals of `Bands`, from which a threshold is chosen."""
 
 
 @dataclass(frozen=True)
@@ -90,60 +91,74 @@ class TuneRows(Tune):
         """Return the labels, with none left of an outcome that too few patients have, or lack."""
         few = self.patients.min(0) < card.min_patients
         if few.all() or (card.outcome.task == "classes" and few.any()):
-            raise Undefined(too_few(card))
+            raise Undefined(_too_few(card))
         return np.where(few, 0 * self.labels, self.labels)
 
     def refit(self, card: Card, base: Calibrations, *, slope: bool) -> Calibrations:
         logits = calibrated(self.logits, base)
         return refit(card.outcome.task, self.labels_to_fit(card), logits, slope=slope)
 
-    def best_threshold(self, card: Card) -> float | None:
-        return best_cut(totals_of([Bands(self, card.min_patients)]), card)
+    def bands(self, card: Card) -> Totals:
+        bands = Bands(self.labels, self.logits, self.gains, self.patient, card.min_patients)
+        return totals_of([bands])
 
 
-class Bands:
-    """What one site adds to the choice of a threshold: its rows in narrow bands of the logit."""
+class TuneSums(Bands):
+    """What one site adds to a calibration from totals.
 
-    def __init__(self, rows: TuneRows, limit: int) -> None:
-        self.rows, self.limit = rows, limit
-
-    @summed
-    def sort_into_bands(self, calibration: Calibrations) -> np.ndarray:
-        bands = np.rint(calibrated(self.rows.logits, calibration)[:, 0] / BAND) + 2 ** (BITS - 1)
-        self._bands = bands.clip(0, 2**BITS - 1).astype(np.int64)
-        order = np.argsort(self._bands)
-        self._sorted = SortedKeys(self._bands[order], self.rows.patient[order])
-        return np.empty(0)
-
-    @summed
-    def count(self, starts: np.ndarray, width: int) -> np.ndarray:
-        return self._sorted.count(starts, width, self.limit)
-
-    @summed
-    def between(self, cuts: np.ndarray) -> np.ndarray:
-        """Return the rows without the event, those with it, and the gain of alarms at them all."""
-        place, labels = np.digitize(self._bands, cuts), self.rows.labels[:, 0]
-        each = 1 - labels, labels, np.nan_to_num(self.rows.gains)
-        return np.array([np.bincount(place, weights, len(cuts) + 1) for weights in each])
-
-
-def best_cut(totals: Totals, card: Card) -> float | None:
-    """Return the threshold that gains most, of those with enough patients between each two.
-
-    One halfway between two patients' risks would tell which two rows have just those risks.
+    If its part can be told from the totals (`alone`), a site with too few patients adds nothing,
+    and one with too few of an outcome adds nothing to that outcome's calibration.
     """
-    totals(Bands.sort_into_bands, card.calibration)
 
-    def count(starts: np.ndarray, width: int) -> np.ndarray:
-        return totals(Bands.count, starts, width)
+    def __init__(self, rows: TuneRows | None, card: Card, *, alone: bool) -> None:
+        limit, outcomes = card.min_patients, len(card.outcome.names)
+        if rows is None or (alone and len(np.unique(rows.patient)) < limit):
+            nothing = np.empty((0, outcomes))
+            rows = TuneRows(
+                nothing, nothing, np.empty(0), np.empty(0, int), np.zeros((2, outcomes))
+            )
+        super().__init__(rows.labels, rows.logits, rows.gains, rows.patient, limit)
+        few = alone & ((rows.patients > 0) & (rows.patients < limit)).any(0)
+        self._patients = rows.patients
+        self._fitted = np.where(few, np.nan, rows.labels.astype(np.float64))
 
-    if not len(cuts := histogram(count, 1, BITS, card.min_patients, FINEST_SHARE).cuts):
-        return None
-    others, events, gains = totals(Bands.between, cuts)
-    if card.target is None or card.target.kind != "step" or card.step == VISIT:
-        gains = events / max(events.sum(), 1) - others / max(others.sum(), 1)  # Youden's index
-    best = cuts[::-1][gains[:0:-1].cumsum().round(DECIMALS).argmax()]
-    return float(expit((best - 0.5 - 2 ** (BITS - 1)) * BAND))
+    @summed
+    def patients(self) -> np.ndarray:
+        return self._patients
+
+    @summed
+    def log_loss(self, base: Calibrations, columns: list[int], beta: np.ndarray) -> np.ndarray:
+        labels, logits = self._fitted[:, columns], calibrated(self.logits, base)[:, columns]
+        known = ~np.isnan(labels).any(1)
+        return log_loss(labels[known], logits[known], beta)
+
+
+@dataclass
+class SummedTune(Tune):
+    """The tune parts of several sites, of which only the totals of `TuneSums` are known."""
+
+    totals: Totals
+
+    @classmethod
+    def of(cls, sites: Sequence[TuneRows | None], card: Card) -> Self:
+        """Do on one machine just what a consortium of these sites does."""
+        alone = len(sites) < FEWEST_MASKED
+        return cls(totals_of([TuneSums(rows, card, alone=alone) for rows in sites]))
+
+    @cached_property
+    def patients(self) -> np.ndarray:  # type: ignore[override]
+        return self.totals(TuneSums.patients)
+
+    def refit(self, card: Card, base: Calibrations, *, slope: bool) -> Calibrations:
+        def total(columns: list[int], beta: np.ndarray) -> np.ndarray:
+            if self.patients[:, columns].min() < card.min_patients:
+                raise Undefined(_too_few(card))
+            return self.totals(TuneSums.log_loss, base, columns, beta)
+
+        return refit_from_totals(card.outcome.task, len(base), total, slope=slope)
+
+    def bands(self, card: Card) -> Totals:
+        return self.totals
 
 
 def patients_by_label(labels: np.ndarray, patient: np.ndarray) -> np.ndarray:
@@ -165,13 +180,15 @@ def choose_threshold(card: Card, tune: Tune) -> bool:
     """
     if card.outcome.task != "binary" or tune.patients.min() < card.min_patients:
         return False
-    if (threshold := tune.best_threshold(card)) is not None:
+    youden = card.target is None or card.target.kind != "step" or card.step == VISIT
+    threshold = best_threshold(tune.bands(card), card.calibration, card.min_patients, youden=youden)
+    if threshold is not None:
         card.threshold = threshold
         card.threshold_events = rounded_down(tune.events, card.min_patients)
     return threshold is not None
 
 
-def too_few(card: Card) -> str:
+def _too_few(card: Card) -> str:
     return f"under {card.min_patients} patients have an outcome, or lack it"
 
 
@@ -244,7 +261,7 @@ def update_calibration(card: Card, tune: Tune, *, slope: bool, shrink: bool) -> 
         if len(np.unique(tune.patient)) < card.min_patients:
             raise Undefined(f"under {card.min_patients} patients are left to fit it to")
         logits = calibrated(tune.logits, card.calibration)
-        fitted = shrunk_refit(
+        fitted = refit(
             card.outcome.task, tune.labels, logits, tune.patient, card.spreads, slope=slope
         )
     else:

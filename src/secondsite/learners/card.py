@@ -8,13 +8,12 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter
 
-from secondsite.calibration.recalibration import Calibrations, calibrated, risks_of
-from secondsite.calibration.shrinkage import Spread
+from secondsite.calibration.calibrator import Calibrations, Spread, calibrated, risks_of
+from secondsite.calibration.thresholds import rounded_threshold
 from secondsite.disclosure import MIN_PATIENTS, Limits, is_small, rounded_down
-from secondsite.learners.sums import FEWEST_MASKED, summed, totals_of
 from secondsite.metrics.calibration import Calibration
-from secondsite.metrics.outcome import Outcome
-from secondsite.metrics.special import expit, logit
+from secondsite.metrics.sample import Outcome
+from secondsite.metrics.sums import FEWEST_MASKED, summed, totals_of
 from secondsite.sites.records.stays import Step, Target
 from secondsite.sites.site import Site, nominal_digest
 from secondsite.sites.splits import TEST, TUNE
@@ -22,7 +21,6 @@ from secondsite.tables.durations import UNITS
 from secondsite.version import __version__
 
 PLACEHOLDER_THRESHOLD = 0.5  # until one is chosen on tune data
-BAND = 1 / 256  # of the logit; a threshold lies between two such bands
 
 Count = Annotated[int, Field(ge=0, le=10**12)]
 
@@ -105,9 +103,7 @@ class Card:
     target: Target | None = None  # how its training labels were given
     sites: tuple[SeenSite, ...] = ()
     changes: tuple[str, ...] = ()  # pruning and recalibration since training, in words
-    spread: tuple[
-        Spread, ...
-    ] = ()  # of each outcome's calibration, if cross-validation measured it
+    spread: tuple[Spread, ...] = ()  # of each outcome's calibration, from cross-validation
     # The strictest of its sites' limits. A file of format version 1 has none: it kept no such rule.
     limits: Limits | None = None
     development: Development | None = Development()  # None if its first file did not record it
@@ -143,7 +139,7 @@ class Card:
         """Take on the usual limits, and round a threshold that is halfway between two risks."""
         self.limits = Limits()
         if self.threshold and self.threshold < 1:
-            self.threshold = float(expit(BAND * np.rint(logit(np.array(self.threshold)) / BAND)))
+            self.threshold = rounded_threshold(self.threshold)
 
     def adopt_limits(self, sites: Sequence[Site]) -> None:
         """Keep the strictest of its own limits and those of these sites, which it learns from."""

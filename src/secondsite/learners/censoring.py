@@ -6,8 +6,10 @@ comes from a Cox model of the losses on the site's own variables.
 """
 
 import numpy as np
+import scipy
 
 from secondsite.metrics.censoring import CENSORED, FollowUp, repeated_rows
+from secondsite.metrics.newton import newton
 from secondsite.sites.records.mapped import blocks
 from secondsite.sites.records.stays import Stays
 from secondsite.sites.site import Data
@@ -15,7 +17,8 @@ from secondsite.sites.site import Data
 RIDGE = 10.0  # on each standardised coefficient, or as many as there are variables if that is more
 MOST_CELLS = 2**24  # of the rows to which the Cox model is fitted
 LEAST_FOLLOWED = 0.02  # a lower probability counts as this, so that no row outweighs all others
-MOST_SPREADS = 4.0
+MOST_SPREADS = 4.0  # standard deviations from the mean, at which a predictor is cut off
+TOLERANCE = 1e-5  # of a standardised coefficient
 FEWEST_TO_SCALE = 50  # known rows of each outcome in the rest, or a part would often have none
 
 
@@ -47,13 +50,13 @@ def rows_to_learn(data: Data, rest: Data | None = None) -> np.ndarray:
     labels = data.label_matrix[:, 0]
     if rest is not None and (others := label_weights(rest)) is not None:
         theirs = rest.label_matrix[:, 0]
-        own, more = (
+        part, more = (
             np.array([w[y == 0].sum(), w[y == 1].sum()])
             for w, y in ((weights, labels), (others, theirs))
         )
         rarer = min(np.count_nonzero(others[theirs == label]) for label in (0, 1))
-        if rarer >= FEWEST_TO_SCALE and own.all():
-            scales = (own + more) / (own + more).sum() / (own / own.sum())
+        if rarer >= FEWEST_TO_SCALE and part.all():
+            scales = (part + more) / (part + more).sum() / (part / part.sum())
             weights = weights * np.where(labels == 1, scales[1], scales[0])
     return repeated_rows(labels, weights)
 
@@ -63,8 +66,6 @@ def _rates_of_loss(stays: Stays, rows: np.ndarray, follow_up: FollowUp) -> np.nd
 
     The predictors are each row's values, with the mean for a missing one, and its time.
     """
-    from scipy.optimize import minimize  # slow to import, and prediction does not need it
-
     stride = 1 + len(rows) * len(stays.variables) // MOST_CELLS
     sample = follow_up.select(np.arange(0, len(rows), stride))
     since = stays.time - stays.time[stays.offsets[:-1]].repeat(stays.lengths)
@@ -79,18 +80,37 @@ def _rates_of_loss(stays: Stays, rows: np.ndarray, follow_up: FollowUp) -> np.nd
         scaled = (values - centre) / np.where(spread > 0, spread, np.inf)
         return scaled.filled(0).clip(-MOST_SPREADS, MOST_SPREADS)
 
-    x, was_lost = standard(given), sample.status == CENSORED
-    ridge, ended = max(RIDGE, x.shape[1]), ~was_lost & (sample.time < sample.horizon)
-
-    def loss(beta: np.ndarray) -> tuple[float, np.ndarray]:
-        rates = np.exp((x @ beta).clip(-20, 20))
-        lost, exposed = sample.losses(rates)
-        hazard = lost / (exposed := exposed.clip(min=1e-12))
-        expected = rates * (hazard.cumsum()[sample.level] - ended * hazard[sample.level])
-        value = lost @ np.log(exposed) - (x @ beta)[was_lost].sum() + ridge * beta @ beta / 2
-        return value, (expected - was_lost) @ x + ridge * beta
-
-    beta = minimize(loss, np.zeros(x.shape[1]), jac=True, method="L-BFGS-B").x
-    scores = np.concatenate([standard(predictors(own)) @ beta for own in blocks(stays.values)])
+    beta = _cox_of_losses(sample, standard(given))
+    scores = np.concatenate([standard(predictors(block)) @ beta for block in blocks(stays.values)])
     rates = np.exp(scores[rows].clip(-20, 20))
     return rates / rates.mean()
+
+
+def _cox_of_losses(follow_up: FollowUp, x: np.ndarray) -> np.ndarray:
+    """Return the ridge coefficients of (N, P) predictors, with Breslow's rule for tied losses.
+
+    There may be thousands of predictors, so conjugate gradients find each step without the Hessian.
+    """
+    was_lost, level = follow_up.status == CENSORED, follow_up.level
+    ridge, ended = max(RIDGE, x.shape[1]), ~was_lost & (follow_up.time < follow_up.horizon)
+
+    def while_exposed(by_level: np.ndarray) -> np.ndarray:
+        return by_level.cumsum()[level] - ended * by_level[level]
+
+    def derivatives(beta: np.ndarray) -> tuple[float, np.ndarray]:
+        rates = np.exp((scores := x @ beta).clip(-20, 20))
+        lost, exposed = follow_up.losses(rates)
+        hazard = lost / (exposed := exposed.clip(min=1e-12))
+        expected = rates * while_exposed(hazard)
+
+        def hessian_times(direction: np.ndarray) -> np.ndarray:
+            means = follow_up.losses(rates * (moves := x @ direction))[1] / exposed
+            changes = expected * moves - rates * while_exposed(hazard * means)
+            return changes @ x + ridge * direction
+
+        linalg = scipy.sparse.linalg
+        hessian = linalg.LinearOperator((len(beta),) * 2, hessian_times, dtype=float)
+        step, _ = linalg.cg(hessian, (was_lost - expected) @ x - ridge * beta, rtol=0.05)
+        return lost @ np.log(exposed) - scores[was_lost].sum() + ridge * beta @ beta / 2, step
+
+    return newton(derivatives, np.zeros(x.shape[1]), TOLERANCE)[0]

@@ -14,9 +14,8 @@ from secondsite.arguments import Sources
 from secondsite.errors import InputError, listed
 from secondsite.learners.abilities import Summable
 from secondsite.learners.base import PlannedVisit, Trainable
-from secondsite.learners.calibration import calibrate_after_training
+from secondsite.learners.calibration import SummedTune, calibrate_after_training
 from secondsite.learners.card import Card
-from secondsite.learners.closing_tour import SummedTune
 from secondsite.learners.development import RunSites, Split, read_run_sites
 from secondsite.learners.options import TrainOptions
 from secondsite.learners.registry import device_for

@@ -34,6 +34,9 @@ class Statistic:
     reasons: Mapping[str, str | None] = field(default_factory=dict)  # why each may be undefined
 
 
+StatisticOf = Callable[[np.ndarray, np.ndarray, np.ndarray], Statistic]  # labels, risks, patients
+
+
 @dataclass(frozen=True)
 class Draws:
     """A measure's values along the last axis: first on the data, and then in each resample."""
@@ -151,7 +154,10 @@ def weighted_sums(
     of `size` bins.
     """
     cell = patient.astype(np.int64) * size + (0 if bins is None else bins)
-    cells, of_row = np.unique(cell, return_inverse=True)  # a patient's rows are added up once
+    if size == 1:  # patients are numbered from 0, so they need no sorting
+        cells, of_row = np.arange(cell.max(initial=-1) + 1), cell
+    else:
+        cells, of_row = np.unique(cell, return_inverse=True)
     totals = np.empty((len(cells), len(columns)))
     for index, column in enumerate(columns):
         totals[:, index] = np.bincount(of_row, column, len(cells))

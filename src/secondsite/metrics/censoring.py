@@ -121,21 +121,21 @@ def redistribute(
             remaining[lane] += counts[who, lane]
     total, stranded, kept = remaining.copy(), np.zeros(lanes), 0
     for row in range(len(patient)):
-        own = counts[patient[row]]
+        drawn = counts[patient[row]]
         if status[row] == CENSORED:
             for lane in range(lanes):
-                left = remaining[lane] - own[lane]
-                stranded[lane] += own[lane] * (left == 0)
+                left = remaining[lane] - drawn[lane]
+                stranded[lane] += drawn[lane] * (left == 0)
                 factor[lane] *= remaining[lane] / max(left, 1.0)
                 remaining[lane] = left
             continue
         is_event = status[row] == EVENT
         for lane in range(lanes):
-            events[lane] += is_event * own[lane] * factor[lane]
-            remaining[lane] -= own[lane]
+            events[lane] += is_event * drawn[lane] * factor[lane]
+            remaining[lane] -= drawn[lane]
         if len(weights):
             for lane in range(lanes):
-                weights[kept, lane] = own[lane] * factor[lane]
+                weights[kept, lane] = drawn[lane] * factor[lane]
             kept += 1
     return events, total, stranded > 0
 
@@ -160,6 +160,6 @@ def repeated_rows(labels: np.ndarray, weights: np.ndarray) -> np.ndarray:
     A fit that takes no weights can then be used as it is. Rounding errors cancel within each label.
     """
     times = np.zeros(len(labels), np.int64)
-    for own in (labels == 0, labels == 1):
-        times[own] = np.diff(np.rint(np.cumsum(weights[own])), prepend=0)
+    for rows in (labels == 0, labels == 1):
+        times[rows] = np.diff(np.rint(np.cumsum(weights[rows])), prepend=0)
     return np.repeat(np.arange(len(labels)), times)

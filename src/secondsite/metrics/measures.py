@@ -7,8 +7,8 @@ from typing import NamedTuple
 
 import numpy as np
 
-from secondsite.metrics.bootstrap import Draws, Statistic, resample, weighted_sums
-from secondsite.metrics.calibration import calibration_statistic, clipped
+from secondsite.metrics.bootstrap import Draws, Statistic, StatisticOf, resample, weighted_sums
+from secondsite.metrics.calibration import calibration_statistic, clipped, error_statistic
 from secondsite.metrics.censored_measures import censored_draws
 from secondsite.metrics.decisions import alarm_statistic, decision_statistic
 from secondsite.metrics.discrimination import discrimination_statistic
@@ -27,8 +27,9 @@ class Measure(NamedTuple):
     range: tuple[float, float] = (0.0, 1.0)  # which no interval may leave
 
 
-# Each function computes one or more measures from one outcome's labels, risks and patients.
-STATISTICS = (discrimination_statistic, calibration_statistic)
+# Each function computes one or more measures from one outcome's labels, risks and patients. With
+# follow-up, the counts that its statistic gets are weights, which are not whole numbers.
+STATISTICS: tuple[StatisticOf, ...] = (discrimination_statistic, error_statistic)
 MEASURES = {
     "auroc": Measure("AUROC", 3, main=True, averaged=True),
     "auprc": Measure("AUPRC", 3, main=True, averaged=True),
@@ -67,18 +68,21 @@ def outcome_draws(
 
     `full` adds the measures that follow stays over time, and `curves` the decision curve.
     """
+    usual = [*STATISTICS, decision_statistic] if curves else [*STATISTICS]
+    if sample.is_score:
+        usual = [discrimination_statistic]
     for k in range(len(sample.outcome.names)):
         if sample.follow_up is None:
-            draws = _binary_draws(sample, k, resamples, full=full, curves=curves)
+            draws = _binary_draws(sample, k, usual, resamples, full=full)
         else:
-            draws = censored_draws(sample, resamples, full=full, curves=curves)
+            draws = censored_draws(sample, usual, resamples, full=full)
         if sample.is_score:
             draws |= dict.fromkeys(_OF_RISKS, Draws(np.full(resamples + 1, np.nan), NOT_A_RISK))
         yield draws
 
 
 def _binary_draws(
-    sample: Sample, k: int, resamples: int, *, full: bool, curves: bool
+    sample: Sample, k: int, usual: Sequence[StatisticOf], resamples: int, *, full: bool
 ) -> dict[str, Draws]:
     rows = sample.usable[:, k]
     y, p = sample.labels[rows, k].astype(np.float64), sample.risks[rows, k]
@@ -86,11 +90,10 @@ def _binary_draws(
         sample.patient[rows],
         None if sample.alarms is None else sample.alarms[rows, k],
     )
-    usual = (discrimination_statistic,) if sample.is_score else STATISTICS
     statistics = [statistic(y, p, patient) for statistic in usual]
+    if not sample.is_score:
+        statistics.append(calibration_statistic(y, p, patient))
     statistics.append(alarm_statistic(y, alarms, patient, sample.threshold))
-    if curves and not sample.is_score:
-        statistics.append(decision_statistic(y, p, patient))
     if full and sample.stay is not None and sample.hour is not None:
         statistics.append(
             warning_statistic(y, alarms, patient, sample.stay[rows], sample.hour[rows])

@@ -9,9 +9,9 @@ from typing import NamedTuple
 
 import numpy as np
 
+from secondsite.metrics import special
 from secondsite.metrics.bootstrap import LEVEL, Z
 from secondsite.metrics.estimate import Estimate
-from secondsite.metrics.special import expit, logit, t_quantile
 
 FEWEST_SITES = 3
 TRUSTED_SITES = 10  # with fewer, the spread between sites is little more than a guess
@@ -26,7 +26,11 @@ class Scale(NamedTuple):
 
 
 _EDGE = 1e-3  # an AUROC of 1 has no logit, so it counts as this much less
-LOGIT = Scale("logit", lambda x: logit(np.clip(x, _EDGE, 1 - _EDGE)), expit)
+LOGIT = Scale(
+    "logit",
+    lambda x: special.logit(np.clip(x, _EDGE, 1 - _EDGE)),
+    lambda x: special.expit(x),
+)
 LOG = Scale("log", lambda x: np.log(np.maximum(x, 1e-12)), lambda x: np.exp(np.minimum(x, 700)))
 AS_IT_IS = Scale("own", np.asarray, np.asarray)
 SCALES = {
@@ -75,7 +79,7 @@ class Pooled:
         return Estimate(self.value, self.prediction_lower, self.prediction_upper, self.reason)
 
     def as_json(self) -> dict[str, object]:
-        return {key: own for key, own in vars(self).items() if key != "reason" or own}
+        return {key: value for key, value in vars(self).items() if key != "reason" or value}
 
 
 def on_scale(estimates: Sequence[Estimate], scale: Scale) -> tuple[np.ndarray, np.ndarray]:
@@ -107,9 +111,9 @@ def meta_analysis(
     tau2 = reml(y, v)
     w = 1 / (v + tau2)
     mean, share = w @ y / w.sum(), (1 + LEVEL) / 2
-    hartung_knapp = t_quantile(share, k - 1) * np.sqrt(w @ (y - mean) ** 2 / (k - 1) / w.sum())
+    hartung_knapp = special.stdtrit(k - 1, share) * np.sqrt(w @ (y - mean) ** 2 / (k - 1) / w.sum())
     half = max(hartung_knapp, Z / np.sqrt(w.sum()))
-    reach = max(t_quantile(share, k - 2) * np.sqrt(tau2 + 1 / w.sum()), half)
+    reach = max(special.stdtrit(k - 2, share) * np.sqrt(tau2 + 1 / w.sum()), half)
     typical = (k - 1) * (1 / v).sum() / ((1 / v).sum() ** 2 - (1 / v**2).sum())
     ends = scale.back(mean + np.array([0, -half, half, -reach, reach])).clip(*bounds)
     return Pooled(k, *ends.tolist(), tau=tau2**0.5, i2=float(tau2 / (tau2 + typical)))  # type: ignore[misc]

@@ -17,12 +17,18 @@ from secondsite.metrics.bootstrap import Draws
 from secondsite.metrics.decisions import NO_THRESHOLD
 from secondsite.metrics.estimate import Estimate
 from secondsite.metrics.measures import MEASURES, NOT_A_RISK
-from secondsite.metrics.outcome import Outcome
-from secondsite.metrics.site import NOT_TIMED, Comparison, Counts, SiteEvidence
+from secondsite.metrics.sample import Outcome
+from secondsite.metrics.site import (
+    APART,
+    NOT_TIMED,
+    Comparison,
+    Counts,
+    SiteEvidence,
+    Subgroup,
+    total_counts,
+)
 from secondsite.metrics.small_samples import FEWEST_EVENTS
 from secondsite.metrics.stays import NO_ROWS_IN_BAND
-from secondsite.metrics.subgroups import Subgroup
-from secondsite.metrics.totals import APART, total_counts
 from secondsite.metrics.validation import EvaluatedSite, RoleTotal, Validation
 
 HIDDEN = Estimate(None, reason="it could reveal a small count of patients")

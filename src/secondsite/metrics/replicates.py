@@ -4,7 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, replace
 
 import numpy as np
-from scipy import stats
+import scipy
 
 from secondsite.metrics.bootstrap import LEVEL, Draws
 from secondsite.metrics.estimate import Estimate
@@ -76,7 +76,7 @@ def over_seeds(seeds: Sequence[Draws], bounds: tuple[float, float] = UNBOUNDED) 
     patients = means.resampled.var(ddof=1)
     between = values[:, 0].var(ddof=1) / len(values) if len(values) > 1 else 0.0
     freedom = (len(values) - 1) * ((patients + between) / between) ** 2 if between else np.inf
-    half = float(stats.t.ppf((1 + LEVEL) / 2, freedom) * np.sqrt(patients + between))
+    half = float(scipy.stats.t.ppf((1 + LEVEL) / 2, freedom) * np.sqrt(patients + between))
     if value and half < 1e-12 * abs(value):
         return Estimate(value, skipped=skipped)
     lower, upper = np.clip([value - half, value + half], *bounds).tolist()

@@ -1,14 +1,27 @@
-"""One site's predictions, as arrays."""
+"""What a model predicts, and one site's predictions of it as arrays."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
-from typing import Any
+from typing import Any, Literal
 
 import numpy as np
 
 from secondsite.metrics.censoring import FollowUp
-from secondsite.metrics.outcome import Outcome
 from secondsite.metrics.stays import Unit
+
+Task = Literal["binary", "classes", "labels"]
+
+
+@dataclass(frozen=True)
+class Outcome:
+    """The kind of outcome and its names.
+
+    Labels and risks are (N, K) arrays with a column for each name, and a binary outcome has one
+    name.
+    """
+
+    task: Task = "binary"
+    names: tuple[str, ...] = ("event",)
 
 
 @dataclass(frozen=True)
@@ -46,14 +59,14 @@ class Sample:
     @classmethod
     def joined(cls, parts: Sequence["Sample"]) -> "Sample":
         """Join the samples that one table of predictions gives. Their patients stay distinct."""
-        first, own = parts[0], [np.unique(part.patient, return_inverse=True) for part in parts]
-        starts = np.cumsum([0, *(len(distinct) for distinct, _ in own)])
+        first, numbered = parts[0], [np.unique(part.patient, return_inverse=True) for part in parts]
+        starts = np.cumsum([0, *(len(distinct) for distinct, _ in numbered)])
         arrays: dict[str, Any] = {
             name: np.concatenate([vars(part)[name] for part in parts])
             for name, array in vars(first).items()
             if isinstance(array, np.ndarray)
         }
-        arrays["patient"] = np.concatenate([n + starts[at] for at, (_, n) in enumerate(own)])
+        arrays["patient"] = np.concatenate([n + starts[at] for at, (_, n) in enumerate(numbered)])
         groups = {
             name: replace(one, of_row=np.concatenate([p.groups[name].of_row for p in parts]))
             for name, one in first.groups.items()

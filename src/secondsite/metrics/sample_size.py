@@ -8,9 +8,9 @@ from collections.abc import Mapping
 
 import numpy as np
 
+from secondsite.metrics import special
 from secondsite.metrics.bootstrap import Z
 from secondsite.metrics.small_samples import auroc_variance
-from secondsite.metrics.special import expit, logit, normal_quantile
 
 # The widths of the 95 % intervals that Riley et al. suggest aiming for.
 PRECISION = {"auroc": 0.1, "observed_expected": 0.2, "slope": 0.2}
@@ -28,7 +28,7 @@ def validation_size(prevalence: float, auroc: float, widths: Mapping[str, float]
     """
     auroc = float(np.clip(max(auroc, 1 - auroc), *AUROC_RANGE))
     needed = {"auroc": _for_auroc, "observed_expected": _for_ratio, "slope": _for_slope}
-    return {key: math.ceil(needed[key](prevalence, auroc, own)) for key, own in widths.items()}
+    return {key: math.ceil(needed[key](prevalence, auroc, width)) for key, width in widths.items()}
 
 
 def _for_auroc(prevalence: float, auroc: float, width: float) -> float:
@@ -47,10 +47,10 @@ def _for_ratio(prevalence: float, auroc: float, width: float) -> float:
 
 def _for_slope(prevalence: float, auroc: float, width: float) -> float:
     """The slope's variance is the inverse of its Fisher information, given the intercept."""
-    gap = math.sqrt(2) * normal_quantile(auroc)
-    logits = logit(np.array(prevalence)) + gap * np.r_[_NODES - gap / 2, _NODES + gap / 2]
+    gap = math.sqrt(2) * special.ndtri(auroc)
+    logits = special.logit(np.array(prevalence)) + gap * np.r_[_NODES - gap / 2, _NODES + gap / 2]
     shares = np.r_[(1 - prevalence) * _WEIGHTS, prevalence * _WEIGHTS] / _WEIGHTS.sum()
-    w = shares * expit(logits) * expit(-logits)
+    w = shares * special.expit(logits) * special.expit(-logits)
     information = w @ logits**2 - (w @ logits) ** 2 / w.sum()
     return 1 / (information * (width / (2 * Z)) ** 2)
 
@@ -64,5 +64,5 @@ def development_size(parameters: int, prevalence: float, explained: float = EXPL
     most = 1 - (prevalence**prevalence * (1 - prevalence) ** (1 - prevalence)) ** 2
     cox_snell = explained * most
     factors = SHRINKAGE, cox_snell / (cox_snell + OPTIMISM * most)
-    sizes = [parameters / ((own - 1) * math.log(1 - cox_snell / own)) for own in factors]
+    sizes = [parameters / ((factor - 1) * math.log(1 - cox_snell / factor)) for factor in factors]
     return math.ceil(max(*sizes, (Z / MARGIN) ** 2 * prevalence * (1 - prevalence)))

@@ -1,25 +1,58 @@
-"""Evaluate one site's predictions, and compare them with another model's."""
+"""Evaluate one site's predictions, also by subgroup, and compare them with another model's.
 
+Several sites' results can be added up in part, for a consortium whose risks never come together.
+"""
+
+from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 import numpy as np
 
-from secondsite.disclosure import MIN_CELL_COUNT, Count
-from secondsite.metrics.bootstrap import FEWEST_RESAMPLES, LEVEL, Draws
-from secondsite.metrics.calibration import clipped
-from secondsite.metrics.calibration_curve import CalibrationPlot, calibration_plot
-from secondsite.metrics.censored_curves import RiskGroup, calibration_at_horizon, risk_groups
+from secondsite.disclosure import MIN_CELL_COUNT, WITHHELD, Count, shown
+from secondsite.metrics import special
+from secondsite.metrics.bootstrap import FEWEST_RESAMPLES, LEVEL, Draws, Z
+from secondsite.metrics.calibration import CalibrationPlot, calibration_plot, clipped
+from secondsite.metrics.censored_measures import RiskGroup, calibration_at_horizon, risk_groups
 from secondsite.metrics.censoring import CENSORED, COMPETING, EVENT, repeated_rows
 from secondsite.metrics.decisions import DecisionCurve
 from secondsite.metrics.discrimination import Curve, discrimination_curves
 from secondsite.metrics.estimate import Estimate, why_not_both
-from secondsite.metrics.measures import measure, outcome_draws, overall_draws
-from secondsite.metrics.sample import Sample
+from secondsite.metrics.measures import MEASURES, measure, outcome_draws, overall_draws
+from secondsite.metrics.meta_analysis import AS_IT_IS, on_scale
+from secondsite.metrics.sample import Grouping, Sample
 from secondsite.metrics.small_samples import FEWEST_EVENTS
-from secondsite.metrics.special import gamma_quantile
-from secondsite.metrics.subgroups import Subgroup, patients_with_event, subgroups
 
 NOT_TIMED = "it needs stays on a grid of times, and one event"
+APART = "it cannot be added up from what the hospitals send"
+
+
+@dataclass(frozen=True)
+class Subgroup:
+    """The counts and measures of one subgroup. Its counts are exact until it is published."""
+
+    name: str
+    patients: Count
+    with_event: Count  # patients with the event, or with the rarest of several outcomes that occurs
+    measures: dict[str, Estimate] = field(default_factory=dict)  # none if a count is small
+
+
+def patients_with_event(sample: Sample) -> list[int]:
+    """Count the patients with the event, for each outcome."""
+    events = (sample.labels == 1) & sample.usable
+    return [len(np.unique(sample.patient[rows])) for rows in events.T]
+
+
+def subgroups(sample: Sample, grouping: Grouping, resamples: int, limit: int) -> list[Subgroup]:
+    """Count each subgroup that has rows, and evaluate those that have no small count."""
+    found = []
+    for index in np.unique(grouping.of_row):
+        part = sample.select(grouping.of_row == index)
+        patients, each = part.patient_count, patients_with_event(part)
+        events, measures = min(filter(None, each), default=0), {}
+        if all(isinstance(shown(count, limit, patients), int) for count in each):
+            measures = {key: d.estimate() for key, d in measure(part, resamples).items()}
+        found.append(Subgroup(grouping.names[index], patients, events, measures))
+    return found
 
 
 @dataclass(frozen=True)
@@ -100,7 +133,7 @@ class Counts:
         if self.rows > self.patients or self.censored or not expected or self.has_enough(outcome):
             return 0
         side, wanted = (-1, expected) if events < others else (1, events + others - expected)
-        most = gamma_quantile(1 - (1 - LEVEL) / 2 / tests, min(events, others) + 1)
+        most = special.gammaincinv(min(events, others) + 1, 1 - (1 - LEVEL) / 2 / tests)
         return side if wanted > max(most, FEWEST_EVENTS) else 0
 
     def has_enough(self, outcome: int | None = None) -> bool:
@@ -156,7 +189,7 @@ def evaluate_site(
     draws = overall_draws(sample, each, made)
     measures = estimates(draws)
     if made < resamples:
-        measures = {key: replace(own, skipped=0) for key, own in measures.items()}
+        measures = {key: replace(estimate, skipped=0) for key, estimate in measures.items()}
     measures.setdefault("utility", Estimate(None, reason=NOT_TIMED))
     by_group = {
         name: subgroups(sample, group, resamples, limit) for name, group in sample.groups.items()
@@ -295,3 +328,43 @@ def _counts(given: Sample, sample: Sample) -> Counts:
         time_followed=round(float(time.sum()), 1),
         time_possible=round(float(np.where(lost, 1, time).sum()), 1),
     )
+
+
+def total_counts(each: Sequence[Counts]) -> Counts:
+    """Add up the counts. A total is withheld if any of its terms is hidden."""
+    columns = {name: [vars(counts)[name] for counts in each] for name in vars(each[0])}
+    hidden = {name: WITHHELD for names in columns.pop("hidden") for name in names}
+    totals = {name: None if None in n else np.sum(n, 0).tolist() for name, n in columns.items()}
+    return Counts(**totals, hidden=hidden)  # type: ignore[arg-type]
+
+
+def added_up(sites: Sequence[SiteEvidence]) -> SiteEvidence:
+    """Return the counts of all the sites, and each measure that is a weighted mean of theirs."""
+    counts = total_counts([site.counts for site in sites])
+    measures = dict.fromkeys(sites[0].measures, Estimate(None, reason=APART))
+    if len(counts.rows_with_event) == 1:
+        rows, events = np.array(
+            [(s.counts.rows, *s.counts.rows_with_event) for s in sites], float
+        ).T
+        weights = {"brier": rows, "log_loss": rows, "net_benefit": rows}
+        if counts.censored is None:
+            weights |= {"sensitivity": events, "specificity": rows - events}
+        else:
+            weights["observed_risk"] = rows
+        weights["observed_expected"] = np.ravel([site.counts.expected_rows for site in sites])
+        for key, by_site in weights.items():
+            measures[key] = _weighted_mean([site.measures[key] for site in sites], by_site, key)
+    return SiteEvidence(counts, {}, measures, {}, {}, sites[0].horizon)
+
+
+def _weighted_mean(estimates: Sequence[Estimate], weights: np.ndarray, key: str) -> Estimate:
+    """The mean has a normal interval if every site that counts in it has an interval."""
+    counted = weights != 0
+    values, variances = (column[counted] for column in on_scale(estimates, AS_IT_IS))
+    shares = weights[counted] / weights[counted].sum()
+    if not counted.any() or np.isnan(mean := float(shares @ values)):
+        return Estimate(None, reason=APART)
+    if np.isnan(half := Z * np.sqrt(shares**2 @ variances)):
+        return Estimate(mean)
+    lower, upper = np.clip([mean - half, mean + half], *MEASURES[key].range).tolist()
+    return Estimate(mean, lower, upper)

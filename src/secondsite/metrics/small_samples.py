@@ -9,8 +9,8 @@ from dataclasses import replace
 
 import numpy as np
 
+from secondsite.metrics import special
 from secondsite.metrics.bootstrap import FEWEST_RESAMPLES, LEVEL, Draws, Z
-from secondsite.metrics.special import gamma_quantile
 from secondsite.metrics.stays import ALARM_MEASURES, Unit, rows_by_band
 
 FEWEST_EVENTS = 10  # patients with the event, and as many without it, for the bootstrap to hold
@@ -63,8 +63,8 @@ def with_small_sample_intervals(
         limits |= _proportion_limits(draws, labels == 1, alarms, patient)
     wanted = len(draws["auroc"].values) > FEWEST_RESAMPLES
     return dict(draws) | {
-        key: replace(draws[key], unreliable=True, limits=own if wanted else None)
-        for key, own in limits.items()
+        key: replace(draws[key], unreliable=True, limits=ends if wanted else None)
+        for key, ends in limits.items()
     }
 
 
@@ -107,8 +107,8 @@ def _proportion_limits(
 
 def poisson_interval(count: int) -> Limits:
     """Return Garwood's exact interval for the mean of a Poisson count."""
-    lower = gamma_quantile((1 - LEVEL) / 2, count) if count else 0.0
-    return lower, gamma_quantile((1 + LEVEL) / 2, count + 1)
+    lower = special.gammaincinv(count, (1 - LEVEL) / 2) if count else 0.0
+    return float(lower), float(special.gammaincinv(count + 1, (1 + LEVEL) / 2))
 
 
 def wilson_interval(share: float, size: int) -> Limits:

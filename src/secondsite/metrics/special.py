@@ -1,49 +1,21 @@
-"""SciPy's special functions, imported on their first call.
+"""`scipy.special`, loaded when one of its names is first used, as in `special.expit(logits)`.
 
-SciPy is slow to import, and a command such as `inspect` needs this package's names without ever
-computing a risk. Formulas in NumPy would differ from SciPy's in the last bit, and so would change
-stored models.
+`inspect` needs this package's types, and must start without any part of SciPy.
 """
 
 from importlib import import_module
 from typing import Any
 
-import numpy as np
 
-
-def _special() -> Any:
-    return import_module("scipy.special")
-
-
-def expit(logits: np.ndarray) -> np.ndarray:
-    return _special().expit(logits)
-
-
-def log_expit(logits: np.ndarray) -> np.ndarray:
-    return _special().log_expit(logits)
-
-
-def logit(risks: np.ndarray) -> np.ndarray:
-    return _special().logit(risks)
-
-
-def softmax(logits: np.ndarray) -> np.ndarray:
-    """Return the softmax of each row of (N, K) logits."""
-    return _special().softmax(logits, axis=1)
-
-
-def log_softmax(logits: np.ndarray) -> np.ndarray:
-    """Return the logarithm of the softmax of each row of (N, K) logits."""
-    return _special().log_softmax(logits, axis=1)
+def __getattr__(name: str) -> Any:
+    if name.startswith("__"):
+        raise AttributeError(name)
+    return getattr(import_module("scipy.special"), name)
 
 
 def normal_quantile(share: float) -> float:
-    return float(_special().ndtri(share))
+    return float(__getattr__("ndtri")(share))
 
 
-def t_quantile(share: float, freedom: float) -> float:
-    return float(_special().stdtrit(freedom, share))
-
-
-def gamma_quantile(share: float, shape: float) -> float:
-    return float(_special().gammaincinv(shape, share))
+def log_softmax(logits: Any) -> Any:
+    return __getattr__("log_softmax")(logits, axis=1)

@@ -5,14 +5,13 @@ from functools import cached_property
 from typing import Literal
 
 from secondsite.disclosure import MIN_CELL_COUNT
-from secondsite.metrics.concordance import CONCORDANCES
+from secondsite.metrics.censored_measures import CONCORDANCES
 from secondsite.metrics.measures import MEASURES
 from secondsite.metrics.meta_analysis import AS_IT_IS, FEWEST_SITES, SCALES, Pooled, meta_analysis
-from secondsite.metrics.outcome import Outcome
+from secondsite.metrics.sample import Outcome
 from secondsite.metrics.sample_size import PRECISION
-from secondsite.metrics.site import Comparison, Counts, SiteEvidence
+from secondsite.metrics.site import Comparison, Counts, SiteEvidence, Subgroup
 from secondsite.metrics.small_samples import FEWEST_EVENTS
-from secondsite.metrics.subgroups import Subgroup
 
 Role = Literal["internal test", "external", "left out", "recalibrated here"]
 
@@ -107,9 +106,9 @@ class Validation:
         """The sites whose curves and subgroups a report shows, with the internal tests first."""
         found = []
         for internal in (True, False):
-            own = [s for s in self.together if s.internal == internal]
-            own = own or [s for s in self.sites if s.internal == internal]
-            found += own if len(own) <= MOST_APART else by_size(own)[:MOST_APART]
+            sites = [s for s in self.together if s.internal == internal]
+            sites = sites or [s for s in self.sites if s.internal == internal]
+            found += sites if len(sites) <= MOST_APART else by_size(sites)[:MOST_APART]
         return found
 
     @property
@@ -144,7 +143,7 @@ class Validation:
     def across(self) -> dict[str, Pooled]:
         """The meta-analysis of each measure, by its key."""
         wanted: list[tuple[str, int | None]] = [("auroc", None)]
-        pooled = [own for own in SCALES if own not in CONCORDANCES or self.horizon is not None]
+        pooled = [key for key in SCALES if key not in CONCORDANCES or self.horizon is not None]
         wanted += [(measure, k) for k in range(len(self.outcome.names)) for measure in pooled]
         found = {}
         for measure, outcome in wanted:

@@ -48,13 +48,13 @@ def make_keys(folder: Path, hospitals: Sequence[str], host: str, port: int) -> N
     if folder.exists() and any(folder.iterdir()):
         raise InputError(f"{folder} is not empty, and keys are never replaced. Choose another.")
     authority, certificate, key = _certificates(host)
-    own = folder / COORDINATOR
-    files = {own / CERTIFICATE: certificate, own / KEY: key}
+    hub = folder / COORDINATOR
+    files = {hub / CERTIFICATE: certificate, hub / KEY: key}
     for name in hospitals:
         private = ec.generate_private_key(ec.SECP384R1())
         public = private.public_key().public_bytes(Encoding.OpenSSH, PublicFormat.OpenSSH)
         secret = private.private_bytes(Encoding.PEM, PrivateFormat.OpenSSH, NoEncryption())
-        files |= {public_key(own, name): public, folder / name / KEY: secret}
+        files |= {public_key(hub, name): public, folder / name / KEY: secret}
     folder.mkdir(parents=True, exist_ok=True)
     for name in (COORDINATOR, *hospitals):
         (folder / name).mkdir(0o700)

@@ -9,16 +9,18 @@ import logging
 import socket
 import threading
 import time
-from collections.abc import Callable, Iterator, Mapping
-from contextlib import ExitStack, contextmanager
+from base64 import b64encode
+from collections.abc import Callable, Iterable, Iterator, Mapping, Sequence
+from contextlib import ExitStack, contextmanager, suppress
 from dataclasses import dataclass
 from functools import partial
+from http import HTTPStatus
 from pathlib import Path
 
 import uvicorn
 from cryptography.hazmat.primitives.asymmetric.ec import EllipticCurvePublicKey
 from cryptography.hazmat.primitives.serialization import load_ssh_public_key
-from flwr.app import Message, Metadata
+from flwr.app import Array, ArrayRecord, Message, Metadata, MetricRecord, RecordDict
 from flwr.app.message import make_message, remove_content_from_message
 from flwr.cli.config_utils import get_fab_metadata
 from flwr.common.constant import (
@@ -30,7 +32,8 @@ from flwr.common.constant import (
 )
 from flwr.proto.node_pb2 import Node as NodeId
 from flwr.server.superlink.linkstate import LinkState
-from flwr.supercore.constant import NOOP_FEDERATION_ID, TaskType
+from flwr.serverapp.strategy.strategy_utils import aggregate_arrayrecords
+from flwr.supercore.constant import FLEET_HTTP_PUBLIC_KEY_HEADER, NOOP_FEDERATION_ID, TaskType
 from flwr.supercore.fab import Fab
 from flwr.supercore.heartbeat import HeartbeatSender
 from flwr.supercore.inflatable.inflatable_object import (
@@ -46,17 +49,20 @@ from flwr.supercore.inflatable.inflatable_utils import (
 from flwr.supercore.primitives.asymmetric import public_key_to_bytes
 from flwr.superlink.main import create_app
 from flwr.superlink.servicer.fleet.fleet_handlers import pull_object
+from starlette.datastructures import Headers
+from starlette.responses import Response
+from starlette.types import ASGIApp, Receive, Scope, Send
 
 from secondsite.errors import InputError, listed, require_range, suggestion
-from secondsite.federation.coordinator import coordinate
-from secondsite.federation.exchange import CARRY_ON
+from secondsite.federation.coordinator import Job, Tensors, coordinate
 from secondsite.federation.flower import keys
-from secondsite.federation.flower.access import FleetAccess
-from secondsite.federation.flower.averaging import fedavg
-from secondsite.federation.flower.bundle import installed_bundle
-from secondsite.federation.flower.records import INLINE_BYTES, from_records, to_records
-from secondsite.federation.job import Job
-from secondsite.federation.protocol import Payload
+from secondsite.federation.flower.app import (
+    INLINE_BYTES,
+    from_records,
+    installed_bundle,
+    to_records,
+)
+from secondsite.federation.protocol import CARRY_ON, Payload
 from secondsite.notices import status
 from secondsite.report.results import Report
 from secondsite.storage import run_folder
@@ -65,6 +71,7 @@ from secondsite.storage.folder_lock import locked
 MAX_MINUTES = 10_000
 STOP_SECONDS = 2  # for the requests that are under way when the run ends
 _REFUSALS = (ErrorCode.INVALID_FAB, ErrorCode.LOAD_CLIENT_APP_EXCEPTION)
+HOLD_SECONDS = 2
 
 
 def run(folder: Path, job: Job, minutes: float, watch: Callable[[], None] = lambda: None) -> Report:
@@ -305,3 +312,56 @@ def _logging_to(path: Path) -> Iterator[None]:
         for logger, handlers in before.items():
             logger.handlers = handlers
         handler.close()
+
+
+class FleetAccess:
+    """Middleware that serves the nodes' API alone, with long polling.
+
+    The SuperLink has its nodes' API and its control API on one port, and the control API asks for
+    no credentials. Without this, anyone who reaches the port could register a key or start a run.
+
+    A node's request for a message is held until there is one, for at most `HOLD_SECONDS`. A node
+    thus gets its message at once, and seldom asks while it is idle. Nodes are known here by their
+    public keys, which Flower authenticates afterwards.
+    """
+
+    def __init__(self, app: ASGIApp, public_keys: Iterable[bytes]) -> None:
+        self.app, self.closed = app, False
+        self._due = {b64encode(key).decode(): asyncio.Event() for key in public_keys}
+
+    def release(self, public_key: bytes) -> None:
+        """Let a node's request through, since a message is waiting for it."""
+        self._due[b64encode(public_key).decode()].set()
+
+    def close(self) -> None:
+        """Turn the nodes away, which tells them that the run is over."""
+        self.closed = True
+        for due in self._due.values():
+            due.set()
+
+    async def __call__(self, scope: Scope, receive: Receive, send: Send) -> None:
+        app = self.app
+        if not scope["path"].startswith("/v1/fleet/"):
+            app = Response(status_code=HTTPStatus.FORBIDDEN)
+        elif scope["path"] == "/v1/fleet/pull-messages":
+            key = Headers(scope=scope).get(FLEET_HTTP_PUBLIC_KEY_HEADER, "")
+            if not self.closed and (due := self._due.get(key)):
+                with suppress(TimeoutError):
+                    await asyncio.wait_for(due.wait(), HOLD_SECONDS)
+                due.clear()
+            if self.closed:
+                app = Response(status_code=HTTPStatus.UNAUTHORIZED)
+        await app(scope, receive, send)
+
+
+def fedavg(each: Sequence[Tensors], weights: Sequence[int]) -> Tensors:
+    """Return the weighted mean of each tensor.
+
+    Only the strategy's aggregation is used. Its own loop would pass over a node that fails, where
+    we must name it.
+    """
+    replies = []
+    for tensors, weight in zip(each, weights, strict=True):
+        arrays = ArrayRecord({name: Array(tensor) for name, tensor in tensors.items()})
+        replies.append(RecordDict({"arrays": arrays, "metrics": MetricRecord({"size": weight})}))
+    return {name: mean.numpy() for name, mean in aggregate_arrayrecords(replies, "size").items()}

@@ -43,9 +43,14 @@ from flwr.supernode.node_auth_http_interceptor import NodeAuthHttpInterceptor
 
 from secondsite.errors import InputError
 from secondsite.federation.flower import keys
-from secondsite.federation.flower.bundle import APP, installed_bundle
+from secondsite.federation.flower.app import (
+    APP,
+    INLINE_BYTES,
+    from_records,
+    installed_bundle,
+    to_records,
+)
 from secondsite.federation.flower.processes import node_process
-from secondsite.federation.flower.records import INLINE_BYTES, from_records, to_records
 from secondsite.federation.node import Node
 from secondsite.federation.protocol import VERSION, Payload
 from secondsite.notices import status

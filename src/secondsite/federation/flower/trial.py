@@ -8,10 +8,10 @@ from collections.abc import Mapping, Sequence
 from concurrent.futures import ThreadPoolExecutor
 from pathlib import Path
 
+from secondsite.federation.coordinator import Job
 from secondsite.federation.flower import keys, superlink
 from secondsite.federation.flower.processes import free_port
 from secondsite.federation.flower.supernode import join
-from secondsite.federation.job import Job
 from secondsite.federation.node import PARTNERS, Node
 from secondsite.report.results import Report
 from secondsite.sites.places import place_name, split_site_path
