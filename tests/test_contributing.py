@@ -1,9 +1,11 @@
 """The examples of CONTRIBUTING.md, each put where that page says."""
 
 import re
+from dataclasses import replace
 
+import numpy as np
 import pytest
-from builders import prediction_table, read_site, write
+from builders import make_sample, prediction_table, read_site, write
 from manual import ROOT, blocks
 
 import secondsite
@@ -24,9 +26,18 @@ def test_a_new_layout(tmp_path, monkeypatch):
     assert (site.layout, site.data.values.tolist()) == ("JSON lines", [[88]])
 
 
-def test_a_new_measure(tmp_path, monkeypatch):
+def test_a_new_measure(monkeypatch):
     monkeypatch.setattr(measures, "STATISTICS", measures.STATISTICS + defined(MEASURE, measures))
     table = prediction_table().drop("site")
-    found = secondsite.validate(table, tmp_path, resamples=50).metrics["sites"]["all"]["mean_risk"]
+    found = secondsite.validate(table, resamples=50).metrics["sites"]["all"]["mean_risk"]
     assert found["value"] == pytest.approx(table["risk"].mean())
     assert found["lower"] < found["value"] < found["upper"]
+
+
+def test_a_new_measure_is_weighted_for_those_who_were_lost(monkeypatch):
+    monkeypatch.setattr(measures, "STATISTICS", measures.STATISTICS + defined(MEASURE, measures))
+    times, endings = [1, 2, 3, 9], [1, 0, 1, 0]  # the second row's weight goes to the last two
+    sample = make_sample(np.array([1.0, 0, 1, 0]), np.array([0.8, 0.1, 0.6, 0.2]))
+    followed = replace(sample, follow_up=np.c_[times, endings].astype(float), horizon=5.0)
+    found = measures.measure(followed, 0)["mean_risk"].values[0]
+    assert found == pytest.approx((0.8 + 1.5 * 0.6 + 1.5 * 0.2) / 4)

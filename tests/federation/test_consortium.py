@@ -7,8 +7,10 @@ import lost
 import numpy as np
 import polars as pl
 import pytest
+import torch
 from builders import assert_same_scores, cohort, first_stays, records, write
 from safetensors.numpy import load
+from sklearn.linear_model import LogisticRegression
 
 import secondsite
 from secondsite import InputError
@@ -19,6 +21,7 @@ from secondsite.federation.protocol import Payload, Request, packed
 from secondsite.learners.options import ImageOptions, TwinOptions, options_of
 from secondsite.storage.model_file import read_model_file
 
+pytestmark = pytest.mark.usefixtures("undrawn", "rough_fisher")
 MARKED_ID, MARKED_WORD, MARKED_VALUE = "qzx-id-7351", "qzxword", 98765.43
 
 
@@ -53,7 +56,7 @@ def network(sites, tmp_path):
 
 
 def assert_same(report, run):
-    assert (report.folder / "model.safetensors").read_bytes() == run.model.read_bytes()
+    assert (report.folder / "model.safetensors").read_bytes() == run.file.to_bytes()
     for key in (
         "roles",
         "forecasts",
@@ -72,7 +75,7 @@ def test_the_relay_equals_the_local_run(sites, network, tmp_path):
     report = network.run(tmp_path / "relay", TwinOptions(**options), by=("Age",))
     options["by"] = "Age"
     local = {"external": sites[2], "resamples": 40, "device": "cpu"}
-    assert_same(report, secondsite.train_twin(sites[:2], tmp_path / "local", **local, **options))
+    assert_same(report, secondsite.train_twin(sites[:2], **local, **options))
     assert len(report.metrics["subgroups"]["east"]["Age"]) == 4
     assert [step for name, step, _ in network.said if name == "east"] == ["validate"]
     log = [json.loads(line) for line in (tmp_path / "north" / SENT).read_text().splitlines()]
@@ -86,9 +89,7 @@ def test_a_consortium_gets_the_meta_analysis_of_a_local_run(tmp_path):
         for at, n in enumerate(names)
     ]
     report = Network(sites, tmp_path).run(tmp_path / "relay", options_of("regression"), names[2:])
-    local = secondsite.train_regression(
-        sites[:2], tmp_path / "local", external=sites[2:], resamples=40
-    )
+    local = secondsite.train_regression(sites[:2], external=sites[2:], resamples=40)
     assert report.summary[0].startswith("At a new site")
     for key, found in local.metrics["across_sites"].items():
         assert report.metrics["across_sites"][key] == pytest.approx(found)
@@ -110,7 +111,7 @@ def test_so_it_does_with_follow_up(kind, tmp_path):
         sites.append(write(tmp_path / "data" / name / "site.toml", settings).parent)
     report = Network(sites, tmp_path).run(tmp_path / "relay", options_of(kind))
     train = getattr(secondsite, f"train_{kind}")
-    local = train(sites[:2], tmp_path / "local", external=sites[2], resamples=40)
+    local = train(sites[:2], external=sites[2], resamples=40)
     for key in ("auroc", "uno_c", "observed_expected", "slope"):
         found = report.metrics["sites"]["east"][key]
         assert found == pytest.approx(local.metrics["sites"]["east"][key], abs=1e-6)
@@ -126,7 +127,7 @@ def test_so_it_does_for_photographs(clinics, tiny, tiny_default, tmp_path):
         tmp_path / "relay", ImageOptions(epochs=1, seed=2, **tiny)
     )
     local = {"external": clinics[2], "resamples": 40, "device": "cpu", "epochs": 1, "seed": 2}
-    assert_same(report, secondsite.train_images(clinics[:2], tmp_path / "local", **local, **tiny))
+    assert_same(report, secondsite.train_images(clinics[:2], **local, **tiny))
 
 
 @pytest.mark.parametrize("from_committee", [False, True])
@@ -159,13 +160,13 @@ def test_fedavg_is_the_mean_by_patients(network, tmp_path):
 
 def test_no_marker_leaves_a_node(sites, tmp_path, caplog):
     rows = pl.read_csv(sites[0], infer_schema_length=None).with_row_index()
-    own, one = pl.col("id") == rows["id"][0], pl.col("index") == 3
+    first, one = pl.col("id") == rows["id"][0], pl.col("index") == 3
     rows = rows.with_columns(
-        id=pl.when(own).then(pl.lit(MARKED_ID)).otherwise("id"),
+        id=pl.when(first).then(pl.lit(MARKED_ID)).otherwise("id"),
         HR=pl.when(one).then(MARKED_VALUE).otherwise("HR"),
         Rare=pl.when(one).then(MARKED_VALUE),
-        ward=pl.when(own).then(pl.lit(MARKED_WORD)).otherwise(pl.lit("usual")),
-        split=pl.when(own | (pl.col("Age") % 4 > 0))
+        ward=pl.when(first).then(pl.lit(MARKED_WORD)).otherwise(pl.lit("usual")),
+        split=pl.when(first | (pl.col("Age") % 4 > 0))
         .then(pl.lit("train"))
         .otherwise(pl.lit("test")),
     ).drop("index")
@@ -225,7 +226,7 @@ def test_a_bad_reply_is_named_and_the_run_carries_on(network, sites, tmp_path):
     report = network.run(tmp_path / "run")
     assert [name for name, step, _ in network.said if step == "visit"] == ["north", *["south"] * 4]
     local = {"external": sites[2], "resamples": 40, "device": "cpu", "epochs": 1, "seed": 2}
-    assert_same(report, secondsite.train_twin(sites[:2], tmp_path / "local", **local))
+    assert_same(report, secondsite.train_twin(sites[:2], **local))
 
 
 def test_a_validation_only_node_refuses_to_train(network, tmp_path):
@@ -238,3 +239,16 @@ def test_a_bad_by_stops_the_first_hospital_before_it_trains(network, tmp_path):
     with pytest.raises(InputError, match="north"):
         network.run(tmp_path / "run", by=("nowhere",))
     assert [(name, step) for name, step, _ in network.said] == [("north", "visit")]
+
+
+@pytest.mark.parametrize(
+    ("learner", "named"),
+    [
+        (LogisticRegression(), "a scikit-learn classifier"),
+        (options_of(LogisticRegression()), "a scikit-learn classifier"),
+        (ImageOptions(backbone=torch.nn.Identity()), "your own `backbone`"),
+    ],
+)
+def test_a_job_refuses_the_user_s_code(learner, named, tmp_path):
+    with pytest.raises(InputError, match=f"cannot train {named}, because code never travels"):
+        Job(("north",), (), tmp_path, learner)

@@ -48,7 +48,7 @@ components = {{ serverapp = "marker:app", clientapp = "marker:app" }}
 
 
 @pytest.fixture
-def documented(cli, tmp_path, monkeypatch):
+def documented(cli, tmp_path, monkeypatch, undrawn):
     monkeypatch.chdir(tmp_path)
 
     def run(command):
@@ -70,8 +70,8 @@ def test_a_consortium_gives_the_local_run(documented, tmp_path):
             stack.callback(node.send_signal, signal.SIGINT)
         assert "Report: run/report.html" in documented(f"{RUN} --timeout 5")
 
-    local = secondsite.train_twin("hospitals/north", "local", external="hospitals/east", epochs=1)
-    assert (tmp_path / "run" / "model.safetensors").read_bytes() == local.model.read_bytes()
+    local = secondsite.train_twin("hospitals/north", external="hospitals/east", epochs=1)
+    assert (tmp_path / "run" / "model.safetensors").read_bytes() == local.file.to_bytes()
     metrics = json.loads((tmp_path / "run" / "metrics.json").read_text())
     assert_same_scores(SimpleNamespace(metrics=metrics), local)
     at_coordinator = [*tmp_path.glob("run/**/*.*"), *tmp_path.glob("keys/*/*.jsonl")]

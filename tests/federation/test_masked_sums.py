@@ -20,6 +20,7 @@ from secondsite.federation.protocol import Payload
 from secondsite.metrics.sums import SortedKeys, histogram
 from secondsite.storage.model_file import read_model_file
 
+pytestmark = pytest.mark.usefixtures("undrawn")
 FIRST = pl.int_range(pl.len()) == 0
 
 
@@ -36,10 +37,10 @@ def frames(*sizes):
     return {f"h{at}": cohort(size, seed=at).drop("site") for at, size in enumerate(sizes)}
 
 
-def assert_equals_pooled(consortium, sites, folder):
-    pooled = secondsite.train_regression(sites, folder / "pooled", pooled=True, resamples=0)
+def assert_equals_pooled(consortium, sites):
+    pooled = secondsite.train_regression(sites, pooled=True, resamples=0)
     rows = cohort(300, seed=99).drop("site")
-    ours, theirs = (secondsite.predict(m, rows).predictions for m in (consortium.out, pooled.model))
+    ours, theirs = (secondsite.predict(m, rows).predictions for m in (consortium.out, pooled))
     np.testing.assert_allclose(ours["risk"], theirs["risk"], atol=1e-7)
     assert ours["alarm"].equals(theirs["alarm"])
     return pooled
@@ -54,7 +55,7 @@ def test_masks_cancel_in_the_total(count, seed):
         site.agree([other.public_key for other in sites])
     parts = [site.masked(row, b"asked") for site, row in zip(sites, sums, strict=False)]
     expected = sums[: len(sites)].sum(0)
-    np.testing.assert_allclose(masks.unmasked(parts), expected, rtol=1e-12, atol=1e-17)
+    np.testing.assert_allclose(masks.total_of(parts), expected, rtol=1e-12, atol=1e-17)
     if len(sites) > 1:
         assert (np.abs(masks.unmasked(parts[1:])) > 1e12).all()
 
@@ -70,6 +71,22 @@ def test_masks_cancel_only_for_one_question_which_is_answered_once():
     assert (np.abs(masks.unmasked(parts)) > 1e12).all()
     with pytest.raises(ValueError, match="came twice"):
         sites[0].masked(np.zeros(4), b"a")
+
+
+@pytest.mark.parametrize("sums", [(3e15, 0, 0), (3e15, -4e15, 0), (3e15, -1e15, -1e15)])
+def test_a_sum_that_is_cut_off_is_an_error_even_if_the_total_is_small(sums):
+    sites = [masks.Masks() for _ in sums]
+    for site in sites:
+        site.agree([other.public_key for other in sites])
+
+    def total(scale, asked):
+        pairs = zip(sites, sums, strict=True)
+        return masks.total_of(site.masked(np.array([x * scale]), asked) for site, x in pairs)
+
+    assert total(0.5, b"within") == sum(sums) / 2
+    with pytest.raises(InputError, match="masked sums cannot carry") as error:
+        total(1, b"beyond")
+    assert isinstance(error.value, OverflowError)  # from which Newton's method steps back
 
 
 @given(st.integers(0, 400), st.integers(1, 6), st.integers(0, 99))
@@ -99,7 +116,7 @@ def test_small_hospitals_take_part_and_the_fit_is_the_pooled_one(sizes, tmp_path
     report = consortium.run()
     assert (
         report.metrics["development"]
-        == assert_equals_pooled(consortium, sites, tmp_path).metrics["development"]
+        == assert_equals_pooled(consortium, sites).metrics["development"]
     )
 
 
@@ -113,7 +130,7 @@ def test_hospitals_agree_on_spellings_and_on_categories_that_are_rare_at_each(tm
     data["h3"] = data["h3"].rename({"age": "AGE"}).with_columns(grade=pl.lit(1))
     consortium = Consortium(sites := hospitals(tmp_path, data), tmp_path)
     consortium.run()
-    assert_equals_pooled(consortium, sites, tmp_path)
+    assert_equals_pooled(consortium, sites)
     inputs = read_model_file(consortium.out / "model.safetensors").details["inputs"]
     names = {one["feature"]["variable"] for one in inputs}
     assert {"age", "grade=1", "grade=low"} <= names
@@ -138,7 +155,7 @@ def test_neither_a_message_nor_a_total_holds_what_one_patient_has(tmp_path):
     rounds = [entry for entry in consortium.said if json.loads(entry[1].text)["step"] == "sum"]
     for at in range(0, len(rounds), 3):
         parts = [reply.model for _, _, reply in rounds[at : at + 3]]
-        total = masks.unmasked(parts)
+        total = masks.total_of(parts)
         assert not np.isin(total, [7351.25, 83.25]).any()
         assert (np.abs(total) < 1e9).all()
         for some in (parts[:1], parts[1:]):
@@ -156,7 +173,7 @@ def test_the_calibration_s_bands_each_hold_five_patients(tmp_path):
     consortium = Consortium(hospitals(tmp_path, frames(400, 400, 400)), tmp_path)
     consortium.run()
     parts = [r.model for _, asked, r in consortium.said if "Bands.between" in asked.text]
-    others, events, _ = masks.unmasked(parts).reshape(3, -1)
+    others, events, _ = masks.total_of(parts).reshape(3, -1)
     assert len(events) > 8
     assert (others + events).min() >= 5
 
@@ -184,7 +201,7 @@ def test_a_dropout_costs_a_restart_and_the_rest_never_give_the_same_sums(tmp_pat
         consortium.run(names=["h0"], out=tmp_path / "alone")
 
     consortium.run()
-    assert_equals_pooled(consortium, sites, tmp_path)
+    assert_equals_pooled(consortium, sites)
     for name in sites:
         (tmp_path / "nodes" / name / PARTNERS).unlink()
     assert consortium.run(names=["h0", "h1", "h2"], out=tmp_path / "agreed").metrics["coefficients"]
@@ -227,9 +244,7 @@ def test_hospitals_are_added_to_a_model_as_on_one_machine(tmp_path):
     first = secondsite.train_regression(sites["h0"], tmp_path / "first", resamples=0)
     consortium = Consortium(sites, tmp_path)
     report = consortium.run(from_model=first.model)
-    local = secondsite.train_regression(
-        sites, tmp_path / "local", from_model=first.model, resamples=0
-    )
+    local = secondsite.train_regression(sites, from_model=first.model, resamples=0)
     for ours, theirs in zip(*(r.metrics["coefficients"] for r in (report, local)), strict=True):
         assert ours == pytest.approx(theirs, abs=1e-7)
     assert report.metrics["development"] == local.metrics["development"]
@@ -241,7 +256,7 @@ def test_a_hospital_whose_two_patients_do_not_reach_the_horizon_takes_part(tmp_p
     settings = dict.fromkeys(data, 'time_unit = "days"\nhorizon = 365')
     consortium = Consortium(sites := hospitals(tmp_path, data, **settings), tmp_path)
     ours = consortium.run().metrics["coefficients"]
-    pooled = secondsite.train_regression(sites, tmp_path / "pooled", pooled=True, resamples=0)
+    pooled = secondsite.train_regression(sites, pooled=True, resamples=0)
     theirs = pooled.metrics["coefficients"]
     np.testing.assert_allclose(*([c["value"] for c in each] for each in (ours, theirs)), atol=1e-7)
 

@@ -36,7 +36,7 @@ def simulated(count, seed=0, **more):
 
 
 def values(*given, **more):
-    return {key: own.values[0] for key, own in measure(sample(*given, **more), 0).items()}
+    return {key: draws.values[0] for key, draws in measure(sample(*given, **more), 0).items()}
 
 
 def cloglog(risks):
@@ -176,7 +176,7 @@ def test_the_spread_of_the_resamples_is_that_of_new_samples(competing):
     keys = ["auroc", "brier", "observed_expected", "intercept", "slope", "harrell_c", "uno_c"]
     each = [measure(sample(*simulated(800, s, competing=competing)), 63) for s in range(120)]
     for key in keys:
-        draws = np.array([own[key].values for own in each])
+        draws = np.array([found[key].values for found in each])
         assert draws[:, 1:].std(1).mean() == pytest.approx(draws[:, 0].std(), rel=0.2), key
 
 
@@ -210,6 +210,6 @@ def test_rows_are_repeated_as_often_as_they_weigh():
 def test_the_smallest_sites_get_an_observed_risk_or_a_reason(rows):
     time, ending, risks = np.array(rows, float).reshape(-1, 3).T
     found = evaluate_site(sample(time, ending, risks, horizon=1, threshold=0.3), 5).measures
-    assert all((own.value is None) == bool(own.reason) for own in found.values())
+    assert all((estimate.value is None) == bool(estimate.reason) for estimate in found.values())
     if rows and (ending > 0).all():
         assert found["observed_risk"].value == pytest.approx(np.mean((ending == 1) & (time <= 1)))

@@ -10,10 +10,12 @@ from hypothesis import given
 from hypothesis import strategies as st
 from scipy.special import expit, logit, softmax
 from sklearn import metrics
+from sklearn.metrics import average_precision_score, roc_auc_score
 
 from secondsite.metrics.bootstrap import Draws, patient_counts, resample
 from secondsite.metrics.calibration import error_statistic
 from secondsite.metrics.decisions import ADVANTAGE, CURVE, THRESHOLDS, DecisionCurve
+from secondsite.metrics.discrimination import auroc_and_auprc
 from secondsite.metrics.measures import measure
 from secondsite.metrics.sample import Outcome, Sample
 from secondsite.metrics.site import compare, evaluate_site
@@ -187,3 +189,13 @@ def test_the_clearly_useful_thresholds_lie_among_the_useful_ones():
     lead[:10], lead[50:100, 0] = 1, 1  # a short run that is sure, and a long one that is not
     curve = DecisionCurve.of({CURVE: Draws(lead), ADVANTAGE: Draws(lead)}, 0.1)
     assert curve.useful == curve.clearly_useful == (0.001, 0.01)
+
+
+@given(st.integers(0, 2**32), st.integers(0, 3000), st.sampled_from([1, 2, 7, 100, 10**9]))
+def test_the_areas_of_sorted_scores_equal_scikit_learn(seed, rows, levels):
+    rng = np.random.default_rng(seed)
+    labels = np.r_[False, True, rng.random(rows) < rng.random() ** 2]
+    scores = 1.0 * rng.integers(levels, size=len(labels)) + labels * rng.integers(-levels, levels)
+    expected = roc_auc_score(labels, scores), average_precision_score(labels, scores)
+    ours = auroc_and_auprc(np.sort(scores[labels]), np.sort(scores[~labels]))
+    assert ours == pytest.approx(expected, abs=1e-12)

@@ -43,10 +43,10 @@ def test_no_interval_leaves_its_range_or_has_no_width(size, share, signal, seed)
     rng = np.random.default_rng(seed)
     labels = rng.random(size) < share
     risks = 1 / (1 + np.exp(1 - signal * labels - rng.normal(size=size)))
-    for key, own in evaluate_site(make_sample(labels, risks, threshold=0.4), 50).measures.items():
-        if own.lower is not None:
+    for key, found in evaluate_site(make_sample(labels, risks, threshold=0.4), 50).measures.items():
+        if found.lower is not None:
             low, high = MEASURES[key].range
-            assert low <= own.lower < own.upper <= high, key
+            assert low <= found.lower < found.upper <= high, key
 
 
 def test_sample_sizes_agree_with_the_published_examples():

@@ -5,6 +5,7 @@ from sklearn.metrics import roc_auc_score
 
 from secondsite.metrics.bootstrap import patient_counts
 from secondsite.metrics.measures import measure
+from secondsite.metrics.stays import alarm_gains
 
 # A stay's labels over its alarms, hour by hour.
 STAYS = [
@@ -51,3 +52,41 @@ def test_auroc_by_hour_equals_scikit_learn():
     assert found["auroc_hour_alone"].values[0] == pytest.approx(roc_auc_score(y, hour))
     assert found["auroc_hours_over_96"].estimate().reason == "no row falls in this period"
     assert found["caught"].estimate().reason == "no threshold was given"
+
+
+def utility(gains, alarms):
+    return gains[alarms].sum() / gains[gains > 0].sum()
+
+
+def literal_total(stays, alarms):
+    """The challenge's table, hour by hour."""
+    total = 0.0
+    for labels, raised in zip(stays, alarms, strict=True):
+        for row, alarm in enumerate(raised):
+            delta = row - (labels.argmax() + 6)
+            if not labels.any():
+                total += -0.05 * alarm
+            elif delta <= -6:
+                total += max((delta + 12) / 6, -0.05) * alarm
+            elif delta <= 3:
+                total += (3 - delta) / 9 if alarm else -2 * (delta + 6) / 9
+    return total
+
+
+def cohort(seed):
+    rng = np.random.default_rng(seed)
+    stays = [np.arange(rng.integers(1, 50)) >= rng.integers(70) for _ in range(30)]
+    stay = np.repeat(np.arange(30), [len(labels) for labels in stays])
+    time = np.concatenate([np.arange(len(labels)) + rng.integers(5) for labels in stays])
+    labels = np.concatenate(stays)
+    return stays, alarm_gains(labels, stay, time), (rng.random(len(time)) + labels / 3).round(1)
+
+
+@pytest.mark.parametrize("seed", range(5))
+def test_equals_the_challenge_table(seed):
+    stays, gains, risks = cohort(seed)
+    alarms = np.split(risks >= 0.7, np.cumsum([len(labels) for labels in stays])[:-1])
+    ideal = [s.any() & (abs(np.arange(len(s)) - s.argmax() - 6 + 4.5) <= 7.5) for s in stays]
+    never = literal_total(stays, [0 * labels for labels in stays])
+    expected = (literal_total(stays, alarms) - never) / (literal_total(stays, ideal) - never)
+    assert utility(gains, risks >= 0.7) == pytest.approx(expected)

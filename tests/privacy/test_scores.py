@@ -30,16 +30,15 @@ def hospital(folder, rows, settings=""):
 
 def sent(node, model, step="validate", kind="regression"):
     """What the node sends as its scores, with lists in the place of arrays."""
-    asked = packed(Request(step, "there", kind, {}, resamples=40), model.read_bytes())
+    asked = packed(Request(step, "there", kind, {}, resamples=40), model.model_file().to_bytes())
     reply = json.loads(node.answer(asked).text, object_hook=lambda one: one.get("[array]", one))
     assert reply["failure"] is None
     return reply["findings"]
 
 
 @pytest.fixture(scope="module")
-def model(tmp_path_factory):
-    out = tmp_path_factory.mktemp("model")
-    return secondsite.train_regression(patients(600, 0), out, resamples=0).model
+def model():
+    return secondsite.train_regression(patients(600, 0), resamples=0)
 
 
 def defined(evidence):
@@ -82,7 +81,7 @@ def test_no_step_of_a_curve_is_a_few_patients(followed, model, tmp_path):
     node = hospital(tmp_path / "site", rows, settings)
     if followed:
         other = lost.site(lost.patients(500, 1, 1)[0].drop("site"))
-        model = secondsite.train_regression(other, tmp_path / "run", resamples=0).model
+        model = secondsite.train_regression(other, resamples=0)
     evidence = sent(node, model)["evidence"]
     (curves,), counts = evidence["curves"].values(), evidence["counts"]
     sizes = counts["patients_without_event"], counts["patients_with_event"]
@@ -106,13 +105,13 @@ def test_one_missed_event_does_not_follow_from_the_sensitivity(model, tmp_path):
 def test_a_twin_sends_no_error_of_a_vital_that_one_patient_has(trained, hospitals, tmp_path):
     rows = first_stays(records(hospitals[2]), 30)
     rows = rows.with_columns(HR=pl.when(pl.col("id") == rows["id"][0]).then("HR"))
-    errors = sent(hospital(tmp_path, rows), trained.model, kind="twin")["own"]
+    errors = sent(hospital(tmp_path, rows), trained, kind="twin")["own"]
     vitals = errors["next_step"]["vital_rmse"]
     assert [name for name, pair in vitals.items() if pair[1]["value"] is None] == ["HR"]
     assert errors["horizons"][0]["free_running"]["variables"].keys() == vitals.keys() - {"HR"}
 
 
-def test_the_coordinator_takes_the_strictest_limit_and_adds_up_no_hidden_count(tmp_path):
+def test_the_coordinator_takes_the_strictest_limit_and_adds_up_no_hidden_count(tmp_path, undrawn):
     nodes = {
         "large": hospital(tmp_path / "large", patients(900, 2)),
         "strict": hospital(tmp_path / "strict", patients(500, 3), "min_cell_count = 20"),
