@@ -63,10 +63,10 @@ def test_by_default_the_risks_move_part_of_the_way(trained, hospitals):
     assert 0.2 < shrunk / whole < 0.99
 
 
-def test_the_alarms_of_a_model_that_was_far_off_stay_sensible(tmp_path):
+def test_the_alarms_of_a_model_that_was_far_off_stay_sensible(tmp_path, undrawn):
     Z, y, (weight, bias) = classifier("binary", 2000, 8)
     np.savez(site := tmp_path / "all.npz", features=Z, labels=y, weight=weight, bias=bias - 12)
-    off = prune(site, refit=False, resamples=0)
+    off = prune(site, out=tmp_path / "off", refit=False, resamples=0)
     assert off.metrics["threshold"] < 0.001
     run = recalibrate(off, site, resamples=0)
     measures = run.metrics["sites"]["all"]
@@ -90,10 +90,10 @@ def test_a_site_with_no_event_is_refused(trained, hospitals, tmp_path):
         recalibrate(trained.model, site)
 
 
-def test_a_foreign_head_is_split_by_the_seed_as_in_prune(tmp_path):
+def test_a_foreign_head_is_split_by_the_seed_as_in_prune(tmp_path, undrawn):
     Z, y, (weight, bias) = classifier("binary", 600, 8)
     np.savez(site := tmp_path / "all.npz", features=Z, labels=y, weight=weight, bias=bias)
-    pruned = prune(site, seed=3, resamples=0)
+    pruned = prune(site, out=tmp_path / "pruned", seed=3, resamples=0)
     usual, seeded = (recalibrate(site, site, seed=seed, resamples=0) for seed in (None, 3))
     assert seeded.predictions["id"].equals(pruned.predictions["id"])
     assert not seeded.predictions["id"].equals(usual.predictions["id"])
