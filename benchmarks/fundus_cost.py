@@ -1,67 +1,24 @@
-"""What the default image model costs: its backbone in each runtime, training's time, and memory.
+"""What the default image model costs: training's time, and memory.
 
-    python benchmarks/fundus_cost.py RUN [runtimes] [training] [memory]
+    python benchmarks/fundus_cost.py [training] [memory]
 
-RUN is a run of the default model. Install OpenVINO first. The 10,000 pictures of `memory` are
-simulated, and the backbone skips its blocks for them, which leaves their features as large.
+The 10,000 pictures of `memory` are simulated, and the backbone skips its blocks for them, which
+leaves their features as large.
 """
 
 import json
 import os
 import sys
 import tempfile
-import time
 from pathlib import Path
 
 import numpy as np
 import polars as pl
-import torch
 from common import children_cpu, command, peak_memory, real_data
 from PIL import Image
 
-from secondsite.learners.images import runtime
-from secondsite.learners.images.patches import Patches
-from secondsite.learners.registry import load
-
-PICTURES = 24
 scratch = tempfile.TemporaryDirectory()
 folder, idrid = Path(scratch.name), real_data("fundus/idrid")
-
-
-def runtimes():
-    """Each runs on one thread, and they take turns, so that other load slows them alike."""
-    import openvino
-    from onnxruntime import InferenceSession, SessionOptions, quantization
-
-    torch.set_num_threads(1)
-    model = load(Path(sys.argv[1]), "cpu")
-    network, start = model.network, time.process_time()
-    (exact := folder / "exact.onnx").write_bytes(runtime.as_onnx(network))
-    print(f"conversion to ONNX: {time.process_time() - start:.1f} s")
-    small, options = folder / "int8.onnx", SessionOptions()
-    quantization.quantize_dynamic(exact, small, ["MatMul"], per_channel=True, reduce_range=True)
-    options.intra_op_num_threads = 1
-    session = InferenceSession(small, options)
-    compiled = openvino.compile_model(exact, "CPU", {"INFERENCE_NUM_THREADS": 1})
-    backbones = {
-        "PyTorch": runtime.in_torch(network),
-        "ONNX Runtime": runtime.in_onnx_runtime(network),
-        "ONNX Runtime, 8 bits": lambda pixels: session.run(None, {"image": pixels}),
-        "OpenVINO": lambda pixels: compiled(pixels).to_tuple(),
-    }
-    times, risks, pool = {n: [] for n in backbones}, {n: [] for n in backbones}, network.pooling()
-    for path in sorted(idrid.glob("images/test*"))[::4][:PICTURES]:
-        pixels = network.settings.framing.pixels(path)[None].copy()
-        for name, backbone in backbones.items():
-            start = time.process_time()
-            found = backbone(pixels)
-            times[name].append(time.process_time() - start)
-            features = network.features(pool(Patches(*map(torch.tensor, found[:3]))))
-            risks[name].append(model.card.risks(model.head(features.numpy())))
-    for name, own in times.items():
-        gap = np.abs(np.subtract(risks[name], risks["PyTorch"])).max()
-        ratio = np.median(np.divide(own, times["PyTorch"]))
-        print(f"{name}: {1000 * np.median(own):.0f} ms, {ratio:.2f}×; risks within {gap:.1g}")
 
 
 def training():
@@ -99,5 +56,5 @@ def memory():
     print("10,000 images: {:.0f} s, {:.2f} GB".format(*cost), f"and a cache of {size / 1e9:.1f} GB")
 
 
-for part in sys.argv[2:] or ("runtimes", "training", "memory"):
+for part in sys.argv[1:] or ("training", "memory"):
     globals()[part]()

@@ -65,6 +65,6 @@ for home in ("idrid", "rahim"):
         if name == "odir":
             groups["odir, normal eyes"] = rows.filter(pl.col("id").is_in(normal))
             rows.write_csv(run / "odir.csv")
-        for key, own in groups.items():
-            flags = Counter(own["image_flag"].drop_nulls())
-            print(home, key, f"{flags.total()} of {len(own)}", dict(flags), sep=" | ", flush=True)
+        for key, rows in groups.items():
+            flags = Counter(rows["image_flag"].drop_nulls())
+            print(home, key, f"{flags.total()} of {len(rows)}", dict(flags), sep=" | ", flush=True)

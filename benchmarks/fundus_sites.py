@@ -46,9 +46,10 @@ def show(name, folders):
     found = [json.loads((folder / "metrics.json").read_text())["sites"] for folder in folders]
     for site, measures in found[0].items():
         keys = [key for key in ("auroc", "slope", "observed_expected") if key in measures]
-        values = {key: [own[site][key]["value"] or np.nan for own in found] for key in keys}
+        values = {key: [run[site][key]["value"] or np.nan for run in found] for key in keys}
         means = (
-            f"{key} {np.mean(own):.3f} (±{np.ptp(own) / 2:.3f})" for key, own in values.items()
+            f"{key} {np.mean(seeds):.3f} (±{np.ptp(seeds) / 2:.3f})"
+            for key, seeds in values.items()
         )
         print(name, site, *means, sep=" | ", flush=True)
 

@@ -30,7 +30,7 @@ MODELS = {"default": {}, "resnet": {"backbone": "resnet18.a1_in1k", "epochs": 50
 def pruned(model, home, seed):
     """Return the metrics of pruning, and the external risks before and after pruning."""
     folder, site = out / model / home / str(seed), {home: SITES[home]}
-    external = {name: own for name, own in SITES.items() if name != home}
+    external = {name: site for name, site in SITES.items() if name != home}
     if not (folder / "metrics.json").exists():
         secondsite.train_images(site, folder, seed=seed, resamples=0, **MODELS[model])
     if not (folder / "external.csv").exists():
@@ -56,14 +56,14 @@ def changes(runs, site):
     counts = np.r_[np.ones((1, count)), rng.multinomial(count, [1 / count] * count, RESAMPLES)]
     found = [
         [
-            measure(labels, own["risk_right"], sample_weight=weight[patient])
-            - measure(labels, own["risk"], sample_weight=weight[patient])
-            for own in rows
+            measure(labels, frame["risk_right"], sample_weight=weight[patient])
+            - measure(labels, frame["risk"], sample_weight=weight[patient])
+            for frame in rows
             for measure in (roc_auc_score, average_precision_score)
         ]
         for weight in counts
     ]
-    before = np.mean([roc_auc_score(labels, own["risk"]) for own in rows])
+    before = np.mean([roc_auc_score(labels, frame["risk"]) for frame in rows])
     return before, np.reshape(found, (len(counts), len(rows), 2))
 
 
@@ -77,10 +77,10 @@ def cell(draws):
 
 def of_method(metrics, method, site):
     """Return a method's mean share of features kept, and its mean change in AUROC in points."""
-    found = [own["pruning"]["methods"] for own in metrics]
-    kept = np.mean([own[method]["kept"] / own["none"]["kept"] for own in found])
+    found = [run["pruning"]["methods"] for run in metrics]
+    kept = np.mean([run[method]["kept"] / run["none"]["kept"] for run in found])
     after, before = (
-        np.mean([own[key]["sites"][site]["auroc"]["value"] for own in found])
+        np.mean([run[key]["sites"][site]["auroc"]["value"] for run in found])
         for key in (method, "none")
     )
     return f"{method} {kept:.0%} {100 * (after - before):+z.1f}"
@@ -90,13 +90,13 @@ for model in sys.argv[3:] or MODELS:
     each, rng = [], np.random.default_rng(0)
     for home in ("idrid", "rahim"):
         metrics, runs = zip(*(pruned(model, home, seed) for seed in SEEDS), strict=True)
-        print(*(own["settings"].get("visits", "") for own in metrics))
+        print(*(run["settings"].get("visits", "") for run in metrics))
         seeds = np.r_[[list(SEEDS)], rng.choice(SEEDS, (RESAMPLES, len(SEEDS)))]
         for site in (name for name in SITES if name != home):
             before, draws = changes(runs, site)
             each.append(np.take_along_axis(draws, seeds[..., None], 1).mean(1))
             methods = (of_method(metrics, key, site) for key in ("greedy", "magnitude", "l1"))
-            slope = np.mean([own["sites"][site]["slope"]["value"] for own in metrics])
+            slope = np.mean([run["sites"][site]["slope"]["value"] for run in metrics])
             row = model, f"{home} → {site}", f"{before:.3f}", cell(each[-1]), *methods
             print(*row, f"slope {slope:.2f}", sep=" | ", flush=True)
     print(model, "the mean of both", cell(np.mean(each, 0)), sep=" | ", flush=True)

@@ -16,8 +16,8 @@ from literal_pruning import score
 
 from secondsite import GreedyFeaturePruner
 from secondsite.parallel import in_threads
-from secondsite.pruning.greedy import GROUP_SIZES, MIN_KEEPS
 from secondsite.pruning.search import fewest_groups
+from secondsite.pruning.selectors import GROUP_SIZES, MIN_KEEPS
 
 
 def problem(rows, width, outputs=1, several_labels=False):

@@ -21,19 +21,19 @@ from secondsite.learners.images import export as onnx_export
 from secondsite.learners.images.network import ImageNetwork
 from secondsite.learners.registry import load
 from secondsite.sites.photos.framing import Framing
-from secondsite.storage.model_file import read_model_file
 from secondsite.training import fit
 
+pytestmark = pytest.mark.usefixtures("undrawn")
 TINY = {"backbone": "test_efficientnet", "weights": "random", "size": 32, "resamples": 0}
 
 
-def train(sites, out, **options):
+def train(sites, out=None, **options):
     return secondsite.train_images(sites, out, **TINY | options)
 
 
 def same_risks(run, site):
     """A stored model gives the risks of its run."""
-    stored = secondsite.predict(run.model, site).predictions
+    stored = secondsite.predict(run, site).predictions
     both = run.predictions.join(stored, on=["site", "id"])
     assert len(both)
     np.testing.assert_allclose(both["risk"], both["risk_right"], atol=1e-5)
@@ -81,34 +81,35 @@ def test_onnx_gives_the_runs_risks_from_its_stated_input(demo):
 def test_the_check_of_an_export_can_fail(demo):
     model = load(demo.model, "cpu")
     model.network.head.bias.data += 0.1
+    content = (demo.folder / "model.onnx").read_bytes()
+    pixels = onnx_export._check_pixels(model.network)
     with pytest.raises(InputError, match="risks differ"):
-        onnx_export._largest_gap(
-            (demo.folder / "model.onnx").read_bytes(), model, onnx_export._check_pixels(model)
-        )
+        onnx_export._largest_gap(content, model.network, model.card, pixels)
 
 
 def test_pruned_channels_go_and_a_second_prune_reads_no_photograph(clinics, tmp_path, monkeypatch):
     north, south, east = clinics
-    run = train(north, tmp_path / "run", epochs=1)
+    run = train(north, epochs=1)
     options = {"external": east, "method": "l1", "resamples": 0}
-    first = secondsite.prune(run.model, north, out=tmp_path / "first", **options)
+    first = secondsite.prune(run, north, **options)
     kept = first.metrics["pruning"]["methods"]["l1"]["kept"]
     before, after = first.metrics["savings"].values()
-    shape = read_model_file(first.model).tensors["weights.backbone.conv_head.weight"].shape
+    shape = first.model_file().tensors["weights.backbone.conv_head.weight"].shape
     assert shape[0] == kept < 256
     assert before["weights"] - after["weights"] == (256 - kept) * (shape[1] + 2 + 1)
     same_risks(first, east)
-    onward = secondsite.train_images(south, tmp_path / "on", from_model=first.model, resamples=0)
+    onward = secondsite.train_images(south, from_model=first, resamples=0)
     assert f"with {kept} features" in onward.metrics["settings"]["model"]
 
     pooled, seen = ImageNetwork.pooled, []
     monkeypatch.setattr(ImageNetwork, "pooled", lambda self, x: seen.extend(x) or pooled(self, x))
-    second = secondsite.prune(run.model, north, out=tmp_path / "second", **options)
-    assert second.model.read_bytes() == first.model.read_bytes()
+    second = secondsite.prune(run, north, **options)
+    assert second.model_file().to_bytes() == first.model_file().to_bytes()
     assert not any(pixels.any() for pixels in seen)  # loading tries a blank picture
 
 
 @pytest.mark.parametrize("options", [{"frozen": True}, {"epochs": 1, "cmp": 0.5}])
+@pytest.mark.usefixtures("rough_fisher")
 def test_passing_the_model_on_equals_one_run(clinics, tmp_path, options):
     north, south, _ = clinics
     whole = train([north, south], tmp_path / "whole", **options)
@@ -121,13 +122,11 @@ def test_passing_the_model_on_equals_one_run(clinics, tmp_path, options):
 
 def test_the_anchor_holds_and_a_frozen_backbone_stays(clinics, tmp_path):
     north, south, _ = clinics
-    first = train(north, tmp_path / "first", frozen=True, fisher=100, epochs=50)
-    start, moved = read_model_file(first.model).tensors, []
+    first = train(north, frozen=True, fisher=100, epochs=50)
+    start, moved = first.model_file().tensors, []
     for fisher in (0, 1e4):
-        run = secondsite.train_images(
-            south, tmp_path / str(fisher), from_model=first.model, fisher=fisher, resamples=0
-        )
-        end = read_model_file(run.model).tensors
+        run = secondsite.train_images(south, from_model=first, fisher=fisher, resamples=0)
+        end = run.model_file().tensors
         assert all((end[key] == start[key]).all() for key in start if "backbone" in key)
         moved.append(np.abs(end["weights.head.weight"] - start["weights.head.weight"]).sum())
     assert moved[1] < moved[0] / 10
@@ -135,7 +134,7 @@ def test_the_anchor_holds_and_a_frozen_backbone_stays(clinics, tmp_path):
 
 @pytest.mark.parametrize("fisher", [None, 100])
 def test_a_frozen_head_is_the_penalised_logistic_fit(clinics, tmp_path, fisher):
-    model = load(train(clinics[0], tmp_path, frozen=True, fisher=fisher).model, "cpu")
+    model = load(train(clinics[0], frozen=True, fisher=fisher), "cpu")
     part = read_photos(clinics[0]).parts(0)[0]
     Z = model.features(part)
     reference = LogisticRegression(C=100 / Z.shape[1], tol=1e-8, max_iter=2000).fit(
@@ -154,14 +153,14 @@ def test_mixed_precision_as_far_as_a_cpu_shows_it(clinics, tmp_path, monkeypatch
         return pooled(self, pixels)
 
     monkeypatch.setattr(ImageNetwork, "pooled", watched)
-    run = train(clinics[0], tmp_path, backbone="test_vit", epochs=1)
+    run = train(clinics[0], backbone="test_vit", epochs=1)
     assert kinds == {half, False}  # the Fisher and the risks keep full precision
-    assert read_model_file(run.model).tensors["weights.head.weight"].any()
+    assert run.model_file().tensors["weights.head.weight"].any()
 
 
 @pytest.fixture(scope="module")
-def vit(clinics, tmp_path_factory):
-    return train(clinics[0], tmp_path_factory.mktemp("vit"), backbone="test_vit", size=64, epochs=1)
+def vit(clinics):
+    return train(clinics[0], backbone="test_vit", size=64, epochs=1)
 
 
 @pytest.mark.parametrize(
@@ -177,21 +176,21 @@ def vit(clinics, tmp_path_factory):
 def test_a_baseline_on_the_backbone(vit, clinics, tmp_path, method, cost, most):
     north, _, east = clinics
     options = {"method": method, "keep": 0.5, "epochs": 1, "resamples": 0}
-    run = secondsite.prune(vit.model, north, out=tmp_path / "run", **options)
+    run = secondsite.prune(vit, north, **options)
     before, after = run.metrics["savings"].values()
     assert after[cost] < most * before[cost]
     same_risks(run, north)
     if method == "tram":
-        assert secondsite.export(run.model, tmp_path / "a.onnx").largest_gap < 1e-4
-        maps = secondsite.explain(run.model, east, tmp_path / "maps", against=vit.model, shown=1)
+        assert secondsite.export(run, tmp_path / "a.onnx").largest_gap < 1e-4
+        maps = secondsite.explain(run, east, against=vit, shown=1)
         assert maps.shares.columns[2:4] == ["before", "after"]
 
 
 def test_a_mask_alone_keeps_its_earlier_self_for_explain(vit, clinics, tmp_path):
     north, _, east = clinics
-    run = secondsite.prune(vit.model, north, out=tmp_path / "run", method="l1", resamples=0)
-    unpruned = secondsite.explain(vit.model, east, tmp_path / "a", shown=1).shares
-    pruned = secondsite.explain(run.model, east, tmp_path / "b", shown=1).shares
+    run = secondsite.prune(vit, north, method="l1", resamples=0)
+    unpruned = secondsite.explain(vit, east, shown=1, resamples=0).shares
+    pruned = secondsite.explain(run, east, shown=1, resamples=0).shares
     np.testing.assert_allclose(pruned["before"], unpruned["model"], atol=1e-6)
     assert (pruned["after"] != pruned["before"]).any()
 
@@ -207,11 +206,11 @@ def test_grades_and_several_labels_go_through_every_step(clinics, tmp_path, task
             left=pl.when(pl.int_range(80) > 5).then(left)
         )
     site = describe_site(table, images=clinics[0] / "images")
-    run = train(site, tmp_path / "run", epochs=1, cmp=0.1)
-    pruned = secondsite.prune(run.model, site, out=tmp_path / "pruned", resamples=0)
+    run = train(site, epochs=1, cmp=0.1)
+    pruned = secondsite.prune(run, site, resamples=0)
     names = ["risk_0", "risk_1", "risk_2"] if task == "classes" else ["risk_ill", "risk_left"]
     assert pruned.predictions.columns[-len(names) :] == names
-    assert secondsite.explain(pruned.model, site, tmp_path / "maps", shown=2).gallery.exists()
+    assert secondsite.explain(pruned, site, tmp_path / "maps", shown=2).gallery.exists()
 
 
 def test_copies_are_reported_and_a_shared_file_is_refused(clinics, tmp_path, caplog):
@@ -257,13 +256,13 @@ def test_inspect_counts_the_labels_and_draws_a_sheet(clinics, tmp_path, cli):
 def test_the_default_finds_real_lesions_from_image_labels(real_data, tmp_path):
     """This downloads DINOv2. The three photographs with masks are not among those trained on."""
     folder, lesions = (real_data / "fundus" / name for name in ("idrid", "idrid_lesions"))
-    table, masked = (pl.read_csv(own / "labels.csv") for own in (folder, lesions))
+    table, masked = (pl.read_csv(place / "labels.csv") for place in (folder, lesions))
     table = table.filter(~pl.col("image").is_in(masked["same_as_idrid"].implode()))[::7]
     site = describe_site(table, images=folder, name="idrid")
-    run = secondsite.train_images(site, tmp_path / "run", positive=">=2", size=196, resamples=0)
+    run = secondsite.train_images(site, positive=">=2", size=196, resamples=0)
     assert run.metrics["settings"]["model"] == "facebook/dinov2-small, with 2,304 features"
     few = describe_site(lesions, filter={"image": masked["image"][:3].to_list()})
-    shares = secondsite.explain(run.model, few, tmp_path / "maps").shares
+    shares = secondsite.explain(run, few).shares
     assert shares["model"].mean() > 2 * shares["even"].mean()
     marked = [
         np.asarray(Image.open(p).convert("L")) > 127 for p in lesions.glob("masks/IDRiD_01_[!O]*")
@@ -273,9 +272,9 @@ def test_the_default_finds_real_lesions_from_image_labels(real_data, tmp_path):
 
 
 def test_freezing_on_the_way_keeps_the_backbones_fisher(vit, clinics, tmp_path):
-    options = {"from_model": vit.model, "frozen": True, "epochs": 1, "resamples": 0}
-    run = secondsite.train_images(clinics[1], tmp_path, **options)
-    before, after = (read_model_file(one.model).tensors for one in (vit, run))
+    options = {"from_model": vit, "frozen": True, "epochs": 1, "resamples": 0}
+    run = secondsite.train_images(clinics[1], **options)
+    before, after = (one.model_file().tensors for one in (vit, run))
     assert (after["fisher.backbone.cls_token"] == before["fisher.backbone.cls_token"]).all()
     assert (after["fisher.head.bias"] > before["fisher.head.bias"]).all()
 
@@ -296,10 +295,8 @@ def test_a_users_checkpoint_is_kept_pruned_and_recalibrated(clinics, tmp_path, c
     assert row["risk"] == pytest.approx(
         theirs(x.permute(2, 0, 1)[None]).softmax(1)[0, 1].item(), abs=1e-5
     )
-    pruned = secondsite.prune(tmp_path / "mine", north, out=tmp_path / "pruned", resamples=0)
-    run = secondsite.recalibrate(
-        pruned.model, east, tmp_path / "east", intercept_only=True, resamples=0
-    )
+    pruned = secondsite.prune(tmp_path / "mine", north, resamples=0)
+    run = secondsite.recalibrate(pruned, east, tmp_path / "east", intercept_only=True, resamples=0)
     same_risks(run, east)
 
 
@@ -317,4 +314,17 @@ def test_a_missing_extra_gives_the_install_command(tmp_path):
 
 def test_a_backbone_that_cannot_serve_is_refused_before_any_site_is_read(tmp_path):
     with pytest.raises(InputError, match="`epochs=0` keeps a checkpoint's classifier"):
-        train(tmp_path / "nowhere", tmp_path / "run", epochs=0, classes=None)
+        train(tmp_path / "nowhere", tmp_path / "run", epochs=0)
+
+
+def test_the_shares_of_a_few_patients_are_not_published(vit, clinics, tmp_path):
+    shares = secondsite.explain(vit, clinics[2], shown=1, resamples=0).shares
+    for count, hidden in ((10, True), (11, False)):
+        patients = shares["patient"].unique(maintain_order=True)[:count].to_list()
+        site = describe_site(clinics[2], filter={"patient": patients})
+        maps = secondsite.explain(vit, site, tmp_path / str(count), shown=1, resamples=0)
+        mean = maps.shares["even"].mean()
+        assert (f"{100 * mean:.2f}" not in maps.report.read_text()) == hidden
+        published = maps.metrics["sites"]["east"]["saliency_even"]["value"]
+        assert published == (None if hidden else pytest.approx(mean))
+        assert maps.metrics["images_with_masks"] == ("withheld" if hidden else len(maps.shares))

@@ -4,12 +4,11 @@ import pytest
 from builders import classifier, read_site, write
 from safetensors.numpy import save_file
 from scipy.special import expit
-from sklearn.metrics import roc_auc_score
+from sklearn.metrics import average_precision_score, roc_auc_score
 
 from secondsite import GreedyFeaturePruner, InputError, predict, prune
 from secondsite.forecasting.next_step import next_step_errors
 from secondsite.learners.registry import load
-from secondsite.storage.model_file import read_model_file
 
 SPLIT = np.repeat(["train", "tune", "test"], [600, 300, 300])
 
@@ -27,8 +26,23 @@ def test_a_few_tune_labels_do_not_make_the_risks_extreme(tmp_path):
     split = np.array(["train"] * 600 + ["tune"] * 30 + ["test"] * 570)
     head = saved(tmp_path / "head.npz", weight=weight / 8, bias=bias / 8)
     home = saved(tmp_path / "home.npz", features=Z, labels=y, split=split)
-    risks = prune(head, home, out=tmp_path / "run", resamples=0).predictions["risk"].to_numpy()
+    risks = prune(head, home, resamples=0).predictions["risk"].to_numpy()
     assert np.std(np.log(risks / (1 - risks))) < 1.1 * np.std(logits / 8)
+
+
+@pytest.mark.parametrize(("events", "hidden"), [(10, True), (11, False)])
+@pytest.mark.usefixtures("undrawn")
+def test_the_tune_scores_of_a_few_events_are_not_published(tmp_path, events, hidden):
+    Z, y, (weight, bias) = classifier("binary", 1200, 8)
+    y[600:900] = np.arange(300) < events
+    home = saved(tmp_path / "home.npz", features=Z, labels=y, split=SPLIT, weight=weight, bias=bias)
+    run = prune(home, out=tmp_path / "run", resamples=20)
+    logits, found = Z[600:900] @ weight[0], run.metrics["pruning"]
+    score = (roc_auc_score(y[600:900], logits) + average_precision_score(y[600:900], logits)) / 2
+    assert found["methods"]["none"]["tune_score"] == (None if hidden else pytest.approx(score))
+    assert (found["tune_gain"]["value"] is None) == hidden
+    assert (f"from {score:.3f}" not in run.report.read_text()) == hidden
+    assert ("figures/pruning_grid.svg" not in run.metrics["attachments"]) == hidden
 
 
 @pytest.mark.parametrize("task", ["binary", "two classes", "classes", "labels"])
@@ -37,13 +51,11 @@ def test_the_command_equals_the_pruner_and_predict_uses_its_model(task, tmp_path
     save_file({"fc.weight": weight, "fc.bias": bias}, tmp_path / "head.safetensors")
     home = saved(tmp_path / "home.npz", features=Z[:1200], labels=y[:1200], split=SPLIT)
     away = saved(tmp_path / "away.npz", X=Z[1200:], y=y[1200:], age=np.arange(300))
-    run = prune(
-        tmp_path / "head.safetensors", home, external=away, out=tmp_path / "run", resamples=50
-    )
+    run = prune(tmp_path / "head.safetensors", home, external=away, resamples=50)
     pruner = GreedyFeaturePruner((weight, bias)).fit(Z[:600], y[:600], (Z[600:900], y[600:900]))
-    np.testing.assert_array_equal(read_model_file(run.model).tensors["mask"], pruner.support_)
+    np.testing.assert_array_equal(run.model_file().tensors["mask"], pruner.support_)
 
-    risks = predict(run.model, away, tmp_path / "p.csv", by="age").predictions
+    risks = predict(run, away, by="age").predictions
     assert risks.drop("age").equals(run.predictions.filter(site="away"))
     columns = risks.select(pl.col("^risk.*$")).to_numpy()
     np.testing.assert_allclose(
@@ -67,8 +79,8 @@ def test_one_file_may_hold_everything_and_no_gain_is_said_plainly(tmp_path):
     parts = {"Z_train": Z[:2000], "y_train": y[:2000], "Z_val": Z[2000:], "y_val": y[2000:]}
     everything = saved(tmp_path / "all.npz", W=-np.ones(4), classes=["ill", "well"], **parts)
     with pytest.raises(InputError, match="`positive`"):
-        prune(everything, out=tmp_path / "run")
-    run = prune(everything, out=tmp_path / "run", resamples=50, positive="ill")
+        prune(everything)
+    run = prune(everything, resamples=50, positive="ill")
     assert run.metrics["outcome"]["names"] == ["ill"]
     assert run.metrics["pruning"]["methods"]["none"]["tune_score"] > 0.9
     assert "bias is taken as 0" in run.metrics["notices"][0]
@@ -83,13 +95,13 @@ def test_pruning_a_twin_changes_its_risks_and_not_its_forecasts(
 ):
     north, south, east = hospitals
     options = {"method": method, "worst_site": True, "group_size": 2, "resamples": 20}
-    run = prune(trained.folder, [north, south], external=east, out=tmp_path / "run", **options)
-    before, after = (load(r.model, "cpu") for r in (trained, run))
+    run = prune(trained.folder, [north, south], external=east, **options)
+    before, after = (load(r, "cpu") for r in (trained, run))
     stays = read_site(east).data
     assert after.mask.sum() == run.metrics["pruning"]["methods"][method]["kept"]
     assert next_step_errors(after, stays) == next_step_errors(before, stays)
     logits = after.head(before.features(stays) * after.mask)
-    risks = predict(run.model, east, tmp_path / "p.csv").predictions["risk"]
+    risks = predict(run, east).predictions["risk"]
     np.testing.assert_allclose(risks, after.card.risks(logits)[:, 0], rtol=1e-3)
     assert run.metrics["sites"]["east"]["auroc"]["value"] > 0.85
     unpruned = run.metrics["comparisons"]["east"]["second"]["auroc"]["value"]

@@ -10,10 +10,12 @@ import pytest
 from builders import classifier
 from sklearn.base import clone
 from sklearn.exceptions import NotFittedError
-from sklearn.linear_model import LogisticRegression
+from sklearn.frozen import FrozenEstimator
+from sklearn.linear_model import LinearRegression, LogisticRegression
 from sklearn.metrics import log_loss
 from sklearn.model_selection import StratifiedKFold, cross_val_score
 from sklearn.pipeline import make_pipeline
+from sklearn.tree import DecisionTreeClassifier
 
 from secondsite import GreedyFeaturePruner, InputError, L1Pruner, MagnitudePruner
 
@@ -31,7 +33,7 @@ NAMES = [f"f{index}" for index in range(12)]
 def test_it_is_a_selector_for_pipelines_and_frames(kind, frame):
     table, words = frame(dict(zip(NAMES, Z.T, strict=True))), np.array(["ill", "well"])[y]
     head = LogisticRegression().fit(table[:40], words[:40])  # on all rows it would need no pruning
-    pruner = clone(kind(head, **ONE_SETTING[kind]))
+    pruner = clone(kind(FrozenEstimator(head), **ONE_SETTING[kind]))
     with pytest.raises(NotFittedError):
         pruner.predict(table)
     pipeline = make_pipeline(pruner, LogisticRegression()).fit(table, words)
@@ -64,12 +66,39 @@ def test_predictions_use_the_kept_features_and_the_refit_calibrates_them(kind, t
 
 @pytest.mark.parametrize("scoring", [None, "roc_auc", "neg_log_loss"])
 def test_cross_validation_stratifies_its_folds(kind, scoring):
-    pruner, order = kind(HEAD, **ONE_SETTING[kind]), np.argsort(y)  # plain folds get one class
+    pruner = kind(LogisticRegression(), **ONE_SETTING[kind])
+    order = np.argsort(y)  # plain folds get one class
     found, expected = (
         cross_val_score(pruner, Z[order], y[order], cv=cv, scoring=scoring, error_score="raise")
         for cv in (3, StratifiedKFold(3))
     )
     np.testing.assert_array_equal(found, expected)
+
+
+def test_cross_validation_finds_nothing_in_noise(kind):
+    rng = np.random.default_rng(0)
+    noise, labels = rng.normal(size=(300, 400)), rng.integers(2, size=300)
+    fitted = LogisticRegression().fit(noise, labels)
+
+    def auroc(head):
+        pruner = kind(head, **ONE_SETTING[kind])
+        return cross_val_score(pruner, noise, labels, cv=3, scoring="roc_auc").mean()
+
+    assert auroc(LogisticRegression()) == auroc(fitted) == pytest.approx(0.5, abs=0.08)
+    with pytest.warns(UserWarning, match="far too high"):
+        leaked = auroc((fitted.coef_, fitted.intercept_))
+    assert leaked > 0.9 or kind is L1Pruner  # which uses none of the head's weights
+
+
+@pytest.mark.parametrize("task", ["binary", "classes", "labels"])
+def test_an_unfitted_head_is_fitted_to_the_training_rows(kind, task):
+    Z, y, _ = classifier(task, 200, 12)
+    fits = [LogisticRegression().fit(Z, column) for column in y.reshape(200, -1).T]
+    trained = np.vstack([fit.coef_ for fit in fits]), np.hstack([fit.intercept_ for fit in fits])
+    unfitted = LogisticRegression()
+    found, expected = (kind(head, **ONE_SETTING[kind]).fit(Z, y) for head in (unfitted, trained))
+    np.testing.assert_allclose(found.predict_proba(Z), expected.predict_proba(Z))
+    assert not hasattr(unfitted, "coef_")
 
 
 def changed(array, value):
@@ -89,7 +118,10 @@ def changed(array, value):
         ({"head": (HEAD[0].T, HEAD[1])}, "transposed"),
         ({"head": (HEAD[0], [0, 0])}, "2 biases"),
         ({"head": (HEAD[0] * np.nan, HEAD[1])}, "NaN"),
-        ({"head": LogisticRegression()}, "Fit it first"),
+        ({"head": DecisionTreeClassifier()}, "Give a linear classifier"),
+        ({"head": DecisionTreeClassifier().fit(Z, y)}, "pass a function"),
+        ({"head": LinearRegression()}, "no classifier"),
+        ({"head": LogisticRegression(), "y": y * 0}, "cannot be fitted"),
         ({"head": HEAD[0]}, r"Give \(weight, bias\)"),
         ({"y": changed(y, 2)}, "hold 2, outside the head's classes"),
         ({"y": changed(y, np.nan)}, "hold nan"),

@@ -7,7 +7,7 @@ from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from secondsite import GreedyFeaturePruner, parallel
-from secondsite.pruning import sweeps
+from secondsite.pruning import search
 from secondsite.pruning.search import fewest_groups
 
 TASKS = ["binary", "two classes", "classes", "labels"]
@@ -98,9 +98,9 @@ def test_a_memory_map_in_blocks_gives_the_same_curve(dtype, threads, tmp_path, m
     np.save(tmp_path / "Z.npy", (Z * 10).astype(dtype))
     mapped = np.load(tmp_path / "Z.npy", mmap_mode="r")
     plain = GreedyFeaturePruner(head, 6, 0.2).fit(mapped.astype(np.float64), y)
-    monkeypatch.setattr(sweeps, "KEPT_BYTES", 0)
-    monkeypatch.setattr(sweeps, "BLOCK_BYTES", 700 * 8 * 5 * threads)
-    for module in (sweeps, parallel):
+    monkeypatch.setattr(search, "KEPT_BYTES", 0)
+    monkeypatch.setattr(search, "BLOCK_BYTES", 700 * 8 * 5 * threads)
+    for module in (search, parallel):
         monkeypatch.setattr(module, "thread_count", lambda: threads)
     blocks = GreedyFeaturePruner(head, 6, 0.2).fit(mapped, y)
     np.testing.assert_array_equal(blocks.curve_.scores, plain.curve_.scores)

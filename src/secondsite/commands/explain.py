@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING
+from typing import Any
 
 import numpy as np
 
@@ -14,15 +14,14 @@ from secondsite.arguments import (
     Sources,
     checked,
 )
-from secondsite.commands.explain_table import TableExplanation, explain_table
 from secondsite.errors import InputError, require_range
 from secondsite.learners.abilities import Explainable
-from secondsite.learners.registry import file_of, load, name_of
+from secondsite.learners.registry import load, load_as, name_of
 from secondsite.notices import keep_notices
+from secondsite.report.explanation import Explanation, TableExplanation, explain_table
+from secondsite.sites.site import with_distinct_names
+from secondsite.sites.sources import read_each
 from secondsite.storage import run_folder
-
-if TYPE_CHECKING:
-    from secondsite.commands.explain_photos import Explanation
 
 MOST_SHOWN = 500
 
@@ -32,7 +31,7 @@ MOST_SHOWN = 500
 def explain(
     model: ModelSource,
     site: Sources,
-    out: Place,
+    out: Place | None = None,
     *,
     patient: str | int | Sequence[str | int] = (),
     against: ModelSource | None = None,
@@ -41,8 +40,8 @@ def explain(
     resamples: int = RESAMPLES,
     device: str = "auto",
     force: bool = False,
-) -> "TableExplanation | Explanation":
-    """Show what moves a model's risks at a site, and write a report.
+) -> TableExplanation | Explanation:
+    """Show what moves a model's risks at a site.
 
     For a model of tables, the report ranks the variables, and a further page splits the risk of
     each named patient among them. For an image model, a gallery shows its maps before and after
@@ -50,10 +49,10 @@ def explain(
     of the patches that make up its logit, and any other model's are Grad-CAM's.
 
     Args:
-        model: A model's file or its run folder.
-        site: A path, a data frame or the result of `describe_site`.
+        model: A model's file or its run folder. In Python it may be a fitted learner or a run.
+        site: The site's data, which need not have labels.
         out: The folder to write.
-        patient: For tables, the id of a patient or a stay to explain, or a list of them.
+        patient: For tables, the ids of the patients or stays to explain.
         against: For photographs, the unpruned model. It is needed only if pruning changed the
             backbone.
         outcome: For photographs, the class or label to explain. By default it is each image's most
@@ -61,7 +60,7 @@ def explain(
         shown: The number of photographs in the gallery.
         resamples: For photographs, the number of resamples of patients, from which the intervals
             come.
-        device: `"auto"`, `"cpu"`, `"cuda"` or `"mps"`.
+        device: Where to compute: "cpu", "cuda", "mps", or "auto" for a GPU if there is one.
         force: Whether to overwrite earlier results.
 
     Returns:
@@ -70,25 +69,29 @@ def explain(
     """
     require_range("shown", shown, 1, MOST_SHOWN)
     require_range("resamples", resamples, 0, MAX_RESAMPLES)
-    run_folder.require_free(folder := Path(out), force)
-    if (folder / run_folder.MODEL).exists():
-        raise InputError(f"{out} holds a model and its report. Choose another `out`.")
-    named = [str(own) for own in np.ravel(np.array(patient, object))]
-    result: TableExplanation | Explanation
-    if file_of(model).kind == "images":
-        from secondsite.commands.explain_photos import explain_photos  # it needs the extra
+    if folder := None if out is None else Path(out):
+        run_folder.require_free(folder, force)
+        if (folder / run_folder.MODEL).exists():
+            raise InputError(f"{out} holds a model and its report. Choose another `out`.")
+    named = [str(name) for name in np.ravel(np.array(patient, object))]
+    loaded: Any = load(model, device)
+    if loaded.kind == "images":
+        from secondsite.report.saliency import explain_photos  # it needs timm
 
         if named:
             raise InputError("`patient` is for tables. For photographs, raise `shown`.")
-        result, files = explain_photos(model, site, out, against, outcome, shown, resamples, device)
-    else:
-        if not isinstance(loaded := load(model, device), Explainable):
-            raise InputError(
-                f"{name_of(model)} is {loaded.description}, which cannot be explained. "
-                "A regression, trees, a twin or an image model can."
-            )
-        if against or outcome:
-            raise InputError("`against` and `outcome` are for image models. Leave them out.")
-        result, files = explain_table(loaded, site, folder, named)
-    run_folder.write_run(folder, files, force)
-    return result
+        unpruned = load_as(type(loaded), against, device) if against else None
+        return explain_photos(loaded, unpruned, site, outcome, shown, resamples, folder, force)
+    if not isinstance(loaded, Explainable):
+        raise InputError(
+            f"{name_of(model)} is {loaded.description}, which cannot be explained. "
+            "A regression, trees, a twin or an image model can."
+        )
+    if against or outcome:
+        raise InputError("`against` and `outcome` are for image models. Leave them out.")
+    sites = with_distinct_names(read_each(loaded.reader(()), site))
+    if not sites:
+        raise InputError("No site was given. Name one.")
+    for each in sites:
+        loaded.check_site(each)
+    return explain_table(loaded, sites, named, folder, force)

@@ -1,10 +1,9 @@
 """The command `prune`."""
 
+import copy
 from collections.abc import Sequence
 from pathlib import Path
-from typing import TYPE_CHECKING, cast
-
-import numpy as np
+from typing import Any
 
 from secondsite.arguments import (
     MAX_RESAMPLES,
@@ -16,27 +15,26 @@ from secondsite.arguments import (
     checked,
 )
 from secondsite.commands.loading import is_ours, open_model
-from secondsite.commands.pooled_rows import PooledRows
-from secondsite.commands.pruning_variants import HeadVariant, VariantScorer
-from secondsite.disclosure import Limits, is_small
 from secondsite.errors import InputError, listed, require_choice, require_range
+from secondsite.experiments.pruning import (
+    prune_backbone,
+    prune_head,
+    require_patients,
+)
 from secondsite.learners.abilities import Prunable
-from secondsite.learners.base import Fittable
 from secondsite.learners.development import Split, read_sites
+from secondsite.learners.registry import name_of
 from secondsite.notices import keep_notices
-from secondsite.pruning.base import Pruner
-from secondsite.pruning.baselines import L1Pruner, MagnitudePruner
-from secondsite.pruning.greedy import GreedyFeaturePruner
-from secondsite.pruning.heads import LinearHead
+from secondsite.pruning.selectors import GreedyFeaturePruner
 from secondsite.report import pruning as report
+from secondsite.report.page import Supplement
 from secondsite.report.participants import participants_at
 from secondsite.report.results import Run
 from secondsite.report.writer import Extras, ScoredSites, add_shift, evaluate, write_run
 from secondsite.sites.sources import sources, subgroup_columns
 from secondsite.storage import run_folder
 
-if TYPE_CHECKING:
-    from secondsite.learners.images.model import ImageModel
+FINE_TUNING_EPOCHS = 5
 
 
 @checked
@@ -62,43 +60,40 @@ def prune(
     device: str = "auto",
     force: bool = False,
 ) -> Run:
-    """Drop features of a model's head, score it before and after, and write a run folder.
+    """Drop features of a model, and score it before and after.
 
     Args:
-        model: A model's file or run folder, or somebody else's linear head as `.npz` or
-            `.safetensors`.
+        model: A model's file or run folder, or a linear head from other software as .npz or
+            .safetensors. In Python it may be a fitted learner or a run, which is not changed.
         sites: The development sites, on whose train and tune parts the features are chosen. They
             may be left out if the head's file holds features and labels too.
         out: The run folder to write.
-        external: Sites that are only scored, in the same forms as `sites`.
-        method: `"greedy"`, or a baseline: `"magnitude"` or `"l1"` on the head, or
-            `"backbone-magnitude"`, `"backbone-l1"`, `"tram"` or `"ltmp"` on an image model's
-            backbone.
+        external: Sites that are only scored.
+        method: "greedy", or a baseline: "magnitude" or "l1" on the head, or "backbone-magnitude",
+            "backbone-l1", "tram" or "ltmp" on an image model's backbone.
         group_size: The number of features that greedy pruning treats as one group. By default it is
             chosen on tune data.
         min_keep: The least share of the features to keep. By default it is chosen on tune data.
-        grouping: `"contiguous"` groups neighbouring features, and `"correlated"` groups similar
-            ones.
+        grouping: "contiguous" groups neighbouring features, and "correlated" groups similar ones.
         worst_site: Whether to choose by the score at the worst site, and not by that of all rows.
         refit: Whether to refit the calibration on tune data after pruning.
         keep: For a method on the backbone, the share to keep.
         epochs: For a method on the backbone, the most epochs of fine-tuning.
         positive: The label that stands for the event, if the labels are not 0 and 1.
-        by: A column that forms subgroups, or a list of them.
+        by: The columns that form subgroups.
         resamples: The number of resamples of patients, from which the intervals come.
-        seed: The seed of the split, for somebody else's head. A model file has its own.
-        device: `"auto"`, `"cpu"`, `"cuda"` or `"mps"`.
+        seed: The seed of the split, for a head from other software. A model has its own.
+        device: Where to compute: "cpu", "cuda", "mps", or "auto" for a GPU if there is one.
         force: Whether to overwrite earlier results.
 
     Returns:
-        The run, with its model's path, its predictions, its metrics and its report.
+        The run, with the pruned model, its predictions, its metrics and its report.
     """
-    if out is None:
-        raise InputError("prune writes a run folder. Name it as `out`.")
     require_choice("method", method, ("greedy", "magnitude", "l1", *report.BACKBONE_METHODS))
     require_range("keep", keep, 0.01, 1)
     require_range("epochs", epochs, 0, 10_000)
-    if method not in report.BACKBONE_METHODS and (keep, epochs) != (None, None):
+    on_backbone = method in report.BACKBONE_METHODS
+    if not on_backbone and (keep, epochs) != (None, None):
         raise InputError(
             f"`keep` and `epochs` serve only the methods {listed(report.BACKBONE_METHODS)}."
         )
@@ -106,134 +101,70 @@ def prune(
     require_range("group_size", group_size, 1)
     require_range("min_keep", min_keep, 0, 1)
     require_range("resamples", resamples, 0, MAX_RESAMPLES)
-    run_folder.require_free(Path(out), force)
+    if folder := None if out is None else Path(out):
+        run_folder.require_free(folder, force)
     if not sources(sites) and is_ours(model):
-        raise InputError(f"{model} holds no data. Name its development sites after it.")
+        raise InputError(f"{name_of(model)} holds no data. Name its development sites after it.")
     sites = sites if sources(sites) else model
-    loaded = open_model(model, sites, positive, device, seed).shareable()
-    if not isinstance(loaded, Prunable):
-        raise InputError(
-            f"{model} is {loaded.description}, which has no features to drop. A twin, an image "
-            "model or a bare head can be pruned."
-        )
-    if method in report.BACKBONE_METHODS and loaded.kind != "images":
-        raise InputError(f"`method={method}` needs a model that `train images` has made.")
+    loaded: Any = open_model(model, sites, positive, device, seed).shareable()
+    _require_prunable(loaded, name_of(model), method)
     reader = loaded.reader(subgroup_columns(by))
     inside, outside = read_sites(reader, sites, external, loaded.card.sites, loaded.check_site)
     splits = [Split.of(site, loaded.card.split_seed) for site in inside]
-    fits_weights = method == "l1" or method in report.BACKBONE_METHODS
     for group in [[split] for split in splits] if worst_site else [splits]:
-        _require_patients(group, fits_weights)
+        require_patients(group, fits_weights=method == "l1" or on_backbone)
     scored = ScoredSites.of([split.test for split in splits], outside)
-    if method in report.BACKBONE_METHODS:
-        from secondsite.commands.prune_backbone import prune_backbone  # it needs torch and timm
 
-        return prune_backbone(
-            cast("ImageModel", loaded),
-            splits,
-            scored,
-            Path(out),
-            method=method,
-            keep=keep,
-            epochs=epochs,
-            refit=refit,
-            resamples=resamples,
-            force=force,
+    extras, compared = Extras("Pruning report"), ("Pruned", "Unpruned")
+    if on_backbone:
+        words, usual = report.BACKBONE_METHODS[method]
+        keep, epochs = keep or usual, FINE_TUNING_EPOCHS if epochs is None else epochs
+        before, unpruned = scored.predictions(loaded), copy.deepcopy(loaded.network)
+        prune_backbone(loaded, splits, method, keep, epochs, refit=refit)
+        evaluation = evaluate(loaded, scored, resamples, before, compared)
+        chosen: dict[str, object] = {"keep": keep, "pruning_epochs": epochs}
+        done = f"{words.format(keep=f'{100 * keep:g}%')}, with up to {epochs} epoch(s) of training."
+        extras.add(report.savings_supplement(done, unpruned, loaded.network, inside[0].data))
+    else:
+        greedy = GreedyFeaturePruner(
+            loaded.head, group_size, min_keep, grouping=grouping, refit=False
         )
-    train = PooledRows.of(loaded, [split.train for split in splits], "training")
-    tune = PooledRows.of(loaded, [split.tune for split in splits], "tune")
-
-    greedy = GreedyFeaturePruner(loaded.head, group_size, min_keep, grouping=grouping, refit=False)
-    pruners: dict[str, Pruner] = {
-        "greedy": greedy,
-        "magnitude": MagnitudePruner(loaded.head, refit=False),
-        "l1": L1Pruner(loaded.head, refit=False),
-    }
-    variants = {"none": HeadVariant(loaded.head, loaded.mask, loaded.card)}
-    for name, pruner in pruners.items():
-        if worst_site:
-            pruner.fit(train.features, train.y, (tune.features, tune.y, tune.site), train.site)
-        else:
-            pruner.fit(train.features, train.y, (tune.features, tune.y))
-        head = pruner.head_ if isinstance(pruner.head_, LinearHead) else loaded.head
-        variants[name] = HeadVariant(head, pruner.support_ & loaded.mask, loaded.card)
-    # A calibration that was cross-fitted is better than the tune part could fit, so it is kept.
-    like = train if isinstance(loaded, Fittable) and not loaded.fits_calibration else None
-    del train
-    if not loaded.card.threshold_events:  # an imported head comes with no threshold of its own
-        variants["none"] = variants["none"].calibrated(tune, refit=False)
-    final = variants[method].calibrated(tune, refit=refit, like=like)
-
-    scorer = VariantScorer(loaded, scored, resamples)
-    scores = {
-        name: tune.score(v.card, tune.logits(v.head, v.mask), resamples)
-        for name, v in variants.items()
-    }
-    kept, before = int(final.mask.sum()), scorer.predictions(variants["none"])
-    by_method = {name: scorer.by_site(variant) for name, variant in variants.items()}
-    stages = {"before": by_method["none"], "after": by_method[method]}
-    stages |= {"refitted": scorer.by_site(final)} if refit else {}
-    separable = scorer.separability(final)
-
-    loaded.replace_head(final.head, final.mask)
-    loaded.card = final.card
-    loaded.card.add_change(f"{method} pruning to {kept:,} features", inside)
-    evaluation = evaluate(loaded, scored, resamples, before, ("Pruned", "Unpruned"))
-    methods = {
-        name: report.MethodResult(
-            int(v.mask.sum()),
-            float(scores[name].values[0]),
-            evaluation.publishable(by_method[name]),
+        result, before = prune_head(
+            loaded, splits, scored.sites, scored.roles, greedy, method, worst_site, refit, resamples
         )
-        for name, v in variants.items()
-    }
-    result = report.PruningResult(
-        method,
-        methods,
-        (scores[method] - scores["none"]).estimate(),
-        {name: evaluation.publishable(sites) for name, sites in stages.items()},
-        report.Search(greedy.grid_, greedy.curve_, greedy.min_keep_),
-        separable,
-    )
-    chosen = {"group_size": greedy.group_size_, "min_keep": greedy.min_keep_, "grouping": grouping}
-    extras = Extras(
-        "Pruning report",
-        [report.pruning_summary(result)],
-        [report.pruning_section(result, evaluation.headings)],
-        metrics={"pruning": {key: value for key, value in vars(result).items() if key != "search"}},
-        settings={"method": method, **chosen, "worst_site": worst_site, "refit": refit},
-    )
-    if loaded.kind == "images":
-        from secondsite.report.savings import remove_unused  # it needs the extra
-
-        extras.add(remove_unused(loaded, inside[0].data))  # type: ignore[arg-type]
+        evaluation = evaluate(loaded, scored, resamples, before, compared)
+        chosen = {"group_size": greedy.group_size_, "min_keep": greedy.min_keep_}
+        chosen |= {"grouping": grouping, "worst_site": worst_site}
+        result = result.published(evaluation.publishable)
+        extras.add(report.pruning_supplement(result, evaluation.headings))
+        if loaded.kind == "images":
+            extras.add(_remove_masked_channels(loaded, inside[0].data))
+    extras.settings = {"method": method, **chosen, "refit": refit}
     extras.participants = participants_at(
         inside, outside, loaded.card.split_seed, evaluation.validation
     )
     add_shift(extras, inside, outside, scored.limit)
-    return write_run(Path(out), evaluation, extras, force)
+    return write_run(folder, evaluation, extras, force)
 
 
-def _require_patients(splits: Sequence[Split], fits_weights: bool) -> None:
-    """Refuse sites whose patients, all together, are so few that the pruned model would give them
-    away. A method that `fits_weights` also needs enough training patients with each outcome."""
-    limit = Limits.strictest(split.site.data.limits for split in splits).min_patients
-    names = listed(split.site.name for split in splits)
-    parts = {"training": [s.train for s in splits], "tune": [s.tune for s in splits]}
-    for name, each in parts.items():
-        labelled = (part.patients.filter(~np.isnan(part.unit_labels()).all(1)) for part in each)
-        if is_small(sum(patients.n_unique() for patients in labelled), limit):
-            raise InputError(
-                f"Under {limit} labelled patients of {names} are in the {name} part, and the "
-                "pruned model would give them away. Add patients or sites."
-            )
-    for label in (0, 1) if fits_weights else ():
-        counts = [
-            [part.patients.filter(column == label).n_unique() for column in part.unit_labels().T]
-            for part in parts["training"]
-        ]
-        if any(is_small(count, limit) for count in np.sum(counts, 0)):
-            raise InputError(
-                f"Under {limit} training patients of {names} have an outcome or lack it, and "
-                "weights that are fitted to them would give them away. Use `method='greedy'`."
-            )
+def _require_prunable(model: Any, name: str, method: str) -> None:
+    if method in report.BACKBONE_METHODS and model.kind == "images":
+        from secondsite.learners.images.backbone_pruning import require_method_applies
+
+        require_method_applies(model, method)
+    elif not isinstance(model, Prunable):
+        raise InputError(
+            f"{name} is {model.description}, which has no features to drop. A twin, an image "
+            "model or a bare head can be pruned."
+        )
+    elif method in report.BACKBONE_METHODS:
+        raise InputError(f"`method={method!r}` needs an image model.")
+
+
+def _remove_masked_channels(model: Any, photos: Any) -> Supplement:
+    """Remove what computes only masked features, and report what that saves."""
+    before = copy.deepcopy(model.network)
+    if not model.remove_masked_channels():
+        return Supplement(["The backbone is unchanged, so no time is saved."])
+    done = "The dropped channels are removed from the last convolution."
+    return report.savings_supplement(done, before, model.network, photos)

@@ -52,8 +52,8 @@ class LinearHeadModel(Prunable):
     def reader(self, by: Sequence[str]) -> Reader[FeatureRows]:
         def read(source: Any) -> list[Site[FeatureRows]]:
             path = features_path(source)
-            rows, own_split = read_features(path, self.card.outcome, self.classes, by)
-            return [Site(site_name(path), str(path), rows, own_split=own_split)]
+            rows, split = read_features(path, self.card.outcome, self.classes, by)
+            return [Site(site_name(path), str(path), rows, own_split=split)]
 
         return read
 

@@ -81,13 +81,13 @@ def read_head(head: Any, width: int) -> Head:
         return linear_head(weight, np.broadcast_to(head.intercept_, len(weight)), width)
     if hasattr(head, "fit") and not callable(head):
         raise InputError(
-            "The head has no coef_. Fit it first or, if it is not linear, pass a function "
-            "from features to logits, such as its decision_function."
+            "The head has no coef_. If it is not linear, pass a function from features to logits, "
+            "such as its decision_function."
         )
     if not callable(head):
         raise InputError(
             f"The head is a {type(head).__name__}. Give (weight, bias), a torch.nn.Linear, "
-            "a fitted scikit-learn linear model, or a function from features to logits."
+            "a scikit-learn linear classifier, or a function from features to logits."
         )
     return _checked(_without_torch(head) if torch and isinstance(head, torch.nn.Module) else head)
 

@@ -1,17 +1,19 @@
-"""The section on pruning: which features were kept, and how each method performs."""
+"""The sections on pruning: the features kept, how each method performs, and what is saved."""
 
-from dataclasses import dataclass
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 from matplotlib.axes import Axes
 
-from secondsite.metrics.estimate import Estimate
+from secondsite.experiments.pruning import PruningResult, Search
 from secondsite.metrics.measures import MEASURES
-from secondsite.pruning.search import PrefixCurve
 from secondsite.pruning.separability import RANDOM_MASKS, Separability
 from secondsite.report.canvas import COLOURS, GUIDE, draw
-from secondsite.report.page import MOST_SITE_ROWS, Figure, ReportTable, Row, Section
+from secondsite.report.page import MOST_SITE_ROWS, Figure, ReportTable, Row, Section, Supplement
 from secondsite.report.words import cell, inline, percent
+
+if TYPE_CHECKING:
+    from secondsite.learners.images.backbone_pruning import Cost
 
 METHODS = {"none": "Unpruned", "greedy": "Greedy", "magnitude": "Magnitude", "l1": "L1 refit"}
 # For each method: a sentence on what it does, and the share that it keeps by default.
@@ -26,43 +28,27 @@ BACKBONE_METHODS = {
 }
 STAGES = {"before": "Unpruned", "after": "Pruned", "refitted": "Pruned and recalibrated"}
 
-BySite = dict[str, dict[str, Estimate]]
+
+def pruning_supplement(result: PruningResult, headings: dict[str, str]) -> Supplement:
+    """Return what a report says of pruning a head. `headings` has each site's, by its name."""
+    metrics = {key: value for key, value in vars(result).items() if key != "search"}
+    return Supplement(
+        opening=[_summary(result)],
+        sections=[_section(result, headings)],
+        metrics={"pruning": metrics},
+    )
 
 
-@dataclass(frozen=True)
-class MethodResult:
-    """The number of features that one method keeps, its tune score and its measures by site."""
-
-    kept: int
-    tune_score: float
-    sites: BySite
-
-
-@dataclass(frozen=True)
-class Search:
-    """The grid of the greedy search, as in `GreedyFeaturePruner.grid_`, and the chosen setting."""
-
-    grid: dict[str, np.ndarray]
-    curve: PrefixCurve
-    min_keep: float
-
-
-@dataclass(frozen=True)
-class PruningResult:
-    """All that the report shows about pruning. `method` is the one whose model was saved."""
-
-    method: str
-    methods: dict[str, MethodResult]  # "none" is the unpruned model
-    tune_gain: Estimate
-    stages: dict[str, BySite]
-    search: Search
-    separability: dict[str, Separability] | str  # or why it is undefined
-
-
-def pruning_summary(result: PruningResult) -> str:
+def _summary(result: PruningResult) -> str:
     """Say how many features were kept, and whether the tune score improved."""
     before, after = result.methods["none"], result.methods[result.method]
     gain = result.tune_gain
+    kept = (
+        f"{METHODS[result.method]} pruning keeps {after.kept:,} of {before.kept:,} features "
+        f"({percent(after.kept / before.kept)})."
+    )
+    if before.tune_score is None:
+        return f"{kept} The tune scores are hidden, since they could reveal a small count."
     if (gain.value or 0) <= 0:
         verdict = "Tune data shows no gain from pruning"
     elif gain.lower is None:
@@ -74,14 +60,12 @@ def pruning_summary(result: PruningResult) -> str:
             "Tune data shows a gain, which is optimistic because the same data chose the setting"
         )
     return (
-        f"{METHODS[result.method]} pruning keeps {after.kept:,} of {before.kept:,} features "
-        f"({percent(after.kept / before.kept)}). {verdict}: the mean of AUROC and AUPRC goes from "
+        f"{kept} {verdict}: the mean of AUROC and AUPRC goes from "
         f"{before.tune_score:.3f} to {after.tune_score:.3f}, a change of {inline(gain, 'auroc')}."
     )
 
 
-def pruning_section(result: PruningResult, headings: dict[str, str]) -> Section:
-    """Return the section on pruning. `headings` maps each site's name to its heading."""
+def _section(result: PruningResult, headings: dict[str, str]) -> Section:
     shown = [_methods_table(result, headings), _stages_table(result, headings)]
     text = [
         "Pruning removes some of the features that the model's last layer uses. The methods are "
@@ -89,10 +73,11 @@ def pruning_section(result: PruningResult, headings: dict[str, str]) -> Section:
         "chosen on the tune data, which are held out from both training and testing."
     ]
     if isinstance(result.separability, str):
-        text.append(f"Class separability could not be measured, because {result.separability}.")
+        text.append(f"Class separability is not given, because {result.separability}.")
     else:
         shown.append(_separability_table(result.separability))
-    plots = [_heat_map(result.search), _prefix_curve(result.search)]
+    plots = [] if result.methods["none"].tune_score is None else [_heat_map(result.search)]
+    plots += [_prefix_curve(result.search)] if result.search.shows_training else []
     return Section("Pruning", text, tables=shown, figures=plots)
 
 
@@ -101,7 +86,10 @@ def _methods_table(result: PruningResult, headings: dict[str, str]) -> ReportTab
     total = result.methods["none"].kept
     rows: list[Row] = [
         ["Features kept", *(f"{m.kept:,} ({percent(m.kept / total)})" for m in methods)],
-        ["M on tune data", *(f"{m.tune_score:.3f}" for m in methods)],
+        [
+            "M on tune data",
+            *("–" if m.tune_score is None else f"{m.tune_score:.3f}" for m in methods),
+        ],
     ]
     for site, heading in headings.items():
         for key in ("auroc", "auprc"):
@@ -212,3 +200,48 @@ def _prefix_curve(search: Search) -> Figure:
         "best group to the worst."
     )
     return draw("pruning_prefixes", caption, plot)
+
+
+def savings_supplement(change: str, before: Any, after: Any, photos: Any) -> Supplement:
+    """Measure two image networks on a few photographs. `change` is a sentence on what was done."""
+    from secondsite.learners.images.backbone_pruning import costs  # it needs timm
+
+    pair = costs(before, after, photos)
+    return Supplement(
+        opening=[f"{change} {_savings_summary(*pair)}"],
+        sections=[_savings_section(*pair)],
+        metrics={"savings": dict(zip(("unpruned", "pruned"), pair, strict=True))},
+    )
+
+
+def _saved(before: float, after: float) -> str:
+    return f"{100 * (1 - after / before):z.1f}%"
+
+
+def _savings_summary(before: "Cost", after: "Cost") -> str:
+    return (
+        f"It saves {_saved(before.nonzero_weights, after.nonzero_weights)} of the non-zero "
+        f"weights and {_saved(before.flops, after.flops)} of the FLOPs. One image takes "
+        f"{after.milliseconds:,.1f} ms, against {before.milliseconds:,.1f} ms."
+    )
+
+
+def _savings_section(before: "Cost", after: "Cost") -> Section:
+    shown = {
+        "weights": ("Weights", 1, 0),
+        "nonzero_weights": ("Weights that are not zero", 1, 0),
+        "flops": ("MFLOPs for one image", 1e6, 1),
+        "milliseconds": ("Milliseconds for one image", 1, 1),
+    }
+    rows: list[Row] = []
+    for key, (name, unit, decimals) in shown.items():
+        pair = getattr(before, key), getattr(after, key)
+        rows.append([name, *(f"{value / unit:,.{decimals}f}" for value in pair), _saved(*pair)])
+    note = (
+        "A weight that is only zeroed is still multiplied. Times are medians on this machine, "
+        "with one CPU thread; a few percent either way is noise."
+    )
+    header = ["Cost", "Unpruned", "Pruned", "Saved"]
+    return Section(
+        "Savings", tables=[ReportTable("savings", "The whole network", header, rows, note)]
+    )

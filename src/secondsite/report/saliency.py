@@ -1,10 +1,36 @@
-"""Build the table, the summary and the gallery that `explain` writes."""
+"""The report of `explain` on an image model: a gallery of maps, and their shares on lesions."""
 
-from collections.abc import Mapping
-from dataclasses import dataclass
+from collections.abc import Mapping, Sequence
+from dataclasses import dataclass, replace
+from pathlib import Path
+from typing import Any
 
+import numpy as np
+import polars as pl
+
+from secondsite.arguments import Sources
+from secondsite.disclosure import WITHHELD, is_small
+from secondsite.errors import InputError, suggestion
+from secondsite.learners.images.maps import PatchScores, Stage, maps_of, stages_of
+from secondsite.learners.images.model import ImageModel
+from secondsite.learners.predictions import predictions_of
 from secondsite.metrics.estimate import Estimate
-from secondsite.report.page import Cell, Figure, ReportTable, Row, Section
+from secondsite.metrics.publishing import HIDDEN
+from secondsite.metrics.saliency import centre_blob, mean_shares, share_on
+from secondsite.notices import kept_notices, notice
+from secondsite.progress import progress
+from secondsite.report import pictures
+from secondsite.report.explanation import GALLERY, Explanation
+from secondsite.report.page import Cell, Figure, Page, ReportTable, Row, Section
+from secondsite.report.writer import Content, write_folder
+from secondsite.sites.photos.decoding import quiet_decoders
+from secondsite.sites.photos.framing import DARK
+from secondsite.sites.photos.lesions import find_masks, lesion_share
+from secondsite.sites.photos.photos import Photos
+from secondsite.sites.photos.recognise import description_of
+from secondsite.sites.sources import first_source, only_site, read_each
+
+SHARES, SCORES = "saliency.csv", "patch-scores.csv"
 
 
 @dataclass(frozen=True)
@@ -57,7 +83,7 @@ def _percent(estimate: Estimate) -> Cell:
     return Cell(value, f"({lower} to {upper})" if lower else "")
 
 
-def lesion_table(method: MapMethod, measures: Mapping[str, Estimate], images: int) -> ReportTable:
+def _lesion_table(method: MapMethod, measures: Mapping[str, Estimate], images: int) -> ReportTable:
     """Return the table of how much of each map's saliency lies on lesions.
 
     `measures` holds each map's share under its key in `method.maps`, and its gain over the blob
@@ -76,7 +102,7 @@ def lesion_table(method: MapMethod, measures: Mapping[str, Estimate], images: in
     return ReportTable("saliency", caption, header, rows if images else [], note)
 
 
-def lesion_summary(method: MapMethod, measures: Mapping[str, Estimate]) -> str:
+def _lesion_summary(method: MapMethod, measures: Mapping[str, Estimate]) -> str:
     """Say in a sentence whether the map finds lesions better than a blob in the centre."""
     if not measures:
         return "The site has no lesion masks, so the maps are only shown."
@@ -94,9 +120,155 @@ def lesion_summary(method: MapMethod, measures: Mapping[str, Estimate]) -> str:
     return text
 
 
-def gallery_section(method: MapMethod, figures: list[Figure], total: int) -> Section:
+def _gallery_section(method: MapMethod, figures: list[Figure], total: int) -> Section:
     text = (
         f"The gallery shows {len(figures):,} of {total:,} images, spread from the highest risk to "
         f"the lowest. {method.reading} Lesions are outlined."
     )
     return Section("Gallery", ["This page shows patients' photographs.", text], figures=figures)
+
+
+def explain_photos(
+    model: ImageModel,
+    unpruned: ImageModel | None,
+    source: Sources,
+    outcome: str | None,
+    shown: int,
+    resamples: int,
+    out: Path | None,
+    force: bool,
+) -> Explanation:
+    """Map a site's photographs, measure the maps on its masks, and write it all to `out`."""
+    stages, names = stages_of(model, unpruned), model.card.outcome.names
+    if outcome is not None and outcome not in names:
+        raise InputError(f"The model has no `outcome={outcome!r}`. {suggestion(outcome, names)}")
+    reader = replace(model.reader(()), labels_needed=False)
+    site = only_site(read_each(reader, source), "A model is explained")
+    if model.card.has_seen(site.public_digest):
+        notice(f"The model has learned from {site.name}, so its maps there may flatter it.")
+    photos = site.data
+    masks = find_masks(description_of(first_source(source)), [Path(path) for path in photos.paths])
+    risks = predictions_of(model, site).risks
+    output = risks.argmax(1) if outcome is None else np.full(len(photos), names.index(outcome))
+    ranked = np.argsort(-risks[np.arange(len(photos)), output], kind="stable")
+    drawn = ranked[np.unique(np.linspace(0, len(ranked) - 1, shown).round().astype(int))].tolist()
+    method = PATCH_SCORES if model.network.settings.top_patches else GRAD_CAM
+    if method is PATCH_SCORES and not model.network.detector_count:
+        method = replace(method, map_name=method.maps["whole"])
+    shares, strips, scores = _mapped(stages, method, photos, masks, output, drawn)
+    figures = [
+        Figure("", _caption(model, photos, i, risks[i], output[i], scores.get(i)), strips[i])
+        for i in drawn
+    ]
+
+    limit, measures = photos.limits.min_cell_count, _measures(shares, resamples)
+    if hidden := is_small(shares["patient"].n_unique(), limit):
+        measures = dict.fromkeys(measures, HIDDEN)
+        verdict = (
+            f"Under {limit} patients have lesion masks, so the mean shares on lesions are hidden."
+        )
+    else:
+        verdict = _lesion_summary(method, measures)
+    table = _lesion_table(method, measures, 0 if hidden else len(shares))
+    tables = [table] if table.rows else []
+    summary = Section("Summary", [verdict, method.caution], kept_notices(), tables)
+    page = Page(method.name, [summary], site.simulated or model.card.simulated)
+    gallery = _gallery_section(method, figures, len(photos))
+    files: dict[str, Content] = {
+        GALLERY: Page(method.name, [summary, gallery], page.simulated),
+        SHARES: shares,
+    }
+    if scores:
+        files[SCORES] = _score_rows(model, photos, output, {i: scores[i] for i in drawn})
+    metrics = {
+        "sites": {site.name: {f"saliency_{key}": value for key, value in measures.items()}},
+        "images_with_masks": WITHHELD if hidden else len(shares),
+    }
+    return Explanation(**write_folder(out, page, metrics, files, force, table=table), shares=shares)
+
+
+def _mapped(
+    stages: dict[str, Stage],
+    method: MapMethod,
+    photos: Photos,
+    masks: dict[Path, dict[Path, str]],
+    output: np.ndarray,
+    shown: Sequence[int],
+) -> tuple[pl.DataFrame, dict[int, bytes], dict[int, PatchScores]]:
+    """Return each map's share on lesions for the images that have masks. For each image that is
+    shown, return a strip of pictures and any patch scores."""
+    framing = next(iter(stages.values())).model.network.settings.framing
+    paths = [Path(path) for path in photos.paths]
+    wanted = sorted({*shown, *(index for index, path in enumerate(paths) if path in masks)})
+    rows: list[dict[str, Any]] = []
+    strips, scores = {}, {}
+    with quiet_decoders(), progress(method.name, len(wanted)) as advance:
+        for index in wanted:
+            photo, box = framing.open(paths[index])
+            pixels = np.asarray(framing.place(photo, box))
+            maps = maps_of(stages, pixels, output[index])
+            lesions = lesion_share(masks.get(paths[index], ()), photo, framing, box)
+            if lesions.any():
+                retina = pixels.max(2) > DARK
+                plain = {"centre_blob": centre_blob(framing.size) * retina, "even": retina}
+                found = {key: share_on(lesions, one) for key, one in (maps.heat | plain).items()}
+                rows.append({"patient": photos.patients[index], "id": photos.ids[index], **found})
+            if index in shown:
+                tiles = [(pictures.outlined(pixels, lesions), "Photograph")]
+                tiles += [
+                    (pictures.with_heat_map(pixels, heat), method.maps[key])
+                    for key, heat in maps.heat.items()
+                    if key != "both"
+                ]
+                strips[index] = pictures.sheet(tiles, len(tiles), pictures.PANEL_SIDE)
+                if maps.scores:
+                    scores[index] = maps.scores
+            advance(1)
+    return pl.DataFrame(rows or {"patient": [], "id": []}), strips, scores
+
+
+def _score_rows(
+    model: ImageModel, photos: Photos, output: np.ndarray, scores: dict[int, PatchScores]
+) -> pl.DataFrame:
+    """Return a row for each term of each image's logit."""
+    rows: list[tuple[object, ...]] = []
+    for index, terms in scores.items():
+        image = photos.ids[index], model.card.outcome.names[output[index]]
+        rows.append((*image, "baseline", None, None, terms.baseline))
+        for term, grid in (("chosen", terms.chosen), ("whole", terms.whole)):
+            rows += [(*image, term, r, c, float(grid[r, c])) for r, c in np.argwhere(grid).tolist()]
+    return pl.DataFrame(rows, ["id", "outcome", "term", "row", "column", "score"], orient="row")
+
+
+def _measures(shares: pl.DataFrame, resamples: int) -> dict[str, Estimate]:
+    """Return the mean shares on lesions and their differences, with intervals."""
+    if shares.is_empty():
+        return {}
+    patient = shares["patient"].rank("dense").to_numpy() - 1
+    columns = {column.name: column.to_numpy() for column in shares.drop("patient", "id")}
+    draws = mean_shares(columns, patient, resamples)
+    maps = [key for key in columns if key not in ("centre_blob", "even")]
+    draws |= {f"{key}_less_blob": draws[key] - draws["centre_blob"] for key in maps}
+    if "after" in maps:
+        draws["after_less_before"] = draws["after"] - draws["before"]
+    return {key: one.estimate() for key, one in draws.items()}
+
+
+def _caption(
+    model: ImageModel,
+    photos: Photos,
+    index: int,
+    risks: np.ndarray,
+    output: int,
+    scores: PatchScores | None,
+) -> str:
+    truth = {0: "no", 1: "yes"}.get(photos.labels[index, output], "unknown")
+    name = "the event" if model.card.outcome.task == "binary" else model.card.outcome.names[output]
+    text = f"{photos.ids[index]}. Risk of {name}: {risks[output]:.2f}. Labelled: {truth}."
+    if scores:
+        text += (
+            f" Its logit of {scores.logit:z.1f} is the baseline of {scores.baseline:z.1f}, with "
+            f"{scores.chosen.sum():+z.1f} from the chosen patches and {scores.whole.sum():+z.1f} "
+            "from the whole picture."
+        )
+    return text

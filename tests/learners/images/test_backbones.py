@@ -14,8 +14,8 @@ from safetensors.torch import save_file
 
 from secondsite import InputError
 from secondsite.learners.card import Card
-from secondsite.learners.images import fetching
-from secondsite.learners.images.architecture import IMAGENET, Architecture, build
+from secondsite.learners.images import sources
+from secondsite.learners.images.backbones import IMAGENET, Architecture, build
 from secondsite.learners.images.build import new_network as build_network
 from secondsite.learners.images.checkpoints import read_checkpoint
 from secondsite.learners.images.model import ImageModel
@@ -140,7 +140,7 @@ def test_a_repositorys_checkpoint_may_have_its_name(tmp_path, monkeypatch):
         return tmp_path / name
 
     expected = save_as_retfound(tmp_path / "Eyes.pth", tuned=False)
-    monkeypatch.setattr(fetching, "hf_hub_download", download)
+    monkeypatch.setattr(sources, "hf_hub_download", download)
     ours = new_network("someone/Eyes", None).pooled(PIXELS)
     torch.testing.assert_close(ours, expected, atol=1e-4, rtol=1e-4)
 
@@ -150,7 +150,7 @@ def test_a_gated_repository_asks_for_its_terms_and_a_login(monkeypatch, backbone
     def refuse(*_, **__):
         raise errors.GatedRepoError("401", response=Mock(headers={}))
 
-    monkeypatch.setattr(fetching, "hf_hub_download", refuse)
+    monkeypatch.setattr(sources, "hf_hub_download", refuse)
     monkeypatch.setattr(timm, "create_model", refuse)
     with pytest.raises(InputError, match=r"Accept its terms .* log in"):
         new_network(backbone, None)
@@ -200,7 +200,7 @@ def test_a_single_output_is_the_logit_of_the_second_class(tmp_path):
     theirs, path = timm.create_model("test_resnet", num_classes=1).eval(), tmp_path / "a.pt"
     torch.save(theirs.state_dict(), path)
     logits = theirs(scaled(theirs.pretrained_cfg["mean"], theirs.pretrained_cfg["std"]))
-    for classes, positive, sign in [((), ">=2", 1), ("ab", "b", 1), ("ab", "a", -1)]:
+    for classes, positive, sign in [((), ">=2", 1), ("a,b", "b", 1), ("a,b", "a", -1)]:
         ours = kept("test_resnet", path, classes=classes, positive=positive)
         torch.testing.assert_close(ours(PIXELS), sign * logits)
     with pytest.raises(InputError, match="`classes`"):
@@ -211,7 +211,7 @@ def test_a_single_output_is_the_logit_of_the_second_class(tmp_path):
     ("frozen", "given", "after"), [(True, 100, 1), (False, 1, 100), (True, 7, 7)]
 )
 def test_the_anchors_default_follows_freezing_and_a_chosen_weight_stays(frozen, given, after):
-    own = preset_for("default", Framing(32), frozen, attention=False)
-    assert own.recipe.fisher == (100 if frozen else 1)
-    own = replace(own, recipe=replace(own.recipe, fisher=given))
-    assert with_frozen(own, not frozen, torch.nn.Identity()).recipe.fisher == after
+    settings = preset_for("default", Framing(32), frozen, attention=False)
+    assert settings.recipe.fisher == (100 if frozen else 1)
+    settings = replace(settings, recipe=replace(settings.recipe, fisher=given))
+    assert with_frozen(settings, not frozen, torch.nn.Identity()).recipe.fisher == after

@@ -17,11 +17,10 @@ from sklearn.metrics import roc_auc_score
 
 import secondsite
 from secondsite import describe_site
-from secondsite.learners.images import feature_cache, runtime
+from secondsite.learners.images import feature_cache
 from secondsite.learners.images.features import described
-from secondsite.learners.images.network import ImageNetwork
-from secondsite.learners.images.patches import Patches, retina_mean
-from secondsite.learners.images.ridge import ridge_head
+from secondsite.learners.images.labels import ridge_head
+from secondsite.learners.images.network import ImageNetwork, Patches, retina_mean
 from secondsite.learners.registry import load
 from secondsite.sites.photos.framing import Framing
 
@@ -29,7 +28,7 @@ SIZE = 96
 pytestmark = pytest.mark.usefixtures("tiny_default")
 
 
-def train(sites, out, **options):
+def train(sites, out=None, **options):
     return secondsite.train_images(sites, out, **{"size": SIZE, "resamples": 0} | options)
 
 
@@ -46,12 +45,12 @@ def few_pictures(site):
 
 
 def logits_at(run, site):
-    return logit(secondsite.predict(run.model, site).predictions["risk"].to_numpy())
+    return logit(secondsite.predict(run, site).predictions["risk"].to_numpy())
 
 
 @pytest.fixture(scope="module")
 def north(clinics, shared, tiny_default):
-    return shared("north-images", lambda folder: train(clinics[0], folder, external=clinics[2]))
+    return shared("north-images", lambda folder: train(clinics[0], external=clinics[2]))
 
 
 def test_pooling_is_the_mean_of_the_highest_patches_on_the_retina():
@@ -63,10 +62,10 @@ def test_pooling_is_the_mean_of_the_highest_patches_on_the_retina():
     )
     both = torch.tensor(values), torch.tensor(lit)
     found = Patches(*both, retina_mean(*both)).pooled(torch.tensor(detectors), 4)
-    for own, share, row in zip(values, lit, found.numpy(), strict=True):
-        inside = own[share > 0.5]
+    for patches, share, row in zip(values, lit, found.numpy(), strict=True):
+        inside = patches[share > 0.5]
         best = [inside[np.argsort(inside @ detector)[-4:]].mean(0) for detector in detectors]
-        np.testing.assert_allclose(row, np.ravel([np.average(own, 0, share), *best]))
+        np.testing.assert_allclose(row, np.ravel([np.average(patches, 0, share), *best]))
 
 
 @pytest.mark.parametrize("task", ["binary", "labels", "classes"])
@@ -85,13 +84,13 @@ def test_the_ridge_fit_is_scikit_learns(task):
 
 def test_it_finds_small_lesions_that_the_mean_dilutes(north, clinics, tmp_path):
     site, east = without_masks(clinics[0]), clinics[2]
-    labelled = train(site, tmp_path / "labels", external=east)
-    earlier = train(site, tmp_path / "anchored", external=east, fisher=100, epochs=100)
+    labelled = train(site, external=east)
+    earlier = train(site, external=east, fisher=100, epochs=100)
     with_masks, from_labels, from_means = (
         run.metrics["sites"]["east"]["auroc"]["value"] for run in (north, labelled, earlier)
     )
     assert min(with_masks, from_labels) > max(0.8, from_means)
-    detectors = [load(run.model, "cpu").network.loadings.shape[1] for run in (labelled, north)]
+    detectors = [load(run, "cpu").network.loadings.shape[1] for run in (labelled, north)]
     assert detectors[1] == detectors[0] + 1  # the drawn masks are of one kind
     assert (earlier.metrics["settings"]["taps"], earlier.metrics["settings"]["fisher"]) == (
         [7, 9],
@@ -103,21 +102,21 @@ def test_it_finds_small_lesions_that_the_mean_dilutes(north, clinics, tmp_path):
 def test_cross_fitting_gives_no_confidence_from_labels_that_are_noise(clinics, tmp_path):
     table = pl.read_csv(clinics[0] / "labels.csv")
     table = table.with_columns(label=np.random.default_rng(0).integers(2, size=len(table)))
-    run = train(describe_site(table, images=clinics[0] / "images"), tmp_path)
+    run = train(describe_site(table, images=clinics[0] / "images"))
     assert logits_at(run, clinics[0]).std() < 0.5
 
 
 def test_the_committee_is_the_weighted_mean_of_its_sites_in_any_order(north, clinics, tmp_path):
     first, second, east = clinics
-    south = train(second, tmp_path / "south")
+    south = train(second)
     runs = [
-        train([first, second], tmp_path / "both"),
-        train([second, first], tmp_path / "reversed"),
-        train(second, tmp_path / "onward", from_model=north.model),
-        train([first, second], tmp_path / "again", from_model=south.model, rounds=2),
+        train([first, second]),
+        train([second, first]),
+        train(second, from_model=north),
+        train([first, second], from_model=south, rounds=2),
     ]
     labels = [read_photos(site).parts(0)[0].labels for site in (first, second)]
-    counts = [[(own == label).sum() // 5 * 5 for label in (0, 1)] for own in labels]
+    counts = [[(column == label).sum() // 5 * 5 for label in (0, 1)] for column in labels]
     weights = [well * ill / (well + ill) for well, ill in counts]
     expected = np.average([logits_at(one, east) for one in (north, south)], 0, weights)
     for run in runs:
@@ -132,8 +131,8 @@ def test_a_label_that_a_site_lacks_is_left_to_the_other_sites(clinics, tmp_path)
         table = pl.read_csv(site / "labels.csv").rename({"label": "ill"})
         table = table.with_columns(rare=pl.col("ill") * (site.name == "north"))
         sites[site.name] = describe_site(table, images=site / "images")
-    alone, both = train(sites["north"], tmp_path / "a"), train(sites, tmp_path / "b")
-    risks = [secondsite.predict(run.model, sites["south"]).predictions for run in (alone, both)]
+    alone, both = train(sites["north"]), train(sites)
+    risks = [secondsite.predict(run, sites["south"]).predictions for run in (alone, both)]
     np.testing.assert_allclose(risks[0]["risk_rare"], risks[1]["risk_rare"], atol=2e-3)
     assert (risks[0]["risk_ill"] - risks[1]["risk_ill"]).abs().max() > 0.05
 
@@ -142,19 +141,19 @@ def test_a_label_that_a_site_lacks_is_left_to_the_other_sites(clinics, tmp_path)
 def pruned(north, clinics, shared):
     def prune(folder):
         options = {"external": clinics[2], "method": "l1", "resamples": 0}
-        return secondsite.prune(north.model, clinics[0], folder, **options)
+        return secondsite.prune(north, clinics[0], **options)
 
     return shared("north-pruned", prune)
 
 
 def test_a_pruned_head_chooses_the_patches_that_raise_its_logit_most(north, pruned, clinics):
-    model, east = load(pruned.model, "cpu"), read_photos(clinics[2]).data
+    model, east = load(pruned, "cpu"), read_photos(clinics[2]).data
     network, width = model.network, 64
     raw = (model.head.weight * model.mask / network.spread.numpy()).reshape(-1, width)
     assert 0 < model.mask[width:].sum() < len(model.mask) - width
     expected = []
     with described(network, east) as photos:
-        for values, lit, whole in ((own[0].numpy() for own in photo.patches) for photo in photos):
+        for values, lit, whole in ((part[0].numpy() for part in photo.patches) for photo in photos):
             highest = np.sort(values[lit > 0.5] @ raw[1:].T, axis=0)[
                 -network.settings.top_patches :
             ]
@@ -166,14 +165,14 @@ def test_a_pruned_head_chooses_the_patches_that_raise_its_logit_most(north, prun
     assert reported == pytest.approx(roc_auc_score(east.labels, risks), abs=2e-3)
     seen = read_photos(clinics[0]).parts(0)[0]
     before, after = (
-        logit(one.card.risks(one.logits(seen)))[:, 0] for one in (load(north.model, "cpu"), model)
+        logit(one.card.risks(one.logits(seen)))[:, 0] for one in (load(north, "cpu"), model)
     )
     np.testing.assert_allclose(np.polyfit(after, before, 1), [1, 0], atol=1e-3)
 
 
 def test_a_new_member_is_averaged_with_the_pruned_models_own_risks(pruned, clinics, tmp_path):
     few = few_pictures(clinics[1])
-    both = train(few, tmp_path / "both", from_model=pruned.model)
+    both = train(few, from_model=pruned)
     found, before = (logits_at(run, clinics[2]) for run in (both, pruned))
     assert np.polyfit(before, found, 1)[0] == pytest.approx(
         both.metrics["committee"]["north"], abs=0.1
@@ -183,9 +182,9 @@ def test_a_new_member_is_averaged_with_the_pruned_models_own_risks(pruned, clini
 def test_a_site_with_no_detectors_is_explained_and_flags_no_camera(clinics, tmp_path, monkeypatch):
     nothing = np.zeros(1, bool)
     monkeypatch.setattr("secondsite.learners.images.detectors.learnable", lambda photos: nothing)
-    run = train(few_pictures(clinics[0]), tmp_path / "run", external=clinics[2])
+    run = train(few_pictures(clinics[0]), external=clinics[2])
     assert "unfamiliar" not in run.predictions["image_flag"]
-    maps = secondsite.explain(run.model, clinics[2], tmp_path / "maps", shown=1, resamples=0)
+    maps = secondsite.explain(run, clinics[2], shown=1, resamples=0)
     assert maps.summary[0].startswith("The whole picture's term puts")
 
 
@@ -193,16 +192,17 @@ def test_a_faulty_mask_is_skipped_and_makes_another_member(north, clinics, tmp_p
     site = shutil.copytree(clinics[0], tmp_path / "north")
     for mask in sorted((site / "masks").iterdir())[:8]:
         write(mask, b"")
-    notices = " ".join(train(site, tmp_path / "run", from_model=north.model).metrics["notices"])
+    notices = " ".join(train(site, from_model=north).metrics["notices"])
     assert "masks cannot be used" in notices
     assert "counts twice" in notices
 
 
+@pytest.mark.usefixtures("undrawn")
 def test_the_patch_scores_add_up_to_the_logit_and_lie_on_lesions(pruned, clinics, tmp_path):
-    run = secondsite.recalibrate(pruned.model, clinics[1], tmp_path / "run", resamples=0)
-    maps = secondsite.explain(run.model, clinics[2], tmp_path / "maps", shown=4, resamples=0)
+    run = secondsite.recalibrate(pruned, clinics[1], tmp_path / "run", resamples=0)
+    maps = secondsite.explain(run, clinics[2], tmp_path / "maps", shown=4, resamples=0)
     scores = pl.read_csv(maps.folder / "patch-scores.csv").group_by("id").agg(pl.sum("score"))
-    both = scores.join(secondsite.predict(run.model, clinics[2]).predictions, on="id")
+    both = scores.join(secondsite.predict(run, clinics[2]).predictions, on="id")
     assert len(both) == 4
     np.testing.assert_allclose(expit(both["score"]), both["risk"], atol=1e-4)
     assert maps.shares["after"].mean() > 5 * maps.shares["even"].mean()
@@ -213,10 +213,10 @@ def test_grades_are_explained_by_the_differences_of_their_logits(clinics, tmp_pa
     table = pl.read_csv(clinics[0] / "labels.csv")
     table = table.with_columns(label=pl.col("label") * (1 + pl.col("image").str.contains("left")))
     site = describe_site(table, images=clinics[0] / "images")
-    run = secondsite.prune(train(site, tmp_path / "run").model, site, tmp_path / "cut", resamples=0)
-    maps = secondsite.explain(run.model, site, tmp_path / "maps", outcome="2", shown=3)
+    run = secondsite.prune(train(site), site, resamples=0)
+    maps = secondsite.explain(run, site, tmp_path / "maps", outcome="2", shown=3)
     scores = pl.read_csv(maps.folder / "patch-scores.csv").group_by("id").agg(pl.sum("score"))
-    rows = secondsite.predict(run.model, site).predictions
+    rows = secondsite.predict(run, site).predictions
     assert roc_auc_score(rows["label"] == "0", rows["risk_0"]) > 0.8
     both = scores.join(rows, on="id")
     logs = np.log(both.select("^risk_.*$").to_numpy())
@@ -225,41 +225,26 @@ def test_grades_are_explained_by_the_differences_of_their_logits(clinics, tmp_pa
 
 @pytest.mark.slow
 def test_onnx_chooses_the_same_patches(pruned, clinics, tmp_path):
-    session = onnxruntime.InferenceSession(
-        secondsite.export(pruned.model, tmp_path / "a.onnx").path
-    )
+    session = onnxruntime.InferenceSession(secondsite.export(pruned, tmp_path / "a.onnx").path)
     rows = pruned.predictions.filter(site="east")
     pixels = np.stack([Framing(SIZE).pixels(clinics[2] / "images" / name) for name in rows["id"]])
     risks = session.run(["risk"], {"image": pixels})[0][:, 0]
     np.testing.assert_allclose(risks, rows["risk"], atol=1e-3)
 
 
-@pytest.mark.slow
-def test_many_pictures_go_to_onnx_runtime_with_the_same_risks(
-    north, clinics, tmp_path, monkeypatch
-):
-    monkeypatch.setenv("SECONDSITE_CACHE", str(tmp_path))
-    monkeypatch.setattr(runtime, "WORTH_CONVERTING", 10)
-    monkeypatch.delattr(runtime, "in_torch")
-    rows = secondsite.predict(north.model, clinics[2]).predictions
-    np.testing.assert_allclose(
-        rows["risk"], north.predictions.filter(site="east")["risk"], atol=1e-3
-    )
-
-
 @pytest.mark.parametrize("method", ["tram", "ltmp", "unfrozen"])
 def test_its_backbone_can_be_trained_on(north, clinics, tmp_path, method):
     site, options = clinics[1], {"epochs": 1, "resamples": 0}
     if method == "unfrozen":
-        run = train(site, tmp_path / "run", from_model=north.model, frozen=False, **options)
+        run = train(site, from_model=north, frozen=False, **options)
     else:
-        run = secondsite.prune(north.model, site, tmp_path / "run", method=method, **options)
+        run = secondsite.prune(north, site, method=method, **options)
     again = without_masks(clinics[0])
-    onward = train(again, tmp_path / "onward", from_model=run.model, frozen=True)
+    onward = train(again, from_model=run, frozen=True)
     assert onward.metrics["settings"]["members"] == 2
     assert any("counts twice" in notice for notice in onward.metrics["notices"])
     few = describe_site(site, filter={"image": run.predictions["id"][:2].to_list()})
-    maps = secondsite.explain(run.model, few, tmp_path / "maps", against=north.model)
+    maps = secondsite.explain(run, few, tmp_path / "maps", against=north)
     scores = pl.read_csv(maps.folder / "patch-scores.csv").group_by("id").agg(pl.sum("score"))
     both = scores.join(run.predictions, on="id")
     np.testing.assert_allclose(expit(both["score"]), both["risk"], atol=1e-3)
@@ -276,7 +261,7 @@ def test_photographs_that_it_should_not_judge_are_flagged(north, clinics, tmp_pa
     }
     for name, (image, _) in pictures.items():
         write(tmp_path / "new" / f"{name}.png", encoded(image))
-    secondsite.predict(north.model, tmp_path / "new", tmp_path / "risks.csv")
+    secondsite.predict(north, tmp_path / "new", tmp_path / "risks.csv")
     rows = pl.read_csv(tmp_path / "risks.csv")
     found = dict(rows.select("id", "image_flag").rows())
     assert found == {f"{name}.png": flag for name, (_, flag) in pictures.items()}
@@ -288,9 +273,7 @@ def test_photographs_that_it_should_not_judge_are_flagged(north, clinics, tmp_pa
 def test_cross_validation_keeps_the_flags(clinics, tmp_path):
     south = shutil.copytree(clinics[1], tmp_path / "south")
     black = write(sorted((south / "images").iterdir())[0], encoded(Image.new("RGB", (128, 128))))
-    run = secondsite.crossvalidate(
-        "images", [clinics[0], south], tmp_path / "run", size=SIZE, cores=1, resamples=0
-    )
+    run = secondsite.crossvalidate("images", [clinics[0], south], size=SIZE, cores=1, resamples=0)
     assert run.predictions.filter(image_flag="dark")["id"].to_list() == [black.name]
     assert "1 nearly black" in json.dumps(run.metrics["notices"])
 
@@ -301,7 +284,7 @@ def test_a_full_cache_keeps_its_size_and_changes_nothing(north, clinics, tmp_pat
     other = write(cache / "features-other.sqlite", bytes(100_000))
     patches, seen = ImageNetwork.patches, []
     monkeypatch.setattr(ImageNetwork, "patches", lambda *a: seen.append(1) or patches(*a))
-    run = train(clinics[0], tmp_path / "run")
+    run = train(clinics[0])
     assert len(seen) < 2 * 80  # though training makes four passes
     assert run.predictions.equals(north.predictions.filter(site="north"))
     assert not other.exists()

@@ -7,11 +7,10 @@ import torch
 from pictures import new_network, random_pixels, read_photos, unsettle, write_images
 from scipy.ndimage import gaussian_filter
 
-from secondsite.learners.images.cost import costs
+from secondsite.learners.images.backbone_pruning import costs
 from secondsite.learners.images.features import pooled_features
-from secondsite.learners.images.grad_cam import grad_cam
-from secondsite.learners.images.network import ImageNetwork
-from secondsite.learners.images.preprocessing import Preprocessing
+from secondsite.learners.images.maps import grad_cam
+from secondsite.learners.images.network import ImageNetwork, Preprocessing
 from secondsite.metrics.saliency import centre_blob, share_on
 from secondsite.sites.photos.framing import Framing
 

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from os import PathLike
 from typing import Any, cast
 
 import numpy as np
@@ -10,12 +11,16 @@ import torch
 from secondsite.errors import InputError, listed
 from secondsite.learners.card import Card
 from secondsite.learners.images import settings as presets
-from secondsite.learners.images.architecture import IMAGENET, build
+from secondsite.learners.images.backbones import IMAGENET, architecture_of, build, from_module
 from secondsite.learners.images.checkpoints import State, load_into, only_head
-from secondsite.learners.images.fetching import unavailable
 from secondsite.learners.images.network import ImageNetwork
-from secondsite.learners.images.settings import backbone_name, is_frozen
-from secondsite.learners.images.sources import BackboneSource, find_source
+from secondsite.learners.images.settings import Training, chosen_backbone
+from secondsite.learners.images.sources import (
+    BackboneSource,
+    find_source,
+    module_source,
+    unavailable,
+)
 from secondsite.learners.options import ImageOptions
 from secondsite.metrics.outcome import Outcome
 from secondsite.notices import notice
@@ -47,13 +52,20 @@ def new_network(card: Card, options: ImageOptions) -> tuple[ImageNetwork, Linear
 
 def headless_network(options: ImageOptions) -> HeadlessNetwork:
     """Build all of the network that depends on the options alone, or refuse them."""
-    name, frozen = backbone_name(options), is_frozen(options)
-    cross_camera = frozen and name == presets.DEFAULT_BACKBONE and options.trains
-    source = find_source(name, str(options.weights) if options.weights else None)
+    given, training = chosen_backbone(options), Training.of(options)
+    frozen, named = training.frozen, isinstance(given, str | PathLike)
+    cross_camera = frozen and given == presets.DEFAULT_BACKBONE and options.trains
+    weights = str(options.weights) if options.weights else None
+    if weights and not named:
+        raise InputError("A module in `backbone` brings its weights with it. Leave `weights` out.")
+    source = find_source(str(given), weights) if named else module_source(given)
     size = options.size or (presets.CROSS_CAMERA_SIZE if cross_camera else source.size)
     framing = Framing(size, cast(Crop, options.crop or ("retina" if options.trains else "none")))
     with seeded(np.random.default_rng(options.seed or 0), torch.device("cpu")):
-        backbone, unused = _backbone(source, size)
+        backbone, unused = _backbone(source, size) if named else from_module(given, size)
+        architecture = source.architecture
+        if not named:
+            architecture = architecture_of(backbone, architecture.name, size)
     attention = presets.has_attention(backbone)
     settings = presets.preset_for(options.preset or "default", framing, frozen, attention)
     settings = replace(
@@ -61,9 +73,13 @@ def headless_network(options: ImageOptions) -> HeadlessNetwork:
         recipe=options.applied_to(settings.recipe),
         mean=tuple(cast(Any, options.mean) or source.mean),
         std=tuple(cast(Any, options.std) or source.std),
-        committee=presets.is_committee(options),
+        committee=training is Training.COMMITTEE,
     )
-    architecture = source.architecture
+    if architecture.custom:
+        notice(
+            "The model's file holds the weights of the module in `backbone`, but not its code. "
+            "In Python, open it with secondsite.load(path, backbone=module)."
+        )
     if cross_camera and architecture.vit:
         settings = presets.with_cross_camera_defaults(settings, backbone.patch_embed.num_patches)
         depth = max(settings.taps)
@@ -75,18 +91,19 @@ def headless_network(options: ImageOptions) -> HeadlessNetwork:
     except (RuntimeError, AssertionError, ValueError):
         raise _wrong_size(source, size) from None
     if options.trains:
-        own_file = options.weights and source.checkpoint
-        if own_file and not options.mean and (settings.mean, settings.std) != IMAGENET:
-            _note_scaling(name, settings)
+        from_file = weights and source.checkpoint
+        if from_file and not options.mean and (settings.mean, settings.std) != IMAGENET:
+            _note_scaling(str(given), settings)
         return HeadlessNetwork(network, width)
-    if not source.checkpoint or not (head := only_head(unused, width)):
+    if not (head := only_head(unused, width)):
         raise InputError(
             "`epochs=0` keeps a checkpoint's classifier as it is, which must be one linear layer "
             f"on the backbone's {width:,} features. Beside the backbone, there is "
-            f"{listed(unused) or 'nothing'}. Use `frozen` to fit a new one."
+            f"{listed(unused) or 'no such layer'}. Use `frozen=True` to fit a new one."
         )
     _note_assumptions(settings)
-    classes = cast(tuple[str, ...], options.classes) or source.checkpoint.classes
+    saved = source.checkpoint.classes if source.checkpoint else ()
+    classes = cast(tuple[str, ...], options.classes) or saved
     return HeadlessNetwork(network, width, head, classes)
 
 
@@ -142,7 +159,7 @@ def _in_our_order(head: LinearHead, classes: Sequence[str], card: Card) -> Linea
     if outputs not in ((1, 2) if binary else (len(outcome.names),)):
         raise InputError(
             f"The checkpoint has {outputs} output(s), but the labels give {_words(outcome)}. "
-            "Use the labels that it was trained on, or `frozen` to fit a new head."
+            "Use the labels that it was trained on, or `frozen=True` to fit a new head."
         )
     if binary and outputs == 1:  # the logit of the second of two classes
         if not classes and (is_cut_off(card.positive) or canonical(card.positive or "1") in PLAIN):

@@ -1,4 +1,9 @@
-"""Read a third party's file of weights without running its code, and load it into a backbone."""
+"""Read a third party's file of weights without running its code, and load it into a backbone.
+
+A ViT or DINOv2 of the transformers library is converted to timm's module. One implementation then
+serves token pruning, Grad-CAM and ONNX, and a model file does not depend on the names inside
+transformers. The tests check that both libraries give the same outputs.
+"""
 
 import argparse
 import math
@@ -18,6 +23,7 @@ from timm.layers import resample_abs_pos_embed
 from torch import Tensor
 
 from secondsite.errors import InputError, listed
+from secondsite.learners.images.backbones import VitShape
 from secondsite.pruning.heads import LinearHead, linear_head
 from secondsite.tables.files import require_exists
 
@@ -42,6 +48,22 @@ _HARMLESS: list[Any] = [
 _PRETRAINING_ONLY = re.compile(
     r"decoder|mask_token|dino_head|ibot_head|pooler\.|num_batches_tracked"
 )
+
+MODEL_TYPES = ("vit", "dinov2")
+_NAMES = {
+    r"^embeddings\.position_embeddings": "pos_embed",
+    r"^embeddings\.patch_embeddings\.projection": "patch_embed.proj",
+    r"^embeddings\.": "",
+    r"^(encoder\.layer|layers)\.": "blocks.",
+    r"^layernorm\.": "norm.",
+    r"layernorm_before": "norm1",
+    r"layernorm_after": "norm2",
+    r"attention\.(output\.dense|o_proj)": "attn.proj",
+    r"attention\.(?:attention\.)?([qkv])(?:uery|ey|alue|_proj)": r"attn.\1",
+    r"intermediate\.dense": "mlp.fc1",
+    r"output\.dense": "mlp.fc2",
+    r"layer_scale(\d)\.lambda1": r"ls\1.gamma",
+}
 
 
 @dataclass(frozen=True)
@@ -115,17 +137,23 @@ def load_into(backbone: Any, name: str, checkpoint: Checkpoint) -> State:
 
     The checkpoint must hold every weight of the backbone. Errors call the backbone `name`.
     """
-    own = {key: t for key, t in backbone.state_dict().items() if not _PRETRAINING_ONLY.search(key)}
-    state = without_prefix(checkpoint.state, next(iter(own)))
-    if "pos_embed" in state and "pos_embed" in own:
-        state["pos_embed"] = _resized(state["pos_embed"].float(), own["pos_embed"])
-    leftover = {
-        key: t for key, t in state.items() if key not in own and not _PRETRAINING_ONLY.search(key)
+    needed = {
+        key: t for key, t in backbone.state_dict().items() if not _PRETRAINING_ONLY.search(key)
     }
-    body = {key.partition(".")[0] for key in own} - {"head"}
+    state = without_prefix(checkpoint.state, next(iter(needed)))
+    if "pos_embed" in state and "pos_embed" in needed:
+        state["pos_embed"] = _resized(state["pos_embed"].float(), needed["pos_embed"])
+    leftover = {
+        key: t
+        for key, t in state.items()
+        if key not in needed and not _PRETRAINING_ONLY.search(key)
+    }
+    body = {key.partition(".")[0] for key in needed} - {"head"}
     faults = {
-        "it lacks": [key for key in own if key not in state],
-        "it has another shape for": [k for k in own if state.get(k, own[k]).shape != own[k].shape],
+        "it lacks": [key for key in needed if key not in state],
+        "it has another shape for": [
+            k for k in needed if state.get(k, needed[k]).shape != needed[k].shape
+        ],
         "it also has": [k for k in leftover if k.partition(".")[0] in body or "token" in k],
     }
     for fault, keys in faults.items():
@@ -134,9 +162,9 @@ def load_into(backbone: Any, name: str, checkpoint: Checkpoint) -> State:
                 f"{checkpoint.source} does not fit {name}: {fault} {listed(keys, 3)}. "
                 "Give its timm architecture as `backbone`, and the file as `weights`."
             )
-    if not all(state[key].isfinite().all() for key in own):
+    if not all(state[key].isfinite().all() for key in needed):
         raise InputError(f"{checkpoint.source} holds NaN or infinity. Use an earlier checkpoint.")
-    backbone.load_state_dict({key: state[key] for key in own}, strict=False)
+    backbone.load_state_dict({key: state[key] for key in needed}, strict=False)
     return leftover
 
 
@@ -164,3 +192,41 @@ def only_head(leftover: State, width: int) -> LinearHead | None:
     if weight.ndim < 2 or weight.shape[1] != width or weight[0].numel() != width:
         return None
     return linear_head(weight.flatten(1), leftover.get(bias), width)
+
+
+def vit_shape(source: str, config: dict[str, Any]) -> VitShape:
+    """Read a ViT's dimensions from the `config.json` of a transformers model."""
+    kind = config.get("model_type")
+    plain = config.get("hidden_act", "gelu") == "gelu" and not config.get("use_swiglu_ffn")
+    if kind not in MODEL_TYPES or not plain:
+        activation = "" if plain else " with no GELU"
+        raise InputError(
+            f"{source} is a transformers model of the kind {kind!r}{activation}. Only its plain "
+            "ViT and DINOv2 are supported. Use timm's name for this model."
+        )
+    width = config.get("hidden_size", 768)
+    return VitShape(
+        config.get("patch_size", 16 if kind == "vit" else 14),
+        width,
+        config.get("num_hidden_layers", 12),
+        config.get("num_attention_heads", 12),
+        config.get("intermediate_size", 3072)
+        if kind == "vit"
+        else int(width * config.get("mlp_ratio", 4)),
+        kind == "dinov2",
+        config.get("layer_norm_eps", 1e-12 if kind == "vit" else 1e-6),
+    )
+
+
+def in_timm_names(state: State) -> State:
+    """Rename the weights as timm does, and join each block's query, key and value weights."""
+    renamed = {}
+    for name, tensor in without_prefix(state, "embeddings.cls_token").items():
+        for old, new in _NAMES.items():
+            name = re.sub(old, new, name)
+        renamed[name] = tensor
+    for query in [name for name in renamed if ".attn.q." in name]:
+        three = [query.replace(".q.", f".{letter}.") for letter in "qkv"]
+        if all(name in renamed for name in three):
+            renamed[query.replace(".q.", ".qkv.")] = torch.cat([renamed.pop(n) for n in three])
+    return renamed

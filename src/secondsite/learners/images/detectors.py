@@ -16,8 +16,8 @@ import torch
 from secondsite.errors import InputError
 from secondsite.learners.few_patients import patient_numbers
 from secondsite.learners.images.features import DescribedPhotos
-from secondsite.learners.images.patches import ON_RETINA, retina_mean
-from secondsite.learners.images.rare_labels import learnable
+from secondsite.learners.images.labels import learnable
+from secondsite.learners.images.network import ON_RETINA, retina_mean
 from secondsite.metrics.small_samples import count_patients
 from secondsite.notices import notice, status
 from secondsite.sites.photos.decoding import quiet_decoders
@@ -78,7 +78,7 @@ def learn_detectors(site: DescribedPhotos, seen: Survey, used: np.ndarray) -> De
     mask, if enough patients show it. `used` is (F, N), and says which photographs each fit may
     learn from."""
     labels, covariance = site.photos.labels, seen.covariance
-    fits, width = len(used), seen.means.shape[1]
+    fits, width = len(used), site.network.term_width
     if not covariance.any() or site.network.reducer:  # pruned tokens have lost their places
         none = np.empty((fits, 0, width))
         return Detectors(none, none, np.empty(0, int))
@@ -129,10 +129,10 @@ def _add_suspects(
     the bright ones apart. `first` is (F, K, D), the discriminant of the mean patches."""
     detectors, count = torch.from_numpy(first).float(), site.network.settings.top_patches
     for photo, has, fits, patient in zip(site, ill, used.T, site.photos.patients, strict=True):
-        values, (own,) = photo.patches.values[0].numpy(), np.nonzero(fits)
+        values, (learning,) = photo.patches.values[0].numpy(), np.nonzero(fits)
         for outcome in np.flatnonzero(has).tolist():
-            highest = photo.patches.highest(detectors[own, outcome], count)[0].numpy()
-            for fit, chosen in zip(own.tolist(), highest, strict=True):
+            highest = photo.patches.highest(detectors[learning, outcome], count)[0].numpy()
+            for fit, chosen in zip(learning.tolist(), highest, strict=True):
                 bright = photo.bright[chosen]
                 means.add(fit, 2 * outcome, values[chosen[~bright]], patient)
                 means.add(fit, 2 * outcome + 1, values[chosen[bright]], patient)
@@ -153,13 +153,13 @@ def _marked_patches(site: DescribedPhotos, used: np.ndarray, width: int) -> _Mea
         return means
     step = site.network.backbone.patch_embed.patch_size[0]
     each = zip(site, photos.paths, photos.patients, masks, used.T, strict=True)
-    for photo, path, name, own, fits in each:
-        if not own:
+    for photo, path, name, drawn, fits in each:
+        if not drawn:
             continue
         with quiet_decoders():
             picture, box = framing.open(Path(path))
             for which, kind in enumerate(kinds):
-                files = [Path(mask["path"]) for mask in own if mask["kind"] == kind]
+                files = [Path(mask["path"]) for mask in drawn if mask["kind"] == kind]
                 try:
                     lesions = torch.from_numpy(lesion_share(files, picture, framing, box))
                 except InputError as fault:

@@ -6,11 +6,13 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
+from secondsite.calibration.recalibration import calibrated
 from secondsite.datasets.drawn_fundi import CAMERAS, draw_fundus
 from secondsite.errors import InputError
 from secondsite.learners.abilities import OnnxFile
 from secondsite.learners.calibration import folded
-from secondsite.learners.images.model import ImageModel
+from secondsite.learners.card import Card
+from secondsite.learners.images.network import ImageNetwork
 from secondsite.learners.images.token_pruning import Ltmp
 from secondsite.learners.onnx_graph import onnx_bytes
 from secondsite.notices import notice
@@ -23,12 +25,12 @@ MAX_ONNX_BYTES = 2 * 10**9  # of one ONNX file
 class _Folded(nn.Module):
     """The classifier with its scales, mask, head and calibration folded into one linear layer."""
 
-    def __init__(self, model: ImageModel) -> None:
+    def __init__(self, network: ImageNetwork, card: Card) -> None:
         super().__init__()
-        self.network, card = copy.deepcopy(model.network).cpu(), model.card
+        self.network = copy.deepcopy(network).cpu()
         self.classes = card.outcome.task == "classes"
-        head = folded(model.head, card.calibration)
-        weight = head.weight * model.mask / self.network.spread.numpy()
+        head = folded(network.linear_head(), card.calibration)
+        weight = head.weight * self.network.mask.numpy() / self.network.spread.numpy()
         self.weight = nn.Parameter(torch.from_numpy(weight).float())
         self.bias = nn.Parameter(torch.from_numpy(head.bias).float())
 
@@ -38,9 +40,9 @@ class _Folded(nn.Module):
         return logit.softmax(1) if self.classes else logit.sigmoid(), logit
 
 
-def description(model: ImageModel) -> dict[str, str]:
+def description(network: ImageNetwork, card: Card) -> dict[str, str]:
     """Return what a user of the file must know, which goes into its metadata."""
-    card, framing = model.card, model.network.settings.framing
+    framing = network.settings.framing
     return {
         "input": f"image: uint8, (N, {framing.size}, {framing.size}, 3), RGB from 0 to 255",
         "preprocessing": f"{framing.words} All scaling of the values is inside the model.",
@@ -49,27 +51,29 @@ def description(model: ImageModel) -> dict[str, str]:
     }
 
 
-def classifier_as_onnx(model: ImageModel) -> OnnxFile:
+def classifier_as_onnx(network: ImageNetwork, card: Card) -> OnnxFile:
     """Export the whole model, from framed pixels to calibrated risks."""
-    folded, pixels = _Folded(model).eval(), _check_pixels(model)
+    folded, pixels = _Folded(network, card).eval(), _check_pixels(network)
     if 4 * sum(parameter.numel() for parameter in folded.parameters()) > MAX_ONNX_BYTES:
         raise InputError("The model is over the 2 GB that one ONNX file can hold.")
     if isinstance(reducer := folded.network.reducer, Ltmp):
         reducer.compact = False
         notice("In ONNX, LTMP masks its tokens and does not remove them, so it saves no time.")
-    example, name = {"image": torch.from_numpy(pixels[:2])}, model.network.architecture.name
-    content = onnx_bytes(folded, example, ("risk", "logit"), description(model), name)
-    return OnnxFile(content, description(model), _largest_gap(content, model, pixels))
+    example, name = {"image": torch.from_numpy(pixels[:2])}, network.architecture.name
+    content = onnx_bytes(folded, example, ("risk", "logit"), description(network, card), name)
+    return OnnxFile(
+        content, description(network, card), _largest_gap(content, network, card, pixels)
+    )
 
 
-def _check_pixels(model: ImageModel) -> np.ndarray:
-    framing, rng = model.network.settings.framing, np.random.default_rng(0)
+def _check_pixels(network: ImageNetwork) -> np.ndarray:
+    framing, rng = network.settings.framing, np.random.default_rng(0)
     drawn = [draw_fundus(CAMERAS[n % len(CAMERAS)], 2 * n, rng)[0] for n in range(CHECKS)]
     return np.stack([np.asarray(framing.place(image, framing.box(image))) for image in drawn])
 
 
 @torch.no_grad()
-def _largest_gap(content: bytes, model: ImageModel, pixels: np.ndarray) -> float:
+def _largest_gap(content: bytes, network: ImageNetwork, card: Card, pixels: np.ndarray) -> float:
     """Return the largest difference from the original model's risks, in batches of two sizes.
 
     Logits are compared too, since risks near 0 or 1 would agree whatever went wrong.
@@ -79,14 +83,12 @@ def _largest_gap(content: bytes, model: ImageModel, pixels: np.ndarray) -> float
     session = InferenceSession(content, providers=["CPUExecutionProvider"])
     outputs = [session.run(None, {"image": batch}) for batch in (pixels[:1], pixels[1:])]
     risks, logits = (np.concatenate(parts) for parts in zip(*outputs, strict=True))
-    raw = model.network.eval()(torch.from_numpy(pixels)).double().numpy()
-    own = np.array(
-        [c.intercept + c.slope * raw[:, k] for k, c in enumerate(model.card.calibration)]
-    )
-    gap = float(np.abs(risks - model.card.risks(raw)).max())
-    if not (gap <= TOLERANCE and np.allclose(logits, own.T, 1e-3, LOGIT_TOLERANCE)):
+    raw = network.eval()(torch.from_numpy(pixels)).double().numpy()
+    expected = calibrated(raw, card.calibration)
+    gap = float(np.abs(risks - card.risks(raw)).max())
+    if not (gap <= TOLERANCE and np.allclose(logits, expected, 1e-3, LOGIT_TOLERANCE)):
         raise InputError(
             f"ONNX Runtime's risks differ from the model's by up to {gap:.2g}, and its logits by "
-            f"{np.abs(logits - own.T).max():.2g}. Nothing was written. Upgrade the extra 'onnx'."
+            f"{np.abs(logits - expected).max():.2g}. Nothing was written. Upgrade the extra 'onnx'."
         )
     return gap

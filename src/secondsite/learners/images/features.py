@@ -1,28 +1,34 @@
-"""Compute a backbone's features for photographs, running it at most once on each."""
+"""Compute a backbone's features for photographs, running it at most once on each.
+
+The same pass tells which photographs a model should not judge. docs/evidence/photographs.md has the
+rates of those flags.
+"""
 
 import hashlib
 import json
 from collections.abc import Generator, Iterator
-from contextlib import closing, contextmanager
-from dataclasses import asdict, dataclass
+from contextlib import closing, contextmanager, nullcontext
+from dataclasses import asdict, dataclass, field
 from pathlib import Path
+from typing import Self
 
 import numpy as np
 import PIL
 import safetensors.numpy
 import timm
 import torch
+from torch import Tensor, nn
 
 from secondsite.errors import InputError
+from secondsite.learners.images.backbones import probe
 from secondsite.learners.images.feature_cache import FeatureCache
-from secondsite.learners.images.network import ImageNetwork
-from secondsite.learners.images.patches import Patches
-from secondsite.learners.images.runtime import Backbone, fastest_backbone
+from secondsite.learners.images.network import ImageNetwork, Patches
 from secondsite.parallel import MAX_THREADS, ahead
 from secondsite.progress import progress
 from secondsite.sites.photos.decoding import quiet_decoders
 from secondsite.sites.photos.photos import Photos
 from secondsite.sites.photos.quality import brightness, sharpness
+from secondsite.sites.predictions.flags import BLURRED, DARK, UNFAMILIAR
 from secondsite.training.devices import device_of, one_thread
 from secondsite.version import __version__
 
@@ -39,6 +45,9 @@ _SETTINGS_IN_KEY = (
 )
 
 Entry = dict[str, np.ndarray]  # what the cache holds of one photograph
+DARKEST, SOFTEST = 25.0, 0.48  # the least brightness and sharpness, as `quality` measures them
+FURTHEST = 2.9  # times the median distance of a training site's pictures from their mean
+FEWEST_PICTURES, UNLIMITED = 20, 1e30  # a smaller site does not show what is far from it
 
 
 @dataclass(frozen=True)
@@ -69,6 +78,9 @@ def backbone_key(network: ImageNetwork) -> str:
         if name.startswith(("backbone.", "reducer.")):
             digest.update(name.encode())
             digest.update(tensor.cpu().contiguous().numpy().reshape(-1).data)
+    if network.architecture.custom:  # its name says nothing of its code
+        digest.update(repr(network.backbone).encode())
+        digest.update(probe(network.backbone, network.settings.framing.size).numpy().tobytes())
     return digest.hexdigest()[:32]
 
 
@@ -106,12 +118,11 @@ class DescribedPhotos:
         settings = network.settings
         size = GPU_BATCH if device.type != "cpu" else 1 if settings.top_patches else CPU_BATCH
         size = 1 if settings.tokens == "ltmp" else size
-        backbone = fastest_backbone(network, len(indices) / self.threads)
         paths = [Path(path) for path in self.photos.paths.gather(indices)]
 
         def run(start: int) -> list[Entry]:
             pixels = np.stack([settings.framing.pixels(p) for p in paths[start : start + size]])
-            return _entries(network, backbone, pixels)
+            return _entries(network, pixels)
 
         with quiet_decoders():
             for entries in ahead(run, range(0, len(paths), size), self.threads):
@@ -125,15 +136,39 @@ def described(
     """Give the described photographs. With `several_passes`, the backbone runs only once on each
     even if the cache cannot hold them all."""
     on_mps = device_of(network.eval()).type == "mps"
-    threads = 1 if on_mps else min(torch.get_num_threads(), MAX_THREADS)
-    with FeatureCache(backbone_key(network), overflow=several_passes) as cache, one_thread():
+    custom = network.architecture.custom  # a user's code may not be safe to call from two threads
+    threads = 1 if on_mps or custom else min(torch.get_num_threads(), MAX_THREADS)
+    with (
+        FeatureCache(backbone_key(network), overflow=several_passes) as cache,
+        nullcontext() if custom else one_thread(),
+    ):
         yield DescribedPhotos(network, photos, cache, threads)
 
 
-def _entries(network: ImageNetwork, backbone: Backbone, pixels: np.ndarray) -> list[Entry]:
+@torch.inference_mode()
+def _describe(network: ImageNetwork, pixels: Tensor) -> tuple[Tensor, ...]:
+    """Run the part of a network whose results are cached, because no head affects them.
+
+    It gives the fields of `Patches`, and whether each patch is bright. A network that chooses no
+    patches has none.
+    """
+    if not network.settings.top_patches:
+        whole = network.pooled(pixels)
+        return whole[:, None][:, :0], whole[:, :0], whole, whole[:, :0] > 0
+    x, lit = network.intake(pixels)
+    patches, _ = network.patches(x, lit)
+    # A small spot skews its patch's contrast towards its own side. Lesions show best in green.
+    contrast = x[:, 1:2] * network.intake.std[1] + network.intake.mean[1] - 0.5
+    skew = nn.functional.avg_pool2d(contrast**3, network.backbone.patch_embed.patch_size)
+    return *patches, skew.flatten(1) > 0
+
+
+def _entries(network: ImageNetwork, pixels: np.ndarray) -> list[Entry]:
     """Return the entries of a batch. Patches are stored in 16 bits, and only those with retina."""
     chooses, entries = bool(network.settings.top_patches), []
-    for picture, values, lit, whole, bright in zip(pixels, *backbone(pixels), strict=True):
+    batch = torch.from_numpy(pixels).to(device_of(network))
+    parts = (part.cpu().numpy() for part in _describe(network, batch))
+    for picture, values, lit, whole, bright in zip(pixels, *parts, strict=True):
         with np.errstate(over="ignore"):
             values = values[lit > 0].astype(np.float16)
         if not (np.isfinite(values).all() and np.isfinite(whole).all()):
@@ -157,3 +192,40 @@ def pooled_features(
         for row, photo in zip(found, each, strict=True):
             row[:] = pool(photo.patches)[0]
     return found
+
+
+@dataclass(frozen=True)
+class TrainingSites:
+    """Where the whole pictures of each of S training sites lie among the backbone's features."""
+
+    centres: np.ndarray = field(default_factory=lambda: np.empty((0, 0)))  # (S, D)
+    radii: np.ndarray = field(default_factory=lambda: np.empty(0))  # (S,)
+
+    def plus(self, wholes: np.ndarray) -> Self:
+        """Add a site, from the (N, D) features of its pictures."""
+        centre = wholes.mean(0)
+        radius = np.median(np.linalg.norm(wholes - centre, axis=1))
+        radius = radius if len(wholes) >= FEWEST_PICTURES else UNLIMITED
+        return type(self)(np.array([*self.centres, centre]), np.r_[self.radii, radius]).rounded()
+
+    def rounded(self) -> Self:
+        """Round each radius, which is one picture's distance, and clear the centres of the small
+        sites, which decide no flag."""
+        small = self.radii >= UNLIMITED
+        radii = np.array([float(f"{radius:.3g}") for radius in self.radii])
+        return type(self)(np.where(small[:, None], 0.0, self.centres), radii)
+
+    def is_far(self, whole: np.ndarray) -> bool:
+        if not len(self.radii):
+            return False
+        return bool((np.linalg.norm(self.centres - whole, axis=1) > FURTHEST * self.radii).all())
+
+
+def flag_of(photo: Described, sites: TrainingSites) -> int:
+    """Return the first reason not to judge the photograph, or 0 if there is none."""
+    brightness, sharpness = photo.quality
+    if brightness < DARKEST:
+        return DARK
+    if sharpness < SOFTEST:
+        return BLURRED
+    return UNFAMILIAR if sites.is_far(photo.patches.whole[0].numpy()) else 0

@@ -1,38 +1,38 @@
-"""The classifier of photographs as a kind of model: what it predicts, and how it is stored.
+"""The classifier of photographs as a kind of model: how it predicts, learns and is stored."""
 
-The modules that build, train and export it depend on this class, and predicting needs none of them.
-So the methods that call them import them.
-"""
-
+import copy
 from collections.abc import Sequence
 from dataclasses import asdict, dataclass, field, replace
-from typing import Self
+from typing import Any, Self
 
 import numpy as np
 import torch
 from pydantic import TypeAdapter
 
-from secondsite.disclosure import MIN_PATIENTS
+from secondsite.disclosure import MIN_PATIENTS, rounded_down
 from secondsite.errors import InputError, listed
 from secondsite.learners.abilities import Averageable, Exportable, OnnxFile, Prunable
 from secondsite.learners.base import PlannedVisit
-from secondsite.learners.calibration import TuneRows, calibrate_after_training
+from secondsite.learners.calibration import TuneRows, calibrate_after_training, folded
 from secondsite.learners.card import Card, StoredCard
 from secondsite.learners.few_patients import has_enough_patients
-from secondsite.learners.images import channels
-from secondsite.learners.images.architecture import Architecture, build
-from secondsite.learners.images.committee import Member
-from secondsite.learners.images.features import described, pooled_features
-from secondsite.learners.images.flags import TrainingSites, flag_of
+from secondsite.learners.images import backbones
+from secondsite.learners.images.backbones import Architecture
+from secondsite.learners.images.build import headless_network, new_network
+from secondsite.learners.images.committee import Member, fit_member, key_of, merge, weights_of
+from secondsite.learners.images.export import classifier_as_onnx
+from secondsite.learners.images.features import TrainingSites, described, flag_of, pooled_features
+from secondsite.learners.images.fit import initialise, train_network
+from secondsite.learners.images.labels import learnable, usable, without_rare_labels
 from secondsite.learners.images.network import ImageNetwork
-from secondsite.learners.images.rare_labels import learnable, without_rare_labels
 from secondsite.learners.images.settings import (
     ImageSettings,
+    Training,
     base_recipe,
-    is_frozen,
     with_frozen,
 )
 from secondsite.learners.options import LARGEST_SIZE, ImageOptions, Penalties
+from secondsite.learners.registry import NeedsModules
 from secondsite.learners.torch_io import (
     load_into,
     merged_visits,
@@ -40,14 +40,18 @@ from secondsite.learners.torch_io import (
     stored_tensors,
     training_settings,
 )
+from secondsite.metrics.calibration import Calibration
 from secondsite.notices import notice
 from secondsite.pruning.heads import LinearHead, linear_head
 from secondsite.sites.photos.photos import Photos
 from secondsite.sites.photos.reader import PhotoReader
-from secondsite.sites.site import Site, SiteFragment
+from secondsite.sites.site import Site, SiteFragment, digests_in
 from secondsite.storage.checkpoints import EpochFile
 from secondsite.storage.model_file import ModelFile
 from secondsite.training import Anchor, Journey, Recipe, Visit
+
+_RECIPE_OPTIONS = ("epochs", "fisher", "cmp", "cmp_form", "learning_rate")
+_PROBE = "probe"  # the tensor by which a file knows the user's module again
 
 
 @dataclass
@@ -66,11 +70,12 @@ class ImageModel(Averageable, Prunable, Exportable):
     unpruned: LinearHead | None = None  # the head before pruning, while the backbone is the same
     members: tuple[Member, ...] = ()  # of the committee, if the head is one
     training_sites: TrainingSites = field(default_factory=TrainingSites)
+    module: Any = None  # the user's module as it was given for the backbone, if it was
     _flags: dict[bytes, int] = field(default_factory=dict)  # those found so far, by an image's hash
 
     @property
     def head(self) -> LinearHead:
-        return linear_head(self.network.head.weight, self.network.head.bias)
+        return self.network.linear_head()
 
     @property
     def mask(self) -> np.ndarray:
@@ -95,8 +100,8 @@ class ImageModel(Averageable, Prunable, Exportable):
         """Remove the masked channels from the last convolution, and return whether the backbone
         allowed it. The risks stay the same."""
         network = self.network
-        kept, layers = network.mask.nonzero()[:, 0], channels.last_layers(network.backbone)
-        if not layers or not 0 < len(kept) < len(network.mask):
+        kept, layers = network.mask.nonzero()[:, 0], backbones.last_layers(network.backbone)
+        if network.architecture.custom or not layers or not 0 < len(kept) < len(network.mask):
             return False
         rows = {id(parameter) for layer in layers for parameter in layer.parameters()}
         total = dict(self.journey.anchor.total)
@@ -104,8 +109,8 @@ class ImageModel(Averageable, Prunable, Exportable):
             if name in total and (id(parameter) in rows or name == "head.weight"):
                 total[name] = total[name].index_select(int(name == "head.weight"), kept)
         self.journey = replace(self.journey, anchor=Anchor(total))
-        channels.keep_channels(network.backbone, kept)
-        channels.keep_rows(network, kept, "centre", "spread", "mask")
+        backbones.keep_channels(network.backbone, kept)
+        backbones.keep_rows(network, kept, "centre", "spread", "mask")
         network.head.weight = torch.nn.Parameter(network.head.weight.detach()[:, kept])
         network.head.in_features = len(kept)
         network.architecture = replace(network.architecture, channels=len(kept))
@@ -120,17 +125,12 @@ class ImageModel(Averageable, Prunable, Exportable):
         return PhotoReader(self.card.positive, by, self.card.outcome)
 
     def features(self, data: Photos) -> np.ndarray:
-        return self._standardised(pooled_features(self.network, data))
+        return self.network.standardised(pooled_features(self.network, data))
 
     def features_under(self, data: Photos, head: LinearHead, mask: np.ndarray) -> np.ndarray | None:
         if not self.network.settings.top_patches:
             return None
-        return self._standardised(pooled_features(self.network, data, head.weight * mask))
-
-    def _standardised(self, pooled: np.ndarray) -> np.ndarray:
-        pooled -= self.network.centre.cpu().numpy()
-        pooled *= self.mask / self.network.spread.cpu().numpy()
-        return pooled
+        return self.network.standardised(pooled_features(self.network, data, head.weight * mask))
 
     def logits(self, data: Photos) -> np.ndarray:
         """With detectors, the features can be many, so one photograph's are made at a time."""
@@ -140,7 +140,7 @@ class ImageModel(Averageable, Prunable, Exportable):
         logits = np.empty((len(data), len(head.bias)))
         with described(self.network, data) as each:
             for row, name, photo in zip(logits, data.contents.tolist(), each, strict=True):
-                row[:] = head(self._standardised(pool(photo.patches).numpy()))[0]
+                row[:] = head(self.network.standardised(pool(photo.patches).numpy()))[0]
                 self._flags[name] = flag_of(photo, self.training_sites)
         return logits
 
@@ -176,17 +176,38 @@ class ImageModel(Averageable, Prunable, Exportable):
             **training,
         }
 
+    def learner_settings(self) -> dict[str, Any]:
+        """The file does not record which weights the backbone started from."""
+        settings, recipe = self.network.settings, self.recipe
+        name = None if settings.taps else self.network.architecture.name  # taps are the default's
+        found = {
+            "backbone": name if self.module is None else self.module,
+            "preset": settings.preset,
+            "frozen": settings.frozen,
+            "size": settings.framing.size,
+            "crop": settings.framing.crop,
+            "mean": settings.mean,
+            "std": settings.std,
+        }
+        if settings.training is not Training.COMMITTEE:
+            found |= {name: getattr(recipe, name) for name in _RECIPE_OPTIONS}
+        return found
+
     def to_file(self) -> ModelFile:
         network = self.network
         tensors = stored_tensors(network, self.journey)
         if self.unpruned:
             tensors |= {f"unpruned.{name}": array for name, array in vars(self.unpruned).items()}
         if len(self.training_sites.radii):
-            tensors |= {f"sites.{name}": own for name, own in vars(self.training_sites).items()}
+            tensors |= {f"sites.{name}": a for name, a in vars(self.training_sites).items()}
+        if network.architecture.custom:
+            size = network.settings.framing.size
+            tensors[_PROBE] = backbones.probe(network.backbone, size).numpy()
         details = _ClassifierDetails(
             network.architecture, network.settings, self.journey.visits, self.card, self.members
         )
-        return ModelFile(self.kind, tensors, asdict(details))
+        modules = {} if self.module is None else {"backbone": self.module}
+        return ModelFile(self.kind, tensors, asdict(details), modules)
 
     @classmethod
     def from_file(cls, file: ModelFile, device: str) -> Self:
@@ -194,7 +215,7 @@ class ImageModel(Averageable, Prunable, Exportable):
         if not 0 < (size := details.settings.framing.size) <= LARGEST_SIZE:
             raise ValueError(f"its pictures are {size} pixels wide")
         with torch.random.fork_rng([]):
-            backbone = build(details.architecture, size)
+            backbone = _stored_backbone(file, details.architecture, size)
             network = ImageNetwork(details.architecture, details.settings, backbone)
             width, outputs = len(file.tensors["weights.mask"]), len(details.card.outcome.names)
             detectors = (
@@ -211,7 +232,8 @@ class ImageModel(Averageable, Prunable, Exportable):
             raise ValueError("its training sites do not fit its backbone")
         if any(len(member.weights) != outputs for member in details.members):
             raise ValueError("its members do not fit its outcomes")
-        return cls(network, details.card, journey, unpruned, details.members, sites)
+        module = file.modules.get("backbone")
+        return cls(network, details.card, journey, unpruned, details.members, sites, module)
 
     def keep_the_rule(self) -> None:
         """The features' centres are the first site's, and cannot be taken out of the head."""
@@ -237,24 +259,22 @@ class ImageModel(Averageable, Prunable, Exportable):
     @classmethod
     def check_options(cls, options: ImageOptions) -> None:
         """Build the backbone on trial, which is quicker than reading every photograph."""
-        from secondsite.learners.images.build import headless_network
-
         headless_network(options)
 
     @classmethod
     def preset_penalties(cls, options: ImageOptions) -> Penalties:
-        recipe = base_recipe(is_frozen(options))
-        return Penalties(recipe.fisher, recipe.cmp, recipe.cmp_form, optional=is_frozen(options))
+        frozen = Training.of(options).frozen
+        recipe = base_recipe(frozen)
+        return Penalties(recipe.fisher, recipe.cmp, recipe.cmp_form, optional=frozen)
 
     @classmethod
     def create(
         cls, first: SiteFragment[Photos], card: Card, options: ImageOptions, device: str
     ) -> Self:
         """A checkpoint that keeps its own head is not trained, so it gets its threshold here."""
-        from secondsite.learners.images.build import new_network
-
         network, head = new_network(card, options)
-        model = cls(network.to(device).eval(), card)
+        module = copy.deepcopy(options.modules.get("backbone"))
+        model = cls(network.to(device).eval(), card, module=module)
         model._note_unused(options)
         if head:
             model.set_head(head)
@@ -272,7 +292,7 @@ class ImageModel(Averageable, Prunable, Exportable):
         network, before = self.network, self.network.settings
         options.require_unchanged(
             preset=before.preset,
-            backbone=network.architecture.name,
+            backbone=options.modules.get("backbone", network.architecture.name),  # load checked it
             weights=None,
             size=before.framing.size,
             crop=before.framing.crop,
@@ -288,8 +308,7 @@ class ImageModel(Averageable, Prunable, Exportable):
         self.network.settings = replace(self.network.settings, recipe=recipe, committee=False)
 
     def _note_unused(self, options: ImageOptions) -> None:
-        names = "epochs", "fisher", "cmp", "cmp_form", "learning_rate"
-        unused = [f"`{name}`" for name in names if getattr(options, name) is not None]
+        unused = [f"`{name}`" for name in _RECIPE_OPTIONS if getattr(options, name) is not None]
         unused += ["`rounds`"] if options.rounds > 1 else []
         if unused and self.network.settings.committee:
             notice(
@@ -325,24 +344,70 @@ class ImageModel(Averageable, Prunable, Exportable):
                 )
 
     def adopt_inputs(self, fragment: SiteFragment[Photos]) -> None:
-        from secondsite.learners.images.fit import prepare_for, usable
-
-        if kept := usable(self, fragment):
-            prepare_for(self, kept)
+        if kept := usable(self.card.outcome, fragment):
+            self._prepare_for(kept.train)
 
     def fit_site(self, visit: PlannedVisit, checkpoint: EpochFile | None) -> None:
-        from secondsite.learners.images.fit import fit_classifier
+        if not (fragment := usable(self.card.outcome, visit.fragment)):
+            return
+        training, task = self.network.settings.training, self.card.outcome.task
+        if training is Training.COMMITTEE:
+            self._add_member(fragment)
+            return
+        self._prepare_for(fragment.train)
+        if training is Training.FINE_TUNING:
+            self.set_training_sites(TrainingSites())
+        visit = replace(visit, fragment=fragment)
+        self.journey = train_network(self.network, task, visit, self.journey, checkpoint)
 
-        fit_classifier(self, visit, checkpoint)
+    def _prepare_for(self, train: Photos) -> None:
+        """Initialise a new model at its first fragment, and drop the records of pruning that
+        further training would make untrue."""
+        network, card = self.network, self.card
+        if not (self.has_learned or network.head.bias.any() or network.centre.any()):
+            initialise(network, card.outcome.task, train)
+        self.unpruned = None
+        zeroed = [change for change in card.changes if change.startswith("backbone-")]
+        if zeroed and not network.settings.frozen:
+            notice(
+                "Training lets the backbone's zeroed weights grow back. `frozen=True` would keep "
+                "them."
+            )
+            card.changes = tuple(change for change in card.changes if change not in zeroed)
+
+    def _add_member(self, fragment: SiteFragment[Photos]) -> None:
+        """Fit a head to this fragment alone, and merge it into the model's, unless it is in it."""
+        card, task, train = self.card, self.card.outcome.task, fragment.train
+        limit = train.limits.min_patients
+        member = Member(fragment.name, key_of(train), weights_of(task, train.labels, limit))
+        if any(earlier.key == member.key for earlier in self.members):
+            return
+        seen = {site.digest for site in card.sites if site.trained} & digests_in(fragment.key)
+        if seen or any(earlier.name == member.name for earlier in self.members):
+            notice(
+                f"The model already has a member from {member.name}, with other photographs, "
+                "labels, masks or fragments. That one stays, so the site counts twice. To replace "
+                "it, train the model afresh.",
+                member.name,
+            )
+        fit, sites = fit_member(self.network, task, train), self.training_sites
+        # The present risks are averaged, with any calibration after pruning or at a new site.
+        self.set_head(folded(self.head, card.calibration))
+        card.calibration = (Calibration(),) * len(card.calibration)
+        total = np.sum([each.weights for each in (*self.members, member)], 0)
+        merge(self.network, fit, member.weights / total, first=not self.members)
+        if self.network.settings.top_patches and len(sites.radii) == len(self.members):
+            self.set_training_sites(sites.plus(fit.wholes))
+        self.members, self.unpruned = (*self.members, member), None
+        visit = Visit(fragment.name, fragment.key, rounded_down(len(train), limit), 0, 0)
+        self.journey = replace(self.journey, visits=(*self.journey.visits, visit))
 
     def add_visits(self, copies: Sequence[Self]) -> None:
         visits = merged_visits(self.journey.visits, (model.journey.visits for model in copies))
         self.journey = replace(self.journey, visits=visits)
 
     def to_onnx(self) -> OnnxFile:
-        from secondsite.learners.images.export import classifier_as_onnx
-
-        return classifier_as_onnx(self)
+        return classifier_as_onnx(self.network, self.card)
 
 
 @dataclass(frozen=True)
@@ -354,3 +419,38 @@ class _ClassifierDetails:
     visits: tuple[Visit, ...]
     card: StoredCard
     members: tuple[Member, ...] = ()
+
+
+def _stored_backbone(file: ModelFile, architecture: Architecture, size: int) -> Any:
+    """Build a file's backbone by its name, or else from the module that the user gives again."""
+    module, name = file.modules.get("backbone"), architecture.name
+    if not architecture.custom:
+        if module is not None and backbones.module_name(module) != name.partition(".")[0]:
+            raise NeedsModules(f"is built on {name}, and needs no module. Leave `backbone` out.")
+        return backbones.build(architecture, size)
+    if module is None:
+        raise NeedsModules(
+            f"holds the weights of a torch module ({name}), but not its code. In Python, make the "
+            "module as you did for training, open the model with "
+            "secondsite.load(path, backbone=module), and use the result in place of the path."
+        )
+    try:
+        backbone, _ = backbones.from_module(module, size)
+    except InputError as error:
+        raise NeedsModules(f"cannot be opened. {error}") from None
+    weights = {k: torch.from_numpy(v) for k, v in file.group("weights.backbone").items()}
+    stored, given = (
+        {key: (tensor.dtype, tensor.shape or (1,)) for key, tensor in state.items()}
+        for state in (weights, backbone.state_dict())
+    )
+    if other := [key for key in stored | given if stored.get(key) != given.get(key)]:
+        fault = f"they differ in {listed(other, 3)}"
+    else:
+        backbone.load_state_dict(weights)
+        if backbones.agree(backbones.probe(backbone, size), torch.from_numpy(file.tensors[_PROBE])):
+            return backbone
+        fault = "with the same weights, it gives other features"
+    raise NeedsModules(
+        f"was trained with another module ({name}) than the one in `backbone`: {fault}. Make the "
+        "module as you did for training."
+    )

@@ -1,19 +1,134 @@
-"""The network that turns framed photographs into logits."""
+"""The network that turns framed photographs into logits: preprocessing, patches and the head.
 
+Preprocessing is a part of the network, so that an export holds it. A detector is a linear score for
+one patch. In shapes, B is the batch, P the patches of a picture, D the values of a patch and M the
+detectors.
+"""
+
+import math
 from collections.abc import Callable
 from functools import partial
 from operator import attrgetter
-from typing import Any
+from typing import Any, NamedTuple
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from secondsite.learners.images.architecture import Architecture
-from secondsite.learners.images.patches import Patches, retina_mean
-from secondsite.learners.images.preprocessing import Preprocessing
+from secondsite.learners.images.backbones import Architecture, features_of
 from secondsite.learners.images.settings import ImageSettings
 from secondsite.learners.images.token_pruning import REDUCERS, Reducer, Tokens, embed
+from secondsite.pruning.heads import LinearHead, linear_head
+
+BLACK = 10.5 / 255  # a pixel that is no brighter lies outside the retina
+CONTRAST_GAIN = 4.0
+CONTRAST_BLUR, RIM_BLUR = 1 / 60, 1 / 112  # each Gaussian's sigma, as a share of the side
+ON_RETINA = 0.5  # a patch can be chosen if the retina covers more of it than this
+LAST_RESORT = 1e4  # taken off the score of any other patch
+
+
+class Preprocessing(nn.Module):
+    """Augments pictures in training, evens out their lighting if asked, and normalises them."""
+
+    mean: Tensor
+    std: Tensor
+    wide: Tensor
+    narrow: Tensor
+
+    def __init__(self, settings: ImageSettings) -> None:
+        super().__init__()
+        self.local_contrast, size = settings.local_contrast, settings.framing.size
+        constants = {
+            "mean": torch.tensor(settings.mean)[:, None, None],
+            "std": torch.tensor(settings.std)[:, None, None],
+            "wide": _blur(size, CONTRAST_BLUR * size),
+            "narrow": _blur(size, RIM_BLUR * size),
+        }
+        for name, constant in constants.items():
+            self.register_buffer(name, constant, persistent=False)
+
+    def forward(self, pixels: Tensor) -> tuple[Tensor, Tensor]:
+        """Return the input (B, 3, S, S) and the retina's mask (B, 1, S, S).
+
+        The pixels are uint8 (B, S, S, 3). Without `local_contrast`, the mask is all ones.
+        """
+        x = pixels.permute(0, 3, 1, 2).float() / 255
+        if self.training:  # convolutions are quicker with the channels last, as the pixels came
+            x = _augmented(x).contiguous(memory_format=torch.channels_last)
+        lit = torch.ones_like(x[:, :1])
+        if self.local_contrast:
+            # Subtract a blurred copy, which evens out the lighting. The blur covers only the
+            # retina, so that the black border does not darken its rim.
+            with torch.autocast(x.device.type, enabled=False):
+                lit = (x.amax(1, keepdim=True) > BLACK).float()
+                lit = ((self.narrow @ lit @ self.narrow - 0.96) / 0.02).clamp(0, 1)
+                blur = self.wide @ (x * lit) @ self.wide / (self.wide @ lit @ self.wide + 1e-6)
+            x = (0.5 + CONTRAST_GAIN * (x - blur) * lit).clamp(0, 1)
+        return (x - self.mean) / self.std, lit
+
+
+def _blur(size: int, sigma: float) -> Tensor:
+    """Return the matrix that applies a Gaussian blur along one axis.
+
+    The far tails are set to zero, since subnormal numbers are slow to multiply.
+    """
+    distance = (torch.arange(size)[:, None] - torch.arange(size)) / sigma
+    weights = torch.exp(-(distance**2) / 2) * (distance.abs() < 5)
+    return weights / weights[size // 2].sum()
+
+
+def _augmented(x: Tensor) -> Tensor:
+    """Randomly mirror and rotate each picture, and vary its brightness and colour a little."""
+    count = len(x)
+    angle, mirror = torch.rand(count) * 2 * math.pi, torch.randint(2, (count,)) * 2 - 1
+    cos, sin, zero = angle.cos(), angle.sin(), torch.zeros(count)
+    turn = torch.stack([mirror * cos, -sin, zero, mirror * sin, cos, zero], 1).view(count, 2, 3)
+    gain = (0.8 + 0.4 * torch.rand(count, 1, 1, 1)) * (0.9 + 0.2 * torch.rand(count, 3, 1, 1))
+    with torch.autocast(x.device.type, enabled=False):
+        grid = nn.functional.affine_grid(turn.to(x), list(x.shape), align_corners=False)
+        return (nn.functional.grid_sample(x, grid, align_corners=False) * gain.to(x)).clamp(0, 1)
+
+
+def retina_weights(lit: Tensor) -> Tensor:
+    """Return the (B, P) weights of the patches in a mean over the retina."""
+    return lit / lit.sum(1, keepdim=True).clamp(min=1e-6)
+
+
+def retina_mean(values: Tensor, lit: Tensor) -> Tensor:
+    return (retina_weights(lit)[:, None] @ values)[:, 0]
+
+
+class Patches(NamedTuple):
+    """What the backbone makes of each patch of a batch of pictures."""
+
+    values: Tensor  # (B, P, D), zero outside the retina
+    lit: Tensor  # (B, P) the share of each that the retina covers
+    whole: Tensor  # (B, D) the features of the whole picture, which may come from deeper blocks
+
+    def highest(self, detectors: Tensor, count: int) -> Tensor:
+        """Return the (B, M, count) indices of the patches that each of (M, D) detectors scores
+        highest."""
+        scores = nn.functional.normalize(detectors, dim=1) @ self.values.transpose(1, 2)
+        scores = scores - LAST_RESORT * (self.lit[:, None] <= ON_RETINA)
+        return scores.topk(min(count, self.lit.shape[1])).indices
+
+    def shares(self, chosen: Tensor) -> Tensor:
+        """Return the (B, M, P) weights of the patches in the means of those at the indices
+        `chosen`. If the retina has too few patches, those outside it still do not count."""
+        shape = *chosen.shape[:2], self.lit.shape[1]
+        picked = self.values.new_zeros(shape).scatter(2, chosen, 1.0)
+        picked = picked * (self.lit[:, None] > ON_RETINA)
+        return picked / picked.sum(2, keepdim=True).clamp(min=1)
+
+    def mean_of(self, chosen: Tensor) -> Tensor:
+        """Return the (B, M, D) means of the patches at the (B, M, count) indices `chosen`."""
+        return self.shares(chosen) @ self.values
+
+    def pooled(self, detectors: Tensor, count: int) -> Tensor:
+        """Return (B, (1 + M) · D) features: the whole picture's, and then each detector's."""
+        if not len(detectors):
+            return self.whole
+        return torch.cat([self.whole, self.mean_of(self.highest(detectors, count)).flatten(1)], 1)
 
 
 class ImageNetwork(nn.Module):
@@ -53,6 +168,9 @@ class ImageNetwork(nn.Module):
         if self.settings.top_patches:
             self.register_buffer("loadings", torch.zeros(outputs, detectors))
 
+    def linear_head(self) -> LinearHead:
+        return linear_head(self.head.weight, self.head.bias)
+
     @property
     def detector_count(self) -> int:
         return self.loadings.shape[1] if self.settings.top_patches else 0
@@ -73,11 +191,11 @@ class ImageNetwork(nn.Module):
 
     @torch.no_grad()
     def pooling(self, weight: np.ndarray | None = None) -> Callable[[Patches], Tensor]:
-        """Return what turns cached patches into features, for the own head or this masked one."""
+        """Return what turns cached patches into features, for its head or this masked one."""
         if not self.settings.top_patches:
             return attrgetter("whole")
-        own = self.head.weight * self.mask
-        detectors = self.detectors(own if weight is None else torch.tensor(weight).float().to(own))
+        masked = self.head.weight * self.mask
+        detectors = self.detectors(masked if weight is None else masked.new_tensor(weight))
         return partial(Patches.pooled, detectors=detectors.cpu(), count=self.settings.top_patches)
 
     @torch.no_grad()
@@ -93,12 +211,17 @@ class ImageNetwork(nn.Module):
     def features(self, pooled: Tensor) -> Tensor:
         return (pooled - self.centre) / self.spread * self.mask
 
+    def standardised(self, pooled: np.ndarray) -> np.ndarray:
+        """Do what `features` does to an array, in place."""
+        pooled -= self.centre.cpu().numpy()
+        pooled *= self.mask.cpu().numpy() / self.spread.cpu().numpy()
+        return pooled
+
     def pooled(self, pixels: Tensor) -> Tensor:
         """Return the backbone's (B, L) features, before they are standardised and masked."""
         if self.settings.taps or self.reducer:
             return self.by_tokens(pixels)[0]
-        maps = self.backbone.forward_features(self.intake(pixels)[0])
-        return self.backbone.forward_head(maps, pre_logits=True).flatten(1)
+        return features_of(self.backbone, self.intake(pixels)[0])
 
     def by_tokens(self, pixels: Tensor) -> tuple[Tensor, Tokens]:
         """Run a ViT block by block, and return `pooled` and the tokens that are left.

@@ -1,11 +1,12 @@
 """An image model's settings, and the presets that choose them."""
 
 from dataclasses import dataclass, replace
+from enum import Enum, auto
 from typing import Literal
 
 from torch import nn
 
-from secondsite.learners.images.architecture import IMAGENET
+from secondsite.learners.images.backbones import IMAGENET
 from secondsite.learners.options import ImageOptions
 from secondsite.sites.photos.framing import Framing
 from secondsite.training import Recipe
@@ -16,6 +17,29 @@ DEFAULT_BACKBONE = "facebook/dinov2-small"
 PAPER_BACKBONE = "efficientnetv2_rw_m"
 CROSS_CAMERA_SIZE = 336
 TOP_SHARE = 16 / 576  # of a picture's patches, which each detector chooses
+
+
+class Training(Enum):
+    """The three ways in which an image model learns."""
+
+    COMMITTEE = auto()  # the backbone is frozen; each site fits a head, and they are averaged
+    ANCHORED_HEAD = auto()  # the backbone is frozen; one head is trained on from site to site
+    FINE_TUNING = auto()  # the whole network is trained on from site to site
+
+    @classmethod
+    def of(cls, options: ImageOptions) -> "Training":
+        """Choose for a new model. A committee has no use for penalties, so naming one asks for
+        the anchored head."""
+        usually_frozen = options.backbone is None and options.preset != "paper"
+        if not (usually_frozen if options.frozen is None else options.frozen):
+            return cls.FINE_TUNING
+        penalties = options.fisher, options.cmp, options.cmp_form
+        penalised = any(penalty is not None for penalty in penalties)
+        return cls.ANCHORED_HEAD if penalised or not options.trains else cls.COMMITTEE
+
+    @property
+    def frozen(self) -> bool:
+        return self is not Training.FINE_TUNING
 
 
 @dataclass(frozen=True)
@@ -38,6 +62,12 @@ class ImageSettings:
     top_patches: int = 0  # how many patches each detector chooses; with 0 there are no detectors
     patch_taps: tuple[int, ...] = ()  # the blocks whose patches they read, as many as `taps`
 
+    @property
+    def training(self) -> Training:
+        if self.committee:
+            return Training.COMMITTEE
+        return Training.ANCHORED_HEAD if self.frozen else Training.FINE_TUNING
+
 
 # A frozen head is a convex problem with a prior, so it runs to its end with no early stop.
 # Its features are standardised, and an anchor of 1 hardly holds it (docs/evidence/penalties.md).
@@ -45,23 +75,10 @@ _FROZEN = Recipe(fisher=100.0, epochs=300, patience=300, learning_rate=3e-3, ave
 _TUNED = Recipe(epochs=15, patience=4, fisher_passes=64, mixed_precision=True)
 
 
-def backbone_name(options: ImageOptions) -> str:
-    """Return the backbone that the options name, or else their preset's."""
+def chosen_backbone(options: ImageOptions) -> object:
+    """Return the name or the module that the options give, or else their preset's name."""
     usual = PAPER_BACKBONE if options.preset == "paper" else DEFAULT_BACKBONE
-    return str(options.backbone or usual)
-
-
-def is_frozen(options: ImageOptions) -> bool:
-    """Return whether only the head is trained. By default that depends on the backbone."""
-    if options.frozen is not None:
-        return options.frozen
-    return options.backbone is None and options.preset != "paper"
-
-
-def is_committee(options: ImageOptions) -> bool:
-    """Return whether a new model's head is a committee. Penalties need one that is trained on."""
-    penalties = options.fisher, options.cmp, options.cmp_form
-    return is_frozen(options) and options.trains and penalties == (None, None, None)
+    return usual if options.backbone in (None, "") else options.backbone
 
 
 def base_recipe(frozen: bool) -> Recipe:

@@ -1,4 +1,4 @@
-"""Find the architecture and the weights of the backbone that a user names."""
+"""Find the architecture and the weights of the backbone that a user names, and fetch them."""
 
 import json
 import math
@@ -8,18 +8,32 @@ from typing import Any
 
 import numpy as np
 import timm
+from huggingface_hub import hf_hub_download
+from huggingface_hub.errors import (
+    EntryNotFoundError,
+    GatedRepoError,
+    HfHubHTTPError,
+    HFValidationError,
+    LocalEntryNotFoundError,
+)
 from timm.models import is_model_in_modules
 
 from secondsite.errors import InputError, suggestion
-from secondsite.learners.images.architecture import IMAGENET, Architecture, VitShape, timm_settings
+from secondsite.learners.images.backbones import (
+    IMAGENET,
+    Architecture,
+    VitShape,
+    module_name,
+    timm_settings,
+)
 from secondsite.learners.images.checkpoints import (
     Checkpoint,
     State,
+    in_timm_names,
     read_checkpoint,
+    vit_shape,
     without_prefix,
 )
-from secondsite.learners.images.fetching import optional_file, required_file
-from secondsite.learners.images.transformers_layout import in_timm_names, vit_shape
 from secondsite.notices import notice
 
 RANDOM = "random"  # the value of `weights` that asks for no pretrained weights
@@ -59,33 +73,45 @@ def find_source(backbone: str, weights: str | None) -> BackboneSource:
         weights: A file of weights, "random", or None for the backbone's own pretrained weights.
     """
     name = backbone.removeprefix("hf-hub:").removeprefix("hf_hub:").removeprefix("timm/")
-    own = read_checkpoint(Path(weights)) if weights not in (None, RANDOM) else None
+    checkpoint = read_checkpoint(Path(weights)) if weights not in (None, RANDOM) else None
     if ":" not in name and timm.is_model(name):
-        source = _from_timm(name, own, pretrained=weights is None)
+        source = _from_timm(name, checkpoint, pretrained=weights is None)
     elif Path(backbone).is_file() or backbone.lower().endswith(_FILES):
         if weights:
             raise InputError("`backbone` is a file, and so is `weights`. Give `backbone` a name.")
         return _from_checkpoint(read_checkpoint(Path(backbone)))
     elif Path(backbone).is_dir() or name.count("/") == 1:
-        source = _from_repository(name, own, pretrained=weights is None)
+        source = _from_repository(name, checkpoint, pretrained=weights is None)
     else:
         raise InputError(
-            f"`backbone={backbone}` is no timm model, repository, folder or file. "
+            f"`backbone={backbone!r}` is no timm model, repository, folder or file. "
             f"{suggestion(name, timm.list_models())}"
         )
-    return _with_mae_conventions(source) if own else source
+    return _with_mae_conventions(source) if checkpoint else source
 
 
-def _from_timm(name: str, own: Checkpoint | None, pretrained: bool) -> BackboneSource:
+def module_source(module: object) -> BackboneSource:
+    """Return the input that a user's module expects, as far as its `pretrained_cfg` tells."""
+    saved = getattr(module, "pretrained_cfg", {})
+    # timm leaves `input_size` as it is when a transformer is made for another `img_size`.
+    fixed = getattr(getattr(module, "patch_embed", None), "img_size", None)
+    size = int(np.max(fixed or saved.get("input_size", [USUAL_SIZE])[-1]))
+    mean, std = tuple(saved.get("mean", IMAGENET[0])), tuple(saved.get("std", IMAGENET[1]))
+    return BackboneSource(Architecture(module_name(module), custom=True), size, mean, std)
+
+
+def _from_timm(name: str, checkpoint: Checkpoint | None, pretrained: bool) -> BackboneSource:
     try:
         settings = timm_settings(name)
     except ValueError as error:
         hint = suggestion(name, timm.list_pretrained(f"{name.partition('.')[0]}.*"))
         raise InputError(f"`backbone`: {error}. {hint}") from None
-    state = without_prefix(own.state, "cls_token") if own else {}
+    state = without_prefix(checkpoint.state, "cls_token") if checkpoint else {}
     architecture = Architecture(name, mean_of_patches=_pools_patches(state))
     size = settings["input_size"][-1]
-    return BackboneSource(architecture, size, settings["mean"], settings["std"], own, pretrained)
+    return BackboneSource(
+        architecture, size, settings["mean"], settings["std"], checkpoint, pretrained
+    )
 
 
 def _pools_patches(state: State) -> bool:
@@ -142,7 +168,7 @@ def _from_checkpoint(checkpoint: Checkpoint) -> BackboneSource:
     return _with_mae_conventions(source)
 
 
-def _from_repository(place: str, own: Checkpoint | None, pretrained: bool) -> BackboneSource:
+def _from_repository(place: str, checkpoint: Checkpoint | None, pretrained: bool) -> BackboneSource:
     """Read a local folder or a repository, as timm or transformers saves it.
 
     RETFound's repositories hold a plain checkpoint instead, which is named after the repository.
@@ -150,15 +176,15 @@ def _from_repository(place: str, own: Checkpoint | None, pretrained: bool) -> Ba
     if pretrained:
         plain = f"{Path(place).resolve().name}.pth"
         weights = required_file(place, "model.safetensors", "pytorch_model.bin", plain)
-        own = read_checkpoint(weights)
+        checkpoint = read_checkpoint(weights)
         if weights.name == plain:
-            return _from_checkpoint(own)
+            return _from_checkpoint(checkpoint)
     config = _json(required_file(place, "config.json"))
     if "architecture" in config:
         if config.get("model_args"):
             raise InputError(f"{place} changes its timm architecture, which is not supported.")
         source, saved = (
-            _from_timm(config["architecture"], own, False),
+            _from_timm(config["architecture"], checkpoint, False),
             config.get("pretrained_cfg", {}),
         )
         size = saved.get("input_size", [source.size])[-1]
@@ -168,15 +194,15 @@ def _from_repository(place: str, own: Checkpoint | None, pretrained: bool) -> Ba
     file = optional_file(place, "preprocessor_config.json")
     saved, usual = _json(file) if file else {}, IMAGENET if shape.layer_scale else ((0.5,) * 3,) * 2
     mean, std = tuple(saved.get("image_mean", usual[0])), tuple(saved.get("image_std", usual[1]))
-    if own:
+    if checkpoint:
         labels = sorted(config.get("id2label", {}).items(), key=lambda item: int(item[0]))
         classes = tuple(name for _, name in labels if not name.startswith("LABEL_"))
-        own = Checkpoint(own.source, in_timm_names(own.state), classes)
+        checkpoint = Checkpoint(checkpoint.source, in_timm_names(checkpoint.state), classes)
     size = int(np.max(config.get("image_size", USUAL_SIZE)))  # a number or a pair
     if shape.layer_scale:  # DINOv2 states 518 pixels, but is usually run at 224
         size = min(size, USUAL_SIZE)
     name = Path(place).resolve().name if Path(place).is_dir() else place
-    return BackboneSource(Architecture(name, shape), size, mean, std, own)
+    return BackboneSource(Architecture(name, shape), size, mean, std, checkpoint)
 
 
 def _json(path: Path) -> dict[str, Any]:
@@ -184,3 +210,40 @@ def _json(path: Path) -> dict[str, Any]:
         return dict(json.loads(path.read_bytes()))
     except (ValueError, TypeError):
         raise InputError(f"{path} is not valid JSON. Copy it again.") from None
+
+
+def optional_file(place: str, *names: str) -> Path | None:
+    """Return the first of these files that a folder or a repository has, or None."""
+    if Path(place).is_dir():
+        return next((path for name in names if (path := Path(place, name)).is_file()), None)
+    offline = False  # after one failure to connect, only the client's cache is searched
+    for name in names:
+        try:
+            return Path(hf_hub_download(place, name, local_files_only=offline))
+        except EntryNotFoundError as error:
+            offline |= isinstance(error, LocalEntryNotFoundError)
+        except (HfHubHTTPError, HFValidationError) as error:
+            raise unavailable(place, error) from None
+    return None
+
+
+def required_file(place: str, *names: str) -> Path:
+    """Return the first of these files that a folder or a repository has, or refuse it."""
+    if path := optional_file(place, *names):
+        return path
+    if Path(place).is_dir():
+        raise InputError(f"{place} holds no {names[0]}. Name the file of weights itself.")
+    raise unavailable(place)
+
+
+def unavailable(name: str, cause: Exception | None = None) -> InputError:
+    """Return the error for weights that could not be downloaded, with advice that fits `cause`."""
+    if isinstance(cause, GatedRepoError):
+        return InputError(
+            f"{name} is a gated repository. Accept its terms on its Hugging Face page, and then "
+            "log in with `hf auth login` or set HF_TOKEN to your access token."
+        )
+    return InputError(
+        f"The pretrained weights of {name} could not be fetched. Check the name and the network, "
+        "or download them elsewhere and give their folder as `backbone` or their file as `weights`."
+    )
