@@ -14,8 +14,8 @@ import common  # noqa: F401  (it puts the tests on the path)
 import numpy as np
 import pandas as pd
 import polars as pl
-from data.test_times import FORMS
 from dateutil.parser import parse
+from sites.test_times import FORMS
 
 from secondsite.tables.durations import HOUR_MS
 from secondsite.tables.reading import frame_table

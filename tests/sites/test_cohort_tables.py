@@ -2,6 +2,7 @@ import numpy as np
 import polars as pl
 import pytest
 from builders import cohort, first_stays, read_site, records, write
+from fuzzing import STORED
 
 import secondsite
 from secondsite import InputError, describe_site
@@ -98,19 +99,19 @@ CODED = ONE.with_columns(
 )
 
 
-@pytest.mark.parametrize("kind", ["regression", "trees"])
-def test_a_patient_is_read_the_same_whoever_else_is_in_the_file(kind, tmp_path):
+@pytest.mark.parametrize("learner", [secondsite.Regression, secondsite.Trees])
+def test_a_patient_is_read_the_same_whoever_else_is_in_the_file(learner):
     site = describe_site(CODED, categorical=["stage", "ward"])
-    model = getattr(secondsite, f"train_{kind}")(site, tmp_path, resamples=0).model
-    together = secondsite.predict(model, site).predictions["risk"]
-    alone = [secondsite.predict(model, CODED[row]).predictions["risk"].item() for row in range(12)]
+    model = learner().fit(site)
+    together = model.predict_risks(site)["risk"]
+    alone = [model.predict_risks(CODED[row])["risk"].item() for row in range(12)]
     np.testing.assert_allclose(alone, together[:12], atol=1e-12)
     third = pl.concat([CODED[:12], CODED[:1].with_columns(alone=pl.lit("sometimes"))])
-    np.testing.assert_allclose(secondsite.predict(model, third).predictions["risk"][:12], alone)
+    np.testing.assert_allclose(model.predict_risks(third)["risk"][:12], alone)
 
 
 @pytest.mark.parametrize("count", [6, 22])
-def test_the_names_in_a_small_table_reach_no_shared_file(count, tmp_path):
+def test_the_names_in_a_small_table_reach_no_shared_file(count, tmp_path, undrawn):
     small, other = (
         cohort(count, seed=seed)
         .drop("site")
@@ -132,7 +133,7 @@ def test_a_copy_of_one_site_among_many_is_not_external(tmp_path, monkeypatch):
     with pytest.raises(InputError, match="h007"):
         secondsite.train_regression(export, tmp_path / "run", external=copy)
     monkeypatch.chdir(tmp_path)
-    run = secondsite.train_regression(export, "run", external="all.csv#h007", resamples=0)
+    run = secondsite.train_regression(export, external="all.csv#h007", resamples=0)
     assert (len(run.metrics["roles"]), run.metrics["roles"]["h007"]) == (30, "external")
 
 
@@ -193,9 +194,9 @@ def test_a_large_cohort_is_read_in_shards_to_the_same_rows(tmp_path, monkeypatch
     np.testing.assert_array_equal(large.aligned(whole.variables, order), whole.values)
 
 
-def test_cohorts_and_time_series_do_not_mix(hospitals, trained):
+def test_cohorts_and_time_series_do_not_mix(hospitals):
     with pytest.raises(InputError, match="the model learned from stays over time"):
-        secondsite.predict(trained.model, ONE)
+        secondsite.predict(STORED / "twin.safetensors", ONE)
     with pytest.raises(InputError, match="the sites before it are cohort tables"):
         secondsite.inspect([ONE, hospitals[0]])
 

@@ -96,12 +96,14 @@ def test_a_site_in_shards_is_the_site_read_whole(save, rows, as_large, tmp_path)
             assert ours.digest() == theirs.digest()
 
 
-def test_it_trains_to_the_same_model(rows, as_large, tmp_path):
-    path, options = shuffled(rows, tmp_path), {"epochs": 1, "resamples": 0, "preset": "paper"}
-    whole = secondsite.train_twin(path, tmp_path / "whole", **options)
+def test_it_trains_to_the_same_model(rows, as_large, rough_fisher, tmp_path):
+    def model_bytes():
+        return secondsite.Twin(epochs=1, preset="paper").fit(path).model_file().to_bytes()
+
+    path = shuffled(rows, tmp_path)
+    whole = model_bytes()
     as_large()
-    large = secondsite.train_twin(path, tmp_path / "large", **options)
-    assert large.model.read_bytes() == whole.model.read_bytes()
+    assert model_bytes() == whole
 
 
 def test_it_is_prepared_once_and_again_if_damaged_or_changed(rows, as_large, tmp_path, monkeypatch):

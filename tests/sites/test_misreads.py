@@ -9,7 +9,7 @@ import pytest
 from builders import NAN, cohort, prediction_table, records, write
 
 import secondsite
-from secondsite import InputError, describe_site, inspect, validate
+from secondsite import InputError, Regression, Trees, Twin, describe_site, inspect, validate
 from secondsite.learners.regression.model import RegressionModel
 from secondsite.notices import keep_notices, kept_notices
 from secondsite.sites.records.units import impossible_values, likely_conversion
@@ -72,15 +72,15 @@ def test_ordinary_values_get_no_notice(name, values):
     assert impossible_values(name, np.array(values, float)) is None
 
 
-@pytest.mark.parametrize("kind", ["regression", "trees", "twin"])
-def test_a_model_tells_of_values_that_it_never_saw_the_like_of(kind, hospitals, tmp_path, caplog):
-    rows = records(hospitals[0]).rename({"MAP": "marker"})
-    options = {"epochs": 1} if kind == "twin" else {}
-    run = getattr(secondsite, f"train_{kind}")(rows, tmp_path, resamples=0, **options)
-    secondsite.predict(run.model, rows)
+@pytest.mark.parametrize("learner", [Regression(), Trees(), Twin(epochs=1)])
+def test_a_model_tells_of_values_that_it_never_saw_the_like_of(
+    learner, hospitals, rough_fisher, caplog
+):
+    rows = records(hospitals[0]).select("id", "time", "label", "HR", "Lactate", marker="MAP")
+    rows = rows.filter(pl.col("id").rank("dense") <= 150)
+    learner.fit(rows).predict_risks(rows)
     assert "far outside" not in caplog.text
-    secondsite.predict(
-        run.model,
+    learner.predict_risks(
         rows.with_columns(marker=pl.when(pl.int_range(pl.len()) < 5).then(700).otherwise("marker")),
     )
     assert "5 value(s) of marker far outside" in caplog.text
@@ -204,7 +204,7 @@ def test_serial_dates_go_with_real_ones_and_other_large_times_keep_their_hour_0(
     assert later.time[0] == 900 * 24
 
 
-def test_validate_reads_serial_dates_as_dates(tmp_path):
+def test_validate_reads_serial_dates_as_dates(tmp_path, undrawn):
     rows = prediction_table(60).with_columns(pl.col("time") - 1)
     hours, serial = (
         validate(table, tmp_path / str(at), threshold=0.2, resamples=0).metrics["sites"]
@@ -321,7 +321,7 @@ def test_one_rare_word_in_windows_1252_is_read(word, rows, tmp_path):
 @pytest.mark.parametrize(
     ("word", "encoding"), [("Gdańsk", "cp1250"), ("外科", "gbk"), ("Хирургия", "cp1251")]
 )
-def test_a_declared_encoding_gives_the_right_text(word, encoding, tmp_path):
+def test_a_declared_encoding_gives_the_right_text(word, encoding, tmp_path, undrawn):
     path = write(tmp_path / "t.csv", ward(unit=pl.lit(word)).write_csv().encode(encoding))
     assert "encoding =" in read(path)[1]
     stays, notices = read(path, encoding=encoding)
@@ -342,7 +342,7 @@ def test_a_nul_is_named_by_its_line(rows, tmp_path):
         read_table(write(tmp_path / "t.csv", "a,b\n" + "1,2\n" * rows + "3,\x004\n"))
 
 
-def test_two_spellings_of_a_name_are_one_name(tmp_path):
+def test_two_spellings_of_a_name_are_one_name(tmp_path, undrawn):
     half = pl.int_range(pl.len()) % 2 == 0
     either = pl.when(half).then(pl.lit("Réa")).otherwise(pl.lit(apart("RÉA")))
     stays, _ = read(ward(**{apart("unité"): either}), categorical=["unité"], ignore=[apart("HR")])
@@ -357,7 +357,7 @@ def test_two_spellings_of_a_name_are_one_name(tmp_path):
 def test_a_bad_by_is_refused_before_training_with_the_whole_count(tmp_path, monkeypatch):
     monkeypatch.delattr(RegressionModel, "fit_site")
     rows = cohort().with_columns(doctor=pl.format("dr {}", pl.int_range(600) % 150))
-    with pytest.raises(InputError, match="doctor.* has 150 different values"):
+    with pytest.raises(InputError, match="`by='doctor'` has 150 different values"):
         secondsite.train_regression(rows, tmp_path, by="doctor")
 
 

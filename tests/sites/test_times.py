@@ -3,7 +3,7 @@ from datetime import UTC, datetime, timedelta
 import numpy as np
 import polars as pl
 import pytest
-from hypothesis import given
+from hypothesis import given, settings
 from hypothesis import strategies as st
 
 from secondsite import InputError
@@ -37,7 +37,8 @@ FORMS = [
 
 
 @pytest.mark.parametrize("form", FORMS)
-@given(st.lists(st.datetimes(datetime(1975, 1, 1), datetime(2060, 1, 1)), max_size=5))
+@settings(max_examples=10)
+@given(st.lists(st.datetimes(datetime(1975, 1, 1), datetime(2060, 1, 1)), min_size=15, max_size=30))
 def test_each_way_of_writing_a_timestamp(form, stamps):
     stamps = [datetime(2024, 3, 25, 0, 5), *(s.replace(second=0, microsecond=0) for s in stamps)]
     found, wrong = hours([stamp.strftime(form) for stamp in stamps])

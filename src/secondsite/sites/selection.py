@@ -38,7 +38,7 @@ def not_a_site(source: Any, kinds: str = SITE_KINDS) -> InputError:
     fix = "Give several sites as a list, or as a dict by name."
     if isinstance(source, pl.LazyFrame):
         fix = "Call its collect() first."
-    elif isinstance(source, list | tuple | Mapping) or getattr(source, "ndim", 0):
+    elif isinstance(source, list | tuple | Mapping) or hasattr(source, "shape"):
         fix += " If these are a table's rows or columns, make a data frame of them."
     return InputError(f"A site is {kinds}, not {found}. {fix}")
 

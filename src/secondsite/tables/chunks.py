@@ -18,6 +18,7 @@ from secondsite.tables.files import GZIP, as_utf8, damaged_gzip
 from secondsite.tables.names import normalised
 from secondsite.tables.reading import (
     STATISTICAL_SUFFIXES,
+    UNREADABLE_PARQUET,
     damaged_parquet,
     frame_table,
     require_decodable,
@@ -46,7 +47,7 @@ def cell_count(path: Path) -> int:
             packed = zlib.decompressobj(wbits=31)
             sample = packed.decompress(sample, 4 * PEEK_BYTES)
             read -= len(packed.unused_data or packed.unconsumed_tail)
-    except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError, zlib.error):
+    except (*UNREADABLE_PARQUET, zlib.error):
         return 0
     lines = sample.count(b"\n")
     if b"\0" in sample or not lines or path.suffix.lower() in STATISTICAL_SUFFIXES:
@@ -73,7 +74,7 @@ def _of_parquet(path: Path, wanted: Wanted | None) -> Iterator[Table]:
     while True:
         try:
             cells = lazy.slice(done, rows).collect()
-        except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError):
+        except UNREADABLE_PARQUET:
             raise damaged_parquet(path) from None
         if cells.is_empty():
             return

@@ -33,6 +33,7 @@ _INDEX_NAME = r"Unnamed: \d+|__index_level_\d+__|\.\.\.\d+"  # pandas, Arrow and
 _GUARDED = r"^'('*[=+\-@\t\r])"
 _WORKBOOK = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 _USUAL_CHUNK = 100_000  # lines; a short last chunk is allowed as many faults as this
+UNREADABLE_PARQUET = (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError)
 CELL_BYTES = 4  # what a cell of a Parquet file counts for against the limit on size
 
 _DECODE_EACH = """
@@ -178,7 +179,7 @@ def parquet_table(path: Path, content: bytes, wanted: tuple[str, ...] | None = N
         require_bytes(path, lazy.select(pl.len()).collect().item() * len(columns) * CELL_BYTES)
         require_decodable(path)
         cells = lazy.select(pl.selectors.by_name(columns)).collect()
-    except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError):
+    except UNREADABLE_PARQUET:
         raise damaged_parquet(path) from None
     return _tidy(str(path), cells.columns, cells, 1)
 
@@ -261,7 +262,7 @@ def damaged_parquet(path: Path) -> InputError:
 def parquet_rows(path: Path) -> int:
     try:
         return pl.scan_parquet(path, glob=False).select(pl.len()).collect().item()
-    except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError):
+    except UNREADABLE_PARQUET:
         raise damaged_parquet(path) from None
 
 

@@ -16,7 +16,13 @@ from secondsite.sites.records.description import Description
 from secondsite.sites.records.stays import offsets_of
 from secondsite.tables.durations import HOUR_MS
 from secondsite.tables.files import read_bytes, require_bytes
-from secondsite.tables.reading import parquet_rows, parquet_table, read_table, require_decodable
+from secondsite.tables.reading import (
+    UNREADABLE_PARQUET,
+    parquet_rows,
+    parquet_table,
+    read_table,
+    require_decodable,
+)
 from secondsite.tables.table import Table
 from secondsite.tables.times import FEWEST_MIDNIGHTS, TimeReader, note_midnights
 
@@ -143,7 +149,7 @@ def _holds_labels(file: Path, expected: bool) -> bool:
     """Tell from its columns alone. A damaged file matters only where labels are `expected`."""
     try:
         columns = pl.scan_parquet(file, glob=False).collect_schema().names()
-    except (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError):
+    except UNREADABLE_PARQUET:
         return expected
     labelled = any(name.endswith("_value") for name in columns)
     predicted = any(name.startswith("predicted_") for name in columns)
