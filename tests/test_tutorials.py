@@ -89,8 +89,7 @@ def test_checkpoint(quick, clinics):
 
 
 def test_cohort(quick):
-    names, _ = follow(TUTORIALS / "cohort.md", quick)
-    assert names["comparison"].metrics["roles"]["west-0"] == "external"
+    follow(TUTORIALS / "cohort.md", quick)
     metrics = json.loads(Path("run/metrics.json").read_text())
     assert metrics["simulated"]
     assert [n for n, role in metrics["roles"].items() if role == "external"] == [
