@@ -1,9 +1,8 @@
-"""Time `federate trial --model regression` with 8 nodes, here and in an earlier release.
+"""Time `federate trial --model regression` with 8 nodes.
 
-python benchmarks/eight_nodes.py RELEASE, where RELEASE is the folder that holds that release's src/
+python benchmarks/eight_nodes.py
 """
 
-import os
 import subprocess
 import sys
 import tempfile
@@ -23,24 +22,13 @@ def write_sites(folder):
     return sorted(folder.glob("*.csv"))
 
 
-def trial(tree, sites, out):
+def trial(sites, out):
     command = [sys.executable, "-m", "secondsite", "federate", "trial", *sites, "--out", out]
-    done = subprocess.run(
-        [*command, "--model", "regression"],
-        env=os.environ | {"PYTHONPATH": str(tree / "src")},
-        capture_output=True,
-        text=True,
-    )
+    done = subprocess.run([*command, "--model", "regression"], capture_output=True, text=True)
     if done.returncode:
-        sys.exit(f"The trial of {tree} failed:\n{done.stderr[-2000:]}")
+        sys.exit(f"The trial failed:\n{done.stderr[-2000:]}")
 
 
-if len(sys.argv) != 2 or not Path(sys.argv[1], "src", "secondsite").is_dir():
-    sys.exit(__doc__)
-trees = {"this checkout": Path(__file__).parents[1], "the earlier release": Path(sys.argv[1])}
 with tempfile.TemporaryDirectory() as name:
-    sites, times = write_sites(Path(name)), []
-    for label, tree in trees.items():
-        times.append(seconds(partial(trial, tree.resolve(), sites, Path(name, label))))
-        print(f"{NODES} nodes, {PATIENTS:,} patients, {label}: {times[-1]:.0f} s", flush=True)
-print(f"This checkout is {times[1] / times[0]:.1f} times as fast.")
+    taken = seconds(partial(trial, write_sites(Path(name)), Path(name, "run")))
+print(f"{NODES} nodes, {PATIENTS:,} patients: {taken:.0f} s")

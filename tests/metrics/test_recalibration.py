@@ -74,6 +74,15 @@ def test_a_shrunk_fit_is_the_mode_of_the_documented_posterior(rows, shift):
     np.testing.assert_allclose(found(z), updated(optimize.minimize(loss, [0, 0]).x), atol=1e-5)
 
 
+def test_of_two_modes_a_shrunk_fit_takes_the_higher():
+    y, z = 1.0 * (np.arange(12) < 4)[:, None], np.full((12, 1), -13.0)
+    shifts = np.linspace(-1, 15, 16_001)
+    posterior = stats.bernoulli.logpmf(y, expit(z + shifts)).sum(0)
+    posterior += stats.t.logpdf(shifts, 4, scale=0.4 / np.sqrt(2))
+    (found,) = refit("binary", y, z, spreads=[Spread()], slope=False)
+    assert found.intercept == pytest.approx(shifts[posterior.argmax()], abs=0.001)
+
+
 def test_newton_halves_a_step_that_overshoots_or_overflows():
     def derivatives(x):  # of the root of 1 + x², from which whole steps run away
         if abs(x[0]) > 100:

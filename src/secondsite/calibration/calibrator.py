@@ -29,6 +29,8 @@ DECIMALS = 9  # of a fit to totals, so that the order in which the sites are add
 MOST_TOTALS = 30  # for one fit; each is a round of messages in a consortium
 TEMPERATURES = np.exp([-4, 4])  # the range of the slope in temperature scaling
 FREEDOM = 4  # the prior is Student's t, whose tails let many patients overrule it completely
+MOST_LOG_SLOPE = 5  # of a shrunk fit, either way, so that the risks never become all the same
+FAR_OFF = 2  # in the logit
 USUAL_SITES = 3  # a measured spread is averaged with the usual one, which counts as this many sites
 MOST_EXPECTED = 10  # if this many patients should have had the event and none has, a label is wrong
 
@@ -179,6 +181,11 @@ def _calibrations(intercepts: np.ndarray, slope: float) -> Calibrations:
     return tuple(Calibration(intercept, float(slope)) for intercept in intercepts.tolist())
 
 
+def _log_odds(shares: np.ndarray) -> np.ndarray:
+    """Return the logits that give these shares of one event, or of several classes."""
+    return np.log(shares if len(shares) > 1 else shares / (1 - shares))
+
+
 def _fit_rows(labels: np.ndarray, logits: np.ndarray, slope: bool) -> Calibrations:
     """Rows that are at hand can show why there is no fit, and can be standardised for one."""
     if not (classes := labels.shape[1] > 1):
@@ -189,11 +196,10 @@ def _fit_rows(labels: np.ndarray, logits: np.ndarray, slope: bool) -> Calibratio
         raise Undefined("a class has no row")
     elif slope and (labels.argmax(1) == logits.argmax(1)).all():
         raise Undefined("the risks separate the classes perfectly, so the slope is infinite")
-    centre, shares = logits.mean(0), labels.mean(0)
+    centre = logits.mean(0)
     scale = ((logits - centre).std() or 1.0) if slope else 1.0
     sums = partial(log_loss, labels, (logits - centre) / scale)
-    start = np.log(shares if classes else shares / (1 - shares))
-    beta = _maximum_likelihood(sums, start, slope, EXACT, MOST_PASSES)
+    beta = _maximum_likelihood(sums, _log_odds(labels.mean(0)), slope, EXACT, MOST_PASSES)
     intercepts = beta[1:] - beta[0] / scale * centre
     return _calibrations(intercepts - classes * intercepts.mean(), beta[0] / scale)
 
@@ -276,7 +282,6 @@ def _posterior_mode(
     weight, centred = 1 / _rows_per_patient(labels, patient), logits - centre
     sds = np.r_[np.mean([one.slope for one in spreads]), [one.intercept for one in spreads]]
     squares = (FREEDOM - 2) * sds**2  # the degrees of freedom times the squared scale
-    free = slice(0 if slope else 1, None)
 
     def derivatives(theta: np.ndarray) -> tuple[float, np.ndarray]:
         beta = np.r_[np.exp(theta[0]), centre + theta[1:]]
@@ -287,11 +292,21 @@ def _posterior_mode(
         pull = (FREEDOM + 1) / (squares + theta**2)  # of the prior
         gradient += pull * theta
         hessian += np.diag(pull * (squares - theta**2) / (squares + theta**2))
-        step = np.zeros(len(theta))
+        pushed_out = abs(theta[0]) >= MOST_LOG_SLOPE - EXACT and theta[0] * gradient[0] < 0
+        step, free = np.zeros(len(theta)), slice(0 if slope and not pushed_out else 1, None)
         step[free] = bounded_step(gradient[free], hessian[free, free], 1 + np.abs(theta).max() / 4)
+        if (beyond := abs(theta[0] + step[0]) - MOST_LOG_SLOPE) > EXACT:
+            step *= 1 - beyond / abs(step[0])
         return loss + (FREEDOM + 1) / 2 * np.log1p(theta**2 / squares).sum(), step
 
-    theta, _ = newton(derivatives, 0 * sds, EXACT)  # any point that it reaches beats no change
+    # With few patients and risks that are far off, there is a second mode near their own fit.
+    modes = [newton(derivatives, 0 * sds, EXACT)[0]]
+    shifts = _log_odds((labels.sum(0) + 0.5) / (len(labels) + 1)) - centre
+    far = np.r_[0.0, shifts - classes * shifts.mean()]
+    if np.abs(far - modes[0]).max() > FAR_OFF:
+        modes.append(newton(derivatives, far, EXACT)[0])
+        modes.sort(key=lambda mode: derivatives(mode)[0])
+    theta = modes[0]
     factor = np.exp(theta[0])
     return _calibrations(theta[1:] + (1 - factor) * centre, factor)
 

@@ -44,6 +44,7 @@ from secondsite.parallel import kernel
 Fit = tuple[float, np.ndarray]  # a value, and how far one more unit of weight on each row moves it
 STEEPEST = 30.0  # a coefficient beyond this is on its way to infinity
 FLAT = 1e-14
+STALLED = 1e-5  # a fit that ends with a longer step still to take has not found a minimum
 _NO_FIT = "the fit on the complementary log-log scale does not converge"
 CONCORDANCES = ("harrell_c", "uno_c")
 NO_PAIR = "no row outlasts one with the event"
@@ -217,7 +218,10 @@ def _least_squares(observed: np.ndarray, design: np.ndarray, offset: np.ndarray)
     beta, converged = newton(derivatives, np.zeros(len(design)), most_passes=400)
     if not converged or np.abs(beta).max() >= STEEPEST:
         raise Undefined(_NO_FIT)
-    return float(beta[-1]), np.linalg.inv(slopes @ slopes.T)[-1] @ slopes * errors
+    moves = np.linalg.inv(slopes @ slopes.T) @ slopes * errors
+    if np.abs(moves.sum(1)).max() > STALLED:
+        raise Undefined(_NO_FIT)
+    return float(beta[-1]), moves[-1]
 
 
 def _cox(follow_up: FollowUp, x: np.ndarray) -> Fit:
