@@ -1,11 +1,15 @@
 """Models of visits, on simulated eyes whose truth is known."""
 
+import base64
+import json
+import re
 import shutil
 from datetime import timedelta
 
 import numpy as np
 import polars as pl
 import pytest
+import shortcuts
 from builders import write
 from manual import ROOT, follow
 from polars.testing import assert_frame_equal
@@ -15,21 +19,24 @@ from secondsite import InputError, describe_site
 from secondsite.commands import demo_visits
 from secondsite.datasets.drawn_eyes import true_effect
 from secondsite.datasets.drawn_fundi import CAMERAS
+from secondsite.estimators import Twin, load
 from secondsite.federation.coordinator import coordinate
 from secondsite.federation.flower.averaging import fedavg
 from secondsite.federation.job import Job
 from secondsite.federation.node import Node
+from secondsite.forecasting.forecast import forecast_frame, single_paths
 from secondsite.learners.options import TwinOptions
 from secondsite.learners.twin.visit_paths import routes_to
 from secondsite.storage.model_file import read_model_file
 
 pytestmark = pytest.mark.slow
-QUICK = {"epochs": 1, "resamples": 0}
 
 
 @pytest.fixture(scope="module")
 def demo(shared):
-    return shared("visit-demo", lambda folder: secondsite.demo(folder, visits=True))
+    """The demo at its real size, since the tests check what it claims."""
+    with shortcuts.undrawn():
+        return shared("visit-demo", lambda folder: secondsite.demo(folder, visits=True))
 
 
 @pytest.fixture(scope="module")
@@ -58,19 +65,25 @@ def plan(*doses):
     return pl.DataFrame({"step": range(1, len(doses) + 1), "injections": doses})
 
 
-def test_photographs_help_at_the_unseen_clinic_and_the_intervals_hold(demo, east):
-    own = demo.metrics["sites"]["east"]
-    without = secondsite.validate(demo.folder / "no-photographs" / "predictions.csv", east / "v")
-    assert own["auroc"]["value"] >= without.metrics["sites"]["east"]["auroc"]["value"] + 0.05
+def test_photographs_help_at_the_unseen_clinic_and_the_intervals_hold(demo):
+    found = demo.metrics["sites"]["east"]
+    without = json.loads((demo.folder / "no-photographs" / "metrics.json").read_text())
+    assert found["auroc"]["value"] >= without["sites"]["east"]["auroc"]["value"] + 0.05
     for name in ("thickness", "acuity"):
-        assert 0.87 <= own[f"coverage_{name}"]["value"] <= 0.93
-        assert own[f"rmse_difference_{name}"]["upper"] < 0
-    assert own["image_state_mse"]["value"] < 1.1 * own["image_state_carried_mse"]["value"]
+        assert 0.87 <= found[f"coverage_{name}"]["value"] <= 0.93
+        assert found[f"rmse_difference_{name}"]["upper"] < 0
+    assert found["image_state_mse"]["value"] < 1.1 * found["image_state_carried_mse"]["value"]
 
 
 def test_injections_have_the_true_effect_which_grows_with_time(demo, east):
     found = secondsite.forecast(
-        demo.model, east, ahead=["2y", "6mo"], at="0y", plan=plan(1, 1), against=plan(0, 0)
+        demo.model,
+        east,
+        ahead=["2y", "6mo"],
+        at="0y",
+        plan=plan(1, 1),
+        against=plan(0, 0),
+        paths=20,
     ).forecast.filter(variable="thickness")
     width = pl.col("upper") - pl.col("lower")
     near, far = (
@@ -82,11 +95,11 @@ def test_injections_have_the_true_effect_which_grows_with_time(demo, east):
     assert far[2] > near[2]
 
 
-def test_the_report_speaks_of_visits_and_validate_repeats_it(demo, tmp_path):
+def test_the_report_speaks_of_visits_and_validate_repeats_it(demo):
     page = demo.report.read_text()
     assert all(part in page for part in ("Forecasts of later visits", "Years 1–2", "Image state"))
     assert not any(part in page for part in ("patient-days", "Utility", "hour of the stay"))
-    again = secondsite.validate(demo.folder / "predictions.csv", tmp_path).metrics["sites"]["east"]
+    again = secondsite.validate(demo.folder / "predictions.csv").metrics["sites"]["east"]
     assert "alarms_per_100_days" not in again
     for key in ("auroc", "auroc_years_1_2", "slope"):
         assert again[key] == demo.metrics["sites"]["east"][key]
@@ -96,8 +109,8 @@ def test_a_later_photograph_never_changes_an_earlier_risk(demo, east):
     table = visits_of(east, 20)
     swapped = pl.when(pl.col("time") > 1).then(pl.col("image").reverse()).otherwise("image")
     one, other = (
-        secondsite.predict(demo.model, site(own, east)).predictions
-        for own in (table, table.with_columns(image=swapped))
+        secondsite.predict(demo.model, site(rows, east)).predictions
+        for rows in (table, table.with_columns(image=swapped))
     )
     early = one["time"] <= 1
     np.testing.assert_allclose(one["risk"].filter(early), other["risk"].filter(early), atol=1e-6)
@@ -107,8 +120,8 @@ def test_a_later_photograph_never_changes_an_earlier_risk(demo, east):
 def test_the_gap_changes_the_forecast_and_the_unit_of_time_does_not(demo, east):
     table = visits_of(east, 4)
     years, days, later = (
-        secondsite.forecast(demo.model, site(own, east, time_unit=unit), ahead="1y").forecast
-        for own, unit in (
+        secondsite.forecast(demo.model, site(rows, east, time_unit=unit), ahead="1y").forecast
+        for rows, unit in (
             (table, "years"),
             (table.with_columns(pl.col("time") * 365.25), "days"),
             (table.with_columns(pl.col("time") * 3), "years"),
@@ -125,10 +138,30 @@ def test_the_gap_changes_the_forecast_and_the_unit_of_time_does_not(demo, east):
 
 
 def test_a_time_ahead_does_not_depend_on_the_others(demo, east):
-    own = site(visits_of(east, 3), east)
-    alone = secondsite.forecast(demo.model, own, ahead=timedelta(days=730.5)).forecast
-    among = secondsite.forecast(demo.model, own, ahead=["1mo", "1 yr", "2y"]).forecast
+    eyes = site(visits_of(east, 3), east)
+    alone = secondsite.forecast(demo.model, eyes, ahead=timedelta(days=730.5)).forecast
+    among = secondsite.forecast(demo.model, eyes, ahead=["1mo", "1 yr", "2y"]).forecast
     assert_frame_equal(alone.drop("step"), among.filter(step=3).drop("step"))
+
+
+def test_single_paths_reach_the_times_ahead_with_the_forecast_s_risks(demo, east):
+    twin, eyes = load(demo.model).model_, site(visits_of(east, 3), east)
+    asked = {"ahead": ["6mo", "2y"], "plan": plan(1, 0), "paths": 40}
+    summary, paths = forecast_frame(twin, eyes, **asked), single_paths(twin, eyes, **asked)
+    keys = ["id", "time", "step", "variable", "rare", "ahead"]
+    found = paths.group_by(keys, maintain_order=True).agg(mean=pl.mean("value"))
+    assert_frame_equal(found[keys], summary[keys])
+    for variable, tolerance in (("risk", 1e-6), ("thickness", 0.5)):
+        ours, theirs = (frame.filter(variable=variable)["mean"] for frame in (found, summary))
+        np.testing.assert_allclose(ours, theirs, 0, tolerance)
+
+
+def test_the_chart_of_an_eye_shows_its_photographs(demo, east, tmp_path):
+    table = visits_of(east, 1)
+    eye, out = site(table, east), tmp_path / "forecast.csv"
+    page = secondsite.forecast(demo.model, eye, out, ahead="1y", chart=table["id"][0]).chart
+    drawings = re.findall(r"data:image/svg\+xml;base64,([^\"]+)", page.read_text())
+    assert base64.b64decode(drawings[0]).count(b"<image") == table["image"].count()
 
 
 def test_a_route_has_a_visit_where_the_plan_changes():
@@ -178,28 +211,31 @@ def test_an_unclear_time_ahead_is_refused(asked, message):
         secondsite.forecast("model", "site", **asked)
 
 
-def test_the_file_travels_alone_and_anchors_the_image_state(demo, small, tmp_path):
+def test_the_file_travels_alone_and_anchors_the_image_state(demo, small, tmp_path, rough_fisher):
     shutil.copy(demo.model, model := tmp_path / "twin.safetensors")
-    run = secondsite.train_twin(small[0], tmp_path / "run", from_model=model, **QUICK)
-    before, after = read_model_file(model), read_model_file(run.model)
-    assert all((after.group("images")[k] == own).all() for k, own in before.group("images").items())
-    names = [own["name"] for own in after.details["variables"] if not own["treatment"]]
+    run = secondsite.train_twin(small[0], from_model=model, epochs=1, resamples=0)
+    before, after = read_model_file(model), run.model_file()
+    assert all((after.group("images")[k] == t).all() for k, t in before.group("images").items())
+    names = [v["name"] for v in after.details["variables"] if not v["treatment"]]
     fisher = after.tensors["fisher.encoder.0.weight"]
     assert fisher[:, 0, names.index("photograph: image model")].any()
     assert after.tensors["fisher.widening"].any()
 
 
-def test_a_site_with_no_photographs_gets_a_notice(demo, small, tmp_path, caplog):
-    secondsite.train_twin(site(visits_of(small[0])), tmp_path, from_model=demo.model, **QUICK)
+def test_a_site_with_no_photographs_gets_a_notice(demo, small, caplog, rough_fisher):
+    secondsite.train_twin(site(visits_of(small[0])), from_model=demo.model, epochs=1, resamples=0)
     assert "learned from photographs, but site has none" in caplog.text
 
 
 @pytest.mark.parametrize("strategy", ["relay", "fedavg"])
 def test_a_consortium_trains_on_the_default_backbone(
-    small, tiny_default, strategy, tmp_path, monkeypatch
+    small, tiny_default, strategy, tmp_path, monkeypatch, undrawn, rough_fisher
 ):
     monkeypatch.setattr("secondsite.learners.images.settings.CROSS_CAMERA_SIZE", 96)
-    nodes = {own.name: Node(own, write(tmp_path / own.name / "x", "").parent) for own in small}
+    nodes = {
+        clinic.name: Node(clinic, write(tmp_path / clinic.name / "x", "").parent)
+        for clinic in small
+    }
     job = Job(
         ("north", "south"),
         ("east",),
@@ -212,8 +248,8 @@ def test_a_consortium_trains_on_the_default_backbone(
     report = coordinate(job, lambda sent: {n: nodes[n].answer(p) for n, p in sent.items()}, fedavg)
     assert report.metrics["sites"]["east"]["image_state_mse"]["value"] > 0
     if strategy == "relay":
-        run = secondsite.train_twin(small[:2], tmp_path / "run", external=small[2], **QUICK)
-        assert run.model.read_bytes() == (report.folder / "model.safetensors").read_bytes()
+        alone = Twin(epochs=1).fit(small[:2]).model_file()
+        assert alone.to_bytes() == (report.folder / "model.safetensors").read_bytes()
 
 
 def test_a_twin_of_visits_is_exported_and_planned_with(demo, east, tmp_path):
@@ -221,23 +257,25 @@ def test_a_twin_of_visits_is_exported_and_planned_with(demo, east, tmp_path):
     assert secondsite.export(plain, tmp_path / "twin.onnx").largest_gap < 1e-4
     with pytest.raises(InputError, match="reads photographs cannot be exported"):
         secondsite.export(demo.model, tmp_path / "other.onnx")
-    own = site(visits_of(east, 4), east)
-    best = secondsite.plan(demo.model, own, tmp_path / "p", steps=2, target="thickness=:200")
+    eyes = site(visits_of(east, 4), east)
+    best = secondsite.plan(demo.model, eyes, steps=2, target="thickness=:200")
     assert best.plan["injections"].mean() > 0.5
 
 
 @pytest.mark.parametrize("kind", ["regression", "trees"])
-def test_regression_and_trees_read_visits_and_their_gaps(kind, east, tmp_path):
+def test_regression_and_trees_read_visits_and_their_gaps(kind, east):
     table = visits_of(east).with_columns(label=(pl.col("time").diff().over("id") > 0.8).cast(int))
-    run = getattr(secondsite, f"train_{kind}")(site(table, min_cell_count=1), tmp_path, resamples=0)
+    run = getattr(secondsite, f"train_{kind}")(site(table, min_cell_count=1), resamples=0)
     assert run.metrics["sites"]["site"]["auroc"]["value"] > 0.97
     assert run.metrics["settings"]["step"] == "visit"
 
 
-def test_the_tutorial(demo, cli, tmp_path, monkeypatch):
+def test_the_tutorial(demo, small, cli, tmp_path, monkeypatch, undrawn, rough_fisher):
     monkeypatch.chdir(tmp_path)
-    (tmp_path / "demo").symlink_to(demo.folder)
+    (tmp_path / "demo").mkdir()
+    (tmp_path / "demo" / "image-model").symlink_to(demo.folder / "image-model")
+    (tmp_path / "demo" / "simulated-eyes").symlink_to(small[0].parent)
     _, (inspected, *_) = follow(ROOT / "docs" / "tutorials" / "visits.md", cli)
-    assert "300 records of 150 patients" in inspected
+    assert "24 records of 12 patients" in inspected
     assert set(pl.read_csv("forecast.csv")["ahead"]) == {0.5, 2}
     assert "The visits and their photographs" in (tmp_path / "forecast-chart.html").read_text()
