@@ -1,6 +1,6 @@
 """Time an epoch on a third of hospital A, with stays batched by length and at random.
 
-Each comparison uses the same network, number of batches and threads. gru.py times the GRU.
+Each comparison uses the same network, number of batches and threads.
 """
 
 import copy
@@ -16,7 +16,7 @@ from secondsite.learners.twin.settings import PRESETS
 from secondsite.sites import splits
 from secondsite.sites.site import SiteFragment
 from secondsite.training.fisher import AnchorPenalty
-from secondsite.training.fit import SiteFit
+from secondsite.training.fit import EpochState, SiteFit, state_of
 
 
 class RandomBatches(StaySamples):
@@ -34,13 +34,14 @@ network = new_network(SiteFragment("A", "", train, tune), settings)
 
 def timed_epoch(samples, threads):
     """Time one epoch, always from the same weights and with the same seeds."""
-    own = copy.deepcopy(network)
-    fit = SiteFit("A", own, twin_objective, settings.recipe, AnchorPenalty([]))
-    optimiser, average = fit.optimiser(), copy.deepcopy(own.state_dict())
+    fresh = copy.deepcopy(network)
+    fit = SiteFit("A", fresh, twin_objective, settings.recipe, AnchorPenalty([]))
+    scaler = torch.GradScaler(enabled=False)
+    state = EpochState(fresh, fit.optimiser(), scaler, state_of(fresh), {}, np.inf)
     rng = np.random.default_rng(0)
     torch.manual_seed(0)
     torch.set_num_threads(threads)
-    return seconds(lambda: fit.epoch(samples(train, own), optimiser, average, rng, lambda _: None))
+    return seconds(lambda: fit.epoch(samples(train, fresh), state, rng, lambda _: None))
 
 
 timed_epoch(StaySamples, 1)  # the first call compiles or loads code

@@ -3,16 +3,24 @@
 from pkgutil import resolve_name
 from typing import Any
 
-from secondsite.arguments import ModelSource, checked
+import numpy as np
+import polars as pl
+
+from secondsite.arguments import ModelSource, Sources, checked
+from secondsite.errors import InputError, listed
 from secondsite.learners import registry
 from secondsite.learners.estimator import FittedModel, Learner
 from secondsite.learners.options import (
+    LEARNERS,
     ImageOptions,
     RegressionOptions,
     ScikitLearnOptions,
     TreesOptions,
     TwinOptions,
 )
+from secondsite.notices import keep_notices
+from secondsite.sites.site import with_distinct_names
+from secondsite.sites.sources import read_each
 
 
 class Regression(RegressionOptions, Learner):
@@ -23,14 +31,51 @@ class Trees(TreesOptions, Learner):
     """Boosted trees that are grown at each site, and averaged."""
 
 
-class Twin(TwinOptions, Learner):
+class _Network(Learner):
+    """A learner that is trained by epochs."""
+
+    @property
+    def history_(self) -> pl.DataFrame:
+        """The losses of training, with a row for each site, round and epoch.
+
+        The columns are `site` (or its fragment), `round`, `epoch`, `train_loss`, `tune_loss` and
+        `kept`, which marks the epoch whose weights were kept. The losses are means over the
+        samples, with the penalties. A tune loss that rests on too few patients is null. A
+        committee of image heads has no epochs, and so no rows.
+        """
+        from secondsite.learners.torch_io import history_of  # it imports torch
+
+        model: Any = self._model
+        return history_of(model.journey.visits)
+
+
+class Twin(TwinOptions, _Network):
     """CalTwin: a world model of a patient, which gives risks, forecasts and what-ifs.
 
     A setting that is None comes from the preset.
     """
 
+    @checked
+    @keep_notices()
+    def states(self, sites: Sources) -> np.ndarray:
+        """Return the state s_t, which is the encoder's output, at each row of `predict_risks`.
 
-class ImageClassifier(ImageOptions, Learner):
+        Args:
+            sites: The sites, in any form that `predict_risks` takes.
+
+        Returns:
+            An array of shape (rows, state).
+        """
+        model: Any = self._model
+        read = read_each(model.reader(()), sites)
+        if not (found := list(with_distinct_names(read))):
+            raise InputError("No site was given. Name at least one.")
+        for site in found:
+            model.check_site(site)
+        return np.concatenate([model.states(site.data) for site in found])
+
+
+class ImageClassifier(ImageOptions, _Network):
     """A classifier of photographs, for one event, several classes or several labels.
 
     A setting that is None comes from the preset.
@@ -52,6 +97,12 @@ def load(model: ModelSource, *, device: str = "auto", **modules: Any) -> Any:
     Returns:
         A learner of the model's kind. A linear head from `prune` gives risks, but has no `fit`.
     """
+    kinds: dict[str, Any] = LEARNERS | {ScikitLearnOptions.kind: ScikitLearnOptions}
+    if modules:
+        known = getattr(kinds.get(registry.file_of(model).kind), "module_names", ())
+        if unknown := sorted(modules.keys() - {*known}):
+            takes = f"It takes {listed(f'`{name}`' for name in ('device', *known))}."
+            raise InputError(f"For this model, `load` has no use for `{unknown[0]}`. {takes}")
     loaded = registry.load(model, device, modules)
     fitted: Any = FittedModel()
     learners: dict[str, Any] = _BY_KIND

@@ -32,6 +32,7 @@ SMALLEST_SIZE, LARGEST_SIZE = 32, 1024  # the side of a backbone's input, in pix
 SMALLEST_STD = 0.001
 LARGEST_LAYER = 4096
 TWIN_SIZES = ("width", "state", "memory", "decoding")
+RECIPE_SETTINGS = ("fisher", "cmp", "cmp_form", "epochs", "learning_rate", "seed")
 
 
 @dataclass(frozen=True)
@@ -59,6 +60,7 @@ class TrainOptions:
 
     kind: ClassVar[str]  # the learner's name in a command, in a study and in its model's file
     model_path: ClassVar[str]  # of its model's class, which is imported only when it is needed
+    module_names: ClassVar[tuple[str, ...]] = ()  # the user's code that `load` may need again
     rounds, device = 1, "cpu"  # only a neural network has these as settings
 
     fragments: int = 1
@@ -133,6 +135,7 @@ class ScikitLearnOptions(TrainOptions):
 
     kind = "scikit-learn"
     model_path = "secondsite.learners.scikit_learn:ScikitLearnModel"
+    module_names = ("classifier",)
 
     classifier: Any = None
 
@@ -181,8 +184,7 @@ class NetworkOptions(TrainOptions):
 
     def applied_to(self, recipe: R) -> R:
         """Return a `Recipe` with the settings that are given here."""
-        names = ("fisher", "cmp", "cmp_form", "epochs", "learning_rate", "seed")
-        given = {name: value for name in names if (value := getattr(self, name)) is not None}
+        given = {k: value for k in RECIPE_SETTINGS if (value := getattr(self, k)) is not None}
         if not self.trains:
             del given["epochs"]
         return replace(recipe, **given)  # type: ignore[type-var]
@@ -203,22 +205,30 @@ class TwinOptions(NetworkOptions):
     """The settings of a twin.
 
     Args:
-        width: The width of the encoder's hidden layer.
+        width: The width of the encoder's hidden layer. A user's `encoder` has no use for it.
         state: The size of the state, which is the encoder's output.
         memory: The size of the transition's output, which is the GRU's hidden state.
         decoding: The width of the decoder's hidden layer.
         image_model: The image model through which the twin reads the photographs of visits. By
             default it reads them with a frozen DINOv2.
+        encoder: In Python, a function of `(inputs, state)` that returns a torch module to take the
+            encoder's place. It turns rows of shape (N, inputs) into (N, state).
+        transition: In Python, a function of `(inputs, memory)` that returns a torch module to take
+            the GRU's place. It turns (stays, steps, inputs) into (stays, steps, memory), and no
+            step may read a later one.
     """
 
     kind = "twin"
     model_path = "secondsite.learners.twin.model:TwinModel"
+    module_names = ("encoder", "transition", "backbone")  # the last is that of its image model
 
     width: int | None = None
     state: int | None = None
     memory: int | None = None
     decoding: int | None = None
     image_model: ModelSource | None = None
+    encoder: Callable[..., Any] | None = None
+    transition: Callable[..., Any] | None = None
 
     def _check(self) -> None:
         super()._check()
@@ -248,6 +258,7 @@ class ImageOptions(NetworkOptions):
 
     kind = "images"
     model_path = "secondsite.learners.images.model:ImageModel"
+    module_names = ("backbone",)
     fewest_epochs = 0
 
     backbone: Place | Callable[..., Any] | None = None

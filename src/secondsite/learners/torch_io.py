@@ -1,9 +1,11 @@
 """Store a torch module with its Fisher and its visits, load it, and describe its training."""
 
+from collections import Counter
 from collections.abc import Iterable
 from dataclasses import asdict, replace
 
 import numpy as np
+import polars as pl
 import torch
 from torch import nn
 
@@ -11,8 +13,10 @@ from secondsite.disclosure import rounded_down
 from secondsite.storage.model_file import ModelFile
 from secondsite.training.devices import device_of
 from secondsite.training.fisher import Anchor
+from secondsite.training.fit import Recipe
 from secondsite.training.loop import Journey, Visit
-from secondsite.training.recipe import Recipe
+
+LOSS_DIGITS = 4  # the significant digits of a loss in a model's file
 
 
 def stored_tensors(module: nn.Module, journey: Journey) -> dict[str, np.ndarray]:
@@ -31,15 +35,17 @@ def load_into(module: nn.Module, file: ModelFile, visits: tuple[Visit, ...]) -> 
     Raises `ValueError` or `RuntimeError` if the tensors do not fit the module.
     """
     weights, fisher = (
-        {name: torch.from_numpy(own).to(device_of(module)) for name, own in file.group(g).items()}
+        {name: torch.from_numpy(a).to(device_of(module)) for name, a in file.group(g).items()}
         for g in ("weights", "fisher")
     )
-    own = module.state_dict()
+    expected = module.state_dict()
     for name, tensor in (*weights.items(), *fisher.items()):
-        if name not in own or tensor.dtype != own[name].dtype:
+        if name not in expected or tensor.dtype != expected[name].dtype:
             raise ValueError(f"its network has no {name} of that type")
     for name, tensor in fisher.items():  # it is smaller if variables were added since
-        shapes = tensor.shape, own[name].shape
+        if not expected[name].ndim:  # a file holds a scalar as one element
+            fisher[name] = tensor = tensor.reshape(())
+        shapes = tensor.shape, expected[name].shape
         if (tensor < 0).any() or any(a > b for a, b in zip(*shapes, strict=True)):
             raise ValueError(f"its Fisher of {name} does not fit")
     module.load_state_dict(weights)
@@ -58,13 +64,54 @@ def training_settings(recipe: Recipe, journey: Journey) -> dict[str, object]:
     }
 
 
-def rounded_visits(visits: tuple[Visit, ...], limit: int, first: int = 0) -> tuple[Visit, ...]:
-    """Round down the samples of each visit from the `first` on, so that they differ by no small
-    number from another count of the same site."""
-    rounded = (replace(v, samples=rounded_down(v.samples, limit)) for v in visits[first:])
-    return (*visits[:first], *rounded)
+def rounded_visits(
+    visits: tuple[Visit, ...], limit: int, first: int = 0, tune_patients: int = 0
+) -> tuple[Visit, ...]:
+    """Return the visits as a model's file may hold them, changing those from the `first` on.
+
+    Their samples are rounded down, so that they differ by no small number from another count of
+    the same site. Their losses are rounded, and the tune losses are withheld if there are under
+    `limit` of the `tune_patients`. No model trains on fewer patients than that.
+    """
+    shown = tune_patients >= limit
+
+    def rounded(visit: Visit) -> Visit:
+        losses = tuple(
+            (_rounded(train), _rounded(tune) if shown and tune is not None else None)
+            for train, tune in visit.losses
+        )
+        samples, improving = rounded_down(visit.samples, limit), shown and visit.still_improving
+        return replace(visit, samples=samples, losses=losses, still_improving=improving)
+
+    return (*visits[:first], *map(rounded, visits[first:]))
 
 
-def merged_visits(own: tuple[Visit, ...], copies: Iterable[tuple[Visit, ...]]) -> tuple[Visit, ...]:
-    """Return a model's own visits, and after them those that each of its copies has added."""
-    return (*own, *(visit for visits in copies for visit in visits[len(own) :]))
+def _rounded(loss: float) -> float:
+    return float(f"{loss:.{LOSS_DIGITS}g}")
+
+
+def merged_visits(
+    shared: tuple[Visit, ...], copies: Iterable[tuple[Visit, ...]]
+) -> tuple[Visit, ...]:
+    """Return a model's visits, and after them those that each of its copies has added."""
+    return (*shared, *(visit for visits in copies for visit in visits[len(shared) :]))
+
+
+def numbered_rounds(visits: Iterable[Visit]) -> list[tuple[int, Visit]]:
+    """Return each visit that has losses, with the number of times its fragment was visited."""
+    counts, numbered = Counter[str](), []
+    for visit in visits:
+        counts[visit.key] += 1
+        numbered.append((counts[visit.key], visit))
+    return [(count, visit) for count, visit in numbered if visit.losses]
+
+
+def history_of(visits: Iterable[Visit]) -> pl.DataFrame:
+    """Return a frame with the losses of each epoch at each site or fragment."""
+    rows = [
+        (visit.name, count, epoch, *losses, epoch == visit.kept_epoch)
+        for count, visit in numbered_rounds(visits)
+        for epoch, losses in enumerate(visit.losses, 1)
+    ]
+    columns = {"site": str, "round": int, "epoch": int, "train_loss": float, "tune_loss": float}
+    return pl.DataFrame(rows, columns | {"kept": bool}, orient="row")

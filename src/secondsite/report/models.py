@@ -23,14 +23,23 @@ def model_supplement(model: Any) -> Supplement:
 
         return regression_supplement(model)
     if model.kind == "twin":
-        from secondsite.report.twin import twin_supplement
+        from secondsite.learners.twin import fit
 
-        return twin_supplement(model)
+        supplement = _losses(model)
+        supplement.undersampling = fit.UNDERSAMPLING if model.ensemble_visits else ""
+        return supplement
     if model.kind == "trees":
         return _trees_supplement(model)
-    if model.kind == "images" and model.network.settings.committee:
-        return _image_committee_supplement(model)
+    if model.kind == "images":
+        committee = model.network.settings.committee
+        return _image_committee_supplement(model) if committee else _losses(model)
     return Supplement()
+
+
+def _losses(model: Any) -> Supplement:
+    from secondsite.report.losses import loss_supplement
+
+    return loss_supplement(model.journey.visits)
 
 
 def _trees_supplement(model: Any) -> Supplement:

@@ -10,15 +10,15 @@ import torch
 from torch import Tensor, nn
 
 from secondsite.progress import progress
-from secondsite.training.devices import device_of
-from secondsite.training.objective import Objective, Samples, terms_of
-from secondsite.training.ranks import all_reduce, own_part
+from secondsite.training.devices import all_reduce, device_of, rank_share
+from secondsite.training.objective import Objective, terms_of
+from secondsite.training.samples import Data, as_samples, loaded
 
 
 def signed_fisher(
     module: nn.Module,
     objective: Objective,
-    samples: Samples,
+    samples: Data,
     parameters: Mapping[str, Tensor],
     passes: int,
     rng: np.random.Generator,
@@ -35,7 +35,7 @@ def signed_fisher(
         module: The model. Dropout is off during the estimate, and batch statistics are fixed.
         objective: A function of the module and a batch that returns each sample's log-likelihood,
             as a tensor or as `Terms`.
-        samples: The data to sum over.
+        samples: The data to sum over, in any form that a `Fragment` takes.
         parameters: The module's parameters whose information is wanted, by name.
         passes: How many backward passes to aim for in all. Each batch gets the same number, rounded
             up, but no more than it has samples. More passes give a smaller error.
@@ -45,12 +45,13 @@ def signed_fisher(
         A tensor for each name in `parameters`, in the shape of that parameter.
     """
     total = {name: torch.zeros_like(parameter) for name, parameter in parameters.items()}
+    samples = as_samples(samples)
     batches = samples.batches(rng)
     groups = math.ceil(passes / len(batches))
-    own = own_part(list(zip(batches, rng.spawn(len(batches)), strict=True)))
-    with _independent_samples(module), progress("Fisher information", len(own)) as advance:
-        for indices, stream in own:
-            batch = samples.load(indices, device_of(module))
+    streams = rank_share(rng.spawn(len(batches)))
+    with _independent_samples(module), progress("Fisher information", len(streams)) as advance:
+        each = loaded(samples, rank_share(batches), device_of(module))
+        for batch, stream in zip(each, streams, strict=True):
             likelihood = terms_of(objective, module, batch).log_likelihood
             signs = stream.choice([-1, 1], likelihood.shape)
             group = np.arange(signs.size).reshape(signs.shape, order="F") % groups
@@ -139,8 +140,6 @@ class Anchor:
                 for theta, name in held
             ]
         )
-
-    spring = at_site  # the name in the first release, which programs may use
 
 
 @dataclass(frozen=True)

@@ -3,8 +3,10 @@
 import math
 from collections.abc import Callable
 from contextlib import nullcontext
-from dataclasses import dataclass
+from dataclasses import dataclass, field
 from functools import cached_property
+from itertools import zip_longest
+from typing import Any
 
 import numpy as np
 import torch
@@ -14,13 +16,143 @@ from secondsite.errors import InputError
 from secondsite.progress import progress
 from secondsite.ranks import on_first_rank, rank, rank_count
 from secondsite.storage.checkpoints import EpochFile
-from secondsite.training.confidence import confidence_penalty
-from secondsite.training.devices import device_of, half_precision, seeded
-from secondsite.training.epoch_state import EpochState, StateDict, state_of
+from secondsite.storage.model_file import ModelFile
+from secondsite.training.devices import (
+    all_reduce,
+    broadcast,
+    device_of,
+    half_precision,
+    in_parallel,
+    rank_share,
+    seeded,
+)
 from secondsite.training.fisher import AnchorPenalty
-from secondsite.training.objective import Objective, Samples, terms_of
-from secondsite.training.ranks import all_reduce, broadcast, in_parallel, own_part
-from secondsite.training.recipe import Recipe
+from secondsite.training.objective import CmpForm, Objective, confidence_penalty, terms_of
+from secondsite.training.samples import Samples, loaded
+
+
+@dataclass(frozen=True)
+class Recipe:
+    """How a module is trained at each visit.
+
+    Args:
+        fisher: λ1, the weight of the Fisher penalty, which holds on to what the earlier sites
+            taught. 0 turns it off.
+        cmp: λ2, the weight of the confidence misalignment penalty. 0 turns it off.
+        cmp_form: The form of that penalty, "ratio" or "excess". See `confidence_penalty`.
+        decay: γ, the share of the earlier sites' Fisher information that is kept when a new site's
+            is added.
+        anchored: The Fisher penalty applies to the parameters whose names start with one of these.
+            The default matches them all.
+        fisher_passes: How many backward passes to aim for when estimating the Fisher information.
+            See `signed_fisher`.
+        epochs: The largest number of epochs at one visit.
+        patience: A visit ends after this many epochs without a lower tune loss. With 0, every epoch
+            runs and the last is kept.
+        learning_rate: The learning rate of the AdamW optimiser.
+        weight_decay: The weight decay of the AdamW optimiser.
+        averaging: The model keeps a moving average of its weights over about this many epochs. With
+            0, it keeps the weights as they are.
+        mixed_precision: Whether to compute in 16 bits. It takes effect only on a CUDA device.
+        seed: The seed for the order of the batches, for dropout and for the Fisher estimate.
+        min_epochs: A visit does not end early before it has run this many epochs.
+    """
+
+    fisher: float = 1.0
+    cmp: float = 0.0
+    cmp_form: CmpForm = "excess"
+    decay: float = 1.0
+    anchored: tuple[str, ...] = ("",)
+    fisher_passes: int = 400
+    epochs: int = 20
+    patience: int = 3
+    learning_rate: float = 1e-3
+    weight_decay: float = 0.0
+    averaging: float = 0.0
+    mixed_precision: bool = False
+    seed: int = 0
+    min_epochs: int = 0
+
+
+StateDict = dict[str, Tensor]
+Losses = tuple[float, float | None]  # of one epoch, on the training data and on any tune data
+
+
+def state_of(module: nn.Module) -> StateDict:
+    """Return a copy of the module's parameters and buffers."""
+    return {name: tensor.clone() for name, tensor in module.state_dict().items()}
+
+
+@dataclass
+class EpochState:
+    """Everything that changes from one epoch to the next.
+
+    Each epoch has its own random generator, so no random state needs to be stored.
+    """
+
+    module: nn.Module
+    optimiser: torch.optim.Optimizer
+    scaler: torch.GradScaler
+    average: StateDict  # the running average of the weights
+    best: StateDict  # the averaged weights with the lowest tune loss so far
+    lowest: float  # the tune loss of `best`
+    kept: int = 0  # the epoch that gave `best`
+    epoch: int = 0  # the number of epochs that have run
+    train_losses: list[float] = field(default_factory=list)
+    tune_losses: list[float] = field(default_factory=list)  # empty if there is no tune data
+
+    @property
+    def losses(self) -> tuple[Losses, ...]:
+        return tuple(zip_longest(self.train_losses, self.tune_losses))
+
+    def to_file(self) -> ModelFile:
+        """Return this state as the content of a checkpoint.
+
+        The average and the best leave out what equals the weights, as all that is frozen does.
+        """
+        moments, weights = self.optimiser.state_dict()["state"], self.module.state_dict()
+        groups = {
+            group: {k: v for k, v in state.items() if group == "weights" or not v.equal(weights[k])}
+            for group, state in self._states().items()
+        }
+        groups |= {f"optimiser.{index}": moment for index, moment in moments.items()}
+        tensors = {
+            f"{group}.{name}": tensor.cpu().numpy()
+            for group, named in groups.items()
+            for name, tensor in named.items()
+        }
+        counts = {"lowest": self.lowest, "kept": self.kept, "epoch": self.epoch}
+        details: dict[str, Any] = counts | {
+            "scaler": self.scaler.state_dict(),
+            "moved": list(moments),
+        }
+        details |= {"train_losses": list(self.train_losses), "tune_losses": list(self.tune_losses)}
+        return ModelFile("epoch", tensors, details)
+
+    def restore(self, file: ModelFile) -> None:
+        """Load a checkpoint into this state, and into its module, optimiser and scaler."""
+        details = file.details
+        for group, state in self._states().items():
+            for name, tensor in (file.group("weights") | file.group(group)).items():
+                state[name].copy_(torch.from_numpy(tensor).view(state[name].shape))
+        moments = {
+            index: {
+                name: torch.from_numpy(t) for name, t in file.group(f"optimiser.{index}").items()
+            }
+            for index in details["moved"]
+        }
+        for moment in moments.values():
+            moment["step"] = moment["step"].squeeze()
+        for index, parameter in enumerate(self.optimiser.param_groups[0]["params"]):
+            if index in moments and not parameter.ndim:  # a file holds a scalar as one element
+                moments[index] = {name: t.squeeze() for name, t in moments[index].items()}
+        self.optimiser.load_state_dict(self.optimiser.state_dict() | {"state": moments})
+        self.scaler.load_state_dict(details["scaler"])
+        self.lowest, self.kept, self.epoch = details["lowest"], details["kept"], details["epoch"]
+        self.train_losses, self.tune_losses = details["train_losses"], details["tune_losses"]
+
+    def _states(self) -> dict[str, StateDict]:
+        return {"weights": self.module.state_dict(), "average": self.average, "best": self.best}
 
 
 @dataclass(frozen=True)
@@ -41,10 +173,10 @@ class SiteFit:
         *,
         keep_incoming: bool,
         checkpoint: EpochFile | None = None,
-    ) -> tuple[int, int]:
+    ) -> EpochState:
         """Train the module, and leave it with the weights of its best epoch.
 
-        Return the number of epochs that ran, and the epoch that was kept. Without early stopping,
+        Return the state after the last epoch, which has the losses. Without early stopping,
         the last is kept. With `keep_incoming`, the incoming weights compete as epoch 0, so a
         site with little to teach leaves the module unchanged.
         """
@@ -64,12 +196,14 @@ class SiteFit:
             ):
                 stream, state.epoch = streams[state.epoch], state.epoch + 1
                 with seeded(stream, device_of(module), rank()):
-                    self.epoch(train, state.optimiser, state.average, stream, advance)
+                    self.epoch(train, state, stream, advance)
                 # Batch statistics are all that differs between processes.
                 broadcast([*module.state_dict().values(), *state.average.values()])
                 current = state_of(module)
                 module.load_state_dict(state.average)
-                loss = self._tune_loss(tune) if early_stopping else -state.epoch
+                if len(tune):
+                    state.tune_losses.append(self._tune_loss(tune))
+                loss = state.tune_losses[-1] if early_stopping else -state.epoch
                 if loss < state.lowest:
                     state.best, state.kept, state.lowest = state_of(module), state.epoch, loss
                 module.load_state_dict(current)
@@ -79,7 +213,7 @@ class SiteFit:
         module.load_state_dict(state.best)
         module.zero_grad()
         module.eval()
-        return state.epoch, state.kept
+        return state
 
     def optimiser(self) -> torch.optim.Optimizer:
         return torch.optim.AdamW(
@@ -92,33 +226,44 @@ class SiteFit:
     def epoch(
         self,
         train: Samples,
-        optimiser: torch.optim.Optimizer,
-        average: StateDict,
+        state: EpochState,
         rng: np.random.Generator,
         advance: Callable[[float], None],
     ) -> None:
-        """Make one pass over the training samples, and move `average` towards the weights.
+        """Make one pass over the training samples, and add its loss to `state`, whose average
+        moves towards the weights.
 
         `advance` is told of each share of the epoch that is done.
         """
         self.module.train()
         batches, weights = train.batches(rng), self.module.state_dict()
         rate = 1 / max(1.0, self.recipe.averaging * len(batches))
-        for indices in batches:
+        optimiser, device = state.optimiser, device_of(self.module)
+        # The processes split each batch, so that their mean gradient equals that of a single
+        # process. One with no samples still runs the model, with a weight of 0, because the others
+        # wait for its gradient.
+        shares = [rank_share(indices) for indices in batches]
+        run = [s if len(s) else indices[:1] for s, indices in zip(shares, batches, strict=True)]
+        total = torch.zeros((), device=device)
+        for share, batch in zip(shares, loaded(train, run, device), strict=True):
             # Dividing by the mean batch size gives each sample the same weight in any batch.
-            loss = self._batch_loss(train, indices, len(batches) / len(train))
+            weight = len(batches) / len(train) * rank_count() if len(share) else 0.0
+            loss = self._batch_loss(batch, weight)
+            total += loss.detach()
             self.require_finite(loss)
             optimiser.zero_grad()
             self._scaler.scale(loss).backward()
             self._scaler.step(optimiser)
             self._scaler.update()
-            for name, mean in average.items():
+            for name, mean in state.average.items():
                 if mean.is_floating_point():
                     mean.lerp_(weights[name], rate)
                 else:
                     mean.copy_(weights[name])
             advance(1 / len(batches))
         self.require_finite(*self.module.parameters())
+        all_reduce([total])
+        state.train_losses.append(float(total) / (len(batches) * rank_count()))
 
     def require_finite(self, *tensors: Tensor) -> None:
         """Stop every process if any of them has a value that is not finite."""
@@ -127,7 +272,7 @@ class SiteFit:
         if not_finite:
             raise InputError(
                 f"The loss or its gradient is not finite at {self.name}, so training stopped. "
-                "Look for extreme values there, or lower the weights `fisher` and `cmp`."
+                "Look for extreme values there, or lower `learning_rate`, `fisher` or `cmp`."
             )
 
     @cached_property
@@ -141,25 +286,16 @@ class SiteFit:
 
     @cached_property
     def _batch_loss(self) -> Callable[..., Tensor]:
-        """The function that gives this process's loss on a batch.
+        """The function that gives this process's loss on a batch, with a weight for its samples."""
+        return in_parallel(
+            self.module, lambda batch, weight: self._data_loss(batch) * weight + self._penalty()
+        )
 
-        The processes split each batch, so that their mean gradient equals that of a single process.
-        One with no samples still runs the model, with a weight of 0, because the others wait for
-        its gradient.
-        """
-
-        def loss(train: Samples, indices: np.ndarray, weight: float) -> Tensor:
-            if not len(own := own_part(indices)):
-                own, weight = indices[:1], 0.0
-            return self._data_loss(train, own) * (weight * rank_count()) + self._penalty()
-
-        return in_parallel(self.module, loss)
-
-    def _data_loss(self, samples: Samples, indices: np.ndarray) -> Tensor:
-        """Return the loss and the confidence penalty, summed over these samples."""
+    def _data_loss(self, batch: object) -> Tensor:
+        """Return the loss and the confidence penalty, summed over a batch."""
         device = device_of(self.module)
         with torch.autocast(device.type, self._half) if self._half else nullcontext():
-            terms = terms_of(self.objective, self.module, samples.load(indices, device))
+            terms = terms_of(self.objective, self.module, batch)
         loss = -terms.log_likelihood.sum() if terms.loss is None else terms.loss
         if not self.recipe.cmp:
             return loss
@@ -180,9 +316,11 @@ class SiteFit:
         self.module.eval()
         batches = tune.batches(np.random.default_rng(0))
         total = torch.zeros((), dtype=torch.float64)
-        for indices in own_part(batches):
-            total += self._data_loss(tune, indices).cpu()
-        all_reduce([loss := (total / len(tune)).float().to(device_of(self.module))])
+        # Anything random in loading is the same in each epoch, so that the losses can be compared.
+        with seeded(np.random.default_rng(0), device := device_of(self.module)):
+            for batch in loaded(tune, rank_share(batches), device):
+                total += self._data_loss(batch).cpu()
+        all_reduce([loss := (total / len(tune)).float().to(device)])
         loss = loss + self._penalty()
         self.require_finite(loss)
         return float(loss)

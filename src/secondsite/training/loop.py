@@ -1,6 +1,7 @@
 """Train a module on one fragment of data after another. This works for any model and any data."""
 
 import copy
+import math
 from collections.abc import Sequence
 from dataclasses import dataclass, field
 from typing import Generic, TypeVar
@@ -12,11 +13,11 @@ from secondsite.errors import InputError
 from secondsite.storage.checkpoints import EpochFile
 from secondsite.training.devices import device_of, seeded
 from secondsite.training.fisher import Anchor, signed_fisher
-from secondsite.training.fit import SiteFit
-from secondsite.training.objective import Objective, Samples
-from secondsite.training.recipe import Recipe
+from secondsite.training.fit import Losses, Recipe, SiteFit
+from secondsite.training.objective import Objective
+from secondsite.training.samples import Data, as_samples
 
-S = TypeVar("S", bound=Samples)
+S = TypeVar("S", bound=Data)
 
 
 @dataclass(frozen=True)
@@ -25,8 +26,10 @@ class Fragment(Generic[S]):
 
     Args:
         name: What messages and the record of visits call the fragment.
-        train: The samples to train on.
-        tune: The samples that decide when to stop early. If it is empty, every epoch runs.
+        train: The samples to train on, as a `DataLoader`, a `Dataset`, `TensorSamples` or any
+            other `Samples`.
+        tune: The samples that decide when to stop early, in the same forms. If it is empty or None,
+            every epoch runs.
         key: What identifies the fragment when it is visited again, so that the anchor counts it
             only once. By default this is its name.
         cautious: Whether to shrink the change in the weights to this fragment's share of all the
@@ -51,6 +54,9 @@ class Visit:
         samples: The number of its training samples.
         epochs: The number of epochs that ran.
         kept_epoch: The epoch whose weights were kept, or 0 if none improved on the incoming model.
+        losses: For each epoch, the mean loss on the training data and that on the tune data, both
+            with the penalties. The latter is None if there is no tune data.
+        still_improving: Whether training ended at its limit of epochs, with its lowest tune loss.
     """
 
     name: str
@@ -58,6 +64,8 @@ class Visit:
     samples: int
     epochs: int
     kept_epoch: int
+    losses: tuple[Losses, ...] = ()
+    still_improving: bool = False
 
 
 @dataclass(frozen=True)
@@ -108,8 +116,6 @@ def tour(
     journey = journey or Journey()
     for _ in range(rounds):
         for fragment in fragments:
-            if not len(fragment.train):
-                raise InputError(f"{fragment.name} has nothing to train on. Give it more data.")
             journey = _visit(module, objective, fragment, recipe, journey, checkpoint)
     return journey
 
@@ -124,19 +130,30 @@ def _visit(
 ) -> Journey:
     """Train on one fragment, and return the journey with that visit added."""
     rng = np.random.default_rng([recipe.seed, len(journey.visits)])
-    key, anchor, samples = fragment.key or fragment.name, journey.anchor, len(fragment.train)
+    train, whole = as_samples(fragment.train, whole=False), as_samples(fragment.train)
+    if not len(train):
+        raise InputError(f"{fragment.name} has nothing to train on. Give it more data.")
+    key, anchor, samples = fragment.key or fragment.name, journey.anchor, len(whole)
     incoming = copy.deepcopy(module.state_dict()) if fragment.cautious else {}
     with seeded(rng, device_of(module)):
         fit = SiteFit(fragment.name, module, objective, recipe, anchor.at_site(module, samples))
-        epochs, kept = fit.run(
-            fragment.train,
-            fragment.tune,
+        state = fit.run(
+            train,
+            as_samples(fragment.tune),
             rng,
             keep_incoming=bool(journey.visits),
             checkpoint=checkpoint,
         )
+        tuned = state.tune_losses
+        improving = (
+            state.kept == recipe.epochs
+            and bool(tuned)
+            and tuned[-1] < min(tuned[:-1], default=math.inf)
+        )
+        visit = Visit(fragment.name, key, samples, state.epoch, state.kept, state.losses, improving)
+        del state  # its copies of the weights need not stay in memory during the Fisher's passes
         if fragment.cautious:
-            others = {visit.key: visit.samples for visit in journey.visits if visit.key != key}
+            others = {v.key: v.samples for v in journey.visits if v.key != key}
             _shorten_step(module, incoming, samples / (samples + sum(others.values())))
         anchored = {
             name: parameter
@@ -144,17 +161,20 @@ def _visit(
             if parameter.requires_grad and name.startswith(recipe.anchored)
         }
         # A fragment adds its information to the anchor on its first visit only.
-        if anchored and all(visit.key != key for visit in journey.visits):
+        if anchored and all(earlier.key != key for earlier in journey.visits):
             information = signed_fisher(
-                module, objective, fragment.train, anchored, recipe.fisher_passes, rng
+                module, objective, whole, anchored, recipe.fisher_passes, rng
             )
             fit.require_finite(*information.values())
             anchor = anchor.add(information, recipe.decay)
-    return Journey(anchor, (*journey.visits, Visit(fragment.name, key, samples, epochs, kept)))
+    return Journey(anchor, (*journey.visits, visit))
 
 
 def _shorten_step(module: nn.Module, start: dict[str, Tensor], share: float) -> None:
     """Keep only this share of the change that the module has made since `start`."""
-    for name, tensor in module.state_dict().items():
-        if tensor.is_floating_point():
-            tensor.lerp_(start[name], 1 - share)
+    module.load_state_dict(
+        {
+            name: tensor.lerp(start[name], 1 - share) if tensor.is_floating_point() else tensor
+            for name, tensor in module.state_dict().items()
+        }
+    )

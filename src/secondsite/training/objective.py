@@ -1,12 +1,15 @@
-"""What the training loop needs to know about a model and its data."""
+"""What the training loop needs to know about a model: its log-likelihood, and the confidence
+misalignment penalty (CMP), which discourages confident wrong predictions.
+"""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from dataclasses import dataclass
-from typing import Any, Protocol
+from typing import Any, Literal
 
-import numpy as np
 import torch
 from torch import Tensor
+
+CmpForm = Literal["ratio", "excess"]
 
 
 @dataclass(frozen=True)
@@ -45,69 +48,35 @@ def terms_of(objective: Objective, module: torch.nn.Module, batch: object) -> Te
     return terms
 
 
-class Samples(Protocol):
-    """The training data or the tune data of one fragment. Any class with these methods will do."""
+def confidence_penalty(logits: Tensor, labels: Tensor, form: CmpForm) -> Tensor:
+    """Return how far the model prefers wrong classes to the true one, for each sample.
 
-    def __len__(self) -> int:
-        """Return the number of samples."""
-
-    def batches(self, rng: np.random.Generator) -> Sequence[np.ndarray]:
-        """Divide the data into the batches of one epoch.
-
-        Args:
-            rng: The generator to use for all shuffling, so that training can be repeated exactly.
-
-        Returns:
-            An array of indices for each batch, which `load` will receive.
-        """
-
-    def load(self, indices: np.ndarray, device: torch.device) -> Any:
-        """Load one batch.
-
-        Args:
-            indices: One of the arrays from `batches`, or a part of it if several processes train.
-            device: The device on which the model runs.
-
-        Returns:
-            The batch, in the form that the objective takes.
-        """
-
-
-class TensorSamples:
-    """Samples that are held in memory as tensors.
+    Let y be the true class, p the predicted probabilities, and W the classes that the model rates
+    above y. The penalty is 0 when W is empty.
 
     Args:
-        *tensors: Tensors of equal length with one row for each sample, such as features and labels.
-        batch_size: The number of samples in a batch. The last batch of an epoch may have fewer.
+        logits: The model's outputs, with shape (N,) for a binary outcome, or (N, C) for C classes
+            or C separate labels.
+        labels: The true outcomes. Give 0 or 1 in the shape of `logits` for a binary outcome or for
+            separate labels, and the class numbers, with shape (N,), for classes.
+        form: "ratio" gives p_y / Σ_W p_j, and "excess" gives Σ_W (p_j − p_y).
+
+    Returns:
+        N penalties between 0 and 1. With separate labels, each is the mean over the labels.
     """
-
-    def __init__(self, *tensors: Tensor, batch_size: int = 64) -> None:
-        self.tensors = tensors
-        self.batch_size = batch_size
-
-    def __len__(self) -> int:
-        return len(self.tensors[0])
-
-    def batches(self, rng: np.random.Generator) -> list[np.ndarray]:
-        """Shuffle the samples, and divide them into the batches of one epoch.
-
-        Args:
-            rng: The generator that shuffles them.
-
-        Returns:
-            The row numbers of each batch.
-        """
-        order = rng.permutation(len(self))
-        return [order[at : at + self.batch_size] for at in range(0, len(self), self.batch_size)]
-
-    def load(self, indices: np.ndarray, device: torch.device) -> tuple[Tensor, ...]:
-        """Load one batch.
-
-        Args:
-            indices: The row numbers of the batch.
-            device: The device to which the rows are moved.
-
-        Returns:
-            Those rows of each tensor, in the order in which the tensors were given.
-        """
-        return tuple(tensor[torch.from_numpy(indices)].to(device) for tensor in self.tensors)
+    if logits.ndim == 2 and logits.shape[1] == 1:
+        logits, labels = logits[:, 0], labels.reshape(-1)
+    binary = logits.shape == labels.shape
+    if binary:
+        logits = torch.stack([torch.zeros_like(logits), logits], dim=-1)
+    p = logits.softmax(-1)
+    p_y = p.gather(-1, labels.long().unsqueeze(-1))
+    wrong = p > p_y
+    if form == "excess":
+        penalty = ((p - p_y) * wrong).sum(-1)
+    elif form == "ratio":
+        mistaken = wrong.any(-1)
+        penalty = mistaken * p_y.squeeze(-1) / ((p * wrong).sum(-1) + ~mistaken)
+    else:
+        raise ValueError(f"The form of the penalty must be 'ratio' or 'excess', not {form!r}.")
+    return penalty.mean(-1) if penalty.ndim == 2 else penalty

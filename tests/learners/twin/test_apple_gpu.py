@@ -8,8 +8,9 @@ import torch
 from builders import make_stays
 from torch.utils._python_dispatch import TorchDispatchMode
 
-from secondsite.learners.registry import device_for, model_class
-from secondsite.learners.twin import objective, origins
+from secondsite.learners.options import LEARNERS
+from secondsite.learners.registry import device_for
+from secondsite.learners.twin import objective, paths
 from secondsite.learners.twin.batches import StaySamples, load_batch
 from secondsite.learners.twin.network import TwinNetwork
 from secondsite.learners.twin.settings import PRESETS
@@ -24,10 +25,10 @@ def untreated(preset):
 
 
 def test_on_a_gpu_only_the_calling_thread_runs_the_network(monkeypatch):
-    monkeypatch.setattr(origins, "device_of", lambda _: torch.device("mps"))
-    monkeypatch.setattr(origins, "load_batch", lambda *given: load_batch(*given[:-1], CPU))
+    monkeypatch.setattr(paths, "device_of", lambda _: torch.device("mps"))
+    monkeypatch.setattr(paths, "load_batch", lambda *given: load_batch(*given[:-1], CPU))
     network, rows = untreated("default"), np.arange(20)
-    threads = origins.each_chunk(lambda _: threading.get_ident(), network, STAYS, rows, 2**16, "")
+    threads = paths.each_chunk(lambda _: threading.get_ident(), network, STAYS, rows, 2**16, "")
     assert list(threads) == [threading.get_ident()] * 20
 
 
@@ -40,7 +41,7 @@ class Products(TorchDispatchMode):
 
     def __torch_dispatch__(self, function, types, args=(), kwargs=None):
         if function.overloadpacket.__name__.endswith(("mm", "linear_backward")):
-            self.sizes.append(min(own.numel() for own in args if torch.is_tensor(own)))
+            self.sizes.append(min(t.numel() for t in args if torch.is_tensor(t)))
         return function(*args, **kwargs or {})
 
 
@@ -52,7 +53,7 @@ def test_with_no_treatments_no_empty_layer_is_in_a_gradient(preset, monkeypatch)
     with Products() as products:
         (terms.loss + terms.log_likelihood.sum()).backward()
     assert min(products.sizes) > 0
-    assert [own.grad for own in network.parameters() if not own.numel()] == [None] * 3
+    assert [p.grad for p in network.parameters() if not p.numel()] == [None] * 3
 
 
 @pytest.mark.parametrize(
@@ -67,4 +68,4 @@ def test_with_no_treatments_no_empty_layer_is_in_a_gradient(preset, monkeypatch)
 def test_auto_keeps_only_the_twin_off_an_apple_gpu(kind, asked, cuda, chosen, monkeypatch):
     monkeypatch.setattr(torch.cuda, "is_available", lambda: cuda)
     monkeypatch.setattr(torch.backends.mps, "is_available", lambda: True)
-    assert device_for(model_class(kind), asked) == chosen
+    assert device_for(LEARNERS[kind].model_class(), asked) == chosen

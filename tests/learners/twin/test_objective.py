@@ -83,7 +83,7 @@ def test_empty_constant_and_extreme_columns_give_finite_gradients(preset):
     network = untrained(stays, preset).train()
     for indices in ([0, 1], [1]):
         terms(network, stays, indices).loss.backward()
-    used = (own for own in trainable(network).values() if own.numel())
+    used = (p for p in trainable(network).values() if p.numel())
     assert all(parameter.grad.isfinite().all() for parameter in used)
 
 
@@ -93,8 +93,8 @@ def test_a_new_variable_or_treatment_changes_no_risk_before_training(stays):
     kept = [name for name in stays.variables if name not in ("HR", "fluids")]
     before = replace(stays, values=values[:, stays.columns(kept)], variables=tuple(kept))
     network = untrained(before, "default")
-    network.panel.weight.normal_()
-    network.say.fill_(0.5)
+    network.ensemble.weight.normal_()
+    network.blend.fill_(0.5)
 
     def logits(stays):
         batch = StaySamples(stays, network).load(np.arange(len(stays)), CPU)

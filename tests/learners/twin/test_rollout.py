@@ -8,10 +8,10 @@ from builders import NAN, make_stays
 from secondsite.forecasting.forecast import ForecastRequest, forecast_stays
 from secondsite.learners.card import Card
 from secondsite.learners.twin.distributions import Care, Gaussian, Values
-from secondsite.learners.twin.draws import shared_draws
 from secondsite.learners.twin.intervals import calibrate_intervals
 from secondsite.learners.twin.model import TwinModel
 from secondsite.learners.twin.network import TwinNetwork
+from secondsite.learners.twin.rollout import shared_draws
 from secondsite.learners.twin.settings import PRESETS
 from secondsite.learners.variables import Variable
 

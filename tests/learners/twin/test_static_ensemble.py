@@ -11,10 +11,10 @@ from sklearn.metrics import roc_auc_score
 from secondsite.learners.card import Card
 from secondsite.learners.options import TwinOptions
 from secondsite.learners.registry import load
-from secondsite.learners.twin import static_ensemble_fit
+from secondsite.learners.twin import fit
+from secondsite.learners.twin.fit import choose_blend_weight, fit_static_ensemble
+from secondsite.learners.twin.layers import KNOTS, piecewise_linear
 from secondsite.learners.twin.model import TwinModel
-from secondsite.learners.twin.static_ensemble import KNOTS, piecewise_linear
-from secondsite.learners.twin.static_ensemble_fit import choose_blend_weight, fit_static_ensemble
 from secondsite.sites.site import SiteFragment
 
 
@@ -42,9 +42,9 @@ def test_the_pieces_add_up_to_the_value_between_the_outer_knots():
     assert not each[24].any()  # at 0, which is also what a missing value reads
 
 
-@pytest.mark.parametrize("held", [static_ensemble_fit.MOST_SAMPLED, (3000, 600)])
+@pytest.mark.parametrize("held", [fit.MOST_SAMPLED, (3000, 600)])
 def test_it_learns_a_threshold_and_undoes_its_sampling(held, monkeypatch):
-    monkeypatch.setattr(static_ensemble_fit, "MOST_SAMPLED", held)
+    monkeypatch.setattr(fit, "MOST_SAMPLED", held)
     (train, _), (test, risk) = feverish(4000, 0), feverish(2000, 1)
     twin = twin_for(train)
     fit_static_ensemble(twin, train, twin.recipe, "a", "a")
@@ -52,7 +52,7 @@ def test_it_learns_a_threshold_and_undoes_its_sampling(held, monkeypatch):
     found = expit(twin.component_logits(test)[:, 1])
     assert roc_auc_score(test.labels, found) > roc_auc_score(test.labels, risk) - 0.02
     assert found.mean() == pytest.approx(risk.mean(), rel=0.15)
-    assert twin.network.say[1] > 0
+    assert twin.network.blend[1] > 0
 
 
 def test_a_site_with_few_events_neither_trains_it_nor_gives_it_weight():
@@ -60,16 +60,16 @@ def test_a_site_with_few_events_neither_trains_it_nor_gives_it_weight():
     twin = twin_for(train)
     fit_static_ensemble(twin, train, twin.recipe, "a", "a")
     choose_blend_weight(twin, feverish(2000, 1)[0])
-    assert (twin.panel_visits, twin.network.say.tolist()) == ((), [1, 0])
+    assert (twin.ensemble_visits, twin.network.blend.tolist()) == ((), [1, 0])
 
 
 def test_an_ensemble_that_knows_nothing_gets_no_weight(skilled):
     twin = load(skilled, "cpu")
     tune = read_site(truth.site(truth.cohort(truth.NORTH, 1000, 1)[1])).data
-    twin.network.panel.weight.normal_(0, 3, generator=torch.Generator().manual_seed(0))
-    twin.network.say.fill_(0.5)
+    twin.network.ensemble.weight.normal_(0, 3, generator=torch.Generator().manual_seed(0))
+    twin.network.blend.fill_(0.5)
     choose_blend_weight(twin, tune)
-    assert twin.network.say.tolist() == [1, 0]
+    assert twin.network.blend.tolist() == [1, 0]
 
 
 def test_a_small_later_site_moves_it_by_its_share():
@@ -79,5 +79,5 @@ def test_a_small_later_site_moves_it_by_its_share():
     fit_static_ensemble(
         twin, replace(small, labels=np.roll(small.labels, 5)), twin.recipe, "b", "b"
     )
-    assert len(twin.panel_visits) == 2
+    assert len(twin.ensemble_visits) == 2
     assert roc_auc_score(large.labels, twin.component_logits(large)[:, 1]) > 0.85

@@ -8,7 +8,7 @@ from secondsite.learners.card import Card
 from secondsite.learners.twin.batches import StaySamples
 from secondsite.learners.twin.model import TwinModel
 from secondsite.learners.twin.network import TwinNetwork
-from secondsite.learners.twin.origins import each_chunk
+from secondsite.learners.twin.paths import each_chunk
 from secondsite.learners.twin.settings import PRESETS
 from secondsite.learners.variables import Variable
 

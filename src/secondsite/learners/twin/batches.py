@@ -12,6 +12,7 @@ from secondsite.learners.censoring import label_weights
 from secondsite.learners.twin.network import TwinNetwork
 from secondsite.sites.records.stays import VISIT, Stays
 
+PREDICTION_STEPS = 8192  # in one batch
 LENGTH_JITTER = 0.1  # noise on the log of a stay's length, so that batches differ between epochs
 MIN_BATCHES, MIN_BATCH_STEPS = 32, 256  # a small site gets smaller batches, and more updates
 FULL_BATCH_VARIABLES = 128  # a twin with more predicts in smaller batches

@@ -5,18 +5,27 @@ import torch
 
 from secondsite.learners.calibration import MIN_TUNE_PATIENTS
 from secondsite.learners.few_patients import patient_numbers
-from secondsite.learners.twin.draws import shared_draws
-from secondsite.learners.twin.gaps import band_logs, gap_band
-from secondsite.learners.twin.model import TwinModel
+from secondsite.learners.twin.layers import band_logs, gap_band
 from secondsite.learners.twin.network import TwinNetwork
-from secondsite.learners.twin.origins import Origins, each_chunk, observed_future, sampled_origins
-from secondsite.learners.twin.paths import PATHS, TAIL, run_paths
-from secondsite.learners.twin.rollout import usual_care
+from secondsite.learners.twin.paths import (
+    PAIR_PATHS,
+    PATHS,
+    TAIL,
+    Origins,
+    each_chunk,
+    forecast_pairs,
+    observed_future,
+    run_paths,
+    sampled_origins,
+    visit_pairs,
+)
+from secondsite.learners.twin.predictor import TwinPredictor
+from secondsite.learners.twin.rollout import shared_draws, usual_care
 from secondsite.learners.twin.settings import MAX_HORIZON
-from secondsite.learners.twin.visit_paths import forecast_pairs, visit_pairs
 from secondsite.metrics.small_samples import count_patients
 from secondsite.progress import tracked
 from secondsite.sites.records.stays import Stays
+from secondsite.training.devices import one_thread
 
 MAX_CALIBRATION_STAYS = 4000
 # Long paths cost more, so the steps beyond NEAR_STEPS use fewer origins.
@@ -35,7 +44,8 @@ Errors = tuple[np.ndarray, np.ndarray]  # (N, M) errors, and (N,) a row of the s
 
 
 @torch.no_grad()
-def calibrate_intervals(twin: TwinModel, stays: Stays, trained: Stays | None = None) -> None:
+@one_thread()
+def calibrate_intervals(twin: TwinPredictor, stays: Stays, trained: Stays | None = None) -> None:
     """Set the bounds for each variable and step, so that a share TAIL of values falls beyond each.
 
     A twin of visits has bounds for each band of the time ahead instead. Few held-out visits give
@@ -43,6 +53,8 @@ def calibrate_intervals(twin: TwinModel, stays: Stays, trained: Stays | None = N
 
     A variable that too few of these patients have keeps the bounds that it has.
     """
+    if not stays.target.timed:
+        return
     network, widening = twin.network, np.ones(len(stays))
     if network.by_visit and trained and len(stays.time) < ENOUGH_HELD_OUT_VISITS:
         widening = np.r_[np.full(len(trained), _optimism(twin, trained, stays)), widening]
@@ -78,7 +90,7 @@ def calibrate_intervals(twin: TwinModel, stays: Stays, trained: Stays | None = N
             network.bounds[:, :, variable] = torch.from_numpy(bounds)
 
 
-def _first_steps(twin: TwinModel, stays: Stays) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
+def _first_steps(twin: TwinPredictor, stays: Stays) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
     """Return the errors of forecasts one step ahead, which need no simulated paths.
 
     The first array holds each error as a standard normal draw, and the second in multiples of the
@@ -125,7 +137,8 @@ def _errors(network: TwinNetwork, stays: Stays, rows: np.ndarray, steps: int) ->
 
     They are NaN where nothing was measured.
     """
-    draws, plan = shared_draws(network, steps, PATHS, 0), usual_care(network, steps)
+    count = PAIR_PATHS if network.rereads else PATHS
+    draws, plan = shared_draws(network, steps, count, 0), usual_care(network, steps)
 
     def work(origins: Origins) -> np.ndarray:
         paths = run_paths(network, origins, plan, draws)
@@ -133,16 +146,16 @@ def _errors(network: TwinNetwork, stays: Stays, rows: np.ndarray, steps: int) ->
         errors = (future.standard - paths.mean) / paths.width
         return torch.where(future.measured, errors, torch.nan).cpu().numpy()
 
-    chunks = each_chunk(work, network, stays, rows, PATHS, "Calibrating forecasts")
+    chunks = each_chunk(work, network, stays, rows, count, "Calibrating forecasts")
     errors = np.concatenate([np.empty((steps, 0, len(network.correlation))), *chunks], axis=1)
     return [(step, rows) for step in errors]
 
 
-def _optimism(twin: TwinModel, trained: Stays, held_out: Stays) -> float:
+def _optimism(twin: TwinPredictor, trained: Stays, held_out: Stays) -> float:
     """Return the factor by which errors on held-out visits exceed those in training."""
     if not len(sampled_origins(held_out, 1, 1)):
         return USUAL_OPTIMISM
-    inside, outside = (np.abs(_first_steps(twin, own)[0]) for own in (trained, held_out))
+    inside, outside = (np.abs(_first_steps(twin, part)[0]) for part in (trained, held_out))
     if np.isnan(inside).all() or np.isnan(outside).all():
         return USUAL_OPTIMISM
     weight = len(outside) / (len(outside) + OPTIMISM_VISITS)

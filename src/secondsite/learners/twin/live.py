@@ -1,21 +1,34 @@
-"""Run a twin on one row at a time, at a cost that does not grow with the length of the stay."""
+"""Run a twin on one row at a time, in Python or as an ONNX file.
 
+With the built-in GRU, the cost of a row does not grow with the length of the stay.
+"""
+
+import json
+
+import numpy as np
 import torch
 from torch import Tensor, nn
 
+from secondsite.errors import InputError
+from secondsite.learners.abilities import OnnxFile
+from secondsite.learners.onnx_graph import onnx_bytes
 from secondsite.learners.twin.encoding import DECAYS, Inputs
-from secondsite.learners.twin.model import TwinModel
+from secondsite.learners.twin.modules import Past
 from secondsite.learners.twin.network import TwinState
 from secondsite.learners.twin.paths import interval
+from secondsite.learners.twin.predictor import TwinPredictor
+from secondsite.learners.twin.settings import ASSUMES
+from secondsite.sites.records.stays import step_setting
 
 
 class LiveStep(nn.Module):
     """One step of a twin, for N patients at once.
 
     Everything that it needs from the past is in one vector for each patient, called `carried`.
+    With a user's transition, that vector ends in the transition's inputs so far, and so grows.
     """
 
-    def __init__(self, twin: TwinModel) -> None:
+    def __init__(self, twin: TwinPredictor) -> None:
         super().__init__()
         self.network, self.calibrated = twin.network, twin.calibrated
         measured, given = len(self.network.scaling.measured), len(self.network.scaling.given)
@@ -34,15 +47,22 @@ class LiveStep(nn.Module):
         Return the twin's state at this row, the row's scaled doses, and the next `carried`.
         """
         scaling = self.network.scaling
+        earlier = None
+        if transition := self.network.transition_module:
+            carried, record = carried.tensor_split([sum(self.sizes)], dim=1)
+            record = record.view(len(record), record.shape[1] // transition.total, transition.total)
+            earlier = Past.after(record)
         last, recency, change, sums, counts, memory, before = carried.split(self.sizes, dim=1)
         sums, counts = (flat.unflatten(1, (len(DECAYS), -1)) for flat in (sums, counts))
         # `advance` ignores the earlier `state` and `fresh`, so other tensors stand in for them.
         past = TwinState(
-            Inputs(last, recency, recency, change, sums, counts, before), memory, memory
+            Inputs(last, recency, recency, change, sums, counts, before), memory, memory, earlier
         )
         twin_state = self.network.advance(past, before, *scaling.scale(values), hours)
         now, doses = twin_state.inputs, scaling.scale_doses(values[:, scaling.given])
-        kept = now.last, now.recency, now.change, now.sums, now.counts, twin_state.memory, doses
+        kept = [now.last, now.recency, now.change, now.sums, now.counts, twin_state.memory, doses]
+        if twin_state.past:
+            kept += [twin_state.past.record, twin_state.past.added]
         return twin_state, doses, torch.cat([tensor.flatten(1) for tensor in kept], dim=1)
 
     def forward(
@@ -62,3 +82,138 @@ class LiveStep(nn.Module):
             self.network, expected.mean[None], expected.width[None], last, ahead=ahead
         )
         return risk[:, None], carried, *bounds[:, 0].unbind(0)
+
+
+OUTPUTS = ("risk", "next_carried", "mean", "lower", "upper")
+TOLERANCE, SPREAD_TOLERANCE = 1e-4, 1e-2
+CHECK_STEPS, CHECK_STAYS = 24, 3
+_DAYS = (
+    " days: float32, (N, 2), the days since the last visit, which are NaN at the first, and the "
+    "days until the visit that is forecast."
+)
+
+
+def _description(twin: TwinPredictor) -> dict[str, str]:
+    """Return what a user of the file must know, which goes into its metadata."""
+    variables, size = twin.network.variables, sum(LiveStep(twin).sizes)
+    measured = [variable.name for variable in variables if not variable.treatment]
+    given = [variable.name for variable in variables if variable.treatment]
+    return {
+        "input": f"values: float32, (N, {len(variables)}), one step's row of `variables` in their "
+        f"own units, NaN where not measured. carried: float32, (N, {size}), zeros at a stay's "
+        f"first step and next_carried from then on.{_DAYS if twin.network.by_visit else ''}",
+        "output": "risk: (N, 1), after calibration. next_carried. mean, lower and upper: "
+        f"(N, {len(measured)}), the next step of the `forecast` variables, with a 90% interval.",
+        "variables": json.dumps([variable.name for variable in variables]),
+        "forecast": json.dumps(measured),
+        "treatments": json.dumps(given),
+        **({"what_if_assumes": ASSUMES} if given else {}),
+        **{key: json.dumps(step) for key, step in step_setting(twin.card.step).items()},
+        **twin.card.export_metadata(),
+    }
+
+
+def twin_as_onnx(twin: TwinPredictor) -> OnnxFile:
+    """Export the step that `follow` runs: one row in, a risk and the next forecast out."""
+    if twin.network.transition_module:
+        raise InputError(
+            "A twin with your own `transition` cannot be exported, since that module reads the "
+            "whole stay and the ONNX file takes one row at a time. Run it with secondsite.follow."
+        )
+    if not twin.timed:
+        return _risk_as_onnx(twin)
+    if twin.images and twin.images.names:
+        raise InputError(
+            "A twin that reads photographs cannot be exported. Run it with secondsite.follow, or "
+            "train one without them."
+        )
+    step, values = LiveStep(twin).eval(), _check_values(twin)
+    examples = {"values": torch.from_numpy(values[0]), "carried": step.start(CHECK_STAYS)}
+    if (days := _check_days(twin)) is not None:
+        examples["days"] = days[1]
+    with torch.no_grad():
+        content = onnx_bytes(step, examples, OUTPUTS, _description(twin), "the twin")
+        return OnnxFile(content, _description(twin), _largest_gap(content, twin, values))
+
+
+class _Risk(torch.nn.Module):
+    """The risk of each row of a cohort table, which is the first step of a stay."""
+
+    def __init__(self, twin: TwinPredictor) -> None:
+        super().__init__()
+        self.step = LiveStep(twin)
+
+    def forward(self, values: torch.Tensor) -> torch.Tensor:
+        return self.step(values, values.new_zeros(values.shape[0], sum(self.step.sizes)))[0]
+
+
+def _risk_as_onnx(twin: TwinPredictor) -> OnnxFile:
+    from onnxruntime import InferenceSession
+
+    names, values = (
+        [variable.name for variable in twin.network.variables],
+        np.vstack(list(_check_values(twin))),
+    )
+    about = {
+        "input": f"values: float32, (N, {len(names)}), a row for each patient. Its columns are "
+        "`variables` in their own units, NaN where missing.",
+        "output": "risk: (N, 1), after calibration.",
+        "variables": json.dumps(names),
+        **twin.card.export_metadata(),
+    }
+    with torch.no_grad():
+        rows = torch.from_numpy(values)
+        content = onnx_bytes(_Risk(twin).eval(), {"values": rows}, ["risk"], about, "the twin")
+        risks = twin.calibrated(twin.network.logit(twin.network.read(rows[None]))).sigmoid().numpy()
+    session = InferenceSession(content, providers=["CPUExecutionProvider"])
+    gap = float(np.abs(session.run(None, {"values": values})[0] - risks.T).max())
+    return OnnxFile.checked(content, about, gap, TOLERANCE)
+
+
+def _check_values(twin: TwinPredictor) -> np.ndarray:
+    """Return random stays around the training data's values, with half of them missing."""
+    variables, rng = twin.network.variables, np.random.default_rng(0)
+    centre, spread = np.array([(v.centre, v.spread) for v in variables]).T
+    values = centre + spread * rng.normal(size=(CHECK_STEPS, CHECK_STAYS, len(variables)))
+    return np.where(rng.random(values.shape) < 0.5, values, np.nan).astype(np.float32)
+
+
+def _check_days(twin: TwinPredictor) -> torch.Tensor | None:
+    """Return the (T, B, 2) days before and after each random visit, or None for a grid."""
+    if not twin.network.by_visit:
+        return None
+    ratios = np.random.default_rng(0).lognormal(size=(CHECK_STEPS + 1, CHECK_STAYS))
+    ratios[0] = np.nan
+    days = torch.from_numpy(ratios * twin.network.settings.usual_gap / 24).float()
+    return torch.stack([days[:-1], days[1:]], dim=-1)
+
+
+def _largest_gap(content: bytes, twin: TwinPredictor, values: np.ndarray) -> float:
+    """Return the largest difference in risk, or refuse a file that disagrees with the twin."""
+    from onnxruntime import InferenceSession
+
+    session = InferenceSession(content, providers=["CPUExecutionProvider"])
+    network, scaling = twin.network, twin.network.scaling
+    rows = torch.from_numpy(values)
+    hours = None if (days := _check_days(twin)) is None else 24 * days[..., 1]
+    whole = network.read(rows, hours)
+    risks = twin.calibrated(network.logit(whole)).sigmoid().numpy()
+    expected = network.next_values(whole, scaling.scale_doses(rows[..., scaling.given]), hours)
+    carried, gaps = LiveStep(twin).start(CHECK_STAYS).numpy(), []
+    for at, row in enumerate(values):
+        timing = {} if days is None else {"days": days[at].numpy()}
+        risk, carried, *ends = session.run(None, {"values": row, "carried": carried, **timing})
+        mean, width, last = expected.mean[at, None], expected.width[at, None], whole.inputs.last[at]
+        bounds = interval(
+            network, mean, width, last, ahead=None if hours is None else hours[at, None]
+        )
+        spreads = (torch.from_numpy(np.array(ends)) - bounds[:, 0]) / scaling.spread
+        gaps.append((np.abs(risk[:, 0] - risks[at]).max(), float(spreads.abs().max())))
+    gap, off = np.max(gaps, axis=0)
+    if not (gap <= TOLERANCE and off <= SPREAD_TOLERANCE):
+        raise InputError(
+            f"ONNX Runtime's risks differ from the model's by up to {gap:.2g}, "
+            "and its forecasts by "
+            f"{off:.2g} spreads. Nothing was written. Upgrade the extra 'onnx'."
+        )
+    return float(gap)

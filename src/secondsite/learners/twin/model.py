@@ -1,21 +1,17 @@
-"""The twin as a kind of model: what it predicts, how it is stored, and where it is trained.
+"""The twin as a kind of model: how it is made, trained, explained and stored."""
 
-The modules that train, evaluate and export a twin build on this class, and predicting needs none of
-them. So the methods that call them import them.
-"""
-
-from collections.abc import Callable, Iterator, Sequence
+from collections.abc import Iterator, Mapping, Sequence
+from contextlib import contextmanager
 from dataclasses import asdict, dataclass, field, replace
-from typing import Self
+from typing import Any, Literal, Self
 
 import numpy as np
 import torch
 from pydantic import TypeAdapter
-from torch import Tensor
 
 from secondsite.arguments import ModelSource
 from secondsite.disclosure import MIN_PATIENTS
-from secondsite.errors import InputError
+from secondsite.errors import InputError, listed
 from secondsite.learners.abilities import (
     Averageable,
     Contributions,
@@ -28,10 +24,10 @@ from secondsite.learners.abilities import (
 )
 from secondsite.learners.base import PlannedVisit
 from secondsite.learners.calibration import TuneRows
-from secondsite.learners.card import Card, SeenSite
+from secondsite.learners.card import Card, SeenSite, StoredCard
 from secondsite.learners.few_patients import has_enough_patients
-from secondsite.learners.options import TWIN_SIZES, Penalties, TwinOptions
-from secondsite.learners.registry import load_as, name_of, photo_encoder_class
+from secondsite.learners.options import RECIPE_SETTINGS, TWIN_SIZES, Penalties, TwinOptions
+from secondsite.learners.registry import NeedsModules, load_as, name_of, photo_encoder_class
 from secondsite.learners.site_checks import check_stays, require_shared, shares_enough
 from secondsite.learners.torch_io import (
     load_into,
@@ -40,26 +36,39 @@ from secondsite.learners.torch_io import (
     stored_tensors,
     training_settings,
 )
-from secondsite.learners.twin.batches import Batch, fitting, load_batch, pack
-from secondsite.learners.twin.network import TwinNetwork, TwinState
+from secondsite.learners.twin.encoding import CHANNELS
+from secondsite.learners.twin.fit import (
+    adopt_variables,
+    choose_blend_weight,
+    fit_twin,
+    new_network,
+    photo_encoder,
+    readable,
+)
+from secondsite.learners.twin.intervals import calibrate_intervals
+from secondsite.learners.twin.layers import GAP_FEATURES
+from secondsite.learners.twin.live import twin_as_onnx
+from secondsite.learners.twin.modules import Factories, require_functions
+from secondsite.learners.twin.network import USER_LAYERS, TwinNetwork
 from secondsite.learners.twin.photographs import (
     FEWEST_PHOTOGRAPHS,
-    from_table,
     has_enough_photographs,
+    is_image_state,
+    note_photographs,
     photograph_count,
     table_of,
     with_image_state,
 )
+from secondsite.learners.twin.predictor import TwinPredictor
 from secondsite.learners.twin.settings import (
     COHORT_SETTINGS,
     PRESETS,
     TwinSettings,
+    check_gaps,
     preset_for,
     preset_for_visits,
     with_usual_gap,
 )
-from secondsite.learners.twin.stored import TwinDetails, require_shapes
-from secondsite.learners.twin.visit_checks import check_gaps, note_photographs
 from secondsite.learners.variables import (
     Variable,
     by_variable,
@@ -68,23 +77,78 @@ from secondsite.learners.variables import (
     updated_variables,
 )
 from secondsite.notices import notice
-from secondsite.progress import progress
+from secondsite.progress import hide_progress, progress
 from secondsite.pruning.heads import LinearHead, linear_head
 from secondsite.sites.records.reader import StayReader
-from secondsite.sites.records.stays import Stays, step_setting
-from secondsite.sites.records.visits import Visits
+from secondsite.sites.records.stays import VISIT, Stays, step_setting
+from secondsite.sites.records.visits import PHOTOGRAPH, Visits
 from secondsite.sites.site import Site, SiteFragment
 from secondsite.storage.checkpoints import EpochFile
 from secondsite.storage.model_file import ModelFile
 from secondsite.tables.durations import duration_words
-from secondsite.training import Anchor, Journey, Recipe, Visit
+from secondsite.training import Anchor, Journey, Visit
 from secondsite.training.devices import device_of, one_thread
 
-PREDICTION_STEPS = 8192  # in one batch
+SCHEDULE = ("fragments", "rounds", "pooled")
+# What a model's file calls the static ensemble and the blend weights.
+STORED_NAMES = {"ensemble": "panel", "ensemble_visits": "panel_visits", "blend": "say"}
+
+
+@dataclass(frozen=True)
+class TwinDetails:
+    """The JSON of a twin's model file."""
+
+    settings: TwinSettings
+    variables: tuple[Variable, ...]
+    visits: tuple[Visit, ...]
+    ensemble_visits: tuple[Visit, ...]
+    knows_outcome: bool
+    card: StoredCard
+    schedule: dict[Literal["fragments", "rounds", "pooled"], bool | int] = field(
+        default_factory=dict
+    )
+    # What each of the user's modules gives for a fixed input, to know it again by.
+    module_outputs: dict[str, list[float]] = field(default_factory=dict)
+
+
+def _renamed(file: ModelFile, names: Mapping[str, str]) -> ModelFile:
+    """Return the file with these names replaced, in its tensors, its details and its settings."""
+
+    def keys(mapping: Mapping[str, Any]) -> dict[str, Any]:
+        return {names.get(key, key): value for key, value in mapping.items()}
+
+    tensors = {}
+    for name, tensor in file.tensors.items():
+        group, layer, *rest = name.split(".")
+        tensors[".".join([group, names.get(layer, layer), *rest])] = tensor
+    details = keys(file.details) | {"settings": keys(file.details["settings"])}
+    return replace(file, tensors=tensors, details=details)
+
+
+def _require_shapes(details: TwinDetails, file: ModelFile) -> None:
+    """Check the sizes first, so that building the network takes no more memory than its file."""
+    settings, given = details.settings, sum(variable.treatment for variable in details.variables)
+    if (settings.usual_gap > 0) != (details.card.step == VISIT) or settings.time_unit <= 0:
+        raise ValueError("its settings do not fit its step")
+    between = given + (GAP_FEATURES if settings.usual_gap else 0)
+    shapes = {
+        "decoder.0.weight": (settings.decoding, settings.state + settings.memory + between),
+        "correlation": (len(details.variables) - given,) * 2,
+        **({"ensemble.bias": (settings.ensemble,)} if settings.ensemble else {}),
+    }
+    if not settings.encoder_inputs:
+        shapes["encoder.2.weight"] = settings.state, settings.width
+    if not settings.transition_inputs:
+        shapes["gru.weight_hh_l0"] = 3 * settings.memory, settings.memory
+    most = CHANNELS * (len(details.variables) - given), settings.state + between
+    if not (0 <= settings.encoder_inputs <= most[0] and 0 <= settings.transition_inputs <= most[1]):
+        raise ValueError("its modules do not fit its variables")
+    if any(file.tensors[f"weights.{name}"].shape != shape for name, shape in shapes.items()):
+        raise ValueError("its weights do not fit its settings")
 
 
 @dataclass
-class TwinModel(Averageable, Prunable, Forecaster, Explainable, Exportable):
+class TwinModel(TwinPredictor, Averageable, Prunable, Forecaster, Explainable, Exportable):
     """CalTwin: a world model of a patient's stay, which gives risks and forecasts."""
 
     kind = "twin"
@@ -94,67 +158,8 @@ class TwinModel(Averageable, Prunable, Forecaster, Explainable, Exportable):
     uses_torch = True
     prefers_mps = False  # no run has shown that it is right there, or faster
 
-    network: TwinNetwork
-    card: Card
-    journey: Journey = field(default_factory=Journey)
-    knows_outcome: bool = False  # whether it has trained on stays with and without the event
-    panel_visits: tuple[Visit, ...] = ()  # the static ensemble's visits, under their stored name
-    images: PhotoEncoder | None = None  # what reads the photographs of visits
-
-    @property
-    def timed(self) -> bool:
-        """Whether it learned from stays over time. From a cohort table it learns only a risk."""
-        return self.card.target is None or self.card.target.timed
-
-    @property
-    def forecasts(self) -> bool:
-        return self.timed and self.network.settings.world_model
-
-    @property
-    def variables_in_use(self) -> list[str]:
-        """The names of the variables that training has seen measured."""
-        return [variable.name for variable in self.network.variables if variable.stays]
-
-    @property
-    def table_variables(self) -> list[Variable]:
-        return from_table(self.network.variables)
-
-    def readable(self, stays: Stays) -> Stays:
-        """Return the stays with the variables that the network reads, and any image state."""
-        return with_image_state(stays, self.images)
-
-    @property
-    def treatments(self) -> dict[str, float]:
-        """The usual dose of each treatment, which is 0 for one that was never given."""
-        return {v.name: v.spread for v in self.network.variables if v.treatment}
-
-    @property
-    def uncalibrated(self) -> list[str]:
-        """The forecast variables whose intervals are still the network's own."""
-        measured = [variable for variable in self.network.variables if not variable.treatment]
-        done = self.network.bounds.any(0).any(0).tolist()
-        return [v.name for v, has in zip(measured, done, strict=True) if v.dynamic and not has]
-
-    def calibrated(self, logits: Tensor) -> Tensor:
-        """Return the logits after calibration."""
-        (calibration,) = self.card.calibration
-        return calibration.intercept + calibration.slope * logits
-
-    def batches(self, stays: Stays, steps: int = PREDICTION_STEPS) -> Iterator[Batch]:
-        """Yield the stays in batches of similar lengths, with about `steps` steps in each."""
-        network, stays, lengths = self.network, self.readable(stays), stays.lengths
-        names = [variable.name for variable in network.variables]
-        for indices in pack(np.argsort(lengths, kind="stable"), lengths, steps):
-            yield load_batch(stays, indices, names, device_of(network))
-
-    @torch.no_grad()
-    def passes(self, stays: Stays) -> Iterator[tuple[Batch, TwinState]]:
-        """Run over stays, and yield each batch with the twin's state at each of its steps."""
-        network = self.network.eval()
-        with one_thread(), progress("Predicting", len(stays.time)) as advance:
-            for batch in self.batches(stays, fitting(PREDICTION_STEPS, network)):
-                yield batch, network.read(batch.values, batch.hours)
-                advance(len(batch.rows))
+    # The learner's settings that decide the order of training, which `load` restores.
+    schedule: dict[str, int] = field(default_factory=dict)
 
     @property
     def head(self) -> LinearHead:
@@ -167,10 +172,10 @@ class TwinModel(Averageable, Prunable, Forecaster, Explainable, Exportable):
     @torch.no_grad()
     def replace_head(self, head: LinearHead, mask: np.ndarray) -> None:
         """Only the risks change, since forecasts keep the whole state."""
-        network, own = self.network, self.network.head.in_features
-        network.head.weight.copy_(torch.from_numpy(head.weight[:, :own]))
+        network, width = self.network, self.network.head.in_features
+        network.head.weight.copy_(torch.from_numpy(head.weight[:, :width]))
         network.head.bias.copy_(torch.from_numpy(head.bias))
-        network.say.copy_(torch.tensor([1.0, head.weight[0, own:].sum()]))
+        network.blend.copy_(torch.tensor([1.0, head.weight[0, width:].sum()]))
         network.mask.copy_(torch.from_numpy(mask))
 
     @classmethod
@@ -185,43 +190,15 @@ class TwinModel(Averageable, Prunable, Forecaster, Explainable, Exportable):
         check_gaps(site.data, site.name, self.network.settings)
         note_photographs(site.data, site.name, self.images)
 
-    def features(self, data: Stays) -> np.ndarray:
-        return self._by_row(data, self.network.features, len(self.mask))
-
-    def logits(self, data: Stays) -> np.ndarray:
-        logit = self.network.logit
-        return self._by_row(data, lambda state: logit(state)[..., None], 1).astype(np.float64)
-
-    def component_logits(self, stays: Stays) -> np.ndarray:
-        """Return the (R, 2) logits of the GRU's head and of the static ensemble, unblended."""
-
-        def both(state: TwinState) -> Tensor:
-            features = self.network.features(state)
-            return torch.cat([self.network.head(features[..., :-1]), features[..., -1:]], dim=-1)
-
-        return self._by_row(stays, both, 2).astype(np.float64)
-
     def contributions(self, data: Stays, chosen: np.ndarray) -> Contributions:
-        from secondsite.learners.twin.hiding import hidden_in_turn
-
-        return hidden_in_turn(self, data, chosen)
-
-    def risks(self, stays: Stays) -> np.ndarray:
-        """Return the (R,) calibrated risk at each step."""
-        return self.card.risks(self.logits(stays))[:, 0]
-
-    @torch.no_grad()
-    def _by_row(self, stays: Stays, read: Callable[[TwinState], Tensor], width: int) -> np.ndarray:
-        rows = np.empty((len(stays.time), width), np.float32)
-        for batch, state in self.passes(stays):
-            rows[batch.rows] = read(state)[batch.real].cpu().numpy()
-        return rows
+        return _hidden_in_turn(self, data, chosen)
 
     def settings(self) -> dict[str, object]:
         settings = asdict(self.network.settings)
         del settings["recipe"], settings["time_unit"], settings["longest_record"]
         if gap := settings.pop("usual_gap"):
             settings["usual_gap"] = duration_words(gap, rough=True)
+        del settings["encoder_inputs"], settings["transition_inputs"]
         if self.images:
             settings["photographs"] = self.images.words()
         if not self.timed:
@@ -230,7 +207,8 @@ class TwinModel(Averageable, Prunable, Forecaster, Explainable, Exportable):
             "model": "CalTwin",
             "inputs": ", ".join(by_variable(self.variables_in_use)[0]),
             **step_setting(self.card.step),
-            **settings,
+            **{STORED_NAMES.get(name, name): value for name, value in settings.items()},
+            **{name: module.words for name, module in self.network.user_modules.items()},
             **training_settings(self.network.settings.recipe, self.journey),
         }
 
@@ -240,29 +218,54 @@ class TwinModel(Averageable, Prunable, Forecaster, Explainable, Exportable):
             network.settings,
             network.variables,
             visits,
-            self.panel_visits,
+            self.ensemble_visits,
             self.knows_outcome,
             self.card,
+            self.schedule,
+            {name: module.signature() for name, module in network.user_modules.items()},
         )
         tensors, stored = stored_tensors(network, self.journey), asdict(details)
+        modules = dict(network.factories)
         if self.images:
             inner = self.images.to_file()
             tensors |= {f"images.{name}": tensor for name, tensor in inner.tensors.items()}
             stored["images"] = inner.details
-        return ModelFile(self.kind, tensors, stored)
+            modules |= inner.modules
+        return _renamed(ModelFile(self.kind, tensors, stored, modules), STORED_NAMES)
 
     @classmethod
     def from_file(cls, file: ModelFile, device: str) -> Self:
+        file = _renamed(file, {stored: name for name, stored in STORED_NAMES.items()})
         details = TypeAdapter(TwinDetails).validate_python(file.details)
-        require_shapes(details, file)
-        with torch.random.fork_rng([]):
-            network = TwinNetwork(details.variables, details.settings).to(device)
+        _require_shapes(details, file)
+        factories = _factories_for(details.settings, file.modules)
+        with torch.random.fork_rng([]), _as_other_modules():
+            network = TwinNetwork(details.variables, details.settings, factories)
+            for name, module in network.user_modules.items():
+                module.require_like(file.group(f"weights.{USER_LAYERS[name]}.module"))
         journey = load_into(network, file, details.visits)
-        twin = cls(network, details.card, journey, details.knows_outcome, details.panel_visits)
+        with _as_other_modules():
+            for name, module in network.user_modules.items():
+                module.require_signature(details.module_outputs[name])
+        network.to(device)
+        anchor = Anchor({name: total.to(device) for name, total in journey.anchor.total.items()})
+        journey = replace(journey, anchor=anchor)
+        twin = cls(network, details.card, journey, details.knows_outcome, details.ensemble_visits)
+        twin.schedule = dict(details.schedule.items())
         if "images" in file.details:
-            inner = ModelFile("images", file.group("images"), file.details["images"])
+            backbone = {k: module for k, module in file.modules.items() if k not in factories}
+            inner = ModelFile("images", file.group("images"), file.details["images"], backbone)
             twin.images = photo_encoder_class().from_file(inner, device)
         return twin
+
+    def learner_settings(self) -> dict[str, Any]:
+        settings = self.network.settings
+        return {
+            **{name: getattr(settings, name) for name in ("preset", *TWIN_SIZES)},
+            **{name: getattr(settings.recipe, name) for name in RECIPE_SETTINGS},
+            **self.schedule,
+            **self.network.factories,
+        }
 
     def keep_the_rule(self) -> None:
         network, visits, settings = self.network, self.journey.visits, self.network.settings
@@ -282,7 +285,7 @@ class TwinModel(Averageable, Prunable, Forecaster, Explainable, Exportable):
         network.grow([from_version_1(variable) for variable in network.variables])
         network.settings = replace(settings, longest_record=two_digits(settings.longest_record))
         self.journey = Journey(Anchor(fisher), rounded_visits(visits, MIN_PATIENTS))
-        self.panel_visits = rounded_visits(self.panel_visits, MIN_PATIENTS)
+        self.ensemble_visits = rounded_visits(self.ensemble_visits, MIN_PATIENTS)
         if self.images:
             self.images.keep_the_rule()
         notice(
@@ -313,22 +316,18 @@ class TwinModel(Averageable, Prunable, Forecaster, Explainable, Exportable):
     def create(
         cls, first: SiteFragment[Stays], card: Card, options: TwinOptions, device: str
     ) -> Self:
-        from secondsite.learners.twin.fit import new_network, photo_encoder
-
         settings, images = cls.new_settings(first, options), _given_encoder(options, card, device)
         if has_enough_patients(first.train):
             images = photo_encoder(images, first, device)
         first = replace(first, train=with_image_state(first.train, images))
-        return cls(new_network(first, settings).to(device), card, images=images)
+        network = new_network(first, settings, _factories_in(options.modules)).to(device)
+        return cls(network, card, images=images, schedule=_schedule_of(options))
 
     @classmethod
     def check_options(cls, options: TwinOptions) -> None:
         """Open any image model on trial, which is quicker than reading every photograph."""
+        require_functions(_factories_in(options.modules))
         _given_encoder(options, Card(0), "cpu")
-
-    @property
-    def recipe(self) -> Recipe:
-        return self.network.settings.recipe
 
     def configure(self, options: TwinOptions) -> None:
         settings = self.network.settings
@@ -336,9 +335,10 @@ class TwinModel(Averageable, Prunable, Forecaster, Explainable, Exportable):
             **{name: getattr(settings, name) for name in ("preset", *TWIN_SIZES)}
         )
         self.network.settings = replace(settings, recipe=options.applied_to(settings.recipe))
+        self.schedule = _schedule_of(options)
         if options.image_model and self.images:
             raise InputError(
-                "The `from_model` model reads photographs already. Leave `image_model` out."
+                "The model in `from_model` reads photographs already. Leave `image_model` out."
             )
         self.images = self.images or _given_encoder(
             options, self.card, str(device_of(self.network))
@@ -386,14 +386,10 @@ class TwinModel(Averageable, Prunable, Forecaster, Explainable, Exportable):
             require_shared(variables, site.data, site.name)
 
     def adopt_inputs(self, fragment: SiteFragment[Stays]) -> None:
-        from secondsite.learners.twin.fit import adopt_variables, readable
-
         if read := readable(self, fragment):
             adopt_variables(self, read)
 
     def fit_site(self, visit: PlannedVisit, checkpoint: EpochFile | None) -> None:
-        from secondsite.learners.twin.fit import fit_twin
-
         fit_twin(self, visit, checkpoint)
 
     @property
@@ -408,27 +404,56 @@ class TwinModel(Averageable, Prunable, Forecaster, Explainable, Exportable):
 
     @one_thread()
     def finish_averaging(self, tune: Stays) -> None:
-        from secondsite.learners.twin.static_ensemble_fit import choose_blend_weight
-
         choose_blend_weight(self, tune)
         self.calibrate_intervals(tune)
 
-    @one_thread()
-    def calibrate_intervals(self, data: Stays, trained: Stays | None = None) -> None:
-        from secondsite.learners.twin.intervals import calibrate_intervals
-
-        if data.target.timed:
-            calibrate_intervals(self, self.readable(data), trained)
+    def calibrate_intervals(self, data: Stays) -> None:
+        calibrate_intervals(self, self.readable(data))
 
     def add_visits(self, copies: Sequence[Self]) -> None:
         visits = merged_visits(self.journey.visits, (twin.journey.visits for twin in copies))
         self.journey = replace(self.journey, visits=visits)
-        self.panel_visits = merged_visits(self.panel_visits, (c.panel_visits for c in copies))
+        self.ensemble_visits = merged_visits(
+            self.ensemble_visits, (c.ensemble_visits for c in copies)
+        )
 
     def to_onnx(self) -> OnnxFile:
-        from secondsite.learners.twin.export import twin_as_onnx
-
         return twin_as_onnx(self)
+
+
+def _schedule_of(options: TwinOptions) -> dict[str, int]:
+    return {name: getattr(options, name) for name in SCHEDULE}
+
+
+def _factories_in(modules: Mapping[str, Any]) -> Factories:
+    return {name: modules[name] for name in USER_LAYERS if modules.get(name) is not None}
+
+
+def _factories_for(settings: TwinSettings, modules: Mapping[str, Any]) -> Factories:
+    """Return the user's functions that a stored twin needs, and refuse too few or too many."""
+    needed = [name for name in USER_LAYERS if getattr(settings, f"{name}_inputs")]
+    factories = _factories_in(modules)
+    if any(name not in factories for name in needed):
+        raise NeedsModules(
+            f"holds the weights of your own {' and '.join(needed)}, but no code. Open it in Python "
+            f"with secondsite.load(path, {', '.join(f'{name}=...' for name in needed)}), giving "
+            "what you gave to Twin. The learner that it returns can stand in for the path."
+        )
+    if unused := [f"`{name}`" for name in factories if name not in needed]:
+        raise NeedsModules(
+            f"holds a twin with the built-in {listed(unused)}, which cannot be swapped after "
+            "training. Leave that out."
+        )
+    return factories
+
+
+@contextmanager
+def _as_other_modules() -> Iterator[None]:
+    """Blame the modules that were given, and not the file, for an error inside the block."""
+    try:
+        yield
+    except InputError as error:
+        raise NeedsModules(f"does not go with the code that was given. {error}") from error
 
 
 def _given_encoder(options: TwinOptions, card: Card, device: str) -> PhotoEncoder | None:
@@ -436,7 +461,7 @@ def _given_encoder(options: TwinOptions, card: Card, device: str) -> PhotoEncode
     if options.image_model is None:
         return None
     images = photo_encoder_class().create(options.image_model, device)
-    card.sites += tuple(SeenSite(own.name, own.digest, own.simulated) for own in images.sites)
+    card.sites += tuple(SeenSite(s.name, s.digest, s.simulated) for s in images.sites)
     return images
 
 
@@ -448,3 +473,33 @@ def load_forecaster(model: ModelSource, device: str) -> TwinModel:
             "forecasts. Train a twin on stays with a time column."
         )
     return twin
+
+
+def _hidden_in_turn(twin: TwinModel, data: Stays, chosen: np.ndarray) -> Contributions:
+    """Return how far each variable moves the logits of the `chosen` rows.
+
+    A twin is no sum of terms, so it is explained by hiding each variable.
+    """
+    used, data = twin.variables_in_use, twin.readable(data)
+    names, owner = by_variable([PHOTOGRAPH if is_image_state(name) else name for name in used])
+    logits = twin.logits(data)[chosen, 0]
+    values, each = data.aligned(used, np.arange(len(data.time))), []
+    with progress("Hiding each variable", len(names)) as advance, hide_progress():
+        for at in range(len(names)):
+            hidden = np.where(owner == at, np.float32(np.nan), values)
+            without = twin.logits(replace(data, values=hidden, variables=tuple(used)))
+            each.append(logits - without[chosen, 0])
+            advance(1)
+    meaning = (
+        "A contribution is how far the logit falls when a variable is hidden, as if it had "
+        "never been measured or given. These contributions do not add up to the logit."
+    )
+    return Contributions(names, np.column_stack(each), None, meaning)
+
+
+class PlainGru(TwinModel):
+    """A study's baseline: a twin with no world model and no static ensemble, and so no forecasts."""
+
+    @classmethod
+    def new_settings(cls, first: SiteFragment[Stays], options: TwinOptions) -> TwinSettings:
+        return replace(super().new_settings(first, options), world_model=False, ensemble=0)

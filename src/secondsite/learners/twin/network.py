@@ -1,22 +1,30 @@
 """The twin's network, which predicts the next measurements, the usual care and the risk."""
 
 from collections.abc import Callable, Collection, Mapping, Sequence
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import torch
 from torch import Tensor, nn
 
-from secondsite.learners.twin.blocks import Blocks
 from secondsite.learners.twin.distributions import Care, Gaussian, Values, bounded_log_sd
 from secondsite.learners.twin.encoding import CHANNELS, DECAYS, Inputs, Scaling, expand, stretch
-from secondsite.learners.twin.gaps import GAP_FEATURES, gap_features, gap_ratio
-from secondsite.learners.twin.gru_kernel import run_gru
-from secondsite.learners.twin.settings import MAX_HORIZON, TwinSettings
-from secondsite.learners.twin.static_ensemble import (
+from secondsite.learners.twin.layers import (
     FEATURES_PER_VARIABLE,
+    GAP_FEATURES,
+    Blocks,
     StaticEnsemble,
     ensemble_inputs,
+    gap_features,
+    gap_ratio,
 )
+from secondsite.learners.twin.modules import (
+    Factories,
+    Past,
+    UserEncoder,
+    UserModule,
+    UserTransition,
+)
+from secondsite.learners.twin.settings import MAX_HORIZON, TwinSettings
 from secondsite.learners.variables import Variable
 from secondsite.training.devices import device_of
 from secondsite.training.fisher import grown
@@ -25,6 +33,8 @@ from secondsite.training.fisher import grown
 # towards each of its running means.
 DECODED = 3 + len(DECAYS)
 WIDENING = 0.2  # at first, a forecast's width grows with the fourth root of the gap
+# The layer that each of the user's functions makes. A recipe anchors layers by these names.
+USER_LAYERS = {"encoder": "encoder", "transition": "transition_module"}
 
 
 @dataclass(frozen=True)
@@ -34,10 +44,13 @@ class TwinState:
     inputs: Inputs
     state: Tensor  # (..., state) the encoder's output, s_t
     memory: Tensor  # (..., memory) the GRU's hidden state, h_t
+    past: Past | None = None  # what a user's transition needs to go on from here
 
     def map(self, function: Callable[[Tensor], Tensor]) -> "TwinState":
         """Return this state with `function` applied to each tensor."""
-        return TwinState(self.inputs.map(function), function(self.state), function(self.memory))
+        state, memory = function(self.state), function(self.memory)
+        past = self.past and self.past.map(function)
+        return TwinState(self.inputs.map(function), state, memory, past)
 
 
 class TwinNetwork(nn.Module):
@@ -45,24 +58,44 @@ class TwinNetwork(nn.Module):
 
     The encoder turns a step's inputs x_t into a state, s_t = E(x_t). The GRU adds that state and
     the doses a to its memory, h_t = GRU([s_t, a_{t−1}], h_{t−1}). The other layers give the risk,
-    the usual care, and p(s_{t+1}, x_{t+1} | s_t, h_t, a_t).
+    the usual care, and p(s_{t+1}, x_{t+1} | s_t, h_t, a_t). The user's `factories` may make an
+    encoder, and a transition in the GRU's place.
 
     In a twin of visits, the `hours` from one visit to the next go wherever the doses between them
     do. They are NaN or None where they are unknown, and then count as the usual gap.
     """
 
+    encoder: nn.Module
+    transition_module: UserTransition | None
     # Model files store the names of these buffers, and those of the layers in `_build`.
     mask: Tensor  # the features that the risk is computed from; pruning clears some
-    say: Tensor  # (2,) the blend weights of the head's logit and the static ensemble's in the risk
+    blend: (
+        Tensor  # (2,) the blend weights of the head's logit and the static ensemble's in the risk
+    )
     correlation: Tensor  # (M, M) the correlation of the variables' noise; 0 until calibrated
     bounds: Tensor  # (2, MAX_HORIZON, M) the intervals, in widths from the mean; 0 at first
     regression: Tensor  # (DECODED, M) what the decoder of a twin of visits adds its outputs to
 
-    def __init__(self, variables: Sequence[Variable], settings: TwinSettings) -> None:
+    def __init__(
+        self,
+        variables: Sequence[Variable],
+        settings: TwinSettings,
+        factories: Factories | None = None,
+    ) -> None:
         super().__init__()
-        self.settings = settings
+        self.settings, self.factories = settings, dict(factories or {})
         self._build(variables)
         self._zero_unused_weights()
+
+    @property
+    def user_modules(self) -> dict[str, UserModule]:
+        """The layers that hold the user's modules, by the names of their settings."""
+        return {name: getattr(self, USER_LAYERS[name]) for name in self.factories}
+
+    @property
+    def rereads(self) -> bool:
+        """Whether each step of a path runs the transition over the whole stay again."""
+        return self.transition_module is not None and not self.transition_module.recurrent
 
     @property
     def by_visit(self) -> bool:
@@ -82,11 +115,16 @@ class TwinNetwork(nn.Module):
         self.scaling = Scaling(variables)
         measured, given = len(self.scaling.measured), len(self.scaling.given)
         width, state, memory = self.settings.width, self.settings.state, self.settings.memory
-        self.encoder = nn.Sequential(
-            Blocks((width,), (CHANNELS, measured)), nn.ReLU(), nn.Linear(width, state), nn.Tanh()
-        )
         between = given + (GAP_FEATURES if self.by_visit else 0)
-        self.gru = nn.GRU(state + between, memory)
+        if "encoder" in self.factories:
+            self._build_user_module("encoder", UserEncoder, CHANNELS * measured, state)
+        else:
+            first = Blocks((width,), (CHANNELS, measured))
+            self.encoder = nn.Sequential(first, nn.ReLU(), nn.Linear(width, state), nn.Tanh())
+        if "transition" in self.factories:
+            self._build_user_module("transition", UserTransition, state + between, memory)
+        else:
+            self.gru, self.transition_module = nn.GRU(state + between, memory), None
         self.transition = nn.Linear(memory + between, 2 * state)
         self.decoder = nn.Sequential(
             nn.Linear(state + memory + between, self.settings.decoding),
@@ -105,32 +143,38 @@ class TwinNetwork(nn.Module):
         # How having been measured just now, recently or ever changes the odds of being measured.
         self.habits = nn.Parameter(torch.zeros(3, measured))
         self.head = nn.Linear(state + memory if self.settings.risk_reads_memory else state, 1)
-        # `panel` is the stored name of the static ensemble.
-        self.panel = StaticEnsemble(self.settings.panel, measured) if self.settings.panel else None
-        features = self.head.in_features + (1 if self.settings.panel else 0)
+        members = self.settings.ensemble
+        self.ensemble = StaticEnsemble(members, measured) if members else None
+        features = self.head.in_features + (1 if members else 0)
         self.register_buffer("mask", torch.ones(features, dtype=torch.bool))
-        self.register_buffer("say", torch.tensor([1.0, 0.0]))
+        self.register_buffer("blend", torch.tensor([1.0, 0.0]))
         self.register_buffer("correlation", torch.zeros(measured, measured))
         self.register_buffer("bounds", torch.zeros(2, MAX_HORIZON, measured))
+
+    def _build_user_module(
+        self, name: str, kind: type[UserModule], total: int, outputs: int
+    ) -> None:
+        """Make the user's module for the first site's inputs, or widen the one that was made."""
+        if not hasattr(self, layer := USER_LAYERS[name]):
+            inputs = getattr(self.settings, f"{name}_inputs") or total
+            self.settings = replace(self.settings, **{f"{name}_inputs": inputs})  # type: ignore[arg-type]
+            setattr(self, layer, kind(self.factories[name], inputs, outputs))
+        getattr(self, layer).widen(total)
 
     @torch.no_grad()
     def _zero_unused_weights(self) -> None:
         """Zero the weights of inputs that are always 0 here, since training cannot correct them."""
         scaling = self.scaling
         varies, used = scaling.spread.isfinite(), scaling.in_use
-        self.get_parameter("encoder.0.weight").mul_(
-            torch.stack([varies, used, used, scaling.dynamic])
-        )
-        if self.panel is not None:
-            self.panel.hidden.weight.mul_(
+        if "encoder" not in self.factories:
+            channels = torch.stack([varies, used, used, scaling.dynamic])
+            self.get_parameter("encoder.0.weight").mul_(channels)
+        if self.ensemble is not None:
+            self.ensemble.hidden.weight.mul_(
                 torch.stack([*[varies] * (FEATURES_PER_VARIABLE - 1), used])
             )
-        for name in (
-            "gru.weight_ih_l0",
-            "transition.weight",
-            "decoder.0.weight",
-            "treating.weight",
-        ):
+        recurrent = () if self.transition_module else ("gru.weight_ih_l0",)
+        for name in (*recurrent, "transition.weight", "decoder.0.weight", "treating.weight"):
             weight = self.get_parameter(name)
             weight[..., weight.shape[-1] - len(scaling.dose) :] *= scaling.dose.isfinite()
 
@@ -169,7 +213,9 @@ class TwinNetwork(nn.Module):
         state = self.encoder(inputs.stacked())
         since = None if hours is None else torch.cat([hours[:1] * torch.nan, hours[:-1]])
         driven = torch.cat([state, self._between(inputs.doses, since)], dim=-1)
-        return TwinState(inputs, state, run_gru(self.gru, driven))
+        if self.transition_module:
+            return TwinState(inputs, state, *self.transition_module.whole_stays(driven))
+        return TwinState(inputs, state, self.gru(driven)[0])
 
     def inputs(self, values: Tensor) -> Inputs:
         """Return the network's inputs for raw values (T, B, V)."""
@@ -192,31 +238,35 @@ class TwinNetwork(nn.Module):
         inputs = self.scaling.following(twin_state.inputs, doses, scaled, seen)
         state = self.encoder(inputs.stacked())
         driven, before = torch.cat([state, self._between(doses, hours)], dim=-1), twin_state.memory
+        if self.transition_module and twin_state.past:
+            return TwinState(inputs, state, *self.transition_module.step(twin_state.past, driven))
         memory = torch.gru_cell(
             driven.flatten(0, -2), before.flatten(0, -2), *self.gru.parameters()
         )
         return TwinState(inputs, state, memory.view(before.shape))
 
-    def own_features(self, twin_state: TwinState) -> Tensor:
+    def head_features(self, twin_state: TwinState) -> Tensor:
         """Return the features that the risk head reads, with the pruned ones set to 0."""
-        own = _state_and_memory(twin_state) if self.settings.risk_reads_memory else twin_state.state
-        return own * self.mask[: self.head.in_features]
+        both = self.settings.risk_reads_memory
+        return (_state_and_memory(twin_state) if both else twin_state.state) * self.mask[
+            : self.head.in_features
+        ]
 
     def features(self, twin_state: TwinState) -> Tensor:
         """Return the head's features, followed by the static ensemble's logit if there is one.
 
         The logit of the risk is a linear function of these.
         """
-        if self.panel is None:
-            return self.own_features(twin_state)
-        members = self.panel(ensemble_inputs(twin_state.inputs))
+        if self.ensemble is None:
+            return self.head_features(twin_state)
+        members = self.ensemble(ensemble_inputs(twin_state.inputs))
         ensemble_logit = members.mean(-1, keepdim=True) * self.mask[-1]
-        return torch.cat([self.own_features(twin_state), ensemble_logit], dim=-1)
+        return torch.cat([self.head_features(twin_state), ensemble_logit], dim=-1)
 
     def risk_layer(self) -> tuple[Tensor, Tensor]:
         """Return the weight (1, features) and the bias that give the risk's logit."""
-        weight = torch.cat([self.say[0] * self.head.weight, self.say[None, 1:]], dim=1)
-        return weight[:, : len(self.mask)], self.say[0] * self.head.bias
+        weight = torch.cat([self.blend[0] * self.head.weight, self.blend[None, 1:]], dim=1)
+        return weight[:, : len(self.mask)], self.blend[0] * self.head.bias
 
     def logit(self, twin_state: TwinState) -> Tensor:
         """Return the logit of the risk before calibration, with one value for each state."""
@@ -273,9 +323,9 @@ class TwinNetwork(nn.Module):
     def usual_measuring(self, twin_state: TwinState) -> Tensor:
         """Return the logit (..., M) that each variable is measured at the next step."""
         inputs, (fresh, recent, ever) = twin_state.inputs, self.habits
-        own = fresh * inputs.fresh + recent * inputs.recency + ever * inputs.recency.sign()
+        habit = fresh * inputs.fresh + recent * inputs.recency + ever * inputs.recency.sign()
         from_state = self.measuring(_state_and_memory(twin_state))
-        return from_state + own + self.scaling.frequency.logit(1e-3)
+        return from_state + habit + self.scaling.frequency.logit(1e-3)
 
 
 def _state_and_memory(twin_state: TwinState, *doses: Tensor) -> Tensor:

@@ -8,14 +8,14 @@ from torch.nn.functional import dropout, pad
 
 from secondsite.learners.twin.batches import Batch
 from secondsite.learners.twin.distributions import bernoulli
-from secondsite.learners.twin.draws import paired_draws
 from secondsite.learners.twin.encoding import compress, expand, stretch
 from secondsite.learners.twin.network import TwinNetwork, TwinState
-from secondsite.learners.twin.rollout import as_recorded, roll, usual_care
+from secondsite.learners.twin.rollout import as_recorded, paired_draws, roll, usual_care
 from secondsite.training import Terms
 
 ROLLOUT_SHARE = 1 / 4  # the share of batches with a rollout, which costs more than all the rest
 ORIGIN_SHARE = 1 / 16  # the share of such a batch's steps from which paths start
+THINNING = 4  # so many times fewer start if each step of a path reads its whole stay again
 
 
 def twin_objective(network: TwinNetwork, batch: Batch) -> Terms:
@@ -35,7 +35,7 @@ def twin_objective(network: TwinNetwork, batch: Batch) -> Terms:
     twin_state = network(scaling.inputs(scaled, seen, doses), batch.hours)
     truth, detached = expand(scaled), twin_state.map(Tensor.detach)
 
-    features = network.own_features(twin_state)
+    features = network.head_features(twin_state)
     if network.training and settings.dropout:  # one mask for all of a stay's steps
         features = features * dropout(torch.ones_like(features[0]), settings.dropout)
     logits, labels = network.head(features).squeeze(-1), batch.labels
@@ -122,7 +122,9 @@ def _rollout(
     pair of paths with opposite noise.
     """
     steps, real = network.settings.rollout_steps, batch.real.nonzero()
-    chosen = torch.randperm(len(real), device=real.device)[: math.ceil(ORIGIN_SHARE * len(real))]
+    thinning = THINNING if network.rereads else 1
+    count = math.ceil(ORIGIN_SHARE / thinning * len(real))
+    chosen = torch.randperm(len(real), device=real.device)[:count]
     at, stay = real[chosen].T
     origin = twin_state.map(lambda tensor: tensor[at, stay])
     plan = as_recorded(usual_care(network, steps), doses[at, stay])
@@ -137,6 +139,6 @@ def _rollout(
     unit = stretch(expand(start.last)) * (1 + start.recency.sign() * (network.scaling.drift - 1))
     means = torch.stack([step.expected.mean for step in paths]).unflatten(2, (2, 2)).mean(2)
     one, other = compress((means - truth[:, :, None]) / unit[:, None]).unbind(2)
-    error = (one * other * measured / ahead[..., None].sqrt()).sum()
-    features = torch.stack([network.own_features(step.twin_state)[:, 0] for step in paths])
+    error = thinning * (one * other * measured / ahead[..., None].sqrt()).sum()
+    features = torch.stack([network.head_features(step.twin_state)[:, 0] for step in paths])
     return error, network.head(features).flatten(), labels.flatten()

@@ -1,17 +1,137 @@
-"""Simulate many paths from each origin, and summarise them for forecasts and plans."""
+"""Simulate many paths from rows of real stays, and summarise them for forecasts and plans.
 
-from dataclasses import dataclass
+In order: the rows from which paths start, the paths and their intervals, the draws that would
+explain a real record, and the routes by which a twin of visits reaches a time ahead.
+"""
+
+import math
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, fields
+from operator import itemgetter
 from statistics import NormalDist
+from typing import TypeVar
 
+import numpy as np
 import torch
 from torch import Tensor
 
-from secondsite.learners.twin.draws import PathNoise
-from secondsite.learners.twin.encoding import expand
-from secondsite.learners.twin.gaps import gap_band
-from secondsite.learners.twin.network import TwinNetwork
-from secondsite.learners.twin.origins import Origins
-from secondsite.learners.twin.rollout import as_recorded, roll
+from secondsite.learners.twin.batches import (
+    PREDICTION_STEPS,
+    WIDE_VARIABLES,
+    fitting,
+    hours_after,
+    load_batch,
+    pack,
+)
+from secondsite.learners.twin.encoding import compress, expand
+from secondsite.learners.twin.layers import MOST_SIMULATED_VISITS, gap_band, visits_on_the_way
+from secondsite.learners.twin.network import TwinNetwork, TwinState
+from secondsite.learners.twin.rollout import PathNoise, as_recorded, roll, shared_draws, usual_care
+from secondsite.parallel import ahead
+from secondsite.progress import progress
+from secondsite.sites.records.stays import Stays
+from secondsite.training.devices import device_of, one_thread
+
+CPU_PATHS, GPU_PATHS = 2048, 2**16  # paths in one chunk; a CPU's chunk must fit in its cache
+FULL_SAMPLE_STAYS = 1000  # a smaller site gives a smaller sample of origins
+
+R = TypeVar("R")
+
+
+@dataclass(frozen=True)
+class Origins:
+    """The O rows from which paths start, with the twin's state at each."""
+
+    index: np.ndarray  # (O,) their positions among all the origins that were asked for
+    twin_state: TwinState  # (O, ·)
+    doses: Tensor  # (O, A) the scaled doses that those rows record
+
+
+@dataclass(frozen=True)
+class ObservedFuture:
+    """What really happened in the H steps after each of O origins."""
+
+    real: Tensor  # (H, O) false after the stay's end
+    standard: Tensor  # (H, O, M) the standard values; 0 where not measured
+    measured: Tensor  # (H, O, M) true where a value was measured
+    doses: Tensor  # (H, O, A) the scaled doses that were given just before each step
+    hours: Tensor | None  # (H, O) from the visit before, NaN after the last; None on a grid
+
+    def gap(self, step: int) -> Tensor | None:
+        """Return the (O,) hours before one of the steps, if they are visits."""
+        return None if self.hours is None else self.hours[step]
+
+
+def sampled_origins(stays: Stays, most: int, steps: int) -> np.ndarray:
+    """Return up to `most` random rows that have `steps` steps after them, in ascending order."""
+    rows = np.flatnonzero(stays.steps_after(np.arange(len(stays.time))) >= steps)
+    count = min(most, math.ceil(most * len(stays) / FULL_SAMPLE_STAYS))
+    return np.sort(np.random.default_rng(0).permutation(rows)[:count])
+
+
+def observed_future(
+    network: TwinNetwork, stays: Stays, rows: np.ndarray, steps: int
+) -> ObservedFuture:
+    """Return the record of the `steps` steps that follow each of these rows."""
+    scaling, names = network.scaling, [variable.name for variable in network.variables]
+    later = np.arange(steps + 1)[:, None]
+    real = later <= stays.steps_after(rows)
+    values = stays.aligned(names, rows + later * real)
+    values[~real] = np.nan
+    raw = torch.from_numpy(values).to(device_of(network))
+    hours = hours_after(stays, rows + later * real, real, raw.device)
+    return ObservedFuture(
+        torch.from_numpy(real[1:]).to(raw.device),
+        scaling.standard(raw[1:, :, scaling.measured]),
+        scaling.scale(raw[1:])[1],
+        scaling.scale_doses(raw[:-1, :, scaling.given]),
+        None if hours is None else hours[:-1],
+    )
+
+
+def each_chunk(
+    work: Callable[[Origins], R],
+    network: TwinNetwork,
+    stays: Stays,
+    rows: np.ndarray,
+    paths: int,
+    label: str,
+) -> Iterator[R]:
+    """Yield the result of `work` for each chunk of the origins, in order.
+
+    `rows` must be in ascending order. `paths` is the number of paths that `work` runs at once from
+    each origin, which sets the size of a chunk. `label` names the progress bar.
+    """
+    on_cpu = device_of(network.eval()).type == "cpu"
+    size = max(1, fitting(CPU_PATHS if on_cpu else GPU_PATHS, network) // paths)
+
+    @torch.no_grad()
+    def worked(origins: Origins) -> tuple[int, R]:
+        return len(origins.index), work(origins)
+
+    threaded = on_cpu and len(network.variables) <= WIDE_VARIABLES
+    chunks = _chunks(network, stays, rows, size)
+    with one_thread(), progress(label, len(rows)) as advance:
+        for count, result in ahead(worked, chunks, None if threaded else 1):
+            yield result
+            advance(count)
+
+
+@torch.no_grad()
+def _chunks(network: TwinNetwork, stays: Stays, rows: np.ndarray, size: int) -> Iterator[Origins]:
+    """Run the network over the stays, and yield the origins in chunks of at most `size`."""
+    scaling, names = network.scaling, [variable.name for variable in network.variables]
+    stay, done = np.searchsorted(stays.offsets, rows, side="right") - 1, 0
+    steps = max(fitting(PREDICTION_STEPS, network), 16 * size)
+    for indices in pack(np.unique(stay), stays.lengths, steps):
+        index = np.arange(done, done := int(np.searchsorted(stay, indices[-1], side="right")))
+        batch = load_batch(stays, indices, names, device_of(network))
+        values, twin_state = batch.values, network.read(batch.values, batch.hours)
+        for part in np.array_split(index, -(-len(index) // size)):
+            at = rows[part] - stays.offsets[stay[part]], np.searchsorted(indices, stay[part])
+            doses = scaling.scale_doses(values[at][:, scaling.given])
+            yield Origins(part, twin_state.map(itemgetter(at)), doses)
+
 
 PATHS = 100
 TAIL = 0.05  # the share of values that falls outside an interval on each side
@@ -96,6 +216,156 @@ def within_range(network: TwinNetwork, standard: Tensor, last: Tensor) -> Tensor
     That is the variable's plausible range, widened to include the origin's own value.
     """
     scaling = network.scaling
-    values, own = scaling.in_units(standard), scaling.in_units(expand(last))
-    low, high = torch.minimum(scaling.range[0], own), torch.maximum(scaling.range[1], own)
+    values, start = scaling.in_units(standard), scaling.in_units(expand(last))
+    low, high = torch.minimum(scaling.range[0], start), torch.maximum(scaling.range[1], start)
     return torch.where(scaling.dynamic, values.clamp(low, high), values)
+
+
+def teacher_forced(
+    network: TwinNetwork, twin_state: TwinState, future: ObservedFuture
+) -> Iterator[TwinState]:
+    """Yield the twin's state at the origin, and then after each step of the real record."""
+    yield twin_state
+    for at, doses in enumerate(future.doses):
+        values = compress(future.standard[at])
+        twin_state = network.advance(twin_state, doses, values, future.measured[at], future.gap(at))
+        yield twin_state
+
+
+def inferred_draws(
+    network: TwinNetwork, origin: TwinState, future: ObservedFuture, fresh: PathNoise
+) -> PathNoise:
+    """Return the draws under which a path of usual care would repeat the record.
+
+    The `fresh` draws fill in what the record leaves open: the values that nobody measured, and
+    everything after the end of the stay.
+    """
+    steps, twin_states = [], teacher_forced(network, origin, future)
+    recorded = torch.cat([torch.ones_like(future.real[:1]), future.real])[:, :, None, None]
+    for at, twin_state in zip(range(len(future.real)), twin_states, strict=False):
+        doses, known = future.doses[at], future.measured[at] & network.scaling.dynamic
+        care, given = network.usual_doses(twin_state), doses != 0
+        z = network.next_values(twin_state, doses, future.gap(at)).noise(future.standard[at])
+        measuring = _uniform(fresh.measuring[at], network.usual_measuring(twin_state), known)
+        start, length = care.span_of(doses)
+        treating = start[:, None] + length[:, None] * fresh.treating[at]
+        dosing = (doses - care.dose.mean) / care.dose.log_sd.exp()
+        steps.append(
+            (
+                torch.where(known[:, None], z[:, None], fresh.values[at]),
+                torch.where(recorded[at + 1], measuring, fresh.measuring[at]),
+                torch.where(recorded[at], treating, fresh.treating[at]),
+                torch.where(given[:, None], dosing[:, None], fresh.dosing[at]),
+                known[:, None],
+            )
+        )
+    return PathNoise(*map(torch.stack, zip(*steps, strict=True)))
+
+
+def _uniform(u: Tensor, logit: Tensor, happened: Tensor) -> Tensor:
+    """Map the uniform draws `u` into the part of (0, 1) that agrees with what `happened`.
+
+    An event happens when its draw falls below the probability that `logit` gives.
+    """
+    chance = logit.sigmoid()[:, None]
+    return torch.where(happened[:, None], u * chance, chance + u * (1 - chance))
+
+
+PAIR_PATHS = 24  # a mean and a width need fewer paths than the quantiles of a risk do
+
+
+@dataclass(frozen=True)
+class Route:
+    """The simulated visits by which a path reaches one time ahead."""
+
+    hours: np.ndarray  # (N,) from each visit to the next
+    plan_step: np.ndarray  # (N,) the step of the plan whose doses hold meanwhile
+
+
+def routes_to(ahead: np.ndarray, plans: list[np.ndarray], usual: float) -> list[Route]:
+    """Return a route to each of H ascending times ahead, under plans (H, O, A).
+
+    Step i of a plan holds from the time before it to time i. A route has a visit wherever a plan
+    changes, and otherwise does not depend on the other times that were asked for.
+    """
+    doses = [np.nan_to_num(plan, nan=np.inf) for plan in plans]
+    changes = np.flatnonzero(np.any([(d[1:] != d[:-1]).any((1, 2)) for d in doses], axis=0))
+    routes = []
+    for last in range(len(ahead)):
+        steps = np.r_[changes[changes < last], last]
+        legs = np.diff(ahead[steps], prepend=0)
+        counts = visits_on_the_way(legs, usual)
+        routes.append(Route((legs / counts).repeat(counts), steps.repeat(counts)))
+    return routes
+
+
+def paths_along(
+    network: TwinNetwork, origins: Origins, plan: Tensor, routes: list[Route], draws: PathNoise
+) -> Paths:
+    """Return where the paths stand at the end of each route, under a scaled plan (H, O, A)."""
+    ends = []
+    for route in routes:
+        hours = torch.from_numpy(route.hours[:, None]).to(plan)
+        paths = run_paths(network, origins, plan[route.plan_step], draws, hours)
+        end = {field.name: getattr(paths, field.name)[-1] for field in fields(Paths)}
+        ends.append(end | {"chance": paths.chance.amin(0)})
+    return Paths(**{name: torch.stack([end[name] for end in ends]) for name in ends[0]})
+
+
+@dataclass(frozen=True)
+class PairForecasts:
+    """Forecasts of N real visits from earlier ones, under usual care, in the variables' units."""
+
+    hours: np.ndarray  # (N,) from the origin to the visit
+    truth: np.ndarray  # (N, M) NaN where it was not measured
+    carried: np.ndarray  # (N, M) the last value at the origin, or NaN if there is none
+    forecast: np.ndarray  # (3, N, M) the mean, the lower and the upper bound
+    error: np.ndarray  # (N, M) the truth less the mean, in multiples of the paths' width
+
+
+def visit_pairs(stays: Stays, most: int) -> tuple[np.ndarray, np.ndarray]:
+    """Draw up to `most` pairs of a visit and a later one of the same record, as two arrays of rows.
+
+    All the pairs are equally likely, and they are in ascending order of the first row.
+    """
+    later = stays.steps_after(np.arange(len(stays.time)))
+    ends = later.cumsum()
+    total = int(later.sum())
+    drawn = np.sort(np.random.default_rng(0).choice(total, min(most, total), replace=False))
+    rows = np.searchsorted(ends, drawn, side="right")
+    return rows, rows + ends[rows] - drawn
+
+
+def forecast_pairs(
+    network: TwinNetwork, stays: Stays, rows: np.ndarray, targets: np.ndarray, label: str
+) -> PairForecasts:
+    """Forecast the visits `targets` from the ascending `rows`, as `forecast --ahead` would."""
+    scaling, hours = network.scaling, stays.time[targets] - stays.time[rows]
+    counts = visits_on_the_way(hours, network.settings.usual_gap)
+    draws = shared_draws(network, MOST_SIMULATED_VISITS, PAIR_PATHS, 0)
+
+    def work(chunk: Origins) -> np.ndarray:
+        found = np.empty((6, len(chunk.index), len(scaling.measured)), np.float32)
+        for count in np.unique(counts[chunk.index]).tolist():
+            (places,) = np.nonzero(counts[chunk.index] == count)
+            index, state = chunk.index[places], chunk.twin_state.map(itemgetter(places))
+            ahead, last = torch.from_numpy(hours[index][None]).to(state.memory), state.inputs.last
+            origins, plan = Origins(index, state, chunk.doses[places]), usual_care(network, count)
+            paths = run_paths(network, origins, plan, draws, (ahead / count).expand(count, -1))
+            mean, width = paths.mean[-1:], paths.width[-1:]
+            visit = observed_future(network, stays, targets[index] - 1, 1)
+            truth = torch.where(visit.measured & scaling.dynamic, visit.standard, torch.nan)
+            carried = torch.where(state.inputs.recency > 0, expand(last), torch.nan)
+            each = [
+                scaling.in_units(torch.cat([truth, carried[None]])),
+                interval(network, mean, width, last, ahead=ahead)[:, 0],
+                (truth - mean) / width,
+            ]
+            found[:, places] = torch.cat(each).cpu().numpy()
+        return found
+
+    empty = np.empty((6, 0, len(scaling.measured)))
+    found = np.concatenate(
+        [empty, *each_chunk(work, network, stays, rows, PAIR_PATHS, label)], axis=1
+    )
+    return PairForecasts(hours, found[0], found[1], found[2:5], found[5])

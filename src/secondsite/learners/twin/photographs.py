@@ -12,6 +12,7 @@ import numpy as np
 from secondsite.learners.abilities import PhotoEncoder
 from secondsite.learners.few_patients import has_enough_patients
 from secondsite.learners.variables import Variable
+from secondsite.notices import notice
 from secondsite.sites.records.stays import Stays
 from secondsite.sites.records.visits import GAP_VARIABLE, PHOTOGRAPH, Visits
 
@@ -66,3 +67,16 @@ def with_image_state(stays: Stays, images: PhotoEncoder | None) -> Stays:
     state[stays.photographed] = images.encode(stays.photographs())
     values, names = np.hstack([table.values, state]), (*table.variables, *state_names(images))
     return replace(table, values=values, variables=names)
+
+
+def note_photographs(stays: Stays, site: str, images: PhotoEncoder | None) -> None:
+    """Give a notice if only one of the site and the twin has photographs."""
+    reads, has = bool(images and images.names), photograph_count(stays) > 0
+    if reads and not has:
+        notice(
+            f"The twin learned from photographs, but {site} has none, so its risks may be off. "
+            "Name their folder as images in site.toml.",
+            site,
+        )
+    elif has and not reads:
+        notice(f"The twin learned from no photographs, and ignores those of {site}.", site)

@@ -1,4 +1,4 @@
-"""The twin's settings and its two presets."""
+"""The twin's settings and its two presets, and how they depend on the first site's data."""
 
 from dataclasses import dataclass, replace
 
@@ -7,14 +7,15 @@ import numpy as np
 from secondsite.errors import InputError
 from secondsite.learners.few_patients import has_enough_patients, patient_numbers, rounded_among
 from secondsite.metrics.small_samples import count_patients
-from secondsite.sites.records.stays import Target
+from secondsite.sites.records.stays import Stays, Target
 from secondsite.sites.records.visits import Visits
+from secondsite.tables.durations import duration_words
 from secondsite.training import Recipe
 
 ASSUMES = "no hidden confounding; overlap"  # what every what-if does
 MAX_HORIZON = 48  # the furthest that a forecast can look ahead
 # The settings that have an effect on a twin of a cohort table.
-COHORT_SETTINGS = ("preset", "width", "state", "memory", "dropout", "panel", "recalibrate")
+COHORT_SETTINGS = ("preset", "width", "state", "memory", "dropout", "ensemble", "recalibrate")
 
 
 @dataclass(frozen=True)
@@ -26,14 +27,14 @@ class TwinSettings:
         recipe: The settings for training site by site.
         width: The width of the encoder's hidden layer.
         state: The size of the state, which is the encoder's output.
-        memory: The size of the GRU's hidden state.
+        memory: The size of the transition's output, which is the GRU's hidden state.
         decoding: The width of the decoder's hidden layer.
         dropout: The share of the risk head's features that is dropped in training.
         world_model: Whether the twin learns to forecast. If not, it is a plain classifier.
         decoder_trains_state: Whether the error in the next measurements trains the encoder and the
             GRU. If not, it trains only the layers that predict from them.
         risk_reads_memory: Whether the risk head reads the GRU's memory as well as the state.
-        panel: The number of members in the static ensemble, or 0 for no ensemble.
+        ensemble: The number of members in the static ensemble, or 0 for no ensemble.
         risk_weight: The weight of the risk's cross-entropy in the loss.
         latent_weight: The weight of the next state's log-likelihood in the loss.
         rollout_steps: The length of the free-running paths in training, or 0 for none.
@@ -48,6 +49,8 @@ class TwinSettings:
         time_unit: The hours in one unit of that site's times, or in a day if they are dates.
         longest_record: The hours that the records of `min_patients` training patients of one site
             span, rounded up to whole usual gaps.
+        encoder_inputs: The number of inputs of the user's encoder, or 0 for the built-in one.
+        transition_inputs: The same for the user's transition, which takes the GRU's place.
     """
 
     preset: str
@@ -60,7 +63,7 @@ class TwinSettings:
     world_model: bool = True
     decoder_trains_state: bool = False
     risk_reads_memory: bool = False
-    panel: int = 0
+    ensemble: int = 0
     risk_weight: float = 1.0
     latent_weight: float = 1.0
     rollout_steps: int = 0
@@ -73,6 +76,8 @@ class TwinSettings:
     usual_gap: float = 0.0
     time_unit: float = 1.0
     longest_record: float = 0.0
+    encoder_inputs: int = 0
+    transition_inputs: int = 0
 
 
 PRESETS = {
@@ -94,7 +99,7 @@ PRESETS = {
         dropout=0.1,
         decoder_trains_state=True,
         risk_reads_memory=True,
-        panel=3,
+        ensemble=3,
         risk_weight=10.0,
         latent_weight=0.01,
         rollout_steps=6,
@@ -173,3 +178,30 @@ def preset_for_visits(name: str, visits: Visits, site: str) -> TwinSettings:
         risk_weight=0.5 if visits.target.kind == "stay" else 2.0,
         rollout_steps=3,
     )
+
+
+FEWEST_GAPS, MOST_GAP_FACTOR = 10, 20  # to tell that a site's times are in another unit
+DOUBTFUL_GAP_FACTOR = 4
+
+
+def check_gaps(stays: Stays, site: str, settings: TwinSettings) -> None:
+    """Refuse visits whose gaps are so unlike the twin's usual one that their unit must be wrong.
+
+    Times in hours, which is the default unit, get less leeway if the twin's were in another.
+    """
+    if not isinstance(stays, Visits):
+        return
+    doubtful = stays.clock.duration_unit == 1 and settings.time_unit > 1
+    if np.count_nonzero(~np.isnan(stays.gaps)) < (1 if doubtful else FEWEST_GAPS):
+        return
+    gap, usual = float(np.nanmedian(stays.gaps)), settings.usual_gap
+    if (
+        not 1 / (DOUBTFUL_GAP_FACTOR if doubtful else MOST_GAP_FACTOR)
+        < gap / usual
+        < MOST_GAP_FACTOR
+    ):
+        raise InputError(
+            f"The visits of {site} are usually {duration_words(gap, rough=True)} apart, but "
+            f"the twin learned from gaps of {duration_words(usual, rough=True)}. Check "
+            "time_unit in site.toml."
+        )

@@ -1,0 +1,131 @@
+"""A twin's network with its record of training, and what it predicts for whole stays.
+
+Training, calibration and export work on this class. `TwinModel` builds on all of them.
+"""
+
+from collections.abc import Callable, Iterator
+from dataclasses import dataclass, field
+
+import numpy as np
+import torch
+from torch import Tensor
+
+from secondsite.learners.abilities import (
+    PhotoEncoder,
+)
+from secondsite.learners.card import Card
+from secondsite.learners.twin.batches import PREDICTION_STEPS, Batch, fitting, load_batch, pack
+from secondsite.learners.twin.network import TwinNetwork, TwinState
+from secondsite.learners.twin.photographs import (
+    from_table,
+    with_image_state,
+)
+from secondsite.learners.variables import (
+    Variable,
+)
+from secondsite.progress import progress
+from secondsite.sites.records.stays import Stays
+from secondsite.training import Journey, Recipe, Visit
+from secondsite.training.devices import device_of, one_thread
+
+
+@dataclass
+class TwinPredictor:
+    """All that a twin has learned."""
+
+    network: TwinNetwork
+    card: Card
+    journey: Journey = field(default_factory=Journey)
+    knows_outcome: bool = False  # whether it has trained on stays with and without the event
+    ensemble_visits: tuple[Visit, ...] = ()  # those of the static ensemble
+    images: PhotoEncoder | None = None  # what reads the photographs of visits
+
+    @property
+    def timed(self) -> bool:
+        """Whether it learned from stays over time. From a cohort table it learns only a risk."""
+        return self.card.target is None or self.card.target.timed
+
+    @property
+    def forecasts(self) -> bool:
+        return self.timed and self.network.settings.world_model
+
+    @property
+    def variables_in_use(self) -> list[str]:
+        """The names of the variables that training has seen measured."""
+        return [variable.name for variable in self.network.variables if variable.stays]
+
+    @property
+    def table_variables(self) -> list[Variable]:
+        return from_table(self.network.variables)
+
+    def readable(self, stays: Stays) -> Stays:
+        """Return the stays with the variables that the network reads, and any image state."""
+        return with_image_state(stays, self.images)
+
+    @property
+    def treatments(self) -> dict[str, float]:
+        """The usual dose of each treatment, which is 0 for one that was never given."""
+        return {v.name: v.spread for v in self.network.variables if v.treatment}
+
+    @property
+    def uncalibrated(self) -> list[str]:
+        """The forecast variables whose intervals are still the network's own."""
+        measured = [variable for variable in self.network.variables if not variable.treatment]
+        done = self.network.bounds.any(0).any(0).tolist()
+        return [v.name for v, has in zip(measured, done, strict=True) if v.dynamic and not has]
+
+    def calibrated(self, logits: Tensor) -> Tensor:
+        """Return the logits after calibration."""
+        (calibration,) = self.card.calibration
+        return calibration.intercept + calibration.slope * logits
+
+    def batches(self, stays: Stays, steps: int = PREDICTION_STEPS) -> Iterator[Batch]:
+        """Yield the stays in batches of similar lengths, with about `steps` steps in each."""
+        network, stays, lengths = self.network, self.readable(stays), stays.lengths
+        names = [variable.name for variable in network.variables]
+        for indices in pack(np.argsort(lengths, kind="stable"), lengths, steps):
+            yield load_batch(stays, indices, names, device_of(network))
+
+    @torch.no_grad()
+    def passes(self, stays: Stays) -> Iterator[tuple[Batch, TwinState]]:
+        """Run over stays, and yield each batch with the twin's state at each of its steps."""
+        network = self.network.eval()
+        with one_thread(), progress("Predicting", len(stays.time)) as advance:
+            for batch in self.batches(stays, fitting(PREDICTION_STEPS, network)):
+                yield batch, network.read(batch.values, batch.hours)
+                advance(len(batch.rows))
+
+    @property
+    def recipe(self) -> Recipe:
+        return self.network.settings.recipe
+
+    def features(self, data: Stays) -> np.ndarray:
+        return self._by_row(data, self.network.features, len(self.network.mask))
+
+    def logits(self, data: Stays) -> np.ndarray:
+        logit = self.network.logit
+        return self._by_row(data, lambda state: logit(state)[..., None], 1).astype(np.float64)
+
+    def component_logits(self, stays: Stays) -> np.ndarray:
+        """Return the (R, 2) logits of the risk head and of the static ensemble, unblended."""
+
+        def both(state: TwinState) -> Tensor:
+            features = self.network.features(state)
+            return torch.cat([self.network.head(features[..., :-1]), features[..., -1:]], dim=-1)
+
+        return self._by_row(stays, both, 2).astype(np.float64)
+
+    def risks(self, stays: Stays) -> np.ndarray:
+        """Return the (R,) calibrated risk at each step."""
+        return self.card.risks(self.logits(stays))[:, 0]
+
+    @torch.no_grad()
+    def _by_row(self, stays: Stays, read: Callable[[TwinState], Tensor], width: int) -> np.ndarray:
+        rows = np.empty((len(stays.time), width), np.float32)
+        for batch, state in self.passes(stays):
+            rows[batch.rows] = read(state)[batch.real].cpu().numpy()
+        return rows
+
+    def states(self, stays: Stays) -> np.ndarray:
+        """Return the (R, state) output of the encoder at each step, s_t."""
+        return self._by_row(stays, lambda found: found.state, self.network.settings.state)
