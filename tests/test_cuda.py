@@ -7,12 +7,14 @@ import truth
 from builders import first_stays, read_site
 from polars.testing import assert_frame_equal
 from references import exact_fisher, median_error, trainable
+from user_modules import Transformer, lstm, mlp
 
 import secondsite
+from secondsite import Twin
 from secondsite.learners.registry import load
 from secondsite.learners.twin.batches import StaySamples
 from secondsite.learners.twin.objective import twin_objective
-from secondsite.training import signed_fisher
+from secondsite.training import Fragment, Recipe, signed_fisher, tour
 
 pytestmark = [
     pytest.mark.skipif(not torch.cuda.is_available(), reason="there is no CUDA device"),
@@ -63,3 +65,31 @@ def test_images_train_in_mixed_precision_and_score_alike(clinics, tmp_path, monk
     stored = secondsite.predict(run.model, east, device="cpu").predictions["risk"]
     np.testing.assert_allclose(run.predictions.filter(site="east")["risk"], stored, atol=1e-4)
     assert stored.std() > 1e-3
+
+
+@pytest.mark.parametrize("transition", [Transformer, lstm])
+def test_a_user_s_modules_train_on_a_gpu_and_answer_alike_on_a_cpu(transition, tmp_path):
+    sites = [truth.site(truth.cohort(truth.NORTH, 60, seed)[1], f"s{seed}") for seed in (2, 3)]
+    code, state = {"encoder": mlp, "transition": transition}, torch.cuda.get_rng_state()
+    twin = Twin(epochs=2, cmp=0.1, memory=16, device="cuda", **code).fit(sites)
+    assert torch.equal(torch.cuda.get_rng_state(), state)
+    assert twin.history_["tune_loss"].is_finite().sum() == 4
+    twin.save(path := tmp_path / "twin.safetensors")
+    gpu, cpu = (secondsite.load(path, device=device, **code) for device in DEVICES)
+    np.testing.assert_allclose(gpu.states(ROWS), cpu.states(ROWS), atol=1e-3)
+    np.testing.assert_allclose(*(t.predict_risks(ROWS)["risk"] for t in (gpu, cpu)), atol=1e-3)
+    gpu, cpu = (secondsite.forecast(twin, ROWS, steps=3, at=4, device=d).forecast for d in DEVICES)
+    assert_frame_equal(gpu, cpu, abs_tol=0.05, rel_tol=0.01)
+
+
+def test_a_data_loader_s_batches_reach_the_gpu():
+    x, module = torch.randn(200, 1), torch.nn.Linear(1, 1).cuda()
+    loader = torch.utils.data.DataLoader([{"x": row, "y": 2 * row} for row in x], 20, shuffle=True)
+    journey = tour(
+        module,
+        lambda module, batch: -(module(batch["x"]) - batch["y"])[:, 0].square(),
+        [Fragment("north", loader, loader)],
+        Recipe(learning_rate=0.1),
+    )
+    assert module.weight.item() == pytest.approx(2, abs=0.1)
+    assert journey.anchor.total["weight"].is_cuda

@@ -16,7 +16,8 @@ from secondsite import (
     train_twin,
     validate,
 )
-from secondsite.storage.model_file import read_model_file
+
+pytestmark = pytest.mark.usefixtures("rough_fisher")
 
 
 def long_folder(table, folder):
@@ -103,23 +104,23 @@ def test_rows_after_the_prediction_time_or_the_event_change_nothing(kind, hospit
     plain, other = (
         train_twin(
             describe_site(t.drop("label"), outcomes=outcomes, **settings),
-            tmp_path / n,
             epochs=2,
             resamples=0,
         )
-        for n, t in [("plain", table), ("other", changed)]
+        for t in (table, changed)
     )
     assert plain.metrics["sites"] == other.metrics["sites"]
-    np.testing.assert_equal(*(read_model_file(run.model).tensors for run in (plain, other)))
+    np.testing.assert_equal(*(run.file.tensors for run in (plain, other)))
     assert not plain.predictions["risk"].equals(other.predictions["risk"])
     assert len(plain.predictions) == table["id"].is_in(plain.predictions["id"].implode()).sum()
     if kind == "stay":
         assert set(plain.predictions.drop_nulls("label")["time"]) == {10}
         assert "judged at hour 10" in plain.summary[0]
-    again = validate(plain.folder / "predictions.csv", tmp_path / "again", resamples=0)
+    again = validate(write(tmp_path / "predictions.csv", plain.predictions), resamples=0)
     assert again.metrics["sites"]["site"]["auroc"] == plain.metrics["sites"]["site"]["auroc"]
 
 
+@pytest.mark.usefixtures("undrawn")
 def test_one_export_serves_as_development_and_external_sites(hospitals, tmp_path):
     parts = [
         first_stays(records(site), 60).with_columns(site=pl.lit(site.name)) for site in hospitals
@@ -180,10 +181,8 @@ def test_inspect_prints_a_description_that_then_works(cli, hospitals, tmp_path):
     assert "stays have it" in out
 
 
-def test_yaib_runs_to_a_report_that_calls_the_sample_small(real_data, tmp_path):
+def test_yaib_runs_to_a_report_that_calls_the_sample_small(real_data):
     aki = real_data / "yaib" / "aki"
-    run = train_twin(
-        aki / "eicu_demo", tmp_path, external=aki / "mimic_demo", epochs=3, resamples=20
-    )
+    run = train_twin(aki / "eicu_demo", external=aki / "mimic_demo", epochs=3, resamples=20)
     assert "at mimic_demo is too small" in " ".join(run.summary)
     assert run.metrics["sites"]["eicu_demo"]["auroc"]["value"] > 0.6

@@ -7,16 +7,17 @@ from builders import first_stays, read_site, records, trained_part, write
 from sklearn.metrics import brier_score_loss, roc_auc_score
 
 import secondsite
-from secondsite import InputError, train_twin
-from secondsite.storage.model_file import read_model_file
+from secondsite import InputError, Twin, train_twin
+
+pytestmark = pytest.mark.usefixtures("rough_fisher")
 
 
 def auroc(run, site="east"):
     return run.metrics["sites"][site]["auroc"]["value"]
 
 
-def weights(run):
-    return {name: tensor.tobytes() for name, tensor in read_model_file(run.model).tensors.items()}
+def weights(twin):
+    return {name: tensor.tobytes() for name, tensor in twin.model_file().tensors.items()}
 
 
 @pytest.fixture(scope="module")
@@ -69,13 +70,16 @@ def test_it_learns_and_shows_the_earlier_site_after_each_visit(trained):
 @pytest.mark.parametrize("options", [{"seed": 3, "fragments": 2}, {"preset": "paper"}])
 def test_passing_the_file_on_equals_one_run(options, small, tmp_path):
     north, south, east = small
-    whole = train_twin([north, south], tmp_path / "whole", external=east, epochs=2, **options)
-    first = train_twin(north, tmp_path / "first", epochs=2, **options)
+    whole = train_twin([north, south], external=east, epochs=2, resamples=0, **options)
+    first = Twin(epochs=2, **options).fit(north)
+    first.save(passed := tmp_path / "first.safetensors")
     fragments = options.get("fragments", 1)  # the other settings travel in the file
-    second = train_twin(south, tmp_path / "second", from_model=first.model, fragments=fragments)
-    assert trained_part(second.model) == trained_part(whole.model)
+    second = train_twin(south, from_model=passed, fragments=fragments, resamples=0)
+    for name, run in {"whole": whole, "second": second}.items():
+        run.learner.save(tmp_path / name)
+    assert trained_part(tmp_path / "second") == trained_part(tmp_path / "whole")
     assert any("which the model adds: Resp" in notice for notice in second.metrics["notices"])
-    risks = secondsite.predict(second.model, east, tmp_path / "east.csv").predictions
+    risks = second.learner.predict_risks(east)
     assert risks["risk"].rank().equals(whole.predictions.filter(site="east")["risk"].rank())
 
 
@@ -87,22 +91,19 @@ def test_test_patients_column_order_and_row_order_influence_nothing(small, tmp_p
         label=pl.when(held_out).then(1 - pl.col("label")).otherwise("label"),
     )
     changed = write(tmp_path / "changed.csv", changed.reverse().select(table.columns[::-1]))
-    plain, other = (
-        train_twin(small[1], tmp_path / "a", epochs=2),
-        train_twin(changed, tmp_path / "b", epochs=2),
-    )
+    plain, other = (Twin(epochs=2).fit(site) for site in (small[1], changed))
     assert weights(plain) == weights(other)
-    assert plain.metrics["threshold"] == other.metrics["threshold"]
-    assert weights(plain) != weights(train_twin(small[1], tmp_path / "c", epochs=2, seed=1))
+    assert plain.model_.card.threshold == other.model_.card.threshold
+    assert weights(plain) != weights(Twin(epochs=2, seed=1).fit(small[1]))
 
 
-def test_rounds_and_pooling(small, tmp_path):
+def test_rounds_and_pooling(small):
     sizes = [len(read_site(site).parts(0)[0].time) for site in small[:2]]
-    toured = train_twin(small[:2], tmp_path / "toured", rounds=2, epochs=1)
-    pooled = train_twin(small[:2], tmp_path / "pooled", pooled=True, fragments=3, epochs=1)
+    toured = train_twin(small[:2], resamples=0, rounds=2, epochs=1)
+    pooled = train_twin(small[:2], resamples=0, pooled=True, fragments=3, epochs=1)
     for run, expected in [(toured, sizes * 2), (pooled, [sum(sizes)])]:
         rounded = [size // 5 * 5 for size in expected]
-        assert [v["samples"] for v in read_model_file(run.model).details["visits"]] == rounded
+        assert [v["samples"] for v in run.file.details["visits"]] == rounded
         assert list(run.metrics["sites"]) == ["north", "south"]
     assert toured.metrics["history"][-1]["after"] == "south, round 2"
 
@@ -119,17 +120,19 @@ AWKWARD = {
 }
 
 
+@pytest.fixture(scope="module")
+def west(tmp_path_factory):
+    return records(secondsite.simulate(tmp_path_factory.mktemp("w"), stays=300, seed=1).sites[1])
+
+
 @pytest.mark.parametrize("kind", AWKWARD)
 @pytest.mark.slow
-def test_an_awkward_last_site_does_not_wreck_the_model(kind, trained, hospitals, tmp_path):
-    other = secondsite.simulate(tmp_path, stays=300, seed=1).sites[1]
-    site = write(tmp_path / "west.csv", AWKWARD[kind](records(other)))
-    run = train_twin(
-        site, tmp_path / "run", from_model=trained.folder, external=hospitals[2], resamples=0
-    )
-    assert auroc(run) > auroc(trained) - 0.03
-    before, after = (r.predictions.filter(site="east")["risk"].mean() for r in (trained, run))
-    assert 0.6 < after / before < 1.6
+def test_an_awkward_last_site_does_not_wreck_the_model(kind, west, trained, hospitals, tmp_path):
+    site = write(tmp_path / "west.csv", AWKWARD[kind](west))
+    run = train_twin(site, from_model=trained.folder, resamples=0)
+    before, after = trained.predictions.filter(site="east"), run.learner.predict_risks(hospitals[2])
+    assert roc_auc_score(after["label"], after["risk"]) > auroc(trained) - 0.03
+    assert 0.6 < after["risk"].mean() / before["risk"].mean() < 1.6
 
 
 @pytest.mark.parametrize("kind", AWKWARD)
@@ -137,14 +140,14 @@ def test_an_awkward_last_site_does_not_wreck_the_model(kind, trained, hospitals,
 def test_nor_does_an_awkward_first_site(kind, hospitals, tmp_path):
     north, south, east = hospitals
     site = write(tmp_path / "west.csv", AWKWARD[kind](first_stays(records(north), 100)))
-    run = train_twin([site, south], tmp_path / "run", external=east, epochs=4, resamples=0)
-    assert auroc(run) > 0.85
-    assert np.isfinite(run.predictions["risk"].to_numpy()).all()
+    found = Twin(epochs=4).fit([site, south]).predict_risks(east)
+    assert np.isfinite(found["risk"].to_numpy()).all()
+    assert roc_auc_score(found["label"], found["risk"]) > 0.85
 
 
 def test_with_no_event_anywhere_measures_are_null_with_a_reason(small, tmp_path):
     site = write(tmp_path / "well.csv", pl.read_csv(small[1]).with_columns(label=0))
-    run = train_twin(site, tmp_path / "run", epochs=1)
+    run = train_twin(site, epochs=1, resamples=20)
     measure = run.metrics["sites"]["well"]["auroc"]
     assert (measure["value"], measure["reason"]) == (None, "no row has the event")
     assert any("placeholder" in notice for notice in run.metrics["notices"])
@@ -162,7 +165,7 @@ def test_real_sepsis_is_learned_from_a_part_of_hospital_a(real_data, tmp_path):
         id=stays.ids.gather(stays.stay_of_row), time=stays.time, label=stays.labels
     )
     table.write_parquet(tmp_path / "A.parquet")
-    run = train_twin(tmp_path / "A.parquet", tmp_path / "run", fragments=2, epochs=4, resamples=0)
+    run = train_twin(tmp_path / "A.parquet", fragments=2, epochs=4, resamples=0)
     measures = {key: entry["value"] for key, entry in run.metrics["sites"]["A"].items()}
     assert measures["auroc"] > 0.72
     assert measures["next_rmse_MAP"] < measures["carried_rmse_MAP"]
@@ -179,16 +182,16 @@ def challenge_utility(label, hour, alarm):
     return np.where(alarm, caught, missed)[since_onset <= 3].sum()
 
 
-def test_the_threshold_has_the_best_utility_for_the_last_fragments_weights(hospitals, tmp_path):
-    run = train_twin(hospitals[0], tmp_path / "run", fragments=2, epochs=2, resamples=0)
+def test_the_threshold_has_the_best_utility_for_the_last_fragments_weights(hospitals):
+    twin = Twin(fragments=2, epochs=2).fit(hospitals[0])
     tune = read_site(hospitals[0]).parts(0)[1].ids.implode()
-    rows = secondsite.predict(run.model, hospitals[0]).predictions.filter(pl.col("id").is_in(tune))
-    stays = [own["label", "time", "risk"].to_numpy().T for own in rows.partition_by("id")]
+    rows = twin.predict_risks(hospitals[0]).filter(pl.col("id").is_in(tune))
+    stays = [stay["label", "time", "risk"].to_numpy().T for stay in rows.partition_by("id")]
 
     def utility(threshold):
         return sum(challenge_utility(label, hour, risk >= threshold) for label, hour, risk in stays)
 
     each = [utility(risk) for risk in rows["risk"].unique()]
     # Only thresholds with five patients between each two are tried.
-    assert utility(run.metrics["threshold"]) == pytest.approx(max(each), rel=0.01)
+    assert utility(twin.model_.card.threshold) == pytest.approx(max(each), rel=0.01)
     assert max(each) > max(utility(0), utility(1)) + 1

@@ -4,6 +4,14 @@ import pytest
 import torch
 from torch import nn
 from torch.nn.functional import cross_entropy
+from torch.utils.data import (
+    ChainDataset,
+    DataLoader,
+    SubsetRandomSampler,
+    TensorDataset,
+    default_collate,
+    get_worker_info,
+)
 
 from secondsite import InputError
 from secondsite.training import Fragment, Recipe, TensorSamples, Terms, tour
@@ -104,3 +112,70 @@ def test_a_tune_loss_that_never_falls_ends_a_visit_only_after_its_least_epochs(l
     recipe = replace(RECIPE, patience=2, min_epochs=least, anchored=())
     (visit,) = tour(line(), regression, [fragment], recipe).visits
     assert (visit.epochs, visit.kept_epoch) == (epochs, 1)
+
+
+def test_the_losses_are_the_means_of_each_epoch_and_tell_if_training_was_cut_short():
+    north, module = replace(site("north", 1), tune=site("north", 1, 200).train), line()
+
+    def literal(samples):
+        return -regression(module, samples.tensors).mean().item()
+
+    (still,) = tour(module, regression, [north], Recipe(epochs=1, learning_rate=0)).visits
+    assert still.losses[0] == pytest.approx((literal(north.train), literal(north.tune)))
+    (short,) = tour(module, regression, [north], Recipe(epochs=3, patience=0)).visits
+    assert short.losses[-1][1] == pytest.approx(literal(north.tune))
+    (done,) = tour(module, regression, [north], replace(RECIPE, epochs=99)).visits
+    assert (short.still_improving, done.still_improving) == (True, False)
+    assert len(done.losses) == done.epochs < 99
+    (untuned,) = tour(module, regression, [site("north", 1)], Recipe(epochs=1)).visits
+    assert (untuned.losses[0][1], untuned.still_improving) == (None, False)
+
+
+def loader(samples, **options):
+    return DataLoader(TensorDataset(*samples.tensors), **options)
+
+
+@pytest.mark.parametrize(
+    "form",
+    [
+        lambda samples: loader(samples, batch_size=50, shuffle=True),
+        lambda samples: loader(samples, batch_size=64, shuffle=True, drop_last=True),
+        lambda samples: TensorDataset(*samples.tensors),
+    ],
+)
+def test_a_data_loader_gives_the_exact_fisher_and_tune_loss_and_follows_the_seed(form):
+    train, tune = site("north", 1, 150).train, site("north", 1, 70).train
+    fragment, (x, y) = Fragment("north", form(train), form(tune)), train.tensors
+    modules, state = [line(), line(), line()], torch.get_rng_state()
+    for module, seed in zip(modules, (0, 0, 1), strict=True):
+        recipe = replace(RECIPE, epochs=4, fisher_passes=999, seed=seed)
+        journey = tour(module, regression, [fragment], recipe)
+    assert torch.equal(torch.get_rng_state(), state)
+    assert modules[0].weight == modules[1].weight != module.weight
+    (visit,), slope = journey.visits, module.weight.item()
+    exact = ((y - slope * x[:, 0]) * x[:, 0]).square().sum().item()
+    assert (visit.samples, journey.anchor.total["weight"].item()) == (150, pytest.approx(exact))
+    lowest = -regression(module, tune.tensors).mean().item()
+    assert visit.losses[visit.kept_epoch - 1][1] == pytest.approx(lowest)
+
+
+def test_a_data_loader_keeps_its_sampler_its_workers_and_its_collation():
+    def collate(rows):
+        x, y = default_collate(rows)
+        return {0: x, 1: y, "worker": get_worker_info() is not None}
+
+    def objective(module, batch):
+        assert batch["worker"]
+        return regression(module, batch)
+
+    options = {"batch_size": 8, "collate_fn": collate, "num_workers": 1}
+    train = loader(site("north", 1).train, sampler=SubsetRandomSampler(range(20)), **options)
+    train.multiprocessing_context = "fork"
+    (visit,) = tour(line(), objective, [Fragment("north", train, None)], Recipe(epochs=1)).visits
+    assert visit.samples == 20
+
+
+@pytest.mark.parametrize("data", [DataLoader(ChainDataset([]), 4), torch.zeros(5, 1)])
+def test_data_that_cannot_be_counted_or_batched_is_refused(data):
+    with pytest.raises(InputError, match="DataLoader"):
+        tour(line(), regression, [Fragment("north", data, None)], RECIPE)

@@ -36,6 +36,7 @@ def train_all(folder, out):
 @pytest.fixture(scope="module")
 def runs(hospitals, clinics, tmp_path_factory):
     from builders import first_stays, records, write
+    from shortcuts import undrawn
 
     folder = tmp_path_factory.mktemp("ranks")
     for hospital, clinic, stays in zip(hospitals, clinics, (59, 53), strict=False):
@@ -45,7 +46,8 @@ def runs(hospitals, clinics, tmp_path_factory):
     loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     command, log = [*torchrun, *loopback, __file__, folder], folder / "torchrun.log"
     with log.open("w") as file, subprocess.Popen(command, stdout=file, stderr=file) as two:
-        train_all(folder, folder / "one")
+        with undrawn():
+            train_all(folder, folder / "one")
     assert two.returncode == 0, log.read_text()[-3000:]
     return folder
 
@@ -53,7 +55,10 @@ def runs(hospitals, clinics, tmp_path_factory):
 @pytest.mark.parametrize("name", ["twin", "frozen"])
 def test_two_processes_give_the_weights_and_the_fisher_of_one(runs, name):
     one, two = (read_model_file(runs / out / name / "model.safetensors") for out in ("one", "two"))
-    assert one.details["visits"] == two.details["visits"]
+    for alone, shared in zip(one.details["visits"], two.details["visits"], strict=True):
+        losses = (np.array(visit.pop("losses"), float) for visit in (alone, shared))
+        np.testing.assert_allclose(*losses, rtol=5e-3)
+        assert alone == shared
     assert max(tensor.max() for tensor in one.group("fisher").values()) > 0.1
     for key, tensor in one.tensors.items():
         scale = np.abs(tensor.astype(float)).max(initial=0)
@@ -118,6 +123,7 @@ def train_and_record(train, folder, name, **options):
 
 if __name__ == "__main__":
     given = Path(sys.argv[1])
+    patch("secondsite.report.canvas._svg", return_value=b"").start()
     train_all(given, given / "two")
     train_and_record(secondsite.train_twin, given, "default")
     resnet = TINY | {"backbone": "test_resnet", "size": 64}

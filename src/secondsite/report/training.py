@@ -1,4 +1,4 @@
-"""The sections on a model trained here: its next-step errors, its forgetting and its settings."""
+"""The sections on a model trained here: its forgetting and its settings."""
 
 from collections.abc import Mapping, Sequence
 from dataclasses import dataclass
@@ -6,13 +6,10 @@ from dataclasses import dataclass
 from secondsite.learners.options import TrainOptions
 from secondsite.learners.registry import device_for
 from secondsite.metrics.estimate import Estimate
-from secondsite.report.page import MOST_SITE_ROWS, Cell, ReportTable, Row, Section
-from secondsite.report.words import cell, significant
+from secondsite.report.page import Cell, ReportTable, Row, Section
+from secondsite.report.words import cell
 
 MOST_HASHES = 12  # that a page shows
-
-# The twin's error, and that of repeating the last step (persistence).
-Pair = tuple[Estimate, Estimate]
 
 
 @dataclass(frozen=True)
@@ -21,36 +18,6 @@ class VisitScores:
 
     after: str
     sites: dict[str, dict[str, Estimate]]
-
-
-def next_step_section(latent: Mapping[str, Pair], vitals: Mapping[str, dict[str, Pair]]) -> Section:
-    """Tabulate the errors of forecasts one step ahead.
-
-    Both arguments are keyed by site, and `vitals` then by variable.
-    """
-
-    def versus(pair: Pair, baseline: str) -> Cell:
-        twin, repeated = map(significant, pair)
-        return twin if pair[0].value is None else Cell(twin.text, f"{baseline} {repeated.text}")
-
-    names = list(dict.fromkeys(name for own in vitals.values() for name in own))
-    header = ["Site", "Latent state (MSE)", *(f"{name} (RMSE)" for name in names)]
-    rows: list[Row] = [
-        [
-            site,
-            versus(pair, "persistence"),
-            *(versus(vitals[site][n], "carried forward") for n in names),
-        ]
-        for site, pair in latent.items()
-    ]
-    note = (
-        "MSE is the mean squared error, and RMSE is its square root, in the units of each vital "
-        "sign. The latent state is the twin's internal summary of a stay. Its scale differs "
-        "between models, so compare its MSE only with that of persistence in the same cell."
-    )
-    caption = "The twin's error, compared with that of repeating the last value"
-    table = ReportTable("next_step", caption, header, rows, note, 5, MOST_SITE_ROWS)
-    return Section("Forecast of the next step", tables=[table])
 
 
 def forgetting_section(history: Sequence[VisitScores]) -> Section:

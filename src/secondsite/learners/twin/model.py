@@ -498,7 +498,7 @@ def _hidden_in_turn(twin: TwinModel, data: Stays, chosen: np.ndarray) -> Contrib
 
 
 class PlainGru(TwinModel):
-    """A study's baseline: a twin with no world model and no static ensemble, and so no forecasts."""
+    """A study's baseline: a twin with no world model or static ensemble, and so no forecasts."""
 
     @classmethod
     def new_settings(cls, first: SiteFragment[Stays], options: TwinOptions) -> TwinSettings:

@@ -174,8 +174,8 @@ class UserModule(nn.Module):
     def require_signature(self, stored: list[float]) -> None:
         if _differ(torch.tensor(self.signature()), torch.tensor(stored), SIGNATURE_TOLERANCE):
             raise InputError(
-                f"The module from `{self.setting}` takes the stored weights, but computes something "
-                "else than the one that was trained. Give the function that was given to Twin."
+                f"The module from `{self.setting}` takes the stored weights, but gives other "
+                "outputs than the one that was trained. Give the function that was given to Twin."
             )
 
 
