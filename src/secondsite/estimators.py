@@ -57,7 +57,7 @@ class Twin(TwinOptions, _Network):
 
     @checked
     @keep_notices()
-    def states(self, sites: Sources) -> np.ndarray:
+    def states(self: Any, sites: Sources) -> np.ndarray:
         """Return the state s_t, which is the encoder's output, at each row of `predict_risks`.
 
         Args:
@@ -66,9 +66,8 @@ class Twin(TwinOptions, _Network):
         Returns:
             An array of shape (rows, state).
         """
-        model: Any = self._model
-        read = read_each(model.reader(()), sites)
-        if not (found := list(with_distinct_names(read))):
+        model = self._model
+        if not (found := with_distinct_names(read_each(model.reader(()), sites))):
             raise InputError("No site was given. Name at least one.")
         for site in found:
             model.check_site(site)

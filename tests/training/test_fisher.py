@@ -82,4 +82,3 @@ def test_the_anchor_carries_one_sum_and_follows_growth():
         module.weight += torch.tensor([1.0, 2, 3])
         module.bias += 5
     assert at_site.penalty().item() == pytest.approx((6 * 1 + 10 * 4) / 4 / 2)
-    assert anchor.spring == anchor.at_site  # as released

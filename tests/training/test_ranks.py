@@ -45,9 +45,12 @@ def runs(hospitals, clinics, tmp_path_factory):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     command, log = [*torchrun, *loopback, __file__, folder], folder / "torchrun.log"
-    with log.open("w") as file, subprocess.Popen(command, stdout=file, stderr=file) as two:
-        with undrawn():
-            train_all(folder, folder / "one")
+    with (
+        log.open("w") as file,
+        subprocess.Popen(command, stdout=file, stderr=file) as two,
+        undrawn(),
+    ):
+        train_all(folder, folder / "one")
     assert two.returncode == 0, log.read_text()[-3000:]
     return folder
 

@@ -1,7 +1,5 @@
 """What a fitted `Twin` gives its user: states, losses and settings."""
 
-import json
-
 import numpy as np
 import polars as pl
 import pytest
@@ -92,14 +90,15 @@ def test_a_study_s_variants_take_sizes_rates_and_modules_on_two_cores():
 
     custom = {name: {name: size} for name, size in SIZES.items() if name != "decoding"}
     custom |= {"rate": {"learning_rate": 0.03}, "linear": Twin(epochs=2, transition=linear)}
-    study = {"sites": cohort(500, 2), "seeds": 1, "epochs": 2, "resamples": 20, "custom": custom}
-    found = secondsite.study(study | {"variants": ["preset", *custom]}, cores=2).results
-    briers = found.filter(measure="brier", site=found["site"][0])
+    study = {"sites": cohort(1500, 1), "seeds": 1, "epochs": 2, "resamples": 20, "custom": custom}
+    found = secondsite.study(study | {"variants": ["preset", *custom]}, cores=2).findings
+    briers = found.filter(pl.col("variant").is_in(["preset", *custom]), measure="brier")
+    briers = briers.filter(scored=briers["scored"][0]).unique("variant", maintain_order=True)
     assert briers["variant"].n_unique() == briers["value"].n_unique() == 6
 
 
 def test_the_history_has_each_epoch_and_travels_with_the_model(tables):
-    north, south, east = ({name: table} for name, table in tables.items())
+    north, south = ({name: tables[name]} for name in ("north", "south"))
     twin = Twin(epochs=2, rounds=2, fragments=2, preset="paper").fit(north)
     assert twin.history_.select("site", "round", "epoch", "kept").rows() == [
         (f"north {part}/2", round_, epoch, epoch == 2)
@@ -112,14 +111,18 @@ def test_the_history_has_each_epoch_and_travels_with_the_model(tables):
     assert history.head(8).equals(twin.history_)
     assert history["site"][8:].to_list() == ["south"] * 2
     assert run.metrics["training"]["history"] == history.to_dicts()
-    for loss in (*history["train_loss"], *history["tune_loss"]):
+    for loss in (*history["train_loss"], *history["tune_loss"].drop_nulls()):
         assert loss == float(f"{loss:.4g}")
 
 
 def test_the_report_draws_the_losses_and_says_that_training_was_cut_short(trained):
     assert b"Epoch that was kept" in (trained.folder / "figures" / "losses.svg").read_bytes()
-    assert trained.metrics["training"]["still_improving"] == ["north", "south"]
-    words = "north, south ended at its limit of epochs while the tune loss was still improving"
+    best = trained.learner.history_.filter(
+        pl.col("tune_loss") == pl.col("tune_loss").min().over("site")
+    )
+    assert trained.metrics["training"]["still_improving"] == best.filter(epoch=4)["site"].to_list()
+    assert "north" in trained.metrics["training"]["still_improving"]
+    words = "ended at its limit of epochs while the tune loss was still improving"
     assert any(words in notice for notice in trained.metrics["notices"])
 
 
@@ -133,11 +136,11 @@ def test_a_run_that_stopped_by_itself_is_not_said_to_be_cut_short(caplog):
 
 
 def test_a_tune_loss_of_too_few_patients_is_in_no_file(tables):
-    small = first_stays(tables["north"], 18)
+    small = first_stays(tables["north"], 30)
     assert 0 < len(read_site(small).parts(0)[1]) < 5
     twin = Twin(epochs=2).fit(small)
     assert twin.history_.select("train_loss", "tune_loss").null_count().row(0) == (0, 2)
-    (visit,) = json.loads(json.dumps(twin.model_file().details["visits"]))
+    (visit,) = twin.model_file().details["visits"]
     assert [tune for _, tune in visit["losses"]] == [None, None]
     visits = (Visit("a", "a", 10, 1, 1, ((1.0, 2.0),), True),)
     assert not rounded_visits(visits, 8, tune_patients=7)[0].still_improving

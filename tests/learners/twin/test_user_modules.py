@@ -21,6 +21,7 @@ from secondsite.learners.twin.network import TwinNetwork
 from secondsite.learners.twin.settings import PRESETS
 from secondsite.learners.variables import updated_variables
 from secondsite.storage import checkpoints
+from secondsite.training import Journey
 from secondsite.training.fit import SiteFit
 
 pytestmark = pytest.mark.usefixtures("rough_fisher")
@@ -29,7 +30,9 @@ SMALL = {"state": 8, "memory": 8, "epochs": 2, "device": "cpu"}
 
 
 def rows(seed, stays=40):
-    return truth.cohort(truth.NORTH, stays, seed)[1].records(str(seed)).filter(pl.col("time") < 16)
+    """Short simulated stays, whose label is a fever, so that a few of them can teach it."""
+    table = truth.cohort(truth.NORTH, stays, seed)[1].records(str(seed)).filter(pl.col("time") < 16)
+    return table.with_columns(label=(pl.col("Temp") > pl.col("Temp").median()).fill_null(False))
 
 
 def site(table, name):
@@ -90,7 +93,7 @@ def test_a_torch_gru_with_the_built_in_one_s_weights_gives_its_forecasts(trained
         k.replace("gru.", "transition_module.module."): t for k, t in old.state_dict().items()
     }
     new.load_state_dict(weights, strict=False)
-    swapped.model_.network = new
+    swapped.model_.network, swapped.model_.journey = new, Journey()
     options = {"steps": 4, "plan": truth.plan(4, fluids=1), "at": 3, "paths": 20}
     one, other = (secondsite.forecast(t, EAST, **options).forecast for t in (builtin, swapped))
     np.testing.assert_allclose(one["mean"], other["mean"], rtol=1e-4, atol=1e-5)
@@ -217,7 +220,7 @@ def test_every_command_takes_the_fitted_learner(twin, tmp_path, undrawn):
     secondsite.explain(twin, EAST, tmp_path / "explained", resamples=0)
     large = site(rows(4, 400).filter(pl.col("time") > 11), "large")
     for command in (secondsite.recalibrate, secondsite.prune):
-        run = command(twin, large, resamples=0)
+        run = command(twin, large, tmp_path / command.__name__, resamples=0)
         assert np.array_equal(run.learner.states(EAST), twin.states(EAST))
     with pytest.raises(InputError, match="`transition` cannot be exported"):
         secondsite.export(twin, tmp_path / "twin.onnx")
@@ -235,7 +238,7 @@ def test_an_interrupted_run_resumes_to_the_same_model(twin, tmp_path, monkeypatc
     epoch, started = SiteFit.epoch, []
 
     def interrupted(fit, *arguments):
-        started.append(fit.name)
+        started.extend([fit.name] * isinstance(fit.module, TwinNetwork))
         if started == ["north", "north", "south", "south"]:
             raise KeyboardInterrupt
         epoch(fit, *arguments)

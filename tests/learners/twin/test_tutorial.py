@@ -1,0 +1,23 @@
+"""docs/tutorials/own-modules.md, as a reader would run it."""
+
+import manual
+import polars as pl
+import pytest
+from sklearn.metrics import roc_auc_score
+
+PAGE = manual.ROOT / "docs" / "tutorials" / "own-modules.md"
+
+
+@pytest.mark.slow
+def test_a_transformer_is_compared_with_the_gru_in_under_40_lines(tmp_path, monkeypatch, undrawn):
+    assert sum(text.count("\n") for *_, text in manual.blocks(PAGE)) < 40
+    monkeypatch.chdir(tmp_path)
+    names, _ = manual.follow(PAGE)
+    run, other = names["run"], pl.read_csv(tmp_path / "comparison" / "against.csv")
+    ours, theirs = (roc_auc_score(t["label"], t["risk"]) for t in (run.predictions, other))
+    difference = run.metrics["overall_comparison"]["difference"]["auroc"]["value"]
+    assert difference == pytest.approx(ours - theirs)
+    assert ours != theirs
+    assert ours > 0.7
+    assert "Transformer" in run.metrics["settings"]["transition"]
+    assert names["forecast"]["mean"].is_finite().all()
