@@ -16,7 +16,8 @@ NOISE, COHORT = truth.cohort(truth.NORTH, 400, 1)
 SITE, ROWS = truth.site(COHORT), COHORT.records("north")
 FEW = first_stays(ROWS, 12)
 AT, STEPS = 8, 6
-VITALS = pl.col("variable").is_in(["HR", "MAP", "Resp", "Temp"])
+VITAL_NAMES = ["HR", "MAP", "Resp", "Temp"]
+VITALS = pl.col("variable").is_in(VITAL_NAMES)
 COLUMNS = ["id", "time", "step", "variable", "mean", "lower", "upper"]
 
 
@@ -141,7 +142,7 @@ def test_single_paths_are_those_that_the_forecast_summarises(skilled, plan):
     gap, heart = (found["mean"] - summary["mean"]).abs(), summary["variable"] == "HR"
     assert gap.filter(doses).max() < 1e-4
     assert gap.filter(heart & (summary["step"] == 1)).max() < 1e-3
-    assert (gap / found["sd"]).filter(heart).max() < 0.03
+    assert (gap / found["sd"]).filter(summary["variable"].is_in(VITAL_NAMES)).max() < 0.05
 
 
 def test_a_single_path_moves_from_hour_to_hour_as_a_real_patient_does(skilled):

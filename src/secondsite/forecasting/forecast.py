@@ -97,7 +97,8 @@ def single_paths(
 
     The mean of the paths' risks and doses is the forecast's. That of a measurement differs by a
     little sampling error, since the forecast averages out the last step's noise by formula. The
-    paths are not calibrated, so their quantiles are not the bounds of a measurement's interval.
+    paths are neither calibrated nor clipped to a plausible range, so their quantiles are not the
+    bounds of a measurement's interval.
     """
     options = forecast_options(steps, ahead, at, plan, paths=paths, seed=seed)
     return SiteForecast.of(twin, site, options).paths()
@@ -192,7 +193,9 @@ class SiteForecast:
 
         def work(origins: Origins) -> pl.DataFrame:
             paths = _simulate(network, origins, request.plan, draws, routes)
-            values = {"value": _path_values(twin, origins, paths)}
+            # Unlike a forecast's bounds, these are not clipped, since that would shift their mean.
+            measured = network.scaling.in_units(paths.values)
+            values = {"value": torch.cat([measured, _doses_and_risk(twin, paths)], dim=-1)}
             rare = None if request.against is None else _rare(paths.chance)
             return _frame(twin, origins, values, ahead, rare)
 
@@ -287,8 +290,11 @@ def forecast_origins(
     triples, rare = [triple], None
     if request.against is not None:
         other, other_triple = run(request.against)
-        by_path = _path_values(twin, origins, paths) - _path_values(twin, origins, other)
-        triples.append(torch.cat([triple[:1] - other_triple[:1], over_paths(by_path)[1:]]))
+        one, two = (
+            torch.cat([within_range(network, p.values, last[:, None]), _doses_and_risk(twin, p)], 3)
+            for p in (paths, other)
+        )
+        triples.append(torch.cat([triple[:1] - other_triple[:1], over_paths(one - two)[1:]]))
         rare = _rare(torch.minimum(paths.chance, other.chance))
     numbers = torch.cat([around_mean(triple) for triple in triples])[..., None, :]
     columns = dict(zip(NUMBER_COLUMNS, numbers, strict=False))
@@ -309,12 +315,6 @@ def _simulate(
     if routes:
         return paths_along(network, origins, doses, routes, draws)
     return run_paths(network, origins, doses, draws, recorded)
-
-
-def _path_values(twin: TwinModel, origins: Origins, paths: Paths) -> Tensor:
-    """Return each path's measurements, doses and risk in their units, as (H, O, P, M + A + 1)."""
-    measured = within_range(twin.network, paths.values, origins.twin_state.inputs.last[:, None])
-    return torch.cat([measured, _doses_and_risk(twin, paths)], dim=-1)
 
 
 def _doses_and_risk(twin: TwinModel, paths: Paths) -> Tensor:
