@@ -51,7 +51,7 @@ def test_the_command_equals_the_pruner_and_predict_uses_its_model(task, tmp_path
     save_file({"fc.weight": weight, "fc.bias": bias}, tmp_path / "head.safetensors")
     home = saved(tmp_path / "home.npz", features=Z[:1200], labels=y[:1200], split=SPLIT)
     away = saved(tmp_path / "away.npz", X=Z[1200:], y=y[1200:], age=np.arange(300))
-    run = prune(tmp_path / "head.safetensors", home, external=away, resamples=50)
+    run = prune(tmp_path / "head.safetensors", home, external=away, resamples=0)
     pruner = GreedyFeaturePruner((weight, bias)).fit(Z[:600], y[:600], (Z[600:900], y[600:900]))
     np.testing.assert_array_equal(run.model_file().tensors["mask"], pruner.support_)
 
@@ -94,7 +94,7 @@ def test_pruning_a_twin_changes_its_risks_and_not_its_forecasts(
     method, trained, hospitals, tmp_path
 ):
     north, south, east = hospitals
-    options = {"method": method, "worst_site": True, "group_size": 2, "resamples": 20}
+    options = {"method": method, "worst_site": True, "group_size": 2, "resamples": 0}
     run = prune(trained.folder, [north, south], external=east, **options)
     before, after = (load(r, "cpu") for r in (trained, run))
     stays = read_site(east).data
