@@ -21,7 +21,6 @@ from secondsite.forecasting.scoring import (
 from secondsite.forecasting.scoring import Evidence as Evidence  # MOVED
 from secondsite.forecasting.scoring import forecast_errors as forecast_errors  # MOVED
 from secondsite.learners.twin.model import TwinModel
-from secondsite.learners.twin.static_ensemble_fit import UNDERSAMPLING
 from secondsite.metrics.estimate import Estimate
 from secondsite.metrics.forecasts import Paired
 from secondsite.metrics.measures import MEASURES
@@ -43,11 +42,6 @@ MAX_SITES_DRAWN = 4
 _PAIRED_HEADER = ("The twin", "The last value", "Difference", "Coverage")
 
 HorizonsBySite = Mapping[str, Sequence[Horizon]]
-
-
-def twin_supplement(twin: TwinModel) -> Supplement:
-    """Return what every report says of a twin itself."""
-    return Supplement(undersampling=UNDERSAMPLING) if twin.panel_visits else Supplement()
 
 
 def forecast_supplement(
