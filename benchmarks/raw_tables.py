@@ -85,8 +85,8 @@ def write(folder, millions):
     )
     rows = block(np.random.default_rng(0))
     with igzip.open(folder / "chartevents.csv.gz", "wb", 1) as file:
-        for index, own in enumerate(stays.iter_slices(STAYS_IN_A_BLOCK)):
-            keys = own[np.arange(len(rows)) // ROWS_IN_A_STAY]
+        for index, part in enumerate(stays.iter_slices(STAYS_IN_A_BLOCK)):
+            keys = part[np.arange(len(rows)) // ROWS_IN_A_STAY]
             file.write(keys.hstack(rows).write_csv(include_header=not index).encode())
     (folder / "site.toml").write_text('published = "mimic4"\nsimulated = true\n')
 

@@ -234,7 +234,7 @@ def test_an_overlap_beyond_chance_is_found():
     assert shared(first[COARSE], first[COARSE].reverse()) > 100
     assert shared(first[MIDDLING], pl.concat([second, first[:150]])[MIDDLING]) > 100
     labs = np.random.default_rng(0).normal(size=(6, 1200)).round(3)
-    rich = pl.concat([first, second]).with_columns(**{f"lab{k}": own for k, own in enumerate(labs)})
+    rich = pl.concat([first, second]).with_columns(**{f"lab{k}": lab for k, lab in enumerate(labs)})
     assert shared(rich[:600], rich[599:]) == 1
 
 

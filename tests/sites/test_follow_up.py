@@ -176,7 +176,7 @@ def test_the_draft_of_a_description_names_the_follow_up(tmp_path):
 @pytest.mark.parametrize(
     "options", [{"label": "label"}, {"positive": 1}, {"follow_up": "follow_up", "horizon": 180}]
 )
-def test_options_that_repeat_what_our_own_predictions_say_change_nothing(options):
+def test_options_that_repeat_what_our_own_predictions_say_change_nothing(options, undrawn):
     table = COHORT.with_columns(risk=pl.col("age") / 100, horizon=180.0)
     (counts,) = (
         secondsite.validate(table, resamples=0, min_cell_count=1, **options)
