@@ -7,8 +7,13 @@ from builders import classifier, read_site, records, unhidden, write
 from scipy.special import expit, logit, softmax
 from statsmodels.api import Logit, add_constant
 
-from secondsite import InputError, predict, prune, recalibrate, train_twin
+from secondsite import InputError, predict, prune, recalibrate, train_regression
 from secondsite.calibration.calibrator import Spread, calibrated, refit
+
+
+@pytest.fixture(scope="module")
+def trained(hospitals):
+    return train_regression(hospitals[:2], external=hospitals[2], resamples=0)
 
 
 @pytest.mark.parametrize("intercept_only", [False, True])
@@ -17,7 +22,7 @@ def test_it_fits_on_train_and_tune_and_is_judged_on_the_others(
 ):
     east = unhidden(write(tmp_path / "east.csv", records(hospitals[2])), tmp_path)
     run = recalibrate(
-        trained.model,
+        trained,
         east,
         tmp_path / "run",
         intercept_only=intercept_only,
@@ -46,13 +51,13 @@ def test_it_fits_on_train_and_tune_and_is_judged_on_the_others(
     )
     assert "no longer counts as external" in run.report.read_text()
     with pytest.raises(InputError, match="not external"):
-        train_twin(hospitals[0], from_model=run, external=east)
+        train_regression(hospitals[0], from_model=run, external=east)
 
 
 def test_by_default_the_risks_move_part_of_the_way(trained, hospitals):
     shrunk, whole = (
         recalibrate(
-            trained.model,
+            trained,
             hospitals[2],
             intercept_only=True,
             shrink=shrink,
@@ -87,7 +92,7 @@ def test_the_alarms_of_a_model_that_was_far_off_stay_sensible(tmp_path, undrawn)
 def test_a_site_with_no_event_is_refused(trained, hospitals, tmp_path):
     site = write(tmp_path / "well.csv", records(hospitals[2]).with_columns(label=0))
     with pytest.raises(InputError, match="no row has the event"):
-        recalibrate(trained.model, site)
+        recalibrate(trained, site)
 
 
 def test_a_foreign_head_is_split_by_the_seed_as_in_prune(tmp_path, undrawn):

@@ -247,6 +247,7 @@ def test_a_bad_by_stops_the_first_hospital_before_it_trains(network, tmp_path):
         (LogisticRegression(), "a scikit-learn classifier"),
         (options_of(LogisticRegression()), "a scikit-learn classifier"),
         (ImageOptions(backbone=torch.nn.Identity()), "your own `backbone`"),
+        (secondsite.Twin(transition=torch.nn.GRU), "your own `transition`"),
     ],
 )
 def test_a_job_refuses_the_user_s_code(learner, named, tmp_path):

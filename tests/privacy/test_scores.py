@@ -108,7 +108,7 @@ def test_a_twin_sends_no_error_of_a_vital_that_one_patient_has(trained, hospital
     errors = sent(hospital(tmp_path, rows), trained, kind="twin")["own"]
     vitals = errors["next_step"]["vital_rmse"]
     assert [name for name, pair in vitals.items() if pair[1]["value"] is None] == ["HR"]
-    assert errors["horizons"][0]["free_running"]["variables"].keys() == vitals.keys() - {"HR"}
+    assert errors["by_time_ahead"][0]["free_running"]["variables"].keys() == vitals.keys() - {"HR"}
 
 
 def test_the_coordinator_takes_the_strictest_limit_and_adds_up_no_hidden_count(tmp_path, undrawn):
