@@ -67,11 +67,13 @@ def stroke():
     site = secondsite.describe_site(rows, time_unit="days", horizon=180, min_cell_count=1)
     run = secondsite.crossvalidate("regression", site, FOLDER / "countries")
     counts = run.metrics["counts"]
-    print({key: sum(own[key] for own in counts.values()) for key in ("rows", "censored")})
+    print({key: sum(count[key] for count in counts.values()) for key in ("rows", "censored")})
     keys = ("observed_risk", "auroc", "uno_c", "observed_expected", "slope")
     for name in sorted(counts, key=lambda name: -counts[name]["rows"])[:10]:
-        own = run.metrics["sites"][name]
-        print(name, counts[name]["rows"], counts[name]["censored"], *(shown(own[k]) for k in keys))
+        found = run.metrics["sites"][name]
+        print(
+            name, counts[name]["rows"], counts[name]["censored"], *(shown(found[k]) for k in keys)
+        )
     for key in keys[1:]:
         print(key, run.metrics["across_sites"][key])
     against_cox(rows, site)
@@ -80,7 +82,7 @@ def stroke():
 def against_cox(rows, site):
     """Fit a Cox model to the regression's own columns, and compare their coefficients."""
     run = trained("regression", site)
-    ids = pl.concat(own.parts(0)[0].ids for own in StayReader()(site))
+    ids = pl.concat(part.parts(0)[0].ids for part in StayReader()(site))
     rows = rows[np.sort(ids.cast(int).to_numpy() - 1)].drop_nulls(["follow_up", "label"])
     x, beta = columns_by_hand(run.folder, rows)
     ends = {"t": rows["follow_up"].to_numpy(), "e": rows["label"].to_numpy()}
@@ -120,15 +122,15 @@ def pbcseq():
             for fold in folds(table.with_columns(patient="id"), seed):
                 run = trained(learner, secondsite.describe_site(fold, **settings), seed=seed)
                 cox = landmark_cox(fold).sort("id", "time")["cox"]
-                own = run.predictions.sort(pl.col("id").cast(int), "time")
-                own = own.select("patient", "label", "risk", "follow_up", "horizon")
-                parts.append(own.with_columns(cox))
+                risks = run.predictions.sort(pl.col("id").cast(int), "time")
+                risks = risks.select("patient", "label", "risk", "follow_up", "horizon")
+                parts.append(risks.with_columns(cox))
         # A patient's risks from all the seeds are resampled together.
         found = secondsite.validate(pl.concat(parts), against_risk="cox").metrics
         (both,) = found["comparisons"].values()
         for key in ("auroc", "brier", "observed_expected", "slope"):
-            own, cox, gap = (shown(both[part][key]) for part in ("first", "second", "difference"))
-            print(f"{learner}, {key}: {own}; Cox {cox}; difference {gap}")
+            ours, cox, gap = (shown(both[part][key]) for part in ("first", "second", "difference"))
+            print(f"{learner}, {key}: {ours}; Cox {cox}; difference {gap}")
 
 
 def speed():

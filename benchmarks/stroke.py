@@ -169,10 +169,10 @@ def update_losses(sample, patients, spread, rng):
         with suppress(Undefined):  # then the model stays as it is
             fits[at] = refit("binary", y[fit], z[fit], slope=slope)
     fits += [
-        shrunk_refit("binary", y[fit], z[fit], np.arange(patients), own)
-        for own in ([Spread()], spread)
+        shrunk_refit("binary", y[fit], z[fit], np.arange(patients), prior)
+        for prior in ([Spread()], spread)
     ]
-    return [np.logaddexp(0, (1 - 2 * y[rest]) * calibrated(z[rest], own)).mean() for own in fits]
+    return [np.logaddexp(0, (1 - 2 * y[rest]) * calibrated(z[rest], line)).mean() for line in fits]
 
 
 if __name__ == "__main__":

@@ -7,6 +7,7 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
+import shortcuts
 from builders import write
 from equation import columns_by_hand, table
 from lifelines import CoxPHFitter, KaplanMeierFitter
@@ -15,6 +16,7 @@ import secondsite
 from secondsite import InputError, describe_site
 from secondsite.sites.records.reader import StayReader
 
+pytestmark = pytest.mark.usefixtures("undrawn", "rough_fisher")
 QUICK = {"resamples": 0}
 EXPORT, TRUE_RISK = lost.patients(3000, competing=True)
 EVERYONE = EXPORT.select("age", "smoker")
@@ -29,25 +31,26 @@ def run(shared):
     def train(folder):
         east = lost.site(lost.patients(1500, 1, competing=True)[0].drop("site"), name="east")
         options = {"external": east, "by": "smoker", "resamples": 100}
-        return secondsite.train_regression(lost.site(EXPORT), folder, **options)
+        with shortcuts.undrawn():
+            return secondsite.train_regression(lost.site(EXPORT), folder, **options)
 
     return shared("hazards", train)
 
 
 @pytest.mark.parametrize("truth", [{}, {"competing": True, "sicker_leave": True}], ids=str)
 @pytest.mark.parametrize("learner", ["regression", "trees", "twin"])
-def test_every_learner_gives_the_true_mean_risk(learner, truth, tmp_path):
+def test_every_learner_gives_the_true_mean_risk(learner, truth):
     rows, risk = lost.patients(6000, 2, sites=2, **truth)
     options = QUICK | ({"epochs": 3} if learner == "twin" else {})
     found = risks(
-        getattr(secondsite, f"train_{learner}")(lost.site(rows), tmp_path, **options),
+        getattr(secondsite, f"train_{learner}")(lost.site(rows), **options),
         rows.select("age", "smoker"),
     )
     assert 0.9 < risk().mean() / found.mean() < 1.1
     assert np.corrcoef(found, risk())[0, 1] > 0.9
 
 
-def test_a_twin_gives_the_true_risk_at_each_visit(tmp_path):
+def test_a_twin_gives_the_true_risk_at_each_visit():
     rng, count = np.random.default_rng(0), 3000
     marker = rng.normal(size=count).round(2)
     rate = 0.25 * np.exp(0.7 * marker)
@@ -63,7 +66,7 @@ def test_a_twin_gives_the_true_risk_at_each_visit(tmp_path):
     ).join(pl.DataFrame({"time": [0.0, 0.4, 1.1, 1.5]}), how="cross")
     rows = rows.filter(pl.col("time") < pl.col("follow_up")).sort("id", "time")
     site = describe_site(rows.drop("truth"), step="visit", time_unit="years", horizon=1)
-    twin = secondsite.train_twin(site, tmp_path, epochs=3, **QUICK)
+    twin = secondsite.train_twin(site, epochs=3, **QUICK)
     found = secondsite.predict(twin.model, site).predictions
     found = found.with_columns(pl.col("id").cast(int)).sort("id", "time")
     for visit in (rows["time"] == 0, rows["time"] > 0):
@@ -71,10 +74,10 @@ def test_a_twin_gives_the_true_risk_at_each_visit(tmp_path):
 
 
 @pytest.mark.parametrize("sites", [3, 60])
-def test_the_relay_equals_the_pooled_fit(sites, tmp_path):
+def test_the_relay_equals_the_pooled_fit(sites):
     site = lost.site(lost.patients(600, 3, sites, competing=True)[0])
-    relay = secondsite.train_regression(site, tmp_path / "relay", **QUICK)
-    pooled = secondsite.train_regression(site, tmp_path / "pooled", pooled=True, **QUICK)
+    relay = secondsite.train_regression(site, **QUICK)
+    pooled = secondsite.train_regression(site, pooled=True, **QUICK)
     np.testing.assert_allclose(risks(relay), risks(pooled), atol=1e-7)
 
 
@@ -82,7 +85,7 @@ def test_the_hazard_ratios_and_their_errors_are_a_cox_models(run):
     ids = pl.concat(site.parts(0)[0].ids for site in StayReader()(lost.site(EXPORT)))
     rows = EXPORT[np.sort(ids.cast(int).to_numpy() - 1)]
     x = columns_by_hand(run.folder, rows)[0][:, 1:]
-    terms = [own["term"] for own in run.metrics["coefficients"][1:]]
+    terms = [entry["term"] for entry in run.metrics["coefficients"][1:]]
     for cause, found in enumerate(run.metrics["hazards"], 1):
         ends = {"t": rows["follow_up"].to_numpy(), "e": rows["label"].to_numpy() == cause}
         frame = pd.DataFrame(x, columns=terms).assign(**ends)
@@ -103,9 +106,9 @@ def test_the_reports_equation_gives_the_risks_by_hand(run):
     x, beta = columns_by_hand(run.folder, EVERYONE[:50])
     other = [float(list(row.values())[1]) for row in table(run.folder, "risk_equation_others")]
     periods = [list(row.values())[1:] for row in table(run.folder, "risk_equation_periods")]
-    (starts, own), (_, rival) = np.array(periods, float).reshape(2, -1, 2).transpose(0, 2, 1)
+    (starts, event), (_, rival) = np.array(periods, float).reshape(2, -1, 2).transpose(0, 2, 1)
     free, risk = 1, 0
-    for start, end, first, second in zip(starts, [*starts[1:], np.inf], own, rival, strict=True):
+    for start, end, first, second in zip(starts, [*starts[1:], np.inf], event, rival, strict=True):
         if (part := (min(end, 200) - start) / 365) > 0:
             h = np.exp(x @ beta + first) * part
             both = h + np.exp(x @ other + second) * part
@@ -113,8 +116,8 @@ def test_the_reports_equation_gives_the_risks_by_hand(run):
     np.testing.assert_allclose(risks(run, EVERYONE[:50], horizon=200), risk, atol=1e-6)
 
 
-def test_a_horizon_that_a_model_cannot_give_is_refused(run, trained, hospitals, tmp_path):
-    trees = secondsite.train_trees(lost.site(EXPORT[:600]), tmp_path, **QUICK)
+def test_a_horizon_that_a_model_cannot_give_is_refused(run, trained, hospitals):
+    trees = secondsite.train_trees(lost.site(EXPORT[:600]), **QUICK)
     for model, horizon, message in [
         (run, "30y", "past all the follow-up"),
         (run, "6m", "is not a time"),
@@ -167,8 +170,8 @@ def test_the_command_compares_models_in_subgroups_and_across_sites(cli, tmp_path
         for group in metrics["subgroups"][name]["smoker"]:
             assert group["measures"]["observed_expected"]["value"] == pytest.approx(1, abs=0.25)
     first = table(tmp_path / "report", "follow_up")[0]  # all the sites together
-    own = EXPORT.filter(label=0)["follow_up"]
-    assert first["Lost before the horizon"] == f"{(own < 365).sum():,}"
+    ends = EXPORT.filter(label=0)["follow_up"]
+    assert first["Lost before the horizon"] == f"{(ends < 365).sum():,}"
     assert list((tmp_path / "report" / "figures").glob("risk_over_time_*"))
 
 
@@ -181,8 +184,8 @@ def test_a_site_whose_follow_up_is_too_short_stays_out_of_the_meta_analysis():
     assert found["across_sites"]["observed_expected"]["sites"] == 3
 
 
-def test_crossvalidate_judges_each_site_at_the_horizon(tmp_path):
-    found = secondsite.crossvalidate("regression", lost.site(EXPORT), tmp_path, cores=1)
+def test_crossvalidate_judges_each_site_at_the_horizon():
+    found = secondsite.crossvalidate("regression", lost.site(EXPORT), resamples=100, cores=1)
     assert found.metrics["across_sites"]["observed_expected"]["value"] == pytest.approx(1, abs=0.1)
     assert found.predictions["follow_up"].sum() == pytest.approx(EXPORT["follow_up"].sum())
 
@@ -198,11 +201,11 @@ def test_recalibration_is_not_misled_by_those_who_are_lost(run, tmp_path):
     assert again["risk"].mean() == pytest.approx(risk().mean(), rel=0.06)
 
 
-def test_recalibration_refuses_plain_labels_beside_follow_up(run, tmp_path):
+def test_recalibration_refuses_plain_labels_beside_follow_up(run):
     rows = lost.patients(200, 6)[0].drop("site")
     sites = {"followed": lost.site(rows[:100]), "plain": rows[100:].drop("follow_up")}
     with pytest.raises(InputError, match="have follow-up, but not plain"):
-        secondsite.recalibrate(run.model, sites, tmp_path, **QUICK)
+        secondsite.recalibrate(run.model, sites, **QUICK)
 
 
 def test_it_is_explained_and_exported(run, tmp_path):

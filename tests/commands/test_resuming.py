@@ -4,10 +4,12 @@ import os
 import signal
 import subprocess
 import sys
+import time
 from pathlib import Path
 
 import pytest
-from builders import first_stays, records, write
+import shortcuts
+from builders import cohort, first_stays, records, write
 
 import secondsite
 from secondsite import InputError
@@ -15,6 +17,7 @@ from secondsite.storage import checkpoints
 from secondsite.storage.folder_lock import LOCK, FileLock
 from secondsite.training.fit import SiteFit
 
+pytestmark = pytest.mark.usefixtures("undrawn")
 OPTIONS = {"epochs": 2, "resamples": 0, "device": "cpu"}
 
 
@@ -26,11 +29,12 @@ def sites(hospitals, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def unbroken(sites, tmp_path_factory):
-    return secondsite.train_twin(sites, tmp_path_factory.mktemp("unbroken"), **OPTIONS)
+    with shortcuts.undrawn(), shortcuts.rough_fisher():
+        return secondsite.train_twin(sites, tmp_path_factory.mktemp("unbroken"), **OPTIONS)
 
 
 @pytest.fixture
-def interrupted(monkeypatch):
+def interrupted(monkeypatch, rough_fisher):
     """Press Ctrl-C as a run starts its Nth epoch. Returns the list of all epochs started."""
     monkeypatch.setattr(checkpoints, "LEAST_SECONDS", 0)
     monkeypatch.setattr(checkpoints, "MOST_SHARE", float("inf"))
@@ -97,15 +101,58 @@ def test_a_damaged_checkpoint_costs_only_time(name, sites, unbroken, interrupted
 
 
 @pytest.mark.slow
-def test_it_survives_being_killed(sites, tmp_path_factory, tmp_path):
-    unbroken = secondsite.train_twin(sites, tmp_path_factory.mktemp("whole"), **OPTIONS)
+def test_it_survives_being_killed(sites, tmp_path):
+    unbroken = secondsite.train_twin(sites, **OPTIONS).model_file().to_bytes()
     words = [*"train twin --epochs 2 --resamples 0 --device cpu --out".split(), tmp_path, *sites]  # noqa: SIM905
     for fatal in (6, 7):  # in an epoch's checkpoint, and then between the two files of a visit's
         script = [sys.executable, Path(__file__).parents[1] / "faults.py", str(fatal), *words]
         assert subprocess.run(script, capture_output=True).returncode == -signal.SIGKILL
     run = secondsite.train_twin(sites, tmp_path, **OPTIONS)
-    assert run.model.read_bytes() == unbroken.model.read_bytes()
+    assert run.model.read_bytes() == unbroken
     assert not list(tmp_path.rglob(".*"))
+
+
+WORKING = """
+import multiprocessing, os, sys, threading, time
+import secondsite
+
+def tell():
+    while len(workers := multiprocessing.active_children()) < min(2, len(os.sched_getaffinity(0))):
+        time.sleep(0.05)
+    print(*(worker.pid for worker in workers), flush=True)
+
+threading.Thread(target=tell, daemon=True).start()
+command, learner, site = sys.argv[1:]
+getattr(secondsite, command)(learner, site, **({"cores": 2} if command != "train" else {}))
+time.sleep(600)
+"""
+
+
+def is_running(pid):
+    try:
+        return Path(f"/proc/{pid}/stat").read_text().rpartition(")")[2].split()[0] != "Z"
+    except OSError:
+        return False
+
+
+@pytest.mark.slow
+@pytest.mark.skipif(sys.platform != "linux", reason="it looks for the workers in /proc")
+@pytest.mark.parametrize("words", [("crossvalidate", "regression"), ("train", "trees")], ids=str)
+def test_a_killed_command_leaves_no_worker(words, tmp_path):
+    """An idle worker would end by itself, but after 20 seconds or more of being orphaned."""
+    script = [sys.executable, "-c", WORKING, *words, write(tmp_path / "all.csv", cohort(900))]
+    with subprocess.Popen(script, stdout=subprocess.PIPE, stderr=subprocess.DEVNULL) as command:
+        try:
+            workers = command.stdout.readline().decode().split()
+            assert workers
+            assert all(map(is_running, workers))
+        finally:
+            command.kill()
+    for _ in range(150):
+        if not any(map(is_running, workers)):
+            return
+        time.sleep(0.1)
+    pytest.fail(f"The workers {workers} outlived their command.")
 
 
 def test_a_second_run_in_the_folder_is_refused(sites, tmp_path):

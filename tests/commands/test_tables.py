@@ -19,16 +19,16 @@ from secondsite.federation.coordinator import coordinate
 from secondsite.federation.job import Job
 from secondsite.federation.node import Node
 from secondsite.learners.options import options_of
-from secondsite.learners.registry import model_class
 from secondsite.sites.records.large import shards
 from secondsite.storage.model_file import read_model_file
 
+pytestmark = pytest.mark.usefixtures("undrawn", "rough_fisher")
 NEW_KINDS = ["regression", "trees"]
 KINDS = [*NEW_KINDS, "twin"]
 ROWS = cohort(1500).with_columns(noise=np.random.default_rng(1).normal(size=1500).round(2))
 
 
-def fit(kind, sites, folder, external=(), **options):
+def fit(kind, sites, folder=None, external=(), **options):
     epochs = 6 if kind == "twin" else None
     return train(kind, sites, folder, external=external, resamples=0, epochs=epochs, **options)
 
@@ -48,13 +48,13 @@ def runs(export, hospitals, shared):
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_a_cohort_s_report_has_nothing_about_time(kind, runs, export, tmp_path):
+def test_a_cohort_s_report_has_nothing_about_time(kind, runs, export):
     run = runs(kind, False)
     assert run.metrics["sites"]["h002"]["auroc"]["value"] > 0.7
     text = re.sub(r"(?s)<style.*?</style>|<[^>]*>", " ", run.report.read_text())
     assert re.findall(r"(?i)\b(?:hours?|forecasts?|(?<!s )stays?(?! the same))\b", text) == []
     assert run.predictions["time"].null_count() == len(run.predictions)
-    again = secondsite.validate(run.folder / "predictions.csv", tmp_path, resamples=0)
+    again = secondsite.validate(run.folder / "predictions.csv", resamples=0)
     for key in ("auroc", "slope", "sensitivity"):
         assert again.metrics["sites"]["h002"][key] == run.metrics["sites"]["h002"][key]
     found = secondsite.predict(run.model, f"{export}#h002").predictions
@@ -100,7 +100,7 @@ ODD = {
         stage=pl.when(pl.col("site") > "h000", stage="i").then("site").otherwise("stage")
     ),
 }
-REFUSED = {("one outcome", "trees"): "none could grow trees"}
+REFUSED = {("one outcome", "trees"): "a smaller one grows no trees"}
 
 
 @pytest.mark.parametrize("kind", KINDS)
@@ -119,8 +119,8 @@ def test_odd_data_gives_risks_or_a_clear_error(case, kind, tmp_path):
         assert any("stage=h002" in said for said in run.metrics["notices"])
 
 
-def test_many_internal_tests_are_shown_together_and_notices_stay_few(tmp_path):
-    run = fit("regression", cohort(600, sites=150), tmp_path)
+def test_many_internal_tests_are_shown_together_and_notices_stay_few():
+    run = fit("regression", cohort(600, sites=150))
     assert [row[0] for row in run.table.rows] == ["All sites together (internal test)"]
     rows = run.predictions
     expected = rows["label"].sum() / rows["risk"].sum()
@@ -130,16 +130,16 @@ def test_many_internal_tests_are_shown_together_and_notices_stay_few(tmp_path):
 
 def test_trees_resume_to_the_same_file(runs, export, tmp_path, monkeypatch):
     kind = "trees"
-    own, visited = model_class(kind).fit_site, []
+    fit_site, visited = options_of(kind).model_class().fit_site, []
 
     def stop_at_the_second(model, visit, checkpoint):
         visited.append(visit.fragment.name)
         if len(visited) == 2:
             raise KeyboardInterrupt
-        own(model, visit, checkpoint)
+        fit_site(model, visit, checkpoint)
 
     expected = runs(kind, False).model.read_bytes()
-    monkeypatch.setattr(model_class(kind), "fit_site", stop_at_the_second)
+    monkeypatch.setattr(options_of(kind).model_class(), "fit_site", stop_at_the_second)
     with pytest.raises(KeyboardInterrupt):
         fit(kind, export, tmp_path, f"{export}#*2")
     assert fit(kind, export, tmp_path, f"{export}#*2").model.read_bytes() == expected
@@ -165,7 +165,7 @@ def test_a_consortium_makes_the_same_file_and_report(kind, runs, export, tmp_pat
     local = runs(kind, False)
     if kind == "regression":  # its sums are added in another order
         ours, theirs = (
-            read_model_file(own.folder / "model.safetensors") for own in (report, local)
+            read_model_file(each.folder / "model.safetensors") for each in (report, local)
         )
         assert ours.details["card"] == theirs.details["card"]
         np.testing.assert_allclose(*(f.tensors["parameters"] for f in (ours, theirs)), atol=1e-7)
@@ -188,7 +188,7 @@ def test_a_small_hospital_sends_no_term_beside_only_one_other(export, tmp_path):
 @pytest.mark.parametrize("kind", NEW_KINDS)
 def test_a_study_trains_the_same_model(kind, runs, export, tmp_path):
     settings = {"model": kind, "sites": str(export), "external": f"{export}#*2", "seeds": 1}
-    found = secondsite.study(settings | {"resamples": 20}, tmp_path, cores=1).findings
+    found = secondsite.study(settings | {"resamples": 20}, cores=1).findings
     slope = dict(found.filter(measure="slope", scored="h002, external")["variant", "value"].rows())
     assert slope["preset"] == pytest.approx(
         runs(kind, False).metrics["sites"]["h002"]["slope"]["value"]
@@ -200,14 +200,12 @@ def test_a_study_trains_the_same_model(kind, runs, export, tmp_path):
 
 @pytest.mark.slow
 @pytest.mark.parametrize("kind", NEW_KINDS)
-def test_a_site_larger_than_memory_gives_the_same_risks(
-    kind, runs, hospitals, tmp_path, monkeypatch
-):
+def test_a_site_larger_than_memory_gives_the_same_risks(kind, runs, hospitals, monkeypatch):
     expected = runs(kind, True).predictions["risk"]
     monkeypatch.setattr(shards, "LARGE_CELLS", 1000)
     monkeypatch.setattr(shards, "SHARD_CELLS", 100_000)
     assert not read_site(hospitals[0]).data.values.flags.writeable
-    found = fit(kind, hospitals[:2], tmp_path, hospitals[2]).predictions["risk"]
+    found = fit(kind, hospitals[:2], None, hospitals[2]).predictions["risk"]
     np.testing.assert_allclose(found, expected, atol=1e-9)
 
 
@@ -224,7 +222,7 @@ def test_the_onnx_file_gives_the_risks_of_real_rows(kind, timed, runs, export, h
     session, data = InferenceSession(written.path), read_site(site).data
     values = data.aligned(json.loads(written.description["variables"]), np.arange(len(data.time)))
     inputs = np.split(values, data.offsets[1:-1])[:40] if timed else [values]
-    found = np.concatenate([session.run(["risk"], {"values": own})[0][:, 0] for own in inputs])
+    found = np.concatenate([session.run(["risk"], {"values": each})[0][:, 0] for each in inputs])
     expected = secondsite.predict(run.model, site).predictions["risk"][: len(found)]
     np.testing.assert_allclose(found, expected, atol=1e-5)
 
@@ -266,8 +264,10 @@ def test_a_twin_s_contribution_is_the_effect_of_hiding_the_variable(trained, hos
     name = rows["id"][0]
     found = secondsite.explain(trained.model, rows, tmp_path, patient=name).contributions
     whole, hidden = (
-        logit(secondsite.predict(trained.model, own).predictions.filter(id=name)["risk"].to_numpy())
-        for own in (rows, rows.drop("HR"))
+        logit(
+            secondsite.predict(trained.model, each).predictions.filter(id=name)["risk"].to_numpy()
+        )
+        for each in (rows, rows.drop("HR"))
     )
     np.testing.assert_allclose(
         found.filter(variable="HR")["contribution"], whole - hidden, atol=1e-4
@@ -278,15 +278,17 @@ def test_a_twin_s_contribution_is_the_effect_of_hiding_the_variable(trained, hos
 def test_neither_torch_nor_lightgbm_enters_the_user_s_process(export, tmp_path):
     script = """
 import sys, secondsite
+from secondsite.report import canvas
+canvas._svg = lambda *_: b""
 site, out = sys.argv[1:]
 for train in (secondsite.train_regression, secondsite.train_trees):
     model = train(site, out + "/run", resamples=0, force=True).model
     secondsite.predict(model, site)
     secondsite.explain(model, site, out + "/explained", force=True)
     secondsite.export(model, out + "/model.onnx", force=True)
-    secondsite.recalibrate(model, site, out + "/closed", resamples=0, force=True)
-settings = {"model": "trees", "sites": site, "variants": ["preset", "lightgbm"], "seeds": 2}
-secondsite.study(settings | {"resamples": 20}, out + "/study")
+    secondsite.recalibrate(model, site, resamples=0)
+settings = {"model": "trees", "sites": site, "variants": ["preset", "lightgbm"], "seeds": 1}
+secondsite.study(settings | {"resamples": 20}, cores=1)
 assert not {"torch", "lightgbm"} & set(sys.modules)
 """
     done = subprocess.run(

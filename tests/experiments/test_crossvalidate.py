@@ -1,7 +1,7 @@
 import numpy as np
 import polars as pl
 import pytest
-from builders import cohort, records, write
+from builders import cohort, first_stays, records, write
 from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import roc_auc_score
@@ -12,14 +12,15 @@ from secondsite.experiments.cross_validation import folds_of
 from secondsite.experiments.jobs import run_jobs
 from secondsite.storage.checkpoints import JobStore
 
+pytestmark = pytest.mark.usefixtures("undrawn", "rough_fisher")
 QUICK = {"resamples": 0, "cores": 1}
 ROWS = cohort(1200, 4).with_row_index("id")
 
 
 def by_name(rows):
     return {
-        name: own.drop("site")
-        for (name,), own in rows.sort("site", "id").group_by("site", maintain_order=True)
+        name: part.drop("site")
+        for (name,), part in rows.sort("site", "id").group_by("site", maintain_order=True)
     }
 
 
@@ -43,7 +44,7 @@ def test_only_small_sites_share_a_fold():
     ("learner", "options"),
     [("regression", {}), ("trees", {}), ("trees", {"pooled": True}), ("twin", {"epochs": 2})],
 )
-def test_a_sites_model_has_seen_nothing_of_it(learner, options, tmp_path):
+def test_a_sites_model_has_seen_nothing_of_it(learner, options):
     """Give the first site other labels and further, extreme patients. No risk of its own patients
     may move, though those at other sites do."""
     first = ROWS.filter(site="h000")
@@ -52,8 +53,7 @@ def test_a_sites_model_has_seen_nothing_of_it(learner, options, tmp_path):
         [ROWS.filter(pl.col("site") != "h000"), first.with_columns(label=1 - pl.col("label")), wild]
     )
     before, after = (
-        crossvalidate(learner, by_name(rows), tmp_path / str(len(rows)), **QUICK, **options)
-        for rows in (ROWS, changed)
+        crossvalidate(learner, by_name(rows), **QUICK, **options) for rows in (ROWS, changed)
     )
     both = at(before, "h000").join(at(after, "h000"), on="id")
     assert len(both) == len(first)
@@ -69,7 +69,7 @@ def test_the_risks_and_the_model_are_those_of_training_by_hand(tmp_path):
 
     def by_hand(sites):  # a tune part of one unlabelled patient leaves all the others to train on
         parts = [everyone.filter(site=s).vstack(idle.with_columns(site=pl.lit(s))) for s in sites]
-        made = train_regression(pl.concat(parts), tmp_path / str(len(sites)), resamples=0)
+        made = train_regression(pl.concat(parts), resamples=0)
         return predict(made.model, last).predictions["risk"]
 
     np.testing.assert_allclose(
@@ -79,10 +79,10 @@ def test_the_risks_and_the_model_are_those_of_training_by_hand(tmp_path):
     np.testing.assert_allclose(final, by_hand(ROWS["site"].unique()), atol=1e-6)
     assert len(run.predictions) == run.metrics["development"]["patients"] == len(ROWS)
     assert run.summary[0].startswith("At a new site")
-    again = validate(run.folder, tmp_path / "again", resamples=100)
+    again = validate(run.folder, resamples=100)
     assert again.metrics["across_sites"]["auroc"] == run.metrics["across_sites"]["auroc"]
 
-    updated = recalibrate(run.model, last, tmp_path / "updated", resamples=0)
+    updated = recalibrate(run.model, last, resamples=0)
     assert updated.metrics["spread"][0]["sites"] == 4
     assert any("not independent" in notice for notice in updated.metrics["notices"])
 
@@ -98,7 +98,7 @@ def test_against_gives_paired_differences_on_any_number_of_cores(tmp_path, monke
     assert one.predictions.equals(two.predictions)
     assert one.model.read_bytes() == two.model.read_bytes()
     other = pl.read_csv(one.folder / "against.csv").filter(site="h001")
-    areas = [roc_auc_score(own["label"], own["risk"]) for own in (at(one, "h001"), other)]
+    areas = [roc_auc_score(rows["label"], rows["risk"]) for rows in (at(one, "h001"), other)]
     found = one.metrics["comparisons"]["h001"]["difference"]["auroc"]["value"]
     assert found == pytest.approx(areas[0] - areas[1])
     assert one.metrics["differences_across_sites"]["auroc"]["sites"] == 4
@@ -129,28 +129,27 @@ def test_it_resumes_with_the_folds_that_are_left(learner, tmp_path, monkeypatch)
     assert not (run.folder / "unfinished").exists()
 
 
-def test_a_fold_that_cannot_be_trained_voids_no_other(tmp_path):
+def test_a_fold_that_cannot_be_trained_voids_no_other():
     rows = ROWS.filter((pl.col("site") == "h000") | (pl.col("id") < 40))
-    run = crossvalidate("trees", rows, tmp_path, **QUICK)
+    run = crossvalidate("trees", rows, **QUICK)
     assert at(run, "h000")["risk"].is_null().all()
     assert at(run, "h001")["risk"].count() == len(rows.filter(site="h001"))
-    assert any("could not be scored, as a notice explains: h000" in own for own in run.summary)
+    assert any("could not be scored, as a notice explains: h000" in text for text in run.summary)
     assert any("could be trained without h000" in notice for notice in run.metrics["notices"])
 
 
-def test_a_patient_at_two_sites_of_an_export_is_in_the_summary(tmp_path):
-    run = crossvalidate(
-        "regression", ROWS.with_columns(patient=pl.col("id") // 2), tmp_path, **QUICK
-    )
-    assert any("occur at several sites of one export" in own for own in run.summary)
+def test_a_patient_at_two_sites_of_an_export_is_in_the_summary():
+    run = crossvalidate("regression", ROWS.with_columns(patient=pl.col("id") // 2), **QUICK)
+    assert any("occur at several sites of one export" in text for text in run.summary)
 
 
-def test_stays_and_photographs_are_cross_validated(hospitals, clinics, tmp_path):
-    twin = crossvalidate("twin", hospitals, tmp_path / "twin", epochs=1, **QUICK)
-    assert len(at(twin, "east")) == len(records(hospitals[2]))
+def test_stays_and_photographs_are_cross_validated(hospitals, clinics):
+    stays = {site.name: first_stays(records(site), 120) for site in hospitals}
+    twin = crossvalidate("twin", stays, epochs=1, **QUICK)
+    assert len(at(twin, "east")) == len(stays["east"])
     assert twin.simulated
     tiny = {"backbone": "test_resnet", "weights": "random", "size": 32, "frozen": True}
-    images = crossvalidate("images", clinics, tmp_path / "images", epochs=1, **tiny, **QUICK)
+    images = crossvalidate("images", clinics, epochs=1, **tiny, **QUICK)
     assert images.predictions["risk"].count() == 240
     assert len(predict(images.model, clinics[0]).predictions) == 80
 

@@ -14,6 +14,7 @@ from secondsite.experiments.settings import BUILT_IN, Scenario, read_study, vari
 from secondsite.report.manuscript import latex, markdown
 from secondsite.report.page import Cell, ReportTable
 
+pytestmark = pytest.mark.usefixtures("undrawn")
 SHIPPED = sorted(Path(__file__).parents[2].glob("studies/*.toml"))
 QUICK = {"epochs": 2, "seeds": 1, "resamples": 40}
 
@@ -48,18 +49,19 @@ def trials(monkeypatch):
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("rough_fisher")
 def test_each_built_in_variant_is_what_train_would_give(folder, tmp_path, trials):
     north, south, east = (
         unhidden(folder / f"{n}.csv", tmp_path) for n in ("north", "south", "east")
     )
     sites = {"sites": [str(north), str(south)], "external": str(east)}
-    found = study(folder, tmp_path / "study", variants=list(BUILT_IN), seeds=[3], **sites)
+    found = study(folder, None, variants=list(BUILT_IN), seeds=[3], **sites)
     # The preset is Fisher alone, a temperature needs no training, and `alone` is two models.
     assert len(trials) == len(BUILT_IN) - 2 + 1
 
     def trained(sites=(north, south), **options):
-        options |= {"external": east, "epochs": 2, "seed": 3, "resamples": 0, "force": True}
-        return secondsite.train_twin(sites, tmp_path / "run", **options).metrics
+        options |= {"external": east, "epochs": 2, "seed": 3, "resamples": 0}
+        return secondsite.train_twin(sites, **options).metrics
 
     runs = {"both": trained(cmp=1), "no-penalty": trained(fisher=0), "pooled": trained(pooled=True)}
     for measure in ("auroc", "utility", "ece", "latent_mse", "next_rmse_HR"):
@@ -121,10 +123,11 @@ def test_an_interrupted_study_resumes_and_ends_as_one_on_two_cores(
     assert len(trials) == 6
 
     monkeypatch.undo()
-    assert study(folder, tmp_path / "two", cores=2, **options).findings.equals(resumed.findings)
+    assert study(folder, None, cores=2, **options).findings.equals(resumed.findings)
 
 
 @pytest.mark.slow
+@pytest.mark.usefixtures("rough_fisher")
 def test_the_command_leaves_each_site_out_in_every_order(
     folder, cli, tmp_path, trials, monkeypatch
 ):
@@ -159,6 +162,7 @@ def test_the_command_leaves_each_site_out_in_every_order(
     assert "<b>" not in (out / "report.html").read_text()
 
 
+@pytest.mark.usefixtures("rough_fisher")
 def test_a_study_of_photographs_in_two_scenarios(clinics, tmp_path):
     north, south, east = map(str, clinics)
     tiny = {"backbone": "test_efficientnet", "weights": "random", "size": 32, "frozen": True}
@@ -168,8 +172,8 @@ def test_a_study_of_photographs_in_two_scenarios(clinics, tmp_path):
     given["scenarios"] = {"on": {"sites": [north, south]}, "back": {"sites": [south, north]}}
     found = secondsite.study(given, tmp_path / "study", cores=1).findings
     for variant, options in (("fisher", {"fisher": 100, "epochs": 2}), ("preset", {})):
-        folder, scored = tmp_path / variant, "east, external"
-        run = secondsite.train_images([south, north], folder, external=east, **tiny, **options)
+        scored = "east, external"
+        run = secondsite.train_images([south, north], external=east, resamples=0, **tiny, **options)
         row = found.filter(scenario="back", variant=variant, scored=scored, measure="brier")
         assert row["value"].item() == pytest.approx(run.metrics["sites"]["east"]["brier"]["value"])
 
@@ -241,12 +245,24 @@ def test_text_stays_text_in_markdown_and_latex():
     assert row in latex(table).decode()
 
 
-def test_a_site_with_no_event_does_not_void_the_average(tmp_path):
+def test_a_site_with_no_event_does_not_void_the_average():
     rows = cohort(900, 4).with_columns(label=pl.when(site="h003").then(0).otherwise("label"))
     settings = {"model": "regression", "variants": ["preset"], "seeds": 1, "resamples": 50}
-    made = secondsite.study(settings | {"sites": [rows], "leave_one_out": True}, tmp_path, cores=1)
+    made = secondsite.study(settings | {"sites": [rows], "leave_one_out": True}, cores=1)
     found = dict(made.findings.filter(measure="auroc").select("scored", "value").rows())
     assert found["h003, left out"] is None
     others = [found[f"h00{at}, left out"] for at in range(3)]
     assert found["the sites left out, on average"] == pytest.approx(sum(others) / 3)
     assert any("h003" in notice and "averaged" in notice for notice in made.metrics["notices"])
+
+
+@pytest.mark.usefixtures("rough_fisher")
+def test_learners_and_the_twin_s_sizes_reach_the_trials(trials):
+    given = {"model": secondsite.Twin(width=8, epochs=1), "state": 4, "sites": cohort(200, 1)}
+    given |= {"variants": ["preset", "wide", secondsite.Twin(memory=5, epochs=1)], "seeds": [2]}
+    given |= {"custom": {"wide": {"state": 6, "learning_rate": 0.01}}, "resamples": 20}
+    secondsite.study(given, cores=1)
+    keys = "width", "state", "memory", "learning_rate", "seed"
+    found = [tuple(trial.options.settings[key] for key in keys) for trial in trials]
+    assert found == [(8, 4, None, None, 2), (8, 6, None, 0.01, 2), (None, None, 5, None, 2)]
+    assert given["model"].get_params() == secondsite.Twin(width=8, epochs=1).get_params()

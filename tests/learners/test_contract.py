@@ -6,7 +6,9 @@ from pathlib import Path
 
 import numpy as np
 import pytest
+import shortcuts
 from builders import classifier, first_stays, records, write
+from sklearn.naive_bayes import GaussianNB
 
 import secondsite
 from secondsite import InputError
@@ -17,16 +19,17 @@ from secondsite.learners.fit import fit, read_for, with_tests
 from secondsite.learners.linear_head import LinearHeadModel
 from secondsite.learners.options import LEARNERS, options_of
 from secondsite.learners.registry import from_file, load
+from secondsite.learners.scikit_learn import ScikitLearnModel
 from secondsite.report.models import forecast_evidence, forecast_supplement
 from secondsite.report.writer import ScoredSites, evaluate
 from secondsite.storage.model_file import parse_model_file, read_model_file
 
-KINDS = [*LEARNERS, "head"]
+KINDS = [*LEARNERS, "scikit-learn", "head"]
 
 
 def able(ability):
     classes = {kind: options.model_class() for kind, options in LEARNERS.items()}
-    classes["head"] = LinearHeadModel
+    classes |= {"head": LinearHeadModel, "scikit-learn": ScikitLearnModel}
     return [kind for kind in KINDS if issubclass(classes[kind], ability)]
 
 
@@ -39,7 +42,8 @@ class Example:
     model: Path | None = None
 
     def trained(self, kind, sites, incoming=None, *, only_scored=False):
-        options = options_of(kind, device="cpu", **({} if incoming else self.settings))
+        learner = GaussianNB() if kind == "scikit-learn" else kind
+        options = options_of(learner, device="cpu", **({} if incoming else self.settings))
         read = read_for(options, sites, incoming=incoming)
         schedule = with_tests(options, read.development, 0)
         visits = schedule.scoring_visits() if only_scored else None
@@ -55,12 +59,14 @@ def examples(hospitals, clinics, tmp_path_factory):
     Z, y, (weight, bias) = classifier("binary", 800, 12)
     for name, rows in (("a", slice(400)), ("b", slice(400, None))):
         np.savez(folder / name, features=Z[rows], labels=y[rows], weight=weight, bias=bias)
-    head = secondsite.prune(folder / "a.npz", out=folder / "head", resamples=0).model
+    with shortcuts.undrawn():
+        head = secondsite.prune(folder / "a.npz", out=folder / "head", resamples=0).model
     tiny = {"backbone": "test_resnet", "weights": "random", "frozen": True, "size": 32}
     found = {
         "twin": Example(stays, {"epochs": 1}),
         "regression": Example(hospitals[:2]),
         "trees": Example(hospitals[:2]),
+        "scikit-learn": Example(hospitals[:2]),
         "images": Example(clinics[:2], tiny),
         "head": Example([folder / "a.npz", folder / "b.npz"], model=head),
     }
@@ -92,7 +98,7 @@ def test_a_model_survives_its_file_to_the_byte(kind, examples):
 @pytest.mark.parametrize("kind", KINDS)
 def test_a_file_that_lacks_a_part_is_called_damaged(kind, examples, tmp_path):
     file = read_model_file(examples[kind].model)
-    spoiled = [replace(file, tensors={})]
+    spoiled = [replace(file, tensors={} if kind != "scikit-learn" else {"0": file.tensors["0"]})]
     spoiled += [replace(file, details=file.details | {key: None}) for key in file.details]
     for one in spoiled:
         with pytest.raises(InputError, match="is damaged"):
@@ -113,16 +119,16 @@ def test_a_patient_s_logits_depend_on_nobody_else_and_change_nothing(kind, examp
 
 
 @pytest.mark.parametrize("kind", KINDS)
-def test_recalibration_makes_the_mean_risk_the_event_rate(kind, examples, tmp_path):
+def test_recalibration_makes_the_mean_risk_the_event_rate(kind, examples):
     example, (model, site) = examples[kind], opened(examples[kind])
-    secondsite.recalibrate(
-        example.model, example.sites[1], tmp_path, intercept_only=True, shrink=False, resamples=0
+    moved = secondsite.recalibrate(
+        example.model, example.sites[1], intercept_only=True, shrink=False, resamples=0
     )
-    rows = secondsite.predict(tmp_path, example.sites[1]).predictions
+    rows = secondsite.predict(moved, example.sites[1]).predictions
     rows = rows.filter(~rows["id"].is_in(site.parts(0)[2].ids.implode()))
     assert rows["risk"].mean() == pytest.approx(rows["label"].mean(), rel=1e-4)
     assert not model.card.has_seen(site.digest)
-    assert load(tmp_path, "cpu").card.has_seen(site.digest)
+    assert load(moved, "cpu").card.has_seen(site.digest)
 
 
 @pytest.mark.parametrize("kind", able(Prunable))

@@ -22,6 +22,7 @@ from secondsite.federation.node import Node
 from secondsite.learners.options import LEARNERS
 from secondsite.learners.registry import load
 
+pytestmark = pytest.mark.usefixtures("undrawn")
 PLAIN = BayesOptions()
 
 

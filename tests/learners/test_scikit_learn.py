@@ -212,11 +212,15 @@ def spoiled_boosting(change, kind=ensemble.HistGradientBoostingClassifier):
         lambda: spoiled_boosting(lambda b: setattr(b, "predict_proba", np.log)),
         lambda: FunctionTransformer(print),
         lambda: FunctionTransformer(expit),
+        lambda: FunctionTransformer(np.ndarray),
+        lambda: make_pipeline(GaussianNB(), memory="cache"),
         lambda: SVC(),
     ],
 )
 def test_a_file_with_other_types_or_unsound_trees_is_refused(make):
-    with pytest.raises(ValueError, match=r"not sound|not among|keeps the|outside a|replaced"):
+    with pytest.raises(
+        ValueError, match=r"not sound|not among|keeps the|outside a|replaced|names a"
+    ):
         skops_file.from_bytes(skops.io.dumps(make()))
 
 
@@ -242,6 +246,11 @@ def test_a_pipeline_selects_by_name_even_at_sites_that_differ(has_pandas, monkey
     assert any("no events has under 10" in notice for notice in learner.notices_)
     odd = NEW.with_columns(pl.col("stage").replace({"i": None, "ii": "iv"}))
     assert roc_auc_score(NEW["label"], risks(learner, odd)) > 0.65
+
+
+def test_selecting_by_position_gets_a_notice():
+    first = make_pipeline(make_column_transformer(("passthrough", [0])), GaussianNB())
+    assert any("by position" in notice for notice in ScikitLearn(first).fit(NEW).notices_)
 
 
 def test_missing_values_are_filled_and_flagged_only_for_one_that_refuses_them():
@@ -283,7 +292,7 @@ def test_it_reads_the_summaries_of_stays(hospitals):
 def test_crossvalidate_scores_a_site_by_a_model_of_the_others(pooled, tmp_path):
     table, neighbours = TABLE.with_row_index("id"), KNeighborsClassifier(25)
     run = secondsite.crossvalidate(
-        neighbours, table, tmp_path, against=FOREST, pooled=pooled, resamples=0, cores=1 + pooled
+        neighbours, table, tmp_path, against=FOREST, pooled=pooled, resamples=0, cores=1
     )
     assert "RandomForestClassifier" in run.report.read_text()
     flipped = table.with_columns(label=pl.col("label") ^ (pl.col("site") == "h000").cast(int))

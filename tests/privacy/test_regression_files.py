@@ -14,6 +14,7 @@ import secondsite
 from secondsite import InputError, describe_site, train_regression
 from secondsite.storage.model_file import read_model_file
 
+pytestmark = pytest.mark.usefixtures("undrawn")
 AGE = 83.25  # of the planted patients; everyone else's is a whole number
 FIRST = pl.int_range(pl.len()) == 0
 STORED = Path(__file__).parents[1] / "release" / "version1-rare-terms"

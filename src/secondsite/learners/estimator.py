@@ -171,9 +171,10 @@ class Learner(FittedModel, ClassifierMixin, BaseEstimator):
         card.adopt_limits(sites)
         model = fit(options, without_tests(options, sites, card).require_training(), card)
         model.card.add_sites(sites, whole=True)
-        if min(labels.sum(), rows - labels.sum()) < card.min_patients:
+        rarer = min(labels.sum(), rows - labels.sum())
+        if rarer < card.min_patients or not getattr(model, "knows_outcome", True):
             warnings.warn(
-                f"Under {card.min_patients} rows have one of the labels. A model of them would "
+                f"Under {card.min_patients} training rows have one of the labels. A model would "
                 "give them away, so every risk is a placeholder.",
                 stacklevel=3,
             )

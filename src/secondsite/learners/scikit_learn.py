@@ -5,9 +5,10 @@ import sys
 import warnings
 from collections.abc import Iterator, Sequence
 from contextlib import contextmanager
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import cached_property
 from importlib.util import find_spec
+from numbers import Integral
 from typing import Annotated, Any, Self
 
 import numpy as np
@@ -93,7 +94,7 @@ class Fitted:
         ):
             return np.column_stack(list(columns.values()))
         if find_spec("pandas"):  # some pipelines work on no other frame
-            import pandas as pd
+            import pandas as pd  # type: ignore[import-untyped]
 
             return pd.DataFrame(columns)
         return pl.DataFrame(
@@ -126,6 +127,7 @@ class _Details:
     scikit_learn: str  # the version that fitted it
     members: tuple[Member, ...]
     inputs: tuple[Inputs, ...]
+    named: tuple[Feature, ...]
 
 
 _DETAILS = TypeAdapter(_Details)
@@ -143,7 +145,7 @@ class ScikitLearnModel(Committee[Fitted]):
     threads = 1  # the user's classifier may have threads of its own, or not bear them
 
     classifier: Any = None  # not fitted
-    _named: list[Feature] = field(default_factory=list)  # by the pipeline, and at some site
+    named: tuple[Feature, ...] = ()  # those that its pipeline selects by name, at any site
 
     def __post_init__(self) -> None:
         self.name = ScikitLearnOptions(classifier=self.classifier).name
@@ -175,14 +177,20 @@ class ScikitLearnModel(Committee[Fitted]):
 
     def check_sites(self, training: Sequence[SiteFragment], external: Sequence[Site]) -> None:
         super().check_sites(training, external)
-        if named := _named_columns(self.classifier):
+        selected = _selected_columns(self.classifier)
+        if any(isinstance(column, Integral | slice) for column in selected):
+            notice(
+                f"The pipeline of {self.name} selects columns by position, but it gets a site's "
+                "variables in alphabetical order, with any text last. Select them by name."
+            )
+        if named := {column for column in selected if isinstance(column, str)}:
             each = (f for site in training for f in site_features(site.train, site.name)[1])
-            self._named = list({f.key: f for f in each if _column_of(f) in named}.values())
+            self.named = tuple({f.key: f for f in each if _column_of(f) in named}.values())
 
     def learn(self, member: Member, train: Stays) -> Fitted:
         """Fit a copy to the site's rows as they are or, if it refuses NaN, with those filled in."""
         present = {_column_of(feature) for feature in member.features}
-        features = (*member.features, *(f for f in self._named if _column_of(f) not in present))
+        features = (*member.features, *(f for f in self.named if _column_of(f) not in present))
         rows, labels, weighing = self._training_rows(train, features)
         inputs = Inputs(features, tuple(range(len(member.features), len(features))))
         if not train.target.timed and any(
@@ -317,7 +325,8 @@ class ScikitLearnModel(Committee[Fitted]):
     def to_file(self) -> ModelFile:
         fits = tuple(self.grown[member.key][1] for member in self.members)
         inputs = tuple(fitted.inputs for fitted in fits)
-        details = _Details(self.card, self.seed, sklearn.__version__, tuple(self.members), inputs)
+        version, members = sklearn.__version__, tuple(self.members)
+        details = _Details(self.card, self.seed, version, members, inputs, self.named)
         (tensors, why_not), plain = self._stored, _DETAILS.dump_python(details, mode="json")
         return ModelFile(self.kind, tensors, plain, {"fitted": (self.classifier, fits)}, why_not)
 
@@ -344,7 +353,7 @@ class ScikitLearnModel(Committee[Fitted]):
                     f"is {sklearn.__version__}, in which its risks may differ."
                 )
         grown = {m.key: (m, fitted) for m, fitted in zip(details.members, fits, strict=True)}
-        return cls(details.card, details.seed, grown, classifier)
+        return cls(details.card, details.seed, grown, classifier, details.named)
 
 
 def in_words(classifier: Any) -> str:
@@ -392,11 +401,10 @@ def _steps(classifier: Any) -> list[Any]:
     return [classifier, *(v for v in classifier.get_params().values() if hasattr(v, "get_params"))]
 
 
-def _named_columns(classifier: Any) -> set[str]:
-    """Return the columns that a pipeline's `ColumnTransformer` selects by name."""
+def _selected_columns(classifier: Any) -> list[Any]:
+    """Return the names, positions and rules by which a `ColumnTransformer` selects columns."""
     chosen = [c for step in _steps(classifier) for *_, c in getattr(step, "transformers", ())]
-    names = (name for c in chosen for name in (c if isinstance(c, list | tuple) else [c]))
-    return {name for name in names if isinstance(name, str)}
+    return [column for c in chosen for column in (c if np.ndim(c) else [c])]
 
 
 def _column_of(feature: Feature) -> str:

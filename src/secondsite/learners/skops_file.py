@@ -6,6 +6,7 @@ runs compiled code on indices that a file could set, except for trees, which are
 
 import io
 import json
+import sys
 import warnings
 from collections.abc import Iterator
 from copy import deepcopy
@@ -74,6 +75,8 @@ def to_bytes(estimator: Any) -> bytes:
             if hasattr(part, "get_params") and not isinstance(part, type):
                 for name in _LEFT_OVER:
                     vars(part).pop(name, None)
+                if "memory" in vars(part):  # a pipeline's cache, which is a folder of pickles
+                    part.memory = None
             if type(part).__name__ == "_BinMapper":  # its bins lie between patients' values
                 part.bin_thresholds_ = []
         archive = ZipFile(io.BytesIO(skops.io.dumps(copy)))
@@ -140,7 +143,7 @@ def _trusted_types(schema: dict[str, Any]) -> list[str]:
     """Return the names of the schema's types, after making sure that each is on our list."""
     if schema["protocol"] < 2:  # those name a function in another place
         raise NotStorable("it is of an early protocol of skops")
-    types = {}
+    types: dict[tuple[str, str], None] = {}
     for node in _nodes(schema):
         if node["__loader__"] == "MethodNode":
             raise NotStorable("it holds a method")
@@ -154,7 +157,8 @@ def _require_trusted(module: str, name: str) -> None:
     package, part, *_ = *module.split("."), ""
     part = "_loss" if package == "_loss" else part  # as its compiled classes call their module
     of_sklearn = package in ("sklearn", "_loss")
-    if name in (_SCIKIT_LEARN.get(part, "") if of_sklearn else _OTHERS.get(package, "")).split():
+    names = _SCIKIT_LEARN.get(part, "") if of_sklearn else _OTHERS.get(package, "")
+    if name in names.split() and module in sys.modules:  # so that a file can import nothing
         return
     if of_sklearn and (part in _KEEP_ROWS or name in _KEEP_VALUES):
         raise NotStorable(f"{name} keeps the rows or the values of patients")
@@ -196,6 +200,8 @@ def _require_sound(estimator: Any) -> None:
         state = getattr(part, "__dict__", {})
         if any(callable(getattr(type(part), name, None)) for name in state):
             raise NotStorable(f"a method of its {type(part).__name__} has been replaced")
+        if state.get("memory") or not isinstance(state.get("func"), np.ufunc | None):
+            raise NotStorable(f"its {type(part).__name__} names a cache, or code to run")
         width, sound = state.get("n_features_in_"), True
         if isinstance(part, BaseDecisionTree) and "tree_" in state:
             checked.append(tree := part.tree_)

@@ -3,6 +3,7 @@ import re
 import numpy as np
 import polars as pl
 import pytest
+import shortcuts
 import statsmodels.api as sm
 from builders import cohort
 from equation import columns_by_hand, ridge_by_hand, table
@@ -10,14 +11,14 @@ from scipy.special import expit
 from sklearn.linear_model import LogisticRegression
 
 import secondsite
-from secondsite import InputError, describe_site, train_regression
+from secondsite import InputError, Regression, describe_site, train_regression
 from secondsite.sites.records.reader import StayReader
 from secondsite.storage.model_file import read_model_file
 
 EXPORT = cohort(2400, sites=4)
 
 
-def fit(sites, folder, **options):
+def fit(sites, folder=None, **options):
     return train_regression(sites, folder, resamples=0, force=True, **options)
 
 
@@ -31,7 +32,7 @@ def training_rows(source, frame):
 
 
 def risks(run, frame=EXPORT):
-    return secondsite.predict(run.model, frame.drop("site")).predictions["risk"].to_numpy()
+    return secondsite.predict(run, frame.drop("site")).predictions["risk"].to_numpy()
 
 
 def assert_equals_an_independent_fit(run, rows, labels):
@@ -41,13 +42,14 @@ def assert_equals_an_independent_fit(run, rows, labels):
     theirs = peer.fit(x / np.sqrt(ridge), labels).coef_[0] / np.sqrt(ridge)
     errors = np.sqrt(np.linalg.inv(np.diag(ridge) - sm.Logit(labels, x).hessian(theirs)).diagonal())
     np.testing.assert_allclose((beta - theirs) / errors, 0, atol=1e-4)
-    found = [own["standard_error"] for own in run.metrics["coefficients"]]
+    found = [entry["standard_error"] for entry in run.metrics["coefficients"]]
     np.testing.assert_allclose(found, errors, rtol=1e-5)
 
 
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
-    return fit(EXPORT, tmp_path_factory.mktemp("regression"))
+    with shortcuts.undrawn():
+        return fit(EXPORT, tmp_path_factory.mktemp("regression"))
 
 
 def test_it_equals_an_independent_fit_to_the_pooled_rows(run):
@@ -55,6 +57,7 @@ def test_it_equals_an_independent_fit_to_the_pooled_rows(run):
     assert_equals_an_independent_fit(run, rows, rows["label"].to_numpy())
 
 
+@pytest.mark.usefixtures("undrawn")
 def test_the_report_s_equation_gives_the_risks_by_hand(run, tmp_path):
     odd = {"age": [None, 500.0, -3.0], "stage": ["new", None, "III"], "smoker": [1, None, 0]}
     rows = pl.concat([EXPORT[:200], EXPORT[:3].with_columns(pl.DataFrame(odd))])
@@ -67,41 +70,44 @@ def test_the_report_s_equation_gives_the_risks_by_hand(run, tmp_path):
     np.testing.assert_allclose(risks(moved, rows), expit(a + b * x @ beta), atol=1e-7)
 
 
-def test_it_finds_the_true_effects(tmp_path):
-    large = fit(cohort(20_000, seed=3), tmp_path)
+def test_it_finds_the_true_effects():
+    large = fit(cohort(20_000, seed=3))
     grid = EXPORT[[0] * 3].with_columns(pressure=pl.Series([100.0, 130.0, 160.0]))
     logits = np.log((found := risks(large, grid)) / (1 - found))
     assert logits[[0, 2]] - logits[1] == pytest.approx([1, 1], abs=0.3)
-    terms = {own["term"]: own for own in large.metrics["coefficients"]}
+    terms = {entry["term"]: entry for entry in large.metrics["coefficients"]}
     for term, truth in {"stage=iii": 0.8, "stage=ii": 0, "smoker": 0.5}.items():
         assert terms[term]["lower"] < truth < terms[term]["upper"]
 
 
 @pytest.mark.parametrize("seed", range(2))
-def test_tiny_and_one_sided_sites_in_any_order_give_the_pooled_risks(seed, tmp_path):
+def test_tiny_and_one_sided_sites_in_any_order_give_the_pooled_risks(seed):
     rows = cohort(500, sites=40, seed=seed)
     first = (
         pl.when(pl.int_range(500) < 2).then(pl.lit("a")).when(label=1, stage="ii").then(pl.lit("b"))
     )
     rows = rows.with_columns(id=pl.int_range(500), site=first.otherwise("site"))
     sites = [hospital(name, rows) for name in rows["site"].unique().sort()]
-    relay, pooled = fit(sites, tmp_path / "relay"), fit(sites, tmp_path / "pooled", pooled=True)
+    relay, pooled = fit(sites), Regression(pooled=True).fit(sites)
     np.testing.assert_allclose(risks(relay), risks(pooled), atol=1e-8)
-    np.testing.assert_allclose(risks(relay), risks(fit(sites[::-1], tmp_path / "back")), atol=1e-8)
-    (age,) = (own for own in relay.metrics["predictors"] if own["feature"] == "age")
+    np.testing.assert_allclose(risks(relay), risks(Regression().fit(sites[::-1])), atol=1e-8)
+    (age,) = (entry for entry in relay.metrics["predictors"] if entry["feature"] == "age")
     assert age["knots"] == pytest.approx(np.quantile(rows["age"], [0.05, 0.35, 0.65, 0.95]), abs=3)
 
 
-def test_time_series_equal_their_pooled_fit_in_chunks_too(hospitals, tmp_path, monkeypatch):
-    pooled = fit(hospitals[:2], tmp_path / "pooled", external=hospitals[2], pooled=True)
+def test_time_series_equal_their_pooled_fit_in_chunks_too(hospitals, monkeypatch):
+    pooled = fit(hospitals[:2], external=hospitals[2], pooled=True)
     monkeypatch.setattr("secondsite.learners.regression.rows.MOST_KEPT_CELLS", 0)
-    relay = fit(hospitals[:2], tmp_path / "relay", external=hospitals[2], fragments=2)
+    relay = fit(hospitals[:2], external=hospitals[2], fragments=2)
     np.testing.assert_allclose(relay.predictions["risk"], pooled.predictions["risk"], atol=1e-7)
-    errors = ([own["standard_error"] for own in r.metrics["coefficients"]] for r in (relay, pooled))
+    errors = (
+        [entry["standard_error"] for entry in r.metrics["coefficients"]] for r in (relay, pooled)
+    )
     np.testing.assert_allclose(*errors, rtol=1e-4)
     assert relay.metrics["sites"]["east"]["auroc"]["value"] > 0.85
 
 
+@pytest.mark.usefixtures("undrawn")
 def test_several_rows_of_a_patient_get_cluster_robust_errors(tmp_path):
     rows = EXPORT.drop("site").with_columns(patient=pl.int_range(2400))
     rows = pl.concat([rows, rows])
@@ -111,40 +117,40 @@ def test_several_rows_of_a_patient_get_cluster_robust_errors(tmp_path):
     peer = sm.Logit(train["label"].to_numpy(), x).fit(
         beta, disp=0, cov_type="cluster", cov_kwds={"groups": train["patient"].to_numpy()}
     )
-    at = [own["term"] for own in twice.metrics["coefficients"]].index("smoker")
+    at = [entry["term"] for entry in twice.metrics["coefficients"]].index("smoker")
     assert twice.metrics["coefficients"][at]["standard_error"] == pytest.approx(
         peer.bse[at], rel=0.02
     )
 
 
+@pytest.mark.usefixtures("undrawn")
 def test_a_site_that_returns_replaces_its_term(tmp_path):
     names = ["h000", "h001", "h002"]
-    chain = fit(hospital("h000"), tmp_path / "0")
-    for at, name in enumerate([*names[1:], *names * 3], 1):
-        chain = fit(hospital(name), tmp_path / str(at), from_model=chain.model)
+    chain = fit(hospital("h000"))
+    for name in [*names[1:], *names * 3][:-1]:
+        chain = fit(hospital(name), from_model=chain)
+    chain = fit(hospital(names[-1]), tmp_path, from_model=chain)
     rows = pl.concat(training_rows(hospital(n), EXPORT.filter(site=n)) for n in names)
     assert chain.metrics["settings"]["training_patients"] == len(rows)
     assert_equals_an_independent_fit(chain, rows, rows["label"].to_numpy())
     renamed = {"another name": EXPORT.filter(site="h001").drop("site")}
-    np.testing.assert_allclose(
-        risks(fit(renamed, tmp_path / "again", from_model=chain.model)), risks(chain), atol=1e-8
-    )
+    np.testing.assert_allclose(risks(fit(renamed, from_model=chain.model)), risks(chain), atol=1e-8)
 
 
-def test_a_site_that_has_changed_cannot_return(tmp_path):
-    first = fit(hospital("h000"), tmp_path / "first")
+def test_a_site_that_has_changed_cannot_return():
+    first = fit(hospital("h000"))
     with pytest.raises(InputError, match="named h000 with other data"):
-        fit(hospital("h000", EXPORT[9:]), tmp_path / "next", from_model=first.model)
+        fit(hospital("h000", EXPORT[9:]), from_model=first.model)
     with pytest.raises(InputError, match="another split, `fragments` or `pooled`"):
-        fit(hospital("h000"), tmp_path / "next", from_model=first.model, fragments=2)
+        fit(hospital("h000"), from_model=first.model, fragments=2)
     with pytest.raises(InputError, match="rows in the same order"):
         fit(
             EXPORT.filter(site="h000").drop("site").reverse(),
-            tmp_path / "next",
             from_model=first.model,
         )
 
 
+@pytest.mark.usefixtures("undrawn")
 def test_a_site_too_small_to_hide_its_rows_passes_no_file_on(run, tmp_path):
     needed, tiny = 3 * len(run.metrics["coefficients"]), cohort(40, seed=9).drop("site")
     with pytest.raises(InputError, match=f"tiny is too small.* needs {needed}"):
@@ -158,13 +164,13 @@ def test_a_site_too_small_to_hide_its_rows_passes_no_file_on(run, tmp_path):
         fit(hospital("h000"), tmp_path / "next", from_model=alone.model)
 
 
-def test_a_category_that_is_rare_at_each_site_has_its_term(tmp_path):
+def test_a_category_that_is_rare_at_each_site_has_its_term():
     rare = pl.int_range(pl.len()).over("site") < 2
     rows = cohort(1500, sites=30).with_columns(
         stage=pl.when(rare).then(pl.lit("iv")).otherwise("stage"),
         label=(pl.col("label") == 1) | rare,
     )
-    terms = {own["term"]: own["lower"] for own in fit(rows, tmp_path).metrics["coefficients"]}
+    terms = {entry["term"]: entry["lower"] for entry in fit(rows).metrics["coefficients"]}
     assert terms["stage=iv"] > 1
 
 
@@ -174,8 +180,8 @@ def test_a_wrong_code_of_a_binary_variable_is_told_and_held_to_its_limits(run, c
     assert "1 value(s) of smoker lie outside 0 to 1" in caplog.text
 
 
-def test_recalibrating_at_its_own_sites_leaves_the_equation(run, tmp_path):
-    again = secondsite.recalibrate(run.model, EXPORT, tmp_path, resamples=0)
+def test_recalibrating_at_its_own_sites_leaves_the_equation(run):
+    again = secondsite.recalibrate(run.model, EXPORT, resamples=0)
     assert again.predictions.equals(run.predictions)
 
 
@@ -186,7 +192,7 @@ def test_the_report_shows_each_effect(tmp_path):
     assert len(figures) == 5
     assert all(any(f">{n}<" in svg for svg in figures) for n in ("age", "iii", "&lt;b&gt;$x$"))
     assert name not in drawn.report.read_text()
-    (row,) = (own for own in table(tmp_path, "coefficients") if own["Term"] == "stage=iii")
+    (row,) = (entry for entry in table(tmp_path, "coefficients") if entry["Term"] == "stage=iii")
     assert float(row["Odds ratio"]) == pytest.approx(np.exp(float(row["Coefficient"])), rel=1e-3)
 
 
@@ -194,6 +200,7 @@ IST = ["RDELAY", "RCONSC", "SEX", "AGE", "RSLEEP", "RATRIAL", "RCT", "RVISINF", 
 IST += ["RSBP", *(f"RDEF{n}" for n in range(1, 9)), "STYPE", "RXASP", "RXHEP"]
 
 
+@pytest.mark.usefixtures("undrawn")
 def test_the_hospitals_of_the_stroke_trial_give_the_pooled_fit(real_data, tmp_path):
     rows = pl.read_csv(
         real_data / "cohorts" / "ist.csv.gz", encoding="utf8-lossy", infer_schema_length=None

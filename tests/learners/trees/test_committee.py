@@ -12,42 +12,40 @@ SITES = {name: cohort(n, seed=n).drop("site") for name, n in {"a": 900, "b": 300
 NEW = cohort(300, seed=1).drop("site")
 
 
-def fit(names, folder, **options):
+def fit(names, folder=None, **options):
     return train_trees({name: SITES[name] for name in names}, folder, resamples=0, **options)
 
 
 def logits(run):
-    return load(run.model, "cpu").logits(read_site(NEW).data)
+    return load(run, "cpu").logits(read_site(NEW).data)
 
 
 @pytest.fixture(scope="module")
-def run(tmp_path_factory):
-    return fit("abc", tmp_path_factory.mktemp("trees"))
+def run():
+    return fit("abc")
 
 
-def test_the_logit_is_the_mean_of_the_sites_own_by_their_events(run, tmp_path):
+def test_the_logit_is_the_mean_of_the_sites_own_by_their_events(run):
     labels = [read_site(SITES[name]).parts(0)[0].labels for name in "ab"]
-    weights = [min(own.sum(), (1 - own).sum()) // 5 * 5 for own in labels]
-    alone = [logits(fit(name, tmp_path / name)) for name in "ab"]
+    weights = [min(y.sum(), (1 - y).sum()) // 5 * 5 for y in labels]
+    alone = [logits(fit(name)) for name in "ab"]
     np.testing.assert_allclose(logits(run), np.average(alone, 0, weights), atol=1e-6)
     assert any(said.startswith("c has under 10") for said in run.metrics["notices"])
 
 
-def test_the_order_of_the_sites_changes_no_risk_and_no_alarm(run, tmp_path):
-    ours, theirs = (
-        secondsite.predict(r.model, NEW).predictions for r in (run, fit("cba", tmp_path))
-    )
+def test_the_order_of_the_sites_changes_no_risk_and_no_alarm(run):
+    ours, theirs = (secondsite.predict(r.model, NEW).predictions for r in (run, fit("cba")))
     assert ours.equals(theirs)
 
 
-def test_a_site_that_returns_replaces_its_trees(run, tmp_path):
-    np.testing.assert_array_equal(logits(fit("b", tmp_path, from_model=run.model)), logits(run))
+def test_a_site_that_returns_replaces_its_trees(run):
+    np.testing.assert_array_equal(logits(fit("b", from_model=run.model)), logits(run))
 
 
 @pytest.mark.parametrize("options", [{"fragments": 2}, {"pooled": True}])
-def test_a_site_that_is_cut_otherwise_cannot_return(run, options, tmp_path):
+def test_a_site_that_is_cut_otherwise_cannot_return(run, options):
     with pytest.raises(InputError, match="other `fragments` or `pooled`"):
-        fit("ab", tmp_path, from_model=run.model, **options)
+        fit("ab", from_model=run.model, **options)
 
 
 def test_sites_that_are_all_tiny_are_sent_to_the_regression(tmp_path):
@@ -56,15 +54,15 @@ def test_sites_that_are_all_tiny_are_sent_to_the_regression(tmp_path):
     assert not list(tmp_path.rglob("*.safetensors"))
 
 
-def test_drawing_fewer_rows_keeps_the_event_rate(tmp_path, monkeypatch):
+def test_drawing_fewer_rows_keeps_the_event_rate(monkeypatch):
     rows = cohort(6000).drop("site")
     rows = rows.with_columns(label=pl.col("label") * (pl.int_range(6000) % 5 == 0))
     monkeypatch.setattr(growing, "FEWEST_OTHERS", 0)
     monkeypatch.setattr(growing, "MOST_CELLS", 8000)
-    raw = logits(train_trees(rows, tmp_path, resamples=0))
+    raw = logits(train_trees(rows, resamples=0))
     assert np.mean(1 / (1 + np.exp(-raw))) == pytest.approx(rows["label"].mean(), rel=0.25)
 
 
-def test_it_learns_from_time_series(hospitals, tmp_path):
-    found = train_trees(hospitals[:2], tmp_path, external=hospitals[2], resamples=0)
+def test_it_learns_from_time_series(hospitals):
+    found = train_trees(hospitals[:2], external=hospitals[2], resamples=0)
     assert found.metrics["sites"]["east"]["auroc"]["value"] > 0.88
