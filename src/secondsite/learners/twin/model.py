@@ -89,7 +89,7 @@ from secondsite.tables.durations import duration_words
 from secondsite.training import Anchor, Journey, Visit
 from secondsite.training.devices import device_of, one_thread
 
-SCHEDULE = ("fragments", "rounds", "pooled")
+Schedule = dict[Literal["fragments", "rounds", "pooled"], bool | int]
 # What a model's file calls the static ensemble and the blend weights.
 STORED_NAMES = {"ensemble": "panel", "ensemble_visits": "panel_visits", "blend": "say"}
 
@@ -104,9 +104,7 @@ class TwinDetails:
     ensemble_visits: tuple[Visit, ...]
     knows_outcome: bool
     card: StoredCard
-    schedule: dict[Literal["fragments", "rounds", "pooled"], bool | int] = field(
-        default_factory=dict
-    )
+    schedule: Schedule = field(default_factory=dict)
     # What each of the user's modules gives for a fixed input, to know it again by.
     module_outputs: dict[str, list[float]] = field(default_factory=dict)
 
@@ -159,7 +157,7 @@ class TwinModel(TwinPredictor, Averageable, Prunable, Forecaster, Explainable, E
     prefers_mps = False  # no run has shown that it is right there, or faster
 
     # The learner's settings that decide the order of training, which `load` restores.
-    schedule: dict[str, int] = field(default_factory=dict)
+    schedule: Schedule = field(default_factory=dict)
 
     @property
     def head(self) -> LinearHead:
@@ -251,7 +249,7 @@ class TwinModel(TwinPredictor, Averageable, Prunable, Forecaster, Explainable, E
         anchor = Anchor({name: total.to(device) for name, total in journey.anchor.total.items()})
         journey = replace(journey, anchor=anchor)
         twin = cls(network, details.card, journey, details.knows_outcome, details.ensemble_visits)
-        twin.schedule = dict(details.schedule.items())
+        twin.schedule = details.schedule
         if "images" in file.details:
             backbone = {k: module for k, module in file.modules.items() if k not in factories}
             inner = ModelFile("images", file.group("images"), file.details["images"], backbone)
@@ -263,7 +261,7 @@ class TwinModel(TwinPredictor, Averageable, Prunable, Forecaster, Explainable, E
         return {
             **{name: getattr(settings, name) for name in ("preset", *TWIN_SIZES)},
             **{name: getattr(settings.recipe, name) for name in RECIPE_SETTINGS},
-            **self.schedule,
+            **{str(name): value for name, value in self.schedule.items()},
             **self.network.factories,
         }
 
@@ -421,8 +419,8 @@ class TwinModel(TwinPredictor, Averageable, Prunable, Forecaster, Explainable, E
         return twin_as_onnx(self)
 
 
-def _schedule_of(options: TwinOptions) -> dict[str, int]:
-    return {name: getattr(options, name) for name in SCHEDULE}
+def _schedule_of(options: TwinOptions) -> Schedule:
+    return {"fragments": options.fragments, "rounds": options.rounds, "pooled": options.pooled}
 
 
 def _factories_in(modules: Mapping[str, Any]) -> Factories:
