@@ -4,7 +4,6 @@ from collections.abc import Sequence
 from typing import Any
 
 import numpy as np
-from matplotlib.ticker import MaxNLocator
 
 from secondsite.errors import listed
 from secondsite.learners.torch_io import history_of, numbered_rounds
@@ -61,6 +60,6 @@ def _plot_visit(axes: Any, name: str, visit: Visit, legend: bool) -> None:
         style = line_style(at) | {"marker": "os"[at], "markersize": 3 if len(epochs) < 40 else 0}
         axes.plot(epochs, losses[at], label=part if legend else None, **style)
     axes.axvline(visit.kept_epoch, label="Epoch that was kept" if legend else None, **GUIDE)
-    axes.xaxis.set_major_locator(MaxNLocator(5, integer=True, min_n_ticks=1))
+    axes.locator_params("x", nbins=5, integer=True, min_n_ticks=1)
     axes.set_title(label(name, 24), fontsize=10)
     axes.set_xlabel("Epoch")
