@@ -89,7 +89,7 @@ from secondsite.tables.durations import duration_words
 from secondsite.training import Anchor, Journey, Visit
 from secondsite.training.devices import device_of, one_thread
 
-Schedule = dict[Literal["fragments", "rounds", "pooled"], bool | int]
+Schedule = dict[Literal["fragments", "pooled"], bool | int]
 # What a model's file calls the static ensemble and the blend weights.
 STORED_NAMES = {"ensemble": "panel", "ensemble_visits": "panel_visits", "blend": "say"}
 
@@ -156,7 +156,7 @@ class TwinModel(TwinPredictor, Averageable, Prunable, Forecaster, Explainable, E
     uses_torch = True
     prefers_mps = False  # no run has shown that it is right there, or faster
 
-    # The learner's settings that decide the order of training, which `load` restores.
+    # The learner's settings that divide or pool the sites, which `load` restores.
     schedule: Schedule = field(default_factory=dict)
 
     @property
@@ -257,8 +257,9 @@ class TwinModel(TwinPredictor, Averageable, Prunable, Forecaster, Explainable, E
         return twin
 
     def learner_settings(self) -> dict[str, Any]:
-        settings = self.network.settings
+        settings, keys = self.network.settings, [visit.key for visit in self.journey.visits]
         return {
+            "rounds": keys.count(keys[-1]) if keys else 1,  # a consortium's nodes know only theirs
             **{name: getattr(settings, name) for name in ("preset", *TWIN_SIZES)},
             **{name: getattr(settings.recipe, name) for name in RECIPE_SETTINGS},
             **{str(name): value for name, value in self.schedule.items()},
@@ -420,7 +421,7 @@ class TwinModel(TwinPredictor, Averageable, Prunable, Forecaster, Explainable, E
 
 
 def _schedule_of(options: TwinOptions) -> Schedule:
-    return {"fragments": options.fragments, "rounds": options.rounds, "pooled": options.pooled}
+    return {"fragments": options.fragments, "pooled": options.pooled}
 
 
 def _factories_in(modules: Mapping[str, Any]) -> Factories:
