@@ -93,7 +93,8 @@ def checked(function: Callable[P, T]) -> Callable[P, T]:
     return call
 
 
-def documented_arguments(documented: object) -> dict[str, str]:
-    """Return the lines of each entry under `Args:` in a docstring, by the argument's name."""
-    section = inspect.cleandoc(documented.__doc__ or "").partition("Args:\n")[2].split("\n\n")[0]
+def documented_arguments(documented: Any) -> dict[str, str]:
+    """Return the lines of each entry under `Args:` in a docstring or its owner, by name."""
+    docstring = documented if isinstance(documented, str) else documented.__doc__
+    section = inspect.cleandoc(docstring or "").partition("Args:\n")[2].split("\n\n")[0]
     return {found[1]: found[0] for found in re.finditer(r" {4}(\*{0,2}\w+):.*(\n {8}.*)*", section)}

@@ -1,53 +1,175 @@
-"""Run the command line. Heavy libraries are imported only when a command needs them."""
+"""The command line. Each command is a Python function, which is imported only when it is called."""
 
 import logging
-import re
 import sys
-from collections.abc import Sequence
+from collections.abc import Callable, Sequence
+from importlib import import_module
+from typing import Any, NoReturn
 
-from secondsite.cli.app import app
-from secondsite.cli.terminal import accept_any_text
+from cyclopts import App, CycloptsError, Group
+
+import secondsite
+from secondsite.cli.flags import Command, HelpInColumns, arguments_of, as_flags, description_of, parser_of
+from secondsite.cli.output import accept_any_text, show, show_template
 from secondsite.errors import InputError
 from secondsite.notices import logger
 
-_INTERRUPTED = 130  # the exit status into which Typer turns Ctrl-C
-_RESUMING = ("train", "crossvalidate", "study", "download", "federate run", "federate trial")
+_NOT_IN_A_CONSORTIUM = ("fragments", "pooled", "classes")
+
+# Every command by its words, in the order in which they are used.
+COMMANDS = {
+    "demo": Command("demo", "--out demo", out="optional"),
+    "download": Command("download", "physionet2019 data", out="positional", resumes=True),
+    "simulate": Command("simulate", "hospitals --stays 500", out="positional"),
+    "inspect": Command("inspect", "north.csv south/site.toml", out="optional"),
+    "describe": Command("describe", "export"),
+    **{
+        f"train {learner}": Command(f"train_{learner}", example, learner, resumes=True)
+        for learner, example in {
+            "regression": "all.csv --external 'all.csv#r1*' --out run",
+            "trees": "north south --external east --out run",
+            "twin": "north south --external east --out run",
+            "images": "north --positive '>=2' --out run",
+        }.items()
+    },
+    "crossvalidate": Command(
+        "crossvalidate",
+        "regression all.csv --against trees --out run",
+        without=("classes",),
+        resumes=True,
+    ),
+    "predict": Command("predict", "run west.csv --out west-risks.csv"),
+    "forecast": Command("forecast", "run east --steps 6 --out forecast.csv"),
+    "plan": Command("plan", "run east --at 12 --budget 4 --out plans"),
+    "prune": Command("prune", "run north south --external east --out pruned"),
+    "recalibrate": Command("recalibrate", "run east --out at-east"),
+    "explain": Command("explain", "pruned east --out maps"),
+    "export": Command("export", "pruned --out model.onnx"),
+    "validate": Command("validate", "risks.csv --label died --risk p --out report"),
+    "study": Command("study", "study.toml --out study --cores 4", resumes=True),
+    "federate trial": Command(
+        "commands.federate:trial",
+        "north south --external east --out run",
+        without=_NOT_IN_A_CONSORTIUM,
+        resumes=True,
+    ),
+    "federate keys": Command("commands.federate:keys", "keys north south --host hub.example.org"),
+    "federate join": Command("commands.federate:join", "keys/north export.csv"),
+    "federate run": Command(
+        "commands.federate:run",
+        "keys/coordinator --external east --out run",
+        without=(*_NOT_IN_A_CONSORTIUM, "device"),
+        resumes=True,
+    ),
+}
+_GROUPS = {
+    "train": "Train a model site by site, and score it.",
+    "federate": "Train across hospitals that keep their data.",
+}
+_PURPOSE = (
+    "Train clinical models that hold up at a hospital they have never seen, and show whether they "
+    "do. Research software, not a medical device."
+)
 
 
-def as_flags(message: str) -> str:
-    """Show each argument that a message names in backticks as its flag."""
+def _example(words: str) -> str:
+    whole = next(name for name in COMMANDS if f"{name} ".startswith(f"{words} ".lstrip()))
+    return f"Example:\n  secondsite {whole} {COMMANDS[whole].example}"
 
-    def flag(found: re.Match[str]) -> str:
-        name, value = found[1].removesuffix("_model" * (found[1] == "from_model")), found[2]
-        name = ("no-" if value == "False" else "") + name.replace("_", "-")
-        return f"--{name}" + ("" if value in (None, "True", "False") else " " + value.strip("'"))
 
-    return re.sub(r"`([a-z_]+)(?:=([^`]*))?`", flag, message)
+def application(parsers: dict[str, Callable[..., Any]]) -> App:
+    """Return the tree of commands. Only those that have a parser know their arguments."""
+    root = App(
+        "secondsite",
+        _PURPOSE,
+        version=f"secondsite {secondsite.__version__}",
+        help_epilogue=_example(""),
+        help_format="plaintext",
+        help_formatter=HelpInColumns(),
+        help_flags="--help",
+        group_arguments=Group("Arguments", sort_key=0),
+        group_parameters=Group("Options", sort_key=1),
+    )
+    for place, (words, command) in enumerate(COMMANDS.items()):
+        *group, name = words.split()
+        parent = root
+        for word in group:
+            if word not in root:
+                text, example = _GROUPS[word], _example(word)
+                root.command(
+                    App(word, text, help_epilogue=example, sort_key=place, version_flags=())
+                )
+            parent = root[word]
+        if not parsers or words in parsers:
+            parent.command(
+                App(
+                    name,
+                    description_of(command),
+                    default_command=parsers.get(words),
+                    help_epilogue=_example(words),
+                    sort_key=place,
+                    version_flags=(),
+                )
+            )
+
+    @root.command(name="--install-completion", sort_key=len(COMMANDS))
+    def install_completion() -> None:
+        """Set up tab completion in your shell."""
+        print(f"Open a new terminal to use {_whole_application().install_completion()}.")
+
+    @root.command(name="--show-completion", sort_key=len(COMMANDS))
+    def show_completion() -> None:
+        """Print the script for tab completion in your shell."""
+        print(_whole_application().generate_completion())
+
+    return root
+
+
+def _whole_application() -> App:
+    each = {words: {a.name: a for a in arguments_of(one)} for words, one in COMMANDS.items()}
+    return application({words: parser_of(known) for words, known in each.items()})
 
 
 class _Notices(logging.Handler):
     """Prints notices and messages about progress on stderr."""
 
+    def __init__(self, worded: Callable[[str], str]) -> None:
+        super().__init__()
+        self.worded = worded
+
     def emit(self, record: logging.LogRecord) -> None:
         prefix = "" if hasattr(record, "aside") else "Notice: "
         # sys.stderr is looked up each time, since a progress bar replaces it while it shows.
-        print(prefix + as_flags(record.getMessage()), file=sys.stderr)
+        print(prefix + self.worded(record.getMessage()), file=sys.stderr)
 
 
 def main(arguments: Sequence[str] | None = None) -> None:
     """Run a command. A user's mistake ends in a short message and the exit status 2."""
     accept_any_text()
-    handler = _Notices()
-    logger.addHandler(handler)
+    tokens = list(sys.argv[1:] if arguments is None else arguments)
+    words = next((w for w in COMMANDS if tokens[: len(w.split())] == w.split()), "")
+    known = {one.name: one for one in arguments_of(COMMANDS[words])} if words else {}
     try:
-        app(arguments, prog_name="secondsite")
-    except SystemExit as stop:
-        command = " ".join(sys.argv[1:] if arguments is None else arguments)
-        if stop.code == _INTERRUPTED and command.startswith(_RESUMING):
+        app = application({words: parser_of(known)} if words else {})
+        call, bound, _ = app.parse_args(tokens, print_error=False, exit_on_error=False)
+    except CycloptsError as error:
+        _fail(f"{error} See `{' '.join(['secondsite', *words.split()])} --help`.")
+    if (given := call(*bound.args, **bound.kwargs)) is not None:  # the help gives nothing
+        _run(words, given, lambda text: as_flags(text, known))
+    raise SystemExit(0)
+
+
+def _run(words: str, given: dict[str, Any], worded: Callable[[str], str]) -> None:
+    module, name = COMMANDS[words].place
+    logger.addHandler(handler := _Notices(worded))
+    try:
+        show(words, getattr(import_module(module), name)(**given))
+    except KeyboardInterrupt:
+        if COMMANDS[words].resumes:
             print("Interrupted. Run the same command again to resume.", file=sys.stderr)
-        raise
+        raise SystemExit(130) from None
     except InputError as error:
-        _fail(as_flags(str(error)))
+        _fail(worded(show_template(error) if words == "inspect" else str(error)))
     except OSError as error:
         if error.filename is None:
             raise
@@ -56,7 +178,7 @@ def main(arguments: Sequence[str] | None = None) -> None:
         logger.removeHandler(handler)
 
 
-def _fail(message: str) -> None:
+def _fail(message: str) -> NoReturn:
     """Print an error with its control characters escaped, and exit."""
     printable = "".join(c if c.isprintable() else repr(c)[1:-1] for c in message)
     print(f"Error: {printable}", file=sys.stderr)
