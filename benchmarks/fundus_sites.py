@@ -15,7 +15,7 @@ import polars as pl
 from common import no_figures, odir_site, rahim_site, real_data, scan_once
 
 import secondsite
-from secondsite.sites.photos.duplicates import copy_groups_of
+from secondsite.sites.photos.photos import copy_groups_of
 from secondsite.sites.photos.reader import PhotoReader
 
 no_figures()

@@ -21,7 +21,7 @@ from sklearn.model_selection import train_test_split
 
 from secondsite import GreedyFeaturePruner, L1Pruner, MagnitudePruner
 from secondsite.learners.registry import load
-from secondsite.metrics.merge import auroc_and_auprc
+from secondsite.metrics.discrimination import auroc_and_auprc
 
 SPLITS = 20
 logging.disable()

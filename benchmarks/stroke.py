@@ -25,8 +25,7 @@ from scipy.special import logit
 from sklearn.linear_model import LogisticRegression
 
 import secondsite
-from secondsite.calibration.recalibration import calibrated, refit
-from secondsite.calibration.shrinkage import Spread, shrunk_refit, spreads_in
+from secondsite.calibration.calibrator import Spread, calibrated, refit, spreads_in
 from secondsite.learners.card import Card
 from secondsite.learners.fit import fit, with_tests
 from secondsite.learners.options import options_of
@@ -36,7 +35,7 @@ from secondsite.learners.tabular.summaries import feature_rows
 from secondsite.metrics.calibration import Calibration, clipped
 from secondsite.metrics.estimate import Undefined
 from secondsite.metrics.measures import measure
-from secondsite.metrics.outcome import Outcome
+from secondsite.metrics.sample import Outcome
 from secondsite.metrics.site import evaluate_site
 from secondsite.metrics.validation import EvaluatedSite, Validation
 from secondsite.progress import hide_progress
@@ -169,7 +168,7 @@ def update_losses(sample, patients, spread, rng):
         with suppress(Undefined):  # then the model stays as it is
             fits[at] = refit("binary", y[fit], z[fit], slope=slope)
     fits += [
-        shrunk_refit("binary", y[fit], z[fit], np.arange(patients), prior)
+        refit("binary", y[fit], z[fit], np.arange(patients), prior)
         for prior in ([Spread()], spread)
     ]
     return [np.logaddexp(0, (1 - 2 * y[rest]) * calibrated(z[rest], line)).mean() for line in fits]

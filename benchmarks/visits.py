@@ -19,9 +19,8 @@ from statsmodels.formula.api import mixedlm
 from visit_sites import folds, grape_site, grape_table, next_visits, pbc_site, pbc_table, trained
 
 import secondsite
-from secondsite.commands.demo_visits import PATIENTS, draw_clinics, train_screener
-from secondsite.datasets.drawn_eyes import true_effect
-from secondsite.datasets.drawn_fundi import CAMERAS
+from secondsite.commands.demo import PATIENTS, draw_clinics, train_screener
+from secondsite.datasets.drawn_fundi import CAMERAS, true_effect
 from secondsite.forecasting.scoring import visit_errors
 from secondsite.learners.images import state
 from secondsite.progress import hide_progress

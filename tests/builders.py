@@ -7,8 +7,7 @@ import numpy as np
 import polars as pl
 
 from secondsite.metrics.decisions import AT_THRESHOLD
-from secondsite.metrics.outcome import Outcome
-from secondsite.metrics.sample import Sample
+from secondsite.metrics.sample import Outcome, Sample
 from secondsite.metrics.stays import ALARM_MEASURES
 from secondsite.sites.records.reader import StayReader
 from secondsite.sites.records.stays import Stays, offsets_of

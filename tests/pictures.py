@@ -11,7 +11,7 @@ from PIL import Image
 from secondsite.learners.card import Card
 from secondsite.learners.images import build
 from secondsite.learners.options import ImageOptions
-from secondsite.metrics.outcome import Outcome
+from secondsite.metrics.sample import Outcome
 from secondsite.sites.photos.reader import PhotoReader
 
 

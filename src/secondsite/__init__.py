@@ -33,8 +33,7 @@ if TYPE_CHECKING:
     )
     from secondsite.commands.validate import validate
     from secondsite.estimators import ImageClassifier, Regression, Trees, Twin, load
-    from secondsite.pruning.baselines import L1Pruner, MagnitudePruner
-    from secondsite.pruning.greedy import GreedyFeaturePruner
+    from secondsite.pruning.selectors import GreedyFeaturePruner, L1Pruner, MagnitudePruner
     from secondsite.sites.sources import describe_site
 
 __all__ = [
@@ -75,9 +74,9 @@ __all__ = [
 _HOMES = {
     **dict.fromkeys(["ImageClassifier", "Regression", "Trees", "Twin", "load"], "estimators"),
     "train": "commands.train",
-    "GreedyFeaturePruner": "pruning.greedy",
-    "L1Pruner": "pruning.baselines",
-    "MagnitudePruner": "pruning.baselines",
+    "GreedyFeaturePruner": "pruning.selectors",
+    "L1Pruner": "pruning.selectors",
+    "MagnitudePruner": "pruning.selectors",
     "crossvalidate": "commands.crossvalidate",
     "demo": "commands.demo",
     "describe": "commands.describe",

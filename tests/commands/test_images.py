@@ -20,7 +20,7 @@ from secondsite import InputError, describe_site
 from secondsite.learners.images import export as onnx_export
 from secondsite.learners.images.network import ImageNetwork
 from secondsite.learners.registry import load
-from secondsite.sites.photos.framing import Framing
+from secondsite.sites.photos.decoding import Framing
 from secondsite.training import fit
 
 pytestmark = pytest.mark.usefixtures("undrawn")

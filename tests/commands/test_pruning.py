@@ -7,7 +7,7 @@ from scipy.special import expit
 from sklearn.metrics import average_precision_score, roc_auc_score
 
 from secondsite import GreedyFeaturePruner, InputError, predict, prune
-from secondsite.forecasting.next_step import next_step_errors
+from secondsite.forecasting.scoring import next_step_errors
 from secondsite.learners.registry import load
 
 SPLIT = np.repeat(["train", "tune", "test"], [600, 300, 300])

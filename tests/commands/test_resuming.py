@@ -10,11 +10,12 @@ from pathlib import Path
 import pytest
 import shortcuts
 from builders import cohort, first_stays, records, write
+from filelock import FileLock
 
 import secondsite
 from secondsite import InputError
 from secondsite.storage import checkpoints
-from secondsite.storage.folder_lock import LOCK, FileLock
+from secondsite.storage.run_folder import LOCK
 from secondsite.training.fit import SiteFit
 
 pytestmark = pytest.mark.usefixtures("undrawn")

@@ -15,11 +15,10 @@ from scipy.special import logit
 import secondsite
 from secondsite import InputError
 from secondsite.commands.train import train
-from secondsite.federation.coordinator import coordinate
-from secondsite.federation.job import Job
+from secondsite.federation.coordinator import Job, coordinate
 from secondsite.federation.node import Node
 from secondsite.learners.options import options_of
-from secondsite.sites.records.large import shards
+from secondsite.sites.records import shards
 from secondsite.storage.model_file import read_model_file
 
 pytestmark = pytest.mark.usefixtures("undrawn", "rough_fisher")

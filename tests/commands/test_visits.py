@@ -17,16 +17,14 @@ from polars.testing import assert_frame_equal
 import secondsite
 from secondsite import InputError, describe_site
 from secondsite.commands import demo_visits
-from secondsite.datasets.drawn_eyes import true_effect
-from secondsite.datasets.drawn_fundi import CAMERAS
+from secondsite.datasets.drawn_fundi import CAMERAS, true_effect
 from secondsite.estimators import Twin, load
-from secondsite.federation.coordinator import coordinate
-from secondsite.federation.flower.averaging import fedavg
-from secondsite.federation.job import Job
+from secondsite.federation.coordinator import Job, coordinate
+from secondsite.federation.flower.superlink import fedavg
 from secondsite.federation.node import Node
 from secondsite.forecasting.forecast import forecast_frame, single_paths
 from secondsite.learners.options import TwinOptions
-from secondsite.learners.twin.visit_paths import routes_to
+from secondsite.learners.twin.paths import routes_to
 from secondsite.storage.model_file import read_model_file
 
 pytestmark = pytest.mark.slow

@@ -11,8 +11,8 @@ import secondsite
 from secondsite import InputError
 from secondsite.commands import study as study_run
 from secondsite.experiments.settings import BUILT_IN, Scenario, read_study, variant_of
-from secondsite.report.manuscript import latex, markdown
 from secondsite.report.page import Cell, ReportTable
+from secondsite.report.study import latex, markdown
 
 pytestmark = pytest.mark.usefixtures("undrawn")
 SHIPPED = sorted(Path(__file__).parents[2].glob("studies/*.toml"))

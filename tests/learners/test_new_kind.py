@@ -16,8 +16,7 @@ from toy_model import BayesOptions, NaiveBayes
 import secondsite
 from secondsite import InputError
 from secondsite.commands.train import train
-from secondsite.federation.coordinator import coordinate
-from secondsite.federation.job import Job
+from secondsite.federation.coordinator import Job, coordinate
 from secondsite.federation.node import Node
 from secondsite.learners.options import LEARNERS
 from secondsite.learners.registry import load

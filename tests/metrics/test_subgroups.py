@@ -3,7 +3,7 @@ import polars as pl
 import pytest
 
 from secondsite import InputError, validate
-from secondsite.sites.predictions.groups import grouping
+from secondsite.sites.predictions.table import grouping
 
 
 @pytest.mark.parametrize(

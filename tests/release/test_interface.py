@@ -15,7 +15,7 @@ from typer.main import get_command
 import secondsite
 from secondsite import training
 from secondsite.cli import app
-from secondsite.commands.explain_photos import Explanation
+from secondsite.report.explanation import Explanation
 
 HERE = Path(__file__).parent
 PAGE = (HERE.parents[1] / "docs/reference/python.md").read_text("utf-8")

@@ -11,7 +11,7 @@ from scipy.special import expit
 from sklearn.metrics import roc_auc_score
 
 from secondsite import InputError, describe_site, train_regression, train_trees, validate
-from secondsite.sites.records.large import shards
+from secondsite.sites.records import shards
 
 
 def hospitals(count, patients, tau=0.0, seed=0):

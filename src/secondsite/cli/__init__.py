@@ -9,7 +9,14 @@ from typing import Any, NoReturn
 from cyclopts import App, CycloptsError, Group
 
 import secondsite
-from secondsite.cli.flags import Command, HelpInColumns, arguments_of, as_flags, description_of, parser_of
+from secondsite.cli.flags import (
+    Command,
+    HelpInColumns,
+    arguments_of,
+    as_flags,
+    description_of,
+    parser_of,
+)
 from secondsite.cli.output import accept_any_text, show, show_template
 from secondsite.errors import InputError
 from secondsite.notices import logger

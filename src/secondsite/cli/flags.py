@@ -221,7 +221,13 @@ class HelpInColumns(PlainFormatter):
         indent, lines = " " * (max(map(len, names), default=0) + 4), [f"{panel.title}:"]
         for name, entry in zip(names, panel.entries, strict=True):
             text = entry.description.primary_renderable.plain
-            notes = " [required]" * entry.required + f" [default: {entry.default}]" * bool(entry.default)
+            notes = " [required]" * entry.required + f" [default: {entry.default}]" * bool(
+                entry.default
+            )
             first = f"  {name}".ljust(len(indent))
-            lines.append(textwrap.fill(text + notes, console.width, initial_indent=first, subsequent_indent=indent))
+            lines.append(
+                textwrap.fill(
+                    text + notes, console.width, initial_indent=first, subsequent_indent=indent
+                )
+            )
         console.out(*lines, "", sep="\n", highlight=False)

@@ -9,7 +9,7 @@ import numpy as np
 from joblib import cpu_count
 
 from secondsite.arguments import MAX_RESAMPLES, RESAMPLES, Place, Sources, checked
-from secondsite.calibration.shrinkage import spreads_in
+from secondsite.calibration.calibrator import spreads_in
 from secondsite.errors import InputError, listed, require_range
 from secondsite.experiments.cross_validation import (
     cross_validate,
@@ -37,7 +37,7 @@ from secondsite.sites.site import MAX_SITES, Site
 from secondsite.sites.sources import subgroup_columns
 from secondsite.storage import run_folder
 from secondsite.storage.checkpoints import claimed, unfinished_run
-from secondsite.storage.spreadsheet import csv_chunks
+from secondsite.storage.writing import csv_chunks
 
 
 @checked

@@ -13,8 +13,7 @@ from secondsite.datasets.simulated_stays import EFFECTS, HOSPITALS, Noise, run_c
 from secondsite.errors import InputError, require_choice, require_range
 from secondsite.progress import progress
 from secondsite.sites.settings import DESCRIPTION_FILE
-from secondsite.storage.atomic import require_writable, write_files
-from secondsite.storage.spreadsheet import csv_bytes
+from secondsite.storage.writing import csv_bytes, require_writable, write_files
 
 MAX_SIMULATED_STAYS = 999_999
 _BLOCK = 20_000  # stays that are simulated at once

@@ -16,13 +16,12 @@ from secondsite.commands.forecast import forecast
 from secondsite.commands.prune import prune
 from secondsite.commands.train import train_images, train_twin
 from secondsite.datasets.drawn_fundi import CAMERAS, drawn_clinic, drawn_site, screening_site
-from secondsite.errors import InputError
-from secondsite.extras import ONNX_MODULES, require_extra
+from secondsite.errors import ONNX_MODULES, InputError, require_extra
 from secondsite.notices import notice
 from secondsite.progress import hide_progress
 from secondsite.report.results import Run
 from secondsite.storage import run_folder
-from secondsite.storage.atomic import write_files
+from secondsite.storage.writing import write_files
 
 EPOCHS = 8
 _DATA, _FUNDI, _EYES = "simulated", "simulated-fundi", "simulated-eyes"

@@ -4,12 +4,11 @@ from dataclasses import dataclass
 from pathlib import Path
 
 from secondsite.arguments import ModelSource, Place, checked
-from secondsite.errors import InputError
-from secondsite.extras import ONNX_MODULES, require_extra
+from secondsite.errors import ONNX_MODULES, InputError, require_extra
 from secondsite.learners.abilities import Exportable
 from secondsite.learners.registry import load, name_of
 from secondsite.notices import keep_notices
-from secondsite.storage.atomic import require_replaceable, write_files
+from secondsite.storage.writing import require_replaceable, write_files
 
 
 @dataclass(frozen=True)

@@ -8,7 +8,7 @@ from typing import Any
 
 from secondsite.arguments import RESAMPLES, Place
 from secondsite.errors import InputError
-from secondsite.federation.job import ROUNDS, Job
+from secondsite.federation.coordinator import ROUNDS, Job
 from secondsite.federation.node import Node
 from secondsite.learners.options import LEARNERS, options_of
 from secondsite.learners.registry import file_of

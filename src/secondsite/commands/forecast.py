@@ -15,8 +15,7 @@ from secondsite.learners.twin.model import load_forecaster
 from secondsite.learners.twin.paths import PATHS
 from secondsite.notices import keep_notices, notice
 from secondsite.report.fan_chart import fan_charts, require_chartable
-from secondsite.storage.atomic import require_replaceable, write_files
-from secondsite.storage.spreadsheet import csv_chunks
+from secondsite.storage.writing import csv_chunks, require_replaceable, write_files
 
 _HEADER = b"id,time,step,variable,mean,lower,upper"
 

@@ -7,7 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from secondsite.arguments import Label, Place, Sources, checked
-from secondsite.metrics.outcome import Outcome
+from secondsite.metrics.sample import Outcome
 from secondsite.notices import keep_notices, kept_notices
 from secondsite.report.page import Section
 from secondsite.report.results import Inspection
@@ -21,7 +21,7 @@ from secondsite.sites.records.reader import StayReader
 from secondsite.sites.records.stays import Stays
 from secondsite.sites.site import Site, with_distinct_names
 from secondsite.sites.sources import first_source, read_each, sources
-from secondsite.storage.atomic import write_files
+from secondsite.storage.writing import write_files
 
 SHEET_PHOTOS, TILE_SIDE = 40, 160
 

@@ -8,8 +8,7 @@ from secondsite.errors import InputError, require_range
 from secondsite.learners.base import Model
 from secondsite.learners.linear_head import imported_head
 from secondsite.learners.registry import load, name_of
-from secondsite.sites.arrays import open_arrays
-from secondsite.sites.features import has_several_labels
+from secondsite.sites.features import has_several_labels, open_arrays
 from secondsite.sites.sources import first_source
 from secondsite.storage.model_file import is_model_file
 

@@ -14,8 +14,7 @@ from secondsite.learners.predictions import predictions_for
 from secondsite.notices import keep_notices, notice
 from secondsite.report.results import PredictionFile
 from secondsite.storage import run_folder
-from secondsite.storage.atomic import require_replaceable, write_files
-from secondsite.storage.spreadsheet import csv_chunks
+from secondsite.storage.writing import csv_chunks, require_replaceable, write_files
 from secondsite.tables.durations import hours_with_unit
 
 _HEADER = b"site,patient,id,time,label"

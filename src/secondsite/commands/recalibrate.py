@@ -20,9 +20,9 @@ from secondsite.arguments import (
     checked,
 )
 from secondsite.commands.loading import open_model
-from secondsite.commands.validate import codes, report_limit, simulated_sites
+from secondsite.commands.validate import codes, report_limit
 from secondsite.errors import InputError, listed, require_range, suggestion
-from secondsite.experiments.validation import validate_predictions
+from secondsite.experiments.validation import simulated_sites, validate_predictions
 from secondsite.learners.abilities import Forecaster
 from secondsite.learners.development import Split, read_sites
 from secondsite.learners.recalibration import (
@@ -44,7 +44,7 @@ from secondsite.sites.predictions.table import Predictions
 from secondsite.sites.sources import sources, subgroup_columns
 from secondsite.storage import run_folder
 from secondsite.storage.model_file import is_model_file
-from secondsite.storage.spreadsheet import csv_chunks
+from secondsite.storage.writing import csv_chunks
 from secondsite.tables.names import normalised
 from secondsite.tables.reading import TABLE_SUFFIXES, table_of
 

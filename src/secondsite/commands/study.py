@@ -29,13 +29,12 @@ from secondsite.learners.fingerprint import FILE_SETTINGS, hashed
 from secondsite.learners.options import options_of
 from secondsite.learners.registry import device_for
 from secondsite.notices import keep_notices, kept_notices, notice, status
-from secondsite.report.manuscript import latex, markdown
 from secondsite.report.results import Report
-from secondsite.report.study import findings_frame, main_table, study_page
+from secondsite.report.study import findings_frame, latex, main_table, markdown, study_page
 from secondsite.report.writer import METRICS_FORMAT_VERSION, json_bytes
 from secondsite.storage import run_folder
 from secondsite.storage.checkpoints import JobStore
-from secondsite.storage.spreadsheet import csv_bytes
+from secondsite.storage.writing import csv_bytes
 
 MAX_TRIALS = 10_000
 TABLES = ("table.csv", "table.md", "table.tex")

@@ -166,7 +166,7 @@ def _on_this_rank(options: TrainOptions) -> TrainOptions:
     """Give the options this process's device, after joining any others that `torchrun` started."""
     device = device_for(options.model_class(), options.device)
     if under_torchrun() or rank_count() > 1:
-        from secondsite.training.ranks import join_ranks  # it imports torch
+        from secondsite.training.devices import join_ranks  # it imports torch
 
         device = join_ranks(device)
     return replace(options, device=device) if isinstance(options, NetworkOptions) else options

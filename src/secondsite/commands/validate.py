@@ -11,7 +11,6 @@ from typing import Any
 from secondsite.arguments import MAX_RESAMPLES, RESAMPLES, Label, Place, checked, require_type
 from secondsite.disclosure import LARGEST_LIMIT, MIN_CELL_COUNT
 from secondsite.errors import InputError, require_choice, require_range
-from secondsite.experiments.validation import simulated_sites as simulated_sites  # MOVED
 from secondsite.experiments.validation import validate_table
 from secondsite.metrics.sample_size import PRECISION
 from secondsite.notices import keep_notices

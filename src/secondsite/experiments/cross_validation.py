@@ -18,8 +18,8 @@ from secondsite.learners.options import TrainOptions
 from secondsite.learners.predictions import predictions_of, with_risks
 from secondsite.learners.registry import NeedsModules, from_file
 from secondsite.notices import keep_notices, kept_notices, notice
-from secondsite.sites.places import PART_MARK
 from secondsite.sites.predictions.table import Predictions
+from secondsite.sites.selection import PART_MARK
 from secondsite.sites.site import Site, shared_units
 from secondsite.storage.checkpoints import JobStore
 from secondsite.storage.model_file import ModelFile

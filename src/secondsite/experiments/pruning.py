@@ -25,9 +25,8 @@ from secondsite.learners.predictions import predictions_at
 from secondsite.metrics.bootstrap import Draws
 from secondsite.metrics.estimate import Estimate, Undefined
 from secondsite.metrics.measures import mean_where_defined, measure
-from secondsite.metrics.outcome import Task
 from secondsite.metrics.publishing import HIDDEN
-from secondsite.metrics.sample import Sample
+from secondsite.metrics.sample import Sample, Task
 from secondsite.metrics.site import estimates
 from secondsite.metrics.validation import Role
 from secondsite.notices import notice

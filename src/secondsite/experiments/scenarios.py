@@ -16,8 +16,7 @@ from secondsite.errors import InputError, listed
 from secondsite.experiments.settings import Scenario
 from secondsite.learners.card import Card
 from secondsite.learners.development import RunSites, read_run_sites
-from secondsite.sites.records.settings import StrictSettings
-from secondsite.sites.settings_file import validated
+from secondsite.sites.settings import StrictSettings, validated
 from secondsite.sites.sources import describe_site
 
 MAX_ORDERS = 120

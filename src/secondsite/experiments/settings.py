@@ -17,9 +17,8 @@ from secondsite.learners.options import (
     TwinOptions,
     options_of,
 )
-from secondsite.sites.records.settings import StrictSettings
 from secondsite.sites.records.stays import Stays
-from secondsite.sites.settings_file import read_toml, validated
+from secondsite.sites.settings import StrictSettings, read_toml, validated
 
 Seed = Annotated[int, Field(ge=0, le=MAX_SEED)]
 Sites = Annotated[
@@ -38,7 +37,7 @@ PENALTIES = {  # those that each of these variants turns on
 
 
 class _GruOptions(TwinOptions):
-    kind, model_path = "gru", "secondsite.learners.twin.plain_gru:PlainGru"
+    kind, model_path = "gru", "secondsite.learners.twin.model:PlainGru"
 
 
 class _LogisticOptions(TrainOptions):

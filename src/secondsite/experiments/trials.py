@@ -165,7 +165,7 @@ def _measured(
 def _forecast_measures(model: Fittable, site: Site, resamples: int, seed: int) -> dict[str, Draws]:
     if not (isinstance(model, Forecaster) and model.forecasts):
         return {}
-    from secondsite.forecasting.next_step import next_step_draws  # it imports torch
+    from secondsite.forecasting.scoring import next_step_draws  # it imports torch
 
     return next_step_draws(model, site.data, resamples, seed)  # type: ignore[arg-type]
 

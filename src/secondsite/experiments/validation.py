@@ -10,8 +10,7 @@ from secondsite.errors import InputError, suggestion
 from secondsite.metrics.bootstrap import FEWEST_RESAMPLES
 from secondsite.metrics.publishing import published
 from secondsite.metrics.sample import Sample
-from secondsite.metrics.site import compare, evaluate_site
-from secondsite.metrics.totals import total_counts
+from secondsite.metrics.site import compare, evaluate_site, total_counts
 from secondsite.metrics.validation import MOST_APART, OVERALL, EvaluatedSite, Role, Validation
 from secondsite.notices import notice
 from secondsite.progress import hide_progress, progress

@@ -34,9 +34,9 @@ from secondsite.metrics.sums import FEWEST_MASKED, SUMS_OF_VALUES
 from secondsite.notices import keep_notices, kept_notices, logger, status
 from secondsite.sites.site import Site
 from secondsite.sites.sources import only_site
-from secondsite.storage.atomic import write_files
 from secondsite.storage.checkpoints import JobStore
 from secondsite.storage.model_file import header_of, parse_model_file
+from secondsite.storage.writing import write_files
 
 SENT, PARTNERS = "sent.jsonl", "partners.json"
 

@@ -23,23 +23,27 @@ from secondsite.forecasting.inputs import (
     origin_rows,
     read_stays,
 )
-from secondsite.learners.twin.counterfactual import inferred_draws
-from secondsite.learners.twin.draws import PathNoise, shared_draws
 from secondsite.learners.twin.model import TwinModel
 from secondsite.learners.twin.network import TwinNetwork
-from secondsite.learners.twin.origins import Origins, each_chunk, observed_future
 from secondsite.learners.twin.paths import (
     PATHS,
     RARE,
+    Origins,
     Paths,
+    Route,
     around_mean,
+    each_chunk,
+    inferred_draws,
     interval,
+    observed_future,
     over_paths,
+    paths_along,
+    routes_to,
     run_paths,
     within_range,
 )
+from secondsite.learners.twin.rollout import PathNoise, shared_draws
 from secondsite.learners.twin.settings import ASSUMES
-from secondsite.learners.twin.visit_paths import Route, paths_along, routes_to
 from secondsite.notices import keep_notices, notice
 from secondsite.sites.records.stays import Stays
 from secondsite.sites.site import Site

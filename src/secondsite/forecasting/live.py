@@ -20,15 +20,14 @@ from secondsite.forecasting.inputs import Ahead, forecast_options
 from secondsite.learners.abilities import PhotoEncoder
 from secondsite.learners.twin.live import LiveStep
 from secondsite.learners.twin.model import TwinModel
-from secondsite.learners.twin.origins import Origins
-from secondsite.learners.twin.paths import PATHS
+from secondsite.learners.twin.paths import PATHS, Origins
 from secondsite.learners.twin.photographs import is_image_state, state_names
 from secondsite.notices import notice
 from secondsite.progress import hide_progress
 from secondsite.sites.records.layouts.roles import USUAL_NAMES
-from secondsite.sites.records.plausible import possible_range
 from secondsite.sites.records.stays import LEVEL_MARK, VISIT, Step
-from secondsite.sites.records.visit_photos import NO_PHOTOGRAPH
+from secondsite.sites.records.units import possible_range
+from secondsite.sites.records.visit_grid import NO_PHOTOGRAPH
 from secondsite.tables.names import normalised
 from secondsite.tables.numbers import MISSING, NO_NUMBER, parse_numbers
 from secondsite.tables.reading import frame_table

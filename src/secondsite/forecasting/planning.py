@@ -22,10 +22,18 @@ from secondsite.forecasting.inputs import (
     require_treatments,
 )
 from secondsite.learners.twin.batches import fitting
-from secondsite.learners.twin.draws import PathNoise, shared_draws
 from secondsite.learners.twin.model import TwinModel
-from secondsite.learners.twin.origins import CPU_PATHS, Origins, each_chunk
-from secondsite.learners.twin.paths import RARE, Paths, around_mean, over_paths, run_paths
+from secondsite.learners.twin.paths import (
+    CPU_PATHS,
+    RARE,
+    Origins,
+    Paths,
+    around_mean,
+    each_chunk,
+    over_paths,
+    run_paths,
+)
+from secondsite.learners.twin.rollout import PathNoise, shared_draws
 from secondsite.learners.twin.settings import ASSUMES
 from secondsite.learners.variables import Variable
 from secondsite.notices import notice

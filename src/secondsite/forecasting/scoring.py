@@ -13,15 +13,22 @@ import numpy as np
 import torch
 from torch import Tensor
 
-from secondsite.learners.twin.counterfactual import teacher_forced
-from secondsite.learners.twin.draws import shared_draws
 from secondsite.learners.twin.encoding import expand
 from secondsite.learners.twin.model import TwinModel
-from secondsite.learners.twin.origins import Origins, each_chunk, observed_future, sampled_origins
-from secondsite.learners.twin.paths import PATHS, interval, run_paths
+from secondsite.learners.twin.paths import (
+    PATHS,
+    Origins,
+    each_chunk,
+    forecast_pairs,
+    interval,
+    observed_future,
+    run_paths,
+    sampled_origins,
+    teacher_forced,
+    visit_pairs,
+)
 from secondsite.learners.twin.photographs import is_image_state
-from secondsite.learners.twin.rollout import usual_care
-from secondsite.learners.twin.visit_paths import forecast_pairs, visit_pairs
+from secondsite.learners.twin.rollout import shared_draws, usual_care
 from secondsite.metrics.bootstrap import Draws
 from secondsite.metrics.estimate import Estimate
 from secondsite.metrics.forecasts import (

@@ -11,7 +11,7 @@ from secondsite.arguments import ModelSource
 from secondsite.errors import InputError
 from secondsite.learners.base import Model, Trainable
 from secondsite.learners.card import SeenSite
-from secondsite.learners.sums import Totals
+from secondsite.metrics.sums import Totals
 from secondsite.pruning.heads import LinearHead
 from secondsite.sites.site import SiteFragment
 from secondsite.storage.model_file import ModelFile

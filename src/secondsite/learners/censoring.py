@@ -10,7 +10,7 @@ import scipy
 
 from secondsite.metrics.censoring import CENSORED, FollowUp, repeated_rows
 from secondsite.metrics.newton import newton
-from secondsite.sites.records.mapped import blocks
+from secondsite.sites.cache import blocks
 from secondsite.sites.records.stays import Stays
 from secondsite.sites.site import Data
 

@@ -12,13 +12,13 @@ from secondsite.arguments import Sources
 from secondsite.errors import InputError, listed
 from secondsite.learners.card import Card, SeenSite
 from secondsite.notices import exclude, notice
-from secondsite.sites.photos.checking import UnusableImages
-from secondsite.sites.places import PART_MARK
-from secondsite.sites.predictions.groups import require_few_groups
+from secondsite.sites.photos.files import UnusableImages
+from secondsite.sites.predictions.table import require_few_groups
+from secondsite.sites.selection import PART_MARK
 from secondsite.sites.site import D, Reader, Site, TrainingReader, shared_units, with_distinct_names
 from secondsite.sites.sources import read_each
 from secondsite.sites.splits import TUNE
-from secondsite.tables.endings import require_followed
+from secondsite.tables.labels import require_followed
 
 FEWEST_TO_JUDGE_HORIZON = 50  # patients or stays; of fewer, none may reach a sound one by chance
 

@@ -29,10 +29,10 @@ from secondsite.learners.predictions import predictions_for
 from secondsite.notices import keep_notices, kept_notices
 from secondsite.progress import hide_progress
 from secondsite.sites.predictors import cohort_of, columns_of, sites_of, variables_in
-from secondsite.sites.records.cohort_table import COHORT_TARGET
+from secondsite.sites.records.cohorts import COHORT_TARGET
 from secondsite.sites.records.stays import Stays
-from secondsite.storage.atomic import require_replaceable, write_files
 from secondsite.storage.model_file import ModelFile, is_model_file
+from secondsite.storage.writing import require_replaceable, write_files
 
 
 class NotFitted(InputError, NotFittedError):

@@ -11,12 +11,11 @@ import polars as pl
 from secondsite.errors import InputError, listed
 from secondsite.learners.abilities import Prunable
 from secondsite.learners.card import Card, stored_card
-from secondsite.metrics.outcome import Outcome
+from secondsite.metrics.sample import Outcome
 from secondsite.notices import notice
 from secondsite.pruning.heads import LinearHead, linear_head, with_one_output
 from secondsite.pruning.inputs import masked_logits, outcome_of
-from secondsite.sites.arrays import Arrays
-from secondsite.sites.features import FeatureRows, features_path, read_features
+from secondsite.sites.features import Arrays, FeatureRows, features_path, read_features
 from secondsite.sites.site import Reader, Site, site_name
 from secondsite.storage.model_file import ModelFile
 from secondsite.tables.labels import binary_labels

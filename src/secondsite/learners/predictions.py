@@ -12,8 +12,7 @@ from secondsite.learners.base import Model, Predictor
 from secondsite.learners.card import Card
 from secondsite.metrics.sample import Sample
 from secondsite.notices import notice
-from secondsite.sites.predictions.flags import note_flags
-from secondsite.sites.predictions.table import Predictions
+from secondsite.sites.predictions.table import Predictions, note_flags
 from secondsite.sites.site import Site, with_distinct_names
 from secondsite.sites.sources import read_each, subgroup_columns
 

@@ -23,9 +23,9 @@ from secondsite.learners.few_patients import (
 )
 from secondsite.metrics.small_samples import count_patients
 from secondsite.notices import notice
-from secondsite.sites.records.mapped import blocks, stacked
-from secondsite.sites.records.spread import centre_and_spread, usual_gap
+from secondsite.sites.cache import blocks, stacked
 from secondsite.sites.records.stays import LEVEL_MARK, Stays
+from secondsite.sites.records.units import centre_and_spread, usual_gap
 
 S = TypeVar("S", bound=Stays)
 

@@ -5,8 +5,8 @@ import math
 import numpy as np
 
 from secondsite.errors import InputError, listed
-from secondsite.metrics.merge import auroc_and_auprc
-from secondsite.metrics.outcome import Outcome
+from secondsite.metrics.discrimination import auroc_and_auprc
+from secondsite.metrics.sample import Outcome
 from secondsite.notices import notice
 from secondsite.parallel import kernel
 from secondsite.pruning.inputs import LabelledFeatures

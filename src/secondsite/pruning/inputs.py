@@ -7,7 +7,7 @@ from typing import Any
 import numpy as np
 
 from secondsite.errors import InputError, listed
-from secondsite.metrics.outcome import Outcome
+from secondsite.metrics.sample import Outcome
 from secondsite.notices import notice
 from secondsite.pruning.heads import Head, as_array
 

@@ -13,7 +13,7 @@ from typing import Protocol
 
 import numpy as np
 
-from secondsite.metrics.outcome import Outcome
+from secondsite.metrics.sample import Outcome
 from secondsite.parallel import in_threads, kernel, thread_count
 from secondsite.progress import progress
 from secondsite.pruning.criterion import Criterion, arrange

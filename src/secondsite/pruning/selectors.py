@@ -14,7 +14,7 @@ from sklearn.linear_model import LogisticRegression
 from sklearn.utils import Tags
 from sklearn.utils.validation import check_is_fitted, validate_data
 
-from secondsite.calibration.recalibration import calibrated, refit_after_pruning, risks_of
+from secondsite.calibration.calibrator import calibrated, refit_after_pruning, risks_of
 from secondsite.errors import InputError, require_choice, require_range
 from secondsite.metrics.calibration import Calibration
 from secondsite.notices import notice

@@ -10,7 +10,7 @@ import numpy as np
 from sklearn.metrics import pairwise_distances, silhouette_score
 
 from secondsite.metrics.estimate import Undefined
-from secondsite.metrics.outcome import Task
+from secondsite.metrics.sample import Task
 
 RANDOM_MASKS = 10
 VARIANCE_ROWS, SILHOUETTE_ROWS = 20_000, 1_500  # larger data are sampled down to these

@@ -120,8 +120,7 @@ def _fan(stay: Stays, origin: int, forecast: pl.DataFrame, variable: str) -> Fig
 def _time_line(record: Visits, origin: int) -> Figure:
     """Draw the photographs in a row, each joined to its visit on a line of years."""
     # These load Pillow and SciPy, which a twin without photographs should not wait for.
-    from secondsite.sites.photos.decoding import quiet_decoders
-    from secondsite.sites.photos.framing import Framing
+    from secondsite.sites.photos.decoding import Framing, quiet_decoders
 
     assert record.photos is not None
     years, rows = record.years - record.years[origin], np.flatnonzero(record.photographed)

@@ -6,7 +6,7 @@ from typing import TYPE_CHECKING
 
 import numpy as np
 
-from secondsite.metrics.calibration_curve import GROUPS, CalibrationPlot
+from secondsite.metrics.calibration import GROUPS, CalibrationPlot
 from secondsite.metrics.decisions import THRESHOLDS, DecisionCurve
 from secondsite.metrics.estimate import Estimate
 from secondsite.metrics.site import Curves

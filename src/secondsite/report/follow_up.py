@@ -6,8 +6,8 @@ from typing import TYPE_CHECKING
 import numpy as np
 
 from secondsite.disclosure import WITHHELD
-from secondsite.metrics.censored_curves import COUNTED_TIMES, DRAWN_TIMES, RiskGroup
-from secondsite.metrics.totals import total_counts
+from secondsite.metrics.censored_measures import COUNTED_TIMES, DRAWN_TIMES, RiskGroup
+from secondsite.metrics.site import total_counts
 from secondsite.metrics.validation import EvaluatedSite, Validation
 from secondsite.report.canvas import as_percent, draw, line_style
 from secondsite.report.figures import MOST_FIGURES, single_curves

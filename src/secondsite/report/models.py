@@ -85,7 +85,7 @@ def forecast_evidence(model: Any, data: Any, resamples: int) -> Any:
     """
     if not (isinstance(model, Forecaster) and model.forecasts):
         return None
-    from secondsite.report.twin import forecast_errors
+    from secondsite.forecasting.scoring import forecast_errors
 
     return forecast_errors(model, data, resamples)  # type: ignore[arg-type]
 
@@ -94,7 +94,7 @@ def evidence_type(kind: type[Model]) -> Any:
     """Return the type of `forecast_evidence` for this kind, against which a reply is checked."""
     if not issubclass(kind, Forecaster):
         return None
-    from secondsite.report.twin import Evidence
+    from secondsite.forecasting.scoring import Evidence
 
     return Evidence | None
 

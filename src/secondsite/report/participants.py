@@ -15,9 +15,9 @@ from secondsite.notices import kept_exclusions
 from secondsite.report.page import MOST_SITE_ROWS, ReportTable, Row, Section
 from secondsite.report.tables import count_table
 from secondsite.report.words import count_text, counted, suppression
-from secondsite.sites.places import NOT_NAMED, PART_MARK
 from secondsite.sites.predictions.table import KEYS, Predictions
 from secondsite.sites.records.stays import EARLY_EVENT
+from secondsite.sites.selection import NOT_NAMED, PART_MARK
 from secondsite.sites.site import Site
 
 ROLE_NAMES = {

@@ -23,11 +23,10 @@ from secondsite.report import pictures
 from secondsite.report.explanation import GALLERY, Explanation
 from secondsite.report.page import Cell, Figure, Page, ReportTable, Row, Section
 from secondsite.report.writer import Content, write_folder
-from secondsite.sites.photos.decoding import quiet_decoders
-from secondsite.sites.photos.framing import DARK
+from secondsite.sites.photos.decoding import DARK, quiet_decoders
+from secondsite.sites.photos.description import description_of
 from secondsite.sites.photos.lesions import find_masks, lesion_share
 from secondsite.sites.photos.photos import Photos
-from secondsite.sites.photos.recognise import description_of
 from secondsite.sites.sources import first_source, only_site, read_each
 
 SHARES, SCORES = "saliency.csv", "patch-scores.csv"

@@ -10,17 +10,17 @@ import numpy as np
 from secondsite.disclosure import WITHHELD, rough_share
 from secondsite.errors import listed
 from secondsite.metrics.censoring import CENSORED, COMPETING, FollowUp
-from secondsite.metrics.outcome import Outcome
+from secondsite.metrics.sample import Outcome
 from secondsite.report.page import Cell, ReportTable, Row, Section
 from secondsite.report.words import percent
 from secondsite.sites import splits
 from secondsite.sites.records.pairing import Pair, likely_pairs
 from secondsite.sites.records.profile import Profile, Shift
 from secondsite.sites.records.stays import Stays
-from secondsite.sites.records.units import toml_key
 from secondsite.sites.records.visits import Visits
 from secondsite.sites.site import Site
 from secondsite.tables.durations import duration_words
+from secondsite.tables.names import toml_key
 
 if TYPE_CHECKING:  # a report on stays should not load the libraries for images
     from secondsite.sites.photos.photos import Photos

@@ -9,6 +9,7 @@ from matplotlib.ticker import MaxNLocator, PercentFormatter
 from secondsite.forecasting.scoring import (
     YEAR_BANDS,
     Band,
+    Evidence,
     GridErrors,
     Horizon,
     NextStep,
@@ -18,8 +19,6 @@ from secondsite.forecasting.scoring import (
     horizon_errors,
     visit_errors,
 )
-from secondsite.forecasting.scoring import Evidence as Evidence  # MOVED
-from secondsite.forecasting.scoring import forecast_errors as forecast_errors  # MOVED
 from secondsite.learners.twin.model import TwinModel
 from secondsite.metrics.estimate import Estimate
 from secondsite.metrics.forecasts import Paired

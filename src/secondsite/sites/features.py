@@ -16,7 +16,7 @@ import polars as pl
 from safetensors import SafetensorError, safe_open
 
 from secondsite.errors import InputError, listed
-from secondsite.metrics.outcome import Outcome
+from secondsite.metrics.sample import Outcome
 from secondsite.pruning.inputs import feature_array, label_matrix, row_slices
 from secondsite.sites import splits
 from secondsite.sites.site import MIN_DISTINCT_VALUES, SingleRows, value_hashes

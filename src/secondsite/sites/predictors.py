@@ -12,7 +12,7 @@ import polars as pl
 
 from secondsite.disclosure import MIN_PATIENTS
 from secondsite.errors import InputError, listed
-from secondsite.sites.records.cohort_table import COHORT_TARGET, CohortTable
+from secondsite.sites.records.cohorts import COHORT_TARGET, CohortTable
 from secondsite.sites.records.grid import require_size
 from secondsite.sites.records.stays import LEVEL_MARK
 from secondsite.sites.site import MAX_SITES, Site

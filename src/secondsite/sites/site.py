@@ -14,7 +14,7 @@ import numpy as np
 import polars as pl
 
 from secondsite.disclosure import MIN_PATIENTS, Limits
-from secondsite.metrics.utility import youden_gains
+from secondsite.metrics.stays import youden_gains
 from secondsite.notices import notice
 from secondsite.sites import splits
 from secondsite.sites.records.profile import Profile

@@ -15,8 +15,7 @@ import fastexcel
 import numpy as np
 import polars as pl
 
-from secondsite.errors import InputError, listed
-from secondsite.extras import require_extra
+from secondsite.errors import InputError, listed, require_extra
 from secondsite.notices import exclude, notice
 from secondsite.tables.delimited import (
     SAMPLE_ROWS,

@@ -21,8 +21,8 @@ from secondsite.learners.images.checkpoints import read_checkpoint
 from secondsite.learners.images.model import ImageModel
 from secondsite.learners.images.settings import preset_for, with_frozen
 from secondsite.learners.options import ImageOptions
-from secondsite.metrics.outcome import Outcome
-from secondsite.sites.photos.framing import Framing
+from secondsite.metrics.sample import Outcome
+from secondsite.sites.photos.decoding import Framing
 
 PIXELS, CPU = random_pixels(), torch.device("cpu")
 

@@ -22,7 +22,7 @@ from secondsite.learners.images.features import described
 from secondsite.learners.images.labels import ridge_head
 from secondsite.learners.images.network import ImageNetwork, Patches, retina_mean
 from secondsite.learners.registry import load
-from secondsite.sites.photos.framing import Framing
+from secondsite.sites.photos.decoding import Framing
 
 SIZE = 96
 pytestmark = pytest.mark.usefixtures("tiny_default")

@@ -12,7 +12,7 @@ from secondsite.learners.images.features import pooled_features
 from secondsite.learners.images.maps import grad_cam
 from secondsite.learners.images.network import ImageNetwork, Preprocessing
 from secondsite.metrics.saliency import centre_blob, share_on
-from secondsite.sites.photos.framing import Framing
+from secondsite.sites.photos.decoding import Framing
 
 
 @pytest.fixture

@@ -15,7 +15,7 @@ import secondsite
 from secondsite import ImageClassifier, InputError
 from secondsite.learners.images.model import ImageModel
 from secondsite.learners.images.state import ImageState
-from secondsite.sites.photos.framing import Framing
+from secondsite.sites.photos.decoding import Framing
 
 IMAGENET = {"mean": (0.485, 0.456, 0.406), "std": (0.229, 0.224, 0.225)}
 

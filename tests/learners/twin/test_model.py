@@ -8,7 +8,7 @@ from builders import NAN, read_site, records
 from hypothesis import given
 from hypothesis import strategies as st
 
-from secondsite.forecasting.next_step import next_step_errors
+from secondsite.forecasting.scoring import next_step_errors
 from secondsite.learners.registry import load
 from secondsite.sites.records.stays import offsets_of
 

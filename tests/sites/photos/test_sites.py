@@ -7,7 +7,7 @@ from builders import write
 from pictures import read_photos, write_images
 
 from secondsite import InputError, describe_site
-from secondsite.metrics.outcome import Outcome
+from secondsite.metrics.sample import Outcome
 from secondsite.notices import keep_notices, kept_notices
 from secondsite.sites.photos.description import holds_images
 from secondsite.sites.photos.reader import PhotoReader

@@ -20,7 +20,7 @@ from cryptography.hazmat.primitives.serialization import (
 from pydantic import TypeAdapter
 
 from secondsite.errors import InputError, require_range
-from secondsite.storage.atomic import require_writable, write_files
+from secondsite.storage.writing import require_writable, write_files
 
 COORDINATOR, LOOPBACK = "coordinator", "127.0.0.1"
 SETTINGS, AUTHORITY, CERTIFICATE, KEY = "consortium.json", "ca.crt", "link.crt", "private.key"

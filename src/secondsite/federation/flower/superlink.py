@@ -66,7 +66,7 @@ from secondsite.federation.protocol import CARRY_ON, Payload
 from secondsite.notices import status
 from secondsite.report.results import Report
 from secondsite.storage import run_folder
-from secondsite.storage.folder_lock import locked
+from secondsite.storage.run_folder import locked
 
 MAX_MINUTES = 10_000
 STOP_SECONDS = 2  # for the requests that are under way when the run ends

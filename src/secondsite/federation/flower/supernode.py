@@ -54,8 +54,8 @@ from secondsite.federation.flower.processes import node_process
 from secondsite.federation.node import Node
 from secondsite.federation.protocol import VERSION, Payload
 from secondsite.notices import status
-from secondsite.sites.places import PART_MARK
-from secondsite.storage.folder_lock import locked
+from secondsite.sites.selection import PART_MARK
+from secondsite.storage.run_folder import locked
 from secondsite.tables.files import require_exists
 
 POLL_SECONDS = 1  # the shortest time between two requests that find no message

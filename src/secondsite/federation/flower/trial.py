@@ -14,9 +14,9 @@ from secondsite.federation.flower.processes import free_port
 from secondsite.federation.flower.supernode import join
 from secondsite.federation.node import PARTNERS, Node
 from secondsite.report.results import Report
-from secondsite.sites.places import place_name, split_site_path
+from secondsite.sites.selection import place_name, split_site_path
 from secondsite.storage import run_folder
-from secondsite.storage.folder_lock import locked
+from secondsite.storage.run_folder import locked
 
 TRIAL_FOLDER = "trial"  # in the run folder, for everybody's keys, logs and checkpoints
 

@@ -1,5 +1,5 @@
 """Classifiers of photographs, with their backbones, pruning, Grad-CAM and export to ONNX."""
 
-from secondsite.extras import require_extra
+from secondsite.errors import require_extra
 
 require_extra("images", "timm", "torchvision")

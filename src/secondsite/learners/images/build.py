@@ -22,11 +22,11 @@ from secondsite.learners.images.sources import (
     unavailable,
 )
 from secondsite.learners.options import ImageOptions
-from secondsite.metrics.outcome import Outcome
+from secondsite.metrics.sample import Outcome
 from secondsite.notices import notice
 from secondsite.pruning.heads import LinearHead, with_one_output
-from secondsite.sites.photos.framing import Crop, Framing
-from secondsite.sites.photos.targets import is_cut_off
+from secondsite.sites.photos.decoding import Crop, Framing
+from secondsite.sites.photos.labels import is_cut_off
 from secondsite.tables.labels import PLAIN, canonical
 from secondsite.training.devices import seeded
 

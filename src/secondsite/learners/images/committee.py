@@ -21,7 +21,7 @@ from secondsite.learners.images.detectors import MASKS, Detectors, learn_detecto
 from secondsite.learners.images.features import DescribedPhotos, described
 from secondsite.learners.images.labels import label_counts, ridge_head
 from secondsite.learners.images.network import ImageNetwork
-from secondsite.metrics.outcome import Task
+from secondsite.metrics.sample import Task
 from secondsite.pruning.heads import LinearHead
 from secondsite.sites.photos.photos import Photos
 from secondsite.sites.splits import uniform_hash

@@ -6,7 +6,7 @@ import numpy as np
 import torch
 from torch import Tensor, nn
 
-from secondsite.calibration.recalibration import calibrated
+from secondsite.calibration.calibrator import calibrated
 from secondsite.datasets.drawn_fundi import CAMERAS, draw_fundus
 from secondsite.errors import InputError
 from secondsite.learners.abilities import OnnxFile

@@ -10,7 +10,7 @@ import zlib
 from typing import Self
 
 from secondsite.notices import notice
-from secondsite.sites.cache_folder import cache_folder, tidy_cache
+from secondsite.sites.cache import cache_folder, tidy_cache
 
 MOST_BYTES = 10 * 10**9  # of all the files together
 _FILES = "features-*.sqlite"

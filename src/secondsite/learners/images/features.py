@@ -27,8 +27,8 @@ from secondsite.parallel import MAX_THREADS, ahead
 from secondsite.progress import progress
 from secondsite.sites.photos.decoding import quiet_decoders
 from secondsite.sites.photos.photos import Photos
-from secondsite.sites.photos.quality import brightness, sharpness
-from secondsite.sites.predictions.flags import BLURRED, DARK, UNFAMILIAR
+from secondsite.sites.photos.scanning import brightness, sharpness
+from secondsite.sites.predictions.table import BLURRED, DARK, UNFAMILIAR
 from secondsite.training.devices import device_of, one_thread
 from secondsite.version import __version__
 

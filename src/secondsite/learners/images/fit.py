@@ -19,10 +19,9 @@ from secondsite.learners.images.labels import label_counts
 from secondsite.learners.images.network import ImageNetwork
 from secondsite.learners.images.settings import Training
 from secondsite.learners.torch_io import rounded_visits
-from secondsite.metrics.outcome import Task
+from secondsite.metrics.sample import Task
 from secondsite.parallel import in_threads
-from secondsite.sites.photos.decoding import quiet_decoders
-from secondsite.sites.photos.framing import Framing
+from secondsite.sites.photos.decoding import Framing, quiet_decoders
 from secondsite.sites.photos.photos import Photos
 from secondsite.sites.site import SiteFragment
 from secondsite.storage.checkpoints import EpochFile

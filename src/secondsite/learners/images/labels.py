@@ -12,7 +12,7 @@ from scipy.optimize import Bounds, minimize
 from secondsite.disclosure import is_small, rounded_down
 from secondsite.errors import listed
 from secondsite.learners.few_patients import note_skipped, patient_numbers
-from secondsite.metrics.outcome import Outcome, Task
+from secondsite.metrics.sample import Outcome, Task
 from secondsite.metrics.small_samples import count_patients
 from secondsite.metrics.special import expit, log_softmax
 from secondsite.notices import notice

@@ -8,7 +8,7 @@ from torch import nn
 
 from secondsite.learners.images.backbones import IMAGENET
 from secondsite.learners.options import ImageOptions
-from secondsite.sites.photos.framing import Framing
+from secondsite.sites.photos.decoding import Framing
 from secondsite.training import Recipe
 
 TokenMethod = Literal["tram", "ltmp"]

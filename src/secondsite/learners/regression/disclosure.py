@@ -16,8 +16,8 @@ from secondsite.learners.regression.design import Design
 from secondsite.learners.regression.hazards import CUTS, WITHIN_HORIZON, Hazards
 from secondsite.learners.regression.likelihood import symmetric
 from secondsite.learners.regression.rows import SiteSums
-from secondsite.learners.sums import Totals, totals_of
 from secondsite.metrics.censoring import CENSORED, COMPETING, EVENT
+from secondsite.metrics.sums import Totals, totals_of
 from secondsite.notices import notice
 
 PATIENTS_PER_COEFFICIENT = 3  # with fewer, the sums could be solved for their rows

@@ -17,7 +17,7 @@ from secondsite.learners.tabular.model import TabularModel
 from secondsite.learners.tabular.summaries import Feature
 from secondsite.learners.variables import Variable
 from secondsite.metrics.special import logit
-from secondsite.sites.records.follow_up import event_within
+from secondsite.sites.records.outcomes import event_within
 from secondsite.sites.records.stays import Stays, category
 from secondsite.sites.site import SiteFragment, digests_in
 

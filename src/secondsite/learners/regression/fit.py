@@ -26,11 +26,12 @@ from secondsite.learners.regression.hazards import STEP_RIDGE, Hazards
 from secondsite.learners.regression.likelihood import Term
 from secondsite.learners.regression.rows import SiteSums, weighing_only
 from secondsite.learners.regression.survey import MOST_CELLS, common_names, survey
-from secondsite.learners.sums import Totals, newton, summed, summed_values, totals_of
 from secondsite.learners.tabular.summaries import SUMMARIES
 from secondsite.learners.variables import two_digits
 from secondsite.metrics.calibration import Calibration
 from secondsite.metrics.censoring import COMPETING, EVENT
+from secondsite.metrics.newton import newton
+from secondsite.metrics.sums import Totals, summed, summed_values, totals_of
 from secondsite.notices import notice
 from secondsite.sites.records.stays import LEVEL_MARK, VISIT, Stays
 from secondsite.sites.site import SiteFragment

@@ -18,8 +18,8 @@ from secondsite.learners.regression.likelihood import Term
 from secondsite.learners.regression.survey import SurveySums, common_names
 from secondsite.learners.regression.version1 import upgraded_details, without_rare_terms
 from secondsite.learners.site_checks import note_differences, note_unknown, require_shared
-from secondsite.learners.sums import Totals
 from secondsite.learners.variables import Variable
+from secondsite.metrics.sums import Totals
 from secondsite.notices import notice
 from secondsite.sites.records.stays import LEVEL_MARK, Stays
 from secondsite.sites.site import Site, SiteFragment

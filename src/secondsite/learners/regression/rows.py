@@ -11,9 +11,9 @@ from secondsite.learners.regression.design import Design
 from secondsite.learners.regression.hazards import Hazards
 from secondsite.learners.regression.likelihood import Rows, Term, add_by_patient
 from secondsite.learners.regression.survey import SurveySums
-from secondsite.learners.sums import summed, summed_values
 from secondsite.learners.tabular.summaries import feature_chunks
 from secondsite.metrics.censoring import CENSORED, COMPETING, EVENT
+from secondsite.metrics.sums import summed, summed_values
 from secondsite.progress import progress
 from secondsite.sites.records.stays import Stays
 

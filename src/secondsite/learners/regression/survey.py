@@ -14,10 +14,10 @@ import numpy as np
 
 from secondsite.errors import InputError, listed
 from secondsite.learners.few_patients import patient_numbers
-from secondsite.learners.sums import SortedKeys, Totals, histogram, summed
 from secondsite.learners.tabular.summaries import Feature, feature_rows, features_of
 from secondsite.learners.variables import Variable
 from secondsite.metrics.small_samples import count_patients
+from secondsite.metrics.sums import SortedKeys, Totals, histogram, summed
 from secondsite.notices import notice
 from secondsite.sites.records.stays import LEVEL_MARK, Stays, category
 

@@ -14,7 +14,7 @@ from secondsite.learners.abilities import OnnxFile
 from secondsite.learners.card import Card
 from secondsite.learners.tabular.summaries import SUMMARIES, WINDOWS, Feature, input_columns
 from secondsite.learners.variables import Variable
-from secondsite.sites.records.cohort_table import stays_class
+from secondsite.sites.records.cohorts import stays_class
 from secondsite.sites.records.stays import LEVEL_MARK, Target, step_setting
 
 TOLERANCE = 1e-5

@@ -8,7 +8,7 @@ import numpy as np
 
 from secondsite.learners.variables import Variable
 from secondsite.parallel import kernel
-from secondsite.sites.records.mapped import release
+from secondsite.sites.cache import release
 from secondsite.sites.records.stays import Stays
 
 WINDOWS = (6, 24)  # steps

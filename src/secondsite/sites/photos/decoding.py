@@ -10,8 +10,7 @@ from typing import IO, Any, Literal
 import numpy as np
 from PIL import Image, ImageOps, JpegImagePlugin, UnidentifiedImageError
 
-from secondsite.errors import InputError
-from secondsite.extras import require_extra
+from secondsite.errors import InputError, require_extra
 from secondsite.sites.photos.files import is_dicom
 
 MAX_PIXELS, MAX_FILE_BYTES = 80_000_000, 2**29

@@ -8,7 +8,7 @@ import numpy as np
 import polars as pl
 
 from secondsite.errors import InputError, listed, suggestion
-from secondsite.metrics.outcome import Outcome
+from secondsite.metrics.sample import Outcome
 from secondsite.notices import notice
 from secondsite.sites.photos.description import ImageDescription
 from secondsite.sites.photos.files import composed

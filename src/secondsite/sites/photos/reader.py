@@ -9,7 +9,7 @@ from typing import Any
 import numpy as np
 
 from secondsite.errors import InputError
-from secondsite.metrics.outcome import Outcome
+from secondsite.metrics.sample import Outcome
 from secondsite.notices import keep_notices, notice
 from secondsite.sites import splits
 from secondsite.sites.photos.description import ImageDescription, description_of

@@ -8,7 +8,7 @@ import numpy as np
 from PIL import Image
 from scipy.ndimage import gaussian_filter, gaussian_laplace
 
-from secondsite.metrics.outcome import Outcome
+from secondsite.metrics.sample import Outcome
 from secondsite.parallel import ahead
 from secondsite.progress import progress
 from secondsite.sites.photos.decoding import (

@@ -7,7 +7,7 @@ import numpy as np
 import polars as pl
 
 from secondsite.errors import InputError, listed
-from secondsite.metrics.outcome import Outcome
+from secondsite.metrics.sample import Outcome
 from secondsite.sites.predictions.reading import (
     ONE_SITE,
     Columns,

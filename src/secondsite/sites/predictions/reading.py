@@ -8,18 +8,21 @@ import polars as pl
 
 from secondsite.errors import InputError, listed
 from secondsite.metrics.censoring import CENSORED, COMPETING
-from secondsite.metrics.outcome import Outcome
+from secondsite.metrics.sample import Outcome
 from secondsite.notices import notice
 from secondsite.sites.predictions.table import FOLLOW_UP_COLUMNS, KEYS, YEARS_COLUMN, Predictions
 from secondsite.sites.records.visit_grid import SPARSE_HOURS
 from secondsite.tables.durations import HOUR_MS, UNITS
-from secondsite.tables.endings import (
+from secondsite.tables.labels import (
+    binary_labels,
+    canonical,
     checked_follow_up,
     codes_of_follow_up,
     endings,
+    labels_found,
     require_followed,
+    without_codes,
 )
-from secondsite.tables.labels import binary_labels, canonical, labels_found, without_codes
 from secondsite.tables.names import PATIENT_NAMES, in_one_case
 from secondsite.tables.numbers import USUAL_CODES, likely_codes
 from secondsite.tables.table import Table

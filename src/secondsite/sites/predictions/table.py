@@ -10,13 +10,11 @@ import polars as pl
 
 from secondsite.errors import InputError
 from secondsite.metrics.censoring import known_by, labels_by
-from secondsite.metrics.outcome import Outcome
-from secondsite.metrics.sample import Grouping, Sample
+from secondsite.metrics.sample import Grouping, Outcome, Sample
 from secondsite.metrics.stays import usual_step
 from secondsite.notices import notice
 from secondsite.sites.site import MAX_SITES
-from secondsite.tables.codes import places_in
-from secondsite.tables.names import in_one_case
+from secondsite.tables.names import in_one_case, places_in
 
 KEYS = ("site", "patient", "id", "time")
 YEARS_COLUMN = "years_since_first_visit"  # it marks the rows of a file as visits

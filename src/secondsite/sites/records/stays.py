@@ -11,7 +11,7 @@ import polars as pl
 
 from secondsite.disclosure import Limits
 from secondsite.metrics.censoring import known_by
-from secondsite.metrics.utility import alarm_gains, youden_gains
+from secondsite.metrics.stays import alarm_gains, youden_gains
 from secondsite.notices import notice
 from secondsite.sites.cache import blocks, column_of, release, stacked
 from secondsite.sites.records.profile import MOST_COMPARED, Profile

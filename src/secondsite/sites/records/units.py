@@ -12,7 +12,6 @@ import numpy as np
 import polars as pl
 
 from secondsite.tables.names import toml_key
-from secondsite.tables.names import toml_key as toml_key  # MOVED  # noqa: F811
 from secondsite.tables.numbers import USUAL_CODES, likely_codes
 
 FEWEST_VALUES = 30  # with fewer, the unit of a laboratory test is not questioned

@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 
 from secondsite.metrics.censoring import known_by
-from secondsite.metrics.utility import youden_gains
+from secondsite.metrics.stays import youden_gains
 from secondsite.notices import notice
 from secondsite.sites.photos.photos import Photos
 from secondsite.sites.records.stays import Stays

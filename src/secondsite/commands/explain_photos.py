@@ -1,1 +1,0 @@
-from secondsite.report.explanation import Explanation as Explanation  # MOVED

@@ -1,1 +1,0 @@
-from secondsite.federation.flower.superlink import fedavg as fedavg  # MOVED

@@ -1,1 +1,0 @@
-from secondsite.learners.twin.model import PlainGru as PlainGru  # MOVED

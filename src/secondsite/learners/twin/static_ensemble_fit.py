@@ -1,1 +1,0 @@
-from secondsite.learners.twin.fit import UNDERSAMPLING as UNDERSAMPLING  # MOVED

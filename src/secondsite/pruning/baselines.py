@@ -1,2 +1,0 @@
-from secondsite.pruning.selectors import L1Pruner as L1Pruner  # MOVED
-from secondsite.pruning.selectors import MagnitudePruner as MagnitudePruner  # MOVED

@@ -1,1 +1,0 @@
-from secondsite.pruning.selectors import GreedyFeaturePruner as GreedyFeaturePruner  # MOVED

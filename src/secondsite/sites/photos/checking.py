@@ -1,1 +1,0 @@
-from secondsite.sites.photos.files import UnusableImages as UnusableImages  # MOVED

@@ -1,1 +1,0 @@
-from secondsite.sites.records import shards as shards  # MOVED

@@ -1,1 +1,0 @@
-from secondsite.sites.settings import StrictSettings as StrictSettings  # MOVED

@@ -1,2 +1,0 @@
-from secondsite.sites.settings import read_toml as read_toml  # MOVED
-from secondsite.sites.settings import validated as validated  # MOVED

@@ -1,1 +1,0 @@
-from secondsite.training.devices import join_ranks as join_ranks  # MOVED
