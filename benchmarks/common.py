@@ -81,7 +81,7 @@ def resident(process):
     """The bytes in memory of a process and its descendants, on Linux."""
     with suppress(OSError):
         folder = Path(f"/proc/{process}")
-        children = " ".join(own.read_text() for own in folder.glob("task/*/children")).split()
+        children = " ".join(path.read_text() for path in folder.glob("task/*/children")).split()
         return int((folder / "statm").read_text().split()[1]) * 4096 + sum(map(resident, children))
     return 0
 
@@ -90,7 +90,7 @@ def rahim_site(rahim, folder):
     """A site.toml for Rahim's eyes, with the event of grade 2 and above. `rahim` is its clone."""
     data = Path(rahim).resolve() / "DR and maculopathy 10 classes"
     grades = [0, 1, 1, 2, 2, 3, 3, 4, 4, 4]  # advanced disease counts as proliferative
-    rename = [f'"{own.name}" = {grades[int(own.name.split()[0]) - 1]}' for own in data.iterdir()]
+    rename = [f'"{path.name}" = {grades[int(path.name.split()[0]) - 1]}' for path in data.iterdir()]
     path = Path(folder) / "rahim.toml"
     path.parent.mkdir(parents=True, exist_ok=True)
     lines = [f"data = {json.dumps(str(data))}", 'positive = ">=2"', "[rename]", *sorted(rename)]

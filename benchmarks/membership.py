@@ -101,7 +101,7 @@ def fundus():
     (site,) = reader(secondsite.describe_site(real_data("fundus/idrid"), positive=">=2"))
     card = Card(0, **reader.card_fields([site]))
     for size in (None, 100):  # the published split is set aside, since its parts differ
-        measure("IDRiD", "images", replace(site, own_split=None), card, size, SMALL_SEEDS)
+        measure("IDRiD", "images", replace(site, given_split=None), card, size, SMALL_SEEDS)
 
 
 if __name__ == "__main__":

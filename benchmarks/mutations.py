@@ -24,9 +24,9 @@ BREAKS = {
         ("training/fit.py", "self.recipe.fisher * self.anchor.penalty()", "self.anchor.penalty()"),
     ],
     f"{PENALTY} training/test_loop.py": [
-        ("training/confidence.py", "wrong = p > p_y", "wrong = p >= p_y"),
-        ("training/confidence.py", "((p - p_y) * wrong)", "(p * wrong)"),
-        ("training/confidence.py", "mistaken * p_y.squeeze(-1)", "p_y.squeeze(-1)"),
+        ("training/objective.py", "wrong = p > p_y", "wrong = p >= p_y"),
+        ("training/objective.py", "((p - p_y) * wrong)", "(p * wrong)"),
+        ("training/objective.py", "mistaken * p_y.squeeze(-1)", "p_y.squeeze(-1)"),
         ("training/fit.py", "loss + self.recipe.cmp *", "loss - self.recipe.cmp *"),
     ],
     f"{MEASURES} pruning/test_greedy.py": [

@@ -10,9 +10,9 @@ from http.server import ThreadingHTTPServer
 
 import common  # noqa: F401  (it puts the tests on the path)
 import urllib3
-from data.test_download import FILES, Publisher
+from sites.test_download import FILES, Publisher
 
-from secondsite.datasets.physionet2019 import ATTEMPTS, Servers, _stay
+from secondsite.datasets.physionet2019 import ATTEMPTS, fetch_stay
 
 NAME = "p000005.psv"
 FAULTS = {
@@ -24,7 +24,7 @@ FAULTS = {
 
 
 def with_ours(root):
-    return _stay(Servers(root, root, ""), NAME)
+    return fetch_stay(root + NAME)
 
 
 def with_urllib3(root):
@@ -35,7 +35,6 @@ def with_urllib3(root):
 os.environ["no_proxy"] = "127.0.0.1"
 with ThreadingHTTPServer(("127.0.0.1", 0), Publisher) as server:
     server.requests, root = Counter(), f"http://127.0.0.1:{server.server_port}/"
-    server.dead = ()
     threading.Thread(target=server.serve_forever, daemon=True).start()
     for name, get in {"ours": with_ours, "urllib3": with_urllib3}.items():
         for fault, words in FAULTS.items():

@@ -72,8 +72,8 @@ def rough_fisher():
 @pytest.fixture(scope="session")
 def shared(tmp_path_factory, worker_id):
     """Make something once for all workers: `shared(name, make)` gives what `make(folder)` gave."""
-    own = tmp_path_factory.getbasetemp()
-    root = own if worker_id == "master" else own.parent
+    base = tmp_path_factory.getbasetemp()
+    root = base if worker_id == "master" else base.parent
 
     def once(name, make):
         with FileLock(root / f"{name}.lock"):

@@ -24,16 +24,16 @@ def columns_by_hand(folder, frame):
     """The value of each term of the risk equation for each row, and the terms' coefficients."""
     terms = table(folder, "risk_equation")
     formulas = [compile(term["Formula"], "formula", "eval") for term in terms]
-    limits = {own["Predictor"]: own for own in table(folder, "risk_equation_predictors")}
+    limits = {line["Predictor"]: line for line in table(folder, "risk_equation_predictors")}
 
     def value(term, formula, row):
         name, _, level = term["Predictor"].partition("=")
-        x, own = row.get(name), limits.get(term["Predictor"], {})
+        x, line = row.get(name), limits.get(term["Predictor"], {})
         absent = x is None
-        x = float(own.get("Centre", 0)) if absent else x.lower() == level if level else x
+        x = float(line.get("Centre", 0)) if absent else x.lower() == level if level else x
         x = min(
-            max(x, float(own.get("Lower limit") or -math.inf)),
-            float(own.get("Upper limit") or math.inf),
+            max(x, float(line.get("Lower limit") or -math.inf)),
+            float(line.get("Upper limit") or math.inf),
         )
         return eval(formula, {"x": x, "spline": spline, "missing": lambda _: absent})
 
@@ -45,5 +45,5 @@ def columns_by_hand(folder, frame):
 def ridge_by_hand(folder):
     """The weight of each coefficient's square in the penalty, for a cohort."""
     return np.array(
-        [0.01, *(float(own["Scale"]) ** 2 for own in table(folder, "coefficients")[1:])]
+        [0.01, *(float(line["Scale"]) ** 2 for line in table(folder, "coefficients")[1:])]
     )

@@ -7,13 +7,15 @@ import pytest
 
 import secondsite
 from secondsite import training
-from secondsite.commands.follow import LivePatient
+from secondsite.forecasting.live import LivePatient
 
 PUBLIC = {
     name: getattr(module, name) for module in (secondsite, training) for name in module.__all__
 }
 CALLABLES = {
-    n: own for n, own in PUBLIC.items() if callable(own) and n not in ("InputError", "Samples")
+    n: public
+    for n, public in PUBLIC.items()
+    if callable(public) and n not in ("InputError", "Samples")
 }
 CALLABLES |= {f"LivePatient.{name}": getattr(LivePatient, name) for name in ("update", "forecast")}
 CALLABLES |= {
@@ -25,6 +27,6 @@ CALLABLES |= {
 
 @pytest.mark.parametrize("name", CALLABLES)
 def test_each_argument_is_explained(name):
-    own = CALLABLES[name]
-    explained = re.findall(r"^ +\**(\w+): \S", inspect.getdoc(own), re.MULTILINE)
-    assert set(inspect.signature(own).parameters) - {"self"} <= set(explained)
+    public = CALLABLES[name]
+    explained = re.findall(r"^ +\**(\w+): \S", inspect.getdoc(public), re.MULTILINE)
+    assert set(inspect.signature(public).parameters) - {"self"} <= set(explained)

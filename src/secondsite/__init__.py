@@ -33,6 +33,7 @@ if TYPE_CHECKING:
     )
     from secondsite.commands.validate import validate
     from secondsite.estimators import ImageClassifier, Regression, Trees, Twin, load
+    from secondsite.learners.scikit_learn import ScikitLearn
     from secondsite.pruning.selectors import GreedyFeaturePruner, L1Pruner, MagnitudePruner
     from secondsite.sites.sources import describe_site
 
@@ -43,6 +44,7 @@ __all__ = [
     "L1Pruner",
     "MagnitudePruner",
     "Regression",
+    "ScikitLearn",
     "Trees",
     "Twin",
     "__version__",
@@ -72,6 +74,7 @@ __all__ = [
 ]
 
 _HOMES = {
+    "ScikitLearn": "learners.scikit_learn",
     **dict.fromkeys(["ImageClassifier", "Regression", "Trees", "Twin", "load"], "estimators"),
     "train": "commands.train",
     "GreedyFeaturePruner": "pruning.selectors",

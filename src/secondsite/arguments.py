@@ -6,6 +6,7 @@ This module imports no heavy library, so that the command line can show its help
 import inspect
 import re
 from collections.abc import Callable, Mapping, Sequence
+from datetime import date, timedelta
 from functools import wraps
 from numbers import Integral, Real
 from os import PathLike
@@ -18,6 +19,7 @@ P = ParamSpec("P")
 T = TypeVar("T")
 
 RESAMPLES, MAX_RESAMPLES = 1000, 20_000
+PATHS = 100  # that a forecast simulates from each origin
 MAX_SEED = 2**32 - 1
 
 
@@ -33,6 +35,10 @@ Place = str | PathLike[str]
 ModelSource = Place | HoldsModel
 Sources = Any  # a path, a data frame or a description; or a list of them, or a dict by name
 Label = str | int | float | bool
+Time = float | str | date  # on the data's own clock
+Times = Time | Sequence[Time] | None
+Ahead = str | timedelta | Sequence[str | timedelta] | None
+Amounts = Mapping[str, float] | Sequence[str] | str | None  # by treatment, or as text: "fluids=500"
 
 _WORDS: dict[Any, str] = {
     bool: "True or False",
@@ -56,7 +62,7 @@ def _fits(value: object, annotation: Any) -> bool:
     """NumPy's numbers count as Python's, a whole number as a number, and an array as a list."""
     kind = get_origin(annotation) or annotation
     is_bool = type(value).__name__ == "bool"
-    if kind is Any:
+    if kind in (Any, inspect.Parameter.empty):
         return True
     if kind is bool:
         return is_bool

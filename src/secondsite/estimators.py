@@ -45,8 +45,7 @@ class _Network(Learner):
         """
         from secondsite.learners.torch_io import history_of  # it imports torch
 
-        model: Any = self._model
-        return history_of(model.journey.visits)
+        return history_of(self._model.journey.visits)
 
 
 class Twin(TwinOptions, _Network):
@@ -57,7 +56,7 @@ class Twin(TwinOptions, _Network):
 
     @checked
     @keep_notices()
-    def states(self: Any, sites: Sources) -> np.ndarray:
+    def states(self, sites: Sources) -> np.ndarray:
         """Return the state s_t, which is the encoder's output, at each row of `predict_risks`.
 
         Args:
@@ -72,6 +71,32 @@ class Twin(TwinOptions, _Network):
         for site in found:
             model.check_site(site)
         return np.concatenate([model.states(site.data) for site in found])
+
+    def forecast(self, site: Sources, **arguments: Any) -> pl.DataFrame:
+        """Return the forecast at a site, in a frame with the columns of forecast.csv.
+
+        Args:
+            site: A path, a data frame or the result of `describe_site`.
+            **arguments: Those of `secondsite.forecast`: `steps` or `ahead`, and any of `at`,
+                `plan`, `against`, `counterfactual`, `paths` and `seed`.
+        """
+        from secondsite.forecasting.forecast import forecast_frame  # it imports torch
+
+        return forecast_frame(self._model, site, **arguments)
+
+    def paths(self, site: Sources, **arguments: Any) -> pl.DataFrame:
+        """Return the single paths that `forecast` summarises when it has the same arguments.
+
+        Args:
+            site: A path, a data frame or the result of `describe_site`.
+            **arguments: `steps` or `ahead`, and any of `at`, `plan`, `paths` and `seed`.
+
+        Returns:
+            A frame with the columns `id`, `time`, `path`, `step`, `variable` and `value`.
+        """
+        from secondsite.forecasting.forecast import single_paths  # it imports torch
+
+        return single_paths(self._model, site, **arguments)
 
 
 class ImageClassifier(ImageOptions, _Network):

@@ -8,35 +8,31 @@ import polars as pl
 import pytest
 from builders import write
 
-import secondsite
-from secondsite.cli import main
-from secondsite.federation.flower import keys, trial
+from secondsite.cli import COMMANDS, main
 
 
 @pytest.mark.parametrize(
-    ("words", "module", "function", "resumes"),
+    ("words", "rest", "resumes"),
     [
-        ("train twin a --out o", secondsite, "train_twin", True),
-        ("train trees a --out o", secondsite, "train_trees", True),
-        ("crossvalidate trees a --out o", secondsite, "crossvalidate", True),
-        ("study a --out o", secondsite, "study", True),
-        ("download a o", secondsite, "download", True),
-        ("federate run a --out o", keys, "read_keys", True),
-        ("federate trial a --out o", trial, "trial", True),
-        ("federate keys o train --host h", keys, "make_keys", False),
-        ("predict train a --out o", secondsite, "predict", False),
-        ("demo", secondsite, "demo", False),
+        ("train twin", "a --out o", True),
+        ("train trees", "a --out o", True),
+        ("crossvalidate", "trees a --out o", True),
+        ("study", "a --out o", True),
+        ("download", "a o", True),
+        ("federate run", "a --out o", True),
+        ("federate trial", "a --out o", True),
+        ("federate keys", "o train --host h", False),
+        ("predict", "train a --out o", False),
+        ("demo", "", False),
     ],
 )
-def test_ctrl_c_says_that_a_command_resumes_only_if_it_does(
-    words, module, function, resumes, cli, monkeypatch
-):
-    def interrupted(*_, **__):
+def test_ctrl_c_says_that_a_command_resumes_only_if_it_does(words, rest, resumes, cli, monkeypatch):
+    def interrupted(**_):
         raise KeyboardInterrupt
 
-    monkeypatch.setattr(module, function, interrupted)
+    monkeypatch.setattr(".".join(COMMANDS[words].place), interrupted)
     message = "Interrupted. Run the same command again to resume.\n"
-    assert cli(*words.split()) == (130, "", message * resumes)
+    assert cli(*words.split(), *rest.split()) == (130, "", message * resumes)
 
 
 @pytest.fixture(params=["ascii", "cp1252"])

@@ -166,9 +166,11 @@ def test_the_work_that_a_study_skips_changes_no_risk(kind, examples):
 def test_its_own_evidence_reaches_a_coordinator_as_json(kind, examples):
     model, site = opened(examples[kind])
     (scored,) = evaluate(model, ScoredSites.of([], [site]), 0).validation.sites
-    own = forecast_evidence(model, site.data, 0)
-    payload = packed(Reply(findings=SiteReport(True, scored.evidence, own, 11)))
-    received = unpacked(reply_type(type(model)), payload).findings.own
+    errors = forecast_evidence(model, site.data, 0)
+    payload = packed(Reply(findings=SiteReport(True, scored.evidence, errors, 11)))
+    received = unpacked(reply_type(type(model)), payload).findings.forecast_errors
     headings = {site.name: "there"}
-    sent, got = (forecast_supplement(model, {site.name: one}, headings) for one in (own, received))
+    sent, got = (
+        forecast_supplement(model, {site.name: one}, headings) for one in (errors, received)
+    )
     assert copy.deepcopy(got) == copy.deepcopy(sent)  # a copy has its figures drawn

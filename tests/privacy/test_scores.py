@@ -105,7 +105,7 @@ def test_one_missed_event_does_not_follow_from_the_sensitivity(model, tmp_path):
 def test_a_twin_sends_no_error_of_a_vital_that_one_patient_has(trained, hospitals, tmp_path):
     rows = first_stays(records(hospitals[2]), 30)
     rows = rows.with_columns(HR=pl.when(pl.col("id") == rows["id"][0]).then("HR"))
-    errors = sent(hospital(tmp_path, rows), trained, kind="twin")["own"]
+    errors = sent(hospital(tmp_path, rows), trained, kind="twin")["forecast_errors"]
     vitals = errors["next_step"]["vital_rmse"]
     assert [name for name, pair in vitals.items() if pair[1]["value"] is None] == ["HR"]
     assert errors["by_time_ahead"][0]["free_running"]["variables"].keys() == vitals.keys() - {"HR"}

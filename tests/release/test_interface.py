@@ -1,6 +1,7 @@
 """A program written against a release keeps working: interface.txt may gain, and never lose.
 
-`python tests/release/test_interface.py` prints what that file should hold.
+It lists the names that the docs show, and no others. `python tests/release/test_interface.py`
+prints what it should hold.
 """
 
 import inspect
@@ -10,66 +11,69 @@ from dataclasses import fields, is_dataclass
 from pathlib import Path
 from typing import get_args, get_type_hints
 
-from typer.main import get_command
-
 import secondsite
 from secondsite import training
-from secondsite.cli import app
-from secondsite.report.explanation import Explanation
+from secondsite.cli import COMMANDS
+from secondsite.cli.flags import REQUIRED, arguments_of
 
 HERE = Path(__file__).parent
-PAGE = (HERE.parents[1] / "docs/reference/python.md").read_text("utf-8")
+DOCS = HERE.parents[1] / "docs"
+PAGE = (DOCS / "reference/python.md").read_text("utf-8")
+OF_TRAINING = PAGE.partition("## secondsite.training")[2]
+OF_TRAINING += (DOCS / "reference/caltwin.md").read_text("utf-8").partition("## Your own module")[2]
 
 
-def signature(function):
-    """Without annotations."""
-    own = inspect.signature(function)
-    kept = [p.replace(annotation=p.empty) for p in own.parameters.values() if p.name != "self"]
+def signature(function, shown_in=None):
+    """Without annotations, and with only the arguments that the text `shown_in` names."""
+    kept = [
+        parameter.replace(annotation=parameter.empty)
+        for name, parameter in inspect.signature(function).parameters.items()
+        if name != "self" and (not shown_in or re.search(rf"[`(, ]{name}[`=,)]", shown_in))
+    ]
     return re.sub(r"<[^<>]*>", "...", str(inspect.Signature(kept)))
 
 
 def members(kind):
-    """Those that we wrote, and not scikit-learn's."""
-    own = [base for base in kind.__mro__ if base.__module__.startswith("secondsite")]
-    names = {name for base in own for name in vars(base)}
+    """Those that we wrote and that the reference shows."""
+    ours = [base for base in kind.__mro__ if base.__module__.startswith("secondsite")]
+    names = {name for base in ours for name in vars(base)}
     names |= {field.name for field in fields(kind)} if is_dataclass(kind) else set()
-    for name in sorted(name for name in names if not name.startswith(("_", "set_"))):
+    for name in sorted(name for name in names if re.search(rf"`\.{name}\b", PAGE)):
         member = getattr(kind, name, None)
         yield name + (signature(member) if inspect.isfunction(member) else "")
 
 
-def result_classes(function):
-    if function is secondsite.explain:  # it gives either of two
-        return get_args(get_type_hints(function, localns={"Explanation": Explanation})["return"])
-    return [own for own in [get_type_hints(function)["return"]] if inspect.isclass(own)]
-
-
 def python():
-    for name in secondsite.__all__:
-        if inspect.isfunction(own := getattr(secondsite, name)):
-            yield name + signature(own)
-            if results := result_classes(own):
-                every = sorted({member for result in results for member in members(result)})
-                promised = (m for m in every if re.search(rf"`\.{m.partition('(')[0]}\b", PAGE))
-                yield f"{name} gives {' '.join(promised)}"
-        elif inspect.isclass(own):
-            made = "" if issubclass(own, Exception) else signature(own)
-            yield f"{name}{made} has {' '.join(members(own)) or own.__base__.__name__}"
+    for name in sorted(secondsite.__all__):
+        if inspect.isfunction(public := getattr(secondsite, name)):
+            yield name + signature(public)
+            returned = get_type_hints(public)["return"]
+            results = [kind for kind in get_args(returned) or [returned] if inspect.isclass(kind)]
+            if shown := sorted({member for kind in results for member in members(kind)}):
+                yield f"{name} gives {' '.join(shown)}"
+        elif inspect.isclass(public):
+            made = "" if issubclass(public, Exception) else signature(public)
+            yield f"{name}{made} has {' '.join(members(public)) or public.__base__.__name__}"
     for name in training.__all__:
-        yield f"training.{name}{signature(getattr(training, name))}"
+        called = f"`{name}(" in OF_TRAINING
+        yield f"training.{name}{signature(getattr(training, name), OF_TRAINING) if called else ''}"
 
 
-def commands(command, words):
-    own = ("/".join(p.opts + p.secondary_opts) + "!" * p.required for p in command.params)
-    yield " ".join([words, *own])
-    for name, inner in sorted(getattr(command, "commands", {}).items()):
-        yield from commands(inner, f"{words} {name}")
+def commands():
+    for words, command in sorted(COMMANDS.items()):
+        shown = []
+        for argument in arguments_of(command):
+            name = argument.name if argument.positional else argument.flag
+            if argument.value_type is bool and argument.default is not False:
+                name += "/" + name.replace("--", "--no-")
+            shown.append(name + "!" * (argument.default is REQUIRED))
+        yield " ".join(["secondsite", words, *shown])
 
 
 def interface():
-    entries = [*python(), *commands(get_command(app), "secondsite")]
     wrapped = (
-        textwrap.fill(e, 100, subsequent_indent="    ", break_on_hyphens=False) for e in entries
+        textwrap.fill(entry, 100, subsequent_indent="    ", break_on_hyphens=False)
+        for entry in (*python(), *commands())
     )
     return "\n".join(wrapped)
 
@@ -79,10 +83,11 @@ def test_the_functions_arguments_and_flags_are_as_released():
 
 
 def test_the_reference_has_every_name_and_argument():
-    shared = PAGE.partition("## Shared arguments")[2].partition("\n## ")[0]
+    shared = PAGE.partition("## Shared arguments")[2].partition("\n## Functions")[0]
     for name in secondsite.__all__:
-        own = getattr(secondsite, name)
-        arguments = inspect.signature(own).parameters if inspect.isfunction(own) else ()
+        public = getattr(secondsite, name)
+        takes_arguments = callable(public) and public is not secondsite.InputError
+        arguments = inspect.signature(public).parameters if takes_arguments else ()
         (entry,) = re.findall(rf"^\| `{name}\b.*", PAGE, re.MULTILINE)
         assert [a for a in arguments if not re.search(rf"\b{a}\b", entry + shared)] == []
 

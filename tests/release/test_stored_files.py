@@ -68,7 +68,7 @@ def test_a_site_returns_to_a_stored_model_and_is_not_counted_twice(kind, tmp_pat
     assert (
         run.metrics["settings"].items()
         >= {
-            key: own for key, own in load(model, "cpu").settings().items() if key != "visits"
+            key: value for key, value in load(model, "cpu").settings().items() if key != "visits"
         }.items()
     )
 

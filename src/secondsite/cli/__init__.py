@@ -159,9 +159,10 @@ def main(arguments: Sequence[str] | None = None) -> None:
     try:
         app = application({words: parser_of(known)} if words else {})
         call, bound, _ = app.parse_args(tokens, print_error=False, exit_on_error=False)
-    except CycloptsError as error:
+        given = call(*bound.args, **bound.kwargs)
+    except (CycloptsError, InputError) as error:
         _fail(f"{error} See `{' '.join(['secondsite', *words.split()])} --help`.")
-    if (given := call(*bound.args, **bound.kwargs)) is not None:  # the help gives nothing
+    if given is not None:  # the help gives nothing
         _run(words, given, lambda text: as_flags(text, known))
     raise SystemExit(0)
 

@@ -18,9 +18,16 @@ from cyclopts.help import PlainFormatter
 
 import secondsite
 from secondsite import arguments
+from secondsite.errors import InputError
 
 REQUIRED: Any = inspect.Parameter.empty
-_METAVARS = {"Model": "MODEL", "Sources": "SITE", "Place": "PATH", "PathLike": "PATH"}
+_METAVARS = {
+    "Model": "MODEL",
+    "Sources": "SITE",
+    "Place": "PATH",
+    "PathLike": "PATH",
+    "Mapping": "NAME=X",
+}
 _RENAMED = {"from_model": "--from", "site_column": "--site"}
 
 
@@ -56,6 +63,11 @@ class Argument:
     @property
     def flag(self) -> str:
         return _RENAMED.get(self.name, "--" + self.name.replace("_", "-"))
+
+    @property
+    def is_mapping(self) -> bool:
+        """Whether its function takes only numbers by name, which are then given as NAME=X."""
+        return self.annotation.startswith("Mapping")
 
     @property
     def metavar(self) -> str | None:
@@ -119,17 +131,23 @@ def _declared(definition: ast.FunctionDef, command: Command) -> list[Argument]:
     defaults = [*unset, *declared.defaults, *declared.kw_defaults]
     for one, node in zip([*declared.args, *declared.kwonlyargs], defaults, strict=True):
         default = REQUIRED if node is None else _value(node)
-        annotation = ast.unparse(one.annotation or ast.Constant(None))
+        annotation = _spelled_out(ast.unparse(one.annotation or ast.Constant(None)))
         positional = one in declared.args
         repeats = bool(re.search("Sequence|Sources|Mapping", annotation))
         if one.arg == "out":
             positional = command.out == "positional"
             default = default if command.out == "optional" else REQUIRED
         elif positional:  # a command that works at one site takes one
-            repeats &= one.arg == "sites" or default is not REQUIRED
+            repeats &= one.arg != "site" or default is not REQUIRED
         text = _for_terminal(entries[one.arg].partition(":")[2])
         found.append(Argument(one.arg, annotation, default, text, positional, repeats))
     return found
+
+
+def _spelled_out(annotation: str) -> str:
+    """Add what a type of `arguments` stands for."""
+    alias = getattr(arguments, annotation, None)
+    return f"{annotation} | {inspect.formatannotation(alias)}" if alias else annotation
 
 
 def _value(node: ast.expr) -> Any:
@@ -172,6 +190,7 @@ def parser_of(known: Mapping[str, Argument]) -> Callable[..., dict[str, Any]]:
 
     def given(*positional: Any, **named: Any) -> dict[str, Any]:
         bound = signature.bind(*positional, **named).arguments
+        bound |= {k: _pairs(known[k], v) for k, v in bound.items() if v and known[k].is_mapping}
         return {
             k: list(v) if isinstance(v, tuple) else v for k, v in bound.items() if v is not None
         }
@@ -179,6 +198,13 @@ def parser_of(known: Mapping[str, Argument]) -> Callable[..., dict[str, Any]]:
     vars(given)["__signature__"] = signature
     given.__annotations__ = {parameter.name: parameter.annotation for parameter in parameters}
     return given
+
+
+def _pairs(argument: Argument, given: list[str]) -> dict[str, float]:
+    try:
+        return {name.strip(): float(value) for name, value in (pair.split("=") for pair in given)}
+    except ValueError:
+        raise InputError(f"{argument.flag} takes a name and a number, as in NAME=0.3.") from None
 
 
 def _parameter(argument: Argument, known: Mapping[str, Argument]) -> inspect.Parameter:
@@ -220,14 +246,11 @@ class HelpInColumns(PlainFormatter):
         names = [" / ".join(entry.display_labels_with_metavar) for entry in panel.entries]
         indent, lines = " " * (max(map(len, names), default=0) + 4), [f"{panel.title}:"]
         for name, entry in zip(names, panel.entries, strict=True):
-            text = entry.description.primary_renderable.plain
-            notes = " [required]" * entry.required + f" [default: {entry.default}]" * bool(
-                entry.default
+            text = entry.description.primary_renderable.plain + " [required]" * entry.required
+            text += f" [default: {entry.default}]" if entry.default else ""
+            start = f"  {name}".ljust(len(indent))
+            lines += textwrap.wrap(
+                text, max(console.width, 60), initial_indent=start, subsequent_indent=indent
             )
-            first = f"  {name}".ljust(len(indent))
-            lines.append(
-                textwrap.fill(
-                    text + notes, console.width, initial_indent=first, subsequent_indent=indent
-                )
-            )
-        console.out(*lines, "", sep="\n", highlight=False)
+        if names:
+            console.out(*lines, "", sep="\n", highlight=False)

@@ -60,18 +60,20 @@ def crossvalidate(
 
     Each site is left out in turn, and scored by a model of the others. This is internal–external
     cross-validation. The run has those risks, their meta-analysis, and the model of all the sites.
-    An interrupted run resumes when it is called again with the same arguments.
+    An interrupted run resumes when it is run again with the same arguments.
 
     Args:
         learner: "regression", "trees", "twin" or "images". In Python it may also be one of our
             learners or any scikit-learn classifier, which is not changed.
-        sites: Two sites or more. Each is a path or, in Python, a data frame or the result of
-            `describe_site`. Several may be a list, or a dict by name.
+        sites: Two sites or more.
+            Each is a table of patients or stays; a PhysioNet, YAIB or MEDS folder; a folder of
+            images; or a site.toml that describes the data. In Python it may also be a data frame
+            or the result of `describe_site`, and a dict gives the sites names.
         out: The run folder to write. In Python it may be left out, and then nothing is written.
         against: A second learner, in the same forms, which is trained in the same folds. Of the
             first one's settings it takes only the seed, the positive label and the device.
         folds: The most folds. With more sites than that, several are left out together.
-        by: A column that forms subgroups, such as sex, or several.
+        by: One or more columns that form subgroups, such as sex.
         resamples: The number of resamples of patients, from which the intervals come.
         cores: How many models are trained at once. By default there is one on each core.
         force: Whether to overwrite earlier results.
@@ -154,7 +156,7 @@ def _write(
     validation = validate_predictions(
         ours, roles, simulated, resamples, scored.limit, next(iter(others), None), names
     )
-    validation = replace(validation, own_thresholds=True)
+    validation = replace(validation, thresholds_by_site=True)
     model.shareable().card.add_sites(sites, whole=True)
     model.card.spread = spreads_in(validation)
     extras = Extras(

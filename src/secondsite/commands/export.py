@@ -29,12 +29,13 @@ class Export:
 @checked
 @keep_notices()
 def export(model: ModelSource, out: Place, *, force: bool = False) -> Export:
-    """Write a model as ONNX. Of a twin of stays, the file computes one step.
+    """Write a model as ONNX.
 
-    Nothing is written unless ONNX Runtime gives the same risks as the model.
+    The file goes from raw values to calibrated risks. For a twin of stays, it computes one time
+    step. Nothing is written unless ONNX Runtime gives the same risks as the model.
 
     Args:
-        model: The model's file or its run folder.
+        model: The model's file or its run folder. In Python it may be a fitted learner or a run.
         out: The ONNX file to write.
         force: Whether to overwrite a file that exists.
 

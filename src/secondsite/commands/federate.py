@@ -16,7 +16,7 @@ from secondsite.report.results import Report
 from secondsite.sites.sources import subgroup_columns
 
 
-def keys(folder: Place, hospitals: Sequence[str] = (), *, host: str, port: int = 9092) -> Path:
+def keys(folder: Place, hospitals: Sequence[str], *, host: str, port: int = 9092) -> Path:
     """Make the certificates and keys of a pilot.
 
     Args:

@@ -13,7 +13,7 @@ def follow(model: ModelSource) -> LivePatient:
     The twin runs on the CPU.
 
     Args:
-        model: A twin's file or its run folder.
+        model: A twin's file or its run folder, a fitted `Twin` or a run.
 
     Returns:
         A live patient, to be given each new row with `update`.

@@ -7,12 +7,11 @@ from typing import Any
 
 import polars as pl
 
-from secondsite.arguments import ModelSource, Place, Sources, checked
+from secondsite.arguments import PATHS, Ahead, ModelSource, Place, Sources, Times, checked
 from secondsite.errors import InputError
 from secondsite.forecasting.forecast import ASSUMPTIONS, SiteForecast
-from secondsite.forecasting.inputs import Ahead, Times, as_list, forecast_options
+from secondsite.forecasting.inputs import as_list, forecast_options
 from secondsite.learners.twin.model import load_forecaster
-from secondsite.learners.twin.paths import PATHS
 from secondsite.notices import keep_notices, notice
 from secondsite.report.fan_chart import fan_charts, require_chartable
 from secondsite.storage.writing import csv_chunks, require_replaceable, write_files
@@ -62,7 +61,7 @@ def forecast(
     """Forecast each stay's measurements and risk with a twin.
 
     Args:
-        model: A twin's file or its run folder.
+        model: A twin's file or its run folder. In Python it may be a fitted learner or a run.
         site: The site whose stays to forecast.
         out: The CSV file to write.
         steps: How many time steps to look ahead. For a twin of visits, a step is its usual gap.

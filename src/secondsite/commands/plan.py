@@ -5,12 +5,11 @@ from pathlib import Path
 
 import polars as pl
 
-from secondsite.arguments import ModelSource, Place, Sources, checked
+from secondsite.arguments import PATHS, Amounts, ModelSource, Place, Sources, Time, checked
 from secondsite.errors import InputError
-from secondsite.forecasting.inputs import Time, forecast_options
-from secondsite.forecasting.planning import Amounts, DoseLimits, search_plans
+from secondsite.forecasting.inputs import forecast_options
+from secondsite.forecasting.planning import DoseLimits, search_plans
 from secondsite.learners.twin.model import load_forecaster
-from secondsite.learners.twin.paths import PATHS
 from secondsite.notices import keep_notices
 from secondsite.report.plan_report import plan_means, planning_page
 from secondsite.report.results import Report
@@ -59,7 +58,7 @@ def plan(
     a range.
 
     Args:
-        model: A twin's file or its run folder.
+        model: A twin's file or its run folder. In Python it may be a fitted learner or a run.
         site: The site whose stays to plan for.
         out: The folder for the plans and their report.
         steps: How many time steps to plan. For a twin of visits, a step is its usual gap.

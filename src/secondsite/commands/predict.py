@@ -33,16 +33,17 @@ def predict(
     force: bool = False,
     horizon: float | str | None = None,
 ) -> PredictionFile:
-    """Give a model's risks at a site, which need not have labels.
+    """Give a model's predicted risks at a site.
 
     Args:
-        model: A model's file or run folder, or somebody else's linear head as `.npz` or
-            `.safetensors`.
-        site: A path, a data frame or the result of `describe_site`.
-        out: A CSV file to write the predictions to.
+        model: A model's file or run folder, or a linear head from other software as .npz or
+            .safetensors. In Python it may be a fitted learner or a run.
+        site: The site's data, which need not have labels. In Python it may be a data frame or the
+            result of `describe_site`, or several sites.
+        out: The CSV file to write the predictions to.
         positive: The label that stands for the event, if the labels are not 0 and 1.
-        by: A column to copy into the predictions, or a list of them.
-        device: `"auto"`, `"cpu"`, `"cuda"` or `"mps"`.
+        by: One or more columns to copy into the predictions.
+        device: Where to compute: "cpu", "cuda", "mps", or "auto" for a GPU if there is one.
         force: Whether to overwrite a file that is not an earlier result of `predict`.
         horizon: For a regression that has learned from follow-up, the time by which the risk is
             wanted: a number in the unit of that follow-up, or a text such as `"90d"`.

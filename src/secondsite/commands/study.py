@@ -31,10 +31,9 @@ from secondsite.learners.registry import device_for
 from secondsite.notices import keep_notices, kept_notices, notice, status
 from secondsite.report.results import Report
 from secondsite.report.study import findings_frame, latex, main_table, markdown, study_page
-from secondsite.report.writer import METRICS_FORMAT_VERSION, json_bytes
+from secondsite.report.writer import write_folder
 from secondsite.storage import run_folder
 from secondsite.storage.checkpoints import JobStore
-from secondsite.storage.writing import csv_bytes
 
 MAX_TRIALS = 10_000
 TABLES = ("table.csv", "table.md", "table.tex")
@@ -61,16 +60,17 @@ def study(
     device: str = "auto",
     force: bool = False,
 ) -> Study:
-    """Train and compare variants over seeds and orders of sites.
+    """Compare variants over seeds and orders of sites.
 
-    Training runs whose results are already in the folder are not repeated, so the same call resumes
-    an interrupted study.
+    Training runs whose results are already in the folder are not repeated, so an interrupted
+    study resumes when it is run again.
 
     Args:
-        study: The path of a STUDY.toml, or a dict of the same settings.
+        study: The STUDY.toml that names the sites, variants and seeds. In Python it may be a dict
+            of the same settings.
         out: The folder to write. In Python it may be left out, and then nothing is written.
         cores: How many training runs go on at once. By default there is one on each core.
-        device: `"auto"`, `"cpu"`, `"cuda"` or `"mps"`.
+        device: Where to compute: "cpu", "cuda", "mps", or "auto" for a GPU if there is one.
         force: Whether to replace the tables of a finished study that had other settings or data.
 
     Returns:
@@ -104,17 +104,12 @@ def study(
     settings = {name: _described(scenarios[name], variants[name], read[name]) for name in read}
     digests, table = {site.public_digest: site.name for site in sites}, main_table(found, simulated)
     page = study_page(title, found, settings, digests, kept_notices(), simulated)
-    frame, attachments = findings_frame(found, simulated), page.attachments() if folder else {}
-    metrics = {"format_version": METRICS_FORMAT_VERSION, "study": identity, "findings": found}
-    metrics |= {"summary": page.sections[0].text, "simulated": simulated, "settings": settings}
-    metrics |= {"data_hashes": digests, "notices": kept_notices(), "attachments": list(attachments)}
-    text = json_bytes(metrics)
-    if folder:
-        files = dict(zip(TABLES, (csv_bytes(frame), markdown(table), latex(table)), strict=True))
-        files |= {run_folder.REPORT: page.html(), run_folder.METRICS: text}
-        run_folder.write_run(folder, attachments | files, force or bool(earlier))
+    frame = findings_frame(found, simulated)
+    metrics = {"study": identity, "findings": found, "settings": settings, "data_hashes": digests}
+    files: dict[str, Any] = dict(zip(TABLES, (frame, markdown(table), latex(table)), strict=True))
     shown = main_table(found, simulated, brief=True)
-    return Study(folder, simulated, page.sections[0].text, shown, [], json.loads(text), frame)
+    fields = write_folder(folder, page, metrics, files, force or bool(earlier), table=shown)
+    return Study(**fields, findings=frame)
 
 
 def _variants(scenario: Scenario, base: Path, device: str) -> list[Variant]:

@@ -77,14 +77,16 @@ def train(
     Args:
         learner: One of our learners, its name, or any scikit-learn classifier. It is not changed.
             A setting that is given to this function takes the place of the learner's.
-        sites: The development sites, in the order of training. Each is a path or, in Python, a
-            data frame or the result of `describe_site`. Several may be a list, or a dict by name.
+        sites: The development sites, in the order of training.
+            Each is a table of patients or stays; a PhysioNet, YAIB or MEDS folder; a folder of
+            images; or a site.toml that describes the data. In Python it may also be a data frame
+            or the result of `describe_site`, and a dict gives the sites names.
         out: The run folder to write. In Python it may be left out, and then nothing is written.
-        external: Sites that are only scored, in the same forms. FILE#PATTERN names some of the
+        external: Sites that are only scored, and never trained on. FILE#PATTERN names some of the
             sites in one export.
         from_model: A model to train further, in place of a new one. In a regression or trees, a
             site that it has learned from replaces its earlier part.
-        by: A column that forms subgroups, such as sex, or several.
+        by: One or more columns that form subgroups, such as sex.
         resamples: The number of resamples of patients, from which the intervals come.
         force: Whether to overwrite earlier results.
         **settings: Those of the learner.
@@ -116,50 +118,60 @@ def train(
         return replace(on_first_rank(write), file=file or model.to_file())
 
 
-def _shorthand(kind: type[TrainOptions], summary: str) -> Callable[..., Run]:
-    """Return `train` for one kind of learner, with the arguments and the settings that it has."""
-
-    def function(sites: Sources, out: Place | None = None, **arguments: Any) -> Run:
-        return train(kind(), sites, out, **arguments)
-
+def _like_train(kind: type[TrainOptions]) -> Callable[[Callable[..., Run]], Callable[..., Run]]:
+    """Give a shorthand the arguments of `train` and the settings of one learner, in its signature
+    and in its docstring."""
     signature, entries = inspect.signature(train), documented_arguments(train)
     unwanted = {"learner", *setting_docs(*LEARNERS.values())} - kind().settings.keys()
     kept = {name: one for name, one in signature.parameters.items() if name not in unwanted}
-    described = "\n".join(entries.get(name, "") for name in kept)
-    returns = str(train.__doc__).rpartition("\n\n")[2]
-    function.__name__ = function.__qualname__ = f"train_{kind.kind}"
-    function.__doc__ = f"{inspect.cleandoc(summary)}\n\nArgs:\n{described}\n\n{returns}"
-    vars(function)["__signature__"] = signature.replace(parameters=list(kept.values()))
-    return checked(function)
+
+    def spelled_out(function: Callable[..., Run]) -> Callable[..., Run]:
+        described = "\n".join(entries.get(name, "") for name in kept)
+        returns = str(train.__doc__).rpartition("\n\n")[2]
+        function.__doc__ = f"{inspect.getdoc(function)}\n\nArgs:\n{described}\n\n{returns}"
+        vars(function)["__signature__"] = signature.replace(parameters=list(kept.values()))
+        return checked(function)
+
+    return spelled_out
 
 
-train_regression = _shorthand(
-    RegressionOptions,
+@_like_train(RegressionOptions)
+def train_regression(sites: Sources, out: Place | None = None, **arguments: Any) -> Run:
     """Fit a logistic regression that equals the pooled fit.
 
     It suits a table with a row for each patient, or many small sites. It learns from sums over the
-    sites. The report has the coefficients, a plot of each effect and the risk equation.""",
-)
-train_trees = _shorthand(
-    TreesOptions,
+    sites. The report has the coefficients, a plot of each effect and the risk equation.
+    """
+    return train("regression", sites, out, **arguments)
+
+
+@_like_train(TreesOptions)
+def train_trees(sites: Sources, out: Place | None = None, **arguments: Any) -> Run:
     """Grow boosted trees at each site, and average them.
 
     This suits time series at a few large sites, if you need a risk and no forecasts. The order of
-    the sites does not matter.""",
-)
-train_twin = _shorthand(
-    TwinOptions,
+    the sites does not matter.
+    """
+    return train("trees", sites, out, **arguments)
+
+
+@_like_train(TwinOptions)
+def train_twin(sites: Sources, out: Place | None = None, **arguments: Any) -> Run:
     """Train a digital twin on stays or visits, site by site.
 
     The model (CalTwin) predicts the risk of an event, and forecasts a patient's measurements. A
-    setting that is left out comes from the model that is trained further, or from the preset.""",
-)
-train_images = _shorthand(
-    ImageOptions,
+    setting that is left out comes from the model that is trained further, or from the preset.
+    """
+    return train("twin", sites, out, **arguments)
+
+
+@_like_train(ImageOptions)
+def train_images(sites: Sources, out: Place | None = None, **arguments: Any) -> Run:
     """Train a classifier on photographs, one site after another.
 
-    A setting that is left out comes from the model that is trained further, or from the preset.""",
-)
+    A setting that is left out comes from the model that is trained further, or from the preset.
+    """
+    return train("images", sites, out, **arguments)
 
 
 def _on_this_rank(options: TrainOptions) -> TrainOptions:
@@ -196,7 +208,9 @@ def _fit_with_checkpoints(
     done, file, record = on_first_rank(store.last_visits)
     try:
         if file:
-            file = replace(file, modules=options.modules)
+            file = replace(
+                file, modules=options.modules | (start.to_file().modules if start else {})
+            )
             start = from_file(kind, file, str(store.folder), options.device)
             history = TypeAdapter(list[VisitScores]).validate_python(record["history"])
             for message in record["notices"]:

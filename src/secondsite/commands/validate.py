@@ -6,6 +6,7 @@ from dataclasses import replace
 from numbers import Real
 from os import PathLike
 from pathlib import Path
+from tempfile import mkdtemp
 from typing import Any
 
 from secondsite.arguments import MAX_RESAMPLES, RESAMPLES, Label, Place, checked, require_type
@@ -62,7 +63,7 @@ def validate(
     Args:
         predictions: A table of labels and risks, or a run folder. In Python it may also be a data
             frame, or the result of `train`, `crossvalidate` or `predict`.
-        out: The folder for the report. In Python it may be left out, and then nothing is written.
+        out: The folder for the report. In Python it may be left out for a new temporary folder.
         against: A second model's predictions for the same rows, in any of the same forms. Rows are
             matched by their ids and times, never by position.
         against_risk: The column of the second model's risks. It is looked for in `against` if that
@@ -145,7 +146,7 @@ def validate(
         settings={"predictions": source} | ({"horizon": first.horizon} if first.horizon else {}),
         simulated=run.get("simulated") is True,
     )
-    return write_report(folder, validation, extras, force)
+    return write_report(folder or Path(mkdtemp(prefix="secondsite-")), validation, extras, force)
 
 
 def _read(

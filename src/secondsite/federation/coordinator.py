@@ -282,7 +282,7 @@ def _write_scores(job: Job, exchange: Exchange, file: ModelFile) -> Report:
     extras.settings = {"strategy": "masked sums" if masked else job.strategy, **rounds, **traffic}
     if job.strategy == "fedavg":
         extras.settings |= {"fisher": 0.0, "anchored": "none"}
-    errors = {name: site.own for name, site in found.items()}
+    errors = {name: site.forecast_errors for name, site in found.items()}
     extras.add(
         forecast_supplement(model, errors, {site.name: site.heading for site in validation.sites})
     )

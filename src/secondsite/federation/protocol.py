@@ -122,11 +122,11 @@ class Hello:
 
 @dataclass(frozen=True)
 class SiteReport(Generic[T]):
-    """The scores at one hospital. `own` has the errors of the model's forecasts, if any."""
+    """The scores at one hospital, with the errors of the model's forecasts if it makes any."""
 
     simulated: bool
     evidence: SiteEvidence
-    own: T
+    forecast_errors: T
     min_cell_count: MinCellCount  # under which the hospital has hidden counts
 
 

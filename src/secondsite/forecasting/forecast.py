@@ -12,13 +12,11 @@ import polars as pl
 import torch
 from torch import Tensor
 
-from secondsite.arguments import Sources, checked
+from secondsite.arguments import PATHS, Ahead, Sources, Times, checked
 from secondsite.errors import InputError, listed
 from secondsite.forecasting.inputs import (
-    Ahead,
     ForecastOptions,
     Plan,
-    Times,
     forecast_options,
     origin_rows,
     read_stays,
@@ -26,7 +24,6 @@ from secondsite.forecasting.inputs import (
 from secondsite.learners.twin.model import TwinModel
 from secondsite.learners.twin.network import TwinNetwork
 from secondsite.learners.twin.paths import (
-    PATHS,
     RARE,
     Origins,
     Paths,

@@ -5,15 +5,15 @@ A plan is a table with `step`, a column for each treatment, and optionally `id`.
 
 import contextlib
 import re
-from collections.abc import Collection, Iterable, Mapping, Sequence
+from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
-from datetime import date, timedelta
+from datetime import timedelta
 from typing import Any
 
 import numpy as np
 import polars as pl
 
-from secondsite.arguments import MAX_SEED, Sources, checked
+from secondsite.arguments import MAX_SEED, Ahead, Sources, Time, Times, checked
 from secondsite.errors import InputError, listed, require_range, suggestion
 from secondsite.learners.twin.model import TwinModel
 from secondsite.learners.twin.settings import MAX_HORIZON, TwinSettings
@@ -26,10 +26,6 @@ from secondsite.tables.durations import UNITS, duration_words, hours_of, hours_w
 from secondsite.tables.reading import frame_table, table_of
 from secondsite.tables.table import Table
 from secondsite.tables.times import TimeReader
-
-Ahead = str | timedelta | Sequence[str | timedelta] | None
-Time = float | str | date
-Times = Time | Sequence[Time] | None
 
 MAX_PATHS, MAX_YEARS_AHEAD = 10_000, 50
 EVERY = "all"

@@ -14,13 +14,14 @@ import numpy as np
 import polars as pl
 import torch
 
+from secondsite.arguments import PATHS, Ahead
 from secondsite.errors import InputError, listed, suggestion
 from secondsite.forecasting.forecast import ASSUMPTIONS, ForecastRequest, forecast_origins
-from secondsite.forecasting.inputs import Ahead, forecast_options
+from secondsite.forecasting.inputs import forecast_options
 from secondsite.learners.abilities import PhotoEncoder
 from secondsite.learners.twin.live import LiveStep
 from secondsite.learners.twin.model import TwinModel
-from secondsite.learners.twin.paths import PATHS, Origins
+from secondsite.learners.twin.paths import Origins
 from secondsite.learners.twin.photographs import is_image_state, state_names
 from secondsite.notices import notice
 from secondsite.progress import hide_progress

@@ -1,6 +1,6 @@
 """Search for the best doses over a patient's next steps, and rank the plans that are found."""
 
-from collections.abc import Iterator, Mapping, Sequence
+from collections.abc import Iterator, Mapping
 from dataclasses import dataclass
 from math import inf, isnan
 from operator import itemgetter
@@ -11,7 +11,7 @@ import polars as pl
 import torch
 from torch import Tensor
 
-from secondsite.arguments import Sources
+from secondsite.arguments import Amounts, Sources
 from secondsite.disclosure import shown
 from secondsite.errors import InputError, require_range, suggestion
 from secondsite.forecasting.inputs import (
@@ -39,8 +39,6 @@ from secondsite.learners.variables import Variable
 from secondsite.notices import notice
 from secondsite.sites.records.stays import LEVEL_MARK, Stays
 from secondsite.tables.durations import duration_words
-
-Amounts = Mapping[str, float] | Sequence[str] | str | None  # by treatment, or as text: "fluids=500"
 
 NO_TREATMENT, USUAL_CARE = "no treatment", "usual care"
 ROUNDING_TOLERANCE = 1e-6  # a sum may exceed its limit by this share

@@ -13,10 +13,10 @@ import numpy as np
 import torch
 from torch import Tensor
 
+from secondsite.arguments import PATHS
 from secondsite.learners.twin.encoding import expand
 from secondsite.learners.twin.model import TwinModel
 from secondsite.learners.twin.paths import (
-    PATHS,
     Origins,
     each_chunk,
     forecast_pairs,

@@ -50,7 +50,7 @@ class Split(Generic[D]):
                 f"{site.name} has no patient in its test part, so it has no internal test.",
                 site.name,
             )
-        return cls(site, train, tune, replace(site, data=test, own_split=None))
+        return cls(site, train, tune, replace(site, data=test, given_split=None))
 
     @classmethod
     def without_test(cls, site: Site[D], seed: int, *, tuned: bool) -> "Split[D]":
@@ -59,7 +59,7 @@ class Split(Generic[D]):
         data, in_tune = site.data, site.part_of_units(seed) == TUNE
         train, tune = (data.select(~in_tune), data.select(in_tune)) if tuned else (data, data)
         test = data.select(np.zeros(len(data), bool))
-        return cls(site, train, tune, replace(site, data=test, own_split=None))
+        return cls(site, train, tune, replace(site, data=test, given_split=None))
 
 
 def read_run_sites(

@@ -21,7 +21,6 @@ from sklearn.utils.validation import column_or_1d, validate_data
 from secondsite.arguments import Place, Sources, checked
 from secondsite.disclosure import MIN_PATIENTS
 from secondsite.errors import InputError, listed
-from secondsite.learners.base import Model
 from secondsite.learners.card import Card
 from secondsite.learners.fit import fit, read_for, with_tests, without_tests
 from secondsite.learners.options import TrainOptions, options_of, setting_docs
@@ -55,14 +54,14 @@ class FittedModel:
     model_: Any
 
     @property
-    def _model(self) -> Model:
+    def _model(self) -> Any:
         if not hasattr(self, "model_"):
             raise NotFitted(f"This {type(self).__name__} is not fitted. Call its `fit` first.")
         return self.model_
 
     @checked
     @keep_notices()
-    def predict_risks(self: Any, sites: Sources, *, by: str | Sequence[str] = ()) -> pl.DataFrame:
+    def predict_risks(self, sites: Sources, *, by: str | Sequence[str] = ()) -> pl.DataFrame:
         """Return the risks at some sites, in a frame with the columns of predictions.csv.
 
         Args:
@@ -74,7 +73,7 @@ class FittedModel:
 
     @checked
     @keep_notices()
-    def save(self: Any, path: Place, *, force: bool = False) -> None:
+    def save(self, path: Place, *, force: bool = False) -> None:
         """Write the model's file, which `load` and every command can open.
 
         Args:
@@ -195,7 +194,7 @@ class Learner(FittedModel, ClassifierMixin, BaseEstimator):
 
     @property
     def _table(self) -> _Table:
-        model: Any = self._model
+        model = self._model
         if not model.card.target or model.card.target.timed:
             raise NotFitted(
                 "This model did not learn from a cohort, so it cannot score rows of `X`. Use "

@@ -39,7 +39,7 @@ def fingerprint(options: TrainOptions, sites: Sequence[Site], *further: Any) -> 
 
 def site_hash(site: Site) -> str:
     """Hash a site's name, rows and labels, its patients, its split and its variables' roles."""
-    data, split = site.data, None if site.own_split is None else site.own_split.tolist()
+    data, split = site.data, None if site.given_split is None else site.given_split.tolist()
     rest = hashlib.sha256(data.label_matrix.tobytes() + data.beyond_digest()).hexdigest()
     units = data.ids.to_list(), data.patients.to_list(), split
     return hashed(site.name, site.digest, units, sorted(data.treatments), vars(data.limits), rest)

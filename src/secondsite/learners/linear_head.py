@@ -52,7 +52,7 @@ class LinearHeadModel(Prunable):
         def read(source: Any) -> list[Site[FeatureRows]]:
             path = features_path(source)
             rows, split = read_features(path, self.card.outcome, self.classes, by)
-            return [Site(site_name(path), str(path), rows, own_split=split)]
+            return [Site(site_name(path), str(path), rows, given_split=split)]
 
         return read
 

@@ -205,7 +205,7 @@ class TwinOptions(NetworkOptions):
     """The settings of a twin.
 
     Args:
-        width: The width of the encoder's hidden layer. A user's `encoder` has no use for it.
+        width: The width of the encoder's hidden layer. In Python, `encoder` replaces that layer.
         state: The size of the state, which is the encoder's output.
         memory: The size of the transition's output, which is the GRU's hidden state.
         decoding: The width of the decoder's hidden layer.
@@ -268,7 +268,7 @@ class ImageOptions(NetworkOptions):
     crop: str | None = None
     mean: str | float | Sequence[float] | None = None
     std: str | float | Sequence[float] | None = None
-    classes: str | Sequence[Label] = ()
+    classes: str | Sequence[Label] | None = ()
 
     @property
     def trains(self) -> bool:
@@ -285,7 +285,7 @@ class ImageOptions(NetworkOptions):
                 "`classes` names a checkpoint's outputs, for `epochs=0`. Leave it out."
             )
         named = self.classes.split(",") if isinstance(self.classes, str) else self.classes
-        self.classes = tuple(map(str, named)) if self.classes else ()
+        self.classes = tuple(map(str, named or ())) if self.classes else ()
         self.pooled |= not self.trains  # its threshold is chosen at all the sites at once
 
 

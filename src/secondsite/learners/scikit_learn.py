@@ -94,7 +94,7 @@ class Fitted:
         ):
             return np.column_stack(list(columns.values()))
         if find_spec("pandas"):  # some pipelines work on no other frame
-            import pandas as pd  # type: ignore[import-untyped]
+            import pandas as pd
 
             return pd.DataFrame(columns)
         return pl.DataFrame(

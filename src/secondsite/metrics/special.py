@@ -11,11 +11,3 @@ def __getattr__(name: str) -> Any:
     if name.startswith("__"):
         raise AttributeError(name)
     return getattr(import_module("scipy.special"), name)
-
-
-def normal_quantile(share: float) -> float:
-    return float(__getattr__("ndtri")(share))
-
-
-def log_softmax(logits: Any) -> Any:
-    return __getattr__("log_softmax")(logits, axis=1)

@@ -70,7 +70,9 @@ class Validation:
     compared: tuple[str, str] = ("", "")  # the names of the first and the second model
     is_score: bool = False
     precision: dict[str, float] = field(default_factory=PRECISION.copy)  # the widths wanted
-    own_thresholds: bool = False  # each site's alarms are by its own threshold, not by `threshold`
+    thresholds_by_site: bool = (
+        False  # each site's alarms are by its own threshold, not by `threshold`
+    )
     # The risks were recalibrated on other folds of the same patients, so that they are calibrated
     # by construction, and only the comparison with the original risks says anything.
     cross_fitted: bool = False

@@ -5,6 +5,7 @@ The summary's sentences come first, then the section with the meta-analysis, the
 
 from collections import defaultdict
 from collections.abc import Mapping, Sequence
+from statistics import NormalDist
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -22,7 +23,6 @@ from secondsite.metrics.meta_analysis import (
     on_scale,
 )
 from secondsite.metrics.small_samples import FEWEST_EVENTS
-from secondsite.metrics.special import normal_quantile
 from secondsite.metrics.validation import (
     MOST_APART,
     TOO_FEW_SITES,
@@ -182,7 +182,7 @@ def outliers(validation: Validation) -> list[str]:
     """Name the sites whose calibration is off by more than chance, allowing for their number."""
     every = [(s, k) for k in range(len(validation.outcome.names)) for s in validation.assessed]
     cases, sentences = [(s, k) for s, k in every if s.evidence.counts.has_enough(k)], []
-    limit = normal_quantile(1 - (1 - LEVEL) / 2 / len(every))
+    limit = NormalDist().inv_cdf(1 - (1 - LEVEL) / 2 / len(every))
     for measure, name in zip(FAULTS, ("observed/expected", "the calibration slope"), strict=True):
         each = [site.evidence.measures[validation.key(measure, k)] for site, k in cases]
         values, variances = on_scale(each, SCALES[measure])

@@ -5,10 +5,10 @@ from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import partial
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import polars as pl
-from matplotlib.axes import Axes
 
 from secondsite.disclosure import Limits, is_small
 from secondsite.errors import InputError, listed, suggestion
@@ -22,6 +22,9 @@ from secondsite.report.writer import Content, write_folder
 from secondsite.sites.records.stays import LEVEL_MARK, Stays
 from secondsite.sites.records.visits import PHOTOGRAPH, Visits
 from secondsite.sites.site import Site
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 PATIENTS, CONTRIBUTIONS, GALLERY = "patients.html", "contributions.csv", "gallery.html"
 BASELINE = "(baseline)"
@@ -233,7 +236,7 @@ def _bars(name: str, caption: str, sizes: Mapping[str, float], axis: str) -> Fig
     return draw(name, caption, partial(_plot_bars, shown, axis), height=0.8 + 0.26 * len(shown))
 
 
-def _plot_bars(sizes: Mapping[str, float], axis: str, axes: Axes) -> None:
+def _plot_bars(sizes: Mapping[str, float], axis: str, axes: "Axes") -> None:
     signed = min(sizes.values(), default=0) < 0
     colours = [COLOURS[1 if signed and size > 0 else 0] for size in sizes.values()]
     axes.axvline(0, **GUIDE)

@@ -4,6 +4,7 @@ A kind's sections are imported only for that kind, since some need torch.
 """
 
 from collections.abc import Mapping
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -29,7 +30,11 @@ def model_supplement(model: Any) -> Supplement:
         supplement.undersampling = fit.UNDERSAMPLING if model.ensemble_visits else ""
         return supplement
     if model.kind == "trees":
-        return _trees_supplement(model)
+        return replace(
+            _tabular_committee(model, "grew its own boosted trees"), undersampling=UNDERSAMPLING
+        )
+    if model.kind == "scikit-learn" and len(model.members) > 1:
+        return _tabular_committee(model, "fitted its own copy of the classifier")
     if model.kind == "images":
         committee = model.network.settings.committee
         return _image_committee_supplement(model) if committee else _losses(model)
@@ -42,18 +47,16 @@ def _losses(model: Any) -> Supplement:
     return loss_supplement(model.journey.visits)
 
 
-def _trees_supplement(model: Any) -> Supplement:
+def _tabular_committee(model: Any, each_did: str) -> Supplement:
     total = sum(member.weight for member in model.members)
     ordered = sorted(model.members, key=lambda member: (-member.weight, member.name))
     rows: list[Row] = [[m.name, f"{m.weight:,}", percent(m.weight / total)] for m in ordered]
     text = (
-        "Each site or fragment below grew its own boosted trees. The model's logit is the "
-        "weighted mean of theirs, which is then calibrated."
+        f"Each site or fragment below {each_did}. The model's logit is the weighted mean of "
+        "theirs, which is then calibrated."
     )
     header = ["Member", "Training patients with the rarer outcome, rounded down", "Weight"]
-    supplement = _committee(text, header, rows, {m.name: m.weight / total for m in ordered})
-    supplement.undersampling = UNDERSAMPLING
-    return supplement
+    return _committee(text, header, rows, {m.name: m.weight / total for m in ordered})
 
 
 def _image_committee_supplement(model: Any) -> Supplement:

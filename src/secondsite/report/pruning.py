@@ -3,7 +3,6 @@
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from matplotlib.axes import Axes
 
 from secondsite.experiments.pruning import PruningResult, Search
 from secondsite.metrics.measures import MEASURES
@@ -11,6 +10,9 @@ from secondsite.pruning.separability import RANDOM_MASKS, Separability
 from secondsite.report.canvas import COLOURS, GUIDE, draw
 from secondsite.report.page import MOST_SITE_ROWS, Figure, ReportTable, Row, Section, Supplement
 from secondsite.report.words import cell, inline, percent
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 if TYPE_CHECKING:
     from secondsite.learners.images.backbone_pruning import Cost
@@ -161,7 +163,7 @@ def _heat_map(search: Search) -> Figure:
     """Draw the tune score of every setting in the grid."""
     sizes, shares = np.unique(search.grid["group_size"]), np.unique(search.grid["min_keep"])
 
-    def plot(axes: Axes) -> None:
+    def plot(axes: "Axes") -> None:
         mesh = axes.pcolormesh(
             search.grid["tune_score"].reshape(len(sizes), -1),
             cmap="cividis",
@@ -186,7 +188,7 @@ def _prefix_curve(search: Search) -> Figure:
     curve = search.curve
     kept = curve.best(search.min_keep)
 
-    def plot(axes: Axes) -> None:
+    def plot(axes: "Axes") -> None:
         axes.axhline(curve.scores[-1], label="All features", **GUIDE)
         axes.plot(
             curve.kept, curve.scores, color=COLOURS[0], marker="." if len(curve.kept) < 40 else ""

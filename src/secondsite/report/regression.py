@@ -4,11 +4,9 @@ from collections.abc import Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import groupby
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
-from matplotlib.axes import Axes
-from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
 
 from secondsite.disclosure import is_small, rounded_down
 from secondsite.learners.regression.design import Design, Input
@@ -24,6 +22,9 @@ from secondsite.report.canvas import COLOURS, GUIDE, draw, label
 from secondsite.report.page import Cell, Figure, ReportTable, Row, Section, Supplement
 from secondsite.report.words import counted
 from secondsite.sites.records.stays import LEVEL_MARK, category
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 EVENTS_PER_COEFFICIENT = 5  # with fewer, a cohort's regression is likely to be overfitted
 MOST_EFFECTS = 60  # that are drawn
@@ -285,6 +286,8 @@ def _usual_range(predictor: Input) -> tuple[float, float]:
 
 
 def _log_axis(axis: Any, ratios: np.ndarray) -> None:
+    from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
+
     span = ratios.max() / ratios.min()
     if span < 5:
         axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
@@ -295,7 +298,7 @@ def _log_axis(axis: Any, ratios: np.ndarray) -> None:
 
 
 def _plot_curve(
-    ratio: str, name: str, x: np.ndarray, ratios: np.ndarray, knots: Sequence[float], axes: Axes
+    ratio: str, name: str, x: np.ndarray, ratios: np.ndarray, knots: Sequence[float], axes: "Axes"
 ) -> None:
     axes.axhline(1, **GUIDE)
     axes.fill_between(x, ratios[1], ratios[2], color=COLOURS[0], alpha=0.2, linewidth=0)
@@ -305,7 +308,9 @@ def _plot_curve(
     _log_axis(axes.yaxis, ratios)
 
 
-def _plot_levels(ratio: str, name: str, levels: list[str], ratios: np.ndarray, axes: Axes) -> None:
+def _plot_levels(
+    ratio: str, name: str, levels: list[str], ratios: np.ndarray, axes: "Axes"
+) -> None:
     axes.axvline(1, **GUIDE)
     axes.hlines(range(len(levels)), ratios[1], ratios[2], color=COLOURS[0])
     axes.plot(ratios[0], range(len(levels)), "s", color=COLOURS[0])

@@ -120,7 +120,7 @@ def photo_section(
     sheet.
     """
     photos, rows = site.data, []
-    part = splits.split(photos.patients, 0, site.own_split)
+    part = splits.split(photos.patients, 0, site.given_split)
     known = ~np.isnan(photos.labels).all(1)
     counted = dict(zip(outcome.names, (photos.labels == 1).T, strict=True))
     if outcome.task != "classes":
@@ -131,7 +131,7 @@ def photo_section(
     text = [
         f"Read as {_layout(site)}: {len(photos):,} images of "
         f"{photos.patients.n_unique():,} patients, {(~known).sum():,} with no label. The split is "
-        f"{'by patient, at seed 0' if site.own_split is None else 'its own'}.",
+        f"{'by patient, at seed 0' if site.given_split is None else 'its own'}.",
         "The mean red, green and blue values of the retinas on the contact sheet are "
         "{:.0f}, {:.0f} and {:.0f}.".format(*colour),
         f"Contact sheet: {sheet}",
@@ -225,9 +225,9 @@ def _unshared(shifts: Sequence[Shift]) -> list[str]:
 
 
 def _proposal(pair: Pair, site: str, first: str) -> str:
-    key, why = toml_key(pair.own), "names and values" if pair.by_name else "values alone"
+    key, why = toml_key(pair.name), "names and values" if pair.by_name else "values alone"
     text = (
-        f"By their {why}, {pair.own} at {site} may be {pair.other} at {first}. If so, write "
+        f"By their {why}, {pair.name} at {site} may be {pair.other} at {first}. If so, write "
         f"{key} = {json.dumps(pair.other, ensure_ascii=False)} under [rename] at {site}"
     )
     if not (change := pair.conversion):

@@ -2,9 +2,7 @@
 
 import math
 from collections.abc import Callable, Mapping, Sequence
-
-from matplotlib.axes import Axes
-from matplotlib.ticker import MaxNLocator, PercentFormatter
+from typing import TYPE_CHECKING
 
 from secondsite.forecasting.scoring import (
     YEAR_BANDS,
@@ -36,6 +34,9 @@ from secondsite.report.page import (
 from secondsite.report.words import cell, number, significant
 from secondsite.sites.records.stays import Stays
 from secondsite.sites.site import Site
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 MAX_SITES_DRAWN = 4
 _PAIRED_HEADER = ("The twin", "The last value", "Difference", "Coverage")
@@ -203,7 +204,7 @@ def _risks(sites: HorizonsBySite) -> ReportTable:
 def _curves(name: str, caption: str, sites: HorizonsBySite, key: str, guide: float) -> Figure:
     """Plot the measure `key` against the horizon, with a reference line at `guide`."""
 
-    def plot(axes: Axes) -> None:
+    def plot(axes: "Axes") -> None:
         axes.axhline(guide, **GUIDE)
         for index, (site, horizons) in enumerate(list(sites.items())[-MAX_SITES_DRAWN:]):
             steps, style = [h.steps for h in horizons], point_style(index)
@@ -215,9 +216,9 @@ def _curves(name: str, caption: str, sites: HorizonsBySite, key: str, guide: flo
             axes.plot(steps, free, "-", label=label(site), **style)
             axes.plot(steps, forced, ":", mfc="white", **style)
         axes.set(xlabel="Steps ahead", xticks=steps)
-        axes.yaxis.set_major_formatter(PercentFormatter(1.0, decimals=0))
+        axes.yaxis.set_major_formatter("{x:.0%}")
         if key == "coverage":
-            axes.yaxis.set_major_locator(MaxNLocator(5, steps=[1, 5, 10]))
+            axes.locator_params("y", nbins=5, steps=[1, 5, 10])
             axes.set(ylim=(min(axes.get_ylim()[0], 0.8), 1.0), ylabel="Coverage")
         else:
             axes.set(ylim=(0, None), ylabel="Share of the carried value's error")

@@ -186,7 +186,7 @@ def _decisions(validation: Validation) -> Section:
     if all(measure.reason == NO_THRESHOLD for measure in measures):
         text.append("No threshold was given, so sensitivity and specificity are not reported.")
         return Section("Clinical utility", text, figures=figures.decision_figures(validation))
-    if validation.own_thresholds and validation.threshold is not None:
+    if validation.thresholds_by_site and validation.threshold is not None:
         caption = "Performance at the threshold that each model chose without the site"
         text.append(
             f"Net benefit weighs false alarms by one threshold, {validation.threshold:.4g}, at "

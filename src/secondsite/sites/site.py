@@ -162,7 +162,7 @@ class Site(Generic[D]):
     source: str  # where it came from, for messages
     data: D
     simulated: bool = False
-    own_split: np.ndarray | None = None  # the part of each unit, if the data names it
+    given_split: np.ndarray | None = None  # the part of each unit, if the data names it
     layout: str = ""
 
     @cached_property
@@ -176,7 +176,7 @@ class Site(Generic[D]):
 
     def part_of_units(self, seed: int) -> np.ndarray:
         """Return TRAIN, TUNE or TEST for each unit."""
-        return splits.split(self.data.patients, seed, self.own_split)
+        return splits.split(self.data.patients, seed, self.given_split)
 
     def parts(self, seed: int) -> tuple[D, D, D]:
         """Return the train part, the tune part and the internal test."""

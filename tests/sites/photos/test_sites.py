@@ -166,7 +166,7 @@ def test_ddr(tmp_path):
     names = "train/007-0004-000.jpg", "train/007-0006-000.jpg", "test/007-0007-000.jpg"
     found = published(tmp_path, "ddr", *names)
     assert found.data.labels.argmax(1).tolist() == [0, 4, 2]
-    assert found.own_split.tolist() == [0, 0, 2]
+    assert found.given_split.tolist() == [0, 0, 2]
 
 
 def test_retina(tmp_path):
@@ -212,7 +212,7 @@ def test_idrid_as_published(label_files, tmp_path):
     names = [f"{part}/IDRiD_{n + 1:03}.jpg" for part, count in counts.items() for n in range(count)]
     found = published(tmp_path, "idrid", *names)
     assert found.data.ids.n_unique() == found.data.paths.n_unique() == 516
-    assert np.bincount(found.own_split).tolist() == [413, 0, 103]
+    assert np.bincount(found.given_split).tolist() == [413, 0, 103]
     assert found.data.labels.argmax(1)[[0, 413]].tolist() == [3, 4]
 
 
@@ -233,7 +233,7 @@ def test_rfmid_as_published(label_files, tmp_path):
     table = pl.read_csv(label_files("rfmid")[0])
     found = published(tmp_path, "rfmid", *(f"Training/{one}.png" for one in table[:, 0]))
     assert (found.data.labels == table[:, 1:].to_numpy()).all()
-    assert found.own_split is None
+    assert found.given_split is None
 
 
 def test_two_definitions_of_the_event_give_an_error_or_a_notice(tmp_path, caplog):
@@ -261,7 +261,7 @@ def test_the_folders_of_a_split_are_never_the_classes(tmp_path, form):
     found = read_photos(write_images(tmp_path, *(f"{f}/x.png" for f in folders)), "ill")
     paths = found.data.ids
     assert (found.data.labels[:, 0] == paths.str.contains("ill").to_numpy()).all()
-    assert (found.own_split == 2 * paths.str.contains("test").to_numpy()).all()
+    assert (found.given_split == 2 * paths.str.contains("test").to_numpy()).all()
     with pytest.raises(InputError, match=r"overview\.png"):
         read_photos(write_images(tmp_path, "overview.png"), "ill")
 

@@ -54,7 +54,8 @@ def train_network(
         journey = tour(
             trained, objective, [samples], recipe, journey=journey, checkpoint=checkpoint
         )
-    visits = rounded_visits(journey.visits, fragment.train.limits.min_patients, first=-1)
+    limit, tuned = fragment.train.limits.min_patients, fragment.tune.patients.n_unique()
+    visits = rounded_visits(journey.visits, limit, first=-1, tune_patients=tuned)
     return replace(journey, visits=visits)
 
 

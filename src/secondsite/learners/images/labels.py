@@ -8,13 +8,13 @@ from dataclasses import replace
 
 import numpy as np
 from scipy.optimize import Bounds, minimize
+from scipy.special import expit, log_softmax
 
 from secondsite.disclosure import is_small, rounded_down
 from secondsite.errors import listed
 from secondsite.learners.few_patients import note_skipped, patient_numbers
 from secondsite.metrics.sample import Outcome, Task
 from secondsite.metrics.small_samples import count_patients
-from secondsite.metrics.special import expit, log_softmax
 from secondsite.notices import notice
 from secondsite.pruning.heads import LinearHead
 from secondsite.sites.photos.photos import Photos
@@ -95,7 +95,7 @@ def ridge_head(
     def loss(flat: np.ndarray) -> tuple[float, np.ndarray]:
         logits = x @ (w := flat.reshape(shape)).T
         if task == "classes":
-            log_p = log_softmax(logits)
+            log_p = log_softmax(logits, axis=1)
             each, risks = -y * log_p, np.exp(log_p)
         else:
             each, risks = np.logaddexp(0, logits) - y * logits, expit(logits)

@@ -5,6 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
+from scipy.special import logit
 
 from secondsite.disclosure import rounded_down
 from secondsite.errors import InputError
@@ -16,7 +17,6 @@ from secondsite.learners.regression.likelihood import Term
 from secondsite.learners.tabular.model import TabularModel
 from secondsite.learners.tabular.summaries import Feature
 from secondsite.learners.variables import Variable
-from secondsite.metrics.special import logit
 from secondsite.sites.records.outcomes import event_within
 from secondsite.sites.records.stays import Stays, category
 from secondsite.sites.site import SiteFragment, digests_in

@@ -9,8 +9,7 @@ from dataclasses import dataclass
 from typing import Self
 
 import numpy as np
-
-from secondsite.metrics.special import expit, log_expit
+from scipy.special import expit, log_expit
 
 DECIMALS = 2  # of a sum of weights that may rest on a few patients
 

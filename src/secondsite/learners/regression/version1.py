@@ -4,6 +4,7 @@ from dataclasses import replace
 from typing import Any
 
 import numpy as np
+from scipy.special import expit
 
 from secondsite.disclosure import MIN_CELL_COUNT, MIN_PATIENTS, is_small, rounded_down
 from secondsite.errors import InputError
@@ -12,7 +13,6 @@ from secondsite.learners.regression.equation import FittedRegression
 from secondsite.learners.regression.hazards import STEP_RIDGE, Hazards
 from secondsite.learners.regression.likelihood import Term
 from secondsite.metrics.censoring import EVENT
-from secondsite.metrics.special import expit
 from secondsite.notices import notice
 from secondsite.sites.site import nominal_digest
 from secondsite.storage.model_file import ModelFile

@@ -3,13 +3,13 @@
 import numpy as np
 import torch
 
+from secondsite.arguments import PATHS
 from secondsite.learners.calibration import MIN_TUNE_PATIENTS
 from secondsite.learners.few_patients import patient_numbers
 from secondsite.learners.twin.layers import band_logs, gap_band
 from secondsite.learners.twin.network import TwinNetwork
 from secondsite.learners.twin.paths import (
     PAIR_PATHS,
-    PATHS,
     TAIL,
     Origins,
     each_chunk,

@@ -133,7 +133,6 @@ def _chunks(network: TwinNetwork, stays: Stays, rows: np.ndarray, size: int) -> 
             yield Origins(part, twin_state.map(itemgetter(at)), doses)
 
 
-PATHS = 100
 TAIL = 0.05  # the share of values that falls outside an interval on each side
 RARE = 0.05  # a plan is rare if usual care makes one of its choices less often than this
 NORMAL_BOUND = NormalDist().inv_cdf(1 - TAIL)

@@ -49,7 +49,7 @@ _CONCEPTS = (
 class Pair:
     """A variable of the second site that is probably this one of the first."""
 
-    own: str
+    name: str
     other: str
     conversion: Conversion | None  # what brings the second site's values to the first's
     by_name: bool  # whether the names support it, and not only the values
@@ -73,7 +73,7 @@ def likely_pairs(first: Sequence[Profile], second: Sequence[Profile]) -> list[Pa
                 )
     pairs: list[Pair] = []
     for *_, pair in sorted(found, key=lambda fit: fit[:2]):
-        if all(pair.own != taken.own and pair.other != taken.other for taken in pairs):
+        if all(pair.name != taken.name and pair.other != taken.other for taken in pairs):
             pairs.append(pair)
     return pairs
 

@@ -205,7 +205,9 @@ def _by_stay(found: list[UncutSite], description: Description) -> pl.DataFrame:
 
     The sites that a column names can be listed only now that every shard has been read.
     """
-    given = ({"id": site.data.ids, "split": site.own_split, "site": parts} for site, parts in found)
+    given = (
+        {"id": site.data.ids, "split": site.given_split, "site": parts} for site, parts in found
+    )
     every = pl.concat(
         pl.DataFrame({k: v for k, v in columns.items() if v is not None}) for columns in given
     )
