@@ -1,10 +1,13 @@
 """What only a GPU can show. With one present, the other tests' commands run on it too."""
 
+import subprocess
+import sys
+
 import numpy as np
 import pytest
 import torch
 import truth
-from builders import first_stays, read_site
+from builders import first_stays, read_site, write
 from polars.testing import assert_frame_equal
 from references import exact_fisher, median_error, trainable
 from user_modules import Transformer, lstm, mlp
@@ -93,3 +96,13 @@ def test_a_data_loader_s_batches_reach_the_gpu():
     )
     assert module.weight.item() == pytest.approx(2, abs=0.1)
     assert journey.anchor.total["weight"].is_cuda
+
+
+def test_a_gpu_that_is_out_of_memory_is_not_called_a_damaged_model(skilled, tmp_path):
+    script = "import sys, torch, secondsite.cli as cli; torch.cuda.set_per_process_memory_fraction"
+    script += "(1e-9); cli.main(sys.argv[1:])"
+    site = write(tmp_path / "north.csv", ROWS)
+    words = ["predict", skilled, site, "--out", tmp_path / "risks.csv", "--device", "cuda"]
+    done = subprocess.run([sys.executable, "-c", script, *words], capture_output=True, text=True)
+    assert done.returncode == 2
+    assert "out of memory. Free some, or use --device cpu" in done.stderr

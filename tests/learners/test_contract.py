@@ -149,7 +149,7 @@ def test_passing_the_file_on_equals_training_at_both_sites(kind, examples):
     onward = example.trained(kind, example.sites[1], load(example.model, "cpu"))
     whole = example.trained(kind, example.sites)
     assert onward.card.sites == whole.card.sites
-    onward.card = whole.card  # only the closing tour differs
+    onward.card = whole.card  # only the calibration differs
     assert onward.to_file().to_bytes() == whole.to_file().to_bytes()
     assert onward.to_file().checksum() != read_model_file(example.model).checksum()
 

@@ -28,7 +28,7 @@ def signature(function, shown_in=None):
     kept = [
         parameter.replace(annotation=parameter.empty)
         for name, parameter in inspect.signature(function).parameters.items()
-        if name != "self" and (not shown_in or re.search(rf"[`(, ]{name}[`=,)]", shown_in))
+        if name != "self" and (not shown_in or re.search(rf"[`(, *]{name}[`=,)]", shown_in))
     ]
     return re.sub(r"<[^<>]*>", "...", str(inspect.Signature(kept)))
 
@@ -60,6 +60,7 @@ def python():
 
 
 def commands():
+    yield "secondsite --version --install-completion --show-completion"
     for words, command in sorted(COMMANDS.items()):
         shown = []
         for argument in arguments_of(command):

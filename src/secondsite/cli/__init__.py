@@ -18,7 +18,7 @@ from secondsite.cli.flags import (
     parser_of,
 )
 from secondsite.cli.output import accept_any_text, show, show_template
-from secondsite.errors import InputError
+from secondsite.errors import InputError, is_out_of_memory
 from secondsite.notices import logger
 
 _NOT_IN_A_CONSORTIUM = ("fragments", "pooled", "classes")
@@ -178,6 +178,10 @@ def _run(words: str, given: dict[str, Any], worded: Callable[[str], str]) -> Non
         raise SystemExit(130) from None
     except InputError as error:
         _fail(worded(show_template(error) if words == "inspect" else str(error)))
+    except RuntimeError as error:
+        if not is_out_of_memory(error):
+            raise
+        _fail(worded("The device is out of memory. Free some, or use `device='cpu'` if it is a GPU."))
     except OSError as error:
         if error.filename is None:
             raise
