@@ -263,19 +263,24 @@ def test_results_with_no_folder_are_validated_and_compared(tmp_path, monkeypatch
         secondsite.validate(again)
 
 
-def test_a_result_with_no_folder_shows_its_measures(validate, trained):
-    report = validate(TABLE)
-    auroc = f"{value(report, 'auroc', 'north'):.3f}"
-    title, header, north, _ = repr(report).splitlines()
-    assert (title, report.report) == ("Report, not written to a folder", None)
+def test_a_result_with_no_folder_shows_its_measures(trained):
+    report = secondsite.crossvalidate("regression", cohort(600, 2), resamples=0, cores=1)
+    auroc = f"{value(report, 'auroc', 'h000'):.3f}"
+    title, header, *rows = repr(report).splitlines()
+    (north,) = (row for row in rows if row.startswith("h000"))
+    assert (title, report.report) == ("Run, not written to a folder", None)
     assert north.index(auroc) == header.index("AUROC")
     assert all(part in report._repr_html_() for part in (auroc, "<img", "Nothing was written"))
     assert repr(trained).startswith(f"Run on simulated data, in {trained.folder}\n")
 
 
+def test_validate_writes_to_a_temporary_folder_unless_it_is_given_one(undrawn):
+    assert "AUROC" in secondsite.validate(TABLE, resamples=0).report.read_text()
+
+
 def test_a_report_that_is_not_written_does_not_load_matplotlib(tmp_path):
-    code = "import secondsite as s, sys; print(s.validate(sys.argv[1], resamples=0), *sys.modules)"
-    command = [sys.executable, "-c", code, write(tmp_path / "p.csv", TABLE.write_csv())]
+    code = "import secondsite as s, sys; print(s.train_regression(sys.argv[1]), *sys.modules)"
+    command = [sys.executable, "-c", code, write(tmp_path / "p.csv", cohort(600, 2))]
     printed = subprocess.run(command, capture_output=True, text=True, check=True).stdout.split()
     assert "AUROC" in printed
     assert not {"matplotlib", "jinja2"} & set(printed)

@@ -16,7 +16,7 @@ from polars.testing import assert_frame_equal
 
 import secondsite
 from secondsite import InputError, describe_site
-from secondsite.commands import demo_visits
+from secondsite.commands.demo import draw_clinics
 from secondsite.datasets.drawn_fundi import CAMERAS, true_effect
 from secondsite.estimators import Twin, load
 from secondsite.federation.coordinator import Job, coordinate
@@ -45,7 +45,7 @@ def east(demo):
 @pytest.fixture(scope="module")
 def small(shared):
     """Three clinics of a few patients."""
-    return shared("small-clinics", lambda folder: demo_visits.draw_clinics(folder, 12, 1)[0])
+    return shared("small-clinics", lambda folder: draw_clinics(folder, 12, 1)[0])
 
 
 def visits_of(clinic, eyes=None):

@@ -181,7 +181,9 @@ def _run(words: str, given: dict[str, Any], worded: Callable[[str], str]) -> Non
     except RuntimeError as error:
         if not is_out_of_memory(error):
             raise
-        _fail(worded("The device is out of memory. Free some, or use `device='cpu'` if it is a GPU."))
+        _fail(
+            worded("The device is out of memory. Free some, or use `device='cpu'` if it is a GPU.")
+        )
     except OSError as error:
         if error.filename is None:
             raise
