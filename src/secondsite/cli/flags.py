@@ -8,12 +8,12 @@ import ast
 import inspect
 import re
 import textwrap
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, fields
 from pathlib import Path
-from typing import Annotated, Any
+from typing import Annotated, Any, get_args
 
-from cyclopts import Parameter
+from cyclopts import Parameter, Token
 from cyclopts.help import PlainFormatter
 
 import secondsite
@@ -207,6 +207,16 @@ def _pairs(argument: Argument, given: list[str]) -> dict[str, float]:
         raise InputError(f"{argument.flag} takes a name and a number, as in NAME=0.3.") from None
 
 
+def _number(kind: type, tokens: Sequence[Token]) -> object:
+    """Cyclopts would round 1.5 to a whole number, and take "none" for a flag that is not given."""
+    text, (number, *_) = tokens[-1].value, get_args(kind) or [kind]
+    try:
+        return number(text)
+    except ValueError:
+        wanted = "a whole number" if number is int else "a number"
+        raise ValueError(f"It takes {wanted}.") from None
+
+
 def _parameter(argument: Argument, known: Mapping[str, Argument]) -> inspect.Parameter:
     kind: Any = argument.value_type
     text, default = as_flags(argument.text, known), argument.default
@@ -228,6 +238,7 @@ def _parameter(argument: Argument, known: Mapping[str, Argument]) -> inspect.Par
         allow_leading_hyphen=kind is not bool,  # as in --missing -1
         allow_repeating=True,
         json_list=False,
+        converter=_number if kind in (int, float) and not argument.repeats else None,
     )
     kind = list[kind] if argument.repeats else kind
     default = None if default == () else default

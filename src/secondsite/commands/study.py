@@ -204,7 +204,8 @@ def _described(scenario: Scenario, variants: list[Variant], sites: RunSites) -> 
         settings[f"variant {variant.name}"] = ", ".join(
             f"{key} {_in_words(key, value)}"
             for key, value in given.items()
-            if value not in (None, False, ()) and key not in ("device", "fragments", "positive")
+            if value not in (None, False, ()) or (key == "frozen" and value is False)
+            if key not in ("device", "fragments", "positive")
         )
     return settings
 

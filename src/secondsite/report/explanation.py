@@ -147,7 +147,7 @@ def _named_stays(sites: Sequence[Site[Stays]], patients: Sequence[str]) -> list[
             ids = (known for site in sites for known in site.data.ids.head(1000))
             raise InputError(f"There is no patient or stay {name!r}. {suggestion(name, ids)}")
         if len(holding) > 1:
-            notice("A name given with `patient` is at several sites, so each of them is explained.")
+            notice("A named patient is at several sites, so each of them is explained.")
         for site, mask in holding:
             each = (np.arange(len(mask)) == at for at in np.flatnonzero(mask))
             found += [replace(site, data=site.data.select(stay)) for stay in each]

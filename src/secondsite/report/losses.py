@@ -34,7 +34,7 @@ def loss_supplement(visits: Sequence[Visit]) -> Supplement:
             f"Training at {listed(unfinished)} ended at its limit of epochs while the tune loss "
             "was still improving. More epochs may give a better model."
         )
-        notice(f"{text[-1]} Raise `epochs` to find out.")
+        notice(text[-1])
     shown, caption = named, "The losses in each epoch, in the order of training"
     if len(named) > MOST_PANELS:
         shown = [named[round(at)] for at in np.linspace(0, len(named) - 1, MOST_PANELS)]

@@ -140,7 +140,7 @@ def _note_limits(model: RegressionModel) -> None:
     if model.total is None and count > 1:
         notice(
             "The sums behind the regression could give away a patient's row, so its file holds the "
-            "coefficients without them. No site can be added to it with `from_model`."
+            "coefficients without them. No site can be added to it later."
         )
     fewer = min(events, model.patients - events)
     if count > 1 and not model.card.step and fewer < EVENTS_PER_COEFFICIENT * count:

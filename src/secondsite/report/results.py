@@ -80,8 +80,8 @@ class Run(Report):
     @property
     def model(self) -> Any:
         """The path of the model's file or, if none was written, the fitted learner."""
-        written = self.folder and not (self.file and self.file.why_not_stored)
-        return self.folder / run_folder.MODEL if self.folder and written else self.learner
+        stored = not self.model_file().why_not_stored
+        return self.folder / run_folder.MODEL if self.folder and stored else self.learner
 
     @property
     def learner(self) -> Any:
