@@ -13,7 +13,7 @@ from os import PathLike
 from types import UnionType
 from typing import Any, ParamSpec, Protocol, TypeVar, Union, get_args, get_origin, runtime_checkable
 
-from secondsite.errors import InputError
+from secondsite.errors import InputError, require_range
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -21,6 +21,7 @@ T = TypeVar("T")
 RESAMPLES, MAX_RESAMPLES = 1000, 20_000
 PATHS = 100  # that a forecast simulates from each origin
 MAX_SEED = 2**32 - 1
+_RANGES = {"resamples": (0, MAX_RESAMPLES), "cores": (1, 1024)}  # the same in every function
 
 
 @runtime_checkable
@@ -87,13 +88,15 @@ def require_type(argument: str, value: object, annotation: Any) -> None:
 
 
 def checked(function: Callable[P, T]) -> Callable[P, T]:
-    """Make a public function refuse an argument of the wrong type before it starts work."""
+    """Make a public function refuse an argument of the wrong type, or out of range, at once."""
 
     @wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
         signature = inspect.signature(call)
         for name, value in signature.bind(*args, **kwargs).arguments.items():
             require_type(name, value, signature.parameters[name].annotation)
+            if name in _RANGES:
+                require_range(name, value, *_RANGES[name])
         return function(*args, **kwargs)
 
     return call

@@ -8,7 +8,7 @@ from typing import Any
 import numpy as np
 from joblib import cpu_count
 
-from secondsite.arguments import MAX_RESAMPLES, RESAMPLES, Place, Sources, checked
+from secondsite.arguments import RESAMPLES, Place, Sources, checked
 from secondsite.calibration.calibrator import spreads_in
 from secondsite.errors import InputError, listed, require_range
 from secondsite.experiments.cross_validation import (
@@ -18,20 +18,19 @@ from secondsite.experiments.cross_validation import (
     labelled_patients,
     require_apart,
 )
-from secondsite.experiments.validation import validate_predictions
 from secondsite.learners.base import Trainable
 from secondsite.learners.fingerprint import fingerprint, settings_hash
 from secondsite.learners.fit import read_for
 from secondsite.learners.options import LEARNERS, TrainOptions, options_of, with_settings_of
 from secondsite.learners.registry import device_for
-from secondsite.metrics.validation import Role, Validation
+from secondsite.metrics.validation import Validation
 from secondsite.notices import keep_notices, kept_notices, status
+from secondsite.report.models import training_settings
 from secondsite.report.page import MOST_SITE_ROWS, ReportTable, Row, Section
-from secondsite.report.participants import participants_at
 from secondsite.report.results import Run
-from secondsite.report.training import training_settings
+from secondsite.report.validation import Extras
 from secondsite.report.words import counted
-from secondsite.report.writer import Evaluation, Extras, ScoredSites, add_shift, write_run
+from secondsite.report.writer import ScoredSites, add_sites, evaluate, write_run
 from secondsite.sites.predictions.table import Predictions
 from secondsite.sites.site import MAX_SITES, Site
 from secondsite.sites.sources import subgroup_columns
@@ -83,8 +82,6 @@ def crossvalidate(
         The run. Its predictions are the held-out risks, and its model is that of all the sites.
     """
     require_range("folds", folds, 2, MAX_SITES)
-    require_range("cores", cores, 1, 1024)
-    require_range("resamples", resamples, 0, MAX_RESAMPLES)
     learners = [options := options_of(learner, **settings)]
     if not options.trains:
         raise InputError("`epochs=0` trains nothing, so there is nothing to cross-validate.")
@@ -150,26 +147,21 @@ def _write(
         usual = plain and replace(plain, seed=learners[-1].seed, positive=learners[-1].positive)
         is_default = usual and settings_hash(usual) == settings_hash(learners[-1])
         names = names[0], f"{'default' if is_default else 'second'} {names[1]}"
-    roles: dict[str, Role] = {site.name: "left out" for site in sites}
-    simulated = [site.name for site in sites if site.simulated]
-    scored = ScoredSites(sites, roles)
-    validation = validate_predictions(
-        ours, roles, simulated, resamples, scored.limit, next(iter(others), None), names
-    )
-    validation = replace(validation, thresholds_by_site=True)
+    scored = ScoredSites.of(sites, [], "left out")
+    evaluation = evaluate(model, scored, resamples, next(iter(others), None), names, held_out=ours)
+    validation = evaluation.validation
     model.shareable().card.add_sites(sites, whole=True)
     model.card.spread = spreads_in(validation)
     extras = Extras(
-        f"Cross-validation of {model.description}",
-        [_opening(validation, sites)],
-        [_section(folds, tuned=model.needs_tune_part(model.card))],
-        participants_at(sites, [], None, validation),
+        title=f"Cross-validation of {model.description}",
+        opening=[_opening(validation, sites)],
+        sections=[_section(folds, tuned=model.needs_tune_part(model.card))],
         settings={"folds": len(folds)} | training_settings(learners[0]),
         metrics={"folds": folds},
         files={run_folder.AGAINST: csv_chunks(others[0].frame())} if others else {},
     )
-    add_shift(extras, sites, [], scored.limit)
-    return write_run(out, Evaluation(model, scored, ours, validation), extras, force=True)
+    add_sites(extras, sites, [], None, validation)
+    return write_run(out, evaluation, extras, force=True)
 
 
 def _opening(validation: Validation, sites: list[Site]) -> str:

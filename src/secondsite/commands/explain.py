@@ -1,19 +1,11 @@
 """The command `explain`."""
 
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
 import numpy as np
 
-from secondsite.arguments import (
-    MAX_RESAMPLES,
-    RESAMPLES,
-    ModelSource,
-    Place,
-    Sources,
-    checked,
-)
+from secondsite.arguments import RESAMPLES, ModelSource, Place, Sources, checked
 from secondsite.errors import InputError, require_range
 from secondsite.learners.abilities import Explainable
 from secondsite.learners.registry import load, load_as, name_of
@@ -68,11 +60,9 @@ def explain(
         photographs, the report, the gallery, and each image's shares.
     """
     require_range("shown", shown, 1, MOST_SHOWN)
-    require_range("resamples", resamples, 0, MAX_RESAMPLES)
-    if folder := None if out is None else Path(out):
-        run_folder.require_free(folder, force)
-        if (folder / run_folder.MODEL).exists():
-            raise InputError(f"{out} holds a model and its report. Choose another `out`.")
+    folder = run_folder.free_folder(out, force)
+    if folder and (folder / run_folder.MODEL).exists():
+        raise InputError(f"{out} holds a model and its report. Choose another `out`.")
     named = [str(name) for name in np.ravel(np.array(patient, object))]
     loaded: Any = load(model, device)
     if loaded.kind == "images":

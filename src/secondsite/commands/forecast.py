@@ -1,4 +1,4 @@
-"""The command `forecast`."""
+"""The command `forecast`, and the function `follow`, which runs a twin as new rows arrive."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field
@@ -11,6 +11,7 @@ from secondsite.arguments import PATHS, Ahead, ModelSource, Place, Sources, Time
 from secondsite.errors import InputError
 from secondsite.forecasting.forecast import ASSUMPTIONS, SiteForecast
 from secondsite.forecasting.inputs import as_list, forecast_options
+from secondsite.forecasting.live import LivePatient
 from secondsite.learners.twin.model import load_forecaster
 from secondsite.notices import keep_notices, notice
 from secondsite.report.fan_chart import fan_charts, require_chartable
@@ -110,3 +111,21 @@ def _free_paths(out: Place | None, chart: bool, force: bool) -> tuple[Path | Non
         return path, None
     require_replaceable(page, b"<!DOCTYPE html>" if path.exists() else None, force)
     return path, page
+
+
+@checked
+def follow(model: ModelSource) -> LivePatient:
+    """Follow a new stay with a twin, one row at a time.
+
+    The twin runs on the CPU.
+
+    Args:
+        model: A twin's file or its run folder, a fitted `Twin` or a run.
+
+    Returns:
+        A live patient, to be given each new row with `update`.
+    """
+    twin = load_forecaster(model, "cpu")
+    if twin.card.simulated:
+        notice("This twin has learned from simulated data.")
+    return LivePatient(twin)

@@ -1,4 +1,4 @@
-"""Show how sites are read, and how they differ, before any model is trained."""
+"""The commands `inspect` and `describe`, which show how a site is read before any training."""
 
 import re
 import tempfile
@@ -7,6 +7,7 @@ from pathlib import Path
 from typing import Any
 
 from secondsite.arguments import Label, Place, Sources, checked
+from secondsite.errors import InputError
 from secondsite.metrics.sample import Outcome
 from secondsite.notices import keep_notices, kept_notices
 from secondsite.report.page import Section
@@ -14,7 +15,9 @@ from secondsite.report.results import Inspection
 from secondsite.report.sites import photo_section, shift_section, site_section
 from secondsite.sites.photos.description import holds_images
 from secondsite.sites.photos.photos import report_copies
-from secondsite.sites.records.layouts.roles import UnknownLayout
+from secondsite.sites.records.description import database_name
+from secondsite.sites.records.layouts.roles import UnknownLayout, template
+from secondsite.sites.records.linked.databases import database_in, shipped_text
 from secondsite.sites.records.linked.draft import draft
 from secondsite.sites.records.profile import shifts
 from secondsite.sites.records.reader import StayReader
@@ -22,6 +25,9 @@ from secondsite.sites.records.stays import Stays
 from secondsite.sites.site import Site, with_distinct_names
 from secondsite.sites.sources import first_source, read_each, sources
 from secondsite.storage.writing import write_files
+from secondsite.tables.files import require_exists
+from secondsite.tables.names import toml_value
+from secondsite.tables.reading import read_table
 
 SHEET_PHOTOS, TILE_SIDE = 40, 160
 
@@ -125,3 +131,37 @@ def _inspect_photos(sites: Sources, positive: str | None, out: Place | None) -> 
         sections.append(Section("Between the sites", items=shared))
     notices_by_site = dict(zip(sheets, site_notices, strict=True))
     return Inspection({s.name: s.data for s in read}, {}, [], notices_by_site, sections, sheets)
+
+
+@checked
+def describe(site: Place, *, encoding: str | None = None) -> str:
+    """Draft a site.toml to save and edit.
+
+    For MIMIC-III, MIMIC-IV and eICU it is the description that ships with the package. For any
+    other folder of tables, or for one table, it is a draft whose guesses you must check.
+
+    Args:
+        site: A folder of tables, one table, or one of the names mimic3, mimic4 and eicu.
+        encoding: The encoding of text files that are not UTF-8, such as cp1250.
+
+    Returns:
+        The text, in TOML.
+    """
+    if not (path := Path(site)).exists():
+        try:
+            return shipped_text(database_name(str(site)))
+        except ValueError:
+            require_exists(path)
+    declared = f"encoding = {toml_value(encoding)}\n" if encoding else ""
+    if not path.is_dir():
+        return declared + template(read_table(path, lenient=True, encoding=encoding))
+    if name := database_in(path):
+        data = toml_value(path.resolve().as_posix())
+        return f"data = {data}\n{declared}{shipped_text(name)}"
+    if not (text := draft(path, encoding)):
+        raise InputError(
+            f"{path} has no table with a row for each stay and another with their measurements, as "
+            "far as their columns show. docs/guides/raw-tables.md explains how to write a "
+            "site.toml."
+        )
+    return declared + text

@@ -1,22 +1,32 @@
-"""The command `plan`."""
+"""The command `plan`, and its report, which holds only means over stays and no patient's rows."""
 
-from dataclasses import dataclass, field
-from pathlib import Path
+from dataclasses import dataclass
 
 import polars as pl
 
 from secondsite.arguments import PATHS, Amounts, ModelSource, Place, Sources, Time, checked
+from secondsite.disclosure import WITHHELD, shown
 from secondsite.errors import InputError
+from secondsite.forecasting.forecast import ASSUMPTIONS
 from secondsite.forecasting.inputs import forecast_options
-from secondsite.forecasting.planning import DoseLimits, search_plans
+from secondsite.forecasting.planning import (
+    NO_TREATMENT,
+    USUAL_CARE,
+    DoseLimits,
+    FoundPlans,
+    search_plans,
+)
 from secondsite.learners.twin.model import load_forecaster
 from secondsite.notices import keep_notices
-from secondsite.report.plan_report import plan_means, planning_page
+from secondsite.report.page import Page, ReportTable, Row, Section, closing_sections
 from secondsite.report.results import Report
+from secondsite.report.words import count_text
 from secondsite.report.writer import write_folder
 from secondsite.storage import run_folder
 
 PLAN, RANKING = "plan.csv", "ranking.csv"
+_NAMES = {"chosen": "The chosen plan", NO_TREATMENT: "No treatment", USUAL_CARE: "Usual care"}
+_FORMATS = {"score": ".3g", "difference": "+z.3g", "cost": ".3g", "rare": ".0%"}
 
 
 @dataclass(frozen=True)
@@ -28,8 +38,8 @@ class Plans(Report):
         ranking: The content of ranking.csv, which compares them with other plans.
     """
 
-    plan: pl.DataFrame = field(repr=False)
-    ranking: pl.DataFrame = field(repr=False)
+    plan: pl.DataFrame
+    ranking: pl.DataFrame
 
 
 @checked
@@ -82,19 +92,68 @@ def plan(
         The best plans, their comparison with other plans, and the report.
     """
     options = forecast_options(steps, at=at, paths=paths, seed=seed)
-    folder = None if out is None else _free_folder(Path(out), force)
+    folder = run_folder.free_folder(out, force, also=(PLAN, RANKING))
+    taken = folder and (folder / run_folder.METRICS).exists()
+    if folder and taken and "plans" not in run_folder.read_metrics(folder):  # even with `force`
+        raise InputError(f"{folder} holds a run, whose report would be lost. Choose another `out`.")
     twin = load_forecaster(model, device)
     limits = DoseLimits.of(twin.treatments, max_dose, max_total, cost, budget)
     found = search_plans(twin, site, options, limits, target, allow_rare)
-    page, files = planning_page(found), {PLAN: found.best, RANKING: found.ranking}
-    metrics, table = {"plans": plan_means(found)}, page.sections[0].tables[0]
+    page, files = _planning_page(found), {PLAN: found.best, RANKING: found.ranking}
+    metrics, table = {"plans": _plan_means(found)}, page.sections[0].tables[0]
     fields = write_folder(folder, page, metrics, files, force, table=table)
     return Plans(**fields, plan=found.best, ranking=found.ranking)
 
 
-def _free_folder(folder: Path, force: bool) -> Path:
-    """Return the folder if it is free. `force` replaces earlier plans, but never a run's report."""
-    run_folder.require_free(folder, force, also=(PLAN, RANKING))
-    if (folder / run_folder.METRICS).exists() and "plans" not in run_folder.read_metrics(folder):
-        raise InputError(f"{folder} holds a run, whose report would be lost. Choose another `out`.")
-    return folder
+def _plan_means(found: FoundPlans) -> dict[str, dict[str, float | str]]:
+    """Return the means over stays for the chosen plans, no treatment and usual care.
+
+    Too few stays have no means, and a share of rare plans must not give a small count away.
+    """
+    limit, means = found.min_cell_count, {}
+    for kind in _NAMES:
+        plans = found.ranking.filter(
+            pl.col("chosen") == 1 if kind == "chosen" else pl.col("plan") == kind
+        )
+        means[kind] = plans.select(*_FORMATS).mean().row(0, named=True)
+        if len(plans) < limit:
+            means[kind] = dict.fromkeys(_FORMATS, WITHHELD)
+        elif isinstance(shown(int(plans["rare"].sum()), limit, len(plans)), str):
+            means[kind]["rare"] = WITHHELD
+    return means
+
+
+def _planning_page(found: FoundPlans) -> Page:
+    """Return the page that compares the chosen plans with no treatment and with usual care."""
+    target, unit, limit = found.target, found.unit, found.min_cell_count
+    chosen = found.ranking.filter(chosen=1)
+    rows: list[Row] = [
+        [
+            _NAMES[kind],
+            *(m if isinstance(m, str) else format(m, _FORMATS[k]) for k, m in means.items()),
+        ]
+        for kind, means in _plan_means(found).items()
+    ]
+    aim = "risk"
+    if target:
+        aim = f"distance of {target.name} from the range {target.low:g} to {target.high:g}"
+    table = ReportTable(
+        "plans",
+        f"Means over the {unit}s",
+        ["Plan", "Score", "Against usual care", "Cost", "Rare"],
+        rows,
+        "A plan is rare if patients like this one seldom received one of its choices. "
+        "Usual care is not held to the limits.",
+    )
+    better = shown(int((chosen["difference"] < 0).sum()), limit, len(chosen))
+    some = "a withheld number" if better == WITHHELD else count_text(better)
+    text = [
+        f"Plans were searched for {count_text(shown(len(chosen), limit))} {unit}(s). "
+        f"The score is the mean {aim} over the steps, and lower is better. The twin expects its "
+        f"chosen plan to do better than usual care in {some} of them. "
+        "These are a model's estimates, not advice, and the twin knows of no harm that its "
+        "variables do not show.",
+        ASSUMPTIONS,
+    ]
+    sections = [Section("Summary", text, tables=[table]), *closing_sections(found.settings)]
+    return Page("Treatment plans", sections, found.simulated)

@@ -2,25 +2,12 @@
 
 import copy
 from collections.abc import Sequence
-from pathlib import Path
 from typing import Any
 
-from secondsite.arguments import (
-    MAX_RESAMPLES,
-    RESAMPLES,
-    Label,
-    ModelSource,
-    Place,
-    Sources,
-    checked,
-)
-from secondsite.commands.loading import is_ours, open_model
+from secondsite.arguments import RESAMPLES, Label, ModelSource, Place, Sources, checked
+from secondsite.commands.predict import is_ours, open_model
 from secondsite.errors import InputError, listed, require_choice, require_range
-from secondsite.experiments.pruning import (
-    prune_backbone,
-    prune_head,
-    require_patients,
-)
+from secondsite.experiments.pruning import prune_backbone, prune_head, require_patients
 from secondsite.learners.abilities import Prunable
 from secondsite.learners.development import Split, read_sites
 from secondsite.learners.registry import name_of
@@ -28,9 +15,9 @@ from secondsite.notices import keep_notices
 from secondsite.pruning.selectors import GreedyFeaturePruner
 from secondsite.report import pruning as report
 from secondsite.report.page import Supplement
-from secondsite.report.participants import participants_at
 from secondsite.report.results import Run
-from secondsite.report.writer import Extras, ScoredSites, add_shift, evaluate, write_run
+from secondsite.report.validation import Extras
+from secondsite.report.writer import ScoredSites, add_sites, evaluate, write_run
 from secondsite.sites.sources import sources, subgroup_columns
 from secondsite.storage import run_folder
 
@@ -100,9 +87,7 @@ def prune(
     require_choice("grouping", grouping, ("contiguous", "correlated"))
     require_range("group_size", group_size, 1)
     require_range("min_keep", min_keep, 0, 1)
-    require_range("resamples", resamples, 0, MAX_RESAMPLES)
-    if folder := None if out is None else Path(out):
-        run_folder.require_free(folder, force)
+    folder = run_folder.free_folder(out, force)
     if not sources(sites) and is_ours(model):
         raise InputError(f"{name_of(model)} holds no data. Name its development sites after it.")
     sites = sites if sources(sites) else model
@@ -115,7 +100,7 @@ def prune(
         require_patients(group, fits_weights=method == "l1" or on_backbone)
     scored = ScoredSites.of([split.test for split in splits], outside)
 
-    extras, compared = Extras("Pruning report"), ("Pruned", "Unpruned")
+    extras, compared = Extras(title="Pruning report"), ("Pruned", "Unpruned")
     if on_backbone:
         words, usual = report.BACKBONE_METHODS[method]
         keep, epochs = keep or usual, FINE_TUNING_EPOCHS if epochs is None else epochs
@@ -140,10 +125,7 @@ def prune(
         if loaded.kind == "images":
             extras.add(_remove_masked_channels(loaded, inside[0].data))
     extras.settings = {"method": method, **chosen, "refit": refit}
-    extras.participants = participants_at(
-        inside, outside, loaded.card.split_seed, evaluation.validation
-    )
-    add_shift(extras, inside, outside, scored.limit)
+    add_sites(extras, inside, outside, loaded.card.split_seed, evaluation.validation)
     return write_run(folder, evaluation, extras, force)
 
 

@@ -2,7 +2,7 @@
 
 import json
 import re
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from itertools import islice
 from pathlib import Path
@@ -12,14 +12,15 @@ import polars as pl
 from joblib import cpu_count
 
 from secondsite.arguments import Place, checked
-from secondsite.errors import InputError, require_range
+from secondsite.errors import InputError
 from secondsite.experiments.findings import findings, report_limit
 from secondsite.experiments.jobs import Results, run_jobs
-from secondsite.experiments.scenarios import located, read_scenario
 from secondsite.experiments.settings import (
     CalibrationKind,
     Scenario,
     Variant,
+    located,
+    read_scenario,
     read_study,
     variant_of,
 )
@@ -28,7 +29,7 @@ from secondsite.learners.development import RunSites
 from secondsite.learners.fingerprint import FILE_SETTINGS, hashed
 from secondsite.learners.options import options_of
 from secondsite.learners.registry import device_for
-from secondsite.notices import keep_notices, kept_notices, notice, status
+from secondsite.notices import keep_notices, notice, status
 from secondsite.report.results import Report
 from secondsite.report.study import findings_frame, latex, main_table, markdown, study_page
 from secondsite.report.writer import write_folder
@@ -47,7 +48,7 @@ class Study(Report):
         findings: The content of table.csv.
     """
 
-    findings: pl.DataFrame = field(repr=False)
+    findings: pl.DataFrame
 
 
 @checked
@@ -76,7 +77,6 @@ def study(
     Returns:
         The report, with every measure and paired difference as a data frame.
     """
-    require_range("cores", cores, 1, 1024)
     folder, (title, base, scenarios) = None if out is None else Path(out), read_study(study)
     earlier = folder and run_folder.read_metrics(folder).get("study")
     if folder:
@@ -103,7 +103,7 @@ def study(
     simulated = any(site.simulated for site in sites)
     settings = {name: _described(scenarios[name], variants[name], read[name]) for name in read}
     digests, table = {site.public_digest: site.name for site in sites}, main_table(found, simulated)
-    page = study_page(title, found, settings, digests, kept_notices(), simulated)
+    page = study_page(title, found, settings, digests, simulated)
     frame = findings_frame(found, simulated)
     metrics = {"study": identity, "findings": found, "settings": settings, "data_hashes": digests}
     files: dict[str, Any] = dict(zip(TABLES, (frame, markdown(table), latex(table)), strict=True))

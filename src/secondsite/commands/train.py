@@ -11,7 +11,6 @@ from typing import Any
 from pydantic import TypeAdapter
 
 from secondsite.arguments import (
-    MAX_RESAMPLES,
     RESAMPLES,
     ModelSource,
     Place,
@@ -19,7 +18,6 @@ from secondsite.arguments import (
     checked,
     documented_arguments,
 )
-from secondsite.errors import require_range
 from secondsite.learners.base import Predictor, Trainable
 from secondsite.learners.development import RunSites
 from secondsite.learners.fingerprint import fingerprint
@@ -44,11 +42,16 @@ from secondsite.metrics.validation import MOST_APART
 from secondsite.notices import keep_notices, kept_notices, notice
 from secondsite.progress import hide_progress
 from secondsite.ranks import on_first_rank, rank, rank_count, under_torchrun
-from secondsite.report.models import forecast_evidence, forecast_supplement
-from secondsite.report.participants import participants_at
+from secondsite.report.models import (
+    VisitScores,
+    forecast_evidence,
+    forecast_supplement,
+    forgetting_section,
+    training_settings,
+)
 from secondsite.report.results import Run
-from secondsite.report.training import VisitScores, forgetting_section, training_settings
-from secondsite.report.writer import Extras, ScoredSites, add_shift, evaluate, write_run
+from secondsite.report.validation import Extras
+from secondsite.report.writer import ScoredSites, add_sites, evaluate, write_run
 from secondsite.sites.site import Site
 from secondsite.sites.sources import subgroup_columns
 from secondsite.storage.checkpoints import JobStore, claimed, unfinished_run
@@ -94,7 +97,6 @@ def train(
     Returns:
         The run, with its model, its predictions, its metrics and its report.
     """
-    require_range("resamples", resamples, 0, MAX_RESAMPLES)
     options = _on_this_rank(options_of(learner, **settings))
     folder, kind = None if out is None else Path(out), options.model_class()
     with _first_rank_claims(folder, force) as stack:
@@ -270,18 +272,15 @@ def _write(
         model.check_site(site)
     scored = ScoredSites.of([part.test for part in schedule.splits], read.external)
     evaluation = evaluate(model, scored, resamples)
-    extras = Extras(model.title, settings=training_settings(options))
+    extras = Extras(title=model.title, settings=training_settings(options))
     if rank_count() > 1:
         extras.settings["processes"] = rank_count()
-    extras.participants = participants_at(
-        read.development, read.external, model.card.split_seed, evaluation.validation
-    )
     evidence = {
         site.name: forecast_evidence(model, site.data.with_limit(scored.limit), resamples)
         for site in scored.sites
     }
     extras.add(forecast_supplement(model, evidence, evaluation.headings))
-    add_shift(extras, read.development, read.external, scored.limit)
+    add_sites(extras, read.development, read.external, model.card.split_seed, evaluation.validation)
     if shown := [VisitScores(v.after, evaluation.publishable(v.sites)) for v in history]:
         extras.sections.append(forgetting_section(shown))
         extras.metrics["history"] = shown

@@ -9,7 +9,7 @@ from pathlib import Path
 from tempfile import mkdtemp
 from typing import Any
 
-from secondsite.arguments import MAX_RESAMPLES, RESAMPLES, Label, Place, checked, require_type
+from secondsite.arguments import RESAMPLES, Label, Place, checked, require_type
 from secondsite.disclosure import LARGEST_LIMIT, MIN_CELL_COUNT
 from secondsite.errors import InputError, require_choice, require_range
 from secondsite.experiments.validation import validate_table
@@ -17,7 +17,8 @@ from secondsite.metrics.sample_size import PRECISION
 from secondsite.notices import keep_notices
 from secondsite.report.participants import participants_in
 from secondsite.report.results import PredictionFile, Report, Run
-from secondsite.report.writer import Extras, write_report
+from secondsite.report.validation import Extras
+from secondsite.report.writer import write_report
 from secondsite.sites.predictions.matching import read_against, read_beside
 from secondsite.sites.predictions.reading import Columns, read_predictions
 from secondsite.sites.predictions.table import Predictions
@@ -104,7 +105,6 @@ def validate(
     Returns:
         The report, with its folder, its summary and the contents of `metrics.json`.
     """
-    require_range("resamples", resamples, 0, MAX_RESAMPLES)
     require_range("threshold", threshold, *((-MAX_SCORE, MAX_SCORE) if score else (0, 1)))
     limit = report_limit(min_cell_count, predictions, against)
     for measure, width in (precision or {}).items():
@@ -117,8 +117,7 @@ def validate(
         )
     if score and risk:
         raise InputError("`score` and `risk` both name the predictions. Give one of them.")
-    if folder := None if out is None else Path(out):
-        run_folder.require_free(folder, force)
+    folder = run_folder.free_folder(out, force)
     columns = Columns(
         label=label,
         risk=score or risk,
@@ -141,7 +140,7 @@ def validate(
     validation = validate_table(first, second, compared, names(internal), run, resamples, limit)
     validation = replace(validation, precision=PRECISION | dict(precision or {}))
     extras = Extras(
-        "Validation report",
+        title="Validation report",
         participants=participants_in(first, validation),
         settings={"predictions": source} | ({"horizon": first.horizon} if first.horizon else {}),
         simulated=run.get("simulated") is True,

@@ -1,1 +1,1 @@
-"""`study`: variants × seeds × orders of sites, compared in pairs."""
+"""Work that takes many fits or scores: studies, cross-validation, pruning and validation."""

@@ -121,15 +121,6 @@ class PooledRows:
         """The labels as scikit-learn takes them."""
         return self.labels.argmax(1) if self.task == "classes" else self.labels
 
-    def has_small_count(self, limit: int) -> bool:
-        """Return whether so few patients have an outcome, or lack it, that a score could tell."""
-        return _has_small_count(self.labels, self.patient, limit)
-
-    def with_logits(self, logits: np.ndarray) -> TuneRows:
-        """Return the rows as calibration takes them."""
-        counts = patients_by_label(self.labels, self.patient)
-        return TuneRows(self.labels, logits, self.gains, self.patient, counts)
-
     def score(self, card: Card, logits: np.ndarray, resamples: int) -> Draws:
         """Return the pruning criterion, the mean of AUROC and AUPRC, in each resample."""
         draws = measure(
@@ -145,6 +136,7 @@ def _patient_numbers(parts: Sequence[Data]) -> np.ndarray:
 
 
 def _has_small_count(labels: np.ndarray, patient: np.ndarray, limit: int) -> bool:
+    """Return whether so few patients have an outcome, or lack it, that a score could tell."""
     return any(is_small(count, limit) for count in patients_by_label(labels, patient).flat)
 
 
@@ -169,7 +161,9 @@ class HeadVariant:
         That is fitted to the tune labels or, with `like`, to the model's own risks at those rows.
         A fit to a few labels can make the risks extreme, so with those it is the latter too.
         """
-        card, rows = replace(self.card), tune.with_logits(tune.logits(self.head, self.mask))
+        card, counts = replace(self.card), patients_by_label(tune.labels, tune.patient)
+        logits = tune.logits(self.head, self.mask)
+        rows = TuneRows(tune.labels, logits, tune.gains, tune.patient, counts)
         fewest = min((tune.labels == label).sum() for label in (0, 1))
         if refit and not like and tune.task == "binary" and fewest < MIN_TUNE_EVENTS:
             like = tune
@@ -254,7 +248,9 @@ def prune_head(
             pruner.fit(train.features, train.y, (tune.features, tune.y))
         head = pruner.head_ if isinstance(pruner.head_, LinearHead) else model.head
         variants[name] = HeadVariant(head, pruner.support_ & model.mask, model.card)
-    shows_training, shows_tune = (not part.has_small_count(limit) for part in (train, tune))
+    shows_training, shows_tune = (
+        not _has_small_count(part.labels, part.patient, limit) for part in (train, tune)
+    )
     # A calibration that was cross-fitted is better than the tune part could fit, so it is kept.
     like = train if isinstance(model, Fittable) and not model.fits_calibration else None
     del train

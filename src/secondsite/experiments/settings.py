@@ -1,15 +1,21 @@
-"""Read STUDY.toml, which says what is compared and on which sites. See docs/guides/studies.md."""
+"""Read STUDY.toml, which says what is compared, and its sites. See docs/guides/studies.md."""
 
+import os
+import re
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from numbers import Integral
 from pathlib import Path
 from typing import TYPE_CHECKING, Annotated, Any, Literal
 
+import numpy as np
 from pydantic import BeforeValidator, Field, create_model
 
 from secondsite.arguments import MAX_SEED
-from secondsite.errors import InputError, suggestion
+from secondsite.datasets.simulated_stays import EFFECTS, HOSPITALS, Noise, run_cohort
+from secondsite.errors import InputError, listed, suggestion
+from secondsite.learners.card import Card
+from secondsite.learners.development import RunSites, read_run_sites
 from secondsite.learners.options import (
     LEARNERS,
     NetworkOptions,
@@ -19,6 +25,7 @@ from secondsite.learners.options import (
 )
 from secondsite.sites.records.stays import Stays
 from secondsite.sites.settings import StrictSettings, read_toml, validated
+from secondsite.sites.sources import describe_site
 
 Seed = Annotated[int, Field(ge=0, le=MAX_SEED)]
 Sites = Annotated[
@@ -34,6 +41,7 @@ PENALTIES = {  # those that each of these variants turns on
     "cmp": ("cmp",),
     "both": ("fisher", "cmp"),
 }
+_PATHS = ("data", "static", "outcomes", "images", "masks")
 
 
 class _GruOptions(TwinOptions):
@@ -255,3 +263,51 @@ def _with_penalties(options: NetworkOptions, like: str, changes: Mapping[str, An
     fisher, cmp = weight("fisher"), weight("cmp")
     form = (options.cmp_form or usual.cmp_form) if cmp else None
     return replace(options, fisher=fisher, cmp=cmp, cmp_form=form)
+
+
+class Simulated(StrictSettings):
+    """The settings of a site that the study simulates."""
+
+    simulate: Literal["north", "south", "east"]
+    stays: Annotated[int, Field(ge=1, le=100_000)] = 1500
+    shift: Annotated[float, Field(ge=0, le=4)] = 1.0
+
+
+def read_scenario(scenario: Scenario, folder: Path) -> RunSites:
+    """Read a scenario's sites as `train` would. Its paths count from `folder`."""
+    sites = [_source(site, folder) for site in scenario.sites]
+    external = [_source(site, folder) for site in scenario.external]
+    options = scenario.options
+    card = Card(0, positive=None if options.positive is None else str(options.positive))
+    return read_run_sites(options.model_class().new_reader(card, ()), sites, external, card)
+
+
+def _source(given: Any, folder: Path) -> Any:
+    """Turn one entry of `sites` or `external` into something that a reader takes."""
+    if isinstance(given, str):
+        return located(given, folder)
+    if isinstance(given, int | float | list):
+        raise InputError(f"The study has the site {given}. Give a path in quotes, or a table.")
+    if not isinstance(given, dict):
+        return given
+    if "simulate" in given:
+        asked = validated("A simulated site", given, Simulated, Simulated, "guides/studies.md")
+        index = [hospital.name for hospital in HOSPITALS].index(asked.simulate)
+        noise = Noise.draw(asked.stays, np.random.default_rng([0, index]))
+        records = run_cohort(HOSPITALS[index].shifted(asked.shift), noise).records(asked.simulate)
+        return describe_site(records, name=asked.simulate, treatments=list(EFFECTS))
+    if "data" not in given:
+        raise InputError(f"A site of the study has only {listed(given)}. Give it `data` too.")
+    paths = {k: located(v, folder) for k, v in given.items() if k in _PATHS and isinstance(v, str)}
+    return describe_site(**given | paths)
+
+
+def located(path: str, folder: Path) -> Path:
+    """Return a path as counted from `folder`, or from an environment variable given as $NAME."""
+    if not (found := re.match(r"\$(\w+)[/\\]?(.*)", path)):
+        return folder / path
+    if not os.environ.get(found[1]):
+        raise InputError(
+            f"The study needs {path}, but {found[1]} is not set. Set it to the folder."
+        )
+    return Path(os.environ[found[1]]) / found[2]

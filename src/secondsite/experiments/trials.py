@@ -1,13 +1,13 @@
 """A study's single fits: which of them make up each variant, and how each is run and measured."""
 
 import copy
+import math
 from collections.abc import Iterator, Mapping, Sequence
 from dataclasses import dataclass, field, replace
-from itertools import product
+from itertools import permutations, product
 
-from secondsite.errors import InputError
+from secondsite.errors import InputError, listed
 from secondsite.experiments.jobs import Results, on_one_core
-from secondsite.experiments.scenarios import arrangements
 from secondsite.experiments.settings import CalibrationKind, Scenario, Variant
 from secondsite.learners.abilities import Forecaster
 from secondsite.learners.base import Fittable
@@ -26,7 +26,9 @@ from secondsite.storage.model_file import ModelFile
 from secondsite.version import __version__
 
 KEPT = (*MAIN, "utility")
+MAX_ORDERS = 120
 
+Order = tuple[str, ...]  # the names of the sites that are trained on
 Measures = dict[str, dict[str, Draws]]  # by site, and then by measure
 
 
@@ -36,7 +38,7 @@ class Trial:
 
     scenario: str
     settings: str  # the hash of its options
-    order: tuple[str, ...]
+    order: Order
     left_out: str | None
     seed: int
     alone: int | None  # the index of the only fragment that it trains on, if it has only one
@@ -68,14 +70,38 @@ def entries(
         variant.name: (settings_hash(variant.options), settings_hash(_unanchored(variant.options)))
         for variant in variants
     }
-    for seed, plan, variant in product(scenario.seeds, arrangements(scenario, sites), variants):
+    arrangements = _arrangements(scenario, sites)
+    for seed, (given, left_out), variant in product(scenario.seeds, arrangements, variants):
         options, (settings, first_visit) = variant.options, hashes[variant.name]
-        order = tuple(sorted(plan.order)) if variant.alone or options.pooled else plan.order
+        order = tuple(sorted(given)) if variant.alone or options.pooled else given
         for alone in range(len(order) * options.fragments) if variant.alone else [None]:
-            fitted = settings, order, plan.left_out, seed, alone
+            fitted = settings, order, left_out, seed, alone
             key = hashed(__version__, data, fitted, scenario.resamples, variant.calibration)[:24]
             trial = Trial(name, *fitted, replace(options, seed=seed), first_visit)
             yield Entry(variant.name, trial, variant.calibration, key)
+
+
+def _arrangements(scenario: Scenario, cohort: RunSites) -> list[tuple[Order, str | None]]:
+    """Return each order of the sites that are trained on, with the site that is left out if any."""
+    names = tuple(site.name for site in cohort.development)
+    if scenario.leave_one_out and len(names) < 2:
+        raise InputError(f"leave_one_out needs two sites or more, and there is only {names[0]}.")
+    if scenario.orders == "all" and math.factorial(len(names)) > MAX_ORDERS:
+        raise InputError(
+            f"{len(names)} sites have over {MAX_ORDERS} orders, which is the limit. "
+            'List some, or use orders = "reversed".'
+        )
+    if isinstance(scenario.orders, str):
+        known = {"given": [names], "reversed": [names, names[::-1]], "all": permutations(names)}
+        orders = list(known[scenario.orders])
+    elif not (orders := list(scenario.orders)) or any(sorted(o) != sorted(names) for o in orders):
+        raise InputError(f"Each of the orders must name every site once: {listed(names, 20)}.")
+    found = [
+        (tuple(name for name in order if name != left_out), left_out)
+        for left_out in (names if scenario.leave_one_out else [None])
+        for order in orders
+    ]
+    return list(dict.fromkeys(found))
 
 
 def _unanchored(options: TrainOptions) -> TrainOptions:
@@ -184,9 +210,9 @@ def _card(model: Fittable, schedule: Schedule, calibration: CalibrationKind) -> 
 def _packed(measures: Measures) -> ModelFile:
     """Return a trial's result: its measures in each resample, its notices, and no patient's row."""
     each = [(site, key, draws) for site in measures for key, draws in measures[site].items()]
-    listed = [[site, key, d.reason, bool(d.unreliable), d.limits] for site, key, d in each]
+    rest = [[site, key, d.reason, bool(d.unreliable), d.limits] for site, key, d in each]
     values = {str(at): draws.values for at, (*_, draws) in enumerate(each)}
-    return ModelFile("trial", values, {"measures": listed, "notices": kept_notices()})
+    return ModelFile("trial", values, {"measures": rest, "notices": kept_notices()})
 
 
 def unpacked(result: ModelFile) -> Measures:

@@ -32,7 +32,8 @@ from secondsite.metrics.sums import FEWEST_MASKED, Totals
 from secondsite.notices import keep_notices, kept_notices, notice
 from secondsite.report.models import forecast_supplement
 from secondsite.report.results import Report
-from secondsite.report.writer import Extras, add_model, write_report
+from secondsite.report.validation import Extras
+from secondsite.report.writer import add_model, write_report
 from secondsite.storage.checkpoints import claimed, unfinished_run
 from secondsite.storage.model_file import ModelFile
 
@@ -275,7 +276,7 @@ def _write_scores(job: Job, exchange: Exchange, file: ModelFile) -> Report:
     for name, count in log.notices.items():
         if count:
             notice(f"{name} has {count} notice(s) on its data. They stay in its own log.")
-    extras = Extras(model.title)
+    extras = Extras(title=model.title)
     traffic = {"messages": log.messages, "bytes_sent": log.sent_bytes}
     rounds = {"rounds": job.options.rounds} if model.forgets else {}
     masked = isinstance(model, Summable) and len(job.sites) > 1

@@ -161,9 +161,7 @@ def packed(content: Any, model: bytes = b"") -> Payload:
 def unpacked(kind: type[T], payload: Payload) -> T:
     """Return the payload's JSON as a `kind`. Raises `ValueError` if it is anything else."""
     try:
-        return vars(_form(cast(Any, kind))(content=json.loads(payload.text, object_hook=_array)))[
-            "content"
-        ]
+        return _form(cast(Any, kind))(content=json.loads(payload.text, object_hook=_array)).content
     except (TypeError, RecursionError) as error:
         raise ValueError(error) from None
 
@@ -235,10 +233,8 @@ class Exchange:
             requests, self._send(requests, model.to_bytes() if model else b""), strict=True
         ):
             name, scores = request.site, request.step in ("test", "validate")
-            if (scores, request.step in ("fit", "close")) != (
-                bool(reply.findings),
-                bool(reply.hello),
-            ):
+            begins = request.step in ("fit", "close")
+            if scores != bool(reply.findings) or begins != bool(reply.hello):
                 raise unsound(name, "a damaged reply")
             both = [reply.digest, reply.test_digest]
             if request.step != "validate" and self.log.digests.setdefault(name, both) != both:
@@ -246,10 +242,8 @@ class Exchange:
                     f"The data of {name} has changed during the run. Restore it, or delete the "
                     "run's folder unfinished/ to start afresh."
                 )
-            kind = model_class(request)
-            found.append(
-                (reply, None if scores or reply.hello else _sound_model(name, content, kind))
-            )
+            file = None if scores or begins else _sound_model(name, content, model_class(request))
+            found.append((reply, file))
         return found
 
     def begin_totals(self, requests: list[Request], model: Trainable) -> tuple[Totals, list[Hello]]:

@@ -1,1 +1,1 @@
-"""The tables, figures and HTML page that present the results of `evidence`, without torch."""
+"""The tables, figures and HTML page that present the results of `metrics`."""

@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from functools import partial
 from pathlib import Path
 from typing import TYPE_CHECKING
@@ -13,12 +13,20 @@ import polars as pl
 from secondsite.disclosure import Limits, is_small
 from secondsite.errors import InputError, listed, suggestion
 from secondsite.learners.abilities import Contributions, Explainable
-from secondsite.notices import kept_notices, notice
+from secondsite.notices import notice
 from secondsite.report.canvas import COLOURS, GUIDE, draw, label
-from secondsite.report.page import Figure, Page, ReportTable, Row, Section
+from secondsite.report.page import (
+    Content,
+    Figure,
+    Page,
+    ReportTable,
+    Row,
+    Section,
+    closing_sections,
+)
 from secondsite.report.results import Report
 from secondsite.report.words import percent
-from secondsite.report.writer import Content, write_folder
+from secondsite.report.writer import write_folder
 from secondsite.sites.records.stays import LEVEL_MARK, Stays
 from secondsite.sites.records.visits import PHOTOGRAPH, Visits
 from secondsite.sites.site import Site
@@ -47,15 +55,14 @@ class TableExplanation(Report):
         contributions: For each row of the named patients, each variable's part in the logit.
     """
 
-    importance: pl.DataFrame = field(repr=False)
-    contributions: pl.DataFrame = field(repr=False)
+    importance: pl.DataFrame
+    contributions: pl.DataFrame
 
     @property
     def pages(self) -> dict[str, Path]:
         """The pages beside the report that show single patients, by name."""
-        return (
-            {"Patients": self.folder / PATIENTS} if self.folder and len(self.contributions) else {}
-        )
+        written = len(self.contributions) and self.folder
+        return {"Patients": written / PATIENTS} if written else {}
 
 
 @dataclass(frozen=True)
@@ -66,7 +73,7 @@ class Explanation(Report):
         shares: For each image that has lesion masks, the share of each map that lies on them.
     """
 
-    shares: pl.DataFrame = field(repr=False)
+    shares: pl.DataFrame
 
     @property
     def gallery(self) -> Path | None:
@@ -104,8 +111,7 @@ def explain_table(
         )
     importance = importance.filter(~few).sort("importance", "variable", descending=[True, False])
     overall = _importance_sections(dict(importance.rows()), int(chosen.sum()), found.meaning)
-    closing = [Section("Notices", items=kept_notices())] if kept_notices() else []
-    page = Page("What moves the risk", [*overall, *closing], simulated)
+    page = Page("What moves the risk", [*overall, *closing_sections()], simulated)
     metrics = {"importance": dict(importance.rows()), "rows": int(chosen.sum())}
     frame, files = pl.DataFrame(), dict[str, Content]()
     if named:

@@ -2,12 +2,10 @@
 
 from collections.abc import Sequence
 from pathlib import Path
+from typing import TYPE_CHECKING
 
 import numpy as np
 import polars as pl
-from matplotlib.axes import Axes
-from matplotlib.offsetbox import AnnotationBbox, OffsetImage
-from matplotlib.ticker import MaxNLocator
 
 from secondsite.errors import InputError, suggestion
 from secondsite.forecasting.forecast import ASSUMPTIONS, SiteForecast
@@ -17,6 +15,9 @@ from secondsite.report.page import Figure, Page, Section
 from secondsite.sites.records.stays import VISIT, Stays
 from secondsite.sites.records.visits import Visits
 from secondsite.tables.durations import UNITS
+
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
 
 MAX_CHARTS, MAX_CHARTED_VARIABLES = 20, 9
 PAST_STEPS = 24
@@ -49,12 +50,8 @@ def fan_charts(prepared: SiteForecast, forecast: pl.DataFrame, ids: Sequence[str
     kind = (
         "Counterfactual" if prepared.request.counterfactual else "What-if" if causal else "Forecast"
     )
-    opening = [
-        "This page shows individual patients' data. Share it only as you would their records."
-    ]
-    if causal:
-        opening.append(ASSUMPTIONS)
-    sections = [Section("About this page", opening)]
+    opening = "This page shows individual patients' data. Share it only as you would their records."
+    sections = [Section("About this page", [opening, ASSUMPTIONS] if causal else [opening])]
     for name in ids:
         stay = stays.select((stays.ids == name).to_numpy())
         for (time,), rows in forecast.filter(id=name).group_by("time", maintain_order=True):
@@ -94,7 +91,7 @@ def _fan(stay: Stays, origin: int, forecast: pl.DataFrame, variable: str) -> Fig
     near = np.arange(max(origin - PAST_STEPS, 0), end)
     seen = stay.aligned([variable], near)[:, 0]
 
-    def plot(axes: Axes) -> None:
+    def plot(axes: "Axes") -> None:
         axes.axvline(0, **GUIDE)
         band = ahead, rows["lower"], rows["upper"]
         edge = 8 if len(rows) == 1 else 0  # a band of one step is visible only by its edge
@@ -112,7 +109,7 @@ def _fan(stay: Stays, origin: int, forecast: pl.DataFrame, variable: str) -> Fig
                 at = since[near[part]]
                 axes.plot(at, seen[part], "o", color="k", mfc=fill, markersize=3.5, label=name)
         axes.set(xlabel=f"{unit} from the origin", ylabel=label(variable, 24))
-        axes.xaxis.set_major_locator(MaxNLocator(7, integer=step != VISIT and step >= 1))
+        axes.locator_params("x", nbins=7, steps=None, integer=step != VISIT and step >= 1)
 
     return draw(variable, "The outcome's risk" if variable == "risk" else variable, plot, 2.4)
 
@@ -120,6 +117,8 @@ def _fan(stay: Stays, origin: int, forecast: pl.DataFrame, variable: str) -> Fig
 def _time_line(record: Visits, origin: int) -> Figure:
     """Draw the photographs in a row, each joined to its visit on a line of years."""
     # These load Pillow and SciPy, which a twin without photographs should not wait for.
+    from matplotlib.offsetbox import AnnotationBbox, OffsetImage
+
     from secondsite.sites.photos.decoding import Framing, quiet_decoders
 
     assert record.photos is not None
@@ -129,7 +128,7 @@ def _time_line(record: Visits, origin: int) -> Figure:
         framing, paths = Framing(THUMBNAIL, "retina"), record.photos["path"].gather(shown)
         pictures = [framing.pixels(Path(path)) for path in paths]
 
-    def plot(axes: Axes) -> None:
+    def plot(axes: "Axes") -> None:
         axes.axvline(0, ymax=0.25, **GUIDE)
         seen = np.arange(len(years)) <= origin
         for part, fill, name in ((seen, "k", "Seen by the model"), (~seen, "w", "A later visit")):

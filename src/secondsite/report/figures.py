@@ -1,8 +1,8 @@
 """The figures of a validation."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -98,6 +98,22 @@ def single_curves(validation: Validation) -> list[tuple[str, Curves]]:
     ]
 
 
+def figure_for_each(
+    validation: Validation,
+    name: str,
+    caption: str,
+    part: str,
+    plot: Callable[..., None],
+    *size: Any,
+) -> list[Figure]:
+    """Plot one `part` of each of the `single_curves` that has it. `size` is as `draw` takes it."""
+    return [
+        draw(f"{name}_{n}", f"{caption}: {title}.", partial(plot, data), *size)
+        for n, (title, curves) in enumerate(single_curves(validation)[:MOST_FIGURES], 1)
+        if (data := getattr(curves, part))
+    ]
+
+
 def calibration_figures(validation: Validation) -> list[Figure]:
     """Draw a calibration plot, above a histogram of the risks, for each outcome at each site."""
 
@@ -126,17 +142,8 @@ def calibration_figures(validation: Validation) -> list[Figure]:
         as_percent(axes.yaxis)
         as_percent(below.xaxis)
 
-    return [
-        draw(
-            f"calibration_{n}",
-            f"Calibration plot: {title}.",
-            partial(plot, c.calibration),
-            4.2,
-            (4, 1),
-        )
-        for n, (title, c) in enumerate(single_curves(validation)[:MOST_FIGURES], 1)
-        if c.calibration
-    ]
+    caption = "Calibration plot"
+    return figure_for_each(validation, "calibration", caption, "calibration", plot, 4.2, (4, 1))
 
 
 def decision_figures(validation: Validation) -> list[Figure]:
@@ -164,11 +171,7 @@ def decision_figures(validation: Validation) -> list[Figure]:
         )
         as_percent(axes.xaxis)
 
-    return [
-        draw(f"decision_{n}", f"Decision curve: {title}.", partial(plot, curves.decision))
-        for n, (title, curves) in enumerate(single_curves(validation)[:MOST_FIGURES], 1)
-        if curves.decision
-    ]
+    return figure_for_each(validation, "decision", "Decision curve", "decision", plot)
 
 
 def band_name(start: float, end: float) -> str:

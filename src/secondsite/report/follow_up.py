@@ -9,8 +9,8 @@ from secondsite.disclosure import WITHHELD
 from secondsite.metrics.censored_measures import COUNTED_TIMES, DRAWN_TIMES, RiskGroup
 from secondsite.metrics.site import total_counts
 from secondsite.metrics.validation import EvaluatedSite, Validation
-from secondsite.report.canvas import as_percent, draw, line_style
-from secondsite.report.figures import MOST_FIGURES, single_curves
+from secondsite.report.canvas import as_percent, line_style
+from secondsite.report.figures import figure_for_each
 from secondsite.report.page import MOST_SITE_ROWS, ReportTable, Row, Section
 from secondsite.report.tables import listed_sites
 from secondsite.report.words import cell, count_text, percent
@@ -63,17 +63,10 @@ def follow_up_section(validation: Validation) -> Section | None:
     )
     if not validation.is_score:
         text += " A marker at the horizon shows the group's mean predicted risk."
-    figures = [
-        draw(
-            f"risk_over_time_{n}",
-            f"Observed risk over time, by risk group: {title}.",
-            partial(_plot, validation, curves.risk_groups),
-            4.4,
-            (3, 1),
-        )
-        for n, (title, curves) in enumerate(single_curves(validation)[:MOST_FIGURES], 1)
-        if curves.risk_groups
-    ]
+    caption, plot = "Observed risk over time, by risk group", partial(_plot, validation)
+    figures = figure_for_each(
+        validation, "risk_over_time", caption, "risk_groups", plot, 4.4, (3, 1)
+    )
     return Section("Follow-up", [text], tables=[_completeness(validation)], figures=figures)
 
 

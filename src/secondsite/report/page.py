@@ -2,7 +2,7 @@
 
 import base64
 import codecs
-from collections.abc import Callable
+from collections.abc import Callable, Iterable, Mapping
 from dataclasses import dataclass, field, replace
 from functools import cache, cached_property
 from typing import TYPE_CHECKING, Any
@@ -10,6 +10,8 @@ from typing import TYPE_CHECKING, Any
 import polars as pl
 
 from secondsite.metrics.estimate import Estimate
+from secondsite.notices import kept_notices
+from secondsite.storage.model_file import ModelFile
 from secondsite.storage.writing import csv_bytes
 from secondsite.version import __version__
 
@@ -17,6 +19,7 @@ if TYPE_CHECKING:
     from jinja2 import Environment
 
 MOST_SITE_ROWS = 40  # that a page shows of a table by site
+MOST_HASHES = 12  # and of the checksums of the data
 
 
 @dataclass(frozen=True)
@@ -128,6 +131,25 @@ class Section:
     figures: list[Figure] = field(default_factory=list)
 
 
+def closing_sections(
+    settings: Mapping[str, object] | None = None, digests: Mapping[str, str] | None = None
+) -> list[Section]:
+    """Return the run's notices if it has any, and then its settings if they are given.
+
+    `digests` has the name of each site by the checksum of its data.
+    """
+    sections = [Section("Notices", items=notices)] if (notices := kept_notices()) else []
+    if settings is None:
+        return sections
+    rows: list[Row] = [[key.replace("_", " "), str(value)] for key, value in settings.items()]
+    tables = [ReportTable("settings", "Settings and versions", ["Setting", "Value"], rows)]
+    if digests:
+        rows = [[name, digest] for digest, name in digests.items()]
+        caption, header = "Checksums of the data as they were read", ["Data", "SHA-256"]
+        tables.append(ReportTable("data_hashes", caption, header, rows, most_rows=MOST_HASHES))
+    return [*sections, Section("Settings and data", tables=tables)]
+
+
 @dataclass(frozen=True)
 class Page:
     """A whole report."""
@@ -160,6 +182,9 @@ class Page:
         return _templates().get_template(template).render(page=self, version=__version__)
 
 
+Content = bytes | Iterable[bytes] | pl.DataFrame | Page | ModelFile  # of a file in a folder
+
+
 @cache
 def _templates() -> "Environment":
     from jinja2 import Environment, PackageLoader, StrictUndefined  # slow, and only HTML needs it
@@ -183,3 +208,11 @@ class Supplement:
     metrics: dict[str, Any] = field(default_factory=dict)  # further keys of metrics.json
     sample_size: list[str] = field(default_factory=list)  # paragraphs on the development data
     undersampling: str = ""  # how training dealt with a rare outcome, if it did anything
+
+    def add(self, other: "Supplement") -> None:
+        self.opening += other.opening
+        self.sections += other.sections
+        self.measures |= other.measures
+        self.metrics |= other.metrics
+        self.sample_size += other.sample_size
+        self.undersampling = other.undersampling or self.undersampling

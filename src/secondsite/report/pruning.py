@@ -1,10 +1,11 @@
 """The sections on pruning: the features kept, how each method performs, and what is saved."""
 
+from collections.abc import Collection, Sequence
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from secondsite.experiments.pruning import PruningResult, Search
+from secondsite.experiments.pruning import BySite, PruningResult, Search
 from secondsite.metrics.measures import MEASURES
 from secondsite.pruning.separability import RANDOM_MASKS, Separability
 from secondsite.report.canvas import COLOURS, GUIDE, draw
@@ -14,7 +15,6 @@ from secondsite.report.words import cell, inline, percent
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-if TYPE_CHECKING:
     from secondsite.learners.images.backbone_pruning import Cost
 
 METHODS = {"none": "Unpruned", "greedy": "Greedy", "magnitude": "Magnitude", "l1": "L1 refit"}
@@ -83,60 +83,40 @@ def _section(result: PruningResult, headings: dict[str, str]) -> Section:
     return Section("Pruning", text, tables=shown, figures=plots)
 
 
+def _rows(headings: dict[str, str], keys: Sequence[str], columns: Collection[BySite]) -> list[Row]:
+    """Return a row for each of these measures at each site."""
+    return [
+        [f"{MEASURES[key].name}: {heading}", *(cell(column[site][key], key) for column in columns)]
+        for site, heading in headings.items()
+        for key in keys
+    ]
+
+
 def _methods_table(result: PruningResult, headings: dict[str, str]) -> ReportTable:
-    methods = result.methods.values()
-    total = result.methods["none"].kept
+    methods, total = result.methods.values(), result.methods["none"].kept
+    scores = ("–" if m.tune_score is None else f"{m.tune_score:.3f}" for m in methods)
     rows: list[Row] = [
         ["Features kept", *(f"{m.kept:,} ({percent(m.kept / total)})" for m in methods)],
-        [
-            "M on tune data",
-            *("–" if m.tune_score is None else f"{m.tune_score:.3f}" for m in methods),
-        ],
+        ["M on tune data", *scores],
+        *_rows(headings, ("auroc", "auprc"), [m.sites for m in methods]),
     ]
-    for site, heading in headings.items():
-        for key in ("auroc", "auprc"):
-            rows.append(
-                [
-                    f"{MEASURES[key].name}: {heading}",
-                    *(cell(m.sites[site][key], key) for m in methods),
-                ]
-            )
-    header = [
-        "Method",
-        *(f"{METHODS[m]} (saved)" if m == result.method else METHODS[m] for m in result.methods),
-    ]
-    return ReportTable(
-        "pruning_methods",
-        "Discrimination without pruning and with each method",
-        header,
-        rows,
-        most_rows=MOST_SITE_ROWS,
-    )
+    header = ["Method", *(METHODS[m] + " (saved)" * (m == result.method) for m in result.methods)]
+    caption = "Discrimination without pruning and with each method"
+    return ReportTable("pruning_methods", caption, header, rows, most_rows=MOST_SITE_ROWS)
 
 
 def _stages_table(result: PruningResult, headings: dict[str, str]) -> ReportTable:
     """Tabulate calibration before pruning, after pruning and after recalibration."""
-    rows: list[Row] = []
-    for site, heading in headings.items():
-        stages = [stage[site] for stage in result.stages.values()]
-        binary = "slope" in stages[0]
-        for key in ("log_loss", "observed_expected", "slope") if binary else ("log_loss", "ece"):
-            rows.append(
-                [f"{MEASURES[key].name}: {heading}", *(cell(stage[key], key) for stage in stages)]
-            )
+    binary = any("slope" in measures for measures in result.stages["before"].values())
+    keys = ("log_loss", "observed_expected", "slope") if binary else ("log_loss", "ece")
+    rows = _rows(headings, keys, result.stages.values())
     note = (
         "Pruning shrinks and shifts the logits, which changes the predicted risks. Recalibration "
         "fits a new intercept and slope on the tune data."
     )
     header = ["Measure", *(STAGES[stage] for stage in result.stages)]
-    return ReportTable(
-        "pruning_calibration",
-        "Calibration before and after pruning",
-        header,
-        rows,
-        note,
-        most_rows=MOST_SITE_ROWS,
-    )
+    caption = "Calibration before and after pruning"
+    return ReportTable("pruning_calibration", caption, header, rows, note, most_rows=MOST_SITE_ROWS)
 
 
 def _separability_table(found: dict[str, Separability]) -> ReportTable:

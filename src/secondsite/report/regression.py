@@ -15,12 +15,13 @@ from secondsite.learners.regression.model import RegressionModel
 from secondsite.metrics.bootstrap import Z
 from secondsite.metrics.calibration import Calibration
 from secondsite.metrics.censoring import EVENT
+from secondsite.metrics.estimate import Estimate
 from secondsite.metrics.sample_size import EXPLAINED, development_size
 from secondsite.notices import notice
 from secondsite.progress import tracked
 from secondsite.report.canvas import COLOURS, GUIDE, draw, label
-from secondsite.report.page import Cell, Figure, ReportTable, Row, Section, Supplement
-from secondsite.report.words import counted
+from secondsite.report.page import Figure, ReportTable, Row, Section, Supplement
+from secondsite.report.words import counted, with_interval
 from secondsite.sites.records.stays import LEVEL_MARK, category
 
 if TYPE_CHECKING:
@@ -167,20 +168,11 @@ def _coefficient_section(
         curved = owner < 0 or (design.inputs[owner].knots and not term["term"].endswith(" missing"))
         cells: Row = [f"{term['value']:z.4g}", "withheld", f"{_odds(term['value']):.4g}"]
         if term["standard_error"] is not None:
-            odds = _odds(ends := (term["value"], term["lower"], term["upper"]))
-            cells = [
-                Cell(f"{ends[0]:z.4g}", f"({ends[1]:z.4g} to {ends[2]:z.4g})"),
-                f"{term['standard_error']:.3g}",
-                Cell(f"{odds[0]:.4g}", f"({odds[1]:.4g} to {odds[2]:.4g})"),
-            ]
-        rows.append(
-            [
-                term["term"],
-                *cells[:2],
-                "–" if curved else cells[2],
-                "–" if owner < 0 else f"{scale:g}",
-            ]
-        )
+            ends = term["value"], term["lower"], term["upper"]
+            beta, odds = (with_interval(Estimate(*each), "z.4g") for each in (ends, _odds(ends)))
+            cells = [beta, f"{term['standard_error']:.3g}", odds]
+        cells[2] = "–" if curved else cells[2]
+        rows.append([term["term"], *cells, "–" if owner < 0 else f"{scale:g}"])
     kind, loss, name = "a logistic regression", "summed log loss", _ratio_name(model)
     if model.hazards:
         kind = "a regression of the event's hazard on patient-periods,"

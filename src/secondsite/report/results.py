@@ -16,7 +16,7 @@ _UNWRITTEN = "Nothing was written. For the whole report, name a folder as the ar
 
 
 @dataclass(frozen=True)
-class Written:
+class Report:
     """The result of a command that makes a report.
 
     Attributes:
@@ -25,6 +25,7 @@ class Written:
         summary: The opening paragraphs of the report.
         table: The report's table of its main measures.
         excerpts: The other sections of the report that a notebook shows.
+        metrics: The content of metrics.json, which for a validation has the measures at each site.
     """
 
     folder: Path | None
@@ -32,6 +33,7 @@ class Written:
     summary: list[str]
     table: ReportTable
     excerpts: list[Section]
+    metrics: dict[str, Any]
 
     @property
     def report(self) -> Path | None:
@@ -39,7 +41,7 @@ class Written:
         return self.folder and self.folder / run_folder.REPORT
 
     def __init_subclass__(cls) -> None:
-        cls.__repr__ = Written.__repr__  # type: ignore[method-assign]  # or `dataclass` makes one
+        cls.__repr__ = Report.__repr__  # type: ignore[method-assign]  # or `dataclass` makes one
 
     def __repr__(self) -> str:
         where = f"in {self.folder}" if self.folder else "not written to a folder"
@@ -51,17 +53,6 @@ class Written:
         where = f"The whole report is {self.report}"
         closing = Section("", [where if self.report else _UNWRITTEN])
         return Page("", [opening, *self.excerpts, closing], self.simulated).notebook_html()
-
-
-@dataclass(frozen=True)
-class Report(Written):
-    """The result of a validation. It has the attributes of `Written` too.
-
-    Attributes:
-        metrics: The content of metrics.json, which has the measures at each site.
-    """
-
-    metrics: dict[str, Any]
 
 
 @dataclass(frozen=True)

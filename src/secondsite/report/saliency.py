@@ -14,15 +14,16 @@ from secondsite.errors import InputError, suggestion
 from secondsite.learners.images.maps import PatchScores, Stage, maps_of, stages_of
 from secondsite.learners.images.model import ImageModel
 from secondsite.learners.predictions import predictions_of
+from secondsite.metrics.bootstrap import Draws, Statistic, resample, weighted_sums
 from secondsite.metrics.estimate import Estimate
 from secondsite.metrics.publishing import HIDDEN
-from secondsite.metrics.saliency import centre_blob, mean_shares, share_on
 from secondsite.notices import kept_notices, notice
 from secondsite.progress import progress
 from secondsite.report import pictures
 from secondsite.report.explanation import GALLERY, Explanation
-from secondsite.report.page import Cell, Figure, Page, ReportTable, Row, Section
-from secondsite.report.writer import Content, write_folder
+from secondsite.report.page import Cell, Content, Figure, Page, ReportTable, Row, Section
+from secondsite.report.words import with_interval
+from secondsite.report.writer import write_folder
 from secondsite.sites.photos.decoding import DARK, quiet_decoders
 from secondsite.sites.photos.description import description_of
 from secondsite.sites.photos.lesions import find_masks, lesion_share
@@ -30,6 +31,7 @@ from secondsite.sites.photos.photos import Photos
 from secondsite.sites.sources import first_source, only_site, read_each
 
 SHARES, SCORES = "saliency.csv", "patch-scores.csv"
+BLOB_WIDTH = 0.25  # the Gaussian's sigma, as a share of the picture's side
 
 
 @dataclass(frozen=True)
@@ -75,11 +77,7 @@ PATCH_SCORES = MapMethod(
 
 
 def _percent(estimate: Estimate) -> Cell:
-    value, lower, upper = (
-        "" if v is None else f"{100 * v:z.2f}"
-        for v in (estimate.value, estimate.lower, estimate.upper)
-    )
-    return Cell(value, f"({lower} to {upper})" if lower else "")
+    return with_interval(estimate, "z.2f", 100)
 
 
 def _lesion_table(method: MapMethod, measures: Mapping[str, Estimate], images: int) -> ReportTable:
@@ -271,3 +269,28 @@ def _caption(
             "from the whole picture."
         )
     return text
+
+
+def centre_blob(size: int) -> np.ndarray:
+    """Return a baseline map that ignores the image: a Gaussian at the centre of a square."""
+    across = ((np.arange(size) + 0.5) / size - 0.5) / BLOB_WIDTH
+    return np.exp(-(across[:, None] ** 2 + across**2) / 2)
+
+
+def share_on(lesions: np.ndarray, saliency: np.ndarray) -> float:
+    """Return the share of the saliency that lies on lesions, which is 0 for an empty map."""
+    total = saliency.sum()
+    return float((saliency * lesions).sum() / total) if total > 0 else 0.0
+
+
+def mean_shares(
+    shares: Mapping[str, np.ndarray], patient: np.ndarray, resamples: int
+) -> dict[str, Draws]:
+    """Return each kind of map's mean share over the images, in the same resamples of patients."""
+    sums = weighted_sums(patient, [np.ones(len(patient)), *shares.values()])
+
+    def means(counts: np.ndarray) -> dict[str, np.ndarray]:
+        images, *totals = sums(counts)[:, 0]
+        return {name: total / images for name, total in zip(shares, totals, strict=True)}
+
+    return resample([Statistic(means)], int(patient.max()) + 1, resamples)

@@ -8,13 +8,13 @@ import numpy as np
 import polars as pl
 
 from secondsite.disclosure import WITHHELD
+from secondsite.experiments.findings import Finding
 from secondsite.metrics.estimate import Estimate
 from secondsite.metrics.measures import MEASURES, Measure
 from secondsite.metrics.publishing import HIDDEN
-from secondsite.metrics.replicates import Finding
 from secondsite.report.canvas import COLOURS, GUIDE, draw, label
-from secondsite.report.page import Cell, Figure, Page, ReportTable, Row, Section
-from secondsite.report.training import settings_section
+from secondsite.report.page import Cell, Figure, Page, ReportTable, Row, Section, closing_sections
+from secondsite.report.words import with_interval
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -78,11 +78,7 @@ def _title(scenario: str, scored: str) -> str:
 def _cell(estimate: Estimate, form: str) -> Cell:
     if estimate.value is None:
         return Cell(WITHHELD if estimate == HIDDEN else "undefined")
-    if estimate.lower is None or estimate.upper is None:
-        return Cell(format(estimate.value, form))
-    return Cell(
-        format(estimate.value, form), f"({estimate.lower:{form}} to {estimate.upper:{form}})"
-    )
+    return with_interval(estimate, form)
 
 
 def _difference(finding: Finding | None) -> Cell:
@@ -143,7 +139,6 @@ def study_page(
     findings: Sequence[Finding],
     settings: Mapping[str, Mapping[str, Any]],
     digests: Mapping[str, str],
-    notices: list[str],
     simulated: bool,
 ) -> Page:
     """Return the report: a summary, and then a table and a forest plot for each scored site."""
@@ -166,14 +161,9 @@ def study_page(
     flat = {
         _title(name, key): value for name, given in settings.items() for key, value in given.items()
     }
-    closing = [Section("Methods", [_note(findings), *METHODS_TEXT])]
-    if notices:
-        closing.append(Section("Notices", items=notices))
-    return Page(
-        title,
-        [Section("Summary", summary), *sections, *closing, settings_section(flat, digests)],
-        simulated,
-    )
+    sections.append(Section("Methods", [_note(findings), *METHODS_TEXT]))
+    sections += closing_sections(flat, digests)
+    return Page(title, [Section("Summary", summary), *sections], simulated)
 
 
 def _verdict(name: str, block: Block, seeds: int) -> str:

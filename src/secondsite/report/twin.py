@@ -18,7 +18,6 @@ from secondsite.forecasting.scoring import (
     visit_errors,
 )
 from secondsite.learners.twin.model import TwinModel
-from secondsite.metrics.estimate import Estimate
 from secondsite.metrics.forecasts import Paired
 from secondsite.metrics.measures import MEASURES
 from secondsite.report.canvas import GUIDE, draw, label, point_style
@@ -31,7 +30,7 @@ from secondsite.report.page import (
     Section,
     Supplement,
 )
-from secondsite.report.words import cell, number, significant
+from secondsite.report.words import cell, significant, with_interval
 from secondsite.sites.records.stays import Stays
 from secondsite.sites.site import Site
 
@@ -253,13 +252,8 @@ def _cells(errors: Paired) -> list[Cell]:
         return [significant(errors.carried), *[Cell("–")] * 3]
     decimals = max(0, 2 - math.floor(math.log10(errors.carried.value or 1)))
     three = errors.twin, errors.carried, errors.difference
-    return [*(_shown(one, 1, decimals, "") for one in three), _shown(errors.coverage, 100, 0, "%")]
-
-
-def _shown(estimate: Estimate, factor: float, decimals: int, sign: str) -> Cell:
-    ends = (estimate.value, estimate.lower, estimate.upper)
-    value, lower, upper = (number(factor * (end or 0), decimals) + sign for end in ends)
-    return Cell(value, "" if estimate.lower is None else f"({lower} to {upper})")
+    cells = [with_interval(one, f"z,.{decimals}f") for one in three]
+    return [*cells, with_interval(errors.coverage, "z.0%")]
 
 
 def _states(sites: Mapping[str, VisitErrors]) -> ReportTable:

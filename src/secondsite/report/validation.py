@@ -16,31 +16,34 @@ from secondsite.report.across import (
     predicted,
 )
 from secondsite.report.follow_up import METHODS, follow_up_section
-from secondsite.report.page import Figure, Page, ReportTable, Row, Section
+from secondsite.report.page import Content, Figure, Page, ReportTable, Row, Section, Supplement
 from secondsite.report.participants import Participants, cohort_section, sample_size_section
 from secondsite.report.summary import summary
 from secondsite.report.tripod import tripod_sections
 from secondsite.report.words import span, suppression
+from secondsite.storage.model_file import ModelFile
 
 # The sections that a notebook shows.
 EXCERPTS = ("Across sites", "Comparison", "Discrimination", "Calibration")
 MOST_BRIEF = 4  # sites in the table for the terminal
 
 
-@dataclass
-class Contents:
-    """What a command puts into a report beside the validation."""
+@dataclass(kw_only=True)
+class Extras(Supplement):
+    """All that a command puts into its report and its folder beside the validation."""
 
     title: str
-    opening: list[str] = field(default_factory=list)  # paragraphs for the start of the summary
-    sections: list[Section] = field(default_factory=list)  # that follow the performance
     participants: Participants = field(default_factory=Participants)
-    sample_size: list[str] = field(default_factory=list)  # paragraphs on the development data
-    undersampling: str = ""  # how training dealt with a rare outcome, if the model is ours
+    settings: dict[str, object] = field(default_factory=dict)
+    digests: dict[str, str] = field(default_factory=dict)  # the sites' names, by their hashes
+    files: dict[str, Content] = field(default_factory=dict)
+    simulated: bool = False  # whether the model has learned from simulated data
+    time_unit: str = ""  # of the model's follow-up, if that is known
+    model: ModelFile | None = None
 
 
 def validation_page(
-    validation: Validation, contents: Contents, closing: list[Section], simulated: bool
+    validation: Validation, extras: Extras, closing: list[Section], simulated: bool
 ) -> Page:
     """Assemble the report of a validation. The sections of `closing` follow the methods."""
     discrimination = Section(
@@ -51,7 +54,7 @@ def validation_page(
     calibration = _calibration(validation)
     figure = _main_figure(validation) or (calibration.figures + discrimination.figures)[:1]
     every = [
-        Section("Summary", summary(validation, contents.opening), figures=figure),
+        Section("Summary", summary(validation, extras.opening), figures=figure),
         across_section(validation),
         _performance(validation),
         discrimination,
@@ -62,16 +65,16 @@ def validation_page(
         _visits(validation),
         _comparison(validation),
         _subgroups(validation),
-        *contents.sections,
-        cohort_section(validation, contents.participants),
-        sample_size_section(validation, contents.sample_size),
-        _methods(validation, contents.undersampling),
+        *extras.sections,
+        cohort_section(validation, extras.participants),
+        sample_size_section(validation, extras.sample_size),
+        _methods(validation, extras.undersampling),
         *closing,
     ]
     sections = [section for section in every if section]
-    sections += tripod_sections(sections, contents.undersampling, len(validation.sites) > 1)
+    sections += tripod_sections(sections, extras.undersampling, len(validation.sites) > 1)
     data = [] if validation.is_score else [tables.decision_table(validation)]
-    return Page(contents.title, sections, simulated, data)
+    return Page(extras.title, sections, simulated, data)
 
 
 def _headline_keys(validation: Validation) -> list[str]:

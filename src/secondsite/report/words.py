@@ -37,12 +37,15 @@ def counted(count: Count, unit: str) -> str:
     return f"{count_text(count)} {unit}{'' if count == 1 else 's'}"
 
 
-def number(value: float, decimals: int) -> str:
-    return f"{value:z,.{decimals}f}"
-
-
 def percent(share: float) -> str:
     return f"{100 * share:.3g}%"
+
+
+def with_interval(estimate: Estimate, form: str, factor: float = 1) -> Cell:
+    """Format a value and any interval, each multiplied by `factor`."""
+    ends = estimate.value, estimate.lower, estimate.upper
+    value, lower, upper = ("" if end is None else format(factor * end, form) for end in ends)
+    return Cell(value, f"({lower} to {upper})" if lower and upper else "")
 
 
 def cell(estimate: Estimate, key: str) -> Cell:
@@ -51,11 +54,7 @@ def cell(estimate: Estimate, key: str) -> Cell:
         return Cell(WITHHELD)
     if estimate.value is None:
         return Cell("undefined", estimate.reason or "")
-    decimals = MEASURES[key].decimals
-    if estimate.lower is None or estimate.upper is None:
-        return Cell(number(estimate.value, decimals))
-    interval = f"({number(estimate.lower, decimals)} to {number(estimate.upper, decimals)})"
-    return Cell(number(estimate.value, decimals), interval)
+    return with_interval(estimate, f"z,.{MEASURES[key].decimals}f")
 
 
 def inline(estimate: Estimate, key: str) -> str:
@@ -82,8 +81,5 @@ def at_site(validation: Validation, site: EvaluatedSite) -> str:
 
 def chance_note(difference: Estimate) -> str:
     """Return a caution if a difference has an interval that includes 0, and otherwise ""."""
-    return (
-        ""
-        if (difference.upper or 0) - (difference.lower or 0) < 1e-6 or difference.excludes(0)
-        else ", which may be due to chance"
-    )
+    has_width = (difference.upper or 0) - (difference.lower or 0) >= 1e-6
+    return ", which may be due to chance" if has_width and not difference.excludes(0) else ""

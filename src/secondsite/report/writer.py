@@ -7,7 +7,7 @@ for it, and `write_run` adds a model and its predictions to that.
 import json
 import platform
 from collections.abc import Iterable, Mapping, Sequence
-from dataclasses import dataclass, field, replace
+from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Self
@@ -27,12 +27,11 @@ from secondsite.metrics.site import Counts
 from secondsite.metrics.validation import MOST_APART, EvaluatedSite, Role, Validation
 from secondsite.notices import kept_notices, notice
 from secondsite.report.models import model_supplement
-from secondsite.report.page import Page, ReportTable, Section, Supplement
-from secondsite.report.participants import needed_at, whole_flow
+from secondsite.report.page import Content, Page, ReportTable, Section, closing_sections
+from secondsite.report.participants import needed_at, participants_at, whole_flow
 from secondsite.report.results import Report, Run
 from secondsite.report.sites import shift_section
-from secondsite.report.training import settings_section
-from secondsite.report.validation import EXCERPTS, Contents, brief_table, validation_page
+from secondsite.report.validation import EXCERPTS, Extras, brief_table, validation_page
 from secondsite.report.words import count_text, counted
 from secondsite.sites.predictions.table import Predictions
 from secondsite.sites.records.profile import shifts
@@ -43,8 +42,6 @@ from secondsite.storage.writing import csv_chunks
 
 METRICS_FORMAT_VERSION = 1
 NO_UNDERSAMPLING = "Training neither resampled nor reweighted the outcomes."
-
-Content = bytes | Iterable[bytes] | pl.DataFrame | Page | ModelFile
 
 
 def write_folder(
@@ -84,16 +81,15 @@ def write_folder(
     attachments = page.attachments() if out else {}
     occasional = filter(run_folder.ATTACHMENT.fullmatch, files) if out else ()
     summary = page.sections[0].text
-    text = json_bytes(
-        {
-            "format_version": METRICS_FORMAT_VERSION,
-            "summary": summary,
-            "simulated": page.simulated,
-            **metrics,
-            "notices": kept_notices(),
-            "attachments": [*attachments, *occasional],
-        }
-    )
+    metrics = {
+        "format_version": METRICS_FORMAT_VERSION,
+        "summary": summary,
+        "simulated": page.simulated,
+        **metrics,
+        "notices": kept_notices(),
+        "attachments": [*attachments, *occasional],
+    }
+    text = (json.dumps(metrics, indent=2, allow_nan=False, default=_plain) + "\n").encode()
     if out:
         every = {**attachments, **files, run_folder.REPORT: page, run_folder.METRICS: text}
         encoded = {name: _encoded(content) for name, content in every.items()}
@@ -107,29 +103,6 @@ def _encoded(content: Content) -> bytes | Iterable[bytes]:
     if isinstance(content, Page):
         return content.html()
     return content.to_bytes() if isinstance(content, ModelFile) else content
-
-
-@dataclass
-class Extras(Contents):
-    """All that a command puts into its report and its folder beside the validation."""
-
-    measures: dict[str, dict[str, Estimate]] = field(default_factory=dict)  # by site
-    metrics: dict[str, Any] = field(default_factory=dict)
-    settings: dict[str, object] = field(default_factory=dict)
-    digests: dict[str, str] = field(default_factory=dict)  # the sites' names, by their hashes
-    files: dict[str, Content] = field(default_factory=dict)
-    simulated: bool = False  # whether the model has learned from simulated data
-    time_unit: str = ""  # of the model's follow-up, if that is known
-    model: ModelFile | None = None
-
-    def add(self, supplement: Supplement) -> None:
-        """Append what a model has to say of itself."""
-        self.opening += supplement.opening
-        self.sections += supplement.sections
-        self.measures |= supplement.measures
-        self.metrics |= supplement.metrics
-        self.sample_size += supplement.sample_size
-        self.undersampling = supplement.undersampling or self.undersampling
 
 
 def add_model(
@@ -205,14 +178,19 @@ def _development_counts(
     return total, each
 
 
-def add_shift(
-    extras: Extras, development: Sequence[Site], external: Sequence[Site], limit: int
+def add_sites(
+    extras: Extras,
+    development: Sequence[Site],
+    external: Sequence[Site],
+    seed: int | None,
+    validation: Validation,
 ) -> None:
-    """Put the shift table into a run's report, if it has several sites of stays.
+    """Describe a run's participants and, if it has several sites of stays, the shift between them.
 
-    Many development sites, or many external ones, are taken together.
+    `seed` is that of any split. Many development sites, or many external ones, are taken together.
     """
-    by_site = {}
+    extras.participants = participants_at(development, external, seed, validation)
+    by_site, limit = {}, validation.limit
     for role, sites in (("development", development), ("external", external)):
         if len(sites) > MOST_APART:
             pooled = sites[0].data.pool([site.data for site in sites])
@@ -239,10 +217,9 @@ def write_report(out: Path | None, validation: Validation, extras: Extras, force
         "min_cell_count": validation.limit,
         "versions": ", ".join(versions),
     }
-    notices, sites = kept_notices(), validation.sites
+    sites = validation.sites
     simulated = extras.simulated or any(site.simulated for site in sites)
-    closing = [Section("Notices", items=notices)] if notices else []
-    closing.append(settings_section(settings, extras.digests))
+    closing = closing_sections(settings, extras.digests)
     page = validation_page(validation, extras, closing, simulated)
     metrics = {
         "sites": {s.name: s.evidence.measures | extras.measures.get(s.name, {}) for s in sites},
@@ -310,11 +287,6 @@ def _sample_sizes(validation: Validation) -> dict[str, object]:
     return {"widths": validation.precision, "sites": by_site, **overall}
 
 
-def json_bytes(metrics: Mapping[str, Any]) -> bytes:
-    """Return the content of metrics.json."""
-    return (json.dumps(metrics, indent=2, allow_nan=False, default=_plain) + "\n").encode()
-
-
 def _plain(value: Any) -> Any:
     return value.as_json() if isinstance(value, Estimate | Pooled | Counts) else vars(value)
 
@@ -372,19 +344,20 @@ def evaluate(
     model: Model,
     scored: ScoredSites,
     resamples: int,
-    before: Predictions | None = None,
+    against: Predictions | None = None,
     compared: tuple[str, str] = ("", ""),
+    held_out: Predictions | None = None,
 ) -> Evaluation:
-    """Predict at each site and validate the risks.
+    """Validate the model's risks at each site, or else the `held_out` risks of its folds' models.
 
-    `before` has the predictions that the model gave before it was changed. The two are compared
-    under the names in `compared`.
+    They are compared with any other predictions, `against`, under the names in `compared`.
     """
-    predictions = scored.predictions(model)
+    predictions = scored.predictions(model) if held_out is None else held_out
     simulated = [site.name for site in scored.sites if site.simulated]
     validation = validate_predictions(
-        predictions, scored.roles, simulated, resamples, scored.limit, before, compared
+        predictions, scored.roles, simulated, resamples, scored.limit, against, compared
     )
+    validation = replace(validation, thresholds_by_site=held_out is not None)
     return Evaluation(model, scored, predictions, validation)
 
 

@@ -8,6 +8,7 @@ from contextvars import ContextVar
 from pathlib import Path
 from typing import Any
 
+from secondsite.arguments import Place
 from secondsite.errors import InputError
 from secondsite.storage.writing import require_writable, write_files
 
@@ -51,6 +52,14 @@ def require_free(
         raise InputError(f"{folder} already holds a run ({taken[0]}). {fix}")
     if is_unfinished(folder) and not force:
         raise InputError(f"{folder} holds an unfinished training run. {fix}")
+
+
+def free_folder(out: Place | None, force: bool, also: tuple[str, ...] = ()) -> Path | None:
+    """Return the folder that a command was given, if any, once `require_free` has passed it."""
+    if out is None:
+        return None
+    require_free(Path(out), force, also=also)
+    return Path(out)
 
 
 def write_run(
