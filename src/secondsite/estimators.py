@@ -121,9 +121,8 @@ def load(model: ModelSource, *, device: str = "auto", **modules: Any) -> Any:
     Returns:
         A learner of the model's kind. A linear head from `prune` gives risks, but has no `fit`.
     """
-    kinds: dict[str, Any] = LEARNERS | {ScikitLearnOptions.kind: ScikitLearnOptions}
     if modules:
-        known = getattr(kinds.get(registry.file_of(model).kind), "module_names", ())
+        known = getattr(LEARNERS.get(registry.file_of(model).kind), "module_names", ())
         if unknown := sorted(modules.keys() - {*known}):
             takes = f"It takes {listed(f'`{name}`' for name in ('device', *known))}."
             raise InputError(f"For this model, `load` has no use for `{unknown[0]}`. {takes}")

@@ -116,7 +116,8 @@ def _parts(value: Any) -> Sequence[Any]:
         members = vars(value).items()
         named = [(k, v) for k, v in members if inspect.isroutine(v) or not k.startswith("__")]
         return [value.__name__, value.__bases__, named]
-    if hasattr(value, "detach"):  # a tensor, whose pickled form has its address in memory
+    torch = sys.modules.get("torch")
+    if torch and isinstance(value, torch.Tensor):  # whose pickled form has its address in memory
         return [value.detach().cpu().double().numpy(), value.requires_grad]
     try:
         reduced = value.__reduce_ex__(4)
@@ -142,9 +143,12 @@ def _function_parts(function: FunctionType) -> list[Any]:
         with suppress(ValueError):  # it has no value yet
             enclosed.append(cell.cell_contents)
     used = [function.__globals__[name] for name in sorted(names & function.__globals__.keys())]
-    for module in filter(inspect.ismodule, [*used, *enclosed]):
-        if (file := getattr(module, "__file__", None)) and not _is_library(file):
-            used += [vars(module)[name] for name in sorted(names & vars(module).keys())]
+    modules = list(filter(inspect.ismodule, [*used, *enclosed]))
+    for module in modules:  # which grows by those that the code reaches as `package.module`
+        file = getattr(module, "__file__", None) or next(iter(vars(module).get("__path__", ())), "")
+        if file and not _is_library(file):
+            used += (inner := [vars(module)[name] for name in sorted(names & vars(module).keys())])
+            modules += [one for one in filter(inspect.ismodule, inner) if one not in modules]
     return [function.__code__, function.__defaults__, function.__kwdefaults__, enclosed, used]
 
 

@@ -135,7 +135,6 @@ class ScikitLearnOptions(TrainOptions):
 
     kind = "scikit-learn"
     model_path = "secondsite.learners.scikit_learn:ScikitLearnModel"
-    module_names = ("classifier",)
 
     classifier: Any = None
 
@@ -220,7 +219,7 @@ class TwinOptions(NetworkOptions):
 
     kind = "twin"
     model_path = "secondsite.learners.twin.model:TwinModel"
-    module_names = ("encoder", "transition", "backbone")  # the last is that of its image model
+    module_names = ("encoder", "transition")
 
     width: int | None = None
     state: int | None = None

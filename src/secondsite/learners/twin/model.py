@@ -223,13 +223,13 @@ class TwinModel(TwinPredictor, Averageable, Prunable, Forecaster, Explainable, E
             {name: module.signature() for name, module in network.user_modules.items()},
         )
         tensors, stored = stored_tensors(network, self.journey), asdict(details)
-        modules = dict(network.factories)
         if self.images:
             inner = self.images.to_file()
             tensors |= {f"images.{name}": tensor for name, tensor in inner.tensors.items()}
             stored["images"] = inner.details
-            modules |= inner.modules
-        return _renamed(ModelFile(self.kind, tensors, stored, modules), STORED_NAMES)
+        return _renamed(
+            ModelFile(self.kind, tensors, stored, dict(network.factories)), STORED_NAMES
+        )
 
     @classmethod
     def from_file(cls, file: ModelFile, device: str) -> Self:
@@ -251,8 +251,7 @@ class TwinModel(TwinPredictor, Averageable, Prunable, Forecaster, Explainable, E
         twin = cls(network, details.card, journey, details.knows_outcome, details.ensemble_visits)
         twin.schedule = details.schedule
         if "images" in file.details:
-            backbone = {k: module for k, module in file.modules.items() if k not in factories}
-            inner = ModelFile("images", file.group("images"), file.details["images"], backbone)
+            inner = ModelFile("images", file.group("images"), file.details["images"])
             twin.images = photo_encoder_class().from_file(inner, device)
         return twin
 
