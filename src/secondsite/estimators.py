@@ -1,7 +1,7 @@
 """The learners that a user holds, and `load`, which gives a fitted one."""
 
 from pkgutil import resolve_name
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import polars as pl
@@ -18,9 +18,12 @@ from secondsite.learners.options import (
     TreesOptions,
     TwinOptions,
 )
+from secondsite.learners.predictions import checked_sites
 from secondsite.notices import keep_notices
-from secondsite.sites.site import with_distinct_names
-from secondsite.sites.sources import read_each
+
+if TYPE_CHECKING:
+    from secondsite.learners.images.model import ImageModel
+    from secondsite.learners.twin.model import TwinModel
 
 
 class Regression(RegressionOptions, Learner):
@@ -33,6 +36,8 @@ class Trees(TreesOptions, Learner):
 
 class _Network(Learner):
     """A learner that is trained by epochs."""
+
+    _model: "TwinModel | ImageModel"
 
     @property
     def history_(self) -> pl.DataFrame:
@@ -54,6 +59,8 @@ class Twin(TwinOptions, _Network):
     A setting that is None comes from the preset.
     """
 
+    _model: "TwinModel"
+
     @checked
     @keep_notices()
     def states(self, sites: Sources) -> np.ndarray:
@@ -66,11 +73,7 @@ class Twin(TwinOptions, _Network):
             An array of shape (rows, state).
         """
         model = self._model
-        if not (found := with_distinct_names(read_each(model.reader(()), sites))):
-            raise InputError("No site was given. Name at least one.")
-        for site in found:
-            model.check_site(site)
-        return np.concatenate([model.states(site.data) for site in found])
+        return np.concatenate([model.states(site.data) for site in checked_sites(model, sites)])
 
     def forecast(self, site: Sources, **arguments: Any) -> pl.DataFrame:
         """Return the forecast at a site, in a frame with the columns of forecast.csv.

@@ -58,24 +58,9 @@ ASSUMPTIONS = (
 
 @checked
 @keep_notices()
-def forecast_frame(
-    twin: TwinModel,
-    site: Sources,
-    *,
-    steps: int | None = None,
-    ahead: Ahead = None,
-    at: Times = None,
-    plan: Any = None,
-    against: Any = None,
-    counterfactual: bool = False,
-    paths: int = PATHS,
-    seed: int = 0,
-) -> pl.DataFrame:
+def forecast_frame(twin: TwinModel, site: Sources, **arguments: Any) -> pl.DataFrame:
     """Return a frame with the columns of forecast.csv. The arguments are those of `forecast`."""
-    options = forecast_options(
-        steps, ahead, at, plan, against, counterfactual, paths=paths, seed=seed
-    )
-    return SiteForecast.of(twin, site, options).summary()
+    return SiteForecast.of(twin, site, forecast_options(**arguments)).summary()
 
 
 @checked
@@ -145,11 +130,7 @@ class SiteForecast:
 
     @classmethod
     def of(cls, twin: TwinModel, site: Sources, options: ForecastOptions) -> Self:
-        if not twin.timed:
-            raise InputError(
-                "This twin has learned from a cohort table, which has no time and so no forecasts. "
-                "Train a twin on stays with a time column."
-            )
+        twin.require_time()
         hours, plans = options.hours_ahead(twin.network.settings), options.plans(twin)
         read = read_stays(twin, site, causal=options.causal)
         stays = _planned(read, plans)

@@ -13,7 +13,7 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from secondsite.arguments import MAX_SEED, Ahead, Sources, Time, Times, checked
+from secondsite.arguments import MAX_SEED, PATHS, Ahead, Sources, Time, Times, checked
 from secondsite.errors import InputError, listed, require_range, suggestion
 from secondsite.learners.twin.model import TwinModel
 from secondsite.learners.twin.settings import MAX_HORIZON, TwinSettings
@@ -88,15 +88,15 @@ class ForecastOptions:
 
 @checked
 def forecast_options(
-    steps: int | None,
+    steps: int | None = None,
     ahead: Ahead = None,
     at: Times = None,
     plan: Any = None,
     against: Any = None,
     counterfactual: bool = False,
     *,
-    paths: int,
-    seed: int,
+    paths: int = PATHS,
+    seed: int = 0,
 ) -> ForecastOptions:
     """Refuse arguments with which no paths can be simulated. They are those of `forecast`."""
     hours = np.unique([_hours_ahead(time) for time in as_list(ahead)])

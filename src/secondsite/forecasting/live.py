@@ -8,7 +8,7 @@ from dataclasses import dataclass, field
 from datetime import UTC, datetime
 from numbers import Real
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 import polars as pl
@@ -18,7 +18,6 @@ from secondsite.arguments import PATHS, Ahead
 from secondsite.errors import InputError, listed, suggestion
 from secondsite.forecasting.forecast import ASSUMPTIONS, ForecastRequest, forecast_origins
 from secondsite.forecasting.inputs import forecast_options
-from secondsite.learners.abilities import PhotoEncoder
 from secondsite.learners.twin.live import LiveStep
 from secondsite.learners.twin.model import TwinModel
 from secondsite.learners.twin.paths import Origins
@@ -35,6 +34,9 @@ from secondsite.tables.reading import frame_table
 from secondsite.tables.times import RUN_TOGETHER, TimeReader
 from secondsite.training.devices import one_thread
 
+if TYPE_CHECKING:
+    from secondsite.learners.images.state import ImageState
+
 IMAGE = "image"
 MAX_GAP = 10_000  # the most steps that may lie between two rows
 # Names such as id and time, which a row may hold although they are not variables.
@@ -46,7 +48,7 @@ class LivePatient:
 
     def __init__(self, twin: TwinModel) -> None:
         self._twin, self._step = twin, LiveStep(twin).eval()
-        names, unit = [v.name for v in twin.network.variables], twin.network.settings.time_unit
+        names, unit = twin.network.names, twin.network.settings.time_unit
         self._read = RowReader(names, twin.card.step or 1.0, unit, twin.images)
         self._carried = self._step.start(1)
         self._now: Origins | None = None
@@ -151,7 +153,7 @@ class RowReader:
     variables: Sequence[str]
     step: Step
     time_unit: float = 1.0  # the hours in a time that is a plain number
-    images: PhotoEncoder | None = None
+    images: "ImageState | None" = None
     id: Any = None  # the stay's id, once a row has given it
     hours: float | None = None  # the time of the last row, if it had one
     _dated: bool | None = None  # whether the times of visits are dates, once a row has shown it

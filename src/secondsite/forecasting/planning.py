@@ -183,7 +183,7 @@ def search_plans(
     """Search each stay's doses for the lowest risk, or to keep a measurement within `target`."""
     treatments = list(twin.treatments)
     options.hours_ahead(twin.network.settings)  # for its notice of too long a plan
-    measured = [variable for variable in twin.network.variables if not variable.treatment]
+    measured = twin.network.measurements
     positions = {variable.name: at for at, variable in enumerate(measured) if variable.dynamic}
     aim = None if target is None else TargetRange.of(target, positions)
     read = read_stays(twin, site, causal=True)

@@ -178,7 +178,7 @@ def next_step_draws(twin: TwinModel, stays: Stays, resamples: int, seed: int) ->
 def _next_steps(twin: TwinModel, stays: Stays) -> tuple[Errors, Errors]:
     """Return the errors in the next state and in the next vitals, summed over each stay's steps."""
     network, scaling, stays = twin.network, twin.network.scaling, stays.trainable()
-    measured = [variable for variable in network.variables if not variable.treatment]
+    measured = network.measurements
     vitals = [at for at, v in enumerate(measured) if v.vital and not is_image_state(v.name)]
     of_state, of_vitals = np.zeros((3, len(stays), 1)), np.zeros((3, len(stays), len(vitals)))
 
@@ -221,7 +221,7 @@ def horizon_errors(twin: TwinModel, stays: Stays, resamples: int) -> list[Horizo
     if not len(rows):
         return []
     draws, plan = shared_draws(network, steps, PATHS, 0), usual_care(network, steps)
-    measured = [variable for variable in network.variables if not variable.treatment]
+    measured = network.measurements
     vitals = [index for index, variable in enumerate(measured) if variable.vital]
 
     def work(origins: Origins) -> tuple[np.ndarray, np.ndarray]:
@@ -302,6 +302,6 @@ def _visit_forecasts(
 ) -> Forecasts:
     """Forecast each of the visits `targets` from an earlier visit in `rows`."""
     found = forecast_pairs(twin.network, stays, rows, targets, "Scoring forecasts")
-    names = [variable.name for variable in twin.network.variables if not variable.treatment]
+    names = [variable.name for variable in twin.network.measurements]
     patient = _patient_of_stay(stays)[stays.stay_of_row[rows]]
     return Forecasts(names, patient, found.hours, found.truth, found.carried, *found.forecast)

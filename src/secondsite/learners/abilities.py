@@ -1,23 +1,20 @@
 """What only some kinds of model can do. A command that serves several asks for the ability."""
 
-from abc import ABC, abstractmethod
-from collections.abc import Mapping, Sequence
+from abc import abstractmethod
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass
+from functools import partial
 from typing import TYPE_CHECKING, Any, Self
 
 import numpy as np
 
-from secondsite.arguments import ModelSource
 from secondsite.errors import InputError
 from secondsite.learners.base import Model, Trainable
-from secondsite.learners.card import SeenSite
 from secondsite.metrics.sums import Totals
 from secondsite.pruning.heads import LinearHead
 from secondsite.sites.site import SiteFragment
-from secondsite.storage.model_file import ModelFile
 
 if TYPE_CHECKING:
-    from secondsite.sites.photos.photos import Photos
     from secondsite.training import Recipe
 
 
@@ -80,15 +77,23 @@ class OnnxFile:
     description: dict[str, str]  # of its inputs and outputs, as in the file's metadata
     largest_gap: float  # between ONNX Runtime's risks and the model's
 
-    @classmethod
-    def checked(cls, content: bytes, description: dict[str, str], gap: float, most: float) -> Self:
-        """Return the file, or refuse it if its risks differ from the model's by over `most`."""
-        if not gap <= most:
-            raise InputError(
-                f"ONNX Runtime's risks differ from the model's by up to {gap:.2g}. Nothing was "
-                "written. Upgrade the extra 'onnx'."
-            )
-        return cls(content, description, gap)
+
+def agreeing(gap: float, most: float, off: str = "") -> float:
+    """Return the gap between an ONNX file's risks and the model's. Refuse the file if that is over
+    `most`, or if `off` tells of another output that differs."""
+    if off or not gap <= most:
+        raise InputError(
+            f"ONNX Runtime's risks differ from the model's by up to {gap:.2g}"
+            f"{off and f', and {off}'}. Nothing was written. Upgrade the extra 'onnx'."
+        )
+    return gap
+
+
+def onnx_runner(content: bytes) -> Callable[[dict[str, np.ndarray]], list[np.ndarray]]:
+    """Return a function that runs an ONNX file on its named inputs, and gives all its outputs."""
+    from onnxruntime import InferenceSession
+
+    return partial(InferenceSession(content, providers=["CPUExecutionProvider"]).run, None)
 
 
 class Exportable(Model):
@@ -136,50 +141,6 @@ class AnyHorizon(Model):
     @abstractmethod
     def set_horizon(self, hours: float) -> None:
         """Give the risk by this time from now on, or refuse a time past all the follow-up."""
-
-
-class PhotoEncoder(ABC):
-    """What turns a photograph into a few numbers, so that a model of visits can read it."""
-
-    @classmethod
-    @abstractmethod
-    def create(cls, image_model: ModelSource | None, device: str) -> Self:
-        """Build it on the image model that is given, or else on the default frozen backbone."""
-
-    @property
-    @abstractmethod
-    def names(self) -> tuple[str, ...]:
-        """The names of the K numbers. There are none until `fit` has chosen them."""
-
-    @property
-    @abstractmethod
-    def sites(self) -> tuple[SeenSite, ...]:
-        """The sites that the image model had learned from."""
-
-    @abstractmethod
-    def words(self) -> str:
-        """Say what reads the photographs, for a report."""
-
-    @abstractmethod
-    def fit(self, photos: "Photos") -> None:
-        """Choose the numbers from a site's training photographs and their labels."""
-
-    @abstractmethod
-    def encode(self, photos: "Photos") -> np.ndarray:
-        """Return the (N, K) numbers. Those of a photograph depend on no other."""
-
-    @abstractmethod
-    def keep_the_rule(self) -> None:
-        """Do for its image model what `Model.shareable` does."""
-
-    @abstractmethod
-    def to_file(self) -> ModelFile:
-        """Return all that `encode` needs, to be stored within another model's file."""
-
-    @classmethod
-    @abstractmethod
-    def from_file(cls, file: ModelFile, device: str) -> Self:
-        """Rebuild it. Raise `ValueError` or `KeyError` if the file is not sound."""
 
 
 class Averageable(Trainable):

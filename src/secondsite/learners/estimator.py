@@ -8,7 +8,7 @@ from collections.abc import Sequence
 from copy import deepcopy
 from dataclasses import dataclass
 from pathlib import Path
-from typing import Any, ClassVar, Self
+from typing import Any, ClassVar, Self, cast
 
 import numpy as np
 import polars as pl
@@ -19,8 +19,10 @@ from sklearn.utils.multiclass import type_of_target
 from sklearn.utils.validation import column_or_1d, validate_data
 
 from secondsite.arguments import Place, Sources, checked
+from secondsite.calibration.calibrator import calibrated
 from secondsite.disclosure import MIN_PATIENTS
 from secondsite.errors import InputError, listed
+from secondsite.learners.base import Model
 from secondsite.learners.card import Card
 from secondsite.learners.fit import fit, read_for, with_tests, without_tests
 from secondsite.learners.options import TrainOptions, options_of, setting_docs
@@ -29,6 +31,7 @@ from secondsite.notices import keep_notices, kept_notices
 from secondsite.progress import hide_progress
 from secondsite.sites.predictors import cohort_of, columns_of, sites_of, variables_in
 from secondsite.sites.records.cohorts import COHORT_TARGET
+from secondsite.sites.records.reader import StayReader
 from secondsite.sites.records.stays import Stays
 from secondsite.storage.model_file import ModelFile, is_model_file
 from secondsite.storage.writing import require_replaceable, write_files
@@ -51,10 +54,10 @@ class _Table:
 class FittedModel:
     """A model in memory, which gives risks and can be saved."""
 
-    model_: Any
+    model_: Model
 
     @property
-    def _model(self) -> Any:
+    def _model(self) -> Model:
         if not hasattr(self, "model_"):
             raise NotFitted(f"This {type(self).__name__} is not fitted. Call its `fit` first.")
         return self.model_
@@ -200,7 +203,8 @@ class Learner(FittedModel, ClassifierMixin, BaseEstimator):
                 "This model did not learn from a cohort, so it cannot score rows of `X`. Use "
                 "`predict_risks`."
             )
-        return vars(self).get("table_") or _Table([], list(model.reader(()).known), np.arange(2), 1)
+        known = cast(StayReader, model.reader(())).known
+        return vars(self).get("table_") or _Table([], list(known), np.arange(2), 1)
 
     def decision_function(self, X: Any) -> np.ndarray:
         """Return the calibrated log odds of `classes_[1]` at each row of a cohort."""
@@ -209,9 +213,8 @@ class Learner(FittedModel, ClassifierMixin, BaseEstimator):
             self._check_columns(X, reset=False)
             columns = dict(zip(table.columns, columns.values(), strict=True))
         with keep_notices(quietly=True), hide_progress():
-            logits = model.logits(cohort_of(columns, table.variables))[:, 0].astype(np.float64)
-        (calibration,) = model.card.calibration
-        logits = calibration.intercept + calibration.slope * logits
+            logits = model.logits(cohort_of(columns, table.variables))
+        logits = calibrated(logits, model.card.calibration)[:, 0]
         return logits if table.event else -logits
 
     def predict_proba(self, X: Any) -> np.ndarray:

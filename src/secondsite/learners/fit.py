@@ -13,7 +13,7 @@ import numpy as np
 from secondsite.arguments import Sources
 from secondsite.errors import InputError, listed
 from secondsite.learners.abilities import Summable
-from secondsite.learners.base import PlannedVisit, Trainable
+from secondsite.learners.base import Fittable, PlannedVisit, Trainable
 from secondsite.learners.calibration import SummedTune, calibrate_after_training
 from secondsite.learners.card import Card
 from secondsite.learners.development import RunSites, Split, read_run_sites
@@ -157,7 +157,7 @@ def fit(
     schedule: Schedule,
     card: Card,
     *,
-    start: Any = None,
+    start: Fittable | None = None,
     done: int = 0,
     visits: Sequence[PlannedVisit] | None = None,
     external: Sequence[Site] = (),
@@ -177,7 +177,7 @@ def fit(
         epoch_files: Gives the file in which the model may keep its state during a visit.
         after_visit: Is called with the model and the index of each visit as it ends.
     """
-    model = start or new_model(options, card, schedule)
+    model: Fittable = start or new_model(options, card, schedule)
     if not done:
         model.check_sites(schedule.fragments if options.trains else [], external)
         model.check_enough(schedule.fragments)
@@ -189,7 +189,7 @@ def fit(
     return model
 
 
-def calibrate(model: Any, sites: Sequence[SiteFragment]) -> None:
+def calibrate(model: Fittable, sites: Sequence[SiteFragment]) -> None:
     """End training by setting the calibration and the threshold from every site's tune part."""
     tunes, card = [model.tune_rows(site) for site in sites], model.card
     if len(tunes) > 1:

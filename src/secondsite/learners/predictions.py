@@ -1,6 +1,6 @@
 """A model's risks at a site, as the rows of predictions.csv and as a sample to measure."""
 
-from collections.abc import Sequence
+from collections.abc import Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -17,11 +17,19 @@ from secondsite.sites.site import Site, with_distinct_names
 from secondsite.sites.sources import read_each, subgroup_columns
 
 
+def checked_sites(model: Model, sites: Sources, by: str | Sequence[str] = ()) -> Iterator[Site]:
+    """Read some sites, which need not have labels, and yield each once the model has checked it."""
+    if not (found := with_distinct_names(read_each(model.reader(subgroup_columns(by)), sites))):
+        raise InputError("No site was given. Name at least one.")
+    for site in found:
+        model.check_site(site)
+        yield site
+
+
 def predictions_for(model: Model, sites: Sources, by: str | Sequence[str]) -> Predictions:
     """Read some sites, which need not have labels, and return the model's predictions there."""
     parts = []
-    for site in with_distinct_names(read_each(model.reader(subgroup_columns(by)), sites)):
-        model.check_site(site)
+    for site in checked_sites(model, sites, by):
         if site.simulated or model.card.simulated:
             notice("These risks rest on simulated data.")
         if model.card.has_seen(site.public_digest):
@@ -30,8 +38,6 @@ def predictions_for(model: Model, sites: Sources, by: str | Sequence[str]) -> Pr
                 site.name,
             )
         parts.append(predictions_of(model, site))
-    if not parts:
-        raise InputError("No site was given. Name at least one.")
     return Predictions.joined(parts)
 
 

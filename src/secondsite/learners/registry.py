@@ -11,7 +11,6 @@ from typing import Any, TypeVar
 
 from secondsite.arguments import HoldsModel, ModelSource
 from secondsite.errors import InputError, is_out_of_memory
-from secondsite.learners.abilities import PhotoEncoder
 from secondsite.learners.base import Model, Predictor, Trainable
 from secondsite.learners.options import LEARNERS, ScikitLearnOptions
 from secondsite.storage import run_folder
@@ -21,18 +20,14 @@ _UNNAMED = {  # the kinds of model that no learner of `LEARNERS` makes
     "head": "secondsite.learners.linear_head:LinearHeadModel",
     ScikitLearnOptions.kind: ScikitLearnOptions.model_path,
 }
-PHOTO_ENCODER = "secondsite.learners.images.state:ImageState"
 
+# What a kind raises when it is built from a file that is not sound.
+_UNSOUND = ValueError, RuntimeError, LookupError, TypeError, AttributeError, AssertionError
 M = TypeVar("M", bound=Model)
 
 
 class NeedsModules(InputError):
     """A sound model file lacks the user's own code, which has to be given again."""
-
-
-def photo_encoder_class() -> type[PhotoEncoder]:
-    """Import and return the class through which a model of visits reads photographs."""
-    return resolve_name(PHOTO_ENCODER)
 
 
 def device_for(kind: type[Predictor], device: str) -> str:
@@ -94,14 +89,7 @@ def from_file(kind: type[M], file: ModelFile, source: Path | str, device: str) -
         return kind.from_file(file, device)
     except NeedsModules as error:
         raise NeedsModules(f"{source} {error}") from None
-    except (
-        ValueError,
-        RuntimeError,
-        LookupError,
-        TypeError,
-        AttributeError,
-        AssertionError,
-    ) as error:
+    except _UNSOUND as error:
         if is_out_of_memory(error):
             raise
         raise damaged(source, error) from None

@@ -19,16 +19,14 @@ from scipy.special import logit
 from sklearn.base import clone, is_classifier
 from sklearn.utils.validation import has_fit_parameter
 
-from secondsite.arguments import MAX_SEED
 from secondsite.errors import InputError, listed
 from secondsite.learners import skops_file
 from secondsite.learners.base import ClassifierFailed
-from secondsite.learners.card import StoredCard
 from secondsite.learners.censoring import label_weights, rows_to_learn
 from secondsite.learners.estimator import Learner
 from secondsite.learners.options import ScikitLearnOptions
 from secondsite.learners.registry import NeedsModules
-from secondsite.learners.tabular.committee import Committee, Member
+from secondsite.learners.tabular.committee import Committee, CommitteeDetails, Member
 from secondsite.learners.tabular.model import site_features
 from secondsite.learners.tabular.summaries import Feature, feature_rows
 from secondsite.metrics.calibration import Calibration
@@ -119,13 +117,10 @@ class Fitted:
 
 
 @dataclass(frozen=True)
-class _Details:
+class _Details(CommitteeDetails):
     """The JSON of the model's file."""
 
-    card: StoredCard
-    seed: Annotated[int, Field(ge=0, le=MAX_SEED)]
     scikit_learn: str  # the version that fitted it
-    members: tuple[Member, ...]
     inputs: tuple[Inputs, ...]
     named: tuple[Feature, ...]
 
@@ -269,14 +264,10 @@ class ScikitLearnModel(Committee[Fitted]):
         self.check_enough(())
         place, logits = {f.key: at for at, f in enumerate(self.features)}, np.zeros(len(rows))
         rows = np.column_stack([self._in_precision(rows), np.full(len(rows), np.nan, rows.dtype)])
-        for member in self.members if len(rows) else ():
-            fitted = self.grown[member.key][1]
+        for member, fitted in zip(self.members, self.fits, strict=True) if len(rows) else ():
             columns = [place.get(feature.key, -1) for feature in fitted.inputs.features]
-            if (
-                fitted.inputs.fills
-                and not fitted.inputs.flagged
-                and np.isnan(rows[:, columns]).any()
-            ):
+            unflagged = fitted.inputs.fills and not fitted.inputs.flagged
+            if unflagged and np.isnan(rows[:, columns]).any():
                 notice(f"{self.name} is given a training median where it takes no missing value.")
             with _failing_as(self.name, "could not predict"):
                 logits += member.weight * fitted.logits(rows[:, columns])
@@ -313,20 +304,17 @@ class ScikitLearnModel(Committee[Fitted]):
         """The tensors of its file, or else why it can have none."""
         try:
             each = {"classifier": skops_file.to_bytes(self.classifier)}
-            for at, member in enumerate(self.members):
-                fitted = self.grown[member.key][1]
-                fitted.content = each[str(at)] = fitted.content or skops_file.to_bytes(
-                    fitted.classifier
-                )
+            for at, fitted in enumerate(self.fits):
+                fitted.content = fitted.content or skops_file.to_bytes(fitted.classifier)
+                each[str(at)] = fitted.content
         except skops_file.NotStorable as reason:
             return {}, f"{self.name} has no file, because {reason}. It still predicts in memory."
         return {name: np.frombuffer(content, np.uint8) for name, content in each.items()}, ""
 
     def to_file(self) -> ModelFile:
-        fits = tuple(self.grown[member.key][1] for member in self.members)
+        fits, members = self.fits, tuple(self.members)
         inputs = tuple(fitted.inputs for fitted in fits)
-        version, members = sklearn.__version__, tuple(self.members)
-        details = _Details(self.card, self.seed, version, members, inputs, self.named)
+        details = _Details(self.card, self.seed, members, sklearn.__version__, inputs, self.named)
         (tensors, why_not), plain = self._stored, _DETAILS.dump_python(details, mode="json")
         return ModelFile(self.kind, tensors, plain, {"fitted": (self.classifier, fits)}, why_not)
 

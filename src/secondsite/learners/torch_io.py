@@ -1,7 +1,7 @@
 """Store a torch module with its Fisher and its visits, load it, and describe its training."""
 
 from collections import Counter
-from collections.abc import Iterable
+from collections.abc import Iterable, Mapping
 from dataclasses import asdict, replace
 
 import numpy as np
@@ -13,7 +13,7 @@ from secondsite.disclosure import rounded_down
 from secondsite.storage.model_file import ModelFile
 from secondsite.training.devices import device_of
 from secondsite.training.fisher import Anchor
-from secondsite.training.fit import Recipe
+from secondsite.training.fit import Recipe, named_arrays
 from secondsite.training.loop import Journey, Visit
 
 LOSS_DIGITS = 4  # the significant digits of a loss in a model's file
@@ -21,12 +21,7 @@ LOSS_DIGITS = 4  # the significant digits of a loss in a model's file
 
 def stored_tensors(module: nn.Module, journey: Journey) -> dict[str, np.ndarray]:
     """Return the weights and the Fisher under the names that they have in a model file."""
-    groups = {"weights": module.state_dict(), "fisher": journey.anchor.total}
-    return {
-        f"{group}.{name}": tensor.cpu().numpy()
-        for group, named in groups.items()
-        for name, tensor in named.items()
-    }
+    return named_arrays({"weights": module.state_dict(), "fisher": journey.anchor.total})
 
 
 def load_into(module: nn.Module, file: ModelFile, visits: tuple[Visit, ...]) -> Journey:
@@ -50,6 +45,19 @@ def load_into(module: nn.Module, file: ModelFile, visits: tuple[Visit, ...]) -> 
             raise ValueError(f"its Fisher of {name} does not fit")
     module.load_state_dict(weights)
     return Journey(Anchor(fisher), visits)
+
+
+def load_if_alike(module: nn.Module, stored: Mapping[str, np.ndarray]) -> list[str]:
+    """Give a user's module its stored weights, unless any differ in name, shape or type. Return
+    the names of those that do."""
+    weights = {name: torch.from_numpy(array) for name, array in stored.items()}
+    kept, given = (
+        {name: (tensor.dtype, tensor.shape or (1,)) for name, tensor in state.items()}
+        for state in (weights, module.state_dict())
+    )
+    if not (other := [name for name in kept | given if kept.get(name) != given.get(name)]):
+        module.load_state_dict(weights)
+    return other
 
 
 def training_settings(recipe: Recipe, journey: Journey) -> dict[str, object]:

@@ -1,7 +1,7 @@
 """Train a module at one site, with averaged weights and early stopping."""
 
 import math
-from collections.abc import Callable
+from collections.abc import Callable, Mapping
 from contextlib import nullcontext
 from dataclasses import dataclass, field
 from functools import cached_property
@@ -83,6 +83,15 @@ def state_of(module: nn.Module) -> StateDict:
     return {name: tensor.clone() for name, tensor in module.state_dict().items()}
 
 
+def named_arrays(groups: Mapping[str, Mapping[str, Tensor]]) -> dict[str, np.ndarray]:
+    """Return groups of tensors as a file holds them, each under the name `group.name`."""
+    return {
+        f"{group}.{name}": tensor.cpu().numpy()
+        for group, named in groups.items()
+        for name, tensor in named.items()
+    }
+
+
 @dataclass
 class EpochState:
     """Everything that changes from one epoch to the next.
@@ -116,18 +125,10 @@ class EpochState:
             for group, state in self._states().items()
         }
         groups |= {f"optimiser.{index}": moment for index, moment in moments.items()}
-        tensors = {
-            f"{group}.{name}": tensor.cpu().numpy()
-            for group, named in groups.items()
-            for name, tensor in named.items()
-        }
-        counts = {"lowest": self.lowest, "kept": self.kept, "epoch": self.epoch}
-        details: dict[str, Any] = counts | {
-            "scaler": self.scaler.state_dict(),
-            "moved": list(moments),
-        }
+        details: dict[str, Any] = {"lowest": self.lowest, "kept": self.kept, "epoch": self.epoch}
+        details |= {"scaler": self.scaler.state_dict(), "moved": list(moments)}
         details |= {"train_losses": list(self.train_losses), "tune_losses": list(self.tune_losses)}
-        return ModelFile("epoch", tensors, details)
+        return ModelFile("epoch", named_arrays(groups), details)
 
     def restore(self, file: ModelFile) -> None:
         """Load a checkpoint into this state, and into its module, optimiser and scaler."""
@@ -135,17 +136,12 @@ class EpochState:
         for group, state in self._states().items():
             for name, tensor in (file.group("weights") | file.group(group)).items():
                 state[name].copy_(torch.from_numpy(tensor).view(state[name].shape))
-        moments = {
-            index: {
-                name: torch.from_numpy(t) for name, t in file.group(f"optimiser.{index}").items()
+        parameters, moments = self.optimiser.param_groups[0]["params"], {}
+        for index in details["moved"]:
+            moments[index] = {  # a file holds a scalar as one element
+                name: torch.from_numpy(t).view(() if name == "step" else parameters[index].shape)
+                for name, t in file.group(f"optimiser.{index}").items()
             }
-            for index in details["moved"]
-        }
-        for moment in moments.values():
-            moment["step"] = moment["step"].squeeze()
-        for index, parameter in enumerate(self.optimiser.param_groups[0]["params"]):
-            if index in moments and not parameter.ndim:  # a file holds a scalar as one element
-                moments[index] = {name: t.squeeze() for name, t in moments[index].items()}
         self.optimiser.load_state_dict(self.optimiser.state_dict() | {"state": moments})
         self.scaler.load_state_dict(details["scaler"])
         self.lowest, self.kept, self.epoch = details["lowest"], details["kept"], details["epoch"]

@@ -14,7 +14,7 @@ from secondsite.learners.images import settings as presets
 from secondsite.learners.images.backbones import IMAGENET, architecture_of, build, from_module
 from secondsite.learners.images.checkpoints import State, load_into, only_head
 from secondsite.learners.images.network import ImageNetwork
-from secondsite.learners.images.settings import Training, chosen_backbone
+from secondsite.learners.images.settings import Training
 from secondsite.learners.images.sources import (
     BackboneSource,
     find_source,
@@ -52,7 +52,9 @@ def new_network(card: Card, options: ImageOptions) -> tuple[ImageNetwork, Linear
 
 def headless_network(options: ImageOptions) -> HeadlessNetwork:
     """Build all of the network that depends on the options alone, or refuse them."""
-    given, training = chosen_backbone(options), Training.of(options)
+    usual = presets.PAPER_BACKBONE if options.preset == "paper" else presets.DEFAULT_BACKBONE
+    given = usual if options.backbone in (None, "") else options.backbone
+    training = Training.of(options)
     frozen, named = training.frozen, isinstance(given, str | PathLike)
     cross_camera = frozen and given == presets.DEFAULT_BACKBONE and options.trains
     weights = str(options.weights) if options.weights else None
@@ -93,7 +95,11 @@ def headless_network(options: ImageOptions) -> HeadlessNetwork:
     if options.trains:
         from_file = weights and source.checkpoint
         if from_file and not options.mean and (settings.mean, settings.std) != IMAGENET:
-            _note_scaling(str(given), settings)
+            notice(
+                f"The weights are taken to expect the scaling of {given}: subtract "
+                f"{listed(settings.mean)} and divide by {listed(settings.std)}. If they do not, "
+                "give `mean` and `std`."
+            )
         return HeadlessNetwork(network, width)
     if not (head := only_head(unused, width)):
         raise InputError(
@@ -105,14 +111,6 @@ def headless_network(options: ImageOptions) -> HeadlessNetwork:
     saved = source.checkpoint.classes if source.checkpoint else ()
     classes = cast(tuple[str, ...], options.classes) or saved
     return HeadlessNetwork(network, width, head, classes)
-
-
-def _note_scaling(name: str, settings: presets.ImageSettings) -> None:
-    """Tell the user that a file of weights gets its architecture's scaling, not ImageNet's."""
-    notice(
-        f"The weights are taken to expect the scaling of {name}: subtract {listed(settings.mean)} "
-        f"and divide by {listed(settings.std)}. If they do not, give `mean` and `std`."
-    )
 
 
 def _note_assumptions(settings: presets.ImageSettings) -> None:

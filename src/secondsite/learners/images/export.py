@@ -9,7 +9,7 @@ from torch import Tensor, nn
 from secondsite.calibration.calibrator import calibrated
 from secondsite.datasets.drawn_fundi import CAMERAS, draw_fundus
 from secondsite.errors import InputError
-from secondsite.learners.abilities import OnnxFile
+from secondsite.learners.abilities import OnnxFile, agreeing, onnx_runner
 from secondsite.learners.calibration import folded
 from secondsite.learners.card import Card
 from secondsite.learners.images.network import ImageNetwork
@@ -78,17 +78,11 @@ def _largest_gap(content: bytes, network: ImageNetwork, card: Card, pixels: np.n
 
     Logits are compared too, since risks near 0 or 1 would agree whatever went wrong.
     """
-    from onnxruntime import InferenceSession
-
-    session = InferenceSession(content, providers=["CPUExecutionProvider"])
-    outputs = [session.run(None, {"image": batch}) for batch in (pixels[:1], pixels[1:])]
+    outputs = map(onnx_runner(content), ({"image": pixels[:1]}, {"image": pixels[1:]}))
     risks, logits = (np.concatenate(parts) for parts in zip(*outputs, strict=True))
     raw = network.eval()(torch.from_numpy(pixels)).double().numpy()
     expected = calibrated(raw, card.calibration)
     gap = float(np.abs(risks - card.risks(raw)).max())
-    if not (gap <= TOLERANCE and np.allclose(logits, expected, 1e-3, LOGIT_TOLERANCE)):
-        raise InputError(
-            f"ONNX Runtime's risks differ from the model's by up to {gap:.2g}, and its logits by "
-            f"{np.abs(logits - expected).max():.2g}. Nothing was written. Upgrade the extra 'onnx'."
-        )
-    return gap
+    alike = np.allclose(logits, expected, 1e-3, LOGIT_TOLERANCE)
+    off = "" if alike else f"its logits by {np.abs(logits - expected).max():.2g}"
+    return agreeing(gap, TOLERANCE, off)

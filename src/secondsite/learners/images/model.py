@@ -25,15 +25,11 @@ from secondsite.learners.images.features import TrainingSites, described, flag_o
 from secondsite.learners.images.fit import initialise, train_network
 from secondsite.learners.images.labels import learnable, usable, without_rare_labels
 from secondsite.learners.images.network import ImageNetwork
-from secondsite.learners.images.settings import (
-    ImageSettings,
-    Training,
-    base_recipe,
-    with_frozen,
-)
+from secondsite.learners.images.settings import ImageSettings, Training, base_recipe, with_frozen
 from secondsite.learners.options import LARGEST_SIZE, ImageOptions, Penalties
 from secondsite.learners.registry import NeedsModules
 from secondsite.learners.torch_io import (
+    load_if_alike,
     load_into,
     merged_visits,
     rounded_visits,
@@ -70,7 +66,7 @@ class ImageModel(Averageable, Prunable, Exportable):
     unpruned: LinearHead | None = None  # the head before pruning, while the backbone is the same
     members: tuple[Member, ...] = ()  # of the committee, if the head is one
     training_sites: TrainingSites = field(default_factory=TrainingSites)
-    module: Any = None  # the user's module as it was given for the backbone, if it was
+    module: torch.nn.Module | None = None  # the backbone as the user gave it, if it was a module
     _flags: dict[bytes, int] = field(default_factory=dict)  # those found so far, by an image's hash
 
     @property
@@ -438,17 +434,11 @@ def _stored_backbone(file: ModelFile, architecture: Architecture, size: int) -> 
         backbone, _ = backbones.from_module(module, size)
     except InputError as error:
         raise NeedsModules(f"cannot be opened. {error}") from None
-    weights = {k: torch.from_numpy(v) for k, v in file.group("weights.backbone").items()}
-    stored, given = (
-        {key: (tensor.dtype, tensor.shape or (1,)) for key, tensor in state.items()}
-        for state in (weights, backbone.state_dict())
-    )
-    if other := [key for key in stored | given if stored.get(key) != given.get(key)]:
+    if other := load_if_alike(backbone, file.group("weights.backbone")):
         fault = f"they differ in {listed(other, 3)}"
+    elif backbones.agree(backbones.probe(backbone, size), torch.from_numpy(file.tensors[_PROBE])):
+        return backbone
     else:
-        backbone.load_state_dict(weights)
-        if backbones.agree(backbones.probe(backbone, size), torch.from_numpy(file.tensors[_PROBE])):
-            return backbone
         fault = "with the same weights, it gives other features"
     raise NeedsModules(
         f"was trained with another module ({name}) than the one in `backbone`: {fault}. Make the "

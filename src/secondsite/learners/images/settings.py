@@ -75,12 +75,6 @@ _FROZEN = Recipe(fisher=100.0, epochs=300, patience=300, learning_rate=3e-3, ave
 _TUNED = Recipe(epochs=15, patience=4, fisher_passes=64, mixed_precision=True)
 
 
-def chosen_backbone(options: ImageOptions) -> object:
-    """Return the name or the module that the options give, or else their preset's name."""
-    usual = PAPER_BACKBONE if options.preset == "paper" else DEFAULT_BACKBONE
-    return usual if options.backbone in (None, "") else options.backbone
-
-
 def base_recipe(frozen: bool) -> Recipe:
     """Return the recipe that the presets start from, for a frozen or a fine-tuned backbone."""
     return _FROZEN if frozen else _TUNED

@@ -183,10 +183,8 @@ def _from_repository(place: str, checkpoint: Checkpoint | None, pretrained: bool
     if "architecture" in config:
         if config.get("model_args"):
             raise InputError(f"{place} changes its timm architecture, which is not supported.")
-        source, saved = (
-            _from_timm(config["architecture"], checkpoint, False),
-            config.get("pretrained_cfg", {}),
-        )
+        source = _from_timm(config["architecture"], checkpoint, False)
+        saved = config.get("pretrained_cfg", {})
         size = saved.get("input_size", [source.size])[-1]
         mean, std = saved.get("mean", source.mean), saved.get("std", source.std)
         return replace(source, size=size, mean=tuple(mean), std=tuple(std))

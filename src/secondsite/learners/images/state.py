@@ -16,8 +16,7 @@ from sklearn.cluster import KMeans
 from secondsite.arguments import ModelSource
 from secondsite.disclosure import Limits
 from secondsite.errors import InputError
-from secondsite.learners.abilities import PhotoEncoder
-from secondsite.learners.card import Card, SeenSite
+from secondsite.learners.card import Card
 from secondsite.learners.few_patients import patient_numbers
 from secondsite.learners.images.build import new_network
 from secondsite.learners.images.committee import FOLDS, floored, folds_of
@@ -51,7 +50,7 @@ class StateMap:
 
 
 @dataclass
-class ImageState(PhotoEncoder):
+class ImageState:
     """An image model or a bare backbone, and the map from its features to the state."""
 
     model: ImageModel
@@ -60,6 +59,7 @@ class ImageState(PhotoEncoder):
 
     @classmethod
     def create(cls, image_model: ModelSource | None, device: str) -> Self:
+        """Build it on the image model that is given, or else on the default frozen backbone."""
         if image_model is None:
             network, _ = new_network(card := Card(0, limits=Limits()), ImageOptions())
             return cls(ImageModel(network.to(device).eval(), card))
@@ -73,13 +73,11 @@ class ImageState(PhotoEncoder):
 
     @property
     def names(self) -> tuple[str, ...]:
+        """The names of the K numbers. There are none until `fit` has chosen them."""
         return self.map.names if self.map else ()
 
-    @property
-    def sites(self) -> tuple[SeenSite, ...]:
-        return self.model.card.sites
-
     def words(self) -> str:
+        """Say what reads the photographs, for a report."""
         network = self.model.network
         if not self.model.head.weight.any():
             return f"{network.architecture.name}, frozen"
@@ -87,10 +85,12 @@ class ImageState(PhotoEncoder):
         return f"an image model on {network.architecture.name}, with {kept}"
 
     def fit(self, photos: Photos) -> None:
+        """Choose the numbers from a site's training photographs and their labels."""
         with described(self.model.network, photos, several_passes=True) as site:
             self.map, self._states = fit_state(self.model, site), {}
 
     def encode(self, photos: Photos) -> np.ndarray:
+        """Return the (N, K) numbers. Those of a photograph depend on no other."""
         assert self.map is not None
         names, count = photos.contents.tolist(), self.model.network.settings.top_patches
         if (unknown := np.array([name not in self._states for name in names], bool)).any():
@@ -100,9 +100,6 @@ class ImageState(PhotoEncoder):
                     pooled = photo.patches.pooled(detectors, count).numpy()
                     self._states[name] = self.map.head(pooled)[0]
         return np.array([self._states[name] for name in names]).reshape(len(names), -1)
-
-    def keep_the_rule(self) -> None:
-        self.model.shareable()
 
     def to_file(self) -> ModelFile:
         file = self.model.to_file()
@@ -117,10 +114,8 @@ class ImageState(PhotoEncoder):
         model = ImageModel.from_file(file, device)
         if not (arrays := file.group("state")):
             return cls(model)
-        names, detectors = (
-            tuple(map(str, file.details["state"])),
-            arrays["detectors"].astype(np.float32),
-        )
+        names = tuple(map(str, file.details["state"]))
+        detectors = arrays["detectors"].astype(np.float32)
         shapes = arrays["weight"].shape, arrays["bias"].shape, detectors.shape[1:]
         width, size = model.network.term_width, len(names)
         if shapes != ((size, (1 + len(detectors)) * width), (size,), (width,)):

@@ -130,12 +130,8 @@ class Design:
         """Each input's first and last column, and those that have a value and a flag."""
         starts = np.searchsorted(self.owners, np.arange(len(self.inputs) + 1))
         valued = np.flatnonzero([bool(predictor.scales) for predictor in self.inputs])
-        return (
-            starts[:-1],
-            starts[1:] - 1,
-            valued,
-            np.flatnonzero([o.flags_missing for o in self.inputs]),
-        )
+        flagged = np.flatnonzero([predictor.flags_missing for predictor in self.inputs])
+        return starts[:-1], starts[1:] - 1, valued, flagged
 
     def columns(self, rows: np.ndarray) -> np.ndarray:
         """Return the (N, P) columns for (N, L) features, in the features' own units."""
@@ -209,13 +205,10 @@ class Design:
                 one = Input(one.feature, flags_missing=one.flags_missing)
             inputs.append(one)
         used = {category(one.feature.variable) for one in inputs if one.terms}
-        return Design(
-            tuple(
-                i
-                for i in inputs
-                if i.terms or (i.is_level and category(i.feature.variable) in used)
-            )
-        )
+        kept = [
+            i for i in inputs if i.terms or (i.is_level and category(i.feature.variable) in used)
+        ]
+        return Design(tuple(kept))
 
 
 def design_of(found: Sequence[Distribution]) -> Design:

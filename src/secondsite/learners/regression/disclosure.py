@@ -33,9 +33,7 @@ class Patients:
 
     all: int
     with_event: int  # by the horizon
-    endings: tuple[
-        int, ...
-    ]  # with the label 0 or censored, with the event, and with a competing one
+    endings: tuple[int, ...]  # with the label 0 or censored, the event, and a competing event
 
     @classmethod
     def of(cls, totals: Totals, later: bool = False) -> "Patients":

@@ -68,12 +68,8 @@ class Hazards:
 
     def __post_init__(self) -> None:
         within = not self.timed or self.starts[-1:] < (1,) or 1 in self.starts
-        if (
-            self.horizon <= 0
-            or self.starts[:1] != (0,)
-            or (np.diff(self.starts) <= 0).any()
-            or not within
-        ):
+        unordered = self.starts[:1] != (0,) or (np.diff(self.starts) <= 0).any()
+        if self.horizon <= 0 or unordered or not within:
             raise ValueError("its periods are not in order")
 
     @property

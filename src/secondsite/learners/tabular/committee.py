@@ -9,10 +9,11 @@ from typing import Annotated, Any, ClassVar, Generic, Self, TypeVar
 import numpy as np
 from pydantic import Field
 
+from secondsite.arguments import MAX_SEED
 from secondsite.disclosure import rounded_down
 from secondsite.errors import InputError
 from secondsite.learners.base import PlannedVisit
-from secondsite.learners.card import Card
+from secondsite.learners.card import Card, StoredCard
 from secondsite.learners.site_checks import note_differences, require_shared
 from secondsite.learners.tabular.model import FeatureModel, best_known, site_features
 from secondsite.learners.tabular.summaries import Feature
@@ -38,6 +39,15 @@ class Member:
     features: tuple[Feature, ...]
 
 
+@dataclass(frozen=True)
+class CommitteeDetails:
+    """The JSON of a committee's model file."""
+
+    card: StoredCard
+    seed: Annotated[int, Field(ge=0, le=MAX_SEED)]
+    members: tuple[Member, ...]
+
+
 @dataclass
 class Committee(FeatureModel, Generic[T]):
     """A model with a fit of type T from each fragment. The order of the visits changes nothing."""
@@ -53,6 +63,11 @@ class Committee(FeatureModel, Generic[T]):
     @property
     def members(self) -> list[Member]:
         return [self.grown[key][0] for key in sorted(self.grown)]
+
+    @property
+    def fits(self) -> list[T]:
+        """Each member's fit, in the order of `members`."""
+        return [self.grown[key][1] for key in sorted(self.grown)]
 
     @cached_property
     def variables(self) -> list[Variable]:

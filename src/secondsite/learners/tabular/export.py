@@ -10,7 +10,7 @@ import polars as pl
 from onnx import TensorProto, helper, numpy_helper
 
 from secondsite.errors import InputError
-from secondsite.learners.abilities import OnnxFile
+from secondsite.learners.abilities import OnnxFile, agreeing, onnx_runner
 from secondsite.learners.card import Card
 from secondsite.learners.tabular.summaries import SUMMARIES, WINDOWS, Feature, input_columns
 from secondsite.learners.variables import Variable
@@ -110,7 +110,7 @@ def tabular_as_onnx(model: Exported) -> OnnxFile:
     }
     content = graph.to_bytes({"values": len(inputs)}, outputs, description)
     gap = _largest_gap(content, model, inputs, target)
-    return OnnxFile.checked(content, description, gap, TOLERANCE)
+    return OnnxFile(content, description, agreeing(gap, TOLERANCE))
 
 
 def _summaries(graph: Graph, inputs: Sequence[Feature]) -> str:
@@ -167,8 +167,6 @@ def _largest_gap(
     content: bytes, model: Exported, inputs: Sequence[Feature], target: Target
 ) -> float:
     """Return the largest difference in risk between the file and the model, on random rows."""
-    from onnxruntime import InferenceSession
-
     rng, names = np.random.default_rng(0), tuple(feature.variable for feature in inputs)
     scales = {v.name.casefold(): (v.centre, v.spread) for v in model.variables}
     centre, spread = np.array([scales.get(name.casefold(), (0, 1)) for name in names]).T
@@ -180,6 +178,5 @@ def _largest_gap(
     offsets = np.array([0, CHECK_ROWS]) if target.timed else np.arange(CHECK_ROWS + 1)
     ids, zeros = pl.Series(offsets[1:]).cast(str), np.zeros(CHECK_ROWS)
     stays = stays_class(target, None)(ids, ids, offsets, zeros, zeros, values, names, target=target)
-    session = InferenceSession(content, providers=["CPUExecutionProvider"])
-    (risks,) = session.run(["risk"], {"values": values})
+    risks, _ = onnx_runner(content)({"values": values})
     return float(np.abs(risks - model.card.risks(model.logits(stays))).max())

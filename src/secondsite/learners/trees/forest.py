@@ -209,12 +209,8 @@ def _add_leaves(
                 while slot < count and read[slot] != feature[node]:
                     slot += 1
                 if slot == count:
-                    read[slot], reach[slot], passes[slot], count = (
-                        feature[node],
-                        1.0,
-                        1.0,
-                        count + 1,
-                    )
+                    read[slot], reach[slot], passes[slot] = feature[node], 1.0, 1.0
+                    count += 1
                 reach[slot] *= np.float64(share[node]) if left else 1 - np.float64(share[node])
                 for i in range(len(rows)):
                     x = rows[i, feature[node]]

@@ -5,12 +5,10 @@ thresholds lies midway between two patients' values.
 """
 
 import math
-from collections.abc import Mapping
 from dataclasses import dataclass, field
 
 import numpy as np
 
-from secondsite.disclosure import MIN_PATIENTS
 from secondsite.learners.few_patients import rounded_among
 from secondsite.learners.trees.forest import LARGEST, LEAF, Forest, Node
 
@@ -19,8 +17,10 @@ from secondsite.learners.trees.forest import LARGEST, LEAF, Forest, Node
 class Refit:
     """Boost again along the splits that LightGBM chose, on the N rows that it was given.
 
-    Each threshold is rounded, and a split is dropped if either side then has under `limit`
-    patients. The leaves are fitted afresh, so later trees make up for what an earlier one lost.
+    LightGBM's least size of a leaf counts rows, of which one patient may have hundreds, and each of
+    its thresholds lies midway between two patients' values. So each threshold is rounded, and a
+    split is dropped if either side then has under `limit` patients. The leaves are fitted afresh,
+    so later trees make up for what an earlier one lost.
     """
 
     rows: np.ndarray  # (N, L)
@@ -75,7 +75,7 @@ class Refit:
             return self._add(forest, children[counts[1] > counts[0]], columns, index, nodes)
         nodes.append(Node())
         leaves = self._add(forest, children[0], columns, sides[0], nodes)
-        share = _rounded_share(len(sides[0]) / len(index), self._patients(index), self.limit)
+        share = rounded_share(len(sides[0]) / len(index), self._patients(index), self.limit)
         nodes[at] = Node(feature, float(threshold), missing_left, len(nodes) - at, share)
         return leaves | self._add(forest, children[1], columns, sides[1], nodes)
 
@@ -95,39 +95,7 @@ class Refit:
         return self._thresholds[feature, threshold]
 
 
-def _rounded_share(share: float, patients: float, limit: int) -> float:
+def rounded_share(share: float, patients: float, limit: int) -> float:
     """Round the share that goes left at a split of so many patients to steps of `limit` of them."""
     steps = max(2, int(patients // limit))
     return min(max(round(share * steps), 1), steps - 1) / steps
-
-
-def from_version_1(
-    forest: Forest, patients: int, decimals: Mapping[int, int], dropped: Mapping[int, float]
-) -> Forest:
-    """Round the shares and thresholds of trees whose training rows are gone, and drop some splits.
-
-    `decimals` gives the places to which the thresholds of a feature are rounded. A threshold then
-    lies midway between two such numbers, so it still parts values that have no more places. At a
-    split on a `dropped` feature, all rows go the way of the value that is given for it.
-    """
-
-    def nodes_from(node: int, reaching: float) -> list[Node]:
-        feature, threshold = int(forest.feature[node]), float(forest.threshold[node])
-        if feature == LEAF:
-            return [Node(value=float(forest.value[node]))]
-        missing_left, share = bool(forest.missing_left[node]), float(forest.share[node])
-        children = node + 1, node + int(forest.right[node])
-        if feature in dropped:
-            goes_left = (
-                missing_left if math.isnan(value := dropped[feature]) else value <= threshold
-            )
-            return nodes_from(children[not goes_left], reaching)
-        if feature in decimals and abs(threshold) < LARGEST:
-            scale = 10.0 ** decimals[feature]
-            threshold = (math.floor(threshold * scale) + 0.5) / scale
-        left = nodes_from(children[0], reaching * share)
-        right = nodes_from(children[1], reaching * (1 - share))
-        share = _rounded_share(share, reaching, MIN_PATIENTS)
-        return [Node(feature, threshold, missing_left, 1 + len(left), share), *left, *right]
-
-    return Forest.of([nodes_from(root, patients) for root in forest.starts[:-1].tolist()])

@@ -1,21 +1,29 @@
 """The committee of trees as a kind of model: its members, its predictions and its file."""
 
+import math
 import zlib
+from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
-from typing import TYPE_CHECKING, Annotated, Self
+from typing import TYPE_CHECKING, Self
 
 import numpy as np
-from pydantic import Field, TypeAdapter
+from pydantic import TypeAdapter
 
-from secondsite.arguments import MAX_SEED
 from secondsite.disclosure import MIN_PATIENTS, rounded_down
-from secondsite.learners.card import StoredCard
-from secondsite.learners.tabular.committee import Committee, Member
+from secondsite.learners.tabular.committee import Committee, CommitteeDetails, Member
 from secondsite.learners.tabular.model import TabularModel
-from secondsite.learners.trees import merging
-from secondsite.learners.trees.forest import LEAF, TYPES, Forest, forest_in_graph, shapley_values
+from secondsite.learners.trees.forest import (
+    LARGEST,
+    LEAF,
+    TYPES,
+    Forest,
+    Node,
+    forest_in_graph,
+    shapley_values,
+)
 from secondsite.learners.trees.growing import BAGS, boosting_for, grow
+from secondsite.learners.trees.merging import rounded_share
 from secondsite.learners.variables import decimals_for, from_version_1
 from secondsite.notices import notice
 from secondsite.sites.records.stays import LEVEL_MARK, Stays
@@ -23,15 +31,6 @@ from secondsite.storage.model_file import ModelFile
 
 if TYPE_CHECKING:
     from secondsite.learners.tabular.export import Graph
-
-
-@dataclass(frozen=True)
-class _Details:
-    """The JSON of a committee's model file."""
-
-    card: StoredCard
-    seed: Annotated[int, Field(ge=0, le=MAX_SEED)]
-    members: tuple[Member, ...]
 
 
 @dataclass
@@ -55,7 +54,7 @@ class TreesModel(Committee[Forest], TabularModel):
         members, place = self.members, {f.key: at for at, f in enumerate(self.features)}
         total = sum(member.weight for member in members)
         return Forest.weighted_sum(
-            [self.grown[member.key][1] for member in members],
+            self.fits,
             [member.weight / total for member in members],
             [np.array([place[f.key] for f in member.features]) for member in members],
         )
@@ -97,10 +96,10 @@ class TreesModel(Committee[Forest], TabularModel):
     def to_file(self) -> ModelFile:
         tensors = {
             f"{at}.{name}": array
-            for at, member in enumerate(self.members)
-            for name, array in vars(self.grown[member.key][1]).items()
+            for at, forest in enumerate(self.fits)
+            for name, array in vars(forest).items()
         }
-        details = _Details(self.card, self.seed, tuple(self.members))
+        details = CommitteeDetails(self.card, self.seed, tuple(self.members))
         return ModelFile(self.kind, tensors, _DETAILS.dump_python(details, mode="json"))
 
     @classmethod
@@ -115,7 +114,7 @@ class TreesModel(Committee[Forest], TabularModel):
         return cls(details.card, details.seed, grown)
 
 
-_DETAILS = TypeAdapter(_Details)
+_DETAILS = TypeAdapter(CommitteeDetails)
 
 
 def _from_version_1(member: Member, forest: Forest) -> tuple[Member, Forest]:
@@ -138,7 +137,7 @@ def _from_version_1(member: Member, forest: Forest) -> tuple[Member, Forest]:
         elif feature.summary.startswith(("last", "min", "max")):  # these are measured values
             decimals[at] = decimals_for(variables[feature.variable].spread or 1.0)
     patients = max(variable.stays for variable in member.variables)
-    forest = merging.from_version_1(forest, patients, decimals, dropped)
+    forest = _rounded_forest(forest, patients, decimals, dropped)
     kept = np.array([at not in dropped for at in range(len(member.features))])
     member = replace(
         member,
@@ -147,3 +146,35 @@ def _from_version_1(member: Member, forest: Forest) -> tuple[Member, Forest]:
         features=tuple(feature for feature in member.features if feature.variable in variables),
     )
     return member, Forest.weighted_sum([forest], [1.0], [kept.cumsum() - 1])
+
+
+def _rounded_forest(
+    forest: Forest, patients: int, decimals: Mapping[int, int], dropped: Mapping[int, float]
+) -> Forest:
+    """Round the shares and thresholds of trees whose training rows are gone, and drop some splits.
+
+    `decimals` gives the places to which the thresholds of a feature are rounded. A threshold then
+    lies midway between two such numbers, so it still parts values that have no more places. At a
+    split on a `dropped` feature, all rows go the way of the value that is given for it.
+    """
+
+    def nodes_from(node: int, reaching: float) -> list[Node]:
+        feature, threshold = int(forest.feature[node]), float(forest.threshold[node])
+        if feature == LEAF:
+            return [Node(value=float(forest.value[node]))]
+        missing_left, share = bool(forest.missing_left[node]), float(forest.share[node])
+        children = node + 1, node + int(forest.right[node])
+        if feature in dropped:
+            goes_left = (
+                missing_left if math.isnan(value := dropped[feature]) else value <= threshold
+            )
+            return nodes_from(children[not goes_left], reaching)
+        if feature in decimals and abs(threshold) < LARGEST:
+            scale = 10.0 ** decimals[feature]
+            threshold = (math.floor(threshold * scale) + 0.5) / scale
+        left = nodes_from(children[0], reaching * share)
+        right = nodes_from(children[1], reaching * (1 - share))
+        share = rounded_share(share, reaching, MIN_PATIENTS)
+        return [Node(feature, threshold, missing_left, 1 + len(left), share), *left, *right]
+
+    return Forest.of([nodes_from(root, patients) for root in forest.starts[:-1].tolist()])

@@ -56,8 +56,7 @@ class StaySamples:
 
     def load(self, indices: np.ndarray, device: torch.device) -> Batch:
         """Return these stays as a batch, with the labels that training uses."""
-        names = [variable.name for variable in self.network.variables]
-        batch = load_batch(self.stays, indices, names, device)
+        batch = load_batch(self.stays, indices, self.network.names, device)
         if self.stays.target.kind != "stay" and self.weights is None:
             return batch
         starts, ends = self.stays.offsets[indices], self.stays.offsets[indices + 1]

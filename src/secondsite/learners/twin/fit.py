@@ -4,6 +4,7 @@ import contextlib
 import math
 from dataclasses import dataclass, replace
 from functools import partial
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
@@ -11,7 +12,6 @@ from scipy.special import logit
 from torch import Tensor, nn
 
 from secondsite.errors import InputError
-from secondsite.learners.abilities import PhotoEncoder
 from secondsite.learners.base import PlannedVisit
 from secondsite.learners.calibration import (
     MIN_TUNE_EVENTS,
@@ -26,7 +26,6 @@ from secondsite.learners.few_patients import (
     reached_by,
     rough,
 )
-from secondsite.learners.registry import photo_encoder_class
 from secondsite.learners.site_checks import note_differences, shares_enough
 from secondsite.learners.torch_io import rounded_visits
 from secondsite.learners.twin.batches import (
@@ -42,7 +41,11 @@ from secondsite.learners.twin.layers import ensemble_inputs, gap_ratio
 from secondsite.learners.twin.modules import Factories
 from secondsite.learners.twin.network import DECODED, TwinNetwork
 from secondsite.learners.twin.objective import hidden_labs, twin_objective
-from secondsite.learners.twin.photographs import FEWEST_PHOTOGRAPHS, has_enough_photographs
+from secondsite.learners.twin.photographs import (
+    FEWEST_PHOTOGRAPHS,
+    has_enough_photographs,
+    image_state_class,
+)
 from secondsite.learners.twin.predictor import TwinPredictor
 from secondsite.learners.twin.settings import TwinSettings, with_usual_gap
 from secondsite.learners.variables import Variable, updated_variables, without_rare_values
@@ -57,6 +60,9 @@ from secondsite.storage.checkpoints import EpochFile
 from secondsite.tables.durations import UNITS
 from secondsite.training import Fragment, Journey, Recipe, Samples, TensorSamples, Terms, tour
 from secondsite.training.devices import device_of, one_thread, seeded
+
+if TYPE_CHECKING:
+    from secondsite.learners.images.state import ImageState
 
 UNTRAINED_RISK = 0.01  # what a twin predicts until it has trained on an event
 
@@ -114,8 +120,8 @@ def fit_twin(twin: TwinPredictor, visit: PlannedVisit, checkpoint: EpochFile | N
 
 
 def photo_encoder(
-    images: PhotoEncoder | None, fragment: SiteFragment[Stays], device: str
-) -> PhotoEncoder | None:
+    images: "ImageState | None", fragment: SiteFragment[Stays], device: str
+) -> "ImageState | None":
     """Return the twin's reader of photographs, after choosing its state if this fragment is the
     first with enough of them."""
     train = fragment.train
@@ -129,7 +135,7 @@ def photo_encoder(
             fragment.name,
         )
         return images
-    images = images or photo_encoder_class().create(None, device)
+    images = images or image_state_class().create(None, device)
     images.fit(train.photographs())
     return images
 
@@ -234,7 +240,7 @@ def start_from_regression(network: TwinNetwork, stays: Stays) -> None:
     A twin of visits starts so, because a small site gives so few updates that the network would not
     get there itself. It learns only a correction, which weight decay shrinks towards this fit.
     """
-    scaling, names = network.scaling, [variable.name for variable in network.variables]
+    scaling, names = network.scaling, network.names
     terms = DECODED - 1  # all but the standard deviation
     products = torch.zeros(len(scaling.measured), terms + 1, terms + 1, dtype=torch.float64)
     for indices in pack(np.arange(len(stays)), stays.lengths, fitting(PREDICTION_STEPS, network)):

@@ -101,10 +101,8 @@ def _first_steps(twin: TwinPredictor, stays: Stays) -> tuple[np.ndarray, np.ndar
     found, rows = [], []
     for batch, twin_state in twin.passes(stays):
         doses = scaling.scale_doses(batch.values[..., scaling.given])
-        expected, later = (
-            network.next_values(twin_state, doses, batch.hours),
-            batch.values.roll(-1, 0),
-        )
+        expected = network.next_values(twin_state, doses, batch.hours)
+        later = batch.values.roll(-1, 0)
         truth = scaling.standard(later[..., scaling.measured])
         scored = (scaling.scale(later)[1] & scaling.dynamic)[:-1]
         both = torch.stack([expected.noise(truth), (truth - expected.mean) / expected.width])

@@ -10,7 +10,7 @@ import torch
 from torch import Tensor, nn
 
 from secondsite.errors import InputError
-from secondsite.learners.abilities import OnnxFile
+from secondsite.learners.abilities import OnnxFile, agreeing, onnx_runner
 from secondsite.learners.onnx_graph import onnx_bytes
 from secondsite.learners.twin.encoding import DECAYS, Inputs
 from secondsite.learners.twin.modules import Past
@@ -95,16 +95,15 @@ _DAYS = (
 
 def _description(twin: TwinPredictor) -> dict[str, str]:
     """Return what a user of the file must know, which goes into its metadata."""
-    variables, size = twin.network.variables, sum(LiveStep(twin).sizes)
-    measured = [variable.name for variable in variables if not variable.treatment]
-    given = [variable.name for variable in variables if variable.treatment]
+    variables, size = twin.network.names, sum(LiveStep(twin).sizes)
+    measured, given = [v.name for v in twin.network.measurements], list(twin.treatments)
     return {
         "input": f"values: float32, (N, {len(variables)}), one step's row of `variables` in their "
         f"own units, NaN where not measured. carried: float32, (N, {size}), zeros at a stay's "
         f"first step and next_carried from then on.{_DAYS if twin.network.by_visit else ''}",
         "output": "risk: (N, 1), after calibration. next_carried. mean, lower and upper: "
         f"(N, {len(measured)}), the next step of the `forecast` variables, with a 90% interval.",
-        "variables": json.dumps([variable.name for variable in variables]),
+        "variables": json.dumps(variables),
         "forecast": json.dumps(measured),
         "treatments": json.dumps(given),
         **({"what_if_assumes": ASSUMES} if given else {}),
@@ -133,7 +132,9 @@ def twin_as_onnx(twin: TwinPredictor) -> OnnxFile:
         examples["days"] = days[1]
     with torch.no_grad():
         content = onnx_bytes(step, examples, OUTPUTS, _description(twin), "the twin")
-        return OnnxFile(content, _description(twin), _largest_gap(content, twin, values))
+        gap, spreads = _largest_gaps(content, twin, values)
+    off = "" if spreads <= SPREAD_TOLERANCE else f"its forecasts by {spreads:.2g} spreads"
+    return OnnxFile(content, _description(twin), agreeing(gap, TOLERANCE, off))
 
 
 class _Risk(torch.nn.Module):
@@ -148,12 +149,7 @@ class _Risk(torch.nn.Module):
 
 
 def _risk_as_onnx(twin: TwinPredictor) -> OnnxFile:
-    from onnxruntime import InferenceSession
-
-    names, values = (
-        [variable.name for variable in twin.network.variables],
-        np.vstack(list(_check_values(twin))),
-    )
+    names, values = twin.network.names, np.vstack(list(_check_values(twin)))
     about = {
         "input": f"values: float32, (N, {len(names)}), a row for each patient. Its columns are "
         "`variables` in their own units, NaN where missing.",
@@ -165,9 +161,8 @@ def _risk_as_onnx(twin: TwinPredictor) -> OnnxFile:
         rows = torch.from_numpy(values)
         content = onnx_bytes(_Risk(twin).eval(), {"values": rows}, ["risk"], about, "the twin")
         risks = twin.calibrated(twin.network.logit(twin.network.read(rows[None]))).sigmoid().numpy()
-    session = InferenceSession(content, providers=["CPUExecutionProvider"])
-    gap = float(np.abs(session.run(None, {"values": values})[0] - risks.T).max())
-    return OnnxFile.checked(content, about, gap, TOLERANCE)
+    gap = float(np.abs(onnx_runner(content)({"values": values})[0] - risks.T).max())
+    return OnnxFile(content, about, agreeing(gap, TOLERANCE))
 
 
 def _check_values(twin: TwinPredictor) -> np.ndarray:
@@ -188,13 +183,10 @@ def _check_days(twin: TwinPredictor) -> torch.Tensor | None:
     return torch.stack([days[:-1], days[1:]], dim=-1)
 
 
-def _largest_gap(content: bytes, twin: TwinPredictor, values: np.ndarray) -> float:
-    """Return the largest difference in risk, or refuse a file that disagrees with the twin."""
-    from onnxruntime import InferenceSession
-
-    session = InferenceSession(content, providers=["CPUExecutionProvider"])
+def _largest_gaps(content: bytes, twin: TwinPredictor, values: np.ndarray) -> list[float]:
+    """Return how far the file is from the twin at most: in risk, and in its forecasts' spreads."""
     network, scaling = twin.network, twin.network.scaling
-    rows = torch.from_numpy(values)
+    rows, run = torch.from_numpy(values), onnx_runner(content)
     hours = None if (days := _check_days(twin)) is None else 24 * days[..., 1]
     whole = network.read(rows, hours)
     risks = twin.calibrated(network.logit(whole)).sigmoid().numpy()
@@ -202,18 +194,11 @@ def _largest_gap(content: bytes, twin: TwinPredictor, values: np.ndarray) -> flo
     carried, gaps = LiveStep(twin).start(CHECK_STAYS).numpy(), []
     for at, row in enumerate(values):
         timing = {} if days is None else {"days": days[at].numpy()}
-        risk, carried, *ends = session.run(None, {"values": row, "carried": carried, **timing})
+        risk, carried, *ends = run({"values": row, "carried": carried, **timing})
         mean, width, last = expected.mean[at, None], expected.width[at, None], whole.inputs.last[at]
         bounds = interval(
             network, mean, width, last, ahead=None if hours is None else hours[at, None]
         )
         spreads = (torch.from_numpy(np.array(ends)) - bounds[:, 0]) / scaling.spread
         gaps.append((np.abs(risk[:, 0] - risks[at]).max(), float(spreads.abs().max())))
-    gap, off = np.max(gaps, axis=0)
-    if not (gap <= TOLERANCE and off <= SPREAD_TOLERANCE):
-        raise InputError(
-            f"ONNX Runtime's risks differ from the model's by up to {gap:.2g}, "
-            "and its forecasts by "
-            f"{off:.2g} spreads. Nothing was written. Upgrade the extra 'onnx'."
-        )
-    return float(gap)
+    return np.max(gaps, axis=0).tolist()

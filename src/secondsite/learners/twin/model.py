@@ -1,9 +1,8 @@
 """The twin as a kind of model: how it is made, trained, explained and stored."""
 
-from collections.abc import Iterator, Mapping, Sequence
-from contextlib import contextmanager
+from collections.abc import Mapping, Sequence
 from dataclasses import asdict, dataclass, field, replace
-from typing import Any, Literal, Self
+from typing import TYPE_CHECKING, Any, Literal, Self
 
 import numpy as np
 import torch
@@ -19,7 +18,6 @@ from secondsite.learners.abilities import (
     Exportable,
     Forecaster,
     OnnxFile,
-    PhotoEncoder,
     Prunable,
 )
 from secondsite.learners.base import PlannedVisit
@@ -27,7 +25,7 @@ from secondsite.learners.calibration import TuneRows
 from secondsite.learners.card import Card, SeenSite, StoredCard
 from secondsite.learners.few_patients import has_enough_patients
 from secondsite.learners.options import RECIPE_SETTINGS, TWIN_SIZES, Penalties, TwinOptions
-from secondsite.learners.registry import NeedsModules, load_as, name_of, photo_encoder_class
+from secondsite.learners.registry import NeedsModules, load_as, name_of
 from secondsite.learners.site_checks import check_stays, require_shared, shares_enough
 from secondsite.learners.torch_io import (
     load_into,
@@ -53,6 +51,7 @@ from secondsite.learners.twin.network import USER_LAYERS, TwinNetwork
 from secondsite.learners.twin.photographs import (
     FEWEST_PHOTOGRAPHS,
     has_enough_photographs,
+    image_state_class,
     is_image_state,
     note_photographs,
     photograph_count,
@@ -88,6 +87,9 @@ from secondsite.storage.model_file import ModelFile
 from secondsite.tables.durations import duration_words
 from secondsite.training import Anchor, Journey, Visit
 from secondsite.training.devices import device_of, one_thread
+
+if TYPE_CHECKING:
+    from secondsite.learners.images.state import ImageState
 
 Schedule = dict[Literal["fragments", "pooled"], bool | int]
 # What a model's file calls the static ensemble and the blend weights.
@@ -189,7 +191,22 @@ class TwinModel(TwinPredictor, Averageable, Prunable, Forecaster, Explainable, E
         note_photographs(site.data, site.name, self.images)
 
     def contributions(self, data: Stays, chosen: np.ndarray) -> Contributions:
-        return _hidden_in_turn(self, data, chosen)
+        """A twin is no sum of terms, so it is explained by hiding each variable."""
+        used, data = self.variables_in_use, self.readable(data)
+        names, owner = by_variable([PHOTOGRAPH if is_image_state(name) else name for name in used])
+        logits = self.logits(data)[chosen, 0]
+        values, each = data.aligned(used, np.arange(len(data.time))), []
+        with progress("Hiding each variable", len(names)) as advance, hide_progress():
+            for at in range(len(names)):
+                hidden = np.where(owner == at, np.float32(np.nan), values)
+                without = self.logits(replace(data, values=hidden, variables=tuple(used)))
+                each.append(logits - without[chosen, 0])
+                advance(1)
+        meaning = (
+            "A contribution is how far the logit falls when a variable is hidden, as if it had "
+            "never been measured or given. These contributions do not add up to the logit."
+        )
+        return Contributions(names, np.column_stack(each), None, meaning)
 
     def settings(self) -> dict[str, object]:
         settings = asdict(self.network.settings)
@@ -237,22 +254,20 @@ class TwinModel(TwinPredictor, Averageable, Prunable, Forecaster, Explainable, E
         details = TypeAdapter(TwinDetails).validate_python(file.details)
         _require_shapes(details, file)
         factories = _factories_for(details.settings, file.modules)
-        with torch.random.fork_rng([]), _as_other_modules():
-            network = TwinNetwork(details.variables, details.settings, factories)
+        try:
+            with torch.random.fork_rng([]):
+                network = TwinNetwork(details.variables, details.settings, factories)
             for name, module in network.user_modules.items():
-                module.require_like(file.group(f"weights.{USER_LAYERS[name]}.module"))
-        journey = load_into(network, file, details.visits)
-        with _as_other_modules():
-            for name, module in network.user_modules.items():
-                module.require_signature(details.module_outputs[name])
-        network.to(device)
-        anchor = Anchor({name: total.to(device) for name, total in journey.anchor.total.items()})
-        journey = replace(journey, anchor=anchor)
+                weights = file.group(f"weights.{USER_LAYERS[name]}.module")
+                module.require_same(weights, details.module_outputs[name])
+        except InputError as error:  # the modules that were given are to blame, and not the file
+            raise NeedsModules(f"does not go with the code that was given. {error}") from error
+        journey = load_into(network.to(device), file, details.visits)
         twin = cls(network, details.card, journey, details.knows_outcome, details.ensemble_visits)
         twin.schedule = details.schedule
         if "images" in file.details:
             inner = ModelFile("images", file.group("images"), file.details["images"])
-            twin.images = photo_encoder_class().from_file(inner, device)
+            twin.images = image_state_class().from_file(inner, device)
         return twin
 
     def learner_settings(self) -> dict[str, Any]:
@@ -285,7 +300,7 @@ class TwinModel(TwinPredictor, Averageable, Prunable, Forecaster, Explainable, E
         self.journey = Journey(Anchor(fisher), rounded_visits(visits, MIN_PATIENTS))
         self.ensemble_visits = rounded_visits(self.ensemble_visits, MIN_PATIENTS)
         if self.images:
-            self.images.keep_the_rule()
+            self.images.model.shareable()
         notice(
             f"This twin is from a file of format version 1. Its {len(rare)} variable(s) from under "
             f"{MIN_PATIENTS} patients are left out, its scales and counts are rounded, and its "
@@ -445,54 +460,20 @@ def _factories_for(settings: TwinSettings, modules: Mapping[str, Any]) -> Factor
     return factories
 
 
-@contextmanager
-def _as_other_modules() -> Iterator[None]:
-    """Blame the modules that were given, and not the file, for an error inside the block."""
-    try:
-        yield
-    except InputError as error:
-        raise NeedsModules(f"does not go with the code that was given. {error}") from error
-
-
-def _given_encoder(options: TwinOptions, card: Card, device: str) -> PhotoEncoder | None:
+def _given_encoder(options: TwinOptions, card: Card, device: str) -> "ImageState | None":
     """Open any image model that the options name, and add the sites that it has seen to `card`."""
     if options.image_model is None:
         return None
-    images = photo_encoder_class().create(options.image_model, device)
-    card.sites += tuple(SeenSite(s.name, s.digest, s.simulated) for s in images.sites)
+    images = image_state_class().create(options.image_model, device)
+    card.sites += tuple(SeenSite(s.name, s.digest, s.simulated) for s in images.model.card.sites)
     return images
 
 
 def load_forecaster(model: ModelSource, device: str) -> TwinModel:
     """Load a twin for a command that looks ahead in time."""
-    if not (twin := load_as(TwinModel, model, device)).timed:
-        raise InputError(
-            f"{name_of(model)} holds a twin of a cohort table, which has no time and so no "
-            "forecasts. Train a twin on stays with a time column."
-        )
+    twin = load_as(TwinModel, model, device)
+    twin.require_time(name_of(model))
     return twin
-
-
-def _hidden_in_turn(twin: TwinModel, data: Stays, chosen: np.ndarray) -> Contributions:
-    """Return how far each variable moves the logits of the `chosen` rows.
-
-    A twin is no sum of terms, so it is explained by hiding each variable.
-    """
-    used, data = twin.variables_in_use, twin.readable(data)
-    names, owner = by_variable([PHOTOGRAPH if is_image_state(name) else name for name in used])
-    logits = twin.logits(data)[chosen, 0]
-    values, each = data.aligned(used, np.arange(len(data.time))), []
-    with progress("Hiding each variable", len(names)) as advance, hide_progress():
-        for at in range(len(names)):
-            hidden = np.where(owner == at, np.float32(np.nan), values)
-            without = twin.logits(replace(data, values=hidden, variables=tuple(used)))
-            each.append(logits - without[chosen, 0])
-            advance(1)
-    meaning = (
-        "A contribution is how far the logit falls when a variable is hidden, as if it had "
-        "never been measured or given. These contributions do not add up to the logit."
-    )
-    return Contributions(names, np.column_stack(each), None, meaning)
 
 
 class PlainGru(TwinModel):

@@ -16,6 +16,7 @@ from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_padded_sequence
 
 from secondsite.errors import InputError, is_out_of_memory, listed
+from secondsite.learners.torch_io import load_if_alike
 from secondsite.learners.twin.encoding import CHANNELS
 
 Factories = Mapping[str, Callable[..., Any]]  # the user's functions, by their settings' names
@@ -147,18 +148,17 @@ class UserModule(nn.Module):
     def _check_order(self, spare: nn.Module, x: Tensor) -> None:
         """Refuse a module that reads later steps."""
 
-    def require_like(self, stored: Mapping[str, np.ndarray]) -> None:
-        """Refuse a module whose weights have other names, shapes or types than the stored ones."""
-        ours = {name: tensor.numpy() for name, tensor in self.module.state_dict().items()}
-        made, kept = (
-            {name: (a.shape or (1,), a.dtype) for name, a in arrays.items()}
-            for arrays in (ours, stored)
+    def require_same(self, weights: Mapping[str, np.ndarray], signature: list[float]) -> None:
+        """Take the stored weights, and refuse to be another module than the one that had them."""
+        if other := load_if_alike(self.module, weights):
+            fault = f"has other weights than the one that was trained: {listed(sorted(other), 4)}"
+        elif _differ(torch.tensor(self.signature()), torch.tensor(signature), SIGNATURE_TOLERANCE):
+            fault = "takes the stored weights, but gives other outputs than the trained one"
+        else:
+            return
+        raise InputError(
+            f"The module from `{self.setting}` {fault}. Give the function that was given to Twin."
         )
-        if other := sorted(name for name in made | kept if made.get(name) != kept.get(name)):
-            raise InputError(
-                f"The module from `{self.setting}` has other weights than the one that was "
-                f"trained: {listed(other, 4)}. Give the function that was given to Twin."
-            )
 
     @torch.no_grad()
     def signature(self) -> list[float]:
@@ -170,13 +170,6 @@ class UserModule(nn.Module):
         output = self.run(module, 3 * self._trial(0))
         chosen = output.flatten()[:: max(1, output.numel() // 64) | 1]
         return [float(f"{value:.5g}") for value in chosen.tolist()]
-
-    def require_signature(self, stored: list[float]) -> None:
-        if _differ(torch.tensor(self.signature()), torch.tensor(stored), SIGNATURE_TOLERANCE):
-            raise InputError(
-                f"The module from `{self.setting}` takes the stored weights, but gives other "
-                "outputs than the one that was trained. Give the function that was given to Twin."
-            )
 
 
 def _differ(one: Tensor, other: Tensor, tolerance: float = TOLERANCE) -> bool:

@@ -69,9 +69,7 @@ class TwinNetwork(nn.Module):
     transition_module: UserTransition | None
     # Model files store the names of these buffers, and those of the layers in `_build`.
     mask: Tensor  # the features that the risk is computed from; pruning clears some
-    blend: (
-        Tensor  # (2,) the blend weights of the head's logit and the static ensemble's in the risk
-    )
+    blend: Tensor  # (2,) the weights of the head's logit and the static ensemble's in the risk
     correlation: Tensor  # (M, M) the correlation of the variables' noise; 0 until calibrated
     bounds: Tensor  # (2, MAX_HORIZON, M) the intervals, in widths from the mean; 0 at first
     regression: Tensor  # (DECODED, M) what the decoder of a twin of visits adds its outputs to
@@ -86,6 +84,16 @@ class TwinNetwork(nn.Module):
         self.settings, self.factories = settings, dict(factories or {})
         self._build(variables)
         self._zero_unused_weights()
+
+    @property
+    def names(self) -> list[str]:
+        """The names of its variables, in the order of a batch's columns."""
+        return [variable.name for variable in self.variables]
+
+    @property
+    def measurements(self) -> list[Variable]:
+        """The M variables that are not treatments."""
+        return [variable for variable in self.variables if not variable.treatment]
 
     @property
     def user_modules(self) -> dict[str, UserModule]:
@@ -248,9 +256,8 @@ class TwinNetwork(nn.Module):
     def head_features(self, twin_state: TwinState) -> Tensor:
         """Return the features that the risk head reads, with the pruned ones set to 0."""
         both = self.settings.risk_reads_memory
-        return (_state_and_memory(twin_state) if both else twin_state.state) * self.mask[
-            : self.head.in_features
-        ]
+        features = _state_and_memory(twin_state) if both else twin_state.state
+        return features * self.mask[: self.head.in_features]
 
     def features(self, twin_state: TwinState) -> Tensor:
         """Return the head's features, followed by the static ensemble's logit if there is one.
@@ -295,10 +302,8 @@ class TwinNetwork(nn.Module):
             shift = shift + torch.cat([doses, inputs.doses], dim=-1) @ self.effects.flatten(0, 1)
         if self.by_visit:  # a trend and a treatment act for as long as the gap lasts
             ratio = gap_ratio(hours, self.settings.usual_gap, doses)
-            shift, raw = (
-                shift * ratio,
-                raw + (WIDENING + self.widening) * gap_features(ratio)[..., :1],
-            )
+            shift = shift * ratio
+            raw = raw + (WIDENING + self.widening) * gap_features(ratio)[..., :1]
         step = unit * (shift + pull * last)
         gaps = inputs.sums / inputs.counts.clamp(min=1) - last.unsqueeze(-2)
         for weight, gap in zip(pulls, gaps.unbind(-2), strict=True):

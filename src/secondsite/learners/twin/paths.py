@@ -73,7 +73,7 @@ def observed_future(
     network: TwinNetwork, stays: Stays, rows: np.ndarray, steps: int
 ) -> ObservedFuture:
     """Return the record of the `steps` steps that follow each of these rows."""
-    scaling, names = network.scaling, [variable.name for variable in network.variables]
+    scaling, names = network.scaling, network.names
     later = np.arange(steps + 1)[:, None]
     real = later <= stays.steps_after(rows)
     values = stays.aligned(names, rows + later * real)
@@ -120,7 +120,7 @@ def each_chunk(
 @torch.no_grad()
 def _chunks(network: TwinNetwork, stays: Stays, rows: np.ndarray, size: int) -> Iterator[Origins]:
     """Run the network over the stays, and yield the origins in chunks of at most `size`."""
-    scaling, names = network.scaling, [variable.name for variable in network.variables]
+    scaling, names = network.scaling, network.names
     stay, done = np.searchsorted(stays.offsets, rows, side="right") - 1, 0
     steps = max(fitting(PREDICTION_STEPS, network), 16 * size)
     for indices in pack(np.unique(stay), stays.lengths, steps):

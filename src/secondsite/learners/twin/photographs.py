@@ -4,33 +4,35 @@ Those variables are the image state. The network treats them as it does measurem
 them forward over visits with no photograph, and predicts them at the next visit.
 """
 
-from collections.abc import Sequence
 from dataclasses import replace
+from pkgutil import resolve_name
+from typing import TYPE_CHECKING
 
 import numpy as np
 
-from secondsite.learners.abilities import PhotoEncoder
 from secondsite.learners.few_patients import has_enough_patients
-from secondsite.learners.variables import Variable
 from secondsite.notices import notice
 from secondsite.sites.records.stays import Stays
 from secondsite.sites.records.visits import GAP_VARIABLE, PHOTOGRAPH, Visits
 
+if TYPE_CHECKING:
+    from secondsite.learners.images.state import ImageState
+
 _PREFIX = f"{PHOTOGRAPH}: "
 FEWEST_PHOTOGRAPHS = 20  # in a site's training part, to choose the image state there
+
+
+def image_state_class() -> type["ImageState"]:
+    """Import the class that reads photographs, which needs the extra for images."""
+    return resolve_name("secondsite.learners.images.state:ImageState")
 
 
 def is_image_state(name: str) -> bool:
     return name.startswith(_PREFIX)
 
 
-def state_names(images: PhotoEncoder) -> list[str]:
+def state_names(images: "ImageState") -> list[str]:
     return [_PREFIX + name for name in images.names]
-
-
-def from_table(variables: Sequence[Variable]) -> list[Variable]:
-    """Return the variables that come from a site's table, and not from its photographs."""
-    return [variable for variable in variables if not is_image_state(variable.name)]
 
 
 def photograph_count(stays: Stays) -> int:
@@ -56,7 +58,7 @@ def table_of(stays: Stays) -> Stays:
     return replace(stays, values=stays.values[:, kept], variables=names)
 
 
-def with_image_state(stays: Stays, images: PhotoEncoder | None) -> Stays:
+def with_image_state(stays: Stays, images: "ImageState | None") -> Stays:
     """Return the stays as a twin reads them. Stays that are like that already are left alone."""
     if GAP_VARIABLE not in stays.variables:
         return stays
@@ -69,7 +71,7 @@ def with_image_state(stays: Stays, images: PhotoEncoder | None) -> Stays:
     return replace(table, values=values, variables=names)
 
 
-def note_photographs(stays: Stays, site: str, images: PhotoEncoder | None) -> None:
+def note_photographs(stays: Stays, site: str, images: "ImageState | None") -> None:
     """Give a notice if only one of the site and the twin has photographs."""
     reads, has = bool(images and images.names), photograph_count(stays) > 0
     if reads and not has:

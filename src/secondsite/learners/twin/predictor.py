@@ -5,28 +5,25 @@ Training, calibration and export work on this class. `TwinModel` builds on all o
 
 from collections.abc import Callable, Iterator
 from dataclasses import dataclass, field
+from typing import TYPE_CHECKING
 
 import numpy as np
 import torch
 from torch import Tensor
 
-from secondsite.learners.abilities import (
-    PhotoEncoder,
-)
+from secondsite.errors import InputError
 from secondsite.learners.card import Card
 from secondsite.learners.twin.batches import PREDICTION_STEPS, Batch, fitting, load_batch, pack
 from secondsite.learners.twin.network import TwinNetwork, TwinState
-from secondsite.learners.twin.photographs import (
-    from_table,
-    with_image_state,
-)
-from secondsite.learners.variables import (
-    Variable,
-)
+from secondsite.learners.twin.photographs import is_image_state, with_image_state
+from secondsite.learners.variables import Variable
 from secondsite.progress import progress
 from secondsite.sites.records.stays import Stays
 from secondsite.training import Journey, Recipe, Visit
 from secondsite.training.devices import device_of, one_thread
+
+if TYPE_CHECKING:
+    from secondsite.learners.images.state import ImageState
 
 
 @dataclass
@@ -38,12 +35,20 @@ class TwinPredictor:
     journey: Journey = field(default_factory=Journey)
     knows_outcome: bool = False  # whether it has trained on stays with and without the event
     ensemble_visits: tuple[Visit, ...] = ()  # those of the static ensemble
-    images: PhotoEncoder | None = None  # what reads the photographs of visits
+    images: "ImageState | None" = None  # what reads the photographs of visits
 
     @property
     def timed(self) -> bool:
         """Whether it learned from stays over time. From a cohort table it learns only a risk."""
         return self.card.target is None or self.card.target.timed
+
+    def require_time(self, name: str = "This twin") -> None:
+        """Refuse a twin that cannot look ahead. The error calls it `name`."""
+        if not self.timed:
+            raise InputError(
+                f"{name} has learned from a cohort table, which has no time and so no forecasts. "
+                "Train a twin on stays with a time column."
+            )
 
     @property
     def forecasts(self) -> bool:
@@ -56,7 +61,8 @@ class TwinPredictor:
 
     @property
     def table_variables(self) -> list[Variable]:
-        return from_table(self.network.variables)
+        """The variables that come from a site's table, and not from its photographs."""
+        return [v for v in self.network.variables if not is_image_state(v.name)]
 
     def readable(self, stays: Stays) -> Stays:
         """Return the stays with the variables that the network reads, and any image state."""
@@ -70,8 +76,7 @@ class TwinPredictor:
     @property
     def uncalibrated(self) -> list[str]:
         """The forecast variables whose intervals are still the network's own."""
-        measured = [variable for variable in self.network.variables if not variable.treatment]
-        done = self.network.bounds.any(0).any(0).tolist()
+        measured, done = self.network.measurements, self.network.bounds.any(0).any(0).tolist()
         return [v.name for v, has in zip(measured, done, strict=True) if v.dynamic and not has]
 
     def calibrated(self, logits: Tensor) -> Tensor:
@@ -82,9 +87,8 @@ class TwinPredictor:
     def batches(self, stays: Stays, steps: int = PREDICTION_STEPS) -> Iterator[Batch]:
         """Yield the stays in batches of similar lengths, with about `steps` steps in each."""
         network, stays, lengths = self.network, self.readable(stays), stays.lengths
-        names = [variable.name for variable in network.variables]
         for indices in pack(np.argsort(lengths, kind="stable"), lengths, steps):
-            yield load_batch(stays, indices, names, device_of(network))
+            yield load_batch(stays, indices, network.names, device_of(network))
 
     @torch.no_grad()
     def passes(self, stays: Stays) -> Iterator[tuple[Batch, TwinState]]:

@@ -195,11 +195,8 @@ def check_gaps(stays: Stays, site: str, settings: TwinSettings) -> None:
     if np.count_nonzero(~np.isnan(stays.gaps)) < (1 if doubtful else FEWEST_GAPS):
         return
     gap, usual = float(np.nanmedian(stays.gaps)), settings.usual_gap
-    if (
-        not 1 / (DOUBTFUL_GAP_FACTOR if doubtful else MOST_GAP_FACTOR)
-        < gap / usual
-        < MOST_GAP_FACTOR
-    ):
+    least = 1 / (DOUBTFUL_GAP_FACTOR if doubtful else MOST_GAP_FACTOR)
+    if not least < gap / usual < MOST_GAP_FACTOR:
         raise InputError(
             f"The visits of {site} are usually {duration_words(gap, rough=True)} apart, but "
             f"the twin learned from gaps of {duration_words(usual, rough=True)}. Check "
