@@ -26,6 +26,7 @@ from secondsite.learners.twin.network import TwinNetwork
 from secondsite.learners.twin.paths import (
     RARE,
     Origins,
+    PathNoise,
     Paths,
     Route,
     around_mean,
@@ -37,9 +38,9 @@ from secondsite.learners.twin.paths import (
     paths_along,
     routes_to,
     run_paths,
+    shared_draws,
     within_range,
 )
-from secondsite.learners.twin.rollout import PathNoise, shared_draws
 from secondsite.learners.twin.settings import ASSUMES
 from secondsite.notices import keep_notices, notice
 from secondsite.sites.records.stays import Stays

@@ -21,7 +21,7 @@ from secondsite.forecasting.inputs import forecast_options
 from secondsite.learners.twin.live import LiveStep
 from secondsite.learners.twin.model import TwinModel
 from secondsite.learners.twin.paths import Origins
-from secondsite.learners.twin.photographs import is_image_state, state_names
+from secondsite.learners.twin.predictor import is_image_state, state_names
 from secondsite.notices import notice
 from secondsite.progress import hide_progress
 from secondsite.sites.records.layouts.roles import USUAL_NAMES

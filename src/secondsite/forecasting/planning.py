@@ -27,13 +27,14 @@ from secondsite.learners.twin.paths import (
     CPU_PATHS,
     RARE,
     Origins,
+    PathNoise,
     Paths,
     around_mean,
     each_chunk,
     over_paths,
     run_paths,
+    shared_draws,
 )
-from secondsite.learners.twin.rollout import PathNoise, shared_draws
 from secondsite.learners.twin.settings import ASSUMES
 from secondsite.learners.variables import Variable
 from secondsite.notices import notice

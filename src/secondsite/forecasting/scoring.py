@@ -24,11 +24,12 @@ from secondsite.learners.twin.paths import (
     observed_future,
     run_paths,
     sampled_origins,
+    shared_draws,
     teacher_forced,
+    usual_care,
     visit_pairs,
 )
-from secondsite.learners.twin.photographs import is_image_state
-from secondsite.learners.twin.rollout import shared_draws, usual_care
+from secondsite.learners.twin.predictor import is_image_state
 from secondsite.metrics.bootstrap import Draws
 from secondsite.metrics.estimate import Estimate
 from secondsite.metrics.forecasts import (

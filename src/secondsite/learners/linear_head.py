@@ -13,8 +13,13 @@ from secondsite.learners.abilities import Prunable
 from secondsite.learners.card import Card, stored_card
 from secondsite.metrics.sample import Outcome
 from secondsite.notices import notice
-from secondsite.pruning.heads import LinearHead, linear_head, with_one_output
-from secondsite.pruning.inputs import masked_logits, outcome_of
+from secondsite.pruning.heads import (
+    LinearHead,
+    linear_head,
+    masked_logits,
+    outcome_of,
+    with_one_output,
+)
 from secondsite.sites.features import Arrays, FeatureRows, features_path, read_features
 from secondsite.sites.site import Reader, Site, site_name
 from secondsite.storage.model_file import ModelFile

@@ -26,8 +26,7 @@ from secondsite.learners.censoring import label_weights, rows_to_learn
 from secondsite.learners.estimator import Learner
 from secondsite.learners.options import ScikitLearnOptions
 from secondsite.learners.registry import NeedsModules
-from secondsite.learners.tabular.committee import Committee, CommitteeDetails, Member
-from secondsite.learners.tabular.model import site_features
+from secondsite.learners.tabular.model import Committee, CommitteeDetails, Member, site_features
 from secondsite.learners.tabular.summaries import Feature, feature_rows
 from secondsite.metrics.calibration import Calibration
 from secondsite.notices import notice

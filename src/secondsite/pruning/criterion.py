@@ -9,7 +9,7 @@ from secondsite.metrics.discrimination import auroc_and_auprc
 from secondsite.metrics.sample import Outcome
 from secondsite.notices import notice
 from secondsite.parallel import kernel
-from secondsite.pruning.inputs import LabelledFeatures
+from secondsite.pruning.heads import LabelledFeatures
 
 DECIMALS = 12  # scores are rounded before any comparison, or noise would break ties near 1
 

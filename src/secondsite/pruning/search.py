@@ -17,8 +17,7 @@ from secondsite.metrics.sample import Outcome
 from secondsite.parallel import in_threads, kernel, thread_count
 from secondsite.progress import progress
 from secondsite.pruning.criterion import Criterion, arrange
-from secondsite.pruning.heads import Head, LinearHead
-from secondsite.pruning.inputs import LabelledFeatures, masked_logits, row_slices
+from secondsite.pruning.heads import Head, LabelledFeatures, LinearHead, masked_logits, row_slices
 
 KEPT_BYTES = 1_200_000_000  # features up to this size are transposed once and kept in memory
 BLOCK_BYTES = 600_000_000  # larger ones are transposed in blocks, of this size over all threads

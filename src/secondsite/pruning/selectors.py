@@ -20,13 +20,17 @@ from secondsite.metrics.calibration import Calibration
 from secondsite.notices import notice
 from secondsite.progress import progress
 from secondsite.pruning.criterion import Criterion
-from secondsite.pruning.heads import Head, LinearHead, as_array, read_head, with_one_output
-from secondsite.pruning.inputs import (
+from secondsite.pruning.heads import (
+    Head,
     LabelledFeatures,
+    LinearHead,
+    as_array,
     feature_array,
     label_matrix,
     masked_logits,
     outcome_of,
+    read_head,
+    with_one_output,
 )
 from secondsite.pruning.search import best_setting, fewest_groups, prefix_curves, tune_scores
 

@@ -12,13 +12,15 @@ from secondsite.errors import InputError, listed
 from secondsite.learners.card import Card
 from secondsite.learners.images import settings as presets
 from secondsite.learners.images.backbones import IMAGENET, architecture_of, build, from_module
-from secondsite.learners.images.checkpoints import State, load_into, only_head
 from secondsite.learners.images.network import ImageNetwork
 from secondsite.learners.images.settings import Training
 from secondsite.learners.images.sources import (
     BackboneSource,
+    State,
     find_source,
+    load_into,
     module_source,
+    only_head,
     unavailable,
 )
 from secondsite.learners.options import ImageOptions

@@ -14,7 +14,7 @@ from secondsite.learners.calibration import folded
 from secondsite.learners.card import Card
 from secondsite.learners.images.network import ImageNetwork
 from secondsite.learners.images.token_pruning import Ltmp
-from secondsite.learners.onnx_graph import onnx_bytes
+from secondsite.learners.torch_io import onnx_bytes
 from secondsite.notices import notice
 
 TOLERANCE, LOGIT_TOLERANCE = 1e-4, 1e-2

@@ -13,8 +13,7 @@ import numpy as np
 from secondsite.disclosure import is_small
 from secondsite.errors import TooFewPatients
 from secondsite.learners.regression.design import Design
-from secondsite.learners.regression.hazards import CUTS, WITHIN_HORIZON, Hazards
-from secondsite.learners.regression.likelihood import symmetric
+from secondsite.learners.regression.likelihood import CUTS, WITHIN_HORIZON, Hazards, symmetric
 from secondsite.learners.regression.rows import SiteSums
 from secondsite.metrics.censoring import CENSORED, COMPETING, EVENT
 from secondsite.metrics.sums import Totals, totals_of

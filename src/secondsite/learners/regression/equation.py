@@ -12,8 +12,7 @@ from secondsite.errors import InputError
 from secondsite.learners.abilities import AnyHorizon, Contributions, Summable
 from secondsite.learners.card import Card
 from secondsite.learners.regression.design import Design, spline_weights
-from secondsite.learners.regression.hazards import LEAST_RISK, MOST_LOG_HAZARD, Hazards
-from secondsite.learners.regression.likelihood import Term
+from secondsite.learners.regression.likelihood import LEAST_RISK, MOST_LOG_HAZARD, Hazards, Term
 from secondsite.learners.tabular.model import TabularModel
 from secondsite.learners.tabular.summaries import Feature
 from secondsite.learners.variables import Variable

@@ -22,8 +22,7 @@ from secondsite.learners.regression.disclosure import (
     spans_of,
 )
 from secondsite.learners.regression.equation import Contributor, FittedRegression
-from secondsite.learners.regression.hazards import STEP_RIDGE, Hazards
-from secondsite.learners.regression.likelihood import Term
+from secondsite.learners.regression.likelihood import STEP_RIDGE, Hazards, Term
 from secondsite.learners.regression.rows import SiteSums, weighing_only
 from secondsite.learners.regression.survey import MOST_CELLS, common_names, survey
 from secondsite.learners.tabular.summaries import SUMMARIES

@@ -8,8 +8,7 @@ import numpy as np
 
 from secondsite.learners.regression import likelihood
 from secondsite.learners.regression.design import Design
-from secondsite.learners.regression.hazards import Hazards
-from secondsite.learners.regression.likelihood import Rows, Term, add_by_patient
+from secondsite.learners.regression.likelihood import Hazards, Rows, Term, add_by_patient
 from secondsite.learners.regression.survey import SurveySums
 from secondsite.learners.tabular.summaries import feature_chunks
 from secondsite.metrics.censoring import CENSORED, COMPETING, EVENT

@@ -1,25 +1,32 @@
-"""The base of the kinds of model that read summaries of a stay's past, or a cohort's values."""
+"""The bases of the kinds of model that read summaries of a stay's past, or a cohort's values."""
 
 from abc import abstractmethod
 from collections.abc import Iterable, Sequence
-from dataclasses import replace
-from typing import TYPE_CHECKING, ClassVar
+from dataclasses import dataclass, field, replace
+from functools import cached_property
+from typing import TYPE_CHECKING, Annotated, Any, ClassVar, Generic, Self, TypeVar
 
 import numpy as np
+from pydantic import Field
 
+from secondsite.arguments import MAX_SEED
+from secondsite.disclosure import rounded_down
+from secondsite.errors import InputError
 from secondsite.learners.abilities import Contributions, Explainable, Exportable, OnnxFile
-from secondsite.learners.base import Trainable
-from secondsite.learners.card import Card
-from secondsite.learners.site_checks import check_stays
+from secondsite.learners.base import PlannedVisit, Trainable
+from secondsite.learners.card import Card, StoredCard
+from secondsite.learners.site_checks import check_stays, note_differences, require_shared
 from secondsite.learners.tabular.summaries import Feature, feature_chunks, features_of
-from secondsite.learners.variables import Variable, by_variable, updated_variables
+from secondsite.learners.variables import Variable, by_variable, note_rare, updated_variables
+from secondsite.metrics.censoring import CENSORED, FollowUp
 from secondsite.notices import keep_notices, notice
 from secondsite.parallel import ahead
 from secondsite.progress import progress
 from secondsite.sites.records.reader import StayReader
 from secondsite.sites.records.stays import Stays, step_setting
 from secondsite.sites.records.visits import Visits
-from secondsite.sites.site import Site, SiteFragment
+from secondsite.sites.site import Site, SiteFragment, digests_in
+from secondsite.storage.checkpoints import EpochFile
 
 if TYPE_CHECKING:
     from secondsite.learners.tabular.export import Graph
@@ -113,3 +120,151 @@ def best_known(variables: Iterable[Variable]) -> list[Variable]:
     ordered = sorted(variables, key=lambda v: (v.stays, v.name, v.centre, v.spread, v.frequency))
     found = {variable.name.casefold(): variable for variable in ordered}
     return [found[key] for key in sorted(found)]
+
+
+FEWEST_OF_EACH = 10  # training patients with the event, and without it, for a site to be a member
+T = TypeVar("T")
+
+
+@dataclass(frozen=True)
+class Member:
+    """What is known of the fit at one fragment."""
+
+    name: str
+    key: str  # the same whenever the model visits this fragment
+    weight: Annotated[int, Field(gt=0, le=10**12)]  # its patients with the rarer outcome, rounded
+    variables: tuple[Variable, ...]
+    features: tuple[Feature, ...]
+
+
+@dataclass(frozen=True)
+class CommitteeDetails:
+    """The JSON of a committee's model file."""
+
+    card: StoredCard
+    seed: Annotated[int, Field(ge=0, le=MAX_SEED)]
+    members: tuple[Member, ...]
+
+
+@dataclass
+class Committee(FeatureModel, Generic[T]):
+    """A model to which each fragment adds a member, whose fit has the type T.
+
+    The logit is the members' weighted mean, so the order of the visits changes nothing.
+    """
+
+    memorises = True
+    no_member: ClassVar[str]  # what is said of a site that is too small
+    otherwise: ClassVar[str]  # the advice if every site is
+
+    card: Card
+    seed: int
+    grown: dict[str, tuple[Member, T]] = field(default_factory=dict)  # by key
+
+    @property
+    def members(self) -> list[Member]:
+        return [self.grown[key][0] for key in sorted(self.grown)]
+
+    @property
+    def fits(self) -> list[T]:
+        """Each member's fit, in the order of `members`."""
+        return [self.grown[key][1] for key in sorted(self.grown)]
+
+    @cached_property
+    def variables(self) -> list[Variable]:
+        return best_known(variable for member in self.members for variable in member.variables)
+
+    @cached_property
+    def features(self) -> list[Feature]:
+        found = {feature.key: feature for member in self.members for feature in member.features}
+        return [found[key] for key in sorted(found)]
+
+    def _forget_derived(self) -> None:
+        for name in list(vars(self)):
+            if isinstance(getattr(type(self), name, None), cached_property):
+                delattr(self, name)
+
+    @abstractmethod
+    def learn(self, member: Member, train: Stays) -> T:
+        """Return the fit to a fragment's training rows."""
+
+    @classmethod
+    def create(cls, first: SiteFragment[Stays], card: Card, options: Any, device: str) -> Self:
+        (model := cls(card, 0)).configure(options)
+        return model
+
+    def configure(self, options: Any) -> None:
+        self.seed = self.seed if options.seed is None else options.seed
+
+    def check_sites(self, training: Sequence[SiteFragment], external: Sequence[Site]) -> None:
+        """A returning site must be cut as before, and an external site must measure enough of the
+        variables that the members will read."""
+        super().check_sites(training, external)
+        kept = self.grown.keys() - {fragment.key for fragment in training}
+        staying = {digest for key in kept for digest in digests_in(key)}
+        if again := [fragment.name for fragment in training if digests_in(fragment.key) & staying]:
+            raise InputError(
+                f"The model has learned from the data of {again[0]}, but with another `fragments` "
+                "or `pooled`, so its earlier member cannot be replaced. Give the same."
+            )
+        if not external:
+            return
+        able = [fragment for fragment in training if _is_enough(fragment.train)]
+        each = (variable for f in able for variable in site_features(f.train, f.name)[0])
+        variables = best_known([*self.variables, *each])
+        for site in external:
+            require_shared(variables, site.data, site.name)
+
+    def check_enough(self, training: Sequence[SiteFragment]) -> None:
+        if not (self.grown or any(_is_enough(fragment.train) for fragment in training)):
+            fewest = min((_fewest(fragment.train) for fragment in training), default=FEWEST_OF_EACH)
+            raise InputError(
+                f"No site has {fewest} training patients with the event and as many without it, "
+                f"and a smaller one {self.no_member}. {self.otherwise}"
+            )
+
+    def fit_site(self, visit: PlannedVisit, checkpoint: EpochFile | None) -> None:
+        """Fit this fragment's member, in place of any that it had before."""
+        name, key, train = visit.fragment.name, visit.fragment.key, visit.fragment.train
+        if not _is_enough(train):
+            notice(
+                f"{name} has under {_fewest(train)} training patients with the event or without "
+                f"it, so it {self.no_member}.",
+                name,
+            )
+            return
+        variables, features = site_features(train, name)
+        if not features:
+            raise InputError(f"{name} has no measurement to train on. Check its columns.")
+        note_rare({*train.measured_variables} - {v.name for v in variables}, train, name)
+        note_differences(self.variables, train, name)
+        weight = rounded_down(_weight(train), train.limits.min_patients)
+        member = Member(name, key, weight, tuple(variables), tuple(features))
+        self.grown[key] = member, self.learn(member, train)
+        self._forget_derived()
+
+    def refitted_to(self, sites: Sequence[SiteFragment]) -> Self | None:
+        digests = {site.key for site in sites}
+        kept = {key: pair for key, pair in self.grown.items() if digests_in(key) & digests}
+        if any(digests_in(key) - digests for key in kept):
+            return None  # that member was fitted to pooled rows
+        model = replace(self, card=replace(self.card), grown=kept)
+        model.check_enough(())
+        return model
+
+
+def _fewest(train: Stays) -> int:
+    return max(FEWEST_OF_EACH, train.limits.min_patients)
+
+
+def _is_enough(train: Stays) -> bool:
+    return _weight(train) >= _fewest(train)
+
+
+def _weight(train: Stays) -> int:
+    """Count the patients with the event or those without it, whichever are fewer."""
+    known = train.labels == 0
+    if followed := train.followed():
+        known[known] = FollowUp.of(followed[0][known], followed[1]).status != CENSORED
+    without = train.patients.gather(np.unique(train.stay_of_row[known])).n_unique()
+    return min(train.patients_with_event, without)

@@ -11,8 +11,7 @@ import numpy as np
 from pydantic import TypeAdapter
 
 from secondsite.disclosure import MIN_PATIENTS, rounded_down
-from secondsite.learners.tabular.committee import Committee, CommitteeDetails, Member
-from secondsite.learners.tabular.model import TabularModel
+from secondsite.learners.tabular.model import Committee, CommitteeDetails, Member, TabularModel
 from secondsite.learners.trees.forest import (
     LARGEST,
     LEAF,
@@ -23,7 +22,7 @@ from secondsite.learners.trees.forest import (
     shapley_values,
 )
 from secondsite.learners.trees.growing import BAGS, boosting_for, grow
-from secondsite.learners.trees.merging import rounded_share
+from secondsite.learners.trees.lightgbm_process import rounded_share
 from secondsite.learners.variables import decimals_for, from_version_1
 from secondsite.notices import notice
 from secondsite.sites.records.stays import LEVEL_MARK, Stays

@@ -35,18 +35,17 @@ from secondsite.learners.twin.batches import (
     load_batch,
     pack,
 )
-from secondsite.learners.twin.distributions import bernoulli
 from secondsite.learners.twin.intervals import calibrate_intervals
-from secondsite.learners.twin.layers import ensemble_inputs, gap_ratio
+from secondsite.learners.twin.layers import bernoulli, ensemble_inputs, gap_ratio
 from secondsite.learners.twin.modules import Factories
 from secondsite.learners.twin.network import DECODED, TwinNetwork
 from secondsite.learners.twin.objective import hidden_labs, twin_objective
-from secondsite.learners.twin.photographs import (
+from secondsite.learners.twin.predictor import (
     FEWEST_PHOTOGRAPHS,
+    TwinPredictor,
     has_enough_photographs,
     image_state_class,
 )
-from secondsite.learners.twin.predictor import TwinPredictor
 from secondsite.learners.twin.settings import TwinSettings, with_usual_gap
 from secondsite.learners.variables import Variable, updated_variables, without_rare_values
 from secondsite.metrics.calibration import Calibration

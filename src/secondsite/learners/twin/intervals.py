@@ -17,10 +17,11 @@ from secondsite.learners.twin.paths import (
     observed_future,
     run_paths,
     sampled_origins,
+    shared_draws,
+    usual_care,
     visit_pairs,
 )
 from secondsite.learners.twin.predictor import TwinPredictor
-from secondsite.learners.twin.rollout import shared_draws, usual_care
 from secondsite.learners.twin.settings import MAX_HORIZON
 from secondsite.metrics.small_samples import count_patients
 from secondsite.progress import tracked

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from secondsite.errors import InputError
 from secondsite.learners.abilities import OnnxFile, agreeing, onnx_runner
-from secondsite.learners.onnx_graph import onnx_bytes
+from secondsite.learners.torch_io import onnx_bytes
 from secondsite.learners.twin.encoding import DECAYS, Inputs
 from secondsite.learners.twin.modules import Past
 from secondsite.learners.twin.network import TwinState

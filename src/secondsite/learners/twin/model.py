@@ -48,8 +48,9 @@ from secondsite.learners.twin.layers import GAP_FEATURES
 from secondsite.learners.twin.live import twin_as_onnx
 from secondsite.learners.twin.modules import Factories, require_functions
 from secondsite.learners.twin.network import USER_LAYERS, TwinNetwork
-from secondsite.learners.twin.photographs import (
+from secondsite.learners.twin.predictor import (
     FEWEST_PHOTOGRAPHS,
+    TwinPredictor,
     has_enough_photographs,
     image_state_class,
     is_image_state,
@@ -58,7 +59,6 @@ from secondsite.learners.twin.photographs import (
     table_of,
     with_image_state,
 )
-from secondsite.learners.twin.predictor import TwinPredictor
 from secondsite.learners.twin.settings import (
     COHORT_SETTINGS,
     PRESETS,

@@ -6,13 +6,16 @@ from dataclasses import dataclass, replace
 import torch
 from torch import Tensor, nn
 
-from secondsite.learners.twin.distributions import Care, Gaussian, Values, bounded_log_sd
 from secondsite.learners.twin.encoding import CHANNELS, DECAYS, Inputs, Scaling, expand, stretch
 from secondsite.learners.twin.layers import (
     FEATURES_PER_VARIABLE,
     GAP_FEATURES,
     Blocks,
+    Care,
+    Gaussian,
     StaticEnsemble,
+    Values,
+    bounded_log_sd,
     ensemble_inputs,
     gap_features,
     gap_ratio,

@@ -7,10 +7,10 @@ from torch import Tensor
 from torch.nn.functional import dropout, pad
 
 from secondsite.learners.twin.batches import Batch
-from secondsite.learners.twin.distributions import bernoulli
 from secondsite.learners.twin.encoding import compress, expand, stretch
+from secondsite.learners.twin.layers import bernoulli
 from secondsite.learners.twin.network import TwinNetwork, TwinState
-from secondsite.learners.twin.rollout import as_recorded, paired_draws, roll, usual_care
+from secondsite.learners.twin.paths import as_recorded, paired_draws, roll, usual_care
 from secondsite.training import Terms
 
 ROLLOUT_SHARE = 1 / 4  # the share of batches with a rollout, which costs more than all the rest
