@@ -216,16 +216,15 @@ class Pruner(ClassifierMixin, SelectorMixin, BaseEstimator):
 
     def __sklearn_clone__(self) -> Self:
         """Cross-validation clones the pruner for each fold. That un-fits a scikit-learn head, so
-        it is fitted within the fold. A frozen one, or any other head, stays as it was trained."""
-        copy = super().__sklearn_clone__()
-        if not _is_unfitted(copy.head):
+        it is fitted within the fold. Any other head stays as it was trained."""
+        if not isinstance(self.head, BaseEstimator):
             warnings.warn(
                 "This head is already trained, and cannot be fitted again within each fold. If it "
                 "has learned from these rows, cross-validated scores will be far too high. Give an "
                 "unfitted head, such as LogisticRegression().",
                 stacklevel=2,
             )
-        return copy
+        return super().__sklearn_clone__()
 
 
 def _is_unfitted(head: Any) -> bool:
