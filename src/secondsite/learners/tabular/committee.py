@@ -1,0 +1,1 @@
+from secondsite.learners.tabular.model import Committee as Committee  # MOVED
