@@ -214,7 +214,7 @@ def _number(kind: type, tokens: Sequence[Token]) -> object:
         return number(text)
     except ValueError:
         wanted = "a whole number" if number is int else "a number"
-        raise ValueError(f"It takes {wanted}.") from None
+        raise ValueError(f"{text!r} is not {wanted}.") from None
 
 
 def _parameter(argument: Argument, known: Mapping[str, Argument]) -> inspect.Parameter:
