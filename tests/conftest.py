@@ -35,6 +35,10 @@ os.environ |= {"OMP_NUM_THREADS": "1", "OPENBLAS_NUM_THREADS": "1"}
 SLOW_FIXTURES = {"browser", "real_data", "skilled"}
 
 
+def pytest_configure():
+    gc.set_threshold(100_000)  # imports and ONNX exports make millions of objects that stay alive
+
+
 def pytest_collection_finish():
     gc.freeze()  # or each full collection walks through all of torch and transformers again
 
@@ -66,6 +70,12 @@ def undrawn():
 @pytest.fixture
 def rough_fisher():
     with shortcuts.rough_fisher():
+        yield
+
+
+@pytest.fixture
+def few_paths():
+    with shortcuts.few_paths():
         yield
 
 
@@ -154,7 +164,7 @@ def skilled(shared):
     def train(folder):
         site = read_site(truth.site(truth.cohort(truth.NORTH, 3000, 0)[1]))
         fragment = SiteFragment("north", "north", *site.parts(0)[:2])
-        twin = TwinModel.create(fragment, Card(0), TwinOptions(), "cpu")
+        twin = TwinModel.create(fragment, Card(0), TwinOptions(epochs=9), "cpu")
         twin.fit_site(PlannedVisit(fragment, fisher_needed=False), None)
         calibrate(twin, [fragment])
         return write(folder / "twin.safetensors", twin.to_file().to_bytes())

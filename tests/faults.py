@@ -9,6 +9,8 @@ import os
 import signal
 import sys
 
+import shortcuts
+
 from secondsite.cli import main
 from secondsite.storage import checkpoints
 
@@ -27,6 +29,7 @@ if __name__ == "__main__":
 
     sys.addaudithook(count)
     try:
-        main(sys.argv[2:])
+        with shortcuts.rough_fisher(), shortcuts.few_paths():
+            main(sys.argv[2:])
     finally:
         print(changes)

@@ -1,16 +1,18 @@
-"""Two ways to save time in tests that need a run only as a means to something else.
+"""Three ways to save time in tests that need a run only as a means to something else.
 
-Neither applies unless a test asks for it, as the fixture `undrawn` or `rough_fisher`.
+None applies unless a test asks for it, as the fixture `undrawn`, `rough_fisher` or `few_paths`.
 """
 
 from contextlib import contextmanager
 
 import pytest
 
+from secondsite.forecasting import scoring
+from secondsite.learners.twin import intervals
 from secondsite.report import canvas
 from secondsite.training import fisher, loop
 
-FISHER_PASSES = 8
+FISHER_PASSES, PATHS = 4, 4
 
 
 @contextmanager
@@ -31,4 +33,16 @@ def rough_fisher():
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(loop, "signed_fisher", rough)
+        yield
+
+
+@contextmanager
+def few_paths():
+    """Calibrate and score a twin's forecasts from a few paths, where their accuracy is not tested.
+
+    The origins stay the same, and so do the paths of a forecast that is asked for.
+    """
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(intervals, "PATHS", PATHS)
+        patch.setattr(scoring, "PATHS", PATHS)
         yield

@@ -26,8 +26,8 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def quick(cli, undrawn, rough_fisher):
-    """Run a command as it is written, but with few resamples and no figures."""
+def quick(cli, undrawn, rough_fisher, few_paths):
+    """Run a command as it is written, but with few resamples and every shortcut."""
 
     def run(command, *arguments):
         scores = command in ("train", "crossvalidate", "validate", "prune", "recalibrate")

@@ -10,6 +10,8 @@ from builders import classifier, first_stays, records, write
 
 from secondsite.commands import demo
 
+pytestmark = pytest.mark.usefixtures("undrawn", "rough_fisher", "few_paths")
+
 
 def modules_loaded_by(*arguments):
     script = (
@@ -105,7 +107,8 @@ def test_validate_and_pruning_of_arrays_need_no_torch(tmp_path):
 
 
 def test_subgroups_travel_from_the_site_to_the_report(cli, hospitals, tmp_path):
-    table = records(hospitals[0]).with_columns(Ward=pl.when(pl.col("Age") > 60).then(pl.lit("old")))
+    table = first_stays(records(hospitals[0]), 200)
+    table = table.with_columns(Ward=pl.when(pl.col("Age") > 60).then(pl.lit("old")))
     site, run, by = (
         write(tmp_path / "n.csv", table),
         tmp_path / "run",

@@ -23,7 +23,7 @@ from secondsite.learners.registry import load
 from secondsite.sites.photos.decoding import Framing
 from secondsite.training import fit
 
-pytestmark = pytest.mark.usefixtures("undrawn")
+pytestmark = pytest.mark.usefixtures("undrawn", "rough_fisher")
 TINY = {"backbone": "test_efficientnet", "weights": "random", "size": 32, "resamples": 0}
 
 
@@ -40,13 +40,13 @@ def same_risks(run, site):
 
 
 @pytest.fixture(scope="module")
-def demo(tmp_path_factory):
+def demo(shared):
     def refuse(*_):
         raise AssertionError("the demo is to run offline")
 
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(socket.socket, "connect", refuse)
-        return secondsite.demo(tmp_path_factory.mktemp("demo"), images=True)
+        return shared("image-demo", lambda folder: secondsite.demo(folder, images=True))
 
 
 @pytest.mark.slow
@@ -109,7 +109,6 @@ def test_pruned_channels_go_and_a_second_prune_reads_no_photograph(clinics, tmp_
 
 
 @pytest.mark.parametrize("options", [{"frozen": True}, {"epochs": 1, "cmp": 0.5}])
-@pytest.mark.usefixtures("rough_fisher")
 def test_passing_the_model_on_equals_one_run(clinics, tmp_path, options):
     north, south, _ = clinics
     whole = train([north, south], tmp_path / "whole", **options)

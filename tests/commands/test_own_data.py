@@ -17,7 +17,7 @@ from secondsite import (
     validate,
 )
 
-pytestmark = pytest.mark.usefixtures("rough_fisher")
+pytestmark = pytest.mark.usefixtures("undrawn", "rough_fisher", "few_paths")
 
 
 def long_folder(table, folder):
@@ -120,7 +120,6 @@ def test_rows_after_the_prediction_time_or_the_event_change_nothing(kind, hospit
     assert again.metrics["sites"]["site"]["auroc"] == plain.metrics["sites"]["site"]["auroc"]
 
 
-@pytest.mark.usefixtures("undrawn")
 def test_one_export_serves_as_development_and_external_sites(hospitals, tmp_path):
     parts = [
         first_stays(records(site), 60).with_columns(site=pl.lit(site.name)) for site in hospitals

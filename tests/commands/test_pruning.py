@@ -90,6 +90,7 @@ def test_one_file_may_hold_everything_and_no_gain_is_said_plainly(tmp_path):
 
 @pytest.mark.parametrize("method", ["greedy", "magnitude", "l1"])
 @pytest.mark.slow
+@pytest.mark.usefixtures("few_paths")
 def test_pruning_a_twin_changes_its_risks_and_not_its_forecasts(
     method, trained, hospitals, tmp_path
 ):

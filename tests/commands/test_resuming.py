@@ -18,7 +18,7 @@ from secondsite.storage import checkpoints
 from secondsite.storage.run_folder import LOCK
 from secondsite.training.fit import SiteFit
 
-pytestmark = pytest.mark.usefixtures("undrawn")
+pytestmark = pytest.mark.usefixtures("undrawn", "rough_fisher", "few_paths")
 OPTIONS = {"epochs": 2, "resamples": 0, "device": "cpu"}
 
 
@@ -30,12 +30,12 @@ def sites(hospitals, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def unbroken(sites, tmp_path_factory):
-    with shortcuts.undrawn(), shortcuts.rough_fisher():
+    with shortcuts.undrawn(), shortcuts.rough_fisher(), shortcuts.few_paths():
         return secondsite.train_twin(sites, tmp_path_factory.mktemp("unbroken"), **OPTIONS)
 
 
 @pytest.fixture
-def interrupted(monkeypatch, rough_fisher):
+def interrupted(monkeypatch):
     """Press Ctrl-C as a run starts its Nth epoch. Returns the list of all epochs started."""
     monkeypatch.setattr(checkpoints, "LEAST_SECONDS", 0)
     monkeypatch.setattr(checkpoints, "MOST_SHARE", float("inf"))
@@ -102,14 +102,13 @@ def test_a_damaged_checkpoint_costs_only_time(name, sites, unbroken, interrupted
 
 
 @pytest.mark.slow
-def test_it_survives_being_killed(sites, tmp_path):
-    unbroken = secondsite.train_twin(sites, **OPTIONS).model_file().to_bytes()
+def test_it_survives_being_killed(sites, unbroken, tmp_path):
     words = [*"train twin --epochs 2 --resamples 0 --device cpu --out".split(), tmp_path, *sites]  # noqa: SIM905
     for fatal in (6, 7):  # in an epoch's checkpoint, and then between the two files of a visit's
         script = [sys.executable, Path(__file__).parents[1] / "faults.py", str(fatal), *words]
         assert subprocess.run(script, capture_output=True).returncode == -signal.SIGKILL
     run = secondsite.train_twin(sites, tmp_path, **OPTIONS)
-    assert run.model.read_bytes() == unbroken
+    assert run.model.read_bytes() == unbroken.model.read_bytes()
     assert not list(tmp_path.rglob(".*"))
 
 

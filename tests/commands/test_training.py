@@ -9,7 +9,7 @@ from sklearn.metrics import brier_score_loss, roc_auc_score
 import secondsite
 from secondsite import InputError, Twin, train_twin
 
-pytestmark = pytest.mark.usefixtures("rough_fisher")
+pytestmark = pytest.mark.usefixtures("rough_fisher", "few_paths")
 
 
 def auroc(run, site="east"):

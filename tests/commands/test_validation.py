@@ -17,7 +17,7 @@ TABLE = prediction_table()
 
 
 @pytest.fixture
-def validate(tmp_path):
+def validate(tmp_path, undrawn):
     def run(source, **options):
         if isinstance(source, str):
             source = write(tmp_path / "p.csv", source)
@@ -234,6 +234,7 @@ def test_a_runs_predictions_give_the_runs_own_evidence(trained, validate):
         assert measures.items() <= trained.metrics["sites"][site].items()
 
 
+@pytest.mark.usefixtures("undrawn")
 def test_a_run_in_memory_is_validated_as_its_folder_is(trained):
     from_folder, from_run = (
         secondsite.validate(given, against=given, resamples=20).metrics
@@ -245,6 +246,7 @@ def test_a_run_in_memory_is_validated_as_its_folder_is(trained):
     assert from_run["threshold"] == trained.metrics["threshold"]
 
 
+@pytest.mark.usefixtures("undrawn")
 def test_results_with_no_folder_are_validated_and_compared(tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     rows = cohort(900).with_row_index("id")
@@ -286,7 +288,7 @@ def test_a_report_that_is_not_written_does_not_load_matplotlib(tmp_path):
     assert not {"matplotlib", "jinja2"} & set(printed)
 
 
-def test_force_replaces_a_run_and_its_attachments_but_no_other_file(validate, tmp_path, undrawn):
+def test_force_replaces_a_run_and_its_attachments_but_no_other_file(validate, tmp_path):
     validate(TABLE, out=tmp_path / "out", by="sex")
     mine = write(tmp_path / "out" / "tables" / "mine.csv", "keep")
     with pytest.raises(InputError, match="`force=True`"):

@@ -93,6 +93,7 @@ def test_injections_have_the_true_effect_which_grows_with_time(demo, east):
     assert far[2] > near[2]
 
 
+@pytest.mark.usefixtures("undrawn")
 def test_the_report_speaks_of_visits_and_validate_repeats_it(demo):
     page = demo.report.read_text()
     assert all(part in page for part in ("Forecasts of later visits", "Years 1–2", "Image state"))

@@ -77,7 +77,7 @@ def test_the_threshold_has_the_best_utility_of_all_the_tune_parts(trained, hospi
 
 @pytest.mark.parametrize("train", [secondsite.train_trees, secondsite.train_twin])
 def test_a_chain_that_is_recalibrated_at_all_its_sites_equals_one_run(
-    train, rough_fisher, tmp_path
+    train, rough_fisher, few_paths, tmp_path
 ):
     sites = {f"h{seed}": cohort(700, seed=seed).drop("site") for seed in range(3)}
     options = {"resamples": 0} | ({"epochs": 2} if train is secondsite.train_twin else {})

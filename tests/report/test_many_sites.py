@@ -71,6 +71,7 @@ def test_the_spread_between_sites_is_found(tmp_path):
         (3, (), "too few sites to trust"),
     ],
 )
+@pytest.mark.usefixtures("undrawn")
 def test_few_sites_give_a_warning_or_no_answer(count, internal, said):
     run = validate(hospitals(count, 400), internal=internal, resamples=100)
     assert said in run.summary[0]
@@ -96,12 +97,14 @@ def test_many_small_sites_do_not_make_a_calibrated_model_look_wrong():
     assert "too low" not in " ".join(run.summary)
 
 
+@pytest.mark.usefixtures("undrawn")
 def test_a_large_site_with_almost_no_event_is_named():
     rows = hospitals(4, 400).with_columns(label=pl.col("label") & (pl.col("site") != "h1"))
     assert "At h1 (0.00), which no meta" in " ".join(validate(rows, resamples=50).summary)
     assert "too high at h1" in " ".join(validate(rows.filter(site="h1"), resamples=50).summary)
 
 
+@pytest.mark.usefixtures("undrawn")
 def test_reversed_labels_are_pointed_out():
     rows = hospitals(4, 400).with_columns(~pl.col("label"))
     assert "reversed (check which label" in " ".join(validate(rows, resamples=50).summary)
@@ -124,6 +127,7 @@ def test_sites_that_never_alarm_count_in_the_net_benefit():
     assert found["value"] == pytest.approx(run.metrics["overall"]["net_benefit"]["value"], rel=0.1)
 
 
+@pytest.mark.usefixtures("undrawn")
 def test_rows_without_ids_are_still_paired():
     rows = hospitals(1, 600).with_columns(
         other=pl.col("risk") * np.random.default_rng(1).uniform(0.8, 1, 600),
@@ -236,6 +240,7 @@ def test_table_one_takes_a_stays_first_value_and_hides_small_counts(tmp_path, un
     assert (shown.count("<11"), shown.count("withheld")) == (1, 1)
 
 
+@pytest.mark.usefixtures("undrawn")
 def test_the_sample_size_follows_the_precision_wanted():
     rows = hospitals(1, 700)
     assert "too small for firm conclusions on" in validate(rows, resamples=0).summary[-1]
@@ -265,6 +270,7 @@ def test_a_score_is_judged_on_discrimination_alone():
 
 
 @pytest.mark.parametrize(("code", "written"), [("-1", "-1.0"), ("999", "999"), ("n.d.", "N.D.")])
+@pytest.mark.usefixtures("undrawn")
 def test_a_code_for_a_missing_risk_is_named_and_can_be_declared(code, written, tmp_path, cli):
     rows, gap = hospitals(1, 300), pl.int_range(pl.len()) % 6 == 0
     coded = rows.with_columns(

@@ -9,6 +9,8 @@ from scipy.special import expit
 
 from secondsite import validate
 
+pytestmark = pytest.mark.usefixtures("undrawn")
+
 
 def site(name, rows=4000, shift=0.0, stretch=1.0, noise=0.0):
     rng = np.random.default_rng(rows)

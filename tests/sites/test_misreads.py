@@ -74,7 +74,7 @@ def test_ordinary_values_get_no_notice(name, values):
 
 @pytest.mark.parametrize("learner", [Regression(), Trees(), Twin(epochs=1)])
 def test_a_model_tells_of_values_that_it_never_saw_the_like_of(
-    learner, hospitals, rough_fisher, caplog
+    learner, hospitals, rough_fisher, few_paths, caplog
 ):
     rows = records(hospitals[0]).select("id", "time", "label", "HR", "Lactate", marker="MAP")
     rows = rows.filter(pl.col("id").rank("dense") <= 150)

@@ -4,12 +4,14 @@ import copy
 import os
 import subprocess
 import sys
+from contextlib import contextmanager
 from pathlib import Path
 from unittest.mock import patch
 
 import numpy as np
 import polars as pl
 import pytest
+import shortcuts
 import torch
 from safetensors.torch import load_file
 
@@ -25,6 +27,12 @@ TINY = {"backbone": "test_vit", "weights": "random", "size": 32}
 RANDOM_RUNS = {"default": "north.csv", "tuned": "north"}
 
 
+@contextmanager
+def quickly():
+    with shortcuts.undrawn(), shortcuts.rough_fisher(), shortcuts.few_paths():
+        yield
+
+
 def train_all(folder, out):
     """None of these draws random numbers in a step, so the processes' work can add up exactly."""
     stays = [folder / "north.csv", folder / "south.csv"]
@@ -36,7 +44,6 @@ def train_all(folder, out):
 @pytest.fixture(scope="module")
 def runs(hospitals, clinics, tmp_path_factory):
     from builders import first_stays, records, write
-    from shortcuts import undrawn
 
     folder = tmp_path_factory.mktemp("ranks")
     for hospital, clinic, stays in zip(hospitals, clinics, (59, 53), strict=False):
@@ -48,7 +55,7 @@ def runs(hospitals, clinics, tmp_path_factory):
     with (
         log.open("w") as file,
         subprocess.Popen(command, stdout=file, stderr=file) as two,
-        undrawn(),
+        quickly(),
     ):
         train_all(folder, folder / "one")
     assert two.returncode == 0, log.read_text()[-3000:]
@@ -126,8 +133,8 @@ def train_and_record(train, folder, name, **options):
 
 if __name__ == "__main__":
     given = Path(sys.argv[1])
-    patch("secondsite.report.canvas._svg", return_value=b"").start()
-    train_all(given, given / "two")
-    train_and_record(secondsite.train_twin, given, "default")
     resnet = TINY | {"backbone": "test_resnet", "size": 64}
-    train_and_record(secondsite.train_images, given, "tuned", **resnet)
+    with quickly():
+        train_all(given, given / "two")
+        train_and_record(secondsite.train_twin, given, "default")
+        train_and_record(secondsite.train_images, given, "tuned", **resnet)

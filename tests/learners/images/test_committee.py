@@ -233,6 +233,7 @@ def test_onnx_chooses_the_same_patches(pruned, clinics, tmp_path):
 
 
 @pytest.mark.parametrize("method", ["tram", "ltmp", "unfrozen"])
+@pytest.mark.usefixtures("undrawn", "rough_fisher")
 def test_its_backbone_can_be_trained_on(north, clinics, tmp_path, method):
     site, options = clinics[1], {"epochs": 1, "resamples": 0}
     if method == "unfrozen":

@@ -9,7 +9,8 @@ PAGE = manual.ROOT / "docs" / "tutorials" / "own-modules.md"
 
 
 @pytest.mark.slow
-def test_a_transformer_is_compared_with_the_gru_in_under_40_lines(tmp_path, monkeypatch, undrawn):
+@pytest.mark.usefixtures("undrawn", "rough_fisher", "few_paths")
+def test_a_transformer_is_compared_with_the_gru_in_under_40_lines(tmp_path, monkeypatch):
     assert sum(text.count("\n") for *_, text in manual.blocks(PAGE)) < 40
     monkeypatch.chdir(tmp_path)
     names, _ = manual.follow(PAGE)

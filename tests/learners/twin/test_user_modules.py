@@ -24,7 +24,7 @@ from secondsite.storage import checkpoints
 from secondsite.training import Journey
 from secondsite.training.fit import SiteFit
 
-pytestmark = pytest.mark.usefixtures("rough_fisher")
+pytestmark = pytest.mark.usefixtures("rough_fisher", "few_paths")
 CODE = {"encoder": mlp, "transition": Transformer}
 SMALL = {"state": 8, "memory": 8, "epochs": 2, "device": "cpu"}
 
@@ -46,7 +46,7 @@ EAST = rows(2, 4)
 @pytest.fixture(scope="module")
 def twin():
     """Its second site brings a new variable and a new treatment."""
-    with shortcuts.rough_fisher():
+    with shortcuts.rough_fisher(), shortcuts.few_paths():
         return Twin(cmp=0.1, **SMALL, **CODE).fit([NORTH, SOUTH])
 
 
