@@ -164,7 +164,7 @@ def skilled(shared):
     def train(folder):
         site = read_site(truth.site(truth.cohort(truth.NORTH, 3000, 0)[1]))
         fragment = SiteFragment("north", "north", *site.parts(0)[:2])
-        twin = TwinModel.create(fragment, Card(0), TwinOptions(epochs=9), "cpu")
+        twin = TwinModel.create(fragment, Card(0), TwinOptions(), "cpu")
         twin.fit_site(PlannedVisit(fragment, fisher_needed=False), None)
         calibrate(twin, [fragment])
         return write(folder / "twin.safetensors", twin.to_file().to_bytes())

@@ -52,9 +52,11 @@ def runs(hospitals, clinics, tmp_path_factory):
     torchrun = [sys.executable, "-m", "torch.distributed.run", "--nproc-per-node=2"]
     loopback = ["--rdzv-backend=c10d", "--rdzv-endpoint=127.0.0.1:0", "--local-addr=127.0.0.1"]
     command, log = [*torchrun, *loopback, __file__, folder], folder / "torchrun.log"
+    paths = [str(Path(shortcuts.__file__).parent), *filter(None, [os.environ.get("PYTHONPATH")])]
+    environment = os.environ | {"PYTHONPATH": os.pathsep.join(paths)}
     with (
         log.open("w") as file,
-        subprocess.Popen(command, stdout=file, stderr=file) as two,
+        subprocess.Popen(command, stdout=file, stderr=file, env=environment) as two,
         quickly(),
     ):
         train_all(folder, folder / "one")
