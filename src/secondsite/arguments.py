@@ -13,7 +13,7 @@ from os import PathLike
 from types import UnionType
 from typing import Any, ParamSpec, Protocol, TypeVar, Union, get_args, get_origin, runtime_checkable
 
-from secondsite.errors import InputError, require_range
+from secondsite.errors import InputError, require_range, suggestion, with_article
 
 P = ParamSpec("P")
 T = TypeVar("T")
@@ -22,6 +22,10 @@ RESAMPLES, MAX_RESAMPLES = 1000, 20_000
 PATHS = 100  # that a forecast simulates from each origin
 MAX_SEED = 2**32 - 1
 _RANGES = {"resamples": (0, MAX_RESAMPLES), "cores": (1, 1024)}  # the same in every function
+
+
+class UnknownArgument(InputError, TypeError):
+    """A keyword is misspelt. Python's own error for that is a `TypeError`, so this is one too."""
 
 
 @runtime_checkable
@@ -80,10 +84,11 @@ def require_type(argument: str, value: object, annotation: Any) -> None:
     """Refuse a value that is not of the annotated type."""
     kinds = _alternatives(annotation)
     if not any(_fits(value, kind) for kind in kinds):
-        words = [_WORDS[key] for kind in kinds if (key := get_origin(kind) or kind) in _WORDS]
+        keys = [get_origin(kind) or kind for kind in kinds]
+        words = [_WORDS[key] for key in keys if key in _WORDS] or [with_article(keys[0])]
         if "a path" in words:
             words.remove("text")
-        shown = repr(value) if len(repr(value)) <= 40 else f"a {type(value).__name__}"
+        shown = repr(value) if len(repr(value)) <= 40 else with_article(type(value))
         raise InputError(f"`{argument}` must be {' or '.join(words)}, not {shown}.")
 
 
@@ -93,6 +98,10 @@ def checked(function: Callable[P, T]) -> Callable[P, T]:
     @wraps(function)
     def call(*args: P.args, **kwargs: P.kwargs) -> T:
         signature = inspect.signature(call)
+        if not any(p.kind is p.VAR_KEYWORD for p in signature.parameters.values()):
+            for name in kwargs.keys() - signature.parameters.keys():
+                hint = suggestion(name, [n for n in signature.parameters if n != "self"])
+                raise UnknownArgument(f"{function.__name__} has no argument `{name}`. {hint}")
         for name, value in signature.bind(*args, **kwargs).arguments.items():
             require_type(name, value, signature.parameters[name].annotation)
             if name in _RANGES:

@@ -41,6 +41,11 @@ def listed(names: Iterable[object], most: int = 6, longest: int = 60) -> str:
     return shown if len(texts) <= most else f"{shown} and {len(texts) - most:,} more"
 
 
+def with_article(kind: type) -> str:
+    """Return a type's name with its article, as in "a DataFrame" or "an int"."""
+    return f"{'an' if kind.__name__[0] in 'aeioAEIO' else 'a'} {kind.__name__}"
+
+
 def suggestion(wanted: str, known: Iterable[str]) -> str:
     """Return a sentence that offers the nearest known name, or else lists the known names."""
     names = {name.casefold(): name for name in known}

@@ -4,8 +4,8 @@ from scipy import stats
 from sklearn.linear_model import LogisticRegression
 
 from secondsite.calibration.calibrator import temperature
+from secondsite.experiments.findings import compare_over_seeds, over_seeds
 from secondsite.metrics.bootstrap import Draws, patient_counts
-from secondsite.metrics.replicates import compare_over_seeds, over_seeds
 
 
 def test_with_no_variance_between_resamples_it_is_student_s_interval():

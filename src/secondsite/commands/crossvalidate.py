@@ -69,8 +69,8 @@ def crossvalidate(
             images; or a site.toml that describes the data. In Python it may also be a data frame
             or the result of `describe_site`, and a dict gives the sites names.
         out: The run folder to write. In Python it may be left out, and then nothing is written.
-        against: A second learner, in the same forms, which is trained in the same folds. Of the
-            first one's settings it takes only the seed, the positive label and the device.
+        against: A second learner, which is trained in the same folds. Of the first one's settings
+            it takes only the seed, the positive label and the device.
         folds: The most folds. With more sites than that, several are left out together.
         by: One or more columns that form subgroups, such as sex.
         resamples: The number of resamples of patients, from which the intervals come.
@@ -144,7 +144,7 @@ def _write(
     names = learners[0].name, learners[-1].name
     if names[0] == names[1]:
         plain = options_of(learners[0].kind) if learners[0].kind in LEARNERS else None
-        usual = plain and replace(plain, seed=learners[-1].seed, positive=learners[-1].positive)
+        usual = plain and replace(plain, seed=learners[0].seed, positive=learners[-1].positive)
         is_default = usual and settings_hash(usual) == settings_hash(learners[-1])
         names = names[0], f"{'default' if is_default else 'second'} {names[1]}"
     scored = ScoredSites.of(sites, [], "left out")

@@ -30,8 +30,7 @@ from secondsite.metrics.sample import Sample, Task
 from secondsite.metrics.site import estimates
 from secondsite.metrics.validation import Role
 from secondsite.notices import notice
-from secondsite.pruning.heads import LinearHead
-from secondsite.pruning.inputs import masked_logits
+from secondsite.pruning.heads import LinearHead, masked_logits
 from secondsite.pruning.search import PrefixCurve
 from secondsite.pruning.selectors import GreedyFeaturePruner, L1Pruner, MagnitudePruner, Pruner
 from secondsite.pruning.separability import Separability, separability

@@ -15,7 +15,7 @@ import polars as pl
 import torch
 
 from secondsite.arguments import PATHS, Ahead
-from secondsite.errors import InputError, listed, suggestion
+from secondsite.errors import InputError, listed, suggestion, with_article
 from secondsite.forecasting.forecast import ASSUMPTIONS, ForecastRequest, forecast_origins
 from secondsite.forecasting.inputs import forecast_options
 from secondsite.learners.twin.live import LiveStep
@@ -173,7 +173,9 @@ class RowReader:
         A row that is refused leaves the reader as it was.
         """
         if not hasattr(row, "items"):
-            raise InputError(f"A row maps names to values, as a dict does. This is a {type(row)}.")
+            raise InputError(
+                f"A row maps names to values, as a dict does. This is {with_article(type(row))}."
+            )
         cells = {normalised(str(name)).strip().casefold(): value for name, value in row.items()}
         if len(cells) < len(row):
             raise InputError("The row gives one name twice, in different letter case. Keep one.")

@@ -8,6 +8,7 @@ from typing import Annotated, Any
 import numpy as np
 from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter
 
+from secondsite.arguments import Label
 from secondsite.calibration.calibrator import Calibrations, Spread, calibrated, risks_of
 from secondsite.calibration.thresholds import rounded_threshold
 from secondsite.disclosure import MIN_PATIENTS, Limits, is_small, rounded_down
@@ -99,6 +100,7 @@ class Card:
     threshold: float | None = PLACEHOLDER_THRESHOLD  # None for several classes or labels
     threshold_events: int = 0  # the tune patients with the event who chose it, rounded down
     positive: str | None = None  # the word for the event, where labels are words
+    classes: tuple[Label, ...] = ()  # the two labels in order, if it was fitted to `X` and `y`
     step: Step | None = None  # the hours between the steps of a stay, or "visit"
     target: Target | None = None  # how its training labels were given
     sites: tuple[SeenSite, ...] = ()
@@ -125,6 +127,10 @@ class Card:
     def spreads(self) -> tuple[Spread, ...]:
         """How far each outcome's calibration is off at a new site: as measured, or as is usual."""
         return self.spread or (Spread(),) * len(self.outcome.names)
+
+    def is_event(self, label: object) -> bool:
+        """Return whether this label, as a user gives it in Python, stands for the event."""
+        return label_name(label) == label_name(self.positive or 1)
 
     def risks(self, logits: np.ndarray) -> np.ndarray:
         """Return the calibrated (N, K) risks for the model's (N, K) logits."""
@@ -196,6 +202,12 @@ class Card:
         return any(site.digest == digest for site in self.sites)
 
 
+def label_name(label: object) -> str:
+    """Spell a label so that 1, 1.0, "1" and True are the same, as they are in a table."""
+    name = str(label).casefold().removesuffix(".0")
+    return {"true": "1", "false": "0"}.get(name, name)
+
+
 def _checked(card: Card) -> Card:
     """Raise `ValueError` for a stored card that no training could have made."""
     count, binary = len(card.outcome.names), card.outcome.task == "binary"
@@ -206,6 +218,8 @@ def _checked(card: Card) -> Card:
         raise ValueError("its outcomes and their counts or spreads do not match")
     if (card.threshold is None) == binary or not 0 <= (card.threshold or 0) <= 1:
         raise ValueError(f"its threshold is {card.threshold}")
+    if len(card.classes) not in (0, 2):
+        raise ValueError(f"it has {len(card.classes)} labels")
     if isinstance(card.step, float) and card.step <= 0:
         raise ValueError(f"its step is {card.step}")
     if (target := card.target) and (

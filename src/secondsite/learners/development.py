@@ -189,8 +189,8 @@ def _require_unseen(
     at_hand = {site.public_digest for site in development}
     if whole := [site.name for site in seen if site.whole and site.digest in at_hand]:
         notice(
-            f"`crossvalidate` trained the model on all the patients of {listed(whole)}, so an "
-            "internal test there is not independent, and flatters it."
+            f"The model was trained on all the patients of {listed(whole)}, so an internal test "
+            "there is not independent, and flatters it."
         )
     if external and (away := [name for digest, name in known.items() if digest not in at_hand]):
         notice(

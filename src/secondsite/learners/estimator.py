@@ -18,18 +18,24 @@ from sklearn.exceptions import NotFittedError
 from sklearn.utils.multiclass import type_of_target
 from sklearn.utils.validation import column_or_1d, validate_data
 
-from secondsite.arguments import Place, Sources, checked
+from secondsite.arguments import Label, Place, Sources, checked
 from secondsite.calibration.calibrator import calibrated
 from secondsite.disclosure import MIN_PATIENTS
 from secondsite.errors import InputError, listed
 from secondsite.learners.base import Model
-from secondsite.learners.card import Card
+from secondsite.learners.card import Card, label_name
 from secondsite.learners.fit import fit, read_for, with_tests, without_tests
 from secondsite.learners.options import TrainOptions, options_of, setting_docs
 from secondsite.learners.predictions import predictions_for
 from secondsite.notices import keep_notices, kept_notices
 from secondsite.progress import hide_progress
-from secondsite.sites.predictors import cohort_of, columns_of, sites_of, variables_in
+from secondsite.sites.predictors import (
+    cohort_of,
+    columns_of,
+    sites_of,
+    variables_in,
+    warn_of_new_categories,
+)
 from secondsite.sites.records.cohorts import COHORT_TARGET
 from secondsite.sites.records.reader import StayReader
 from secondsite.sites.records.stays import Stays
@@ -47,8 +53,6 @@ class _Table:
 
     columns: list[str]  # none for a model of sites or from a file, which finds them by name
     variables: list[str]
-    classes: np.ndarray
-    event: int  # its place in `classes`
 
 
 class FittedModel:
@@ -88,7 +92,8 @@ class FittedModel:
         file, path = model.shareable().to_file(), Path(path)
         if file.why_not_stored:
             raise InputError(f"The model cannot be stored. {file.why_not_stored}")
-        require_replaceable(path, None, force or (path.is_file() and is_model_file(path)))
+        replace = force or (path.is_file() and is_model_file(path))
+        require_replaceable(path, None, replace, "path")
         write_files({path: file.to_bytes()})
 
     def model_file(self) -> ModelFile:
@@ -167,9 +172,9 @@ class Learner(FittedModel, ClassifierMixin, BaseEstimator):
         if not (variables := variables_in(columns)):
             raise InputError(f"`X` has no numbers, and no category in {MIN_PATIENTS} rows or more.")
         sites = sites_of(cohort_of(columns, variables, labels), site)
-        is_usual = options.positive is None and classes.tolist() == [0, 1]
+        is_usual = options.positive is None and classes == (0, 1)
         positive = None if is_usual else str(classes[event])
-        card = Card(options.seed or 0, positive=positive, target=COHORT_TARGET)
+        card = Card(options.seed or 0, positive=positive, classes=classes, target=COHORT_TARGET)
         card.adopt_limits(sites)
         model = fit(options, without_tests(options, sites, card).require_training(), card)
         model.card.add_sites(sites, whole=True)
@@ -181,7 +186,7 @@ class Learner(FittedModel, ClassifierMixin, BaseEstimator):
                 stacklevel=3,
             )
         self._check_columns(X, reset=True)
-        self.model_, self.table_ = model, _Table(list(columns), variables, classes, event)
+        self.model_, self.table_ = model, _Table(list(columns), variables)
 
     def _check_columns(self, X: Any, *, reset: bool) -> None:
         """Record the names and the number of the columns, or compare them with the record."""
@@ -192,30 +197,38 @@ class Learner(FittedModel, ClassifierMixin, BaseEstimator):
 
     @property
     def classes_(self) -> np.ndarray:
-        """The two labels of `y`. A model of sites, or from a file, has 0 and 1 for the event."""
-        return self._table.classes
+        """The two labels of `y`. A model that was fitted at sites has 0, and 1 for the event."""
+        return np.array(self._labels[0])
 
     @property
-    def _table(self) -> _Table:
+    def _labels(self) -> tuple[Sequence[Label], bool]:
+        """The two labels, and whether the second is the event."""
+        card = self._cohort_model.card
+        is_event = [card.is_event(label) for label in card.classes]
+        return (card.classes, is_event[1]) if sum(is_event) == 1 else ((0, 1), True)
+
+    @property
+    def _cohort_model(self) -> Model:
         model = self._model
         if not model.card.target or model.card.target.timed:
             raise NotFitted(
                 "This model did not learn from a cohort, so it cannot score rows of `X`. Use "
                 "`predict_risks`."
             )
-        known = cast(StayReader, model.reader(())).known
-        return vars(self).get("table_") or _Table([], list(known), np.arange(2), 1)
+        return model
 
     def decision_function(self, X: Any) -> np.ndarray:
         """Return the calibrated log odds of `classes_[1]` at each row of a cohort."""
-        table, model, columns = self._table, self._model, columns_of(X)
+        model, columns = self._cohort_model, columns_of(X)
+        table = vars(self).get("table_") or _Table([], [*cast(StayReader, model.reader(())).known])
         if table.columns:
             self._check_columns(X, reset=False)
             columns = dict(zip(table.columns, columns.values(), strict=True))
+        warn_of_new_categories(cohort := cohort_of(columns, table.variables))
         with keep_notices(quietly=True), hide_progress():
-            logits = model.logits(cohort_of(columns, table.variables))
+            logits = model.logits(cohort)
         logits = calibrated(logits, model.card.calibration)[:, 0]
-        return logits if table.event else -logits
+        return logits if self._labels[1] else -logits
 
     def predict_proba(self, X: Any) -> np.ndarray:
         """Return the (N, 2) calibrated probabilities of `classes_` at the rows of a cohort."""
@@ -228,7 +241,7 @@ class Learner(FittedModel, ClassifierMixin, BaseEstimator):
         return self.classes_[likelier.astype(int)]
 
 
-def _two_classes(y: Any, positive: object) -> tuple[np.ndarray, int, np.ndarray]:
+def _two_classes(y: Any, positive: object) -> tuple[tuple[Label, ...], int, np.ndarray]:
     """Return the two labels in order, the place of the event among them, and its (N,) mask."""
     try:
         y = column_or_1d(y, warn=True)
@@ -240,8 +253,13 @@ def _two_classes(y: Any, positive: object) -> tuple[np.ndarray, int, np.ndarray]
         raise InputError(f"Only binary classification is supported, but `y` is {kind}.")
     if len(classes) < 2:
         raise InputError("`y` has only one class. It needs rows with the event, and rows without.")
-    names = [str(label).removesuffix(".0") for label in classes.tolist()]
-    event = names[1] if positive is None else str(positive).removesuffix(".0")
+    labels = tuple(label.item() if isinstance(label, np.generic) else label for label in classes)
+    names = [label_name(label) for label in labels]
+    if names[0] == names[1]:
+        raise InputError(f"The labels of `y`, {listed(labels)}, are two spellings of one.")
+    event = names[1] if positive is None else label_name(positive)
     if event not in names:
-        raise InputError(f"`positive={positive}` is not a label of `y`, which has {listed(names)}.")
-    return classes, names.index(event), place == names.index(event)
+        raise InputError(
+            f"`positive={positive}` is not a label of `y`, which has {listed(labels)}."
+        )
+    return labels, names.index(event), place == names.index(event)

@@ -22,6 +22,7 @@ from sklearn.utils.validation import has_fit_parameter
 from secondsite.errors import InputError, listed
 from secondsite.learners import skops_file
 from secondsite.learners.base import ClassifierFailed
+from secondsite.learners.card import Card
 from secondsite.learners.censoring import label_weights, rows_to_learn
 from secondsite.learners.estimator import Learner
 from secondsite.learners.options import ScikitLearnOptions
@@ -85,15 +86,19 @@ class Fitted:
 
     def table(self, rows: np.ndarray) -> Any:
         """Return a frame for scikit-learn, and an array for libraries that refuse some names."""
-        columns = self.inputs.columns(rows)
-        if not any(
-            type(step).__module__.startswith("sklearn.") for step in _steps(self.classifier)
-        ):
+        columns, steps = self.inputs.columns(rows), _steps(self.classifier)
+        if not any(type(step).__module__.startswith("sklearn.") for step in steps):
             return np.column_stack(list(columns.values()))
+        text = [name for name, values in columns.items() if values.dtype == object]
+        if spellings := _listed_categories(steps):
+            respelled = np.frompyfunc(lambda word: spellings.get(word, word), 1, 1)
+            columns |= {name: respelled(columns[name]) for name in text}
         if find_spec("pandas"):  # some pipelines work on no other frame
             import pandas as pd
 
-            return pd.DataFrame(columns)
+            types = (getattr(c, "dtype_include", "") for c in _selected_columns(self.classifier))
+            as_categories = text if any("categor" in str(kind).lower() for kind in types) else ()
+            return pd.DataFrame(columns).astype(dict.fromkeys(as_categories, "category"))
         return pl.DataFrame(
             pl.Series(name, [v if isinstance(v, str) else None for v in values], pl.String)
             if values.dtype == object
@@ -201,7 +206,7 @@ class ScikitLearnModel(Committee[Fitted]):
         ]
 
         def fitted_with(inputs: Inputs) -> Fitted:
-            fitted = Fitted(self._seeded_copy(), inputs)
+            fitted = Fitted(self._copy_to_fit(), inputs)
             with _failing_as(self.name, f"could not be fitted at {member.name}", member.name):
                 fitted.classifier.fit(fitted.table(rows), labels, **weighing)
                 fitted.logits(rows[missing.argmax(0)])
@@ -225,6 +230,11 @@ class ScikitLearnModel(Committee[Fitted]):
         except ClassifierFailed:  # another site may lack what this one has in every row
             fills = (None if gap else median for gap, median in zip(gaps, medians, strict=True))
             fitted.inputs = replace(fitted.inputs, fills=fitted.inputs.fills or tuple(fills))
+        if dropped := _left_out(fitted.classifier):
+            notice(
+                f"No rule in the pipeline of {self.name} selects {listed(dropped)}, so that is not "
+                "used. It gets each variable as decimal numbers or as text."
+            )
         if hasattr(fitted.classifier, "predict_proba"):
             with _failing_as(self.name, f"could not predict at {member.name}"):
                 risks = _probabilities(fitted.classifier, fitted.table(tried))
@@ -253,11 +263,17 @@ class ScikitLearnModel(Committee[Fitted]):
         """The summaries of stays are too many for double precision."""
         return rows if self.card.step else rows.astype(np.float64)
 
-    def _seeded_copy(self) -> Any:
-        copy = clone(self.classifier)
-        unset = [k for k, v in copy.get_params().items() if v is None]
-        seeds = {name: self.seed for name in unset if name.rpartition("__")[2] == "random_state"}
-        return copy.set_params(**seeds) if seeds else copy
+    def _copy_to_fit(self) -> Any:
+        """Return a seeded copy, with any weights of the user's labels given to our 0 and 1."""
+        copy, card = clone(self.classifier), self.card
+        changes: dict[str, Any] = {}
+        for name, value in copy.get_params().items():
+            setting = name.rpartition("__")[2]
+            if setting == "random_state" and value is None:
+                changes[name] = self.seed
+            elif setting == "class_weight" and isinstance(value, dict):
+                changes[name] = _weights_of_events(value, card)
+        return copy.set_params(**changes) if changes else copy
 
     def feature_logits(self, rows: np.ndarray) -> np.ndarray:
         self.check_enough(())
@@ -392,6 +408,34 @@ def _selected_columns(classifier: Any) -> list[Any]:
     """Return the names, positions and rules by which a `ColumnTransformer` selects columns."""
     chosen = [c for step in _steps(classifier) for *_, c in getattr(step, "transformers", ())]
     return [column for c in chosen for column in (c if np.ndim(c) else [c])]
+
+
+def _weights_of_events(weights: dict[Any, float], card: Card) -> dict[int, float]:
+    """Return a `class_weight` for the labels 0 and 1, which is how a classifier gets any two."""
+    if card.classes and (unknown := weights.keys() - {*card.classes}):
+        raise InputError(f"`class_weight` has {listed(unknown)}, which is not a label of `y`.")
+    if not card.classes and weights.keys() == {0, 1} and not any(map(card.is_event, weights)):
+        return weights  # a site's labels are words, and these are ours
+    return {int(card.is_event(label)): weight for label, weight in weights.items()}
+
+
+def _listed_categories(steps: Sequence[Any]) -> dict[str, str]:
+    """Return the categories that the encoders list, by the lower case in which ours are held."""
+    lists = (getattr(step, "categories", "auto") for step in steps)
+    words = (word for each in lists if not isinstance(each, str) for one in each for word in one)
+    return {word.strip().casefold(): word for word in words if isinstance(word, str)}
+
+
+def _left_out(classifier: Any) -> list[str]:
+    """Return the columns that a fitted `ColumnTransformer` drops, as no rule selects them."""
+    return [
+        str(step.feature_names_in_[column] if isinstance(column, Integral) else column)
+        for step in _steps(classifier)
+        if any(callable(chosen) for *_, chosen in getattr(step, "transformers", ()))
+        for name, how, columns in getattr(step, "transformers_", ())
+        if name == "remainder" and how == "drop"
+        for column in columns
+    ]
 
 
 def _column_of(feature: Feature) -> str:

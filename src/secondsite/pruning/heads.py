@@ -11,7 +11,7 @@ from typing import Any, overload
 
 import numpy as np
 
-from secondsite.errors import InputError, listed
+from secondsite.errors import InputError, listed, with_article
 from secondsite.metrics.sample import Outcome
 from secondsite.notices import notice
 
@@ -92,7 +92,7 @@ def read_head(head: Any, width: int) -> Head:
         )
     if not callable(head):
         raise InputError(
-            f"The head is a {type(head).__name__}. Give (weight, bias), a torch.nn.Linear, "
+            f"The head is {with_article(type(head))}. Give (weight, bias), a torch.nn.Linear, "
             "a scikit-learn linear classifier, or a function from features to logits."
         )
     return _checked(_without_torch(head) if torch and isinstance(head, torch.nn.Module) else head)

@@ -9,7 +9,7 @@ import polars as pl
 
 from secondsite.errors import InputError, suggestion
 from secondsite.forecasting.forecast import ASSUMPTIONS, SiteForecast
-from secondsite.learners.twin.photographs import is_image_state
+from secondsite.learners.twin.predictor import is_image_state
 from secondsite.report.canvas import COLOURS, GUIDE, draw, label
 from secondsite.report.page import Figure, Page, Section
 from secondsite.sites.records.stays import VISIT, Stays

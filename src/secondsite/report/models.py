@@ -14,7 +14,7 @@ from secondsite.learners.abilities import Forecaster
 from secondsite.learners.base import Model
 from secondsite.learners.options import TrainOptions
 from secondsite.learners.registry import device_for
-from secondsite.learners.tabular.committee import Committee
+from secondsite.learners.tabular.model import Committee
 from secondsite.learners.trees.growing import UNDERSAMPLING
 from secondsite.metrics.estimate import Estimate
 from secondsite.notices import notice

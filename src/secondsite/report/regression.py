@@ -10,7 +10,7 @@ import numpy as np
 
 from secondsite.disclosure import is_small, rounded_down
 from secondsite.learners.regression.design import Design, Input
-from secondsite.learners.regression.hazards import Hazards
+from secondsite.learners.regression.likelihood import Hazards
 from secondsite.learners.regression.model import RegressionModel
 from secondsite.metrics.bootstrap import Z
 from secondsite.metrics.calibration import Calibration

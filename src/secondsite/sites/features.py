@@ -17,7 +17,7 @@ from safetensors import SafetensorError, safe_open
 
 from secondsite.errors import InputError, listed
 from secondsite.metrics.sample import Outcome
-from secondsite.pruning.inputs import feature_array, label_matrix, row_slices
+from secondsite.pruning.heads import feature_array, label_matrix, row_slices
 from secondsite.sites import splits
 from secondsite.sites.site import MIN_DISTINCT_VALUES, SingleRows, value_hashes
 from secondsite.tables.files import members, require_bytes, require_exists

@@ -3,6 +3,8 @@
 Nothing is guessed from a column's name, and no row is dropped or moved.
 """
 
+import warnings
+from collections import Counter
 from collections.abc import Collection, Mapping
 from numbers import Real
 from typing import Any
@@ -11,12 +13,15 @@ import numpy as np
 import polars as pl
 
 from secondsite.disclosure import MIN_PATIENTS
-from secondsite.errors import InputError, listed
+from secondsite.errors import InputError, listed, with_article
 from secondsite.sites.records.cohorts import COHORT_TARGET, CohortTable
 from secondsite.sites.records.grid import require_size
 from secondsite.sites.records.stays import LEVEL_MARK
 from secondsite.sites.site import MAX_SITES, Site
 from secondsite.tables.names import normalised
+from secondsite.tables.numbers import MISSING, parse_numbers
+
+MOST_NEW_SHARE = 0.2  # of rows; fewer with a new category are to be expected of rare ones
 
 Column = np.ndarray | pl.Series  # numbers with NaN, or text with nulls
 
@@ -82,7 +87,7 @@ def _column(name: str, cells: Any) -> Column:
         if not isinstance(value, str | None) and not hasattr(value, "__float__")
     ]:
         raise NotAValue(
-            f"The column {name!r} of `X` holds a {type(odd[0]).__name__}, but each cell of that "
+            f"The column {name!r} of `X` holds {with_article(type(odd[0]))}, but each cell of that "
             "argument must be a string or a number."
         )
     try:
@@ -98,7 +103,7 @@ def _column(name: str, cells: Any) -> Column:
 
 def _is_missing(value: object) -> bool:
     if isinstance(value, str):
-        return not value.strip()
+        return value.strip().lower() in MISSING
     is_nan = isinstance(value, Real) and value != value
     return value is None or is_nan or type(value).__name__ in ("NAType", "NaTType")
 
@@ -142,12 +147,7 @@ def cohort_of(
                 column = named[stem.casefold()] = _text(pl.Series(column).fill_nan(None).to_list())
             values[:, at] = (column == level).cast(pl.Float32).to_numpy()
             continue
-        try:
-            numbers = column if isinstance(column, np.ndarray) else column.cast(float).to_numpy()
-        except pl.exceptions.InvalidOperationError:
-            raise InputError(
-                f"The column {stem!r} of `X` has words, but the model learned it as numbers."
-            ) from None
+        numbers = column if isinstance(column, np.ndarray) else _as_numbers(stem, column)
         if (np.abs(numbers) > np.finfo(np.float32).max).any():
             raise InputError(f"The column {stem!r} of `X` has infinity, or a number too large.")
         values[:, at] = numbers
@@ -155,6 +155,33 @@ def cohort_of(
     labels = np.full(count, np.nan) if labels is None else labels
     rows = np.arange(count + 1), np.zeros(count), labels.astype(np.float32), values
     return CohortTable(ids, ids, *rows, tuple(variables), target=COHORT_TARGET)
+
+
+def _as_numbers(name: str, text: pl.Series) -> np.ndarray:
+    """Read text as a site's table is read, in which yes and no are 1 and 0."""
+    parsed = parse_numbers(text, Counter, measured=True)
+    if len(parsed.wrong) or len(parsed.unsure):
+        raise InputError(
+            f"The column {name!r} of `X` has words, but the model learned it as numbers."
+        )
+    return parsed.values
+
+
+def warn_of_new_categories(cohort: CohortTable) -> None:
+    """Warn of a variable whose category is often none of the model's, as if spelled otherwise."""
+    levels: dict[str, list[int]] = {}
+    for at, variable in enumerate(cohort.variables):
+        if LEVEL_MARK in variable:
+            levels.setdefault(variable.partition(LEVEL_MARK)[0], []).append(at)
+    for name, places in levels.items():
+        new = (cohort.values[:, places] == 0).all(1).sum()
+        if new > MOST_NEW_SHARE * len(cohort):
+            known = listed(cohort.variables[at].partition(LEVEL_MARK)[2] for at in places)
+            warnings.warn(
+                f"In {new:,} of the {len(cohort):,} rows of `X`, {name} is none of the categories "
+                f"that the model knows: {known}.",
+                stacklevel=3,
+            )
 
 
 def sites_of(cohort: CohortTable, site: Any) -> list[Site[CohortTable]]:
@@ -166,7 +193,8 @@ def sites_of(cohort: CohortTable, site: Any) -> list[Site[CohortTable]]:
             f"`site` must name the site of each of the {len(cohort):,} rows of `X`, but its shape "
             f"is {given.shape}."
         )
-    if missing := sum(map(_is_missing, given)):
+    unnamed = (not n.strip() if isinstance(n, str) else _is_missing(n) for n in given)
+    if missing := sum(unnamed):
         raise InputError(f"`site` is missing in {missing:,} row(s). Name the site of each.")
     names, place = np.unique(given.astype(str), return_inverse=True)
     if len(names) > MAX_SITES:

@@ -30,20 +30,21 @@ def require_writable(folder: Path) -> None:
         raise _unwritable(folder, error) from None
 
 
-def require_replaceable(path: Path, mark: bytes | None, force: bool) -> None:
+def require_replaceable(path: Path, mark: bytes | None, force: bool, argument: str = "out") -> None:
     """Refuse an output file that cannot be written, or that must not be overwritten.
 
     A command may replace its own earlier output, which it recognises by the first bytes, `mark`.
     Replacing any other file, or any file at all if `mark` is None, needs `force`.
     """
     if path.is_dir():
-        raise InputError(f"{path} is a folder. Give `out` a file name.")
+        raise InputError(f"{path} is a folder. Give `{argument}` a file name.")
     require_writable(path.parent)
     if path.exists() and not force:
         with path.open("rb") as file:
             if mark is None or file.read(len(mark)) != mark:
                 raise InputError(
-                    f"{path} exists. Choose another `out`, or add `force=True` to overwrite it."
+                    f"{path} exists. Choose another `{argument}`, or add `force=True` to "
+                    "overwrite it."
                 )
 
 

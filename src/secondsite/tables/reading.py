@@ -15,7 +15,7 @@ import fastexcel
 import numpy as np
 import polars as pl
 
-from secondsite.errors import InputError, listed, require_extra
+from secondsite.errors import InputError, listed, require_extra, with_article
 from secondsite.notices import exclude, notice
 from secondsite.tables.delimited import (
     SAMPLE_ROWS,
@@ -150,7 +150,7 @@ def frame_table(frame: Any, source: str) -> Table:
     if isinstance(frame, pl.DataFrame):
         return _tidy(source, frame.columns, frame, 0)
     if not is_frame(frame):
-        raise InputError(f"{source} is a {type(frame).__name__}. Give a path, or a data frame.")
+        raise InputError(f"{source} is {with_article(type(frame))}. Give a path, or a data frame.")
     if all(frame.index.names) and not set(frame.index.names) & set(frame.columns):
         frame = frame.reset_index()
     columns = [_from_pandas(frame.iloc[:, at]).alias(str(at)) for at in range(frame.shape[1])]

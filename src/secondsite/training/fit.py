@@ -1,18 +1,19 @@
 """Train a module at one site, with averaged weights and early stopping."""
 
 import math
-from collections.abc import Callable, Mapping
+from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, fields
 from functools import cached_property
 from itertools import zip_longest
-from typing import Any
+from typing import Any, get_args
 
 import numpy as np
 import torch
 from torch import Tensor, nn
 
-from secondsite.errors import InputError
+from secondsite.arguments import require_type
+from secondsite.errors import InputError, require_choice, require_range
 from secondsite.progress import progress
 from secondsite.ranks import on_first_rank, rank, rank_count
 from secondsite.storage.checkpoints import EpochFile
@@ -72,6 +73,16 @@ class Recipe:
     mixed_precision: bool = False
     seed: int = 0
     min_epochs: int = 0
+
+    def __post_init__(self) -> None:
+        require_choice("cmp_form", self.cmp_form, get_args(CmpForm))
+        require_type("anchored", self.anchored, str | Sequence[str])
+        prefixes = (self.anchored,) if isinstance(self.anchored, str) else tuple(self.anchored)
+        object.__setattr__(self, "anchored", prefixes)
+        for setting in fields(self):
+            if setting.type in (int, float, bool):
+                require_type(setting.name, value := getattr(self, setting.name), setting.type)
+                require_range(setting.name, value, 0)
 
 
 StateDict = dict[str, Tensor]
@@ -296,7 +307,7 @@ class SiteFit:
         if not self.recipe.cmp:
             return loss
         if terms.logits is None or terms.labels is None:
-            raise ValueError("The confidence penalty needs Terms with logits and labels.")
+            raise InputError("The confidence penalty needs Terms with logits and labels.")
         penalty = confidence_penalty(terms.logits, terms.labels, self.recipe.cmp_form)
         return loss + self.recipe.cmp * penalty.sum()
 

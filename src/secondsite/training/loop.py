@@ -9,7 +9,8 @@ from typing import Generic, TypeVar
 import numpy as np
 from torch import Tensor, nn
 
-from secondsite.errors import InputError
+from secondsite.arguments import checked
+from secondsite.errors import InputError, require_range
 from secondsite.storage.checkpoints import EpochFile
 from secondsite.training.devices import device_of, seeded
 from secondsite.training.fisher import Anchor, signed_fisher
@@ -39,7 +40,7 @@ class Fragment(Generic[S]):
 
     name: str
     train: S
-    tune: S
+    tune: S | None = None
     key: str = ""
     cautious: bool = False
 
@@ -81,6 +82,7 @@ class Journey:
     visits: tuple[Visit, ...] = ()
 
 
+@checked
 def tour(
     module: nn.Module,
     objective: Objective,
@@ -113,6 +115,7 @@ def tour(
     Returns:
         The journey so far, with the updated anchor and a record of every visit.
     """
+    require_range("rounds", rounds, 1)
     journey = journey or Journey()
     for _ in range(rounds):
         for fragment in fragments:

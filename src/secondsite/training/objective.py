@@ -9,6 +9,8 @@ from typing import Any, Literal
 import torch
 from torch import Tensor
 
+from secondsite.errors import InputError, with_article
+
 CmpForm = Literal["ratio", "excess"]
 
 
@@ -40,8 +42,13 @@ def terms_of(objective: Objective, module: torch.nn.Module, batch: object) -> Te
     """Run an objective on a batch, and return its result as checked `Terms`."""
     result = objective(module, batch)
     terms = result if isinstance(result, Terms) else Terms(result)
+    if not isinstance(terms.log_likelihood, Tensor):
+        raise InputError(
+            "The objective must return each sample's log-likelihood, as a tensor or in Terms, but "
+            f"it gave {with_article(type(terms.log_likelihood))}."
+        )
     if terms.log_likelihood.ndim == 0:
-        raise ValueError(
+        raise InputError(
             "The objective gave one number for a batch. The Fisher needs each sample's "
             "log-likelihood: use reduction='none'."
         )
@@ -78,5 +85,5 @@ def confidence_penalty(logits: Tensor, labels: Tensor, form: CmpForm) -> Tensor:
         mistaken = wrong.any(-1)
         penalty = mistaken * p_y.squeeze(-1) / ((p * wrong).sum(-1) + ~mistaken)
     else:
-        raise ValueError(f"The form of the penalty must be 'ratio' or 'excess', not {form!r}.")
+        raise InputError(f"The form of the penalty must be 'ratio' or 'excess', not {form!r}.")
     return penalty.mean(-1) if penalty.ndim == 2 else penalty

@@ -9,7 +9,7 @@ import torch
 from torch import Tensor
 from torch.utils.data import BatchSampler, DataLoader, Dataset, IterableDataset
 
-from secondsite.errors import InputError
+from secondsite.errors import InputError, with_article
 from secondsite.training.devices import seeded
 
 CPU = torch.device("cpu")
@@ -139,7 +139,7 @@ def _moved(batch: Any, device: torch.device) -> Any:
 Data = Samples | DataLoader | Dataset
 
 
-def as_samples(data: Data, *, whole: bool = True) -> Samples:
+def as_samples(data: Data | None, *, whole: bool = True) -> Samples:
     """Return any data as `Samples`. A plain `Dataset` is shuffled into batches of 64."""
     if hasattr(data, "batches") and hasattr(data, "load"):
         return data  # type: ignore[return-value]
@@ -152,7 +152,7 @@ def as_samples(data: Data, *, whole: bool = True) -> Samples:
         return TensorSamples(torch.empty(0))
     raise InputError(
         "The data of a fragment must be a DataLoader, a Dataset or TensorSamples, "
-        f"not a {type(data).__name__}."
+        f"not {with_article(type(data))}."
     )
 
 

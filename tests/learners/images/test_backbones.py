@@ -17,9 +17,9 @@ from secondsite.learners.card import Card
 from secondsite.learners.images import sources
 from secondsite.learners.images.backbones import IMAGENET, Architecture, build
 from secondsite.learners.images.build import new_network as build_network
-from secondsite.learners.images.checkpoints import read_checkpoint
 from secondsite.learners.images.model import ImageModel
 from secondsite.learners.images.settings import preset_for, with_frozen
+from secondsite.learners.images.sources import read_checkpoint
 from secondsite.learners.options import ImageOptions
 from secondsite.metrics.sample import Outcome
 from secondsite.sites.photos.decoding import Framing

@@ -11,7 +11,7 @@ from secondsite.learners.images.backbone_pruning import costs
 from secondsite.learners.images.features import pooled_features
 from secondsite.learners.images.maps import grad_cam
 from secondsite.learners.images.network import ImageNetwork, Preprocessing
-from secondsite.metrics.saliency import centre_blob, share_on
+from secondsite.report.saliency import centre_blob, share_on
 from secondsite.sites.photos.decoding import Framing
 
 

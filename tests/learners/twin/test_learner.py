@@ -11,7 +11,7 @@ from user_modules import Transformer, mlp
 import secondsite
 from secondsite import ImageClassifier, InputError, Twin, describe_site, load
 from secondsite.learners.torch_io import rounded_visits
-from secondsite.report.losses import loss_supplement
+from secondsite.report.models import loss_supplement
 from secondsite.training import Visit
 
 pytestmark = pytest.mark.usefixtures("rough_fisher", "few_paths")

@@ -7,11 +7,11 @@ from builders import NAN, make_stays
 
 from secondsite.forecasting.forecast import ForecastRequest, forecast_stays
 from secondsite.learners.card import Card
-from secondsite.learners.twin.distributions import Care, Gaussian, Values
 from secondsite.learners.twin.intervals import calibrate_intervals
+from secondsite.learners.twin.layers import Care, Gaussian, Values
 from secondsite.learners.twin.model import TwinModel
 from secondsite.learners.twin.network import TwinNetwork
-from secondsite.learners.twin.rollout import shared_draws
+from secondsite.learners.twin.paths import shared_draws
 from secondsite.learners.twin.settings import PRESETS
 from secondsite.learners.variables import Variable
 

@@ -15,7 +15,7 @@ import torch
 from torch import Tensor, nn
 from torch.nn.utils.rnn import pack_padded_sequence
 
-from secondsite.errors import InputError, is_out_of_memory, listed
+from secondsite.errors import InputError, is_out_of_memory, listed, with_article
 from secondsite.learners.torch_io import load_if_alike
 from secondsite.learners.twin.encoding import CHANNELS
 
@@ -106,13 +106,17 @@ class UserModule(nn.Module):
         with self._blamed(f"{call}, and failed"):
             made = self.factory(self.inputs, self.outputs)
         if not isinstance(made, nn.Module):
-            raise InputError(f"{call}, and gave a {type(made).__name__}, not a torch module.")
+            raise InputError(f"{call}, and gave {with_article(type(made))}, not a torch module.")
         with self._blamed(f"The module from `{self.setting}` cannot be copied"):
             module = copy.deepcopy(made).cpu().eval()  # the function may give one module each time
         with torch.no_grad():
             self.run(module, self._trial(0))  # which also gives lazy layers their weights
-        # A causal mask holds -inf, which can be neither averaged nor stored. It is made anew.
         for layer in module.modules():
+            if isinstance(layer, nn.TransformerEncoderLayer):
+                # This turns off torch's fused path for inference, which takes every entry of a
+                # float mask that is not 0 to mean "hidden", where training adds it to the scores.
+                layer.activation_relu_or_gelu = 0
+            # A causal mask holds -inf, which can be neither averaged nor stored. It is made anew.
             for name, buffer in list(layer.named_buffers(recurse=False)):
                 if not buffer.isfinite().all():
                     layer.register_buffer(name, buffer, persistent=False)
@@ -128,6 +132,12 @@ class UserModule(nn.Module):
         x, name = self._trial(0), f"The module from `{self.setting}`"
         if not (output := self.run(self.module, x)).isfinite().all():
             raise InputError(f"{name} gave NaN or infinity for ordinary inputs.")
+        with torch.enable_grad():
+            if _differ(self.run(self.module, x), output):
+                raise InputError(
+                    f"{name} gives other outputs without gradients than with them, so it would not "
+                    "predict as it was trained to."
+                )
         with self._blamed(f"`{self.setting}` must make the same layers each time"):
             spare.load_state_dict(self.module.state_dict())
         if _differ(self.run(spare, x), output):

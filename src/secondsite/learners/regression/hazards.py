@@ -1,1 +1,0 @@
-from secondsite.learners.regression.likelihood import Hazards as Hazards  # MOVED

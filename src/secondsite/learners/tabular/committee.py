@@ -1,1 +1,0 @@
-from secondsite.learners.tabular.model import Committee as Committee  # MOVED

@@ -1,1 +1,0 @@
-from secondsite.learners.twin.paths import shared_draws as shared_draws  # MOVED
