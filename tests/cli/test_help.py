@@ -87,6 +87,8 @@ def test_each_value_reaches_the_function_in_its_type(called):
         ("train twin a", "--out"),
         ("train twin --out o", "SITES"),
         ("train twin a --out o --epochs many", "many"),
+        ("train twin a --out o --epochs 1.5", "not a whole number"),
+        ("train twin a --out o --fisher none", "not a number"),
         ("train trees a --out o --epochs 2", "--epochs"),
         ("validate p --out o --precision slope", "--precision takes a name and a number"),
     ],

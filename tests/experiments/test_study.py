@@ -23,7 +23,7 @@ QUICK = {"epochs": 2, "seeds": 1, "resamples": 40}
 def folder(hospitals, tmp_path_factory):
     folder = tmp_path_factory.mktemp("sites")
     for site in hospitals:
-        write(folder / f"{site.name}.csv", first_stays(records(site), 200))
+        write(folder / f"{site.name}.csv", first_stays(records(site), 260))
     return folder
 
 

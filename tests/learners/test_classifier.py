@@ -106,7 +106,9 @@ def test_no_name_has_a_role_and_every_container_is_read_alike():
 def test_codes_are_a_category_only_if_declared_so():
     codes = np.arange(600) % 3
     frame, y = pd.DataFrame({"ward": pd.Categorical(codes)}), (codes == 1) ^ (np.arange(600) < 60)
-    risks = Regression().fit(frame, y).predict_proba(pd.DataFrame({"ward": [0, 1, 2.0, 9]}))[:, 1]
+    model = Regression().fit(frame, y)
+    with pytest.warns(UserWarning, match="1 of the 4 rows"):
+        risks = model.predict_proba(pd.DataFrame({"ward": [0, 1, 2.0, 9]}))[:, 1]
     np.testing.assert_allclose(risks[:3], [0.1, 0.9, 0.1], atol=0.03)
     assert np.isfinite(risks[3])
 
@@ -172,3 +174,35 @@ def test_too_few_events_give_a_warning_and_a_failed_fit_leaves_no_model():
         model.fit(X, np.zeros(len(X)))
     with pytest.raises(NotFittedError):
         model.predict(X)
+
+
+@pytest.mark.parametrize(
+    ("labels", "positive"),
+    [(["alive", "dead"], None), (["well", "ill"], "ill"), ([1, 0], 0), ([False, True], None)],
+)
+def test_the_labels_and_their_order_are_kept_in_the_file(labels, positive, tmp_path):
+    model = Regression(positive=positive).fit(X, np.array(labels)[Y])
+    model.save(tmp_path / "model")
+    loaded = load(tmp_path / "model")
+    assert loaded.classes_.tolist() == sorted(labels)
+    assert loaded.predict(X).dtype == np.array(labels).dtype
+    np.testing.assert_allclose(loaded.predict_proba(X), model.predict_proba(X))
+    assert roc_auc_score(Y, loaded.predict_proba(X)[:, sorted(labels).index(labels[1])]) > 0.65
+
+
+@pytest.mark.parametrize("at_sites", [False, True])
+def test_words_for_missing_and_for_yes_are_read_as_in_a_site_s_table(at_sites):
+    typed = X.with_columns(
+        stage=pl.when(pl.col("age") % 3 == 0).then(pl.lit("N/A")).otherwise("stage"),
+        smoker=pl.col("smoker").replace_strict({0: "No", 1: "Yes"}),
+    )
+    model = Regression().fit(*([typed.with_columns(label=Y)] if at_sites else [typed, Y]))
+    np.testing.assert_allclose(
+        model.predict_proba(typed)[:, 1], model.predict_risks(typed)["risk"], atol=1e-6
+    )
+
+
+def test_categories_that_are_spelled_otherwise_get_a_warning():
+    model = Regression().fit(X, Y)
+    with pytest.warns(UserWarning, match="900 of the 900 rows.*stage.*knows: i, ii, iii"):
+        model.predict_proba(X.with_columns(stage="stage " + pl.col("stage")))

@@ -123,3 +123,11 @@ def test_nothing_is_written_and_no_model_that_is_given_changes(learner, tmp_path
     assert all(model.model_file().to_bytes() == before for model in models)
     assert models[1].predict_risks(second).equals(risks)
     assert not list(tmp_path.iterdir())
+
+
+def test_an_open_file_that_the_code_writes_to_is_left_alone(tmp_path):
+    with (tmp_path / "log").open("w") as log:
+        log.write("first")
+        settings_hash(options_of("twin", encoder=lambda *sizes: print(sizes, file=log)))
+        log.write(" second")
+    assert (tmp_path / "log").read_text() == "first second"

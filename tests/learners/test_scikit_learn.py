@@ -6,6 +6,7 @@ from dataclasses import replace
 from zipfile import ZipFile
 
 import numpy as np
+import pandas as pd
 import polars as pl
 import pytest
 import skops.io
@@ -326,3 +327,34 @@ def test_a_study_takes_classifiers_in_every_place(tmp_path, monkeypatch):
 def test_a_classifier_s_error_names_it(classifier, message):
     with pytest.raises(InputError, match=message):
         secondsite.crossvalidate(classifier, TABLE)
+
+
+@pytest.mark.parametrize(
+    "encoding",
+    [
+        (OneHotEncoder(categories=[["I", "II", "III"]], handle_unknown="ignore"), ["stage"]),
+        (OneHotEncoder(), make_column_selector(dtype_include="category")),
+    ],
+)
+def test_a_pipeline_finds_its_categories_as_the_user_s_frame_has_them(encoding):
+    X = pd.DataFrame({"stage": pd.Categorical(TABLE["stage"].str.to_uppercase().to_list())})
+    y = (X["stage"] == "III") ^ (np.arange(len(X)) % 5 == 0)
+    pipeline = make_pipeline(make_column_transformer(encoding), LogisticRegression())
+    ours, plain = (c.fit(X, y).predict_proba(X)[:, 1] for c in (ScikitLearn(pipeline), pipeline))
+    np.testing.assert_allclose(ours, plain, atol=0.1)
+
+
+def test_a_column_that_no_rule_selects_gets_a_notice():
+    selected = make_column_transformer(("passthrough", make_column_selector("^age|pressure")))
+    learner = ScikitLearn(make_pipeline(selected, LogisticRegression())).fit(TABLE)
+    assert "selects marker, smoker, stage, so" in " ".join(learner.notices_)
+
+
+@pytest.mark.parametrize("labels", [(0, 1), (1, 0), (1, 2), ("well", "ill")])
+@pytest.mark.parametrize("at_sites", [False, True])
+def test_a_class_s_weight_goes_to_the_label_that_the_user_named(labels, at_sites):
+    table = TABLE.select("age", label=np.array(labels)[TABLE["label"].to_numpy()])
+    classifier = LogisticRegression(class_weight={labels[0]: 1, labels[1]: 7})
+    data = [table] if at_sites else [table.drop("label"), table["label"]]
+    (fitted,) = ScikitLearn(classifier, positive=labels[1]).fit(*data).model_.fits
+    assert fitted.classifier.class_weight == {0: 1, 1: 7}

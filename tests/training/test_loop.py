@@ -179,3 +179,21 @@ def test_a_data_loader_keeps_its_sampler_its_workers_and_its_collation():
 def test_data_that_cannot_be_counted_or_batched_is_refused(data):
     with pytest.raises(InputError, match="DataLoader"):
         tour(line(), regression, [Fragment("north", data, None)], RECIPE)
+
+
+@pytest.mark.parametrize(
+    ("call", "message"),
+    [
+        (lambda: Recipe(epochs="3"), "`epochs` must be a whole number"),
+        (lambda: Recipe(fisher=-1), "`fisher` must be a number from 0 up"),
+        (lambda: Recipe(cmp_form="other"), "`cmp_form` must be ratio or excess"),
+        (lambda: tour(line, regression, [site("a", 1)], RECIPE), "`module` must be a Module"),
+        (lambda: tour(line(), regression, site("a", 1), RECIPE), "`fragments` must be a list"),
+        (lambda: tour(line(), regression, [site("a", 1)], {}), "`recipe` must be a Recipe"),
+        (lambda: tour(line(), regression, [site("a", 1)], RECIPE, round=2), "mean 'rounds'"),
+        (lambda: tour(line(), lambda m, b: None, [site("a", 1)], RECIPE), "gave a NoneType"),
+    ],
+)
+def test_a_wrong_argument_is_named(call, message):
+    with pytest.raises(InputError, match=message):
+        call()

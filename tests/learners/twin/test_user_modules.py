@@ -177,6 +177,7 @@ class Sequence(nn.Module):
         ("transition", lambda i, m: Sequence(i, m, nn.Conv1d(m, m, 3, padding=1)), "looks ahead"),
         ("transition", lambda i, m: Sequence(i, m, nn.BatchNorm1d(m)), "looks ahead"),
         ("transition", lambda i, m: Sequence(i, m, torch.randn(m, 1).mul), "state_dict"),
+        ("transition", lambda i, m: Sequence(i, m, lambda x: x + x.requires_grad), "gradients"),
     ],
 )
 def test_a_module_that_would_go_wrong_is_refused_before_training(
@@ -250,3 +251,15 @@ def test_an_interrupted_run_resumes_to_the_same_model(twin, tmp_path, monkeypatc
     assert len(started) == 5
     assert run.model.read_bytes() == twin.model_file().to_bytes()
     assert "the user's Transformer" in run.metrics["settings"]["transition"]
+
+
+def test_a_float_mask_means_the_same_in_prediction_as_in_training():
+    def fading(inputs, memory):
+        module, ago = Transformer(inputs, memory), torch.arange(500)[:, None] - torch.arange(500)
+        module.mask -= 0.2 * ago
+        return module
+
+    transition, x = modules.UserTransition(fading, 5, 8), torch.randn(12, 3, 5)
+    trained = transition.whole_stays(x)[0]
+    with torch.no_grad():
+        torch.testing.assert_close(transition.whole_stays(x)[0], trained)

@@ -4,7 +4,7 @@ import contextlib
 import math
 from dataclasses import dataclass, replace
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 import torch
@@ -113,7 +113,7 @@ def fit_twin(twin: TwinPredictor, visit: PlannedVisit, checkpoint: EpochFile | N
     twin.journey = replace(journey, visits=visits)
     if not lacking:
         fit_static_ensemble(twin, samples.train.stays, recipe, fragment.name, fragment.key)
-        choose_blend_weight(twin, samples.tune.stays)
+        choose_blend_weight(twin, cast(StaySamples, samples.tune).stays)
     if visit.final:
         calibrate_intervals(twin, fragment.tune, fragment.train)
 
