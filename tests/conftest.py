@@ -79,6 +79,12 @@ def few_paths():
         yield
 
 
+@pytest.fixture
+def large_batches():
+    with shortcuts.large_batches():
+        yield
+
+
 @pytest.fixture(scope="session")
 def shared(tmp_path_factory, worker_id):
     """Make something once for all workers: `shared(name, make)` gives what `make(folder)` gave."""

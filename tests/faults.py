@@ -29,7 +29,7 @@ if __name__ == "__main__":
 
     sys.addaudithook(count)
     try:
-        with shortcuts.rough_fisher(), shortcuts.few_paths():
+        with shortcuts.rough_fisher(), shortcuts.large_batches(), shortcuts.few_paths():
             main(sys.argv[2:])
     finally:
         print(changes)

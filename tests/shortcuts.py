@@ -1,6 +1,6 @@
-"""Three ways to save time in tests that need a run only as a means to something else.
+"""Four ways to save time in tests that need a run only as a means to something else.
 
-None applies unless a test asks for it, as the fixture `undrawn`, `rough_fisher` or `few_paths`.
+None applies unless a test asks for it, through the fixture of the same name.
 """
 
 from contextlib import contextmanager
@@ -8,7 +8,7 @@ from contextlib import contextmanager
 import pytest
 
 from secondsite.forecasting import scoring
-from secondsite.learners.twin import intervals
+from secondsite.learners.twin import batches, intervals
 from secondsite.report import canvas
 from secondsite.training import fisher, loop
 
@@ -45,4 +45,12 @@ def few_paths():
     with pytest.MonkeyPatch.context() as patch:
         patch.setattr(intervals, "PATHS", PATHS)
         patch.setattr(scoring, "PATHS", PATHS)
+        yield
+
+
+@contextmanager
+def large_batches():
+    """Give a small site a few full batches, where it does not matter how much a twin learns."""
+    with pytest.MonkeyPatch.context() as patch:
+        patch.setattr(batches, "MIN_BATCHES", 1)
         yield

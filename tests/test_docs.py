@@ -9,7 +9,7 @@ WITH_PYTHON = [p for p in MANUAL if any(b[0] == "python" for b in blocks(p))]
 
 
 @pytest.mark.parametrize("page", sorted(WITH_PYTHON), ids=lambda page: page.name)
-@pytest.mark.usefixtures("undrawn", "rough_fisher", "few_paths")
+@pytest.mark.usefixtures("undrawn", "rough_fisher", "large_batches", "few_paths")
 def test_the_examples_run(page, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     follow(page)

@@ -26,7 +26,7 @@ def in_an_empty_folder(tmp_path, monkeypatch):
 
 
 @pytest.fixture
-def quick(cli, undrawn, rough_fisher, few_paths):
+def quick(cli, undrawn, rough_fisher, large_batches, few_paths):
     """Run a command as it is written, but with few resamples and every shortcut."""
 
     def run(command, *arguments):

@@ -10,7 +10,7 @@ from builders import classifier, first_stays, records, write
 
 from secondsite.commands import demo
 
-pytestmark = pytest.mark.usefixtures("undrawn", "rough_fisher", "few_paths")
+pytestmark = pytest.mark.usefixtures("undrawn", "rough_fisher", "large_batches", "few_paths")
 
 
 def modules_loaded_by(*arguments):

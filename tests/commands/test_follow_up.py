@@ -16,7 +16,7 @@ import secondsite
 from secondsite import InputError, describe_site
 from secondsite.sites.records.reader import StayReader
 
-pytestmark = pytest.mark.usefixtures("undrawn", "rough_fisher", "few_paths")
+pytestmark = pytest.mark.usefixtures("undrawn", "rough_fisher", "large_batches", "few_paths")
 QUICK = {"resamples": 0}
 EXPORT, TRUE_RISK = lost.patients(3000, competing=True)
 EVERYONE = EXPORT.select("age", "smoker")

@@ -285,7 +285,7 @@ def test_origins_are_on_the_data_s_own_clock(skilled, caplog):
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("rough_fisher", "few_paths")
+@pytest.mark.usefixtures("rough_fisher", "large_batches", "few_paths")
 def test_a_model_without_treatments_forecasts_but_refuses_plans(hospitals, tmp_path):
     table = first_stays(records(hospitals[0]), 40).drop("antibiotic", "fluids")
     twin = Twin(epochs=1).fit(table)
@@ -324,7 +324,7 @@ def test_recalibration_renews_the_intervals_at_a_noisier_site(skilled, tmp_path,
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("rough_fisher", "few_paths")
+@pytest.mark.usefixtures("rough_fisher", "large_batches", "few_paths")
 def test_treatments_that_are_words_negative_always_given_or_never():
     rows = first_stays(ROWS, 60).with_columns(
         drug=pl.when(antibiotic=1).then(pl.lit("High")).otherwise(pl.lit("low")),

@@ -111,10 +111,11 @@ def test_pruned_channels_go_and_a_second_prune_reads_no_photograph(clinics, tmp_
 @pytest.mark.parametrize("options", [{"frozen": True}, {"epochs": 1, "cmp": 0.5}])
 def test_passing_the_model_on_equals_one_run(clinics, tmp_path, options):
     north, south, _ = clinics
+    options = options | {"device": "cpu"}  # a GPU adds gradients in any order
     whole = train([north, south], tmp_path / "whole", **options)
     first = train(north, tmp_path / "first", **options)
     second = secondsite.train_images(
-        south, tmp_path / "second", from_model=first.model, resamples=0
+        south, tmp_path / "second", from_model=first.model, resamples=0, device="cpu"
     )
     assert trained_part(second.model) == trained_part(whole.model)
 
@@ -152,7 +153,7 @@ def test_mixed_precision_as_far_as_a_cpu_shows_it(clinics, tmp_path, monkeypatch
         return pooled(self, pixels)
 
     monkeypatch.setattr(ImageNetwork, "pooled", watched)
-    run = train(clinics[0], backbone="test_vit", epochs=1)
+    run = train(clinics[0], backbone="test_vit", epochs=1, device="cpu")
     assert kinds == {half, False}  # the Fisher and the risks keep full precision
     assert run.model_file().tensors["weights.head.weight"].any()
 

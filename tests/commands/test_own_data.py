@@ -17,7 +17,7 @@ from secondsite import (
     validate,
 )
 
-pytestmark = pytest.mark.usefixtures("undrawn", "rough_fisher", "few_paths")
+pytestmark = pytest.mark.usefixtures("undrawn", "rough_fisher", "large_batches", "few_paths")
 
 
 def long_folder(table, folder):

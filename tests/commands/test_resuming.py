@@ -18,7 +18,7 @@ from secondsite.storage import checkpoints
 from secondsite.storage.run_folder import LOCK
 from secondsite.training.fit import SiteFit
 
-pytestmark = pytest.mark.usefixtures("undrawn", "rough_fisher", "few_paths")
+pytestmark = pytest.mark.usefixtures("undrawn", "rough_fisher", "large_batches", "few_paths")
 OPTIONS = {"epochs": 2, "resamples": 0, "device": "cpu"}
 
 
@@ -30,7 +30,12 @@ def sites(hospitals, tmp_path_factory):
 
 @pytest.fixture(scope="module")
 def unbroken(sites, tmp_path_factory):
-    with shortcuts.undrawn(), shortcuts.rough_fisher(), shortcuts.few_paths():
+    with (
+        shortcuts.undrawn(),
+        shortcuts.rough_fisher(),
+        shortcuts.large_batches(),
+        shortcuts.few_paths(),
+    ):
         return secondsite.train_twin(sites, tmp_path_factory.mktemp("unbroken"), **OPTIONS)
 
 

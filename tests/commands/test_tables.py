@@ -21,7 +21,7 @@ from secondsite.learners.options import options_of
 from secondsite.sites.records import shards
 from secondsite.storage.model_file import read_model_file
 
-pytestmark = pytest.mark.usefixtures("undrawn", "rough_fisher", "few_paths")
+pytestmark = pytest.mark.usefixtures("undrawn", "rough_fisher", "large_batches", "few_paths")
 NEW_KINDS = ["regression", "trees"]
 KINDS = [*NEW_KINDS, "twin"]
 ROWS = cohort(1500).with_columns(noise=np.random.default_rng(1).normal(size=1500).round(2))

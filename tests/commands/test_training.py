@@ -68,7 +68,7 @@ def test_it_learns_and_shows_the_earlier_site_after_each_visit(trained):
 
 
 @pytest.mark.parametrize("options", [{"seed": 3, "fragments": 2}, {"preset": "paper"}])
-def test_passing_the_file_on_equals_one_run(options, small, tmp_path):
+def test_passing_the_file_on_equals_one_run(options, small, tmp_path, large_batches):
     north, south, east = small
     whole = train_twin([north, south], external=east, epochs=2, resamples=0, **options)
     first = Twin(epochs=2, **options).fit(north)
@@ -83,7 +83,7 @@ def test_passing_the_file_on_equals_one_run(options, small, tmp_path):
     assert risks["risk"].rank().equals(whole.predictions.filter(site="east")["risk"].rank())
 
 
-def test_test_patients_column_order_and_row_order_influence_nothing(small, tmp_path):
+def test_test_patients_column_order_and_row_order_influence_nothing(small, tmp_path, large_batches):
     table, test = pl.read_csv(small[1]), read_site(small[1]).parts(0)[2].ids.to_list()
     held_out = pl.col("id").is_in(test)
     changed = table.with_columns(
@@ -97,7 +97,7 @@ def test_test_patients_column_order_and_row_order_influence_nothing(small, tmp_p
     assert weights(plain) != weights(Twin(epochs=2, seed=1).fit(small[1]))
 
 
-def test_rounds_and_pooling(small):
+def test_rounds_and_pooling(small, large_batches):
     sizes = [len(read_site(site).parts(0)[0].time) for site in small[:2]]
     toured = train_twin(small[:2], resamples=0, rounds=2, epochs=1)
     pooled = train_twin(small[:2], resamples=0, pooled=True, fragments=3, epochs=1)

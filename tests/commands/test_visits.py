@@ -210,7 +210,9 @@ def test_an_unclear_time_ahead_is_refused(asked, message):
         secondsite.forecast("model", "site", **asked)
 
 
-def test_the_file_travels_alone_and_anchors_the_image_state(demo, small, tmp_path, rough_fisher):
+def test_the_file_travels_alone_and_anchors_the_image_state(
+    demo, small, tmp_path, rough_fisher, large_batches
+):
     shutil.copy(demo.model, model := tmp_path / "twin.safetensors")
     run = secondsite.train_twin(small[0], from_model=model, epochs=1, resamples=0)
     before, after = read_model_file(model), run.model_file()
@@ -221,7 +223,7 @@ def test_the_file_travels_alone_and_anchors_the_image_state(demo, small, tmp_pat
     assert after.tensors["fisher.widening"].any()
 
 
-def test_a_site_with_no_photographs_gets_a_notice(demo, small, caplog, rough_fisher):
+def test_a_site_with_no_photographs_gets_a_notice(demo, small, caplog, rough_fisher, large_batches):
     secondsite.train_twin(site(visits_of(small[0])), from_model=demo.model, epochs=1, resamples=0)
     assert "learned from photographs, but site has none" in caplog.text
 
@@ -269,7 +271,9 @@ def test_regression_and_trees_read_visits_and_their_gaps(kind, east):
     assert run.metrics["settings"]["step"] == "visit"
 
 
-def test_the_tutorial(demo, small, cli, tmp_path, monkeypatch, undrawn, rough_fisher):
+def test_the_tutorial(
+    demo, small, cli, tmp_path, monkeypatch, undrawn, rough_fisher, large_batches
+):
     monkeypatch.chdir(tmp_path)
     (tmp_path / "demo").mkdir()
     (tmp_path / "demo" / "image-model").symlink_to(demo.folder / "image-model")

@@ -12,7 +12,7 @@ from secondsite.experiments.cross_validation import folds_of
 from secondsite.experiments.jobs import run_jobs
 from secondsite.storage.checkpoints import JobStore
 
-pytestmark = pytest.mark.usefixtures("undrawn", "rough_fisher", "few_paths")
+pytestmark = pytest.mark.usefixtures("undrawn", "rough_fisher", "large_batches", "few_paths")
 QUICK = {"resamples": 0, "cores": 1}
 ROWS = cohort(1200, 4).with_row_index("id")
 

@@ -49,7 +49,7 @@ def trials(monkeypatch):
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("rough_fisher", "few_paths")
+@pytest.mark.usefixtures("rough_fisher", "large_batches", "few_paths")
 def test_each_built_in_variant_is_what_train_would_give(folder, tmp_path, trials):
     north, south, east = (
         unhidden(folder / f"{n}.csv", tmp_path) for n in ("north", "south", "east")
@@ -127,7 +127,7 @@ def test_an_interrupted_study_resumes_and_ends_as_one_on_two_cores(
 
 
 @pytest.mark.slow
-@pytest.mark.usefixtures("rough_fisher", "few_paths")
+@pytest.mark.usefixtures("rough_fisher", "large_batches", "few_paths")
 def test_the_command_leaves_each_site_out_in_every_order(
     folder, cli, tmp_path, trials, monkeypatch
 ):
@@ -162,7 +162,7 @@ def test_the_command_leaves_each_site_out_in_every_order(
     assert "<b>" not in (out / "report.html").read_text()
 
 
-@pytest.mark.usefixtures("rough_fisher", "few_paths")
+@pytest.mark.usefixtures("rough_fisher", "large_batches", "few_paths")
 def test_a_study_of_photographs_in_two_scenarios(clinics, tmp_path):
     north, south, east = map(str, clinics)
     tiny = {"backbone": "test_efficientnet", "weights": "random", "size": 32, "frozen": True}
@@ -256,7 +256,7 @@ def test_a_site_with_no_event_does_not_void_the_average():
     assert any("h003" in notice and "averaged" in notice for notice in made.metrics["notices"])
 
 
-@pytest.mark.usefixtures("rough_fisher", "few_paths")
+@pytest.mark.usefixtures("rough_fisher", "large_batches", "few_paths")
 def test_learners_and_the_twin_s_sizes_reach_the_trials(trials):
     given = {"model": secondsite.Twin(width=8, epochs=1), "state": 4, "sites": cohort(200, 1)}
     given |= {"variants": ["preset", "wide", secondsite.Twin(memory=5, epochs=1)], "seeds": [2]}

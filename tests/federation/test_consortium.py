@@ -21,7 +21,7 @@ from secondsite.federation.protocol import Payload, Request, packed
 from secondsite.learners.options import ImageOptions, TwinOptions, options_of
 from secondsite.storage.model_file import read_model_file
 
-pytestmark = pytest.mark.usefixtures("undrawn", "rough_fisher", "few_paths")
+pytestmark = pytest.mark.usefixtures("undrawn", "rough_fisher", "large_batches", "few_paths")
 MARKED_ID, MARKED_WORD, MARKED_VALUE = "qzx-id-7351", "qzxword", 98765.43
 
 

@@ -22,7 +22,7 @@ import secondsite
 from secondsite import ImageClassifier, InputError, Regression, Trees, Twin, load
 from secondsite.learners.scikit_learn import ScikitLearn
 
-pytestmark = pytest.mark.usefixtures("rough_fisher", "few_paths")
+pytestmark = pytest.mark.usefixtures("rough_fisher", "large_batches", "few_paths")
 LEARNERS = [Regression(), Trees(), Twin(epochs=2), ScikitLearn(LogisticRegression(max_iter=999))]
 TABLE = cohort(900)
 X, Y, SITE = TABLE.drop("site", "label"), TABLE["label"].to_numpy(), TABLE["site"].to_numpy()

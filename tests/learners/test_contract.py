@@ -24,7 +24,7 @@ from secondsite.report.models import forecast_evidence, forecast_supplement
 from secondsite.report.writer import ScoredSites, evaluate
 from secondsite.storage.model_file import parse_model_file, read_model_file
 
-pytestmark = pytest.mark.usefixtures("rough_fisher", "few_paths")
+pytestmark = pytest.mark.usefixtures("rough_fisher", "large_batches", "few_paths")
 KINDS = [*LEARNERS, "scikit-learn", "head"]
 
 
@@ -73,7 +73,7 @@ def examples(hospitals, clinics, tmp_path_factory):
     }
     for kind, example in found.items():
         if not example.model:
-            with shortcuts.rough_fisher(), shortcuts.few_paths():
+            with shortcuts.rough_fisher(), shortcuts.large_batches(), shortcuts.few_paths():
                 content = example.trained(kind, example.sites[0]).to_file().to_bytes()
             example.model = write(folder / f"{kind}.safetensors", content)
     return found

@@ -111,7 +111,7 @@ def test_a_classifier_s_run_resumes_unless_it_has_changed(
     ["regression", "trees", secondsite.Twin(epochs=1), RandomForestClassifier(3)],
     ids=str,
 )
-@pytest.mark.usefixtures("rough_fisher", "few_paths")
+@pytest.mark.usefixtures("rough_fisher", "large_batches", "few_paths")
 def test_nothing_is_written_and_no_model_that_is_given_changes(learner, tmp_path, monkeypatch):
     monkeypatch.chdir(tmp_path)
     first, second = ({f"site {n}": cohort(400, 1, n).drop("site")} for n in (1, 2))

@@ -16,7 +16,7 @@ from secondsite.learners.registry import load
 from secondsite.learners.tabular.summaries import feature_rows
 from secondsite.storage.model_file import read_model_file
 
-pytestmark = pytest.mark.usefixtures("undrawn", "rough_fisher", "few_paths")
+pytestmark = pytest.mark.usefixtures("undrawn", "rough_fisher", "large_batches", "few_paths")
 RELEASE = Path(__file__).parents[1] / "release"
 OLD_SITE = RELEASE / "version1/site.toml"
 PATIENTS, TRAINING = 300, 241

@@ -14,7 +14,7 @@ import secondsite
 from secondsite.learners.registry import load
 from secondsite.storage.model_file import read_model_file
 
-pytestmark = pytest.mark.usefixtures("undrawn", "rough_fisher", "few_paths")
+pytestmark = pytest.mark.usefixtures("undrawn", "rough_fisher", "large_batches", "few_paths")
 STORED = Path(__file__).parent / "version1"
 TABLES = STORED.with_name("version1-tables")
 SITES = {"twin": "site.toml", "images": "photos", "head": "features.npz"}

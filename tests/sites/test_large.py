@@ -96,7 +96,7 @@ def test_a_site_in_shards_is_the_site_read_whole(save, rows, as_large, tmp_path)
             assert ours.digest() == theirs.digest()
 
 
-def test_it_trains_to_the_same_model(rows, as_large, rough_fisher, tmp_path):
+def test_it_trains_to_the_same_model(rows, as_large, rough_fisher, large_batches, tmp_path):
     def model_bytes():
         return secondsite.Twin(epochs=1, preset="paper").fit(path).model_file().to_bytes()
 

@@ -29,7 +29,12 @@ RANDOM_RUNS = {"default": "north.csv", "tuned": "north"}
 
 @contextmanager
 def quickly():
-    with shortcuts.undrawn(), shortcuts.rough_fisher(), shortcuts.few_paths():
+    with (
+        shortcuts.undrawn(),
+        shortcuts.rough_fisher(),
+        shortcuts.large_batches(),
+        shortcuts.few_paths(),
+    ):
         yield
 
 

@@ -5,7 +5,7 @@ between the processes that `torchrun` starts. With one process, the sharing does
 import atexit
 import os
 from collections.abc import Callable, Iterable, Iterator
-from contextlib import contextmanager
+from contextlib import AbstractContextManager, contextmanager, nullcontext
 from datetime import timedelta
 from typing import Any
 
@@ -37,6 +37,13 @@ def half_precision(device: torch.device) -> torch.dtype | None:
     if device.type != "cuda":
         return None
     return torch.bfloat16 if torch.cuda.is_bf16_supported(False) else torch.float16
+
+
+def full_precision(device: torch.device) -> AbstractContextManager[None]:
+    """Keep cuDNN from rounding its inputs to TF32, which would give other risks than a CPU does."""
+    if device.type != "cuda":
+        return nullcontext()
+    return torch.backends.cudnn.flags(torch.backends.cudnn.enabled, allow_tf32=False)
 
 
 def device_of(module: torch.nn.Module) -> torch.device:

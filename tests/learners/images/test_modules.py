@@ -31,6 +31,11 @@ def scaled(photos, module, size=32, crop="retina"):
     return ((x - torch.tensor(saved["mean"])) / torch.tensor(saved["std"])).permute(0, 3, 1, 2)
 
 
+def unscaled_features(model, photos):
+    spread, centre = model.network.spread.cpu().numpy(), model.network.centre.cpu().numpy()
+    return model.features(photos) * spread + centre
+
+
 def risks(model, site):
     return secondsite.predict(model, site).predictions["risk"].to_numpy()
 
@@ -66,12 +71,11 @@ def test_a_timm_module_gives_its_features(clinics, tmp_path, name, options, need
     else:
         secondsite.load(path)
     model = secondsite.load(path, backbone=timm.create_model(name, **options)).model_
-    photos, network = read_photos(clinics[0]).data, model.network
+    photos = read_photos(clinics[0]).data
     with torch.no_grad():
         maps = module.forward_features(scaled(photos, module))
         expected = module.forward_head(maps, pre_logits=True)
-    found = model.features(photos) * network.spread.numpy() + network.centre.numpy()
-    np.testing.assert_allclose(found, expected, rtol=1e-3, atol=1e-3)
+    np.testing.assert_allclose(unscaled_features(model, photos), expected, rtol=1e-3, atol=1e-3)
 
 
 def test_fine_tuning_trains_a_copy_and_keeps_to_the_layers_that_the_user_froze(clinics):
@@ -81,7 +85,7 @@ def test_fine_tuning_trains_a_copy_and_keeps_to_the_layers_that_the_user_froze(c
     learner = ImageClassifier(backbone=module, size=32, epochs=2).fit(clinics[0])
     torch.testing.assert_close(module.state_dict(), before, rtol=0, atol=0)
     assert module.training
-    trained = learner.model_.network.backbone.module
+    trained = learner.model_.network.backbone.module.cpu()
     assert trained[0].weight.equal(module[0].weight)
     assert not trained[3].weight.equal(module[3].weight)
     torch.testing.assert_close(secondsite.load(learner).backbone.state_dict(), before)
@@ -98,8 +102,7 @@ def test_the_cache_tells_apart_weights_and_code(clinics):
         change()
         model = ImageClassifier(backbone=module, frozen=True, size=32).fit(clinics[0]).model_
         expected = module(scaled(photos, module)).mean((2, 3)).detach()
-        found = model.features(photos) * model.network.spread.numpy() + model.network.centre.numpy()
-        np.testing.assert_allclose(found, expected, atol=1e-4)
+        np.testing.assert_allclose(unscaled_features(model, photos), expected, atol=1e-4)
 
 
 def test_no_epochs_keep_a_timm_modules_classifier(clinics):

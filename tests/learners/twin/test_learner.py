@@ -14,7 +14,7 @@ from secondsite.learners.torch_io import rounded_visits
 from secondsite.report.models import loss_supplement
 from secondsite.training import Visit
 
-pytestmark = pytest.mark.usefixtures("rough_fisher", "few_paths")
+pytestmark = pytest.mark.usefixtures("rough_fisher", "large_batches", "few_paths")
 SIZES = {"width": 9, "state": 6, "memory": 10, "decoding": 7}
 
 

@@ -24,7 +24,7 @@ from secondsite.storage import checkpoints
 from secondsite.training import Journey
 from secondsite.training.fit import SiteFit
 
-pytestmark = pytest.mark.usefixtures("rough_fisher", "few_paths")
+pytestmark = pytest.mark.usefixtures("rough_fisher", "large_batches", "few_paths")
 CODE = {"encoder": mlp, "transition": Transformer}
 SMALL = {"state": 8, "memory": 8, "epochs": 2, "device": "cpu"}
 
@@ -46,7 +46,7 @@ EAST = rows(2, 4)
 @pytest.fixture(scope="module")
 def twin():
     """Its second site brings a new variable and a new treatment."""
-    with shortcuts.rough_fisher(), shortcuts.few_paths():
+    with shortcuts.rough_fisher(), shortcuts.large_batches(), shortcuts.few_paths():
         return Twin(cmp=0.1, **SMALL, **CODE).fit([NORTH, SOUTH])
 
 
@@ -217,7 +217,8 @@ def test_every_command_takes_the_fitted_learner(twin, tmp_path, undrawn):
     for options in ({}, {"counterfactual": True}):
         assert secondsite.forecast(twin, EAST, **plan, **options).forecast["mean"].is_finite().all()
     assert len(secondsite.plan(twin, first_stays(EAST, 1), steps=2, paths=10).plan)
-    assert secondsite.predict(twin, EAST).predictions.equals(twin.predict_risks(EAST))
+    predicted = secondsite.predict(twin, EAST, device="cpu")
+    assert predicted.predictions.equals(twin.predict_risks(EAST))
     secondsite.explain(twin, EAST, tmp_path / "explained", resamples=0)
     large = site(rows(4, 400).filter(pl.col("time") > 11), "large")
     for command in (secondsite.recalibrate, secondsite.prune):

@@ -29,7 +29,7 @@ from secondsite.sites.photos.decoding import quiet_decoders
 from secondsite.sites.photos.photos import Photos
 from secondsite.sites.photos.scanning import brightness, sharpness
 from secondsite.sites.predictions.table import BLURRED, DARK, UNFAMILIAR
-from secondsite.training.devices import device_of, one_thread
+from secondsite.training.devices import device_of, full_precision, one_thread
 from secondsite.version import __version__
 
 CPU_BATCH, GPU_BATCH = 4, 16
@@ -167,7 +167,8 @@ def _entries(network: ImageNetwork, pixels: np.ndarray) -> list[Entry]:
     """Return the entries of a batch. Patches are stored in 16 bits, and only those with retina."""
     chooses, entries = bool(network.settings.top_patches), []
     batch = torch.from_numpy(pixels).to(device_of(network))
-    parts = (part.cpu().numpy() for part in _describe(network, batch))
+    with full_precision(batch.device):
+        parts = [part.cpu().numpy() for part in _describe(network, batch)]
     for picture, values, lit, whole, bright in zip(pixels, *parts, strict=True):
         with np.errstate(over="ignore"):
             values = values[lit > 0].astype(np.float16)
