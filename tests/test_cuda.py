@@ -63,7 +63,7 @@ def test_a_twin_travels_from_a_gpu_to_a_cpu_and_back(hospitals, tmp_path):
 def test_images_train_in_mixed_precision_and_score_alike(clinics, tmp_path, monkeypatch, half):
     monkeypatch.setattr(torch.cuda, "is_bf16_supported", lambda *_: half == torch.bfloat16)
     *inside, east = clinics
-    tiny = {"backbone": "test_resnet", "weights": "random", "size": 64, "epochs": 3}
+    tiny = {"backbone": "test_resnet", "weights": "random", "size": 64, "epochs": 30}
     run = secondsite.train_images(inside, tmp_path, external=east, device="cuda", **tiny)
     stored = secondsite.predict(run.model, east, device="cpu").predictions["risk"]
     np.testing.assert_allclose(run.predictions.filter(site="east")["risk"], stored, atol=1e-4)
