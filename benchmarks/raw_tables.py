@@ -17,8 +17,8 @@ import polars as pl
 from common import children_cpu, peak_memory
 from isal import igzip
 
-from secondsite.sites.records.description import Measurements
 from secondsite.sites.records.linked.databases import shipped_text
+from secondsite.sites.records.linked.settings import Measurements
 
 ROWS_IN_A_STAY, STAYS_IN_A_BLOCK = 5000, 200
 settings = Measurements(**tomllib.loads(shipped_text("mimic4"))["measurements"][0])

@@ -10,7 +10,8 @@ from builders import read_site, write
 
 import secondsite
 from secondsite import InputError
-from secondsite.sites.records.description import DATABASES, Description, Measurements
+from secondsite.sites.records.description import DATABASES, Description
+from secondsite.sites.records.linked.settings import Measurements
 
 MIMIC4 = {
     "icu/ICUSTAYS.csv": "SUBJECT_ID,HADM_ID,STAY_ID,INTIME,OUTTIME\n"

@@ -117,7 +117,9 @@ def test_it_is_prepared_once_and_again_if_damaged_or_changed(rows, as_large, tmp
     first = digest()
     assert (digest(), len(made)) == (first, 1)
     (entry,) = (tmp_path / "cache").iterdir()
-    for count, name in enumerate([*shards._FILES, "checksum"], 2):
+    for count, name in enumerate(
+        ["values", "steps.parquet", "stays.parquet", "about.json", "checksum"], 2
+    ):
         content = bytearray((entry / name).read_bytes())
         content[len(content) // 2] ^= 1
         (entry / name).write_bytes(content)

@@ -17,6 +17,7 @@ from secondsite.sites.photos.description import holds_images
 from secondsite.sites.photos.photos import report_copies
 from secondsite.sites.records.description import database_name
 from secondsite.sites.records.layouts.roles import UnknownLayout, template
+from secondsite.sites.records.leaks import check_leaks
 from secondsite.sites.records.linked.databases import database_in, shipped_text
 from secondsite.sites.records.linked.draft import draft
 from secondsite.sites.records.profile import shifts
@@ -64,7 +65,7 @@ def _inspect_records(sites: Sources, positive: str | None) -> Inspection:
             parts, shared = _read(reader, source), kept_notices()
         for site in parts:
             with keep_notices(quietly=True):
-                site.data.warn_of_leaks(site.name)
+                check_leaks([site], refuse=False)
                 site_notices.append(shared + kept_notices())
             shared = []  # the notices about a source are shown with its first site only
         read += parts

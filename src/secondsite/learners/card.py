@@ -15,6 +15,7 @@ from secondsite.disclosure import MIN_PATIENTS, Limits, is_small, rounded_down
 from secondsite.metrics.calibration import Calibration
 from secondsite.metrics.sample import Outcome
 from secondsite.metrics.sums import FEWEST_MASKED, summed, totals_of
+from secondsite.sites.records.dictionary import Entry
 from secondsite.sites.records.stays import Step, Target
 from secondsite.sites.site import Site, nominal_digest
 from secondsite.sites.splits import TEST, TUNE
@@ -103,6 +104,7 @@ class Card:
     classes: tuple[Label, ...] = ()  # the two labels in order, if it was fitted to `X` and `y`
     step: Step | None = None  # the hours between the steps of a stay, or "visit"
     target: Target | None = None  # how its training labels were given
+    dictionary: tuple[Entry, ...] = ()  # how the columns of its development sites were read
     sites: tuple[SeenSite, ...] = ()
     changes: tuple[str, ...] = ()  # pruning and recalibration since training, in words
     spread: tuple[Spread, ...] = ()  # of each outcome's calibration, from cross-validation

@@ -14,6 +14,7 @@ from secondsite.learners.card import Card, SeenSite
 from secondsite.notices import exclude, notice
 from secondsite.sites.photos.files import UnusableImages
 from secondsite.sites.predictions.table import require_few_groups
+from secondsite.sites.records.leaks import check_leaks
 from secondsite.sites.selection import PART_MARK
 from secondsite.sites.site import D, Reader, Site, TrainingReader, shared_units, with_distinct_names
 from secondsite.sites.sources import read_each
@@ -80,8 +81,7 @@ def read_run_sites(
     )
     card = replace(card, **reader.card_fields(inside))
     card.adopt_limits(inside)
-    for site in inside:
-        site.data.warn_of_leaks(site.name)
+    check_leaks(inside, refuse=True)
     return RunSites(inside, outside, card)
 
 

@@ -9,18 +9,24 @@ import os
 import shutil
 import tempfile
 import time
-from collections.abc import Iterable, Iterator, Sequence
+import zlib
+from collections.abc import Callable, Iterable, Iterator, Sequence
 from contextlib import contextmanager
 from pathlib import Path
-from typing import IO
+from typing import IO, TypeVar
 
 import numpy as np
+from filelock import FileLock
 
 from secondsite.errors import InputError
+from secondsite.notices import status
 
 UNUSED_SECONDS = 30 * 24 * 3600  # an entry that goes unused for this long is removed
 
 BLOCK_CELLS = 2**23
+SCRATCH = "scratch"
+
+T = TypeVar("T")
 
 
 def cache_folder() -> Path:
@@ -40,6 +46,49 @@ def tidy_cache(entries: str) -> None:
     for old in cache_folder().glob(entries):
         if time.time() - old.stat().st_mtime > UNUSED_SECONDS:
             shutil.rmtree(old) if old.is_dir() else old.unlink(missing_ok=True)
+
+
+def cache_entry(kind: str, key: str, write: Callable[[Path], None], load: Callable[[Path], T]) -> T:
+    """Return what `load` reads from an entry's folder, which `write` fills if it is absent or
+    damaged. `write` may keep temporary files in the subfolder `SCRATCH`."""
+    entry = cache_folder() / f"{kind}-{key}"
+    with room_in_cache():
+        tidy_cache(f"{kind}-*")
+        entry.mkdir(0o700, exist_ok=True)
+        os.utime(entry)
+        with FileLock(entry / "lock"):
+            if not _is_whole(entry):
+                for old in entry.glob("*"):
+                    if old.name != "lock":  # another run may have the old files mapped
+                        shutil.rmtree(old) if old.is_dir() else old.unlink()
+                (entry / SCRATCH).mkdir()
+                try:
+                    write(entry)
+                finally:
+                    shutil.rmtree(entry / SCRATCH, ignore_errors=True)
+                (entry / "checksum").write_text(_checksum(entry))  # which marks it as whole
+            return load(entry)
+
+
+def _checksum(entry: Path) -> str:
+    total = 0
+    for path in sorted(entry.iterdir()):
+        if path.name not in ("lock", "checksum") and path.is_file():
+            with path.open("rb") as file:
+                total = zlib.crc32(path.name.encode(), total)
+                while block := file.read(2**24):
+                    total = zlib.crc32(block, total)
+    return str(total)
+
+
+def _is_whole(entry: Path) -> bool:
+    """Return whether an entry was written to its end and still matches its checksum."""
+    if not (entry / "checksum").exists():
+        return False
+    if (entry / "checksum").read_bytes() == _checksum(entry).encode():
+        return True
+    status("The cache of a large site was damaged, so the site is prepared again.")
+    return False
 
 
 def mapped(file: IO[bytes], width: int) -> np.ndarray:

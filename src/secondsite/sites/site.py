@@ -17,6 +17,7 @@ from secondsite.disclosure import MIN_PATIENTS, Limits
 from secondsite.metrics.stays import youden_gains
 from secondsite.notices import notice
 from secondsite.sites import splits
+from secondsite.sites.records.dictionary import Entry
 from secondsite.sites.records.profile import Profile
 from secondsite.tables.names import normalised
 
@@ -121,9 +122,6 @@ class Data(ABC):
     def warn_of_split_copies(self, site: str, part: np.ndarray) -> None:
         """Give a notice if copies of a unit lie in different parts. `part` has each unit's part."""
 
-    def warn_of_leaks(self, site: str) -> None:
-        """Give a notice for each input that seems to give the label away."""
-
     def unjudged(self) -> dict[str, np.ndarray]:
         """Return the masks of the units that cannot be judged whatever their outcome, by reason."""
         return {}
@@ -164,6 +162,8 @@ class Site(Generic[D]):
     simulated: bool = False
     given_split: np.ndarray | None = None  # the part of each unit, if the data names it
     layout: str = ""
+    dictionary: tuple[Entry, ...] = ()  # how each of its columns was read
+    predictors: frozenset[str] = frozenset()  # the variables that the user lists, in lower case
 
     @cached_property
     def digest(self) -> str:

@@ -80,7 +80,12 @@ def read_table(path: Path, *, lenient: bool = False, encoding: str | None = None
 
 
 def table_of(
-    source: Any, name: str, *, lenient: bool = False, encoding: str | None = None
+    source: Any,
+    name: str,
+    *,
+    lenient: bool = False,
+    encoding: str | None = None,
+    sheet: str | None = None,
 ) -> Table:
     """Read a path or a data frame into a table. Messages call a data frame by `name`."""
     if isinstance(source, str | PathLike):

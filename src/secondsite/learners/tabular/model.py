@@ -55,7 +55,9 @@ class FeatureModel(Trainable):
 
     @classmethod
     def new_reader(cls, card: Card, by: Sequence[str]) -> StayReader:
-        return StayReader(card.positive, by, card.step, target=card.target)
+        return StayReader(
+            card.positive, by, card.step, target=card.target, dictionary=card.dictionary
+        )
 
     def reader(self, by: Sequence[str]) -> StayReader:
         return replace(self.new_reader(self.card, by), known=[v.name for v in self.variables])

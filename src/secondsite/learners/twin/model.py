@@ -180,7 +180,9 @@ class TwinModel(TwinPredictor, Averageable, Prunable, Forecaster, Explainable, E
 
     @classmethod
     def new_reader(cls, card: Card, by: Sequence[str]) -> StayReader:
-        return StayReader(card.positive, by, card.step, target=card.target)
+        return StayReader(
+            card.positive, by, card.step, target=card.target, dictionary=card.dictionary
+        )
 
     def reader(self, by: Sequence[str]) -> StayReader:
         return replace(self.new_reader(self.card, by), known=self.variables_in_use)

@@ -5,7 +5,7 @@ docs/guides/your-data.md explains them, and docs/guides/raw-tables.md those of l
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Iterator, Mapping
+from collections.abc import Callable, Collection, Mapping
 from datetime import date, datetime
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self, TypeVar
@@ -25,6 +25,7 @@ from pydantic import (
 
 from secondsite.notices import notice
 from secondsite.sites.photos.files import on_disk
+from secondsite.sites.records.linked.settings import Join, Measurements, StayTable
 from secondsite.sites.records.stays import LEVEL_MARK, VISIT, Step, Target
 from secondsite.sites.settings import (
     Bounds,
@@ -69,78 +70,6 @@ def as_step(value: object) -> object:
         ) from None
 
 
-def _by_name(value: object) -> object:
-    """A list of names stands for variables that keep those names."""
-    names = [value] if isinstance(value, str) else value
-    return {name: name for name in names} if isinstance(names, list | tuple) else value
-
-
-class _Table(StrictSettings):
-    file: Any  # a path within the site's folder, or a data frame
-    filter: dict[str, Bounds | Words] = Field(default_factory=dict)
-    exclude: dict[str, Bounds | Words] = Field(default_factory=dict)
-
-
-class StayTable(_Table):
-    """The table that has a row for each stay."""
-
-    variables: Annotated[dict[str, Word], BeforeValidator(_by_name)] = Field(default_factory=dict)
-
-
-class Join(StayTable):
-    """A table that has at most one row for each stay, such as that of its patient."""
-
-    key: str
-    on: str | None = None  # the stays' column that `key` matches, if it has another name
-    optional: bool = False
-
-
-class Dictionary(StrictSettings):
-    """A table that says what each item code means."""
-
-    file: Any
-    item: str
-    variable: str
-    unit: str | None = None
-    optional: bool = False
-
-
-class Measurements(_Table):
-    """A wide or a long table of measurements."""
-
-    key: str
-    on: str | None = None
-    optional: bool = False
-    time: str
-    date: str | None = None
-    time_unit: TimeUnit | None = None
-    day_first: bool | None = None
-    zone: str | None = None
-    lookback: Hours | None = None
-    item: str | None = None  # this and `value` make it a long table
-    value: str | None = None
-    unit: str | None = None
-    dictionary: Dictionary | None = None
-    # Each variable's items, or a wide table's columns. They may be grouped by their unit.
-    variables: Annotated[dict[str, dict[str, Words] | Words], BeforeValidator(_by_name)] = Field(
-        default_factory=dict
-    )
-
-    @model_validator(mode="after")
-    def _consistent(self) -> Self:
-        if bool(self.item) != bool(self.value) or (
-            not self.item and (self.unit or self.dictionary)
-        ):
-            raise ValueError("a long table needs both item and value")
-        return self
-
-    def listed_items(self) -> Iterator[tuple[str, str, str | None]]:
-        """Yield each listed item or column, with its variable and its unit."""
-        for variable, items in self.variables.items():
-            by_unit = items.items() if isinstance(items, dict) else [(None, items)]
-            yield from ((item, variable, unit) for unit, codes in by_unit for item in codes)
-
-
 class ColumnNames(StrictSettings):
     """The site's own name for each column that has a role."""
 
@@ -162,7 +91,12 @@ class ColumnNames(StrictSettings):
     age_year: str | None = None
     eye: str | None = None
     image: str | None = None
-    follow_up: str | None = None
+    follow_up: str | tuple[str, ...] | None = None  # of several, the first that is filled counts
+    entry: str | None = None  # when follow-up begins, if that is after its time 0
+
+    @property
+    def follow_ups(self) -> tuple[str, ...]:
+        return (self.follow_up,) if isinstance(self.follow_up, str) else self.follow_up or ()
 
 
 class Description(SiteSettings):
@@ -182,6 +116,7 @@ class Description(SiteSettings):
     name: str | None = None
     simulated: bool = False
     encoding: str | None = None
+    sheet: str | None = None
     columns: ColumnNames = ColumnNames()
 
     positive: Word | tuple[Word, ...] | None = None

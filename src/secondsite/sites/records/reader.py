@@ -19,6 +19,7 @@ from secondsite.sites import splits
 from secondsite.sites.photos.description import ImageDescription
 from secondsite.sites.records.cohorts import stays_class
 from secondsite.sites.records.description import Description, read_description
+from secondsite.sites.records.dictionary import Entry
 from secondsite.sites.records.grid import Grid, make_grid, note_dates_alone
 from secondsite.sites.records.layouts.physionet import CLOCK
 from secondsite.sites.records.layouts.recognise import named_tables, read_raw_stays
@@ -60,6 +61,7 @@ class StayReader:
     step: Step | None = None  # the model's, or else the first site's
     known: Collection[str] = ()  # the model's variables, and those of the sites so far
     target: Target | None = None  # how the model's training labels were given
+    dictionary: Sequence[Entry] = ()  # the model's, and that of the sites so far
     _timed: bool | None = None  # whether the sites so far follow stays over time
     _followed: Target | None = None  # the model's outcome or the first site's, if it has follow-up
     _read: dict[Path, list[Site[Stays]]] = field(default_factory=dict)
@@ -119,7 +121,9 @@ class StayReader:
             self.step = whole.data.clock.step
         else:
             whole, kept, parts, _ = self._whole(name, source, description)
-        whole = replace(whole, data=replace(whole.data, limits=description.limits))
+        listed_names = {n for name in description.predictors for n in description.names_of(name)}
+        data = replace(whole.data, limits=description.limits)
+        whole = replace(whole, data=data, predictors=frozenset(listed_names))
         self._require_alike(whole)
         if whole.data.target.horizon:
             self._followed = self._followed or whole.data.target

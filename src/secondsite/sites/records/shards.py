@@ -8,19 +8,16 @@ the settings.
 import hashlib
 import json
 import math
-import os
 import re
-import shutil
-import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 import polars as pl
-from filelock import FileLock
 from pydantic import TypeAdapter
 
 from secondsite.errors import InputError, listed
@@ -31,17 +28,15 @@ from secondsite.notices import (
     kept_exclusions,
     kept_notices,
     notice,
-    status,
 )
 from secondsite.progress import progress
 from secondsite.sites import splits
 from secondsite.sites.cache import (
     BLOCK_CELLS,
-    cache_folder,
+    SCRATCH,
+    cache_entry,
     mapped,
     release,
-    room_in_cache,
-    tidy_cache,
 )
 from secondsite.sites.records.cohorts import stays_class
 from secondsite.sites.records.description import Description
@@ -66,7 +61,6 @@ _LINE = "\0line"
 UncutSite = tuple[Site[Stays], pl.Series | None]
 ReadShard = Callable[[Description], UncutSite]
 
-_FILES = ("values", "steps.parquet", "stays.parquet", "about.json")
 _GROUP = "by "
 
 
@@ -330,21 +324,8 @@ def cached(description: Description, settings: object, read: ReadShard) -> Uncut
     `read` reads one shard. `settings` holds whatever else changes the result of `read`, and is part
     of the key. The caller must fill in the site's name and source.
     """
-    entry = cache_folder() / f"site-{_key(description, settings)}"
-    with room_in_cache():
-        tidy_cache("site-*")
-        entry.mkdir(0o700, exist_ok=True)
-        os.utime(entry)
-        with FileLock(entry / "lock"):
-            if not _is_whole(entry):
-                for old in entry.glob("*"):
-                    if old.name != "lock":  # another run may have the old files mapped
-                        shutil.rmtree(old) if old.is_dir() else old.unlink()
-                try:
-                    _write_entry(description, read, entry)
-                finally:
-                    shutil.rmtree(entry / "scratch", ignore_errors=True)
-            return _load(entry)
+    write = partial(_write_entry, description, read)
+    return cache_entry("site", _key(description, settings), write, _load)
 
 
 def _key(description: Description, settings: object) -> str:
@@ -360,32 +341,9 @@ def _key(description: Description, settings: object) -> str:
     return digest.hexdigest()[:32]
 
 
-def _checksums(entry: Path) -> str:
-    total = 0
-    for name in _FILES:
-        with (entry / name).open("rb") as file:
-            while block := file.read(2**24):
-                total = zlib.crc32(block, total)
-    return str(total)
-
-
-def _is_whole(entry: Path) -> bool:
-    """Return whether an entry was written to its end and still matches its checksum."""
-    if not (entry / "checksum").exists():
-        return False
-    if (
-        all((entry / n).is_file() for n in _FILES)
-        and (entry / "checksum").read_bytes() == _checksums(entry).encode()
-    ):
-        return True
-    status("The cache of a large site was damaged, so the site is prepared again.")
-    return False
-
-
 def _write_entry(description: Description, read: ReadShard, entry: Path) -> None:
-    """Read the site and write its entry. The checksum comes last, and marks the entry as whole."""
-    (scratch := entry / "scratch").mkdir()
-    made = prepare(description, read, scratch)
+    """Read the site and write its entry."""
+    made = prepare(description, read, entry / SCRATCH)
     site, stays = made.site, made.site.data
     with (entry / "values").open("wb") as out:
         out.writelines(block.tobytes() for block in made.values)
@@ -405,13 +363,12 @@ def _write_entry(description: Description, read: ReadShard, entry: Path) -> None
     kinds = stays.variables, stays.treatments, stays.target, stays.clock, stays.long
     about = _About(*kinds, site.simulated, site.layout, made.notices, made.exclusions)
     (entry / "about.json").write_bytes(TypeAdapter(_About).dump_json(about))
-    (entry / "checksum").write_text(_checksums(entry))
 
 
 def _load(entry: Path) -> UncutSite:
     """Open an entry, and repeat the notices that were given when it was prepared."""
     about = TypeAdapter(_About).validate_json((entry / "about.json").read_bytes())
-    steps, stays = (pl.read_parquet(entry / name, glob=False) for name in _FILES[1:3])
+    steps, stays = (pl.read_parquet(entry / f"{n}.parquet", glob=False) for n in ("steps", "stays"))
     with (entry / "values").open("rb") as file:
         values = mapped(file, len(about.variables))
     for message in about.notices:

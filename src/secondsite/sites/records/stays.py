@@ -1,4 +1,4 @@
-"""Hold patients' stays as time steps in flat arrays, and find leaks and shared stays in them."""
+"""Hold patients' stays as time steps in flat arrays, and find shared stays in them."""
 
 import hashlib
 from collections.abc import Sequence
@@ -12,7 +12,6 @@ import polars as pl
 from secondsite.disclosure import Limits
 from secondsite.metrics.censoring import known_by
 from secondsite.metrics.stays import alarm_gains, youden_gains
-from secondsite.notices import notice
 from secondsite.sites.cache import blocks, column_of, release, stacked
 from secondsite.sites.records.profile import MOST_COMPARED, Profile
 from secondsite.sites.site import MIN_DISTINCT_VALUES, Data, value_hashes
@@ -23,9 +22,6 @@ EARLY_EVENT = "the event comes by the first"  # step or visit, so that a stay ca
 LEVEL_MARK = "="  # a categorical variable becomes one 0/1 variable `name=level` for each level
 VISIT: Final = "visit"
 Step = float | Literal["visit"]  # the hours between the steps of a grid, or a step for each visit
-
-SUSPICIOUS_AUROC = 0.97  # high values may predict either the event or its absence
-MIN_STAYS_PER_OUTCOME = 10
 
 OPENING_VALUES = 8  # the first values of a variable in a stay that are compared
 OPENING_DISTINCT = 5  # how many of those must differ, so that a match is not chance
@@ -278,9 +274,6 @@ class Stays(Data):
     def shared_with(self, other: Self) -> np.ndarray:
         return shared_stays(self, other)
 
-    def warn_of_leaks(self, site: str) -> None:
-        _note_leaks(self.trainable(), site)
-
     def unjudged(self) -> dict[str, np.ndarray]:
         if self.too_short is None:
             return {}
@@ -365,51 +358,6 @@ def _profiles(stays: Stays) -> dict[str, Profile]:
                 name, ordered, count, count / len(stays), len(rows) / len(stay), *map(int, each)
             )
     return found
-
-
-def _note_leaks(stays: Stays, site: str) -> None:
-    """Give a notice for each variable that predicts the label almost perfectly on its own.
-
-    Three things are tried: whether the variable is measured at all, its first value in a stay, and
-    its value at each step.
-    """
-    stay, labels = stays.stay_of_row, stays.labels
-    outcome = np.full(len(stays), np.nan)  # whether a stay ever has the event
-    outcome[stay[labels == 0]], outcome[stay[labels == 1]] = 0, 1
-    events, others = (outcome == 1).sum(), (outcome == 0).sum()
-    if min(events, others) < MIN_STAYS_PER_OUTCOME:
-        return
-    for index, name in enumerate(stays.variables):
-        column = stays.column(index)
-        rows = np.flatnonzero(~np.isnan(column))
-        values, owner = column[rows], stay[rows]
-        firsts = np.flatnonzero(np.diff(owner, prepend=-1))
-        measured = np.isin(np.arange(len(stays)), owner[firsts])
-        views = {"being measured at all": (measured, outcome)}
-        if (outcome[measured] == 1).sum() >= max(MIN_STAYS_PER_OUTCOME, events / 2):
-            first = "its first value in a stay" if stays.target.timed else "its value"
-            views[first] = values[firsts], outcome[owner[firsts]]
-            if stays.target.timed:
-                views["its value at a step"] = values, labels[rows]
-        for what, (scores, truth) in views.items():
-            if (auroc := _auroc(scores, truth)) >= SUSPICIOUS_AUROC:
-                notice(
-                    f"{site}: {name} may give the label away: {what} has an AUROC of "
-                    f"{auroc:.3f}. If it is not yet known at the time of prediction, list it "
-                    "under ignore in site.toml.",
-                    site,
-                )
-                break
-
-
-def _auroc(scores: np.ndarray, truth: np.ndarray) -> float:
-    """Return the AUROC or its complement, whichever is larger, or 0.5 if there are too few rows."""
-    events, others = (np.sort(scores[truth == y].astype(np.float64)) for y in (1, 0))
-    if min(len(events), len(others)) < MIN_STAYS_PER_OUTCOME:
-        return 0.5
-    twice_wins = sum(np.searchsorted(others, events, side).sum() for side in ("left", "right"))
-    auroc = twice_wins / (2 * len(events) * len(others))  # a tie counts as half a win
-    return max(auroc, 1 - auroc)
 
 
 def shared_stays(first: Stays, second: Stays) -> np.ndarray:

@@ -73,7 +73,13 @@ def joined(
     """Read a site from its tables `data`, `static` and `outcomes`. Any `tables` replace them."""
     given = vars(description) | {role: table for role, table in tables.items() if table is not None}
     static, outcomes = (_table(given[role], role, description) for role in ("static", "outcomes"))
-    main = table_of(given["data"], "the data", lenient=True, encoding=description.encoding)
+    main = table_of(
+        given["data"],
+        "the data",
+        lenient=True,
+        encoding=description.encoding,
+        sheet=description.sheet,
+    )
     raw = JoinedTables(*by_eye(main, static, outcomes, description)).read(wanted)
     raw.layout = layout or raw.layout
     return raw, description

@@ -51,8 +51,8 @@ def find_role(table: Table, description: Description, role: str) -> str | None:
     """Return the column that the description names for a role, or else one with a usual name."""
     named = getattr(description.columns, role)
     ignored = {name.casefold() for name in description.ignore if role != "id"}
-    if role == "time" and description.columns.follow_up:  # which is often called time
-        ignored.add(description.columns.follow_up.casefold())
+    if role == "time":  # the follow-up is often called time
+        ignored.update(map(str.casefold, description.columns.follow_ups))
     usual = (name for name in USUAL_NAMES.get(role, (role,)) if name not in ignored)
     return table.find(named) if named else table.find(*usual)
 

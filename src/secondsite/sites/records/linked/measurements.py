@@ -14,11 +14,12 @@ import polars as pl
 
 from secondsite.errors import InputError, listed
 from secondsite.notices import exclude, keep_notices, kept_exclusions, kept_notices, notice
-from secondsite.sites.records.description import Description, Dictionary, Measurements
+from secondsite.sites.records.description import Description
 from secondsite.sites.records.grid import SLACK
 from secondsite.sites.records.layouts.readings import ID_NAME
 from secondsite.sites.records.layouts.roles import USUAL_NAMES
 from secondsite.sites.records.linked.collecting import Collector
+from secondsite.sites.records.linked.settings import Dictionary, Measurements
 from secondsite.sites.records.linked.tables import Folder, StayTables, key_text, passing, unmatched
 from secondsite.tables.durations import UNITS
 from secondsite.tables.names import normalised, places_in

@@ -9,9 +9,10 @@ import numpy as np
 
 from secondsite.errors import InputError, listed
 from secondsite.notices import notice
-from secondsite.sites.records.description import Description, StayTable
+from secondsite.sites.records.description import Description
 from secondsite.sites.records.linked.collecting import Collector
 from secondsite.sites.records.linked.measurements import MeasurementReader, Spans
+from secondsite.sites.records.linked.settings import StayTable
 from secondsite.sites.records.linked.tables import Folder, StayTables
 from secondsite.sites.records.raw import RawStays, Timeline, refuse_any
 from secondsite.sites.records.stays import Step

@@ -16,11 +16,12 @@ import polars as pl
 from secondsite.errors import InputError, listed, suggestion
 from secondsite.notices import exclude, notice
 from secondsite.progress import progress
-from secondsite.sites.records.description import Description, Join, Measurements, StayTable
-from secondsite.sites.records.layouts.joined import RoleColumns
+from secondsite.sites.records.description import Description
 from secondsite.sites.records.layouts.readings import column_readings
+from secondsite.sites.records.layouts.role_columns import RoleColumns
 from secondsite.sites.records.layouts.roles import require_role
 from secondsite.sites.records.layouts.stay_rows import StayRows
+from secondsite.sites.records.linked.settings import Join, Measurements, StayTable
 from secondsite.sites.records.raw import Readings
 from secondsite.sites.selection import NothingLeft, matches
 from secondsite.tables.chunks import cell_count, chunks
