@@ -8,7 +8,7 @@ from scipy.stats import ks_2samp
 from sklearn.metrics import roc_auc_score
 
 import secondsite
-from secondsite.sites.records import stays
+from secondsite.sites.records import leaks
 from secondsite.sites.records.profile import Profile, shifts
 
 HEAVY = {"scipy", "PIL", "matplotlib", "numba", "sklearn", "jinja2", "torch", "pandas"}
@@ -33,4 +33,4 @@ def test_the_shift_and_the_leak_check_agree_with_the_libraries_that_they_do_with
     assert shifts(sites, 1)[0].size == ks_2samp(one, other, method="asymp").statistic
     scores, truth = np.r_[one, other], np.repeat([0, 1], [len(one), len(other)])
     auroc = roc_auc_score(truth, scores)
-    assert stays._auroc(scores, truth) == pytest.approx(max(auroc, 1 - auroc))
+    assert leaks._auroc(scores, truth) == pytest.approx(max(auroc, 1 - auroc))
