@@ -1,6 +1,7 @@
 """Read the columns that have a role, such as the label or the start, from a site's tables."""
 
 from dataclasses import replace
+from functools import cached_property
 
 import numpy as np
 import polars as pl
@@ -38,6 +39,12 @@ class RoleColumns:
     main: StayRows
     parts: list[StayRows]
 
+    @cached_property
+    def roles(self) -> dict[tuple[str, str], str]:
+        """The role in which each column has been read, by its table's source and its name. A
+        variable of a long table counts as a column."""
+        return {}
+
     def read_roles(self, raw: RawStays) -> None:
         """Give the stays their patients, splits, sites and times."""
         for role in ("patient", "split"):
@@ -58,9 +65,7 @@ class RoleColumns:
     def follow_up_column(self) -> tuple[StayRows, str] | None:
         """Find the follow-up. A column that only has its usual name needs a horizon to count."""
         description = self.description
-        wanted = (description.horizon or description.followed) and not self._role_column(
-            "event_time"
-        )
+        wanted = (description.horizon or description.followed) and not self._holder("event_time")
         return self._role_column(FOLLOW_UP) if wanted or description.columns.follow_up else None
 
     def labels_in(self, part: StayRows, column: str) -> np.ndarray:
@@ -127,7 +132,7 @@ class RoleColumns:
         """Return the years from that in which each age was recorded to the start of its stay."""
         if not (named := self.description.columns.age_year):
             return np.zeros(len(self.ids))
-        part, column, _ = self._require(named)
+        part, column = self._used("age_year", self._require(named))
         start = self._dates("start", "age_year").hours
         year = timestamps(np.nan_to_num(start), zoned=False).dt.year().to_numpy()
         return year - self._by_stay(part, column, part.table.numbers(column))
@@ -180,11 +185,22 @@ class RoleColumns:
         raise InputError(f"{self.main.table.source} has no column {names[0]!r}. {hint}")
 
     def _role_column(self, role: str) -> tuple[StayRows, str] | None:
-        """Return the rows and the column that have a role, or None if no table has it."""
+        """Return the rows and the column to be read in a role, or None if no table has it."""
+        found = self._holder(role)
+        return self._used(role, found) if found else None
+
+    def _holder(self, role: str) -> tuple[StayRows, str, str] | None:
+        """Find the column that has a role, as `_find` does, without counting it as read."""
         if named := getattr(self.description.columns, role):
-            return self._require(named)[:2]
+            return self._require(named)
         columns = ((part, find_role(part.table, self.description, role)) for part in self.parts)
-        return next(((part, column) for part, column in columns if column), None)
+        return next(((part, column, column) for part, column in columns if column), None)
+
+    def _used(self, role: str, found: tuple[StayRows, str, str]) -> tuple[StayRows, str]:
+        """Note that a column is read in a role, and return its rows and its column of values."""
+        part, column, title = found
+        self.roles.setdefault((part.table.source, title), role)
+        return part, column
 
     def _stay_time(self, part: StayRows, column: str, *, whole_days: bool = False) -> Times:
         """Read a column that gives one time for each stay, such as its start."""
