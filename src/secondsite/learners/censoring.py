@@ -2,13 +2,14 @@
 
 A row whose outcome is known weighs the inverse of its probability of being followed for so long,
 and a lost row weighs nothing. Who is lost often depends on how the patient is, so that probability
-comes from a Cox model of the losses on the site's own variables.
+comes from a Cox model of the losses on the site's own variables. With delayed entry, a second one
+runs backwards in time, and gives the probability of having entered by then.
 """
 
 import numpy as np
 import scipy
 
-from secondsite.metrics.censoring import CENSORED, FollowUp, repeated_rows
+from secondsite.metrics.censoring import CENSORED, FollowUp, followed_within, repeated_rows
 from secondsite.metrics.newton import newton
 from secondsite.sites.cache import blocks
 from secondsite.sites.records.stays import Stays
@@ -26,17 +27,30 @@ def label_weights(data: Data) -> np.ndarray | None:
     """Return each row's (N,) weight, or None for data that has no follow-up."""
     if not isinstance(data, Stays) or data.follow_up is None or data.target.horizon is None:
         return None
-    weights, rows = np.zeros(len(data.time)), np.flatnonzero(~np.isnan(data.follow_up[:, 0]))
+    rows = np.flatnonzero(followed_within(data.follow_up, data.target.horizon))
     follow_up = FollowUp.of(data.follow_up[rows], data.target.horizon)
+    weights, known = np.zeros(len(data.time)), follow_up.status != CENSORED
+    followed = _not_lost(data, rows, follow_up, follow_up.level)
+    if follow_up.is_delayed and known.any():
+        backwards = follow_up.backwards()
+        followed *= _not_lost(data, rows, backwards, backwards.entry_level)
+        # The product is right up to a factor, which the typical row's G gives.
+        typical = np.median(follow_up.still_followed[known].clip(max=1))
+        followed *= typical / np.median(followed[known]).clip(min=1e-300)
+    weights[rows] = known / followed.clip(min=LEAST_FOLLOWED)
+    return weights * len(rows) / weights.sum() if follow_up.is_delayed and known.any() else weights
+
+
+def _not_lost(stays: Stays, rows: np.ndarray, follow_up: FollowUp, level: np.ndarray) -> np.ndarray:
+    """Return each row's probability of not being lost before the time that has its `level`."""
     if not (follow_up.status == CENSORED).any():
-        weights[rows] = 1
-        return weights
-    rates = _rates_of_loss(data, rows, follow_up)
+        return np.ones(len(rows))
+    rates = _rates_of_loss(stays, rows, follow_up)
     lost, exposed = follow_up.losses(rates)
-    staying = np.log1p(-(lost / exposed.clip(min=1e-12)).clip(max=1 - 1e-9))
-    followed = np.exp(rates * np.r_[0.0, staying.cumsum()][follow_up.level])
-    weights[rows] = (follow_up.status != CENSORED) / followed.clip(min=LEAST_FOLLOWED)
-    return weights
+    # The first to enter may be lost before the others come, which says little about those.
+    exposed = exposed.clip(min=lost + 1 if follow_up.is_delayed else 1e-12)
+    staying = np.log1p(-(lost / exposed).clip(max=1 - 1e-9))
+    return np.exp(rates * np.r_[0.0, staying.cumsum()][level])
 
 
 def rows_to_learn(data: Data, rest: Data | None = None) -> np.ndarray:
@@ -95,7 +109,7 @@ def _cox_of_losses(follow_up: FollowUp, x: np.ndarray) -> np.ndarray:
     ridge, ended = max(RIDGE, x.shape[1]), ~was_lost & (follow_up.time < follow_up.horizon)
 
     def while_exposed(by_level: np.ndarray) -> np.ndarray:
-        return by_level.cumsum()[level] - ended * by_level[level]
+        return follow_up.while_at_risk(by_level) - ended * by_level[level]
 
     def derivatives(beta: np.ndarray) -> tuple[float, np.ndarray]:
         rates = np.exp((scores := x @ beta).clip(-20, 20))

@@ -22,7 +22,7 @@ from secondsite.metrics.censoring import (
     CENSORED,
     COMPETING,
     EVENT,
-    FEW_REMAIN,
+    NO_WEIGHT,
     NO_WEIGHTS,
     OUTLASTED,
     FollowUp,
@@ -65,25 +65,28 @@ def censored_draws(
     y, p, each = (follow_up.status[known] == EVENT) * 1.0, risks[known], np.arange(len(known))
     alarms = None if sample.alarms is None else sample.alarms[known, 0]
     weighted = [statistic(y, p, each) for statistic in usual]
-    weighted.append(alarm_statistic(y, alarms, each, None))
+    threshold = None if sample.is_score else sample.threshold
+    # With delayed entry, even the share of the rows that have an alarm needs the weights.
+    delayed = follow_up.is_delayed
+    weighted.append(alarm_statistic(y, alarms, each, threshold if delayed else None))
     if timing := sample.timing(known) if full else None:
         weighted += time_statistics(y, p, each, *timing)
     statistics = [_reweighted(sample, follow_up, weighted), _linearised(sample, follow_up, y)]
-    if sample.alarms is not None and not sample.is_score and sample.threshold not in (None, 1):
+    if sample.alarms is not None and threshold not in (None, 1) and not delayed:
         statistics.append(_net_benefit(sample, follow_up))
     draws = resample(statistics, sample.patient_count, resamples, sample.seed)
-    if not follow_up.reaches_horizon:
+    if why := follow_up.why_unobserved:
         for key in draws.keys() - {"harrell_c"}:
-            draws[key] = Draws(np.full_like(draws[key].values, np.nan), FEW_REMAIN)
-    elif CURVE in draws and len(risks):
+            draws[key] = Draws(np.full_like(draws[key].values, np.nan), why)
+    elif CURVE in draws and len(risks) and not delayed:
         draws |= _decision_curve(draws, follow_up, risks)
 
     # The exact interval of observed/expected needs the events that were expected while followed.
-    expected = risks @ np.where(follow_up.status == CENSORED, follow_up.time / follow_up.horizon, 1)
+    until = np.where(follow_up.status == CENSORED, follow_up.time, follow_up.horizon)
+    expected = risks @ (until - follow_up.entry) / follow_up.horizon
     if (ratio := draws["observed_expected"].values[0]) > 0:
         expected = y.sum() / ratio
     p = np.full(len(y), expected / max(len(y), 1))
-    threshold = None if sample.is_score else sample.threshold
     return with_small_sample_intervals(
         draws, y, p, sample.patient[known], alarms, timing, threshold
     )
@@ -91,16 +94,21 @@ def censored_draws(
 
 def _reweighted(sample: Sample, follow_up: FollowUp, weighted: list[Statistic]) -> Statistic:
     """Return the statistic for the observed risk, and for the `weighted` ones of the known rows."""
-    status = follow_up.status[follow_up.order]
-    patient, known = sample.patient[follow_up.order].astype(np.uint32), (status != CENSORED).sum()
-    expected = weighted_sums(sample.patient, [sample.risks[:, 0]])
+    (rows, status), order, risks = follow_up.history, follow_up.order, sample.risks[:, 0]
+    patient, known = (
+        sample.patient[rows].astype(np.uint32),
+        order[follow_up.status[order] != CENSORED],
+    )
+    delayed = follow_up.is_delayed  # the mean risk is then weighted, as in `FollowUp.mean`
+    who, theirs = (np.arange(len(known)), risks[known]) if delayed else (sample.patient, risks)
+    expected = weighted_sums(who, [theirs])
 
     def compute(counts: np.ndarray) -> dict[str, np.ndarray]:
-        weights = np.empty((known, counts.shape[1]), np.float32)
-        events, rows, stranded = redistribute(patient, status, counts, weights)
+        weights = np.empty((len(known), counts.shape[1]), np.float32)
+        events, total, stranded = redistribute(patient, status, counts, weights)
         found = {key: values for one in weighted for key, values in one.compute(weights).items()}
-        found["observed_risk"] = events / rows
-        found["observed_expected"] = events / expected(counts)[0, 0]
+        found["observed_risk"] = events / total
+        found["observed_expected"] = events / expected(weights if delayed else counts)[0, 0]
         return {key: np.where(stranded, np.nan, values) for key, values in found.items()}
 
     reasons = {key: why for one in weighted for key, why in one.reasons.items()}
@@ -170,7 +178,7 @@ def cloglog(risks: np.ndarray) -> np.ndarray:
 
 def intercept_fit(follow_up: FollowUp, risks: np.ndarray) -> Fit:
     """Return the shift in the risks' complementary log-log that fits best, with a slope of 1."""
-    return _least_squares(pseudo_observations(follow_up), np.ones((1, len(risks))), cloglog(risks))
+    return _least_squares(follow_up, np.ones((1, len(risks))), cloglog(risks))
 
 
 def slope_fit(follow_up: FollowUp, risks: np.ndarray) -> Fit:
@@ -183,7 +191,7 @@ def slope_fit(follow_up: FollowUp, risks: np.ndarray) -> Fit:
     if not (follow_up.status == COMPETING).any():
         return _cox(follow_up, x - x.mean())
     design = np.stack([np.ones(len(x)), x - x.mean()])
-    more, influence = _least_squares(pseudo_observations(follow_up), design, x)
+    more, influence = _least_squares(follow_up, design, x)
     return 1 + more, influence
 
 
@@ -201,15 +209,23 @@ def pseudo_observations(follow_up: FollowUp) -> np.ndarray:
     return events + np.r_[0.0, if_kept.cumsum()][level] + here
 
 
-def _least_squares(observed: np.ndarray, design: np.ndarray, offset: np.ndarray) -> Fit:
+def _least_squares(follow_up: FollowUp, design: np.ndarray, offset: np.ndarray) -> Fit:
     """Fit risks with a complementary log-log link by Gauss and Newton's method, and return the
-    last coefficient of the (K, N) design."""
+    last coefficient of the (K, N) design.
+
+    Delayed entry would bias a fit to pseudo-observations, so that one is to the weighted labels.
+    """
+    if follow_up.is_delayed:
+        observed, root = (follow_up.status == EVENT) * 1.0, np.sqrt(follow_up.weights)
+    else:
+        observed, root = pseudo_observations(follow_up), np.ones(1)
     errors, slopes = observed, design  # at the latest point
 
     def derivatives(beta: np.ndarray) -> tuple[float, np.ndarray]:
         nonlocal errors, slopes
         hazard = np.exp(np.minimum(offset + beta @ design, STEEPEST))
-        errors, slopes = observed + np.expm1(-hazard), design * (hazard * np.exp(-hazard))
+        errors = root * (observed + np.expm1(-hazard))
+        slopes = design * (root * hazard * np.exp(-hazard))
         least, most = np.linalg.eigvalsh(information := slopes @ slopes.T)[[0, -1]]
         if least <= max(most * FLAT, FLAT**2):  # the fitted risks have run off to 0 or 1
             return errors @ errors, beta * np.nan
@@ -235,7 +251,7 @@ def _cox(follow_up: FollowUp, x: np.ndarray) -> Fit:
         nonlocal rate, total, mean, information
         rate = np.exp(beta * x - (top := (beta * x).max()))
         total, first, second = (
-            follow_up.from_level(terms)[level] - gone * follow_up.by_level(terms * event)[level]
+            follow_up.at_risk(terms)[level] - gone * follow_up.by_level(terms * event)[level]
             for terms in (rate, rate * x, rate * x * x)
         )
         with np.errstate(divide="ignore", invalid="ignore"):
@@ -249,7 +265,7 @@ def _cox(follow_up: FollowUp, x: np.ndarray) -> Fit:
     if not converged:
         raise Undefined(_NO_FIT)
     hazard, centred = (
-        np.bincount(level, terms / total, len(tied)).cumsum()[follow_up.level]
+        follow_up.while_at_risk(np.bincount(level, terms / total, len(tied)))
         for terms in (np.ones(len(level)), mean)
     )
     expected = (np.bincount(level, mean, len(tied)) / tied.clip(min=1))[follow_up.level]
@@ -268,14 +284,18 @@ def concordances(follow_up: FollowUp, risks: np.ndarray) -> dict[str, tuple[floa
     event, competing = status == EVENT, status == COMPETING
     place, inverse = 2 * follow_up.level + ~event, 1 / follow_up.still_followed
     everyone, forever = np.ones(len(rank)), np.where(competing, place.max(initial=0) + 1, place)
+    harrell = _pairs(forever, rank, event * 1.0, everyone)
     uno = _pairs(place, rank, event * inverse**2, everyone)
     if competing.any():
         uno += _pairs(-place, rank, event * inverse, competing * inverse)
+    if follow_up.is_delayed:  # take away the pairs whose second row had not entered yet
+        places, nobody = np.r_[place, 2 * follow_up.entry_level - 1], np.zeros(len(rank))
+        for sums, first in ((harrell, event * 1.0), (uno, event * inverse**2)):
+            early = _pairs(places, np.r_[rank, rank], np.r_[first, nobody], np.r_[nobody, everyone])
+            sums -= early.reshape(2, 2, -1).sum(1)
     found = {}
-    for key, (agreeing, compared) in zip(
-        CONCORDANCES, (_pairs(forever, rank, event * 1.0, everyone), uno), strict=True
-    ):
-        if total := compared.sum() / 2:  # each pair is counted at both its rows
+    for key, (agreeing, compared) in zip(CONCORDANCES, (harrell, uno), strict=True):
+        if (total := compared.sum() / 2) > NO_WEIGHT:  # each pair is counted at both its rows
             value = agreeing.sum() / 2 / total
             found[key] = float(value), (agreeing - value * compared) / total
         else:
@@ -346,8 +366,9 @@ def risk_groups(follow_up: FollowUp, risks: np.ndarray, limit: int) -> list[Risk
     drawn, counted = (np.linspace(0, follow_up.horizon, n) for n in (DRAWN_TIMES, COUNTED_TIMES))
     for rows in _quantile_groups(risks, count):
         group = follow_up.select(rows)
-        at_risk = [shown(int((group.time >= time).sum()), limit) for time in counted]
-        found.append(RiskGroup(float(risks[rows].mean()), group.observed_by(drawn), at_risk))
+        followed = ((group.entry <= time) & (group.time >= time) for time in counted)
+        at_risk = [shown(int(still.sum()), limit) for still in followed]
+        found.append(RiskGroup(group.mean(risks[rows]), group.observed_by(drawn), at_risk))
     return found
 
 
@@ -361,6 +382,7 @@ def calibration_at_horizon(
     """The smooth curve is fitted to the known `rows`, which are repeated by their weights. Each
     tenth of the risks has its own estimate of the observed risk."""
     tenths = _quantile_groups(risks, GROUPS)
-    predicted, observed = np.array([(risks[t].mean(), follow_up.observed_in(t)) for t in tenths]).T
+    each = [(follow_up.select(t).mean(risks[t]), follow_up.observed_in(t)) for t in tenths]
+    predicted, observed = np.array(each).T
     plot = calibration_plot(labels[rows], risks[rows], patient[rows])
     return replace(plot, groups=(predicted, observed))

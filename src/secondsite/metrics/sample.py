@@ -52,7 +52,7 @@ class Sample:
     is_score: bool = False  # `risks` holds the points of a score, which only orders the rows
     year: np.ndarray | None = None  # (N,) since the first visit, if the rows are visits
     # (N, 2) how long each row was followed and how that ended, if some may have been lost before
-    # the `horizon`. Those have the label 0.
+    # the `horizon`. Those have the label 0. A third column has any delayed entry.
     follow_up: np.ndarray | None = None
     horizon: float | None = None
 

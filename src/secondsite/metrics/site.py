@@ -267,7 +267,7 @@ def _curves(sample: Sample, each: list[dict[str, Draws]], limit: int) -> dict[st
 def _censored_curves(sample: Sample, draws: dict[str, Draws], limit: int) -> dict[str, Curves]:
     follow_up, y, p = sample.followed(), sample.labels[:, 0].astype(np.float64), sample.risks[:, 0]
     rows = repeated_rows(y, follow_up.weights)
-    if why_not_both(y[rows]) or not follow_up.reaches_horizon:
+    if why_not_both(y[rows]) or follow_up.why_unobserved:
         return {}
     plot, decision = None, None
     if not sample.is_score:
@@ -320,13 +320,14 @@ def _counts(given: Sample, sample: Sample) -> Counts:
         return counts
     follow_up = sample.followed()
     lost, time = follow_up.status == CENSORED, follow_up.time / follow_up.horizon
+    entry = follow_up.entry / follow_up.horizon
     return replace(
         counts,
         patients_without_event=[len(np.unique(sample.patient[follow_up.status > EVENT]))],
         censored=int(lost.sum()),
         competing=int((follow_up.status == COMPETING).sum()),
-        time_followed=round(float(time.sum()), 1),
-        time_possible=round(float(np.where(lost, 1, time).sum()), 1),
+        time_followed=round(float((time - entry).sum()), 1),
+        time_possible=round(float((np.where(lost, 1, time) - entry).sum()), 1),
     )
 
 

@@ -25,6 +25,7 @@ class Rows:
     columns: np.ndarray  # (N, P)
     labels: np.ndarray  # (N,), or (N, 3) for follow-up: its hours, its ending, and its hours in H
     patient: np.ndarray  # (N,) a number for each of the site's patients, from 0
+    entry: np.ndarray | None = None  # (N, 2) the hours of any delayed entry, and those in H
 
 
 @dataclass(frozen=True)
@@ -231,7 +232,10 @@ class Hazards:
                 x = x * ~np.isin(np.arange(self.columns), self.unused_later)
             log_hazards, seen = block.log_hazards(x, parameters), self._events(block, rows)
             hazards, times = np.exp(log_hazards), rows.labels[:, ::2].T / self.horizon
-            expected, weights = hazards * block.exposure(times)
+            exposure = block.exposure(times)
+            if rows.entry is not None:
+                exposure -= block.exposure(np.minimum(rows.entry.T / self.horizon, times))
+            expected, weights = hazards * exposure
             loss += expected.sum() - log_hazards[seen].sum()
             # A step raises the hazard of its own period and of every later one.
             later, surplus = (a[:, ::-1].cumsum(1)[:, ::-1] for a in (weights, seen - expected))

@@ -11,7 +11,7 @@ from secondsite.learners.regression.design import Design
 from secondsite.learners.regression.likelihood import Hazards, Rows, Term, add_by_patient
 from secondsite.learners.regression.survey import SurveySums
 from secondsite.learners.tabular.summaries import feature_chunks
-from secondsite.metrics.censoring import CENSORED, COMPETING, EVENT
+from secondsite.metrics.censoring import CENSORED, COMPETING, EVENT, entries
 from secondsite.metrics.sums import summed, summed_values
 from secondsite.progress import progress
 from secondsite.sites.records.stays import Stays
@@ -31,8 +31,11 @@ class SiteSums(SurveySums):
         self.rounds = False  # whether its term must be rounded where it counts few patients
         self.last_period = 0.0  # the hour at which the last period that it reaches begins
         self.labels = train.labels.astype(float)
+        self.entry: np.ndarray | None = None  # as in `Rows`
         if train.follow_up is not None:
             self.labels = train.follow_up[:, [0, 1, 0]].astype(float)
+            if ((entry := entries(train.follow_up)) > 0).any():
+                self.entry = np.column_stack([entry, entry])
         self.design = Design(())
         self.hazards: Hazards | None = None
         self._kept: dict[bool, list[Rows]] = {}
@@ -80,6 +83,18 @@ class SiteSums(SurveySums):
         """Make the columns afresh, since the design or the rows have changed."""
         self._kept = {}
 
+    def blur_entries(self, start: float, stop: float, latest: float) -> None:
+        """In H, give all who enter between two hours one time, which is no later than `latest`.
+
+        It is their mean or, if they are few, the first hour. The sums of the periods in between
+        would otherwise differ by the rows of those few.
+        """
+        if self.entry is not None:
+            hours = self.entry[:, 0]
+            inside = self.labelled & (hours > start) & (hours < stop)
+            enough = self.patients_among(inside) >= self.limit
+            self.entry[inside, 1] = min(hours[inside].mean(), latest) if enough else start
+
     def chosen(self, later: bool) -> np.ndarray:
         """Return the (R,) mask of the rows to use."""
         if later and self.train.target.horizon:
@@ -107,7 +122,8 @@ class SiteSums(SurveySums):
                 at, places = np.split(places, [len(values)])
                 columns = design.columns(values)
                 columns /= design.scales
-                rows = Rows(columns, self.labels[at], self.patient[at])
+                entry = None if self.entry is None else self.entry[at]
+                rows = Rows(columns, self.labels[at], self.patient[at], entry)
                 kept += [rows] if few else []
                 yield rows
                 advance(len(at))

@@ -9,7 +9,7 @@ import numpy as np
 import polars as pl
 
 from secondsite.errors import InputError
-from secondsite.metrics.censoring import known_by, labels_by
+from secondsite.metrics.censoring import joined_follow_up, known_by, labels_by
 from secondsite.metrics.sample import Grouping, Outcome, Sample
 from secondsite.metrics.stays import usual_step
 from secondsite.notices import notice
@@ -19,6 +19,7 @@ from secondsite.tables.names import in_one_case, places_in
 KEYS = ("site", "patient", "id", "time")
 YEARS_COLUMN = "years_since_first_visit"  # it marks the rows of a file as visits
 FOLLOW_UP_COLUMNS = ("follow_up", "horizon")  # with both, a label says how follow-up ended
+ENTRY_COLUMN = "delayed_entry"  # beside those, the time after which a row is at risk
 LATEST_START = 48  # if stays usually start later than this hour, time does not count from admission
 
 MAX_GROUPS = 50
@@ -49,7 +50,7 @@ class Predictions:
     is_score: bool = False  # `risks` holds the points of a score, which only orders the rows
     flags: np.ndarray | None = None  # (N,) why a photograph should not be judged, or 0
     years: np.ndarray | None = None  # (N,) since the first visit, if the rows are visits
-    follow_up: np.ndarray | None = None  # (N, 2) its length and its ending, as in `Sample`
+    follow_up: np.ndarray | None = None  # as in `Sample`
     horizon: float | None = None
 
     @classmethod
@@ -72,7 +73,7 @@ class Predictions:
             keys = [k.with_columns(time=h) for k, h in zip(keys, years or hours, strict=True)]
         follow_up = None
         if horizon := next((part.horizon for part in parts if part.horizon), None):
-            follow_up = np.concatenate([part._follow_up_to(horizon) for part in parts])
+            follow_up = joined_follow_up([part._follow_up_to(horizon) for part in parts])
         return cls(
             parts[0].outcome,
             pl.concat(keys, how="vertical_relaxed"),
@@ -94,7 +95,7 @@ class Predictions:
         return np.column_stack([horizon + 0 * self.labels[:, 0], self.labels[:, 0]])
 
     def with_follow_up(self, follow_up: np.ndarray, horizon: float) -> "Predictions":
-        """Return the predictions with this (N, 2) follow-up, and its labels at the horizon."""
+        """Return the predictions with this follow-up, and its labels at the horizon."""
         labels = labels_by(follow_up, horizon)[:, None]
         return replace(self, labels=labels, follow_up=follow_up, horizon=horizon)
 
@@ -120,7 +121,7 @@ class Predictions:
         """Return the columns of `predictions.csv`."""
         names = self.outcome.names
         columns: dict[str, pl.Series] = {}
-        given = self.labels if self.follow_up is None else self.follow_up[:, 1:]
+        given = self.labels if self.follow_up is None else self.follow_up[:, 1:2]
         labels = pl.DataFrame(given, nan_to_null=True, orient="row").fill_nan(None).cast(pl.Int8)
         risks = [pl.Series(column, nan_to_null=True) for column in self.risks.T]
         if self.outcome.task == "labels":
@@ -142,6 +143,9 @@ class Predictions:
             time, horizon = FOLLOW_UP_COLUMNS
             times = pl.Series(time, self.follow_up[:, 0], nan_to_null=True)
             frame = frame.with_columns(times, pl.lit(self.horizon, pl.Float64).alias(horizon))
+            if self.follow_up.shape[1] > 2:
+                entry = pl.Series(ENTRY_COLUMN, self.follow_up[:, 2], nan_to_null=True)
+                frame = frame.with_columns(entry)
         if self.years is not None:
             frame = frame.with_columns(pl.Series(YEARS_COLUMN, self.years))
         if self.flags is None or FLAG_COLUMN in frame.columns:
