@@ -219,7 +219,9 @@ def test_the_onnx_file_gives_the_risks_of_real_rows(kind, timed, runs, export, h
     run, site = runs(kind, timed), hospitals[2] if timed else f"{export}#h002"
     written = secondsite.export(run.model, tmp_path / "model.onnx")
     session, data = InferenceSession(written.path), read_site(site).data
-    values = data.aligned(json.loads(written.description["variables"]), np.arange(len(data.time)))
+    values = data.values[
+        :, [data.variables.index(n) for n in json.loads(written.description["variables"])]
+    ]
     inputs = np.split(values, data.offsets[1:-1])[:40] if timed else [values]
     found = np.concatenate([session.run(["risk"], {"values": each})[0][:, 0] for each in inputs])
     expected = secondsite.predict(run.model, site).predictions["risk"][: len(found)]

@@ -11,6 +11,7 @@ from builders import cohort, write
 from consortium import Consortium
 from hypothesis import given
 from hypothesis import strategies as st
+from pydantic import TypeAdapter
 
 import secondsite
 from secondsite import InputError
@@ -18,6 +19,7 @@ from secondsite.federation import masks
 from secondsite.federation.node import PARTNERS, SENT
 from secondsite.federation.protocol import Payload
 from secondsite.metrics.sums import SortedKeys, histogram
+from secondsite.sites.records.levels import Name
 from secondsite.storage.model_file import read_model_file
 
 pytestmark = pytest.mark.usefixtures("undrawn")
@@ -132,7 +134,7 @@ def test_hospitals_agree_on_spellings_and_on_categories_that_are_rare_at_each(tm
     consortium.run()
     assert_equals_pooled(consortium, sites)
     inputs = read_model_file(consortium.out / "model.safetensors").details["inputs"]
-    names = {one["feature"]["variable"] for one in inputs}
+    names = {TypeAdapter(Name).validate_python(one["feature"]["variable"]) for one in inputs}
     assert {"age", "grade=1", "grade=low"} <= names
     assert "grade" not in names
     assert any(name.startswith("stage=grö") for name in names)

@@ -26,12 +26,13 @@ from secondsite.metrics.site import SiteEvidence
 from secondsite.metrics.sums import SUMMED, Totals
 from secondsite.notices import status
 from secondsite.report.models import evidence_type
+from secondsite.sites.records.levels import with_parts
 from secondsite.storage.model_file import ModelFile, parse_model_file
 from secondsite.version import __version__
 
 T = TypeVar("T")
 _WITH_ARRAYS = ConfigDict(arbitrary_types_allowed=True)
-VERSION = f"{__version__}, protocol 6"  # a node answers only requests of its own version
+VERSION = f"{__version__}, protocol 7"  # a node answers only requests of its own version
 
 Action = Literal[
     "create", "visit", "prepare", "finish", "calibrate",
@@ -174,7 +175,8 @@ def _form(kind: Any) -> Any:
 def question(number: int, method: Callable[..., np.ndarray], *args: Any, **named: Any) -> bytes:
     """Write a method's arguments. The `number` sets apart two questions that are the same."""
     _, *arguments = signature(method).bind(None, *args, **named).arguments.items()
-    return json.dumps([number, method.__qualname__, dict(arguments)], default=_plain).encode()
+    asked = [number, method.__qualname__, with_parts(dict(arguments))]
+    return json.dumps(asked, default=_plain).encode()
 
 
 def answer_question(method: str, asked: bytes, contributors: Sequence[object]) -> np.ndarray:
@@ -194,7 +196,7 @@ def _checking(name: str) -> Callable[..., np.ndarray]:
 
 def _plain(value: Any) -> Any:
     if is_dataclass(value) and not isinstance(value, type):
-        return asdict(value)
+        return with_parts(asdict(value))
     return {"[array]": value.tolist()} if isinstance(value, np.ndarray) else value.item()
 
 

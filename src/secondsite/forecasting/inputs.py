@@ -19,7 +19,8 @@ from secondsite.learners.twin.model import TwinModel
 from secondsite.learners.twin.settings import MAX_HORIZON, TwinSettings
 from secondsite.notices import notice
 from secondsite.sites.predictions.reading import require_distinct
-from secondsite.sites.records.stays import LEVEL_MARK, VISIT, Stays, category
+from secondsite.sites.records.levels import Level, category, level_of, variable_of
+from secondsite.sites.records.stays import VISIT, Stays
 from secondsite.sites.site import Site
 from secondsite.sites.sources import only_site, read_each
 from secondsite.tables.durations import UNITS, duration_words, hours_of, hours_with_unit
@@ -268,7 +269,7 @@ def read_plan(source: Any, argument: str, usual: Mapping[str, float], steps: int
     `usual` gives each treatment's usual dose, which is 0 if it was never given in training.
     `argument` names the plan in messages.
     """
-    treatments = list(dict.fromkeys(name.partition(LEVEL_MARK)[0] for name in usual))
+    treatments = list(dict.fromkeys(map(variable_of, usual)))
     require_treatments(treatments, argument)
     table = table_of(source, argument)
     known = {name.casefold() for name in (*treatments, *_OTHER_COLUMNS)}
@@ -301,9 +302,11 @@ def read_plan(source: Any, argument: str, usual: Mapping[str, float], steps: int
         )
     doses, rows = np.full((steps, len(ids), len(usual)), np.nan, np.float32), table.take(used)
     for at, (name, amount) in enumerate(usual.items()):
-        if column := table.find(name.partition(LEVEL_MARK)[0]):
+        if column := table.find(variable_of(name)):
             given = (
-                _level(rows, column, name, usual) if LEVEL_MARK in name else _doses(rows, column)
+                _level(rows, column, name, usual)
+                if isinstance(name, Level)
+                else _doses(rows, column)
             )
             if not amount and len(never_given := np.flatnonzero(np.nan_to_num(given))):
                 raise InputError(
@@ -353,11 +356,11 @@ def _level(table: Table, column: str, level: str, names: Iterable[str]) -> np.nd
     care.
     """
     chosen = table.filled(table.text(column)).str.to_lowercase()
-    words = {n.partition(LEVEL_MARK)[2].lower() for n in names if category(n) == category(level)}
+    words = {level_of(n).lower() for n in names if category(n) == category(level)}
     if len(wrong := (~chosen.is_in([*words, USUAL_CELL])).arg_true()):
         raise InputError(
             f"{table.where(wrong[0])}: {column} is {chosen[wrong[0]][:40]!r}. "
             f"Write one of {listed([*sorted(words), USUAL_CELL], 20)}."
         )
     left = (chosen == USUAL_CELL).to_numpy() & (USUAL_CELL not in words)
-    return np.where(left, np.nan, chosen == level.partition(LEVEL_MARK)[2].lower())
+    return np.where(left, np.nan, chosen == level_of(level).lower())

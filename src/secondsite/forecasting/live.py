@@ -25,7 +25,8 @@ from secondsite.learners.twin.predictor import is_image_state, state_names
 from secondsite.notices import notice
 from secondsite.progress import hide_progress
 from secondsite.sites.records.layouts.roles import USUAL_NAMES
-from secondsite.sites.records.stays import LEVEL_MARK, VISIT, Step
+from secondsite.sites.records.levels import Level
+from secondsite.sites.records.stays import VISIT, Step
 from secondsite.sites.records.units import possible_range
 from secondsite.sites.records.visit_grid import NO_PHOTOGRAPH
 from secondsite.tables.names import normalised
@@ -160,11 +161,12 @@ class RowReader:
     _ignored: set[str] = field(default_factory=set)
 
     def __post_init__(self) -> None:
-        self._positions = {name.casefold(): at for at, name in enumerate(self.variables)}
+        # A row may also give a level by itself, as it is shown: {"sex=f": 1}.
+        self._positions = {str(name).casefold(): at for at, name in enumerate(self.variables)}
         self._levels: dict[str, list[int]] = {}
-        for name, at in self._positions.items():
-            if LEVEL_MARK in name:
-                self._levels.setdefault(name.partition(LEVEL_MARK)[0], []).append(at)
+        for at, name in enumerate(self.variables):
+            if isinstance(name, Level):
+                self._levels.setdefault(name.variable.casefold(), []).append(at)
 
     def __call__(self, row: Mapping[str, Any]) -> tuple[np.ndarray, float]:
         """Return this row as the last of (T, V), after an empty row for each step that it skips,
@@ -243,12 +245,13 @@ class RowReader:
 
     def _level(self, name: str, word: Any) -> int:
         """Return the position of this level of a category, or -1 if the model does not know it."""
-        level = f"{name}{LEVEL_MARK}{normalised(str(word)).strip().casefold()}"
-        if level not in self._positions and level not in self._ignored:
+        level = Level(name, normalised(str(word)).strip()).casefold()
+        places = {self.variables[at].casefold(): at for at in self._levels[name]}
+        if level not in places and level not in self._ignored:
             self._ignored.add(level)
             known = listed(self.variables[at] for at in self._levels[name])
             notice(f"The model never saw this {name}, so it counts as none of {known}.")
-        return self._positions.get(level, -1)
+        return places.get(level, -1)
 
     def _note_unknown_names(self, row: Mapping[str, Any]) -> None:
         """Give notice, once for each, of the names that the model does not use."""

@@ -38,7 +38,8 @@ from secondsite.learners.twin.paths import (
 from secondsite.learners.twin.settings import ASSUMES
 from secondsite.learners.variables import Variable
 from secondsite.notices import notice
-from secondsite.sites.records.stays import LEVEL_MARK, Stays
+from secondsite.sites.records.levels import Level
+from secondsite.sites.records.stays import Stays
 from secondsite.tables.durations import duration_words
 
 NO_TREATMENT, USUAL_CARE = "no treatment", "usual care"
@@ -75,7 +76,7 @@ class DoseLimits:
         `usual` gives each treatment's usual dose, which costs 1 unless `cost` sets a price.
         """
         require_treatments(usual, "A search for plans")
-        if words := [name.partition(LEVEL_MARK)[0] for name in usual if LEVEL_MARK in name]:
+        if words := [name.variable for name in usual if isinstance(name, Level)]:
             raise InputError(
                 f"Only doses can be searched, and the treatment {words[0]} is recorded as words. "
                 "Compare its choices as plans of a forecast, or train with it as a number."
@@ -146,7 +147,7 @@ def _amounts(argument: str, given: Amounts, defaults: Mapping[str, float]) -> np
 def _known(argument: str, name: str, known: Mapping[str, float], what: str) -> str:
     """Return the model's spelling of a name, or raise an error that says it is not `what`."""
     for candidate in known:
-        if candidate.casefold() == name.strip().casefold():
+        if str(candidate).casefold() == name.strip().casefold():
             return candidate
     raise InputError(f"{argument}: {name!r} is not {what}. {suggestion(name, known)}")
 

@@ -31,7 +31,8 @@ from secondsite.learners.tabular.model import Committee, CommitteeDetails, Membe
 from secondsite.learners.tabular.summaries import Feature, feature_rows
 from secondsite.metrics.calibration import Calibration
 from secondsite.notices import notice
-from secondsite.sites.records.stays import LEVEL_MARK, Stays, category
+from secondsite.sites.records.levels import Level, Name, category, level_of, variable_of
+from secondsite.sites.records.stays import Stays
 from secondsite.sites.site import Site, SiteFragment
 from secondsite.storage.model_file import ModelFile
 
@@ -53,7 +54,7 @@ class Inputs:
 
     features: tuple[Feature, ...]
     unmeasured: tuple[int, ...] = ()  # those that a pipeline names, and that the site lacks
-    commonest: tuple[str, ...] = ()  # the commonest level of each category that is given as text
+    commonest: tuple[Name, ...] = ()  # the commonest level of each category that is given as text
     fills: tuple[float | None, ...] = ()  # for each feature, what replaces a missing value
     flagged: tuple[int, ...] = ()  # the features whose absence has a column of its own
     # Probabilities are drawn in by this from 0 and 1, so that their logits are finite.
@@ -65,15 +66,24 @@ class Inputs:
         missing[:, self.unmeasured] = True
         fills = np.array(self.fills or np.nan, rows.dtype)
         rows, names = np.where(missing, fills, rows), [feature.name for feature in self.features]
-        columns = dict(zip(names, rows.T, strict=True))
+        as_text = {category(usual) for usual in self.commonest}
+        named = [
+            pair for pair in zip(names, rows.T, strict=True) if category(pair[0]) not in as_text
+        ]
         for usual in self.commonest:
-            levels = [name for name in names if category(name) == category(usual)]
-            each = np.column_stack([columns.pop(level) for level in levels])
-            words = np.array([level.partition(LEVEL_MARK)[2] for level in levels], object)
+            places = [at for at, name in enumerate(names) if category(name) == category(usual)]
+            levels, each = [names[at] for at in places], rows[:, places]
+            words = np.array([level_of(level) for level in levels], object)
             text = words[np.where((each == 1).any(1), (each == 1).argmax(1), levels.index(usual))]
             text[np.isnan(each[:, 0])] = np.nan
-            columns[usual.partition(LEVEL_MARK)[0]] = text
-        return columns | {f"{names[at]} (missing)": missing[:, at] * 1.0 for at in self.flagged}
+            named.append((variable_of(usual), text))
+        named += [(f"{names[at]} (missing)", missing[:, at] * 1.0) for at in self.flagged]
+        columns: dict[str, np.ndarray] = {}
+        for name, values in named:
+            while name in columns:  # a variable may be named like another's summary
+                name += "_"
+            columns[str(name)] = values
+        return columns
 
 
 @dataclass
@@ -196,7 +206,7 @@ class ScikitLearnModel(Committee[Fitted]):
             type(step).__name__ in _TAKE_TEXT for step in _steps(self.classifier)
         ):
             by_count = (features[at].name for at in np.argsort(np.nansum(rows, 0), kind="stable"))
-            commonest = {category(name): name for name in by_count if LEVEL_MARK in name}
+            commonest = {category(name): name for name in by_count if isinstance(name, Level)}
             inputs = replace(inputs, commonest=tuple(sorted(commonest.values())))
         missing, tried = np.isnan(rows), rows[:: 1 + len(rows) // TRIED_ROWS]
         gaps = missing.any(0)
@@ -439,7 +449,7 @@ def _left_out(classifier: Any) -> list[str]:
 
 
 def _column_of(feature: Feature) -> str:
-    return feature.name.partition(LEVEL_MARK)[0]
+    return variable_of(feature.name)
 
 
 def _weight_argument(classifier: Any) -> str | None:

@@ -10,7 +10,8 @@ from secondsite.learners.card import Card
 from secondsite.learners.few_patients import patient_numbers
 from secondsite.learners.variables import Variable, is_rare_name
 from secondsite.notices import notice, status
-from secondsite.sites.records.stays import LEVEL_MARK, Stays
+from secondsite.sites.records.levels import Level, variable_of
+from secondsite.sites.records.stays import Stays
 from secondsite.sites.records.units import likely_conversion
 from secondsite.sites.site import Site
 
@@ -68,15 +69,15 @@ def note_unknown(variables: Sequence[Variable], stays: Stays, site: str) -> None
         notice(
             f"{site} measures {listed(unknown, 20)}, which the model never saw and ignores.", site
         )
-    if levels := [name for name in rare if LEVEL_MARK in name and not stays.long]:
-        stems = listed(dict.fromkeys(name.partition(LEVEL_MARK)[0] for name in levels))
+    if levels := [name for name in rare if isinstance(name, Level) and not stays.long]:
+        stems = listed(dict.fromkeys(variable_of(name) for name in levels))
         notice(
             f"{site} has rare categories of {stems}, which the model never saw and ignores.", site
         )
     elif rare:
         notice(f"{site} has rare variables, which the model never saw and ignores.", site)
-    if any(LEVEL_MARK in name for name in unknown + rare):
-        levels = [variable.name for variable in variables if LEVEL_MARK in variable.name]
+    if any(isinstance(name, Level) for name in unknown + rare):
+        levels = [variable.name for variable in variables if isinstance(variable.name, Level)]
         status(  # a rare one's name is not for the report
             f"The model's categories are {listed(levels, 20) or 'none'}. "
             "To map other categories to these, use [rename] in site.toml."
@@ -95,7 +96,7 @@ def note_differences(variables: Sequence[Variable], stays: Stays, site: str) -> 
             kind="lacking variables",
         )
     for variable, column in zip(used, stays.columns([v.name for v in used]), strict=True):
-        if column < 0 or variable.treatment or LEVEL_MARK in variable.name:
+        if column < 0 or variable.treatment or isinstance(variable.name, Level):
             continue
         values = stays.column(column)
         if len(values := values[~np.isnan(values)]):
@@ -124,7 +125,7 @@ def _unknown_variables(used: Sequence[Variable], stays: Stays, *, rare: bool = F
     limit = max(stays.limits.min_patients, stays.limits.min_cell_count)
     for name in unknown:
         column = stays.column(stays.variables.index(name))
-        present = LEVEL_MARK not in name or (column > 0).any()
+        present = not isinstance(name, Level) or (column > 0).any()
         if present and is_rare_name(stays, name, column, patient, limit) == rare:
             found.append(name)
     return found

@@ -24,7 +24,8 @@ from secondsite.learners.few_patients import (
 from secondsite.metrics.small_samples import count_patients
 from secondsite.notices import notice
 from secondsite.sites.cache import blocks, stacked
-from secondsite.sites.records.stays import LEVEL_MARK, Stays
+from secondsite.sites.records.levels import Level, Name, variable_of
+from secondsite.sites.records.stays import Stays
 from secondsite.sites.records.units import centre_and_spread, usual_gap
 
 S = TypeVar("S", bound=Stays)
@@ -61,7 +62,7 @@ class Variable:
         open_above: The same for `high`.
     """
 
-    name: str
+    name: Name
     treatment: bool = False
     centre: float = 0.0
     spread: float = 0.0
@@ -117,7 +118,9 @@ def updated_variables(known: Sequence[Variable], stays: Stays, site: str) -> tup
     one yet and this site gives a better one. One that is too rare here takes nothing from the site.
     """
     names = {variable.name.casefold() for variable in known}
-    new = sorted((n for n in stays.variables if n.casefold() not in names), key=str.casefold)
+    new = sorted(
+        (n for n in stays.variables if n.casefold() not in names), key=lambda n: n.casefold()
+    )
     variables = [*known, *(Variable(name, name in stays.treatments) for name in new)]
     columns = stays.columns([variable.name for variable in variables])
     stay, rare = stays.stay_of_row, set()
@@ -170,7 +173,7 @@ def by_variable(names: Sequence[str]) -> tuple[list[str], np.ndarray]:
 
     All the levels of a categorical variable count as that one variable.
     """
-    stems = [name.partition(LEVEL_MARK)[0] for name in names]
+    stems = [variable_of(name) for name in names]
     distinct = {stem.casefold(): stem for stem in stems}
     place = {key: at for at, key in enumerate(distinct)}
     return list(distinct.values()), np.array([place[stem.casefold()] for stem in stems], np.int64)
@@ -196,7 +199,7 @@ def is_rare_name(
 
     Such a name comes from a cell of the data, so it might identify a patient.
     """
-    level = LEVEL_MARK in name
+    level = isinstance(name, Level)
     if not (level or stays.long):
         return False
     rows = column > 0 if level else ~np.isnan(column)
@@ -253,7 +256,7 @@ def from_version_1(variable: Variable) -> Variable:
         stays=rounded_down(patients, MIN_PATIENTS),
         frequency=rough(variable.frequency, min(patients, 1000), MIN_PATIENTS),
     )
-    if not spread or LEVEL_MARK in variable.name or (variable.low, variable.high) == (0, 1):
+    if not spread or isinstance(variable.name, Level) or (variable.low, variable.high) == (0, 1):
         return rounded
     if variable.treatment and variable.low == variable.high:
         return rounded

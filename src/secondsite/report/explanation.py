@@ -27,7 +27,8 @@ from secondsite.report.page import (
 from secondsite.report.results import Report
 from secondsite.report.words import percent
 from secondsite.report.writer import write_folder
-from secondsite.sites.records.stays import LEVEL_MARK, Stays
+from secondsite.sites.records.levels import level_of, variable_of
+from secondsite.sites.records.stays import Stays
 from secondsite.sites.records.visits import PHOTOGRAPH, Visits
 from secondsite.sites.site import Site
 
@@ -189,7 +190,7 @@ def _latest_values(stay: Stays, step: int) -> dict[str, str]:
     """Return each variable's last value up to a step, as text, by its name in lower case."""
     latest = {}
     for name, column in zip(stay.variables, stay.values[: step + 1].T, strict=True):
-        stem, _, level = name.partition(LEVEL_MARK)
+        stem, level = variable_of(name), level_of(name)
         if len(known := column[~np.isnan(column)]) and (known[-1] or not level):
             latest[stem.casefold()] = level or f"{known[-1]:.6g}"
     if isinstance(stay, Visits) and stay.photographed[: step + 1].any():

@@ -22,7 +22,7 @@ from secondsite.progress import tracked
 from secondsite.report.canvas import COLOURS, GUIDE, draw, label
 from secondsite.report.page import Figure, ReportTable, Row, Section, Supplement
 from secondsite.report.words import counted, with_interval
-from secondsite.sites.records.stays import LEVEL_MARK, category
+from secondsite.sites.records.levels import Level, category, level_of, variable_of
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -83,10 +83,8 @@ def _publishable(model: RegressionModel) -> tuple[RegressionModel, int]:
     Any other column that is `withheld` loses its variance, which tells how many patients it has.
     """
     design, hazards = model.design, model.hazards
-    rare = {
-        design.inputs[design.owners[at]] for at in model.withheld if LEVEL_MARK in design.terms[at]
-    }
-    names = {one.feature.variable for one in rare if one.scales}
+    rare = (design.inputs[design.owners[at]] for at in model.withheld if not design.is_flag[at])
+    names = {one.feature.variable for one in rare if isinstance(one.feature.variable, Level)}
     unnamed = [at for at, one in enumerate(design.inputs) if one.feature.variable in names]
     kept, secret = (
         ~np.isin(design.owners, unnamed),
@@ -164,8 +162,9 @@ def _coefficient_section(
     model: RegressionModel, coefficients: list[dict[str, Any]], count: int
 ) -> Section:
     design, rows = model.design, list[Row]()
-    for term, owner, scale in zip(coefficients, design.owners, design.scales, strict=True):
-        curved = owner < 0 or (design.inputs[owner].knots and not term["term"].endswith(" missing"))
+    each = zip(coefficients, design.owners, design.scales, design.is_flag, strict=True)
+    for term, owner, scale, is_flag in each:
+        curved = owner < 0 or (design.inputs[owner].knots and not is_flag)
         cells: Row = [f"{term['value']:z.4g}", "withheld", f"{_odds(term['value']):.4g}"]
         if term["standard_error"] is not None:
             ends = term["value"], term["lower"], term["upper"]
@@ -204,7 +203,7 @@ def _coefficient_section(
 
 
 def _is_reference(predictor: Input) -> bool:
-    return LEVEL_MARK in predictor.feature.variable and not predictor.scales
+    return isinstance(predictor.feature.variable, Level) and not predictor.scales
 
 
 def _effect_section(model: RegressionModel, beta: np.ndarray, covariance: np.ndarray) -> Section:
@@ -223,19 +222,17 @@ def _effect_section(model: RegressionModel, beta: np.ndarray, covariance: np.nda
         if predictor.feature.summary == "last"
     ]
     groups = [list(g) for _, g in groupby(values, lambda one: category(one[1].feature.variable))]
-    secret = {
-        design.owners[at] for at in model.withheld if not design.terms[at].endswith(" missing")
-    }
+    secret = {design.owners[at] for at in model.withheld if not design.is_flag[at]}
     groups = [
         g for g in groups if any(predictor.scales for _, predictor in g) and g[0][0] not in secret
     ]
     for number, group in enumerate(tracked("Drawing the effects", groups[:MOST_EFFECTS]), 1):
         places, predictor = [at for at, _ in group], group[0][1]
-        name, _, level = predictor.feature.variable.partition(LEVEL_MARK)
-        if level:
+        name = variable_of(predictor.feature.variable)
+        if predictor.is_level:
             rows = np.tile(design.bounds[0], (len(group), 1))
             rows[np.arange(len(group)), places] = 1
-            levels = [one.feature.variable.partition(LEVEL_MARK)[2] for _, one in group]
+            levels = [level_of(one.feature.variable) for _, one in group]
             plot, height = (
                 partial(_plot_levels, ratio, name, levels, effects(rows)),
                 1.1 + 0.3 * len(group),

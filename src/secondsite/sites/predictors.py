@@ -16,7 +16,7 @@ from secondsite.disclosure import MIN_PATIENTS
 from secondsite.errors import InputError, listed, with_article
 from secondsite.sites.records.cohorts import COHORT_TARGET, CohortTable
 from secondsite.sites.records.grid import require_size
-from secondsite.sites.records.stays import LEVEL_MARK
+from secondsite.sites.records.levels import Level, level_of, told_apart, variable_of
 from secondsite.sites.site import MAX_SITES, Site
 from secondsite.tables.names import normalised
 from secondsite.tables.numbers import MISSING, parse_numbers
@@ -54,7 +54,7 @@ def columns_of(X: Any) -> dict[str, Column]:
     columns: dict[str, Column] = {}
     taken = set()
     for name, cells in zip(names, each, strict=True):
-        variable = normalised(name).replace(LEVEL_MARK, "_").strip() or "_"
+        variable = normalised(name).strip() or "_"
         while variable.casefold() in taken:  # a model knows a variable in any letter case
             variable += "_"
         taken.add(variable.casefold())
@@ -124,8 +124,8 @@ def variables_in(columns: Mapping[str, Column]) -> list[str]:
             continue
         levels, counts = column.drop_nulls().value_counts().get_columns()
         common = levels.filter(counts >= MIN_PATIENTS).sort()
-        variables += [f"{name}{LEVEL_MARK}{level}" for level in common]
-    return variables
+        variables += [Level(name, level) for level in common]
+    return list(told_apart(variables))
 
 
 def cohort_of(
@@ -134,18 +134,18 @@ def cohort_of(
     """Return the rows as patients with these variables. A category that is not among them is 0 in
     each of those that are."""
     named, count = {k.casefold(): v for k, v in columns.items()}, len(next(iter(columns.values())))
-    stems = dict.fromkeys(variable.partition(LEVEL_MARK)[0] for variable in variables)
+    stems = dict.fromkeys(variable_of(variable) for variable in variables)
     if lacking := [stem for stem in stems if stem.casefold() not in named]:
         raise InputError(f"`X` lacks the column(s) {listed(lacking)}, which the model reads.")
     require_size("`X`", count, len(variables))
     values = np.empty((count, len(variables)), np.float32)
     for at, variable in enumerate(variables):
-        stem, is_level, level = variable.partition(LEVEL_MARK)
+        stem = variable_of(variable)
         column = named[stem.casefold()]
-        if is_level:
+        if isinstance(variable, Level):
             if isinstance(column, np.ndarray):
                 column = named[stem.casefold()] = _text(pl.Series(column).fill_nan(None).to_list())
-            values[:, at] = (column == level).cast(pl.Float32).to_numpy()
+            values[:, at] = (column == variable.level).cast(pl.Float32).to_numpy()
             continue
         numbers = column if isinstance(column, np.ndarray) else _as_numbers(stem, column)
         if (np.abs(numbers) > np.finfo(np.float32).max).any():
@@ -171,12 +171,12 @@ def warn_of_new_categories(cohort: CohortTable) -> None:
     """Warn of a variable whose category is often none of the model's, as if spelled otherwise."""
     levels: dict[str, list[int]] = {}
     for at, variable in enumerate(cohort.variables):
-        if LEVEL_MARK in variable:
-            levels.setdefault(variable.partition(LEVEL_MARK)[0], []).append(at)
+        if isinstance(variable, Level):
+            levels.setdefault(variable_of(variable), []).append(at)
     for name, places in levels.items():
         new = (cohort.values[:, places] == 0).all(1).sum()
         if new > MOST_NEW_SHARE * len(cohort):
-            known = listed(cohort.variables[at].partition(LEVEL_MARK)[2] for at in places)
+            known = listed(level_of(cohort.variables[at]) for at in places)
             warnings.warn(
                 f"In {new:,} of the {len(cohort):,} rows of `X`, {name} is none of the categories "
                 f"that the model knows: {known}.",

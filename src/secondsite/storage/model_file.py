@@ -16,11 +16,13 @@ from safetensors import SafetensorError, safe_open
 from safetensors.numpy import load, save
 
 from secondsite.errors import InputError
+from secondsite.sites.records.levels import with_earlier_levels
 from secondsite.tables.files import require_exists
 from secondsite.tables.names import normalised
 from secondsite.version import __version__
 
 FORMAT_VERSION = 2
+_LEVELS_IN_PARTS = "levels_in_parts"  # a file without this has each level as one text
 
 
 @dataclass(frozen=True)
@@ -37,7 +39,7 @@ class ModelFile:
     def to_bytes(self) -> bytes:
         """Return the file's bytes, which are always the same for the same model."""
         fields = {"format_version": FORMAT_VERSION, "secondsite": __version__, "kind": self.kind}
-        fields |= {"details": self.details, "checksum": self.checksum()}
+        fields |= {"details": self.details, "checksum": self.checksum(), _LEVELS_IN_PARTS: True}
         metadata = {key: json.dumps(value, allow_nan=False) for key, value in fields.items()}
         content = save({k: np.ascontiguousarray(v) for k, v in self.tensors.items()}, metadata)
         # The library writes its header in a random order.
@@ -100,7 +102,9 @@ def _verified(metadata: dict[str, str], tensors: dict[str, np.ndarray]) -> Model
         raise ValueError("its checksum does not match")
     if not isinstance(model.kind, str) or not isinstance(model.details, dict):
         raise ValueError("it does not say what it holds")
-    return replace(model, details=normalised(model.details))  # as the names in any data are read
+    details = normalised(model.details)  # as the names in any data are read
+    is_current = _LEVELS_IN_PARTS in metadata
+    return replace(model, details=details if is_current else with_earlier_levels(details))
 
 
 @contextmanager

@@ -16,7 +16,7 @@ from secondsite.disclosure import rounded_down
 from secondsite.learners.regression.survey import SHARES, Distribution
 from secondsite.learners.tabular.summaries import Feature
 from secondsite.learners.variables import Variable, two_digits
-from secondsite.sites.records.stays import LEVEL_MARK, category
+from secondsite.sites.records.levels import Level, category, category_numbers, variable_of
 
 KNOT_QUANTILES = ((0.05, 0.35, 0.65, 0.95), (0.1, 0.5, 0.9))  # Harrell's, tried in this order
 FEWEST_FOR_SPLINE = 7  # different values
@@ -63,8 +63,8 @@ class Input:
     def terms(self) -> list[str]:
         """The names of its columns. The spline terms are marked with primes."""
         name = self.feature.name
-        names = [name + "'" * at for at in range(len(self.scales))]
-        missing = [f"{name.partition(LEVEL_MARK)[0]} missing"] if self.flags_missing else []
+        names = [name + "'" * at if at else name for at in range(len(self.scales))]
+        missing = [f"{variable_of(name)} missing"] if self.flags_missing else []
         return names + missing
 
     @property
@@ -75,7 +75,7 @@ class Input:
 
     @property
     def is_level(self) -> bool:
-        return LEVEL_MARK in self.feature.variable and self.feature.summary == "last"
+        return isinstance(self.feature.variable, Level) and self.feature.summary == "last"
 
 
 def spline_terms(x: np.ndarray, knots: Sequence[float]) -> np.ndarray:
@@ -103,6 +103,27 @@ class Design:
         """The input that each column belongs to, which is −1 for the intercept."""
         counts = [1, *(len(predictor.terms) for predictor in self.inputs)]
         return np.repeat(np.arange(-1, len(self.inputs)), counts)
+
+    @cached_property
+    def variable_of_column(self) -> np.ndarray:
+        """A number for each column, which those of one variable share. The intercept has −1."""
+        return np.r_[-1, category_numbers(f.variable for f in self.features)][self.owners + 1]
+
+    @cached_property
+    def is_flag(self) -> np.ndarray:
+        """Whether each column is the one that says that its feature is missing."""
+        return np.isin(np.arange(len(self.owners)), self._places[1][self._places[3]])
+
+    def kept_in(self, smaller: "Design") -> np.ndarray:
+        """Mark the columns that a design with fewer of them has too."""
+        kept = set(smaller._keys)
+        return np.array([key in kept for key in self._keys])
+
+    @property
+    def _keys(self) -> list[object]:
+        places = np.arange(len(self.owners)) - np.searchsorted(self.owners, self.owners)
+        each = zip(self.owners.tolist(), np.where(self.is_flag, -1, places).tolist(), strict=True)
+        return [(owner >= 0 and self.inputs[owner].feature.key, at) for owner, at in each]
 
     @cached_property
     def scales(self) -> np.ndarray:
@@ -169,11 +190,10 @@ class Design:
         """Mark the rows that have each indicator, those that lack each, and then those in each
         reference category."""
         marked = self.columns(rows) != 0
-        kinds = np.array(["", *(category(one.feature.variable) for one in self.inputs)])
-        of_column = kinds[self.owners + 1]
+        kinds = category_numbers(feature.variable for feature in self.features)
         references = [
-            ~marked[:, of_column == category(one.feature.variable)].any(1)
-            for one in self.inputs
+            ~marked[:, self.variable_of_column == kind].any(1)
+            for one, kind in zip(self.inputs, kinds, strict=True)
             if one.is_level and not one.scales
         ]
         marked = marked[:, self.indicators]
@@ -183,7 +203,7 @@ class Design:
         """Mark those of the `groups` outside which some number's columns are all 0: the rows that
         have a dose, and those in which a measurement is not missing."""
         inputs = [self.inputs[owner] for owner in self.owners[self.indicators]]
-        is_flag = np.isin(self.indicators, self._places[1][self._places[3]])
+        is_flag = self.is_flag[self.indicators]
         valued = np.array(
             [bool(i.scales) and not i.is_level and not i.is_binary for i in inputs], bool
         )

@@ -17,7 +17,7 @@ from secondsite.learners.tabular.model import TabularModel
 from secondsite.learners.tabular.summaries import Feature
 from secondsite.learners.variables import Variable
 from secondsite.sites.records.outcomes import event_within
-from secondsite.sites.records.stays import Stays, category
+from secondsite.sites.records.stays import Stays
 from secondsite.sites.site import SiteFragment, digests_in
 
 if TYPE_CHECKING:
@@ -94,8 +94,7 @@ class FittedRegression(TabularModel, Summable, AnyHorizon):
 
     def set_fit(self, beta: np.ndarray, covariance: np.ndarray) -> None:
         """Take on the parameters of scaled columns, and their covariance."""
-        kinds = ["", *(category(feature.variable) for feature in self.features)]
-        variable = np.unique(kinds, return_inverse=True)[1][self.design.owners + 1]
+        variable = self.design.variable_of_column
         alike = np.eye(len(beta), dtype=bool)
         alike[: len(variable), : len(variable)] = variable[:, None] == variable
         self.parameters = beta / self.scales

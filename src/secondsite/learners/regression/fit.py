@@ -3,6 +3,7 @@
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
 from decimal import ROUND_CEILING
+from itertools import compress
 from typing import Literal
 
 import numpy as np
@@ -32,7 +33,8 @@ from secondsite.metrics.censoring import COMPETING, EVENT
 from secondsite.metrics.newton import newton
 from secondsite.metrics.sums import Totals, summed, summed_values, totals_of
 from secondsite.notices import notice
-from secondsite.sites.records.stays import LEVEL_MARK, VISIT, Stays
+from secondsite.sites.records.levels import variable_of
+from secondsite.sites.records.stays import VISIT, Stays
 from secondsite.sites.site import SiteFragment
 
 # The weight of the penalty, by the kind of outcome. A time series has hundreds of features, and
@@ -198,7 +200,7 @@ def _set_placeholder(model: FittedRegression, patients: Patients) -> None:
 def _choose_terms(model: FittedRegression, totals: Totals, seen: Seen) -> int:
     """Leave out the terms that too few patients decide. Return how many patients still have a
     leverage near 1. A site whose part is seen goes on to hide the rest by itself."""
-    limit, first, alone = model.card.min_patients, model.design.terms, seen == "each site"
+    limit, first, alone = model.card.min_patients, model.design, seen == "each site"
 
     def adopt(design: Design) -> np.ndarray:
         model.design = design
@@ -226,10 +228,8 @@ def _choose_terms(model: FittedRegression, totals: Totals, seen: Seen) -> int:
         model.hazards = replace(model.hazards, unused_later=tuple(sorted(unused)))
         totals(SiteSums.adopt, model.design, model.hazards)
     model.withheld = _too_rare_to_report(model, counts)
-    kept = set(model.design.terms)
-    if gone := [term for term in first if term not in kept]:
-        # A category's name might identify the few who have it.
-        names = dict.fromkeys(term.partition(LEVEL_MARK)[0] for term in gone)
+    if gone := list(compress(first.terms, ~first.kept_in(model.design))):
+        names = dict.fromkeys(map(variable_of, gone))  # a level might identify the few who have it
         notice(
             f"Under {limit} training patients would decide some terms, which are left out: "
             f"{listed(names, 12)}. A missing value then counts as the centre or the reference, a "

@@ -23,7 +23,8 @@ from secondsite.learners.variables import Variable
 from secondsite.metrics.censoring import EVENT
 from secondsite.metrics.sums import Totals
 from secondsite.notices import notice
-from secondsite.sites.records.stays import LEVEL_MARK, Stays
+from secondsite.sites.records.levels import Level
+from secondsite.sites.records.stays import Stays
 from secondsite.sites.site import Site, SiteFragment, nominal_digest
 from secondsite.storage.checkpoints import EpochFile
 from secondsite.storage.model_file import ModelFile
@@ -115,7 +116,7 @@ class RegressionModel(FittedRegression):
             return True
         names = common_names(totals, self.card.min_patients)
         if totals(SurveySums.read_as_numbers, names).any():
-            self.known = tuple(Variable(name) for name in names if LEVEL_MARK in name)
+            self.known = tuple(Variable(name) for name in names if isinstance(name, Level))
             return False
         self._names = names
         return True
@@ -241,7 +242,7 @@ def without_rare_terms(model: FittedRegression) -> None:
         if 0 < variables[feature.variable].stays < MIN_PATIENTS:
             dropped |= set(np.flatnonzero(design.owners == at).tolist())
     smaller = design.without(dropped)
-    kept = np.isin(design.terms, smaller.terms)
+    kept = design.kept_in(smaller)
     rare = [column for column, count in patients.items() if count < MIN_CELL_COUNT - 0.5]
     model.withheld = tuple(np.flatnonzero(np.isin(np.flatnonzero(kept), rare)).tolist())
     read = {feature.variable for feature in smaller.features}

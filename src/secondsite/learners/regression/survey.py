@@ -5,12 +5,14 @@ to have it, and a distribution is a histogram with enough patients in each bin.
 """
 
 import hashlib
+import json
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
 from functools import cached_property
 
 import numpy as np
+from pydantic import TypeAdapter
 
 from secondsite.errors import InputError, listed
 from secondsite.learners.few_patients import patient_numbers
@@ -19,7 +21,15 @@ from secondsite.learners.variables import Variable
 from secondsite.metrics.small_samples import count_patients
 from secondsite.metrics.sums import SortedKeys, Totals, histogram, summed
 from secondsite.notices import notice
-from secondsite.sites.records.stays import LEVEL_MARK, Stays, category
+from secondsite.sites.records.levels import (
+    Level,
+    Name,
+    category,
+    told_apart,
+    variable_of,
+    with_parts,
+)
+from secondsite.sites.records.stays import Stays
 
 NAME_BYTES, SPELLING_BYTES = 4, 2  # of the hashes of a name in lower case, and as it is spelled
 BITS, SIGN = 32, 2**31  # of a value
@@ -53,15 +63,15 @@ class SurveySums:
             rows = np.flatnonzero(~np.isnan(values))
             changes = rows[1:][(np.diff(values[rows]) != 0) & (np.diff(stay[rows]) == 0)]
             given = rows[values[rows] != 0]
-            patients = self.patients_among(given if treatment or LEVEL_MARK in name else rows)
+            patients = self.patients_among(given if treatment or isinstance(name, Level) else rows)
             counts = len(given if treatment else rows), self.patients_among(changes), treatment
             found[name] = np.array([patients, *counts])
         return found
 
     @cached_property
     def _hashes(self) -> dict[int, str]:
-        def hashed(text: str, size: int) -> bytes:
-            return hashlib.blake2b(text.encode(), digest_size=size).digest()
+        def hashed(name: str, size: int) -> bytes:
+            return hashlib.blake2b(_as_text(name).encode(), digest_size=size).digest()
 
         return {
             int.from_bytes(hashed(n.casefold(), NAME_BYTES) + hashed(n, SPELLING_BYTES)): n
@@ -85,23 +95,28 @@ class SurveySums:
         """Return for each name that is here a 1, its length, and its first characters."""
         found = np.zeros((len(hashes), 2 + length))
         for row, key in zip(found, hashes, strict=True):
-            if name := self._hashes.get(key):
-                row[:] = 1, len(name), *map(ord, name[:length].ljust(length))
+            if key in self._hashes:
+                text = _as_text(self._hashes[key])
+                row[:] = 1, len(text), *map(ord, text[:length].ljust(length))
         return found
 
     @summed
-    def read_as_numbers(self, names: list[str]) -> np.ndarray:
+    def read_as_numbers(self, names: list[Name]) -> np.ndarray:
         """Count the variables that are numbers here, although these names have their categories."""
         kinds = {category(name) for name in names}
-        return np.array([sum(n.casefold() + LEVEL_MARK in kinds for n in self._hashes.values())])
+        numbers = (name for name in self._hashes.values() if not isinstance(name, Level))
+        return np.array([sum(category(Level(name, "")) in kinds for name in numbers)])
 
     @summed
-    def describe(self, names: list[str]) -> np.ndarray:
+    def describe(self, names: list[Name]) -> np.ndarray:
         """Return each variable's `_counts`, and tell the site of those that are left out."""
         wanted = {name.casefold() for name in names}
         rare = [name for name in self._hashes.values() if name.casefold() not in wanted]
-        few, levels = f"under {self.limit} training patients", [n for n in rare if LEVEL_MARK in n]
-        for stem, count in Counter(name.partition(LEVEL_MARK)[0] for name in levels).items():
+        few, levels = (
+            f"under {self.limit} training patients",
+            [n for n in rare if isinstance(n, Level)],
+        )
+        for stem, count in Counter(map(variable_of, levels)).items():
             notice(f"{count:,} value(s) of {stem} have {few} each, and get no term of their own.")
         if numbers := [name for name in rare if name not in levels]:
             which = "" if self.train.long else f": {listed(numbers)}"  # a cell may name a patient
@@ -136,6 +151,11 @@ class SurveySums:
     @summed
     def count(self, starts: np.ndarray, width: int) -> np.ndarray:
         return self._sorted.count(starts, width, self.limit)
+
+
+def _as_text(name: str) -> str:
+    """Return a name as JSON, which has the parts of a level."""
+    return json.dumps(with_parts(name), ensure_ascii=False)
 
 
 def _key(values: np.ndarray) -> np.ndarray:
@@ -173,8 +193,9 @@ def common_names(totals: Totals, limit: int) -> list[str]:
     spelled = totals(SurveySums.spell, hashes, int((lengths / sites).max())) / sites[:, None]
     if (spelled % 1).any():
         raise InputError("Two variables' names have the same hash. Rename one in site.toml.")
-    names = ("".join(map(chr, row[2 : 2 + row[1]])) for row in spelled.astype(int))
-    return sorted(names, key=str.casefold)
+    texts = ("".join(map(chr, row[2 : 2 + row[1]])) for row in spelled.astype(int))
+    names: list[str] = TypeAdapter(list[Name]).validate_json(f"[{','.join(texts)}]")
+    return list(told_apart(sorted(names, key=lambda name: name.casefold())))
 
 
 @dataclass(frozen=True)

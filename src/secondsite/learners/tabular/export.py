@@ -15,7 +15,8 @@ from secondsite.learners.card import Card
 from secondsite.learners.tabular.summaries import SUMMARIES, WINDOWS, Feature, input_columns
 from secondsite.learners.variables import Variable
 from secondsite.sites.records.cohorts import stays_class
-from secondsite.sites.records.stays import LEVEL_MARK, Target, step_setting
+from secondsite.sites.records.levels import Level
+from secondsite.sites.records.stays import Target, step_setting
 
 TOLERANCE = 1e-5
 CHECK_ROWS = 200
@@ -172,7 +173,7 @@ def _largest_gap(
     centre, spread = np.array([scales.get(name.casefold(), (0, 1)) for name in names]).T
     values = centre + 2 * spread * rng.normal(size=(CHECK_ROWS, len(names)))
     values = np.where(
-        [LEVEL_MARK in name for name in names], rng.random(values.shape) < 0.3, values
+        [isinstance(name, Level) for name in names], rng.random(values.shape) < 0.3, values
     )
     values = np.where(rng.random(values.shape) < 0.7, values, np.nan).astype(np.float32)
     offsets = np.array([0, CHECK_ROWS]) if target.timed else np.arange(CHECK_ROWS + 1)

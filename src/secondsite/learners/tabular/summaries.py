@@ -9,6 +9,7 @@ import numpy as np
 from secondsite.learners.variables import Variable
 from secondsite.parallel import kernel
 from secondsite.sites.cache import release
+from secondsite.sites.records.levels import Level, Name
 from secondsite.sites.records.stays import Stays
 
 WINDOWS = (6, 24)  # steps
@@ -35,7 +36,7 @@ _WORDS = {
 class Feature:
     """One summary of one variable. In a cohort table, the last value is the only one."""
 
-    variable: str
+    variable: Name
     summary: Summary = "last"
     treatment: bool = False  # if so, a step with no value has a dose of 0
 
@@ -47,8 +48,10 @@ class Feature:
     @property
     def name(self) -> str:
         """What a report calls it."""
-        words = _WORDS.get(self.summary)
-        return f"{self.variable} ({words})" if words else self.variable
+        name, words = self.variable, _WORDS.get(self.summary)
+        if words and isinstance(name, Level):
+            return Level(name.variable, f"{name.level} ({words})", name.mark)
+        return f"{name} ({words})" if words else name
 
 
 def features_of(variables: Sequence[Variable], timed: bool) -> list[Feature]:

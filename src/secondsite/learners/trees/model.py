@@ -25,7 +25,8 @@ from secondsite.learners.trees.growing import BAGS, boosting_for, grow
 from secondsite.learners.trees.lightgbm_process import rounded_share
 from secondsite.learners.variables import decimals_for, from_version_1
 from secondsite.notices import notice
-from secondsite.sites.records.stays import LEVEL_MARK, Stays
+from secondsite.sites.records.levels import Level
+from secondsite.sites.records.stays import Stays
 from secondsite.storage.model_file import ModelFile
 
 if TYPE_CHECKING:
@@ -127,7 +128,7 @@ def _from_version_1(member: Member, forest: Forest) -> tuple[Member, Forest]:
         v.name: v
         for v in member.variables
         if v.stays >= MIN_PATIENTS
-        and (v.name in read or LEVEL_MARK not in v.name or v.centre or v.spread == 0.5)
+        and (v.name in read or not isinstance(v.name, Level) or v.centre or v.spread == 0.5)
     }
     decimals, dropped = {}, {}
     for at, feature in enumerate(member.features):

@@ -11,7 +11,7 @@ from torch import Tensor, nn
 
 from secondsite.learners.variables import LINEAR_RANGE, MAX_SPREADS, Variable
 from secondsite.parallel import kernel
-from secondsite.sites.records.stays import category
+from secondsite.sites.records.levels import category_numbers
 
 CHANNELS = 4  # for each variable: its last value, whether it is fresh, how recent, its last change
 RECENCY_STEPS = 12.0  # a value's recency falls to one half after this many steps
@@ -73,7 +73,7 @@ class Scaling(nn.Module):
         super().__init__()
         measured = [v for v in variables if not v.treatment]
         given = [v for v in variables if v.treatment]
-        choices = np.unique([category(v.name) for v in given], return_inverse=True)[1]
+        choices = category_numbers(v.name for v in given)
         buffers = {
             "measured": ([i for i, v in enumerate(variables) if not v.treatment], torch.int64),
             "given": ([i for i, v in enumerate(variables) if v.treatment], torch.int64),

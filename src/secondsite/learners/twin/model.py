@@ -78,6 +78,7 @@ from secondsite.learners.variables import (
 from secondsite.notices import notice
 from secondsite.progress import hide_progress, progress
 from secondsite.pruning.heads import LinearHead, linear_head
+from secondsite.sites.records.levels import with_parts
 from secondsite.sites.records.reader import StayReader
 from secondsite.sites.records.stays import VISIT, Stays, step_setting
 from secondsite.sites.records.visits import PHOTOGRAPH, Visits
@@ -241,7 +242,7 @@ class TwinModel(TwinPredictor, Averageable, Prunable, Forecaster, Explainable, E
             self.schedule,
             {name: module.signature() for name, module in network.user_modules.items()},
         )
-        tensors, stored = stored_tensors(network, self.journey), asdict(details)
+        tensors, stored = stored_tensors(network, self.journey), with_parts(asdict(details))
         if self.images:
             inner = self.images.to_file()
             tensors |= {f"images.{name}": tensor for name, tensor in inner.tensors.items()}

@@ -25,8 +25,9 @@ from pydantic import (
 
 from secondsite.notices import notice
 from secondsite.sites.photos.files import on_disk
+from secondsite.sites.records.levels import level_of, variable_of
 from secondsite.sites.records.linked.settings import Join, Measurements, StayTable
-from secondsite.sites.records.stays import LEVEL_MARK, VISIT, Step, Target
+from secondsite.sites.records.stays import VISIT, Step, Target
 from secondsite.sites.settings import (
     Bounds,
     Hours,
@@ -178,8 +179,7 @@ class Description(SiteSettings):
         """Return a copy that reads its variables as a model, or the sites before it, know them."""
         copy, levels = self.model_copy(), defaultdict[str, set[str]](set)
         for name in known:
-            stem, _, level = name.casefold().partition(LEVEL_MARK)
-            levels[stem].add(level)
+            levels[variable_of(name).casefold()].add(level_of(name).casefold())
         copy._known = dict(levels)
         return copy
 

@@ -6,8 +6,9 @@ import numpy as np
 
 from secondsite.errors import InputError
 from secondsite.notices import exclude, notice
+from secondsite.sites.records.levels import told_apart, variable_of
 from secondsite.sites.records.raw import RawStays, Readings, Timeline
-from secondsite.sites.records.stays import LEVEL_MARK, offsets_of
+from secondsite.sites.records.stays import offsets_of
 from secondsite.tables.names import toml_value
 from secondsite.tables.times import Times, at_midnight, local_hours, note_midnights
 
@@ -135,7 +136,7 @@ class Grid:
             block[place] = column
             if place + 1 == COLUMN_BLOCK or index + 1 == len(keys):
                 values[:, index - place : index + 1] = block[: place + 1].T
-        return tuple(names[key] for key in keys), values
+        return told_apart([names[key] for key in keys]), values
 
 
 @dataclass(frozen=True)
@@ -340,7 +341,7 @@ def note_dates_alone(grid: Grid, readings: list[Readings], zone: str | None) -> 
         return
     timed = (one for one in readings if not one.static)
     alone = (o for o in timed if at_midnight(hours[o.rows][~np.isnan(o.values)]))
-    note_midnights(raw.name, list(dict.fromkeys(o.name.partition(LEVEL_MARK)[0] for o in alone)))
+    note_midnights(raw.name, list(dict.fromkeys(variable_of(o.name) for o in alone)))
 
 
 def note_outside(grid: Grid, cells: np.ndarray) -> None:

@@ -7,8 +7,8 @@ from difflib import SequenceMatcher
 
 import numpy as np
 
+from secondsite.sites.records.levels import Level
 from secondsite.sites.records.profile import FEWEST_COMPARED, Profile
-from secondsite.sites.records.stays import LEVEL_MARK
 from secondsite.sites.records.units import CONVERSIONS, Conversion
 
 MOST_VARIABLES = 200  # of each site, the most often measured
@@ -79,7 +79,8 @@ def likely_pairs(first: Sequence[Profile], second: Sequence[Profile]) -> list[Pa
 
 
 def _commonest(profiles: Sequence[Profile]) -> list[Profile]:
-    usable = (p for p in profiles if len(p.ordered) >= FEWEST_COMPARED and LEVEL_MARK not in p.name)
+    numbers = (profile for profile in profiles if not isinstance(profile.name, Level))
+    usable = (profile for profile in numbers if len(profile.ordered) >= FEWEST_COMPARED)
     return sorted(usable, key=lambda profile: -profile.share_of_steps)[:MOST_VARIABLES]
 
 

@@ -6,6 +6,7 @@ from dataclasses import dataclass
 import numpy as np
 
 from secondsite.disclosure import is_small, rough_share
+from secondsite.sites.records.levels import Level, variable_of
 from secondsite.sites.records.units import Conversion, centre_and_spread, likely_conversion
 
 FEWEST_COMPARED = 10  # with fewer values, any distance may be chance
@@ -68,14 +69,14 @@ def shifts(sites: Mapping[str, dict[str, Profile]], limit: int) -> list[Shift]:
     variable, or in any of its categories, its shares are rounded at every site.
     """
     every = [(key, profile) for variables in sites.values() for key, profile in variables.items()]
-    rough = {key.partition("=")[0] for key, profile in every if profile.has_small_count(limit)}
+    rough = {variable_of(key) for key, profile in every if profile.has_small_count(limit)}
     found = []
     for key in dict.fromkeys(key for variables in sites.values() for key in variables):
         by_site = {site: variables.get(key) for site, variables in sites.items()}
         measured = {site: profile for site, profile in by_site.items() if profile}
-        if "=" in key and sum(map(_stays_with_one, measured.values())) < limit:
+        if isinstance(key, Level) and sum(map(_stays_with_one, measured.values())) < limit:
             continue  # the name of so rare a category might identify a patient
-        first, is_rough = next(iter(measured.values())), key.partition("=")[0] in rough
+        first, is_rough = next(iter(measured.values())), variable_of(key) in rough
         if is_rough:
             size = _rough_size(list(by_site.values()), limit)
         else:

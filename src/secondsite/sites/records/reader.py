@@ -23,12 +23,13 @@ from secondsite.sites.records.dictionary import Entry
 from secondsite.sites.records.grid import Grid, make_grid, note_dates_alone
 from secondsite.sites.records.layouts.physionet import CLOCK
 from secondsite.sites.records.layouts.recognise import named_tables, read_raw_stays
+from secondsite.sites.records.levels import Level, variable_of, with_parts
 from secondsite.sites.records.linked.databases import with_database
 from secondsite.sites.records.linked.reading import read_linked
 from secondsite.sites.records.outcomes import labels_on, with_horizon
 from secondsite.sites.records.raw import RawStays
 from secondsite.sites.records.shards import UncutSite, cached, is_large
-from secondsite.sites.records.stays import LEVEL_MARK, VISIT, Clock, Stays, Step, Target, offsets_of
+from secondsite.sites.records.stays import VISIT, Clock, Stays, Step, Target, offsets_of
 from secondsite.sites.records.variables import prepared, require_known
 from secondsite.sites.records.visit_grid import (
     are_visits,
@@ -111,7 +112,7 @@ class StayReader:
         description = description.beside(self.known)
         tables = None if description.stays or description.images else named_tables(description)
         if tables and is_large(tables):
-            levels = sorted(known for known in self.known if LEVEL_MARK in known)
+            levels = sorted(with_parts(known) for known in self.known if isinstance(known, Level))
             whole, parts = cached(
                 tables,
                 [name, self.step, self.by, levels, self._followed],
@@ -230,7 +231,7 @@ def _stays(grid: Grid, description: Description, by: Sequence[str]) -> Stays:
         if (np.isnan(column) | (column == grid.time)).all():  # count hours with no row too
             column[:] = grid.time
     labels = labels_on(grid, description)
-    stems = {name: name.partition(LEVEL_MARK)[0] for name in variables}
+    stems = {name: variable_of(name) for name in variables}
     require_known(description.treatments, list(stems.values()), raw.name, "treatments")
     given = {name.casefold() for name in description.treatments}
     patients = raw.attributes.get("patient")

@@ -42,7 +42,8 @@ from secondsite.sites.records.cohorts import stays_class
 from secondsite.sites.records.description import Description
 from secondsite.sites.records.layouts.roles import require_role
 from secondsite.sites.records.layouts.untimed import ROW_NUMBER, cohort_id, is_untimed, numbered
-from secondsite.sites.records.stays import LEVEL_MARK, Clock, Stays, Target, category, offsets_of
+from secondsite.sites.records.levels import Level, Name, category, told_apart, variable_of
+from secondsite.sites.records.stays import Clock, Stays, Target, offsets_of
 from secondsite.sites.records.variables import MAX_LEVELS, DeferredErrors, deferring_errors
 from secondsite.sites.selection import NothingLeft, site_names
 from secondsite.sites.site import Site
@@ -276,22 +277,26 @@ def _common_variables(shards: Sequence[Stays], source: str) -> tuple[str, ...]:
     """
     names = {name.casefold(): name for shard in reversed(shards) for name in shard.variables}
     numbers = {category(name) for shard in shards for name in shard.measured_variables}
-    levels = [category(name) for name in names if LEVEL_MARK in name]
-    mixed = {kind for kind in levels if kind[:-1] in numbers}
+    levels = [category(name) for name in names if isinstance(name, Level)]
+    mixed = {kind for kind in levels if variable_of(kind) in numbers}
     for kind in mixed:
-        words, figures = _rows_with(shards, kind), _rows_with(shards, kind[:-1])
+        words, figures = _rows_with(shards, kind), _rows_with(shards, variable_of(kind))
         if words > MAX_SKIPPED_SHARE * sum(len(shard.time) for shard in shards) or words > figures:
             raise InputError(
-                f"{source}: {kind[:-1]} holds both numbers and words. "
+                f"{source}: {variable_of(kind)} holds both numbers and words. "
                 "Correct it, or list it under ignore in site.toml."
             )
-        notice(f"{words:,} value(s) of {kind[:-1]} are not numbers, and count as missing.")
+        notice(f"{words:,} value(s) of {variable_of(kind)} are not numbers, and count as missing.")
     levels = [kind for kind in levels if kind not in mixed]
     if free := {kind for kind in levels if levels.count(kind) > MAX_LEVELS}:
-        columns = listed(sorted(kind[:-1] for kind in free))
+        columns = listed(sorted(variable_of(kind) for kind in free))
         notice(f"These columns are left out, as text with over {MAX_LEVELS} values: {columns}.")
-    kept = (key for key in sorted(names) if key + LEVEL_MARK not in levels)
-    return tuple(names[key] for key in kept if category(key) not in free | mixed)
+    kept = (
+        key
+        for key in sorted(names)
+        if isinstance(key, Level) or category(Level(key, "")) not in levels
+    )
+    return told_apart([names[key] for key in kept if category(key) not in free | mixed])
 
 
 def _rows_with(shards: Sequence[Stays], kind: str) -> int:
@@ -307,8 +312,8 @@ def _rows_with(shards: Sequence[Stays], kind: str) -> int:
 class _About:
     """What a cache entry records besides its arrays, including the notices to give again."""
 
-    variables: tuple[str, ...]
-    treatments: frozenset[str]
+    variables: tuple[Name, ...]
+    treatments: tuple[Name, ...]
     target: Target
     clock: Clock
     long: bool
@@ -360,7 +365,7 @@ def _write_entry(description: Description, read: ReadShard, entry: Path) -> None
     by_stay = made.by_stay.with_columns(pl.DataFrame(of_stays), patient=stays.patients)
     groups = stays.groups.rename(lambda name: _GROUP + name)
     by_stay.with_columns(groups.get_columns()).write_parquet(entry / "stays.parquet")
-    kinds = stays.variables, stays.treatments, stays.target, stays.clock, stays.long
+    kinds = stays.variables, tuple(stays.treatments), stays.target, stays.clock, stays.long
     about = _About(*kinds, site.simulated, site.layout, made.notices, made.exclusions)
     (entry / "about.json").write_bytes(TypeAdapter(_About).dump_json(about))
 
@@ -383,7 +388,7 @@ def _load(entry: Path) -> UncutSite:
         steps["labels"].to_numpy(writable=True),
         values,
         about.variables,
-        about.treatments,
+        frozenset(about.treatments),
         pl.DataFrame({c.name.removeprefix(_GROUP): c for c in stays if c.name.startswith(_GROUP)}),
         about.target,
         about.clock,

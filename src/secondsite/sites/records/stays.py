@@ -13,13 +13,13 @@ from secondsite.disclosure import Limits
 from secondsite.metrics.censoring import known_by
 from secondsite.metrics.stays import alarm_gains, youden_gains
 from secondsite.sites.cache import blocks, column_of, release, stacked
+from secondsite.sites.records.levels import Level, category, level_of, told_apart, variable_of
 from secondsite.sites.records.profile import MOST_COMPARED, Profile
 from secondsite.sites.site import MIN_DISTINCT_VALUES, Data, value_hashes
 from secondsite.tables.durations import UNITS
 from secondsite.tables.times import timestamps
 
 EARLY_EVENT = "the event comes by the first"  # step or visit, so that a stay cannot be judged
-LEVEL_MARK = "="  # a categorical variable becomes one 0/1 variable `name=level` for each level
 VISIT: Final = "visit"
 Step = float | Literal["visit"]  # the hours between the steps of a grid, or a step for each visit
 
@@ -169,7 +169,8 @@ class Stays(Data):
     def pool(cls, parts: Sequence[Self]) -> Self:
         """Join several sites' stays. The result has every variable that any of them has."""
         names = {name.casefold(): name for part in reversed(parts) for name in part.variables}
-        variables = tuple(names[key] for key in sorted(names))
+        variables = told_apart([names[key] for key in sorted(names)])
+        given = {name.casefold() for part in parts for name in part.treatments}
         aligned = (
             part.aligned(variables, np.arange(*block.indices(len(part.time))))
             for part in parts
@@ -184,9 +185,7 @@ class Stays(Data):
             labels=np.concatenate([part.labels for part in parts]),
             values=stacked(aligned, len(variables), [part.values for part in parts]),
             variables=variables,
-            treatments=frozenset(
-                names[name.casefold()] for part in parts for name in part.treatments
-            ),
+            treatments=frozenset(name for name in variables if name.casefold() in given),
             target=parts[0].target,
             clock=parts[0].clock,
             long=any(part.long for part in parts),
@@ -245,9 +244,9 @@ class Stays(Data):
         columns = self.columns(variables)
         factors = np.where(columns < 0, np.nan, 1).astype(np.float32)
         if (columns < 0).any():
-            siblings = {category(n): at for at, n in enumerate(self.variables) if LEVEL_MARK in n}
+            siblings = {category(n): at for at, n in enumerate(self.variables)}
             for at in np.flatnonzero(columns < 0).tolist():
-                if LEVEL_MARK in variables[at] and category(variables[at]) in siblings:
+                if category(variables[at]) in siblings:
                     columns[at], factors[at] = siblings[category(variables[at])], 0
         return self.values.take(rows, axis=0).take(columns, axis=-1) * factors
 
@@ -300,13 +299,12 @@ class Stays(Data):
         columns = {}
         for places in kinds.values():
             values, names = firsts.values[:, places], [firsts.variables[at] for at in places]
-            name, mark, _ = names[0].partition(LEVEL_MARK)
             column = pl.Series(values[:, 0], nan_to_null=True)
-            if mark:
-                levels = pl.Series([level.partition(LEVEL_MARK)[2] for level in names])
+            if isinstance(names[0], Level):
+                levels = pl.Series([level_of(level) for level in names])
                 chosen = values == 1
                 column = levels.gather(chosen.argmax(1)).set(pl.Series(~chosen.any(1)), None)
-            columns[name] = column
+            columns[variable_of(names[0])] = column
         return pl.DataFrame(columns)
 
     def _first_values(self) -> Self:
@@ -331,11 +329,6 @@ class Stays(Data):
 
     def profiles(self) -> dict[str, Profile]:
         return _profiles(self)
-
-
-def category(name: str) -> str:
-    """Return a key that the levels of one categorical variable share, and no other variable has."""
-    return "".join(name.casefold().partition(LEVEL_MARK)[:2])
 
 
 def offsets_of(lengths: np.ndarray) -> np.ndarray:

@@ -2,7 +2,7 @@
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
@@ -13,8 +13,8 @@ import polars as pl
 from secondsite.errors import InputError, listed, suggestion
 from secondsite.notices import keep_notices, notice
 from secondsite.sites.records.description import LARGEST, Description
+from secondsite.sites.records.levels import Level, as_written, level_of, variable_of
 from secondsite.sites.records.raw import Readings
-from secondsite.sites.records.stays import LEVEL_MARK
 from secondsite.sites.records.units import (
     by_unit_column,
     declared_conversion,
@@ -47,9 +47,14 @@ def prepared(readings: list[Readings], description: Description, source: str) ->
     known = [name for r in readings for name in (r.name, renamed(r.name))]
     for setting in ("predictors", "units", "ranges", "categorical", "amounts"):
         require_known(getattr(description, setting), known, source, setting)
-    require_known(
-        (old.partition(LEVEL_MARK)[0] for old in description.rename), known, source, "rename"
+    columns = {name.casefold() for name in known}
+    of_levels = {old: new for old, new in rename.items() if old not in columns}
+    starts = tuple(Level(name, "") for name in columns)
+    unmatched = (old for old in description.rename if not old.casefold().startswith(starts))
+    stems = (
+        old if old.casefold() in columns else variable_of(as_written(old)) for old in unmatched
     )
+    require_known(stems, known, source, "rename")
 
     found, free_text = [], []
     for raw in readings:
@@ -59,7 +64,7 @@ def prepared(readings: list[Readings], description: Description, source: str) ->
             if not description.is_categorical(raw.name) or np.isnan(one.values).all():
                 found.append(_with_role(one, names, description))
                 continue
-        levels = list(_levels(one, renamed, description.is_categorical(raw.name)))
+        levels = list(_levels(one, of_levels, description.is_categorical(raw.name)))
         found += levels
         if not levels:
             free_text.append(one.name)
@@ -181,7 +186,7 @@ def _cleaned(
     return values
 
 
-def _levels(one: Readings, renamed: Callable[[str], str], expected: bool) -> Iterator[Readings]:
+def _levels(one: Readings, rename: dict[str, str], expected: bool) -> Iterator[Readings]:
     """Yield a 0/1 variable `name=level` for each level, or nothing for dates and free text.
 
     Text that never repeats, such as the names in a small table, is free text too, unless it is
@@ -197,11 +202,20 @@ def _levels(one: Readings, renamed: Callable[[str], str], expected: bool) -> Ite
         return
     members: dict[str, list[str]] = {}
     for level in levels:
-        members.setdefault(renamed(f"{one.name}{LEVEL_MARK}{level}").casefold(), []).append(level)
-    for name, spellings in members.items():
-        level = name.partition(LEVEL_MARK)[2] or name
+        members.setdefault(renamed_level(one.name, level, rename), []).append(level)
+    for level, spellings in members.items():
         values = text.is_in(spellings).cast(pl.Float32).to_numpy()
-        yield replace(one, name=f"{one.name}{LEVEL_MARK}{level}", values=values)
+        yield replace(one, name=Level(one.name, level), values=values)
+
+
+def renamed_level(variable: str, level: str, rename: dict[str, str]) -> str:
+    """Return a level in lower case, after any entry such as `"sex=f" = "sex=female"` or `"sex=f" =
+    "female"`. The keys of `rename` are in lower case."""
+    level, start = normalised(level).casefold(), str(Level(variable, "")).casefold()
+    if (new := rename.get(start + level)) is None:
+        return level
+    new = new.casefold()
+    return new.removeprefix(start) if new.startswith(start) else level_of(as_written(new)) or new
 
 
 def raise_or_defer(name: str, error: InputError) -> None:
