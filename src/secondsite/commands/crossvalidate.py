@@ -33,7 +33,7 @@ from secondsite.report.words import counted
 from secondsite.report.writer import ScoredSites, add_sites, evaluate, write_run
 from secondsite.sites.predictions.table import Predictions
 from secondsite.sites.site import MAX_SITES, Site
-from secondsite.sites.sources import subgroup_columns
+from secondsite.sites.sources import in_sheet, subgroup_columns
 from secondsite.storage import run_folder
 from secondsite.storage.checkpoints import claimed, unfinished_run
 from secondsite.storage.writing import csv_chunks
@@ -53,6 +53,7 @@ def crossvalidate(
     resamples: int = RESAMPLES,
     cores: int | None = None,
     force: bool = False,
+    sheet: str | None = None,
     **settings: Any,
 ) -> Run:
     """Say how a model will do at the next hospital.
@@ -76,11 +77,13 @@ def crossvalidate(
         resamples: The number of resamples of patients, from which the intervals come.
         cores: How many models are trained at once. By default there is one on each core.
         force: Whether to overwrite earlier results.
+        sheet: The sheet to read in each Excel workbook, if there are several.
         **settings: Those of the learner.
 
     Returns:
         The run. Its predictions are the held-out risks, and its model is that of all the sites.
     """
+    (sites,) = in_sheet(sheet, sites)
     require_range("folds", folds, 2, MAX_SITES)
     learners = [options := options_of(learner, **settings)]
     if not options.trains:

@@ -12,7 +12,7 @@ from secondsite.learners.registry import load, load_as, name_of
 from secondsite.notices import keep_notices
 from secondsite.report.explanation import Explanation, TableExplanation, explain_table
 from secondsite.sites.site import with_distinct_names
-from secondsite.sites.sources import read_each
+from secondsite.sites.sources import in_sheet, read_each
 from secondsite.storage import run_folder
 
 MOST_SHOWN = 500
@@ -32,6 +32,7 @@ def explain(
     resamples: int = RESAMPLES,
     device: str = "auto",
     force: bool = False,
+    sheet: str | None = None,
 ) -> TableExplanation | Explanation:
     """Show what moves a model's risks at a site.
 
@@ -54,11 +55,13 @@ def explain(
             come.
         device: Where to compute: "cpu", "cuda", "mps", or "auto" for a GPU if there is one.
         force: Whether to overwrite earlier results.
+        sheet: The sheet to read in each Excel workbook, if there are several.
 
     Returns:
         For tables, the report with the variables' importance and the patients' contributions. For
         photographs, the report, the gallery, and each image's shares.
     """
+    (site,) = in_sheet(sheet, site)
     require_range("shown", shown, 1, MOST_SHOWN)
     folder = run_folder.free_folder(out, force)
     if folder and (folder / run_folder.MODEL).exists():

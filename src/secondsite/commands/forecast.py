@@ -15,6 +15,7 @@ from secondsite.forecasting.live import LivePatient
 from secondsite.learners.twin.model import load_forecaster
 from secondsite.notices import keep_notices, notice
 from secondsite.report.fan_chart import fan_charts, require_chartable
+from secondsite.sites.sources import in_sheet
 from secondsite.storage.writing import csv_chunks, require_replaceable, write_files
 
 _HEADER = b"id,time,step,variable,mean,lower,upper"
@@ -58,6 +59,7 @@ def forecast(
     seed: int = 0,
     device: str = "auto",
     force: bool = False,
+    sheet: str | None = None,
 ) -> Forecast:
     """Forecast each stay's measurements and risk with a twin.
 
@@ -78,10 +80,12 @@ def forecast(
         seed: The seed of the paths' random draws.
         device: Where to compute: "cpu", "cuda", "mps", or "auto" for a GPU if there is one.
         force: Overwrite a file that is not an earlier forecast.
+        sheet: The sheet to read in the site's Excel workbook, if there are several.
 
     Returns:
         The forecasts as a data frame, and the paths of any files.
     """
+    (site,) = in_sheet(sheet, site)
     options = forecast_options(
         steps, ahead, at, plan, against, counterfactual, paths=paths, seed=seed
     )

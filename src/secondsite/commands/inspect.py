@@ -24,18 +24,22 @@ from secondsite.sites.records.profile import shifts
 from secondsite.sites.records.reader import StayReader
 from secondsite.sites.records.stays import Stays
 from secondsite.sites.site import Site, with_distinct_names
-from secondsite.sites.sources import first_source, read_each, sources
+from secondsite.sites.sources import first_source, in_sheet, read_each, sources
 from secondsite.storage.writing import write_files
 from secondsite.tables.files import require_exists
 from secondsite.tables.names import toml_value
-from secondsite.tables.reading import read_table
+from secondsite.tables.reading import InSheet, read_table, require_sheet_applies
 
 SHEET_PHOTOS, TILE_SIDE = 40, 160
 
 
 @checked
 def inspect(
-    sites: Sources, *, positive: Label | None = None, out: Place | None = None
+    sites: Sources,
+    *,
+    positive: Label | None = None,
+    out: Place | None = None,
+    sheet: str | None = None,
 ) -> Inspection:
     """Show how sites are read, and how they differ.
 
@@ -48,10 +52,12 @@ def inspect(
         positive: The label that marks the event, if the labels are not 0 and 1.
         out: The folder for the contact sheets, which show a sample of each site's photographs. By
             default it is a new temporary folder. Nothing is written for sites of stays.
+        sheet: The sheet to read in each Excel workbook, if there are several.
 
     Returns:
         An `Inspection`, with each site's data, the notices about it, and any contact sheets.
     """
+    (sites,) = in_sheet(sheet, sites)
     positive = None if positive is None else str(positive)
     if holds_images(first_source(sites)):
         return _inspect_photos(sites, positive, out)
@@ -88,6 +94,8 @@ def _read(reader: StayReader, source: Any) -> list[Site[Stays]]:
     except UnknownLayout as error:
         if isinstance(given := first_source([source]), str | PathLike) and Path(given).is_dir():
             error.template = draft(Path(given), None) or error.template
+        elif isinstance(given, InSheet):
+            error.template = f"sheet = {toml_value(given.sheet)}\n{error.template}"
         raise
 
 
@@ -135,7 +143,7 @@ def _inspect_photos(sites: Sources, positive: str | None, out: Place | None) -> 
 
 
 @checked
-def describe(site: Place, *, encoding: str | None = None) -> str:
+def describe(site: Place, *, encoding: str | None = None, sheet: str | None = None) -> str:
     """Draft a site.toml to save and edit.
 
     For MIMIC-III, MIMIC-IV and eICU it is the description that ships with the package. For any
@@ -144,18 +152,21 @@ def describe(site: Place, *, encoding: str | None = None) -> str:
     Args:
         site: A folder of tables, one table, or one of the names mimic3, mimic4 and eicu.
         encoding: The encoding of text files that are not UTF-8, such as cp1250.
+        sheet: The sheet to read, if the table is an Excel workbook with several.
 
     Returns:
         The text, in TOML.
     """
-    if not (path := Path(site)).exists():
+    require_sheet_applies(path := Path(site), sheet)
+    if not path.exists():
         try:
             return shipped_text(database_name(str(site)))
         except ValueError:
             require_exists(path)
     declared = f"encoding = {toml_value(encoding)}\n" if encoding else ""
     if not path.is_dir():
-        return declared + template(read_table(path, lenient=True, encoding=encoding))
+        declared += f"sheet = {toml_value(sheet)}\n" if sheet else ""
+        return declared + template(read_table(path, lenient=True, encoding=encoding, sheet=sheet))
     if name := database_in(path):
         data = toml_value(path.resolve().as_posix())
         return f"data = {data}\n{declared}{shipped_text(name)}"

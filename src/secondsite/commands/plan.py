@@ -22,6 +22,7 @@ from secondsite.report.page import Page, ReportTable, Row, Section, closing_sect
 from secondsite.report.results import Report
 from secondsite.report.words import count_text
 from secondsite.report.writer import write_folder
+from secondsite.sites.sources import in_sheet
 from secondsite.storage import run_folder
 
 PLAN, RANKING = "plan.csv", "ranking.csv"
@@ -61,6 +62,7 @@ def plan(
     seed: int = 0,
     device: str = "auto",
     force: bool = False,
+    sheet: str | None = None,
 ) -> Plans:
     """Search treatment plans, and rank them beside usual care.
 
@@ -87,10 +89,12 @@ def plan(
         seed: The seed of the paths' random draws.
         device: Where to compute: "cpu", "cuda", "mps", or "auto" for a GPU if there is one.
         force: Overwrite earlier results.
+        sheet: The sheet to read in the site's Excel workbook, if there are several.
 
     Returns:
         The best plans, their comparison with other plans, and the report.
     """
+    (site,) = in_sheet(sheet, site)
     options = forecast_options(steps, at=at, paths=paths, seed=seed)
     folder = run_folder.free_folder(out, force, also=(PLAN, RANKING))
     taken = folder and (folder / run_folder.METRICS).exists()

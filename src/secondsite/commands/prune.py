@@ -18,7 +18,7 @@ from secondsite.report.page import Supplement
 from secondsite.report.results import Run
 from secondsite.report.validation import Extras
 from secondsite.report.writer import ScoredSites, add_sites, evaluate, write_run
-from secondsite.sites.sources import sources, subgroup_columns
+from secondsite.sites.sources import in_sheet, sources, subgroup_columns
 from secondsite.storage import run_folder
 
 FINE_TUNING_EPOCHS = 5
@@ -46,6 +46,7 @@ def prune(
     seed: int | None = None,
     device: str = "auto",
     force: bool = False,
+    sheet: str | None = None,
 ) -> Run:
     """Drop features of a model, and score it before and after.
 
@@ -72,10 +73,12 @@ def prune(
         seed: The seed of the split, for a head from other software. A model has its own.
         device: Where to compute: "cpu", "cuda", "mps", or "auto" for a GPU if there is one.
         force: Whether to overwrite earlier results.
+        sheet: The sheet to read in each Excel workbook, if there are several.
 
     Returns:
         The run, with the pruned model, its predictions, its metrics and its report.
     """
+    sites, external = in_sheet(sheet, sites, external)
     require_choice("method", method, ("greedy", "magnitude", "l1", *report.BACKBONE_METHODS))
     require_range("keep", keep, 0.01, 1)
     require_range("epochs", epochs, 0, 10_000)

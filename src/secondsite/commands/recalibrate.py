@@ -38,7 +38,7 @@ from secondsite.report.validation import Extras
 from secondsite.report.writer import ScoredSites, evaluate, write_report, write_run
 from secondsite.sites.predictions.reading import Columns, read_predictions, read_unlabelled
 from secondsite.sites.predictions.table import Predictions
-from secondsite.sites.sources import sources, subgroup_columns
+from secondsite.sites.sources import in_sheet, sources, subgroup_columns
 from secondsite.storage import run_folder
 from secondsite.storage.model_file import is_model_file
 from secondsite.storage.writing import csv_chunks
@@ -70,6 +70,7 @@ def recalibrate(
     device: str = "auto",
     force: bool = False,
     min_cell_count: int | None = None,
+    sheet: str | None = None,
 ) -> Run:
     """Update a model's risks, or a table's, at new sites.
 
@@ -102,11 +103,13 @@ def recalibrate(
         force: Whether to overwrite earlier results.
         min_cell_count: For a table of predictions, the count under which the report hides
             patients. It is 11 by default, and 1 shows everything.
+        sheet: The sheet to read in each Excel workbook, if there are several.
 
     Returns:
         The run, with its model, its predictions, its metrics and its report. For a table of
         predictions, it has the updated risks and no model.
     """
+    model, site = in_sheet(sheet, model, site)
     require_range("seed", seed, 0, MAX_SEED)
     folder, slope = run_folder.free_folder(out, force), not intercept_only
     columns = Columns(label, risk, patient, site_column, missing=codes(missing))

@@ -53,7 +53,7 @@ from secondsite.report.results import Run
 from secondsite.report.validation import Extras
 from secondsite.report.writer import ScoredSites, add_sites, evaluate, write_run
 from secondsite.sites.site import Site
-from secondsite.sites.sources import subgroup_columns
+from secondsite.sites.sources import in_sheet, subgroup_columns
 from secondsite.storage.checkpoints import JobStore, claimed, unfinished_run
 
 CHECKPOINTS_IN_A_ROUND = 5
@@ -71,6 +71,7 @@ def train(
     by: str | Sequence[str] = (),
     resamples: int = RESAMPLES,
     force: bool = False,
+    sheet: str | None = None,
     **settings: Any,
 ) -> Run:
     """Train a learner site by site, score it, and write a run folder.
@@ -92,11 +93,13 @@ def train(
         by: One or more columns that form subgroups, such as sex.
         resamples: The number of resamples of patients, from which the intervals come.
         force: Whether to overwrite earlier results.
+        sheet: The sheet to read in each Excel workbook, if there are several.
         **settings: Those of the learner.
 
     Returns:
         The run, with its model, its predictions, its metrics and its report.
     """
+    sites, external = in_sheet(sheet, sites, external)
     options = _on_this_rank(options_of(learner, **settings))
     folder, kind = None if out is None else Path(out), options.model_class()
     with _first_rank_claims(folder, force) as stack:

@@ -16,10 +16,13 @@ from secondsite.sites.photos.description import (
     image_description,
 )
 from secondsite.sites.records.description import Description, stay_description
-from secondsite.sites.selection import not_a_site
+from secondsite.sites.selection import description_file, not_a_site, split_site_path
+from secondsite.sites.settings import S, read_toml
 from secondsite.sites.site import D, Site
 from secondsite.tables.names import normalised
-from secondsite.tables.reading import is_frame
+from secondsite.tables.reading import InSheet, is_frame, is_workbook
+
+_WORKBOOK_NAME = "*.[xX][lL][sS]*"
 
 
 def describe_site(data: Any, **settings: Any) -> Description | ImageDescription:
@@ -56,6 +59,56 @@ def sources(given: Sources) -> list[Any]:
 class _Named:
     name: str
     source: Any
+
+
+def in_sheet(sheet: str | None, *arguments: Sources) -> tuple[Sources, ...]:
+    """Return a command's arguments that name tables, with `sheet` chosen in each workbook.
+
+    A description that has a sheet keeps it. A sheet that applies to nothing is refused.
+    """
+    applied = []
+
+    def chosen(given: Any) -> Any:
+        if isinstance(given, Mapping):
+            return {name: chosen(source) for name, source in given.items()}
+        if isinstance(given, list | tuple):
+            return [chosen(source) for source in given]
+        if not _takes_sheet(given):
+            return given
+        applied.append(given)
+        if isinstance(given, str | PathLike):
+            return InSheet(given, str(sheet))
+        return given.model_copy(update={"sheet": sheet})
+
+    if sheet is None:
+        return arguments
+    arguments = tuple(map(chosen, arguments))
+    if not applied:
+        raise InputError(
+            f"`sheet={sheet!r}` applies to nothing: no table is an Excel workbook whose sheet is "
+            "still to be chosen. Leave it out."
+        )
+    return arguments
+
+
+def _takes_sheet(source: Any) -> bool:
+    """Return whether a source is a workbook, or holds or describes one and names no sheet."""
+    if isinstance(source, Description | ImageDescription):
+        return source.sheet is None and _takes_sheet(source.data)
+    if not isinstance(source, str | PathLike):
+        return False
+    if file := description_file(path := split_site_path(source)[0]):
+        if "sheet" in (settings := read_toml(file, ("data",))):
+            return False
+        path = settings.get("data", file.parent)
+    named = path.glob(_WORKBOOK_NAME) if path.is_dir() else [path]
+    return any(file.match(_WORKBOOK_NAME) or is_workbook(file) for file in named)
+
+
+def with_its_sheet(description: S, source: Any) -> S:
+    """Give the description of a path the sheet that `in_sheet` chose for that path."""
+    chosen = isinstance(source, InSheet)
+    return description.model_copy(update={"sheet": source.sheet}) if chosen else description
 
 
 def first_source(given: Sources) -> Any:

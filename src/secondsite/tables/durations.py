@@ -1,7 +1,10 @@
 """The units of time, and durations as people write them, such as "90d" or "2 years"."""
 
 import re
+from datetime import timedelta
 from typing import Literal, get_args
+
+import polars as pl
 
 HOUR_MS = 3_600_000
 TimeUnit = Literal[
@@ -29,6 +32,13 @@ def hours_with_unit(text: str) -> float:
     if re.search(r"[\d\s.]m?$", text.strip().casefold()):
         raise ValueError("its unit is not clear")
     return hours_of(text)
+
+
+def elapsed_or_clock(spans: pl.Series) -> pl.Series:
+    """Return durations as times of day if all of them could be, and otherwise as they are."""
+    if ((spans < timedelta(0)) | (spans >= timedelta(days=1))).any():
+        return spans
+    return spans.dt.total_nanoseconds().cast(pl.Time)
 
 
 def duration_words(hours: float, *, rough: bool = False) -> str:

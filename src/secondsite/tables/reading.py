@@ -6,27 +6,21 @@ import subprocess
 import sys
 from collections import Counter
 from collections.abc import Sequence
-from dataclasses import replace
+from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
 
-import fastexcel
 import numpy as np
 import polars as pl
 
 from secondsite.errors import InputError, listed, require_extra, with_article
 from secondsite.notices import exclude, notice
-from secondsite.tables.delimited import (
-    SAMPLE_ROWS,
-    Delimited,
-    header_index,
-    parse_delimited,
-    parse_headless,
-)
-from secondsite.tables.files import MAX_BYTES, members, read_bytes, require_bytes
+from secondsite.tables.delimited import Delimited, parse_delimited, parse_headless
+from secondsite.tables.files import MAX_BYTES, read_bytes, require_bytes, require_exists
 from secondsite.tables.names import normalised
 from secondsite.tables.table import MAX_SKIPPED_SHARE, Table
+from secondsite.tables.workbooks import SeveralSheets, read_sheet
 
 _INDEX_NAME = r"Unnamed: \d+|__index_level_\d+__|\.\.\.\d+"  # pandas, Arrow and readr
 _GUARDED = r"^'('*[=+\-@\t\r])"
@@ -61,11 +55,27 @@ TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet", ".xlsx", ".xls", ".gz", *S
 STATISTICAL_CELL_BYTES = 8  # what a cell counts for against the limit on size
 
 
-def read_table(path: Path, *, lenient: bool = False, encoding: str | None = None) -> Table:
+@dataclass(frozen=True)
+class InSheet:
+    """A path, with the sheet to read in the workbook that it names or describes."""
+
+    path: str | PathLike[str]
+    sheet: str
+
+    def __fspath__(self) -> str:
+        return str(self.path)
+
+    __str__ = __fspath__
+
+
+def read_table(
+    path: Path, *, lenient: bool = False, encoding: str | None = None, sheet: str | None = None
+) -> Table:
     """Read a file by what it holds. Only those of Stata, SPSS and SAS are known by their suffix.
 
     With `lenient`, a few lines that have the wrong number of fields are skipped.
     """
+    require_sheet_applies(path, sheet)
     if path.suffix.lower() in STATISTICAL_SUFFIXES and path.is_file():
         cells = statistical_cells(path, encoding)
         return _tidy(str(path), cells.columns, cells, 1)
@@ -73,7 +83,7 @@ def read_table(path: Path, *, lenient: bool = False, encoding: str | None = None
     if content.startswith(b"PAR1"):
         return parquet_table(path, content)
     if content.startswith(_WORKBOOK):
-        return _excel(path, content)
+        return _excel(path, content, sheet)
     text = parse_delimited(str(path), content, encoding)
     del content  # free a large file's bytes before its cells are tidied
     return text_table(str(path), text, lenient)
@@ -89,17 +99,49 @@ def table_of(
 ) -> Table:
     """Read a path or a data frame into a table. Messages call a data frame by `name`."""
     if isinstance(source, str | PathLike):
-        return read_table(Path(source), lenient=lenient, encoding=encoding)
+        sheet = source.sheet if isinstance(source, InSheet) else sheet
+        try:
+            return read_table(Path(source), lenient=lenient, encoding=encoding, sheet=sheet)
+        except SeveralSheets as error:
+            if name not in ("static", "outcomes"):
+                raise
+            fix = f'Choose that of each table in site.toml: sheet = {{ data = "", {name} = "" }}.'
+            raise InputError(f"{str(error).partition(' Choose one ')[0]} {fix}") from None
+    require_sheet_applies(source, sheet)
     return source if isinstance(source, Table) else frame_table(source, name)
 
 
+def is_workbook(source: Any) -> bool:
+    if not (isinstance(source, str | PathLike) and Path(source).is_file()):
+        return False
+    with Path(source).open("rb") as file:
+        return file.read(4) in _WORKBOOK and Path(source).suffix.lower() not in (".zip", ".npz")
+
+
+def require_sheet_applies(source: Any, sheet: str | None) -> None:
+    """Refuse a sheet of a table that is no workbook."""
+    if sheet is None or is_workbook(source):
+        return
+    if is_path := isinstance(source, str | PathLike):
+        require_exists(Path(source))
+    raise InputError(
+        f"{source if is_path else 'The table'} is not an Excel workbook, so it has no sheet "
+        f"{sheet!r}. Leave sheet out."
+    )
+
+
 def headed_table(
-    path: Path, header: Sequence[str], skip: int, encoding: str | None = None
+    path: Path,
+    header: Sequence[str],
+    skip: int,
+    encoding: str | None = None,
+    sheet: str | None = None,
 ) -> Table:
     """Read a file's first columns under the names in `header`, ignoring its first `skip` rows."""
+    require_sheet_applies(path, sheet)
     content = read_bytes(path)
     if content.startswith(_WORKBOOK):
-        return _excel(path, content, header, skip)
+        return _excel(path, content, sheet, header, skip)
     return text_table(
         str(path), parse_headless(str(path), content, header, skip, encoding), lenient=False
     )
@@ -188,42 +230,13 @@ def parquet_table(path: Path, content: bytes, wanted: tuple[str, ...] | None = N
     return _tidy(str(path), cells.columns, cells, 1)
 
 
-def _excel(path: Path, content: bytes, header: Sequence[str] = (), skip: int = 0) -> Table:
-    """Read the only visible sheet with data. `header` and `skip` are as in `headed_table`."""
-    if content.startswith(b"PK"):
-        with members(path, suffix="") as parts:  # a workbook is a zip, under the same limits
-            for sheet in (part for part in parts if part.name.startswith("xl/worksheets/")):
-                _require_no_error_cell(path, sheet.read())
-    try:
-        book = fastexcel.read_excel(content)
-        sheets = [book.load_sheet(name, header_row=None, skip_rows=0, n_rows=SAMPLE_ROWS,
-                                  dtypes="string") for name in book.sheet_names]  # fmt: skip
-        filled = [sheet for sheet in sheets if sheet.width and sheet.visible == "visible"]
-        if len(filled) != 1:
-            raise InputError(
-                f"{path} has {len(filled)} sheets with data. Save the table as the only one."
-            )
-        sample = [[cell or "" for cell in row] for row in filled[0].to_polars().rows()]
-        top = skip - 1 if header else header_index(sample)
-        cells = book.load_sheet(
-            filled[0].name, header_row=None, skip_rows=top + 1, schema_sample_rows=None
-        ).to_polars()
-    except fastexcel.FastExcelError:
-        raise InputError(f"{path} is not a readable Excel workbook. Save it again.") from None
-    if header:
-        cells = cells[:, : len(header)]
-    return _tidy(str(path), list(header[: cells.width] or sample[top]), cells, top + 2)
-
-
-def _require_no_error_cell(path: Path, sheet: bytes) -> None:
-    """Refuse a sheet with an error such as #DIV/0!, which the library would read as empty.
-
-    Only #N/A and the #NULL! of SPSS are allowed, because they do mean a missing value.
-    """
-    cell = rb'<c r="(\w+)"[^>]* t="e"[^>]*>(?:<f[^>]*>[^<]*(?:</f>)?)?<v>(?!#N/A|#NULL!)([^<]*)'
-    if b't="e"' in sheet and (found := re.search(cell, sheet)):
-        place, error = (part.decode(errors="replace") for part in found.groups())
-        raise InputError(f"{path}, cell {place}: the formula gives {error}. Correct or empty it.")
+def _excel(
+    path: Path, content: bytes, sheet: str | None, header: Sequence[str] = (), skip: int = 0
+) -> Table:
+    """Read one sheet of a workbook. `header` and `skip` are as in `headed_table`."""
+    found = read_sheet(path, content, sheet, skip if header else None)
+    cells = found.cells[:, : len(header)] if header else found.cells
+    return _tidy(str(path), list(header[: cells.width] or found.header), cells, found.first_row)
 
 
 def _tidy(

@@ -59,6 +59,7 @@ class LabelFile(_BuiltOnFirstUse):
 
     data: Any
     images: Words = ()
+    sheet: str | None = None
     split: str | None = None
     file: str | None = None
     columns: ImageColumns = Field(default_factory=ImageColumns)
@@ -76,6 +77,7 @@ class ImageDescription(_BuiltOnFirstUse, SiteSettings):
 
     columns: ImageColumns = Field(default_factory=ImageColumns)
     encoding: str | None = None
+    sheet: str | None = None
     header: Words = ()
     skip_rows: Annotated[int, Field(ge=0, le=100)] = 0
     file: str = "{}"

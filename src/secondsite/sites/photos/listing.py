@@ -29,7 +29,7 @@ from secondsite.sites.splits import PART_NAMES
 from secondsite.tables.files import require_exists
 from secondsite.tables.labels import binary_labels
 from secondsite.tables.names import PATIENT_NAMES
-from secondsite.tables.reading import TABLE_SUFFIXES, headed_table, table_of
+from secondsite.tables.reading import TABLE_SUFFIXES, headed_table, require_sheet_applies, table_of
 from secondsite.tables.table import Table
 
 IMAGE_NAMES = (
@@ -83,12 +83,14 @@ def read_listing(
     if root:
         require_exists(root)
     if root and root.is_file() and is_image(root):
+        require_sheet_applies(root, description.sheet)
         return _from_files(root.parent, [root], description, wanted)
     if root and root.suffix.lower() == ".zip":
         raise InputError(f"{root} is a zip. Photographs are read from a folder: unpack it.")
     if root and root.is_dir():
         found = _label_files(root, description.parts)
         if not found:
+            require_sheet_applies(root, description.sheet)
             folder = description.images or root
             return _from_files(folder, list(walk(folder)), description, wanted)
     else:
@@ -98,7 +100,7 @@ def read_listing(
     finders: dict[tuple[Path, ...], Finder] = {}
     listings = []
     for part, source in found:
-        table = _read(source, description)
+        table = _read(source, part.sheet or description.sheet, description)
         folders: tuple[Path, ...] = ()  # none for a data frame, whose cells hold whole paths
         if root or description.images:
             folders = _image_folders(folder, description, part, alone)
@@ -137,12 +139,12 @@ def _matches(path: Path, root: Path, pattern: str) -> bool:
     return fnmatch(folded(f"/{path.relative_to(root).as_posix()}"), folded(f"*/{pattern}"))
 
 
-def _read(source: object, description: ImageDescription) -> Table:
+def _read(source: object, sheet: str | None, description: ImageDescription) -> Table:
     if description.header and isinstance(source, str | PathLike):
         return headed_table(
-            Path(source), description.header, description.skip_rows, description.encoding
+            Path(source), description.header, description.skip_rows, description.encoding, sheet
         )
-    return table_of(source, "the labels", encoding=description.encoding)
+    return table_of(source, "the labels", encoding=description.encoding, sheet=sheet)
 
 
 def _image_folders(

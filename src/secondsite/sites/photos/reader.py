@@ -32,6 +32,7 @@ from secondsite.sites.photos.photos import Photos
 from secondsite.sites.photos.scanning import scan_images
 from secondsite.sites.selection import cut_into_sites, named_sites, place_name, site_names
 from secondsite.sites.site import SIMULATED_ID, Site
+from secondsite.sites.sources import with_its_sheet
 from secondsite.tables.table import Table
 
 
@@ -50,9 +51,12 @@ class PhotoReader:
         if not isinstance(source, str | PathLike):
             description = description_of(source)
             return self._sites(description, place_name(description.data), None)
-        return named_sites(
-            source, self._read, lambda at: self._sites(description_of(at), place_name(at), str(at))
-        )
+
+        def read(path: Path) -> list[Site[Photos]]:
+            description = with_its_sheet(description_of(path), source)
+            return self._sites(description, place_name(path), str(path))
+
+        return named_sites(source, self._read, read)
 
     def card_fields(self, development: Sequence[Site[Photos]]) -> dict[str, Any]:
         return {"outcome": self.outcome or Outcome(), "positive": self.positive}
