@@ -2,6 +2,7 @@
 
 import zlib
 from collections.abc import Iterator
+from contextlib import closing, contextmanager
 from dataclasses import dataclass, replace
 from pathlib import Path
 from typing import Any
@@ -13,7 +14,7 @@ from isal.igzip_lib import IsalError
 
 from secondsite.errors import InputError
 from secondsite.parallel import in_background
-from secondsite.tables.delimited import Delimited, parse_delimited
+from secondsite.tables.delimited import SAMPLE_BYTES, Delimited, parse_delimited
 from secondsite.tables.files import GZIP, as_utf8, damaged_gzip
 from secondsite.tables.names import normalised
 from secondsite.tables.reading import (
@@ -87,24 +88,68 @@ def _of_parquet(path: Path, wanted: Wanted | None) -> Iterator[Table]:
 
 def _of_text(path: Path, encoding: str | None, wanted: Wanted | None) -> Iterator[Table]:
     """Yield chunks of whole lines. Each is parsed under a copy of the file's header."""
-    source, blocks = str(path), _blocks(path, SIEVE_BYTES if wanted else CHUNK_BYTES)
-    _, body = next(blocks, (0, bytearray()))
-    first = parse_delimited(source, bytes(body), encoding)
-    yield text_table(source, first, lenient=True)
-    above = first.first_line - 1
-    top = b"".join(line + b"\n" for line in body.split(b"\n", above)[:above])
-    form = _Form(source, encoding, replace(first, cells=first.cells.clear()), top)
-    del first
-    if not wanted:
-        yield from (form.in_full(before, body) for before, body in blocks)
-        return
-    for part in in_background(form.sifted(blocks, wanted)):
-        if not isinstance(part, Sifted):
-            yield form.in_full(*part)
-            continue
-        wanted.dropped.update(part.dropped)
-        if part.text:
-            yield form.quickly(part, wanted)
+    with _opened(path) as lines:
+        source, blocks = str(path), lines.blocks(SAMPLE_BYTES if wanted else CHUNK_BYTES)
+        _, body = next(blocks, (0, bytearray()))
+        first = parse_delimited(source, bytes(body), encoding)
+        yield text_table(source, first, lenient=True)
+        above = first.first_line - 1
+        top = b"".join(line + b"\n" for line in body.split(b"\n", above)[:above])
+        form = _Form(source, encoding, replace(first, cells=first.cells.clear()), top)
+        del first
+        if not wanted:
+            yield from (form.in_full(before, body) for before, body in blocks)
+            return
+        with closing(in_background(form.sifted(lines, wanted))) as parts:
+            for part in parts:
+                if not isinstance(part, Sifted):
+                    yield form.in_full(*part)
+                    continue
+                wanted.dropped.update(part.dropped)
+                if part.text:
+                    yield form.quickly(part, wanted)
+
+
+@dataclass
+class _Lines:
+    """An open file, which is read in whole lines."""
+
+    file: Any
+    before: int = 0  # the lines that have been dealt with
+
+    def read(self, size: int) -> bytearray:
+        """Read about this many bytes, straight into an array with room for the last line's end."""
+        body = bytearray((size := min(size, CHUNK_BYTES)) + LINE_BYTES)
+        del body[self.file.readinto(memoryview(body)[:size]) :]
+        body += self.file.readline(CHUNK_BYTES)
+        return body
+
+    def completed(self, body: bytearray) -> Block:
+        """Add the rest of a quoted cell that continues past these lines, and count them."""
+        quotes, end, before = count_of(body, QUOTE), len(body) + PEEK_BYTES, self.before
+        while quotes % 2 and len(body) < end and (line := self.file.readline(PEEK_BYTES)):
+            body += line
+            quotes += line.count(b'"')
+        self.before += count_of(body, NEWLINE)
+        return before, body
+
+    def blocks(self, size: int) -> Iterator[Block]:
+        while body := self.read(size):
+            if not (block := self.completed(body))[1].isspace():
+                yield block
+
+
+@contextmanager
+def _opened(path: Path) -> Iterator[_Lines]:
+    with path.open("rb") as file:
+        packed = file.read(2) == GZIP
+    try:
+        with igzip.open(path) if packed else path.open("rb") as file:
+            yield _Lines(file)
+    except (EOFError, OSError, IsalError) as error:  # type: ignore[misc]
+        if packed:
+            raise damaged_gzip(path, error) from None
+        raise
 
 
 @dataclass(frozen=True)
@@ -116,20 +161,22 @@ class _Form:
     first: Delimited
     top: bytes  # the lines down to the header
 
-    def sifted(self, blocks: Iterator[Block], wanted: Wanted) -> Iterator[Sifted | Block]:
+    def sifted(self, lines: _Lines, wanted: Wanted) -> Iterator[Sifted | Block]:
         """Yield the wanted lines of several blocks at a time, and any irregular block as it is."""
         header = [name.casefold() for name in _tidied(self.first.header)]
         item = header.index(wanted.item) if wanted.item in header else None
-        sieve, waiting = Sieve(self.first.separator, len(header), item, wanted.wants), []
-        for before, body in blocks:
-            if found := sieve.sift(body, before):
-                waiting.append(found)
-            if not found or sum(len(part.text) for part in waiting) >= CHUNK_BYTES:
-                yield Sifted.joined(waiting)
-                waiting = []
-            if not found:
-                yield before, body
-        yield Sifted.joined(waiting)
+        sieve = Sieve(self.first.separator, len(header), item, wanted.wants)
+        while body := lines.read(SIEVE_BYTES):
+            if (count := sieve.sift(body, lines.before)) is not None:
+                lines.before += count
+            else:
+                before, body = lines.completed(body)
+                if not body.isspace() and sieve.sift(body, before) is None:
+                    yield sieve.take()
+                    yield before, body
+            if sieve.waiting_bytes >= CHUNK_BYTES:
+                yield sieve.take()
+        yield sieve.take()
 
     def quickly(self, sifted: Sifted, wanted: Wanted) -> Table:
         """Parse the wanted columns of lines that are known to be regular."""
@@ -159,32 +206,3 @@ class _Form:
 
 def _tidied(header: list[str]) -> list[str]:
     return [normalised(name.strip()) for name in header]
-
-
-def _blocks(path: Path, size: int) -> Iterator[Block]:
-    """Yield a file in blocks of about this size."""
-    with path.open("rb") as file:
-        packed, size, before = file.read(2) == GZIP, min(size, CHUNK_BYTES), 0
-    try:
-        with igzip.open(path) if packed else path.open("rb") as file:
-            while body := _whole_lines(file, size):
-                quotes, end = count_of(body, QUOTE), len(body) + PEEK_BYTES
-                # A quoted cell may continue past the end of the block.
-                while quotes % 2 and len(body) < end and (line := file.readline(PEEK_BYTES)):
-                    body += line
-                    quotes += line.count(b'"')
-                if not body.isspace():
-                    yield before, body
-                before += count_of(body, NEWLINE)
-    except (EOFError, OSError, IsalError) as error:  # type: ignore[misc]
-        if packed:
-            raise damaged_gzip(path, error) from None
-        raise
-
-
-def _whole_lines(file: Any, size: int) -> bytearray:
-    """Read about this many bytes, straight into an array that has room for the last line's end."""
-    body = bytearray(size + LINE_BYTES)
-    del body[file.readinto(memoryview(body)[:size]) :]
-    body += file.readline(CHUNK_BYTES)
-    return body
