@@ -213,7 +213,7 @@ def test_grades_and_several_labels_go_through_every_step(clinics, tmp_path, task
     assert secondsite.explain(pruned, site, tmp_path / "maps", shown=2).gallery.exists()
 
 
-def test_copies_are_reported_and_a_shared_file_is_refused(clinics, tmp_path, caplog):
+def test_copies_are_reported_and_many_shared_files_are_refused(clinics, tmp_path, caplog):
     north, east = (shutil.copytree(site, tmp_path / site.name) for site in clinics[::2])
     train_part, _, test_part = read_photos(north).parts(0)
     other = sorted((east / "images").iterdir())[0]
@@ -226,7 +226,8 @@ def test_copies_are_reported_and_a_shared_file_is_refused(clinics, tmp_path, cap
     assert "1 photograph(s) in the test part look like copies" in notices
     assert train_part.ids[0] in caplog.text
     assert train_part.ids[0] not in run.report.read_text()
-    shutil.copy(train_part.paths[0], other)
+    for original, copy in zip(train_part.paths, sorted(other.parent.iterdir())[:20], strict=False):
+        shutil.copy(original, copy)
     with pytest.raises(InputError, match="same content"):
         train(north, tmp_path / "again", external=east)
 

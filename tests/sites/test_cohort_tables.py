@@ -7,9 +7,9 @@ from fuzzing import STORED
 import secondsite
 from secondsite import InputError, describe_site
 from secondsite.notices import keep_notices, kept_notices
+from secondsite.sites.overlap import note_overlap, shared_units
 from secondsite.sites.records import shards
 from secondsite.sites.records.reader import StayReader
-from secondsite.sites.site import shared_units
 from secondsite.tables import chunks
 
 ONE = cohort(200).drop("site")
@@ -249,5 +249,5 @@ def test_copies_are_traced_to_their_sites_among_many(tmp_path):
     with pytest.raises(InputError, match=r"patient\(s\) of the external site .*#x1 "):
         secondsite.train_regression(export, tmp_path / "run", external=f"{export}#x*")
     with keep_notices(quietly=True):
-        type(one.data).warn_of_overlap(sites, ())
+        note_overlap(sites)
         assert any(said.startswith("h007 and x1 share") for said in kept_notices())

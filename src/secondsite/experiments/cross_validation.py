@@ -18,9 +18,10 @@ from secondsite.learners.options import TrainOptions
 from secondsite.learners.predictions import predictions_of, with_risks
 from secondsite.learners.registry import NeedsModules, from_file
 from secondsite.notices import keep_notices, kept_notices, notice
+from secondsite.sites.overlap import new_when_left_out
 from secondsite.sites.predictions.table import Predictions
 from secondsite.sites.selection import PART_MARK
-from secondsite.sites.site import Site, shared_units
+from secondsite.sites.site import Site
 from secondsite.storage.checkpoints import JobStore
 from secondsite.storage.model_file import ModelFile
 
@@ -47,19 +48,9 @@ def folds_of(sizes: Sequence[int], most: int) -> list[list[int]]:
 
 
 def require_apart(folds: Sequence[Sequence[Site]]) -> None:
-    """Refuse folds that share units, since a model would be scored on what it has learned from."""
-    if len(folds) < 2:
-        return
-    halves = folds[: len(folds) // 2], folds[len(folds) // 2 :]
-    for one, other, pairs in shared_units(*([s for fold in half for s in fold] for half in halves)):
-        unit, content = one.data.unit, one.data.content
-        raise InputError(
-            f"{len(pairs):,} {unit}(s) of {other.source} have the same {content} as {unit}s of "
-            f"{one.source}, so neither would be new to the model that scores it. Remove them from "
-            "one of the two."
-        )
-    for half in halves:
-        require_apart(half)
+    """Refuse folds that share many units."""
+    with keep_notices(quietly=True):
+        new_when_left_out([site for fold in folds for site in fold])
 
 
 def crossing_patients(sites: Sequence[Site]) -> int:
@@ -86,7 +77,12 @@ def cross_validate(
 
     `folds` has the indices of the sites that each fold leaves out.
     """
-    each = [_Folds(f"result-{at}", options, sites, folds) for at, options in enumerate(learners)]
+    scored = {
+        at: sites.held_out[site.name]
+        for at, site in enumerate(sites.development)
+        if site.name in sites.held_out
+    }
+    each = [_Folds(f"result-{at}", one, sites, folds, scored) for at, one in enumerate(learners)]
     results = store.found(store.names("result-*"))
     jobs, fits = list[Job](), 0
     for learner in each:
@@ -120,6 +116,7 @@ class _Folds:
     options: TrainOptions
     sites: RunSites
     folds: list[list[int]]
+    scored: dict[int, Site]  # what is scored of each site, by its index
     schedule: Schedule = field(init=False)  # of all the sites
     final: Trainable | None = None  # the model of all the sites, if the folds can reuse it
 
@@ -168,7 +165,7 @@ class _Folds:
 
     def _fold_result(self, fold: list[int]) -> ModelFile:
         """Train without these sites and score them. One that cannot be scored gets no risks."""
-        sites = {index: self.sites.development[index] for index in fold}
+        sites = {index: self.scored[index] for index in fold if index in self.scored}
         risks = {str(at): np.full(s.data.label_matrix.shape, np.nan) for at, s in sites.items()}
         notices: list[tuple[str, str]] = []
         try:
@@ -210,13 +207,13 @@ class _Folds:
 
     def predictions(self, results: Results) -> Predictions:
         """Return each site's risks and alarms from the model that left it out."""
-        sites, found = self.sites.development, {}
+        sites, found = self.scored, {}
         for at, fold in enumerate(self.folds):
             result = results[self.fold_name(at)]
             threshold = result.details["threshold"]
             for site, message in result.details["notices"]:
                 notice(message, site)
-            for index in fold:
+            for index in sites.keys() & fold:
                 risks = result.tensors[str(index)]
                 found[index] = replace(
                     with_risks(sites[index], self.sites.card, risks),

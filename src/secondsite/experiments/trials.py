@@ -98,7 +98,7 @@ def _arrangements(scenario: Scenario, cohort: RunSites) -> list[tuple[Order, str
         raise InputError(f"Each of the orders must name every site once: {listed(names, 20)}.")
     found = [
         (tuple(name for name in order if name != left_out), left_out)
-        for left_out in (names if scenario.leave_one_out else [None])
+        for left_out in (cohort.held_out if scenario.leave_one_out else [None])
         for order in orders
     ]
     return list(dict.fromkeys(found))
@@ -140,7 +140,7 @@ def _measured(
     `shared` receives a copy of the model after its first visit, or has one from an earlier trial.
     """
     options, named = trial.options, {site.name: site for site in sites.development}
-    unseen = [*sites.external, *([named[trial.left_out]] if trial.left_out else [])]
+    unseen = [*sites.external, *([sites.held_out[trial.left_out]] if trial.left_out else [])]
     schedule = with_tests(options, [named[n] for n in trial.order], trial.seed).require_training()
     if trial.alone is not None:
         if trial.alone >= len(schedule.fragments):

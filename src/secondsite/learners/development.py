@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import cached_property
 from pathlib import Path
 from typing import Any, Generic
 
@@ -12,11 +13,12 @@ from secondsite.arguments import Sources
 from secondsite.errors import InputError, listed
 from secondsite.learners.card import Card, SeenSite
 from secondsite.notices import exclude, notice
+from secondsite.sites.overlap import new_at_external, new_when_left_out, note_overlap
 from secondsite.sites.photos.files import UnusableImages
 from secondsite.sites.predictions.table import require_few_groups
 from secondsite.sites.records.leaks import check_leaks
 from secondsite.sites.selection import PART_MARK
-from secondsite.sites.site import D, Reader, Site, TrainingReader, shared_units, with_distinct_names
+from secondsite.sites.site import D, Reader, Site, TrainingReader, with_distinct_names
 from secondsite.sites.sources import read_each
 from secondsite.sites.splits import TUNE
 from secondsite.tables.labels import require_followed
@@ -31,6 +33,11 @@ class RunSites(Generic[D]):
     development: list[Site[D]]
     external: list[Site[D]]
     card: Card
+
+    @cached_property
+    def held_out(self) -> dict[str, Site[D]]:
+        """The development sites by name, as each is scored by a model of the others."""
+        return {site.name: site for site in new_when_left_out(self.development)}
 
 
 @dataclass(frozen=True)
@@ -97,7 +104,8 @@ def read_sites(
     """Return the development and the external sites, all labelled and with distinct names.
 
     `seen` are the sites that the model has learned from, and `check` may refuse each site. Where
-    one export is cut into sites, those that are named as external are not development sites.
+    one export is cut into sites, those that are named as external are not development sites. An
+    external site is returned without the few patients that a development site has too.
     A consortium's node reads its site `among_others` that are not here.
     """
     faults = []
@@ -135,9 +143,11 @@ def read_sites(
         excused = among_others and sum(len(site.data) for site in group) < FEWEST_TO_JUDGE_HORIZON
         if followed and not excused:
             require_followed(np.concatenate([pairs for pairs, _ in followed]), followed[0][1])
-    _require_apart(inside, outside)
+    new = new_at_external(inside, outside)
     _require_unseen(inside, outside, seen)
-    return inside, outside
+    note_overlap(inside)
+    inside[0].data.warn_of_overlap(inside, new)
+    return inside, new
 
 
 def _place(site: Site) -> tuple[Path, str]:
@@ -159,20 +169,6 @@ def _without_unlabelled(sites: list[Site[D]]) -> list[Site[D]]:
     for site in (site for site in sites if site.source in empty):
         exclude(site.source, "at a site with no labels", len(site.data), site.data.unit)
     return [site for site in sites if site.source not in empty]
-
-
-def _require_apart(development: list[Site], external: list[Site]) -> None:
-    """Refuse an external site that shares units with a development site."""
-    unit, content = development[0].data.unit, development[0].data.content
-    if copies := list(shared_units(development, external)):
-        inside, outside, pairs = max(copies, key=lambda found: len(found[2]))
-        first, second = (int(index) for index in pairs[0])
-        raise InputError(
-            f"{len(pairs):,} {unit}(s) of the external site {outside.source} have the same "
-            f"{content} as {unit}s of {inside.source}: its {outside.data.ids[second]} is a "
-            f"copy of {inside.data.ids[first]} there. Remove them from one of the two."
-        )
-    development[0].data.warn_of_overlap(development, external)
 
 
 def _require_unseen(

@@ -19,7 +19,7 @@ from secondsite.errors import InputError, listed
 from secondsite.metrics.sample import Outcome
 from secondsite.pruning.heads import feature_array, label_matrix, row_slices
 from secondsite.sites import splits
-from secondsite.sites.site import MIN_DISTINCT_VALUES, SingleRows, value_hashes
+from secondsite.sites.site import MIN_DISTINCT_VALUES, SingleRows, equal_pairs, value_hashes
 from secondsite.tables.files import members, require_bytes, require_exists
 from secondsite.tables.names import PATIENT_NAMES
 from secondsite.tables.table import Table
@@ -120,9 +120,9 @@ class FeatureRows(SingleRows):
         return digest.hexdigest()
 
     def shared_with(self, other: Self) -> np.ndarray:
-        _, left, right = np.intersect1d(self._hashes(), other._hashes(), return_indices=True)
-        varied = [len(np.unique(self.features[row])) >= MIN_DISTINCT_VALUES for row in left]
-        return np.column_stack([left, right])[np.array(varied, bool)]
+        pairs = equal_pairs(self._hashes(), other._hashes())
+        varied = [len(np.unique(self.features[row])) >= MIN_DISTINCT_VALUES for row in pairs[:, 0]]
+        return pairs[np.array(varied, bool)]
 
     def _hashes(self) -> np.ndarray:
         places = np.arange(self.features.shape[1], dtype=np.uint64)

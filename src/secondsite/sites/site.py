@@ -3,10 +3,9 @@
 import hashlib
 from abc import ABC, abstractmethod
 from collections import Counter
-from collections.abc import Iterator, Sequence
+from collections.abc import Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
-from itertools import product
 from pathlib import Path
 from typing import Any, ClassVar, Generic, Protocol, Self, TypeVar
 
@@ -15,7 +14,6 @@ import polars as pl
 
 from secondsite.disclosure import MIN_PATIENTS, Limits
 from secondsite.metrics.stays import youden_gains
-from secondsite.notices import notice
 from secondsite.sites import splits
 from secondsite.sites.records.dictionary import Entry
 from secondsite.sites.records.profile import Profile
@@ -23,7 +21,6 @@ from secondsite.tables.names import normalised
 
 MAX_SITES = 2000  # in one export or one table of predictions
 SIMULATED_ID = "simulated-"  # starts their ids, so that any file made from such stays says so
-_MOST_PAIRS = 25  # of sites that are searched for copies pair by pair
 
 MIN_DISTINCT_VALUES = 8  # a stay or a row with fewer could equal another by chance
 
@@ -107,17 +104,7 @@ class Data(ABC):
 
     @classmethod
     def warn_of_overlap(cls, development: Sequence["Site"], external: Sequence["Site"]) -> None:
-        """Give a notice for each pair of sites whose scores may gain from shared units."""
-        if len(development) < 2:
-            return
-        halves = development[: len(development) // 2], development[len(development) // 2 :]
-        for one, other, pairs in shared_units(*halves):
-            notice(
-                f"{one.name} and {other.name} share {len(pairs):,} {cls.unit}(s), "
-                "so their internal tests may flatter the model."
-            )
-        for half in halves:
-            cls.warn_of_overlap(half, ())
+        """Give a notice of units at several sites that are alike, if not the same."""
 
     def warn_of_split_copies(self, site: str, part: np.ndarray) -> None:
         """Give a notice if copies of a unit lie in different parts. `part` has each unit's part."""
@@ -230,35 +217,6 @@ def digests_in(key: str) -> set[str]:
     return {part.partition(":")[0] for part in key.split("+")}
 
 
-def shared_units(
-    some: Sequence[Site[D]], others: Sequence[Site[D]]
-) -> Iterator[tuple[Site[D], Site[D], np.ndarray]]:
-    """Yield each pair of sites that share units, with the (P, 2) indices of those units.
-
-    Many sites are searched together, so that the time does not grow with the number of pairs.
-    """
-    if len(some) * len(others) <= _MOST_PAIRS:
-        for one, other in product(some, others):
-            if len(pairs := one.data.shared_with(other.data)):
-                yield one, other, pairs
-        return
-    by_digest, same = {site.digest: site for site in some}, set()
-    for other in others:  # a copy of a whole site may be too small a part of all to be noticed
-        if (copy := by_digest.get(other.digest)) and len(
-            pairs := copy.data.shared_with(other.data)
-        ):
-            same.add(other.name)
-            yield copy, other, pairs
-    left, right = (side[0].data.pool([site.data for site in side]) for side in (some, others))
-    pairs = left.shared_with(right)
-    starts = [np.cumsum([0, *(len(site.data) for site in side)]) for side in (some, others)]
-    owners = np.column_stack([np.digitize(pairs[:, k], starts[k]) - 1 for k in (0, 1)])
-    for i, j in np.unique(owners, axis=0):
-        if others[j].name not in same:
-            between = pairs[(owners == (i, j)).all(1)]
-            yield some[i], others[j], between - (starts[0][i], starts[1][j])
-
-
 def with_distinct_names(sites: list[Site[D]]) -> list[Site[D]]:
     """Rename sites that share a name, by adding their folders or else a number."""
     names = [site.name for site in sites]
@@ -338,3 +296,16 @@ def value_hashes(places: np.ndarray, values: np.ndarray) -> np.ndarray:
         keys = (keys + np.uint64(1)) * np.uint64(0x9E3779B97F4A7C15)  # 2⁶⁴ over the golden ratio
         keys ^= keys >> np.uint64(29)
     return keys
+
+
+def equal_pairs(left: np.ndarray, right: np.ndarray) -> np.ndarray:
+    """Return (P, 2) indices of equal keys, in which each key that both sides have is in a pair.
+
+    A key that repeats is paired only with its first place on the other side, so P stays linear.
+    """
+    common, *firsts = np.intersect1d(left, right, return_indices=True)
+    each = []
+    for keys, partners in zip((left, right), firsts[::-1], strict=True):
+        at = np.flatnonzero(np.isin(keys, common))
+        each.append(np.column_stack([at, partners[np.searchsorted(common, keys[at])]]))
+    return np.unique(np.concatenate([each[0], each[1][:, ::-1]]), axis=0)

@@ -10,7 +10,7 @@ import polars as pl
 from secondsite.sites.cache import blocks
 from secondsite.sites.records.stays import VISIT, Stays, Step, Target
 from secondsite.sites.records.visits import Visits
-from secondsite.sites.site import value_hashes
+from secondsite.sites.site import equal_pairs, value_hashes
 
 COHORT_TARGET = Target("patient", "the outcome of each patient")
 CHANCE = 1e-6  # equal rows are copies only if chance would give them more rarely than this
@@ -39,7 +39,7 @@ class CohortTable(Stays):
             rows = rows + np.nan_to_num(self.labels, nan=2).astype(np.uint64)
         else:
             rows = rows + value_hashes(
-                np.arange(2, dtype=np.uint64),
+                np.arange(self.follow_up.shape[1], dtype=np.uint64),
                 np.nan_to_num(self.follow_up, nan=-1).astype(np.float32),
             ).sum(1)
         return hashlib.sha256(
@@ -66,21 +66,22 @@ def shared_rows(first: Stays, second: Stays) -> np.ndarray:
 
     Patients with the same few values are common. So equal rows count only if their values are too
     rare to meet by chance, or if the two tables have far more equal rows between them than each
-    has within itself, or if one table is the other in another order.
+    has within itself, or if one table is the other in another order. In the last two cases nothing
+    tells the copies from the others, so every equal row counts.
     """
     measured = ({name.casefold() for name in table.measured_variables} for table in (first, second))
     names = sorted(set.intersection(*measured))
     prints = row_hashes(first, names), row_hashes(second, names)
-    common, left, right = np.intersect1d(*prints, return_indices=True)
-    pairs = np.column_stack([left, right])
+    pairs = equal_pairs(*prints)
     if not (names and len(pairs)):
         return pairs[:0]
+    common = np.unique(prints[0][left := pairs[:, 0]])
     if len(common) >= MANY_VALUES and np.array_equal(np.sort(prints[0]), np.sort(prints[1])):
         return pairs
     rows, counts = np.unique(np.concatenate(prints), return_counts=True)
     twice = np.isin(common, rows[counts == 2])
     if _beyond_chance(int(twice.sum()), int((counts == 2).sum()), len(first), len(second)):
-        return pairs[twice]
+        return pairs
     log_expected = np.full(len(pairs), np.log(len(first) * len(second)))
     for columns in zip(first.columns(names), second.columns(names), strict=True):
         both = np.concatenate([first.column(columns[0]), second.column(columns[1])])
