@@ -28,7 +28,9 @@ MISSING_GROUP = "missing"
 
 FLAG_COLUMN = "image_flag"
 DARK, BLURRED, UNFAMILIAR = 1, 2, 3  # why a model should not judge a photograph; 0 is no flag
-FLAG_NAMES = (None, "dark", "blurred", "unfamiliar")
+INPUT_FLAG_COLUMN = "input_flag"
+BLANK, UNKNOWN_LEVEL = 4, 5  # a row has what the model has not learned from
+FLAG_NAMES = (None, "dark", "blurred", "unfamiliar", "blank", "unknown level")
 _MEANINGS = {
     DARK: "nearly black",
     BLURRED: "badly blurred",
@@ -48,7 +50,7 @@ class Predictions:
     threshold: float | None = None
     hours: np.ndarray | None = None  # (N,) the hour of the stay; `time` may be in other units
     is_score: bool = False  # `risks` holds the points of a score, which only orders the rows
-    flags: np.ndarray | None = None  # (N,) why a photograph should not be judged, or 0
+    flags: np.ndarray | None = None  # (N,) why a row's risk is in doubt, or 0
     years: np.ndarray | None = None  # (N,) since the first visit, if the rows are visits
     follow_up: np.ndarray | None = None  # as in `Sample`
     horizon: float | None = None
@@ -148,9 +150,11 @@ class Predictions:
                 frame = frame.with_columns(entry)
         if self.years is not None:
             frame = frame.with_columns(pl.Series(YEARS_COLUMN, self.years))
-        if self.flags is None or FLAG_COLUMN in frame.columns:
+        if self.flags is None:
             return frame
-        return frame.with_columns(pl.Series(FLAG_COLUMN, FLAG_NAMES).gather(self.flags))
+        name = INPUT_FLAG_COLUMN if (self.flags >= BLANK).any() else FLAG_COLUMN
+        flags = pl.Series(name, FLAG_NAMES).gather(self.flags)
+        return frame if name in frame.columns else frame.with_columns(flags)
 
     def samples(
         self, named: Iterable[str] = (), patient: np.ndarray | None = None
@@ -313,7 +317,7 @@ def _round_cuts(values: np.ndarray) -> np.ndarray:
 def note_flags(site: str, flags: np.ndarray) -> None:
     """Give a notice that counts the flagged photographs of a site, if it has any."""
     counts = np.bincount(flags, minlength=len(FLAG_NAMES))
-    if flags.any():
+    if counts[1:BLANK].any():
         reasons = "; ".join(f"{counts[k]:,} {words}" for k, words in _MEANINGS.items() if counts[k])
         notice(
             f"{site}: the model should not judge {counts[1:].sum():,} of {len(flags):,} "
