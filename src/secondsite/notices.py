@@ -7,14 +7,16 @@ count of all that it leaves out, for the report's flow of participants.
 
 import logging
 import re
-from collections import Counter
 from collections.abc import Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
 
+from secondsite.errors import listed
+
 logger = logging.getLogger("secondsite")
-MOST_ALIKE = 5  # notices that differ only in their site and their counts
+MOST_NAMED = 5  # further sites in one notice
+_SOURCE = re.compile(r"([^:]{1,80}): ")  # how most notices about a site or a file begin
 
 
 @dataclass(frozen=True)
@@ -28,39 +30,69 @@ class Exclusion:
 
 
 @dataclass
+class _Alike:
+    """The notices that say one thing of several sites."""
+
+    minor: bool
+    by_site: dict[str, str] = field(default_factory=dict)
+    shown: int = 0  # how many of those have been logged
+
+    def text(self, first: int = 0) -> str:
+        """Return the notice for one site, with the names of the later ones."""
+        (site, message), *others = list(self.by_site.items())[first:]
+        if not others:
+            return message
+        same = all(m.replace(s, "", 1) == message.replace(site, "", 1) for s, m in others)
+        names = listed((name for name, _ in others), MOST_NAMED)
+        return f"{message} {'The same' if same else 'Much the same'} holds for {names}."
+
+
+@dataclass
 class _Kept:
     """The notices and the exclusions of one run."""
 
-    messages: dict[str, None] = field(default_factory=dict)
-    alike: Counter[str] = field(default_factory=Counter)
+    messages: set[str] = field(default_factory=set)
+    notices: dict[str, _Alike] = field(default_factory=dict)
     exclusions: list[Exclusion] = field(default_factory=list)
+
+    def ranked(self) -> list[_Alike]:
+        return sorted(self.notices.values(), key=lambda alike: alike.minor)
 
 
 _kept: ContextVar[_Kept | None] = ContextVar("notices", default=None)
 _quiet = ContextVar("quiet", default=False)
 
 
-def notice(message: str, site: str = "", *, kind: str = "") -> None:
-    """Log a notice and keep it for the report. Within a run, a repeated notice is dropped.
+def notice(message: str, site: str = "", *, kind: str = "", minor: bool = False) -> None:
+    """Keep a notice for the log and the report. Outside a run, it is logged at once.
 
-    A notice that any site might get names its `site`. A run may have hundreds of sites, so such a
-    notice is given for the first few only, and the last of those says that there are more.
-    Notices are alike if they differ only in their site and counts, or if they name the same `kind`.
+    A run may have hundreds of sites, so notices that differ only in their `site` and their counts,
+    or that name the same `kind`, become one. By default the site is what precedes the first colon.
+    A `minor` notice, which is unlikely to change a result, comes after the others.
     """
-    kept = _kept.get()
-    if kept is not None:
-        if message in kept.messages:
-            return
-        if site:
-            kind = kind or re.sub(r"\d[\d,.]*", "", message.replace(site, "", 1))
-            kept.alike[kind] += 1
-            if kept.alike[kind] > MOST_ALIKE + 1:
-                return
-            if kept.alike[kind] > MOST_ALIKE:
-                message += " Any further sites like this are not listed."
-        kept.messages[message] = None
-    if not _quiet.get():
+    if (kept := _kept.get()) is None:
         logger.warning(message)
+    elif message not in kept.messages:
+        kept.messages.add(message)
+        site = site or (found[1] if (found := _SOURCE.match(message)) else "")
+        kind = (kind or _without_counts(message.replace(site, "", 1))) if site else message
+        if site in kept.notices.get(kind, _Alike(minor)).by_site:  # it says something else of it
+            kind = message
+        kept.notices.setdefault(kind, _Alike(minor)).by_site[site] = message
+
+
+def _without_counts(message: str) -> str:
+    """Drop the numbers that stand alone, and keep those in names such as V2."""
+    return re.sub(r"(?<![\w.])\d+([,.]\d+)*(?!\w)", "", message)
+
+
+def show_notices() -> None:
+    """Log the notices that have not been logged yet. A run calls this before any long work."""
+    kept = _kept.get()
+    for alike in kept.ranked() if kept and not _quiet.get() else ():
+        if alike.shown < len(alike.by_site):
+            logger.warning(alike.text(alike.shown))
+            alike.shown = len(alike.by_site)
 
 
 def exclude(source: str, reason: str, count: int, unit: str) -> None:
@@ -78,19 +110,20 @@ def status(message: str) -> None:
 def keep_notices(*, quietly: bool = False) -> Iterator[None]:
     """Collect the notices given inside a `with` block or a decorated function.
 
-    With `quietly`, they are collected but not logged.
+    They are logged at its end, or not at all with `quietly`.
     """
     kept, quiet = _kept.set(_Kept()), _quiet.set(quietly)
     try:
         yield
     finally:
+        show_notices()
         _kept.reset(kept)
         _quiet.reset(quiet)
 
 
 def kept_notices() -> list[str]:
     """Return the notices that the innermost `keep_notices` has collected so far."""
-    return list(kept.messages) if (kept := _kept.get()) else []
+    return [alike.text() for alike in kept.ranked()] if (kept := _kept.get()) else []
 
 
 def kept_exclusions() -> list[Exclusion]:

@@ -8,6 +8,7 @@ import polars as pl
 
 from secondsite.errors import InputError
 from secondsite.report.page import Page, ReportTable, Section
+from secondsite.sites.records.dictionary import Entry
 from secondsite.sites.records.profile import Profile, Shift
 from secondsite.storage import run_folder
 from secondsite.storage.model_file import ModelFile
@@ -119,6 +120,8 @@ class Inspection:
             empty for a single site, and for photographs.
         notices: What was left out at each site, or looks wrong there.
         sections: The text and the tables that the command prints.
+        dictionaries: How each column of each site was read, as a list of entries. It is empty for
+            photographs.
         contact_sheets: The path of each site's sheet of sample photographs. It is empty for stays.
     """
 
@@ -128,6 +131,7 @@ class Inspection:
     notices: dict[str, list[str]]
     sections: list[Section] = field(repr=False)
     contact_sheets: dict[str, Path]
+    dictionaries: dict[str, list[Entry]] = field(default_factory=dict, repr=False)
 
     def _repr_html_(self) -> str:
         return Page("", self.sections).notebook_html()

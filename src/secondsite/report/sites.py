@@ -14,6 +14,8 @@ from secondsite.metrics.sample import Outcome
 from secondsite.report.page import Cell, ReportTable, Row, Section
 from secondsite.report.words import percent
 from secondsite.sites import splits
+from secondsite.sites.records.dictionary import CATEGORY, LEFT_OUT, NUMBER, UNUSED, Entry
+from secondsite.sites.records.levels import Level, variable_of
 from secondsite.sites.records.pairing import Pair, likely_pairs
 from secondsite.sites.records.profile import Profile, Shift
 from secondsite.sites.records.stays import Stays
@@ -25,6 +27,7 @@ from secondsite.tables.names import toml_key
 if TYPE_CHECKING:  # a report on stays should not load the libraries for images
     from secondsite.sites.photos.photos import Photos
 
+MOST_ENTRIES, MOST_LEVELS = 100, 12  # that a page shows; metrics.json has all
 MOST_SHIFTS = 20  # rows in a report; metrics.json has all
 MOST_SITE_COLUMNS = 4  # of more sites, only those with the lowest and highest values are shown
 
@@ -34,41 +37,85 @@ def _layout(site: Site) -> str:
 
 
 def site_section(
-    site: Site[Stays], profiles: dict[str, Profile], notices: Iterable[str]
+    site: Site[Stays], notices: Iterable[str], dictionary: ReportTable | None
 ) -> Section:
-    """Describe a site of stays.
-
-    This is for the terminal only, because the lowest and highest values belong to single patients.
-    """
-    stays, timed = site.data, site.data.target.timed
+    """Describe a site of stays, for the terminal."""
+    stays = site.data
     size = f"{len(stays):,} rows of {stays.patients.n_unique():,} patients"
     if isinstance(stays, Visits):
         size = _visits_words(stays)
-    elif timed:
+    elif stays.target.timed:
         size = (
             f"{len(stays):,} stays of {stays.patients.n_unique():,} patients, "
             f"{len(stays.time):,} steps of {stays.clock.step:g} h "
             f"(median {np.median(stays.lengths):g} in a stay, at most {stays.lengths.max():,})"
         )
     text = [f"Read as {_layout(site)}: {size}.", _outcome_sentence(stays)]
-    header = ["Variable", "Lowest", "Median", "Highest"]
-    header += (
-        [f"{unit.capitalize()}s missing" for unit in (_step(stays), stays.unit)]
-        if timed
-        else ["Missing"]
-    )
+    return Section(site.name, text, list(notices), [dictionary] if dictionary else [])
+
+
+def dictionary_section(entries: Sequence[Entry]) -> Section:
+    """Show how the columns of a model's development sites were read."""
+    rows = [
+        list[str | Cell]([_column(e, entries), _read_as(e), _levels_or_unit(e), e.reason])
+        for e in entries
+    ]
+    header = ["Column", "Read as", "Levels or unit", "Why"]
+    note = "Levels and names that very few patients have are not shown."
+    caption = "How each column of the development data was read"
+    table = ReportTable("dictionary", caption, header, rows, note, most_rows=MOST_ENTRIES)
+    return Section("Data dictionary", tables=[table])
+
+
+def dictionary_table(
+    entries: Sequence[Entry], stays: Stays, profiles: dict[str, Profile]
+) -> ReportTable:
+    """Return the data dictionary with each variable's values.
+
+    This is for the terminal only, because the lowest and highest values belong to single patients.
+    """
+    of_levels = {variable_of(key): one for key, one in profiles.items() if isinstance(key, Level)}
+    treatments = {variable_of(name).casefold() for name in stays.treatments}
     rows: list[Row] = []
-    for name in stays.variables:
-        label = f"{name} (treatment)" if name in stays.treatments else name
-        if profile := profiles.get(name.casefold()):
-            missing = (
-                percent(1 - share) for share in (profile.share_of_steps, profile.share_of_stays)
-            )
-            rows.append([label, *(f"{q:.5g}" for q in profile.quantiles(0, 0.5, 1)), *missing])
-        else:
-            rows.append([label, "–", "–", "–", "100%", "100%"])
-    table = ReportTable("variables", "", header, [row[: len(header)] for row in rows])
-    return Section(site.name, text, list(notices), [table])
+    for entry in entries:
+        key, values, missing = entry.variable.casefold(), _levels_or_unit(entry), ""
+        if profile := (of_levels if entry.type == CATEGORY else profiles).get(key):
+            missing = percent(1 - profile.share_of_stays)
+            if stays.target.timed:
+                missing += f" ({percent(1 - profile.share_of_steps)})"
+            if entry.type == NUMBER:
+                low, median, high = profile.quantiles(0, 0.5, 1)
+                values = f"{median:.5g} ({low:.5g} to {high:.5g}) {values}".strip()
+        elif entry.variable:
+            missing = "100%"
+        read_as = _read_as(entry) + ", treatment" * (key in treatments)
+        rows.append([_column(entry, entries), read_as, values, missing, entry.reason])
+    share = f"Missing: {stays.unit}s ({_step(stays)}s)" if stays.target.timed else "Missing"
+    header = ["Column", "Read as", "Levels, or median (range)", share, "Why"]
+    return ReportTable("dictionary", "", header, rows)
+
+
+def _column(entry: Entry, entries: Sequence[Entry]) -> str:
+    """Return a column's name, with its table's if the site has several, and any new name."""
+    name = entry.column
+    if entry.variable and entry.variable.casefold() != name.casefold():
+        name += f", as {entry.variable}"
+    return name if entry.table == entries[0].table else f"{name} ({entry.table})"
+
+
+def _read_as(entry: Entry) -> str:
+    if entry.type in LEFT_OUT:
+        return "left out" if entry.type == UNUSED else f"left out: {entry.type}"
+    return entry.type
+
+
+def _levels_or_unit(entry: Entry) -> str:
+    levels = (
+        typed if typed.casefold() == known else f"{typed} (as {known})"
+        for typed, known in entry.levels.items()
+    )
+    unit = f"{entry.unit} (converted: {entry.converted})".strip() if entry.converted else entry.unit
+    return listed(levels, MOST_LEVELS) or unit
 
 
 def _step(stays: Stays) -> str:

@@ -30,7 +30,7 @@ from secondsite.report.models import model_supplement
 from secondsite.report.page import Content, Page, ReportTable, Section, closing_sections
 from secondsite.report.participants import needed_at, participants_at, whole_flow
 from secondsite.report.results import Report, Run
-from secondsite.report.sites import shift_section
+from secondsite.report.sites import dictionary_section, shift_section
 from secondsite.report.validation import EXCERPTS, Extras, brief_table, validation_page
 from secondsite.report.words import count_text, counted
 from secondsite.sites.predictions.table import Predictions
@@ -120,6 +120,9 @@ def add_model(
         extras.undersampling = NO_UNDERSAMPLING
     _add_development(extras, card, validation)
     extras.add(model_supplement(model))
+    if card.dictionary:
+        extras.sections.append(dictionary_section(card.dictionary))
+        extras.metrics["dictionary"] = card.dictionary
     extras.simulated = card.simulated
     extras.model = model.to_file()
     if extras.model.why_not_stored:

@@ -1,8 +1,8 @@
 """Read numbers as people type them, with decimal commas, grouped thousands or words for missing."""
 
 from collections import Counter
-from collections.abc import Callable
-from dataclasses import dataclass
+from collections.abc import Callable, Collection, Mapping
+from dataclasses import dataclass, field
 
 import numpy as np
 import polars as pl
@@ -30,7 +30,9 @@ NO_NUMBER = (*MISSING, "none", "-", "–", "—", "unknown")  # among words thes
 # The usual codes for a missing value.
 USUAL_CODES = (-1, -9, -88, -98, -99, -888, -999, -9999, -99999, 9, 99, 888, 999, 9999, 99999)
 _FEWEST_MEASURED = 6  # different values; a column with fewer may itself be one of codes
-_TRUTH = {"true": "1", "false": "0", "yes": "1", "no": "0"}
+TRUTH = {"true": "1", "false": "0", "yes": "1", "no": "0"}
+BOUND = r"^([<>]=?|[≤≥])|\+$"  # in a cell that gives a number, such as <0.01 or 90+
+_MOST_BESIDE_BANDS, _FEWEST_IN_BANDS = 5, 10
 _MIN_DECIMAL_COMMAS = 5  # with fewer in a table, they may be typing errors
 _SAMPLE = 20_000  # cells of a column that are searched for its decimal mark
 
@@ -50,6 +52,8 @@ class ParsedNumbers:
     unsure: np.ndarray  # the rows whose mark may be for decimals or for thousands
     words: int = 0  # cells such as yes and no, which were read as 1 and 0
     bounds: int = 0  # cells such as <0.01, which were read as their bound
+    # The rows that hold a word of any kind or a bound, and so not a plain number.
+    odd: np.ndarray = field(default_factory=lambda: np.empty(0, np.int64))
 
 
 def likely_codes(values: np.ndarray, *, points: bool = False) -> dict[float, int]:
@@ -69,6 +73,19 @@ def likely_codes(values: np.ndarray, *, points: bool = False) -> dict[float, int
     if not points and len(np.unique(others[:_SAMPLE])) < _FEWEST_MEASURED:
         apart &= ~np.isin(codes, (-1, 9))
     return dict(zip(codes[apart].tolist(), counts[apart].tolist(), strict=True))
+
+
+def are_bands(numbers: Collection[float], bounds: Mapping[str, float], bounded: int) -> bool:
+    """Tell whether cells such as <60 are groups, and not the limits of a measurement.
+
+    `numbers` are the column's different plain numbers, `bounds` its different cells of that kind
+    with the number in each, and `bounded` counts those cells.
+    """
+    whole = all(number % 1 == 0 for number in (*numbers, *bounds.values()))
+    if not bounds or not numbers:
+        return bool(bounds) and (whole or len({cell[0] in "<≤" for cell in bounds}) > 1)
+    merged = len({*numbers, *bounds.values()}) < len(numbers) + len(bounds)
+    return whole and merged and len(numbers) <= _MOST_BESIDE_BANDS and bounded >= _FEWEST_IN_BANDS
 
 
 def decimal_marks(text: pl.Series) -> Counter[str]:
@@ -99,12 +116,13 @@ def parse_numbers(
     odd = text.gather(rows)
     spellings = odd.unique()  # the slow work is done once for each
     rest = spellings.str.to_lowercase().str.replace("−", "-", literal=True)
-    missing, word = rest.is_in(NO_NUMBER), rest.is_in(list(_TRUTH))
+    missing, word = rest.is_in(NO_NUMBER), rest.is_in(list(TRUTH))
     bound = rest.str.contains(r"^([<>]=?|[≤≥])\s*[-+.,]?\d") & measured
+    worded = (missing & ~rest.is_in(MISSING)) | word | (rest.str.contains(BOUND) & measured)
     if measured:
         rest = rest.str.replace(r"^([<>]=?|[≤≥])\s*", "").str.replace(r"(\d)\s*[%+]$", "$1")
     rest = rest.str.replace_all(r"[^\d.,+-]", "").zip_with(
-        rest.str.contains(_SPACED), rest.replace(_TRUTH)
+        rest.str.contains(_SPACED), rest.replace(TRUTH)
     )
 
     # Decide which marks the column uses for decimals. If it is both, 1,234 is ambiguous.
@@ -140,4 +158,5 @@ def parse_numbers(
         np.sort(np.concatenate([np.empty(0, np.int64), *unsure])),
         int(word.to_numpy()[at].sum()),
         int((bound & read.is_not_null()).to_numpy()[at].sum()),
+        rows[(worded | (read.is_null() & ~missing)).to_numpy()[at]],
     )

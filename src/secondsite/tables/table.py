@@ -12,7 +12,7 @@ import polars as pl
 from secondsite.errors import InputError, listed, suggestion
 from secondsite.notices import notice
 from secondsite.tables.names import in_one_case, normalised, rounded_ids
-from secondsite.tables.numbers import MISSING, ParsedNumbers, decimal_marks, parse_numbers
+from secondsite.tables.numbers import MISSING, ParsedNumbers, are_bands, decimal_marks, parse_numbers
 
 MAX_SKIPPED_SHARE = 0.01  # of a table's rows, at most this share may be skipped for one cause
 
@@ -141,7 +141,8 @@ class Table:
             )
         if len(huge := np.flatnonzero(np.abs(found.values) > np.finfo(np.float32).max)):
             found.values[huge] = np.nan
-            found = replace(found, wrong=np.union1d(found.wrong, huge))
+            wrong, odd = (np.union1d(rows, huge) for rows in (found.wrong, found.odd))
+            found = replace(found, wrong=wrong, odd=odd)
         return found
 
     def numbers(self, column: str) -> np.ndarray:
@@ -156,6 +157,12 @@ class Table:
         found, words = self.parsed(column, measured=True), self.categories(column)
         if len(found.wrong) or found.words or words.str.contains(r"^0\d").any():
             return in_one_case(words)
+        if len(bounded := found.odd[~np.isnan(found.values[found.odd])]):
+            cells = pl.DataFrame({"text": words.gather(bounded), "value": found.values[bounded]})
+            plain = np.unique(np.delete(found.values, bounded))
+            bounds = dict(cells.unique().iter_rows())
+            if are_bands(plain[~np.isnan(plain)].tolist(), bounds, len(bounded)):
+                return words
         return pl.Series(column, found.values, nan_to_null=True)
 
     @cached_property

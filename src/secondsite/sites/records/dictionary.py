@@ -1,10 +1,72 @@
 """The data dictionary, which says how each column of a site was read, and why."""
 
-from dataclasses import dataclass
+from collections.abc import Iterable, Mapping
+from dataclasses import dataclass, field, replace
+
+NUMBER, YES_OR_NO, CATEGORY = "number", "yes or no", "category"
+IDENTIFIER, DATES, FREE_TEXT, UNUSED = "identifier", "dates", "free text", "not used"
+VARIABLES = (NUMBER, YES_OR_NO, CATEGORY)
+LEFT_OUT = (IDENTIFIER, DATES, FREE_TEXT, UNUSED)
+HIDDEN = "\0"  # is in the name of each column that we have added to a user's table
+
+
+@dataclass(frozen=True)
+class ColumnType:
+    """What a variable is read as, and why."""
+
+    type: str = NUMBER  # one of VARIABLES or LEFT_OUT
+    reason: str = "it holds numbers"
+    from_text: bool = False  # a category's levels are its cells' text, and not their numbers
+    placeholders: bool = False  # a number's words stand for missing values, and are no faults
 
 
 @dataclass(frozen=True)
 class Entry:
-    """How one column, or one variable of a long table, was read."""
+    """How one column, or one variable of a long table, was read.
+
+    Attributes:
+        column: Its name, as the table spells it.
+        table: The name of its file.
+        type: One of `VARIABLES`, one of `LEFT_OUT`, or a role such as "label".
+        reason: Why it was read so, as a clause.
+        variable: The name by which a model knows it, if it is a variable.
+        levels: A category's levels as they were typed, each with the model's name for it.
+        unit: Its unit, after any conversion, if that is known.
+        converted: The conversion that was declared for it, if any.
+        missing: The declared codes for a missing value that it often has, and that cannot be
+            mistaken for its values.
+        long: Whether its name comes from a table's cells, and not from the header.
+    """
 
     column: str
+    table: str
+    type: str
+    reason: str
+    variable: str = ""
+    levels: dict[str, str] = field(default_factory=dict)
+    unit: str = ""
+    converted: str = ""
+    missing: tuple[float, ...] = ()
+    long: bool = False
+
+    @property
+    def key(self) -> tuple[str, str, bool]:
+        """What tells it from the site's other entries."""
+        return self.table, self.column.casefold(), self.long
+
+    @property
+    def has_role(self) -> bool:
+        return self.type not in VARIABLES + LEFT_OUT
+
+
+def merged_entries(entries: Iterable[Entry]) -> tuple[Entry, ...]:
+    """Return one entry for each column and type among several sites', with all their levels."""
+    found: dict[tuple[str, ...], Entry] = {}
+    for entry in entries:
+        key = entry.column.casefold(), entry.type, entry.variable.casefold()
+        first = found.setdefault(key, entry)
+        known = set(map(str.casefold, first.levels))
+        if new := {k: v for k, v in entry.levels.items() if k.casefold() not in known}:
+            levels = sorted((first.levels | new).items(), key=lambda pair: pair[0].casefold())
+            found[key] = replace(first, levels=dict(levels))
+    return tuple(found.values())

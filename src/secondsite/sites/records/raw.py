@@ -6,6 +6,8 @@ from dataclasses import dataclass, field
 import numpy as np
 import polars as pl
 
+from secondsite.sites.records.column_types import Tally
+from secondsite.sites.records.dictionary import ColumnType, Entry
 from secondsite.tables.times import Times
 
 FOLLOW_UP = "follow_up"
@@ -22,6 +24,10 @@ class Readings:
     units: pl.Series | None = None  # each value's unit, if a column gives it
     amount: bool = False  # its values within a step are added up
     dose: bool = False  # it is a treatment, or is named like an amount
+    table: str = ""  # the name of its file
+    long: bool = False  # its name comes from that table's cells
+    type: ColumnType | None = None  # None if its layout has nothing but numbers
+    tally: Tally = field(default_factory=Tally)  # of its cells, which decided that type
 
 
 @dataclass(frozen=True)
@@ -61,6 +67,7 @@ class RawStays:
     visits: bool = False  # whether each of its times is a step
     images: pl.Series | None = None  # (N,) the name of the photograph in each row of the timeline
     grid_notices: list[str] = field(default_factory=list)  # which do not matter to visits
+    dictionary: list[Entry] = field(default_factory=list)  # the readings' entries replace theirs
 
     @property
     def unit(self) -> str:

@@ -9,8 +9,10 @@ import polars as pl
 from secondsite.errors import InputError, listed
 from secondsite.notices import notice
 from secondsite.sites.records.description import Description
+from secondsite.sites.records.dictionary import HIDDEN, IDENTIFIER, UNUSED, Entry
 from secondsite.sites.records.layouts.readings import (
     ADDED_UNIT,
+    column_entries,
     column_readings,
     event_readings,
     rows_by_name,
@@ -53,7 +55,7 @@ class JoinedTables(RoleColumns):
         ):
             self.variable, self.value = (require_role(main, description, role) for role in pair)
         long = (self.variable, self.value) if self.variable and self.value else None
-        index = StayIndex(main, description, long)
+        index = self._index = StayIndex(main, description, long)
         self.ids, self.clock, self.main, self.timed = (
             index.ids,
             index.clock,
@@ -81,7 +83,9 @@ class JoinedTables(RoleColumns):
         self.read_roles(raw)
         self._read_labels(raw)
         raw.attributes |= {name: self.attribute(name) for name in wanted}
-        raw.readings = self.with_age(self._readings())
+        self._read_variables(raw)
+        self._find_patients(raw)
+        raw.readings = self.with_age(raw.readings)
         if image := self._image_column():
             raw.images = self.main.table.categories(image)
         elif self.timed and self.main.table.find("image") and self.description.uses("image"):
@@ -127,12 +131,15 @@ class JoinedTables(RoleColumns):
         """Set the labels of `raw`, by step if they are timed and otherwise by stay."""
         description = self.description
         ignored = {name.casefold() for name in description.ignore}
-        held = self._role_column("label") or self._find(*(set(USUAL_NAMES["label"]) - ignored))
+        names = (n for n in USUAL_NAMES["label"] if not (n in ignored or description.is_variable(n)))
+        held = self._role_column("label")
+        if not held and (event := self._find(*names)):
+            held = self._used("label", event)
         if not held:
             if self.outcomes and "event_time" not in raw.stay_times:
                 require_role(self.outcomes.table, description, "label")
             return
-        part, column = held[:2]
+        part, column = held
         labels = self.labels_in(part, column)
         once = description.at is not None or raw.stay_times.keys() & {"prediction_time", FOLLOW_UP}
         if part.times and not once:
@@ -140,9 +147,97 @@ class JoinedTables(RoleColumns):
         else:
             raw.stay_labels = self._by_stay(part, column, labels)
 
-    def _readings(self) -> list[Readings]:
-        """Return the readings of every variable that has no role and is not ignored."""
+    def _table_roles(self) -> dict[tuple[str, str], str]:
+        """Return the role of each column that has one, by its table's source and its name."""
         description, main = self.description, self.main.table
+        roles = {(main.source, column): role for column, role in self._index.roles.items()}
+        unit = find_role(main, description, "unit") if self.value else None
+        eye = description.columns.eye and main.find(description.columns.eye)
+        others = {"variable": self.variable, "value": self.value, "unit": unit, "eye": eye}
+        others["image"] = self._image_column()
+        roles |= {(main.source, column): role for role, column in others.items() if column}
+        roles = self.roles | roles
+        by_name = {column.casefold(): role for (_, column), role in roles.items()}
+        for table in (part.table for part in self.parts):  # such as the id, which all tables have
+            for column in table.cells.columns:
+                if role := by_name.get(column.casefold()):
+                    roles.setdefault((table.source, column), role)
+        return roles
+
+    def _why_unused(self, name: str, table: Table | None = None) -> str | None:
+        """Say why a column of `table`, or a variable of the long table, is not to be an input."""
+        description, key = self.description, name.casefold()
+        if key in map(str.casefold, description.ignore):
+            return "site.toml lists it under ignore"
+        if not description.keeps(name):
+            return "site.toml does not list it under predictors"
+        if key in USUAL_NAMES["label"] and not description.is_variable(name):
+            return "it is named like the label"
+        for role in _ROLES if table and key != "iculos" else ():
+            if name == find_role(table, description, role):
+                return f"its name is that of the {role}, for which this site has no use"
+        return None
+
+    def _read_variables(self, raw: RawStays) -> None:
+        """Give the stays the readings of every variable, and an entry for every other column."""
+        description, main = self.description, self.main.table
+        self._require_named()
+        roles, reasons = self._table_roles(), dict[tuple[str, str], str]()
+
+        def variables(table: Table) -> list[str]:
+            names = (
+                name
+                for name in table.cells.columns
+                if HIDDEN not in name
+                and ((table.source, name) not in roles or name.casefold() == "iculos")
+            )
+            why = {name: self._why_unused(name, table) for name in names}
+            reasons.update({(table.source, name): text for name, text in why.items() if text})
+            return [name for name, text in why.items() if not text]
+
+        if self.value:
+            unit = find_role(main, description, "unit")
+            events = self._events(roles, raw.dictionary)
+            raw.readings = event_readings(main, self.value, unit, events, description)
+            if unused := variables(main):
+                why = "only one column of a long table has values"
+                reasons |= {(main.source, name): why for name in unused}
+                notice(
+                    f"{main.name}: a long table's other columns are not used as inputs: "
+                    f"{listed(unused)}."
+                )
+        else:
+            columns, stay = variables(main), self.main.stay
+            raw.readings = column_readings(main, columns, description, stay, static=False)
+            if self.timed and (copies := _note_repeats(self.main, self._index.time)).any():
+                raw.readings = [_without(one, copies) for one in raw.readings]
+        for part in self.statics:
+            columns = variables(part.table)
+            found = column_readings(part.table, columns, description, part.stay, static=True)
+            from_cells = bool(self.value) and part is self._index.static
+            raw.readings += [replace(one, long=from_cells) for one in found]
+        listed_apart = (p for p in self.parts[::-1] if not (self.value and p is self._index.static))
+        tables, unused_why = [p.table for p in listed_apart], "it is in the table of outcomes"
+        raw.dictionary[:0] = column_entries(tables, roles, reasons, unused_why, description)
+
+    def _events(
+        self, roles: dict[tuple[str, str], str], entries: list[Entry]
+    ) -> list[tuple[str, np.ndarray]]:
+        """Return the long table's variables with their rows, and add entries for its other names."""
+        table, kept = self.main.table, []
+        for name, rows in self.events.items():
+            role, why = roles.get((table.source, name)), self._why_unused(name)
+            if role in ("label", FOLLOW_UP, "birth", "age_year", "entry"):
+                entries.append(Entry(name, table.name, role, "it is named as that", long=True))
+            elif why:
+                entries.append(Entry(name, table.name, UNUSED, why, long=True))
+            else:
+                kept.append((name, rows))
+        return kept
+
+    def _require_named(self) -> None:
+        """Refuse a name under `ignore` or `predictors` that no table has."""
+        description = self.description
         new_names = {new.casefold() for new in description.rename.values()}
         new_names |= {AGE.casefold()} if description.columns.birth else set()
         for name in description.ignore + description.predictors:
@@ -152,50 +247,30 @@ class JoinedTables(RoleColumns):
                 self._require(name)
             except InputError as error:
                 raise_or_defer(name, error)
-        labels = (*USUAL_NAMES["label"], description.columns.label or "")
-        if held := self.follow_up_column():
-            labels += (held[1],)
-        elif self._find(FOLLOW_UP) and description.uses(FOLLOW_UP):
+        named_so = self._find(FOLLOW_UP) and not description.is_variable(FOLLOW_UP)
+        if named_so and description.uses(FOLLOW_UP) and not self.follow_up_column():
             notice(
-                f"{main.name}: {FOLLOW_UP} is used as a predictor. If it says how long each "
-                "patient was followed, name it as follow_up under [columns], and give a horizon."
+                f"{self.main.table.name}: {FOLLOW_UP} is used as a predictor. If it says how long "
+                "each patient was followed, name it as follow_up under [columns], and give a "
+                "horizon."
             )
-        of_age = filter(None, (description.columns.birth, description.columns.age_year))
-        skipped = {name.casefold() for name in (*description.ignore, *labels, *of_age)}
 
-        def wanted(name: str) -> bool:
-            return name.casefold() not in skipped and description.keeps(name)
-
-        def variables(table: Table) -> list[str]:
-            taken = {self.variable, self.value, *(find_role(table, description, r) for r in _ROLES)}
-            taken |= {ROW_NUMBER, self._image_column()}
-            if not self.timed and not description.columns.id and not cohort_id(table, description):
-                taken.discard(find_role(table, description, "id"))
-            others = [c for c in table.cells.columns if c not in taken or c.casefold() == "iculos"]
-            return [c for c in others if wanted(c) and not c.endswith(ADDED_UNIT)]
-
-        if self.value:
-            kept = (event for event in self.events.items() if wanted(event[0]))
-            unit = (
-                require_role(main, description, "unit")
-                if description.columns.unit
-                else find_role(main, description, "unit")
-            )
-            readings = event_readings(main, self.value, unit, kept, description)
-            if unused := [name for name in variables(main) if name != unit]:
+    def _find_patients(self, raw: RawStays) -> None:
+        """If no column names the patients, take an identifier that repeats between stays for it."""
+        found = (one for one in raw.readings if one.type and one.type.type == IDENTIFIER)
+        for one in (one for one in found if one.tally.identifies and not one.long):
+            part, column, _ = self._require(one.name)
+            patients = part.first(part.table.ids(column), len(self.ids))
+            if "patient" not in raw.attributes and patients.drop_nulls().is_duplicated().any():
+                raw.attributes["patient"] = patients
+                why = "its values are those of an identifier, and they repeat"
+                raw.dictionary.append(Entry(column, one.table, "patient", why))
+                raw.readings = [other for other in raw.readings if other is not one]
                 notice(
-                    f"{main.name}: a long table's other columns are not used as inputs: "
-                    f"{listed(unused)}."
+                    f"{one.table}: {column} looks like an identifier, and it repeats. So it is "
+                    "read as the patient, whose rows are kept together. If it is not, list it "
+                    "under ignore or predictors in site.toml."
                 )
-        else:
-            readings = column_readings(main, variables(main), description)
-            if self.timed:
-                copies = _note_repeats(self.main, require_role(main, description, "time"))
-                readings = [_without(one, copies) for one in readings] if copies.any() else readings
-        for static in self.statics:
-            columns = variables(static.table)
-            readings += column_readings(static.table, columns, description, static.stay)
-        return readings
 
 
 def _give_dates(raw: RawStays) -> None:
@@ -215,7 +290,7 @@ def _give_dates(raw: RawStays) -> None:
 
 def _without(one: Readings, rows: np.ndarray) -> Readings:
     """Return the readings with no number in these rows, so that no amount counts twice."""
-    if not isinstance(one.values, np.ndarray):
+    if not isinstance(one.values, np.ndarray) or not len(one.values):
         return one
     return replace(one, values=np.where(rows, np.nan, one.values))
 

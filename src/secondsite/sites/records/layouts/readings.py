@@ -1,66 +1,117 @@
 """Read a table's variables: one from each column if it is wide, or row by row if it is long."""
 
 import re
-from collections.abc import Iterable, Iterator
-from typing import Literal
+from collections.abc import Iterable, Iterator, Mapping
+from dataclasses import replace
 
 import numpy as np
 import polars as pl
 
-from secondsite.errors import InputError, listed
-from secondsite.notices import notice
+from secondsite.errors import InputError
 from secondsite.progress import tracked
+from secondsite.sites.records.column_types import ID_NAME, Tally, typed
 from secondsite.sites.records.description import Description
+from secondsite.sites.records.dictionary import HIDDEN, NUMBER, UNUSED, VARIABLES, Entry
 from secondsite.sites.records.grid import require_size
+from secondsite.sites.records.identifiers import are_id_numbers, are_id_words, is_row_number
 from secondsite.sites.records.raw import Readings
 from secondsite.tables.names import places_in
-from secondsite.tables.numbers import ParsedNumbers
-from secondsite.tables.table import MAX_SKIPPED_SHARE, Table
+from secondsite.tables.table import Table
 
-ID_NAME = r"(?i)(.*[_ .])?id|(record|stay|encounter|admission)id|mrn"
-_FEWEST_COUNTED = 20  # with fewer rows, a measurement could look like a row number by chance
-_MOST_CODES = 10  # more different whole numbers than this are measurements
-_MOST_PLACEHOLDERS = 10  # the ways of writing "missing" in one column
-_MOST_BESIDE_WHOLE = 3  # the same beside a few whole numbers
-_FEWEST_QUOTED = 10  # a rarer word may be a patient's own value, so no notice quotes it
-ADDED_UNIT = "_\0unit"  # ends the name of a column of units that is not in the user's table
+ADDED_UNIT = f"_{HIDDEN}unit"  # ends the name of a column of units that is not in the user's table
 _UNIT_ENDINGS = ("_unit", "_units", "_uom", " unit", " units", ADDED_UNIT)
+_NEEDS = {
+    "unit": "that is for a long table, and a wide one names it after its variable, as in Temp_unit",
+    "date": "that is for times of day, and the times here need none",
+    "image": "no folder of images is given",
+    "start": "a cohort needs that only for its follow-up, an age, or since, before or periods",
+}
+_HEAD = 1000  # rows that show at once that most columns are no identifier
+
+
+def column_entries(
+    tables: Iterable[Table],
+    roles: Mapping[tuple[str, str], str],
+    reasons: Mapping[tuple[str, str], str],
+    usual_reason: str,
+    description: Description,
+) -> list[Entry]:
+    """Return an entry for each column, and refuse one that was named for a role in vain.
+
+    `roles` and `reasons` say, by a table's source and its column, what role that has been read in
+    or why it is not used. The entries of the variables replace theirs later.
+    """
+    declared, entries = description.columns.by_name(), []
+    for table in tables:
+        for column in (name for name in table.cells.columns if HIDDEN not in name):
+            if role := roles.get((table.source, column)):
+                why = "site.toml names it" if column.casefold() in declared else "its name says so"
+            else:
+                why = reasons.get((table.source, column), usual_reason)
+            entries.append(Entry(column, table.name, role or UNUSED, why))
+    read = {column.casefold() for _, column in roles}
+    for key, role in declared.items():
+        if key not in read and role not in ("birth", "age_year") and not description.published:
+            raise InputError(
+                f"{entries[0].table}: {key} is named as {role} under [columns], but "
+                f"{_NEEDS.get(role, 'this site has no use for that')}. Remove that line."
+            )
+    return entries
 
 
 def column_readings(
-    table: Table, columns: list[str], description: Description, rows: np.ndarray | None = None
+    table: Table, columns: list[str], description: Description, stay: np.ndarray, *, static: bool
 ) -> list[Readings]:
-    """Read the columns of a wide table, or of a static one if `rows` gives each row's stay.
+    """Read these columns of a wide table or a `static` one, whose rows belong to these stays.
 
-    Ids and row numbers are left out, because they give the label away in a file that is sorted by
-    outcome. Columns that the user has listed as predictors are not taken for ids.
+    A column that is no variable, such as an identifier, gives readings without values.
     """
     require_size(table.source, len(table), len(columns))
-    found, ids, dates, chosen = [], [], [], bool(description.predictors)
+    found = []
     for column in tracked(f"Reading {table.name}", columns):
-        if not chosen and re.fullmatch(ID_NAME, column):
-            ids.append(column)
-        elif table.cells[column].dtype.is_temporal():
-            dates.append(column)
-        else:
+        tally, values, wrong = Tally(temporal=True), np.empty(0), np.empty(0, np.int64)
+        if not table.cells[column].dtype.is_temporal():
             parsed = table.parsed(column, measured=True)
-            if not chosen and column.casefold() != "iculos" and _counts_rows(parsed.values, table):
-                ids.append(column)
-                continue
-            values: np.ndarray | pl.Series = parsed.values
-            kind = _kind(table, column, column, parsed, description)
-            if kind == "text":
-                values = table.categories(column)
-            elif kind == "numbers":
-                _tolerate(table, column, parsed, parsed.wrong)
-            unit = table.find(*(column + ending for ending in _UNIT_ENDINGS))
-            units = table.categories(unit) if unit and kind != "text" else None
-            place = slice(None) if rows is None else rows
-            found.append(Readings(column, values, place, rows is not None, units))
-    for what, names in {"ids or row numbers": ids, "dates or durations": dates}.items():
-        if names:
-            notice(f"{table.name}: these columns are left out, as {what}: {listed(names)}.")
+            values, wrong = parsed.values, parsed.wrong
+            text = table.text(column).gather(parsed.odd) if len(parsed.odd) else pl.Series([])
+            tally = Tally.of(values, parsed.odd, text)
+            tally = replace(tally, identifies=_identifies(table, column, values, tally, stay))
+        tally = replace(tally, named_as_id=bool(re.fullmatch(ID_NAME, column)))
+        kind = typed(table.name, column, tally, description)
+        one = Readings(column, values, stay if static else slice(None), static)
+        if kind.type not in VARIABLES:
+            one = replace(one, values=np.empty(0), rows=slice(0))
+        elif kind.from_text:
+            one = replace(one, values=table.categories(column))
+        else:
+            if kind.type == NUMBER and not kind.placeholders:
+                _tolerate(table, column, wrong, tally.has_bands_or_codes)
+            if unit := table.find(*(column + ending for ending in _UNIT_ENDINGS)):
+                one = replace(one, units=table.categories(unit))
+        found.append(replace(one, table=table.name, type=kind, tally=tally))
     return found
+
+
+def _identifies(
+    table: Table, column: str, values: np.ndarray, tally: Tally, stay: np.ndarray
+) -> bool:
+    """Tell whether a column's values identify its rows, or its stays or their patients."""
+    if 2 * tally.count("words") > tally.filled:
+        rows = pl.DataFrame({"stay": stay, "text": table.categories(column)}).drop_nulls()
+        return tally.has_many_levels and are_id_words(rows.unique()["text"])
+    head = values[:_HEAD]
+    if column.casefold() == "iculos" or (head != head.round())[~np.isnan(head)].any():
+        return False
+    if len(np.unique(head)) == len(head) and is_row_number(values, int(table.lines.max(initial=0))):
+        return True
+    known = np.flatnonzero(~np.isnan(values))
+    by_stay = np.full(stay.max(initial=0) + 1, np.nan)
+    by_stay[stay[known]] = values[known]
+    if len(known) > len(by_stay) and (by_stay[stay[known]] == values[known]).all():
+        return are_id_numbers(by_stay)
+    return (len(known) <= len(by_stay) or len(np.unique(head)) == len(head)) and are_id_numbers(
+        values
+    )
 
 
 def rows_by_name(names: pl.Series) -> Iterator[tuple[str, np.ndarray]]:
@@ -87,105 +138,39 @@ def event_readings(
     The column `unit`, if there is one, has each value's unit.
     """
     parsed, found, tolerated = table.parsed(value, measured=True), [], [np.empty(0, np.uint32)]
-    wrong, units = np.zeros(len(table), bool), table.categories(unit) if unit else None
-    wrong[parsed.wrong] = True
+    wrong, odd = np.zeros((2, len(table)), bool)
+    wrong[parsed.wrong], odd[parsed.odd], coded = True, True, False
+    text = table.text(value) if len(parsed.odd) else pl.Series([])
+    units = table.categories(unit) if unit else None
     for name, rows in variables:
-        values, faults, kind = parsed.values[rows], wrong[rows], "numbers"
-        if faults.any() or description.is_categorical(name):
-            events = table.take(rows)
-            words = events.parsed(value, measured=True).words if parsed.words else 0
-            part = ParsedNumbers(values, np.flatnonzero(faults), np.empty(0, np.int64), words)
-            if (kind := _kind(events, value, name, part, description)) == "text":
-                found.append(Readings(name, events.categories(value), rows))
-                continue
-        found.append(
-            Readings(name, values, rows, units=None if units is None else units.gather(rows))
-        )
-        if kind == "numbers":
-            tolerated.append(rows[faults])
-    _tolerate(table, value, parsed, np.sort(np.concatenate(tolerated)))
+        values, places = parsed.values[rows], np.flatnonzero(odd[rows])
+        tally = Tally.of(values, places, text.gather(rows[places]))
+        kind = typed(table.name, name, tally, description)
+        one = Readings(name, values, rows, table=table.name, long=True, type=kind, tally=tally)
+        if kind.type not in VARIABLES:
+            one = replace(one, values=np.empty(0), rows=slice(0))
+        elif kind.from_text:
+            one = replace(one, values=table.take(rows).categories(value))
+        else:
+            one = replace(one, units=None if units is None else units.gather(rows))
+            if kind.type == NUMBER and not kind.placeholders:
+                tolerated.append(rows[wrong[rows]])
+                coded |= tally.has_bands_or_codes
+        found.append(one)
+    _tolerate(table, value, np.sort(np.concatenate(tolerated)), coded)
     return found
 
 
-def _counts_rows(values: np.ndarray, table: Table) -> bool:
-    """Return whether a column looks like row numbers.
-
-    They may be in any order, and some may have been filtered out or be in another shard.
-    """
-    if len(values) < _FEWEST_COUNTED or not (values == values.round()).all():
-        return False
-    return bool(
-        values.min() >= 0
-        and values.max() <= 2 * max(len(values), int(table.lines.max()))
-        and len(np.unique(values)) == len(values)
-    )
-
-
-def _kind(
-    table: Table, column: str, name: str, parsed: ParsedNumbers, description: Description
-) -> Literal["text", "numbers", "numbers beside words"]:
-    """Decide what the variable `name` is, and give a notice if words count as missing in it.
-
-    What a model or an earlier site knows of it comes first, so that a patient's values are read
-    in the same way whoever else is in the file.
-    """
-    levels, others = description.known_levels(name), len(parsed.wrong)
-    if description.is_categorical(name):
-        return "text" if others or (parsed.words and not levels & {"0", "1"}) else "numbers"
-    if not others:
-        return "numbers"
-    numbers = parsed.values[~np.isnan(parsed.values)]
-    digits = len(numbers) - parsed.words
-    spellings = table.text(column).gather(parsed.wrong).str.to_lowercase().unique()
-    tolerable = others <= min(digits, MAX_SKIPPED_SHARE * len(table))  # so their lines are named
-    if digits and not tolerable and _are_placeholders(spellings, numbers, others > digits):
-        what = f"are {listed(spellings.sort(), longest=12)} in place of a number"
-        what = what if others >= _FEWEST_QUOTED * len(spellings) else "are not numbers"
-    elif others <= digits:
-        return "numbers"
-    elif levels == {""}:
-        what = "are neither yes nor no" if parsed.words else "are not numbers"
-        what += ", which is all that is known of it so far"
-    else:
-        if digits and len(spellings) <= _MOST_PLACEHOLDERS:
-            notice(
-                f"{table.name}: {name} holds both words and numbers, and is read as categories. If "
-                "the words mean that a value is missing, list them under missing in site.toml."
-            )
-        return "text"
-    notice(
-        f"{table.name}: {others:,} value(s) of {name} {what}, and count as missing. To read them "
-        "as categories, list it under categorical in the first site's site.toml."
-    )
-    _note_bounds(table, column, parsed)
-    return "numbers beside words"
-
-
-def _are_placeholders(spellings: pl.Series, numbers: np.ndarray, most_cells: bool) -> bool:
-    """Tell whether these words stand for missing numbers, and are not categories like `ICU`.
-
-    Beside small whole numbers, which may be codes, only a sign such as `n.d.` or `***` counts.
-    """
-    if len(spellings) > _MOST_PLACEHOLDERS:
-        return False
-    digit = spellings.str.contains(r"\d").any()
-    if (numbers != numbers.round()).any() or len(np.unique(numbers)) > _MOST_CODES:
-        return most_cells or not digit
-    large = np.abs(numbers).max() > _MOST_CODES and len(spellings) <= _MOST_BESIDE_WHOLE
-    return not digit and bool(large or spellings.str.contains(r"[^\w ]").all())
-
-
-def _tolerate(table: Table, column: str, parsed: ParsedNumbers, wrong: np.ndarray) -> None:
+def _tolerate(table: Table, column: str, wrong: np.ndarray, coded: bool) -> None:
     """Give a notice of a few cells that are not numbers, or raise an error if there are many."""
-    what = f"have no number in {column}, which counts as missing"
-    fix = "In site.toml, such words can be listed under missing."
-    table.tolerate(wrong, what, lambda row: InputError(f"{table.not_a_number(column, row)} {fix}"))
-    _note_bounds(table, column, parsed)
 
-
-def _note_bounds(table: Table, column: str, parsed: ParsedNumbers) -> None:
-    if parsed.bounds:
-        notice(
-            f"{table.name}: {parsed.bounds:,} value(s) of {column} like <0.01 are "
-            "read as their bound."
+    def error(row: int) -> InputError:
+        fault = str(table.not_a_number(column, row))
+        if not coded:
+            return InputError(f"{fault} In site.toml, such words can be listed under missing.")
+        return InputError(
+            f"{fault.removesuffix(' Correct or empty the cell.')} If it is a band or a code, list "
+            "the variable under categorical in site.toml. If not, write it as a number."
         )
+
+    table.tolerate(wrong, f"have no number in {column}, which counts as missing", error)

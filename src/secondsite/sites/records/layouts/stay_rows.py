@@ -66,6 +66,7 @@ class StayIndex:
         """Read the table of measurements. If it is `long`, those are its names and its values."""
         self.description = description
         self.grid_notices: list[str] = []
+        self.roles: dict[str, str] = {}  # of the columns that are read here, by their names
         self.clock = TimeReader(
             UNITS[description.time_unit],
             description.day_first,
@@ -75,8 +76,10 @@ class StayIndex:
         self.timed = bool(long) or not is_untimed(main, description)
         if self.timed:
             self._id, time = (require_role(main, description, role) for role in ("id", "time"))
+            self.roles[time], self.time = "time", time
         else:
             main, self._id = with_id(main, description)
+        self.roles[self._id] = "id"
         main, static = main.without(description.missing_words), None
         if self.timed:
             main, static = split_off_untimed(main, description, self._id, time, long)
@@ -117,6 +120,7 @@ class StayIndex:
         column = table.find(self._id) or require_role(table, self.description, "id")
         table = table.without(self.description.missing_words)
         table, times = _with_filled(table, table.ids(column)), None
+        self.roles[column] = "id"
         time = find_role(table, self.description, "time") if may_be_timed and self.timed else None
         if time and time not in (
             find_role(table, self.description, role) for role in (*STAY_TIME_ROLES, "follow_up")
@@ -130,6 +134,7 @@ class StayIndex:
                     "under ignore."
                 )
             table, times = self._timed(table, time)
+            self.roles[time] = "time"
         row_keys = self._row_keys(table, column)
         known = row_keys.is_in(self._keys.implode()).to_numpy()
         if not known.any():
@@ -206,9 +211,9 @@ class StayIndex:
             )
         if not (is_time_of_day(cells, times) or self.description.columns.date):
             return times
-        return self.clock.with_dates(
-            table, column, find_role(table, self.description, "date"), times
-        )
+        if date := find_role(table, self.description, "date"):
+            self.roles[date] = "date"
+        return self.clock.with_dates(table, column, date, times)
 
 
 def _with_filled(table: Table, cells: pl.Series) -> Table:

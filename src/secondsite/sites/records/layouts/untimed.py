@@ -10,7 +10,7 @@ import polars as pl
 from secondsite.errors import InputError, listed
 from secondsite.notices import notice
 from secondsite.sites.records.description import Description
-from secondsite.sites.records.layouts.readings import ID_NAME
+from secondsite.sites.records.column_types import ID_NAME
 from secondsite.sites.records.layouts.roles import (
     USUAL_NAMES,
     UnknownLayout,
@@ -32,11 +32,12 @@ def is_untimed(table: Table, description: Description) -> bool:
 
 
 def cohort_id(table: Table, description: Description) -> str | None:
-    """Return a cohort table's column of ids. One that is ignored or is a predictor is not that."""
+    """Return a cohort table's column of ids. One that is ignored or has another role is not."""
     if description.columns.id:
         return table.require(description.columns.id)
-    others = {name.casefold() for name in (*description.ignore, *description.predictors)}
-    return table.find(*(name for name in USUAL_NAMES["id"] if name not in others))
+    column = find_role(table, description, "id")
+    others = {*map(str.casefold, description.ignore), *description.columns.by_name()}
+    return None if not column or column.casefold() in others else column
 
 
 def with_id(table: Table, description: Description) -> tuple[Table, str]:
@@ -84,7 +85,6 @@ def check_cohort_table(
             f"{table.name}: {sign}. If that is a patient's time, name both under [columns] in "
             "site.toml, or one patient's rows may be in both training and the internal test."
         )
-    notice(f"{table.name} has no time column, so it is read as a cohort, with a risk for each row.")
 
 
 def _require_one_row_each(
@@ -92,7 +92,7 @@ def _require_one_row_each(
 ) -> None:
     """Refuse an id that repeats, or a column that is named like one and does."""
     patient = find_role(table, description, "patient")
-    other_uses = ignored | {name.casefold() for name in description.predictors}
+    other_uses = ignored | {n.casefold() for n in table.cells.columns if description.is_variable(n)}
     named = (
         [*named_like(table, "id"), *named_like(table, "patient")] if id_column == ROW_NUMBER else []
     )
@@ -108,7 +108,10 @@ def _require_one_row_each(
             sign = f"{key} {repeated['key'][0]} is in several rows"
             raise _needs_time(table, id_column, key, sign)
         if key == patient:
-            notice(f"{table.name}: some patients have several rows, which are kept together.")
+            notice(
+                f"{table.name}: some patients have several rows, which are kept together.",
+                minor=True,
+            )
 
 
 def _could_identify(table: Table, column: str) -> bool:

@@ -1,0 +1,103 @@
+"""Know an identifier by its values, whatever its column is called.
+
+An identifier gives the label away in a file that is sorted by outcome, and one that repeats shows
+which rows belong to one patient.
+"""
+
+import numpy as np
+import polars as pl
+
+from secondsite.tables.times import looks_dated
+
+FEWEST = 20  # with fewer different values, a measurement could look like an identifier by chance
+MOST_ROWS_EACH = 20  # with more rows for each value, it is a code for something else
+SMALL = 300  # ages, pressures and scores lie under this
+MANY_SMALL = 150  # and no measurement fills so many of those values evenly
+YEARS = 1850, 2100
+LONG = 10_000  # a number of five digits or more
+SURPRISE = 9.0  # minus the logarithm of the chance that a measurement passes one of the tests
+FLAT = 2.15  # a kurtosis between that of evenly spread values, 1.8, and that of a bell, 3
+FEWEST_FLAT = 100  # fewer values of a bell may be as flat by chance
+_NEIGHBOURS = 10  # the values over which the density is measured
+
+
+def is_row_number(values: np.ndarray, last_line: int) -> bool:
+    """Tell whether these could number the rows, in any order and with some filtered out."""
+    return bool(
+        len(values) >= FEWEST
+        and values.min() >= 0
+        and values.max() <= 2 * max(len(values), last_line)
+        and (values == values.round()).all()
+        and len(np.unique(values)) == len(values)
+    )
+
+
+def are_id_numbers(values: np.ndarray) -> bool:
+    """Tell whether these numbers, in the order of their rows, were handed out and not measured.
+
+    Measurements pile up in the middle of their range, and meet each other as often as chance has
+    it. Identifiers are spread evenly, and are either all different or repeat by design.
+    """
+    values = values[~np.isnan(values)]
+    if len(values) < FEWEST or values.min() < 0 or values.max() < MANY_SMALL:
+        return False
+    if (values != values.round()).any() or YEARS[0] <= values.min() <= values.max() <= YEARS[1]:
+        return False
+    distinct, counts = np.unique(values, return_counts=True)
+    fewest = MANY_SMALL if distinct[-1] <= SMALL else FEWEST
+    if len(distinct) < max(fewest, len(values) / MOST_ROWS_EACH) or counts.max() > len(values) / 5:
+        return False
+    gaps = np.diff(distinct)
+    if np.gcd.reduce(np.minimum(gaps, 2**53).astype(np.int64)) > 1:  # it was rounded
+        return False
+    ties, expected = float(counts @ (counts - 1) / 2), _expected_ties(distinct, counts)
+    if ties <= expected / 4 and _surprise(ties, expected) >= SURPRISE:
+        return True
+    repeats = len(values) >= 1.2 * len(distinct)
+    if repeats and (counts == np.median(counts)).mean() >= 0.9 and np.median(counts) > 1:
+        return True
+    standard = (values - values.mean()) / values.std()
+    if np.mean(standard**4) > FLAT:
+        return False
+    in_runs = np.count_nonzero(np.diff(values)) + 1 == len(distinct)
+    rises = (np.diff(values) >= 0).mean() >= 0.95
+    narrow = distinct[-1] < 10 * distinct[0]
+    holes = distinct[-1] - distinct[0] + 1 - len(distinct)
+    expected_holes = (len(distinct) + holes) * np.exp(-len(values) / (len(distinct) + holes))
+    return bool(
+        (in_runs and repeats and not rises)
+        or (in_runs and rises and len(distinct) >= (FEWEST if narrow else FEWEST_FLAT))
+        and distinct[0] >= LONG / 10 * (not repeats or holes > len(distinct))
+        or (narrow and distinct[0] >= LONG and len(distinct) >= FEWEST_FLAT)
+        or (holes <= expected_holes / 4 and _surprise(holes, expected_holes) >= SURPRISE)
+    )
+
+
+def _expected_ties(distinct: np.ndarray, counts: np.ndarray) -> float:
+    """Return how many pairs of rows would be equal by chance, at the density around each value."""
+    starts = np.arange(0, len(distinct) - _NEIGHBOURS, _NEIGHBOURS)
+    rows = np.add.reduceat(counts[: starts[-1] + _NEIGHBOURS], starts)
+    return float(np.sum(rows * (rows - 1) / 2 / (distinct[starts + _NEIGHBOURS] - distinct[starts])))
+
+
+def _surprise(count: float, expected: float) -> float:
+    """Return minus the logarithm of Chernoff's bound on a Poisson count being this low."""
+    return expected - count + (count * np.log(count / expected) if count else 0)
+
+
+def are_id_words(text: pl.Series) -> bool:
+    """Tell whether this text is one pattern with a number in it, as in P-0417, for few rows each."""
+    text = text.drop_nulls()
+    distinct, counts = text.rename("text").value_counts().get_columns()
+    each = len(text) / max(1, len(distinct))
+    if len(distinct) <= 1.5 * FEWEST or each > MOST_ROWS_EACH:
+        return False
+    if counts.to_numpy().max() > max(10, 5 * each):  # a diagnosis is common or rare
+        return False
+    sample = distinct.sort().gather_every(len(distinct) // 1000 + 1)
+    if sample.str.contains(r"^[0-9a-fA-F-]{16,}$").all():  # a hash
+        return True
+    patterns = sample.str.replace_all(r"\d+", "0")
+    one_prefix = patterns.n_unique() <= max(1, len(sample) // FEWEST)
+    named = sample.str.contains(r"^[\w-]*(\p{L}[ _.#-]?\d+|\d{4})[\w-]*$").all()
+    return bool(one_prefix and named and not looks_dated(sample))
