@@ -20,6 +20,7 @@ from secondsite.tables.reading import is_frame
 from secondsite.tables.table import Table
 
 PART_MARK = "#"  # region.toml#north names one of the sites that region.toml is cut into
+PERIOD_MARK = ", "  # between a site's name and its period, where an export is cut by both
 NOT_NAMED = "at a site that was not named"
 
 SITE_KINDS = "a path, a pandas or polars data frame, or the result of describe_site"
@@ -59,14 +60,16 @@ def named_sites(
     """Return the sites that a path names. Each file is read once, and then kept in `known`.
 
     After the mark comes one site's name or, if no site has that name, a pattern such as `r1*`.
+    Of sites that are cut by period too, a period or a hospital alone names all that have it.
     """
     path, part = split_site_path(source)
     if path not in known:
         known[path] = read(path)
     sites = [s for s in known[path] if part is None or s.name.casefold() == part.casefold()]
-    sites = sites or [
-        s for s in known[path] if fnmatchcase(s.name.casefold(), f"{part}".casefold())
-    ]
+    for pattern in (f"{part}", f"*{PERIOD_MARK}{part}", f"{part}{PERIOD_MARK}*"):
+        sites = sites or [
+            s for s in known[path] if fnmatchcase(s.name.casefold(), pattern.casefold())
+        ]
     if not sites:
         hint = suggestion(str(part), (site.name for site in known[path]))
         raise InputError(f"{path} has no site {part!r}. {hint}")
@@ -139,7 +142,8 @@ def cut_into_sites(whole: Site[D], kept: np.ndarray, parts: pl.Series | None) ->
         replace(site, name=name, source=f"{whole.source}{PART_MARK}{name}")
         for name, site in _halved(_part(whole, kept), parts.filter(kept))
     ]
-    notice(f"{whole.name} is cut into {len(found)} site(s): {listed(s.name for s in found)}.")
+    names = listed(site.name for site in found)
+    notice(f"{whole.name} is cut into {len(found)} site(s): {names}.", minor=True)
     patients = pl.concat([s.data.patients.unique() for s in found])
     if crossing := patients.filter(patients.is_duplicated()).n_unique():
         notice(f"{whole.name}: {crossing:,} patient(s) are at more than one of those sites.")

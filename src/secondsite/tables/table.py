@@ -12,7 +12,13 @@ import polars as pl
 from secondsite.errors import InputError, listed, suggestion
 from secondsite.notices import notice
 from secondsite.tables.names import in_one_case, normalised, rounded_ids
-from secondsite.tables.numbers import MISSING, ParsedNumbers, are_bands, decimal_marks, parse_numbers
+from secondsite.tables.numbers import (
+    MISSING,
+    ParsedNumbers,
+    are_bands,
+    decimal_marks,
+    parse_numbers,
+)
 
 MAX_SKIPPED_SHARE = 0.01  # of a table's rows, at most this share may be skipped for one cause
 

@@ -52,8 +52,12 @@ class Tally:
 
     counts: dict[str, int] = field(default_factory=dict)  # of numbers, bounds, words and yes or no
     numbers: tuple[float, ...] = ()  # some of the different plain numbers
-    bounds: dict[str, float] = field(default_factory=dict)  # some cells such as <5, and each's number
-    words: dict[str, int] = field(default_factory=dict)  # the commonest other cells, and their counts
+    bounds: dict[str, float] = field(
+        default_factory=dict
+    )  # some cells such as <5, and each's number
+    words: dict[str, int] = field(
+        default_factory=dict
+    )  # the commonest other cells, and their counts
     plain_words: tuple[str, ...] = ()  # those such as yes and unknown, which numbers may have too
     identifies: bool = False  # whether its values are those of an identifier
     named_as_id: bool = False
@@ -146,10 +150,14 @@ def _some(numbers: np.ndarray) -> tuple[float, ...]:
 
 def typed(table: str, name: str, tally: Tally, description: Description) -> ColumnType:
     """Return the type of a table's variable, and give a notice if that costs any of its cells."""
-    kind = description.decided(table, name) or column_type(name, tally, description, table)
+    if decided := description.decided(table, name):
+        return decided
+    kind = column_type(name, tally, description, table)
     words, bounds = tally.count("words"), tally.count("bounds")
     if kind.placeholders and words:
-        quoted = words >= _FEWEST_QUOTED * len(tally.words) and len(tally.words) <= MOST_PLACEHOLDERS
+        quoted = (
+            words >= _FEWEST_QUOTED * len(tally.words) and len(tally.words) <= MOST_PLACEHOLDERS
+        )
         what = listed(sorted(tally.words), longest=12) + " in place of a number"
         notice(
             f"{table}: {words:,} value(s) of {name} are {what if quoted else 'not numbers'}, and "
@@ -166,7 +174,9 @@ def typed(table: str, name: str, tally: Tally, description: Description) -> Colu
     if kind.type != NUMBER or not bounds:
         return kind
     if bounds > tally.count("numbers"):
-        notice(f"{table}: most values of {name} are like <0.01, and are read as their bound.", table)
+        notice(
+            f"{table}: most values of {name} are like <0.01, and are read as their bound.", table
+        )
     return replace(kind, reason=f"{kind.reason}, and one like <0.01 is read as its bound")
 
 

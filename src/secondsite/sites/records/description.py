@@ -5,7 +5,7 @@ docs/guides/your-data.md explains them, and docs/guides/raw-tables.md those of l
 
 import re
 from collections import defaultdict
-from collections.abc import Callable, Collection, Mapping
+from collections.abc import Callable, Collection, Iterable, Mapping
 from datetime import date, datetime
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, Self, TypeVar
@@ -25,6 +25,7 @@ from pydantic import (
 
 from secondsite.notices import notice
 from secondsite.sites.photos.files import on_disk
+from secondsite.sites.records.dictionary import ColumnType, Entry
 from secondsite.sites.records.levels import level_of, variable_of
 from secondsite.sites.records.linked.settings import Join, Measurements, StayTable
 from secondsite.sites.records.stays import VISIT, Step, Target
@@ -41,6 +42,7 @@ from secondsite.sites.settings import (
     validated,
 )
 from secondsite.tables.durations import TimeUnit
+from secondsite.tables.names import PATIENT_NAMES, normalised
 
 # The databases whose descriptions ship with the package, each with its table of stays.
 DATABASES = {"mimic3": "icustays", "mimic4": "icustays", "eicu": "patient"}
@@ -48,6 +50,14 @@ DATABASES = {"mimic3": "icustays", "mimic4": "icustays", "eicu": "patient"}
 T = TypeVar("T")
 LARGEST = float(np.finfo(np.float32).max)
 _DURATIONS = ("step", "length", "at", "horizon")
+USUAL_NAMES = {
+    "id": ("stay_id", "icustay_id", "id", "stay", "recordid"),
+    "time": ("time", "iculos", "charttime", "timestamp"),
+    "label": ("label", "sepsislabel"),
+    "patient": PATIENT_NAMES,
+    "variable": ("variable", "parameter"),
+    "unit": ("unit", "units", "valueuom", "uom", "unit_source_value"),
+}  # of the other roles, the usual name is the role's
 ONE_KIND_OF_OUTCOME = "horizon is for an event time, and at is for an outcome by stay: give one"
 
 
@@ -98,6 +108,16 @@ class ColumnNames(StrictSettings):
     @property
     def follow_ups(self) -> tuple[str, ...]:
         return (self.follow_up,) if isinstance(self.follow_up, str) else self.follow_up or ()
+
+    def by_name(self) -> dict[str, str]:
+        """Return the role of each column that is named here, by its name in lower case."""
+        named = self.model_dump(exclude_none=True, exclude={"follow_up"})
+        pairs = [*((name, "follow_up") for name in self.follow_ups), *map(reversed, named.items())]
+        return {name.casefold(): role for name, role in pairs}
+
+
+_ROLE_NAMES = {n for role in ColumnNames.model_fields for n in USUAL_NAMES.get(role, (role,))}
+_ROLE_NAMES -= {"iculos"}  # which is both the time and a variable
 
 
 class Description(SiteSettings):
@@ -150,6 +170,9 @@ class Description(SiteSettings):
     periods: tuple[date | datetime, ...] = ()
 
     _known: dict[str, set[str]] = PrivateAttr(default_factory=dict)  # no setting; see `beside`
+    _entries: dict[str, Entry] = PrivateAttr(default_factory=dict)
+    _decided: Mapping[tuple[str, str], ColumnType] = PrivateAttr(default_factory=dict)
+    _borrows_positive: bool = PrivateAttr(False)
     _bare: tuple[str, ...] = PrivateAttr(())  # the durations that were given with no unit
     _followed: Target | None = PrivateAttr(None)  # see `following`
     _borrows_unit: bool = PrivateAttr(False)
@@ -175,13 +198,63 @@ class Description(SiteSettings):
                     f'"{value:g}h" to confirm it.'
                 )
 
-    def beside(self, known: Collection[str]) -> Self:
-        """Return a copy that reads its variables as a model, or the sites before it, know them."""
+    def beside(self, known: Collection[str], dictionary: Iterable[Entry] = ()) -> Self:
+        """Return a copy that reads its columns as a model, or the sites before it, know them.
+
+        `known` are their variables and levels, and `dictionary` says how their columns were read.
+        """
         copy, levels = self.model_copy(), defaultdict[str, set[str]](set)
         for name in known:
             levels[variable_of(name).casefold()].add(level_of(name).casefold())
+        ranked = sorted(dictionary, key=lambda entry: not entry.variable)[::-1]
+        copy._entries = {entry.variable.casefold(): entry for entry in ranked if entry.variable}
+        for entry in ranked:  # a name that is known as a variable's stays that
+            if (key := entry.column.casefold()) not in levels or entry.variable.casefold() == key:
+                copy._entries[key] = entry
         copy._known = dict(levels)
         return copy
+
+    def known_entry(self, column: str) -> Entry | None:
+        """Return how a model, or a site before this one, has read a column of this name."""
+        return self._entries.get(column.casefold())
+
+    def replayed(self) -> list[object]:
+        """Return what the known entries change in reading, apart from the variables' types."""
+        found: list[object] = []
+        for key, entry in sorted(self._entries.items()):
+            renamed = {old: new for old, new in entry.levels.items() if old.casefold() != new}
+            role = entry.type in ("id", "patient") and not getattr(self.columns, entry.type)
+            changes = (
+                not self.missing and entry.missing,
+                not self.rename and (renamed or self.new_name(key).casefold() != key),
+                not self.setting(self.units, key) and entry.unit,
+                role and key not in USUAL_NAMES[entry.type],
+                entry.variable and key in _ROLE_NAMES and not self.declaring(key),
+            )
+            found += [(key, changes)] if any(changes) else []
+        return found
+
+    def with_types(self, decided: Mapping[tuple[str, str], ColumnType]) -> Self:
+        """Return a copy for one part of a large table, whose types the whole has decided."""
+        copy = self.model_copy()
+        copy._decided = decided
+        return copy
+
+    def decided(self, table: str, variable: str) -> ColumnType | None:
+        return self._decided.get((table, variable.casefold()))
+
+    def with_positive(self, positive: str | None) -> Self:
+        """Return a copy with a command's `positive`, unless the site names its own."""
+        if positive is None or self.positive is not None:
+            return self
+        copy = self.model_copy(update={"positive": positive})
+        copy._borrows_positive = True
+        return copy
+
+    @property
+    def has_positive(self) -> bool:
+        """Whether the site names its own `positive`. A command's may be another site's word."""
+        return self.positive is not None and not self._borrows_positive
 
     def is_bare(self, duration: str) -> bool:
         return duration in self._bare
@@ -213,15 +286,61 @@ class Description(SiteSettings):
         """Return the categories that a variable is known to have. The empty one means a number."""
         return self._known.get(self.names_of(variable)[-1], set())
 
+    def declaring(self, variable: str) -> set[str]:
+        """Return the settings that name a variable, by its own name or its new one."""
+        names = set(self.names_of(variable))
+        return {
+            key
+            for key in ("predictors", "categorical", "treatments", "amounts", "units", "ranges")
+            if names & {name.casefold() for name in getattr(self, key)}
+        } | {"rename" for old in self.rename if old.casefold() == variable.casefold()}
+
     def is_categorical(self, variable: str) -> bool:
         """Return whether a variable is declared to be categorical, or is known only as that."""
-        levels, declared = self.known_levels(variable), {n.casefold() for n in self.categorical}
-        return bool(declared & set(self.names_of(variable)) or (levels and "" not in levels))
+        levels = self.known_levels(variable)
+        return "categorical" in self.declaring(variable) or bool(levels and "" not in levels)
+
+    def is_variable(self, column: str) -> bool:
+        """Return whether a column is declared or known to be a variable, whatever it is called."""
+        entry = self.known_entry(column)
+        return bool(self.declaring(column) - {"rename"} or (entry and entry.variable))
+
+    def names_for(self, role: str) -> list[str]:
+        """Return the names by which a column may have a role that the site has named none for.
+
+        A column that is ignored, is a variable or has another role does not. Only the id and the
+        patient may be one column.
+        """
+        named, ignored = self.columns.by_name(), {name.casefold() for name in self.ignore}
+        who, names = ("id", "patient"), [*USUAL_NAMES.get(role, (role,))]
+        if role in who:
+            names += [key for key, entry in self._entries.items() if entry.type == role]
+
+        def is_free(name: str) -> bool:
+            if name in named:
+                return role in who and named[name] in who
+            if role in ("variable", "value", "unit") or name == "iculos":
+                return name not in ignored and (name == "iculos" or not self.declaring(name))
+            return not (self.is_variable(name) or (name in ignored and role != "id"))
+
+        return list(filter(is_free, names))
+
+    def new_name(self, variable: str) -> str:
+        """Return a variable's name after `rename`. If that lacks it, a known new name holds too,
+        unless the values under that name were converted."""
+        key = normalised(variable).casefold()
+        for old, new in self.rename.items():
+            if old.casefold() == key:
+                return new
+        entry = self._entries.get(key)
+        replays = entry and entry.variable and not entry.converted and not self.rename
+        if entry and replays and entry.variable.casefold() != key:
+            return entry.variable
+        return normalised(variable)
 
     def names_of(self, variable: str) -> list[str]:
         """Return a variable's own name and then any new one, in lower case."""
-        renamed = (new for old, new in self.rename.items() if old.casefold() == variable.casefold())
-        return [name.casefold() for name in (variable, *renamed)]
+        return list(dict.fromkeys([variable.casefold(), self.new_name(variable).casefold()]))
 
     def keeps(self, variable: str) -> bool:
         """Return whether `predictors` lists a variable, by its own or its new name, or is empty."""
@@ -264,8 +383,11 @@ class Description(SiteSettings):
             raise ValueError(ONE_KIND_OF_OUTCOME)
         if self.columns.event_time and not self.horizon:
             raise ValueError("an event time needs a horizon, such as horizon = 12")
-        if self.periods and self.columns.site:
-            raise ValueError("split into sites by a column or by periods, not by both")
+        if self.skip_unusable and not self.images:
+            raise ValueError("skip_unusable is for photographs, but no folder of images is named")
+        left_out = {name.casefold() for name in self.ignore}
+        if both := [name for name in self.predictors if name.casefold() in left_out]:
+            raise ValueError(f"{both[0]} is listed under both predictors and ignore")
         if backwards := [name for name, (low, high) in self.ranges.items() if not low <= high]:
             raise ValueError(f"the range of {backwards[0]} must be [lowest, highest]")
         if self.images and self.step not in (None, VISIT):

@@ -1,6 +1,6 @@
 """The data dictionary, which says how each column of a site was read, and why."""
 
-from collections.abc import Iterable, Mapping
+from collections.abc import Iterable
 from dataclasses import dataclass, field, replace
 
 NUMBER, YES_OR_NO, CATEGORY = "number", "yes or no", "category"

@@ -66,8 +66,10 @@ def are_id_numbers(values: np.ndarray) -> bool:
     expected_holes = (len(distinct) + holes) * np.exp(-len(values) / (len(distinct) + holes))
     return bool(
         (in_runs and repeats and not rises)
-        or (in_runs and rises and len(distinct) >= (FEWEST if narrow else FEWEST_FLAT))
-        and distinct[0] >= LONG / 10 * (not repeats or holes > len(distinct))
+        or (
+            (in_runs and rises and len(distinct) >= (FEWEST if narrow else FEWEST_FLAT))
+            and distinct[0] >= LONG / 10 * (not repeats or holes > len(distinct))
+        )
         or (narrow and distinct[0] >= LONG and len(distinct) >= FEWEST_FLAT)
         or (holes <= expected_holes / 4 and _surprise(holes, expected_holes) >= SURPRISE)
     )
@@ -77,7 +79,9 @@ def _expected_ties(distinct: np.ndarray, counts: np.ndarray) -> float:
     """Return how many pairs of rows would be equal by chance, at the density around each value."""
     starts = np.arange(0, len(distinct) - _NEIGHBOURS, _NEIGHBOURS)
     rows = np.add.reduceat(counts[: starts[-1] + _NEIGHBOURS], starts)
-    return float(np.sum(rows * (rows - 1) / 2 / (distinct[starts + _NEIGHBOURS] - distinct[starts])))
+    return float(
+        np.sum(rows * (rows - 1) / 2 / (distinct[starts + _NEIGHBOURS] - distinct[starts]))
+    )
 
 
 def _surprise(count: float, expected: float) -> float:
@@ -86,7 +90,7 @@ def _surprise(count: float, expected: float) -> float:
 
 
 def are_id_words(text: pl.Series) -> bool:
-    """Tell whether this text is one pattern with a number in it, as in P-0417, for few rows each."""
+    """Tell whether this text follows one pattern, as P-0417 does, with few rows for each value."""
     text = text.drop_nulls()
     distinct, counts = text.rename("text").value_counts().get_columns()
     each = len(text) / max(1, len(distinct))

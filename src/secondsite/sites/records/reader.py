@@ -4,7 +4,7 @@ from collections.abc import Collection, Sequence
 from dataclasses import dataclass, field, replace
 from datetime import UTC, date, datetime
 from functools import partial
-from itertools import pairwise
+from itertools import chain, pairwise
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -13,24 +13,25 @@ from zoneinfo import ZoneInfo
 import numpy as np
 import polars as pl
 
-from secondsite.errors import InputError
+from secondsite.disclosure import Limits
+from secondsite.errors import InputError, listed
 from secondsite.notices import exclude, notice
 from secondsite.sites import splits
 from secondsite.sites.photos.description import ImageDescription
 from secondsite.sites.records.cohorts import stays_class
 from secondsite.sites.records.description import Description, read_description
-from secondsite.sites.records.dictionary import Entry
+from secondsite.sites.records.dictionary import Entry, merged_entries
 from secondsite.sites.records.grid import Grid, make_grid, note_dates_alone
 from secondsite.sites.records.layouts.physionet import CLOCK
 from secondsite.sites.records.layouts.recognise import named_tables, read_raw_stays
-from secondsite.sites.records.levels import Level, variable_of, with_parts
+from secondsite.sites.records.levels import Level, variable_of
 from secondsite.sites.records.linked.databases import with_database
 from secondsite.sites.records.linked.reading import read_linked
 from secondsite.sites.records.outcomes import labels_on, with_horizon
 from secondsite.sites.records.raw import RawStays
-from secondsite.sites.records.shards import UncutSite, cached, is_large
+from secondsite.sites.records.shards import Tallied, UncutSite, cached, is_large
 from secondsite.sites.records.stays import VISIT, Clock, Stays, Step, Target, offsets_of
-from secondsite.sites.records.variables import prepared, require_known
+from secondsite.sites.records.variables import prepared
 from secondsite.sites.records.visit_grid import (
     are_visits,
     make_visit_grid,
@@ -40,6 +41,7 @@ from secondsite.sites.records.visit_grid import (
 )
 from secondsite.sites.records.visits import GAP_VARIABLE, Visits
 from secondsite.sites.selection import (
+    PERIOD_MARK,
     NothingLeft,
     cut_into_sites,
     description_file,
@@ -62,7 +64,8 @@ class StayReader:
     step: Step | None = None  # the model's, or else the first site's
     known: Collection[str] = ()  # the model's variables, and those of the sites so far
     target: Target | None = None  # how the model's training labels were given
-    dictionary: Sequence[Entry] = ()  # the model's, and that of the sites so far
+    dictionary: Sequence[Entry] = ()  # the model's
+    _entries: tuple[Entry, ...] = ()  # of the sites so far
     _timed: bool | None = None  # whether the sites so far follow stays over time
     _followed: Target | None = None  # the model's outcome or the first site's, if it has follow-up
     _read: dict[Path, list[Site[Stays]]] = field(default_factory=dict)
@@ -94,7 +97,12 @@ class StayReader:
                     f"{site.source} gives {site.data.target.words}, but the model learns "
                     f"{target.words}. Give every site the same kind of outcome{both}."
                 )
-        return {"step": self.step if target.timed else None, "target": target}
+        entries = merged_entries([*self.dictionary, *_publishable(development)])
+        return {
+            "step": self.step if target.timed else None,
+            "target": target,
+            "dictionary": entries,
+        }
 
     def _sites(self, description: Description, name: str, source: str | None) -> list[Site[Stays]]:
         """Read the sites of one description. A large table is read in shards, through a cache."""
@@ -107,21 +115,16 @@ class StayReader:
         self._agree_on_step(VISIT if description.images else description.step, source)
         if self.step == VISIT:
             description = description.model_copy(update={"step": VISIT})
-        if self.positive is not None and description.positive is None:
-            description = description.model_copy(update={"positive": self.positive})
-        description = description.beside(self.known)
+        known_entries = [*self.dictionary, *self._entries]
+        description = description.with_positive(self.positive).beside(self.known, known_entries)
         tables = None if description.stays or description.images else named_tables(description)
         if tables and is_large(tables):
-            levels = sorted(with_parts(known) for known in self.known if isinstance(known, Level))
-            whole, parts = cached(
-                tables,
-                [name, self.step, self.by, levels, self._followed],
-                partial(self._shard, name, source),
-            )
-            whole, kept = replace(whole, name=name, source=source), np.ones(len(whole.data), bool)
-            self.step = whole.data.clock.step
+            settings = [name, self.step, self.by, self._followed]
+            read = cached(tables, settings, partial(self._shard, name, source))
+            self.step = read.site.data.clock.step
         else:
-            whole, kept, parts, _ = self._whole(name, source, description)
+            read = self._whole(name, source, description)
+        whole = replace(read.site, name=name, source=source)
         listed_names = {n for name in description.predictors for n in description.names_of(name)}
         data = replace(whole.data, limits=description.limits)
         whole = replace(whole, data=data, predictors=frozenset(listed_names))
@@ -129,7 +132,12 @@ class StayReader:
         if whole.data.target.horizon:
             self._followed = self._followed or whole.data.target
         self.known = {*self.known, *whole.data.measured_variables}
-        return cut_into_sites(whole, kept, parts)
+        # A new name is a site's own matter within a run, and is replayed only by a stored model.
+        unrenamed = (
+            e for e in whole.dictionary if e.variable.casefold() in ("", e.column.casefold())
+        )
+        self._entries = merged_entries([*self._entries, *unrenamed])
+        return cut_into_sites(whole, read.kept, _site_of_stay(read.cuts, description, name))
 
     def _agree_on_step(self, asked: Step | None, source: str) -> None:
         """Take on the step that a site asks for, and refuse one that is not the model's."""
@@ -175,14 +183,8 @@ class StayReader:
             )
         self._timed = timed
 
-    def _whole(
-        self, name: str, source: str, description: Description
-    ) -> tuple[Site[Stays], np.ndarray, pl.Series | None, pl.Series | None]:
-        """Read all the stays of a description, before any is filtered out.
-
-        The result also has the mask of the stays that the filters keep, the name of each stay's
-        site, and the data's own column of sites.
-        """
+    def _whole(self, name: str, source: str, description: Description) -> UncutSite:
+        """Read all the stays of a description, before any is filtered out."""
         wanted = [*self.by, *description.filter]
         if description.stays:
             step = self.step = self.step or 1.0  # its values are thinned out as they are read
@@ -193,22 +195,49 @@ class StayReader:
         description = with_horizon(description, raw)
         description.note_bare_durations(name)
         grid = self._grid(raw, description)
+        tallies = [Tallied(r.table, r.name, r.tally, r.type) for r in raw.readings if r.type]
         stays, present = _stays(grid, description, self.by), np.diff(grid.offsets) > 0
         if isinstance(stays, Visits):
             stays = replace(stays, photos=photos_on(grid, description, source))
         kept = chosen_stays(raw, grid.start_hours, present, description)[present]
         split = _given_split(raw, stays, present)
         simulated = description.simulated or stays.ids.str.starts_with(SIMULATED_ID).any()
-        whole = Site(name, source, stays, simulated, split, raw.layout)
-        both = site_of_stay(raw, grid.start_hours, description), raw.attributes.get("site")
-        parts, column = (None if names is None else names.filter(present) for names in both)
-        return whole, kept, parts, column
+        whole = Site(name, source, stays, simulated, split, raw.layout, tuple(raw.dictionary))
+        cuts = {"period": _periods(raw, grid.start_hours, description)}
+        cuts["site"] = raw.attributes.get("site")
+        found = {key: names.filter(present) for key, names in cuts.items() if names is not None}
+        return UncutSite(whole, kept, found, tallies)
 
     def _shard(self, name: str, source: str, description: Description) -> UncutSite:
-        """Read one shard, and return the stays that the filters keep, with each one's site."""
-        whole, kept, parts, column = self._whole(name, source, description)
-        sites = parts if description.periods else column
-        return cut_into_sites(whole, kept, None)[0], None if sites is None else sites.filter(kept)
+        """Read one shard, and return only the stays that the filters keep."""
+        read = self._whole(name, source, description)
+        site, kept = cut_into_sites(read.site, read.kept, None)[0], read.kept
+        cuts = {key: names.filter(kept) for key, names in read.cuts.items()}
+        return UncutSite(site, kept[kept], cuts, read.tallies)
+
+
+def _publishable(sites: Sequence[Site[Stays]]) -> list[Entry]:
+    """Return the sites' entries, less any level or name from a cell that few patients have."""
+    limits = Limits.strictest(site.data.limits for site in sites)
+    limit = max(limits.min_patients, limits.min_cell_count)
+
+    def is_common(name: str) -> bool:
+        patients = 0
+        for stays in (site.data for site in sites):
+            if patients < limit and (at := stays.columns([name])[0]) >= 0:
+                values = stays.column(at)
+                rows = values > 0 if isinstance(name, Level) else ~np.isnan(values)
+                stay = np.logical_or.reduceat(rows, stays.offsets[:-1])
+                patients += stays.patients.filter(stay).n_unique()
+        return patients >= limit
+
+    each = {id(site.dictionary): site.dictionary for site in sites}  # an export's sites share one
+    found = []
+    for entry in merged_entries(chain(*each.values())):
+        levels = {k: v for k, v in entry.levels.items() if is_common(Level(entry.variable, v))}
+        if not entry.long or entry.has_role or levels or is_common(entry.variable):
+            found.append(replace(entry, levels=levels))
+    return found
 
 
 def _described(path: Path) -> Description:
@@ -220,9 +249,16 @@ def _stays(grid: Grid, description: Description, by: Sequence[str]) -> Stays:
     """Fill the grid with values and labels, and leave out the stays that have no step."""
     raw, lengths, times = grid.raw, np.diff(grid.offsets), grid.raw.timeline.times
     present = lengths > 0
-    readings, raw.readings = prepared(raw.readings, description, raw.name), []
+    (readings, entries), raw.readings = prepared(raw.readings, description, raw.name), []
+    raw.dictionary = list({entry.key: entry for entry in (*raw.dictionary, *entries)}.values())
+    if not raw.timed and description.amounts:
+        raise InputError(f"{raw.name} has no times, so it has no use for amounts. Remove that.")
     if not readings and not description.images:
-        raise InputError(f"{raw.name} has no variables. Add a column for each measurement.")
+        left_out = (f"{e.column} ({e.reason})" for e in entries)
+        raise InputError(
+            f"{raw.name} has no variables. Add a column for each measurement."
+            + f" These are left out: {listed(left_out, 4, 100)}." * bool(entries)
+        )
     variables, values = grid.values(readings)
     if raw.visits:
         variables, values = _with_gaps(grid, variables, values)
@@ -232,8 +268,7 @@ def _stays(grid: Grid, description: Description, by: Sequence[str]) -> Stays:
             column[:] = grid.time
     labels = labels_on(grid, description)
     stems = {name: variable_of(name) for name in variables}
-    require_known(description.treatments, list(stems.values()), raw.name, "treatments")
-    given = {name.casefold() for name in description.treatments}
+    given = {description.new_name(name).casefold() for name in description.treatments}
     patients = raw.attributes.get("patient")
     if patients is None:
         patients = patients_of_eyes(raw) if raw.visits else raw.ids
@@ -300,25 +335,38 @@ def chosen_stays(
     if not kept.any():
         raise NothingLeft(f"{raw.name}: the filters leave no {raw.unit}. Widen them in site.toml.")
     if not kept.all():
-        notice(f"{raw.name}: the filters leave out {(~kept).sum():,} {raw.unit}(s).")
+        notice(f"{raw.name}: the filters leave out {(~kept).sum():,} {raw.unit}(s).", minor=True)
     return kept
 
 
-def site_of_stay(
-    raw: RawStays, start_hours: np.ndarray, description: Description
+def _periods(raw: RawStays, start_hours: np.ndarray, description: Description) -> pl.Series | None:
+    """Return the (S,) name of each stay's period, as an Enum in the order of time."""
+    if not (cuts := sorted(description.periods, key=lambda cut: _hours(cut, description.zone))):
+        return None
+    middle = [f"{start} to {end}" for start, end in pairwise(cuts)]
+    names = pl.Series([f"before {cuts[0]}", *middle, f"from {cuts[-1]}"]).unique(
+        maintain_order=True
+    )
+    edges = np.unique([_hours(cut, description.zone) for cut in cuts])
+    return names.cast(pl.Enum(names)).gather(np.digitize(_starts(raw, start_hours), edges))
+
+
+def _site_of_stay(
+    cuts: dict[str, pl.Series], description: Description, source: str
 ) -> pl.Series | None:
     """Return the (S,) name of each stay's site, or None if the stays form a single site.
 
     The names are an Enum, whose order is the order in which the sites are visited.
     """
-    if cuts := sorted(description.periods, key=lambda cut: _hours(cut, description.zone)):
-        middle = [f"{start} to {end}" for start, end in pairwise(cuts)]
-        names = pl.Series([f"before {cuts[0]}", *middle, f"from {cuts[-1]}"]).unique(
-            maintain_order=True
-        )
-        edges = np.unique([_hours(cut, description.zone) for cut in cuts])
-        return names.cast(pl.Enum(names)).gather(np.digitize(_starts(raw, start_hours), edges))
-    return site_names(raw.attributes.get("site"), description.columns.site, raw.name)
+    sites, periods = (
+        site_names(cuts.get("site"), description.columns.site, source),
+        cuts.get("period"),
+    )
+    if sites is None or periods is None:
+        return periods if sites is None else sites
+    both = pl.DataFrame({"period": periods, "site": sites})
+    both = both.with_columns(name=pl.concat_str("site", "period", separator=PERIOD_MARK))
+    return both["name"].cast(pl.Enum(both.unique().sort("period", "site")["name"]))
 
 
 def _starts(raw: RawStays, start_hours: np.ndarray) -> np.ndarray:

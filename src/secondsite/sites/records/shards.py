@@ -9,6 +9,7 @@ import hashlib
 import json
 import math
 import re
+import zlib
 from collections.abc import Callable, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import partial
@@ -20,7 +21,7 @@ import numpy as np
 import polars as pl
 from pydantic import TypeAdapter
 
-from secondsite.errors import InputError, listed
+from secondsite.errors import InputError
 from secondsite.notices import (
     Exclusion,
     exclude,
@@ -29,7 +30,7 @@ from secondsite.notices import (
     kept_notices,
     notice,
 )
-from secondsite.progress import progress
+from secondsite.progress import progress, tracked
 from secondsite.sites import splits
 from secondsite.sites.cache import (
     BLOCK_CELLS,
@@ -39,17 +40,26 @@ from secondsite.sites.cache import (
     release,
 )
 from secondsite.sites.records.cohorts import stays_class
+from secondsite.sites.records.column_types import Tally, typed
 from secondsite.sites.records.description import Description
-from secondsite.sites.records.layouts.roles import require_role
+from secondsite.sites.records.dictionary import (
+    NUMBER,
+    VARIABLES,
+    YES_OR_NO,
+    ColumnType,
+    Entry,
+    merged_entries,
+)
+from secondsite.sites.records.layouts.roles import find_role, require_role
 from secondsite.sites.records.layouts.untimed import ROW_NUMBER, cohort_id, is_untimed, numbered
-from secondsite.sites.records.levels import Level, Name, category, told_apart, variable_of
+from secondsite.sites.records.levels import Level, Name, told_apart, variable_of
 from secondsite.sites.records.stays import Clock, Stays, Target, offsets_of
-from secondsite.sites.records.variables import MAX_LEVELS, DeferredErrors, deferring_errors
-from secondsite.sites.selection import NothingLeft, site_names
+from secondsite.sites.records.variables import DeferredErrors, deferring_errors
+from secondsite.sites.selection import NothingLeft
 from secondsite.sites.site import Site
 from secondsite.tables.chunks import cell_count, chunks
 from secondsite.tables.reading import table_of
-from secondsite.tables.table import MAX_SKIPPED_SHARE, Table
+from secondsite.tables.table import Table
 from secondsite.version import __version__
 
 LARGE_CELLS = 100_000_000  # of a site's main table; a smaller one is read whole
@@ -58,8 +68,33 @@ MAX_TABLE_CELLS = 20_000_000_000
 ROLES = ("data", "static", "outcomes")
 _LINE = "\0line"
 
-# A site, and for each stay the name of the site that it is cut into, if any.
-UncutSite = tuple[Site[Stays], pl.Series | None]
+
+@dataclass(frozen=True)
+class Tallied:
+    """What the cells of a table's variable hold, and the type that it was read as."""
+
+    table: str
+    name: str
+    tally: Tally
+    type: ColumnType
+
+    def is_read_as(self, other: ColumnType) -> bool:
+        """Tell whether reading it as that type would give the same."""
+        same = (self.type.type, self.type.from_text) == (other.type, other.from_text)
+        numbers = {self.type.type, other.type} <= {NUMBER, YES_OR_NO}
+        return same or numbers or (other.type in VARIABLES and not self.tally.filled)
+
+
+@dataclass(frozen=True)
+class UncutSite:
+    """All the S stays of a description, with what is needed to cut them into sites."""
+
+    site: Site[Stays]
+    kept: np.ndarray  # (S,) whether each passes the filters
+    cuts: dict[str, pl.Series]  # each stay's "period" and "site", where the data has them
+    tallies: list[Tallied]
+
+
 ReadShard = Callable[[Description], UncutSite]
 
 _GROUP = "by "
@@ -85,8 +120,11 @@ def shard_count(description: Description) -> int:
     return math.ceil(cells_of(description.data) / SHARD_CELLS)
 
 
-def shards(description: Description, scratch: Path) -> Iterator[Description]:
-    """Yield a description of each shard, which has all the rows of its stays in their order."""
+def sorted_by_stay(description: Description, scratch: Path) -> Callable[[int], Description | None]:
+    """Divide the tables into shards, each with all the rows of its stays in their order.
+
+    Return a function that gives the description of a shard, or None if that is empty.
+    """
     count, forms, key, rows = shard_count(description), {}, None, 0
     for role in ROLES:
         if (source := getattr(description, role)) is None:
@@ -103,18 +141,29 @@ def shards(description: Description, scratch: Path) -> Iterator[Description]:
                     table, key, rows = numbered(table, rows), ROW_NUMBER, rows + len(table)
                 column = (key and table.find(key)) or require_role(table, description, "id")
                 key, forms[role] = key or column, replace(table, cells=table.cells.clear())
-                shard = table.text(column).hash(0) % count
+                keys = table.text(_kept_together(table, description) or column)
+                place = keys.hash(0) % count
                 lined = table.cells.with_columns(pl.Series(_LINE, table.lines))
                 for index in range(count):
-                    part = lined.filter(shard == index)
+                    part = lined.filter(place == index)
                     part.write_ipc(scratch / f"{role}-{index}-{at:06}.arrow", compression="lz4")
                 advance(len(table) * table.cells.width)
-    for index in range(count):
+
+    def shard(index: int) -> Description | None:
         found = {
             role: _gathered(form, scratch, f"{role}-{index}-*") for role, form in forms.items()
         }
-        if found["data"]:
-            yield description.model_copy(update={role: t or None for role, t in found.items()})
+        update = {role: table or None for role, table in found.items()}
+        return description.model_copy(update=update) if found["data"] else None
+
+    return shard
+
+
+def _kept_together(table: Table, description: Description) -> str | None:
+    """Return the patients' column if their rows may be intervals of one follow-up."""
+    alone = description.static is None and description.outcomes is None
+    intervals = alone and description.columns.follow_up and is_untimed(table, description)
+    return find_role(table, description, "patient") if intervals else None
 
 
 def _needs_row_numbers(table: Table, description: Description) -> bool:
@@ -123,94 +172,97 @@ def _needs_row_numbers(table: Table, description: Description) -> bool:
 
 
 def _gathered(form: Table, scratch: Path, pattern: str) -> Table:
-    """Join one shard's temporary files into a table like `form`, and delete them."""
+    """Join one shard's temporary files into a table like `form`."""
     files = sorted(scratch.glob(pattern))
     cells = pl.concat([pl.read_ipc(file.read_bytes()) for file in files], rechunk=True)
-    for file in files:
-        file.unlink()
     return replace(form, cells=cells.drop(_LINE), lines=cells[_LINE].to_numpy())
 
 
 @dataclass(frozen=True)
-class Prepared:
-    """A large site that has been read, and is ready to be written into the cache."""
+class _Shard:
+    """What reading one shard has given. Its values are mapped from a file."""
 
-    site: Site[Stays]  # with no values, and no split
-    values: Iterator[np.ndarray]  # block by block
-    by_stay: pl.DataFrame  # id, and any split and site
+    read: UncutSite | NothingLeft
+    lacking: DeferredErrors
     notices: list[str]
     exclusions: list[Exclusion]
 
 
-def prepare(description: Description, read: ReadShard, scratch: Path) -> Prepared:
-    """Read every shard and join the results. Temporary files go into `scratch`."""
-    with keep_notices(quietly=True):
-        found, shard_notices = _read_shards(description, read, scratch)
-        sites, by_stay = [site for site, _ in found], _by_stay(found, description)
-        source, order = sites[0].source, by_stay["index"].to_numpy()
-        stays, values = merged([site.data for site in sites], order, source)
-        if "split" in by_stay.columns:  # a patient's stays may lie in several shards
-            splits.given_split(source, stays.patients, pl.Series(splits.PARTS)[by_stay["split"]])
-        whole = replace(sites[0], data=stays, simulated=any(site.simulated for site in sites))
-        return Prepared(
-            whole, values, by_stay, [*kept_notices(), *shard_notices], kept_exclusions()
-        )
+def _read_shard(description: Description, read: ReadShard, file: Path) -> _Shard:
+    with keep_notices(quietly=True), deferring_errors() as deferred:
+        try:
+            found = read(description)
+        except NothingLeft as error:
+            return _Shard(error, {}, [], kept_exclusions())
+        stays = found.site.data
+        with file.open("w+b") as out:
+            out.write(stays.values.tobytes())
+            out.flush()
+            stays = replace(stays, values=mapped(out, len(stays.variables)))
+        found = replace(found, site=replace(found.site, data=stays))
+        return _Shard(found, deferred, kept_notices(), kept_exclusions())
 
 
 def _read_shards(
     description: Description, read: ReadShard, scratch: Path
-) -> tuple[list[UncutSite], list[str]]:
-    """Read each shard, move its values to a file, and keep one notice of each kind."""
-    found: list[UncutSite] = []
-    lacking: list[DeferredErrors] = []
-    exclusions: list[Exclusion] = []
-    shard_notices, count = dict[str, str](), shard_count(description)
-    with progress("Preparing a large site", count) as advance:
-        for index, shard in enumerate(shards(description, scratch)):
-            advance(1)
-            with keep_notices(quietly=True), deferring_errors() as deferred:
-                try:
-                    site, parts = read(shard)
-                except NothingLeft as error:
-                    nothing = error
-                    continue
-                finally:
-                    exclusions += kept_exclusions()
-                for message in kept_notices():
-                    kind = re.sub(r"[\d, ]+", " ", message)
-                    shard_notices.setdefault(kind, f"In one of {count} shards: {message}")
-            with (scratch / str(index)).open("w+b") as file:
-                file.write(site.data.values.tobytes())
-                file.flush()
-                values = mapped(file, len(site.data.variables))
-            found.append((replace(site, data=replace(site.data, values=values)), parts))
-            lacking.append(deferred)
-    if not found:
-        raise nothing
-    for name, fault in lacking[0].items():
-        if all(name in deferred for deferred in lacking):
-            raise fault
-    for exclusion in exclusions:
-        exclude(**vars(exclusion))
-    return found, list(shard_notices.values())
+) -> tuple[list[UncutSite], list[Tallied]]:
+    """Read each shard, and give one notice of each kind. Return the whole table's tallies too.
 
-
-def _by_stay(found: list[UncutSite], description: Description) -> pl.DataFrame:
-    """Return each stay's id, split and site, sorted by id.
-
-    The sites that a column names can be listed only now that every shard has been read.
+    Those decide the variables' types, and a shard that has guessed otherwise is read again.
     """
-    given = (
-        {"id": site.data.ids, "split": site.given_split, "site": parts} for site, parts in found
-    )
-    every = pl.concat(
-        pl.DataFrame({k: v for k, v in columns.items() if v is not None}) for columns in given
-    )
-    every = every.with_row_index().sort("id", maintain_order=True)
-    if description.periods or "site" not in every.columns:
-        return every
-    named = site_names(every["site"], description.columns.site, str(description.data))
-    return every.drop("site") if named is None else every.with_columns(site=named)
+    shard, count = sorted_by_stay(description, scratch), shard_count(description)
+    done: dict[int, _Shard] = {}
+    for index in tracked("Preparing a large site", range(count)):
+        if part := shard(index):
+            done[index] = _read_shard(part, read, scratch / str(index))
+    found = {at: one.read for at, one in done.items() if isinstance(one.read, UncutSite)}
+    if not found:
+        raise next(one.read for one in done.values() if isinstance(one.read, NothingLeft))
+    tallies = _added_up([one for site in found.values() for one in site.tallies], description)
+    types = {(one.table, one.name.casefold()): one.type for one in tallies}
+    for index, site in found.items():
+        agrees = all(t.is_read_as(types[t.table, t.name.casefold()]) for t in site.tallies)
+        if not agrees and (part := shard(index)):
+            done[index] = _read_shard(part.with_types(types), read, scratch / f"{index}-again")
+    for name, fault in done[next(iter(found))].lacking.items():
+        if all(name in done[index].lacking for index in found):
+            raise fault
+    kinds: dict[str, str] = {}
+    for one in done.values():
+        for message in one.notices:
+            kinds.setdefault(re.sub(r"[\d, ]+", " ", message), message)
+        for exclusion in one.exclusions:
+            exclude(**vars(exclusion))
+    for message in kinds.values():
+        notice(f"In one of {count} shards: {message}")
+    return [one.read for one in done.values() if isinstance(one.read, UncutSite)], tallies
+
+
+def _added_up(each: list[Tallied], description: Description) -> list[Tallied]:
+    """Return each variable's tally over all the shards, with the type that it decides."""
+    totals: dict[tuple[str, str], Tallied] = {}
+    for one in each:
+        before = totals.get(key := (one.table, one.name.casefold()))
+        totals[key] = replace(before, tally=before.tally + one.tally) if before else one
+    with keep_notices(quietly=True):
+        return [
+            replace(t, type=typed(t.table, t.name, t.tally, description)) for t in totals.values()
+        ]
+
+
+def _dictionary(found: list[UncutSite], tallies: list[Tallied]) -> tuple[Entry, ...]:
+    """Return one entry for each column, with the levels of every shard."""
+    types = {(one.table, one.name.casefold()): one.type for one in tallies}
+    entries: dict[object, Entry] = {}
+    for entry in merged_entries(e for read in found for e in read.site.dictionary):
+        kind = types.get(entry.key[:2])
+        if kind and kind.type == entry.type:
+            entries[entry.key] = replace(entry, reason=kind.reason)
+        elif entry.has_role:
+            entries[entry.key] = entry
+        else:
+            entries.setdefault(entry.key, entry)
+    return tuple(entries.values())
 
 
 def merged(
@@ -220,7 +272,7 @@ def merged(
 
     The stays themselves hold no values, so that those never have to be in memory all at once.
     """
-    first, variables = shards[0], _common_variables(shards, source)
+    first, variables = shards[0], _common_variables(shards)
     if any((s.clock, s.target) != (first.clock, first.target) for s in shards):
         raise InputError(f"{source} writes its times in several formats. Export it with just one.")
     lengths = np.concatenate([shard.lengths for shard in shards])
@@ -269,43 +321,12 @@ def merged(
     return stays, values()
 
 
-def _common_variables(shards: Sequence[Stays], source: str) -> tuple[str, ...]:
-    """Decide the whole site's variables, and return their names.
-
-    A sparse column may hold numbers in one shard and words in another, and free text may have few
-    enough values in each shard to pass for categories.
-    """
+def _common_variables(shards: Sequence[Stays]) -> tuple[str, ...]:
+    """Return every shard's variables. A category that is empty in one has no levels there."""
     names = {name.casefold(): name for shard in reversed(shards) for name in shard.variables}
-    numbers = {category(name) for shard in shards for name in shard.measured_variables}
-    levels = [category(name) for name in names if isinstance(name, Level)]
-    mixed = {kind for kind in levels if variable_of(kind) in numbers}
-    for kind in mixed:
-        words, figures = _rows_with(shards, kind), _rows_with(shards, variable_of(kind))
-        if words > MAX_SKIPPED_SHARE * sum(len(shard.time) for shard in shards) or words > figures:
-            raise InputError(
-                f"{source}: {variable_of(kind)} holds both numbers and words. "
-                "Correct it, or list it under ignore in site.toml."
-            )
-        notice(f"{words:,} value(s) of {variable_of(kind)} are not numbers, and count as missing.")
-    levels = [kind for kind in levels if kind not in mixed]
-    if free := {kind for kind in levels if levels.count(kind) > MAX_LEVELS}:
-        columns = listed(sorted(variable_of(kind) for kind in free))
-        notice(f"These columns are left out, as text with over {MAX_LEVELS} values: {columns}.")
-    kept = (
-        key
-        for key in sorted(names)
-        if isinstance(key, Level) or category(Level(key, "")) not in levels
-    )
-    return told_apart([names[key] for key in kept if category(key) not in free | mixed])
-
-
-def _rows_with(shards: Sequence[Stays], kind: str) -> int:
-    """Count the rows that have a value of this variable, or of any of its levels."""
-    count = 0
-    for shard in shards:
-        if columns := [at for at, name in enumerate(shard.variables) if category(name) == kind]:
-            count += int(np.count_nonzero(~np.isnan(shard.column(columns[0]))))
-    return count
+    categories = {variable_of(key) for key in names if isinstance(key, Level)}
+    kept = (key for key in sorted(names) if isinstance(key, Level) or key not in categories)
+    return told_apart([names[key] for key in kept])
 
 
 @dataclass(frozen=True)
@@ -319,6 +340,8 @@ class _About:
     long: bool
     simulated: bool
     layout: str
+    dictionary: tuple[Entry, ...]
+    tallies: list[Tallied]
     notices: list[str]
     exclusions: list[Exclusion]
 
@@ -330,7 +353,20 @@ def cached(description: Description, settings: object, read: ReadShard) -> Uncut
     of the key. The caller must fill in the site's name and source.
     """
     write = partial(_write_entry, description, read)
-    return cache_entry("site", _key(description, settings), write, _load)
+    key = _key(description, [settings, description.replayed()])
+    found = cache_entry("site", key, write, _load)
+    # A model or an earlier site may know a variable as another type than the entry has.
+    tallies = _added_up(found[0].tallies, description)
+    if not all(
+        old.is_read_as(new.type) for old, new in zip(found[0].tallies, tallies, strict=True)
+    ):
+        types = repr([one.type for one in tallies]).encode()
+        found = cache_entry("site", f"{key}-{zlib.crc32(types)}", write, _load)
+    for message in found[1].notices:
+        notice(message)
+    for exclusion in found[1].exclusions:
+        exclude(**vars(exclusion))
+    return found[0]
 
 
 def _key(description: Description, settings: object) -> str:
@@ -348,10 +384,18 @@ def _key(description: Description, settings: object) -> str:
 
 def _write_entry(description: Description, read: ReadShard, entry: Path) -> None:
     """Read the site and write its entry."""
-    made = prepare(description, read, entry / SCRATCH)
-    site, stays = made.site, made.site.data
+    with keep_notices(quietly=True):
+        found, tallies = _read_shards(description, read, entry / SCRATCH)
+        notices, exclusions = kept_notices(), kept_exclusions()
+    sites = [one.site for one in found]
+    given = ({"id": one.site.data.ids, "split": one.site.given_split, **one.cuts} for one in found)
+    by_stay = pl.concat(pl.DataFrame({k: v for k, v in g.items() if v is not None}) for g in given)
+    by_stay, source = by_stay.with_row_index().sort("id", maintain_order=True), sites[0].source
+    stays, values = merged([site.data for site in sites], by_stay["index"].to_numpy(), source)
+    if "split" in by_stay.columns:  # a patient's stays may lie in several shards
+        splits.given_split(source, stays.patients, pl.Series(splits.PARTS)[by_stay["split"]])
     with (entry / "values").open("wb") as out:
-        out.writelines(block.tobytes() for block in made.values)
+        out.writelines(block.tobytes() for block in values)
     steps = {"time": stays.time, "labels": stays.labels, "follow_up": stays.follow_up}
     pl.DataFrame({k: v for k, v in steps.items() if v is not None}).write_parquet(
         entry / "steps.parquet"
@@ -362,24 +406,20 @@ def _write_entry(description: Description, read: ReadShard, entry: Path) -> None
         "cutoff": stays.cutoffs,
         "too_short": stays.too_short,
     }
-    by_stay = made.by_stay.with_columns(pl.DataFrame(of_stays), patient=stays.patients)
+    by_stay = by_stay.with_columns(pl.DataFrame(of_stays), patient=stays.patients)
     groups = stays.groups.rename(lambda name: _GROUP + name)
     by_stay.with_columns(groups.get_columns()).write_parquet(entry / "stays.parquet")
     kinds = stays.variables, tuple(stays.treatments), stays.target, stays.clock, stays.long
-    about = _About(*kinds, site.simulated, site.layout, made.notices, made.exclusions)
+    origin = any(site.simulated for site in sites), sites[0].layout
+    about = _About(*kinds, *origin, _dictionary(found, tallies), tallies, notices, exclusions)
     (entry / "about.json").write_bytes(TypeAdapter(_About).dump_json(about))
 
 
-def _load(entry: Path) -> UncutSite:
-    """Open an entry, and repeat the notices that were given when it was prepared."""
+def _load(entry: Path) -> tuple[UncutSite, _About]:
     about = TypeAdapter(_About).validate_json((entry / "about.json").read_bytes())
     steps, stays = (pl.read_parquet(entry / f"{n}.parquet", glob=False) for n in ("steps", "stays"))
     with (entry / "values").open("rb") as file:
         values = mapped(file, len(about.variables))
-    for message in about.notices:
-        notice(message)
-    for exclusion in about.exclusions:
-        exclude(**vars(exclusion))
     data = stays_class(about.target, about.clock.step)(
         stays["id"],
         stays["patient"],
@@ -399,6 +439,6 @@ def _load(entry: Path) -> UncutSite:
         steps["follow_up"].to_numpy() if "follow_up" in steps.columns else None,
     )
     split = stays["split"].to_numpy() if "split" in stays.columns else None
-    return Site("", "", data, about.simulated, split, about.layout), stays.get_column(
-        "site", default=None
-    )
+    site = Site("", "", data, about.simulated, split, about.layout, about.dictionary)
+    cuts = {key: stays[key] for key in ("period", "site") if key in stays.columns}
+    return UncutSite(site, np.ones(len(data), bool), cuts, about.tallies), about

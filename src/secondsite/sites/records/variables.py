@@ -1,8 +1,8 @@
 """Turn a site's readings into variables, by applying its names, units, ranges and categories."""
 
 import re
-from collections import defaultdict
-from collections.abc import Iterable, Iterator
+from collections import Counter, defaultdict
+from collections.abc import Collection, Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import replace
@@ -12,7 +12,10 @@ import polars as pl
 
 from secondsite.errors import InputError, listed, suggestion
 from secondsite.notices import keep_notices, notice
+from secondsite.sites.records.column_types import MAX_LEVELS, Tally, column_type
 from secondsite.sites.records.description import LARGEST, Description
+from secondsite.sites.records.dictionary import CATEGORY, FREE_TEXT, IDENTIFIER, VARIABLES, Entry
+from secondsite.sites.records.grid import require_size
 from secondsite.sites.records.levels import Level, as_written, level_of, variable_of
 from secondsite.sites.records.raw import Readings
 from secondsite.sites.records.units import (
@@ -24,59 +27,145 @@ from secondsite.sites.records.units import (
     plain_unit,
 )
 from secondsite.tables.names import normalised, toml_key
-from secondsite.tables.times import looks_dated
 
-MAX_LEVELS = 30  # text with more different values is free text, and is left out
-FEWEST_NAMES = 10
 _AMOUNT = r"^(urine|fluids?|intake|bolus)([ _]?(output|volume|ml))?$"
 
 DeferredErrors = dict[str, InputError]
 _deferred: ContextVar[DeferredErrors | None] = ContextVar("deferred", default=None)
 
 
-def prepared(readings: list[Readings], description: Description, source: str) -> list[Readings]:
-    """Return the readings as numbers, under their final names.
+def prepared(
+    readings: list[Readings], description: Description, source: str
+) -> tuple[list[Readings], list[Entry]]:
+    """Return the variables' readings as numbers under their final names, and everyone's entry.
 
     Readings that end up with the same name are one variable.
     """
-    rename = {old.casefold(): new for old, new in description.rename.items()}
-
-    def renamed(name: str) -> str:
-        return rename.get(normalised(name).casefold(), normalised(name))
-
-    known = [name for r in readings for name in (r.name, renamed(r.name))]
-    for setting in ("predictors", "units", "ranges", "categorical", "amounts"):
-        require_known(getattr(description, setting), known, source, setting)
-    columns = {name.casefold() for name in known}
-    of_levels = {old: new for old, new in rename.items() if old not in columns}
-    starts = tuple(Level(name, "") for name in columns)
-    unmatched = (old for old in description.rename if not old.casefold().startswith(starts))
-    stems = (
-        old if old.casefold() in columns else variable_of(as_written(old)) for old in unmatched
-    )
-    require_known(stems, known, source, "rename")
-
-    found, free_text = [], []
+    _require_applicable(readings, description, source)
+    found, entries, outside = [], [], Counter[str]()
     for raw in readings:
-        names, one = (raw.name, renamed(raw.name)), replace(raw, name=renamed(raw.name))
+        kind = raw.type or column_type(raw.name, Tally({"numbers": 1}), description, source)
+        entry = Entry(raw.name, raw.table, kind.type, kind.reason, long=raw.long)
+        if kind.type not in VARIABLES:
+            entries.append(entry)
+            continue
+        one = replace(raw, name=description.new_name(raw.name))
+        names, entry = (raw.name, one.name), replace(entry, variable=one.name)
         if isinstance(one.values, np.ndarray):
-            one = replace(one, values=_cleaned(one.values, one.units, names, description, source))
-            if not description.is_categorical(raw.name) or np.isnan(one.values).all():
+            entry = _with_unit_and_codes(entry, one.values, one.units, description)
+            values = _converted(one.values, one.units, names, description, source)
+            one = replace(one, values=_within_range(raw.name, values, description))
+            outside[one.name] += int(np.isnan(one.values).sum() - np.isnan(values).sum())
+            unbounded = not description.setting(description.ranges, raw.name)
+            if kind.type != CATEGORY and unbounded and (odd := impossible_values(one.name, values)):
+                notice(f"{source}: {odd}")
+            if kind.type != CATEGORY or np.isnan(one.values).all():
                 found.append(_with_role(one, names, description))
+                entries.append(entry)
                 continue
-        levels = list(_levels(one, of_levels, description.is_categorical(raw.name)))
+        levels, spellings = _levels(one, raw.name, description, source)
         found += levels
         if not levels:
-            free_text.append(one.name)
+            why = f"it has over {MAX_LEVELS} different values, and none is known"
+            why = why if raw.tally.filled else "it is empty"
+            entry = replace(entry, type=FREE_TEXT, reason=why, variable="")
+        entries.append(replace(entry, levels=spellings))
     _note_several_units(found, description, source)
-    if free_text:
-        notice(
-            f"{source}: these are left out, as dates or as text that never repeats or has over "
-            f"{MAX_LEVELS} values: {listed(free_text)}."
+    _note_left_out(readings, entries, source)
+    if outside := +outside:
+        counts = listed((f"{count:,} of {name}" for name, count in outside.most_common()), 20)
+        most = any(2 * outside[one.name] > np.isfinite(one.values).sum() for one in found)
+        text = f"{source}: these values are outside their ranges, and count as missing: {counts}."
+        notice(text, kind="outside the range" * (not most), minor=not most)
+    return found, entries
+
+
+def _require_applicable(readings: list[Readings], description: Description, source: str) -> None:
+    """Refuse a setting about a variable that the site does not have, or that it cannot apply to."""
+    usable = [one for one in readings if not one.type or one.type.type in VARIABLES]
+    known = [name for one in usable for name in (one.name, description.new_name(one.name))]
+    for setting in ("predictors", "units", "ranges", "categorical", "amounts", "treatments"):
+        require_known(getattr(description, setting), known, source, setting)
+    columns = {name.casefold() for name in known}
+    starts = tuple(Level(name, "") for name in columns)
+    unmatched = (old for old in description.rename if not old.casefold().startswith(starts))
+    stems = (o if o.casefold() in columns else variable_of(as_written(o)) for o in unmatched)
+    require_known(stems, known, source, "rename")
+    if description.published:
+        return
+    if description.oldest and "age" not in columns:
+        raise InputError(
+            f"{source}: oldest is for the variable Age, which it does not have. Give its age that "
+            "name under [rename]."
         )
-    if rename:
-        notice(f"{source}: renamed {listed(f'{a} to {b}' for a, b in description.rename.items())}.")
+    for one in usable:
+        if one.static and "amounts" in description.declaring(one.name):
+            raise InputError(
+                f"{source}: amounts names {one.name}, which has one value for each stay, so there "
+                "is nothing to add up. Remove it there."
+            )
+        is_number = one.tally.filled and one.type and one.type.type != CATEGORY
+        if is_number and (levels := _renamed_levels(one.name, description, columns)):
+            raise InputError(
+                f"{source}: rename names the level {next(iter(levels))!r} of {one.name}, which is "
+                "read as numbers. List it under categorical, or remove that line."
+            )
+
+
+def _renamed_levels(
+    variable: str, description: Description, columns: Collection[str] = ()
+) -> dict[str, str]:
+    """Return the entries of `rename` such as `"sex=f" = "sex=female"` for a variable, as the old
+    level and the new one. A key that is the name of one of `columns` is no such entry."""
+    found = {}
+    for name in description.names_of(variable):
+        start = str(Level(name, ""))
+        for old, new in ((a.casefold(), b.casefold()) for a, b in description.rename.items()):
+            if old.startswith(start) and old not in columns:
+                plain = new.removeprefix(start) if new.startswith(start) else None
+                found[old.removeprefix(start)] = plain or level_of(as_written(new)) or new
     return found
+
+
+def _with_unit_and_codes(
+    entry: Entry, values: np.ndarray, units: pl.Series | None, description: Description
+) -> Entry:
+    """Add what another site needs in order to read the numbers of a column in the same way."""
+    declared = _wanted_unit(entry.column, units, description)
+    if isinstance(declared, str):
+        old, *new = re.split(r"\s+to\s+|\s*->\s*", declared)
+        entry = replace(entry, unit=[old, *new][-1], converted=declared * bool(new))
+    elif declared:
+        entry = replace(entry, converted=f"times {declared:g}")
+    elif units is not None and len(used := units.drop_nulls().unique()) == 1:
+        often = units.count() >= description.min_cell_count
+        entry = replace(entry, unit=used[0] if often and is_unit(used[0]) else "")
+    if (coded := _is_code(entry.column, values, description)).any() and not entry.converted:
+        rest = values[~coded & ~np.isnan(values)]
+        codes, counts = np.unique(values[coded], return_counts=True)
+        apart = (codes < rest.min(initial=np.inf)) | (codes > rest.max(initial=-np.inf))
+        often = counts >= description.min_patients
+        entry = replace(entry, missing=tuple(codes[apart & often].tolist()) * bool(len(rest)))
+    return entry
+
+
+def _note_left_out(readings: list[Readings], entries: list[Entry], source: str) -> None:
+    """Give a notice of the columns that are left out for their content, which may be a surprise."""
+    for kind, what in {IDENTIFIER: "identifiers", FREE_TEXT: "free text"}.items():
+        names = [
+            entry.column
+            for one, entry in zip(readings, entries, strict=True)
+            if entry.type == kind
+            and one.tally.filled
+            and not one.tally.named_as_id
+            and "known as" not in entry.reason
+        ]
+        if names:
+            notice(
+                f"{source}: these are left out, as {what}: {listed(names)}. To use one, list it "
+                "under predictors in site.toml.",
+                minor=kind == FREE_TEXT,
+            )
 
 
 def _with_role(one: Readings, names: tuple[str, str], description: Description) -> Readings:
@@ -98,7 +187,8 @@ def _note_several_units(readings: list[Readings], description: Description, sour
     }
     found = defaultdict[str, dict[str, str]](dict)
     for one in readings:
-        if one.units is not None and one.name.casefold() not in declared:
+        wanted = one.name.casefold() in declared or _wanted_unit(one.name, one.units, description)
+        if one.units is not None and not wanted:
             used = one.units.filter(~np.isnan(one.values)).drop_nulls().rename("unit")
             commonest = used.value_counts().sort("count", "unit", descending=True)["unit"]
             found[one.name] |= {plain_unit(unit): unit for unit in commonest}
@@ -131,23 +221,46 @@ def usable_values(
     name: str, values: np.ndarray, units: pl.Series | None, description: Description
 ) -> np.ndarray:
     """Return the mask of a variable's numbers that `prepared` would not make missing."""
+    description = description.beside(())  # what a model knows must not change what is cached
     with keep_notices(quietly=True):
-        names = name, description.names_of(name)[-1]
-        return ~np.isnan(_cleaned(values, units, names, description, "site.toml"))
+        names = name, description.new_name(name)
+        values = _converted(values, units, names, description, "site.toml")
+    return ~np.isnan(_within_range(name, values, description))
 
 
-def _cleaned(
+def _is_code(name: str, values: np.ndarray, description: Description) -> np.ndarray:
+    """Mark the codes for a missing value. A site that declares none takes the known ones."""
+    if description.missing or not (entry := description.known_entry(name)):
+        return description.is_code(values)
+    return np.isin(values, np.array(entry.missing, values.dtype))
+
+
+def _wanted_unit(
+    name: str, units: pl.Series | None, description: Description
+) -> str | float | None:
+    """Return a variable's line under `[units]` or, if a column has its units, the known unit."""
+    entry = description.known_entry(description.new_name(name))
+    known = entry.unit if entry and units is not None and units.count() else None
+    return description.setting(description.units, name) or known or None
+
+
+def _converted(
     values: np.ndarray,
     units: pl.Series | None,
     names: tuple[str, str],
     description: Description,
     source: str,
 ) -> np.ndarray:
-    """Remove the codes for missing values, convert the unit, and drop values outside the range."""
+    """Remove the codes for missing values, and convert the unit."""
     name, unit = names[1], None
-    if description.missing:
-        values = np.where(description.is_code(values), np.nan, values)
-    if isinstance(declared := description.setting(description.units, names[0]), str | float):
+    if (coded := _is_code(names[0], values, description)).any():
+        if not description.missing:
+            notice(
+                f"{source}: {coded.sum():,} value(s) of {name} count as missing, since they are "
+                "the code that an earlier site had for that."
+            )
+        values = np.where(coded, np.nan, values)
+    if declared := _wanted_unit(names[0], units, description):
         try:
             conversion = declared_conversion(name, declared)
         except ValueError as error:
@@ -172,50 +285,68 @@ def _cleaned(
     )
     if not several and (mixed := mixed_units(name, values_before, unit)):
         notice(f"{source}: {mixed}. They are not converted; a range in site.toml would drop them.")
-    if isinstance(bounds := description.setting(description.ranges, names[0]), tuple):
-        low, high = np.clip(bounds, -LARGEST, LARGEST).astype(np.float32)
-        rounded = values.astype(np.float32)  # so that a value on a bound is inside
-        if dropped := int((outside := (rounded < low) | (rounded > high)).sum()):
-            notice(
-                f"{source}: {dropped:,} value(s) of {name} are outside {low:g} to {high:g}, "
-                "and count as missing."
-            )
-        values = np.where(outside, np.nan, values)
-    elif not description.is_categorical(names[0]) and (odd := impossible_values(name, values)):
-        notice(f"{source}: {odd}")
     return values
 
 
-def _levels(one: Readings, rename: dict[str, str], expected: bool) -> Iterator[Readings]:
-    """Yield a 0/1 variable `name=level` for each level, or nothing for dates and free text.
+def _within_range(name: str, values: np.ndarray, description: Description) -> np.ndarray:
+    """Return the values with NaN for each that is outside the variable's declared range."""
+    if not (bounds := description.setting(description.ranges, name)):
+        return values
+    low, high = np.clip(bounds, -LARGEST, LARGEST).astype(np.float32)
+    rounded = values.astype(np.float32)  # so that a value on a bound is inside
+    return np.where((rounded < low) | (rounded > high), np.nan, values)
 
-    Text that never repeats, such as the names in a small table, is free text too, unless it is
-    `expected` to be categorical.
-    """
+
+def _levels(
+    one: Readings, column: str, description: Description, source: str
+) -> tuple[list[Readings], dict[str, str]]:
+    """Return a 0/1 variable for each level, and each level's commonest spelling with its name."""
     if isinstance(one.values, np.ndarray):
         text = pl.Series(one.values, nan_to_null=True).cast(pl.String).str.strip_suffix(".0")
     else:
-        text = one.values.str.to_lowercase()
-    levels = text.drop_nulls().unique().sort()
-    names = not expected and len(levels) == text.count() >= FEWEST_NAMES
-    if names or len(levels) > MAX_LEVELS or (len(levels) and looks_dated(levels)):
-        return
+        codes = [f"{code:g}" for code in description.missing if not isinstance(code, str)]
+        text = one.values.cast(pl.String).replace(codes, None)
+    counted = text.drop_nulls().rename("text").value_counts()
+    spellings = counted.sort("count", "text", descending=[True, False])["text"]
+    rename, known = _renamed_levels(column, description), description.known_levels(column)
+    if not rename and (entry := description.known_entry(column)):
+        rename = {k.casefold(): v for k, v in entry.levels.items() if k.casefold() not in known}
+    else:
+        _require_levels(rename, spellings, known, description, f"{source}: rename", one.name)
     members: dict[str, list[str]] = {}
-    for level in levels:
-        members.setdefault(renamed_level(one.name, level, rename), []).append(level)
-    for level, spellings in members.items():
-        values = text.is_in(spellings).cast(pl.Float32).to_numpy()
-        yield replace(one, name=Level(one.name, level), values=values)
+    typed: dict[str, tuple[str, str]] = {}
+    for spelling in spellings:
+        key = normalised(spelling).casefold()
+        members.setdefault(level := rename.get(key, key), []).append(spelling)
+        typed.setdefault(key, (spelling, level))
+    if len(members) > MAX_LEVELS and not description.declaring(column) - {"rename"}:
+        members = {level: each for level, each in members.items() if level in known}
+    require_size(f"{source}, with a variable for each value of {column},", len(text), len(members))
+    levels = [
+        replace(
+            one,
+            name=Level(one.name, level),
+            values=text.is_in(members[level]).cast(pl.Float32).to_numpy(),
+        )
+        for level in sorted(members)
+    ]
+    return levels, {text: level for _, (text, level) in sorted(typed.items()) if level in members}
 
 
-def renamed_level(variable: str, level: str, rename: dict[str, str]) -> str:
-    """Return a level in lower case, after any entry such as `"sex=f" = "sex=female"` or `"sex=f" =
-    "female"`. The keys of `rename` are in lower case."""
-    level, start = normalised(level).casefold(), str(Level(variable, "")).casefold()
-    if (new := rename.get(start + level)) is None:
-        return level
-    new = new.casefold()
-    return new.removeprefix(start) if new.startswith(start) else level_of(as_written(new)) or new
+def _require_levels(
+    rename: dict[str, str],
+    spellings: pl.Series,
+    known: set[str],
+    description: Description,
+    setting: str,
+    variable: str,
+) -> None:
+    """Refuse to rename levels of which none occurs, unless these patients have only known ones."""
+    found = {normalised(spelling).casefold() for spelling in spellings}
+    if rename and not (description.published or found & set(rename) or found <= known):
+        wrong = next(iter(rename))
+        cause = f"{setting} names the level {wrong!r}, which {variable} does not have."
+        raise_or_defer(Level(variable, wrong), InputError(f"{cause} {suggestion(wrong, found)}"))
 
 
 def raise_or_defer(name: str, error: InputError) -> None:

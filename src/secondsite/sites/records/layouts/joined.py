@@ -8,10 +8,9 @@ import polars as pl
 
 from secondsite.errors import InputError, listed
 from secondsite.notices import notice
-from secondsite.sites.records.description import Description
+from secondsite.sites.records.description import USUAL_NAMES, Description
 from secondsite.sites.records.dictionary import HIDDEN, IDENTIFIER, UNUSED, Entry
 from secondsite.sites.records.layouts.readings import (
-    ADDED_UNIT,
     column_entries,
     column_readings,
     event_readings,
@@ -20,12 +19,11 @@ from secondsite.sites.records.layouts.readings import (
 from secondsite.sites.records.layouts.role_columns import AGE, RoleColumns
 from secondsite.sites.records.layouts.roles import (
     STAY_TIME_ROLES,
-    USUAL_NAMES,
     find_role,
     require_role,
 )
 from secondsite.sites.records.layouts.stay_rows import StayIndex, StayRows
-from secondsite.sites.records.layouts.untimed import FEWEST_RISES, ROW_NUMBER, cohort_id
+from secondsite.sites.records.layouts.untimed import FEWEST_RISES
 from secondsite.sites.records.raw import FOLLOW_UP, RawStays, Readings
 from secondsite.sites.records.variables import raise_or_defer
 from secondsite.tables.table import Table
@@ -130,10 +128,8 @@ class JoinedTables(RoleColumns):
     def _read_labels(self, raw: RawStays) -> None:
         """Set the labels of `raw`, by step if they are timed and otherwise by stay."""
         description = self.description
-        ignored = {name.casefold() for name in description.ignore}
-        names = (n for n in USUAL_NAMES["label"] if not (n in ignored or description.is_variable(n)))
         held = self._role_column("label")
-        if not held and (event := self._find(*names)):
+        if not held and (event := self._find(*description.names_for("label"))):
             held = self._used("label", event)
         if not held:
             if self.outcomes and "event_time" not in raw.stay_times:
@@ -223,7 +219,7 @@ class JoinedTables(RoleColumns):
     def _events(
         self, roles: dict[tuple[str, str], str], entries: list[Entry]
     ) -> list[tuple[str, np.ndarray]]:
-        """Return the long table's variables with their rows, and add entries for its other names."""
+        """Return the long table's variables with their rows, and add entries for the others."""
         table, kept = self.main.table, []
         for name, rows in self.events.items():
             role, why = roles.get((table.source, name)), self._why_unused(name)

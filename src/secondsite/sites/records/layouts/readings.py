@@ -60,7 +60,12 @@ def column_entries(
 
 
 def column_readings(
-    table: Table, columns: list[str], description: Description, stay: np.ndarray, *, static: bool
+    table: Table,
+    columns: list[str],
+    description: Description,
+    stay: np.ndarray,
+    *,
+    static: bool = True,
 ) -> list[Readings]:
     """Read these columns of a wide table or a `static` one, whose rows belong to these stays.
 

@@ -9,10 +9,9 @@ import polars as pl
 
 from secondsite.errors import InputError, listed
 from secondsite.notices import notice
-from secondsite.sites.records.description import Description
 from secondsite.sites.records.column_types import ID_NAME
+from secondsite.sites.records.description import Description
 from secondsite.sites.records.layouts.roles import (
-    USUAL_NAMES,
     UnknownLayout,
     find_role,
     named_like,
@@ -35,9 +34,8 @@ def cohort_id(table: Table, description: Description) -> str | None:
     """Return a cohort table's column of ids. One that is ignored or has another role is not."""
     if description.columns.id:
         return table.require(description.columns.id)
-    column = find_role(table, description, "id")
     others = {*map(str.casefold, description.ignore), *description.columns.by_name()}
-    return None if not column or column.casefold() in others else column
+    return table.find(*(name for name in description.names_for("id") if name not in others))
 
 
 def with_id(table: Table, description: Description) -> tuple[Table, str]:
