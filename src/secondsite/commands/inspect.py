@@ -2,6 +2,7 @@
 
 import re
 import tempfile
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -12,7 +13,7 @@ from secondsite.metrics.sample import Outcome
 from secondsite.notices import keep_notices, kept_notices
 from secondsite.report.page import Section
 from secondsite.report.results import Inspection
-from secondsite.report.sites import photo_section, shift_section, site_section
+from secondsite.report.sites import dictionary_table, photo_section, shift_section, site_section
 from secondsite.sites.photos.description import holds_images
 from secondsite.sites.photos.photos import report_copies
 from secondsite.sites.records.description import database_name
@@ -65,26 +66,35 @@ def inspect(
 
 
 def _inspect_records(sites: Sources, positive: str | None) -> Inspection:
-    reader, read, site_notices = StayReader(positive), [], []
+    """Describe each site. What the sites of one export share is shown with the first of them."""
+    reader, read, site_notices, exports = StayReader(positive), [], [], {}
     for source in sources(sites):
         with keep_notices(quietly=True):
-            parts, shared = _read(reader, source), kept_notices()
-        for site in parts:
-            with keep_notices(quietly=True):
-                check_leaks([site], refuse=False)
-                site_notices.append(shared + kept_notices())
-            shared = []  # the notices about a source are shown with its first site only
+            parts = _read(reader, source)
+            site_notices += [kept_notices(), *([] for _ in parts[1:])]
+        exports[len(read)] = [site.data for site in parts]
         read += parts
     read = with_distinct_names(read)
+    with keep_notices(quietly=True):
+        check_leaks(read, refuse=False)
+        site_notices[0][:0] = kept_notices()
     found = {site.name: site.data.profiles() for site in read}
-    notices = dict(zip(found, site_notices, strict=True))
+    notices, sections = dict(zip(found, site_notices, strict=True)), []
+    for at, site in enumerate(read):
+        table = None
+        if len(each := exports.get(at, [])) == 1:
+            table = dictionary_table(site.dictionary, site.data, found[site.name])
+        elif each:
+            whole = site.data.pool(each)
+            table = dictionary_table(site.dictionary, whole, whole.profiles())
+            table = replace(table, caption=f"The columns of all {len(each):,} sites of this export")
+        sections.append(site_section(site, notices[site.name], table))
     limit = 1  # what inspect prints stays at the hospital
     shifted = shifts(found, limit) if len(read) > 1 else []
-    sections = [site_section(site, found[site.name], notices[site.name]) for site in read]
     sections += [shift_section(shifted, read[0].data.unit, limit)] if shifted else []
-    return Inspection(
-        {site.name: site.data for site in read}, found, shifted, notices, sections, {}
-    )
+    data = {site.name: site.data for site in read}
+    dictionaries = {site.name: list(site.dictionary) for site in read}
+    return Inspection(data, found, shifted, notices, sections, {}, dictionaries)
 
 
 def _read(reader: StayReader, source: Any) -> list[Site[Stays]]:

@@ -7,8 +7,9 @@ import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
 from datetime import date, datetime
+from os import PathLike
 from pathlib import Path
-from typing import Annotated, Any, ClassVar, Self, TypeVar
+from typing import Annotated, Any, ClassVar, Literal, Self, TypeVar
 from zoneinfo import ZoneInfo, ZoneInfoNotFoundError
 
 import numpy as np
@@ -137,7 +138,7 @@ class Description(SiteSettings):
     name: str | None = None
     simulated: bool = False
     encoding: str | None = None
-    sheet: str | None = None
+    sheet: str | dict[Literal["data", "static", "outcomes"], str] | None = None
     columns: ColumnNames = ColumnNames()
 
     positive: Word | tuple[Word, ...] | None = None
@@ -255,6 +256,11 @@ class Description(SiteSettings):
     def has_positive(self) -> bool:
         """Whether the site names its own `positive`. A command's may be another site's word."""
         return self.positive is not None and not self._borrows_positive
+
+    def sheet_of(self, table: str) -> str | None:
+        """Return the sheet of the table `data`, `static` or `outcomes`."""
+        sheets = self.sheet if isinstance(self.sheet, dict) else {"data": self.sheet}
+        return next((sheet for role, sheet in sheets.items() if role == table), None)
 
     def is_bare(self, duration: str) -> bool:
         return duration in self._bare
@@ -399,6 +405,12 @@ class Description(SiteSettings):
             raise ValueError("joins and measurements need [stays], the table with a row for each")
         if linked and (self.static is not None or self.outcomes is not None):
             raise ValueError("beside [stays], list static and outcomes under [[joins]]")
+        if linked and self.sheet:
+            raise ValueError("beside [stays], each table names its own sheet")
+        in_folder = isinstance(self.data, str | PathLike) and Path(self.data).is_dir()
+        for role in ("static", "outcomes"):
+            if self.sheet_of(role) and getattr(self, role) is None and not in_folder:
+                raise ValueError(f"sheet names one for {role}, so name its workbook as {role} too")
         of_rows = self.columns.model_dump(include={"time", "date", "variable", "value", "unit"})
         if linked and (role := next((role for role in of_rows if of_rows[role]), None)):
             raise ValueError(f"beside [stays], each table of measurements names its own {role}")

@@ -52,7 +52,9 @@ from secondsite.sites.selection import (
     site_names,
 )
 from secondsite.sites.site import SIMULATED_ID, Site
+from secondsite.sites.sources import with_its_sheet
 from secondsite.tables.durations import UNITS
+from secondsite.tables.reading import require_sheet_applies
 
 
 @dataclass
@@ -78,7 +80,9 @@ class StayReader:
             given = source if isinstance(source, Description) else Description(data=source)
             return self._sites(given, place_name(given.data), None)
         return named_sites(
-            source, self._read, lambda at: self._sites(_described(at), place_name(at), str(at))
+            source,
+            self._read,
+            lambda at: self._sites(with_its_sheet(_described(at), source), place_name(at), str(at)),
         )
 
     def card_fields(self, development: Sequence[Site[Stays]]) -> dict[str, Any]:
@@ -119,6 +123,7 @@ class StayReader:
         description = description.with_positive(self.positive).beside(self.known, known_entries)
         tables = None if description.stays or description.images else named_tables(description)
         if tables and is_large(tables):
+            require_sheet_applies(tables.data, tables.sheet_of("data"))
             settings = [name, self.step, self.by, self._followed]
             read = cached(tables, settings, partial(self._shard, name, source))
             self.step = read.site.data.clock.step

@@ -133,7 +133,15 @@ def sorted_by_stay(description: Description, scratch: Path) -> Callable[[int], D
         tables = (
             chunks(Path(source), description.encoding)
             if cells > SHARD_CELLS
-            else [table_of(source, role, lenient=True, encoding=description.encoding)]
+            else [
+                table_of(
+                    source,
+                    role,
+                    lenient=True,
+                    encoding=description.encoding,
+                    sheet=description.sheet_of(role),
+                )
+            ]
         )
         with progress("Sorting a large table by stay", cells) as advance:
             for at, table in enumerate(tables):
