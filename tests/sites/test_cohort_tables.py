@@ -9,6 +9,7 @@ from secondsite import InputError, describe_site
 from secondsite.notices import keep_notices, kept_notices
 from secondsite.sites.overlap import note_overlap, shared_units
 from secondsite.sites.records import shards
+from secondsite.sites.records.levels import Level
 from secondsite.sites.records.reader import StayReader
 from secondsite.tables import chunks
 
@@ -22,7 +23,7 @@ def test_each_row_is_a_patient_in_the_order_of_the_file(tmp_path):
     np.testing.assert_array_equal(data.labels, ONE["label"])
     expected = ONE.select("age", "marker", pl.col("stage") == "iii").to_numpy().astype(np.float32)
     np.testing.assert_array_equal(
-        data.aligned(["age", "marker", "stage=iii"], np.arange(200)), expected
+        data.aligned(["age", "marker", Level("stage", "iii")], np.arange(200)), expected
     )
     assert data.digest() == read_site(ONE.reverse()).digest != read_site(ONE[1:]).digest
 

@@ -8,6 +8,7 @@ from hypothesis import strategies as st
 
 from secondsite import InputError, describe_site
 from secondsite.sites.records.grid import _keep_last
+from secondsite.sites.records.levels import Level
 
 
 def events(times, values, variable="HR", stay="a"):
@@ -129,10 +130,10 @@ def test_values_are_converted_only_by_a_declared_unit(caplog):
     settings = {"units": {"temp": "F to C"}, "ranges": {"Temp": [30, 43], "FiO2": [0.21, 1]}}
     expected = [[NAN, 36.2222, 37.2222], [0.5, NAN, NAN]]
     np.testing.assert_allclose(stays_of(table, **settings).values.T, expected, rtol=1e-5)
-    assert "2 value(s) of FiO2 are outside 0.21 to 1" in caplog.text
+    assert "outside their ranges, and count as missing: 2 of FiO2, 1 of Temp" in caplog.text
 
 
-def test_categories_keep_their_meaning_where_a_level_is_absent(caplog):
+def test_categories_keep_their_meaning_where_a_level_is_absent():
     table = WIDE.with_columns(
         gender=pl.Series(["M", "m", "", "M", "M", "F", "F"]),
         unit=pl.Series([3] * 5 + [4] * 2),
@@ -140,8 +141,9 @@ def test_categories_keep_their_meaning_where_a_level_is_absent(caplog):
     )
     stays = stays_of(table, rename={"gender": "sex", "sex=f": "sex=female"}, categorical="unit")
     assert set(stays.variables) == {"HR", "sex=female", "sex=m", "unit=3", "unit=4"}
-    assert "as dates or as text" in caplog.text
-    found = stays.aligned(["Sex=M", "sex=other", "ward=x"], np.array([1, 2, 5]))
+    found = stays.aligned(
+        [Level("Sex", "M"), Level("sex", "other"), Level("ward", "x")], np.array([1, 2, 5])
+    )
     np.testing.assert_array_equal(found, [[1, 0, NAN], [NAN, NAN, NAN], [0, 0, NAN]])
 
 

@@ -140,22 +140,35 @@ def test_a_fault_is_named_by_its_line_in_the_whole_file(rows, as_large, tmp_path
     assert "no readable time, and are skipped (line 3200)" in shard_notices
 
 
+def test_the_whole_table_decides_each_type(rows, as_large, tmp_path):
+    """Each of these columns would get another type in some shard if that were read alone."""
+    number = pl.col("id").str.slice(-3).cast(int)
+    table = rows.with_columns(
+        score=pl.when(number == 1).then(pl.lit("1")).when(number < 6).then(pl.lit("high")),
+        level=pl.when(number == 2).then(pl.lit("n.d.")).when(number < 30).then(number * 1.5),
+        note="word " + (number % 40).cast(str),
+        band=pl.when(number == 3).then(pl.lit("3-4")).otherwise(number % 3),
+    )
+    path = write(tmp_path / "a.csv", table)
+    whole = StayReader()(path)[0]
+    as_large()
+    large = StayReader()(path)[0]
+    assert (large.digest, large.dictionary) == (whole.digest, whole.dictionary)
+    types = [entry.type for entry in large.dictionary[-4:]]
+    assert types == ["category", "number", "free text", "category"]
+    knowing = StayReader(known=["score"])(path)[0]
+    assert "score" in knowing.data.variables
+    assert StayReader()(path)[0].digest == whole.digest
+
+
 def test_what_only_the_whole_can_show_is_still_refused(rows, as_large, tmp_path):
     as_large()
     ids, stay = rows["id"].unique().sort(), pl.col("id")
-    score = (
-        pl.when(stay == ids[0])
-        .then(pl.lit("1"))
-        .when(stay.is_in(ids[1:5].implode()))
-        .then(pl.lit("high"))
-    )
     split = pl.when(stay == ids[0]).then(pl.lit("test")).otherwise(pl.lit("train"))
     for index in range(1, 4):
         patient = pl.when(stay == ids[index]).then(pl.lit(ids[0])).otherwise(stay)
         with pytest.raises(InputError, match="in more than one part"):
             StayReader()(write(tmp_path / "a.csv", rows.with_columns(split=split, patient=patient)))
-    with pytest.raises(InputError, match=r"score holds both numbers and words"):
-        StayReader()(write(tmp_path / "a.csv", rows.with_columns(score=score)))
     write(tmp_path / "a.csv", rows)
     for setting, message in {
         "treatments = 'x'": "names 'x'",

@@ -124,7 +124,7 @@ def test_ids_and_row_numbers_are_not_variables(tmp_path, caplog):
     header = "Unnamed: 0,X,id,time,subject_id,hadm_id,HR\n"
     stays = read_site(write(tmp_path / "t.csv", header + rows)).data
     assert (stays.variables, stays.patients.n_unique()) == (("HR",), 15)
-    assert "row numbers: X, hadm_id" in caplog.text
+    assert "as identifiers: X, hadm_id" in caplog.text
 
 
 @pytest.mark.parametrize(

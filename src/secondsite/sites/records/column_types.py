@@ -43,7 +43,8 @@ _SAMPLE = 5_000  # the numbers that are looked at in a column that has nothing e
 
 _NUMBER = r"\d+([.,]\d+)?"
 _BAND = rf"[\[(]?{_NUMBER} ?(-|–|—|to|,) ?<?{_NUMBER}[\])]?"
-_CODE = r"[^\W\d]{1,2}\d+(\.\d+)?[^\W\d]?|\d{1,2}[^\W\d]\d?"  # E888, V45.81, T1a or 2b
+_CODE = r"[^\W\d]{1,2}\d+(\.\d+)?[^\W\d]?"  # E888, V45.81 or T1a
+_STAGE = r"\d{1,2}[^\W\d]\d?"  # 2b, which among many numbers is a typing error
 
 
 @dataclass(frozen=True)
@@ -138,7 +139,7 @@ class Tally:
 
     @property
     def has_bands_or_codes(self) -> bool:
-        return 2 * self.words_like(f"{_BAND}|{_CODE}") > sum(self.words.values())
+        return 2 * self.words_like(f"{_BAND}|{_CODE}|{_STAGE}") > sum(self.words.values())
 
 
 def _some(numbers: np.ndarray) -> tuple[float, ...]:

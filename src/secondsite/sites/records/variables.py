@@ -157,7 +157,7 @@ def _note_left_out(readings: list[Readings], entries: list[Entry], source: str) 
             for one, entry in zip(readings, entries, strict=True)
             if entry.type == kind
             and one.tally.filled
-            and not one.tally.named_as_id
+            and not (one.tally.named_as_id and one.tally.has_many_levels)
             and "known as" not in entry.reason
         ]
         if names:
