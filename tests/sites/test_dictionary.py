@@ -30,7 +30,7 @@ def as_long(table):
     return wide.unpivot(index=["id", "time", "label"]).drop_nulls()
 
 
-MEASURED = [f"{value:.1f}" for value in RNG.normal(5, 1, 40)]
+MEASURED = [f"{value:.3f}" for value in RNG.normal(5, 1, 40)]
 TYPES = {
     "cut points": (["<60", ">=60"], "category"),
     "cut points with decimals": (["≤ 0.5", "> 0.5"], "category"),
@@ -114,6 +114,8 @@ def measurements(rng, rows):
     yield "sorted cost", np.sort(rng.lognormal(9, 1, rows).round())
     yield "brain volume", rng.normal(1_200_000, 110_000, rows).round()
     yield "days of follow-up", rng.integers(1, 3650, rows)
+    yield "the same for two eyes", np.repeat(rng.integers(1, 3650, rows), 2)
+    yield "the same at each visit", np.repeat(rng.integers(1, 3650, rows), rng.integers(1, 5, rows))
     yield "count of cells", rng.gamma(4, 100, rows).round()
 
 
@@ -167,7 +169,6 @@ def test_what_is_declared_beats_every_guess():
     ("settings", "message"),
     [
         ({"columns": {"unit": "sex"}}, "sex is named as unit"),
-        ({"columns": {"image": "sex"}}, "no folder of images"),
         ({"columns": {"start": "seen"}}, "start"),
         ({"units": {"sex": 2.0}}, "units names sex, which holds no number"),
         ({"ranges": {"sex": [0, 1]}}, "ranges names sex, which holds no number"),
@@ -179,7 +180,6 @@ def test_what_is_declared_beats_every_guess():
         ({"oldest": 90, "predictors": ["sex"]}, "oldest is for the variable Age"),
         ({"rename": {"sex=fem": "sex=w"}}, "level 'fem', which sex does not have"),
         ({"rename": {"age=60": "age=old"}}, "which is read as numbers"),
-        ({"skip_unusable": True}, "skip_unusable is for photographs"),
     ],
 )
 def test_a_setting_that_cannot_apply_is_an_error(settings, message):

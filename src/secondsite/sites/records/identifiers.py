@@ -50,29 +50,19 @@ def are_id_numbers(values: np.ndarray) -> bool:
     gaps = np.diff(distinct)
     if np.gcd.reduce(np.minimum(gaps, 2**53).astype(np.int64)) > 1:  # it was rounded
         return False
-    ties, expected = float(counts @ (counts - 1) / 2), _expected_ties(distinct, counts)
-    if ties <= expected / 4 and _surprise(ties, expected) >= SURPRISE:
+    usual = np.median(counts)
+    if (counts == usual).mean() >= 0.9:  # as for two eyes, which share their patient's values too
+        counts = np.maximum(1, counts // usual)
+    if _too_few(counts @ (counts - 1) / 2, _expected_ties(distinct, counts)):
         return True
-    repeats = len(values) >= 1.2 * len(distinct)
-    if repeats and (counts == np.median(counts)).mean() >= 0.9 and np.median(counts) > 1:
-        return True
-    standard = (values - values.mean()) / values.std()
-    if np.mean(standard**4) > FLAT:
-        return False
-    in_runs = np.count_nonzero(np.diff(values)) + 1 == len(distinct)
-    rises = (np.diff(values) >= 0).mean() >= 0.95
-    narrow = distinct[-1] < 10 * distinct[0]
-    holes = distinct[-1] - distinct[0] + 1 - len(distinct)
-    expected_holes = (len(distinct) + holes) * np.exp(-len(values) / (len(distinct) + holes))
-    return bool(
-        (in_runs and repeats and not rises)
-        or (
-            (in_runs and rises and len(distinct) >= (FEWEST if narrow else FEWEST_FLAT))
-            and distinct[0] >= LONG / 10 * (not repeats or holes > len(distinct))
-        )
-        or (narrow and distinct[0] >= LONG and len(distinct) >= FEWEST_FLAT)
-        or (holes <= expected_holes / 4 and _surprise(holes, expected_holes) >= SURPRISE)
-    )
+    long, many = np.quantile(distinct, 0.05) >= LONG, len(distinct) >= FEWEST_FLAT
+    in_order = (np.diff(values) >= 0).mean() >= 0.95
+    if np.mean(((values - values.mean()) / values.std()) ** 4) > FLAT:
+        return bool(long and many and in_order)
+    span = distinct[-1] - distinct[0] + 1
+    unused = _too_few(span - len(distinct), span * np.exp(-counts.sum() / span))
+    narrow = distinct[0] >= LONG / 10 and distinct[-1] < 10 * distinct[0]
+    return bool(unused or (long and (many or in_order)) or (narrow and many and in_order))
 
 
 def _expected_ties(distinct: np.ndarray, counts: np.ndarray) -> float:
@@ -84,9 +74,11 @@ def _expected_ties(distinct: np.ndarray, counts: np.ndarray) -> float:
     )
 
 
-def _surprise(count: float, expected: float) -> float:
-    """Return minus the logarithm of Chernoff's bound on a Poisson count being this low."""
-    return expected - count + (count * np.log(count / expected) if count else 0)
+def _too_few(count: float, expected: float) -> bool:
+    """Tell whether a count is far below chance, by Chernoff's bound on a Poisson tail."""
+    if not expected or count > expected / 4:
+        return False
+    return bool(expected - count + (count * np.log(count / expected) if count else 0) >= SURPRISE)
 
 
 def are_id_words(text: pl.Series) -> bool:
@@ -103,5 +95,5 @@ def are_id_words(text: pl.Series) -> bool:
         return True
     patterns = sample.str.replace_all(r"\d+", "0")
     one_prefix = patterns.n_unique() <= max(1, len(sample) // FEWEST)
-    named = sample.str.contains(r"^[\w-]*(\p{L}[ _.#-]?\d+|\d{4})[\w-]*$").all()
-    return bool(one_prefix and named and not looks_dated(sample))
+    named = sample.str.contains(r"^[\w-]*(\p{L}[ _.#-]?\d+|\d{4})[\w-]*$").sum()
+    return bool(one_prefix and named >= 0.9 * len(sample) and not looks_dated(sample))
