@@ -157,11 +157,7 @@ def test_inspect_ranks_shift_and_flags_units_and_leaks(hospitals):
     }
     order = [shift.name for shift in found.shifts]
     assert order.index("Temp") < order.index("MAP") < order.index("HR")
-    leaks = {
-        name: [n.split()[1] for n in said if "label away" in n]
-        for name, said in found.notices.items()
-    }
-    assert leaks == {"north": [], "other": ["ever", "culture"], "east": []}
+    assert 'ignore = ["ever", "culture"]' in " ".join(found.notices["north"])
     profile = found.profiles["north"]["lactate"]
     assert profile.share_of_steps == north["Lactate"].count() / len(north)
     assert profile.quantiles(0, 1) == pytest.approx(

@@ -129,28 +129,19 @@ def test_what_it_cannot_do_is_refused_by_name(run, hospitals, tmp_path):
         Job(("north",), (), tmp_path, PLAIN, strategy="fedavg")
 
 
-def test_train_study_and_a_node_all_warn_of_a_leak(hospitals, tmp_path, caplog):
+def test_train_study_and_a_node_all_refuse_a_leak(hospitals, tmp_path, caplog):
     site = write(tmp_path / "west.csv", records(hospitals[0]).with_columns(Coded="label"))
-    warning = "west: Coded may give the label away"
-    settings = {
-        "model": "bayes",
-        "sites": str(site),
-        "seeds": 1,
-        "variants": ["preset"],
-        "resamples": 20,
-    }
-    for report in (
-        train("bayes", site, tmp_path / "run", resamples=0),
-        secondsite.study(settings, tmp_path / "study", cores=1),
-    ):
-        assert any(warning in notice for notice in report.metrics["notices"])
-    caplog.clear()
-    node, job = (
-        Node(site, tmp_path),
-        Job(("west",), (), tmp_path / "relay", PLAIN, resamples=0),
-    )
-    coordinate(job, lambda sent: {"west": node.answer(sent["west"])}, None)
-    assert warning in caplog.text
+    refusal = "Coded gives away the label"
+    settings = {"model": "bayes", "sites": str(site), "seeds": 1, "variants": ["preset"]}
+    with pytest.raises(InputError, match=refusal):
+        train("bayes", site, tmp_path / "run", resamples=0)
+    with pytest.raises(InputError, match=refusal):
+        secondsite.study(settings, tmp_path / "study", cores=1)
+    node, job = Node(site, tmp_path), Job(("west",), (), tmp_path / "relay", PLAIN, resamples=0)
+    with pytest.raises(InputError) as error:
+        coordinate(job, lambda sent: {"west": node.answer(sent["west"])}, None)
+    assert refusal in caplog.text
+    assert "Coded" not in str(error.value)
 
 
 def test_the_engine_imports_no_torch_for_it(hospitals, tmp_path):

@@ -5,10 +5,8 @@ from pathlib import Path
 import numpy as np
 import pytest
 from scipy.stats import ks_2samp
-from sklearn.metrics import roc_auc_score
 
 import secondsite
-from secondsite.sites.records import leaks
 from secondsite.sites.records.profile import Profile, shifts
 
 HEAVY = {"scipy", "PIL", "matplotlib", "numba", "sklearn", "jinja2", "torch", "pandas"}
@@ -26,11 +24,8 @@ def test_inspecting_stays_imports_no_heavy_library(tmp_path):
 
 
 @pytest.mark.parametrize("seed", range(20))
-def test_the_shift_and_the_leak_check_agree_with_the_libraries_that_they_do_without(seed):
+def test_the_shift_agrees_with_the_library_that_it_does_without(seed):
     rng = np.random.default_rng(seed)
     one, other = (np.sort(rng.normal(m, 1, rng.integers(10, 500)).round(1)) for m in (0, 0.3))
     sites = {name: {"x": Profile("x", x, 1, 1, 1)} for name, x in (("a", one), ("b", other))}
     assert shifts(sites, 1)[0].size == ks_2samp(one, other, method="asymp").statistic
-    scores, truth = np.r_[one, other], np.repeat([0, 1], [len(one), len(other)])
-    auroc = roc_auc_score(truth, scores)
-    assert leaks._auroc(scores, truth) == pytest.approx(max(auroc, 1 - auroc))
