@@ -16,7 +16,6 @@ from secondsite.experiments.cross_validation import (
     crossing_patients,
     folds_of,
     labelled_patients,
-    require_apart,
 )
 from secondsite.learners.base import Trainable
 from secondsite.learners.fingerprint import fingerprint, settings_hash
@@ -99,14 +98,14 @@ def crossvalidate(
                 "or name the column of sites as site under [columns] in a site.toml."
             )
         left_out = folds_of([labelled_patients(site) for site in each], folds)
-        require_apart([[each[at] for at in fold] for fold in left_out])
+        scored = list(read.held_out.values())  # without the few patients that sites share
         others = [settings_hash(other) for other in learners[1:]]
         identity = fingerprint(options, each, others, left_out) if folder else {}
         with unfinished_run(folder, identity, force) as store:
             status(f"Leaving out {counted(len(each), 'site')} in {len(left_out):,} folds.")
             model, risks = cross_validate(learners, read, left_out, store, cores or cpu_count())
             names = [[each[at].name for at in fold] for fold in left_out]
-            return _write(folder, learners, model, risks, each, names, resamples)
+            return _write(folder, learners, model, risks, each, scored, names, resamples)
 
 
 def _second_learner(against: Any, first: TrainOptions, settings: dict[str, Any]) -> TrainOptions:
@@ -136,11 +135,12 @@ def _write(
     learners: Sequence[TrainOptions],
     model: Trainable,
     risks: Sequence[Predictions],
+    learned: list[Site],
     sites: list[Site],
     folds: list[list[str]],
     resamples: int,
 ) -> Run:
-    """Validate the held-out risks, and write them with the model of all the sites."""
+    """Validate the held-out risks at `sites`, and write them with the model of all `learned`."""
     ours, *others = (replace(each, threshold=model.card.threshold) for each in risks)
     if np.isnan(ours.risks).all():
         raise InputError(f"No site could be scored by a model of the others. {kept_notices()[-1]}")
@@ -153,7 +153,7 @@ def _write(
     scored = ScoredSites.of(sites, [], "left out")
     evaluation = evaluate(model, scored, resamples, next(iter(others), None), names, held_out=ours)
     validation = evaluation.validation
-    model.shareable().card.add_sites(sites, whole=True)
+    model.shareable().card.add_sites(learned, whole=True)
     model.card.spread = spreads_in(validation)
     extras = Extras(
         title=f"Cross-validation of {model.description}",

@@ -18,7 +18,6 @@ from secondsite.learners.options import TrainOptions
 from secondsite.learners.predictions import predictions_of, with_risks
 from secondsite.learners.registry import NeedsModules, from_file
 from secondsite.notices import keep_notices, kept_notices, notice
-from secondsite.sites.overlap import new_when_left_out
 from secondsite.sites.predictions.table import Predictions
 from secondsite.sites.selection import PART_MARK
 from secondsite.sites.site import Site
@@ -45,12 +44,6 @@ def folds_of(sizes: Sequence[int], most: int) -> list[list[int]]:
         folds[smallest := int(totals.argmin())].append(at)
         totals[smallest] += sizes[at]
     return [[at] for at in large] + folds
-
-
-def require_apart(folds: Sequence[Sequence[Site]]) -> None:
-    """Refuse folds that share many units."""
-    with keep_notices(quietly=True):
-        new_when_left_out([site for fold in folds for site in fold])
 
 
 def crossing_patients(sites: Sequence[Site]) -> int:

@@ -5,6 +5,7 @@ import io
 import re
 from collections import Counter
 from collections.abc import Iterator, Sequence
+from contextlib import suppress
 from dataclasses import dataclass, replace
 from itertools import islice
 
@@ -12,9 +13,11 @@ import polars as pl
 
 from secondsite.errors import InputError
 from secondsite.tables.files import as_utf8
+from secondsite.tables.headings import COMMENT_MARKS, header_index, is_comment
 
 SEPARATORS = ",;\t| "
 SAMPLE_ROWS, SAMPLE_BYTES = 200, 2**22
+_COMMENTS = re.compile(rf"(?:(?:(?:{'|'.join(map(re.escape, COMMENT_MARKS))}).*|\r?)\n){{0,2000}}")
 
 
 @dataclass(frozen=True)
@@ -60,10 +63,13 @@ def parse_headless(
     return replace(found, header=list(header), cells=cells, first_line=skip + 1, ragged=ragged)
 
 
-def header_index(rows: list[list[str]]) -> int:
-    """Find the header below any titles: it is the first row over half as full as the fullest."""
-    filled = [sum(bool(cell.strip()) for cell in row) for row in rows]
-    return next(index for index, count in enumerate(filled) if 2 * count > max(filled))
+def first_line(text: str) -> str:
+    """Return the first line of any file's text or, if that is a comment, the header."""
+    if is_comment([text]):
+        with suppress(csv.Error):
+            sample = _sample(text)[1]
+            return ",".join(sample[_header_line(sample)])
+    return text.partition("\n")[0]
 
 
 def _records(text: str, separator: str) -> Iterator[list[str]]:
@@ -88,8 +94,7 @@ def _separator(text: str) -> str:
 def _parse(source: str, content: bytes) -> Delimited:
     """Find the separator and the header from the first lines, and then read the cells."""
     text = content[:SAMPLE_BYTES].decode(errors="ignore")
-    separator = _separator(text)
-    sample = list(islice(_records(text, separator), SAMPLE_ROWS))
+    separator, sample = _sample(text)
     if not any(cell.strip() for row in sample for cell in row):
         raise InputError(f"{source} has no header in its first {SAMPLE_ROWS} lines. Add one.")
     top = _header_line(sample)
@@ -151,12 +156,29 @@ def _read_line_by_line(
     return pl.read_csv(clean.getvalue().encode(), schema=schema), ragged
 
 
+def _sample(text: str) -> tuple[str, list[list[str]]]:
+    """Return the separator and the first rows. Comments above the rest say nothing of the
+    separator, and each is parsed alone, since it may open a quote that it never closes."""
+    comments = re.findall(r".*\n", _COMMENTS.match(text)[0])  # type: ignore[index]
+    rest = text[sum(map(len, comments)) :]
+    last = "".join(comments[-20:]) + rest[: 2**16]  # where the data too starts with such a mark
+    separator = _separator(rest if rest.count("\n", 0, 2**16) > 2 else last)
+    above = [next(_records(line[:-1].rstrip("\r"), separator), []) for line in comments]
+    return separator, [*above, *islice(_records(rest, separator), SAMPLE_ROWS)]
+
+
 def _header_line(sample: list[list[str]]) -> int:
-    """Find the header as `header_index` does, but skip comments and lines with too few fields."""
-    width = Counter(len(row) for row in reversed(sample) if row).most_common(1)[0][0]
-    plausible = [row if len(row) >= width - 1 and not _is_comment(row) else [] for row in sample]
-    return header_index(plausible if any(map(any, plausible)) else sample)
+    """Find the header as `header_index` does, but skip lines with too few fields."""
+    rows = [row for row in reversed(sample) if row]
+    plain = [row for row in rows if not is_comment(row)]
+    width = Counter(map(len, plain if len(plain) > 1 else rows[:20])).most_common(1)[0][0]
+    plausible = [
+        row if len(row) >= width - 1 and not _names_separator(row) else [] for row in sample
+    ]
+    return header_index(
+        plausible if any(cell.strip() for row in plausible for cell in row) else sample
+    )
 
 
-def _is_comment(row: list[str]) -> bool:
-    return bool(row) and (row[0].startswith("# ") or row[0].lower().startswith("sep="))
+def _names_separator(row: list[str]) -> bool:
+    return bool(row) and row[0].lower().startswith("sep=")

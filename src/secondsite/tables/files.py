@@ -7,6 +7,7 @@ import gzip
 import lzma
 import zipfile
 import zlib
+from codecs import BOM_UTF8
 from collections.abc import Callable, Iterator
 from contextlib import contextmanager
 from dataclasses import dataclass
@@ -136,8 +137,23 @@ def require_bytes(path: Path, size: int) -> None:
         )
 
 
+def require_encoding(encoding: str | None) -> None:
+    """Refuse a name that Python has for no encoding of text."""
+    try:
+        b"text".decode(encoding or "ascii", "replace")
+    except (LookupError, ValueError):
+        raise InputError(f'The encoding {encoding!r} is unknown. Give one like "cp1250".') from None
+
+
 def as_utf8(source: str, content: bytes, encoding: str | None = None) -> bytes:
     """Return text in UTF-8, from its declared `encoding` or else from chardet's guess."""
+    require_encoding(encoding)
+    if (
+        encoding
+        and content.startswith(BOM_UTF8)
+        and BOM_UTF8.decode(encoding, "replace") not in "\ufeff"
+    ):
+        raise InputError(f"{source} says that it is UTF-8, and not {encoding}. Leave encoding out.")
     if not encoding and content.isascii() and b"\0" not in content:
         return content
     import chardet  # slow to import, and most files are ASCII
@@ -156,8 +172,6 @@ def as_utf8(source: str, content: bytes, encoding: str | None = None) -> bytes:
         raise InputError(
             f"{source}, line {line}: this is not {used}. Check the encoding."
         ) from None
-    except (LookupError, ValueError):
-        raise InputError(f'The encoding {used!r} is unknown. Give one like "cp1250".') from None
     content = text.removeprefix("\ufeff").encode()
     _require_no_nul(source, content)
     if not encoding and not used.lower().startswith("utf-8"):

@@ -14,11 +14,19 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from secondsite.errors import InputError, listed, require_extra, with_article
+from secondsite.errors import InputError, listed, with_article
 from secondsite.notices import exclude, notice
 from secondsite.tables.delimited import Delimited, parse_delimited, parse_headless
-from secondsite.tables.files import MAX_BYTES, read_bytes, require_bytes, require_exists
+from secondsite.tables.files import (
+    MAX_BYTES,
+    read_bytes,
+    require_bytes,
+    require_encoding,
+    require_exists,
+)
 from secondsite.tables.names import normalised
+from secondsite.tables.statistical import STATISTICAL_SUFFIXES, statistical_cells
+from secondsite.tables.summary_rows import patients_only
 from secondsite.tables.table import MAX_SKIPPED_SHARE, Table
 from secondsite.tables.workbooks import SeveralSheets, read_sheet
 
@@ -42,17 +50,7 @@ for name in map(os.fsdecode, sys.stdin.buffer.read().split(b"\\0")):
 """
 _passed: set[tuple[Path, int, int]] = set()
 
-_READERS = {
-    ".dta": "read_dta",
-    ".sav": "read_sav",
-    ".zsav": "read_sav",
-    ".por": "read_por",
-    ".sas7bdat": "read_sas7bdat",
-    ".xpt": "read_xport",
-}
-STATISTICAL_SUFFIXES = tuple(_READERS)
 TABLE_SUFFIXES = (".csv", ".tsv", ".txt", ".parquet", ".xlsx", ".xls", ".gz", *STATISTICAL_SUFFIXES)
-STATISTICAL_CELL_BYTES = 8  # what a cell counts for against the limit on size
 
 
 @dataclass(frozen=True)
@@ -76,17 +74,18 @@ def read_table(
     With `lenient`, a few lines that have the wrong number of fields are skipped.
     """
     require_sheet_applies(path, sheet)
+    require_encoding(encoding)
     if path.suffix.lower() in STATISTICAL_SUFFIXES and path.is_file():
         cells = statistical_cells(path, encoding)
-        return _tidy(str(path), cells.columns, cells, 1)
+        return patients_only(_tidy(str(path), cells.columns, cells, 1))
     content = read_bytes(path)
     if content.startswith(b"PAR1"):
-        return parquet_table(path, content)
+        return patients_only(parquet_table(path, content))
     if content.startswith(_WORKBOOK):
         return _excel(path, content, sheet)
     text = parse_delimited(str(path), content, encoding)
     del content  # free a large file's bytes before its cells are tidied
-    return text_table(str(path), text, lenient)
+    return patients_only(text_table(str(path), text, lenient))
 
 
 def table_of(
@@ -108,7 +107,7 @@ def table_of(
             fix = f'Choose that of each table in site.toml: sheet = {{ data = "", {name} = "" }}.'
             raise InputError(f"{str(error).partition(' Choose one ')[0]} {fix}") from None
     require_sheet_applies(source, sheet)
-    return source if isinstance(source, Table) else frame_table(source, name)
+    return source if isinstance(source, Table) else patients_only(frame_table(source, name))
 
 
 def is_workbook(source: Any) -> bool:
@@ -142,9 +141,8 @@ def headed_table(
     content = read_bytes(path)
     if content.startswith(_WORKBOOK):
         return _excel(path, content, sheet, header, skip)
-    return text_table(
-        str(path), parse_headless(str(path), content, header, skip, encoding), lenient=False
-    )
+    text = parse_headless(str(path), content, header, skip, encoding)
+    return patients_only(text_table(str(path), text, lenient=False))
 
 
 def parse_table(source: str, content: bytes) -> Table:
@@ -236,7 +234,8 @@ def _excel(
     """Read one sheet of a workbook. `header` and `skip` are as in `headed_table`."""
     found = read_sheet(path, content, sheet, skip if header else None)
     cells = found.cells[:, : len(header)] if header else found.cells
-    return _tidy(str(path), list(header[: cells.width] or found.header), cells, found.first_row)
+    table = _tidy(str(path), list(header[: cells.width] or found.header), cells, found.first_row)
+    return patients_only(table, found.summaries)
 
 
 def _tidy(
@@ -300,61 +299,3 @@ def require_decodable(*paths: Path) -> None:
         if trial.returncode and (begun := trial.stdout.count(b"\n")):
             raise damaged_parquet(untried[begun - 1])
         _passed.update(states.values())
-
-
-def statistical_cells(path: Path, encoding: str | None) -> pl.DataFrame:
-    """Return the file's cells. A value that the file declares as missing is null."""
-    require_extra("stats", "pyreadstat")
-    import pyreadstat
-
-    read = getattr(pyreadstat, _READERS[path.suffix.lower()])
-    options: dict[str, Any] = {"encoding": encoding} if encoding else {}
-    try:
-        _, about = read(str(path), metadataonly=True, output_format="polars", **options)
-        require_bytes(
-            path, (about.number_rows or 0) * about.number_columns * STATISTICAL_CELL_BYTES
-        )
-        cells, about = read(str(path), output_format="polars", **options)
-        labels = about.variable_value_labels
-        if catalogue := _catalogue(path):
-            _, formats = pyreadstat.read_sas7bcat(str(catalogue), output_format="polars", **options)
-            labels = {
-                column: formats.value_labels[name]
-                for column, name in about.variable_to_label.items()
-                if name in formats.value_labels
-            }
-    except (pyreadstat.ReadstatError, pyreadstat.PyreadstatError, UnicodeError) as error:
-        raise InputError(
-            f"{path} is damaged, or is not what its suffix says ({error}). Save it again or, if "
-            "its text is the trouble, set encoding in site.toml."
-        ) from None
-    return cells.with_columns(
-        _labelled(path.name, cells[column], of_codes) for column, of_codes in labels.items()
-    )
-
-
-def _catalogue(path: Path) -> Path | None:
-    """Return the file beside a SAS data set that holds its value labels, if there is one."""
-    beside = path.with_suffix(".sas7bcat"), path.with_name("formats.sas7bcat")
-    is_sas = path.suffix.lower() == ".sas7bdat"
-    return next((file for file in beside if is_sas and file.is_file()), None)
-
-
-def _labelled(source: str, cells: pl.Series, labels: dict[Any, str]) -> pl.Series:
-    """Replace a column's codes by their labels, if each code has one.
-
-    Otherwise the column is a measurement with a few remarks, such as 999 for "not done".
-    """
-    values = cells.drop_nulls().unique().sort().to_list()
-    used = {value: labels[value] for value in values if value in labels}
-    if used and len(used) == len(values):
-        return cells.replace_strict(used, default=None, return_dtype=pl.String)
-    if used:
-        remarks = listed(
-            f"{v if isinstance(v, str) else format(v, 'g')} ({w})" for v, w in used.items()
-        )
-        notice(
-            f"{source}: only some values of {cells.name} have a label, so all stay as they are: "
-            f"{remarks}. If these mean missing, list them under missing in site.toml."
-        )
-    return cells

@@ -37,10 +37,19 @@ _LOOKS_DATED = (
     r"|\d\d?[-/. ]*(MONTH)[a-z]*[-/. ]*\d\d|(MONTH)[a-z]* \d\d?,? \d{4})"
 ).replace("MONTH", "|".join(_MONTHS))
 _DOTTED_TIME = r"(?i)\d[t, ]+\d\d?\.\d\d"
+# As pandas, PostgreSQL, SPSS and .NET write one: "-1 days +22:00", "2 02:00" or "2.02:00:00".
 _DURATION = (
-    r"^(?:(?<days>-?\d+) days?,? )?"
-    r"(?<sign>[-+])?(?<H>\d+):(?<M>[0-5]\d)(?::(?<S>[0-5]\d(?:\.\d+)?))?$"
+    r"^(?:(?<days>[-+]?\d+) ?d(?:ays?)?,? |(?<all>[-+])?(?<D>\d+)[ .])?"
+    r"(?<sign>[-+])?(?<H>\d+):(?<M>[0-5]\d)(?::(?<S>[0-5]\d(?:[.,]\d+)?))?$"
 )
+# As ISO 8601 and lubridate do: "P2DT2H30M" or "2d 2H 30M 0S".
+_IN_UNITS = (
+    r"^(?<all>-)?p?(?:(?<D>N) ?d(?:ays?)?)?[t, ]*(?:(?<H>N) ?h(?:ours?|rs?)?)?[, ]*"
+    r"(?:(?<M>N) ?m(?:in(?:ute)?s?)?)?[, ]*(?:(?<S>N) ?s(?:ec(?:ond)?s?)?)?$"
+).replace("N", r"-?\d+(?:\.\d+)?")
+_HAS_UNIT = r"(?i)^-?pt?\d|\d ?(d|days?|h|hours?|hrs?|min(ute)?s?|s|sec(ond)?s?)\b"
+# Python's readers of Excel give a time past 24 hours as one of the first days of 1900.
+_DAY_OF_1900 = r"^1900-01-(\d\d)[ T]"
 
 
 @dataclass(frozen=True)
@@ -83,6 +92,15 @@ def looks_dated(text: pl.Series) -> bool:
     return 2 * sample.str.contains(_LOOKS_DATED).sum() > len(sample)
 
 
+def looks_elapsed(text: pl.Series) -> bool:
+    """Return whether a column's first values look like elapsed times or times of day."""
+    sample = text.drop_nulls().head(200)
+    if looks_dated(sample):
+        clock = sample.str.contains(r"^\d\d:\d\d")
+        return clock.any() and (clock | sample.str.contains(_DAY_OF_1900)).all()
+    return sample.str.contains(":").any() or 2 * sample.str.contains(_HAS_UNIT).sum() > len(sample)
+
+
 @dataclass
 class TimeReader:
     """Reads the time columns of one site. The order of day and month, once seen, is kept."""
@@ -107,10 +125,10 @@ class TimeReader:
             times = self._stamps(cells.cast(pl.Datetime("ms")) if cells.dtype == pl.Date else cells)
         elif cells.dtype.is_numeric():
             times = self._numbers(cells.cast(pl.Float64).to_numpy())
-        elif looks_dated(text := table.text(column)):
-            times = self._dates(table, column, text)
-        elif text.drop_nulls().head(200).str.contains(":", literal=True).any():
+        elif looks_elapsed(text := table.text(column)):
             times = Times(_durations(text))
+        elif looks_dated(text):
+            times = self._dates(table, column, text)
         else:
             times = self._numbers(table.parsed(column).values)
         unread = np.flatnonzero(~np.isfinite(times.hours))
@@ -320,12 +338,24 @@ def _dates_alone(cells: pl.Series) -> int:
 
 
 def _durations(text: pl.Series) -> np.ndarray:
-    """Return the hours in text such as 47:30 or "1 days 02:00:00"."""
+    """Return the hours in text such as 47:30, "1 days 02:00:00" or "2d 2h"."""
     spellings = text.drop_nulls().unique()
-    parts = spellings.str.extract_groups(_DURATION).struct.unnest()
-    days, H, M, S = (pl.col(name).cast(float) for name in ("days", "H", "M", "S"))
-    clock = (H + M / 60 + S.fill_null(0) / 3600) * pl.when(sign="-").then(-1).otherwise(1)
-    hours = parts.select(24 * days.fill_null(0) + clock).to_series()
+    plain = spellings.str.replace(_DAY_OF_1900, "$1 ").str.to_lowercase()
+    days, D, H, M, S = (
+        pl.col(name).str.replace(",", ".", literal=True).cast(float).fill_null(0)
+        for name in ("days", *"DHMS")
+    )
+    whole, sign = (pl.when(pl.col(name) == "-").then(-1).otherwise(1) for name in ("all", "sign"))
+    clock = H + M / 60 + S / 3600
+
+    def read(pattern: str, hours: pl.Expr) -> pl.Series:
+        parts = plain.str.extract_groups(pattern).struct.unnest()
+        return parts.select(pl.when(pl.coalesce(*"DHMS").is_not_null()).then(hours)).to_series()
+
+    hours = read(_DURATION, 24 * days + whole * (24 * D + sign * clock))
+    in_units = read(_IN_UNITS, whole * (24 * D + clock))
+    may_be_months = plain.str.contains(r"^-?p?[\d. ]+m$")
+    hours = hours.fill_null(in_units.set(may_be_months, None))
     return text.replace_strict(spellings, hours, default=None, return_dtype=pl.Float64).to_numpy(
         writable=True
     )

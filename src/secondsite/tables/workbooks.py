@@ -3,6 +3,7 @@
 import re
 from dataclasses import dataclass
 from datetime import datetime, timedelta
+from functools import partial
 from pathlib import Path
 from xml.etree import ElementTree
 
@@ -10,9 +11,10 @@ import fastexcel
 import polars as pl
 
 from secondsite.errors import InputError, listed
-from secondsite.tables.delimited import SAMPLE_ROWS, header_index
+from secondsite.tables.delimited import SAMPLE_ROWS
 from secondsite.tables.durations import elapsed_or_clock
 from secondsite.tables.files import members
+from secondsite.tables.headings import header_index
 from secondsite.tables.names import normalised, toml_value
 
 _ERROR = rb'<c r="(\w+)"[^>]* t="e"[^>]*>(?:<f[^>]*>[^<]*(?:</f>)?)?<v>(?!#N/A|#NULL!)([^<]*)'
@@ -121,12 +123,14 @@ class SeveralSheets(InputError):
 
 def _cells(book: fastexcel.ExcelReader, name: str, skip: int) -> pl.DataFrame:
     """Return the cells after `skip` rows, with times of day and elapsed times as such."""
-    cells = book.load_sheet(
-        name, header_row=None, skip_rows=skip, schema_sample_rows=None
-    ).to_polars()
+    load = partial(book.load_sheet, name, header_row=None, skip_rows=skip, schema_sample_rows=None)
+    try:
+        cells = load().to_polars()
+    except fastexcel.UnsupportedColumnTypeCombinationError:  # such as a word among elapsed times
+        cells = load(dtypes="string").to_polars()
     if not (timed := [at for at, column in enumerate(cells) if _holds_times(column)]):
         return cells
-    spans = book.load_sheet(name, header_row=None, skip_rows=skip, dtypes="duration").to_polars()
+    spans = load(dtypes="duration").to_polars()
     for at in timed:
         column, span = cells.to_series(at), spans.to_series(at)
         if span.abs().max() < timedelta(days=366):  # type: ignore[operator]

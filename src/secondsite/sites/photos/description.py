@@ -26,6 +26,7 @@ from secondsite.sites.settings import (
     read_toml,
     validated,
 )
+from secondsite.tables.delimited import first_line
 from secondsite.tables.labels import canonical
 from secondsite.tables.reading import is_frame
 
@@ -225,4 +226,5 @@ def _shows_images(path: Path) -> bool:
 
 def _header(path: Path) -> bytes:
     with path.open("rb") as file:
-        return file.readline(4096).replace(b"\0", b"")
+        start = file.read(2**16).replace(b"\0", b"").decode("utf-8-sig", "ignore")
+    return first_line(start)[:4096].encode()

@@ -17,7 +17,7 @@ from secondsite.disclosure import Limits
 from secondsite.errors import listed
 from secondsite.notices import notice, status
 from secondsite.sites import splits
-from secondsite.sites.site import SingleRows, Site
+from secondsite.sites.site import SingleRows, Site, equal_pairs
 
 FINGERPRINT_SIDE = 32  # a fingerprint has one bit for each cell of a square grid
 FINGERPRINT_BITS = FINGERPRINT_SIDE**2
@@ -72,8 +72,7 @@ class Photos(SingleRows):
 
     def shared_with(self, other: Self) -> np.ndarray:
         """Return the (P, 2) indices of the files that are the same, byte for byte."""
-        _, *indices = np.intersect1d(self.contents, other.contents, return_indices=True)
-        return np.column_stack(indices)
+        return equal_pairs(self.contents, other.contents)
 
     @classmethod
     def warn_of_overlap(cls, development: Sequence[Site], external: Sequence[Site]) -> None:
