@@ -2,15 +2,19 @@
 
 import gzip
 import tomllib
+from collections import Counter
 
 import numpy as np
 import pandas as pd
 import pytest
 from builders import read_site, write
+from linked import measured
 
 import secondsite
 from secondsite import InputError
+from secondsite.notices import keep_notices, kept_exclusions, kept_notices
 from secondsite.sites.records.description import DATABASES, Description
+from secondsite.sites.records.levels import Level
 from secondsite.sites.records.linked.settings import Measurements
 
 MIMIC4 = {
@@ -33,6 +37,7 @@ EICU = {
     "nursingchartvalue\n3,90,Temperature (F),100.4\n",
     "lab.csv": "patientunitstayid,labresultoffset,labname,labresult\n3,-180,lactate,2.5\n",
 }
+PRESSURES = {"Systolic": "SBP", "Diastolic": "DBP", "Mean": "MAP"}
 
 
 def packed(folder, files):
@@ -48,12 +53,12 @@ def test_the_same_patients_in_two_databases_are_read_alike(tmp_path, caplog):
     )
     assert set(one.variables) == set(other.variables)
     assert one.digest() == other.digest()
-    found = one.aligned(["Age", "Lactate", "Temp", "Sex=female"], np.array([0, 2, 25]))
+    found = one.aligned(["Age", "Lactate", "Temp", Level("Sex", "female")], np.array([0, 2, 25]))
     np.testing.assert_allclose(
         found, [[63, 2.5, np.nan, 1], [63, np.nan, 38, 1], [89, np.nan, np.nan, 0]]
     )
     assert one.labels[one.time == 24].tolist() == [1, 0]
-    assert "b has no table vitalaperiodic, which would give SBP, DBP, MAP" in caplog.text
+    assert "b has no table vitalaperiodic, respiratorycharting, which would give SBP" in caplog.text
 
 
 def test_the_users_settings_are_laid_over_the_shipped_ones(tmp_path):
@@ -103,9 +108,8 @@ WORDS = {
 
 @pytest.mark.parametrize("name", ["mimic3", "mimic4"])
 def test_each_item_code_means_what_the_dictionary_says(real_data, name):
-    """MIMIC-IV kept MIMIC-III's codes for these items."""
     for table in tomllib.loads(secondsite.describe(name))["measurements"]:
-        path = real_data / "raw" / "mimic3" / f"{table['dictionary']['file']}.csv.gz"
+        (path,) = (real_data / "raw" / name).rglob(f"{table['dictionary']['file']}.csv.gz")
         dictionary = pd.read_csv(path, index_col="itemid")
         for item, variable, unit in Measurements(**table).listed_items():
             row = dictionary.loc[[int(item)]]
@@ -114,24 +118,115 @@ def test_each_item_code_means_what_the_dictionary_says(real_data, name):
             assert "fluid" not in row or row["fluid"].item() == "Blood"
 
 
-def test_the_mimic_demo_equals_its_raw_rows(real_data):
-    folder = real_data / "raw" / "mimic3"
-    stays = read_site(folder).data
-    icu = pd.read_csv(folder / "icustays.csv.gz", parse_dates=["intime", "outtime"])
-    for table, key, items, variable, before in (
-        ("chartevents", "icustay_id", [211, 220045], "HR", 0),
-        ("labevents", "subject_id", [50912], "Creatinine", 6),
-    ):
-        columns = [key, "itemid", "charttime", "valuenum"] + ["error"] * (before == 0)
-        rows = pd.read_csv(folder / f"{table}.csv.gz", usecols=columns)
-        rows = rows[rows["itemid"].isin(items) & (rows.get("error") != 1)].merge(icu, on=key)
-        time = pd.to_datetime(rows["charttime"], format="ISO8601")
-        rows["hour"] = (time - rows["intime"]).dt.total_seconds() / 3600
-        rows = rows[rows["hour"].between(-before, 24) & (time <= rows["outtime"])]
-        rows["step"] = np.ceil(rows["hour"]).clip(0)
-        last = rows.sort_values(["hour", "valuenum"]).groupby(["icustay_id", "step"])["valuenum"]
-        values = stays.column(stays.variables.index(variable))
-        np.testing.assert_allclose(values[~np.isnan(values)], last.last().dropna(), 1e-6)
-    judged = icu[icu["los"] >= 1].merge(pd.read_csv(folder / "admissions.csv.gz"), on="hadm_id")
-    expected = judged.sort_values("icustay_id")["hospital_expire_flag"]
+def test_durations_keep_their_units_beside_a_shipped_description(tmp_path):
+    folder = packed(tmp_path, EICU)
+    for at, asks in (("36h", False), (36, True)):
+        with keep_notices(quietly=True):
+            read_site(secondsite.describe_site(folder, at=at))
+            assert any("means hours" in message for message in kept_notices()) == asks
+
+
+def test_mimic3_leaves_out_children_and_the_dead_and_venous_gases(tmp_path):
+    day, stays = "2150-01-01", {"1": "NICU", "2": "MICU", "3": "MICU", "4": "MICU"}
+    files = {
+        "icustays.csv": "subject_id,hadm_id,icustay_id,first_careunit,intime,outtime\n"
+        + "".join(f"{n},{n},{n},{u},{day} 08:00,2150-01-03 08:00\n" for n, u in stays.items()),
+        "admissions.csv": "hadm_id,deathtime,hospital_expire_flag\n"
+        "1,,0\n2,,0\n3,2150-01-02 07:00,1\n4,2150-01-02 09:00,1\n",
+        "patients.csv": f"subject_id,gender,dob\n1,F,{day}\n2,F,2148-01-01\n3,M,2100-01-01\n"
+        "4,F,1850-01-01\n",
+        "chartevents.csv": "icustay_id,itemid,charttime,valuenum,error\n"
+        f"4,223835,{day} 09:00,0.5,\n4,190,{day} 10:00,1,\n4,190,{day} 11:00,40,\n",
+        "labevents.csv": "subject_id,itemid,charttime,value,valuenum\n"
+        f"4,50821,{day} 09:00,95,95\n4,50800,{day} 09:00,ART,\n"
+        f"4,50821,{day} 10:00,40,40\n4,50800,{day} 10:00,VEN,\n4,50813,{day} 10:00,2,2\n",
+    }
+    with keep_notices(quietly=True):
+        found = read_site(packed(tmp_path, files)).data
+        lost = {left.reason: left.count for left in kept_exclusions() if left.unit == "stay"}
+    assert lost == {"the filter on first_careunit": 1, "an age under 15": 1}
+    assert found.ids.to_list() == ["3", "4"]
+    np.testing.assert_array_equal(found.unit_labels()[:, 0], [np.nan, 1])
+    assert measured(found, "FiO2") == {("4", 1): 50, ("4", 2): 100, ("4", 3): 40}
+    assert (measured(found, "pO2"), measured(found, "Lactate")) == ({("4", 1): 95}, {("4", 2): 2})
+
+
+def test_eicu_reads_the_pressures_that_nurses_chart(tmp_path):
+    kinds = [(way, part) for way in ("Non-Invasive", "Invasive") for part in PRESSURES]
+    rows = (f"3,{60 * at},{way} BP {part},{70 + at}\n" for at, (way, part) in enumerate(kinds))
+    files = EICU | {"nurseCharting.csv": EICU["nurseCharting.csv"] + "".join(rows)}
+    found = read_site(packed(tmp_path, files)).data
+    for at, name in enumerate(PRESSURES.values()):
+        assert measured(found, name) == {("3", at): 70 + at, ("3", at + 3): 73 + at}
+
+
+def assert_last_values(stays, rows, variable, low, high):
+    """Compare with rows that have an id, a value, the hours `taken` and `known`, and an end."""
+    rows = rows.assign(hour=rows[["taken", "known"]].max(axis=1), id=rows["id"].astype(str))
+    rows = rows[(rows["hour"] <= rows["end"].clip(upper=24)) & rows["number"].between(low, high)]
+    rows = rows.assign(step=np.ceil(rows["hour"].round(9)).clip(0)).sort_values(["hour", "number"])
+    expected = rows.groupby(["id", "step"])["number"].last().to_dict()
+    assert len(expected) > 50
+    assert measured(stays, variable) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize("name", ["mimic3", "mimic4"])
+def test_a_mimic_demo_equals_its_raw_rows(real_data, name):
+    def table(file, columns=None):
+        (path,) = (real_data / "raw" / name).rglob(f"{file}.csv.gz")
+        return pd.read_csv(path, usecols=columns and columns.__contains__, low_memory=False)
+
+    def hours(rows, column):
+        later, start = (pd.to_datetime(rows[c], format="ISO8601") for c in (column, "intime"))
+        return (later - start).dt.total_seconds() / 3600
+
+    stays, third = read_site(real_data / "raw" / name).data, name == "mimic3"
+    key = "icustay_id" if third else "stay_id"
+    icu = table("icustays").merge(table("admissions").drop(columns="subject_id"), on="hadm_id")
+    icu = icu.assign(id=icu[key], end=np.fmin(hours(icu, "outtime"), hours(icu, "deathtime")))
+    expected = icu[icu["end"] >= 24].sort_values("id")["hospital_expire_flag"]
     np.testing.assert_array_equal(stays.labels[~np.isnan(stays.labels)], expected)
+
+    chart = table("chartevents", [key, "itemid", "charttime", "valuenum", "error"])
+    for variable, items, low, high in (
+        ("HR", [211, 220045], 0, 300),
+        ("FiO2", [190, 3420, 3422, 223835], 21, 100),
+    ):
+        rows = chart[chart["itemid"].isin(items) & (chart.get("error") != 1)].merge(icu, on=key)
+        fraction = (rows["valuenum"] <= 1) & (variable == "FiO2")
+        number = (rows["valuenum"] * np.where(fraction, 100, 1)).round(4)
+        rows = rows.assign(taken=hours(rows, "charttime"), known=np.nan, number=number)
+        assert_last_values(stays, rows[rows["taken"] >= 0], variable, low, high)
+
+    lab, same = table("labevents"), ["subject_id", "charttime"] if third else ["specimen_id"]
+    arterial = lab[lab["itemid"].isin([50800, 52033]) & lab["value"].isin(["ART", "ART."])][same]
+    for variable, rows, low, high in (
+        ("Creatinine", lab[lab["itemid"] == 50912], 0.05, 40),
+        ("pO2", lab[lab["itemid"] == 50821].merge(arterial), 10, 750),
+    ):
+        rows = rows.merge(icu, on="subject_id")
+        known = np.nan if third else hours(rows, "storetime")
+        rows = rows.assign(taken=hours(rows, "charttime"), known=known, number=rows["valuenum"])
+        assert_last_values(stays, rows[rows["taken"] >= -6], variable, low, high)
+
+
+@pytest.mark.parametrize("name", ["eicu", "eicu-lab"])
+def test_an_eicu_demo_equals_its_raw_rows(real_data, name):
+    folder = real_data / "raw" / name
+    stays, units = read_site(folder).data, pd.read_csv(folder / "patient.csv.gz")
+    end = units[["unitdischargeoffset", "hospitaldischargeoffset"]].min(axis=1) / 60
+    units = units.assign(id=units["patientunitstayid"], end=end)
+    status = units[units["end"] >= 24]["hospitaldischargestatus"].dropna()
+    assert Counter(stays.labels[~np.isnan(stays.labels)]) == Counter(status == "Expired")
+    if name == "eicu":
+        rows = pd.read_csv(folder / "respiratoryCharting.csv.gz", low_memory=False)
+        rows = rows[rows["respchartvaluelabel"].isin(["FiO2", "FIO2 (%)", "O2 Percentage"])]
+        number = rows["respchartvalue"].str.rstrip("%").astype(float)
+        number = number.where(number > 1, 100 * number).round(4)
+        rows = rows.assign(taken=rows["respchartoffset"] / 60, known=np.nan, number=number)
+        assert_last_values(stays, rows[rows["taken"] >= 0].merge(units), "FiO2", 21, 100)
+        return
+    rows = pd.read_csv(folder / "lab.csv.gz").query("labname == 'potassium'")
+    taken, known = (rows[f"labresult{word}offset"] / 60 for word in ("", "revised"))
+    rows = rows.assign(taken=taken, known=known, number=rows["labresult"])
+    assert_last_values(stays, rows[rows["taken"] >= -6].merge(units), "Potassium", 1, 15)

@@ -8,6 +8,7 @@ from typing import Any
 
 from secondsite.notices import keep_notices
 from secondsite.sites.records.description import DATABASES, Description, stay_description
+from secondsite.sites.records.levels import as_written, variable_of
 from secondsite.sites.records.linked.tables import Folder, table_name
 from secondsite.tables.durations import hours_of
 from secondsite.tables.sieve import Wanted
@@ -69,6 +70,10 @@ def with_database(description: Description) -> Description:
         }
         settings[key] |= by_user
     merged = stay_description(name, shipped | settings | {"published": name})
+    merged._bare = tuple(key for key in description.model_fields_set if description.is_bare(key))
+    for key in {"stays", "joins", "measurements"} - description.model_fields_set:
+        for table in [merged.stays] if key == "stays" else getattr(merged, key):
+            table._shipped = True
     return _for_its_variables(merged, description)
 
 
@@ -82,7 +87,7 @@ def _for_its_variables(merged: Description, given: Description) -> Description:
         key: {
             name: value
             for name, value in getattr(merged, key).items()
-            if name.partition("=")[0] in used or name in getattr(given, key)
+            if name in used or variable_of(as_written(name)) in used or name in getattr(given, key)
         }
         for key in ("units", "ranges", "rename")
     }

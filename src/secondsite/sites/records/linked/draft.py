@@ -321,7 +321,7 @@ def _variables(sample: Sample, item: str, value: str, names: dict[str, str]) -> 
     spelled: dict[str, str] = {}
     for code, count, numbers, median in each.sort("len", "item", descending=True).rows():
         if 2 * numbers > count:
-            name = (names.get(code) or code).replace("=", " ")
+            name = names.get(code) or code
             variables.setdefault(spelled.setdefault(name.casefold(), name), []).append(
                 (code, count, median)
             )

@@ -3,8 +3,8 @@ for the rows that are left out."""
 
 import re
 from collections import Counter
-from dataclasses import dataclass, replace
-from functools import lru_cache, partial
+from contextlib import closing
+from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -12,211 +12,51 @@ from typing import Any
 import numpy as np
 import polars as pl
 
-from secondsite.errors import InputError, listed
-from secondsite.notices import exclude, keep_notices, kept_exclusions, kept_notices, notice
+from secondsite.errors import InputError, listed, suggestion
+from secondsite.notices import (
+    Exclusion,
+    exclude,
+    keep_notices,
+    kept_exclusions,
+    kept_notices,
+    notice,
+)
+from secondsite.sites.records.column_types import ID_NAME
 from secondsite.sites.records.description import Description
-from secondsite.sites.records.grid import SLACK
-from secondsite.sites.records.layouts.readings import ID_NAME
+from secondsite.sites.records.dictionary import UNUSED, Entry
 from secondsite.sites.records.layouts.roles import USUAL_NAMES
-from secondsite.sites.records.linked.collecting import Collector
-from secondsite.sites.records.linked.settings import Dictionary, Measurements
-from secondsite.sites.records.linked.tables import Folder, StayTables, key_text, passing, unmatched
+from secondsite.sites.records.linked.collecting import Account, Collected, Collector
+from secondsite.sites.records.linked.items import Items, Meaning, Specimens, plain_code
+from secondsite.sites.records.linked.placing import Placer, Spans
+from secondsite.sites.records.linked.settings import Measurements
+from secondsite.sites.records.linked.tables import (
+    NAMED,
+    NOT_LISTED,
+    Folder,
+    RowFilters,
+    StayTables,
+    giving,
+    has_column,
+    key_text,
+    unmatched,
+)
+from secondsite.sites.records.stays import Step
 from secondsite.tables.durations import UNITS
 from secondsite.tables.names import normalised, places_in
+from secondsite.tables.numbers import ParsedNumbers
 from secondsite.tables.sieve import Wanted
 from secondsite.tables.table import MAX_SKIPPED_SHARE, Table
 from secondsite.tables.times import TimeReader, Times, not_a_time
 
-MOST_NAMED = 5
-FEWEST_ROWS = 20  # a rarer item may be a patient's own text, so no notice quotes it
+MOST_NAMED = 5  # items that are no variable
+FEWEST_ROWS = 20  # a rarer item may be a patient's own text, so no entry quotes it
+LEAST_WITHIN = 0.1  # of the rows that name a stay; with fewer inside it, the times are misread
 
-_UNMAPPED, _NO_STAY = "an item that is no variable", "no such stay"
-
-
-@dataclass(frozen=True)
-class Meaning:
-    variable: str
-    unit: str | None = None
-
-
-@lru_cache(2**16)
-def plain_code(code: str) -> str:
-    """Return one spelling for an item, so that 211.0 equals 211 and FIO2 equals FiO2."""
-    code = normalised(code).strip().casefold()
-    return code[:-2] if code.endswith(".0") and code[:-2].isdigit() else code
-
-
-class Items:
-    """The meanings of a long table's items.
-
-    Listed variables name their items, by code or by the dictionary's name. If none is listed, each
-    item is a variable, under the dictionary's name for it if there is a dictionary.
-    """
-
-    def __init__(self, folder: Folder, table: Measurements, description: Description) -> None:
-        self._uses = description.uses
-        self.dictionary = _dictionary(folder, table.dictionary) if table.dictionary else None
-        self._listed: dict[str, Meaning] = {}
-        for item, variable, unit in table.listed_items():
-            meaning = Meaning(variable, unit)
-            if self._listed.setdefault(plain_code(item), meaning) != meaning:
-                raise InputError(
-                    f"The item {item} is listed twice in site.toml, the second time for "
-                    f"{variable}. Give each item one variable and one unit."
-                )
-
-    def meaning(self, item: str) -> Meaning | None:
-        """Return what an item is, or None if it is not wanted."""
-        code = plain_code(item)
-        known = self.dictionary.get(code) if self.dictionary else None
-        if self._listed:
-            found = self._listed.get(code) or (
-                known and self._listed.get(plain_code(known.variable))
-            )
-            if found and known and not found.unit:
-                found = Meaning(found.variable, known.unit)
-        else:
-            found = known if self.dictionary else Meaning(item)
-        return found if found and code and self._uses(found.variable) else None
-
-    def name(self, item: str) -> str:
-        """Return an item's code with the dictionary's name for it."""
-        known = self.dictionary.get(plain_code(item)) if self.dictionary else None
-        return f"{item} ({known.variable})" if known else item
-
-    def note_unmapped(self, source: str, rows: Counter[str]) -> None:
-        commonest = sorted(rows, key=lambda item: (-rows[item], item))[:MOST_NAMED]
-        named = [f"{self.name(i)} in {rows[i]:,} rows" for i in commonest if rows[i] >= FEWEST_ROWS]
-        if named:
-            notice(
-                f"{source}: the commonest items that are no variable are {listed(named, 5, 90)}."
-            )
-
-
-def _dictionary(folder: Folder, settings: Dictionary) -> dict[str, Meaning] | None:
-    """Read a dictionary, and refuse one that gives a code two meanings."""
-    lost = ", so items are known only by their codes"
-    if (source := folder.source(settings.file, optional=settings.optional, lost=lost)) is None:
-        return None
-    table, found = folder.whole(source, "the dictionary"), dict[str, Meaning]()
-    codes, names = (
-        table.text(table.require(column)) for column in (settings.item, settings.variable)
-    )
-    units = table.categories(table.require(settings.unit)) if settings.unit else [None] * len(table)
-    for row, (code, name, unit) in enumerate(zip(codes, names, units, strict=True)):
-        meaning = Meaning(name, unit)
-        if code and name and found.setdefault(plain_code(code), meaning) != meaning:
-            raise InputError(
-                f"{table.where(row)}: the item {code} is repeated with another meaning. Keep one."
-            )
-    return found
-
-
-@dataclass(frozen=True)
-class Spans:
-    """When each of S stays takes place."""
-
-    start: Times | None
-    end: np.ndarray  # (S,) in hours since the start; infinite if it is unknown
-    length: float  # the hours after which no row is wanted
-
-    def since_start(self, times: Times, stay: np.ndarray | slice, source: str) -> np.ndarray:
-        """Convert times to hours of the stay. Beside a start that is a date, a number is such."""
-        start = self.start
-        if times.dated and not (start and start.dated):
-            raise InputError(
-                f"{source} has dates, but the stays have no date at which they begin. Name its "
-                "column as start under [columns] in site.toml."
-            )
-        if start and times.dated and times.zoned != start.zoned:
-            raise InputError(
-                f"Either {source} or the stays' start names a time zone, and the other does not. "
-                'Give the zone of the other in site.toml: zone = "Europe/Paris".'
-            )
-        same_clock = start and times.dated == start.dated
-        return times.hours - start.hours[stay] if start and same_clock else times.hours
-
-
-class Placer:
-    """Finds the stay of each row of one table, by its key and, if stays share keys, its time."""
-
-    def __init__(
-        self, source: str, keys: pl.Series, spans: Spans, lookback: float, shared: bool
-    ) -> None:
-        """`shared` says that a stay which is left out may have the key of a kept one."""
-        self.source, self.spans, self.lookback = source, spans, lookback
-        stays = pl.DataFrame({"key": keys}).with_row_index("stay").drop_nulls()
-        self._keys = stays["key"].unique(maintain_order=True)
-        self._shared = shared or len(self._keys) < len(stays)
-        self._stays = stays.with_columns(key=self.numbers(stays["key"]))
-        if self._shared:
-            self._order_by_start(keys.name)
-
-    def _order_by_start(self, key: str) -> None:
-        start, end = self.spans.start, self.spans.end
-        if not (start and np.isfinite(end).any()):
-            raise InputError(
-                f"Several stays may have the same {key}, so the rows of {self.source} are placed "
-                "by their time. Name each stay's start and end under [columns] in site.toml."
-            )
-        stay = self._stays["stay"].to_numpy()
-        stays = self._stays.with_columns(start=start.hours[stay], end=(start.hours + end)[stay])
-        self._stays = stays.filter(pl.col("start").is_not_nan()).sort("start", "stay")
-        # A row after the end of a stay may lie within an earlier one that outlasts it.
-        end_known = pl.when(pl.col("end").is_finite()).then("end").otherwise("start")
-        longest = pl.when(end_known == end_known.cum_max()).then("stay").forward_fill()
-        self._stays = self._stays.with_columns(outer=longest.over("key"))
-        if endless := int(np.isinf(end[stay]).sum()):
-            notice(
-                f"{endless:,} stay(s) have no end, so they take the rows of {self.source} with "
-                f"their {key} until the next stay begins."
-            )
-        earlier = pl.col("end").shift().over("key")
-        if count := len(self._stays.filter(pl.col("start") < earlier - SLACK, earlier.is_finite())):
-            notice(
-                f"{count:,} stay(s) begin before the last one with the same {key} has ended. A "
-                "measurement in both goes to the one that began later."
-            )
-
-    def numbers(self, keys: pl.Series) -> pl.Series:
-        """Return a number for each key, which is null if no stay has that key."""
-        known = pl.DataFrame({"key": self._keys}).with_row_index("number")
-        joined = keys.to_frame("key").join(known, on="key", how="left", maintain_order="left")
-        return joined["number"]
-
-    def place(self, key: np.ndarray, times: Times) -> tuple[np.ndarray, np.ndarray, np.ndarray]:
-        """Return the rows that lie within a stay, that stay, and the hour in it.
-
-        `key` has the `numbers` of the rows' keys. A row may be within one stay and within the
-        lookback of the next, and is then returned twice.
-        """
-        rows, stay = self._candidates(key, times)
-        hours = self.spans.since_start(times[rows], stay, self.source)
-        latest = np.minimum(self.spans.end, self.spans.length)[stay]
-        inside = (hours >= -self.lookback - SLACK) & (hours <= latest + SLACK)
-        return rows[inside], stay[inside], hours[inside]
-
-    def _candidates(self, key: np.ndarray, times: Times) -> tuple[np.ndarray, np.ndarray]:
-        if not self._shared:
-            return np.arange(len(key)), self._stays["stay"].to_numpy()[key]
-        if self.spans.start and self.spans.start.dated and not times.dated:
-            raise InputError(
-                f"The times of {self.source} count from the start of a stay, but its key does not "
-                "say of which. Join it by the stay's id, or give it dates."
-            )
-        rows = pl.DataFrame({"key": key, "time": times.hours}).with_row_index("row").sort("time")
-        on: dict[str, Any] = {"left_on": "time", "right_on": "start", "by": "key"}
-        nearest = partial(rows.join_asof, self._stays, check_sortedness=False, **on)
-        stay = pl.when(pl.col("time") > pl.col("end") + SLACK).then("outer").otherwise("stay")
-        pairs = nearest().with_columns(stay=stay)
-        if self.lookback:
-            pairs = pl.concat([pairs, nearest(strategy="forward", allow_exact_matches=False)])
-        pairs = pairs.drop_nulls("stay")
-        return pairs["row"].to_numpy(), pairs["stay"].to_numpy()
+_UNMAPPED, _NO_STAY, _UNTIMED = "an item that is no variable", "no such stay", "no readable time"
 
 
 class MeasurementReader:
-    """Hands the values of one table to the collector."""
+    """Reads the values of one table. What a model knows of its variables plays no part."""
 
     def __init__(
         self,
@@ -225,11 +65,11 @@ class MeasurementReader:
         settings: Measurements,
         stays: StayTables,
         spans: Spans,
-        collector: Collector,
+        step: Step,
     ) -> None:
         description: Description = stays.description
         self.folder, self.source, self.settings = folder, source, settings
-        self.description, self.collector = description, collector
+        self.description, self.collector = description, Collector(description, step)
         self.name = Path(source).name if isinstance(source, str | PathLike) else "measurements"
         self.keys = stays.keys(settings, self.name)
         self.placer = Placer(
@@ -240,65 +80,110 @@ class MeasurementReader:
             stays.clock.day_first if settings.day_first is None else settings.day_first,
             settings.zone or description.zone,
         )
-        self.items = Items(folder, settings, description)
+        self.items, self._filters = Items(folder, settings, description), RowFilters(settings)
+        self._known: str | None = None
+        self._entries: dict[str, Entry] = {}  # by column
+        self._specimens: Specimens | None = None
+        self._held: list[pl.DataFrame] = []  # values that wait for their specimen's kind
         self._unmapped, self._lost = Counter[str](), Counter[str]()
-        self._timed = self._used = 0  # the rows whose time was read, and those in a stay
+        self._timed = self._within = self._used = 0  # rows: with a stay, inside it, and kept
+        self._nearly_matched = self._never_known = 0  # rows: see `_account`
         self._dated: bool | None = None  # whether the times are dates
-        self._marks, self._seen = Counter[str](), set[str]()  # of decimals, and the variables
+        self._marks, self._seen = Counter[str](), set[str]()  # of decimals, and the wanted items
         self._untimed: InputError | None = None  # the error of the first row with no time
         self._unmatched: InputError | None = None  # the error to raise if no row has a stay
 
-    def read(self) -> None:
+    def read(self) -> Collected:
+        """Return the table's values, with the notices and exclusions that are still to be given."""
+        of_chunks, exclusions = list[str](), list[Exclusion]()
+        with closing(self.folder.in_chunks(self.source, self.name, self._wanted)) as chunks:
+            while True:
+                with keep_notices(quietly=True):
+                    if (table := next(chunks, None)) is None:
+                        break
+                    if not self._entries:
+                        self._find_columns(table)
+                    self._read_chunk(table)
+                    of_chunks += kept_notices()
+                    exclusions += kept_exclusions()
+        with keep_notices(quietly=True):
+            for message in _summed(of_chunks):
+                notice(message)
+            if self._specimens and self._held:
+                self._judge_specimens(self._specimens)
+            self._account()
+            notices, exclusions = kept_notices(), exclusions + kept_exclusions()
+        values, tallies = self.collector.finished()
+        long = bool(self.settings.item and not self.settings.variables)
+        entries = self._counted_entries(sum(exclusion.count for exclusion in exclusions))
+        return Collected(values, Account(self.name, long, tallies, entries, notices, exclusions))
+
+    @property
+    def _named_columns(self) -> dict[str, str]:
+        """The role of each column that the settings name, but for the variables of a wide table."""
+        table, specimen = self.settings, self.settings.specimen
+        roles = dict.fromkeys([*table.filter, *table.exclude], "filter")
+        if specimen:
+            roles |= dict.fromkeys(filter(None, (specimen.key, specimen.value)), "specimen")
+        named = table.model_dump(include={"key", "time", "date", "known", "item", "value", "unit"})
+        return roles | {column: role for role, column in named.items() if column}
+
+    @property
+    def _wanted(self) -> Wanted:
         settings = self.settings
-        named = (
-            settings.key,
-            settings.time,
-            settings.date,
-            settings.item,
-            settings.value,
-            settings.unit,
-            *settings.filter,
-            *settings.exclude,
-        )
-        columns = [
-            *filter(None, named),
-            *(() if settings.item else (c for c, *_ in settings.listed_items())),
-        ]
-        wanted = Wanted(
-            {
-                normalised(name).casefold()
-                for name in columns
-                if settings.item or settings.variables
-            },
+        wide = () if settings.item else (column for column, *_ in settings.listed_items())
+        columns = {normalised(name).casefold() for name in (*self._named_columns, *wide)}
+        return Wanted(
+            columns if settings.item or settings.variables else (),
             settings.item and normalised(settings.item).casefold(),
-            lambda item: self.items.meaning(item) is not None,
+            lambda item: bool(self.items.meaning(item)) or self._gives_kind(item),
             self._unmapped,
         )
-        with keep_notices(quietly=True):
-            for table in self.folder.in_chunks(self.source, self.name, wanted):
-                self._read_chunk(table)
-            notices, exclusions = kept_notices(), kept_exclusions()
-        kinds: dict[str, list[str]] = {}
-        for message in notices:
-            kinds.setdefault(re.sub(r"[\d, ]+", " ", message), []).append(message)
-        for first, *others in kinds.values():
-            notice(f"{first} Further parts of the file are like this." if others else first)
-        for exclusion in exclusions:
-            exclude(**vars(exclusion))
-        self._account()
+
+    def _gives_kind(self, item: str) -> bool:
+        specimen = self.settings.specimen
+        return bool(specimen and plain_code(specimen.item) in self.items.spellings(item))
+
+    def _find_columns(self, table: Table) -> None:
+        """Refuse a column that is named and absent, even if no row should come to need it."""
+        settings = self.settings
+        for column in (settings.key, settings.time, settings.date, settings.value, settings.unit):
+            if column:
+                table.require(column)
+        if settings.known and has_column(settings, self.name, table.find, settings.known):
+            self._known = table.require(settings.known)
+        self._specimens = Specimens.of(settings, table)
+        why = "no setting names it" if settings.item else NOT_LISTED
+        self._entries = {name: Entry(name, self.name, UNUSED, why) for name in table.cells.columns}
+        for column, meaning in () if settings.item else self._wide_columns(table):
+            self._seen.add(meaning.variable)
+            self.collector.number(meaning.variable)
+            self._entries[column] = giving(column, self.name, meaning.variable)
+        for name, role in self._named_columns.items():
+            if column := table.find(name):
+                self._entries[column] = Entry(column, self.name, role, NAMED)
+
+    def _counted_entries(self, lost: int) -> list[Entry]:
+        """Return the columns' entries, and those of the commonest items that are no variable."""
+        counts = f"{NAMED}, and {self._used:,} of {self._used + lost:,} rows are used"
+        entries = [
+            replace(e, reason=counts) if e.type == "key" else e for e in self._entries.values()
+        ]
+        rows = self._unmapped
+        for item in sorted(rows, key=lambda item: (-rows[item], item))[:MOST_NAMED]:
+            if item and rows[item] >= FEWEST_ROWS and not self._gives_kind(item):
+                why = f"this item of {rows[item]:,} rows is not among the variables"
+                entries.append(Entry(self.items.name(item), self.name, UNUSED, why, long=True))
+        return entries
 
     def _read_chunk(self, table: Table) -> None:
         settings = self.settings
-        for column in filter(
-            None, (settings.key, settings.time, settings.date, settings.value, settings.unit)
-        ):
-            table.require(column)
         self._marks = replace(table, other_marks=self._marks).decimal_marks
         table = replace(table, other_marks=self._marks)  # for numbers such as 1,250
         if settings.item:
             table = self._with_wanted_items(table, table.require(settings.item))
         table, kept = table.without(self.description.missing_words), np.ones(len(table), bool)
-        for column, passes in passing(table, settings):
+        for column, passes in self._filters.passing(table):
             self._lost[f"the filter on {column}"] += int((kept & ~passes).sum())
             kept &= passes
         if settings.value:
@@ -309,47 +194,92 @@ class MeasurementReader:
             return
         keys = key_text(table, table.require(settings.key))
         numbers = self.placer.numbers(keys)
-        self._lost[_NO_STAY] += numbers.null_count()
-        if not numbers.count():
-            self._unmatched = self._unmatched or unmatched(table, keys, self.keys)
+        if numbers.has_nulls():
+            self._lost[_NO_STAY] += numbers.null_count()
+            self._nearly_matched += self.placer.nearly_matching(keys.filter(numbers.is_null()))
+            if not numbers.count():
+                self._unmatched = self._unmatched or unmatched(table, keys, self.keys)
+                return
+            table = table.take(numbers.is_not_null().to_numpy())
+        self._place(table, numbers.drop_nulls().to_numpy())
+
+    def _place(self, table: Table, key: np.ndarray) -> None:
+        """Hand over the rows that lie within a stay. `key` is as in `Placer.place`."""
+        times, spans = self._times(table), self.placer.spans
+        if not len(timed := np.flatnonzero(~np.isnan(times.hours))):
             return
-        table, key = table.take(numbers.is_not_null().to_numpy()), numbers.drop_nulls().to_numpy()
-        times = self._times(table)
-        if not len(known := np.flatnonzero(~np.isnan(times.hours))):
-            return
-        rows, stay, hours = self.placer.place(key[known], times[known])
-        used = int(np.count_nonzero(np.bincount(rows)))
-        self._lost["a time outside the stay, or after its length"] += len(known) - used
-        self._used += used
-        if used:
-            self._hand_over(table.take(known[rows]), pl.DataFrame({"stay": stay, "hours": hours}))
+        rows, stay, hours = self.placer.place(key[timed], times[timed])
+        self._within += _distinct(rows)
+        wanted = spans.reach(stay, hours)
+        rows, stay, hours = timed[rows[wanted]], stay[wanted], hours[wanted]
+        self._lost["a time outside the stay, or after its length"] += len(timed) - _distinct(rows)
+        if self._known and len(rows):
+            hours = self._when_known(table.take(rows), self._known, stay, hours)
+            wanted, read = spans.reach(stay, hours), _distinct(rows[~np.isnan(hours)])
+            self._lost[_UNTIMED] += _distinct(rows) - read
+            rows, stay, hours = rows[wanted], stay[wanted], hours[wanted]
+            self._lost["a value known only after the stay or its length"] += read - _distinct(rows)
+        self._used += _distinct(rows)
+        if len(rows):
+            self._hand_over(table.take(rows), pl.DataFrame({"stay": stay, "hours": hours}))
 
     def _with_wanted_items(self, table: Table, column: str) -> Table:
         items = table.text(column).fill_null("")
-        counts = items.value_counts(name="\0rows").rows()
-        dropped = {item: count for item, count in counts if not self.items.meaning(item)}
+        counts = dict(items.value_counts(name="\0rows").rows())
+        if self._specimens and (of_kinds := list(filter(self._gives_kind, counts))):
+            rows = table.take(items.is_in(of_kinds).to_numpy())
+            self._specimens.add(rows.without(self.description.missing_words))
+        dropped = {item: count for item, count in counts.items() if not self.items.meaning(item)}
         self._unmapped.update(dropped)
-        self._seen |= {
-            meaning.variable for item, _ in counts if (meaning := self.items.meaning(item))
-        }
+        self._seen |= counts.keys() - dropped.keys()
         return table.take(~items.is_in(list(dropped)).to_numpy()) if dropped else table
 
     def _times(self, table: Table) -> Times:
         """Return the rows' times, and count the rows that have none."""
         column = table.require(self.settings.time)
-        times, _ = self.clock.read(table, column)
+        times = alone = self.clock.read(table, column)[0]
         if not times.dated:
             date = self.settings.date and table.require(self.settings.date)
             times = self.clock.with_dates(table, column, date, times).as_dates()
         if self._dated is None and not np.isnan(times.hours).all():
             self._dated = times.dated
+            self._require_use(table, column, alone.dated)
         if times.dated != self._dated:  # a stray number among dates must not count as hours
             times = Times(np.full(len(table), np.nan))
         self._timed += len(table)
         if len(unread := np.flatnonzero(np.isnan(times.hours))):
-            self._lost["no readable time"] += len(unread)
+            self._lost[_UNTIMED] += len(unread)
             self._untimed = self._untimed or not_a_time(table, column, unread[0])
         return times
+
+    def _require_use(self, table: Table, column: str, holds_dates: bool) -> None:
+        """Refuse a setting of the table's times that cannot apply to times of their kind."""
+        useless = ("date", "time_unit") if holds_dates else ("zone", "day_first")
+        for setting in useless if holds_dates or not self._dated else ():
+            if getattr(self.settings, setting) is not None:
+                raise InputError(
+                    f"{table.source}: {column} holds {'dates' if holds_dates else 'no dates'}, so "
+                    f"{setting} cannot apply to it. Remove that setting, or name another time."
+                )
+
+    def _when_known(
+        self, table: Table, column: str, stay: np.ndarray, hours: np.ndarray
+    ) -> np.ndarray:
+        """Return the hour from which each value counts, which is NaN if it cannot be read."""
+        times, wrong = self.clock.read(table, column)
+        times, blank = times.as_dates(), np.isnan(times.hours)
+        self._never_known += int(blank.sum()) - len(wrong)
+        if not blank.all():
+            if times.dated != self._dated:
+                raise InputError(
+                    f"{table.source}: one of {column} and {self.settings.time} has dates, and the "
+                    "other has none. Give known as a column of the same kind as the times."
+                )
+            hours = np.fmax(hours, self.placer.spans.since_start(times, stay, self.name))
+        if len(wrong):
+            self._untimed = self._untimed or not_a_time(table, column, wrong[0])
+            hours[wrong] = np.nan
+        return hours
 
     def _hand_over(self, table: Table, places: pl.DataFrame) -> None:
         """Give the collector the values of these rows, whose stays and hours are in `places`."""
@@ -372,17 +302,10 @@ class MeasurementReader:
                 (table.require(c), Meaning(name, unit)) for c, name, unit in settings.listed_items()
             ]
         else:
-            roles = {
-                plain_code(c or "")
-                for c in (
-                    settings.key,
-                    settings.time,
-                    settings.date,
-                    *settings.filter,
-                    *settings.exclude,
-                )
-            }
-            roles |= {plain_code(c or "") for c in self.description.columns.model_dump().values()}
+            roles = {plain_code(column) for column in self._named_columns}
+            named = self.description.columns.model_dump().values()
+            roles |= {plain_code(column) for column in named if isinstance(column, str)}
+            roles |= {*map(plain_code, self.description.columns.follow_ups)}
             roles |= {*USUAL_NAMES["label"], *USUAL_NAMES["patient"], "split", "site"}
             found = [
                 (column, Meaning(column))
@@ -401,39 +324,128 @@ class MeasurementReader:
     ) -> None:
         """Hand over one column of values. Row i means `meanings[at[i]]`."""
         parsed = table.parsed(column, measured=True)
-        spelled = np.array([self.description.is_categorical(m.variable) for m in meanings])[at]
-        spelled[parsed.wrong] = True
-        text = pl.repeat(None, len(table), dtype=pl.Categorical, eager=True)
-        if spelled.any():
-            text = table.categories(column).set(pl.Series(~spelled), None).cast(pl.Categorical)
         unit = pl.Series([meaning.unit for meaning in meanings], dtype=pl.Categorical).gather(at)
         if self.settings.unit:
             given = table.categories(table.require(self.settings.unit))
             unit = unit.fill_null(given.cast(pl.Categorical))
         numbers = [self.collector.number(meaning.variable) for meaning in meanings]
         values = places.with_columns(
-            variable=np.array(numbers, np.uint16)[at], value=parsed.values, text=text, unit=unit
+            variable=np.array(numbers, np.uint16)[at],
+            value=parsed.values,
+            text=_as_typed(table, column, parsed),
+            unit=unit,
         )
-        self.collector.add(values.filter(pl.col("value").is_not_nan() | text.is_not_null()))
+        fractions = {name.casefold() for name in self.settings.fractions}
+        if (either := np.array([m.variable.casefold() in fractions for m in meanings])).any():
+            values = _in_percent(values, either[at], self.description.is_code(parsed.values))
+        filled = ~np.isnan(parsed.values) | values["text"].is_not_null().to_numpy()
+        if specimens := self._specimens:
+            held = filled & np.array([specimens.limits(m.variable) for m in meanings])[at]
+            if held.any():
+                of_rows = {"specimen": specimens.keys(table.take(held)), "line": table.lines[held]}
+                self._held.append(values.filter(held).with_columns(**of_rows))
+            filled &= ~held
+        self.collector.add(values.filter(filled))
+
+    def _judge_specimens(self, specimens: Specimens) -> None:
+        """Hand over the values that were held back, if their specimen is of a kind to keep."""
+        values, settings = pl.concat(self._held), specimens.settings
+        typed, kept = specimens.judged(values["specimen"])
+        unknown, other = (values["line"].filter(m).n_unique() for m in (~typed, typed & ~kept))
+        self._lost["a specimen of another kind"] += other
+        self._lost["a specimen of unknown kind"] += unknown
+        self._used -= other + unknown
+        self.collector.add(values.filter(kept).drop("specimen", "line"))
+        if 2 * typed.sum() < len(values) or not kept.any():
+            notice(
+                f"{self.name}: most values of {listed(settings.variables)} are left out, "
+                f"{other + unknown:,} in all, since no row with the item {settings.item} says "
+                f"{' or '.join(settings.keep)} of their specimen."
+            )
 
     def _account(self) -> None:
         """Refuse a table that was probably misread, and count the rows that are left out."""
+        settings, name, untimed = self.settings, self.name, self._lost[_UNTIMED]
         if self._unmatched and not self._timed:
             raise self._unmatched
-        if (
-            self._untimed
-            and (count := self._lost["no readable time"]) > MAX_SKIPPED_SHARE * self._timed
-        ):
-            raise InputError(f"{self._untimed} {count:,} of {self._timed:,} rows are like this.")
+        if self._untimed and untimed > MAX_SKIPPED_SHARE * self._timed:
+            raise InputError(f"{self._untimed} {untimed:,} of {self._timed:,} rows are like this.")
+        self._require_variables()
         lost = +Counter({_UNMAPPED: self._unmapped.total(), **self._lost})
         for reason, count in lost.items():
-            exclude(self.name, reason, count, "row")
-        if lost:
+            exclude(name, reason, count, "row")
+        if not self._used and (self._lost.total() or not settings.variables):
             reasons = "; ".join(f"{count:,} for {reason}" for reason, count in lost.items())
-            notice(f"{self.name}: {self._used:,} row(s) are used. Left out: {reasons}.")
-        if self._timed and not self._used:
-            notice(f"{self.name}: no row lies within its stay. Check its time and its time_unit.")
-        listed_here = filter(self.description.uses, self.settings.variables)
-        if self.settings.item and (absent := [v for v in listed_here if v not in self._seen]):
-            notice(f"{self.name} has none of the items that are listed for {listed(absent, 8)}.")
-        self.items.note_unmapped(self.name, self._unmapped)
+            notice(f"{name}: no row is used. Left out: {reasons}. Check its settings.")
+        elif not self.placer.shared and self._within < LEAST_WITHIN * self._timed:
+            notice(
+                f"{name}: only {self._within:,} of {self._timed:,} rows lie within their stay. "
+                "Check its time and its time_unit."
+            )
+        if untimed:
+            notice(f"{name}: {untimed:,} row(s) have no readable time, and are left out.")
+        if self._nearly_matched:
+            notice(
+                f"{name}: {self._nearly_matched:,} row(s) are left out, whose {settings.key} "
+                "differs from a stay's only in leading zeros or letter case. Write both alike."
+            )
+        if self._never_known:
+            notice(
+                f"{name}: {self._never_known:,} row(s) have no {self._known}, so they count from "
+                "when they were measured, which may be before they were known."
+            )
+        self._filters.note_unmet(name)
+        if settings.item:
+            self.items.note_absent(name, [*self._seen, *self._unmapped])
+
+    def _require_variables(self) -> None:
+        """Refuse a setting that names a variable which this table neither lists nor has."""
+        if self.settings.variables:
+            return
+        found = {(self.items.meaning(name) or Meaning(name)).variable for name in self._seen}
+        for setting, name in self.settings.named_variables():
+            if self.description.uses(name) and name.casefold() not in map(str.casefold, found):
+                raise InputError(
+                    f"{self.name}: {setting} names {name!r}, which is not one of its variables. "
+                    f"{suggestion(name, sorted(found))}"
+                )
+
+
+def _summed(messages: list[str]) -> list[str]:
+    """Return one notice for those of a table's chunks that differ only in their numbers. It has the
+    sum of their first counts, and the line numbers of the first."""
+    count, kinds = re.compile(r"(?<=: )[\d,]+(?= \w+\(s\))"), dict[str, list[str]]()
+    for message in messages:
+        kinds.setdefault(re.sub(r"(?<!\w)[\d, ]+(and [\d,]+ more)?", " ", message), []).append(
+            message
+        )
+    summed = []
+    for alike in kinds.values():
+        total = sum(int(found[0].replace(",", "")) for m in alike if (found := count.search(m)))
+        summed.append(count.sub(f"{total:,}", alike[0], count=1))
+    return summed
+
+
+def _distinct(rows: np.ndarray) -> int:
+    return int(np.count_nonzero(np.bincount(rows)))
+
+
+def _as_typed(table: Table, column: str, parsed: ParsedNumbers) -> pl.Series:
+    """Return each cell that is not written as its number would be, and null for the others."""
+    spelled = np.zeros(len(table), bool)
+    if table.cells[column].dtype == pl.String:
+        plain = pl.Series(parsed.values).cast(pl.String).str.strip_suffix(".0")
+        spelled = (table.cells[column] != plain).fill_null(False).to_numpy(writable=True)
+    spelled[parsed.odd] = spelled[parsed.wrong] = True
+    if not spelled.any():
+        return pl.repeat(None, len(table), dtype=pl.Categorical, eager=True)
+    return table.categories(column).set(pl.Series(~spelled), None).cast(pl.Categorical)
+
+
+def _in_percent(values: pl.DataFrame, either: np.ndarray, codes: np.ndarray) -> pl.DataFrame:
+    """Give the rows that may be `either` in percent, whatever unit they name. `codes` marks the
+    values that stand for a missing one."""
+    number = values["value"].to_numpy()
+    fraction = either & ~codes & (number > 0) & (number <= 1)
+    percent = pl.when(pl.Series(either)).then(pl.lit("percent", pl.Categorical)).otherwise("unit")
+    return values.with_columns(value=np.where(fraction, 100 * number, number), unit=percent)

@@ -1,6 +1,6 @@
 """Read the tables that a description lists into raw stays."""
 
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -8,13 +8,15 @@ from pathlib import Path
 import numpy as np
 
 from secondsite.errors import InputError, listed
-from secondsite.notices import notice
+from secondsite.notices import exclude, notice
 from secondsite.sites.records.description import Description
-from secondsite.sites.records.linked.collecting import Collector
-from secondsite.sites.records.linked.measurements import MeasurementReader, Spans
+from secondsite.sites.records.linked.caching import collected
+from secondsite.sites.records.linked.collecting import gathered
+from secondsite.sites.records.linked.measurements import MeasurementReader
+from secondsite.sites.records.linked.placing import Spans
 from secondsite.sites.records.linked.settings import StayTable
 from secondsite.sites.records.linked.tables import Folder, StayTables
-from secondsite.sites.records.raw import RawStays, Timeline, refuse_any
+from secondsite.sites.records.raw import RawStays, Readings, Timeline, refuse_any
 from secondsite.sites.records.stays import Step
 from secondsite.sites.records.units import declared_conversion
 from secondsite.tables.times import Times
@@ -31,7 +33,7 @@ def read_linked(
         raise InputError(f"{name} lists its tables, so data must be the folder that holds them.")
     description = _with_units(description, name)
     folder = Folder(Path(description.data), description.encoding)
-    stays, collector = StayTables(folder, table, description), Collector(description, step)
+    stays = StayTables(folder, table, description)
     layout = description.published or "several tables"
     raw = RawStays(name, layout, stays.ids, stays.main.timeline(), [])
     stays.read_roles(raw)
@@ -40,21 +42,23 @@ def read_linked(
     raw.attributes |= {column: stays.attribute(column) for column in wanted}
     static = stays.with_age(stays.static_readings())
 
-    spans = _spans(raw, description)
-    sources = []
+    spans, readers = _spans(raw, stays, table), []
     for measured in description.measurements:  # a misspelled table is refused before any is read
-        lost = f", which would give {listed(measured.variables, 8)}" if measured.variables else ""
-        sources.append(folder.source(measured.file, optional=measured.optional, lost=lost))
-        for variable in filter(description.uses, measured.variables):
-            collector.number(variable)
-    readers = [
-        MeasurementReader(folder, source, measured, stays, spans, collector)
-        for measured, source in zip(description.measurements, sources, strict=True)
-        if source is not None
-    ]
-    for reader in readers:
-        reader.read()
-    _add_measurements(raw, collector, stays.clock.unit)
+        if (source := folder.source(measured, optional=measured.optional)) is None:
+            stays.absent.append(measured)
+        else:
+            readers.append(MeasurementReader(folder, source, measured, stays, spans, step))
+    _note_absent(name, stays)
+    found = [collected(reader) for reader in readers]
+    raw.dictionary = stays.entries()
+    for account in (one.account for one in found):
+        raw.dictionary += account.entries
+        for message in account.notices:
+            notice(message)
+        for exclusion in account.exclusions:
+            exclude(**vars(exclusion))
+    names = filter(description.uses, (v for one in description.measurements for v in one.variables))
+    _add_measurements(raw, gathered(names, found, description, step, name), stays.clock.unit)
     raw.readings += static
     return raw, description
 
@@ -63,7 +67,12 @@ def _with_units(description: Description, source: str) -> Description:
     """Give each variable whose items have units the first of those, unless it has its own."""
     units = dict(description.units)
     for table in description.measurements:
-        for _, variable, unit in table.listed_items():
+        fractions = {variable.casefold(): variable for variable in table.fractions}
+        given = [(v, u) for _, v, u in table.listed_items() if v.casefold() not in fractions]
+        for variable in fractions.values():  # a factor under [units] applies to the percentage
+            if not isinstance(description.setting(units, variable), float):
+                given.append((variable, "percent"))
+        for variable, unit in given:
             if not unit or not description.uses(variable):
                 continue
             declared = description.setting(units, variable) or units.setdefault(variable, unit)
@@ -80,19 +89,43 @@ def _with_units(description: Description, source: str) -> Description:
     return description.model_copy(update={"units": units})
 
 
-def _spans(raw: RawStays, description: Description) -> Spans:
-    count = len(raw.ids)
-    spans = Spans(raw.stay_times.get("start"), np.full(count, np.inf), description.length or np.inf)
-    if end := raw.stay_times.get("end"):
-        hours = spans.since_start(end, slice(None), "The stays' end")
-        spans = replace(spans, end=np.where(np.isnan(hours), np.inf, hours))
-    return spans
+def _spans(raw: RawStays, stays: StayTables, table: StayTable) -> Spans:
+    """Return when the stays take place, and bring their ends forward to any time under `until`."""
+    count, length = len(raw.ids), stays.description.length or np.inf
+    spans = Spans(raw.stay_times.get("start"), np.full(count, np.inf), length)
+    if not (end := raw.stay_times.get("end")):
+        if table.until:  # or else only those who died would be known to have stayed so long
+            raise InputError(f"{raw.name}: until needs the stays' end. Name it under [columns].")
+        return spans
+    hours = spans.since_start(end, slice(None), "The stays' end")
+    for column, times in stays.early_ends(table):
+        if np.isnan(times.hours).all():
+            continue
+        earlier = spans.since_start(times, slice(None), column)
+        is_earlier = earlier < np.nan_to_num(hours, nan=np.inf)
+        hours = np.where(is_earlier, earlier, hours)
+        origin = spans.start.hours if spans.start and spans.start.dated == end.dated else 0
+        end = replace(end, hours=np.where(is_earlier, origin + earlier, end.hours))
+    raw.stay_times["end"] = end
+    return replace(spans, end=np.where(np.isnan(hours), np.inf, hours))
 
 
-def _add_measurements(raw: RawStays, collector: Collector, unit: float) -> None:
+def _note_absent(source: str, stays: StayTables) -> None:
+    """Give one notice of the optional tables that are absent, and that would give variables."""
+    uses = stays.description.uses
+    lacking = [t for t in stays.absent if any(map(uses, t.variables)) or not t.is_shipped]
+    names = dict.fromkeys(name for table in lacking for name in table.variables if uses(name))
+    if lacking:
+        lost = f", which would give {listed(names, 8)}" if names else ""
+        notice(f"{source} has no table {listed(Path(t.file).name for t in lacking)}{lost}.")
+
+
+def _add_measurements(
+    raw: RawStays, variables: Iterable[tuple[Readings, np.ndarray, np.ndarray]], unit: float
+) -> None:
     """Give the stays their readings, with all times on the clock of their start."""
     stay, hours, rows = [np.empty(0, np.uint32)], [np.empty(0)], 0
-    for readings, its_stays, its_hours in collector.readings(raw.name):
+    for readings, its_stays, its_hours in variables:
         raw.readings.append(replace(readings, rows=slice(rows, rows := rows + len(its_stays))))
         stay.append(its_stays)
         hours.append(its_hours)

@@ -3,7 +3,7 @@
 from collections.abc import Iterator
 from typing import Annotated, Any, Self
 
-from pydantic import BeforeValidator, Field, model_validator
+from pydantic import BeforeValidator, Field, PrivateAttr, model_validator
 
 from secondsite.sites.settings import Bounds, Hours, StrictSettings, Word, Words
 from secondsite.tables.durations import TimeUnit
@@ -15,19 +15,39 @@ def _by_name(value: object) -> object:
     return {name: name for name in names} if isinstance(names, list | tuple) else value
 
 
-class _Table(StrictSettings):
+class File(StrictSettings):
+    """Where a table is."""
+
     file: Any  # a path within the site's folder, or a data frame
+    sheet: str | None = None
+
+
+class _Table(File):
     filter: dict[str, Bounds | Words] = Field(default_factory=dict)
     exclude: dict[str, Bounds | Words] = Field(default_factory=dict)
+    optional_columns: Words = ()  # a setting that names one which is absent is not applied
+    # A description that ships with the package lists values and items that few exports have all of.
+    _shipped: bool = PrivateAttr(False)
+
+    @property
+    def is_shipped(self) -> bool:
+        return self._shipped
 
 
-class StayTable(_Table):
-    """The table that has a row for each stay."""
+class StaticTable(_Table):
+    """A table whose rows describe whole stays."""
 
     variables: Annotated[dict[str, Word], BeforeValidator(_by_name)] = Field(default_factory=dict)
 
 
-class Join(StayTable):
+class StayTable(StaticTable):
+    """The table that has a row for each stay."""
+
+    until: Words = ()  # columns of times, such as that of death, which end a stay before its end
+    youngest: Annotated[float, Field(ge=0, allow_inf_nan=False)] | None = None
+
+
+class Join(StaticTable):
     """A table that has at most one row for each stay, such as that of its patient."""
 
     key: str
@@ -35,14 +55,23 @@ class Join(StayTable):
     optional: bool = False
 
 
-class Dictionary(StrictSettings):
+class Dictionary(File):
     """A table that says what each item code means."""
 
-    file: Any
     item: str
     variable: str
     unit: str | None = None
     optional: bool = False
+
+
+class Specimen(StrictSettings):
+    """The item whose row gives the kind of a specimen, and the kinds that some variables need."""
+
+    item: Word
+    keep: Annotated[Words, Field(min_length=1)]
+    variables: Annotated[Words, Field(min_length=1)]
+    key: str | None = None  # by default, a specimen's rows have the same key and time
+    value: str | None = None  # by default, the table's own column of values
 
 
 class Measurements(_Table):
@@ -53,6 +82,7 @@ class Measurements(_Table):
     optional: bool = False
     time: str
     date: str | None = None
+    known: str | None = None  # when each value became known
     time_unit: TimeUnit | None = None
     day_first: bool | None = None
     zone: str | None = None
@@ -61,6 +91,8 @@ class Measurements(_Table):
     value: str | None = None
     unit: str | None = None
     dictionary: Dictionary | None = None
+    specimen: Specimen | None = None
+    fractions: Words = ()  # variables in percent, whose values up to 1 are fractions
     # Each variable's items, or a wide table's columns. They may be grouped by their unit.
     variables: Annotated[dict[str, dict[str, Words] | Words], BeforeValidator(_by_name)] = Field(
         default_factory=dict
@@ -69,10 +101,19 @@ class Measurements(_Table):
     @model_validator(mode="after")
     def _consistent(self) -> Self:
         if bool(self.item) != bool(self.value) or (
-            not self.item and (self.unit or self.dictionary)
+            not self.item and (self.unit or self.dictionary or self.specimen)
         ):
             raise ValueError("a long table needs both item and value")
+        listed = {name.casefold() for name in self.variables}
+        for setting, name in self.named_variables():
+            if listed and name.casefold() not in listed:
+                raise ValueError(f"{setting} names {name!r}, which is not under its variables")
         return self
+
+    def named_variables(self) -> Iterator[tuple[str, str]]:
+        """Yield each variable that another setting than `variables` names, after that setting."""
+        yield from (("fractions", name) for name in self.fractions)
+        yield from (("specimen", name) for name in self.specimen.variables) if self.specimen else ()
 
     def listed_items(self) -> Iterator[tuple[str, str, str | None]]:
         """Yield each listed item or column, with its variable and its unit."""

@@ -1,8 +1,8 @@
 """Find and open the tables that a description names, and join those that describe each stay."""
 
 import os
-from collections.abc import Iterator
-from dataclasses import dataclass
+from collections.abc import Callable, Generator, Iterator
+from dataclasses import dataclass, replace
 from decimal import Decimal
 from functools import cached_property
 from itertools import islice
@@ -17,22 +17,37 @@ from secondsite.errors import InputError, listed, suggestion
 from secondsite.notices import exclude, notice
 from secondsite.progress import progress
 from secondsite.sites.records.description import Description
-from secondsite.sites.records.layouts.readings import column_readings
-from secondsite.sites.records.layouts.role_columns import RoleColumns
+from secondsite.sites.records.dictionary import Entry
+from secondsite.sites.records.layouts.readings import column_entries, column_readings
+from secondsite.sites.records.layouts.role_columns import AGE, RoleColumns
 from secondsite.sites.records.layouts.roles import require_role
 from secondsite.sites.records.layouts.stay_rows import StayRows
-from secondsite.sites.records.linked.settings import Join, Measurements, StayTable
+from secondsite.sites.records.linked.settings import (
+    File,
+    Join,
+    Measurements,
+    StaticTable,
+    StayTable,
+)
 from secondsite.sites.records.raw import Readings
 from secondsite.sites.selection import NothingLeft, matches
+from secondsite.sites.settings import Bounds
 from secondsite.tables.chunks import cell_count, chunks
 from secondsite.tables.durations import UNITS
+from secondsite.tables.labels import canonical
 from secondsite.tables.names import normalised
-from secondsite.tables.reading import TABLE_SUFFIXES, table_of
+from secondsite.tables.reading import (
+    TABLE_SUFFIXES,
+    InSheet,
+    require_sheet_applies,
+    table_of,
+)
 from secondsite.tables.sieve import Wanted
 from secondsite.tables.table import Table
-from secondsite.tables.times import TimeReader
+from secondsite.tables.times import TimeReader, Times
 
 WHOLE_CELLS = 1_000_000  # a larger table of measurements is read in chunks
+NAMED, NOT_LISTED = "site.toml names it", "site.toml does not list it under variables"
 MOST_ENTRIES = 2000  # of a folder, which are looked at for tables
 
 
@@ -73,23 +88,22 @@ class Folder:
             raise InputError(f"{self.path} holds both {names}. Name the one to use in site.toml.")
         return next(iter(named), None)
 
-    def source(self, file: Any, *, optional: bool = False, lost: str = "") -> Any:
-        """Return a table's path or its data frame. For an optional one that is absent, return None
-        and give a notice, which ends in `lost`."""
-        if not isinstance(file, str | PathLike):
+    def source(self, table: File, *, optional: bool = False) -> Any:
+        """Return a table's path or its data frame, or None for an optional one that is absent."""
+        if not isinstance(file := table.file, str | PathLike):
+            require_sheet_applies(file, table.sheet)
             return file
         if path := self.find(file):
-            return path
+            return InSheet(path, table.sheet) if table.sheet else path
         if not optional:
             hint = suggestion(table_name(Path(file)), map(table_name, self.files))
             raise InputError(f"{self.path} has no table {file}. {hint}")
-        notice(f"{self.path.resolve().name} has no table {Path(file).name}{lost}.")
         return None
 
     def whole(self, source: Any, name: str) -> Table:
         return table_of(source, name, lenient=True, encoding=self.encoding)
 
-    def in_chunks(self, source: Any, name: str, wanted: Wanted) -> Iterator[Table]:
+    def in_chunks(self, source: Any, name: str, wanted: Wanted) -> Generator[Table, None, None]:
         """Yield a table in one piece or, if it is large, in several."""
         if not isinstance(source, Path) or (cells := cell_count(source)) <= WHOLE_CELLS:
             yield self.whole(source, name)
@@ -112,16 +126,46 @@ def _entries(folder: Path) -> list[Path]:
     return [folder / name for name in names if not name.startswith((".", "__MACOSX"))]
 
 
-def passing(table: Table, settings: StayTable | Measurements) -> Iterator[tuple[str, np.ndarray]]:
-    """Yield the column of each of a table's row filters, and the mask of the rows that pass it."""
-    for keeps, conditions in ((True, settings.filter), (False, settings.exclude)):
-        for name, condition in conditions.items():
-            column = table.require(name)
-            try:
-                met = matches(table.groups(column), condition, table.source)
-            except NothingLeft:
-                met = np.zeros(len(table), bool)
-            yield column, met == keeps
+def has_column(
+    table: StaticTable | Measurements, source: str, find: Callable[[str], object], name: str
+) -> bool:
+    """Return False, with a notice, for an optional column that `find` does not find."""
+    if find(name) or name.casefold() not in map(str.casefold, table.optional_columns):
+        return True
+    notice(f"{source} has no column {name}, so the setting that names it is not applied.")
+    return False
+
+
+class RowFilters:
+    """A table's `filter` and `exclude`, which may be applied to one chunk after another."""
+
+    def __init__(self, settings: StaticTable | Measurements) -> None:
+        self._settings = settings
+        self._unmet: dict[tuple[bool, str], list[str]] = {}  # the listed values that no row has
+
+    def passing(self, table: Table) -> Iterator[tuple[str, np.ndarray]]:
+        """Yield the column of each filter, and the mask of the rows that pass it."""
+        settings = self._settings
+        for keeps, conditions in ((True, settings.filter), (False, settings.exclude)):
+            for name, condition in conditions.items():
+                if not has_column(settings, table.name, table.find, name):
+                    continue
+                cells = table.groups(column := table.require(name))
+                try:
+                    met = matches(cells, condition, table.source)
+                except NothingLeft:
+                    met = np.zeros(len(table), bool)
+                if not (isinstance(condition, Bounds) or settings.is_shipped):
+                    found = {canonical(str(value)) for value in cells.filter(met).unique()}
+                    unmet = self._unmet.get((keeps, column), condition)
+                    self._unmet[keeps, column] = [v for v in unmet if canonical(v) not in found]
+                yield column, met == keeps
+
+    def note_unmet(self, source: str) -> None:
+        """Give a notice of the listed values that no row had, since they may be misspelled."""
+        unmet = [f"{column} = {v}" for (_, column), values in self._unmet.items() for v in values]
+        if unmet:
+            notice(f"{source}: filter or exclude lists what no row has: {listed(unmet)}.")
 
 
 def key_text(table: Table, column: str) -> pl.Series:
@@ -145,20 +189,45 @@ class StayTables(RoleColumns):
         self.clock = TimeReader(
             UNITS[description.time_unit], description.day_first, description.zone
         )
-        whole = folder.whole(folder.source(stays.file), "stays")
+        whole = folder.whole(folder.source(stays), "stays")
         table, column = self._chosen(whole, stays, "stay"), require_role(whole, description, "id")
         self._id, self._filtered = column, len(table) < len(whole)
         table, keys = _one_row_each(table, column, "stays need ids of their own", "stay")
+        self.roles[table.source, column] = "id"
         order = keys.arg_sort().to_numpy()
         self.ids = keys.gather(order)
         self.main = StayRows(table.take(order), np.arange(len(order), dtype=np.uint32))
-        self.parts, self._variables = [self.main], [stays.variables]
+        self.parts, self._settings = [self.main], list[StaticTable]([stays])
+        self.absent: list[Join | Measurements] = []  # the optional tables that the folder lacks
         for join in description.joins:
-            lost = f", so there is no {listed(join.variables)}" if join.variables else ""
-            source = folder.source(join.file, optional=join.optional, lost=lost)
-            if source is not None:
+            if (source := folder.source(join, optional=join.optional)) is None:
+                self.absent.append(join)
+            else:
                 self.parts.append(self._joined(folder.whole(source, f"joined by {join.key}"), join))
-                self._variables.append(join.variables)
+                self._settings.append(join)
+        if stays.youngest:
+            self._leave_out_younger(stays.youngest)
+
+    def _leave_out_younger(self, youngest: float) -> None:
+        """Leave out the stays that begin before this age. One with no age is kept."""
+        age, table = self.attribute(AGE), self.main.table
+        if not age.dtype.is_numeric():
+            raise InputError(f"{table.source}: youngest needs ages, but {age.name} holds text.")
+        if (young := (age < youngest).fill_null(False).to_numpy()).all():
+            raise InputError(f"{table.source}: every age is under youngest = {youngest:g}.")
+        if count := int(young.sum()):
+            notice(f"{table.name}: {count:,} stay(s) under the age of {youngest:g} are left out.")
+            exclude(table.name, f"an age under {youngest:g}", count, "stay")
+            number = (np.cumsum(~young) - 1).astype(np.uint32)
+            kept = (part.take(~young[part.stay]) for part in self.parts)
+            self.parts = [StayRows(part.table, number[part.stay]) for part in kept]
+            self.ids, self.main, self._filtered = self.ids.filter(~young), self.parts[0], True
+
+    def early_ends(self, stays: StayTable) -> Iterator[tuple[str, Times]]:
+        """Yield each column that `until` names, with its (S,) times."""
+        for name in stays.until:
+            if has_column(stays, f"{self.main.table.name}, with its joins,", self._find, name):
+                yield name, self._stay_time(*self._used("until", self._require(name))).as_dates()
 
     def keys(self, table: Join | Measurements, name: str) -> pl.Series:
         """Return the (S,) value of each stay that the key of the table `name` is matched with."""
@@ -181,8 +250,8 @@ class StayTables(RoleColumns):
         wanted = {name.casefold() for name in names}
         listed_as = (
             (part, part.table.require(column), name)
-            for part, variables in zip(self.parts, self._variables, strict=True)
-            for name, column in variables.items()
+            for part, settings in zip(self.parts, self._settings, strict=True)
+            for name, column in settings.variables.items()
             if name.casefold() in wanted
         )
         return super()._find(*names) or next(listed_as, None)
@@ -191,8 +260,8 @@ class StayTables(RoleColumns):
         """Return the listed variables of every table. No other column becomes an input, since
         many of them are known only after the outcome."""
         found = []
-        for part, variables in zip(self.parts, self._variables, strict=True):
-            for name, column in variables.items():
+        for part, settings in zip(self.parts, self._settings, strict=True):
+            for name, column in settings.variables.items():
                 if self.description.uses(name):
                     cells = part.table.cells[part.table.require(column)].alias(name).to_frame()
                     alone = Table(part.table.source, cells, part.table.lines, part.table.unit)
@@ -200,19 +269,42 @@ class StayTables(RoleColumns):
                     found += column_readings(alone, [name], chosen, part.stay)
         return found
 
-    def _chosen(self, table: Table, settings: StayTable, unit: str) -> Table:
+    def entries(self) -> list[Entry]:
+        """Return an entry for each column of the stays' tables, once all have been read."""
+        tables, roles, gives = [part.table for part in self.parts], dict(self.roles), {}
+        for table, settings in zip(tables, self._settings, strict=True):
+            keys = [settings.key] if isinstance(settings, Join) else []
+            others = {"key": keys, "filter": [*settings.filter, *settings.exclude]}
+            for role, names in others.items():
+                for column in filter(None, map(table.find, names)):
+                    roles.setdefault((table.source, column), role)
+            for name, listed_column in settings.variables.items():
+                if self.description.uses(name):
+                    gives[table.name, table.require(listed_column)] = name
+        return [
+            giving(entry.column, entry.table, gives[entry.table, entry.column])
+            if (entry.table, entry.column) in gives and not entry.has_role
+            else replace(entry, reason=NAMED)
+            if entry.type in ("key", "filter", "until")
+            else entry
+            for entry in column_entries(tables, roles, {}, NOT_LISTED, self.description)
+        ]
+
+    def _chosen(self, table: Table, settings: StaticTable, unit: str) -> Table:
         """Return the rows that pass a table's filters, and count the others as `unit`."""
         table, kept = table.without(self.description.missing_words), np.ones(len(table), bool)
-        for column, passes in passing(table, settings):
+        filters = RowFilters(settings)
+        for column, passes in filters.passing(table):
             if not (kept & passes).any():
                 held = listed(table.text(column).drop_nulls().unique().sort())
                 raise InputError(
                     f"{table.source}: the filter on {column} leaves nothing. It holds {held}."
                 )
-            if lost := int((kept & ~passes).sum()):
-                notice(f"{table.name}: the filter on {column} leaves out {lost:,} {unit}(s).")
-                exclude(table.name, f"the filter on {column}", lost, unit)
+            exclude(table.name, f"the filter on {column}", lost := (kept & ~passes).sum(), unit)
+            if lost and unit == "stay":
+                notice(f"{table.name}: the filter on {column} leaves out {lost:,} stay(s).")
             kept &= passes
+        filters.note_unmet(table.name)
         return table.take(kept)
 
     def _joined(self, table: Table, join: Join) -> StayRows:
@@ -232,6 +324,11 @@ class StayTables(RoleColumns):
             )
         stay = rows.is_not_null().arg_true().to_numpy()
         return StayRows(table.take(rows.drop_nulls().to_numpy()), stay)
+
+
+def giving(column: str, table: str, variable: str) -> Entry:
+    """Return the entry of a column that is listed for a variable, which has an entry too."""
+    return Entry(column, table, "value", f"it gives {variable}")
 
 
 def unmatched(table: Table, keys: pl.Series, stay_keys: pl.Series) -> InputError:
@@ -255,7 +352,7 @@ def _one_row_each(table: Table, column: str, why: str, unit: str) -> tuple[Table
     if keys.drop_nulls().is_duplicated().any():
         first = table.cells.select(pl.struct(pl.all()).is_first_distinct()).to_series()
         if copies := (kept & ~first).sum():
-            notice(f"{table.name}: {copies:,} row(s) are exact copies, and count once.")
+            exclude(table.name, "an exact copy of another row", int(copies), "row")
         kept &= first
     table, keys = table.take(kept.to_numpy()), keys.filter(kept)
     if len(again := (~keys.is_first_distinct()).arg_true()):
