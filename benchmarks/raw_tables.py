@@ -7,7 +7,9 @@ the demos, about one row in seven has a wanted item, and a quarter of those lie 
 Install DuckDB first.
 """
 
+import os
 import sys
+import tempfile
 import tomllib
 from datetime import datetime
 from pathlib import Path
@@ -24,8 +26,10 @@ ROWS_IN_A_STAY, STAYS_IN_A_BLOCK = 5000, 200
 settings = Measurements(**tomllib.loads(shipped_text("mimic4"))["measurements"][0])
 ITEMS = [int(item) for item, *_ in settings.listed_items()]
 FIRST_DAY = datetime(2150, 1, 1)
+READ = "from secondsite.sites.records.reader import StayReader; StayReader()(folder)"
 PROGRAMS = {
-    "secondsite": "from secondsite.sites.records.reader import StayReader; StayReader()(folder)",
+    "secondsite": READ,
+    "secondsite, from its cache": READ,
     "polars": (
         "import polars as pl; pl.scan_csv(file).filter(pl.col('itemid').is_in(items))"
         ".select('stay_id', 'charttime', 'itemid', 'valuenum').collect(engine='streaming')"
@@ -96,9 +100,10 @@ for millions in map(int, sys.argv[2:] or (10, 100)):
         write(folder, millions)
     file = str(folder / "chartevents.csv.gz")
     print(f"{millions} million rows, {Path(file).stat().st_size / 1e9:.2f} GB gzipped")
-    for name, program in PROGRAMS.items():
-        start = children_cpu()
-        code = f"folder, file, items = {(str(folder), file, ITEMS)!r}; {program}"
-        seconds, memory = peak_memory(sys.executable, "-c", code)
-        busy = children_cpu() - start
-        print(f"  {name}: {seconds:.1f} s, {busy:.1f} s of CPU, {memory:.2f} GB", flush=True)
+    with tempfile.TemporaryDirectory() as os.environ["SECONDSITE_CACHE"]:
+        for name, program in PROGRAMS.items():
+            start = children_cpu()
+            code = f"folder, file, items = {(str(folder), file, ITEMS)!r}; {program}"
+            seconds, memory = peak_memory(sys.executable, "-c", code)
+            busy = children_cpu() - start
+            print(f"  {name}: {seconds:.1f} s, {busy:.1f} s of CPU, {memory:.2f} GB", flush=True)

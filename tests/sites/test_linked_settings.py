@@ -153,3 +153,15 @@ def test_tables_may_be_the_sheets_of_one_workbook(tmp_path):
             cells.write_excel(book, table["file"])
             table |= {"file": "export", "sheet": table["file"]}
     assert read_site(secondsite.describe_site(tmp_path, **settings)).digest == expected
+
+
+def test_a_draft_names_the_times_of_death_and_of_results(tmp_path):
+    stays = "stay_id,intime,outtime,death_time,died\n"
+    stays += "1,2024-03-01 08:00,2024-03-03 08:00,2024-03-02 07:00,1\n"
+    stays += "2,2024-03-01 08:00,2024-03-03 08:00,,0\n"
+    write(tmp_path / "export/stays.csv", stays)
+    rows = "2,2024-03-01 11:30,2024-03-01 09:00,K,4.1\n" * 2
+    write(tmp_path / "export/labs.csv", f"stay_id,result_time,sample_time,test,value\n{rows}")
+    found = read_site(write(tmp_path / "a.toml", secondsite.describe(tmp_path / "export"))).data
+    assert measured(found, "K") == pytest.approx({("2", 4): 4.1})
+    np.testing.assert_array_equal(found.unit_labels()[:, 0], [np.nan, 0])

@@ -26,6 +26,7 @@ from secondsite.tables.reading import (
     text_table,
 )
 from secondsite.tables.sieve import NEWLINE, QUOTE, Sieve, Sifted, Wanted, count_of
+from secondsite.tables.summary_rows import without_second_header
 from secondsite.tables.table import Table
 
 CHUNK_BYTES, CHUNK_CELLS = 2**25, 2**23
@@ -92,7 +93,7 @@ def _of_text(path: Path, encoding: str | None, wanted: Wanted | None) -> Iterato
         source, blocks = str(path), lines.blocks(SAMPLE_BYTES if wanted else CHUNK_BYTES)
         _, body = next(blocks, (0, bytearray()))
         first = parse_delimited(source, bytes(body), encoding)
-        yield text_table(source, first, lenient=True)
+        yield without_second_header(text_table(source, first, lenient=True))
         above = first.first_line - 1
         top = b"".join(line + b"\n" for line in body.split(b"\n", above)[:above])
         form = _Form(source, encoding, replace(first, cells=first.cells.clear()), top)

@@ -28,7 +28,9 @@ ROW_ID = r"^row(id|nr|no|number)$"
 STAY, ADMISSION = r"stay|icu", r"adm|enc|visit|case|episode|fall|csn"
 PATIENT = r"^(unique|pseudo)?(pat|patient|subject|person|p)(id|nr|no|key|number)?$|mrn"
 TIME = r"time$|date|offset|^(hours?|minutes?|days?|when|zeit)|(taken|recorded|measured|charted)"
-LATE_TIME = r"store|entry|entered|revised|updated"
+KNOWN_TIME = r"store|revised|resulted|result(time|date)|report|verif|releas|befund"
+LATE_TIME = rf"{KNOWN_TIME}|entry|entered|updated"  # a row may be entered long after it was known
+DEATH = r"death|died|deceased|^dod|todes|sterbe"
 START, END = r"^in|admit|admission|start|begin|aufnahme", r"^out|disch|end|stop|entlass"
 ITEM = r"item|code|variable|param|test|analyte|label|name|concept"
 VALUE = r"valuenum|^value|value$|result$|wert|rate$|amount"
@@ -214,6 +216,7 @@ def draft(path: Path, encoding: str | None) -> str | None:
             "",
             "[stays]",
             f"file = {toml_value(stays.name)}",
+            *_until(joined, roles),
             *_static(stays),
             *joins,
             *measurements,
@@ -258,6 +261,19 @@ def _roles(joined: list[Sample], stay_id: str) -> tuple[list[str], list[str]]:
     ], settings
 
 
+def _until(joined: list[Sample], roles: list[str]) -> list[str]:
+    """End the stays at a time of death. A date alone would end them too early."""
+    deaths = [
+        column
+        for sample in joined
+        for column in sample.named(DEATH, filter(sample.is_dated, sample.times))
+        if sample.values(column).str.contains(r"\d:\d\d").any()
+        and not sample.values(column).str.contains("00:00:00", literal=True).all()
+    ]
+    ends = deaths and any(line.startswith("end = ") for line in roles)
+    return [f"until = {toml_value(deaths[0])}   # nobody is scored after dying"] if ends else []
+
+
 def _static(sample: Sample) -> list[str]:
     """List only the age and the sex, since other columns may be known only after the outcome."""
     patterns = {"Age": "^(anchor)?age$|^alter$", "Sex": "^(sex|gender|geschlecht)$"}
@@ -285,6 +301,10 @@ def _measurements(
     time = sample.times[0]
     lines = ["", "[[measurements]]", *_keyed(sample, pair), f"time = {toml_value(time)}"]
     lines += [] if sample.is_dated(time) else [_time_unit(time)]
+    later = [c for c in sample.times[1:] if sample.is_dated(c) == sample.is_dated(time)]
+    for column in sample.named(LATE_TIME, later)[:1]:
+        mark = "" if sample.named(KNOWN_TIME, [column]) else "# "
+        lines.append(f"{mark}known = {toml_value(column)}   # a value counts from this time on")
     free = [c for c in sample.table.cells.columns if c not in (*sample.times, pair[0])]
     repeated = [column for column in free if not sample.is_unique(column)]
     items = sample.named(ITEM, repeated)
