@@ -2,7 +2,6 @@
 
 import re
 import tempfile
-from dataclasses import replace
 from os import PathLike
 from pathlib import Path
 from typing import Any
@@ -66,7 +65,7 @@ def inspect(
 
 
 def _inspect_records(sites: Sources, positive: str | None) -> Inspection:
-    """Describe each site. What the sites of one export share is shown with the first of them."""
+    """Describe each site. The sites of one export share their dictionary and their notices."""
     reader, read, site_notices, exports = StayReader(positive), [], [], {}
     for source in sources(sites):
         with keep_notices(quietly=True):
@@ -86,8 +85,10 @@ def _inspect_records(sites: Sources, positive: str | None) -> Inspection:
             table = dictionary_table(site.dictionary, site.data, found[site.name])
         elif each:
             whole = site.data.pool(each)
-            table = dictionary_table(site.dictionary, whole, whole.profiles())
-            table = replace(table, caption=f"The columns of all {len(each):,} sites of this export")
+            shared = dictionary_table(site.dictionary, whole, whole.profiles())
+            sections.append(
+                Section(f"The columns of the next {len(each):,} sites", tables=[shared])
+            )
         sections.append(site_section(site, notices[site.name], table))
     limit = 1  # what inspect prints stays at the hospital
     shifted = shifts(found, limit) if len(read) > 1 else []

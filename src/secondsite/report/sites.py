@@ -2,6 +2,7 @@
 
 import json
 from collections.abc import Iterable, Sequence
+from dataclasses import replace
 from pathlib import Path
 from typing import TYPE_CHECKING
 
@@ -58,7 +59,7 @@ def dictionary_section(entries: Sequence[Entry]) -> Section:
     """Show how the columns of a model's development sites were read."""
     rows = [
         list[str | Cell]([_column(e, entries), _read_as(e), _levels_or_unit(e), e.reason])
-        for e in entries
+        for e in _shown(entries)
     ]
     header = ["Column", "Read as", "Levels or unit", "Why"]
     note = "Levels and names that very few patients have are not shown."
@@ -77,7 +78,7 @@ def dictionary_table(
     of_levels = {variable_of(key): one for key, one in profiles.items() if isinstance(key, Level)}
     treatments = {variable_of(name).casefold() for name in stays.treatments}
     rows: list[Row] = []
-    for entry in entries:
+    for entry in _shown(entries):
         key, values, missing = entry.variable.casefold(), _levels_or_unit(entry), ""
         if profile := (of_levels if entry.type == CATEGORY else profiles).get(key):
             missing = percent(1 - profile.share_of_stays)
@@ -95,12 +96,24 @@ def dictionary_table(
     return ReportTable("dictionary", "", header, rows)
 
 
+def _shown(entries: Sequence[Entry]) -> list[Entry]:
+    """Return the entries in order. Of several tables, the variables come first, and a table's
+    columns that are unused for one reason share a row."""
+    if len({entry.table for entry in entries}) < 2:
+        return list(entries)
+    unused: dict[tuple[str, str], list[Entry]] = {}
+    for entry in (entry for entry in entries if entry.type == UNUSED):
+        unused.setdefault((entry.table, entry.reason), []).append(entry)
+    used = sorted((e for e in entries if e.type != UNUSED), key=lambda entry: not entry.variable)
+    return used + [replace(g[0], column=", ".join(e.column for e in g)) for g in unused.values()]
+
+
 def _column(entry: Entry, entries: Sequence[Entry]) -> str:
     """Return a column's name, with its table's if the site has several, and any new name."""
     name = entry.column
     if entry.variable and entry.variable.casefold() != name.casefold():
         name += f", as {entry.variable}"
-    return name if entry.table == entries[0].table else f"{name} ({entry.table})"
+    return name if entry.table in ("", entries[0].table) else f"{name} ({entry.table})"
 
 
 def _read_as(entry: Entry) -> str:

@@ -176,7 +176,12 @@ def _development_counts(
         total: Count = shown(patients, limit) if is_small(patients, limit) else WITHHELD
     else:
         total = shown(patients, limit)
-    if (same and same.counts.hides_events) or any(isinstance(count, str) for count in each):
+    unscored = same and is_small(patients - same.counts.patients, limit)  # as sites shared them
+    if (
+        (same and same.counts.hides_events)
+        or unscored
+        or any(isinstance(count, str) for count in each)
+    ):
         each = [count if isinstance(count, str) else WITHHELD for count in each]
     return total, each
 

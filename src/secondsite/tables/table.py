@@ -134,6 +134,8 @@ class Table:
     def parsed(self, column: str, *, measured: bool = False) -> ParsedNumbers:
         """Read a column as numbers, and note the rows that are not. Ambiguity is an error."""
         cells, nowhere = self.cells[column], np.empty(0, np.int64)
+        if cells.dtype == pl.Duration and measured:
+            cells = cells.dt.total_microseconds() / 3.6e9  # hours
         if cells.dtype.is_numeric() or cells.dtype == pl.Boolean:
             found = ParsedNumbers(cells.cast(pl.Float64).to_numpy(writable=True), nowhere, nowhere)
         else:

@@ -301,11 +301,6 @@ class Description(SiteSettings):
             if names & {name.casefold() for name in getattr(self, key)}
         } | {"rename" for old in self.rename if old.casefold() == variable.casefold()}
 
-    def is_categorical(self, variable: str) -> bool:
-        """Return whether a variable is declared to be categorical, or is known only as that."""
-        levels = self.known_levels(variable)
-        return "categorical" in self.declaring(variable) or bool(levels and "" not in levels)
-
     def is_variable(self, column: str) -> bool:
         """Return whether a column is declared or known to be a variable, whatever it is called."""
         entry = self.known_entry(column)
@@ -363,9 +358,6 @@ class Description(SiteSettings):
         """Return what one of the settings has for a variable, under its old name or its new one."""
         by_name = {name.casefold(): value for name, value in values.items()}
         return next((by_name[name] for name in self.names_of(variable) if name in by_name), None)
-
-    def has_range_or_unit(self, variable: str) -> bool:
-        return bool(self.setting(self.ranges, variable) or self.setting(self.units, variable))
 
     def is_code(self, values: np.ndarray) -> np.ndarray:
         """Return the mask of the numbers that stand for a missing value."""

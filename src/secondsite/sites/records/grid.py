@@ -1,6 +1,6 @@
 """Put a site's rows on a grid of time steps. A step holds the last value measured within it."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 
 import numpy as np
 
@@ -164,7 +164,7 @@ def stay_bounds(raw: RawStays, step: float, length: float | None) -> StayBounds:
     if start and (main.times.dated or not start.dated):
         if main.times.dated != start.dated:
             raise InputError(f"{raw.name}: the times are dates, but start is not. Make it a date.")
-        _require_same_zone(raw, start)
+        _require_same_zone(start, main.times, raw.name)
         start_hours = start.hours
     elif absolute:
         hours = _without_far(main, main.times.hours, count, step)
@@ -225,28 +225,32 @@ def _require_steps(raw: RawStays, steps: float, stay: int | None = None) -> None
 def _since_start(
     raw: RawStays, start_hours: np.ndarray, times: Times, stay: np.ndarray | slice
 ) -> np.ndarray:
-    """Convert times to hours since each stay's hour 0.
+    origin = replace(raw.timeline.times, hours=start_hours)
+    return since_start(times, origin, raw.stay_times.get("start"), stay, raw.name)
 
-    Where the measurements are dated, a time that is a plain number already counts from hour 0.
+
+def since_start(
+    times: Times, origin: Times, start: Times | None, stay: np.ndarray | slice, source: str
+) -> np.ndarray:
+    """Convert times to hours since each stay's `origin`, which is on the measurements' clock.
+
+    Where that has dates, a time that is a plain number already counts from there.
     """
-    main = raw.timeline.times
-    if times.dated and not main.dated:
-        start = raw.stay_times.get("start")
+    if times.dated and not origin.dated:
         if not (start and start.dated):
             raise InputError(
-                f"{raw.name} gives its measurements' times as numbers, and others as dates. "
+                f"{source} gives its measurements' times as numbers, and others as dates. "
                 "Name the date at which each stay begins, as start under [columns]."
             )
         return times.hours - start.hours[stay]
-    _require_same_zone(raw, times)
-    return times.hours - start_hours[stay] if times.dated == main.dated else times.hours
+    _require_same_zone(times, origin, source)
+    return times.hours - origin.hours[stay] if times.dated == origin.dated else times.hours
 
 
-def _require_same_zone(raw: RawStays, times: Times) -> None:
-    main = raw.timeline.times
-    if times.dated and main.dated and times.zoned != main.zoned:
+def _require_same_zone(times: Times, others: Times, source: str) -> None:
+    if times.dated and others.dated and times.zoned != others.zoned:
         raise InputError(
-            f"{raw.name}: some of its times name a zone and others do not. "
+            f"{source}: some of its times name a zone and others do not. "
             'Give the zone of the others in site.toml: zone = "Europe/Paris".'
         )
 
@@ -351,7 +355,8 @@ def note_outside(grid: Grid, cells: np.ndarray) -> None:
     if outside := len(cells) - len(inside):
         notice(
             f"{name}: {outside:,} row(s) lie before the start or after the end of their "
-            f"{raw.unit}, and are left out."
+            f"{raw.unit}, and are left out.",
+            minor=2 * outside < len(cells),
         )
         exclude(name, f"a time outside the {raw.unit}", outside, "row")
         stay, count = raw.timeline.stay, len(grid.first)
@@ -368,7 +373,8 @@ def note_empty_steps(grid: Grid, filled: np.ndarray) -> None:
     raw, name = grid.raw, grid.raw.name
     if raw.one_row_per_time and not filled.all():
         notice(
-            f"{name}: {(~filled).sum():,} time steps have no row, and count as nothing measured."
+            f"{name}: {(~filled).sum():,} time steps have no row, and count as nothing measured.",
+            minor=True,
         )
     if (gaps := (np.diff(np.flatnonzero(filled)) > LONG_GAP).sum()) and np.isinf(
         grid.limits[1]
@@ -377,5 +383,5 @@ def note_empty_steps(grid: Grid, filled: np.ndarray) -> None:
             f"{name}: {gaps:,} gap(s) of over {LONG_GAP:,} steps lie within stays. "
             "Check their dates."
         )
-    elif filled.mean() < 0.05 and not raw.timeline.times.dated:
+    elif filled.mean() < 0.05 and not raw.timeline.times.dated and raw.timeline.times.unit == 1:
         notice(f"{name}: under 5% of the steps have a row. If time is not in hours, set time_unit.")

@@ -85,7 +85,9 @@ def _require_applicable(readings: list[Readings], description: Description, sour
     usable = [one for one in readings if not one.type or one.type.type in VARIABLES]
     known = [name for one in usable for name in (one.name, description.new_name(one.name))]
     for setting in ("predictors", "units", "ranges", "categorical", "amounts", "treatments"):
+        _require_used(getattr(description, setting), description, source, setting)
         require_known(getattr(description, setting), known, source, setting)
+    _require_used(description.rename, description, source, "rename")
     columns = {name.casefold() for name in known}
     starts = tuple(Level(name, "") for name in columns)
     unmatched = (old for old in description.rename if not old.casefold().startswith(starts))
@@ -110,6 +112,18 @@ def _require_applicable(readings: list[Readings], description: Description, sour
                 f"{source}: rename names the level {next(iter(levels))!r} of {one.name}, which is "
                 "read as numbers. List it under categorical, or remove that line."
             )
+
+
+def _require_used(
+    names: Iterable[str], description: Description, source: str, setting: str
+) -> None:
+    ignored = {name.casefold() for name in description.ignore}
+    renamed = {new.casefold() for new in description.rename.values()}
+    if both := [name for name in names if name.casefold() in ignored - renamed]:
+        raise InputError(
+            f"{source}: {setting} names {both[0]!r}, which is listed under ignore. Remove it from "
+            "one of the two."
+        )
 
 
 def _renamed_levels(

@@ -75,7 +75,8 @@ def column_readings(
     found = []
     for column in tracked(f"Reading {table.name}", columns):
         tally, values, wrong = Tally(temporal=True), np.empty(0), np.empty(0, np.int64)
-        if not table.cells[column].dtype.is_temporal():
+        dtype = table.cells[column].dtype
+        if not dtype.is_temporal() or (dtype == pl.Duration and description.is_variable(column)):
             parsed = table.parsed(column, measured=True)
             values, wrong = parsed.values, parsed.wrong
             text = table.text(column).gather(parsed.odd) if len(parsed.odd) else pl.Series([])
