@@ -204,7 +204,7 @@ def changed(table, column, value):
 @pytest.mark.parametrize(
     ("table", "settings", "message"),
     [
-        (changed(COHORT, "follow_up", -1), {}, "id b: the follow-up is negative"),
+        (changed(COHORT, "follow_up", -4), {}, "id b: the follow-up is negative"),
         (changed(COHORT, "follow_up", None), {}, "id b: there is an event but no follow-up time"),
         (COHORT, {"horizon": 500}, "past nearly all the follow-up"),
         (COHORT, {"horizon": "6mo"}, "horizon has a unit, but follow_up has none"),
@@ -229,7 +229,7 @@ def test_a_site_that_cannot_be_right_is_refused(table, settings, message, tmp_pa
 @pytest.mark.parametrize(
     ("table", "options", "message"),
     [
-        (changed(COHORT, "follow_up", -1), {}, "row 1: the follow-up is negative"),
+        (changed(COHORT, "follow_up", -4), {}, "row 1: the follow-up is negative"),
         (changed(COHORT, "follow_up", None), {}, "there is an event but no follow-up time"),
         (COHORT, {"horizon": 500}, "past nearly all the follow-up"),
         (COHORT, {"horizon": -1}, "must be a positive number"),

@@ -20,9 +20,9 @@ from secondsite.report.results import PredictionFile, Report, Run
 from secondsite.report.validation import Extras
 from secondsite.report.writer import write_report
 from secondsite.sites.predictions.matching import read_against, read_beside
-from secondsite.sites.predictions.reading import Columns, read_predictions
+from secondsite.sites.predictions.reading import Columns, read_predictions, require_usable_options
 from secondsite.sites.predictions.table import Predictions
-from secondsite.sites.sources import names
+from secondsite.sites.sources import in_sheet, names
 from secondsite.storage import run_folder
 from secondsite.tables.reading import table_of
 from secondsite.tables.table import Table
@@ -54,10 +54,12 @@ def validate(
     internal: str | Sequence[str] = (),
     resamples: int = RESAMPLES,
     force: bool = False,
-    follow_up: str | None = None,
+    follow_up: str | Sequence[str] | None = None,
     horizon: float | None = None,
     competing: str | float | Sequence[str | float] = (),
     min_cell_count: int | None = None,
+    entry: str | None = None,
+    sheet: str | None = None,
 ) -> Report:
     """Evaluate any model's predictions, and write a report.
 
@@ -83,8 +85,8 @@ def validate(
         by: One or more columns that define subgroups, each of which is also evaluated separately.
         score: The column of a points score, in place of risks. A higher score must mean that the
             event is more likely. Only its discrimination is judged.
-        missing: One or more codes, such as -1, that stand for a missing risk, score, label or
-            subgroup.
+        missing: One or more codes, such as -1, that stand for a missing risk, score, label, time
+            of follow-up or subgroup.
         encoding: The encoding of text files that are not UTF-8, such as "cp1250".
         precision: The widths of the 95% intervals for which sample sizes are given, by measure. The
             defaults are auroc=0.1, observed_expected=0.2 and slope=0.2.
@@ -96,15 +98,20 @@ def validate(
             intervals.
         force: Whether to overwrite earlier results.
         follow_up: The column with the time from each prediction to the event, or to when the
-            patient was last seen. The label then says how follow-up ended.
+            patient was last seen. The label then says how follow-up ended. Of several columns, the
+            first that is filled counts.
         horizon: The time that the risks are for, in the unit of follow-up.
         competing: One or more labels of a competing event, such as death from another cause.
         min_cell_count: The count under which the report hides patients. By default it is that of
             the run that made the predictions, or else 11. With 1, everything is shown.
+        entry: The column with the time at which each patient began to be followed, if that is after
+            the time 0 from which the risks count. This is delayed entry, or left truncation.
+        sheet: The sheet to read in each Excel workbook, if there are several.
 
     Returns:
         The report, with its folder, its summary and the contents of `metrics.json`.
     """
+    predictions, against = in_sheet(sheet, predictions, against)
     require_range("threshold", threshold, *((-MAX_SCORE, MAX_SCORE) if score else (0, 1)))
     limit = report_limit(min_cell_count, predictions, against)
     for measure, width in (precision or {}).items():
@@ -129,7 +136,8 @@ def validate(
         by=names(by),
         is_score=bool(score),
         missing=codes(missing),
-        follow_up=follow_up,
+        follow_up=names(follow_up or ()),
+        entry=entry,
         horizon=horizon,
         competing=codes(competing),
     )
@@ -162,6 +170,7 @@ def _read(
     """
     table, risk = _table(predictions, "the table", encoding), columns.risk or "risk"
     first, second = read_predictions(table, columns, threshold), None
+    require_usable_options(table, columns, first)
     titles = [(risk, against_risk or risk), ("First", "Second")]
     if against is not None:
         other = _table(against, "the second model", encoding)

@@ -3,6 +3,7 @@
 The event is never chosen by alphabetical order.
 """
 
+import re
 from collections.abc import Callable, Sequence
 from dataclasses import replace
 from difflib import get_close_matches
@@ -11,13 +12,30 @@ import numpy as np
 import polars as pl
 
 from secondsite.errors import InputError, listed
-from secondsite.metrics.censoring import CENSORED, COMPETING, FollowUp
+from secondsite.metrics.censoring import (
+    CENSORED,
+    COMPETING,
+    EARLY,
+    EVENT,
+    FollowUp,
+    followed_within,
+)
 from secondsite.notices import notice
+from secondsite.tables.missingness import require_both_outcomes, unequal_blanks
 from secondsite.tables.names import normalised
 from secondsite.tables.numbers import NO_NUMBER
 from secondsite.tables.table import Table
 
 PLAIN = {"0": 0.0, "1": 1.0, "false": 0.0, "true": 1.0, "no": 0.0, "yes": 1.0}
+# Patterns for the `words_of` a column in which 1 may mean that there was no event.
+CENSORING = r"\b(cnsr\w*|cens|censo?u?r\w*|zens\w*|gecensureerd)\b|cnsr|censor|删失|打ち?切|цензур"
+SURVIVING = (
+    r"\b(alive|living|surviv\w*|(event|disease|progression|relapse|recurrence) ?free|no event"
+    r"|lost|(ü|ue)berleb\w*|leb(t|end)|vivante?|survie|viv[oa]|s(uper|obre)viv\w*|levend|жив\w*"
+    r"|выж\w*)\b|生存|存活"
+)
+MOST_WITHOUT_ENTRY = 0.05  # if more are blank, that probably means from the start
+HEAVIEST = 0.1  # of all the weight, which one early event may have without a notice
 
 
 def canonical(label: str) -> str:
@@ -26,6 +44,16 @@ def canonical(label: str) -> str:
         return f"{float(label.replace(',', '.')):.15g}"
     except ValueError:
         return normalised(label).strip().casefold()
+
+
+def words_of(name: str) -> str:
+    """Split a name such as `PatientID` or `patient_id` into words in lower case."""
+    return " ".join(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold()))
+
+
+def may_mark_no_event(column: str) -> bool:
+    """Return whether a column's name suggests that its 1 means censored, or alive."""
+    return bool(re.search(f"{CENSORING}|{SURVIVING}", words_of(column)))
 
 
 def labels_found(table: Table, column: str) -> set[str]:
@@ -41,6 +69,49 @@ def without_codes(table: Table, columns: Sequence[str], codes: Sequence[str]) ->
         found = [cell for cell in text.drop_nulls().unique() if canonical(cell) in wanted]
         emptied[column] = pl.when(~text.is_in(found)).then(table.cells[column])
     return replace(table, cells=table.cells.with_columns(**emptied))
+
+
+def without_label_codes(table: Table, column: str, missing: Sequence[str | float]) -> Table:
+    """Empty the labels that are codes for a missing value, which 0 and 1 never are."""
+    return without_codes(
+        table, [column], [c for c in map(str, missing) if canonical(c) not in PLAIN]
+    )
+
+
+def require_positive(table: Table, column: str, positive: str | Sequence[str] | None) -> None:
+    """Refuse a `positive` that was meant for these labels, where the reading would pass it by."""
+    events = [positive] if isinstance(positive, str) else list(positive or ())
+    found, wanted = labels_found(table, column), set(map(canonical, events))
+    plain = found <= set(PLAIN) and wanted <= set(PLAIN)
+    misspelled = [
+        event
+        for event in wanted - found
+        if not re.search(r"\d", event) and get_close_matches(event, found - wanted, cutoff=0.85)
+    ]
+    if misspelled or (wanted and len(found) > 1 and not (plain or wanted & found)):
+        raise InputError(
+            f"{table.source}: {column} holds {listed(sorted(found))}, but not "
+            f"{listed(misspelled or events)}. Correct `positive`, or positive in site.toml."
+        )
+
+
+def require_direction(
+    table: Table, column: str, positive: str | Sequence[str] | None, *, followed: bool
+) -> None:
+    """Refuse labels of 0 and 1 whose name suggests that 1 is no event, unless `positive` decides.
+
+    Without follow-up, survival can itself be the outcome whose risk is wanted.
+    """
+    if not (may_mark_no_event(column) if followed else re.search(CENSORING, words_of(column))):
+        return
+    events = [positive] if isinstance(positive, str) else positive or ()
+    found = labels_found(table, column)
+    if found & set(PLAIN) and not set(map(canonical, events)) & {*found, *PLAIN}:
+        raise InputError(
+            f"{table.source}: {column} holds {listed(sorted(found))}, and by its name a 1 or a yes "
+            "may mean that there was no event. Say which label is the event, with `positive=0` or "
+            "`positive=1`, or as positive in site.toml."
+        )
 
 
 def binary_labels(table: Table, column: str, positive: str | Sequence[str] | None) -> np.ndarray:
@@ -64,7 +135,8 @@ def binary_labels(table: Table, column: str, positive: str | Sequence[str] | Non
         others = listed(label for label, code in codes.items() if not code)
         notice(
             f"{table.name}: the event is {column} {listed(events)}; no event is "
-            f"{others or 'nothing'}."
+            f"{others or 'nothing'}.",
+            table.name,
         )
     elif plain and event in PLAIN:
         codes = {label: float(PLAIN[label] == PLAIN[event]) for label in found}
@@ -72,7 +144,7 @@ def binary_labels(table: Table, column: str, positive: str | Sequence[str] | Non
         codes = PLAIN
     elif positive is not None and len({event, *found}) <= 2 and not _misspelled(event, found):
         if event not in found:
-            notice(f"{table.name}: no label is {positive!r}, so no row is an event.")
+            notice(f"{table.name}: no label is {positive!r}, so no row is an event.", table.name)
         codes = {label: float(label == event) for label in found}
     elif len(found) > 2:
         rarest = cells.drop_nulls().rename("label").value_counts(sort=True)["label"][-1]
@@ -99,6 +171,9 @@ def endings(
     table: Table, column: str, positive: str | Sequence[str] | None, competing: Sequence[str]
 ) -> np.ndarray:
     """Return (N,) CENSORED, EVENT or COMPETING, and NaN where the label is missing."""
+    require_direction(table, column, positive, followed=True)
+    if positive == "0" and re.search(CENSORING, words_of(column)):
+        positive = ["0"]  # as in CDISC's CNSR, whose other codes are reasons for censoring
     rivals, cells = set(map(canonical, competing)), table.categories(column)
     is_list = bool(positive) and not isinstance(positive, str)
     events = [positive] if isinstance(positive, str) else positive or ["1"]
@@ -116,11 +191,20 @@ def endings(
             "make them one, or give positive as a list in site.toml."
         )
     if absent := sorted(rivals - set(spelled.values())):
-        notice(f"{table.name}: no label is {listed(absent)}, so that competing event never occurs.")
+        if len(set(rest) - set(map(canonical, events))) > 1:
+            raise InputError(
+                f"{table.source}: {column} holds {listed(rest)}, but not {listed(absent)}. Correct "
+                "`competing`, or competing in site.toml."
+            )
+        notice(
+            f"{table.name}: no label is {listed(absent)}, so that competing event never occurs.",
+            table.name,
+        )
     elif rivals and set(rest) <= set(map(canonical, events)):
         notice(
             f"{table.name}: every label is the event or a competing event, so nobody is censored. "
-            "If 1 means censored and 2 the event, give 2 as positive, and no competing event."
+            "If 1 means censored and 2 the event, give 2 as positive, and no competing event.",
+            table.name,
         )
     spellings = [text for text, label in spelled.items() if label in rivals]
     is_rival = cells.is_in(spellings).fill_null(False)
@@ -129,40 +213,124 @@ def endings(
     return np.where(is_rival, COMPETING, labels)
 
 
-def codes_of_follow_up(missing: Sequence[str | float]) -> list[str]:
-    """Return the codes for a missing value as text, but for 0, which is a time and a label."""
+def codes_of_times(missing: Sequence[str | float]) -> list[str]:
+    """Return the codes for a missing value as text, but for 0, which is a time."""
     return [code for code in map(str, missing) if canonical(code) != "0"]
 
 
 def checked_follow_up(
-    time: np.ndarray, ending: np.ndarray, name: str, where: Callable[[int], str]
+    time: np.ndarray,
+    ending: np.ndarray,
+    entry: np.ndarray | None,
+    horizon: float,
+    name: str,
+    where: Callable[[int], str],
+    sites: pl.Series | None,
 ) -> np.ndarray:
-    """Return (N, 2) times and endings, which are both NaN where either is unknown.
+    """Return the (N, 2) times and endings, and any `entry` as a third column. A row is NaN where
+    one of them is unknown.
 
     `name` is that of the table or the site, and `where` says which row or patient is at fault.
     """
     if len(wrong := np.flatnonzero(time < 0)):
         raise InputError(
             f"{where(int(wrong[0]))}: the follow-up is negative, as it is for {len(wrong):,} in "
-            "all. Correct it, or empty the cell if it is a code for a missing value."
+            "all. Correct it or, if it is a code for an unknown time, list it as missing."
         )
-    if len(wrong := np.flatnonzero(np.isnan(time) & (ending > CENSORED))):
+    _require_random_blanks(time, ending, horizon, name, sites)
+    untimed = np.isnan(time) & (ending > CENSORED)
+    if untimed.any() and not (np.isnan(time) & (ending == CENSORED)).any():
         raise InputError(
-            f"{where(int(wrong[0]))}: there is an event but no follow-up time, as there is for "
-            f"{len(wrong):,} in all. Give its time, or empty the label too."
+            f"{where(int(untimed.argmax()))}: there is an event but no follow-up time, as there is "
+            f"for {untimed.sum():,} in all. Give its time. If another column has it, list both as "
+            "follow_up."
         )
-    if unknown := (np.isnan(time) & (ending == CENSORED)).sum():
-        notice(f"{name}: {unknown:,} have no event and no follow-up time, so they are not scored.")
-    return np.where(np.isnan(time + ending)[:, None], np.nan, np.column_stack([time, ending]))
+    found = np.column_stack([time, ending])
+    if entry is not None:
+        found = np.column_stack([found, _checked_entry(found, entry, name, where)])
+    unknown = np.isnan(found).any(1)
+    if not np.isnan(ending).all() and (count := (unknown & ~np.isnan(found[:, :2]).all(1)).sum()):
+        lacks = "a time or a label" if entry is None else "a time, a label or any time at risk"
+        notice(f"{name}: {count:,} lack {lacks}, so they are not scored.", name)
+    return np.where(unknown[:, None], np.nan, found)
+
+
+def _require_random_blanks(
+    time: np.ndarray, ending: np.ndarray, horizon: float, name: str, sites: pl.Series | None
+) -> None:
+    """Refuse blank times that depend on the label, and blank labels that depend on the time."""
+
+    def unequal(rows: np.ndarray, blank: np.ndarray, group: np.ndarray) -> str | None:
+        return unequal_blanks(
+            blank[rows], group[rows], None if sites is None else sites.filter(rows)
+        )
+
+    labelled, timed = ~np.isnan(ending), ~np.isnan(time)
+    groups = {
+        CENSORED: "with no event",
+        EVENT: "with the event",
+        COMPETING: "with a competing event",
+    }
+    for end, who in groups.items():
+        if counts := unequal(labelled, ~timed, ending == end):
+            raise InputError(
+                f"{name}: the follow-up is blank for {counts.format(who)}. Leaving them out would "
+                "bias every risk. Give each patient the time of the event, or that at which they "
+                "were last seen. If those are two columns, give both: repeat `follow_up`, or write "
+                'follow_up = ["days_to_death", "days_to_last_contact"] in site.toml.'
+            )
+    require_both_outcomes(ending, name)
+    if (timed & ~labelled).any():
+        for cut in (horizon, *np.quantile(time[timed], [0.25, 0.5, 0.75])):
+            if counts := unequal(timed, ~labelled, time < cut):
+                raise InputError(
+                    f"{name}: the label is blank for {counts.format('with short follow-up')}. "
+                    "Leaving them out would bias every risk. A patient who was lost is censored: "
+                    "give them the label for no event, with the time at which they were last seen."
+                )
+
+
+def _checked_entry(
+    pairs: np.ndarray, entry: np.ndarray, name: str, where: Callable[[int], str]
+) -> np.ndarray:
+    """Return the (N,) times of entry, which are NaN for a row that is never at risk after that."""
+    time, followed = pairs[:, 0], ~np.isnan(pairs).any(1)
+    if len(wrong := np.flatnonzero(entry > time)):
+        raise InputError(
+            f"{where(int(wrong[0]))}: the entry is after the end of follow-up, as it is for "
+            f"{len(wrong):,} in all. Both count from the same time 0, in the same unit."
+        )
+    if (blank := (followed & np.isnan(entry)).sum()) > max(1, MOST_WITHOUT_ENTRY * followed.sum()):
+        raise InputError(
+            f"{name}: the entry is blank for {blank:,} of {followed.sum():,}. Write 0, or the date "
+            "of the start, for each patient who was at risk from the time 0."
+        )
+    return np.where((entry == time) & (entry > 0), np.nan, entry.clip(min=0))
 
 
 def require_followed(pairs: np.ndarray, horizon: float) -> None:
-    """Refuse a horizon that lies past nearly all of this (N, 2) follow-up."""
-    if not len(pairs := pairs[~np.isnan(pairs[:, 0])]):
+    """Refuse a horizon that lies past nearly all of this follow-up, and delayed entry that leaves
+    its beginning unobserved."""
+    if not len(known := pairs[~np.isnan(pairs[:, 0])]):
         return
-    if (longest := pairs[:, 0].max()) < horizon or not FollowUp.of(pairs, horizon).reaches_horizon:
+    follow_up = FollowUp.of(known[followed_within(known, horizon)], horizon)
+    if not (len(follow_up.time) and follow_up.begins_in_time):
+        raise InputError(
+            f"Too few patients are at risk soon after the time 0 to estimate a risk from there: "
+            f"{(known[:, 2] <= EARLY * horizon).sum():,} of {len(known):,} enter by "
+            f"{EARLY * horizon:.4g}, or all who have entered have an event before the next one "
+            "comes. Count the times from a later time 0, or count each patient's from their entry."
+        )
+    if (longest := known[:, 0].max()) < horizon or not follow_up.reaches_horizon:
         raise InputError(
             f"The horizon of {horizon:g} is past nearly all the follow-up, whose median is "
-            f"{np.median(pairs[:, 0]):.4g} and whose longest is {longest:.4g}. Choose an earlier "
+            f"{np.median(known[:, 0]):.4g} and whose longest is {longest:.4g}. Choose an earlier "
             "one, and check that both are in the same unit."
+        )
+    if late := len(known) - len(follow_up.time):
+        notice(f"{late:,} row(s) enter at the horizon or after it, so they are not scored.")
+    if follow_up.is_delayed and follow_up.weights.max() > max(HEAVIEST * len(known), 1 / HEAVIEST):
+        notice(
+            "So few patients are at risk at some time that one of them decides over a tenth of the "
+            "observed risk, which is therefore rough. A later time 0 would steady it."
         )

@@ -56,9 +56,13 @@ def read_against(
         missing=columns.missing,
     )
     has_label = _has(table, theirs.label or "label")
-    if columns.follow_up and table.find(columns.follow_up):
+    if columns.follow_up and all(map(table.find, columns.follow_up)):
         theirs = replace(
-            theirs, follow_up=columns.follow_up, horizon=first.horizon, competing=columns.competing
+            theirs,
+            follow_up=columns.follow_up,
+            entry=columns.entry and table.find(columns.entry),
+            horizon=first.horizon,
+            competing=columns.competing,
         )
     elif first.horizon and not stated_horizon(table):
         has_label = False  # without its times, a label that says how follow-up ended is no use

@@ -7,27 +7,44 @@ import numpy as np
 import polars as pl
 
 from secondsite.errors import InputError, listed
-from secondsite.metrics.censoring import CENSORED, COMPETING
+from secondsite.metrics.censoring import CENSORED, COMPETING, known_by
 from secondsite.metrics.sample import Outcome
 from secondsite.notices import notice
-from secondsite.sites.predictions.table import FOLLOW_UP_COLUMNS, KEYS, YEARS_COLUMN, Predictions
+from secondsite.sites.predictions.table import (
+    ENTRY_COLUMN,
+    FOLLOW_UP_COLUMNS,
+    KEYS,
+    YEARS_COLUMN,
+    Predictions,
+)
+from secondsite.sites.records.layouts.roles import continuing_column, likely_entry, record_numbers
 from secondsite.sites.records.visit_grid import SPARSE_HOURS
 from secondsite.tables.durations import HOUR_MS, UNITS
 from secondsite.tables.labels import (
     binary_labels,
     canonical,
     checked_follow_up,
-    codes_of_follow_up,
+    codes_of_times,
     endings,
     labels_found,
+    require_direction,
     require_followed,
+    require_positive,
     without_codes,
+    without_label_codes,
+)
+from secondsite.tables.missingness import (
+    LEAST_KEPT,
+    require_both_outcomes,
+    require_no_code,
+    unequal_blanks,
 )
 from secondsite.tables.names import PATIENT_NAMES, in_one_case
 from secondsite.tables.numbers import USUAL_CODES, likely_codes
 from secondsite.tables.table import Table
 from secondsite.tables.times import (
     TimeReader,
+    Times,
     are_serial_dates,
     looks_dated,
     not_a_time,
@@ -37,6 +54,7 @@ from secondsite.tables.times import (
 
 ONE_SITE = "all"
 MAX_OUTCOMES = 100
+LEAST_KEPT_STEPS = 0.5  # the steps of a stay are alike, and its first ones often have no risk
 SUM_TOLERANCE = 0.02  # for the risks of classes, which may have been rounded
 
 
@@ -54,7 +72,8 @@ class Columns:
     by: Sequence[str] = ()
     is_score: bool = False  # the column `risk` holds the points of a score
     missing: Sequence[str] = ()  # codes for a missing value
-    follow_up: str | None = None  # with it, the label says how follow-up ended
+    follow_up: Sequence[str] = ()  # the first that is filled; the label says how it ended
+    entry: str | None = None  # when each row begins to be at risk
     horizon: float | None = None
     competing: Sequence[str] = ()  # the labels of a competing event
 
@@ -68,8 +87,8 @@ def read_predictions(table: Table, columns: Columns, threshold: float | None) ->
     table = without_codes(table, [table.require(name) for name in columns.by], columns.missing)
     columns = _with_usual_follow_up(table, columns)
     if columns.follow_up:
-        follow_up = _read_follow_up(table, columns, len(risk_columns))
-        outcome, labels = Outcome(), follow_up[:, 1:]
+        time, ending, entry = _read_follow_up(table, columns, len(risk_columns))
+        outcome, labels = Outcome(), ending[:, None]
     else:
         outcome, labels = _labels(table, columns, list(risk_columns))
     if outcome.task == "classes" or (outcome.task == "binary" and risks.shape[1] == 2):
@@ -86,13 +105,62 @@ def read_predictions(table: Table, columns: Columns, threshold: float | None) ->
         alarm = None  # it belongs to the column named risk
     alarms = _alarms(table, alarm, risks) if alarm and outcome.task == "binary" else None
     found = Predictions(outcome, keys, labels, risks, alarms, threshold, is_score=columns.is_score)
-    if columns.horizon:
-        require_followed(follow_up, columns.horizon)
-        found = found.with_follow_up(follow_up, columns.horizon)
+    if horizon := columns.horizon:
+        _require_no_intervals(table, columns, time)
+        follow_up = checked_follow_up(
+            time, ending, entry, horizon, table.name, table.where, keys["site"]
+        )
+        require_followed(follow_up, horizon)
+        found = found.with_follow_up(follow_up, horizon)
+    elif outcome.task == "binary":
+        require_both_outcomes(labels[:, 0], table.source)
+    _require_random_blanks(found, table.source)
     if visits := table.find(YEARS_COLUMN):
         years = table.filled(pl.Series(visits, table.numbers(visits), nan_to_null=True))
         return replace(found, years=years.to_numpy())
     return replace(found, years=_years_of_dated_visits(keys))
+
+
+def require_usable_options(table: Table, columns: Columns, found: Predictions) -> None:
+    """Refuse an option that was given for this table, and that reading it has passed by."""
+    label = table.find(columns.label or "label")
+    if columns.positive is not None and found.outcome.task == "classes":
+        raise InputError(
+            "`positive` is for one event, but these are several classes. Leave it out."
+        )
+    if label:
+        require_positive(
+            without_label_codes(table, label, columns.missing), label, columns.positive
+        )
+    if columns.time and found.keys["time"].has_nulls():
+        raise InputError(
+            f"`time='{columns.time}'` orders the rows of a stay, so it needs `id` or `patient`, "
+            "and cannot be the follow-up. If it says how long each patient was followed, give it "
+            "as `follow_up` alone, with `horizon`."
+        )
+
+
+def _require_random_blanks(found: Predictions, source: str) -> None:
+    """Refuse blank risks that depend on the outcome, by stay and then by row."""
+    if not np.isnan(found.risks).any():
+        return
+    keys, labels = found.keys, found.labels
+    if found.follow_up is not None and found.horizon:
+        labels = np.where(known_by(found.follow_up, found.horizon)[:, None] == 1, labels, np.nan)
+    stay = pl.int_range(pl.len()) if keys["time"].has_nulls() else pl.col("id")
+    for name, label, risk in zip(found.outcome.names, labels.T, found.risks.T, strict=True):
+        rows = keys.select("site", stay=stay, event=label == 1, blank=np.isnan(risk))
+        rows = rows.filter(~np.isnan(label))
+        stays = rows.group_by("site", "stay").agg(pl.col("event").any(), pl.col("blank").all())
+        for each, least in ((stays, LEAST_KEPT), (rows, LEAST_KEPT_STEPS)):
+            blank, event = (each[column].to_numpy() for column in ("blank", "event"))
+            if counts := unequal_blanks(blank, event, each["site"], least):
+                who = f"with {name}" if len(found.outcome.names) > 1 else "with the event"
+                raise InputError(
+                    f"{source}: the risk is blank for {counts.format(who)}. Leaving them out would "
+                    "bias the measures. Give each a risk, imputing its predictors if need be. To "
+                    "judge the model only where it gives one, remove those rows from the table."
+                )
 
 
 def _years_of_dated_visits(keys: pl.DataFrame) -> np.ndarray | None:
@@ -221,6 +289,7 @@ def _labels(table: Table, columns: Columns, names: list[str]) -> tuple[Outcome, 
     if len(names) > 1 or has_third_value(column):
         table = without_codes(table, [column], columns.missing)
     if len(names) == 1:
+        require_direction(table, column, positive, followed=False)
         return Outcome(), binary_labels(table, column, positive)[:, None]
 
     cells, classes = table.categories(column), [canonical(name) for name in names]
@@ -268,7 +337,7 @@ def _keys(table: Table, columns: Columns) -> pl.DataFrame:
         return next((c for c in map(table.find, usual) if c and table.cells[c].count()), None)
 
     site, time = find(columns.site, "site"), find(columns.time, "time")
-    if time and columns.follow_up and time == table.find(columns.follow_up):
+    if time in map(table.find, (*columns.follow_up, *filter(None, [columns.entry]))):
         time = None
     patient, stay = find(columns.patient, *PATIENT_NAMES), find(columns.id, "id")
     if stay and stay == patient and not time and not columns.id:
@@ -345,15 +414,17 @@ def _with_usual_follow_up(table: Table, columns: Columns) -> Columns:
     """Complete the user's options from the columns that our own predictions.csv has."""
     time, stated = table.find(FOLLOW_UP_COLUMNS[0]), stated_horizon(table)
     label = table.find(columns.label or "label")
-    usual = table.find(columns.follow_up or str(time)) == time and label == table.find("label")
+    named = [table.find(name) for name in columns.follow_up]
+    usual = named in ([], [time]) and label == table.find("label")
     if stated and label and usual:
         if columns.horizon and not np.isclose(columns.horizon, stated):
             notice(f"The risks are for a horizon of {stated:g}, but judged at {columns.horizon:g}.")
         competing, coded = columns.competing, labels_found(table, label)
         if canonical(columns.positive or "1") == "1" and coded >= {str(CENSORED), str(COMPETING)}:
             competing = competing or [str(COMPETING)]
+        entry, horizon = columns.entry or table.find(ENTRY_COLUMN), columns.horizon or stated
         return replace(
-            columns, follow_up=time, horizon=columns.horizon or stated, competing=competing
+            columns, follow_up=[str(time)], entry=entry, horizon=horizon, competing=competing
         )
     if time and not (columns.follow_up or columns.horizon):
         notice(
@@ -361,7 +432,7 @@ def _with_usual_follow_up(table: Table, columns: Columns) -> Columns:
             f"event. To allow for that, give `follow_up='{time}'` and `horizon=T`."
         )
     if bool(columns.follow_up) != bool(columns.horizon) or (
-        columns.competing and not columns.horizon
+        (columns.competing or columns.entry) and not columns.horizon
     ):
         raise InputError(
             "For censored data, give both `follow_up=COL` and `horizon=T`, in that column's unit."
@@ -369,16 +440,57 @@ def _with_usual_follow_up(table: Table, columns: Columns) -> Columns:
     return columns
 
 
-def _read_follow_up(table: Table, columns: Columns, outcomes: int) -> np.ndarray:
-    """Return the (N, 2) length of each row's follow-up, and how it ended."""
+def _read_follow_up(
+    table: Table, columns: Columns, outcomes: int
+) -> tuple[np.ndarray, np.ndarray, np.ndarray | None]:
+    """Return the (N,) length of each row's follow-up, how it ended, and any delayed entry."""
     if outcomes > 1:
         raise InputError("`follow_up` is for one event. Name its column of risks with `risk`.")
     label = table.require(columns.label or "label", "Name the column of outcomes with `label`.")
-    time = table.require(str(columns.follow_up), "Name its column with `follow_up`.")
-    if table.cells[time].dtype.is_temporal() or looks_dated(table.text(time)):
+    time = np.full(len(table), np.nan)
+    for name in columns.follow_up:
+        time = np.where(np.isnan(time), _durations(table, name, "follow_up", columns), time)
+    labelled = without_label_codes(table, label, columns.missing)
+    ending = endings(labelled, label, columns.positive, columns.competing)
+    return (
+        time,
+        ending,
+        _durations(table, columns.entry, "entry", columns) if columns.entry else None,
+    )
+
+
+def _durations(table: Table, name: str, option: str, columns: Columns) -> np.ndarray:
+    column = table.require(name, f"Name its column with `{option}`.")
+    if table.cells[column].dtype.is_temporal() or looks_dated(table.text(column)):
         raise InputError(
-            f"{table.source}: {time} must be a number, such as the days since the prediction."
+            f"{table.source}: {column} must be a number, such as the days since the prediction."
         )
-    table = without_codes(table, [time, label], codes_of_follow_up(columns.missing))
-    ending = endings(table, label, columns.positive, columns.competing)
-    return checked_follow_up(table.numbers(time), ending, table.name, table.where)
+    values = without_codes(table, [column], codes_of_times(columns.missing)).numbers(column)
+    require_no_code(Times(values), table.source, column, "`missing={}`")
+    return values
+
+
+def _require_no_intervals(table: Table, columns: Columns, time: np.ndarray) -> None:
+    """Refuse rows that are successive intervals of one follow-up, and give a notice of a column
+    that looks like a delayed entry."""
+    stop = table.require(columns.follow_up[0])
+    if table.find(FOLLOW_UP_COLUMNS[0]) == stop and stated_horizon(table):
+        return
+    who = table.find(*filter(None, [columns.patient, *PATIENT_NAMES, columns.id, "id"]))
+    keys = [key for key in (who, table.find(columns.site or "site")) if key]
+    if who and (
+        start := continuing_column(
+            table, record_numbers(table, keys), stop, Times(time), TimeReader()
+        )
+    ):
+        raise InputError(
+            f"{table.source}: the rows of a {who} are intervals from {start} to {stop}, and not "
+            f"each a whole follow-up. Give every row the time from its {start} to the end of that "
+            "patient's last interval, and the label of that one."
+        )
+    if not columns.entry and (start := likely_entry(table, stop)):
+        notice(
+            f"{table.name}: everyone counts as followed from the time 0. If follow-up begins at "
+            f"{start}, give `entry='{start}'` for risks from the time 0, or subtract it from "
+            f"{stop} for risks from then."
+        )

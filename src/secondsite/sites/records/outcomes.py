@@ -12,10 +12,12 @@ from secondsite.notices import notice
 from secondsite.sites.records.cohorts import COHORT_TARGET
 from secondsite.sites.records.description import ONE_KIND_OF_OUTCOME, Description
 from secondsite.sites.records.grid import MAX_STEPS, MAX_YEARS, SLACK, Grid
+from secondsite.sites.records.layouts.roles import ENTRY
 from secondsite.sites.records.raw import FOLLOW_UP, RawStays
 from secondsite.sites.records.stays import VISIT, Target
 from secondsite.tables.durations import UNITS, duration_words
 from secondsite.tables.labels import checked_follow_up
+from secondsite.tables.missingness import require_both_outcomes
 from secondsite.tables.times import local_hours
 
 GIVE_UNIT = 'Give its unit in site.toml, such as time_unit = "days".'
@@ -30,7 +32,7 @@ class Labels:
     values: np.ndarray  # (R,) NaN at each step that is not scored
     cutoffs: np.ndarray  # (S,) how many of a stay's steps may enter a loss or a measure
     too_short: np.ndarray  # (S,) whether it ends, or has its event, before it could be judged
-    follow_up: np.ndarray | None = None  # (R, 2) as in `Stays`
+    follow_up: np.ndarray | None = None  # as in `Stays`
 
 
 def labels_on(grid: Grid, description: Description) -> Labels:
@@ -46,6 +48,8 @@ def labels_on(grid: Grid, description: Description) -> Labels:
         )
     if description.horizon and (description.at is not None or description.columns.prediction_time):
         raise InputError(f"{raw.name}: {ONE_KIND_OF_OUTCOME}.")
+    if raw.stay_labels is not None and "event_time" not in raw.stay_times:
+        require_both_outcomes(raw.stay_labels[lengths > 0], raw.name)
     if not raw.timed:
         given = values if raw.stay_labels is None else raw.stay_labels[lengths > 0]
         return Labels(COHORT_TARGET, given.astype(np.float32), lengths, lengths < 0)
@@ -64,6 +68,7 @@ def labels_on(grid: Grid, description: Description) -> Labels:
         return _by_stay(grid, raw.stay_labels, description.at)
     if raw.step_labels:
         timeline, labels = raw.step_labels
+        require_both_outcomes(labels, raw.name)
         cells = grid.cells(timeline)
         np.fmax.at(values, cells[cells >= 0], labels[cells >= 0].astype(np.float32))
     target = Target(words="the label of each visit") if raw.visits else Target()
@@ -76,7 +81,7 @@ def _by_follow_up(grid: Grid, description: Description) -> Labels:
     With a prediction time, only that step has a label.
     """
     raw, lengths = grid.raw, np.diff(grid.offsets)
-    follow_up, after_event = follow_up_on(grid, description.zone)
+    follow_up, after_event = follow_up_on(grid, description)
     cutoffs = np.diff(np.r_[0, (~after_event).cumsum()][grid.offsets])
     target, too_short = Target("event") if raw.timed else COHORT_TARGET, cutoffs == 0
     if description.at is not None or "prediction_time" in raw.stay_times:
@@ -103,17 +108,25 @@ def _from_landmark(
     hours, when = _prediction_times(grid, at)
     cutoffs = grid.steps_by(hours)[0].astype(np.int64)
     waited = (hours.repeat(lengths) - grid.time).round(6)
-    follow_up = np.column_stack([follow_up[:, 0] - waited, follow_up[:, 1]])
+    follow_up = _after(follow_up, waited)
     last = grid.offsets[:-1] + cutoffs - 1
     scored = (cutoffs > 0) & (follow_up[last, 0] > SLACK * grid.step)
     if (missed := ((lengths > 0) & ~scored).sum()) and raw.stay_labels is not None:
         notice(
             f"{raw.name}: {missed:,} record(s) have no visit by {when} or are no longer followed "
-            "then, so they are not scored."
+            "then, so they are not scored.",
+            raw.name,
         )
     values = np.full(len(follow_up), np.nan, np.float32)
     values[last[scored]] = 0
     return Labels(_judged_at(grid, when), values, cutoffs, ~scored), follow_up
+
+
+def _after(follow_up: np.ndarray, hours: np.ndarray) -> np.ndarray:
+    """Return the follow-up as it is left after these (R,) hours."""
+    time, ending, *entry = follow_up.T
+    later = ((one - hours).round(6).clip(min=0) for one in entry)
+    return np.column_stack([(time - hours).round(6), ending, *later])
 
 
 def _before_event(grid: Grid, horizon: float, limit: int) -> Labels:
@@ -130,7 +143,8 @@ def _before_event(grid: Grid, horizon: float, limit: int) -> Labels:
     if early := ((cutoffs == 0) & (lengths > 0)).sum():
         notice(
             f"{grid.raw.name}: {_count_text(early, limit)} {grid.raw.unit}(s) have the event by "
-            f"their first {_step(grid)}, and are not scored."
+            f"their first {_step(grid)}, and are not scored.",
+            grid.raw.name,
         )
     _note_short_records(grid, event, horizon, limit)
     target = Target("event", f"an event within {grid.words(horizon)}")
@@ -153,7 +167,8 @@ def _note_short_records(grid: Grid, event: np.ndarray, horizon: float, limit: in
             f"{raw.name}: {_count_text(short, limit)} {raw.unit}(s) without the event end before "
             f"the horizon of their last {_step(grid)}s, and count as free of it. That is right if "
             "discharge ends the risk. If they were lost to follow-up, name the time at which each "
-            "was last seen as follow_up under [columns] in site.toml, in place of event_time."
+            "was last seen as follow_up under [columns] in site.toml, in place of event_time.",
+            raw.name,
         )
 
 
@@ -196,7 +211,8 @@ def _prediction_times(grid: Grid, at: float | None) -> tuple[np.ndarray, str]:
     notice(
         f"{raw.name}: each {raw.unit} is scored at {when}, which may be so near the "
         f"outcome that it flatters the model. Set at = {'TIME' if raw.visits else 'HOUR'} "
-        "in site.toml."
+        "in site.toml.",
+        raw.name,
     )
     return hours, when
 
@@ -215,16 +231,20 @@ def _by_stay(grid: Grid, labels: np.ndarray, at: float | None) -> Labels:
     scored &= ~ended
     if ended.any():
         notice(
-            f"{raw.name}: {ended.sum():,} {raw.unit}(s) end before {when}, so they are not scored."
+            f"{raw.name}: {ended.sum():,} {raw.unit}(s) end before {when}, so they are not scored.",
+            raw.name,
         )
     if missed := (present & ~scored & ~ended).sum():
         who, still = ("", "followed") if raw.visits else ("the records of ", "in the unit")
         notice(
             f"{raw.name}: {who}{missed:,} {raw.unit}(s) do not reach {when}, so they are "
-            f"not scored. If they were still {still}, give end or length in site.toml."
+            f"not scored. If they were still {still}, give end or length in site.toml.",
+            raw.name,
         )
     if (unknown := (scored & np.isnan(labels)).sum()) and not np.isnan(labels).all():
-        notice(f"{raw.name}: {unknown:,} {raw.unit}(s) have no outcome, and are not scored.")
+        notice(
+            f"{raw.name}: {unknown:,} {raw.unit}(s) have no outcome, and are not scored.", raw.name
+        )
     cutoffs = np.clip(np.nan_to_num(wanted), 0, lengths).astype(np.int64)
     values = np.full(grid.offsets[-1], np.nan, np.float32)
     values[(grid.offsets[:-1] + cutoffs - 1)[scored]] = labels[scored]
@@ -241,10 +261,6 @@ def with_horizon(description: Description, raw: RawStays) -> Description:
     A bare number is in the unit of the follow-up. A model's horizon replaces the site's own.
     """
     if FOLLOW_UP not in raw.stay_times:
-        if description.competing:
-            raise InputError(
-                f"{raw.name} has competing, but no follow_up. Name it under [columns]."
-            )
         return description
     _require_units(description, raw)
     declared, known = description.horizon, description.followed
@@ -260,7 +276,10 @@ def with_horizon(description: Description, raw: RawStays) -> Description:
             raise InputError(
                 f"{raw.name} has another horizon than {known.words}, and no time_unit. {GIVE_UNIT}"
             )
-        notice(f"{raw.name} has another horizon than the model, so it is judged on {known.words}.")
+        notice(
+            f"{raw.name} has another horizon than the model, so it is judged on {known.words}.",
+            raw.name,
+        )
     return description.at_horizon(horizon)
 
 
@@ -319,37 +338,54 @@ def event_within(horizon: float, time_unit: str) -> str:
     return f"an event within {duration_words(horizon)}"
 
 
-def follow_up_on(grid: Grid, zone: str | None) -> tuple[np.ndarray, np.ndarray]:
-    """Return the (R, 2) hours of follow-up after each step with how it ends, and the (R,) mask of
-    the steps at or after an event. A step that has no follow-up left is NaN."""
-    raw, lengths = grid.raw, np.diff(grid.offsets)
+def follow_up_on(grid: Grid, description: Description) -> tuple[np.ndarray, np.ndarray]:
+    """Return the follow-up after each step, as `Stays` holds it, and the (R,) mask of the steps at
+    or after an event. A step that has no follow-up left is NaN."""
+    raw, lengths, zone = grid.raw, np.diff(grid.offsets), description.zone
+    times, entry = raw.stay_times[FOLLOW_UP], raw.stay_times.get(ENTRY)
     if raw.stay_labels is None:
         return np.full((lengths.sum(), 2), np.nan), np.zeros(lengths.sum(), bool)
-    times = raw.stay_times[FOLLOW_UP]
-    if times.dated and not (raw.timeline.times.dated or "start" in raw.stay_times):
-        raise InputError(
-            f"{raw.name}: follow_up is a date, so name the date on which it begins as start under "
-            "[columns] in site.toml."
-        )
+    for role in (FOLLOW_UP, ENTRY) if entry else (FOLLOW_UP,):
+        if raw.stay_times[role].dated and not (
+            raw.timeline.times.dated or "start" in raw.stay_times
+        ):
+            raise InputError(
+                f"{raw.name}: {role} is a date, so name the date of the time 0 as start under "
+                "[columns] in site.toml."
+            )
+    if entry and times.dated and not (entry.dated or description.has_time_unit):
+        raise InputError(f"{raw.name}: follow_up is a date, but entry is a number. {GIVE_UNIT}")
+    if entry and entry.dated and not (times.dated or _unit(raw, description)):
+        raise InputError(f"{raw.name}: entry is a date, but follow_up is a number. {GIVE_UNIT}")
     hours, present = grid.hours(times), lengths > 0
     if raw.visits and times.dated:  # a date with no time of day may be that of the first visit
         hours = np.where(hours > -24, np.maximum(hours, 0), hours)
     elif raw.timed and times.dated and grid.step < 24:
         local = (local_hours(times.hours, zone) if zone else times.hours)[~np.isnan(hours)]
         if not (local % 24).any():
-            notice(f"{raw.name}: follow_up has no time of day, so it lasts until the day's end.")
+            notice(
+                f"{raw.name}: follow_up has no time of day, so it lasts until the day's end.",
+                raw.name,
+            )
             hours = hours + 24
-    ids = raw.ids.filter(present)
+    ids, sites = raw.ids.filter(present), raw.attributes.get("site")
     by_stay = checked_follow_up(
-        hours[present], raw.stay_labels[present], raw.name, lambda at: f"{raw.name}, id {ids[at]}"
+        hours[present],
+        raw.stay_labels[present],
+        grid.hours(entry)[present] if entry else None,
+        description.horizon or np.inf,
+        raw.name,
+        lambda at: f"{raw.name}, id {ids[at]}",
+        None if sites is None else sites.filter(present),
     )
-    time, ending = by_stay.repeat(lengths[present], axis=0).T
-    left = (time - grid.time).round(6)
+    follow_up = _after(by_stay.repeat(lengths[present], axis=0), grid.time)
+    left, ending = follow_up.T[:2]
     at_end = left[lengths[present].cumsum() - 1]
     if raw.timed and (late := (at_end < -max(24, grid.step)).sum()):
         notice(
             f"{raw.name}: {late:,} {raw.unit}(s) go on for over a day after their follow-up ends, "
-            "and are not scored there. Check that follow_up is on the same clock as the times."
+            "and are not scored there. Check that follow_up is on the same clock as the times.",
+            raw.name,
         )
     over = (left <= SLACK * grid.step) & raw.timed
-    return np.where(over[:, None], np.nan, np.column_stack([left, ending])), over & (ending > 0)
+    return np.where(over[:, None], np.nan, follow_up), over & (ending > 0)

@@ -20,6 +20,7 @@ from secondsite.tables.durations import UNITS, duration_words
 # Rows that are usually more hours apart than these are plainly visits. Plain numbers must be
 # further apart, since they may be minutes for which no unit was given.
 SPARSE_HOURS, SPARSE_NUMBERS = 100, 400
+INTERVALS = "a table of intervals"  # the layout whose rows are visits, however close they are
 _SECONDS = 3600  # in an hour; times within the same second are one visit
 ODD_YEARS, ODD_GAPS = 10, 20  # a gap of more years and more usual gaps suggests a wrong date
 SHORTEST_DURATION = 100  # one that fits this often into the usual gap has the wrong unit
@@ -86,7 +87,8 @@ class VisitGrid(Grid):
         if odd := (gaps > max(ODD_YEARS * UNITS["years"], ODD_GAPS * usual)).sum():
             notice(
                 f"{self.raw.name}: {odd:,} gap(s) between visits are over {ODD_YEARS} years, and "
-                "far longer than usual. Check their dates."
+                "far longer than usual. Check their dates.",
+                self.raw.name,
             )
 
 
@@ -119,7 +121,10 @@ def make_visit_grid(raw: RawStays, description: Description) -> VisitGrid:
             f"visits; the limit is {MAX_STEPS:,}. Set a step such as 1h in site.toml."
         )
     if dropped := (lengths == 0).sum():
-        notice(f"{raw.name}: {dropped:,} record(s) have no start or no visit, and are left out.")
+        notice(
+            f"{raw.name}: {dropped:,} record(s) have no start or no visit, and are left out.",
+            raw.name,
+        )
         exclude(raw.name, "no start or no usable row", dropped, raw.unit)
     offsets, hours = offsets_of(lengths), visits["hours"].to_numpy(writable=True)
     first = np.zeros(count)
@@ -132,7 +137,8 @@ def _check_units(raw: RawStays, description: Description) -> None:
     if not (raw.timeline.times.dated or "time_unit" in description.model_fields_set):
         notice(
             f"{raw.name}: the visits' times are read as hours. If they are days, months or years, "
-            "set time_unit in site.toml."
+            "set time_unit in site.toml.",
+            raw.name,
         )
     for key in ("horizon", "at", "length"):
         hours = getattr(description, key)
@@ -174,6 +180,8 @@ def are_visits(raw: RawStays, length: float | None) -> bool:
 
     It is not, if its usual gap does not fit into the `length` that it declares.
     """
+    if raw.layout == INTERVALS:
+        return True
     times = raw.timeline.times
     in_no_unit = not times.dated and times.unit == 1
     gap = _gap_between_visits(raw, SPARSE_NUMBERS if in_no_unit else SPARSE_HOURS)
@@ -181,7 +189,8 @@ def are_visits(raw: RawStays, length: float | None) -> bool:
         return False
     notice(
         f"{raw.name}: a patient's rows are usually {duration_words(gap, rough=True)} apart, so "
-        f'each is read as a visit. For a regular grid, set a step such as "30d" in site.toml.'
+        f'each is read as a visit. For a regular grid, set a step such as "30d" in site.toml.',
+        raw.name,
     )
     return True
 
@@ -246,6 +255,7 @@ def patients_of_eyes(raw: RawStays) -> pl.Series:
         return raw.ids
     notice(
         f"{raw.name}: the patient is taken from the id, before the mark for the eye. That gives "
-        f"{eyes.drop_nulls().n_unique():,} patient(s). If it is wrong, name a column as patient."
+        f"{eyes.drop_nulls().n_unique():,} patient(s). If it is wrong, name a column as patient.",
+        raw.name,
     )
     return eyes.fill_null(raw.ids)

@@ -10,6 +10,7 @@ from typing import Any
 from secondsite.errors import InputError, listed
 from secondsite.sites.records.description import Description
 from secondsite.sites.records.layouts import meds
+from secondsite.sites.records.layouts.intervals import as_visits
 from secondsite.sites.records.layouts.joined import JoinedTables, by_eye
 from secondsite.sites.records.layouts.physionet import (
     read_physionet2012,
@@ -18,6 +19,7 @@ from secondsite.sites.records.layouts.physionet import (
 )
 from secondsite.sites.records.layouts.roles import UnknownLayout
 from secondsite.sites.records.raw import RawStays
+from secondsite.sites.records.visit_grid import INTERVALS
 from secondsite.tables.files import Member, members, require_exists
 from secondsite.tables.reading import TABLE_SUFFIXES, table_of
 from secondsite.tables.table import Table
@@ -80,8 +82,10 @@ def joined(
         encoding=description.encoding,
         sheet=description.sheet,
     )
-    raw = JoinedTables(*by_eye(main, static, outcomes, description)).read(wanted)
-    raw.layout = layout or raw.layout
+    visits = as_visits(main, description)
+    main, as_read = visits or (main, description)
+    raw = JoinedTables(*by_eye(main, static, outcomes, as_read)).read(wanted)
+    raw.layout = INTERVALS if visits else layout or raw.layout
     return raw, description
 
 
@@ -107,7 +111,20 @@ def _physionet2019(source: Candidate) -> LayoutResult | None:
     if not files:
         return None
     site = description.columns.site
-    fixed = {"static", "outcomes", "at", "horizon", "time_unit"} & description.model_fields_set
+    fixed = {
+        "static",
+        "outcomes",
+        "at",
+        "horizon",
+        "time_unit",
+        "competing",
+        "zone",
+        "day_first",
+        "sheet",
+    }
+    fixed = fixed & description.model_fields_set | (
+        {"positive"} if description.has_positive else set()
+    )
     if fixed := fixed | set(description.columns.model_dump(exclude_none=True)) - {"site"}:
         raise InputError(
             f"{path}: PhysioNet 2019 files fix their own {listed(sorted(fixed))}. "

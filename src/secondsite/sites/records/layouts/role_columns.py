@@ -10,8 +10,11 @@ from secondsite.errors import InputError, suggestion
 from secondsite.notices import notice
 from secondsite.sites.records.description import Description
 from secondsite.sites.records.layouts.roles import (
+    ENTRY,
     STAY_TIME_ROLES,
+    USUAL_NAMES,
     find_role,
+    likely_entry,
 )
 from secondsite.sites.records.layouts.stay_rows import StayRows
 from secondsite.sites.records.raw import FOLLOW_UP, RawStays, Readings
@@ -20,14 +23,45 @@ from secondsite.tables.durations import UNITS
 from secondsite.tables.labels import (
     binary_labels,
     canonical,
-    codes_of_follow_up,
+    codes_of_times,
     endings,
     labels_found,
+    require_direction,
+    require_positive,
     without_codes,
+    without_label_codes,
 )
+from secondsite.tables.missingness import require_no_code, without_dates
+from secondsite.tables.numbers import likely_codes
+from secondsite.tables.table import Table
 from secondsite.tables.times import TimeReader, Times, not_a_time, timestamps
 
 AGE = "Age"
+_AS_MISSING = "missing = [{}] to site.toml"
+MOST_LATER = 0.1  # a column that is only named start is another thing, if it is more often too late
+
+
+def times_in(
+    table: Table, column: str, clock: TimeReader, description: Description, *, whole_days: bool
+) -> Times:
+    """Read a column of times that has a role, with NaN for each code for a missing value."""
+    table = without_codes(table, [column], codes_of_times(description.missing))
+    times, wrong = clock.read(table, column, whole_days=whole_days)
+    if len(wrong):
+        raise not_a_time(table, column, wrong[0])
+    return without_dates(times, description.missing_words)
+
+
+def endings_in(table: Table, column: str, description: Description) -> np.ndarray:
+    """Read a column of labels that say how follow-up ended."""
+    table, known = without_label_codes(table, column, description.missing), description.followed
+    positive, competing = description.positive, description.competing
+    if known and not competing and positive in (None, known.positive):
+        # Two labels could be coded in any way, so only three are read as the model's were.
+        found = labels_found(table, column)
+        if len(found) > 2 and found & set(map(canonical, known.competing)):
+            positive, competing = known.positive, known.competing
+    return endings(table, column, positive, competing)
 
 
 class RoleColumns:
@@ -52,38 +86,140 @@ class RoleColumns:
                 raw.attributes[role] = self._only_id(*held)
         if held := self._role_column("site"):
             raw.attributes["site"] = held[0].first(held[0].table.categories(held[1]), len(self.ids))
-        dated = self.description.selects_by_date
-        if held := self.follow_up_column():
-            (part, column), codes = held, codes_of_follow_up(self.description.missing)
-            part = replace(part, table=without_codes(part.table, [column], codes))
-            times = raw.stay_times[FOLLOW_UP] = self._stay_time(part, column, whole_days=True)
-            dated |= times.dated or times.on_calendar
-        for role in STAY_TIME_ROLES if raw.timed else ["start"] if dated else []:
+        for role in STAY_TIME_ROLES if raw.timed else ():
             if held := self._role_column(role):
-                raw.stay_times[role] = self._stay_time(*held, whole_days=not raw.timed)
+                raw.stay_times[role] = self._stay_time(*held)
+        if times := self._follow_up():
+            raw.stay_times[FOLLOW_UP] = times
+            if held := self._role_column(ENTRY):
+                raw.stay_times[ENTRY] = self._stay_time(*held, whole_days=True)
+        if not raw.timed:
+            self._read_start_of_cohort(raw)
+        self._require_uses(raw)
 
-    def follow_up_column(self) -> tuple[StayRows, str] | None:
+    def _require_uses(self, raw: RawStays) -> None:
+        """Refuse a setting of the outcome or of time that nothing here would use."""
+        description, named, times = self.description, self.description.columns, raw.stay_times
+        dated = any(one.as_dates().dated for one in (raw.timeline.times, *times.values()))
+        others = named.birth or named.age_year or named.start or description.stays
+        labelled = self._holder("label") or self._find(*USUAL_NAMES["label"])
+        lacks = {
+            "competing": description.competing and FOLLOW_UP not in times and FOLLOW_UP,
+            ENTRY: named.entry and FOLLOW_UP not in times and FOLLOW_UP,
+            "positive": description.has_positive and not labelled and "label",
+            "time_unit": description.has_time_unit
+            and not (raw.timed or times or others)
+            and "time",
+            "day_first": description.day_first is not None and not (dated or others) and "date",
+            "zone": description.zone and not (dated or others) and "date",
+        }
+        for setting, column in lacks.items():
+            if column:
+                raise InputError(
+                    f"{raw.name} has {setting}, but no {column} for it to apply to. Name that "
+                    f"column under [columns] in site.toml, or remove {setting}."
+                )
+        if description.at is not None and "prediction_time" in times:
+            raise InputError(
+                f"{raw.name} has both at and a prediction_time. Remove one, or list that column "
+                "under ignore in site.toml."
+            )
+        if named.entry and named.entry.casefold() == (named.start or "").casefold():
+            raise InputError(
+                f"{raw.name} has {named.entry} as both start and entry. As start, the risk counts "
+                "from it. As entry, the risk counts from the time 0 before it. Keep one."
+            )
+
+    def follow_up_columns(self) -> list[tuple[StayRows, str]]:
         """Find the follow-up. A column that only has its usual name needs a horizon to count."""
         description = self.description
+        if named := description.columns.follow_ups:
+            return [self._used(FOLLOW_UP, self._require(name)) for name in named]
         wanted = (description.horizon or description.followed) and not self._holder("event_time")
-        return self._role_column(FOLLOW_UP) if wanted or description.columns.follow_up else None
+        return [held] if wanted and (held := self._role_column(FOLLOW_UP)) else []
+
+    def follow_up_column(self) -> tuple[StayRows, str] | None:
+        return next(iter(self.follow_up_columns()), None)
+
+    def _follow_up(self) -> Times | None:
+        """Return each stay's time from the first column of follow-up in which it has one."""
+        each = [self._stay_time(*held, whole_days=True) for held in self.follow_up_columns()]
+        filled = [times for times in each if not np.isnan(times.hours).all()] or each
+        if len({(times.as_dates().dated, times.zoned) for times in filled}) > 1:
+            raise InputError(
+                f"{self.main.table.source}: the columns of follow_up must all be durations, or all "
+                "be dates with a zone or without one."
+            )
+        hours = np.full(len(self.ids), np.nan)
+        for times in filled:
+            hours = np.where(np.isnan(hours), times.hours, hours)
+        return replace(filled[0], hours=hours) if filled else None
+
+    def _read_start_of_cohort(self, raw: RawStays) -> None:
+        """Read the date at which each row begins, or count its follow-up from a number."""
+        description, times = self.description, raw.stay_times
+        named = description.columns.start
+        listed = {name.casefold() for name in description.predictors}
+        for role in STAY_TIME_ROLES:  # a column with such a name is seldom known at the time 0
+            if not getattr(description.columns, role) and role not in listed:
+                self._role_column(role)
+        if description.selects_by_date or any(one.as_dates().dated for one in times.values()):
+            if held := self._role_column("start"):
+                times["start"] = self._stay_time(*held, whole_days=True)
+        elif FOLLOW_UP in times and (named or "start" not in listed):
+            if held := self._role_column("start"):
+                self._count_from(raw, *held)
+            elif ENTRY not in times:
+                self._note_entry(raw, listed)
+
+    def _count_from(self, raw: RawStays, part: StayRows, column: str) -> None:
+        """Count the follow-up and any entry from a start that is a number on the same clock."""
+        named, times = self.description.columns.start, raw.stay_times
+        if not named and len(part.table.parsed(column).wrong):
+            return
+        start = self._stay_time(part, column, whole_days=True)
+        later = start.hours > times[FOLLOW_UP].hours
+        if start.as_dates().dated or (not named and later.mean() > MOST_LATER):
+            return  # the follow-up is a duration, which counts from the start already
+        if later.any():
+            raise InputError(
+                f"{raw.name}, id {self.ids[int(later.argmax())]}: {column} is after the end of "
+                f"follow-up, as it is for {later.sum():,} in all. If follow_up already counts from "
+                f"it, name no start, and list {column} under ignore in site.toml."
+            )
+        for role in times:
+            times[role] = replace(times[role], hours=(times[role].hours - start.hours).round(9))
+        if ENTRY not in times and (start.hours > 0).any():
+            notice(
+                f"{raw.name}: follow-up and the horizon count from each row's {column}. For the "
+                f"risk from the time 0 before it, with delayed entry, name {column} as entry under "
+                "[columns] in site.toml.",
+                raw.name,
+            )
+
+    def _note_entry(self, raw: RawStays, listed: set[str]) -> None:
+        """Give a notice of a column that looks like the beginning of follow-up, but has no role."""
+        part, follow_up = self.follow_up_columns()[0]
+        known = listed | {name.casefold() for name in self.description.ignore}
+        others = [name for name in part.table.cells.columns if name.casefold() in known]
+        if column := likely_entry(part.table, follow_up, others):
+            notice(
+                f"{raw.name}: everyone counts as followed from the time 0. If follow-up begins at "
+                f"{column}, name that under [columns] in site.toml: as start for the risk from "
+                "then, or as entry for the risk from the time 0.",
+                raw.name,
+            )
 
     def labels_in(self, part: StayRows, column: str) -> np.ndarray:
         """Read a column of labels, which with follow-up say how that ended."""
         description = self.description
-        positive, competing, known = (
-            description.positive,
-            description.competing,
-            description.followed,
-        )
-        if not self.follow_up_column():
-            return binary_labels(part.table, column, positive)
-        if known and not competing and positive in (None, known.positive):
-            # Two labels could be coded in any way, so only three are read as the model's were.
-            found = labels_found(part.table, column)
-            if len(found) > 2 and found & set(map(canonical, known.competing)):
-                positive, competing = known.positive, known.competing
-        return endings(part.table, column, positive, competing)
+        table = without_label_codes(part.table, column, description.missing)
+        if description.has_positive:
+            require_positive(table, column, description.positive)
+        if self.follow_up_column():
+            return endings_in(table, column, description)
+        require_direction(table, column, description.positive, followed=False)
+        return binary_labels(table, column, description.positive)
 
     def stay_labels(self) -> np.ndarray | None:
         """Return the (S,) outcome of each stay, or None if no column has it."""
@@ -135,7 +271,10 @@ class RoleColumns:
         part, column = self._used("age_year", self._require(named))
         start = self._dates("start", "age_year").hours
         year = timestamps(np.nan_to_num(start), zoned=False).dt.year().to_numpy()
-        return year - self._by_stay(part, column, part.table.numbers(column))
+        table = without_codes(part.table, [column], list(map(str, self.description.missing)))
+        recorded = self._by_stay(part, column, table.numbers(column))
+        require_no_code(Times(recorded), table.source, column, _AS_MISSING)
+        return year - recorded
 
     def _age_from_birth(self) -> np.ndarray:
         start, birth = (self._dates(role, "birth").hours for role in ("start", "birth"))
@@ -143,7 +282,8 @@ class RoleColumns:
         if unborn := int((age < 0).sum()):
             notice(
                 f"{self.main.table.name}: {unborn:,} stay(s) begin before the date of birth, so "
-                "their age is missing. Write years with four digits."
+                "their age is missing. Write years with four digits.",
+                self.main.table.name,
             )
         return np.where(age < 0, np.nan, age)
 
@@ -159,7 +299,12 @@ class RoleColumns:
 
     def _only_id(self, part: StayRows, column: str) -> pl.Series:
         """Return each stay's one value. If `part` has none for a stay, the measurements may."""
-        found, main = part.only(part.table.ids(column), len(self.ids)), self.main
+        table, main = part.table, self.main
+        if codes := set(self.description.missing):  # one that lies among the other ids is an id
+            numbers = table.text(column).cast(pl.Float64, strict=False).to_numpy()
+            apart = codes & {*likely_codes(numbers), *numbers[numbers < 0].tolist()}
+            table = without_codes(table, [column], list(map(str, apart)))
+        found = part.only(table.ids(column), len(self.ids))
         if found.has_nulls() and (in_main := main.table.find(column)):
             return found.fill_null(main.only(main.table.ids(in_main), len(self.ids)))
         return found
@@ -205,7 +350,7 @@ class RoleColumns:
     def _stay_time(self, part: StayRows, column: str, *, whole_days: bool = False) -> Times:
         """Read a column that gives one time for each stay, such as its start."""
         whole_days |= self.description.step == VISIT
-        times, wrong = self.clock.read(part.table, column, whole_days=whole_days)
-        if len(wrong):
-            raise not_a_time(part.table, column, wrong[0])
-        return replace(times, hours=self._by_stay(part, column, times.hours))
+        times = times_in(part.table, column, self.clock, self.description, whole_days=whole_days)
+        times = replace(times, hours=self._by_stay(part, column, times.hours))
+        require_no_code(times, part.table.source, column, _AS_MISSING)
+        return times

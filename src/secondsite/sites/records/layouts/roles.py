@@ -4,19 +4,22 @@ For a table whose columns have unknown names, write a `site.toml` of guesses to 
 """
 
 import re
-from collections.abc import Iterable
+from collections.abc import Collection, Iterable, Sequence
+from contextlib import suppress
 from functools import partial
 from pathlib import Path
 
+import numpy as np
 import polars as pl
 
 from secondsite.errors import InputError
 from secondsite.sites.records.description import Description
-from secondsite.tables.labels import PLAIN, canonical
+from secondsite.tables.labels import PLAIN, canonical, may_mark_no_event, words_of
 from secondsite.tables.names import PATIENT_NAMES, toml_value
 from secondsite.tables.table import Table
-from secondsite.tables.times import looks_dated
+from secondsite.tables.times import TimeReader, Times, looks_dated
 
+ENTRY = "entry"
 STAY_TIME_ROLES = ("start", "end", "event_time", "prediction_time")
 USUAL_NAMES = {
     "id": ("stay_id", "icustay_id", "id", "stay", "recordid"),
@@ -25,6 +28,7 @@ USUAL_NAMES = {
     "patient": PATIENT_NAMES,
     "variable": ("variable", "parameter"),
     "unit": ("unit", "units", "valueuom", "uom", "unit_source_value"),
+    ENTRY: (),  # delayed entry changes what a risk means, so it is never guessed
 }
 
 # Patterns for a column's name, in lower case and with single spaces between its words.
@@ -35,7 +39,15 @@ _NAMES = {
     "label": r"\b(label|outcome|sepsis|death|died|mortal|event|target)",
     "time": r"\b(time|hour|date|offset|when)",
 }
-_FOLLOW_UP = r"follow ?up( time| days| months| years)?|futime"
+_UNIT = "(day|week|month|year)s?"
+_STATUS = r"\b(status|dead|deceased|fustat|delta)\b"
+_FOLLOW_UP = rf"follow ?up( time| {_UNIT})?|fu ?time"
+_DURATION = (  # which is a follow-up only where each patient has one row
+    rf"\b(time|{_UNIT}) (to|until)\b|^(os|pfs|dfs|rfs|dss|efs|fu|surv|survival|event|follow ?up) ?"
+    rf"(time|{_UNIT})\b|^(time( {_UNIT})?|{_UNIT}|survival|duration|tte|aval|t ?stop|exit|time ?2)$"
+)
+_ENTRY = rf"(t ?)?(start|begin|entry|enter)( time| {_UNIT})?|(time|{_UNIT}) (at |of |to )?entry|t0"
+FEWEST_LINKS = 5  # between intervals, to know their start by its values alone
 MOST_LISTED = 100  # variables
 
 
@@ -49,12 +61,70 @@ class UnknownLayout(InputError):
 
 def find_role(table: Table, description: Description, role: str) -> str | None:
     """Return the column that the description names for a role, or else one with a usual name."""
-    named = getattr(description.columns, role)
+    names = description.columns
+    named = next(iter(names.follow_ups), None) if role == "follow_up" else getattr(names, role)
     ignored = {name.casefold() for name in description.ignore if role != "id"}
-    if role == "time":  # the follow-up is often called time
-        ignored.update(map(str.casefold, description.columns.follow_ups))
+    # The follow-up is often called time, and the entry or an interval's time is called start.
+    taken = {"time": (*names.follow_ups, names.entry), "start": (names.entry, names.time)}
+    ignored.update(name.casefold() for name in taken.get(role, ()) if name)
     usual = (name for name in USUAL_NAMES.get(role, (role,)) if name not in ignored)
     return table.find(named) if named else table.find(*usual)
+
+
+def likely_entry(table: Table, follow_up: str, others: Collection[str] = ()) -> str | None:
+    """Return a column, but none of the `others`, that by its name and its values may be the time at
+    which each row's follow-up begins."""
+    for name in table.cells.columns:
+        if name not in (follow_up, *others) and re.fullmatch(_ENTRY, words_of(name)):
+            entry, end = (table.parsed(column).values for column in (name, follow_up))
+            if (entry > 0).any() and not (entry > end).any():
+                return name
+    return None
+
+
+def record_numbers(table: Table, keys: Sequence[str]) -> np.ndarray:
+    """Number the rows from 0 by their keys. A row with no first key is a record by itself."""
+    cells = pl.DataFrame({str(at): table.categories(key) for at, key in enumerate(keys)})
+    alone = pl.when(pl.col("0").is_null()).then(pl.int_range(pl.len())).alias("row")
+    return (
+        cells.select(pl.struct(pl.all(), alone).rank("dense") - 1)
+        .to_series()
+        .to_numpy()
+        .astype(int)
+    )
+
+
+def continuing_column(
+    table: Table,
+    record: np.ndarray,
+    stop: str,
+    ends: Times,
+    clock: TimeReader,
+    named: Sequence[str] = (),
+) -> str | None:
+    """Return the column at which most of a record's rows begin where the one before has ended.
+
+    `ends` are the times in the column `stop`. A column that is `named` as a start, or has a name
+    like one, may also begin one day or one unit later.
+    """
+    order = np.lexsort((ends.hours, record))
+    earlier, later = (rows[np.diff(record[order]) == 0] for rows in (order[:-1], order[1:]))
+    names = [c for c in table.cells.columns if c != stop and not table.cells[c].dtype.is_nested()]
+    likely = [c for c in (*named, *names) if c in named or re.fullmatch(_ENTRY, words_of(c))]
+
+    def spelled(column: str, rows: np.ndarray) -> pl.Series:
+        return table.text(column).gather(rows).str.replace(r"[.,]0+$", "")
+
+    before = spelled(stop, earlier)
+    equal = (c for c in names if 2 * (spelled(c, later) == before).sum() > len(later))
+    for column in [*likely, *(equal if len(later) >= FEWEST_LINKS else ())]:
+        with suppress(InputError):  # its cells are no times
+            begins = clock.read(table, column, whole_days=True)[0].hours
+            gaps = begins[later] - ends.hours[earlier]
+            joined = (gaps > -1e-6) & (gaps <= (24 if ends.dated else ends.unit))
+            if 2 * joined.sum() > len(later) and (begins > ends.hours).mean() < 0.05:
+                return column
+    return None
 
 
 def require_role(table: Table, description: Description, role: str) -> str:
@@ -65,7 +135,10 @@ def require_role(table: Table, description: Description, role: str) -> str:
         return table.require(named)
     fix = "Name it in a site.toml; `secondsite inspect` prints one to start from."
     if role == "id" and (time := find_role(table, description, "time")):
-        fix += f" If each row is a patient, list {time} under ignore there."
+        fix += (
+            f" If each row is a patient, list {time} under ignore there or, if it says how long "
+            "each was followed, name it as follow_up."
+        )
     try:
         return table.require(role, fix)
     except InputError as error:
@@ -74,20 +147,21 @@ def require_role(table: Table, description: Description, role: str) -> str:
 
 def template(table: Table) -> str:
     """Return the text of a `site.toml` with a guess for each role, which the user must check."""
-    roles = _guesses(table)
+    roles, follow_up = _guesses(table)
     columns = [
         f"{role} = {toml_value(roles[role])}" if role in roles else f'# {role} = ""'
         for role in ("id", "time", "label", "patient")
     ]
     horizon = []
-    if "follow_up" in roles:
-        columns.append(f"follow_up = {toml_value(roles['follow_up'])}")
+    if follow_up:
+        columns.append(f"follow_up = {toml_value(follow_up if follow_up[1:] else follow_up[0])}")
+        if start := roles.get("start"):
+            columns.append(f"start = {toml_value(start)}   # or name it as entry, if it is delayed")
         horizon = [
-            '# time_unit = "days"   # of the follow-up',
-            '# horizon = "1y"   # the time by which the risk is wanted',
+            *_horizon(table, follow_up),
             "# competing = []   # the labels of a competing event",
         ]
-    left = [name for name in table.cells.columns if name not in roles.values()]
+    left = [name for name in table.cells.columns if name not in (*roles.values(), *follow_up)]
     return "\n".join(
         [
             "# A starting site.toml: save it beside the data, as any .toml, and check each guess.",
@@ -112,8 +186,9 @@ def template(table: Table) -> str:
     )
 
 
-def _guesses(table: Table) -> dict[str, str]:
-    """Guess the column of each role from its name or, failing that, from its content."""
+def _guesses(table: Table) -> tuple[dict[str, str], list[str]]:
+    """Guess the column of each role from its name or, failing that, from its content. The columns
+    of the follow-up come second."""
     found = {role: column for role in _NAMES if (column := table.find(*USUAL_NAMES[role]))}
     cells, names = table.cells, table.cells.columns
 
@@ -124,31 +199,107 @@ def _guesses(table: Table) -> dict[str, str]:
             found[role] = column
 
     named = partial(named_like, table)
-    guess("follow_up", (c for c in names if re.fullmatch(_FOLLOW_UP, _words(c))))
+    guess("follow_up", (c for c in names if re.fullmatch(_FOLLOW_UP, words_of(c))))
     guess("patient", named("patient"))
     guess("id", named("id"))
     if "id" not in found and "patient" in found:
         found["id"] = found.pop("patient")
-    first = (c for c in names[:1] if c != table.find("site"))
-    guess("id", (c for c in first if not (cells[c].has_nulls() or _dated(cells[c]))))
-    guess("label", (c for c in named("label") if cells[c].drop_nulls().n_unique() <= 2))
     times = [*named("time"), *(name for name in names if _dated(cells[name]))]
-    if (stay := found.get("id")) and (stays := cells[stay].n_unique()) < len(cells):
+    first = (c for c in names[:1] if c != table.find("site") and c not in times)
+    guess("id", (c for c in first if _identifies(table, c, [*times, *names[1:5]])))
+    statuses = [c for c in names if re.search(_STATUS, words_of(c)) or may_mark_no_event(c)]
+    labels = {c: table.categories(c).drop_nulls().n_unique() for c in (*named("label"), *statuses)}
+    guess("label", (c for c, count in labels.items() if count <= 2))
+    stay = found.get("id")
+    repeats = stay and cells[stay].n_unique() < len(cells)
+    durations = [
+        c
+        for c in names
+        if re.search(_DURATION, words_of(c))
+        and c not in (stay, found.get("label"))
+        and _lasts(table, c)
+    ]
+    if stay and repeats:
+        record, clock = record_numbers(table, [stay]), TimeReader()
+        for stop in durations:
+            if start := continuing_column(table, record, stop, clock.read(table, stop)[0], clock):
+                found.pop("time", None)
+                return found | {"start": start, "follow_up": stop}, [stop]
         pairs = {c: cells[[stay, c]].n_unique() for c in (*times, *names[:5]) if c != stay}
-        times = [c for c in times if pairs.get(c, 0) > stays]  # it changes within a stay
+        times = [c for c in times if pairs.get(c, 0) > record.max() + 1]  # it changes within a stay
         times += [c for c, count in pairs.items() if count == len(cells)]
+    elif durations or "follow_up" in found:
+        guess("label", (c for c, count in labels.items() if count == 3))
+        if "label" in found and (follow_up := _follow_up(table, found, durations)):
+            found.pop("time", None)
+            guess("start", filter(None, [likely_entry(table, follow_up[0])]))
+            return found, follow_up
     guess("time", times)
-    return found
+    return found, [found["follow_up"]] if "follow_up" in found else []
+
+
+def _identifies(table: Table, column: str, clocks: list[str]) -> bool:
+    """Return whether a column could be the id: it is named like one, or holds codes, or numbers the
+    rows, or comes in runs within which one of the `clocks` rises."""
+    text, numbers = table.text(column), table.parsed(column)
+    if text.has_nulls() or (numbers.values % 1 > 0).any():
+        return False
+    if re.search(r"(\b|[a-z]{3})id$|\b(no|nr|key|code)$", words_of(column)):
+        return True
+    if text.is_unique().all():
+        return (
+            len(numbers.wrong) > 0
+            or len(table) > MOST_LISTED
+            or text.cast(float, strict=False).is_sorted()
+        )
+    if text.str.contains(r"^\pL+[\W_]?\d+$").all():
+        return True
+    same = (text == text.shift()).fill_null(False)
+
+    def rises(clock: str) -> bool:
+        values = (
+            table.text(clock)
+            if _dated(table.cells[clock])
+            else pl.Series(table.parsed(clock).values, nan_to_null=True)
+        )
+        steps = values.filter(same), values.shift().filter(same)
+        return _dated(values) or bool((steps[0] >= steps[1]).all() and (steps[0] > steps[1]).any())
+
+    return text.n_unique() == (~same).sum() and any(map(rises, clocks))
+
+
+def _lasts(table: Table, column: str) -> bool:
+    """Return whether a column holds numbers that could be durations."""
+    found = table.parsed(column)
+    return not len(found.wrong) and len(np.unique(found.values[found.values >= 0])) > 2
+
+
+def _follow_up(table: Table, found: dict[str, str], durations: list[str]) -> list[str]:
+    """Return the column of a cohort's follow-up, and any that fills most of its blanks."""
+    first = found.get("follow_up") or min(
+        durations, key=lambda c: not re.search("death|event|surv|^os", words_of(c))
+    )
+    blank = table.categories(first).is_null()
+    filling = (c for c in durations if 2 * table.categories(c).filter(blank).count() > blank.sum())
+    return [first, *list(filling)[:1]]
+
+
+def _horizon(table: Table, follow_up: list[str]) -> list[str]:
+    """Return the lines for the unit of a follow-up, and for a horizon that most of it reaches."""
+    why = "# the time by which the risk is wanted"
+    unit = re.search(_UNIT, words_of(follow_up[0]))
+    lines = [f'time_unit = "{unit[1]}s"' if unit else '# time_unit = "days"   # of the follow-up']
+    times = np.concatenate([table.parsed(column).values for column in follow_up])
+    if not len(times := times[times > 0]):
+        return [*lines, f'horizon = "1y"   {why}']
+    usual = (1, 2, 3, 5, 10, 12, 24, 30, 60, 90, 180, 365, 730, 1095, 1825, 3650)
+    horizon = max((n for n in usual if n <= np.median(times)), default=f"{np.median(times):.1g}")
+    return [*lines, f"horizon = {horizon}   {why}, in the unit of the follow-up"]
 
 
 def named_like(table: Table, role: str) -> list[str]:
     """Return the columns whose names suggest this role."""
-    return [name for name in table.cells.columns if re.search(_NAMES[role], _words(name))]
-
-
-def _words(name: str) -> str:
-    """Split a name such as `PatientID` or `patient_id` into words in lower case."""
-    return " ".join(re.findall(r"[^\W_]+", re.sub(r"(?<=[a-z])(?=[A-Z])", " ", name).casefold()))
+    return [name for name in table.cells.columns if re.search(_NAMES[role], words_of(name))]
 
 
 def _dated(cells: pl.Series) -> bool:
@@ -158,6 +309,7 @@ def _dated(cells: pl.Series) -> bool:
 def _positive(table: Table, label: str | None) -> str:
     """Return the line for `positive`, which lists the labels if they are not 0 and 1."""
     values = table.categories(label).drop_nulls().unique().sort().to_list() if label else []
-    if len(values) == 2 and not {canonical(value) for value in values} <= set(PLAIN):
+    plain = {canonical(value) for value in values} <= set(PLAIN)
+    if len(values) in (2, 3) and (not plain or may_mark_no_event(str(label))):
         return f'# positive = ""   # the label of the event: {" or ".join(map(toml_value, values))}'
     return '# positive = "yes"   # the label of the event, if labels are not 0 and 1'
