@@ -9,6 +9,7 @@ from typing import Any
 
 from secondsite.errors import InputError, listed
 from secondsite.sites.records.description import Description
+from secondsite.sites.records.dictionary import UNUSED, Entry
 from secondsite.sites.records.layouts import meds
 from secondsite.sites.records.layouts.intervals import as_visits
 from secondsite.sites.records.layouts.joined import JoinedTables, by_eye
@@ -19,6 +20,7 @@ from secondsite.sites.records.layouts.physionet import (
 )
 from secondsite.sites.records.layouts.roles import UnknownLayout
 from secondsite.sites.records.raw import RawStays
+from secondsite.sites.records.variables import require_known
 from secondsite.sites.records.visit_grid import INTERVALS
 from secondsite.tables.files import Member, members, require_exists
 from secondsite.tables.reading import TABLE_SUFFIXES, table_of
@@ -30,6 +32,7 @@ _STEMS = {
     "static": ("static", "sta"),
     "outcomes": ("outcomes", "labels", "outc"),
 }
+_FIXED_BY_PSV = {"static", "outcomes", "sheet", "at", "horizon", "competing", "time_unit", "zone"}
 
 
 @dataclass
@@ -80,7 +83,7 @@ def joined(
         "the data",
         lenient=True,
         encoding=description.encoding,
-        sheet=description.sheet,
+        sheet=description.sheet_of("data"),
     )
     visits = as_visits(main, description)
     main, as_read = visits or (main, description)
@@ -111,20 +114,8 @@ def _physionet2019(source: Candidate) -> LayoutResult | None:
     if not files:
         return None
     site = description.columns.site
-    fixed = {
-        "static",
-        "outcomes",
-        "at",
-        "horizon",
-        "time_unit",
-        "competing",
-        "zone",
-        "day_first",
-        "sheet",
-    }
-    fixed = fixed & description.model_fields_set | (
-        {"positive"} if description.has_positive else set()
-    )
+    fixed = description.model_fields_set & _FIXED_BY_PSV
+    fixed |= {"positive"} if description.has_positive else set()
     if fixed := fixed | set(description.columns.model_dump(exclude_none=True)) - {"site"}:
         raise InputError(
             f"{path}: PhysioNet 2019 files fix their own {listed(sorted(fixed))}. "
@@ -133,12 +124,12 @@ def _physionet2019(source: Candidate) -> LayoutResult | None:
     raw = read_physionet2019(path, files, [*source.wanted, site] if site else source.wanted)
     if site:
         raw.attributes["site"] = raw.attributes[site].cast(str).str.strip_suffix(".0")
-    ignored = {name.casefold() for name in description.ignore}
-    raw.readings = [
-        one
-        for one in raw.readings
-        if one.name.casefold() not in ignored and description.keeps(one.name)
-    ]
+    names = [one.name for one in raw.readings]
+    require_known(description.ignore, [*names, "SepsisLabel"], str(path), "ignore")
+    raw.readings = [one for one in raw.readings if description.uses(one.name)]
+    unused = (name for name in names if not description.uses(name))
+    raw.dictionary += [Entry(name, "", UNUSED, "site.toml leaves it out") for name in unused]
+    raw.dictionary.append(Entry("SepsisLabel", "", "label", "its name says so"))
     return raw, description
 
 
@@ -220,4 +211,5 @@ def _is_folder(source: Any) -> bool:
 def _table(source: Any, name: str, description: Description) -> Table | None:
     if source is None:
         return None
-    return table_of(source, name, lenient=True, encoding=description.encoding)
+    sheet = description.sheet_of(name)
+    return table_of(source, name, lenient=True, encoding=description.encoding, sheet=sheet)

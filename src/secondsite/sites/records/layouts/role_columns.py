@@ -12,7 +12,6 @@ from secondsite.sites.records.description import Description
 from secondsite.sites.records.layouts.roles import (
     ENTRY,
     STAY_TIME_ROLES,
-    USUAL_NAMES,
     find_role,
     likely_entry,
 )
@@ -102,7 +101,7 @@ class RoleColumns:
         description, named, times = self.description, self.description.columns, raw.stay_times
         dated = any(one.as_dates().dated for one in (raw.timeline.times, *times.values()))
         others = named.birth or named.age_year or named.start or description.stays
-        labelled = self._holder("label") or self._find(*USUAL_NAMES["label"])
+        labelled = self._holder("label") or self._find(*description.names_for("label"))
         lacks = {
             "competing": description.competing and FOLLOW_UP not in times and FOLLOW_UP,
             ENTRY: named.entry and FOLLOW_UP not in times and FOLLOW_UP,
@@ -158,29 +157,26 @@ class RoleColumns:
     def _read_start_of_cohort(self, raw: RawStays) -> None:
         """Read the date at which each row begins, or count its follow-up from a number."""
         description, times = self.description, raw.stay_times
-        named = description.columns.start
-        listed = {name.casefold() for name in description.predictors}
-        for role in STAY_TIME_ROLES:  # a column with such a name is seldom known at the time 0
-            if not getattr(description.columns, role) and role not in listed:
-                self._role_column(role)
         if description.selects_by_date or any(one.as_dates().dated for one in times.values()):
             if held := self._role_column("start"):
                 times["start"] = self._stay_time(*held, whole_days=True)
-        elif FOLLOW_UP in times and (named or "start" not in listed):
-            if held := self._role_column("start"):
-                self._count_from(raw, *held)
-            elif ENTRY not in times:
-                self._note_entry(raw, listed)
+        elif FOLLOW_UP in times and (found := self._holder("start")):
+            self._count_from(raw, found)
+        elif FOLLOW_UP in times and ENTRY not in times:
+            self._note_entry(raw)
 
-    def _count_from(self, raw: RawStays, part: StayRows, column: str) -> None:
+    def _count_from(self, raw: RawStays, found: tuple[StayRows, str, str]) -> None:
         """Count the follow-up and any entry from a start that is a number on the same clock."""
-        named, times = self.description.columns.start, raw.stay_times
+        named, times, (part, column, _) = self.description.columns.start, raw.stay_times, found
         if not named and len(part.table.parsed(column).wrong):
             return
         start = self._stay_time(part, column, whole_days=True)
         later = start.hours > times[FOLLOW_UP].hours
-        if start.as_dates().dated or (not named and later.mean() > MOST_LATER):
-            return  # the follow-up is a duration, which counts from the start already
+        if not named and later.mean() > MOST_LATER:
+            return
+        self._used("start", found)
+        if start.as_dates().dated:  # the follow-up is a duration, which counts from it already
+            return
         if later.any():
             raise InputError(
                 f"{raw.name}, id {self.ids[int(later.argmax())]}: {column} is after the end of "
@@ -197,10 +193,10 @@ class RoleColumns:
                 raw.name,
             )
 
-    def _note_entry(self, raw: RawStays, listed: set[str]) -> None:
+    def _note_entry(self, raw: RawStays) -> None:
         """Give a notice of a column that looks like the beginning of follow-up, but has no role."""
         part, follow_up = self.follow_up_columns()[0]
-        known = listed | {name.casefold() for name in self.description.ignore}
+        known = {n.casefold() for n in (*self.description.ignore, *self.description.predictors)}
         others = [name for name in part.table.cells.columns if name.casefold() in known]
         if column := likely_entry(part.table, follow_up, others):
             notice(

@@ -13,23 +13,14 @@ import numpy as np
 import polars as pl
 
 from secondsite.errors import InputError
-from secondsite.sites.records.description import Description
+from secondsite.sites.records.description import USUAL_NAMES, Description
 from secondsite.tables.labels import PLAIN, canonical, may_mark_no_event, words_of
-from secondsite.tables.names import PATIENT_NAMES, toml_value
+from secondsite.tables.names import toml_value
 from secondsite.tables.table import Table
 from secondsite.tables.times import TimeReader, Times, looks_dated
 
 ENTRY = "entry"
 STAY_TIME_ROLES = ("start", "end", "event_time", "prediction_time")
-USUAL_NAMES = {
-    "id": ("stay_id", "icustay_id", "id", "stay", "recordid"),
-    "time": ("time", "iculos", "charttime", "timestamp"),
-    "label": ("label", "sepsislabel"),
-    "patient": PATIENT_NAMES,
-    "variable": ("variable", "parameter"),
-    "unit": ("unit", "units", "valueuom", "uom", "unit_source_value"),
-    ENTRY: (),  # delayed entry changes what a risk means, so it is never guessed
-}
 
 # Patterns for a column's name, in lower case and with single spaces between its words.
 _NUMBER = "( ?(id|no|nr|number))?"
@@ -63,12 +54,10 @@ def find_role(table: Table, description: Description, role: str) -> str | None:
     """Return the column that the description names for a role, or else one with a usual name."""
     names = description.columns
     named = next(iter(names.follow_ups), None) if role == "follow_up" else getattr(names, role)
-    ignored = {name.casefold() for name in description.ignore if role != "id"}
-    # The follow-up is often called time, and the entry or an interval's time is called start.
-    taken = {"time": (*names.follow_ups, names.entry), "start": (names.entry, names.time)}
-    ignored.update(name.casefold() for name in taken.get(role, ()) if name)
-    usual = (name for name in USUAL_NAMES.get(role, (role,)) if name not in ignored)
-    return table.find(named) if named else table.find(*usual)
+    if named or role == ENTRY:  # delayed entry changes what a risk means, so it is never guessed
+        return table.find(named) if named else None
+    ends = role == "end" and "end" in map(str.casefold, names.follow_ups)  # it may be both
+    return table.find(*(["end"] if ends else description.names_for(role)))
 
 
 def likely_entry(table: Table, follow_up: str, others: Collection[str] = ()) -> str | None:
