@@ -1,8 +1,9 @@
 """Risks by a horizon, where some patients are lost to follow-up.
 
-follow_up.py [truth] [stroke] [pbcseq] [speed]
+follow_up.py [truth] [entry] [stroke] [pbcseq] [speed]
 
 `truth` gives each learner's observed/expected on simulated patients, with and without follow-up.
+`entry` does so with delayed entry, and gives the coverage of the measures' intervals there.
 `stroke` runs `crossvalidate regression` over the International Stroke Trial's countries.
 `pbcseq` compares the learners with a landmark Cox model, for death within two years of each visit.
 `speed` times `validate` on a million patients, beside a loop over scikit-survival.
@@ -19,7 +20,7 @@ import polars as pl
 from common import command, no_figures, real_data, seconds
 from equation import columns_by_hand
 from lifelines import CoxPHFitter
-from lost import HORIZON, patients
+from lost import HORIZON, entrants, patients
 from lost import site as simulated_site
 from sksurv import metrics
 from sksurv.util import Surv
@@ -27,6 +28,9 @@ from stroke import BASELINE
 from visit_sites import folds
 
 import secondsite
+from secondsite.metrics.censoring import labels_by
+from secondsite.metrics.sample import Outcome, Sample
+from secondsite.metrics.site import estimates, measure
 from secondsite.progress import hide_progress
 from secondsite.sites.records.reader import StayReader
 
@@ -58,6 +62,33 @@ def truth():
             found = secondsite.predict(run.model, rows.select("age", "smoker")).predictions
             ratios.append(risk().mean() / found["risk"].mean())
         print(f"{name}, {learner}: {np.mean(ratios):.2f}, {min(ratios):.2f} to {max(ratios):.2f}")
+
+
+def entry():
+    for declared, learner in [*product(["entry"], LEARNERS), (None, "regression")]:
+        ratios = []
+        for seed in range(SEEDS):
+            rows = entrants(6000, seed, smokers_later=True)[0]
+            seen = rows.drop("risk", *([] if declared else ["entry"]))
+            run = trained(learner, simulated_site(seen, columns={"entry": declared}), seed=seed)
+            found = secondsite.predict(run.model, rows.select("age", "smoker")).predictions
+            ratios.append(rows["risk"].mean() / found["risk"].mean())
+        print(
+            f"{declared}, {learner}: {np.mean(ratios):.2f}, {min(ratios):.2f} to {max(ratios):.2f}"
+        )
+
+    def measured(count, seed, resamples):
+        rows = entrants(count, seed)[0]
+        follow_up, risks = rows["follow_up", "label", "entry"].to_numpy(), rows[["risk"]].to_numpy()
+        labels, each = labels_by(follow_up, HORIZON)[:, None], np.arange(len(rows))
+        sample = Sample(Outcome(), labels, risks, each, follow_up=follow_up, horizon=HORIZON)
+        return estimates(measure(sample, resamples, full=False))
+
+    right = {key: one.value for key, one in measured(1_000_000, 0, 0).items()}
+    trials = [measured(1500, 2 * seed, 400) for seed in range(1, 301)]
+    for key in ("observed_risk", "observed_expected", "intercept", "slope", "auroc", "uno_c"):
+        covered = np.mean([one[key].lower <= right[key] <= one[key].upper for one in trials])
+        print(f"{key}: {right[key]:.3f}, covered in {covered:.0%}")
 
 
 def stroke():

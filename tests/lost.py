@@ -38,6 +38,15 @@ def patients(count, seed=0, sites=3, competing=False, sicker_leave=False):
     return table, risk
 
 
+def entrants(count, seed=0, smokers_later=False, **options):
+    """Return those who have no event before they enter, with their true risks, and everybody's mean."""
+    table, risk = patients(count, seed, **options)
+    rng = np.random.default_rng(seed + 1)
+    share = rng.random(count) ** np.where(table["smoker"] * smokers_later, 0.5, 1)
+    table = table.with_columns(entry=(375 * share - 75).clip(min=0), risk=risk())
+    return table.filter(pl.col("entry") < pl.col("follow_up")).drop("site"), risk().mean()
+
+
 def site(table, **settings):
     competing = {"competing": 2} if (table["label"] == 2).any() else {}
     return describe_site(table, **{"horizon": HORIZON, "time_unit": "days"} | competing | settings)

@@ -7,23 +7,13 @@ import polars as pl
 import pytest
 from builders import read_site
 from lifelines import CoxPHFitter, KaplanMeierFitter
+from lost import HORIZON, entrants
 
 import secondsite
 from secondsite import InputError, describe_site
 from secondsite.learners.censoring import label_weights
 from secondsite.metrics.censored_measures import cloglog, concordances, slope_fit
 from secondsite.metrics.censoring import NO_WEIGHTS, FollowUp, redistribute
-
-HORIZON = lost.HORIZON
-
-
-def entrants(count, seed=0, smokers_later=False, **options):
-    """Return the patients who are seen, with their true risks, and everybody's mean risk."""
-    table, risk = lost.patients(count, seed, **options)
-    rng = np.random.default_rng(seed + 1)
-    share = rng.random(count) ** np.where(table["smoker"] * smokers_later, 0.5, 1)
-    table = table.with_columns(entry=(375 * share - 75).clip(min=0), risk=risk())
-    return table.filter(pl.col("entry") < pl.col("follow_up")).drop("site"), risk().mean()
 
 
 def in_weeks(count):

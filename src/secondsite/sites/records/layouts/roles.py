@@ -35,8 +35,9 @@ _STATUS = r"\b(status|dead|deceased|fustat|delta)\b"
 _FOLLOW_UP = rf"follow ?up( time| {_UNIT})?|fu ?time"
 _DURATION = (  # which is a follow-up only where each patient has one row
     rf"\b(time|{_UNIT}) (to|until)\b|^(os|pfs|dfs|rfs|dss|efs|fu|surv|survival|event|follow ?up) ?"
-    rf"(time|{_UNIT})\b|^(time( {_UNIT})?|{_UNIT}|survival|duration|tte|aval|t ?stop|exit|time ?2)$"
+    rf"(time|{_UNIT})\b|^(time( {_UNIT})?|{_UNIT}|survival|duration|tte|aval|(t ?)?stop|exit|time ?2)$"
 )
+_TO_EVENT = "death|event|surv|^os"
 _ENTRY = rf"(t ?)?(start|begin|entry|enter)( time| {_UNIT})?|(time|{_UNIT}) (at |of |to )?entry|t0"
 FEWEST_LINKS = 5  # between intervals, to know their start by its values alone
 MOST_LISTED = 100  # variables
@@ -214,6 +215,8 @@ def _guesses(table: Table) -> tuple[dict[str, str], list[str]]:
             if start := continuing_column(table, record, stop, clock.read(table, stop)[0], clock):
                 found.pop("time", None)
                 return found | {"start": start, "follow_up": stop}, [stop]
+        fixed = (c for c in durations if cells[[stay, c]].n_unique() == record.max() + 1)
+        guess("follow_up", (c for c in fixed if re.search(_TO_EVENT, words_of(c))))
         pairs = {c: cells[[stay, c]].n_unique() for c in (*times, *names[:5]) if c != stay}
         times = [c for c in times if pairs.get(c, 0) > record.max() + 1]  # it changes within a stay
         times += [c for c, count in pairs.items() if count == len(cells)]
@@ -266,7 +269,7 @@ def _lasts(table: Table, column: str) -> bool:
 def _follow_up(table: Table, found: dict[str, str], durations: list[str]) -> list[str]:
     """Return the column of a cohort's follow-up, and any that fills most of its blanks."""
     first = found.get("follow_up") or min(
-        durations, key=lambda c: not re.search("death|event|surv|^os", words_of(c))
+        durations, key=lambda c: not re.search(_TO_EVENT, words_of(c))
     )
     blank = table.categories(first).is_null()
     filling = (c for c in durations if 2 * table.categories(c).filter(blank).count() > blank.sum())
