@@ -73,9 +73,7 @@ def entry():
             run = trained(learner, simulated_site(seen, columns={"entry": declared}), seed=seed)
             found = secondsite.predict(run.model, rows.select("age", "smoker")).predictions
             ratios.append(rows["risk"].mean() / found["risk"].mean())
-        print(
-            f"{declared}, {learner}: {np.mean(ratios):.2f}, {min(ratios):.2f} to {max(ratios):.2f}"
-        )
+        print(declared, learner, f"{np.mean(ratios):.2f}, {min(ratios):.2f} to {max(ratios):.2f}")
 
     def measured(count, seed, resamples):
         rows = entrants(count, seed)[0]
@@ -196,5 +194,5 @@ if __name__ == "__main__":
     no_figures()
     with tempfile.TemporaryDirectory() as folder, hide_progress():
         FOLDER = Path(folder)
-        for part in sys.argv[1:] or ("truth", "stroke", "pbcseq", "speed"):
+        for part in sys.argv[1:] or ("truth", "entry", "stroke", "pbcseq", "speed"):
             globals()[part]()

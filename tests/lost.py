@@ -39,7 +39,7 @@ def patients(count, seed=0, sites=3, competing=False, sicker_leave=False):
 
 
 def entrants(count, seed=0, smokers_later=False, **options):
-    """Return those who have no event before they enter, with their true risks, and everybody's mean."""
+    """Return those who enter before any event, with their true risks, and everybody's mean."""
     table, risk = patients(count, seed, **options)
     rng = np.random.default_rng(seed + 1)
     share = rng.random(count) ** np.where(table["smoker"] * smokers_later, 0.5, 1)

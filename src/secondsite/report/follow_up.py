@@ -30,7 +30,10 @@ METHODS = (
     "log-log of the risk, with follow-up cut at the horizon. The intercept, and with a competing "
     "event the slope too, come from a regression on pseudo-observations with that link. In a "
     "resample, these two and Harrell's and Uno's C are approximated by their influence functions. "
-    "All this assumes that those who were lost would have fared like those who remained."
+    "All this assumes that those who were lost would have fared like those who remained. With "
+    "delayed entry, a row is at risk only after its entry, and the weights also make up for those "
+    "whose event came first. Net benefit and the mean predicted risk then use the weights, and the "
+    "regressions use the weighted labels in place of pseudo-observations."
 )
 
 

@@ -35,7 +35,8 @@ _STATUS = r"\b(status|dead|deceased|fustat|delta)\b"
 _FOLLOW_UP = rf"follow ?up( time| {_UNIT})?|fu ?time"
 _DURATION = (  # which is a follow-up only where each patient has one row
     rf"\b(time|{_UNIT}) (to|until)\b|^(os|pfs|dfs|rfs|dss|efs|fu|surv|survival|event|follow ?up) ?"
-    rf"(time|{_UNIT})\b|^(time( {_UNIT})?|{_UNIT}|survival|duration|tte|aval|(t ?)?stop|exit|time ?2)$"
+    rf"(time|{_UNIT})\b"
+    rf"|^(time( {_UNIT})?|{_UNIT}|survival|duration|tte|aval|(t ?)?stop|exit|time ?2)$"
 )
 _TO_EVENT = "death|event|surv|^os"
 _ENTRY = rf"(t ?)?(start|begin|entry|enter)( time| {_UNIT})?|(time|{_UNIT}) (at |of |to )?entry|t0"
