@@ -34,6 +34,7 @@ SURVIVING = (
     r"|lost|(ü|ue)berleb\w*|leb(t|end)|vivante?|survie|viv[oa]|s(uper|obre)viv\w*|levend|жив\w*"
     r"|выж\w*)\b|生存|存活"
 )
+FEWEST_ABOVE_ZERO = 0.5  # of one outcome's times, beside the other's share
 MOST_WITHOUT_ENTRY = 0.05  # if more are blank, that probably means from the start
 HEAVIEST = 0.1  # of all the weight, which one early event may have without a notice
 
@@ -151,7 +152,8 @@ def binary_labels(table: Table, column: str, positive: str | Sequence[str] | Non
         raise InputError(
             f"{table.where((cells == rarest).arg_true()[0])}: {column} is {rarest[:40]!r}, and the "
             f"column holds {listed(found)}. An outcome has two values, such as 0 and 1. If "
-            "every other value means no event, give positive as a list in site.toml."
+            "one is a code for an unknown outcome, list it as missing. If every other value means "
+            "no event, give positive as a list in site.toml."
         )
     else:
         given = "" if positive is None else f", but not {positive!r}"
@@ -251,7 +253,7 @@ def checked_follow_up(
     unknown = np.isnan(found).any(1)
     if not np.isnan(ending).all() and (count := (unknown & ~np.isnan(found[:, :2]).all(1)).sum()):
         lacks = "a time or a label" if entry is None else "a time, a label or any time at risk"
-        notice(f"{name}: {count:,} lack {lacks}, so they are not scored.", name)
+        notice(f"{name}: {count:,} lack {lacks}, so they are not scored.", name, minor=True)
     return np.where(unknown[:, None], np.nan, found)
 
 
@@ -279,6 +281,12 @@ def _require_random_blanks(
                 "were last seen. If those are two columns, give both: repeat `follow_up`, or write "
                 'follow_up = ["days_to_death", "days_to_last_contact"] in site.toml.'
             )
+    censored = ending[labelled] == CENSORED
+    if counts := unequal_blanks(time[labelled] == 0, censored, least=FEWEST_ABOVE_ZERO):
+        raise InputError(
+            f"{name}: the follow-up is 0 for {counts.format('with no event')}, so it seems to stand "
+            "for no time. Give each patient the time at which they had the event or were last seen."
+        )
     require_both_outcomes(ending, name)
     if (timed & ~labelled).any():
         for cut in (horizon, *np.quantile(time[timed], [0.25, 0.5, 0.75])):
@@ -308,19 +316,26 @@ def _checked_entry(
     return np.where((entry == time) & (entry > 0), np.nan, entry.clip(min=0))
 
 
+def require_early_entry(pairs: np.ndarray, horizon: float, where: str = "") -> None:
+    """Refuse delayed entry that leaves the beginning of the follow-up unobserved."""
+    known = pairs[~np.isnan(pairs[:, 0])]
+    follow_up = FollowUp.of(known[followed_within(known, horizon)], horizon)
+    if len(known) and not (len(follow_up.time) and follow_up.begins_in_time):
+        raise InputError(
+            f"Too few patients{where and f' of {where}'} are at risk soon after the time 0 to "
+            f"estimate a risk from there: {(known[:, 2] <= EARLY * horizon).sum():,} of "
+            f"{len(known):,} enter by {EARLY * horizon:.4g}, or all who have entered have an event "
+            "before the next one comes. Count the times from a later time 0, or count each "
+            "patient's from their entry."
+        )
+
+
 def require_followed(pairs: np.ndarray, horizon: float) -> None:
-    """Refuse a horizon that lies past nearly all of this follow-up, and delayed entry that leaves
-    its beginning unobserved."""
+    """Refuse follow-up that nearly all ends before the horizon, or begins long after the time 0."""
     if not len(known := pairs[~np.isnan(pairs[:, 0])]):
         return
+    require_early_entry(known, horizon)
     follow_up = FollowUp.of(known[followed_within(known, horizon)], horizon)
-    if not (len(follow_up.time) and follow_up.begins_in_time):
-        raise InputError(
-            f"Too few patients are at risk soon after the time 0 to estimate a risk from there: "
-            f"{(known[:, 2] <= EARLY * horizon).sum():,} of {len(known):,} enter by "
-            f"{EARLY * horizon:.4g}, or all who have entered have an event before the next one "
-            "comes. Count the times from a later time 0, or count each patient's from their entry."
-        )
     if (longest := known[:, 0].max()) < horizon or not follow_up.reaches_horizon:
         raise InputError(
             f"The horizon of {horizon:g} is past nearly all the follow-up, whose median is "

@@ -343,9 +343,14 @@ def _keys(table: Table, columns: Columns) -> pl.DataFrame:
     if stay and stay == patient and not time and not columns.id:
         stay = None  # the column id names the patient, whose rows are then no duplicates
     if not (patient or stay):
-        notice(f"{table.name} has no patient or id column, so each row counts as a patient.")
+        notice(
+            f"{table.name} has no patient or id column, so each row counts as a patient.",
+            minor=True,
+        )
     elif not patient:
-        notice(f"{table.name} has no patient column, so each {stay} counts as a patient.")
+        notice(
+            f"{table.name} has no patient column, so each {stay} counts as a patient.", minor=True
+        )
     stay = stay or (patient if time else None)
     empty = pl.repeat(None, len(table), dtype=pl.String, eager=True)
     keys = pl.DataFrame(

@@ -116,6 +116,7 @@ def _from_landmark(
             f"{raw.name}: {missed:,} record(s) have no visit by {when} or are no longer followed "
             "then, so they are not scored.",
             raw.name,
+            minor=True,
         )
     values = np.full(len(follow_up), np.nan, np.float32)
     values[last[scored]] = 0
@@ -145,6 +146,7 @@ def _before_event(grid: Grid, horizon: float, limit: int) -> Labels:
             f"{grid.raw.name}: {_count_text(early, limit)} {grid.raw.unit}(s) have the event by "
             f"their first {_step(grid)}, and are not scored.",
             grid.raw.name,
+            minor=True,
         )
     _note_short_records(grid, event, horizon, limit)
     target = Target("event", f"an event within {grid.words(horizon)}")
@@ -233,6 +235,7 @@ def _by_stay(grid: Grid, labels: np.ndarray, at: float | None) -> Labels:
         notice(
             f"{raw.name}: {ended.sum():,} {raw.unit}(s) end before {when}, so they are not scored.",
             raw.name,
+            minor=True,
         )
     if missed := (present & ~scored & ~ended).sum():
         who, still = ("", "followed") if raw.visits else ("the records of ", "in the unit")
@@ -243,7 +246,9 @@ def _by_stay(grid: Grid, labels: np.ndarray, at: float | None) -> Labels:
         )
     if (unknown := (scored & np.isnan(labels)).sum()) and not np.isnan(labels).all():
         notice(
-            f"{raw.name}: {unknown:,} {raw.unit}(s) have no outcome, and are not scored.", raw.name
+            f"{raw.name}: {unknown:,} {raw.unit}(s) have no outcome, and are not scored.",
+            raw.name,
+            minor=True,
         )
     cutoffs = np.clip(np.nan_to_num(wanted), 0, lengths).astype(np.int64)
     values = np.full(grid.offsets[-1], np.nan, np.float32)

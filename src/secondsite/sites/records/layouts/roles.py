@@ -157,7 +157,7 @@ def template(table: Table) -> str:
         [
             "# A starting site.toml: save it beside the data, as any .toml, and check each guess.",
             f"data = {toml_value(Path(table.source).name)}",
-            _positive(table, roles.get("label")),
+            positive_line(table, roles.get("label")),
             *horizon,
             '# step = "1h"',
             "# predictors = []   # the variables to keep; by default, all",
@@ -195,7 +195,7 @@ def _guesses(table: Table) -> tuple[dict[str, str], list[str]]:
     guess("id", named("id"))
     if "id" not in found and "patient" in found:
         found["id"] = found.pop("patient")
-    times = [*named("time"), *(name for name in names if _dated(cells[name]))]
+    times = [*named("time"), *(name for name in names if holds_dates(cells[name]))]
     first = (c for c in names[:1] if c != table.find("site") and c not in times)
     guess("id", (c for c in first if _identifies(table, c, [*times, *names[1:5]])))
     statuses = [c for c in names if re.search(_STATUS, words_of(c)) or may_mark_no_event(c)]
@@ -252,11 +252,13 @@ def _identifies(table: Table, column: str, clocks: list[str]) -> bool:
     def rises(clock: str) -> bool:
         values = (
             table.text(clock)
-            if _dated(table.cells[clock])
+            if holds_dates(table.cells[clock])
             else pl.Series(table.parsed(clock).values, nan_to_null=True)
         )
         steps = values.filter(same), values.shift().filter(same)
-        return _dated(values) or bool((steps[0] >= steps[1]).all() and (steps[0] > steps[1]).any())
+        return holds_dates(values) or bool(
+            (steps[0] >= steps[1]).all() and (steps[0] > steps[1]).any()
+        )
 
     return text.n_unique() == (~same).sum() and any(map(rises, clocks))
 
@@ -295,11 +297,11 @@ def named_like(table: Table, role: str) -> list[str]:
     return [name for name in table.cells.columns if re.search(_NAMES[role], words_of(name))]
 
 
-def _dated(cells: pl.Series) -> bool:
+def holds_dates(cells: pl.Series) -> bool:
     return cells.dtype.is_temporal() or (cells.dtype == pl.String and looks_dated(cells))
 
 
-def _positive(table: Table, label: str | None) -> str:
+def positive_line(table: Table, label: str | None) -> str:
     """Return the line for `positive`, which lists the labels if they are not 0 and 1."""
     values = table.categories(label).drop_nulls().unique().sort().to_list() if label else []
     plain = {canonical(value) for value in values} <= set(PLAIN)
