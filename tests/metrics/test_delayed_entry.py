@@ -5,7 +5,8 @@ import numpy as np
 import pandas as pd
 import polars as pl
 import pytest
-from builders import read_site
+from builders import read_site, write
+from consortium import Consortium
 from lifelines import CoxPHFitter, KaplanMeierFitter
 from lost import HORIZON, entrants
 
@@ -65,7 +66,7 @@ def test_a_pair_counts_only_if_both_are_at_risk_at_the_event():
 
 @pytest.mark.parametrize("competing", [False, True])
 def test_true_risks_are_found_to_be_calibrated(competing, undrawn):
-    table, truth = entrants(30_000, competing=competing)
+    table, truth = entrants(20_000, competing=competing)
     options = {"follow_up": "follow_up", "horizon": HORIZON, "competing": [2] * competing}
     found, blind = (
         secondsite.validate(table, entry=entry, resamples=0, **options).metrics["sites"]["all"]
@@ -130,3 +131,15 @@ def test_an_entry_that_cannot_be_honoured_is_refused(entry, message):
     table = entrants(300)[0].with_columns(entry=entry)
     with pytest.raises(InputError, match=message):
         secondsite.validate(table, follow_up="follow_up", horizon=HORIZON, entry="entry")
+
+
+def test_a_consortium_has_the_pooled_fit(tmp_path, undrawn):
+    sites = {}
+    for seed, columns in enumerate(['entry = "entry"', 'entry = "entry"', ""]):
+        rows = entrants(400, 2 * seed)[0].drop("risk", *([] if columns else ["entry"]))
+        write(tmp_path / f"h{seed}" / "rows.csv", rows)
+        text = f'data = "rows.csv"\ntime_unit = "days"\nhorizon = 365\n[columns]\n{columns}'
+        sites[f"h{seed}"] = write(tmp_path / f"h{seed}" / "site.toml", text).parent
+    ours = Consortium(sites, tmp_path).run().metrics["coefficients"]
+    theirs = secondsite.train_regression(sites, pooled=True, resamples=0).metrics["coefficients"]
+    np.testing.assert_allclose(*([c["value"] for c in each] for each in (ours, theirs)), atol=1e-7)

@@ -284,8 +284,8 @@ def _require_random_blanks(
     censored = ending[labelled] == CENSORED
     if counts := unequal_blanks(time[labelled] == 0, censored, least=FEWEST_ABOVE_ZERO):
         raise InputError(
-            f"{name}: the follow-up is 0 for {counts.format('with no event')}, so it seems to stand "
-            "for no time. Give each patient the time at which they had the event or were last seen."
+            f"{name}: the follow-up is 0 for {counts.format('with no event')}, which seems to mean "
+            "unknown. Give each patient the time at which they had the event or were last seen."
         )
     require_both_outcomes(ending, name)
     if (timed & ~labelled).any():
