@@ -5,6 +5,7 @@ import polars as pl
 import pytest
 import xlsxwriter
 from builders import read_site, write
+from PIL import Image
 
 import secondsite
 from secondsite import InputError, describe_site
@@ -77,3 +78,13 @@ def test_a_sheet_of_what_is_no_workbook(tmp_path):
     for data in (path, COHORT):
         with pytest.raises(InputError, match="not an Excel workbook"):
             read_site(describe_site(data, sheet="Patients"))
+
+
+def test_the_labels_of_photographs(tmp_path):
+    names = [f"eye{number}.png" for number in range(8)]
+    for name in names:
+        Image.fromarray(RNG.integers(0, 255, (64, 64, 3), np.uint8)).save(tmp_path / name)
+    labels = pl.DataFrame({"image": [*names, "Total"], "label": [*[0, 1] * 4, 4]})
+    workbook(tmp_path / "labels.xlsx", Grades=labels)
+    (read,) = secondsite.inspect(tmp_path, sheet="Grades", out=tmp_path / "out").sites.values()
+    assert read.label_matrix.ravel().tolist() == [0, 1] * 4

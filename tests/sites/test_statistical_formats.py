@@ -167,3 +167,8 @@ def test_a_file_that_is_cut_short_is_refused(tmp_path, suffix):
         path.write_bytes(content[:-lost])
         with pytest.raises(InputError, match=r"cut short|damaged|empty|not a whole"):
             read_table(path)
+
+
+def test_a_number_in_wide_digits():
+    table = table_of(pl.DataFrame({"creat": ["\uff11\uff0e\uff13\uff11", "2"]}), "t")
+    assert table.numbers("creat").tolist() == [1.31, 2]

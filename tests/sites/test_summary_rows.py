@@ -51,6 +51,7 @@ LAYOUTS = {
     "means of sites": lambda t: subtotals(t, "mean", id="Mittel"),
     "subtotals and total": lambda t: [*subtotals(t, "sum", id="Sub"), summary(t, "sum", id="All")],
     "units": lambda t: [pd.DataFrame({"age": ["years"], "creat": "µmol/L", "label": "0/1"}), t],
+    "no units": lambda t: [pd.DataFrame({"age": ["-"], "creat": "-"}), t],
     "Qualtrics": lambda t: [
         pd.DataFrame([{c: f"What is your {c}?" for c in t}, {c: f'{{"Id":"{c}"}}' for c in t}]),
         t,

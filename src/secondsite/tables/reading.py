@@ -257,7 +257,7 @@ def _tidy(
     padded = cells.select(((text.str.strip_chars().str.len_bytes() < size) | (size == 0)).any())
     stripped = [pl.col(c.name).str.strip_chars().replace("", None) for c in padded if c.item()]
     accented = cells.select((text.str.len_chars() < size).any())
-    normal = [pl.col(c.name).str.normalize("NFC") for c in accented if c.item()]
+    normal = [_composed(pl.col(c.name)) for c in accented if c.item()]
     columns = list(zip(names, cells.with_columns(stripped).with_columns(normal), strict=True))
     if unnamed := sum(not name and column.count() > 0 for name, column in columns):
         notice(f"{Path(source).name}: {unnamed} column(s) with no name were left out.")
@@ -267,6 +267,12 @@ def _tidy(
     table = Table(source, cells, np.arange(first, first + len(cells), dtype=np.uint32), unit)
     filled = cells.select(pl.any_horizontal(pl.all().is_not_null())).to_series()
     return table if filled.all() else table.take(filled.to_numpy())
+
+
+def _composed(text: pl.Expr) -> pl.Expr:
+    """Compose accents, and turn a number in the wide digits of East Asian text into a plain one."""
+    is_wide = text.str.contains(r"^[\uff0b-\uff0e\uff10-\uff190-9.]+$")
+    return pl.when(is_wide).then(text.str.normalize("NFKC")).otherwise(text.str.normalize("NFC"))
 
 
 def damaged_parquet(path: Path) -> InputError:

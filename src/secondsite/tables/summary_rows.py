@@ -62,7 +62,7 @@ def _rows_of_words(table: Table, direction: int) -> np.ndarray:
 
     def is_foreign(row: list[str]) -> bool:
         usual, unusual = likeness(row, others)
-        return bool(unusual and not usual)
+        return bool(unusual and not usual) or not "".join(row).strip("-–—")
 
     if not any(
         all("9" in shape(row[at]) for row in others[-FEWEST_ROWS:]) for at in range(cells.width)
@@ -144,12 +144,13 @@ def _of_text(column: pl.Series, table: Table) -> tuple[np.ndarray, np.ndarray, n
     """Return a column's numbers, codes and words, as `_Cells` has them."""
     text = column.set(column.str.to_lowercase().is_in(NO_NUMBER).fill_null(False), None)
     filled, none = text.is_not_null().to_numpy(), np.zeros(len(text), np.int32)
-    if 2 * text.str.contains(r"^[-+−<>]?[\d.,' ]+%?$").sum() >= filled.sum():
+    numeric = text.str.contains(r"^[-+−<>]?[\d.,' ]+%?$").fill_null(False).to_numpy()
+    if 2 * numeric.sum() >= filled.sum():
         numbers = parse_numbers(text, lambda: table.decimal_marks, measured=True).values
         return numbers, none, filled & np.isnan(numbers)
     digits = text.str.contains(r"\d").fill_null(False).to_numpy()
     if 2 * digits.sum() > filled.sum():  # ids or dates
-        words = filled & ~digits
+        words = (filled & ~digits) | (numeric & (numeric.sum() == 1))
     else:
         once = filled & text.is_unique().to_numpy()
         words = once & (2 * once.sum() <= filled.sum())
@@ -253,6 +254,8 @@ def _sums_up(cells: _Cells, row: int, group: np.ndarray, *, in_series: bool) -> 
         return True
     if len(group) < 3:
         return False
+    if worded and cells.gaps[row].sum() >= 2 and is_sum.all() and value.any():
+        return True
     new = (~(others == value).any(0)).sum()
     if new + worded >= 2 and (is_mean.all() or is_spread.all()):
         return True

@@ -1,5 +1,6 @@
 """Choose a sheet of an Excel workbook, and read its cells."""
 
+import logging
 import re
 from dataclasses import dataclass
 from datetime import datetime, timedelta
@@ -16,6 +17,8 @@ from secondsite.tables.durations import elapsed_or_clock
 from secondsite.tables.files import members
 from secondsite.tables.headings import header_index
 from secondsite.tables.names import normalised, toml_value
+
+logging.getLogger("fastexcel").setLevel(logging.ERROR)  # it warns of each empty column
 
 _ERROR = rb'<c r="(\w+)"[^>]* t="e"[^>]*>(?:<f[^>]*>[^<]*(?:</f>)?)?<v>(?!#N/A|#NULL!)([^<]*)'
 # A formula that sums up cells of its own column, or a column of a table that Excel has formatted.
