@@ -320,8 +320,10 @@ class Description(SiteSettings):
         def is_free(name: str) -> bool:
             if name in named:
                 return role in who and named[name] in who
-            if role in ("variable", "value", "unit") or name == "iculos":
-                return name not in ignored and (name == "iculos" or not self.declaring(name))
+            if role == "label" or name == "iculos":  # the latter is the time and a variable
+                return name not in ignored
+            if role in ("variable", "value", "unit"):
+                return not (name in ignored or self.declaring(name))
             return not (self.is_variable(name) or (name in ignored and role != "id"))
 
         return list(filter(is_free, names))
