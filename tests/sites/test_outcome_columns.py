@@ -172,6 +172,16 @@ def test_intervals_that_are_not_one_follow_up_are_refused(changed, message):
         read(table, columns=ROLES)
 
 
+def test_intervals_need_no_usual_name_and_are_never_whole_follow_ups():
+    renamed = INTERVALS.select(pl.col("subject").alias("nr"), pl.exclude("subject")).sort("weight")
+    assert (
+        read(renamed, columns={"follow_up": "bis"}).digest() == read(VISITS, step="visit").digest()
+    )
+    apart = INTERVALS.with_columns(tstart=pl.min_horizontal(pl.col("von") + 9, "bis")).drop("von")
+    with pytest.raises(InputError, match="begins after the last one"):
+        read(apart, columns=ROLES)
+
+
 def test_intervals_are_no_predictions_and_two_eyes_are_no_intervals():
     with pytest.raises(InputError, match="are intervals from von to bis"):
         validate(INTERVALS, **ROLES)

@@ -20,6 +20,7 @@ from secondsite.tables.table import Table
 from secondsite.tables.times import TimeReader, not_a_time
 
 _BEGINNINGS = ("time", "start", "entry")  # the roles in which the intervals' start may be named
+MOST_INTERVALS = 50  # of the average patient, in a table that names none
 SLACK = 1e-6  # hours
 
 
@@ -35,7 +36,14 @@ def as_visits(table: Table, description: Description) -> tuple[Table, Descriptio
     stay, patient, *within = (
         find_role(table, description, role) for role in ("id", "patient", "site", "eye")
     )
-    for key in filter(None, (stay, patient)):
+    first = table.cells.columns[
+        0
+    ]  # with neither, the intervals themselves may show it to be the id
+    unnamed = (
+        not (stay or patient) and description.uses(first) and not description.is_variable(first)
+    )
+    guessed = unnamed and MOST_INTERVALS * table.cells[first].n_unique() >= len(table)
+    for key in filter(None, (stay, patient, first if guessed else None)):
         if (record := record_numbers(table, [key, *filter(None, within)])).max() + 1 < len(table):
             break
     else:

@@ -7,6 +7,7 @@ import re
 from collections.abc import Collection, Iterable, Sequence
 from contextlib import suppress
 from functools import partial
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
@@ -41,6 +42,7 @@ _DURATION = (  # which is a follow-up only where each patient has one row
 _TO_EVENT = "death|event|surv|^os"
 _ENTRY = rf"(t ?)?(start|begin|entry|enter)( time| {_UNIT})?|(time|{_UNIT}) (at |of |to )?entry|t0"
 FEWEST_LINKS = 5  # between intervals, to know their start by its values alone
+MOST_COMPARED = 1000  # such links
 MOST_LISTED = 100  # variables
 
 
@@ -95,25 +97,31 @@ def continuing_column(
 ) -> str | None:
     """Return the column at which most of a record's rows begin where the one before has ended.
 
-    `ends` are the times in the column `stop`. A column that is `named` as a start, or has a name
-    like one, may also begin one day or one unit later.
+    `ends` are the times in the column `stop`. A row may also begin one day or one unit later. If a
+    column of numbers is not `named` for a role but has a name like a start, it may leave any gap.
     """
     order = np.lexsort((ends.hours, record))
     earlier, later = (rows[np.diff(record[order]) == 0] for rows in (order[:-1], order[1:]))
     names = [c for c in table.cells.columns if c != stop and not table.cells[c].dtype.is_nested()]
     likely = [c for c in (*named, *names) if c in named or re.fullmatch(_ENTRY, words_of(c))]
+    before, after = (
+        table.take(rows[:: 1 + len(rows) // MOST_COMPARED]) for rows in (earlier, later)
+    )
 
-    def spelled(column: str, rows: np.ndarray) -> pl.Series:
-        return table.text(column).gather(rows).str.replace(r"[.,]0+$", "")
+    def is_equal(column: str) -> bool:
+        ours, theirs = (
+            t.str.replace(r"[.,]0+$", "") for t in (after.text(column), before.text(stop))
+        )
+        return len(later) >= FEWEST_LINKS and 2 * (ours == theirs).sum() > len(after)
 
-    before = spelled(stop, earlier)
-    equal = (c for c in names if 2 * (spelled(c, later) == before).sum() > len(later))
-    for column in [*likely, *(equal if len(later) >= FEWEST_LINKS else ())]:
+    for column in chain(likely, filter(is_equal, names)) if len(later) else ():
         with suppress(InputError):  # its cells are no times
             begins = clock.read(table, column, whole_days=True)[0].hours
-            gaps = begins[later] - ends.hours[earlier]
-            joined = (gaps > -1e-6) & (gaps <= (24 if ends.dated else ends.unit))
-            if 2 * joined.sum() > len(later) and (begins > ends.hours).mean() < 0.05:
+            gaps, lengths = begins[later] - ends.hours[earlier], ends.hours - begins
+            any_gap = column in likely and column not in named
+            longest = 24 if ends.dated else np.inf if any_gap else ends.unit
+            joined = (gaps > -1e-6) & (gaps <= longest)
+            if joined.mean() > 0.5 and (lengths > 0).mean() > 0.5 and (lengths < 0).mean() < 0.05:
                 return column
     return None
 
