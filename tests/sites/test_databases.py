@@ -133,7 +133,7 @@ def test_mimic3_leaves_out_children_and_the_dead_and_venous_gases(tmp_path):
         + "".join(f"{n},{n},{n},{u},{day} 08:00,2150-01-03 08:00\n" for n, u in stays.items()),
         "admissions.csv": "hadm_id,deathtime,hospital_expire_flag\n"
         "1,,0\n2,,0\n3,2150-01-02 07:00,1\n4,2150-01-02 09:00,1\n",
-        "patients.csv": f"subject_id,gender,dob\n1,F,{day}\n2,F,2148-01-01\n3,M,2100-01-01\n"
+        "patients.csv": f"subject_id,gender,dob\n1,F,{day}\n2,F,2148-01-01\n3,M,2100-03-05\n"
         "4,F,1850-01-01\n",
         "chartevents.csv": "icustay_id,itemid,charttime,valuenum,error\n"
         f"4,223835,{day} 09:00,0.5,\n4,190,{day} 10:00,1,\n4,190,{day} 11:00,40,\n",

@@ -165,3 +165,23 @@ def test_a_draft_names_the_times_of_death_and_of_results(tmp_path):
     found = read_site(write(tmp_path / "a.toml", secondsite.describe(tmp_path / "export"))).data
     assert measured(found, "K") == pytest.approx({("2", 4): 4.1})
     np.testing.assert_array_equal(found.unit_labels()[:, 0], [np.nan, 0])
+
+
+def test_a_misspelled_name_under_ignore_is_refused(tmp_path):
+    rows = "id,time,item,value\na,1,x,1\na,1,lactate,2"
+    assert export(tmp_path, rows, ignore=["Lactate"])[0].variables == ("x",)
+    with pytest.raises(InputError, match="ignore names 'lactat'"):
+        export(tmp_path, rows, ignore=["lactat"])
+
+
+@pytest.mark.parametrize("stay", ["45000.25,45002.25", "2023-03-15 06:00,2023-03-17 06:00"])
+def test_a_spreadsheets_dates_are_not_taken_for_hours(tmp_path, stay):
+    rows, stays = "id,time,item,value\na,45000.5,x,1", f"id,start,end\na,{stay}"
+    with pytest.raises(InputError, match="serial dates"):
+        export(tmp_path, rows, stays=stays)
+    assert measured(export(tmp_path, rows, stays=stays, time_unit="days")[0], "x") == {("a", 6): 1}
+
+
+def test_a_site_without_dates_has_no_use_for_a_zone(tmp_path):
+    with pytest.raises(InputError, match="has zone, but its stays have no dates"):
+        export(tmp_path, "id,time,item,value\na,1,x,1", zone="Europe/Paris")

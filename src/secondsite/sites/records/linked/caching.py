@@ -78,7 +78,8 @@ def _key(reader: MeasurementReader, path: Path) -> str:
         (reader.name, table.is_shipped, table.model_dump(exclude={"file", "dictionary"})),
         description.model_dump(exclude=_NOT_IN_KEY | (set() if has_all_columns else {"columns"})),
         {old: new for old, new in renamed.items() if old != new},
-        (reader.collector.step, reader.clock.day_first, reader.items.dictionary),
+        (reader.collector.step, reader.clock.day_first, description.has_time_unit),
+        reader.items.dictionary,
         (reader.keys.to_list(), reader.placer.shared, spans.length, start),
     ]
     digest = hashlib.sha256(json.dumps(settings, default=repr).encode())

@@ -33,6 +33,7 @@ class Account:
     long: bool  # whether the names of its variables come from its cells
     tallies: dict[str, Tally]  # of each variable's values, before any was dropped
     entries: list[Entry]  # of its columns
+    ignored: list[str]  # the names under `ignore` that are among its columns or its items
     notices: list[str]
     exclusions: list[Exclusion]
 

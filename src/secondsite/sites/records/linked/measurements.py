@@ -27,7 +27,7 @@ from secondsite.sites.records.dictionary import UNUSED, Entry
 from secondsite.sites.records.layouts.roles import USUAL_NAMES
 from secondsite.sites.records.linked.collecting import Account, Collected, Collector
 from secondsite.sites.records.linked.items import Items, Meaning, Specimens, plain_code
-from secondsite.sites.records.linked.placing import Placer, Spans
+from secondsite.sites.records.linked.placing import Placer, Spans, require_unit
 from secondsite.sites.records.linked.settings import Measurements
 from secondsite.sites.records.linked.tables import (
     NAMED,
@@ -116,7 +116,10 @@ class MeasurementReader:
         values, tallies = self.collector.finished()
         long = bool(self.settings.item and not self.settings.variables)
         entries = self._counted_entries(sum(exclusion.count for exclusion in exclusions))
-        return Collected(values, Account(self.name, long, tallies, entries, notices, exclusions))
+        names = {*map(plain_code, self._entries)}.union(*map(self.items.spellings, self._unmapped))
+        ignored = [name for name in self.description.ignore if plain_code(name) in names]
+        account = Account(self.name, long, tallies, entries, ignored, notices, exclusions)
+        return Collected(values, account)
 
     @property
     def _named_columns(self) -> dict[str, str]:
@@ -244,6 +247,8 @@ class MeasurementReader:
         if self._dated is None and not np.isnan(times.hours).all():
             self._dated = times.dated
             self._require_use(table, column, alone.dated)
+            if not (self.settings.time_unit or self.description.has_time_unit):
+                require_unit(times, f"{table.source}: {column}")
         if times.dated != self._dated:  # a stray number among dates must not count as hours
             times = Times(np.full(len(table), np.nan))
         self._timed += len(table)

@@ -1,6 +1,6 @@
 """Find the stay that each row of a table of measurements belongs to, and its hour in that stay."""
 
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
 from functools import partial
 from typing import Any
 
@@ -9,8 +9,18 @@ import polars as pl
 
 from secondsite.errors import InputError
 from secondsite.notices import notice
-from secondsite.sites.records.grid import SLACK
+from secondsite.sites.records.grid import SLACK, since_start
+from secondsite.tables.durations import UNITS
 from secondsite.tables.times import Times
+
+
+def require_unit(times: Times, source: str) -> None:
+    """Refuse times that have been given no unit, and that look like a spreadsheet's dates."""
+    if replace(times, hours=times.hours * UNITS["days"], unit=UNITS["days"]).on_calendar:
+        raise InputError(
+            f"{source} is too late for hours, and looks like a spreadsheet's serial dates. Export "
+            'it as dates, or set time_unit in site.toml: "days" for such dates, or its true unit.'
+        )
 
 
 @dataclass(frozen=True)
@@ -29,13 +39,7 @@ class Spans:
                 f"{source} has dates, but the stays have no date at which they begin. Name its "
                 "column as start under [columns] in site.toml."
             )
-        if start and times.dated and times.zoned != start.zoned:
-            raise InputError(
-                f"Either {source} or the stays' start names a time zone, and the other does not. "
-                'Give the zone of the other in site.toml: zone = "Europe/Paris".'
-            )
-        same_clock = start and times.dated == start.dated
-        return times.hours - start.hours[stay] if start and same_clock else times.hours
+        return since_start(times, start, start, stay, source) if start else times.hours
 
     def reach(self, stay: np.ndarray, hours: np.ndarray) -> np.ndarray:
         """Return the mask of the hours that are after neither their stay's end nor the length."""

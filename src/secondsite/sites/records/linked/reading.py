@@ -10,15 +10,17 @@ import numpy as np
 from secondsite.errors import InputError, listed
 from secondsite.notices import exclude, notice
 from secondsite.sites.records.description import Description
+from secondsite.sites.records.layouts.role_columns import AGE
 from secondsite.sites.records.linked.caching import collected
 from secondsite.sites.records.linked.collecting import gathered
 from secondsite.sites.records.linked.measurements import MeasurementReader
-from secondsite.sites.records.linked.placing import Spans
+from secondsite.sites.records.linked.placing import Spans, require_unit
 from secondsite.sites.records.linked.settings import StayTable
 from secondsite.sites.records.linked.tables import Folder, StayTables
 from secondsite.sites.records.raw import RawStays, Readings, Timeline, refuse_any
 from secondsite.sites.records.stays import Step
 from secondsite.sites.records.units import declared_conversion
+from secondsite.sites.records.variables import require_known
 from secondsite.tables.times import Times
 
 
@@ -37,7 +39,13 @@ def read_linked(
     layout = description.published or "several tables"
     raw = RawStays(name, layout, stays.ids, stays.main.timeline(), [])
     stays.read_roles(raw)
+    for role, times in () if description.has_time_unit else raw.stay_times.items():
+        if role in ("start", "end"):
+            require_unit(times, f"{name}: the stays' {role}")
     raw.stay_times = {role: times.as_dates() for role, times in raw.stay_times.items()}
+    for setting in () if any(t.dated for t in raw.stay_times.values()) else ("zone", "day_first"):
+        if getattr(description, setting) is not None:
+            raise InputError(f"{name} has {setting}, but its stays have no dates. Remove it.")
     raw.stay_labels = stays.stay_labels()
     raw.attributes |= {column: stays.attribute(column) for column in wanted}
     static = stays.with_age(stays.static_readings())
@@ -57,6 +65,11 @@ def read_linked(
             notice(message)
         for exclusion in account.exclusions:
             exclude(**vars(exclusion))
+    every = (table, *description.joins, *description.measurements)
+    known = [AGE, *(variable for one in every for variable in one.variables)]
+    known += [entry.column for entry in raw.dictionary if not entry.long]
+    known += [ignored for one in found for ignored in one.account.ignored]
+    require_known(description.ignore, known, name, "ignore")
     names = filter(description.uses, (v for one in description.measurements for v in one.variables))
     _add_measurements(raw, gathered(names, found, description, step, name), stays.clock.unit)
     raw.readings += static
