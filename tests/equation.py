@@ -30,7 +30,7 @@ def columns_by_hand(folder, frame):
         name, _, level = term["Predictor"].partition("=")
         x, line = row.get(name), limits.get(term["Predictor"], {})
         absent = x is None
-        x = float(line.get("Centre", 0)) if absent else x.lower() == level if level else x
+        x = float(line.get("If missing", 0)) if absent else x.lower() == level if level else x
         x = min(
             max(x, float(line.get("Lower limit") or -math.inf)),
             float(line.get("Upper limit") or math.inf),

@@ -7,13 +7,17 @@ sums, so training site by site gives the same model as pooling.
 from dataclasses import asdict, dataclass
 
 import numpy as np
+from pydantic import TypeAdapter
 
 from secondsite.learners.base import Trainable
 from secondsite.learners.card import Card, stored_card
 from secondsite.learners.options import TrainOptions
+from secondsite.sites.records.levels import Name
 from secondsite.sites.records.reader import StayReader
 from secondsite.sites.records.stays import Stays
 from secondsite.storage.model_file import ModelFile
+
+NAMES = TypeAdapter(list[Name])  # which keeps the two parts of a level
 
 
 class BayesOptions(TrainOptions):
@@ -60,13 +64,13 @@ class NaiveBayes(Trainable):
         return {"model": "naive Bayes", "inputs": ", ".join(self.variables)}
 
     def to_file(self):
-        details = {"variables": self.variables, "card": asdict(self.card)}
+        details = {"variables": NAMES.dump_python(self.variables), "card": asdict(self.card)}
         return ModelFile(self.kind, {"steps": self.steps, "sums": self.sums}, details)
 
     @classmethod
     def from_file(cls, file, device):
         variables, steps, sums = (
-            file.details["variables"],
+            NAMES.validate_python(file.details["variables"]),
             file.tensors["steps"],
             file.tensors["sums"],
         )

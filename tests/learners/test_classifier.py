@@ -107,7 +107,7 @@ def test_codes_are_a_category_only_if_declared_so():
     codes = np.arange(600) % 3
     frame, y = pd.DataFrame({"ward": pd.Categorical(codes)}), (codes == 1) ^ (np.arange(600) < 60)
     model = Regression().fit(frame, y)
-    with pytest.warns(UserWarning, match="1 of the 4 rows"):
+    with pytest.warns(UserWarning, match=r"1 row\(s\) with an unknown category in ward"):
         risks = model.predict_proba(pd.DataFrame({"ward": [0, 1, 2.0, 9]}))[:, 1]
     np.testing.assert_allclose(risks[:3], [0.1, 0.9, 0.1], atol=0.03)
     assert np.isfinite(risks[3])
@@ -204,5 +204,5 @@ def test_words_for_missing_and_for_yes_are_read_as_in_a_site_s_table(at_sites):
 
 def test_categories_that_are_spelled_otherwise_get_a_warning():
     model = Regression().fit(X, Y)
-    with pytest.warns(UserWarning, match="900 of the 900 rows.*stage.*knows: i, ii, iii"):
+    with pytest.warns(UserWarning, match=r"900 row\(s\) with an unknown category in stage"):
         model.predict_proba(X.with_columns(stage="stage " + pl.col("stage")))

@@ -16,7 +16,7 @@ from secondsite.learners.registry import load, name_of
 from secondsite.notices import keep_notices, notice
 from secondsite.report.results import PredictionFile
 from secondsite.sites.features import has_several_labels, open_arrays
-from secondsite.sites.sources import first_source
+from secondsite.sites.sources import first_source, in_sheet
 from secondsite.storage import run_folder
 from secondsite.storage.model_file import is_model_file
 from secondsite.storage.writing import csv_chunks, require_replaceable, write_files
@@ -38,6 +38,7 @@ def predict(
     device: str = "auto",
     force: bool = False,
     horizon: float | str | None = None,
+    sheet: str | None = None,
 ) -> PredictionFile:
     """Give a model's predicted risks at a site.
 
@@ -53,10 +54,12 @@ def predict(
         force: Whether to overwrite a file that is not an earlier result of `predict`.
         horizon: For a regression that has learned from follow-up, the time by which the risk is
             wanted: a number in the unit of that follow-up, or a text such as `"90d"`.
+        sheet: The sheet to read in each Excel workbook, if there are several.
 
     Returns:
         The predictions as a data frame, and the path of their file if one was written.
     """
+    (site,) = in_sheet(sheet, site)
     path = None if out is None else Path(out)
     if path:
         of_a_run = path.name == run_folder.PREDICTIONS and run_folder.read_metrics(path.parent)

@@ -330,8 +330,13 @@ def _frame(
     shown[:, : known.shape[1]] &= known.cpu().numpy()
     numbers = torch.stack(list(columns.values())).cpu().double().numpy()
     steps, count, paths, width = numbers.shape[1:]
-    every = np.broadcast_to(shown[:, None, None], (count, paths, steps, width))
-    origin, path, step, variable = np.nonzero(every)
+    by_name = sorted(
+        range(width - 1), key=lambda at: (variables[at].treatment, variables[at].name.casefold())
+    )
+    order = np.array([*by_name, width - 1])
+    every = np.broadcast_to(shown[:, None, None, order], (count, paths, steps, width))
+    origin, path, step, place = np.nonzero(every)
+    variable = order[place]
 
     spreads = np.array([v.spread or 1.0 for v in variables] + [1e-4])
     factor = 10.0 ** (EXTRA_DIGITS - np.floor(np.log10(spreads)))

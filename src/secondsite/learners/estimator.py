@@ -27,6 +27,7 @@ from secondsite.learners.card import Card, label_name
 from secondsite.learners.fit import fit, read_for, with_tests, without_tests
 from secondsite.learners.options import TrainOptions, options_of, setting_docs
 from secondsite.learners.predictions import predictions_for
+from secondsite.learners.site_checks import counts_in_words, unlearned
 from secondsite.notices import keep_notices, kept_notices
 from secondsite.progress import hide_progress
 from secondsite.sites.predictors import (
@@ -34,7 +35,6 @@ from secondsite.sites.predictors import (
     columns_of,
     sites_of,
     variables_in,
-    warn_of_new_categories,
 )
 from secondsite.sites.records.cohorts import COHORT_TARGET
 from secondsite.sites.records.reader import StayReader
@@ -224,7 +224,13 @@ class Learner(FittedModel, ClassifierMixin, BaseEstimator):
         if table.columns:
             self._check_columns(X, reset=False)
             columns = dict(zip(table.columns, columns.values(), strict=True))
-        warn_of_new_categories(cohort := cohort_of(columns, table.variables))
+        cohort = cohort_of(columns, table.variables)
+        if counts := counts_in_words(unlearned(cast(Any, model).variables, cohort)):
+            warnings.warn(
+                f"`X` has {counts}, which the model has not learned from. Their risks are less "
+                "sure. `predict_risks` marks each such row.",
+                stacklevel=2,
+            )
         with keep_notices(quietly=True), hide_progress():
             logits = model.logits(cohort)
         logits = calibrated(logits, model.card.calibration)[:, 0]

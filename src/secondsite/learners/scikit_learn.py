@@ -199,7 +199,8 @@ class ScikitLearnModel(Committee[Fitted]):
     def learn(self, member: Member, train: Stays) -> Fitted:
         """Fit a copy to the site's rows as they are or, if it refuses NaN, with those filled in."""
         present = {_column_of(feature) for feature in member.features}
-        features = (*member.features, *(f for f in self.named if _column_of(f) not in present))
+        absent = (feature for feature in self.named if _column_of(feature) not in present)
+        features = tuple(f for part in (member.features, absent) for f in sorted(part, key=_key))
         rows, labels, weighing = self._training_rows(train, features)
         inputs = Inputs(features, tuple(range(len(member.features), len(features))))
         if not train.target.timed and any(
@@ -446,6 +447,11 @@ def _left_out(classifier: Any) -> list[str]:
         if name == "remainder" and how == "drop"
         for column in columns
     ]
+
+
+def _key(feature: Feature) -> tuple[str, bool, int]:
+    """A classifier gets its columns in alphabetical order, since its settings may count on one."""
+    return feature.key
 
 
 def _column_of(feature: Feature) -> str:

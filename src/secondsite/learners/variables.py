@@ -14,6 +14,7 @@ import numpy as np
 
 from secondsite.disclosure import MIN_PATIENTS, is_small, rounded_down
 from secondsite.errors import listed
+from secondsite.learners.content import column_hashes
 from secondsite.learners.few_patients import (
     patient_numbers,
     reached_by,
@@ -60,6 +61,9 @@ class Variable:
         open_below: Whether values are expected below `low`. They are not if `min_patients` patients
             have exactly that value, as they do at the end of a scale.
         open_above: The same for `high`.
+        mean: The rounded mean of a level, or of a number that has only two values, one apart.
+        blanks: Whether the model has learned from patients without it, where `frequency` does not
+            tell, since that is one site's.
     """
 
     name: Name
@@ -75,6 +79,8 @@ class Variable:
     high: float = 0.0
     open_below: bool = False
     open_above: bool = False
+    mean: float | None = None
+    blanks: bool | None = None
 
     def __post_init__(self) -> None:
         if min(self.spread, self.stays, self.frequency) < 0:
@@ -106,6 +112,13 @@ class Variable:
         return below | (values >= high + width)
 
     @property
+    def complete(self) -> bool:
+        """Whether training had it at every step, or lacked it in too few patients to learn from."""
+        return not self.treatment and (
+            self.frequency >= 1 if self.blanks is None else not self.blanks
+        )
+
+    @property
     def vital(self) -> bool:
         """Whether this is a vital sign: it changes within stays, and is measured often."""
         return self.dynamic and self.frequency >= VITAL_FREQUENCY
@@ -118,14 +131,17 @@ def updated_variables(known: Sequence[Variable], stays: Stays, site: str) -> tup
     one yet and this site gives a better one. One that is too rare here takes nothing from the site.
     """
     names = {variable.name.casefold() for variable in known}
-    new = sorted(
-        (n for n in stays.variables if n.casefold() not in names), key=lambda n: n.casefold()
-    )
+    new = [name for name in stays.variables if name.casefold() not in names]
+    if new:  # their order decides which random numbers each gets
+        content = dict(zip(stays.variables, column_hashes(stays).tolist(), strict=True))
+        new.sort(key=lambda name: (content[name], name.casefold()))
     variables = [*known, *(Variable(name, name in stays.treatments) for name in new)]
     columns = stays.columns([variable.name for variable in variables])
     stay, rare = stays.stay_of_row, set()
     patient, limit = patient_numbers(stays)[stay], stays.limits.min_patients
     for index, (old, column) in enumerate(zip(variables, columns, strict=True)):
+        if old.complete and count_patients(patient[stays.blanks(old.name)]) >= limit:
+            variables[index] = old = replace(old, blanks=True)
         if column < 0:
             continue
         values = stays.column(column)
@@ -143,27 +159,17 @@ def updated_variables(known: Sequence[Variable], stays: Stays, site: str) -> tup
                 variables[index] = rescaled
     note_rare(rare, stays, site)
 
-    here = [v for v, at in zip(variables, columns, strict=True) if at >= 0 and v.name not in rare]
     variables[len(known) :] = [v for v in variables[len(known) :] if v.name not in rare]
-    new = [name for name in new if name not in rare]
-    if known and new:
-        stems = listed(by_variable(new)[0])  # a category may be too rare for a report to name
-        notice(f"{site} brings new variables or categories, which the model adds: {stems}.", site)
+    earlier = {variable_of(name) for name in names}
+    added = by_variable(sorted(name for name in new if name not in rare))[0]
+    if known and (added := [name for name in added if name.casefold() not in earlier]):
+        text = f"{site} brings new variables, which the model adds: {listed(added)}."
+        notice(text, site, kind="new variables")
     given = {name.casefold() for name in stays.treatments}
     if late := [v.name for v in variables if v.name.casefold() in given and not v.treatment]:
         notice(
             f"{site} lists {listed(late)} among its treatments, but the model keeps them as "
             "measurements, which is how it first learned them."
-        )
-    if empty := [variable.name for variable in here if not variable.stays]:
-        notice(
-            "No training stay measures these variables, so they are ignored until a site does: "
-            f"{listed(empty)}."
-        )
-    if constant := [variable.name for variable in here if variable.stays and not variable.spread]:
-        notice(
-            "Each of these variables is constant in training, so its value is ignored until it "
-            f"varies: {listed(constant)}."
         )
     return tuple(variables)
 
@@ -289,6 +295,12 @@ def decimals_for(spread: float) -> int:
     return 1 - math.floor(math.log10(spread))
 
 
+def rounded_mean(least: float, mean: float, patients: int, limit: int) -> float:
+    """Round the mean of values that are `least` or one more, to steps of over `limit` patients."""
+    steps = next((n for n in (100, 50, 20, 10, 5, 4) if n * limit < patients), 2)
+    return float(least + round((mean - least) * steps) / steps)
+
+
 def _middle(values: np.ndarray) -> float:
     """Return a median that is one of the values."""
     return float(np.quantile(values, 0.5, method="lower")) if len(values) else math.nan
@@ -383,6 +395,10 @@ def _with_scale(
         patients = max(1, count_patients(patient[values != centre]))
     centre, spread = rounded_among(centre, values, patient, limit), rough(spread, patients, limit)
     variable = replace(variable, centre=centre, spread=spread, dynamic=False, tick=0.0)
+    least = values.min()
+    two_values = least.is_integer() and np.isin(values, (least, least + 1)).all()
+    mean = rounded_mean(least, values.mean(), variable.stays, limit) if two_values else None
+    variable = replace(variable, mean=mean)
     same_stay = np.diff(stay) == 0
     changes = np.diff(values)[same_stay]
     changing = count_patients(patient[1:][same_stay][changes != 0])

@@ -69,7 +69,8 @@ def regression_supplement(model: RegressionModel) -> Supplement:
         for section in sections[::2]:
             section.text.append(text)
     predictors = [
-        vars(predictor) | {"feature": predictor.feature.name} for predictor in model.design.inputs
+        vars(predictor) | {"feature": predictor.feature.name, "if_missing": stand_in}
+        for predictor, stand_in in zip(model.design.inputs, model.stand_ins.tolist(), strict=True)
     ]
     metrics = {"coefficients": coefficients, "predictors": predictors, "equation": equation(model)}
     if model.hazards:
@@ -353,7 +354,7 @@ def _equation_section(model: RegressionModel) -> Section:
         "In a formula, x is the term's predictor. A predictor such as sex=f is 1 in that category "
         "and 0 in any other, even one that training never saw.",
         "missing(x) is 1 if x is missing, and otherwise 0. In every other formula, a missing x is "
-        "replaced by its centre, and an x beyond a limit by that limit.",
+        "replaced as the table of predictors says, and an x beyond a limit by that limit.",
         "spline(x, t, a, b, c) = [(x − t)₊³ − (x − b)₊³ (c − t) / (c − b) + (x − c)₊³ (b − t) / "
         "(c − b)] / (c − a)², where (u)₊ is u if u is positive, and otherwise 0.",
     ]
@@ -367,9 +368,10 @@ def _equation_section(model: RegressionModel) -> Section:
             f"{predictor.centre:.12g}",
             *([f"{limit:.12g}" for limit in predictor.limits] if predictor.limits else ["", ""]),
             "; ".join(f"{knot:.12g}" for knot in predictor.knots),
+            f"{stand_in:.12g}",
         ]
-        for predictor in model.design.inputs
-        if predictor.limits or predictor.centre
+        for predictor, stand_in in zip(model.design.inputs, model.stand_ins, strict=True)
+        if predictor.limits or predictor.centre or (predictor.scales and stand_in)
     ]
     tables = [
         ReportTable(
@@ -378,9 +380,9 @@ def _equation_section(model: RegressionModel) -> Section:
         ReportTable(
             "risk_equation_predictors",
             "The centres, the limits and the knots",
-            ["Predictor", "Centre", "Lower limit", "Upper limit", "Knots"],
+            ["Predictor", "Centre", "Lower limit", "Upper limit", "Knots", "If missing"],
             predictors,
-            "A predictor that is not listed has the centre 0 and no limits.",
+            "A predictor that is not listed has the centre 0 and no limits, and is 0 if missing.",
         ),
     ]
     more = hazard_tables(model, model.hazards) if model.hazards else []

@@ -3,7 +3,6 @@
 Nothing is guessed from a column's name, and no row is dropped or moved.
 """
 
-import warnings
 from collections import Counter
 from collections.abc import Collection, Mapping
 from numbers import Real
@@ -16,12 +15,10 @@ from secondsite.disclosure import MIN_PATIENTS
 from secondsite.errors import InputError, listed, with_article
 from secondsite.sites.records.cohorts import COHORT_TARGET, CohortTable
 from secondsite.sites.records.grid import require_size
-from secondsite.sites.records.levels import Level, level_of, told_apart, variable_of
+from secondsite.sites.records.levels import Level, told_apart, variable_of
 from secondsite.sites.site import MAX_SITES, Site
 from secondsite.tables.names import normalised
 from secondsite.tables.numbers import MISSING, parse_numbers
-
-MOST_NEW_SHARE = 0.2  # of rows; fewer with a new category are to be expected of rare ones
 
 Column = np.ndarray | pl.Series  # numbers with NaN, or text with nulls
 
@@ -165,23 +162,6 @@ def _as_numbers(name: str, text: pl.Series) -> np.ndarray:
             f"The column {name!r} of `X` has words, but the model learned it as numbers."
         )
     return parsed.values
-
-
-def warn_of_new_categories(cohort: CohortTable) -> None:
-    """Warn of a variable whose category is often none of the model's, as if spelled otherwise."""
-    levels: dict[str, list[int]] = {}
-    for at, variable in enumerate(cohort.variables):
-        if isinstance(variable, Level):
-            levels.setdefault(variable_of(variable), []).append(at)
-    for name, places in levels.items():
-        new = (cohort.values[:, places] == 0).all(1).sum()
-        if new > MOST_NEW_SHARE * len(cohort):
-            known = listed(level_of(cohort.variables[at]) for at in places)
-            warnings.warn(
-                f"In {new:,} of the {len(cohort):,} rows of `X`, {name} is none of the categories "
-                f"that the model knows: {known}.",
-                stacklevel=3,
-            )
 
 
 def sites_of(cohort: CohortTable, site: Any) -> list[Site[CohortTable]]:

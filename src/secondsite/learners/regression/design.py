@@ -1,6 +1,7 @@
 """Turn features into the columns of a regression: values, splines, categories and missingness."""
 
 import math
+from collections import Counter
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from decimal import ROUND_CEILING, ROUND_FLOOR
@@ -13,9 +14,10 @@ import numpy as np
 from pydantic import Field
 
 from secondsite.disclosure import rounded_down
-from secondsite.learners.regression.survey import SHARES, Distribution
+from secondsite.learners.regression.survey import SHARES, Distribution, SurveySums
 from secondsite.learners.tabular.summaries import Feature
-from secondsite.learners.variables import Variable, two_digits
+from secondsite.learners.variables import Variable, rounded_mean, two_digits
+from secondsite.metrics.sums import Totals
 from secondsite.sites.records.levels import Level, category, category_numbers, variable_of
 
 KNOT_QUANTILES = ((0.05, 0.35, 0.65, 0.95), (0.1, 0.5, 0.9))  # Harrell's, tried in this order
@@ -154,12 +156,14 @@ class Design:
         flagged = np.flatnonzero([predictor.flags_missing for predictor in self.inputs])
         return starts[:-1], starts[1:] - 1, valued, flagged
 
-    def columns(self, rows: np.ndarray) -> np.ndarray:
-        """Return the (N, P) columns for (N, L) features, in the features' own units."""
+    def columns(self, rows: np.ndarray, stand_ins: np.ndarray | None = None) -> np.ndarray:
+        """Return the (N, P) columns for (N, L) features, in the features' own units. A missing
+        feature counts as its centre, or as its value among the (L,) `stand_ins`."""
         (first, last, valued, flagged), (centre, low, high) = self._places, self.bounds[..., None]
         x = np.array(rows.T, np.float64, order="C")
         missing = np.isnan(x)
-        np.copyto(x.clip(low, high, out=x), centre, where=missing)
+        instead = centre if stand_ins is None else stand_ins[:, None]
+        np.copyto(x.clip(low, high, out=x), instead, where=missing)
         columns = np.empty((len(self.owners), len(rows)))
         columns[0], columns[last[flagged]] = 1, missing[flagged]
         for at, predictor in enumerate(self.inputs):
@@ -231,7 +235,7 @@ class Design:
         return Design(tuple(kept))
 
 
-def design_of(found: Sequence[Distribution]) -> Design:
+def design_of(found: Sequence[Distribution], totals: Totals) -> Design:
     """Choose each feature's centre, limits, knots and scales from its distribution."""
 
     def kind(one: Distribution) -> str:
@@ -241,7 +245,7 @@ def design_of(found: Sequence[Distribution]) -> Design:
     for _, group in groupby(sorted(found, key=lambda one: (kind(one), one.feature.key)), kind):
         each = list(group)
         levels = [one for one in each if Input(one.feature).is_level]
-        inputs += _categories(levels) if levels else []
+        inputs += _categories(levels, totals) if levels else []
         inputs += filter(None, (_number(one) for one in each if not Input(one.feature).is_level))
     return Design(tuple(inputs))
 
@@ -250,13 +254,23 @@ def variables_of(
     found: Sequence[Distribution], design: Design, timed: bool, limit: int
 ) -> tuple[Variable, ...]:
     """Describe the variables that the design reads, so that a site can be checked against them."""
-    read = {feature.variable for feature in design.features}
+    read = {one.feature.variable: one for one in design.inputs if one.feature.summary == "last"}
+    read = {one.feature.variable: one for one in design.inputs} | read
+    patients = Counter[str]()
+    for one in found:
+        patients[category(one.feature.variable)] += one.variable.stays * (
+            one.feature.summary == "last"
+        )
     dynamic = {one.feature.variable for one in found if one.feature.summary == "change"}
     variables = []
     for one in found:
         if one.feature.summary == "last" and (name := one.feature.variable) in read:
             low, centre, high = one.smooth_quantiles(0.16, 0.5, 0.84).tolist()
             ranged = timed and one.variable.dynamic == (name in dynamic)  # a clock runs on and on
+            mean = None
+            if read[name].is_level or read[name].is_binary:
+                least, count = (read[name].limits or (0,))[0], patients[category(name)]
+                mean = rounded_mean(least, one.weights @ one.points, count, limit)
             variables.append(
                 Variable(
                     name,
@@ -270,18 +284,23 @@ def variables_of(
                     high=two_digits(one.points[-1], ROUND_CEILING) * ranged,
                     open_below=ranged and not one.feature.treatment,
                     open_above=ranged and not one.feature.treatment,
+                    mean=mean,
                 )
             )
     return tuple(variables)
 
 
-def _categories(levels: Sequence[Distribution]) -> list[Input]:
+def _categories(levels: Sequence[Distribution], totals: Totals) -> list[Input]:
     """Give each level an indicator, except the commonest, which is the reference.
 
     The levels of a treatment have no reference, since there a missing value means none of them.
     """
-    commonest = max(levels, key=lambda one: one.variable.stays)
-    reference = None if commonest.feature.treatment else commonest
+    most = max(one.variable.stays for one in levels)
+    commonest = [one for one in levels if one.variable.stays == most]
+    reference = None if commonest[0].feature.treatment else commonest[0]
+    if reference and len(commonest) > 1:
+        draws = totals(SurveySums.lots, [one.feature.variable for one in commonest])
+        reference = commonest[int(draws.argmax())]
     inputs = [Input(reference.feature, flags_missing=reference.incomplete)] if reference else []
     others = (one.feature for one in levels if one is not reference)
     return inputs + [Input(feature, scales=(INDICATOR_SCALE,), sparse=True) for feature in others]

@@ -98,7 +98,7 @@ def small_cells(design: Design, counts: np.ndarray, limit: int) -> tuple[np.ndar
 
 def rare_indicators(design: Design, counts: np.ndarray, limit: int) -> list[int]:
     """Return the indicators that few patients have or lack, and those that differ in only a few
-    from an earlier one, or from its opposite."""
+    from one that is kept, or from its opposite. Their counts decide which of two is kept."""
     size = len(design.indicators)
     (both, first), (second, neither) = (
         counts[: 2 * size, : 2 * size].reshape(2, size, 2, size).swapaxes(1, 2)
@@ -106,8 +106,9 @@ def rare_indicators(design: Design, counts: np.ndarray, limit: int) -> list[int]
     differing = np.array([first + second, both + neither])
     alike = np.logical_or(*((differing > 0) & (differing < limit)))
     kept = np.minimum(both.diagonal(), neither.diagonal()) >= limit
-    for at in range(size):
-        kept[at] &= not (alike[at, :at] & kept[:at]).any()
+    order = np.lexsort((-(counts[:size] ** 2).sum(1), -both.diagonal()))
+    for place, at in enumerate(order):
+        kept[at] &= not (alike[at] & kept)[order[:place]].any()
     return design.indicators[~kept].tolist()
 
 
@@ -159,12 +160,15 @@ def decided_by_few(
     for wanted in ([0, *design.indicators.tolist()], range(len(owners))):
         asked = [column for column in wanted if column not in dropped]
         products = _products(totals, later, asked)
+        # Of inputs that share a fault, the values decide which gives way, and not the names.
+        sizes = np.bincount(owners[asked] + 1, (products**2).sum(1)).astype(np.float32)
         while True:
             at = np.flatnonzero(~np.isin(asked, dropped))
             columns = np.array(asked)[at].tolist()
             found = Leverages.of(totals, later, columns, products[np.ix_(at, at)])
             chosen, lone = list[int](), found.lone
-            for one in np.flatnonzero(found.few(limit))[::-1].tolist():
+            few = np.flatnonzero(found.few(limit))[::-1].tolist()
+            for one in sorted(few, key=lambda one: sizes[owners[columns[one]] + 1]):
                 others = {owners[columns[other]] for other in chosen} | {-1}
                 alike = (np.abs(found.correlations[one, chosen]) > ALIKE).any()
                 chosen += [] if alike or owners[columns[one]] in others else [one]
@@ -270,5 +274,7 @@ def _shorten_follow_up(site: SiteSums) -> bool:
         time = site.labels[:, 0]
         inside = site.labelled & ((time > cuts[start]) | (start == 0)) & (time <= cuts[stop])
         site.labels[inside, 2] = time[inside].mean() if stop > start + 1 else time[inside]
+        if stop > start + 1:
+            site.blur_entries(cuts[start], cuts[stop], time[inside].mean())
     site.forget()
     return bool(beyond.any()) and (hazards.has_later or not hazards.timed or end < hazards.horizon)

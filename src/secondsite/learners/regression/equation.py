@@ -16,6 +16,7 @@ from secondsite.learners.regression.likelihood import LEAST_RISK, MOST_LOG_HAZAR
 from secondsite.learners.tabular.model import TabularModel
 from secondsite.learners.tabular.summaries import Feature
 from secondsite.learners.variables import Variable
+from secondsite.sites.records.levels import category
 from secondsite.sites.records.outcomes import event_within
 from secondsite.sites.records.stays import Stays
 from secondsite.sites.site import SiteFragment, digests_in
@@ -74,7 +75,25 @@ class FittedRegression(TabularModel, Summable, AnyHorizon):
 
     @property
     def variables(self) -> Sequence[Variable]:
-        return self.known
+        flagged = {category(i.feature.variable) for i in self.design.inputs if i.flags_missing}
+        return [replace(one, blanks=category(one.name) in flagged) for one in self.known]
+
+    @property
+    def stand_ins(self) -> np.ndarray:
+        """The (L,) value that a missing feature counts as when a row is scored.
+
+        That is its centre. The centre of a level or a binary is its reference, so unless a term
+        says that it is missing, it counts as its mean.
+        """
+        means = {variable.name: variable.mean for variable in self.variables if variable.complete}
+        each = (
+            (one.centre, means.get(one.feature.variable) if one.feature.summary == "last" else None)
+            for one in self.design.inputs
+        )
+        return np.array([centre if mean is None else mean for centre, mean in each])
+
+    def _columns(self, rows: np.ndarray) -> np.ndarray:
+        return self.design.columns(rows, self.stand_ins)
 
     @property
     def features(self) -> list[Feature]:
@@ -127,7 +146,7 @@ class FittedRegression(TabularModel, Summable, AnyHorizon):
         return self.card.step is not None
 
     def feature_logits(self, rows: np.ndarray) -> np.ndarray:
-        columns, target = self.design.columns(rows), self.card.target
+        columns, target = self._columns(rows), self.card.target
         if not (self.hazards and target and target.horizon):
             return columns @ self.coefficients
         risks = self.hazards.risks(columns, self.parameters, target.horizon)
@@ -147,9 +166,12 @@ class FittedRegression(TabularModel, Summable, AnyHorizon):
         design, beta = self.design, self.coefficients
         weights = beta[:, None] * (design.owners[:, None] == np.arange(len(design.inputs)))
         centred = design.columns(design.bounds[:1])
-        return float(centred[0] @ beta), (design.columns(rows) - centred) @ weights
+        return float(centred[0] @ beta), (self._columns(rows) - centred) @ weights
 
     def add_to_graph(self, graph: "Graph", rows: str) -> str:
+        means = self.stand_ins != self.design.bounds[0]
+        blank = graph("And", graph("IsNaN", rows), means)
+        rows = graph("Where", blank, self.stand_ins, graph.cast(rows, np.float64))
         if self.hazards:
             return hazards_in_graph(graph, rows, self.design, self.hazards, self.parameters)
         return equation_in_graph(graph, rows, self.design, self.coefficients)

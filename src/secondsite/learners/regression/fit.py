@@ -131,7 +131,7 @@ def fit_new(
 
     names = common_names(totals, limit) if names is None else names
     found, followed = survey(totals, names, int(steps), int(rows), target.timed, limit)
-    model.design, model.hazards = design_of(found), None
+    model.design, model.hazards = design_of(found, totals), None
     if target.horizon:
         _choose_hazards(model, totals, patients, followed)
     if (size := len(model.scales)) > MAX_COEFFICIENTS:
@@ -232,7 +232,7 @@ def _choose_terms(model: FittedRegression, totals: Totals, seen: Seen) -> int:
         names = dict.fromkeys(map(variable_of, gone))  # a level might identify the few who have it
         notice(
             f"Under {limit} training patients would decide some terms, which are left out: "
-            f"{listed(names, 12)}. A missing value then counts as the centre or the reference, a "
+            f"{listed(names, 12)}. A missing value then counts as the median or the mean, a "
             "category as the reference, and a spline becomes a straight line."
         )
     return lone

@@ -9,7 +9,7 @@ from pydantic import TypeAdapter
 from scipy.special import expit
 
 from secondsite.disclosure import MIN_CELL_COUNT, MIN_PATIENTS, is_small, rounded_down
-from secondsite.errors import InputError
+from secondsite.errors import InputError, listed
 from secondsite.learners.base import PlannedVisit
 from secondsite.learners.card import Card, Count, StoredCard
 from secondsite.learners.options import TrainOptions
@@ -18,12 +18,17 @@ from secondsite.learners.regression.equation import Contributor, FittedRegressio
 from secondsite.learners.regression.fit import FragmentSums, add_sites, fit_here, fit_new
 from secondsite.learners.regression.likelihood import STEP_RIDGE, Hazards, Term
 from secondsite.learners.regression.survey import SurveySums, common_names
-from secondsite.learners.site_checks import note_differences, note_unknown, require_shared
+from secondsite.learners.site_checks import (
+    counts_in_words,
+    note_differences,
+    require_shared,
+    unlearned,
+)
 from secondsite.learners.variables import Variable
 from secondsite.metrics.censoring import EVENT
 from secondsite.metrics.sums import Totals
 from secondsite.notices import notice
-from secondsite.sites.records.levels import Level
+from secondsite.sites.records.levels import Level, variable_of
 from secondsite.sites.records.stays import Stays
 from secondsite.sites.site import Site, SiteFragment, nominal_digest
 from secondsite.storage.checkpoints import EpochFile
@@ -85,18 +90,20 @@ class RegressionModel(FittedRegression):
     def _note_limits(self, stays: Stays, site: str) -> None:
         """Give a notice of a cohort's values that the limits change, such as a 9 among 0 and 1."""
         limited = [one for one in self.design.inputs if one.limits and not stays.target.timed]
-        for predictor, column in zip(
-            limited, stays.columns([one.feature.variable for one in limited]), strict=True
-        ):
+        columns, outside = stays.columns([one.feature.variable for one in limited]), []
+        for predictor, column in zip(limited, columns, strict=True):
             low, high = np.array(predictor.limits, np.float32)
             values = stays.column(column) if column >= 0 else np.empty(0)
             if count := np.count_nonzero((values < low) | (values > high)):
-                notice(
-                    f"{site}: {count:,} value(s) of {predictor.feature.variable} lie outside "
-                    f"{low:g} to {high:g}, and count as the nearer of the two. If they are codes, "
-                    "list them under missing in site.toml.",
-                    site,
-                )
+                name = predictor.feature.variable
+                outside.append(f"{count:,} value(s) of {name} lie outside {low:g} to {high:g}")
+        if outside:
+            notice(
+                f"{site}: {listed(outside, 12, 120)}, and count as the nearer of the two. If "
+                "they are codes, list them under missing in site.toml.",
+                site,
+                kind="beyond limits",
+            )
 
     def fit_site(self, visit: PlannedVisit, checkpoint: EpochFile | None) -> None:
         fragments, adding = [visit.fragment, *visit.others], bool(self.contributors)
@@ -105,7 +112,23 @@ class RegressionModel(FittedRegression):
             note_differences(self.known, fragment.train, fragment.name)
             self._note_limits(fragment.train, fragment.name)
             if adding:
-                note_unknown(self.known, fragment.train, fragment.name)
+                self._note_without_terms(fragment.train, fragment.name)
+
+    def _note_without_terms(self, stays: Stays, site: str) -> None:
+        """Give a notice of what a site that is added has, and the first sites gave no term."""
+        known = {variable_of(variable.name).casefold() for variable in self.known}
+        names = [] if stays.long else map(variable_of, stays.measured_variables)
+        found = [*dict.fromkeys(name for name in names if name.casefold() not in known)]
+        if counts := counts_in_words(unlearned(self.variables, stays)):
+            found.append(counts)
+        if found:
+            notice(
+                f"{site} has {listed(found, 20, 1000)}, for which the model has no term. A "
+                "variable is then ignored, and a blank or a category is fitted as the median or "
+                "the reference. To give them terms, train at all the sites afresh.",
+                site,
+                kind="no terms",
+            )
 
     def contributor(self, fragment: SiteFragment[Stays]) -> object:
         return FragmentSums(self, fragment)

@@ -15,12 +15,14 @@ import numpy as np
 from pydantic import TypeAdapter
 
 from secondsite.errors import InputError, listed
+from secondsite.learners.content import row_hashes
 from secondsite.learners.few_patients import patient_numbers
 from secondsite.learners.tabular.summaries import Feature, feature_rows, features_of
 from secondsite.learners.variables import Variable
 from secondsite.metrics.small_samples import count_patients
 from secondsite.metrics.sums import SortedKeys, Totals, histogram, summed
 from secondsite.notices import notice
+from secondsite.sites.cache import blocks
 from secondsite.sites.records.levels import (
     Level,
     Name,
@@ -35,6 +37,7 @@ NAME_BYTES, SPELLING_BYTES = 4, 2  # of the hashes of a name in lower case, and 
 BITS, SIGN = 32, 2**31  # of a value
 FINEST_SHARE = 1 / 64  # of the rows; a bin with fewer is not divided
 SHARES = (np.arange(20) + 0.5) / 20  # the quantiles that stand for a distribution
+LOTS = 251  # the different hashes of a row
 MOST_CELLS = 2**24  # of more, evenly spaced rows are surveyed
 
 
@@ -126,6 +129,16 @@ class SurveySums:
         siblings = {category(n): counts * [0, 1, 0, 0] for n, counts in self._counts.items()}
         each = (counts.get(n.casefold(), siblings.get(category(n), np.zeros(4))) for n in names)
         return np.array(list(each)).reshape(-1, 4)
+
+    @summed
+    def lots(self, levels: list[Name]) -> np.ndarray:
+        """Add up a hash of the rows in each level, to choose among equally common ones."""
+        train, total = self.train, np.zeros(len(levels))
+        for rows in blocks(train.values):
+            hashes = row_hashes(train.values[rows], train.labels[rows]) % np.uint64(LOTS)
+            inside = train.aligned(levels, np.arange(*rows.indices(len(train.time)))) == 1
+            total += hashes.astype(float) @ inside
+        return total
 
     @summed
     def sort_values(self, features: list[Feature], stride: int) -> np.ndarray:

@@ -15,7 +15,7 @@ from secondsite.errors import InputError
 from secondsite.learners.abilities import Contributions, Explainable, Exportable, OnnxFile
 from secondsite.learners.base import PlannedVisit, Trainable
 from secondsite.learners.card import Card, StoredCard
-from secondsite.learners.site_checks import check_stays, note_differences, require_shared
+from secondsite.learners.site_checks import check_stays, note_differences, require_shared, row_flags
 from secondsite.learners.tabular.summaries import Feature, feature_chunks, features_of
 from secondsite.learners.variables import Variable, by_variable, note_rare, updated_variables
 from secondsite.metrics.censoring import CENSORED, FollowUp
@@ -63,7 +63,10 @@ class FeatureModel(Trainable):
         return replace(self.new_reader(self.card, by), known=[v.name for v in self.variables])
 
     def check_site(self, site: Site[Stays]) -> None:
-        check_stays(self.variables, self.card, site)
+        check_stays(self, self.variables, site)
+
+    def flags(self, data: Stays) -> np.ndarray | None:
+        return row_flags(self.variables, data)
 
     def check_sites(self, training: Sequence[SiteFragment], external: Sequence[Site]) -> None:
         if any(isinstance(f.train, Visits) and f.train.photographed.any() for f in training):
@@ -121,7 +124,8 @@ def best_known(variables: Iterable[Variable]) -> list[Variable]:
     """Of several sites' accounts of each variable, keep the one that rests on the most patients."""
     ordered = sorted(variables, key=lambda v: (v.stays, v.name, v.centre, v.spread, v.frequency))
     found = {variable.name.casefold(): variable for variable in ordered}
-    return [found[key] for key in sorted(found)]
+    blank = {variable.name.casefold() for variable in ordered if not variable.complete}
+    return [replace(found[key], blanks=key in blank) for key in sorted(found)]
 
 
 FEWEST_OF_EACH = 10  # training patients with the event, and without it, for a site to be a member

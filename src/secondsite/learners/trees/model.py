@@ -1,7 +1,6 @@
 """The committee of trees as a kind of model: its members, its predictions and its file."""
 
 import math
-import zlib
 from collections.abc import Mapping
 from dataclasses import dataclass, replace
 from functools import cached_property
@@ -69,7 +68,7 @@ class TreesModel(Committee[Forest], TabularModel):
         return forest_in_graph(graph, rows, self.forest)
 
     def learn(self, member: Member, train: Stays) -> Forest:
-        rng = np.random.default_rng([self.seed, zlib.crc32(member.key.encode())])
+        rng = np.random.default_rng([self.seed, len(train.time), int(np.nansum(train.labels))])
         return grow(member.name, train, member.variables, member.features, rng)
 
     def keep_the_rule(self) -> None:

@@ -101,7 +101,7 @@ def fit_twin(twin: TwinPredictor, visit: PlannedVisit, checkpoint: EpochFile | N
     if not (fragment := readable(twin, visit.fragment)):
         return
     network, limit = twin.network, fragment.train.limits.min_patients
-    lacking = twin.knows_outcome and not shares_enough(twin.table_variables, fragment.train)
+    lacking = twin.knows_outcome and not shares_enough(twin.variables, fragment.train)
     merged = replace(fragment, train=without_rare_values(fragment.train))
     samples = _as_samples(merged, twin, lacking)
     adopt_variables(twin, fragment)
@@ -162,7 +162,7 @@ def adopt_variables(twin: TwinPredictor, fragment: SiteFragment[Stays]) -> None:
     """Add a fragment's new variables to the network. At the first fragment that has both outcomes,
     start the risk at its event rate."""
     network, train = twin.network, fragment.train
-    note_differences(twin.table_variables, train, fragment.name)
+    note_differences(twin.variables, train, fragment.name)
     network.grow(updated_variables(network.variables, train, fragment.name))
     limit = train.limits.min_patients
     if isinstance(train, Visits):  # in whole usual gaps, so that it is no patient's exact span

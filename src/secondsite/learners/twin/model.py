@@ -26,7 +26,7 @@ from secondsite.learners.card import Card, SeenSite, StoredCard
 from secondsite.learners.few_patients import has_enough_patients
 from secondsite.learners.options import RECIPE_SETTINGS, TWIN_SIZES, Penalties, TwinOptions
 from secondsite.learners.registry import NeedsModules, load_as, name_of
-from secondsite.learners.site_checks import check_stays, require_shared, shares_enough
+from secondsite.learners.site_checks import check_stays, require_shared, row_flags, shares_enough
 from secondsite.learners.torch_io import (
     load_into,
     merged_visits,
@@ -56,6 +56,7 @@ from secondsite.learners.twin.predictor import (
     is_image_state,
     note_photographs,
     photograph_count,
+    state_names,
     table_of,
     with_image_state,
 )
@@ -189,9 +190,12 @@ class TwinModel(TwinPredictor, Averageable, Prunable, Forecaster, Explainable, E
         return replace(self.new_reader(self.card, by), known=self.variables_in_use)
 
     def check_site(self, site: Site[Stays]) -> None:
-        check_stays(self.table_variables, self.card, replace(site, data=table_of(site.data)))
+        check_stays(self, self.variables, replace(site, data=table_of(site.data)))
         check_gaps(site.data, site.name, self.network.settings)
         note_photographs(site.data, site.name, self.images)
+
+    def flags(self, data: Stays) -> np.ndarray | None:
+        return row_flags(self.variables, data)
 
     def contributions(self, data: Stays, chosen: np.ndarray) -> Contributions:
         """A twin is no sum of terms, so it is explained by hiding each variable."""
@@ -223,7 +227,7 @@ class TwinModel(TwinPredictor, Averageable, Prunable, Forecaster, Explainable, E
             settings = {name: settings[name] for name in COHORT_SETTINGS}
         return {
             "model": "CalTwin",
-            "inputs": ", ".join(by_variable(self.variables_in_use)[0]),
+            "inputs": ", ".join(sorted(by_variable(self.variables_in_use)[0], key=str.casefold)),
             **step_setting(self.card.step),
             **{STORED_NAMES.get(name, name): value for name, value in settings.items()},
             **{name: module.words for name, module in self.network.user_modules.items()},
@@ -256,6 +260,13 @@ class TwinModel(TwinPredictor, Averageable, Prunable, Forecaster, Explainable, E
         file = _renamed(file, {stored: name for name, stored in STORED_NAMES.items()})
         details = TypeAdapter(TwinDetails).validate_python(file.details)
         _require_shapes(details, file)
+        images = None
+        if "images" in file.details:
+            inner = ModelFile("images", file.group("images"), file.details["images"])
+            images = image_state_class().from_file(inner, device)
+            typed = {name: name for name in state_names(images)}
+            variables = (replace(v, name=typed.get(v.name, v.name)) for v in details.variables)
+            details = replace(details, variables=tuple(variables))
         factories = _factories_for(details.settings, file.modules)
         try:
             with torch.random.fork_rng([]):
@@ -267,10 +278,7 @@ class TwinModel(TwinPredictor, Averageable, Prunable, Forecaster, Explainable, E
             raise NeedsModules(f"does not go with the code that was given. {error}") from error
         journey = load_into(network.to(device), file, details.visits)
         twin = cls(network, details.card, journey, details.knows_outcome, details.ensemble_visits)
-        twin.schedule = details.schedule
-        if "images" in file.details:
-            inner = ModelFile("images", file.group("images"), file.details["images"])
-            twin.images = image_state_class().from_file(inner, device)
+        twin.schedule, twin.images = details.schedule, images
         return twin
 
     def learner_settings(self) -> dict[str, Any]:
@@ -395,7 +403,7 @@ class TwinModel(TwinPredictor, Averageable, Prunable, Forecaster, Explainable, E
             check_gaps(site.data, site.name, settings)
         if not external:
             return
-        variables = tuple(self.table_variables)
+        variables = tuple(self.variables)
         for fragment in training:
             variables = updated_variables(variables, table_of(fragment.train), fragment.name)
         for site in external:
@@ -415,7 +423,7 @@ class TwinModel(TwinPredictor, Averageable, Prunable, Forecaster, Explainable, E
     def tune_rows(self, site: SiteFragment[Stays]) -> TuneRows | None:
         if not self.variables_in_use:
             self.check_enough([site])
-        usable = not len(site.tune) or shares_enough(self.table_variables, site.tune)
+        usable = not len(site.tune) or shares_enough(self.variables, site.tune)
         return super().tune_rows(site) if usable else None
 
     @one_thread()

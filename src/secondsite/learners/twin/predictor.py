@@ -31,7 +31,6 @@ if TYPE_CHECKING:
     from secondsite.learners.images.state import ImageState
 
 
-_PREFIX = f"{PHOTOGRAPH}: "
 FEWEST_PHOTOGRAPHS = 20  # in a site's training part, to choose the image state there
 
 
@@ -40,12 +39,16 @@ def image_state_class() -> type["ImageState"]:
     return resolve_name("secondsite.learners.images.state:ImageState")
 
 
+class _StateName(str):
+    """The name of a number that comes from a photograph, and not from a column."""
+
+
 def is_image_state(name: str) -> bool:
-    return name.startswith(_PREFIX)
+    return isinstance(name, _StateName)
 
 
 def state_names(images: "ImageState") -> list[str]:
-    return [_PREFIX + name for name in images.names]
+    return [_StateName(f"{PHOTOGRAPH}: {name}") for name in images.names]
 
 
 def photograph_count(stays: Stays) -> int:
@@ -131,7 +134,7 @@ class TwinPredictor:
         return [variable.name for variable in self.network.variables if variable.stays]
 
     @property
-    def table_variables(self) -> list[Variable]:
+    def variables(self) -> list[Variable]:
         """The variables that come from a site's table, and not from its photographs."""
         return [v for v in self.network.variables if not is_image_state(v.name)]
 

@@ -83,7 +83,10 @@ def shifts(sites: Mapping[str, dict[str, Profile]], limit: int) -> list[Shift]:
             shares = [profile.share_of_stays if profile else 0 for profile in by_site.values()]
             size = max(float(np.ptp(shares)), *(_distance(first, p) for p in measured.values()))
         reference = centre_and_spread(first.ordered)
-        guesses = {s: likely_conversion(key, p.ordered, reference) for s, p in measured.items()}
+        guesses = {
+            site: likely_conversion(key, one.ordered, reference, min(one.stays, first.stays))
+            for site, one in measured.items()
+        }
         mismatches = {s: c for s, c in guesses.items() if c and measured[s].stays >= limit}
         found.append(Shift(first.name, size, by_site, mismatches, is_rough))
     return sorted(found, key=lambda shift: (-shift.size, shift.name))

@@ -3,6 +3,7 @@
 import hashlib
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import cached_property
 from itertools import chain
 from typing import ClassVar, Final, Literal, Self
 
@@ -10,12 +11,12 @@ import numpy as np
 import polars as pl
 
 from secondsite.disclosure import Limits
-from secondsite.metrics.censoring import known_by
+from secondsite.metrics.censoring import in_unit, joined_follow_up, known_by
 from secondsite.metrics.stays import alarm_gains, youden_gains
 from secondsite.sites.cache import blocks, column_of, release, stacked
 from secondsite.sites.records.levels import Level, category, level_of, told_apart, variable_of
 from secondsite.sites.records.profile import MOST_COMPARED, Profile
-from secondsite.sites.site import MIN_DISTINCT_VALUES, Data, value_hashes
+from secondsite.sites.site import MIN_DISTINCT_VALUES, Data, equal_pairs, value_hashes
 from secondsite.tables.durations import UNITS
 from secondsite.tables.times import timestamps
 
@@ -95,7 +96,8 @@ class Stays(Data):
     long: bool = False  # the variables' names come from a table's cells, and not from its header
     too_short: np.ndarray | None = None  # (S,) it ends, or has its event, before it can be judged
     # (R, 2) the hours of follow-up after each step, and how that ends. A step that is lost before
-    # the horizon has the label 0, so a learner must weigh the labels.
+    # the horizon has the label 0, so a learner must weigh the labels. A third column has the
+    # hours until any delayed entry.
     follow_up: np.ndarray | None = None
     limits: Limits = field(default=Limits(), kw_only=True)
 
@@ -130,7 +132,7 @@ class Stays(Data):
         if self.follow_up is None or self.target.horizon is None:
             return None
         unit = self.target.unit
-        return (self.follow_up / [unit, 1]).round(9), round(self.target.horizon / unit, 9)
+        return in_unit(self.follow_up, unit), round(self.target.horizon / unit, 9)
 
     @property
     def measured_variables(self) -> list[str]:
@@ -189,7 +191,7 @@ class Stays(Data):
             target=parts[0].target,
             clock=parts[0].clock,
             long=any(part.long for part in parts),
-            follow_up=np.concatenate(followed) if len(followed) == len(parts) else None,
+            follow_up=joined_follow_up(followed) if len(followed) == len(parts) else None,
             limits=Limits.strictest(part.limits for part in parts),
         )
 
@@ -244,11 +246,25 @@ class Stays(Data):
         columns = self.columns(variables)
         factors = np.where(columns < 0, np.nan, 1).astype(np.float32)
         if (columns < 0).any():
-            siblings = {category(n): at for at, n in enumerate(self.variables)}
+            siblings = self._column_of_category
             for at in np.flatnonzero(columns < 0).tolist():
                 if category(variables[at]) in siblings:
                     columns[at], factors[at] = siblings[category(variables[at])], 0
         return self.values.take(rows, axis=0).take(columns, axis=-1) * factors
+
+    def recorded(self, name: str) -> np.ndarray:
+        """Mark the (R,) rows that have a value of this number, or any level of this category."""
+        at = self._column_of_category.get(category(name))
+        return np.zeros(len(self.time), bool) if at is None else ~np.isnan(self.column(at))
+
+    def blanks(self, name: str) -> np.ndarray:
+        """Mark the (R,) rows by which a stay has never had this variable `recorded`."""
+        counts = np.r_[0, np.cumsum(self.recorded(name))]
+        return counts[1:] == np.repeat(counts[self.offsets[:-1]], self.lengths)
+
+    @cached_property
+    def _column_of_category(self) -> dict[str, int]:
+        return {category(name): at for at, name in enumerate(self.variables)}
 
     def lacking(self, variables: Sequence[str]) -> list[str]:
         """Return those of the named variables that have no value at this site."""
@@ -365,7 +381,7 @@ def shared_stays(first: Stays, second: Stays) -> np.ndarray:
     pairs = [np.empty((0, 2), np.int64)]
     for columns in zip(first.columns(names), second.columns(names), strict=True):
         (left, left_keys), (right, right_keys) = map(_openings, (first, second), columns)
-        _, i, j = np.intersect1d(left_keys, right_keys, return_indices=True)
+        i, j = equal_pairs(left_keys, right_keys).T
         pairs.append(np.column_stack([left[i], right[j]]))
     matched, votes = np.unique(np.concatenate(pairs), axis=0, return_counts=True)
     found = [matched[votes >= OPENING_VARIABLES], _wholly_equal(first, second, names)]
@@ -389,7 +405,7 @@ def _openings(stays: Stays, column: int) -> tuple[np.ndarray, np.ndarray]:
 def _wholly_equal(first: Stays, second: Stays, names: list[str]) -> np.ndarray:
     """Return the pairs of stays whose values are all equal, and too varied to be so by chance."""
     prints = _fingerprints(first, names), _fingerprints(second, names)
-    _, left, right = np.intersect1d(*prints, return_indices=True)
+    left, right = equal_pairs(*prints).T
     columns = first.columns(names)
 
     def distinctive(stay: int) -> bool:

@@ -14,8 +14,10 @@ import polars as pl
 from secondsite.tables.names import toml_key
 from secondsite.tables.numbers import USUAL_CODES, likely_codes
 
-FEWEST_VALUES = 30  # with fewer, the unit of a laboratory test is not questioned
-WIDEST_TEMPERATURES = 3.0  # in Celsius; values that spread more are not those of a body
+FIRM = 0.8  # of the log of a factor, which the 95% interval of a ratio of medians must exceed
+BODY_DEGREES = 5.0  # from 37 °C; most temperatures of a body are nearer
+FEWEST_PATIENTS = 5  # with fewer, no unit is questioned
+MEDIAN_ERROR = 1.25  # the standard error of a median, in those of a mean
 
 # What is possible in any usual unit, by the variable's names. Spaces between words do not count.
 _POSSIBLE: dict[str, tuple[float, float]] = {
@@ -205,25 +207,39 @@ def mixed_units(name: str, values: np.ndarray, declared: str | None) -> str | No
 
 
 def likely_conversion(
-    name: str, values: np.ndarray, reference: tuple[float, float]
+    name: str, values: np.ndarray, reference: tuple[float, float], patients: int | None = None
 ) -> Conversion | None:
-    """Return a conversion that would explain why the values are far from `reference`, if any does.
+    """Return a conversion, if there is firm evidence that the values are in another unit.
 
-    `reference` is the centre and the spread of the same variable elsewhere.
+    `reference` is the centre and the spread of the same variable elsewhere. `patients` have it on
+    the side with fewer, and by default each value is a patient's. A sicker site can have several
+    times the median of a skewed test, so the ratio of the medians must be near the factor itself.
     """
     (median, spread), (goal, goal_spread) = centre_and_spread(values), reference
-    if not (spread and goal_spread) or abs(median - goal) < 3 * min(spread, goal_spread):
+    patients = len(values) if patients is None else patients
+    if patients < FEWEST_PATIENTS or min(spread, goal_spread, median, goal) <= 0:
         return None
+    if abs(median - goal) < 3 * min(spread, goal_spread):
+        return None
+    ratio = np.log(goal / median)
+    error = MEDIAN_ERROR * np.hypot(spread / median, goal_spread / goal) / np.sqrt(patients)
 
     def misfit(conversion: Conversion) -> float:
         """Return how far off the converted centre or spread is. Under 1 counts as a fit."""
-        celsius = goal_spread if conversion.new == "C" else spread
-        if "F" in (conversion.old, conversion.new) and celsius > WIDEST_TEMPERATURES:
+        stretch = abs(np.log(spread * conversion.factor / goal_spread))
+        if conversion.offset:
+            celsius, width = reference if conversion.new == "C" else (median, spread)
+            gap = abs(float(conversion(median)) - goal) / goal_spread
+            return max(gap / 3, stretch / np.log(3), (abs(celsius - 37) + width) / BODY_DEGREES)
+        factor = np.log(conversion.factor)
+        if abs(ratio) - 2 * error < FIRM * abs(factor):
             return np.inf
-        stretch = np.log(spread * conversion.factor / goal_spread)
-        return max(
-            abs(float(conversion(median)) - goal) / goal_spread / 1.5, abs(stretch) / np.log(3)
-        )
+        if conversion.variables and conversion.suits(name):
+            return max(abs(ratio - factor) / abs(factor / 3), stretch / abs(factor / 2))
+        # One of so many factors is near any large ratio, so the match must be close, and the
+        # variable too narrow for a sicker site to explain it.
+        width = max(spread / median, goal_spread / goal)
+        return max(abs(ratio - factor) / np.log(1.25), stretch / np.log(2), width / 0.6)
 
     # The factors of glucose and creatinine are also tried for tests whose names are not known.
     named = [c for c in CONVERSIONS if c.variables and c.suits(name)]
@@ -232,8 +248,6 @@ def likely_conversion(
         for c in CONVERSIONS
         if c.variables in ("", "glu", _CREATININE) and not {c.old, c.new} & {"mg/L", "mL", "g"}
     ]
-    if len(values) < FEWEST_VALUES:  # a few sick patients' labs can look like another unit
-        named, others = [], [c for c in CONVERSIONS if {c.old, c.new} & {"F", "percent"}]
     for candidates in (named, others):
         if fitting := [conversion for conversion in candidates if misfit(conversion) < 1]:
             return min(fitting, key=misfit)
