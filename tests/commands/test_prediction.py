@@ -15,7 +15,7 @@ def test_an_unlabelled_site_with_its_own_columns_gets_the_same_risks(
     result = predict(trained.model, site, tmp_path / "risks.csv").predictions
     assert result["risk"].equals(trained.predictions.filter(site="east")["risk"])
     assert result["label"].is_null().all()
-    assert "Weight, which the model never saw" in caplog.text
+    assert "Weight" not in caplog.text
     assert "simulated" in caplog.text
 
 

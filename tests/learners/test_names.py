@@ -38,7 +38,7 @@ def patients(seed, timed):
 
 
 def renaming(rng):
-    """Return a function that gives new names, some of which look like what a model makes of others."""
+    """Return a function that gives new names, some like those that a model makes of others."""
 
     def name(start):
         return "".join(rng.choice(list("qжω語"), 2)) + "".join(rng.choice(PIECES, 2)) + start

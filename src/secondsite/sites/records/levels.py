@@ -8,6 +8,7 @@ apart from a number that is written alike.
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
+from functools import lru_cache
 from typing import Annotated, Any, Self
 
 import numpy as np
@@ -34,7 +35,7 @@ class Level(str):
 
     def casefold(self) -> "Level":
         """Return the key by which it is matched, which equals only that of the same level."""
-        return _Key(self.variable.casefold(), self.level.casefold())
+        return _key(self.variable.casefold(), self.level.casefold())
 
 
 class _Key(Level):
@@ -55,6 +56,9 @@ class _Key(Level):
     __hash__ = str.__hash__
 
 
+_key = lru_cache(2**16)(_Key)  # a dict finds the same object without comparing it
+
+
 def _order(name: str) -> tuple[str, int]:
     return str(name), len(name.variable) if isinstance(name, Level) else -1
 
@@ -71,7 +75,7 @@ def level_of(name: str) -> str:
 
 def category(name: str) -> str:
     """Return a key that the levels of one categorical variable share, and no other variable has."""
-    return (Level(name.variable, "") if isinstance(name, Level) else name).casefold()
+    return _key(name.variable.casefold(), "") if isinstance(name, Level) else name.casefold()
 
 
 def category_numbers(names: Iterable[str]) -> np.ndarray:

@@ -230,8 +230,12 @@ class Stays(Data):
 
     def columns(self, variables: Sequence[str]) -> np.ndarray:
         """Return the column of each named variable, in any letter case, or −1 if it is absent."""
-        place = {name.casefold(): index for index, name in enumerate(self.variables)}
+        place = self._column_of_name
         return np.array([place.get(name.casefold(), -1) for name in variables], dtype=np.int64)
+
+    @cached_property
+    def _column_of_name(self) -> dict[str, int]:
+        return {name.casefold(): at for at, name in enumerate(self.variables)}
 
     def column(self, index: int) -> np.ndarray:
         """Return the (R,) values of one variable."""
