@@ -66,7 +66,7 @@ def test_both_ways_out_can_be_pasted_from_the_refusal():
         f"in 0 of {(~DIED).sum()} without"
     ) in str(error.value).lower()
     for way, used in (("ignore", False), ("predictors", True)):
-        pasted = tomllib.loads(re.search(rf"{way} = \[.*\]", str(error.value))[0])
+        pasted = tomllib.loads(re.search(rf"{way} = \[.*?\]", str(error.value))[0])
         pasted["rename"] = {"again": "copy"} if used else {}
         model = secondsite.Regression().fit(describe_site(rows, **pasted))
         assert any("may give away" in said for said in model.notices_) == used

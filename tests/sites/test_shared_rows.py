@@ -50,12 +50,13 @@ def test_crossvalidate_scores_all_but_the_equal_rows_and_learns_from_all():
     rows = trial(imputed=[7, 450])
     run = secondsite.crossvalidate("regression", rows, resamples=0, cores=1)
     assert set(rows["id"]) - set(run.predictions["id"]) == {"p7", "p450"}
-    assert any(said.startswith("2 patient(s) of r0, r2 are not") for said in run.metrics["notices"])
+    assert any(said.startswith("2 patient(s) are not scored") for said in run.metrics["notices"])
     flow = {step["what"]: step["count"] for step in run.metrics["flow"]}
     assert (flow["Found"], flow["Scored"]) == (600, 598)
     assert flow["Left out: the same values as at another site"] == 2
-    others = secondsite.Regression().fit(rows.filter(pl.col("site") != "r1"))
-    expected = others.predict_risks(rows.filter(site="r1"))["risk"]
+    others = rows.filter(pl.col("site") != "r1")
+    model = secondsite.Regression().fit(others[LABS], others["label"], site=others["site"])
+    expected = model.predict_proba(rows.filter(site="r1")[LABS])[:, 1]
     np.testing.assert_allclose(run.predictions.filter(site="r1")["risk"], expected, atol=1e-5)
 
 
@@ -73,7 +74,7 @@ def test_a_study_that_leaves_sites_out_keeps_the_same_rule():
         settings = {"model": "regression", "sites": [sites], "seeds": 1, "resamples": 20}
         return secondsite.study(settings | {"variants": ["preset"], "leave_one_out": True}, cores=1)
 
-    assert any(said.startswith("4 patient(s) of r0, r1") for said in study(2).metrics["notices"])
+    assert any(said.startswith("4 patient(s) are not") for said in study(2).metrics["notices"])
     with pytest.raises(InputError, match="neither would be new"):
         study(50)
 

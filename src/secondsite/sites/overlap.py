@@ -80,8 +80,9 @@ class Overlap(Generic[D]):
             )
         if lost:
             notice(
-                f"{sum(lost.values()):,} {unit}(s) of {listed(lost)} are not scored, since they "
-                f"may not be new to the model: the same {content} can be found at {where}."
+                f"{sum(lost.values()):,} {unit}(s) are not scored, since {where} has the same "
+                f"{content}, and the model may have learned from them. They are at the site(s) "
+                f"{listed(lost)}."
             )
         return kept
 

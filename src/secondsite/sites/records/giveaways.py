@@ -100,7 +100,7 @@ def label_signs(
             if side == 0 or totals[1] < totals[0] / 2:
                 yield sign(chosen, firm)
             elif firm and others[0] >= others[1] / 2 and (endpoint or others[0] == totals[0]):
-                yield sign(chosen, endpoint)
+                yield sign(~chosen, endpoint)
 
 
 def _certain(

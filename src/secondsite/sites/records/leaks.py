@@ -251,9 +251,9 @@ def _refusal(leaks: Sequence[Leak], columns: list[str], sites: Sequence[Site]) -
     it = "it is" if len(names) == 1 else "they are"
     every = f": predictors = {toml_value(columns)}" if len(columns) <= MOST_SPELLED else ""
     lines += [
-        f"If {it} not yet known at the time of prediction, a model would only seem good. Add to "
-        f"site.toml, or to `describe_site` in Python: ignore = {toml_value(ignored)}",
+        f"If {it} not yet known at the time of prediction, a model would only seem good, so set "
+        f"ignore = {toml_value(ignored)} in site.toml.",
         f"If {it} known by then, say so under predictors, which must list every column to keep"
-        f"{every or '.'}",
+        f"{every}.",
     ]
-    return "\n".join(lines)
+    return " ".join(lines)
