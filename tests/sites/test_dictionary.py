@@ -252,3 +252,19 @@ def test_sites_are_cut_by_a_column_and_by_periods(tmp_path):
     }
     assert [len(site.data) for site in StayReader()(f"{path}#from 2021-01-01")] == [40, 40]
     assert [len(site.data) for site in StayReader()(f"{path}#a")] == [80, 40]
+
+
+def test_a_stray_spelling_is_no_new_level_and_no_new_site():
+    clean = BASE.with_columns(sex=cycled("female", "male"), site=cycled("north", "north", "south"))
+    typed = clean.with_columns(
+        clean["sex"].clone().scatter([0, 2], ["female.", "\uff46emale"]),
+        clean["site"].clone().scatter(0, "north."),
+    )
+    ours, theirs = ([site.digest for site in StayReader()(table)] for table in (typed, clean))
+    assert ours == theirs
+    assert len(entries(BASE.with_columns(x=cycled("a.", "a")))["x"].levels) == 2
+
+
+def test_numbers_that_may_be_a_spreadsheet_s_dates_get_a_notice(caplog):
+    read_site(BASE.with_columns(seen=pl.col("age") * 30.25 + 42_000))
+    assert "seen is used as a number, but may hold a spreadsheet's dates" in caplog.text

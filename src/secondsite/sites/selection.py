@@ -15,7 +15,7 @@ from secondsite.notices import exclude, notice
 from secondsite.sites.settings import DESCRIPTION_FILE, Bounds, SiteSettings
 from secondsite.sites.site import MAX_SITES, D, Site, site_name
 from secondsite.tables.labels import canonical
-from secondsite.tables.names import in_one_case, normalised
+from secondsite.tables.names import in_one_case, normalised, stray_spellings
 from secondsite.tables.reading import is_frame
 from secondsite.tables.table import Table
 
@@ -120,12 +120,16 @@ def matches(cells: pl.Series, condition: Bounds | tuple[str, ...], source: str) 
 def site_names(sites: pl.Series | None, column: str | None, source: str) -> pl.Series | None:
     """Turn a column of sites into an Enum of their names, or None if they form a single site.
 
-    Names that differ only in letter case are one site. `column` is the name that the description
+    Names that differ only in letter case, or by a stray full stop, are one site. `column` is the name that the description
     gives for the column, if it gives one.
     """
     if sites is None or (sites.n_unique() == 1 and not column):
         return None
     sites = in_one_case(sites)
+    if strays := stray_spellings(
+        dict(sites.drop_nulls().rename("site").value_counts().iter_rows())
+    ):
+        sites = sites.replace(strays)
     names = sites.fill_null(NO_SITE).unique().sort()
     if len(names) > MAX_SITES:
         raise InputError(

@@ -1,7 +1,8 @@
 """Compare names across their spellings, number them, quote them, and find rounded ids."""
 
+import re
 import unicodedata
-from collections.abc import Sequence
+from collections.abc import Collection, Mapping, Sequence
 from typing import Any
 
 import numpy as np
@@ -35,6 +36,29 @@ def in_one_case(text: pl.Series) -> pl.Series:
         if len(spelled) == len(names)
         else text.replace({n: spelled[normalised(n).casefold()] for n in names})
     )
+
+
+def stray_spellings(counts: Mapping[str, int], known: Collection[str] = ()) -> dict[str, str]:
+    """Return the word that each stray spelling stands for, given how often each word occurs.
+
+    A stray one has a full stop, wide letters or other spaces, and is far rarer than the usual one
+    or is not `known` while that is.
+    """
+    usual: dict[str, str] = {}
+    for word in (*sorted(known), *sorted(counts, key=lambda word: (-counts[word], word))):
+        usual.setdefault(_bare(word), word)
+    return {
+        word: meant
+        for word, count in counts.items()
+        if (meant := usual[_bare(word)]) != word
+        and word not in known
+        and re.search(r"[^\W\d]", word)
+        and (meant in known or 4 * count <= counts[meant])
+    }
+
+
+def _bare(word: str) -> str:
+    return " ".join(unicodedata.normalize("NFKC", word).casefold().rstrip(".").split())
 
 
 def rounded_ids(ids: pl.Series) -> pl.Series:

@@ -38,6 +38,7 @@ _MOST_BESIDE_WHOLE = 3  # the same beside a few whole numbers
 _FEWEST_REPEATED = 3  # a word that occurs less often may be a typing error
 _FEWEST_QUOTED = 10  # a rarer word may be a patient's own value, so no notice quotes it
 _MIXED = "it holds words and numbers"
+_SERIAL_DATES = 29_221, 51_136  # the years 1980 to 2039, as a spreadsheet counts their days
 _KEPT = 64  # the different cells of each kind that a tally keeps
 _SAMPLE = 5_000  # the numbers that are looked at in a column that has nothing else
 
@@ -170,6 +171,17 @@ def typed(table: str, name: str, tally: Tally, description: Description) -> Colu
         notice(
             f"{table}: {name} holds both words and numbers, and is read as categories. If the "
             "words mean that a value is missing, list them under missing in site.toml.",
+            table,
+        )
+    low, high = _SERIAL_DATES
+    serial = (
+        tally.has_many_levels
+        and low <= min(tally.numbers, default=0) <= max(tally.numbers, default=0) <= high
+    )
+    if kind.type == NUMBER and serial and not description.is_variable(name):
+        notice(
+            f"{table}: {name} is used as a number, but may hold a spreadsheet's dates. If so, list "
+            "it under ignore in site.toml.",
             table,
         )
     if kind.type != NUMBER or not bounds:

@@ -26,7 +26,7 @@ from secondsite.sites.records.units import (
     mixed_units,
     plain_unit,
 )
-from secondsite.tables.names import normalised, toml_key
+from secondsite.tables.names import normalised, stray_spellings, toml_key
 
 _AMOUNT = r"^(urine|fluids?|intake|bolus)([ _]?(output|volume|ml))?$"
 
@@ -329,8 +329,12 @@ def _levels(
         _require_levels(rename, spellings, known, description, f"{source}: rename", one.name)
     members: dict[str, list[str]] = {}
     typed: dict[str, tuple[str, str]] = {}
+    counts = Counter[str]()
+    for spelling, count in counted.iter_rows():
+        counts[normalised(spelling).casefold()] += count
+    strays = stray_spellings(counts, {*known, *rename})
     for spelling in spellings:
-        key = normalised(spelling).casefold()
+        key = strays.get(key := normalised(spelling).casefold(), key)
         members.setdefault(level := rename.get(key, key), []).append(spelling)
         typed.setdefault(key, (spelling, level))
     if len(members) > MAX_LEVELS and not description.declaring(column) - {"rename"}:
