@@ -5,7 +5,7 @@ import os
 import sys
 import time
 from collections import deque
-from collections.abc import Callable, Iterable, Iterator
+from collections.abc import Callable, Generator, Iterable, Iterator
 from concurrent.futures import Executor, Future, ThreadPoolExecutor
 from contextlib import contextmanager
 from contextvars import ContextVar
@@ -133,7 +133,7 @@ def ahead_in(
         yield waiting.popleft().result()
 
 
-def in_background(items: Iterator[A]) -> Iterator[A]:
+def in_background(items: Iterator[A]) -> Generator[A, None, None]:
     """Yield the items, none of which is None, while a thread makes the next few."""
     with ThreadPoolExecutor(1) as pool:
         for item in ahead_in(pool, 1, lambda _: next(items, None), repeat(None)):

@@ -18,7 +18,6 @@ from secondsite.tables.delimited import SAMPLE_BYTES, Delimited, parse_delimited
 from secondsite.tables.files import GZIP, as_utf8, damaged_gzip
 from secondsite.tables.names import normalised
 from secondsite.tables.reading import (
-    STATISTICAL_SUFFIXES,
     UNREADABLE_PARQUET,
     damaged_parquet,
     frame_table,
@@ -26,6 +25,7 @@ from secondsite.tables.reading import (
     text_table,
 )
 from secondsite.tables.sieve import NEWLINE, QUOTE, Sieve, Sifted, Wanted, count_of
+from secondsite.tables.statistical import STATISTICAL_SUFFIXES
 from secondsite.tables.summary_rows import without_second_header
 from secondsite.tables.table import Table
 

@@ -72,7 +72,8 @@ def with_database(description: Description) -> Description:
     merged = stay_description(name, shipped | settings | {"published": name})
     merged._bare = tuple(key for key in description.model_fields_set if description.is_bare(key))
     for key in {"stays", "joins", "measurements"} - description.model_fields_set:
-        for table in [merged.stays] if key == "stays" else getattr(merged, key):
+        tables = getattr(merged, key)
+        for table in [tables] if key == "stays" else tables:
             table._shipped = True
     return _for_its_variables(merged, description)
 

@@ -11,12 +11,11 @@ import polars as pl
 
 from secondsite.errors import InputError, listed
 from secondsite.notices import keep_notices
+from secondsite.sites.records.layouts.roles import holds_dates, positive_line
 from secondsite.sites.records.linked.tables import Folder, table_name
 from secondsite.tables.chunks import cell_count, chunks
-from secondsite.tables.labels import PLAIN, canonical
 from secondsite.tables.names import toml_key, toml_value
 from secondsite.tables.table import Table
-from secondsite.tables.times import looks_dated
 
 SAMPLE_CELLS = 15_000_000  # of one table
 MOST_TABLES = 100
@@ -71,9 +70,7 @@ class Sample:
 
     def is_dated(self, column: str) -> bool:
         cells = self.table.cells[column]
-        return cells.dtype in (pl.Date, pl.Datetime) or (
-            cells.dtype == pl.String and looks_dated(cells)
-        )
+        return holds_dates(cells) and cells.dtype not in (pl.Time, pl.Duration)
 
     @cached_property
     def keys(self) -> list[str]:
@@ -248,13 +245,11 @@ def _roles(joined: list[Sample], stay_id: str) -> tuple[list[str], list[str]]:
     outcomes = [(o, c) for o in joined for c in o.named(OUTCOME) if len(o.values(c)) == 2]
     if outcomes := sorted(outcomes, key=lambda pair: "hosp" not in pair[1].casefold()):
         sample, found["label"] = outcomes[0]
-        if not {canonical(label) for label in sample.values(found["label"])} <= set(PLAIN):
-            labels = sample.values(found["label"]).sort().to_list()
-            events = [label for label in labels if re.search(_EVENT, label)]
-            line = f"positive = {toml_value(events[0])}" if len(events) == 1 else '# positive = ""'
-            settings.append(
-                f"{line}   # the label of the event: {' or '.join(map(toml_value, labels))}"
-            )
+        events = [label for label in sample.values(found["label"]) if re.search(_EVENT, label)]
+        line = positive_line(sample.table, found["label"])
+        if len(events) == 1:
+            line = line.replace('# positive = ""', f"positive = {toml_value(events[0])}", 1)
+        settings.append(line)
     roles = ("id", "patient", "start", "end", "birth", "label")
     return [
         f"{r} = {toml_value(found[r])}" if r in found else f'# {r} = ""' for r in roles

@@ -22,9 +22,8 @@ from secondsite.notices import (
     notice,
 )
 from secondsite.sites.records.column_types import ID_NAME
-from secondsite.sites.records.description import Description
+from secondsite.sites.records.description import USUAL_NAMES, Description
 from secondsite.sites.records.dictionary import UNUSED, Entry
-from secondsite.sites.records.layouts.roles import USUAL_NAMES
 from secondsite.sites.records.linked.collecting import Account, Collected, Collector
 from secondsite.sites.records.linked.items import Items, Meaning, Specimens, plain_code
 from secondsite.sites.records.linked.placing import Placer, Spans, require_unit

@@ -65,12 +65,12 @@ def read_linked(
             notice(message)
         for exclusion in account.exclusions:
             exclude(**vars(exclusion))
-    every = (table, *description.joins, *description.measurements)
-    known = [AGE, *(variable for one in every for variable in one.variables)]
+    known = [AGE, *table.variables, *(v for join in description.joins for v in join.variables)]
+    known += (measured_names := [v for one in description.measurements for v in one.variables])
     known += [entry.column for entry in raw.dictionary if not entry.long]
     known += [ignored for one in found for ignored in one.account.ignored]
     require_known(description.ignore, known, name, "ignore")
-    names = filter(description.uses, (v for one in description.measurements for v in one.variables))
+    names = filter(description.uses, measured_names)
     _add_measurements(raw, gathered(names, found, description, step, name), stays.clock.unit)
     raw.readings += static
     return raw, description
