@@ -1,6 +1,7 @@
 """Every column gets one entry, by one rule in every layout, and a model replays the entries."""
 
 import numpy as np
+import pandas as pd
 import polars as pl
 import pytest
 from builders import read_site, write
@@ -268,3 +269,17 @@ def test_a_stray_spelling_is_no_new_level_and_no_new_site():
 def test_numbers_that_may_be_a_spreadsheet_s_dates_get_a_notice(caplog):
     read_site(BASE.with_columns(seen=pl.col("age") * 30.25 + 42_000))
     assert "seen is used as a number, but may hold a spreadsheet's dates" in caplog.text
+
+
+def test_codes_that_a_frame_stores_as_a_category_are_one():
+    table = BASE.with_columns(x=cycled("1", "2", "3"))
+    wanted = read_site(describe_site(table, categorical="x")).digest
+    by_pandas = (
+        pd.DataFrame(table.to_dict(as_series=False)).astype({"x": int}).astype({"x": "category"})
+    )
+    for frame in (
+        by_pandas,
+        table.cast({"x": pl.Categorical}),
+        table.cast({"x": pl.Enum(["1", "2", "3"])}),
+    ):
+        assert read_site(frame).digest == wanted

@@ -120,8 +120,8 @@ def matches(cells: pl.Series, condition: Bounds | tuple[str, ...], source: str) 
 def site_names(sites: pl.Series | None, column: str | None, source: str) -> pl.Series | None:
     """Turn a column of sites into an Enum of their names, or None if they form a single site.
 
-    Names that differ only in letter case, or by a stray full stop, are one site. `column` is the name that the description
-    gives for the column, if it gives one.
+    Names that differ only in letter case, or by a stray full stop, are one site. `column` is
+    the name that the description gives for the column, if it gives one.
     """
     if sites is None or (sites.n_unique() == 1 and not column):
         return None

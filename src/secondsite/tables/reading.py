@@ -212,7 +212,8 @@ def _from_pandas(column: Any) -> pl.Series:
     if isinstance(column.dtype, np.dtype) and column.dtype.kind in "fiub":
         return pl.Series(column.to_numpy(), nan_to_null=True)
     cells = zip(column.tolist(), column.isna().tolist(), strict=True)
-    return pl.Series([None if missing else str(cell) for cell, missing in cells], dtype=pl.String)
+    text = pl.Series([None if missing else str(cell) for cell, missing in cells], dtype=pl.String)
+    return text.cast(pl.Categorical) if column.dtype.name == "category" else text
 
 
 def parquet_table(path: Path, content: bytes, wanted: tuple[str, ...] | None = None) -> Table:
@@ -251,7 +252,9 @@ def _tidy(
     if cells.is_empty():
         raise InputError(f"{source} has a header but no rows. Export it again.")
     cells = pl.DataFrame([column.alias(str(at)) for at, column in enumerate(cells)])
-    cells = cells.with_columns(pl.selectors.categorical().cast(pl.String))
+    factors = pl.selectors.categorical() | pl.selectors.enum()
+    categorical = frozenset(names[int(at)] for at in cells.select(factors).columns)
+    cells = cells.with_columns(factors.cast(pl.String))
     text = pl.col(pl.String)
     size = text.str.len_bytes()
     padded = cells.select(((text.str.strip_chars().str.len_bytes() < size) | (size == 0)).any())
@@ -264,7 +267,8 @@ def _tidy(
     cells = pl.DataFrame({name: column for name, column in columns if name})
     if not cells.width or cells.null_count().min_horizontal().item() == len(cells):
         raise InputError(f"{source} has a header but no rows. Export it again.")
-    table = Table(source, cells, np.arange(first, first + len(cells), dtype=np.uint32), unit)
+    lines = np.arange(first, first + len(cells), dtype=np.uint32)
+    table = Table(source, cells, lines, unit, categorical=categorical)
     filled = cells.select(pl.any_horizontal(pl.all().is_not_null())).to_series()
     return table if filled.all() else table.take(filled.to_numpy())
 

@@ -33,6 +33,7 @@ class Table:
     unit: str = "row"  # what `lines` counts
     locate: Callable[[int], str] | None = None  # for a table joined from many files
     other_marks: Counter[str] = field(default_factory=Counter)  # `decimal_marks` of other chunks
+    categorical: frozenset[str] = frozenset()  # the columns that a frame or a file stores as such
 
     def __len__(self) -> int:
         return len(self.lines)

@@ -63,6 +63,7 @@ class Tally:
     plain_words: tuple[str, ...] = ()  # those such as yes and unknown, which numbers may have too
     identifies: bool = False  # whether its values are those of an identifier
     named_as_id: bool = False
+    categorical: bool = False  # whether its frame or its file stores it as a category
     temporal: bool = False  # whether its file stores it as dates or durations
 
     @classmethod
@@ -111,6 +112,7 @@ class Tally:
             tuple(sorted({*self.plain_words, *other.plain_words})),
             self.identifies or other.identifies,
             self.named_as_id or other.named_as_id,
+            self.categorical or other.categorical,
             self.temporal or other.temporal,
         )
 
@@ -209,6 +211,9 @@ def column_type(name: str, tally: Tally, description: Description, source: str) 
         return left_out
     else:
         guess = _by_content(tally)
+        stored = tally.categorical and not (levels or measured or tally.has_many_levels)
+        if stored and guess.type == NUMBER and tally.filled:
+            guess = _category(tally, levels, "it is stored as a category")
     if tally.temporal or guess.type == DATES:
         if declared - {"rename"}:
             raise InputError(

@@ -83,6 +83,7 @@ def column_readings(
             tally = Tally.of(values, parsed.odd, text)
             tally = replace(tally, identifies=_identifies(table, column, values, tally, stay))
         tally = replace(tally, named_as_id=bool(re.fullmatch(ID_NAME, column)))
+        tally = replace(tally, categorical=column in table.categorical)
         kind = typed(table.name, column, tally, description)
         one = Readings(column, values, stay if static else slice(None), static)
         if kind.type not in VARIABLES:
