@@ -164,9 +164,9 @@ def test_neither_a_message_nor_a_total_holds_what_one_patient_has(tmp_path):
             assert not len(total) or np.median(np.abs(masks.unmasked(some))) > 1e12
         if json.loads(rounds[at][1].text)["method"] == "SiteSums.adopt":
             design = json.loads(rounds[at][1].model)[2]["design"]
-            flagged = {i["feature"]["variable"] for i in design["inputs"] if i["flags_missing"]}
+            flagged = [i["feature"]["variable"] for i in design["inputs"] if i["flags_missing"]]
         if json.loads(rounds[at][1].text)["method"] in ("SiteSums.products", "SiteSums.term"):
-            assert flagged == {"marker"}
+            assert flagged == ["marker"]
     record = (tmp_path / "nodes" / "h0" / SENT).read_text().splitlines()
     assert sum("masked_sums" in line for line in record) == len(rounds) // 3
 

@@ -9,11 +9,13 @@ import polars as pl
 import pytest
 from builders import cohort, read_site
 from pictures import read_photos
+from pydantic import TypeAdapter
 
 import secondsite
 from secondsite import InputError, describe_site, train_trees, train_twin
 from secondsite.learners.registry import load
 from secondsite.learners.tabular.summaries import feature_rows
+from secondsite.sites.records.levels import Name
 from secondsite.storage.model_file import read_model_file
 
 pytestmark = pytest.mark.usefixtures("undrawn", "rough_fisher", "large_batches", "few_paths")
@@ -48,10 +50,14 @@ def train(kind, sites, out, **options):
     return function(sites, out, resamples=0, **usual | options)
 
 
+def name_in(variable):
+    return TypeAdapter(Name).validate_python(variable["name"])
+
+
 def variables_in(model):
     details = read_model_file(model).details
     stored = details["members"][0]["variables"] if "members" in details else details["variables"]
-    return {variable["name"]: variable for variable in stored}
+    return {name_in(variable): variable for variable in stored}
 
 
 @pytest.fixture(scope="module", params=TABLE_KINDS)
@@ -60,8 +66,10 @@ def run(request, tmp_path_factory):
 
 
 def test_what_few_patients_have_is_left_out_with_a_notice(run):
-    stored = json.dumps(read_model_file(run.model).details)
-    assert not [name for name in ("biopsy", "transplant", "bolus", "fabry") if name in stored]
+    details = read_model_file(run.model).details
+    assert "fabry" not in json.dumps(details)
+    del details["card"]["dictionary"]  # which lists the columns of the header
+    assert not [name for name in ("biopsy", "transplant", "bolus") if name in json.dumps(details)]
     notices = " ".join(run.metrics["notices"])
     assert "4 variable(s) or categories are in under 5 training patients" in notices
     assert "fabry" not in notices
@@ -247,7 +255,7 @@ def test_what_is_written_from_an_old_file_has_no_rare_variable_and_no_extreme(ki
     folder = RELEASE / "version1-tables"
     old, site = read_model_file(folder / f"cohort-{kind}.safetensors"), folder / "cohort.toml"
     stored = old.details["members"][0] if kind == "trees" else old.details
-    by_name = {variable["name"]: variable for variable in stored["variables"]}
+    by_name = {name_in(variable): variable for variable in stored["variables"]}
     by_name["age"]["high"], by_name["marker"]["stays"] = 118.0, 3
     (path := tmp_path / "old.safetensors").write_bytes(old.to_bytes())
     run = secondsite.recalibrate(path, site, tmp_path / "run", resamples=0)
@@ -263,7 +271,7 @@ def test_an_old_model_keeps_its_risks_but_for_the_variables_that_it_loses(model)
     kind, lost = type(load(RELEASE / f"{model}.safetensors", "cpu")), ["Lactate", "fluids"]
     for holder in file.details.get("members", [file.details]):
         for variable in holder["variables"]:
-            variable["stays"] = 4 if variable["name"] in lost else variable["stays"]
+            variable["stays"] = 4 if name_in(variable) in lost else variable["stays"]
     old = kind.from_file(file, "cpu")
     written = kind.from_file(file, "cpu").shareable().to_file()
     assert not [name for name in lost if name in json.dumps(written.details)]
