@@ -14,6 +14,7 @@ from polars.testing import assert_frame_equal
 import secondsite
 from secondsite import InputError
 from secondsite.forecasting.live import RowReader
+from secondsite.sites.records.levels import Level
 
 ROWS = truth.cohort(truth.NORTH, 30, 3)[1].records("north")
 STAY = ROWS.filter(id=ROWS.sort("time")["id"][-1])
@@ -78,7 +79,7 @@ def test_a_row_is_read_as_in_a_table():
 
 
 def test_a_category_sets_its_levels():
-    read = RowReader(["HR", "unit=CCU", "unit=MICU"], 1.0)
+    read = RowReader(["HR", Level("unit", "CCU"), Level("unit", "MICU")], 1.0)
     rows = [
         read(row)[0][0] for row in ({"Unit": "micu"}, {"unit": "other"}, {"unit": None, "HR": 5})
     ]

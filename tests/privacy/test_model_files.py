@@ -157,7 +157,7 @@ def test_a_twin_is_the_same_with_or_without_a_site_of_four_patients(tmp_path):
     sites = {"first": tiny, "large": large, "last": tiny.with_columns(pl.col("age") + 1)}
     run = train("twin", sites, tmp_path / "all")
     np.testing.assert_equal(*(read_model_file(r.model).tensors for r in (run, alone)))
-    assert "last has under 5 training patients" in " ".join(run.metrics["notices"])
+    assert any("under 5 training" in said and "last" in said for said in run.metrics["notices"])
     with pytest.raises(InputError, match="No site or fragment has 5 training patients"):
         train("twin", tiny, tmp_path / "none")
 
