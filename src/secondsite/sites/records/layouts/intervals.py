@@ -93,7 +93,7 @@ def as_visits(table: Table, description: Description) -> tuple[Table, Descriptio
     )
     last = order[np.diff(record[order], append=-1) != 0][record]
     cells = table.cells.with_columns(table.cells[[stop, *filter(None, [label])]][last])
-    roles = {role: None for role in _BEGINNINGS if given[role] == start}
+    roles: dict[str, str | None] = {role: None for role in _BEGINNINGS if given[role] == start}
     roles |= {"id": key, "time": start, FOLLOW_UP: stop}
     ignored = (*description.ignore, *([stay] if stay and stay != key else []))
     update = {"columns": named.model_copy(update=roles), "ignore": ignored}

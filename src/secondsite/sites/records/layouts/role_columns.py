@@ -36,7 +36,6 @@ from secondsite.tables.table import Table
 from secondsite.tables.times import TimeReader, Times, not_a_time, timestamps
 
 AGE = "Age"
-_AS_MISSING = "missing = [{}] to site.toml"
 MOST_LATER = 0.1  # a column that is only named start is another thing, if it is more often too late
 
 
@@ -269,7 +268,7 @@ class RoleColumns:
         year = timestamps(np.nan_to_num(start), zoned=False).dt.year().to_numpy()
         table = without_codes(part.table, [column], list(map(str, self.description.missing)))
         recorded = self._by_stay(part, column, table.numbers(column))
-        require_no_code(Times(recorded), table.source, column, _AS_MISSING)
+        self._require_no_code(Times(recorded), table, column)
         return year - recorded
 
     def _age_from_birth(self) -> np.ndarray:
@@ -348,5 +347,10 @@ class RoleColumns:
         whole_days |= self.description.step == VISIT
         times = times_in(part.table, column, self.clock, self.description, whole_days=whole_days)
         times = replace(times, hours=self._by_stay(part, column, times.hours))
-        require_no_code(times, part.table.source, column, _AS_MISSING)
+        self._require_no_code(times, part.table, column)
         return times
+
+    def _require_no_code(self, times: Times, table: Table, column: str) -> None:
+        """The published databases have no such codes, and their dates are shifted by centuries."""
+        if not self.description.published:
+            require_no_code(times, table.source, column, "missing = [{}] to site.toml")
