@@ -96,6 +96,13 @@ def test_too_few_patients_for_a_refusal_get_a_notice_with_no_figure():
     assert not re.search(r"\d", said)
 
 
+def test_a_level_that_is_only_nearly_certain_gets_a_notice():
+    counts = {(1, 1): 75, (1, 0): 4, (0, 1): 66, (0, 0): 1461}
+    values, truth = np.repeat([*counts], [*counts.values()], axis=0).T * 1.0
+    (sign,) = label_signs(values, (), truth, np.arange(len(truth)), ("", "", ""))
+    assert not sign.firm
+
+
 @pytest.mark.parametrize(("size", "share"), [(30, 0.4), (200, 0.5), (400, 0.04), (3000, 0.3)])
 def test_neither_a_strong_predictor_nor_chance_is_refused(size, share):
     rng = np.random.default_rng(size)

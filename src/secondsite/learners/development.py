@@ -12,6 +12,7 @@ import polars as pl
 from secondsite.arguments import Sources
 from secondsite.errors import InputError, listed
 from secondsite.learners.card import Card, SeenSite
+from secondsite.metrics.censoring import joined_follow_up
 from secondsite.notices import exclude, notice
 from secondsite.sites.overlap import new_at_external, new_when_left_out, note_overlap
 from secondsite.sites.photos.files import UnusableImages
@@ -21,7 +22,7 @@ from secondsite.sites.selection import PART_MARK
 from secondsite.sites.site import D, Reader, Site, TrainingReader, with_distinct_names
 from secondsite.sites.sources import read_each
 from secondsite.sites.splits import TUNE
-from secondsite.tables.labels import require_followed
+from secondsite.tables.labels import require_early_entry, require_followed
 
 FEWEST_TO_JUDGE_HORIZON = 50  # patients or stays; of fewer, none may reach a sound one by chance
 
@@ -142,7 +143,10 @@ def read_sites(
         followed = [follow_up for site in group if (follow_up := site.data.followed())]
         excused = among_others and sum(len(site.data) for site in group) < FEWEST_TO_JUDGE_HORIZON
         if followed and not excused:
-            require_followed(np.concatenate([pairs for pairs, _ in followed]), followed[0][1])
+            require_followed(joined_follow_up([pairs for pairs, _ in followed]), followed[0][1])
+    for site in inside:
+        if len(site.data) >= FEWEST_TO_JUDGE_HORIZON and (follow_up := site.data.followed()):
+            require_early_entry(*follow_up, site.source)
     new = new_at_external(inside, outside)
     _require_unseen(inside, outside, seen)
     note_overlap(inside)

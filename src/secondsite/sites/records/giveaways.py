@@ -14,6 +14,7 @@ FEW_VALUES, MOST_LEVELS = 10, 30  # a number with no more values than the latter
 # Youden's index, which is sensitivity + specificity − 1, of the best split of the values.
 SUSPICIOUS, COPY, COPY_OF_MANY_VALUES = 0.88, 0.92, 0.96
 CERTAIN, LARGE_SHARE = 0.99, 0.2  # the risk in some levels, and their share of the events
+NEARLY_CERTAIN = 0.9  # as a leak with errors is, but also an honest test that is very specific
 SAME_ORDER, SAME_TIMES = 0.97, 0.15  # a rank correlation with the times, and a share equal to them
 
 # A sign is firm if the data is e⁶, or 400, times as likely under its own figure as under that of a
@@ -112,19 +113,22 @@ def _certain(
     """
     sizes = counts.sum(1)
     risks = counts[:, 0] / sizes
-    chosen = risks >= 1 - 5 * (1 - CERTAIN)
-    if counts[chosen, 0].sum() < CERTAIN * sizes[chosen].sum():
-        chosen = risks >= CERTAIN
-    inside = counts[chosen].sum(0)
-    if chosen.all() or inside[0] < max(LARGE_SHARE * counts[:, 0].sum(), FEWEST / weights[0]):
-        return None
-    order = np.argsort(-risks, kind="stable")[chosen.sum() :]
-    nearest = order[: np.searchsorted(sizes[order].cumsum(), inside.sum()) + 1]
-    table = np.array([inside, counts[nearest].sum(0)]) * weights
-    if (apart := _evidence(table, ratio)) < EVIDENCE / 2:
-        return None
-    honest = inside.sum() * np.array([HONEST_RISK, 1 - HONEST_RISK])
-    return chosen, min(apart, _log_ratio(inside, honest) * weights[0]) >= EVIDENCE
+    order, found = np.argsort(-risks, kind="stable"), None
+    for least in (NEARLY_CERTAIN, (NEARLY_CERTAIN + CERTAIN) / 2, CERTAIN):
+        inside = counts[chosen := risks >= least].sum(0)
+        if chosen.all() or inside[0] < max(LARGE_SHARE * counts[:, 0].sum(), FEWEST / weights[0]):
+            continue
+        others = order[chosen.sum() :]
+        nearest = others[: np.searchsorted(sizes[others].cumsum(), inside.sum()) + 1]
+        table = np.array([inside, counts[nearest].sum(0)]) * weights
+        is_certain = inside[0] >= CERTAIN * inside.sum()
+        apart = _evidence(table, ratio if is_certain else SPLIT_RATIO)
+        honest = inside.sum() * np.array([HONEST_RISK, 1 - HONEST_RISK])
+        if is_certain and min(apart, _log_ratio(inside, honest) * weights[0]) >= EVIDENCE:
+            return chosen, True
+        if apart >= EVIDENCE / 2:
+            found = chosen, False
+    return found
 
 
 def _evidence(table: np.ndarray, ratio: float) -> float:
