@@ -78,7 +78,9 @@ def as_visits(table: Table, description: Description) -> tuple[Table, Descriptio
         "keep it in the last one only.": earlier[ended],
         f"this interval begins after the last one of the same {key} has ended. If an event in "
         "between would be known, close the gap. If not, give each unbroken run of intervals an id "
-        f"of its own, and name {key} as patient under [columns].": later[gaps > longest + SLACK],
+        f"of its own, and name {key} as patient and {start} as start under [columns].": later[
+            gaps > longest + SLACK
+        ],
     }
     for fault, rows in faults.items():
         if len(rows):
