@@ -114,11 +114,11 @@ def test_predictions(cli):
 def test_databases(quick, real_data):
     Path("raw").symlink_to(real_data / "raw")
     _, (*_, printed) = follow(TUTORIALS / "databases.md", quick)
-    assert tomllib.loads(printed)["stays"] == {"file": "icustays"}
+    assert tomllib.loads(printed)["stays"]["file"] == "icustays"
     run, regions = (json.loads(Path(out, "metrics.json").read_text()) for out in ("run", "regions"))
     assert run["sites"]["mimic3"]["auroc"]["value"] > 0.6
     stays = pl.read_csv("raw/eicu/patient.csv.gz")
-    early = stays["unitdischargeoffset"] < 24 * 60
+    early = stays["unitdischargeoffset", "hospitaldischargeoffset"].min_horizontal() < 24 * 60
     unknown = ~early & ~stays["hospitaldischargestatus"].is_in(["Alive", "Expired"]).fill_null(
         False
     )

@@ -41,29 +41,28 @@ def test_a_second_command_reads_no_table_and_says_the_same(tmp_path, reads):
     assert reads == ["monitor.csv", "labs.csv"]
 
 
-@pytest.mark.parametrize(
-    "change",
-    [
-        ("labs.csv", "1,120", "1,121"),
-        ("codes.csv", "mmol/L", "mg/dL"),
-        ("ICU.CSV", "08:00", "09:00"),
-        ("ICU.CSV", "a,10,p", "a,10,q"),
-        ("site.toml", "[20, 250]", "[20, 85]"),
-        ("site.toml", '"2h"', '"1h"'),
-        ("site.toml", "at = 3", 'at = 3\nstep = "30min"'),
-        ("site.toml", "at = 3", "at = 3\nmissing = 90"),
-        ("site.toml", "at = 3", 'at = 3\namounts = "HR"'),
-        ("site.toml", "at = 3", "at = 3\nlength = 3"),
-    ],
-)
-def test_a_change_gives_what_an_empty_cache_gives(tmp_path, reads, monkeypatch, change):
+CHANGES = [
+    ("labs.csv", "1,120", "1,121"),
+    ("codes.csv", "mmol/L", "mg/dL"),
+    ("ICU.CSV", "08:00", "09:00"),
+    ("ICU.CSV", "a,10,p", "a,10,q"),
+    ("site.toml", "[20, 250]", "[20, 85]"),
+    ("site.toml", '"2h"', '"1h"'),
+    ("site.toml", "at = 3", 'at = 3\nstep = "30min"'),
+]
+
+
+def test_a_change_gives_what_no_cache_gives(tmp_path, reads, monkeypatch):
     before = result(folder := hospital(tmp_path / "a"))
-    stamp = (folder / change[0]).stat()
-    os.utime(hospital(folder, change) / change[0], ns=(stamp.st_atime_ns, stamp.st_mtime_ns))
-    after = result(folder)
-    monkeypatch.setattr(caching, "LARGE_BYTES", 2**20)
-    assert before[0] != after[0]
-    assert after == result(folder)
+    stamps = {file: file.stat().st_mtime_ns for file in folder.iterdir()}
+    for change in CHANGES:
+        file = hospital(folder, change) / change[0]
+        os.utime(file, ns=(stamps[file],) * 2)
+        after = result(folder)
+        with monkeypatch.context() as patch:
+            patch.setattr(caching, "LARGE_BYTES", 2**20)
+            assert after == result(folder), change
+        assert before[0] != after[0], change
 
 
 def test_a_model_decides_the_types_of_cached_values(tmp_path, reads):

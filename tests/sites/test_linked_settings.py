@@ -130,10 +130,15 @@ def test_a_setting_that_cannot_apply_is_refused(tmp_path, table, line, message):
     ],
 )
 def test_a_setting_that_finds_nothing_is_noticed(tmp_path, change, said):
-    for changes in ([], [change]):
-        with keep_notices(quietly=True):
-            read_site(hospital(tmp_path, *changes))
-            assert (said in " ".join(kept_notices())) == bool(changes)
+    with keep_notices(quietly=True):
+        read_site(hospital(tmp_path, change))
+        assert said in " ".join(kept_notices())
+
+
+def test_settings_that_apply_are_not_mentioned(tmp_path):
+    rows = "id,time,ready,bad,item,value\na,1,2,0,x,1\na,2,3,1,x,2\na,2,3,0,y,2\nz,1,2,0,x,1"
+    table = {"known": "ready", "exclude": {"bad": 1}, "variables": "x"}
+    assert not export(tmp_path, rows, table)[1]
 
 
 def test_each_column_of_each_table_has_one_entry(tmp_path):
