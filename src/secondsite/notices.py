@@ -7,7 +7,7 @@ count of all that it leaves out, for the report's flow of participants.
 
 import logging
 import re
-from collections.abc import Iterator
+from collections.abc import Iterable, Iterator
 from contextlib import contextmanager
 from contextvars import ContextVar
 from dataclasses import dataclass, field
@@ -17,6 +17,9 @@ from secondsite.errors import listed
 logger = logging.getLogger("secondsite")
 MOST_NAMED = 5  # further sites in one notice
 _SOURCE = re.compile(r"([^:]{1,80}): ")  # how most notices about a site or a file begin
+
+
+Given = tuple[str, str, str, bool]  # the arguments of `notice`
 
 
 @dataclass(frozen=True)
@@ -51,7 +54,7 @@ class _Alike:
 class _Kept:
     """The notices and the exclusions of one run."""
 
-    messages: set[str] = field(default_factory=set)
+    given: dict[str, Given] = field(default_factory=dict)  # by their messages
     notices: dict[str, _Alike] = field(default_factory=dict)
     exclusions: list[Exclusion] = field(default_factory=list)
 
@@ -72,8 +75,8 @@ def notice(message: str, site: str = "", *, kind: str = "", minor: bool = False)
     """
     if (kept := _kept.get()) is None:
         logger.warning(message)
-    elif message not in kept.messages:
-        kept.messages.add(message)
+    elif message not in kept.given:
+        kept.given[message] = message, site, kind, minor
         site = site or (found[1] if (found := _SOURCE.match(message)) else "")
         kind = (kind or _without_counts(message.replace(site, "", 1))) if site else message
         if site in kept.notices.get(kind, _Alike(minor)).by_site:  # it says something else of it
@@ -124,6 +127,16 @@ def keep_notices(*, quietly: bool = False) -> Iterator[None]:
 def kept_notices() -> list[str]:
     """Return the notices that the innermost `keep_notices` has collected so far."""
     return [alike.text() for alike in kept.ranked()] if (kept := _kept.get()) else []
+
+
+def given_notices() -> list[Given]:
+    """Return those notices before they were merged, to be stored for `repeat_notices`."""
+    return list(kept.given.values()) if (kept := _kept.get()) else []
+
+
+def repeat_notices(stored: Iterable[Given]) -> None:
+    for message, site, kind, minor in stored:
+        notice(message, site, kind=kind, minor=minor)
 
 
 def kept_exclusions() -> list[Exclusion]:

@@ -283,3 +283,11 @@ def test_codes_that_a_frame_stores_as_a_category_are_one():
         table.cast({"x": pl.Enum(["1", "2", "3"])}),
     ):
         assert read_site(frame).digest == wanted
+
+
+def test_a_code_among_the_times_is_refused_until_it_is_declared():
+    table = BASE.with_columns(id=pl.int_range(ROWS) // 8, time=pl.int_range(ROWS) % 8)
+    coded = pl.concat([table, table[:2].with_columns(time=pl.lit(9999, pl.Int64))])
+    with pytest.raises(InputError, match=r"missing = \[9999\]"):
+        read_site(coded)
+    assert read_site(describe_site(coded, missing=[0, 9999])).data.lengths.tolist() == [8] * 30

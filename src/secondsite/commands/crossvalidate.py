@@ -23,7 +23,7 @@ from secondsite.learners.fit import read_for
 from secondsite.learners.options import LEARNERS, TrainOptions, options_of, with_settings_of
 from secondsite.learners.registry import device_for
 from secondsite.metrics.validation import Validation
-from secondsite.notices import keep_notices, kept_notices, status
+from secondsite.notices import given_notices, keep_notices, status
 from secondsite.report.models import training_settings
 from secondsite.report.page import MOST_SITE_ROWS, ReportTable, Row, Section
 from secondsite.report.results import Run
@@ -143,7 +143,9 @@ def _write(
     """Validate the held-out risks at `sites`, and write them with the model of all `learned`."""
     ours, *others = (replace(each, threshold=model.card.threshold) for each in risks)
     if np.isnan(ours.risks).all():
-        raise InputError(f"No site could be scored by a model of the others. {kept_notices()[-1]}")
+        raise InputError(
+            f"No site could be scored by a model of the others. {given_notices()[-1][0]}"
+        )
     names = learners[0].name, learners[-1].name
     if names[0] == names[1]:
         plain = options_of(learners[0].kind) if learners[0].kind in LEARNERS else None
@@ -153,7 +155,9 @@ def _write(
     scored = ScoredSites.of(sites, [], "left out")
     evaluation = evaluate(model, scored, resamples, next(iter(others), None), names, held_out=ours)
     validation = evaluation.validation
-    model.shareable().card.add_sites(learned, whole=True)
+    # The model's counts less the report's would give the outcomes of the few who are not scored.
+    unscored = sum(len(site.data) for site in learned) - sum(len(site.data) for site in sites)
+    model.shareable().card.add_sites(learned, whole=True, rounded=bool(unscored))
     model.card.spread = spreads_in(validation)
     extras = Extras(
         title=f"Cross-validation of {model.description}",

@@ -29,7 +29,7 @@ from secondsite.learners.development import RunSites
 from secondsite.learners.fingerprint import FILE_SETTINGS, hashed
 from secondsite.learners.options import options_of
 from secondsite.learners.registry import device_for
-from secondsite.notices import keep_notices, notice, status
+from secondsite.notices import keep_notices, repeat_notices, status
 from secondsite.report.results import Report
 from secondsite.report.study import findings_frame, latex, main_table, markdown, study_page
 from secondsite.report.writer import write_folder
@@ -95,8 +95,7 @@ def study(
     store = JobStore(folder and folder / "trials")
     results = _run(every, scenarios, read, store, cores or cpu_count())
     for entry in every:
-        for message in results[entry.key].details["notices"]:
-            notice(message)
+        repeat_notices(results[entry.key].details["notices"])
     measures = {key: unpacked(result) for key, result in results.items()}
     found = [f for name in planned for f in findings(planned[name], measures, read[name])]
     sites = [site for one in read.values() for site in (*one.development, *one.external)]

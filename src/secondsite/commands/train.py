@@ -39,7 +39,7 @@ from secondsite.learners.registry import NeedsModules, device_for, from_file, lo
 from secondsite.metrics.estimate import Estimate
 from secondsite.metrics.measures import measure
 from secondsite.metrics.validation import MOST_APART
-from secondsite.notices import keep_notices, kept_notices, notice
+from secondsite.notices import given_notices, keep_notices, repeat_notices
 from secondsite.progress import hide_progress
 from secondsite.ranks import on_first_rank, rank, rank_count, under_torchrun
 from secondsite.report.models import (
@@ -218,8 +218,7 @@ def _fit_with_checkpoints(
             )
             start = from_file(kind, file, str(store.folder), options.device)
             history = TypeAdapter(list[VisitScores]).validate_python(record["history"])
-            for message in record["notices"]:
-                notice(message)
+            repeat_notices(record["notices"])
     except NeedsModules:  # a classifier that no file can hold
         done = 0
     # A model that forgets nothing has quick visits, and a file that grows with each site.
@@ -229,7 +228,7 @@ def _fit_with_checkpoints(
         if kind.forgets and len(schedule.splits) <= MOST_APART:
             history.append(_scores_after(visit, model, schedule))
         if store.folder and (visit + 1) % stride == 0:
-            record = {"history": history, "notices": kept_notices()}
+            record = {"history": history, "notices": given_notices()}
             store.save_visits(visit + 1, model.to_file(), record)
 
     model = fit(

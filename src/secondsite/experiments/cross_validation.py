@@ -17,7 +17,7 @@ from secondsite.learners.fit import Schedule, calibrate, fit, without_tests
 from secondsite.learners.options import TrainOptions
 from secondsite.learners.predictions import predictions_of, with_risks
 from secondsite.learners.registry import NeedsModules, from_file
-from secondsite.notices import keep_notices, kept_notices, notice
+from secondsite.notices import given_notices, keep_notices, kept_notices, notice, repeat_notices
 from secondsite.sites.predictions.table import Predictions
 from secondsite.sites.selection import PART_MARK
 from secondsite.sites.site import Site
@@ -94,8 +94,7 @@ def cross_validate(
         jobs += [partial(learner.folds_job, batch) for batch in batches]
         fits += len(waiting)
     results |= run_jobs("Cross-validating", jobs, fits, store, cores)
-    for message in results[each[0].final_name].details["notices"]:
-        notice(message)
+    repeat_notices(results[each[0].final_name].details["notices"])
     final = each[0].stored_model(results)
     assert final
     return final, [learner.predictions(results) for learner in each]
@@ -129,7 +128,7 @@ class _Folds:
     def fit_all_sites(self) -> Results:
         with keep_notices(quietly=True):
             file = fit(self.options, self.schedule, self.sites.card).to_file()
-            details = {"model": file.details, "notices": kept_notices()}
+            details = {"model": file.details, "notices": given_notices()}
         return {self.final_name: replace(file, details=details)}
 
     def final_job(self) -> Iterator[Results]:

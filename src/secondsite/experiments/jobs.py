@@ -9,7 +9,7 @@ from joblib import Parallel, delayed, parallel_config
 from threadpoolctl import threadpool_limits
 
 from secondsite.learners.options import TrainOptions
-from secondsite.notices import keep_notices
+from secondsite.notices import keep_notices, show_notices
 from secondsite.parallel import end_with_parent, single_threaded
 from secondsite.progress import hide_progress, progress
 from secondsite.storage.checkpoints import JobStore
@@ -22,6 +22,7 @@ Job = Callable[[], Iterator[Results]]  # it yields the results of one fit after 
 def run_jobs(label: str, jobs: Sequence[Job], fits: int, store: JobStore, cores: int) -> Results:
     """Do each job in a worker process, and return the results of all their `fits`."""
     results: Results = {}
+    show_notices()
     # No memory-mapping, which would leave patients' data in temporary files.
     with parallel_config(
         "loky",

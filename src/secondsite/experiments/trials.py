@@ -20,7 +20,7 @@ from secondsite.learners.options import NetworkOptions, TrainOptions
 from secondsite.learners.predictions import sample_at
 from secondsite.metrics.bootstrap import Draws
 from secondsite.metrics.measures import MAIN, measure
-from secondsite.notices import kept_notices
+from secondsite.notices import given_notices
 from secondsite.sites.site import Site
 from secondsite.storage.model_file import ModelFile
 from secondsite.version import __version__
@@ -212,7 +212,7 @@ def _packed(measures: Measures) -> ModelFile:
     each = [(site, key, draws) for site in measures for key, draws in measures[site].items()]
     rest = [[site, key, d.reason, bool(d.unreliable), d.limits] for site, key, d in each]
     values = {str(at): draws.values for at, (*_, draws) in enumerate(each)}
-    return ModelFile("trial", values, {"measures": rest, "notices": kept_notices()})
+    return ModelFile("trial", values, {"measures": rest, "notices": given_notices()})
 
 
 def unpacked(result: ModelFile) -> Measures:

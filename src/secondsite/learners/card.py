@@ -154,10 +154,19 @@ class Card:
         earlier = [self.limits] if self.limits else []
         self.limits = Limits.strictest([*earlier, *(site.data.limits for site in sites)])
 
-    def add_sites(self, sites: Sequence[Site], *, whole: bool = False) -> None:
-        """Record that the model was trained at these sites, on their test parts too if `whole`."""
+    def add_sites(
+        self, sites: Sequence[Site], *, whole: bool = False, rounded: bool = False
+    ) -> None:
+        """Record that the model was trained at these sites, on their test parts too if `whole`.
+
+        With `rounded`, their counts are rounded up even if none is small.
+        """
         each = [SiteCounts(site, self, whole, len(sites) < FEWEST_MASKED) for site in sites]
-        self.add_counts(totals_of(each)(SiteCounts.patients, self.trained_at))
+        total = totals_of(each)(SiteCounts.patients, self.trained_at)
+        if rounded:
+            limit = max(self.min_patients, self.min_cell_count)
+            total = np.r_[1, -rounded_down(-total[1:], limit)]
+        self.add_counts(total)
         for site in sites:
             self.remember(SeenSite(site.name, site.public_digest, site.simulated, True, whole))
 

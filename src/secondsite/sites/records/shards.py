@@ -24,11 +24,13 @@ from pydantic import TypeAdapter
 from secondsite.errors import InputError
 from secondsite.notices import (
     Exclusion,
+    Given,
     exclude,
+    given_notices,
     keep_notices,
     kept_exclusions,
-    kept_notices,
     notice,
+    repeat_notices,
 )
 from secondsite.progress import progress, tracked
 from secondsite.sites import splits
@@ -192,7 +194,7 @@ class _Shard:
 
     read: UncutSite | NothingLeft
     lacking: DeferredErrors
-    notices: list[str]
+    notices: list[Given]
     exclusions: list[Exclusion]
 
 
@@ -208,7 +210,7 @@ def _read_shard(description: Description, read: ReadShard, file: Path) -> _Shard
             out.flush()
             stays = replace(stays, values=mapped(out, len(stays.variables)))
         found = replace(found, site=replace(found.site, data=stays))
-        return _Shard(found, deferred, kept_notices(), kept_exclusions())
+        return _Shard(found, deferred, given_notices(), kept_exclusions())
 
 
 def _read_shards(
@@ -235,14 +237,14 @@ def _read_shards(
     for name, fault in done[next(iter(found))].lacking.items():
         if all(name in done[index].lacking for index in found):
             raise fault
-    kinds: dict[str, str] = {}
+    kinds: dict[str, tuple[str, bool]] = {}
     for one in done.values():
-        for message in one.notices:
-            kinds.setdefault(re.sub(r"[\d, ]+", " ", message), message)
+        for message, _, _, minor in one.notices:
+            kinds.setdefault(re.sub(r"[\d, ]+", " ", message), (message, minor))
         for exclusion in one.exclusions:
             exclude(**vars(exclusion))
-    for message in kinds.values():
-        notice(f"In one of {count} shards: {message}")
+    for message, minor in kinds.values():
+        notice(f"In one of {count} shards: {message}", minor=minor)
     return [one.read for one in done.values() if isinstance(one.read, UncutSite)], tallies
 
 
@@ -350,7 +352,7 @@ class _About:
     layout: str
     dictionary: tuple[Entry, ...]
     tallies: list[Tallied]
-    notices: list[str]
+    notices: list[Given]
     exclusions: list[Exclusion]
 
 
@@ -370,8 +372,7 @@ def cached(description: Description, settings: object, read: ReadShard) -> Uncut
     ):
         types = repr([one.type for one in tallies]).encode()
         found = cache_entry("site", f"{key}-{zlib.crc32(types)}", write, _load)
-    for message in found[1].notices:
-        notice(message)
+    repeat_notices(found[1].notices)
     for exclusion in found[1].exclusions:
         exclude(**vars(exclusion))
     return found[0]
@@ -394,7 +395,7 @@ def _write_entry(description: Description, read: ReadShard, entry: Path) -> None
     """Read the site and write its entry."""
     with keep_notices(quietly=True):
         found, tallies = _read_shards(description, read, entry / SCRATCH)
-        notices, exclusions = kept_notices(), kept_exclusions()
+        notices, exclusions = given_notices(), kept_exclusions()
     sites = [one.site for one in found]
     given = ({"id": one.site.data.ids, "split": one.site.given_split, **one.cuts} for one in found)
     by_stay = pl.concat(pl.DataFrame({k: v for k, v in g.items() if v is not None}) for g in given)

@@ -20,7 +20,7 @@ from secondsite.sites.records.raw import Timeline, first_values
 from secondsite.sites.selection import matches
 from secondsite.tables.durations import UNITS
 from secondsite.tables.names import places_in
-from secondsite.tables.numbers import MISSING
+from secondsite.tables.numbers import MISSING, USUAL_CODES, likely_codes
 from secondsite.tables.table import Table
 from secondsite.tables.times import LATEST_HOUR, TimeReader, Times, is_time_of_day, not_a_time
 
@@ -192,12 +192,34 @@ class StayIndex:
         """Return the rows whose time can be read, and those times."""
         times, _ = self.clock.read(table, column)
         if not times.dated:
+            self._remove_codes(table, column, times)
             times = self._with_dates(table, column, times)
         unread = np.isnan(times.hours)
         what = f"have no readable {column}, and are skipped"
         table.tolerate(np.flatnonzero(unread), what, lambda row: not_a_time(table, column, row))
         exclude(table.name, f"no readable {column}", unread.sum(), "row")
         return (table.take(~unread), times[~unread]) if unread.any() else (table, times)
+
+    def _remove_codes(self, table: Table, column: str, times: Times) -> None:
+        """Empty the declared codes among times that are numbers, and refuse any other code.
+
+        Only one that lies apart from all the times counts, since 0 or -1 may be a time too.
+        """
+        usual = np.array([code * times.unit for code in USUAL_CODES if abs(code) >= 99])
+        if not np.isin(
+            [np.nanmin(times.hours, initial=0), np.nanmax(times.hours, initial=0)], usual
+        ).any():
+            return
+        numbers = (times.hours / times.unit).round(6)
+        for code, count in likely_codes(numbers).items():
+            if code in self.description.missing:
+                times.hours[numbers == code] = np.nan
+            elif count > 1 and abs(code) > 99:
+                raise InputError(
+                    f"{table.source}: {column} is {code:g} in {count:,} rows, far from its other "
+                    f"values. If that is a code for an unknown time, add missing = [{code:g}] to "
+                    "site.toml."
+                )
 
     def _with_dates(self, table: Table, column: str, times: Times) -> Times:
         """Add a column of dates to times of day, and refuse numbers that stand for dates."""
