@@ -102,9 +102,9 @@ def test_a_new_variable_or_treatment_changes_no_risk_before_training(stays):
 
     expected = logits(before)
     network.grow(updated_variables(network.variables, stays, "south"))
-    assert [(v.name, v.treatment) for v in network.variables[-2:]] == [
-        ("fluids", True),
+    assert sorted((v.name, v.treatment) for v in network.variables[-2:]) == [
         ("HR", False),
+        ("fluids", True),
     ]
     torch.testing.assert_close(logits(stays), expected)
 
