@@ -105,7 +105,10 @@ REFUSED = {("one outcome", "trees"): "a smaller one grows no trees"}
 @pytest.mark.parametrize("kind", KINDS)
 @pytest.mark.parametrize("case", ODD)
 def test_odd_data_gives_risks_or_a_clear_error(case, kind, tmp_path):
-    path = write(tmp_path / "all.csv", ODD[case](ROWS[:500]))
+    path = write(tmp_path / "all.csv", rows := ODD[case](ROWS[:500]))
+    if case == "separation":  # a copy of the label is refused unless it is listed
+        listed = json.dumps(rows.drop("site", "label").columns)
+        path = write(tmp_path / "site.toml", f'data = "all.csv"\npredictors = {listed}')
     if (case, kind) in REFUSED:
         with pytest.raises(InputError, match=REFUSED[case, kind]):
             fit(kind, path, tmp_path / "run", f"{path}#h002")
@@ -115,7 +118,7 @@ def test_odd_data_gives_risks_or_a_clear_error(case, kind, tmp_path):
     assert not re.search(r"\b(nan|inf)\b", re.sub(r"<[^>]*>", " ", run.report.read_text()))
     assert not any("still moving" in said for said in run.metrics["notices"])
     if case == "a new category":
-        assert any("stage=h002" in said for said in run.metrics["notices"])
+        assert any("an unknown category in stage" in said for said in run.metrics["notices"])
 
 
 def test_many_internal_tests_are_shown_together_and_notices_stay_few():

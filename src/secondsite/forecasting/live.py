@@ -24,7 +24,7 @@ from secondsite.learners.twin.paths import Origins
 from secondsite.learners.twin.predictor import is_image_state, state_names
 from secondsite.notices import notice
 from secondsite.progress import hide_progress
-from secondsite.sites.records.layouts.roles import USUAL_NAMES
+from secondsite.sites.records.description import USUAL_NAMES
 from secondsite.sites.records.levels import Level
 from secondsite.sites.records.stays import VISIT, Step
 from secondsite.sites.records.units import possible_range

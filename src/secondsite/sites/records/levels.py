@@ -86,7 +86,8 @@ def category_numbers(names: Iterable[str]) -> np.ndarray:
 
 def told_apart(names: Sequence[str]) -> tuple[str, ...]:
     """Return these different names. A level that would be shown as another is, gets `==`."""
-    taken, shown = {name.casefold() for name in names if not isinstance(name, Level)}, {}
+    taken = {name.casefold() for name in names if not isinstance(name, Level)}
+    shown: dict[str, str] = {}
     for name in sorted((name for name in names if isinstance(name, Level)), key=Level.casefold):
         while str(name).casefold() in taken:
             name = Level(name.variable, name.level, name.mark + "=")
