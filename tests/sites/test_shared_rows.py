@@ -54,6 +54,9 @@ def test_crossvalidate_scores_all_but_the_equal_rows_and_learns_from_all():
     flow = {step["what"]: step["count"] for step in run.metrics["flow"]}
     assert (flow["Found"], flow["Scored"]) == (600, 598)
     assert flow["Left out: the same values as at another site"] == 2
+    developed = run.learner.model_.card.development  # exact counts would tell those two's outcomes
+    assert developed.rounded
+    assert [count % 11 for count in (developed.patients, *developed.events)] == [0, 0]
     others = rows.filter(pl.col("site") != "r1")
     model = secondsite.Regression().fit(others[LABS], others["label"], site=others["site"])
     expected = model.predict_proba(rows.filter(site="r1")[LABS])[:, 1]

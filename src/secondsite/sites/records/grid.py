@@ -117,6 +117,7 @@ class Grid:
         named: dict[str, list[Readings]] = {key: [] for key in keys}
         for one in readings:
             named[one.name.casefold()].append(one)
+        row_for_step = len(cells) == steps and (cells == np.arange(steps)).all()
         for index, key in enumerate(keys):
             column, latest = np.full(steps, np.nan, np.float32), np.full(steps, -np.inf)
             for one in sorted(named[key], key=lambda one: not one.static):
@@ -125,6 +126,8 @@ class Grid:
                     by_stay = np.full(len(self.first), np.nan, np.float32)
                     by_stay[one.rows] = numbers
                     column = np.fmax(column, np.repeat(by_stay, np.diff(self.offsets)))
+                elif row_for_step and len(named[key]) == 1 and not one.amount:
+                    column[one.rows] = numbers
                 elif one.amount:
                     _add_up(column, cells[one.rows], numbers)
                 else:

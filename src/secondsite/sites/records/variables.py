@@ -55,7 +55,8 @@ def prepared(
             entry = _with_unit_and_codes(entry, one.values, one.units, description)
             values = _converted(one.values, one.units, names, description, source)
             one = replace(one, values=_within_range(raw.name, values, description))
-            outside[one.name] += int(np.isnan(one.values).sum() - np.isnan(values).sum())
+            if one.values is not values:
+                outside[one.name] += int(np.isnan(one.values).sum() - np.isnan(values).sum())
             unbounded = not description.setting(description.ranges, raw.name)
             if kind.type != CATEGORY and unbounded and (odd := impossible_values(one.name, values)):
                 notice(f"{source}: {odd}")
@@ -244,9 +245,11 @@ def usable_values(
 
 def _is_code(name: str, values: np.ndarray, description: Description) -> np.ndarray:
     """Mark the codes for a missing value. A site that declares none takes the known ones."""
-    if description.missing or not (entry := description.known_entry(name)):
+    if description.missing:
         return description.is_code(values)
-    return np.isin(values, np.array(entry.missing, values.dtype))
+    if (entry := description.known_entry(name)) and entry.missing:
+        return np.isin(values, np.array(entry.missing, values.dtype))
+    return np.zeros(len(values), bool)
 
 
 def _wanted_unit(
