@@ -74,8 +74,9 @@ class Tally:
         """
         plain = ~np.isnan(values)
         if not len(odd):
-            first = values[plain][:_SAMPLE]
-            return cls({"numbers": int(plain.sum())}, _some(first))
+            count = int(np.count_nonzero(plain))
+            numbers = values if count == len(values) else values[plain]
+            return cls({"numbers": count}, _some(numbers[:_SAMPLE]))
         cells = pl.DataFrame({"text": text.cast(pl.String), "value": values[odd]}).with_columns(
             pl.col("text").str.to_lowercase(), row=odd
         )
@@ -147,7 +148,7 @@ class Tally:
 
 def _some(numbers: np.ndarray) -> tuple[float, ...]:
     """Return some of the different numbers, with the lowest and the highest among them."""
-    distinct = pl.Series(numbers, dtype=pl.Float64).unique().sort().to_numpy()
+    distinct = np.unique(numbers)
     kept = np.linspace(0, len(distinct) - 1, min(len(distinct), _KEPT)).round().astype(int)
     return tuple(distinct[kept].tolist())
 

@@ -344,7 +344,7 @@ def note_dates_alone(grid: Grid, readings: list[Readings], zone: str | None) -> 
     if not times.dated or grid.step >= 24:
         return
     hours = local_hours(times.hours, zone) if zone else times.hours
-    if not (hours % 24 == 0).any():
+    if not (np.rint(hours / 24) * 24 == hours).any():  # quicker than a remainder
         return
     timed = (one for one in readings if not one.static)
     alone = (o for o in timed if at_midnight(hours[o.rows][~np.isnan(o.values)]))

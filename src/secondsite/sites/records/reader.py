@@ -158,7 +158,7 @@ class StayReader:
 
     def _grid(self, raw: RawStays, description: Description) -> Grid:
         """Lay out a site's steps. A first site that names none has hours, or visits if sparse."""
-        if self.step is None:
+        if guessed := self.step is None:
             self.step = VISIT if are_visits(raw, description.length) else 1.0
         if self.step == VISIT:
             if not raw.timed:  # it is refused once it has been read, beside the other sites
@@ -167,7 +167,7 @@ class StayReader:
             return make_visit_grid(raw, description)
         for text in raw.grid_notices:
             notice(text)
-        if not (description.step or description.length):
+        if not (guessed or description.step or description.length):
             require_dense(raw, self.step)
         return make_grid(raw, self.step, description.length)
 
