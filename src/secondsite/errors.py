@@ -48,7 +48,7 @@ def with_article(kind: type) -> str:
 
 def suggestion(wanted: str, known: Iterable[str]) -> str:
     """Return a sentence that offers the nearest known name, or else lists the known names."""
-    names = {name.casefold(): name for name in known}
+    names = {name.casefold(): name for name in known if name.isprintable()}
     if nearest := get_close_matches(wanted.casefold(), names, n=1):
         return f"Did you mean {names[nearest[0]]!r}?"
     return f"Found: {listed(names.values(), most=10)}."

@@ -45,6 +45,7 @@ TYPES = {
     "stages": (["1", "2", "2", "3", "2b"], "category"),
     "a dipstick": (["neg", "1+", "2+", "3+"], "category"),
     "codes with a word": (["410", "428", "486", "other"], "category"),
+    "many codes and others": ([*map(str, range(1, 13)), "Other"], "category"),
     "many diagnoses": ([*MEASURED, "E888", "V45.8"], "free text"),
     "a top code": (["0", "1", "2", "3+"], "number"),
     "a limit of detection": ([*MEASURED, "<0.5", "<0.5"], "number"),
@@ -101,6 +102,9 @@ def identifiers(rng, rows):
     yield "by centre", rng.permutation(np.arange(rows) % 4 * 10_000 + np.arange(rows) // 4 + 10_001)
     yield "two rows each", rng.permutation(np.repeat(serial[: rows // 2], 2))
     yield "a few twice", rng.permutation(np.r_[serial, serial[:9]])
+    yield "two eyes of few", np.repeat(np.arange(1, 61), 2)
+    yield "in tens", np.arange(1, rows) * 10
+    yield "any six digits", rng.choice(900_000, rows, replace=False) + 100_000
     yield "in runs", np.repeat(serial, rng.integers(1, 5, rows))
     yield "from 1, at random", rng.permutation(np.repeat(serial - 83731, rng.integers(1, 3, rows)))
 
@@ -117,6 +121,10 @@ def measurements(rng, rows):
     yield "days of follow-up", rng.integers(1, 3650, rows)
     yield "the same for two eyes", np.repeat(rng.integers(1, 3650, rows), 2)
     yield "the same at each visit", np.repeat(rng.integers(1, 3650, rows), rng.integers(1, 5, rows))
+    yield "age in days", rng.integers(40 * 365, 69 * 365, rows)
+    yield "income", rng.integers(15_000, 90_000, rows)
+    yield "platelets in full", rng.integers(150_000, 450_000, rows)
+    yield "sorted platelets", np.sort(rng.normal(250_000, 50_000, max(rows, 200)).round())
     yield "count of cells", rng.gamma(4, 100, rows).round()
 
 
@@ -134,6 +142,8 @@ def test_text_identifiers_are_told_from_codes():
     rng = np.random.default_rng(0)
     assert are_id_words(pl.Series([f"П-{n // 2:04}" for n in range(200)]))
     assert not are_id_words(pl.Series([f"{a}/{b}" for a, b in rng.integers(70, 140, (200, 2))]))
+    assert are_id_words(pl.Series([f"{n % 3:02}-{n // 6:03}" for n in range(600)]))
+    assert not are_id_words(pl.Series([f"C{10 + n % 40}" for n in range(600)]))
     assert not are_id_words(pl.Series([f"I{n}" for n in rng.zipf(1.3, 400) % 100]))
 
 
@@ -180,6 +190,9 @@ def test_what_is_declared_beats_every_guess():
         ({"oldest": 90, "rename": {"age": "years"}, "ignore": ["age"]}, "rename names|oldest"),
         ({"oldest": 90, "predictors": ["sex"]}, "oldest is for the variable Age"),
         ({"rename": {"sex=fem": "sex=w"}}, "level 'fem', which sex does not have"),
+        ({"rename": {"sex=f": "w", "sex=x": "d"}}, "level 'x', which sex does not have"),
+        ({"categorical": "sex", "ranges": {"sex": [0, 1]}}, "whose categories are words"),
+        ({"periods": [2021]}, "2021 is no date"),
         ({"rename": {"age=60": "age=old"}}, "which is read as numbers"),
     ],
 )
@@ -291,3 +304,41 @@ def test_a_code_among_the_times_is_refused_until_it_is_declared():
     with pytest.raises(InputError, match=r"missing = \[9999\]"):
         read_site(coded)
     assert read_site(describe_site(coded, missing=[0, 9999])).data.lengths.tolist() == [8] * 30
+
+
+@pytest.mark.parametrize(
+    ("cells", "settings"),
+    [
+        (["0389", "4280", "V450", "E888"], {}),
+        (["428.0", "1.50", "+1", "X2"], {}),
+        (["250.0", "250.00", "038.9", "38.9"], {"categorical": "x"}),
+    ],
+)
+def test_one_patient_s_code_is_read_as_among_all(cells, settings):
+    table = BASE.with_columns(x=cycled(*cells))
+    model = Regression().fit(describe_site(table, **settings))
+    assert len(model.model_.card.dictionary[-1].levels) == 4
+    alone = [model.predict_risks(table[row])["risk"].item() for row in range(4)]
+    np.testing.assert_allclose(alone, model.predict_risks(table)["risk"][:4])
+
+
+@pytest.mark.parametrize(("name", "settings"), [("Nr", {}), ("id", {"columns": {"patient": "id"}})])
+def test_a_model_knows_its_column_of_patients_again(name, settings):
+    table = BASE.with_columns((pl.int_range(ROWS) // 3 + 73557).alias(name))
+    model = Regression().fit(describe_site(table, **settings))
+    assert model.predict_risks(table)["patient"].n_unique() == ROWS // 3
+
+
+def test_a_patient_with_no_start_is_in_no_period_and_a_misspelled_filter_is_named(caplog):
+    table = BASE.with_columns(start=cycled("2019-05-01", "2021-05-01", None), dx=cycled("a", "b"))
+    sites = StayReader()(describe_site(table, periods=["2021-01-01"], filter={"dx": ["a", "bb"]}))
+    assert [len(site.data) for site in sites] == [40, 40]
+    assert "40 patient(s) have no start date" in caplog.text
+    assert "lists bb, which nobody has" in caplog.text
+
+
+def test_codes_for_death_among_many_numbers_are_refused():
+    others = pl.Series(np.random.default_rng(0).permutation(ROWS) % 45 + 42) % 61
+    code = pl.when(label=1).then(20 + pl.int_range(ROWS) % 2 * 21).otherwise(others)
+    with pytest.raises(InputError, match="one of 20, 41"):
+        Regression().fit(BASE.with_columns(code=code))

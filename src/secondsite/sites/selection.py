@@ -117,6 +117,17 @@ def matches(cells: pl.Series, condition: Bounds | tuple[str, ...], source: str) 
     return kept.fill_null(False).to_numpy()
 
 
+def note_absent(cells: pl.Series, condition: Bounds | tuple[str, ...], source: str) -> None:
+    """Give a notice of the values that a filter lists and no cell has, which may be misspelled."""
+    found = {canonical(str(value)) for value in cells.drop_nulls().unique()}
+    wanted = () if isinstance(condition, Bounds) else condition
+    if absent := [value for value in wanted if canonical(value) not in found]:
+        notice(
+            f"{source}: the filter on {cells.name} lists {listed(absent)}, which nobody has. Check "
+            "the spelling."
+        )
+
+
 def site_names(sites: pl.Series | None, column: str | None, source: str) -> pl.Series | None:
     """Turn a column of sites into an Enum of their names, or None if they form a single site.
 

@@ -75,9 +75,13 @@ class Table:
         places = f" ({self.unit} {listed(self.lines[rows])})" if self.locate is None else ""
         notice(f"{self.name}: {len(rows):,} row(s) {what}{places}.")
 
+    @cached_property
+    def _by_key(self) -> dict[str, str]:
+        return {column.casefold(): column for column in self.cells.columns}
+
     def find(self, *names: str) -> str | None:
         """Return the first of these columns that the table has, in any letter case."""
-        present = {column.casefold(): column for column in self.cells.columns}
+        present = self._by_key
         wanted = (normalised(name).casefold() for name in names)
         return next((present[name] for name in wanted if name in present), None)
 

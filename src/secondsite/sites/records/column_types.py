@@ -43,6 +43,8 @@ _KEPT = 64  # the different cells of each kind that a tally keeps
 _SAMPLE = 5_000  # the numbers that are looked at in a column that has nothing else
 
 _NUMBER = r"\d+([.,]\d+)?"
+_PLAIN = r"-?(0|[1-9]\d*)(\.\d*[1-9])?"
+_OTHER = r"others?|andere|sonstiges?|autres?|otr[oa]s?|outr[oa]s?|altr[oi]|overige?"
 _BAND = rf"[\[(]?{_NUMBER} ?(-|–|—|to|,) ?<?{_NUMBER}[\])]?"
 _CODE = r"[^\W\d]{1,2}\d+(\.\d+)?[^\W\d]?"  # E888, V45.81 or T1a
 _STAGE = r"\d{1,2}[^\W\d]\d?"  # 2b, which among many numbers is a typing error
@@ -63,6 +65,7 @@ class Tally:
     plain_words: tuple[str, ...] = ()  # those such as yes and unknown, which numbers may have too
     identifies: bool = False  # whether its values are those of an identifier
     named_as_id: bool = False
+    merges: bool = False  # whether different codes in it are the same number
     categorical: bool = False  # whether its frame or its file stores it as a category
     temporal: bool = False  # whether its file stores it as dates or durations
 
@@ -113,6 +116,7 @@ class Tally:
             tuple(sorted({*self.plain_words, *other.plain_words})),
             self.identifies or other.identifies,
             self.named_as_id or other.named_as_id,
+            self.merges or other.merges,
             self.categorical or other.categorical,
             self.temporal or other.temporal,
         )
@@ -222,9 +226,14 @@ def column_type(name: str, tally: Tally, description: Description, source: str) 
                 "durations. Make it a number, such as the year or a count of days."
             )
         return ColumnType(DATES, "it holds dates or durations")
-    if "categorical" in declared or guess.type in (NUMBER, YES_OR_NO):
+    has_words = "categorical" in declared and guess.from_text and measured
+    if not has_words and ("categorical" in declared or guess.type in (NUMBER, YES_OR_NO)):
         return guess
     if measured:
+        if has_words:
+            raise InputError(
+                f"{source}: {measured} names {name}, whose categories are words. Remove that."
+            )
         if not (tally.count("numbers", "bounds") or description.published):
             raise InputError(
                 f"{source}: {measured} names {name}, which holds no number, but words such as "
@@ -251,7 +260,14 @@ def _category(tally: Tally, levels: set[str], reason: str) -> ColumnType:
     as_numbers = {f"{bound:g}" for bound in tally.bounds.values()}
     bands = tally.bounds and (levels & set(tally.bounds) or not levels & as_numbers)
     unknown = levels & set(tally.plain_words)
-    return ColumnType(CATEGORY, reason, bool(tally.count("words") or yes_or_no or bands or unknown))
+    as_typed = any(map(_is_no_plain_number, levels)) if levels else tally.merges
+    words = tally.count("words") or yes_or_no or bands or unknown
+    return ColumnType(CATEGORY, reason, bool(words or as_typed))
+
+
+def _is_no_plain_number(level: str) -> bool:
+    """Tell whether a level, such as 038 or 428.0, would be written otherwise as a number."""
+    return bool(re.fullmatch(r"[+-]?[\d.,]+", level) and not re.fullmatch(_PLAIN, level))
 
 
 def _left_out(name: str, tally: Tally, description: Description) -> ColumnType | None:
@@ -282,6 +298,8 @@ def _by_content(tally: Tally) -> ColumnType:
             not rare and tally.words_like(_CODE) >= _FEWEST_REPEATED
         ):
             return _text(tally, "it holds bands or codes")
+    if digits and tally.words_like(_OTHER) and not tally.has_many_levels:  # which codes have
+        return _text(tally, "it holds bands or codes")
     if rare:
         return ColumnType()
     if digits and _are_placeholders(tally):

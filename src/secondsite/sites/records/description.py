@@ -26,7 +26,7 @@ from pydantic import (
 
 from secondsite.notices import notice
 from secondsite.sites.photos.files import on_disk
-from secondsite.sites.records.dictionary import ColumnType, Entry
+from secondsite.sites.records.dictionary import BY_NAME, ColumnType, Entry
 from secondsite.sites.records.levels import level_of, variable_of
 from secondsite.sites.records.linked.settings import Join, Measurements, StayTable
 from secondsite.sites.records.stays import VISIT, Step, Target
@@ -80,6 +80,16 @@ def as_step(value: object) -> object:
         raise ValueError(
             f'{error.errors()[0]["msg"].removeprefix("Value error, ")}, or "visit"'
         ) from None
+
+
+def _no_number(value: object) -> object:
+    """Refuse a year alone, which would be taken for the seconds since 1970."""
+    if isinstance(value, int | float) or (isinstance(value, str) and value.strip().isdigit()):
+        raise ValueError(f"{value} is no date: write it as in 2021-01-01")
+    return value
+
+
+Date = Annotated[date | datetime, BeforeValidator(_no_number)]
 
 
 class ColumnNames(StrictSettings):
@@ -166,9 +176,9 @@ class Description(SiteSettings):
     ranges: dict[str, tuple[float, float]] = Field(default_factory=dict)
 
     filter: dict[str, Bounds | Words] = Field(default_factory=dict)
-    since: date | datetime | None = None
-    before: date | datetime | None = None
-    periods: tuple[date | datetime, ...] = ()
+    since: Date | None = None
+    before: Date | None = None
+    periods: tuple[Date, ...] = ()
 
     _known: dict[str, set[str]] = PrivateAttr(default_factory=dict)  # no setting; see `beside`
     _entries: dict[str, Entry] = PrivateAttr(default_factory=dict)
@@ -321,12 +331,22 @@ class Description(SiteSettings):
             if name in named:
                 return role in who and named[name] in who
             if role == "label" or name == "iculos":  # the latter is the time and a variable
-                return name not in ignored
+                entry = self.known_entry(name) if role == "label" else None
+                return not (name in ignored or (entry and entry.variable))
             if role in ("variable", "value", "unit"):
                 return not (name in ignored or self.declaring(name))
             return not (self.is_variable(name) or (name in ignored and role != "id"))
 
         return list(filter(is_free, names))
+
+    @property
+    def patient_columns(self) -> set[str]:
+        """The column that is named as the patient, or else any that is known to be that by more
+        than its name. All are in lower case."""
+        if self.columns.patient:
+            return {self.columns.patient.casefold()}
+        known = self._entries.items()
+        return {key for key, e in known if e.type == "patient" and e.reason != BY_NAME}
 
     def new_name(self, variable: str) -> str:
         """Return a variable's name after `rename`. If that lacks it, a known new name holds too,

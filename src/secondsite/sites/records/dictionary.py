@@ -7,6 +7,7 @@ NUMBER, YES_OR_NO, CATEGORY = "number", "yes or no", "category"
 IDENTIFIER, DATES, FREE_TEXT, UNUSED = "identifier", "dates", "free text", "not used"
 VARIABLES = (NUMBER, YES_OR_NO, CATEGORY)
 LEFT_OUT = (IDENTIFIER, DATES, FREE_TEXT, UNUSED)
+BY_NAME = "its name says so"  # the reason for a role that nobody has declared
 HIDDEN = "\0"  # is in the name of each column that we have added to a user's table
 
 

@@ -66,7 +66,7 @@ def label_signs(
     weights, (view, rows, event) = patients / totals, words
 
     def sign(chosen: np.ndarray, firm: bool) -> Sign:
-        if is_code:
+        if is_code or by_values:
             names = (levels[int(v)] if levels else f"{v:g}" for v in distinct[chosen])
             which = listed(names) if chosen.sum() == 1 else f"one of {listed(names)}"
         else:
@@ -78,13 +78,19 @@ def label_signs(
             firm,
         )
 
-    gains = counts @ ([1, -1] / totals)
+    gains, by_values = counts @ ([1, -1] / totals), False
     if is_code := bool(levels) or len(distinct) <= min(MOST_LEVELS, totals.sum() / 5):
         chosen = gains > 0
     else:
         below = gains.cumsum()
         cut = int(np.abs(below).argmax())
         chosen = (np.arange(len(gains)) <= cut) == (below[cut] > 0)
+        # Among many values, a few may be codes for the event.
+        fatal = (counts[:, 0] * weights[0] >= FEWEST) & (
+            counts[:, 0] >= NEARLY_CERTAIN * counts.sum(1)
+        )
+        if by_values := bool(gains[fatal].sum() > gains[chosen].sum()):
+            chosen = fatal
     if (youden := gains[chosen].sum()) >= SUSPICIOUS:
         table = np.array([counts[chosen].sum(0), counts[~chosen].sum(0)]) * weights
         least, ratio = COPY_OF_MANY_VALUES, CUT_OFF_RATIO

@@ -14,7 +14,8 @@ MOST_ROWS_EACH = 20  # with more rows for each value, it is a code for something
 SMALL = 300  # ages, pressures and scores lie under this
 MANY_SMALL = 150  # and no measurement fills so many of those values evenly
 YEARS = 1850, 2100
-LONG = 10_000  # a number of five digits or more
+OLDEST = 120
+LONG, VERY_LONG = 10**4, 10**6  # few measurements have five digits, and hardly any has seven
 SURPRISE = 9.0  # minus the logarithm of the chance that a measurement passes one of the tests
 FLAT = 2.15  # a kurtosis between that of evenly spread values, 1.8, and that of a bell, 3
 FEWEST_FLAT = 100  # fewer values of a bell may be as flat by chance
@@ -39,9 +40,13 @@ def are_id_numbers(values: np.ndarray) -> bool:
     it. Identifiers are spread evenly, and are either all different or repeat by design.
     """
     values = values[~np.isnan(values)]
-    if len(values) < FEWEST or values.min() < 0 or values.max() < MANY_SMALL:
+    if len(values) < FEWEST or values.min() < 0:
         return False
-    if (values != values.round()).any() or YEARS[0] <= values.min() <= values.max() <= YEARS[1]:
+    if _counts_up(values):
+        return True
+    if values.max() < MANY_SMALL:
+        return False
+    if (values != values.round()).any() or _are_years(values):
         return False
     distinct, counts = np.unique(values, return_counts=True)
     fewest = MANY_SMALL if distinct[-1] <= SMALL else FEWEST
@@ -53,16 +58,38 @@ def are_id_numbers(values: np.ndarray) -> bool:
     usual = np.median(counts)
     if (counts == usual).mean() >= 0.9:  # as for two eyes, which share their patient's values too
         counts = np.maximum(1, counts // usual)
-    if _too_few(counts @ (counts - 1) / 2, _expected_ties(distinct, counts)):
+    ties, expected = counts @ (counts - 1) / 2, _expected_ties(distinct, counts)
+    if _too_few(ties, expected):
         return True
-    long, many = np.quantile(distinct, 0.05) >= LONG, len(distinct) >= FEWEST_FLAT
-    in_order = (np.diff(values) >= 0).mean() >= 0.95
-    if np.mean(((values - values.mean()) / values.std()) ** 4) > FLAT:
-        return bool(long and many and in_order)
+    flat = np.mean(((values - values.mean()) / values.std()) ** 4) <= FLAT
     span = distinct[-1] - distinct[0] + 1
-    unused = _too_few(span - len(distinct), span * np.exp(-counts.sum() / span))
+    if flat and _too_few(span - len(distinct), span * np.exp(-counts.sum() / span)):  # few unused
+        return True
+    if 0 < ties <= 4 * expected + 2 and (ties > 2 or expected > 0.2):  # as chance would have it
+        return False
+    low, many = np.quantile(distinct, 0.05), len(distinct) >= FEWEST_FLAT
+    in_order = (np.diff(values) >= 0).mean() >= 0.95
+    if not flat:
+        return bool(low >= VERY_LONG and many and in_order)
+    first = 10 ** np.floor(np.log10(max(1, distinct[0])))  # of the numbers with so many digits
+    any_digits = low >= LONG and distinct[0] < 1.2 * first and 9 * first < distinct[-1] < 10 * first
+    scattered = many and (low >= VERY_LONG or any_digits or (ties and low >= LONG))
     narrow = distinct[0] >= LONG / 10 and distinct[-1] < 10 * distinct[0]
-    return bool(unused or (long and (many or in_order)) or (narrow and many and in_order))
+    return bool(scattered or (in_order and (low >= LONG or (narrow and many))))
+
+
+def _counts_up(values: np.ndarray) -> bool:
+    """Tell whether the rows count up in equal steps, with equally many rows for each number."""
+    if not (values[-1] > values[0] and (np.diff(values) >= 0).all()):
+        return False
+    distinct, counts = np.unique(values, return_counts=True)
+    regular = np.ptp(np.diff(distinct)) == np.ptp(counts) == 0 and not (distinct % 1).any()
+    unlike_ages = distinct[0] <= 1 or (distinct[-1] > OLDEST and not _are_years(distinct))
+    return bool(regular and unlike_ages and len(distinct) >= max(FEWEST, 2 * counts[0]))
+
+
+def _are_years(values: np.ndarray) -> bool:
+    return bool(YEARS[0] <= values.min() <= values.max() <= YEARS[1])
 
 
 def _expected_ties(distinct: np.ndarray, counts: np.ndarray) -> float:
@@ -95,5 +122,8 @@ def are_id_words(text: pl.Series) -> bool:
         return True
     patterns = sample.str.replace_all(r"\d+", "0")
     one_prefix = patterns.n_unique() <= max(1, len(sample) // FEWEST)
-    named = sample.str.contains(r"^[\w-]*(\p{L}[ _.#-]?\d+|\d{4})[\w-]*$").sum()
+    digits = r"\d+" if each <= 5 else r"\d{3}"  # C18 is a code, if many rows have it
+    named = sample.str.contains(
+        rf"^[\w-]*((\p{{L}}[ _.#-]?){digits}|\d-\d{{3}}|\d{{4}})[\w-]*$"
+    ).sum()
     return bool(one_prefix and named >= 0.9 * len(sample) and not looks_dated(sample))

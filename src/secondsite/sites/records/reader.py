@@ -47,6 +47,7 @@ from secondsite.sites.selection import (
     description_file,
     matches,
     named_sites,
+    note_absent,
     place_name,
     require_site,
     site_names,
@@ -333,6 +334,13 @@ def chosen_stays(
         passes[f"before {since}"] = _starts(raw, start_hours) >= _hours(since, description.zone)
     if end := description.before:
         passes[f"on or after {end}"] = _starts(raw, start_hours) < _hours(end, description.zone)
+    if description.selects_by_date:
+        dated = ~np.isnan(_starts(raw, start_hours))
+        passes = {"no date of its start": dated} | passes
+        if undated := (usable & ~dated).sum():
+            notice(f"{raw.name}: {undated:,} {raw.unit}(s) have no start date, and are left out.")
+    for name, condition in description.filter.items():
+        note_absent(raw.attributes[name], condition, raw.name)
     kept = np.ones(len(raw.ids), bool)
     for reason, passing in passes.items():
         exclude(raw.name, reason, (kept & usable & ~passing).sum(), raw.unit)

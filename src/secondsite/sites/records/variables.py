@@ -28,6 +28,7 @@ from secondsite.sites.records.units import (
 )
 from secondsite.tables.names import normalised, stray_spellings, toml_key
 
+_FEWEST_QUOTED = 10  # a rarer cell may be a patient's own text
 _AMOUNT = r"^(urine|fluids?|intake|bolus)([ _]?(output|volume|ml))?$"
 
 DeferredErrors = dict[str, InputError]
@@ -155,6 +156,12 @@ def _with_unit_and_codes(
     elif units is not None and len(used := units.drop_nulls().unique()) == 1:
         often = units.count() >= description.min_cell_count
         entry = replace(entry, unit=used[0] if often and is_unit(used[0]) else "")
+    known = description.known_entry(entry.variable)
+    if known and known.unit and entry.unit and plain_unit(known.unit) != plain_unit(entry.unit):
+        notice(
+            f"{entry.table}: {entry.variable} is in {entry.unit}, but is known in {known.unit}. If "
+            "those differ, convert it under [units] in site.toml."
+        )
     if (coded := _is_code(entry.column, values, description)).any() and not entry.converted:
         rest = values[~coded & ~np.isnan(values)]
         codes, counts = np.unique(values[coded], return_counts=True)
@@ -172,6 +179,7 @@ def _note_left_out(readings: list[Readings], entries: list[Entry], source: str) 
             for one, entry in zip(readings, entries, strict=True)
             if entry.type == kind
             and one.tally.filled
+            and not one.long  # whose name may be one patient's
             and not (one.tally.named_as_id and one.tally.has_many_levels)
             and "known as" not in entry.reason
         ]
@@ -205,8 +213,11 @@ def _note_several_units(readings: list[Readings], description: Description, sour
         wanted = one.name.casefold() in declared or _wanted_unit(one.name, one.units, description)
         if one.units is not None and not wanted:
             used = one.units.filter(~np.isnan(one.values)).drop_nulls().rename("unit")
-            commonest = used.value_counts().sort("count", "unit", descending=True)["unit"]
-            found[one.name] |= {plain_unit(unit): unit for unit in commonest}
+            commonest = used.value_counts().sort("count", "unit", descending=True)
+            found[one.name] |= {
+                plain_unit(unit): unit if is_unit(unit) or count >= _FEWEST_QUOTED else "a rare one"
+                for unit, count in commonest.iter_rows()
+            }
     for name, units in found.items():
         if len(units) > 1 and any(map(is_unit, units)):
             notice(
@@ -297,6 +308,8 @@ def _converted(
         values_before = conversion.inverse()(values)
     else:
         values_before = values
+    if description.oldest and name.casefold() == "age":
+        values = np.minimum(values, description.oldest)
     several = (
         units is not None and sum(map(is_unit, units.drop_nulls().unique())) > 1 and not declared
     )
@@ -336,6 +349,7 @@ def _levels(
     for spelling, count in counted.iter_rows():
         counts[normalised(spelling).casefold()] += count
     strays = stray_spellings(counts, {*known, *rename})
+    strays |= _same_numbers(set(counts) - known - set(rename), known)
     for spelling in spellings:
         key = strays.get(key := normalised(spelling).casefold(), key)
         members.setdefault(level := rename.get(key, key), []).append(spelling)
@@ -354,6 +368,16 @@ def _levels(
     return levels, {text: level for _, (text, level) in sorted(typed.items()) if level in members}
 
 
+def _same_numbers(new: set[str], known: set[str]) -> dict[str, str]:
+    """Match each new level to the one known level that is the same number, as 389 is to 0389."""
+    names = pl.Series(sorted(new | known), dtype=pl.String)
+    alike = defaultdict[float, list[str]](list)
+    for name, number in zip(names, names.cast(pl.Float64, strict=False), strict=True):
+        alike[number].append(name)
+    each = (group for number, group in alike.items() if number is not None and len(group) == 2)
+    return {a: b for group in each for a, b in (group, group[::-1]) if a in new and b in known}
+
+
 def _require_levels(
     rename: dict[str, str],
     spellings: pl.Series,
@@ -362,10 +386,10 @@ def _require_levels(
     setting: str,
     variable: str,
 ) -> None:
-    """Refuse to rename levels of which none occurs, unless these patients have only known ones."""
+    """Refuse to rename a level that does not occur, unless its new name is known already."""
     found = {normalised(spelling).casefold() for spelling in spellings}
-    if rename and not (description.published or found & set(rename) or found <= known):
-        wrong = next(iter(rename))
+    absent = [old for old, new in rename.items() if old not in found and new not in known]
+    for wrong in () if description.published else absent:
         cause = f"{setting} names the level {wrong!r}, which {variable} does not have."
         raise_or_defer(Level(variable, wrong), InputError(f"{cause} {suggestion(wrong, found)}"))
 

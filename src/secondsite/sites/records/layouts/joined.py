@@ -1,6 +1,6 @@
 """Read a wide or long table of measurements, with any tables of static values and outcomes."""
 
-from collections.abc import Sequence
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -160,8 +160,11 @@ class JoinedTables(RoleColumns):
                     roles.setdefault((table.source, column), role)
         return roles
 
-    def _why_unused(self, name: str, table: Table | None = None) -> str | None:
-        """Say why a column of `table`, or a variable of the long table, is not to be an input."""
+    def _why_unused(self, name: str, named_as: Mapping[str | None, str]) -> str | None:
+        """Say why a column, or a variable of the long table, is not to be an input.
+
+        `named_as` has the role whose usual name each of a table's columns has.
+        """
         description, key = self.description, name.casefold()
         if key in map(str.casefold, description.ignore):
             return "site.toml lists it under ignore"
@@ -169,9 +172,8 @@ class JoinedTables(RoleColumns):
             return "site.toml does not list it under predictors"
         if key in USUAL_NAMES["label"] and not description.is_variable(name):
             return "it is named like the label"
-        for role in _ROLES if table and key != "iculos" else ():
-            if name == find_role(table, description, role):
-                return f"its name is that of the {role}, for which this site has no use"
+        if name in named_as and key != "iculos":
+            return f"its name is that of the {named_as[name]}, for which this site has no use"
         return None
 
     def _read_variables(self, raw: RawStays) -> None:
@@ -187,7 +189,8 @@ class JoinedTables(RoleColumns):
                 if HIDDEN not in name
                 and ((table.source, name) not in roles or name.casefold() == "iculos")
             )
-            why = {name: self._why_unused(name, table) for name in names}
+            named_as = {find_role(table, description, role): role for role in _ROLES}
+            why = {name: self._why_unused(name, named_as) for name in names}
             reasons.update({(table.source, name): text for name, text in why.items() if text})
             return [name for name, text in why.items() if not text]
 
@@ -222,7 +225,7 @@ class JoinedTables(RoleColumns):
         """Return the long table's variables with their rows, and add entries for the others."""
         table, kept = self.main.table, []
         for name, rows in self.events.items():
-            role, why = roles.get((table.source, name)), self._why_unused(name)
+            role, why = roles.get((table.source, name)), self._why_unused(name, {})
             if role in ("label", FOLLOW_UP, "birth", "age_year", "entry"):
                 entries.append(Entry(name, table.name, role, "it is named as that", long=True))
             elif why:

@@ -11,7 +11,7 @@ from secondsite.errors import InputError
 from secondsite.progress import tracked
 from secondsite.sites.records.column_types import ID_NAME, Tally, typed
 from secondsite.sites.records.description import Description
-from secondsite.sites.records.dictionary import HIDDEN, NUMBER, UNUSED, VARIABLES, Entry
+from secondsite.sites.records.dictionary import BY_NAME, HIDDEN, NUMBER, UNUSED, VARIABLES, Entry
 from secondsite.sites.records.grid import require_size
 from secondsite.sites.records.identifiers import are_id_numbers, are_id_words, is_row_number
 from secondsite.sites.records.raw import Readings
@@ -42,10 +42,15 @@ def column_entries(
     or why it is not used. The entries of the variables replace theirs later.
     """
     declared, entries = description.columns.by_name(), []
+    added = description.columns.id if description.columns.eye else None  # by `by_eye`
     for table in tables:
-        for column in (name for name in table.cells.columns if HIDDEN not in name):
+        for column in (
+            name for name in table.cells.columns if HIDDEN not in name and name != added
+        ):
             if role := roles.get((table.source, column)):
-                why = "site.toml names it" if column.casefold() in declared else "its name says so"
+                why = "site.toml names it" if column.casefold() in declared else BY_NAME
+                if why == BY_NAME and column.casefold() in description.patient_columns:
+                    why = "it is known as the patient"
             else:
                 why = reasons.get((table.source, column), usual_reason)
             entries.append(Entry(column, table.name, role or UNUSED, why))
@@ -81,6 +86,8 @@ def column_readings(
             values, wrong = parsed.values, parsed.wrong
             text = table.text(column).gather(parsed.odd) if len(parsed.odd) else pl.Series([])
             tally = Tally.of(values, parsed.odd, text)
+            if dtype == pl.String and "categorical" in description.declaring(column):
+                tally = replace(tally, merges=_merges(table.categories(column), values))
             tally = replace(tally, identifies=_identifies(table, column, values, tally, stay))
         tally = replace(tally, named_as_id=bool(re.fullmatch(ID_NAME, column)))
         tally = replace(tally, categorical=column in table.categorical)
@@ -97,6 +104,12 @@ def column_readings(
                 one = replace(one, units=table.categories(unit))
         found.append(replace(one, table=table.name, type=kind, tally=tally))
     return found
+
+
+def _merges(text: pl.Series, values: np.ndarray) -> bool:
+    """Tell whether codes with decimals, such as 250.0 and 250.00, would be one as numbers."""
+    numbers = np.unique(values[read := ~np.isnan(values)])
+    return bool((numbers % 1).any() and text.filter(read).n_unique() > len(numbers))
 
 
 def _identifies(

@@ -245,7 +245,7 @@ class RoleColumns:
         description, every = self.description, np.arange(len(self.ids))
         if description.columns.birth and description.uses(AGE):
             readings = [*readings, Readings(AGE, self._age_from_birth(), every, static=True)]
-        if not (description.columns.age_year or description.oldest):
+        if not description.columns.age_year:
             return readings
         later = self._years_since_age()
 
@@ -254,7 +254,6 @@ class RoleColumns:
             if not (is_age and isinstance(one.values, np.ndarray)):
                 return one
             age = one.values + (later[one.rows] if one.static else 0)
-            age = np.minimum(age, description.oldest or np.inf)
             return replace(one, values=np.where(description.is_code(one.values), np.nan, age))
 
         return list(map(at_start, readings))

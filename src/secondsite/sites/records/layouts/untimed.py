@@ -35,6 +35,7 @@ def cohort_id(table: Table, description: Description) -> str | None:
     if description.columns.id:
         return table.require(description.columns.id)
     others = {*map(str.casefold, description.ignore), *description.columns.by_name()}
+    others |= description.patient_columns
     return table.find(*(name for name in description.names_for("id") if name not in others))
 
 
@@ -75,7 +76,9 @@ def check_cohort_table(
     )
     ignored = {name.casefold() for name in (*description.ignore, *filter(None, roles))}
     _require_one_row_each(table, description, id_column, site, ignored)
-    if not description.columns.patient and (found := _key_and_clock(table, {*ignored, ROW_NUMBER})):
+    if not table.find(*description.patient_columns) and (
+        found := _key_and_clock(table, {*ignored, ROW_NUMBER})
+    ):
         sign = "{1} rises within each {0}".format(*found)
         if not description.predictors and id_column == ROW_NUMBER:
             raise _needs_time(table, id_column, found[0], sign)
@@ -102,7 +105,7 @@ def _require_one_row_each(
             continue
         times = [name for name in named_like(table, "time") if name.casefold() not in other_uses]
         two_each = key == patient and not times and len(rows) <= 2 * rows.n_unique()  # two eyes
-        if key == id_column or not (description.columns.patient or two_each):
+        if key == id_column or not (table.find(*description.patient_columns) or two_each):
             sign = f"{key} {repeated['key'][0]} is in several rows"
             raise _needs_time(table, id_column, key, sign)
         if key == patient:
