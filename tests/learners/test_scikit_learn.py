@@ -262,7 +262,8 @@ def test_missing_values_are_filled_and_flagged_only_for_one_that_refuses_them():
         learner = ScikitLearn(classifier).fit(x, y)
         assert any("takes no missing values" in text for text in learner.notices_) == filled
         assert learner.score(x, y) > 0.85
-        assert np.isfinite(learner.decision_function([[0, np.nan]])).all()
+        with pytest.warns(UserWarning, match="a blank in x1"):
+            assert np.isfinite(learner.decision_function([[0, np.nan]])).all()
 
 
 @pytest.mark.parametrize("classifier", [LOGISTIC, LinearDiscriminantAnalysis()], ids=str)
