@@ -29,7 +29,7 @@ from secondsite.learners.fingerprint import fingerprint, hashed
 from secondsite.learners.options import NetworkOptions, ScikitLearnOptions, TrainOptions
 from secondsite.learners.registry import from_file, load_as
 from secondsite.metrics.sums import FEWEST_MASKED, Totals
-from secondsite.notices import keep_notices, kept_notices, notice
+from secondsite.notices import given_notices, keep_notices, notice, repeat_notices, show_notices
 from secondsite.report.models import forecast_supplement
 from secondsite.report.results import Report
 from secondsite.report.validation import Extras
@@ -120,12 +120,12 @@ def coordinate(job: Job, transport: Transport, average: Average) -> Report:
         done, stored, record = store.last_visits()
         exchange = Exchange(transport, ExchangeLog(**record.get("log", {})))
         stages, model = _Strategy(job, exchange, average, known).stages(), stored or model
-        for message in record.get("notices", ()):
-            notice(message)
+        repeat_notices(record.get("notices", ()))
         for at in range(done, len(stages)):
             model = stages[at](model)
+            show_notices()
             store.save_visits(
-                at + 1, model, {"log": asdict(exchange.log), "notices": kept_notices()}
+                at + 1, model, {"log": asdict(exchange.log), "notices": given_notices()}
             )
         return _write_scores(job, exchange, cast(ModelFile, model))
 

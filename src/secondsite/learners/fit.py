@@ -19,7 +19,7 @@ from secondsite.learners.card import Card
 from secondsite.learners.development import RunSites, Split, read_run_sites
 from secondsite.learners.options import TrainOptions
 from secondsite.learners.registry import device_for
-from secondsite.notices import notice
+from secondsite.notices import notice, show_notices
 from secondsite.ranks import on_first_rank
 from secondsite.sites import splits
 from secondsite.sites.site import D, Site, SiteFragment
@@ -181,6 +181,7 @@ def fit(
     if not done:
         model.check_sites(schedule.fragments if options.trains else [], external)
         model.check_enough(schedule.fragments)
+    show_notices()
     if options.trains:
         for index, visit in enumerate((visits or schedule.visits())[done:], done):
             model.fit_site(visit, epoch_files(index))

@@ -2,6 +2,7 @@
 
 from collections.abc import Callable, Collection, Mapping, Sequence
 from dataclasses import dataclass, replace
+from typing import Any
 
 import torch
 from torch import Tensor, nn
@@ -87,6 +88,13 @@ class TwinNetwork(nn.Module):
         self.settings, self.factories = settings, dict(factories or {})
         self._build(variables)
         self._zero_unused_weights()
+
+    def __setstate__(self, state: dict[str, Any]) -> None:
+        """A copy's weights lie apart, and cuDNN needs those of a recurrent layer in one block."""
+        super().__setstate__(state)
+        for layer in self.modules():
+            if isinstance(layer, nn.RNNBase):
+                layer.flatten_parameters()
 
     @property
     def names(self) -> list[str]:

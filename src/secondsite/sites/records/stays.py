@@ -10,7 +10,7 @@ from typing import ClassVar, Final, Literal, Self
 import numpy as np
 import polars as pl
 
-from secondsite.disclosure import Limits
+from secondsite.disclosure import Limits, is_small
 from secondsite.metrics.censoring import in_unit, joined_follow_up, known_by
 from secondsite.metrics.stays import alarm_gains, youden_gains
 from secondsite.sites.cache import blocks, column_of, release, stacked
@@ -324,7 +324,9 @@ class Stays(Data):
                 levels = pl.Series([level_of(level) for level in names])
                 chosen = values == 1
                 column = levels.gather(chosen.argmax(1)).set(pl.Series(~chosen.any(1)), None)
-            columns[variable_of(names[0])] = column
+            patients = firsts.patients.filter(column.is_not_null()).n_unique()
+            if not (firsts.long and is_small(patients, firsts.limits.min_cell_count)):
+                columns[variable_of(names[0])] = column  # a name from a cell may be a patient's
         return pl.DataFrame(columns)
 
     def _first_values(self) -> Self:
