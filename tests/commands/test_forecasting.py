@@ -142,7 +142,8 @@ def test_single_paths_are_those_that_the_forecast_summarises(skilled, plan):
     gap, heart = (found["mean"] - summary["mean"]).abs(), summary["variable"] == "HR"
     assert gap.filter(doses).max() < 1e-4
     assert gap.filter(heart & (summary["step"] == 1)).max() < 1e-3
-    assert (gap / found["sd"]).filter(summary["variable"].is_in(VITAL_NAMES)).max() < 0.05
+    error = found["sd"] / np.sqrt(100)  # of the mean of 100 independent paths
+    assert (gap / error).filter(summary["variable"].is_in(VITAL_NAMES)).max() < 1
 
 
 def test_a_single_path_moves_from_hour_to_hour_as_a_real_patient_does(skilled):

@@ -146,14 +146,16 @@ def test_the_whole_table_decides_each_type(rows, as_large, tmp_path):
     table = rows.with_columns(
         score=pl.when(number == 1).then(pl.lit("1")).when(number < 6).then(pl.lit("high")),
         level=pl.when(number == 2).then(pl.lit("n.d.")).when(number < 30).then(number * 1.5),
-        note="word " + (number % 40).cast(str),
+        note="seen " + (number % 40).cast(str) + " times",
         band=pl.when(number == 3).then(pl.lit("3-4")).otherwise(number % 3),
     )
     path = write(tmp_path / "a.csv", table)
     whole = StayReader()(path)[0]
     as_large()
     large = StayReader()(path)[0]
-    assert (large.digest, large.dictionary) == (whole.digest, whole.dictionary)
+    assert large.digest == whole.digest
+    for ours, theirs in zip(large.dictionary, whole.dictionary, strict=True):
+        assert ours == theirs
     types = [entry.type for entry in large.dictionary[-4:]]
     assert types == ["category", "number", "free text", "category"]
     knowing = StayReader(known=["score"])(path)[0]

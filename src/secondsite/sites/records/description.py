@@ -320,7 +320,7 @@ class Description(SiteSettings):
         """Return the names by which a column may have a role that the site has named none for.
 
         A column that is ignored, is a variable or has another role does not. Only the id and the
-        patient may be one column.
+        patient may be one column, and the outcomes may have a column of their own called time.
         """
         named, ignored = self.columns.by_name(), {name.casefold() for name in self.ignore}
         who, names = ("id", "patient"), [*USUAL_NAMES.get(role, (role,))]
@@ -329,7 +329,8 @@ class Description(SiteSettings):
 
         def is_free(name: str) -> bool:
             if name in named:
-                return role in who and named[name] in who
+                in_outcomes = role == "time" and named[name] in ("event_time", "prediction_time")
+                return in_outcomes or (role in who and named[name] in who)
             if role == "label" or name == "iculos":  # the latter is the time and a variable
                 entry = self.known_entry(name) if role == "label" else None
                 return not (name in ignored or (entry and entry.variable))
