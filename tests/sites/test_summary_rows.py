@@ -46,6 +46,20 @@ LAYOUTS = {
     "mixed": lambda t: [t, summary(t, "mean", id=len(t)).assign(label=t.label.sum())],
     "word alone": lambda t: [t, pd.DataFrame({"id": ["Итого"]})],
     "several": lambda t: [t, *(summary(t, how, id=how) for how in ("min", "mean", "std", "max"))],
+    "least and greatest": lambda t: [
+        t,
+        summary(t, "min", id="Min"),
+        summary(t, "max", id="Höchst"),
+    ],
+    "rounded mean": lambda t: [t, pd.DataFrame({"id": ["Total"], "age": round(t.age.mean())})],
+    "count of a category": lambda t: [
+        t,
+        pd.DataFrame({"id": ["Yhteensä"], "grade": (t.grade == "I").sum()}),
+    ],
+    "comments": lambda t: [
+        pd.DataFrame([["#STRING", *"ABCDE"], ["#1", *"11111"]], columns=[*t]),
+        t,
+    ],
     "on top": lambda t: [summary(t, "sum", id="All"), t],
     "subtotals": lambda t: subtotals(t, "sum"),
     "means of sites": lambda t: subtotals(t, "mean", id="Mittel"),
@@ -99,6 +113,9 @@ PATIENTS = {
     "codes": lambda t: pd.DataFrame([{"id": "P999", "age": 9999, "creat": 9999, "label": 1}]),
     "an id alone": lambda t: pd.DataFrame({"id": ["P999"]}),
     "placeholders": lambda t: pd.DataFrame([{"id": "P999", "age": "n.d.", "creat": "n.d."}]),
+    "called Max": lambda t: summary(t, "max", id="Max", site="east", grade="I"),
+    "called Min, with few values": lambda t: pd.DataFrame([{"id": "Min", "age": 33.5, "label": 0}]),
+    "an id with #": lambda t: t[:1].assign(id="#1"),
     "a rare grade": lambda t: t[:1].assign(id="unlisted", grade="IV", site=None),
 }
 

@@ -16,7 +16,7 @@ from secondsite.sites.photos.description import (
     image_description,
 )
 from secondsite.sites.records.description import Description, stay_description
-from secondsite.sites.selection import description_file, not_a_site, split_site_path
+from secondsite.sites.selection import PART_MARK, description_file, not_a_site, split_site_path
 from secondsite.sites.settings import S, read_toml
 from secondsite.sites.site import D, Site
 from secondsite.tables.names import normalised
@@ -118,12 +118,17 @@ def first_source(given: Sources) -> Any:
 
 
 def read_each(read: Callable[[Any], list[Site[D]]], given: Sources) -> list[Site[D]]:
-    """Read every source in order. A dict's key renames a source that holds a single site."""
+    """Read every source in order. A dict's key renames a source that holds a single site, and
+    messages call a data frame by it."""
     found = []
     for source in sources(given):
         sites = read(source.source if isinstance(source, _Named) else source)
         if isinstance(source, _Named) and len(sites) == 1:
-            sites = [replace(sites[0], name=source.name)]
+            has_place = isinstance(source.source, str | PathLike) or PART_MARK in source.name
+            place = (
+                sites[0].source if has_place or sites[0].source != sites[0].name else source.name
+            )
+            sites = [replace(sites[0], name=source.name, source=place)]
         found += sites
     return found
 

@@ -28,11 +28,14 @@ from secondsite.tables.table import Table
 
 PLAIN = {"0": 0.0, "1": 1.0, "false": 0.0, "true": 1.0, "no": 0.0, "yes": 1.0}
 # Patterns for the `words_of` a column in which 1 may mean that there was no event.
-CENSORING = r"\b(cnsr\w*|cens|censo?u?r\w*|zens\w*|gecensureerd)\b|cnsr|censor|删失|打ち?切|цензур"
+CENSORING = (
+    r"\b(\w*cens|cens(os|[dpre]fs|dss|flag|fl|ind)|(os|[dpre]fs|dss|ttp) ?cen|censo?u?r\w*|zens\w*"
+    r"|gecensureerd)\b|cnsr|censor|删失|打ち?切|цензур"
+)
 SURVIVING = (
-    r"\b(alive|living|surviv\w*|(event|disease|progression|relapse|recurrence) ?free|no event"
-    r"|lost|(ü|ue)berleb\w*|leb(t|end)|vivante?|survie|viv[oa]|s(uper|obre)viv\w*|levend|жив\w*"
-    r"|выж\w*)\b|生存|存活"
+    r"\b(\w*alive\w*|living|surv|surviv\w*|(event|disease|progression|relapse|recurrence) ?free"
+    r"|no event|lost|(ü|ue)berleb\w*|leb(t|end)|vivante?|survie|viv[oa]|s(uper|obre)viv\w*|levend"
+    r"|жив\w*|выж\w*)\b|生存|存活"
 )
 FEWEST_ABOVE_ZERO = 0.5  # of one outcome's times, beside the other's share
 MOST_WITHOUT_ENTRY = 0.05  # if more are blank, that probably means from the start
@@ -54,7 +57,12 @@ def words_of(name: str) -> str:
 
 def may_mark_no_event(column: str) -> bool:
     """Return whether a column's name suggests that its 1 means censored, or alive."""
-    return bool(re.search(f"{CENSORING}|{SURVIVING}", words_of(column)))
+    return _is_named(column, f"{CENSORING}|{SURVIVING}")
+
+
+def _is_named(column: str, pattern: str) -> bool:
+    """Return whether a name's words match a pattern. Digits part words, as in `alive1y`."""
+    return bool(re.search(pattern, words_of(re.sub(r"\d+", " ", column))))
 
 
 def labels_found(table: Table, column: str) -> set[str]:
@@ -65,6 +73,7 @@ def labels_found(table: Table, column: str) -> set[str]:
 def without_codes(table: Table, columns: Sequence[str], codes: Sequence[str]) -> Table:
     """Empty those cells of these columns that hold a code for a missing value."""
     wanted, emptied = set(map(canonical, codes)), {}
+    table = table.without_labelled(codes, columns)
     for column in columns if codes else ():
         text = table.text(column)
         found = [cell for cell in text.drop_nulls().unique() if canonical(cell) in wanted]
@@ -103,7 +112,7 @@ def require_direction(
 
     Without follow-up, survival can itself be the outcome whose risk is wanted.
     """
-    if not (may_mark_no_event(column) if followed else re.search(CENSORING, words_of(column))):
+    if not (may_mark_no_event(column) if followed else _is_named(column, CENSORING)):
         return
     events = [positive] if isinstance(positive, str) else positive or ()
     found = labels_found(table, column)
@@ -174,7 +183,7 @@ def endings(
 ) -> np.ndarray:
     """Return (N,) CENSORED, EVENT or COMPETING, and NaN where the label is missing."""
     require_direction(table, column, positive, followed=True)
-    if positive == "0" and re.search(CENSORING, words_of(column)):
+    if positive == "0" and _is_named(column, CENSORING):
         positive = ["0"]  # as in CDISC's CNSR, whose other codes are reasons for censoring
     rivals, cells = set(map(canonical, competing)), table.categories(column)
     is_list = bool(positive) and not isinstance(positive, str)

@@ -4,7 +4,8 @@ A code for an unknown time must not be read as a time. Rows with a blank are lef
 every risk if it happens to one outcome more than to the other.
 """
 
-from collections.abc import Sequence
+import re
+from collections.abc import Callable, Sequence
 from contextlib import suppress
 from dataclasses import replace
 from datetime import date
@@ -30,17 +31,28 @@ DATE_CODES = np.array(
 APART_DAYS = 5 * 365  # a date so far from all the others is no real one
 FEW = 5  # rows; fewer make no heap of one value, and no pattern of blanks
 NEIGHBOURS = 5  # values on either side, with which a heap is compared
+FEWEST_DISTINCT = 10  # fewer times may be planned visits, with gaps of any size between them
 
 CHANCE = 12.0  # a G statistic that blanks at random exceed once in 2,000 times
 LEAST_KEPT = 0.9  # one outcome must keep this much of the share that the other keeps
 
 
-def require_no_code(times: Times, source: str, column: str, fix: str) -> None:
-    """Refuse times that hold a usual code for a missing one. `fix` has {} for the code."""
+# Returns how each row's follow-up ended: 0 if censored, and NaN if unknown. It is seldom needed.
+Endings = Callable[[], np.ndarray | None]
+
+
+def require_no_code(
+    times: Times, source: str, column: str, fix: str, endings: Endings = lambda: None
+) -> None:
+    """Refuse times that hold a code for a missing one. `fix` has {} for the code.
+
+    For follow-up, the `endings` tell a code from the end of the study.
+    """
     found: tuple[str, int] | None = None
-    if not times.dated and (number := _code_among((times.hours / times.unit).round(4), False)):
-        found = f"{number[0]:g}", number[1]
-    elif (dates := times.as_dates()).dated and (day := _code_among(_days(dates), True)):
+    numbers = (times.hours / times.unit).round(4)
+    if not times.dated and (number := _code_among(numbers, False, endings)):
+        found = f"{number[0]:.15g}", number[1]
+    elif (dates := times.as_dates()).dated and (day := _code_among(_days(dates), True, endings)):
         found = f'"{np.datetime64(int(day[0]), "D")}"', day[1]
     if found:
         raise InputError(
@@ -67,24 +79,107 @@ def _days(dates: Times) -> np.ndarray:
     return np.floor(dates.hours / 24 + dates.zoned / 2)
 
 
-def _code_among(values: np.ndarray, dated: bool) -> tuple[float, int] | None:
-    """Return a usual code that lies apart from the other values or forms a heap, and its count."""
+def _code_among(values: np.ndarray, dated: bool, endings: Endings) -> tuple[float, int] | None:
+    """Return a code and its count. It is a usual one that lies apart from the other values or forms
+    a heap, or any heap that is far from them."""
     distinct, counts = np.unique(values[~np.isnan(values)], return_counts=True)
     coded = np.isin(distinct, DATE_CODES if dated else TIME_CODES)
     others, theirs = distinct[~coded], counts[~coded]
     for code, count in zip(distinct[coded], counts[coded], strict=True) if len(others) else ():
+        at = int(np.searchsorted(others, code))
+        near = theirs[max(at - NEIGHBOURS, 0) : at + NEIGHBOURS].max()
         if dated:
             apart = not others[0] - APART_DAYS < code < others[-1] + APART_DAYS
+            if _is_new_year(code):  # which also stands for a date of which only the year is known
+                alike = _is_new_year(others) & (abs(others - code) < NEIGHBOURS * 367)
+                near = theirs[alike].max(initial=near)
         else:
             factor = 1.25 if count > 1 or code > 100 else 2
             apart = code < 0 <= others[0] or code > max(factor * others[-1], 0)
-        at = int(np.searchsorted(others, code))
-        near = theirs[max(at - NEIGHBOURS, 0) : at + NEIGHBOURS]
-        # Planned visits and dates that give only the year make many heaps, and a code makes one.
-        heap = count >= FEW and count > 3 * near.max() and (theirs >= count).sum() < 3
-        if apart or (heap and (dated or abs(code) >= 99)):
+        # Planned visits make many heaps, and a code makes one.
+        heap = count >= FEW and count > 3 * near and (theirs >= count).sum() < 3
+        heap = heap and (dated or abs(code) >= 99)
+        if heap and not (dated or apart) and _follows_on(code, others):
+            events = np.inf if (ended := endings()) is None else (ended[values == code] > 0).sum()
+            heap = events > min(near + 1, count / 4)  # the last day has its share of events
+        if apart or heap:
             return float(code), int(count)
+    for at in _far_heaps(distinct, counts, dated):
+        if not _ends_study(distinct[at], values, dated, endings()):
+            return float(distinct[at]), int(counts[at])
     return None
+
+
+def _is_new_year(days: np.ndarray) -> np.ndarray:
+    dates = days.astype(np.int64).astype("datetime64[D]")
+    return dates == dates.astype("datetime64[Y]")
+
+
+def _follows_on(last: float, others: np.ndarray) -> bool:
+    """Return whether the sorted other times run up to this one, and none is later."""
+    spacing = np.diff(others[-FEWEST_DISTINCT:]).max(initial=0)
+    return bool(0 < last - others[-1] <= max(last / 20, 2 * spacing))
+
+
+def _repeats_digit(number: float) -> bool:
+    return bool(re.search(r"([1-9])\1\1|^(77|88|99)$", f"{number:.15g}".replace(".", "")))
+
+
+def _far_heaps(distinct: np.ndarray, counts: np.ndarray, dated: bool) -> list[int]:
+    """Return the places of the heaps that a wide gap parts from all but a few of the values."""
+    found = []
+    for sign in (1, -1) if dated else (1,):
+        places = np.arange(len(distinct))[::sign]
+        values = sign * distinct[places]
+        for first in range(max(len(values) - FEW, FEWEST_DISTINCT), len(values)):
+            last, beyond = values[first - 1], values[first]
+            if dated:
+                far = beyond - last > max(APART_DAYS, (last - values[0]) / 4)
+            else:
+                far = beyond > (1.25 if _repeats_digit(beyond) else 2) * last > 0
+            fewest = 2 if not dated and beyond > 3 * last else FEW
+            found += [int(at) for at in places[first:] if far and counts[at] >= fewest]
+    return found
+
+
+def _ends_study(time: float, values: np.ndarray, dated: bool, ended: np.ndarray | None) -> bool:
+    """Return whether a heap may be the planned end of a study whose events all came early.
+
+    It then holds no event, and most of the rows that have none.
+    """
+    if dated:
+        possible = ended is not None and time <= (date.today() - date(1970, 1, 1)).days
+    else:
+        possible = not _repeats_digit(time) and time < 10 * values[values < time].max()
+    ended, heap = np.zeros(len(values)) if ended is None else ended, values == time
+    most = 2 * heap.sum() > ((ended == 0) & ~np.isnan(values)).sum()
+    return bool(possible and most and not (ended[heap] > 0).any())
+
+
+def first_filled(columns: dict[str, np.ndarray], source: str, endings: Endings) -> np.ndarray:
+    """Return each row's follow-up from the first of these columns in which it has one.
+
+    A column of last contacts must not hide the later times in a column of events.
+    """
+    (name, time), *later = columns.items()
+    earlier = {name: ~np.isnan(time)}  # the rows whose time each column gives
+    for name, times in later:
+        filled, hidden = ~np.isnan(times), times > time
+        if hidden.any() and (ended := endings()) is not None and (ended > 0).any():
+            censored, given = ended == 0, filled & (times != 0)
+            kind = max(np.unique(ended[ended > 0]), key=lambda end: given[ended == end].mean())
+            of_events = given[censored].sum() <= (1 - LEAST_KEPT) * censored.sum()
+            for contact, rows in earlier.items() if of_events else ():
+                wrong = (rows & hidden & (ended == kind)).sum()
+                if wrong and 2 * (rows & censored).sum() > censored.sum():
+                    raise InputError(
+                        f"{source}: {name} is given for events, and for {wrong:,} of them it is "
+                        f"later than {contact}. The first column of follow_up that has a time "
+                        f"counts, so list {name} before {contact}."
+                    )
+        earlier[name] = filled & np.isnan(time)
+        time = np.where(earlier[name], times, time)
+    return time
 
 
 def unequal_blanks(

@@ -76,8 +76,8 @@ def read_table(
     require_sheet_applies(path, sheet)
     require_encoding(encoding)
     if path.suffix.lower() in STATISTICAL_SUFFIXES and path.is_file():
-        cells = statistical_cells(path, encoding)
-        return patients_only(_tidy(str(path), cells.columns, cells, 1))
+        cells, codes = statistical_cells(path, encoding)
+        return patients_only(replace(_tidy(str(path), cells.columns, cells, 1), codes=codes))
     content = read_bytes(path)
     if content.startswith(b"PAR1"):
         return patients_only(parquet_table(path, content))

@@ -50,8 +50,14 @@ _LEAPS = (30, 36, 48, 60, 72, 84, 96, 108, 120, 138, 150, 162, 186, 216, 240, 25
           312, 330, 348, 432, 468, 510, 546, 564)  # fmt: skip
 
 
-def statistical_cells(path: Path, encoding: str | None) -> pl.DataFrame:
-    """Return the file's cells. A value that the file declares as missing is null."""
+Codes = dict[str, float | str]  # by their value labels
+
+
+def statistical_cells(path: Path, encoding: str | None) -> tuple[pl.DataFrame, dict[str, Codes]]:
+    """Return the file's cells, and the codes of each column that is read as its value labels.
+
+    A value that the file declares as missing is null.
+    """
     require_extra("stats", "pyreadstat")
     import pyreadstat
 
@@ -74,14 +80,16 @@ def statistical_cells(path: Path, encoding: str | None) -> pl.DataFrame:
             f"{path} is damaged or cut short, or is not what its suffix says ({error}). Copy or "
             "save it again."
         ) from None
-    decoded, columns = _decoder(path, encoding), []
+    decoded, columns, codes = _decoder(path, encoding), [], {}
     for column in cells:
         name, form = column.name, about.original_variable_types.get(column.name) or ""
         of_codes = {decoded(code): decoded(word) for code, word in labels.get(name, {}).items()}
         if column.dtype == pl.String:
             column = column.replace({t: decoded(t).strip() or None for t in column.unique() if t})
             column = column.replace("", None)
-        column = _labelled(path.name, column.alias(decoded(name)), of_codes)
+        column, coded = _labelled(path.name, column.alias(decoded(name)), of_codes)
+        if coded:
+            codes[normalised(column.name.strip())] = coded
         columns.append(_timed(path, column, form) if column.dtype.is_numeric() else column)
     if suffix == ".por" and any(
         c.str.contains("\ufffd").any() for c in columns if c.dtype == pl.String
@@ -90,7 +98,7 @@ def statistical_cells(path: Path, encoding: str | None) -> pl.DataFrame:
             f"{path.name} has letters that a .por file cannot hold, so words that differ only in "
             "those are read as one. Save it as .sav."
         )
-    return pl.DataFrame(columns)
+    return pl.DataFrame(columns), codes
 
 
 def _encoding_options(path: Path, encoding: str | None) -> dict[str, str]:
@@ -151,7 +159,7 @@ def _catalogue_labels(path: Path, about: Any, options: dict[str, Any]) -> dict[s
     return {column: formats.get(name, {}) for column, name in about.variable_to_label.items()}
 
 
-def _labelled(source: str, cells: pl.Series, labels: dict[Any, str]) -> pl.Series:
+def _labelled(source: str, cells: pl.Series, labels: dict[Any, str]) -> tuple[pl.Series, Codes]:
     """Replace a column's codes by their labels, if all or nearly all of the codes have one.
 
     Otherwise the column is a measurement with a few remarks, such as 999 for "not done".
@@ -164,7 +172,7 @@ def _labelled(source: str, cells: pl.Series, labels: dict[Any, str]) -> pl.Serie
     }
     values = cells.drop_nulls().unique().sort().to_list() if labels else []
     if not (used := [value for value in values if value in labels]):
-        return cells
+        return cells, {}
     bare = [value for value in values if value not in labels]
     missing = [
         code
@@ -178,16 +186,16 @@ def _labelled(source: str, cells: pl.Series, labels: dict[Any, str]) -> pl.Serie
             f"{source}: only some values of {cells.name} have a label, so all stay as they are: "
             f"{remarks}. If these mean missing, list them under missing in site.toml."
         )
-        return cells
+        return cells, {}
     if missing:
         notice(
             f"{source}: {listed(map(_code, missing))} has no label in {cells.name}, whose other "
             "codes have, and is read as missing."
         )
     words = _told_apart(labels | {code: _code(code) for code in others})
-    return cells.replace_strict(
-        {code: words[code] for code in (*used, *others)}, default=None, return_dtype=pl.String
-    )
+    words = {code: words[code] for code in (*used, *others)}
+    cells = cells.replace_strict(words, default=None, return_dtype=pl.String)
+    return cells, {normalised(word): code for code, word in words.items()}
 
 
 def _told_apart(labels: dict[Any, str]) -> dict[Any, str]:

@@ -3,6 +3,7 @@
 They are known by their values, so they may be called anything, in any language, or nothing.
 """
 
+import re
 import warnings
 from collections.abc import Sequence
 from dataclasses import dataclass
@@ -12,7 +13,7 @@ import polars as pl
 
 from secondsite.errors import listed
 from secondsite.notices import exclude, notice
-from secondsite.tables.headings import MOST_COLUMNS, likeness, shape
+from secondsite.tables.headings import MOST_COLUMNS, is_comment, likeness, shape
 from secondsite.tables.numbers import NO_NUMBER, parse_numbers
 from secondsite.tables.table import Table
 
@@ -21,10 +22,17 @@ MOST_AT_END = 8  # rows of words or of summaries at either end of a table
 _SAMPLE = 1000  # the rows at each end that decide whether a longer table is searched
 _MARKS_TRIED = 3
 _MOST_MISSES = 3  # rows that have a mark and sum up nothing, before the search skips to the end
+_STATISTIC = re.compile(
+    r"(grand |overall )?(totals?|totale|totaal|sum|summe|somme|suma|gesamt|mean|average|avg|moyenne"
+    r"|mittel(wert)?|media|median[ae]?|min(imum)?|max(imum)?|sd|std|stdev|count|q[13]"
+    r"|итого|всего|среднее|合计|合計|总计|平均值?)[.:]?( \(.*\))?",
+    re.I,
+)
 
 
 def without_second_header(table: Table) -> Table:
-    """Leave out any rows of units or labels just under the header."""
+    """Leave out any comments, and rows of units or labels, just under the header."""
+    table = _without(table, _comments(table), "a comment")
     return _without(table, _rows_of_words(table, 1), "a second header")
 
 
@@ -36,7 +44,12 @@ def patients_only(table: Table, known: Sequence[int] = ()) -> Table:
     table = without_second_header(table)
     table = _without(table, np.flatnonzero(np.isin(table.lines, known)), "a total or a mean")
     table = _without(table, _rows_of_words(table, -1), "a note or an empty total")
-    return _without(table, _summaries(table), "a total or a mean")
+    rows = _summaries(table)
+    rest = np.delete(np.arange(len(table)), rows) if len(rows) else None
+    for direction in (-1, 1):
+        named = _named_statistics(table if rest is None else table.take(rest), direction)
+        rows = np.union1d(rows, named if rest is None else rest[named])
+    return _without(table, rows, "a total or a mean")
 
 
 def _without(table: Table, rows: np.ndarray, what: str) -> Table:
@@ -48,6 +61,32 @@ def _without(table: Table, rows: np.ndarray, what: str) -> Table:
     )
     exclude(table.name, what, len(rows), "row")
     return table.take(np.isin(np.arange(len(table)), rows, invert=True))
+
+
+def _comments(table: Table) -> np.ndarray:
+    """Return the first rows, if they alone start as comments do and none could be a patient."""
+    cells = table.cells[:100, :MOST_COLUMNS]
+    if not (len(cells) and isinstance(cells[0, 0], str) and is_comment([cells[0, 0]])):
+        return np.empty(0, int)
+    rows = [["" if cell is None else str(cell) for cell in row] for row in cells.rows()]
+    others = [row for row in rows if not is_comment(row)]
+    count = len(rows) - len(others)
+    if len(others) < FEWEST_ROWS or rows[count:] != others:
+        return np.empty(0, int)
+    columns = [{cell for cell in column if shape(cell)} for column in zip(*others, strict=True)]
+
+    def is_foreign(row: list[str]) -> bool:
+        pairs = [
+            (c, column) for c, column in zip(row[1:], columns[1:], strict=True) if c and column
+        ]
+        if any(shape(cell) != "9" for cell, _ in pairs):
+            return _only_words(row[1:]) and not likeness(["", *row[1:]], others)[0]
+        if any(not re.search(r"\d", "".join(column)) for _, column in pairs):
+            return True  # a number where all others have a word
+        same = len(pairs) > 1 and {cell for cell, _ in pairs} == {row[0].lstrip("#/%!* ")}
+        return same and any(len(column) > 10 and cell not in column for cell, column in pairs)
+
+    return np.arange(next((n for n in range(count) if not is_foreign(rows[n])), count))
 
 
 def _rows_of_words(table: Table, direction: int) -> np.ndarray:
@@ -114,6 +153,69 @@ def _summaries(table: Table) -> np.ndarray:
         described = _described(cells, table)
         found = _search(described) or [len(table) - 1 - r for r in _search(described.reversed())]
     return np.sort(np.array(found, int))
+
+
+def _named_statistics(table: Table, direction: int) -> np.ndarray:
+    """Return the rows at the top, or with -1 at the bottom, that a word marks and that hold nothing
+    but statistics of the others, such as their least values or their rounded means.
+
+    A patient can have such numbers, so the word must name a statistic or stand among ids.
+    """
+    cells = table.cells[:, :MOST_COLUMNS].select(~pl.selectors.by_dtype(pl.Binary, pl.Object))
+    if len(cells) <= MOST_AT_END + FEWEST_ROWS or cells.width < 2:
+        return np.empty(0, int)
+    places = np.array([n if direction > 0 else len(cells) - 1 - n for n in range(MOST_AT_END + 1)])
+    *rows, inner = ([str(cell or "") for cell in row] for row in cells[places].rows())
+    keyed = "9" in shape(inner[0])  # the first column may be one of ids
+
+    def is_marked(row: list[str]) -> bool:
+        worded = keyed and shape(row[0]) and "9" not in shape(row[0])
+        return bool(worded or any(map(_STATISTIC.fullmatch, row)))
+
+    if not (count := next((n for n, row in enumerate(rows) if not is_marked(row)), len(rows))):
+        return np.empty(0, int)
+    with warnings.catch_warnings(), np.errstate(all="ignore"):
+        warnings.simplefilter("ignore")  # of columns with no number
+        described = _described(cells, table)
+        places = places[:count]
+        places = places[: np.r_[described.codes[places].any(1), True].argmax()]
+        others = np.ones(len(cells), bool)
+        others[places] = False
+        numbers, kept = described.numbers[others], cells.filter(others)
+        has_ids = keyed and kept.to_series().n_unique() == len(kept)
+        found = []
+        for place, row in zip(places, rows, strict=False):
+            named = [at for at, cell in enumerate(row) if _STATISTIC.fullmatch(cell)]
+            among_ids = has_ids and described.words[place, 0]
+            counted = any(  # such as the number of "yes"
+                cell.isdigit() and int(cell) > 1 and int(cell) in column.unique_counts()
+                for cell, column, word in zip(row, kept, described.words[place], strict=True)
+                if word
+            )
+            each, alone = _explained(described.numbers[place], numbers)
+            in_key = keyed and 0 in named and described.words[place, 0]
+            in_key &= has_ids or not re.match("min|max", row[0], re.I)  # which a dose may be
+            if (alone and (named or among_ids)) or (each and (in_key or (among_ids and counted))):
+                found.append(place)
+    return np.array(found, int)
+
+
+def _explained(row: np.ndarray, others: np.ndarray) -> tuple[bool, bool]:
+    """Return whether each of a row's numbers is some statistic of its column, and whether one
+    statistic gives them all, of which two are rare in their columns."""
+    if not (known := ~np.isnan(row)).any():
+        return True, False
+    value, others = row[known], others[:, known]
+    mean, spread = np.nanmean(others, axis=0), np.nanstd(others, axis=0, ddof=1)
+    rounded = np.vstack([mean, spread, np.nanquantile(others, [0.25, 0.5, 0.75], axis=0)])
+    counts = (~np.isnan(others)).sum(0)
+    exact = np.vstack([np.nanmin(others, 0), np.nanmax(others, 0), np.nansum(others, 0), counts])
+    step = np.where(np.isin(value, (0, 1)), 0, _last_digit(value))
+    near = np.abs(rounded - value) <= step / 2 + 1e-9
+    fits = np.vstack([near, np.isclose(exact, value, rtol=1e-6)])
+    rare = (others == value).sum(0) < counts / 5
+    usual = fits[[0, -4, -3]]  # the mean, the least and the greatest
+    return bool(fits.any(0).all()), bool(usual.all(1).any() and rare.sum() >= 2)
 
 
 def _described(cells: pl.DataFrame, table: Table) -> _Cells:

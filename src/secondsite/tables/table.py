@@ -1,7 +1,7 @@
 """Give a table's cells as text, numbers or categories, with errors that name the file and line."""
 
 from collections import Counter
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from functools import cached_property
 from pathlib import Path
@@ -34,6 +34,7 @@ class Table:
     locate: Callable[[int], str] | None = None  # for a table joined from many files
     other_marks: Counter[str] = field(default_factory=Counter)  # `decimal_marks` of other chunks
     categorical: frozenset[str] = frozenset()  # the columns that a frame or a file stores as such
+    codes: Mapping[str, Mapping[str, float | str]] = field(default_factory=dict)  # by value label
 
     def __len__(self) -> int:
         return len(self.lines)
@@ -59,6 +60,19 @@ class Table:
         other = ~text.str.to_lowercase().str.replace_all("\xa0", " ").is_in(lower)
         kept = pl.when(other).then(text).name.keep()
         return replace(self, cells=self.cells.with_columns(kept)) if words else self
+
+    def without_labelled(self, codes: Sequence[float | str], columns: Sequence[str]) -> "Table":
+        """Empty those cells of these columns that show the value label of one of these codes."""
+        wanted = {str(code).removesuffix(".0").casefold() for code in codes}
+        emptied = {}
+        for column in self.codes.keys() & set(columns):
+            labels = [
+                label
+                for label, code in self.codes[column].items()
+                if str(code).removesuffix(".0").casefold() in wanted
+            ]
+            emptied[column] = self.cells[column].replace(labels, None)
+        return replace(self, cells=self.cells.with_columns(**emptied)) if emptied else self
 
     def tolerate(self, rows: np.ndarray, what: str, error: Callable[[int], InputError]) -> None:
         """Give a notice of a few faulty rows, or raise the first one's `error` if there are many.

@@ -30,7 +30,7 @@ from secondsite.tables.labels import (
     without_codes,
     without_label_codes,
 )
-from secondsite.tables.missingness import require_no_code, without_dates
+from secondsite.tables.missingness import first_filled, require_no_code, without_dates
 from secondsite.tables.numbers import likely_codes
 from secondsite.tables.table import Table
 from secondsite.tables.times import TimeReader, Times, not_a_time, timestamps
@@ -141,17 +141,19 @@ class RoleColumns:
 
     def _follow_up(self) -> Times | None:
         """Return each stay's time from the first column of follow-up in which it has one."""
-        each = [self._stay_time(*held, whole_days=True) for held in self.follow_up_columns()]
+        columns = self.follow_up_columns()
+        if not (each := [self._stay_time(*held, whole_days=True, ends=True) for held in columns]):
+            return None
         filled = [times for times in each if not np.isnan(times.hours).all()] or each
         if len({(times.as_dates().dated, times.zoned) for times in filled}) > 1:
             raise InputError(
                 f"{self.main.table.source}: the columns of follow_up must all be durations, or all "
                 "be dates with a zone or without one."
             )
-        hours = np.full(len(self.ids), np.nan)
-        for times in filled:
-            hours = np.where(np.isnan(hours), times.hours, hours)
-        return replace(filled[0], hours=hours) if filled else None
+        names = self.description.columns.follow_ups or [FOLLOW_UP]
+        by_name = {name: times.hours for name, times in zip(names, each, strict=True)}
+        hours = first_filled(by_name, self.main.table.source, self.stay_labels)
+        return replace(filled[0], hours=hours)
 
     def _read_start_of_cohort(self, raw: RawStays) -> None:
         """Read the date at which each row begins, or count its follow-up from a number."""
@@ -341,15 +343,21 @@ class RoleColumns:
         self.roles.setdefault((part.table.source, title), role)
         return part, column
 
-    def _stay_time(self, part: StayRows, column: str, *, whole_days: bool = False) -> Times:
-        """Read a column that gives one time for each stay, such as its start."""
+    def _stay_time(
+        self, part: StayRows, column: str, *, whole_days: bool = False, ends: bool = False
+    ) -> Times:
+        """Read a column that gives one time for each stay, such as its start. With `ends`, that is
+        the end of its follow-up."""
         whole_days |= self.description.step == VISIT
         times = times_in(part.table, column, self.clock, self.description, whole_days=whole_days)
         times = replace(times, hours=self._by_stay(part, column, times.hours))
-        self._require_no_code(times, part.table, column)
+        self._require_no_code(times, part.table, column, ends=ends)
         return times
 
-    def _require_no_code(self, times: Times, table: Table, column: str) -> None:
+    def _require_no_code(
+        self, times: Times, table: Table, column: str, *, ends: bool = False
+    ) -> None:
         """The published databases have no such codes, and their dates are shifted by centuries."""
         if not self.description.published:
-            require_no_code(times, table.source, column, "missing = [{}] to site.toml")
+            labels = self.stay_labels if ends else lambda: None
+            require_no_code(times, table.source, column, "missing = [{}] to site.toml", labels)

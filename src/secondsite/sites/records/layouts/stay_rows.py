@@ -80,7 +80,7 @@ class StayIndex:
         else:
             main, self._id = with_id(main, description)
         self.roles[self._id] = "id"
-        main, static = main.without(description.missing_words), None
+        main, static = _without_missing(main, description), None
         if self.timed:
             main, static = split_off_untimed(main, description, self._id, time, long)
         main = self._filtered(main)
@@ -118,7 +118,7 @@ class StayIndex:
                 "Name the column that both have, as id under [columns] in a site.toml."
             )
         column = table.find(self._id) or require_role(table, self.description, "id")
-        table = table.without(self.description.missing_words)
+        table = _without_missing(table, self.description)
         table, times = _with_filled(table, table.ids(column)), None
         self.roles[column] = "id"
         time = find_role(table, self.description, "time") if may_be_timed and self.timed else None
@@ -236,6 +236,21 @@ class StayIndex:
         if date := find_role(table, self.description, "date"):
             self.roles[date] = "date"
         return self.clock.with_dates(table, column, date, times)
+
+
+def _without_missing(table: Table, description: Description) -> Table:
+    """Empty the words for a missing value, and the value labels of the codes for one.
+
+    A code does not apply to a column that names things, and the label has a rule for 0 and 1.
+    """
+    spared = {
+        table.find(name)
+        for role in ("id", "patient", "site", "split", "variable", "label")
+        for name in (getattr(description.columns, role), *description.names_for(role))
+        if name
+    }
+    columns = [column for column in table.cells.columns if column not in spared]
+    return table.without(description.missing_words).without_labelled(description.missing, columns)
 
 
 def _with_filled(table: Table, cells: pl.Series) -> Table:
