@@ -13,6 +13,7 @@ from secondsite.sites.features import FeatureRows
 from secondsite.sites.overlap import new_at_external, new_when_left_out
 from secondsite.sites.records.reader import StayReader
 from secondsite.sites.site import Site, equal_pairs
+from secondsite.sites.sources import read_each
 
 LABS = [f"lab{k}" for k in range(6)]
 
@@ -116,6 +117,12 @@ def test_an_overlap_is_refused_by_its_share_of_a_site(each, count, refused):
                 search()
         else:
             assert {len(site.data) for site in search()} <= {1000 - count, each - count}
+
+
+def test_the_refusal_calls_frames_by_their_keys():
+    frames = dict(zip("ab", with_copies(trial(1, 200), 50).iter_slices(100), strict=True))
+    with pytest.raises(InputError, match=r"patient\(s\) of b .* patients of a,"):
+        new_when_left_out(read_each(StayReader(), frames))
 
 
 def test_a_partial_copy_of_a_table_with_few_values_is_refused():

@@ -49,6 +49,12 @@ def test_the_end_of_a_study_is_no_code(end, scale):
     assert not np.isnan(read(table).labels).any()
 
 
+@pytest.mark.parametrize(("nines", "blanks"), [(2, 0), (60, 60)])
+def test_a_code_of_one_digit_is_a_time_unless_it_forms_a_heap(nines, blanks):
+    table = CLEAN.with_columns(pl.when(ROW >= nines).then(TIME).otherwise(9))
+    assert np.isnan(read(table, missing=9).labels).sum() == blanks
+
+
 def test_a_study_may_end_long_after_its_last_event():
     table = CLEAN.with_columns(follow_up=pl.when(DIED).then(1 + TIME % 100).otherwise(365))
     assert not np.isnan(read(table).labels).any()

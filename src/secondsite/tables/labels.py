@@ -21,7 +21,7 @@ from secondsite.metrics.censoring import (
     followed_within,
 )
 from secondsite.notices import notice
-from secondsite.tables.missingness import require_both_outcomes, unequal_blanks
+from secondsite.tables.missingness import is_ordinary, require_both_outcomes, unequal_blanks
 from secondsite.tables.names import normalised
 from secondsite.tables.numbers import NO_NUMBER
 from secondsite.tables.table import Table
@@ -227,6 +227,18 @@ def endings(
 def codes_of_times(missing: Sequence[str | float]) -> list[str]:
     """Return the codes for a missing value as text, but for 0, which is a time."""
     return [code for code in map(str, missing) if canonical(code) != "0"]
+
+
+def without_time_codes(table: Table, column: str, missing: Sequence[str | float]) -> Table:
+    """Empty the times that are codes for a missing value.
+
+    A code of one digit is meant for other columns, if it is no commoner than the times around it.
+    """
+    codes = codes_of_times(missing)
+    if digits := [code for code in codes if re.fullmatch(r"\d", canonical(code))]:
+        times = table.text(column).cast(pl.Float64, strict=False).to_numpy()
+        codes = [c for c in codes if c not in digits or not is_ordinary(float(canonical(c)), times)]
+    return without_codes(table, [column], codes)
 
 
 def checked_follow_up(

@@ -110,6 +110,16 @@ def _code_among(values: np.ndarray, dated: bool, endings: Endings) -> tuple[floa
     return None
 
 
+def is_ordinary(time: float, times: np.ndarray) -> bool:
+    """Return whether a time lies well within the others, and forms no heap there."""
+    distinct, counts = np.unique(times[~np.isnan(times) & (times != time)], return_counts=True)
+    at = int(np.searchsorted(distinct, time))
+    if len(distinct) - at < FEWEST_DISTINCT:
+        return False
+    near = counts[max(at - NEIGHBOURS, 0) : at + NEIGHBOURS].max()
+    return bool((times == time).sum() <= max(FEW - 1, 3 * near))
+
+
 def _is_new_year(days: np.ndarray) -> np.ndarray:
     dates = days.astype(np.int64).astype("datetime64[D]")
     return dates == dates.astype("datetime64[Y]")

@@ -22,13 +22,13 @@ from secondsite.tables.durations import UNITS
 from secondsite.tables.labels import (
     binary_labels,
     canonical,
-    codes_of_times,
     endings,
     labels_found,
     require_direction,
     require_positive,
     without_codes,
     without_label_codes,
+    without_time_codes,
 )
 from secondsite.tables.missingness import first_filled, require_no_code, without_dates
 from secondsite.tables.numbers import likely_codes
@@ -43,7 +43,7 @@ def times_in(
     table: Table, column: str, clock: TimeReader, description: Description, *, whole_days: bool
 ) -> Times:
     """Read a column of times that has a role, with NaN for each code for a missing value."""
-    table = without_codes(table, [column], codes_of_times(description.missing))
+    table = without_time_codes(table, column, description.missing)
     times, wrong = clock.read(table, column, whole_days=whole_days)
     if len(wrong):
         raise not_a_time(table, column, wrong[0])
