@@ -51,7 +51,7 @@ def test_the_end_of_a_study_is_no_code(end, scale):
 
 @pytest.mark.parametrize(("nines", "blanks"), [(2, 0), (60, 60)])
 def test_a_code_of_one_digit_is_a_time_unless_it_forms_a_heap(nines, blanks):
-    table = CLEAN.with_columns(pl.when(ROW >= nines).then(TIME).otherwise(9))
+    table = CLEAN.with_columns(pl.when(nines <= ROW).then(TIME).otherwise(9))
     assert np.isnan(read(table, missing=9).labels).sum() == blanks
 
 
