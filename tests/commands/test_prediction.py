@@ -42,5 +42,5 @@ def test_a_notebook_shows_tables(trained, hospitals):
         secondsite.forecast(trained.model, hospitals[2], steps=1, paths=2),
         secondsite.inspect(hospitals[2]),
     )
-    for result, heading in zip(results, ("alarm", "lower", "Median"), strict=True):
+    for result, heading in zip(results, ("alarm", "lower", "Read as"), strict=True):
         assert re.search(rf"<table.*<th[^>]*>{heading}<", result._repr_html_(), re.DOTALL)
