@@ -150,9 +150,7 @@ INTERVALS = VISITS.select(
 ROLES = {"patient": "subject", "follow_up": "bis"}
 
 
-@pytest.mark.parametrize(
-    "columns", [{}, {"start": "von"}, {"id": "subject", "time": "von"}, {"entry": "von"}]
-)
+@pytest.mark.parametrize("columns", [{}, {"start": "von"}, {"id": "subject", "time": "von"}])
 def test_intervals_are_a_patients_visits(columns):
     data = read(INTERVALS.sample(fraction=1, shuffle=True, seed=0), columns=ROLES | columns)
     assert data.digest() == read(VISITS, step="visit").digest()
@@ -190,6 +188,84 @@ def test_intervals_are_no_predictions_and_two_eyes_are_no_intervals():
         read(eyes, columns={"patient": "patient", "start": "start"}).digest()
         == read(CLEAN).digest()
     )
+
+
+def test_the_start_of_intervals_is_no_entry():
+    with pytest.raises(InputError, match="entry has no use"):
+        read(INTERVALS, columns=ROLES | {"entry": "von"})
+
+
+@pytest.mark.parametrize("key", ["id", "patient"])
+def test_a_model_of_intervals_reads_new_patients(key):
+    def site(table):
+        return describe_site(table, **DAYS, columns={key: "subject", "follow_up": "bis"})
+
+    model = secondsite.Regression().fit(site(INTERVALS))
+    known = model.predict_risks(site(INTERVALS))
+    unfinished = INTERVALS.drop("bis", "label")
+    for new in (site(unfinished), unfinished):
+        np.testing.assert_allclose(model.predict_risks(new)["risk"], known["risk"], rtol=1e-5)
+    first = INTERVALS.filter(von=0)
+    risks = model.predict_risks(site(first))["risk"]
+    np.testing.assert_allclose(risks, known.filter(time=0)["risk"], rtol=1e-5)
+    with pytest.raises(InputError, match="a risk for each visit"):
+        model.predict_risks(site(first.drop("von")))
+
+
+@pytest.mark.parametrize("key", ["pid", "USUBJID", "ptnum"])
+def test_intervals_are_found_by_a_key_of_another_name(key):
+    table = INTERVALS.rename({"subject": key}).with_row_index("id")
+    assert read(table, columns={"follow_up": "bis"}).digest() == read(VISITS, step="visit").digest()
+    with pytest.raises(InputError, match=f"rows of a {key} are intervals"):
+        validate(table, follow_up="bis")
+
+
+@pytest.mark.parametrize(
+    ("table", "message"),
+    [
+        (INTERVALS.drop("von"), "bis rises within each subject"),
+        (INTERVALS.with_columns(bis=pl.col("bis") - pl.col("von")), "begin at von and last for"),
+    ],
+)
+def test_pieces_of_a_follow_up_are_refused(table, message):
+    table = table.sample(fraction=1, shuffle=True, seed=0)
+    with pytest.raises(InputError, match=message):
+        read(table, columns=ROLES)
+    with pytest.raises(InputError, match=message):
+        validate(table, **ROLES)
+
+
+def test_a_patients_admissions_are_whole_follow_ups_although_only_the_last_ends_in_death():
+    table = CLEAN.with_columns(patient=ROW // 2, label=DIED & (ROW % 2 == 1))
+    assert len(read(table, columns={"patient": "patient"})) == len(CLEAN)
+
+
+@pytest.mark.parametrize(("name", "options"), [("start", {}), ("t0", {"start": "t0"})])
+def test_validate_counts_from_a_start_as_a_site_does(name, options, undrawn):
+    table = CLEAN.with_columns((ROW % 200).alias(name), follow_up=TIME + ROW % 200)
+    assert validate(table, **options) == validate(CLEAN)
+
+
+@pytest.mark.parametrize(
+    ("time", "status"), [("time", "DEATH_EVENT"), ("time", "label"), ("futime", "label")]
+)
+def test_survival_data_that_would_be_misread_gets_a_draft(time, status):
+    table = CLEAN.rename({"follow_up": time, "label": status}).with_row_index("id")
+    with pytest.raises(InputError, match="name it as follow_up") as error:
+        secondsite.inspect(table)
+    columns = tomllib.loads(error.value.template)["columns"]
+    assert columns == {"id": "id", "label": status, "follow_up": time}
+    assert len(read_site(describe_site(table, ignore=time)).data) == len(CLEAN)
+
+
+@pytest.mark.parametrize(
+    ("time", "status"), [("futime", "fustat"), ("OS.time", "OS"), ("survival_months", "status")]
+)
+def test_survival_data_with_no_label_gets_a_notice(time, status):
+    (notices,) = secondsite.inspect(
+        CLEAN.rename({"follow_up": time, "label": status})
+    ).notices.values()
+    assert any(f"follow_up and {status} as label" in text for text in notices)
 
 
 @pytest.mark.parametrize(

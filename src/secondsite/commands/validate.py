@@ -60,6 +60,7 @@ def validate(
     min_cell_count: int | None = None,
     entry: str | None = None,
     sheet: str | None = None,
+    start: str | None = None,
 ) -> Report:
     """Evaluate any model's predictions, and write a report.
 
@@ -107,6 +108,8 @@ def validate(
         entry: The column with the time at which each patient began to be followed, if that is after
             the time 0 from which the risks count. This is delayed entry, or left truncation.
         sheet: The sheet to read in each Excel workbook, if there are several.
+        start: The column with the time from which each risk counts, if it is not named "start". It
+            is on the clock of the follow-up, and is subtracted from that.
 
     Returns:
         The report, with its folder, its summary and the contents of `metrics.json`.
@@ -138,6 +141,7 @@ def validate(
         missing=codes(missing),
         follow_up=names(follow_up or ()),
         entry=entry,
+        start=start,
         horizon=horizon,
         competing=codes(competing),
     )

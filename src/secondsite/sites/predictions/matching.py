@@ -14,6 +14,7 @@ from secondsite.sites.predictions.reading import (
     described,
     read_predictions,
     require_distinct,
+    start_column,
     stated_horizon,
 )
 from secondsite.sites.predictions.table import KEYS, Predictions
@@ -56,11 +57,13 @@ def read_against(
         missing=columns.missing,
     )
     has_label = _has(table, theirs.label or "label")
-    if columns.follow_up and all(map(table.find, columns.follow_up)):
+    start = start_column(first_table, columns)
+    if columns.follow_up and all(map(table.find, filter(None, (*columns.follow_up, start)))):
         theirs = replace(
             theirs,
             follow_up=columns.follow_up,
             entry=columns.entry and table.find(columns.entry),
+            start=start,
             horizon=first.horizon,
             competing=columns.competing,
         )

@@ -17,7 +17,14 @@ from secondsite.sites.predictions.table import (
     YEARS_COLUMN,
     Predictions,
 )
-from secondsite.sites.records.layouts.roles import continuing_column, likely_entry, record_numbers
+from secondsite.sites.records.layouts.role_columns import MOST_LATER
+from secondsite.sites.records.layouts.roles import (
+    continuing_column,
+    holds_dates,
+    likely_entry,
+    repeating_records,
+    require_whole_follow_ups,
+)
 from secondsite.sites.records.visit_grid import SPARSE_HOURS
 from secondsite.tables.durations import HOUR_MS, UNITS
 from secondsite.tables.labels import (
@@ -74,6 +81,7 @@ class Columns:
     missing: Sequence[str] = ()  # codes for a missing value
     follow_up: Sequence[str] = ()  # the first that is filled; the label says how it ended
     entry: str | None = None  # when each row begins to be at risk
+    start: str | None = None  # the time 0, on the clock of the follow-up
     horizon: float | None = None
     competing: Sequence[str] = ()  # the labels of a competing event
 
@@ -106,7 +114,9 @@ def read_predictions(table: Table, columns: Columns, threshold: float | None) ->
     alarms = _alarms(table, alarm, risks) if alarm and outcome.task == "binary" else None
     found = Predictions(outcome, keys, labels, risks, alarms, threshold, is_score=columns.is_score)
     if horizon := columns.horizon:
-        _require_no_intervals(table, columns, time)
+        if not _is_ours(table, columns):
+            _require_no_intervals(table, columns, time, ending)
+        time, entry = _from_start(table, columns, time, entry)
         follow_up = checked_follow_up(
             time, ending, entry, horizon, table.name, table.where, keys["site"]
         )
@@ -437,7 +447,7 @@ def _with_usual_follow_up(table: Table, columns: Columns) -> Columns:
             f"event. To allow for that, give `follow_up='{time}'` and `horizon=T`."
         )
     if bool(columns.follow_up) != bool(columns.horizon) or (
-        (columns.competing or columns.entry) and not columns.horizon
+        (columns.competing or columns.entry or columns.start) and not columns.horizon
     ):
         raise InputError(
             "For censored data, give both `follow_up=COL` and `horizon=T`, in that column's unit."
@@ -452,9 +462,7 @@ def _read_follow_up(
     if outcomes > 1:
         raise InputError("`follow_up` is for one event. Name its column of risks with `risk`.")
     label = table.require(columns.label or "label", "Name the column of outcomes with `label`.")
-    time = np.full(len(table), np.nan)
-    for name in columns.follow_up:
-        time = np.where(np.isnan(time), _durations(table, name, "follow_up", columns), time)
+    time = _ends(table, columns)
     labelled = without_label_codes(table, label, columns.missing)
     ending = endings(labelled, label, columns.positive, columns.competing)
     return (
@@ -462,6 +470,14 @@ def _read_follow_up(
         ending,
         _durations(table, columns.entry, "entry", columns) if columns.entry else None,
     )
+
+
+def _ends(table: Table, columns: Columns) -> np.ndarray:
+    """Return each row's time from the first column of follow-up in which it has one."""
+    time = np.full(len(table), np.nan)
+    for name in columns.follow_up:
+        time = np.where(np.isnan(time), _durations(table, name, "follow_up", columns), time)
+    return time
 
 
 def _durations(table: Table, name: str, option: str, columns: Columns) -> np.ndarray:
@@ -475,27 +491,76 @@ def _durations(table: Table, name: str, option: str, columns: Columns) -> np.nda
     return values
 
 
-def _require_no_intervals(table: Table, columns: Columns, time: np.ndarray) -> None:
-    """Refuse rows that are successive intervals of one follow-up, and give a notice of a column
-    that looks like a delayed entry."""
+def _is_ours(table: Table, columns: Columns) -> bool:
+    """Return whether the follow-up is that of our own predictions.csv."""
     stop = table.require(columns.follow_up[0])
-    if table.find(FOLLOW_UP_COLUMNS[0]) == stop and stated_horizon(table):
-        return
-    who = table.find(*filter(None, [columns.patient, *PATIENT_NAMES, columns.id, "id"]))
-    keys = [key for key in (who, table.find(columns.site or "site")) if key]
-    if who and (
-        start := continuing_column(
-            table, record_numbers(table, keys), stop, Times(time), TimeReader()
-        )
-    ):
+    return table.find(FOLLOW_UP_COLUMNS[0]) == stop and bool(stated_horizon(table))
+
+
+def start_column(table: Table, columns: Columns) -> str | None:
+    """Return the column from which follow-up counts. As in a site, one that is only named start
+    must hold numbers on the clock of the follow-up."""
+    if columns.start:
+        return table.require(columns.start, "Name its column with `start`.")
+    others = map(table.find, filter(None, (*columns.follow_up, columns.entry, columns.time)))
+    start = table.find("start")
+    if not (start and columns.follow_up) or start in others or _is_ours(table, columns):
+        return None
+    found = without_codes(table, [start], codes_of_times(columns.missing)).parsed(start)
+    if holds_dates(table.cells[start]) or len(found.wrong) or not (found.values > 0).any():
+        return None
+    return start if (found.values > _ends(table, columns)).mean() <= MOST_LATER else None
+
+
+def _from_start(
+    table: Table, columns: Columns, time: np.ndarray, entry: np.ndarray | None
+) -> tuple[np.ndarray, np.ndarray | None]:
+    """Count the follow-up and any entry from the start, or give a notice of a likely one."""
+    stop = table.require(columns.follow_up[0])
+    if not (column := start_column(table, columns)):
+        if not (columns.entry or _is_ours(table, columns)) and (found := likely_entry(table, stop)):
+            notice(
+                f"{table.name}: everyone counts as followed from the time 0. If follow-up begins "
+                f"at {found}, give `start='{found}'` for risks from then, or `entry='{found}'` for "
+                "risks from the time 0."
+            )
+        return time, entry
+    if columns.entry and table.find(columns.entry) == column:
         raise InputError(
-            f"{table.source}: the rows of a {who} are intervals from {start} to {stop}, and not "
-            f"each a whole follow-up. Give every row the time from its {start} to the end of that "
-            "patient's last interval, and the label of that one."
+            f"{column} is both `start` and `entry`. As start, the risks count from it. As entry, "
+            "they count from the time 0 before it. Keep one."
         )
-    if not columns.entry and (start := likely_entry(table, stop)):
+    start = _durations(table, column, "start", columns)
+    if len(later := np.flatnonzero(start > time)):
+        raise InputError(
+            f"{table.where(later[0])}: {column} is after the end of follow-up, as it is in "
+            f"{len(later):,} row(s). If {stop} already counts from it, remove that column."
+        )
+    if not (columns.start or columns.entry):
         notice(
-            f"{table.name}: everyone counts as followed from the time 0. If follow-up begins at "
-            f"{start}, give `entry='{start}'` for risks from the time 0, or subtract it from "
-            f"{stop} for risks from then."
+            f"{table.name}: follow-up and the horizon count from each row's {column}. For risks "
+            f"from the time 0 before it, with delayed entry, give `entry='{column}'`."
         )
+    return (time - start).round(9), None if entry is None else (entry - start).round(9)
+
+
+def _require_no_intervals(
+    table: Table, columns: Columns, time: np.ndarray, ending: np.ndarray
+) -> None:
+    """Refuse rows that are successive intervals of one follow-up."""
+    stop, label = table.require(columns.follow_up[0]), table.find(columns.label or "label")
+    patient = table.find(*filter(None, [columns.patient, *PATIENT_NAMES]))
+    known = list(filter(None, [patient, table.find(columns.id or "id")]))
+    within = list(filter(None, [table.find(columns.site or "site")]))
+    taken = (stop, label, table.find(columns.risk or "risk"))
+    free = [] if patient else [c for c in table.cells.columns if c not in taken]
+    day = UNITS["days"]  # any unit will do for numbers, and this one suits a start that is a date
+    ends, clock = Times(time * day, unit=day), TimeReader(day)
+    for key, record in repeating_records(table, known, within, free):
+        if start := continuing_column(table, record, stop, ends, clock, guessed=key not in known):
+            raise InputError(
+                f"{table.source}: the rows of a {key} are intervals from {start} to {stop}, and "
+                f"not each a whole follow-up. Give every row the time from its {start} to the end "
+                "of that patient's last interval, and the label of that one."
+            )
+        require_whole_follow_ups(table, key, record, stop, ends, ending > 0, clock)

@@ -4,7 +4,9 @@ This is the start-stop, or counting process, form of survival data. A row's valu
 its start, and its label says how it ended.
 """
 
+from collections.abc import Sequence
 from dataclasses import replace
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -12,16 +14,65 @@ import polars as pl
 from secondsite.errors import InputError
 from secondsite.notices import notice
 from secondsite.sites.records.description import Description
+from secondsite.sites.records.dictionary import UNUSED
 from secondsite.sites.records.layouts.role_columns import endings_in, times_in
-from secondsite.sites.records.layouts.roles import continuing_column, find_role, record_numbers
+from secondsite.sites.records.layouts.roles import (
+    continuing_column,
+    find_role,
+    repeating_records,
+    require_whole_follow_ups,
+    successive_rows,
+)
 from secondsite.sites.records.raw import FOLLOW_UP
+from secondsite.sites.records.stays import VISIT
 from secondsite.tables.durations import UNITS
 from secondsite.tables.table import Table
 from secondsite.tables.times import TimeReader, not_a_time
 
 _BEGINNINGS = ("time", "start", "entry")  # the roles in which the intervals' start may be named
-MOST_INTERVALS = 50  # of the average patient, in a table that names none
 SLACK = 1e-6  # hours
+
+
+def with_known_start(
+    table: Table, others: Sequence[Table], description: Description
+) -> Description:
+    """Return a description that takes its time from the same column as the model, or the sites
+    before it, if they have visits with follow-up.
+
+    New patients may have one interval each, or no end and label yet, so their rows alone do not
+    show which column that is. `others` are the site's other tables.
+    """
+    named, known = description.columns, description.followed
+    if not known or description.step != VISIT or named.time:
+        return description
+    roles = named.by_name()
+    entries = (
+        (column, description.known_entry(column))
+        for column in table.cells.columns
+        if roles.get(column.casefold(), "start") == "start"
+    )
+    start = next((column for column, entry in entries if entry and entry.type == "time"), None)
+    if not start or find_role(table, description, "time"):
+        return description
+    columns: dict[str, Any] = {"time": start} | (
+        {"start": None} if start.casefold() in roles else {}
+    )
+    update: dict[str, Any] = {}
+    stay, patient = (find_role(table, description, role) for role in ("id", "patient"))
+    entry = description.known_entry(stay) if stay else None
+    if patient and not named.eye and (not (stay or named.id) or (entry and entry.type == UNUSED)):
+        columns["id"] = patient
+        update["ignore"] = (*description.ignore, *filter(None, [stay]))
+    outcome = (
+        *named.follow_ups,
+        *([named.label] if named.label else description.names_for("label")),
+    )
+    if named.follow_up and not any(one.find(*outcome) for one in (table, *others)):
+        columns |= {FOLLOW_UP: None, "label": None}
+        update |= {"horizon": None, "competing": (), "positive": None}
+    if known.time_unit and not description.has_time_unit:
+        update["time_unit"] = known.time_unit
+    return description.model_copy(update=update | {"columns": named.model_copy(update=columns)})
 
 
 def as_visits(table: Table, description: Description) -> tuple[Table, Description] | None:
@@ -36,38 +87,48 @@ def as_visits(table: Table, description: Description) -> tuple[Table, Descriptio
     stay, patient, *within = (
         find_role(table, description, role) for role in ("id", "patient", "site", "eye")
     )
-    first = table.cells.columns[
-        0
-    ]  # with neither, the intervals themselves may show it to be the id
-    unnamed = (
-        not (stay or patient) and description.uses(first) and not description.is_variable(first)
-    )
-    guessed = unnamed and MOST_INTERVALS * table.cells[first].n_unique() >= len(table)
-    for key in filter(None, (stay, patient, first if guessed else None)):
-        if (record := record_numbers(table, [key, *filter(None, within)])).max() + 1 < len(table):
+    label = find_role(table, description, "label")
+    given = {role: find_role(table, description, role) for role in _BEGINNINGS}
+    known, beginnings = list(filter(None, (stay, patient))), list(filter(None, given.values()))
+    free = [
+        column
+        for column in ([] if patient or named.id else table.cells.columns)
+        if column not in (stop, label, *beginnings)
+        and description.uses(column)
+        and not description.is_variable(column)
+    ]
+    clock = TimeReader(UNITS[description.time_unit], description.day_first, description.zone)
+    for key, record in repeating_records(table, known, list(filter(None, within)), free):
+        if pl.DataFrame([record, table.text(stop)]).drop_nulls().n_unique() <= record.max() + 1:
+            continue
+        ends = times_in(table, stop, clock, description, whole_days=True)
+        start = continuing_column(
+            table, record, stop, ends, clock, beginnings, guessed=key not in known
+        )
+        if not start and label and not given["time"]:
+            ended = endings_in(table, label, description) > 0
+            require_whole_follow_ups(table, key, record, stop, ends, ended, clock)
+        if start := start or (given["start"] if key == stay and not given["time"] else None):
             break
     else:
         return None
-    if pl.DataFrame([record, table.text(stop)]).drop_nulls().n_unique() <= record.max() + 1:
-        return None
-    clock = TimeReader(UNITS[description.time_unit], description.day_first, description.zone)
-    ends = times_in(table, stop, clock, description, whole_days=True)
-    given = {role: find_role(table, description, role) for role in _BEGINNINGS}
-    start = continuing_column(table, record, stop, ends, clock, list(filter(None, given.values())))
-    if not (start := start or (given["start"] if key == stay and not given["time"] else None)):
-        return None
+    if start == given["entry"]:
+        raise InputError(
+            f"{table.source}: the rows of a {key} are intervals from {start} to {stop}, and each "
+            f"risk counts from its {start}, so entry has no use. Remove it. For the risk from the "
+            f"time 0, keep one row for each {key}, with the first {start} and the last {stop}."
+        )
 
     begins = times_in(table, start, clock, description, whole_days=True)
     if len(unknown := np.flatnonzero(np.isnan(begins.hours))):
         raise not_a_time(table, start, unknown[0])
     order = np.lexsort((ends.hours, begins.hours, record))
-    earlier, later = (rows[np.diff(record[order]) == 0] for rows in (order[:-1], order[1:]))
+    earlier, later = successive_rows(record, ends.hours, begins.hours)
     if len(unknown := earlier[np.isnan(ends.hours[earlier])]):
         raise not_a_time(table, stop, unknown[0])
     gaps = begins.hours[later] - ends.hours[earlier]
     # Where both ends are whole days, an interval may begin on the day after the last one's end.
     longest = 24 if ends.dated or description.time_unit == "days" else 0
-    label = find_role(table, description, "label")
     ended = endings_in(table, label, description)[earlier] > 0 if label else earlier < 0
     faults = {
         f"{stop} is before {start}. Correct it.": np.flatnonzero(ends.hours < begins.hours),

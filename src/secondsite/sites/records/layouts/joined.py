@@ -20,10 +20,16 @@ from secondsite.sites.records.layouts.role_columns import AGE, RoleColumns
 from secondsite.sites.records.layouts.roles import (
     STAY_TIME_ROLES,
     find_role,
+    likely_follow_ups,
+    likely_statuses,
     require_role,
 )
 from secondsite.sites.records.layouts.stay_rows import StayIndex, StayRows
-from secondsite.sites.records.layouts.untimed import FEWEST_RISES
+from secondsite.sites.records.layouts.untimed import (
+    FEWEST_RISES,
+    check_survival_columns,
+    needs_follow_up,
+)
 from secondsite.sites.records.raw import FOLLOW_UP, RawStays, Readings
 from secondsite.sites.records.variables import raise_or_defer
 from secondsite.tables.table import Table
@@ -207,8 +213,10 @@ class JoinedTables(RoleColumns):
                 )
         else:
             columns, stay = variables(main), self.main.stay
+            if not raw.stay_times.keys() & {FOLLOW_UP, "event_time"}:
+                self._check_survival_data(columns)
             raw.readings = column_readings(main, columns, description, stay, static=False)
-            if self.timed and (copies := _note_repeats(self.main, self._index.time)).any():
+            if self.timed and (copies := _note_repeats(self.main)).any():
                 raw.readings = [_without(one, copies) for one in raw.readings]
         for part in self.statics:
             columns = variables(part.table)
@@ -218,6 +226,30 @@ class JoinedTables(RoleColumns):
         listed_apart = (p for p in self.parts[::-1] if not (self.value and p is self._index.static))
         tables, unused_why = [p.table for p in listed_apart], "it is in the table of outcomes"
         raw.dictionary[:0] = column_entries(tables, roles, reasons, unused_why, description)
+
+    def _check_survival_data(self, variables: list[str]) -> None:
+        """Keep a follow-up that was not named from being read as a predictor, or as the time within
+        a stay. Beside a model or an earlier site, the layout is theirs."""
+        description, table = self.description, self.main.table
+        held = self._holder("label")
+        label, known = held[2] if held else None, any(map(description.known_levels, variables))
+        if not self.timed:
+            if not known:
+                check_survival_columns(table, description, variables, label)
+            return
+        time = self._index.time
+        one_each = len(self.ids) == len(table) >= FEWEST_RISES
+        if not one_each or description.columns.time or table.cells[time].n_unique() == 1:
+            return
+        is_meant = known or description.step or description.length or description.at is not None
+        status = label or next(iter(likely_statuses(table)), None)
+        if status and not is_meant and likely_follow_ups(table, [time]):
+            raise needs_follow_up(table, time, status, "name it as time or list it under ignore")
+        notice(
+            f"{table.name}: {time} is read as the time within a stay, but every stay has one row. "
+            "If it says how long each patient was followed, name it as follow_up under [columns] "
+            "in site.toml, and give a horizon. If it has no use, list it under ignore."
+        )
 
     def _events(
         self, roles: dict[tuple[str, str], str], entries: list[Entry]
@@ -294,17 +326,9 @@ def _without(one: Readings, rows: np.ndarray) -> Readings:
     return replace(one, values=np.where(rows, np.nan, one.values))
 
 
-def _note_repeats(part: StayRows, clock: str) -> np.ndarray:
+def _note_repeats(part: StayRows) -> np.ndarray:
     """Give notices of the rows that repeat a stay and time, and mark the exact copies."""
     table, copies = part.table, np.zeros(len(part.table), bool)
-    if (
-        part.stay.max(initial=0) + 1 == len(table) >= FEWEST_RISES
-        and table.cells[clock].n_unique() > 1
-    ):
-        notice(
-            f"{table.name}: {clock} is read as the time within a stay, but every stay has one row. "
-            f"If each row is a patient, list {clock} under ignore in site.toml."
-        )
     if len(repeats := part.timeline().repeats()):
         copies = table.cells.select(~pl.struct(pl.all()).is_first_distinct()).to_series().to_numpy()
         if copies.any():

@@ -11,7 +11,7 @@ from secondsite.errors import InputError, listed
 from secondsite.sites.records.description import Description
 from secondsite.sites.records.dictionary import UNUSED, Entry
 from secondsite.sites.records.layouts import meds
-from secondsite.sites.records.layouts.intervals import as_visits
+from secondsite.sites.records.layouts.intervals import as_visits, with_known_start
 from secondsite.sites.records.layouts.joined import JoinedTables, by_eye
 from secondsite.sites.records.layouts.physionet import (
     read_physionet2012,
@@ -85,6 +85,7 @@ def joined(
         encoding=description.encoding,
         sheet=description.sheet_of("data"),
     )
+    description = with_known_start(main, list(filter(None, (static, outcomes))), description)
     visits = as_visits(main, description)
     main, as_read = visits or (main, description)
     raw = JoinedTables(*by_eye(main, static, outcomes, as_read)).read(wanted)

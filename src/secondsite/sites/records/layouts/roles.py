@@ -4,7 +4,7 @@ For a table whose columns have unknown names, write a `site.toml` of guesses to 
 """
 
 import re
-from collections.abc import Collection, Iterable, Sequence
+from collections.abc import Collection, Iterable, Iterator, Sequence
 from contextlib import suppress
 from functools import partial
 from itertools import chain
@@ -32,17 +32,22 @@ _NAMES = {
     "time": r"\b(time|hour|date|offset|when)",
 }
 _UNIT = "(day|week|month|year)s?"
-_STATUS = r"\b(status|dead|deceased|fustat|delta)\b"
+_ENDPOINT = "os|pfs|dfs|rfs|dss|efs"
+_STATUS = rf"\b(status|dead|deceased|fustat|delta)\b|^({_ENDPOINT})$"
 _FOLLOW_UP = rf"follow ?up( time| {_UNIT})?|fu ?time"
+_SURVIVAL = rf"^({_ENDPOINT}|fu|surv|(overall )?survival|follow ?up) ?(time|{_UNIT})\b"
 _DURATION = (  # which is a follow-up only where each patient has one row
-    rf"\b(time|{_UNIT}) (to|until)\b|^(os|pfs|dfs|rfs|dss|efs|fu|surv|survival|event|follow ?up) ?"
-    rf"(time|{_UNIT})\b"
+    rf"\b(time|{_UNIT}) (to|until)\b|{_SURVIVAL}|^event ?(time|{_UNIT})\b"
     rf"|^(time( {_UNIT})?|{_UNIT}|survival|duration|tte|aval|(t ?)?stop|exit|time ?2)$"
 )
+_NO_PREDICTOR = rf"{_SURVIVAL}|^(tte|survival)$|\b(to|until) (death|event|last (follow|contact))"
+_KEY = r"id$|(\b|pt|pat|subj)(no|nr|num|number|key)$|^(pt|pat|subj|participant)$"
 _TO_EVENT = "death|event|surv|^os"
 _ENTRY = rf"(t ?)?(start|begin|entry|enter)( time| {_UNIT})?|(time|{_UNIT}) (at |of |to )?entry|t0"
 FEWEST_LINKS = 5  # between intervals, to know their start by its values alone
 MOST_COMPARED = 1000  # such links
+MOST_INTERVALS = 50  # of the average patient, in a table that names none
+CHANCE = 0.001  # a pattern that is less likely than this is no accident
 MOST_LISTED = 100  # variables
 
 
@@ -87,6 +92,77 @@ def record_numbers(table: Table, keys: Sequence[str]) -> np.ndarray:
     )
 
 
+def repeating_records(
+    table: Table, known: Sequence[str], within: Sequence[str], free: Sequence[str]
+) -> Iterator[tuple[str, np.ndarray]]:
+    """Yield each column that may be the key of a patient's rows, with their record numbers.
+
+    That is the first of the `known` keys that repeats. If none does, it is any of the `free`
+    columns that is named like a key or, with no known key, is among the table's first two.
+    """
+    for key in known:
+        if (record := record_numbers(table, [key, *within])).max() + 1 < len(table):
+            yield key, record
+            return
+    leading = [] if known else table.cells.columns[:2]
+    likely = [c for c in free if c in leading or re.search(_KEY, words_of(c))]
+    for key in [c for c in likely if c not in (*known, *within)][:5]:
+        cells = table.cells[key]
+        if not cells.dtype.is_nested() and 1 < len(table) / cells.n_unique() <= MOST_INTERVALS:
+            yield key, record_numbers(table, [key, *within])
+
+
+def successive_rows(record: np.ndarray, *times: np.ndarray) -> tuple[np.ndarray, np.ndarray]:
+    """Return each row that has a later one in its record, and that row. The last `times` rank
+    first."""
+    order = np.lexsort((*times, record))
+    same = np.diff(record[order]) == 0
+    return order[:-1][same], order[1:][same]
+
+
+def require_whole_follow_ups(
+    table: Table,
+    key: str,
+    record: np.ndarray,
+    stop: str,
+    ends: Times,
+    ended: np.ndarray,
+    clock: TimeReader,
+) -> None:
+    """Refuse rows that are pieces of one follow-up, although no column continues `stop`.
+
+    Such rows have an event, which `ended` marks, only in the last of a record. They are in the
+    order of `stop`, or of a start from which `stop` counts.
+    """
+    evidence = np.log(np.bincount(record)[record[ended]]).sum()  # against each being last by chance
+    if evidence < -np.log(CHANCE) or np.bincount(record, ended).max() > 1:
+        return
+    earlier, later = successive_rows(record, ends.hours)
+    if not ended[earlier].any() and (ends.hours[later] > ends.hours[earlier]).mean() > 0.9:
+        raise InputError(
+            f"{table.source}: {stop} rises within each {key}, and only the last row has an event, "
+            "so the rows are intervals of one follow-up. Give each its start in a column, with no "
+            f"gaps between them, or keep one row for each {key} with the whole follow-up."
+        )
+    names = [c for c in table.cells.columns if c != stop and not table.cells[c].dtype.is_nested()]
+    likely = (c for c in names if re.fullmatch(_ENTRY, words_of(c)))
+    for start in dict.fromkeys([*likely, *names[:5]]):
+        try:
+            begins = clock.read(table, start, whole_days=True)[0].hours
+        except InputError:  # its cells are no times
+            continue
+        earlier, later = successive_rows(record, begins)
+        steps = begins[later] - begins[earlier]
+        gaps = (steps - ends.hours[earlier]) / ends.unit
+        joined = (steps > 0) & np.isin(gaps.round(1), (0, 1))
+        if not ended[earlier].any() and joined.mean() > 0.9:
+            raise InputError(
+                f"{table.source}: the rows of a {key} are intervals that begin at {start} and last "
+                f"for {stop}, and not each a whole follow-up. Give the end of each, which is "
+                f"{start} plus {stop}, as follow_up."
+            )
+
+
 def continuing_column(
     table: Table,
     record: np.ndarray,
@@ -94,14 +170,16 @@ def continuing_column(
     ends: Times,
     clock: TimeReader,
     named: Sequence[str] = (),
+    *,
+    guessed: bool = False,
 ) -> str | None:
     """Return the column at which most of a record's rows begin where the one before has ended.
 
     `ends` are the times in the column `stop`. A row may also begin one day or one unit later. If a
-    column of numbers is not `named` for a role but has a name like a start, it may leave any gap.
+    column of numbers is not `named` for a role but has a name like a start, it may leave any gap,
+    unless the records themselves are `guessed`.
     """
-    order = np.lexsort((ends.hours, record))
-    earlier, later = (rows[np.diff(record[order]) == 0] for rows in (order[:-1], order[1:]))
+    earlier, later = successive_rows(record, ends.hours)
     names = [c for c in table.cells.columns if c != stop and not table.cells[c].dtype.is_nested()]
     likely = [c for c in (*named, *names) if c in named or re.fullmatch(_ENTRY, words_of(c))]
     before, after = (
@@ -118,7 +196,7 @@ def continuing_column(
         with suppress(InputError):  # its cells are no times
             begins = clock.read(table, column, whole_days=True)[0].hours
             gaps, lengths = begins[later] - ends.hours[earlier], ends.hours - begins
-            any_gap = column in likely and column not in named
+            any_gap = column in likely and column not in named and not guessed
             longest = 24 if ends.dated else np.inf if any_gap else ends.unit
             joined = (gaps > -1e-6) & (gaps <= longest)
             if joined.mean() > 0.5 and (lengths > 0).mean() > 0.5 and (lengths < 0).mean() < 0.05:
@@ -206,8 +284,7 @@ def _guesses(table: Table) -> tuple[dict[str, str], list[str]]:
     times = [*named("time"), *(name for name in names if holds_dates(cells[name]))]
     first = (c for c in names[:1] if c != table.find("site") and c not in times)
     guess("id", (c for c in first if _identifies(table, c, [*times, *names[1:5]])))
-    statuses = [c for c in names if re.search(_STATUS, words_of(c)) or may_mark_no_event(c)]
-    labels = {c: table.categories(c).drop_nulls().n_unique() for c in (*named("label"), *statuses)}
+    labels = _likely_labels(table)
     guess("label", (c for c, count in labels.items() if count <= 2))
     stay = found.get("id")
     repeats = stay and cells[stay].n_unique() < len(cells)
@@ -237,6 +314,31 @@ def _guesses(table: Table) -> tuple[dict[str, str], list[str]]:
             return found, follow_up
     guess("time", times)
     return found, [found["follow_up"]] if "follow_up" in found else []
+
+
+def _likely_labels(table: Table) -> dict[str, int]:
+    """Return the columns that are named like a label or a status, with their numbers of values."""
+    names = table.cells.columns
+    statuses = (c for c in names if re.search(_STATUS, words_of(c)) or may_mark_no_event(c))
+    likely = (*named_like(table, "label"), *statuses)
+    return {c: table.categories(c).drop_nulls().n_unique() for c in likely}
+
+
+def likely_statuses(table: Table) -> list[str]:
+    """Return the columns that by their names and their values may say how a follow-up ended."""
+    return [column for column, count in _likely_labels(table).items() if 1 <= count <= 3]
+
+
+def likely_follow_ups(table: Table, columns: Iterable[str]) -> list[str]:
+    """Return those of the columns that may say how long each row was followed, likeliest first."""
+    named = (c for c in columns if re.search(f"{_DURATION}|^({_FOLLOW_UP})$", words_of(c)))
+    found = (c for c in named if not holds_dates(table.cells[c]) and _lasts(table, c))
+    return sorted(found, key=lambda column: not is_survival_time(column))
+
+
+def is_survival_time(column: str) -> bool:
+    """Return whether a duration's name shows that it is not known at the time of prediction."""
+    return bool(re.search(_NO_PREDICTOR, words_of(column)))
 
 
 def _identifies(table: Table, column: str, clocks: list[str]) -> bool:

@@ -14,9 +14,13 @@ from secondsite.sites.records.description import Description
 from secondsite.sites.records.layouts.roles import (
     UnknownLayout,
     find_role,
+    is_survival_time,
+    likely_follow_ups,
+    likely_statuses,
     named_like,
     template,
 )
+from secondsite.sites.records.raw import FOLLOW_UP
 from secondsite.tables.table import Table
 
 ROW_NUMBER = "\0row"  # the column that stands in for the id of a cohort table that has none
@@ -66,7 +70,14 @@ def check_cohort_table(
     Ids may repeat from one value of the column `site` to the next.
     """
     named = [role for role in _TIME_ROLES if getattr(description.columns, role)]
-    if timing := named + [key for key in _TIME_SETTINGS if getattr(description, key) is not None]:
+    timing = named + [key for key in _TIME_SETTINGS if getattr(description, key) is not None]
+    if timing == ["step"] and description.followed and description.followed.timed:
+        raise InputError(
+            f"{table.source} has no column 'time', but the model has a risk for each visit. Give "
+            "each row the time at which it begins, such as 0, and name that as time under "
+            "[columns] in site.toml."
+        )
+    if timing:
         raise InputError(
             f"{table.source} has no column 'time', so it has no use for {listed(timing)}. Name its "
             "time under [columns] in site.toml, or remove that setting if each row is a patient."
@@ -86,6 +97,38 @@ def check_cohort_table(
             f"{table.name}: {sign}. If that is a patient's time, name both under [columns] in "
             "site.toml, or one patient's rows may be in both training and the internal test."
         )
+
+
+def check_survival_columns(
+    table: Table, description: Description, variables: list[str], label: str | None
+) -> None:
+    """Lead to `follow_up` where a cohort's `variables` hold a time beside a status.
+
+    With a `label`, such a time would be a predictor, and those who were lost would count as free
+    of the event. So it is refused if its name leaves no doubt.
+    """
+    unknown = (c for c in variables if not description.is_variable(c) and c.casefold() != FOLLOW_UP)
+    if not (times := likely_follow_ups(table, unknown)):
+        return
+    if label and is_survival_time(times[0]):
+        raise needs_follow_up(table, times[0], label, "list it under ignore or predictors")
+    statuses = (c for c in likely_statuses(table) if label in (None, c) and c.casefold() != "label")
+    if status := next(statuses, None):
+        notice(
+            f"{table.name}: {times[0]} is read as a predictor. If it says how long each patient "
+            f"was followed, name it as follow_up and {status} as label under [columns] in a "
+            "site.toml, and give a horizon; `secondsite describe` prints one to start from."
+        )
+
+
+def needs_follow_up(table: Table, time: str, status: str, otherwise: str) -> UnknownLayout:
+    return UnknownLayout(
+        f"{table.source} has {time} beside {status}, and a row for each patient, as survival data "
+        f"has. If {time} says how long each was followed, name it as follow_up under [columns] in "
+        "a site.toml, and give a horizon; `secondsite inspect` prints one to start from. If not, "
+        f"{otherwise} there.",
+        template(replace(table, cells=table.cells.drop(ROW_NUMBER, strict=False))),
+    )
 
 
 def _require_one_row_each(
