@@ -88,7 +88,8 @@ def test_a_doubt_about_time_is_always_told():
     with pytest.raises(InputError, match="day rises within each record_id"):
         read_site(visits)
     assert "day rises within each record_id" in said_of(describe_site(visits, predictors=["age"]))
-    assert "list time under ignore" in said_of(ONE.with_columns(id=pl.int_range(200), time="age"))
+    unlabelled = ONE.with_columns(id=pl.int_range(200), time="age").drop("label")
+    assert "every stay has one row" in said_of(unlabelled)
 
 
 HABITS = pl.when(smoker=1).then(pl.lit("Yes")).when(stage="ii").then(pl.lit("former"))
