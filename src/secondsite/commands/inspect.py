@@ -66,7 +66,7 @@ def inspect(
 
 def _inspect_records(sites: Sources, positive: str | None) -> Inspection:
     """Describe each site. The sites of one export share their dictionary and their notices."""
-    reader, read, site_notices, exports = StayReader(positive), [], [], {}
+    reader, read, site_notices, exports = StayReader(positive), list[Site[Stays]](), [], {}
     for source in sources(sites):
         with keep_notices(quietly=True):
             parts = _read(reader, source)

@@ -165,7 +165,7 @@ class Card:
         total = totals_of(each)(SiteCounts.patients, self.trained_at)
         if rounded:
             limit = max(self.min_patients, self.min_cell_count)
-            total = np.r_[1, -rounded_down(-total[1:], limit)]
+            total = np.array([1, *(-rounded_down(-int(count), limit) for count in total[1:])])
         self.add_counts(total)
         for site in sites:
             self.remember(SeenSite(site.name, site.public_digest, site.simulated, True, whole))

@@ -423,9 +423,9 @@ class Description(SiteSettings):
         if linked and self.sheet:
             raise ValueError("beside [stays], each table names its own sheet")
         in_folder = isinstance(self.data, str | PathLike) and Path(self.data).is_dir()
-        for role in ("static", "outcomes"):
-            if self.sheet_of(role) and getattr(self, role) is None and not in_folder:
-                raise ValueError(f"sheet names one for {role}, so name its workbook as {role} too")
+        for key in ("static", "outcomes"):
+            if self.sheet_of(key) and getattr(self, key) is None and not in_folder:
+                raise ValueError(f"sheet names one for {key}, so name its workbook as {key} too")
         of_rows = self.columns.model_dump(include={"time", "date", "variable", "value", "unit"})
         if linked and (role := next((role for role in of_rows if of_rows[role]), None)):
             raise ValueError(f"beside [stays], each table of measurements names its own {role}")

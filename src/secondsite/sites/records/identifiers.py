@@ -58,7 +58,7 @@ def are_id_numbers(values: np.ndarray) -> bool:
     usual = np.median(counts)
     if (counts == usual).mean() >= 0.9:  # as for two eyes, which share their patient's values too
         counts = np.maximum(1, counts // usual)
-    ties, expected = counts @ (counts - 1) / 2, _expected_ties(distinct, counts)
+    ties, expected = float(counts @ (counts - 1) / 2), _expected_ties(distinct, counts)
     if _too_few(ties, expected):
         return True
     flat = np.mean(((values - values.mean()) / values.std()) ** 4) <= FLAT

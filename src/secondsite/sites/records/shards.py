@@ -449,5 +449,7 @@ def _load(entry: Path) -> tuple[UncutSite, _About]:
     )
     split = stays["split"].to_numpy() if "split" in stays.columns else None
     site = Site("", "", data, about.simulated, split, about.layout, about.dictionary)
-    cuts = {key: stays[key] for key in ("period", "site") if key in stays.columns}
+    cuts: dict[str, pl.Series] = {
+        key: stays[key] for key in ("period", "site") if key in stays.columns
+    }
     return UncutSite(site, np.ones(len(data), bool), cuts, about.tallies), about

@@ -166,8 +166,8 @@ def _with_unit_and_codes(
         rest = values[~coded & ~np.isnan(values)]
         codes, counts = np.unique(values[coded], return_counts=True)
         apart = (codes < rest.min(initial=np.inf)) | (codes > rest.max(initial=-np.inf))
-        often = counts >= description.min_patients
-        entry = replace(entry, missing=tuple(codes[apart & often].tolist()) * bool(len(rest)))
+        common = counts >= description.min_patients
+        entry = replace(entry, missing=tuple(codes[apart & common].tolist()) * bool(len(rest)))
     return entry
 
 
