@@ -169,7 +169,7 @@ def test_real_sepsis_is_learned_from_a_part_of_hospital_a(real_data, tmp_path):
     measures = {key: entry["value"] for key, entry in run.metrics["sites"]["A"].items()}
     assert measures["auroc"] > 0.72
     assert measures["next_rmse_MAP"] < measures["carried_rmse_MAP"]
-    assert any("EtCO2" in notice for notice in run.metrics["notices"])
+    assert [e["column"] for e in run.metrics["dictionary"] if "empty" in e["reason"]] == ["EtCO2"]
 
 
 def challenge_utility(label, hour, alarm):

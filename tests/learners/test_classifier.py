@@ -23,7 +23,12 @@ from secondsite import ImageClassifier, InputError, Regression, Trees, Twin, loa
 from secondsite.learners.scikit_learn import ScikitLearn
 
 pytestmark = pytest.mark.usefixtures("rough_fisher", "large_batches", "few_paths")
-LEARNERS = [Regression(), Trees(), Twin(epochs=2), ScikitLearn(LogisticRegression(max_iter=999))]
+LEARNERS = [
+    Regression(),
+    Trees(),
+    Twin(epochs=2, learning_rate=0.01),
+    ScikitLearn(LogisticRegression(max_iter=999)),
+]
 TABLE = cohort(900)
 X, Y, SITE = TABLE.drop("site", "label"), TABLE["label"].to_numpy(), TABLE["site"].to_numpy()
 NUMBERS = X.select("age", "pressure", "marker").to_numpy()

@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import polars as pl
@@ -31,7 +32,6 @@ from secondsite.tables.labels import (
     binary_labels,
     canonical,
     checked_follow_up,
-    codes_of_times,
     endings,
     labels_found,
     require_direction,
@@ -39,9 +39,12 @@ from secondsite.tables.labels import (
     require_positive,
     without_codes,
     without_label_codes,
+    without_time_codes,
 )
 from secondsite.tables.missingness import (
     LEAST_KEPT,
+    Endings,
+    first_filled,
     require_both_outcomes,
     require_no_code,
     unequal_blanks,
@@ -461,33 +464,34 @@ def _read_follow_up(
     """Return the (N,) length of each row's follow-up, how it ended, and any delayed entry."""
     if outcomes > 1:
         raise InputError("`follow_up` is for one event. Name its column of risks with `risk`.")
+    ending, time = _endings(table, columns), _ends(table, columns)
+    entry = _durations(table, columns.entry, "entry", columns) if columns.entry else None
+    return time, ending, entry
+
+
+def _endings(table: Table, columns: Columns) -> np.ndarray:
     label = table.require(columns.label or "label", "Name the column of outcomes with `label`.")
-    time = _ends(table, columns)
     labelled = without_label_codes(table, label, columns.missing)
-    ending = endings(labelled, label, columns.positive, columns.competing)
-    return (
-        time,
-        ending,
-        _durations(table, columns.entry, "entry", columns) if columns.entry else None,
-    )
+    return endings(labelled, label, columns.positive, columns.competing)
 
 
 def _ends(table: Table, columns: Columns) -> np.ndarray:
     """Return each row's time from the first column of follow-up in which it has one."""
-    time = np.full(len(table), np.nan)
-    for name in columns.follow_up:
-        time = np.where(np.isnan(time), _durations(table, name, "follow_up", columns), time)
-    return time
+    ended = partial(_endings, table, columns)
+    times = {n: _durations(table, n, "follow_up", columns, ended) for n in columns.follow_up}
+    return first_filled(times, table.source, ended)
 
 
-def _durations(table: Table, name: str, option: str, columns: Columns) -> np.ndarray:
+def _durations(
+    table: Table, name: str, option: str, columns: Columns, ended: Endings = lambda: None
+) -> np.ndarray:
     column = table.require(name, f"Name its column with `{option}`.")
     if table.cells[column].dtype.is_temporal() or looks_dated(table.text(column)):
         raise InputError(
             f"{table.source}: {column} must be a number, such as the days since the prediction."
         )
-    values = without_codes(table, [column], codes_of_times(columns.missing)).numbers(column)
-    require_no_code(Times(values), table.source, column, "`missing={}`")
+    values = without_time_codes(table, column, columns.missing).numbers(column)
+    require_no_code(Times(values), table.source, column, "`missing={}`", ended)
     return values
 
 
@@ -506,7 +510,7 @@ def start_column(table: Table, columns: Columns) -> str | None:
     start = table.find("start")
     if not (start and columns.follow_up) or start in others or _is_ours(table, columns):
         return None
-    found = without_codes(table, [start], codes_of_times(columns.missing)).parsed(start)
+    found = without_time_codes(table, start, columns.missing).parsed(start)
     if holds_dates(table.cells[start]) or len(found.wrong) or not (found.values > 0).any():
         return None
     return start if (found.values > _ends(table, columns)).mean() <= MOST_LATER else None
