@@ -386,10 +386,11 @@ def _require_levels(
     setting: str,
     variable: str,
 ) -> None:
-    """Refuse to rename a level that does not occur, unless its new name is known already."""
+    """Refuse to rename a level that does not occur, unless the levels are known already."""
     found = {normalised(spelling).casefold() for spelling in spellings}
     absent = [old for old, new in rename.items() if old not in found and new not in known]
-    for wrong in () if description.published else absent:
+    explained = description.published or (known and found - set(rename) <= known)
+    for wrong in () if explained else absent:
         cause = f"{setting} names the level {wrong!r}, which {variable} does not have."
         raise_or_defer(Level(variable, wrong), InputError(f"{cause} {suggestion(wrong, found)}"))
 
