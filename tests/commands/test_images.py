@@ -8,6 +8,7 @@ import numpy as np
 import onnxruntime
 import polars as pl
 import pytest
+import shortcuts
 import timm
 import torch
 from builders import trained_part, write
@@ -44,7 +45,7 @@ def demo(shared):
     def refuse(*_):
         raise AssertionError("the demo is to run offline")
 
-    with pytest.MonkeyPatch.context() as patch:
+    with pytest.MonkeyPatch.context() as patch, shortcuts.undrawn(), shortcuts.rough_fisher():
         patch.setattr(socket.socket, "connect", refuse)
         return shared("image-demo", lambda folder: secondsite.demo(folder, images=True))
 

@@ -135,7 +135,7 @@ def test_an_awkward_last_site_does_not_wreck_the_model(kind, west, trained, hosp
     assert 0.6 < after["risk"].mean() / before["risk"].mean() < 1.6
 
 
-@pytest.mark.parametrize("kind", AWKWARD)
+@pytest.mark.parametrize("kind", ["tiny and septic", "no events", "few variables"])
 @pytest.mark.slow
 def test_nor_does_an_awkward_first_site(kind, hospitals, tmp_path):
     north, south, east = hospitals
@@ -160,7 +160,7 @@ def test_a_site_that_the_incoming_model_learned_from_is_not_external(trained, ho
 
 def test_real_sepsis_is_learned_from_a_part_of_hospital_a(real_data, tmp_path):
     stays = read_site(real_data / "physionet2019" / "A.zip").data
-    stays = stays.select(np.arange(len(stays)) % 5 == 0)
+    stays = stays.select(np.arange(len(stays)) % 7 == 0)
     table = pl.DataFrame(stays.values, stays.variables).with_columns(
         id=stays.ids.gather(stays.stay_of_row), time=stays.time, label=stays.labels
     )

@@ -33,7 +33,7 @@ pytestmark = pytest.mark.slow
 @pytest.fixture(scope="module")
 def demo(shared):
     """The demo at its real size, since the tests check what it claims."""
-    with shortcuts.undrawn():
+    with shortcuts.undrawn(), shortcuts.rough_fisher():
         return shared("visit-demo", lambda folder: secondsite.demo(folder, visits=True))
 
 

@@ -44,6 +44,7 @@ def test_only_small_sites_share_a_fold():
     ("learner", "options"),
     [("regression", {}), ("trees", {}), ("trees", {"pooled": True}), ("twin", {"epochs": 2})],
 )
+@pytest.mark.usefixtures("rough_fisher", "large_batches")
 def test_a_sites_model_has_seen_nothing_of_it(learner, options):
     """Give the first site other labels and further, extreme patients. No risk of its own patients
     may move, though those at other sites do."""

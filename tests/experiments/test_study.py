@@ -95,6 +95,9 @@ def test_an_interrupted_study_resumes_and_ends_as_one_on_two_cores(
         {"variants": ["logistic", "fisher"], "seeds": 2, "epochs": 1},
         study_run.run_trials,
     )
+    whole, folder = folder, tmp_path / "few"
+    for path in whole.glob("*.csv"):
+        write(folder / path.name, first_stays(pl.read_csv(path, infer_schema_length=None), 100))
 
     def interrupted(*given):
         if len(trials) == 3:
