@@ -29,6 +29,7 @@ if TYPE_CHECKING:  # a report on stays should not load the libraries for images
     from secondsite.sites.photos.photos import Photos
 
 MOST_ENTRIES, MOST_LEVELS = 100, 12  # that a page shows; metrics.json has all
+MOST_UNUSED = 10  # columns that each get a row of the data dictionary
 MOST_SHIFTS = 20  # rows in a report; metrics.json has all
 MOST_SITE_COLUMNS = 4  # of more sites, only those with the lowest and highest values are shown
 
@@ -97,9 +98,9 @@ def dictionary_table(
 
 
 def _shown(entries: Sequence[Entry]) -> list[Entry]:
-    """Return the entries in order. Of several tables, the variables come first, and a table's
-    columns that are unused for one reason share a row."""
-    if len({entry.table for entry in entries}) < 2:
+    """Return the entries in order. If many columns are unused, the variables come first, and a
+    table's columns that are unused for one reason share a row."""
+    if sum(entry.type == UNUSED for entry in entries) <= MOST_UNUSED:
         return list(entries)
     unused: dict[tuple[str, str], list[Entry]] = {}
     for entry in (entry for entry in entries if entry.type == UNUSED):
