@@ -14,11 +14,12 @@ from sklearn.metrics import average_precision_score, roc_auc_score
 
 from secondsite.metrics.bootstrap import Draws, patient_counts, resample
 from secondsite.metrics.calibration import error_statistic
+from secondsite.metrics.comparison import compare
 from secondsite.metrics.decisions import ADVANTAGE, CURVE, THRESHOLDS, DecisionCurve
 from secondsite.metrics.discrimination import auroc_and_auprc
 from secondsite.metrics.measures import measure
 from secondsite.metrics.sample import Outcome, Sample
-from secondsite.metrics.site import compare, evaluate_site
+from secondsite.metrics.site import evaluate_site
 
 
 def values(labels, risks, **more):

@@ -153,7 +153,7 @@ def _write(
         is_default = usual and settings_hash(usual) == settings_hash(learners[-1])
         names = names[0], f"{'default' if is_default else 'second'} {names[1]}"
     scored = ScoredSites.of(sites, [], "left out")
-    evaluation = evaluate(model, scored, resamples, next(iter(others), None), names, held_out=ours)
+    evaluation = evaluate(model, scored, resamples, others, names[: len(learners)], held_out=ours)
     validation = evaluation.validation
     # The model's counts less the report's would give the outcomes of the few who are not scored.
     unscored = sum(len(site.data) for site in learned) - sum(len(site.data) for site in sites)

@@ -109,7 +109,7 @@ def prune(
         keep, epochs = keep or usual, FINE_TUNING_EPOCHS if epochs is None else epochs
         before, unpruned = scored.predictions(loaded), copy.deepcopy(loaded.network)
         prune_backbone(loaded, splits, method, keep, epochs, refit=refit)
-        evaluation = evaluate(loaded, scored, resamples, before, compared)
+        evaluation = evaluate(loaded, scored, resamples, [before], compared)
         chosen: dict[str, object] = {"keep": keep, "pruning_epochs": epochs}
         done = f"{words.format(keep=f'{100 * keep:g}%')}, with up to {epochs} epoch(s) of training."
         extras.add(report.savings_supplement(done, unpruned, loaded.network, inside[0].data))
@@ -120,7 +120,7 @@ def prune(
         result, before = prune_head(
             loaded, splits, scored.sites, scored.roles, greedy, method, worst_site, refit, resamples
         )
-        evaluation = evaluate(loaded, scored, resamples, before, compared)
+        evaluation = evaluate(loaded, scored, resamples, [before], compared)
         chosen = {"group_size": greedy.group_size_, "min_keep": greedy.min_keep_}
         chosen |= {"grouping": grouping, "worst_site": worst_site}
         result = result.published(evaluation.publishable)

@@ -123,7 +123,7 @@ def recalibrate(
         update, held_out = update_table(labelled, spreads, seed or 0, slope=slope)
         roles: dict[str, Role] = dict.fromkeys(update.fitted, "recalibrated here")
         validation = validate_predictions(
-            held_out, roles, simulated_sites(labelled), resamples, limit, labelled, COMPARED
+            held_out, roles, simulated_sites(labelled), resamples, limit, [labelled], COMPARED
         )
         validation, frame = replace(validation, cross_fitted=True), updated_frame(wanted, update)
         extras = _table_extras(update, validation)
@@ -159,7 +159,7 @@ def recalibrate(
             from secondsite.report.twin import interval_supplement  # it imports torch
 
             extras.add(interval_supplement(original, loaded, splits[0].test, resamples))  # type: ignore[arg-type]
-    evaluation = evaluate(loaded, scored, resamples, before, COMPARED)
+    evaluation = evaluate(loaded, scored, resamples, [before], COMPARED)
     extras.participants = participants_at(
         sites, [], card.split_seed, evaluation.validation, "Sites of recalibration"
     )

@@ -149,7 +149,9 @@ def validate(
         predictions, against, columns, against_risk, threshold, encoding
     )
     run = _run_metrics(predictions)
-    validation = validate_table(first, second, compared, names(internal), run, resamples, limit)
+    others = [second] if second else []
+    compared = compared[: 1 + len(others)]
+    validation = validate_table(first, others, compared, names(internal), run, resamples, limit)
     validation = replace(validation, precision=PRECISION | dict(precision or {}))
     extras = Extras(
         title="Validation report",
@@ -167,7 +169,7 @@ def _read(
     against_risk: str | None,
     threshold: float | None,
     encoding: str | None,
-) -> tuple[str, Predictions, Predictions | None, tuple[str, str]]:
+) -> tuple[str, Predictions, Predictions | None, tuple[str, ...]]:
     """Return the table's name, both models' predictions, and names that tell the models apart.
 
     The tables, whose text takes most of the memory, are not kept.

@@ -8,9 +8,11 @@ import polars as pl
 
 from secondsite.errors import InputError, suggestion
 from secondsite.metrics.bootstrap import FEWEST_RESAMPLES
+from secondsite.metrics.comparison import compare
+from secondsite.metrics.counts import total_counts
 from secondsite.metrics.publishing import published
 from secondsite.metrics.sample import Sample
-from secondsite.metrics.site import compare, evaluate_site, total_counts
+from secondsite.metrics.site import evaluate_site
 from secondsite.metrics.validation import MOST_APART, OVERALL, EvaluatedSite, Role, Validation
 from secondsite.notices import notice
 from secondsite.progress import hide_progress, progress
@@ -22,8 +24,8 @@ ROUGH_RESAMPLES = 200
 
 def validate_table(
     first: Predictions,
-    second: Predictions | None,
-    compared: tuple[str, str],
+    others: Sequence[Predictions],
+    compared: tuple[str, ...],
     internal: Sequence[str],
     run: Mapping[str, Any],
     resamples: int,
@@ -44,7 +46,7 @@ def validate_table(
         first = replace(first, threshold=threshold)
     sites = first.keys["site"].unique(maintain_order=True).to_list()
     roles, simulated = _roles(sites, internal, run.get("roles")), simulated_sites(first)
-    return validate_predictions(first, roles, simulated, resamples, limit, second, compared)
+    return validate_predictions(first, roles, simulated, resamples, limit, others, compared)
 
 
 def _roles(sites: list[str], internal: Sequence[str], known: object) -> dict[str, Role]:
@@ -80,22 +82,25 @@ def validate_predictions(
     simulated: Collection[str],
     resamples: int,
     limit: int,
-    against: Predictions | None = None,
-    compared: tuple[str, str] = ("", ""),
+    against: Sequence[Predictions] = (),
+    compared: tuple[str, ...] = (),
 ) -> Validation:
     """Measure the predictions, with intervals from resamples of patients.
 
     The result is as it may be published, with no count under the `limit`.
-    `simulated` names the sites that are. `against` holds another model's risks for the same rows,
-    and `compared` the names of the two models.
+    `simulated` names the sites that are. `against` holds other models' risks for the same rows,
+    and `compared` the name of the first model and then theirs.
     """
     if 0 < resamples < ROUGH_RESAMPLES:
         notice(
             f"Intervals from under {ROUGH_RESAMPLES} resamples are rough; under 20 there are none."
         )
-    patient = predictions.patients(against)
+    patient = predictions.patients(*against[:1])
     samples = predictions.samples(roles, patient)
-    others = against.samples(roles, patient) if against else {}
+    others = {
+        name: other.samples(roles, patient)
+        for name, other in zip(compared[1:], against, strict=True)
+    }
     by_kind = (
         [name for name in samples if (roles.get(name) == "internal test") == internal]
         for internal in (True, False)
@@ -107,8 +112,8 @@ def validate_predictions(
         evidence = evaluate_site(samples[name], resamples, curves=name not in grouped, limit=limit)
         useful = name not in grouped or evidence.counts.has_enough()
         made = resamples if useful else min(resamples, FEWEST_RESAMPLES)
-        comparison = compare(samples[name], others[name], made) if others else None
-        return EvaluatedSite(name, roles.get(name), name in simulated, evidence, comparison)
+        comparisons = {m: compare(samples[name], other[name], made) for m, other in others.items()}
+        return EvaluatedSite(name, roles.get(name), name in simulated, evidence, comparisons)
 
     def joint(names: Sequence[str], name: str, *, shown: bool) -> EvaluatedSite:
         """Only the sites that are `shown` together need curves and subgroups."""
@@ -117,12 +122,13 @@ def validate_predictions(
         evidence = evaluate_site(
             sample if shown else replace(sample, groups={}), resamples, curves=shown, limit=limit
         )
-        comparison = None
-        if others:
-            comparison = compare(sample, Sample.joined([others[site] for site in names]), resamples)
+        comparisons = {
+            model: compare(sample, Sample.joined([other[site] for site in names]), resamples)
+            for model, other in others.items()
+        }
         role = roles.get(names[0]) if len({roles.get(site) for site in names}) == 1 else None
         unreal = any(site in simulated for site in names)
-        return EvaluatedSite(name, role, unreal, evidence, comparison)
+        return EvaluatedSite(name, role, unreal, evidence, comparisons)
 
     sites = {name: alone(name) for name in samples if name not in grouped}
     with progress("Scoring the sites", len(grouped)) as advance, hide_progress():
@@ -140,10 +146,11 @@ def validate_predictions(
         ]
     listed = [sites[name] for name in samples]
     _note_unscored(listed, samples)
-    for name, other in others.items():
-        if unmatched := int((samples[name].usable & ~other.usable).any(1).sum()):
-            what = f"{unmatched:,} row(s) have no risk from {compared[1]}"
-            notice(f"{name}: {what}, and are not compared.", name)
+    for model, other in others.items():
+        for name, sample in other.items():
+            if unmatched := int((samples[name].usable & ~sample.usable).any(1).sum()):
+                what = f"{unmatched:,} row(s) have no risk from {model}"
+                notice(f"{name}: {what}, and are not compared.", name)
     exact = Validation(
         predictions.outcome,
         listed,

@@ -15,19 +15,14 @@ from secondsite.learners.card import Card
 from secondsite.learners.development import Split, read_sites
 from secondsite.metrics.bootstrap import Draws, Z
 from secondsite.metrics.censoring import CENSORED
+from secondsite.metrics.counts import total_counts
 from secondsite.metrics.decisions import AT_THRESHOLD
 from secondsite.metrics.publishing import HIDDEN, published, without_resamples
 from secondsite.metrics.sample import Outcome, Sample
-from secondsite.metrics.site import (
-    SiteEvidence,
-    Subgroup,
-    added_up,
-    coarse_curves,
-    evaluate_site,
-    total_counts,
-)
+from secondsite.metrics.site import SiteEvidence, added_up, coarse_curves, evaluate_site
 from secondsite.metrics.small_samples import count_patients
 from secondsite.metrics.stays import ALARM_MEASURES, rows_by_band
+from secondsite.metrics.subgroups import Subgroup
 from secondsite.metrics.validation import OVERALL, EvaluatedSite, Role, RoleTotal, Validation
 from secondsite.notices import kept_notices, notice
 from secondsite.report.models import forecast_evidence

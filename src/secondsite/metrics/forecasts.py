@@ -11,11 +11,11 @@ from typing import Self
 import numpy as np
 
 from secondsite.metrics.bootstrap import Draws, Statistic, resample, weighted_sums
+from secondsite.metrics.counts import patients_with_event
 from secondsite.metrics.estimate import Estimate
 from secondsite.metrics.measures import measure
 from secondsite.metrics.publishing import HIDDEN, measures_of
 from secondsite.metrics.sample import Outcome, Sample
-from secondsite.metrics.site import patients_with_event
 
 RISK_MEASURES = ("observed_expected", "slope", "auroc")
 ROUNDING = 1e-5  # relative; a value on a bound, such as a saturation of 100, is covered

@@ -7,6 +7,7 @@ sensitivity of 3/7 would give a hidden count away, so they are withheld with it,
 from collections import defaultdict
 from collections.abc import Collection, Iterator, Mapping
 from dataclasses import replace
+from functools import partial
 from itertools import chain
 from typing import Any, NamedTuple
 
@@ -14,21 +15,15 @@ import numpy as np
 
 from secondsite.disclosure import WITHHELD, Count, Sum, is_small, shown, small, withhold_further
 from secondsite.metrics.bootstrap import Draws
+from secondsite.metrics.counts import Counts, total_counts
 from secondsite.metrics.decisions import NO_THRESHOLD
 from secondsite.metrics.estimate import Estimate
 from secondsite.metrics.measures import MEASURES, NOT_A_RISK
 from secondsite.metrics.sample import Outcome
-from secondsite.metrics.site import (
-    APART,
-    NOT_TIMED,
-    Comparison,
-    Counts,
-    SiteEvidence,
-    Subgroup,
-    total_counts,
-)
+from secondsite.metrics.site import APART, NOT_TIMED, SiteEvidence
 from secondsite.metrics.small_samples import FEWEST_EVENTS
 from secondsite.metrics.stays import NO_ROWS_IN_BAND
+from secondsite.metrics.subgroups import Subgroup
 from secondsite.metrics.validation import EvaluatedSite, RoleTotal, Validation
 
 HIDDEN = Estimate(None, reason="it could reveal a small count of patients")
@@ -80,7 +75,7 @@ def published(validation: Validation) -> Validation:
     everyone = frozenset(site.name for site in sites)
 
     def hide(site: EvaluatedSite) -> EvaluatedSite:
-        names, comparison = members[site], site.comparison
+        names = members[site]
         counts = _counts(site.evidence.counts, names, cells, limit)
         subgroups = {
             column: [
@@ -91,10 +86,9 @@ def published(validation: Validation) -> Validation:
         # How many small groups there are, and which a tiny site has, would describe its patients.
         tiny = is_small(site.evidence.counts.patients, limit)
         subgroups = {column: [] if tiny else _merged(each) for column, each in subgroups.items()}
-        if comparison:
-            each = vars(comparison).values()
-            comparison = Comparison(*(measures_beside(m, counts, outcome, limit) for m in each))
-        measures = measures_beside(site.evidence.measures, counts, outcome, limit)
+        beside = partial(measures_beside, counts=counts, outcome=outcome, limit=limit)
+        comparisons = {name: each.published(beside) for name, each in site.comparisons.items()}
+        measures = beside(site.evidence.measures)
         draws = site.evidence.draws
         if counts.hides_events and "auroc" in draws and measures["auroc"].lower is None:
             draws = {"auroc": without_resamples(measures["auroc"], len(draws["auroc"].values))}
@@ -106,7 +100,7 @@ def published(validation: Validation) -> Validation:
         if counts.hides("time_followed"):  # the numbers at risk would show how many were lost
             curves = {name: replace(drawn, risk_groups=[]) for name, drawn in curves.items()}
         found = SiteEvidence(counts, draws, measures, curves, subgroups, site.evidence.horizon)
-        return replace(site, evidence=found, comparison=comparison)
+        return replace(site, evidence=found, comparisons=comparisons)
 
     def role_total(names: Names) -> RoleTotal:
         groups: dict[str, dict[str, Subgroup]] = defaultdict(dict)

@@ -6,12 +6,15 @@ from typing import Literal
 
 from secondsite.disclosure import MIN_CELL_COUNT
 from secondsite.metrics.censored_measures import CONCORDANCES
+from secondsite.metrics.comparison import Comparison
+from secondsite.metrics.counts import Counts
 from secondsite.metrics.measures import MEASURES
 from secondsite.metrics.meta_analysis import AS_IT_IS, FEWEST_SITES, SCALES, Pooled, meta_analysis
 from secondsite.metrics.sample import Outcome
 from secondsite.metrics.sample_size import PRECISION
-from secondsite.metrics.site import Comparison, Counts, SiteEvidence, Subgroup
+from secondsite.metrics.site import SiteEvidence
 from secondsite.metrics.small_samples import FEWEST_EVENTS
+from secondsite.metrics.subgroups import Subgroup
 
 Role = Literal["internal test", "external", "left out", "recalibrated here"]
 
@@ -33,7 +36,7 @@ class EvaluatedSite:
     role: Role | None  # None if it is not known, or if the sites have different roles
     simulated: bool
     evidence: SiteEvidence
-    comparison: Comparison | None = None  # with a second model
+    comparisons: dict[str, Comparison] = field(default_factory=dict)  # by the other model's name
     added: int = 0  # in a consortium's total, how many hospitals' results were added up
 
     @property
@@ -67,7 +70,7 @@ class Validation:
     overall: EvaluatedSite | None = None  # all patients together, if there are several sites
     # Many internal tests as one site, and many other sites as one. Either may be `overall` itself.
     together: list[EvaluatedSite] = field(default_factory=list)
-    compared: tuple[str, str] = ("", "")  # the names of the first and the second model
+    compared: tuple[str, ...] = ()  # the names of the model and of those that it is compared with
     is_score: bool = False
     precision: dict[str, float] = field(default_factory=PRECISION.copy)  # the widths wanted
     thresholds_by_site: bool = (
@@ -76,6 +79,7 @@ class Validation:
     # The risks were recalibrated on other folds of the same patients, so that they are calibrated
     # by construction, and only the comparison with the original risks says anything.
     cross_fitted: bool = False
+    threshold_source: str = ""  # a sentence that says where the threshold came from
     time_unit: str = ""  # of the follow-up, such as "days", if it is known
     limit: int = MIN_CELL_COUNT  # under which a count of patients is small
     # `published` sets these two. Only the meta-analysis reads the sites' exact results.
@@ -162,14 +166,15 @@ class Validation:
         return found
 
     @cached_property
-    def differences_across(self) -> dict[str, Pooled]:
-        """The meta-analysis of the paired differences from a second model, if there is one."""
-        sites = self._unpublished.eligible()
-        each = [site.comparison.difference for site in sites if site.comparison]
-        found = {}
-        for key in POOLED_DIFFERENCES if self.sites[0].comparison and not self.cross_fitted else ():
-            span = MEASURES[key].range[1] - MEASURES[key].range[0]
-            found[key] = meta_analysis([d[key] for d in each if key in d], AS_IT_IS, (-span, span))
+    def differences_across(self) -> dict[str, dict[str, Pooled]]:
+        """The meta-analysis of the paired differences from each other model, by its name."""
+        sites, found = self._unpublished.eligible(), dict[str, dict[str, Pooled]]()
+        for name in self.compared[1:]:
+            each, found[name] = [site.comparisons[name].difference for site in sites], {}
+            for key in () if self.cross_fitted else POOLED_DIFFERENCES:
+                span = MEASURES[key].range[1] - MEASURES[key].range[0]
+                known = [difference[key] for difference in each if key in difference]
+                found[name][key] = meta_analysis(known, AS_IT_IS, (-span, span))
         return found
 
 

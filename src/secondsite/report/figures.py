@@ -6,7 +6,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from secondsite.metrics.calibration import GROUPS, CalibrationPlot
 from secondsite.metrics.decisions import THRESHOLDS, DecisionCurve
 from secondsite.metrics.estimate import Estimate
 from secondsite.metrics.site import Curves
@@ -15,7 +14,6 @@ from secondsite.metrics.validation import EvaluatedSite, Validation
 from secondsite.report.canvas import (
     COLOURS,
     GUIDE,
-    ROUND_TICKS,
     as_percent,
     draw,
     label,
@@ -112,38 +110,6 @@ def figure_for_each(
         for n, (title, curves) in enumerate(single_curves(validation)[:MOST_FIGURES], 1)
         if (data := getattr(curves, part))
     ]
-
-
-def calibration_figures(validation: Validation) -> list[Figure]:
-    """Draw a calibration plot, above a histogram of the risks, for each outcome at each site."""
-
-    def plot(data: CalibrationPlot, axes: "Axes", below: "Axes") -> None:
-        top = data.edges[-1]
-        axes.plot([0, 1], [0, 1], **GUIDE)
-        if curve := data.smooth:
-            axes.fill_between(
-                curve.risk, curve.lower, curve.upper, color=BLUE, alpha=0.2, linewidth=0
-            )
-            axes.plot(curve.risk, curve.observed, color=BLUE, label="Smooth curve")
-        groups = "Deciles of risk" if len(data.groups[0]) == GROUPS else "Bands of risk"
-        axes.plot(*data.groups, "o", color="black", markersize=3.5, label=groups, clip_on=False)
-        side = min(1, max(top, 1.05 * curve.observed.max() if curve else 0))
-        axes.set(ylabel="Observed proportion", xlim=(0, side), ylim=(0, side))
-        others, events = np.sqrt(data.spread)
-        below.stairs(events, data.edges, fill=True, color=RED)
-        below.stairs(-others, data.edges, fill=True, color="#7b8794")
-        reach = np.sqrt(data.spread.max())
-        below.set_yticks([reach / 2, -reach / 2], ["event", "no event"], fontsize=8)
-        below.set(xlabel="Predicted risk", ylim=(-reach, reach))
-        below.tick_params(left=False)
-        below.spines["left"].set_visible(False)
-        axes.locator_params("y", **ROUND_TICKS)
-        below.locator_params("x", **ROUND_TICKS)
-        as_percent(axes.yaxis)
-        as_percent(below.xaxis)
-
-    caption = "Calibration plot"
-    return figure_for_each(validation, "calibration", caption, "calibration", plot, 4.2, (4, 1))
 
 
 def decision_figures(validation: Validation) -> list[Figure]:

@@ -7,7 +7,7 @@ import numpy as np
 
 from secondsite.disclosure import WITHHELD
 from secondsite.metrics.censored_measures import COUNTED_TIMES, DRAWN_TIMES, RiskGroup
-from secondsite.metrics.site import total_counts
+from secondsite.metrics.counts import total_counts
 from secondsite.metrics.validation import EvaluatedSite, Validation
 from secondsite.report.canvas import as_percent, line_style
 from secondsite.report.figures import figure_for_each

@@ -23,9 +23,10 @@ from secondsite.report.across import (
     outliers,
     overview,
 )
+from secondsite.report.comparison import comparison_sentences, update_sentences
 from secondsite.report.follow_up import follow_up_sentence
-from secondsite.report.participants import NEEDED_FOR, Needed, needed_at
-from secondsite.report.words import MOST_DESCRIBED, at_site, chance_note, inline, percent, span
+from secondsite.report.sample_size import NEEDED_FOR, Needed, needed_at
+from secondsite.report.words import MOST_DESCRIBED, at_site, chance_note, inline, percent
 
 # By the side of 1 on which the interval of observed/expected lies.
 _VERDICTS = {-1: "too high", 1: "too low", 0: "not clearly too high or too low"}
@@ -61,7 +62,7 @@ def summary(validation: Validation, opening: Sequence[str]) -> list[str]:
         return [
             *opening,
             *_external_status(validation),
-            " ".join([*_update(validation), *_withheld(validation)]),
+            " ".join([*update_sentences(validation), *_withheld(validation)]),
         ]
     assessed = validation.assessed
     many, together = len(assessed) >= FEWEST_SITES, validation.assessed_together
@@ -78,7 +79,7 @@ def summary(validation: Validation, opening: Sequence[str]) -> list[str]:
         *([paragraph] for paragraph in opening),
         [*_external_status(validation), *follow_up_sentence(validation)],
         results if many else [*results, *no_answer(validation)],
-        _comparison(validation, [together] if many and together else assessed),
+        comparison_sentences(validation, [together] if many and together else assessed),
         [_NO_CALIBRATION] if validation.is_score else calibration,
         _decisions(cases),
         _sample_size(
@@ -312,71 +313,4 @@ def _sample_size(cases: list[_Case], limit: int) -> list[str]:
             )
         elif not count:
             sentences.append(f"{start}: it has no patients {kind} the event.")
-    return sentences
-
-
-def _comparison(validation: Validation, sites: list[EvaluatedSite]) -> list[str]:
-    """Give the differences in AUROC and Brier score between two models."""
-    first, second = validation.compared
-    across = validation.differences_across
-    differences = {at_site(validation, s): s.comparison.difference for s in sites if s.comparison}
-    few = {at_site(validation, site) for site in sites if not site.evidence.counts.has_enough()}
-    pooled = across.get("auroc")
-    if pooled and pooled.value is not None:
-        # Sites with a small difference in Brier score also have a small variance, and would take
-        # most of the weight in an average. All the patients together give a fairer figure.
-        brier = (
-            [difference["brier"] for difference in differences.values()] if len(sites) == 1 else []
-        )
-        differences = {
-            "at the average site": {
-                "auroc": pooled.mean,
-                "brier": next(iter(brier), Estimate(None)),
-            }
-        }
-    sentences = []
-    for place, difference in list(differences.items())[:MOST_DESCRIBED]:
-        gap, squares = difference["auroc"], difference["brier"]
-        if gap.value is None:
-            continue
-        sentences.append(
-            f"The difference in AUROC {place} ({first} minus {second}) is "
-            f"{inline(gap, 'auroc')}{chance_note(gap)}."
-        )
-        if pooled and pooled.value is not None:
-            sentences.append(f"At a new site, expect {span(pooled.prediction, 'auroc')}.")
-        if squares.value is not None:
-            whose = (
-                " over all patients"
-                if len(validation.assessed) >= FEWEST_SITES and len(sites) == 1
-                else ""
-            )
-            sentences.append(
-                f"The difference in Brier score{whose} is "
-                f"{inline(squares, 'brier')}{chance_note(squares)}."
-            )
-        if place in few:
-            sentences.append("There are too few events to say which is better.")
-    return sentences
-
-
-def _update(validation: Validation) -> list[str]:
-    """Say how far off the original risks were, and what recalibrating them has gained."""
-    site, sentences = validation.overall or validation.sites[0], []
-    if not (comparison := site.comparison):
-        return []
-    if (ratio := comparison.second.get("observed_expected")) and ratio.value is not None:
-        before = inline(ratio, "observed_expected")
-        sentences.append(
-            f"Before the update, observed/expected {at_site(validation, site)} is {before}."
-        )
-    for key, name in (("log_loss", "log loss"), ("brier", "Brier score")):
-        if (change := comparison.difference[key]) == HIDDEN:
-            return sentences
-        sentences.append(
-            f"The update changes the {name} by {inline(change, key)}{chance_note(change)}."
-        )
-    sentences.append("A fall is a gain.")
-    if not site.evidence.counts.has_enough():
-        sentences.append("There are too few events to say whether it helps.")
     return sentences

@@ -13,8 +13,6 @@ from secondsite.report.words import cell, count_text, percent
 PANEL = 6
 _FIRST = ("auroc", "observed_expected", "intercept", "slope")
 _BY_OUTCOME = ("auroc", "auprc", "observed_expected", "slope", "sensitivity", "specificity")
-_BY_GROUP = ("auroc", "observed_expected", "sensitivity", "specificity")
-_COMPARED = (*MAIN, "sensitivity", "specificity", "ppv", "net_benefit", "utility")
 
 
 def listed_sites(validation: Validation) -> list[EvaluatedSite]:
@@ -121,7 +119,7 @@ def main_table(validation: Validation, caption: str, note: str) -> ReportTable:
     return _by_site(validation, "measures", caption, columns, note)
 
 
-def _stacked(
+def stacked(
     validation: Validation,
     name: str,
     caption: str,
@@ -137,7 +135,7 @@ def _stacked(
     return ReportTable(name, caption, ["Site", *header], first + later, most_rows=len(first))
 
 
-def _defined(keys: Sequence[str], measures: Sequence[Mapping[str, Estimate]]) -> list[str]:
+def defined_keys(keys: Sequence[str], measures: Sequence[Mapping[str, Estimate]]) -> list[str]:
     """Return the first key, and each other key that has a value in any of `measures`."""
     return [
         k for k in keys if k == keys[0] or any(k in m and m[k].value is not None for m in measures)
@@ -156,49 +154,10 @@ def outcome_table(validation: Validation) -> ReportTable:
             [name, *(cell(found[k], k) for k in keys)] for name, found in measures(site).items()
         ]
 
-    keys = _defined(_BY_OUTCOME, [m for s in validation.shown for m in measures(s).values()])
+    keys = defined_keys(_BY_OUTCOME, [m for s in validation.shown for m in measures(s).values()])
     header = ["Outcome", *(MEASURES[key].name for key in keys)]
     caption = "Performance for each outcome against all others"
-    return _stacked(validation, "outcomes", caption, header, rows)
-
-
-def comparison_table(validation: Validation) -> ReportTable:
-    """Tabulate the measures of two models, and their differences."""
-
-    def rows(site: EvaluatedSite) -> list[Row]:
-        if not (both := site.comparison):
-            return []
-        return [
-            [
-                MEASURES[key].name,
-                *(cell(m[key], key) for m in (both.first, both.second, both.difference)),
-            ]
-            for key in _defined(_COMPARED, [both.difference])
-        ]
-
-    header = ["Measure", *validation.compared, "Difference"]
-    return _stacked(validation, "comparison", "The two models", header, rows)
-
-
-def subgroup_table(validation: Validation) -> ReportTable:
-    """Tabulate the measures for each subgroup."""
-
-    def rows(site: EvaluatedSite) -> list[Row]:
-        return [
-            [
-                f"{column}: {group.name}",
-                count_text(group.patients),
-                count_text(group.with_event),
-                *(cell(group.measures[k], k) if k in group.measures else "–" for k in keys),
-            ]
-            for column, groups in site.evidence.subgroups.items()
-            for group in groups
-        ]
-
-    every = (groups for site in validation.shown for groups in site.evidence.subgroups.values())
-    keys = _defined(_BY_GROUP, [group.measures for groups in every for group in groups])
-    header = ["Subgroup", "Patients", "With the event", *(MEASURES[key].name for key in keys)]
-    return _stacked(validation, "subgroups", "Performance by subgroup", header, rows)
+    return stacked(validation, "outcomes", caption, header, rows)
 
 
 def decision_table(validation: Validation) -> ReportTable:

@@ -20,16 +20,18 @@ from secondsite.experiments.validation import validate_predictions
 from secondsite.learners.base import Fittable, Model
 from secondsite.learners.card import Card, Development
 from secondsite.learners.predictions import predictions_of
+from secondsite.metrics.counts import Counts
 from secondsite.metrics.estimate import Estimate
 from secondsite.metrics.meta_analysis import Pooled
 from secondsite.metrics.publishing import measures_beside
-from secondsite.metrics.site import Counts
 from secondsite.metrics.validation import MOST_APART, EvaluatedSite, Role, Validation
 from secondsite.notices import kept_notices, notice
+from secondsite.report.comparison import comparison_metrics
 from secondsite.report.models import model_supplement
 from secondsite.report.page import Content, Page, ReportTable, Section, closing_sections
-from secondsite.report.participants import needed_at, participants_at, whole_flow
+from secondsite.report.participants import participants_at, whole_flow
 from secondsite.report.results import Report, Run
+from secondsite.report.sample_size import needed_at
 from secondsite.report.sites import dictionary_section, shift_section
 from secondsite.report.validation import EXCERPTS, Extras, brief_table, validation_page
 from secondsite.report.words import count_text, counted
@@ -238,7 +240,7 @@ def write_report(out: Path | None, validation: Validation, extras: Extras, force
         "threshold": validation.threshold,
         **({"horizon": validation.horizon} if validation.horizon else {}),
         "subgroups": {site.name: site.evidence.subgroups for site in sites},
-        "comparisons": {site.name: site.comparison for site in sites if site.comparison},
+        **comparison_metrics(validation),
         "flow": whole_flow(validation, extras.participants),
         "sample_size": _sample_sizes(validation),
         **extras.metrics,
@@ -273,9 +275,6 @@ def _joint_metrics(validation: Validation) -> dict[str, object]:
     for group in validation.together:
         if group.internal:
             found["internal_tests"] = group.evidence.measures
-    if overall.comparison:
-        found["overall_comparison"] = overall.comparison
-        found["differences_across_sites"] = validation.differences_across
     return found
 
 
@@ -352,8 +351,8 @@ def evaluate(
     model: Model,
     scored: ScoredSites,
     resamples: int,
-    against: Predictions | None = None,
-    compared: tuple[str, str] = ("", ""),
+    against: Sequence[Predictions] = (),
+    compared: tuple[str, ...] = (),
     held_out: Predictions | None = None,
 ) -> Evaluation:
     """Validate the model's risks at each site, or else the `held_out` risks of its folds' models.
