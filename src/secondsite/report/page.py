@@ -203,6 +203,7 @@ class Supplement:
     """What is added to the validation that every report has."""
 
     opening: list[str] = field(default_factory=list)  # paragraphs that start the summary
+    cautions: list[str] = field(default_factory=list)  # sentences that undermine the results
     sections: list[Section] = field(default_factory=list)
     measures: dict[str, dict[str, Estimate]] = field(default_factory=dict)  # by site
     metrics: dict[str, Any] = field(default_factory=dict)  # further keys of metrics.json
@@ -211,6 +212,7 @@ class Supplement:
 
     def add(self, other: "Supplement") -> None:
         self.opening += other.opening
+        self.cautions += other.cautions
         self.sections += other.sections
         self.measures |= other.measures
         self.metrics |= other.metrics

@@ -56,7 +56,9 @@ def validation_page(
     calibration = calibration_section(validation)
     figure = _main_figure(validation) or (calibration.figures + discrimination.figures)[:1]
     every = [
-        Section("Summary", summary(validation, extras.opening), figures=figure),
+        Section(
+            "Summary", summary(validation, [*extras.cautions, *extras.opening]), figures=figure
+        ),
         across_section(validation),
         _performance(validation),
         discrimination,
