@@ -14,6 +14,8 @@ LABEL_LEAD = 6  # the label becomes 1 this many steps before onset
 FALSE_ALARM = -0.05  # the utility of an alarm when no event is near
 HOUR_BANDS = (0, 12, 24, 48, 96, np.inf)  # each band includes its end
 YEAR_BANDS = (0, 1, 2, 4, 8, np.inf)  # since the first visit
+LONGEST_LABEL = 13  # hourly rows: from six hours before onset to as many after it
+NOT_LIKE_SEPSIS = "it is only for hourly labels that turn on a few hours before an onset"
 NO_ROWS_IN_BAND = "no row falls in this period"
 ALARM_MEASURES = (
     "utility",
@@ -40,6 +42,18 @@ def alarm_gains(labels: np.ndarray, stay: np.ndarray, time: np.ndarray) -> np.nd
     early = np.maximum((delta + 12) / 6, FALSE_ALARM)
     late = np.clip(delta, -6, 3)
     return np.select([delta <= -6, delta <= 3], [early, (3 - late) / 9 + 2 * (late + 6) / 9], 0.0)
+
+
+def suits_utility(labels: np.ndarray, stay: np.ndarray, hour: np.ndarray) -> bool:
+    """Tell whether labels are like those of the challenge, for which its utility was made.
+
+    They are hourly, and in most stays with the event they turn on after the first row, for a few
+    hours. The rows must be in order of stay and time.
+    """
+    _, first, each = np.unique(stay, return_index=True, return_inverse=True)
+    lengths = np.bincount(each, labels == 1)
+    alike = (lengths <= LONGEST_LABEL) & (labels[first] != 1)
+    return usual_step(stay, hour) == 1 and 2 * alike[lengths > 0].sum() >= (lengths > 0).sum()
 
 
 def youden_gains(labels: np.ndarray) -> np.ndarray:
@@ -119,12 +133,12 @@ def warning_statistic(
     gains, rows = alarm_gains(labels, stay, hour), np.arange(len(labels))
     columns = [gains * alarms, np.maximum(gains, 0), np.ones(len(rows)), alarms, starts]
     totals = weighted_sums(patient, [*columns, np.isin(rows, onsets), np.isin(rows, hits)])
-    step = usual_step(stay, hour)
+    step, suited = usual_step(stay, hour), suits_utility(labels, stay, hour)
 
     def compute(counts: np.ndarray) -> dict[str, np.ndarray]:
         gained, best, steps, alarmed, started, events, caught = totals(counts)[:, 0]
         return {
-            "utility": gained / best,
+            "utility": gained / best if suited else np.full(len(best), np.nan),
             "alarm_hours_per_100_days": 2400 * alarmed / steps,
             "alarms_per_100_days": 2400 * started / (steps * step),
             "caught": caught / events,
@@ -132,9 +146,8 @@ def warning_statistic(
         }
 
     no_event = "no stay has the event"
-    return Statistic(
-        compute, {"utility": no_event, "caught": no_event, "lead_hours": "no event was detected"}
-    )
+    reasons = {"utility": no_event if suited else NOT_LIKE_SEPSIS, "caught": no_event}
+    return Statistic(compute, reasons | {"lead_hours": "no event was detected"})
 
 
 def _medians(ascending: np.ndarray, counts: np.ndarray) -> np.ndarray:

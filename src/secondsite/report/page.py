@@ -122,13 +122,19 @@ class Figure:
 
 @dataclass(frozen=True)
 class Section:
-    """A section of a report: paragraphs, a bulleted list, tables and figures, in that order."""
+    """A section of a report: paragraphs, a bulleted list, tables and figures, in that order.
+
+    A summary's verdict comes first, with the tables under it, and its cautions follow the text.
+    """
 
     title: str
     text: list[str] = field(default_factory=list)
     items: list[str] = field(default_factory=list)
     tables: list[ReportTable] = field(default_factory=list)
     figures: list[Figure] = field(default_factory=list)
+    verdict: str = ""
+    cautions: list[str] = field(default_factory=list)
+    folded: bool = False  # a page shows only its title, until the reader opens it
 
 
 def closing_sections(
@@ -147,7 +153,7 @@ def closing_sections(
         rows = [[name, digest] for digest, name in digests.items()]
         caption, header = "Checksums of the data as they were read", ["Data", "SHA-256"]
         tables.append(ReportTable("data_hashes", caption, header, rows, most_rows=MOST_HASHES))
-    return [*sections, Section("Settings and data", tables=tables)]
+    return [*sections, Section("Settings and data", tables=tables, folded=True)]
 
 
 @dataclass(frozen=True)
@@ -158,6 +164,12 @@ class Page:
     sections: list[Section]
     simulated: bool = False
     data: list[ReportTable] = field(default_factory=list)  # too long to show; written as CSV only
+
+    @property
+    def summary(self) -> list[str]:
+        """The paragraphs of the first section."""
+        first = self.sections[0]
+        return [text for text in (first.verdict, *first.text, *first.cautions) if text]
 
     def titled(self, *titles: str) -> list[Section]:
         """Return the sections that have these titles, in the order of the titles."""
@@ -203,18 +215,22 @@ class Supplement:
     """What is added to the validation that every report has."""
 
     opening: list[str] = field(default_factory=list)  # paragraphs that start the summary
-    cautions: list[str] = field(default_factory=list)  # sentences that undermine the results
+    cautions: list[str] = field(default_factory=list)  # sentences that come before the verdict
+    limitations: list[str] = field(default_factory=list)  # and those among the report's cautions
     sections: list[Section] = field(default_factory=list)
     measures: dict[str, dict[str, Estimate]] = field(default_factory=dict)  # by site
     metrics: dict[str, Any] = field(default_factory=dict)  # further keys of metrics.json
     sample_size: list[str] = field(default_factory=list)  # paragraphs on the development data
+    coefficients: int = 0  # of a regression, beside its intercept
     undersampling: str = ""  # how training dealt with a rare outcome, if it did anything
 
     def add(self, other: "Supplement") -> None:
         self.opening += other.opening
         self.cautions += other.cautions
+        self.limitations += other.limitations
         self.sections += other.sections
         self.measures |= other.measures
         self.metrics |= other.metrics
         self.sample_size += other.sample_size
+        self.coefficients += other.coefficients
         self.undersampling = other.undersampling or self.undersampling

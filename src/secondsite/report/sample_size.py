@@ -3,10 +3,11 @@
 from collections.abc import Sequence
 from dataclasses import dataclass
 
-from secondsite.metrics.sample_size import validation_size
+from secondsite.disclosure import WITHHELD, Count
+from secondsite.metrics.sample_size import EXPLAINED, development_size, validation_size
 from secondsite.metrics.validation import EvaluatedSite, Validation
 from secondsite.report.page import MOST_SITE_ROWS, ReportTable, Row, Section
-from secondsite.report.words import count_text
+from secondsite.report.words import count_text, counted
 
 NEEDED_FOR = {
     "auroc": "AUROC",
@@ -77,3 +78,36 @@ def sample_size_section(validation: Validation, development: Sequence[str]) -> S
     caption = "Patients needed for 95% confidence intervals of the widths wanted"
     table = ReportTable("sample_size", caption, header, rows, most_rows=MOST_SITE_ROWS)
     return Section("Sample size", [*development, text], tables=[table] if rows else [])
+
+
+def development_sentences(
+    patients: Count, events: Sequence[Count], coefficients: int, predictors: int
+) -> tuple[list[str], list[str]]:
+    """Return what Riley's criteria ask of the development data, and a caution if that was too few.
+
+    A model that has no `coefficients` is held to a regression with one for each predictor.
+    """
+    counts = [
+        min(n, patients - n) for n in events if isinstance(n, int) and isinstance(patients, int)
+    ]
+    if any(n != WITHHELD and isinstance(n, str) for n in (patients, *events)):
+        return [], [
+            "The model may be overfitted: very few of the patients that it learned from have an outcome, or lack it."
+        ]
+    if not (isinstance(patients, int) and any(counts) and (coefficients or predictors)):
+        return [], []
+    needed = development_size(coefficients or predictors, min(filter(None, counts)) / patients)
+    what = f"its {counted(coefficients, 'coefficient')}"
+    if not coefficients:
+        what = (
+            f"a regression on its {counted(predictors, 'predictor')}, with one coefficient for each"
+        )
+    text = (
+        f"Riley's criteria (BMJ 2020;368:m441) ask for {needed:,} patients for {what}, if "
+        f"Nagelkerke's R² is {EXPLAINED}, which is their cautious default."
+    )
+    caution = (
+        f"The development sample is small, so the model may be overfitted: Riley's criteria ask for {needed:,} "
+        f"patients, and it had about {patients:,}."
+    )
+    return [text], [caution] * (patients < needed)

@@ -66,7 +66,7 @@ def dictionary_section(entries: Sequence[Entry]) -> Section:
     note = "Levels and names that very few patients have are not shown."
     caption = "How each column of the development data was read"
     table = ReportTable("dictionary", caption, header, rows, note, most_rows=MOST_ENTRIES)
-    return Section("Data dictionary", tables=[table])
+    return Section("Data dictionary", tables=[table], folded=True)
 
 
 def dictionary_table(
