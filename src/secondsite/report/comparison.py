@@ -2,6 +2,7 @@
 
 from collections.abc import Mapping
 
+from secondsite.metrics.comparison import Comparison
 from secondsite.metrics.estimate import Estimate
 from secondsite.metrics.measures import MAIN, MEASURES
 from secondsite.metrics.meta_analysis import (
@@ -142,9 +143,13 @@ def comparison_metrics(validation: Validation) -> dict[str, object]:
         return {"comparisons": {}}
     name = validation.compared[1]
     found: dict[str, object] = {
-        "comparisons": {s.name: s.comparisons[name] for s in validation.sites}
+        "comparisons": {s.name: _as_json(s.comparisons[name]) for s in validation.sites}
     }
     if validation.overall:
-        found["overall_comparison"] = validation.overall.comparisons[name]
+        found["overall_comparison"] = _as_json(validation.overall.comparisons[name])
         found["differences_across_sites"] = validation.differences_across[name]
     return found
+
+
+def _as_json(comparison: Comparison) -> dict[str, object]:
+    return {key: getattr(comparison, key) for key in ("first", "second", "difference")}
