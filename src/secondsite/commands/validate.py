@@ -91,8 +91,8 @@ def validate(
         encoding: The encoding of text files that are not UTF-8, such as "cp1250".
         precision: The widths of the 95% intervals for which sample sizes are given, by measure. The
             defaults are auroc=0.1, observed_expected=0.2 and slope=0.2.
-        threshold: The prespecified risk or score at or above which an alarm is raised. Without it,
-            a column named "alarm" is used if there is one.
+        threshold: The risk or score at or above which an alarm is raised. Without it, a column
+            named "alarm" is used if there is one.
         internal: One or more sites that are internal tests. All other sites then count as external.
             By default a run's sites keep their roles.
         resamples: The number of bootstrap resamples for the confidence intervals, or 0 for no

@@ -36,17 +36,29 @@ def validate_table(
     `run` holds the metrics of the run that made them, if one did. It gives the sites' roles, and
     the threshold behind the table's alarms.
     """
-    threshold = run.get("threshold")
-    if (
-        first.threshold is None
-        and isinstance(threshold, float)
-        and first.alarms is not None
-        and ((first.risks >= threshold) == first.alarms).all()
-    ):
-        first = replace(first, threshold=threshold)
+    first, source = _with_threshold(first, run)
     sites = first.keys["site"].unique(maintain_order=True).to_list()
     roles, simulated = _roles(sites, internal, run.get("roles")), simulated_sites(first)
-    return validate_predictions(first, roles, simulated, resamples, limit, others, compared)
+    found = validate_predictions(first, roles, simulated, resamples, limit, others, compared)
+    return replace(found, threshold_source=source)
+
+
+def _with_threshold(first: Predictions, run: Mapping[str, Any]) -> tuple[Predictions, str]:
+    """Return the predictions with any threshold of the run, and where their alarms came from."""
+    if first.threshold is not None:
+        return first, "The threshold was given by the user."
+    if first.alarms is None:
+        return first, ""
+    threshold, source = run.get("threshold"), run.get("threshold_source")
+    recorded = source if isinstance(source, str) else ""
+    if isinstance(threshold, float) and ((first.risks >= threshold) == first.alarms).all():
+        return replace(first, threshold=threshold), recorded or (
+            "The threshold is that of the run that made the predictions, which does not record "
+            "how it was chosen."
+        )
+    if recorded and "folds" in run:  # each fold's model has raised its own alarms
+        return first, recorded
+    return first, "The alarms came with the table, and how they were raised is not known."
 
 
 def _roles(sites: list[str], internal: Sequence[str], known: object) -> dict[str, Role]:
