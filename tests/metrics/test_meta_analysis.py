@@ -2,10 +2,18 @@ import numpy as np
 import pytest
 from pymare import Dataset
 from pymare.estimators import VarianceBasedLikelihoodEstimator
-from scipy import stats
+from scipy import integrate, stats
 
 from secondsite.metrics.estimate import Estimate
-from secondsite.metrics.meta_analysis import LOG, LOGIT, meta_analysis
+from secondsite.metrics.meta_analysis import (
+    AS_IT_IS,
+    LOG,
+    LOGIT,
+    SCALES,
+    Binomials,
+    binomial_meta_analysis,
+    meta_analysis,
+)
 
 Z = stats.norm.ppf(0.975)
 
@@ -31,8 +39,6 @@ def test_it_agrees_with_pymare_and_the_literal_formulas(seed):
         w @ (y - found.value) ** 2 / (k - 1) / w.sum()
     )
     assert found.upper - found.value == pytest.approx(max(hartung_knapp, Z / w.sum() ** 0.5))
-    reach = stats.t.ppf(0.975, k - 2) * np.sqrt(found.tau**2 + 1 / w.sum())
-    assert found.value - found.prediction_lower == pytest.approx(reach)
     assert found.sites == k
 
 
@@ -45,7 +51,7 @@ def test_sites_that_agree_exactly_give_no_interval_of_no_width():
 def test_three_wild_sites_stay_in_the_range_of_the_measure():
     auroc = meta_analysis(estimates([-1, 1, 4], [0.1] * 3, lambda x: 1 / (1 + np.exp(-x))), LOGIT)
     ratio = meta_analysis(estimates([-3, 0, 3], [0.1] * 3, np.exp), LOG)
-    assert 0 <= auroc.prediction_lower < auroc.lower < auroc.upper < auroc.prediction_upper <= 1
+    assert 0 <= auroc.prediction_lower <= auroc.lower < auroc.upper <= auroc.prediction_upper <= 1
     assert 0 <= ratio.prediction_lower < ratio.value == pytest.approx(1)
 
 
@@ -53,3 +59,63 @@ def test_a_site_without_an_interval_does_not_count():
     found = meta_analysis([*estimates([0, 1], [0.1, 0.1]), Estimate(0.5), Estimate(None)])
     assert (found.value, found.sites) == (None, 2)
     assert "3 sites" in found.reason
+
+
+@pytest.mark.parametrize(("sites", "tau"), [(3, 0.0), (4, 0.1), (12, 0.05), (400, 0.3)])
+def test_the_prediction_interval_is_the_integral_over_tau(sites, tau):
+    rng = np.random.default_rng(sites)
+    v = rng.uniform(0.06, 0.25, sites) ** 2
+    y = rng.normal(0, np.sqrt(v + tau**2))
+    found, taus = meta_analysis(estimates(y, v)), np.linspace(0, 12, 6001)
+    w = 1 / (v + taus[:, None] ** 2)
+    mean = w @ y / w.sum(1)
+    logs = stats.norm.logpdf(y, mean[:, None], w**-0.5).sum(1) - np.log(w.sum(1)) / 2
+    density = np.exp(logs - logs.max()) * stats.t.pdf(taus, 3, scale=0.5)
+    for end, share in ((found.prediction_lower, 0.025), (found.prediction_upper, 0.975)):
+        below = stats.norm.cdf(end, mean, np.sqrt(taus**2 + 1 / w.sum(1)))
+        both = integrate.trapezoid([below * density, density])
+        assert both[0] / both[1] == pytest.approx(share, abs=5e-4)
+
+
+@pytest.mark.parametrize(("sites", "tau"), [(30, 0.05), (10, 0.1), (3, 0.3)])
+def test_it_covers_where_sites_differ_little_or_are_few(sites, tau):
+    rng, covered = np.random.default_rng(0), []
+    for _ in range(150):
+        v = rng.uniform(0.06, 0.25, sites) ** 2
+        found = meta_analysis(estimates(rng.normal(0, np.sqrt(v + tau**2)), v))
+        covered.append(
+            np.diff(stats.norm.cdf([found.prediction_lower, found.prediction_upper], 0, tau))
+        )
+    assert np.mean(covered) > 0.93
+
+
+def test_three_sites_that_differ_give_a_range_that_can_be_used():
+    found = meta_analysis(
+        estimates([-0.4, 0, 0.4], [0.005] * 3, np.exp), SCALES["observed_expected"]
+    )
+    assert 0.2 < found.prediction_lower < 0.5 < 2 < found.prediction_upper < 5
+
+
+def test_the_binomial_model_is_the_normal_one_where_events_are_many():
+    rng = np.random.default_rng(0)
+    rows = rng.integers(2000, 9000, 8)
+    events = rng.binomial(rows, 0.3 * np.exp(rng.normal(0, 0.1, 8)))
+    sites = Binomials(events, rows - events, np.log(np.full(8, 0.3)), np.ones(8), 50)
+    usual = estimates(np.log(events / rows / 0.3), 1 / events - 1 / rows, np.exp)
+    wanted = meta_analysis(usual, LOG).as_json()
+    assert binomial_meta_analysis(sites, LOG).as_json() == pytest.approx(wanted, abs=2e-3)
+
+
+def test_the_binomial_model_has_the_highest_likelihood_where_events_are_few():
+    rng = np.random.default_rng(1)
+    rows = rng.integers(1, 30, 60)
+    events = rng.binomial(rows, stats.logistic.cdf(rng.normal(-2, 0.8, 60)))
+    assert (events == 0).sum() > 10
+    sites = Binomials(events, rows - events, np.zeros(60), np.ones(60), 1)
+    found = binomial_meta_analysis(sites, AS_IT_IS)
+    theta, means, taus = np.linspace(-9, 5, 400), np.arange(-3, -1, 0.01), np.arange(0.3, 1.5, 0.01)
+    each = stats.binom.pmf(events, rows, stats.logistic.cdf(theta)[:, None])
+    joint = np.array([np.log(stats.norm.pdf(theta, means[:, None], t) @ each).sum(1) for t in taus])
+    best = np.exp(joint - joint.max()).sum(1).argmax()
+    assert found.tau == pytest.approx(taus[best], abs=0.015)
+    assert found.value == pytest.approx(means[joint[best].argmax()], abs=0.015)

@@ -2,14 +2,23 @@
 
 from dataclasses import dataclass, field, replace
 from functools import cached_property
+from statistics import fmean
 from typing import Literal
 
 from secondsite.disclosure import MIN_CELL_COUNT
 from secondsite.metrics.censored_measures import CONCORDANCES
-from secondsite.metrics.comparison import Comparison
+from secondsite.metrics.comparison import Comparison, SideBySide
 from secondsite.metrics.counts import Counts
 from secondsite.metrics.measures import MEASURES
-from secondsite.metrics.meta_analysis import AS_IT_IS, FEWEST_SITES, SCALES, Pooled, meta_analysis
+from secondsite.metrics.meta_analysis import (
+    BY_EVENT_RATE,
+    DIFFERENCE_SCALES,
+    FEWEST_SITES,
+    SCALES,
+    Pooled,
+    Scale,
+    meta_analysis,
+)
 from secondsite.metrics.sample import Outcome
 from secondsite.metrics.sample_size import PRECISION
 from secondsite.metrics.site import SiteEvidence
@@ -20,7 +29,7 @@ Role = Literal["internal test", "external", "left out", "recalibrated here"]
 
 MOST_APART = 12  # of more internal tests than this, or more other sites, the curves are joint
 OVERALL = "All sites together"
-POOLED_DIFFERENCES = ("auroc", "brier", "log_loss", "net_benefit")
+POOLED_DIFFERENCES = tuple(DIFFERENCE_SCALES)
 CROSS_FITTED = "each site's risks were recalibrated on its own patients"
 TOO_FEW_SITES = (
     f"it needs {FEWEST_SITES} sites that are not internal tests, each with {FEWEST_EVENTS} "
@@ -82,13 +91,28 @@ class Validation:
     threshold_source: str = ""  # a sentence that says where the threshold came from
     time_unit: str = ""  # of the follow-up, such as "days", if it is known
     limit: int = MIN_CELL_COUNT  # under which a count of patients is small
+    side_by_side: SideBySide | None = None  # the `compared` models, as they may be published
     # `published` sets these two. Only the meta-analysis reads the sites' exact results.
     by_role: dict[Role | None, RoleTotal] = field(default_factory=dict)
     exact: list[EvaluatedSite] = field(default_factory=list)
 
     @cached_property
     def _unpublished(self) -> "Validation":
-        return replace(self, sites=self.exact, exact=[]) if self.exact else self
+        """The sites' exact results, unless the meta-analysis would single a small site out.
+
+        A site with ten events enters it although its count is hidden. The number of sites in it
+        would tell which those are, if there were not more small sites that stay out.
+        """
+        if not self.exact:
+            return self
+        sites, exact = self.exact, {site.name: site for site in self.exact}
+        for k in range(len(self.outcome.names)):
+            few = {site.name for site in self.assessed if not site.evidence.counts.has_enough(k)}
+            entering = sum(exact[name].evidence.counts.has_enough(k) for name in few)
+            if entering and 2 * entering >= len(few):
+                sites = [site if site.name in few else exact[site.name] for site in self.sites]
+                break
+        return replace(self, sites=sites, exact=[])
 
     @property
     def horizon(self) -> float | None:
@@ -145,6 +169,17 @@ class Validation:
         small = sum(counts.patients for counts in each if not counts.has_enough())
         return (small >= self.limit) * small / max(sum(counts.patients for counts in each), 1)
 
+    def scale(self, measure: str, outcome: int | None = None, *, paired: bool = False) -> Scale:
+        """Return the scale and the prior of a measure, or of its difference between two models."""
+        scale = (DIFFERENCE_SCALES if paired else SCALES)[measure]
+        if measure not in BY_EVENT_RATE:
+            return scale
+        chosen = slice(None) if outcome is None else slice(outcome, outcome + 1)
+        each = [site.evidence.counts for site in self._unpublished.eligible(outcome)]
+        rates = [fmean(c.rows_with_event[chosen]) / c.rows for c in each if not c.hides_events]
+        # With one digit, the rate tells nothing of a count that is withheld.
+        return scale.with_prior(scale.prior * float(f"{fmean(rates or [0.5]):.1g}"))
+
     @cached_property
     def across(self) -> dict[str, Pooled]:
         """The meta-analysis of each measure, by its key."""
@@ -162,7 +197,7 @@ class Validation:
             elif len(each) < FEWEST_SITES:
                 found[key] = Pooled(len(each), reason=TOO_FEW_SITES)
             else:
-                found[key] = meta_analysis(each, SCALES[measure], bounds)
+                found[key] = meta_analysis(each, self.scale(measure, outcome), bounds)
         return found
 
     @cached_property
@@ -174,7 +209,7 @@ class Validation:
             for key in () if self.cross_fitted else POOLED_DIFFERENCES:
                 span = MEASURES[key].range[1] - MEASURES[key].range[0]
                 known = [difference[key] for difference in each if key in difference]
-                found[name][key] = meta_analysis(known, AS_IT_IS, (-span, span))
+                found[name][key] = meta_analysis(known, self.scale(key, paired=True), (-span, span))
         return found
 
 

@@ -268,3 +268,13 @@ def pooled_cells(pooled: Pooled, measure: str, scale: str) -> Row:
     tau = Cell(f"{pooled.tau:.{decimals}f}", "" if scale == AS_IT_IS.name else f"{scale} scale")
     ends = cell(pooled.mean, measure), span(pooled.prediction, measure)
     return [*ends, tau, f"{pooled.i2:.0%}", str(pooled.sites)]
+
+
+def across_methods(validation: Validation) -> list[str]:
+    """Describe the meta-analysis, if anything was pooled."""
+    if all(pooled.value is None for pooled in validation.across.values()):
+        return []
+    return [
+        "The meta-analysis follows Debray et al. (BMJ 2017;356:i6460). The SD between sites, τ, is "
+        "estimated by REML, and the prediction interval integrates over it."
+    ]
