@@ -90,3 +90,20 @@ def test_equals_the_challenge_table(seed):
     never = literal_total(stays, [0 * labels for labels in stays])
     expected = (literal_total(stays, alarms) - never) / (literal_total(stays, ideal) - never)
     assert utility(gains, risks >= 0.7) == pytest.approx(expected)
+
+
+@pytest.mark.parametrize(
+    ("label", "step", "suits"),
+    [
+        (lambda hour: hour >= 30, 1, True),
+        (lambda hour: hour >= 0, 1, False),  # a death in the stay, copied to each of its rows
+        (lambda hour: hour >= 16, 1, False),  # a death within 24 hours
+        (lambda hour: hour >= 30, 4, False),
+    ],
+)
+def test_the_utility_is_only_for_labels_like_the_challenges(label, step, suits):
+    stay, hour = np.repeat(np.arange(30), 40), np.tile(np.arange(40.0), 30)
+    y, p = label(hour) & (stay < 10), np.random.default_rng(0).random(1200)
+    found = measure(make_sample(y, p, stay, 0.5, stay=stay, hour=step * hour), 0, full=True)
+    assert (found["utility"].estimate().value is not None) == suits
+    assert found["caught"].estimate().value is not None

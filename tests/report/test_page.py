@@ -99,3 +99,15 @@ def test_a_report_holds_no_patient(trained):
         *(trained.folder / "tables").iterdir(),
     ]
     assert not any("simulated-east-" in file.read_text() for file in files)
+
+
+def test_the_verdict_is_on_the_first_screen_and_the_checklists_are_folded(trained, browser):
+    page = browser.new_page(viewport={"width": 1280, "height": 800}, offline=True)
+    page.goto(trained.report.as_uri())
+    for part in (".verdict", "#section-1 table"):
+        box = page.locator(part).bounding_box()
+        assert box["y"] + box["height"] < 800
+    checklist = page.get_by_text("The items of TRIPOD+AI")
+    assert not checklist.is_visible()
+    page.emulate_media(media="print")
+    assert checklist.is_visible()

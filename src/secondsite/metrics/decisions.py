@@ -1,17 +1,18 @@
-"""Clinical utility: the measures at a prespecified alarm threshold, and the decision curve."""
+"""Clinical utility: the measures at an alarm threshold, and the decision curve."""
 
 from dataclasses import dataclass
 
 import numpy as np
 
-from secondsite.metrics.bootstrap import FEWEST_RESAMPLES, LEVEL, Draws, Statistic, weighted_sums
+from secondsite.metrics.bootstrap import FEWEST_RESAMPLES, LEVEL, Draws, Statistic, Z, weighted_sums
 from secondsite.metrics.estimate import why_not_both
 
 # The thresholds are closer together at low risks, where decisions about a rare outcome are made.
 THRESHOLDS = np.r_[np.arange(1, 20) / 1000, np.arange(4, 20) / 200, np.arange(10, 100) / 100]
 AT_THRESHOLD = ("sensitivity", "specificity", "ppv", "npv", "net_benefit")
 NO_THRESHOLD = "no threshold was given"
-CURVE, ADVANTAGE = "decision_curve", "advantage_curve"
+CURVE, ADVANTAGE, SCORE = "decision_curve", "advantage_curve", "score_curve"
+ROUNDING = 1e-3  # a score statistic under this is a tie, since weights have single precision
 
 
 def alarm_statistic(
@@ -49,16 +50,29 @@ def decision_statistic(labels: np.ndarray, risks: np.ndarray, patient: np.ndarra
     """Return the statistic for net benefit, TP/N − FP/N · t/(1−t), at each of `THRESHOLDS`.
 
     It also gives the model's advantage over the better of an alarm for all and an alarm for none.
+    There is one if the risk is over t among the rows with an alarm, and under t among the others.
+    `SCORE` is the smaller of the two score statistics for that. Resamples alone would be sure of an
+    advantage wherever the few rows on one side all happen to have the same outcome.
     """
     passed = np.digitize(risks, THRESHOLDS)
     cells = weighted_sums(patient, [labels, 1 - labels], passed, len(THRESHOLDS) + 1)
     odds = (THRESHOLDS / (1 - THRESHOLDS))[:, None]
 
     def compute(counts: np.ndarray) -> dict[str, np.ndarray]:
-        true, false = cells(counts)[:, ::-1].cumsum(1)[:, ::-1]
-        rows = true[0] + false[0]
-        model, everyone = (true[1:] - false[1:] * odds) / rows, (true[0] - false[0] * odds) / rows
-        return {CURVE: model, ADVANTAGE: model - np.maximum(everyone, 0)}
+        each = cells(counts)
+        above, below = each[:, ::-1].cumsum(1)[:, ::-1][:, 1:], each.cumsum(1)[:, :-1]
+        # Each is exactly 0 where no row is on its side of the threshold.
+        over_none, over_all = above[0] - above[1] * odds, below[1] * odds - below[0]
+        scores = (
+            gain / np.sqrt(odds * np.maximum(side.sum(0), 1))
+            for gain, side in ((over_none, above), (over_all, below))
+        )
+        rows = each.sum((0, 1))
+        return {
+            CURVE: over_none / rows,
+            ADVANTAGE: np.minimum(over_none, over_all) / rows,
+            SCORE: np.minimum(*scores),
+        }
 
     return Statistic(compute)
 
@@ -78,10 +92,12 @@ class DecisionCurve:
         """Build the curve from the resampled values of `decision_statistic`."""
         curve, lead = draws[CURVE].values, draws[ADVANTAGE].values
         defined = np.flatnonzero(np.isfinite(curve[0]))[1:]
-        band, ahead, sure = None, lead[:, 0] > 0, np.zeros(len(THRESHOLDS), bool)
+        score, band = draws[SCORE].values[:, 0], None
+        ahead, sure = (lead[:, 0] > 0) & (score > ROUNDING), np.zeros(len(THRESHOLDS), bool)
         if len(defined) >= FEWEST_RESAMPLES and not draws[CURVE].unreliable:
             band = np.quantile(curve[:, defined], [(1 - LEVEL) / 2, (1 + LEVEL) / 2], axis=1)
-            sure = ahead & (np.quantile(lead[:, defined], (1 - LEVEL) / 2, axis=1) > 0)
+            least = np.quantile(lead[:, defined], (1 - LEVEL) / 2, axis=1)
+            sure = ahead & (least > 0) & (score > Z)
         everyone = prevalence - (1 - prevalence) * THRESHOLDS / (1 - THRESHOLDS)
         clearly = max(_runs(sure), key=len, default=None)
         around = (run for run in _runs(ahead) if not clearly or clearly[0] in run)

@@ -19,8 +19,10 @@ def decision_section(validation: Validation) -> Section:
         text = ["Decision curves need risks, which a score does not give."]
     measures = [site.evidence.measures["sensitivity"] for site in validation.sites]
     if all(measure.reason == NO_THRESHOLD for measure in measures):
-        text.append("No threshold was given, so sensitivity and specificity are not reported.")
+        why = validation.threshold_source or "No threshold was given."
+        text.append(f"{why} Sensitivity and specificity are therefore not reported.")
         return Section("Clinical utility", text, figures=figures.decision_figures(validation))
+    text += filter(None, [validation.threshold_source])
     if validation.thresholds_by_site and validation.threshold is not None:
         caption = "Performance at the threshold that each model chose without the site"
         text.append(
@@ -29,7 +31,7 @@ def decision_section(validation: Validation) -> Section:
         )
     elif validation.threshold is not None:
         kind = "score" if validation.is_score else "risk"
-        caption = f"Performance at the prespecified {kind} threshold of {validation.threshold:.4g}"
+        caption = f"Performance at the {kind} threshold of {validation.threshold:.4g}"
     elif validation.outcome.task == "classes":
         caption = "Performance when the most likely class is chosen"
     else:
@@ -48,13 +50,17 @@ def stay_section(validation: Validation) -> Section | None:
     note = (
         "An alarm is an unbroken run of rows at or over the threshold. An event counts as "
         "detected if there is an alarm at a row with a positive label. The lead time runs from the "
-        "start of that alarm to the first positive label. Utility is the score of the PhysioNet "
-        "2019 challenge, in whose data the label becomes positive six hours before onset. It is 0 "
-        "for no alarms and 1 for the best possible alarms."
+        "start of that alarm to the first positive label."
     )
-    alarms = tables.site_table(
-        validation, "alarms", "Alarms and warning time", ALARM_MEASURES, note
-    )
+    keys = [key for key in ALARM_MEASURES if key != "utility"]
+    if any(site.evidence.measures["utility"].value is not None for site in sites):
+        keys.append("utility")
+        note += (
+            " Utility is the score of the PhysioNet 2019 sepsis challenge, and assumes that the "
+            "label becomes positive six hours before onset. It is 0 for no alarms and 1 for the "
+            "best possible alarms."
+        )
+    alarms = tables.site_table(validation, "alarms", "Alarms and warning time", keys, note)
     note = (
         "Events often occur late in long stays, so the hour of the stay discriminates by itself. "
         "The AUROC within a band of hours is much less affected by this."

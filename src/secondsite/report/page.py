@@ -124,7 +124,7 @@ class Figure:
 class Section:
     """A section of a report: paragraphs, a bulleted list, tables and figures, in that order.
 
-    A summary's verdict comes first, with the tables under it, and its cautions follow the text.
+    A summary's verdict comes first, with the tables under it, and its limitations follow the text.
     """
 
     title: str
@@ -133,7 +133,7 @@ class Section:
     tables: list[ReportTable] = field(default_factory=list)
     figures: list[Figure] = field(default_factory=list)
     verdict: str = ""
-    cautions: list[str] = field(default_factory=list)
+    limitations: list[str] = field(default_factory=list)
     folded: bool = False  # a page shows only its title, until the reader opens it
 
 
@@ -169,7 +169,7 @@ class Page:
     def summary(self) -> list[str]:
         """The paragraphs of the first section."""
         first = self.sections[0]
-        return [text for text in (first.verdict, *first.text, *first.cautions) if text]
+        return [text for text in (first.verdict, *first.text, *first.limitations) if text]
 
     def titled(self, *titles: str) -> list[Section]:
         """Return the sections that have these titles, in the order of the titles."""
@@ -216,11 +216,12 @@ class Supplement:
 
     opening: list[str] = field(default_factory=list)  # paragraphs that start the summary
     cautions: list[str] = field(default_factory=list)  # sentences that come before the verdict
-    limitations: list[str] = field(default_factory=list)  # and those among the report's cautions
+    limitations: list[str] = field(default_factory=list)  # and others that undermine the results
     sections: list[Section] = field(default_factory=list)
     measures: dict[str, dict[str, Estimate]] = field(default_factory=dict)  # by site
     metrics: dict[str, Any] = field(default_factory=dict)  # further keys of metrics.json
     sample_size: list[str] = field(default_factory=list)  # paragraphs on the development data
+    development: list[str] = field(default_factory=list)  # and on how the model was developed
     coefficients: int = 0  # of a regression, beside its intercept
     undersampling: str = ""  # how training dealt with a rare outcome, if it did anything
 
@@ -232,5 +233,6 @@ class Supplement:
         self.measures |= other.measures
         self.metrics |= other.metrics
         self.sample_size += other.sample_size
+        self.development += other.development
         self.coefficients += other.coefficients
         self.undersampling = other.undersampling or self.undersampling

@@ -83,31 +83,27 @@ def sample_size_section(validation: Validation, development: Sequence[str]) -> S
 def development_sentences(
     patients: Count, events: Sequence[Count], coefficients: int, predictors: int
 ) -> tuple[list[str], list[str]]:
-    """Return what Riley's criteria ask of the development data, and a caution if that was too few.
+    """Return what Riley's criteria ask of the development data, and a limitation if it fell short.
 
     A model that has no `coefficients` is held to a regression with one for each predictor.
     """
-    counts = [
-        min(n, patients - n) for n in events if isinstance(n, int) and isinstance(patients, int)
-    ]
-    if any(n != WITHHELD and isinstance(n, str) for n in (patients, *events)):
-        return [], [
-            "The model may be overfitted: very few of the patients that it learned from have an outcome, or lack it."
-        ]
-    if not (isinstance(patients, int) and any(counts) and (coefficients or predictors)):
+    if any(isinstance(count, str) and count != WITHHELD for count in (patients, *events)):
+        return [], ["The development sample is very small, so the model may be overfitted."]
+    if not isinstance(patients, int) or not (coefficients or predictors):
         return [], []
-    needed = development_size(coefficients or predictors, min(filter(None, counts)) / patients)
-    what = f"its {counted(coefficients, 'coefficient')}"
+    rarer = [min(n, patients - n) for n in events if isinstance(n, int) and 0 < n < patients]
+    if not rarer:
+        return [], []
+    needed = development_size(coefficients or predictors, min(rarer) / patients)
+    what = f"its {counted(coefficients, 'coefficient')} beside the intercept"
     if not coefficients:
-        what = (
-            f"a regression on its {counted(predictors, 'predictor')}, with one coefficient for each"
-        )
+        what = f"even a regression on its {counted(predictors, 'predictor')}"
     text = (
         f"Riley's criteria (BMJ 2020;368:m441) ask for {needed:,} patients for {what}, if "
         f"Nagelkerke's R² is {EXPLAINED}, which is their cautious default."
     )
-    caution = (
-        f"The development sample is small, so the model may be overfitted: Riley's criteria ask for {needed:,} "
-        f"patients, and it had about {patients:,}."
+    small = (
+        "The development sample is too small by Riley's criteria, with "
+        f"{patients:,} patients of the {needed:,} needed, so the model may be overfitted."
     )
-    return [text], [caution] * (patients < needed)
+    return [text], [small] if patients < needed else []

@@ -1,6 +1,8 @@
-"""The plain sentences that open a report. Each is computed from the results."""
+"""The first screen of a report: a verdict, the results behind it, and what undermines them.
 
-from collections.abc import Sequence
+Each sentence is computed from the results.
+"""
+
 from dataclasses import dataclass
 
 import numpy as np
@@ -16,15 +18,18 @@ from secondsite.metrics.small_samples import FEWEST_EVENTS
 from secondsite.metrics.validation import EvaluatedSite, Validation
 from secondsite.report.across import (
     FAULTS,
+    NEAR_ENOUGH,
     answer,
     fault,
     general_faults,
     no_answer,
     outliers,
     overview,
+    predicted,
 )
 from secondsite.report.comparison import comparison_sentences, update_sentences
 from secondsite.report.follow_up import follow_up_sentence
+from secondsite.report.page import Section, Supplement
 from secondsite.report.sample_size import NEEDED_FOR, Needed, needed_at
 from secondsite.report.words import MOST_DESCRIBED, at_site, chance_note, inline, percent
 
@@ -52,44 +57,109 @@ class _Case:
     needed: Needed | None
 
 
-def summary(validation: Validation, opening: Sequence[str]) -> list[str]:
-    """Return the answer for a new site, the command's `opening`, and paragraphs on the results.
+def summary_section(validation: Validation, added: Supplement) -> Section:
+    """Return the summary, with what the command has `added`.
 
-    They describe the sites that are not internal tests, or the internal tests if there is no other
+    It describes the sites that are not internal tests, or the internal tests if there is no other
     site. One or two sites are described one by one, and more are summed up.
     """
+    limitations = [*added.limitations, *_withheld(validation)]
     if validation.cross_fitted:
-        return [
-            *opening,
-            *_external_status(validation),
-            " ".join([*update_sentences(validation), *_withheld(validation)]),
-        ]
-    assessed = validation.assessed
-    many, together = len(assessed) >= FEWEST_SITES, validation.assessed_together
+        text = [*added.opening, *_recalibrated(validation), " ".join(update_sentences(validation))]
+        return Section("Summary", [*added.cautions, *filter(None, text)], limitations=limitations)
+    assessed, together = validation.assessed, validation.assessed_together
+    many = len(assessed) >= FEWEST_SITES
+    described = [together] if many and together else assessed
     drawn = [site for site in validation.shown if site.internal == assessed[0].internal]
-    cases = _cases(validation, drawn)
-    internal = [] if assessed[0].internal else [s for s in validation.sites if s.internal]
+    cases = _cases(validation, described)
     if many:
-        results = [*overview(validation), *_baseline(validation, internal)[1]]
-        calibration = [*general_faults(validation), *outliers(validation)]
+        results = [*general_faults(validation), *outliers(validation)]
+        results = results if predicted(validation) else [*overview(validation), *results]
     else:
-        results, calibration = _discrimination(validation, internal, assessed), _calibration(cases)
+        results = [*_discrimination(validation), *_calibration(cases)]
+    if validation.is_score:
+        results.append(_NO_CALIBRATION)
+    curves = cases if any(case.decision for case in cases) else _cases(validation, drawn)
     paragraphs = [
-        answer(validation) or (no_answer(validation) if many else []),
-        *([paragraph] for paragraph in opening),
-        [*_external_status(validation), *follow_up_sentence(validation)],
-        results if many else [*results, *no_answer(validation)],
-        comparison_sentences(validation, [together] if many and together else assessed),
-        [_NO_CALIBRATION] if validation.is_score else calibration,
-        _decisions(cases),
-        _sample_size(
-            _cases(validation, [together]) if many and together else cases, validation.limit
-        ),
-        _withheld(validation),
+        [*added.opening, *follow_up_sentence(validation)],
+        results,
+        comparison_sentences(validation, described),
+        _decisions(curves),
     ]
-    if validation.resamples:
-        paragraphs[-2].append("Ranges in brackets are 95% confidence intervals.")
-    return [" ".join(sentences) for sentences in paragraphs if sentences]
+    verdict = [*added.cautions, *_verdict(validation), *answer(validation), *no_answer(validation)]
+    return Section(
+        "Summary",
+        [" ".join(sentences) for sentences in paragraphs if sentences],
+        verdict=" ".join(verdict),
+        limitations=[*_too_small(cases, validation.limit), *limitations],
+    )
+
+
+def _verdict(validation: Validation) -> list[str]:
+    """Say whether the model can be used at a new site, or else at the sites that were scored."""
+    assessed = validation.assessed
+    if assessed[0].internal:
+        sentences = [
+            "No external site was scored, so this report does not show whether the model can be "
+            "used at another site."
+        ]
+        if len(validation.sites) >= FEWEST_SITES:
+            sentences.append("The command crossvalidate does, by leaving out each site in turn.")
+        return sentences
+    if adapted := _recalibrated(validation):
+        return adapted
+    if not validation.resamples:
+        return ["Without confidence intervals, there is no verdict on using the model."]
+    outcomes = range(0 if validation.is_score else len(validation.outcome.names))
+    keys = [validation.key(measure, k) for k in outcomes for measure in FAULTS]
+    judged = [site for site in assessed if site.evidence.counts.has_enough()]
+    if found := predicted(validation):
+        where, ranking = "at a new site like these", [found["auroc"].prediction]
+        means = [validation.across[key].mean for key in keys]
+        ranges = [validation.across[key].prediction for key in keys]
+    elif judged:
+        where = " and ".join(at_site(validation, site) for site in judged[:MOST_DESCRIBED])
+        where = where if len(judged) <= MOST_DESCRIBED else "at the sites with enough events"
+        ranking = [site.evidence.measures["auroc"] for site in judged]
+        means = ranges = [site.evidence.measures[key] for site in judged for key in keys]
+    else:
+        return ["There are too few events to say whether the model can be used."]
+    if any(auroc.lower is None for auroc in ranking):
+        return ["The AUROC has no interval, so there is no verdict on using the model."]
+    if not all(_within(auroc, 0.5, 1) for auroc in ranking):
+        if not found:
+            failed = zip(judged, ranking, strict=True)
+            where = listed(at_site(validation, s) for s, e in failed if not _within(e, 0.5, 1))
+        return [
+            f"Do not use the model on this evidence: {where} it may rank patients no better than "
+            "chance."
+        ]
+    ranks = f"The model ranks patients better than chance {where}"
+    if found:
+        ranks = "The model can be expected to rank a new site's patients better than chance"
+    if not keys:
+        return [f"{ranks}."]
+    low, high = NEAR_ENOUGH
+    if any(e.excludes(1) and not low <= (e.value or 0) <= high for e in means):
+        return [f"{ranks}, but its risks need recalibrating before use."]
+    if all(_within(estimate, low, high) for estimate in ranges):
+        return [f"{ranks}, and its risks need no recalibrating."]
+    more = "there" if found else "on more patients"
+    return [f"{ranks}, but its risks need checking {more} before use."]
+
+
+def _within(estimate: Estimate, low: float, high: float) -> bool:
+    """Tell whether the estimate has an interval, and all of it lies above `low` up to `high`."""
+    lower, upper = estimate.lower, estimate.upper
+    return lower is not None and upper is not None and low < lower and upper <= high
+
+
+def performance_sentences(validation: Validation) -> list[str]:
+    """Return the paragraph on many sites that opens the section on performance."""
+    if len(validation.assessed) < FEWEST_SITES or validation.cross_fitted:
+        return []
+    sentences = [*overview(validation), *_baseline(validation)[1]]
+    return [" ".join(sentences)] if sentences else []
 
 
 def _withheld(validation: Validation) -> list[str]:
@@ -130,30 +200,26 @@ def _cases(validation: Validation, sites: list[EvaluatedSite]) -> list[_Case]:
     return cases
 
 
-def _external_status(validation: Validation) -> list[str]:
-    """Warn if the results are not those of an external validation."""
-    if adapted := [site.name for site in validation.sites if site.role == "recalibrated here"]:
-        return [
-            f"The model was recalibrated on patients of {listed(adapted)}, "
-            f"{'so that site no longer counts' if len(adapted) == 1 else 'which no longer count'} "
-            "as external. Each patient is scored by an update that was fitted without them."
-        ]
-    if validation.assessed[0].internal:
-        sentences = [
-            "No external site was scored, so this report does not show how the model performs "
-            "at other sites."
-        ]
-        if len(validation.sites) >= FEWEST_SITES:
-            sentences.append("The command crossvalidate does, by leaving out each site in turn.")
-        return sentences
-    return []
+def _recalibrated(validation: Validation) -> list[str]:
+    """Warn of the sites that no longer give an external validation."""
+    if not (adapted := [s.name for s in validation.sites if s.role == "recalibrated here"]):
+        return []
+    return [
+        f"The model was recalibrated on patients of {listed(adapted)}, "
+        f"{'so that site no longer counts' if len(adapted) == 1 else 'which no longer count'} "
+        "as external. Each patient is scored by an update that was fitted without them."
+    ]
 
 
-def _baseline(
-    validation: Validation, internal: list[EvaluatedSite]
-) -> tuple[Draws | None, list[str]]:
+def _internal_tests(validation: Validation) -> list[EvaluatedSite]:
+    """Return the internal tests with which other sites are compared."""
+    return [] if validation.assessed[0].internal else [s for s in validation.sites if s.internal]
+
+
+def _baseline(validation: Validation) -> tuple[Draws | None, list[str]]:
     """Return the AUROC of the internal tests, if they have one, and a sentence that gives it."""
     measure = "AUROC" if validation.outcome.task == "binary" else "mean AUROC"
+    internal = _internal_tests(validation)
     joint = [site for site in validation.together if site.internal and internal]
     sites = [s for s in joint or internal if s.evidence.measures["auroc"].value is not None]
     if not sites:
@@ -165,11 +231,10 @@ def _baseline(
     return draws, [f"In the internal test {where}, the {measure} is {value}."]
 
 
-def _discrimination(
-    validation: Validation, internal: list[EvaluatedSite], assessed: list[EvaluatedSite]
-) -> list[str]:
+def _discrimination(validation: Validation) -> list[str]:
     """Give each assessed site's AUROC, and its change from the internal test if there is one."""
     measure = "AUROC" if validation.outcome.task == "binary" else "mean AUROC"
+    assessed, internal = validation.assessed, _internal_tests(validation)
     described = assessed + (internal if len(internal) <= MOST_DESCRIBED else [])
     scored = [site for site in described if site.evidence.measures["auroc"].value is not None]
     sentences = [
@@ -182,7 +247,7 @@ def _discrimination(
         sentences.append(
             "Some outcomes do not occur at every site, so the means are not comparable."
         )
-    reference, baseline = _baseline(validation, internal)
+    reference, baseline = _baseline(validation)
     sentences += baseline
     for site in (site for site in assessed if site in scored):
         auroc, at = inline(site.evidence.measures["auroc"], "auroc"), at_site(validation, site)
@@ -246,7 +311,7 @@ def _calibration(cases: list[_Case]) -> list[str]:
 def _decisions(cases: list[_Case]) -> list[str]:
     """Say at which thresholds the model has a higher net benefit than the default strategies."""
     curves = {case.place: case.decision for case in cases if case.decision}
-    goal = "the default strategies (an alarm for all, or for none)"
+    goal = "an alarm for all or for none"
     if len(curves) > MOST_DESCRIBED:
         if any(curve.band is None for curve in curves.values()):
             return []
@@ -267,16 +332,12 @@ def _decisions(cases: list[_Case]) -> list[str]:
                 f"At no threshold does the model have a higher net benefit than {goal} {place}."
             )
             continue
-        sentences.append(
-            f"{place[0].upper()}{place[1:]}, the model has a higher net benefit than {goal} at "
-            f"thresholds {_span(curve.useful)}."
-        )
+        start = f"{place[0].upper()}{place[1:]}, the model has a higher net benefit than {goal}"
+        doubt = "" if curve.band is None else ", which may be due to chance"
         if curve.clearly_useful:
-            sentences.append(
-                f"The confidence interval confirms this {_span(curve.clearly_useful)}."
-            )
-        elif curve.band is not None:
-            sentences.append("This advantage may be due to chance at every threshold.")
+            same = curve.clearly_useful == curve.useful
+            doubt = f", and clearly so {'throughout' if same else _span(curve.clearly_useful)}"
+        sentences.append(f"{start} at thresholds {_span(curve.useful)}{doubt}.")
     return sentences
 
 
@@ -285,15 +346,10 @@ def _span(thresholds: tuple[float, float]) -> str:
     return f"from {low} to {high}" if low != high else f"near {low}"
 
 
-def _sample_size(cases: list[_Case], limit: int) -> list[str]:
-    """Say whether there are enough patients for the precision wanted, by Riley's formulas."""
+def _too_small(cases: list[_Case], limit: int) -> list[str]:
+    """Say where there are too few patients for the precision wanted, by Riley's formulas."""
     cases = [case for case in cases if not (case.hidden and case.enough)]
-    if not cases:
-        return []
     small = [case for case in cases if not case.needed or case.needed.lacking]
-    if not small:
-        which = "Each sample" if len(cases) > 1 else f"The sample {cases[0].place}"
-        return [f"{which} is large enough for the precision wanted."]
     if len(small) > MOST_DESCRIBED:
         return [f"The sample is too small for firm conclusions {listed(c.place for c in small)}."]
     sentences = []

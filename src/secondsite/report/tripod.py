@@ -35,8 +35,20 @@ TRIPOD_AI: list[Item] = [
         _COHORT + _SETTINGS,
         "Which were given, and whether they are predictors",
     ),
-    ("7", "Preparation and checks of the data", ["Notices"], "What was done before the export"),
-    ("8a", "Definition and horizon of the outcome", ["Summary"], "How and when it was assessed"),
+    (
+        "7",
+        "Preparation and checks of the data",
+        ["Data dictionary", "Notices"],
+        "What was done before the export, and whether that was alike across sociodemographic "
+        "groups",
+    ),
+    (
+        "8a",
+        "Definition and horizon of the outcome",
+        ["Summary"],
+        "How and when it was assessed, why it was chosen, and whether it was assessed alike "
+        "across sociodemographic groups",
+    ),
     ("8b", "Who assessed the outcome", [], _ALL),
     ("8c", "Blinding of the outcome's assessment", [], _ALL),
     ("9a", "Choice of the predictors", _SETTINGS, "Why these were chosen"),
@@ -57,8 +69,18 @@ TRIPOD_AI: list[Item] = [
         _SETTINGS + _FOLDS,
         "Why this type",
     ),
-    ("12d", "Handling of heterogeneity between clusters", _ACROSS + _METHODS, ""),
-    ("12e", "Measures and plots of performance", _METHODS, ""),
+    (
+        "12d",
+        "Heterogeneity of parameters and performance between clusters",
+        _ACROSS,
+        "Whether the model's parameters differ between clusters, and how that was handled",
+    ),
+    (
+        "12e",
+        "Measures and plots of performance",
+        _METHODS,
+        "The rationale for the measures, and for the plots",
+    ),
     ("12f", "Methods of updating", _UPDATING, "Any other updating"),
     ("12g", "How the predictions were calculated", _MODEL, ""),
     (
@@ -189,7 +211,9 @@ def _rows(items: Sequence[Item], numbered: Mapping[str, str]) -> list[Row]:
     rows: list[Row] = []
     for number, topic, titles, left in items:
         covered = ", ".join(numbered[title] for title in titles if title in numbered)
-        to_add = (left or "–") if covered else (left if not titles else f"{_ALL}, if it applies")
+        to_add = left or "–"
+        if titles and not covered:
+            to_add = f"{_ALL}, if it applies" + (f". {left}" if left else "")
         rows.append([number, topic, covered or "–", to_add])
     return rows
 
@@ -197,4 +221,5 @@ def _rows(items: Sequence[Item], numbered: Mapping[str, str]) -> list[Row]:
 def _section(title: str, source: str, name: str, rows: list[Row]) -> Section:
     text = f"This report covers only part of the {title} checklist ({source})."
     header = ["Item", "Topic", "In this report", "What the author must add"]
-    return Section(title, [text], tables=[ReportTable(name, f"The items of {title}", header, rows)])
+    table = ReportTable(name, f"The items of {title}", header, rows)
+    return Section(title, [text], tables=[table], folded=True)

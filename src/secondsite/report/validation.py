@@ -1,10 +1,11 @@
 """The report of a validation, section by section."""
 
-from dataclasses import dataclass, field
+from collections.abc import Sequence
+from dataclasses import dataclass, field, replace
 
 from secondsite.errors import listed
 from secondsite.metrics.small_samples import FEWEST_EVENTS
-from secondsite.metrics.validation import Validation
+from secondsite.metrics.validation import EvaluatedSite, Validation
 from secondsite.report import figures, tables
 from secondsite.report.across import (
     across_section,
@@ -16,13 +17,22 @@ from secondsite.report.decisions import decision_section, stay_section, visit_se
 from secondsite.report.follow_up import follow_up_section
 from secondsite.report.forest import forest, forest_sites
 from secondsite.report.methods import methods_section
-from secondsite.report.page import Content, Figure, Page, ReportTable, Row, Section, Supplement
+from secondsite.report.page import (
+    Cell,
+    Content,
+    Figure,
+    Page,
+    ReportTable,
+    Row,
+    Section,
+    Supplement,
+)
 from secondsite.report.participants import Participants, cohort_section
 from secondsite.report.sample_size import sample_size_section
 from secondsite.report.subgroups import subgroup_section
-from secondsite.report.summary import summary
+from secondsite.report.summary import performance_sentences, summary_section
 from secondsite.report.tripod import tripod_sections
-from secondsite.report.words import span
+from secondsite.report.words import cell, count_text, span
 from secondsite.storage.model_file import ModelFile
 
 # The sections that a notebook shows.
@@ -56,8 +66,8 @@ def validation_page(
     calibration = calibration_section(validation)
     figure = _main_figure(validation) or (calibration.figures + discrimination.figures)[:1]
     every = [
-        Section(
-            "Summary", summary(validation, [*extras.cautions, *extras.opening]), figures=figure
+        replace(
+            summary_section(validation, extras), tables=[brief_table(validation)], figures=figure
         ),
         across_section(validation),
         _performance(validation),
@@ -92,18 +102,31 @@ def _main_figure(validation: Validation) -> list[Figure]:
 
 
 def brief_table(validation: Validation) -> ReportTable:
-    """Tabulate a few measures in a few rows, for the terminal and a notebook."""
+    """Tabulate a few measures in a few rows, for the first screen, the terminal and a notebook."""
     keys, sites = _headline_keys(validation), validation.sites
-    if all("caught" in site.evidence.measures for site in sites):
-        keys.append("utility")
     shown = sites if len(sites) <= MOST_BRIEF else validation.totals
-    columns = tables.measure_columns(shown, keys)
+    sizes = "Patients (events)" if validation.outcome.task == "binary" else "Patients"
+    columns: dict[str, Sequence[str | Cell]] = {sizes: [_size(site) for site in shown]}
+    columns |= tables.measure_columns(shown, keys)
     names = (listed([site.heading]) for site in shown)
     rows: list[Row] = [list(row) for row in zip(names, *columns.values(), strict=True)]
     if found := predicted(validation):
+        mean = (cell(found[key].mean, key) if key in found else "–" for key in keys)
         new = (span(found[key].prediction, key) if key in found else "–" for key in keys)
-        rows.append(["A new site", *new])
-    return ReportTable("measures", _caption(validation), ["Site", *columns], rows)
+        rows += [["The average site", "–", *mean], ["A new site", "–", *new]]
+    note = "An AUROC of 0.5 is chance."
+    if "slope" in keys:
+        note += " Where the risks are right, observed/expected and the slope are both 1."
+    if found:
+        note += " A new site's range is a 95% prediction interval."
+    return ReportTable("summary", _caption(validation), ["Site", *columns], rows, note)
+
+
+def _size(site: EvaluatedSite) -> Cell:
+    counts = site.evidence.counts
+    events = [counts.shown("patients_with_event", k) for k in range(len(counts.rows_with_event))]
+    detail = f"({count_text(events[0])})" if len(events) == 1 else ""
+    return Cell(count_text(counts.shown("patients")), detail)
 
 
 def _caption(validation: Validation) -> str:
@@ -132,7 +155,7 @@ def _performance(validation: Validation) -> Section:
             "exact or a score interval, or none."
         )
     main = tables.main_table(validation, _caption(validation), note)
-    return Section("Performance", tables=[main, *by_outcome])
+    return Section("Performance", performance_sentences(validation), tables=[main, *by_outcome])
 
 
 def _discrimination_text(validation: Validation) -> list[str]:
