@@ -15,7 +15,7 @@ from sklearn.metrics import average_precision_score, roc_auc_score
 from secondsite.metrics.bootstrap import Draws, patient_counts, resample
 from secondsite.metrics.calibration import error_statistic
 from secondsite.metrics.comparison import compare
-from secondsite.metrics.decisions import ADVANTAGE, CURVE, THRESHOLDS, DecisionCurve
+from secondsite.metrics.decisions import ADVANTAGE, CURVE, SCORE, THRESHOLDS, DecisionCurve
 from secondsite.metrics.discrimination import auroc_and_auprc
 from secondsite.metrics.measures import measure
 from secondsite.metrics.sample import Outcome, Sample
@@ -188,7 +188,7 @@ def test_a_comparison_is_paired_and_uses_the_rows_that_both_predict():
 def test_the_clearly_useful_thresholds_lie_among_the_useful_ones():
     lead = np.full((len(THRESHOLDS), 41), -1.0)
     lead[:10], lead[50:100, 0] = 1, 1  # a short run that is sure, and a long one that is not
-    curve = DecisionCurve.of({CURVE: Draws(lead), ADVANTAGE: Draws(lead)}, 0.1)
+    curve = DecisionCurve.of(dict.fromkeys((CURVE, ADVANTAGE, SCORE), Draws(3 * lead)), 0.1)
     assert curve.useful == curve.clearly_useful == (0.001, 0.01)
 
 
