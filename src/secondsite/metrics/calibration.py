@@ -196,6 +196,17 @@ class CalibrationPlot:
     groups: tuple[np.ndarray, np.ndarray]  # mean risk and share of events, by tenth of risk
     edges: np.ndarray  # of the histogram's bins; the last also takes all higher risks
     spread: np.ndarray  # (2, bins) the shares of the rows without and with the event
+    # From a hospital of a consortium: how many independent rows each of the groups is worth.
+    sizes: np.ndarray | None = None
+
+
+@dataclass(frozen=True)
+class SmallPlot:
+    """What is drawn for one site among several."""
+
+    smooth: SmoothCurve
+    groups: tuple[np.ndarray, np.ndarray]  # mean risk and share of events; none has a small count
+    quartiles: np.ndarray | None = None  # of the risks
 
 
 def calibration_plot(labels: np.ndarray, risks: np.ndarray, patient: np.ndarray) -> CalibrationPlot:
@@ -269,3 +280,13 @@ def spline_basis(x: np.ndarray, knots: np.ndarray) -> np.ndarray:
         ]
         columns += [(slope - slopes[-1]) / (knots[-1] - knots[0]) for slope in slopes[:-1]]
     return np.stack(columns)
+
+
+def design_effect(
+    labels: np.ndarray, risks: np.ndarray, patient: np.ndarray, weights: np.ndarray
+) -> float:
+    """Return how many rows are worth one independent row, where a patient has several, or where
+    the rows are weighted for those who were lost. The labels must include both outcomes."""
+    logits = special.logit(clipped(risks))
+    errors = labels - Calibration.fit_intercept(labels, logits)(logits)
+    return max(1.0, (np.bincount(patient, weights * errors) ** 2).sum() / (weights @ errors**2))

@@ -15,6 +15,7 @@ import numpy as np
 
 from secondsite.disclosure import WITHHELD, Count, Sum, is_small, shown, small, withhold_further
 from secondsite.metrics.bootstrap import Draws
+from secondsite.metrics.censoring import FEW_BEGIN, FEW_REMAIN
 from secondsite.metrics.counts import Counts, total_counts
 from secondsite.metrics.decisions import NO_THRESHOLD
 from secondsite.metrics.estimate import Estimate
@@ -22,15 +23,14 @@ from secondsite.metrics.measures import MEASURES, NOT_A_RISK
 from secondsite.metrics.sample import Outcome
 from secondsite.metrics.site import APART, NOT_TIMED, SiteEvidence
 from secondsite.metrics.small_samples import FEWEST_EVENTS
-from secondsite.metrics.stays import NO_ROWS_IN_BAND
-from secondsite.metrics.subgroups import Subgroup
+from secondsite.metrics.stays import NO_ROWS_IN_BAND, NOT_LIKE_SEPSIS
+from secondsite.metrics.subgroups import SMALL_GROUP, Subgroup
 from secondsite.metrics.validation import EvaluatedSite, RoleTotal, Validation
 
 HIDDEN = Estimate(None, reason="it could reveal a small count of patients")
-SMALL_GROUP = "a small group"
 # Once they are rounded, these measures do not reveal a large count that is withheld.
 _NO_FRACTIONS = ("auroc", "harrell_c", "uno_c", "observed_expected", "intercept", "slope")
-_SAFE_REASONS = (NO_THRESHOLD, NOT_A_RISK, NOT_TIMED, NO_ROWS_IN_BAND, APART)
+_SAFE_REASONS = (NO_THRESHOLD, NOT_A_RISK, NOT_TIMED, NOT_LIKE_SEPSIS, NO_ROWS_IN_BAND, APART)
 _ENDINGS = ("competing", "censored", "followed")  # of the follow-up of rows without the event
 
 Measures = dict[str, Estimate]
@@ -118,24 +118,8 @@ def published(validation: Validation) -> Validation:
         overall=validation.overall and hidden[validation.overall],
         together=[hidden[total] for total in validation.together],
         by_role={role: role_total(names) for role, names in roles.items()},
-        exact=_for_meta_analysis(validation, hidden),
+        exact=sites,
     )
-
-
-def _for_meta_analysis(
-    validation: Validation, hidden: Mapping[EvaluatedSite, EvaluatedSite]
-) -> list[EvaluatedSite]:
-    """Return the sites' exact results, unless the meta-analysis would single a small site out.
-
-    A site with ten events enters it although its count is hidden. The number of sites in it would
-    tell which those are, if there were not more small sites that stay out.
-    """
-    for k in range(len(validation.outcome.names)):
-        few = [s for s in validation.assessed if not hidden[s].evidence.counts.has_enough(k)]
-        entering = sum(site.evidence.counts.has_enough(k) for site in few)
-        if entering and 2 * entering >= len(few):
-            return [hidden[site] if site in few else site for site in validation.sites]
-    return validation.sites
 
 
 def _cells(
@@ -292,6 +276,8 @@ def measures_beside(
         chosen = [by_outcome[key]] if key in by_outcome else outcomes
         if not any(counts.hides("patients_with_event", k) for k in chosen):
             found[key] = estimate
+        elif estimate.reason in (FEW_REMAIN, FEW_BEGIN) and counts.patients >= limit:
+            found[key] = Estimate(None, reason=estimate.reason)  # it tells nothing of the events
         elif any(counts.rarer(k) >= limit for k in chosen):
             found[key] = beside_withheld(key, estimate, any(map(counts.has_enough, chosen)))
         else:

@@ -55,6 +55,7 @@ class Sample:
     # the `horizon`. Those have the label 0. A third column has any delayed entry.
     follow_up: np.ndarray | None = None
     horizon: float | None = None
+    drawn_from: int | None = None  # how many patients are resampled, if some of them have no row
 
     @classmethod
     def joined(cls, parts: Sequence["Sample"]) -> "Sample":
@@ -80,13 +81,18 @@ class Sample:
 
     @property
     def patient_count(self) -> int:
-        return int(self.patient.max(initial=-1)) + 1
+        """How many patients are resampled."""
+        return self.drawn_from or int(self.patient.max(initial=-1)) + 1
 
     def followed(self) -> FollowUp:
         """Return the follow-up up to the horizon, of a sample that has it in every row."""
         assert self.follow_up is not None
         assert self.horizon is not None
         return FollowUp.of(self.follow_up, self.horizon)
+
+    def weights(self) -> np.ndarray:
+        """Return the (N,) weights that make up for those who were lost, which are 1 if none was."""
+        return np.ones(len(self.patient)) if self.follow_up is None else self.followed().weights
 
     def timing(self, rows: np.ndarray) -> tuple[np.ndarray, Unit] | None:
         """Return these rows' hours in their stays or years since their first visits, if known."""
@@ -114,6 +120,7 @@ class Sample:
             labels=self.labels[rows],
             risks=self.risks[rows],
             patient=np.unique(self.patient[rows], return_inverse=True)[1],
+            drawn_from=None,
             groups={name: replace(g, of_row=g.of_row[rows]) for name, g in self.groups.items()},
             **{name: array[rows] for name, array in optional.items() if array is not None},
         )

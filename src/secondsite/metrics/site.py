@@ -10,17 +10,27 @@ import numpy as np
 
 from secondsite.disclosure import MIN_CELL_COUNT
 from secondsite.metrics.bootstrap import FEWEST_RESAMPLES, Draws, Z
-from secondsite.metrics.calibration import CalibrationPlot, calibration_plot
+from secondsite.metrics.calibration import (
+    GROUPS,
+    CalibrationPlot,
+    SmallPlot,
+    SmoothCurve,
+    calibration_plot,
+    design_effect,
+    smooth_curve,
+)
 from secondsite.metrics.censored_measures import RiskGroup, calibration_at_horizon, risk_groups
 from secondsite.metrics.censoring import CENSORED, repeated_rows
 from secondsite.metrics.counts import Counts, counts_of, total_counts
 from secondsite.metrics.decisions import DecisionCurve
 from secondsite.metrics.discrimination import Curve, discrimination_curves
-from secondsite.metrics.estimate import Estimate, why_not_both
+from secondsite.metrics.estimate import Estimate, Undefined, why_not_both
 from secondsite.metrics.measures import MEASURES, outcome_draws, overall_draws
 from secondsite.metrics.meta_analysis import AS_IT_IS, on_scale
 from secondsite.metrics.sample import Sample
+from secondsite.metrics.small_samples import FEWEST_EVENTS, rarer_count
 from secondsite.metrics.subgroups import Subgroup, subgroups
+from secondsite.metrics.tallies import Tally, tallies_of
 
 NOT_TIMED = "it needs stays on a grid of times, and one event"
 APART = "it cannot be added up from what the hospitals send"
@@ -47,6 +57,7 @@ class SiteEvidence:
     curves: dict[str, Curves]  # by outcome; absent if it never or always occurs, or is hidden
     subgroups: dict[str, list[Subgroup]]
     horizon: float | None = None  # in the unit of the follow-up, if there is any
+    tallies: list[Tally] = field(default_factory=list)  # by outcome; they are never published
 
 
 def evaluate_site(
@@ -70,7 +81,9 @@ def evaluate_site(
         name: subgroups(sample, group, resamples, limit) for name, group in sample.groups.items()
     }
     drawn = _curves(sample, each, limit) if curves else {}
-    return SiteEvidence(counts, draws, measures, drawn, by_group, sample.horizon)
+    return SiteEvidence(
+        counts, draws, measures, drawn, by_group, sample.horizon, tallies_of(sample)
+    )
 
 
 def coarse_curves(sample: Sample, resamples: int, limit: int) -> dict[str, Curves]:
@@ -91,10 +104,63 @@ def coarse_curves(sample: Sample, resamples: int, limit: int) -> dict[str, Curve
     coarse = replace(sample, risks=np.column_stack(risks))
     found = _curves(coarse, list(outcome_draws(coarse, resamples, full=False, curves=True)), limit)
     return {
-        name: replace(found[name], risk_groups=[])
-        for name, several in zip(sample.outcome.names, banded, strict=True)
-        if several and name in found
+        name: replace(found[name], calibration=_sized(found[name], coarse, k), risk_groups=[])
+        for k, name in enumerate(sample.outcome.names)
+        if banded[k] and name in found
     }
+
+
+def _sized(curves: Curves, sample: Sample, outcome: int) -> CalibrationPlot | None:
+    """Return the calibration plot with what each of its groups is worth in a pooled curve."""
+    labels, risks, patient, weights = _columns(sample, outcome)
+    rows = np.bincount(_tenths(risks))
+    sizes = rows[rows > 0] / float(f"{design_effect(labels, risks, patient, weights):.2g}")
+    return curves.calibration and replace(curves.calibration, sizes=sizes)
+
+
+def _columns(sample: Sample, outcome: int) -> list[np.ndarray]:
+    """Return the labels, risks, patients and weights of the rows that are scored for an outcome."""
+    labels, risks = (a[:, outcome].astype(np.float64) for a in (sample.labels, sample.risks))
+    return [a[sample.usable[:, outcome]] for a in (labels, risks, sample.patient, sample.weights())]
+
+
+def _tenths(risks: np.ndarray) -> np.ndarray:
+    return np.searchsorted(np.quantile(risks, np.arange(1, GROUPS) / GROUPS), risks)
+
+
+def smooth_curve_of(sample: Sample, outcome: int) -> SmoothCurve | None:
+    """Return the smooth calibration curve of scorable rows, if they allow one."""
+    if sample.is_score or (sample.follow_up is not None and sample.followed().why_unobserved):
+        return None
+    labels, risks, patient, weights = _columns(sample, outcome)
+    rows = repeated_rows(labels, weights)
+    if rarer_count(labels[rows], patient[rows]) < FEWEST_EVENTS:
+        return None
+    try:
+        return smooth_curve(labels[rows], risks[rows], patient[rows])
+    except Undefined:
+        return None
+
+
+def small_plot(sample: Sample, outcome: int, limit: int) -> SmallPlot | None:
+    """Compute a site's small calibration plot, if it has a smooth curve.
+
+    Its groups are tenths of the risks, which are joined until each has `limit` patients with the
+    event and as many without it.
+    """
+    if not (smooth := smooth_curve_of(sample, outcome)):
+        return None
+    labels, risks, patient, weights = _columns(sample, outcome)
+    tenth, starts = _tenths(risks), [0]
+    for last in range(GROUPS):
+        rows = (starts[-1] <= tenth) & (tenth <= last) & (weights > 0)
+        if rarer_count(labels[rows], patient[rows]) >= limit:
+            starts.append(last + 1)
+    group = np.searchsorted(starts[1:-1], tenth, "right")
+    size, expected, events = (np.bincount(group, weights * one) for one in (1, risks, labels))
+    return SmallPlot(
+        smooth, (expected / size, events / size), np.quantile(risks, [0.25, 0.5, 0.75])
+    )
 
 
 def _bands(
@@ -173,11 +239,11 @@ def added_up(sites: Sequence[SiteEvidence]) -> SiteEvidence:
             weights["observed_risk"] = rows
         weights["observed_expected"] = np.ravel([site.counts.expected_rows for site in sites])
         for key, by_site in weights.items():
-            measures[key] = _weighted_mean([site.measures[key] for site in sites], by_site, key)
+            measures[key] = weighted_mean([site.measures[key] for site in sites], by_site, key)
     return SiteEvidence(counts, {}, measures, {}, {}, sites[0].horizon)
 
 
-def _weighted_mean(estimates: Sequence[Estimate], weights: np.ndarray, key: str) -> Estimate:
+def weighted_mean(estimates: Sequence[Estimate], weights: np.ndarray, key: str) -> Estimate:
     """The mean has a normal interval if every site that counts in it has an interval."""
     counted = weights != 0
     values, variances = (column[counted] for column in on_scale(estimates, AS_IT_IS))
