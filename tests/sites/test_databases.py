@@ -12,7 +12,7 @@ from linked import measured
 
 import secondsite
 from secondsite import InputError
-from secondsite.notices import keep_notices, kept_exclusions, kept_notices
+from secondsite.notices import keep_notices, kept_exclusions
 from secondsite.sites.records.description import DATABASES, Description
 from secondsite.sites.records.levels import Level
 from secondsite.sites.records.linked.settings import Measurements
@@ -120,10 +120,9 @@ def test_each_item_code_means_what_the_dictionary_says(real_data, name):
 
 def test_durations_keep_their_units_beside_a_shipped_description(tmp_path):
     folder = packed(tmp_path, EICU)
-    for at, asks in (("36h", False), (36, True)):
-        with keep_notices(quietly=True):
-            read_site(secondsite.describe_site(folder, at=at))
-            assert any("means hours" in message for message in kept_notices()) == asks
+    assert "36" in read_site(secondsite.describe_site(folder, at="36h")).data.target.words
+    with pytest.raises(InputError, match="at = 36 could mean 36 hours or 36 minutes"):
+        read_site(secondsite.describe_site(folder, at=36))
 
 
 def test_mimic3_leaves_out_children_and_the_dead_and_venous_gases(tmp_path):

@@ -284,13 +284,12 @@ def test_only_times_that_lack_a_time_of_day_get_the_notice_on_midnight():
         assert "every time of CRP is midnight" in read(rows, zone=zone)[1]
 
 
-def test_a_bare_duration_stays_hours_and_is_pointed_out():
+def test_a_bare_duration_that_could_be_hours_or_days_is_refused():
     rows = pl.DataFrame({"id": ["a", "b"], "time": 0, "age": 70, "label": [1, 0], "event_time": 30})
-    stays, notices = read(rows, time_unit="days", step="1d", horizon=90)
-    assert not stays.labels.any()
-    assert 'horizon = 90 means hours, although time_unit is days. Write "90d"' in notices
-    stays, notices = read(rows, time_unit="days", step="1d", horizon="90d")
-    assert (stays.labels.tolist(), "means hours" in notices) == ([1, 0], False)
+    with pytest.raises(InputError, match='could mean 90 hours or 90 days. Write "90h" or "90d"'):
+        read(rows, time_unit="days", step="1d", horizon=90)
+    stays, _ = read(rows, time_unit="days", step="1d", horizon="90d")
+    assert stays.labels.tolist() == [1, 0]
 
 
 def test_rows_at_one_time_are_merged_however_many():

@@ -49,7 +49,7 @@ def test_the_first_filled_follow_up_counts(undrawn):
     [
         ({"follow_up": pl.when(DIED | (ROW % 3 > 0)).then(TIME)}, "the follow-up is blank"),
         ({"follow_up": TIME * DIED}, "the follow-up is 0 for"),
-        ({"label": pl.when(DIED | (TIME >= 365)).then("label")}, "A patient who was lost"),
+        ({"label": pl.when(DIED | (TIME >= 365)).then("label")}, "with no event yet is censored"),
         ({"label": pl.when(DIED).then("label")}, "would leave only events"),
     ],
 )

@@ -8,7 +8,7 @@ from secondsite.errors import ONNX_MODULES, InputError, require_extra
 from secondsite.learners.abilities import Exportable
 from secondsite.learners.registry import load, name_of
 from secondsite.notices import keep_notices
-from secondsite.storage.writing import require_replaceable, write_files
+from secondsite.storage.writing import ONNX, require_named, require_replaceable, write_files
 
 
 @dataclass(frozen=True)
@@ -36,14 +36,15 @@ def export(model: ModelSource, out: Place, *, force: bool = False) -> Export:
 
     Args:
         model: The model's file or its run folder. In Python it may be a fitted learner or a run.
-        out: The ONNX file to write.
+        out: The file to write, whose name ends in .onnx.
         force: Whether to overwrite a file that exists.
 
     Returns:
         The file's path and description, and how closely it agrees with the model.
     """
+    require_named(path := Path(out), ONNX)
     require_extra("onnx", *ONNX_MODULES)
-    require_replaceable(path := Path(out), None, force)
+    require_replaceable(path, None, force)
     loaded = load(model, "cpu").shareable()
     if not isinstance(loaded, Exportable):
         raise InputError(

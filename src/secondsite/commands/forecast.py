@@ -16,7 +16,13 @@ from secondsite.learners.twin.model import load_forecaster
 from secondsite.notices import keep_notices, notice
 from secondsite.report.fan_chart import fan_charts, require_chartable
 from secondsite.sites.sources import in_sheet
-from secondsite.storage.writing import csv_chunks, require_replaceable, write_files
+from secondsite.storage.writing import (
+    CSV,
+    csv_chunks,
+    require_named,
+    require_replaceable,
+    write_files,
+)
 
 _HEADER = b"id,time,step,variable,mean,lower,upper"
 
@@ -69,8 +75,8 @@ def forecast(
         out: The CSV file to write.
         steps: How many time steps to look ahead. For a twin of visits, a step is its usual gap.
         ahead: For a twin of visits, in place of `steps`: one or more times ahead, such as "6mo".
-        at: One or more times to start from, on the data's clock, or "all" for every step. By
-            default it is each stay's last step.
+        at: One or more times to start from: a time into the stay such as "13h", a date, or "all"
+            for every step. By default it is each stay's last step.
         plan: A table of doses, with the columns step, each treatment and optionally id. By default,
             care goes on as usual.
         against: A second plan to compare the first with. By default it is usual care.
@@ -106,7 +112,7 @@ def _free_paths(out: Place | None, chart: bool, force: bool) -> tuple[Path | Non
         if chart:
             raise InputError("A chart is written beside the forecast's file. Give `out` too.")
         return None, None
-    path = Path(out)
+    require_named(path := Path(out), CSV)
     require_replaceable(path, _HEADER, force)
     page = path.with_name(f"{path.stem}-chart.html")
     if not chart:

@@ -74,8 +74,8 @@ def plan(
         site: The site whose stays to plan for.
         out: The folder for the plans and their report.
         steps: How many time steps to plan. For a twin of visits, a step is its usual gap.
-        at: The time at which the plans start, on the data's clock. By default it is each stay's
-            last step.
+        at: The time at which the plans start: a time into the stay such as "13h", or a date. By
+            default it is each stay's last step.
         target: A range to keep a variable in, such as "MAP=65:90". By default the aim is a low
             risk.
         max_dose: The largest dose of a treatment at one step, such as "fluids=500". Give one for

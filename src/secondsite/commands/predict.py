@@ -2,7 +2,7 @@
 
 import math
 from collections.abc import Sequence
-from contextlib import suppress
+from datetime import timedelta
 from functools import partial
 from pathlib import Path
 
@@ -19,8 +19,14 @@ from secondsite.sites.features import has_several_labels, open_arrays
 from secondsite.sites.sources import first_source, in_sheet
 from secondsite.storage import run_folder
 from secondsite.storage.model_file import is_model_file
-from secondsite.storage.writing import csv_chunks, require_replaceable, write_files
-from secondsite.tables.durations import hours_with_unit
+from secondsite.storage.writing import (
+    CSV,
+    csv_chunks,
+    require_named,
+    require_replaceable,
+    write_files,
+)
+from secondsite.tables.durations import Duration, horizon_in
 
 _HEADER = b"site,patient,id,time,label"
 _TORCH_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin")
@@ -37,7 +43,7 @@ def predict(
     by: str | Sequence[str] = (),
     device: str = "auto",
     force: bool = False,
-    horizon: float | str | None = None,
+    horizon: float | str | timedelta | None = None,
     sheet: str | None = None,
 ) -> PredictionFile:
     """Give a model's predicted risks at a site.
@@ -62,33 +68,22 @@ def predict(
     (site,) = in_sheet(sheet, site)
     path = None if out is None else Path(out)
     if path:
+        require_named(path, CSV)
         of_a_run = path.name == run_folder.PREDICTIONS and run_folder.read_metrics(path.parent)
         require_replaceable(path, None if of_a_run else _HEADER, force)
     loaded = open_model(model, site, positive, device)
     if horizon is not None:
-        _set_horizon(loaded, str(horizon))
+        _set_horizon(loaded, horizon)
     frame = predictions_for(loaded, site, by).frame()
     if path:
         write_files({path: csv_chunks(frame)})
     return PredictionFile(path, frame)
 
 
-def _set_horizon(model: Model, given: str) -> None:
+def _set_horizon(model: Model, given: Duration) -> None:
     if not ((target := model.card.target) and target.horizon):
         raise InputError("`horizon` needs a model that has learned from follow_up. Leave it out.")
-    hours = math.nan
-    with suppress(ValueError):
-        hours = float(given) * target.unit
-    if target.time_unit:
-        with suppress(ValueError):
-            hours = hours_with_unit(given)
-    if not 0 < hours < math.inf:
-        forms = (
-            f"{target.time_unit}, or a time such as 90d or 6mo"
-            if target.time_unit
-            else "the unit of follow-up"
-        )
-        raise InputError(f"`horizon={given}` is not a time. Give a positive number in {forms}.")
+    hours = horizon_in(given, target.time_unit) * target.unit
     if math.isclose(hours, target.horizon):
         return
     if not isinstance(model, AnyHorizon):

@@ -3,11 +3,8 @@
 A plan is a table with `step`, a column for each treatment, and optionally `id`.
 """
 
-import contextlib
-import re
 from collections.abc import Collection, Iterable, Mapping
 from dataclasses import dataclass, replace
-from datetime import timedelta
 from typing import Any
 
 import numpy as np
@@ -23,7 +20,14 @@ from secondsite.sites.records.levels import Level, category, level_of, variable_
 from secondsite.sites.records.stays import VISIT, Stays
 from secondsite.sites.site import Site
 from secondsite.sites.sources import only_site, read_each
-from secondsite.tables.durations import UNITS, duration_words, hours_of, hours_with_unit
+from secondsite.tables.durations import (
+    UNITS,
+    bare_number,
+    duration_words,
+    stated_hours,
+    two_meanings,
+    unit_name,
+)
 from secondsite.tables.reading import frame_table, table_of
 from secondsite.tables.table import Table
 from secondsite.tables.times import TimeReader
@@ -129,15 +133,10 @@ def as_list(given: Any) -> list[Any]:
 
 
 def _hours_ahead(time: object) -> float:
-    try:
-        if isinstance(time, timedelta):
-            hours = time.total_seconds() / 3600
-        else:
-            hours = hours_with_unit(str(time))
-    except ValueError:
+    if (hours := stated_hours(time, "ahead")) is None:
         raise InputError(
             f"`ahead='{time}'` is not a time with a clear unit. Write it as 10d, 6w, 6mo or 2y."
-        ) from None
+        )
     if not 0 < hours <= MAX_YEARS_AHEAD * UNITS["years"]:
         raise InputError(f"`ahead='{time}'` must be over 0, and at most {MAX_YEARS_AHEAD} years.")
     return hours
@@ -204,30 +203,49 @@ def _last_visits(stays: Stays, time: Time, site: str) -> np.ndarray:
 
 def _hours_at(stays: Stays, time: Time) -> np.ndarray:
     """Convert a time to hours on each stay's clock, with one value for each stay."""
-    if stays.clock.step == VISIT and re.fullmatch(r"[\d.]+ *(h|d|w|mo|y)[a-z]*", str(time).lower()):
-        with contextlib.suppress(ValueError):
-            return np.full(len(stays), hours_of(str(time)))
+    if (stated := stated_hours(time, "at")) is not None:
+        return np.full(len(stays), stated)
     clock, table = stays.clock, frame_table(pl.DataFrame({"at": [str(time)]}), "`at`")
     read = TimeReader(clock.unit, fix="Give it as year-month-day.").read(table, "at")[0]
     if np.isnan(read.hours[0]):
         raise InputError(
-            f"`at={time}` is not a time. Give a number, a date like '2024-01-31 14:00', or {EVERY}."
+            f"`at={time}` is not a time. Give one such as 13h, a date like '2024-01-31 14:00', "
+            f"or {EVERY}."
         )
+    if (number := bare_number(time)) and not read.dated:
+        _require_one_meaning(stays, number)
     if clock.dated and not read.dated:
-        if clock.step == VISIT:
-            raise InputError(
-                f"`at={time}` is a number, but the visits have dates. Give a date, or 2y."
-            )
-        notice("The data's times are dates, so `at` is taken as hours into each stay.")
+        if number:
+            notice("The data's times are dates, so `at` is taken as hours into each stay.")
         return np.full(len(stays), read.hours[0] / read.unit)
     if read.dated and not clock.dated:
-        raise InputError(f"`at={time}` is a date, but the data's times are numbers. Give a number.")
+        raise InputError(
+            f"`at={time}` is a date, but the data's times are numbers. Give one such as 13h."
+        )
     if read.zoned != clock.zoned:
         fix = "Add a zone, such as +01:00 or Z" if clock.zoned else "Leave its zone out"
         raise InputError(f"Only one of `at={time}` and the data's times names a zone. {fix}.")
     return read.hours[0] - (
         np.zeros(len(stays)) if stays.start_hours is None else stays.start_hours
     )
+
+
+def _require_one_meaning(stays: Stays, number: float) -> None:
+    """Refuse a bare `at` that could be hours into a stay, and a time in another unit too."""
+    clock = stays.clock
+    slow = clock.step == VISIT or clock.step >= UNITS["days"]
+    if clock.dated and clock.step == VISIT:
+        raise InputError(
+            f"`at={number:g}` is a number, but the visits have dates. Give a date, or 2y."
+        )
+    if clock.dated:
+        other = "days" if slow else "hours"
+    elif (slow and clock.unit >= UNITS["days"]) or not 0 < number <= stays.time.max():
+        return  # nobody would count these in hours, or no stay lasts for so many
+    else:
+        other = unit_name(clock.unit)
+    if other != "hours":
+        raise InputError(f"`at={number:.10g}` {two_meanings(number, other, 'hours')}")
 
 
 @dataclass(frozen=True)

@@ -29,6 +29,7 @@ from secondsite.sites.records.levels import Level
 from secondsite.sites.records.stays import VISIT, Step
 from secondsite.sites.records.units import possible_range
 from secondsite.sites.records.visit_grid import NO_PHOTOGRAPH
+from secondsite.tables.durations import stated_hours
 from secondsite.tables.names import normalised
 from secondsite.tables.numbers import MISSING, NO_NUMBER, parse_numbers
 from secondsite.tables.reading import frame_table
@@ -66,10 +67,10 @@ class LivePatient:
         """Take the next time step's values and doses.
 
         Args:
-            row: The values by the model's names for them, and in its units. With a `time`, in hours
-                or as a datetime, steps that have no row may be left out. A visit must have a
-                `time`, as a date or in the unit of the training data's times, and may have the path
-                of its photograph as `image`.
+            row: The values by the model's names for them, and in its units. With a `time`, such as
+                `"13h"`, a number of hours or a datetime, steps that have no row may be left out. A
+                visit must have a `time`: a date, a time such as `"6mo"`, or a number in the unit of
+                the training data's times. It may have the path of its photograph as `image`.
 
         Returns:
             The risk after this step.
@@ -280,13 +281,15 @@ def _hours(time: Any, unit: float) -> tuple[float, bool]:
     """Convert a number of this `unit`, a date or a text to hours, and tell whether it is a date."""
     if isinstance(time, Real) and (unit < 1 or float(time) < RUN_TOGETHER[0]):
         return float(time) * unit, False
+    if (stated := stated_hours(time, "time")) is not None:
+        return stated, False
     if isinstance(time, datetime):
         return (time if time.tzinfo else time.replace(tzinfo=UTC)).timestamp() / 3600, True
     table = frame_table(pl.DataFrame({"time": [str(time)]}), "The row")
     reader = TimeReader(unit, fix="Give it as year-month-day.")
     read, _ = reader.read(table, "time", whole_days=unit >= 24)
     if not math.isfinite(read.hours[0]):
-        raise InputError(f"The time {time!r} is not a time. Give hours or a datetime.")
+        raise InputError(f"The time {time!r} is not a time. Give one such as 13h, or a datetime.")
     return float(read.hours[0]), read.dated
 
 

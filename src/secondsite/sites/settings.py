@@ -2,6 +2,7 @@
 
 import tomllib
 from collections.abc import Mapping, Sequence
+from datetime import timedelta
 from os import PathLike
 from pathlib import Path
 from typing import Annotated, Any, ClassVar, TypeVar
@@ -36,7 +37,7 @@ _PLACES = (
 
 
 def as_hours(value: object) -> object:
-    return hours_of(value) if isinstance(value, str) else value
+    return hours_of(value) if isinstance(value, str | timedelta) else value
 
 
 def _text(value: object) -> object:

@@ -19,7 +19,7 @@ UNFINISHED = "unfinished"  # the folder of an unfinished run's checkpoints
 STATE = "state.json"  # the file in that folder that says how far the run has come
 # The files that metrics.json may list for the next run to remove. No other name in it is obeyed.
 ATTACHMENT = re.compile(
-    r"figures/\w+\.svg|(tables/\w+|contributions|against|patch-scores)\.csv|patients\.html"
+    r"figures/\w+\.svg|(tables/\w+|contributions|against(_\d\w*)?|patch-scores)\.csv|patients\.html"
 )
 
 LOCK = ".secondsite.lock"

@@ -5,6 +5,7 @@ Each is whole or absent, whatever stops the program. CSV holds no text that a sp
 
 import contextlib
 import os
+import re
 import secrets
 import tempfile
 from collections.abc import Iterable, Iterator, Mapping
@@ -17,10 +18,34 @@ from secondsite.errors import InputError
 CHUNK_ROWS = 200_000
 _FORMULA = r"^'*[=+\-@\t\r]"
 _NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
+CSV, ONNX, SAFETENSORS = ".csv", ".onnx", ".safetensors"
+_FILE_NAME = (
+    r"(?i).+\.(csv|tsv|txt|parquet|xlsx?|json|toml|html?|pdf|docx?|md|png|jpe?g|svg|zip|gz"
+    r"|onnx|safetensors|npz|pth?|pkl)"
+)
+
+
+def require_named(path: Path, suffix: str, argument: str = "out") -> None:
+    """Refuse a name that promises another format than that of this `suffix`, which is written."""
+    said = path.suffix.lower()
+    if re.fullmatch(r"\.[a-z][a-z0-9]*|\.7z", said) and (said, suffix) not in (
+        (suffix, suffix),
+        (".txt", CSV),
+    ):
+        stem = path.stem.removesuffix(suffix)
+        raise InputError(
+            f"{path.name} names a {said} file, but only a {suffix} file can be written. Give "
+            f"`{argument}` a name such as {stem}{suffix}."
+        )
 
 
 def require_writable(folder: Path) -> None:
     """Refuse a folder that cannot be written to, so that a run fails before its work begins."""
+    if re.fullmatch(_FILE_NAME, folder.name) and not folder.exists():
+        raise InputError(
+            f"{folder.name} names a {folder.suffix} file, but a folder of files would be written "
+            f"there. Give it a name such as {folder.stem}."
+        )
     existing = next(path for path in (folder, *folder.absolute().parents) if path.exists())
     if not existing.is_dir():
         raise InputError(f"{existing} is a file, not a folder. Choose another place.")

@@ -314,7 +314,7 @@ def _require_random_blanks(
             if counts := unequal(timed, ~labelled, time < cut):
                 raise InputError(
                     f"{name}: the label is blank for {counts.format('with short follow-up')}. "
-                    "Leaving them out would bias every risk. A patient who was lost is censored: "
+                    "Leaving them out would bias every risk. A patient with no event yet is censored: "
                     "give them the label for no event, with the time at which they were last seen."
                 )
 

@@ -169,7 +169,7 @@ def _choose_hazards(
     assert target is not None
     assert target.horizon is not None
     if few := is_small(patients.endings[COMPETING], limit):
-        notice(f"Under {limit} training patients have a competing event, so it counts as a loss.")
+        notice(f"Under {limit} training patients have a competing event, so they are censored.")
     starts = period_starts(totals, target.horizon, target.timed, limit)
     columns, competing = len(model.design.owners), bool(target.competing) and not few
     model.hazards = Hazards(target.horizon, columns, competing, target.timed, starts)

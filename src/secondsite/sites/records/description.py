@@ -24,7 +24,7 @@ from pydantic import (
     model_validator,
 )
 
-from secondsite.notices import notice
+from secondsite.errors import InputError
 from secondsite.sites.photos.files import on_disk
 from secondsite.sites.records.dictionary import BY_NAME, ColumnType, Entry
 from secondsite.sites.records.levels import level_of, variable_of
@@ -42,7 +42,7 @@ from secondsite.sites.settings import (
     read_toml,
     validated,
 )
-from secondsite.tables.durations import TimeUnit
+from secondsite.tables.durations import TimeUnit, bare_number, two_meanings
 from secondsite.tables.names import PATIENT_NAMES, normalised
 
 # The databases whose descriptions ship with the package, each with its table of stays.
@@ -193,20 +193,21 @@ class Description(SiteSettings):
     def _with_bare_durations(cls, given: Any, build: Callable[[Any], Self]) -> Self:
         built = build(given)
         if isinstance(given, dict):
-            built._bare = tuple(
-                k for k in _DURATIONS if not re.search("[a-zA-Z]", str(given.get(k)))
-            )
+            built._bare = tuple(k for k in _DURATIONS if bare_number(given.get(k)) is not None)
         return built
 
-    def note_bare_durations(self, source: str) -> None:
-        """Give a notice of each duration that is read as hours, although the times are not."""
-        for key in self._bare if self.time_unit != "hours" else ():
-            if value := getattr(self, key):
-                short = {"days": "d"}.get(self.time_unit, f" {self.time_unit}")
-                notice(
-                    f"{source}: {key} = {value:g} means hours, although time_unit is "
-                    f'{self.time_unit}. Write "{value:g}{short}" for {self.time_unit}, or '
-                    f'"{value:g}h" to confirm it.'
+    def require_clear_durations(self, source: str) -> None:
+        """Refuse a bare duration, which could be in hours or in the unit of the site's times."""
+        each = [(key, getattr(self, key), self.time_unit) for key in self._bare]
+        each += [
+            ("lookback", table.lookback, table.time_unit or self.time_unit)
+            for table in self.measurements
+            if table.has_bare_lookback
+        ]
+        for key, value, unit in each:
+            if value and unit != "hours":
+                raise InputError(
+                    f"{source}: {key} = {value:g} {two_meanings(value, 'hours', unit)}"
                 )
 
     def beside(self, known: Collection[str], dictionary: Iterable[Entry] = ()) -> Self:
@@ -403,7 +404,7 @@ class Description(SiteSettings):
         if self.columns.event_time and (self.at is not None or self.columns.prediction_time):
             raise ValueError(ONE_KIND_OF_OUTCOME)
         if self.columns.event_time and not self.horizon:
-            raise ValueError("an event time needs a horizon, such as horizon = 12")
+            raise ValueError('an event time needs a horizon, such as horizon = "12h"')
         if self.skip_unusable and not self.images:
             raise ValueError("skip_unusable is for photographs, but no folder of images is named")
         left_out = {name.casefold() for name in self.ignore}

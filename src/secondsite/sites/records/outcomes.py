@@ -57,7 +57,7 @@ def labels_on(grid: Grid, description: Description) -> Labels:
         if not description.horizon:
             raise InputError(
                 f"{raw.name} has an event_time, but no horizon. "
-                "Say in site.toml how many hours ahead to warn: horizon = 12."
+                'Say in site.toml how far ahead to warn: horizon = "12h".'
             )
         return _before_event(grid, description.horizon, description.min_cell_count)
     if description.horizon:
@@ -168,7 +168,7 @@ def _note_short_records(grid: Grid, event: np.ndarray, horizon: float, limit: in
         notice(
             f"{raw.name}: {_count_text(short, limit)} {raw.unit}(s) without the event end before "
             f"the horizon of their last {_step(grid)}s, and count as free of it. That is right if "
-            "discharge ends the risk. If they were lost to follow-up, name the time at which each "
+            "discharge ends the risk. If their follow-up just ended, name the time at which each "
             "was last seen as follow_up under [columns] in site.toml, in place of event_time.",
             raw.name,
         )

@@ -199,7 +199,7 @@ class StayReader:
             raw, description = read_raw_stays(description, wanted, self.known)
         raw.name = name
         description = with_horizon(description, raw)
-        description.note_bare_durations(name)
+        description.require_clear_durations(name)
         grid = self._grid(raw, description)
         tallies = [Tallied(r.table, r.name, r.tally, r.type) for r in raw.readings if r.type]
         stays, present = _stays(grid, description, self.by), np.diff(grid.offsets) > 0

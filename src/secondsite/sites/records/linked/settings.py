@@ -1,12 +1,12 @@
 """The settings of each linked table in `site.toml`, which docs/guides/raw-tables.md explains."""
 
-from collections.abc import Iterator
+from collections.abc import Callable, Iterator
 from typing import Annotated, Any, Self
 
 from pydantic import BeforeValidator, Field, PrivateAttr, model_validator
 
 from secondsite.sites.settings import Bounds, Hours, StrictSettings, Word, Words
-from secondsite.tables.durations import TimeUnit
+from secondsite.tables.durations import TimeUnit, bare_number
 
 
 def _by_name(value: object) -> object:
@@ -97,6 +97,20 @@ class Measurements(_Table):
     variables: Annotated[dict[str, dict[str, Words] | Words], BeforeValidator(_by_name)] = Field(
         default_factory=dict
     )
+
+    _bare_lookback: bool = PrivateAttr(False)
+
+    @model_validator(mode="wrap")
+    @classmethod
+    def _with_bare_lookback(cls, given: Any, build: Callable[[Any], Self]) -> Self:
+        built = build(given)
+        if isinstance(given, dict):
+            built._bare_lookback = bare_number(given.get("lookback")) is not None
+        return built
+
+    @property
+    def has_bare_lookback(self) -> bool:
+        return self._bare_lookback
 
     @model_validator(mode="after")
     def _consistent(self) -> Self:
