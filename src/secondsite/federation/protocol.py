@@ -32,7 +32,7 @@ from secondsite.version import __version__
 
 T = TypeVar("T")
 _WITH_ARRAYS = ConfigDict(arbitrary_types_allowed=True)
-VERSION = f"{__version__}, protocol 7"  # a node answers only requests of its own version
+VERSION = f"{__version__}, protocol 8"  # a node answers only requests of its own version
 
 Action = Literal[
     "create", "visit", "prepare", "finish", "calibrate",

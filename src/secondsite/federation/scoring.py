@@ -17,6 +17,7 @@ from secondsite.metrics.bootstrap import Draws, Z
 from secondsite.metrics.censoring import CENSORED
 from secondsite.metrics.counts import total_counts
 from secondsite.metrics.decisions import AT_THRESHOLD
+from secondsite.metrics.pooling import with_added
 from secondsite.metrics.publishing import HIDDEN, published, without_resamples
 from secondsite.metrics.sample import Outcome, Sample
 from secondsite.metrics.site import SiteEvidence, added_up, coarse_curves, evaluate_site
@@ -175,6 +176,6 @@ def joint_validation(
         role: RoleTotal(total_counts([site.evidence.counts for site in sites if site.role == role]))
         for role in dict.fromkeys(site.role for site in sites)
     }
-    return Validation(
-        outcome, sites, card.threshold, resamples, overall, limit=limit, by_role=by_role
+    return with_added(
+        Validation(outcome, sites, card.threshold, resamples, overall, limit=limit, by_role=by_role)
     )

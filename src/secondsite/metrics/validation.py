@@ -6,6 +6,7 @@ from statistics import fmean
 from typing import Literal
 
 from secondsite.disclosure import MIN_CELL_COUNT
+from secondsite.metrics.calibration import SmallPlot
 from secondsite.metrics.censored_measures import CONCORDANCES
 from secondsite.metrics.comparison import Comparison, SideBySide
 from secondsite.metrics.counts import Counts
@@ -19,6 +20,8 @@ from secondsite.metrics.meta_analysis import (
     Scale,
     meta_analysis,
 )
+from secondsite.metrics.pooled_curve import PooledCurve
+from secondsite.metrics.pooled_subgroups import PooledSubgroups
 from secondsite.metrics.sample import Outcome
 from secondsite.metrics.sample_size import PRECISION
 from secondsite.metrics.site import SiteEvidence
@@ -92,6 +95,10 @@ class Validation:
     time_unit: str = ""  # of the follow-up, such as "days", if it is known
     limit: int = MIN_CELL_COUNT  # under which a count of patients is small
     side_by_side: SideBySide | None = None  # the `compared` models, as they may be published
+    # metrics/pooling.py sets these three. The curves are by outcome, and the plots then by site.
+    pooled_subgroups: list[PooledSubgroups] = field(default_factory=list)
+    pooled_curves: dict[str, PooledCurve] = field(default_factory=dict)
+    small_plots: dict[str, dict[str, SmallPlot]] = field(default_factory=dict)
     # `published` sets these two. Only the meta-analysis reads the sites' exact results.
     by_role: dict[Role | None, RoleTotal] = field(default_factory=dict)
     exact: list[EvaluatedSite] = field(default_factory=list)
