@@ -92,6 +92,18 @@ def require_type(argument: str, value: object, annotation: Any) -> None:
         raise InputError(f"`{argument}` must be {' or '.join(words)}, not {shown}.")
 
 
+def one_or_several(argument: str, given: Any) -> list[tuple[str | None, Any]]:
+    """Return each item of an argument that takes None, one, a list or a dict, with any name."""
+    if not isinstance(given, Mapping):
+        each = given if isinstance(given, list | tuple) else [] if given is None else [given]
+        return [(None, item) for item in each]
+    if not all(isinstance(name, str) and name.strip() for name in given):
+        raise InputError(f"The keys of `{argument}` are names, and must be text that is not empty.")
+    if len({name.strip().casefold() for name in given}) < len(given):
+        raise InputError(f"Two names in `{argument}` are nearly the same. Give distinct ones.")
+    return list(given.items())
+
+
 def checked(function: Callable[P, T]) -> Callable[P, T]:
     """Make a public function refuse an argument of the wrong type, or out of range, at once."""
 

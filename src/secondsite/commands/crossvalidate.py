@@ -1,5 +1,6 @@
 """The command `crossvalidate`: score each site by a model that has seen nothing of it."""
 
+import re
 from collections.abc import Sequence
 from dataclasses import replace
 from pathlib import Path
@@ -8,9 +9,10 @@ from typing import Any
 import numpy as np
 from joblib import cpu_count
 
-from secondsite.arguments import RESAMPLES, Place, Sources, checked
+from secondsite.arguments import RESAMPLES, Place, Sources, checked, one_or_several
 from secondsite.calibration.calibrator import spreads_in
 from secondsite.errors import InputError, listed, require_range
+from secondsite.experiments.comparison import distinct_names
 from secondsite.experiments.cross_validation import (
     cross_validate,
     crossing_patients,
@@ -37,6 +39,8 @@ from secondsite.storage import run_folder
 from secondsite.storage.checkpoints import claimed, unfinished_run
 from secondsite.storage.writing import csv_chunks
 
+LONGEST_SETTINGS = 48  # characters in a learner's name
+
 
 @checked
 @keep_notices()
@@ -46,7 +50,7 @@ def crossvalidate(
     sites: Sources,
     out: Place | None = None,
     *,
-    against: Any = None,
+    against: Any | Sequence[Any] = None,
     folds: int = 40,
     by: str | Sequence[str] = (),
     resamples: int = RESAMPLES,
@@ -69,8 +73,9 @@ def crossvalidate(
             images; or a site.toml that describes the data. In Python it may also be a data frame
             or the result of `describe_site`, and a dict gives the sites names.
         out: The run folder to write. In Python it may be left out, and then nothing is written.
-        against: A second learner, which is trained in the same folds. Of the first one's settings
-            it takes only the seed, the positive label and the device.
+        against: One or more other learners, which are trained in the same folds. Of the first
+            one's settings they take only the seed, the positive label, the threshold and the
+            device. In Python a dict gives them names.
         folds: The most folds. With more sites than that, several are left out together.
         by: One or more columns that form subgroups, such as sex.
         resamples: The number of resamples of patients, from which the intervals come.
@@ -87,8 +92,10 @@ def crossvalidate(
     learners = [options := options_of(learner, **settings)]
     if not options.trains:
         raise InputError("`epochs=0` trains nothing, so there is nothing to cross-validate.")
-    if against is not None:
-        learners.append(_second_learner(against, options, settings))
+    given = one_or_several("against", against)
+    for _, other in given:
+        learners.append(_other_learner(other, learners, settings))
+    compared = _names(learners, [None, *(name for name, _ in given)]) if given else ()
     with claimed(folder := None if out is None else Path(out), force):
         read = read_for(options, sites, (), subgroup_columns(by))
         read.card.reset_calibration()
@@ -105,12 +112,14 @@ def crossvalidate(
             status(f"Leaving out {counted(len(each), 'site')} in {len(left_out):,} folds.")
             model, risks = cross_validate(learners, read, left_out, store, cores or cpu_count())
             names = [[each[at].name for at in fold] for fold in left_out]
-            return _write(folder, learners, model, risks, each, scored, names, resamples)
+            return _write(folder, options, compared, model, risks, each, scored, names, resamples)
 
 
-def _second_learner(against: Any, first: TrainOptions, settings: dict[str, Any]) -> TrainOptions:
-    """Return the learner to compare with, or refuse it before any data is read."""
-    second = options_of(against)
+def _other_learner(
+    against: Any, earlier: Sequence[TrainOptions], settings: dict[str, Any]
+) -> TrainOptions:
+    """Return a learner to compare with the first, or refuse it before any data is read."""
+    first, second = earlier[0], options_of(against)
     seed = first.seed if second.seed is None else second.seed
     device = {"device": settings["device"]} if "device" in settings else {}
     second = options_of(second, seed=seed, positive=first.positive, **device)
@@ -120,9 +129,9 @@ def _second_learner(against: Any, first: TrainOptions, settings: dict[str, Any])
             f"{kind.description.capitalize()} and {other.description} read different kinds of "
             "data. Give `against` another learner."
         )
-    if settings_hash(second) == settings_hash(first):
+    if settings_hash(second) in map(settings_hash, earlier):
         raise InputError(
-            f"`against={first.name}` would train the same models again. Name another learner, or "
+            f"`against={second.name}` would train the same models again. Name another learner, or "
             "give this one a setting that differs from its default."
         )
     device_for(other, second.device)
@@ -130,9 +139,39 @@ def _second_learner(against: Any, first: TrainOptions, settings: dict[str, Any])
     return second
 
 
+def _names(learners: Sequence[TrainOptions], given: Sequence[str | None]) -> tuple[str, ...]:
+    """Name each learner by its kind, with the settings that tell it from others of that kind."""
+
+    def settings(learner: TrainOptions) -> dict[str, Any]:
+        classifier = learner.settings.get("classifier")
+        each = learner.settings | ({} if classifier is None else classifier.get_params())
+        return {k: v for k, v in each.items() if isinstance(v, str | int | float | None)}
+
+    def candidates(learner: TrainOptions) -> list[str]:
+        own, alike = settings(learner), [settings(o) for o in learners if o.name == learner.name]
+        differing = ", ".join(
+            f"{key}={'default' if value is None else value}"
+            for key, value in own.items()
+            if any(other.get(key, value) != value for other in alike)
+        )
+        telling = 0 < len(differing) <= LONGEST_SETTINGS
+        return [learner.name, f"{learner.name} ({differing})"] if telling else [learner.name]
+
+    return distinct_names([candidates(learner) for learner in learners], given)
+
+
+def _files_of(others: Sequence[str]) -> dict[str, str]:
+    """Return the name of the file for each other learner's risks."""
+    if len(others) == 1:
+        return {others[0]: run_folder.AGAINST}
+    words = ("_".join([str(n), *re.findall("[A-Za-z0-9]+", o)]) for n, o in enumerate(others, 1))
+    return {o: f"against_{text[:60]}.csv" for o, text in zip(others, words, strict=True)}
+
+
 def _write(
     out: Path | None,
-    learners: Sequence[TrainOptions],
+    options: TrainOptions,
+    compared: tuple[str, ...],
     model: Trainable,
     risks: Sequence[Predictions],
     learned: list[Site],
@@ -146,26 +185,21 @@ def _write(
         raise InputError(
             f"No site could be scored by a model of the others. {given_notices()[-1][0]}"
         )
-    names = learners[0].name, learners[-1].name
-    if names[0] == names[1]:
-        plain = options_of(learners[0].kind) if learners[0].kind in LEARNERS else None
-        usual = plain and replace(plain, seed=learners[0].seed, positive=learners[-1].positive)
-        is_default = usual and settings_hash(usual) == settings_hash(learners[-1])
-        names = names[0], f"{'default' if is_default else 'second'} {names[1]}"
     scored = ScoredSites.of(sites, [], "left out")
-    evaluation = evaluate(model, scored, resamples, others, names[: len(learners)], held_out=ours)
+    evaluation = evaluate(model, scored, resamples, others, compared, held_out=ours)
     validation = evaluation.validation
     # The model's counts less the report's would give the outcomes of the few who are not scored.
     unscored = sum(len(site.data) for site in learned) - sum(len(site.data) for site in sites)
     model.shareable().card.add_sites(learned, whole=True, rounded=bool(unscored))
     model.card.spread = spreads_in(validation)
+    files = _files_of(compared[1:])
     extras = Extras(
         title=f"Cross-validation of {model.description}",
         opening=[_opening(validation, sites)],
         sections=[_section(folds, tuned=model.needs_tune_part(model.card))],
-        settings={"folds": len(folds)} | training_settings(learners[0]),
-        metrics={"folds": folds},
-        files={run_folder.AGAINST: csv_chunks(others[0].frame())} if others else {},
+        settings={"folds": len(folds)} | training_settings(options),
+        metrics={"folds": folds} | ({"against_files": files} if files else {}),
+        files={name: csv_chunks(o.frame()) for name, o in zip(files.values(), others, strict=True)},
     )
     add_sites(extras, sites, [], None, validation)
     return write_run(out, evaluation, extras, force=True)

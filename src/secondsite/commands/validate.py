@@ -7,11 +7,12 @@ from numbers import Real
 from os import PathLike
 from pathlib import Path
 from tempfile import mkdtemp
-from typing import Any
+from typing import Any, NamedTuple
 
-from secondsite.arguments import RESAMPLES, Label, Place, checked, require_type
+from secondsite.arguments import RESAMPLES, Label, Place, checked, one_or_several, require_type
 from secondsite.disclosure import LARGEST_LIMIT, MIN_CELL_COUNT
-from secondsite.errors import InputError, require_choice, require_range
+from secondsite.errors import InputError, listed, require_choice, require_range
+from secondsite.experiments.comparison import distinct_names
 from secondsite.experiments.validation import validate_table
 from secondsite.metrics.sample_size import PRECISION
 from secondsite.notices import keep_notices
@@ -30,14 +31,22 @@ from secondsite.tables.table import Table
 MAX_SCORE = 10**15
 
 
+class _OtherModel(NamedTuple):
+    """Where the risks of a model to compare with are, and any name that the user has given it."""
+
+    source: Any  # None for the first model's table
+    risk: str | None
+    name: str | None
+
+
 @checked
 @keep_notices()
 def validate(
     predictions: Any,
     out: Place | None = None,
     *,
-    against: Any = None,
-    against_risk: str | None = None,
+    against: Any | Sequence[Any] = None,
+    against_risk: str | Sequence[str] | dict[str, str] | None = None,
     label: str | None = None,
     risk: str | None = None,
     patient: str | None = None,
@@ -68,10 +77,12 @@ def validate(
         predictions: A table of labels and risks, or a run folder. In Python it may also be a data
             frame, or the result of `train`, `crossvalidate` or `predict`.
         out: The folder for the report. In Python it may be left out for a new temporary folder.
-        against: A second model's predictions for the same rows, in any of the same forms. Rows are
-            matched by their ids and times, never by position.
-        against_risk: The column of the second model's risks. It is looked for in `against` if that
-            is given, and otherwise beside the first model's.
+        against: The predictions of one or more other models for the same rows, in any of the same
+            forms. Rows are matched by their ids and times, never by position. In Python a dict
+            gives the models names.
+        against_risk: One or more columns of other models' risks. They are looked for in `against`
+            if that is given, and otherwise beside the first model's. With several of both, they
+            are paired in order. In Python a dict gives the models names.
         label: The column of outcomes, if it is not named "label".
         risk: The column of predicted risks, if it is not named "risk". With several outcomes, this
             is the prefix of their columns, as in "risk_NAME".
@@ -116,7 +127,8 @@ def validate(
     """
     predictions, against = in_sheet(sheet, predictions, against)
     require_range("threshold", threshold, *((-MAX_SCORE, MAX_SCORE) if score else (0, 1)))
-    limit = report_limit(min_cell_count, predictions, against)
+    models = _other_models(against, against_risk)
+    limit = report_limit(min_cell_count, predictions, *(model.source for model in models))
     for measure, width in (precision or {}).items():
         require_choice("precision", measure, PRECISION)
         require_type(f"precision={measure}", width, float)
@@ -145,12 +157,8 @@ def validate(
         horizon=horizon,
         competing=codes(competing),
     )
-    source, first, second, compared = _read(
-        predictions, against, columns, against_risk, threshold, encoding
-    )
-    run = _run_metrics(predictions)
-    others = [second] if second else []
-    compared = compared[: 1 + len(others)]
+    source, first, others = _read(predictions, models, columns, threshold, encoding)
+    run, compared = _run_metrics(predictions), _names(predictions, columns.risk or "risk", models)
     validation = validate_table(first, others, compared, names(internal), run, resamples, limit)
     validation = replace(validation, precision=PRECISION | dict(precision or {}))
     extras = Extras(
@@ -162,30 +170,85 @@ def validate(
     return write_report(folder or Path(mkdtemp(prefix="secondsite-")), validation, extras, force)
 
 
+def _other_models(against: Any, against_risk: Any) -> list[_OtherModel]:
+    """Pair the tables of `against` with the columns of `against_risk`. One of either serves all."""
+    tables, risks = one_or_several("against", against), one_or_several("against_risk", against_risk)
+    for _, risk in risks:
+        require_type("against_risk", risk, str)
+    if isinstance(against, Mapping) and isinstance(against_risk, Mapping):
+        if unknown := [name for name in against_risk if name not in against]:
+            raise InputError(f"`against_risk` names {listed(unknown)}, and `against` does not.")
+        return [_OtherModel(table, against_risk.get(name), name) for name, table in tables]
+    count = max(len(tables), len(risks))
+    if 1 < min(len(tables), len(risks)) < count:
+        raise InputError(
+            f"`against` has {len(tables)} tables, and `against_risk` has {len(risks)} columns. "
+            "Give one column for each table, or one for them all."
+        )
+    tables, risks = (
+        each if len(each) == count else [(None, each[0][1] if each else None)] * count
+        for each in (tables, risks)
+    )
+    return [
+        _OtherModel(table, risk, name or name_of_column)
+        for (name, table), (name_of_column, risk) in zip(tables, risks, strict=True)
+    ]
+
+
 def _read(
     predictions: Any,
-    against: Any,
+    models: Sequence[_OtherModel],
     columns: Columns,
-    against_risk: str | None,
     threshold: float | None,
     encoding: str | None,
-) -> tuple[str, Predictions, Predictions | None, tuple[str, ...]]:
-    """Return the table's name, both models' predictions, and names that tell the models apart.
+) -> tuple[str, Predictions, list[Predictions]]:
+    """Return the table's name, the first model's predictions, and those of the others.
 
     The tables, whose text takes most of the memory, are not kept.
     """
-    table, risk = _table(predictions, "the table", encoding), columns.risk or "risk"
-    first, second = read_predictions(table, columns, threshold), None
+    table = _table(predictions, "the table", encoding)
+    first, others = read_predictions(table, columns, threshold), []
     require_usable_options(table, columns, first)
-    titles = [(risk, against_risk or risk), ("First", "Second")]
-    if against is not None:
-        other = _table(against, "the second model", encoding)
-        second = read_against(other, columns, against_risk, threshold, first, table)
-        if any(isinstance(given, str | PathLike) for given in (predictions, against)):
-            titles.insert(0, (table.name, other.name))
-    elif against_risk:
-        second = read_beside(table, columns, against_risk, threshold, first)
-    return table.name, first, second, next(pair for pair in titles if pair[0] != pair[1])
+    for number, model in enumerate(models, 2):
+        if model.source is not None:
+            other = _table(model.source, model.name or f"model {number}", encoding)
+            others.append(read_against(other, columns, model.risk, threshold, first, table))
+        elif model.risk:
+            others.append(read_beside(table, columns, model.risk, threshold, first))
+        else:
+            raise InputError(f"`against` has None for model {number}. Give its predictions.")
+    return table.name, first, others
+
+
+def _names(predictions: Any, risk: str, models: Sequence[_OtherModel]) -> tuple[str, ...]:
+    """Name each model by its file or run, by its column, or by as much as tells it apart.
+
+    A whole path is never used, since reports are shared.
+    """
+
+    def candidates(source: Any, column: str) -> list[str]:
+        if isinstance(source, Run | PredictionFile):
+            stored = source.folder if isinstance(source, Run) else source.path
+            if stored is None and isinstance(source, Run) and source.file:
+                return [source.file.kind]
+            source = stored
+        if not isinstance(source, str | PathLike):
+            return [column]
+        path = Path(source).absolute()
+        if path.name == run_folder.PREDICTIONS and _run_metrics(path):
+            path = path.parent
+        return [path.name, f"{path.parent.name}/{path.name}", f"{path.name}: {column}"]
+
+    if not models:
+        return ()
+    each = [(predictions, risk)] + [
+        (predictions if model.source is None else model.source, model.risk or risk)
+        for model in models
+    ]
+    found = [candidates(source, column) for source, column in each]
+    if len(found[0]) > 1 and all(names[:-1] == found[0][:-1] for names in found):  # of one file
+        found = [[column] for _, column in each]
+    return distinct_names(found, [None, *(model.name for model in models)])
 
 
 def _table(source: Any, name: str, encoding: str | None) -> Table:

@@ -1,4 +1,4 @@
-"""Validate a table of predictions: at each site, for sites together, and against a second model."""
+"""Validate a table of predictions: at each site, for sites together, and against other models."""
 
 from collections.abc import Collection, Mapping, Sequence
 from dataclasses import replace
@@ -7,8 +7,8 @@ from typing import Any, get_args
 import polars as pl
 
 from secondsite.errors import InputError, suggestion
+from secondsite.experiments.comparison import ComparedModels
 from secondsite.metrics.bootstrap import FEWEST_RESAMPLES
-from secondsite.metrics.comparison import compare
 from secondsite.metrics.counts import total_counts
 from secondsite.metrics.publishing import published
 from secondsite.metrics.sample import Sample
@@ -107,12 +107,13 @@ def validate_predictions(
         notice(
             f"Intervals from under {ROUGH_RESAMPLES} resamples are rough; under 20 there are none."
         )
-    patient = predictions.patients(*against[:1])
+    patient = predictions.patients(*against)
     samples = predictions.samples(roles, patient)
     others = {
         name: other.samples(roles, patient)
         for name, other in zip(compared[1:], against, strict=True)
     }
+    models = ComparedModels(samples, others)
     by_kind = (
         [name for name in samples if (roles.get(name) == "internal test") == internal]
         for internal in (True, False)
@@ -124,7 +125,7 @@ def validate_predictions(
         evidence = evaluate_site(samples[name], resamples, curves=name not in grouped, limit=limit)
         useful = name not in grouped or evidence.counts.has_enough()
         made = resamples if useful else min(resamples, FEWEST_RESAMPLES)
-        comparisons = {m: compare(samples[name], other[name], made) for m, other in others.items()}
+        comparisons = models.at([name], made, evidence.draws)
         return EvaluatedSite(name, roles.get(name), name in simulated, evidence, comparisons)
 
     def joint(names: Sequence[str], name: str, *, shown: bool) -> EvaluatedSite:
@@ -134,10 +135,7 @@ def validate_predictions(
         evidence = evaluate_site(
             sample if shown else replace(sample, groups={}), resamples, curves=shown, limit=limit
         )
-        comparisons = {
-            model: compare(sample, Sample.joined([other[site] for site in names]), resamples)
-            for model, other in others.items()
-        }
+        comparisons = models.at(names, resamples, evidence.draws)
         role = roles.get(names[0]) if len({roles.get(site) for site in names}) == 1 else None
         unreal = any(site in simulated for site in names)
         return EvaluatedSite(name, role, unreal, evidence, comparisons)
@@ -158,11 +156,6 @@ def validate_predictions(
         ]
     listed = [sites[name] for name in samples]
     _note_unscored(listed, samples)
-    for model, other in others.items():
-        for name, sample in other.items():
-            if unmatched := int((samples[name].usable & ~sample.usable).any(1).sum()):
-                what = f"{unmatched:,} row(s) have no risk from {model}"
-                notice(f"{name}: {what}, and are not compared.", name)
     exact = Validation(
         predictions.outcome,
         listed,
@@ -174,7 +167,7 @@ def validate_predictions(
         predictions.is_score,
         limit=limit,
     )
-    return published(exact)
+    return models.published(published(exact))
 
 
 def _note_unscored(sites: Sequence[EvaluatedSite], samples: Mapping[str, Sample]) -> None:

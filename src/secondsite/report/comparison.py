@@ -1,70 +1,96 @@
 """What a report says of the model beside others, or beside itself before an update."""
 
-from collections.abc import Mapping
+from collections.abc import Mapping, Sequence
+from dataclasses import replace
+from functools import partial
+from typing import TYPE_CHECKING
 
-from secondsite.metrics.comparison import Comparison
-from secondsite.metrics.estimate import Estimate
+from secondsite.errors import listed
+from secondsite.metrics.comparison import Comparison, SideBySide
 from secondsite.metrics.measures import MAIN, MEASURES
-from secondsite.metrics.meta_analysis import (
-    AS_IT_IS,
-    FEWEST_SITES,
-    Pooled,
-)
-from secondsite.metrics.publishing import HIDDEN
+from secondsite.metrics.meta_analysis import AS_IT_IS
+from secondsite.metrics.publishing import HIDDEN, Measures
+from secondsite.metrics.site import Curves
 from secondsite.metrics.validation import EvaluatedSite, Validation
 from secondsite.report.across import POOLED_HEADER, pooled_cells
-from secondsite.report.page import ReportTable, Row, Section
+from secondsite.report.canvas import (
+    GUIDE,
+    ROUND_TICKS,
+    as_percent,
+    draw,
+    label,
+    line_style,
+    point_style,
+)
+from secondsite.report.figures import MOST_FIGURES, plot_decisions, plot_roc
+from secondsite.report.page import Cell, Figure, ReportTable, Row, Section
 from secondsite.report.tables import defined_keys, stacked
 from secondsite.report.words import MOST_DESCRIBED, at_site, cell, chance_note, inline, span
 
+if TYPE_CHECKING:
+    from matplotlib.axes import Axes
+
 _COMPARED = (*MAIN, "sensitivity", "specificity", "ppv", "net_benefit", "utility")
+_WITH_DIFFERENCES, _WITHOUT = ("auroc", "brier"), ("observed_expected", "slope")
 
 
 def comparison_sentences(validation: Validation, sites: list[EvaluatedSite]) -> list[str]:
-    """Give the differences in AUROC and Brier score between two models."""
-    if not validation.sites[0].comparisons:
-        return []
-    first, second = validation.compared
-    across = validation.differences_across[validation.compared[-1]]
-    differences = {at_site(validation, s): s.comparisons[second].difference for s in sites}
-    few = {at_site(validation, site) for site in sites if not site.evidence.counts.has_enough()}
-    pooled = across.get("auroc")
+    """Give the difference in AUROC from each other model, and at most one sentence more.
+
+    It is that at the average site if there is a meta-analysis. Otherwise it is that at each of one
+    or two `sites`, or of all the assessed patients together.
+    """
+    return [text for other in validation.compared[1:] for text in _beside(validation, other, sites)]
+
+
+def _beside(validation: Validation, other: str, sites: list[EvaluatedSite]) -> list[str]:
+    assert validation.side_by_side
+    first, together = validation.compared[0], validation.side_by_side.comparisons[other]
+    rows = " on the rows that both predict" if together.rows_left_out else ""
+    if together.same_risks:
+        what = "scores" if validation.is_score else "risks"
+        return [f"The models {first} and {other} give the same {what}{rows}."]
+    places = {_assessed(validation): together.difference["auroc"]}
+    pooled = validation.differences_across[other].get("auroc")
     if pooled and pooled.value is not None:
-        # Sites with a small difference in Brier score also have a small variance, and would take
-        # most of the weight in an average. All the patients together give a fairer figure.
-        brier = (
-            [difference["brier"] for difference in differences.values()] if len(sites) == 1 else []
-        )
-        differences = {
-            "at the average site": {
-                "auroc": pooled.mean,
-                "brier": next(iter(brier), Estimate(None)),
-            }
-        }
-    sentences = []
-    for place, difference in list(differences.items())[:MOST_DESCRIBED]:
-        gap, squares = difference["auroc"], difference["brier"]
-        if gap.value is None:
-            continue
-        sentences.append(
-            f"The difference in AUROC {place} ({first} minus {second}) is "
-            f"{inline(gap, 'auroc')}{chance_note(gap)}."
-        )
-        if pooled and pooled.value is not None:
-            sentences.append(f"At a new site, expect {span(pooled.prediction, 'auroc')}.")
-        if squares.value is not None:
-            whose = (
-                " over all patients"
-                if len(validation.assessed) >= FEWEST_SITES and len(sites) == 1
-                else ""
-            )
-            sentences.append(
-                f"The difference in Brier score{whose} is "
-                f"{inline(squares, 'brier')}{chance_note(squares)}."
-            )
-        if place in few:
-            sentences.append("There are too few events to say which is better.")
-    return sentences
+        places, sites = {"at the average site": pooled.mean}, []
+    elif len(sites) <= MOST_DESCRIBED:
+        places = {at_site(validation, s): s.comparisons[other].difference["auroc"] for s in sites}
+    gaps = [
+        f"{inline(gap, 'auroc')} {place}{chance_note(gap)}"
+        for place, gap in places.items()
+        if gap.value is not None
+    ]
+    if not gaps:
+        why = "is withheld" if HIDDEN in places.values() else "cannot be estimated"
+        return [f"The difference in AUROC between {first} and {other}{rows} {why}."]
+    text = f"The difference in AUROC ({first} minus {other}){rows} is {', and '.join(gaps)}"
+    if pooled and pooled.prediction_lower is not None:
+        text += f"; at a new site, expect {span(pooled.prediction, 'auroc')}"
+    if sites and not any(site.evidence.counts.has_enough() for site in sites):
+        return [f"{text}.", "There are too few events to say which is better."]
+    # Sites with a small difference in Brier score also have a small variance, and would take most
+    # of the weight in an average. All the patients together give a fairer figure.
+    brier, same_order = together.difference["brier"], together.difference["auroc"].value == 0
+    if brier.value is None or (len(validation.compared) > 2 and not same_order):
+        return [f"{text}."]
+    whose = " over all patients" if len(validation.assessed) > 1 else ""
+    return [
+        f"{text}.",
+        f"The difference in Brier score{whose} is {inline(brier, 'brier')}{chance_note(brier)}.",
+    ]
+
+
+def _assessed(validation: Validation) -> str:
+    """Name the assessed sites in a sentence, as in "at all 3 sites together"."""
+    sites = validation.assessed
+    if len(sites) == 1:
+        return at_site(validation, sites[0])
+    if sites[0].internal:
+        return f"in the {len(sites):,} internal tests together"
+    if len(sites) == len(validation.sites):
+        return f"at all {len(sites):,} sites together"
+    return f"at the {len(sites):,} sites that are not internal tests, together"
 
 
 def update_sentences(validation: Validation) -> list[str]:
@@ -90,65 +116,174 @@ def update_sentences(validation: Validation) -> list[str]:
 
 
 def comparison_section(validation: Validation) -> Section | None:
-    if not validation.sites[0].comparisons:
+    if not (models := validation.side_by_side):
         return None
+    first, *others = validation.compared
     text = (
-        "Both models are scored on the same rows and in the same bootstrap resamples of patients. "
-        "The difference is {} minus {}.".format(*validation.compared)
+        f"Each difference is {first} minus {others[0] if len(others) == 1 else 'the other model'}, "
+        "on the same rows and in the same bootstrap resamples of patients."
     )
-    if validation.threshold is not None:
+    if not validation.is_score:
         text += (
-            " Each model raises its own alarms, but the net benefit of both weighs false alarms "
-            "by the threshold of the first."
+            f" A positive difference in AUROC favours {first}, as does a negative one in Brier "
+            "score."
         )
-    shown = (
-        difference_table(validation.differences_across[validation.compared[-1]]),
-        comparison_table(validation),
-    )
-    return Section("Comparison", [text], tables=[table for table in shown if table])
+    if len(others) > 1 and validation.resamples:
+        text += " No interval is adjusted for the number of comparisons."
+    if validation.threshold is not None and not validation.is_score:
+        text += (
+            " Each model raises its own alarms, but every net benefit weighs false alarms by the "
+            "threshold of the first."
+        )
+    if undrawn := [other for other in others if other not in models.curves]:
+        text += (
+            f" There are no curves of {listed(undrawn)}, since the rows that can be compared are "
+            "too few, or their curves could reveal a small count."
+        )
+    tables = _model_table(validation, models), _pooled_table(validation), _site_table(validation)
+    shown = [table for table in tables if table]
+    return Section("Comparison", [text], tables=shown, figures=_figures(validation, models))
 
 
-def difference_table(differences: Mapping[str, Pooled]) -> ReportTable | None:
-    """Tabulate the meta-analysis of the differences between two models, if there is one."""
+def _model_table(validation: Validation, models: SideBySide) -> ReportTable:
+    """Tabulate a few measures of each model, and their paired differences, in one row for each."""
+    each, note = models.comparisons, ""
+    firsts = [one.first for one in each.values()]
+    keys = defined_keys(_WITH_DIFFERENCES + _WITHOUT, firsts)
+
+    def row(name: str, measures: Measures, gaps: Measures | None) -> Row:
+        cells: Row = [name]
+        for key in keys:
+            cells.append(cell(measures[key], key))
+            if key in _WITH_DIFFERENCES:
+                cells.append(Cell("–") if gaps is None else cell(gaps[key], key))
+        return cells
+
+    first = validation.compared[0]
+    complete = {other: one for other, one in each.items() if not one.rows_left_out}
+    rows = [row(first, one.first, None) for one in list(complete.values())[:1]]
+    rows += [row(other, one.second, one.difference) for other, one in complete.items()]
+    for other, one in each.items():
+        if other not in complete:
+            rows.append(row(f"{first}, on the rows of {other}", one.first, None))
+            rows.append(row(other, one.second, one.difference))
+            note = "A model that lacks risks for some rows is compared with the first on the rest."
+    header = ["Model"]
+    for key in keys:
+        name = MEASURES[key].name
+        header += [name, f"Difference in {name}"] if key in _WITH_DIFFERENCES else [name]
+    return ReportTable("models", f"The models {_assessed(validation)}", header, rows, note)
+
+
+def _pooled_table(validation: Validation) -> ReportTable | None:
+    """Tabulate the meta-analysis of the differences from each other model, if there is one."""
+    several = len(validation.compared) > 2
     rows: list[Row] = [
-        [MEASURES[key].name, *pooled_cells(pooled, key, AS_IT_IS.name)]
+        [MEASURES[key].name, *[other] * several, *pooled_cells(pooled, key, AS_IT_IS.name)]
+        for other, differences in validation.differences_across.items()
         for key, pooled in differences.items()
         if pooled.value is not None
     ]
-    caption, header = "Meta-analysis of the differences", ["Difference in", *POOLED_HEADER]
+    header = ["Difference in", *["Other model"] * several, *POOLED_HEADER]
+    caption = "Meta-analysis of the differences"
     return ReportTable("comparison_across_sites", caption, header, rows) if rows else None
 
 
-def comparison_table(validation: Validation) -> ReportTable:
-    """Tabulate the measures of two models, and their differences."""
+def _site_table(validation: Validation) -> ReportTable:
+    """Tabulate all the measures of the model and of each other at each site.
 
-    def rows(site: EvaluatedSite) -> list[Row]:
-        if not (both := site.comparisons.get(validation.compared[-1])):
-            return []
-        return [
-            [
-                MEASURES[key].name,
-                *(cell(m[key], key) for m in (both.first, both.second, both.difference)),
+    A page shows only the AUROC, if there are many such pairs.
+    """
+    first, *others = validation.compared
+    several = len(others) > 1
+
+    def table(keys: Sequence[str] | None) -> ReportTable:
+        def rows(site: EvaluatedSite) -> list[Row]:
+            return [
+                [
+                    MEASURES[key].name,
+                    *[other] * several,
+                    *(cell(m[key], key) for m in (both.first, both.second, both.difference)),
+                ]
+                for other, both in site.comparisons.items()
+                for key in defined_keys(_COMPARED, [both.difference])
+                if keys is None or key in keys
             ]
-            for key in defined_keys(_COMPARED, [both.difference])
-        ]
 
-    header = ["Measure", *validation.compared, "Difference"]
-    return stacked(validation, "comparison", "The two models", header, rows)
+        models = ["Other model", first, "The other model's"] if several else [first, *others]
+        header = ["Measure", *models, "Difference"]
+        return stacked(validation, "comparison", "The models at each site", header, rows)
+
+    if len(validation.shown) * len(others) <= MOST_DESCRIBED:
+        return table(None)
+    brief, rest = table(_COMPARED[:1]), table(_COMPARED[1:])
+    return replace(brief, rows=brief.rows + rest.rows)
+
+
+def _figures(validation: Validation, models: SideBySide) -> list[Figure]:
+    """Draw the ROC, calibration and decision curves of all the models, in one figure of each."""
+    rows = "" if models.on_all_rows else ", on the rows that they all predict"
+    figures = []
+    for number, outcome in enumerate(validation.outcome.names[: MOST_FIGURES // 3], 1):
+        curves = {model: each[outcome] for model, each in models.curves.items() if outcome in each}
+        if not curves:
+            continue
+        whose = "the models" if validation.outcome.task == "binary" else f"the models for {outcome}"
+        whose += f" {_assessed(validation)}{rows}."
+        plots = {"roc": (f"ROC curves of {whose}", partial(plot_roc, curves))}
+        if decisions := {model: c.decision for model, c in curves.items() if c.decision}:
+            plots["calibration"] = (
+                f"Calibration of {whose} Lines are smooth curves with their 95% confidence bands, "
+                "and points are groups of risk, mostly deciles.",
+                partial(_plot_calibration, curves),
+            )
+            plots["decision"] = (
+                f"Decision curves of {whose}",
+                partial(plot_decisions, decisions, validation.threshold),
+            )
+        figures += [draw(f"models_{kind}_{number}", *plot) for kind, plot in plots.items()]
+    return figures
+
+
+def _plot_calibration(curves: Mapping[str, Curves], axes: "Axes") -> None:
+    axes.plot([0, 1], [0, 1], **GUIDE)
+    side = 0.0
+    for index, (model, each) in enumerate(curves.items()):
+        assert each.calibration
+        style, smooth = point_style(index), each.calibration.smooth
+        axes.plot([], [], label=label(model), **style)
+        axes.plot(*each.calibration.groups, clip_on=False, **style | {"linestyle": "none"})
+        side = max(side, each.calibration.edges[-1], 1.05 * smooth.observed.max() if smooth else 0)
+        if smooth:
+            band = smooth.risk, smooth.lower, smooth.upper
+            axes.fill_between(*band, color=style["color"], alpha=0.12, linewidth=0)
+            axes.plot(smooth.risk, smooth.observed, **line_style(index))
+    ends = 0, min(1, side)
+    axes.set(xlabel="Predicted risk", ylabel="Observed proportion", xlim=ends, ylim=ends)
+    axes.locator_params(**ROUND_TICKS)
+    as_percent(axes.xaxis)
+    as_percent(axes.yaxis)
 
 
 def comparison_metrics(validation: Validation) -> dict[str, object]:
-    """Return the keys of metrics.json that compare the model with others."""
-    if not validation.compared[1:]:
+    """Return the keys of metrics.json that compare the model with others.
+
+    Those at the top are for the first of the others. With several, `against` has them for each.
+    """
+    if not (models := validation.side_by_side):
         return {"comparisons": {}}
-    name = validation.compared[1]
-    found: dict[str, object] = {
-        "comparisons": {s.name: _as_json(s.comparisons[name]) for s in validation.sites}
-    }
-    if validation.overall:
-        found["overall_comparison"] = _as_json(validation.overall.comparisons[name])
-        found["differences_across_sites"] = validation.differences_across[name]
-    return found
+    each = {}
+    for other, together in models.comparisons.items():
+        found: dict[str, object] = {
+            "comparisons": {s.name: _as_json(s.comparisons[other]) for s in validation.sites},
+            "assessed_comparison": _as_json(together),
+        }
+        if validation.overall:
+            found["overall_comparison"] = _as_json(validation.overall.comparisons[other])
+            found["differences_across_sites"] = validation.differences_across[other]
+        each[other] = found
+    several = {"against": each} if len(each) > 1 else {}
+    return {"models": validation.compared, **each[validation.compared[1]], **several}
 
 
 def _as_json(comparison: Comparison) -> dict[str, object]:

@@ -1,6 +1,6 @@
 """The figures of a validation."""
 
-from collections.abc import Callable, Iterator
+from collections.abc import Callable, Iterator, Mapping
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -50,14 +50,15 @@ def _overlays(validation: Validation) -> Iterator[tuple[str, dict[str, Curves]]]
             yield title, dict(named[start : start + MOST_CURVES])
 
 
+def plot_roc(curves: Mapping[str, Curves], axes: "Axes") -> None:
+    axes.plot([0, 1], [0, 1], **GUIDE)
+    for index, (name, each) in enumerate(curves.items()):
+        axes.plot(*each.roc, label=label(name), clip_on=False, **line_style(index))
+    axes.set(xlabel="1 − specificity", ylabel="Sensitivity", xlim=(0, 1), ylim=(0, 1))
+
+
 def discrimination_figures(validation: Validation) -> list[Figure]:
     """Draw the ROC and precision–recall curves."""
-
-    def roc(curves: dict[str, Curves], axes: "Axes") -> None:
-        axes.plot([0, 1], [0, 1], **GUIDE)
-        for index, (name, each) in enumerate(curves.items()):
-            axes.plot(*each.roc, label=label(name), clip_on=False, **line_style(index))
-        axes.set(xlabel="1 − specificity", ylabel="Sensitivity", xlim=(0, 1), ylim=(0, 1))
 
     def precision(curves: dict[str, Curves], axes: "Axes") -> None:
         top = 0.0
@@ -74,7 +75,7 @@ def discrimination_figures(validation: Validation) -> list[Figure]:
             draw(
                 f"roc_{number}",
                 f"ROC curves{title}. The diagonal marks a model with no discrimination.",
-                partial(roc, curves),
+                partial(plot_roc, curves),
             ),
             draw(
                 f"precision_recall_{number}",
@@ -112,30 +113,40 @@ def figure_for_each(
     ]
 
 
+def plot_decisions(
+    curves: Mapping[str, DecisionCurve], threshold: float | None, axes: "Axes"
+) -> None:
+    """Plot the net benefit of one or more models on the same rows."""
+    everyone = next(iter(curves.values())).everyone
+    best = np.max([curve.model for curve in curves.values()], 0)
+    most = max(everyone[0], best.max(), 1e-6)
+    worthwhile = THRESHOLDS[np.maximum(best, everyone) > 0.03 * most]
+    right = min(1.0, 1.25 * max(worthwhile.max(initial=0.02), threshold or 0))
+    for index, (name, curve) in enumerate(curves.items()):
+        style = line_style(index)
+        if curve.band is not None:
+            axes.fill_between(THRESHOLDS, *curve.band, color=style["color"], alpha=0.2, linewidth=0)
+        axes.plot(THRESHOLDS, curve.model, label=label(name), **style)
+    axes.plot(THRESHOLDS, everyone, label="Alarm for all", **GUIDE | {"linewidth": 1.5})
+    axes.axhline(0, color="black", linewidth=1, label="Alarm for none")
+    if threshold is not None:
+        axes.axvline(
+            threshold, linestyle=":", label="Threshold in use", **GUIDE | {"linewidth": 1.2}
+        )
+    axes.set(
+        xlabel="Risk threshold",
+        ylabel="Net benefit",
+        xlim=(0, right),
+        ylim=(-0.2 * most, 1.15 * most),
+    )
+    as_percent(axes.xaxis)
+
+
 def decision_figures(validation: Validation) -> list[Figure]:
     """Draw a decision curve for each outcome at each site."""
-    threshold = validation.threshold
 
     def plot(curve: DecisionCurve, axes: "Axes") -> None:
-        most = max(curve.everyone[0], curve.model.max(), 1e-6)
-        worthwhile = THRESHOLDS[np.maximum(curve.model, curve.everyone) > 0.03 * most]
-        right = min(1.0, 1.25 * max(worthwhile.max(initial=0.02), threshold or 0))
-        if curve.band is not None:
-            axes.fill_between(THRESHOLDS, *curve.band, color=BLUE, alpha=0.2, linewidth=0)
-        axes.plot(THRESHOLDS, curve.model, color=BLUE, label="Model")
-        axes.plot(THRESHOLDS, curve.everyone, color=RED, linestyle="--", label="Alarm for all")
-        axes.axhline(0, color="black", linewidth=1, label="Alarm for none")
-        if threshold is not None:
-            axes.axvline(
-                threshold, linestyle=":", label="Threshold in use", **GUIDE | {"linewidth": 1.2}
-            )
-        axes.set(
-            xlabel="Risk threshold",
-            ylabel="Net benefit",
-            xlim=(0, right),
-            ylim=(-0.2 * most, 1.15 * most),
-        )
-        as_percent(axes.xaxis)
+        plot_decisions({"Model": curve}, validation.threshold, axes)
 
     return figure_for_each(validation, "decision", "Decision curve", "decision", plot)
 

@@ -55,6 +55,7 @@ def read_against(
         positive=columns.positive,
         is_score=columns.is_score,
         missing=columns.missing,
+        matched=True,
     )
     has_label = _has(table, theirs.label or "label")
     start = start_column(first_table, columns)

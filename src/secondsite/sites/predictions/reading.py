@@ -87,6 +87,7 @@ class Columns:
     start: str | None = None  # the time 0, on the clock of the follow-up
     horizon: float | None = None
     competing: Sequence[str] = ()  # the labels of a competing event
+    matched: bool = False  # its rows are matched to those of another table, which has the patients
 
 
 def read_predictions(table: Table, columns: Columns, threshold: float | None) -> Predictions:
@@ -355,12 +356,12 @@ def _keys(table: Table, columns: Columns) -> pl.DataFrame:
     patient, stay = find(columns.patient, *PATIENT_NAMES), find(columns.id, "id")
     if stay and stay == patient and not time and not columns.id:
         stay = None  # the column id names the patient, whose rows are then no duplicates
-    if not (patient or stay):
+    if not (patient or stay or columns.matched):
         notice(
             f"{table.name} has no patient or id column, so each row counts as a patient.",
             minor=True,
         )
-    elif not patient:
+    elif not (patient or columns.matched):
         notice(
             f"{table.name} has no patient column, so each {stay} counts as a patient.", minor=True
         )

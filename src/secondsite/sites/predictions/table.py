@@ -108,15 +108,16 @@ class Predictions:
         }
         return replace(self, keys=self.keys.filter(rows), **arrays)
 
-    def patients(self, other: "Predictions | None" = None) -> np.ndarray:
+    def patients(self, *others: "Predictions") -> np.ndarray:
         """Return a number for each row's patient, which does not depend on the order of the rows.
 
-        Patients of different sites may have the same number. `other` has a second model's risks for
+        Patients of different sites may have the same number. `others` have other models' risks for
         the same rows, which then tell apart the rows that are otherwise alike.
         """
         if who := next((n for n in ("patient", "id") if not self.keys[n].has_nulls()), None):
             return _codes(self.keys[who])
-        content = *(other.risks.T if other else ()), *self.labels.T, *self.risks.T
+        theirs = (risks for other in others for risks in other.risks.T)
+        content = *theirs, *self.labels.T, *self.risks.T
         return np.argsort(np.lexsort(content))  # each row is a patient
 
     def frame(self) -> pl.DataFrame:
@@ -212,9 +213,9 @@ class Predictions:
 
     def units(self) -> tuple[pl.DataFrame, np.ndarray, np.ndarray]:
         """Return the first keys of each stay, image or patient that is scored, its labels, and
-        whether it was lost to follow-up.
+        whether it was censored.
 
-        It has an outcome if any of its rows has, and it was lost if all of them were.
+        It has an outcome if any of its rows has, and it was censored if all of them were.
         """
         scored = ~np.isnan(self.labels + self.risks).all(1)
         keys, labels = self.keys.filter(scored), self.labels[scored]
