@@ -286,7 +286,7 @@ def design_effect(
     labels: np.ndarray, risks: np.ndarray, patient: np.ndarray, weights: np.ndarray
 ) -> float:
     """Return how many rows are worth one independent row, where a patient has several, or where
-    the rows are weighted for those who were lost. The labels must include both outcomes."""
+    the rows are weighted for censoring. The labels must include both outcomes."""
     logits = special.logit(clipped(risks))
     errors = labels - Calibration.fit_intercept(labels, logits)(logits)
     return max(1.0, (np.bincount(patient, weights * errors) ** 2).sum() / (weights @ errors**2))

@@ -150,7 +150,7 @@ class _Rows(NamedTuple):
     risks: np.ndarray
     patient: np.ndarray
     site: np.ndarray
-    weights: np.ndarray  # for those who were lost
+    weights: np.ndarray  # that make up for censoring
 
 
 def _within_sites(ours: _Rows, theirs: _Rows, key: str, limit: int) -> Estimate:

@@ -21,6 +21,7 @@ from secondsite.metrics.small_samples import FEWEST_EVENTS, rarer_count
 from secondsite.metrics.validation import EvaluatedSite, Validation, by_size
 
 MOST_PLOTS = 36  # sites that get a small plot
+SPARE = 12  # further plots, which take the place of any whose site has a count withheld
 BANDS = 40  # of risk, so narrow that each row can be taken to have its band's mean
 
 
@@ -55,7 +56,10 @@ def with_pooled(
                 curves[outcome] = curve
             plots[outcome] = {}
             for one in _plotted(validation):
-                if len(plots[outcome]) < MOST_PLOTS and one.evidence.counts.rarer(k) >= limit:
+                if (
+                    len(plots[outcome]) < SPARE + MOST_PLOTS
+                    and one.evidence.counts.rarer(k) >= limit
+                ):
                     plot = small_plot(scorable[one.name], k, limit)
                     plots[outcome] |= {one.name: plot} if plot else {}
     return replace(validation, pooled_subgroups=subgroups, pooled_curves=curves, small_plots=plots)

@@ -4,12 +4,12 @@ A small count is hidden, and so is every count from which it could be subtracted
 sensitivity of 3/7 would give a hidden count away, so they are withheld with it, and so are curves.
 """
 
-from collections import defaultdict
-from collections.abc import Collection, Iterator, Mapping
+from collections import Counter, defaultdict
+from collections.abc import Collection, Hashable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from functools import partial
 from itertools import chain
-from typing import Any, NamedTuple
+from typing import Any, NamedTuple, TypeVar
 
 import numpy as np
 
@@ -20,6 +20,7 @@ from secondsite.metrics.counts import Counts, total_counts
 from secondsite.metrics.decisions import NO_THRESHOLD
 from secondsite.metrics.estimate import Estimate
 from secondsite.metrics.measures import MEASURES, NOT_A_RISK
+from secondsite.metrics.pooled_subgroups import NO_OVERLAP, PooledGroup
 from secondsite.metrics.sample import Outcome
 from secondsite.metrics.site import APART, NOT_TIMED, SiteEvidence
 from secondsite.metrics.small_samples import FEWEST_EVENTS
@@ -30,10 +31,14 @@ from secondsite.metrics.validation import EvaluatedSite, RoleTotal, Validation
 HIDDEN = Estimate(None, reason="it could reveal a small count of patients")
 # Once they are rounded, these measures do not reveal a large count that is withheld.
 _NO_FRACTIONS = ("auroc", "harrell_c", "uno_c", "observed_expected", "intercept", "slope")
+# At one site of several, observed/expected in two groups and in both could be solved for their
+# counts, which the pooled counts would carry on to another site's small ones. These could not.
+_RANKS = ("auroc", "harrell_c", "uno_c", "slope")
 _SAFE_REASONS = (NO_THRESHOLD, NOT_A_RISK, NOT_TIMED, NOT_LIKE_SEPSIS, NO_ROWS_IN_BAND, APART)
 _ENDINGS = ("competing", "censored", "followed")  # of the follow-up of rows without the event
 
 Measures = dict[str, Estimate]
+Group = TypeVar("Group", bound=Subgroup)
 Names = frozenset[str]  # one site, or several together
 
 
@@ -61,9 +66,13 @@ def published(validation: Validation) -> Validation:
         every = total is validation.overall
         members[total] = frozenset(s.name for s in sites if every or s.internal == total.internal)
     evidence = {names: site.evidence for site, names in members.items()}
-    for names in set(roles.values()) - evidence.keys():
+    pools = {frozenset(pool.sites): pool for pool in validation.pooled_subgroups}
+    for names in {*roles.values(), *pools} - evidence.keys():
         counts = total_counts([evidence[frozenset([name])].counts for name in names])
         evidence[names] = SiteEvidence(counts, {}, {}, {}, {})
+    for names, pool in pools.items():
+        listed = {column: list[Subgroup](groups) for column, groups in pool.columns.items()}
+        evidence[names] = replace(evidence[names], subgroups=listed)
     parts = {
         names: [frozenset([name]) for name in sorted(names)]
         if names in roles.values()
@@ -71,18 +80,39 @@ def published(validation: Validation) -> Validation:
         for names in evidence
         if len(names) > 1
     }
-    exact, cells = _cells(evidence, parts, roles.values(), limit)
-    everyone = frozenset(site.name for site in sites)
+    exact, cells, closed = _pooled_first(evidence, parts, roles.values(), limit)
+    pooled = {name for names in pools if len(names) > 1 for name in names}
+    everywhere = Counter[tuple[str, str]]()
+    for site in sites:
+        for cell, count in _counted(members[site], site.evidence).items():
+            if cell.group and cell.what == "patients":
+                everywhere[cell.group] += count
+    rare = {group for group, count in everywhere.items() if is_small(count, limit)}
+
+    def groups_at(names: Names, column: str, groups: Sequence[Group]) -> list[Group]:
+        keys = _RANKS if len(names) == 1 and names <= pooled else _NO_FRACTIONS
+        return [_subgroup(g, names, column, cells, exact, rare, keys, limit) for g in groups]
+
+    def pooled_groups(names: Names, column: str) -> list[PooledGroup]:
+        groups = groups_at(names, column, pools[names].columns[column])
+        tiny = is_small(evidence[names].counts.patients, limit)
+        return [] if tiny else _merged(_with_differences(groups))
+
+    shown_pools = {
+        names: replace(pool, columns={c: pooled_groups(names, c) for c in pool.columns})
+        for names, pool in pools.items()
+    }
 
     def hide(site: EvaluatedSite) -> EvaluatedSite:
         names = members[site]
         counts = _counts(site.evidence.counts, names, cells, limit)
-        subgroups = {
-            column: [
-                _subgroup(group, names, column, cells, exact, everyone, limit) for group in groups
-            ]
-            for column, groups in site.evidence.subgroups.items()
-        }
+        subgroups = {}
+        for column, groups in site.evidence.subgroups.items():
+            if role := closed.get((names, column)):  # not even which groups it has is told
+                every = shown_pools[role].columns[column]
+                subgroups[column] = [Subgroup(g.name, WITHHELD, WITHHELD) for g in every]
+            else:
+                subgroups[column] = groups_at(names, column, groups)
         # How many small groups there are, and which a tiny site has, would describe its patients.
         tiny = is_small(site.evidence.counts.patients, limit)
         subgroups = {column: [] if tiny else _merged(each) for column, each in subgroups.items()}
@@ -97,9 +127,17 @@ def published(validation: Validation) -> Validation:
             for name, drawn in site.evidence.curves.items()
             if not counts.hides("patients_with_event", outcome.names.index(name))
         }
-        if counts.hides("time_followed"):  # the numbers at risk would show how many were lost
+        if counts.hides("time_followed"):  # the numbers at risk would show how many were censored
             curves = {name: replace(drawn, risk_groups=[]) for name, drawn in curves.items()}
-        found = SiteEvidence(counts, draws, measures, curves, subgroups, site.evidence.horizon)
+        found = SiteEvidence(
+            counts,
+            draws,
+            measures,
+            curves,
+            subgroups,
+            site.evidence.horizon,
+            delayed_entry=site.evidence.delayed_entry,
+        )
         return replace(site, evidence=found, comparisons=comparisons)
 
     def role_total(names: Names) -> RoleTotal:
@@ -112,14 +150,104 @@ def published(validation: Validation) -> Validation:
         return RoleTotal(_counts(evidence[names].counts, names, cells, limit), listed)
 
     hidden = {site: hide(site) for site in members}
+    published_counts = {site.name: hidden[site].evidence.counts for site in sites}
+    plots = {
+        name: {
+            site: plot
+            for site, plot in each.items()
+            if not published_counts[site].hides("patients_with_event", outcome.names.index(name))
+        }
+        for name, each in validation.small_plots.items()
+    }
     return replace(
         validation,
         sites=[hidden[site] for site in sites],
         overall=validation.overall and hidden[validation.overall],
         together=[hidden[total] for total in validation.together],
         by_role={role: role_total(names) for role, names in roles.items()},
+        pooled_subgroups=list(shown_pools.values()),
+        small_plots=plots,
         exact=sites,
     )
+
+
+def _pooled_first(
+    evidence: Mapping[Names, SiteEvidence],
+    parts: Mapping[Names, list[Names]],
+    roles: Collection[Names],
+    limit: int,
+) -> tuple[dict[_Cell, int], dict[_Cell, Count], dict[tuple[Names, str], Names]]:
+    """Return the result of `_cells`, and the sites' columns that are withheld whole, with the role.
+
+    A site's subgroups are given only if that costs none of the counts that are pooled over its
+    role, and if the totals of the sites and of the groups do not give a hidden one away together.
+    """
+
+    def attempt(without: Collection[tuple[Names, str]]) -> tuple[Any, ...]:
+        closed = {(site, column): role for role, column in without for site in parts[role]}
+        left = {
+            names: replace(
+                one, subgroups={c: g for c, g in one.subgroups.items() if (names, c) not in closed}
+            )
+            for names, one in evidence.items()
+        }
+        return *_cells(left, parts, roles, limit), closed
+
+    def withheld(cells: Mapping[_Cell, Count]) -> Counter[tuple[Names, str]]:
+        return Counter(
+            (cell.sites, cell.group[0])
+            for cell, count in cells.items()
+            if count == WITHHELD and cell.group and (cell.sites, cell.group[0]) in pooled
+        )
+
+    pooled = {(role, c) for role in roles if len(role) > 1 for c in evidence[role].subgroups}
+    found, without = attempt(()), set[tuple[Names, str]]()
+    if before := withheld(found[1]):
+        without = set(before - withheld(attempt(before)[1]))
+        found = attempt(without) if without else found
+    while solvable := {one for one in pooled - without if _solvable(found[1], *one)}:
+        found = attempt(without := without | solvable)
+    return found
+
+
+def _solvable(cells: Mapping[_Cell, Count], role: Names, column: str) -> bool:
+    """Tell whether a hidden count in a table of sites by groups follows from several of its sums.
+
+    Take each hidden count as an edge between its site and its group. It can change with no total
+    changing only if it lies on a cycle. A hidden total is an edge to the table's margin.
+    """
+    for what in ("patients", "events"):
+        edges = [
+            (cell.sites if cell.sites != role else "sites", cell.group or "groups")
+            for cell, count in cells.items()
+            if isinstance(count, str)
+            and cell.what == what
+            and not cell.outcome
+            and (cell.sites == role or (len(cell.sites) == 1 and cell.sites < role))
+            and (not cell.group or cell.group[0] == column)
+        ]
+        if any(site != "sites" and group != "groups" for site, group in _bridges(edges)):
+            return True
+    return False
+
+
+def _bridges(edges: Sequence[tuple[Hashable, Hashable]]) -> set[tuple[Hashable, Hashable]]:
+    """Return the edges that lie on no cycle: those of a spanning forest that no other one spans."""
+    touching = defaultdict[Hashable, list[tuple[Hashable, Hashable]]](list)
+    for edge in edges:
+        for node in edge:
+            touching[node].append(edge)
+    paths: dict[Hashable, frozenset[tuple[Hashable, Hashable]]] = {}  # from the root of each tree
+    for root in touching:
+        queue = [] if root in paths else [root]
+        paths.setdefault(root, frozenset())
+        for node in queue:
+            for edge in touching[node]:
+                if (other := edge[edge[0] == node]) not in paths:
+                    paths[other] = paths[node] | {edge}
+                    queue.append(other)
+    forest = set(chain(*paths.values()))
+    return forest.difference(*(paths[a] ^ paths[b] for a, b in set(edges) - forest))
 
 
 def _cells(
@@ -146,6 +274,8 @@ def _cells(
             terms[cell._replace(sites=names)].append(cell)
         for total, each in terms.items():
             if total not in exact:
+                if total.group and names not in roles:  # no report has this count
+                    continue
                 exact[total] = sum(exact[cell] for cell in each)
                 by_sites[names].append(total)
             sums.append(Sum(total, each, None if names in roles else total))
@@ -335,35 +465,72 @@ def without_resamples(estimate: Estimate, size: int) -> Draws:
     return Draws(values, estimate.reason, unreliable=True, limits=limits)
 
 
-def _merged(groups: list[Subgroup]) -> list[Subgroup]:
+def _merged(groups: list[Group]) -> list[Group]:
     """Let one entry stand for all the groups that are too small to be named."""
     named = [group for group in groups if group.name != SMALL_GROUP]
-    return groups if named == groups else [*named, Subgroup(SMALL_GROUP, WITHHELD, WITHHELD)]
+    if len(named) == len(groups):
+        return groups
+    return [*named, type(groups[0])(SMALL_GROUP, WITHHELD, WITHHELD)]
 
 
 def _subgroup(
-    group: Subgroup,
+    group: Group,
     names: Names,
     column: str,
     cells: Mapping[_Cell, Count],
     exact: Mapping[_Cell, int],
-    everyone: Names,
+    rare: Collection[tuple[str, str]],
+    keys: tuple[str, ...],
     limit: int,
-) -> Subgroup:
-    """The name of a group that is small at all the sites together may be one patient's value."""
+) -> Group:
+    """Return a subgroup as it may be published. Beside a withheld count it has only these `keys`.
+
+    The name of a group that is `rare` at all the sites together may be one patient's value.
+    """
     cell = _Cell(names, "patients", 0, (column, group.name))
     given = group.patients, group.with_event
     patients, events = (
         before if isinstance(before, str) else cells[cell._replace(what=what)]
         for what, before in zip(("patients", "events"), given, strict=True)
     )
-    measures: Mapping[str, Estimate] = group.measures
+    measures = group.measures
     if isinstance(events, str):
         rarer = min(exact[cell._replace(what=what)] for what in ("events", "others"))
         measures = {
             key: beside_withheld(key, estimate, rarer >= FEWEST_EVENTS)
             for key, estimate in measures.items()
-            if key.startswith(_NO_FRACTIONS) and rarer >= limit
+            if key.startswith(keys) and rarer >= limit
         }
-    rare = patients == small(limit) and is_small(exact[cell._replace(sites=everyone)], limit)
-    return Subgroup(SMALL_GROUP if rare else group.name, patients, events, dict(measures))
+    name = SMALL_GROUP if patients == small(limit) and cell.group in rare else group.name
+    return replace(group, name=name, patients=patients, with_event=events, measures=measures)
+
+
+def _with_differences(groups: list[PooledGroup]) -> list[PooledGroup]:
+    """Leave to published groups only the differences and curves that their measures allow.
+
+    A difference within sites is always rounded, since it depends on each site's counts.
+    """
+
+    def allowed(found: Measures, *of: PooledGroup, rounded: bool = False) -> Measures:
+        kept = {key: e for key, e in found.items() if all(key in one.measures for one in of)}
+        if not rounded and all(isinstance(one.with_event, int) for one in of):
+            return kept
+        return {
+            key: e if e.reason == NO_OVERLAP else beside_withheld(key, e, True)
+            for key, e in kept.items()
+        }
+
+    by_name, found = {group.name: group for group in groups}, []
+    for group in groups:
+        reference = by_name.get(group.reference or "", group)
+        found.append(
+            replace(
+                group,
+                reference=group.reference if group.measures and reference.measures else None,
+                difference=allowed(group.difference, group, reference),
+                within_sites=allowed(group.within_sites, group, reference, rounded=True),
+                comparisons={name: allowed(one, group) for name, one in group.comparisons.items()},
+                curve=group.curve if group.measures else None,
+            )
+        )
+    return found

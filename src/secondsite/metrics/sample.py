@@ -51,8 +51,8 @@ class Sample:
     seed: int = 0  # the seed of the bootstrap resamples
     is_score: bool = False  # `risks` holds the points of a score, which only orders the rows
     year: np.ndarray | None = None  # (N,) since the first visit, if the rows are visits
-    # (N, 2) how long each row was followed and how that ended, if some may have been lost before
-    # the `horizon`. Those have the label 0. A third column has any delayed entry.
+    # (N, 2) how long each row was followed and how that ended, if some may have been censored
+    # before the `horizon`. Those have the label 0. A third column has any delayed entry.
     follow_up: np.ndarray | None = None
     horizon: float | None = None
     drawn_from: int | None = None  # how many patients are resampled, if some of them have no row
@@ -91,7 +91,7 @@ class Sample:
         return FollowUp.of(self.follow_up, self.horizon)
 
     def weights(self) -> np.ndarray:
-        """Return the (N,) weights that make up for those who were lost, which are 1 if none was."""
+        """Return the (N,) weights that make up for censoring, which are 1 if there is none."""
         return np.ones(len(self.patient)) if self.follow_up is None else self.followed().weights
 
     def timing(self, rows: np.ndarray) -> tuple[np.ndarray, Unit] | None:

@@ -58,6 +58,7 @@ class SiteEvidence:
     subgroups: dict[str, list[Subgroup]]
     horizon: float | None = None  # in the unit of the follow-up, if there is any
     tallies: list[Tally] = field(default_factory=list)  # by outcome; they are never published
+    delayed_entry: bool = False  # whether any row began to be at risk after the time 0
 
 
 def evaluate_site(
@@ -81,8 +82,9 @@ def evaluate_site(
         name: subgroups(sample, group, resamples, limit) for name, group in sample.groups.items()
     }
     drawn = _curves(sample, each, limit) if curves else {}
+    delayed = sample.follow_up is not None and sample.followed().is_delayed
     return SiteEvidence(
-        counts, draws, measures, drawn, by_group, sample.horizon, tallies_of(sample)
+        counts, draws, measures, drawn, by_group, sample.horizon, tallies_of(sample), delayed
     )
 
 
@@ -240,7 +242,8 @@ def added_up(sites: Sequence[SiteEvidence]) -> SiteEvidence:
         weights["observed_expected"] = np.ravel([site.counts.expected_rows for site in sites])
         for key, by_site in weights.items():
             measures[key] = weighted_mean([site.measures[key] for site in sites], by_site, key)
-    return SiteEvidence(counts, {}, measures, {}, {}, sites[0].horizon)
+    delayed = any(site.delayed_entry for site in sites)
+    return SiteEvidence(counts, {}, measures, {}, {}, sites[0].horizon, delayed_entry=delayed)
 
 
 def weighted_mean(estimates: Sequence[Estimate], weights: np.ndarray, key: str) -> Estimate:
