@@ -31,6 +31,7 @@ from secondsite.report.comparison import comparison_sentences, update_sentences
 from secondsite.report.follow_up import follow_up_sentence
 from secondsite.report.page import Section, Supplement
 from secondsite.report.sample_size import NEEDED_FOR, Needed, needed_at
+from secondsite.report.subgroups import subgroup_cautions
 from secondsite.report.words import MOST_DESCRIBED, at_site, chance_note, inline, percent
 
 # By the side of 1 on which the interval of observed/expected lies.
@@ -91,7 +92,11 @@ def summary_section(validation: Validation, added: Supplement) -> Section:
         "Summary",
         [" ".join(sentences) for sentences in paragraphs if sentences],
         verdict=" ".join(verdict),
-        limitations=[*_too_small(cases, validation.limit), *limitations],
+        limitations=[
+            *subgroup_cautions(validation),
+            *_too_small(cases, validation.limit),
+            *limitations,
+        ],
     )
 
 
