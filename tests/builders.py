@@ -148,7 +148,7 @@ def assert_same_scores(report, run):
 def trained_part(model):
     """A checksum of all of a model's file but its calibration and its threshold."""
     file = read_model_file(model)
-    closing = dict.fromkeys(["calibration", "threshold", "threshold_events"])
+    closing = dict.fromkeys(["calibration", "threshold", "threshold_events", "record"])
     return replace(file, details=file.details | {"card": file.details["card"] | closing}).checksum()
 
 

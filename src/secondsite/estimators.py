@@ -19,6 +19,7 @@ from secondsite.learners.options import (
     TwinOptions,
 )
 from secondsite.learners.predictions import checked_sites
+from secondsite.learners.record import GIVEN
 from secondsite.notices import keep_notices
 
 if TYPE_CHECKING:
@@ -139,5 +140,7 @@ def load(model: ModelSource, *, device: str = "auto", **modules: Any) -> Any:
         fitted.set_params(
             **loaded.learner_settings(), **{"device": device} if loaded.uses_torch else {}
         )
+        if loaded.card.record.threshold == GIVEN:
+            fitted.set_params(threshold=loaded.card.threshold)
     fitted.model_ = loaded
     return fitted

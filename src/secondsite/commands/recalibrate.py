@@ -214,10 +214,7 @@ def _read_tables(
 
 def _model_extras(outcome: Outcome, update: Update) -> Extras:
     """Return what the report on a recalibrated model has beside its validation."""
-    how = (
-        "It was fitted on patients outside the test part. An alarm threshold is chosen on them "
-        "too, unless they have too few events."
-    )
+    how = "It was fitted on patients outside the test part. The Methods say on how many."
     (fitted,) = update.fitted.values()
     return _extras(outcome, update, how, {"recalibration": _by_outcome(outcome, fitted)})
 

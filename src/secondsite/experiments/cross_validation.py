@@ -8,6 +8,7 @@ from functools import partial
 
 import numpy as np
 import polars as pl
+from pydantic import TypeAdapter
 
 from secondsite.errors import InputError, listed
 from secondsite.experiments.jobs import Job, Results, on_one_core, run_jobs
@@ -16,15 +17,17 @@ from secondsite.learners.development import RunSites
 from secondsite.learners.fit import Schedule, calibrate, fit, without_tests
 from secondsite.learners.options import TrainOptions
 from secondsite.learners.predictions import predictions_of, with_risks
+from secondsite.learners.record import Record
 from secondsite.learners.registry import NeedsModules, from_file
 from secondsite.notices import given_notices, keep_notices, kept_notices, notice, repeat_notices
 from secondsite.sites.predictions.table import Predictions
 from secondsite.sites.selection import PART_MARK
-from secondsite.sites.site import Site
+from secondsite.sites.site import Site, digests_in
 from secondsite.storage.checkpoints import JobStore
 from secondsite.storage.model_file import ModelFile
 
 SMALL_SITE = 100  # patients
+_RECORD = TypeAdapter(Record)
 
 
 def folds_of(sizes: Sequence[int], most: int) -> list[list[int]]:
@@ -97,6 +100,14 @@ def cross_validate(
     repeat_notices(results[each[0].final_name].details["notices"])
     final = each[0].stored_model(results)
     assert final
+    final.card.record = replace(final.card.record, folds=each[0].records(results))
+    for other in each[1:]:
+        states = [record.state for record in other.records(results)]
+        if count := sum(state in ("few events", "no fit") for state in states):
+            notice(
+                f"In {count:,} of {len(states):,} folds, the {other.options.name} model that is "
+                "compared with could not be calibrated."
+            )
     return final, [learner.predictions(results) for learner in each]
 
 
@@ -167,8 +178,7 @@ class _Folds:
         except InputError as error:
             names, kind = listed(site.name for site in sites.values()), self.options.name
             notices.append((names, f"No {kind} model could be trained without {names}. {error}"))
-            details = {"threshold": self.sites.card.threshold, "notices": notices}
-            return ModelFile("fold", risks, details)
+            return ModelFile("fold", risks, {"threshold": None, "notices": notices})
         for index, site in sites.items():
             with keep_notices(quietly=True):
                 try:
@@ -182,7 +192,9 @@ class _Folds:
                 except InputError as error:
                     notice(f"{site.name} could not be scored. {error}")
                 notices += [(site.name, f"In cross-validation: {text}") for text in kept_notices()]
-        return ModelFile("fold", risks, {"threshold": model.card.threshold, "notices": notices})
+        record = _RECORD.dump_python(model.card.record.without_counts(), mode="json")
+        details = {"threshold": model.card.alarm_threshold, "record": record, "notices": notices}
+        return ModelFile("fold", risks, details)
 
     def _without(self, fold: list[int]) -> Trainable:
         """Return the calibrated model of all the other sites."""
@@ -190,26 +202,35 @@ class _Folds:
         wholes, card = [self.schedule.sites[at] for at in kept], self.sites.card
         if model := self.final and self.final.refitted_to(wholes):
             model.card.reset_calibration()
-            model.card.threshold_events = 0
-            calibrate(model, wholes)
+            keys = {whole.key for whole in wholes}
+            calibrate(
+                model, wholes, [f for f in self.schedule.fragments if digests_in(f.key) <= keys]
+            )
             return model
         parts = [self.schedule.splits[at] for at in kept]
         schedule = Schedule.of(self.options, parts, card.split_seed).require_training()
         return fit(self.options, schedule, card, visits=schedule.scoring_visits())
 
+    def records(self, results: Results) -> tuple[Record, ...]:
+        """Return the record of each fold that has a model."""
+        each = (results[self.fold_name(at)].details for at in range(len(self.folds)))
+        return tuple(_RECORD.validate_python(fold["record"]) for fold in each if "record" in fold)
+
     def predictions(self, results: Results) -> Predictions:
-        """Return each site's risks and alarms from the model that left it out."""
+        """Return each site's risks and alarms from the model that left it out. There are no alarms
+        unless all those models have a threshold."""
         sites, found = self.scored, {}
+        alarming = all(record.threshold for record in self.records(results))
         for at, fold in enumerate(self.folds):
             result = results[self.fold_name(at)]
-            threshold = result.details["threshold"]
+            threshold = result.details["threshold"] or np.inf
             for site, message in result.details["notices"]:
                 notice(message, site)
             for index in sites.keys() & fold:
                 risks = result.tensors[str(index)]
                 found[index] = replace(
                     with_risks(sites[index], self.sites.card, risks),
-                    alarms=None if threshold is None else risks >= threshold,
+                    alarms=risks >= threshold if alarming else None,
                     flags=result.tensors.get(f"flags.{index}"),
                 )
         return Predictions.joined([found[index] for index in sorted(found)])

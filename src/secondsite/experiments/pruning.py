@@ -17,6 +17,7 @@ from secondsite.learners.calibration import (
     calibrate_after_pruning,
     calibrate_like,
     patients_by_label,
+    utility_votes,
 )
 from secondsite.learners.card import Card
 from secondsite.learners.censoring import rows_to_learn
@@ -162,7 +163,9 @@ class HeadVariant:
         """
         card, counts = replace(self.card), patients_by_label(tune.labels, tune.patient)
         logits = tune.logits(self.head, self.mask)
-        rows = TuneRows(tune.labels, logits, tune.gains, tune.patient, counts)
+        rows = TuneRows(
+            tune.labels, logits, tune.gains, tune.patient, counts, utility_votes(tune.parts)
+        )
         fewest = min((tune.labels == label).sum() for label in (0, 1))
         if refit and not like and tune.task == "binary" and fewest < MIN_TUNE_EVENTS:
             like = tune
@@ -173,7 +176,9 @@ class HeadVariant:
         if refit and like:
             unpruned = like.model.head(like.features)
             calibrate_like(card, like.logits(self.head, self.mask), unpruned)
-        calibrate_after_pruning(card, rows, fit=refit and not like)
+        calibrate_after_pruning(
+            card, rows, fit=refit and not like, carried_over=refit and bool(like)
+        )
         return replace(self, card=card)
 
 
@@ -253,7 +258,7 @@ def prune_head(
     # A calibration that was cross-fitted is better than the tune part could fit, so it is kept.
     like = train if isinstance(model, Fittable) and not model.fits_calibration else None
     del train
-    if not model.card.threshold_events:  # an imported head comes with no threshold
+    if model.card.alarm_threshold is None:  # an imported head comes with no threshold
         variants["none"] = variants["none"].calibrated(tune, refit=False)
     final = variants[method].calibrated(tune, refit=refit, like=like)
 

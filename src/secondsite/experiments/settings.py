@@ -63,7 +63,7 @@ OTHER_LEARNERS = {
     **{kind: LEARNERS[kind]() for kind in ("regression", "trees")},
 }
 BUILT_IN = ("preset", *PENALTIES, "pooled", "alone", "gru", *OTHER_LEARNERS)
-_WHOLE_SCENARIO = ("fragments", "positive")  # the settings that every variant shares
+_WHOLE_SCENARIO = ("fragments", "positive", "threshold")  # the settings that every variant shares
 # A study sets these three itself. Any other setting of a learner is a setting of a study too.
 _SETTINGS = {name for kind in LEARNERS.values() for name in kind().settings} - {
     "seed",
@@ -122,6 +122,7 @@ class Scenario(VariantSettings):
     external: Sites = ()
     positive: Any = None
     fragments: Any = None
+    threshold: Any = None
     orders: Literal["given", "reversed", "all"] | tuple[tuple[str, ...], ...] = "given"
     leave_one_out: bool = False
     seeds: Annotated[tuple[Seed, ...], BeforeValidator(_seeds)] = (0, 1, 2, 3, 4)
@@ -233,10 +234,12 @@ def variant_of(scenario: Scenario, name: str) -> Variant:
     if not isinstance(like, str) or like in OTHER_LEARNERS:
         learner = OTHER_LEARNERS[like] if isinstance(like, str) else like
         shared = {"positive": model.positive, "fragments": model.fragments}
+        shared |= {"threshold": model.threshold} if model.threshold else {}
         return Variant(name, options_of(learner, **shared | changes), False, calibration)
     settings = scenario.learner_settings | changes | ({"pooled": True} if like == "pooled" else {})
     if like == "gru":
         model = _GruOptions(**model.settings) if isinstance(model, TwinOptions) else _GruOptions()
+        model = replace(model, threshold=scenario.options.threshold)
     options = options_of(model, **settings)
     if isinstance(options, NetworkOptions):
         options = _with_penalties(options, like, changes)

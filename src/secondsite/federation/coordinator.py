@@ -30,6 +30,7 @@ from secondsite.learners.options import NetworkOptions, ScikitLearnOptions, Trai
 from secondsite.learners.registry import from_file, load_as
 from secondsite.metrics.sums import FEWEST_MASKED, Totals
 from secondsite.notices import given_notices, keep_notices, notice, repeat_notices, show_notices
+from secondsite.report.development import with_threshold_of
 from secondsite.report.models import forecast_supplement
 from secondsite.report.results import Report
 from secondsite.report.validation import Extras
@@ -181,11 +182,11 @@ class _Strategy:
         """Count the patients and, at several hospitals, calibrate the model from totals."""
         model = self._loaded(cast(ModelFile, file))
         model.check_enough(())
+        model.card.give_threshold(self.job.options.threshold)
         totals, _ = self._totals("close", model)
         if len(self.job.sites) > 1:
-            calibrate_after_training(
-                model.card, SummedTune(totals), None, fit=model.fits_calibration
-            )
+            tune = SummedTune(totals).cross_fitted_if_few()
+            calibrate_after_training(model.card, tune, None, fit=model.fits_calibration)
         model.card.add_counts(totals(SiteCounts.patients, self.known))
         return model.to_file()
 
@@ -287,5 +288,6 @@ def _write_scores(job: Job, exchange: Exchange, file: ModelFile) -> Report:
     extras.add(
         forecast_supplement(model, errors, {site.name: site.heading for site in validation.sites})
     )
+    validation = with_threshold_of(card, validation)
     add_model(extras, model, {digest: name for name, digest in outside.items()}, validation)
     return write_report(job.out, validation, extras, force=True)

@@ -4,6 +4,7 @@ import hashlib
 import json
 from dataclasses import dataclass, field
 from datetime import UTC, datetime
+from functools import partial
 from pathlib import Path
 from typing import cast
 
@@ -157,7 +158,7 @@ class Node:
         elif request.step == "finish":
             cast(Averageable, model).finish_averaging(fragment.tune)
         elif request.step == "calibrate":
-            calibrate(model, [fragment])
+            calibrate(model, [fragment], [fragment])
 
     def _sum(self, request: Request, question: bytes) -> Payload:
         """Agree on masks with the other hospitals, or send masked sums."""
@@ -178,7 +179,8 @@ class Node:
         summing.partners = sorted(request.keys)
         summing.masks.agree(list(request.keys.values()))
         if summing.closes:
-            tune = TuneSums(model.tune_rows(fragment), model.card, alone=alone)
+            cross_fit = partial(model.cross_fitted_rows, fragment, training.schedule.fragments)
+            tune = TuneSums(model.tune_rows(fragment), model.card, alone=alone, cross_fit=cross_fit)
             summing.contributors = [tune, SiteCounts(site, model.card, False, alone)]
         else:
             summing.contributors = [cast(Summable, model).contributor(fragment)]

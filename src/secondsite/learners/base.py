@@ -160,6 +160,16 @@ class Fittable(Predictor):
         """Return a site's tune part as calibration takes it, or None if it would mislead."""
         return TuneRows.of(site.tune, self.logits(site.tune), site.train)
 
+    def cross_fitted_rows(
+        self, site: SiteFragment, fragments: Sequence[SiteFragment]
+    ) -> TuneRows | None:
+        """Return a site's tune and training patients, each with the logit of a fit without them.
+
+        Calibration asks for them if the tune parts have too few events. `fragments` are those of
+        the site's training part. None means that the model cannot give them cheaply.
+        """
+        return None
+
 
 class Trainable(Model, Fittable):
     """A kind of model that `train`, `study` and a consortium can make."""

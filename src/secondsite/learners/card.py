@@ -2,16 +2,18 @@
 
 import json
 from collections.abc import Sequence
-from dataclasses import dataclass, field
+from dataclasses import dataclass, field, replace
 from typing import Annotated, Any
 
 import numpy as np
-from pydantic import AfterValidator, BeforeValidator, Field, TypeAdapter
+from pydantic import AfterValidator, BeforeValidator, TypeAdapter
 
 from secondsite.arguments import Label
 from secondsite.calibration.calibrator import Calibrations, Spread, calibrated, risks_of
 from secondsite.calibration.thresholds import rounded_threshold
 from secondsite.disclosure import MIN_PATIENTS, Limits, is_small, rounded_down
+from secondsite.errors import InputError
+from secondsite.learners.record import GIVEN, UNRECORDED, Count, Record
 from secondsite.metrics.calibration import Calibration
 from secondsite.metrics.sample import Outcome
 from secondsite.metrics.sums import FEWEST_MASKED, summed, totals_of
@@ -23,8 +25,6 @@ from secondsite.tables.durations import UNITS
 from secondsite.version import __version__
 
 PLACEHOLDER_THRESHOLD = 0.5  # until one is chosen on tune data
-
-Count = Annotated[int, Field(ge=0, le=10**12)]
 
 
 @dataclass(frozen=True)
@@ -111,6 +111,12 @@ class Card:
     # The strictest of its sites' limits. A file of format version 1 has none: it kept no such rule.
     limits: Limits | None = None
     development: Development | None = Development()  # None if its first file did not record it
+    record: Record = UNRECORDED  # of how the calibration and the threshold were set
+
+    @property
+    def alarm_threshold(self) -> float | None:
+        """The threshold, unless it is a placeholder, at which no alarm would mean anything."""
+        return self.threshold if self.record.threshold else None
 
     @property
     def min_patients(self) -> int:
@@ -139,9 +145,25 @@ class Card:
         return risks_of(self.outcome.task, calibrated(logits, self.calibration))
 
     def reset_calibration(self) -> None:
-        """Give each outcome a calibration that changes nothing. Only a binary one has alarms."""
+        """Give each outcome a calibration that changes nothing, and forget any threshold but the
+        user's. Only a binary outcome has alarms."""
         self.calibration = (Calibration(),) * len(self.outcome.names)
-        self.threshold = PLACEHOLDER_THRESHOLD if self.outcome.task == "binary" else None
+        given, self.threshold_events = self.record.threshold == GIVEN, 0
+        self.record = Record(threshold=GIVEN if given else ())
+        if not given:
+            self.threshold = PLACEHOLDER_THRESHOLD if self.outcome.task == "binary" else None
+
+    def give_threshold(self, threshold: float | None) -> None:
+        """Take the user's threshold, if there is one. Nothing chooses or moves it afterwards."""
+        if threshold is None:
+            return
+        if self.outcome.task != "binary":
+            raise InputError(
+                f"`threshold` is for one event, and this model has several {self.outcome.task}. "
+                "Leave it out."
+            )
+        self.threshold, self.threshold_events = threshold, 0
+        self.record = replace(self.record, threshold=GIVEN)
 
     def keep_the_rule(self) -> None:
         """Take on the usual limits, and round a threshold that is halfway between two risks."""

@@ -40,7 +40,7 @@ from secondsite.sites.records.cohorts import COHORT_TARGET
 from secondsite.sites.records.reader import StayReader
 from secondsite.sites.records.stays import Stays
 from secondsite.storage.model_file import ModelFile, is_model_file
-from secondsite.storage.writing import require_replaceable, write_files
+from secondsite.storage.writing import SAFETENSORS, require_named, require_replaceable, write_files
 
 
 class NotFitted(InputError, NotFittedError):
@@ -84,9 +84,11 @@ class FittedModel:
         """Write the model's file, which `load` and every command can open.
 
         Args:
-            path: The file to write. An earlier model file there is replaced.
+            path: The file to write, whose name ends in .safetensors. An earlier model file there
+                is replaced.
             force: Whether to overwrite any other file.
         """
+        require_named(Path(path), SAFETENSORS, "path")
         # Sharing changes a model of format version 1, which has no limits.
         model = self._model if self._model.card.limits else deepcopy(self._model)
         file, path = model.shareable().to_file(), Path(path)

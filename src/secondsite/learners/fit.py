@@ -4,8 +4,10 @@ Each development site is split into its parts, and its training part is cut into
 model is trained at each fragment in turn, which is called a visit, and is then calibrated.
 """
 
+from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
+from functools import partial
 from typing import Any, Generic, Self
 
 import numpy as np
@@ -14,7 +16,12 @@ from secondsite.arguments import Sources
 from secondsite.errors import InputError, listed
 from secondsite.learners.abilities import Summable
 from secondsite.learners.base import Fittable, PlannedVisit, Trainable
-from secondsite.learners.calibration import SummedTune, calibrate_after_training
+from secondsite.learners.calibration import (
+    MIN_TUNE_EVENTS,
+    SummedTune,
+    Tune,
+    calibrate_after_training,
+)
 from secondsite.learners.card import Card
 from secondsite.learners.development import RunSites, Split, read_run_sites
 from secondsite.learners.options import TrainOptions
@@ -22,7 +29,7 @@ from secondsite.learners.registry import device_for
 from secondsite.notices import notice, show_notices
 from secondsite.ranks import on_first_rank
 from secondsite.sites import splits
-from secondsite.sites.site import D, Site, SiteFragment
+from secondsite.sites.site import D, Site, SiteFragment, digests_in
 from secondsite.storage.checkpoints import EpochFile
 
 
@@ -139,6 +146,7 @@ def read_for(
         card.positive = str(options.positive)
     reader = incoming.reader(by) if incoming else kind.new_reader(card, by)
     read = read_run_sites(reader, sites, external, card, among_others=among_others)
+    read.card.give_threshold(options.threshold)
     if incoming:
         incoming.card = read.card
     return read
@@ -148,6 +156,7 @@ def new_model(options: TrainOptions, card: Card, schedule: Schedule) -> Any:
     """Return an untrained model with its own copy of the card."""
     kind, card = options.model_class(), replace(card, split_seed=options.seed or 0)
     card.reset_calibration()
+    card.give_threshold(options.threshold)
     first = (schedule.fragments or schedule.sites)[0]
     return kind.create(first, card, options, device_for(kind, options.device))
 
@@ -186,17 +195,30 @@ def fit(
         for index, visit in enumerate((visits or schedule.visits())[done:], done):
             model.fit_site(visit, epoch_files(index))
             after_visit(model, index)
-        on_first_rank(lambda: calibrate(model, schedule.sites))
+        on_first_rank(lambda: calibrate(model, schedule.sites, schedule.fragments))
     return model
 
 
-def calibrate(model: Fittable, sites: Sequence[SiteFragment]) -> None:
-    """End training by setting the calibration and the threshold from every site's tune part."""
-    tunes, card = [model.tune_rows(site) for site in sites], model.card
-    if len(tunes) > 1:
-        calibrate_after_training(card, SummedTune.of(tunes, card), None, fit=model.fits_calibration)
-    elif tunes[0]:
-        calibrate_after_training(card, tunes[0], sites[0].name, fit=model.fits_calibration)
+def calibrate(
+    model: Fittable, sites: Sequence[SiteFragment], fragments: Sequence[SiteFragment]
+) -> None:
+    """End training by setting the calibration and the threshold from every site's tune part.
+
+    If those have too few events, a model that can is cross-fitted at the `fragments` of its visits.
+    """
+    card, tunes, within = model.card, [model.tune_rows(site) for site in sites], defaultdict(list)
+    for fragment in fragments:
+        within[fragment.key.partition(":")[0]].append(fragment)
+    pooled = [fragment for fragment in fragments if len(digests_in(fragment.key)) > 1]
+    tune: Tune | None = tunes[0]
+    if len(sites) > 1:
+        each = [partial(model.cross_fitted_rows, site, within[site.key]) for site in sites]
+        tune = SummedTune.of(tunes, card, () if pooled else each).cross_fitted_if_few()
+    if tune and tune.events < MIN_TUNE_EVENTS and (pooled or len(sites) == 1):
+        tune = model.cross_fitted_rows((pooled or sites)[0], fragments) or tune
+    if tune:
+        name = sites[0].name if len(sites) == 1 else None
+        calibrate_after_training(card, tune, name, fit=model.fits_calibration)
 
 
 def with_tests(options: TrainOptions, sites: Sequence[Site[D]], seed: int) -> Schedule[D]:

@@ -55,6 +55,8 @@ class TrainOptions:
         pooled: Whether to train on all sites' data at once, as a baseline.
         positive: The label that stands for the event, if the labels are not 0 and 1. For
             photographs it may be a cut of grades, such as ">=2".
+        threshold: The risk at or above which an alarm is raised, such as 0.2. The model keeps it.
+            By default one is chosen on the development data.
         seed: The seed of the training and, for a new model, of the split.
     """
 
@@ -66,6 +68,7 @@ class TrainOptions:
     fragments: int = 1
     pooled: bool = False
     positive: Label | None = None
+    threshold: float | None = None
     seed: int | None = None
 
     @classmethod
@@ -106,6 +109,11 @@ class TrainOptions:
     def _check(self) -> None:
         require_range("fragments", self.fragments, 1, 1000)
         require_range("seed", self.seed, 0, MAX_SEED)
+        if self.threshold is not None and not 0 < self.threshold < 1:
+            raise InputError(
+                f"`threshold` must be a risk above 0 and under 1, such as 0.2 for 20%; not "
+                f"{self.threshold}."
+            )
         self.positive = None if self.positive is None else str(self.positive)
 
 

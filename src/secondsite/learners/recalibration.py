@@ -24,7 +24,7 @@ from secondsite.learners.calibration import (
     SummedTune,
     Tune,
     TuneRows,
-    calibrate_after_training,
+    set_threshold,
     update_calibration,
 )
 from secondsite.learners.card import Card
@@ -65,11 +65,12 @@ def update_model(model: Model, splits: Sequence[Split], *, slope: bool, shrink: 
     """Update a model's calibration and threshold in place, on patients outside the test parts."""
     card, sites = model.card, [split.site for split in splits]
     card.adopt_limits(sites)
+    tunes = [split.tune.trainable() for split in splits]
     parts = [
-        split.tune.trainable()
+        tuned
         if card.has_seen(split.site.public_digest) and (len(sites) > 1 or model.memorises)
         else split.site.data.select(split.site.part_of_units(card.split_seed) != TEST)
-        for split in splits
+        for split, tuned in zip(splits, tunes, strict=True)
     ]
     logits, from_totals = [model.logits(part) for part in parts], trained_at_all(card, sites)
     shrink = shrink and not from_totals
@@ -78,10 +79,12 @@ def update_model(model: Model, splits: Sequence[Split], *, slope: bool, shrink: 
         tune = SummedTune.of(list(map(TuneRows.of, parts, logits)), card)
     else:
         pooled = parts[0].pool(parts) if len(parts) > 1 else parts[0]
-        tune = TuneRows.of(pooled, np.concatenate(logits))
+        only_tune = all(part is tuned for part, tuned in zip(parts, tunes, strict=True))
+        rows = TuneRows.of(pooled, np.concatenate(logits))
+        tune = rows if only_tune else replace(rows, among="recalibration")
     if from_totals and isinstance(model, Fittable) and not model.fits_calibration:
         notice("Training fits no calibration for this model, so only its threshold is chosen.")
-        calibrate_after_training(card, tune, None, fit=False)
+        set_threshold(card, tune, None)
         fitted = (Calibration(),) * len(card.calibration)
     else:
         try:

@@ -29,7 +29,6 @@ from secondsite.learners.options import ScikitLearnOptions
 from secondsite.learners.registry import NeedsModules
 from secondsite.learners.tabular.model import Committee, CommitteeDetails, Member, site_features
 from secondsite.learners.tabular.summaries import Feature, feature_rows
-from secondsite.metrics.calibration import Calibration
 from secondsite.notices import notice
 from secondsite.sites.records.levels import Level, Name, category, level_of, variable_of
 from secondsite.sites.records.stays import Stays
@@ -38,6 +37,7 @@ from secondsite.storage.model_file import ModelFile
 
 TRIED_ROWS = 1000  # of the training rows, on which a fitted classifier is tried
 LEAST_MARGIN, MOST_MARGIN = 1e-12, 0.01
+_BALANCING = ("class_weight", "scale_pos_weight", "is_unbalance", "auto_class_weights")
 _TAKE_TEXT = ("ColumnTransformer", "OneHotEncoder", "OrdinalEncoder", "TargetEncoder")
 
 
@@ -301,7 +301,7 @@ class ScikitLearnModel(Committee[Fitted]):
 
     def settings(self) -> dict[str, object]:
         return {
-            "model": f"{self.name}, with the mean of its copies' logits calibrated",
+            "model": f"a committee of copies of {self.name}" if len(self.grown) > 1 else self.name,
             "classifier": in_words(self.classifier),
             "scikit_learn": sklearn.__version__,
             **self.input_settings(),
@@ -309,15 +309,20 @@ class ScikitLearnModel(Committee[Fitted]):
             "seed": self.seed,
         }
 
+    @property
+    def balancing(self) -> list[str]:
+        """The settings and steps by which the fitted copies weigh or resample the outcomes."""
+        found = []
+        for step in (step for fitted in self.fits for step in _steps(fitted.classifier)):
+            given = step.get_params(deep=False)
+            found += [name for name in _BALANCING if given.get(name) not in (None, False, 1)]
+            found += [type(step).__name__] * ("sampling_strategy" in given)
+        return list(dict.fromkeys(found))
+
     def learner_settings(self) -> dict[str, Any]:
         return {"classifier": clone(self.classifier)}
 
     def shareable(self) -> Self:
-        if self.card.calibration == (Calibration(),):
-            notice(
-                f"Training could not calibrate {self.name}: the tune parts have too few events, "
-                "or no calibration fits them."
-            )
         if not self._stored[1]:
             notice(
                 f"A file of {self.name} does not keep the privacy rule of our own models: a leaf "

@@ -1,30 +1,123 @@
-"""The Methods of a validation's report."""
+"""The Methods of a report. They describe only what was computed for it."""
+
+from collections.abc import Sequence
 
 from secondsite.metrics.small_samples import FEWEST_EVENTS
-from secondsite.metrics.validation import Validation
+from secondsite.metrics.validation import EvaluatedSite, Validation
+from secondsite.report.across import across_methods
 from secondsite.report.follow_up import METHODS
 from secondsite.report.page import Section
+from secondsite.report.words import joined
 
 
-def methods_section(validation: Validation, undersampling: str) -> Section:
-    intervals = "No confidence intervals were computed."
-    newton = (
-        "In each resample, the calibration intercept and slope are approximated by one Newton step "
-        "from their estimates on the full data, and the slope's are widened to Wald's variance if "
-        "theirs is smaller. "
-    )
-    newton = newton if validation.horizon is None else ""
-    if validation.resamples:
-        intervals = (
-            "Confidence intervals are 95% percentile intervals from "
-            f"{validation.resamples:,} bootstrap resamples of the patients within each site. All "
-            f"rows of a patient are resampled together. {newton}"
-            "The ECE is biased upward, and so is its interval, which often misses the true value. "
-            f"With under {FEWEST_EVENTS} patients with the event or without it, the bootstrap is "
-            "not used: the AUROC has Newcombe's score interval, observed/expected an exact Poisson "
-            "interval if each patient has one row, proportions Wilson's interval, and other "
-            "measures none."
+def methods_section(validation: Validation, development: Sequence[str]) -> Section:
+    """`development` has the paragraphs on how the model was developed, if it is one of ours."""
+    development = [development] if isinstance(development, str) else development
+    text = [*development, _measures(validation), _intervals(validation), _skipped(validation)]
+    if validation.overall and validation.resamples:
+        text.append(
+            "The results for several sites together treat their patients as one sample, so those "
+            "intervals do not allow for differences between sites."
         )
+    text += across_methods(validation)
+    return Section("Methods", list(filter(None, text)))
+
+
+def _results(validation: Validation) -> list[EvaluatedSite]:
+    return [*validation.sites, *validation.totals]
+
+
+def _given(
+    sites: Sequence[EvaluatedSite], validation: Validation, measure: str, *, interval: bool = False
+) -> bool:
+    """Return whether any of these sites shows a measure of any outcome, or its interval."""
+    keys = {validation.key(measure, k) for k in range(len(validation.outcome.names))}
+    found = (site.evidence.measures.get(key) for site in sites for key in keys)
+    return any(one and (one.lower if interval else one.value) is not None for one in found)
+
+
+def _measures(validation: Validation) -> str:
+    sites = _results(validation)
+    text = ["The measures follow Van Calster et al. (arXiv 2412.10288)."]
+    if validation.horizon is not None:
+        text = [METHODS]
+    if _given(sites, validation, "auroc"):
+        both = " and in C" * _given(sites, validation, "harrell_c")
+        text.append(
+            f"Tied {'scores' if validation.is_score else 'risks'} count as one half in the "
+            f"AUROC{both}, and the AUPRC is the step-wise average precision."
+        )
+    if validation.horizon is None and _given(sites, validation, "intercept"):
+        text.append(
+            "The calibration intercept comes from an unpenalised logistic regression of the "
+            "outcome with the logit of the risk as an offset."
+        )
+        if _given(sites, validation, "slope"):
+            text.append("The calibration slope comes from one with that logit as its predictor.")
+    if _given(sites, validation, "ece"):
+        text.append("The ECE uses 15 bins of equal width.")
+    plots = (c.calibration for site in validation.shown for c in site.evidence.curves.values())
+    if any(plot and plot.smooth for plot in plots):
+        band = ", and its confidence band allows for clustering by patient"
+        text.append(
+            "The smooth calibration curve is a logistic regression on a restricted cubic spline "
+            f"of the logit{band * (validation.horizon is None)}."
+        )
+    return " ".join(text)
+
+
+def _intervals(validation: Validation) -> str:
+    sites, outcomes = _results(validation), range(len(validation.outcome.names))
+    if not any(one.lower is not None for s in sites for one in s.evidence.measures.values()):
+        return "No confidence intervals were computed for the measures."
+    large = [s for s in sites if any(s.evidence.counts.has_enough(k) for k in outcomes)]
+    small = [s for s in sites if not all(s.evidence.counts.has_enough(k) for k in outcomes)]
+    text = []
+    if large:
+        text.append(
+            "Confidence intervals are 95% percentile intervals from "
+            f"{validation.resamples:,} bootstrap resamples of the patients within each site."
+        )
+        if any(site.evidence.counts.rows > site.evidence.counts.patients for site in large):
+            text.append("All rows of a patient are resampled together.")
+        if validation.horizon is None and _given(large, validation, "slope", interval=True):
+            text.append(
+                "In each resample, the calibration intercept and slope are approximated by one "
+                "Newton step from their estimates on the full data, and the slope's are widened "
+                "to Wald's variance if theirs is smaller."
+            )
+        if _given(large, validation, "ece", interval=True):
+            text.append(
+                "The ECE is biased upward, and so is its interval, which often misses the true "
+                "value."
+            )
+    if small:
+        rules = {
+            "auroc": "the AUROC has Newcombe's score interval",
+            "observed_expected": "observed/expected has an exact Poisson interval",
+            "specificity": "proportions have Wilson's interval",
+        }
+        used = [
+            rule for key, rule in rules.items() if _given(small, validation, key, interval=True)
+        ]
+        text.append(
+            f"With under {FEWEST_EVENTS} patients with the event or without it, the bootstrap is "
+            f"not used{f': {joined(used)}' if used else ''}."
+        )
+    if any(_has_wilson_interval(validation, site) for site in large):
+        text.append(
+            f"A proportion with under {FEWEST_EVENTS} patients on either side has Wilson's interval."
+        )
+    return " ".join(text)
+
+
+def _has_wilson_interval(validation: Validation, site: EvaluatedSite) -> bool:
+    draws, keys = site.evidence.draws, ("sensitivity", "specificity", "ppv", "npv")
+    shown = (key for key in keys if _given([site], validation, key, interval=True))
+    return any(key in draws and draws[key].limits for key in shown)
+
+
+def _skipped(validation: Validation) -> str:
     skipped = []
     for site in validation.shown:
         defined = [m for m in site.evidence.measures.values() if m.lower is not None]
@@ -32,40 +125,9 @@ def methods_section(validation: Validation, undersampling: str) -> Section:
             most := max((m.skipped for m in defined), default=0)
         ):
             skipped.append(f"{most:,} at {site.name}")
-    text = [
-        "The measures follow Van Calster et al. (arXiv 2412.10288). Tied risks count as one half "
-        "in the AUROC, and the AUPRC is the step-wise average precision. The calibration intercept "
-        "and slope come from unpenalised logistic regressions of the outcome on the logit of the "
-        "risk; for the intercept, the slope is fixed at 1. The ECE uses 15 bins of equal width. "
-        "The calibration curve is a logistic regression on a restricted cubic spline of the logit, "
-        "and its confidence band allows for clustering by patient.",
-        intervals,
-    ]
-    if validation.horizon is not None:
-        ties = (
-            "Tied risks count as one half in the AUROC and in C, the AUPRC is the step-wise "
-            "average precision, and the ECE uses 15 bins of equal width. The smooth calibration "
-            "curve is a logistic regression on a restricted cubic spline of the logit."
-        )
-        text[0] = f"{METHODS} {ties}"
-    if skipped:
-        text.append(
-            "A resample is left out of a measure's interval if the measure is undefined in it. "
-            f"The largest number left out for any measure was {', '.join(skipped)}."
-        )
-    if validation.overall:
-        text.append(
-            "The results for several sites together treat their patients as one sample, so those "
-            "intervals do not allow for differences between sites."
-        )
-    if any(pooled.value is not None for pooled in validation.across.values()):
-        text.append(
-            "The meta-analysis follows Debray et al. (BMJ 2017;356:i6460). It pools the logit of "
-            "the AUROC, the logarithm of observed/expected, and other measures as they are. Each "
-            "site's variance comes from the width of its interval, and τ² is estimated by REML. "
-            "The interval of the average is Hartung and Knapp's, but never narrower than the "
-            "normal one. The prediction interval uses Student's t with two degrees of freedom "
-            "fewer than there are sites. A site is called clearly off only after a Bonferroni "
-            "correction."
-        )
-    return Section("Methods", [*text, undersampling] if undersampling else text)
+    if not skipped:
+        return ""
+    return (
+        "A resample is left out of a measure's interval if the measure is undefined in it. "
+        f"The largest number left out for any measure was {', '.join(skipped)}."
+    )

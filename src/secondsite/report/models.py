@@ -4,7 +4,7 @@ A kind's sections are imported only for that kind, since some need torch.
 """
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, replace
+from dataclasses import dataclass
 from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
@@ -15,7 +15,6 @@ from secondsite.learners.base import Model
 from secondsite.learners.options import TrainOptions
 from secondsite.learners.registry import device_for
 from secondsite.learners.tabular.model import Committee
-from secondsite.learners.trees.growing import UNDERSAMPLING
 from secondsite.metrics.estimate import Estimate
 from secondsite.notices import notice
 from secondsite.report.canvas import GUIDE, draw, label, point_style
@@ -37,8 +36,7 @@ def model_supplement(model: Model) -> Supplement:
     """Return what every report says of the model itself, such as its coefficients."""
     if isinstance(model, Committee):
         if model.kind == "trees":
-            supplement = _tabular_committee(model, "grew its own boosted trees")
-            return replace(supplement, undersampling=UNDERSAMPLING)
+            return _tabular_committee(model, "grew its own boosted trees")
         if len(model.members) > 1:
             return _tabular_committee(model, "fitted its own copy of the classifier")
     if model.kind == "regression":
@@ -46,11 +44,7 @@ def model_supplement(model: Model) -> Supplement:
 
         return regression_supplement(cast("RegressionModel", model))
     if model.kind == "twin":
-        from secondsite.learners.twin import fit
-
-        twin = cast("TwinModel", model)
-        undersampling = fit.UNDERSAMPLING if twin.ensemble_visits else ""
-        return replace(loss_supplement(twin.journey.visits), undersampling=undersampling)
+        return loss_supplement(cast("TwinModel", model).journey.visits)
     if model.kind == "images":
         images = cast("ImageModel", model)
         if images.network.settings.committee:
@@ -64,8 +58,7 @@ def _tabular_committee(model: Committee, each_did: str) -> Supplement:
     ordered = sorted(model.members, key=lambda member: (-member.weight, member.name))
     rows: list[Row] = [[m.name, f"{m.weight:,}", percent(m.weight / total)] for m in ordered]
     text = (
-        f"Each site or fragment below {each_did}. The model's logit is the weighted mean of "
-        "theirs, which is then calibrated."
+        f"Each site or fragment below {each_did}. The model's logit is the weighted mean of theirs."
     )
     header = ["Member", "Training patients with the rarer outcome, rounded down", "Weight"]
     return _committee(text, header, rows, {m.name: m.weight / total for m in ordered})
@@ -151,7 +144,7 @@ def forgetting_section(history: Sequence[VisitScores]) -> Section:
         "AUROC and observed/expected (O/E) on each development site's internal test",
         ["Site", *(f"After {point.after}" for point in history)],
         [[name, *(scores(point.sites.get(name)) for point in history)] for name in names],
-        "Each column scores the model as it left one site, before the calibration that ends "
+        "Each column scores the model as it left one site, before any calibration that ends "
         "training. If AUROC falls along a row, the model is forgetting that site. These scores "
         "were not used in training.",
         panel=5,
@@ -178,7 +171,7 @@ def loss_supplement(visits: Sequence["Visit"]) -> Supplement:
     repeated = any(count > 1 for count, _ in numbered)
     named = [(v.name + f", round {count}" * repeated, v) for count, v in numbered]
     text = [
-        "Each loss is a mean over the samples, and includes the penalties. The training loss is "
+        "Each loss is a mean over the samples, and includes any penalties. The training loss is "
         "taken during the epoch, with any dropout and augmentation, so its level differs from that "
         "of the tune loss. Compare their shapes: a tune loss that rises while the training loss "
         "falls is a sign of overfitting."

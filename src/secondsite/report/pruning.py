@@ -111,8 +111,8 @@ def _stages_table(result: PruningResult, headings: dict[str, str]) -> ReportTabl
     keys = ("log_loss", "observed_expected", "slope") if binary else ("log_loss", "ece")
     rows = _rows(headings, keys, result.stages.values())
     note = (
-        "Pruning shrinks and shifts the logits, which changes the predicted risks. Recalibration "
-        "fits a new intercept and slope on the tune data."
+        "Pruning shrinks and shifts the logits, which changes the predicted risks. The "
+        "Methods say what was then done to the calibration."
     )
     header = ["Measure", *(STAGES[stage] for stage in result.stages)]
     caption = "Calibration before and after pruning"

@@ -8,7 +8,6 @@ from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
-from secondsite.disclosure import is_small, rounded_down
 from secondsite.learners.regression.design import Design, Input
 from secondsite.learners.regression.likelihood import Hazards
 from secondsite.learners.regression.model import RegressionModel
@@ -16,7 +15,6 @@ from secondsite.metrics.bootstrap import Z
 from secondsite.metrics.calibration import Calibration
 from secondsite.metrics.censoring import EVENT
 from secondsite.metrics.estimate import Estimate
-from secondsite.metrics.sample_size import EXPLAINED, development_size
 from secondsite.notices import notice
 from secondsite.progress import tracked
 from secondsite.report.canvas import COLOURS, GUIDE, draw, label
@@ -43,7 +41,7 @@ HAZARD_RULES = (
 
 def regression_supplement(model: RegressionModel) -> Supplement:
     _note_limits(model)
-    sample_size, count = _sample_size(model), len(model.design.owners)
+    count = len(model.design.owners)
     model, unnamed = _publishable(model)
     beta, covariance = model.coefficients, model.covariance
     errors = np.sqrt(covariance.diagonal().clip(0))
@@ -75,7 +73,7 @@ def regression_supplement(model: RegressionModel) -> Supplement:
     metrics = {"coefficients": coefficients, "predictors": predictors, "equation": equation(model)}
     if model.hazards:
         metrics["hazards"] = hazard_metrics(model, model.hazards)
-    return Supplement(sections=sections, metrics=metrics, sample_size=sample_size)
+    return Supplement(sections=sections, metrics=metrics, coefficients=count - 1)
 
 
 def _publishable(model: RegressionModel) -> tuple[RegressionModel, int]:
@@ -105,30 +103,6 @@ def _publishable(model: RegressionModel) -> tuple[RegressionModel, int]:
         ],
         withheld=tuple(np.flatnonzero(secret[kept]).tolist()),
     ), len(names)
-
-
-def _sample_size(model: RegressionModel) -> list[str]:
-    """Say how many patients Riley's criteria ask for. They are for cohorts only."""
-    events, count, limit = model.events, len(model.design.owners) - 1, model.card.min_cell_count
-    if model.card.step or not count or min(events, model.patients - events) < limit:
-        return []
-    patients, whole = model.released_counts()[0], model.card.development
-    tuned = (
-        (whole.events[0] - events, whole.patients - model.patients)
-        if whole and whole.events
-        else (0, 0)
-    )
-    about = _at_least(model)
-    if about or is_small(tuned[0], limit) or is_small(tuned[1] - tuned[0], limit):
-        about, events = "at least ", rounded_down(events, limit)  # or the tune part's would follow
-    needed = development_size(count, events / patients)
-    return [
-        f"The regression has {count:,} coefficients beside its intercept, and was fitted to "
-        f"{_at_least(model)}{patients:,} patients, of whom {about}{events:,} have the event. "
-        "Riley's criteria "
-        f"(BMJ 2020;368:m441) ask for {needed:,}, if Nagelkerke's R² is {EXPLAINED}, which is "
-        "their cautious default."
-    ]
 
 
 def _at_least(model: RegressionModel) -> str:

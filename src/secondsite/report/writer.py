@@ -17,7 +17,7 @@ import polars as pl
 from secondsite.disclosure import WITHHELD, Count, Limits, is_small, shown
 from secondsite.errors import listed
 from secondsite.experiments.validation import validate_predictions
-from secondsite.learners.base import Fittable, Model
+from secondsite.learners.base import Model
 from secondsite.learners.card import Card, Development
 from secondsite.learners.predictions import predictions_of
 from secondsite.metrics.counts import Counts
@@ -27,15 +27,17 @@ from secondsite.metrics.publishing import measures_beside
 from secondsite.metrics.validation import MOST_APART, EvaluatedSite, Role, Validation
 from secondsite.notices import kept_notices, notice
 from secondsite.report.comparison import comparison_metrics
+from secondsite.report.development import development_supplement, has_alarms, with_threshold_of
 from secondsite.report.models import model_supplement
 from secondsite.report.page import Content, Page, ReportTable, Section, closing_sections
 from secondsite.report.participants import participants_at, whole_flow
 from secondsite.report.results import Report, Run
-from secondsite.report.sample_size import needed_at
+from secondsite.report.sample_size import development_sentences, needed_at
 from secondsite.report.sites import dictionary_section, shift_section
 from secondsite.report.validation import EXCERPTS, Extras, brief_table, validation_page
 from secondsite.report.words import count_text, counted
 from secondsite.sites.predictions.table import Predictions
+from secondsite.sites.records.dictionary import VARIABLES
 from secondsite.sites.records.profile import shifts
 from secondsite.sites.site import Site
 from secondsite.storage import run_folder
@@ -43,7 +45,6 @@ from secondsite.storage.model_file import ModelFile
 from secondsite.storage.writing import csv_chunks
 
 METRICS_FORMAT_VERSION = 1
-NO_UNDERSAMPLING = "Training neither resampled nor reweighted the outcomes."
 
 
 def write_folder(
@@ -66,7 +67,7 @@ def write_folder(
 
     Args:
         out: The folder. With None, nothing is written, and no figure or page is drawn.
-        page: The report. The text of its first section is the summary.
+        page: The report. Its first section is the summary.
         metrics: The command's keys of metrics.json, which may hold estimates and dataclasses.
             `format_version`, `summary`, `simulated`, `notices` and `attachments` are added here.
         files: Further files by name. Give a frame (CSV), a page (HTML) or a model as it is, so that
@@ -82,7 +83,7 @@ def write_folder(
     """
     attachments = page.attachments() if out else {}
     occasional = filter(run_folder.ATTACHMENT.fullmatch, files) if out else ()
-    summary = page.sections[0].text
+    summary = page.summary
     metrics = {
         "format_version": METRICS_FORMAT_VERSION,
         "summary": summary,
@@ -118,10 +119,10 @@ def add_model(
     if card.target and (card.target.kind in ("stay", "event") or card.target.horizon):
         extras.opening.insert(0, f"The risk is that of {card.target.words}.")
         extras.time_unit = card.target.time_unit
-    if isinstance(model, Fittable):
-        extras.undersampling = NO_UNDERSAMPLING
-    _add_development(extras, card, validation)
+    cross_validated = any(site.role == "left out" for site in validation.sites)
+    extras.add(development_supplement(model, cross_validated=cross_validated))
     extras.add(model_supplement(model))
+    _add_development(extras, card, validation)
     if card.dictionary:
         extras.sections.append(dictionary_section(card.dictionary))
         extras.metrics["dictionary"] = card.dictionary
@@ -150,15 +151,21 @@ def _add_development(extras: Extras, card: Card, validation: Validation) -> None
             else most * isinstance(total, int) + counted(total, "patient")
         )
         parts = "" if all(site.whole for site in sites) else ", in their training and tune parts"
-        extras.sample_size.append(
+        developed = (
             f"The model was developed on {size} at "
             f"{counted(len(sites), 'site')}{parts}: {listed(each, 12)}."
             + (" These numbers are rounded up, so that no small count follows." * counts.rounded)
         )
+        predictors = len({e.variable.casefold() for e in card.dictionary if e.type in VARIABLES})
+        needed, small = development_sentences(total, with_event, extras.coefficients, predictors)
+        extras.sample_size += [developed, *needed]
+        extras.limitations += small
+        extras.development[0] = f"{developed} {extras.development[0]}"
         extras.metrics["development"] = {
             "sites": len(sites),
             "patients": total,
             "events": with_event,
+            "too_small": bool(small),
             **({"rounded": True} if counts.rounded else {}),
         }
 
@@ -238,6 +245,7 @@ def write_report(out: Path | None, validation: Validation, extras: Extras, force
         "roles": {site.name: site.role for site in sites},
         "counts": {site.name: site.evidence.counts for site in sites},
         "threshold": validation.threshold,
+        "threshold_source": validation.threshold_source,
         **({"horizon": validation.horizon} if validation.horizon else {}),
         "subgroups": {site.name: site.evidence.subgroups for site in sites},
         **comparison_metrics(validation),
@@ -360,11 +368,13 @@ def evaluate(
     They are compared with any other predictions, `against`, under the names in `compared`.
     """
     predictions = scored.predictions(model) if held_out is None else held_out
+    if held_out is not None and not has_alarms(model.card, cross_validated=True):
+        predictions, *against = (replace(each, threshold=None) for each in (held_out, *against))
     simulated = [site.name for site in scored.sites if site.simulated]
     validation = validate_predictions(
         predictions, scored.roles, simulated, resamples, scored.limit, against, compared
     )
-    validation = replace(validation, thresholds_by_site=held_out is not None)
+    validation = with_threshold_of(model.card, validation, cross_validated=held_out is not None)
     return Evaluation(model, scored, predictions, validation)
 
 

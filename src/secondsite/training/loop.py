@@ -58,6 +58,8 @@ class Visit:
         losses: For each epoch, the mean loss on the training data and that on the tune data, both
             with the penalties. The latter is None if there is no tune data.
         still_improving: Whether training ended at its limit of epochs, with its lowest tune loss.
+        applied: Those of "early stopping", "Fisher anchor", "confidence penalty", "shortened step"
+            and "undersampling" that acted in this visit, or None if an old file does not say.
     """
 
     name: str
@@ -67,6 +69,7 @@ class Visit:
     kept_epoch: int
     losses: tuple[Losses, ...] = ()
     still_improving: bool = False
+    applied: tuple[str, ...] | None = None
 
 
 @dataclass(frozen=True)
@@ -153,11 +156,21 @@ def _visit(
             and bool(tuned)
             and tuned[-1] < min(tuned[:-1], default=math.inf)
         )
-        visit = Visit(fragment.name, key, samples, state.epoch, state.kept, state.losses, improving)
+        others = sum({v.key: v.samples for v in journey.visits if v.key != key}.values())
+        acted = {
+            "early stopping": tuned and recipe.patience,
+            "Fisher anchor": recipe.fisher
+            and any(theta.requires_grad for theta, *_ in fit.anchor.terms),
+            "confidence penalty": recipe.cmp,
+            "shortened step": fragment.cautious and others,
+        }
+        applied = tuple(name for name, did in acted.items() if did)
+        visit = Visit(
+            fragment.name, key, samples, state.epoch, state.kept, state.losses, improving, applied
+        )
         del state  # its copies of the weights need not stay in memory during the Fisher's passes
         if fragment.cautious:
-            others = {v.key: v.samples for v in journey.visits if v.key != key}
-            _shorten_step(module, incoming, samples / (samples + sum(others.values())))
+            _shorten_step(module, incoming, samples / (samples + others))
         anchored = {
             name: parameter
             for name, parameter in module.named_parameters()

@@ -13,7 +13,7 @@ from secondsite.disclosure import MIN_PATIENTS, rounded_down
 from secondsite.errors import InputError, listed
 from secondsite.learners.abilities import Averageable, Exportable, OnnxFile, Prunable
 from secondsite.learners.base import PlannedVisit
-from secondsite.learners.calibration import TuneRows, calibrate_after_training, folded
+from secondsite.learners.calibration import TuneRows, folded, set_threshold
 from secondsite.learners.card import Card, StoredCard
 from secondsite.learners.few_patients import has_enough_patients
 from secondsite.learners.images import backbones
@@ -275,7 +275,7 @@ class ImageModel(Averageable, Prunable, Exportable):
         if head:
             model.set_head(head)
             rows = TuneRows.of(first.tune, model.logits(first.tune))
-            calibrate_after_training(card, rows, first.name, fit=False)
+            set_threshold(card, rows, first.name)
             card.changes += ("taken from a checkpoint that was trained elsewhere",)
         return model
 

@@ -13,7 +13,8 @@ from secondsite.arguments import MAX_SEED
 from secondsite.disclosure import rounded_down
 from secondsite.errors import InputError
 from secondsite.learners.abilities import Contributions, Explainable, Exportable, OnnxFile
-from secondsite.learners.base import PlannedVisit, Trainable
+from secondsite.learners.base import ClassifierFailed, PlannedVisit, Trainable
+from secondsite.learners.calibration import TuneRows
 from secondsite.learners.card import Card, StoredCard
 from secondsite.learners.site_checks import check_stays, note_differences, require_shared, row_flags
 from secondsite.learners.tabular.summaries import Feature, feature_chunks, features_of
@@ -21,11 +22,12 @@ from secondsite.learners.variables import Variable, by_variable, note_rare, upda
 from secondsite.metrics.censoring import CENSORED, FollowUp
 from secondsite.notices import keep_notices, notice
 from secondsite.parallel import ahead
-from secondsite.progress import progress
+from secondsite.progress import hide_progress, progress
 from secondsite.sites.records.reader import StayReader
 from secondsite.sites.records.stays import Stays, step_setting
 from secondsite.sites.records.visits import Visits
 from secondsite.sites.site import Site, SiteFragment, digests_in
+from secondsite.sites.splits import uniform_hash
 from secondsite.storage.checkpoints import EpochFile
 
 if TYPE_CHECKING:
@@ -129,6 +131,8 @@ def best_known(variables: Iterable[Variable]) -> list[Variable]:
 
 
 FEWEST_OF_EACH = 10  # training patients with the event, and without it, for a site to be a member
+CROSS_FOLDS = 5
+MOST_CROSS_FITTED = 2_000_000  # the rows times the features of a fragment that is cross-fitted
 T = TypeVar("T")
 
 
@@ -141,6 +145,7 @@ class Member:
     weight: Annotated[int, Field(gt=0, le=10**12)]  # its patients with the rarer outcome, rounded
     variables: tuple[Variable, ...]
     features: tuple[Feature, ...]
+    undersampled: bool | None = None  # the rows without the event; None if its file does not say
 
 
 @dataclass(frozen=True)
@@ -166,6 +171,7 @@ class Committee(FeatureModel, Generic[T]):
     card: Card
     seed: int
     grown: dict[str, tuple[Member, T]] = field(default_factory=dict)  # by key
+    held_out: dict[str, np.ndarray] = field(default_factory=dict, kw_only=True)  # never stored
 
     @property
     def members(self) -> list[Member]:
@@ -193,6 +199,10 @@ class Committee(FeatureModel, Generic[T]):
     @abstractmethod
     def learn(self, member: Member, train: Stays) -> T:
         """Return the fit to a fragment's training rows."""
+
+    def undersamples(self, train: Stays) -> bool:
+        """Return whether `learn` takes a smaller share of the rows without the event."""
+        return False
 
     @classmethod
     def create(cls, first: SiteFragment[Stays], card: Card, options: Any, device: str) -> Self:
@@ -245,9 +255,50 @@ class Committee(FeatureModel, Generic[T]):
         note_rare({*train.measured_variables} - {v.name for v in variables}, train, name)
         note_differences(self.variables, train, name)
         weight = rounded_down(_weight(train), train.limits.min_patients)
-        member = Member(name, key, weight, tuple(variables), tuple(features))
+        member = Member(
+            name, key, weight, tuple(variables), tuple(features), self.undersamples(train)
+        )
         self.grown[key] = member, self.learn(member, train)
+        self.held_out.pop(key, None)
         self._forget_derived()
+
+    def cross_fitted_rows(
+        self, site: SiteFragment[Stays], fragments: Sequence[SiteFragment[Stays]]
+    ) -> TuneRows | None:
+        """Only a fragment's own member has seen its patients, so only that one is fitted again."""
+        if any(len(f.train.time) * len(self.features) > MOST_CROSS_FITTED for f in fragments):
+            return None
+        parts, logits = [site.tune], [self.logits(site.tune)]
+        total = sum(member.weight for member in self.members)
+        for fragment in fragments:
+            parts.append(fragment.train)
+            logits.append(self.logits(fragment.train))
+            if fragment.key in self.grown:
+                if (change := self._held_out_change(fragment)) is None:
+                    return None
+                logits[-1] += self.grown[fragment.key][0].weight / total * change
+        rows = TuneRows.of(site.tune.pool(parts), np.concatenate(logits))
+        return replace(rows, among="cross-fitted")
+
+    def _held_out_change(self, fragment: SiteFragment[Stays]) -> np.ndarray | None:
+        """Return how far a member's logit of each training row moves if it is fitted without the
+        row's fold, or None if it cannot be. The folds' models of a cross-validation share this."""
+        key, train = fragment.key, fragment.train
+        member, fitted = self.grown[key]
+        if key not in self.held_out:
+            folds, change = _stratified_folds(train), np.empty((len(train.time), 1))
+            whole = replace(self, grown={key: (member, fitted)})
+            try:
+                with keep_notices(quietly=True), hide_progress():
+                    for fold in range(CROSS_FOLDS):
+                        rest, left = train.select(folds != fold), train.select(folds == fold)
+                        without = replace(self, grown={key: (member, self.learn(member, rest))})
+                        moved = without.logits(left) - whole.logits(left)
+                        change[folds[train.stay_of_row] == fold] = moved
+            except ClassifierFailed:  # it may need more rows than a fold leaves
+                return None
+            self.held_out[key] = change
+        return self.held_out[key]
 
     def refitted_to(self, sites: Sequence[SiteFragment]) -> Self | None:
         digests = {site.key for site in sites}
@@ -257,6 +308,13 @@ class Committee(FeatureModel, Generic[T]):
         model = replace(self, card=replace(self.card), grown=kept)
         model.check_enough(())
         return model
+
+
+def _stratified_folds(train: Stays) -> np.ndarray:
+    """Deal the patients into folds, first those with the event, and return each stay's fold."""
+    hashes, patient = np.unique(uniform_hash(train.patients, 0, "fold"), return_inverse=True)
+    with_event = np.bincount(patient[train.stay_of_row], train.labels == 1, len(hashes)) > 0
+    return (np.argsort(np.argsort(~with_event, kind="stable")) % CROSS_FOLDS)[patient]
 
 
 def _fewest(train: Stays) -> int:

@@ -21,12 +21,6 @@ MOST_CELLS = 2**25  # in a bag
 LAB_DROPOUT = 0.3  # the largest share of a stay's seldom measured variables that is hidden
 MAX_BINS = 31
 WIDE_FEATURES = 20_000  # with more, LightGBM takes so much memory that the bags grow in turn
-UNDERSAMPLING = (
-    "Rows without the event were undersampled at any site that has over "
-    f"{FEWEST_OTHERS:,} of them: each bag of trees drew {OTHERS_PER_EVENT} for each row with the "
-    f"event, or {FEWEST_OTHERS:,} if that is more. Its logit was then shifted back to the site's "
-    "own event rate, and the committee was calibrated on tune data that was not resampled."
-)
 
 
 @dataclass(frozen=True)
@@ -61,7 +55,7 @@ def grow(
     """Return the mean of several bags of boosted trees, each grown on its own draw of the rows."""
     settings, shifts = vars(boosting_for(stays.target.kind)) | {"max_bin": MAX_BINS}, []
     trees, weights = settings.pop("trees"), label_weights(stays)
-    labels = stays.labels if weights is None else np.where(weights > 0, stays.labels, np.nan)
+    labels = _known_labels(stays, weights)
 
     def jobs() -> Iterator[Growing]:
         for _ in range(BAGS):
@@ -88,6 +82,23 @@ def grow(
     return Forest.weighted_sum(bags, [1 / BAGS] * BAGS, [np.arange(len(features))] * BAGS)
 
 
+def _known_labels(stays: Stays, weights: np.ndarray | None) -> np.ndarray:
+    return stays.labels if weights is None else np.where(weights > 0, stays.labels, np.nan)
+
+
+def _others_wanted(others: int, events: int) -> int:
+    return min(others, max(OTHERS_PER_EVENT * events, FEWEST_OTHERS))
+
+
+def is_undersampled(stays: Stays) -> bool:
+    """Return whether a bag takes a smaller share of the rows without the event than of the rest."""
+    if np.count_nonzero(stays.labels == 0) <= FEWEST_OTHERS:
+        return False
+    labels = _known_labels(stays, label_weights(stays))
+    others, events = (int(np.count_nonzero(labels == label)) for label in (0, 1))
+    return _others_wanted(others, events) < others
+
+
 def _drawn_rows(
     labels: np.ndarray, features: int, rng: np.random.Generator
 ) -> tuple[np.ndarray, float]:
@@ -96,9 +107,7 @@ def _drawn_rows(
     Return their mask, and the change in log odds that takes their event rate back to the site's.
     """
     others, events = (np.flatnonzero(labels == label) for label in (0, 1))
-    wanted = np.array(
-        [min(len(others), max(OTHERS_PER_EVENT * len(events), FEWEST_OTHERS)), len(events)]
-    )
+    wanted = np.array([_others_wanted(len(others), len(events)), len(events)])
     counts = np.ceil(wanted * min(1, MOST_CELLS / features / wanted.sum())).astype(int)
     chosen = np.zeros(len(labels), bool)
     for rows, count in zip((others, events), counts, strict=True):

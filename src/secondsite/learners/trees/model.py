@@ -20,7 +20,7 @@ from secondsite.learners.trees.forest import (
     forest_in_graph,
     shapley_values,
 )
-from secondsite.learners.trees.growing import BAGS, boosting_for, grow
+from secondsite.learners.trees.growing import BAGS, boosting_for, grow, is_undersampled
 from secondsite.learners.trees.lightgbm_process import rounded_share
 from secondsite.learners.variables import decimals_for, from_version_1
 from secondsite.notices import notice
@@ -70,6 +70,9 @@ class TreesModel(Committee[Forest], TabularModel):
     def learn(self, member: Member, train: Stays) -> Forest:
         rng = np.random.default_rng([self.seed, len(train.time), int(np.nansum(train.labels))])
         return grow(member.name, train, member.variables, member.features, rng)
+
+    def undersamples(self, train: Stays) -> bool:
+        return is_undersampled(train)
 
     def keep_the_rule(self) -> None:
         self.grown = {key: _from_version_1(*grown) for key, grown in self.grown.items()}

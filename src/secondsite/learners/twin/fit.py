@@ -263,12 +263,6 @@ RATIO = 6  # the most steps without the event in an epoch, for each step with it
 BATCH, MIN_BATCHES = 256, 64
 DEVICE_OFFSET = 0.2  # the SD, in scaled units, of noise that imitates another site's devices
 BLEND_WEIGHTS = (0.0, 0.25, 0.5, 0.75)
-UNDERSAMPLING = (
-    f"The twin's static ensemble was trained with undersampling: each epoch drew at most {RATIO} "
-    "steps without the event for each step with it. Its logit was then shifted back to the site's "
-    "own event rate, and the twin was calibrated on tune data that was not resampled. The rest of "
-    "the twin learned from all the steps."
-)
 
 
 @dataclass(frozen=True)
@@ -329,7 +323,15 @@ def fit_static_ensemble(
     )
     network.ensemble.requires_grad_(False)
     twin.journey = replace(twin.journey, anchor=journey.anchor)
-    visits = (*twin.ensemble_visits, replace(journey.visits[-1], losses=()))  # no report has them
+    last, undersampled = (
+        journey.visits[-1],
+        steps.drawn[0] * steps.counts[1] < steps.drawn[1] * steps.counts[0],
+    )
+    applied = (*(last.applied or ()), *["undersampling"] * undersampled)
+    visits = (
+        *twin.ensemble_visits,
+        replace(last, losses=(), applied=applied),
+    )  # no report has losses
     twin.ensemble_visits = rounded_visits(visits, stays.limits.min_patients, first=-1)
 
 

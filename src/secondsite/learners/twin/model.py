@@ -171,6 +171,11 @@ class TwinModel(TwinPredictor, Averageable, Prunable, Forecaster, Explainable, E
     def mask(self) -> np.ndarray:
         return self.network.mask.cpu().numpy().copy()
 
+    @property
+    def ensemble_weight(self) -> float:
+        """The weight of the static ensemble's logit in the risk, which pruning may have dropped."""
+        return float((self.head.weight * self.mask)[0, self.network.head.in_features :].sum())
+
     @torch.no_grad()
     def replace_head(self, head: LinearHead, mask: np.ndarray) -> None:
         """Only the risks change, since forecasts keep the whole state."""
@@ -230,6 +235,11 @@ class TwinModel(TwinPredictor, Averageable, Prunable, Forecaster, Explainable, E
             "inputs": ", ".join(sorted(by_variable(self.variables_in_use)[0], key=str.casefold)),
             **step_setting(self.card.step),
             **{STORED_NAMES.get(name, name): value for name, value in settings.items()},
+            **(
+                {"static_ensemble_weight": round(self.ensemble_weight, 4)}
+                if self.network.ensemble
+                else {}
+            ),
             **{name: module.words for name, module in self.network.user_modules.items()},
             **training_settings(self.network.settings.recipe, self.journey),
         }
