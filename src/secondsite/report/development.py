@@ -186,7 +186,8 @@ def threshold_sentence(card: Card) -> str:
     if first.how == "given":
         text = "The alarm threshold was given by the user"
     elif first.how in _CRITERIA:
-        text = f"The alarm threshold was chosen to maximise {_CRITERIA[first.how]} on {_patients(first, card)}"
+        criterion, on = _CRITERIA[first.how], _patients(first, card)
+        text = f"The alarm threshold was chosen to maximise {criterion} on {on}"
     else:
         text = "The model's file does not record how its alarm threshold was set"
         if card.threshold == PLACEHOLDER_THRESHOLD and not card.threshold_events:
@@ -268,7 +269,7 @@ def _training(model: Model) -> tuple[list[str], str]:
 def _regression(model: "RegressionModel") -> list[str]:
     if _is_placeholder(model):
         return [
-            "No regression was fitted, because too few training patients had the event, or lacked it."
+            "No regression was fitted, as too few training patients had the event, or lacked it."
         ]
     kind = (
         "a piecewise exponential regression of the hazard"
@@ -388,8 +389,6 @@ def _visits(visits: Sequence["Visit"]) -> list[str]:
     text += [words.format(share(used[name])) for name, words in sentences.items() if used[name]]
     if unused := [name for name in list(sentences)[:3] if not used[name]]:
         text.append(f"There was {joined([f'no {name}' for name in unused])}.")
-    if idle := [visit.name for visit in visits if not visit.kept_epoch]:
-        text.append(
-            f"At {listed(dict.fromkeys(idle))}, a pass did not lower the tune loss and was discarded."
-        )
+    if idle := dict.fromkeys(visit.name for visit in visits if not visit.kept_epoch):
+        text.append(f"At {listed(idle)}, a pass was discarded, as the tune loss did not fall.")
     return text

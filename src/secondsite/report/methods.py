@@ -106,7 +106,7 @@ def _intervals(validation: Validation) -> str:
         )
     if any(_has_wilson_interval(validation, site) for site in large):
         text.append(
-            f"A proportion with under {FEWEST_EVENTS} patients on either side has Wilson's interval."
+            f"A proportion with under {FEWEST_EVENTS} patients on one side has Wilson's interval."
         )
     return " ".join(text)
 
