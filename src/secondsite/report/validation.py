@@ -82,7 +82,7 @@ def validation_page(
         *extras.sections,
         cohort_section(validation, extras.participants),
         sample_size_section(validation, extras.sample_size),
-        methods_section(validation, extras.undersampling),
+        methods_section(validation, extras.development),
         *closing,
     ]
     sections = [section for section in every if section]
