@@ -5,8 +5,10 @@ from collections.abc import Sequence
 from secondsite.metrics.small_samples import FEWEST_EVENTS
 from secondsite.metrics.validation import EvaluatedSite, Validation
 from secondsite.report.across import across_methods
+from secondsite.report.calibration import calibration_methods
 from secondsite.report.follow_up import METHODS
 from secondsite.report.page import Section
+from secondsite.report.subgroups import subgroup_methods
 from secondsite.report.words import joined
 
 
@@ -20,6 +22,7 @@ def methods_section(validation: Validation, development: Sequence[str]) -> Secti
             "intervals do not allow for differences between sites."
         )
     text += across_methods(validation)
+    text += [*calibration_methods(validation), *subgroup_methods(validation)]
     return Section("Methods", list(filter(None, text)))
 
 

@@ -26,6 +26,7 @@ from secondsite.metrics.meta_analysis import Pooled
 from secondsite.metrics.publishing import measures_beside
 from secondsite.metrics.validation import MOST_APART, EvaluatedSite, Role, Validation
 from secondsite.notices import kept_notices, notice
+from secondsite.report.calibration import calibration_metrics
 from secondsite.report.comparison import comparison_metrics
 from secondsite.report.development import development_supplement, has_alarms, with_threshold_of
 from secondsite.report.models import model_supplement
@@ -34,6 +35,7 @@ from secondsite.report.participants import participants_at, whole_flow
 from secondsite.report.results import Report, Run
 from secondsite.report.sample_size import development_sentences, needed_at
 from secondsite.report.sites import dictionary_section, shift_section
+from secondsite.report.subgroups import subgroup_metrics
 from secondsite.report.validation import EXCERPTS, Extras, brief_table, validation_page
 from secondsite.report.words import count_text, counted
 from secondsite.sites.predictions.table import Predictions
@@ -248,6 +250,8 @@ def write_report(out: Path | None, validation: Validation, extras: Extras, force
         "threshold_source": validation.threshold_source,
         **({"horizon": validation.horizon} if validation.horizon else {}),
         "subgroups": {site.name: site.evidence.subgroups for site in sites},
+        **subgroup_metrics(validation),
+        **calibration_metrics(validation),
         **comparison_metrics(validation),
         "flow": whole_flow(validation, extras.participants),
         "sample_size": _sample_sizes(validation),

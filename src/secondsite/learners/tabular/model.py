@@ -132,7 +132,7 @@ def best_known(variables: Iterable[Variable]) -> list[Variable]:
 
 FEWEST_OF_EACH = 10  # training patients with the event, and without it, for a site to be a member
 CROSS_FOLDS = 5
-MOST_CROSS_FITTED = 2_000_000  # the rows times the features of a fragment that is cross-fitted
+MOST_CROSS_FITTED = 2**25  # the rows times the features of a fragment that is cross-fitted
 T = TypeVar("T")
 
 
@@ -265,7 +265,12 @@ class Committee(FeatureModel, Generic[T]):
     def cross_fitted_rows(
         self, site: SiteFragment[Stays], fragments: Sequence[SiteFragment[Stays]]
     ) -> TuneRows | None:
-        """Only a fragment's own member has seen its patients, so only that one is fitted again."""
+        """Only a fragment's own member has seen its patients, so only that one is fitted again.
+
+        A site with no member has so few events that a consortium's totals might tell their number.
+        """
+        if not any(fragment.key in self.grown for fragment in fragments):
+            return None
         if any(len(f.train.time) * len(self.features) > MOST_CROSS_FITTED for f in fragments):
             return None
         parts, logits = [site.tune], [self.logits(site.tune)]
