@@ -18,6 +18,7 @@ from secondsite.metrics.pooled_subgroups import PooledSubgroups, added_groups, p
 from secondsite.metrics.sample import Sample
 from secondsite.metrics.site import small_plot
 from secondsite.metrics.small_samples import FEWEST_EVENTS, rarer_count
+from secondsite.metrics.subgroups import Subgroup
 from secondsite.metrics.validation import EvaluatedSite, Validation, by_size
 
 MOST_PLOTS = 36  # sites that get a small plot
@@ -30,8 +31,11 @@ def with_pooled(
     samples: Mapping[str, Sample],
     others: Mapping[str, Mapping[str, Sample]],
 ) -> Validation:
-    """Return the exact results with the pooled ones. `others` has other models' samples."""
-    limit, subgroups = validation.limit, []
+    """Return the exact results with the pooled ones. `others` has other models' samples.
+
+    A site that is the only one of its kind gets its own subgroups here too.
+    """
+    limit, subgroups, filled = validation.limit, [], {}
     for sites in _kinds(validation):
         names = sorted(site.name for site in sites)  # so that their order changes no interval
         if not samples[names[0]].groups:
@@ -47,6 +51,13 @@ def with_pooled(
             for column in sample.groups
         }
         subgroups.append(PooledSubgroups(tuple(names), sites[0].internal, columns))
+        if len(sites) == 1:
+            own = {
+                column: [Subgroup(g.name, g.patients, g.with_event, g.measures) for g in groups]
+                for column, groups in columns.items()
+            }
+            filled[sites[0]] = replace(sites[0], evidence=replace(sites[0].evidence, subgroups=own))
+    validation = replace(validation, sites=[filled.get(one, one) for one in validation.sites])
     curves, plots = {}, dict[str, dict[str, SmallPlot]]()
     if len(samples) >= FEWEST_SITES and not validation.is_score:
         scorable = {name: replace(one, groups={}).scorable() for name, one in samples.items()}

@@ -19,7 +19,7 @@ from secondsite.report.words import counted
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-GAP = 0.2, 0.3  # between small plots, across and down, as a share of their side
+GAP = 0.27, 0.3  # between small plots, across and down, as a share of their side
 
 
 def calibration_section(validation: Validation) -> Section:
@@ -54,16 +54,12 @@ def calibration_section(validation: Validation) -> Section:
 
 def frame(axes: "Axes", curves: Sequence[SmoothCurve | PooledCurve]) -> None:
     """Draw the diagonal and the axes of a calibration plot that holds these curves."""
-    side = _side(curves)
+    side = min(1, 1.05 * max(max(curve.risk.max(), curve.observed.max()) for curve in curves))
     axes.plot([0, 1], [0, 1], **GUIDE)
     axes.set(xlabel="Predicted risk", ylabel="Observed proportion", xlim=(0, side), ylim=(0, side))
     axes.locator_params(**ROUND_TICKS)
     as_percent(axes.xaxis)
     as_percent(axes.yaxis)
-
-
-def _side(curves: Sequence[SmoothCurve | PooledCurve]) -> float:
-    return min(1.0, 1.05 * max(max(curve.risk.max(), curve.observed.max()) for curve in curves))
 
 
 def _pooled(validation: Validation) -> dict[str, PooledCurve]:
@@ -136,7 +132,7 @@ def _small_figures(validation: Validation) -> list[Figure]:
             f"Calibration{_of_outcome(validation, name)} at {where}"
             f"{' (simulated)' * any(sites[site].simulated for site in plots)}, from the largest "
             f"down{last}. Each plot has a smooth curve with its pointwise 95% confidence interval, "
-            "and a point for each band of risk. A band has at least "
+            "and a point for each group of similar risks. A group has at least "
             f"{counted(validation.limit, 'patient')} with the event and as many without it."
         )
         if any(plot.quartiles is not None for plot in plots.values()):
@@ -157,9 +153,9 @@ def _small_figures(validation: Validation) -> list[Figure]:
 
 def _grid(titles: list[str], plots: list[SmallPlot], across: int, axes: "Axes") -> None:
     """Draw the small plots side by side in one set of axes, which is far quicker than one each."""
-    side = _side([plot.smooth for plot in plots])
+    side = max(max(plot.smooth.risk.max(), np.max(plot.groups)) for plot in plots)
     unit = 10.0 ** np.floor(np.log10(side))
-    side = unit * next(step for step in (1, 2, 3, 4, 5, 6, 8, 10) if step * unit >= side)
+    side = unit * next(step for step in (1, 2, 3, 4, 5, 6, 8, 10) if step * unit >= side - 1e-9)
     down, (wide, tall) = -(-len(plots) // across), (side * (1 + gap) for gap in GAP)
     for at, (title, plot) in enumerate(zip(titles, plots, strict=True)):
         x, y, curve = wide * (at % across), -tall * (at // across), plot.smooth
@@ -170,8 +166,9 @@ def _grid(titles: list[str], plots: list[SmallPlot], across: int, axes: "Axes") 
         )
         band = (y + np.minimum(end, side) for end in (curve.lower, curve.upper))
         axes.fill_between(x + curve.risk, *band, color=BLUE, alpha=0.2, linewidth=0)
-        axes.plot(x + curve.risk, y + curve.observed, color=BLUE, linewidth=1.2)
-        risk, share = np.minimum(plot.groups, side)
+        inside = np.where(curve.observed <= side, curve.observed, np.nan)
+        axes.plot(x + curve.risk, y + inside, color=BLUE, linewidth=1.2)
+        risk, share = plot.groups
         axes.plot(x + risk, y + share, "o", color="black", markersize=2.5)
         if plot.quartiles is not None:
             axes.plot(

@@ -45,9 +45,7 @@ def point_style(index: int) -> dict[str, Any]:
 
 def as_percent(axis: "Axis") -> None:
     """Label an axis of shares in per cent."""
-    from matplotlib.ticker import PercentFormatter
-
-    axis.set_major_formatter(PercentFormatter(1))
+    axis.set_major_formatter(lambda share, _: f"{round(100 * share, 6):zg}%".replace("-", "−"))
 
 
 def label(text: str, width: int = 40) -> str:

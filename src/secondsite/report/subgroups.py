@@ -136,7 +136,7 @@ def _differences(validation: Validation) -> ReportTable:
     entries = []
     for pool, column, group in _groups(validation.pooled_subgroups):
         where, name = _heading(validation, pool), f"{column}: {group.name}"
-        within = "Within sites" if len(pool.sites) > 1 else where
+        within = f"Within sites{' (internal tests)' * pool.internal}" if pool.sites[1:] else where
         for basis, found in ((where, group.difference), (within, group.within_sites)):
             if found:
                 entries.append(([name, group.reference or "", basis], found))
@@ -166,7 +166,7 @@ def _comparisons(validation: Validation) -> ReportTable:
     keys = defined_keys(BETWEEN_MODELS, [found for _, found in entries])
     rows: list[Row] = [[*start, *_cells(found, keys)] for start, found in entries]
     header = ["Site", "Subgroup", "Other model", *(f"{MEASURES[k].name}, difference" for k in keys)]
-    caption = f"{''.join(validation.compared[:1])} minus the other model, within each subgroup"
+    caption = f"The model “{''.join(validation.compared[:1])}” minus the other, in each subgroup"
     return ReportTable("subgroup_comparisons", caption, header, rows)
 
 
@@ -287,8 +287,8 @@ def subgroup_methods(validation: Validation) -> list[str]:
         )
     if any(group.added and group.within_sites for group in groups):
         sentences.append(
-            "Subgroups are compared within each hospital, as if they had no patient in common. The "
-            "differences are averaged, and have normal intervals."
+            "Subgroups are compared within each hospital that gave both, as if they shared no "
+            "patient. The differences are averaged, and have normal intervals."
         )
     if any(e.lower is not None for group in groups for e in group.difference.values()):
         sentences.append(
