@@ -10,6 +10,7 @@ from secondsite.errors import InputError, suggestion
 from secondsite.experiments.comparison import ComparedModels
 from secondsite.metrics.bootstrap import FEWEST_RESAMPLES
 from secondsite.metrics.counts import total_counts
+from secondsite.metrics.pooling import with_pooled
 from secondsite.metrics.publishing import published
 from secondsite.metrics.sample import Sample
 from secondsite.metrics.site import evaluate_site
@@ -129,12 +130,10 @@ def validate_predictions(
         return EvaluatedSite(name, roles.get(name), name in simulated, evidence, comparisons)
 
     def joint(names: Sequence[str], name: str, *, shown: bool) -> EvaluatedSite:
-        """Only the sites that are `shown` together need curves and subgroups."""
+        """Only the sites that are `shown` together need curves."""
         names = sorted(names)  # so that the order of the sites changes no interval
         sample = Sample.joined([samples[site] for site in names])
-        evidence = evaluate_site(
-            sample if shown else replace(sample, groups={}), resamples, curves=shown, limit=limit
-        )
+        evidence = evaluate_site(replace(sample, groups={}), resamples, curves=shown, limit=limit)
         comparisons = models.at(names, resamples, evidence.draws)
         role = roles.get(names[0]) if len({roles.get(site) for site in names}) == 1 else None
         unreal = any(site in simulated for site in names)
@@ -167,7 +166,7 @@ def validate_predictions(
         predictions.is_score,
         limit=limit,
     )
-    return models.published(published(exact))
+    return models.published(published(with_pooled(exact, samples, others)))
 
 
 def _note_unscored(sites: Sequence[EvaluatedSite], samples: Mapping[str, Sample]) -> None:
