@@ -90,7 +90,7 @@ def test_a_consortium_gets_the_meta_analysis_of_a_local_run(tmp_path):
     ]
     report = Network(sites, tmp_path).run(tmp_path / "relay", options_of("regression"), names[2:])
     local = secondsite.train_regression(sites[:2], external=sites[2:], resamples=40)
-    assert report.summary[0].startswith("At a new site")
+    assert "At a new site" in report.summary[0]
     for key, found in local.metrics["across_sites"].items():
         assert report.metrics["across_sites"][key] == pytest.approx(found)
     for key in ("observed_expected", "brier", "sensitivity", "net_benefit"):

@@ -34,19 +34,21 @@ def flow(run):
 def test_the_stroke_trials_own_score_agrees_with_metafor(real_data):
     rows = pl.read_csv(real_data / "cohorts/ist.csv.gz", encoding="utf8-lossy", infer_schema=False)
     died = pl.col("OCCODE").replace_strict({"1": 1, "2": 0, "3": 0, "4": 0}, default=None)
-    run = validate(rows.select(site="COUNTRY", label=died, risk="EXPD6"))
+    rows = rows.select(site="COUNTRY", label=died, risk="EXPD6")
+    run = validate(rows.filter(pl.col("label").sum().over("site") >= 10))
     published = {
-        "auroc": ([0.7974, 0.7862, 0.8081, 0.7744, 0.8186], 0.004, 0.058, 0.15),
-        "observed_expected": ([0.9694, 0.8523, 1.1026, 0.529, 1.776], 0.03, 0.288, 0.93),
-        "slope": ([1.0523, 0.9807, 1.1239, 0.877, 1.227], 0.025, 0.079, 0.34),
+        "auroc": ([0.7974, 0.7862, 0.8081], 0.004, 0.058, 0.15),
+        "observed_expected": ([0.9694, 0.8523, 1.1026], 0.015, 0.288, 0.93),
+        "slope": ([1.0523, 0.9807, 1.1239], 0.012, 0.079, 0.34),
     }
     for key, (ends, within, tau, i2) in published.items():
         found = run.metrics["across_sites"][key]
-        names = "value", "lower", "upper", "prediction_lower", "prediction_upper"
-        assert [found[name] for name in names] == pytest.approx(ends, abs=within)
+        assert [found[name] for name in ("value", "lower", "upper")] == pytest.approx(
+            ends, abs=within
+        )
         assert found["tau"] == pytest.approx(tau, abs=0.02)
-        assert (found["i2"], found["sites"]) == (pytest.approx(i2, abs=0.07), 27)
-    assert re.match(
+        assert (found["i2"], found["sites"]) == (pytest.approx(i2, abs=0.03), 27)
+    assert re.search(
         r"At a new site like these, expect .* 0\.5\d to 1\.[78]\d observed", run.summary[0]
     )
 
@@ -59,8 +61,8 @@ def test_the_spread_between_sites_is_found(tmp_path):
     assert run.metrics["across_sites"]["net_benefit"]["sites"] == 30
     overall = run.metrics["overall"]["auroc"]["value"]
     assert overall == pytest.approx(roc_auc_score(rows["label"], rows["risk"]))
-    assert "much too high or too low" in run.summary[0]
-    assert "too few sites" not in run.summary[0]
+    assert "prediction intervals, from all 30 sites." in run.summary[0]
+    assert "poorly known" not in " ".join(run.summary)
 
 
 @pytest.mark.parametrize(
@@ -68,13 +70,13 @@ def test_the_spread_between_sites_is_found(tmp_path):
     [
         (2, (), "too few sites to say"),
         (3, "h0", "too few sites to say"),
-        (3, (), "too few sites to trust"),
+        (3, (), "With only 3 sites"),
     ],
 )
 @pytest.mark.usefixtures("undrawn")
 def test_few_sites_give_a_warning_or_no_answer(count, internal, said):
     run = validate(hospitals(count, 400), internal=internal, resamples=100)
-    assert said in run.summary[0]
+    assert said in " ".join(run.summary)
     assert (run.metrics["across_sites"]["auroc"]["value"] is None) == ("say" in said)
 
 
@@ -92,15 +94,15 @@ def test_a_tiny_site_gets_no_verdict_and_a_wild_slope_is_named(tmp_path):
 
 def test_many_small_sites_do_not_make_a_calibrated_model_look_wrong():
     run = validate(hospitals(200, 24), resamples=100)
-    assert run.metrics["across_sites"]["observed_expected"]["lower"] > 1.1  # by selection alone
-    assert "observed/expected cannot be predicted" in run.summary[0]
+    found = run.metrics["across_sites"]["observed_expected"]
+    assert (found["value"], found["sites"]) == (pytest.approx(1, abs=0.04), 200)
     assert "too low" not in " ".join(run.summary)
 
 
 @pytest.mark.usefixtures("undrawn")
 def test_a_large_site_with_almost_no_event_is_named():
     rows = hospitals(4, 400).with_columns(label=pl.col("label") & (pl.col("site") != "h1"))
-    assert "At h1 (0.00), which no meta" in " ".join(validate(rows, resamples=50).summary)
+    assert "clearly too high at h1 (0.00)" in " ".join(validate(rows, resamples=50).summary)
     assert "too high at h1" in " ".join(validate(rows.filter(site="h1"), resamples=50).summary)
 
 
@@ -152,7 +154,7 @@ def test_neither_the_files_nor_the_terminal_grow_with_the_sites(tmp_path, cli):
         path, out = write(tmp_path / f"{count}.csv", rows), tmp_path / str(count)
         options = "--against-risk", "other", "--by", "sex", "--resamples", 50
         code, printed, notices = cli("validate", path, "--out", out, *options)
-        assert (code, printed[:13]) == (0, "At a new site")
+        assert (code, "At a new site" in " ".join(printed.split())) == (0, True)
         assert len(printed.splitlines()) <= 45
         assert len(notices.splitlines()) <= 8
         files.append(sorted(file.name for file in out.rglob("*")))
@@ -200,6 +202,7 @@ def test_the_flow_accounts_for_every_patient(large, tmp_path, monkeypatch):
         "sites": 2,
         "patients": inside["label"].count() - tested.count(),
         "events": [inside["label"].sum() - tested.sum()],
+        "too_small": True,
     }
 
 
@@ -219,7 +222,7 @@ def test_table_one_is_by_outcome_and_role_with_missingness(tmp_path, undrawn):
     assert len(items) == 52
     assert {re.sub(r"\D", "", item) for item in items} == set(map(str, range(1, 28)))
     assert {"3c", "6c", "8c", "21"} <= items.keys()
-    assert "undersampled" in items["13"]["In this report"]
+    assert "neither resampled nor reweighted" in items["13"]["In this report"]
     assert {re.sub(r"\D", "", item) for item in table(run, "tripod_cluster")} == set(
         map(str, range(1, 20))
     )
@@ -245,7 +248,7 @@ def test_the_sample_size_follows_the_precision_wanted():
     rows = hospitals(1, 700)
     assert "too small for firm conclusions on" in validate(rows, resamples=0).summary[-1]
     wide = {"slope": 0.6, "observed_expected": 0.4}
-    assert "large enough" in validate(rows, precision=wide, resamples=0).summary[-1]
+    assert "too small" not in " ".join(validate(rows, precision=wide, resamples=0).summary)
     with pytest.raises(InputError, match="auroc or observed_expected or slope"):
         validate(rows, precision={"brier": 0.1})
 

@@ -15,7 +15,7 @@ from secondsite.learners.card import Card
 from secondsite.learners.development import Split, read_sites
 from secondsite.metrics.bootstrap import Draws, Z
 from secondsite.metrics.censoring import CENSORED
-from secondsite.metrics.counts import total_counts
+from secondsite.metrics.counts import Counts, total_counts
 from secondsite.metrics.decisions import AT_THRESHOLD
 from secondsite.metrics.pooling import with_added
 from secondsite.metrics.publishing import HIDDEN, published, without_resamples
@@ -24,6 +24,7 @@ from secondsite.metrics.site import SiteEvidence, added_up, coarse_curves, evalu
 from secondsite.metrics.small_samples import count_patients
 from secondsite.metrics.stays import ALARM_MEASURES, rows_by_band
 from secondsite.metrics.subgroups import Subgroup
+from secondsite.metrics.tallies import Tally
 from secondsite.metrics.validation import OVERALL, EvaluatedSite, Role, RoleTotal, Validation
 from secondsite.notices import kept_notices, notice
 from secondsite.report.models import forecast_evidence
@@ -92,7 +93,19 @@ def _safe_to_send(sample: Sample, resamples: int, limits: Limits) -> SiteEvidenc
         measures=measures,
         curves={name: drawn for name, drawn in curves.items() if name in evidence.curves},
         subgroups=subgroups,
+        tallies=_tallies_beside(exact, counts),
     )
+
+
+def _tallies_beside(exact: SiteEvidence, counts: Counts) -> list[Tally | None]:
+    """Return the tallies of the outcomes whose published `counts` are not hidden. When the events
+    came is never sent, so there is none where follow-up ends before the horizon."""
+    return [
+        replace(one, course=None)
+        if one and one.trials and not counts.hides("patients_with_event", k)
+        else None
+        for k, one in enumerate(exact.tallies)
+    ]
 
 
 def _published(evidence: SiteEvidence, outcome: Outcome, limit: int) -> SiteEvidence:
@@ -131,6 +144,7 @@ def _received(report: SiteReport, outcome: Outcome, limit: int, seed: int) -> Si
     evidence = report.evidence
     if report.min_cell_count < limit:
         evidence = _published(evidence, outcome, limit)
+        evidence = replace(evidence, tallies=_tallies_beside(report.evidence, evidence.counts))
     auroc = evidence.measures["auroc"]
     draws = without_resamples(auroc, _QUANTILES + 1)
     if draws.limits and auroc.value is not None and evidence.counts.has_enough():
@@ -177,5 +191,7 @@ def joint_validation(
         for role in dict.fromkeys(site.role for site in sites)
     }
     return with_added(
-        Validation(outcome, sites, card.threshold, resamples, overall, limit=limit, by_role=by_role)
+        Validation(
+            outcome, sites, card.alarm_threshold, resamples, overall, limit=limit, by_role=by_role
+        )
     )

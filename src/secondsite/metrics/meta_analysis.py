@@ -7,7 +7,7 @@ sites, by integrating over it (Higgins et al., J R Stat Soc A 2009;172:137).
 
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import NamedTuple
+from typing import Any, NamedTuple
 
 import numpy as np
 
@@ -97,8 +97,13 @@ class Pooled:
         return Estimate(self.value, self.prediction_lower, self.prediction_upper, self.reason)
 
     def rounded(self, decimals: int) -> "Pooled":
-        figures = {key: value for key, value in vars(self).items() if isinstance(value, float)}
-        return replace(self, **{key: round(value, decimals) for key, value in figures.items()})  # type: ignore[arg-type]
+        """Round the figures, and I² to a whole percentage."""
+        figures: dict[str, Any] = {
+            key: round(value, 2 if key == "i2" else decimals)
+            for key, value in vars(self).items()
+            if isinstance(value, float)
+        }
+        return replace(self, **figures)
 
     def as_json(self) -> dict[str, object]:
         return {key: value for key, value in vars(self).items() if key != "reason" or value}

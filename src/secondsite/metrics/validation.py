@@ -5,11 +5,16 @@ from functools import cached_property
 from statistics import fmean
 from typing import Literal
 
-from secondsite.disclosure import MIN_CELL_COUNT
+import numpy as np
+
+from secondsite.disclosure import MIN_CELL_COUNT, is_small
+from secondsite.metrics.bootstrap import FEWEST_RESAMPLES, Z
 from secondsite.metrics.calibration import SmallPlot
 from secondsite.metrics.censored_measures import CONCORDANCES
+from secondsite.metrics.censoring import FEW_REMAIN
 from secondsite.metrics.comparison import Comparison, SideBySide
 from secondsite.metrics.counts import Counts
+from secondsite.metrics.estimate import Estimate
 from secondsite.metrics.measures import MEASURES
 from secondsite.metrics.meta_analysis import (
     BY_EVENT_RATE,
@@ -18,6 +23,7 @@ from secondsite.metrics.meta_analysis import (
     SCALES,
     Pooled,
     Scale,
+    binomial_meta_analysis,
     meta_analysis,
 )
 from secondsite.metrics.pooled_curve import PooledCurve
@@ -27,6 +33,7 @@ from secondsite.metrics.sample_size import PRECISION
 from secondsite.metrics.site import SiteEvidence
 from secondsite.metrics.small_samples import FEWEST_EVENTS
 from secondsite.metrics.subgroups import Subgroup
+from secondsite.metrics.tallies import Tally, completed, intercept_likelihoods, ratio_likelihoods
 
 Role = Literal["internal test", "external", "left out", "recalibrated here"]
 
@@ -38,6 +45,9 @@ TOO_FEW_SITES = (
     f"it needs {FEWEST_SITES} sites that are not internal tests, each with {FEWEST_EVENTS} "
     "patients with the event and as many without it"
 )
+FROM_TALLIES = ("observed_expected", "intercept")  # to which a site of any size contributes
+TOO_FEW_TALLIES = f"it needs the events of {FEWEST_SITES} sites that are not internal tests"
+TOO_FEW_IN_ALL = "the sites have too few patients with the event, or without it, between them"
 
 
 @dataclass(frozen=True, eq=False)
@@ -159,7 +169,7 @@ class Validation:
         return measure if plain else f"{measure}_{self.outcome.names[outcome or 0]}"
 
     def eligible(self, outcome: int | None = None) -> list[EvaluatedSite]:
-        """Return the sites that enter the meta-analysis of one outcome, or of their mean.
+        """Return the sites with enough events to pool their estimates, for one outcome or the mean.
 
         Means over different outcomes are not alike, so a mean needs all that occur at any site.
         """
@@ -170,11 +180,64 @@ class Validation:
         return [site for site in found if site.evidence.counts.occurring == anywhere]
 
     @cached_property
-    def share_not_eligible(self) -> float:
-        """The share of the assessed patients who are at sites with too few events."""
-        each = [site.evidence.counts for site in self._unpublished.assessed]
-        small = sum(counts.patients for counts in each if not counts.has_enough())
-        return (small >= self.limit) * small / max(sum(counts.patients for counts in each), 1)
+    def tallies(self) -> list[dict[str, Tally]]:
+        """The exact tallies of the assessed sites, by outcome and name. They are not published."""
+        names = {site.name for site in self.assessed}
+        each = {s.name: s.evidence.tallies for s in self.exact or self.sites if s.name in names}
+        return [
+            completed({name: one for name, own in each.items() if own and (one := own[k])})
+            for k in range(len(self.outcome.names))
+        ]
+
+    @cached_property
+    def small(self) -> list[set[str]]:
+        """By outcome, the sites whose count of patients with it, or without it, is small.
+
+        Other sites' counts may be withheld too, but only so that these cannot be subtracted.
+        """
+        each = {site.name: site.evidence.counts for site in self.exact or self.sites}
+        return [
+            {
+                name
+                for name, counts in each.items()
+                for events in [counts.patients_with_event[k]]
+                if is_small(events, self.limit) or is_small(counts.patients - events, self.limit)
+            }
+            for k in range(len(self.outcome.names))
+        ]
+
+    def counted(self, outcome: int) -> list[EvaluatedSite]:
+        """Return the sites whose events enter the meta-analysis, however few they are.
+
+        One or two small counts could be worked out from the results, so those stay out.
+        """
+        sites = [s for s in self.sites if not s.internal and s.name in self.tallies[outcome]]
+        others = [site for site in sites if site.name not in self.small[outcome]]
+        return others if len(sites) - len(others) < FEWEST_SITES else sites
+
+    @cached_property
+    def ending_early(self) -> list[EvaluatedSite]:
+        """The assessed sites that lack patients at the horizon, rather than events."""
+        if self.horizon is None:
+            return []
+        exact, found = {site.name: site for site in self.exact}, []
+        for site in self.assessed:
+            counts = exact.get(site.name, site).evidence.counts
+            many = counts.patients_with_event[0] >= FEWEST_EVENTS and site.name not in self.small[0]
+            few_remain = counts.censored and many and not site.evidence.counts.has_enough()
+            if few_remain or site.evidence.measures["auroc"].reason == FEW_REMAIN:
+                found.append(site)
+        return found
+
+    def ratio_at(self, site: EvaluatedSite, outcome: int) -> Estimate:
+        """Return a site's observed/expected as the meta-analysis takes it, if it may be shown."""
+        tally = self.tallies[outcome].get(site.name)
+        own = site.evidence.measures[self.key("observed_expected", outcome)]
+        if not tally or not tally.projected or site.name in self.small[outcome]:
+            return own
+        found = tally.estimate()
+        ends = (found.lower, found.upper) if self.resamples >= FEWEST_RESAMPLES else ()
+        return Estimate(*(round(value or 0, 2) for value in (found.value, *ends)))  # type: ignore[arg-type]
 
     def scale(self, measure: str, outcome: int | None = None, *, paired: bool = False) -> Scale:
         """Return the scale and the prior of a measure, or of its difference between two models."""
@@ -193,19 +256,74 @@ class Validation:
         wanted: list[tuple[str, int | None]] = [("auroc", None)]
         pooled = [key for key in SCALES if key not in CONCORDANCES or self.horizon is not None]
         wanted += [(measure, k) for k in range(len(self.outcome.names)) for measure in pooled]
-        found = {}
-        for measure, outcome in wanted:
-            key, bounds = self.key(measure, outcome), MEASURES[measure].range
-            if measure == "net_benefit" and self.threshold is not None and 0 < self.threshold < 1:
-                bounds = -self.threshold / (1 - self.threshold), 1
+        return {self.key(*one): self._pooled(*one) for one in wanted}
+
+    def _pooled(self, measure: str, outcome: int | None) -> Pooled:
+        if self.cross_fitted:
+            return Pooled(0, reason=CROSS_FITTED)
+        key, bounds = self.key(measure, outcome), MEASURES[measure].range
+        if measure == "net_benefit" and self.threshold is not None and 0 < self.threshold < 1:
+            bounds = -self.threshold / (1 - self.threshold), 1
+        scale = self.scale(measure, outcome)
+        if not (sites := self.of_any_size(measure, outcome)):
             each = [site.evidence.measures[key] for site in self._unpublished.eligible(outcome)]
-            if self.cross_fitted:
-                found[key] = Pooled(0, reason=CROSS_FITTED)
-            elif len(each) < FEWEST_SITES:
-                found[key] = Pooled(len(each), reason=TOO_FEW_SITES)
-            else:
-                found[key] = meta_analysis(each, self.scale(measure, outcome), bounds)
-        return found
+            if len(each) < FEWEST_SITES:
+                return Pooled(len(each), reason=TOO_FEW_SITES)
+            return meta_analysis(each, scale, bounds)
+        k = outcome or 0
+        tallies = [self.tallies[k][site.name] for site in sites]
+        events = sum(site.evidence.counts.patients_with_event[k] for site in sites)
+        others = sum(site.evidence.counts.patients for site in sites) - events
+        if len(sites) < FEWEST_SITES:
+            return Pooled(len(sites), reason=TOO_FEW_TALLIES)
+        if not any(s.evidence.counts.has_enough(k) for s in sites) and (
+            min(events, others) < max(FEWEST_EVENTS, self.limit)
+        ):
+            return Pooled(len(sites), reason=TOO_FEW_IN_ALL)
+        if measure == "observed_expected":
+            found = binomial_meta_analysis(ratio_likelihoods(tallies), scale)
+        elif measure == "intercept":
+            known = [
+                s.evidence.measures[key].value if s.evidence.counts.has_enough(k) else None
+                for s in sites
+            ]
+            found = binomial_meta_analysis(intercept_likelihoods(tallies, known), scale)
+        else:
+            found = meta_analysis(_with_common_variance(sites, key), scale, bounds)
+        hidden = any(site.evidence.counts.hides_events for site in self.assessed)
+        # In full, the figures would be so many equations for the hidden counts.
+        return found.rounded(max(3, MEASURES[measure].decimals)) if hidden else found
+
+    def pooled_sites(self, measure: str, outcome: int | None = None) -> set[str]:
+        """Name the sites that a measure is pooled from, but for any whose presence would tell that
+        its hidden count is ten."""
+        if sites := self.of_any_size(measure, outcome):
+            return {site.name for site in sites}
+        key = self.key(measure, outcome)
+        return {
+            site.name
+            for site in self.eligible(outcome)
+            if site.evidence.measures[key].lower is not None or site.evidence.counts.hides_events
+        }
+
+    def of_any_size(self, measure: str, outcome: int | None) -> list[EvaluatedSite]:
+        """Return the exact results of the sites that a measure is pooled from, or an empty list if
+        it is pooled only from the `eligible` sites.
+
+        Net benefit rises with the events, so it would be biased without the sites that have few.
+        It needs their resamples, which a consortium does not have.
+        """
+        if measure not in (*FROM_TALLIES, "net_benefit") or self.resamples < FEWEST_RESAMPLES:
+            return []
+        key, names = self.key(measure, outcome), {s.name for s in self.counted(outcome or 0)}
+        sites = [site for site in self.exact or self.sites if site.name in names]
+        if measure in FROM_TALLIES:
+            return sites
+        each = [(site, site.evidence.draws.get(key)) for site in sites]
+        sites = [site for site, draws in each if draws and np.isfinite(draws.values[0])]
+        few = sum(site.name in self.small[outcome or 0] for site in sites)
+        needed = not all(site.evidence.counts.has_enough(outcome) for site in sites)
+        return sites if needed and not 0 < few < FEWEST_SITES else []
 
     @cached_property
     def differences_across(self) -> dict[str, dict[str, Pooled]]:
@@ -218,6 +336,16 @@ class Validation:
                 known = [difference[key] for difference in each if key in difference]
                 found[name][key] = meta_analysis(known, self.scale(key, paired=True), (-span, span))
         return found
+
+
+def _with_common_variance(sites: list[EvaluatedSite], key: str) -> list[Estimate]:
+    """Return the sites' estimates of a mean over patients, with intervals from one variance for
+    each patient. A small site's own would be least where it happens to have the fewest events."""
+    each = [site.evidence.draws[key].values for site in sites]
+    patients = np.array([site.evidence.counts.patients for site in sites])
+    squares = [np.var(v[np.isfinite(v)]) for v in each] @ patients**2
+    halves = Z * np.sqrt(squares / max((patients - 1).sum(), 1) / patients)
+    return [Estimate(v[0], v[0] - half, v[0] + half) for v, half in zip(each, halves, strict=True)]
 
 
 def by_size(sites: list[EvaluatedSite]) -> list[EvaluatedSite]:

@@ -5,58 +5,70 @@ The summary's sentences come first, and then the section with the meta-analysis.
 
 from collections import defaultdict
 from statistics import NormalDist
-from typing import TYPE_CHECKING
 
 import numpy as np
 
 from secondsite.errors import listed
-from secondsite.metrics.bootstrap import LEVEL
+from secondsite.metrics.bootstrap import FEWEST_RESAMPLES, LEVEL
+from secondsite.metrics.censoring import FEW_BEGIN, FEW_REMAIN
 from secondsite.metrics.estimate import Estimate
 from secondsite.metrics.measures import MEASURES
 from secondsite.metrics.meta_analysis import (
     AS_IT_IS,
+    BY_EVENT_RATE,
     FEWEST_SITES,
+    PRIOR_FREEDOM,
     SCALES,
     TRUSTED_SITES,
     Pooled,
     on_scale,
 )
 from secondsite.metrics.small_samples import FEWEST_EVENTS
-from secondsite.metrics.validation import (
-    TOO_FEW_SITES,
-    EvaluatedSite,
-    Validation,
-)
+from secondsite.metrics.validation import FROM_TALLIES, TOO_FEW_SITES, EvaluatedSite, Validation
 from secondsite.report.forest import forest
 from secondsite.report.page import MOST_SITE_ROWS, Cell, ReportTable, Row, Section
-from secondsite.report.words import cell, counted, inline, joined, span
-
-if TYPE_CHECKING:
-    pass
+from secondsite.report.words import cell, count_text, counted, inline, joined, span
 
 NEAR_ENOUGH = 0.8, 1.25  # the ratios of observed to expected events that need no warning
-# Small sites are more often eligible if they have many events, which raises observed/expected. With
-# these shares of the patients at the other sites, it gets a warning, or is not predicted at all.
-SOME_LEFT_OUT, MOST_LEFT_OUT = 0.1, 0.5
-
 MOST_NAMED = 4
 # By measure, what the risks are where it lies below 1 and where it lies above 1.
 FAULTS = {"observed_expected": ("too high", "too low"), "slope": ("too extreme", "too moderate")}
 
 POOLED_HEADER = ["Average site (95% CI)", "New site (95% prediction interval)", "τ", "I²", "Sites"]
+_IN_SENTENCES = {
+    "auroc": "the AUROC",
+    "harrell_c": "Harrell's C",
+    "uno_c": "Uno's C",
+    "observed_expected": "observed/expected",
+    "intercept": "the calibration intercept",
+    "slope": "the calibration slope",
+    "net_benefit": "net benefit",
+}
 
 
 def predicted(validation: Validation) -> dict[str, Pooled]:
-    """Return the meta-analyses whose prediction intervals may be given as the answer."""
-    found = {key: pooled for key, pooled in validation.across.items() if pooled.value is not None}
-    if validation.share_not_eligible > MOST_LEFT_OUT:
-        found.pop("observed_expected", None)
-    return found if "auroc" in found else {}
+    """Return the meta-analyses that have a result, if that of the AUROC is among them."""
+    return found if "auroc" in (found := _results(validation)) else {}
+
+
+def _results(validation: Validation) -> dict[str, Pooled]:
+    return {key: pooled for key, pooled in validation.across.items() if pooled.value is not None}
+
+
+def _headline(validation: Validation) -> dict[str, Pooled]:
+    found = _results(validation)
+    return {key: found[key] for key in ("auroc", "slope", "observed_expected") if key in found}
+
+
+def _of_the_sites(used: int, validation: Validation) -> str:
+    total = sum(site.evidence.counts.patients > 0 for site in validation.assessed)
+    which = "sites" if total == len(validation.assessed) else "scored sites"
+    return f"all {total:,} {which}" if used == total else f"{used:,} of the {total:,} {which}"
 
 
 def answer(validation: Validation) -> list[str]:
     """Say what the prediction intervals mean. Without a meta-analysis there is nothing to say."""
-    if not (found := predicted(validation)):
+    if not (found := _headline(validation)):
         return []
     auroc = "an AUROC" if validation.outcome.task == "binary" else "a mean AUROC"
     phrases = {
@@ -64,51 +76,87 @@ def answer(validation: Validation) -> list[str]:
         "slope": "a calibration slope of {}",
         "observed_expected": "{} observed events for each one predicted",
     }
-    ranges = [w.format(span(found[k].prediction, k)) for k, w in phrases.items() if k in found]
+    ranges = [phrases[key].format(span(one.prediction, key)) for key, one in found.items()]
     adapted = all(site.role == "recalibrated here" for site in validation.assessed)
     where = "At a new site like these" + (", recalibrated in the same way" if adapted else "")
-    sentences, used = [f"{where}, expect {joined(ranges)}."], found["auroc"].sites
-    if used < TRUSTED_SITES:
-        sentences.append(
-            f"There are too few sites to trust that: with under {TRUSTED_SITES}, the spread "
-            "between sites is poorly known."
-        )
-    share, ratio = validation.share_not_eligible, validation.across.get("observed_expected")
-    biased = share > SOME_LEFT_OUT and ratio and ratio.value is not None
-    if ratio and ratio.prediction_lower and ratio.prediction_upper and not (biased or adapted):
-        beyond = ratio.prediction_lower < NEAR_ENOUGH[0], ratio.prediction_upper > NEAR_ENOUGH[1]
-        if ways := [w for w, far in zip(FAULTS["observed_expected"], beyond, strict=True) if far]:
-            sentences.append(
-                f"The risks may be much {' or '.join(ways)}, so check them there before use."
-            )
-    total = len(validation.assessed)
-    basis = f"all {total:,} sites" if used == total else f"{used:,} of the {total:,} sites"
-    kind = "The ranges are 95% prediction intervals"
+    names = defaultdict(list)
+    for key, pooled in found.items():
+        names[pooled.sites].append(_IN_SENTENCES[key].replace("calibration ", ""))
+    most, *fewer = sorted(names, reverse=True)
+    basis = _of_the_sites(most, validation)
+    if fewer:
+        basis += f" ({'; '.join(f'{count:,} for {joined(names[count])}' for count in fewer)})"
+    kind = "These are 95% prediction intervals"
     if len(ranges) == 1:
-        kind = "The range is a 95% prediction interval"
-    sentences.append(f"{kind}, from a meta-analysis of {basis}.")
-    if biased:
-        effect = "is biased" if "observed_expected" in found else "cannot be predicted"
-        sentences.append(
-            f"Sites with too few events, or non-events, are not in it. They hold {share:.0%} of "
-            f"the patients, so observed/expected {effect}."
-        )
-    return sentences
+        kind = "This is a 95% prediction interval"
+    return [f"{where}, expect {joined(ranges)}.", f"{kind}, from {basis}."]
 
 
 def no_answer(validation: Validation) -> list[str]:
-    """Say why several sites give no prediction for a new one."""
+    """Say why several sites give no prediction of the AUROC at a new one."""
     if len(validation.sites) < 2 or predicted(validation) or validation.assessed[0].internal:
         return []  # of internal tests, the summary says that no external site was scored
-    if len(validation.eligible()) >= FEWEST_SITES:
-        return ["The sites' AUROCs have no intervals, so there is no prediction for a new site."]
-    if sum(site.evidence.counts.has_enough() for site in validation.assessed) >= FEWEST_SITES:
+    assessed, early = validation.assessed, validation.ending_early
+    enough = [s for s in assessed if s.evidence.counts.has_enough() and s not in early]
+    what = (
+        "how well the model will rank patients" if _results(validation) else "how the model will do"
+    )
+    if len(assessed) < FEWEST_SITES:
+        return [
+            f"There are too few sites to say {what} at a new one. That needs {FEWEST_SITES} that "
+            "it has not learned from."
+        ]
+    if len(enough) < FEWEST_SITES <= len(enough) + len(early):
+        return [
+            f"Too few sites followed enough patients until the horizon to say {what} at a new one."
+        ]
+    if len(enough) < FEWEST_SITES:
+        return [
+            f"There are too few sites with enough events to say {what} at a new one. That needs "
+            f"{FEWEST_SITES}, each with {FEWEST_EVENTS} patients with the event and as many "
+            "without it."
+        ]
+    if len(validation.eligible()) < FEWEST_SITES:
         return ["The sites have different outcomes, so their mean AUROCs cannot be pooled."]
-    large = " with enough events" if len(validation.assessed) >= FEWEST_SITES else ""
+    return ["Too few sites' AUROCs have an interval, so there is no prediction for a new site."]
+
+
+def across_limitations(validation: Validation) -> list[str]:
+    """Say what weakens the prediction for a new site."""
+    if not (found := _headline(validation)):
+        return []
+    sentences = []
+    if (used := min(pooled.sites for pooled in found.values())) < TRUSTED_SITES:
+        sentences.append(
+            f"With only {used} sites, the spread between them is poorly known, so the ranges for a "
+            "new site rest partly on how much sites usually differ."
+        )
+    if "observed_expected" in found and (missing := _uncounted(validation)):
+        sentences.append(" ".join([*missing, "That may bias its average and its range."]))
+    return sentences
+
+
+def _uncounted(validation: Validation) -> list[str]:
+    """Say which scored sites are not in the meta-analysis of observed/expected, and why."""
+    places, early = defaultdict[str, dict[str, None]](dict), set(validation.ending_early)
+    for k in range(len(validation.outcome.names)):
+        entering = validation.pooled_sites("observed_expected", k)
+        for site in validation.assessed:
+            counts, measures = site.evidence.counts, site.evidence.measures
+            if site.name in entering or not counts.patients:
+                continue
+            why = "no event was expected"
+            if site.name not in validation.tallies[k] and site in early:
+                why = FEW_REMAIN
+            elif measures["auroc"].reason == FEW_BEGIN:
+                why = FEW_BEGIN
+            elif counts.hides("patients_with_event", k):
+                why = "the events are hidden to protect patients"
+            places[why][_name(site)] = None
+    what = "observed/expected" + " for some outcomes" * (validation.outcome.task != "binary")
     return [
-        f"There are too few sites{large} to say how the model will do at a new one. That needs "
-        f"{FEWEST_SITES} that it has not learned from, each with {FEWEST_EVENTS} patients with the "
-        "event and as many without it."
+        f"The meta-analysis of {what} leaves out {listed(names, MOST_NAMED)}, where {why}."
+        for why, names in places.items()
     ]
 
 
@@ -125,9 +173,7 @@ def overview(validation: Validation) -> list[str]:
             f"For the scored patients of {counted(together.added or scored, 'site')} together"
         )
         sources[everyone] = together.evidence.measures
-    sources["At the average site"] = {
-        key: pooled.mean for key, pooled in predicted(validation).items()
-    }
+    sources["At the average site"] = {key: one.mean for key, one in _results(validation).items()}
     sentences = []
     for where, measures in sources.items():
         known = [key for key in names if key in measures and measures[key].value is not None]
@@ -168,49 +214,70 @@ def general_faults(validation: Validation) -> list[str]:
 
 
 def outliers(validation: Validation) -> list[str]:
-    """Name the sites whose calibration is off by more than chance, allowing for their number."""
+    """Name the sites whose calibration is off by more than chance.
+
+    Bonferroni's correction covers every site, outcome and measure, so a model that is calibrated
+    everywhere has a site named in at most one report in twenty.
+    """
+    if validation.resamples < FEWEST_RESAMPLES:
+        return []
     every = [(s, k) for k in range(len(validation.outcome.names)) for s in validation.assessed]
-    cases, sentences = [(s, k) for s, k in every if s.evidence.counts.has_enough(k)], []
-    limit = NormalDist().inv_cdf(1 - (1 - LEVEL) / 2 / len(every))
-    for measure, name in zip(FAULTS, ("observed/expected", "the calibration slope"), strict=True):
-        each = [site.evidence.measures[validation.key(measure, k)] for site, k in cases]
-        values, variances = on_scale(each, SCALES[measure])
-        if measure == "observed_expected":  # a small site's resamples may understate chance
-            variances = np.maximum(variances, [_chance_variance(site, k) for site, k in cases])
-        gaps, places = np.abs(values - SCALES[measure].forward(np.ones(1))), defaultdict(list)
-        for at in np.argsort(-gaps, kind="stable"):
-            if gaps[at] > limit * np.sqrt(variances[at]) and (words := fault(measure, each[at])):
-                places[words].append(_place(validation, cases[at][0], cases[at][1], measure))
-        if clauses := [
-            f"clearly {w} at {listed(names, MOST_NAMED)}" for w, names in places.items()
-        ]:
-            sentences.append(f"By {name}, the risks are {'; and '.join(clauses)}.")
-    for side, words in zip((-1, 1), FAULTS["observed_expected"], strict=True):
-        short = [(s, k) for s, k in every if s.evidence.counts.shortfall(k, len(every)) == side]
-        if short and validation.resamples:
-            names = listed(
-                (_place(validation, s, k, "observed_expected") for s, k in short), MOST_NAMED
-            )
+    sentences = []
+    for measure, find in (("observed_expected", _ratios_off), ("slope", _slopes_off)):
+        places = defaultdict(list)
+        for site, k, words, value in find(validation, every, len(every) * len(FAULTS)):
+            name = _name(site)
+            if validation.outcome.task != "binary":
+                name += f" for {listed([validation.outcome.names[k]], longest=20)}"
+            places[words].append(name if value is None else f"{name} ({value:z.2f})")
+        if clauses := [f"clearly {w} at {listed(n, MOST_NAMED)}" for w, n in places.items()]:
             sentences.append(
-                f"At {names}, which no meta-analysis can include, the risks are far {words}."
+                f"By {_IN_SENTENCES[measure]}, the risks are {'; and '.join(clauses)}."
             )
     return sentences
 
 
-def _chance_variance(site: EvaluatedSite, outcome: int) -> float:
-    """Return the binomial variance of the logarithm of observed/expected, for true risks."""
-    counts = site.evidence.counts
-    if counts.hides("expected_rows", outcome):
-        return 0.0
-    return 1 / max(counts.expected_rows[outcome], 1e-9) - 1 / counts.rows
+# A site, an outcome, what is wrong with its risks, and the measure's value if that may be shown.
+_Off = tuple[EvaluatedSite, int, str, float | None]
 
 
-def _place(validation: Validation, site: EvaluatedSite, outcome: int, measure: str) -> str:
-    """Name a site, and the outcome if there are several, with the measure's value there."""
-    name = listed([f"site {site.name}" if site.name.isdigit() else site.name], longest=24)
-    if validation.outcome.task != "binary":
-        name += f" for {listed([validation.outcome.names[outcome]], longest=20)}"
-    return f"{name} ({site.evidence.measures[validation.key(measure, outcome)].value:z.2f})"
+def _ratios_off(
+    validation: Validation, cases: list[tuple[EvaluatedSite, int]], tests: int
+) -> list[_Off]:
+    """Find where observed/expected is off, by a test that holds for any number of events.
+
+    The worst come first, and those with a hidden value last. At a tiny site with a hidden count,
+    the verdict would tell how most of its patients fared, so it gets none.
+    """
+    found = []
+    for site, k in cases:
+        tiny = site.evidence.counts.patients < 2 * validation.limit - 1
+        tally = validation.tallies[k].get(site.name)
+        if tiny and site.name in validation.small[k]:
+            continue
+        if tally and (words := fault("observed_expected", tally.estimate(tests))):
+            found.append((site, k, words, validation.ratio_at(site, k).value))
+    return sorted(found, key=lambda off: 0 if off[3] is None else -abs(np.log(off[3] + 1e-9)))
+
+
+def _slopes_off(
+    validation: Validation, cases: list[tuple[EvaluatedSite, int]], tests: int
+) -> list[_Off]:
+    """Find where the calibration slope is off, among the sites with enough events."""
+    limit, found = NormalDist().inv_cdf(1 - (1 - LEVEL) / 2 / tests), list[_Off]()
+    cases = [(site, k) for site, k in cases if site.evidence.counts.has_enough(k)]
+    each = [site.evidence.measures[validation.key("slope", k)] for site, k in cases]
+    values, variances = on_scale(each, AS_IT_IS)
+    for at in np.argsort(-abs(values - 1), kind="stable"):
+        if abs(values[at] - 1) > limit * variances[at] ** 0.5 and (
+            words := fault("slope", each[at])
+        ):
+            found.append((*cases[at], words, each[at].value))
+    return found
+
+
+def _name(site: EvaluatedSite) -> str:
+    return listed([f"site {site.name}" if site.name.isdigit() else site.name], longest=24)
 
 
 def across_section(validation: Validation) -> Section | None:
@@ -238,19 +305,10 @@ def across_section(validation: Validation) -> Section | None:
         for name, (measure, key) in found.items()
     ]
     text = (
-        "Each measure is pooled in a random-effects "
-        "meta-analysis. The confidence interval is for the average site. The prediction interval "
-        "is for the true value at one new site that is like these, and is the one to plan with. "
-        f"Sites with under {FEWEST_EVENTS} patients with the event, or without it, are left out of "
-        "the meta-analysis, and so are internal tests."
+        "Each measure is pooled in a random-effects meta-analysis. The confidence interval is for "
+        "the average site. The prediction interval is for the true value at one new site that is "
+        "like these, and is the one to plan with."
     )
-    if validation.share_not_eligible > SOME_LEFT_OUT:
-        text += (
-            f" Here that leaves out {validation.share_not_eligible:.0%} of the patients. A small "
-            "site is more likely to enter if it happens to have many events, which raises the "
-            "average of observed/expected, so compare that "
-            "with the figure for all the patients together."
-        )
     note = (
         "τ is the standard deviation of the true values between sites. I² is the share of the "
         "variation between the sites' estimates that is not due to chance."
@@ -260,7 +318,68 @@ def across_section(validation: Validation) -> Section | None:
     table = ReportTable("across_sites", caption, header, rows, note, most_rows=MOST_SITE_ROWS)
     further = [k for k in ("intercept", "net_benefit") if (k, k) in found.values()]
     figures = [forest(validation, "forest_further", further)] if further else []
-    return Section("Across sites", [text], tables=[table], figures=figures)
+    tables = [table, *_early_table(validation)]
+    paragraphs = [text, " ".join(_who_entered(validation))]
+    return Section("Across sites", paragraphs, tables=tables, figures=figures)
+
+
+def _pooled_measures(validation: Validation) -> tuple[list[str], list[str]]:
+    """Return the measures with a result: those from sites of any size, and the others."""
+    outcomes, results = range(len(validation.outcome.names)), _results(validation)
+    any_size, others = list[str](), list[str]()
+    for measure in SCALES:
+        if pooled := [k for k in outcomes if validation.key(measure, k) in results]:
+            every = any(validation.of_any_size(measure, k) for k in pooled)
+            (any_size if every else others).append(measure)
+    return any_size, others
+
+
+def _named(measures: list[str]) -> str:
+    return joined([_IN_SENTENCES[measure] for measure in measures])
+
+
+def _who_entered(validation: Validation) -> list[str]:
+    """Say which sites each meta-analysis rests on."""
+    (any_size, others), sentences = _pooled_measures(validation), []
+    if any_size:
+        sentences.append(f"A site counts towards {_named(any_size)} however few its events.")
+        sentences += _uncounted(validation)
+    if others:
+        without = "without it"
+        if validation.horizon is not None:
+            without = "who are known not to have had it by the horizon"
+        sentences.append(
+            f"For {_named(others)}, a site needs {FEWEST_EVENTS} patients with the event and as "
+            f"many {without}."
+        )
+    if early := validation.ending_early:
+        names = listed(map(_name, early), MOST_NAMED)
+        sentences.append(f"At {names}, few patients were followed until the horizon.")
+    if len(validation.assessed) < len(validation.sites):
+        sentences.append("Internal tests are left out.")
+    return sentences
+
+
+def _early_table(validation: Validation) -> list[ReportTable]:
+    """Tabulate observed/expected at the sites whose follow-up ends early, if any has one."""
+    rows: list[Row] = [
+        [
+            site.name,
+            count_text(site.evidence.counts.shown("patients")),
+            count_text(site.evidence.counts.shown("patients_with_event", 0)),
+            cell(validation.ratio_at(site, 0), "observed_expected"),
+        ]
+        for site in validation.ending_early
+        if site.name in validation.tallies[0] and site.name not in validation.small[0]
+    ]
+    header = ["Site", "Patients", "With the event", "Observed / expected (95% CI)"]
+    note = (
+        "Where too few remain to observe the risk by the horizon, the events are compared with "
+        "those expected in the time that the site did observe."
+    )
+    caption = "Sites whose follow-up ends early"
+    table = ReportTable("early_ending_sites", caption, header, rows, note, most_rows=MOST_SITE_ROWS)
+    return [table] if rows else []
 
 
 def pooled_cells(pooled: Pooled, measure: str, scale: str) -> Row:
@@ -271,10 +390,46 @@ def pooled_cells(pooled: Pooled, measure: str, scale: str) -> Row:
 
 
 def across_methods(validation: Validation) -> list[str]:
-    """Describe the meta-analysis, if anything was pooled."""
-    if all(pooled.value is None for pooled in validation.across.values()):
+    """Return the paragraph of the Methods on the meta-analysis, if anything was pooled."""
+    any_size, others = _pooled_measures(validation)
+    if not (pooled := [measure for measure in SCALES if measure in any_size + others]):
         return []
-    return [
-        "The meta-analysis follows Debray et al. (BMJ 2017;356:i6460). The SD between sites, τ, is "
-        "estimated by REML, and the prediction interval integrates over it."
+    text = ["The random-effects meta-analysis follows Debray et al. (BMJ 2017;356:i6460)."]
+    if others:
+        text.append(
+            f"For {_named(others)}, each site's estimate is taken to be normal, with the variance "
+            "that the width of its interval implies."
+        )
+    if logits := [measure for measure in others if SCALES[measure].name == "logit"]:
+        text.append(f"The logit is taken of {_named(logits)}.")
+    if binomial := [measure for measure in any_size if measure in FROM_TALLIES]:
+        text.append(
+            f"For {_named(binomial)}, each site's events have a binomial likelihood in a "
+            "generalised linear mixed model (Stijnen et al., Stat Med 2010;29:3046), with a log "
+            "link for the first and a logit link for the second. Its variance is scaled to the "
+            "sandwich variance over patients."
+        )
+        if any(validation.tallies[0][site.name].projected for site in validation.counted(0)):
+            text.append(
+                "Where a site has few events or few patients at the horizon, its events are "
+                "compared with those expected in the time that it observed. Their timing is "
+                "estimated from all the sites, whose hazards are taken to be proportional."
+            )
+    if "net_benefit" in any_size:
+        text.append(
+            "For net benefit, a site's variance is one common variance over its number of patients."
+        )
+    priors = [
+        f"{SCALES[measure].prior:g}{' times the event rate' * (measure in BY_EVENT_RATE)} for "
+        + _IN_SENTENCES[measure]
+        for measure in pooled
     ]
+    text.append(
+        "The SD between sites, τ, is estimated by REML. The interval of the average is Hartung and "
+        "Knapp's, but never narrower than the normal one. The prediction interval integrates over "
+        f"τ, under a half-t prior with {PRIOR_FREEDOM} degrees of freedom and a scale of "
+        f"{joined(priors)}."
+    )
+    if not validation.is_score:
+        text.append("A site is called clearly off only after a Bonferroni correction.")
+    return [" ".join(text)]

@@ -1,24 +1,21 @@
 """Forest plots: each site's estimate, their average, and the range for a new site."""
 
-from collections.abc import Sequence
-from typing import TYPE_CHECKING
+from collections.abc import Mapping, Sequence
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
+from secondsite.disclosure import WITHHELD
+from secondsite.metrics.censoring import FEW_REMAIN
+from secondsite.metrics.estimate import Estimate
 from secondsite.metrics.measures import MEASURES
-from secondsite.metrics.meta_analysis import (
-    Pooled,
-)
-from secondsite.metrics.validation import (
-    MOST_APART,
-    EvaluatedSite,
-    Validation,
-    by_size,
-)
-from secondsite.report.canvas import GUIDE, ROUND_TICKS, draw, label
+from secondsite.metrics.meta_analysis import Pooled
+from secondsite.metrics.publishing import HIDDEN
+from secondsite.metrics.validation import MOST_APART, EvaluatedSite, Validation, by_size
+from secondsite.report.canvas import GUIDE, draw, label
 from secondsite.report.figures import BLUE, RED, whiskers
 from secondsite.report.page import MOST_SITE_ROWS, Figure
-from secondsite.report.words import cell
+from secondsite.report.words import count_text
 
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
@@ -28,107 +25,191 @@ GREY = "#505c6a"
 PERFECT = {"observed_expected": 1.0, "intercept": 0.0, "slope": 1.0, "net_benefit": 0.0}
 # An axis stays within these limits, unless most of the sites lie beyond them.
 _USUAL = {"observed_expected": (0.1, 10.0), "intercept": (-3.0, 3.0), "slope": (-0.5, 3.0)}
-_RATIO_TICKS = (0.01, 0.1, 0.25, 0.5, 1, 2, 4, 10, 100)
-_FINE_RATIO_TICKS = (0.5, 0.67, 0.8, 1, 1.25, 1.5, 2)
+_RATIO_TICKS = ((0.8, 1, 1.25), (0.5, 1, 2), (0.25, 1, 4), (0.1, 1, 10))
+LARGEST = 20  # of more sites than a page lists, this many get a row each
+SHARED_ROWS = 6  # and the others share this many
+TEXT_SIZE = 7.5
 
 
 def forest_sites(validation: Validation) -> list[EvaluatedSite]:
-    """Return the rows of a forest plot. Of many sites, only those with enough events get one."""
+    """Return the sites of a forest plot. Of very many, only those with an estimate are in it."""
     sites = validation.assessed
-    if len(sites) > MOST_APART:
-        return by_size([site for site in sites if site.evidence.counts.has_enough()])
+    if len(sites) > MOST_SITE_ROWS:
+        sites = [site for site in sites if site.evidence.measures["auroc"].value is not None]
+        sites = list(dict.fromkeys([*sites, *validation.ending_early]))
+    if len(validation.assessed) > MOST_APART:
+        return by_size(sites)
     return [site for site in validation.shown if site.internal and site not in sites] + sites
 
 
 def forest(validation: Validation, name: str, keys: Sequence[str]) -> Figure:
-    """Draw a panel for each measure."""
-    eligible, sites = set(validation.eligible()), forest_sites(validation)
-    sorted_by_size = len(validation.assessed) > MOST_APART
+    """Draw a panel for each measure, with each row's counts and estimates as text beside it."""
+    sites = forest_sites(validation)
+    named = sites if len(sites) <= MOST_SITE_ROWS else sites[:LARGEST]
+    others = len(sites) - len(named)
+    filled = len(named) + SHARED_ROWS * bool(others)
     found = {k: p for k in keys if (p := validation.across.get(k)) and p.value is not None}
-    named = len(sites) <= MOST_SITE_ROWS
-    step = max(1.0, len(sites) / 18) if not named else 1.0  # of the rows below the sites
-    below = [len(sites) - 1 + step * at for at in (1.5, 2.5)] if found else []
+    below = [filled + 0.5, filled + 1.5] if found else []
+    last = max([0, filled - 1, *below])
+    entered = {key: validation.pooled_sites(key, _outcome(validation)) for key in found}
+    marks = {
+        key: [
+            (_estimate(validation, site, key), key not in found or site.name in entered[key])
+            for site in sites
+        ]
+        for key in keys
+    }
 
     def plot(*panels: "Axes") -> None:
         for axes, key in zip(panels, keys, strict=True):
-            ordered = sites
-            if not named:
-                ordered = sorted(sites, key=lambda site: site.evidence.measures[key].value or 0)
-            _draw_sites(axes, key, ordered, [site in eligible for site in ordered], found.get(key))
-            if key in found:
-                _draw_pooled(axes, found[key], *below)
-            axes.set(ylim=((below or [len(sites) - 1])[-1] + 0.7 * step, -0.7 * step), yticks=[])
+            own, shared = marks[key][: len(named)], marks[key][len(named) :]
+            shared = [mark for mark in shared if mark[0].value is not None]
+            shared.sort(key=lambda mark: mark[0].value or 0)
+            rows = np.r_[np.arange(len(own)), np.linspace(len(own), filled - 1, len(shared))]
+            _draw_sites(axes, key, own + shared, rows, len(named), found.get(key))
+            texts = {at: _text(estimate, key) for at, (estimate, _) in enumerate(own)}
+            _write(axes, texts, 1, 4)
+            title = MEASURES[key].name
+            if pooled := found.get(key):
+                _draw_pooled(axes, pooled, *below)
+                ends = _text(pooled.mean, key), _text(pooled.prediction, key).partition(" ")[2]
+                _write(axes, dict(zip(below, ends, strict=True)), 1, 4, bold=True)
+                axes.set_xlabel(f"{pooled.sites:,} sites pooled", size=TEXT_SIZE)
+            axes.set_title(title, loc="left", size=TEXT_SIZE + 1, weight="bold")
+            axes.set(ylim=(last + 0.7, -0.7), yticks=[])
+            axes.tick_params(labelsize=TEXT_SIZE)
             axes.spines["left"].set_visible(False)
-        rows: dict[float, str] = {}
-        if named:
-            rows = {at: _row_name(site, validation) for at, site in enumerate(sites)}
-        rows |= dict(zip(below, ["Average site", "New site"], strict=False))
-        panels[0].set_yticks(list(rows), list(rows.values()), fontsize=9)
-        panels[0].tick_params(left=False)
+        counts = dict(enumerate(_counts(site, validation) for site in named))
+        names: dict[float, str] = dict(enumerate(_row_name(site, validation) for site in named))
+        if others:
+            names[len(named) + (SHARED_ROWS - 1) / 2] = f"{others:,} smaller sites"
+        heading = "Events /\npatients" if validation.outcome.task == "binary" else "Patients"
+        width = 0.62 * TEXT_SIZE * max(map(len, ["patients", *counts.values()]))
+        _write(panels[0], counts, 0, -6)
+        _write(panels[0], names, 0, -14 - width)
+        _write(
+            panels[0],
+            dict(zip(below, ["Average site", "New site"], strict=False)),
+            0,
+            -14 - width,
+            bold=True,
+        )
+        place = {"xycoords": "axes fraction", "textcoords": "offset points", "ha": "right"}
+        panels[0].annotate(heading, (0, 1), (-6, 6), size=TEXT_SIZE, weight="bold", **place)  # type: ignore[arg-type]
 
-    caption = "Each site's estimate, with its 95% confidence interval."
+    caption = ["Each site's estimate, with its 95% confidence interval."]
     if not validation.resamples:
-        caption = "Each site's estimate."
-    if sorted_by_size:
-        caption += f" These are the {len(sites):,} sites with enough events"
-        caption += ", from the largest down." if named else ", sorted in each panel."
+        caption = ["Each site's estimate."]
+    if len(validation.assessed) > MOST_SITE_ROWS:
+        caption.append(
+            f"It shows the {len(sites):,} of {len(validation.assessed):,} sites that have an "
+            "estimate which is not withheld."
+        )
+    if others:
+        caption.append(f"The {LARGEST} largest are named, and the rest are sorted in each panel.")
     if found:
-        caption += (
-            " The diamond spans the confidence interval of the average, and the bar is the 95% "
+        caption.append(
+            "The diamond spans the confidence interval of the average, and the bar is the 95% "
             "prediction interval for a new site."
         )
-        if any(site not in eligible for site in sites):
-            caption += " Sites with a hollow mark are not in the meta-analysis."
+    if any(e.value is not None and not solid for each in marks.values() for e, solid in each):
+        caption.append("A hollow mark is a site that is not pooled, or whose count is hidden.")
+    if any(site.evidence.counts.hides_events for site in named):
+        caption.append("A dash stands for what is withheld, although it may have been pooled.")
     if "observed_expected" in keys:
-        caption += " An observed/expected ratio under 1 means that the risks are too high."
-    tall = 0.38 if len(sites) <= MOST_APART else 0.18
-    height = 0.8 + tall * (len(sites) + len(below)) if named else 4.5
-    return draw(name, caption, plot, height, columns=len(keys))
+        caption.append("An observed/expected ratio under 1 means that the risks are too high.")
+    tall = 0.28 if len(validation.assessed) <= MOST_APART else 0.16
+    return draw(name, " ".join(caption), plot, 0.95 + tall * (last + 1), columns=len(keys))
+
+
+def _outcome(validation: Validation) -> int | None:
+    return 0 if validation.outcome.task == "binary" else None
+
+
+def _estimate(validation: Validation, site: EvaluatedSite, key: str) -> Estimate:
+    ratio = key == "observed_expected"
+    return validation.ratio_at(site, 0) if ratio else site.evidence.measures[key]
 
 
 def _row_name(site: EvaluatedSite, validation: Validation) -> str:
     if len(validation.assessed) > MOST_APART:
-        return label(site.name, 24).replace("\n", " ")
+        return label(site.name, 12).replace("\n", " ")
     mixed = len({other.role for other in validation.sites}) > 1
     return label(site.heading if mixed else site.name, 24)
+
+
+def _counts(site: EvaluatedSite, validation: Validation) -> str:
+    each = [site.evidence.counts.shown("patients")]
+    if validation.outcome.task == "binary":
+        each.insert(0, site.evidence.counts.shown("patients_with_event", 0))
+    return " / ".join("–" if count == WITHHELD else count_text(count) for count in each)
+
+
+def _text(estimate: Estimate, key: str) -> str:
+    """Write an estimate and its interval briefly, or else why there is none."""
+    if estimate.value is None:
+        early = estimate.reason == FEW_REMAIN
+        return "–" if estimate == HIDDEN else "follow-up too short" if early else "undefined"
+    form = f"z.{3 if key == 'net_benefit' else 2}f"
+    if estimate.lower is None or estimate.upper is None:
+        return format(estimate.value, form)
+    return f"{estimate.value:{form}} [{estimate.lower:{form}}, {estimate.upper:{form}}]"
+
+
+def _write(
+    axes: "Axes", texts: Mapping[Any, str], side: int, gap: float, *, bold: bool = False
+) -> None:
+    """Write a text in each row, `gap` points from the left (0) or the right (1) of the axes."""
+    for row, text in texts.items():
+        axes.annotate(
+            text,
+            (side, row),
+            (gap, 0),
+            xycoords=axes.get_yaxis_transform(),
+            textcoords="offset points",
+            ha="left" if side else "right",
+            va="center",
+            size=TEXT_SIZE,
+            weight="bold" if bold else "normal",
+            annotation_clip=False,
+        )
 
 
 def _draw_sites(
     axes: "Axes",
     key: str,
-    sites: Sequence[EvaluatedSite],
-    eligible: Sequence[bool],
+    marks: Sequence[tuple[Estimate, bool]],
+    rows: np.ndarray,
+    named: int,
     pooled: Pooled | None,
 ) -> None:
-    """Draw each site's estimate and interval. One beyond the axis is an arrowhead at its end."""
-    ends = whiskers([site.evidence.measures[key] for site in sites])
-    rows, solid, ratio = np.arange(len(sites)), np.array(eligible), key == "observed_expected"
-    low, high = _limits(key, ends[:, solid] if pooled else ends, pooled)
+    """Draw each estimate and interval, solid or hollow, and the first `named` of them large.
+
+    An estimate beyond the axis is an arrowhead at its end.
+    """
+    ends = whiskers([estimate for estimate, _ in marks]).reshape(3, -1)
+    solid, large = np.array([solid for _, solid in marks], bool), np.arange(len(marks)) < named
+    low, high = _limits(key, ends[:, solid & large], pooled)
     value, lower, upper = ends.clip(low, high)
-    size = 5 if len(sites) <= MOST_SITE_ROWS else 2
-    lines = np.column_stack([lower, upper, np.full(len(sites), np.nan)])  # one path, with gaps
+    lines = np.column_stack([lower, upper, np.full(len(marks), np.nan)])  # one path, with gaps
     side = np.sign(ends[0] - value)
-    for chosen, colour, face in ((solid, BLUE, BLUE), (~solid, GREY, "white")):
-        axes.plot(lines[chosen].ravel(), rows[chosen].repeat(3), color=colour, lw=size / 4)
-        for beyond, marker in ((0, "s"), (-1, "<"), (1, ">")):
-            if (mask := chosen & (side == beyond)).any():
-                axes.plot(
-                    value[mask], rows[mask], marker, color=colour, mfc=face, ms=size, clip_on=False
-                )
-    for row in rows[np.isnan(value)] if len(sites) <= MOST_SITE_ROWS else ():
-        place = axes.get_yaxis_transform()
-        why = cell(sites[row].evidence.measures[key], key).text
-        axes.text(0.02, row, why, transform=place, va="center", size=8, color=GREY)
+    for kind, colour, face in ((solid, BLUE, BLUE), (~solid, GREY, "white")):
+        for chosen, size, width in ((kind & large, 4, 1.1), (kind & ~large, 1.2, 0.15)):
+            axes.plot(lines[chosen].ravel(), rows[chosen].repeat(3), color=colour, lw=width)
+            style = {"color": colour, "mfc": face, "ms": size, "mew": width, "clip_on": False}
+            for beyond, marker in ((0, "s"), (-1, "<"), (1, ">")):
+                if (mask := chosen & (side == beyond)).any():
+                    axes.plot(value[mask], rows[mask], marker, **style)  # type: ignore[arg-type]
     if key in PERFECT:
         axes.axvline(PERFECT[key], **GUIDE)
-    if ratio:
-        ticks = _FINE_RATIO_TICKS if high / low < 4 else _RATIO_TICKS
+    if key == "observed_expected":
+        inside = [ticks for ticks in _RATIO_TICKS if low <= ticks[0] or ticks[-1] <= high]
         axes.set_xscale("log")
-        axes.set_xticks(ticks, [f"{tick:g}" for tick in ticks])
+        axes.set_xticks(inside[-1], [f"{tick:g}" for tick in inside[-1]])
         axes.set_xticks([], minor=True)
     else:
-        axes.locator_params("x", **ROUND_TICKS)
-    axes.set(xlabel=MEASURES[key].name, xlim=(low, high))
+        axes.locator_params("x", nbins=4, steps=[1, 2, 5, 10])
+    axes.set_xlim(low, high)
 
 
 def _limits(key: str, ends: np.ndarray, pooled: Pooled | None) -> tuple[float, float]:
