@@ -64,7 +64,7 @@ def test_the_same_patients_in_two_databases_are_read_alike(tmp_path, caplog):
 def test_the_users_settings_are_laid_over_the_shipped_ones(tmp_path):
     folder = packed(tmp_path / "eicu", EICU)
     described = secondsite.describe_site(
-        folder, at=36, predictors=["HR", "Age"], ranges={"hr": [0, 99]}
+        folder, at="36h", predictors=["HR", "Age"], ranges={"hr": [0, 99]}
     )
     stays = read_site(described).data
     assert stays.variables == ("HR", "Age")

@@ -286,7 +286,7 @@ def test_only_times_that_lack_a_time_of_day_get_the_notice_on_midnight():
 
 def test_a_bare_duration_that_could_be_hours_or_days_is_refused():
     rows = pl.DataFrame({"id": ["a", "b"], "time": 0, "age": 70, "label": [1, 0], "event_time": 30})
-    with pytest.raises(InputError, match='could mean 90 hours or 90 days. Write "90h" or "90d"'):
+    with pytest.raises(InputError, match=r'could mean 90 hours or 90 days. Write "90h" or "90d"'):
         read(rows, time_unit="days", step="1d", horizon=90)
     stays, _ = read(rows, time_unit="days", step="1d", horizon="90d")
     assert stays.labels.tolist() == [1, 0]

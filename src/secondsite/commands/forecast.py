@@ -36,15 +36,17 @@ class Forecast:
         forecast: The content of that file.
         chart: The page of fan charts, if any were drawn.
         assumptions: What a what-if or a counterfactual rests on. A plain forecast has None.
+        units: A sentence that gives the units of the columns of times.
     """
 
     path: Path | None
     forecast: pl.DataFrame = field(repr=False)
     chart: Path | None
     assumptions: str | None
+    units: str = ""
 
     def _repr_html_(self) -> str:
-        return f"<p>{self.assumptions or ''}</p>{self.forecast._repr_html_()}"
+        return f"<p>{self.units} {self.assumptions or ''}</p>{self.forecast._repr_html_()}"
 
 
 @checked
@@ -103,7 +105,9 @@ def forecast(
     if path:
         charts = {page: fan_charts(prepared, frame, charted).html()} if page else {}
         write_files({path: csv_chunks(frame), **charts})
-    return Forecast(path, frame, page, ASSUMPTIONS if options.causal else None)
+    return Forecast(
+        path, frame, page, ASSUMPTIONS if options.causal else None, prepared.stays.clock.units
+    )
 
 
 def _free_paths(out: Place | None, chart: bool, force: bool) -> tuple[Path | None, Path | None]:

@@ -182,7 +182,7 @@ def origin_rows(stays: Stays, at: Times, site: str) -> np.ndarray:
         clock = stays.keys()["time"]
         raise InputError(
             f"`at={times[0]}` lies outside every {stays.unit} of {site}, whose times run from "
-            f"{clock.min()!s} to {clock.max()!s}. Choose a time between them."
+            f"{clock.min()!s} to {stays.clock.moment(clock.max())}. Choose a time between them."
         )
     return rows
 

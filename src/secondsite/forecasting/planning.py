@@ -39,8 +39,8 @@ from secondsite.learners.twin.settings import ASSUMES
 from secondsite.learners.variables import Variable
 from secondsite.notices import notice
 from secondsite.sites.records.levels import Level
-from secondsite.sites.records.stays import Stays
-from secondsite.tables.durations import duration_words
+from secondsite.sites.records.stays import VISIT, Stays
+from secondsite.tables.durations import bare_number, duration_words
 
 NO_TREATMENT, USUAL_CARE = "no treatment", "usual care"
 ROUNDING_TOLERANCE = 1e-6  # a sum may exceed its limit by this share
@@ -210,10 +210,14 @@ def search_plans(
     best = _best_plans(keys["id"], ranked, chosen, treatments)
     ranking = _ranking(keys, ranked, chosen, limits, treatments)
 
-    start = f"each {stays.unit}'s last step" if options.at is None else options.at
+    start = f"each {stays.unit}'s last step" if options.at is None else str(options.at)
+    if bare_number(start) is not None:
+        start = f"{start} hours" if stays.clock.dated else stays.clock.moment(start)
     settings: dict[str, object] = {"steps": options.steps, "at": start}
     if gap := twin.network.settings.usual_gap:
         settings["a step"] = duration_words(gap, rough=True)
+    elif stays.clock.step != VISIT:
+        settings["a step"] = duration_words(stays.clock.step)
     settings |= {"budget": limits.budget, "allow rare": allow_rare}
     settings |= {"paths": options.paths, "seed": options.seed}
     for name, *amounts in zip(treatments, limits.dose, limits.total, limits.price, strict=True):

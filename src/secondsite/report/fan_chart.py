@@ -64,7 +64,8 @@ def fan_charts(prepared: SiteForecast, forecast: pl.DataFrame, ids: Sequence[str
                 text = [
                     f"From step {rare['step'][0]}, patients like this one rarely had this care."
                 ]
-            sections.append(Section(f"{kind} for {name}, from {time}", text, figures=figures))
+            title = f"{kind} for {name}, from {stay.clock.moment(time)}"
+            sections.append(Section(title, text, figures=figures))
     return Page("Fan charts", sections, prepared.simulated)
 
 

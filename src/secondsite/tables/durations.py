@@ -29,6 +29,7 @@ _SHORT = {
     "years": "y",
     "milliseconds": "ms",
 }
+SAME_TIME = 1e-5  # times that differ by this share are one, written with six or seven digits
 Duration = float | str | timedelta
 
 

@@ -21,6 +21,7 @@ from secondsite.metrics.censoring import (
     followed_within,
 )
 from secondsite.notices import notice
+from secondsite.tables.durations import SAME_TIME, UNITS
 from secondsite.tables.missingness import is_ordinary, require_both_outcomes, unequal_blanks
 from secondsite.tables.names import normalised
 from secondsite.tables.numbers import NO_NUMBER
@@ -39,6 +40,7 @@ SURVIVING = (
 )
 FEWEST_ABOVE_ZERO = 0.5  # of one outcome's times, beside the other's share
 MOST_WITHOUT_ENTRY = 0.05  # if more are blank, that probably means from the start
+NEAR_HORIZON = 0.02  # of the horizon; 30 days are this near to a month
 HEAVIEST = 0.1  # of all the weight, which one early event may have without a notice
 
 
@@ -278,6 +280,36 @@ def checked_follow_up(
     return np.where(unknown[:, None], np.nan, found)
 
 
+def at_horizon(pairs: np.ndarray, horizon: float, unit: str, name: str) -> np.ndarray:
+    """Put the follow-up that only rounding parts from the horizon exactly on it.
+
+    Both are in the `unit`, which is empty if it is unknown. Where all times are whole, the one that
+    the horizon stands for counts too: 12 months for 365 days, and 365 days for a year.
+    """
+    time, ending = pairs[:, 0], pairs[:, 1]
+    moved = np.isclose(time, horizon, SAME_TIME, 0)
+    known, coarse = time[~np.isnan(time)], UNITS.get(unit, 0) > UNITS["days"]
+    whole = (coarse or unit == "days") and len(known) and (known == known.round()).all()
+    if whole and not np.isclose(horizon, round(horizon), SAME_TIME, 0):
+        before, after, near = np.floor(horizon), np.ceil(horizon), NEAR_HORIZON * horizon
+        if coarse and after - horizon <= min(near, 0.25):
+            moved |= time == after
+            notice(
+                f"{name}: follow-up is in whole {unit}, so the time {after:g} counts as the "
+                f"horizon, which is {horizon:.4g} {unit}.",
+                name,
+            )
+        elif horizon - before <= near:
+            moved |= (time == before) & (ending == CENSORED)
+        elif coarse:
+            notice(
+                f"{name}: follow-up is in whole {unit}, but the horizon is {horizon:.4g}, so only "
+                f"the events recorded by the time {before:g} count. Choose a whole number of them.",
+                name,
+            )
+    return np.column_stack([np.where(moved, horizon, time), pairs[:, 1:]])
+
+
 def _require_random_blanks(
     time: np.ndarray, ending: np.ndarray, horizon: float, name: str, sites: pl.Series | None
 ) -> None:
@@ -314,8 +346,9 @@ def _require_random_blanks(
             if counts := unequal(timed, ~labelled, time < cut):
                 raise InputError(
                     f"{name}: the label is blank for {counts.format('with short follow-up')}. "
-                    "Leaving them out would bias every risk. A patient with no event yet is censored: "
-                    "give them the label for no event, with the time at which they were last seen."
+                    "Leaving them out would bias every risk. A patient with no event yet is "
+                    "censored: give them the label for no event, with the time at which they were "
+                    "last seen."
                 )
 
 

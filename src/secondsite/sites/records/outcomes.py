@@ -7,7 +7,7 @@ import numpy as np
 
 from secondsite.disclosure import is_small
 from secondsite.errors import InputError
-from secondsite.metrics.censoring import labels_by
+from secondsite.metrics.censoring import in_unit, labels_by
 from secondsite.notices import notice
 from secondsite.sites.records.cohorts import COHORT_TARGET
 from secondsite.sites.records.description import ONE_KIND_OF_OUTCOME, Description
@@ -16,7 +16,7 @@ from secondsite.sites.records.layouts.roles import ENTRY
 from secondsite.sites.records.raw import FOLLOW_UP, RawStays
 from secondsite.sites.records.stays import VISIT, Target
 from secondsite.tables.durations import UNITS, duration_words
-from secondsite.tables.labels import checked_follow_up
+from secondsite.tables.labels import at_horizon, checked_follow_up
 from secondsite.tables.missingness import require_both_outcomes
 from secondsite.tables.times import local_hours
 
@@ -92,7 +92,14 @@ def _by_follow_up(grid: Grid, description: Description) -> Labels:
         follow_up[np.isnan(once.values)] = np.nan
         target, cutoffs, too_short = once.target, np.minimum(cutoffs, once.cutoffs), once.too_short
     target = followed_target(raw, description, target)
-    values = labels_by(follow_up, target.horizon or 0).astype(np.float32)
+    unit, horizon = _unit(raw, description) or target.time_unit, target.horizon or 0
+    hours = UNITS[unit or "hours"]
+    put = (
+        at_horizon(in_unit(follow_up, hours), horizon / hours, unit, raw.name)[:, 0]
+        == horizon / hours
+    )
+    follow_up[put, 0] = horizon
+    values = labels_by(follow_up, horizon).astype(np.float32)
     return Labels(target, values, cutoffs, too_short, follow_up)
 
 

@@ -17,7 +17,7 @@ from secondsite.sites.cache import blocks, column_of, release, stacked
 from secondsite.sites.records.levels import Level, category, level_of, told_apart, variable_of
 from secondsite.sites.records.profile import MOST_COMPARED, Profile
 from secondsite.sites.site import MIN_DISTINCT_VALUES, Data, equal_pairs, value_hashes
-from secondsite.tables.durations import UNITS
+from secondsite.tables.durations import UNITS, duration_words, unit_name
 from secondsite.tables.times import timestamps
 
 EARLY_EVENT = "the event comes by the first"  # step or visit, so that a stay cannot be judged
@@ -67,6 +67,21 @@ class Clock:
     def duration_unit(self) -> float:
         """The hours in the unit of a time ahead: the data's own, or a day if it has dates."""
         return 24.0 if self.dated else self.unit
+
+    @property
+    def units(self) -> str:
+        """A sentence that gives the units of a forecast's columns."""
+        time = "a date" if self.dated else f"in {unit_name(self.unit)}"
+        if self.step == VISIT:
+            return f"The column time is {time}, and ahead is in {unit_name(self.duration_unit)}."
+        return f"The column time is {time}, and each step is {duration_words(self.step)}."
+
+    def moment(self, time: object) -> str:
+        """Write a time on the data's own clock, with its unit."""
+        if self.dated:
+            return str(time)
+        unit = unit_name(self.unit)
+        return f"{time} {unit.removesuffix('s') if time == 1 else unit}"
 
 
 def step_setting(step: Step | None) -> dict[str, Step]:
