@@ -92,7 +92,7 @@ def _set_horizon(model: Model, given: Duration) -> None:
             "horizons, train it again or train a regression."
         )
     model.set_horizon(hours)
-    notice(f"The alarm threshold, and any calibration, were chosen for {target.words}.")
+    notice(f"Any alarm threshold and calibration are those for {target.words}.")
 
 
 def is_ours(given: ModelSource) -> bool:

@@ -95,7 +95,7 @@ def horizon_in(given: Duration, unit: str) -> float:
     if number is None or not 0 < number < math.inf:
         forms = f"{unit}, or a time such as 90d or 6mo" if unit else "the unit of follow-up"
         fault = "has a unit, but the follow-up has none" if hours and not unit else "is not a time"
-        raise InputError(f"`horizon={given}` {fault}. Give a positive number in {forms}.")
+        raise InputError(f"`horizon={given}` {fault}. It must be a positive number in {forms}.")
     return number
 
 

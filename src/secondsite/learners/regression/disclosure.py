@@ -13,7 +13,7 @@ import numpy as np
 from secondsite.disclosure import is_small
 from secondsite.errors import TooFewPatients
 from secondsite.learners.regression.design import Design
-from secondsite.learners.regression.likelihood import CUTS, WITHIN_HORIZON, Hazards, symmetric
+from secondsite.learners.regression.likelihood import CUTS, Hazards, symmetric
 from secondsite.learners.regression.rows import SiteSums
 from secondsite.metrics.censoring import CENSORED, COMPETING, EVENT
 from secondsite.metrics.sums import Totals, totals_of
@@ -67,15 +67,19 @@ def joined_periods(endings: np.ndarray, first: int, last: int, limit: int, tail:
     return starts
 
 
-def period_starts(totals: Totals, horizon: float, timed: bool, limit: int) -> tuple[float, ...]:
-    """Choose a new model's periods. Stays and visits get none beyond the horizon unless enough
-    patients are followed there, and enough of them have each kind of event."""
-    endings, within = totals(SiteSums.endings, horizon * np.array(CUTS)), len(WITHIN_HORIZON) - 1
+def period_starts(
+    totals: Totals, horizon: float, timed: bool, limit: int, ties: Sequence[float] = ()
+) -> tuple[float, ...]:
+    """Choose a new model's periods, which may also end at these `ties`. Stays and visits get none
+    beyond the horizon unless enough patients are followed there, and enough of them have each kind
+    of event."""
+    cuts = np.union1d(CUTS, ties)
+    endings, within = totals(SiteSums.endings, horizon * cuts), int(np.searchsorted(cuts, 1))
     tail = LAST_PERIOD * limit
-    starts = joined_periods(endings, 0, within if timed else len(CUTS) - 1, limit, tail)
+    starts = joined_periods(endings, 0, within if timed else len(cuts) - 1, limit, tail)
     if timed and _can_go_later(Patients.of(totals, later=True), limit):
-        starts += joined_periods(endings, within, len(CUTS) - 1, limit, tail)
-    return tuple(float(CUTS[at]) for at in starts)
+        starts += joined_periods(endings, within, len(cuts) - 1, limit, tail)
+    return tuple(cuts[starts].tolist())
 
 
 def _can_go_later(patients: Patients, limit: int) -> bool:

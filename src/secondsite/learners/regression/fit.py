@@ -17,7 +17,6 @@ from secondsite.learners.regression.disclosure import (
     fewest_patients,
     hide_alone,
     pair_counts,
-    period_starts,
     rare_indicators,
     small_cells,
     spans_of,
@@ -26,6 +25,7 @@ from secondsite.learners.regression.equation import Contributor, FittedRegressio
 from secondsite.learners.regression.likelihood import STEP_RIDGE, Hazards, Term
 from secondsite.learners.regression.rows import SiteSums, weighing_only
 from secondsite.learners.regression.survey import MOST_CELLS, common_names, survey
+from secondsite.learners.regression.ties import with_periods
 from secondsite.learners.tabular.summaries import SUMMARIES
 from secondsite.learners.variables import two_digits
 from secondsite.metrics.calibration import Calibration
@@ -170,9 +170,9 @@ def _choose_hazards(
     assert target.horizon is not None
     if few := is_small(patients.endings[COMPETING], limit):
         notice(f"Under {limit} training patients have a competing event, so they are censored.")
-    starts = period_starts(totals, target.horizon, target.timed, limit)
     columns, competing = len(model.design.owners), bool(target.competing) and not few
-    model.hazards = Hazards(target.horizon, columns, competing, target.timed, starts)
+    hazards = Hazards(target.horizon, columns, competing, target.timed)
+    model.hazards = with_periods(hazards, model.design, totals, limit)
     ends_at_horizon = target.timed and not model.hazards.has_later
     model.followed = target.horizon if ends_at_horizon else two_digits(followed, ROUND_CEILING)
 

@@ -5,7 +5,7 @@ carries a precision P, which is the prior's plus every site's H, and a vector h,
 theirs. The coefficients are P⁻¹h (Laplace propagation).
 """
 
-from collections.abc import Iterable
+from collections.abc import Iterable, Iterator
 from dataclasses import dataclass
 from functools import cached_property
 from typing import Self
@@ -13,7 +13,8 @@ from typing import Self
 import numpy as np
 from scipy.special import expit, log_expit
 
-from secondsite.metrics.censoring import COMPETING, EVENT
+from secondsite.metrics.censoring import CENSORED, COMPETING, EVENT
+from secondsite.tables.durations import SAME_TIME
 
 DECIMALS = 2  # of a sum of weights that may rest on a few patients
 
@@ -117,7 +118,8 @@ def add_by_patient(sums: np.ndarray, each: np.ndarray, patient: np.ndarray) -> N
         np.add.at(sums, patient[starts], np.add.reduceat(each, starts, axis=1).T)
 
 
-# A model's periods are these, with any in which few patients' follow-up ends joined to the next.
+# A model's periods end at these and at its ties. Any in which few patients' follow-up ends is
+# joined to the next.
 WITHIN_HORIZON = (0, 1 / 64, 1 / 32, 1 / 16, 1 / 8, 1 / 4, 3 / 8, 1 / 2, 3 / 4, 1)
 BEYOND_HORIZON = (1, 1.5, 2, 3, 4, 6, 8, 16, 32, np.inf)
 CUTS = WITHIN_HORIZON + BEYOND_HORIZON[1:]
@@ -143,6 +145,11 @@ class Block:
         """Return how much of each period lies before these times, as (..., K)."""
         return np.diff(np.minimum(np.asarray(time)[..., None], self.cuts))
 
+    def period_of(self, time: np.ndarray) -> np.ndarray:
+        """Mark the (N, K) period of each time, if it has one here. A period includes its end."""
+        period = np.searchsorted(self.cuts, np.maximum(time, 1e-300)) - 1
+        return period[:, None] == np.arange(len(self.cuts) - 1)
+
     def baseline(self, parameters: np.ndarray) -> np.ndarray:
         """Return the (K,) log hazard of each period, less that of the first."""
         return np.r_[0.0, parameters[self.steps].cumsum()]
@@ -162,6 +169,10 @@ class Hazards:
     likelihood is then Poisson's, and a coefficient is the logarithm of a hazard ratio. It is
     concave, so sums over the sites fit it exactly.
 
+    Times that are recorded in whole months, say, have `ties`. An event at a tie is known only to
+    have come since the tie or the cut before it, and has the likelihood of that whole interval
+    (Prentice and Gloeckler, Biometrics 1978;34:57). So the risk by a tie includes its events.
+
     A value that changes over time says less about the far future than about the near one. So rows
     that are `timed` have other coefficients beyond the horizon, and a cohort's have the same.
     """
@@ -172,11 +183,14 @@ class Hazards:
     timed: bool
     starts: tuple[float, ...] = CUTS[:-1]  # of the periods, in horizons
     unused_later: tuple[int, ...] = ()  # columns that too few patients have beyond the horizon
+    ties: tuple[float, ...] = ()  # the times at which many patients' follow-up ends, in horizons
+    zero: float = 0.0  # the tie that a time of 0 stands for, if many events have that time
 
     def __post_init__(self) -> None:
         within = not self.timed or self.starts[-1:] < (1,) or 1 in self.starts
-        unordered = self.starts[:1] != (0,) or (np.diff(self.starts) <= 0).any()
-        if self.horizon <= 0 or unordered or not within:
+        unordered = self.starts[:1] != (0,) or bool((np.diff(self.starts) <= 0).any())
+        unordered |= not (np.diff([0, *self.ties, np.inf]) > 0).all()
+        if self.zero not in (0, *self.ties) or self.horizon <= 0 or unordered or not within:
             raise ValueError("its periods are not in order")
 
     @property
@@ -226,16 +240,15 @@ class Hazards:
         size = len(parameters)
         loss, score, precision = 0.0, np.zeros(size), np.zeros((size, size))
         scores = np.zeros((clusters, size))
-        for rows, block in ((rows, block) for rows in chunks for block in self.blocks):
-            x, steps, columns = rows.columns, block.steps, block.columns
-            if block.cuts[0] and self.unused_later:
-                x = x * ~np.isin(np.arange(self.columns), self.unused_later)
-            log_hazards, seen = block.log_hazards(x, parameters), self._events(block, rows)
-            hazards, times = np.exp(log_hazards), rows.labels[:, ::2].T / self.horizon
-            exposure = block.exposure(times)
+        for rows, ends, block in self._each(chunks, parameters):
+            x, steps, columns = self._columns(block, rows.columns), block.steps, block.columns
+            log_hazards, last = block.log_hazards(x, parameters), block.period_of(ends.times[0])
+            hazards, seen = np.exp(log_hazards), last & (rows.labels[:, 1:2] == block.cause)
+            exposure = block.exposure(ends.times)
             if rows.entry is not None:
-                exposure -= block.exposure(np.minimum(rows.entry.T / self.horizon, times))
+                exposure -= block.exposure(np.minimum(rows.entry.T / self.horizon, ends.times))
             expected, weights = hazards * exposure
+            loss += ends.allow_for_ties(hazards, last, expected, weights)
             loss += expected.sum() - log_hazards[seen].sum()
             # A step raises the hazard of its own period and of every later one.
             later, surplus = (a[:, ::-1].cumsum(1)[:, ::-1] for a in (weights, seen - expected))
@@ -252,9 +265,67 @@ class Hazards:
         variability = scores.T @ scores if clusters else precision
         return loss, Term(precision, precision @ parameters + score, variability)
 
-    def _events(self, block: Block, rows: Rows) -> np.ndarray:
-        """Mark the (N, K) period of each event of the block's cause. A period includes its end."""
-        time, ending, _ = rows.labels.T
-        period = np.searchsorted(block.cuts, np.maximum(time / self.horizon, 1e-300)) - 1
-        period[ending != block.cause] = -1
-        return period[:, None] == np.arange(len(block.cuts) - 1)
+    def on_ties(self, times: np.ndarray) -> np.ndarray:
+        """Put the times, in horizons, that only rounding parts from a tie exactly on it."""
+        if not self.ties:
+            return times
+        times, ties = np.where(times == 0, self.zero, times), np.array(self.ties)
+        tie = ties[np.searchsorted(ties * (1 + SAME_TIME), times).clip(max=len(ties) - 1)]
+        return np.where(np.abs(times - tie) <= SAME_TIME * tie, tie, times)
+
+    def _columns(self, block: Block, columns: np.ndarray) -> np.ndarray:
+        if block.cuts[0] and self.unused_later:
+            return columns * ~np.isin(np.arange(self.columns), self.unused_later)
+        return columns
+
+    def _each(
+        self, chunks: Iterable[Rows], parameters: np.ndarray
+    ) -> Iterator[tuple[Rows, "_Ends", Block]]:
+        """Yield each chunk once for each block, with how its rows' follow-up ends."""
+        bounds = np.union1d(self.starts, self.ties)
+        for rows in chunks:
+            times = self.on_ties(rows.labels[:, ::2].T / self.horizon)
+            tied = np.flatnonzero(np.isin(times[0], self.ties) & (rows.labels[:, 1] != CENSORED))
+            if not self.competing:
+                tied = tied[rows.labels[tied, 1] == EVENT]
+            time, rate = times[0, tied], np.zeros(len(tied))
+            since = bounds[np.searchsorted(bounds, time) - 1]
+            if rows.entry is not None:
+                since = np.clip(rows.entry[tied, 0] / self.horizon, since, time)
+            for block in self.blocks:
+                logs = block.log_hazards(self._columns(block, rows.columns[tied]), parameters)
+                rate += (np.exp(logs) * block.period_of(time)).sum(1)
+            ends = _Ends(times, tied, time - since, rate)
+            yield from ((rows, ends, block) for block in self.blocks)
+
+
+@dataclass(frozen=True)
+class _Ends:
+    """When some rows' follow-up ends, and the T of them that have an event at a tie."""
+
+    times: np.ndarray  # (2, N) in horizons: the real ones, and those in H
+    tied: np.ndarray  # (T,) the rows
+    width: np.ndarray  # (T,) of the interval in which each one's event came
+    rate: np.ndarray  # (T,) the hazard of any event in that interval
+
+    def allow_for_ties(
+        self, hazards: np.ndarray, last: np.ndarray, expected: np.ndarray, weights: np.ndarray
+    ) -> float:
+        """Turn one block's (N, K) `expected` events and `weights` in H, which count each tied row
+        to the end of its interval, into those of the interval's likelihood. Return the change in
+        the loss that they do not make. `last` marks the period in which each row ends.
+
+        With x = rate × width, the event comes on average after the share 1/x − 1/(eˣ − 1) of the
+        interval. Not knowing when takes the variance of that time out of H. The entries of H
+        between two causes are left at 0, which changes no estimate.
+        """
+        tied, x = self.tied, (self.rate * self.width).clip(min=1e-6)
+        own, any_event = hazards[tied] * last[tied] * self.width[:, None], -np.expm1(-x)
+        lived = 1 / x - np.exp(-x) / any_event
+        unknown = 1 - (x / any_event) ** 2 * np.exp(-x)
+        share, spared = own / x[:, None], own * (1 - lived)[:, None]
+        expected[tied] -= spared
+        # A row whose time is hidden in H must not be set apart there.
+        shown = (self.times[0, tied] == self.times[1, tied])[:, None]
+        weights[tied] = (weights[tied] - shown * (spared + unknown[:, None] * share**2)).clip(0)
+        return -share.sum(1) @ (x * lived + np.log(any_event / x))

@@ -155,8 +155,9 @@ class RegressionModel(FittedRegression):
 
     def settings(self) -> dict[str, object]:
         kind = "hazard" if self.hazards else "logistic"
+        splines = any(one.knots for one in self.design.inputs)
         return {
-            "model": f"ridge {kind} regression with restricted cubic splines",
+            "model": f"ridge {kind} regression" + " with restricted cubic splines" * splines,
             **self.input_settings(),
             "coefficients": len(self.design.owners),
             "ridge": self.ridge,

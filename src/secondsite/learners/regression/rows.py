@@ -9,10 +9,10 @@ import numpy as np
 from secondsite.learners.regression import likelihood
 from secondsite.learners.regression.design import Design
 from secondsite.learners.regression.likelihood import Hazards, Rows, Term, add_by_patient
-from secondsite.learners.regression.survey import SurveySums
+from secondsite.learners.regression.survey import SurveySums, keys_of
 from secondsite.learners.tabular.summaries import feature_chunks
 from secondsite.metrics.censoring import CENSORED, COMPETING, EVENT, entries
-from secondsite.metrics.sums import summed, summed_values
+from secondsite.metrics.sums import SortedKeys, summed, summed_values
 from secondsite.progress import progress
 from secondsite.sites.records.stays import Stays
 
@@ -65,15 +65,38 @@ class SiteSums(SurveySums):
         period = np.searchsorted(cuts[1:], self.labels[rows, 0])
         ending = np.zeros((self.patient.max(initial=0) + 1, count), np.int8)
         ending[self.patient[rows], period + 1] = 1
-        before, counts = ending.cumsum(1, dtype=np.int8), np.zeros((count, count))
+        before, counts = ending.cumsum(1, dtype=np.int16), np.zeros((count, count))
         for start in range(count):
             counts[start] = (before > before[:, start, None]).sum(0)
         return counts
+
+    @cached_property
+    def _times(self) -> SortedKeys:
+        keys = keys_of(self.labels[self.labelled, 0])
+        order = keys.argsort()
+        patient = self.patient[self.labelled][order] if self._has_repeats else None
+        return SortedKeys(keys[order], patient)
+
+    @summed
+    def count_times(self, starts: np.ndarray, width: int) -> np.ndarray:
+        """Count the rows and the patients whose follow-up ends in each range of `keys_of`."""
+        return self._times.count(starts, width, self.limit)
+
+    @summed
+    def events_at(self, keys: np.ndarray) -> np.ndarray:
+        """Count the events of any kind at the times that have these keys, and then in all."""
+        times = np.sort(keys_of(self.labels[self.labelled & (self.labels[:, 1] != CENSORED), 0]))
+        return np.r_[times.searchsorted(keys, "right") - times.searchsorted(keys), len(times)]
 
     @summed
     def adopt(self, design: Design, hazards: Hazards | None) -> np.ndarray:
         """Take on the design for all further sums."""
         if design != self.design:
+            self.forget()
+        if hazards and hazards.ties and hazards.ties != (self.hazards and self.hazards.ties):
+            times = hazards.on_ties(self.labels[:, ::2] / hazards.horizon)
+            tied = np.isin(times, hazards.ties)
+            self.labels[:, ::2][tied] = hazards.horizon * times[tied]
             self.forget()
         self.design, self.hazards = design, hazards
         self.last_period = hazards.horizon * hazards.starts[-1] if hazards else 0.0

@@ -151,7 +151,7 @@ class SurveySums:
         several, keys, owners = self.patients_among(chosen) < len(patient), [], []
         for group, column in enumerate(columns):
             rows = np.flatnonzero(~np.isnan(column))
-            ordered = _key(column[rows]) + (group << BITS)
+            ordered = keys_of(column[rows]) + (group << BITS)
             if several:
                 owners.append(patient[rows[ordered.argsort()]])
             keys.append(np.sort(ordered))
@@ -171,7 +171,7 @@ def _as_text(name: str) -> str:
     return json.dumps(with_parts(name), ensure_ascii=False)
 
 
-def _key(values: np.ndarray) -> np.ndarray:
+def keys_of(values: np.ndarray) -> np.ndarray:
     """Return whole numbers that are in the order of these values.
 
     Every 0 is taken as −0, so that the first halving parts it from the positive values.
@@ -180,7 +180,7 @@ def _key(values: np.ndarray) -> np.ndarray:
     return np.where(bits < SIGN, bits + SIGN, 2 * SIGN - 1 - bits)
 
 
-def _value(keys: np.ndarray) -> np.ndarray:
+def values_of(keys: np.ndarray) -> np.ndarray:
     bits = np.where(keys < SIGN, 2 * SIGN - 1 - keys, keys - SIGN)
     return bits.astype(np.uint32).view(np.float32).astype(np.float64) + 0.0
 
@@ -260,7 +260,7 @@ def survey(
 
     bins, found = histogram(count, len(features) + 1, BITS, limit, FINEST_SHARE), []
     ends = np.searchsorted(bins.middles, np.arange(1, len(features) + 1) << BITS)
-    *points, times = np.split(_value(bins.middles % 2**BITS), ends)
+    *points, times = np.split(values_of(bins.middles % 2**BITS), ends)
     for feature, values, sizes in zip(features, points, np.split(bins.rows, ends), strict=False):
         if total := sizes.sum():
             variable = variables[feature.variable]
