@@ -120,7 +120,7 @@ def test_a_horizon_that_a_model_cannot_give_is_refused(run, trained, hospitals):
     trees = secondsite.train_trees(lost.site(EXPORT[:600]), **QUICK)
     for model, horizon, message in [
         (run, "30y", "past all the follow-up"),
-        (run, "6m", "is not a time"),
+        (run, "6m", "6 minutes or 6 months"),
         (run, -3, "is not a time"),
         (trees, 90, "train it again or train a regression"),
         (trained, 90, "needs a model that has learned from follow_up"),
@@ -171,7 +171,7 @@ def test_the_command_compares_models_in_subgroups_and_across_sites(cli, tmp_path
             assert group["measures"]["observed_expected"]["value"] == pytest.approx(1, abs=0.25)
     first = table(tmp_path / "report", "follow_up")[0]  # all the sites together
     ends = EXPORT.filter(label=0)["follow_up"]
-    assert first["Lost before the horizon"] == f"{(ends < 365).sum():,}"
+    assert first["Censored before the horizon"] == f"{(ends < 365).sum():,}"
     assert list((tmp_path / "report" / "figures").glob("risk_over_time_*"))
 
 

@@ -16,6 +16,8 @@ from secondsite.learners.registry import load, name_of
 from secondsite.notices import keep_notices, notice
 from secondsite.report.results import PredictionFile
 from secondsite.sites.features import has_several_labels, open_arrays
+from secondsite.sites.records.stays import Stays
+from secondsite.sites.site import Site
 from secondsite.sites.sources import first_source, in_sheet
 from secondsite.storage import run_folder
 from secondsite.storage.model_file import is_model_file
@@ -26,7 +28,7 @@ from secondsite.storage.writing import (
     require_replaceable,
     write_files,
 )
-from secondsite.tables.durations import Duration, horizon_in
+from secondsite.tables.durations import Duration, bare_number, horizon_in, two_meanings
 
 _HEADER = b"site,patient,id,time,label"
 _TORCH_SUFFIXES = (".pt", ".pth", ".ckpt", ".bin")
@@ -74,7 +76,9 @@ def predict(
     loaded = open_model(model, site, positive, device)
     if horizon is not None:
         _set_horizon(loaded, horizon)
-    frame = predictions_for(loaded, site, by).frame()
+    frame = predictions_for(
+        loaded, site, by, partial(_require_one_meaning, loaded, horizon)
+    ).frame()
     if path:
         write_files({path: csv_chunks(frame)})
     return PredictionFile(path, frame)
@@ -93,6 +97,14 @@ def _set_horizon(model: Model, given: Duration) -> None:
         )
     model.set_horizon(hours)
     notice(f"Any alarm threshold and calibration are those for {target.words}.")
+
+
+def _require_one_meaning(model: Model, horizon: Duration | None, site: Site) -> None:
+    """Refuse a bare horizon at a site whose times are in another unit than the model's."""
+    if (number := bare_number(horizon)) and model.card.target and isinstance(site.data, Stays):
+        ours, theirs = model.card.target.time_unit, site.data.clock.named_unit
+        if ours and theirs and ours != theirs:
+            raise InputError(f"`horizon={horizon}` {two_meanings(number, ours, theirs)}")
 
 
 def is_ours(given: ModelSource) -> bool:

@@ -1,6 +1,6 @@
 """A model's risks at a site, as the rows of predictions.csv and as a sample to measure."""
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
 
 import numpy as np
@@ -26,10 +26,21 @@ def checked_sites(model: Model, sites: Sources, by: str | Sequence[str] = ()) ->
         yield site
 
 
-def predictions_for(model: Model, sites: Sources, by: str | Sequence[str]) -> Predictions:
-    """Read some sites, which need not have labels, and return the model's predictions there."""
+def predictions_for(
+    model: Model,
+    sites: Sources,
+    by: str | Sequence[str],
+    check: Callable[[Site], None] = lambda _: None,
+) -> Predictions:
+    """Read some sites, which need not have labels, and return the model's predictions there.
+
+    `check` may refuse a site once it has been read.
+    """
     parts = []
+    if model.card.threshold is not None and model.card.alarm_threshold is None:
+        notice("No alarm threshold has been chosen for this model, so it gives only risks.")
     for site in checked_sites(model, sites, by):
+        check(site)
         if site.simulated or model.card.simulated:
             notice("These risks rest on simulated data.")
         if model.card.has_seen(site.public_digest):
@@ -63,7 +74,7 @@ def with_risks(site: Site, card: Card, risks: np.ndarray) -> Predictions:
         keys,
         labels,
         risks,
-        threshold=card.threshold,
+        threshold=card.alarm_threshold,
         hours=site.data.hours,
         years=site.data.years,
     )

@@ -34,8 +34,9 @@ def with_periods(hazards: Hazards, design: Design, totals: Totals, limit: int) -
     found = cut_at(ties := _chosen(times[times > 0], heavy[times > 0]))
     if not (events[times == 0] > 0).any():
         return found
-    # A time of 0 is too short to have been recorded, so it gets half of the first interval.
-    zero = min([*found.starts[1:2], *ties[:1].tolist(), 1.0]) / 2
+    # A time of 0 is too short to have been recorded, so it gets half of the interval after it.
+    # The first period holds the times of 0, so that interval ends with the second at the latest.
+    zero = min([*found.starts[2:3], *ties[:1].tolist(), 1.0]) / 2
     return cut_at(np.r_[zero, ties], zero)
 
 

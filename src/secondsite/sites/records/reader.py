@@ -282,6 +282,7 @@ def _stays(grid: Grid, description: Description, by: Sequence[str]) -> Stays:
         notice(f"{raw.name}: {unowned:,} {raw.unit}(s) name no patient, so each counts as its own.")
     groups = {raw.attributes[name].name: raw.attributes[name].filter(present) for name in by}
     step: Step = VISIT if raw.visits else grid.step
+    named_unit = description.time_unit if description.has_time_unit else ""
     return stays_class(labels.target, step)(
         raw.ids.filter(present),
         patients.fill_null("stay " + raw.ids).filter(present),
@@ -293,7 +294,7 @@ def _stays(grid: Grid, description: Description, by: Sequence[str]) -> Stays:
         frozenset(name for name in variables if stems[name].casefold() in given),
         pl.DataFrame(groups),
         labels.target,
-        Clock(step, times.unit, times.dated, times.zoned),
+        Clock(step, times.unit, times.dated, times.zoned, named_unit),
         grid.start_hours[present],
         labels.cutoffs[present],
         long=not raw.one_row_per_time,

@@ -62,6 +62,7 @@ class Clock:
     unit: float = 1.0  # the hours in one of the data's units, if it is not dated
     dated: bool = False
     zoned: bool = False
+    named_unit: str = field(default="", compare=False)  # the site's own time_unit, if it sets one
 
     @property
     def duration_unit(self) -> float:
