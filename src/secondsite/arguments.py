@@ -40,7 +40,7 @@ Place = str | PathLike[str]
 ModelSource = Place | HoldsModel
 Sources = Any  # a path, a data frame or a description; or a list of them, or a dict by name
 Label = str | int | float | bool
-Time = float | str | date  # on the data's own clock
+Time = float | str | date | timedelta  # into a stay, such as "13h", or on the data's own clock
 Times = Time | Sequence[Time] | None
 Ahead = str | timedelta | Sequence[str | timedelta] | None
 Amounts = Mapping[str, float] | Sequence[str] | str | None  # by treatment, or as text: "fluids=500"

@@ -244,6 +244,7 @@ def show(command: str, result: Any) -> None:
             if result.assumptions:
                 print(result.assumptions)
             print(f"The forecast has {len(result.forecast):,} rows: {result.path}")
+            print(result.units)
             if result.chart:
                 print(f"The fan charts show individual patients' data: {result.chart}")
         case "export":

@@ -1,8 +1,8 @@
 """The command `validate`, which turns any model's predictions into a validation report."""
 
-import math
 from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from datetime import timedelta
 from numbers import Real
 from os import PathLike
 from pathlib import Path
@@ -21,10 +21,16 @@ from secondsite.report.results import PredictionFile, Report, Run
 from secondsite.report.validation import Extras
 from secondsite.report.writer import write_report
 from secondsite.sites.predictions.matching import read_against, read_beside
-from secondsite.sites.predictions.reading import Columns, read_predictions, require_usable_options
+from secondsite.sites.predictions.reading import (
+    Columns,
+    read_predictions,
+    require_usable_options,
+    with_horizon,
+)
 from secondsite.sites.predictions.table import Predictions
 from secondsite.sites.sources import in_sheet, names
 from secondsite.storage import run_folder
+from secondsite.tables.durations import UNITS, Duration
 from secondsite.tables.reading import table_of
 from secondsite.tables.table import Table
 
@@ -64,12 +70,13 @@ def validate(
     resamples: int = RESAMPLES,
     force: bool = False,
     follow_up: str | Sequence[str] | None = None,
-    horizon: float | None = None,
+    horizon: float | str | timedelta | None = None,
     competing: str | float | Sequence[str | float] = (),
     min_cell_count: int | None = None,
     entry: str | None = None,
     sheet: str | None = None,
     start: str | None = None,
+    time_unit: str | None = None,
 ) -> Report:
     """Evaluate any model's predictions, and write a report.
 
@@ -112,7 +119,8 @@ def validate(
         follow_up: The column with the time from each prediction to the event, or to when the
             patient was last seen. The label then says how follow-up ended. Of several columns, the
             first that is filled counts.
-        horizon: The time that the risks are for, in the unit of follow-up.
+        horizon: The time that the risks are for: a number in the unit of follow-up, or a text such
+            as `"2y"`.
         competing: One or more labels of a competing event, such as death from another cause.
         min_cell_count: The count under which the report hides patients. By default it is that of
             the run that made the predictions, or else 11. With 1, everything is shown.
@@ -121,6 +129,8 @@ def validate(
         sheet: The sheet to read in each Excel workbook, if there are several.
         start: The column with the time from which each risk counts, if it is not named "start". It
             is on the clock of the follow-up, and is subtracted from that.
+        time_unit: The unit of the follow-up, such as "days". The report then names it. A run's
+            predictions state their own.
 
     Returns:
         The report, with its folder, its summary and the contents of `metrics.json`.
@@ -133,10 +143,8 @@ def validate(
         require_choice("precision", measure, PRECISION)
         require_type(f"precision={measure}", width, float)
         require_range(f"precision={measure}", width, 0.001, 1 if measure == "auroc" else 10)
-    if horizon is not None and not 0 < horizon < math.inf:
-        raise InputError(
-            f"`horizon` must be a positive number, in the unit of follow-up: not {horizon!r}."
-        )
+    if time_unit is not None:
+        require_choice("time_unit", time_unit, UNITS)
     if score and risk:
         raise InputError("`score` and `risk` both name the predictions. Give one of them.")
     folder = run_folder.free_folder(out, force)
@@ -154,10 +162,10 @@ def validate(
         follow_up=names(follow_up or ()),
         entry=entry,
         start=start,
-        horizon=horizon,
+        time_unit=time_unit or "",
         competing=codes(competing),
     )
-    source, first, others = _read(predictions, models, columns, threshold, encoding)
+    source, first, others = _read(predictions, models, columns, horizon, threshold, encoding)
     run, compared = _run_metrics(predictions), _names(predictions, columns.risk or "risk", models)
     validation = validate_table(first, others, compared, names(internal), run, resamples, limit)
     validation = replace(validation, precision=PRECISION | dict(precision or {}))
@@ -165,6 +173,7 @@ def validate(
         title="Validation report",
         participants=participants_in(first, validation),
         settings={"predictions": source} | ({"horizon": first.horizon} if first.horizon else {}),
+        time_unit=first.time_unit,
         simulated=run.get("simulated") is True,
     )
     return write_report(folder or Path(mkdtemp(prefix="secondsite-")), validation, extras, force)
@@ -199,6 +208,7 @@ def _read(
     predictions: Any,
     models: Sequence[_OtherModel],
     columns: Columns,
+    horizon: Duration | None,
     threshold: float | None,
     encoding: str | None,
 ) -> tuple[str, Predictions, list[Predictions]]:
@@ -207,6 +217,7 @@ def _read(
     The tables, whose text takes most of the memory, are not kept.
     """
     table = _table(predictions, "the table", encoding)
+    columns = with_horizon(table, columns, horizon)
     first, others = read_predictions(table, columns, threshold), []
     require_usable_options(table, columns, first)
     for number, model in enumerate(models, 2):

@@ -251,7 +251,7 @@ def _at_first(
                 repeated &= not unscored
                 hidden = column.has_unscored and is_small(unscored, limit)
             elif len(column.sites) == 1:
-                hidden = column.all_scored and own[row] > 0 and isinstance(cells[row], int)
+                hidden = column.all_scored and cells[row] != each[0]
             else:  # the last column, which the total less the others may give in any case
                 others = (total, *found)
                 hidden = column.all_scored and any(isinstance(c[row], str) for c in others)

@@ -66,6 +66,7 @@ def read_against(
             entry=columns.entry and table.find(columns.entry),
             start=start,
             horizon=first.horizon,
+            time_unit=first.time_unit,
             competing=columns.competing,
         )
     elif first.horizon and not stated_horizon(table):

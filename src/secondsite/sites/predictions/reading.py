@@ -15,6 +15,7 @@ from secondsite.sites.predictions.table import (
     ENTRY_COLUMN,
     FOLLOW_UP_COLUMNS,
     KEYS,
+    UNIT_COLUMN,
     YEARS_COLUMN,
     Predictions,
 )
@@ -27,8 +28,9 @@ from secondsite.sites.records.layouts.roles import (
     require_whole_follow_ups,
 )
 from secondsite.sites.records.visit_grid import SPARSE_HOURS
-from secondsite.tables.durations import HOUR_MS, UNITS
+from secondsite.tables.durations import HOUR_MS, UNITS, Duration, horizon_in, stated_hours
 from secondsite.tables.labels import (
+    at_horizon,
     binary_labels,
     canonical,
     checked_follow_up,
@@ -86,6 +88,7 @@ class Columns:
     entry: str | None = None  # when each row begins to be at risk
     start: str | None = None  # the time 0, on the clock of the follow-up
     horizon: float | None = None
+    time_unit: str = ""  # of the follow-up and the horizon, if it is known
     competing: Sequence[str] = ()  # the labels of a competing event
     matched: bool = False  # its rows are matched to those of another table, which has the patients
 
@@ -124,8 +127,9 @@ def read_predictions(table: Table, columns: Columns, threshold: float | None) ->
         follow_up = checked_follow_up(
             time, ending, entry, horizon, table.name, table.where, keys["site"]
         )
+        follow_up = at_horizon(follow_up, horizon, columns.time_unit, table.name)
         require_followed(follow_up, horizon)
-        found = found.with_follow_up(follow_up, horizon)
+        found = found.with_follow_up(follow_up, horizon, columns.time_unit)
     elif outcome.task == "binary":
         require_both_outcomes(labels[:, 0], table.source)
     _require_random_blanks(found, table.source)
@@ -429,6 +433,25 @@ def stated_horizon(table: Table) -> float | None:
     return value if value and 0 < value < np.inf else None
 
 
+def with_horizon(table: Table, columns: Columns, horizon: Duration | None) -> Columns:
+    """Add the `horizon` in the unit of follow-up, which our own predictions.csv names."""
+    unit, column = columns.time_unit, table.find(UNIT_COLUMN)
+    if column and len(stated := table.text(column).unique()) == 1 and stated[0] in UNITS:
+        ours = [table.find(name) for name in columns.follow_up] in ([], [table.find("follow_up")])
+        if ours and unit not in ("", stated[0]):
+            raise InputError(
+                f"{table.source} has its follow-up in {stated[0]}. Leave `time_unit` out."
+            )
+        unit = stated[0] if ours else unit
+    if horizon is not None and not unit and stated_hours(horizon, "horizon"):
+        raise InputError(
+            f"`horizon={horizon}` has a unit, but that of the follow-up is not known. Give it too, "
+            "as in `time_unit='days'`."
+        )
+    number = None if horizon is None else horizon_in(horizon, unit)
+    return replace(columns, horizon=number, time_unit=unit)
+
+
 def _with_usual_follow_up(table: Table, columns: Columns) -> Columns:
     """Complete the user's options from the columns that our own predictions.csv has."""
     time, stated = table.find(FOLLOW_UP_COLUMNS[0]), stated_horizon(table)
@@ -447,7 +470,7 @@ def _with_usual_follow_up(table: Table, columns: Columns) -> Columns:
         )
     if time and not (columns.follow_up or columns.horizon):
         notice(
-            f"{table.name}: {time} is not used, so a patient who was lost counts as free of the "
+            f"{table.name}: {time} is not used, so a censored patient counts as free of the "
             f"event. To allow for that, give `follow_up='{time}'` and `horizon=T`."
         )
     if bool(columns.follow_up) != bool(columns.horizon) or (

@@ -19,6 +19,7 @@ from secondsite.tables.names import in_one_case, places_in
 KEYS = ("site", "patient", "id", "time")
 YEARS_COLUMN = "years_since_first_visit"  # it marks the rows of a file as visits
 FOLLOW_UP_COLUMNS = ("follow_up", "horizon")  # with both, a label says how follow-up ended
+UNIT_COLUMN = "time_unit"  # beside those, their unit, if it is known
 ENTRY_COLUMN = "delayed_entry"  # beside those, the time after which a row is at risk
 LATEST_START = 48  # if stays usually start later than this hour, time does not count from admission
 
@@ -54,6 +55,7 @@ class Predictions:
     years: np.ndarray | None = None  # (N,) since the first visit, if the rows are visits
     follow_up: np.ndarray | None = None  # as in `Sample`
     horizon: float | None = None
+    time_unit: str = ""  # of the follow-up and the horizon, if it is known
 
     @classmethod
     def joined(cls, parts: Sequence["Predictions"]) -> "Predictions":
@@ -88,6 +90,7 @@ class Predictions:
             years=np.concatenate(years) if years else None,
             follow_up=follow_up,
             horizon=horizon,
+            time_unit=max(part.time_unit for part in parts),
         )
 
     def _follow_up_to(self, horizon: float) -> np.ndarray:
@@ -96,10 +99,12 @@ class Predictions:
             return self.follow_up
         return np.column_stack([horizon + 0 * self.labels[:, 0], self.labels[:, 0]])
 
-    def with_follow_up(self, follow_up: np.ndarray, horizon: float) -> "Predictions":
+    def with_follow_up(
+        self, follow_up: np.ndarray, horizon: float, unit: str = ""
+    ) -> "Predictions":
         """Return the predictions with this follow-up, and its labels at the horizon."""
         labels = labels_by(follow_up, horizon)[:, None]
-        return replace(self, labels=labels, follow_up=follow_up, horizon=horizon)
+        return replace(self, labels=labels, follow_up=follow_up, horizon=horizon, time_unit=unit)
 
     def select(self, rows: np.ndarray) -> "Predictions":
         """Return the rows at which the (N,) mask is true."""
@@ -146,6 +151,8 @@ class Predictions:
             time, horizon = FOLLOW_UP_COLUMNS
             times = pl.Series(time, self.follow_up[:, 0], nan_to_null=True)
             frame = frame.with_columns(times, pl.lit(self.horizon, pl.Float64).alias(horizon))
+            if self.time_unit:
+                frame = frame.with_columns(pl.lit(self.time_unit).alias(UNIT_COLUMN))
             if self.follow_up.shape[1] > 2:
                 entry = pl.Series(ENTRY_COLUMN, self.follow_up[:, 2], nan_to_null=True)
                 frame = frame.with_columns(entry)
