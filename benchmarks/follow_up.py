@@ -1,9 +1,10 @@
-"""Risks by a horizon, where some patients are lost to follow-up.
+"""Risks by a horizon, where some patients are censored.
 
-follow_up.py [truth] [entry] [stroke] [pbcseq] [speed]
+follow_up.py [truth] [entry] [coarse] [stroke] [pbcseq] [speed]
 
 `truth` gives each learner's observed/expected on simulated patients, with and without follow-up.
 `entry` does so with delayed entry, and gives the coverage of the measures' intervals there.
+`coarse` compares the mean risk with the observed one, where times are rounded to whole units.
 `stroke` runs `crossvalidate regression` over the International Stroke Trial's countries.
 `pbcseq` compares the learners with a landmark Cox model, for death within two years of each visit.
 `speed` times `validate` on a million patients, beside a loop over scikit-survival.
@@ -28,7 +29,7 @@ from stroke import BASELINE
 from visit_sites import folds
 
 import secondsite
-from secondsite.metrics.censoring import labels_by
+from secondsite.metrics.censoring import FollowUp, labels_by
 from secondsite.metrics.sample import Outcome, Sample
 from secondsite.metrics.site import estimates, measure
 from secondsite.progress import hide_progress
@@ -87,6 +88,42 @@ def entry():
     for key in ("observed_risk", "observed_expected", "intercept", "slope", "auroc", "uno_c"):
         covered = np.mean([one[key].lower <= right[key] <= one[key].upper for one in trials])
         print(f"{key}: {right[key]:.3f}, covered in {covered:.0%}")
+
+
+def coarse():
+    def risks(learner, rows, unit, horizon, times):
+        """Return the mean risk in the training rows, and the observed one, by each time."""
+        site = simulated_site(rows, time_unit=unit, horizon=horizon)
+        model, pairs = learner().fit(site), rows["follow_up", "label"].to_numpy().astype(float)
+        each = (secondsite.predict(model, site, horizon=time).predictions for time in times)
+        observed = FollowUp.of(pairs, max(times)).observed_by(np.array(times))
+        return np.array([[found["risk"].mean() for found in each], observed])
+
+    days = pl.col("follow_up")
+    cases = {
+        "exact": (days, "days", [7, 30, 365]),
+        "days": (days.ceil(), "days", [1, 7, 30, 365]),
+        "weeks": ((days / 7).ceil(), "weeks", [1, 2, 4, 52]),
+        "months": ((days / 30.4375).ceil(), "months", [1, 2, 3, 12]),
+        "years": ((days / 365.25).ceil(), "years", [3, 2, 1]),
+        "years, rounded down": ((days / 365.25).floor(), "years", [3, 2, 1]),
+    }
+    for name, (time, unit, times) in cases.items():
+        for learner in (secondsite.Regression, secondsite.Trees):
+            asked, each = times if learner is secondsite.Regression else times[-1:], []
+            for seed in range(SEEDS if len(asked) > 1 else 2):
+                rows = patients(6000, seed, competing=True)[0].drop("site").with_columns(time)
+                each.append(np.divide(*risks(learner, rows, unit, times[-1], asked)))
+            print(name, learner.__name__, asked, np.mean(each, 0).round(2), flush=True)
+    path = real_data("cohorts") / "ist.csv.gz"
+    rows = pl.read_csv(path, encoding="utf8-lossy", infer_schema_length=None)
+    rows = rows.select(*BASELINE, follow_up="TD", label="DIED").drop_nulls(["follow_up", "label"])
+    for time, unit, times in (
+        cases["days"][:2] + ([1, 7, 30, 180],),
+        cases["months"][:2] + ([1, 2, 3, 6],),
+    ):
+        found = risks(secondsite.Regression, rows.with_columns(time), unit, times[-1], times)
+        print("stroke", unit, times, (100 * found).round(1).tolist())
 
 
 def stroke():
@@ -194,5 +231,5 @@ if __name__ == "__main__":
     no_figures()
     with tempfile.TemporaryDirectory() as folder, hide_progress():
         FOLDER = Path(folder)
-        for part in sys.argv[1:] or ("truth", "entry", "stroke", "pbcseq", "speed"):
+        for part in sys.argv[1:] or ("truth", "entry", "coarse", "stroke", "pbcseq", "speed"):
             globals()[part]()

@@ -175,13 +175,13 @@ def test_the_command_compares_models_in_subgroups_and_across_sites(cli, tmp_path
     assert list((tmp_path / "report" / "figures").glob("risk_over_time_*"))
 
 
-def test_a_site_whose_follow_up_is_too_short_stays_out_of_the_meta_analysis():
+def test_a_site_whose_follow_up_is_too_short_counts_only_in_observed_expected():
     rows = EXPORT.with_columns(risk=TRUE_RISK())
     early = rows.filter(pl.col("follow_up") < 120).with_columns(site=pl.lit("new"))
     options = {"follow_up": "follow_up", "horizon": 365, "competing": 2, "resamples": 50}
     found = secondsite.validate(pl.concat([rows, early]), **options).metrics
     assert found["sites"]["new"]["observed_expected"]["value"] is None
-    assert found["across_sites"]["observed_expected"]["sites"] == 3
+    assert [found["across_sites"][key]["sites"] for key in ("observed_expected", "auroc")] == [4, 3]
 
 
 def test_crossvalidate_judges_each_site_at_the_horizon():

@@ -1,8 +1,8 @@
-"""Weigh a site's labels so that those who were lost to follow-up bias no learner.
+"""Weigh a site's labels so that censoring biases no learner.
 
 A row whose outcome is known weighs the inverse of its probability of being followed for so long,
-and a lost row weighs nothing. Who is lost often depends on how the patient is, so that probability
-comes from a Cox model of the losses on the site's own variables. With delayed entry, a second one
+and a censored row nothing. Who is censored often depends on how the patient is, so that probability
+comes from a Cox model of censoring on the site's own variables. With delayed entry, a second one
 runs backwards in time, and gives the probability of having entered by then.
 """
 

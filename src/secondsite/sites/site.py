@@ -118,7 +118,7 @@ class Data(ABC):
         """Return (units, K) labels: 1 if any row of the unit has the outcome, or NaN if unknown."""
 
     def lost_units(self) -> np.ndarray:
-        """Return the mask of the units that were lost to follow-up before any outcome was known."""
+        """Return the mask of the units that were censored before any outcome was known."""
         return np.zeros(len(self), bool)
 
     @classmethod

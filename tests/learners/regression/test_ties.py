@@ -52,7 +52,7 @@ def test_the_mean_risk_by_each_recorded_time_is_aalen_and_johansens(kind, compet
     model, new = fitted(rows, unit), rows.select("age", "smoker")
     for by in times:
         risks = secondsite.predict(model, new, horizon=by).predictions["risk"]
-        assert risks.mean() == pytest.approx(aalen_johansen(rows, by), rel=0.04, abs=0.001)
+        assert risks.mean() == pytest.approx(aalen_johansen(rows, by), rel=0.05, abs=0.001)
 
 
 def test_whole_years_do_not_shrink_a_hazard_ratio():

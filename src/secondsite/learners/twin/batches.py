@@ -28,7 +28,7 @@ class Batch:
     real: Tensor  # (T, B) false on padding
     rows: np.ndarray  # the rows of the stays that the real steps came from
     hours: Tensor | None = None  # (T, B) until the next visit, NaN if there is none; None on a grid
-    weights: Tensor | None = None  # (T, B) of the labels, where some patients are lost
+    weights: Tensor | None = None  # (T, B) of the labels, where some patients are censored
 
 
 @dataclass(frozen=True)

@@ -166,7 +166,7 @@ def _usable(stays: Stays) -> np.ndarray:
 
 
 def _known_labels(stays: Stays) -> np.ndarray:
-    """Return the (R,) labels, with NaN also where a patient is lost before the horizon."""
+    """Return the (R,) labels, with NaN also where a patient is censored before the horizon."""
     followed = stays.followed()
     return np.where(known_by(*followed) == 1, stays.labels, np.nan) if followed else stays.labels
 

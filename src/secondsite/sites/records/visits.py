@@ -51,7 +51,7 @@ class Visits(Stays):
 
     def photographs(self) -> Photos:
         """Return the photographs in the order of their visits, each with the label that a twin
-        learns there. That of a patient who was lost is unknown."""
+        learns there. That of a patient who was censored is unknown."""
         assert self.photos is not None
         rows, stay = self.photographed, self.stay_of_row
         labels, lost = self.label_matrix, np.zeros(len(stay), bool)
