@@ -81,7 +81,7 @@ def sites(count, rows, shift=0.0, spread=0.0, **faults):
         (sites(2, 2000, shift=1), "at s0 and at s1, but its risks need recalibrating"),
         (sites(1, 2000, stretch=0.5), "need recalibrating"),
         (sites(1, 2000, stretch=0, noise=1), "Do not use the model"),
-        (sites(1, 20), "too few events to say"),
+        (sites(1, 20), "too few patients with the event"),
         (sites(10, 2000), "a new site's patients better than chance, and its risks need no"),
         (sites(10, 1000, spread=0.8), "need checking there"),
         (sites(10, 1000, shift=-1), "need recalibrating"),

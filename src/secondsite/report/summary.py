@@ -8,17 +8,19 @@ from dataclasses import dataclass
 import numpy as np
 
 from secondsite.errors import listed
-from secondsite.metrics.bootstrap import Draws
+from secondsite.metrics.bootstrap import FEWEST_RESAMPLES, Draws
 from secondsite.metrics.decisions import DecisionCurve
 from secondsite.metrics.estimate import Estimate
 from secondsite.metrics.measures import mean_where_defined
-from secondsite.metrics.meta_analysis import FEWEST_SITES
+from secondsite.metrics.meta_analysis import FEWEST_SITES, Pooled
 from secondsite.metrics.publishing import HIDDEN
 from secondsite.metrics.small_samples import FEWEST_EVENTS
 from secondsite.metrics.validation import EvaluatedSite, Validation
 from secondsite.report.across import (
     FAULTS,
+    MOST_NAMED,
     NEAR_ENOUGH,
+    across_limitations,
     answer,
     fault,
     general_faults,
@@ -32,10 +34,11 @@ from secondsite.report.follow_up import follow_up_sentence
 from secondsite.report.page import Section, Supplement
 from secondsite.report.sample_size import NEEDED_FOR, Needed, needed_at
 from secondsite.report.subgroups import subgroup_cautions
-from secondsite.report.words import MOST_DESCRIBED, at_site, chance_note, inline, percent
+from secondsite.report.words import MOST_DESCRIBED, at_site, chance_note, inline, joined, percent
 
 # By the side of 1 on which the interval of observed/expected lies.
 _VERDICTS = {-1: "too high", 1: "too low", 0: "not clearly too high or too low"}
+_DO_NOT_USE = "Do not use the model on this evidence"
 _NO_CALIBRATION = (
     "A score orders patients but gives no risks, so its calibration and its net benefit cannot be "
     "judged. That needs a formula that turns its points into risks."
@@ -56,6 +59,7 @@ class _Case:
     enough: bool  # whether there are enough events for a verdict
     shortfall: int  # with too few, −1 or 1 if that is because the risks are far too high or low
     needed: Needed | None
+    ends_early: bool  # whether it lacks patients at the horizon, rather than events
 
 
 def summary_section(validation: Validation, added: Supplement) -> Section:
@@ -93,6 +97,7 @@ def summary_section(validation: Validation, added: Supplement) -> Section:
         [" ".join(sentences) for sentences in paragraphs if sentences],
         verdict=" ".join(verdict),
         limitations=[
+            *across_limitations(validation),
             *subgroup_cautions(validation),
             *_too_small(cases, validation.limit),
             *limitations,
@@ -113,44 +118,59 @@ def _verdict(validation: Validation) -> list[str]:
         return sentences
     if adapted := _recalibrated(validation):
         return adapted
-    if not validation.resamples:
+    if validation.resamples < FEWEST_RESAMPLES:
         return ["Without confidence intervals, there is no verdict on using the model."]
     outcomes = range(0 if validation.is_score else len(validation.outcome.names))
     keys = [validation.key(measure, k) for k in outcomes for measure in FAULTS]
     judged = [site for site in assessed if site.evidence.counts.has_enough()]
     if found := predicted(validation):
-        where, ranking = "at a new site like these", [found["auroc"].prediction]
-        means = [validation.across[key].mean for key in keys]
-        ranges = [validation.across[key].prediction for key in keys]
-    elif judged:
-        where = " and ".join(at_site(validation, site) for site in judged[:MOST_DESCRIBED])
-        where = where if len(judged) <= MOST_DESCRIBED else "at the sites with enough events"
-        ranking = [site.evidence.measures["auroc"] for site in judged]
-        means = ranges = [site.evidence.measures[key] for site in judged for key in keys]
-    else:
-        return ["There are too few events to say whether the model can be used."]
-    if any(auroc.lower is None for auroc in ranking):
-        return ["The AUROC has no interval, so there is no verdict on using the model."]
-    if not all(_within(auroc, 0.5, 1) for auroc in ranking):
-        if not found:
-            failed = zip(judged, ranking, strict=True)
-            where = listed(at_site(validation, s) for s, e in failed if not _within(e, 0.5, 1))
-        return [
-            f"Do not use the model on this evidence: {where} it may rank patients no better than "
-            "chance."
-        ]
-    ranks = f"The model ranks patients better than chance {where}"
-    if found:
-        ranks = "The model can be expected to rank a new site's patients better than chance"
-    if not keys:
-        return [f"{ranks}."]
+        return [_at_a_new_site(validation, found["auroc"], judged, keys)]
+    together = validation.assessed_together
+    if len(assessed) >= FEWEST_SITES and together and together.evidence.counts.has_enough():
+        judged = [together]
+    if not (judged := [s for s in judged if s.evidence.measures["auroc"].lower is not None]):
+        early = validation.ending_early
+        lack = "followed until the horizon" if early else "with the event, or without it,"
+        return [f"There are too few patients {lack} to say whether the model can be used."]
+    if failed := [site for site in judged if not _ranks(site.evidence.measures["auroc"])]:
+        where = listed(at_site(validation, site) for site in failed)
+        return [f"{_DO_NOT_USE}: {where} it may rank patients no better than chance."]
+    where = joined([at_site(validation, site) for site in judged[:MOST_NAMED]])
+    each = [site.evidence.measures[key] for site in judged for key in keys]
+    risks = _on_the_risks(each, each, "on more patients")
+    return [f"The model ranks patients better than chance {where}{risks}."]
+
+
+def _at_a_new_site(
+    validation: Validation, auroc: Pooled, sites: list[EvaluatedSite], keys: list[str]
+) -> str:
+    """Give the verdict from the meta-analyses of the AUROC and of the measures in `keys`."""
+    if _ranks(auroc.prediction):
+        each = [validation.across[key] for key in keys]
+        risks = _on_the_risks([p.mean for p in each], [p.prediction for p in each], "there")
+        return f"The model can be expected to rank a new site's patients better than chance{risks}."
+    doubt = "at a new site it may rank patients no better than chance"
+    clear = sum(_ranks(site.evidence.measures["auroc"]) for site in sites)
+    if _ranks(auroc.mean) or 2 * clear > len(sites):
+        return f"Validate the model at each site before it is used there: {doubt}."
+    return f"{_DO_NOT_USE}: {doubt}."
+
+
+def _on_the_risks(means: list[Estimate], ranges: list[Estimate], where: str) -> str:
+    """End a verdict with what the measures of calibration say, if there are any."""
     low, high = NEAR_ENOUGH
-    if any(e.excludes(1) and not low <= (e.value or 0) <= high for e in means):
-        return [f"{ranks}, but its risks need recalibrating before use."]
+    if not means:
+        return ""
+    if any(mean.excludes(1) and not low <= (mean.value or 0) <= high for mean in means):
+        return ", but its risks need recalibrating before use"
     if all(_within(estimate, low, high) for estimate in ranges):
-        return [f"{ranks}, and its risks need no recalibrating."]
-    more = "there" if found else "on more patients"
-    return [f"{ranks}, but its risks need checking {more} before use."]
+        return ", and its risks need no recalibrating"
+    return f", but its risks need checking {where} before use"
+
+
+def _ranks(auroc: Estimate) -> bool:
+    """Tell whether an AUROC is clearly better than chance."""
+    return _within(auroc, 0.5, 1)
 
 
 def _within(estimate: Estimate, low: float, high: float) -> bool:
@@ -191,7 +211,9 @@ def _cases(validation: Validation, sites: list[EvaluatedSite]) -> list[_Case]:
             cases.append(
                 _Case(
                     at if validation.outcome.task == "binary" else f"for {name} {at}",
-                    evidence.measures[validation.key("observed_expected", k)],
+                    validation.ratio_at(site, k)
+                    if site in validation.sites
+                    else evidence.measures[validation.key("observed_expected", k)],
                     evidence.measures[validation.key("slope", k)],
                     curves.decision if curves and enough else None,
                     evidence.counts.patients_with_event[k],
@@ -200,6 +222,7 @@ def _cases(validation: Validation, sites: list[EvaluatedSite]) -> list[_Case]:
                     enough,
                     evidence.counts.shortfall(k),
                     needed_at(validation, site, k),
+                    site in validation.ending_early,
                 )
             )
     return cases
@@ -282,7 +305,9 @@ def _calibration(cases: list[_Case]) -> list[str]:
     """Say whether the risks are too high or too low, and too extreme or too moderate."""
     cases = [case for case in cases if case.ratio.value is not None]
     judged = [
-        case for case in cases if (case.enough or case.shortfall) and case.ratio.lower is not None
+        case
+        for case in cases
+        if (case.enough or case.shortfall or case.ends_early) and case.ratio.lower is not None
     ]
     if len(cases) > MOST_DESCRIBED and judged:
         places = {w: [c for c in judged if _direction(c.ratio) == s] for s, w in _VERDICTS.items()}
@@ -299,7 +324,7 @@ def _calibration(cases: list[_Case]) -> list[str]:
         ratio, slope = inline(case.ratio, "observed_expected"), inline(case.slope, "slope")
         if case not in judged:
             sentences.append(f"The ratio of observed to expected events {case.place} is {ratio}.")
-            if not case.enough:
+            if not (case.enough or case.ends_early):
                 sentences.append("There are too few events for a verdict on calibration.")
             elif case.slope.value is not None:
                 sentences.append(f"The calibration slope is {slope}.")
@@ -354,12 +379,15 @@ def _span(thresholds: tuple[float, float]) -> str:
 def _too_small(cases: list[_Case], limit: int) -> list[str]:
     """Say where there are too few patients for the precision wanted, by Riley's formulas."""
     cases = [case for case in cases if not (case.hidden and case.enough)]
-    small = [case for case in cases if not case.needed or case.needed.lacking]
+    small = [case for case in cases if case.ends_early or not case.needed or case.needed.lacking]
     if len(small) > MOST_DESCRIBED:
         return [f"The sample is too small for firm conclusions {listed(c.place for c in small)}."]
     sentences = []
     for case in small:
         start = f"The sample {case.place} is too small for firm conclusions"
+        if case.ends_early:
+            sentences.append(f"{start}: few patients were followed until the horizon.")
+            continue
         if case.needed:
             measures = " or ".join(NEEDED_FOR[key] for key in case.needed.lacking)
             most = f"{float(f'{case.needed.most:.2g}'):,.0f}"
