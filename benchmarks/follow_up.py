@@ -30,8 +30,9 @@ from visit_sites import folds
 
 import secondsite
 from secondsite.metrics.censoring import FollowUp, labels_by
+from secondsite.metrics.measures import measure
 from secondsite.metrics.sample import Outcome, Sample
-from secondsite.metrics.site import estimates, measure
+from secondsite.metrics.site import estimates
 from secondsite.progress import hide_progress
 from secondsite.sites.records.reader import StayReader
 
@@ -119,8 +120,8 @@ def coarse():
     rows = pl.read_csv(path, encoding="utf8-lossy", infer_schema_length=None)
     rows = rows.select(*BASELINE, follow_up="TD", label="DIED").drop_nulls(["follow_up", "label"])
     for time, unit, times in (
-        cases["days"][:2] + ([1, 7, 30, 180],),
-        cases["months"][:2] + ([1, 2, 3, 6],),
+        (*cases["days"][:2], [1, 7, 30, 180]),
+        (*cases["months"][:2], [1, 2, 3, 6]),
     ):
         found = risks(secondsite.Regression, rows.with_columns(time), unit, times[-1], times)
         print("stroke", unit, times, (100 * found).round(1).tolist())

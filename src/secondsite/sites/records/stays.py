@@ -111,9 +111,9 @@ class Stays(Data):
     cutoffs: np.ndarray | None = None  # (S,) the steps up to the prediction time or the event
     long: bool = False  # the variables' names come from a table's cells, and not from its header
     too_short: np.ndarray | None = None  # (S,) it ends, or has its event, before it can be judged
-    # (R, 2) the hours of follow-up after each step, and how that ends. A step that is censored before
-    # the horizon has the label 0, so a learner must weigh the labels. A third column has the
-    # hours until any delayed entry.
+    # (R, 2) the hours of follow-up after each step, and how that ends. A step that is censored
+    # before the horizon has the label 0, so a learner must weigh the labels. A third column has
+    # the hours until any delayed entry.
     follow_up: np.ndarray | None = None
     limits: Limits = field(default=Limits(), kw_only=True)
 
