@@ -19,7 +19,7 @@ from secondsite.sites.photos.files import UnusableImages
 from secondsite.sites.predictions.table import require_few_groups
 from secondsite.sites.records.leaks import check_leaks
 from secondsite.sites.selection import PART_MARK
-from secondsite.sites.site import D, Reader, Site, TrainingReader, with_distinct_names
+from secondsite.sites.site import D, Reader, Site, SiteFragment, TrainingReader, with_distinct_names
 from secondsite.sites.sources import read_each
 from secondsite.sites.splits import TUNE
 from secondsite.tables.labels import require_early_entry, require_followed
@@ -69,6 +69,11 @@ class Split(Generic[D]):
         train, tune = (data.select(~in_tune), data.select(in_tune)) if tuned else (data, data)
         test = data.select(np.zeros(len(data), bool))
         return cls(site, train, tune, replace(site, data=test, given_split=None))
+
+    def whole(self) -> SiteFragment[D]:
+        """Return the train and tune parts as one fragment, with the rows that can be trained on."""
+        site = self.site
+        return SiteFragment(site.name, site.digest, self.train.trainable(), self.tune.trainable())
 
 
 def read_run_sites(

@@ -47,10 +47,7 @@ class Schedule(Generic[D]):
     @classmethod
     def of(cls, options: TrainOptions, parts: Sequence[Split[D]], seed: int) -> Self:
         """Cut each site's training part into fragments with `seed`, or pool them all."""
-        wholes = [
-            SiteFragment(p.site.name, p.site.digest, p.train.trainable(), p.tune.trainable())
-            for p in parts
-        ]
+        wholes = [part.whole() for part in parts]
         fragments: list[SiteFragment[D]] = []
         tests: list[list[Site[D]]] = []
         count = 1 if options.pooled else options.fragments

@@ -3,6 +3,7 @@
 from collections.abc import Sequence
 from contextlib import suppress
 from dataclasses import dataclass, replace
+from functools import partial
 
 import numpy as np
 import polars as pl
@@ -21,6 +22,7 @@ from secondsite.errors import InputError, listed
 from secondsite.learners.abilities import Forecaster
 from secondsite.learners.base import Fittable, Model
 from secondsite.learners.calibration import (
+    CrossFit,
     SummedTune,
     Tune,
     TuneRows,
@@ -76,7 +78,8 @@ def update_model(model: Model, splits: Sequence[Split], *, slope: bool, shrink: 
     shrink = shrink and not from_totals
     tune: Tune
     if from_totals:
-        tune = SummedTune.of(list(map(TuneRows.of, parts, logits)), card)
+        rows_at = list(map(TuneRows.of, parts, logits))
+        tune = SummedTune.of(rows_at, card, _cross_fits(model, splits)).cross_fitted_if_few()
     else:
         pooled = parts[0].pool(parts) if len(parts) > 1 else parts[0]
         only_tune = all(part is tuned for part, tuned in zip(parts, tunes, strict=True))
@@ -103,6 +106,14 @@ def update_model(model: Model, splits: Sequence[Split], *, slope: bool, shrink: 
     names = listed(site.name for site in sites)
     card.add_change(f"recalibrated at {names}", sites)
     return Update({names: fitted}, card.spreads if shrink else (), slope)
+
+
+def _cross_fits(model: Model, splits: Sequence[Split]) -> list[CrossFit]:
+    """Return what cross-fits the model at each of its own sites, as the end of training does."""
+    if not isinstance(model, Fittable):
+        return []
+    wholes = (split.whole() for split in splits)
+    return [partial(model.cross_fitted_rows, whole, [whole]) for whole in wholes]
 
 
 def update_intervals(model: Forecaster, split: Split, *, seen: bool) -> None:

@@ -6,7 +6,7 @@ from secondsite.metrics.small_samples import FEWEST_EVENTS
 from secondsite.metrics.validation import EvaluatedSite, Validation
 from secondsite.report.across import across_methods
 from secondsite.report.calibration import calibration_methods
-from secondsite.report.follow_up import METHODS
+from secondsite.report.follow_up import follow_up_methods
 from secondsite.report.page import Section
 from secondsite.report.subgroups import subgroup_methods
 from secondsite.report.words import joined
@@ -14,7 +14,6 @@ from secondsite.report.words import joined
 
 def methods_section(validation: Validation, development: Sequence[str]) -> Section:
     """`development` has the paragraphs on how the model was developed, if it is one of ours."""
-    development = [development] if isinstance(development, str) else development
     text = [*development, _measures(validation), _intervals(validation), _skipped(validation)]
     if validation.overall and validation.resamples:
         text.append(
@@ -43,7 +42,7 @@ def _measures(validation: Validation) -> str:
     sites = _results(validation)
     text = ["The measures follow Van Calster et al. (arXiv 2412.10288)."]
     if validation.horizon is not None:
-        text = [METHODS]
+        text = [follow_up_methods(validation)]
     if _given(sites, validation, "auroc"):
         both = " and in C" * _given(sites, validation, "harrell_c")
         text.append(

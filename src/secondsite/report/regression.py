@@ -393,7 +393,8 @@ def hazard_tables(model: RegressionModel, hazards: Hazards) -> list[ReportTable]
         for name, hazard in zip(names, each, strict=True)
         for start, baseline in zip(hazard["period_starts"], hazard["baseline"], strict=True)
     ]
-    header = ["Hazard", "The period starts at", "Baseline"]
+    unit = model.card.target.time_unit if model.card.target else ""
+    header = ["Hazard", "The period starts at" + (f" ({unit})" if unit else ""), "Baseline"]
     tables = [ReportTable("risk_equation_periods", "The periods", header, periods)]
     terms: list[Row] = [
         [term, *(f"{hazard['coefficients'][at]:z.12g}" for hazard in each[1:])]
