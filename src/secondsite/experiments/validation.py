@@ -115,15 +115,17 @@ def validate_predictions(
         for name, other in zip(compared[1:], against, strict=True)
     }
     models = ComparedModels(samples, others)
-    by_kind = (
+    by_kind = [
         [name for name in samples if (roles.get(name) == "internal test") == internal]
         for internal in (True, False)
-    )
+    ]
     groups = [names for names in by_kind if len(names) > MOST_APART]
     grouped = {name for names in groups for name in names}
 
     def alone(name: str) -> EvaluatedSite:
-        evidence = evaluate_site(samples[name], resamples, curves=name not in grouped, limit=limit)
+        # The subgroups of the only site of its kind come from `with_pooled`.
+        sample = replace(samples[name], groups={}) if [name] in by_kind else samples[name]
+        evidence = evaluate_site(sample, resamples, curves=name not in grouped, limit=limit)
         useful = name not in grouped or evidence.counts.has_enough()
         made = resamples if useful else min(resamples, FEWEST_RESAMPLES)
         comparisons = models.at([name], made, evidence.draws)
