@@ -70,7 +70,7 @@ def main(seeds):
             better = (each[:, 1, 0] < each[:, 0, 0]).sum()
             shown = "; ".join("{:.3f} -> {:.3f}".format(*pair) for pair in (loss, ratio, slope))
             print(
-                f"{name}, {patients} patients at {count}: {shown}; better in {better} of {len(each)}",
+                f"{name}, {patients} at {count}: {shown}; better in {better} of {len(each)}",
                 flush=True,
             )
 

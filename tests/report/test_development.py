@@ -112,7 +112,7 @@ def test_undersampling_is_reported_only_where_it_took_place(methods, monkeypatch
 
 
 def test_folds_that_are_not_calibrated_are_told_of_first(rough_fisher):
-    run = secondsite.crossvalidate("twin", cohort(900, 3), epochs=1, resamples=0, cores=1)
+    run = secondsite.crossvalidate("twin", cohort(1000, 3), epochs=1, resamples=0, cores=1)
     assert steps(run, "calibration") == [("fitted", "tune")]
     hows = [fold["calibration"][0]["how"] for fold in run.metrics["record"]["folds"]]
     assert 0 < (count := hows.count("few events")) < 3
