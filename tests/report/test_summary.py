@@ -50,7 +50,7 @@ def test_the_summary_follows_the_results(away, said, unsaid):
 def test_many_sites_are_summed_up():
     table = pl.concat([site(f"s{n}", 2000 + n, shift=n == 3, noise=3 * (n == 5)) for n in range(6)])
     text = " ".join(validate(table, resamples=200).summary)
-    assert "meta-analysis of all 6 sites" in text
+    assert "from all 6 sites" in text
     assert re.search(r"clearly too high at s3 \(\S+\), s5 \(\S+\)[.;]", text)
     assert re.search(r"clearly too extreme at s5 \(\S+\)\.", text)
 

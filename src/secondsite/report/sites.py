@@ -159,7 +159,7 @@ def _outcome_sentence(stays: Stays) -> str:
         events = (stays.labels == 1).sum()
         return (
             f"Outcome: {stays.target.words}. Of {known.sum():,} rows, {events:,} have it, "
-            f"{competing:,} have a competing event, and {lost:,} are lost before the "
+            f"{competing:,} have a competing event, and {lost:,} are censored before the "
             f"horizon. The observed risk is {percent(follow_up.observed_in(known[known]))}."
         )
     if not stays.target.timed:

@@ -149,10 +149,10 @@ def _at_a_new_site(
         each = [validation.across[key] for key in keys]
         risks = _on_the_risks([p.mean for p in each], [p.prediction for p in each], "there")
         return f"The model can be expected to rank a new site's patients better than chance{risks}."
-    doubt = "at a new site it may rank patients no better than chance"
+    doubt = "it may rank a new site's patients no better than chance"
     clear = sum(_ranks(site.evidence.measures["auroc"]) for site in sites)
     if _ranks(auroc.mean) or 2 * clear > len(sites):
-        return f"Validate the model at each site before it is used there: {doubt}."
+        return f"Validate the model locally before any use, since {doubt}."
     return f"{_DO_NOT_USE}: {doubt}."
 
 
