@@ -259,3 +259,68 @@ def test_few_early_events_are_counted_in_no_notice_and_no_step():
     flow = {step["what"]: step["count"] for step in run.metrics["flow"]}
     assert flow["Left out: the event comes by the first step"] == "<11"
     assert flow["Found"] == flow["Read"] == "withheld"
+
+
+def by_ward(events):
+    """Rows with these numbers of events, by site and ward, and with 40 others in each."""
+    cells = [
+        site(f"h{at}", count + 40, count).with_columns(ward=pl.lit(f"w{ward}"))
+        for (at, ward), count in np.ndenumerate(events)
+        if count >= 0
+    ]
+    found = validated(None, *cells, by="ward", resamples=0).metrics
+    return found, found["pooled_subgroups"]["sites"]["by"]["ward"]
+
+
+def test_pooled_subgroups_come_before_those_of_one_site():
+    # The ward w1 is at one site only, where it is the next smallest beside a small count.
+    found, pooled = by_ward([[3, 20, 50], [30, -1, 40], [25, -1, 35]])
+    assert [group["with_event"] for group in pooled] == [58, 20, 125]
+    for groups in found["subgroups"].values():
+        assert [(g["patients"], g["with_event"]) for g in groups["ward"]] == [("withheld",) * 2] * 3
+
+
+def test_a_withheld_count_at_one_site_does_not_follow_from_observed_expected():
+    found, pooled = by_ward([[3, 30], [25, 45]])
+    assert [group["with_event"] for group in pooled] == [28, 75]
+    for group in found["subgroups"]["h1"]["ward"]:
+        assert set(group["measures"]) == {"auroc", "slope"}
+
+
+def test_a_small_pooled_subgroup_has_no_difference_and_the_next_no_fraction():
+    _, (few, next_, large) = by_ward([[2, 12, 50], [3, 13, 60]])
+    assert (few["with_event"], next_["with_event"], large["with_event"]) == ("<11", "withheld", 110)
+    assert few["measures"] == few["difference"] == few["within_sites"] == {}
+    assert set(next_["difference"]) == {"auroc", "observed_expected", "slope"}
+    assert not denominators(next_["difference"])
+
+
+def test_no_hidden_count_follows_from_all_the_sums_of_sites_and_groups_together():
+    # Each sum has two hidden terms or more, but the 4 links two blocks, and so would follow.
+    linked = [[5, 6, 4, 50], [7, 8, 50, 50], [50, 50, 5, 7], [50, 50, 6, 8]]
+    rng = np.random.default_rng(0)
+    for events in (np.array(linked), *rng.choice([3, 7, 15, 30, 45], (8, 4, 3))):
+        found, pooled = by_ward(events)
+        sites = [f"h{at}" for at in range(len(events))]
+        lines = [
+            [
+                *(g["with_event"] for g in found["subgroups"][name]["ward"]),
+                *found["counts"][name]["patients_with_event"],
+            ]
+            for name in sites
+        ]
+        lines.append([*(group["with_event"] for group in pooled), 0])
+        hidden = [
+            at for at, count in np.ndenumerate(np.array(lines, object)) if isinstance(count, str)
+        ]
+        sums = np.array(
+            [[at[axis] == k for at in hidden] for axis in (0, 1) for k in range(5)], float
+        )
+        assert (np.diag(np.linalg.pinv(sums) @ sums) < 0.999).all()  # 1 where a count is determined
+
+
+def test_a_site_with_a_hidden_count_has_no_small_plot(tmp_path):
+    sizes = {"few": (200, 7), "next": (210, 40), "a": (300, 90), "b": (310, 95), "c": (320, 99)}
+    run = validated(tmp_path, *(site(name, *size) for name, size in sizes.items()), resamples=0)
+    figure = (run.folder / "figures" / "site_calibration_1.svg").read_text()
+    assert [name for name in sizes if f">{name}<" in figure] == ["a", "b", "c"]

@@ -42,12 +42,20 @@ def calibration_section(validation: Validation) -> Section:
                 "The outcomes are those at the horizon, allowing for any censoring before it."
             )
     else:
-        text.append("There is no plot: all rows have the same outcome, or a count is hidden.")
+        text.append(
+            "There is no plot, since a count is hidden or the data do not show both outcomes."
+        )
     if single:
         text.append(
             "A histogram under a plot shows the predicted risks of rows with and without the "
             "event, on a square-root scale. With enough events, that plot has a smooth curve, "
             "whose shaded band is a pointwise 95% confidence interval."
+        )
+    names = validation.outcome.names
+    if figures and any(name not in s.evidence.curves for s in validation.shown for name in names):
+        text.append(
+            "A site has no plot of its own if a count is hidden there, or if it does not show both "
+            "outcomes."
         )
     return Section("Calibration", [" ".join(text)], figures=figures)
 
@@ -122,8 +130,8 @@ def _small_plots(validation: Validation) -> dict[str, dict[str, SmallPlot]]:
 
 def _small_figures(validation: Validation) -> list[Figure]:
     figures, sites = list[Figure](), {site.name: site for site in validation.sites}
-    mixed = len({site.role for site in validation.sites}) > 1
     for name, plots in list(_small_plots(validation).items())[:MOST_FIGURES]:
+        mixed = len({sites[site].role for site in plots}) > 1
         where = f"each of the {len(plots)} sites"
         if len(plots) < len(sites):
             where = f"{len(plots)} of the {len(sites):,} sites"
@@ -138,7 +146,8 @@ def _small_figures(validation: Validation) -> list[Figure]:
         if any(plot.quartiles is not None for plot in plots.values()):
             caption += " The bar at its foot marks the quartiles of the predicted risks."
         if len(plots) < len(sites):
-            smaller = "are smaller, " * (len(plots) == MOST_PLOTS)
+            internal = any(site.internal for site in sites.values() if site.name not in plots)
+            smaller = f"are smaller{' or internal tests' * internal}, " * (len(plots) == MOST_PLOTS)
             caption += f" The other sites {smaller}have a hidden count, or allow no curve."
         titles = [f"{site} ({sites[site].role})" if mixed else site for site in plots]
         across = len(plots) if len(plots) <= 4 else 6 if len(plots) > 12 else 4
