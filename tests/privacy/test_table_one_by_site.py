@@ -134,3 +134,11 @@ def test_linear_programming_finds_no_hidden_count(seed):
         assert number(cells.flat[at]) is None
         least, most = (sign * linprog(sign * np.eye(20)[at], **known).fun for sign in (1, -1))
         assert most - least > 0.99
+
+
+def test_several_rows_of_a_patient_are_not_called_patients(tmp_path):
+    rows = cohort(600, 2).with_columns(patient=pl.int_range(pl.len()).over("site") // 2)
+    run = secondsite.train_regression(rows.with_row_index("id"), tmp_path, resamples=0)
+    assert table(run, "table_1")["Rows"]["All"] == "600"
+    units = {step["what"]: step["unit"] for step in run.metrics["flow"]}
+    assert (units["Read"], units["Scored"]) == ("row", "patient")

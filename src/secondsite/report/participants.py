@@ -124,6 +124,9 @@ def participants_at(
     reading = _reading_flow(sites)
     if any(step.what == "Read" and isinstance(step.count, str) for step in flow):
         reading = [replace(s, count=WITHHELD) if s.what == "Found" else s for s in reading]
+    flow = [*reading, *flow]
+    if unit == "patient" and any(site.data.patients.is_duplicated().any() for site in sites):
+        unit, flow = "row", [replace(s, unit="row") if s.unit == unit else s for s in flow]
     values = sites[0].data.characteristics([site.data for site in sites])
     values = values.filter(labelled) if values.width else values
     roles: dict[Role | None, str] = {role: heading} if inside else {}
@@ -133,7 +136,7 @@ def participants_at(
     known, names = np.concatenate(labels)[labelled], [site.name for site in sites]
     site = np.repeat(np.arange(len(sites)), [len(one.data) for one in sites])[labelled]
     return Participants(
-        [*reading, *flow],
+        flow,
         Characteristics(
             unit, values, known, place, roles, site, names, censored, split=seed is not None
         ),
