@@ -144,10 +144,10 @@ def test_table_one_sets_those_who_were_lost_apart(run, tmp_path):
 
     east = lost.patients(1500, 1, competing=True)[0]
     first = table(run.folder, "table_1")[0]
-    assert first["Lost to follow-up"] == lost_in(pl.concat([EXPORT, east]))
+    assert first["Censored"] == lost_in(pl.concat([EXPORT, east]))
     secondsite.validate(run.folder / "predictions.csv", out=tmp_path, **QUICK)
     scored = pl.read_csv(run.folder / "predictions.csv")
-    assert table(tmp_path, "table_1")[0]["Lost to follow-up"] == lost_in(scored)
+    assert table(tmp_path, "table_1")[0]["Censored"] == lost_in(scored)
 
 
 def test_the_command_compares_models_in_subgroups_and_across_sites(cli, tmp_path):

@@ -101,3 +101,27 @@ def test_a_report_describes_only_the_follow_up_that_it_had(tmp_path):
         "again in each resample": [],
     }.items():
         assert [name for name, page in pages.items() if words in page] == where, words
+
+
+def test_validate_takes_a_horizon_in_the_unit_that_a_run_states(tmp_path):
+    rows = lost.patients(600)[0].drop("site").with_columns((pl.col("follow_up") / 30.4).ceil())
+    site = lost.site(rows, time_unit="months", horizon="1y")
+    given = secondsite.predict(secondsite.Regression().fit(site), site).predictions
+    assert given["time_unit"].unique().to_list() == ["months"]
+
+    def observed(table, **options):
+        found = secondsite.validate(table, tmp_path, resamples=0, force=True, **options)
+        return next(iter(found.metrics["sites"].values()))["observed_risk"]["value"]
+
+    plain, earlier = given.drop("time_unit", "horizon"), observed(given, horizon=11)
+    assert observed(given, horizon="365d") == pytest.approx(observed(given))
+    assert observed(plain, follow_up="follow_up", horizon="1y", time_unit="months") > earlier
+    assert "The horizon is 12 months" in (tmp_path / "report.html").read_text()
+    with pytest.raises(InputError, match="time_unit='days'"):
+        observed(plain, follow_up="follow_up", horizon="1y")
+
+
+def test_a_model_is_saved_only_under_a_name_for_its_format(tmp_path):
+    model = secondsite.Regression().fit(lost.site(lost.patients(200)[0].drop("site")))
+    with pytest.raises(InputError, match=r"a name such as m\.safetensors"):
+        model.save(tmp_path / "m.onnx")

@@ -79,7 +79,8 @@ def with_risks(site: Site, card: Card, risks: np.ndarray) -> Predictions:
         years=site.data.years,
     )
     followed = site.data.followed()
-    return found.with_follow_up(*followed) if followed else found
+    unit = card.target.time_unit if card.target else ""
+    return found.with_follow_up(*followed, unit) if followed else found
 
 
 def sample_at(site: Site, card: Card, logits: np.ndarray) -> Sample:

@@ -18,8 +18,6 @@ from secondsite.report.words import cell, count_text, percent
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
-METHODS = "The measures are those for times to an event."
-
 
 def _assessed_counts(validation: Validation) -> Counts:
     roles = {site.role for site in validation.assessed}

@@ -55,11 +55,12 @@ def _shared_times(totals: Totals, limit: int) -> tuple[np.ndarray, np.ndarray]:
 
 
 def _chosen(times: np.ndarray, heavy: np.ndarray) -> np.ndarray:
-    """Choose the ties among shared times, in horizons: each `heavy` one with the one before it, and
-    the last one by each of the usual cuts. Others lie within a period, where they change little."""
+    """Choose the ties among shared times, in horizons: the first, each `heavy` one with the one
+    before it, and the last one by each of the usual cuts. Others lie within a period, where they
+    change little."""
     for cut in CUTS[1:-1]:
         times = np.where(np.isclose(times, cut, SAME_TIME, 0), cut, times)
-    by_cut = np.searchsorted(times, CUTS, "right") - 1
+    by_cut = (np.searchsorted(times, CUTS, "right") - 1).clip(min=0)
     wanted = heavy | np.r_[heavy[1:], False][: len(heavy)] | np.isin(np.arange(len(times)), by_cut)
     ties = times[wanted]
     return ties[np.diff(ties, prepend=0) > SAME_TIME * ties]
