@@ -3,8 +3,12 @@
 import numpy as np
 import polars as pl
 import pytest
+from sklearn.metrics import roc_auc_score
 
 import secondsite
+from secondsite.experiments.validation import validate_predictions
+from secondsite.sites.predictions.reading import Columns, read_predictions
+from secondsite.tables.reading import table_of
 
 pytestmark = pytest.mark.usefixtures("undrawn")
 RANDOM = np.random.default_rng(0)
@@ -37,14 +41,29 @@ def drawn(report):
     return "There are no curves of" not in section.text[0], len(section.figures)
 
 
-def test_a_few_rows_without_a_risk_follow_from_no_measure_and_no_curve():
+def test_a_few_rows_without_a_risk_follow_from_no_measure():
     report = compared(ROWS, x=ID < 3)
     x, y = report.metrics["against"].values()
     assert not exact(x["comparisons"]["a"]) | exact(x["overall_comparison"])
     assert not exact(x["assessed_comparison"])
     assert x["comparisons"]["a"]["difference"]["auroc"]["lower"] is not None
     assert "sensitivity" in exact(x["comparisons"]["b"]) & exact(y["overall_comparison"])
-    assert drawn(report) == (False, 3)
+
+
+def test_the_curves_beside_a_few_rows_without_a_risk_tell_no_count():
+    rows = table_of(ROWS.with_columns(x=pl.when(ID >= 3).then("x")), "rows")
+    names = "risk", "x", "y"
+    first, *others = (read_predictions(rows, Columns(risk=name), None) for name in names)
+    found = validate_predictions(first, {}, (), 0, 11, others, names).side_by_side
+    curves = {name: each["event"] for name, each in found.curves.items()}
+    for name, each in curves.items():
+        false, true = each.roc
+        np.testing.assert_allclose(each.roc, np.round(each.roc, 2), atol=1e-12)
+        area = roc_auc_score(*ROWS[3:]["label", name])
+        assert np.trapezoid(true, false) == pytest.approx(area, abs=0.005)
+        assert not np.size(each.calibration.groups)
+    assert curves["x"].decision is None
+    assert curves["y"].decision.everyone[-50] == pytest.approx(0)  # half of all 600 have the event
 
 
 def test_many_rows_without_a_risk_hide_nothing():
@@ -63,6 +82,7 @@ def test_a_model_with_risks_for_few_patients_has_no_measures():
     found = report.metrics["overall_comparison"]
     assert all(m["value"] is None for part in found.values() for m in part.values())
     assert "and x on the rows that both predict is withheld" in " ".join(report.summary)
+    assert drawn(report) == (False, 3)
 
 
 def test_a_site_that_one_model_lacks_does_not_give_anothers_few_events():

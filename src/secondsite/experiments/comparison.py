@@ -23,6 +23,8 @@ from secondsite.metrics.small_samples import FEWEST_EVENTS
 from secondsite.metrics.validation import EvaluatedSite, Validation
 from secondsite.notices import notice
 
+ROC_STEPS = (100, 50, 20, 10)  # into which a rounded curve may cut the sensitivity
+
 # Numbers of patients, by which of the other models give them a risk, by outcome and by label.
 Coverage = Counter[tuple[tuple[bool, ...], int, int]]
 
@@ -103,15 +105,25 @@ class ComparedModels:
             exact = self.at(names, validation.resamples)
             comparisons = {model: each.published(beside) for model, each in exact.items()}
         complete = [model for model, each in comparisons.items() if not each.rows_left_out]
-        curves = {}
-        if len(complete) < len(comparisons) and not self._reveals(members, limit):
-            curves = self._curves(validation, list(comparisons), counts)
-        on_all_rows = not curves
-        curves = curves or self._curves(validation, complete, counts)
-        return SideBySide(self._safe(comparisons, members, validation), curves, on_all_rows)
+        safe = self._safe(comparisons, members, validation)
+        if len(complete) < len(comparisons):
+            rounded = self._reveals(members, limit)
+            if curves := self._curves(validation, list(comparisons), counts, rounded=rounded):
+                whole = self._curves(validation, complete, counts) if rounded else {}
+                for model, by_outcome in whole.items():
+                    for name in curves[model].keys() & by_outcome.keys():
+                        decision = by_outcome[name].decision
+                        curves[model][name] = replace(curves[model][name], decision=decision)
+                return SideBySide(safe, curves, on_all_rows=False, rounded=rounded)
+        return SideBySide(safe, self._curves(validation, complete, counts))
 
     def _curves(
-        self, validation: Validation, models: Sequence[str], counts: Counts
+        self,
+        validation: Validation,
+        models: Sequence[str],
+        counts: Counts,
+        *,
+        rounded: bool = False,
     ) -> dict[str, dict[str, Curves]]:
         """Return the curves of the first model and these, on the assessed rows that all predict."""
         if not models:
@@ -120,11 +132,18 @@ class ComparedModels:
         each = {validation.compared[0]: self.samples} | {m: self.others[m] for m in models}
         samples = {model: _together(by_site, sites) for model, by_site in each.items()}
         shared = np.logical_and.reduce([sample.usable for sample in samples.values()])
-        shown = {n for k, n in enumerate(outcomes) if not counts.hides("patients_with_event", k)}
-        found = {}
-        for model, sample in samples.items() if shown else ():
-            curves = evaluate_site(sample_within(sample, shared), 0, limit=validation.limit).curves
-            found[model] = {name: drawn for name, drawn in curves.items() if name in shown}
+        found = {model: dict[str, Curves]() for model in samples}
+        for model, sample in samples.items():
+            evidence = evaluate_site(sample_within(sample, shared), 0, limit=validation.limit)
+            for name, curves in evidence.curves.items():
+                k = outcomes.index(name)
+                fewest = max(validation.limit, 2 * min(ROC_STEPS)) if rounded else 0
+                if (
+                    not counts.hides("patients_with_event", k)
+                    and evidence.counts.rarer(k) >= fewest
+                ):
+                    events = evidence.counts.patients_with_event[k]
+                    found[model][name] = _rounded_curves(curves, events) if rounded else curves
         return found if any(found.values()) else {}
 
     @cached_property
@@ -197,3 +216,16 @@ def _rounded(measures: Measures, rarer: int, limit: int) -> Measures:
         key: HIDDEN if rarer < limit else beside_withheld(key, estimate, rarer >= FEWEST_EVENTS)
         for key, estimate in measures.items()
     }
+
+
+def _rounded_curves(curves: Curves, events: int) -> Curves:
+    """Return curves that tell no count: a smooth calibration curve with no points, and an ROC curve
+    on a grid whose every step holds two events or more."""
+    steps = next(steps for steps in ROC_STEPS if events >= 2 * steps)
+    false = np.linspace(0, 1, 51)
+    true = np.round(np.interp(false, *curves.roc) * steps) / steps
+    plot, none = curves.calibration, np.empty(0)
+    if plot:
+        edges = np.ceil(10 * plot.edges[[0, -1]]) / 10
+        plot = replace(plot, groups=(none, none), edges=edges, spread=none)
+    return Curves((np.r_[0, false], np.r_[0, true]), (none, none), plot, None)

@@ -37,6 +37,9 @@ class SideBySide:
     comparisons: dict[str, Comparison]  # by the other model's name
     curves: dict[str, dict[str, Curves]]  # by model and outcome, all on the same rows
     on_all_rows: bool = True  # whether those are all the rows that are scored for the first model
+    # Exact curves on a part of the rows could reveal the outcomes of the rest. The ROC curves are
+    # then rounded, and only the models that predict all the rows have decision curves, of all.
+    rounded: bool = False
 
 
 def compare(

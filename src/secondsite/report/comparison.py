@@ -124,10 +124,8 @@ def comparison_section(validation: Validation) -> Section | None:
         "on the same rows and in the same bootstrap resamples of patients."
     )
     if not validation.is_score:
-        text += (
-            f" A positive difference in AUROC favours {first}, as does a negative one in Brier "
-            "score."
-        )
+        text += " A positive difference in AUROC favours the first, as does a negative one in "
+        text += "Brier score."
     if len(others) > 1 and validation.resamples:
         text += " No interval is adjusted for the number of comparisons."
     if validation.threshold is not None and not validation.is_score:
@@ -139,6 +137,12 @@ def comparison_section(validation: Validation) -> Section | None:
         text += (
             f" There are no curves of {listed(undrawn)}, since the rows that can be compared are "
             "too few, or their curves could reveal a small count."
+        )
+    if models.rounded:
+        text += (
+            " Exact results could reveal the outcomes of the few patients who lack a risk. A model "
+            "that lacks some therefore has only rounded measures and no decision curve, and the "
+            "ROC curves are rounded."
         )
     tables = _model_table(validation, models), _pooled_table(validation), _site_table(validation)
     shown = [table for table in tables if table]
@@ -184,7 +188,7 @@ def _pooled_table(validation: Validation) -> ReportTable | None:
         for key, pooled in differences.items()
         if pooled.value is not None
     ]
-    header = ["Difference in", *["Other model"] * several, *POOLED_HEADER]
+    header = ["Difference in", *["Compared with"] * several, *POOLED_HEADER]
     caption = "Meta-analysis of the differences"
     return ReportTable("comparison_across_sites", caption, header, rows) if rows else None
 
@@ -192,7 +196,7 @@ def _pooled_table(validation: Validation) -> ReportTable | None:
 def _site_table(validation: Validation) -> ReportTable:
     """Tabulate all the measures of the model and of each other at each site.
 
-    A page shows only the AUROC, if there are many such pairs.
+    A page shows only the AUROC, if there are many sites or several other models.
     """
     first, *others = validation.compared
     several = len(others) > 1
@@ -210,11 +214,11 @@ def _site_table(validation: Validation) -> ReportTable:
                 if keys is None or key in keys
             ]
 
-        models = ["Other model", first, "The other model's"] if several else [first, *others]
+        models = ["Compared with", first, "Other model"] if several else [first, *others]
         header = ["Measure", *models, "Difference"]
         return stacked(validation, "comparison", "The models at each site", header, rows)
 
-    if len(validation.shown) * len(others) <= MOST_DESCRIBED:
+    if not several and len(validation.shown) <= MOST_DESCRIBED:
         return table(None)
     brief, rest = table(_COMPARED[:1]), table(_COMPARED[1:])
     return replace(brief, rows=brief.rows + rest.rows)
@@ -229,16 +233,19 @@ def _figures(validation: Validation, models: SideBySide) -> list[Figure]:
         if not curves:
             continue
         whose = "the models" if validation.outcome.task == "binary" else f"the models for {outcome}"
-        whose += f" {_assessed(validation)}{rows}."
-        plots = {"roc": (f"ROC curves of {whose}", partial(plot_roc, curves))}
-        if decisions := {model: c.decision for model, c in curves.items() if c.decision}:
+        whose += f" {_assessed(validation)}"
+        plots = {"roc": (f"ROC curves of {whose}{rows}.", partial(plot_roc, curves))}
+        if not validation.is_score:
+            points = "" if models.rounded else ", and points are groups of risk, mostly deciles"
             plots["calibration"] = (
-                f"Calibration of {whose} Lines are smooth curves with their 95% confidence bands, "
-                "and points are groups of risk, mostly deciles.",
+                f"Calibration of {whose}{rows}. Lines are smooth curves with their 95% confidence "
+                f"bands{points}.",
                 partial(_plot_calibration, curves),
             )
+        if any(each.decision for each in curves.values()):
+            decisions = {model: each.decision for model, each in curves.items()}
             plots["decision"] = (
-                f"Decision curves of {whose}",
+                f"Decision curves of {whose}{'' if models.rounded else rows}.",
                 partial(plot_decisions, decisions, validation.threshold),
             )
         figures += [draw(f"models_{kind}_{number}", *plot) for kind, plot in plots.items()]
@@ -251,8 +258,11 @@ def _plot_calibration(curves: Mapping[str, Curves], axes: "Axes") -> None:
     for index, (model, each) in enumerate(curves.items()):
         assert each.calibration
         style, smooth = point_style(index), each.calibration.smooth
+        if len(each.calibration.groups[0]):
+            axes.plot(*each.calibration.groups, clip_on=False, **style | {"linestyle": "none"})
+        else:
+            style = line_style(index)
         axes.plot([], [], label=label(model), **style)
-        axes.plot(*each.calibration.groups, clip_on=False, **style | {"linestyle": "none"})
         side = max(side, each.calibration.edges[-1], 1.05 * smooth.observed.max() if smooth else 0)
         if smooth:
             band = smooth.risk, smooth.lower, smooth.upper

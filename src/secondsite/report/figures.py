@@ -114,15 +114,18 @@ def figure_for_each(
 
 
 def plot_decisions(
-    curves: Mapping[str, DecisionCurve], threshold: float | None, axes: "Axes"
+    curves: Mapping[str, DecisionCurve | None], threshold: float | None, axes: "Axes"
 ) -> None:
-    """Plot the net benefit of one or more models on the same rows."""
-    everyone = next(iter(curves.values())).everyone
-    best = np.max([curve.model for curve in curves.values()], 0)
+    """Plot the net benefit of one or more models on the same rows.
+
+    A model with no curve still takes its style, so that the others keep theirs in every figure.
+    """
+    drawn = [(index, name, curve) for index, (name, curve) in enumerate(curves.items()) if curve]
+    everyone, best = drawn[0][2].everyone, np.max([curve.model for *_, curve in drawn], 0)
     most = max(everyone[0], best.max(), 1e-6)
     worthwhile = THRESHOLDS[np.maximum(best, everyone) > 0.03 * most]
     right = min(1.0, 1.25 * max(worthwhile.max(initial=0.02), threshold or 0))
-    for index, (name, curve) in enumerate(curves.items()):
+    for index, name, curve in drawn:
         style = line_style(index)
         if curve.band is not None:
             axes.fill_between(THRESHOLDS, *curve.band, color=style["color"], alpha=0.2, linewidth=0)
