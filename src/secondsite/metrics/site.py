@@ -57,7 +57,8 @@ class SiteEvidence:
     curves: dict[str, Curves]  # by outcome; absent if it never or always occurs, or is hidden
     subgroups: dict[str, list[Subgroup]]
     horizon: float | None = None  # in the unit of the follow-up, if there is any
-    tallies: list[Tally] = field(default_factory=list)  # by outcome; they are never published
+    # By outcome. No report shows them, and a hospital sends none beside a hidden count.
+    tallies: list[Tally | None] = field(default_factory=list)
     delayed_entry: bool = False  # whether any row began to be at risk after the time 0
 
 
@@ -84,7 +85,7 @@ def evaluate_site(
     drawn = _curves(sample, each, limit) if curves else {}
     delayed = sample.follow_up is not None and sample.followed().is_delayed
     return SiteEvidence(
-        counts, draws, measures, drawn, by_group, sample.horizon, tallies_of(sample), delayed
+        counts, draws, measures, drawn, by_group, sample.horizon, [*tallies_of(sample)], delayed
     )
 
 
