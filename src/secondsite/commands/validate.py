@@ -194,10 +194,9 @@ def _other_models(against: Any, against_risk: Any) -> list[_OtherModel]:
             f"`against` has {len(tables)} tables, and `against_risk` has {len(risks)} columns. "
             "Give one column for each table, or one for them all."
         )
-    tables, risks = (
-        each if len(each) == count else [(None, each[0][1] if each else None)] * count
-        for each in (tables, risks)
-    )
+    for each in (tables, risks):
+        if len(each) < count:
+            each[:] = [(None, each[0][1] if each else None)] * count
     return [
         _OtherModel(table, risk, name or name_of_column)
         for (name, table), (name_of_column, risk) in zip(tables, risks, strict=True)

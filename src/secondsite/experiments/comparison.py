@@ -109,8 +109,8 @@ class ComparedModels:
         if len(complete) < len(comparisons):
             rounded = self._reveals(members, limit)
             if curves := self._curves(validation, list(comparisons), counts, rounded=rounded):
-                whole = self._curves(validation, complete, counts) if rounded else {}
-                for model, by_outcome in whole.items():
+                exactly = self._curves(validation, complete, counts) if rounded else {}
+                for model, by_outcome in exactly.items():
                     for name in curves[model].keys() & by_outcome.keys():
                         decision = by_outcome[name].decision
                         curves[model][name] = replace(curves[model][name], decision=decision)

@@ -259,7 +259,7 @@ def _plot_calibration(curves: Mapping[str, Curves], axes: "Axes") -> None:
         assert each.calibration
         style, smooth = point_style(index), each.calibration.smooth
         if len(each.calibration.groups[0]):
-            axes.plot(*each.calibration.groups, clip_on=False, **style | {"linestyle": "none"})
+            axes.plot(*each.calibration.groups, clip_on=False, **style)[0].set_linestyle("none")
         else:
             style = line_style(index)
         axes.plot([], [], label=label(model), **style)

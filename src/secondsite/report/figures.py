@@ -130,7 +130,7 @@ def plot_decisions(
         if curve.band is not None:
             axes.fill_between(THRESHOLDS, *curve.band, color=style["color"], alpha=0.2, linewidth=0)
         axes.plot(THRESHOLDS, curve.model, label=label(name), **style)
-    axes.plot(THRESHOLDS, everyone, label="Alarm for all", **GUIDE | {"linewidth": 1.5})
+    axes.plot(THRESHOLDS, everyone, color=GUIDE["color"], label="Alarm for all", zorder=1)
     axes.axhline(0, color="black", linewidth=1, label="Alarm for none")
     if threshold is not None:
         axes.axvline(

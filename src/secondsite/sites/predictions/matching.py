@@ -1,4 +1,4 @@
-"""Match a second model's predictions to the first's, by key and never by position."""
+"""Match another model's predictions to the first's, by key and never by position."""
 
 from dataclasses import replace
 from typing import Any
