@@ -1,30 +1,44 @@
-"""Results across sites: the prediction interval's coverage, and the time for many sites.
+"""Results across sites: the prediction interval's coverage, the bias of the average site, how
+often a calibrated site is named, and the time for many sites.
 
-across_sites.py [coverage] [speed]
+across_sites.py [formula] [coverage] [follow-up] [small] [named] [speed]
 
-All the data is simulated.
+All the data is simulated. `small` takes the sizes of the stroke trial's hospitals.
 """
 
 import logging
 import sys
 import tempfile
+from dataclasses import replace
 from pathlib import Path
 
 import numpy as np
 import polars as pl
-from common import command, seconds
+from common import command, real_data, seconds
+from scipy import stats
 from scipy.special import expit
+from site_samples import simulated_site, true_ratio, validation_of
 
 import secondsite
+from secondsite.metrics.bootstrap import Z
+from secondsite.metrics.comparison import Comparison
+from secondsite.metrics.estimate import Estimate
 from secondsite.metrics.measures import measure
+from secondsite.metrics.meta_analysis import (
+    AS_IT_IS,
+    DIFFERENCE_SCALES,
+    LOG,
+    SCALES,
+    meta_analysis,
+    on_scale,
+)
+from secondsite.metrics.sample import Outcome, Sample
 from secondsite.metrics.site import evaluate_site
 from secondsite.metrics.validation import EvaluatedSite, Validation
-from secondsite.sites.predictions.reading import Columns, read_predictions
-from secondsite.tables.reading import table_of
+from secondsite.report.across import outliers
 
-KEYS = ("auroc", "observed_expected", "intercept", "slope", "net_benefit")
 THRESHOLD, RESAMPLES = 0.2, 200
-SITES, NEW_SITES, ANALYSES = 3000, 400, 2000
+SITES, NEW_SITES, ANALYSES = 3000, 400, 600
 # The SDs between sites of the true intercept, the true slope and the logarithm of the case mix.
 SPREADS = {"large": (0.4, 0.15, 0.15), "small": (0.1, 0.04, 0.04)}
 
@@ -36,38 +50,158 @@ def site_rows(rng, patients, spread):
     return pl.DataFrame({"label": label, "risk": expit(z - 1.5)})
 
 
-def sample_of(rows, name):
-    table = table_of(rows.with_columns(site=pl.lit(name)), name)
-    return read_predictions(table, Columns(), THRESHOLD).samples()[name]
+def usual_width(estimates, scale):
+    """The width of μ ± t(k − 2) · √(τ² + 1/Σw), which takes τ as known, on the pooling scale."""
+    variances = on_scale(estimates, scale)[1]
+    variances, tau = variances[np.isfinite(variances)], meta_analysis(estimates, scale).tau
+    if tau is None:
+        return np.nan
+    error = 1 / (1 / (variances + tau**2)).sum()
+    return 2 * stats.t.ppf(0.975, len(variances) - 2) * np.sqrt(tau**2 + error)
 
 
-def coverage():
-    """Draw each analysis from a pool of sites. A new site's truth comes from 100,000 patients."""
+def judged(pooled, truths, estimates, scale):
+    """The share of the truths that the interval holds, and its width against the usual one."""
+    if pooled.value is None:
+        return np.nan, np.nan, np.nan
+    low, high = ends = np.array([pooled.prediction_lower, pooled.prediction_upper])
+    width = np.ptp(scale.forward(ends))
+    return np.mean((low <= truths) & (truths <= high)), width, usual_width(estimates, scale)
+
+
+def show(name, found):
+    """Print each measure's coverage, and the ratio of the median widths."""
+    cells = (
+        f"{key} {np.nanmean(covered):.1%} {np.nanmedian(width) / np.nanmedian(usual):.2f}×"
+        for key, rows in found.items()
+        for covered, width, usual in [np.transpose(rows)]
+    )
+    print(f"{name}:", "; ".join(cells), flush=True)
+
+
+def formula():
+    """Normal estimates with standard errors of 0.06 to 0.25, under the widest prior and the
+    narrowest of those that are not multiplied by a rate."""
     rng = np.random.default_rng(0)
-    print("spread, sites:", *KEYS)
+    for tau, count in ((0.05, 30), (0.1, 10), (0.1, 30), (0.3, 3), (0.3, 10), (0.3, 30)):
+        truths, found = stats.norm.ppf(np.arange(0.5, 1000) / 1000, 0, tau), {}
+        for _ in range(1000):
+            errors = rng.uniform(0.06, 0.25, count)
+            values = rng.normal(0, np.hypot(errors, tau))
+            each = [Estimate(y, y - Z * e, y + Z * e) for y, e in zip(values, errors, strict=True)]
+            for key in ("intercept", "slope"):
+                row = judged(meta_analysis(each, SCALES[key]), truths, each, AS_IT_IS)
+                found.setdefault(key, []).append(row)
+        show(f"τ {tau}, {count} sites", found)
+
+
+def two_models(rng, patients, spread, censored):
+    """A site's sample for the model, and for another that knows a share of what that one does."""
+    shift, tilt, mix = rng.normal(0, spread)
+    z = rng.normal(0, 1.3 * np.exp(mix), patients)
+    noise = rng.normal(0, 0.8 * np.exp(rng.normal(0, spread[2])), patients)
+    truth, more = expit(-1.5 + shift + (1 + tilt) * z), {}
+    label = rng.random(patients) < truth
+    if censored:
+        time, end = rng.exponential(-1 / np.log1p(-truth)), rng.uniform(0, 3, patients)
+        label = time <= np.minimum(end, 1)
+        more = {"follow_up": np.c_[np.minimum(time, end), time <= end], "horizon": 1.0}
+    more |= {"threshold": THRESHOLD, "seed": int(rng.integers(2**32))}
+    first = Sample(Outcome(), label[:, None] * 1.0, z[:, None], np.arange(patients), **more)
+    each = expit(z - 1.5)[:, None], expit(0.7 * (z + noise) - 1.4)[:, None]
+    return [replace(first, risks=risks, alarms=risks >= THRESHOLD) for risks in each]
+
+
+def coverage(censored=False):
+    """Draw each analysis from a pool of sites. A new site's truth comes from 100,000 patients."""
+    rng, keys = np.random.default_rng(0), [k for k in SCALES if censored or "_c" not in k]
+    paired = [] if censored else list(DIFFERENCE_SCALES)
     for name, spread in SPREADS.items():
-        pool = []
+        pool, truths = [], []
         for at, size in enumerate(np.exp(rng.uniform(np.log(100), np.log(2000), SITES))):
-            sample = sample_of(site_rows(rng, int(size), spread), str(at))
+            sample, other = two_models(rng, int(size), spread, censored)
+            own = evaluate_site(sample, RESAMPLES, curves=False)
+            theirs = measure(other, len(own.draws["auroc"].values) - 1) if paired else {}
+            gaps = {key: (own.draws[key] - theirs[key]).estimate() for key in paired}
             pool.append(
-                EvaluatedSite(str(at), None, True, evaluate_site(sample, RESAMPLES, curves=False))
+                EvaluatedSite(str(at), None, True, own, {"other": Comparison({}, {}, gaps)})
             )
-        each = (
-            measure(sample_of(site_rows(rng, 100_000, spread), "new"), 0) for _ in range(NEW_SITES)
-        )
-        truths = np.array([[draws[key].values[0] for key in KEYS] for draws in each])
-        for count in (10, 30):
-            covered = []
+        for _ in range(NEW_SITES):
+            sample, other = two_models(rng, 100_000, spread, censored)
+            own, theirs = measure(sample, 0), measure(other, 0) if paired else {}
+            gaps = {f"Δ{key}": own[key] - theirs[key] for key in paired}
+            truths.append({key: draws.values[0] for key, draws in (own | gaps).items()})
+        truths = pl.DataFrame(truths)
+        for count in (3, 10, 30):
+            found = {}
             for _ in range(ANALYSES):
                 sites = [pool[at] for at in rng.choice(SITES, count, replace=False)]
-                across = Validation(sample.outcome, sites, THRESHOLD, RESAMPLES).across
-                low, high = np.array(
-                    [[across[k].prediction_lower, across[k].prediction_upper] for k in KEYS]
-                ).T
-                covered.append(((low <= truths) & (truths <= high)).mean(0))
-            print(
-                f"{name}, {count}:", *(f"{share:.1%}" for share in np.mean(covered, 0)), flush=True
+                run = Validation(Outcome(), sites, THRESHOLD, RESAMPLES, compared=("", "other"))
+                for key in keys:
+                    each = [site.evidence.measures[key] for site in run.eligible()]
+                    row = judged(run.across[key], truths[key].to_numpy(), each, SCALES[key])
+                    found.setdefault(key, []).append(row)
+                for key in paired:
+                    each = [site.comparisons["other"].difference[key] for site in run.eligible()]
+                    pooled, true = run.differences_across["other"][key], truths[f"Δ{key}"]
+                    row = judged(pooled, true.to_numpy(), each, AS_IT_IS)
+                    found.setdefault(f"Δ{key}", []).append(row)
+            show(f"{name}, {count}", found)
+
+
+def small():
+    """The average site's observed/expected, at sites of the sizes of the stroke trial's."""
+    rows = pl.read_csv(real_data("cohorts/ist.csv.gz"), encoding="utf8-lossy", infer_schema=False)
+    sizes, rng = np.sort(rows["HOSPNUM"].value_counts()["count"]), np.random.default_rng(0)
+    print("truth; all sites, with its standard error; sites with ten events; coverage; intercept")
+    for name, (mean, tau, options) in {
+        "calibrated everywhere": (0, 0, {}),
+        "sites differ": (0, 0.4, {}),
+        "risks too high, and sites differ much": (-0.5, 0.7, {}),
+        "a rare event": (0, 0.4, {"base": -3.5}),
+        "a common event": (0, 0.4, {"base": 1.5}),
+        "several rows for each patient": (0, 0.4, {"most_rows": 10}),
+        "follow-up that ends early": (0, 0.4, {"ends": (0.3, 1.2, 3)}),
+    }.items():
+        shifts = stats.norm.ppf(np.arange(0.5, 200) / 200) * tau + mean
+        truths, found = np.array([true_ratio(shift, **options) for shift in shifts]), []
+        for _ in range(10):
+            run = validation_of(
+                simulated_site(rng, size, rng.normal(mean, tau), **options) for size in sizes
             )
+            ratio = run.across["observed_expected"]
+            each = [site.evidence.measures["observed_expected"] for site in run.eligible()]
+            covered = np.mean((ratio.prediction_lower < truths) & (truths < ratio.prediction_upper))
+            large = meta_analysis(each, LOG).value or np.nan
+            found.append([ratio.value, large, covered, run.across["intercept"].value - mean])
+        ratio, large, covered, bias = np.nanmean(found, 0)
+        error = stats.sem(np.array(found)[:, 0])
+        print(
+            f"{name}: {stats.gmean(truths):.3f}; {ratio:.3f} ± {error:.3f}; {large:.3f}; "
+            f"{covered:.0%}; off by {bias:.3f}",
+            flush=True,
+        )
+
+
+def named():
+    """How often a report names a site, although the risks are right at every site."""
+    rng = np.random.default_rng(0)
+    print("by either measure; by observed/expected; by the slope")
+    for name, options in {
+        "one row for each patient": {},
+        "a rare event": {"base": -3.5},
+        "several rows for each patient": {"most_rows": 10},
+        "follow-up that ends early": {"ends": (0.3, 1.2, 3)},
+        "and a competing event": {"ends": (0.3, 1.2, 3), "competing": True},
+        "and delayed entry": {"ends": (0.3, 1.2, 3), "delayed": True},
+    }.items():
+        found = []
+        for _ in range(300):
+            sizes = np.exp(rng.uniform(np.log(20), np.log(1000), 12)).astype(int)
+            run = validation_of((simulated_site(rng, n, 0, **options) for n in sizes), RESAMPLES)
+            text = " ".join(outliers(run))
+            found.append([bool(text), "expected" in text, "slope" in text])
+        print(name, *(f"{share:.1%}" for share in np.mean(found, 0)), flush=True)
 
 
 def speed():
@@ -100,5 +234,13 @@ def speed():
 
 
 logging.getLogger("secondsite").setLevel(logging.ERROR)
-for part in sys.argv[1:] or ["coverage", "speed"]:
-    {"coverage": coverage, "speed": speed}[part]()
+PARTS = {
+    "formula": formula,
+    "coverage": coverage,
+    "follow-up": lambda: coverage(censored=True),
+    "small": small,
+    "named": named,
+    "speed": speed,
+}
+for part in sys.argv[1:] or PARTS:
+    PARTS[part]()

@@ -16,7 +16,7 @@ from secondsite.metrics import special
 from secondsite.metrics.bootstrap import LEVEL
 from secondsite.metrics.calibration import clipped
 from secondsite.metrics.censored_measures import pseudo_observations
-from secondsite.metrics.censoring import COMPETING, EVENT, FollowUp
+from secondsite.metrics.censoring import CENSORED, COMPETING, EVENT, FollowUp
 from secondsite.metrics.estimate import Estimate
 from secondsite.metrics.meta_analysis import Binomials
 from secondsite.metrics.sample import Sample
@@ -134,7 +134,8 @@ def _with_follow_up(
     followed = _followed(follow_up, starts)
     course = Course(np.bincount(step, minlength=STEPS), followed, len(risks), reaches, suffices)
     if not reaches:
-        return replace(tally, trials=0.0, course=course)
+        risk = _early_mean(follow_up, risks) or tally.risk
+        return replace(tally, trials=0.0, risk=risk, course=course)
     tally = replace(tally, risk=follow_up.mean(risks) or tally.risk, course=course)
     if not (observed := float((follow_up.weights * event).mean())):
         return replace(tally, trials=float(followed.mean()))
@@ -147,6 +148,17 @@ def _with_follow_up(
         variance = _variance(pseudo_observations(follow_up), risks, patient)
     binomial = tally.dispersion * observed * (1 - observed) / tally.trials
     return replace(tally, inflation=variance / len(risks) ** 2 / binomial or 1.0)
+
+
+def _early_mean(follow_up: FollowUp, risks: np.ndarray) -> float:
+    """Return the mean risk where follow-up ends early. With delayed entry that needs weights, which
+    are those of an earlier horizon: the time by which half of the censoring has occurred."""
+    horizon = float(np.median(follow_up.time[follow_up.status == CENSORED]))
+    rows = follow_up.entry < horizon
+    if not follow_up.is_delayed or not rows.any():
+        return float(risks.mean())
+    given = np.column_stack([follow_up.time, follow_up.status, follow_up.entry])
+    return FollowUp.of(given[rows], horizon).mean(risks[rows])
 
 
 def _followed(follow_up: FollowUp, times: np.ndarray) -> np.ndarray:

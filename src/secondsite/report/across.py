@@ -4,11 +4,11 @@ The summary's sentences come first, and then the section with the meta-analysis.
 """
 
 from collections import defaultdict
-from statistics import NormalDist
 
 import numpy as np
 
 from secondsite.errors import listed
+from secondsite.metrics import special
 from secondsite.metrics.bootstrap import FEWEST_RESAMPLES, LEVEL
 from secondsite.metrics.censoring import FEW_BEGIN, FEW_REMAIN
 from secondsite.metrics.estimate import Estimate
@@ -217,7 +217,7 @@ def outliers(validation: Validation) -> list[str]:
     """Name the sites whose calibration is off by more than chance.
 
     Bonferroni's correction covers every site, outcome and measure, so a model that is calibrated
-    everywhere has a site named in at most one report in twenty.
+    everywhere should have a site named in at most one report in twenty.
     """
     if validation.resamples < FEWEST_RESAMPLES:
         return []
@@ -263,15 +263,20 @@ def _ratios_off(
 def _slopes_off(
     validation: Validation, cases: list[tuple[EvaluatedSite, int]], tests: int
 ) -> list[_Off]:
-    """Find where the calibration slope is off, among the sites with enough events."""
-    limit, found = NormalDist().inv_cdf(1 - (1 - LEVEL) / 2 / tests), list[_Off]()
+    """Find where the calibration slope is off, among the sites with enough events.
+
+    Its variance rests on the site's events and on the resamples, so the test is Student's.
+    """
     cases = [(site, k) for site, k in cases if site.evidence.counts.has_enough(k)]
     each = [site.evidence.measures[validation.key("slope", k)] for site, k in cases]
     values, variances = on_scale(each, AS_IT_IS)
-    for at in np.argsort(-abs(values - 1), kind="stable"):
-        if abs(values[at] - 1) > limit * variances[at] ** 0.5 and (
-            words := fault("slope", each[at])
-        ):
+    events = np.array([site.evidence.counts.rarer(k) for site, k in cases], float)
+    limits = special.stdtrit(
+        1 / (1 / events + 2 / validation.resamples), 1 - (1 - LEVEL) / 2 / tests
+    )
+    gaps, found = abs(values - 1), list[_Off]()
+    for at in np.argsort(-gaps, kind="stable"):
+        if gaps[at] > limits[at] * variances[at] ** 0.5 and (words := fault("slope", each[at])):
             found.append((*cases[at], words, each[at].value))
     return found
 
