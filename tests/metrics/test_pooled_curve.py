@@ -13,6 +13,8 @@ from secondsite.metrics.pooling import curve_of_samples, with_added
 from secondsite.metrics.sample import Outcome, Sample
 from secondsite.metrics.site import SiteEvidence, coarse_curves, small_plot
 from secondsite.metrics.validation import EvaluatedSite, Validation
+from secondsite.report import canvas
+from secondsite.report.calibration import _grid
 
 RISKS = np.array([0.1, 0.2, 0.4])
 SHIFT, SPREAD = -0.3, 0.5  # the mean and the SD of the sites' true intercepts
@@ -83,7 +85,13 @@ def test_each_point_of_a_small_plot_has_enough_patients_of_both_kinds():
     assert plot.groups[1] == pytest.approx(0.25)
 
 
-def test_the_report_plots_the_largest_sites_and_pools_no_internal_test(tmp_path):
+def test_the_report_plots_the_largest_sites_and_pools_no_internal_test(tmp_path, monkeypatch):
+    drawn = canvas._svg  # only the small plots are looked at
+    monkeypatch.setattr(
+        canvas,
+        "_svg",
+        lambda p, *more: drawn(p, *more) if getattr(p, "func", None) is _grid else b"",
+    )
     rows = pl.concat(
         pl.DataFrame({"site": f"h{at}", "label": s.labels[:, 0], "risk": s.risks[:, 0]})[: 300 + at]
         for at, s in enumerate(sites(40, 340))

@@ -11,6 +11,8 @@ from secondsite.metrics.pooled_subgroups import NO_OVERLAP, added_groups
 from secondsite.metrics.subgroups import Subgroup
 from secondsite.sites.predictions.table import grouping
 
+pytestmark = pytest.mark.usefixtures("undrawn")
+
 
 @pytest.mark.parametrize(
     ("sizes", "expected"),

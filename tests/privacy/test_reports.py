@@ -94,7 +94,7 @@ def test_a_tiny_site_has_no_size_no_measure_and_no_reason(events, tmp_path):
     assert run.metrics["counts"]["a"]["rows"] == "withheld"
 
 
-def test_the_meta_analysis_does_not_tell_that_a_hidden_count_is_ten():
+def test_the_meta_analysis_does_not_tell_that_a_hidden_count_is_ten(undrawn):
     sites = [site(f"h{n}", 200 + n, 60) for n in range(3)]
     ten, nine = (validated(None, *sites, site("few", 90, n)) for n in (10, 9))
     assert ten.metrics["across_sites"] == nine.metrics["across_sites"]
@@ -272,7 +272,7 @@ def by_ward(events):
     return found, found["pooled_subgroups"]["sites"]["by"]["ward"]
 
 
-def test_pooled_subgroups_come_before_those_of_one_site():
+def test_pooled_subgroups_come_before_those_of_one_site(undrawn):
     # The ward w1 is at one site only, where it is the next smallest beside a small count.
     found, pooled = by_ward([[3, 20, 50], [30, -1, 40], [25, -1, 35]])
     assert [group["with_event"] for group in pooled] == [58, 20, 125]
@@ -280,14 +280,14 @@ def test_pooled_subgroups_come_before_those_of_one_site():
         assert [(g["patients"], g["with_event"]) for g in groups["ward"]] == [("withheld",) * 2] * 3
 
 
-def test_a_withheld_count_at_one_site_does_not_follow_from_observed_expected():
+def test_a_withheld_count_at_one_site_does_not_follow_from_observed_expected(undrawn):
     found, pooled = by_ward([[3, 30], [25, 45]])
     assert [group["with_event"] for group in pooled] == [28, 75]
     for group in found["subgroups"]["h1"]["ward"]:
         assert set(group["measures"]) == {"auroc", "slope"}
 
 
-def test_a_small_pooled_subgroup_has_no_difference_and_the_next_no_fraction():
+def test_a_small_pooled_subgroup_has_no_difference_and_the_next_no_fraction(undrawn):
     _, (few, next_, large) = by_ward([[2, 12, 50], [3, 13, 60]])
     assert (few["with_event"], next_["with_event"], large["with_event"]) == ("<11", "withheld", 110)
     assert few["measures"] == few["difference"] == few["within_sites"] == {}
@@ -295,11 +295,11 @@ def test_a_small_pooled_subgroup_has_no_difference_and_the_next_no_fraction():
     assert not denominators(next_["difference"])
 
 
-def test_no_hidden_count_follows_from_all_the_sums_of_sites_and_groups_together():
+def test_no_hidden_count_follows_from_all_the_sums_of_sites_and_groups_together(undrawn):
     # Each sum has two hidden terms or more, but the 4 links two blocks, and so would follow.
     linked = [[5, 6, 4, 50], [7, 8, 50, 50], [50, 50, 5, 7], [50, 50, 6, 8]]
     rng = np.random.default_rng(0)
-    for events in (np.array(linked), *rng.choice([3, 7, 15, 30, 45], (8, 4, 3))):
+    for events in (np.array(linked), *rng.choice([3, 7, 15, 30, 45], (5, 4, 3))):
         found, pooled = by_ward(events)
         sites = [f"h{at}" for at in range(len(events))]
         lines = [

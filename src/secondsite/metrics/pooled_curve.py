@@ -110,7 +110,8 @@ def _fit(design: np.ndarray, size: np.ndarray, events: np.ndarray) -> _Posterior
     coefficients, unsure, box = np.zeros((sites, terms)), np.zeros((sites, 2, 2)), _WIDEST
     coefficients[:, 0] = special.logit(events.sum() / size.sum())
     varying, across = design[..., :2], design.transpose(0, 2, 1)
-    for _ in range(100):
+    for passes in range(200):
+        late = passes > 40  # the passes may be going round in a circle, so they are damped
         logits = (design @ coefficients[..., None])[..., 0]
         sd = np.sqrt((varying @ unsure * varying).sum(2).clip(min=0))
         risks = [(special.expit(logits + node * sd), share) for node, share in _HERMITE]
@@ -125,7 +126,7 @@ def _fit(design: np.ndarray, size: np.ndarray, events: np.ndarray) -> _Posterior
         middle = found.weight @ nodes
         reach = 4 * np.sqrt(found.weight @ (nodes - middle) ** 2 + step**2 / 12)
         closer = np.clip([middle - reach, middle + reach], *_WIDEST)
-        settled = (np.abs(closer - box) < step).all()
+        settled = late or (np.abs(closer - box) < step).all()
         box = box if settled else closer
 
         change = found.site_mean - coefficients
@@ -133,8 +134,8 @@ def _fit(design: np.ndarray, size: np.ndarray, events: np.ndarray) -> _Posterior
         moved = np.sqrt((curvature * moves**2).sum(1) / (curvature.sum(1) + 1e-12))
         if settled and moved.max() < 3e-3:
             return found
-        coefficients += change / np.maximum(moved, 1)[:, None]
-        unsure = found.site_covariance
+        coefficients += change / np.maximum(moved, 1)[:, None] / (1 + late)
+        unsure += (found.site_covariance - unsure) / (1 + late)
     return None
 
 

@@ -140,11 +140,13 @@ def _small_figures(validation: Validation) -> list[Figure]:
             f"Calibration{_of_outcome(validation, name)} at {where}"
             f"{' (simulated)' * any(sites[site].simulated for site in plots)}, from the largest "
             f"down{last}. Each plot has a smooth curve with its pointwise 95% confidence interval, "
-            "and a point for each group of similar risks. A group has at least "
-            f"{counted(validation.limit, 'patient')} with the event and as many without it."
+            "and a point for each group of similar risks."
         )
-        if any(plot.quartiles is not None for plot in plots.values()):
-            caption += " The bar at its foot marks the quartiles of the predicted risks."
+        if not _is_consortium(validation):
+            caption += (
+                f" A group has at least {counted(validation.limit, 'patient')} with the event and "
+                "as many without it. The bar at the foot marks the quartiles of the risks."
+            )
         if len(plots) < len(sites):
             internal = any(site.internal for site in sites.values() if site.name not in plots)
             smaller = f"are smaller{' or internal tests' * internal}, " * (len(plots) == MOST_PLOTS)
