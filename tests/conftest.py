@@ -172,7 +172,7 @@ def skilled(shared):
         fragment = SiteFragment("north", "north", *site.parts(0)[:2])
         twin = TwinModel.create(fragment, Card(0), TwinOptions(), "cpu")
         twin.fit_site(PlannedVisit(fragment, fisher_needed=False), None)
-        calibrate(twin, [fragment])
+        calibrate(twin, [fragment], [fragment])
         return write(folder / "twin.safetensors", twin.to_file().to_bytes())
 
     return shared("skilled", train)
