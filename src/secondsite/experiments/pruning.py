@@ -23,6 +23,7 @@ from secondsite.learners.card import Card
 from secondsite.learners.censoring import rows_to_learn
 from secondsite.learners.development import Split
 from secondsite.learners.predictions import predictions_at
+from secondsite.learners.record import OUTDATED
 from secondsite.metrics.bootstrap import Draws
 from secondsite.metrics.estimate import Estimate, Undefined
 from secondsite.metrics.measures import mean_where_defined, measure
@@ -276,7 +277,8 @@ def prune_head(
         for name, v in variants.items()
     }
     stages = {"before": methods["none"].sites, "after": methods[method].sites}
-    stages |= {"refitted": scorer.by_site(final)} if refit else {}
+    if final.card.record.calibration[-1] != OUTDATED:
+        stages["refitted"] = scorer.by_site(final)
     gain = (scores[method] - scores["none"]).estimate() if shows_tune else HIDDEN
     search = Search(greedy.grid_, greedy.curve_, greedy.min_keep_, shows_training)
     result = PruningResult(method, methods, gain, stages, search, scorer.separability(final, limit))

@@ -8,7 +8,7 @@ when the rows hold few events.
 from abc import ABC, abstractmethod
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from typing import Self, cast
+from typing import Self
 
 import numpy as np
 from scipy.special import expit, logit
@@ -275,16 +275,26 @@ def calibrate_after_training(card: Card, tune: Tune, site: str | None, *, fit: b
     The patients are those of `site`, or of several sites if that is None. With few events the
     calibration stays as it is, and so does a threshold that an earlier run chose on more events.
     """
-    none, how = (Calibration(),) * len(card.calibration), "few events"
+    none = (Calibration(),) * len(card.calibration)
+    how: How = "few events"
     if fit and tune.events >= MIN_TUNE_EVENTS:
         try:
             card.calibration, how = tune.refit(card, none, slope=True), "fitted"
         except Undefined:  # the risks separate the outcomes, or are in the wrong order
             how = "no fit"
-    steps: Steps = (tune.step(cast(How, how), card) if fit else Step("not asked"),)
+    steps: Steps = (tune.step(how, card) if fit else Step("not asked"),)
     if how != "fitted" and card.calibration != none:
         steps = outdated(card.record.calibration)
     _record(card, calibration=steps, folds=())
+    if fit and how != "fitted":
+        why = f"Under {MIN_TUNE_EVENTS} patients for calibration have the event"
+        why = "No calibration fits the development data" if how == "no fit" else why
+        result = (
+            "risks are not calibrated"
+            if card.calibration == none
+            else "earlier calibration is kept"
+        )
+        notice(f"{why}, so the {result}.")
     _outdate_threshold(card)
     set_threshold(card, tune, site)
 

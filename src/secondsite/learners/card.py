@@ -13,7 +13,8 @@ from secondsite.calibration.calibrator import Calibrations, Spread, calibrated, 
 from secondsite.calibration.thresholds import rounded_threshold
 from secondsite.disclosure import MIN_PATIENTS, Limits, is_small, rounded_down
 from secondsite.errors import InputError
-from secondsite.learners.record import GIVEN, UNRECORDED, Count, Record
+from secondsite.learners.record import GIVEN, UNRECORDED, Record
+from secondsite.learners.record import Count as Count
 from secondsite.metrics.calibration import Calibration
 from secondsite.metrics.sample import Outcome
 from secondsite.metrics.sums import FEWEST_MASKED, summed, totals_of

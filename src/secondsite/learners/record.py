@@ -87,12 +87,11 @@ class Record:
 
     def without_counts(self) -> "Record":
         """The counts of two folds' models would give those of a site, by subtraction."""
-        return Record(
-            *(
-                tuple(Step(step.how, step.among) for step in steps)
-                for steps in (self.calibration, self.threshold)
-            )
+        calibration, threshold = (
+            tuple(Step(step.how, step.among) for step in steps)
+            for steps in (self.calibration, self.threshold)
         )
+        return Record(calibration, threshold)
 
 
 UNRECORDED = Record(UNKNOWN, UNKNOWN)

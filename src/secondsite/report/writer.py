@@ -20,6 +20,7 @@ from secondsite.experiments.validation import validate_predictions
 from secondsite.learners.base import Model
 from secondsite.learners.card import Card, Development
 from secondsite.learners.predictions import predictions_of
+from secondsite.metrics.calibration import Calibration
 from secondsite.metrics.counts import Counts
 from secondsite.metrics.estimate import Estimate
 from secondsite.metrics.meta_analysis import Pooled
@@ -116,7 +117,9 @@ def add_model(
     """Add the model's file, its settings, and the hashes of its own and the `external` sites."""
     card = model.card
     since = {"since_training": "; ".join(card.changes)} if card.changes else {}
-    extras.settings = model.settings() | {"split_seed": card.split_seed} | since | extras.settings
+    none = all(line == Calibration() for line in card.calibration)
+    done = {"calibration_applied": not none, "split_seed": card.split_seed}
+    extras.settings = model.settings() | done | since | extras.settings
     extras.digests = {site.digest: site.name for site in card.sites} | dict(external)
     if card.target and (card.target.kind in ("stay", "event") or card.target.horizon):
         extras.opening.insert(0, f"The risk is that of {card.target.words}.")
