@@ -41,7 +41,7 @@ def with_pooled(
         if not samples[names[0]].groups:
             continue
         sample = _joined([samples[name] for name in names])
-        rows, sample = sample.usable.any(1), sample.scorable()
+        rows, sample = np.any(sample.usable, axis=1), sample.scorable()
         site = np.repeat(np.arange(len(names)), [len(samples[name].patient) for name in names])[
             rows
         ]
@@ -150,7 +150,8 @@ def curve_of_samples(samples: Sequence[Sample], outcome: int, limit: int) -> Poo
     # Half of the edges are quantiles. The others are evenly spaced, to keep the outer bands narrow.
     logits = special.logit(clipped(risks))
     quantiles = np.quantile(logits, np.linspace(0, 1, BANDS // 2 + 1)[1:-1])
-    even = np.linspace(*np.quantile(logits, [0.001, 0.999]), BANDS // 2)
+    low, high = np.quantile(logits, [0.001, 0.999])
+    even = np.linspace(low, high, BANDS // 2)
     cell = site * BANDS + np.searchsorted(np.sort(np.r_[quantiles, even]), logits)
     size, expected, events = (
         np.bincount(cell, weights * column, len(each) * BANDS).reshape(-1, BANDS)

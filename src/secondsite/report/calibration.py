@@ -2,7 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
-from typing import TYPE_CHECKING
+from typing import TYPE_CHECKING, Any
 
 import numpy as np
 
@@ -82,7 +82,7 @@ def _of_outcome(validation: Validation, name: str) -> str:
 def _pooled_figures(validation: Validation) -> list[Figure]:
     def plot(curve: PooledCurve, axes: "Axes") -> None:
         axes.plot(curve.risk, curve.observed, color=BLUE, label="Average site")
-        style = {"color": BLUE, "linewidth": 0}
+        style: dict[str, Any] = {"color": BLUE, "linewidth": 0}
         axes.fill_between(
             curve.risk, curve.lower, curve.upper, alpha=0.35, label="Its 95% CI", **style
         )

@@ -60,11 +60,10 @@ def _text(validation: Validation) -> list[list[str]]:
     pools = validation.pooled_subgroups
     several = [group for pool, _, group in _groups(pools) if len(pool.sites) > 1]
     groups, first, second = [group for *_, group in _groups(pools)], [], []
-    if any(group.added for group in several):
+    if any(0 < group.added < len(pool.sites) for pool, _, group in _groups(pools)):
         first.append(
             "Each subgroup is added up over the hospitals that could give its counts and had an "
-            "event in it. That leaves out hospitals with few events, which tends to raise "
-            "observed/expected."
+            "event in it. Leaving out those with few events tends to raise observed/expected."
         )
     elif several:
         first.append("Each subgroup takes its patients from all the sites together.")
