@@ -136,7 +136,7 @@ def test_a_second_model_is_a_column_here_or_in_a_file_with_no_sites(validate):
         report = validate(both, against=against, against_risk="other")
         gap = report.metrics["comparisons"]["north"]["difference"]["auroc"]
         assert gap["value"] == pytest.approx(each[0] - each[1])
-        assert "risk minus other" in report.summary[1]
+        assert "risk minus other" in " ".join(report.summary)
     with pytest.raises(InputError, match=r"Found: id, time, other\. .*`against_risk`"):
         validate(both, against=both["id", "time", "other"])
     for column, message in (("Risk", "first model's risks"), ("label", "holds the labels")):
@@ -228,8 +228,9 @@ def test_missing_labels_and_risks_are_counted(validate):
 
 def test_a_runs_predictions_give_the_runs_own_evidence(trained, validate):
     again = validate(trained.folder / "predictions.csv", resamples=1000).metrics
-    for key in ("roles", "threshold", "summary", "simulated", "counts"):
+    for key in ("roles", "threshold", "threshold_source", "simulated", "counts"):
         assert again[key] == trained.metrics[key]
+    assert set(again["summary"]) <= set(trained.summary)  # which also judges the development
     for site, measures in again["sites"].items():
         assert measures.items() <= trained.metrics["sites"][site].items()
 

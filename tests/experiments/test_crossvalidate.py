@@ -79,7 +79,7 @@ def test_the_risks_and_the_model_are_those_of_training_by_hand(tmp_path):
     final = predict(run.model, last).predictions["risk"]
     np.testing.assert_allclose(final, by_hand(ROWS["site"].unique()), atol=1e-6)
     assert len(run.predictions) == run.metrics["development"]["patients"] == len(ROWS)
-    assert run.summary[0].startswith("At a new site")
+    assert "At a new site like these" in run.summary[0]
     again = validate(run.folder, resamples=100)
     assert again.metrics["across_sites"]["auroc"] == run.metrics["across_sites"]["auroc"]
 
