@@ -221,3 +221,5 @@ def test_several_learners_are_cross_validated_and_resumed(tmp_path, monkeypatch,
     assert not any(file.exists() for file in files)
     with pytest.raises(InputError, match="same models again"):
         secondsite.crossvalidate("regression", rows, against=["trees", "trees"])
+    with pytest.raises(InputError, match="same models again"):  # since it takes the threshold
+        secondsite.crossvalidate("regression", rows, against="regression", threshold=0.3)

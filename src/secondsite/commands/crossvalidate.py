@@ -122,7 +122,8 @@ def _other_learner(
     first, second = earlier[0], options_of(against)
     seed = first.seed if second.seed is None else second.seed
     device = {"device": settings["device"]} if "device" in settings else {}
-    second = options_of(second, seed=seed, positive=first.positive, **device)
+    threshold = first.threshold if second.threshold is None else second.threshold
+    second = options_of(second, seed=seed, positive=first.positive, threshold=threshold, **device)
     kind, other = first.model_class(), second.model_class()
     if other.data_type is not kind.data_type:
         raise InputError(
