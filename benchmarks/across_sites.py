@@ -1,7 +1,7 @@
 """Results across sites: the prediction interval's coverage, the bias of the average site, how
 often a calibrated site is named, and the time for many sites.
 
-across_sites.py [formula] [coverage] [follow-up] [small] [named] [speed]
+across_sites.py [formula] [large] [little] [follow-up] [small] [named] [speed]
 
 All the data is simulated. `small` takes the sizes of the stroke trial's hospitals.
 """
@@ -38,7 +38,7 @@ from secondsite.metrics.validation import EvaluatedSite, Validation
 from secondsite.report.across import outliers
 
 THRESHOLD, RESAMPLES = 0.2, 200
-SITES, NEW_SITES, ANALYSES = 3000, 400, 600
+SITES, NEW_SITES, ANALYSES = 2000, 400, 400
 # The SDs between sites of the true intercept, the true slope and the logarithm of the case mix.
 SPREADS = {"large": (0.4, 0.15, 0.15), "small": (0.1, 0.04, 0.04)}
 
@@ -85,7 +85,7 @@ def formula():
     rng = np.random.default_rng(0)
     for tau, count in ((0.05, 30), (0.1, 10), (0.1, 30), (0.3, 3), (0.3, 10), (0.3, 30)):
         truths, found = stats.norm.ppf(np.arange(0.5, 1000) / 1000, 0, tau), {}
-        for _ in range(1000):
+        for _ in range(600):
             errors = rng.uniform(0.06, 0.25, count)
             values = rng.normal(0, np.hypot(errors, tau))
             each = [Estimate(y, y - Z * e, y + Z * e) for y, e in zip(values, errors, strict=True)]
@@ -112,12 +112,13 @@ def two_models(rng, patients, spread, censored):
     return [replace(first, risks=risks, alarms=risks >= THRESHOLD) for risks in each]
 
 
-def coverage(censored=False):
-    """Draw each analysis from a pool of sites. A new site's truth comes from 100,000 patients."""
-    rng, keys = np.random.default_rng(0), [k for k in SCALES if censored or "_c" not in k]
+def coverage(names, censored=False):
+    """Draw each analysis from a pool of sites. A new site's truth comes from 100,000 patients,
+    or from 30,000 with follow-up."""
+    keys = [key for key in SCALES if censored or not key.endswith("_c")]
     paired = [] if censored else list(DIFFERENCE_SCALES)
-    for name, spread in SPREADS.items():
-        pool, truths = [], []
+    for name in names:
+        rng, spread, pool, truths = np.random.default_rng(0), SPREADS[name], [], []
         for at, size in enumerate(np.exp(rng.uniform(np.log(100), np.log(2000), SITES))):
             sample, other = two_models(rng, int(size), spread, censored)
             own = evaluate_site(sample, RESAMPLES, curves=False)
@@ -127,7 +128,7 @@ def coverage(censored=False):
                 EvaluatedSite(str(at), None, True, own, {"other": Comparison({}, {}, gaps)})
             )
         for _ in range(NEW_SITES):
-            sample, other = two_models(rng, 100_000, spread, censored)
+            sample, other = two_models(rng, 30_000 if censored else 100_000, spread, censored)
             own, theirs = measure(sample, 0), measure(other, 0) if paired else {}
             gaps = {f"Δ{key}": own[key] - theirs[key] for key in paired}
             truths.append({key: draws.values[0] for key, draws in (own | gaps).items()})
@@ -153,7 +154,7 @@ def small():
     """The average site's observed/expected, at sites of the sizes of the stroke trial's."""
     rows = pl.read_csv(real_data("cohorts/ist.csv.gz"), encoding="utf8-lossy", infer_schema=False)
     sizes, rng = np.sort(rows["HOSPNUM"].value_counts()["count"]), np.random.default_rng(0)
-    print("truth; all sites, with its standard error; sites with ten events; coverage; intercept")
+    print("truth; all sites, with its standard error; sites with ten events; intercept")
     for name, (mean, tau, options) in {
         "calibrated everywhere": (0, 0, {}),
         "sites differ": (0, 0.4, {}),
@@ -171,14 +172,13 @@ def small():
             )
             ratio = run.across["observed_expected"]
             each = [site.evidence.measures["observed_expected"] for site in run.eligible()]
-            covered = np.mean((ratio.prediction_lower < truths) & (truths < ratio.prediction_upper))
             large = meta_analysis(each, LOG).value or np.nan
-            found.append([ratio.value, large, covered, run.across["intercept"].value - mean])
-        ratio, large, covered, bias = np.nanmean(found, 0)
+            found.append([ratio.value, large, run.across["intercept"].value - mean])
+        ratio, large, bias = np.nanmean(found, 0)
         error = stats.sem(np.array(found)[:, 0])
         print(
             f"{name}: {stats.gmean(truths):.3f}; {ratio:.3f} ± {error:.3f}; {large:.3f}; "
-            f"{covered:.0%}; off by {bias:.3f}",
+            f"off by {bias:.3f}",
             flush=True,
         )
 
@@ -236,8 +236,9 @@ def speed():
 logging.getLogger("secondsite").setLevel(logging.ERROR)
 PARTS = {
     "formula": formula,
-    "coverage": coverage,
-    "follow-up": lambda: coverage(censored=True),
+    "large": lambda: coverage(["large"]),
+    "little": lambda: coverage(["small"]),
+    "follow-up": lambda: coverage(["large"], censored=True),
     "small": small,
     "named": named,
     "speed": speed,

@@ -72,7 +72,7 @@ def test_the_prediction_interval_is_the_integral_over_tau(sites, tau):
     logs = stats.norm.logpdf(y, mean[:, None], w**-0.5).sum(1) - np.log(w.sum(1)) / 2
     density = np.exp(logs - logs.max()) * stats.t.pdf(taus, 3, scale=0.5)
     for end, share in ((found.prediction_lower, 0.025), (found.prediction_upper, 0.975)):
-        below = stats.norm.cdf(end, mean, np.sqrt(taus**2 + 1 / w.sum(1)))
+        below = stats.t.cdf(end, 30, mean, np.sqrt(taus**2 + 1 / w.sum(1)))
         both = integrate.trapezoid([below * density, density])
         assert both[0] / both[1] == pytest.approx(share, abs=5e-4)
 

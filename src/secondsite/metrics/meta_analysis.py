@@ -18,6 +18,8 @@ from secondsite.metrics.estimate import Estimate
 FEWEST_SITES = 3
 TRUSTED_SITES = 10  # with fewer, the spread between sites is little more than a guess
 PRIOR_FREEDOM = 3  # the degrees of freedom of the half-t prior of τ
+# Sites' true values are never quite normal, so a new one's has Student's slightly heavier tails.
+NEW_SITE_FREEDOM = 30
 
 
 class Scale(NamedTuple):
@@ -49,7 +51,7 @@ SCALES = {
     "uno_c": _CONCORDANCE,
     "observed_expected": LOG.with_prior(0.4),
     "intercept": AS_IT_IS.with_prior(0.5),
-    "slope": AS_IT_IS.with_prior(0.2),
+    "slope": AS_IT_IS.with_prior(0.3),
     "net_benefit": AS_IT_IS.with_prior(0.4),
 }
 DIFFERENCE_SCALES = {  # of the paired differences between two models
@@ -285,10 +287,10 @@ def _prediction(
     fits = fit(taus)
     mass, sd = posterior(taus, fits.restricted), np.sqrt(taus**2 + 1 / fits.weights.sum(1))
     tails = np.array([1 - LEVEL, 1 + LEVEL]) / 2
-    each = fits.mean + np.outer([-Z, Z], sd)  # the mixture's quantiles lie among those of its parts
-    low, high = each.min(1), each.max(1)
-    for _ in range(30):
+    each = fits.mean + np.outer(special.stdtrit(NEW_SITE_FREEDOM, tails), sd)
+    low, high = each.min(1), each.max(1)  # the mixture's quantiles lie among those of its parts
+    for _ in range(24):
         middle = (low + high) / 2
-        under = special.ndtr((middle[:, None] - fits.mean) / sd) @ mass < tails
+        under = special.stdtr(NEW_SITE_FREEDOM, (middle[:, None] - fits.mean) / sd) @ mass < tails
         low, high = np.where(under, middle, low), np.where(under, high, middle)
     return list(middle)

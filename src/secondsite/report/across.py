@@ -17,6 +17,7 @@ from secondsite.metrics.meta_analysis import (
     AS_IT_IS,
     BY_EVENT_RATE,
     FEWEST_SITES,
+    NEW_SITE_FREEDOM,
     PRIOR_FREEDOM,
     SCALES,
     TRUSTED_SITES,
@@ -277,7 +278,7 @@ def _slopes_off(
     gaps, found = abs(values - 1), list[_Off]()
     for at in np.argsort(-gaps, kind="stable"):
         if gaps[at] > limits[at] * variances[at] ** 0.5 and (words := fault("slope", each[at])):
-            found.append((*cases[at], words, each[at].value))
+            found.append((cases[at][0], cases[at][1], words, each[at].value))
     return found
 
 
@@ -433,7 +434,8 @@ def across_methods(validation: Validation) -> list[str]:
         "The SD between sites, τ, is estimated by REML. The interval of the average is Hartung and "
         "Knapp's, but never narrower than the normal one. The prediction interval integrates over "
         f"τ, under a half-t prior with {PRIOR_FREEDOM} degrees of freedom and a scale of "
-        f"{joined(priors)}."
+        f"{joined(priors)}. Given τ, a new site's value has Student's distribution with "
+        f"{NEW_SITE_FREEDOM} degrees of freedom."
     )
     if not validation.is_score:
         text.append("A site is called clearly off only after a Bonferroni correction.")
