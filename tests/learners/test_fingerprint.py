@@ -102,7 +102,8 @@ def test_a_classifier_s_run_resumes_unless_it_has_changed(
     with pytest.raises(InputError, match="unfinished run with other settings"):
         secondsite.train(changed, site, out, resamples=0)
     run = secondsite.train(classifier, site, out, resamples=0)
-    assert visited == ["h000", "h001", *repeated, "h001", "h002"]
+    cross_fitted = [name for name in ("h000", "h001", "h002") for _ in range(5)]
+    assert visited == ["h000", "h001", *repeated, "h001", "h002", *cross_fitted]
     assert run.predictions.equals(whole.predictions)
 
 
