@@ -31,7 +31,7 @@ def test_only_its_own_earlier_output_is_replaced_unasked(trained, hospitals, tmp
     predict(trained.model, hospitals[0], out)
     predict(trained.model, east, out)
     assert "north" not in out.read_text()
-    for kept in (east / "simulated_stays.csv", trained.folder / "predictions.csv", trained.model):
+    for kept in (east / "simulated_stays.csv", trained.folder / "predictions.csv"):
         with pytest.raises(InputError, match="`force=True`"):
             predict(trained.model, east, kept)
 

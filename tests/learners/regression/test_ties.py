@@ -162,3 +162,20 @@ def test_a_bare_horizon_is_refused_at_a_site_with_another_unit():
     with pytest.raises(InputError, match="could mean 6 days or 6 months"):
         secondsite.predict(model, site, horizon=6)
     assert len(secondsite.predict(model, site, horizon="6mo").predictions) == 100
+
+
+def test_a_calibrated_model_of_visits_gives_the_right_risks_at_other_horizons():
+    rng, count = np.random.default_rng(2), 3000
+    x, seen = rng.normal(size=count), rng.integers(1, 60, count)
+    event = np.ceil(30 * rng.exponential(size=count) / np.exp(0.5 * x))
+    ends = {"follow_up": np.minimum(event, seen), "label": 1 * (event <= seen)}
+    rows = pl.DataFrame({"id": range(count), "x": x, **ends})
+    rows = rows.join(pl.DataFrame({"time": [0, 3, 6, 12, 24]}), how="cross").filter(
+        pl.col("time") < DAYS
+    )
+    site = secondsite.describe_site(rows, step="visit", time_unit="months", horizon="1y")
+    model, left = secondsite.Regression().fit(site), rows.with_columns(DAYS - pl.col("time"))
+    assert model.model_.card.calibration[0].slope > 1.2
+    for by in (1, 3, 12, 24):
+        risks = secondsite.predict(model, site, horizon=by).predictions["risk"]
+        assert risks.mean() == pytest.approx(aalen_johansen(left, by), rel=0.2 if by < 12 else 0.05)

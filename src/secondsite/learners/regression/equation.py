@@ -5,7 +5,7 @@ from dataclasses import dataclass, field, replace
 from typing import TYPE_CHECKING
 
 import numpy as np
-from scipy.special import logit
+from scipy.special import log_expit, logit
 
 from secondsite.disclosure import rounded_down
 from secondsite.errors import InputError
@@ -16,6 +16,7 @@ from secondsite.learners.regression.likelihood import LEAST_RISK, MOST_LOG_HAZAR
 from secondsite.learners.tabular.model import TabularModel
 from secondsite.learners.tabular.summaries import Feature
 from secondsite.learners.variables import Variable
+from secondsite.metrics.calibration import Calibration
 from secondsite.sites.records.levels import category
 from secondsite.sites.records.outcomes import event_within
 from secondsite.sites.records.stays import Stays
@@ -72,6 +73,7 @@ class FittedRegression(TabularModel, Summable, AnyHorizon):
     parameter_covariance: np.ndarray = field(default_factory=lambda: np.zeros((1, 1)))
     total: Term | None = None
     left_at: np.ndarray = field(default_factory=lambda: np.empty((0, 1)))
+    _carried: Calibration | None = None  # from its own horizon to another; never stored
 
     @property
     def variables(self) -> Sequence[Variable]:
@@ -138,6 +140,8 @@ class FittedRegression(TabularModel, Summable, AnyHorizon):
             )
         words = event_within(hours, target.time_unit)
         self.card.target = replace(target, horizon=hours, words=words)
+        if self.hazards and self.hazards.scaled and not self._carried:
+            (self._carried,), self.card.calibration = self.card.calibration, (Calibration(),)
 
     @property
     def fits_calibration(self) -> bool:
@@ -150,6 +154,13 @@ class FittedRegression(TabularModel, Summable, AnyHorizon):
         if not (self.hazards and target and target.horizon):
             return columns @ self.coefficients
         risks = self.hazards.risks(columns, self.parameters, target.horizon)
+        risks = risks.clip(LEAST_RISK, 1 - LEAST_RISK)
+        if self._carried:
+            # A row's cumulative hazard changes by the same factor as at the model's own horizon.
+            own = self.hazards.risks(columns, self.parameters, self.hazards.horizon)
+            own = own.clip(LEAST_RISK, 1 - LEAST_RISK)
+            calibrated = self._carried.intercept + self._carried.slope * logit(own)
+            risks = -np.expm1(np.log1p(-risks) * log_expit(-calibrated) / np.log1p(-own))
         return logit(risks.clip(LEAST_RISK, 1 - LEAST_RISK))
 
     def contributions(self, data: Stays, chosen: np.ndarray) -> Contributions:

@@ -171,7 +171,7 @@ def _choose_hazards(
     if few := is_small(patients.endings[COMPETING], limit):
         notice(f"Under {limit} training patients have a competing event, so they are censored.")
     columns, competing = len(model.design.owners), bool(target.competing) and not few
-    hazards = Hazards(target.horizon, columns, competing, target.timed)
+    hazards = Hazards(target.horizon, columns, competing, target.timed, scaled=True)
     model.hazards = with_periods(hazards, model.design, totals, limit)
     ends_at_horizon = target.timed and not model.hazards.has_later
     model.followed = target.horizon if ends_at_horizon else two_digits(followed, ROUND_CEILING)

@@ -185,6 +185,8 @@ class Hazards:
     unused_later: tuple[int, ...] = ()  # columns that too few patients have beyond the horizon
     ties: tuple[float, ...] = ()  # the times at which many patients' follow-up ends, in horizons
     zero: float = 0.0  # the tie that a time of 0 stands for, if many events have that time
+    # Whether a calibration scales the hazard at other horizons. In older files it moves the logit.
+    scaled: bool = False
 
     def __post_init__(self) -> None:
         within = not self.timed or self.starts[-1:] < (1,) or 1 in self.starts
