@@ -119,3 +119,10 @@ def test_the_binomial_model_has_the_highest_likelihood_where_events_are_few():
     best = np.exp(joint - joint.max()).sum(1).argmax()
     assert found.tau == pytest.approx(taus[best], abs=0.015)
     assert found.value == pytest.approx(means[joint[best].argmax()], abs=0.015)
+
+
+def test_sites_with_all_events_or_none_give_no_absurd_average():
+    events, others = np.array([[40.0, 0, 0, 40], [0, 40, 40, 0]])
+    found = binomial_meta_analysis(Binomials(events, others, np.zeros(4), np.ones(4), 1), AS_IT_IS)
+    assert (found.value, found.sites) == (None, 4)
+    assert "differ too much" in found.reason

@@ -20,6 +20,7 @@ TRUSTED_SITES = 10  # with fewer, the spread between sites is little more than a
 PRIOR_FREEDOM = 3  # the degrees of freedom of the half-t prior of τ
 # Sites' true values are never quite normal, so a new one's has Student's slightly heavier tails.
 NEW_SITE_FREEDOM = 30
+LARGEST_TAU = 5.0  # of a binomial model, whose τ has no bound where sites have all events or none
 
 
 class Scale(NamedTuple):
@@ -229,7 +230,10 @@ def binomial_meta_analysis(sites: Binomials, scale: Scale) -> Pooled:
         precisions = w * tau2 / variance
         return _Fits(mean[:, 0], log_likelihood, w, precisions, scatter * len(y) / (len(y) - 1))
 
-    return _pooled(fit, y, v, scale, (-np.inf, np.inf))
+    found = _pooled(fit, y, v, scale, (-np.inf, np.inf))
+    if (found.tau or 0) > LARGEST_TAU:
+        return Pooled(len(y), reason="the sites differ too much for an average to mean anything")
+    return found
 
 
 def _pooled(
