@@ -351,9 +351,11 @@ def _decisions(cases: list[_Case]) -> list[str]:
                 "Wherever there are enough events to judge, there are thresholds at which the "
                 f"model has a clearly higher net benefit than {goal}."
             ]
+        where = listed(useless, MOST_NAMED)
+        if len(useless) == len(curves):
+            where = "at any single site"
         return [
-            f"At no threshold does the model have a clearly higher net benefit than {goal} "
-            f"{listed(useless)}."
+            f"At no threshold does the model have a clearly higher net benefit than {goal} {where}."
         ]
     sentences = []
     for place, curve in curves.items():

@@ -149,7 +149,8 @@ def _performance(validation: Validation) -> Section:
             "The measures are means over the outcomes, except that accuracy and log loss are "
             "computed over all classes together when the outcomes are classes."
         )
-    if validation.resamples and not all(s.evidence.counts.has_enough() for s in validation.sites):
+    each = (site.evidence.counts for site in validation.sites)
+    if validation.resamples and not all(c.has_enough() or c.hides_events for c in each):
         note += (
             f" Where under {FEWEST_EVENTS} patients have the event, or lack it, a measure has an "
             "exact or a score interval, or none."
