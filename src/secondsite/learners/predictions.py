@@ -80,7 +80,7 @@ def with_risks(site: Site, card: Card, risks: np.ndarray) -> Predictions:
     )
     followed = site.data.followed()
     unit = card.target.time_unit if card.target else ""
-    return found.with_follow_up(*followed, unit=unit) if followed else found
+    return found.with_follow_up(followed[0], followed[1], unit) if followed else found
 
 
 def sample_at(site: Site, card: Card, logits: np.ndarray) -> Sample:
