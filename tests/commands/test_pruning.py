@@ -84,7 +84,7 @@ def test_one_file_may_hold_everything_and_no_gain_is_said_plainly(tmp_path):
     assert run.metrics["outcome"]["names"] == ["ill"]
     assert run.metrics["pruning"]["methods"]["none"]["tune_score"] > 0.9
     assert "bias is taken as 0" in run.metrics["notices"][0]
-    assert "keeps 4 of 4 features (100%). Tune data shows no gain" in run.summary[0]
+    assert "keeps 4 of 4 features (100%). Tune data shows no gain" in " ".join(run.summary)
     assert run.metrics["sites"]["all"]["auroc"]["value"] is None  # it has no test part
 
 

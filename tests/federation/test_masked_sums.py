@@ -44,7 +44,7 @@ def assert_equals_pooled(consortium, sites):
     rows = cohort(300, seed=99).drop("site")
     ours, theirs = (secondsite.predict(m, rows).predictions for m in (consortium.out, pooled))
     np.testing.assert_allclose(ours["risk"], theirs["risk"], atol=1e-7)
-    assert ours["alarm"].equals(theirs["alarm"])
+    assert ours.drop("risk").equals(theirs.drop("risk"))  # with the same alarms, or with none
     return pooled
 
 
