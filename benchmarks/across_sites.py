@@ -166,7 +166,7 @@ def small():
     }.items():
         shifts = stats.norm.ppf(np.arange(0.5, 200) / 200) * tau + mean
         truths, found = np.array([true_ratio(shift, **options) for shift in shifts]), []
-        for _ in range(20):
+        for _ in range(10):
             run = validation_of(
                 simulated_site(rng, size, rng.normal(mean, tau), **options) for size in sizes
             )
