@@ -160,7 +160,10 @@ def test_the_command_compares_models_in_subgroups_and_across_sites(cli, tmp_path
         *("--competing", "transplant", "--against-risk", "flat", "--by", "smoker"),
         *("--threshold", 0.2, "--resamples", 200, "--out", tmp_path / "report"),
     )
-    assert (status, "horizon is the time 365" in " ".join(out.split())) == (0, True)
+    assert (status, "horizon is 365 (in the unit of follow-up)" in " ".join(out.split())) == (
+        0,
+        True,
+    )
     metrics = json.loads((tmp_path / "report" / "metrics.json").read_text())
     across = metrics["across_sites"]
     assert across["observed_expected"]["lower"] < 1 < across["observed_expected"]["upper"]

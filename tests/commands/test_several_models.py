@@ -156,9 +156,7 @@ def test_the_sentences_are_true_of_each_kind_of_other_model(undrawn):
     assert gap["lower"] > 0
     interval = f"{gap['value']:.3f} ({gap['lower']:.3f} to {gap['upper']:.3f})"
     assert f"(risk minus noisy) is {interval} at a." in said(report)
-    assert "minus high) is 0.000 (0.000 to 0.000) at a. The difference in Brier score is -" in said(
-        report
-    )
+    assert "and high have the same AUROC at a. The difference in Brier score is -" in said(report)
     assert "and copy give the same risks." in said(report)
     assert "minus part) on the rows that both predict is" in said(report)
     assert said(report).count("both predict") == 1

@@ -65,7 +65,9 @@ def _beside(validation: Validation, other: str, sites: list[EvaluatedSite]) -> l
         why = "is withheld" if HIDDEN in places.values() else "cannot be estimated"
         return [f"The difference in AUROC between {first} and {other}{rows} {why}."]
     text = f"The difference in AUROC ({first} minus {other}){rows} is {', and '.join(gaps)}"
-    if pooled and pooled.prediction_lower is not None:
+    if all(gap.value == gap.lower == gap.upper == 0 for gap in places.values()):
+        text = f"The models {first} and {other} have the same AUROC{rows} {' and '.join(places)}"
+    elif pooled and pooled.prediction_lower is not None:
         text += f"; at a new site, expect {span(pooled.prediction, 'auroc')}"
     if sites and not any(site.evidence.counts.has_enough() for site in sites):
         return [f"{text}.", "There are too few events to say which is better."]

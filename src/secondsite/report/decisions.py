@@ -62,7 +62,7 @@ def stay_section(validation: Validation) -> Section | None:
         )
     alarms = tables.site_table(validation, "alarms", "Alarms and warning time", keys, note)
     note = (
-        "Events often occur late in long stays, so the hour of the stay discriminates by itself. "
+        "If events occur late in long stays, the hour of the stay discriminates by itself. "
         "The AUROC within a band of hours is much less affected by this."
     )
     hours = _by_time(validation, sites, "hour", "AUROC by the hour of the stay", note)

@@ -117,7 +117,7 @@ def _horizon(validation: Validation) -> str:
     horizon, unit = validation.horizon or 0, validation.time_unit
     horizon = round(horizon, 2) if horizon > 1 else horizon
     if not unit:
-        return f"the time {horizon:g} of follow-up"
+        return f"{horizon:g} (in the unit of follow-up)"
     return f"{horizon:g} {unit.removesuffix('s') if horizon == 1 else unit}"
 
 

@@ -74,11 +74,11 @@ def whole_flow(validation: Validation, participants: Participants) -> list[Step]
 
 
 def cohort_section(validation: Validation, participants: Participants) -> Section:
-    rows: list[Row] = [
-        [step.what, step.data, counted(step.count, step.unit)]
-        for step in whole_flow(validation, participants)
-    ]
+    steps = whole_flow(validation, participants)
+    rows: list[Row] = [[step.what, step.data, counted(step.count, step.unit)] for step in steps]
     note = "Each exclusion is counted once, under the first reason that applies."
+    if units := [s.unit for s in steps if s.what == "Read" and s.unit != "patient"]:
+        note += f" Those scored are counted as patients, and one may have several {units[0]}s."
     tables = [ReportTable("flow", "Flow of participants", ["Step", "Data", "Number"], rows, note)]
     text = suppression(validation.limit)
     if participants.characteristics:

@@ -19,7 +19,11 @@ NEEDED_FOR = {
 @dataclass(frozen=True)
 class Needed:
     """The patients that each measure needs for the precision wanted, and the measures that lack
-    them. A measure whose interval is narrow enough already lacks none."""
+    them.
+
+    A measure whose interval is narrow enough already lacks none. Nor does the slope of a model that
+    may be no better than chance, since the size that it needs then grows without limit.
+    """
 
     patients: dict[str, int]
     lacking: list[str]
@@ -40,6 +44,7 @@ def needed_at(validation: Validation, site: EvaluatedSite, outcome: int) -> Need
         k: w for k, w in validation.precision.items() if k == "auroc" or not validation.is_score
     }
     sizes, lacking = validation_size(events / counts.patients, auroc.value, widths), []
+    near_chance = auroc.lower is not None and not auroc.excludes(0.5)
     for key, size in sizes.items():
         found = measures[validation.key(key, outcome)]
         narrow = (
@@ -47,7 +52,7 @@ def needed_at(validation: Validation, site: EvaluatedSite, outcome: int) -> Need
             and found.upper is not None
             and found.upper - found.lower <= widths[key]
         )
-        if counts.patients < size and not narrow:
+        if counts.patients < size and not narrow and not (key == "slope" and near_chance):
             lacking.append(key)
     return Needed(sizes, lacking)
 
@@ -69,6 +74,8 @@ def sample_size_section(validation: Validation, development: Sequence[str]) -> S
         "among those without it. A sample whose count of events is hidden gets none. A smaller "
         "sample also counts as large enough if its intervals are already as narrow as wanted."
     )
+    if "slope" in keys:
+        text += " The size for the slope grows without limit as the AUROC nears 0.5."
     if any(site.evidence.counts.rows > site.evidence.counts.patients for site in validation.sites):
         text += " The formulas take one row for each patient, so here they are only a guide."
     elif validation.horizon is not None:
@@ -81,11 +88,17 @@ def sample_size_section(validation: Validation, development: Sequence[str]) -> S
 
 
 def development_sentences(
-    patients: Count, events: Sequence[Count], coefficients: int, predictors: int
+    patients: Count,
+    events: Sequence[Count],
+    coefficients: int,
+    predictors: int,
+    *,
+    rounded: bool = False,
 ) -> tuple[list[str], list[str]]:
     """Return what Riley's criteria ask of the development data, and a limitation if it fell short.
 
-    A model that has no `coefficients` is held to a regression with one for each predictor.
+    A model that has no `coefficients` is held to a regression with one for each predictor. The
+    counts may have been `rounded` up.
     """
     if any(isinstance(count, str) and count != WITHHELD for count in (patients, *events)):
         return [], ["The development sample is very small, so the model may be overfitted."]
@@ -104,6 +117,7 @@ def development_sentences(
     )
     small = (
         "The development sample is too small by Riley's criteria, with "
-        f"{patients:,} patients of the {needed:,} needed, so the model may be overfitted."
+        f"{'at most ' * rounded}{patients:,} patients of the {needed:,} needed, so the model may "
+        "be overfitted."
     )
     return [text], [small] if patients < needed else []

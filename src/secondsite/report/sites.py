@@ -217,20 +217,22 @@ def shift_section(shifts: Sequence[Shift], unit: str, limit: int) -> Section:
         if profile is None:
             return Cell("never measured")
         if profile.stays < limit:
-            return Cell(f"in under {limit} {unit}s")
+            return Cell(f"measured in under {limit} {unit}s")
         low, median, high = profile.quantiles(0.25, 0.5, 0.75)
         usual = f"{median:.4g} ({low:.4g} to {high:.4g})"
         if profile.is_binary:
             ones = share(float(profile.ordered.mean()), profile.stays, rough)
             usual = f"{ones} are 1" if ones else WITHHELD
         measured = share(profile.share_of_stays, profile.site_stays, rough)
-        return Cell(usual, measured and f"in {measured} of {unit}s")
+        return Cell(usual, measured and f"measured in {measured} of {unit}s")
 
     text = (
         "The shift of a variable runs from 0, when the sites are alike, to 1, when they have "
         "nothing in common. It is the larger of two differences between the sites: the "
-        "Kolmogorov–Smirnov distance between the values, and the difference in the proportion of "
-        f"{unit}s in which the variable is measured. The cells give the median and the quartiles."
+        "Kolmogorov–Smirnov distance of any site's values from those of the first site that has "
+        f"some, and the difference in the proportion of {unit}s in which the variable is measured. "
+        "The cells give the median and the quartiles of all the values that were read, whether or "
+        "not the outcome is known, so they can differ from Table 1."
     )
     if any(shift.rough for shift in shifts):
         text += (

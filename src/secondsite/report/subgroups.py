@@ -94,6 +94,7 @@ def _heading(
     sites = [site for site in validation.sites if site.name in pool.sites]
     if len(sites) == 1:
         return sites[0].heading
+    sites = [site for site in sites if site.evidence.counts.patients] or sites
     size = f"{group.added} of " if group and 0 < group.added < len(sites) else ""
     kind = "internal test" if pool.internal else "site"
     if not pool.internal and {site.role for site in sites} == {"external"}:
@@ -151,6 +152,9 @@ def _differences(validation: Validation) -> ReportTable:
     note = ""
     if any(estimate.lower is not None for _, found in entries for estimate in found.values()):
         note = "The 95% intervals do not allow for the number of comparisons."
+        each = (found[key] for _, found in entries for key in keys if key in found)
+        if any(estimate.value is not None and estimate.lower is None for estimate in each):
+            note += " A difference that rests on too few patients has no interval."
     header = ["Subgroup", "Reference", "Site", *names]
     return ReportTable("subgroup_differences", caption, header, rows, note)
 
@@ -296,16 +300,19 @@ def subgroup_methods(validation: Validation) -> list[str]:
         )
     within = [e for g in several if not g.added for e in g.within_sites.values()]
     if any(estimate.value is not None for estimate in within):
+        ratio = (
+            " or, for observed/expected, of its expected events, which gives Mantel and Haenszel's "
+            "ratio"
+        )
         sentences.append(
             "For a difference within sites, each row is weighted by the other group's share of its "
-            "site's rows or, for observed/expected, of its expected events, which gives Mantel and "
-            "Haenszel's ratio."
+            f"site's rows{ratio * (not validation.is_score)}."
         )
         if any(estimate.lower is not None for estimate in within):
             sentences.append("Its interval comes from the patients' influence functions.")
         if validation.horizon is not None and not validation.is_score:
             sentences.append("The slope there is that of a weighted logistic regression.")
-    if tests := len(list(_tests(validation))):
+    if (tests := len(list(_tests(validation)))) > 1:
         sentences.append(
             "The summary names a subgroup only if it differs from another after a Bonferroni "
             f"correction for {counted(tests, 'comparison')}."

@@ -13,7 +13,10 @@ Item = tuple[str, str, Sequence[str], str]
 _ALL = "All of it"
 _COHORT, _ACROSS, _METHODS = ["Cohort"], ["Across sites"], ["Methods"]
 _SETTINGS, _SHIFT, _FOLDS = ["Settings and data"], ["How the sites differ"], ["Cross-validation"]
-_MODEL = ["Coefficients", "Risk equation", "The committee", *_SETTINGS]
+# Parts of a section that only some reports have.
+_OUTCOME, _DEVELOPMENT, _POOLING = ["outcome"], ["development"], ["pooling"]
+_PREDICTORS = ["Data dictionary", *_COHORT]
+_MODEL = ["Coefficients", "Risk equation", "The committee", *_DEVELOPMENT, *_SETTINGS]
 _PERFORMANCE = ["Performance", "Discrimination", "Calibration", "Clinical utility"]
 _UPDATING = ["Recalibration", "Pruning"]
 IMBALANCE = "13"
@@ -29,12 +32,7 @@ TRIPOD_AI: list[Item] = [
     ("5b", "Dates of the data", [], _ALL),
     ("6a", "Setting, and number of centres", _COHORT, "The kind and place of each centre"),
     ("6b", "Eligibility", _COHORT, "Criteria that were applied before the export"),
-    (
-        "6c",
-        "Treatments received, and how they were handled",
-        _COHORT + _SETTINGS,
-        "Which were given, and whether they are predictors",
-    ),
+    ("6c", "Treatments received, and how they were handled", [], _ALL),
     (
         "7",
         "Preparation and checks of the data",
@@ -45,7 +43,7 @@ TRIPOD_AI: list[Item] = [
     (
         "8a",
         "Definition and horizon of the outcome",
-        ["Summary"],
+        _OUTCOME,
         "How and when it was assessed, why it was chosen, and whether it was assessed alike "
         "across sociodemographic groups",
     ),
@@ -55,7 +53,7 @@ TRIPOD_AI: list[Item] = [
     (
         "9b",
         "Definition of the predictors",
-        _COHORT,
+        _PREDICTORS,
         "How and when each was measured, and any blinding",
     ),
     ("9c", "Who assessed the predictors", [], _ALL),
@@ -66,13 +64,13 @@ TRIPOD_AI: list[Item] = [
     (
         "12c",
         "Type of model, its tuning and internal validation",
-        _SETTINGS + _FOLDS,
+        _FOLDS + _DEVELOPMENT + _SETTINGS,
         "Why this type",
     ),
     (
         "12d",
         "Heterogeneity of parameters and performance between clusters",
-        _ACROSS,
+        _ACROSS + _POOLING,
         "Whether the model's parameters differ between clusters, and how that was handled",
     ),
     (
@@ -124,7 +122,7 @@ TRIPOD_AI: list[Item] = [
     ("23b", "Heterogeneity of performance between clusters", _ACROSS, ""),
     ("24", "Results of updating", _UPDATING, ""),
     ("25", "Interpretation", [], _ALL),
-    ("26", "Limitations", [], _ALL),
+    ("26", "Limitations", ["Summary"], "Those that the data cannot show, such as who was missed"),
     ("27a", "Poor or missing inputs when the model is used", [], _ALL),
     ("27b", "What users must do, and know", [], _ALL),
     ("27c", "Next steps for research", [], _ALL),
@@ -142,8 +140,8 @@ TRIPOD_CLUSTER: list[Item] = [
     ),
     ("4b", "Origin of the data", _SETTINGS, "How the clusters were found, and their data obtained"),
     ("5", "Sample size", ["Sample size"], "How the size was arrived at"),
-    ("6a", "Outcome", ["Summary"], "How and when each cluster assessed it"),
-    ("6b", "Predictors", _COHORT, "How and when each cluster measured them"),
+    ("6a", "Outcome", _OUTCOME, "How and when each cluster assessed it"),
+    ("6b", "Predictors", _PREDICTORS, "How and when each cluster measured them"),
     ("7a", "Preparation of the data", ["Notices"], "What was done before the export"),
     ("7b", "How each cluster's risk of bias was judged", [], _ALL),
     (
@@ -154,16 +152,11 @@ TRIPOD_CLUSTER: list[Item] = [
     ),
     ("7d", "Missing data", _COHORT + _SHIFT, "Why values are missing"),
     ("8a", "Handling of the predictors", _MODEL, ""),
-    ("8b", "Type of model, and its validation", _SETTINGS + _FOLDS, "Why this type"),
-    (
-        "8c",
-        "Heterogeneity of the model's parameters",
-        _SETTINGS,
-        "Why one model serves all clusters",
-    ),
+    ("8b", "Type of model, and its validation", _FOLDS + _DEVELOPMENT + _SETTINGS, "Why this type"),
+    ("8c", "Heterogeneity of the model's parameters", [], _ALL),
     ("8d", "How the predictions were calculated", _MODEL, ""),
     ("8e", "Measures of performance", _METHODS, ""),
-    ("8f", "How heterogeneity of performance was measured", _METHODS, ""),
+    ("8f", "How heterogeneity of performance was measured", _POOLING, ""),
     ("8g", "Methods of updating", _UPDATING, "Any other updating"),
     ("9", "Planned subgroup and sensitivity analyses", ["Subgroups"], "Which were planned"),
     ("10a", "Flow of clusters and participants", _COHORT, "Exclusions before the export"),
@@ -185,17 +178,26 @@ TRIPOD_CLUSTER: list[Item] = [
 ]
 
 
-def tripod_sections(sections: list[Section], undersampling: str, clustered: bool) -> list[Section]:
+def tripod_sections(
+    sections: list[Section], undersampling: str, *, clustered: bool, states_outcome: bool
+) -> list[Section]:
     """Map these sections to TRIPOD+AI and, for data from several sites, to TRIPOD-Cluster.
 
     `undersampling` says how training dealt with a rare outcome. It is empty for somebody else's
-    model, of which the settings say nothing.
+    model, of which the settings say nothing. `states_outcome` is whether the summary gives the
+    outcome or its horizon.
     """
     numbered = {section.title: f"{n}. {section.title}" for n, section in enumerate(sections, 1)}
     for section in sections:
         pooled_nothing = section.title in _ACROSS and not section.tables
         if pooled_nothing or (section.title in _SETTINGS and not undersampling):
             del numbered[section.title]
+    parts = (
+        (_OUTCOME, "Summary", states_outcome),
+        (_DEVELOPMENT, "Methods", bool(undersampling)),
+        (_POOLING, "Methods", _ACROSS[0] in numbered),
+    )
+    numbered |= {part: numbered[title] for (part,), title, there in parts if there}
     rows = _rows(TRIPOD_AI, numbered)
     if undersampling:
         (row,) = (row for row in rows if row[0] == IMBALANCE)
@@ -213,7 +215,8 @@ def _rows(items: Sequence[Item], numbered: Mapping[str, str]) -> list[Row]:
         covered = ", ".join(numbered[title] for title in titles if title in numbered)
         to_add = left or "–"
         if titles and not covered:
-            to_add = f"{_ALL}, if it applies" + (f". {left}" if left else "")
+            every = _ALL if titles == _OUTCOME else f"{_ALL}, if it applies"
+            to_add = f"{every}. {left}" if left else every
         rows.append([number, topic, covered or "–", to_add])
     return rows
 

@@ -4,6 +4,7 @@ from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
 
 from secondsite.errors import listed
+from secondsite.metrics.meta_analysis import FEWEST_SITES
 from secondsite.metrics.small_samples import FEWEST_EVENTS
 from secondsite.metrics.validation import EvaluatedSite, Validation
 from secondsite.report import figures, tables
@@ -51,6 +52,7 @@ class Extras(Supplement):
     files: dict[str, Content] = field(default_factory=dict)
     simulated: bool = False  # whether the model has learned from simulated data
     time_unit: str = ""  # of the model's follow-up, if that is known
+    states_outcome: bool = False  # whether `opening` says what the risk is of
     model: ModelFile | None = None
 
 
@@ -86,7 +88,12 @@ def validation_page(
         *closing,
     ]
     sections = [section for section in every if section]
-    sections += tripod_sections(sections, extras.undersampling, len(validation.sites) > 1)
+    sections += tripod_sections(
+        sections,
+        extras.undersampling,
+        clustered=len(validation.sites) > 1,
+        states_outcome=extras.states_outcome or validation.horizon is not None,
+    )
     data = [] if validation.is_score else [tables.decision_table(validation)]
     return Page(extras.title, sections, simulated, data)
 
@@ -104,22 +111,34 @@ def _main_figure(validation: Validation) -> list[Figure]:
 def brief_table(validation: Validation) -> ReportTable:
     """Tabulate a few measures in a few rows, for the first screen, the terminal and a notebook."""
     keys, sites = _headline_keys(validation), validation.sites
-    shown = sites if len(sites) <= MOST_BRIEF else validation.totals
+    shown, found = sites if len(sites) <= MOST_BRIEF else validation.totals, predicted(validation)
+    together = validation.assessed_together
+    if together and not found and len(validation.assessed) >= FEWEST_SITES:
+        shown = list(dict.fromkeys([*shown, together]))  # the summary's sentences rest on it
     sizes = "Patients (events)" if validation.outcome.task == "binary" else "Patients"
     columns: dict[str, Sequence[str | Cell]] = {sizes: [_size(site) for site in shown]}
     columns |= tables.measure_columns(shown, keys)
     names = (listed([site.heading]) for site in shown)
     rows: list[Row] = [list(row) for row in zip(names, *columns.values(), strict=True)]
-    if found := predicted(validation):
+    if found:
         mean = (cell(found[key].mean, key) if key in found else "–" for key in keys)
         new = (span(found[key].prediction, key) if key in found else "–" for key in keys)
         rows += [["The average site", "–", *mean], ["A new site", "–", *new]]
     note = "An AUROC of 0.5 is chance."
     if "slope" in keys:
         note += " Where the risks are right, observed/expected and the slope are both 1."
+    if validation.outcome.task != "binary":
+        note += " The measures are means over the outcomes."
+    if any(_has_several_rows(site) for site in shown):
+        note += " The counts are of patients, and the measures of all their scored rows."
     if found:
         note += " A new site's range is a 95% prediction interval."
     return ReportTable("summary", _caption(validation), ["Site", *columns], rows, note)
+
+
+def _has_several_rows(site: EvaluatedSite) -> bool:
+    counts = site.evidence.counts
+    return counts.rows > counts.patients and not counts.hides("rows")
 
 
 def _size(site: EvaluatedSite) -> Cell:
@@ -164,8 +183,9 @@ def _discrimination_text(validation: Validation) -> list[str]:
         len(figures.single_curves(validation)),
         len(validation.shown) * len(validation.outcome.names),
     )
+    what = "scores" if validation.is_score else "predicted risks"
     notes = [
-        "Discrimination is how well the predicted risks separate rows with the event from rows "
+        f"Discrimination is how well the {what} separate rows with the event from rows "
         "without it. The areas under the ROC and precision–recall curves are the AUROC and the "
         "AUPRC. PPV is the positive predictive value."
     ]

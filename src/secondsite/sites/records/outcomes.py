@@ -346,7 +346,7 @@ def followed_target(raw: RawStays, description: Description, target: Target) -> 
 def event_within(horizon: float, time_unit: str) -> str:
     """Describe an outcome. Follow-up that has no `time_unit` is counted as if it were hours."""
     if not time_unit:
-        return f"an event by the time {horizon:g} of follow-up"
+        return f"an event by time {horizon:g}"
     return f"an event within {duration_words(horizon)}"
 
 

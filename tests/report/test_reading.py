@@ -1,0 +1,76 @@
+"""A report must not mislead someone who reads each of its sentences, notes and checklist rows."""
+
+import numpy as np
+import polars as pl
+import pytest
+from builders import cohort
+from scipy.special import expit
+
+from secondsite import train_regression, validate
+from secondsite.report import writer
+
+pytestmark = pytest.mark.usefixtures("undrawn")
+
+
+@pytest.fixture
+def section(monkeypatch):
+    """Gives a section of the latest report by its title."""
+    pages, make = [], writer.validation_page
+    monkeypatch.setattr(writer, "validation_page", lambda *a: pages.append(make(*a)) or pages[-1])
+    return lambda title: pages[-1].titled(title)[0]
+
+
+def predictions(sites, patients, signal=1.0, shift=0.0):
+    rng, rows = np.random.default_rng(0), sites * patients
+    z = rng.normal(0, 1, rows)
+    return pl.DataFrame(
+        {
+            "site": np.repeat([f"h{at}" for at in range(sites)], patients),
+            "label": rng.random(rows) < expit(signal * z - 1),
+            "risk": expit(z - 1 + shift),
+            "sex": rng.choice(["f", "m"], rows),
+        }
+    )
+
+
+def test_a_useless_model_is_not_said_to_need_millions_of_patients():
+    report = validate(predictions(1, 300, signal=0), resamples=100)
+    assert report.metrics["sample_size"]["sites"]["h0"]["slope"] > 20_000
+    (small,) = (text for text in report.summary if "too small for firm conclusions" in text)
+    assert "slope" not in small
+
+
+def test_the_first_table_has_the_results_of_which_the_summary_speaks():
+    report = validate(predictions(4, 20), resamples=50)
+    name, _, auroc, *_ = map(str, report.table.rows[-1])
+    assert name == "All sites together"
+    assert f"together, the AUROC is {auroc}" in " ".join(report.summary)
+
+
+def test_rows_that_are_counted_as_patients_do_not_look_lost(section):
+    rows = cohort(600, 1).with_columns(patient=pl.int_range(600) // 2)
+    run = train_regression(rows, resamples=0)
+    assert "one may have several rows" in section("Cohort").tables[0].note
+    assert "The counts are of patients" in run.table.note
+    run = train_regression(cohort(600, 1), resamples=0)
+    assert "patients" not in section("Cohort").tables[0].note + run.table.note
+
+
+def test_subgroups_count_only_the_sites_that_were_scored(section):
+    rows = predictions(4, 200).with_columns(label=pl.when(pl.col("site") != "h3").then("label"))
+    validate(rows, by="sex", resamples=0)
+    assert section("Subgroups").tables[0].rows[0][0] == "3 sites together"
+
+
+def test_the_checklist_points_only_at_what_the_report_has(section):
+    def covered(title):
+        return {row[0]: row[2] for row in section(title).tables[0].rows}
+
+    validate(predictions(2, 200), resamples=0)
+    assert {covered("TRIPOD+AI")[item] for item in ("6c", "8a", "12c", "12d", "22")} == {"–"}
+    assert {covered("TRIPOD-Cluster")[item] for item in ("6a", "8c", "8f")} == {"–"}
+    validate(predictions(3, 200).with_columns(days=30), follow_up="days", horizon=30, resamples=50)
+    assert "Summary" in covered("TRIPOD+AI")["8a"]
+    assert "Methods" in covered("TRIPOD-Cluster")["8f"]
+    train_regression(cohort(300, 1), resamples=0)
+    assert "Methods" in covered("TRIPOD+AI")["12c"]
