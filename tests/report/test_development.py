@@ -69,7 +69,9 @@ def test_cross_fitting_finds_the_calibration_of_patients_that_no_fit_has_seen(se
     )
     assert steps(run, "calibration") == [("fitted", "cross-fitted")]
     assert f"an intercept of {found.intercept:z.3f} and a slope of {found.slope:.3f}" in methods()
-    assert "each was calibrated on training and tune patients by 5-fold cross-fitting" in methods()
+    assert (
+        "each was calibrated on training and tune patients, with 5-fold cross-fitting" in methods()
+    )
 
 
 @pytest.mark.parametrize("learner", ["regression", "trees", "twin", LogisticRegression()], ids=str)

@@ -6,7 +6,7 @@ import pytest
 from builders import cohort
 from scipy.special import expit
 
-from secondsite import train_regression, validate
+from secondsite import train_regression, train_trees, validate
 from secondsite.report import writer
 
 pytestmark = pytest.mark.usefixtures("undrawn")
@@ -74,3 +74,33 @@ def test_the_checklist_points_only_at_what_the_report_has(section):
     assert "Methods" in covered("TRIPOD-Cluster")["8f"]
     train_regression(cohort(300, 1), resamples=0)
     assert "Methods" in covered("TRIPOD+AI")["12c"]
+
+
+@pytest.mark.parametrize("sites", [6, 15])
+def test_the_first_table_shows_an_external_site_beside_many_internal_tests(sites):
+    internal = [f"h{at}" for at in range(1, sites)]
+    report = validate(predictions(sites, 100), internal=internal, resamples=0)
+    names = [row[0] for row in report.table.rows]
+    assert names[-1] == "h0 (external)"
+    assert "All sites together" not in names
+
+
+@pytest.mark.parametrize(("shift", "words"), [(0.2, "slightly too high"), (1, "too high")])
+def test_a_small_miscalibration_is_called_small(shift, words):
+    report = validate(predictions(4, 2000, shift=shift), resamples=50)
+    assert f"On the whole, the risks are {words}" in " ".join(report.summary)
+
+
+@pytest.mark.parametrize("pooled", [False, True])
+def test_sites_that_grew_no_trees_are_not_passed_off_as_development_data(section, pooled):
+    rows = pl.concat([cohort(300, 1), cohort(16, 1, seed=1).with_columns(site=pl.lit("small"))])
+    run = train_trees(rows, pooled=pooled, resamples=0)
+    assert list(run.metrics["committee"]) == ["all sites pooled" if pooled else "h000"]
+    assert ("only 1 of its 2 development sites" in " ".join(run.summary)) != pooled
+    assert ("Nothing was fitted at small," in section("Methods").text[0]) != pooled
+
+
+def test_a_regression_has_one_number_of_coefficients(section):
+    count = len(train_regression(cohort(300, 1), resamples=0).metrics["coefficients"]) - 1
+    for title in ("Coefficients", "Methods"):
+        assert f" {count} coefficients" in section(title).text[0]

@@ -223,10 +223,13 @@ def _section(folds: list[list[str]], *, tuned: bool) -> Section:
     use = "all the patients of the other sites."
     if tuned:
         use = "the other sites, each of which keeps some of its patients aside as a tune part."
+    left_out = "one site"
+    if any(len(fold) > 1 for fold in folds):
+        left_out += ", or several small ones, which are grouped by their sizes alone"
     text = [
         f"This is internal–external cross-validation in {len(folds):,} folds. Each fold leaves out "
-        "one site, or several small ones, which are grouped by their sizes alone. A model is then "
-        f"trained on {use} The Methods say how these models were calibrated.",
+        f"{left_out}. A model is then trained on {use} The Methods say whether and how these "
+        "models were calibrated.",
         "The performance in this report is that of those models. The model that is saved, and that "
         "the other sections describe, was trained in the same way at all the sites.",
     ]

@@ -161,7 +161,7 @@ def _overall(sites: list[EvaluatedSite]) -> EvaluatedSite:
     whole = [site for site in sites if not site.evidence.counts.hides_events]
     if len(whole) > 1 and (left := [site.name for site in sites if site not in whole]):
         notice(
-            f"The counts of {listed(left)} are hidden, so the results of all sites together leave "
+            f"The counts of {listed(left)} are hidden, so the results of the sites together leave "
             "them out."
         )
     added = whole if len(whole) > 1 else sites
@@ -169,9 +169,12 @@ def _overall(sites: list[EvaluatedSite]) -> EvaluatedSite:
     if total.counts.hides_events:
         total = replace(total, measures=dict.fromkeys(total.measures, HIDDEN))
     role = added[0].role if len({site.role for site in added}) == 1 else None
-    return EvaluatedSite(
-        OVERALL, role, any(site.simulated for site in added), total, added=len(added)
+    name = (
+        OVERALL
+        if len(added) == len(sites)
+        else f"{len(added):,} of the {len(sites):,} sites together"
     )
+    return EvaluatedSite(name, role, any(site.simulated for site in added), total, added=len(added))
 
 
 def joint_validation(

@@ -195,6 +195,7 @@ def fault(measure: str, estimate: Estimate) -> str | None:
 def general_faults(validation: Validation) -> list[str]:
     """Say where the calibration is clearly off, for all the patients and at the average site."""
     together, outcomes = validation.assessed_together, defaultdict(list)
+    low, high = NEAR_ENOUGH
     for k, name in enumerate(validation.outcome.names):
         for measure in FAULTS:
             each = [validation.across[key := validation.key(measure, k)].mean]
@@ -202,7 +203,8 @@ def general_faults(validation: Validation) -> list[str]:
                 each.append(together.evidence.measures[key])
             found = {fault(measure, estimate) for estimate in each if estimate.value is not None}
             if len(found) == 1 and (words := found.pop()):
-                outcomes[words].append(name)
+                slight = all(low <= e.value <= high for e in each if e.value is not None)
+                outcomes[f"slightly {words}" if slight else words].append(name)
     binary = validation.outcome.task == "binary"
     parts = [
         w if binary else f"{w} for {listed(names, MOST_NAMED)}" for w, names in outcomes.items()
@@ -435,7 +437,8 @@ def across_methods(validation: Validation) -> list[str]:
         "Knapp's, but never narrower than the normal one. The prediction interval integrates over "
         f"τ, under a half-t prior with {PRIOR_FREEDOM} degrees of freedom and a scale of "
         f"{joined(priors)}. Given τ, a new site's value has Student's distribution with "
-        f"{NEW_SITE_FREEDOM} degrees of freedom."
+        f"{NEW_SITE_FREEDOM} degrees of freedom. That interval is never narrower than the "
+        "average's."
     )
     if not validation.is_score:
         text.append("A site is called clearly off only after a Bonferroni correction.")

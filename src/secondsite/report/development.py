@@ -19,6 +19,7 @@ from secondsite.metrics.calibration import Calibration
 from secondsite.metrics.validation import Validation
 from secondsite.report.page import Supplement
 from secondsite.report.words import counted, joined
+from secondsite.sites.site import digests_in
 
 if TYPE_CHECKING:
     from secondsite.learners.images.model import ImageModel
@@ -35,7 +36,7 @@ NO_FOLD_THRESHOLD = (
 )
 _AMONG = {
     "tune": "tune patients",
-    "cross-fitted": f"training and tune patients by {CROSS_FOLDS}-fold cross-fitting",
+    "cross-fitted": f"training and tune patients, with {CROSS_FOLDS}-fold cross-fitting",
     "training": "the patients that the model was fitted to",
     "recalibration": "patients in the recalibration",
 }
@@ -72,6 +73,7 @@ def development_supplement(model: Model, *, cross_validated: bool) -> Supplement
     }
     return Supplement(
         cautions=_cautions(model, folds),
+        limitations=_idle_limitation(model),
         development=[" ".join(filter(None, each)) for each in paragraphs if any(each)],
         undersampling=undersampling,
         metrics={"record": metrics},
@@ -117,6 +119,24 @@ def _cautions(model: Model, folds: Sequence[Record]) -> list[str]:
     return [f"The risks are not calibrated {where}, because {' or '.join(reasons)}.{saved}"]
 
 
+def _idle_sites(model: Model) -> list[str]:
+    """Return the development sites that gave a committee no member."""
+    if not isinstance(model, Committee):
+        return []
+    fitted = {digest for member in model.members for digest in digests_in(member.key)}
+    return [site.name for site in model.card.sites if site.trained and site.digest not in fitted]
+
+
+def _idle_limitation(model: Model) -> list[str]:
+    if not (idle := _idle_sites(model)):
+        return []
+    sites = len(model.card.trained_at)
+    return [
+        f"The model was fitted at only {sites - len(idle):,} of its {sites:,} development sites, "
+        "since the others had too few patients with the event, or without it."
+    ]
+
+
 def _patients(step: Step, card: Card) -> str:
     """Describe the patients of a step, as in "at least 60 tune patients (under 15 with ...)"."""
 
@@ -156,7 +176,7 @@ def _calibration(model: Model) -> list[str]:
 
 def _calibration_step(model: Model, step: Step) -> str:
     if step.how == "not asked" and _calibrates_itself(model):
-        return "The risks are those of that fit, with no further calibration."
+        return "Training fitted no further calibration."
     on, why = _patients(step, model.card), _why_not_calibrated(model, Record((step,)))
     fitted = f"The risks were calibrated by fitting {{}} on {on}."
     if step.among == "cross-fitted":
@@ -219,11 +239,11 @@ def _folds(model: Model, folds: Sequence[Record]) -> list[str]:
     done = Counter(
         f"calibrated on {_fold_patients(fold.calibration)}"
         if fold.state == "fitted"
-        else "given no calibration after the fit"
+        else "left as fitted, with no further calibration"
         for fold in folds
     )
     each = [f"{count:,} {'was' if count == 1 else 'were'} {what}" for what, count in done.items()]
-    how = joined(each) if len(done) > 1 else f"each was {next(iter(done))}"
+    how = "; ".join(each) if len(done) > 1 else f"each was {next(iter(done))}"
     text = [f"That describes the saved model. Of the {len(folds):,} models of the folds, {how}."]
     if model.card.threshold is not None:
         given = model.card.record.threshold == GIVEN
@@ -299,6 +319,11 @@ def _committee(model: Committee) -> tuple[list[str], str]:
         text = (
             f"The model is a committee of {len(members):,} fits of {what}, each to the training "
             "patients of one site or fragment. Its logit is the weighted mean of theirs."
+        )
+    if idle := _idle_sites(model):
+        text += (
+            f" Nothing was fitted at {listed(idle)}, where too few training patients had the "
+            "event, or lacked it."
         )
     if model.kind != "trees":
         if balancing := cast("ScikitLearnModel", model).balancing:

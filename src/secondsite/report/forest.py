@@ -115,7 +115,8 @@ def forest(validation: Validation, name: str, keys: Sequence[str]) -> Figure:
     if any(e.value is not None and not solid for each in marks.values() for e, solid in each):
         caption.append("A hollow mark is a site that is not pooled, or whose count is hidden.")
     if any(site.evidence.counts.hides_events for site in named):
-        caption.append("A dash stands for what is withheld, although it may have been pooled.")
+        pooled = ", although it may have been pooled" * bool(found)
+        caption.append(f"A dash stands for what is withheld{pooled}.")
     if "observed_expected" in keys:
         caption.append("An observed/expected ratio under 1 means that the risks are too high.")
     tall = 0.28 if len(validation.assessed) <= MOST_APART else 0.16

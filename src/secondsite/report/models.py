@@ -60,6 +60,8 @@ def _tabular_committee(model: Committee, each_did: str) -> Supplement:
     text = (
         f"Each site or fragment below {each_did}. The model's logit is the weighted mean of theirs."
     )
+    if len(ordered) == 1:
+        text = "The committee has one member, which gives the model's logit."
     header = ["Member", "Training patients with the rarer outcome, rounded down", "Weight"]
     return _committee(text, header, rows, {m.name: m.weight / total for m in ordered})
 

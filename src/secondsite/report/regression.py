@@ -153,12 +153,12 @@ def _coefficient_section(
         loss = "negative log likelihood"
     references = [predictor.feature.name for predictor in design.inputs if _is_reference(predictor)]
     text = [
-        f"The model is {kind} with {count:,} coefficients, fitted to "
+        f"The model is {kind} with an intercept and {counted(count - 1, 'coefficient')}, fitted to "
         f"{_at_least(model)}{model.released_counts()[0]:,} training patients. "
         f"It minimises the {loss} plus a ridge "
         f"penalty of {model.ridge / 2:g} × Σ (coefficient × scale)². "
-        "The intervals are 95% Wald intervals. They allow for several rows of one patient, but not "
-        "for differences between sites."
+        "The intervals are 95% Wald intervals. They allow for any patient with several rows, but "
+        "not for differences between sites."
     ]
     if references:
         text.append(f"The reference categories are {', '.join(references)}.")

@@ -110,11 +110,7 @@ def _main_figure(validation: Validation) -> list[Figure]:
 
 def brief_table(validation: Validation) -> ReportTable:
     """Tabulate a few measures in a few rows, for the first screen, the terminal and a notebook."""
-    keys, sites = _headline_keys(validation), validation.sites
-    shown, found = sites if len(sites) <= MOST_BRIEF else validation.totals, predicted(validation)
-    together = validation.assessed_together
-    if together and not found and len(validation.assessed) >= FEWEST_SITES:
-        shown = list(dict.fromkeys([*shown, together]))  # the summary's sentences rest on it
+    keys, shown, found = _headline_keys(validation), _brief_sites(validation), predicted(validation)
     sizes = "Patients (events)" if validation.outcome.task == "binary" else "Patients"
     columns: dict[str, Sequence[str | Cell]] = {sizes: [_size(site) for site in shown]}
     columns |= tables.measure_columns(shown, keys)
@@ -134,6 +130,15 @@ def brief_table(validation: Validation) -> ReportTable:
     if found:
         note += " A new site's range is a 95% prediction interval."
     return ReportTable("summary", _caption(validation), ["Site", *columns], rows, note)
+
+
+def _brief_sites(validation: Validation) -> list[EvaluatedSite]:
+    """Return the results on which the summary rests. No total mixes internal tests with others."""
+    sites, assessed, together = validation.sites, validation.assessed, validation.assessed_together
+    if len(sites) > MOST_BRIEF:
+        return [together] if together and len(assessed) == len(sites) else validation.shown
+    summed = len(assessed) >= FEWEST_SITES and not predicted(validation)
+    return [*sites, together] if together and summed else sites
 
 
 def _has_several_rows(site: EvaluatedSite) -> bool:

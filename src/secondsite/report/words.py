@@ -6,7 +6,7 @@ from secondsite.disclosure import WITHHELD, Count
 from secondsite.metrics.estimate import Estimate
 from secondsite.metrics.measures import MEASURES
 from secondsite.metrics.publishing import HIDDEN
-from secondsite.metrics.validation import EvaluatedSite, Validation
+from secondsite.metrics.validation import OVERALL, EvaluatedSite, Validation
 from secondsite.report.page import Cell
 
 MOST_DESCRIBED = 2  # beyond this many sites or outcomes, the sentences list names only
@@ -74,7 +74,7 @@ def significant(estimate: Estimate) -> Cell:
 
 def at_site(validation: Validation, site: EvaluatedSite) -> str:
     """Name a site in a sentence, as in "at north"."""
-    if site is validation.overall:
+    if site is validation.overall and site.name == OVERALL:
         return "at all sites together"
     return "in these data" if [s.name for s in validation.sites] == ["all"] else f"at {site.name}"
 

@@ -123,7 +123,7 @@ def add_model(
     extras.digests = {site.digest: site.name for site in card.sites} | dict(external)
     if card.target and (card.target.kind in ("stay", "event") or card.target.horizon):
         extras.opening.insert(0, f"The risk is that of {card.target.words}.")
-        extras.time_unit = card.target.time_unit
+        extras.time_unit, extras.states_outcome = card.target.time_unit, True
     cross_validated = any(site.role == "left out" for site in validation.sites)
     extras.add(development_supplement(model, cross_validated=cross_validated))
     extras.add(model_supplement(model))
@@ -162,7 +162,9 @@ def _add_development(extras: Extras, card: Card, validation: Validation) -> None
             + (" These numbers are rounded up, so that no small count follows." * counts.rounded)
         )
         predictors = len({e.variable.casefold() for e in card.dictionary if e.type in VARIABLES})
-        needed, small = development_sentences(total, with_event, extras.coefficients, predictors)
+        needed, small = development_sentences(
+            total, with_event, extras.coefficients, predictors, rounded=counts.rounded
+        )
         extras.sample_size += [developed, *needed]
         extras.limitations += small
         extras.development[0] = f"{developed} {extras.development[0]}"
