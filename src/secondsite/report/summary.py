@@ -235,7 +235,7 @@ def _recalibrated(validation: Validation) -> list[str]:
     return [
         f"The model was recalibrated on patients of {listed(adapted)}, "
         f"{'so that site no longer counts' if len(adapted) == 1 else 'which no longer count'} "
-        "as external. Each patient is scored by an update that was fitted without them."
+        "as external. Each scored patient was left out of the update that gives their risk."
     ]
 
 
@@ -254,9 +254,12 @@ def _baseline(validation: Validation) -> tuple[Draws | None, list[str]]:
         return None, []
     sites = [site for site in sites if site.evidence.counts.has_enough()] or sites[:1]
     draws = mean_where_defined([site.evidence.draws["auroc"] for site in sites])
-    where = f"at {sites[0].name}" if len(sites) == 1 else f"of {len(sites)} sites, on average"
     value = inline(draws.estimate(), "auroc")
-    return draws, [f"In the internal test {where}, the {measure} is {value}."]
+    where = f"test at {sites[0].name}"
+    if len(sites) > 1:
+        some = f"{len(sites)} of the " * (len(sites) < len(internal))
+        where = f"tests of {some}{len(internal)} sites, on average"
+    return draws, [f"In the internal {where}, the {measure} is {value}."]
 
 
 def _discrimination(validation: Validation) -> list[str]:
@@ -351,12 +354,11 @@ def _decisions(cases: list[_Case]) -> list[str]:
                 "Wherever there are enough events to judge, there are thresholds at which the "
                 f"model has a clearly higher net benefit than {goal}."
             ]
-        where = listed(useless, MOST_NAMED)
+        gain = f"threshold gives a clearly higher net benefit than {goal}"
         if len(useless) == len(curves):
-            where = "at any single site"
-        return [
-            f"At no threshold does the model have a clearly higher net benefit than {goal} {where}."
-        ]
+            return [f"Within each site alone, no {gain}."]
+        where = joined(useless) if len(useless) <= MOST_NAMED else listed(useless, MOST_NAMED)
+        return [f"{where[0].upper()}{where[1:]}, no {gain}."]
     sentences = []
     for place, curve in curves.items():
         if not curve.useful:
@@ -391,7 +393,7 @@ def _too_small(cases: list[_Case], limit: int) -> list[str]:
             sentences.append(f"{start}: few patients were followed until the horizon.")
             continue
         if case.needed:
-            measures = " or ".join(NEEDED_FOR[key] for key in case.needed.lacking)
+            measures = joined([NEEDED_FOR[key] for key in case.needed.lacking])
             most = f"{float(f'{case.needed.most:.2g}'):,.0f}"
             sentences.append(f"{start} on {measures}: it would need about {most} patients.")
             continue
