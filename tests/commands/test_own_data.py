@@ -115,7 +115,7 @@ def test_rows_after_the_prediction_time_or_the_event_change_nothing(kind, hospit
     assert len(plain.predictions) == table["id"].is_in(plain.predictions["id"].implode()).sum()
     if kind == "stay":
         assert set(plain.predictions.drop_nulls("label")["time"]) == {10}
-        assert "judged at hour 10" in " ".join(plain.summary)
+        assert "as predicted at hour 10" in " ".join(plain.summary)
     again = validate(write(tmp_path / "predictions.csv", plain.predictions), resamples=0)
     assert again.metrics["sites"]["site"]["auroc"] == plain.metrics["sites"]["site"]["auroc"]
 

@@ -69,6 +69,8 @@ def test_the_checklist_points_only_at_what_the_report_has(section):
     validate(predictions(2, 200), resamples=0)
     assert {covered("TRIPOD+AI")[item] for item in ("6c", "8a", "12c", "12d", "22")} == {"–"}
     assert {covered("TRIPOD-Cluster")[item] for item in ("6a", "8c", "8f")} == {"–"}
+    to_add = {row[0]: row[3] for row in section("TRIPOD+AI").tables[0].rows}
+    assert to_add["23a"] == "Performance by subgroup"
     validate(predictions(3, 200).with_columns(days=30), follow_up="days", horizon=30, resamples=50)
     assert "Summary" in covered("TRIPOD+AI")["8a"]
     assert "Methods" in covered("TRIPOD-Cluster")["8f"]

@@ -32,7 +32,7 @@ HAZARD_RULES = (
     "Each hazard is constant within a period. There it is exp(L + b), where L is the sum over the "
     "terms of that hazard's coefficient times the formula, and b is the period's baseline. Times "
     "are in the unit of follow-up, and the hazards are per horizon.",
-    "Let h be the event's hazard and H the sum of both causes' hazards in a period, each "
+    "Let h be the event's hazard and H the sum of it and any competing event's in a period, each "
     "multiplied by the part of the period before the time wanted, in horizons. The risk R by that "
     "time is the sum over the periods of S × (1 − exp(−H)) × h / H, where S is exp(−ΣH) over the "
     "earlier ones.",

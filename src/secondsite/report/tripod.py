@@ -199,9 +199,11 @@ def tripod_sections(
     )
     numbered |= {part: numbered[title] for (part,), title, there in parts if there}
     rows = _rows(TRIPOD_AI, numbered)
+    by_number = {row[0]: row for row in rows}
     if undersampling:
-        (row,) = (row for row in rows if row[0] == IMBALANCE)
-        row[2:] = undersampling, "–"
+        by_number[IMBALANCE][2:] = undersampling, "–"
+    if "Subgroups" not in numbered:
+        by_number["23a"][3] = "Performance by subgroup"
     found = [_section("TRIPOD+AI", "BMJ 2024;385:e078378", "tripod_ai", rows)]
     if clustered:
         rows = _rows(TRIPOD_CLUSTER, numbered)

@@ -52,7 +52,7 @@ class Extras(Supplement):
     files: dict[str, Content] = field(default_factory=dict)
     simulated: bool = False  # whether the model has learned from simulated data
     time_unit: str = ""  # of the model's follow-up, if that is known
-    states_outcome: bool = False  # whether `opening` says what the risk is of
+    states_outcome: bool = False  # whether `opening` gives the time within which an event counts
     model: ModelFile | None = None
 
 

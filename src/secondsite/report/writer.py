@@ -122,8 +122,10 @@ def add_model(
     extras.settings = model.settings() | done | since | extras.settings
     extras.digests = {site.digest: site.name for site in card.sites} | dict(external)
     if card.target and (card.target.kind in ("stay", "event") or card.target.horizon):
-        extras.opening.insert(0, f"The risk is that of {card.target.words}.")
-        extras.time_unit, extras.states_outcome = card.target.time_unit, True
+        words = card.target.words.replace(", judged at ", ", as predicted at ")
+        extras.opening.insert(0, f"The risk is that of {words}.")
+        extras.time_unit = card.target.time_unit
+        extras.states_outcome = card.target.kind == "event"
     cross_validated = any(site.role == "left out" for site in validation.sites)
     extras.add(development_supplement(model, cross_validated=cross_validated))
     extras.add(model_supplement(model))
