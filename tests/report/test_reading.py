@@ -106,3 +106,12 @@ def test_a_regression_has_one_number_of_coefficients(section):
     count = len(train_regression(cohort(300, 1), resamples=0).metrics["coefficients"]) - 1
     for title in ("Coefficients", "Methods"):
         assert f" {count} coefficients" in section(title).text[0]
+
+
+def test_models_that_rank_alike_are_told_apart_by_their_calibration():
+    rows = predictions(1, 500).with_columns(half=pl.col("risk") / 2)
+    text = " ".join(validate(rows, against_risk="half", resamples=50).summary)
+    assert "The models risk and half have the same AUROC at h0." in text
+    assert (
+        f"For half, observed/expected is {rows['label'].sum() / rows['half'].sum():.2f} (" in text
+    )

@@ -35,7 +35,7 @@ _WITH_DIFFERENCES, _WITHOUT = ("auroc", "brier"), ("observed_expected", "slope")
 
 
 def comparison_sentences(validation: Validation, sites: list[EvaluatedSite]) -> list[str]:
-    """Give the difference in AUROC from each other model, and at most one sentence more.
+    """Give the difference in AUROC from each other model, and any that matter in the risks.
 
     It is that at the average site if there is a meta-analysis. Otherwise it is that at each of one
     or two `sites`, or of all the assessed patients together.
@@ -77,10 +77,15 @@ def _beside(validation: Validation, other: str, sites: list[EvaluatedSite]) -> l
     if brier.value is None or (len(validation.compared) > 2 and not same_order):
         return [f"{text}."]
     whose = " over all patients" if len(validation.assessed) > 1 else ""
-    return [
+    sentences = [
         f"{text}.",
         f"The difference in Brier score{whose} is {inline(brier, 'brier')}{chance_note(brier)}.",
     ]
+    ratio = together.second.get("observed_expected")
+    if same_order and ratio and ratio.value is not None:  # so only the calibration can differ
+        value = inline(ratio, "observed_expected")
+        sentences.append(f"For {other}, observed/expected{whose}{rows} is {value}.")
+    return sentences
 
 
 def _assessed(validation: Validation) -> str:
