@@ -234,7 +234,7 @@ def _recalibrated(validation: Validation) -> list[str]:
         return []
     return [
         f"The model was recalibrated on patients of {listed(adapted)}, "
-        f"{'so that site no longer counts' if len(adapted) == 1 else 'which no longer count'} "
+        f"{'so that site does not count' if len(adapted) == 1 else 'which do not count'} "
         "as external. Each scored patient was left out of the update that gives their risk."
     ]
 
