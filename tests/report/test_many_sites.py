@@ -69,7 +69,7 @@ def test_the_spread_between_sites_is_found(tmp_path):
     ("count", "internal", "said"),
     [
         (2, (), "too few sites to say"),
-        (3, "h0", "too few sites to say"),
+        (3, "h0", "too few external sites to say"),
         (3, (), "With only 3 sites"),
     ],
 )

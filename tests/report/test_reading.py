@@ -85,6 +85,7 @@ def test_the_first_table_shows_an_external_site_beside_many_internal_tests(sites
     names = [row[0] for row in report.table.rows]
     assert names[-1] == "h0 (external)"
     assert "All sites together" not in names
+    assert "too few external sites" in report.summary[0]
 
 
 @pytest.mark.parametrize(("shift", "words"), [(0.2, "slightly too high"), (1, "too high")])

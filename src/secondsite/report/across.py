@@ -102,6 +102,11 @@ def no_answer(validation: Validation) -> list[str]:
     what = (
         "how well the model will rank patients" if _results(validation) else "how the model will do"
     )
+    if len(assessed) < FEWEST_SITES <= len(validation.sites):
+        return [
+            f"There are too few external sites to say {what} at a new one. That needs "
+            f"{FEWEST_SITES}, or the command crossvalidate."
+        ]
     if len(assessed) < FEWEST_SITES:
         return [
             f"There are too few sites to say {what} at a new one. That needs {FEWEST_SITES} that "
