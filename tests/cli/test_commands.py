@@ -119,7 +119,7 @@ def test_subgroups_travel_from_the_site_to_the_report(cli, hospitals, tmp_path):
     assert [group["name"] for group in groups["Ward"]] == ["old", "missing"]
     assert cli("predict", run, site, "--out", tmp_path / "p.csv", *by)[0] == 0
     written = pl.read_csv(tmp_path / "p.csv")
-    assert written.columns[-3:] == ["alarm", "Ward", "Age"]
+    assert written.columns[-3:] == ["risk", "Ward", "Age"]  # too few events to choose a threshold
     assert written["Ward", "Age"].equals(table["Ward", "Age"])
     assert (
         cli("recalibrate", run, hospitals[1], "--out", tmp_path / "r", "--intercept-only")[0] == 0

@@ -49,7 +49,7 @@ def test_it_fits_on_train_and_tune_and_is_judged_on_the_others(
     assert comparison["second"]["observed_expected"]["value"] == pytest.approx(
         old["label"].sum() / old["risk"].sum()
     )
-    assert "no longer counts as external" in run.report.read_text()
+    assert "does not count as external" in run.report.read_text()
     with pytest.raises(InputError, match="not external"):
         train_regression(hospitals[0], from_model=run, external=east)
 

@@ -197,7 +197,7 @@ def test_a_counterfactual_of_what_was_given_repeats_the_visits(demo, east):
 @pytest.mark.parametrize(
     ("asked", "message"),
     [
-        ({"ahead": "6m"}, "clear unit"),
+        ({"ahead": "6m"}, "6 minutes or 6 months"),
         ({"ahead": "2"}, "clear unit"),
         ({"ahead": "0d"}, "must be over 0"),
         ({}, "either `steps` or"),
