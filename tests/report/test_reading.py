@@ -6,7 +6,7 @@ import pytest
 from builders import cohort
 from scipy.special import expit
 
-from secondsite import train_regression, train_trees, validate
+from secondsite import describe_site, train_regression, train_trees, validate
 from secondsite.report import writer
 
 pytestmark = pytest.mark.usefixtures("undrawn")
@@ -116,3 +116,10 @@ def test_models_that_rank_alike_are_told_apart_by_their_calibration():
     assert (
         f"For half, observed/expected is {rows['label'].sum() / rows['half'].sum():.2f} (" in text
     )
+
+
+def test_the_summary_names_the_outcome():
+    rows = cohort().with_columns(fate=pl.col("label").replace_strict({0: "home", 1: "dead"}))
+    site = describe_site(rows.drop("label"), columns={"label": "fate"}, positive="dead")
+    summary = train_regression(site, resamples=0).summary
+    assert "The outcome is in the column fate." in summary

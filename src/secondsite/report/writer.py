@@ -121,6 +121,10 @@ def add_model(
     done = {"calibration_applied": not none, "split_seed": card.split_seed}
     extras.settings = model.settings() | done | since | extras.settings
     extras.digests = {site.digest: site.name for site in card.sites} | dict(external)
+    # A column that is only called "label" says nothing of the outcome.
+    columns = [e.column for e in card.dictionary if e.type == "label" and e.column != "label"]
+    if columns:
+        extras.opening.insert(0, f"The outcome is in the column {listed(columns)}.")
     if card.target and (card.target.kind in ("stay", "event") or card.target.horizon):
         words = card.target.words.replace(", judged at ", ", as predicted at ")
         extras.opening.insert(0, f"The risk is that of {words}.")
