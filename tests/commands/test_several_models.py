@@ -221,3 +221,12 @@ def test_several_learners_are_cross_validated_and_resumed(tmp_path, monkeypatch,
         secondsite.crossvalidate("regression", rows, against=["trees", "trees"])
     with pytest.raises(InputError, match="same models again"):  # since it takes the threshold
         secondsite.crossvalidate("regression", rows, against="regression", threshold=0.3)
+
+
+@pytest.mark.parametrize("events", [0, 6])
+def test_models_are_compared_where_all_the_sites_together_have_few_events(events, undrawn):
+    rows = ROWS.with_columns(label=(pl.col("id") % 150 == 0) & (pl.col("id") < 150 * events))
+    report = secondsite.validate(rows, against_risk="noisy", resamples=40, min_cell_count=1)
+    ours, theirs = (((rows[name] - rows["label"]) ** 2).mean() for name in ("risk", "noisy"))
+    found = report.metrics["overall_comparison"]["difference"]["brier"]["value"]
+    assert found == pytest.approx(ours - theirs)

@@ -8,12 +8,12 @@ import polars as pl
 
 from secondsite.errors import InputError, suggestion
 from secondsite.experiments.comparison import ComparedModels
-from secondsite.metrics.bootstrap import FEWEST_RESAMPLES
+from secondsite.metrics.comparison import Comparison
 from secondsite.metrics.counts import total_counts
 from secondsite.metrics.pooling import with_pooled
 from secondsite.metrics.publishing import published
 from secondsite.metrics.sample import Sample
-from secondsite.metrics.site import evaluate_site
+from secondsite.metrics.site import SiteEvidence, evaluate_site
 from secondsite.metrics.validation import MOST_APART, OVERALL, EvaluatedSite, Role, Validation
 from secondsite.notices import notice
 from secondsite.progress import hide_progress, progress
@@ -122,13 +122,15 @@ def validate_predictions(
     groups = [names for names in by_kind if len(names) > MOST_APART]
     grouped = {name for names in groups for name in names}
 
+    def compared_at(names: Sequence[str], evidence: SiteEvidence) -> dict[str, Comparison]:
+        """The other models get as many resamples as the first did, which few events may lower."""
+        return models.at(names, len(evidence.draws["auroc"].values) - 1, evidence.draws)
+
     def alone(name: str) -> EvaluatedSite:
         # The subgroups of the only site of its kind come from `with_pooled`.
         sample = replace(samples[name], groups={}) if [name] in by_kind else samples[name]
         evidence = evaluate_site(sample, resamples, curves=name not in grouped, limit=limit)
-        useful = name not in grouped or evidence.counts.has_enough()
-        made = resamples if useful else min(resamples, FEWEST_RESAMPLES)
-        comparisons = models.at([name], made, evidence.draws)
+        comparisons = compared_at([name], evidence)
         return EvaluatedSite(name, roles.get(name), name in simulated, evidence, comparisons)
 
     def joint(names: Sequence[str], name: str, *, shown: bool) -> EvaluatedSite:
@@ -136,7 +138,7 @@ def validate_predictions(
         names = sorted(names)  # so that the order of the sites changes no interval
         sample = Sample.joined([samples[site] for site in names])
         evidence = evaluate_site(replace(sample, groups={}), resamples, curves=shown, limit=limit)
-        comparisons = models.at(names, resamples, evidence.draws)
+        comparisons = compared_at(names, evidence)
         role = roles.get(names[0]) if len({roles.get(site) for site in names}) == 1 else None
         unreal = any(site in simulated for site in names)
         return EvaluatedSite(name, role, unreal, evidence, comparisons)
