@@ -3,6 +3,8 @@
 import numpy as np
 import polars as pl
 import pytest
+from scipy.special import expit, logit
+from scipy.stats import norm
 from site_samples import simulated_site
 
 import secondsite
@@ -53,3 +55,41 @@ def test_a_hospital_sends_no_tally_of_a_small_count_and_no_times_of_events():
         many.counts.rows_with_event[0],
         None,
     )
+
+
+def ranked_site(name, patients, events, skill):
+    rows = site(name, patients, events)
+    noise = np.random.default_rng(events).normal(size=(2, patients))
+    risk, other = expit(noise - 1 + skill * rows["label"].to_numpy())
+    return rows.with_columns(risk=risk, other=other)
+
+
+def test_a_withheld_sites_auroc_cannot_be_solved_from_the_pooled_one():
+    """An exact AUROC is a multiple of one over the pairs, which tells the site's events. The small
+    site's would then follow from the total."""
+    sites = ("a", 300, 80, 0.3), ("b", 310, 90, 1), ("c", 320, 70, 2), ("withheld", 150, 29, 1)
+    rows = pl.concat([ranked_site(*one) for one in (*sites, ("small", 40, 6, 1))])
+    found = secondsite.validate(rows, against_risk="other", threshold=0.3, resamples=40).metrics
+    assert found["counts"]["withheld"]["patients_with_event"] == ["withheld"]
+    pooled, shown = found["across_sites"]["auroc"], [found["sites"][n]["auroc"] for n in "abc"]
+    value, lower, upper = logit([[e[end] for e in shown] for end in ("value", "lower", "upper")])
+    known, tau2 = (2 * norm.ppf(0.975) / (upper - lower)) ** 2, pooled["tau"] ** 2
+    # I² gives the fourth site's precision, and the mean then gives its value.
+    typical, total = tau2 / pooled["i2"] - tau2, known.sum()
+    fourth = (3 * total - typical * (total**2 - known @ known)) / (2 * typical * total - 3)
+    weights = 1 / (1 / np.r_[known, fourth] + tau2)
+    auroc = expit((logit(pooled["value"]) * weights.sum() - weights[:3] @ value) / weights[3])
+    wins = auroc * 29 * (150 - 29)
+    assert abs(wins - round(wins)) > 1e-6
+    for each in (found["across_sites"], found["differences_across_sites"]):
+        figures = [n for one in each.values() for n in one.values() if isinstance(n, float)]
+        assert figures
+        assert all(n == round(n, 4) for n in figures)
+
+
+def test_pooled_differences_are_rounded_where_a_sites_own_are():
+    rows = pl.concat([ranked_site(f"h{n}", 300 + n, 80 + n, n) for n in range(3)])
+    rows = rows.with_columns(other=pl.when(pl.int_range(pl.len()) >= 4).then("other"))
+    found = secondsite.validate(rows, against_risk="other", resamples=40).metrics
+    pooled = found["differences_across_sites"]["auroc"]
+    assert pooled["value"] == round(pooled["value"], 3)

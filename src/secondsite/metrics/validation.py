@@ -266,10 +266,11 @@ class Validation:
             bounds = -self.threshold / (1 - self.threshold), 1
         scale = self.scale(measure, outcome)
         if not (sites := self.of_any_size(measure, outcome)):
-            each = [site.evidence.measures[key] for site in self._unpublished.eligible(outcome)]
-            if len(each) < FEWEST_SITES:
-                return Pooled(len(each), reason=TOO_FEW_SITES)
-            return meta_analysis(each, scale, bounds)
+            sites = self._unpublished.eligible(outcome)
+            if len(sites) < FEWEST_SITES:
+                return Pooled(len(sites), reason=TOO_FEW_SITES)
+            each = [site.evidence.measures[key] for site in sites]
+            return _publishable(meta_analysis(each, scale, bounds), measure, self._hides(sites))
         k = outcome or 0
         tallies = [self.tallies[k][site.name] for site in sites]
         events = sum(site.evidence.counts.patients_with_event[k] for site in sites)
@@ -290,9 +291,12 @@ class Validation:
             found = binomial_meta_analysis(intercept_likelihoods(tallies, known), scale)
         else:
             found = meta_analysis(_with_common_variance(sites, key), scale, bounds)
-        hidden = any(site.evidence.counts.hides_events for site in self.assessed)
-        # In full, the figures would be so many equations for the hidden counts.
-        return found.rounded(max(3, MEASURES[measure].decimals)) if hidden else found
+        return _publishable(found, measure, self._hides(self.assessed))
+
+    def _hides(self, sites: list[EvaluatedSite]) -> bool:
+        """Tell whether the events of any of these sites are hidden once they are published."""
+        names = {site.name for site in sites}
+        return any(s.evidence.counts.hides_events for s in self.sites if s.name in names)
 
     def pooled_sites(self, measure: str, outcome: int | None = None) -> set[str]:
         """Name the sites that a measure is pooled from, but for any whose presence would tell that
@@ -331,11 +335,20 @@ class Validation:
         sites, found = self._unpublished.eligible(), dict[str, dict[str, Pooled]]()
         for name in self.compared[1:]:
             each, found[name] = [site.comparisons[name].difference for site in sites], {}
+            shown = {site.name: site.comparisons[name].difference for site in self.sites}
+            hidden = each != [shown[site.name] for site in sites]
             for key in () if self.cross_fitted else POOLED_DIFFERENCES:
                 span = MEASURES[key].range[1] - MEASURES[key].range[0]
                 known = [difference[key] for difference in each if key in difference]
-                found[name][key] = meta_analysis(known, self.scale(key, paired=True), (-span, span))
+                pooled = meta_analysis(known, self.scale(key, paired=True), (-span, span))
+                found[name][key] = _publishable(pooled, key, hidden)
         return found
+
+
+def _publishable(found: Pooled, measure: str, hidden: bool) -> Pooled:
+    """Round a result that rests on any `hidden` figure. In full, it would give so many equations
+    for a site's exact estimate, and so for its count."""
+    return found.rounded(max(3, MEASURES[measure].decimals)) if hidden else found
 
 
 def _with_common_variance(sites: list[EvaluatedSite], key: str) -> list[Estimate]:
