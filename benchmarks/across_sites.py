@@ -1,7 +1,7 @@
 """Results across sites: the prediction interval's coverage, the bias of the average site, how
 often a calibrated site is named, and the time for many sites.
 
-across_sites.py [formula] [large] [little] [follow-up] [small] [named] [speed]
+across_sites.py [formula] [large] [little] [follow-up] [small] [hidden] [named] [speed]
 
 All the data is simulated. `small` takes the sizes of the stroke trial's hospitals.
 """
@@ -183,6 +183,24 @@ def small():
         )
 
 
+def hidden():
+    """The same at five sites with a rare event, where one or two small counts must stay out."""
+    options, rng = {"base": -4.5}, np.random.default_rng(0)
+    truths = np.array([true_ratio(shift, **options) for shift in rng.normal(0, 0.5, 4000)])
+    found = {1: [], 11: []}
+    for _ in range(400):
+        shifts = rng.normal(0, 0.5, 5)
+        run = validation_of(simulated_site(rng, 1000, shift, **options) for shift in shifts)
+        for limit, each in found.items():
+            ratio = replace(run, limit=limit).across["observed_expected"]
+            inside = (ratio.prediction_lower <= truths) & (truths <= ratio.prediction_upper)
+            each.append([np.log(ratio.value), inside.mean()])
+    print(f"truth {stats.gmean(truths):.3f}")
+    for limit, each in found.items():
+        (mean, covered), errors = np.mean(each, 0), stats.sem(each)
+        print(f"limit {limit}: {np.exp(mean):.3f}; covers {covered:.1%}; SEs {errors.round(3)}")
+
+
 def named():
     """How often a report names a site, although the risks are right at every site."""
     rng = np.random.default_rng(0)
@@ -240,6 +258,7 @@ PARTS = {
     "little": lambda: coverage(["small"]),
     "follow-up": lambda: coverage(["large"], censored=True),
     "small": small,
+    "hidden": hidden,
     "named": named,
     "speed": speed,
 }
