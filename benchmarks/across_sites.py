@@ -184,7 +184,7 @@ def small():
 
 
 def hidden():
-    """The same at five sites with a rare event, where one or two small counts must stay out."""
+    """The same at five sites with a rare event, where one or two small counts are hidden."""
     options, rng = {"base": -4.5}, np.random.default_rng(0)
     truths = np.array([true_ratio(shift, **options) for shift in rng.normal(0, 0.5, 4000)])
     found = {1: [], 11: []}

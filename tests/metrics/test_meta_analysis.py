@@ -126,3 +126,10 @@ def test_sites_with_all_events_or_none_give_no_absurd_average():
     found = binomial_meta_analysis(Binomials(events, others, np.zeros(4), np.ones(4), 1), AS_IT_IS)
     assert (found.value, found.sites) == (None, 4)
     assert "differ too much" in found.reason
+
+
+def test_a_hidden_count_has_the_likelihood_of_all_the_counts_that_it_may_be():
+    sites = Binomials(np.r_[5.5, 30], np.r_[194.5, 70], np.zeros(2), np.ones(2), 1, np.r_[11, 0])
+    theta = np.linspace(-5, -1, 9)[:, None].repeat(2, 1)
+    literal = stats.binom.pmf(np.arange(1, 11), 200, 1 / (1 + np.exp(-theta[:, :1]))).sum(1)
+    np.testing.assert_allclose(np.exp(sites.log_likelihood(theta)[:, 0]), literal)

@@ -123,3 +123,27 @@ def test_the_summary_names_the_outcome():
     site = describe_site(rows.drop("label"), columns={"label": "fate"}, positive="dead")
     summary = train_regression(site, resamples=0).summary
     assert "The outcome is in the column fate." in summary
+
+
+def with_a_small_site(events):
+    """Four sites at which the risks are right, and one where 40 events are expected."""
+    small = pl.DataFrame({"site": "small", "label": np.arange(200) < events, "risk": 0.2})
+    return pl.concat([predictions(4, 300).drop("sex"), small])
+
+
+def test_one_hidden_count_enters_the_average_and_leaves_no_trace_in_it():
+    few, more = (validate(with_a_small_site(n), resamples=50).metrics for n in (2, 9))
+    for key in ("observed_expected", "intercept"):
+        assert few["across_sites"][key] == more["across_sites"][key]
+    exact = validate(with_a_small_site(9), resamples=50, min_cell_count=1).metrics
+    ours, truth = (each["across_sites"]["observed_expected"] for each in (more, exact))
+    assert ours["sites"] == 5
+    assert ours["value"] == pytest.approx(truth["value"], abs=0.06)
+
+
+def test_a_site_with_hardly_any_alarms_does_not_set_the_average_net_benefit():
+    rows = predictions(4, 400)
+    quiet = pl.when(pl.col("site") == "h0").then(pl.col("risk") * 0.4).otherwise("risk")
+    metrics = validate(rows.with_columns(risk=quiet), threshold=0.3, resamples=50).metrics
+    each = [site["net_benefit"]["value"] for site in metrics["sites"].values()]
+    assert metrics["across_sites"]["net_benefit"]["value"] == pytest.approx(np.mean(each))

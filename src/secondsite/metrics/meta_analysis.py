@@ -166,6 +166,7 @@ class Binomials(NamedTuple):
     A site has `events` and `others`, which need not be whole numbers. With x = exp(offset +
     gradient · θ), the chance of an event is x / (1 + xˢ)^(1/s), where s is the `sharpness`. That is
     the logit link if s is 1. If s is large it is the log link, rounded off where it reaches 1.
+    Where `under` is not 0, a site's events are known only to be at least 1 and fewer than that.
     """
 
     events: np.ndarray
@@ -173,12 +174,21 @@ class Binomials(NamedTuple):
     offset: np.ndarray
     gradient: np.ndarray
     sharpness: float
+    under: np.ndarray = np.zeros(0)
 
     def log_likelihood(self, theta: np.ndarray) -> np.ndarray:
         """Return it for an array of values whose last axis is that of the sites."""
         power = (self.sharpness * (self.offset + self.gradient * theta)).clip(max=600)
         log_chance = -np.logaddexp(0, -power) / self.sharpness
-        return self.events * log_chance + self.others * np.log(-np.expm1(log_chance))
+        log_rest = np.log(-np.expm1(log_chance))
+        found = self.events * log_chance + self.others * log_rest
+        for at in np.flatnonzero(self.under):
+            trials = self.events[at] + self.others[at]
+            events = np.arange(1, min(self.under[at], trials))
+            ways = np.log((trials - events + 1) / events).cumsum()
+            each = events * log_chance[..., at, None] + (trials - events) * log_rest[..., at, None]
+            found[..., at] = np.logaddexp.reduce(ways + each, -1)
+        return found
 
     def roughly(self) -> tuple[np.ndarray, np.ndarray]:
         """Return the means and variances of normal likelihoods that are near these."""

@@ -54,6 +54,7 @@ class Tally:
     inflation: Factor = 1.0  # a further factor of the variance, for incomplete follow-up
     course: Course | None = None
     projected: bool = False  # `trials` rests on the timing of the events at all the sites
+    under: int = 0  # if not 0, the events are known only to be at least 1 and fewer than this
 
     @property
     def ratio(self) -> float:
@@ -232,17 +233,30 @@ def _projected(tallies: Mapping[str, Tally]) -> dict[str, Tally]:
     }
 
 
+def without_count(tally: Tally, rows: int, limit: int, rows_per_event: float) -> Tally:
+    """Return a tally that tells no more of a site's small count than that it is under the limit.
+
+    It counts in patients, of whom each with the event has about `rows_per_event` rows with it. The
+    expected events are known only to the nearest step of the limit, since with the totals of all
+    the sites they would give the observed ones away.
+    """
+    expected = (tally.trials * tally.risk / rows_per_event // limit + 0.5) * limit
+    trials = max(rows / rows_per_event, limit)
+    return Tally(limit / 2, trials, min(expected / trials, 0.95), 1, 1, 0, under=limit)
+
+
 def ratio_likelihoods(tallies: Sequence[Tally]) -> Binomials:
     """Return the likelihoods of the logarithm of observed/expected."""
-    events, others, risk = np.array([(*one.effective, one.risk) for one in tallies]).T
-    return Binomials(events, others, np.log(risk), np.ones(len(risk)), LOG_LINK)
+    each = [(*one.effective, one.risk, one.under) for one in tallies]
+    events, others, risk, under = np.array(each).T
+    return Binomials(events, others, np.log(risk), np.ones(len(risk)), LOG_LINK, under)
 
 
 def intercept_likelihoods(tallies: Sequence[Tally], known: Sequence[float | None]) -> Binomials:
     """Return the likelihoods of the calibration intercept, which peak at any `known` estimate."""
-    each = [(*one.effective, one.risk, one.gradient) for one in tallies]
-    events, others, risk, gradient = np.array(each).T
+    each = [(*one.effective, one.risk, one.gradient, one.under) for one in tallies]
+    events, others, risk, gradient, under = np.array(each).T
     with np.errstate(divide="ignore"):
         offset = np.log(events / others) - gradient * np.array(known, float)
     offset = np.where(np.isfinite(offset), offset, special.logit(clipped(risk)))
-    return Binomials(events, others, offset, gradient, LOGIT_LINK)
+    return Binomials(events, others, offset, gradient, LOGIT_LINK, under)

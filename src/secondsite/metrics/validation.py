@@ -17,6 +17,7 @@ from secondsite.metrics.counts import Counts
 from secondsite.metrics.estimate import Estimate
 from secondsite.metrics.measures import MEASURES
 from secondsite.metrics.meta_analysis import (
+    AS_IT_IS,
     BY_EVENT_RATE,
     DIFFERENCE_SCALES,
     FEWEST_SITES,
@@ -25,6 +26,7 @@ from secondsite.metrics.meta_analysis import (
     Scale,
     binomial_meta_analysis,
     meta_analysis,
+    on_scale,
 )
 from secondsite.metrics.pooled_curve import PooledCurve
 from secondsite.metrics.pooled_subgroups import PooledSubgroups
@@ -33,11 +35,18 @@ from secondsite.metrics.sample_size import PRECISION
 from secondsite.metrics.site import SiteEvidence
 from secondsite.metrics.small_samples import FEWEST_EVENTS
 from secondsite.metrics.subgroups import Subgroup
-from secondsite.metrics.tallies import Tally, completed, intercept_likelihoods, ratio_likelihoods
+from secondsite.metrics.tallies import (
+    Tally,
+    completed,
+    intercept_likelihoods,
+    ratio_likelihoods,
+    without_count,
+)
 
 Role = Literal["internal test", "external", "left out", "recalibrated here"]
 
 MOST_APART = 12  # of more internal tests than this, or more other sites, the curves are joint
+MOST_UNEQUAL = 5  # times, that a site's variance of net benefit may be under the mean
 OVERALL = "All sites together"
 POOLED_DIFFERENCES = tuple(DIFFERENCE_SCALES)
 CROSS_FITTED = "each site's risks were recalibrated on its own patients"
@@ -206,14 +215,30 @@ class Validation:
             for k in range(len(self.outcome.names))
         ]
 
-    def counted(self, outcome: int) -> list[EvaluatedSite]:
-        """Return the sites whose events enter the meta-analysis, however few they are.
+    def counted(self, outcome: int) -> dict[str, Tally]:
+        """Return the tallies that enter the meta-analysis, however few their events, by site.
 
-        One or two small counts could be worked out from the results, so those stay out.
+        One or two small counts could be worked out from the results, so those enter only as being
+        small. Where the report does not tell even that, the site stays out.
         """
-        sites = [s for s in self.sites if not s.internal and s.name in self.tallies[outcome]]
-        others = [site for site in sites if site.name not in self.small[outcome]]
-        return others if len(sites) - len(others) < FEWEST_SITES else sites
+        external = {site.name: site for site in self.sites if not site.internal}
+        found = {name: one for name, one in self.tallies[outcome].items() if name in external}
+        if len(small := found.keys() & self.small[outcome]) >= FEWEST_SITES:
+            return found
+        each = (site.evidence.counts for site in external.values())
+        shown = [counts for counts in each if not counts.hides_events]
+        rows = sum(counts.rows_with_event[outcome] for counts in shown)
+        patients = sum(counts.patients_with_event[outcome] for counts in shown)
+        exact = {site.name: site.evidence.counts for site in self.exact or self.sites}
+        for name in small:
+            counts, size = exact[name], external[name].evidence.counts
+            few = is_small(counts.patients_with_event[outcome], self.limit)
+            if few and counts.patients >= 2 * self.limit - 1 and not size.hides("rows"):
+                rows_per_event = rows / patients if patients else 1
+                found[name] = without_count(found[name], counts.rows, self.limit, rows_per_event)
+            else:
+                del found[name]
+        return found
 
     @cached_property
     def ending_early(self) -> list[EvaluatedSite]:
@@ -270,9 +295,11 @@ class Validation:
             if len(sites) < FEWEST_SITES:
                 return Pooled(len(sites), reason=TOO_FEW_SITES)
             each = [site.evidence.measures[key] for site in sites]
+            each = _with_fair_weights(each, sites) if measure == "net_benefit" else each
             return _publishable(meta_analysis(each, scale, bounds), measure, self._hides(sites))
         k = outcome or 0
-        tallies = [self.tallies[k][site.name] for site in sites]
+        counted = self.counted(k)
+        tallies = [counted[site.name] for site in sites]
         events = sum(site.evidence.counts.patients_with_event[k] for site in sites)
         others = sum(site.evidence.counts.patients for site in sites) - events
         if len(sites) < FEWEST_SITES:
@@ -285,8 +312,10 @@ class Validation:
             found = binomial_meta_analysis(ratio_likelihoods(tallies), scale)
         elif measure == "intercept":
             known = [
-                s.evidence.measures[key].value if s.evidence.counts.has_enough(k) else None
-                for s in sites
+                s.evidence.measures[key].value
+                if s.evidence.counts.has_enough(k) and not one.under
+                else None
+                for s, one in zip(sites, tallies, strict=True)
             ]
             found = binomial_meta_analysis(intercept_likelihoods(tallies, known), scale)
         else:
@@ -319,11 +348,13 @@ class Validation:
         """
         if measure not in (*FROM_TALLIES, "net_benefit") or self.resamples < FEWEST_RESAMPLES:
             return []
-        key, names = self.key(measure, outcome), {s.name for s in self.counted(outcome or 0)}
+        key, names = self.key(measure, outcome), self.counted(outcome or 0)
         sites = [site for site in self.exact or self.sites if site.name in names]
         if measure in FROM_TALLIES:
             return sites
-        each = [(site, site.evidence.draws.get(key)) for site in sites]
+        each = [
+            (site, site.evidence.draws.get(key)) for site in sites if not names[site.name].under
+        ]
         sites = [site for site, draws in each if draws and np.isfinite(draws.values[0])]
         few = sum(site.name in self.small[outcome or 0] for site in sites)
         needed = not all(site.evidence.counts.has_enough(outcome) for site in sites)
@@ -359,6 +390,21 @@ def _with_common_variance(sites: list[EvaluatedSite], key: str) -> list[Estimate
     squares = [np.var(v[np.isfinite(v)]) for v in each] @ patients**2
     halves = Z * np.sqrt(squares / max((patients - 1).sum(), 1) / patients)
     return [Estimate(v[0], v[0] - half, v[0] + half) for v, half in zip(each, halves, strict=True)]
+
+
+def _with_fair_weights(each: list[Estimate], sites: list[EvaluatedSite]) -> list[Estimate]:
+    """Give the sites' net benefits one variance for each patient, if any has a far smaller one.
+
+    A site with hardly any alarms has a net benefit near 0 and hardly any variance, so it would
+    otherwise take all the weight.
+    """
+    values, variances = on_scale(each, AS_IT_IS)
+    patients = np.array([site.evidence.counts.patients for site in sites])
+    by_patient = (variances * patients)[np.isfinite(variances)]
+    if not len(by_patient) or by_patient.min() > by_patient.mean() / MOST_UNEQUAL:
+        return each
+    halves = Z * np.sqrt(by_patient.mean() / patients)
+    return [Estimate(v, v - half, v + half) for v, half in zip(values, halves, strict=True)]
 
 
 def by_size(sites: list[EvaluatedSite]) -> list[EvaluatedSite]:

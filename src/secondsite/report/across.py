@@ -422,15 +422,26 @@ def across_methods(validation: Validation) -> list[str]:
             "link for the first and a logit link for the second. Its variance is scaled to the "
             "sandwich variance over patients."
         )
-        if any(validation.tallies[0][site.name].projected for site in validation.counted(0)):
+        if any(tally.projected for tally in validation.counted(0).values()):
             text.append(
                 "Where a site has few events or few patients at the horizon, its events are "
                 "compared with those expected in the time that it observed. Their timing is "
                 "estimated from all the sites, whose hazards are taken to be proportional."
             )
+        outcomes = range(len(validation.outcome.names))
+        if any(tally.under for k in outcomes for tally in validation.counted(k).values()):
+            text.append(
+                f"A count of events that is hidden enters as the likelihood of 1 to "
+                f"{validation.limit - 1} events, with the expected number rounded."
+            )
     if "net_benefit" in any_size:
         text.append(
             "For net benefit, a site's variance is one common variance over its number of patients."
+        )
+    elif "net_benefit" in others:
+        text.append(
+            "If one site's variance of net benefit for each patient is under a fifth of the mean, "
+            "all take the mean."
         )
     priors = [
         f"{SCALES[measure].prior:g}{' times the event rate' * (measure in BY_EVENT_RATE)} for "
