@@ -15,7 +15,7 @@ EXCERPT = """() => {
       .find(section => section.querySelector("h2").textContent.endsWith(title));
   const left = document.createElement("div"), right = document.createElement("div");
   left.append(document.querySelector("header"), named("Summary"));
-  right.append([...named("Calibration").querySelectorAll("figure")].pop());
+  right.append(named("Calibration").querySelector("figure"));
   document.body.replaceChildren(left, right);
   document.body.style.cssText = "display: grid; grid-template-columns: 8fr 4fr; gap: 2rem;" +
       "align-items: center; max-width: none; padding: 1rem 2rem; border: 1px solid #dde2e8";

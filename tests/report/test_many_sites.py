@@ -246,7 +246,7 @@ def test_table_one_takes_a_stays_first_value_and_hides_small_counts(tmp_path, un
 @pytest.mark.usefixtures("undrawn")
 def test_the_sample_size_follows_the_precision_wanted():
     rows = hospitals(1, 700)
-    assert "too small for firm conclusions on" in validate(rows, resamples=0).summary[-1]
+    assert "too small to estimate" in validate(rows, resamples=0).summary[-1]
     wide = {"slope": 0.6, "observed_expected": 0.4}
     assert "too small" not in " ".join(validate(rows, precision=wide, resamples=0).summary)
     with pytest.raises(InputError, match="auroc or observed_expected or slope"):

@@ -36,7 +36,7 @@ def predictions(sites, patients, signal=1.0, shift=0.0):
 def test_a_useless_model_is_not_said_to_need_millions_of_patients():
     report = validate(predictions(1, 300, signal=0), resamples=100)
     assert report.metrics["sample_size"]["sites"]["h0"]["slope"] > 20_000
-    (small,) = (text for text in report.summary if "too small for firm conclusions" in text)
+    (small,) = (text for text in report.summary if "too small to estimate" in text)
     assert "slope" not in small
 
 

@@ -35,7 +35,7 @@ def site(name, rows=4000, shift=0.0, stretch=1.0, noise=0.0):
         ({"shift": 1}, ["risks are too high at away"], ["are too low"]),
         ({"shift": -1, "stretch": 0.5}, ["risks are too low", "too moderate"], ["are too high"]),
         ({"noise": 3}, ["At away it fell", "too extreme"], ["which may be due to chance"]),
-        ({"rows": 150}, ["at away is too small for firm conclusions"], ["need no recalibrating"]),
+        ({"rows": 150}, ["at away is too small to estimate"], ["need no recalibrating"]),
         ({"rows": 20}, ["fewer than 11 patients with the event"], []),
         ({"stretch": -1}, ["At no threshold", "They are reversed"], []),
     ],

@@ -238,7 +238,7 @@ def calibration_metrics(validation: Validation) -> dict[str, object]:
 
 def _single_figures(validation: Validation) -> list[Figure]:
     """Draw a calibration plot, above a histogram of the risks, for each outcome at each site that
-    is shown and has no small plot."""
+    is shown and has no small plot. One or two external sites get theirs in any case."""
 
     def plot(data: CalibrationPlot, axes: "Axes", below: "Axes") -> None:
         top = data.edges[-1]
@@ -266,11 +266,12 @@ def _single_figures(validation: Validation) -> list[Figure]:
         as_percent(below.xaxis)
 
     small, several = _small_plots(validation), validation.outcome.task != "binary"
+    main = validation.assessed if len(validation.assessed) < FEWEST_SITES else []
     plots = {
         f"{name} at {site.heading}" if several else site.heading: curves.calibration
         for site in validation.shown
         for name, curves in site.evidence.curves.items()
-        if curves.calibration and site.name not in small.get(name, ())
+        if curves.calibration and (site in main or site.name not in small.get(name, ()))
     }
     return [
         draw(f"calibration_{n}", f"Calibration plot: {title}.", partial(plot, data), 4.2, (4, 1))

@@ -10,9 +10,9 @@ from secondsite.report.page import MOST_SITE_ROWS, ReportTable, Row, Section
 from secondsite.report.words import count_text, counted
 
 NEEDED_FOR = {
-    "auroc": "AUROC",
+    "auroc": "the AUROC",
     "observed_expected": "observed/expected",
-    "slope": "calibration slope",
+    "slope": "the calibration slope",
 }
 
 

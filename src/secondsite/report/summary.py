@@ -395,7 +395,10 @@ def _too_small(cases: list[_Case], limit: int) -> list[str]:
         if case.needed:
             measures = joined([NEEDED_FOR[key] for key in case.needed.lacking])
             most = f"{float(f'{case.needed.most:.2g}'):,.0f}"
-            sentences.append(f"{start} on {measures}: it would need about {most} patients.")
+            sentences.append(
+                f"The sample {case.place} is too small to estimate {measures} precisely: that "
+                f"would need about {most} patients."
+            )
             continue
         count = min(case.with_event, case.without_event)
         kind = "with" if count == case.with_event else "without"
