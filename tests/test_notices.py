@@ -4,6 +4,7 @@ import pytest
 
 from secondsite.notices import (
     given_notices,
+    hint,
     keep_notices,
     kept_notices,
     notice,
@@ -58,3 +59,20 @@ def test_a_run_that_fails_still_shows_its_notices(caplog):
     with pytest.raises(KeyboardInterrupt):
         run()
     assert caplog.messages == MERGED
+
+
+def test_sentences_that_end_in_the_same_list_are_not_merged():
+    said = [f"These sites have no {what} at all: 505, 521." for what in ("labels", "events")]
+    with keep_notices(quietly=True):
+        for message in said:
+            notice(message)
+        assert kept_notices() == said
+
+
+def test_a_hint_is_given_once_and_not_in_a_fold(caplog):
+    with keep_notices():
+        with keep_notices(quietly=True):
+            hint("In a fold.")
+        hint("Rename it.")
+        hint("Rename it.")
+    assert caplog.messages == ["Rename it."]

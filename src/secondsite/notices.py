@@ -16,7 +16,8 @@ from secondsite.errors import listed
 
 logger = logging.getLogger("secondsite")
 MOST_NAMED = 5  # further sites in one notice
-_SOURCE = re.compile(r"([^:]{1,80}): ")  # how most notices about a site or a file begin
+# How most notices about a site or a file begin. More words before the colon are a sentence.
+_SOURCE = re.compile(r"([^: ]+(?: [^: ]+){0,4}): ")
 
 
 Given = tuple[str, str, str, bool]  # the arguments of `notice`
@@ -57,6 +58,7 @@ class _Kept:
     given: dict[str, Given] = field(default_factory=dict)  # by their messages
     notices: dict[str, _Alike] = field(default_factory=dict)
     exclusions: list[Exclusion] = field(default_factory=list)
+    hints: set[str] = field(default_factory=set)
 
     def ranked(self) -> list[_Alike]:
         return sorted(self.notices.values(), key=lambda alike: alike.minor)
@@ -107,6 +109,14 @@ def exclude(source: str, reason: str, count: int, unit: str) -> None:
 def status(message: str) -> None:
     """Log a message that stays out of the report, such as progress or the names of files."""
     logger.warning(message, extra={"aside": True})
+
+
+def hint(message: str) -> None:
+    """Log a `status` that goes with a notice: once in a run, and never where notices are quiet."""
+    said = kept.hints if (kept := _kept.get()) else set()
+    if not _quiet.get() and message not in said:
+        said.add(message)
+        status(message)
 
 
 @contextmanager

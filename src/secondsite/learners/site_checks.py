@@ -12,7 +12,7 @@ from secondsite.errors import InputError, listed
 from secondsite.learners.base import Predictor
 from secondsite.learners.few_patients import patient_numbers
 from secondsite.learners.variables import Variable, is_rare_name
-from secondsite.notices import keep_notices, notice, status
+from secondsite.notices import hint, keep_notices, notice
 from secondsite.progress import hide_progress
 from secondsite.sites.predictions.table import BLANK, INPUT_FLAG_COLUMN, UNKNOWN_LEVEL
 from secondsite.sites.records.levels import Level, category, variable_of
@@ -187,7 +187,7 @@ def note_unlearned(variables: Sequence[Variable], stays: Stays, site: str) -> No
     )
     if kinds := {category(name) for name, flag, _ in found if flag == UNKNOWN_LEVEL}:
         levels = sorted(variable.name for variable in variables if category(variable.name) in kinds)
-        status(  # a rare one's name is not for the report
+        hint(  # a rare one's name is not for the report
             f"The model's categories are {listed(levels, 20)}. "
             "To map other categories to these, use [rename] in site.toml."
         )

@@ -87,7 +87,7 @@ class FittedRegression(TabularModel, Summable, AnyHorizon):
         That is its centre. The centre of a level or a binary is its reference, so unless a term
         says that it is missing, it counts as its mean.
         """
-        means = {variable.name: variable.mean for variable in self.variables if variable.complete}
+        means = {variable.name: variable.mean for variable in self.known if variable.complete}
         each = (
             (one.centre, means.get(one.feature.variable) if one.feature.summary == "last" else None)
             for one in self.design.inputs
