@@ -24,12 +24,17 @@ def validated(*small):
     return secondsite.validate(pl.concat([*large, *small]), threshold=0.3, resamples=40)
 
 
-def test_two_small_counts_stay_out_and_the_report_says_so():
+def test_two_small_counts_enter_only_as_being_small():
     runs = [validated(site("a", 90, n), site("b", 91, 13 - n)) for n in (4, 9)]
     assert runs[0].metrics["across_sites"] == runs[1].metrics["across_sites"]
     text = " ".join(runs[0].summary)
-    assert "leaves out a, b, where the events are hidden" in text
+    assert runs[0].metrics["across_sites"]["observed_expected"]["sites"] == 5
     assert "clearly too high at a, b." in text  # with no value
+
+
+def test_a_site_whose_small_count_may_be_either_stays_out_and_the_report_says_so():
+    text = " ".join(validated(site("a", 18, 4)).summary)
+    assert "leaves out a, where the events are hidden" in text
 
 
 def test_three_small_counts_enter_and_the_results_are_rounded():

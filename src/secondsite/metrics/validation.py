@@ -230,9 +230,10 @@ class Validation:
         rows = sum(counts.rows_with_event[outcome] for counts in shown)
         patients = sum(counts.patients_with_event[outcome] for counts in shown)
         exact = {site.name: site.evidence.counts for site in self.exact or self.sites}
+        poolable = len(found) >= FEWEST_SITES
         for name in small:
             counts, size = exact[name], external[name].evidence.counts
-            few = is_small(counts.patients_with_event[outcome], self.limit)
+            few = poolable and is_small(counts.patients_with_event[outcome], self.limit)
             if few and counts.patients >= 2 * self.limit - 1 and not size.hides("rows"):
                 rows_per_event = rows / patients if patients else 1
                 found[name] = without_count(found[name], counts.rows, self.limit, rows_per_event)

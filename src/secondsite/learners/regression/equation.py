@@ -76,8 +76,13 @@ class FittedRegression(TabularModel, Summable, AnyHorizon):
     _carried: Calibration | None = None  # from its own horizon to another; never stored
 
     @property
+    def _flagged(self) -> set[str]:
+        """The variables that have a term for being missing."""
+        return {category(i.feature.variable) for i in self.design.inputs if i.flags_missing}
+
+    @property
     def variables(self) -> Sequence[Variable]:
-        flagged = {category(i.feature.variable) for i in self.design.inputs if i.flags_missing}
+        flagged = self._flagged
         return [replace(one, blanks=category(one.name) in flagged) for one in self.known]
 
     @property
@@ -87,7 +92,12 @@ class FittedRegression(TabularModel, Summable, AnyHorizon):
         That is its centre. The centre of a level or a binary is its reference, so unless a term
         says that it is missing, it counts as its mean.
         """
-        means = {variable.name: variable.mean for variable in self.known if variable.complete}
+        flagged = self._flagged
+        means = {
+            one.name: one.mean
+            for one in self.known
+            if not one.treatment and category(one.name) not in flagged
+        }
         each = (
             (one.centre, means.get(one.feature.variable) if one.feature.summary == "last" else None)
             for one in self.design.inputs
