@@ -190,3 +190,67 @@ def test_a_spreadsheets_dates_are_not_taken_for_hours(tmp_path, stay):
 def test_a_site_without_dates_has_no_use_for_a_zone(tmp_path):
     with pytest.raises(InputError, match="has zone, but its stays have no dates"):
         export(tmp_path, "id,time,item,value\na,1,x,1", zone="Europe/Paris")
+
+
+STRAY_SPELLINGS = ["{} {}.", "{}\t{}", "{}  {}", "{}\u3000{}"]
+
+
+@pytest.mark.parametrize("stray", STRAY_SPELLINGS)
+@pytest.mark.parametrize("in_chunks", [False, True])
+def test_a_setting_finds_a_stray_spelling_of_its_word(tmp_path, monkeypatch, stray, in_chunks):
+    if in_chunks:
+        monkeypatch.setattr(tables, "WHOLE_CELLS", 0)
+    rows = [
+        "id,time,item,value,flag",
+        "a,1,heart rate,60,",
+        f"a,2,{stray.format('Heart', 'rate')},70,",
+        "a,3,heart rate,250,lead off",
+        f"a,4,heart rate,260,{stray.format('lead', 'off')}",
+    ]
+    table = {"variables": {"HR": "heart rate"}, "exclude": {"flag": "lead off"}}
+    stays = export(tmp_path, "\n".join(rows), table)[0]
+    assert measured(stays, "HR") == {("a", 1): 60, ("a", 2): 70}
+
+
+def test_items_that_are_listed_apart_stay_apart(tmp_path):
+    rows = "id,time,item,value\na,1,Temp,37\na,2,Temp.,99"
+    stays = export(tmp_path, rows, {"variables": {"C": "Temp", "F": "Temp."}})[0]
+    assert (measured(stays, "C"), measured(stays, "F")) == ({("a", 1): 37}, {("a", 2): 99})
+    write(tmp_path / "codes.csv", "code,name\nTemp,Core\nTemp.,Room\n")
+    dictionary = {"file": "codes", "item": "code", "variable": "name"}
+    stays = export(tmp_path, rows, {"variables": {"C": "Temp"}, "dictionary": dictionary})[0]
+    assert measured(stays, "C") == {("a", 1): 37}
+
+
+@pytest.mark.parametrize("stray", STRAY_SPELLINGS)
+def test_a_filter_and_a_label_find_a_stray_spelling(stray):
+    cohort = pl.DataFrame(
+        {
+            "age": [50, 60, 70, 80],
+            "ward": ["medical unit", stray.format("medical", "unit"), "medical unit", "surgery"],
+            "label": ["died here", stray.format("died", "here"), "went home", "went home"],
+        }
+    )
+    settings = {"filter": {"ward": "medical unit"}, "positive": ["died here", "died later"]}
+    assert read_site(secondsite.describe_site(cohort, **settings)).data.labels.tolist() == [1, 1, 0]
+
+
+def test_an_encoding_needs_a_table_of_text(tmp_path):
+    cohort = pl.DataFrame({"id": ["a", "b"], "age": [50, 60], "risk": [0.2, 0.6], "label": [0, 1]})
+    (folder := tmp_path / "export").mkdir()
+    cohort.write_parquet(parquet := folder / "units.parquet")
+    cohort.write_excel(workbook := tmp_path / "cohort.xlsx")
+    rows = pl.DataFrame({"id": ["a"], "time": [1], "x": [2.0]})
+    rows.write_parquet(folder / "rows.parquet")
+    long = {"file": "rows", "key": "id", "time": "time"}
+    linked = {"stays": {"file": "units"}, "measurements": [long]}
+    for data, settings in ((cohort, {}), (parquet, {}), (workbook, {}), (folder, linked)):
+        with pytest.raises(InputError, match="no encoding can apply"):
+            read_site(secondsite.describe_site(data, encoding="cp1250", **settings))
+    with pytest.raises(InputError, match="no encoding can apply"):
+        secondsite.describe(workbook, encoding="cp1250")
+    with pytest.raises(InputError, match="no encoding can apply"):
+        secondsite.validate(parquet, tmp_path / "report", encoding="cp1250")
+    static = write(tmp_path / "static.csv", "id,town\na,Gdańsk\n".encode("cp1250"))
+    mixed = secondsite.describe_site(rows, static=static, encoding="cp1250")
+    assert "town=gdańsk" in read_site(mixed).data.variables

@@ -28,7 +28,12 @@ from secondsite.sites.sources import first_source, in_sheet, read_each, sources
 from secondsite.storage.writing import write_files
 from secondsite.tables.files import require_exists
 from secondsite.tables.names import toml_value
-from secondsite.tables.reading import InSheet, read_table, require_sheet_applies
+from secondsite.tables.reading import (
+    InSheet,
+    read_table,
+    require_encoding_applies,
+    require_sheet_applies,
+)
 
 SHEET_PHOTOS, TILE_SIDE = 40, 160
 
@@ -174,6 +179,7 @@ def describe(site: Place, *, encoding: str | None = None, sheet: str | None = No
             return shipped_text(database_name(str(site)))
         except ValueError:
             require_exists(path)
+    require_encoding_applies([path], encoding)
     declared = f"encoding = {toml_value(encoding)}\n" if encoding else ""
     if not path.is_dir():
         declared += f"sheet = {toml_value(sheet)}\n" if sheet else ""

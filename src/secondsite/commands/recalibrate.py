@@ -43,7 +43,7 @@ from secondsite.storage import run_folder
 from secondsite.storage.model_file import is_model_file
 from secondsite.storage.writing import csv_chunks
 from secondsite.tables.names import normalised
-from secondsite.tables.reading import TABLE_SUFFIXES, table_of
+from secondsite.tables.reading import TABLE_SUFFIXES, require_encoding_applies, table_of
 
 COMPARED = "Recalibrated", "Original"
 
@@ -180,8 +180,10 @@ def _read_tables(
 
     `sites` are names of sites in the table, or one further table of labelled rows.
     """
+    further = len(sites) == 1 and not isinstance(sites[0], int) and _is_table(sites[0])
+    require_encoding_applies([source, *sites] if further else [source], encoding)
     table = table_of(source, "the predictions", encoding=encoding)
-    if len(sites) == 1 and not isinstance(sites[0], int) and _is_table(sites[0]):
+    if further:
         other = table_of(sites[0], "the site", encoding=encoding)
         named = replace(columns, site=columns.site and other.find(columns.site))
         labelled = replace(read_predictions(other, named, None), alarms=None)

@@ -31,7 +31,7 @@ from secondsite.sites.predictions.table import Predictions
 from secondsite.sites.sources import in_sheet, names
 from secondsite.storage import run_folder
 from secondsite.tables.durations import UNITS, Duration
-from secondsite.tables.reading import table_of
+from secondsite.tables.reading import require_encoding_applies, table_of
 from secondsite.tables.table import Table
 
 MAX_SCORE = 10**15
@@ -215,6 +215,7 @@ def _read(
 
     The tables, whose text takes most of the memory, are not kept.
     """
+    require_encoding_applies([predictions, *(model.source for model in models)], encoding)
     table = _table(predictions, "the table", encoding)
     columns = with_horizon(table, columns, horizon)
     first, others = read_predictions(table, columns, threshold), []

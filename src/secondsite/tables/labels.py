@@ -23,7 +23,7 @@ from secondsite.metrics.censoring import (
 from secondsite.notices import notice
 from secondsite.tables.durations import SAME_TIME, UNITS
 from secondsite.tables.missingness import is_ordinary, require_both_outcomes, unequal_blanks
-from secondsite.tables.names import normalised
+from secondsite.tables.names import bare_word
 from secondsite.tables.numbers import NO_NUMBER
 from secondsite.tables.table import Table
 
@@ -45,11 +45,11 @@ HEAVIEST = 0.1  # of all the weight, which one early event may have without a no
 
 
 def canonical(label: str) -> str:
-    """Return one spelling for a label, so that 1.0 equals 1 and Yes equals yes."""
+    """Return one spelling for a label, so that 1.0 equals 1 and "Yes." equals "yes"."""
     try:
         return f"{float(label.replace(',', '.')):.15g}"
     except ValueError:
-        return normalised(label).strip().casefold()
+        return bare_word(label)
 
 
 def words_of(name: str) -> str:

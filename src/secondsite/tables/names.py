@@ -46,19 +46,21 @@ def stray_spellings(counts: Mapping[str, int], known: Collection[str] = ()) -> d
     """
     usual: dict[str, str] = {}
     for word in (*sorted(known), *sorted(counts, key=lambda word: (-counts[word], word))):
-        usual.setdefault(_bare(word), word)
+        usual.setdefault(bare_word(word), word)
     return {
         word: meant
         for word, count in counts.items()
-        if (meant := usual[_bare(word)]) != word
+        if (meant := usual[bare_word(word)]) != word
         and word not in known
         and re.search(r"[^\W\d]", word)
         and (meant in known or 4 * count <= counts[meant])
     }
 
 
-def _bare(word: str) -> str:
-    return " ".join(unicodedata.normalize("NFKC", word).casefold().rstrip(".").split())
+def bare_word(word: str) -> str:
+    """Return a word in lower case, with plain letters, single spaces and no final full stop."""
+    spaced = " ".join(unicodedata.normalize("NFKC", word).casefold().split())
+    return spaced.rstrip(". ") or spaced
 
 
 def rounded_ids(ids: pl.Series) -> pl.Series:

@@ -5,7 +5,7 @@ import re
 import subprocess
 import sys
 from collections import Counter
-from collections.abc import Sequence
+from collections.abc import Iterable, Sequence
 from dataclasses import dataclass, replace
 from os import PathLike
 from pathlib import Path
@@ -127,6 +127,22 @@ def require_sheet_applies(source: Any, sheet: str | None) -> None:
         f"{source if is_path else 'The table'} is not an Excel workbook, so it has no sheet "
         f"{sheet!r}. Leave sheet out."
     )
+
+
+def require_encoding_applies(sources: Iterable[Any], encoding: str | None) -> None:
+    """Refuse an encoding if all these tables are Unicode: data frames, Parquet or Excel."""
+
+    def may_be_text(source: Any) -> bool:
+        if not (isinstance(source, str | PathLike) and Path(source).is_file()):
+            return isinstance(source, str | PathLike)
+        with Path(source).open("rb") as file:
+            return file.read(4) != b"PAR1" and not is_workbook(source)
+
+    if encoding and not any(map(may_be_text, sources)):
+        raise InputError(
+            "Data frames, Parquet and Excel are always Unicode, so no encoding can apply to them. "
+            "Leave encoding out or, if the text looks wrong, export the table again."
+        )
 
 
 def headed_table(

@@ -29,7 +29,13 @@ from secondsite.sites.splits import PART_NAMES
 from secondsite.tables.files import require_exists
 from secondsite.tables.labels import binary_labels
 from secondsite.tables.names import PATIENT_NAMES
-from secondsite.tables.reading import TABLE_SUFFIXES, headed_table, require_sheet_applies, table_of
+from secondsite.tables.reading import (
+    TABLE_SUFFIXES,
+    headed_table,
+    require_encoding_applies,
+    require_sheet_applies,
+    table_of,
+)
 from secondsite.tables.table import Table
 
 IMAGE_NAMES = (
@@ -95,6 +101,7 @@ def read_listing(
             return _from_files(folder, list(walk(folder)), description, wanted)
     else:
         found = [(part, data) for part in description.parts or [LabelFile(data=data)]]
+    require_encoding_applies((source for _, source in found), description.encoding)
     folder = Path() if root is None else root if root.is_dir() else root.parent
     alone = len({part.split for part, _ in found}) == 1  # then there is no split
     finders: dict[tuple[Path, ...], Finder] = {}

@@ -55,7 +55,7 @@ from secondsite.sites.selection import (
 from secondsite.sites.site import SIMULATED_ID, Site
 from secondsite.sites.sources import with_its_sheet
 from secondsite.tables.durations import UNITS
-from secondsite.tables.reading import require_sheet_applies
+from secondsite.tables.reading import require_encoding_applies, require_sheet_applies
 
 
 @dataclass
@@ -123,6 +123,8 @@ class StayReader:
         known_entries = [*self.dictionary, *self._entries]
         description = description.with_positive(self.positive).beside(self.known, known_entries)
         tables = None if description.stays or description.images else named_tables(description)
+        named = tables or description
+        require_encoding_applies((named.data, named.static, named.outcomes), named.encoding)
         if tables and is_large(tables):
             require_sheet_applies(tables.data, tables.sheet_of("data"))
             settings = [name, self.step, self.by, self._followed]

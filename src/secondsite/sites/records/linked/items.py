@@ -13,7 +13,7 @@ from secondsite.sites.records.description import Description
 from secondsite.sites.records.linked.settings import Dictionary, Measurements, Specimen
 from secondsite.sites.records.linked.tables import Folder, has_column
 from secondsite.tables.labels import canonical
-from secondsite.tables.names import normalised
+from secondsite.tables.names import bare_word, normalised
 from secondsite.tables.table import Table
 
 
@@ -54,10 +54,17 @@ class Items:
                     f"The item {item} is listed twice in site.toml, the second time for "
                     f"{variable}. Give each item one variable and one unit."
                 )
+        self._codes = {*self._listed, *(self.dictionary or ())}
+        self._usual = {bare_word(code): code for code in sorted(self._codes, reverse=True)}
+
+    def _code(self, item: str) -> str:
+        """Return an item's code, or the known code of which it is a stray spelling."""
+        code = plain_code(item)
+        return code if code in self._codes else self._usual.get(bare_word(code), code)
 
     def meaning(self, item: str) -> Meaning | None:
         """Return what an item is, or None if it is not wanted."""
-        code = plain_code(item)
+        code = self._code(item)
         known = self.dictionary.get(code) if self.dictionary else None
         if self._listed:
             found = self._listed.get(code) or (
@@ -71,12 +78,12 @@ class Items:
 
     def name(self, item: str) -> str:
         """Return an item's code with the dictionary's name for it."""
-        known = self.dictionary.get(plain_code(item)) if self.dictionary else None
+        known = self.dictionary.get(self._code(item)) if self.dictionary else None
         return f"{item} ({known.variable})" if known else item
 
     def spellings(self, item: str) -> set[str]:
         """Return the ways in which a setting may name an item: by its code or its name."""
-        code = plain_code(item)
+        code = self._code(item)
         known = self.dictionary.get(code) if self.dictionary else None
         return {code, plain_code(known.variable)} if known else {code}
 
@@ -97,7 +104,7 @@ class Items:
         )
         if absent:
             notice(f"{source} has no row for these listed items: {listed(absent, 8)}.")
-        if self.dictionary and not any(plain_code(item) in self.dictionary for item in items):
+        if self.dictionary and not any(self._code(item) in self.dictionary for item in items):
             notice(f"{source}: none of its items is in its dictionary. Check that one's item.")
 
 

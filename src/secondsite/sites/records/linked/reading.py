@@ -21,6 +21,7 @@ from secondsite.sites.records.raw import RawStays, Readings, Timeline, refuse_an
 from secondsite.sites.records.stays import Step
 from secondsite.sites.records.units import declared_conversion
 from secondsite.sites.records.variables import require_known
+from secondsite.tables.reading import require_encoding_applies
 from secondsite.tables.times import Times
 
 
@@ -36,6 +37,9 @@ def read_linked(
     description = _with_units(description, name)
     folder = Folder(Path(description.data), description.encoding)
     stays = StayTables(folder, table, description)
+    dictionaries = (one.dictionary for one in description.measurements if one.dictionary)
+    files = (table, *description.joins, *description.measurements, *dictionaries)
+    require_encoding_applies((folder.source(f, optional=True) for f in files), folder.encoding)
     layout = description.published or "several tables"
     raw = RawStays(name, layout, stays.ids, stays.main.timeline(), [])
     stays.read_roles(raw)
