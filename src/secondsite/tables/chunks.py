@@ -21,6 +21,7 @@ from secondsite.tables.reading import (
     UNREADABLE_PARQUET,
     damaged_parquet,
     frame_table,
+    is_parquet,
     require_decodable,
     text_table,
 )
@@ -42,7 +43,7 @@ def cell_count(path: Path) -> int:
         sample = file.read(PEEK_BYTES)
     read = len(sample)
     try:
-        if sample.startswith(b"PAR1"):
+        if is_parquet(path):
             lazy = pl.scan_parquet(path, glob=False)
             return lazy.select(pl.len()).collect().item() * len(lazy.collect_schema())
         if sample.startswith(GZIP):
@@ -63,9 +64,7 @@ def chunks(path: Path, encoding: str | None, wanted: Wanted | None = None) -> It
 
     The first has every column and all its rows. The others may lack what is not `wanted`.
     """
-    with path.open("rb") as file:
-        parquet = file.read(4) == b"PAR1"
-    return _of_parquet(path, wanted) if parquet else _of_text(path, encoding, wanted)
+    return _of_parquet(path, wanted) if is_parquet(path) else _of_text(path, encoding, wanted)
 
 
 def _of_parquet(path: Path, wanted: Wanted | None) -> Iterator[Table]:

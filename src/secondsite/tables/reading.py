@@ -32,6 +32,7 @@ from secondsite.tables.workbooks import SeveralSheets, read_sheet
 
 _INDEX_NAME = r"Unnamed: \d+|__index_level_\d+__|\.\.\.\d+"  # pandas, Arrow and readr
 _GUARDED = r"^'('*[=+\-@\t\r])"
+_PARQUET = b"PAR1"
 _WORKBOOK = (b"PK\x03\x04", b"\xd0\xcf\x11\xe0")
 _USUAL_CHUNK = 100_000  # lines; a short last chunk is allowed as many faults as this
 UNREADABLE_PARQUET = (pl.exceptions.PolarsError, pl.exceptions.PanicException, OSError)
@@ -79,7 +80,7 @@ def read_table(
         cells, codes = statistical_cells(path, encoding)
         return patients_only(replace(_tidy(str(path), cells.columns, cells, 1), codes=codes))
     content = read_bytes(path)
-    if content.startswith(b"PAR1"):
+    if content.startswith(_PARQUET):
         return patients_only(parquet_table(path, content))
     if content.startswith(_WORKBOOK):
         return _excel(path, content, sheet)
@@ -110,11 +111,20 @@ def table_of(
     return source if isinstance(source, Table) else patients_only(frame_table(source, name))
 
 
-def is_workbook(source: Any) -> bool:
+def _signature(source: Any) -> bytes:
+    """Return the first bytes of a file, which name its format, and none for any other source."""
     if not (isinstance(source, str | PathLike) and Path(source).is_file()):
-        return False
+        return b""
     with Path(source).open("rb") as file:
-        return file.read(4) in _WORKBOOK and Path(source).suffix.lower() not in (".zip", ".npz")
+        return file.read(4)
+
+
+def is_parquet(source: Any) -> bool:
+    return _signature(source) == _PARQUET
+
+
+def is_workbook(source: Any) -> bool:
+    return _signature(source) in _WORKBOOK and Path(source).suffix.lower() not in (".zip", ".npz")
 
 
 def require_sheet_applies(source: Any, sheet: str | None) -> None:
@@ -131,14 +141,8 @@ def require_sheet_applies(source: Any, sheet: str | None) -> None:
 
 def require_encoding_applies(sources: Iterable[Any], encoding: str | None) -> None:
     """Refuse an encoding if all these tables are Unicode: data frames, Parquet or Excel."""
-
-    def may_be_text(source: Any) -> bool:
-        if not (isinstance(source, str | PathLike) and Path(source).is_file()):
-            return isinstance(source, str | PathLike)
-        with Path(source).open("rb") as file:
-            return file.read(4) != b"PAR1" and not is_workbook(source)
-
-    if encoding and not any(map(may_be_text, sources)):
+    paths = (source for source in sources if isinstance(source, str | PathLike))
+    if encoding and all(is_parquet(path) or is_workbook(path) for path in paths):
         raise InputError(
             "Data frames, Parquet and Excel are always Unicode, so no encoding can apply to them. "
             "Leave encoding out or, if the text looks wrong, export the table again."
