@@ -31,7 +31,13 @@ from secondsite.report.page import MOST_SITE_ROWS, ReportTable, Row, Section
 from secondsite.report.results import Run
 from secondsite.report.validation import Extras
 from secondsite.report.words import counted
-from secondsite.report.writer import ScoredSites, add_sites, evaluate, write_run
+from secondsite.report.writer import (
+    ScoredSites,
+    add_sites,
+    evaluate,
+    require_folder_for_docx,
+    write_run,
+)
 from secondsite.sites.predictions.table import Predictions
 from secondsite.sites.site import MAX_SITES, Site
 from secondsite.sites.sources import in_sheet, subgroup_columns
@@ -56,6 +62,7 @@ def crossvalidate(
     resamples: int = RESAMPLES,
     cores: int | None = None,
     force: bool = False,
+    docx: bool = False,
     sheet: str | None = None,
     **settings: Any,
 ) -> Run:
@@ -81,12 +88,14 @@ def crossvalidate(
         resamples: The number of resamples of patients, from which the intervals come.
         cores: How many models are trained at once. By default there is one on each core.
         force: Whether to overwrite earlier results.
+        docx: Whether to write report.docx too, which is the report as a manuscript for Word.
         sheet: The sheet to read in each Excel workbook, if there are several.
         **settings: Those of the learner.
 
     Returns:
         The run. Its predictions are the held-out risks, and its model is that of all the sites.
     """
+    require_folder_for_docx(out, docx)
     (sites,) = in_sheet(sheet, sites)
     require_range("folds", folds, 2, MAX_SITES)
     learners = [options := options_of(learner, **settings)]
@@ -112,7 +121,9 @@ def crossvalidate(
             status(f"Leaving out {counted(len(each), 'site')} in {len(left_out):,} folds.")
             model, risks = cross_validate(learners, read, left_out, store, cores or cpu_count())
             names = [[each[at].name for at in fold] for fold in left_out]
-            return _write(folder, options, compared, model, risks, each, scored, names, resamples)
+            return _write(
+                folder, options, compared, model, risks, each, scored, names, resamples, docx
+            )
 
 
 def _other_learner(
@@ -179,6 +190,7 @@ def _write(
     sites: list[Site],
     folds: list[list[str]],
     resamples: int,
+    docx: bool,
 ) -> Run:
     """Validate the held-out risks at `sites`, and write them with the model of all `learned`."""
     ours, *others = (replace(each, threshold=model.card.threshold) for each in risks)
@@ -196,6 +208,7 @@ def _write(
     files = _files_of(compared[1:])
     extras = Extras(
         title=f"Cross-validation of {model.description}",
+        docx=docx,
         opening=[_opening(validation, sites)],
         sections=[_section(folds, tuned=model.needs_tune_part(model.card))],
         settings={"folds": len(folds)} | training_settings(options),

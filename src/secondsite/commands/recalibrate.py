@@ -35,7 +35,13 @@ from secondsite.report.page import MOST_SITE_ROWS, ReportTable, Row, Section
 from secondsite.report.participants import participants_at, participants_in
 from secondsite.report.results import Run
 from secondsite.report.validation import Extras
-from secondsite.report.writer import ScoredSites, evaluate, write_report, write_run
+from secondsite.report.writer import (
+    ScoredSites,
+    evaluate,
+    require_folder_for_docx,
+    write_report,
+    write_run,
+)
 from secondsite.sites.predictions.reading import Columns, read_predictions, read_unlabelled
 from secondsite.sites.predictions.table import Predictions
 from secondsite.sites.sources import in_sheet, sources, subgroup_columns
@@ -69,6 +75,7 @@ def recalibrate(
     seed: int | None = None,
     device: str = "auto",
     force: bool = False,
+    docx: bool = False,
     min_cell_count: int | None = None,
     sheet: str | None = None,
 ) -> Run:
@@ -101,6 +108,7 @@ def recalibrate(
         seed: The seed of the split, for somebody else's head or table. A model's file has its own.
         device: Where to compute: "cpu", "cuda", "mps", or "auto" for a GPU if there is one.
         force: Whether to overwrite earlier results.
+        docx: Whether to write report.docx too, which is the report as a manuscript for Word.
         min_cell_count: For a table of predictions, the count under which the report hides
             patients. It is 11 by default, and 1 shows everything.
         sheet: The sheet to read in each Excel workbook, if there are several.
@@ -109,6 +117,7 @@ def recalibrate(
         The run, with its model, its predictions, its metrics and its report. For a table of
         predictions, it has the updated risks and no model.
     """
+    require_folder_for_docx(out, docx)
     model, site = in_sheet(sheet, model, site)
     require_range("seed", seed, 0, MAX_SEED)
     folder, slope = run_folder.free_folder(out, force), not intercept_only
@@ -126,7 +135,7 @@ def recalibrate(
             held_out, roles, simulated_sites(labelled), resamples, limit, [labelled], COMPARED
         )
         validation, frame = replace(validation, cross_fitted=True), updated_frame(wanted, update)
-        extras = _table_extras(update, validation)
+        extras = replace(_table_extras(update, validation), docx=docx)
         extras.participants = participants_in(labelled, validation)
         extras.settings["seed"] = seed or 0
         extras.files[run_folder.PREDICTIONS] = csv_chunks(frame)
@@ -163,7 +172,7 @@ def recalibrate(
     extras.participants = participants_at(
         sites, [], card.split_seed, evaluation.validation, "Sites of recalibration"
     )
-    return write_run(folder, evaluation, extras, force)
+    return write_run(folder, evaluation, replace(extras, docx=docx), force)
 
 
 def _is_table(source: Any) -> bool:

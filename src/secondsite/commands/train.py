@@ -51,7 +51,13 @@ from secondsite.report.models import (
 )
 from secondsite.report.results import Run
 from secondsite.report.validation import Extras
-from secondsite.report.writer import ScoredSites, add_sites, evaluate, write_run
+from secondsite.report.writer import (
+    ScoredSites,
+    add_sites,
+    evaluate,
+    require_folder_for_docx,
+    write_run,
+)
 from secondsite.sites.site import Site
 from secondsite.sites.sources import in_sheet, subgroup_columns
 from secondsite.storage.checkpoints import JobStore, claimed, unfinished_run
@@ -71,6 +77,7 @@ def train(
     by: str | Sequence[str] = (),
     resamples: int = RESAMPLES,
     force: bool = False,
+    docx: bool = False,
     sheet: str | None = None,
     **settings: Any,
 ) -> Run:
@@ -93,12 +100,14 @@ def train(
         by: One or more columns that form subgroups, such as sex.
         resamples: The number of resamples of patients, from which the intervals come.
         force: Whether to overwrite earlier results.
+        docx: Whether to write report.docx too, which is the report as a manuscript for Word.
         sheet: The sheet to read in each Excel workbook, if there are several.
         **settings: Those of the learner.
 
     Returns:
         The run, with its model, its predictions, its metrics and its report.
     """
+    require_folder_for_docx(out, docx)
     sites, external = in_sheet(sheet, sites, external)
     options = _on_this_rank(options_of(learner, **settings))
     folder, kind = None if out is None else Path(out), options.model_class()
@@ -116,7 +125,7 @@ def train(
 
         def write() -> Run:
             nonlocal file
-            run = _write(folder, options, model, schedule, read, history, resamples)
+            run = _write(folder, options, model, schedule, read, history, resamples, docx)
             file = run.file
             return replace(run, file=None)  # the user's modules cannot be sent to the other ranks
 
@@ -267,6 +276,7 @@ def _write(
     read: RunSites,
     history: Sequence[VisitScores],
     resamples: int,
+    docx: bool,
 ) -> Run:
     """Score the model at the internal tests and the external sites, and write the run."""
     model.shareable().card.add_sites(read.development)
@@ -274,7 +284,7 @@ def _write(
         model.check_site(site)
     scored = ScoredSites.of([part.test for part in schedule.splits], read.external)
     evaluation = evaluate(model, scored, resamples)
-    extras = Extras(title=model.title, settings=training_settings(options))
+    extras = Extras(title=model.title, settings=training_settings(options), docx=docx)
     if rank_count() > 1:
         extras.settings["processes"] = rank_count()
     evidence = {

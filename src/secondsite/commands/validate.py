@@ -69,6 +69,7 @@ def validate(
     internal: str | Sequence[str] = (),
     resamples: int = RESAMPLES,
     force: bool = False,
+    docx: bool = False,
     follow_up: str | Sequence[str] | None = None,
     horizon: float | str | timedelta | None = None,
     competing: str | float | Sequence[str | float] = (),
@@ -116,6 +117,7 @@ def validate(
         resamples: The number of bootstrap resamples for the confidence intervals, or 0 for no
             intervals.
         force: Whether to overwrite earlier results.
+        docx: Whether to write report.docx too, which is the report as a manuscript for Word.
         follow_up: The column with the time from each prediction to the event, or to when the
             patient was last seen. The label then says how follow-up ended. Of several columns, the
             first that is filled counts.
@@ -171,6 +173,7 @@ def validate(
     validation = replace(validation, precision=PRECISION | dict(precision or {}))
     extras = Extras(
         title="Validation report",
+        docx=docx,
         participants=participants_in(first, validation),
         settings={"predictions": source} | ({"horizon": first.horizon} if first.horizon else {}),
         time_unit=first.time_unit,

@@ -31,6 +31,7 @@ R = TypeVar("R")
 SMALLEST_SIZE, LARGEST_SIZE = 32, 1024  # the side of a backbone's input, in pixels
 SMALLEST_STD = 0.001
 LARGEST_LAYER = 4096
+MOST_PENALTY, MOST_IMPUTATIONS = 10**12, 200
 TWIN_SIZES = ("width", "state", "memory", "decoding")
 RECIPE_SETTINGS = ("fisher", "cmp", "cmp_form", "epochs", "learning_rate", "seed")
 
@@ -119,10 +120,36 @@ class TrainOptions:
 
 @dataclass(kw_only=True, eq=False, repr=False)
 class RegressionOptions(TrainOptions):
-    """The settings of a regression."""
+    """The settings of a regression.
+
+    Args:
+        formula: The terms of a cohort's regression, such as `"rcs(age, 4) + log(creat) + sex"`.
+            A plain name is a straight line or a category, and "." stands for every other
+            predictor. By default, each predictor enters, and a number does as a spline.
+        penalty: The weight of the ridge penalty. With "auto", the data choose it. With 0, the fit
+            is that of maximum likelihood.
+        imputations: How many times a cohort's missing values are imputed, for Rubin's rules. By
+            default each is imputed once, from the patient's other predictors.
+    """
 
     kind = "regression"
     model_path = "secondsite.learners.regression.model:RegressionModel"
+
+    formula: str | None = None
+    penalty: float | str = "auto"
+    imputations: int | None = None
+
+    def _check(self) -> None:
+        super()._check()
+        if self.penalty != "auto":
+            try:
+                self.penalty = float(self.penalty)
+            except (ValueError, OverflowError):
+                raise InputError(
+                    f'`penalty` must be a number or "auto", not {str(self.penalty)[:40]!r}.'
+                ) from None
+            require_range("penalty", self.penalty, 0, MOST_PENALTY)
+        require_range("imputations", self.imputations, 2, MOST_IMPUTATIONS)
 
 
 @dataclass(kw_only=True, eq=False, repr=False)

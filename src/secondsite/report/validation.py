@@ -54,6 +54,7 @@ class Extras(Supplement):
     time_unit: str = ""  # of the model's follow-up, if that is known
     states_outcome: bool = False  # whether `opening` gives the time within which an event counts
     model: ModelFile | None = None
+    docx: bool = False  # whether report.docx is written too
 
 
 def validation_page(

@@ -15,7 +15,7 @@ from typing import Any, Self
 import polars as pl
 
 from secondsite.disclosure import WITHHELD, Count, Limits, is_small, shown
-from secondsite.errors import listed
+from secondsite.errors import InputError, listed
 from secondsite.experiments.validation import validate_predictions
 from secondsite.learners.base import Model
 from secondsite.learners.card import Card, Development
@@ -232,6 +232,11 @@ def add_sites(
         extras.metrics["shift"] = {shift.name: shift.shown_size for shift in moved}
 
 
+def require_folder_for_docx(out: object, docx: bool) -> None:
+    if docx and out is None:
+        raise InputError("`docx=True` writes report.docx into a folder. Name that as `out`.")
+
+
 def write_report(out: Path | None, validation: Validation, extras: Extras, force: bool) -> Report:
     """Write report.html, metrics.json, their figures and tables, and the files of `extras`.
 
@@ -273,6 +278,10 @@ def write_report(out: Path | None, validation: Validation, extras: Extras, force
     files = dict(extras.files)
     if extras.model and not extras.model.why_not_stored:
         files[run_folder.MODEL] = extras.model
+    if extras.docx:
+        from secondsite.report.manuscript import manuscript  # python-docx is slow to import
+
+        files[run_folder.MANUSCRIPT] = manuscript(page)
     fields = write_folder(
         out,
         page,
