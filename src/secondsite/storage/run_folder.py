@@ -13,7 +13,7 @@ from secondsite.errors import InputError
 from secondsite.storage.writing import require_writable, write_files
 
 MODEL, PREDICTIONS = "model.safetensors", "predictions.csv"
-METRICS, REPORT = "metrics.json", "report.html"
+METRICS, REPORT, MANUSCRIPT = "metrics.json", "report.html", "report.docx"
 AGAINST = "against.csv"  # the predictions of a second learner
 UNFINISHED = "unfinished"  # the folder of an unfinished run's checkpoints
 STATE = "state.json"  # the file in that folder that says how far the run has come
