@@ -17,6 +17,7 @@ from secondsite import InputError
 from secondsite.commands.train import train
 from secondsite.federation.coordinator import Job, coordinate
 from secondsite.federation.node import Node
+from secondsite.learners.card import stored_card
 from secondsite.learners.options import options_of
 from secondsite.sites.records import shards
 from secondsite.storage.model_file import read_model_file
@@ -169,7 +170,7 @@ def test_a_consortium_makes_the_same_file_and_report(kind, runs, export, tmp_pat
         ours, theirs = (
             read_model_file(each.folder / "model.safetensors") for each in (report, local)
         )
-        assert ours.details["card"] == theirs.details["card"]
+        assert stored_card(ours.details["card"]) == stored_card(theirs.details["card"])
         np.testing.assert_allclose(*(f.tensors["parameters"] for f in (ours, theirs)), atol=1e-7)
         return
     assert (report.folder / "model.safetensors").read_bytes() == local.model.read_bytes()

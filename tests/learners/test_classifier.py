@@ -81,7 +81,9 @@ def test_its_file_gives_the_same_risks_for_a_table(fitted, tmp_path):
 def test_fit_at_sites_gives_the_model_of_train(learner):
     run = secondsite.train(learner, TABLE, resamples=0)
     assert not hasattr(learner, "model_")
-    assert clone(learner).fit(TABLE).model_file().to_bytes() == run.model_file().to_bytes()
+    trained = run.learner
+    trained.model_.card.validations = ()  # which `fit` does not measure
+    assert clone(learner).fit(TABLE).model_file().to_bytes() == trained.model_file().to_bytes()
 
 
 def test_every_row_develops_the_model_as_in_crossvalidate():

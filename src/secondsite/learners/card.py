@@ -16,8 +16,10 @@ from secondsite.errors import InputError
 from secondsite.learners.record import GIVEN, UNRECORDED, Record
 from secondsite.learners.record import Count as Count
 from secondsite.metrics.calibration import Calibration
+from secondsite.metrics.estimate import Estimate
 from secondsite.metrics.sample import Outcome
 from secondsite.metrics.sums import FEWEST_MASKED, summed, totals_of
+from secondsite.metrics.validation import Role
 from secondsite.sites.records.dictionary import Entry
 from secondsite.sites.records.stays import Step, Target
 from secondsite.sites.site import Site, nominal_digest
@@ -49,6 +51,35 @@ class Development:
     patients: Count = 0
     events: tuple[Count, ...] = ()
     rounded: bool = False
+
+
+_VALIDATED_BY = {
+    "internal test": "Internal test",
+    "cross-validated": "Cross-validation in folds of patients",
+    "left out": "Cross-validation with sites left out",
+    "external": "External validation",
+    "recalibrated here": "Test after recalibration",
+}
+
+
+@dataclass(frozen=True)
+class Validated:
+    """Where a model was validated and how it did there, as its report has published it."""
+
+    role: Role
+    sites: Count  # how many
+    names: tuple[str, ...]  # of those sites, or none if they are many
+    patients: Count | str  # a count that the report hides is text, such as "<11"
+    events: Count | str
+    auroc: Estimate  # its value is None if it is undefined or hidden
+    observed_expected: Estimate
+    slope: Estimate
+    averaged: bool = False  # whether those are the means of a meta-analysis of the sites
+
+    @property
+    def words(self) -> str:
+        """The kind of validation, as a heading."""
+        return _VALIDATED_BY[self.role]
 
 
 @dataclass(frozen=True)
@@ -113,6 +144,8 @@ class Card:
     limits: Limits | None = None
     development: Development | None = Development()  # None if its first file did not record it
     record: Record = UNRECORDED  # of how the calibration and the threshold were set
+    # Those of the run that last changed a regression or an equation. They decide no risk.
+    validations: tuple[Validated, ...] = field(default=(), compare=False)
 
     @property
     def alarm_threshold(self) -> float | None:
@@ -149,6 +182,7 @@ class Card:
         """Give each outcome a calibration that changes nothing, and forget any threshold but the
         user's. Only a binary outcome has alarms."""
         self.calibration = (Calibration(),) * len(self.outcome.names)
+        self.validations = ()
         given, self.threshold_events = self.record.threshold == GIVEN, 0
         self.record = Record(threshold=GIVEN if given else ())
         if not given:
@@ -216,7 +250,7 @@ class Card:
 
     def add_change(self, change: str, sites: Sequence[Site]) -> None:
         """Record, in words, a change since training that was fitted on these sites."""
-        self.changes += (change,)
+        self.changes, self.validations = (*self.changes, change), ()
         self.adopt_limits(sites)
         for site in sites:
             self.remember(SeenSite(site.name, site.public_digest, site.simulated))

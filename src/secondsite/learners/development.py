@@ -92,7 +92,7 @@ def read_run_sites(
     inside, outside = read_sites(
         reader, development, external, card.sites, among_others=among_others
     )
-    card = replace(card, **reader.card_fields(inside))
+    card = replace(card, validations=(), **reader.card_fields(inside))
     card.adopt_limits(inside)
     check_leaks(inside, refuse=True)
     return RunSites(inside, outside, card)

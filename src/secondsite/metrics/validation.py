@@ -43,7 +43,8 @@ from secondsite.metrics.tallies import (
     without_count,
 )
 
-Role = Literal["internal test", "external", "left out", "recalibrated here"]
+# The patients of a site that is "cross-validated" were scored in folds, by fits to the others.
+Role = Literal["internal test", "cross-validated", "external", "left out", "recalibrated here"]
 
 MOST_APART = 12  # of more internal tests than this, or more other sites, the curves are joint
 MOST_UNEQUAL = 5  # times, that a site's variance of net benefit may be under the mean

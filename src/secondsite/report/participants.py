@@ -23,6 +23,7 @@ from secondsite.tables.names import places_in
 
 ROLE_NAMES = {
     "internal test": "Internal tests",
+    "cross-validated": "Cross-validated patients",
     "external": "External sites",
     "left out": "Sites left out in turn",
     "recalibrated here": "Recalibrated sites",

@@ -6,7 +6,7 @@ for it, and `write_run` adds a model and its predictions to that.
 
 import json
 import platform
-from collections.abc import Iterable, Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import dataclass, replace
 from importlib.metadata import version
 from pathlib import Path
@@ -18,7 +18,7 @@ from secondsite.disclosure import WITHHELD, Count, Limits, is_small, shown
 from secondsite.errors import InputError, listed
 from secondsite.experiments.validation import validate_predictions
 from secondsite.learners.base import Model
-from secondsite.learners.card import Card, Development
+from secondsite.learners.card import Card, Development, Validated
 from secondsite.learners.predictions import predictions_of
 from secondsite.metrics.calibration import Calibration
 from secondsite.metrics.counts import Counts
@@ -48,6 +48,8 @@ from secondsite.storage.model_file import ModelFile
 from secondsite.storage.writing import csv_chunks
 
 METRICS_FORMAT_VERSION = 1
+# The kinds of model that a calculator can show. The file of any other depends on its fit alone.
+KEEP_VALIDATIONS = "regression", "equation"
 
 
 def write_folder(
@@ -138,9 +140,38 @@ def add_model(
         extras.sections.append(dictionary_section(card.dictionary))
         extras.metrics["dictionary"] = card.dictionary
     extras.simulated = card.simulated
+    if model.kind in KEEP_VALIDATIONS:
+        card.validations = tuple(_validations(validation))
     extras.model = model.to_file()
     if extras.model.why_not_stored:
         notice(f"The model is not stored. {extras.model.why_not_stored}")
+
+
+def _validations(validation: Validation) -> Iterator[Validated]:
+    """Sum up a published validation for the model's card: the sites of each role by their
+    meta-analysis, or else together, or else one by one."""
+    keys = "auroc", "observed_expected", "slope"
+
+    def summary(sites: list[EvaluatedSite], counts: Counts, found: list[Estimate]) -> Validated:
+        ends = ((e.value, e.lower, e.upper) for e in found)
+        auroc, ratio, slope = (Estimate(*(n and round(n, 3) for n in e)) for e in ends)  # type: ignore[arg-type]
+        names = tuple(site.name for site in sites) if len(sites) <= MOST_APART else ()
+        sizes = counts.shown("patients"), counts.shown("patients_with_event", 0)
+        return Validated(
+            sites[0].role or "external", len(sites), names, *sizes, auroc, ratio, slope
+        )
+
+    for role, total in validation.by_role.items():
+        sites = [site for site in validation.sites if site.role == role]
+        if sites == validation.assessed and validation.across["auroc"].value is not None:
+            means = [validation.across[key].mean for key in keys]
+            yield replace(summary(sites, total.counts, means), averaged=True)
+            continue
+        joint = [(sites, one) for one in validation.totals if one.role == role]
+        for each, one in joint[:1] or [([site], site) for site in sites[:MOST_APART]]:
+            counts, measures = one.evidence.counts, one.evidence.measures
+            if counts.patients:
+                yield summary(each, counts, [measures.get(key, Estimate(None)) for key in keys])
 
 
 def _add_development(extras: Extras, card: Card, validation: Validation) -> None:
