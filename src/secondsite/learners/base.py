@@ -50,6 +50,13 @@ class Predictor(ABC):
         None if this model flags nothing."""
         return None
 
+    def imputed_logits(self, data: Any) -> np.ndarray | None:
+        """Return the (N, M, K) logits in M imputations of `data`, or None if there are none.
+
+        Only a validation asks for them, since the imputations use the outcome.
+        """
+        return None
+
     def check_site(self, site: Site) -> None:
         """Refuse a site that cannot be scored, and give notices of how it differs."""
 

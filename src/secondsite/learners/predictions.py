@@ -48,15 +48,21 @@ def predictions_for(
                 f"The model has learned from {site.name}, so these risks are no validation.",
                 site.name,
             )
-        parts.append(predictions_of(model, site))
+        parts.append(predictions_of(model, site, measured=False))
     return Predictions.joined(parts)
 
 
-def predictions_of(model: Predictor, site: Site) -> Predictions:
-    """Return a model's predictions at a site, and give a notice of the rows that it flags."""
+def predictions_of(model: Predictor, site: Site, *, measured: bool = True) -> Predictions:
+    """Return a model's predictions at a site, and give a notice of the rows that it flags.
+
+    Those that will be `measured` have the risks in any imputations too.
+    """
     predictions = predictions_at(site, model.card, model.logits(site.data))
     if (flags := model.flags(site.data)) is not None:
         note_flags(site.name, flags)
+    if measured and (logits := model.imputed_logits(site.data)) is not None:
+        risks = model.card.risks(logits.reshape(-1, logits.shape[2]))
+        predictions = replace(predictions, imputed=risks.reshape(logits.shape))
     return replace(predictions, flags=flags)
 
 

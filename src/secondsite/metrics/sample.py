@@ -56,6 +56,7 @@ class Sample:
     follow_up: np.ndarray | None = None
     horizon: float | None = None
     drawn_from: int | None = None  # how many patients are resampled, if some of them have no row
+    imputed: np.ndarray | None = None  # (N, M, K) the risks in M imputations, which are measured
 
     @classmethod
     def joined(cls, parts: Sequence["Sample"]) -> "Sample":
@@ -112,9 +113,8 @@ class Sample:
 
     def select(self, rows: np.ndarray) -> "Sample":
         """Return the rows where the (N,) mask is true, with their patients renumbered from 0."""
-        optional = {
-            name: getattr(self, name) for name in ("alarms", "stay", "hour", "year", "follow_up")
-        }
+        names = ("alarms", "stay", "hour", "year", "follow_up", "imputed")
+        optional = {name: getattr(self, name) for name in names}
         return replace(
             self,
             labels=self.labels[rows],

@@ -56,6 +56,7 @@ class Predictions:
     follow_up: np.ndarray | None = None  # as in `Sample`
     horizon: float | None = None
     time_unit: str = ""  # of the follow-up and the horizon, if it is known
+    imputed: np.ndarray | None = None  # as in `Sample`; no file has them
 
     @classmethod
     def joined(cls, parts: Sequence["Predictions"]) -> "Predictions":
@@ -75,7 +76,14 @@ class Predictions:
                 + ("the years since the first visit." if years else "the hour of the stay.")
             )
             keys = [k.with_columns(time=h) for k, h in zip(keys, years or hours, strict=True)]
-        follow_up = None
+        follow_up, imputed = None, None
+        if copies := next((p.imputed.shape[1] for p in parts if p.imputed is not None), 0):
+            imputed = np.concatenate(
+                [
+                    p.risks[:, None].repeat(copies, 1) if p.imputed is None else p.imputed
+                    for p in parts
+                ]
+            )
         if horizon := next((part.horizon for part in parts if part.horizon), None):
             follow_up = joined_follow_up([part._follow_up_to(horizon) for part in parts])
         return cls(
@@ -91,6 +99,7 @@ class Predictions:
             follow_up=follow_up,
             horizon=horizon,
             time_unit=max(part.time_unit for part in parts),
+            imputed=imputed,
         )
 
     def _follow_up_to(self, horizon: float) -> np.ndarray:
@@ -208,6 +217,7 @@ class Predictions:
                 None if years is None else years[rows],
                 None if self.follow_up is None else self.follow_up[rows],
                 self.horizon,
+                imputed=None if self.imputed is None else self.imputed[rows],
             )
             if stay is not None and hour is not None and self.hours is None:
                 step = usual_step(stay[rows], hour[rows])

@@ -1,0 +1,182 @@
+"""Impute a cohort's missing values many times, by chained equations and predictive mean matching.
+
+Each incomplete variable is regressed in turn on all the others and on the outcome, with a random
+intercept for each site. A missing value is then that of a patient whose prediction is close, so it
+is always a possible one. The regressions are solved from sums of products, which change only by the
+rows that were imputed.
+"""
+
+from collections.abc import Iterator, Sequence
+from dataclasses import replace
+
+import numpy as np
+from scipy.linalg import cho_solve, cholesky, solve_triangular
+
+from secondsite.metrics.censoring import COMPETING, EVENT, FollowUp, followed_within
+from secondsite.sites.records.levels import category_numbers
+from secondsite.sites.records.stays import Stays
+
+BURN_IN, SPACING = 10, 3  # rounds of the chain before the first copy, and between two copies
+DONORS = 5  # the closest patients, of whom one gives the value
+MOST_SPREADS = 5.0  # standard deviations from the mean, at which a value is cut off in a regression
+SITE_VARIANCE, PRIOR_SITES = (
+    0.05,
+    4,
+)  # the prior of the standardised sites' variance, and its weight
+
+
+def completed_copies(parts: Sequence[Stays], count: int, seed: int) -> Iterator[Stays]:
+    """Yield `count` imputations of a cohort, whose sites are the `parts`.
+
+    Several parts are joined by `Stays.pool`. Only a variable with no value at all stays missing.
+    """
+    cohort = parts[0] if len(parts) == 1 else Stays.pool(parts)
+    site = np.repeat(np.arange(len(parts)), [len(part.time) for part in parts])
+    chain = _Chain(cohort, site, np.random.default_rng(seed))
+    for copy in range(count):
+        for _ in range(SPACING if copy else BURN_IN):
+            chain.advance()
+        yield replace(cohort, values=chain.values.copy())
+
+
+def _outcome_columns(cohort: Stays) -> np.ndarray:
+    """Return the (N, C) label, and whether it is missing.
+
+    Follow-up adds each event's indicator and Nelson–Aalen cumulative hazard, up to the horizon and
+    in all (White and Royston, Stat Med 2009;28:1982).
+    """
+    columns = [np.nan_to_num(cohort.labels), np.isnan(cohort.labels)]
+    if cohort.follow_up is not None and cohort.target.horizon:
+        for horizon in (cohort.target.horizon, np.inf):
+            rows = followed_within(cohort.follow_up, horizon)
+            followed = FollowUp.of(cohort.follow_up[rows], horizon)
+            at_risk = followed.at_risk(np.ones(rows.sum())).clip(min=1)
+            for happened in (followed.status == EVENT, followed.status == COMPETING):
+                pair = np.zeros((2, len(rows)))
+                pair[:, rows] = (
+                    happened,
+                    followed.while_at_risk(followed.by_level(happened) / at_risk),
+                )
+                columns += list(pair)
+    return np.column_stack(columns)
+
+
+class _Chain:
+    """A cohort's current imputation.
+
+    Attributes:
+        values: The (N, V) raw values.
+        z: The same, standardised, and then the outcome's columns and a column of ones.
+        sums: The products of the columns of `z`, with each site's sums of them in the rows below.
+        incomplete: Each incomplete variable's columns, the rows that have it, and the others.
+    """
+
+    def __init__(self, cohort: Stays, site: np.ndarray, rng: np.random.Generator) -> None:
+        self.site, self.rng, self.values = site, rng, np.array(cohort.values)
+        self.incomplete: list[tuple[np.ndarray, np.ndarray, np.ndarray]] = []
+        variable = category_numbers(cohort.variables)
+        for number in np.unique(variable):
+            columns = np.flatnonzero(variable == number)
+            blank = np.isnan(self.values[:, columns]).any(1)
+            known, missing = np.flatnonzero(~blank), np.flatnonzero(blank)
+            if len(known) and len(missing):
+                given = self.values[np.ix_(known, columns)]
+                self.values[np.ix_(missing, columns)] = rng.choice(given, len(missing))
+                commonest_first = columns[np.argsort(-given.sum(0, float), kind="stable")]
+                self.incomplete.append((commonest_first, known, missing))
+        if not self.incomplete:
+            return
+        raw = np.nan_to_num(np.column_stack([self.values, _outcome_columns(cohort)]).astype(float))
+        self.means, self.spreads = raw.mean(0), np.where(np.ptp(raw, axis=0), raw.std(0), np.inf)
+        self.z = np.column_stack([self._standard(raw, slice(None)), np.ones(len(raw))])
+        self.varying = np.r_[np.isfinite(self.spreads), True]
+        self.sums = self._sums(np.arange(len(raw)))
+        self.site_ratios = np.full(len(self.means), 1 / SITE_VARIANCE)  # σ² / τ² of each column
+
+    def _standard(self, raw: np.ndarray, columns: np.ndarray | slice) -> np.ndarray:
+        scaled = (raw - self.means[columns]) / self.spreads[columns]
+        return scaled.clip(-MOST_SPREADS, MOST_SPREADS)
+
+    def _sums(self, rows: np.ndarray) -> np.ndarray:
+        z, site = self.z[rows], self.site[rows]
+        starts = np.flatnonzero(np.diff(site, prepend=-1))
+        by_site = np.zeros((self.site[-1] + 1, z.shape[1]))
+        by_site[site[starts]] = np.add.reduceat(z, starts)
+        return np.vstack([z.T @ z, by_site])
+
+    def advance(self) -> None:
+        """Impute each variable afresh.
+
+        A category is imputed level by level: those who do not get one level are matched again,
+        with the patients who have none of the levels so far.
+        """
+        for columns, known, missing in self.incomplete:
+            others = self.varying.copy()
+            others[columns] = False
+            self.sums -= self._sums(missing)
+            donors, takers = known, missing
+            for column in columns:
+                if not len(takers):
+                    break
+                if np.ptp(self.values[donors, column]):
+                    sums = self.sums if donors is known else self._sums(donors)
+                    chosen = self._matches(column, np.flatnonzero(others), sums, donors, takers)
+                else:
+                    chosen = self.rng.choice(donors, len(takers))
+                self.values[np.ix_(takers, columns)] = self.values[np.ix_(chosen, columns)]
+                donors, takers = (r[self.values[r, column] == 0] for r in (donors, takers))
+            cells = np.ix_(missing, columns)
+            self.z[cells] = self._standard(self.values[cells], columns)
+            self.sums += self._sums(missing)
+
+    def _matches(
+        self,
+        column: int,
+        others: np.ndarray,
+        sums: np.ndarray,
+        donors: np.ndarray,
+        takers: np.ndarray,
+    ) -> np.ndarray:
+        """Return a donor for each taker, from the regression of a column on some `others`.
+
+        The donors are predicted by its estimate, and the takers by a draw from its posterior.
+        """
+        rng, width, ratio = self.rng, self.z.shape[1], self.site_ratios[column]
+        by_site, sizes = sums[width:], sums[width:, -1]
+        products = sums[:width] - by_site.T @ (by_site / (sizes + ratio)[:, None])
+        # The ridge matters only where there are few donors for each predictor. It spares the ones.
+        ridge = np.where(others < width - 1, 1 + len(others) ** 2 / len(donors), 0)
+        root = cholesky(products[np.ix_(others, others)] + np.diag(ridge), check_finite=False)
+        beta = np.zeros((2, width))
+        beta[:, others] = cho_solve((root, False), products[others, column], check_finite=False)
+        squares = max(products[column, column] - beta[0] @ products[column], 1e-9)
+        sigma = np.sqrt(squares / rng.chisquare(len(donors) - 1))
+        noise = solve_triangular(root, rng.normal(size=len(others)), check_finite=False)
+        beta[1, others] += sigma * noise
+        intercepts = (by_site[:, column] - beta @ by_site.T) / (sizes + ratio)
+        intercepts[1] += sigma * rng.normal(size=len(sizes)) / np.sqrt(sizes + ratio)
+        seen = intercepts[1, sizes > 0.5]
+        between = PRIOR_SITES * SITE_VARIANCE + seen @ seen
+        tau_squared = between / rng.chisquare(PRIOR_SITES + len(seen))
+        self.site_ratios[column] = max(sigma**2 / tau_squared, 1e-3)
+        offered = (self.z @ beta[0] + intercepts[0, self.site])[donors]
+        wanted = self.z[takers] @ beta[1] + intercepts[1, self.site[takers]]
+        return donors[_close_to(wanted, offered.round(9), rng)]
+
+
+def _close_to(wanted: np.ndarray, offered: np.ndarray, rng: np.random.Generator) -> np.ndarray:
+    """Return, for each wanted value, the place of one of the closest offered ones.
+
+    Equal offers are drawn by the Bayesian bootstrap, since no coefficient tells them apart.
+    """
+    order, few = np.argsort(offered), min(DONORS, len(offered))
+    ordered = offered[order]
+    places = np.searchsorted((ordered[few:] + ordered[:-few]) / 2, wanted)
+    places += rng.integers(few, size=len(wanted))
+    if (differs := np.diff(ordered, prepend=-np.inf) > 0).all():
+        return order[places]
+    run, starts = differs.cumsum() - 1, np.r_[np.flatnonzero(differs), len(order)]
+    order = np.sort(run * len(order) + order) % len(order)  # machines sort equal values differently
+    weights = np.r_[0, rng.exponential(size=len(order)).cumsum()]
+    drawn = rng.uniform(weights[starts[run[places]]], weights[starts[run[places] + 1]])
+    return order[np.searchsorted(weights[1:-1], drawn, "right")]
