@@ -8,16 +8,18 @@ rows that were imputed.
 
 from collections.abc import Iterator, Sequence
 from dataclasses import replace
+from math import ceil
 
 import numpy as np
-from scipy.linalg import cho_solve, cholesky, solve_triangular
+from scipy.linalg import solve_triangular
 
 from secondsite.metrics.censoring import COMPETING, EVENT, FollowUp, followed_within
 from secondsite.sites.records.levels import category_numbers
 from secondsite.sites.records.stays import Stays
 
 BURN_IN, SPACING = 10, 3  # rounds of the chain before the first copy, and between two copies
-DONORS = 5  # the closest patients, of whom one gives the value
+MOST_DONORS = 10  # the closest patients, of whom one gives the value; fewer in a small cohort
+TIE_BREAK = 1e-6  # the noise that puts equal predictions in a random order
 MOST_SPREADS = 5.0  # standard deviations from the mean, at which a value is cut off in a regression
 SITE_VARIANCE, PRIOR_SITES = (
     0.05,
@@ -137,46 +139,36 @@ class _Chain:
         donors: np.ndarray,
         takers: np.ndarray,
     ) -> np.ndarray:
-        """Return a donor for each taker, from the regression of a column on some `others`.
+        """Return a donor for each taker, by a posterior draw of a column's regression on `others`.
 
-        The donors are predicted by its estimate, and the takers by a draw from its posterior.
+        The donors are a bootstrap sample, as in Rubin and Schenker's hot deck. They are predicted
+        by the same draw as the takers, who would otherwise fall beside any cluster of predictions
+        and share the few atypical donors at its edge.
         """
         rng, width, ratio = self.rng, self.z.shape[1], self.site_ratios[column]
         by_site, sizes = sums[width:], sums[width:, -1]
         products = sums[:width] - by_site.T @ (by_site / (sizes + ratio)[:, None])
         # The ridge matters only where there are few donors for each predictor. It spares the ones.
         ridge = np.where(others < width - 1, 1 + len(others) ** 2 / len(donors), 0)
-        root = cholesky(products[np.ix_(others, others)] + np.diag(ridge), check_finite=False)
-        beta = np.zeros((2, width))
-        beta[:, others] = cho_solve((root, False), products[others, column], check_finite=False)
-        squares = max(products[column, column] - beta[0] @ products[column], 1e-9)
-        sigma = np.sqrt(squares / rng.chisquare(len(donors) - 1))
-        noise = solve_triangular(root, rng.normal(size=len(others)), check_finite=False)
-        beta[1, others] += sigma * noise
-        intercepts = (by_site[:, column] - beta @ by_site.T) / (sizes + ratio)
-        intercepts[1] += sigma * rng.normal(size=len(sizes)) / np.sqrt(sizes + ratio)
-        seen = intercepts[1, sizes > 0.5]
+        root = np.linalg.cholesky(products[np.ix_(others, others)] + np.diag(ridge))
+        fitted = solve_triangular(root, products[others, column], lower=True)
+        squares = max(products[column, column] - fitted @ fitted, 1e-9)
+        sigma, beta = np.sqrt(squares / rng.chisquare(len(donors) - 1)), np.zeros(width)
+        beta[others] = solve_triangular(root.T, rng.normal(fitted, sigma))
+        residuals = by_site[:, column] - by_site @ beta
+        intercepts = rng.normal(residuals / (sizes + ratio), sigma / np.sqrt(sizes + ratio))
+        seen = intercepts[sizes > 0.5]
         between = PRIOR_SITES * SITE_VARIANCE + seen @ seen
         tau_squared = between / rng.chisquare(PRIOR_SITES + len(seen))
         self.site_ratios[column] = max(sigma**2 / tau_squared, 1e-3)
-        offered = (self.z @ beta[0] + intercepts[0, self.site])[donors]
-        wanted = self.z[takers] @ beta[1] + intercepts[1, self.site[takers]]
-        return donors[_close_to(wanted, offered.round(9), rng)]
+        predicted, donors = self.z @ beta + intercepts[self.site], rng.choice(donors, len(donors))
+        wanted, offered = (predicted[r] + TIE_BREAK * rng.random(len(r)) for r in (takers, donors))
+        return donors[_close_to(wanted, offered, rng)]
 
 
 def _close_to(wanted: np.ndarray, offered: np.ndarray, rng: np.random.Generator) -> np.ndarray:
-    """Return, for each wanted value, the place of one of the closest offered ones.
-
-    Equal offers are drawn by the Bayesian bootstrap, since no coefficient tells them apart.
-    """
-    order, few = np.argsort(offered), min(DONORS, len(offered))
+    """Return, for each wanted value, the place of one of the closest offered ones."""
+    order, few = np.argsort(offered), min(MOST_DONORS, ceil(len(offered) ** 0.5 / 2))
     ordered = offered[order]
-    places = np.searchsorted((ordered[few:] + ordered[:-few]) / 2, wanted)
-    places += rng.integers(few, size=len(wanted))
-    if (differs := np.diff(ordered, prepend=-np.inf) > 0).all():
-        return order[places]
-    run, starts = differs.cumsum() - 1, np.r_[np.flatnonzero(differs), len(order)]
-    order = np.sort(run * len(order) + order) % len(order)  # machines sort equal values differently
-    weights = np.r_[0, rng.exponential(size=len(order)).cumsum()]
-    drawn = rng.uniform(weights[starts[run[places]]], weights[starts[run[places] + 1]])
-    return order[np.searchsorted(weights[1:-1], drawn, "right")]
+    first = np.searchsorted((ordered[few:] + ordered[:-few]) / 2, wanted)
+    return order[first + rng.integers(few, size=len(wanted))]
