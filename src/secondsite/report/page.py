@@ -20,6 +20,10 @@ if TYPE_CHECKING:
 
 MOST_SITE_ROWS = 40  # that a page shows of a table by site
 MOST_HASHES = 12  # and of the checksums of the data
+SIMULATED = (
+    "Simulated data.",
+    "These results come from simulated patients and say nothing about real ones.",
+)
 
 
 @dataclass(frozen=True)
@@ -100,6 +104,7 @@ class Figure:
     caption: str
     source: bytes | Callable[[], bytes]  # its content, or the function that draws that
     wide: bool = False  # it takes the whole width of the page
+    printed: Callable[[str], bytes] | None = None  # draws it as PNG, with this panel's letter
 
     @cached_property
     def content(self) -> bytes:
@@ -176,7 +181,7 @@ class Page:
         return [section for title in titles for section in self.sections if section.title == title]
 
     def attachments(self) -> dict[str, bytes]:
-        """Return each figure as SVG and each table as CSV, by file name, for a manuscript."""
+        """Return each figure as SVG and each table as CSV, by file name."""
         tables = [table for section in self.sections for table in section.tables] + self.data
         figures = [figure for section in self.sections for figure in section.figures]
         files = {f"figures/{figure.name}.svg": figure.content for figure in figures}
@@ -184,17 +189,19 @@ class Page:
 
     def html(self) -> bytes:
         """Return the report as one HTML file that needs no other file or network."""
-        return self._render("page.html").encode()
+        return rendered("page.html", page=self).encode()
 
     def notebook_html(self) -> str:
         """Return the sections as HTML whose styles do not affect the rest of a notebook."""
-        return self._render("notebook.html")
-
-    def _render(self, template: str) -> str:
-        return _templates().get_template(template).render(page=self, version=__version__)
+        return rendered("notebook.html", page=self)
 
 
 Content = bytes | Iterable[bytes] | pl.DataFrame | Page | ModelFile  # of a file in a folder
+
+
+def rendered(template: str, **values: object) -> str:
+    """Fill in a template, escaping all text."""
+    return _templates().get_template(template).render(values, version=__version__, banner=SIMULATED)
 
 
 @cache

@@ -1,6 +1,8 @@
 """Name, write and read the files in a run's folder, and allow one run at a time in it."""
 
 import contextlib
+import hashlib
+import itertools
 import json
 import re
 from collections.abc import Iterable, Iterator, Mapping
@@ -10,6 +12,7 @@ from typing import Any
 
 from secondsite.arguments import Place
 from secondsite.errors import InputError
+from secondsite.notices import notice
 from secondsite.storage.writing import require_writable, write_files
 
 MODEL, PREDICTIONS = "model.safetensors", "predictions.csv"
@@ -23,6 +26,7 @@ ATTACHMENT = re.compile(
 )
 
 LOCK = ".secondsite.lock"
+_SEAL = 64  # bytes of a SHA-256 in hexadecimal
 _held: ContextVar[frozenset[Path]] = ContextVar("held", default=frozenset())
 
 
@@ -70,7 +74,8 @@ def write_run(
 ) -> None:
     """Write a run's files in order, then remove what an earlier run has left.
 
-    That is its attachments and the files in `supersedes`, unless they were just replaced.
+    That is its attachments, its manuscript and the files in `supersedes`, unless they were just
+    replaced. A manuscript that the user has written or edited is never lost.
     """
     with locked(folder):
         require_free(folder, force)  # again, since another run may have ended meanwhile
@@ -80,9 +85,32 @@ def write_run(
             )
         earlier = map(str, read_metrics(folder).get("attachments", []))
         stale = {*filter(ATTACHMENT.fullmatch, earlier), *supersedes} - set(files)
-        write_files({folder / name: content for name, content in files.items()})
+        kept, remark, manuscript = {}, "", folder / MANUSCRIPT
+        if manuscript.is_file():
+            content = manuscript.read_bytes()
+            if force and _is_sealed(content):
+                stale |= {MANUSCRIPT} - set(files)
+            elif MANUSCRIPT in files:
+                names = (f"report-edited-{number}.docx" for number in itertools.count(1))
+                copy = next(name for name in names if not (folder / name).exists())
+                kept, remark = {copy: content}, f"had been edited, so it is kept as {copy}"
+            else:
+                remark = "is left as it was, and does not describe this run"
+        write_files({folder / name: content for name, content in {**kept, **files}.items()})
         for name in stale:
             (folder / name).unlink(missing_ok=True)
+        if remark:
+            notice(f"The folder's {MANUSCRIPT} {remark}.")
+
+
+def sealed(archive: bytes) -> bytes:
+    """Return a ZIP archive with its own SHA-256 as its comment, by which an edit can be told."""
+    body = archive[:-2] + _SEAL.to_bytes(2, "little")  # it ends with the length of its comment
+    return body + hashlib.sha256(body).hexdigest().encode()
+
+
+def _is_sealed(content: bytes) -> bool:
+    return content == sealed(content[:-_SEAL])
 
 
 def read_metrics(folder: Path) -> dict[str, Any]:
