@@ -63,7 +63,9 @@ class ComparedModels:
         if not self.others:
             return {}
         first = _together(self.samples, sites)
-        known = known or measure(first.scorable(), resamples, full=True)
+        if not known or first.imputed is not None:
+            first = replace(first, imputed=None)
+            known = measure(first.scorable(), resamples, full=True)
         return {
             model: compare(first, _together(other, sites), resamples, known)
             for model, other in self.others.items()

@@ -114,6 +114,11 @@ def resample(
     return draws
 
 
+def seed_after(seed: int, resamples: int) -> int:
+    """Return the seed whose resamples are those that follow the first `resamples` of this one."""
+    return seed + (resamples << 40)
+
+
 @kernel
 def patient_counts(patients: int, first: int, lanes: int, seed: int) -> np.ndarray:
     """Return how often each patient is drawn in each resample, as (patients, lanes).

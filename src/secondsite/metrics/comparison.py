@@ -49,8 +49,9 @@ def compare(
 
     Only the rows that both predict are used. The net benefit of both weighs a false alarm by the
     first model's threshold. `known` has the first model's draws on all its rows, which then need
-    not be made again.
+    not be made again. Imputations are not used, since the other model has none.
     """
+    known = known if first.imputed is None else None
     both, second = first.usable & second.usable, replace(second, threshold=first.threshold)
     left_out = int((first.usable & ~both).any(1).sum())
 
@@ -67,5 +68,6 @@ def compare(
 
 
 def sample_within(sample: Sample, kept: np.ndarray) -> Sample:
-    """Return the sample with risks only where the (N, K) mask is true, and with no subgroups."""
-    return replace(sample, risks=np.where(kept, sample.risks, np.nan), groups={})
+    """Return the sample with risks only where the (N, K) mask is true, and with no subgroups or
+    imputations."""
+    return replace(sample, risks=np.where(kept, sample.risks, np.nan), groups={}, imputed=None)

@@ -109,6 +109,7 @@ def patients_with_event(sample: Sample) -> list[int]:
 
 def counts_of(given: Sample, sample: Sample) -> Counts:
     extreme = (clipped(sample.risks) != sample.risks) & sample.usable
+    risks = sample.risks if sample.imputed is None else sample.imputed.mean(1)
     labelled = given.patient[~np.isnan(given.labels).all(1)]
     every, labelled, scored = (len(np.unique(p)) for p in (given.patient, labelled, sample.patient))
     counts = Counts(
@@ -118,7 +119,7 @@ def counts_of(given: Sample, sample: Sample) -> Counts:
         patients_with_event=patients_with_event(sample),
         patients_without_event=patients_with_event(replace(sample, labels=1 - sample.labels)),
         rows_with_event=((sample.labels == 1) & sample.usable).sum(0).tolist(),
-        expected_rows=np.sum(sample.risks, 0, where=sample.usable & (not sample.is_score)).tolist(),
+        expected_rows=np.sum(risks, 0, where=sample.usable & (not sample.is_score)).tolist(),
         missing_label=int(np.isnan(given.labels).any(1).sum()),
         missing_risk=int(np.isnan(given.risks).any(1).sum()),
         clipped=0 if sample.is_score else int(extreme.any(1).sum()),

@@ -7,11 +7,21 @@ from typing import NamedTuple
 
 import numpy as np
 
-from secondsite.metrics.bootstrap import Draws, Statistic, StatisticOf, resample, weighted_sums
+from secondsite.metrics.bootstrap import (
+    FEWEST_RESAMPLES,
+    Draws,
+    Statistic,
+    StatisticOf,
+    resample,
+    seed_after,
+    weighted_sums,
+)
 from secondsite.metrics.calibration import calibration_statistic, clipped, error_statistic
 from secondsite.metrics.censored_measures import censored_draws
 from secondsite.metrics.decisions import alarm_statistic, decision_statistic
 from secondsite.metrics.discrimination import discrimination_statistic
+from secondsite.metrics.meta_analysis import AS_IT_IS, SCALES
+from secondsite.metrics.rubin import pooled_draws
 from secondsite.metrics.sample import Sample
 from secondsite.metrics.small_samples import with_small_sample_intervals
 from secondsite.metrics.stays import time_statistics, warning_statistic
@@ -68,6 +78,9 @@ def outcome_draws(
 
     `full` adds the measures that follow stays over time, and `curves` the decision curve.
     """
+    if copies := sample.copies():
+        yield from _imputed_draws(copies, resamples, full=full, curves=curves)
+        return
     usual = [*STATISTICS, decision_statistic] if curves else [*STATISTICS]
     if sample.is_score:
         usual = [discrimination_statistic]
@@ -79,6 +92,29 @@ def outcome_draws(
         if sample.is_score:
             draws |= dict.fromkeys(_OF_RISKS, Draws(np.full(resamples + 1, np.nan), NOT_A_RISK))
         yield draws
+
+
+def _imputed_draws(
+    copies: Sequence[Sample], resamples: int, *, full: bool, curves: bool
+) -> Iterator[dict[str, Draws]]:
+    """Yield each outcome's measures, pooled over the imputations, which share out the resamples."""
+    starts = np.arange(len(copies) + 1) * resamples // len(copies)
+    shares, fewest = np.diff(starts).tolist(), min(resamples, FEWEST_RESAMPLES)
+    moved = (
+        replace(copy, seed=seed_after(copy.seed, start))
+        for copy, start in zip(copies, starts.tolist(), strict=False)
+    )
+    found = (outcome_draws(c, max(*shares, fewest), full=full, curves=curves) for c in moved)
+    for each in zip(*found, strict=True):
+        yield {
+            key: pooled_draws(
+                [draws[key] for draws in each],
+                shares,
+                SCALES.get(key, AS_IT_IS),
+                MEASURES[key].range if key in MEASURES else (-inf, inf),
+            )
+            for key in each[0]
+        }
 
 
 def _binary_draws(

@@ -85,6 +85,23 @@ class Sample:
         """How many patients are resampled."""
         return self.drawn_from or int(self.patient.max(initial=-1)) + 1
 
+    def copies(self) -> list["Sample"]:
+        """Return the sample in each of its imputations, or an empty list if none changes a risk.
+
+        Alarms follow the risks if their threshold is known.
+        """
+        if self.imputed is None or not (np.ptp(self.imputed, axis=1) > 0).any():
+            return []
+        return [
+            replace(
+                self,
+                risks=risks,
+                alarms=self.alarms if self.threshold is None else risks >= self.threshold,
+                imputed=None,
+            )
+            for risks in np.ascontiguousarray(self.imputed.swapaxes(0, 1))
+        ]
+
     def followed(self) -> FollowUp:
         """Return the follow-up up to the horizon, of a sample that has it in every row."""
         assert self.follow_up is not None

@@ -60,6 +60,7 @@ class SiteEvidence:
     # By outcome. No report shows them, and a hospital sends none beside a hidden count.
     tallies: list[Tally | None] = field(default_factory=list)
     delayed_entry: bool = False  # whether any row began to be at risk after the time 0
+    imputations: int = 0  # over which the measures are pooled
 
 
 def evaluate_site(
@@ -84,9 +85,8 @@ def evaluate_site(
     }
     drawn = _curves(sample, each, limit) if curves else {}
     delayed = sample.follow_up is not None and sample.followed().is_delayed
-    return SiteEvidence(
-        counts, draws, measures, drawn, by_group, sample.horizon, [*tallies_of(sample)], delayed
-    )
+    more = sample.horizon, tallies_of(sample), delayed, len(sample.copies())
+    return SiteEvidence(counts, draws, measures, drawn, by_group, *more)
 
 
 def coarse_curves(sample: Sample, resamples: int, limit: int) -> dict[str, Curves]:
@@ -104,7 +104,7 @@ def coarse_curves(sample: Sample, resamples: int, limit: int) -> dict[str, Curve
         column[rows] = (np.bincount(band, p) / np.bincount(band))[band]
         risks.append(column)
         banded.append(band.any())
-    coarse = replace(sample, risks=np.column_stack(risks))
+    coarse = replace(sample, risks=np.column_stack(risks), imputed=None)
     found = _curves(coarse, list(outcome_draws(coarse, resamples, full=False, curves=True)), limit)
     return {
         name: replace(found[name], calibration=_sized(found[name], coarse, k), risk_groups=[])

@@ -19,6 +19,7 @@ from secondsite.metrics.censored_measures import pseudo_observations
 from secondsite.metrics.censoring import CENSORED, COMPETING, EVENT, FollowUp
 from secondsite.metrics.estimate import Estimate
 from secondsite.metrics.meta_analysis import Binomials
+from secondsite.metrics.rubin import pooled
 from secondsite.metrics.sample import Sample
 from secondsite.metrics.small_samples import FEWEST_EVENTS, count_patients
 
@@ -81,6 +82,8 @@ class Tally:
 
 def tallies_of(sample: Sample) -> list[Tally | None]:
     """Return a tally for each outcome of a scorable sample, or None where none is expected."""
+    if copies := sample.copies():
+        return [_pooled(each) for each in zip(*map(tallies_of, copies), strict=True)]
     found: list[Tally | None] = []
     for k, rows in enumerate(sample.usable.T):
         y, p, patient = sample.labels[rows, k] * 1.0, sample.risks[rows, k], sample.patient[rows]
@@ -97,6 +100,19 @@ def tallies_of(sample: Sample) -> list[Tally | None]:
         share = events / (tally.trials or len(y))
         found.append(replace(tally, gradient=_gradient(p, share, hazards=follow_up is not None)))
     return found
+
+
+def _pooled(each: Sequence[Tally | None]) -> Tally | None:
+    """Pool a site's tallies over imputations, by Rubin's rules for log observed/expected."""
+    if len(tallies := [one for one in each if one]) < len(each):
+        return None
+    first, figures = tallies[0], [(t.risk, t.gradient, t.dispersion, t.inflation) for t in tallies]
+    risk, gradient, dispersion, inflation = np.exp(np.log(np.maximum(figures, 1e-300)).mean(0))
+    if 0 < first.events < first.trials and first.information:
+        within = dispersion * inflation * (1 / first.events - 1 / first.trials)
+        logs = np.log([[one.risk] for one in tallies])
+        inflation *= pooled(logs, np.full((1, 1, 1), within)).covariance.item() / within
+    return replace(first, risk=risk, gradient=gradient, dispersion=dispersion, inflation=inflation)
 
 
 def _variance(observed: np.ndarray, risks: np.ndarray, patient: np.ndarray) -> float:

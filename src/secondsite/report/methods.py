@@ -15,6 +15,7 @@ from secondsite.report.words import joined
 def methods_section(validation: Validation, development: Sequence[str]) -> Section:
     """`development` has the paragraphs on how the model was developed, if it is one of ours."""
     text = [*development, _measures(validation), _intervals(validation), _skipped(validation)]
+    text.append(_imputations(validation))
     if validation.overall and validation.resamples:
         text.append(
             "The results for several sites together treat their patients as one sample, so those "
@@ -111,6 +112,35 @@ def _intervals(validation: Validation) -> str:
             f"A proportion with under {FEWEST_EVENTS} patients on one side has Wilson's interval."
         )
     return " ".join(text)
+
+
+def _imputations(validation: Validation) -> str:
+    each = [site.evidence.imputations for site in validation.exact or validation.sites]
+    if not any(each):
+        return ""
+    fewest = max(FEWEST_EVENTS, validation.limit)
+    single = ["the ROC, precision-recall and calibration curves"]
+    single += ["the risk groups"] * (validation.horizon is not None)
+    single += ["the comparisons with other models"] * bool(validation.compared[1:])
+    single += ["the subgroups' differences within sites"] * any(
+        len(pooled.sites) > 1 for pooled in validation.pooled_subgroups
+    )
+    single += ["the measures of alarms"] * (
+        validation.threshold is None and _given(validation.sites, validation, "sensitivity")
+    )
+    return (
+        f"The missing predictors of the patients who were scored were imputed {max(each)} times, "
+        "by chained equations with predictive mean matching and with the outcome. Each site was "
+        "imputed from its own scored patients, and from none who trained the model that scored "
+        "them. The measures and the decision curve were computed in each imputation and pooled by "
+        "Rubin's rules, on the logit scale for concordance and the log scale for "
+        "observed/expected. They estimate how the model performs when its predictors are measured, "
+        "and their intervals include the variance between imputations. A predictor that was "
+        f"known in under {fewest} of those patients with the event, or without it, was "
+        "instead imputed once by the model, from the patient's other predictors. That single "
+        "imputation does not use the outcome. It was used for every missing value behind "
+        f"{joined([*single, 'the risks in predictions.csv'])}."
+    )
 
 
 def _has_wilson_interval(validation: Validation, site: EvaluatedSite) -> bool:

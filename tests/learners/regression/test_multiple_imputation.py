@@ -7,7 +7,7 @@ import polars as pl
 import pytest
 from scipy.special import expit
 
-from secondsite.learners.regression.multiple_imputation import completed_copies
+from secondsite.learners.regression.multiple_imputation import completed_copies, validation_logits
 from secondsite.metrics.rubin import pooled
 from secondsite.sites.records.levels import Level
 from secondsite.sites.records.stays import Stays, Target
@@ -113,3 +113,19 @@ def test_awkward_columns_are_completed_and_a_seed_repeats_them(size):
     assert np.isnan(first[..., -1]).all()
     np.testing.assert_array_equal(first, again)
     assert size == 2 or (first != other)[..., :-1].any()
+
+
+def test_a_validation_imputes_only_what_the_scored_patients_can_tell():
+    rng = np.random.default_rng(4)
+    values, labels = rng.normal(size=(3000, 4)), np.arange(3000) % 3 == 0
+    values[:, 0] += labels
+    values[1500:, [0, 3]], values[30:, 1], values[:, 2] = np.nan, np.nan, np.nan
+    cohort = cohort_of(labels, values)
+    given = validation_logits(lambda copy: copy.values, ["X0", "x1", "x2"], cohort, 5)
+    np.testing.assert_array_equal(given[:, 0, 1:], cohort.values[:, 1:])
+    known, imputed = (
+        given[rows & labels, :, 0].mean() - given[rows & ~labels, :, 0].mean()
+        for rows in (np.arange(3000) < 1500, np.arange(3000) >= 1500)
+    )
+    assert imputed == pytest.approx(known, abs=0.1)
+    assert validation_logits(lambda copy: copy.values, ["x1", "x2"], cohort, 5) is None

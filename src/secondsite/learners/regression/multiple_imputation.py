@@ -6,15 +6,18 @@ is always a possible one. The regressions are solved from sums of products, whic
 rows that were imputed.
 """
 
-from collections.abc import Iterator, Sequence
+import zlib
+from collections.abc import Callable, Iterator, Sequence
 from dataclasses import replace
+from itertools import compress
 from math import ceil
 
 import numpy as np
 from scipy.linalg import solve_triangular
 
 from secondsite.metrics.censoring import COMPETING, EVENT, FollowUp, followed_within
-from secondsite.sites.records.levels import category_numbers
+from secondsite.metrics.small_samples import FEWEST_EVENTS
+from secondsite.sites.records.levels import category, category_numbers
 from secondsite.sites.records.stays import Stays
 
 BURN_IN, SPACING = 10, 3  # rounds of the chain before the first copy, and between two copies
@@ -39,6 +42,30 @@ def completed_copies(parts: Sequence[Stays], count: int, seed: int) -> Iterator[
         for _ in range(SPACING if copy else BURN_IN):
             chain.advance()
         yield replace(cohort, values=chain.values.copy())
+
+
+def validation_logits(
+    logits: Callable[[Stays], np.ndarray], variables: Sequence[str], scored: Stays, count: int
+) -> np.ndarray | None:
+    """Return a model's (N, count, K) `logits` in imputations of its `variables`, if any are made.
+
+    Only the `scored` patients are used. An imputation that learned from the model's own patients
+    would carry their effects over, and so confirm the model wherever it is taken. A variable that
+    is known in too few is left to the model's own imputer.
+    """
+    wanted, known = set(map(category, variables)), ~np.isnan(scored.values)
+    rarer = np.minimum(*(known[scored.labels == label].sum(0) for label in (0, 1)))
+    chosen = np.array([category(name) in wanted for name in scored.variables], bool)
+    chosen &= rarer >= max(FEWEST_EVENTS, scored.limits.min_cell_count)
+    if known[:, chosen].all():
+        return None
+    names = tuple(compress(scored.variables, chosen))
+    part, each = replace(scored, values=scored.values[:, chosen], variables=names), []
+    for copy in completed_copies([part], count, zlib.crc32(known.tobytes())):
+        values = np.array(scored.values)
+        values[:, chosen] = copy.values
+        each.append(logits(replace(scored, values=values)))
+    return np.stack(each, 1)
 
 
 def _outcome_columns(cohort: Stays) -> np.ndarray:

@@ -150,7 +150,7 @@ def _in_place_of(
     """Return `first` with the risks and alarms of these rows of `second`."""
     risks = second.risks[rows][:, _outcome_order(first, second)]
     alarms = None if second.alarms is None else second.alarms[rows]
-    return replace(first, risks=risks, alarms=alarms, threshold=threshold)
+    return replace(first, risks=risks, alarms=alarms, threshold=threshold, imputed=None)
 
 
 def _has(table: Table, name: str) -> bool:
