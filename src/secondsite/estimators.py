@@ -118,12 +118,14 @@ def load(model: ModelSource, *, device: str = "auto", **modules: Any) -> Any:
     """Open a model as a fitted learner.
 
     Args:
-        model: A model's file or its run folder, a run, or a fitted learner, which is copied.
+        model: A model's file or its run folder, an equation's TOML file, a run, or a fitted
+            learner, which is copied.
         device: Where to compute: "cpu", "cuda", "mps", or "auto" for a GPU if there is one.
         **modules: The user's own code, which no file holds, as it was given to the learner.
 
     Returns:
-        A learner of the model's kind. A linear head from `prune` gives risks, but has no `fit`.
+        A learner of the model's kind. An equation, or a linear head from `prune`, gives risks but
+        has no `fit`.
     """
     if modules:
         known = getattr(LEARNERS.get(registry.file_of(model).kind), "module_names", ())

@@ -35,6 +35,7 @@ USUAL_SITES = 3  # a measured spread is averaged with the usual one, which count
 MOST_EXPECTED = 10  # if this many patients should have had the event and none has, a label is wrong
 
 Calibrations = tuple[Calibration, ...]  # one for each of a head's K outputs
+Loss = Callable[[np.ndarray, np.ndarray, np.ndarray], np.ndarray]  # as `log_loss` is
 
 
 def calibrated(logits: np.ndarray, calibrations: Sequence[Calibration]) -> np.ndarray:
@@ -61,6 +62,19 @@ def log_loss(labels: np.ndarray, logits: np.ndarray, beta: np.ndarray) -> np.nda
     return np.r_[loss, np.vdot(residuals, logits), residuals.sum(0), hessian.ravel()]
 
 
+def log_log_loss(labels: np.ndarray, scores: np.ndarray, beta: np.ndarray) -> np.ndarray:
+    """Return the same for one event, whose (N, 1) scores are log cumulative hazards."""
+    y, x = labels[:, 0], np.column_stack([scores, np.ones(len(scores))])
+    hazard = np.exp((x @ beta).clip(-30, 30))
+    risk = -np.expm1(-hazard)
+    ratio = hazard * np.exp(-hazard) / risk  # the derivative of the log risk
+    first = np.where(y == 1, -ratio, hazard)
+    second = np.where(y == 1, ratio * (hazard / risk - 1), hazard)
+    return np.r_[
+        np.where(y == 1, -np.log(risk), hazard).sum(), first @ x, (x.T * second @ x).ravel()
+    ]
+
+
 def _loss_and_risks(labels: np.ndarray, logits: np.ndarray) -> tuple[float, np.ndarray]:
     if labels.shape[1] == 1:
         return logistic_loss(labels, logits)
@@ -80,6 +94,7 @@ def refit(
     spreads: Sequence["Spread"] = (),
     *,
     slope: bool = True,
+    loss: Loss = log_loss,
 ) -> Calibrations:
     """Fit an intercept for each output and, if `slope` is true, a slope.
 
@@ -94,6 +109,7 @@ def refit(
         spreads: One for each outcome, to shrink the fit towards no change. There is then a result
             even without an event, unless many were expected.
         slope: Whether to fit the slope, or to keep it at 1.
+        loss: `log_log_loss` if log cumulative hazards are given in place of the logits.
     """
     patients = np.arange(len(labels)) if patient is None else patient
 
@@ -101,8 +117,10 @@ def refit(
         known = ~np.isnan(labels[:, columns[0]])
         y, z = (table[:, columns][known].astype(np.float64) for table in (labels, logits))
         if spreads:
-            return _posterior_mode(y, z, patients[known], [spreads[k] for k in columns], slope)
-        return _fit_rows(y, z, slope)
+            return _posterior_mode(
+                y, z, patients[known], [spreads[k] for k in columns], slope, loss
+            )
+        return _fit_rows(y, z, slope, loss)
 
     return _each_outcome(task, labels.shape[1], fit)
 
@@ -186,7 +204,7 @@ def _log_odds(shares: np.ndarray) -> np.ndarray:
     return np.log(shares if len(shares) > 1 else shares / (1 - shares))
 
 
-def _fit_rows(labels: np.ndarray, logits: np.ndarray, slope: bool) -> Calibrations:
+def _fit_rows(labels: np.ndarray, logits: np.ndarray, slope: bool, loss: Loss) -> Calibrations:
     """Rows that are at hand can show why there is no fit, and can be standardised for one."""
     if not (classes := labels.shape[1] > 1):
         require_both_outcomes(labels)
@@ -198,7 +216,7 @@ def _fit_rows(labels: np.ndarray, logits: np.ndarray, slope: bool) -> Calibratio
         raise Undefined("the risks separate the classes perfectly, so the slope is infinite")
     centre = logits.mean(0)
     scale = ((logits - centre).std() or 1.0) if slope else 1.0
-    sums = partial(log_loss, labels, (logits - centre) / scale)
+    sums = partial(loss, labels, (logits - centre) / scale)
     beta = _maximum_likelihood(sums, _log_odds(labels.mean(0)), slope, EXACT, MOST_PASSES)
     intercepts = beta[1:] - beta[0] / scale * centre
     return _calibrations(intercepts - classes * intercepts.mean(), beta[0] / scale)
@@ -270,6 +288,7 @@ def _posterior_mode(
     patient: np.ndarray,
     spreads: Sequence[Spread],
     slope: bool,
+    sums: Loss,
 ) -> Calibrations:
     """Fit the logarithm of one slope around the mean logit, and a shift of each output."""
     if not len(labels):
@@ -285,7 +304,7 @@ def _posterior_mode(
 
     def derivatives(theta: np.ndarray) -> tuple[float, np.ndarray]:
         beta = np.r_[np.exp(theta[0]), centre + theta[1:]]
-        loss, gradient, hessian = _unpacked(weight * log_loss(labels, centred, beta), len(beta))
+        loss, gradient, hessian = _unpacked(weight * sums(labels, centred, beta), len(beta))
         chain = np.r_[beta[0], np.ones(len(centre))]  # the derivative of beta by theta
         gradient, hessian = gradient * chain, hessian * np.outer(chain, chain)
         hessian[0, 0] += gradient[0]

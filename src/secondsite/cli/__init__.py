@@ -57,7 +57,9 @@ COMMANDS = {
     "recalibrate": Command("recalibrate", "run east --out at-east"),
     "explain": Command("explain", "pruned east --out maps"),
     "export": Command("export", "pruned --out model.onnx"),
-    "validate": Command("validate", "risks.csv --label died --risk p --out report"),
+    "validate": Command(
+        "validate", "risks.csv --label died --risk p --out report", positional=("sites",)
+    ),
     "study": Command("study", "study.toml --out study --cores 4", resumes=True),
     "federate trial": Command(
         "commands.federate:trial",

@@ -41,6 +41,7 @@ class Command:
     without: tuple[str, ...] = ()  # the arguments that are not flags
     out: str = "required"  # or "optional", or "positional"
     resumes: bool = False
+    positional: tuple[str, ...] = ()  # the arguments that only Python takes by name
 
     @property
     def place(self) -> tuple[str, str]:
@@ -132,7 +133,7 @@ def _declared(definition: ast.FunctionDef, command: Command) -> list[Argument]:
     for one, node in zip([*declared.args, *declared.kwonlyargs], defaults, strict=True):
         default = REQUIRED if node is None else _value(node)
         annotation = _spelled_out(ast.unparse(one.annotation or ast.Constant(None)))
-        positional = one in declared.args
+        positional = one in declared.args or one.arg in command.positional
         repeats = bool(re.search("Sequence|Sources|Mapping", annotation))
         if one.arg == "out":
             positional = command.out == "positional"

@@ -1,6 +1,7 @@
 """The command `explain`."""
 
 from collections.abc import Sequence
+from dataclasses import replace
 from typing import Any
 
 import numpy as np
@@ -42,7 +43,8 @@ def explain(
     of the patches that make up its logit, and any other model's are Grad-CAM's.
 
     Args:
-        model: A model's file or its run folder. In Python it may be a fitted learner or a run.
+        model: A model's file or its run folder, or an equation. In Python it may be a fitted
+            learner or a run.
         site: The site's data, which need not have labels.
         out: The folder to write.
         patient: For tables, the ids of the patients or stays to explain.
@@ -78,7 +80,7 @@ def explain(
     if not isinstance(loaded, Explainable):
         raise InputError(
             f"{name_of(model)} is {loaded.description}, which cannot be explained. "
-            "A regression, trees, a twin or an image model can."
+            "A regression, an equation, trees, a twin or an image model can."
         )
     if against or outcome:
         raise InputError("`against` and `outcome` are for image models. Leave them out.")
@@ -87,4 +89,8 @@ def explain(
         raise InputError("No site was given. Name one.")
     for each in sites:
         loaded.check_site(each)
+    if loaded.kind == "equation":  # which gives some rows no risk
+        sites = [
+            replace(s, data=s.data.select(~np.isnan(loaded.logits(s.data)[:, 0]))) for s in sites
+        ]
     return explain_table(loaded, sites, named, folder, force)

@@ -12,7 +12,7 @@ from secondsite.learners.abilities import AnyHorizon
 from secondsite.learners.base import Model
 from secondsite.learners.linear_head import imported_head
 from secondsite.learners.predictions import predictions_for
-from secondsite.learners.registry import load, name_of
+from secondsite.learners.registry import is_equation, load, name_of
 from secondsite.notices import keep_notices, notice
 from secondsite.report.results import PredictionFile
 from secondsite.sites.features import has_several_labels, open_arrays
@@ -51,8 +51,8 @@ def predict(
     """Give a model's predicted risks at a site.
 
     Args:
-        model: A model's file or run folder, or a linear head from other software as .npz or
-            .safetensors. In Python it may be a fitted learner or a run.
+        model: A model's file or run folder, an equation as .toml, or a linear head from other
+            software as .npz or .safetensors. In Python it may be a fitted learner or a run.
         site: The site's data, which need not have labels. In Python it may be a data frame or the
             result of `describe_site`, or several sites.
         out: The CSV file to write the predictions to.
@@ -60,8 +60,9 @@ def predict(
         by: One or more columns to copy into the predictions.
         device: Where to compute: "cpu", "cuda", "mps", or "auto" for a GPU if there is one.
         force: Whether to overwrite a file that is not an earlier result of `predict`.
-        horizon: For a regression that has learned from follow-up, the time by which the risk is
-            wanted: a number in the unit of that follow-up, or a text such as `"90d"`.
+        horizon: For a regression that has learned from follow-up, or an equation with several
+            times, the time by which the risk is wanted: a number in the model's unit, or a text
+            such as `"90d"`.
         sheet: The sheet to read in each Excel workbook, if there are several.
 
     Returns:
@@ -75,16 +76,15 @@ def predict(
         require_replaceable(path, None if of_a_run else _HEADER, force)
     loaded = open_model(model, site, positive, device)
     if horizon is not None:
-        _set_horizon(loaded, horizon)
-    frame = predictions_for(
-        loaded, site, by, partial(_require_one_meaning, loaded, horizon)
-    ).frame()
+        set_horizon(loaded, horizon)
+    frame = predictions_for(loaded, site, by, partial(require_one_meaning, loaded, horizon)).frame()
     if path:
         write_files({path: csv_chunks(frame)})
     return PredictionFile(path, frame)
 
 
-def _set_horizon(model: Model, given: Duration) -> None:
+def set_horizon(model: Model, given: Duration) -> None:
+    """Make a model give the risk by this time."""
     if not ((target := model.card.target) and target.horizon):
         raise InputError("`horizon` needs a model that has learned from follow_up. Leave it out.")
     hours = horizon_in(given, target.time_unit) * target.unit
@@ -99,7 +99,7 @@ def _set_horizon(model: Model, given: Duration) -> None:
     notice(f"Any alarm threshold and calibration are those for {target.words}.")
 
 
-def _require_one_meaning(model: Model, horizon: Duration | None, site: Site) -> None:
+def require_one_meaning(model: Model, horizon: Duration | None, site: Site) -> None:
     """Refuse a bare horizon at a site whose times are in another unit than the model's."""
     if (number := bare_number(horizon)) and model.card.target and isinstance(site.data, Stays):
         ours, theirs = model.card.target.time_unit, site.data.clock.named_unit
@@ -108,8 +108,10 @@ def _require_one_meaning(model: Model, horizon: Duration | None, site: Site) -> 
 
 
 def is_ours(given: ModelSource) -> bool:
-    """Return whether a model is a fitted learner, a run or a file that secondsite wrote."""
-    return isinstance(given, HoldsModel) or is_model_file(Path(name_of(given)))
+    """Return whether a model is a fitted learner, a run, an equation or our own file."""
+    return (
+        isinstance(given, HoldsModel) or is_equation(given) or is_model_file(Path(name_of(given)))
+    )
 
 
 def open_model(
@@ -135,6 +137,6 @@ def open_model(
     model = load(given, device)
     if positive is not None:
         model.set_positive(positive)
-    if seed not in (None, model.card.split_seed):
+    if seed not in (None, model.card.split_seed) and model.kind != "equation":
         raise InputError("The model file fixes the split that it was made on. Leave `seed` out.")
     return model

@@ -1,22 +1,28 @@
 """The command `recalibrate`, and what its report says was fitted, and how that was shrunk."""
 
 import copy
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import replace
+from itertools import count
 from os import PathLike
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
 import numpy as np
+import polars as pl
 
 from secondsite.arguments import MAX_SEED, RESAMPLES, HoldsModel, Label, Place, Sources, checked
 from secondsite.calibration.calibrator import Calibrations, Spread
 from secondsite.commands.predict import open_model
-from secondsite.commands.validate import codes, report_limit
+from secondsite.commands.validate import EQUATION, codes, equation_file, report_limit
 from secondsite.errors import InputError, listed, require_range, suggestion
 from secondsite.experiments.validation import simulated_sites, validate_predictions
 from secondsite.learners.abilities import Forecaster
+from secondsite.learners.base import Model
+from secondsite.learners.card import Card
 from secondsite.learners.development import Split, read_sites
+from secondsite.learners.predictions import predictions_of
 from secondsite.learners.recalibration import (
     FOLDS,
     Update,
@@ -26,17 +32,21 @@ from secondsite.learners.recalibration import (
     update_model,
     update_table,
     updated_frame,
+    with_risks_beside,
 )
+from secondsite.learners.record import Step
 from secondsite.metrics.calibration import Calibration
 from secondsite.metrics.sample import Outcome
 from secondsite.metrics.validation import Role, Validation
 from secondsite.notices import keep_notices, notice
-from secondsite.report.page import MOST_SITE_ROWS, ReportTable, Row, Section
+from secondsite.report.development import with_threshold_of
+from secondsite.report.page import MOST_SITE_ROWS, Content, ReportTable, Row, Section
 from secondsite.report.participants import participants_at, participants_in
 from secondsite.report.results import Run
 from secondsite.report.validation import Extras
 from secondsite.report.writer import (
     ScoredSites,
+    add_model,
     evaluate,
     require_folder_for_docx,
     write_report,
@@ -44,6 +54,7 @@ from secondsite.report.writer import (
 )
 from secondsite.sites.predictions.reading import Columns, read_predictions, read_unlabelled
 from secondsite.sites.predictions.table import Predictions
+from secondsite.sites.site import Site
 from secondsite.sites.sources import in_sheet, sources, subgroup_columns
 from secondsite.storage import run_folder
 from secondsite.storage.model_file import is_model_file
@@ -51,7 +62,17 @@ from secondsite.storage.writing import csv_chunks
 from secondsite.tables.names import normalised
 from secondsite.tables.reading import TABLE_SUFFIXES, require_encoding_applies, table_of
 
+if TYPE_CHECKING:
+    from secondsite.learners.equations.model import EquationModel
+
 COMPARED = "Recalibrated", "Original"
+FOR_ALL, FOR_EACH = "One update for all sites", "Each site's own update"
+MOST_BYTES = 2**30  # of the files of the sites' own models together
+_HEADING = "Sites of recalibration"
+_CROSS_VALIDATED = (
+    f"To judge it fairly, this report uses {FOLDS}-fold cross-validation by patient. That mixes "
+    "several formulas, so the AUROC may seem to fall, although one formula cannot change it."
+)
 
 
 @checked
@@ -87,9 +108,12 @@ def recalibrate(
     A twin's forecast intervals are calibrated again too. If the model has learned from all of
     several sites, it gets the calibration of one run over them all, which is not shrunk.
 
+    An equation is updated on every patient, and a Cox equation on the scale of its log cumulative
+    hazard. Several sites get one update between them, and each gets its own too.
+
     Args:
-        model: A model's file or run folder, somebody else's linear head, or a table of anybody's
-            predictions. In Python it may be a fitted learner, a run or a data frame.
+        model: A model's file or run folder, an equation, somebody else's linear head, or a table of
+            anybody's predictions. In Python it may be a fitted learner, a run or a data frame.
         site: The site to recalibrate at, or several. After a table of predictions, it is the names
             of the sites to update (by default, all of them), or a second table that has the
             labelled rows.
@@ -105,7 +129,8 @@ def recalibrate(
         positive: The label that stands for the event, if the labels are not 0 and 1.
         by: One or more columns that form subgroups.
         resamples: The number of resamples of patients, from which the intervals come.
-        seed: The seed of the split, for somebody else's head or table. A model's file has its own.
+        seed: The seed of the split, for an equation or somebody else's head or table. A model's
+            file has its own.
         device: Where to compute: "cpu", "cuda", "mps", or "auto" for a GPU if there is one.
         force: Whether to overwrite earlier results.
         docx: Whether to write report.docx too, which is the report as a manuscript for Word.
@@ -129,12 +154,10 @@ def recalibrate(
         columns = replace(columns, positive=event, by=subgroup_columns(by))
         whole, labelled, wanted = _read_tables(model, sources(site), columns, encoding)
         spreads = spreads_of_table(whole) if shrink else ()
-        update, held_out = update_table(labelled, spreads, seed or 0, slope=slope)
-        roles: dict[str, Role] = dict.fromkeys(update.fitted, "recalibrated here")
-        validation = validate_predictions(
-            held_out, roles, simulated_sites(labelled), resamples, limit, [labelled], COMPARED
-        )
-        validation, frame = replace(validation, cross_fitted=True), updated_frame(wanted, update)
+        update, own, joint = update_table(labelled, spreads, seed or 0, slope=slope)
+        simulated, other = simulated_sites(labelled), {FOR_ALL: joint} if update.together else {}
+        validation = _judged(own, labelled, other, update, simulated, resamples, limit)
+        frame = updated_frame(wanted, update)
         extras = replace(_table_extras(update, validation), docx=docx)
         extras.participants = participants_in(labelled, validation)
         extras.settings["seed"] = seed or 0
@@ -156,12 +179,23 @@ def recalibrate(
             f"Some of the sites have follow-up, but not {listed(plain)}. Give follow_up at all of "
             "them, or recalibrate at each kind on its own."
         )
+    if loaded.kind == "equation":
+        equation = cast("EquationModel", loaded)
+        validation, extras, frame = _update_equation(
+            equation, sites, seed or 0, resamples, slope, shrink
+        )
+        extras.files[run_folder.PREDICTIONS] = frame
+        report = write_report(folder, validation, replace(extras, docx=docx), force)
+        return Run(**vars(report), predictions=frame, file=extras.model)
     splits = [Split.of(one, card.split_seed) for one in sites]
     role: Role = "internal test" if trained_at_all(card, sites) else "recalibrated here"
     scored = ScoredSites.of([split.test for split in splits], [], role)
     before, seen = scored.predictions(loaded), card.has_seen(sites[0].public_digest)
     original = copy.deepcopy(loaded) if isinstance(loaded, Forecaster) else None
-    extras = _model_extras(card.outcome, update_model(loaded, splits, slope=slope, shrink=shrink))
+    update, cards = update_model(loaded, splits, slope=slope, shrink=shrink)
+    how = "It was fitted on patients outside the test part. The Methods say on how many."
+    files = _site_models(loaded, cards) if folder else {}
+    extras = _model_extras(card.outcome, update, how, sites, files, ".safetensors")
     if isinstance(loaded, Forecaster) and len(sites) == 1:
         update_intervals(loaded, splits[0], seen=seen)
         if loaded.forecasts:
@@ -170,7 +204,7 @@ def recalibrate(
             extras.add(interval_supplement(original, loaded, splits[0].test, resamples))  # type: ignore[arg-type]
     evaluation = evaluate(loaded, scored, resamples, [before], COMPARED)
     extras.participants = participants_at(
-        sites, [], card.split_seed, evaluation.validation, "Sites of recalibration"
+        sites, [], card.split_seed, evaluation.validation, _HEADING
     )
     return write_run(folder, evaluation, replace(extras, docx=docx), force)
 
@@ -223,56 +257,169 @@ def _read_tables(
     return whole, chosen, chosen
 
 
-def _model_extras(outcome: Outcome, update: Update) -> Extras:
-    """Return what the report on a recalibrated model has beside its validation."""
-    how = "It was fitted on patients outside the test part. The Methods say on how many."
-    (fitted,) = update.fitted.values()
-    return _extras(outcome, update, how, {"recalibration": _by_outcome(outcome, fitted)})
+def _judged(
+    held_out: Predictions,
+    original: Predictions,
+    other: Mapping[str, Predictions],
+    update: Update,
+    simulated: Sequence[str],
+    resamples: int,
+    limit: int,
+) -> Validation:
+    """Compare cross-validated risks with the original ones and, at several sites, with those of the
+    `other` way to update them."""
+    other = other if len(update.by_site) > 1 else {}
+    roles: dict[str, Role] = dict.fromkeys(update.by_site, "recalibrated here")
+    against, names = [original, *other.values()], (*COMPARED, *other)
+    found = validate_predictions(held_out, roles, simulated, resamples, limit, against, names)
+    return replace(found, cross_fitted=True)
+
+
+def _update_equation(
+    model: "EquationModel",
+    sites: Sequence[Site],
+    seed: int,
+    resamples: int,
+    slope: bool,
+    shrink: bool,
+) -> tuple[Validation, Extras, pl.DataFrame]:
+    """An equation has no test part, so it is updated on every patient, as a table of risks is."""
+    card, scored = model.card, ScoredSites.of(sites, [])
+    card.adopt_limits(sites)
+    before, is_cox = scored.predictions(model), model.equation.kind == "Cox"
+    spreads = spreads_of_table(before) if shrink else ()
+    update, own, joint = update_table(
+        before, spreads, seed, slope=slope, of_hazard=is_cox, fewest=card.min_patients
+    )
+    if not update.together:
+        raise InputError("No one update fits all these sites. Recalibrate at each by itself.")
+    simulated = [site.name for site in sites if site.simulated]
+    validation = _judged(joint, before, {FOR_EACH: own}, update, simulated, resamples, scored.limit)
+    counts = {site.name: site.evidence.counts for site in validation.sites}
+
+    def updated(fitted: Calibrations, at: Sequence[Site]) -> "EquationModel":
+        new = model.updated(fitted[0])
+        new.card.add_change(f"recalibrated at {listed(site.name for site in at)}", at)
+        steps = (Step("updated" if slope else "intercept updated", "recalibration"),)
+        new.card.record = replace(card.record, calibration=card.record.calibration + steps)
+        return new
+
+    each = {
+        site.name: updated(fitted, [site])
+        for site in (sites if len(sites) > 1 else ())
+        if (fitted := update.by_site[site.name]) != (Calibration(),)
+        and counts[site.name].patients >= scored.limit
+    }
+    after = updated(update.together, sites)
+    files = {name: equation_file(one) for name, one in each.items()}
+    if len(sites) > 1:
+        update = replace(update, by_site={name: update.by_site[name] for name in each})
+    how = f"It was fitted to every labelled patient, and {EQUATION} has it. {_CROSS_VALIDATED}"
+    extras = _model_extras(card.outcome, update, how, sites, files, ".toml")
+    add_model(extras, after, {}, validation := with_threshold_of(card, validation))
+    extras.files[EQUATION] = equation_file(after)
+    extras.settings["seed"] = seed
+    extras.participants = participants_at(sites, [], None, validation, _HEADING)
+    beside = {"original_": before.risks}
+    if len(sites) > 1:
+        theirs = (predictions_of(each.get(site.name, model), site).risks for site in sites)
+        beside["own_site_"] = np.concatenate(list(theirs))
+    return validation, extras, with_risks_beside(scored.predictions(after), beside)
+
+
+def _site_models(model: Model, cards: Mapping[str, Card]) -> dict[str, Content]:
+    """Return the model's file with each site's own card, unless those would fill the disk."""
+    files: dict[str, Content] = {}
+    for name, card in cards.items():
+        (own := copy.copy(model)).card = card
+        files[name] = file = own.to_file()
+        size = len(cards) * sum(tensor.nbytes for tensor in file.tensors.values())
+        if file.why_not_stored or size > MOST_BYTES:
+            notice("For a file with a site's own update, recalibrate at that site alone.")
+            return {}
+    return files
+
+
+def _model_extras(
+    outcome: Outcome,
+    update: Update,
+    how: str,
+    sites: Sequence[Site],
+    files: Mapping[str, Content],
+    suffix: str,
+) -> Extras:
+    """Return what the report on a recalibrated model has beside its validation, with the `files` of
+    the sites that have their own update."""
+    paths: dict[str, str] = {}
+    for name in files:
+        stem = re.sub(r"\W+", "_", name, flags=re.ASCII).strip("_")[:60] or "site"
+        taken = {path.casefold() for path in paths.values()}
+        tried = (f"sites/{stem}{f'_{n}' * (n > 1)}{suffix}" for n in count(1))
+        paths[name] = next(path for path in tried if path.casefold() not in taken)
+    if len(sites) > 1:
+        how += " The model has the update for all the sites."
+        how += " Each site's own update is a model in the folder sites." * bool(files)
+        if few := [site.name for site in sites if site.name not in update.by_site]:
+            notice(f"These sites have too few patients for an update of their own: {listed(few)}.")
+    extras = _extras(outcome, update, how, paths, several=len(sites) > 1)
+    extras.files |= {paths[name]: file for name, file in files.items()}
+    return extras
 
 
 def _table_extras(update: Update, validation: Validation) -> Extras:
-    """Return the same for a table. An update that rests on few patients is not published."""
-    how = (
-        "It was fitted to all the labelled rows, and predictions.csv has the risks that it gives. "
-        f"To judge it fairly, this report uses {FOLDS}-fold cross-validation by patient. That "
-        "mixes several formulas, so the AUROC may seem to fall, although one formula cannot change "
-        "it."
-    )
-    outcome, limit = validation.outcome, validation.limit
-    if few := [site.name for site in validation.sites if site.evidence.counts.patients < limit]:
+    """Return the same for a table. An update that rests on few patients is not published, and nor
+    is the one for all the sites if only a few patients set it apart from the others."""
+    how = "It was fitted to all the labelled rows, and predictions.csv has the risks that it gives."
+    outcome, limit, several = validation.outcome, validation.limit, len(update.by_site) > 1
+    sizes = {site.name: site.evidence.counts.patients for site in validation.sites}
+    if few := [name for name, size in sizes.items() if size < limit]:
         notice(
             f"The update at {listed(few)} rests on under {limit} patients, so only "
             "predictions.csv has it."
         )
-    shown = {site: fitted for site, fitted in update.fitted.items() if site not in few}
-    metrics: dict[str, object] = {
-        "recalibration_by_site": {site: _by_outcome(outcome, shown[site]) for site in shown},
-        "formulas": {site: _formula(outcome, shown[site]) for site in shown},
-    }
+    shown = {site: fitted for site, fitted in update.by_site.items() if site not in few}
+    hidden = bool(few) and sum(sizes[name] for name in few) < limit
+    update = replace(update, by_site=shown, together=None if hidden else update.together)
+    extras = _extras(outcome, update, f"{how} {_CROSS_VALIDATED}", {}, several=several)
     opening = "The sites were updated one by one, as tables/recalibration.csv gives."
-    if len(shown) == len(update.fitted) == 1:
-        metrics["recalibration"] = _by_outcome(outcome, *shown.values())
-        opening = f"The formula is: {_formula(outcome, *shown.values())}."
-    extras = _extras(outcome, replace(update, fitted=shown), how, metrics)
+    if update.together:
+        formula = _formula(outcome, update.together, update.of_hazard)
+        for_all = f"{opening} One update for them all is: {formula}."
+        opening = for_all if several else f"The formula is: {formula}."
     extras.opening.append(opening)
     return extras
 
 
-def _extras(outcome: Outcome, update: Update, how: str, metrics: dict[str, object]) -> Extras:
-    text = [f"New logit = intercept + slope × old logit. {how}", _shrinkage(update.spreads)]
-    if len(update.fitted) == 1:
-        text.append(f"As a formula: {_formula(outcome, *update.fitted.values())}.")
+def _extras(
+    outcome: Outcome, update: Update, how: str, paths: Mapping[str, str], *, several: bool
+) -> Extras:
+    score = "log cumulative hazard" if update.of_hazard else "logit"
+    text = [f"New {score} = intercept + slope × old {score}. {how}", _shrinkage(update.spreads)]
+    each = update.by_site.items()
+    metrics: dict[str, object] = {
+        "recalibration_by_site": {site: _by_outcome(outcome, fitted) for site, fitted in each},
+        "formulas": {site: _formula(outcome, fitted, update.of_hazard) for site, fitted in each},
+        "recalibration_scale": score,
+        "spread": update.spreads,
+        **({"site_files": paths} if paths else {}),
+    }
+    lines = [(site, fitted, paths.get(site, "")) for site, fitted in each]
+    if update.together:
+        metrics["recalibration"] = _by_outcome(outcome, update.together)
+        metrics["formula"] = formula = _formula(outcome, update.together, update.of_hazard)
+        text.append(f"As a formula{' for all the sites' * several}: {formula}.")
+        lines[:0] = [("All the sites together", update.together, run_folder.MODEL)] * several
     rows: list[Row] = [
-        [site, name, f"{line.intercept:z.4f}", f"{line.slope:.4f}"]
-        for site, fitted in update.fitted.items()
+        [site, name, f"{line.intercept:z.4f}", f"{line.slope:.4f}", *[path] * bool(paths)]
+        for site, fitted, path in lines
         for name, line in _by_outcome(outcome, fitted).items()
     ]
-    header = ["Fitted at", "Outcome", "Intercept", "Slope"]
+    header = ["Fitted at", "Outcome", "Intercept", "Slope", *["File"] * bool(paths)]
     table = ReportTable("recalibration", "What was fitted", header, rows, most_rows=MOST_SITE_ROWS)
     return Extras(
         title="Recalibration report",
         sections=[Section("Recalibration", text, tables=[table])],
-        metrics=metrics | {"spread": update.spreads},
+        metrics=metrics,
         settings={"shrink": bool(update.spreads), "intercept_only": not update.slope},
     )
 
@@ -281,7 +428,7 @@ def _by_outcome(outcome: Outcome, fitted: Calibrations) -> dict[str, Calibration
     return dict(zip(outcome.names, fitted, strict=True))
 
 
-def _formula(outcome: Outcome, fitted: Calibrations) -> str:
+def _formula(outcome: Outcome, fitted: Calibrations, of_hazard: bool) -> str:
     """Return the updated risks as a formula of the original ones."""
     lines = {
         "risk" if outcome.task == "binary" else f"risk_{name}": (
@@ -289,6 +436,8 @@ def _formula(outcome: Outcome, fitted: Calibrations) -> str:
         )
         for name, line in _by_outcome(outcome, fitted).items()
     }
+    if of_hazard:
+        return f"updated risk = 1 - exp(-exp({lines['risk']} * ln(-ln(1 - risk))))"
     if outcome.task == "classes":
         terms = (f"exp({line} * ln({risk}))" for risk, line in lines.items())
         return f"updated risks = {', '.join(terms)}, each divided by their sum"

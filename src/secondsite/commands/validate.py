@@ -1,25 +1,43 @@
-"""The command `validate`, which turns any model's predictions into a validation report."""
+"""The command `validate`, which turns a model at a site, or its predictions, into a report."""
 
-from collections.abc import Mapping, Sequence
-from dataclasses import replace
+from collections.abc import Callable, Mapping, Sequence
+from dataclasses import dataclass, replace
 from datetime import timedelta
+from functools import partial, wraps
 from numbers import Real
 from os import PathLike
 from pathlib import Path
 from tempfile import mkdtemp
-from typing import Any, NamedTuple
+from typing import TYPE_CHECKING, Any, NamedTuple, cast
 
-from secondsite.arguments import RESAMPLES, Label, Place, checked, one_or_several, require_type
+import polars as pl
+
+from secondsite.arguments import (
+    RESAMPLES,
+    HoldsModel,
+    Label,
+    Place,
+    Sources,
+    checked,
+    one_or_several,
+    require_type,
+)
+from secondsite.commands.predict import open_model, require_one_meaning, set_horizon
 from secondsite.disclosure import LARGEST_LIMIT, MIN_CELL_COUNT
 from secondsite.errors import InputError, listed, require_choice, require_range
 from secondsite.experiments.comparison import distinct_names
-from secondsite.experiments.validation import validate_table
+from secondsite.experiments.validation import validate_predictions, validate_table
+from secondsite.learners.base import Model
+from secondsite.learners.development import read_sites
+from secondsite.learners.predictions import predictions_of
 from secondsite.metrics.sample_size import PRECISION
+from secondsite.metrics.validation import Role, Validation
 from secondsite.notices import keep_notices
-from secondsite.report.participants import participants_in
+from secondsite.report.development import with_threshold_of
+from secondsite.report.participants import participants_at, participants_in
 from secondsite.report.results import PredictionFile, Report, Run
 from secondsite.report.validation import Extras
-from secondsite.report.writer import write_report
+from secondsite.report.writer import KEEP_VALIDATIONS, ScoredSites, add_model, write_report
 from secondsite.sites.predictions.matching import read_against, read_beside
 from secondsite.sites.predictions.reading import (
     Columns,
@@ -28,13 +46,27 @@ from secondsite.sites.predictions.reading import (
     with_horizon,
 )
 from secondsite.sites.predictions.table import Predictions
-from secondsite.sites.sources import in_sheet, names
+from secondsite.sites.selection import description_file, split_site_path
+from secondsite.sites.site import Site
+from secondsite.sites.sources import (
+    describe_site,
+    in_sheet,
+    names,
+    sources,
+    subgroup_columns,
+    with_its_sheet,
+)
 from secondsite.storage import run_folder
-from secondsite.tables.durations import UNITS, Duration
-from secondsite.tables.reading import require_encoding_applies, table_of
+from secondsite.tables.durations import UNITS, Duration, bare_number
+from secondsite.tables.reading import TABLE_SUFFIXES, is_frame, require_encoding_applies, table_of
 from secondsite.tables.table import Table
 
+if TYPE_CHECKING:
+    from secondsite.learners.equations.model import EquationModel
+
 MAX_SCORE = 10**15
+MOST_VALIDATIONS = 20  # that a model's file keeps
+EQUATION = "equation.toml"  # in a run's folder
 
 
 class _OtherModel(NamedTuple):
@@ -45,6 +77,28 @@ class _OtherModel(NamedTuple):
     name: str | None
 
 
+def _with_sites(function: Callable[..., Report]) -> Callable[..., Report]:
+    """Accept `validate(model, site, out)` beside `validate(predictions, out)`.
+
+    A run is both a model and its predictions. What follows it is a folder for the report, unless
+    that could only be a site, or another folder is given.
+    """
+
+    @wraps(function)
+    def call(*args: Any, **named: Any) -> Report:
+        first = args[0] if args else named.get("predictions")
+        if "sites" not in named and (_is_model(first) or _is_run(first)):
+            if len(args) > 1 and args[1] is not None:
+                if _is_model(first) or len(args) > 2 or "out" in named or _is_site(args[1]):
+                    args, named = (first, *args[2:]), named | {"sites": args[1]}
+            elif named.get("site") is not None and (_is_model(first) or _is_site(named["site"])):
+                named["sites"] = named.pop("site")
+        return function(*args, **named)
+
+    return call
+
+
+@_with_sites
 @checked
 @keep_notices()
 def validate(
@@ -78,16 +132,21 @@ def validate(
     sheet: str | None = None,
     start: str | None = None,
     time_unit: str | None = None,
+    sites: Sources = (),
 ) -> Report:
-    """Evaluate any model's predictions, and write a report.
+    """Evaluate a model at some sites, or any model's predictions, and write a report.
+
+    If a site is a plain table, the options that name columns, labels and times describe it as a
+    site.toml would. In Python the sites follow the model, as in `validate(model, site, out)`.
 
     Args:
-        predictions: A table of labels and risks, or a run folder. In Python it may also be a data
-            frame, or the result of `train`, `crossvalidate` or `predict`.
+        predictions: A table of labels and risks, or a run folder. With sites, it is a model's file
+            or run folder, or an equation. In Python it may also be a data frame, a fitted learner,
+            or the result of `train`, `crossvalidate` or `predict`.
         out: The folder for the report. In Python it may be left out for a new temporary folder.
         against: The predictions of one or more other models for the same rows, in any of the same
-            forms. Rows are matched by their ids and times, never by position. In Python a dict
-            gives the models names.
+            forms. Rows are matched by their ids and times, never by position. With sites, they may
+            be models too. In Python a dict gives the models names.
         against_risk: One or more columns of other models' risks. They are looked for in `against`
             if that is given, and otherwise beside the first model's. With several of both, they
             are paired in order. In Python a dict gives the models names.
@@ -133,11 +192,13 @@ def validate(
             is on the clock of the follow-up, and is subtracted from that.
         time_unit: The unit of the follow-up, such as "days". The report then names it. A run's
             predictions state their own.
+        sites: The sites at which to validate a model.
 
     Returns:
-        The report, with its folder, its summary and the contents of `metrics.json`.
+        The report, with its folder, its summary and the contents of `metrics.json`. For a model at
+        some sites, it is a run, which has the predictions too.
     """
-    predictions, against = in_sheet(sheet, predictions, against)
+    predictions, against, sites = in_sheet(sheet, predictions, against, sites)
     require_range("threshold", threshold, *((-MAX_SCORE, MAX_SCORE) if score else (0, 1)))
     models = _other_models(against, against_risk)
     limit = report_limit(min_cell_count, predictions, *(model.source for model in models))
@@ -150,6 +211,47 @@ def validate(
     if score and risk:
         raise InputError("`score` and `risk` both name the predictions. Give one of them.")
     folder = run_folder.free_folder(out, force)
+    widths = PRECISION | dict(precision or {})
+    if sources(sites):
+        of_tables = {"risk": risk, "score": score, "internal": internal, "time": time}
+        for name in (name for name, given in of_tables.items() if given):
+            raise InputError(f"`{name}` is for a table of predictions. With a model, leave it out.")
+        if not (_is_model(predictions) or _is_run(predictions)):
+            raise InputError(
+                "A site follows a model or an equation, and not a table of predictions. Name the "
+                "folder for the report as `out`."
+            )
+        model = open_model(predictions, sites, positive, "auto").shareable()
+        if horizon is not None and model.card.target and model.card.target.horizon:
+            set_horizon(model, horizon)
+        roles = {"label": label, "patient": patient, "site": site, "id": id, "entry": entry}
+        roles |= {"start": start, "follow_up": follow_up}  # type: ignore[dict-item]
+        settings: dict[str, Any] = {
+            "columns": {role: name for role, name in roles.items() if name},
+            "missing": [code if (x := bare_number(code)) is None else x for code in codes(missing)],
+            "competing": codes(competing),
+            "time_unit": time_unit,
+            "encoding": encoding,
+            "horizon": follow_up and horizon,
+            "min_cell_count": min_cell_count,
+        }
+        if horizon is not None and not (
+            follow_up or (model.card.target and model.card.target.horizon)
+        ):
+            raise InputError("`horizon` needs `follow_up`, or a model that has one. Leave it out.")
+        sites = _described(sites, {key: value for key, value in settings.items() if value})
+        compared = _names(predictions, "model", models)
+        checks = partial(require_one_meaning, model, horizon)
+        scoring = _Scoring(sites, by, positive, threshold, checks)
+        extras = Extras(title="Validation report", docx=docx)
+        validation, frame = scoring.validated(model, models, compared, resamples, extras)
+        validation = replace(validation, precision=widths)
+        report = write_report(
+            folder or Path(mkdtemp(prefix="secondsite-")), validation, extras, force
+        )
+        return Run(**vars(report), predictions=frame, file=extras.model)
+    if any(map(_is_model, (predictions, *(model.source for model in models)))):
+        raise InputError("A model holds no data. After it, name the site to validate it at.")
     columns = Columns(
         label=label,
         risk=score or risk,
@@ -170,7 +272,7 @@ def validate(
     source, first, others = _read(predictions, models, columns, horizon, threshold, encoding)
     run, compared = _run_metrics(predictions), _names(predictions, columns.risk or "risk", models)
     validation = validate_table(first, others, compared, names(internal), run, resamples, limit)
-    validation = replace(validation, precision=PRECISION | dict(precision or {}))
+    validation = replace(validation, precision=widths)
     extras = Extras(
         title="Validation report",
         docx=docx,
@@ -180,6 +282,125 @@ def validate(
         simulated=run.get("simulated") is True,
     )
     return write_report(folder or Path(mkdtemp(prefix="secondsite-")), validation, extras, force)
+
+
+def _is_model(source: Any) -> bool:
+    """Return whether this is a model, and has no predictions of its own."""
+    if not isinstance(source, str | PathLike):
+        return isinstance(source, HoldsModel) and not isinstance(source, Run)
+    return Path(source).suffix.lower() in (".toml", ".safetensors", ".npz")
+
+
+def _is_run(source: Any) -> bool:
+    if isinstance(source, str | PathLike):
+        return Path(source).is_dir() and (Path(source) / run_folder.MODEL).exists()
+    return isinstance(source, Run) and source.file is not None
+
+
+def _is_site(source: Any) -> bool:
+    """Return whether this cannot be the name of a folder to write, or of a column."""
+    if not isinstance(source, str | PathLike):
+        return True
+    path = split_site_path(source)[0]
+    return path.is_file() or bool(description_file(path))
+
+
+def _described(sites: Sources, settings: Mapping[str, Any]) -> Sources:
+    """Give the options that stand for settings of site.toml to each site, which must be a table."""
+    if not settings:
+        return sites
+    if isinstance(sites, Mapping):
+        return {name: _described(one, settings)[0] for name, one in sites.items()}
+    if not all(
+        is_frame(one) or Path(str(one)).suffix.lower() in TABLE_SUFFIXES for one in sources(sites)
+    ):
+        given = [*settings.get("columns", ()), *(key for key in settings if key != "columns")]
+        raise InputError(
+            f"`{given[0]}` is for a site that is one table. For this one, give it in site.toml."
+        )
+    return [with_its_sheet(describe_site(one, **settings), one) for one in sources(sites)]
+
+
+@dataclass(frozen=True)
+class _Scoring:
+    """The sites at which models are validated, each of which reads them in its own way."""
+
+    sites: Sources
+    by: str | Sequence[str]
+    positive: Label | None
+    threshold: float | None
+    check: Callable[[Site], None]
+
+    def at_sites(self, model: Model) -> tuple[list[Site], Predictions, list[str]]:
+        """Return the sites, the model's risks there, and the names of those that it has seen."""
+        if self.threshold is not None:
+            model.card.give_threshold(self.threshold)
+        reader = model.reader(subgroup_columns(self.by))
+        sites, _ = read_sites(reader, self.sites, (), (), model.check_site)
+        for site in sites:
+            self.check(site)
+        seen = [site.name for site in sites if model.card.has_seen(site.public_digest)]
+        return sites, Predictions.joined([predictions_of(model, site) for site in sites]), seen
+
+    def validated(
+        self,
+        model: Model,
+        others: Sequence[_OtherModel],
+        compared: tuple[str, ...],
+        resamples: int,
+        extras: Extras,
+    ) -> tuple[Validation, pl.DataFrame]:
+        """Return the validation and the predictions, and add the rest of the run to `extras`."""
+        sites, first, seen = self.at_sites(model)
+        learned, against, frame = {"The model": seen}, [], first.frame()
+        for other, name in zip(others, compared[1:], strict=True):
+            if other.source is None:
+                raise InputError(
+                    "With a model, `against_risk` names a column of `against`. Give that."
+                )
+            threshold, source = self.threshold, other.source
+            if not other.risk and (_is_model(source) or _is_run(source)):
+                second = open_model(source, self.sites, self.positive, "auto")
+                here, theirs = sites[0].data.target, second.card.target
+                if here.horizon and theirs and theirs.horizon:
+                    stated = here.time_unit and theirs.time_unit
+                    set_horizon(
+                        second, timedelta(hours=here.horizon) if stated else first.horizon or 0
+                    )
+                elif here.horizon and second.kind == "equation":  # the site may have no horizon
+                    second.card.target = here
+                _, risks, learned[name] = self.at_sites(second)
+                source, threshold = replace(risks, follow_up=None).frame(), risks.threshold
+            table, own = _table(source, name, None), table_of(frame, compared[0])
+            against.append(read_against(table, Columns(), other.risk, threshold, first, own))
+        extras.cautions += [
+            f"{name} has learned from {listed(names)}, so its results there are no validation."
+            for name, names in learned.items()
+            if names
+        ]
+        external = {site.public_digest: site.name for site in sites if site.name not in seen}
+        roles: dict[str, Role] = {site.name: "external" for site in sites if not seen}
+        simulated, limit = [s.name for s in sites if s.simulated], ScoredSites(sites, roles).limit
+        found = validate_predictions(first, roles, simulated, resamples, limit, against, compared)
+        found, earlier = with_threshold_of(model.card, found), model.card.validations
+        extras.participants = participants_at([], sites, None, found)
+        add_model(extras, model, external, found)
+        if model.kind in KEEP_VALIDATIONS:  # it is unchanged, so its earlier validations still hold
+            new = () if seen else model.card.validations
+            kept = (one for one in earlier if one not in new)
+            model.card.validations = (*kept, *new)[-MOST_VALIDATIONS:]
+            extras.model = model.to_file()
+        if model.kind == "equation":
+            extras.files[EQUATION] = equation_file(model)
+        extras.files[run_folder.PREDICTIONS] = frame
+        return found, frame
+
+
+def equation_file(model: Model) -> bytes:
+    """Return the TOML file of a model that is an equation."""
+    from secondsite.learners.equations.file import equation_as_toml
+
+    return equation_as_toml(cast("EquationModel", model).whole_equation()).encode()
 
 
 def _other_models(against: Any, against_risk: Any) -> list[_OtherModel]:

@@ -14,6 +14,8 @@ from secondsite.calibration.calibrator import (
     Calibrations,
     Spread,
     calibrated,
+    log_log_loss,
+    log_loss,
     refit,
     risks_of,
     spreads_in,
@@ -26,6 +28,7 @@ from secondsite.learners.calibration import (
     SummedTune,
     Tune,
     TuneRows,
+    patients_by_label,
     set_threshold,
     update_calibration,
 )
@@ -35,9 +38,10 @@ from secondsite.metrics.calibration import Calibration, clipped
 from secondsite.metrics.censoring import FollowUp, repeated_rows
 from secondsite.metrics.estimate import Undefined
 from secondsite.metrics.meta_analysis import FEWEST_SITES
+from secondsite.metrics.sample import Task
 from secondsite.metrics.site import evaluate_site
 from secondsite.metrics.validation import EvaluatedSite, Validation
-from secondsite.notices import notice
+from secondsite.notices import keep_notices, notice
 from secondsite.sites.predictions.table import Predictions
 from secondsite.sites.site import Site
 from secondsite.sites.splits import TEST, fragment
@@ -50,9 +54,11 @@ FOLDS = 5  # of the patients, by which the update of a table is judged
 class Update:
     """How risks were recalibrated."""
 
-    fitted: dict[str, Calibrations]  # the correction of each outcome, by where it was fitted
+    together: Calibrations | None  # the correction of each outcome at all the sites, if one fits
+    by_site: dict[str, Calibrations]  # and at each site by itself
     spreads: tuple[Spread, ...]  # the prior of each outcome; none if the update was not shrunk
     slope: bool  # whether the slope was fitted too
+    of_hazard: bool = False  # whether it corrects the log cumulative hazard, and not the logit
 
 
 def trained_at_all(card: Card, sites: Sequence[Site]) -> bool:
@@ -63,8 +69,13 @@ def trained_at_all(card: Card, sites: Sequence[Site]) -> bool:
     return len(sites) > 1 and all(card.has_seen(site.public_digest) for site in sites)
 
 
-def update_model(model: Model, splits: Sequence[Split], *, slope: bool, shrink: bool) -> Update:
-    """Update a model's calibration and threshold in place, on patients outside the test parts."""
+def update_model(
+    model: Model, splits: Sequence[Split], *, slope: bool, shrink: bool
+) -> tuple[Update, dict[str, Card]]:
+    """Update a model's calibration and threshold in place, on patients outside the test parts.
+
+    With several sites, also return the card that each site's own update gives, where one fits.
+    """
     card, sites = model.card, [split.site for split in splits]
     card.adopt_limits(sites)
     tunes = [split.tune.trainable() for split in splits]
@@ -75,6 +86,14 @@ def update_model(model: Model, splits: Sequence[Split], *, slope: bool, shrink: 
         for split, tuned in zip(splits, tunes, strict=True)
     ]
     logits, from_totals = [model.logits(part) for part in parts], trained_at_all(card, sites)
+    by_site, cards = {}, {}
+    for site, part, scores in zip(sites, parts, logits, strict=True) if len(sites) > 1 else ():
+        own, rows = replace(card), replace(TuneRows.of(part, scores), among="recalibration")
+        if rows.size >= max(card.min_patients, card.min_cell_count):
+            with suppress(Undefined), keep_notices(quietly=True):
+                by_site[site.name] = update_calibration(own, rows, slope=slope, shrink=shrink)
+                own.add_change(f"recalibrated at {site.name}", [site])
+                cards[site.name] = own
     shrink = shrink and not from_totals
     tune: Tune
     if from_totals:
@@ -103,9 +122,9 @@ def update_model(model: Model, splits: Sequence[Split], *, slope: bool, shrink: 
                 f"Under {EVENTS_FOR_A_SLOPE} of the fitted patients have the event, so the slope "
                 "is rough. `intercept_only=True` may hold up better at other sites."
             )
-    names = listed(site.name for site in sites)
-    card.add_change(f"recalibrated at {names}", sites)
-    return Update({names: fitted}, card.spreads if shrink else (), slope)
+    card.add_change(f"recalibrated at {listed(site.name for site in sites)}", sites)
+    by_site = by_site if len(sites) > 1 else {sites[0].name: fitted}
+    return Update(fitted, by_site, card.spreads if shrink else (), slope), cards
 
 
 def _cross_fits(model: Model, splits: Sequence[Split]) -> list[CrossFit]:
@@ -137,50 +156,95 @@ def spreads_of_table(predictions: Predictions) -> tuple[Spread, ...]:
 
 
 def update_table(
-    predictions: Predictions, spreads: tuple[Spread, ...], seed: int, *, slope: bool
-) -> tuple[Update, Predictions]:
-    """Return each site's update, and each row's risks under one that was fitted without it."""
+    predictions: Predictions,
+    spreads: tuple[Spread, ...],
+    seed: int,
+    *,
+    slope: bool,
+    of_hazard: bool = False,
+    fewest: int = 0,
+) -> tuple[Update, Predictions, Predictions]:
+    """Return the update, and each row's risks under one that was fitted without it: first under
+    its own site's, and then under the one for all the sites. None rests on under `fewest` patients.
+    """
     task, patient = predictions.outcome.task, predictions.patients()
-    fold, held_out = fragment(pl.Series(patient), seed, FOLDS), predictions.risks.copy()
+    fold, sites = fragment(pl.Series(patient), seed, FOLDS), _rows_by_site(predictions)
     lacking = np.isnan(predictions.risks)
     if task == "classes":
         lacking = lacking.any(1, keepdims=True)
     labels = np.where(lacking, np.nan, predictions.labels)
+    scores, loss = _scores(predictions, of_hazard), log_log_loss if of_hazard else log_loss
+    for at, rows in enumerate(sites.values()):  # two sites' patients may have the same number
+        patient[rows] = patient[rows] * len(sites) + at
 
-    def fitted_to(rows: np.ndarray) -> Calibrations:
-        if predictions.follow_up is not None and predictions.horizon:
-            rows = rows[~np.isnan(labels[rows, 0])]
-            weights = FollowUp.of(predictions.follow_up[rows], predictions.horizon).weights
-            rows = rows[repeated_rows(labels[rows, 0], weights)]
-        numbers = np.unique(patient[rows], return_inverse=True)[1]
-        return refit(task, labels[rows], _logits(predictions, rows), numbers, spreads, slope=slope)
+    def to_learn(rows: np.ndarray) -> np.ndarray:
+        """Each site's own losses to follow-up weigh its rows."""
+        rows = rows[~np.isnan(labels[rows]).all(1)]
+        if predictions.follow_up is None or not predictions.horizon or not len(rows):
+            return rows
+        weights = FollowUp.of(predictions.follow_up[rows], predictions.horizon).weights
+        return rows[repeated_rows(labels[rows, 0], weights)]
 
-    fitted, failed = {}, {}
-    for name, rows in _rows_by_site(predictions).items():
-        try:
-            fitted[name] = fitted_to(rows)
-        except Undefined as reason:
-            fitted[name], failed[name] = (Calibration(),) * labels.shape[1], reason
-            continue
+    def fitted_to(parts: Sequence[np.ndarray]) -> Calibrations:
+        rows = np.concatenate([to_learn(part) for part in parts])
+        distinct, numbers = np.unique(patient[rows], return_inverse=True)
+        if len(distinct) < fewest:
+            raise Undefined(f"under {fewest} patients are left to fit it to")
+        if fewest and not spreads and patients_by_label(labels[rows], numbers).min() < fewest:
+            raise Undefined(f"under {fewest} patients have an outcome, or lack it")
+        return refit(task, labels[rows], scores[rows], numbers, spreads, slope=slope, loss=loss)
+
+    def cross_fitted(parts: Sequence[np.ndarray], risks: np.ndarray) -> Calibrations:
+        fitted, rows = fitted_to(parts), np.concatenate(parts)
         for at in np.unique(fold[rows]):
-            left = fold[rows] == at
+            left, rest = rows[fold[rows] == at], [part[fold[part] != at] for part in parts]
             with suppress(Undefined):  # then these rows keep their original risks
-                held_out[rows[left]] = _risks(predictions, rows[left], fitted_to(rows[~left]))
-    if len(failed) == len(fitted):
+                risks[left] = _risks(task, scores[left], fitted_to(rest), of_hazard)
+        return fitted
+
+    own, by_site, failed = predictions.risks.copy(), {}, {}
+    for name, rows in sites.items():
+        try:
+            by_site[name] = cross_fitted([rows], own)
+        except Undefined as reason:
+            by_site[name], failed[name] = (Calibration(),) * labels.shape[1], reason
+    joint, together = own, None if failed else next(iter(by_site.values()))
+    if len(sites) > 1:
+        joint, together = predictions.risks.copy(), None
+        with suppress(Undefined):
+            together = cross_fitted(list(sites.values()), joint)
+    if len(failed) == len(sites) and not together:
         why = next(iter(failed.values()))
         raise InputError(f"The risks cannot be recalibrated: {why}. Give more labelled patients.")
     if failed:
-        notice(f"No update could be fitted at {listed(failed)}, so their risks are unchanged.")
-    return Update(fitted, spreads, slope), replace(predictions, risks=held_out)
+        notice(
+            f"No update of their own could be fitted at {listed(failed)}, so theirs is no change."
+        )
+    update = Update(together, by_site, spreads, slope, of_hazard)
+    return update, replace(predictions, risks=own), replace(predictions, risks=joint)
 
 
 def updated_frame(predictions: Predictions, update: Update) -> pl.DataFrame:
-    """Return the updated risks beside the original ones. A lone update applies to every row."""
-    risks, (first, *others) = predictions.risks.copy(), update.fitted.values()
+    """Return each site's updated risks beside the original ones, and beside those of any update for
+    all the sites. A lone update applies to every row."""
+    task, scores = predictions.outcome.task, _scores(predictions, update.of_hazard)
+    risks, (first, *others) = predictions.risks.copy(), update.by_site.values()
     for name, rows in _rows_by_site(predictions).items():
-        risks[rows] = _risks(predictions, rows, update.fitted[name] if others else first)
-    original = predictions.frame().select(pl.col("^risk(_.*)?$").name.prefix("original_"))
-    return replace(predictions, risks=risks).frame().with_columns(original)
+        fitted = update.by_site[name] if others else first
+        risks[rows] = _risks(task, scores[rows], fitted, update.of_hazard)
+    beside = {"original_": predictions.risks}
+    if others and update.together:
+        beside["all_sites_"] = _risks(task, scores, update.together, update.of_hazard)
+    return with_risks_beside(replace(predictions, risks=risks), beside)
+
+
+def with_risks_beside(predictions: Predictions, others: dict[str, np.ndarray]) -> pl.DataFrame:
+    """Return the frame of predictions.csv with further risks, whose columns have these prefixes."""
+    frame = predictions.frame()
+    for prefix, risks in others.items():
+        other = replace(predictions, risks=risks).frame()
+        frame = frame.with_columns(other.select(pl.col("^risk(_.*)?$").name.prefix(prefix)))
+    return frame
 
 
 def _rows_by_site(predictions: Predictions) -> dict[str, np.ndarray]:
@@ -188,10 +252,14 @@ def _rows_by_site(predictions: Predictions) -> dict[str, np.ndarray]:
     return {name: rows["index"].to_numpy() for (name,), rows in sites}
 
 
-def _logits(predictions: Predictions, rows: np.ndarray) -> np.ndarray:
-    risks = clipped(predictions.risks[rows])
+def _scores(predictions: Predictions, of_hazard: bool) -> np.ndarray:
+    """Return the logits of the risks, or their log cumulative hazards."""
+    risks = clipped(predictions.risks)
+    if of_hazard:
+        return np.log(-np.log1p(-risks))
     return np.log(risks) if predictions.outcome.task == "classes" else scipy.special.logit(risks)
 
 
-def _risks(predictions: Predictions, rows: np.ndarray, fitted: Calibrations) -> np.ndarray:
-    return risks_of(predictions.outcome.task, calibrated(_logits(predictions, rows), fitted))
+def _risks(task: Task, scores: np.ndarray, fitted: Calibrations, of_hazard: bool) -> np.ndarray:
+    scores = calibrated(scores, fitted)
+    return -np.expm1(-np.exp(scores.clip(max=30))) if of_hazard else risks_of(task, scores)

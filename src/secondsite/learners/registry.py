@@ -1,10 +1,11 @@
-"""The one way to open a model of any kind: from its file, from a fitted learner or from a run.
+"""The one way to open a model of any kind: from its file, an equation, a fitted learner or a run.
 
 A kind's module is imported only when it is needed, since some need torch or an extra.
 """
 
 from collections.abc import Mapping
 from dataclasses import replace
+from os import PathLike
 from pathlib import Path
 from pkgutil import resolve_name
 from typing import Any, TypeVar
@@ -18,6 +19,7 @@ from secondsite.storage.model_file import ModelFile, damaged, read_model_file
 
 _UNNAMED = {  # the kinds of model that no learner of `LEARNERS` makes
     "head": "secondsite.learners.linear_head:LinearHeadModel",
+    "equation": "secondsite.learners.equations.model:EquationModel",
     ScikitLearnOptions.kind: ScikitLearnOptions.model_path,
 }
 
@@ -46,13 +48,22 @@ def name_of(model: ModelSource) -> str:
     return str(run_folder.model_path(Path(model)))
 
 
+def is_equation(model: object) -> bool:
+    """Return whether a model is given as the path of an equation's TOML file."""
+    return isinstance(model, str | PathLike) and Path(name_of(model)).suffix.lower() == ".toml"
+
+
 def file_of(model: ModelSource, modules: Mapping[str, Any] | None = None) -> ModelFile:
     """Return the content of a model's file, with any of the user's `modules` beside it."""
-    file = (
-        model.model_file()
-        if isinstance(model, HoldsModel)
-        else read_model_file(Path(name_of(model)))
-    )
+    if isinstance(model, HoldsModel):
+        file = model.model_file()
+    elif is_equation(model):
+        from secondsite.learners.equations.file import read_equation
+        from secondsite.learners.equations.model import EquationModel
+
+        file = EquationModel.of(read_equation(Path(model))).to_file()
+    else:
+        file = read_model_file(Path(name_of(model)))
     return replace(file, modules=file.modules | dict(modules or {}))
 
 

@@ -103,7 +103,7 @@ def _assessed(validation: Validation) -> str:
 def update_sentences(validation: Validation) -> list[str]:
     """Say how far off the original risks were, and what recalibrating them has gained."""
     site, sentences = validation.overall or validation.sites[0], []
-    if not (comparison := site.comparisons.get(validation.compared[-1])):
+    if not (comparison := site.comparisons.get(validation.compared[1])):
         return []
     if (ratio := comparison.second.get("observed_expected")) and ratio.value is not None:
         before = inline(ratio, "observed_expected")

@@ -24,6 +24,7 @@ from secondsite.report.words import cell, percent
 if TYPE_CHECKING:
     from matplotlib.axes import Axes
 
+    from secondsite.learners.equations.model import EquationModel
     from secondsite.learners.images.model import ImageModel
     from secondsite.learners.regression.model import RegressionModel
     from secondsite.learners.twin.model import TwinModel
@@ -43,6 +44,10 @@ def model_supplement(model: Model) -> Supplement:
         from secondsite.report.regression import regression_supplement
 
         return regression_supplement(cast("RegressionModel", model))
+    if model.kind == "equation":
+        from secondsite.report.equation import equation_supplement
+
+        return equation_supplement(cast("EquationModel", model).equation)
     if model.kind == "twin":
         return loss_supplement(cast("TwinModel", model).journey.visits)
     if model.kind == "images":

@@ -4,6 +4,7 @@ Each field is a key of its TOML file, which docs/guides/equations.md describes.
 """
 
 import math
+import re
 from collections.abc import Collection, Mapping, Sequence
 from functools import cached_property
 from typing import Annotated, Any, Self
@@ -13,12 +14,20 @@ from pydantic import BeforeValidator, Field, StrictBool, model_validator
 from scipy.special import expit, log_expit, logit
 
 from secondsite.errors import InputError, listed, suggestion
-from secondsite.learners.card import Validated
+from secondsite.learners.card import SeenSite, Validated
 from secondsite.learners.regression.expressions import Expression, parse, with_types
+from secondsite.learners.regression.imputation import Imputer
 from secondsite.learners.regression.likelihood import LEAST_RISK, Hazards
 from secondsite.sites.records.levels import Level, variable_of
-from secondsite.sites.settings import SiteSettings, StrictSettings
-from secondsite.tables.durations import SAME_TIME, UNITS, TimeUnit, bare_number, stated_hours
+from secondsite.sites.settings import SiteSettings, StrictSettings, Word, Words
+from secondsite.tables.durations import (
+    SAME_TIME,
+    UNITS,
+    TimeUnit,
+    bare_number,
+    stated_hours,
+    unit_name,
+)
 from secondsite.tables.numbers import TRUTH
 
 MOST_TERMS, MOST_PERIODS, LONGEST_TEXT = 5000, 200, 2000
@@ -75,6 +84,9 @@ class Predictor(StrictSettings):
         levels: The values that it can have: words for a category, or else numbers.
         other_levels: Whether any other value is accepted. In a category it is none of the levels.
         missing: What a missing value counts as: a number, a level, or each level's share.
+        columns: Other names that its column may have.
+        spellings: The level that each other spelling stands for.
+        codes: The numbers that stand for a missing value, at a site that declares none.
     """
 
     label: Text = ""
@@ -83,6 +95,9 @@ class Predictor(StrictSettings):
     levels: Annotated[tuple[Number, ...] | tuple[Text, ...], Field(max_length=MOST_TERMS)] = ()
     other_levels: StrictBool = False
     missing: Number | Text | dict[Text, Share] | None = None
+    columns: tuple[Text, ...] = ()
+    spellings: dict[Text, Text] = Field(default_factory=dict)
+    codes: Numbers = ()
 
     @property
     def is_category(self) -> bool:
@@ -158,6 +173,9 @@ class Equation(SiteSettings):
         baseline_survival: At the `horizon`, or a table of it by time that includes the horizon.
         horizon: A time such as "10y", or a number in `time_unit`.
         covariance: Of its `parameters`, as the rows up to the diagonal.
+        positive: The label of the event, and `competing` those of any other, as in site.toml.
+        changes: How it has been updated, in words.
+        sites: Those whose rows have shaped it, so that none of them can count as external.
     """
 
     title: Text = ""
@@ -170,6 +188,9 @@ class Equation(SiteSettings):
     baseline_survival: Survival | dict[Text, Survival] | None = None
     mean_linear_predictor: Number = 0.0
     threshold: Share | None = None
+    positive: Word | tuple[Word, ...] | None = None
+    competing: Words = ()
+    changes: tuple[Text, ...] = ()
     covariance: Triangle = ()
     terms: Terms
     predictors: dict[Text, Predictor] = Field(default_factory=dict)
@@ -177,6 +198,7 @@ class Equation(SiteSettings):
     calibration: Recalibration = Recalibration()
     imputation: Imputation | None = None
     validations: Annotated[tuple[_Validated, ...], Field(max_length=100)] = ()
+    sites: tuple[SeenSite, ...] = ()
 
     def changed(self, **fields: Any) -> Self:
         """Return a checked copy with these fields."""
@@ -184,6 +206,10 @@ class Equation(SiteSettings):
 
     def __eq__(self, other: object) -> bool:
         return isinstance(other, Equation) and self.model_dump() == other.model_dump()
+
+    @property
+    def kind(self) -> str:
+        return "hazard" if self.hazards else "logistic" if self.horizon is None else "Cox"
 
     @cached_property
     def _parsed(self) -> list[Expression]:
@@ -248,17 +274,34 @@ class Equation(SiteSettings):
         trees = map(_parsed, self.imputation.terms if self.imputation else ())
         return [one.value if isinstance(one.value, str) else str(one) for one in trees]
 
+    @cached_property
+    def imputer(self) -> Imputer | None:
+        """The imputation model, whose names are `imputed`."""
+        if not (given := self.imputation):
+            return None
+        matrix = tuple(map(tuple, full_matrix(given.correlations).tolist()))
+        names = tuple(self.imputed)
+        return Imputer(names, given.means, given.spreads, matrix, given.lows, given.highs)
+
+    def fills(self, variable: str) -> bool:
+        """Return whether it says what a missing value of this variable counts as."""
+        imputed = (variable_of(name).casefold() for name in self.imputed)
+        return self.predictor(variable).missing is not None or variable.casefold() in imputed
+
     def hours_of(self, time: float | str) -> float:
         """Return the hours in one of its times. A bare number with no `time_unit` is kept."""
-        number = bare_number(time)
-        hours = stated_hours(time, "horizon") if number is None else number * self.unit_hours
+        number, unit = bare_number(time), UNITS[self.time_unit or "hours"]
+        hours = stated_hours(time, "horizon") if number is None else number * unit
         if hours is None or not 0 < hours < math.inf:
             raise ValueError(f'{time!r} is not a time such as "30d" or "10y"')
         return hours
 
     @property
-    def unit_hours(self) -> float:
-        return UNITS[self.time_unit or "hours"]
+    def unit(self) -> str:
+        """The unit of its times, which is empty if it states none."""
+        if self.time_unit or self.horizon is None or bare_number(self.horizon) is not None:
+            return self.time_unit or ""
+        return unit_name(self.hours_of(re.sub(r"[\d.]+", "1", str(self.horizon))))
 
     @property
     def hours(self) -> float | None:
@@ -314,6 +357,9 @@ class Equation(SiteSettings):
     def filled(self, rows: np.ndarray) -> np.ndarray:
         """Return (N, L) inputs with each missing one imputed or replaced, where it has a rule."""
         values = np.array(rows, np.float64)
+        if self.imputer:
+            places = [self._places[name.casefold()] for name in self.imputed]
+            values[:, places] = self.imputer.filled(values[:, places])
         stand_ins = [self.predictor(name).stand_in(name) for name in self.inputs]
         return np.where(np.isnan(values), stand_ins, values)
 
@@ -342,7 +388,7 @@ class Equation(SiteSettings):
         with np.errstate(all="ignore"):
             own = self._uncalibrated(columns, self.hours)
             calibrated = self.calibration.intercept + self.calibration.slope * own
-            if hours is None or hours == self.hours:
+            if self.hours is None or hours in (None, self.hours):
                 return calibrated
             factor = log_expit(-calibrated) / log_expit(-own)
             return _logit(-np.expm1(log_expit(-self._uncalibrated(columns, hours)) * factor))
@@ -390,6 +436,13 @@ class Equation(SiteSettings):
         _require_distinct(self.imputed, "imputation")
         if odd := [name for name in self.imputed if name.casefold() not in self._places]:
             raise ValueError(f"imputation has {odd[0]}, which is neither a number nor a level")
+        if self.imputer:  # every level of a category is imputed, or none is
+            stems = {variable_of(name).casefold() for name in self.imputed}
+            names = (n for tree in self.expressions for n in tree.names)
+            imputed = {name.casefold() for name in self.imputed}
+            for name in (n for n in names if n.casefold() not in imputed):
+                if variable_of(name).casefold() in stems and self.predictor(name).missing is None:
+                    raise ValueError(f"imputation lacks {Expression.of(name)}")
         if self.covariance and len(self.covariance) != len(self.parameters):
             raise ValueError(
                 f"covariance needs {len(self.parameters)} rows, of which the intercept's is first"
@@ -416,6 +469,8 @@ class Equation(SiteSettings):
             raise ValueError(f'{kinds[0]} needs the time that it is for, such as horizon = "10y"')
         if self.mean_linear_predictor and self.baseline_survival is None:
             raise ValueError("mean_linear_predictor is for a Cox equation")
+        if self.baseline_survival and self.calibration != Recalibration():
+            raise ValueError("a Cox equation has no calibration: change its baseline and its terms")
         if isinstance(table := self.baseline_survival, dict):
             bare = {bare_number(time) is None for time in (*table, self.horizon)}
             if len(bare) > 1 and not self.time_unit:

@@ -37,6 +37,7 @@ MOST_PLACEHOLDERS = 10  # the ways of writing "missing" in one column
 _MOST_BESIDE_WHOLE = 3  # the same beside a few whole numbers
 _FEWEST_REPEATED = 3  # a word that occurs less often may be a typing error
 _FEWEST_QUOTED = 10  # a rarer word may be a patient's own value, so no notice quotes it
+KNOWN_AS_NUMBER = "it is known as a number"  # the reason for one that holds mostly words
 _MIXED = "it holds words and numbers"
 _SERIAL_DATES = 29_221, 51_136  # the years 1980 to 2039, as a spreadsheet counts their days
 _KEPT = 64  # the different cells of each kind that a tally keeps
@@ -241,7 +242,7 @@ def column_type(name: str, tally: Tally, description: Description, source: str) 
             )
         return ColumnType(NUMBER, f"site.toml gives its {measured}", placeholders=True)
     if levels == {""}:
-        return ColumnType(NUMBER, "it is known as a number", placeholders=True)
+        return ColumnType(NUMBER, KNOWN_AS_NUMBER, placeholders=True)
     if guess.type == FREE_TEXT and (needed := declared - {"rename"}):
         if tally.levels >= _KEPT and max(tally.words.values(), default=0) <= 1:
             raise InputError(

@@ -187,6 +187,7 @@ class Description(SiteSettings):
     _bare: tuple[str, ...] = PrivateAttr(())  # the durations that were given with no unit
     _followed: Target | None = PrivateAttr(None)  # see `following`
     _borrows_unit: bool = PrivateAttr(False)
+    _for_published: bool = PrivateAttr(False)
 
     @model_validator(mode="wrap")
     @classmethod
@@ -225,6 +226,17 @@ class Description(SiteSettings):
                 copy._entries[key] = entry
         copy._known = dict(levels)
         return copy
+
+    def for_published(self) -> Self:
+        """Return a copy for a published equation. It reads no column that nobody has named, and
+        does not take the equation's unit of time for its own."""
+        copy = self.model_copy()
+        copy._for_published = True
+        return copy
+
+    @property
+    def is_for_published(self) -> bool:
+        return self._for_published
 
     def known_entry(self, column: str) -> Entry | None:
         """Return how a model, or a site before this one, has read a column of this name."""
@@ -286,11 +298,12 @@ class Description(SiteSettings):
         """The outcome of the model or of the sites before this one, if that has follow-up."""
         return self._followed
 
-    def following(self, target: Target) -> Self:
+    def following(self, target: Target | None) -> Self:
         """Return a copy that knows how those read their follow-up. A cohort that names no unit
         takes theirs, since it has no other times."""
-        borrows = bool(target.time_unit and not target.timed and not self.has_time_unit)
-        copy = self.model_copy(update={"time_unit": target.time_unit} if borrows else {})
+        unit = target.time_unit if target and not target.timed else ""
+        borrows = bool(unit and not self.has_time_unit)
+        copy = self.model_copy(update={"time_unit": unit} if borrows else {})
         copy._followed, copy._borrows_unit = target, borrows
         return copy
 
@@ -370,6 +383,10 @@ class Description(SiteSettings):
     def keeps(self, variable: str) -> bool:
         """Return whether `predictors` lists a variable, by its own or its new name, or is empty."""
         names = self.names_of(variable)
+        if self._for_published:
+            renames = any(old.casefold().startswith(f"{names[0]}=") for old in self.rename)
+            named = renames or self.declaring(variable) or (self.oldest and "age" in names)
+            return bool(named or self.known_levels(variable))
         return not self.predictors or any(name.casefold() in names for name in self.predictors)
 
     def uses(self, variable: str) -> bool:
@@ -444,6 +461,8 @@ class Description(SiteSettings):
 def read_description(path: Path) -> Description:
     """Read a `site.toml`. If it has tables or a step, the data is beside it by default."""
     settings = read_toml(path, ("data", "static", "outcomes", "images"))
+    if "terms" in settings:
+        raise InputError(f"{path} is an equation, where a site is needed. Give the model first.")
     in_folder = settings.keys() & {"stays", "published", "measurements", "images", "step"}
     beside = {"data": path.parent} if in_folder else {}
     return stay_description(str(path), beside | settings)

@@ -274,6 +274,8 @@ def with_horizon(description: Description, raw: RawStays) -> Description:
     """
     if FOLLOW_UP not in raw.stay_times:
         return description
+    if description.is_for_published:
+        description = _on_one_clock(description, raw)
     _require_units(description, raw)
     declared, known = description.horizon, description.followed
     if declared and description.is_bare("horizon"):
@@ -293,6 +295,34 @@ def with_horizon(description: Description, raw: RawStays) -> Description:
             raw.name,
         )
     return description.at_horizon(horizon)
+
+
+def _on_one_clock(description: Description, raw: RawStays) -> Description:
+    """If only one of a site and an equation states its unit of time, both must have the same number
+    as their horizon. The site's own horizon is then used."""
+    known, unit, declared = description.followed, _unit(raw, description), description.horizon
+    if not (known and known.horizon) or (unit and known.time_unit) or raw.stay_labels is None:
+        return description
+    ours = known.horizon / known.unit
+    bare = description.is_bare("horizon")
+    same = declared and (bare or unit) and np.isclose(declared / (1 if bare else UNITS[unit]), ours)
+    if known.time_unit and not same:
+        raise InputError(
+            f"{raw.name}: the equation predicts {known.words}, but follow_up has no unit. "
+            f"{GIVE_UNIT}"
+        )
+    if not same and (unit or declared):
+        raise InputError(
+            f"{raw.name}: the equation's horizon of {ours:g} has no unit, and is not this site's "
+            f'horizon. Give it one in the equation\'s file, such as horizon = "{ours:g}d" or '
+            f'"{ours:g}y".'
+        )
+    if not same:
+        notice(
+            f"{raw.name}: the equation's horizon of {ours:g} is taken to be in the unit of "
+            "follow_up, since neither states one."
+        )
+    return description.following(None) if unit else description
 
 
 def _unit(raw: RawStays, description: Description) -> str:

@@ -68,6 +68,7 @@ class StayReader:
     known: Collection[str] = ()  # the model's variables, and those of the sites so far
     target: Target | None = None  # how the model's training labels were given
     dictionary: Sequence[Entry] = ()  # the model's
+    published: bool = False  # whether the model is an equation that none of our readers has shaped
     _entries: tuple[Entry, ...] = ()  # of the sites so far
     _timed: bool | None = None  # whether the sites so far follow stays over time
     _followed: Target | None = None  # the model's outcome or the first site's, if it has follow-up
@@ -115,6 +116,8 @@ class StayReader:
         source = source or name
         if self.target and self.target.horizon:
             self._followed = self.target
+        if self.published:
+            description = description.for_published()
         if self._followed:
             description = description.following(self._followed)
         self._agree_on_step(VISIT if description.images else description.step, source)
@@ -128,6 +131,7 @@ class StayReader:
         if tables and is_large(tables):
             require_sheet_applies(tables.data, tables.sheet_of("data"))
             settings = [name, self.step, self.by, self._followed]
+            settings += [sorted(self.known)] * self.published
             read = cached(tables, settings, partial(self._shard, name, source))
             self.step = read.site.data.clock.step
         else:
@@ -262,6 +266,12 @@ def _stays(grid: Grid, description: Description, by: Sequence[str]) -> Stays:
     if not raw.timed and description.amounts:
         raise InputError(f"{raw.name} has no times, so it has no use for amounts. Remove that.")
     if not readings and not description.images:
+        if description.is_for_published:
+            columns = (entry.column for entry in raw.dictionary if not entry.has_role)
+            raise InputError(
+                f"{raw.name} has none of the equation's variables, but {listed(columns, 10)}. To "
+                "give a column the equation's name, use [rename] in site.toml."
+            )
         left_out = (f"{e.column} ({e.reason})" for e in entries)
         raise InputError(
             f"{raw.name} has no variables. Add a column for each measurement."

@@ -175,6 +175,8 @@ class JoinedTables(RoleColumns):
         if key in map(str.casefold, description.ignore):
             return "site.toml lists it under ignore"
         if not description.keeps(name):
+            if description.is_for_published:
+                return "the equation has no use for it"
             return "site.toml does not list it under predictors"
         if key in USUAL_NAMES["label"] and not description.is_variable(name):
             return "it is named like the label"

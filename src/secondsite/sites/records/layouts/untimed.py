@@ -91,7 +91,7 @@ def check_cohort_table(
         found := _key_and_clock(table, {*ignored, ROW_NUMBER})
     ):
         sign = "{1} rises within each {0}".format(*found)
-        if not description.predictors and id_column == ROW_NUMBER:
+        if not (description.predictors or description.is_for_published) and id_column == ROW_NUMBER:
             raise _needs_time(table, id_column, found[0], sign)
         notice(
             f"{table.name}: {sign}. If that is a patient's time, name both under [columns] in "
@@ -140,6 +140,7 @@ def _require_one_row_each(
     named = (
         [*named_like(table, "id"), *named_like(table, "patient")] if id_column == ROW_NUMBER else []
     )
+    named *= not description.is_for_published
     likely = [n for n in named if n.casefold() not in other_uses and _could_identify(table, n)]
     for key in dict.fromkeys([id_column, *filter(None, [patient]), *likely]):
         sites = table.categories(site) if site else None
