@@ -467,6 +467,12 @@ class Equation(SiteSettings):
             )
         if self.intercept is None and self.hours is None:
             raise ValueError(f'{kinds[0]} needs the time that it is for, such as horizon = "10y"')
+        if (self.competing and self.horizon is None) or (
+            isinstance(self.positive, tuple) and not self.competing
+        ):
+            raise ValueError(
+                "competing needs a horizon, and several positive labels need competing"
+            )
         if self.mean_linear_predictor and self.baseline_survival is None:
             raise ValueError("mean_linear_predictor is for a Cox equation")
         if self.baseline_survival and self.calibration != Recalibration():

@@ -67,7 +67,8 @@ class EquationModel(Explainable, AnyHorizon):
         entries = []
         for name, one in self.equation.variables.items():
             kind = CATEGORY if one.is_category else NUMBER
-            entry = Entry(name, "", kind, "", name, one.spellings, one.unit, missing=one.codes)
+            levels = {text: level.casefold() for text, level in one.spellings.items()}
+            entry = Entry(name, "", kind, "", name, levels, one.unit, missing=one.codes)
             entries += [replace(entry, column=column) for column in (name, *one.columns)]
         return StayReader(
             self.card.positive,
