@@ -130,11 +130,11 @@ def _imputations(validation: Validation) -> str:
     )
     return (
         f"The missing predictors of the patients who were scored were imputed {max(each)} times, "
-        "by chained equations with predictive mean matching and with the outcome. Each site was "
-        "imputed from its own scored patients, and from none who trained the model that scored "
-        "them. The measures and the decision curve were computed in each imputation and pooled by "
-        "Rubin's rules, on the logit scale for concordance and the log scale for "
-        "observed/expected. They estimate how the model performs when its predictors are measured, "
+        "by chained equations with predictive mean matching and with the outcome. Each site or "
+        "fold was imputed from its own patients alone. The measures and the decision curve were "
+        "computed in each imputation, with the bootstrap's variance, and pooled by Rubin's rules, "
+        "on the logit scale for concordance and the log scale for observed/expected. "
+        "They estimate how the model performs when its predictors are measured, "
         "and their intervals include the variance between imputations. A predictor that was "
         f"known in under {fewest} of those patients with the event, or without it, was "
         "instead imputed once by the model, from the patient's other predictors. That single "

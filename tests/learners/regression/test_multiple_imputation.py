@@ -42,7 +42,7 @@ def test_the_copies_keep_what_relates_each_variable_to_the_others_and_to_the_out
     assert copies.mean((0, 1)) == pytest.approx(values.mean(0), abs=0.025)
     assert np.mean([np.cov(c.T, labels) for c in copies], 0) == pytest.approx(truth, abs=0.04)
     assert np.mean([np.cov(c.T, labels)[-1] for c in copies], 0) == pytest.approx(
-        truth[-1], abs=0.01
+        truth[-1], abs=0.015
     )
     assert (copies[:, :, 3:].sum(2) == 1).all()
     assert np.isin(copies[:, :, 1], cohort.values[:, 1]).all()

@@ -1,9 +1,9 @@
 """Impute a cohort's missing values many times, by chained equations and predictive mean matching.
 
 Each incomplete variable is regressed in turn on all the others and on the outcome, with a random
-intercept for each site. A missing value is then that of a patient whose prediction is close, so it
-is always a possible one. The regressions are solved from sums of products, which change only by the
-rows that were imputed.
+intercept for each site, and with a ridge that is drawn as well. A missing value is then that of a
+patient whose prediction is close, so it is always a possible one. The regressions are solved from
+sums of products, which change only by the rows that were imputed.
 """
 
 import zlib
@@ -24,10 +24,8 @@ BURN_IN, SPACING = 10, 3  # rounds of the chain before the first copy, and betwe
 MOST_DONORS = 10  # the closest patients, of whom one gives the value; fewer in a small cohort
 TIE_BREAK = 1e-6  # the noise that puts equal predictions in a random order
 MOST_SPREADS = 5.0  # standard deviations from the mean, at which a value is cut off in a regression
-SITE_VARIANCE, PRIOR_SITES = (
-    0.05,
-    4,
-)  # the prior of the standardised sites' variance, and its weight
+# The prior variances of the sites' intercepts and of the slopes, and the weight of either prior.
+SITE_VARIANCE, SLOPE_VARIANCE, PRIOR_WEIGHT = 0.05, 0.01, 4
 
 
 def completed_copies(parts: Sequence[Stays], count: int, seed: int) -> Iterator[Stays]:
@@ -98,6 +96,8 @@ class _Chain:
         z: The same, standardised, and then the outcome's columns and a column of ones.
         sums: The products of the columns of `z`, with each site's sums of them in the rows below.
         incomplete: Each incomplete variable's columns, the rows that have it, and the others.
+        site_ratios: For each column's regression, σ² over the variance of the sites' intercepts.
+        ridges: Likewise, σ² over the variance of its slopes.
     """
 
     def __init__(self, cohort: Stays, site: np.ndarray, rng: np.random.Generator) -> None:
@@ -120,7 +120,8 @@ class _Chain:
         self.z = np.column_stack([self._standard(raw, slice(None)), np.ones(len(raw))])
         self.varying = np.r_[np.isfinite(self.spreads), True]
         self.sums = self._sums(np.arange(len(raw)))
-        self.site_ratios = np.full(len(self.means), 1 / SITE_VARIANCE)  # σ² / τ² of each column
+        self.site_ratios = np.full(len(self.means), 1 / SITE_VARIANCE)
+        self.ridges = np.full(len(self.means), 1 / SLOPE_VARIANCE)
 
     def _standard(self, raw: np.ndarray, columns: np.ndarray | slice) -> np.ndarray:
         scaled = (raw - self.means[columns]) / self.spreads[columns]
@@ -175,8 +176,8 @@ class _Chain:
         rng, width, ratio = self.rng, self.z.shape[1], self.site_ratios[column]
         by_site, sizes = sums[width:], sums[width:, -1]
         products = sums[:width] - by_site.T @ (by_site / (sizes + ratio)[:, None])
-        # The ridge matters only where there are few donors for each predictor. It spares the ones.
-        ridge = np.where(others < width - 1, 1 + len(others) ** 2 / len(donors), 0)
+        shrunk = others < self.values.shape[1]  # so that the tie to the outcome is not weakened
+        ridge = np.where(shrunk, self.ridges[column], others < width - 1)
         root = np.linalg.cholesky(products[np.ix_(others, others)] + np.diag(ridge))
         fitted = solve_triangular(root, products[others, column], lower=True)
         squares = max(products[column, column] - fitted @ fitted, 1e-9)
@@ -184,13 +185,16 @@ class _Chain:
         beta[others] = solve_triangular(root.T, rng.normal(fitted, sigma))
         residuals = by_site[:, column] - by_site @ beta
         intercepts = rng.normal(residuals / (sizes + ratio), sigma / np.sqrt(sizes + ratio))
-        seen = intercepts[sizes > 0.5]
-        between = PRIOR_SITES * SITE_VARIANCE + seen @ seen
-        tau_squared = between / rng.chisquare(PRIOR_SITES + len(seen))
-        self.site_ratios[column] = max(sigma**2 / tau_squared, 1e-3)
+        self.site_ratios[column] = self._ratio(sigma, intercepts[sizes > 0.5], SITE_VARIANCE)
+        self.ridges[column] = self._ratio(sigma, beta[others[shrunk]], SLOPE_VARIANCE)
         predicted, donors = self.z @ beta + intercepts[self.site], rng.choice(donors, len(donors))
         wanted, offered = (predicted[r] + TIE_BREAK * rng.random(len(r)) for r in (takers, donors))
         return donors[_close_to(wanted, offered, rng)]
+
+    def _ratio(self, sigma: float, effects: np.ndarray, prior: float) -> float:
+        """Draw σ² / τ², where τ² is the variance of these effects, which is about `prior`."""
+        squares = PRIOR_WEIGHT * prior + effects @ effects
+        return max(sigma**2 * self.rng.chisquare(PRIOR_WEIGHT + len(effects)) / squares, 1e-3)
 
 
 def _close_to(wanted: np.ndarray, offered: np.ndarray, rng: np.random.Generator) -> np.ndarray:
