@@ -1,33 +1,27 @@
-"""What a regression adds to a report: its coefficients, its effects and its risk equation."""
+"""What a regression adds to a report: its methods, coefficients, tests and risk equation."""
 
-from collections.abc import Sequence
+from collections.abc import Callable
 from dataclasses import replace
-from functools import partial
-from itertools import groupby
-from typing import TYPE_CHECKING, Any
+from typing import Any
 
 import numpy as np
+from scipy.special import ndtr, stdtr, stdtrit
 
-from secondsite.learners.regression.design import Design, Input
+from secondsite.learners.regression.design import Input
+from secondsite.learners.regression.inference import WaldTest
 from secondsite.learners.regression.likelihood import Hazards
 from secondsite.learners.regression.model import RegressionModel
-from secondsite.metrics.bootstrap import Z
 from secondsite.metrics.calibration import Calibration
 from secondsite.metrics.censoring import EVENT
 from secondsite.metrics.estimate import Estimate
 from secondsite.notices import notice
-from secondsite.progress import tracked
-from secondsite.report.canvas import COLOURS, GUIDE, draw, label
-from secondsite.report.page import Figure, ReportTable, Row, Section, Supplement
+from secondsite.report.effects import effect_supplement, ratio_name, ratio_of
+from secondsite.report.page import Cell, ReportTable, Row, Section, Supplement
 from secondsite.report.words import counted, with_interval
-from secondsite.sites.records.levels import Level, category, level_of, variable_of
+from secondsite.sites.records.levels import Level, category
 
-if TYPE_CHECKING:
-    from matplotlib.axes import Axes
-
-EVENTS_PER_COEFFICIENT = 5  # with fewer, a cohort's regression is likely to be overfitted
-MOST_EFFECTS = 60  # that are drawn
-MOST_LOG_ODDS = 50.0  # so that an odds ratio stays finite
+EVENTS_PER_COEFFICIENT = 5  # with fewer, a regression that is not shrunk is likely to be overfitted
+MOST_ROWS = 200  # that a page shows of a table of terms
 HAZARD_RULES = (
     "Each hazard is constant within a period. There it is exp(L + b), where L is the sum over the "
     "terms of that hazard's coefficient times the formula, and b is the period's baseline. Times "
@@ -39,23 +33,55 @@ HAZARD_RULES = (
 )
 
 
+def regression_methods(model: RegressionModel) -> list[str]:
+    """Say what the model is, how it was penalised, and what became of missing values."""
+    design, kind = model.design, "a logistic regression"
+    if model.hazards:
+        kind = "a piecewise exponential regression of the hazard"
+    terms = counted(len(design.owners) - 1, "coefficient")
+    text = [
+        f"The model is {kind}, and has {terms} beside its intercept. It was fitted to sums over "
+        "the training patients of its sites."
+    ]
+    if model.formula:
+        text.append(f"Its terms were specified by the formula {model.formula}.")
+    if splines := sum(bool(one.knots) for one in design.inputs):
+        text.append(f"It has {counted(splines, 'restricted cubic spline')}.")
+    text.append(_penalty(model))
+    if model.inference.degrees:
+        text.append(
+            f"Missing values were imputed {model.imputations} times by chained equations with "
+            "predictive mean matching, from the other predictors, the outcome and the site. The "
+            "coefficients were pooled by Rubin's rules."
+        )
+    if model.imputer:
+        whom = "A new patient's" if model.inference.degrees else "A"
+        text.append(
+            f"{whom} missing value is imputed by its conditional mean given that patient's other "
+            "predictors, under a multivariate normal model that does not use the outcome."
+        )
+    else:
+        text.append("A missing number counts as the training median.")
+    if flags := int(design.is_flag.sum()):
+        text.append(f"The model has {counted(flags, 'indicator')} of a value being missing.")
+    return text
+
+
+def _penalty(model: RegressionModel) -> str:
+    if model.chosen:
+        weights = ", ".join(f"{weight:,g} for the {kind}" for kind, weight in model.chosen.items())
+        return f"A ridge penalty was chosen by marginal likelihood, with a weight of {weights}."
+    if model.ridge:
+        return f"There is a ridge penalty of {model.ridge / 2:g} × Σ (coefficient × scale)²."
+    return "The coefficients are those of maximum likelihood, with no penalty."
+
+
 def regression_supplement(model: RegressionModel) -> Supplement:
     _note_limits(model)
     count = len(model.design.owners)
     model, unnamed = _publishable(model)
-    beta, covariance = model.coefficients, model.covariance
-    errors = np.sqrt(covariance.diagonal().clip(0))
-    coefficients: list[dict[str, Any]] = [
-        {"term": term, "value": b, "lower": b - Z * se, "upper": b + Z * se, "standard_error": se}
-        for term, b, se in zip(model.design.terms, beta.tolist(), errors.tolist(), strict=True)
-    ]
-    for column in model.withheld:
-        coefficients[column] |= dict.fromkeys(["lower", "upper", "standard_error"])
-    sections = [
-        _coefficient_section(model, coefficients, count),
-        _effect_section(model, beta, covariance),
-        _equation_section(model),
-    ]
+    coefficients, effects = _coefficients(model), effect_supplement(model, _speller(model))
+    sections = [_coefficient_section(model, coefficients, count), _equation_section(model)]
     if unnamed:
         limit = model.card.min_cell_count
         text = (
@@ -64,45 +90,111 @@ def regression_supplement(model: RegressionModel) -> Supplement:
             "whole equation, merge them under [rename] in site.toml, or set "
             f"min_patients = {limit} there."
         )
-        for section in sections[::2]:
+        for section in sections:
             section.text.append(text)
     predictors = [
-        vars(predictor) | {"feature": predictor.feature.name, "if_missing": stand_in}
-        for predictor, stand_in in zip(model.design.inputs, model.stand_ins.tolist(), strict=True)
+        {key: value for key, value in vars(one).items() if key in Input.__dataclass_fields__}
+        | {"feature": name, "if_missing": stand_in}
+        for one, name, stand_in in zip(
+            model.design.inputs, _names(model), _stand_ins(model), strict=True
+        )
     ]
-    metrics = {"coefficients": coefficients, "predictors": predictors, "equation": equation(model)}
+    metrics: dict[str, Any] = {"coefficients": coefficients, "predictors": predictors}
+    metrics["equation"] = equation(model)
+    metrics |= {"tests": model.inference.tests, "penalties": model.chosen, **effects.metrics}
     if model.hazards:
         metrics["hazards"] = hazard_metrics(model, model.hazards)
+    sections[1:1] = effects.sections
     return Supplement(sections=sections, metrics=metrics, coefficients=count - 1)
+
+
+def _speller(model: RegressionModel) -> Callable[[str], str]:
+    """Return what gives a level as the data spell it, or as site.toml has renamed it."""
+    typed = {
+        Level(entry.variable, level).casefold(): text.strip()
+        for entry in model.card.dictionary
+        for text, level in entry.levels.items()
+        if text.strip().casefold() == level
+    }
+
+    def spelled(name: str) -> str:
+        if isinstance(name, Level) and name.casefold() in typed:
+            return Level(name.variable, typed[name.casefold()], name.mark)
+        return name
+
+    return spelled
+
+
+def _names(model: RegressionModel) -> list[str]:
+    """Return each input's name, with its levels as they are spelled."""
+    spelled = _speller(model)
+    return [
+        ":".join(spelled(factor.name) for factor in one.factors)
+        or replace(one.feature, variable=spelled(one.feature.variable)).name
+        for one in model.design.inputs
+    ]
+
+
+def _terms(model: RegressionModel) -> list[str]:
+    each = zip(model.design.inputs, _names(model), strict=True)
+    return ["Intercept", *(term for one, name in each for term in one.terms_of(name))]
+
+
+def _stand_ins(model: RegressionModel) -> list[float | None]:
+    """Return what each input counts as if it is missing, or None if that depends on the patient."""
+    fixed = (
+        {} if model.imputer else dict(zip(model.design.read, model.stand_ins.tolist(), strict=True))
+    )
+    return [fixed.get(at) for at in range(len(model.design.inputs))]
 
 
 def _publishable(model: RegressionModel) -> tuple[RegressionModel, int]:
     """Return the model without the categories that a report may not name, and their number.
 
-    Any other column that is `withheld` loses its variance, which tells how many patients it has.
+    Any other column that is `withheld` loses its variance and its test, which tell how many
+    patients it has.
     """
-    design, hazards = model.design, model.hazards
+    design, hazards, inference = model.design, model.hazards, model.inference
     rare = (design.inputs[design.owners[at]] for at in model.withheld if not design.is_flag[at])
     names = {one.feature.variable for one in rare if isinstance(one.feature.variable, Level)}
-    unnamed = [at for at, one in enumerate(design.inputs) if one.feature.variable in names]
-    kept, secret = (
-        ~np.isin(design.owners, unnamed),
-        np.isin(range(len(design.owners)), model.withheld),
-    )
+    unnamed = [
+        at
+        for at, one in enumerate(design.inputs)
+        if names & {one.feature.variable, *(factor.name for factor in one.factors)}
+    ]
+    kept = ~np.isin(design.owners, unnamed)
+    secret = np.isin(range(len(design.owners)), model.withheld)
     at, hidden = (
         hazards.spread(a, b).astype(bool) if hazards else a for a, b in ((kept, 1), (secret, 0))
     )
-    inputs = tuple(one for one in design.inputs if one.feature.variable not in names)
+    shown = [design.inputs[owner] for owner in design.owners[1:][~(secret | design.is_flag)[1:]]]
+    testable = {key for one in shown for key in (one.term.casefold(), *one.variables)}
+    tests = (
+        test
+        for test in inference.tests
+        if {test.predictor.casefold(), category(Level(test.predictor, ""))} & testable
+    )
+
+    def of_kept(values: tuple[float, ...]) -> tuple[float, ...]:
+        return tuple((values * ~hidden)[at].tolist()) if values else ()
+
     return replace(
         model,
-        design=Design(inputs),
+        design=design.with_inputs(i for k, i in enumerate(design.inputs) if k not in unnamed),
         hazards=hazards and replace(hazards, columns=int(kept.sum())),
         parameters=model.parameters[at],
         parameter_covariance=(model.parameter_covariance * np.outer(~hidden, ~hidden))[
             np.ix_(at, at)
         ],
+        inference=replace(
+            inference,
+            errors=of_kept(inference.errors),
+            tests=tuple(tests),
+            degrees=of_kept(inference.degrees),
+            missing_information=of_kept(inference.missing_information),
+        ),
         withheld=tuple(np.flatnonzero(secret[kept]).tolist()),
-    ), len(names)
+    ), len(unnamed)
 
 
 def _at_least(model: RegressionModel) -> str:
@@ -111,188 +203,150 @@ def _at_least(model: RegressionModel) -> str:
 
 def _note_limits(model: RegressionModel) -> None:
     events, count = model.events, len(model.design.owners)
-    if model.total is None and count > 1:
+    if model.total is None and count > 1 and not model.imputations:
         notice(
             "The sums behind the regression could give away a patient's row, so its file holds the "
             "coefficients without them. No site can be added to it later."
         )
     fewer = min(events, model.patients - events)
-    if count > 1 and not model.card.step and fewer < EVENTS_PER_COEFFICIENT * count:
+    if (
+        count > 1
+        and not (model.card.step or model.chosen)
+        and fewer < EVENTS_PER_COEFFICIENT * count
+    ):
         notice(
             f"The regression has {count:,} coefficients and under {EVENTS_PER_COEFFICIENT} "
             "training patients with the rarer outcome for each, so its risks may be too extreme. "
-            "List fewer predictors in site.toml."
+            "Give it fewer terms, or let the data choose the penalty."
         )
 
 
-def _ratio_name(model: RegressionModel) -> str:
-    return "hazard ratio" if model.hazards else "odds ratio"
+def _coefficients(model: RegressionModel) -> list[dict[str, Any]]:
+    """Return each term's estimate. After multiple imputation, its interval is Student's."""
+    inference, found = model.inference, []
+    each = zip(_terms(model), model.coefficients.tolist(), model.errors.tolist(), strict=False)
+    for at, (term, beta, error) in enumerate(each):
+        found.append({"term": term, "value": beta})
+        if at in model.withheld:
+            found[-1] |= dict.fromkeys(["lower", "upper", "standard_error", "p"])
+            continue
+        degrees, z = (
+            inference.degrees[at] if inference.degrees else np.inf,
+            abs(beta) / (error or 1),
+        )
+        margin = error * float(stdtrit(degrees, 0.975))
+        p = 2 * float(stdtr(degrees, -z) if inference.degrees else ndtr(-z))
+        found[-1] |= {
+            "lower": beta - margin,
+            "upper": beta + margin,
+            "standard_error": error,
+            "p": p,
+        }
+        if inference.degrees:
+            found[-1] |= {
+                "degrees": degrees,
+                "missing_information": inference.missing_information[at],
+            }
+    return found
 
 
-def _odds(log_odds: Any) -> Any:
-    return np.exp(np.clip(log_odds, -MOST_LOG_ODDS, MOST_LOG_ODDS))
+def _p_value(p: float) -> str:
+    return "<0.001" if p < 0.001 else f"{p:.3f}" if p < 0.1 else f"{p:.2f}"
 
 
 def _coefficient_section(
     model: RegressionModel, coefficients: list[dict[str, Any]], count: int
 ) -> Section:
-    design, rows = model.design, list[Row]()
-    each = zip(coefficients, design.owners, design.scales, design.is_flag, strict=True)
-    for term, owner, scale, is_flag in each:
-        curved = owner < 0 or (design.inputs[owner].knots and not is_flag)
-        cells: Row = [f"{term['value']:z.4g}", "withheld", f"{_odds(term['value']):.4g}"]
+    design, rows, name = model.design, list[Row](), ratio_name(model)
+    scaled = bool(model.ridge and not model.chosen)
+    header = ["Term", "Coefficient", "Standard error", name.capitalize()] + ["Scale"] * scaled
+    header += ["Missing information"] * bool(model.inference.degrees)
+    for at, (term, owner) in enumerate(zip(coefficients, design.owners, strict=True)):
+        cells: Row = [f"{term['value']:z.4g}", "withheld", f"{ratio_of(term['value']):.4g}"]
         if term["standard_error"] is not None:
             ends = term["value"], term["lower"], term["upper"]
-            beta, odds = (with_interval(Estimate(*each), "z.4g") for each in (ends, _odds(ends)))
+            beta, odds = (with_interval(Estimate(*each), "z.4g") for each in (ends, ratio_of(ends)))
             cells = [beta, f"{term['standard_error']:.3g}", odds]
-        cells[2] = "–" if curved else cells[2]
-        rows.append([term["term"], *cells, "–" if owner < 0 else f"{scale:g}"])
-    kind, loss, name = "a logistic regression", "summed log loss", _ratio_name(model)
-    if model.hazards:
-        kind = "a regression of the event's hazard on patient-periods,"
-        loss = "negative log likelihood"
-    references = [predictor.feature.name for predictor in design.inputs if _is_reference(predictor)]
+        if (
+            owner < 0
+            or design.is_bend[at]
+            or (design.inputs[owner].knots and not design.is_flag[at])
+        ):
+            cells[2] = "–"
+        cells += ["–" if owner < 0 else f"{design.scales[at]:g}"] * scaled
+        if model.inference.degrees:
+            cells.append(f"{term['missing_information']:.0%}" if "degrees" in term else "withheld")
+        rows.append([term["term"], *cells])
     text = [
-        f"The model is {kind} with an intercept and {counted(count - 1, 'coefficient')}, fitted to "
-        f"{_at_least(model)}{model.released_counts()[0]:,} training patients. "
-        f"It minimises the {loss} plus a ridge "
-        f"penalty of {model.ridge / 2:g} × Σ (coefficient × scale)². "
+        f"The model has an intercept and {counted(count - 1, 'coefficient')}, fitted to "
+        f"{_at_least(model)}{model.released_counts()[0]:,} training patients. {_penalty(model)} "
         "The intervals are 95% Wald intervals. They allow for any patient with several rows, but "
         "not for differences between sites."
     ]
-    if references:
+    if model.chosen:
+        text[0] += (
+            " The estimates are shrunk towards no effect, which suits prediction. To report "
+            "associations, fit the model with a penalty of 0."
+        )
+    if model.inference.degrees:
+        text[0] += f" They are pooled over {model.imputations} imputations by Rubin's rules."
+    elif any(one.imputed for one in design.inputs):
+        text[0] += " They take the imputed values as known, which multiple imputation would not."
+    owned = {one.variables for one in design.inputs if one.scales and one.is_level}
+    each = zip(design.inputs, _names(model), strict=True)
+    if references := [n for i, n in each if i.is_level and not i.scales and i.variables in owned]:
         text.append(f"The reference categories are {', '.join(references)}.")
     note = (
         f"The {name} is for one unit of the variable, or for a category against its reference. "
-        f"Primes mark the further terms of a spline, which has no single {name} and is best "
-        "read from its plot."
+        f"Primes mark the further terms of a spline, which has no single {name}."
     )
     if model.withheld:
         note += (
             f" A term that under {model.card.min_cell_count} patients have, or lack, gets no "
             "standard error, from which their number would follow."
         )
-    header = ["Term", "Coefficient", "Standard error", name.capitalize(), "Scale"]
-    table = ReportTable("coefficients", "Coefficients, with 95% intervals", header, rows, note)
-    return Section("Coefficients", text, tables=[table])
+    caption = "Coefficients, with 95% intervals"
+    table = ReportTable("coefficients", caption, header, rows, note, most_rows=MOST_ROWS)
+    return Section("Coefficients", text, tables=[table, *_test_table(model)])
 
 
-def _is_reference(predictor: Input) -> bool:
-    return isinstance(predictor.feature.variable, Level) and not predictor.scales
+def _test_table(model: RegressionModel) -> list[ReportTable]:
+    """Give each predictor or interaction a row, with its overall test and that of its bends."""
+    by_predictor: dict[str, dict[bool, WaldTest]] = {}
+    for test in model.inference.tests:
+        by_predictor.setdefault(test.predictor, {})[test.of == "non-linearity"] = test
 
+    def cells(test: WaldTest | None) -> Row:
+        if not test:
+            return ["–", "–"]
+        return [Cell(f"{test.chi_squared:.1f}", f"({test.degrees})"), _p_value(test.p)]
 
-def _effect_section(model: RegressionModel, beta: np.ndarray, covariance: np.ndarray) -> Section:
-    """Plot the odds ratio of each variable's value, with the other features held fixed."""
-    design, figures, ratio = model.design, list[Figure](), _ratio_name(model)
-
-    def effects(rows: np.ndarray) -> np.ndarray:
-        """Return the (3, N) odds ratios of these rows against the centres, with their intervals."""
-        change = design.columns(rows) - design.columns(design.bounds[:1])
-        error = np.sqrt(((change @ covariance) * change).sum(1).clip(0))
-        return _odds(change @ beta + np.outer([0, -Z, Z], error))
-
-    values = [
-        (at, predictor)
-        for at, predictor in enumerate(design.inputs)
-        if predictor.feature.summary == "last"
+    rows: list[Row] = [
+        [name, *cells(tests.get(False)), *cells(tests.get(True))]
+        for name, tests in by_predictor.items()
     ]
-    groups = [list(g) for _, g in groupby(values, lambda one: category(one[1].feature.variable))]
-    secret = {design.owners[at] for at in model.withheld if not design.is_flag[at]}
-    groups = [
-        g for g in groups if any(predictor.scales for _, predictor in g) and g[0][0] not in secret
+    header = [
+        "Predictor",
+        "Overall χ² (df)",
+        "Overall p",
+        "Non-linearity χ² (df)",
+        "Non-linearity p",
     ]
-    for number, group in enumerate(tracked("Drawing the effects", groups[:MOST_EFFECTS]), 1):
-        places, predictor = [at for at, _ in group], group[0][1]
-        name = variable_of(predictor.feature.variable)
-        if predictor.is_level:
-            rows = np.tile(design.bounds[0], (len(group), 1))
-            rows[np.arange(len(group)), places] = 1
-            levels = [level_of(one.feature.variable) for _, one in group]
-            plot, height = (
-                partial(_plot_levels, ratio, name, levels, effects(rows)),
-                1.1 + 0.3 * len(group),
-            )
-            against = levels[0] if _is_reference(predictor) else "none"
-        else:
-            rows = np.tile(design.bounds[0], (101, 1))
-            rows[:, places[0]] = x = np.linspace(*_usual_range(predictor), len(rows))
-            plot, height = partial(_plot_curve, ratio, name, x, effects(rows), predictor.knots), 2.4
-            against = f"{predictor.centre:g}"
-        figures.append(
-            draw(f"effect_{number}", f"{name}: the {ratio} against {against}.", plot, height)
-        )
-    text = (
-        f"Each plot shows how the {ratio} changes with one variable while everything else "
-        "stays the same, with a 95% interval. Ticks mark the knots of a spline. These are "
-        "associations, and not the effects of changing a variable."
-    )
-    if model.card.step:
-        text += (
-            " They are for the last value. The other summaries are in the table of coefficients."
-        )
-    if len(groups) > MOST_EFFECTS:
-        text += f" Only the first {MOST_EFFECTS} variables are drawn."
-    return Section("Effects of the predictors", [text], figures=figures)
-
-
-def _usual_range(predictor: Input) -> tuple[float, float]:
-    """Return about the middle 95% of the training values, or a usual step from the centre."""
-    if predictor.limits is None:
-        return (
-            (0, 1)
-            if predictor.centre in (0, 1)
-            else (predictor.centre - predictor.scales[0], predictor.centre + predictor.scales[0])
-        )
-    low, high = predictor.limits
-    if predictor.centre in predictor.limits:  # a binary variable's limits are its two values
-        return low, high
-    return (2 * low + high) / 3, (low + 2 * high) / 3
-
-
-def _log_axis(axis: Any, ratios: np.ndarray) -> None:
-    from matplotlib.ticker import FuncFormatter, LogLocator, MaxNLocator, NullFormatter
-
-    span = ratios.max() / ratios.min()
-    if span < 5:
-        axis.set_major_locator(MaxNLocator(5, steps=[1, 2, 2.5, 5, 10]))
-    else:
-        axis.set_major_locator(LogLocator(subs=(1, 2, 5) if span < 50 else (1,), numticks=7))
-    axis.set_major_formatter(FuncFormatter(lambda value, _: f"{value:g}"))
-    axis.set_minor_formatter(NullFormatter())
-
-
-def _plot_curve(
-    ratio: str, name: str, x: np.ndarray, ratios: np.ndarray, knots: Sequence[float], axes: "Axes"
-) -> None:
-    axes.axhline(1, **GUIDE)
-    axes.fill_between(x, ratios[1], ratios[2], color=COLOURS[0], alpha=0.2, linewidth=0)
-    axes.plot(x, ratios[0], color=COLOURS[0])
-    axes.plot(knots, [0.03] * len(knots), "|", color="black", transform=axes.get_xaxis_transform())
-    axes.set(yscale="log", xlabel=label(name), ylabel=ratio.capitalize())
-    _log_axis(axes.yaxis, ratios)
-
-
-def _plot_levels(
-    ratio: str, name: str, levels: list[str], ratios: np.ndarray, axes: "Axes"
-) -> None:
-    axes.axvline(1, **GUIDE)
-    axes.hlines(range(len(levels)), ratios[1], ratios[2], color=COLOURS[0])
-    axes.plot(ratios[0], range(len(levels)), "s", color=COLOURS[0])
-    axes.set_yticks(range(len(levels)), [label(level, 22) for level in levels])
-    axes.set(
-        xscale="log",
-        xlabel=ratio.capitalize(),
-        ylabel=label(name, 16),
-        ylim=(len(levels) - 0.5, -0.5),
-    )
-    _log_axis(axes.xaxis, np.r_[ratios.ravel(), 1])
+    note = "These are Wald tests. A predictor's tests include its terms in any interaction."
+    if model.ridge:
+        note += " The terms under test have their penalty taken off, and the others keep theirs."
+    if model.inference.degrees:
+        note += " The imputations are pooled by the F test of Li, Raghunathan and Rubin."
+    caption = "Tests of the predictors"
+    return [ReportTable("tests", caption, header, rows, note, most_rows=MOST_ROWS)] * bool(rows)
 
 
 def equation(model: RegressionModel) -> list[dict[str, Any]]:
     """Return each term with its coefficient and its formula, in which x is its predictor."""
     formulas = [("", "1")]
-    for predictor in model.design.inputs:
-        name, centre, knots = predictor.feature.name, predictor.centre, predictor.knots
+    for predictor, name in zip(model.design.inputs, _names(model), strict=True):
+        centre, knots = predictor.centre * (not predictor.named), predictor.knots
+        name = str(predictor.value) if predictor.factors else name
         linear = f"x - {centre!r}".replace("- -", "+ ") if centre else "x"
         splines = [
             f"spline(x, {t!r}, {knots[0]!r}, {knots[-2]!r}, {knots[-1]!r})" for t in knots[:-2]
@@ -304,7 +358,7 @@ def equation(model: RegressionModel) -> list[dict[str, Any]]:
     return [
         {"term": term, "coefficient": beta, "predictor": name, "formula": formula}
         for term, beta, (name, formula) in zip(
-            model.design.terms, model.coefficients.tolist(), formulas, strict=True
+            _terms(model), model.coefficients.tolist(), formulas, strict=True
         )
     ]
 
@@ -324,11 +378,17 @@ def _equation_section(model: RegressionModel) -> Section:
             text.append(
                 f"The calibrated risk is 1 / (1 + exp(−{logit})), where L is ln(R / (1 − R))."
             )
+    if_missing = "replaced as the table of predictors says"
+    if model.imputer:
+        if_missing = (
+            "imputed from the patient's other predictors. The command export writes that model, "
+            "with this equation, to a TOML file"
+        )
     rules = [
         "In a formula, x is the term's predictor. A predictor such as sex=f is 1 in that category "
         "and 0 in any other, even one that training never saw.",
-        "missing(x) is 1 if x is missing, and otherwise 0. In every other formula, a missing x is "
-        "replaced as the table of predictors says, and an x beyond a limit by that limit.",
+        "missing(x) is 1 if x is missing, and otherwise 0. In every other formula, an x beyond a "
+        f"limit counts as that limit, and a missing x is {if_missing}.",
         "spline(x, t, a, b, c) = [(x − t)₊³ − (x − b)₊³ (c − t) / (c − b) + (x − c)₊³ (b − t) / "
         "(c − b)] / (c − a)², where (u)₊ is u if u is positive, and otherwise 0.",
     ]
@@ -338,25 +398,28 @@ def _equation_section(model: RegressionModel) -> Section:
     ]
     predictors: list[Row] = [
         [
-            predictor.feature.name,
-            f"{predictor.centre:.12g}",
-            *([f"{limit:.12g}" for limit in predictor.limits] if predictor.limits else ["", ""]),
-            "; ".join(f"{knot:.12g}" for knot in predictor.knots),
-            f"{stand_in:.12g}",
+            name,
+            f"{one.centre:.12g}",
+            *([f"{end:.12g}" for end in one.limits] if one.limits and not one.named else ["", ""]),
+            "; ".join(f"{knot:.12g}" for knot in one.knots),
+            "imputed" if stand_in is None else f"{stand_in:.12g}",
         ]
-        for predictor, stand_in in zip(model.design.inputs, model.stand_ins, strict=True)
-        if predictor.limits or predictor.centre or (predictor.scales and stand_in)
+        for one, name, stand_in in zip(
+            model.design.inputs, _names(model), _stand_ins(model), strict=True
+        )
+        if not one.factors and (one.limits or one.centre or (one.scales and stand_in))
     ]
+    header = ["Term", "Coefficient", "Predictor", "Formula"]
     tables = [
-        ReportTable(
-            "risk_equation", "The terms", ["Term", "Coefficient", "Predictor", "Formula"], terms
-        ),
+        ReportTable("risk_equation", "The terms", header, terms, most_rows=MOST_ROWS),
         ReportTable(
             "risk_equation_predictors",
             "The centres, the limits and the knots",
             ["Predictor", "Centre", "Lower limit", "Upper limit", "Knots", "If missing"],
             predictors,
-            "A predictor that is not listed has the centre 0 and no limits, and is 0 if missing.",
+            "A predictor that is not listed has the centre 0 and no limits"
+            + ("." if model.imputer else ", and is 0 if missing."),
+            most_rows=MOST_ROWS,
         ),
     ]
     more = hazard_tables(model, model.hazards) if model.hazards else []
@@ -367,7 +430,7 @@ def hazard_metrics(model: RegressionModel, hazards: Hazards) -> list[dict[str, A
     """Return each hazard's periods and coefficients. The last period has no end."""
     assert model.card.target is not None
     parameters, unit = model.parameters, hazards.horizon / model.card.target.unit
-    errors = np.sqrt(model.parameter_covariance.diagonal().clip(0))
+    errors = model.errors
     return [
         {
             "cause": "event" if block.cause == EVENT else "competing event",
@@ -398,7 +461,7 @@ def hazard_tables(model: RegressionModel, hazards: Hazards) -> list[ReportTable]
     tables = [ReportTable("risk_equation_periods", "The periods", header, periods)]
     terms: list[Row] = [
         [term, *(f"{hazard['coefficients'][at]:z.12g}" for hazard in each[1:])]
-        for at, term in enumerate(model.design.terms)
+        for at, term in enumerate(_terms(model))
     ]
     caption = "The coefficients of the other hazards"
     others = ReportTable("risk_equation_others", caption, ["Term", *names[1:]], terms)

@@ -148,7 +148,7 @@ class Leverages:
         return self.patients < limit - 0.5
 
 
-def _products(totals: Totals, later: bool, columns: list[int]) -> np.ndarray:
+def products_of(totals: Totals, later: bool, columns: list[int]) -> np.ndarray:
     return symmetric(totals(SiteSums.products, later, columns), len(columns))
 
 
@@ -163,7 +163,7 @@ def decided_by_few(
     owners, lone = design.owners, 0
     for wanted in ([0, *design.indicators.tolist()], range(len(owners))):
         asked = [column for column in wanted if column not in dropped]
-        products = _products(totals, later, asked)
+        products = products_of(totals, later, asked)
         # Of inputs that share a fault, the values decide which gives way, and not the names.
         sizes = np.bincount(owners[asked] + 1, (products**2).sum(1)).astype(np.float32)
         while True:
@@ -242,7 +242,7 @@ def _singled_out(site: SiteSums, later: bool) -> np.ndarray:
     totals, design, limit = totals_of([site]), site.design, site.limit
     unused = site.hazards.unused_later if site.hazards and later else ()
     columns = [at for at in range(len(design.owners)) if at not in unused]
-    found = Leverages.of(totals, later, columns, _products(totals, later, columns))
+    found = Leverages.of(totals, later, columns, products_of(totals, later, columns))
     counts = pair_counts(totals, later)
     few = found.few(limit) | np.isin(columns, rare_indicators(design, counts, limit))
     # An indicator that nobody has, or everybody, sets nobody apart.

@@ -1,7 +1,8 @@
-"""What a fitted regression holds, and its equation: the logits, their parts and their ONNX form."""
+"""What a fitted regression holds, and its equation: the logits, and their parts."""
 
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from functools import partial
 from typing import TYPE_CHECKING
 
 import numpy as np
@@ -11,13 +12,16 @@ from secondsite.disclosure import rounded_down
 from secondsite.errors import InputError
 from secondsite.learners.abilities import AnyHorizon, Contributions, Summable
 from secondsite.learners.card import Card
-from secondsite.learners.regression.design import Design, spline_weights
-from secondsite.learners.regression.likelihood import LEAST_RISK, MOST_LOG_HAZARD, Hazards, Term
+from secondsite.learners.regression.design import Design
+from secondsite.learners.regression.formula import undefined_text
+from secondsite.learners.regression.imputation import Imputer
+from secondsite.learners.regression.inference import Inference, to_own_units
+from secondsite.learners.regression.likelihood import LEAST_RISK, Hazards, Term
 from secondsite.learners.tabular.model import TabularModel
-from secondsite.learners.tabular.summaries import Feature
+from secondsite.learners.tabular.summaries import Feature, feature_chunks
 from secondsite.learners.variables import Variable
 from secondsite.metrics.calibration import Calibration
-from secondsite.sites.records.levels import category
+from secondsite.sites.records.levels import category, variable_of
 from secondsite.sites.records.outcomes import event_within
 from secondsite.sites.records.stays import Stays
 from secondsite.sites.site import SiteFragment, digests_in
@@ -40,10 +44,16 @@ class FittedRegression(TabularModel, Summable, AnyHorizon):
     """A ridge regression with restricted cubic splines: logistic or, with follow-up, of hazards.
 
     Attributes:
+        formula: The user's settings are this, `penalty` and `imputations`.
+        ridge: The weight of a fixed penalty.
+        chosen: The weights that the data chose in its place, by the kind of column.
         hazards: The layout of the parameters, if the sites give follow-up.
         parameters: All the parameters, in the features' own units.
-        parameter_covariance: Their covariance within each variable, and 0 between variables. The
-            whole matrix would give the sums away.
+        parameter_covariance: Their covariance. In a file with no `total` it is only approximate
+            between variables, since it would give the sums away. An old file has 0 there.
+        inference: Their exact errors, and the tests. An old file has neither.
+        prior: The precision of a chosen penalty, which is part of the `total`.
+        every: Of a stay's steps without the event, one in so many was fitted.
         total: The sums, for scaled columns, by which further sites can be added. There are none if
             they could not be hidden.
         left_at: The scaled parameters at which each contributor made its term.
@@ -59,7 +69,14 @@ class FittedRegression(TabularModel, Summable, AnyHorizon):
     )
 
     card: Card
+    formula: str | None = None
+    penalty: float | str = "auto"
+    imputations: int | None = None
     ridge: float = 0.0
+    chosen: dict[str, float] = field(default_factory=dict)
+    inference: Inference = Inference()  # noqa: RUF009
+    prior: np.ndarray | None = None
+    every: int = 1
     design: Design = Design(())  # noqa: RUF009
     known: tuple[Variable, ...] = ()
     hazards: Hazards | None = None
@@ -87,7 +104,7 @@ class FittedRegression(TabularModel, Summable, AnyHorizon):
 
     @property
     def stand_ins(self) -> np.ndarray:
-        """The (L,) value that a missing feature counts as when a row is scored.
+        """The (L,) value that a missing feature counts as in a model with no imputer.
 
         That is its centre. The centre of a level or a binary is its reference, so unless a term
         says that it is missing, it counts as its mean.
@@ -100,12 +117,32 @@ class FittedRegression(TabularModel, Summable, AnyHorizon):
         }
         each = (
             (one.centre, means.get(one.feature.variable) if one.feature.summary == "last" else None)
-            for one in self.design.inputs
+            for one in map(self.design.inputs.__getitem__, self.design.read)
         )
         return np.array([centre if mean is None else mean for centre, mean in each])
 
+    @property
+    def imputer(self) -> Imputer | None:
+        return self.design.imputer
+
+    def _filled(self, rows: np.ndarray) -> np.ndarray:
+        if not (missing := np.isnan(rows)).any():
+            return rows
+        return (
+            self.imputer.filled(rows) if self.imputer else np.where(missing, self.stand_ins, rows)
+        )
+
     def _columns(self, rows: np.ndarray) -> np.ndarray:
-        return self.design.columns(rows, self.stand_ins)
+        return self.design.columns(rows, self._filled(rows))
+
+    def require_defined(self, data: Stays, name: str) -> None:
+        """Refuse patients for whom one of a formula's terms has no value."""
+        products = [self.design.inputs[at] for at in self.design.products]
+        for rows in feature_chunks(data, self.features) if products else ():
+            each = self.design.computed((one.value for one in products), rows, self._filled(rows))
+            for one, values in zip(products, each, strict=True):
+                if not np.isfinite(values).all():
+                    raise InputError(f"{undefined_text(one.term, f'some patients of {name}')}.")
 
     @property
     def features(self) -> list[Feature]:
@@ -123,13 +160,20 @@ class FittedRegression(TabularModel, Summable, AnyHorizon):
         step = max(card.min_patients, card.min_cell_count) if whole and whole.rounded else 1
         return rounded_down(self.patients, step), rounded_down(self.events, step)
 
-    def set_fit(self, beta: np.ndarray, covariance: np.ndarray) -> None:
-        """Take on the parameters of scaled columns, and their covariance."""
-        variable = self.design.variable_of_column
-        alike = np.eye(len(beta), dtype=bool)
-        alike[: len(variable), : len(variable)] = variable[:, None] == variable
-        self.parameters = beta / self.scales
-        self.parameter_covariance = covariance * alike / np.outer(self.scales, self.scales)
+    def set_fit(self, beta: np.ndarray, covariance: np.ndarray | None = None) -> None:
+        """Take on the parameters of scaled columns, and any covariance."""
+        own = partial(to_own_units, self.design, self.hazards)
+        self.parameters = own(beta)
+        self.parameter_covariance = (
+            np.zeros((len(beta),) * 2) if covariance is None else own(own(covariance).T)
+        )
+
+    @property
+    def errors(self) -> np.ndarray:
+        """The standard error of every parameter."""
+        return np.array(
+            self.inference.errors or self.parameter_covariance.diagonal().clip(0) ** 0.5
+        )
 
     @property
     def coefficients(self) -> np.ndarray:
@@ -184,26 +228,32 @@ class FittedRegression(TabularModel, Summable, AnyHorizon):
         return replace(found, base=None, meaning=meaning)
 
     def feature_contributions(self, rows: np.ndarray) -> tuple[float, np.ndarray]:
+        """A product's term is shared equally among the variables in it."""
         design, beta = self.design, self.coefficients
-        weights = beta[:, None] * (design.owners[:, None] == np.arange(len(design.inputs)))
-        centred = design.columns(design.bounds[:1])
+        shares = np.zeros((len(design.inputs) + 1, len(design.read)))
+        shares[design.read, range(len(design.read))] = 1
+        for at in design.products:
+            names = {variable_of(name).casefold() for name in design.inputs[at].value.names}
+            shares[at, [design.place_of[name] for name in names]] = 1 / len(names)
+        centred, weights = (
+            design.columns(design.centres[None]),
+            beta[:, None] * shares[design.owners],
+        )
         return float(centred[0] @ beta), (self._columns(rows) - centred) @ weights
 
     def add_to_graph(self, graph: "Graph", rows: str) -> str:
-        means = self.stand_ins != self.design.bounds[0]
-        blank = graph("And", graph("IsNaN", rows), means)
-        rows = graph("Where", blank, self.stand_ins, graph.cast(rows, np.float64))
-        if self.hazards:
-            return hazards_in_graph(graph, rows, self.design, self.hazards, self.parameters)
-        return equation_in_graph(graph, rows, self.design, self.coefficients)
+        from secondsite.learners.regression.export import logits_in_graph  # it needs the extra
+
+        return logits_in_graph(graph, rows, self)
 
     def require_sums(self) -> None:
         if self.contributors and self.total is None:
             raise InputError(
                 "No site can be added to `from_model`, because its file holds the coefficients "
                 "without the sums behind them. Those could have given away a patient's row: it had "
-                "too few patients for its terms, or was made by secondsite 0.2.0 or earlier. Train "
-                "at all the sites afresh, in one run or with `federate`."
+                "too few patients for its terms, or was made by secondsite 0.2.0 or earlier. A "
+                "model from multiple imputation has no sums either. Train at all the sites afresh, "
+                "in one run or with `federate`."
             )
 
     def contributor_of(self, name: str, key: str) -> Contributor | None:
@@ -237,46 +287,3 @@ class FittedRegression(TabularModel, Summable, AnyHorizon):
                 "own in site.toml. If its data has changed, train the model afresh."
             )
         return None
-
-
-def equation_in_graph(graph: "Graph", rows: str, design: Design, beta: np.ndarray) -> str:
-    """Return the (N, 1) logits. Each spline is written as a weighted sum of truncated cubes."""
-    linear, flags = np.zeros((2, len(design.inputs), 1))
-    owners, knots, weights = list[int](), list[float](), list[float]()
-    for at, predictor in enumerate(design.inputs):
-        terms = beta[design.owners == at]
-        linear[at] = terms[0] if predictor.scales else 0
-        flags[at] = terms[-1] if predictor.flags_missing else 0
-        if predictor.knots:
-            owners += [at] * len(predictor.knots)
-            knots += predictor.knots
-            weights += list(spline_weights(predictor.knots) @ terms[1 : len(predictor.scales)])
-    centre, low, high = design.bounds
-    x = graph.cast(rows, np.float64)
-    missing = graph("IsNaN", x)
-    x = graph("Min", graph("Max", graph("Where", missing, centre, x), low), high)
-    logit = graph("Add", graph("MatMul", graph("Sub", x, centre), linear), beta[0])
-    logit = graph("Add", logit, graph("MatMul", graph.cast(missing, np.float64), flags))
-    if not knots:
-        return logit
-    above = graph("Max", graph("Sub", graph("Gather", x, owners, axis=1), knots), 0.0)
-    return graph(
-        "Add", logit, graph("MatMul", graph("Pow", above, 3.0), np.array(weights)[:, None])
-    )
-
-
-def hazards_in_graph(
-    graph: "Graph", rows: str, design: Design, hazards: Hazards, parameters: np.ndarray
-) -> str:
-    """Return the (N, 1) logits of the risk by the horizon, as `Hazards.risks` computes it."""
-    each = []
-    for block in (block for block in hazards.blocks if not block.cuts[0]):
-        linear = equation_in_graph(graph, rows, design, parameters[block.columns])
-        logs = graph("Min", graph("Add", linear, block.baseline(parameters)), MOST_LOG_HAZARD)
-        each.append(graph("Mul", graph("Exp", logs), block.exposure(1.0)))
-    either = each[0] if len(each) == 1 else graph("Add", *each)
-    free_before = graph("Exp", graph("Neg", graph("CumSum", either, 1, exclusive=1)))
-    ending = graph("Mul", free_before, graph("Sub", 1.0, graph("Exp", graph("Neg", either))))
-    by_event = graph("Mul", ending, graph("Div", each[0], graph("Max", either, 1e-300)))
-    risk = graph("Min", graph("Max", graph("ReduceSum", by_event, [1]), LEAST_RISK), 1 - LEAST_RISK)
-    return graph("Log", graph("Div", risk, graph("Sub", 1.0, risk)))

@@ -252,9 +252,9 @@ def with_types(tree: Expression, is_category: Callable[[str], bool]) -> Expressi
         example = Expression.of(Level(variable, "LEVEL"))
         raise ValueError(f"{variable} is a category, so compare it with a level: {example}")
     word = tree.value.level
-    if not re.fullmatch(rf"-?{_NUMBER}", number := TRUTH.get(word.casefold(), word)):
+    if not re.fullmatch(rf"-?{_NUMBER}", digits := TRUTH.get(word.casefold(), word)):
         raise ValueError(f"{variable} is read as numbers, so it is never {word!r}")
-    return Expression("==", (Expression.of(variable), Expression.of(float(number))))
+    return Expression("==", (Expression.of(variable), Expression.of(float(digits))))
 
 
 def syntax_of(text: str) -> Expression:
@@ -353,7 +353,7 @@ class _Parser:
 
     def items(self, closing: str, depth: int) -> tuple[Expression, ...]:
         """Read a list, or a function's arguments, up to its closing bracket."""
-        found = []
+        found: list[Expression] = []
         while not found or self.take(","):
             if self.next == NAME and self.tokens[self.at + 1][0] == KEYWORD:
                 name, self.at = self.tokens[self.at][1], self.at + 2

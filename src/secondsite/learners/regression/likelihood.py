@@ -27,6 +27,11 @@ class Rows:
     labels: np.ndarray  # (N,), or (N, 3) for follow-up: its hours, its ending, and its hours in H
     patient: np.ndarray  # (N,) a number for each of the site's patients, from 0
     entry: np.ndarray | None = None  # (N, 2) the hours of any delayed entry, and those in H
+    weights: np.ndarray | None = None  # (N,) of a sample of rows that have no follow-up
+
+    def only(self, columns: list[int]) -> np.ndarray:
+        """Return these columns, which are in ascending order."""
+        return self.columns if len(columns) == self.columns.shape[1] else self.columns[:, columns]
 
 
 @dataclass(frozen=True)
@@ -45,8 +50,8 @@ class Term:
     variability: np.ndarray
 
     @classmethod
-    def prior(cls, ridge: np.ndarray) -> Self:
-        return cls(np.diag(ridge), np.zeros(len(ridge)), np.diag(ridge))
+    def prior(cls, precision: np.ndarray) -> Self:
+        return cls(precision, np.zeros(len(precision)), precision)
 
     def plus(self, other: Self, sign: int = 1) -> Self:
         pairs = zip(vars(self).values(), vars(other).values(), strict=True)
@@ -101,13 +106,13 @@ def term_at(chunks: Iterable[Rows], beta: np.ndarray, clusters: int) -> tuple[fl
     scores = np.zeros((clusters, len(beta)))
     for rows in chunks:
         logits = rows.columns @ beta
-        p = expit(logits)
-        loss -= log_expit((2 * rows.labels - 1) * logits).sum()
-        score += (rows.labels - p) @ rows.columns
-        weighted = rows.columns * np.sqrt(p * (1 - p))[:, None]
+        p, weights = expit(logits), 1 if rows.weights is None else rows.weights
+        loss -= (weights * log_expit((2 * rows.labels - 1) * logits)).sum()
+        score += (surplus := weights * (rows.labels - p)) @ rows.columns
+        weighted = rows.columns * np.sqrt(weights * p * (1 - p))[:, None]
         precision += weighted.T @ weighted
         if clusters:
-            add_by_patient(scores, rows.columns.T * (rows.labels - p), rows.patient)
+            add_by_patient(scores, rows.columns.T * surplus, rows.patient)
     variability = scores.T @ scores if clusters else precision
     return loss, Term(precision, precision @ beta + score, variability)
 

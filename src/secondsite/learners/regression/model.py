@@ -1,22 +1,34 @@
 """The regression as a kind of model: which sites it takes, and how it is fitted and stored."""
 
 from collections.abc import Mapping, Sequence
-from dataclasses import dataclass, fields, replace
-from typing import Any, Self
+from dataclasses import dataclass, field, fields, replace
+from typing import Annotated, Any, Literal, Self
 
 import numpy as np
-from pydantic import TypeAdapter
+from pydantic import Field, TypeAdapter
 from scipy.special import expit
 
 from secondsite.disclosure import MIN_CELL_COUNT, MIN_PATIENTS, is_small, rounded_down
 from secondsite.errors import InputError, listed
 from secondsite.learners.base import PlannedVisit
 from secondsite.learners.card import Card, Count, StoredCard
-from secondsite.learners.options import TrainOptions
+from secondsite.learners.options import MOST_IMPUTATIONS, RegressionOptions
 from secondsite.learners.regression.design import INDICATOR_SCALE, LARGEST, Design, Input
 from secondsite.learners.regression.equation import Contributor, FittedRegression
-from secondsite.learners.regression.fit import FragmentSums, add_sites, fit_here, fit_new
+from secondsite.learners.regression.fit import (
+    MOST_THINNING,
+    FragmentSums,
+    add_sites,
+    fit_here,
+    fit_new,
+    set_estimates,
+)
+from secondsite.learners.regression.formula import parse_formula
+from secondsite.learners.regression.imputation import Imputer
+from secondsite.learners.regression.inference import Inference
 from secondsite.learners.regression.likelihood import STEP_RIDGE, Hazards, Term
+from secondsite.learners.regression.multiple_imputation import validation_logits
+from secondsite.learners.regression.penalty import Penalty
 from secondsite.learners.regression.survey import SurveySums, common_names
 from secondsite.learners.site_checks import (
     counts_in_words,
@@ -24,6 +36,7 @@ from secondsite.learners.site_checks import (
     require_shared,
     unlearned,
 )
+from secondsite.learners.tabular.summaries import feature_chunks
 from secondsite.learners.variables import Variable
 from secondsite.metrics.censoring import EVENT
 from secondsite.metrics.sums import Totals
@@ -50,6 +63,13 @@ class _Details:
     clustered: bool
     withheld: tuple[Count, ...]
     hazards: Hazards | None = None
+    imputer: Imputer | None = None
+    formula: str | None = None
+    penalty: Annotated[float, Field(ge=0)] | Literal["auto"] | None = None  # None for `ridge`
+    imputations: Annotated[int, Field(ge=2, le=MOST_IMPUTATIONS)] | None = None
+    chosen: dict[str, float] = field(default_factory=dict)
+    inference: Inference = Inference()  # noqa: RUF009
+    every: Annotated[int, Field(ge=1, le=MOST_THINNING)] = 1
 
 
 @dataclass
@@ -63,47 +83,95 @@ class RegressionModel(FittedRegression):
     _names: list[str] | None = None  # that a consortium has agreed on; never stored
 
     @classmethod
+    def check_options(cls, options: RegressionOptions) -> None:
+        if options.formula is not None:
+            parse_formula(options.formula)
+
+    @classmethod
     def create(
-        cls, first: SiteFragment[Stays], card: Card, options: TrainOptions, device: str
+        cls, first: SiteFragment[Stays], card: Card, options: RegressionOptions, device: str
     ) -> Self:
-        return cls(card)
+        for name in ("formula", "imputations"):
+            if card.step and getattr(options, name):
+                raise InputError(
+                    f"`{name}` is for a cohort with a row for each patient, but {first.name} "
+                    "follows patients over time. Leave it out."
+                )
+        labels = [entry.column for entry in card.dictionary if entry.type == "label"]
+        outcome = options.formula and parse_formula(options.formula).outcome
+        if outcome and labels and outcome.casefold() not in map(str.casefold, labels):
+            raise InputError(
+                f'`formula` has {outcome} before "~", but the label is in the column {labels[0]}. '
+                "Name the label and any follow-up in site.toml, and give only the terms."
+            )
+        return cls(card, options.formula, options.penalty, options.imputations)
+
+    def learner_settings(self) -> dict[str, Any]:
+        return {"formula": self.formula, "penalty": self.penalty, "imputations": self.imputations}
+
+    def configure(self, options: RegressionOptions) -> None:
+        for name, own in self.learner_settings().items():
+            if getattr(options, name) not in (None, "auto", own):
+                raise InputError(
+                    f"The model in `from_model` brings its own `{name}`, which cannot change on "
+                    "the way. Leave that out."
+                )
 
     @classmethod
     def needs_tune_part(cls, card: Card) -> bool:
         return card.step is not None
 
     def refitted_to(self, sites: Sequence[SiteFragment[Stays]]) -> Self:
-        fit_here(model := type(self)(replace(self.card)), sites, kept=False)
+        fit_here(
+            model := type(self)(replace(self.card), **self.learner_settings()), sites, kept=False
+        )
         return model
 
     def check_sites(self, training: Sequence[SiteFragment], external: Sequence[Site]) -> None:
         super().check_sites(training, external)
         for fragment in training:
             self.earlier_contributor(fragment)
+            self.require_defined(fragment.train, fragment.name)
         for site in external:
             require_shared(self.known, site.data, site.name)
 
     def check_site(self, site: Site[Stays]) -> None:
         super().check_site(site)
+        self.require_defined(site.data, site.name)
         self._note_limits(site.data, site.name)
 
     def _note_limits(self, stays: Stays, site: str) -> None:
         """Give a notice of a cohort's values that the limits change, such as a 9 among 0 and 1."""
-        limited = [one for one in self.design.inputs if one.limits and not stays.target.timed]
-        columns, outside = stays.columns([one.feature.variable for one in limited]), []
-        for predictor, column in zip(limited, columns, strict=True):
-            low, high = np.array(predictor.limits, np.float32)
-            values = stays.column(column) if column >= 0 else np.empty(0)
-            if count := np.count_nonzero((values < low) | (values > high)):
-                name = predictor.feature.variable
-                outside.append(f"{count:,} value(s) of {name} lie outside {low:g} to {high:g}")
-        if outside:
-            notice(
-                f"{site}: {listed(outside, 12, 120)}, and count as the nearer of the two. If "
-                "they are codes, list them under missing in site.toml.",
-                site,
-                kind="beyond limits",
-            )
+        limited = [one for one in self.design.inputs if one.limits and not one.factors]
+        if stays.target.timed or not limited:
+            return
+        low, high = np.array([one.limits for one in limited], np.float32).T
+        each = feature_chunks(stays, [one.feature for one in limited])
+        counts = sum(
+            (((rows < low) | (rows > high)).sum(0) for rows in each), np.zeros(len(low), int)
+        )
+        for named, what in (
+            (False, "count as the nearer of the two"),
+            (True, "are used as they are"),
+        ):
+            if outside := [
+                f"{counts[at]:,} value(s) of {limited[at].feature.variable} lie outside "
+                f"{low[at]:g} to {high[at]:g}"
+                for at in np.flatnonzero(counts)
+                if limited[at].named == named
+            ]:
+                notice(
+                    f"{site}: {listed(outside, 12, 120)}, and {what}. If they are codes, list "
+                    "them under missing in site.toml.",
+                    site,
+                    kind="beyond limits" + " in a formula" * named,
+                )
+
+    def imputed_logits(self, data: Stays) -> np.ndarray | None:
+        if not self.imputations:
+            return None
+        names = [feature.variable for feature in self.features]
+        return validation_logits(self.logits, names, data, self.imputations)
 
     def fit_site(self, visit: PlannedVisit, checkpoint: EpochFile | None) -> None:
         fragments, adding = [visit.fragment, *visit.others], bool(self.contributors)
@@ -111,7 +179,7 @@ class RegressionModel(FittedRegression):
         for fragment in fragments:
             note_differences(self.known, fragment.train, fragment.name)
             self._note_limits(fragment.train, fragment.name)
-            if adding:
+            if adding and not self.formula:
                 self._note_without_terms(fragment.train, fragment.name)
 
     def _note_without_terms(self, stays: Stays, site: str) -> None:
@@ -135,6 +203,11 @@ class RegressionModel(FittedRegression):
 
     def agree_on_variables(self, totals: Totals) -> bool:
         """A variable that has only numbers at one hospital may be a category at the others."""
+        if self.imputations:
+            raise InputError(
+                "`imputations` needs all the rows on one machine. Leave it out, and each missing "
+                "value is imputed once, by a model that is learned from the hospitals' sums."
+            )
         if self.contributors:
             return True
         names = common_names(totals, self.card.min_patients)
@@ -156,17 +229,22 @@ class RegressionModel(FittedRegression):
     def settings(self) -> dict[str, object]:
         kind = "hazard" if self.hazards else "logistic"
         splines = any(one.knots for one in self.design.inputs)
+        chosen = ", ".join(f"{weight:g} for {of}" for of, weight in self.chosen.items())
         return {
-            "model": f"ridge {kind} regression" + " with restricted cubic splines" * splines,
+            "model": "ridge " * bool(self.ridge)
+            + f"{kind} regression"
+            + " with restricted cubic splines" * splines,
+            **{name: value for name, value in self.learner_settings().items() if value is not None},
             **self.input_settings(),
             "coefficients": len(self.design.owners),
-            "ridge": self.ridge,
+            "ridge": chosen or self.ridge,
             "training_patients": self.released_counts()[0],
         }
 
     def to_file(self) -> ModelFile:
         stored: dict[str, Any] = vars(self) | {
             "inputs": self.design.inputs,
+            "imputer": self.imputer,
             "variables": self.known,
             "stops": self.contributors,
         }
@@ -175,6 +253,7 @@ class RegressionModel(FittedRegression):
         tensors = {"parameters": self.parameters, "covariance": self.parameter_covariance}
         if self.total:
             tensors |= vars(self.total) | {"left_at": self.left_at}
+            tensors |= {} if self.prior is None else {"prior": self.prior}
         plain = _DETAILS.dump_python(
             details, mode="json", exclude=None if self.hazards else {"hazards"}
         )
@@ -186,7 +265,9 @@ class RegressionModel(FittedRegression):
         details = _DETAILS.validate_python(upgraded_details(file) if is_old else file.details)
         stored = dict(vars(details))
         stored["contributors"] = stored.pop("stops")
-        model = cls(design=Design(stored.pop("inputs")), known=stored.pop("variables"), **stored)
+        stored["penalty"] = details.ridge if details.penalty is None else details.penalty
+        design = Design(stored.pop("inputs"), stored.pop("imputer"))
+        model = cls(design=design, known=stored.pop("variables"), **stored)
         hazards, target, columns = model.hazards, model.card.target, len(model.design.owners)
         if len({feature.key for feature in model.features}) < len(model.features):
             raise ValueError("it has a predictor twice")
@@ -207,6 +288,11 @@ class RegressionModel(FittedRegression):
         if has_sums:
             shapes |= {"precision": square, "information": (count,), "variability": square}
             shapes |= {"left_at": (len(self.contributors), count)}
+        if has_sums and self.chosen:
+            shapes |= {"prior": square}
+        of_each = self.inference.errors, self.inference.degrees, self.inference.missing_information
+        if {*map(len, of_each)} - {0, count}:
+            raise ValueError("its errors do not fit its predictors")
         if not is_old:
             shapes |= {"parameters": (count,), "covariance": square}
         found = {name: array.shape for name, array in tensors.items() if array.dtype == np.float64}
@@ -214,7 +300,7 @@ class RegressionModel(FittedRegression):
             raise ValueError("its sums do not fit its predictors")
         if has_sums:
             self.total = Term(*(tensors[key.name] for key in fields(Term)))
-            self.left_at = tensors["left_at"]
+            self.left_at, self.prior = tensors["left_at"], tensors.get("prior")
             np.linalg.cholesky(self.total.precision)  # a ValueError if no fit could have made it
         if is_old and self.total:
             self.set_fit(self.total.mean(), self.total.covariance())
@@ -291,10 +377,10 @@ def without_rare_terms(model: FittedRegression) -> None:
             f"The model's file is of an earlier format, and {(~kept).sum():,} of its terms rest on "
             f"under {MIN_PATIENTS} patients. They are left out, which changes some of its risks."
         )
-    if not places.all():
-        square, model.design = np.ix_(places, places), smaller
-        rest = Term(total.precision[square], total.information[places], total.variability[square])
-        model.set_fit(rest.mean(), rest.covariance())
+    square, model.design = np.ix_(places, places), smaller
+    rest = Term(total.precision[square], total.information[places], total.variability[square])
+    ridge = Penalty.fixed(model.ridge, smaller, model.hazards)
+    set_estimates(model, [rest], ridge)
 
 
 def _require_enough_events(model: FittedRegression, total: Term) -> None:

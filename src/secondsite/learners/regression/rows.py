@@ -7,16 +7,19 @@ from itertools import chain
 import numpy as np
 
 from secondsite.learners.regression import likelihood
-from secondsite.learners.regression.design import Design
+from secondsite.learners.regression.design import LARGEST, Design
+from secondsite.learners.regression.expressions import parse
 from secondsite.learners.regression.likelihood import Hazards, Rows, Term, add_by_patient
 from secondsite.learners.regression.survey import SurveySums, keys_of
-from secondsite.learners.tabular.summaries import feature_chunks
+from secondsite.learners.tabular.summaries import Feature, feature_chunks, feature_rows
 from secondsite.metrics.censoring import CENSORED, COMPETING, EVENT, entries
+from secondsite.metrics.small_samples import count_patients
 from secondsite.metrics.sums import SortedKeys, summed, summed_values
 from secondsite.progress import progress
 from secondsite.sites.records.stays import Stays
 
 MOST_KEPT_CELLS = 2**25  # a larger site's columns are made afresh for each pass
+GOLDEN = (5**0.5 - 1) / 2  # whose multiples spread evenly between 0 and 1
 MOST_LEVERAGE = 0.9  # above this, some combination of the columns is nearly one row's alone
 
 
@@ -38,7 +41,9 @@ class SiteSums(SurveySums):
                 self.entry = np.column_stack([entry, entry])
         self.design = Design(())
         self.hazards: Hazards | None = None
+        self.weights: np.ndarray | None = None  # of each row, if only a sample is used
         self._kept: dict[bool, list[Rows]] = {}
+        self._pairs: dict[object, np.ndarray] = {}
 
     @summed
     def sizes(self) -> np.ndarray:
@@ -89,6 +94,40 @@ class SiteSums(SurveySums):
         return np.r_[times.searchsorted(keys, "right") - times.searchsorted(keys), len(times)]
 
     @summed
+    def sample(self, every: int) -> np.ndarray:
+        """Use only one in `every` of each stay's steps without the event, and at least one.
+
+        They are evenly spaced, and weigh as much as all did. Their number alone decides where they
+        begin, so the sample is the same however the stays are divided among sites.
+        """
+        if every == 1:
+            return np.empty(0)
+        rows = np.flatnonzero(self.labelled & (self.labels == 0))
+        _, first, stay, steps = np.unique(self.train.stay_of_row[rows], True, True, True)
+        density = (-(-steps // every) / steps)[stay]
+        along = (np.arange(len(rows)) - first[stay]) * density + (steps * GOLDEN % 1)[stay]
+        self.weights = np.ones(len(self.labelled))
+        self.weights[rows] = 1 / density
+        self.labelled[rows] = np.floor(along + density) > np.floor(along)
+        return np.empty(0)
+
+    @summed
+    def lacking(self, features: list[Feature]) -> np.ndarray:
+        """Count the patients who lack each feature, and then the rows that lack each two."""
+        blank = np.isnan(feature_rows(self.train, features, self.labelled))
+        patients = [count_patients(self.patient[self.labelled][rows]) for rows in blank.T]
+        return np.vstack([patients, blank.T @ blank.astype(float)])
+
+    @summed
+    def sort_terms(self, texts: list[str]) -> np.ndarray:
+        """Sort these expressions' values for a survey. Count the rows in which each has none."""
+        rows = feature_rows(self.train, self.design.features, self.labelled)
+        columns = self.design.computed(map(parse, texts), rows, self.design.as_fitted(rows))
+        usable = [np.where(np.abs(column) <= LARGEST, column, np.nan) for column in columns]
+        self._sort(usable, self.patient[self.labelled])
+        return np.isnan(usable).sum(1)
+
+    @summed
     def adopt(self, design: Design, hazards: Hazards | None) -> np.ndarray:
         """Take on the design for all further sums."""
         if design != self.design:
@@ -104,7 +143,7 @@ class SiteSums(SurveySums):
 
     def forget(self) -> None:
         """Make the columns afresh, since the design or the rows have changed."""
-        self._kept = {}
+        self._kept, self._pairs = {}, {}
 
     def blur_entries(self, start: float, stop: float, latest: float) -> None:
         """In H, give all who enter between two hours one time, which is no later than `latest`.
@@ -143,10 +182,12 @@ class SiteSums(SurveySums):
         with progress("Fitting the regression", 0 if few else len(places)) as advance:
             for values in feature_chunks(self.train, design.features, chosen):
                 at, places = np.split(places, [len(values)])
-                columns = design.columns(values)
+                columns = design.columns(values, design.as_fitted(values))
+                if design.shifts.any():
+                    columns -= design.shifts
                 columns /= design.scales
-                entry = None if self.entry is None else self.entry[at]
-                rows = Rows(columns, self.labels[at], self.patient[at], entry)
+                entry, weights = (a if a is None else a[at] for a in (self.entry, self.weights))
+                rows = Rows(columns, self.labels[at], self.patient[at], entry, weights)
                 kept += [rows] if few else []
                 yield rows
                 advance(len(at))
@@ -155,9 +196,9 @@ class SiteSums(SurveySums):
     def _groups(self, later: bool) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Yield rows with the (N, G) groups that each is in: those of the design, and those
         followed into the last period. The first chunk is empty, for a site that has no other."""
-        last, places = self.design.of_last_values(), np.flatnonzero(chosen := self.chosen(later))
+        last, places = self.design.of_indicators, np.flatnonzero(chosen := self.chosen(later))
         each = feature_chunks(self.train, last.features, chosen)
-        for values in chain([np.empty((0, len(last.inputs)))], each):
+        for values in chain([np.empty((0, len(last.features)))], each):
             (at, places), groups = np.split(places, [len(values)]), last.groups(values)
             if self.hazards:
                 groups = np.c_[groups, self.labels[at, 0] > self.last_period]
@@ -166,12 +207,14 @@ class SiteSums(SurveySums):
     @summed
     def pairs(self, later: bool) -> np.ndarray:
         """Count the patients who have a row in each two groups, as an upper triangle."""
-        if self._has_repeats:
-            counts = _pairs_by_patient((self.patient[at], g) for at, g in self._groups(later))
-        else:
-            each = (groups.astype(np.float32) for _, groups in self._groups(later))
-            counts = sum((block.T @ block for block in each), np.zeros(1))
-        return counts[np.tri(len(counts), dtype=bool).T]
+        if (key := (later, self.hazards and self.last_period)) not in self._pairs:
+            if self._has_repeats:
+                counts = _pairs_by_patient((self.patient[at], g) for at, g in self._groups(later))
+            else:
+                each = (groups.astype(np.float32) for _, groups in self._groups(later))
+                counts = sum((block.T @ block for block in each), np.zeros(1))
+            self._pairs[key] = counts[np.tri(len(counts), dtype=bool).T]
+        return self._pairs[key]
 
     def patients_in(self, later: bool, cells: np.ndarray) -> np.ndarray:
         """Return the patients who are in any pair of groups that the (G, G) mask marks."""
@@ -183,7 +226,7 @@ class SiteSums(SurveySums):
         """Return the upper triangle of XᵀX for these columns."""
         total = np.zeros((len(columns),) * 2)
         for rows in self.chunks(later):
-            x = rows.columns[:, columns]
+            x = rows.only(columns)
             total += x.T @ x
         return total[np.tri(len(total), dtype=bool).T]
 
@@ -195,7 +238,7 @@ class SiteSums(SurveySums):
         repeats = self._has_repeats
         sums = np.zeros((self._clusters if repeats else 0, len(columns) + 1))
         for rows in self.chunks(later):
-            x = rows.columns[:, columns]
+            x = rows.only(columns)
             residuals = x @ directions
             squares, lone = residuals**2, (residuals * x) @ lengths > MOST_LEVERAGE
             if repeats:

@@ -39,6 +39,7 @@ FINEST_SHARE = 1 / 64  # of the rows; a bin with fewer is not divided
 SHARES = (np.arange(20) + 0.5) / 20  # the quantiles that stand for a distribution
 LOTS = 251  # the different hashes of a row
 MOST_CELLS = 2**24  # of more, evenly spaced rows are surveyed
+MOST_CELLS_OF_STAYS = 2**22  # whose steps largely repeat each other
 
 
 class SurveySums:
@@ -145,10 +146,13 @@ class SurveySums:
         """Sort each feature's values, and then the times of follow-up. Return the rows used."""
         chosen = np.zeros(len(self.labelled), bool)
         chosen[np.flatnonzero(self.labelled)[::stride]] = True
-        columns, patient = list(feature_rows(self.train, features, chosen).T), self.patient[chosen]
+        columns = list(np.ascontiguousarray(feature_rows(self.train, features, chosen).T))
         if self.train.follow_up is not None:
             columns.append(self.train.follow_up[chosen, 0])
-        several, keys, owners = self.patients_among(chosen) < len(patient), [], []
+        return self._sort(columns, self.patient[chosen])
+
+    def _sort(self, columns: Sequence[np.ndarray], patient: np.ndarray) -> np.ndarray:
+        several, keys, owners = count_patients(patient) < len(patient), [], []
         for group, column in enumerate(columns):
             rows = np.flatnonzero(~np.isnan(column))
             ordered = keys_of(column[rows]) + (group << BITS)
@@ -222,15 +226,31 @@ class Distribution:
     incomplete: bool  # whether any row lacks it
 
     def quantiles(self, *shares: float) -> np.ndarray:
-        places = np.searchsorted(np.cumsum(self.weights), np.array(shares) - 1e-9)
-        return self.points[places.clip(max=len(self.points) - 1)]
+        return self.points[self.weights[:-1].cumsum().searchsorted(np.array(shares) - 1e-9)]
+
+    @cached_property
+    def usual(self) -> np.ndarray:
+        """Its quantiles at the `SHARES`."""
+        return self.quantiles(*SHARES.tolist())
 
     def smooth_quantiles(self, *shares: float) -> np.ndarray:
-        return np.interp(shares, SHARES, self.quantiles(*SHARES))
+        return np.interp(shares, SHARES, self.usual)
 
     def sd_of(self, values: np.ndarray) -> float:
         """Return the standard deviation of a function that has these values at the points."""
         return float(np.sqrt(self.weights @ (values - self.weights @ values) ** 2))
+
+
+def histograms(totals: Totals, count: int, limit: int) -> list[tuple[np.ndarray, np.ndarray]]:
+    """Return a value and the rows for each bin, for each column that the sites sorted last."""
+
+    def counted(starts: np.ndarray, width: int) -> np.ndarray:
+        return totals(SurveySums.count, starts, width)
+
+    bins = histogram(counted, count, BITS, limit, FINEST_SHARE)
+    ends = np.searchsorted(bins.middles, np.arange(1, count) << BITS)
+    values = values_of(bins.middles % 2**BITS)
+    return list(zip(np.split(values, ends), np.split(bins.rows, ends), strict=True))
 
 
 def survey(
@@ -253,15 +273,10 @@ def survey(
         )
     }
     features = features_of(list(variables.values()), timed)
-    (used,) = totals(SurveySums.sort_values, features, 1 + rows * len(features) // MOST_CELLS)
-
-    def count(starts: np.ndarray, width: int) -> np.ndarray:
-        return totals(SurveySums.count, starts, width)
-
-    bins, found = histogram(count, len(features) + 1, BITS, limit, FINEST_SHARE), []
-    ends = np.searchsorted(bins.middles, np.arange(1, len(features) + 1) << BITS)
-    *points, times = np.split(values_of(bins.middles % 2**BITS), ends)
-    for feature, values, sizes in zip(features, points, np.split(bins.rows, ends), strict=False):
+    stride = 1 + rows * len(features) // (MOST_CELLS_OF_STAYS if timed else MOST_CELLS)
+    (used,), found = totals(SurveySums.sort_values, features, stride), []
+    *each, (times, _) = histograms(totals, len(features) + 1, limit)
+    for feature, (values, sizes) in zip(features, each, strict=True):
         if total := sizes.sum():
             variable = variables[feature.variable]
             found.append(Distribution(feature, variable, values, sizes / total, bool(total < used)))

@@ -180,4 +180,5 @@ def _largest_gap(
     ids, zeros = pl.Series(offsets[1:]).cast(str), np.zeros(CHECK_ROWS)
     stays = stays_class(target, None)(ids, ids, offsets, zeros, zeros, values, names, target=target)
     risks, _ = onnx_runner(content)({"values": values})
-    return float(np.abs(risks - model.card.risks(model.logits(stays))).max())
+    gaps = np.abs(risks - model.card.risks(model.logits(stays)))
+    return float(np.nanmax(gaps))  # a random value may be one for which a term has none
