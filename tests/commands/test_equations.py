@@ -81,7 +81,10 @@ def risks(model, site, **options):
 def test_predict_load_and_explain(file):
     path, wanted = file(LOGISTIC), expit(score(FRAME) - 1)
     other = FRAME.with_columns(
-        ward_id=pl.int_range(400) % 7, sodium=pl.Series(["1,5x"] + ["140"] * 399)
+        time="days",
+        end=pl.lit("home"),
+        ward_id=pl.int_range(400) % 7,
+        sodium=pl.Series(["1,5x"] + ["140"] * 399),
     )
     np.testing.assert_allclose(risks(path, other), wanted, atol=1e-7)
     np.testing.assert_allclose(
@@ -105,8 +108,8 @@ def test_rows_without_a_value_get_no_risk_and_are_counted(file, caplog):
     assert found["risk"].is_null().to_list() == [True] * 3 + [False] * 27
     assert found["input_flag"][:3].to_list() == ["blank", None, "unknown level"]
     assert (
-        "3 row(s) get no risk: 1 lack age; 1 have an unlisted level of Killip; 1 have no value of log(creat)"
-        in caplog.text
+        "3 row(s) get no risk: 1 lack age; 1 have an unlisted level of Killip; 1 have no value of "
+        "log(creat)" in caplog.text
     )
     assert "1 value(s) of creat lie outside 0.2 to 8 mg/dL" in caplog.text
     filled = risks(file(LOGISTIC + "[predictors.age]\nmissing = 70"), frame)[0]
@@ -158,6 +161,8 @@ def test_cox_risks_and_horizons(file):
         risks(path, site, horizon="3y")
     with pytest.raises(InputError, match="follow_up has no unit"):
         risks(path, describe_site(FRAME, **FOLLOWED))
+    with pytest.raises(InputError, match="has time beside its label"):
+        risks(path, FRAME.rename({"days": "time"}))
     bare = file("horizon = 730\nbaseline_survival = 0.8" + TERMS)
     with pytest.raises(InputError, match="horizon of 730 has no unit"):
         risks(bare, site)
@@ -204,6 +209,8 @@ def test_one_update_for_all_sites_and_one_for_each_equal_statsmodels(file, tmp_p
         assert fitted(run.metrics)[name] == pytest.approx(wanted.params, abs=1e-5)
         assert fitted(of_table.metrics)[name] == pytest.approx(wanted.params, abs=1e-5)
         np.testing.assert_allclose(risks(out / path, rows), wanted.predict(), atol=1e-5)
+    again = secondsite.validate(out, sites, tmp_path / "again", resamples=0)
+    assert "has learned from a, b, so its results there are no validation" in again.summary[0]
     np.testing.assert_allclose(of_table.predictions["all_sites_risk"], risks(run, FRAME), atol=1e-5)
 
 

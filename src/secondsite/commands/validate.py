@@ -214,18 +214,21 @@ def validate(
     widths = PRECISION | dict(precision or {})
     if sources(sites):
         of_tables = {"risk": risk, "score": score, "internal": internal, "time": time}
-        for name in (name for name, given in of_tables.items() if given):
-            raise InputError(f"`{name}` is for a table of predictions. With a model, leave it out.")
+        if odd := next((name for name, given in of_tables.items() if given), None):
+            raise InputError(f"`{odd}` is for a table of predictions. With a model, leave it out.")
         if not (_is_model(predictions) or _is_run(predictions)):
             raise InputError(
                 "A site follows a model or an equation, and not a table of predictions. Name the "
                 "folder for the report as `out`."
             )
         model = open_model(predictions, sites, positive, "auto").shareable()
-        if horizon is not None and model.card.target and model.card.target.horizon:
+        own = model.card.target
+        if horizon is not None and own and own.horizon:
             set_horizon(model, horizon)
-        roles = {"label": label, "patient": patient, "site": site, "id": id, "entry": entry}
-        roles |= {"start": start, "follow_up": follow_up}  # type: ignore[dict-item]
+        elif horizon is not None and not follow_up:
+            raise InputError("`horizon` needs `follow_up`, or a model that has one. Leave it out.")
+        roles: dict[str, Any] = {"label": label, "patient": patient, "site": site, "id": id}
+        roles |= {"entry": entry, "start": start, "follow_up": follow_up}
         settings: dict[str, Any] = {
             "columns": {role: name for role, name in roles.items() if name},
             "missing": [code if (x := bare_number(code)) is None else x for code in codes(missing)],
@@ -235,20 +238,17 @@ def validate(
             "horizon": follow_up and horizon,
             "min_cell_count": min_cell_count,
         }
-        if horizon is not None and not (
-            follow_up or (model.card.target and model.card.target.horizon)
-        ):
-            raise InputError("`horizon` needs `follow_up`, or a model that has one. Leave it out.")
         sites = _described(sites, {key: value for key, value in settings.items() if value})
         compared = _names(predictions, "model", models)
         checks = partial(require_one_meaning, model, horizon)
         scoring = _Scoring(sites, by, positive, threshold, checks)
         extras = Extras(title="Validation report", docx=docx)
         validation, frame = scoring.validated(model, models, compared, resamples, extras)
-        validation = replace(validation, precision=widths)
-        report = write_report(
-            folder or Path(mkdtemp(prefix="secondsite-")), validation, extras, force
-        )
+        if threshold is not None or model.card.target != own:  # it is no longer the user's model
+            extras.model = None
+            extras.files.pop(EQUATION, None)
+        folder = folder or Path(mkdtemp(prefix="secondsite-"))
+        report = write_report(folder, replace(validation, precision=widths), extras, force)
         return Run(**vars(report), predictions=frame, file=extras.model)
     if any(map(_is_model, (predictions, *(model.source for model in models)))):
         raise InputError("A model holds no data. After it, name the site to validate it at.")
@@ -383,7 +383,8 @@ class _Scoring:
         simulated, limit = [s.name for s in sites if s.simulated], ScoredSites(sites, roles).limit
         found = validate_predictions(first, roles, simulated, resamples, limit, against, compared)
         found, earlier = with_threshold_of(model.card, found), model.card.validations
-        extras.participants = participants_at([], sites, None, found)
+        inside, outside = (sites, []) if seen else ([], sites)
+        extras.participants = participants_at(inside, outside, None, found, "Sites")
         add_model(extras, model, external, found)
         if model.kind in KEEP_VALIDATIONS:  # it is unchanged, so its earlier validations still hold
             new = () if seen else model.card.validations

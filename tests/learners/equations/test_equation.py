@@ -115,6 +115,7 @@ def test_the_file_gives_the_same_equation_back(text):
         (COX.replace('horizon = "10y"', ""), "needs the time"),
         (COX.replace("[0.001, 0.0001", "[0.002, 0.0001"), "not symmetric"),
         (HAZARDS.replace("= -1", "= -1\nstarts = [0, 0.5]"), "one step fewer"),
+        (LOGISTIC + "a." * 1000 + "b = 1", "too many dots"),
         ('data = "cohort.csv"', "describes a site"),
     ],
     ids=lambda value: value if len(value) < 50 else "",

@@ -9,8 +9,9 @@ from secondsite.learners.equations.equation import Equation, Predictor
 from secondsite.notices import hint, notice
 from secondsite.sites.predictions.table import BLANK, UNKNOWN_LEVEL
 from secondsite.sites.records.column_types import KNOWN_AS_NUMBER
-from secondsite.sites.records.dictionary import Entry
-from secondsite.sites.records.levels import Level, level_of, variable_of
+from secondsite.sites.records.dictionary import NOT_IN_EQUATION, Entry
+from secondsite.sites.records.layouts.roles import is_survival_time
+from secondsite.sites.records.levels import Level, category, level_of, variable_of
 from secondsite.sites.records.stays import Stays
 from secondsite.sites.records.units import CONVERSIONS, mixed_units, plain_unit
 from secondsite.sites.site import Site
@@ -42,7 +43,7 @@ def check_site(equation: Equation, site: Site[Stays]) -> None:
         notice(f"{text}{_counted(replaced)}.", name, kind="filled in")
     if (without := np.isnan(columns).any(1)).any():
         causes = _causes(equation, blank, unlisted, columns)
-        if without.all():
+        if without.sum() == len(without) >= FEWEST:
             raise InputError(f"{name}: the equation gives no patient a risk: {causes}")
         notice(f"{name}: {without.sum():,} row(s) get no risk: {causes}", name, kind="no risk")
     scored = columns[~without, 1:].T
@@ -58,6 +59,13 @@ def check_site(equation: Equation, site: Site[Stays]) -> None:
             kind="constant terms",
         )
     if equation.hours and not stays.followed() and not np.isnan(stays.labels).all():
+        unused = (entry.column for entry in site.dictionary if entry.reason == NOT_IN_EQUATION)
+        if times := [n for n in unused if n.casefold() == "time" or is_survival_time(n)]:
+            raise InputError(
+                f"{name} has {times[0]} beside its label. If that says how long each patient was "
+                "followed, name it as follow_up under [columns] in site.toml. If not, list it "
+                "under ignore."
+            )
         notice(
             f"{name} has no follow_up, so each label is taken as the outcome by the equation's "
             "horizon. If not everybody was followed for just that long, name their time as "
@@ -73,7 +81,8 @@ def row_flags(equation: Equation, rows: np.ndarray) -> np.ndarray | None:
         one = equation.variables[name]
         if not one.other_levels or (one.is_category and _lists_levels(equation, name)):
             flags[mask] = UNKNOWN_LEVEL
-    flags[np.isnan(equation.filled(rows)).any(1)] = BLANK
+    if (blank := np.isnan(equation.filled(rows)).any(1)).any():
+        flags[blank & np.isnan(equation.columns(rows)).any(1)] = BLANK
     return flags if flags.any() else None
 
 
@@ -97,7 +106,10 @@ def _causes(
     columns: np.ndarray,
 ) -> str:
     """Say in sentences why some rows have a term with no value."""
-    lacking = {v: mask for v, mask in blank.items() if mask.any() and not equation.fills(v)}
+    without = np.isnan(columns).any(1)
+    lacking = {
+        v: m & without for v, m in blank.items() if (m & without).any() and not equation.fills(v)
+    }
     odd = {v: m for v, m in unlisted.items() if m.any() and not equation.variables[v].other_levels}
     explained = np.any([np.zeros(len(columns), bool), *lacking.values(), *odd.values()], axis=0)
     each = zip(equation.terms, np.isnan(columns[:, 1:].T) & ~explained, strict=True)
@@ -125,7 +137,8 @@ def _require_variables(
         if (entry := entries.get(name.casefold())) and entry.reason == KNOWN_AS_NUMBER:
             raise InputError(
                 f"{site.name}: {name} holds words, but the equation uses it as a number, or as yes "
-                f"and no. Write its terms with the site's words, as in \"{name} == 'WORD'\"."
+                f"and no. Write its terms with the site's words, as in \"{name} == 'WORD'\", or "
+                "list its levels in the equation."
             )
     kinds = {variable_of(name).casefold(): name for name in site.data.variables}
     for name, one in equation.variables.items():
@@ -159,25 +172,26 @@ def _require_levels(equation: Equation, name: str, site: Site[Stays], unlisted: 
     if not unlisted.any() or (one.other_levels and not one.is_category):
         return
     ours = {str(level).removesuffix(".0").casefold() for level in one.levels}
-    if one.is_category:
-        each = (
-            (at, n)
-            for at, n in enumerate(stays.variables)
-            if variable_of(n).casefold() == name.casefold()
-        )
-        found = {level_of(n).casefold() for at, n in each if (stays.column(at) == 1).any()}
+    is_implied = one.other_levels and not _lists_levels(equation, name)
+    enough = unlisted.sum() >= FEWEST
+    if one.is_category:  # a site that is cut from an export has all the export's levels
+        found = {
+            level_of(n).casefold()
+            for n in stays.variables
+            if category(n) == category(Level(name, ""))
+        }
+        coded = all(bare_number(x) is not None for x in found) and not any(map(bare_number, ours))
     else:
         values = stays.column(stays.columns([name])[0])
         found = {str(x).removesuffix(".0") for x in np.unique(values[~np.isnan(values)])}
-    is_implied = one.other_levels and not _lists_levels(equation, name)
-    others, enough = found - ours, unlisted.sum() >= FEWEST
+        coded = (ours, found) == ({"0", "1"}, {"1", "2"})
+    others = found - ours
     if one.other_levels:
-        coded = all(bare_number(x) is not None for x in others) and not any(map(bare_number, ours))
         wrong = not found & ours and (
             (coded and is_implied) or (enough and len(others) > is_implied)
         )
     else:
-        wrong = not found & ours or (enough and bool(ours - found))
+        wrong = coded or (enough and bool(ours - found))
     heading = f"[predictors.{toml_key(name)}]"
     both = f"{listed(sorted(found), 8, 20)}, and the equation has {listed(sorted(ours), 8, 20)}"
     if wrong:
@@ -192,7 +206,7 @@ def _require_levels(equation: Equation, name: str, site: Site[Stays], unlisted: 
             site.name,
             kind=f"levels of {name}",
         )
-    if len(others) > is_implied:  # a site's rare level is not for the report
+    if others and not is_implied:  # a site's rare level is not for the report
         hint(f"The equation's levels of {name} are {listed(sorted(ours), 20)}.")
 
 

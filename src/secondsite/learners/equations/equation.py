@@ -6,7 +6,7 @@ Each field is a key of its TOML file, which docs/guides/equations.md describes.
 import math
 import re
 from collections.abc import Collection, Mapping, Sequence
-from functools import cached_property
+from functools import cached_property, lru_cache
 from typing import Annotated, Any, Self
 
 import numpy as np
@@ -15,8 +15,8 @@ from scipy.special import expit, log_expit, logit
 
 from secondsite.errors import InputError, listed, suggestion
 from secondsite.learners.card import SeenSite, Validated
-from secondsite.learners.regression.expressions import Expression, parse, with_types
-from secondsite.learners.regression.imputation import Imputer
+from secondsite.learners.regression.expressions import NAME, Expression, parse, with_types
+from secondsite.learners.regression.imputation import MOST_IMPUTED, Imputer
 from secondsite.learners.regression.likelihood import LEAST_RISK, Hazards
 from secondsite.sites.records.levels import Level, variable_of
 from secondsite.sites.settings import SiteSettings, StrictSettings, Word, Words
@@ -31,6 +31,7 @@ from secondsite.tables.durations import (
 from secondsite.tables.numbers import TRUTH
 
 MOST_TERMS, MOST_PERIODS, LONGEST_TEXT = 5000, 200, 2000
+MOST_TEXT = 300_000  # characters in all the terms
 
 Number = Annotated[float, Field(strict=True, allow_inf_nan=False)]
 Numbers = Annotated[tuple[Number, ...], Field(max_length=3 * MOST_TERMS)]
@@ -116,7 +117,7 @@ class Predictor(StrictSettings):
 class Imputation(StrictSettings):
     """The fields of an `Imputer`. Each of its `terms` is a number's name, or a level's term."""
 
-    terms: Annotated[tuple[Text, ...], Field(max_length=MOST_TERMS)]
+    terms: Annotated[tuple[Text, ...], Field(max_length=MOST_IMPUTED)]
     means: Numbers
     spreads: Numbers
     lows: Numbers
@@ -272,7 +273,7 @@ class Equation(SiteSettings):
     def imputed(self) -> list[str]:
         """The inputs that its imputation fills in, in that model's order."""
         trees = map(_parsed, self.imputation.terms if self.imputation else ())
-        return [one.value if isinstance(one.value, str) else str(one) for one in trees]
+        return [one.names[0] if one.op == NAME else str(one) for one in trees]
 
     @cached_property
     def imputer(self) -> Imputer | None:
@@ -423,6 +424,8 @@ class Equation(SiteSettings):
             self._require_one_kind()
         except InputError as error:  # which names an argument, where this is a key
             raise ValueError(str(error).replace("`", "")) from None
+        if sum(map(len, self.terms)) > MOST_TEXT:
+            raise ValueError(f"its terms have over {MOST_TEXT:,} characters, which is the limit")
         if not self.variables:
             raise ValueError("it needs a term that has a variable")
         _require_distinct([str(tree) for tree in self.expressions], "terms")
@@ -438,7 +441,7 @@ class Equation(SiteSettings):
             raise ValueError(f"imputation has {odd[0]}, which is neither a number nor a level")
         if self.imputer:  # every level of a category is imputed, or none is
             stems = {variable_of(name).casefold() for name in self.imputed}
-            names = (n for tree in self.expressions for n in tree.names)
+            names = (n for tree in self.expressions for n in tree.names if isinstance(n, Level))
             imputed = {name.casefold() for name in self.imputed}
             for name in (n for n in names if n.casefold() not in imputed):
                 if variable_of(name).casefold() in stems and self.predictor(name).missing is None:
@@ -498,6 +501,7 @@ _KEYS = tuple(Equation.model_fields)
 _BASELINES = ("intercept", "baseline_survival", "hazards", "horizon", "mean_linear_predictor")
 
 
+@lru_cache(MOST_TERMS)
 def _parsed(text: str) -> Expression:
     try:
         return parse(text)

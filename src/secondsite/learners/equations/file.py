@@ -24,6 +24,8 @@ _TABLES: dict[str, type[BaseModel]] = {
     "calibration": parts.Recalibration,
     "imputation": parts.Imputation,
 }
+# The time that tomllib takes grows with the square of a dotted key's parts.
+_DEEP_KEY = re.compile(r"""(?:\.[ \t]*+(?:[\w-]++|"(?:[^"\\\n]|\\.)*+"|'[^'\n]*+')[ \t]*+){50}""")
 _OF_A_SITE = {"data", "columns", "images", "stays", "published"}
 
 
@@ -37,6 +39,8 @@ def read_equation(path: Path) -> Equation:
 
 def equation_from_toml(text: str, source: str = "The equation") -> Equation:
     """Return the equation in the text of a TOML file. Errors name that file as `source`."""
+    if _DEEP_KEY.search(text):
+        raise InputError(f"{source} has a key with too many dots. {_GUIDE}")
     try:
         given = normalised(tomllib.loads(text))
     except (ValueError, RecursionError) as error:

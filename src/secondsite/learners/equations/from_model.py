@@ -2,9 +2,8 @@
 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
-from typing import Any, cast
+from typing import Any
 
-import numpy as np
 from pydantic import ValidationError
 
 from secondsite.errors import InputError
@@ -44,7 +43,7 @@ def equation_of(model: Model) -> Equation:
 
 
 def _fields(model: RegressionModel) -> dict[str, Any]:
-    card, design, imputer = model.card, cast(Any, model).design, cast(Any, model).imputer
+    card, design, imputer = model.card, model.design, model.imputer
     spell = _spelling(card.dictionary)
     known = {feature.variable.casefold() for feature in model.features}
 
@@ -65,7 +64,7 @@ def _fields(model: RegressionModel) -> dict[str, Any]:
         "predictors": {n: one for n, one in predictors.items() if imputer or n.casefold() in read},
         "calibration": {"intercept": float(line.intercept), "slope": float(line.slope)},
     }
-    if cast(Any, model).inference.errors:  # an old file lacks the covariance between variables
+    if model.inference.errors:  # an old file lacks the covariance between variables
         rows = enumerate(model.parameter_covariance.tolist())
         fields["covariance"] = [row[: at + 1] for at, row in rows]
     if imputer:
@@ -115,9 +114,8 @@ def _spelling(dictionary: Sequence[Entry]) -> Callable[[str], str]:
 def _predictors(model: RegressionModel, spell: Callable[[str], str]) -> dict[str, dict[str, Any]]:
     """Describe each variable, so that a site is read and filled in as the regression would."""
     found = defaultdict[str, dict[str, Any]](dict)
-    inputs = [one for one in model.design.inputs if one.feature in model.features]
-    imputes = bool(cast(Any, model).imputer)
-    for one, stand_in in zip(inputs, np.asarray(model.stand_ins, float).tolist(), strict=True):
+    inputs = [model.design.inputs[at] for at in model.design.read]
+    for one, stand_in in zip(inputs, model.stand_ins.tolist(), strict=True):
         name = spell(one.feature.variable)
         keys = found[variable_of(name)]
         if isinstance(name, Level):
@@ -127,7 +125,7 @@ def _predictors(model: RegressionModel, spell: Callable[[str], str]) -> dict[str
             keys |= {"levels": one.limits, "other_levels": True, "range": one.limits}
         else:
             keys["range"] = one.limits
-        keys |= {} if imputes else {"missing": stand_in}
+        keys |= {} if model.imputer else {"missing": stand_in}
     named = {name.casefold(): keys for name, keys in found.items()}
     for entry in model.card.dictionary:
         if keys := named.get(entry.variable.casefold(), {}):

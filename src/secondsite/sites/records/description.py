@@ -59,6 +59,8 @@ USUAL_NAMES = {
     "variable": ("variable", "parameter"),
     "unit": ("unit", "units", "valueuom", "uom", "unit_source_value"),
 }  # of the other roles, the usual name is the role's
+# No column has one of these roles by its name alone, if a published equation reads it.
+_OF_STAYS = ("time", "date", "end", "event_time", "prediction_time", "variable", "value", "split")
 ONE_KIND_OF_OUTCOME = "horizon is for an event time, and at is for an outcome by stay: give one"
 
 
@@ -336,6 +338,8 @@ class Description(SiteSettings):
         A column that is ignored, is a variable or has another role does not. Only the id and the
         patient may be one column, and the outcomes may have a column of their own called time.
         """
+        if self._for_published and role in _OF_STAYS:
+            return []
         named, ignored = self.columns.by_name(), {name.casefold() for name in self.ignore}
         who, names = ("id", "patient"), [*USUAL_NAMES.get(role, (role,))]
         if role in who:

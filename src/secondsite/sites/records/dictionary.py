@@ -8,6 +8,7 @@ IDENTIFIER, DATES, FREE_TEXT, UNUSED = "identifier", "dates", "free text", "not 
 VARIABLES = (NUMBER, YES_OR_NO, CATEGORY)
 LEFT_OUT = (IDENTIFIER, DATES, FREE_TEXT, UNUSED)
 BY_NAME = "its name says so"  # the reason for a role that nobody has declared
+NOT_IN_EQUATION = "the equation has no use for it"
 HIDDEN = "\0"  # is in the name of each column that we have added to a user's table
 
 

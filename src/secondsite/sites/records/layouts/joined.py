@@ -9,7 +9,7 @@ import polars as pl
 from secondsite.errors import InputError, listed
 from secondsite.notices import notice
 from secondsite.sites.records.description import USUAL_NAMES, Description
-from secondsite.sites.records.dictionary import HIDDEN, IDENTIFIER, UNUSED, Entry
+from secondsite.sites.records.dictionary import HIDDEN, IDENTIFIER, NOT_IN_EQUATION, UNUSED, Entry
 from secondsite.sites.records.layouts.readings import (
     column_entries,
     column_readings,
@@ -176,7 +176,7 @@ class JoinedTables(RoleColumns):
             return "site.toml lists it under ignore"
         if not description.keeps(name):
             if description.is_for_published:
-                return "the equation has no use for it"
+                return NOT_IN_EQUATION
             return "site.toml does not list it under predictors"
         if key in USUAL_NAMES["label"] and not description.is_variable(name):
             return "it is named like the label"
