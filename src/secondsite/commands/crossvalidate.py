@@ -11,11 +11,10 @@ from joblib import cpu_count
 
 from secondsite.arguments import RESAMPLES, Place, Sources, checked, one_or_several
 from secondsite.calibration.calibrator import spreads_in
-from secondsite.errors import InputError, listed, require_range
+from secondsite.errors import InputError, require_range
 from secondsite.experiments.comparison import distinct_names
 from secondsite.experiments.cross_validation import (
     cross_validate,
-    crossing_patients,
     folds_of,
     labelled_patients,
 )
@@ -24,10 +23,9 @@ from secondsite.learners.fingerprint import fingerprint, settings_hash
 from secondsite.learners.fit import read_for
 from secondsite.learners.options import LEARNERS, TrainOptions, options_of, with_settings_of
 from secondsite.learners.registry import device_for
-from secondsite.metrics.validation import Validation
 from secondsite.notices import given_notices, keep_notices, status
+from secondsite.report.folds import sites_opening, sites_section
 from secondsite.report.models import training_settings
-from secondsite.report.page import MOST_SITE_ROWS, ReportTable, Row, Section
 from secondsite.report.results import Run
 from secondsite.report.validation import Extras
 from secondsite.report.words import counted
@@ -206,54 +204,17 @@ def _write(
     model.shareable().card.add_sites(learned, whole=True, rounded=bool(unscored))
     model.card.spread = spreads_in(validation)
     files = _files_of(compared[1:])
+    own_tests = not all(site.drawn or site.fitted_whole for site in learned)
     extras = Extras(
         title=f"Cross-validation of {model.description}",
         docx=docx,
-        opening=[_opening(validation, sites)],
-        sections=[_section(folds, tuned=model.needs_tune_part(model.card))],
+        opening=[sites_opening(validation, sites)],
+        sections=[
+            sites_section(folds, tuned=model.needs_tune_part(model.card), own_tests=own_tests)
+        ],
         settings={"folds": len(folds)} | training_settings(options),
         metrics={"folds": folds} | ({"against_files": files} if files else {}),
         files={name: csv_chunks(o.frame()) for name, o in zip(files.values(), others, strict=True)},
     )
     add_sites(extras, sites, [], None, validation)
     return write_run(out, evaluation, extras, force=True)
-
-
-def _opening(validation: Validation, sites: list[Site]) -> str:
-    """Say how the sites were scored, and what falls short of that."""
-    text = "A site's risks come from a model that was trained without it."
-    if unscored := [site.name for site in validation.sites if not site.evidence.counts.patients]:
-        text += f" These sites could not be scored, as a notice explains: {listed(unscored)}."
-    if crossing := crossing_patients(sites):
-        text += (
-            f" {crossing:,} patient id(s) occur at several sites of one export. If they are the "
-            "same people, the models have learned from them, and the results are too good."
-        )
-    return text
-
-
-def _section(folds: list[list[str]], *, tuned: bool) -> Section:
-    use = "all the patients of the other sites."
-    if tuned:
-        use = "the other sites, each of which keeps some of its patients aside as a tune part."
-    left_out = "one site"
-    if any(len(fold) > 1 for fold in folds):
-        left_out += ", or several small ones, which are grouped by their sizes alone"
-    text = [
-        f"This is internal–external cross-validation in {len(folds):,} folds. Each fold leaves out "
-        f"{left_out}. A model is then trained on {use} The Methods say whether and how these "
-        "models were calibrated.",
-        "The performance in this report is that of those models. The model that is saved, and that "
-        "the other sections describe, was trained in the same way at all the sites.",
-    ]
-    rows: list[Row] = [
-        [str(at), ", ".join(fold)] for at, fold in enumerate(folds, 1) if len(fold) > 1
-    ]
-    table = ReportTable(
-        "folds",
-        "The sites that were left out together",
-        ["Fold", "Sites"],
-        rows,
-        most_rows=MOST_SITE_ROWS,
-    )
-    return Section("Cross-validation", text, tables=[table] if rows else [])

@@ -6,8 +6,9 @@ from collections.abc import Callable, Iterator, Sequence
 from contextlib import ExitStack, contextmanager
 from dataclasses import replace
 from pathlib import Path
-from typing import Any
+from typing import TYPE_CHECKING, Any, cast
 
+from joblib import cpu_count
 from pydantic import TypeAdapter
 
 from secondsite.arguments import (
@@ -18,6 +19,8 @@ from secondsite.arguments import (
     checked,
     documented_arguments,
 )
+from secondsite.errors import listed
+from secondsite.experiments.internal_validation import HeldOut, held_out
 from secondsite.learners.base import Predictor, Trainable
 from secondsite.learners.development import RunSites
 from secondsite.learners.fingerprint import fingerprint
@@ -34,14 +37,15 @@ from secondsite.learners.options import (
     setting_docs,
     with_settings_of,
 )
-from secondsite.learners.predictions import sample_at
+from secondsite.learners.predictions import predictions_of, sample_at
 from secondsite.learners.registry import NeedsModules, device_for, from_file, load_as
 from secondsite.metrics.estimate import Estimate
 from secondsite.metrics.measures import measure
 from secondsite.metrics.validation import MOST_APART
-from secondsite.notices import given_notices, keep_notices, repeat_notices
+from secondsite.notices import given_notices, keep_notices, notice, repeat_notices
 from secondsite.progress import hide_progress
 from secondsite.ranks import on_first_rank, rank, rank_count, under_torchrun
+from secondsite.report.folds import folds_supplement
 from secondsite.report.models import (
     VisitScores,
     forecast_evidence,
@@ -52,15 +56,20 @@ from secondsite.report.models import (
 from secondsite.report.results import Run
 from secondsite.report.validation import Extras
 from secondsite.report.writer import (
+    Evaluation,
     ScoredSites,
     add_sites,
     evaluate,
     require_folder_for_docx,
     write_run,
 )
+from secondsite.sites.predictions.table import Predictions
 from secondsite.sites.site import Site
 from secondsite.sites.sources import in_sheet, subgroup_columns
 from secondsite.storage.checkpoints import JobStore, claimed, unfinished_run
+
+if TYPE_CHECKING:
+    from secondsite.learners.regression.model import RegressionModel
 
 CHECKPOINTS_IN_A_ROUND = 5
 
@@ -83,7 +92,8 @@ def train(
 ) -> Run:
     """Train a learner site by site, score it, and write a run folder.
 
-    An interrupted run resumes when it is called again with the same arguments.
+    A regression of a cohort fits every patient, and is judged by repeating its fit in folds. An
+    interrupted run resumes when it is called again with the same arguments.
 
     Args:
         learner: One of our learners, its name, or any scikit-learn classifier. It is not changed.
@@ -125,7 +135,10 @@ def train(
 
         def write() -> Run:
             nonlocal file
-            run = _write(folder, options, model, schedule, read, history, resamples, docx)
+            held = None
+            if all(site.fitted_whole for site in read.development):
+                held = held_out(cast("RegressionModel", model), options, read, store, cpu_count())
+            run = _write(folder, options, model, schedule, read, held, history, resamples, docx)
             file = run.file
             return replace(run, file=None)  # the user's modules cannot be sent to the other ranks
 
@@ -154,7 +167,8 @@ def train_regression(sites: Sources, out: Place | None = None, **arguments: Any)
     """Fit a logistic regression that equals the pooled fit.
 
     It suits a table with a row for each patient, or many small sites. It learns from sums over the
-    sites. The report has the coefficients, a plot of each effect and the risk equation.
+    sites. On a cohort it fits every patient, and is judged in folds that leave out sites or
+    patients. The report has the coefficients, a plot of each effect and the risk equation.
     """
     return train("regression", sites, out, **arguments)
 
@@ -274,17 +288,34 @@ def _write(
     model: Trainable,
     schedule: Schedule,
     read: RunSites,
+    held: HeldOut | None,
     history: Sequence[VisitScores],
     resamples: int,
     docx: bool,
 ) -> Run:
-    """Score the model at the internal tests and the external sites, and write the run."""
-    model.shareable().card.add_sites(read.development)
+    """Score the model at its own sites and the external ones, and write the run.
+
+    `held` has the risks at its own sites, unless those have internal tests.
+    """
+    inside = held.sites if held else read.development
+    # The model's counts less the report's would give the outcomes of the few who are not scored.
+    unscored = sum(len(s.data) for s in read.development) - sum(len(s.data) for s in inside)
+    model.shareable().card.add_sites(read.development, rounded=bool(unscored))
     for site in read.external:
         model.check_site(site)
-    scored = ScoredSites.of([part.test for part in schedule.splits], read.external)
-    evaluation = evaluate(model, scored, resamples)
     extras = Extras(title=model.title, settings=training_settings(options), docx=docx)
+    if held:
+        evaluation = _evaluate_held_out(model, held, read.external, resamples)
+        extras.add(folds_supplement(held, evaluation.validation))
+    else:
+        if whole := [site.name for site in inside if site.fitted_whole]:
+            notice(
+                f"Other sites have a test part of their own, and only those are scored. Every "
+                f"patient of {listed(whole)} is fitted. Without any split, all are cross-validated."
+            )
+        tests = [part.test for part in schedule.splits if not part.site.fitted_whole]
+        evaluation = evaluate(model, ScoredSites.of(tests, read.external), resamples)
+    scored = evaluation.scored
     if rank_count() > 1:
         extras.settings["processes"] = rank_count()
     evidence = {
@@ -292,8 +323,26 @@ def _write(
         for site in scored.sites
     }
     extras.add(forecast_supplement(model, evidence, evaluation.headings))
-    add_sites(extras, read.development, read.external, model.card.split_seed, evaluation.validation)
+    add_sites(extras, inside, read.external, model.card.split_seed, evaluation.validation)
     if shown := [VisitScores(v.after, evaluation.publishable(v.sites)) for v in history]:
         extras.sections.append(forgetting_section(shown))
         extras.metrics["history"] = shown
     return write_run(out, evaluation, extras, force=True)
+
+
+def _evaluate_held_out(
+    model: Trainable, held: HeldOut, external: list[Site], resamples: int
+) -> Evaluation:
+    """Validate the folds' risks, and the model's own at the external sites.
+
+    Beside external sites, those that were left out stay out of the meta-analysis, as internal
+    tests do.
+    """
+    card = model.card
+    card.record = replace(card.record, folds=held.records)
+    parts = [held.predictions, *(predictions_of(model, site) for site in external)]
+    if parts[0].alarms is not None:
+        parts[1:] = [replace(p, alarms=p.risks >= (p.threshold or math.inf)) for p in parts[1:]]
+    risks = replace(Predictions.joined(parts), threshold=card.alarm_threshold)
+    role = "cross-validated" if external and held.by == "sites" else held.role
+    return evaluate(model, ScoredSites.of(held.sites, external, role), resamples, held_out=risks)

@@ -1,10 +1,12 @@
 """Internal–external cross-validation: put the sites into folds, and score each by a model that has
 seen nothing of it."""
 
+import time
 from collections import defaultdict
 from collections.abc import Iterator, Sequence
-from dataclasses import dataclass, field, replace
-from functools import partial
+from dataclasses import dataclass, replace
+from functools import cached_property, partial
+from typing import Any
 
 import numpy as np
 import polars as pl
@@ -19,14 +21,23 @@ from secondsite.learners.options import TrainOptions
 from secondsite.learners.predictions import predictions_of, with_risks
 from secondsite.learners.record import Record
 from secondsite.learners.registry import NeedsModules, from_file
-from secondsite.notices import given_notices, keep_notices, kept_notices, notice, repeat_notices
+from secondsite.notices import (
+    given_notices,
+    keep_notices,
+    kept_notices,
+    notice,
+    repeat_notices,
+    show_notices,
+)
 from secondsite.sites.predictions.table import Predictions
 from secondsite.sites.selection import PART_MARK
-from secondsite.sites.site import Site, digests_in
+from secondsite.sites.site import Data, Site, SiteFragment, digests_in
 from secondsite.storage.checkpoints import JobStore
 from secondsite.storage.model_file import ModelFile
 
 SMALL_SITE = 100  # patients
+LEAST_FOR_WORKERS = 10.0  # seconds of fits; starting the workers would outweigh fewer
+BY_ROW = "risks", "alarms", "flags", "imputed"  # what a fold's model adds to `Predictions`
 _RECORD = TypeAdapter(Record)
 
 
@@ -73,29 +84,21 @@ def cross_validate(
 
     `folds` has the indices of the sites that each fold leaves out.
     """
-    scored = {
-        at: sites.held_out[site.name]
-        for at, site in enumerate(sites.development)
-        if site.name in sites.held_out
-    }
-    each = [_Folds(f"result-{at}", one, sites, folds, scored) for at, one in enumerate(learners)]
+    scored = sites.scored
+    each = [Folds(f"result-{at}", one, sites, folds, scored) for at, one in enumerate(learners)]
     results = store.found(store.names("result-*"))
     jobs, fits = list[Job](), 0
     for learner in each:
-        waiting = [at for at in range(len(folds)) if learner.fold_name(at) not in results]
         if not learner.options.model_class().forgets:
             # Its folds reuse the work at each site, so the model of all the sites comes first.
             if not (model := learner.stored_model(results)):
                 results |= learner.fit_all_sites()
                 store.put(learner.final_name, results[learner.final_name])
             learner.final = model or learner.stored_model(results)
-            batches = [batch for at in range(cores) if (batch := waiting[at::cores])]
-        else:
-            batches = [[at] for at in waiting]
-            if learner is each[0] and not learner.stored_model(results):
-                jobs, fits = [learner.final_job], 1
-        jobs += [partial(learner.folds_job, batch) for batch in batches]
-        fits += len(waiting)
+        elif learner is each[0] and not learner.stored_model(results):
+            jobs, fits = [learner.final_job], 1
+        jobs += learner.jobs(results, store, cores)
+        fits += len(learner.waiting(results))
     results |= run_jobs("Cross-validating", jobs, fits, store, cores)
     repeat_notices(results[each[0].final_name].details["notices"])
     final = each[0].stored_model(results)
@@ -112,7 +115,7 @@ def cross_validate(
 
 
 @dataclass
-class _Folds:
+class Folds:
     """The fits of one learner: one without each fold, and one at all the sites."""
 
     name: str  # with which the names of its results start
@@ -120,14 +123,53 @@ class _Folds:
     sites: RunSites
     folds: list[list[int]]
     scored: dict[int, Site]  # what is scored of each site, by its index
-    schedule: Schedule = field(init=False)  # of all the sites
     final: Trainable | None = None  # the model of all the sites, if the folds can reuse it
+    checked: bool = True  # whether a site is checked against its fold's model, as a new one is
 
-    def __post_init__(self) -> None:
+    @cached_property
+    def schedule(self) -> Schedule:
+        """That of all the sites."""
         sites = self.sites
-        self.schedule = without_tests(
-            self.options, sites.development, sites.card
-        ).require_training()
+        return without_tests(self.options, sites.development, sites.card).require_training()
+
+    @cached_property
+    def _pooled(self) -> tuple[Data, np.ndarray]:
+        """The training data of all the sites, and the place of each unit's site."""
+        parts = [
+            s.data if s.drawn or s.fitted_whole else s.parts(0)[0] for s in self.sites.development
+        ]
+        return parts[0].pool(parts), np.repeat(np.arange(len(parts)), list(map(len, parts)))
+
+    def waiting(self, results: Results) -> list[int]:
+        return [at for at in range(len(self.folds)) if self.fold_name(at) not in results]
+
+    def jobs(self, results: Results, store: JobStore, cores: int) -> list[Job]:
+        """Return the jobs for the folds that have no result.
+
+        Where they reuse the model of all the sites, they are first done here, and added to
+        `results`, for as long as the rest would be too little work for other processes.
+        """
+        waiting = self.waiting(results)
+        if not self.final:
+            return [partial(self.folds_job, [at]) for at in waiting]
+        show_notices()
+        with on_one_core(self.options):
+            while waiting:
+                start, at = time.process_time(), waiting.pop(0)
+                results[self.fold_name(at)] = result = self._fold_result(self.folds[at])
+                store.put(self.fold_name(at), result)
+                if (time.process_time() - start) * len(waiting) > LEAST_FOR_WORKERS:
+                    break
+        return [
+            partial(self.folds_job, some) for at in range(cores) if (some := waiting[at::cores])
+        ]
+
+    def run(self, store: JobStore, cores: int) -> tuple[Predictions, tuple[Record, ...]]:
+        """Return the held-out risks, and the records of the folds' models."""
+        results = store.found(store.names(f"{self.name}-*"))
+        jobs = self.jobs(results, store, cores)
+        results |= run_jobs("Cross-validating", jobs, len(self.waiting(results)), store, cores)
+        return self.predictions(results), self.records(results)
 
     @property
     def final_name(self) -> str:
@@ -169,7 +211,7 @@ class _Folds:
     def _fold_result(self, fold: list[int]) -> ModelFile:
         """Train without these sites and score them. One that cannot be scored gets no risks."""
         sites = {index: self.scored[index] for index in fold if index in self.scored}
-        risks = {str(at): np.full(s.data.label_matrix.shape, np.nan) for at, s in sites.items()}
+        risks = {f"risks.{at}": s.data.label_matrix * np.nan for at, s in sites.items()}
         notices: list[tuple[str, str]] = []
         try:
             model = self._without(fold)
@@ -182,11 +224,10 @@ class _Folds:
         for index, site in sites.items():
             with keep_notices(quietly=True):
                 try:
-                    model.check_site(site)
-                    predicted = predictions_of(model, site)
-                    risks[str(index)] = predicted.risks
-                    if predicted.flags is not None:
-                        risks[f"flags.{index}"] = predicted.flags
+                    if self.checked:
+                        model.check_site(site)
+                    found = vars(predictions_of(model, site))
+                    risks |= {f"{k}.{index}": found[k] for k in BY_ROW if found[k] is not None}
                 except ClassifierFailed:
                     raise
                 except InputError as error:
@@ -198,14 +239,22 @@ class _Folds:
 
     def _without(self, fold: list[int]) -> Trainable:
         """Return the calibrated model of all the other sites."""
-        kept = [at for at in range(len(self.schedule.sites)) if at not in fold]
-        wholes, card = [self.schedule.sites[at] for at in kept], self.sites.card
+        kept, card = (
+            [at for at in range(len(self.sites.development)) if at not in fold],
+            self.sites.card,
+        )
+        if self.final and not self.final.needs_tune_part(card):
+            # Its fit and its threshold come from sums, so all the sites can be taken as one.
+            everyone, place = self._pooled
+            rest = everyone.select(~np.isin(place, fold))
+            wholes = fragments = [SiteFragment("the other sites", "", rest, rest)]
+        else:
+            wholes = [self.schedule.sites[at] for at in kept]
+            keys = {whole.key for whole in wholes}
+            fragments = [f for f in self.schedule.fragments if digests_in(f.key) <= keys]
         if model := self.final and self.final.refitted_to(wholes):
             model.card.reset_calibration()
-            keys = {whole.key for whole in wholes}
-            calibrate(
-                model, wholes, [f for f in self.schedule.fragments if digests_in(f.key) <= keys]
-            )
+            calibrate(model, wholes, fragments)
             return model
         parts = [self.schedule.splits[at] for at in kept]
         schedule = Schedule.of(self.options, parts, card.split_seed).require_training()
@@ -227,10 +276,9 @@ class _Folds:
             for site, message in result.details["notices"]:
                 notice(message, site)
             for index in sites.keys() & fold:
-                risks = result.tensors[str(index)]
+                rows: dict[str, Any] = {k: result.tensors.get(f"{k}.{index}") for k in BY_ROW}
+                rows["alarms"] = rows["risks"] >= threshold if alarming else None
                 found[index] = replace(
-                    with_risks(sites[index], self.sites.card, risks),
-                    alarms=risks >= threshold if alarming else None,
-                    flags=result.tensors.get(f"flags.{index}"),
+                    with_risks(sites[index], self.sites.card, rows["risks"]), **rows
                 )
         return Predictions.joined([found[index] for index in sorted(found)])

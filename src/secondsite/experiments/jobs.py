@@ -23,6 +23,8 @@ def run_jobs(label: str, jobs: Sequence[Job], fits: int, store: JobStore, cores:
     """Do each job in a worker process, and return the results of all their `fits`."""
     results: Results = {}
     show_notices()
+    if not jobs:
+        return results
     # No memory-mapping, which would leave patients' data in temporary files.
     with parallel_config(
         "loky",

@@ -27,10 +27,12 @@ from secondsite.learners.calibration import SummedTune, calibrate_after_training
 from secondsite.learners.card import SiteCounts
 from secondsite.learners.fingerprint import fingerprint, hashed
 from secondsite.learners.options import NetworkOptions, ScikitLearnOptions, TrainOptions
+from secondsite.learners.record import Among
 from secondsite.learners.registry import from_file, load_as
 from secondsite.metrics.sums import FEWEST_MASKED, Totals
 from secondsite.notices import given_notices, keep_notices, notice, repeat_notices, show_notices
 from secondsite.report.development import with_threshold_of
+from secondsite.report.folds import consortium_supplement
 from secondsite.report.models import forecast_supplement
 from secondsite.report.results import Report
 from secondsite.report.validation import Extras
@@ -183,9 +185,10 @@ class _Strategy:
         model = self._loaded(cast(ModelFile, file))
         model.check_enough(())
         model.card.give_threshold(self.job.options.threshold)
-        totals, _ = self._totals("close", model)
+        totals, hellos = self._totals("close", model)
         if len(self.job.sites) > 1:
-            tune = SummedTune(totals).cross_fitted_if_few()
+            among: Among = "tune" if hellos[0].site.drawn else "training"
+            tune = SummedTune(totals, among).cross_fitted_if_few()
             calibrate_after_training(model.card, tune, None, fit=model.fits_calibration)
         model.card.add_counts(totals(SiteCounts.patients, self.known))
         return model.to_file()
@@ -278,6 +281,7 @@ def _write_scores(job: Job, exchange: Exchange, file: ModelFile) -> Report:
         if count:
             notice(f"{name} has {count} notice(s) on its data. They stay in its own log.")
     extras = Extras(title=model.title)
+    extras.add(consortium_supplement(validation, several=len(card.trained_at) > 1))
     traffic = {"messages": log.messages, "bytes_sent": log.sent_bytes}
     rounds = {"rounds": job.options.rounds} if model.forgets else {}
     masked = isinstance(model, Summable) and len(job.sites) > 1

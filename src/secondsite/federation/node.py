@@ -22,7 +22,7 @@ from secondsite.federation.protocol import (
     packed,
     unpacked,
 )
-from secondsite.federation.scoring import score
+from secondsite.federation.scoring import score, unscored
 from secondsite.learners.abilities import Averageable, Summable
 from secondsite.learners.base import PlannedVisit, Trainable
 from secondsite.learners.calibration import TuneSums
@@ -129,7 +129,7 @@ class Node:
         site, model, (fragment,) = training.site, training.model, training.schedule.sites
         # A hospital's own choice to show small counts is not for a report that others write.
         limits = model.card.limits = Limits.strictest([model.card.limits or Limits(), Limits()])
-        seen = SeenSite(site.name, site.public_digest, site.simulated, trained=True)
+        seen = SeenSite.trained_at(site)
         hello, patients = None, 0
         if request.step in ("fit", "close"):
             self._summing = _Summing(training, closes=request.step == "close")
@@ -181,7 +181,8 @@ class Node:
         if summing.closes:
             cross_fit = partial(model.cross_fitted_rows, fragment, training.schedule.fragments)
             tune = TuneSums(model.tune_rows(fragment), model.card, alone=alone, cross_fit=cross_fit)
-            summing.contributors = [tune, SiteCounts(site, model.card, False, alone)]
+            counts = SiteCounts(site, model.card, False, alone, unscored(site, model.card))
+            summing.contributors = [tune, counts]
         else:
             summing.contributors = [cast(Summable, model).contributor(fragment)]
         return packed(Reply(notices=len(kept_notices())))

@@ -24,6 +24,7 @@ from secondsite.learners.options import options_of
 from secondsite.learners.registry import from_file
 from secondsite.metrics.site import SiteEvidence
 from secondsite.metrics.sums import SUMMED, Totals
+from secondsite.metrics.validation import Role
 from secondsite.notices import status
 from secondsite.report.models import evidence_type
 from secondsite.sites.records.levels import with_parts
@@ -32,7 +33,7 @@ from secondsite.version import __version__
 
 T = TypeVar("T")
 _WITH_ARRAYS = ConfigDict(arbitrary_types_allowed=True)
-VERSION = f"{__version__}, protocol 8"  # a node answers only requests of its own version
+VERSION = f"{__version__}, protocol 9"  # a node answers only requests of its own version
 
 Action = Literal[
     "create", "visit", "prepare", "finish", "calibrate",
@@ -129,6 +130,7 @@ class SiteReport(Generic[T]):
     evidence: SiteEvidence
     forecast_errors: T
     min_cell_count: MinCellCount  # under which the hospital has hidden counts
+    role: Role = "external"
 
 
 @dataclass(frozen=True)

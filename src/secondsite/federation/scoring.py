@@ -2,6 +2,7 @@
 
 from collections.abc import Collection, Iterator
 from dataclasses import replace
+from typing import TYPE_CHECKING, cast
 
 import numpy as np
 import scipy
@@ -9,10 +10,12 @@ import scipy
 from secondsite.arguments import Sources
 from secondsite.disclosure import MIN_CELL_COUNT, Limits, is_small, small
 from secondsite.errors import listed
+from secondsite.experiments.internal_validation import held_out_by_sums
 from secondsite.federation.protocol import Reply, Request, SiteReport
 from secondsite.learners.base import Trainable
 from secondsite.learners.card import Card
 from secondsite.learners.development import Split, read_sites
+from secondsite.learners.predictions import predictions_of
 from secondsite.metrics.bootstrap import Draws, Z
 from secondsite.metrics.censoring import CENSORED
 from secondsite.metrics.counts import Counts, total_counts
@@ -25,11 +28,22 @@ from secondsite.metrics.small_samples import count_patients
 from secondsite.metrics.stays import ALARM_MEASURES, rows_by_band
 from secondsite.metrics.subgroups import Subgroup
 from secondsite.metrics.tallies import Tally
-from secondsite.metrics.validation import OVERALL, EvaluatedSite, Role, RoleTotal, Validation
+from secondsite.metrics.validation import (
+    INTERNAL,
+    OVERALL,
+    EvaluatedSite,
+    Role,
+    RoleTotal,
+    Validation,
+)
 from secondsite.notices import kept_notices, notice
 from secondsite.report.models import forecast_evidence
-from secondsite.report.writer import ScoredSites
+from secondsite.sites.site import Site
 from secondsite.sites.sources import only_site
+from secondsite.sites.splits import TUNE, split
+
+if TYPE_CHECKING:
+    from secondsite.learners.regression.model import RegressionModel
 
 _UNSCORED = (
     "missing_label",
@@ -43,22 +57,41 @@ _QUANTILES = 1001  # that stand for a hospital's resamples; the 26th is the end 
 
 
 def score(request: Request, model: Trainable, sites: Sources) -> Reply:
-    """Score the model at the hospital's internal test, or at all its data if it is external."""
-    read, _ = read_sites(model.reader(request.by), sites, (), (), among_others=True)
+    """Score the model at the hospital's internal test, in folds if it was fitted to all its
+    patients, or at all its data if it is external."""
+    card, tested = model.card, request.step == "test"
+    seen = card.sites if tested else ()
+    read, _ = read_sites(model.reader(request.by), sites, (), seen, among_others=True)
     site = part = only_site(read, "A node works")
-    if request.step == "test":
-        part = Split.of(site, model.card.split_seed).test
+    role: Role = "internal test" if tested else "external"
+    if tested:
+        part = Split.of(site, card.split_seed).test
     else:
         model.check_site(site)
     limits = site.data.limits
     limit = max(MIN_CELL_COUNT, limits.min_cell_count, limits.min_patients)
-    samples = ScoredSites.of([part], []).predictions(model).samples([part.name])
+    if site.fitted_whole:
+        held = held_out_by_sums(cast("RegressionModel", model), [site])
+        risks, role = held.predictions.select(~unscored(site, card)), held.role
+    else:
+        risks = predictions_of(model, part)
+    samples = risks.samples([part.name])
     evidence = _safe_to_send(
         samples[part.name], request.resamples, Limits(limits.min_patients, limit)
     )
     errors = forecast_evidence(model, part.data.with_limit(limit), request.resamples)
-    found = SiteReport(site.simulated, evidence, errors, limit)
+    found = SiteReport(site.simulated, evidence, errors, limit, role)
     return Reply(None, site.public_digest, part.public_digest, 0, len(kept_notices()), found)
+
+
+def unscored(site: Site, card: Card) -> np.ndarray:
+    """Mark the random tenth that is not scored, at a hospital that is fitted whole among others.
+
+    The totals of the fit less the other hospitals' counts would give away any that it hides.
+    """
+    if not site.fitted_whole or len(card.trained_at) < 2:
+        return np.zeros(len(site.data), bool)
+    return split(site.data.patients, card.split_seed) == TUNE
 
 
 def _safe_to_send(sample: Sample, resamples: int, limits: Limits) -> SiteEvidence:
@@ -184,7 +217,8 @@ def joint_validation(
     outcome, limit = card.outcome, max(report.min_cell_count for report in found.values())
     sites = []
     for at, (name, report) in enumerate(found.items()):
-        its_role: Role = "external" if name in external else "internal test"
+        its_role: Role = report.role if report.role in INTERNAL else "internal test"
+        its_role = "external" if name in external else its_role
         sites.append(
             EvaluatedSite(name, its_role, report.simulated, _received(report, outcome, limit, at))
         )

@@ -94,7 +94,7 @@ class TuneRows(Tune):
     def of(cls, tune: Data, logits: np.ndarray, train: Data | None = None) -> Self:
         """Take the rows of `tune` that have a label, with their logits. With follow-up, they are
         given the observed risk that they have together with the site's part `train`."""
-        labels, rows = tune.label_matrix, rows_to_learn(tune, train)
+        labels, rows = tune.label_matrix, rows_to_learn(tune, None if tune is train else train)
         patient = tune.keys()["patient"].rank("dense").to_numpy()
         gains = alarm_gains_at([tune], labels[rows])
         counts, votes = patients_by_label(labels, patient), utility_votes([tune])

@@ -39,6 +39,13 @@ class SeenSite:
     simulated: bool
     trained: bool = False  # if not, it only pruned or recalibrated the model
     whole: bool = False  # whether training used its test part too
+    drawn: bool = True  # as in `Site`
+
+    @classmethod
+    def trained_at(cls, site: Site, *, whole: bool = False) -> "SeenSite":
+        """`whole` says that training used the test part too, if that was drawn."""
+        whole = whole if site.drawn else site.fitted_whole
+        return cls(site.name, site.public_digest, site.simulated, True, whole, site.drawn)
 
 
 @dataclass(frozen=True)
@@ -55,7 +62,8 @@ class Development:
 
 _VALIDATED_BY = {
     "internal test": "Internal test",
-    "cross-validated": "Cross-validation in folds of patients",
+    "cross-validated": "Cross-validation",
+    "apparent": "Apparent performance, in the patients that the model was fitted to",
     "left out": "Cross-validation with sites left out",
     "external": "External validation",
     "recalibrated here": "Test after recalibration",
@@ -90,17 +98,19 @@ class SiteCounts:
     card: "Card"
     whole: bool
     alone: bool
+    unscored: np.ndarray | None = None  # the units that are fitted and not scored, like a tune part
 
     @summed
     def patients(self, known: list[str]) -> np.ndarray:
         """Return `_safe_counts`, which are 0 for a site whose digest is among the `known`."""
         labels, patients = self.site.data.unit_labels(), self.site.data.patients
         part = self.site.part_of_units(self.card.split_seed)
-        aside = (np.zeros(len(part), bool) if self.whole else part == p for p in (TUNE, TEST))
+        whole = self.whole and self.site.drawn
+        tune, test = ((part == p) & (not whole) for p in (TUNE, TEST))
         new = self.site.public_digest not in known
         counts = [
             patients.filter(used & chosen & new).n_unique()
-            for used in (self.whole | (part != TEST), *aside)
+            for used in (~test, tune if self.unscored is None else tune | self.unscored, test)
             for chosen in (~np.isnan(labels).all(1), *(labels == 1).T)
         ]
         found = np.r_[0, counts]
@@ -225,7 +235,7 @@ class Card:
             total = np.array([1, *(-rounded_down(-int(count), limit) for count in total[1:])])
         self.add_counts(total)
         for site in sites:
-            self.remember(SeenSite(site.name, site.public_digest, site.simulated, True, whole))
+            self.remember(SeenSite.trained_at(site, whole=whole))
 
     @property
     def trained_at(self) -> list[str]:
@@ -245,7 +255,9 @@ class Card:
         """Add a site, or replace its record by one that says more."""
         known = {(seen.name, seen.digest): seen for seen in self.sites}
         before = known.get((site.name, site.digest), site)
-        known[site.name, site.digest] = max(before, site, key=lambda s: (s.whole, s.trained))
+        known[site.name, site.digest] = max(
+            before, site, key=lambda s: (s.whole, s.trained, not s.drawn)
+        )
         self.sites = tuple(known.values())
 
     def add_change(self, change: str, sites: Sequence[Site]) -> None:
@@ -264,6 +276,10 @@ class Card:
             "simulated": json.dumps(self.simulated),
             "made_by": f"secondsite {__version__}. Research software, not a medical device.",
         }
+
+    def fitted_whole(self, digest: str) -> bool:
+        """Return whether the model was fitted to every patient of the site with this digest."""
+        return any(site.digest == digest and site.whole for site in self.sites)
 
     def has_seen(self, digest: str) -> bool:
         """Return whether the model has learned from the site that has this `public_digest`."""

@@ -21,7 +21,7 @@ from secondsite.sites.records.leaks import check_leaks
 from secondsite.sites.selection import PART_MARK
 from secondsite.sites.site import D, Reader, Site, SiteFragment, TrainingReader, with_distinct_names
 from secondsite.sites.sources import read_each
-from secondsite.sites.splits import TUNE
+from secondsite.sites.splits import TEST, TUNE, split
 from secondsite.tables.labels import require_early_entry, require_followed
 
 FEWEST_TO_JUDGE_HORIZON = 50  # patients or stays; of fewer, none may reach a sound one by chance
@@ -40,10 +40,19 @@ class RunSites(Generic[D]):
         """The development sites by name, as each is scored by a model of the others."""
         return {site.name: site for site in new_when_left_out(self.development)}
 
+    @property
+    def scored(self) -> dict[int, Site[D]]:
+        """The same, by their places among the development sites."""
+        each = enumerate(site.name for site in self.development)
+        return {at: self.held_out[name] for at, name in each if name in self.held_out}
+
 
 @dataclass(frozen=True)
 class Split(Generic[D]):
-    """A development site, cut into its train part, its tune part and its internal test."""
+    """A development site, cut into its train part, its tune part and its internal test.
+
+    A site that is fitted whole is all three, so scores of its `test` are only apparent.
+    """
 
     site: Site[D]
     train: D
@@ -52,6 +61,8 @@ class Split(Generic[D]):
 
     @classmethod
     def of(cls, site: Site[D], seed: int) -> "Split[D]":
+        if site.fitted_whole:
+            return cls(site, site.data, site.data, site)
         train, tune, test = site.parts(seed)
         site.data.warn_of_split_copies(site.name, site.part_of_units(seed))
         if not len(test):
@@ -63,11 +74,14 @@ class Split(Generic[D]):
 
     @classmethod
     def without_test(cls, site: Site[D], seed: int, *, tuned: bool) -> "Split[D]":
-        """Train on the test part too. If the model is not `tuned`, train on the tune part as well,
-        and let it choose its threshold on all of them."""
-        data, in_tune = site.data, site.part_of_units(seed) == TUNE
-        train, tune = (data.select(~in_tune), data.select(in_tune)) if tuned else (data, data)
-        test = data.select(np.zeros(len(data), bool))
+        """Train on the test part too, if the site's parts are `drawn`. If the model is not `tuned`,
+        train on the tune part as well, and let it choose its threshold on all of them."""
+        data, used = site.data, site.drawn | (site.part_of_units(seed) != TEST)
+        train = tune = data if tuned or used.all() else data.select(used)
+        if tuned:
+            in_tune = split(data.patients, seed, site.given_split) == TUNE
+            train, tune = data.select(used & ~in_tune), data.select(in_tune)
+        test = data.select(~used)
         return cls(site, train, tune, replace(site, data=test, given_split=None))
 
     def whole(self) -> SiteFragment[D]:
@@ -152,6 +166,9 @@ def read_sites(
     for site in inside:
         if len(site.data) >= FEWEST_TO_JUDGE_HORIZON and (follow_up := site.data.followed()):
             require_early_entry(*follow_up, site.source)
+    undrawn = {site.digest for site in seen if not site.drawn}
+    if undrawn:
+        inside = [replace(site, drawn=site.public_digest not in undrawn) for site in inside]
     new = new_at_external(inside, outside)
     _require_unseen(inside, outside, seen)
     note_overlap(inside)
@@ -192,7 +209,7 @@ def _require_unseen(
                 f"{known[site.public_digest]!r}. Leave it out of `external`."
             )
     at_hand = {site.public_digest for site in development}
-    if whole := [site.name for site in seen if site.whole and site.digest in at_hand]:
+    if whole := [s.name for s in seen if s.whole and s.drawn and s.digest in at_hand]:
         notice(
             f"The model was trained on all the patients of {listed(whole)}, so an internal test "
             "there is not independent, and flatters it."

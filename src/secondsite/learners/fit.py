@@ -128,7 +128,8 @@ def read_for(
 ) -> RunSites:
     """Check that a model can be made, or that the `incoming` one can go on, and read its sites.
 
-    A node's site is one `among_others`, and may add to totals with nothing to train on.
+    A node's site is one `among_others`, and may add to totals with nothing to train on. A model
+    that needs no tune part draws no parts at its sites, and is judged in folds.
     """
     kind = options.model_class()
     if incoming:
@@ -144,6 +145,10 @@ def read_for(
     reader = incoming.reader(by) if incoming else kind.new_reader(card, by)
     read = read_run_sites(reader, sites, external, card, among_others=among_others)
     read.card.give_threshold(options.threshold)
+    # A model that has kept drawn parts out goes on doing so, or its sites could not return.
+    keeps_parts = any(site.trained and site.drawn and not site.whole for site in card.sites)
+    if not (kind.needs_tune_part(read.card) or keeps_parts):
+        read = replace(read, development=[replace(s, drawn=False) for s in read.development])
     if incoming:
         incoming.card = read.card
     return read
@@ -219,7 +224,7 @@ def calibrate(
 
 
 def with_tests(options: TrainOptions, sites: Sequence[Site[D]], seed: int) -> Schedule[D]:
-    """Return the schedule that keeps an internal test at each site, as `train` and `study` do."""
+    """Return the schedule that keeps each site's internal test, as `train` and `study` do."""
     return Schedule.of(options, [Split.of(site, seed) for site in sites], seed)
 
 

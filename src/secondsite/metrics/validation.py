@@ -43,8 +43,11 @@ from secondsite.metrics.tallies import (
     without_count,
 )
 
-# The patients of a site that is "cross-validated" were scored in folds, by fits to the others.
-Role = Literal["internal test", "cross-validated", "external", "left out", "recalibrated here"]
+# A development site is scored at its test part, in folds, or by the very model that it gave.
+Role = Literal[
+    "internal test", "cross-validated", "apparent", "external", "left out", "recalibrated here"
+]
+INTERNAL = "internal test", "cross-validated", "apparent"  # which say nothing of a new site
 
 MOST_APART = 12  # of more internal tests than this, or more other sites, the curves are joint
 MOST_UNEQUAL = 5  # times, that a site's variance of net benefit may be under the mean
@@ -52,11 +55,11 @@ OVERALL = "All sites together"
 POOLED_DIFFERENCES = tuple(DIFFERENCE_SCALES)
 CROSS_FITTED = "each site's risks were recalibrated on its own patients"
 TOO_FEW_SITES = (
-    f"it needs {FEWEST_SITES} sites that are not internal tests, each with {FEWEST_EVENTS} "
+    f"it needs {FEWEST_SITES} sites that are new to the model, each with {FEWEST_EVENTS} "
     "patients with the event and as many without it"
 )
 FROM_TALLIES = ("observed_expected", "intercept")  # to which a site of any size contributes
-TOO_FEW_TALLIES = f"it needs the events of {FEWEST_SITES} sites that are not internal tests"
+TOO_FEW_TALLIES = f"it needs the events of {FEWEST_SITES} sites that are new to the model"
 TOO_FEW_IN_ALL = "the sites have too few patients with the event, or without it, between them"
 
 
@@ -80,7 +83,7 @@ class EvaluatedSite:
 
     @property
     def internal(self) -> bool:
-        return self.role == "internal test"
+        return self.role in INTERNAL
 
 
 @dataclass(frozen=True)
@@ -145,6 +148,12 @@ class Validation:
     def horizon(self) -> float | None:
         """The time at which the risks are judged, if the rows have follow-up."""
         return self.sites[0].evidence.horizon
+
+    @property
+    def internal_kind(self) -> str:
+        """What a sentence calls one of the sites that are `internal`."""
+        fitted = any(site.internal and site.role != "internal test" for site in self.sites)
+        return "development site" if fitted else "internal test"
 
     @cached_property
     def assessed(self) -> list[EvaluatedSite]:

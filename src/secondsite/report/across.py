@@ -369,7 +369,7 @@ def _who_entered(validation: Validation) -> list[str]:
         names = listed(map(_name, early), MOST_NAMED)
         sentences.append(f"At {names}, few patients were followed until the horizon.")
     if len(validation.assessed) < len(validation.sites):
-        sentences.append("Internal tests are left out.")
+        sentences.append(f"{validation.internal_kind.capitalize()}s are left out.")
     return sentences
 
 

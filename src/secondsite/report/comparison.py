@@ -94,10 +94,10 @@ def _assessed(validation: Validation) -> str:
     if len(sites) == 1:
         return at_site(validation, sites[0])
     if sites[0].internal:
-        return f"in the {len(sites):,} internal tests together"
+        return f"in the {len(sites):,} {validation.internal_kind}s together"
     if len(sites) == len(validation.sites):
         return f"at all {len(sites):,} sites together"
-    return f"at the {len(sites):,} sites that are not internal tests, together"
+    return f"at the {len(sites):,} sites that are not {validation.internal_kind}s, together"
 
 
 def update_sentences(validation: Validation) -> list[str]:

@@ -24,7 +24,7 @@ def decision_section(validation: Validation) -> Section:
         return Section("Clinical utility", text, figures=figures.decision_figures(validation))
     text += filter(None, [validation.threshold_source])
     if validation.thresholds_by_site and validation.threshold is not None:
-        caption = "Performance at the threshold that each model chose without the site"
+        caption = "Performance at the threshold that each model chose without these patients"
         text.append(
             f"Net benefit weighs false alarms by one threshold, {validation.threshold:.4g}, at "
             "every site."

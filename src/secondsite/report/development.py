@@ -223,7 +223,7 @@ def _fold_thresholds(folds: Sequence[Record]) -> str:
     steps = [fold.threshold[0] for fold in folds]
     criteria = " or ".join(dict.fromkeys(_CRITERIA[step.how] for step in steps))
     return (
-        f"Each fold's model chose its own alarm threshold without the sites that it scored, to "
+        f"Each fold's model chose its own alarm threshold without the patients that it scored, to "
         f"maximise {criteria} on {_fold_patients(steps)}."
     )
 

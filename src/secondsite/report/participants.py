@@ -24,6 +24,7 @@ from secondsite.tables.names import places_in
 ROLE_NAMES = {
     "internal test": "Internal tests",
     "cross-validated": "Cross-validated patients",
+    "apparent": "Fitted patients",
     "external": "External sites",
     "left out": "Sites left out in turn",
     "recalibrated here": "Recalibrated sites",
@@ -102,6 +103,8 @@ def participants_at(
     """
     sites, limit = [*inside, *outside], validation.limit
     unit, flow = sites[0].data.unit, list[Step]()
+    if inside and not any(site.drawn for site in inside):
+        seed = None if all(site.fitted_whole for site in inside) else seed
     labels = [site.data.unit_labels() for site in sites]
     labelled = ~np.isnan(np.concatenate(labels)).all(1)
     count = sum(len(site.data) for site in inside)
@@ -119,7 +122,8 @@ def participants_at(
             each = [size if isinstance(size, str) else WITHHELD for size in each]
         elif any(isinstance(size, str) for size in each[:2]):
             each[:2] = [size if isinstance(size, str) else WITHHELD for size in each[:2]]
-        flow += [Step(heading, what, size, unit) for what, size in zip(_PARTS, each, strict=True)]
+        steps = [Step(heading, what, size, unit) for what, size in zip(_PARTS, each, strict=True)]
+        flow += steps if any(site.drawn for site in inside) else steps[::2]  # it has no tune part
     if outside:
         flow += _judged(outside, labels[len(inside) :], EXTERNAL, limit, "external" in hidden)
     reading = _reading_flow(sites)

@@ -96,7 +96,7 @@ def _heading(
         return sites[0].heading
     sites = [site for site in sites if site.evidence.counts.patients] or sites
     size = f"{group.added} of " if group and 0 < group.added < len(sites) else ""
-    kind = "internal test" if pool.internal else "site"
+    kind = validation.internal_kind if pool.internal else "site"
     if not pool.internal and {site.role for site in sites} == {"external"}:
         kind = "external site"
     simulated = " (simulated)" * any(site.simulated for site in sites)
@@ -136,7 +136,11 @@ def _differences(validation: Validation) -> ReportTable:
     entries = []
     for pool, column, group in _groups(validation.pooled_subgroups):
         where, name = _heading(validation, pool), f"{column}: {group.name}"
-        within = f"Within sites{' (internal tests)' * pool.internal}" if pool.sites[1:] else where
+        within = (
+            f"Within sites{f' ({validation.internal_kind}s)' * pool.internal}"
+            if pool.sites[1:]
+            else where
+        )
         for basis, found in ((where, group.difference), (within, group.within_sites)):
             if found:
                 entries.append(([name, group.reference or "", basis], found))

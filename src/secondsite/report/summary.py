@@ -91,7 +91,8 @@ def summary_section(validation: Validation, added: Supplement) -> Section:
         comparison_sentences(validation, described),
         _decisions(curves),
     ]
-    verdict = [*added.cautions, *_verdict(validation), *answer(validation), *no_answer(validation)]
+    verdict = [*added.cautions, *_apparent(validation), *_verdict(validation)]
+    verdict += [*answer(validation), *no_answer(validation)]
     return Section(
         "Summary",
         [" ".join(sentences) for sentences in paragraphs if sentences],
@@ -105,6 +106,15 @@ def summary_section(validation: Validation, added: Supplement) -> Section:
     )
 
 
+def _apparent(validation: Validation) -> list[str]:
+    if not (names := [site.name for site in validation.sites if site.role == "apparent"]):
+        return []
+    return [
+        f"The results at {listed(names)} are apparent, and no validation: they include patients "
+        "that the model was fitted to, which flatters it."
+    ]
+
+
 def _verdict(validation: Validation) -> list[str]:
     """Say whether the model can be used at a new site, or else at the sites that were scored."""
     assessed = validation.assessed
@@ -113,7 +123,7 @@ def _verdict(validation: Validation) -> list[str]:
             "No external site was scored, so this report does not show whether the model can be "
             "used at another site."
         ]
-        if len(validation.sites) >= FEWEST_SITES:
+        if len(validation.sites) >= FEWEST_SITES and assessed[0].role == "internal test":
             sentences.append("The command crossvalidate does, by leaving out each site in turn.")
         return sentences
     if adapted := _recalibrated(validation):
@@ -241,7 +251,8 @@ def _recalibrated(validation: Validation) -> list[str]:
 
 def _internal_tests(validation: Validation) -> list[EvaluatedSite]:
     """Return the internal tests with which other sites are compared."""
-    return [] if validation.assessed[0].internal else [s for s in validation.sites if s.internal]
+    found = [site for site in validation.sites if site.internal and site.role != "apparent"]
+    return [] if validation.assessed[0].internal else found
 
 
 def _baseline(validation: Validation) -> tuple[Draws | None, list[str]]:
@@ -255,11 +266,13 @@ def _baseline(validation: Validation) -> tuple[Draws | None, list[str]]:
     sites = [site for site in sites if site.evidence.counts.has_enough()] or sites[:1]
     draws = mean_where_defined([site.evidence.draws["auroc"] for site in sites])
     value = inline(draws.estimate(), "auroc")
-    where = f"test at {sites[0].name}"
+    tested = validation.internal_kind == "internal test"
+    how = "the internal test" if tested else "cross-validation"
+    where = f"{how} at {sites[0].name}"
     if len(sites) > 1:
         some = f"{len(sites)} of the " * (len(sites) < len(internal))
-        where = f"tests of {some}{len(internal)} sites, on average"
-    return draws, [f"In the internal {where}, the {measure} is {value}."]
+        where = f"{how}{'s of' if tested else ' at'} {some}{len(internal)} sites, on average"
+    return draws, [f"In {where}, the {measure} is {value}."]
 
 
 def _discrimination(validation: Validation) -> list[str]:

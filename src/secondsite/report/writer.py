@@ -12,6 +12,7 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Self
 
+import numpy as np
 import polars as pl
 
 from secondsite.disclosure import WITHHELD, Count, Limits, is_small, shown
@@ -132,16 +133,19 @@ def add_model(
         extras.opening.insert(0, f"The risk is that of {words}.")
         extras.time_unit = card.target.time_unit
         extras.states_outcome = card.target.kind == "event"
-    cross_validated = any(site.role == "left out" for site in validation.sites)
+    cross_validated = any(site.role in ("left out", "cross-validated") for site in validation.sites)
+    judged, extras.development = extras.development, []  # how it was judged follows what it is
     extras.add(development_supplement(model, cross_validated=cross_validated))
     extras.add(model_supplement(model))
+    extras.development += judged
     _add_development(extras, card, validation)
     if card.dictionary:
         extras.sections.append(dictionary_section(card.dictionary))
         extras.metrics["dictionary"] = card.dictionary
     extras.simulated = card.simulated
     if model.kind in KEEP_VALIDATIONS:
-        card.validations = tuple(_validations(validation))
+        card.validations = tuple(one for one in _validations(validation) if one.role != "apparent")
+    card.record = replace(card.record, folds=())  # they describe this run, and not the model
     extras.model = model.to_file()
     if extras.model.why_not_stored:
         notice(f"The model is not stored. {extras.model.why_not_stored}")
@@ -192,7 +196,9 @@ def _add_development(extras: Extras, card: Card, validation: Validation) -> None
             if total == WITHHELD
             else most * isinstance(total, int) + counted(total, "patient")
         )
-        parts = "" if all(site.whole for site in sites) else ", in their training and tune parts"
+        parts = ", in their training and tune parts"
+        if not any(site.drawn and not site.whole for site in sites):
+            parts = "" if all(site.whole for site in sites) else ", without their own test parts"
         developed = (
             f"The model was developed on {size} at "
             f"{counted(len(sites), 'site')}{parts}: {listed(each, 12)}."
@@ -219,17 +225,23 @@ def _development_counts(
 ) -> tuple[Count, list[Count]]:
     """Return the model's numbers of patients and events as they may be published.
 
-    Table 1 less the patients would be the size of the test part. The sites that were left out in
-    turn are the very ones that the model learned from.
+    Table 1 less the patients would be the size of the test part. The patients that were scored in
+    folds are the very ones that the model learned from.
     """
     limit, patients = max(validation.limit, card.min_cell_count), counts.patients
     each = [shown(count, limit, patients) for count in counts.events]
-    same = validation.by_role.get("left out")
+    whole = ("left out", "cross-validated", "apparent")
+    same = next((total for role, total in validation.by_role.items() if role in whole), None)
     if extras.participants.parts_hidden or (same and same.counts.hides("patients")):
         total: Count = shown(patients, limit) if is_small(patients, limit) else WITHHELD
     else:
         total = shown(patients, limit)
-    unscored = same and is_small(patients - same.counts.patients, limit)  # as sites shared them
+    unscored = same and any(
+        is_small(abs(gap), limit)
+        for others in [patients - same.counts.patients]  # who were fitted or scored, but not both
+        for events in np.subtract(counts.events, same.counts.patients_with_event).tolist()
+        for gap in (others, events, others - events)
+    )
     if (
         (same and same.counts.hides_events)
         or unscored
@@ -421,15 +433,21 @@ def evaluate(
     """Validate the model's risks at each site, or else the `held_out` risks of its folds' models.
 
     They are compared with any other predictions, `against`, under the names in `compared`.
+    Where the model scores patients that it was fitted to, the results are marked as apparent.
     """
+    card, in_folds = model.card, held_out is not None and bool(model.card.record.folds)
     predictions = scored.predictions(model) if held_out is None else held_out
-    if held_out is not None and not has_alarms(model.card, cross_validated=True):
-        predictions, *against = (replace(each, threshold=None) for each in (held_out, *against))
+    if in_folds and not has_alarms(card, cross_validated=True):
+        each = predictions, *against
+        predictions, *against = (replace(one, threshold=None) for one in each)
+    if held_out is None and any(card.fitted_whole(site.public_digest) for site in scored.sites):
+        roles = scored.roles.items()
+        scored = replace(scored, roles={n: r if r == "external" else "apparent" for n, r in roles})
     simulated = [site.name for site in scored.sites if site.simulated]
     validation = validate_predictions(
         predictions, scored.roles, simulated, resamples, scored.limit, against, compared
     )
-    validation = with_threshold_of(model.card, validation, cross_validated=held_out is not None)
+    validation = with_threshold_of(card, validation, cross_validated=in_folds)
     return Evaluation(model, scored, predictions, validation)
 
 

@@ -151,6 +151,7 @@ class Site(Generic[D]):
     layout: str = ""
     dictionary: tuple[Entry, ...] = ()  # how each of its columns was read
     predictors: frozenset[str] = frozenset()  # the variables that the user lists, in lower case
+    drawn: bool = True  # whether parts are drawn at random; if not, all but its own test is fitted
 
     @cached_property
     def digest(self) -> str:
@@ -161,15 +162,26 @@ class Site(Generic[D]):
         """The digest by which model files, messages and reports know the site."""
         return nominal_digest(self.name) if self.data.is_tiny else self.digest
 
+    @property
+    def fitted_whole(self) -> bool:
+        """Whether it keeps no patient out of the fit."""
+        return not (self.drawn or (self.part_of_units(0) == splits.TEST).any())
+
     def part_of_units(self, seed: int) -> np.ndarray:
         """Return TRAIN, TUNE or TEST for each unit."""
-        return splits.split(self.data.patients, seed, self.given_split)
+        if self.drawn:
+            return splits.split(self.data.patients, seed, self.given_split)
+        tested = np.zeros(len(self.data), bool) | (self.given_split == splits.TEST)
+        return np.where(tested, splits.TEST, splits.TRAIN)
 
     def parts(self, seed: int) -> tuple[D, D, D]:
-        """Return the train part, the tune part and the internal test."""
+        """Return the train part, the tune part and the internal test.
+
+        If they are not `drawn`, the train part serves as the tune part too.
+        """
         part = self.part_of_units(seed)
         train, tune, test = (self.data.select(part == p) for p in range(len(splits.PARTS)))
-        return train, tune, test
+        return train, tune if self.drawn else train, test
 
 
 def nominal_digest(name: str) -> str:
