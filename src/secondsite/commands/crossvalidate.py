@@ -3,26 +3,28 @@
 import re
 from collections.abc import Sequence
 from dataclasses import replace
+from os import PathLike
 from pathlib import Path
 from typing import Any
 
 import numpy as np
 from joblib import cpu_count
 
-from secondsite.arguments import RESAMPLES, Place, Sources, checked, one_or_several
+from secondsite.arguments import RESAMPLES, HoldsModel, Place, Sources, checked, one_or_several
 from secondsite.calibration.calibrator import spreads_in
 from secondsite.errors import InputError, require_range
 from secondsite.experiments.comparison import distinct_names
 from secondsite.experiments.cross_validation import (
     cross_validate,
+    fixed_predictions,
     folds_of,
     labelled_patients,
 )
-from secondsite.learners.base import Trainable
+from secondsite.learners.base import Model, Trainable
 from secondsite.learners.fingerprint import fingerprint, settings_hash
 from secondsite.learners.fit import read_for
 from secondsite.learners.options import LEARNERS, TrainOptions, options_of, with_settings_of
-from secondsite.learners.registry import device_for
+from secondsite.learners.registry import device_for, load
 from secondsite.notices import given_notices, keep_notices, status
 from secondsite.report.folds import sites_opening, sites_section
 from secondsite.report.models import training_settings
@@ -78,9 +80,10 @@ def crossvalidate(
             images; or a site.toml that describes the data. In Python it may also be a data frame
             or the result of `describe_site`, and a dict gives the sites names.
         out: The run folder to write. In Python it may be left out, and then nothing is written.
-        against: One or more other learners, which are trained in the same folds. Of the first
-            one's settings they take only the seed, the positive label, the threshold and the
-            device. In Python a dict gives them names.
+        against: One or more other learners, which are trained in the same folds, or fixed models,
+            which only score the sites. A model is a model's file, a run or an equation's TOML file.
+            Of the first learner's settings, the others take only the seed, the positive label, the
+            threshold and the device. In Python a dict gives them names.
         folds: The most folds. With more sites than that, several are left out together.
         by: One or more columns that form subgroups, such as sex.
         resamples: The number of resamples of patients, from which the intervals come.
@@ -100,9 +103,16 @@ def crossvalidate(
     if not options.trains:
         raise InputError("`epochs=0` trains nothing, so there is nothing to cross-validate.")
     given = one_or_several("against", against)
-    for _, other in given:
-        learners.append(_other_learner(other, learners, settings))
-    compared = _names(learners, [None, *(name for name, _ in given)]) if given else ()
+    fixed = {}  # by their places among all that are compared
+    for at, (_, other) in enumerate(given, 1):
+        if _is_model(other):
+            fixed[at] = load(other, settings.get("device", "auto"))
+        else:
+            learners.append(_other_learner(other, learners, settings))
+    candidates = _names(learners)
+    for at, one in fixed.items():
+        candidates.insert(at, _model_names(given[at - 1][1], one))
+    compared = distinct_names(candidates, [None, *(name for name, _ in given)]) if given else ()
     with claimed(folder := None if out is None else Path(out), force):
         read = read_for(options, sites, (), subgroup_columns(by))
         read.card.reset_calibration()
@@ -113,15 +123,37 @@ def crossvalidate(
             )
         left_out = folds_of([labelled_patients(site) for site in each], folds)
         scored = list(read.held_out.values())  # without the few patients that sites share
+        theirs = {
+            at: fixed_predictions(one, compared[at], sites, read) for at, one in fixed.items()
+        }
         others = [settings_hash(other) for other in learners[1:]]
         identity = fingerprint(options, each, others, left_out) if folder else {}
         with unfinished_run(folder, identity, force) as store:
             status(f"Leaving out {counted(len(each), 'site')} in {len(left_out):,} folds.")
             model, risks = cross_validate(learners, read, left_out, store, cores or cpu_count())
+            for at, predictions in theirs.items():
+                risks.insert(at, predictions)
             names = [[each[at].name for at in fold] for fold in left_out]
             return _write(
                 folder, options, compared, model, risks, each, scored, names, resamples, docx
             )
+
+
+def _is_model(against: Any) -> bool:
+    """Tell a fixed model from a learner. A learner's name means it, and so does a fitted one."""
+    if isinstance(against, str):
+        return against not in LEARNERS and (Path(against).exists() or not against.isalpha())
+    return isinstance(against, PathLike | HoldsModel) and not isinstance(against, TrainOptions)
+
+
+def _model_names(source: Any, model: Model) -> list[str]:
+    """Name a fixed model after its file or its run's folder, or else after its kind."""
+    if isinstance(source, HoldsModel):
+        return [f"fixed {model.kind}"]
+    path = Path(source).absolute()
+    path = path.parent if path.name == run_folder.MODEL else path
+    name = path.name if path.is_dir() else path.stem
+    return [name, f"{name} (fixed)", f"{path.parent.name}/{path.name}"]
 
 
 def _other_learner(
@@ -149,7 +181,7 @@ def _other_learner(
     return second
 
 
-def _names(learners: Sequence[TrainOptions], given: Sequence[str | None]) -> tuple[str, ...]:
+def _names(learners: Sequence[TrainOptions]) -> list[list[str]]:
     """Name each learner by its kind, with the settings that tell it from others of that kind."""
 
     def settings(learner: TrainOptions) -> dict[str, Any]:
@@ -167,7 +199,7 @@ def _names(learners: Sequence[TrainOptions], given: Sequence[str | None]) -> tup
         telling = 0 < len(differing) <= LONGEST_SETTINGS
         return [learner.name, f"{learner.name} ({differing})"] if telling else [learner.name]
 
-    return distinct_names([candidates(learner) for learner in learners], given)
+    return [candidates(learner) for learner in learners]
 
 
 def _files_of(others: Sequence[str]) -> dict[str, str]:

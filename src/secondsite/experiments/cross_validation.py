@@ -12,9 +12,10 @@ import numpy as np
 import polars as pl
 from pydantic import TypeAdapter
 
+from secondsite.arguments import Sources
 from secondsite.errors import InputError, listed
 from secondsite.experiments.jobs import Job, Results, on_one_core, run_jobs
-from secondsite.learners.base import ClassifierFailed, Trainable
+from secondsite.learners.base import ClassifierFailed, Model, Trainable
 from secondsite.learners.development import RunSites
 from secondsite.learners.fit import Schedule, calibrate, fit, without_tests
 from secondsite.learners.options import TrainOptions
@@ -31,7 +32,8 @@ from secondsite.notices import (
 )
 from secondsite.sites.predictions.table import Predictions
 from secondsite.sites.selection import PART_MARK
-from secondsite.sites.site import Data, Site, SiteFragment, digests_in
+from secondsite.sites.site import Data, Site, SiteFragment, digests_in, with_distinct_names
+from secondsite.sites.sources import read_each
 from secondsite.storage.checkpoints import JobStore
 from secondsite.storage.model_file import ModelFile
 
@@ -112,6 +114,62 @@ def cross_validate(
                 "compared with could not be calibrated."
             )
     return final, [learner.predictions(results) for learner in each]
+
+
+def fixed_predictions(model: Model, name: str, sources: Sources, sites: RunSites) -> Predictions:
+    """Return the risks of a model that is not trained, at the rows that the folds score.
+
+    It reads the sites' `sources` in its own way. A row that it does not read gets no risk.
+    """
+    if model.card.outcome != sites.card.outcome:
+        raise InputError(f"{name} predicts other outcomes than the sites have. Leave it out.")
+    with keep_notices(quietly=True):  # the first learner's reading has said it all
+        try:
+            read = with_distinct_names(read_each(model.reader(()), sources))
+        except InputError as error:
+            raise InputError(f"{name}, of `against`, cannot read the sites. {error}") from None
+    theirs, found = {site.name: site for site in read}, []
+    for site in sites.development:
+        if (same := theirs.get(site.name)) is None:
+            raise InputError(f"{name} finds no site {site.name} in the data. Leave it out.")
+        if model.card.has_seen(same.public_digest) or model.card.has_seen(site.public_digest):
+            raise InputError(
+                f"{name} has learned from {site.name}, so its risks there are no validation. Name "
+                "its learner in `against`, which is then trained in the same folds."
+            )
+        if site.name in sites.held_out:
+            with keep_notices(quietly=True):
+                model.check_site(same)
+                risks, notices = predictions_of(model, same), kept_notices()
+            for text in notices:
+                notice(f"For {name}: {text}", site.name)
+            ours = sites.held_out[site.name]
+            found.append(
+                _matched(risks, with_risks(ours, sites.card, ours.data.label_matrix), name)
+            )
+    return Predictions.joined(found)
+
+
+def _matched(theirs: Predictions, ours: Predictions, name: str) -> Predictions:
+    """Give our rows of one site the risks of theirs, or refuse rows with other outcomes."""
+    site, keys = ours.keys["site"][0], ["id", "time"]
+    left, right = (one.keys.select(pl.col(keys).cast(pl.String)) for one in (ours, theirs))
+    joined = left.join(
+        right.with_row_index(), keys, "left", nulls_equal=True, maintain_order="left"
+    )
+    place = joined["index"].cast(pl.Int64).fill_null(-1).to_numpy()
+    if len(joined) > len(left) or (place < 0).all():
+        raise InputError(f"The rows that {name} reads at {site} match none of the first learner's.")
+    labels = np.where(place[:, None] < 0, np.nan, theirs.labels[place])
+    if theirs.horizon != ours.horizon or np.nansum(abs(labels - ours.labels)):
+        raise InputError(
+            f"{name} predicts another outcome at {site}: its event, or its horizon, differs from "
+            "the first learner's. Give the same `positive` and horizon, or leave it out."
+        )
+    rows = {key: each[place] for key in BY_ROW if (each := vars(theirs)[key]) is not None}
+    for each in rows.values():
+        each[place < 0] = np.nan if each.dtype.kind == "f" else 0
+    return replace(ours, **rows)
 
 
 @dataclass

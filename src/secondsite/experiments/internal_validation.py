@@ -75,8 +75,8 @@ class HeldOut:
         if self.fold_of_row is None:
             return None
         keys = self.predictions.keys.select(
-            site=self.fold_of_row.astype(str),
-            patient=pl.struct("site", "patient").rank("dense"),
+            site=pl.Series(self.fold_of_row).cast(pl.String),
+            patient=pl.struct("site", "patient").rank("dense").cast(pl.String),
             id="id",
             time="time",
         )

@@ -17,13 +17,13 @@ _POOLED = (
     "different folds' models, which makes the AUROC too low in a small sample with weak "
     "predictors, and the calibration slope too. Observed/expected is near 1 by design."
 )
+_NO_SUMS = "It could not be cross-validated, because its file holds no sums to take a fold out of."
 _OPENINGS: dict[By, str] = {
     "patients": "Each patient's risk here comes from a model that was fitted without them, in "
     "{count}-fold cross-validation.",
     "sums": "Each patient's risk here comes from the model without their fold's part of its sums, "
     "which approximates cross-validation.",
-    "nothing": "It could not be cross-validated, because there are too few patients, or too few "
-    "with one of the outcomes, or because its file holds no sums to take a fold out of.",
+    "nothing": "It could not be cross-validated, because too few patients have the event, or lack it.",
 }
 _METHODS: dict[By, str] = {
     "sites": "It was judged by internal–external cross-validation in {count} folds. The whole fit "
@@ -60,7 +60,7 @@ def folds_supplement(held: HeldOut, validation: Validation) -> Supplement:
     return found
 
 
-def consortium_supplement(validation: Validation, *, several: bool) -> Supplement:
+def consortium_supplement(validation: Validation, *, several: bool, has_sums: bool) -> Supplement:
     """Return the same for a consortium, in which `several` hospitals may have trained."""
     roles, found = {site.role for site in validation.sites}, Supplement()
     if roles & {"cross-validated", "apparent"}:
@@ -74,7 +74,8 @@ def consortium_supplement(validation: Validation, *, several: bool) -> Supplemen
             " Each such hospital left a random tenth of its patients unscored, so that no hidden "
             "count follows from the totals of the fit."
         )
-        found.opening.append(f"{fitted} {_OPENINGS[by]}")
+        opening = _OPENINGS[by] if has_sums else _NO_SUMS
+        found.opening.append(f"{fitted} {opening}")
         found.development.append(f"{fitted} {_METHODS[by]}{unscored}")
     return found
 
