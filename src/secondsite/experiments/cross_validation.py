@@ -129,6 +129,11 @@ def fixed_predictions(model: Model, name: str, sources: Sources, sites: RunSites
         except InputError as error:
             raise InputError(f"{name}, of `against`, cannot read the sites. {error}") from None
     theirs, found = {site.name: site for site in read}, []
+    if learned := [site.name for site in model.card.sites]:
+        notice(
+            f"{name} learned from {listed(learned)}. That data is not here, so it could not be "
+            "checked for patients that these sites share."
+        )
     for site in sites.development:
         if (same := theirs.get(site.name)) is None:
             raise InputError(f"{name} finds no site {site.name} in the data. Leave it out.")

@@ -14,7 +14,7 @@ from secondsite.errors import InputError, listed
 from secondsite.learners.card import Card, SeenSite
 from secondsite.metrics.censoring import joined_follow_up
 from secondsite.notices import exclude, notice
-from secondsite.sites.overlap import new_at_external, new_when_left_out, note_overlap
+from secondsite.sites.overlap import Overlap, new_at_external, new_when_left_out, note_overlap
 from secondsite.sites.photos.files import UnusableImages
 from secondsite.sites.predictions.table import require_few_groups
 from secondsite.sites.records.leaks import check_leaks
@@ -34,11 +34,12 @@ class RunSites(Generic[D]):
     development: list[Site[D]]
     external: list[Site[D]]
     card: Card
+    overlap: Overlap[D] | None = None  # among the development sites
 
     @cached_property
     def held_out(self) -> dict[str, Site[D]]:
         """The development sites by name, as each is scored by a model of the others."""
-        return {site.name: site for site in new_when_left_out(self.development)}
+        return {site.name: site for site in new_when_left_out(self.development, self.overlap)}
 
     @property
     def scored(self) -> dict[int, Site[D]]:
@@ -103,13 +104,13 @@ def read_run_sites(
     `train`, `study` and a consortium's node all prepare their data here. The card that is given is
     left as it is, and the cohort has a copy that the data has completed.
     """
-    inside, outside = read_sites(
-        reader, development, external, card.sites, among_others=among_others
+    inside, outside, overlap = _read_sites(
+        reader, development, external, card.sites, lambda site: None, among_others
     )
     card = replace(card, validations=(), **reader.card_fields(inside))
     card.adopt_limits(inside)
     check_leaks(inside, refuse=True)
-    return RunSites(inside, outside, card)
+    return RunSites(inside, outside, card, overlap)
 
 
 def read_sites(
@@ -128,6 +129,17 @@ def read_sites(
     external site is returned without the few patients that a development site has too.
     A consortium's node reads its site `among_others` that are not here.
     """
+    return _read_sites(read, development, external, seen, check, among_others)[:2]
+
+
+def _read_sites(
+    read: Reader[D],
+    development: Sources,
+    external: Sources,
+    seen: Sequence[SeenSite],
+    check: Callable[[Site[D]], None],
+    among_others: bool,
+) -> tuple[list[Site[D]], list[Site[D]], Overlap[D]]:
     faults = []
 
     def read_on(source: Any) -> list[Site[D]]:  # so that one run names every site's bad images
@@ -171,9 +183,9 @@ def read_sites(
         inside = [replace(site, drawn=site.public_digest not in undrawn) for site in inside]
     new = new_at_external(inside, outside)
     _require_unseen(inside, outside, seen)
-    note_overlap(inside)
+    overlap = note_overlap(inside)
     inside[0].data.warn_of_overlap(inside, new)
-    return inside, new
+    return inside, new, overlap
 
 
 def _place(site: Site) -> tuple[Path, str]:

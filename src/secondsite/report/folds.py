@@ -23,7 +23,7 @@ _OPENINGS: dict[By, str] = {
     "{count}-fold cross-validation.",
     "sums": "Each patient's risk here comes from the model without their fold's part of its sums, "
     "which approximates cross-validation.",
-    "nothing": "It could not be cross-validated, because too few patients have the event, or lack it.",
+    "nothing": "It could not be cross-validated, as too few have the event, or lack it.",
 }
 _METHODS: dict[By, str] = {
     "sites": "It was judged by internal–external cross-validation in {count} folds. The whole fit "
@@ -52,9 +52,10 @@ def folds_supplement(held: HeldOut, validation: Validation) -> Supplement:
         counts = validation.by_role[held.role].counts
         if not counts.hides_events and (auroc := held.auroc_within_folds()) is not None:
             metrics["auroc_within_folds"] = round(auroc, 3)
+            whose = ", for all the sites' patients together," * (len(held.sites) > 1)
             opening += (
-                f" The mean AUROC within the folds is {auroc:.3f}. It is the better estimate where "
-                "that of all the folds together is lower."
+                f" The mean AUROC within the folds{whose} is {auroc:.3f}. Trust that more than the "
+                "AUROC of all the folds at once, which is too low in small samples."
             )
     found.opening.append(f"{_FITTED} {opening}")
     return found

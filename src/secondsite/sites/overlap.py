@@ -104,9 +104,10 @@ def new_at_external(development: Sequence[Site[D]], external: Sequence[Site[D]])
     return overlap.left_out_of(external, "a development site")
 
 
-def new_when_left_out(sites: Sequence[Site[D]]) -> list[Site[D]]:
-    """Return each site without what any of the others has too, or refuse them."""
-    overlap = Overlap.of(_among(sites))
+def new_when_left_out(sites: Sequence[Site[D]], known: Overlap[D] | None = None) -> list[Site[D]]:
+    """Return each site without what any of the others has too, or refuse them. That may be `known`
+    from `note_overlap`."""
+    overlap = known or Overlap.of(_among(sites))
     if copy := overlap.sizeable(sites):
         one, other, pairs = copy
         unit = one.data.unit
@@ -118,14 +119,15 @@ def new_when_left_out(sites: Sequence[Site[D]]) -> list[Site[D]]:
     return overlap.left_out_of(sites, "another site")
 
 
-def note_overlap(sites: Sequence[Site[D]]) -> None:
-    """Give a notice if development sites share enough to flatter their internal tests."""
-    if copy := Overlap.of(_among(sites)).sizeable(sites):
+def note_overlap(sites: Sequence[Site[D]]) -> Overlap[D]:
+    """Return what development sites share, with a notice if that flatters their validation."""
+    if copy := (overlap := Overlap.of(_among(sites))).sizeable(sites):
         one, other, pairs = copy
         notice(
             f"{one.name} and {other.name} share {_count(pairs):,} {one.data.unit}(s), "
-            "so their internal tests may flatter the model."
+            "so their internal validation may flatter the model."
         )
+    return overlap
 
 
 def _count(pairs: np.ndarray) -> int:
