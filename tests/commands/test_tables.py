@@ -123,7 +123,8 @@ def test_odd_data_gives_risks_or_a_clear_error(case, kind, tmp_path):
 
 
 def test_many_internal_tests_are_shown_together_and_notices_stay_few():
-    run = fit("regression", cohort(600, sites=150))
+    split = pl.Series(["test", "train", "train"] * 200)
+    run = fit("regression", cohort(600, sites=150).with_columns(split=split))
     assert [row[0] for row in run.table.rows] == ["All sites together (internal test)"]
     rows = run.predictions
     expected = rows["label"].sum() / rows["risk"].sum()
@@ -193,9 +194,9 @@ def test_a_study_trains_the_same_model(kind, runs, export, tmp_path):
     settings = {"model": kind, "sites": str(export), "external": f"{export}#*2", "seeds": 1}
     found = secondsite.study(settings | {"resamples": 20}, cores=1).findings
     slope = dict(found.filter(measure="slope", scored="h002, external")["variant", "value"].rows())
-    assert slope["preset"] == pytest.approx(
-        runs(kind, False).metrics["sites"]["h002"]["slope"]["value"]
-    )
+    trained = runs(kind, False).metrics["sites"]["h002"]["slope"]["value"]
+    # A study keeps its internal tests, where `train` fits a regression to every patient.
+    assert (slope["preset"] == pytest.approx(trained)) == (kind != "regression")
     assert (slope["pooled"] == pytest.approx(slope["preset"])) == (kind == "regression")
     with pytest.raises(InputError, match="fisher is for a twin"):
         secondsite.study(settings | {"variants": ["fisher"]}, tmp_path / "other")

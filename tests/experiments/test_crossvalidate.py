@@ -6,7 +6,14 @@ from hypothesis import given
 from hypothesis import strategies as st
 from sklearn.metrics import roc_auc_score
 
-from secondsite import InputError, crossvalidate, predict, recalibrate, train_regression, validate
+from secondsite import (
+    InputError,
+    Regression,
+    crossvalidate,
+    predict,
+    recalibrate,
+    validate,
+)
 from secondsite.experiments import cross_validation
 from secondsite.experiments.cross_validation import folds_of
 from secondsite.experiments.jobs import run_jobs
@@ -65,13 +72,14 @@ def test_a_sites_model_has_seen_nothing_of_it(learner, options):
 
 def test_the_risks_and_the_model_are_those_of_training_by_hand(tmp_path):
     run = crossvalidate("regression", ROWS, tmp_path / "run", resamples=100, cores=1)
-    everyone, last = ROWS.with_columns(split=pl.lit("train")), ROWS.filter(site="h003")
-    idle = ROWS.head(1).with_columns(pl.col("id") + 5000, label=None, split=pl.lit("tune"))
+    last = ROWS.filter(site="h003")
 
-    def by_hand(sites):  # a tune part of one unlabelled patient leaves all the others to train on
-        parts = [everyone.filter(site=s).vstack(idle.with_columns(site=pl.lit(s))) for s in sites]
-        made = train_regression(pl.concat(parts), resamples=0)
-        return predict(made.model, last).predictions["risk"]
+    def by_hand(sites):
+        return (
+            Regression()
+            .fit(ROWS.filter(pl.col("site").is_in(list(sites))))
+            .predict_risks(last)["risk"]
+        )
 
     np.testing.assert_allclose(
         at(run, "h003")["risk"], by_hand(["h000", "h001", "h002"]), atol=1e-6
@@ -85,7 +93,7 @@ def test_the_risks_and_the_model_are_those_of_training_by_hand(tmp_path):
 
     updated = recalibrate(run.model, last, resamples=0)
     assert updated.metrics["spread"][0]["sites"] == 4
-    assert any("not independent" in notice for notice in updated.metrics["notices"])
+    assert updated.metrics["roles"] == {"h003": "apparent"}
 
 
 @pytest.mark.slow
@@ -110,7 +118,7 @@ def test_against_gives_paired_differences_on_any_number_of_cores(tmp_path, monke
 @pytest.mark.parametrize("learner", ["regression", "trees"])
 def test_it_resumes_with_the_folds_that_are_left(learner, tmp_path, monkeypatch):
     whole = crossvalidate(learner, ROWS, tmp_path / "whole", **QUICK)
-    made, fold_result = [], cross_validation._Folds._fold_result
+    made, fold_result = [], cross_validation.Folds._fold_result
 
     def interrupted(self, fold):
         made.append(fold)
@@ -118,7 +126,7 @@ def test_it_resumes_with_the_folds_that_are_left(learner, tmp_path, monkeypatch)
             raise KeyboardInterrupt
         return fold_result(self, fold)
 
-    monkeypatch.setattr(cross_validation._Folds, "_fold_result", interrupted)
+    monkeypatch.setattr(cross_validation.Folds, "_fold_result", interrupted)
     with pytest.raises(KeyboardInterrupt):
         crossvalidate(learner, ROWS, tmp_path / "run", **QUICK)
     with pytest.raises(InputError, match="unfinished run with other"):

@@ -92,7 +92,9 @@ def test_the_sentences_agree_with_the_model(learner, frame, methods, rough_fishe
     assert run.metrics["threshold"] == model.card.threshold
     assert run.metrics["threshold_source"] in text
     assert "Youden's index" in run.metrics["threshold_source"]
-    if frame is LARGE:
+    if learner == "regression":
+        assert "on the patients that the model was fitted to" in text
+    elif frame is LARGE:
         (step,) = model.card.record.threshold
         parts = [site.parts(0)[1] for site in model.reader(())(frame)]
         patients, events = sum(map(len, parts)), sum(part.labels.sum() for part in parts)
@@ -144,14 +146,14 @@ def test_a_threshold_that_is_no_risk_is_refused(threshold):
 
 
 def test_a_placeholder_raises_no_alarm_and_a_recalibration_moves_only_a_chosen_threshold():
-    run = secondsite.train_regression(cohort(100, 1), resamples=0)
+    run = secondsite.train_regression(cohort(14, 1), resamples=0)
     assert run.metrics["threshold"] is None
     assert "alarm" not in run.predictions.columns
     assert [site["sensitivity"]["value"] for site in run.metrics["sites"].values()] == [None]
     assert "too few patients" in run.metrics["threshold_source"]
     large = secondsite.train_regression(LARGE, resamples=0)
     moved = secondsite.recalibrate(large, cohort(40, 1, seed=3).drop("site"), resamples=0)
-    assert steps(moved, "threshold") == [("youden", "tune"), ("moved", None)]
+    assert steps(moved, "threshold") == [("youden", "training"), ("moved", None)]
     assert "A recalibration then moved it" in moved.metrics["threshold_source"]
 
 
@@ -186,6 +188,7 @@ def test_a_consortium_and_a_recalibration_end_as_one_run_does(kind, threshold, t
     )
     report = coordinate(job, Consortium(sites, tmp_path), None)
     assert (steps(run, "calibration") == [("fitted", "cross-fitted")]) == (kind == "trees")
+    run.metrics["record"].pop("folds", None)  # a consortium fits none
     for key in ("record", "threshold", "threshold_source"):
         assert report.metrics[key] == run.metrics[key]
     assert registry.load(job.out, "cpu").card.calibration == card_of(run).calibration

@@ -191,17 +191,16 @@ def test_the_flow_accounts_for_every_patient(large, tmp_path, monkeypatch):
         ("Left out: at a site that was not named", len(old.filter(site="h003"))),
         ("Read", len(inside)),
     ]
-    assert sum(count for _, count in steps[4:8]) == len(inside)
+    assert sum(count for _, count in steps[4:6]) == len(inside)
     assert (
         sum(n for what, n in steps if "no outcome" in what)
         == pl.concat([inside, outside])["label"].null_count()
     )
     assert steps[-1] == ("Scored", outside["label"].count())
-    tested = run.predictions.filter(pl.col("site") != "h002")["label"]
     assert run.metrics["development"] == {
         "sites": 2,
-        "patients": inside["label"].count() - tested.count(),
-        "events": [inside["label"].sum() - tested.sum()],
+        "patients": inside["label"].count(),
+        "events": [inside["label"].sum()],
         "too_small": True,
     }
 

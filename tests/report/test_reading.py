@@ -122,7 +122,7 @@ def test_the_summary_names_the_outcome():
     rows = cohort().with_columns(fate=pl.col("label").replace_strict({0: "home", 1: "dead"}))
     site = describe_site(rows.drop("label"), columns={"label": "fate"}, positive="dead")
     summary = train_regression(site, resamples=0).summary
-    assert "The outcome is in the column fate." in summary
+    assert summary[1].startswith("The outcome is in the column fate.")
 
 
 def with_a_small_site(events):

@@ -187,7 +187,8 @@ class Folds:
     folds: list[list[int]]
     scored: dict[int, Site]  # what is scored of each site, by its index
     final: Trainable | None = None  # the model of all the sites, if the folds can reuse it
-    checked: bool = True  # whether a site is checked against its fold's model, as a new one is
+    # In folds of patients, the index in `scored` of every unit of the sites, one after another.
+    places: np.ndarray | None = None
 
     @cached_property
     def schedule(self) -> Schedule:
@@ -196,12 +197,28 @@ class Folds:
         return without_tests(self.options, sites.development, sites.card).require_training()
 
     @cached_property
-    def _pooled(self) -> tuple[Data, np.ndarray]:
-        """The training data of all the sites, and the place of each unit's site."""
-        parts = [
-            s.data if s.drawn or s.fitted_whole else s.parts(0)[0] for s in self.sites.development
+    def _training(self) -> list[Data]:
+        """Each site's patients that a model with no tune part may fit."""
+        sites = self.sites.development
+        return [
+            site.data if site.drawn or site.fitted_whole else site.parts(0)[0] for site in sites
         ]
-        return parts[0].pool(parts), np.repeat(np.arange(len(parts)), list(map(len, parts)))
+
+    @cached_property
+    def _pooled(self) -> Data:
+        return self._training[0].pool(self._training)
+
+    def _rest(self, fold: list[int]) -> list[SiteFragment]:
+        """Return those of them outside a fold. The fit and the threshold come from sums, so the
+        sites are taken as one, unless multiple imputation must tell them apart."""
+        sizes, places = list(map(len, self._training)), self.places
+        kept = ~np.isin(np.repeat(np.arange(len(sizes)), sizes) if places is None else places, fold)
+        if not self.options.settings.get("imputations"):
+            parts = [self._pooled.select(kept)]
+        else:
+            each = zip(self._training, np.split(kept, np.cumsum(sizes)[:-1]), strict=True)
+            parts = [part.select(chosen) for part, chosen in each if chosen.any()]
+        return [SiteFragment("the rest", str(at), part, part) for at, part in enumerate(parts)]
 
     def waiting(self, results: Results) -> list[int]:
         return [at for at in range(len(self.folds)) if self.fold_name(at) not in results]
@@ -287,7 +304,7 @@ class Folds:
         for index, site in sites.items():
             with keep_notices(quietly=True):
                 try:
-                    if self.checked:
+                    if self.places is None:
                         model.check_site(site)
                     found = vars(predictions_of(model, site))
                     risks |= {f"{k}.{index}": found[k] for k in BY_ROW if found[k] is not None}
@@ -307,10 +324,7 @@ class Folds:
             self.sites.card,
         )
         if self.final and not self.final.needs_tune_part(card):
-            # Its fit and its threshold come from sums, so all the sites can be taken as one.
-            everyone, place = self._pooled
-            rest = everyone.select(~np.isin(place, fold))
-            wholes = fragments = [SiteFragment("the other sites", "", rest, rest)]
+            wholes = fragments = self._rest(fold)
         else:
             wholes = [self.schedule.sites[at] for at in kept]
             keys = {whole.key for whole in wholes}

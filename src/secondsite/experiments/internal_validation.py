@@ -101,9 +101,8 @@ def held_out(
         names = [[sites[at].name for at in group] for group in groups]
         found = HeldOut("sites", list(read.held_out.values()), risks, names, records)
     elif (fold := folds_of_patients(sites, model.card.split_seed, model.card.min_patients)).any():
-        parts = _as_sites(sites, fold)
-        alone, read = [[at] for at in range(len(parts))], replace(read, development=parts)
-        folds = Folds("result", options, read, alone, dict(enumerate(parts)), model, checked=False)
+        parts = dict(enumerate(_as_sites(sites, fold)))
+        folds = Folds("result", options, read, [[at] for at in parts], parts, model, fold)
         risks, records = folds.run(store, cores)
         risks = _at_sites(risks, sites, fold, model)
         found = HeldOut("patients", sites, risks, (), records, fold)
@@ -132,11 +131,11 @@ def _without(model: "RegressionModel", part: Site) -> "RegressionModel":
     from secondsite.learners.regression.rows import SiteSums
 
     assert model.total is not None
-    sums, beta = SiteSums(part.data, model.card.min_patients), model.parameters * model.scales
+    sums, beta = SiteSums(part.data, model.card.min_patients), model.total.mean()
     sums.adopt(model.design, model.hazards)
     rest = model.total.plus(Term.from_flat(sums.final_term(beta, False), len(beta)), -1)
     smaller = copy(model)
-    smaller.parameters = rest.mean() / model.scales
+    smaller.set_fit(rest.mean())
     return smaller
 
 

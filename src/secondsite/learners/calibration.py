@@ -58,7 +58,9 @@ class Tune(ABC):
 
     def step(self, how: How, card: Card) -> Step:
         """Return the record that this was done on these patients."""
-        return Step.on(how, self.among, self.size, self.events, card.limits or Limits())
+        fitted = card.trained_at and not any(site.drawn for site in card.sites if site.trained)
+        among = "training" if fitted and self.among == "tune" else self.among
+        return Step.on(how, among, self.size, self.events, card.limits or Limits())
 
     @property
     def events(self) -> int:

@@ -98,7 +98,7 @@ class SiteCounts:
     card: "Card"
     whole: bool
     alone: bool
-    unscored: np.ndarray | None = None  # the units that are fitted and not scored, like a tune part
+    unscored: np.ndarray | None = None  # units that are fitted, and that no report counts
 
     @summed
     def patients(self, known: list[str]) -> np.ndarray:
@@ -110,7 +110,7 @@ class SiteCounts:
         new = self.site.public_digest not in known
         counts = [
             patients.filter(used & chosen & new).n_unique()
-            for used in (~test, tune if self.unscored is None else tune | self.unscored, test)
+            for used in (~test, tune, test if self.unscored is None else test | self.unscored)
             for chosen in (~np.isnan(labels).all(1), *(labels == 1).T)
         ]
         found = np.r_[0, counts]

@@ -12,7 +12,6 @@ from importlib.metadata import version
 from pathlib import Path
 from typing import Any, Self
 
-import numpy as np
 import polars as pl
 
 from secondsite.disclosure import WITHHELD, Count, Limits, is_small, shown
@@ -226,22 +225,17 @@ def _development_counts(
     """Return the model's numbers of patients and events as they may be published.
 
     Table 1 less the patients would be the size of the test part. The patients that were scored in
-    folds are the very ones that the model learned from.
+    folds are the very ones that the model learned from, except in a consortium, which has no flow.
     """
     limit, patients = max(validation.limit, card.min_cell_count), counts.patients
     each = [shown(count, limit, patients) for count in counts.events]
-    whole = ("left out", "cross-validated", "apparent")
+    whole = ("left out", "cross-validated", "apparent") if extras.participants.flow else ()
     same = next((total for role, total in validation.by_role.items() if role in whole), None)
     if extras.participants.parts_hidden or (same and same.counts.hides("patients")):
         total: Count = shown(patients, limit) if is_small(patients, limit) else WITHHELD
     else:
         total = shown(patients, limit)
-    unscored = same and any(
-        is_small(abs(gap), limit)
-        for others in [patients - same.counts.patients]  # who were fitted or scored, but not both
-        for events in np.subtract(counts.events, same.counts.patients_with_event).tolist()
-        for gap in (others, events, others - events)
-    )
+    unscored = same and is_small(patients - same.counts.patients, limit)  # as sites shared them
     if (
         (same and same.counts.hides_events)
         or unscored
