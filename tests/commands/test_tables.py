@@ -129,7 +129,7 @@ def test_many_internal_tests_are_shown_together_and_notices_stay_few():
     rows = run.predictions
     expected = rows["label"].sum() / rows["risk"].sum()
     assert run.metrics["internal_tests"]["observed_expected"]["value"] == pytest.approx(expected)
-    assert sum("no internal test" in said for said in run.metrics["notices"]) == 1
+    assert sum("only those are scored" in said for said in run.metrics["notices"]) == 1
 
 
 def test_trees_resume_to_the_same_file(runs, export, tmp_path, monkeypatch):

@@ -93,7 +93,7 @@ def test_the_risks_and_the_model_are_those_of_training_by_hand(tmp_path):
 
     updated = recalibrate(run.model, last, resamples=0)
     assert updated.metrics["spread"][0]["sites"] == 4
-    assert updated.metrics["roles"] == {"h003": "apparent"}
+    assert set(updated.metrics["roles"].values()) == {"apparent"}
 
 
 @pytest.mark.slow

@@ -132,7 +132,8 @@ def test_a_fixed_model_is_compared_row_by_row_unless_it_has_learned_from_a_site(
     run = crossvalidate("regression", ROWS, against=str(paper), cores=1, **PLAIN)
     rows = ROWS.filter(site="h001")
     risk = 1 / (1 + np.exp(5 - 0.06 * rows["age"] - 0.5 * rows["smoker"]))
-    found = run.metrics["comparisons"]["h001"]["paper"]["other"]["brier"]["value"]
+    assert run.metrics["models"] == ["regression", "paper"]
+    found = run.metrics["comparisons"]["h001"]["second"]["brier"]["value"]
     assert found == pytest.approx(((risk - rows["label"]) ** 2).mean(), abs=1e-6)
     Regression().fit(rows).save(seen := tmp_path / "seen.safetensors")
     with pytest.raises(InputError, match="seen has learned from h001"):

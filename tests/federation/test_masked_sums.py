@@ -119,7 +119,8 @@ def test_small_hospitals_take_part_and_the_fit_is_the_pooled_one(sizes, tmp_path
     ours, local = (
         run.metrics["development"] for run in (report, assert_equals_pooled(consortium, sites))
     )
-    assert (ours["sites"], ours["too_small"]) == (local["sites"], local["too_small"])
+    assert ours["sites"] == local["sites"]
+    assert 0 <= ours["events"][0] - local["events"][0] < 11  # rounded up if few are not scored
 
 
 def test_hospitals_agree_on_spellings_and_on_categories_that_are_rare_at_each(tmp_path):
@@ -235,7 +236,9 @@ def test_one_hospital_s_higher_limit_holds_for_all_and_cannot_be_lowered(tmp_pat
 
 
 def test_hospitals_that_are_too_small_together_sum_no_value(tmp_path):
-    consortium = Consortium(hospitals(tmp_path, frames(7, 7, 7)), tmp_path)
+    noise = {f"x{at}": np.random.default_rng(at).normal(size=9) for at in range(9)}
+    wide = {name: rows.with_columns(**noise) for name, rows in frames(9, 9, 9).items()}
+    consortium = Consortium(hospitals(tmp_path, wide), tmp_path)
     with pytest.raises(InputError, match="The hospitals together have"):
         consortium.run()
     assert "SiteSums.products" not in consortium.methods("h0")

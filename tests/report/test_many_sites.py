@@ -191,7 +191,8 @@ def test_the_flow_accounts_for_every_patient(large, tmp_path, monkeypatch):
         ("Left out: at a site that was not named", len(old.filter(site="h003"))),
         ("Read", len(inside)),
     ]
-    assert sum(count for _, count in steps[4:6]) == len(inside)
+    assert steps[4] == ("Left out: no outcome", inside["label"].null_count())
+    assert ("Scored", inside["label"].count()) in steps
     assert (
         sum(n for what, n in steps if "no outcome" in what)
         == pl.concat([inside, outside])["label"].null_count()
