@@ -120,7 +120,7 @@ def test_small_hospitals_take_part_and_the_fit_is_the_pooled_one(sizes, tmp_path
         run.metrics["development"] for run in (report, assert_equals_pooled(consortium, sites))
     )
     assert ours["sites"] == local["sites"]
-    assert 0 <= ours["events"][0] - local["events"][0] < 11  # rounded up if few are not scored
+    assert abs(ours["events"][0] - local["events"][0]) < 11  # either may be rounded up
 
 
 def test_hospitals_agree_on_spellings_and_on_categories_that_are_rare_at_each(tmp_path):
