@@ -1,6 +1,7 @@
 import gc
 import os
 import pickle
+import shutil
 from pathlib import Path
 
 import numpy as np
@@ -11,6 +12,7 @@ import truth
 from builders import read_site, write
 from filelock import FileLock
 from hypothesis import settings
+from playwright.sync_api import sync_playwright
 
 import secondsite
 from secondsite.cli import main
@@ -52,6 +54,16 @@ def pytest_collection_modifyitems(items):
 def pytest_itemcollected(item):
     if SLOW_FIXTURES & set(item.fixturenames):
         item.add_marker(pytest.mark.slow)
+
+
+@pytest.fixture(scope="module")
+def browser():
+    program = shutil.which("chromium") or shutil.which("chromium-browser")
+    if not program and not os.environ.get("CI"):
+        pytest.skip("Chromium is not on the PATH")
+    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
+    with sync_playwright() as playwright:
+        yield playwright.chromium.launch(executable_path=program, args=quiet)
 
 
 @pytest.fixture(scope="session", autouse=True)

@@ -57,7 +57,7 @@ def test_a_live_patient_takes_times_with_units(skilled):
 @pytest.mark.parametrize(
     ("command", "name", "fix"),
     [
-        ("export", "m.html", "m.onnx"),
+        ("export", "m.pdf", "m.onnx"),
         ("predict", "risks.parquet", "risks.csv"),
         ("predict", "risks.csv.gz", "risks.csv"),
         ("forecast", "ahead.XLSX", "ahead.csv"),

@@ -1,29 +1,16 @@
 """The report in a real browser."""
 
 import csv
-import os
-import shutil
 from xml.etree import ElementTree
 
 import numpy as np
 import polars as pl
 import pytest
 from builders import classifier, prediction_table
-from playwright.sync_api import sync_playwright
 
 import secondsite
 
 NAMES = ["<script>alert(1)</script>", r"$\frac{$", "=1+1", "_北京 & Zürich", "W" * 90]
-
-
-@pytest.fixture(scope="module")
-def browser():
-    program = shutil.which("chromium") or shutil.which("chromium-browser")
-    if not program and not os.environ.get("CI"):
-        pytest.skip("Chromium is not on the PATH")
-    quiet = ["--disable-background-networking", "--disable-component-update", "--disable-sync"]
-    with sync_playwright() as playwright:
-        yield playwright.chromium.launch(executable_path=program, args=quiet)
 
 
 @pytest.fixture(scope="module")

@@ -18,24 +18,24 @@ from secondsite.errors import InputError
 CHUNK_ROWS = 200_000
 _FORMULA = r"^'*[=+\-@\t\r]"
 _NUMBER = r"^[+-]?(\d+\.?\d*|\.\d+)([eE][+-]?\d+)?$"
-CSV, ONNX, SAFETENSORS = ".csv", ".onnx", ".safetensors"
+CSV, HTML, ONNX, SAFETENSORS, TOML = ".csv", ".html", ".onnx", ".safetensors", ".toml"
 _FILE_NAME = (
     r"(?i).+\.(csv|tsv|txt|parquet|xlsx?|json|toml|html?|pdf|docx?|md|png|jpe?g|svg|zip|gz"
     r"|onnx|safetensors|npz|pth?|pkl)"
 )
 
 
-def require_named(path: Path, suffix: str, argument: str = "out") -> None:
-    """Refuse a name that promises another format than that of this `suffix`, which is written."""
+def require_named(
+    path: Path, suffix: str, argument: str = "out", others: tuple[str, ...] = ()
+) -> None:
+    """Refuse a name that promises another format than that of this `suffix`, or of the `others`."""
     said = path.suffix.lower()
-    if re.fullmatch(r"\.[a-z][a-z0-9]*|\.7z", said) and (said, suffix) not in (
-        (suffix, suffix),
-        (".txt", CSV),
-    ):
+    allowed = said in (suffix, *others) or (said, suffix) == (".txt", CSV)
+    if re.fullmatch(r"\.[a-z][a-z0-9]*|\.7z", said) and not allowed:
         stem = path.stem.removesuffix(suffix)
         raise InputError(
-            f"{path.name} names a {said} file, but only a {suffix} file can be written. Give "
-            f"`{argument}` a name such as {stem}{suffix}."
+            f"{path.name} names a {said} file, but only a {' or '.join((suffix, *others))} file "
+            f"can be written. Give `{argument}` a name such as {stem}{suffix}."
         )
 
 
