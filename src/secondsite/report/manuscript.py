@@ -293,10 +293,12 @@ def _side_by_side(panels: Sequence[bytes]) -> BytesIO:
     """Return one PNG of pictures of one width, in two columns."""
     pictures = [Image.open(BytesIO(panel)) for panel in panels]
     rows = [pictures[at : at + 2] for at in range(0, len(pictures), 2)]
-    tops = [0, *accumulate(max(one.height for one in row) for row in rows)]
-    sheet = Image.new("RGB", (len(rows[0]) * pictures[0].width, tops[-1]), "white")
+    gap = PRINT_DPI // 8
+    tops = [0, *accumulate(gap + max(one.height for one in row) for row in rows)]
+    width = gap + pictures[0].width
+    sheet = Image.new("RGB", (len(rows[0]) * width - gap, tops[-1] - gap), "white")
     for at, one in enumerate(pictures):
-        sheet.paste(one, (at % 2 * one.width, tops[at // 2]))
+        sheet.paste(one, (at % 2 * width, tops[at // 2]))
     sheet.save(content := BytesIO(), "PNG", dpi=(PRINT_DPI, PRINT_DPI))
     return content
 
