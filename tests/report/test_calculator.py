@@ -187,8 +187,9 @@ def test_a_regression_with_a_formula_and_blanks_gives_the_risks_of_predict(opene
     assert (np.diff(found[:, [1, 0, 2]]) > 0).all()
     assert "47 (<11)" in " ".join(page.locator("tr", has_text="External").inner_text().split())
     assert np.isnan(page.evaluate(ENTER, [{"age": -1}, {"age": 60, "marker": -0.05}])).all()
-    page.evaluate(ENTER, [{"marker": None}])
-    assert "marker is not known" in page.inner_text("#estimates")
+    page.evaluate(ENTER, [{"marker": None, "age": 115}])
+    assert "marker is not known" in page.inner_text("#cautions")
+    assert "had age outside" in page.inner_text("#cautions")
 
 
 def test_recalibrated_hazards_with_a_competing_event_give_the_risks_of_predict(opened, tmp_path):

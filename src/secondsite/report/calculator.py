@@ -214,7 +214,7 @@ def _validation_section(equation: Equation) -> Section:
         text = "This model has not been validated, as far as its file records."
         return Section(title, [f"{text} {caution}"])
     if not any(one.role in ("external", "left out") for one in equation.validations):
-        caution = f"It was not validated at any site that it had not learned from. {caution}"
+        caution = f"Its file records no validation at a site that was new to it. {caution}"
     note = (
         "An AUROC of 0.5 is chance. Where the risks are right, observed/expected and the slope are "
         "both 1. A dash stands for what is undefined, or withheld to protect patients' privacy."
@@ -249,4 +249,7 @@ def _method_section(equation: Equation) -> Section:
             "A value that is not known is imputed from the patient's other values. For a category, "
             "that gives a share of each level."
         )
+    trees = (one for tree in equation.expressions for one in tree.walk())
+    if flagged := dict.fromkeys(variable_of(one.names[0]) for one in trees if one.op == "missing"):
+        text.append(f"For {listed(flagged, 12)}, not being known has a term of its own.")
     return Section("How the risk is calculated", text)

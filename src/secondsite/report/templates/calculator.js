@@ -167,14 +167,20 @@ function add(parent, tag, text = "", className = "") {
   return parent.appendChild(element);
 }
 
-function showEstimates(answers, values) {
-  model.fields.forEach(({ label, levels, first }, at) => {
-    if (!Number.isNaN(answers[at]) || Number.isNaN(values[first])) return;
-    const shares = levels?.map((level, k) => `${Math.round(100 * values[first + k])}% ${level}`);
-    const taken = shares?.join(", ") ?? Number(values[first].toPrecision(3));
-    add(byId("estimates"), "li", `${label} is not known, and counts as ${taken}.`);
+function showCautions(answers, values) {
+  const say = (text) => add(byId("cautions"), "li", text);
+  model.fields.forEach(({ label, levels, choices, first }, at) => {
+    const { places = [], lows = [], highs = [] } = model.imputer ?? {};
+    const range = [lows, highs].map((ends) => ends[places.indexOf(first)]);
+    if (Number.isNaN(answers[at])) {
+      const shares = levels?.map((level, k) => `${Math.round(100 * values[first + k])}% ${level}`);
+      const taken = shares?.join(", ") ?? Number(values[first].toPrecision(3));
+      if (!Number.isNaN(values[first])) say(`${label} is not known, and counts as ${taken}.`);
+    } else if (!choices && places.includes(first) && !isInside({ range }, answers[at])) {
+      say(`Few of the model's patients, if any, had ${label} outside ${range.join(" to ")}.`);
+    }
   });
-  byId("unknown").hidden = !byId("estimates").children.length;
+  byId("cautioned").hidden = !byId("cautions").children.length;
 }
 
 // Returns how the risk differs from that with one answer changed to a reference: the nearest that
@@ -214,8 +220,8 @@ function update() {
   // Everything is cleared first, so that no fault can leave an earlier patient's risk standing.
   const result = byId("result"), say = (text) => (byId("remark").textContent = text);
   for (const key of ["risk", "lower", "upper"]) delete result.dataset[key];
-  for (const id of ["risk", "remark", "moves", "estimates"]) byId(id).replaceChildren();
-  byId("moved").hidden = byId("unknown").hidden = true;
+  for (const id of ["risk", "remark", "moves", "cautions"]) byId(id).replaceChildren();
+  byId("moved").hidden = byId("cautioned").hidden = true;
 
   const entries = model.fields.map(read), answers = entries.map(({ answer }) => answer);
   const patient = answers.includes(undefined) ? null : patientOf(answers);
@@ -248,7 +254,7 @@ function update() {
   } else {
     say("This risk has no confidence interval.");
   }
-  showEstimates(answers, patient.values);
+  showCautions(answers, patient.values);
   showMoves(answers, risk);
 }
 
