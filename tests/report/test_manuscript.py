@@ -16,7 +16,7 @@ import secondsite
 from secondsite.errors import InputError
 from secondsite.report import canvas
 from secondsite.report.manuscript import manuscript
-from secondsite.report.page import Cell, Page, ReportTable, Section
+from secondsite.report.page import Cell, Figure, Page, ReportTable, Section
 from secondsite.storage.run_folder import write_run
 
 NAMES = ["</w:t><w:fldSimple w:instr='DDE'/>", "a\x01b\x0bc", "北京 & Zürich", "W" * 300]
@@ -128,6 +128,17 @@ def test_users_text_stays_text_and_a_wide_table_is_continued():
     assert not document.element.xpath("//w:fldSimple")
     for banner in (document.paragraphs[1], sheet.header.paragraphs[0]):
         assert banner.text.startswith("Simulated data.")
+
+
+def test_the_summarys_figure_is_shown_once_and_a_minus_stays_with_its_number():
+    Image.new("RGB", (60, 40)).save(blank := BytesIO(), "PNG")
+    figures, text = [Figure("curve", "", b"", printed=lambda _: blank.getvalue())], "It is -0.4."
+    summary, later = (Section(title, [text], figures=figures) for title in ("Summary", "Later"))
+    page = Page("Title", [summary, Section("Performance"), later])
+    document = docx.Document(BytesIO(manuscript(page)))
+    assert len(document.inline_shapes) == 1
+    assert document.paragraphs[2].text == text
+    assert document.paragraphs[2]._p.xpath(".//w:noBreakHyphen")
 
 
 def test_figures_fit_the_page_at_print_resolution():

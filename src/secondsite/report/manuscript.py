@@ -87,7 +87,9 @@ def manuscript(page: Page) -> bytes:
     writer.paragraph("Results", "Heading 1")
     for one in results:
         if one.title == "Performance":  # an abstract has no table or figure
-            one = replace(one, tables=summary.tables + one.tables, figures=summary.figures)
+            shown = {figure.name for other in sections for figure in other.figures}
+            figures = [figure for figure in summary.figures if figure.name not in shown]
+            one = replace(one, tables=summary.tables + one.tables, figures=figures + one.figures)
         writer.section(one)
     writer.supplement(later)
     writer.document.save(content := BytesIO())
@@ -168,7 +170,12 @@ class _Writer:
     postponed: list[tuple[_Label, ReportTable]] = field(default_factory=list)
 
     def paragraph(self, text: str, style: str = "Body Text") -> Paragraph:
-        return self.document.add_paragraph(_plain(text), style)
+        """Add a paragraph, in which no line ends between a minus sign and its number."""
+        first, *negatives = re.split(r"(?<=[ (])-(?=\d)", _plain(text))
+        paragraph = self.document.add_paragraph(first, style)
+        for rest in negatives:
+            paragraph.add_run(rest)._r.insert(0, _xml("<w:noBreakHyphen/>"))
+        return paragraph
 
     def section(self, section: Section, heading: str = "Heading 2") -> None:
         self.paragraph(section.title, heading)
