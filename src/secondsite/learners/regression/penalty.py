@@ -2,8 +2,9 @@
 
 The penalty is Σ λ_g γ² / 2, where γ are the coefficients of the scaled columns once each has been
 made orthogonal to the simpler ones within it: a spline's bends to its line, and an interaction to
-its main effects. Lines, bends and interactions each have their own λ. The choice needs only the
-summed matrix, so it is the same with or without pooling.
+its main effects. A category's levels are shrunk towards each other, whichever is the reference.
+Lines, bends and interactions each have their own λ. The choice needs only the summed matrix, so it
+is the same with or without pooling.
 """
 
 from dataclasses import dataclass, replace
@@ -12,7 +13,7 @@ from functools import cached_property
 import numpy as np
 from scipy.linalg import cho_factor, lapack
 
-from secondsite.learners.regression.design import Design
+from secondsite.learners.regression.design import INDICATOR_SCALE, Design
 from secondsite.learners.regression.likelihood import STEP_RIDGE, Hazards, Term
 from secondsite.learners.variables import two_digits
 from secondsite.metrics.newton import bounded_step, newton
@@ -67,6 +68,15 @@ def orthogonal_basis(design: Design, gram: np.ndarray) -> np.ndarray:
         frozenset(f.term.casefold() for f in one.factors) or frozenset([one.term.casefold()])
         for one in design.inputs
     ]
+    # The gap between any two levels gets the prior of one standard deviation of a number.
+    two_valued = np.array([False, *(one.is_level or one.is_binary for one in design.inputs)])
+    two_valued = two_valued[design.owners + 1] | design.is_flag
+    levels = np.array([False, *(one.is_level for one in design.inputs)])[design.owners + 1]
+    levels &= ~design.is_flag
+    basis[two_valued, two_valued] = INDICATOR_SCALE
+    for variable in np.unique(design.variable_of_column[levels]):
+        at = np.flatnonzero(levels & (design.variable_of_column == variable))
+        basis[np.ix_(at, at)] = INDICATOR_SCALE * np.linalg.cholesky((np.eye(len(at)) + 1) / 2)
     for column in np.flatnonzero(kinds > 0).tolist():
         owner, bends = design.owners[column], design.is_bend
         within = (design.owners == owner) & (np.arange(len(kinds)) < column)
@@ -80,8 +90,8 @@ def orthogonal_basis(design: Design, gram: np.ndarray) -> np.ndarray:
         slopes = np.linalg.lstsq(gram[np.ix_(others, others)], gram[others, column], 1e-10)[0]
         variance = (gram[column, column] - slopes @ gram[others, column]) / gram[0, 0]
         # A rare cell of a table keeps its scale, as a rare category does.
-        size = 1.0 if design.inputs[owner].is_binary else np.sqrt(max(variance, 1e-6))
-        basis[column, column] = two_digits(1 / size)
+        if not two_valued[column]:
+            basis[column, column] = two_digits(max(variance, 1e-6) ** -0.5)
         basis[others, column] = (-slopes * basis[column, column]).round(3)
     return basis
 
@@ -120,7 +130,7 @@ def chosen_penalty(
     if not len(members):
         return None
     basis, precision, information = None, data.precision, data.information
-    if (kinds > 0).any():
+    if (kinds > 0).any() or len(design.indicators):
         basis = in_blocks(orthogonal_basis(design, precision[:size, :size]), hazards)
         precision, information = basis.T @ precision @ basis, information @ basis
     counts, vague = members.sum(1), VAGUE * data.precision[0, 0]
