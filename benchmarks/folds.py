@@ -31,7 +31,7 @@ from secondsite.storage.checkpoints import JobStore
 
 OPTIONS = options_of("regression")
 NUMBERS = "AGE", "RSBP", "RDELAY"
-COHORTS, PREDICTORS, REPEATS = 100, 12, 2
+COHORTS, PREDICTORS, REPEATS = 60, 12, 2
 
 
 def judged(read):
@@ -100,7 +100,7 @@ def bias():
         return roc_auc_score(data.labels, model.logits(data)[:, 0])
 
     print("patients, true AUROC, and the mean errors: apparent, all folds at once, within folds")
-    for patients, strength in product((100, 300, 1000), (0.0, 0.5, 1.0)):
+    for patients, strength in product((100, 300), (0.0, 0.5, 1.0)):
         new, found = read_for(OPTIONS, drawn(5000, strength)).development[0].data, []
         for _ in range(COHORTS):
             read = read_for(OPTIONS, drawn(patients, strength))
