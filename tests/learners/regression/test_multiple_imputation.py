@@ -6,7 +6,9 @@ import numpy as np
 import polars as pl
 import pytest
 from scipy.special import expit
+from sklearn.metrics import roc_auc_score
 
+import secondsite
 from secondsite.learners.regression.multiple_imputation import completed_copies, validation_logits
 from secondsite.metrics.rubin import pooled
 from secondsite.sites.records.levels import Level
@@ -129,3 +131,21 @@ def test_a_validation_imputes_only_what_the_scored_patients_can_tell():
     )
     assert imputed == pytest.approx(known, abs=0.1)
     assert validation_logits(lambda copy: copy.values, ["x1", "x2"], cohort, 5) is None
+
+
+@pytest.mark.usefixtures("undrawn")
+def test_a_run_measures_complete_predictors_and_writes_risks_that_ignore_the_outcome(tmp_path):
+    rng = np.random.default_rng(5)
+    x = rng.normal(size=(4600, 2))
+    labels = (rng.random(4600) < expit(x @ [2, 0.5] - 1)).astype(int)
+    given = np.where(rng.random(4600) < 0.5, np.nan, x[:, 0])
+    table = pl.DataFrame({"a": given, "b": x[:, 1], "label": labels}, nan_to_null=True)
+    learner, away = secondsite.Regression(imputations=5), table[600:]
+    run = secondsite.train(learner, table[:600], tmp_path, external={"away": away}, resamples=50)
+    risks = run.predictions.filter(site="away")["risk"].to_numpy()
+    complete = roc_auc_score(labels[600:], x[600:] @ [2, 0.5])
+    assert run.metrics["sites"]["away"]["auroc"]["value"] == pytest.approx(complete, abs=0.015)
+    assert roc_auc_score(labels[600:], risks) < complete - 0.05
+    blind = secondsite.predict(run, away.drop("label")).predictions["risk"].to_numpy()
+    assert risks == pytest.approx(blind)
+    assert "scored were imputed 5 times" in (tmp_path / "report.html").read_text("utf-8")
