@@ -107,7 +107,8 @@ def _pooled(each: Sequence[Tally | None]) -> Tally | None:
     if len(tallies := [one for one in each if one]) < len(each):
         return None
     first, figures = tallies[0], [(t.risk, t.gradient, t.dispersion, t.inflation) for t in tallies]
-    risk, gradient, dispersion, inflation = np.exp(np.log(np.maximum(figures, 1e-300)).mean(0))
+    means = np.exp(np.log(np.maximum(figures, 1e-300)).mean(0))
+    risk, gradient, dispersion, inflation = means.tolist()
     if 0 < first.events < first.trials and first.information:
         within = dispersion * inflation * (1 / first.events - 1 / first.trials)
         logs = np.log([[one.risk] for one in tallies])

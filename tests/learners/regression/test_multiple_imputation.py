@@ -149,3 +149,16 @@ def test_a_run_measures_complete_predictors_and_writes_risks_that_ignore_the_out
     blind = secondsite.predict(run, away.drop("label")).predictions["risk"].to_numpy()
     assert risks == pytest.approx(blind)
     assert "scored were imputed 5 times" in (tmp_path / "report.html").read_text("utf-8")
+
+
+@pytest.mark.usefixtures("undrawn")
+def test_a_site_that_is_left_out_is_imputed_and_its_excess_of_events_is_reported(tmp_path):
+    rng = np.random.default_rng(6)
+    x, site = rng.normal(size=1600), np.arange(1600) % 4
+    labels = (rng.random(1600) < expit(2 * x - 1 + 1.5 * (site == 0))).astype(int)
+    given = np.where(rng.random(1600) < 0.5, np.nan, x)
+    table = pl.DataFrame({"site": site, "a": given, "label": labels}, nan_to_null=True)
+    run = secondsite.crossvalidate(secondsite.Regression(imputations=5), table, tmp_path)
+    complete = np.mean([roc_auc_score(labels[site == at], x[site == at]) for at in range(4)])
+    assert run.metrics["across_sites"]["auroc"]["value"] == pytest.approx(complete, abs=0.03)
+    assert "too low" in " ".join(run.metrics["summary"])
