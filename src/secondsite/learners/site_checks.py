@@ -210,7 +210,7 @@ def note_differences(variables: Sequence[Variable], stays: Stays, site: str) -> 
             continue
         values = stays.column(column)
         if len(rows := np.flatnonzero(~np.isnan(values))):
-            count, values = np.count_nonzero(np.diff(stay[rows], prepend=-1)), values[rows]
+            count, values = 1 + np.count_nonzero(stay[rows[1:]] != stay[rows[:-1]]), values[rows]
             known, fewest = (variable.centre, variable.spread), min(int(count), variable.stays)
             if guess := likely_conversion(variable.name, values, known, fewest):
                 notice(guess.advice(variable.name, site), site)

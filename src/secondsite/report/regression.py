@@ -9,6 +9,7 @@ from scipy.special import ndtr, stdtr, stdtrit
 
 from secondsite.learners.regression.design import Input
 from secondsite.learners.regression.inference import WaldTest
+from secondsite.learners.regression.inputs import EVENTS_PER_COEFFICIENT
 from secondsite.learners.regression.likelihood import Hazards
 from secondsite.learners.regression.model import RegressionModel
 from secondsite.metrics.calibration import Calibration
@@ -20,7 +21,6 @@ from secondsite.report.page import Cell, ReportTable, Row, Section, Supplement
 from secondsite.report.words import counted, with_interval
 from secondsite.sites.records.levels import Level, category
 
-EVENTS_PER_COEFFICIENT = 5  # with fewer, a regression that is not shrunk is likely to be overfitted
 MOST_ROWS = 200  # that a page shows of a table of terms
 HAZARD_RULES = (
     "Each hazard is constant within a period. There it is exp(L + b), where L is the sum over the "

@@ -115,6 +115,8 @@ def release(values: np.ndarray) -> None:
 
 def column_of(values: np.ndarray, index: int) -> np.ndarray:
     """Return a copy of one column, without holding all the values in memory at once."""
+    if values.size <= BLOCK_CELLS:
+        return values[:, index].copy()
     return np.concatenate([values[rows, index].copy() for rows in blocks(values)])
 
 

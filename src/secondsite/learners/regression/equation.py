@@ -244,7 +244,9 @@ class FittedRegression(TabularModel, Summable, AnyHorizon):
     def add_to_graph(self, graph: "Graph", rows: str) -> str:
         from secondsite.learners.regression.export import logits_in_graph  # it needs the extra
 
-        return logits_in_graph(graph, rows, self)
+        return logits_in_graph(
+            graph, rows, self.design, self.hazards, self.parameters, self.stand_ins
+        )
 
     def require_sums(self) -> None:
         if self.contributors and self.total is None:

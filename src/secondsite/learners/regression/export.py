@@ -2,7 +2,6 @@
 
 from collections.abc import Callable
 from functools import partial
-from typing import TYPE_CHECKING
 
 import numpy as np
 
@@ -11,9 +10,6 @@ from secondsite.learners.regression.expressions import COMPARISONS, NAME, NUMBER
 from secondsite.learners.regression.imputation import Imputer
 from secondsite.learners.regression.likelihood import LEAST_RISK, MOST_LOG_HAZARD, Hazards
 from secondsite.learners.tabular.export import Graph
-
-if TYPE_CHECKING:
-    from secondsite.learners.regression.equation import FittedRegression
 
 MOST_STEPS = 150  # of conjugate gradients
 _SAME = {
@@ -29,14 +25,21 @@ _SAME |= {op: op.capitalize() for op in ("log", "exp", "sqrt", "abs", "min", "ma
 _SAME |= {"<": "Less", "<=": "LessOrEqual", ">": "Greater", ">=": "GreaterOrEqual"}
 
 
-def logits_in_graph(graph: Graph, rows: str, model: "FittedRegression") -> str:
+def logits_in_graph(
+    graph: Graph,
+    rows: str,
+    design: Design,
+    hazards: Hazards | None,
+    parameters: np.ndarray,
+    stand_ins: np.ndarray,
+) -> str:
     """Return the (N, 1) logits of float32 features. They are NaN where a term has no value."""
-    design, x = model.design, graph.cast(rows, np.float64)
+    x = graph.cast(rows, np.float64)
     missing = graph("IsNaN", x)
     x = graph(
         "Where",
         missing,
-        _imputed(graph, x, missing, model.imputer) if model.imputer else model.stand_ins,
+        _imputed(graph, x, missing, design.imputer) if design.imputer else stand_ins,
         x,
     )
     if design.products:
@@ -47,15 +50,8 @@ def logits_in_graph(graph: Graph, rows: str, model: "FittedRegression") -> str:
         order = np.argsort([*design.read, *design.products])
         x = graph("Gather", graph("Concat", x, *values, axis=1), order, axis=1)
     linear = partial(_linear_predictor, graph, design, x, missing)
-    if model.hazards:
-        logits = _by_horizon(graph, linear, model.hazards, model.parameters)
-    else:
-        logits = linear(model.coefficients)
-    return (
-        graph("Add", logits, graph("Mul", graph("ReduceSum", x, [1]), 0.0))
-        if design.products
-        else logits
-    )
+    logits = _by_horizon(graph, linear, hazards, parameters) if hazards else linear(parameters)
+    return graph("Add", logits, graph("Mul", graph("ReduceSum", x, [1]), 0.0))  # or NaN
 
 
 def _imputed(graph: Graph, x: str, missing: str, imputer: Imputer) -> str:

@@ -7,6 +7,7 @@ from functools import lru_cache, partial
 from typing import Literal
 
 import numpy as np
+from scipy.linalg import lapack
 
 from secondsite.disclosure import is_small
 from secondsite.errors import InputError, TooFewPatients, listed
@@ -48,8 +49,6 @@ from secondsite.sites.site import SiteFragment
 RIDGE = {"patient": 20.0, "stay": 300.0, "step": 5000.0, "event": 5000.0}
 MOST_RIDGE_OF_VISITS = 1000.0  # a record has far fewer rows than a stay
 MAX_COEFFICIENTS = 2000
-# Of over `MANY_SPLINES`, none is kept unless each coefficient has so many of the rarer outcome.
-MANY_SPLINES, EVENTS_PER_COEFFICIENT = 100, 5
 # Of many steps, those without the event are sampled, but stay so many times the others.
 MOST_THINNING, FEWEST_PER_EVENT = 12, 3
 TOLERANCE, MOST_PASSES = 1e-7, 200  # of Newton's method, for scaled coefficients
@@ -216,15 +215,12 @@ def _choose_design(
     be told apart get none: each hides other patients from the two, and the difference would show.
     """
     formula, limit = model.formula and parse_formula(model.formula), model.card.min_patients
-    design = plain_design(formula, found, totals) if formula else design_of(found, totals)
-    events = patients.endings[EVENT]
-    few = min(events, patients.all - events) < EVENTS_PER_COEFFICIENT * len(design.owners)
-    if (splines := sum(bool(one.knots) for one in design.inputs)) > MANY_SPLINES and few:
-        notice(
-            f"There are too few patients for {splines:,} splines, so each number enters as a "
-            "straight line. Name any splines that you want in `formula`."
-        )
-        design = design.without(np.flatnonzero(design.is_bend).tolist())
+    events = min(patients.endings[EVENT], patients.all - patients.with_event)
+    design = (
+        plain_design(formula, found, totals, events)
+        if formula
+        else design_of(found, totals, events)
+    )
     model.design = others = design
     if not formula:
         return
@@ -444,24 +440,18 @@ def _solve(
     def derivatives(known: Term, beta: np.ndarray) -> tuple[float, np.ndarray]:
         loss, term = term_at(beta.tobytes())
         loss += beta @ (known.precision @ beta / 2 - known.information)
-        try:
-            step = (
-                np.linalg.solve(
-                    known.precision + term.precision, known.information + term.information
-                )
-                - beta
-            )
-        except np.linalg.LinAlgError:
-            step = np.full(len(beta), np.nan)
+        factor, singular = lapack.dpotrf(known.precision + term.precision, clean=0, overwrite_a=1)
+        step = lapack.dpotrs(factor, known.information + term.information)[0] - beta
+        step *= np.nan if singular else 1
         return loss, step
 
     beta = start
-    for _ in range(MOST_CHOICES if chooses else 0):
-        beta, _ = newton(partial(derivatives, rest.plus(penalty.term)), beta, ROUGH, MOST_PASSES)
+    for choice in range(MOST_CHOICES if chooses else 0):
         chosen = chosen_penalty(rest.plus(term_at(beta.tobytes())[1]), design, hazards, penalty)
         model.chosen = by_kind(penalty := chosen or penalty, design)
-        if not chosen:
+        if choice and not chosen:
             break
+        beta, _ = newton(partial(derivatives, rest.plus(penalty.term)), beta, ROUGH, MOST_PASSES)
     passes = MOST_PASSES if model.ridge else PASSES_TO_SEPARATE
     beta, converged = newton(partial(derivatives, rest.plus(penalty.term)), beta, TOLERANCE, passes)
     if not (converged or model.ridge):

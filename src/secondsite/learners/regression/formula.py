@@ -202,7 +202,9 @@ def _predictor(tree: Expression) -> Predictor:
 
 
 @_refusing()
-def plain_design(formula: Formula, found: Sequence[Distribution], totals: Totals) -> Design:
+def plain_design(
+    formula: Formula, found: Sequence[Distribution], totals: Totals, events: int
+) -> Design:
     """Return the default design of the variables that the formula reads, in which those that it
     names have no spline. Their reference is the level that it gives, or else the first."""
     named = {name.casefold() for name in formula.variables}
@@ -221,7 +223,7 @@ def plain_design(formula: Formula, found: Sequence[Distribution], totals: Totals
         if levels := _levels_of(name, [one.feature.variable for one in found]):
             given = formula.predictors.get(quoted(name), Predictor(Expression.of(name))).reference
             references.append(_level(Level(name, given), levels) if given else levels[0])
-    design = design_of(found, totals, {level.casefold() for level in references})
+    design = design_of(found, totals, events, {level.casefold() for level in references})
     return Design(
         tuple(
             replace(one, scales=one.scales[:1], knots=()) if _is_among(one, used) else one
@@ -399,7 +401,7 @@ def _products(each: Sequence[tuple[Factor, ...]], builder: _Builder) -> list[Inp
     drafts = [Input(Feature(""), 0, (1,), named=True, factors=factors) for factors in each]
     found = map(number_input, builder.surveyed(names, [one.value for one in drafts]))
     inputs = [
-        one and replace(one, scales=one.scales[:1], knots=(), named=True, factors=factors)
+        one and replace(one, named=True, factors=factors)
         for one, factors in zip(found, each, strict=True)
     ]
     if gone := [

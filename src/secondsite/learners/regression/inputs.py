@@ -18,20 +18,33 @@ from secondsite.learners.regression.rows import SiteSums
 from secondsite.learners.regression.survey import Distribution, SurveySums
 from secondsite.learners.variables import Variable, rounded_mean, two_digits
 from secondsite.metrics.sums import Totals
-from secondsite.sites.records.levels import category
+from secondsite.notices import notice
+from secondsite.sites.records.levels import Level, category
 
 OUTER_KNOT = {3: 0.1, 4: 0.05, 5: 0.05, 6: 0.05, 7: 0.025}  # Harrell's quantile, by their number
 FEWEST_FOR_SPLINE = 7  # different values
+# Of over `MANY_SPLINES`, none is made unless each coefficient has so many of the rarer outcome.
+MANY_SPLINES, EVENTS_PER_COEFFICIENT = 100, 5
 MOSTLY = 0.7  # of the rows, for a variable to have one usual value
 FEW_PATIENTS = 50  # who have a variable, or another value of it than the usual one
 PATIENTS_IN_BIN = 7  # about so many are in an outer bin of the survey
 
 
 def design_of(
-    found: Sequence[Distribution], totals: Totals, references: Collection[str] = ()
+    found: Sequence[Distribution], totals: Totals, events: int, references: Collection[str] = ()
 ) -> Design:
     """Choose each feature's centre, limits, knots and scales from its distribution. `references`
-    are the levels, in lower case, that a formula has chosen as such."""
+    are the levels, in lower case, that a formula has chosen as such. `events` are the patients
+    with the rarer outcome."""
+    splines = sum(map(_can_bend, found))
+    curved = splines <= MANY_SPLINES or events >= EVENTS_PER_COEFFICIENT * (
+        len(found) + 2 * splines
+    )
+    if not curved:
+        notice(
+            f"There are too few patients for {splines:,} splines, so each number enters as a "
+            "straight line. Name any splines that you want in `formula`."
+        )
 
     def kind(one: Distribution) -> str:
         return category(one.feature.variable)
@@ -39,11 +52,11 @@ def design_of(
     inputs: list[Input] = []
     for _, group in groupby(sorted(found, key=lambda one: (kind(one), one.feature.key)), kind):
         each = list(group)
-        levels = [one for one in each if Input(one.feature).is_level]
+        levels = [
+            o for o in each if isinstance(o.feature.variable, Level) and o.feature.summary == "last"
+        ]
         inputs += _levels(levels, totals, references) if levels else []
-        inputs += filter(
-            None, (number_input(one) for one in each if not Input(one.feature).is_level)
-        )
+        inputs += filter(None, (number_input(one, curved) for one in each if one not in levels))
     return Design(tuple(inputs))
 
 
@@ -174,19 +187,23 @@ def _levels(levels: Sequence[Distribution], totals: Totals, chosen: Collection[s
     return inputs + [Input(feature, scales=(INDICATOR_SCALE,), sparse=True) for feature in others]
 
 
-def number_input(found: Distribution) -> Input | None:
+def _can_bend(found: Distribution) -> bool:
+    return found.feature.summary == "last" and found.different >= FEWEST_FOR_SPLINE
+
+
+def number_input(found: Distribution, curved: bool = False) -> Input | None:
     """Return the input for a number, or None if it is the same for all but a few patients."""
     feature, points, patients = found.feature, found.points, found.variable.stays
     flags = found.incomplete and feature.summary == "last"
     if len(points) == 1:
         return Input(feature, flags_missing=True) if flags else None
     low, median, high = found.quantiles(0.025, 0.5, 0.975).tolist()
-    usual, mode = found.usual, found.weights.max()
+    mode = found.weights.max()
     centre, least, most = (float(str(np.float32(x))) for x in (median, points[0], points[-1]))
     if len(points) == 2 and least.is_integer() and most == least + 1:
         return Input(feature, centre, (INDICATOR_SCALE,), (least, most), (), flags, sparse=True)
     few_differ = mode > MOSTLY and (1 - mode) * patients < FEW_PATIENTS
-    if few_differ or (len(np.unique(usual)) <= 2 and (mode > MOSTLY or patients >= FEW_PATIENTS)):
+    if few_differ or (found.different <= 2 and (mode > MOSTLY or patients >= FEW_PATIENTS)):
         if few_differ:  # an outer bin's largest values would decide the term
             least = points[1] if points[1] < centre else least
             most = points[-2] if points[-2] > centre else most
@@ -197,14 +214,14 @@ def number_input(found: Distribution) -> Input | None:
         limits = (ends[0] if least < centre else centre), (ends[1] if most > centre else centre)
         scales: tuple[float, ...] = (two_digits(max(sd, usual_gap / 2)),)
         return Input(feature, centre, scales, limits, (), flags, sparse=True)
-    spread = float(usual.std())
+    spread = found.spread
     decimals = decimals_for(spread)
     # Among few patients, the outer bins lie well inside the middle 95% of the values.
     outer = min(max(PATIENTS_IN_BIN / patients, 0.025), 0.25)
     margin = (high - low) * (1.5 * NormalDist().inv_cdf(0.025) / NormalDist().inv_cdf(outer) - 0.5)
     limits = round(low - margin, decimals), round(high + margin, decimals)
     knots: tuple[float, ...] = ()
-    if feature.summary == "last" and len(np.unique(usual)) >= FEWEST_FOR_SPLINE:
+    if curved and _can_bend(found):
         knots = knots_of(found, 4) or knots_of(found, 3)
     scales = (two_digits(spread), *spline_scales(found, knots))
     lower, upper = found.smooth_quantiles(0.25, 0.75).round(decimals).tolist()
@@ -219,7 +236,7 @@ def decimals_for(spread: float) -> int:
 
 def knots_of(found: Distribution, count: int) -> tuple[float, ...]:
     """Return knots at evenly spaced quantiles, or none if two would lie close together."""
-    if not (spread := float(found.usual.std())):
+    if not (spread := found.spread):
         return ()
     shares = np.linspace(OUTER_KNOT[count], 1 - OUTER_KNOT[count], count)
     knots = found.smooth_quantiles(*shares).round(decimals_for(spread))

@@ -9,7 +9,7 @@ import json
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass
-from functools import cached_property
+from functools import cached_property, lru_cache
 
 import numpy as np
 from pydantic import TypeAdapter
@@ -61,7 +61,18 @@ class SurveySums:
     def _counts(self) -> dict[str, np.ndarray]:
         """For each variable: the patients who have it, the rows that do, the patients in whom it
         changes, and whether it is a treatment. To have a category is to be in it."""
-        found, stay = {}, self.train.stay_of_row
+        found, stay, train = {}, self.train.stay_of_row, self.train
+        if len(stay) == train.patients.n_unique() and not train.treatments:  # a row is a patient
+            blank, zero = sum(
+                (
+                    np.array([np.isnan(v).sum(0), (v == 0).sum(0)])
+                    for v in map(train.values.__getitem__, blocks(train.values))
+                ),
+                np.zeros((2, 1), int),
+            )
+            rows, is_level = len(stay) - blank, [isinstance(n, Level) for n in train.variables]
+            each = np.column_stack([rows - zero * is_level, rows, 0 * rows, 0 * rows])
+            return dict(zip(train.variables, each, strict=True))
         for at, name in enumerate(self.train.variables):
             values, treatment = self.train.column(at), name in self.train.treatments
             rows = np.flatnonzero(~np.isnan(values))
@@ -74,11 +85,8 @@ class SurveySums:
 
     @cached_property
     def _hashes(self) -> dict[int, str]:
-        def hashed(name: str, size: int) -> bytes:
-            return hashlib.blake2b(_as_text(name).encode(), digest_size=size).digest()
-
         return {
-            int.from_bytes(hashed(n.casefold(), NAME_BYTES) + hashed(n, SPELLING_BYTES)): n
+            _hash_of(*with_parts(n)) if isinstance(n, Level) else _hash_of(n): n
             for n, counts in self._counts.items()
             if counts[0]
         }
@@ -154,11 +162,10 @@ class SurveySums:
     def _sort(self, columns: Sequence[np.ndarray], patient: np.ndarray) -> np.ndarray:
         several, keys, owners = count_patients(patient) < len(patient), [], []
         for group, column in enumerate(columns):
-            rows = np.flatnonzero(~np.isnan(column))
-            ordered = keys_of(column[rows]) + (group << BITS)
+            known = ~np.isnan(column)
             if several:
-                owners.append(patient[rows[ordered.argsort()]])
-            keys.append(np.sort(ordered))
+                owners.append(patient[known][column[known].argsort()])
+            keys.append(keys_of(np.sort(column[known])) + (group << BITS))
         self._sorted = SortedKeys(
             np.concatenate([np.empty(0, np.int64), *keys]),
             np.concatenate(owners) if owners else None,
@@ -168,6 +175,15 @@ class SurveySums:
     @summed
     def count(self, starts: np.ndarray, width: int) -> np.ndarray:
         return self._sorted.count(starts, width, self.limit)
+
+
+@lru_cache(2**14)
+def _hash_of(*parts: str) -> int:
+    """Return the hash of a name in lower case, followed by that of its spelling."""
+    name = Level(*parts) if len(parts) > 1 else parts[0]
+    each = (name.casefold(), NAME_BYTES), (name, SPELLING_BYTES)
+    digests = (hashlib.blake2b(_as_text(n).encode(), digest_size=size) for n, size in each)
+    return int.from_bytes(b"".join(digest.digest() for digest in digests))
 
 
 def _as_text(name: str) -> str:
@@ -180,8 +196,8 @@ def keys_of(values: np.ndarray) -> np.ndarray:
 
     Every 0 is taken as −0, so that the first halving parts it from the positive values.
     """
-    bits = np.where(values == 0, -0.0, values).astype(np.float32).view(np.uint32).astype(np.int64)
-    return np.where(bits < SIGN, bits + SIGN, 2 * SIGN - 1 - bits)
+    bits = (-(np.float32(0) - values.astype(np.float32))).view(np.int32)
+    return (bits ^ (bits >> 31 | -SIGN)).view(np.uint32).astype(np.int64)
 
 
 def values_of(keys: np.ndarray) -> np.ndarray:
@@ -215,7 +231,7 @@ def common_names(totals: Totals, limit: int) -> list[str]:
     return list(told_apart(sorted(names, key=lambda name: name.casefold())))
 
 
-@dataclass(frozen=True)
+@dataclass(frozen=True, eq=False)
 class Distribution:
     """The distribution of one feature over all the sites."""
 
@@ -226,7 +242,21 @@ class Distribution:
     incomplete: bool  # whether any row lacks it
 
     def quantiles(self, *shares: float) -> np.ndarray:
-        return self.points[self.weights[:-1].cumsum().searchsorted(np.array(shares) - 1e-9)]
+        return self.points[self._below.searchsorted(shares)]
+
+    @cached_property
+    def _below(self) -> np.ndarray:
+        return self.weights[:-1].cumsum() + 1e-9
+
+    @cached_property
+    def spread(self) -> float:
+        """A standard deviation that the outermost values have no part in."""
+        return float(self.usual.std()) * (self.different > 1)
+
+    @cached_property
+    def different(self) -> int:
+        """How many different values are `usual`."""
+        return len(set(self.usual.tolist()))
 
     @cached_property
     def usual(self) -> np.ndarray:

@@ -8,7 +8,7 @@ apart from a number that is written alike.
 import re
 from collections import Counter
 from collections.abc import Iterable, Sequence
-from functools import lru_cache
+from functools import cached_property, lru_cache
 from typing import Annotated, Any, Self
 
 import numpy as np
@@ -35,7 +35,14 @@ class Level(str):
 
     def casefold(self) -> "Level":
         """Return the key by which it is matched, which equals only that of the same level."""
+        return self._folded
+
+    @cached_property
+    def _folded(self) -> "Level":
         return _key(self.variable.casefold(), self.level.casefold())
+
+    def __getstate__(self) -> None:
+        """`__new__` sets all its parts, and its key has a key of its own."""
 
 
 class _Key(Level):

@@ -150,7 +150,7 @@ class Stays(Data):
         unit = self.target.unit
         return in_unit(self.follow_up, unit), round(self.target.horizon / unit, 9)
 
-    @property
+    @cached_property
     def measured_variables(self) -> list[str]:
         """The variables with at least one value."""
         empty = np.all([np.isnan(self.values[rows]).all(0) for rows in blocks(self.values)], axis=0)
@@ -186,7 +186,8 @@ class Stays(Data):
     @classmethod
     def pool(cls, parts: Sequence[Self]) -> Self:
         """Join several sites' stays. The result has every variable that any of them has."""
-        names = {name.casefold(): name for part in reversed(parts) for name in part.variables}
+        different = {id(part.variables): part.variables for part in reversed(parts)}.values()
+        names = {name.casefold(): name for each in different for name in each}
         variables = told_apart([names[key] for key in sorted(names)])
         given = {name.casefold() for part in parts for name in part.treatments}
         aligned = (
@@ -279,6 +280,8 @@ class Stays(Data):
 
     def blanks(self, name: str) -> np.ndarray:
         """Mark the (R,) rows by which a stay has never had this variable `recorded`."""
+        if len(self.time) == len(self):
+            return ~self.recorded(name)
         counts = np.r_[0, np.cumsum(self.recorded(name))]
         return counts[1:] == np.repeat(counts[self.offsets[:-1]], self.lengths)
 

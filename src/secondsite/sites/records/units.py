@@ -260,9 +260,19 @@ def usual_gap(values: np.ndarray, centre: float) -> float:
     return float(np.median(gaps[gaps > 0])) if gaps.any() else 0.0
 
 
+def quantiles(values: np.ndarray, *shares: float) -> list[float]:
+    """Return what `np.quantile` does, which takes ten times as long for a hospital's few values."""
+    ordered, found = np.sort(values), []
+    for share in shares:
+        at, part = divmod(share * (len(ordered) - 1), 1)
+        low, high = float(ordered[int(at)]), float(ordered[int(at) + bool(part)])
+        found.append(low + part * (high - low))
+    return found
+
+
 def centre_and_spread(values: np.ndarray) -> tuple[float, float]:
     """Return the median, and a spread that equals the standard deviation of normal values."""
-    low, centre, high = np.quantile(values.astype(np.float64), [0.16, 0.5, 0.84]).tolist()
+    low, centre, high = quantiles(values, 0.16, 0.5, 0.84)
     return centre, (high - low) / 2 or usual_gap(values, centre)
 
 
