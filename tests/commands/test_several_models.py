@@ -188,7 +188,7 @@ def test_the_report_says_where_the_alarms_came_from(options, source, tmp_path, u
 def test_several_learners_are_cross_validated_and_resumed(tmp_path, monkeypatch, undrawn):
     rows = cohort(600, 3).with_row_index("id")
     against = [LogisticRegression(C=c) for c in (0.001, 1.0)]
-    made, fold_result = [], cross_validation._Folds._fold_result
+    made, fold_result = [], cross_validation.Folds._fold_result
 
     def interrupted(self, fold):
         made.append(fold)
@@ -197,7 +197,7 @@ def test_several_learners_are_cross_validated_and_resumed(tmp_path, monkeypatch,
         return fold_result(self, fold)
 
     with monkeypatch.context() as patch:
-        patch.setattr(cross_validation._Folds, "_fold_result", interrupted)
+        patch.setattr(cross_validation.Folds, "_fold_result", interrupted)
         with pytest.raises(KeyboardInterrupt):
             secondsite.crossvalidate("regression", rows, tmp_path, against=against, **QUICK)
         with pytest.raises(InputError, match="unfinished run with other"):
