@@ -12,7 +12,6 @@ from sklearn.linear_model import LogisticRegression
 
 import secondsite
 from secondsite import InputError, Regression, describe_site, train_regression
-from secondsite.sites.records.reader import StayReader
 from secondsite.storage.model_file import read_model_file
 
 EXPORT = cohort(2400, sites=4)
@@ -24,11 +23,6 @@ def fit(sites, folder=None, **options):
 
 def hospital(name, rows=EXPORT):
     return describe_site(rows.filter(site=name).drop("site"), name=name)
-
-
-def training_rows(source, frame):
-    ids = pl.concat(site.parts(0)[0].ids for site in StayReader()(source))
-    return frame[np.sort(ids.cast(int).to_numpy() - 1)]
 
 
 def risks(run, frame=EXPORT):
@@ -49,12 +43,11 @@ def assert_equals_an_independent_fit(run, rows, labels):
 @pytest.fixture(scope="module")
 def run(tmp_path_factory):
     with shortcuts.undrawn():
-        return fit(EXPORT, tmp_path_factory.mktemp("regression"))
+        return fit(EXPORT, tmp_path_factory.mktemp("regression"), penalty=1)
 
 
 def test_it_equals_an_independent_fit_to_the_pooled_rows(run):
-    rows = training_rows(EXPORT, EXPORT)
-    assert_equals_an_independent_fit(run, rows, rows["label"].to_numpy())
+    assert_equals_an_independent_fit(run, EXPORT, EXPORT["label"].to_numpy())
 
 
 @pytest.mark.usefixtures("undrawn")
@@ -107,30 +100,40 @@ def test_time_series_equal_their_pooled_fit_in_chunks_too(hospitals, monkeypatch
     assert relay.metrics["sites"]["east"]["auroc"]["value"] > 0.85
 
 
+def test_a_sample_of_the_steps_gives_nearly_the_risks_of_all(hospitals, monkeypatch):
+    whole = fit(hospitals[:2], external=hospitals[2])
+    monkeypatch.setattr("secondsite.learners.regression.fit.MOST_KEPT_CELLS", 0)
+    monkeypatch.setattr("secondsite.learners.regression.fit.FEWEST_PER_EVENT", 2)
+    some, pooled = (fit(hospitals[:2], external=hospitals[2], pooled=p) for p in (False, True))
+    assert some.learner.model_.every > 2
+    found, expected = (run.predictions["risk"].to_numpy() for run in (some, whole))
+    assert 0 < np.abs(found - expected).mean() < 0.05 * expected.mean()
+    np.testing.assert_allclose(found, pooled.predictions["risk"], atol=1e-7)
+
+
 @pytest.mark.usefixtures("undrawn")
 def test_several_rows_of_a_patient_get_cluster_robust_errors(tmp_path):
     rows = EXPORT.drop("site").with_columns(patient=pl.int_range(2400))
     rows = pl.concat([rows, rows])
-    twice = fit(rows, tmp_path)
-    train = training_rows(rows, rows)
+    twice, train = fit(rows, tmp_path, penalty=0), rows
     x, beta = columns_by_hand(twice.folder, train)
     peer = sm.Logit(train["label"].to_numpy(), x).fit(
         beta, disp=0, cov_type="cluster", cov_kwds={"groups": train["patient"].to_numpy()}
     )
     at = [entry["term"] for entry in twice.metrics["coefficients"]].index("smoker")
     assert twice.metrics["coefficients"][at]["standard_error"] == pytest.approx(
-        peer.bse[at], rel=0.02
+        peer.bse[at], rel=0.005
     )
 
 
 @pytest.mark.usefixtures("undrawn")
 def test_a_site_that_returns_replaces_its_term(tmp_path):
     names = ["h000", "h001", "h002"]
-    chain = fit(hospital("h000"))
+    chain = fit(hospital("h000"), penalty=1)
     for name in [*names[1:], *names * 3][:-1]:
         chain = fit(hospital(name), from_model=chain)
     chain = fit(hospital(names[-1]), tmp_path, from_model=chain)
-    rows = pl.concat(training_rows(hospital(n), EXPORT.filter(site=n)) for n in names)
+    rows = EXPORT.filter(pl.col("site").is_in(names))
     assert chain.metrics["settings"]["training_patients"] == len(rows)
     assert_equals_an_independent_fit(chain, rows, rows["label"].to_numpy())
     renamed = {"another name": EXPORT.filter(site="h001").drop("site")}
@@ -143,11 +146,6 @@ def test_a_site_that_has_changed_cannot_return():
         fit(hospital("h000", EXPORT[9:]), from_model=first.model)
     with pytest.raises(InputError, match="another split, `fragments` or `pooled`"):
         fit(hospital("h000"), from_model=first.model, fragments=2)
-    with pytest.raises(InputError, match="rows in the same order"):
-        fit(
-            EXPORT.filter(site="h000").drop("site").reverse(),
-            from_model=first.model,
-        )
 
 
 @pytest.mark.usefixtures("undrawn")
@@ -182,15 +180,16 @@ def test_a_wrong_code_of_a_binary_variable_is_told_and_held_to_its_limits(run, c
 
 def test_recalibrating_at_its_own_sites_leaves_the_equation(run):
     again = secondsite.recalibrate(run.model, EXPORT, resamples=0)
-    assert again.predictions.equals(run.predictions)
+    np.testing.assert_array_equal(risks(again), risks(run))
 
 
 def test_the_report_shows_each_effect(tmp_path):
     name = "<b>$x$"
     drawn = fit(EXPORT.rename({"smoker": name}), tmp_path)
     figures = [path.read_text() for path in sorted((tmp_path / "figures").glob("effect_*.svg"))]
-    assert len(figures) == 5
-    assert all(any(f">{n}<" in svg for svg in figures) for n in ("age", "iii", "&lt;b&gt;$x$"))
+    assert len(figures) == 4  # three curves, and the category with the yes-or-no predictor
+    assert ">age<" in figures[0]
+    assert all(f">{n}<" in figures[3] for n in ("stage: iii vs i", "&lt;b&gt;$x$: 1 vs 0"))
     assert name not in drawn.report.read_text()
     (row,) = (entry for entry in table(tmp_path, "coefficients") if entry["Term"] == "stage=iii")
     assert float(row["Odds ratio"]) == pytest.approx(np.exp(float(row["Coefficient"])), rel=1e-3)
@@ -207,8 +206,8 @@ def test_the_hospitals_of_the_stroke_trial_give_the_pooled_fit(real_data, tmp_pa
     )
     died = pl.when(pl.col("OCCODE").is_between(1, 4)).then(pl.col("OCCODE") == 1).cast(int)
     rows = rows.select(*IST, site="HOSPNUM", label=died)
-    relay = fit(rows, tmp_path)
+    relay = fit(rows, tmp_path, penalty=1)
     assert rows["site"].n_unique() == 466
-    train = training_rows(rows, rows).drop_nulls("label")
+    train = rows.drop_nulls("label")
     assert_equals_an_independent_fit(relay, train, train["label"].to_numpy())
-    assert relay.metrics["internal_tests"]["auroc"]["value"] > 0.78
+    assert relay.metrics["overall"]["auroc"]["value"] > 0.78

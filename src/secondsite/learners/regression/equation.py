@@ -99,8 +99,8 @@ class FittedRegression(TabularModel, Summable, AnyHorizon):
 
     @property
     def variables(self) -> Sequence[Variable]:
-        flagged = self._flagged
-        return [replace(one, blanks=category(one.name) in flagged) for one in self.known]
+        learned = self._flagged.union(*(one.variables for one in self.design.inputs if one.imputed))
+        return [replace(one, blanks=category(one.name) in learned) for one in self.known]
 
     @property
     def stand_ins(self) -> np.ndarray:
