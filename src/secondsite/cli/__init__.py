@@ -56,7 +56,7 @@ COMMANDS = {
     "prune": Command("prune", "run north south --external east --out pruned"),
     "recalibrate": Command("recalibrate", "run east --out at-east"),
     "explain": Command("explain", "pruned east --out maps"),
-    "export": Command("export", "pruned --out model.onnx"),
+    "export": Command("export", "run --out calculator.html"),
     "validate": Command(
         "validate", "risks.csv --label died --risk p --out report", positional=("sites",)
     ),
@@ -252,7 +252,9 @@ def show(command: str, result: Any) -> None:
         case "export":
             for name, text in result.description.items():
                 print(f"{name}: {text}")
-            print(f"ONNX Runtime's risks differ by at most {result.largest_gap:.1e}: {result.path}")
+            if result.path.suffix.lower() == ".onnx":
+                print(f"ONNX Runtime's risks differ by at most {result.largest_gap:.1e}.")
+            print(f"Written: {result.path}")
         case "federate keys":
             print(f"Keep {result}. Give each hospital its own folder, by a safe way.")
         case "federate join":

@@ -1,6 +1,6 @@
 """Show what each predictor of a regression does: its ratio between quartiles, and its plot."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Sequence
 from functools import partial
 from typing import TYPE_CHECKING, Any
 
@@ -13,7 +13,7 @@ from secondsite.metrics.estimate import Estimate
 from secondsite.report.canvas import COLOURS, GUIDE, draw, label
 from secondsite.report.page import Figure, ReportTable, Row, Section, Supplement
 from secondsite.report.words import with_interval
-from secondsite.sites.records.dictionary import YES_OR_NO
+from secondsite.sites.records.dictionary import YES_OR_NO, spelling
 from secondsite.sites.records.levels import category, level_of, variable_of
 
 if TYPE_CHECKING:
@@ -40,9 +40,9 @@ def _ratios(model: RegressionModel, rows: np.ndarray, against: np.ndarray) -> np
     return ratio_of(change @ model.coefficients[at] + np.outer([0, -Z, Z], error))
 
 
-def effect_supplement(model: RegressionModel, spelled: Callable[[str], str]) -> Supplement:
+def effect_supplement(model: RegressionModel) -> Supplement:
     """Give each predictor's ratio with the other features at their centres, and draw it."""
-    design, ratio = model.design, ratio_name(model)
+    design, ratio, spelled = model.design, ratio_name(model), spelling(model.card.dictionary)
     secret = {design.owners[at] for at in model.withheld if not design.is_flag[at]}
     used = {key for one in design.inputs if one.scales for key in one.variables}
     yes_or_no = {e.variable.casefold() for e in model.card.dictionary if e.type == YES_OR_NO}

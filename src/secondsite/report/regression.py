@@ -1,6 +1,5 @@
 """What a regression adds to a report: its methods, coefficients, tests and risk equation."""
 
-from collections.abc import Callable
 from dataclasses import replace
 from typing import Any
 
@@ -19,6 +18,7 @@ from secondsite.notices import notice
 from secondsite.report.effects import effect_supplement, ratio_name, ratio_of
 from secondsite.report.page import Cell, ReportTable, Row, Section, Supplement
 from secondsite.report.words import counted, with_interval
+from secondsite.sites.records.dictionary import spelling
 from secondsite.sites.records.levels import Level, category
 
 MOST_ROWS = 200  # that a page shows of a table of terms
@@ -80,7 +80,7 @@ def regression_supplement(model: RegressionModel) -> Supplement:
     _note_limits(model)
     count = len(model.design.owners)
     model, unnamed = _publishable(model)
-    coefficients, effects = _coefficients(model), effect_supplement(model, _speller(model))
+    coefficients, effects = _coefficients(model), effect_supplement(model)
     sections = [_coefficient_section(model, coefficients, count), _equation_section(model)]
     if unnamed:
         limit = model.card.min_cell_count
@@ -108,26 +108,9 @@ def regression_supplement(model: RegressionModel) -> Supplement:
     return Supplement(sections=sections, metrics=metrics, coefficients=count - 1)
 
 
-def _speller(model: RegressionModel) -> Callable[[str], str]:
-    """Return what gives a level as the data spell it, or as site.toml has renamed it."""
-    typed = {
-        Level(entry.variable, level).casefold(): text.strip()
-        for entry in model.card.dictionary
-        for text, level in entry.levels.items()
-        if text.strip().casefold() == level
-    }
-
-    def spelled(name: str) -> str:
-        if isinstance(name, Level) and name.casefold() in typed:
-            return Level(name.variable, typed[name.casefold()], name.mark)
-        return name
-
-    return spelled
-
-
 def _names(model: RegressionModel) -> list[str]:
     """Return each input's name, with its levels as they are spelled."""
-    spelled = _speller(model)
+    spelled = spelling(model.card.dictionary)
     return [
         ":".join(spelled(factor.name) for factor in one.factors)
         or replace(one.feature, variable=spelled(one.feature.variable)).name

@@ -23,6 +23,7 @@ STATE = "state.json"  # the file in that folder that says how far the run has co
 # The files that metrics.json may list for the next run to remove. No other name in it is obeyed.
 ATTACHMENT = re.compile(
     r"figures/\w+\.svg|(tables/\w+|contributions|against(_\d\w*)?|patch-scores)\.csv|patients\.html"
+    r"|equation\.toml|sites/\w+\.(toml|safetensors)"
 )
 
 LOCK = ".secondsite.lock"

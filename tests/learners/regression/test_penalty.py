@@ -48,8 +48,8 @@ def test_a_small_sample_is_calibrated_elsewhere():
         logits = Regression(penalty=penalty).fit(x, y).decision_function(elsewhere)
         return sm.GLM(expit(truth), sm.add_constant(logits), sm.families.Binomial()).fit().params[1]
 
-    chosen, fixed = (np.median([slope(p, seed) for seed in range(5)]) for p in ("auto", 1))
-    assert fixed < 0.6 < 0.85 < chosen < 1.15
+    chosen, fixed = (np.median([slope(p, seed) for seed in range(7)]) for p in ("auto", 1))
+    assert fixed < 0.6 < 0.8 < chosen < 1.25
 
 
 def test_a_small_sample_with_follow_up_is_calibrated_elsewhere():

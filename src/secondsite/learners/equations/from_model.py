@@ -1,7 +1,7 @@
 """Write a cohort's regression as an equation that gives the same risks."""
 
 from collections import defaultdict
-from collections.abc import Callable, Sequence
+from collections.abc import Callable
 from typing import Any
 
 from pydantic import ValidationError
@@ -13,7 +13,7 @@ from secondsite.learners.equations.model import EquationModel, with_card
 from secondsite.learners.regression.expressions import NAME, Expression
 from secondsite.learners.regression.model import RegressionModel
 from secondsite.metrics.calibration import Calibration
-from secondsite.sites.records.dictionary import Entry
+from secondsite.sites.records.dictionary import spelling
 from secondsite.sites.records.levels import Level, level_of, variable_of
 
 
@@ -44,7 +44,7 @@ def equation_of(model: Model) -> Equation:
 
 def _fields(model: RegressionModel) -> dict[str, Any]:
     card, design, imputer = model.card, model.design, model.imputer
-    spell = _spelling(card.dictionary)
+    spell = spelling(card.dictionary)
     known = {feature.variable.casefold() for feature in model.features}
 
     def spelled(tree: Expression) -> Expression:
@@ -59,7 +59,7 @@ def _fields(model: RegressionModel) -> dict[str, Any]:
     predictors = _predictors(model, spell)
     labels = [e.column for e in card.dictionary if e.type == "label" and e.column != "label"]
     fields: dict[str, Any] = {
-        "outcome": f"the event in {labels[0]}" if labels else "",
+        "outcome": f'the outcome "{labels[0]}"' if labels else "",
         "terms": dict(zip(terms, model.coefficients[1:].tolist(), strict=True)),
         "predictors": {n: one for n, one in predictors.items() if imputer or n.casefold() in read},
         "calibration": {"intercept": float(line.intercept), "slope": float(line.slope)},
@@ -94,21 +94,6 @@ def _fields(model: RegressionModel) -> dict[str, Any]:
             "competing": blocks[1] if hazards.competing else None,
         },
     }
-
-
-def _spelling(dictionary: Sequence[Entry]) -> Callable[[str], str]:
-    """Return a function that spells a level as the model's sites did."""
-    typed = {
-        Level(entry.variable, level).casefold(): text
-        for entry in dictionary
-        for text, level in entry.levels.items()
-        if text.casefold() == level.casefold()
-    }
-    return lambda name: (
-        Level(name.variable, typed.get(name.casefold(), name.level))
-        if isinstance(name, Level)
-        else name
-    )
 
 
 def _predictors(model: RegressionModel, spell: Callable[[str], str]) -> dict[str, dict[str, Any]]:

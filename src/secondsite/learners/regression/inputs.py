@@ -85,7 +85,8 @@ def with_imputer(
 
     The correlations come from XᵀX for the design that the sites have adopted, which is this one as
     it was `checked` for rare terms. A missing value is 0 there, so each entry is a sum over the
-    patients who have both values. So nothing is summed that the fit does not sum too.
+    patients who have both values. So nothing is summed that the fit does not sum too. The
+    sites must adopt a design afresh afterwards.
     """
     names, size = [one.variable for one in design.features], len(design.inputs)
     by_feature = {one.feature: one for one in found}
@@ -114,11 +115,17 @@ def with_imputer(
     spreads = covariance.diagonal().clip(0) ** 0.5
 
     # A correlation with a value that few patients of some group have would give that value away.
-    groups = variable[place[checked.input_of_group]]
-    few = np.zeros((size, size), bool)
-    pairs = np.nonzero(small_cells(checked, pair_counts(totals, False), limit)[1])
-    inside = np.max(pairs, 0, initial=0) < len(groups)  # follow-up adds a group
-    few[tuple(groups[side[inside]] for side in pairs)] = True
+    flags = zip(design.inputs, each, strict=True)
+    flagged = Design(
+        tuple(
+            replace(i, flags_missing=True) if one.incomplete and not i.is_level else i
+            for i, one in flags
+        )
+    )
+    totals(SiteSums.adopt, flagged, None)
+    groups, few = variable[flagged.input_of_group], np.zeros((size, size), bool)
+    pairs = np.nonzero(small_cells(flagged, pair_counts(totals, False), limit)[1])
+    few[tuple(groups[side] for side in pairs)] = True
     rows[few[np.ix_(variable, variable)] | (rows < limit) | (np.outer(spreads, spreads) == 0)] = 0
     correlations = (rows > 0) * covariance / np.outer(spreads, spreads).clip(1e-300)
 

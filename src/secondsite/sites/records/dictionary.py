@@ -1,7 +1,9 @@
 """The data dictionary, which says how each column of a site was read, and why."""
 
-from collections.abc import Iterable
+from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
+
+from secondsite.sites.records.levels import Level
 
 NUMBER, YES_OR_NO, CATEGORY = "number", "yes or no", "category"
 IDENTIFIER, DATES, FREE_TEXT, UNUSED = "identifier", "dates", "free text", "not used"
@@ -72,3 +74,20 @@ def merged_entries(entries: Iterable[Entry]) -> tuple[Entry, ...]:
             levels = sorted((first.levels | new).items(), key=lambda pair: pair[0].casefold())
             found[key] = replace(first, levels=dict(levels))
     return tuple(found.values())
+
+
+def spelling(entries: Iterable[Entry]) -> Callable[[str], str]:
+    """Return a function that spells a level as the sites did, and leaves other names alone."""
+    typed = {
+        Level(entry.variable, level).casefold(): text.strip()
+        for entry in entries
+        for text, level in entry.levels.items()
+        if text.strip().casefold() == level.casefold()
+    }
+
+    def spelled(name: str) -> str:
+        if isinstance(name, Level) and name.casefold() in typed:
+            return Level(name.variable, typed[name.casefold()], name.mark)
+        return name
+
+    return spelled
