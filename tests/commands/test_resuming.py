@@ -126,6 +126,8 @@ def tell():
         time.sleep(0.05)
     print(*(worker.pid for worker in workers), flush=True)
 
+from secondsite.experiments import cross_validation
+cross_validation.LEAST_FOR_WORKERS = 0
 threading.Thread(target=tell, daemon=True).start()
 command, learner, site = sys.argv[1:]
 getattr(secondsite, command)(learner, site, **({"cores": 2} if command != "train" else {}))

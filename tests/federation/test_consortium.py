@@ -84,6 +84,7 @@ def test_the_relay_equals_the_local_run(sites, network, tmp_path):
 
 def test_a_consortium_gets_the_meta_analysis_of_a_local_run(tmp_path):
     rows, names = cohort(2000, 5), ("north", "south", "east", "west", "isle")
+    rows = rows.with_columns(split=pl.Series(["train", "train", "train", "test"] * 500))
     sites = [
         write(tmp_path / f"{n}.csv", rows.filter(site=f"h00{at}").drop("site"))
         for at, n in enumerate(names)

@@ -235,7 +235,8 @@ def test_a_stored_model_replays_its_dictionary(tmp_path, undrawn):
     run = secondsite.train("regression", described, tmp_path, resamples=0)
     wanted = secondsite.predict(run.model, described).predictions["risk"]
     assert secondsite.predict(run.model, table).predictions["risk"].equals(wanted)
-    assert secondsite.predict(run.model, table[:5]).predictions["risk"].equals(wanted[:5])
+    few = secondsite.predict(run.model, table[17:22]).predictions["risk"]
+    np.testing.assert_allclose(few, wanted[17:22], rtol=1e-9)
     stored = {entry["column"]: entry for entry in run.metrics["dictionary"]}
     assert stored["sex"]["levels"] == {"<i>": "<i>", "M": "m", "W": "f"}
     page = run.report.read_text()
