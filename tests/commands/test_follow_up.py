@@ -80,15 +80,15 @@ def test_the_relay_equals_the_pooled_fit(sites):
     np.testing.assert_allclose(risks(relay), risks(pooled), atol=1e-7)
 
 
-def test_the_hazard_ratios_and_their_errors_are_a_cox_models(run):
-    rows = EXPORT
+def test_the_hazard_ratios_and_their_errors_are_a_cox_models(tmp_path, undrawn):
+    run = secondsite.train_regression(lost.site(rows := EXPORT), tmp_path, penalty=0, resamples=0)
     x = columns_by_hand(run.folder, rows)[0][:, 1:]
     terms = [entry["term"] for entry in run.metrics["coefficients"][1:]]
     for cause, found in enumerate(run.metrics["hazards"], 1):
         ends = {"t": rows["follow_up"].to_numpy(), "e": rows["label"].to_numpy() == cause}
         frame = pd.DataFrame(x, columns=terms).assign(**ends)
         cox, at = CoxPHFitter().fit(frame, "t", "e"), terms.index("smoker")
-        assert found["coefficients"][at + 1] == pytest.approx(cox.params_["smoker"], abs=0.02)
+        assert found["coefficients"][at + 1] == pytest.approx(cox.params_["smoker"], abs=0.01)
         assert found["standard_errors"][at + 1] == pytest.approx(
             cox.standard_errors_["smoker"], rel=0.02
         )
