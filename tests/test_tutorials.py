@@ -97,7 +97,10 @@ def test_cohort(quick):
     ]
     assert metrics["internal_tests"]["auroc"]["value"] > 0.72
     assert not any("Discharged" in row["term"] for row in metrics["coefficients"])
-    assert "Patient 17 at" in Path("explained/patients.html").read_text()
+    bends = {t["predictor"]: t["p"] for t in metrics["tests"] if t["of"] == "non-linearity"}
+    assert bends["SBP"] < 0.001 < bends["Age"]
+    assert Path("run/report.docx").exists()
+    assert "west-0" in Path("calculator.html").read_text()
 
 
 def test_predictions(cli):

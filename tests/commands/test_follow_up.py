@@ -130,7 +130,7 @@ def test_a_horizon_that_a_model_cannot_give_is_refused(run, trained, hospitals):
 def test_validate_reproduces_a_run_from_its_predictions(run):
     again = secondsite.validate(run.folder / "predictions.csv", by="smoker", resamples=100).metrics
     assert again["horizon"] == run.metrics["horizon"] == 365
-    for key in ("auroc", "brier", "observed_expected", "slope", "sensitivity", "uno_c"):
+    for key in ("auroc", "brier", "observed_expected", "slope", "net_benefit", "uno_c"):
         for name, site in run.metrics["sites"].items():
             assert again["sites"][name][key] == pytest.approx(site[key], abs=1e-6)
     assert again["counts"] == run.metrics["counts"]

@@ -96,7 +96,7 @@ def crossvalidate(
     Returns:
         The run. Its predictions are the held-out risks, and its model is that of all the sites.
     """
-    require_folder_for_docx(out, docx)
+    require_folder_for_docx(out, docx, force)
     (sites,) = in_sheet(sheet, sites)
     require_range("folds", folds, 2, MAX_SITES)
     learners = [options := options_of(learner, **settings)]
@@ -114,7 +114,7 @@ def crossvalidate(
         candidates.insert(at, _model_names(given[at - 1][1], one))
     compared = distinct_names(candidates, [None, *(name for name, _ in given)]) if given else ()
     with claimed(folder := None if out is None else Path(out), force):
-        read = read_for(options, sites, (), subgroup_columns(by))
+        read = read_for(options, sites, (), subgroup_columns(by), beside=learners[1:])
         read.card.reset_calibration()
         if len(each := read.development) < 2:
             raise InputError(

@@ -142,7 +142,7 @@ def recalibrate(
         The run, with its model, its predictions, its metrics and its report. For a table of
         predictions, it has the updated risks and no model.
     """
-    require_folder_for_docx(out, docx)
+    require_folder_for_docx(out, docx, force)
     model, site = in_sheet(sheet, model, site)
     require_range("seed", seed, 0, MAX_SEED)
     folder, slope = run_folder.free_folder(out, force), not intercept_only
@@ -193,7 +193,8 @@ def recalibrate(
     before, seen = scored.predictions(loaded), card.has_seen(sites[0].public_digest)
     original = copy.deepcopy(loaded) if isinstance(loaded, Forecaster) else None
     update, cards = update_model(loaded, splits, slope=slope, shrink=shrink)
-    how = "It was fitted on patients outside the test part. The Methods say on how many."
+    whom = "all the patients" if sites[0].fitted_whole else "patients outside the test part"
+    how = f"It was fitted on {whom}. The Methods say on how many."
     files = _site_models(loaded, cards) if folder else {}
     extras = _model_extras(card.outcome, update, how, sites, files, ".safetensors")
     if isinstance(loaded, Forecaster) and len(sites) == 1:

@@ -117,7 +117,7 @@ def train(
     Returns:
         The run, with its model, its predictions, its metrics and its report.
     """
-    require_folder_for_docx(out, docx)
+    require_folder_for_docx(out, docx, force)
     sites, external = in_sheet(sheet, sites, external)
     options = _on_this_rank(options_of(learner, **settings))
     folder, kind = None if out is None else Path(out), options.model_class()

@@ -37,6 +37,7 @@ from secondsite.sites.sources import read_each
 from secondsite.storage.checkpoints import JobStore
 from secondsite.storage.model_file import ModelFile
 
+IN_FOLDS = "In cross-validation: "  # before a notice that the final model has not given
 SMALL_SITE = 100  # patients
 LEAST_FOR_WORKERS = 10.0  # seconds of fits; starting the workers would outweigh fewer
 BY_ROW = "risks", "alarms", "flags", "imputed"  # what a fold's model adds to `Predictions`
@@ -312,7 +313,7 @@ class Folds:
                     raise
                 except InputError as error:
                     notice(f"{site.name} could not be scored. {error}")
-                notices += [(site.name, f"In cross-validation: {text}") for text in kept_notices()]
+                notices += [(site.name, IN_FOLDS + text) for text in kept_notices()]
         record = _RECORD.dump_python(model.card.record.without_counts(), mode="json")
         details = {"threshold": model.card.alarm_threshold, "record": record, "notices": notices}
         return ModelFile("fold", risks, details)
@@ -346,12 +347,14 @@ class Folds:
         """Return each site's risks and alarms from the model that left it out. There are no alarms
         unless all those models have a threshold."""
         sites, found = self.scored, {}
+        said = set(kept_notices())
         alarming = all(record.threshold for record in self.records(results))
         for at, fold in enumerate(self.folds):
             result = results[self.fold_name(at)]
             threshold = result.details["threshold"] or np.inf
             for site, message in result.details["notices"]:
-                notice(message, site)
+                if message.removeprefix(IN_FOLDS) not in said:
+                    notice(message, site)
             for index in sites.keys() & fold:
                 rows: dict[str, Any] = {k: result.tensors.get(f"{k}.{index}") for k in BY_ROW}
                 rows["alarms"] = rows["risks"] >= threshold if alarming else None

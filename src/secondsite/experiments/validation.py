@@ -14,7 +14,14 @@ from secondsite.metrics.pooling import with_pooled
 from secondsite.metrics.publishing import published
 from secondsite.metrics.sample import Sample
 from secondsite.metrics.site import SiteEvidence, evaluate_site
-from secondsite.metrics.validation import MOST_APART, OVERALL, EvaluatedSite, Role, Validation
+from secondsite.metrics.validation import (
+    INTERNAL,
+    MOST_APART,
+    OVERALL,
+    EvaluatedSite,
+    Role,
+    Validation,
+)
 from secondsite.notices import notice
 from secondsite.progress import hide_progress, progress
 from secondsite.sites.predictions.table import Predictions
@@ -58,7 +65,9 @@ def _with_threshold(first: Predictions, run: Mapping[str, Any]) -> tuple[Predict
             "how it was chosen."
         )
     if recorded and "folds" in run:  # each fold's model has raised its own alarms
-        return first, recorded
+        return replace(
+            first, threshold=threshold if isinstance(threshold, float) else None
+        ), recorded
     return first, "The alarms came with the table, and how they were raised is not known."
 
 
@@ -116,7 +125,7 @@ def validate_predictions(
     }
     models = ComparedModels(samples, others)
     by_kind = [
-        [name for name in samples if (roles.get(name) == "internal test") == internal]
+        [name for name in samples if (roles.get(name) in INTERNAL) == internal]
         for internal in (True, False)
     ]
     groups = [names for names in by_kind if len(names) > MOST_APART]

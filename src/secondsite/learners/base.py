@@ -15,6 +15,7 @@ from secondsite.errors import InputError
 from secondsite.learners.calibration import TuneRows
 from secondsite.learners.card import Card
 from secondsite.learners.options import Penalties
+from secondsite.sites.records.dictionary import Declared
 from secondsite.sites.site import Data, Reader, Site, SiteFragment, TrainingReader
 from secondsite.storage.checkpoints import EpochFile
 from secondsite.storage.model_file import ModelFile
@@ -118,6 +119,11 @@ class Fittable(Predictor):
     @classmethod
     def check_options(cls, options: Any) -> None:
         """Refuse options from which no model can be made, before any data is read."""
+
+    @classmethod
+    def declared(cls, options: Any) -> Declared:
+        """Return what the options say of a table's columns."""
+        return Declared()
 
     @classmethod
     def preset_penalties(cls, options: Any) -> Penalties:

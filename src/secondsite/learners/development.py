@@ -1,6 +1,6 @@
 """Read the sites of a run, and make sure that the external ones really are external."""
 
-from collections.abc import Callable, Sequence
+from collections.abc import Callable, Collection, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 from pathlib import Path
@@ -98,18 +98,20 @@ def read_run_sites(
     card: Card,
     *,
     among_others: bool = False,
+    used: Collection[str] | None = None,
 ) -> RunSites[D]:
     """Read and check the sites that a model will be trained and scored on.
 
     `train`, `study` and a consortium's node all prepare their data here. The card that is given is
-    left as it is, and the cohort has a copy that the data has completed.
+    left as it is, and the cohort has a copy that the data has completed. `used` are the variables
+    that the model will read, in lower case, if it does not read them all.
     """
     inside, outside, overlap = _read_sites(
         reader, development, external, card.sites, lambda site: None, among_others
     )
     card = replace(card, validations=(), **reader.card_fields(inside))
     card.adopt_limits(inside)
-    check_leaks(inside, refuse=True)
+    check_leaks(inside, refuse=True, used=used)
     return RunSites(inside, outside, card, overlap)
 
 

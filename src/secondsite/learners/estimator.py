@@ -128,7 +128,7 @@ class Learner(FittedModel, ClassifierMixin, BaseEstimator):
     def fit(self, X: Any, y: Any = None, site: Any = None) -> Self:
         """Train a new model at each site in turn, and write nothing.
 
-        `fit(sites)` gives the model that `train` would, which leaves out each site's internal test.
+        `fit(sites)` gives the model that `train` would, which leaves out any internal test.
         `fit(X, y)` develops the model on every row, and logs no notice. Either way the notices are
         kept in `notices_`.
 
@@ -167,7 +167,7 @@ class Learner(FittedModel, ClassifierMixin, BaseEstimator):
                 "`y`. Give `fit` the sites' folders, with no `y`."
             )
         kind.check_options(options)
-        columns = columns_of(X)
+        columns = columns_of(X, kind.declared(options).categorical)
         classes, event, labels = _two_classes(y, options.positive)
         if len(labels) != (rows := len(next(iter(columns.values())))):
             raise InputError(f"`X` has {rows:,} rows, but `y` has {len(labels):,} labels.")

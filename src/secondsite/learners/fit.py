@@ -7,7 +7,8 @@ model is trained at each fragment in turn, which is called a visit, and is then 
 from collections import defaultdict
 from collections.abc import Callable, Sequence
 from dataclasses import dataclass, replace
-from functools import partial
+from functools import partial, reduce
+from operator import or_
 from typing import Any, Generic, Self
 
 import numpy as np
@@ -29,6 +30,7 @@ from secondsite.learners.registry import device_for
 from secondsite.notices import notice, show_notices
 from secondsite.ranks import on_first_rank
 from secondsite.sites import splits
+from secondsite.sites.records.reader import StayReader
 from secondsite.sites.site import D, Site, SiteFragment, digests_in
 from secondsite.storage.checkpoints import EpochFile
 
@@ -125,11 +127,13 @@ def read_for(
     incoming: Trainable | None = None,
     *,
     among_others: bool = False,
+    beside: Sequence[TrainOptions] = (),
 ) -> RunSites:
     """Check that a model can be made, or that the `incoming` one can go on, and read its sites.
 
     A node's site is one `among_others`, and may add to totals with nothing to train on. A model
-    that needs no tune part draws no parts at its sites, and is judged in folds.
+    that needs no tune part draws no parts at its sites, and is judged in folds. Any learners
+    `beside` this one will be trained on the same data.
     """
     kind = options.model_class()
     if incoming:
@@ -143,7 +147,11 @@ def read_for(
     if options.positive is not None:
         card.positive = str(options.positive)
     reader = incoming.reader(by) if incoming else kind.new_reader(card, by)
-    read = read_run_sites(reader, sites, external, card, among_others=among_others)
+    declared = reduce(or_, (one.model_class().declared(one) for one in (options, *beside)))
+    if isinstance(reader, StayReader):
+        reader.declared = declared
+    used = declared.predictors if declared.only else None
+    read = read_run_sites(reader, sites, external, card, among_others=among_others, used=used)
     read.card.give_threshold(options.threshold)
     # A model that has kept drawn parts out goes on doing so, or its sites could not return.
     keeps_parts = any(site.trained and site.drawn and not site.whole for site in card.sites)

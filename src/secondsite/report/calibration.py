@@ -93,12 +93,13 @@ def _pooled_figures(validation: Validation) -> list[Figure]:
 
     figures, sites = list[Figure](), validation.assessed
     adapted = all(site.role == "recalibrated here" for site in sites)
+    others = f" that are not {validation.internal_kind}s"
     for name, curve in list(_pooled(validation).items())[:MOST_FIGURES]:
         used = f"{curve.sites:,} of the " if curve.sites < len(sites) else ""
         caption = (
             f"Calibration{_of_outcome(validation, name)} pooled over {used}"
             f"{counted(len(sites), 'site')}"
-            f"{' that are not internal tests' * (len(sites) < len(validation.sites))}"
+            f"{others * (len(sites) < len(validation.sites))}"
             f"{' (simulated)' * any(site.simulated for site in sites)}. At each risk, the outer "
             "band is the 95% prediction interval for the true curve of a new site like these"
             f"{', recalibrated in the same way' * adapted}."
@@ -135,7 +136,8 @@ def _small_figures(validation: Validation) -> list[Figure]:
         where = f"each of the {len(plots)} sites"
         if len(plots) < len(sites):
             where = f"{len(plots)} of the {len(sites):,} sites"
-        last = ", with internal tests last" * any(mixed and sites[site].internal for site in plots)
+        kind = validation.internal_kind
+        last = f", with {kind}s last" * any(mixed and sites[site].internal for site in plots)
         caption = (
             f"Calibration{_of_outcome(validation, name)} at {where}"
             f"{' (simulated)' * any(sites[site].simulated for site in plots)}, from the largest "
@@ -149,7 +151,7 @@ def _small_figures(validation: Validation) -> list[Figure]:
             )
         if len(plots) < len(sites):
             internal = any(site.internal for site in sites.values() if site.name not in plots)
-            smaller = f"are smaller{' or internal tests' * internal}, " * (len(plots) == MOST_PLOTS)
+            smaller = f"are smaller{f' or {kind}s' * internal}, " * (len(plots) == MOST_PLOTS)
             caption += f" The other sites {smaller}have a hidden count, or allow no curve."
         titles = [f"{site} ({sites[site].role})" if mixed else site for site in plots]
         across = len(plots) if len(plots) <= 4 else 6 if len(plots) > 12 else 4

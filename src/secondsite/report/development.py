@@ -199,7 +199,7 @@ def threshold_sentence(card: Card) -> str:
     if card.threshold is None:
         return ""
     if not (steps := card.record.threshold):
-        if not card.record.calibration:
+        if all(step.how in ("updated", "intercept updated") for step in card.record.calibration):
             return "No alarm threshold was given, and none has been chosen for this model."
         return "No alarm threshold was given, and too few patients were at hand to choose one."
     first, later = steps[0], {step.how for step in steps[1:]}
@@ -291,20 +291,9 @@ def _regression(model: "RegressionModel") -> list[str]:
         return [
             "No regression was fitted, as too few training patients had the event, or lacked it."
         ]
-    kind = (
-        "a piecewise exponential regression of the hazard"
-        if model.hazards
-        else "a logistic regression"
-    )
-    terms = counted(len(model.design.owners) - 1, "coefficient")
-    splines = sum(bool(one.knots) for one in model.design.inputs)
-    text = [
-        f"The model is {kind} with a ridge penalty, and has {terms} beside its intercept. It was "
-        "fitted to sums over the training patients of its sites."
-    ]
-    if splines:
-        text.append(f"Restricted cubic splines were used for {counted(splines, 'predictor')}.")
-    return text
+    from secondsite.report.regression import regression_methods  # it imports the model
+
+    return regression_methods(model)
 
 
 def _committee(model: Committee) -> tuple[list[str], str]:

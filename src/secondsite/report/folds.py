@@ -54,8 +54,8 @@ def folds_supplement(held: HeldOut, validation: Validation) -> Supplement:
             metrics["auroc_within_folds"] = round(auroc, 3)
             whose = ", for all the sites' patients together," * (len(held.sites) > 1)
             opening += (
-                f" The mean AUROC within the folds{whose} is {auroc:.3f}. Trust that more than the "
-                "AUROC of all the folds at once, which is too low in small samples."
+                f" The mean AUROC within the folds{whose} is {auroc:.3f}. That of all the folds at "
+                "once tends to be too low in small samples."
             )
     found.opening.append(f"{_FITTED} {opening}")
     return found

@@ -3,9 +3,11 @@
 from collections import Counter
 from collections.abc import Sequence
 from dataclasses import dataclass, field, replace
+from itertools import chain
 from pathlib import Path
 
 import numpy as np
+import polars as pl
 
 from secondsite.disclosure import WITHHELD, Count, is_small, shown
 from secondsite.metrics.validation import Role, Validation
@@ -16,6 +18,8 @@ from secondsite.report.table_one_by_site import table_one_by_site
 from secondsite.report.tables import count_table
 from secondsite.report.words import counted, suppression
 from secondsite.sites.predictions.table import KEYS, Predictions
+from secondsite.sites.records.dictionary import spelling
+from secondsite.sites.records.levels import Level, level_of
 from secondsite.sites.records.stays import EARLY_EVENT
 from secondsite.sites.selection import NOT_NAMED, PART_MARK
 from secondsite.sites.site import Site
@@ -134,6 +138,13 @@ def participants_at(
         unit, flow = "row", [replace(s, unit="row") if s.unit == unit else s for s in flow]
     values = sites[0].data.characteristics([site.data for site in sites])
     values = values.filter(labelled) if values.width else values
+    spelled = spelling(chain(*{id(site.dictionary): site.dictionary for site in sites}.values()))
+    values = values.with_columns(
+        column.replace(
+            {v: level_of(spelled(Level(column.name, v))) for v in column.drop_nulls().unique()}
+        )
+        for column in values.select(pl.col(pl.String))
+    )
     roles: dict[Role | None, str] = {role: heading} if inside else {}
     roles |= {"external": EXTERNAL} if outside else {}
     place = np.where(np.arange(len(labelled)) < count, 0, len(roles) - 1)[labelled]

@@ -11,6 +11,7 @@ from secondsite.disclosure import WITHHELD, Count, Sum, is_small, shown, withhol
 from secondsite.metrics.validation import Role, Validation
 from secondsite.report.page import ReportTable, Row
 from secondsite.report.words import count_text
+from secondsite.sites.records.units import quantiles
 
 MOST_CLASSES = 10  # that each get a column
 MOST_ROWS, PANEL = 120, 5
@@ -105,7 +106,7 @@ class Variable:
 def _quartiles(values: np.ndarray, limit: int) -> str:
     if len(values) < limit:
         return "–"
-    ends = np.quantile(values, [0.5, 0.25, 0.75])
+    ends = quantiles(values, 0.5, 0.25, 0.75)
     return "{} ({} to {})".format(*(f"{float(f'{end:.4g}'):g}" for end in ends))
 
 

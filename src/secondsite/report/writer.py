@@ -14,6 +14,7 @@ from typing import Any, Self
 
 import polars as pl
 
+from secondsite.arguments import Place
 from secondsite.disclosure import WITHHELD, Count, Limits, is_small, shown
 from secondsite.errors import InputError, listed
 from secondsite.experiments.validation import validate_predictions
@@ -269,9 +270,11 @@ def add_sites(
         extras.metrics["shift"] = {shift.name: shift.shown_size for shift in moved}
 
 
-def require_folder_for_docx(out: object, docx: bool) -> None:
+def require_folder_for_docx(out: Place | None, docx: bool, force: bool) -> None:
     if docx and out is None:
         raise InputError("`docx=True` writes report.docx into a folder. Name that as `out`.")
+    if docx and out and not force and (Path(out) / run_folder.MANUSCRIPT).exists():
+        run_folder.require_free(Path(out), force, also=(run_folder.MANUSCRIPT,))
 
 
 def write_report(out: Path | None, validation: Validation, extras: Extras, force: bool) -> Report:

@@ -27,8 +27,11 @@ class NotAValue(InputError, TypeError):
     """A cell of X is neither a number nor text."""
 
 
-def columns_of(X: Any) -> dict[str, Column]:
-    """Return the columns of a frame, an array or a list of rows, by their variables' names."""
+def columns_of(X: Any, categorical: Collection[str] = ()) -> dict[str, Column]:
+    """Return the columns of a frame, an array or a list of rows, by their variables' names.
+
+    Those that are `categorical`, in lower case, are text even if they hold numbers.
+    """
     if isinstance(X, pl.DataFrame) or (hasattr(X, "iloc") and X.ndim == 2):
         each = X.get_columns() if isinstance(X, pl.DataFrame) else [c for _, c in X.items()]
         names, shape = list(X.columns), X.shape
@@ -55,7 +58,9 @@ def columns_of(X: Any) -> dict[str, Column]:
         while variable.casefold() in taken:  # a model knows a variable in any letter case
             variable += "_"
         taken.add(variable.casefold())
-        columns[variable] = _column(name, cells)
+        column = columns[variable] = _column(name, cells)
+        if variable.casefold() in categorical:
+            columns[variable] = _as_text(column)
     return columns
 
 
@@ -112,6 +117,12 @@ def _text(values: list[Any]) -> pl.Series:
     return text.str.replace(r"^(-?\d+)\.0$", "$1")
 
 
+def _as_text(column: Column) -> pl.Series:
+    if isinstance(column, pl.Series):
+        return column
+    return _text(pl.Series(column).fill_nan(None).to_list())
+
+
 def variables_in(columns: Mapping[str, Column]) -> list[str]:
     """Return a variable for each column of numbers, and one for each category that is not rare."""
     variables = []
@@ -140,8 +151,7 @@ def cohort_of(
         stem = variable_of(variable)
         column = named[stem.casefold()]
         if isinstance(variable, Level):
-            if isinstance(column, np.ndarray):
-                column = named[stem.casefold()] = _text(pl.Series(column).fill_nan(None).to_list())
+            column = named[stem.casefold()] = _as_text(column)
             values[:, at] = (column == variable.level).cast(pl.Float32).to_numpy()
             continue
         numbers = column if isinstance(column, np.ndarray) else _as_numbers(stem, column)

@@ -149,6 +149,24 @@ def test_a_run_spells_the_levels_and_its_file_keeps_the_formula(tmp_path):
         secondsite.train_regression(patients(seed=1), from_model=run, formula="age")
 
 
+def test_what_a_formula_says_of_a_column_beats_every_guess():
+    grade = pl.col("Killip").replace_strict({"I": 1, "II": 2, "III": 10})
+    rows = ROWS.with_columns(grade=grade, bed_id=pl.col("smoker"), leak=pl.col("label"))
+    formula, expected = "C(grade) + bed_id", peer("Killip + smoker").params
+    run = secondsite.train_regression(rows, formula=formula, penalty=0, resamples=0)
+    for metrics in (run.metrics, fitted(formula, rows)[1]):
+        found = {term["term"]: term["value"] for term in metrics["coefficients"]}
+        assert list(found) == ["Intercept", "grade=2", "grade=10", "bed_id"]
+        np.testing.assert_allclose([*found.values()], expected, rtol=1e-5)
+    np.testing.assert_allclose(
+        secondsite.predict(run, rows).predictions["risk"], peer("Killip + smoker").predict(), 1e-5
+    )
+    with pytest.raises(InputError, match="leak"):
+        secondsite.crossvalidate(
+            Regression(formula=formula), [rows[:700], rows[700:]], against="regression"
+        )
+
+
 def test_onnx_has_the_terms_and_the_imputation(tmp_path):
     formula = (
         "rcs(age, 3) * Killip + log2(creat) + I(smoker != 1 or not sex == 'F') + missing(age)"

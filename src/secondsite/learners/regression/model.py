@@ -41,6 +41,7 @@ from secondsite.learners.variables import Variable
 from secondsite.metrics.censoring import EVENT
 from secondsite.metrics.sums import Totals
 from secondsite.notices import notice
+from secondsite.sites.records.dictionary import Declared
 from secondsite.sites.records.levels import Level, variable_of
 from secondsite.sites.records.stays import Stays
 from secondsite.sites.site import Site, SiteFragment, nominal_digest
@@ -84,8 +85,17 @@ class RegressionModel(FittedRegression):
 
     @classmethod
     def check_options(cls, options: RegressionOptions) -> None:
-        if options.formula is not None:
-            parse_formula(options.formula)
+        cls.declared(options)
+
+    @classmethod
+    def declared(cls, options: RegressionOptions) -> Declared:
+        if options.formula is None:
+            return Declared()
+        formula = parse_formula(options.formula)
+        used, categories = (
+            frozenset(map(str.casefold, n)) for n in (formula.used, formula.categories)
+        )
+        return Declared(used, categories, not formula.others)
 
     @classmethod
     def create(

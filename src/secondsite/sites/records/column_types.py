@@ -210,7 +210,7 @@ def column_type(name: str, tally: Tally, description: Description, source: str) 
     levels, declared = description.known_levels(name), description.declaring(name)
     measured = next((key for key in ("units", "ranges", "amounts") if key in declared), None)
     if "categorical" in declared:
-        guess = _category(tally, levels, "site.toml lists it as categorical")
+        guess = _category(tally, levels, "it is declared as categorical")
     elif levels and "" not in levels and not measured:
         guess = _category(tally, levels, "it is known as a category")
     elif not (levels or declared) and (left_out := _left_out(name, tally, description)):

@@ -26,7 +26,7 @@ from pydantic import (
 
 from secondsite.errors import InputError
 from secondsite.sites.photos.files import on_disk
-from secondsite.sites.records.dictionary import BY_NAME, ColumnType, Entry
+from secondsite.sites.records.dictionary import BY_NAME, ColumnType, Declared, Entry
 from secondsite.sites.records.levels import level_of, variable_of
 from secondsite.sites.records.linked.settings import Join, Measurements, StayTable
 from secondsite.sites.records.stays import VISIT, Step, Target
@@ -190,6 +190,7 @@ class Description(SiteSettings):
     _followed: Target | None = PrivateAttr(None)  # see `following`
     _borrows_unit: bool = PrivateAttr(False)
     _for_published: bool = PrivateAttr(False)
+    _declared: Declared = PrivateAttr(Declared())
 
     @model_validator(mode="wrap")
     @classmethod
@@ -227,6 +228,12 @@ class Description(SiteSettings):
             if (key := entry.column.casefold()) not in levels or entry.variable.casefold() == key:
                 copy._entries[key] = entry
         copy._known = dict(levels)
+        return copy
+
+    def with_declared(self, declared: Declared) -> Self:
+        """Return a copy that reads a formula's columns as if it listed them itself."""
+        copy = self.model_copy()
+        copy._declared = declared
         return copy
 
     def for_published(self) -> Self:
@@ -325,6 +332,7 @@ class Description(SiteSettings):
             key
             for key in ("predictors", "categorical", "treatments", "amounts", "units", "ranges")
             if names & {name.casefold() for name in getattr(self, key)}
+            or names & getattr(self._declared, key, set())
         } | {"rename" for old in self.rename if old.casefold() == variable.casefold()}
 
     def is_variable(self, column: str) -> bool:

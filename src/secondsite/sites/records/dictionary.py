@@ -15,6 +15,19 @@ HIDDEN = "\0"  # is in the name of each column that we have added to a user's ta
 
 
 @dataclass(frozen=True)
+class Declared:
+    """What a regression's formula says of the columns, whose names are in lower case here."""
+
+    predictors: frozenset[str] = frozenset()
+    categorical: frozenset[str] = frozenset()
+    only: bool = False  # whether no other column is used
+
+    def __or__(self, other: "Declared") -> "Declared":
+        both = self.predictors | other.predictors, self.categorical | other.categorical
+        return Declared(*both, self.only and other.only)
+
+
+@dataclass(frozen=True)
 class ColumnType:
     """What a variable is read as, and why."""
 

@@ -5,7 +5,7 @@ could. Where the patients are too few for that, or it tells a little less, it ge
 docs/guides/leaks.md states the rules.
 """
 
-from collections.abc import Iterator, Sequence
+from collections.abc import Collection, Iterator, Sequence
 from dataclasses import dataclass, replace
 from functools import cached_property
 
@@ -207,14 +207,17 @@ def find_leaks(sites: Sequence[Site[Stays]]) -> dict[str, Leak]:
     return found
 
 
-def check_leaks(sites: Sequence[Site], *, refuse: bool) -> None:
+def check_leaks(
+    sites: Sequence[Site], *, refuse: bool, used: Collection[str] | None = None
+) -> None:
     """Refuse the columns that give the outcome away, unless they are listed under `predictors`.
 
     `inspect` does not `refuse` any, and has a notice of what training would say. Other notices go
-    into reports, so they have none of the figures.
+    into reports, so they have none of the figures. Only the columns that are `used` matter.
     """
     sites = [s for s in sites if isinstance(s.data, Stays) and not np.isnan(s.data.labels).all()]
-    if not (leaks := find_leaks(sites) if sites else {}):
+    found = find_leaks(sites) if sites else {}
+    if not (leaks := {key: leak for key, leak in found.items() if used is None or key in used}):
         return
     columns = {
         variable_of(name).casefold(): variable_of(name)

@@ -20,7 +20,7 @@ from secondsite.sites import splits
 from secondsite.sites.photos.description import ImageDescription
 from secondsite.sites.records.cohorts import stays_class
 from secondsite.sites.records.description import Description, read_description
-from secondsite.sites.records.dictionary import Entry, merged_entries
+from secondsite.sites.records.dictionary import Declared, Entry, merged_entries
 from secondsite.sites.records.grid import Grid, make_grid, note_dates_alone
 from secondsite.sites.records.layouts.physionet import CLOCK
 from secondsite.sites.records.layouts.recognise import named_tables, read_raw_stays
@@ -68,6 +68,7 @@ class StayReader:
     known: Collection[str] = ()  # the model's variables, and those of the sites so far
     target: Target | None = None  # how the model's training labels were given
     dictionary: Sequence[Entry] = ()  # the model's
+    declared: Declared = Declared()  # noqa: RUF009
     published: bool = False  # whether the model is an equation that none of our readers has shaped
     _entries: tuple[Entry, ...] = ()  # of the sites so far
     _timed: bool | None = None  # whether the sites so far follow stays over time
@@ -113,7 +114,7 @@ class StayReader:
     def _sites(self, description: Description, name: str, source: str | None) -> list[Site[Stays]]:
         """Read the sites of one description. A large table is read in shards, through a cache."""
         description, name = with_database(description), description.name or name
-        source = source or name
+        source, description = source or name, description.with_declared(self.declared)
         if self.target and self.target.horizon:
             self._followed = self.target
         if self.published:
@@ -132,6 +133,9 @@ class StayReader:
             require_sheet_applies(tables.data, tables.sheet_of("data"))
             settings = [name, self.step, self.by, self._followed]
             settings += [sorted(self.known)] * self.published
+            settings += map(
+                sorted, filter(None, (self.declared.predictors, self.declared.categorical))
+            )
             read = cached(tables, settings, partial(self._shard, name, source))
             self.step = read.site.data.clock.step
         else:
