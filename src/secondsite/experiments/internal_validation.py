@@ -37,6 +37,7 @@ if TYPE_CHECKING:
     from secondsite.learners.regression.model import RegressionModel
 
 FOLDS = 10
+WIDE, FOLDS_IF_WIDE = 250, 5  # columns; the time of a fit grows with their square or more
 MOST_ALONE = 20  # sites; more are left out in `FOLDS` groups
 MOST_LEFT_OUT = 2 / 3  # of the patients; a fit to the rest would say little of the whole model
 
@@ -95,12 +96,16 @@ def held_out(
     sites = read.development
     if not all(contributor.joint for contributor in model.contributors):
         return held_out_by_sums(model, sites)
-    if groups := _folds_of_sites(read, model.card.min_patients):
+    limit, wide = model.card.min_patients, len(model.design.owners) > WIDE
+    count = FOLDS_IF_WIDE if wide else FOLDS
+    if groups := _folds_of_sites(
+        read, limit, count if wide or len(sites) > MOST_ALONE else MOST_ALONE
+    ):
         folds = Folds("result", options, read, groups, read.scored, final=model)
         risks, records = folds.run(store, cores)
         names = [[sites[at].name for at in group] for group in groups]
         found = HeldOut("sites", list(read.held_out.values()), risks, names, records)
-    elif (fold := folds_of_patients(sites, model.card.split_seed, model.card.min_patients)).any():
+    elif (fold := folds_of_patients(sites, model.card.split_seed, limit, count)).any():
         parts = dict(enumerate(_as_sites(sites, fold)))
         folds = Folds("result", options, read, [[at] for at in parts], parts, model, fold)
         risks, records = folds.run(store, cores)
@@ -143,7 +148,7 @@ def _apparent(model: "RegressionModel", sites: list[Site]) -> HeldOut:
     return HeldOut("nothing", sites, Predictions.joined([predictions_of(model, s) for s in sites]))
 
 
-def _folds_of_sites(read: RunSites, limit: int) -> list[list[int]]:
+def _folds_of_sites(read: RunSites, limit: int, most: int) -> list[list[int]]:
     """Return the sites that each fold leaves out, or nothing if there are not enough."""
     if len(sites := read.development) < FEWEST_SITES:
         return []
@@ -152,7 +157,7 @@ def _folds_of_sites(read: RunSites, limit: int) -> list[list[int]]:
     counts = np.column_stack([events, sizes - events])
     if len(sites) < TRUSTED_SITES and (counts.min(1) >= FEWEST_EVENTS).sum() < FEWEST_SITES:
         return []
-    folds = folds_of(sizes.tolist(), MOST_ALONE if len(sites) <= MOST_ALONE else FOLDS)
+    folds = folds_of(sizes.tolist(), most)
     left = np.array([counts[fold].sum(0) for fold in folds])
     fewest = (counts.sum(0) - left).min()
     if left.sum(1).max() > MOST_LEFT_OUT * sizes.sum() or fewest < max(FEWEST_EVENTS, limit):
@@ -163,10 +168,12 @@ def _folds_of_sites(read: RunSites, limit: int) -> list[list[int]]:
         return []
 
 
-def folds_of_patients(sites: Sequence[Site], seed: int, fewest: int) -> np.ndarray:
+def folds_of_patients(
+    sites: Sequence[Site], seed: int, fewest: int, most: int = FOLDS
+) -> np.ndarray:
     """Deal the patients into folds, by outcome and then by site, and return each row's fold.
 
-    Each fold has both outcomes if it can, so there may be under `FOLDS`. All the rows are in fold 0
+    Each fold has both outcomes if it can, so there may be under `most`. All the rows are in fold 0
     if some fold would leave under `fewest` patients with an outcome. An id means one patient at
     all the sites of an export.
     """
@@ -180,7 +187,7 @@ def folds_of_patients(sites: Sequence[Site], seed: int, fewest: int) -> np.ndarr
     outcome = np.full(len(first), -1.0)
     np.fmax.at(outcome, patient, labels)
     rarer = min(int((outcome == label).sum()) for label in (0, 1))
-    count = min(FOLDS, rarer if fewest else int((outcome >= 0).sum()))
+    count = min(most, rarer if fewest else int((outcome >= 0).sum()))
     if count < 2 or rarer - np.ceil(rarer / count) < fewest:
         return np.zeros(len(labels), np.int64)
     site = np.repeat(np.arange(len(sites)), [len(one) for one in ids])[first]

@@ -59,7 +59,7 @@ class SortedKeys:
     def count(self, starts: np.ndarray, width: int, limit: int) -> np.ndarray:
         """Return the (2, n) rows and patients in n ranges. Patients are counted up to `limit`."""
         starts = starts.astype(np.int64)
-        first, last = np.searchsorted(self.keys, [starts, starts + width])
+        first, last = np.searchsorted(self.keys, np.column_stack([starts, starts + width])).T
         if self.patient is None:
             return np.array([last - first, np.minimum(last - first, limit)])
         return np.array([last - first, _count_patients(self.patient, first, last, limit)])
@@ -107,18 +107,19 @@ def histogram(
     for width in (1 << level for level in reversed(range(bits))):
         if not len(start):
             break
-        rows, patients = count(np.r_[start, start + width], width).reshape(2, 2, -1)
+        halves = np.column_stack([start, start + width])  # in order, which is quickest to search
+        rows, patients = count(halves.ravel(), width).reshape(2, -1, 2).swapaxes(1, 2)
         (left, right), middle, whole = patients >= limit, rank + rows[0], total[start >> bits]
         both, inner = left & right, (low > 0) & (high < whole)
         done = ~(left | right) | (both & inner & (high - low < share * whole))
         middles.append(start[done] + width)
         sizes.append((high - low)[done])
         cuts.append(start[both] + width)
-        left, right = left & ~done, right & ~done
-        start, rank = np.r_[start[left], start[right] + width], np.r_[rank[left], middle[right]]
+        kept = np.column_stack([left & ~done, right & ~done])
+        start, rank = halves[kept], np.column_stack([rank, middle])[kept]
         low, high = (
-            np.r_[low[left], np.where(both, middle, low)[right]],
-            np.r_[np.where(both, middle, high)[left], high[right]],
+            np.column_stack([low, np.where(both, middle, low)])[kept],
+            np.column_stack([np.where(both, middle, high), high])[kept],
         )
     keys, rows = np.concatenate([*middles, start]), np.concatenate([*sizes, high - low])
     order = np.argsort(keys)

@@ -99,7 +99,11 @@ def effect_supplement(model: RegressionModel) -> Supplement:
     order = sorted(
         range(len(effects)), key=lambda k: -strength.get(str(effects[k]["predictor"]), 0)
     )
-    numbers = [k for k in order if inputs[contrasts[k][0]].quartiles]
+    curved = {
+        key for one in design.inputs if one.knots or len(one.factors) == 1 for key in one.variables
+    }
+    each = ((k, inputs[contrasts[k][0]]) for k in order)
+    numbers = [k for k, one in each if one.quartiles and one.variables <= curved]
     others = [k for k in order if k not in numbers]
     figures = [
         _curve(model, contrasts[k][0], number)
@@ -109,7 +113,7 @@ def effect_supplement(model: RegressionModel) -> Supplement:
         names = [label(f"{effects[k]['predictor']}: {effects[k]['contrast']}", 34) for k in shown]
         plot = partial(_plot_levels, ratio, names, found[:, shown])
         height = 0.8 + sum(0.22 + 0.14 * name.count("\n") for name in names)
-        caption = f"The {ratio}s of the categories, and of the predictors with few values."
+        caption = f"The {ratio}s of the categories and the straight lines."
         figures.append(draw("effect_categories", caption, plot, height))
     text = (
         f"Each {ratio} is for a change in one predictor while everything else stays the same. "
@@ -120,8 +124,8 @@ def effect_supplement(model: RegressionModel) -> Supplement:
         text += " They are for the last value. The table of coefficients has the other summaries."
     if len(numbers) > MOST_CURVES or len(others) > MOST_LEVELS:
         text += (
-            f" Only the strongest predictors are drawn: at most {MOST_CURVES} numbers and "
-            f"{MOST_LEVELS} categories."
+            f" Only the strongest predictors are drawn: at most {MOST_CURVES} curves and "
+            f"{MOST_LEVELS} other ratios."
         )
     section = Section("Effects of the predictors", [text], [], [table], figures)
     return Supplement(sections=[section] * bool(effects), metrics={"effects": effects})

@@ -8,6 +8,7 @@ from typing import Literal
 
 import numpy as np
 from scipy.linalg import lapack
+from threadpoolctl import threadpool_limits
 
 from secondsite.disclosure import is_small
 from secondsite.errors import InputError, TooFewPatients, listed
@@ -113,7 +114,8 @@ def fit_here(
     if cells * (len(SUMMARIES) if parts[0].target.timed else 1) < MOST_CELLS and len(parts) > 1:
         parts = [parts[0].pool(parts)]  # which has the same totals, and is quicker
     sites = [SiteSums(part, model.card.min_patients) for part in parts]
-    fit_new(model, totals_of(sites), keys, "nothing", to_impute=each)
+    with threadpool_limits(1 if cells < MOST_CELLS else None):  # more would mostly wait
+        fit_new(model, totals_of(sites), keys, "nothing", to_impute=each)
 
 
 def fit_new(

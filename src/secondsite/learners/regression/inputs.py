@@ -122,7 +122,8 @@ def with_imputer(
             for i, one in flags
         )
     )
-    totals(SiteSums.adopt, flagged, None)
+    if flagged.of_indicators != checked.of_indicators:
+        totals(SiteSums.adopt, flagged, None)
     groups, few = variable[flagged.input_of_group], np.zeros((size, size), bool)
     pairs = np.nonzero(small_cells(flagged, pair_counts(totals, False), limit)[1])
     few[tuple(groups[side] for side in pairs)] = True

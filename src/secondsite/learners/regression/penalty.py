@@ -8,10 +8,10 @@ is the same with or without pooling.
 """
 
 from dataclasses import dataclass, replace
-from functools import cached_property
+from functools import cache, cached_property
 
 import numpy as np
-from scipy.linalg import cho_factor, lapack
+from scipy.linalg import cholesky, lapack
 
 from secondsite.learners.regression.design import INDICATOR_SCALE, Design
 from secondsite.learners.regression.likelihood import STEP_RIDGE, Hazards, Term
@@ -25,6 +25,7 @@ LEAST_RIDGE = 1.0  # that is chosen, so that separated outcomes still give finit
 # only for terms that show no effect at all, whose intervals would otherwise shrink to nothing.
 VAGUE = 100.0
 LEAST_STEP_RIDGE = 1e-4  # a period with no event would have no finite hazard
+LAST_STEP = 0.3  # in log λ; so short a step of Newton's method ends within a few per cent
 SETTLED = 0.05  # a change in log λ that is not worth another pass
 
 
@@ -74,9 +75,9 @@ def orthogonal_basis(design: Design, gram: np.ndarray) -> np.ndarray:
     levels = np.array([False, *(one.is_level for one in design.inputs)])[design.owners + 1]
     levels &= ~design.is_flag
     basis[two_valued, two_valued] = INDICATOR_SCALE
-    for variable in np.unique(design.variable_of_column[levels]):
-        at = np.flatnonzero(levels & (design.variable_of_column == variable))
-        basis[np.ix_(at, at)] = INDICATOR_SCALE * np.linalg.cholesky((np.eye(len(at)) + 1) / 2)
+    at, variable = np.flatnonzero(levels), design.variable_of_column
+    shared = np.linalg.cholesky((np.eye(len(at)) + (variable[at, None] == variable[at])) / 2)
+    basis[np.ix_(at, at)] = INDICATOR_SCALE * shared
     for column in np.flatnonzero(kinds > 0).tolist():
         owner, bends = design.owners[column], design.is_bend
         within = (design.owners == owner) & (np.arange(len(kinds)) < column)
@@ -86,7 +87,7 @@ def orthogonal_basis(design: Design, gram: np.ndarray) -> np.ndarray:
             if bends[column]:
                 alike = np.array([False, *(term == terms[owner] for term in terms)])
                 within |= alike[design.owners + 1] & (~bends | (np.arange(len(kinds)) < column))
-        others = np.r_[0, np.flatnonzero(within)]
+        others = np.flatnonzero(within | (kinds < 0))
         slopes = np.linalg.lstsq(gram[np.ix_(others, others)], gram[others, column], 1e-10)[0]
         variance = (gram[column, column] - slopes @ gram[others, column]) / gram[0, 0]
         # A rare cell of a table keeps its scale, as a rare category does.
@@ -106,11 +107,13 @@ def in_blocks(basis: np.ndarray, hazards: Hazards | None) -> np.ndarray:
     return whole
 
 
-def inverse_of(precision: np.ndarray) -> tuple[np.ndarray, float]:
-    """Return the inverse of a positive definite matrix, and the logarithm of its determinant."""
-    factor, _ = cho_factor(precision, check_finite=False)
-    upper = np.triu(lapack.dpotri(factor)[0])
-    return upper + np.triu(upper, 1).T, 2 * np.log(factor.diagonal()).sum()
+def _inverse(precision: np.ndarray) -> tuple[np.ndarray, float]:
+    """Return a positive definite matrix's inverse and log determinant, and overwrite it."""
+    factor = cholesky(precision.T, overwrite_a=True, check_finite=False)
+    log_determinant = 2 * np.log(factor.diagonal()).sum()
+    upper = lapack.dpotri(factor, overwrite_c=True)[0]
+    np.fill_diagonal(upper, upper.diagonal() / 2)
+    return upper + upper.T, log_determinant
 
 
 def chosen_penalty(
@@ -135,13 +138,19 @@ def chosen_penalty(
         precision, information = basis.T @ precision @ basis, information @ basis
     counts, vague = members.sum(1), VAGUE * data.precision[0, 0]
 
-    def derivatives(logs: np.ndarray) -> tuple[float, np.ndarray]:
+    @cache
+    def derivatives(*logs: float) -> tuple[float, np.ndarray]:
         """Return twice the negative log marginal likelihood, and Newton's step."""
         ridge = np.exp(logs)
         weights = np.where(group < 0, before.weights, ridge @ members)
-        inverse, log_determinant = inverse_of(precision + np.diag(weights))
+        inverse, log_determinant = _inverse(precision + np.diag(weights))
         gamma = inverse @ information
-        loss = log_determinant - gamma @ information - counts @ logs + 2 * ridge.sum() / vague
+        loss = (
+            log_determinant
+            - gamma @ information
+            - counts @ np.array(logs)
+            + 2 * ridge.sum() / vague
+        )
         own = ridge * (members @ (inverse.diagonal() + gamma**2) + 2 / vague)
         pulls = members * gamma
         between = members @ inverse**2 @ members.T + 2 * pulls @ inverse @ pulls.T
@@ -149,7 +158,8 @@ def chosen_penalty(
         return loss, bounded_step(own - counts, hessian, 2.0)
 
     start = np.log(members @ before.weights / counts)
-    logs = newton(derivatives, start, SETTLED)[0].clip(np.log(LEAST_RIDGE))
+    logs = newton(lambda logs: derivatives(*logs), start, LAST_STEP)[0]
+    logs = (logs + derivatives(*logs)[1]).clip(np.log(LEAST_RIDGE))
     if np.abs(logs - start).max() < SETTLED and (basis is None) == (before.basis is None):
         return None
     ridge = np.array([two_digits(value) for value in np.exp(logs)])

@@ -41,6 +41,8 @@ LOTS = 251  # the different hashes of a row
 MOST_CELLS = 2**24  # of more, evenly spaced rows are surveyed
 MOST_CELLS_OF_STAYS = 2**22  # whose steps largely repeat each other
 
+_NAMES = TypeAdapter(list[Name])
+
 
 class SurveySums:
     """What one site adds to the survey."""
@@ -227,7 +229,7 @@ def common_names(totals: Totals, limit: int) -> list[str]:
     if (spelled % 1).any():
         raise InputError("Two variables' names have the same hash. Rename one in site.toml.")
     texts = ("".join(map(chr, row[2 : 2 + row[1]])) for row in spelled.astype(int))
-    names: list[str] = TypeAdapter(list[Name]).validate_json(f"[{','.join(texts)}]")
+    names: list[str] = _NAMES.validate_json(f"[{','.join(texts)}]")
     return list(told_apart(sorted(names, key=lambda name: name.casefold())))
 
 
