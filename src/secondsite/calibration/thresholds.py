@@ -32,7 +32,8 @@ class Bands:
         bands = np.rint(calibrated(self.logits, calibration)[:, 0] / BAND) + 2 ** (BITS - 1)
         self._bands = bands.clip(0, 2**BITS - 1).astype(np.int64)
         order = np.argsort(self._bands)
-        self._sorted = SortedKeys(self._bands[order], self.patient[order])
+        repeats = len(np.unique(self.patient)) < len(order)
+        self._sorted = SortedKeys(self._bands[order], self.patient[order] if repeats else None)
         return np.empty(0)
 
     @summed

@@ -8,7 +8,7 @@ from typing import Literal
 
 import numpy as np
 from scipy.linalg import lapack
-from threadpoolctl import threadpool_limits
+from threadpoolctl import ThreadpoolController
 
 from secondsite.disclosure import is_small
 from secondsite.errors import InputError, TooFewPatients, listed
@@ -55,6 +55,8 @@ MOST_THINNING, FEWEST_PER_EVENT = 12, 3
 TOLERANCE, MOST_PASSES = 1e-7, 200  # of Newton's method, for scaled coefficients
 ROUGH, MOST_CHOICES = 0.05, 20  # the tolerance while the penalty is chosen, and how often it is
 PASSES_TO_SEPARATE = 30  # a fit with no penalty that needs more has no maximum
+
+_THREADS = ThreadpoolController()  # of NumPy and SciPy, which take longer to find than a small fit
 
 # What anybody outside this process sees of the sums while a regression is fitted.
 Seen = Literal["nothing", "totals", "each site"]
@@ -114,7 +116,7 @@ def fit_here(
     if cells * (len(SUMMARIES) if parts[0].target.timed else 1) < MOST_CELLS and len(parts) > 1:
         parts = [parts[0].pool(parts)]  # which has the same totals, and is quicker
     sites = [SiteSums(part, model.card.min_patients) for part in parts]
-    with threadpool_limits(1 if cells < MOST_CELLS else None):  # more would mostly wait
+    with _THREADS.limit(limits=1 if cells < MOST_CELLS else None):  # more would mostly wait
         fit_new(model, totals_of(sites), keys, "nothing", to_impute=each)
 
 

@@ -215,9 +215,11 @@ def likely_conversion(
     the side with fewer, and by default each value is a patient's. A sicker site can have several
     times the median of a skewed test, so the ratio of the medians must be near the factor itself.
     """
-    (median, spread), (goal, goal_spread) = centre_and_spread(values), reference
-    patients = len(values) if patients is None else patients
-    if patients < FEWEST_PATIENTS or min(spread, goal_spread, median, goal) <= 0:
+    patients, (goal, goal_spread) = len(values) if patients is None else patients, reference
+    if patients < FEWEST_PATIENTS or min(reference) <= 0:
+        return None
+    median, spread = centre_and_spread(values)
+    if min(median, spread) <= 0:
         return None
     if abs(median - goal) < 3 * min(spread, goal_spread):
         return None
