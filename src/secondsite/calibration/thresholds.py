@@ -32,8 +32,7 @@ class Bands:
         bands = np.rint(calibrated(self.logits, calibration)[:, 0] / BAND) + 2 ** (BITS - 1)
         self._bands = bands.clip(0, 2**BITS - 1).astype(np.int64)
         order = np.argsort(self._bands)
-        repeats = len(np.unique(self.patient)) < len(order)
-        self._sorted = SortedKeys(self._bands[order], self.patient[order] if repeats else None)
+        self._sorted = SortedKeys(self._bands[order], self.patient[order])
         return np.empty(0)
 
     @summed

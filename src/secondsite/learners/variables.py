@@ -7,6 +7,7 @@ import math
 from collections.abc import Collection, Sequence
 from dataclasses import dataclass, replace
 from decimal import ROUND_HALF_EVEN, Context
+from functools import lru_cache
 from statistics import NormalDist
 from typing import TypeVar
 
@@ -243,6 +244,7 @@ def without_rare_values(stays: S) -> S:
     return replace(stays, values=stacked(each, len(stays.variables), [stays.values]))
 
 
+@lru_cache(maxsize=4096)
 def two_digits(value: float, rounding: str = ROUND_HALF_EVEN) -> float:
     """Round to two significant digits, so that a model file holds no patient's exact value."""
     return float(Context(2, rounding).create_decimal(str(np.float32(value))))

@@ -329,7 +329,9 @@ class Design:
             return replace(self, imputer=None)
         last = (one for one in self.inputs if one.feature.summary == "last")
         kept = (i for i in last if i.sparse or i.is_level or i.flags_missing or i.imputed)
-        return Design(tuple(replace(one, scales=one.scales[:1], knots=()) for one in kept))
+        return Design(
+            tuple(replace(i, scales=i.scales[:1], knots=()) if i.knots else i for i in kept)
+        )
 
     @cached_property
     def _other_groups(self) -> tuple[list[int], list[int]]:

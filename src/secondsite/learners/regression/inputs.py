@@ -114,20 +114,11 @@ def with_imputer(
     covariance = mixing @ gram[1:, 1:] @ mixing.T / rows.clip(1) - np.outer(offsets, offsets)
     spreads = covariance.diagonal().clip(0) ** 0.5
 
-    # A correlation with a value that few patients of some group have would give that value away.
-    flags = zip(design.inputs, each, strict=True)
-    flagged = Design(
-        tuple(
-            replace(i, flags_missing=True) if one.incomplete and not i.is_level else i
-            for i, one in flags
-        )
-    )
-    if flagged.of_indicators != checked.of_indicators:
-        totals(SiteSums.adopt, flagged, None)
-    groups, few = variable[flagged.input_of_group], np.zeros((size, size), bool)
-    pairs = np.nonzero(small_cells(flagged, pair_counts(totals, False), limit)[1])
-    few[tuple(groups[side] for side in pairs)] = True
-    rows[few[np.ix_(variable, variable)] | (rows < limit) | (np.outer(spreads, spreads) == 0)] = 0
+    rows[
+        _share_few_values(design, each, totals, limit)
+        | (rows < limit)
+        | (np.outer(spreads, spreads) == 0)
+    ] = 0
     correlations = (rows > 0) * covariance / np.outer(spreads, spreads).clip(1e-300)
 
     means, described = _means(found, design, limit), []
@@ -140,9 +131,32 @@ def with_imputer(
     centres, scales, lows, highs = zip(*described, strict=True)
     matrix = usable_correlations(correlations, rows, names)
     return Design(
-        tuple(replace(i, imputed=bool(b)) for i, b in zip(design.inputs, imputed, strict=True)),
+        tuple(
+            replace(i, imputed=True) if b else i
+            for i, b in zip(design.inputs, imputed, strict=True)
+        ),
         Imputer(tuple(names), centres, scales, matrix, lows, highs),
     )
+
+
+def _share_few_values(
+    design: Design, found: Sequence[Distribution], totals: Totals, limit: int
+) -> np.ndarray:
+    """Mark the (L, L) pairs of features in which few patients of some group have a value. Their
+    correlation would give that value away."""
+    each, variable = zip(design.inputs, found, strict=True), design.variable_of_input
+    flagged = Design(
+        tuple(
+            replace(i, flags_missing=True) if one.incomplete and not i.is_level else i
+            for i, one in each
+        )
+    )
+    few = np.zeros((len(variable),) * 2, bool)
+    if flagged.groups_with_values().any():
+        totals(SiteSums.adopt, flagged, None)
+        pairs = np.nonzero(small_cells(flagged, pair_counts(totals, False), limit)[1])
+        few[tuple(variable[flagged.input_of_group[side]] for side in pairs)] = True
+    return few[np.ix_(variable, variable)]
 
 
 def variables_of(

@@ -2,7 +2,6 @@
 
 from collections.abc import Iterable, Iterator
 from functools import cached_property
-from itertools import chain
 
 import numpy as np
 
@@ -195,10 +194,10 @@ class SiteSums(SurveySums):
 
     def _groups(self, later: bool) -> Iterator[tuple[np.ndarray, np.ndarray]]:
         """Yield rows with the (N, G) groups that each is in: those of the design, and those
-        followed into the last period. The first chunk is empty, for a site that has no other."""
+        followed into the last period. A site with no rows yields an empty chunk."""
         last, places = self.design.of_indicators, np.flatnonzero(chosen := self.chosen(later))
         each = feature_chunks(self.train, last.features, chosen)
-        for values in chain([np.empty((0, len(last.features)))], each):
+        for values in each if len(places) else [np.empty((0, len(last.features)))]:
             (at, places), groups = np.split(places, [len(values)]), last.groups(values)
             if self.hazards:
                 groups = np.c_[groups, self.labels[at, 0] > self.last_period]
