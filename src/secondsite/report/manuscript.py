@@ -65,7 +65,8 @@ SUPPLEMENTARY = (
     "Notices",
 )
 # Texts refer to "Table 1", so no table may come before that one.
-TABLE_ONE, SUPPLEMENTARY_TABLES = "table_1", ("flow", "cohort", "table_1_by_site", "sample_size")
+MAIN_TABLES = ("table_1", "effects")  # however long they are
+SUPPLEMENTARY_TABLES = ("flow", "cohort", "table_1_by_site", "sample_size", "folds")
 
 
 def manuscript(page: Page) -> bytes:
@@ -286,7 +287,7 @@ def _is_long(table: ReportTable) -> bool:
     parts = table.parts()
     most = MOST_SITES if table.header[0] == "Site" else MOST_ROWS
     large = len(parts) > 1 or len(parts[0].rows) > most
-    return table.name in SUPPLEMENTARY_TABLES or (large and table.name != TABLE_ONE)
+    return table.name in SUPPLEMENTARY_TABLES or (large and table.name not in MAIN_TABLES)
 
 
 def _grouped(figures: Sequence[Figure]) -> list[list[Figure]]:

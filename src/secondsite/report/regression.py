@@ -44,7 +44,7 @@ def regression_methods(model: RegressionModel) -> list[str]:
         "the training patients of its sites."
     ]
     if model.formula:
-        text.append(f"Its terms were specified by the formula {model.formula}.")
+        text.append(f'Its terms were specified by the formula "{model.formula}".')
     if splines := sum(bool(one.knots) for one in design.inputs):
         text.append(f"It has {counted(splines, 'restricted cubic spline')}.")
     text.append(_penalty(model))

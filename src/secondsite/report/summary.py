@@ -174,6 +174,8 @@ def _on_the_risks(means: list[Estimate], ranges: list[Estimate], where: str) -> 
     if any(mean.excludes(1) and not low <= (mean.value or 0) <= high for mean in means):
         return ", but its risks need recalibrating before use"
     if all(_within(estimate, low, high) for estimate in ranges):
+        if any(mean.excludes(1) for mean in means):
+            return ", and its risks are a little off, so recalibrating would gain a little"
         return ", and its risks need no recalibrating"
     return f", but its risks need checking {where} before use"
 
