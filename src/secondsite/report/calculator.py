@@ -240,6 +240,11 @@ def _method_section(equation: Equation) -> Section:
             "leaves out differences between sites, and the uncertainty of any value that is not "
             "known and of any recalibration."
         )
+        if equation.approximate_covariance:
+            text[-1] += (
+                " It is only approximate, because the covariance between predictors is left out to "
+                "protect the patients behind the model."
+            )
     else:
         text.append(
             "The equation gives no covariance of its coefficients, so there is no interval."

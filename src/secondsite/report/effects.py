@@ -2,6 +2,7 @@
 
 from collections.abc import Sequence
 from functools import partial
+from itertools import compress
 from typing import TYPE_CHECKING, Any
 
 import numpy as np
@@ -56,7 +57,7 @@ def effect_supplement(model: RegressionModel) -> Supplement:
     contrasts: list[tuple[int, float, float, str]] = []  # a feature, from, to, and that in words
     for at, one in enumerate(inputs):
         name = one.feature.variable
-        if one.feature.summary != "last" or design.read[at] in secret or category(name) not in used:
+        if one.feature.summary != "last" or design.read[at] in secret or not one.variables <= used:
             continue
         if one.is_level:
             if (level := level_of(spelled(name))) != references.get(category(name)):
@@ -69,13 +70,12 @@ def effect_supplement(model: RegressionModel) -> Supplement:
     against, rows = np.tile(design.centres, (2, len(contrasts), 1))
     for row, (at, low, high, _) in enumerate(contrasts):
         against[row, at], rows[row, at] = low, high
-        for other, one in enumerate(inputs if inputs[at].is_level else ()):
-            if other != at and one.variables == inputs[at].variables:
-                against[row, other] = level_of(spelled(one.feature.variable)) == references.get(
-                    category(one.feature.variable)
-                )
-                rows[row, other] = 0
-    found = _ratios(model, rows, against)
+        if inputs[at].is_level:  # it takes the place of the reference
+            rows[
+                row, [k != at and i.variables == inputs[at].variables for k, i in enumerate(inputs)]
+            ] = 0
+    changed = (design.columns(rows) != design.columns(against)).any(1)
+    contrasts, found = list(compress(contrasts, changed)), _ratios(model, rows, against)[:, changed]
     effects = [
         {"predictor": variable_of(inputs[at].feature.variable), "contrast": words}
         | dict(zip(("value", "lower", "upper"), ends, strict=True))
@@ -118,7 +118,7 @@ def effect_supplement(model: RegressionModel) -> Supplement:
     text = (
         f"Each {ratio} is for a change in one predictor while everything else stays the same. "
         "These are associations, and not the effects of changing a predictor. The plots have 95% "
-        "intervals, and ticks mark the knots of a spline."
+        "intervals, and ticks mark the knots of a predictor's own spline."
     )
     if model.card.step:
         text += " They are for the last value. The table of coefficients has the other summaries."

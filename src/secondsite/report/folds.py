@@ -2,6 +2,8 @@
 
 from collections.abc import Sequence
 
+import numpy as np
+
 from secondsite.errors import listed
 from secondsite.experiments.cross_validation import crossing_patients
 from secondsite.experiments.internal_validation import By, HeldOut
@@ -49,6 +51,11 @@ def folds_supplement(held: HeldOut, validation: Validation) -> Supplement:
         opening = sites_opening(validation, held.sites).replace("A site", "A development site", 1)
     else:
         opening = _OPENINGS[held.by].format(count=held.count)
+        if np.isnan(held.predictions.risks).any():
+            found.limitations.append(
+                "The model could not be fitted again in every fold, as a notice explains, so some "
+                "patients are not scored."
+            )
         counts = validation.by_role[held.role].counts
         if not counts.hides_events and (auroc := held.auroc_within_folds()) is not None:
             metrics["auroc_within_folds"] = round(auroc, 3)

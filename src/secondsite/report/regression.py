@@ -15,11 +15,11 @@ from secondsite.metrics.calibration import Calibration
 from secondsite.metrics.censoring import EVENT
 from secondsite.metrics.estimate import Estimate
 from secondsite.notices import notice
-from secondsite.report.effects import effect_supplement, ratio_name, ratio_of
+from secondsite.report.effects import MOST_LOG_RATIO, effect_supplement, ratio_name, ratio_of
 from secondsite.report.page import Cell, ReportTable, Row, Section, Supplement
 from secondsite.report.words import counted, with_interval
 from secondsite.sites.records.dictionary import spelling
-from secondsite.sites.records.levels import Level, category
+from secondsite.sites.records.levels import Level
 
 MOST_ROWS = 200  # that a page shows of a table of terms
 HAZARD_RULES = (
@@ -43,6 +43,16 @@ def regression_methods(model: RegressionModel) -> list[str]:
         f"The model is {kind}, and has {terms} beside its intercept. It was fitted to sums over "
         "the training patients of its sites."
     ]
+    if model.hazards:
+        text.append(
+            "It was fitted to all the follow-up, also beyond the horizon, and the events are "
+            "counted here by the horizon."
+        )
+    if model.hazards and model.hazards.competing:
+        text.append(
+            "The hazard is cause-specific. The competing event has a second one with the same "
+            "terms, and the risk is the cumulative incidence that the two give."
+        )
     if model.formula:
         text.append(f'Its terms were specified by the formula "{model.formula}".')
     if splines := sum(bool(one.knots) for one in design.inputs):
@@ -140,6 +150,10 @@ def _publishable(model: RegressionModel) -> tuple[RegressionModel, int]:
     design, hazards, inference = model.design, model.hazards, model.inference
     rare = (design.inputs[design.owners[at]] for at in model.withheld if not design.is_flag[at])
     names = {one.feature.variable for one in rare if isinstance(one.feature.variable, Level)}
+    few = {one.name for one in model.known if one.stays < model.card.min_cell_count}
+    names |= few & {
+        i.feature.variable for i in design.inputs if i.named and i.is_level and not i.scales
+    }
     unnamed = [
         at
         for at, one in enumerate(design.inputs)
@@ -152,11 +166,7 @@ def _publishable(model: RegressionModel) -> tuple[RegressionModel, int]:
     )
     shown = [design.inputs[owner] for owner in design.owners[1:][~(secret | design.is_flag)[1:]]]
     testable = {key for one in shown for key in (one.term.casefold(), *one.variables)}
-    tests = (
-        test
-        for test in inference.tests
-        if {test.predictor.casefold(), category(Level(test.predictor, ""))} & testable
-    )
+    tests = (test for test in inference.tests if test.predictor.casefold() in testable)
 
     def of_kept(values: tuple[float, ...]) -> tuple[float, ...]:
         return tuple((values * ~hidden)[at].tolist()) if values else ()
@@ -244,6 +254,9 @@ def _coefficient_section(
     scaled = bool(model.ridge and not model.chosen)
     header = ["Term", "Coefficient", "Standard error", name.capitalize()] + ["Scale"] * scaled
     header += ["Missing information"] * bool(model.inference.degrees)
+    curved = {
+        design.inputs[at].term for at in design.owners[design.is_bend] if design.inputs[at].factors
+    }
     for at, (term, owner) in enumerate(zip(coefficients, design.owners, strict=True)):
         cells: Row = [f"{term['value']:z.4g}", "withheld", f"{ratio_of(term['value']):.4g}"]
         if term["standard_error"] is not None:
@@ -252,6 +265,8 @@ def _coefficient_section(
             cells = [beta, f"{term['standard_error']:.3g}", odds]
         if (
             owner < 0
+            or abs(term["value"]) > MOST_LOG_RATIO
+            or design.inputs[owner].term in curved
             or design.is_bend[at]
             or (design.inputs[owner].knots and not design.is_flag[at])
         ):
@@ -390,7 +405,8 @@ def _equation_section(model: RegressionModel) -> Section:
         for one, name, stand_in in zip(
             model.design.inputs, _names(model), _stand_ins(model), strict=True
         )
-        if not one.factors and (one.limits or one.centre or (one.scales and stand_in))
+        if not one.factors
+        and (one.limits or (one.centre and not one.is_level) or (one.scales and stand_in))
     ]
     header = ["Term", "Coefficient", "Predictor", "Formula"]
     tables = [

@@ -6,6 +6,7 @@ import polars as pl
 import pytest
 import statsmodels.formula.api as smf
 from scipy.special import expit
+from statsmodels.duration.hazard_regression import PHReg
 
 import secondsite
 from secondsite import InputError, Regression
@@ -165,6 +166,80 @@ def test_what_a_formula_says_of_a_column_beats_every_guess():
         secondsite.crossvalidate(
             Regression(formula=formula), [rows[:700], rows[700:]], against="regression"
         )
+
+
+def effects_of(metrics):
+    return {
+        (e["predictor"], e["contrast"]): [e["value"], e["lower"], e["upper"]]
+        for e in metrics["effects"]
+    }
+
+
+def test_an_effect_in_an_interaction_is_the_same_however_that_is_written():
+    nested, crossed = (effects_of(fitted(f)[1]) for f in ("sex + sex:age", "sex * age"))
+    assert nested.keys() == crossed.keys()
+    for key, ends in crossed.items():
+        assert nested[key] == pytest.approx(ends, rel=1e-5)
+    assert effects_of(fitted("smoker + I(age > 85)")[1]).keys() == {("smoker", "1 vs 0")}
+
+
+def test_a_blank_counts_as_a_share_of_a_code():
+    rows = ROWS.with_columns(smoker=pl.when(pl.int_range(pl.len()) % 4 > 0).then("smoker"))
+    line, *codes = (
+        fitted(f"age + {term}", rows)[0].predict_proba(rows.drop("label"))
+        for term in ("smoker", "I(smoker == 'yes')", "I(smoker != 1)")
+    )
+    np.testing.assert_allclose(codes, [line, line], atol=1e-7)
+
+
+def test_intervals_stay_near_the_exact_ones_if_the_file_cannot_have_the_sums(monkeypatch):
+    formula = "age + platelets + I(platelets / age) + sex * creat"
+    exact = effects_of(fitted(formula)[1])
+    monkeypatch.setattr("secondsite.learners.regression.fit.fewest_patients", lambda _: 10**6)
+    learner, metrics = fitted(formula)
+    assert learner.model_.inference.approximate
+    for key, ends in effects_of(metrics).items():
+        assert ends == pytest.approx(exact[key], rel=0.03)
+
+
+@pytest.mark.parametrize("formula", ["age + Killip", "Killip:age", "age + sex:Killip"])
+def test_a_rare_level_is_not_named_wherever_it_stands(formula):
+    rare = pl.when(pl.int_range(pl.len()) < 9).then(pl.lit("aardvark")).otherwise("Killip")
+    assert "aardvark" not in str(fitted(formula, ROWS.with_columns(Killip=rare), penalty=1)[1])
+
+
+def test_an_interaction_with_a_year_leaves_each_variable_its_own_importance():
+    rows = ROWS.with_columns(year=2010 + pl.int_range(pl.len()) % 10)
+    learner = fitted("year * sex + creat", rows)[0]
+    explained = secondsite.explain(learner, rows)
+    assert explained.importance["variable"][0] == "creat"
+
+
+def test_a_term_for_being_missing_leaves_the_test_of_its_variable_alone():
+    rows = ROWS.with_columns(Killip=pl.when(pl.int_range(pl.len()) % 9 > 0).then("Killip"))
+    (test,) = fitted("Killip + missing(Killip)", rows)[1]["tests"]
+    assert (test.predictor, test.degrees, test.p < 0.001) == ("Killip", 2, True)
+    with pytest.raises(InputError, match="no value is missing"):
+        fitted("age + missing(Killip)", rows, imputations=2)
+
+
+def test_the_dot_keeps_the_main_effects_of_an_interaction():
+    assert parse_formula(". + age:sex - creat").terms == (("age",), ("sex",), ("age", "sex"))
+    assert parse_formula(". - age:sex").variables == []
+
+
+def test_a_category_with_no_competing_event_needs_no_penalty():
+    time = np.random.default_rng(0).exponential(2, len(ROWS))
+    competes = (pl.col("smoker") == 1) & (pl.int_range(pl.len()) % 5 == 0)
+    rows = ROWS.with_columns(follow_up=time, label=pl.when(competes).then(2).otherwise("label"))
+    site = secondsite.describe_site(
+        rows, horizon=2, competing=[2], columns={"follow_up": "follow_up"}
+    )
+    cox = PHReg(
+        time, rows.select("age", "smoker").to_numpy(), (rows["label"] == 1).to_numpy()
+    ).fit()
+    found = Regression(formula="age + smoker", penalty=0).fit(site).model_.coefficients[1:]
+    np.testing.assert_allclose((found - cox.params) / cox.bse, 0, atol=0.1)
 
 
 def test_onnx_has_the_terms_and_the_imputation(tmp_path):

@@ -48,9 +48,7 @@ def check_site(equation: Equation, site: Site[Stays]) -> None:
         notice(f"{name}: {without.sum():,} row(s) get no risk: {causes}", name, kind="no risk")
     scored = columns[~without, 1:].T
     each = zip(equation.terms, equation.expressions, scored, strict=True)
-    constant = [
-        t for t, tree, x in each if tree.is_condition and tree.op != "missing" and x.std() == 0
-    ]
+    constant = [t for t, tree, x in each if tree.is_condition and x.std() == 0]
     if constant and scored.shape[1] >= FEWEST:
         notice(
             f"{name}: these terms are the same for every patient, so check their spelling and "

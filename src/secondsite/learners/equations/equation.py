@@ -174,6 +174,7 @@ class Equation(SiteSettings):
         baseline_survival: At the `horizon`, or a table of it by time that includes the horizon.
         horizon: A time such as "10y", or a number in `time_unit`.
         covariance: Of its `parameters`, as the rows up to the diagonal.
+        approximate_covariance: Whether it leaves out that between variables.
         positive: The label of the event, and `competing` those of any other, as in site.toml.
         changes: How it has been updated, in words.
         sites: Those whose rows have shaped it, so that none of them can count as external.
@@ -193,6 +194,7 @@ class Equation(SiteSettings):
     competing: Words = ()
     changes: tuple[Text, ...] = ()
     covariance: Triangle = ()
+    approximate_covariance: bool = False
     terms: Terms
     predictors: dict[Text, Predictor] = Field(default_factory=dict)
     hazards: PeriodHazards | None = None

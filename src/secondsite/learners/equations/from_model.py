@@ -67,6 +67,7 @@ def _fields(model: RegressionModel) -> dict[str, Any]:
     if model.inference.errors:  # an old file lacks the covariance between variables
         rows = enumerate(model.parameter_covariance.tolist())
         fields["covariance"] = [row[: at + 1] for at, row in rows]
+        fields["approximate_covariance"] = model.inference.approximate
     if imputer:
         names = [str(Expression.of(spell(name))) for name in imputer.names]
         keys = "means", "spreads", "lows", "highs", "correlations"

@@ -11,7 +11,7 @@ from pydantic import Field
 from secondsite.learners.regression.expressions import Expression, joined, parse
 from secondsite.learners.regression.imputation import Imputer
 from secondsite.learners.tabular.summaries import Feature
-from secondsite.sites.records.levels import Level, Name, category, variable_of
+from secondsite.sites.records.levels import Level, Name, variable_of
 
 INDICATOR_SCALE = 0.5  # the SD of an indicator that is 1 in half of the rows
 LARGEST = float(np.finfo(np.float32).max)
@@ -110,10 +110,9 @@ class Input:
 
     @cached_property
     def variables(self) -> frozenset[str]:
-        """The `category` of each variable that it reads."""
-        return frozenset(
-            map(category, self.value.names if self.factors else [self.feature.variable])
-        )
+        """The name in lower case of each variable that it reads."""
+        names = self.value.names if self.factors else [self.feature.variable]
+        return frozenset(variable_of(name).casefold() for name in names)
 
     @property
     def expressions(self) -> list[Expression]:
@@ -161,7 +160,7 @@ class Design:
             raise ValueError("its imputation model does not fit its predictors")
         for at in self.products:
             for name in self.inputs[at].value.names:
-                if name.casefold() not in self.place_of and category(name) not in self.place_of:
+                if variable_of(name).casefold() not in self.place_of:
                     raise ValueError(f"a term reads {name}, which is not among its predictors")
 
     @cached_property
@@ -179,10 +178,9 @@ class Design:
 
     @cached_property
     def place_of(self) -> dict[str, int]:
-        """The place among a cohort's features of each name in lower case, and of each category."""
+        """The place among a cohort's features of each name in lower case, and of each variable."""
         names = list(enumerate(feature.variable for feature in self.features))
-        each = {category(Level(variable_of(name), "")): at for at, name in names}
-        each |= {variable_of(name).casefold(): at for at, name in names}
+        each = {variable_of(name).casefold(): at for at, name in names}
         return each | {name.casefold(): at for at, name in names}
 
     @cached_property
@@ -284,7 +282,7 @@ class Design:
             return np.where(np.isnan(filled[:, at]), self.centres[at], filled[:, at])
 
         def blank(name: str) -> np.ndarray:
-            return np.isnan(rows[:, self.place_of[name.casefold()]])
+            return np.isnan(rows[:, self.place_of[variable_of(name).casefold()]])
 
         return [np.broadcast_to(one.computed(values, blank), len(rows)) for one in expressions]
 
@@ -388,12 +386,11 @@ class Design:
             each.append((one, lost))
         used = {key for one, _ in each if one.has_terms for key in one.variables}
         wanted = {n.casefold() for one, _ in each if one.factors for n in one.value.names}
-        wanted |= {category(Level(name, "")) for name in wanted if not isinstance(name, Level)}
         return self.with_inputs(
             one
             for one, lost in each
             if one.has_terms
-            or {one.feature.variable.casefold(), category(one.feature.variable)} & wanted
+            or {one.feature.variable.casefold(), *one.variables} & wanted
             or (one.is_level and not lost and one.variables <= used)
         )
 

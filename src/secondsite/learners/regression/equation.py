@@ -21,7 +21,7 @@ from secondsite.learners.tabular.model import TabularModel
 from secondsite.learners.tabular.summaries import Feature, feature_chunks
 from secondsite.learners.variables import Variable
 from secondsite.metrics.calibration import Calibration
-from secondsite.sites.records.levels import category, variable_of
+from secondsite.sites.records.levels import category
 from secondsite.sites.records.outcomes import event_within
 from secondsite.sites.records.stays import Stays
 from secondsite.sites.site import SiteFragment, digests_in
@@ -99,7 +99,9 @@ class FittedRegression(TabularModel, Summable, AnyHorizon):
 
     @property
     def variables(self) -> Sequence[Variable]:
-        learned = self._flagged.union(*(one.variables for one in self.design.inputs if one.imputed))
+        learned = self._flagged | {
+            category(i.feature.variable) for i in self.design.inputs if i.imputed
+        }
         return [replace(one, blanks=category(one.name) in learned) for one in self.known]
 
     @property
@@ -228,18 +230,28 @@ class FittedRegression(TabularModel, Summable, AnyHorizon):
         return replace(found, base=None, meaning=meaning)
 
     def feature_contributions(self, rows: np.ndarray) -> tuple[float, np.ndarray]:
-        """A product's term is shared equally among the variables in it."""
-        design, beta = self.design, self.coefficients
-        shares = np.zeros((len(design.inputs) + 1, len(design.read)))
-        shares[design.read, range(len(design.read))] = 1
+        """A variable has its effect with the others at their centres. What an interaction adds to
+        those is shared equally among its variables."""
+        design, beta, filled = self.design, self.coefficients, self._filled(rows)
+        centres = np.tile(design.centres, (len(rows), 1))
+        centred = design.columns(centres[:1])
+        parts, found = (design.columns(rows, filled) - centred) * beta, np.zeros(rows.shape)
+        for place, at in enumerate(design.read):
+            found[:, place] = parts[:, design.owners == at].sum(1)
         for at in design.products:
-            names = {variable_of(name).casefold() for name in design.inputs[at].value.names}
-            shares[at, [design.place_of[name] for name in names]] = 1 / len(names)
-        centred, weights = (
-            design.columns(design.centres[None]),
-            beta[:, None] * shares[design.owners],
-        )
-        return float(centred[0] @ beta), (self._columns(rows) - centred) @ weights
+            one, own = design.inputs[at], design.owners == at
+            mains = {}
+            for key in one.variables:
+                moved = np.array([key in design.inputs[k].variables for k in design.read])
+                alone = (np.where(moved, each, centres) for each in (rows, filled))
+                (value,) = design.computed([one.value], *alone)
+                mains[design.place_of[key]] = (
+                    np.nan_to_num(value - centred[0, own][0], posinf=0, neginf=0) * beta[own][0]
+                )
+            rest = (parts[:, own].sum(1) - sum(mains.values())) / len(mains)
+            for place, main in mains.items():
+                found[:, place] += main + rest
+        return float(centred[0] @ beta), found
 
     def add_to_graph(self, graph: "Graph", rows: str) -> str:
         from secondsite.learners.regression.export import logits_in_graph  # it needs the extra

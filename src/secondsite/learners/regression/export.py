@@ -10,6 +10,7 @@ from secondsite.learners.regression.expressions import COMPARISONS, NAME, NUMBER
 from secondsite.learners.regression.imputation import Imputer
 from secondsite.learners.regression.likelihood import LEAST_RISK, MOST_LOG_HAZARD, Hazards
 from secondsite.learners.tabular.export import Graph
+from secondsite.sites.records.levels import variable_of
 
 MOST_STEPS = 150  # of conjugate gradients
 _SAME = {
@@ -100,6 +101,12 @@ def _value(graph: Graph, design: Design, x: str, missing: str, tree: Expression)
     if tree.op in COMPARISONS:
         sides = [graph.cast(one, np.float32) for one in args]
         found = graph.cast(graph(_SAME.get(tree.op, "Equal"), *sides), np.float64)
+        if name := tree.code_of:
+            share = graph("Max", graph("Sub", 1.0, graph("Abs", graph("Sub", *args))), 0.0)
+            blank = graph(
+                "Gather", missing, [design.place_of[variable_of(name).casefold()]], axis=1
+            )
+            found = graph("Where", blank, share, found)
         found = graph("Sub", 1.0, found) if tree.op == "!=" else found
         return graph("Where", graph("Or", *(graph("IsNaN", one) for one in sides)), np.nan, found)
     if tree.op in _SAME:

@@ -112,9 +112,16 @@ class Expression:
     @property
     def is_condition(self) -> bool:
         """Whether it is true or false, which count as 1 and 0."""
-        return self.op in (*COMPARISONS, "and", "or", "not", "missing") or isinstance(
-            self.value, Level
-        )
+        return isinstance(self.value, Level) or self.op in (*COMPARISONS, "and", "or", "not")
+
+    @property
+    def code_of(self) -> str | None:
+        """The variable that it compares with one code, as `smoker == 1` does.
+
+        A value that is imputed between two codes counts as a share of each.
+        """
+        is_code = self.op in ("==", "!=") and {one.op for one in self.args} == {NAME, NUMBER}
+        return self.names[0] if is_code else None
 
     def rewritten(self, change: Callable[["Expression"], "Expression"]) -> "Expression":
         """Apply `change` to every tree within it, from the leaves upwards."""
@@ -142,7 +149,11 @@ class Expression:
                 return (_OPERATORS.get(self.op) or FUNCTIONS[self.op][1])(*args)
             left, right = (np.asarray(side, np.float32) for side in args)
             unknown = np.isnan(left) | np.isnan(right)
-            return np.where(unknown, np.nan, COMPARISONS[self.op](left, right))
+            found = np.where(unknown, np.nan, COMPARISONS[self.op](left, right))
+            if name := self.code_of:
+                share = np.maximum(1 - np.abs(args[0] - args[1]), 0)
+                found = np.where(blank(name), share if self.op == "==" else 1 - share, found)
+            return found
 
     def __str__(self) -> str:
         """Return the text from which `parse` gives the same tree."""
@@ -237,7 +248,7 @@ def with_types(tree: Expression, is_category: Callable[[str], bool]) -> Expressi
     """
     if tree.op == "missing":
         return tree
-    if tree.op in ("==", "!=") and {one.op for one in tree.args} == {NAME, NUMBER}:
+    if tree.code_of:
         name, number = sorted(tree.args, key=lambda one: one.op)
         if not isinstance(name.value, Level) and is_category(str(name.value)):
             level = Expression.of(Level(str(name.value), str(number)))

@@ -1,6 +1,6 @@
 """Fit a regression to totals over its sites: a new one, or one to which sites are added."""
 
-from collections.abc import Mapping, Sequence
+from collections.abc import Iterable, Iterator, Mapping, Sequence
 from dataclasses import replace
 from decimal import ROUND_CEILING
 from functools import lru_cache, partial
@@ -172,26 +172,35 @@ def fit_new(
     start[0] = np.log((events + 0.5) / (rows - events + 0.5))
     nothing, chooses = Term.prior(np.zeros((len(start),) * 2)), model.penalty == "auto"
     chooses &= stays == steps
-    if model.imputations and any(one.incomplete for one in found):
-        _fit_imputations(model, to_impute, nothing, start, chooses)
-        return
-    beta, term, penalty = _solve(model, totals, nothing, start, chooses, clusters=bool(keys))
-    if not keys:
-        model.set_fit(penalty.term.plus(term).mean())
-        return
-    model.left_at, exact = np.tile(beta, (len(keys), 1)), penalty.term.plus(term)
-    hidden = model.patients >= fewest_patients(model.design) and not lone
-    for later in () if alone else spans_of(model.hazards):
+    hidden, rounds = (
+        bool(keys) and model.patients >= fewest_patients(model.design) and not lone,
+        False,
+    )
+    for later in spans_of(model.hazards) if keys and not alone else ():
         small, with_values = small_cells(model.design, pair_counts(totals, later), limit)
-        hidden &= not with_values.any()
-        if small.any():
-            term = term.rounded(weighing_only(model.design, model.hazards), beta)
-    if hidden and not model.imputations:
-        model.total, model.prior = (
-            penalty.term.plus(term),
-            penalty.term.precision if model.chosen else None,
+        hidden, rounds = hidden and not with_values.any(), rounds or small.any()
+
+    # Each imputation has the same terms, and the penalty that the first has chosen.
+    each: Iterable[Totals] = [totals]
+    if model.imputations and any(one.incomplete for one in found):
+        each = _imputations(model, to_impute)
+    exact, safe, penalty = [], [], None
+    for one in each:
+        start, term, penalty = _solve(
+            model, one, nothing, start, chooses and not penalty, penalty, kept=bool(keys)
         )
-    set_estimates(model, [exact], penalty)
+        exact.append(penalty.term.plus(term))
+        if rounds:
+            term = term.rounded(weighing_only(model.design, model.hazards), start)
+        safe.append(penalty.term.plus(term) if rounds else exact[-1])
+    assert penalty
+    if not keys:
+        model.set_fit(np.mean([fit.mean() for fit in exact], 0))
+        return
+    model.left_at = np.tile(start, (len(keys), 1))
+    if hidden and not model.imputations:
+        model.total, model.prior = safe[0], penalty.term.precision if model.chosen else None
+    set_estimates(model, exact, penalty, safe if hidden else ())
 
 
 def _require_size(size: int) -> None:
@@ -221,7 +230,7 @@ def _choose_design(
     formula, limit = model.formula and parse_formula(model.formula), model.card.min_patients
     events = min(patients.endings[EVENT], patients.all - patients.with_event)
     design = (
-        plain_design(formula, found, totals, events)
+        plain_design(formula, found, totals, events, model.card.min_cell_count)
         if formula
         else design_of(found, totals, events)
     )
@@ -238,30 +247,25 @@ def _choose_design(
     model.design = formula_design(formula, design, others, totals, patients.all, limit)
 
 
-def _fit_imputations(
-    model: FittedRegression, sites: Sequence[Stays], nothing: Term, start: np.ndarray, chooses: bool
-) -> None:
-    """Fit the same terms to each imputation, with the penalty that the first has chosen."""
+def _imputations(model: FittedRegression, sites: Sequence[Stays]) -> Iterator[Totals]:
     assert model.imputations
-    fits, penalty = [], None
     for copy in completed_copies(sites, model.imputations, model.card.split_seed):
         totals = totals_of([SiteSums(copy, model.card.min_patients)])
         totals(SiteSums.adopt, model.design, model.hazards)
-        start, term, penalty = _solve(model, totals, nothing, start, chooses, penalty)
-        fits.append(penalty.term.plus(term))
-        chooses = False
-    assert penalty
-    set_estimates(model, fits, penalty)
+        yield totals
 
 
-def set_estimates(model: FittedRegression, fits: Sequence[Term], penalty: Penalty) -> None:
-    """The covariance in the file says no more than the sums there do."""
+def set_estimates(
+    model: FittedRegression, fits: Sequence[Term], penalty: Penalty, safe: Sequence[Term] = ()
+) -> None:
+    """A covariance gives sums away, so it comes from `safe` ones, or else is only approximate."""
     design, hazards = model.design, model.hazards
-    beta, covariance, model.inference = estimates_of(design, hazards, fits, penalty)
-    if model.total is None:
+    beta, covariance, inference = estimates_of(design, hazards, fits, penalty)
+    if not safe:
         covariance = within_variables(design, hazards, covariance, fits[0].precision)
-    elif not np.array_equal(model.total.precision, fits[0].precision):
-        covariance = model.total.covariance()
+    elif safe[0] is not fits[0]:
+        covariance = estimates_of(design, hazards, safe, penalty)[1]
+    model.inference = replace(inference, approximate=not safe)
     model.set_fit(beta, covariance)
 
 
@@ -361,7 +365,8 @@ def _note_rare(terms: Sequence[str], limit: int) -> None:
         notice(
             f"Under {limit} training patients would decide some terms, which are left out: "
             f"{listed(dict.fromkeys(terms), 12)}. A missing value then counts as the median or is "
-            "imputed, a category counts as the reference, and a spline becomes a straight line."
+            "imputed, a category counts as the reference, and a spline becomes a straight line. "
+            "If extreme values are the cause, transform the number in `formula`, as with log."
         )
 
 
@@ -404,7 +409,7 @@ def add_sites(model: FittedRegression, totals: Totals, keys: Mapping[str, str]) 
     beta, term, penalty = _solve(model, totals, rest, model.total.mean(), chooses)
     model.total = rest.plus(term).plus(penalty.term)
     model.prior = penalty.term.precision if model.chosen else None
-    set_estimates(model, [model.total], penalty)
+    set_estimates(model, [model.total], penalty, [model.total])
     replaced = [model.contributor_of(name, key) for name, key in keys.items()]
     staying = [
         at for at, contributor in enumerate(model.contributors) if contributor not in replaced
@@ -425,13 +430,13 @@ def _solve(
     chooses: bool,
     penalty: Penalty | None = None,
     *,
-    clusters: bool = True,
+    kept: bool = True,
 ) -> tuple[np.ndarray, Term, Penalty]:
     """Minimise the sites' loss plus the penalty and `rest`, which stands for any earlier sites.
 
     Return β, these sites' term there, and the penalty. One that the model `chooses` is chosen anew
-    from the quadratic term at each rough fit, until it stays. Without `clusters`, nobody needs the
-    term's variability.
+    from the quadratic term at each rough fit, until it stays. A model that is not `kept` only
+    gives risks, which it has even if a term separates the outcomes.
     """
     design, hazards = model.design, model.hazards
     penalty = penalty or Penalty.fixed(model.ridge, design, hazards)
@@ -458,7 +463,7 @@ def _solve(
         beta, _ = newton(partial(derivatives, rest.plus(penalty.term)), beta, ROUGH, MOST_PASSES)
     passes = MOST_PASSES if model.ridge else PASSES_TO_SEPARATE
     beta, converged = newton(partial(derivatives, rest.plus(penalty.term)), beta, TOLERANCE, passes)
-    if not (converged or model.ridge):
+    if kept and not (converged or model.ridge):
         sizes = hazards.spread(np.arange(len(design.owners)), 0) if hazards else range(len(beta))
         owner = design.owners[max(zip(np.abs(beta) * np.sign(sizes), sizes, strict=True))[1]]
         raise InputError(
@@ -470,7 +475,7 @@ def _solve(
         notice(f"The fit was still moving after {MOST_PASSES} passes, so it is not exact.")
     if not model.fits_calibration:
         model.card.calibration = (Calibration(),)  # an earlier recalibration no longer fits
-    if not clusters:
+    if not kept:
         return beta, term_at(beta.tobytes())[1], penalty
     term = Term.from_flat(totals(SiteSums.final_term, beta, model.clustered), len(beta))
     return beta, term, penalty

@@ -66,14 +66,17 @@ class Formula:
     """A formula's terms, with those of the fewest factors first."""
 
     terms: tuple[Keys, ...]
-    predictors: dict[str, Predictor]  # by their keys, with any that "-" takes out
+    predictors: dict[str, Predictor]  # by their keys
+    removed: tuple[Predictor, ...]  # the main effects that "-" takes out
     others: bool  # whether it has "."
     outcome: str  # what stands before any "~"
 
     @property
     def variables(self) -> list[str]:
         """The variables that it names."""
-        return _variables_in(self.predictors.values())
+        return _variables_in(
+            [*(self.predictor(k) for term in self.terms for k in term), *self.removed]
+        )
 
     @property
     def used(self) -> list[str]:
@@ -85,6 +88,10 @@ class Formula:
         if key in self.predictors:
             return replace(self.predictors[key], knots=0)
         return self.predictors[key.removeprefix("rcs(")[:-1]]
+
+    @property
+    def reads_blanks(self) -> bool:
+        return any(e.op == "missing" for one in self.predictors.values() for e in one.value.walk())
 
     @property
     def categories(self) -> list[str]:
@@ -112,6 +119,7 @@ def parse_formula(text: str) -> Formula:
     """Read a formula as R does: `a:b` is a product, `a * b` is `a + b + a:b`, `(a + b + c)^2` has
     all products of two, and "-" takes a term out."""
     predictors: dict[str, Predictor] = {}
+    removed: list[Keys] = []
 
     def crossed(left: list[Keys], right: list[Keys]) -> list[Keys]:
         if (".",) in left + right:
@@ -131,6 +139,7 @@ def parse_formula(text: str) -> Formula:
                 raise ValueError("the intercept stays, and arithmetic goes inside I(), as I(x - 1)")
             more = terms_of(right)
             if op == "-":
+                removed.extend(term for term in more if len(term) == 1 and term != (".",))
                 found = [term for term in found if set(term) not in map(set, more)]
             else:
                 both = [] if op == "+" else crossed(found, more)
@@ -163,8 +172,18 @@ def parse_formula(text: str) -> Formula:
     terms = terms_of(syntax_of(after))
     if not terms:
         raise ValueError("it has no term")
-    ordered = sorted((term for term in terms if term != (".",)), key=len)
-    return Formula(tuple(ordered), predictors, (".",) in terms, before.strip().strip("`"))
+    others, outcome = (".",) in terms, before.strip().strip("`")
+    formula = Formula(
+        tuple(term for term in terms if term != (".",)), predictors, (), others, outcome
+    )
+    taken_out = tuple(formula.predictor(key) for (key,) in removed)
+    terms = list(formula.terms)
+    if others:  # as in R, it gives a main effect to a variable that only interactions name
+        alone = (formula.predictor(term[0]) for term in terms if len(term) == 1)
+        known = {name.casefold() for name in _variables_in([*alone, *taken_out])}
+        for name in (name for name in formula.used if name.casefold() not in known):
+            terms += first_of(Expression.of(name))
+    return replace(formula, terms=tuple(sorted(terms, key=len)), removed=taken_out)
 
 
 def _distinct(terms: list[Keys]) -> list[Keys]:
@@ -203,10 +222,11 @@ def _predictor(tree: Expression) -> Predictor:
 
 @_refusing()
 def plain_design(
-    formula: Formula, found: Sequence[Distribution], totals: Totals, events: int
+    formula: Formula, found: Sequence[Distribution], totals: Totals, events: int, fewest: int
 ) -> Design:
     """Return the default design of the variables that the formula reads, in which those that it
-    names have no spline. Their reference is the level that it gives, or else the first."""
+    names have no spline. Their reference is the level that it gives, or else the first that
+    has the `fewest` patients that a report may name."""
     named = {name.casefold() for name in formula.variables}
     known = {variable_of(one.feature.variable).casefold(): one.feature.variable for one in found}
     for name in formula.variables:
@@ -218,11 +238,15 @@ def plain_design(
     used = {name.casefold() for name in formula.used}
     wanted = used | (known.keys() - named if formula.others else set())
     found = [one for one in found if variable_of(one.feature.variable).casefold() in wanted]
-    references = []
+    references, common = [], {one.feature.variable for one in found if one.variable.stays >= fewest}
     for name in used:
         if levels := _levels_of(name, [one.feature.variable for one in found]):
             given = formula.predictors.get(quoted(name), Predictor(Expression.of(name))).reference
-            references.append(_level(Level(name, given), levels) if given else levels[0])
+            references.append(
+                _level(Level(name, given), levels)
+                if given
+                else next(filter(common.__contains__, levels), levels[0])
+            )
     design = design_of(found, totals, events, {level.casefold() for level in references})
     return Design(
         tuple(

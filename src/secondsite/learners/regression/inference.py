@@ -12,7 +12,7 @@ from secondsite.learners.regression.expressions import parse
 from secondsite.learners.regression.likelihood import Hazards, Term
 from secondsite.learners.regression.penalty import Penalty, in_blocks, orthogonal_basis
 from secondsite.metrics.rubin import pooled
-from secondsite.sites.records.levels import category, variable_of
+from secondsite.sites.records.levels import variable_of
 
 Hypothesis = Literal["overall", "non-linearity", "interaction"]
 
@@ -33,13 +33,14 @@ class Inference:
     """The errors of all the parameters, in the features' own units, and the tests.
 
     Multiple imputation also gives each one's degrees of freedom and its fraction of missing
-    information.
+    information. `approximate` says that the model's covariance lacks that between variables.
     """
 
     errors: tuple[float, ...] = ()
     tests: tuple[WaldTest, ...] = ()
     degrees: tuple[float, ...] = ()
     missing_information: tuple[float, ...] = ()
+    approximate: bool = False
 
 
 def to_own_units(design: Design, hazards: Hazards | None, scaled: np.ndarray) -> np.ndarray:
@@ -72,7 +73,9 @@ def estimates_of(
         return each[0], covariance, Inference(_rounded(own(covariance).diagonal() ** 0.5), tests)
     found = pooled(to_own_units(design, hazards, each), own(covariance)[None])
     errors, degrees = found.covariance.diagonal() ** 0.5, found.degrees.clip(max=1e9)
-    inference = Inference(_rounded(errors), tests, *map(_rounded, (degrees, found[3])))
+    inference = Inference(
+        _rounded(errors), tests, _rounded(degrees), _rounded(found.missing_information)
+    )
     return each.mean(0), pooled(each, covariance[None]).covariance, inference
 
 
@@ -90,11 +93,15 @@ def _hypotheses(design: Design) -> Iterator[tuple[str, Hypothesis, np.ndarray]]:
     readers: dict[str, list[int]] = {}
     interactions: dict[str, list[int]] = {}
     for at, one in enumerate(design.inputs):
+        if one.factors and one.value.op == "missing":
+            continue
         for key in one.variables:
             readers.setdefault(key, []).append(at)
         if len(one.factors) > 1:
             interactions.setdefault(one.term, []).append(at)
-    names = {category(one.variable): variable_of(one.variable) for one in design.features}
+    names = {
+        variable_of(one.variable).casefold(): variable_of(one.variable) for one in design.features
+    }
     for key, inputs in readers.items():
         if not (columns := np.isin(design.owners, inputs) & owned).any():
             continue
@@ -115,7 +122,7 @@ def _hypotheses(design: Design) -> Iterator[tuple[str, Hypothesis, np.ndarray]]:
 
 def _bends(factor: Factor, variable: str) -> bool:
     value = parse(factor.text)
-    return value.op == "spline" and variable in map(category, value.names)
+    return value.op == "spline" and variable in map(str.casefold, value.names)
 
 
 def _tests(

@@ -204,7 +204,9 @@ def _levels(levels: Sequence[Distribution], totals: Totals, chosen: Collection[s
     if reference and len(commonest) > 1:
         draws = totals(SurveySums.lots, [one.feature.variable for one in commonest])
         reference = commonest[int(draws.argmax())]
-    inputs = [Input(reference.feature, flags_missing=reference.incomplete)] if reference else []
+    inputs = (
+        [Input(reference.feature, 1.0, flags_missing=reference.incomplete)] if reference else []
+    )
     others = (one.feature for one in levels if one is not reference)
     return inputs + [Input(feature, scales=(INDICATOR_SCALE,), sparse=True) for feature in others]
 

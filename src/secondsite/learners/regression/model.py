@@ -92,8 +92,14 @@ class RegressionModel(FittedRegression):
         if options.formula is None:
             return Declared()
         formula = parse_formula(options.formula)
+        if options.imputations and formula.reads_blanks:
+            raise InputError(
+                "`formula` has missing(...), but no value is missing once `imputations` have "
+                "filled them in. Leave one of the two out."
+            )
+        # A column named site divides the table, unless site.toml lists it as a predictor.
         used, categories = (
-            frozenset(map(str.casefold, n)) for n in (formula.used, formula.categories)
+            frozenset(map(str.casefold, n)) - {"site"} for n in (formula.used, formula.categories)
         )
         return Declared(used, categories, not formula.others)
 

@@ -25,6 +25,7 @@ LEAST_RIDGE = 1.0  # that is chosen, so that separated outcomes still give finit
 # only for terms that show no effect at all, whose intervals would otherwise shrink to nothing.
 VAGUE = 100.0
 LEAST_STEP_RIDGE = 1e-4  # a period with no event would have no finite hazard
+LEAST_OTHER_RIDGE = 0.01  # nor would a category in which nobody has a competing event
 LAST_STEP = 0.3  # in log λ; so short a step of Newton's method ends within a few per cent
 SETTLED = 0.05  # a change in log λ that is not worth another pass
 
@@ -41,7 +42,12 @@ class Penalty:
         """Return one weight for every scaled column as it is."""
         each = np.r_[min(INTERCEPT_RIDGE, ridge), np.full(len(design.owners) - 1, ridge)]
         of_steps = STEP_RIDGE if ridge else LEAST_STEP_RIDGE
-        return cls(hazards.spread(each, of_steps) if hazards else each)
+        if not hazards:
+            return cls(each)
+        weights = hazards.spread(each, of_steps)
+        others = weights[hazards.blocks[0].steps.stop :]
+        others.clip(LEAST_OTHER_RIDGE, out=others)
+        return cls(weights)
 
     @cached_property
     def inverse_basis(self) -> np.ndarray:
@@ -78,11 +84,14 @@ def orthogonal_basis(design: Design, gram: np.ndarray) -> np.ndarray:
     at, variable = np.flatnonzero(levels), design.variable_of_column
     shared = np.linalg.cholesky((np.eye(len(at)) + (variable[at, None] == variable[at])) / 2)
     basis[np.ix_(at, at)] = INDICATOR_SCALE * shared
-    for column in np.flatnonzero(kinds > 0).tolist():
+    joint = np.array([False, *(len(one.variables) > 1 for one in design.inputs)])[design.owners + 1]
+    for column in np.flatnonzero((kinds > 0) | joint).tolist():
         owner, bends = design.owners[column], design.is_bend
         within = (design.owners == owner) & (np.arange(len(kinds)) < column)
-        if kinds[column] == 2:
-            simpler = np.array([False, *(term < terms[owner] for term in terms)])
+        if kinds[column] == 2 or joint[column]:
+            whole = design.inputs[owner].variables
+            each = zip(terms, design.inputs, strict=True)
+            simpler = np.array([False, *(t < terms[owner] or i.variables < whole for t, i in each)])
             within = simpler[design.owners + 1] & (bends[column] | ~bends) & ~design.is_flag
             if bends[column]:
                 alike = np.array([False, *(term == terms[owner] for term in terms)])
@@ -133,7 +142,7 @@ def chosen_penalty(
     if not len(members):
         return None
     basis, precision, information = None, data.precision, data.information
-    if (kinds > 0).any() or len(design.indicators):
+    if (kinds > 0).any() or len(design.indicators) or design.products:
         basis = in_blocks(orthogonal_basis(design, precision[:size, :size]), hazards)
         precision, information = basis.T @ precision @ basis, information @ basis
     counts, vague = members.sum(1), VAGUE * data.precision[0, 0]

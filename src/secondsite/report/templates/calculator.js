@@ -48,7 +48,14 @@ function computed(tree, values, row) {
   const [operation, ...args] = tree;
   if (operation === "name") return values[args[0]];
   if (operation === "missing") return Number(Number.isNaN(row[args[0]]));
-  return OPERATIONS[operation](...args.map((one) => computed(one, values, row)));
+  const each = args.map((one) => computed(one, values, row));
+  // A value that is imputed between two codes counts as a share of each.
+  const name = args.some((one) => typeof one === "number") && args.find((one) => one[0] === "name");
+  if (["==", "!="].includes(operation) && name && Number.isNaN(row[name[1]])) {
+    const share = Math.max(1 - Math.abs(each[0] - each[1]), 0);
+    return operation === "==" ? share : 1 - share;
+  }
+  return OPERATIONS[operation](...each);
 }
 
 // Solves a positive definite system, whose rows each end with their right-hand side.
