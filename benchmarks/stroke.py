@@ -14,6 +14,7 @@ import logging
 import sys
 import tempfile
 from contextlib import suppress
+from dataclasses import replace
 from itertools import product
 from pathlib import Path
 
@@ -63,6 +64,7 @@ def sites_by(column):
 def fitted(kind, sites, **options):
     """Split, train and calibrate, as `train` does between reading and scoring."""
     options = options_of(kind, **options)
+    sites = [replace(site, drawn=kind != "regression") for site in sites]
     schedule = with_tests(options, sites, options.seed or 0).require_training()
     return fit(options, schedule, Card(0, target=sites[0].data.target)), schedule
 

@@ -239,7 +239,7 @@ def test_table_one_takes_a_stays_first_value_and_hides_small_counts(tmp_path, un
     found = table(train_regression(site, tmp_path, resamples=0), "table_1")
     assert found["pulse"]["All"] == "20 (20 to 20)"
     assert "ward: isolation" not in found
-    shown = [found[f"ward: {level}"]["All"] for level in ("ward f", "ward m", "rarer categories")]
+    shown = [found[f"ward: {level}"]["All"] for level in ("ward F", "ward M", "rarer categories")]
     assert (shown.count("<11"), shown.count("withheld")) == (1, 1)
 
 

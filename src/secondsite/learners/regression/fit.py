@@ -240,7 +240,8 @@ def _choose_design(
     if _imputes(model) and seen != "each site":
         _without_rare_terms(model, totals, seen)
         named, checked = {name.casefold() for name in formula.variables}, model.design
-        _note_rare([t for t in _lost(design, checked) if t.casefold() not in named], limit)
+        lost = _lost(design, checked)
+        _note_rare([t for t in lost if t.casefold().removesuffix(" missing") not in named], limit)
         design = with_imputer(design, checked, found, totals, limit)
         gone = ~design.kept_in(checked) | (design.is_flag & bool(model.imputations))
         others = design.without(np.flatnonzero(gone).tolist())
@@ -356,8 +357,10 @@ def _choose_terms(model: FittedRegression, totals: Totals, seen: Seen) -> int:
 
 def _lost(design: Design, smaller: Design) -> list[str]:
     """Name the columns that a design has lost, without a level, which might identify patients."""
-    owners = design.owners[~design.kept_in(smaller)].tolist()
-    return [design.inputs[at].term for at in owners]
+    gone = np.flatnonzero(~design.kept_in(smaller))
+    return [
+        design.inputs[design.owners[at]].term + " missing" * bool(design.is_flag[at]) for at in gone
+    ]
 
 
 def _note_rare(terms: Sequence[str], limit: int) -> None:
