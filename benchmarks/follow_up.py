@@ -34,7 +34,6 @@ from secondsite.metrics.measures import measure
 from secondsite.metrics.sample import Outcome, Sample
 from secondsite.metrics.site import estimates
 from secondsite.progress import hide_progress
-from secondsite.sites.records.reader import StayReader
 
 LEARNERS = ("regression", "trees", "twin")
 SEEDS, RESAMPLES, TWO_YEARS = 5, 1000, 730.5
@@ -148,9 +147,8 @@ def stroke():
 
 def against_cox(rows, site):
     """Fit a Cox model to the regression's own columns, and compare their coefficients."""
-    run = trained("regression", site)
-    ids = pl.concat(part.parts(0)[0].ids for part in StayReader()(site))
-    rows = rows[np.sort(ids.cast(int).to_numpy() - 1)].drop_nulls(["follow_up", "label"])
+    run = trained(secondsite.Regression(penalty=1), site)
+    rows = rows.drop_nulls(["follow_up", "label"])
     x, beta = columns_by_hand(run.folder, rows)
     ends = {"t": rows["follow_up"].to_numpy(), "e": rows["label"].to_numpy()}
     cox = CoxPHFitter(penalizer=1e-5).fit(pd.DataFrame(x[:, 1:]).assign(**ends), "t", "e")

@@ -5,7 +5,7 @@ small_calibration.py [SEEDS]
 Each seed draws a few hundred patients, at one site or at three, and trains on them as `train` does.
 The model is scored on 5,000 other patients, with its calibration and with none, which is what it
 would have without cross-fitting. Samples whose tune parts have 20 events are not cross-fitted, and
-are left out. The regression fits no calibration, so it shows only how far it is off.
+are left out.
 """
 
 import logging
@@ -30,7 +30,6 @@ LEARNERS = {
     "trees": "trees",
     "random forest": RandomForestClassifier(50),
     "scikit-learn's logistic regression": make_pipeline(StandardScaler(), LogisticRegression()),
-    "regression": "regression",
 }
 SIZES, SCORED = ((200, 1), (600, 1), (600, 3)), 5000
 

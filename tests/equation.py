@@ -47,7 +47,7 @@ def columns_by_hand(folder, frame):
     limits = {line["Predictor"]: line for line in table(folder, "risk_equation_predictors")}
 
     with safe_open(folder / "model.safetensors", "np") as file:
-        imputer = json.loads(file.metadata()["details"])["imputer"]
+        imputer = json.loads(file.metadata()["details"]).get("imputer")
 
     def value(term, formula, row, imputed):
         name, _, level = term["Predictor"].partition("=")

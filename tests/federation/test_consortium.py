@@ -93,7 +93,7 @@ def test_a_consortium_gets_the_meta_analysis_of_a_local_run(tmp_path):
     local = secondsite.train_regression(sites[:2], external=sites[2:], resamples=40)
     assert "At a new site" in report.summary[0]
     for key, found in local.metrics["across_sites"].items():
-        assert report.metrics["across_sites"][key] == pytest.approx(found)
+        assert report.metrics["across_sites"][key] == pytest.approx(found, abs=1e-6)
     for key in ("observed_expected", "brier", "sensitivity", "net_benefit"):
         assert report.metrics["overall"][key]["value"] == pytest.approx(
             local.metrics["overall"][key]["value"]

@@ -66,7 +66,7 @@ class _Details:
     hazards: Hazards | None = None
     imputer: Imputer | None = None
     formula: str | None = None
-    penalty: Annotated[float, Field(ge=0)] | Literal["auto"] | None = None  # None for `ridge`
+    penalty: Annotated[float, Field(ge=0)] | Literal["auto"] = "auto"
     imputations: Annotated[int, Field(ge=2, le=MOST_IMPUTATIONS)] | None = None
     chosen: dict[str, float] = field(default_factory=dict)
     inference: Inference = Inference()  # noqa: RUF009
@@ -270,9 +270,8 @@ class RegressionModel(FittedRegression):
         if self.total:
             tensors |= vars(self.total) | {"left_at": self.left_at}
             tensors |= {} if self.prior is None else {"prior": self.prior}
-        plain = _DETAILS.dump_python(
-            details, mode="json", exclude=None if self.hazards else {"hazards"}
-        )
+        unset = {key for key, value in vars(details).items() if value is None}
+        plain = _DETAILS.dump_python(details, mode="json", exclude=unset)
         return ModelFile(self.kind, tensors, plain)
 
     @classmethod
@@ -281,7 +280,8 @@ class RegressionModel(FittedRegression):
         details = _DETAILS.validate_python(upgraded_details(file) if is_old else file.details)
         stored = dict(vars(details))
         stored["contributors"] = stored.pop("stops")
-        stored["penalty"] = details.ridge if details.penalty is None else details.penalty
+        if "penalty" not in file.details:
+            stored["penalty"] = details.ridge
         design = Design(stored.pop("inputs"), stored.pop("imputer"))
         model = cls(design=design, known=stored.pop("variables"), **stored)
         hazards, target, columns = model.hazards, model.card.target, len(model.design.owners)
