@@ -147,7 +147,7 @@ def stroke():
 
 def against_cox(rows, site):
     """Fit a Cox model to the regression's own columns, and compare their coefficients."""
-    run = trained(secondsite.Regression(penalty=1), site)
+    run = trained("regression", site, penalty=1)
     rows = rows.drop_nulls(["follow_up", "label"])
     x, beta = columns_by_hand(run.folder, rows)
     ends = {"t": rows["follow_up"].to_numpy(), "e": rows["label"].to_numpy()}

@@ -212,7 +212,8 @@ def _require_size(size: int) -> None:
 
 
 def _imputes(model: FittedRegression) -> bool:
-    return model.card.step is None and 0 < len(model.design.features) <= MOST_IMPUTED
+    is_cohort = model.card.target is not None and not model.card.target.timed
+    return is_cohort and 0 < len(model.design.features) <= MOST_IMPUTED
 
 
 def _choose_design(
