@@ -18,8 +18,7 @@ import polars as pl
 from common import resident
 
 ROWS = 800
-# Each has its learner, the steps in a stay and the variables. A regression has three coefficients
-# for each number, so 660 of them are near its limit.
+# Each has its learner, the steps in a stay and the variables.
 CASES = [
     ("twin", 10, 500),
     ("twin", 10, 2000),
