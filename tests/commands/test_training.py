@@ -137,6 +137,7 @@ def test_an_awkward_last_site_does_not_wreck_the_model(kind, west, trained, hosp
 
 @pytest.mark.parametrize("kind", ["tiny and septic", "no events", "few variables"])
 @pytest.mark.slow
+@pytest.mark.usefixtures("few_paths")
 def test_nor_does_an_awkward_first_site(kind, hospitals, tmp_path):
     north, south, east = hospitals
     site = write(tmp_path / "west.csv", AWKWARD[kind](first_stays(records(north), 100)))
@@ -158,6 +159,7 @@ def test_a_site_that_the_incoming_model_learned_from_is_not_external(trained, ho
         train_twin(hospitals[2], tmp_path / "run", from_model=trained.model, external=hospitals[0])
 
 
+@pytest.mark.usefixtures("rough_fisher", "few_paths")
 def test_real_sepsis_is_learned_from_a_part_of_hospital_a(real_data, tmp_path):
     stays = read_site(real_data / "physionet2019" / "A.zip").data
     stays = stays.select(np.arange(len(stays)) % 7 == 0)

@@ -149,7 +149,7 @@ def _publishable(model: RegressionModel) -> tuple[RegressionModel, int]:
     """
     design, hazards, inference = model.design, model.hazards, model.inference
     rare = (design.inputs[design.owners[at]] for at in model.withheld if not design.is_flag[at])
-    names = {one.feature.variable for one in rare if isinstance(one.feature.variable, Level)}
+    names = set[str](name for one in rare if isinstance(name := one.feature.variable, Level))
     few = {one.name for one in model.known if one.stays < model.card.min_cell_count}
     names |= few & {
         i.feature.variable for i in design.inputs if i.named and i.is_level and not i.scales

@@ -172,13 +172,11 @@ def fit_new(
     start[0] = np.log((events + 0.5) / (rows - events + 0.5))
     nothing, chooses = Term.prior(np.zeros((len(start),) * 2)), model.penalty == "auto"
     chooses &= stays == steps
-    hidden, rounds = (
-        bool(keys) and model.patients >= fewest_patients(model.design) and not lone,
-        False,
-    )
+    hidden = bool(keys) and model.patients >= fewest_patients(model.design) and not lone
+    rounds = False
     for later in spans_of(model.hazards) if keys and not alone else ():
         small, with_values = small_cells(model.design, pair_counts(totals, later), limit)
-        hidden, rounds = hidden and not with_values.any(), rounds or small.any()
+        hidden, rounds = hidden and not with_values.any(), rounds or bool(small.any())
 
     # Each imputation has the same terms, and the penalty that the first has chosen.
     each: Iterable[Totals] = [totals]
