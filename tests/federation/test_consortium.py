@@ -22,7 +22,7 @@ from secondsite.learners.options import ImageOptions, TwinOptions, options_of
 from secondsite.storage.model_file import read_model_file
 
 pytestmark = pytest.mark.usefixtures("undrawn", "rough_fisher", "large_batches", "few_paths")
-MARKED_ID, MARKED_WORD, MARKED_VALUE = "qzx-id-7351", "qzxword", 98765.43
+MARKED_ID, MARKED_WORD, MARKED_VALUE = "qzxjvkwy-id-7351", "qzxjvkwyword", 98765.43
 
 
 class Network:
@@ -190,7 +190,7 @@ def test_no_marker_leaves_a_node(sites, tmp_path, caplog):
     sent = [payload.text.encode() + payload.model for _, _, payload in network.said]
     everything = b"".join([str(error.value).encode(), *files, *sent])
     assert b"Lactate" in everything
-    for marker in (b"qzx", b"98765.4", np.float32(MARKED_VALUE).tobytes()):
+    for marker in (b"qzxjvkwy", b"98765.4", np.float32(MARKED_VALUE).tobytes()):
         assert marker not in everything
 
 

@@ -147,13 +147,13 @@ def test_neither_a_message_nor_a_total_holds_what_one_patient_has(tmp_path):
         test=pl.when(FIRST).then(7351.25),
         age=pl.when(FIRST).then(83.25).otherwise("age"),
         pressure=pl.when(~FIRST).then("pressure"),
-        stage=pl.when(FIRST).then(pl.lit("qzx")).otherwise("stage"),
+        stage=pl.when(FIRST).then(pl.lit("qzxjvkwy")).otherwise("stage"),
         split=pl.lit("train"),
     )
     consortium = Consortium(hospitals(tmp_path, data), tmp_path)
     consortium.run()
     said = b"".join(p.text.encode() + p.model for _, *both in consortium.said for p in both)
-    assert not [marker for marker in (b"qzx", b"7351.2", b"83.25") if marker in said]
+    assert not [marker for marker in (b"qzxjvkwy", b"7351.2", b"83.25") if marker in said]
 
     rounds = [entry for entry in consortium.said if json.loads(entry[1].text)["step"] == "sum"]
     for at in range(0, len(rounds), 3):
@@ -224,11 +224,11 @@ def test_a_hospital_with_one_more_patient_does_not_send_its_sums_again(tmp_path)
 def test_one_hospital_s_higher_limit_holds_for_all_and_cannot_be_lowered(tmp_path):
     data = frames(200, 200, 200)
     data["h1"] = data["h1"].with_columns(
-        stage=pl.when(pl.int_range(pl.len()) < 9).then(pl.lit("qzx")).otherwise("stage")
+        stage=pl.when(pl.int_range(pl.len()) < 9).then(pl.lit("qzxjvkwy")).otherwise("stage")
     )
     consortium = Consortium(hospitals(tmp_path, data, h1="min_patients = 10"), tmp_path)
     consortium.run()
-    assert b"qzx" not in (consortium.out / "model.safetensors").read_bytes()
+    assert b"qzxjvkwy" not in (consortium.out / "model.safetensors").read_bytes()
     (_, begin, _), (_, agree, _) = [entry for entry in consortium.said if entry[0] == "h1"][:2]
     consortium.nodes["h1"].answer(begin)
     lower = Payload(agree.text.replace('"min_patients": 10', '"min_patients": 5'))

@@ -115,12 +115,12 @@ def test_what_one_patient_alone_has_gets_no_term(case, tmp_path):
 )
 def test_the_limit_is_five_patients_or_the_site_s_own(count, settings, kept, tmp_path):
     columns = {"rare": few(count).cast(int), "pressure": pl.when(~few(count)).then("pressure")}
-    columns["stage"] = pl.when(few(count)).then(pl.lit("qzx")).otherwise("stage")
+    columns["stage"] = pl.when(few(count)).then(pl.lit("qzxjvkwy")).otherwise("stage")
     for name, column in columns.items():
         run = fit(describe_site(planted(group=count, **{name: column}), **settings), tmp_path)
         assert len(read_model_file(run.model).tensors["parameters"]) == 14 + kept
         assert kept or not gives_the_age_away(run.model)
-        assert kept or b"qzx" not in run.model.read_bytes()
+        assert kept or b"qzxjvkwy" not in run.model.read_bytes()
 
 
 def test_a_site_cannot_lower_the_limit():
@@ -239,7 +239,7 @@ def test_one_competing_event_gets_no_hazard(tmp_path):
 
 
 def test_the_report_names_no_category_that_table_1_hides(tmp_path):
-    columns = {"stage": pl.when(few(7)).then(pl.lit("qzx")).otherwise("stage")}
+    columns = {"stage": pl.when(few(7)).then(pl.lit("qzxjvkwy")).otherwise("stage")}
     rows = planted(**columns, rare=pl.int_range(pl.len()).is_between(20, 26).cast(int))
     run = fit(rows, tmp_path / "run")
     shared = [
@@ -247,10 +247,10 @@ def test_the_report_names_no_category_that_table_1_hides(tmp_path):
         tmp_path / "run" / "metrics.json",
         *(tmp_path / "run" / "tables").iterdir(),
     ]
-    assert not [path.name for path in shared if b"qzx" in path.read_bytes()]
+    assert not [path.name for path in shared if b"qzxjvkwy" in path.read_bytes()]
     assert run.metrics["coefficients"][terms(run).index("rare")]["standard_error"] is None
     whole = fit(describe_site(rows, min_cell_count=1), tmp_path / "whole")
-    assert "stage=qzx" in terms(whole)
+    assert "stage=qzxjvkwy" in terms(whole)
     assert all(term["standard_error"] for term in whole.metrics["coefficients"])
 
 
@@ -289,9 +289,12 @@ def test_no_report_names_a_category_of_seven_patients(kind, tmp_path):
         rare = pl.when(few(7)).then(pl.lit(word)).otherwise("stage")
         return planted(seed=seed, group=7, stage=rare)
 
-    sites, more = {"a": planted(), "b": site(1, "qzx")}, {"epochs": 1} if kind == "twin" else {}
+    sites, more = (
+        {"a": planted(), "b": site(1, "qzxjvkwy")},
+        {"epochs": 1} if kind == "twin" else {},
+    )
     train = getattr(secondsite, f"train_{kind}")
     run = train(sites, tmp_path, external={"c": site(2, "qzy")}, resamples=0, **more)
     shared = [run.report, tmp_path / "metrics.json", *(tmp_path / "tables").iterdir()]
-    assert b"qzx" in run.model.read_bytes()
+    assert b"qzxjvkwy" in run.model.read_bytes()
     assert not [path.name for path in shared if re.search(b"qz[xy]\\b", path.read_bytes())]

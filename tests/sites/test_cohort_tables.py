@@ -117,13 +117,13 @@ def test_the_names_in_a_small_table_reach_no_shared_file(count, tmp_path, undraw
     small, other = (
         cohort(count, seed=seed)
         .drop("site")
-        .with_columns(name=pl.format("qzx{}", pl.int_range(count) + seed * 50))
+        .with_columns(name=pl.format("qzxjvkwy{}", pl.int_range(count) + seed * 50))
         for seed in (1, 2)
     )
     secondsite.train_regression(
         {"a": ONE, "b": small}, tmp_path, external={"c": other}, resamples=0
     )
-    assert not any(b"qzx" in path.read_bytes() for path in tmp_path.rglob("*.*"))
+    assert not any(b"qzxjvkwy" in path.read_bytes() for path in tmp_path.rglob("*.*"))
 
 
 def test_a_copy_of_one_site_among_many_is_not_external(tmp_path, monkeypatch):
