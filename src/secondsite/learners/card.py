@@ -1,7 +1,8 @@
 """The card: what every kind of model stores beside its weights."""
 
 import json
-from collections.abc import Sequence
+import re
+from collections.abc import Mapping, Sequence
 from dataclasses import dataclass, field, replace
 from typing import Annotated, Any
 
@@ -21,6 +22,7 @@ from secondsite.metrics.sample import Outcome
 from secondsite.metrics.sums import FEWEST_MASKED, summed, totals_of
 from secondsite.metrics.validation import Role
 from secondsite.sites.records.dictionary import Entry
+from secondsite.sites.records.levels import Level
 from secondsite.sites.records.stays import Step, Target
 from secondsite.sites.site import Site, nominal_digest
 from secondsite.sites.splits import TEST, TUNE
@@ -267,11 +269,54 @@ class Card:
         for site in sites:
             self.remember(SeenSite(site.name, site.public_digest, site.simulated))
 
-    def export_metadata(self) -> dict[str, str]:
-        """Return the metadata that an exported model of any kind carries."""
+    @property
+    def event(self) -> str:
+        """What the data calls the event, as "died" or "status = Expired", or "" if nothing does."""
+        roles = ("event_time", "label")
+        column = next((e.column for r in roles for e in self.dictionary if e.type == r), "")
+        labels = self.positive or (self.target and self.target.positive) or "1"
+        named = " or ".join([labels] if isinstance(labels, str) else labels)
+        parts = (column * (column.casefold() not in roles), named * (label_name(named) != "1"))
+        return " = ".join(filter(None, parts))
+
+    @property
+    def horizon(self) -> str | None:
+        """How far ahead an event counts, as "12 hours", or None if the labels do not say.
+
+        Follow-up that has no unit gives a bare number. Only the target's words hold the horizon of
+        an event time.
+        """
+        found = re.match(r"an event (?:within|by time) ([^,]+)", (self.target or Target()).words)
+        return found[1] if found else None
+
+    def unit_of(self, name: str) -> str:
+        """Return the unit of a variable at the development sites, or "" if none stated it."""
+        key = name.casefold()
+        return next(
+            (e.unit for e in self.dictionary if e.unit and e.variable.casefold() == key), ""
+        )
+
+    def export_metadata(
+        self, ranges: Mapping[str, tuple[float, float]] | None = None
+    ) -> dict[str, str]:
+        """Return the metadata that an exported model of any kind carries.
+
+        `ranges` has the variables that it reads, in order, each with the range in the model's file.
+        """
+        inputs = {
+            name: {"unit": None, "range": (0, 1)}
+            if isinstance(name, Level)
+            else {"unit": self.unit_of(name) or None, "range": ends if any(ends) else None}
+            for name, ends in (ranges or {}).items()
+        }
+        outcome = {**vars(self.outcome), "positive": self.positive, "event": self.event or None}
         return {
-            "outcome": json.dumps({**vars(self.outcome), "positive": self.positive}),
-            **({"risk_of": self.target.words} if self.target and self.target.horizon else {}),
+            **(
+                {"variables": json.dumps([*inputs]), "inputs": json.dumps(inputs)} if inputs else {}
+            ),
+            "outcome": json.dumps(outcome),
+            **({"risk_of": self.target.words} if self.target else {}),
+            "horizon": json.dumps(self.horizon),
             "threshold": json.dumps(self.threshold),
             "simulated": json.dumps(self.simulated),
             "made_by": f"secondsite {__version__}. Research software, not a medical device.",

@@ -23,7 +23,7 @@ from secondsite.learners.variables import Variable
 from secondsite.metrics.calibration import Calibration
 from secondsite.sites.records.levels import category
 from secondsite.sites.records.outcomes import event_within
-from secondsite.sites.records.stays import Stays
+from secondsite.sites.records.stays import Stays, Target
 from secondsite.sites.site import SiteFragment, digests_in
 
 if TYPE_CHECKING:
@@ -103,6 +103,12 @@ class FittedRegression(TabularModel, Summable, AnyHorizon):
             category(i.feature.variable) for i in self.design.inputs if i.imputed
         }
         return [replace(one, blanks=category(one.name) in learned) for one in self.known]
+
+    def ranges(self) -> dict[str, tuple[float, float]]:
+        """A cohort's variables have no range of their own, so theirs is the design's limits."""
+        last = (one for one in self.design.inputs if one.feature.summary == "last")
+        limits = {one.feature.variable.casefold(): one.limits for one in last if one.limits}
+        return super().ranges() if (self.card.target or Target()).timed else limits
 
     @property
     def stand_ins(self) -> np.ndarray:

@@ -79,6 +79,8 @@ class Exported(Protocol):
     @property
     def features(self) -> Sequence[Feature]: ...
 
+    def ranges(self) -> dict[str, tuple[float, float]]: ...
+
     def add_to_graph(self, graph: Graph, rows: str) -> str: ...
 
     def logits(self, data: Any) -> np.ndarray: ...
@@ -99,15 +101,17 @@ def tabular_as_onnx(model: Exported) -> OnnxFile:
     logit = graph("Add", graph("Mul", raw, calibration.slope), calibration.intercept)
     outputs = {"risk": graph.cast(graph("Sigmoid", logit), np.float32)}
     outputs["logit"] = graph.cast(logit, np.float32)
+    ranges = model.ranges()
     each = "step of one stay, from its first" if target.timed else "patient"
     description = {
         "input": f"values: float32, (N, {len(inputs)}), a row for each {each}. Its columns are "
         "`variables` in their own units, NaN where missing. A column such as sex=f is 1 in that "
         "category and 0 in any other.",
         "output": "risk and logit: float32, (N, 1), after calibration.",
-        "variables": json.dumps([feature.variable for feature in inputs]),
         **{key: json.dumps(step) for key, step in step_setting(model.card.step).items()},
-        **model.card.export_metadata(),
+        **model.card.export_metadata(
+            {f.variable: ranges.get(f.variable.casefold(), (0, 0)) for f in inputs}
+        ),
     }
     content = graph.to_bytes({"values": len(inputs)}, outputs, description)
     gap = _largest_gap(content, model, inputs, target)

@@ -109,6 +109,10 @@ class TabularModel(FeatureModel, Explainable, Exportable):
         each = np.concatenate([values @ np.eye(len(names))[place] for _, values in parts])
         return Contributions(names, each, parts[0][0], self.baseline)
 
+    def ranges(self) -> dict[str, tuple[float, float]]:
+        """Return the range that it learned from for each variable, by the name in lower case."""
+        return {v.name.casefold(): (v.low, v.high) for v in self.variables}
+
     def to_onnx(self) -> OnnxFile:
         from secondsite.learners.tabular.export import tabular_as_onnx  # it needs the extra
 

@@ -17,7 +17,6 @@ from secondsite.learners.twin.modules import Past
 from secondsite.learners.twin.network import TwinState
 from secondsite.learners.twin.paths import interval
 from secondsite.learners.twin.predictor import TwinPredictor
-from secondsite.learners.twin.settings import ASSUMES
 from secondsite.sites.records.stays import step_setting
 
 
@@ -91,6 +90,14 @@ _DAYS = (
     " days: float32, (N, 2), the days since the last visit, which are NaN at the first, and the "
     "days until the visit that is forecast."
 )
+_DOSES = (
+    "The forecast is for the doses that were really given. What-ifs need Python, where they are "
+    "corrected."
+)
+
+
+def _metadata(twin: TwinPredictor) -> dict[str, str]:
+    return twin.card.export_metadata({v.name: (v.low, v.high) for v in twin.network.variables})
 
 
 def _description(twin: TwinPredictor) -> dict[str, str]:
@@ -103,12 +110,11 @@ def _description(twin: TwinPredictor) -> dict[str, str]:
         f"first step and next_carried from then on.{_DAYS if twin.network.by_visit else ''}",
         "output": "risk: (N, 1), after calibration. next_carried. mean, lower and upper: "
         f"(N, {len(measured)}), the next step of the `forecast` variables, with a 90% interval.",
-        "variables": json.dumps(variables),
         "forecast": json.dumps(measured),
         "treatments": json.dumps(given),
-        **({"what_if_assumes": ASSUMES} if given else {}),
+        **({"doses": _DOSES} if given else {}),
         **{key: json.dumps(step) for key, step in step_setting(twin.card.step).items()},
-        **twin.card.export_metadata(),
+        **_metadata(twin),
     }
 
 
@@ -154,8 +160,7 @@ def _risk_as_onnx(twin: TwinPredictor) -> OnnxFile:
         "input": f"values: float32, (N, {len(names)}), a row for each patient. Its columns are "
         "`variables` in their own units, NaN where missing.",
         "output": "risk: (N, 1), after calibration.",
-        "variables": json.dumps(names),
-        **twin.card.export_metadata(),
+        **_metadata(twin),
     }
     with torch.no_grad():
         rows = torch.from_numpy(values)
