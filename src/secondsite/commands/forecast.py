@@ -37,6 +37,8 @@ class Forecast:
         chart: The page of fan charts, if any were drawn.
         assumptions: What a what-if or a counterfactual rests on. A plain forecast has None.
         units: A sentence that gives the units of the columns of times.
+        average: The mean difference over the site's stays for each step and variable, with its 95%
+            confidence interval and its E-value. A plain forecast has None.
     """
 
     path: Path | None
@@ -44,6 +46,7 @@ class Forecast:
     chart: Path | None
     assumptions: str | None
     units: str = ""
+    average: pl.DataFrame | None = field(default=None, repr=False)
 
     def _repr_html_(self) -> str:
         return f"<p>{self.units} {self.assumptions or ''}</p>{self.forecast._repr_html_()}"
@@ -101,12 +104,17 @@ def forecast(
     path, page = _free_paths(out, bool(charted), force)
     prepared = SiteForecast.of(load_forecaster(model, device), site, options)
     require_chartable(charted, prepared.keys["id"])
-    frame = prepared.summary()
+    frame, average = prepared.with_average()
     if path:
         charts = {page: fan_charts(prepared, frame, charted).html()} if page else {}
         write_files({path: csv_chunks(frame), **charts})
     return Forecast(
-        path, frame, page, ASSUMPTIONS if options.causal else None, prepared.stays.clock.units
+        path,
+        frame,
+        page,
+        ASSUMPTIONS if options.causal else None,
+        prepared.stays.clock.units,
+        average,
     )
 
 

@@ -21,7 +21,7 @@ from secondsite.federation.protocol import (
     Transport,
 )
 from secondsite.federation.scoring import joint_validation
-from secondsite.learners.abilities import Averageable, Summable
+from secondsite.learners.abilities import Averageable, Forecaster, Summable
 from secondsite.learners.base import Trainable
 from secondsite.learners.calibration import SummedTune, calibrate_after_training
 from secondsite.learners.card import SiteCounts
@@ -190,6 +190,8 @@ class _Strategy:
             among: Among = "tune" if hellos[0].site.drawn else "training"
             tune = SummedTune(totals, among).cross_fitted_if_few()
             calibrate_after_training(model.card, tune, None, fit=model.fits_calibration)
+            if isinstance(model, Forecaster) and model.gives_effects:
+                model.correct_effects(totals)
         model.card.add_counts(totals(SiteCounts.patients, self.known))
         return model.to_file()
 

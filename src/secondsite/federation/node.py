@@ -23,7 +23,7 @@ from secondsite.federation.protocol import (
     unpacked,
 )
 from secondsite.federation.scoring import score, unscored
-from secondsite.learners.abilities import Averageable, Summable
+from secondsite.learners.abilities import Averageable, Forecaster, Summable
 from secondsite.learners.base import PlannedVisit, Trainable
 from secondsite.learners.calibration import TuneSums
 from secondsite.learners.card import SeenSite, SiteCounts
@@ -183,6 +183,8 @@ class Node:
             tune = TuneSums(model.tune_rows(fragment), model.card, alone=alone, cross_fit=cross_fit)
             counts = SiteCounts(site, model.card, False, alone, unscored(site, model.card))
             summing.contributors = [tune, counts]
+            if isinstance(model, Forecaster) and model.gives_effects:
+                summing.contributors.append(model.effect_sums(fragment))
         else:
             summing.contributors = [cast(Summable, model).contributor(fragment)]
         return packed(Reply(notices=len(kept_notices())))

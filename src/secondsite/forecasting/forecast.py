@@ -3,7 +3,8 @@
 `forecast_frame` summarises a twin's simulated paths, and `single_paths` gives the paths themselves.
 """
 
-from collections.abc import Iterator, Sequence
+import math
+from collections.abc import Iterable, Iterator, Sequence
 from dataclasses import dataclass
 from typing import Any, Self
 
@@ -14,6 +15,7 @@ from torch import Tensor
 
 from secondsite.arguments import PATHS, Ahead, Sources, Times, checked
 from secondsite.errors import InputError, listed
+from secondsite.forecasting.average import RISK, Z_95, average_effects
 from secondsite.forecasting.inputs import (
     ForecastOptions,
     Plan,
@@ -21,9 +23,11 @@ from secondsite.forecasting.inputs import (
     origin_rows,
     read_stays,
 )
+from secondsite.learners.twin.effects import ERROR_DRAWS, errors, planned_in
 from secondsite.learners.twin.model import TwinModel
 from secondsite.learners.twin.network import TwinNetwork
 from secondsite.learners.twin.paths import (
+    NORMAL_BOUND,
     RARE,
     Origins,
     PathNoise,
@@ -36,6 +40,7 @@ from secondsite.learners.twin.paths import (
     observed_future,
     over_paths,
     paths_along,
+    plausible,
     routes_to,
     run_paths,
     shared_draws,
@@ -47,13 +52,13 @@ from secondsite.sites.records.stays import Stays
 from secondsite.sites.site import Site
 
 MAX_ROWS = 50_000_000  # of a frame, which then takes about 3 GB
-RISK = "risk"
+DIFFERENCE_TAIL = 0.025  # a difference has a 95% interval
 EXTRA_DIGITS = 4  # a forecast keeps this many digits after the first of its spread
 NUMBER_COLUMNS = ("mean", "lower", "upper", "difference", "difference_lower", "difference_upper")
 ASSUMPTIONS = (
     "This rests on two assumptions that data cannot check. No hidden confounding: the model's "
     "variables hold all that drove both treatment and outcome. Overlap: patients like these "
-    "sometimes got such doses. The intervals leave out the model's own error."
+    "sometimes got such doses."
 )
 
 
@@ -106,16 +111,17 @@ class ForecastRequest:
     ahead: np.ndarray | None = None  # (H,) the hours that a twin of visits looks ahead
     time_unit: float = 1.0  # the hours in the unit in which those are written
 
-    def routes(self, network: TwinNetwork) -> list[Route] | None:
+    def routes(self, twin: TwinModel) -> list[Route] | None:
         """Return the simulated visits that lead to each time ahead, if any are simulated."""
         if self.ahead is None or self.counterfactual:
             return None
         plans = [self.plan] if self.against is None else [self.plan, self.against]
-        return routes_to(self.ahead, plans, network.settings.usual_gap)
+        gaps = twin.correction_in_use.gaps(planned_in(*plans))
+        return routes_to(self.ahead, plans, twin.network.settings.usual_gap, gaps)
 
-    def draws(self, network: TwinNetwork) -> PathNoise:
-        lengths = [len(route.hours) for route in self.routes(network) or ()]
-        return shared_draws(network, max(lengths, default=len(self.plan)), self.paths, self.seed)
+    def draws(self, twin: TwinModel) -> PathNoise:
+        steps = max((len(route.hours) for route in self.routes(twin) or ()), default=len(self.plan))
+        return shared_draws(twin.network, steps, self.paths, self.seed)
 
 
 @dataclass(frozen=True)
@@ -136,6 +142,7 @@ class SiteForecast:
         read = read_stays(twin, site, causal=options.causal)
         stays = _planned(read, plans)
         rows = origin_rows(stays, options.at, read.name)
+        twin.note_uncorrected(*(each.doses for each in plans))
         keys = stays.keys().select("id", "time")[rows]
         _require_size(twin, len(rows) * options.steps, "steps, times or stays")
         plan, against = (each.for_stays(keys["id"]) for each in plans)
@@ -152,6 +159,10 @@ class SiteForecast:
 
     def summary(self) -> pl.DataFrame:
         """Return the mean and the interval of each variable, at each step after each origin."""
+        return self.with_average()[0]
+
+    def with_average(self) -> tuple[pl.DataFrame, pl.DataFrame | None]:
+        """Return the summary and, if two plans are compared, their average difference."""
         steps = len(self.request.plan)
         if self.request.counterfactual:
             if ending := (self.stays.steps_after(self.rows) < steps).sum():
@@ -164,18 +175,39 @@ class SiteForecast:
                 f"The intervals of {listed(rough)} are not calibrated, since too few tune patients "
                 "had them measured. `secondsite recalibrate` can do that at a site."
             )
-        return self._joined(forecast_stays(self.twin, self.stays, self.rows, self.request))
+        frames, shared = [], torch.zeros(())
+        for frame, summed in _forecasts(self.twin, self.stays, self.rows, self.request):
+            frames.append(frame)
+            shared = shared + summed.cpu().double()
+        frame = self._joined(frames)
+        return frame, None if self.request.against is None else self._average(frame, shared)
+
+    def _average(self, frame: pl.DataFrame, shared: Tensor) -> pl.DataFrame:
+        """Return the average effects, given the `shared` errors that `_forecast` describes."""
+        variance, names = (shared / len(self.rows)).square().sum(1), _names(self.twin)
+        step, variable = np.indices(variance.shape).reshape(2, -1)
+        variances = pl.DataFrame(
+            {
+                "step": (step + 1).astype(np.int32),
+                "variable": pl.Series(names).gather(variable),
+                "variance": variance.flatten().numpy(),
+            }
+        )
+        measurements = zip(names, self.twin.network.measurements, strict=False)
+        spreads = {str(name): v.spread for name, v in measurements if v.dynamic}
+        patient = pl.col("id").replace_strict(self.stays.ids, self.stays.patients)
+        return average_effects(frame.with_columns(patient=patient), variances, spreads)
 
     def paths(self) -> pl.DataFrame:
         """Return the value of each variable, at each step of each path from each origin."""
         twin, network, request = self.twin, self.twin.network, self.request
         count = len(self.rows) * len(request.plan) * request.paths
         _require_size(twin, count, "paths, steps, times or stays")
-        draws, routes = request.draws(network), request.routes(network)
+        draws, routes = request.draws(twin), request.routes(twin)
         ahead = None if request.ahead is None else request.ahead[:, None] / request.time_unit
 
         def work(origins: Origins) -> pl.DataFrame:
-            paths = _simulate(network, origins, request.plan, draws, routes)
+            paths = _simulate(twin, origins, request.plan, draws, routes)
             # Unlike a forecast's bounds, these are not clipped, since that would shift their mean.
             measured = network.scaling.in_units(paths.values)
             values = {"value": torch.cat([measured, _doses_and_risk(twin, paths)], dim=-1)}
@@ -185,7 +217,7 @@ class SiteForecast:
         label = "Simulating paths"
         return self._joined(each_chunk(work, network, self.stays, self.rows, request.paths, label))
 
-    def _joined(self, chunks: Iterator[pl.DataFrame]) -> pl.DataFrame:
+    def _joined(self, chunks: Iterable[pl.DataFrame]) -> pl.DataFrame:
         """Join the chunks, with each origin's id and time in place of its position."""
         frame = pl.concat(self.keys[c["origin"]].hstack(c.drop("origin")) for c in chunks)
         if "rare" in frame and (rare := frame["id"].filter(frame["rare"] == 1).n_unique()):
@@ -232,15 +264,21 @@ def forecast_stays(
 
     `rows` must be in ascending order. The column `origin` gives positions in `rows`.
     """
-    network, steps = twin.network, len(request.plan)
-    shared, routes = request.draws(network), request.routes(network)
+    return (frame for frame, _ in _forecasts(twin, stays, rows, request))
 
-    def work(origins: Origins) -> pl.DataFrame:
+
+def _forecasts(
+    twin: TwinModel, stays: Stays, rows: np.ndarray, request: ForecastRequest
+) -> Iterator[tuple[pl.DataFrame, Tensor]]:
+    network, steps = twin.network, len(request.plan)
+    shared, routes = request.draws(twin), request.routes(twin)
+
+    def work(origins: Origins) -> tuple[pl.DataFrame, Tensor]:
         if not request.counterfactual:
-            return forecast_origins(twin, origins, request, shared, routes)
+            return _forecast(twin, origins, request, shared, routes)
         future = observed_future(network, stays, rows[origins.index], steps)
         draws = inferred_draws(network, origins.twin_state, future, shared)
-        return forecast_origins(twin, origins, request, draws, recorded=future.hours)
+        return _forecast(twin, origins, request, draws, recorded=future.hours)
 
     return each_chunk(work, network, stays, rows, request.paths, "Forecasting")
 
@@ -249,52 +287,101 @@ def forecast_origins(
     twin: TwinModel,
     origins: Origins,
     request: ForecastRequest,
+) -> pl.DataFrame:
+    """Return the forecast from origins that have no record after them."""
+    return _forecast(twin, origins, request, request.draws(twin), request.routes(twin))[0]
+
+
+def _forecast(
+    twin: TwinModel,
+    origins: Origins,
+    request: ForecastRequest,
     draws: PathNoise,
     routes: list[Route] | None = None,
     recorded: Tensor | None = None,
-) -> pl.DataFrame:
+) -> tuple[pl.DataFrame, Tensor]:
     """Return the forecast as a table with a row for each origin, step and variable.
 
     When two plans are compared, both use the same random draws, so only the treatment differs.
     A twin of visits follows either the request's `routes`, or the `recorded` hours (H, O) between
     the real visits.
+
+    The tensor (H, ·, M + A + 1) holds the errors of the differences that do not average out over
+    origins: the model's own, and that of using few paths. They are summed over the origins, and
+    scaled so that their squares add up to a variance.
     """
     network, last = twin.network, origins.twin_state.inputs.last
     ahead = None if request.ahead is None else torch.from_numpy(request.ahead[:, None])
     if recorded is not None:
         ahead = recorded.cpu().double().nan_to_num(network.settings.usual_gap).cumsum(0)
+    times = None if ahead is None else ahead.numpy() / request.time_unit
 
     def run(plan: np.ndarray) -> tuple[Paths, Tensor]:
-        paths = _simulate(network, origins, plan, draws, routes, recorded)
+        paths = _simulate(twin, origins, plan, draws, routes, recorded)
         values = interval(network, paths.mean, paths.width, last, not request.counterfactual, ahead)
         return paths, torch.cat([values, over_paths(_doses_and_risk(twin, paths))], dim=-1)
 
+    def results(paths: Paths) -> Tensor:
+        measured = within_range(network, paths.values, last[:, None])
+        return torch.cat([measured, _doses_and_risk(twin, paths)], dim=-1)
+
+    def varied(plan: np.ndarray) -> Tensor | float:
+        if np.isnan(plan).all():  # usual care is not corrected, so it has no such error
+            return 0.0
+        found = results(_simulate(twin, origins, plan, draws, routes, recorded, varied=True))
+        found[..., last.shape[-1] : -1] = 0  # the doses are no estimates of an effect
+        return found
+
     paths, triple = run(request.plan)
-    triples, rare = [triple], None
+    triples, rare, shared = [around_mean(triple)], None, torch.zeros(())
     if request.against is not None:
         other, other_triple = run(request.against)
-        one, two = (
-            torch.cat([within_range(network, p.values, last[:, None]), _doses_and_risk(twin, p)], 3)
-            for p in (paths, other)
-        )
-        triples.append(torch.cat([triple[:1] - other_triple[:1], over_paths(one - two)[1:]]))
+        each = results(paths) - results(other)
+        spread = over_paths(each, DIFFERENCE_TAIL)[1:]
+        difference = around_mean(torch.cat([triple[:1] - other_triple[:1], spread]))
+        none = each.new_zeros(*each.shape[:2], 3 * ERROR_DRAWS, each.shape[-1])
+        under_plan = none + varied(request.plan)
+        at_site, for_patient = errors(under_plan - varied(request.against))
+        level = _widened(triples[0], NORMAL_BOUND * errors(under_plan)[1])
+        triples = [_possible(network, level, last), _widened(difference, Z_95 * for_patient)]
+        sampling = (each - each.mean(2, keepdim=True)) / each.shape[2]
+        shared = torch.cat([at_site / math.sqrt(ERROR_DRAWS), sampling], dim=2).sum(1)
         rare = _rare(torch.minimum(paths.chance, other.chance))
-    numbers = torch.cat([around_mean(triple) for triple in triples])[..., None, :]
-    columns = dict(zip(NUMBER_COLUMNS, numbers, strict=False))
-    times = None if ahead is None else ahead.numpy() / request.time_unit
-    return _frame(twin, origins, columns, times, rare).drop("path")
+    columns = dict(zip(NUMBER_COLUMNS, torch.cat(triples)[..., None, :], strict=False))
+    return _frame(twin, origins, columns, times, rare).drop("path"), shared
+
+
+def _widened(triple: Tensor, margin: Tensor) -> Tensor:
+    """Add an independent error to a mean and its interval (3, ...)."""
+    mean, below, above = triple[0], *torch.hypot(triple[1:] - triple[0], margin)
+    return torch.stack([mean, mean - below, mean + above])
+
+
+def _possible(network: TwinNetwork, triple: Tensor, last: Tensor) -> Tensor:
+    """Keep a widened interval's measurements within their ranges, and its risk within 0 and 1."""
+    measured, doses, risk = triple.tensor_split([last.shape[-1], -1], dim=-1)
+    return torch.cat([plausible(network, measured, last), doses, risk.clamp(0, 1)], dim=-1)
 
 
 def _simulate(
-    network: TwinNetwork,
+    twin: TwinModel,
     origins: Origins,
     plan: np.ndarray,
     draws: PathNoise,
     routes: list[Route] | None,
     recorded: Tensor | None = None,
+    *,
+    varied: bool = False,
 ) -> Paths:
-    """Simulate the paths from some of the origins, under the plan (H, O, A) of all of them."""
-    doses = network.scaling.scale_plan(torch.from_numpy(plan[:, origins.index]).to(origins.doses))
+    """Simulate the paths from some of the origins, under the plan (H, O, A) of all of them.
+
+    With `varied`, they are the paths that show the model's own error.
+    """
+    network, plan = twin.network, plan[:, origins.index]
+    if varied or not np.isnan(plan).all():
+        correction = twin.correction_in_use
+        draws = (correction.varied if varied else correction.applied)(network, draws)
+    doses = network.scaling.scale_plan(torch.from_numpy(plan).to(origins.doses))
     if routes:
         return paths_along(network, origins, doses, routes, draws)
     return run_paths(network, origins, doses, draws, recorded)
@@ -309,6 +396,14 @@ def _doses_and_risk(twin: TwinModel, paths: Paths) -> Tensor:
 def _rare(chance: Tensor) -> Tensor:
     """Mark the steps (H, O) at and after a choice that usual care seldom makes."""
     return (chance < RARE).any(-1).cumsum(0) > 0
+
+
+def _names(twin: TwinModel) -> list[str]:
+    """Return what a forecast calls the M measurements, the A treatments and the risk."""
+    variables = sorted(twin.network.variables, key=lambda variable: variable.treatment)
+    return [f"{v.name} (measured)" if v.name.casefold() == RISK else v.name for v in variables] + [
+        RISK
+    ]
 
 
 def _frame(
@@ -341,13 +436,12 @@ def _frame(
     spreads = np.array([v.spread or 1.0 for v in variables] + [1e-4])
     factor = 10.0 ** (EXTRA_DIGITS - np.floor(np.log10(spreads)))
     numbers = ((numbers * factor).round() / factor + 0.0)[:, step, origin, path, variable]
-    names = [f"{v.name} (measured)" if v.name.casefold() == RISK else v.name for v in variables]
     frame = pl.DataFrame(
         {
             "origin": origins.index[origin],
             "path": (path + 1).astype(np.int32),
             "step": (step + 1).astype(np.int32),
-            "variable": pl.Series([*names, RISK]).gather(variable),
+            "variable": pl.Series(_names(twin)).gather(variable),
             **dict(zip(columns, numbers, strict=True)),
         }
     )

@@ -136,6 +136,7 @@ class LivePatient:
                 raise InputError(f"{argument} has the plans of several stays. Keep this patient's.")
         if options.causal:
             notice(ASSUMPTIONS)
+            self._twin.note_uncorrected(one, other)
         request = ForecastRequest(
             one,
             other if options.causal else None,
@@ -144,8 +145,7 @@ class LivePatient:
             ahead=hours,
             time_unit=network.settings.time_unit,
         )
-        draws, routes = request.draws(network), request.routes(network)
-        return forecast_origins(self._twin, self._now, request, draws, routes).drop("origin")
+        return forecast_origins(self._twin, self._now, request).drop("origin")
 
 
 @dataclass

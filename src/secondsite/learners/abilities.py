@@ -10,7 +10,7 @@ import numpy as np
 
 from secondsite.errors import InputError
 from secondsite.learners.base import Model, Trainable
-from secondsite.metrics.sums import Totals
+from secondsite.metrics.sums import Totals, totals_of
 from secondsite.pruning.heads import LinearHead
 from secondsite.sites.site import SiteFragment
 
@@ -133,6 +133,24 @@ class Forecaster(Model):
     @abstractmethod
     def calibrate_intervals(self, data: Any) -> None:
         """Set the intervals from the errors on `data`, which the model has not learned from."""
+
+    @property
+    @abstractmethod
+    def gives_effects(self) -> bool:
+        """Whether it gives the effects of treatments, which are corrected from totals."""
+
+    @abstractmethod
+    def effect_sums(self, site: SiteFragment) -> object:
+        """Return the contributor of a site's sums for that correction."""
+
+    @abstractmethod
+    def correct_effects(self, totals: Totals) -> None:
+        """Correct each effect from the totals, unless it has a more precise correction already."""
+
+    def correct_effects_at(self, sites: Sequence[SiteFragment]) -> None:
+        """Do on one machine just what a consortium of these sites does."""
+        if self.gives_effects:
+            self.correct_effects(totals_of([self.effect_sums(site) for site in sites]))
 
 
 class AnyHorizon(Model):

@@ -15,7 +15,7 @@ import numpy as np
 
 from secondsite.arguments import Sources
 from secondsite.errors import InputError, listed
-from secondsite.learners.abilities import Summable
+from secondsite.learners.abilities import Forecaster, Summable
 from secondsite.learners.base import Fittable, PlannedVisit, Trainable
 from secondsite.learners.calibration import (
     MIN_TUNE_EVENTS,
@@ -215,6 +215,7 @@ def calibrate(
     """End training by setting the calibration and the threshold from every site's tune part.
 
     If those have too few events, a model that can is cross-fitted at the `fragments` of its visits.
+    Any effects of treatments are then corrected.
     """
     card, tunes, within = model.card, [model.tune_rows(site) for site in sites], defaultdict(list)
     for fragment in fragments:
@@ -229,6 +230,8 @@ def calibrate(
     if tune:
         name = sites[0].name if len(sites) == 1 else None
         calibrate_after_training(card, tune, name, fit=model.fits_calibration)
+    if isinstance(model, Forecaster):
+        model.correct_effects_at(sites)
 
 
 def with_tests(options: TrainOptions, sites: Sequence[Site[D]], seed: int) -> Schedule[D]:

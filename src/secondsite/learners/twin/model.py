@@ -34,6 +34,7 @@ from secondsite.learners.torch_io import (
     stored_tensors,
     training_settings,
 )
+from secondsite.learners.twin.effects import Correction, EffectSums, planned_in
 from secondsite.learners.twin.encoding import CHANNELS
 from secondsite.learners.twin.fit import (
     adopt_variables,
@@ -76,6 +77,7 @@ from secondsite.learners.variables import (
     two_digits,
     updated_variables,
 )
+from secondsite.metrics.sums import Totals
 from secondsite.notices import notice
 from secondsite.progress import hide_progress, progress
 from secondsite.pruning.heads import LinearHead, linear_head
@@ -162,6 +164,7 @@ class TwinModel(TwinPredictor, Averageable, Prunable, Forecaster, Explainable, E
 
     # The learner's settings that divide or pool the sites, which `load` restores.
     schedule: Schedule = field(default_factory=dict)
+    correction: Correction | None = None  # of its effects; it holds only for these very weights
 
     @property
     def head(self) -> LinearHead:
@@ -184,6 +187,10 @@ class TwinModel(TwinPredictor, Averageable, Prunable, Forecaster, Explainable, E
         network.head.bias.copy_(torch.from_numpy(head.bias))
         network.blend.copy_(torch.tensor([1.0, head.weight[0, width:].sum()]))
         network.mask.copy_(torch.from_numpy(mask))
+        if self.correction:
+            of_risk = np.zeros(self.correction.heterogeneity.shape, bool)
+            of_risk[:, -1] = True
+            self.correction = self.correction.replaced(of_risk, Correction.unknown(network))
 
     @classmethod
     def new_reader(cls, card: Card, by: Sequence[str]) -> StayReader:
@@ -257,6 +264,8 @@ class TwinModel(TwinPredictor, Averageable, Prunable, Forecaster, Explainable, E
             {name: module.signature() for name, module in network.user_modules.items()},
         )
         tensors, stored = stored_tensors(network, self.journey), with_parts(asdict(details))
+        if self.correction:
+            tensors |= {f"correction.{name}": a for name, a in asdict(self.correction).items()}
         if self.images:
             inner = self.images.to_file()
             tensors |= {f"images.{name}": tensor for name, tensor in inner.tensors.items()}
@@ -289,6 +298,8 @@ class TwinModel(TwinPredictor, Averageable, Prunable, Forecaster, Explainable, E
         journey = load_into(network.to(device), file, details.visits)
         twin = cls(network, details.card, journey, details.knows_outcome, details.ensemble_visits)
         twin.schedule, twin.images = details.schedule, images
+        if correction := file.group("correction"):
+            twin.correction = Correction.from_tensors(correction, network)
         return twin
 
     def learner_settings(self) -> dict[str, Any]:
@@ -420,10 +431,12 @@ class TwinModel(TwinPredictor, Averageable, Prunable, Forecaster, Explainable, E
             require_shared(variables, site.data, site.name)
 
     def adopt_inputs(self, fragment: SiteFragment[Stays]) -> None:
+        self.correction = None
         if read := readable(self, fragment):
             adopt_variables(self, read)
 
     def fit_site(self, visit: PlannedVisit, checkpoint: EpochFile | None) -> None:
+        self.correction = None
         fit_twin(self, visit, checkpoint)
 
     @property
@@ -443,6 +456,33 @@ class TwinModel(TwinPredictor, Averageable, Prunable, Forecaster, Explainable, E
 
     def calibrate_intervals(self, data: Stays) -> None:
         calibrate_intervals(self, self.readable(data))
+
+    @property
+    def gives_effects(self) -> bool:
+        return self.forecasts and any(self.treatments.values())
+
+    def effect_sums(self, site: SiteFragment[Stays]) -> EffectSums:
+        """A site that lacks most of the variables cannot be adjusted for them, so it adds none."""
+        stays = site.train if site.tune is site.train else site.train.pool([site.train, site.tune])
+        usable = len(stays) > 0 and shares_enough(self.variables, stays)
+        return EffectSums(self, stays.select(np.full(len(stays), usable)))
+
+    def correct_effects(self, totals: Totals) -> None:
+        new, old = Correction.of(totals, self.card.calibration[0]), self.correction_in_use
+        self.correction = new.replaced(old.covariance[..., 0, 0] < new.covariance[..., 0, 0], old)
+
+    @property
+    def correction_in_use(self) -> Correction:
+        return self.correction or Correction.unknown(self.network)
+
+    def note_uncorrected(self, *plans: np.ndarray) -> None:
+        """Give notice if the plans (H, O, A) set a treatment whose effect was never checked."""
+        if names := self.correction_in_use.unchecked(self.network, planned_in(*plans)):
+            notice(
+                f"The twin's effect of {listed(names)} has not been checked against enough "
+                "records, so it may be too small, and its intervals are wide. `secondsite "
+                "recalibrate` does that at a site where alike patients got different doses."
+            )
 
     def add_visits(self, copies: Sequence[Self]) -> None:
         visits = merged_visits(self.journey.visits, (twin.journey.visits for twin in copies))

@@ -9,7 +9,7 @@ that would explain a real record, and the routes by which a twin of visits reach
 
 import math
 from collections.abc import Callable, Iterator
-from dataclasses import dataclass, fields
+from dataclasses import dataclass, fields, replace
 from operator import itemgetter
 from statistics import NormalDist
 from typing import TypeVar
@@ -50,6 +50,8 @@ class PathNoise:
     treating: Tensor  # (H, O, P, A) uniform, for whether each treatment is given
     dosing: Tensor  # (H, O, P, A) standard normal, for its dose
     known: Tensor | None = None  # (H, O, 1, M) true where `values` was inferred from a record
+    # (H, P, A, M + 1) what the twin misses of a dose's effect, by the steps since; see `Correction`
+    correction: Tensor | None = None
 
 
 def paired_draws(network: TwinNetwork, steps: int, origins: int) -> PathNoise:
@@ -121,6 +123,7 @@ class PathStep:
     expected: Values  # the distribution from which the values were drawn
     values: Tensor  # the standard values, whether or not they were measured
     twin_state: TwinState
+    logit_shift: Tensor | float  # (O, P) the correction of the risk's logit
 
 
 def roll(
@@ -129,12 +132,17 @@ def roll(
     plan: Tensor,
     draws: PathNoise,
     hours: Tensor | None = None,
+    recorded: Tensor | None = None,
 ) -> Iterator[PathStep]:
     """Yield each step of the paths that start from the states `origin` (O, ·).
 
     `plan` (H, O, A) holds scaled doses, and NaN where usual care decides. `hours` (H, O) are the
     lengths of the steps of a twin of visits, which by default are its usual gap.
+
+    Any correction in `draws` applies to the plan's departures from usual care. At the first step
+    those are from the `recorded` doses (O, A), and in a counterfactual from the replayed ones.
     """
+    departures: list[Tensor] = []  # the latest comes first
     scaling, paths = network.scaling, draws.values.shape[2]
     low, high = scaling.standard(scaling.range)
     start = expand(origin.inputs.last.detach())[:, None] + len(plan) * scaling.tick
@@ -148,12 +156,28 @@ def roll(
         doses = torch.where(planned.isnan(), usual, planned)
         gap = None if hours is None else hours[at, :, None]
         expected = network.next_values(twin_state, doses, gap)
+        logit_shift: Tensor | float = 0.0
+        if draws.correction is not None:
+            unplanned = expected_doses(care) if draws.known is None else usual
+            if at == 0 and recorded is not None:
+                unplanned = recorded[:, None].expand_as(doses)
+            departures.insert(0, (planned - unplanned).nan_to_num(0.0))
+            shift = torch.einsum(
+                "lopa,lpam->opm", torch.stack(departures), draws.correction[: at + 1]
+            )
+            expected = replace(expected, mean=expected.mean + expected.width * shift[..., :-1])
+            logit_shift = shift[..., -1]
         values = expected.value(draws.values[at])
         if draws.known is None:  # a real record may leave the range, so it is not clipped
             values = values.clamp(low, high)
         seen = (measured & scaling.dynamic) | ((twin_state.inputs.fresh > 0) & ~scaling.dynamic)
         twin_state = network.advance(twin_state, doses, compress(values), seen, gap)
-        yield PathStep(care, doses, expected, values, twin_state)
+        yield PathStep(care, doses, expected, values, twin_state, logit_shift)
+
+
+def expected_doses(care: Care) -> Tensor:
+    """Return the scaled doses that usual care gives on average."""
+    return care.logit.sigmoid() * care.dose.mean.clamp(care.lowest, care.highest)
 
 
 def as_recorded(plan: Tensor, doses: Tensor) -> Tensor:
@@ -296,8 +320,8 @@ def run_paths(
     hours: Tensor | None = None,
 ) -> Paths:
     """Simulate the paths under a plan (H, O or 1, A) of scaled doses, with NaN for usual care."""
-    steps = []
-    followed = roll(network, origins.twin_state, as_recorded(plan, origins.doses), draws, hours)
+    steps, filled = [], as_recorded(plan, origins.doses)
+    followed = roll(network, origins.twin_state, filled, draws, hours, origins.doses)
     for at, (planned, step) in enumerate(zip(plan, followed, strict=True)):
         # This step's noise is averaged out by formula, so that fewer paths are needed.
         means, width = step.expected.mean, step.expected.width
@@ -307,14 +331,14 @@ def run_paths(
         mean = means.mean(1)
         variance = ((means - mean[:, None]).square() + width.square()).mean(1)
         chance = torch.where(planned.isnan(), 1, step.care.chance(step.doses).mean(1))
-        logits = network.logit(step.twin_state)
+        logits = network.logit(step.twin_state) + step.logit_shift
         steps.append((step.values, mean, variance.sqrt(), logits, step.doses, chance))
     return Paths(*map(torch.stack, zip(*steps, strict=True)))
 
 
-def over_paths(values: Tensor) -> Tensor:
+def over_paths(values: Tensor, tail: float = TAIL) -> Tensor:
     """Summarise values (..., P, X) over the paths as their mean and interval, (3, ..., X)."""
-    ordered, outside = values.sort(-2).values, int(TAIL * values.shape[-2])
+    ordered, outside = values.sort(-2).values, int(tail * values.shape[-2])
     return torch.stack([values.mean(-2), ordered[..., outside, :], ordered[..., -1 - outside, :]])
 
 
@@ -348,12 +372,14 @@ def interval(
 
 
 def within_range(network: TwinNetwork, standard: Tensor, last: Tensor) -> Tensor:
-    """Convert standard values to their own units, and clip them to a plausible range.
+    """Convert standard values to their own units, and make them `plausible`."""
+    return plausible(network, network.scaling.in_units(standard), last)
 
-    That is the variable's plausible range, widened to include the origin's own value.
-    """
+
+def plausible(network: TwinNetwork, values: Tensor, last: Tensor) -> Tensor:
+    """Clip values to each variable's plausible range, widened to include the origin's own value."""
     scaling = network.scaling
-    values, start = scaling.in_units(standard), scaling.in_units(expand(last))
+    start = scaling.in_units(expand(last))
     low, high = torch.minimum(scaling.range[0], start), torch.maximum(scaling.range[1], start)
     return torch.where(scaling.dynamic, values.clamp(low, high), values)
 
@@ -419,20 +445,28 @@ class Route:
     plan_step: np.ndarray  # (N,) the step of the plan whose doses hold meanwhile
 
 
-def routes_to(ahead: np.ndarray, plans: list[np.ndarray], usual: float) -> list[Route]:
+def routes_to(
+    ahead: np.ndarray, plans: list[np.ndarray], usual: float, gaps: np.ndarray | None = None
+) -> list[Route]:
     """Return a route to each of H ascending times ahead, under plans (H, O, A).
 
     Step i of a plan holds from the time before it to time i. A route has a visit wherever a plan
-    changes, and otherwise does not depend on the other times that were asked for.
+    changes, and otherwise does not depend on the other times that were asked for. Its visits are
+    about the `usual` hours apart, or come as near as they can to successive `gaps` of those.
     """
     doses = [np.nan_to_num(plan, nan=np.inf) for plan in plans]
     changes = np.flatnonzero(np.any([(d[1:] != d[:-1]).any((1, 2)) for d in doses], axis=0))
+    gaps, rounding = (np.ones(1), 0.0) if gaps is None else (gaps, 0.5)
+    # The hours at which so many visits are due. The last gap repeats for longer than anyone lives.
+    visits = np.r_[np.arange(len(gaps) + 1), len(gaps) + 1e9]
+    due = usual * np.r_[0, gaps, 1e9 * gaps[-1]].cumsum()
     routes = []
     for last in range(len(ahead)):
         steps = np.r_[changes[changes < last], last]
-        legs = np.diff(ahead[steps], prepend=0)
-        counts = visits_on_the_way(legs, usual)
-        routes.append(Route((legs / counts).repeat(counts), steps.repeat(counts)))
+        legs = np.diff(np.interp(ahead[steps], due, visits), prepend=0)
+        counts = visits_on_the_way(legs + rounding, 1.0)
+        times = np.interp((legs / counts).repeat(counts).cumsum(), visits, due)
+        routes.append(Route(np.diff(times, prepend=0), steps.repeat(counts)))
     return routes
 
 

@@ -1,0 +1,359 @@
+"""Correct the twin's effect of each treatment by a doubly robust step, and give its error.
+
+Weight decay and early stopping shrink what the twin learns of a dose. If its effect were right, the
+twin's residual r would be unrelated to the part u of an earlier dose that the patient's record did
+not predict. The correction c is what makes it so: Σ u · (r − c · w · d) = 0, where d is the dose
+less the twin's usual one, and w is the width of the forecast. Each site gives its sums.
+
+In order: the correction and its draws, and then what one site adds to it.
+"""
+
+from collections.abc import Mapping
+from dataclasses import asdict, dataclass, replace
+from typing import Self
+
+import numpy as np
+import torch
+from scipy import linalg, sparse
+from scipy.special import expit
+from torch import Tensor
+
+from secondsite.learners.censoring import label_weights
+from secondsite.learners.few_patients import patient_numbers
+from secondsite.learners.twin.encoding import compress
+from secondsite.learners.twin.layers import gap_features, gap_ratio
+from secondsite.learners.twin.network import TwinNetwork
+from secondsite.learners.twin.paths import (
+    Origins,
+    PathNoise,
+    each_chunk,
+    expected_doses,
+    roll,
+    sampled_origins,
+    shared_draws,
+)
+from secondsite.learners.twin.predictor import TwinPredictor
+from secondsite.learners.twin.settings import MAX_HORIZON
+from secondsite.metrics.calibration import Calibration
+from secondsite.metrics.small_samples import count_patients
+from secondsite.metrics.sums import Totals, summed
+from secondsite.sites.records.levels import variable_of
+from secondsite.sites.records.stays import Stays
+
+# The lags at which each band starts, and the last one ends. A band's lags share one correction.
+LAGS = np.array([0, 1, 2, 3, 6, 12, 24, MAX_HORIZON])
+BANDS = len(LAGS) - 1
+# The covariance before any data. Over a band, a usual dose may be off by a width, or by a logit.
+PRIOR = np.diag(1.0 / np.diff(LAGS) ** 2)
+ERROR_DRAWS = 24
+
+
+@dataclass(frozen=True)
+class Correction:
+    """What the twin misses of the effects of A treatments, on M measurements and then the risk.
+
+    It is for each unit of a scaled dose: in widths of a measurement's forecast, and in the risk's
+    logit before calibration. The treatments are coded as `_coding` says.
+    """
+
+    estimate: np.ndarray  # (A, M + 1, BANDS)
+    covariance: np.ndarray  # (A, M + 1, BANDS, BANDS)
+    # (A, M + 1) the standard deviation between patients of the twin's own effect at the next step.
+    # Only the mean effect is checked against the records, so for one patient this counts as error.
+    heterogeneity: np.ndarray
+    # (A, M + 1, BANDS) the log of the time between the visits that it rests on, in usual gaps
+    log_gap: np.ndarray
+
+    @classmethod
+    def unknown(cls, network: TwinNetwork) -> Self:
+        """Return the correction that rests on no data, which is 0 with a wide error."""
+        shape = len(network.scaling.given), len(network.scaling.measured) + 1
+        covariance = np.tile(PRIOR, (*shape, 1, 1))
+        return cls(np.zeros((*shape, BANDS)), covariance, np.zeros(shape), 0 * covariance[..., 0])
+
+    @classmethod
+    def of(cls, totals: Totals, calibration: Calibration) -> Self:
+        sums = totals(EffectSums.equations, calibration)
+        score, weight, log_gaps = np.moveaxis(sums[..., :3], -1, 0)
+        origins, squares = totals(EffectSums.differences)
+        return cls(
+            *_solved(score, *np.split(sums[..., 3:], 2, axis=-1)),
+            heterogeneity=np.sqrt(squares / origins.clip(min=1)),
+            log_gap=log_gaps / weight.clip(min=1e-9),
+        )
+
+    @classmethod
+    def from_tensors(cls, tensors: Mapping[str, np.ndarray], network: TwinNetwork) -> Self:
+        """Read a stored correction, or raise `ValueError` if it does not fit the network."""
+        shapes = {name: array.shape for name, array in asdict(cls.unknown(network)).items()}
+        if {name: array.shape for name, array in tensors.items()} != shapes:
+            raise ValueError("its correction of effects does not fit its variables")
+        return cls(**tensors)
+
+    def unchecked(self, network: TwinNetwork, planned: np.ndarray) -> list[str]:
+        """Name those of the `planned` treatments (A,) for which the records have not halved the
+        variance of any effect at the next step."""
+        names = np.array([variable_of(v.name) for v in network.variables if v.treatment])
+        known = (self.covariance[..., 0, 0] < PRIOR[0, 0] / 2).any(1)
+        return sorted(set(names[planned].tolist()) - set(names[known].tolist()))
+
+    def gaps(self, planned: np.ndarray) -> np.ndarray | None:
+        """Return the successive gaps, in usual ones, at which the effects of the `planned`
+        treatments (A,) were checked. The correction holds only for a route that has them too."""
+        known = (1 - np.einsum("ambb->amb", self.covariance) / PRIOR.diagonal())[planned]
+        if not known.any():
+            return None
+        logs = (known * self.log_gap[planned]).sum((0, 1)) / known.sum((0, 1)).clip(min=1e-9)
+        return np.exp(logs).repeat(np.diff(LAGS))
+
+    def replaced(self, where: np.ndarray, other: "Correction") -> "Correction":
+        """Return this correction with the other's entries at the places `where` (A, M + 1)."""
+        parts = asdict(self)
+        for name, array in parts.items():
+            array[where] = getattr(other, name)[where]
+        return Correction(**parts)
+
+    def applied(self, network: TwinNetwork, draws: PathNoise) -> PathNoise:
+        """Return these draws for paths that carry the correction."""
+        return replace(draws, correction=_by_lag(network, self.estimate[None], draws))
+
+    def varied(self, network: TwinNetwork, draws: PathNoise) -> PathNoise:
+        """Return the draws for three groups of ERROR_DRAWS paths, from which `errors` follow.
+
+        The groups have the same noise. The first carries the estimate, the second adds draws of its
+        error, and the third adds draws of a patient's own departure from the mean effect as well.
+        """
+        treatments, count = len(self.estimate), ERROR_DRAWS
+        # These are correlated between variables as the twin's noise is, and otherwise orthogonal.
+        of_values, of_risk = (
+            shared_draws(network, treatments * (BANDS + 1), 2 * count, seed).values[:, 0, :count]
+            for seed in (0, 1)
+        )
+        z = torch.cat([of_values, of_risk[..., :1]], dim=-1).cpu().double().numpy()
+        z = z.reshape(treatments, BANDS + 1, count, -1).transpose(2, 0, 3, 1)
+        sizes, axes = np.linalg.eigh(self.covariance)
+        error = (axes * np.sqrt(sizes.clip(min=0))[..., None, :]) @ z[..., :BANDS, None]
+        at_site = self.estimate + error[..., 0]
+        for_patient = at_site.copy()
+        for_patient[..., 0] += self.heterogeneity * z[..., BANDS]
+        groups = np.concatenate([0 * at_site + self.estimate, at_site, for_patient])
+        paths = np.tile(np.arange(count) % draws.values.shape[2], 3)
+        noise = draws.values, draws.measuring, draws.treating, draws.dosing
+        values, measuring, treating, dosing = (tensor[:, :, paths] for tensor in noise)
+        by_lag = _by_lag(network, groups, draws)
+        return PathNoise(values, measuring, treating, dosing, draws.known, by_lag)
+
+
+def _solved(
+    score: np.ndarray, slopes: np.ndarray, variance: np.ndarray
+) -> tuple[np.ndarray, np.ndarray]:
+    """Return the mean and the covariance of c, given its prior and a `score` that is normal around
+    `slopes` @ c. With much data that is the root of the equations, and its sandwich covariance."""
+    joint = PRIOR @ slopes.mT
+    gain = joint @ np.linalg.pinv(slopes @ joint + variance, hermitian=True)
+    return (gain @ score[..., None])[..., 0], PRIOR - gain @ joint.mT
+
+
+def planned_in(*plans: np.ndarray) -> np.ndarray:
+    """Tell which treatments (A,) have a dose anywhere in these plans (H, O, A)."""
+    return np.any([~np.isnan(plan).all((0, 1)) for plan in plans], axis=0)
+
+
+def errors(results: Tensor) -> tuple[Tensor, Tensor]:
+    """Return the model's error in results (..., P, X) of the paths of `Correction.varied`.
+
+    The first tensor (..., ERROR_DRAWS, X) holds draws of the error that all patients share. The
+    second (..., X) is the standard error for one patient.
+    """
+    plain, at_site, for_patient = results.chunk(3, dim=-2)
+    return at_site - plain, (for_patient - plain).square().mean(-2).sqrt()
+
+
+def _coding(network: TwinNetwork) -> np.ndarray:
+    """Return the (A, A) matrix that makes the first level of a category stand for any level.
+
+    Each other level's effect is then a contrast with the first, which is known even where every
+    patient has one level or another.
+    """
+    rivals = network.scaling.rivals.cpu().numpy()
+    return np.maximum(np.eye(len(rivals)), rivals * (rivals.cumsum(1) == 1))
+
+
+def _by_lag(network: TwinNetwork, corrections: np.ndarray, draws: PathNoise) -> Tensor:
+    """Convert corrections (P, A, M + 1, BANDS) to the form that `PathNoise` has them in."""
+    band = np.searchsorted(LAGS[1:-1], np.arange(len(draws.values)), side="right")
+    by_lag = _coding(network) @ np.moveaxis(corrections[..., band], -1, 0)
+    return torch.from_numpy(by_lag).to(draws.values)
+
+
+MOST_CELLS = 2**26  # of a site's table of steps; a larger site gives a sample of its stays
+MOST_CONFOUNDERS = 100  # the variables that a dose is regressed on, beside the twin's usual dose
+RIDGE = 1.0
+HETEROGENEITY_ORIGINS = 1000
+
+
+@dataclass(frozen=True)
+class _Steps:
+    """A site's N steps, each with what the twin expected after it. The doses are scaled."""
+
+    doses: np.ndarray  # (N, A)
+    usual: np.ndarray  # (N, A) what the twin expected usual care to give
+    confounders: np.ndarray  # (N, C) the last values, and whether there are any
+    residual: np.ndarray  # (N, M) of the next values, and 0 where they were not measured
+    width: np.ndarray  # (N, M) of their forecast, and also 0 there
+    logit: np.ndarray  # (N, 1) of the risk at this step
+    log_gap: np.ndarray  # (N, 1) of the time until the next step, in usual gaps
+
+
+class EffectSums:
+    """What one site adds to the correction. Every sum rests on `min_patients` patients."""
+
+    def __init__(self, twin: TwinPredictor, stays: Stays) -> None:
+        size = len(stays.time) * 4 * len(twin.network.variables)
+        chosen = np.random.default_rng(0).permutation(len(stays)) * size < len(stays) * MOST_CELLS
+        self._twin, self._stays = twin, twin.readable(stays.select(chosen))
+        self._patient = patient_numbers(self._stays)[self._stays.stay_of_row]
+        self._limit = max(stays.limits.min_patients, twin.card.min_patients)
+
+    @summed
+    def equations(self, calibration: Calibration) -> np.ndarray:
+        """Return these along the last axis of (A, M + 1, BANDS, ·): the sum of u · r, that of the
+        rows' weights, that of their weighted log gaps, the BANDS slopes of the first sum in the
+        correction, and its BANDS covariances, in which each patient counts as one observation."""
+        stays, network = self._stays, self._twin.network
+        sums = np.zeros((*Correction.unknown(network).estimate.shape, 3 + 2 * BANDS))
+        rows = np.arange(len(stays.time))
+        if not (goes_on := stays.steps_after(rows) > 0).any():
+            return sums
+        steps, coding = self._steps(), _coding(network)
+        of_risk = self._risk_terms(steps.logit[:, 0], calibration) * goes_on
+        of_values = steps.residual, steps.width, steps.width**2
+        terms = [np.column_stack(pair) for pair in zip(of_values, of_risk, strict=True)]
+        first, doses, usual = stays.offsets[stays.stay_of_row], steps.doses @ coding, steps.usual
+        usual, before = usual @ coding, np.roll(doses, 1, axis=0) * (rows > first)[:, None]
+        for at, dose in enumerate(doses.T):
+            known = [steps.confounders, usual, before, np.delete(doses, at, axis=1)]
+            # To begin a record with a treatment, to start it later and to go on are three choices.
+            choice = np.where(rows == first, 0, 1 + (before[:, at] != 0))
+            unpredicted = np.zeros(len(rows))
+            for alike in (goes_on & (choice == kind) for kind in range(3)):
+                if alike.any():
+                    predictors = np.hstack([part[alike] for part in known])
+                    unpredicted[alike] = _residual_of(dose[alike], predictors)
+            u, d = _by_band(unpredicted, first), _by_band(dose - usual[:, at], first)
+            sums[at] = self._sums(u, d, steps.log_gap, *terms)
+        return sums
+
+    def _sums(
+        self,
+        u: np.ndarray,
+        d: np.ndarray,
+        log_gap: np.ndarray,
+        residual: np.ndarray,
+        w: np.ndarray,
+        noise: np.ndarray,
+    ) -> np.ndarray:
+        """Return one treatment's part of `equations`, from u and d (N, BANDS) and the terms (N,
+        M + 1). `noise` is the variance that the twin expects of the residual."""
+
+        def by_patient(weights: np.ndarray, values: np.ndarray) -> np.ndarray:
+            places = self._patient, np.arange(len(values))
+            each = [sparse.csr_array((band, places)) @ values for band in weights.T]
+            return np.stack(each, axis=-1).swapaxes(0, 1)  # (M + 1, patients, BANDS)
+
+        score, expected = residual.T @ u, by_patient(u**2, noise)
+        slopes = np.stack([w.T @ (band[:, None] * d).astype(w.dtype) for band in u.T], axis=1)
+        weight = expected.sum(1)
+        rough = _solved(score, slopes, weight[..., None] * np.eye(BANDS))[0]
+        scores = by_patient(u, residual - w * (d @ rough.T))
+        variance = scores.mT @ scores
+        # Few treated patients may agree by chance, as when none of them has the event.
+        diagonal = np.einsum("mbb->mb", variance)
+        diagonal[:] = np.maximum(diagonal, weight)
+        # Kish's effective number of patients is small wherever a few of them make up a sum.
+        enough = weight**2 >= self._limit * (expected**2).sum(1).clip(min=1e-12)
+        sums = score, weight, noise.T @ (u**2 * log_gap), slopes, variance * enough[:, None]
+        return np.dstack(sums) * enough[..., None]
+
+    @torch.no_grad()
+    def _steps(self) -> _Steps:
+        network, scaling, found, rows = self._twin.network, self._twin.network.scaling, [], []
+        common = scaling.frequency.argsort(descending=True, stable=True)[:MOST_CONFOUNDERS]
+        for batch, state in self._twin.passes(self._stays):
+            doses = scaling.scale_doses(batch.values[..., scaling.given])
+            expected = network.next_values(state, doses, batch.hours)
+            later = torch.cat([batch.values[1:], torch.nan * batch.values[:1]])
+            measured = scaling.scale(later)[1] & scaling.dynamic
+            last, ever = state.inputs.last[..., common], state.inputs.recency[..., common].sign()
+            columns = (
+                doses,
+                expected_doses(network.usual_doses(state)),
+                torch.cat([last, ever], dim=-1),
+                (scaling.standard(later[..., scaling.measured]) - expected.mean) * measured,
+                expected.width * measured,
+                network.logit(state)[..., None],
+                gap_features(gap_ratio(batch.hours, network.settings.usual_gap, doses))[..., :1],
+            )
+            found.append([column[batch.real].cpu().numpy() for column in columns])
+            rows.append(batch.rows)
+        order = np.argsort(np.concatenate(rows))
+        return _Steps(*(np.concatenate(parts)[order] for parts in zip(*found, strict=True)))
+
+    def _risk_terms(self, logits: np.ndarray, calibration: Calibration) -> np.ndarray:
+        """Return the next step's residual of the label, its slope and its variance, as (3, N)."""
+        stays, weights = self._stays, label_weights(self._stays)
+        labelled = np.arange(len(logits))
+        if stays.target.kind == "stay":  # its one label is the target at every earlier step too
+            labelled = stays.offsets[stays.stay_of_row + 1] - 1
+        labels = stays.labels[labelled]
+        weights = ~np.isnan(labels) * (1.0 if weights is None else weights[labelled])
+        if min(count_patients(self._patient[labels == label]) for label in (0, 1)) < self._limit:
+            weights = 0 * weights
+        risks = expit(calibration.intercept + calibration.slope * logits)
+        variance = risks * (1 - risks)
+        terms = np.nan_to_num(labels) - risks, calibration.slope * variance, weights * variance
+        return np.roll(weights * np.array(terms), -1, axis=1).astype(np.float32)
+
+    @summed
+    def differences(self) -> np.ndarray:
+        """Return, as (2, A, M + 1), a count of origins, and the summed squares around their mean of
+        the twin's effect of a usual dose at the next step."""
+        network, stays = self._twin.network, self._stays
+        rows = sampled_origins(stays, HETEROGENEITY_ORIGINS, 1)
+        if count_patients(self._patient[rows]) < self._limit:
+            return np.zeros((2, *Correction.unknown(network).heterogeneity.shape))
+        draws, rivals = shared_draws(network, 1, 2, 0), network.scaling.rivals
+        # Row j changes the j-th coded treatment alone: a level takes the place of the first level.
+        change = compress(torch.from_numpy(np.linalg.inv(_coding(network))).to(rivals))
+
+        def outcome(origins: Origins, doses: Tensor) -> tuple[Tensor, Tensor]:
+            (step,) = roll(network, origins.twin_state, doses[None], draws)
+            logit = network.logit(step.twin_state)[..., None]
+            means = torch.cat([step.expected.mean, logit], dim=-1).mean(1)
+            return means, torch.cat([step.expected.width, 1 + 0 * logit], dim=-1).mean(1)
+
+        def work(origins: Origins) -> np.ndarray:
+            effects = []
+            for rival, step in zip(rivals, change, strict=True):
+                others = origins.doses * (1 - rival)
+                given, width = outcome(origins, others + step.relu())
+                without, _ = outcome(origins, others + (-step).relu())
+                effects.append(torch.where(width > 0, (given - without) / width, 0))
+            return torch.stack(effects, dim=1).cpu().double().numpy()
+
+        effects = np.concatenate([*each_chunk(work, network, stays, rows, 2, "Checking effects")])
+        return len(rows) * np.stack([np.ones(effects.shape[1:]), effects.var(0)])
+
+
+def _residual_of(dose: np.ndarray, predictors: np.ndarray) -> np.ndarray:
+    """Return what a linear regression on the predictors leaves of the dose."""
+    predictors, dose = predictors - predictors.mean(0), dose - dose.mean()
+    products = predictors.T @ predictors + RIDGE * np.eye(predictors.shape[1])
+    return dose - predictors @ linalg.solve(products, predictors.T @ dose, assume_a="pos")
+
+
+def _by_band(values: np.ndarray, first: np.ndarray) -> np.ndarray:
+    """Return (N, BANDS) sums of the values so many rows back, within a stay that starts at the row
+    `first`."""
+    ends = np.maximum(np.arange(1, len(values) + 1)[:, None] - LAGS, first[:, None])
+    return -np.diff(np.r_[0, values.cumsum()][ends], axis=1)
