@@ -9,7 +9,7 @@ import numpy as np
 
 from secondsite.arguments import MAX_SEED, Place, checked
 from secondsite.datasets import physionet2019 as physionet
-from secondsite.datasets.simulated_stays import EFFECTS, HOSPITALS, Noise, run_cohort
+from secondsite.datasets.simulated_stays import EFFECTS, HOSPITALS, VARIABLES, Noise, run_cohort
 from secondsite.errors import InputError, require_choice, require_range
 from secondsite.progress import progress
 from secondsite.sites.settings import DESCRIPTION_FILE
@@ -23,6 +23,7 @@ _DESCRIPTION = f"""\
 simulated = true
 data = "{_TABLE}"
 treatments = [{", ".join(f'"{name}"' for name in EFFECTS)}]
+units = {{ {", ".join(f'{name} = "{one.unit}"' for name, one in VARIABLES.items())} }}
 """
 
 
@@ -59,7 +60,9 @@ def simulate(out: Place, *, stays: int = 1500, seed: int = 0, force: bool = Fals
     files: dict[Path, Callable[[], Iterable[bytes]]] = {}
     for index, folder in enumerate(folders):
         files[folder / _TABLE] = partial(_records, index, stays, seed)
-        files[folder / DESCRIPTION_FILE] = lambda: [_DESCRIPTION.encode()]
+        # A description beside its table is kept, since the user may have added to it.
+        if force or not all((folder / name).is_file() for name in (_TABLE, DESCRIPTION_FILE)):
+            files[folder / DESCRIPTION_FILE] = lambda: [_DESCRIPTION.encode()]
     for path, content in files.items():
         if path.is_file() and not force and not _holds(path, content()):
             raise InputError(

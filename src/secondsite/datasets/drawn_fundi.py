@@ -32,6 +32,7 @@ data = "visits.csv"
 step = "visit"
 time_unit = "years"
 treatments = ["injections"]
+units = { thickness = "µm" }
 """
 
 

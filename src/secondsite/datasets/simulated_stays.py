@@ -27,6 +27,7 @@ WARNING_HOURS, HOURS_AFTER_ONSET = 6, 3
 class SimulatedVariable:
     """How one vital sign or laboratory test depends on severity, and how much it varies."""
 
+    unit: str
     normal: float
     per_severity: float
     between_patients: float  # a standard deviation, as is the next
@@ -36,14 +37,14 @@ class SimulatedVariable:
 
 
 VARIABLES = {
-    "HR": SimulatedVariable(82, 9, 7, 4, 0),
-    "MAP": SimulatedVariable(82, -6, 6, 4, 0),
-    "Resp": SimulatedVariable(18, 2.5, 2, 2, 0),
-    "Temp": SimulatedVariable(37, 0.4, 0.25, 0.2, 1),
-    "O2Sat": SimulatedVariable(95, -1.2, 1, 1, 0),
-    "Lactate": SimulatedVariable(2.4, 0.6, 0.25, 0.2, 1, lab=True),
-    "WBC": SimulatedVariable(10, 2, 1.5, 0.8, 1, lab=True),
-    "Creatinine": SimulatedVariable(1.3, 0.2, 0.2, 0.08, 2, lab=True),
+    "HR": SimulatedVariable("/min", 82, 9, 7, 4, 0),
+    "MAP": SimulatedVariable("mmHg", 82, -6, 6, 4, 0),
+    "Resp": SimulatedVariable("/min", 18, 2.5, 2, 2, 0),
+    "Temp": SimulatedVariable("C", 37, 0.4, 0.25, 0.2, 1),
+    "O2Sat": SimulatedVariable("percent", 95, -1.2, 1, 1, 0),
+    "Lactate": SimulatedVariable("mmol/L", 2.4, 0.6, 0.25, 0.2, 1, lab=True),
+    "WBC": SimulatedVariable("10^9/L", 10, 2, 1.5, 0.8, 1, lab=True),
+    "Creatinine": SimulatedVariable("mg/dL", 1.3, 0.2, 0.2, 0.08, 2, lab=True),
 }
 _NORMAL, _PER_SEVERITY, _BETWEEN_PATIENTS, _BETWEEN_HOURS = np.array(
     [(m.normal, m.per_severity, m.between_patients, m.between_hours) for m in VARIABLES.values()]
