@@ -167,7 +167,9 @@ def test_too_many_paths_and_unclear_ones_are_refused(skilled, options, message):
         single_paths(load(skilled).model_, FEW, **options)
 
 
-def test_every_output_states_the_assumptions_and_a_rare_plan_is_flagged(skilled, cli, tmp_path):
+def test_every_output_states_the_assumptions_and_a_rare_plan_is_flagged(
+    skilled, cli, tmp_path, undrawn
+):
     named = FEW.with_columns(pl.col("id").replace(FEW["id"][0], "=<b>one</b>"))
     site, out = write(tmp_path / "site.csv", named), tmp_path / "what.csv"
     plan = truth.plan(3).with_columns(antibiotic=pl.Series([0, 7, 0]))

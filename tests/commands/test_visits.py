@@ -1,8 +1,6 @@
 """Models of visits, on simulated eyes whose truth is known."""
 
-import base64
 import json
-import re
 import shutil
 from datetime import timedelta
 
@@ -159,8 +157,7 @@ def test_the_chart_of_an_eye_shows_its_photographs(demo, east, tmp_path):
     table = visits_of(east, 1)
     eye, out = site(table, east), tmp_path / "forecast.csv"
     page = secondsite.forecast(demo.model, eye, out, ahead="1y", chart=table["id"][0]).chart
-    drawings = re.findall(r"data:image/svg\+xml;base64,([^\"]+)", page.read_text())
-    assert base64.b64decode(drawings[0]).count(b"<image") == table["image"].count()
+    assert page.read_text().count("data:image/jpeg") == table["image"].count()
 
 
 def test_a_route_has_a_visit_where_the_plan_changes():

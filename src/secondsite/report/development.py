@@ -72,7 +72,7 @@ def development_supplement(model: Model, *, cross_validated: bool) -> Supplement
         ),
     }
     return Supplement(
-        cautions=_cautions(model, folds),
+        cautions=risk_cautions(model, folds),
         limitations=_idle_limitation(model),
         development=[" ".join(filter(None, each)) for each in paragraphs if any(each)],
         undersampling=undersampling,
@@ -100,7 +100,7 @@ def _why_not_calibrated(model: Model, record: Record) -> str:
     return why if model.card.outcome.task == "binary" else why.replace("event", "rarest outcome")
 
 
-def _cautions(model: Model, folds: Sequence[Record]) -> list[str]:
+def risk_cautions(model: Model, folds: Sequence[Record]) -> list[str]:
     if _is_placeholder(model):
         return [
             "Every risk is a placeholder: too few training patients had the event, or lacked it."

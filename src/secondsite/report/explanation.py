@@ -98,7 +98,7 @@ def explain_table(
     named = _named_stays(sites, patients)
     simulated = model.card.simulated or any(site.simulated for site in sites)
     sample, chosen = _sample(sites)
-    found = _calibrated(model, sample, chosen)
+    found = calibrated_contributions(model, sample, chosen)
     sizes = np.abs(found.values - found.values.mean(0)).mean(0)
     importance = pl.DataFrame({"variable": found.variables, "importance": sizes})
     limit = Limits.strictest(site.data.limits for site in sites).min_cell_count
@@ -126,7 +126,7 @@ def explain_table(
     return TableExplanation(**fields, importance=importance, contributions=frame)
 
 
-def _calibrated(model: Explainable, stays: Stays, chosen: np.ndarray) -> Contributions:
+def calibrated_contributions(model: Explainable, stays: Stays, chosen: np.ndarray) -> Contributions:
     """Return the contributions to the logit of the calibrated risk."""
     found, (calibration,) = model.contributions(stays, chosen), model.card.calibration
     base = None if found.base is None else calibration.intercept + calibration.slope * found.base
@@ -166,7 +166,7 @@ def _named_stays(sites: Sequence[Site[Stays]], patients: Sequence[str]) -> list[
 def _explained(model: Explainable, site: Site[Stays]) -> tuple[pl.DataFrame, Section]:
     """Return one stay's contributions at every step, and a section on its highest risk."""
     stay = site.data
-    found = _calibrated(model, stay, np.ones(len(stay.time), bool))
+    found = calibrated_contributions(model, stay, np.ones(len(stay.time), bool))
     risks, keys = model.card.risks(model.logits(stay))[:, 0], stay.keys()
     names, values = found.variables, found.values
     if found.base is not None:
