@@ -16,6 +16,7 @@ from secondsite.notices import keep_notices, kept_exclusions
 from secondsite.sites.records.description import DATABASES, Description
 from secondsite.sites.records.levels import Level
 from secondsite.sites.records.linked.settings import Measurements
+from secondsite.sites.records.reader import StayReader
 
 MIMIC4 = {
     "icu/ICUSTAYS.csv": "SUBJECT_ID,HADM_ID,STAY_ID,INTIME,OUTTIME\n"
@@ -58,7 +59,43 @@ def test_the_same_patients_in_two_databases_are_read_alike(tmp_path, caplog):
         found, [[63, 2.5, np.nan, 1], [63, np.nan, 38, 1], [89, np.nan, np.nan, 0]]
     )
     assert one.labels[one.time == 24].tolist() == [1, 0]
-    assert "b has no table vitalaperiodic, respiratorycharting, which would give SBP" in caplog.text
+    assert (
+        "b has no table vitalaperiodic, respiratorycharting, infusiondrug, which would give SBP"
+        in caplog.text
+    )
+
+
+def test_one_infusion_is_read_alike_from_each_kind_of_table(tmp_path):
+    """It runs at 0.1 mcg/kg/min from 30 minutes to 3.5 hours, in a patient of 80 kg."""
+    times = "2153-01-01 08:30:00", "2153-01-01 11:30:00"
+    pump = "starttime,endtime,itemid,rate,rateuom,patientweight,statusdescription\n"
+    pump += f"3,{times[0]},{times[1]},221906,8,mcg/min,80,Stopped\n"
+    mimic3 = {name: text.replace("STAY_ID", "ICUSTAY_ID") for name, text in MIMIC4.items()}
+    mimic3["hosp/patients.csv"] = "subject_id,gender,dob\n1,F,2100-01-01\n4,M,2100-01-01\n"
+    del mimic3["icu/chartevents.csv"]
+    rewritten = f"3,{times[0]},{times[1]},221906,2,mcg/kg/min,80,Rewritten\n"
+    carevue = "icustay_id,charttime,itemid,rate,rateuom,stopped\n"
+    carevue += f"3,{times[0]},30047,8,mcgmin,\n3,{times[1]},30047,,,D/C'd\n"
+    eicu = "patientunitstayid,infusionoffset,drugname,drugrate,patientweight\n"
+    eicu += "3,30,Norepinephrine (ml/hr),15,80\n3,210,Levophed (mcg/min),0,\n"
+    each = [
+        MIMIC4 | {"icu/inputevents.csv": f"stay_id,{pump}"},
+        mimic3 | {"INPUTEVENTS_MV.csv": f"icustay_id,{pump}{rewritten}"},
+        mimic3 | {"INPUTEVENTS_CV.csv": carevue},
+        EICU | {"infusionDrug.csv": eicu},
+    ]
+    for number, files in enumerate(each):
+        stays = read_site(packed(tmp_path / str(number), files)).data
+        found = stays.aligned(["Norepinephrine"], np.arange(6))[:, 0]
+        np.testing.assert_allclose(found, [np.nan, 0.1, 0.1, 0.1, 0, 0])
+
+
+def test_a_model_that_knows_peep_as_a_measurement_keeps_reading_it_so(tmp_path):
+    charting = "patientunitstayid,respchartoffset,respchartvaluelabel,respchartvalue\n3,0,PEEP,5\n"
+    folder = packed(tmp_path, EICU | {"respiratoryCharting.csv": charting})
+    for known, second in (((), 5), (["PEEP"], np.nan)):
+        stays = StayReader(known=known)(folder)[0].data
+        np.testing.assert_array_equal(stays.aligned(["PEEP"], np.arange(2))[:, 0], [5, second])
 
 
 def test_the_users_settings_are_laid_over_the_shipped_ones(tmp_path):
@@ -87,7 +124,7 @@ def test_all_three_give_the_same_variables():
         described = Description(data=".", **tomllib.loads(secondsite.describe(name)))
         found.append({variable for table in described.measurements for variable in table.variables})
         assert found[-1] == set(described.ranges)
-    assert len(found[0]) == 34
+    assert len(found[0]) == 41
 
 
 WORDS = {
@@ -99,6 +136,9 @@ WORDS = {
     "SpO2": "spo2|pulseox",
     "Temp": "temperature",
     "FiO2": "fio2|inspired o2",
+    "TidalVolume": "tidal volume",
+    "Norepinephrine": "norepinephrine|levophed",
+    "Phenylephrine": "phenylephrine|neosynephrine",
     "ALP": "alkaline",
     "BUN": "urea nitrogen",
     "WBC": "wbc|white blood",

@@ -71,7 +71,7 @@ def with_one_rare_drug(rows, folder):
     long = pl.read_parquet(folder / "events.parquet")
     rare = [long[:1].with_columns(variable=pl.lit(name)) for name in ("drug", "junk")]
     pl.concat([long, *rare]).write_parquet(folder / "events.parquet")
-    return write(folder / "site.toml", 'data = "."\ntreatments = ["drug"]\nignore = ["junk"]')
+    return write(folder / "site.toml", 'data = "."\nrates = ["drug"]\nignore = ["junk"]')
 
 
 def filtered_to_one_stay(rows, folder):

@@ -71,6 +71,8 @@ class LivePatient:
                 `"13h"`, a number of hours or a datetime, steps that have no row may be left out. A
                 visit must have a `time`: a date, a time such as `"6mo"`, or a number in the unit of
                 the training data's times. It may have the path of its photograph as `image`.
+                A row without one of the model's rates keeps it running, as a table does, and 0
+                stops it.
 
         Returns:
             The risk after this step.

@@ -15,7 +15,15 @@ from secondsite.metrics.sample import Outcome
 from secondsite.report.page import Cell, ReportTable, Row, Section
 from secondsite.report.words import percent
 from secondsite.sites import splits
-from secondsite.sites.records.dictionary import CATEGORY, LEFT_OUT, NUMBER, UNUSED, Entry
+from secondsite.sites.records.dictionary import (
+    CATEGORY,
+    DOSE,
+    LEFT_OUT,
+    NUMBER,
+    RATE,
+    UNUSED,
+    Entry,
+)
 from secondsite.sites.records.levels import Level, variable_of
 from secondsite.sites.records.pairing import Pair, likely_pairs
 from secondsite.sites.records.profile import Profile, Shift
@@ -77,7 +85,6 @@ def dictionary_table(
     This is for the terminal only, because the lowest and highest values belong to single patients.
     """
     of_levels = {variable_of(key): one for key, one in profiles.items() if isinstance(key, Level)}
-    treatments = {variable_of(name).casefold() for name in stays.treatments}
     rows: list[Row] = []
     for entry in _shown(entries):
         key, values, missing = entry.variable.casefold(), _levels_or_unit(entry), ""
@@ -90,8 +97,7 @@ def dictionary_table(
                 values = f"{median:.5g} ({low:.5g} to {high:.5g}) {values}".strip()
         elif entry.variable:
             missing = "100%"
-        read_as = _read_as(entry) + ", treatment" * (key in treatments)
-        rows.append([_column(entry, entries), read_as, values, missing, entry.reason])
+        rows.append([_column(entry, entries), _read_as(entry), values, missing, entry.reason])
     share = f"Missing: {stays.unit}s ({_step(stays)}s)" if stays.target.timed else "Missing"
     header = ["Column", "Read as", "Levels, or median (range)", share, "Why"]
     return ReportTable("dictionary", "", header, rows)
@@ -120,7 +126,10 @@ def _column(entry: Entry, entries: Sequence[Entry]) -> str:
 def _read_as(entry: Entry) -> str:
     if entry.type in LEFT_OUT:
         return "left out" if entry.type == UNUSED else f"left out: {entry.type}"
-    return entry.type
+    if entry.lasts:
+        return f"{entry.type}, treatment (a rate, for up to {duration_words(entry.lasts)})"
+    how = {RATE: " (a rate)", DOSE: " (single doses)"}.get(entry.given, "")
+    return entry.type + f", treatment{how}" * bool(entry.given)
 
 
 def _levels_or_unit(entry: Entry) -> str:

@@ -17,6 +17,7 @@ from secondsite.learners.twin.modules import Past
 from secondsite.learners.twin.network import TwinState
 from secondsite.learners.twin.paths import interval
 from secondsite.learners.twin.predictor import TwinPredictor
+from secondsite.sites.records.rates import LEEWAY, held_stay, rates_in, rates_metadata
 from secondsite.sites.records.stays import step_setting
 
 
@@ -27,12 +28,18 @@ class LiveStep(nn.Module):
     With a user's transition, that vector ends in the transition's inputs so far, and so grows.
     """
 
+    lasts: Tensor  # (A,) the hours for which each treatment stays in force; 0 if it is no rate
+
     def __init__(self, twin: TwinPredictor) -> None:
         super().__init__()
         self.network, self.calibrated = twin.network, twin.calibrated
         measured, given = len(self.network.scaling.measured), len(self.network.scaling.given)
         fading = len(DECAYS) * measured
+        lasts = rates_in(twin.card.dictionary, list(twin.treatments))
+        self.register_buffer("lasts", self.network.bounds.new_tensor(lasts), persistent=False)
+        self.step_hours = None if self.network.by_visit else twin.card.step or 1.0
         self.sizes = [*[measured] * 3, fading, fading, self.network.settings.memory, given]
+        self.sizes += [given] if lasts.any() else []
 
     def start(self, patients: int) -> Tensor:
         """Return `carried` for patients who have no rows yet. It is all zeros."""
@@ -51,7 +58,7 @@ class LiveStep(nn.Module):
             carried, record = carried.tensor_split([sum(self.sizes)], dim=1)
             record = record.view(len(record), record.shape[1] // transition.total, transition.total)
             earlier = Past.after(record)
-        last, recency, change, sums, counts, memory, before = carried.split(self.sizes, dim=1)
+        last, recency, change, sums, counts, memory, before, *ages = carried.split(self.sizes, 1)
         sums, counts = (flat.unflatten(1, (len(DECAYS), -1)) for flat in (sums, counts))
         # `advance` ignores the earlier `state` and `fresh`, so other tensors stand in for them.
         past = TwinState(
@@ -59,7 +66,14 @@ class LiveStep(nn.Module):
         )
         twin_state = self.network.advance(past, before, *scaling.scale(values), hours)
         now, doses = twin_state.inputs, scaling.scale_doses(values[:, scaling.given])
+        if ages:  # the hours since each rate was charted
+            blank = values[:, scaling.given].isnan()
+            gap = self.step_hours or (0.0 if hours is None else hours[:, None].nan_to_num(0.0))
+            ages = [torch.where(blank, ages[0] + gap, 0.0)]
+            running = blank & (self.lasts > 0) & (ages[0] <= self.lasts * LEEWAY)
+            doses = torch.where(running, before, doses)
         kept = [now.last, now.recency, now.change, now.sums, now.counts, twin_state.memory, doses]
+        kept += ages
         if twin_state.past:
             kept += [twin_state.past.record, twin_state.past.added]
         return twin_state, doses, torch.cat([tensor.flatten(1) for tensor in kept], dim=1)
@@ -113,6 +127,7 @@ def _description(twin: TwinPredictor) -> dict[str, str]:
         "forecast": json.dumps(measured),
         "treatments": json.dumps(given),
         **({"doses": _DOSES} if given else {}),
+        **rates_metadata(twin.card.dictionary, given),
         **{key: json.dumps(step) for key, step in step_setting(twin.card.step).items()},
         **_metadata(twin),
     }
@@ -191,8 +206,15 @@ def _check_days(twin: TwinPredictor) -> torch.Tensor | None:
 def _largest_gaps(content: bytes, twin: TwinPredictor, values: np.ndarray) -> list[float]:
     """Return how far the file is from the twin at most: in risk, and in its forecasts' spreads."""
     network, scaling = twin.network, twin.network.scaling
-    rows, run = torch.from_numpy(values), onnx_runner(content)
     hours = None if (days := _check_days(twin)) is None else 24 * days[..., 1]
+    since = (
+        np.full(values.shape[:2], twin.card.step or 1.0)
+        if days is None
+        else 24 * days[..., 0].numpy()
+    )
+    lasts, times = rates_in(twin.card.dictionary, network.names), np.nancumsum(since, 0)
+    held = [held_stay(values[:, at], times[:, at], lasts) for at in range(CHECK_STAYS)]
+    rows, run = torch.from_numpy(np.stack(held, 1)), onnx_runner(content)
     whole = network.read(rows, hours)
     risks = twin.calibrated(network.logit(whole)).sigmoid().numpy()
     expected = network.next_values(whole, scaling.scale_doses(rows[..., scaling.given]), hours)

@@ -31,7 +31,7 @@ from secondsite.tables.labels import canonical
 from secondsite.tables.reading import is_frame
 
 IMAGE_SETTINGS = {"images", "published", "parts", "patient_pattern", "skip_unusable", "keywords"}
-_TIME_SETTINGS = {"step", "time_unit", "at", "horizon", "treatments", "static", "outcomes"}
+_TIME_SETTINGS = {"step", "time_unit", "at", "horizon", "treatments", "rates", "static", "outcomes"}
 _PUBLISHED = Path(__file__).with_name("published")
 _Folder = Annotated[Path, AfterValidator(on_disk)]
 

@@ -3,6 +3,7 @@
 docs/guides/your-data.md explains them, and docs/guides/raw-tables.md those of linked tables.
 """
 
+import math
 import re
 from collections import defaultdict
 from collections.abc import Callable, Collection, Iterable, Mapping
@@ -26,7 +27,7 @@ from pydantic import (
 
 from secondsite.errors import InputError
 from secondsite.sites.photos.files import on_disk
-from secondsite.sites.records.dictionary import BY_NAME, ColumnType, Declared, Entry
+from secondsite.sites.records.dictionary import BY_NAME, UNTIL_CHANGED, ColumnType, Declared, Entry
 from secondsite.sites.records.levels import level_of, variable_of
 from secondsite.sites.records.linked.settings import Join, Measurements, StayTable
 from secondsite.sites.records.stays import VISIT, Step, Target
@@ -51,6 +52,7 @@ DATABASES = {"mimic3": "icustays", "mimic4": "icustays", "eicu": "patient"}
 T = TypeVar("T")
 LARGEST = float(np.finfo(np.float32).max)
 _DURATIONS = ("step", "length", "at", "horizon")
+OF_VARIABLES = ("predictors", "units", "ranges", "categorical", "amounts", "treatments", "rates")
 USUAL_NAMES = {
     "id": ("stay_id", "icustay_id", "id", "stay", "recordid"),
     "time": ("time", "iculos", "charttime", "timestamp"),
@@ -91,6 +93,17 @@ def _no_number(value: object) -> object:
     return value
 
 
+def _as_rates(value: object) -> object:
+    """Return the hours for which each rate stays in force. One in a list runs until changed."""
+    if not isinstance(value, dict):
+        return dict.fromkeys(TypeAdapter(Words).validate_python(value), math.inf)
+    for name, time in value.items():
+        if time != math.inf and bare_number(time) is not None:
+            raise ValueError(f'give the time of {name} a unit, as in "{time}h"')
+    return {name: math.inf if t == UNTIL_CHANGED else as_hours(t) for name, t in value.items()}
+
+
+Rates = Annotated[dict[str, Annotated[float, Field(gt=0)]], BeforeValidator(_as_rates)]
 Date = Annotated[date | datetime, BeforeValidator(_no_number)]
 
 
@@ -167,6 +180,7 @@ class Description(SiteSettings):
 
     predictors: Words = ()
     treatments: Words = ()
+    rates: Rates = Field(default_factory=dict)
     amounts: Words = ()
     categorical: Words = ()
     ignore: Words = ()
@@ -184,6 +198,7 @@ class Description(SiteSettings):
 
     _known: dict[str, set[str]] = PrivateAttr(default_factory=dict)  # no setting; see `beside`
     _entries: dict[str, Entry] = PrivateAttr(default_factory=dict)
+    _given: Mapping[str, Entry] = PrivateAttr(default_factory=dict)
     _decided: Mapping[tuple[str, str], ColumnType] = PrivateAttr(default_factory=dict)
     _borrows_positive: bool = PrivateAttr(False)
     _bare: tuple[str, ...] = PrivateAttr(())  # the durations that were given with no unit
@@ -229,6 +244,32 @@ class Description(SiteSettings):
                 copy._entries[key] = entry
         copy._known = dict(levels)
         return copy
+
+    def with_given(self, given: Mapping[str, Entry]) -> Self:
+        """Return a copy that knows `how_given` a model, or the sites before it, have each one."""
+        copy = self.model_copy()
+        copy._given = given
+        return copy
+
+    def known_given(self, variable: str) -> Entry | None:
+        return self._given.get(self.names_of(variable)[-1])
+
+    def known_treatments(self) -> list[tuple[str, str, float | None]]:
+        """Return what the known treatments change in reading."""
+        return sorted((key, e.given, e.lasts) for key, e in self._given.items() if e.given)
+
+    def giving(self, variable: str) -> set[str]:
+        """Return which of treatments, rates and amounts name a variable, or one merged with it."""
+        name = self.names_of(variable)[-1]
+        keys = ("treatments", "rates", "amounts")
+        return {
+            key for key in keys if any(self.names_of(n)[-1] == name for n in getattr(self, key))
+        }
+
+    def lasting(self, variable: str) -> float | None:
+        """Return the hours that `rates` gives a variable, or one that is merged with it."""
+        name = self.names_of(variable)[-1]
+        return next((h for n, h in self.rates.items() if self.names_of(n)[-1] == name), None)
 
     def with_declared(self, declared: Declared) -> Self:
         """Return a copy that reads a formula's columns as if it listed them itself."""
@@ -330,7 +371,7 @@ class Description(SiteSettings):
         names = set(self.names_of(variable))
         return {
             key
-            for key in ("predictors", "categorical", "treatments", "amounts", "units", "ranges")
+            for key in OF_VARIABLES
             if names & {name.casefold() for name in getattr(self, key)}
             or names & getattr(self._declared, key, set())
         } | {"rename" for old in self.rename if old.casefold() == variable.casefold()}
@@ -439,6 +480,8 @@ class Description(SiteSettings):
         left_out = {name.casefold() for name in self.ignore}
         if both := [name for name in self.predictors if name.casefold() in left_out]:
             raise ValueError(f"{both[0]} is listed under both predictors and ignore")
+        if both := [name for name in self.rates if "amounts" in self.giving(name)]:
+            raise ValueError(f"{both[0]} is listed under both rates and amounts")
         if backwards := [name for name, (low, high) in self.ranges.items() if not low <= high]:
             raise ValueError(f"the range of {backwards[0]} must be [lowest, highest]")
         if self.images and self.step not in (None, VISIT):

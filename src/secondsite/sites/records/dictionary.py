@@ -3,12 +3,15 @@
 from collections.abc import Callable, Iterable
 from dataclasses import dataclass, field, replace
 
-from secondsite.sites.records.levels import Level
+from secondsite.sites.records.levels import Level, variable_of
 
 NUMBER, YES_OR_NO, CATEGORY = "number", "yes or no", "category"
 IDENTIFIER, DATES, FREE_TEXT, UNUSED = "identifier", "dates", "free text", "not used"
 VARIABLES = (NUMBER, YES_OR_NO, CATEGORY)
 LEFT_OUT = (IDENTIFIER, DATES, FREE_TEXT, UNUSED)
+# How a treatment is given. It is `EITHER` while no site has had a blank that depends on that.
+RATE, DOSE, EITHER = "rate", "single doses", "either"
+UNTIL_CHANGED = "until changed"
 BY_NAME = "its name says so"  # the reason for a role that nobody has declared
 NOT_IN_EQUATION = "the equation has no use for it"
 HIDDEN = "\0"  # is in the name of each column that we have added to a user's table
@@ -53,6 +56,9 @@ class Entry:
         missing: The declared codes for a missing value that it often has, and that cannot be
             mistaken for its values.
         long: Whether its name comes from a table's cells, and not from the header.
+        given: For a treatment, "rate", "single doses" or "either".
+        lasts: The hours for which a rate stays in force unless it is charted again, if they are
+            limited.
     """
 
     column: str
@@ -65,6 +71,8 @@ class Entry:
     converted: str = ""
     missing: tuple[float, ...] = ()
     long: bool = False
+    given: str = ""
+    lasts: float | None = None
 
     @property
     def key(self) -> tuple[str, str, bool]:
@@ -82,11 +90,24 @@ def merged_entries(entries: Iterable[Entry]) -> tuple[Entry, ...]:
     for entry in entries:
         key = entry.column.casefold(), entry.type, entry.variable.casefold()
         first = found.setdefault(key, entry)
+        if first.given == EITHER and entry.given:
+            found[key] = first = replace(first, given=entry.given, lasts=entry.lasts)
         known = set(map(str.casefold, first.levels))
         if new := {k: v for k, v in entry.levels.items() if k.casefold() not in known}:
             levels = sorted((first.levels | new).items(), key=lambda pair: pair[0].casefold())
             found[key] = replace(first, levels=dict(levels))
     return tuple(found.values())
+
+
+def how_given(known: Iterable[str], entries: Iterable[Entry]) -> dict[str, Entry]:
+    """Return the entry that says how each treatment is given, by its name in lower case. Any other
+    of the `known` variables has an empty one."""
+    found = dict.fromkeys((variable_of(name).casefold() for name in known), Entry("", "", "", ""))
+    for entry in (entry for entry in entries if entry.given):
+        key = entry.variable.casefold()
+        if key not in found or found[key].given in ("", EITHER):
+            found[key] = entry
+    return found
 
 
 def spelling(entries: Iterable[Entry]) -> Callable[[str], str]:

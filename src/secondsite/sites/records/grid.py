@@ -19,6 +19,7 @@ MAX_CELLS = 1_000_000_000  # steps × variables in one site: 4 GB
 MAX_CLOCK = 1e9  # steps; beyond this, rounding errors in the hours would exceed SLACK
 COLUMN_BLOCK = 16  # columns written at once, since one alone would touch every cache line
 ROW_BLOCK = 2**15  # rows placed at once, so that the arrays in between stay in the cache
+INTERVAL_BLOCK = 2**10  # rates written at once, each of which may fill a whole stay
 SLACK = 1e-6  # the fraction of a step that is allowed for rounding errors in the times
 
 LONG_GAP = 1_000  # a gap of more steps than this probably comes from a wrong date
@@ -122,6 +123,8 @@ class Grid:
             column, latest = np.full(steps, np.nan, np.float32), np.full(steps, -np.inf)
             for one in sorted(named[key], key=lambda one: not one.static):
                 numbers = np.asarray(one.values, np.float32)
+                if one.until is not None:
+                    numbers = np.where(np.isnan(one.until), numbers, np.nan)
                 if one.static:
                     by_stay = np.full(len(self.first), np.nan, np.float32)
                     by_stay[one.rows] = numbers
@@ -134,12 +137,33 @@ class Grid:
                     _keep_last(
                         column, latest, cells[one.rows], timeline.times.hours[one.rows], numbers
                     )
+            for one in (one for one in named[key] if one.until is not None):
+                self._run_until(column, one, cells[one.rows])
             note_dropped_doses(self.raw, named[key], cells, column)
             place = index % COLUMN_BLOCK
             block[place] = column
             if place + 1 == COLUMN_BLOCK or index + 1 == len(keys):
                 values[:, index - place : index + 1] = block[: place + 1].T
         return told_apart([names[key] for key in keys]), values
+
+    def _run_until(self, column: np.ndarray, rates: Readings, cells: np.ndarray) -> None:
+        """Write each rate that has an end into the steps that end while it runs, and 0 into the
+        next. Of several that run at once, the highest is kept."""
+        assert rates.until is not None
+        rows = (cells >= 0) & ~np.isnan(rates.until)
+        first, numbers = cells[rows], np.asarray(rates.values, np.float32)[rows]
+        stay = np.repeat(np.arange(len(self.first)), np.diff(self.offsets))
+        # Complex numbers are ordered by the stay, and then by the time.
+        ends = stay[first] + 1j * (rates.until[rows] - SLACK)
+        stop = np.maximum(np.searchsorted(stay + 1j * self.time, ends), first)
+        np.fmax.at(column, stop[stop < self.offsets[stay[first] + 1]], 0)
+        for start in range(0, len(first), INTERVAL_BLOCK):
+            block = slice(start, start + INTERVAL_BLOCK)
+            counts = stop[block] - first[block]
+            steps = np.arange(counts.sum()) + (first[block] - offsets_of(counts)[:-1]).repeat(
+                counts
+            )
+            np.fmax.at(column, steps, numbers[block].repeat(counts))
 
 
 @dataclass(frozen=True)

@@ -23,7 +23,8 @@ class Readings:
     static: bool = False
     units: pl.Series | None = None  # each value's unit, if a column gives it
     amount: bool = False  # its values within a step are added up
-    dose: bool = False  # it is a treatment, or is named like an amount
+    dose: bool = False  # it is a treatment but no rate, or is named like an amount
+    until: np.ndarray | None = None  # the hour of the stay at which each rate ends, or NaN
     table: str = ""  # the name of its file
     long: bool = False  # its name comes from that table's cells
     type: ColumnType | None = None  # None if its layout has nothing but numbers

@@ -20,7 +20,7 @@ from secondsite.sites import splits
 from secondsite.sites.photos.description import ImageDescription
 from secondsite.sites.records.cohorts import stays_class
 from secondsite.sites.records.description import Description, read_description
-from secondsite.sites.records.dictionary import Declared, Entry, merged_entries
+from secondsite.sites.records.dictionary import Declared, Entry, how_given, merged_entries
 from secondsite.sites.records.grid import Grid, make_grid, note_dates_alone
 from secondsite.sites.records.layouts.physionet import CLOCK
 from secondsite.sites.records.layouts.recognise import named_tables, read_raw_stays
@@ -28,6 +28,7 @@ from secondsite.sites.records.levels import Level, variable_of
 from secondsite.sites.records.linked.databases import with_database
 from secondsite.sites.records.linked.reading import read_linked
 from secondsite.sites.records.outcomes import labels_on, with_horizon
+from secondsite.sites.records.rates import fill_rates
 from secondsite.sites.records.raw import RawStays
 from secondsite.sites.records.shards import Tallied, UncutSite, cached, is_large
 from secondsite.sites.records.stays import VISIT, Clock, Stays, Step, Target, offsets_of
@@ -71,6 +72,7 @@ class StayReader:
     declared: Declared = Declared()  # noqa: RUF009
     published: bool = False  # whether the model is an equation that none of our readers has shaped
     _entries: tuple[Entry, ...] = ()  # of the sites so far
+    _treatments: tuple[Entry, ...] = ()  # of the sites so far, renamed ones too
     _timed: bool | None = None  # whether the sites so far follow stays over time
     _followed: Target | None = None  # the model's outcome or the first site's, if it has follow-up
     _read: dict[Path, list[Site[Stays]]] = field(default_factory=dict)
@@ -113,7 +115,10 @@ class StayReader:
 
     def _sites(self, description: Description, name: str, source: str | None) -> list[Site[Stays]]:
         """Read the sites of one description. A large table is read in shards, through a cache."""
-        description, name = with_database(description), description.name or name
+        given = how_given(
+            () if self.published else self.known, (*self.dictionary, *self._treatments)
+        )
+        description, name = with_database(description, given), description.name or name
         source, description = source or name, description.with_declared(self.declared)
         if self.target and self.target.horizon:
             self._followed = self.target
@@ -126,6 +131,7 @@ class StayReader:
             description = description.model_copy(update={"step": VISIT})
         known_entries = [*self.dictionary, *self._entries]
         description = description.with_positive(self.positive).beside(self.known, known_entries)
+        description = description.with_given(given)
         tables = None if description.stays or description.images else named_tables(description)
         named = tables or description
         require_encoding_applies((named.data, named.static, named.outcomes), named.encoding)
@@ -153,6 +159,7 @@ class StayReader:
             e for e in whole.dictionary if e.variable.casefold() in ("", e.column.casefold())
         )
         self._entries = merged_entries([*self._entries, *unrenamed])
+        self._treatments += tuple(entry for entry in whole.dictionary if entry.given)
         return cut_into_sites(whole, read.kept, _site_of_stay(read.cuts, description, name))
 
     def _agree_on_step(self, asked: Step | None, source: str) -> None:
@@ -211,6 +218,8 @@ class StayReader:
         description = with_horizon(description, raw)
         description.require_clear_durations(name)
         grid = self._grid(raw, description)
+        if raw.visits:
+            description = description.model_copy(update={"step": VISIT})
         tallies = [Tallied(r.table, r.name, r.tally, r.type) for r in raw.readings if r.type]
         stays, present = _stays(grid, description, self.by), np.diff(grid.offsets) > 0
         if isinstance(stays, Visits):
@@ -251,7 +260,8 @@ def _publishable(sites: Sequence[Site[Stays]]) -> list[Entry]:
     found = []
     for entry in merged_entries(chain(*each.values())):
         levels = {k: v for k, v in entry.levels.items() if is_common(Level(entry.variable, v))}
-        if not entry.long or entry.has_role or levels or is_common(entry.variable):
+        named = not entry.long or entry.has_role or entry.given  # by a header or in site.toml
+        if named or levels or is_common(entry.variable):
             found.append(replace(entry, levels=levels))
     return found
 
@@ -267,8 +277,9 @@ def _stays(grid: Grid, description: Description, by: Sequence[str]) -> Stays:
     present = lengths > 0
     (readings, entries), raw.readings = prepared(raw.readings, description, raw.name), []
     raw.dictionary = list({entry.key: entry for entry in (*raw.dictionary, *entries)}.values())
-    if not raw.timed and description.amounts:
-        raise InputError(f"{raw.name} has no times, so it has no use for amounts. Remove that.")
+    for key in () if raw.timed else ("amounts", "rates"):
+        if getattr(description, key):
+            raise InputError(f"{raw.name} has no times, so it has no use for {key}. Remove that.")
     if not readings and not description.images:
         if description.is_for_published:
             columns = (entry.column for entry in raw.dictionary if not entry.has_role)
@@ -282,6 +293,8 @@ def _stays(grid: Grid, description: Description, by: Sequence[str]) -> Stays:
             + f" These are left out: {listed(left_out, 4, 100)}." * bool(entries)
         )
     variables, values = grid.values(readings)
+    if raw.timed:
+        fill_rates(grid, variables, values, description)
     if raw.visits:
         variables, values = _with_gaps(grid, variables, values)
     note_dates_alone(grid, readings, description.zone)
@@ -291,6 +304,7 @@ def _stays(grid: Grid, description: Description, by: Sequence[str]) -> Stays:
     labels = labels_on(grid, description)
     stems = {name: variable_of(name) for name in variables}
     given = {description.new_name(name).casefold() for name in description.treatments}
+    given |= {entry.variable.casefold() for entry in raw.dictionary if entry.given}
     patients = raw.attributes.get("patient")
     if patients is None:
         patients = patients_of_eyes(raw) if raw.visits else raw.ids

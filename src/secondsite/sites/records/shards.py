@@ -363,7 +363,7 @@ def cached(description: Description, settings: object, read: ReadShard) -> Uncut
     of the key. The caller must fill in the site's name and source.
     """
     write = partial(_write_entry, description, read)
-    key = _key(description, [settings, description.replayed()])
+    key = _key(description, [settings, description.replayed(), description.known_treatments()])
     found = cache_entry("site", key, write, _load)
     # A model or an earlier site may know a variable as another type than the entry has.
     tallies = _added_up(found[0].tallies, description)

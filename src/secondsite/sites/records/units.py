@@ -7,6 +7,7 @@ site declares that.
 import re
 from dataclasses import dataclass
 from functools import cache
+from typing import NamedTuple
 
 import numpy as np
 import polars as pl
@@ -145,6 +146,45 @@ _USUAL_RANGES: dict[str, dict[str, tuple[float, float]]] = {
 }
 MIXED_SHARE = 0.02
 
+# The size of each unit of a dose, in the first of its kind, and the minutes in each unit of time.
+_DOSES: dict[str, dict[str, float]] = {
+    "mass": {"ug": 1, "mcg": 1, "microgram": 1, "ng": 1e-3, "nanogram": 1e-3, "mg": 1e3, "g": 1e6},
+    "units": {"unit": 1, "u": 1, "iu": 1, "milliunit": 1e-3},
+    "volume": {"ml": 1, "cc": 1, "l": 1e3},
+    "moles": {"mmol": 1},
+    "equivalents": {"meq": 1},
+}
+_MINUTES = {"min": 1, "minute": 1, "h": 60, "hr": 60, "hour": 60, "d": 1440, "day": 1440}
+_DOSE = rf"({'|'.join(unit for units in _DOSES.values() for unit in units)})s?(/?kg)?"
+_RATE = rf"(\d+\.?\d*)?{_DOSE}/?({'|'.join(_MINUTES)})(/kg)?"
+
+
+class RateUnit(NamedTuple):
+    """A unit such as mcg/kg/min. It may begin with a factor, as 32 mcg/h does."""
+
+    kind: str
+    by_weight: bool
+    size: float
+
+
+def rate_unit(unit: str) -> RateUnit | None:
+    if not (found := re.fullmatch(_RATE, plain_unit(unit))):
+        return None
+    factor, dose, by_weight, time, by_weight_last = found.groups()
+    kind = next(kind for kind, units in _DOSES.items() if dose in units)
+    size = float(factor or 1) * _DOSES[kind][dose] / _MINUTES[time]
+    return RateUnit(kind, bool(by_weight or by_weight_last), size) if size else None
+
+
+def needs_weight(unit: str, wanted: str) -> bool:
+    """Tell whether a rate must be divided by the patient's weight to be in the wanted unit."""
+    one, other = rate_unit(unit), rate_unit(re.split(r"\s+to\s+|\s*->\s*", wanted)[-1])
+    return bool(one and other and one.kind == other.kind and other.by_weight > one.by_weight)
+
+
+def is_amount_unit(unit: str) -> bool:
+    return bool(re.fullmatch(_DOSE, plain_unit(unit)))
+
 
 def plain_unit(unit: str) -> str:
     """Return one spelling for a unit, so that °C and Celsius compare equal."""
@@ -165,6 +205,8 @@ def declared_conversion(name: str, declared: str | float) -> Conversion:
     old, new = plain_unit(units[0]), plain_unit(units[-1])
     if old == new:
         return Conversion(units[0], units[0], 1)
+    if (one := rate_unit(old)) and (other := rate_unit(new)) and one[:2] == other[:2]:
+        return Conversion(units[0], units[-1], one.size / other.size)
     pair = [c for c in CONVERSIONS if (plain_unit(c.old), plain_unit(c.new)) == (old, new)]
     if suited := [c for c in pair if c.suits(name) or "mol" not in old + new]:
         return suited[0]

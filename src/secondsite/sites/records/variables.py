@@ -13,10 +13,18 @@ import polars as pl
 from secondsite.errors import InputError, listed, suggestion
 from secondsite.notices import keep_notices, notice
 from secondsite.sites.records.column_types import MAX_LEVELS, Tally, column_type
-from secondsite.sites.records.description import LARGEST, Description
-from secondsite.sites.records.dictionary import CATEGORY, FREE_TEXT, IDENTIFIER, VARIABLES, Entry
+from secondsite.sites.records.description import LARGEST, OF_VARIABLES, Description
+from secondsite.sites.records.dictionary import (
+    CATEGORY,
+    FREE_TEXT,
+    IDENTIFIER,
+    RATE,
+    VARIABLES,
+    Entry,
+)
 from secondsite.sites.records.grid import require_size
 from secondsite.sites.records.levels import Level, as_written, level_of, variable_of
+from secondsite.sites.records.rates import given_as, with_given
 from secondsite.sites.records.raw import Readings
 from secondsite.sites.records.units import (
     by_unit_column,
@@ -54,6 +62,13 @@ def prepared(
         names, entry = (raw.name, one.name), replace(entry, variable=one.name)
         if isinstance(one.values, np.ndarray):
             entry = _with_unit_and_codes(entry, one.values, one.units, description)
+        entry = with_given(entry, one.units, description, source)
+        if one.until is not None and entry.given != RATE:
+            raise InputError(
+                f"{source}: {one.name} comes from a table with an end, which is for rates. List it "
+                "under rates in site.toml, or describe its table again without end."
+            )
+        if isinstance(one.values, np.ndarray):
             values = _converted(one.values, one.units, names, description, source)
             one = replace(one, values=_within_range(raw.name, values, description))
             if one.values is not values:
@@ -62,7 +77,9 @@ def prepared(
             if kind.type != CATEGORY and unbounded and (odd := impossible_values(one.name, values)):
                 notice(f"{source}: {odd}")
             if kind.type != CATEGORY or np.isnan(one.values).all():
-                found.append(_with_role(one, names, description))
+                dose = entry.given != RATE and is_dose(raw.name, description)
+                amount = "amounts" in description.declaring(raw.name)
+                found.append(replace(one, amount=amount, dose=dose))
                 entries.append(entry)
                 continue
         levels, spellings = _levels(one, raw.name, description, source)
@@ -86,7 +103,7 @@ def _require_applicable(readings: list[Readings], description: Description, sour
     """Refuse a setting about a variable that the site does not have, or that it cannot apply to."""
     usable = [one for one in readings if not one.type or one.type.type in VARIABLES]
     known = [name for one in usable for name in (one.name, description.new_name(one.name))]
-    for setting in ("predictors", "units", "ranges", "categorical", "amounts", "treatments"):
+    for setting in OF_VARIABLES:
         _require_used(getattr(description, setting), description, source, setting)
         require_known(getattr(description, setting), known, source, setting)
     _require_used(description.rename, description, source, "rename")
@@ -191,17 +208,6 @@ def _note_left_out(readings: list[Readings], entries: list[Entry], source: str) 
             )
 
 
-def _with_role(one: Readings, names: tuple[str, str], description: Description) -> Readings:
-    """Mark a variable that is declared as an amount, or that may well be one."""
-    amount, treatment = (
-        bool(description.setting(dict.fromkeys(declared, True), names[0]))
-        for declared in (description.amounts, description.treatments)
-    )
-    return replace(
-        one, amount=amount, dose=treatment or bool(re.search(_AMOUNT, one.name.casefold()))
-    )
-
-
 def _note_several_units(readings: list[Readings], description: Description, source: str) -> None:
     """Give a notice of each variable that has several units in a column, and none declared."""
     declared = {name.casefold() for name in description.units}
@@ -238,9 +244,8 @@ def require_known(wanted: Iterable[str], known: list[str], source: str, setting:
 
 def is_dose(name: str, description: Description) -> bool:
     """Return whether each of a variable's values in a step may matter, and not only the last."""
-    names = description.names_of(name)
-    one = _with_role(Readings(names[-1], np.empty(0), slice(0)), (name, names[-1]), description)
-    return one.amount or one.dose
+    named = re.search(_AMOUNT, description.names_of(name)[-1])
+    return bool(named or description.giving(name) or given_as(name, description))
 
 
 def usable_values(

@@ -4,7 +4,7 @@ Each labelled prediction time becomes a stay, which is the window of events that
 """
 
 import re
-from collections.abc import Collection
+from collections.abc import Collection, Iterator
 from pathlib import Path
 
 import numpy as np
@@ -13,6 +13,8 @@ import polars as pl
 from secondsite.errors import InputError, listed
 from secondsite.notices import exclude, notice
 from secondsite.sites.records.description import Description
+from secondsite.sites.records.dictionary import RATE
+from secondsite.sites.records.rates import given_as
 from secondsite.sites.records.stays import offsets_of
 from secondsite.tables.durations import HOUR_MS
 from secondsite.tables.files import read_bytes, require_bytes
@@ -35,6 +37,9 @@ _SPLITS = {"train": "train", "tuning": "tune", "held_out": "test"}
 _SHARD_WORDS = ("shard", "part", "chunk", "of", "data", "test", "val", "valid", "validation")
 _LABEL_FOLDERS = ("labels", "tasks", "task_labels")
 SEEN = " (seen)"  # ends the name of a code that has no number
+_START = r"(^|//|_)START(//|$)"  # a code that has END in this place ends what this one starts
+_RATES = {"code": pl.String, "lasts": pl.Float64}
+PAIRED = 0.9  # with so many ends for each start, every change of a rate is a start and an end
 
 
 def is_meds(path: Path) -> bool:
@@ -65,7 +70,11 @@ def read_meds(
     for shard in shards:
         events = _events(shard)
         here = windows.filter(pl.col("subject").is_in(events["subject"].unique().implode()))
-        parts.append(_within(path, events, here, length, size))
+        rates = _rates(events, description)
+        events = pl.concat(
+            [events.with_columns(seen=pl.col("value").is_null()), *_stops(events, rates)]
+        )
+        parts.append(_within(path, events, here, length, size, rates))
         present.append(here)
         midnight = pl.col("at") % (24 * HOUR_MS) == 0
         times.append(events.drop_nulls("at").group_by("code").agg(pl.len(), midnight.all()))
@@ -79,7 +88,9 @@ def read_meds(
         )
         exclude(path.name, "no measurements", len(windows) - len(kept), "stay")
 
-    events = _commonest(path, pl.concat(parts), known)
+    events = _commonest(
+        path, pl.concat(parts), [*known, *description.treatments, *description.rates]
+    )
     by_code = pl.concat(times).group_by("code").agg(pl.col("len").sum(), pl.col("at").all())
     used = events["variable"].unique().str.strip_suffix(SEEN).implode()
     alone = by_code.filter("at", pl.col("len") >= FEWEST_MIDNIGHTS, pl.col("code").is_in(used))
@@ -129,6 +140,41 @@ def _events(shard: Path) -> pl.DataFrame:
             else pl.Series([None], dtype=pl.String).new_from_index(0, len(table)),
         }
     )
+
+
+def _rates(events: pl.DataFrame, description: Description) -> dict[str, float]:
+    """Return the codes that are rates, each with the hours for which a value stays in force."""
+    if not (description.treatments or description.rates or description.known_treatments()):
+        return {}
+    codes = events.group_by("code").agg(pl.col("unit").drop_nulls().unique(), pl.count("value"))
+    found = {}
+    for code, units, numbers in codes.rows():
+        name = code if numbers else code + SEEN
+        if given_as(name, description, units) == RATE:
+            known = description.known_given(name)
+            found[code] = description.lasting(name) or (known and known.lasts) or np.inf
+    return found
+
+
+def _stops(events: pl.DataFrame, rates: Collection[str]) -> Iterator[pl.DataFrame]:
+    """Yield a rate of 0 for each END of a rate's code, unless another bag of it is running."""
+    for code in (code for code in rates if re.search(_START, code)):
+        starts = pl.col("code") == code
+        both = events.filter(starts | (pl.col("code") == re.sub(_START, r"\1END\2", code)))
+        both = both.drop_nulls("at").with_columns(change=pl.when(starts).then(1).otherwise(-1))
+        times = both.group_by("subject", "at").agg(pl.sum("change"), ends=(~starts).any())
+        if len(both.filter(~starts)) >= PAIRED * len(both.filter(starts)):
+            total = pl.col("change").cum_sum()  # an end with no start cancels no later start
+            running = total - total.cum_min().clip(upper_bound=0)
+            times = times.sort("at").filter(running.over("subject") == 0)
+        yield times.filter("ends").select(
+            "subject",
+            "at",
+            code=pl.lit(code),
+            value=pl.lit(0.0),
+            unit=pl.lit(None, pl.String),
+            seen=pl.lit(not events.filter(starts)["value"].count()),
+        )
 
 
 def _label_tables(path: Path) -> list[Table]:
@@ -202,12 +248,17 @@ def _windows(labels: list[Table], shards: list[Path]) -> pl.DataFrame:
 
 
 def _within(
-    path: Path, events: pl.DataFrame, windows: pl.DataFrame, length: float, size: int
+    path: Path,
+    events: pl.DataFrame,
+    windows: pl.DataFrame,
+    length: float,
+    size: int,
+    rates: dict[str, float],
 ) -> pl.DataFrame:
     """Return the events of each window, timed in hours from its start.
 
-    Static events and the age are put at hour 0. `size` is the bytes that earlier shards have used
-    of the limit.
+    Static events, the age and any of the `rates` that is in force by then are put at hour 0. `size`
+    is the bytes that earlier shards have used of the limit.
     """
     timed = events.filter(pl.col("at").is_not_null(), pl.col("code") != BIRTH).sort("subject", "at")
     windows = windows.with_columns(start=pl.col("end") - round(length * HOUR_MS))
@@ -228,17 +279,30 @@ def _within(
         pl.col("at") <= pl.col("end")
     )
     ages = ages.with_columns(
-        code=pl.lit("Age"), value=(pl.col("end") - pl.col("at")) / YEAR_MS, at="start"
+        code=pl.lit("Age"),
+        value=(pl.col("end") - pl.col("at")) / YEAR_MS,
+        at="start",
+        seen=False,
     )
+    charted = timed.filter(pl.col("code").is_in(list(rates))).sort("at", "value")
+    each = pl.DataFrame({"code": list(rates), "lasts": list(rates.values())}, _RATES)
+    running = (
+        windows.sort("start")
+        .join(each, how="cross", maintain_order="left")
+        .join_asof(
+            charted, left_on="start", right_on="at", by=["subject", "code"], check_sortedness=False
+        )
+    )
+    running = running.filter(pl.col("start") - pl.col("at") <= pl.col("lasts") * HOUR_MS)
+    running = running.filter(pl.col("at") < pl.col("start"), pl.col("value").ne_missing(0))
     columns = {
         "time": (pl.col("at") - pl.col("start")) / HOUR_MS,
-        "variable": pl.when(pl.col("value").is_null())
-        .then(pl.col("code") + SEEN)
-        .otherwise("code"),
+        "variable": pl.when("seen").then(pl.col("code") + SEEN).otherwise("code"),
         "value": pl.col("value").fill_null(1.0),
         "unit": pl.col("unit"),
     }
-    return pl.concat([part.select("id", **columns) for part in (inside, static, ages)])
+    parts = inside, static, ages, running.with_columns(at="start")
+    return pl.concat([part.select("id", **columns) for part in parts])
 
 
 def _commonest(path: Path, events: pl.DataFrame, known: Collection[str]) -> pl.DataFrame:

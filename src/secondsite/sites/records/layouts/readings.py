@@ -14,6 +14,7 @@ from secondsite.sites.records.description import Description
 from secondsite.sites.records.dictionary import BY_NAME, HIDDEN, NUMBER, UNUSED, VARIABLES, Entry
 from secondsite.sites.records.grid import require_size
 from secondsite.sites.records.identifiers import are_id_numbers, are_id_words, is_row_number
+from secondsite.sites.records.rates import zero_stops
 from secondsite.sites.records.raw import Readings
 from secondsite.tables.names import places_in
 from secondsite.tables.table import Table
@@ -83,9 +84,10 @@ def column_readings(
         dtype = table.cells[column].dtype
         if not dtype.is_temporal() or (dtype == pl.Duration and description.is_variable(column)):
             parsed = table.parsed(column, measured=True)
-            values, wrong = parsed.values, parsed.wrong
+            values = parsed.values
             text = table.text(column).gather(parsed.odd) if len(parsed.odd) else pl.Series([])
-            tally = Tally.of(values, parsed.odd, text)
+            tally = Tally.of(values, *zero_stops(column, values, parsed.odd, text, description))
+            wrong = parsed.wrong[np.isnan(values[parsed.wrong])]
             if dtype == pl.String and "categorical" in description.declaring(column):
                 tally = replace(tally, merges=_merges(table.categories(column), values))
             tally = replace(tally, identifies=_identifies(table, column, values, tally, stay))
@@ -164,7 +166,8 @@ def event_readings(
     units = table.categories(unit) if unit else None
     for name, rows in variables:
         values, places = parsed.values[rows], np.flatnonzero(odd[rows])
-        tally = Tally.of(values, places, text.gather(rows[places]))
+        cells = text.gather(rows[places])
+        tally = Tally.of(values, *zero_stops(name, values, places, cells, description))
         kind = typed(table.name, name, tally, description)
         one = Readings(name, values, rows, table=table.name, long=True, type=kind, tally=tally)
         if kind.type not in VARIABLES:
@@ -174,7 +177,7 @@ def event_readings(
         else:
             one = replace(one, units=None if units is None else units.gather(rows))
             if kind.type == NUMBER and not kind.placeholders:
-                tolerated.append(rows[wrong[rows]])
+                tolerated.append(rows[wrong[rows] & np.isnan(values)])
                 coded |= tally.has_bands_or_codes
         found.append(one)
     _tolerate(table, value, np.sort(np.concatenate(tolerated)), coded)

@@ -248,6 +248,7 @@ def template(table: Table) -> str:
             '# step = "1h"',
             "# predictors = []   # the variables to keep; by default, all",
             "# treatments = []   # variables that are given, not measured",
+            "# rates = []   # treatments that run on until they are changed, such as infusions",
             "",
             "[columns]",
             *columns,

@@ -79,11 +79,12 @@ def _key(reader: MeasurementReader, path: Path) -> str:
         description.model_dump(exclude=_NOT_IN_KEY | (set() if has_all_columns else {"columns"})),
         {old: new for old, new in renamed.items() if old != new},
         (reader.collector.step, reader.clock.day_first, description.has_time_unit),
-        reader.items.dictionary,
+        (reader.items.dictionary, description.known_treatments()),
         (reader.keys.to_list(), reader.placer.shared, spans.length, start),
     ]
     digest = hashlib.sha256(json.dumps(settings, default=repr).encode())
     digest.update(spans.end.tobytes() + (spans.start.hours.tobytes() if spans.start else b""))
+    digest.update(reader.weights.of_stays.tobytes())
     for part in (path, *sorted(path.parent.glob("*.sas7bcat"))):  # which hold SAS's value labels
         with part.open("rb") as file:
             digest.update(hashlib.file_digest(file, "sha1").digest())

@@ -13,6 +13,7 @@ from secondsite.sites.records.column_types import Tally, column_type, typed
 from secondsite.sites.records.description import Description
 from secondsite.sites.records.dictionary import NUMBER, VARIABLES, Entry
 from secondsite.sites.records.grid import MAX_STEPS, MAX_VARIABLES, SLACK
+from secondsite.sites.records.rates import zero_stops
 from secondsite.sites.records.raw import Readings
 from secondsite.sites.records.stays import VISIT, Step
 from secondsite.sites.records.variables import is_dose, usable_values
@@ -50,8 +51,9 @@ class Collected:
 class Collector:
     """Takes frames with the columns `variable`, `stay`, `hours`, `value`, `text` and `unit`.
 
-    `variable` is what `number` gives, and `text` is null where the value is a plain number. Memory
-    grows with the steps of the stays, and not with the rows of the table.
+    `variable` is what `number` gives, and `text` is null where the value is a plain number. Rates
+    may have the hour of their end as `until`. Memory grows with the steps of the stays, and not
+    with the rows of the table.
     """
 
     description: Description
@@ -92,7 +94,10 @@ class Collector:
         for (number,), measured in each.items():
             name, measured = self._names[number], measured.drop("variable")
             odd, text = measured["text"].is_not_null().arg_true(), measured["text"].drop_nulls()
-            self._tallies[name] += Tally.of(measured["value"].to_numpy(), odd.to_numpy(), text)
+            values = measured["value"].to_numpy(writable=True)
+            rest = zero_stops(name, values, odd.to_numpy(), text, self.description)
+            self._tallies[name] += Tally.of(values, *rest)
+            measured = measured.with_columns(value=values)
             kept = _last_of_each_step(name, measured, self.description, self.step, as_text=False)
             self._kept.setdefault(number, []).append(kept)
 
@@ -122,7 +127,7 @@ def gathered(
         table.values.clear()
     for key, name in names.items():
         frames, tallies = zip((_NO_VALUES, Tally()), *parts.pop(key, ()), strict=True)
-        measured, tally = pl.concat(frames), sum(tallies, Tally())
+        measured, tally = pl.concat(frames, how="diagonal"), sum(tallies, Tally())
         files = ", ".join(dict.fromkeys(account.table for account in accounts[key]))
         if description.published:  # its variables are many, so one notice counts all their words
             kind = column_type(name, tally, description, files or source)
@@ -139,6 +144,8 @@ def gathered(
         cells = measured["text"] if as_text else measured["value"].to_numpy()
         found = Readings(name, cells, slice(0), units=None if as_text else _units(measured))
         found = replace(found, table=files, long=of_cells[key], type=kind, tally=tally)
+        if "until" in measured.columns:
+            found = replace(found, until=measured["until"].to_numpy())
         # Earlier hours keep their order, within what the grid allows for rounding errors.
         hours, length = measured["hours"].to_numpy(), 1.0 if step == VISIT else step
         early = SLACK * length / 2 * hours / (1 + np.abs(hours))
@@ -159,7 +166,7 @@ def _last_of_each_step(
     A value that will count as missing replaces none, and stays to be counted in a notice. Nor does
     one that a model may know as a code for a missing value.
     """
-    if step == VISIT or is_dose(name, description) or measured.is_empty():
+    if step == VISIT or "until" in measured or is_dose(name, description) or measured.is_empty():
         return measured
     usable, hours = np.ones(len(measured), bool), measured["hours"].to_numpy()
     if not as_text:

@@ -1,6 +1,7 @@
 """Recognise MIMIC-III, MIMIC-IV and eICU, and lay a user's settings over their descriptions."""
 
 import tomllib
+from collections.abc import Mapping
 from itertools import chain
 from os import PathLike
 from pathlib import Path
@@ -8,8 +9,10 @@ from typing import Any
 
 from secondsite.notices import keep_notices
 from secondsite.sites.records.description import DATABASES, Description, stay_description
+from secondsite.sites.records.dictionary import EITHER, RATE, Entry
 from secondsite.sites.records.levels import as_written, variable_of
 from secondsite.sites.records.linked.tables import Folder, table_name
+from secondsite.sites.records.units import rate_unit
 from secondsite.tables.durations import hours_of
 from secondsite.tables.sieve import Wanted
 
@@ -40,11 +43,12 @@ def database_in(path: Path) -> str | None:
     return None
 
 
-def with_database(description: Description) -> Description:
+def with_database(description: Description, given: Mapping[str, Entry]) -> Description:
     """Fill in the description of the database that is named, or that the folder holds.
 
-    The user's settings come first. Those under [columns], [units], [ranges] and [rename] are laid
-    over the database's one by one.
+    The user's settings come first. The rates, and those under [columns], [units], [ranges] and
+    [rename], are laid over the database's one by one. `given` is what `how_given` says of a model,
+    which may have learned a setting of the ventilator as a measurement.
     """
     data, name = description.data, description.published
     if not (name or description.stays) and isinstance(data, str | PathLike) and Path(data).is_dir():
@@ -60,9 +64,15 @@ def with_database(description: Description) -> Description:
         del shipped["at"], shipped["length"]
     elif description.at is not None:
         shipped["length"] = max(description.at, hours_of(shipped["length"]))
-    for key in ("columns", "units", "ranges", "rename"):
+    no_rates = {key for key, entry in given.items() if entry.given not in (RATE, EITHER)}
+    no_rates |= {name.casefold() for name in description.amounts}
+    drugs = set[str]()
+    if description.measurements:  # the user's own tables may have these in any unit
+        drugs = {name.casefold() for name, unit in shipped["units"].items() if rate_unit(unit)}
+        del shipped["rates"]
+    for key in ("columns", "units", "ranges", "rename", "rates"):
         by_user = settings.get(key, {})
-        replaced = {name.casefold() for name in by_user}
+        replaced = {name.casefold() for name in by_user} | (no_rates if key == "rates" else drugs)
         if key == "ranges":  # a shipped range is in the shipped unit
             replaced |= {name.casefold() for name in description.units}
         settings[key] = {
@@ -90,6 +100,6 @@ def _for_its_variables(merged: Description, given: Description) -> Description:
             for name, value in getattr(merged, key).items()
             if name in used or variable_of(as_written(name)) in used or name in getattr(given, key)
         }
-        for key in ("units", "ranges", "rename")
+        for key in ("units", "ranges", "rename", "rates")
     }
     return merged.model_copy(update=update)

@@ -3,7 +3,7 @@ for the rows that are left out."""
 
 import re
 from collections import Counter
-from contextlib import closing
+from contextlib import closing, suppress
 from dataclasses import replace
 from os import PathLike
 from pathlib import Path
@@ -24,6 +24,7 @@ from secondsite.notices import (
 from secondsite.sites.records.column_types import ID_NAME
 from secondsite.sites.records.description import USUAL_NAMES, Description
 from secondsite.sites.records.dictionary import UNUSED, Entry
+from secondsite.sites.records.grid import SLACK
 from secondsite.sites.records.linked.collecting import Account, Collected, Collector
 from secondsite.sites.records.linked.items import Items, Meaning, Specimens, plain_code
 from secondsite.sites.records.linked.placing import Placer, Spans, require_unit
@@ -39,7 +40,9 @@ from secondsite.sites.records.linked.tables import (
     key_text,
     unmatched,
 )
+from secondsite.sites.records.linked.weights import Weights
 from secondsite.sites.records.stays import Step
+from secondsite.sites.selection import NothingLeft, matches
 from secondsite.tables.durations import UNITS
 from secondsite.tables.names import normalised, places_in
 from secondsite.tables.numbers import ParsedNumbers
@@ -51,6 +54,7 @@ MOST_NAMED = 5  # items that are no variable
 FEWEST_ROWS = 20  # a rarer item may be a patient's own text, so no entry quotes it
 LEAST_WITHIN = 0.1  # of the rows that name a stay; with fewer inside it, the times are misread
 
+_REQUIRED = ("key", "time", "end", "date", "value", "unit")
 _UNMAPPED, _NO_STAY, _UNTIMED = "an item that is no variable", "no such stay", "no readable time"
 
 
@@ -71,9 +75,9 @@ class MeasurementReader:
         self.description, self.collector = description, Collector(description, step)
         self.name = Path(source).name if isinstance(source, str | PathLike) else "measurements"
         self.keys = stays.keys(settings, self.name)
-        self.placer = Placer(
-            self.name, self.keys, spans, settings.lookback or 0, stays.may_share(settings)
-        )
+        lookback = np.inf if settings.end else settings.lookback or 0  # see `_place`
+        self.placer = Placer(self.name, self.keys, spans, lookback, stays.may_share(settings))
+        self.weights = Weights(self.name, settings, stays)
         self.clock = TimeReader(
             UNITS[settings.time_unit or description.time_unit],
             stays.clock.day_first if settings.day_first is None else settings.day_first,
@@ -127,7 +131,8 @@ class MeasurementReader:
         roles = dict.fromkeys([*table.filter, *table.exclude], "filter")
         if specimen:
             roles |= dict.fromkeys(filter(None, (specimen.key, specimen.value)), "specimen")
-        named = table.model_dump(include={"key", "time", "date", "known", "item", "value", "unit"})
+        roles |= dict.fromkeys(table.stopped, "stopped") | dict.fromkeys(table.weight, "weight")
+        named = table.model_dump(include={*_REQUIRED, "known", "item"})
         return roles | {column: role for role, column in named.items() if column}
 
     @property
@@ -149,9 +154,10 @@ class MeasurementReader:
     def _find_columns(self, table: Table) -> None:
         """Refuse a column that is named and absent, even if no row should come to need it."""
         settings = self.settings
-        for column in (settings.key, settings.time, settings.date, settings.value, settings.unit):
+        for column in (*(getattr(settings, role) for role in _REQUIRED), *settings.stopped):
             if column:
                 table.require(column)
+        self.weights.require_columns(table)
         if settings.known and has_column(settings, self.name, table.find, settings.known):
             self._known = table.require(settings.known)
         self._specimens = Specimens.of(settings, table)
@@ -190,6 +196,7 @@ class MeasurementReader:
             kept &= passes
         if settings.value:
             empty = kept & table.categories(table.require(settings.value)).is_null().to_numpy()
+            empty &= ~self._stopped(table)
             self._lost["no value"] += int(empty.sum())
             kept &= ~empty
         if not len(table := table.take(kept)):
@@ -205,12 +212,25 @@ class MeasurementReader:
             table = table.take(numbers.is_not_null().to_numpy())
         self._place(table, numbers.drop_nulls().to_numpy())
 
+    def _stopped(self, table: Table) -> np.ndarray:
+        """Mark the rows that say that their rate has stopped."""
+        stopped = np.zeros(len(table), bool)
+        for column, condition in self.settings.stopped.items():
+            with suppress(NothingLeft):
+                stopped |= matches(table.groups(table.require(column)), condition, table.source)
+        return stopped
+
     def _place(self, table: Table, key: np.ndarray) -> None:
         """Hand over the rows that lie within a stay. `key` is as in `Placer.place`."""
         times, spans = self._times(table), self.placer.spans
         if not len(timed := np.flatnonzero(~np.isnan(times.hours))):
             return
         rows, stay, hours = self.placer.place(key[timed], times[timed])
+        if end := self.settings.end:  # a rate from before the stay counts if it is still running
+            until = self._ends(table.take(timed[rows]), end, stay)
+            near = hours >= -(self.settings.lookback or 0) - SLACK
+            counts = np.where(np.isnan(until), near, (until > 0) | (hours >= 0))
+            rows, stay, hours = rows[counts], stay[counts], hours[counts]
         self._within += _distinct(rows)
         wanted = spans.reach(stay, hours)
         rows, stay, hours = timed[rows[wanted]], stay[wanted], hours[wanted]
@@ -224,6 +244,28 @@ class MeasurementReader:
         self._used += _distinct(rows)
         if len(rows):
             self._hand_over(table.take(rows), pl.DataFrame({"stay": stay, "hours": hours}))
+
+    def _hours_in(
+        self, table: Table, column: str, stay: np.ndarray
+    ) -> tuple[np.ndarray, np.ndarray]:
+        """Return a second column of times as hours of these stays, and its unreadable rows."""
+        times, wrong = self.clock.read(table, column)
+        if np.isnan((times := times.as_dates()).hours).all():
+            return times.hours, wrong
+        if times.dated != self._dated:
+            raise InputError(
+                f"{table.source}: one of {column} and {self.settings.time} has dates, and the "
+                f"other has none. Give {self._entries[column].type} as a column of the same kind "
+                "as the times."
+            )
+        return self.placer.spans.since_start(times, stay, self.name), wrong
+
+    def _ends(self, table: Table, end: str, stay: np.ndarray) -> np.ndarray:
+        """Return the hour at which each row's rate ends, which is NaN if the row gives none."""
+        until, wrong = self._hours_in(table, column := table.require(end), stay)
+        if len(wrong):  # to skip it would let the rate run on
+            raise not_a_time(table, column, wrong[0])
+        return until
 
     def _with_wanted_items(self, table: Table, column: str) -> Table:
         items = table.text(column).fill_null("")
@@ -270,16 +312,9 @@ class MeasurementReader:
         self, table: Table, column: str, stay: np.ndarray, hours: np.ndarray
     ) -> np.ndarray:
         """Return the hour from which each value counts, which is NaN if it cannot be read."""
-        times, wrong = self.clock.read(table, column)
-        times, blank = times.as_dates(), np.isnan(times.hours)
-        self._never_known += int(blank.sum()) - len(wrong)
-        if not blank.all():
-            if times.dated != self._dated:
-                raise InputError(
-                    f"{table.source}: one of {column} and {self.settings.time} has dates, and the "
-                    "other has none. Give known as a column of the same kind as the times."
-                )
-            hours = np.fmax(hours, self.placer.spans.since_start(times, stay, self.name))
+        known, wrong = self._hours_in(table, column, stay)
+        self._never_known += int(np.isnan(known).sum()) - len(wrong)
+        hours = np.fmax(hours, known)
         if len(wrong):
             self._untimed = self._untimed or not_a_time(table, column, wrong[0])
             hours[wrong] = np.nan
@@ -288,6 +323,9 @@ class MeasurementReader:
     def _hand_over(self, table: Table, places: pl.DataFrame) -> None:
         """Give the collector the values of these rows, whose stays and hours are in `places`."""
         settings = self.settings
+        if settings.end:
+            until = self._ends(table, settings.end, places["stay"].to_numpy())
+            places = places.with_columns(until=until)
         if settings.item and settings.value:
             items = table.text(table.require(settings.item))
             spellings = items.unique().sort()
@@ -332,13 +370,17 @@ class MeasurementReader:
         if self.settings.unit:
             given = table.categories(table.require(self.settings.unit))
             unit = unit.fill_null(given.cast(pl.Categorical))
+        parsed.values[stopped := self._stopped(table)] = 0
+        text = _as_typed(table, column, parsed)
         numbers = [self.collector.number(meaning.variable) for meaning in meanings]
         values = places.with_columns(
             variable=np.array(numbers, np.uint16)[at],
             value=parsed.values,
-            text=_as_typed(table, column, parsed),
+            text=text.scatter(np.flatnonzero(stopped), None) if stopped.any() else text,
             unit=unit,
         )
+        if self.settings.weight:
+            values = self.weights.divided(values, table, [m.variable for m in meanings], at)
         fractions = {name.casefold() for name in self.settings.fractions}
         if (either := np.array([m.variable.casefold() in fractions for m in meanings])).any():
             values = _in_percent(values, either[at], self.description.is_code(parsed.values))
@@ -399,6 +441,7 @@ class MeasurementReader:
                 "when they were measured, which may be before they were known."
             )
         self._filters.note_unmet(name)
+        self.weights.note_lacking()
         if settings.item:
             self.items.note_absent(name, [*self._seen, *self._unmapped])
 

@@ -19,7 +19,7 @@ from secondsite.sites.records.linked.settings import StayTable
 from secondsite.sites.records.linked.tables import Folder, StayTables
 from secondsite.sites.records.raw import RawStays, Readings, Timeline, refuse_any
 from secondsite.sites.records.stays import Step
-from secondsite.sites.records.units import declared_conversion
+from secondsite.sites.records.units import declared_conversion, needs_weight
 from secondsite.sites.records.variables import require_known
 from secondsite.tables.reading import require_encoding_applies
 from secondsite.tables.times import Times
@@ -94,10 +94,15 @@ def _with_units(description: Description, source: str) -> Description:
                 continue
             declared = description.setting(units, variable) or units.setdefault(variable, unit)
             try:
-                declared_conversion(
-                    variable, f"{unit} to {declared_conversion(variable, declared).new}"
-                )
+                wanted = declared_conversion(variable, declared).new
+                weighed = "/kg" * bool(table.weight and needs_weight(unit, wanted))
+                declared_conversion(variable, f"{unit}{weighed} to {wanted}")
             except ValueError:
+                if needs_weight(unit, str(declared)):
+                    raise InputError(
+                        f"{source}: {variable} needs each patient's weight to go from {unit} to "
+                        f"{declared}. Name its column as weight, among its table's settings."
+                    ) from None
                 raise InputError(
                     f"{source}: {variable} cannot be converted from {unit} to {declared}. Make "
                     "those items a variable of their own, give it a factor under [units], and "

@@ -83,6 +83,9 @@ class Measurements(_Table):
     time: str
     date: str | None = None
     known: str | None = None  # when each value became known
+    end: str | None = None  # when each rate ends
+    stopped: dict[str, Bounds | Words] = Field(default_factory=dict)  # rows that end a rate
+    weight: Words = ()  # columns of kilograms, here or among the stays', or a number of them
     time_unit: TimeUnit | None = None
     day_first: bool | None = None
     zone: str | None = None

@@ -241,6 +241,9 @@ class StayTables(RoleColumns):
         part, column, _ = found
         return part.first(key_text(part.table, column), len(self.ids))
 
+    def has(self, column: str) -> bool:
+        return bool(self._find(column))
+
     def may_share(self, table: Measurements) -> bool:
         """Return whether stays that the filters left out may have the same key as those kept."""
         return self._filtered and (table.on or table.key).casefold() != self._id.casefold()
