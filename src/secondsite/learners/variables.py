@@ -39,6 +39,8 @@ VITAL_FREQUENCY = 0.2  # a vital sign is measured at this share of the steps or 
 LINEAR_RANGE = 2.0  # in spreads from the centre; beyond it, values are compressed like a logarithm
 MAX_SPREADS = 1e4  # values further than this from the centre are clipped
 MIN_DRIFT = 0.01
+MIN_DOSE_DRIFT = 0.1
+MOST_STOPS = 0.25  # a dose that is stopped less often runs like a rate, whatever its site says
 
 
 @dataclass(frozen=True)
@@ -65,6 +67,8 @@ class Variable:
         mean: The rounded mean of a level, or of a number that has only two values, one apart.
         blanks: Whether the model has learned from patients without it, where `frequency` does not
             tell, since that is one site's.
+        stops: For a treatment that runs on from step to step, the share of its steps after which
+            it is stopped. Its `drift` is then that of its dose while it runs.
     """
 
     name: Name
@@ -82,9 +86,10 @@ class Variable:
     open_above: bool = False
     mean: float | None = None
     blanks: bool | None = None
+    stops: float | None = None
 
     def __post_init__(self) -> None:
-        if min(self.spread, self.stays, self.frequency) < 0:
+        if min(self.spread, self.stays, self.frequency, self.stops or 0) < 0:
             raise ValueError("a variable has a negative spread or count")
 
     @property
@@ -156,6 +161,9 @@ def updated_variables(known: Sequence[Variable], stays: Stays, site: str) -> tup
         variables[index] = widened = _with_wider_range(old, values, patient, limit)
         if old.stays < RELIABLE_SCALE_STAYS or not old.spread:
             rescaled = _with_scale(widened, values, stay, patient, limit)
+            if rescaled.treatment and rescaled.spread:
+                is_rate = variable_of(old.name).casefold() in stays.rates
+                rescaled = _with_running(rescaled, values, stay, patient, limit, is_rate=is_rate)
             if (rescaled.spread > 0, rescaled.stays) > (old.spread > 0, old.stays):
                 variables[index] = rescaled
     note_rare(rare, stays, site)
@@ -409,7 +417,40 @@ def _with_scale(
     if changes.max() == changes.min():
         steps = np.diff(np.flatnonzero(measured))[same_stay]
         return replace(variable, tick=float(np.median(changes / steps)) / spread)
-    standard = np.clip((values - centre) / spread, -MAX_SPREADS, MAX_SPREADS)
-    changes = np.diff(LINEAR_RANGE * np.arcsinh(standard / LINEAR_RANGE))[same_stay]
+    changes = np.diff(_scaled((values - centre) / spread))[same_stay]
     drift = rough(float(np.mean(changes**2) ** 0.5), changing, limit)
     return replace(variable, dynamic=True, drift=max(drift, MIN_DRIFT))
+
+
+def _scaled(spreads: np.ndarray) -> np.ndarray:
+    return LINEAR_RANGE * np.arcsinh(spreads.clip(-MAX_SPREADS, MAX_SPREADS) / LINEAR_RANGE)
+
+
+def _with_running(
+    treatment: Variable,
+    column: np.ndarray,
+    stay: np.ndarray,
+    patient: np.ndarray,
+    limit: int,
+    *,
+    is_rate: bool,
+) -> Variable:
+    """Return a rate with how often it is stopped, and how far it changes while it runs.
+
+    Fewer than `limit` patients in whom it stops count as so many, and those in whom it changes as
+    none.
+    """
+    doses = np.nan_to_num(column).astype(np.float64)
+    rows = np.flatnonzero((doses[:-1] != 0) & (np.diff(stay) == 0))
+    ended, is_flag = doses[rows + 1] == 0, np.isin(doses, (0, 1)).all()
+    if count_patients(patient[rows]) < limit:
+        return treatment
+    stopping = count_patients(patient[rows[ended]])
+    share = (ended.sum() if stopping >= limit else limit) / len(rows)
+    stops = min(1.0, rough(float(share), max(stopping, limit), limit))
+    if not is_rate and (is_flag or stops > MOST_STOPS):
+        return treatment
+    changes = np.diff(_scaled(doses / treatment.spread))[rows := rows[~ended]]
+    changing = count_patients(patient[rows[changes != 0]])
+    drift = rough(float(np.mean(changes**2) ** 0.5), changing, limit) if changing >= limit else 0
+    return replace(treatment, stops=stops, drift=max(drift, MIN_DOSE_DRIFT))

@@ -20,7 +20,7 @@ from secondsite.sites import splits
 from secondsite.sites.photos.description import ImageDescription
 from secondsite.sites.records.cohorts import stays_class
 from secondsite.sites.records.description import Description, read_description
-from secondsite.sites.records.dictionary import Declared, Entry, how_given, merged_entries
+from secondsite.sites.records.dictionary import RATE, Declared, Entry, how_given, merged_entries
 from secondsite.sites.records.grid import Grid, make_grid, note_dates_alone
 from secondsite.sites.records.layouts.physionet import CLOCK
 from secondsite.sites.records.layouts.recognise import named_tables, read_raw_stays
@@ -148,7 +148,8 @@ class StayReader:
             read = self._whole(name, source, description)
         whole = replace(read.site, name=name, source=source)
         listed_names = {n for name in description.predictors for n in description.names_of(name)}
-        data = replace(whole.data, limits=description.limits)
+        rates = frozenset(e.variable.casefold() for e in whole.dictionary if e.given == RATE)
+        data = replace(whole.data, limits=description.limits, rates=rates)
         whole = replace(whole, data=data, predictors=frozenset(listed_names))
         self._require_alike(whole)
         if whole.data.target.horizon:

@@ -116,6 +116,7 @@ class Stays(Data):
     # the hours until any delayed entry.
     follow_up: np.ndarray | None = None
     limits: Limits = field(default=Limits(), kw_only=True)
+    rates: frozenset[str] = field(default=frozenset(), kw_only=True)  # variables, in lower case
 
     @property
     def lengths(self) -> np.ndarray:
@@ -210,6 +211,7 @@ class Stays(Data):
             long=any(part.long for part in parts),
             follow_up=joined_follow_up(followed) if len(followed) == len(parts) else None,
             limits=Limits.strictest(part.limits for part in parts),
+            rates=frozenset().union(*(part.rates for part in parts)),
         )
 
     def _cut(self, lengths: np.ndarray) -> Self:
