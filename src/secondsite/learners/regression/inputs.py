@@ -228,7 +228,7 @@ def number_input(found: Distribution, curved: bool = False) -> Input | None:
         return Input(feature, centre, (INDICATOR_SCALE,), (least, most), (), flags, sparse=True)
     few_differ = mode > MOSTLY and (1 - mode) * patients < FEW_PATIENTS
     if few_differ or (found.different <= 2 and (mode > MOSTLY or patients >= FEW_PATIENTS)):
-        if few_differ:  # an outer bin's largest values would decide the term
+        if few_differ and len(points) > 2:  # an outer bin's largest values would decide the term
             least = points[1] if points[1] < centre else least
             most = points[-2] if points[-2] > centre else most
         held = points.clip(least, most)
