@@ -42,7 +42,7 @@ ROLES += ["end", "event_time", "prediction_time"]
 # For each key of site.toml, values of the right type, which pass the first checks.
 SETTINGS = {
     **dict.fromkeys(["at", "horizon", "step", "length"], SPANS),
-    **dict.fromkeys(["treatments", "categorical", "ignore", "name", "positive"], NAMES),
+    **dict.fromkeys(["treatments", "rates", "categorical", "ignore", "name", "positive"], NAMES),
     **dict.fromkeys([*(f"columns.{role}" for role in ROLES), "rename.MAP", "rename.Age"], NAMES),
     **dict.fromkeys(["data", "static", "outcomes"], ("stays.csv", "site.toml", ".", "x" * 300)),
     **dict.fromkeys(["since", "before"], ("2020-01-01", "0001-01-01", "9999-12-31T23:59:59+01:00")),

@@ -31,7 +31,7 @@ def ward(gaps):
 @pytest.mark.parametrize("step", ["1h", "visit"])
 def test_follow_keeps_a_rate_running_as_a_table_does(step, tmp_path):
     rows = ward([1, 1, 2])
-    twin = Twin(epochs=1).fit(describe_site(rows.head(40 * STEPS), rates={"drug": "3h"}, step=step))
+    twin = Twin(epochs=1).fit(describe_site(rows.head(12 * STEPS), rates={"drug": "3h"}, step=step))
     twin.save(path := tmp_path / "twin.safetensors")
     stay = rows.head(STEPS).with_columns(drug=pl.Series([5.0, *[None] * 5, 2.5, None, 0, None]))
 

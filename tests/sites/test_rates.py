@@ -8,10 +8,11 @@ from datetime import datetime, timedelta
 import numpy as np
 import polars as pl
 import pytest
-from builders import NAN, read_site, write
+from builders import NAN, make_stays, read_site, write
 from numpy.testing import assert_allclose, assert_array_equal
 
 from secondsite import InputError, describe_site, inspect
+from secondsite.learners.variables import MIN_DOSE_DRIFT, updated_variables
 from secondsite.sites.records import shards
 from secondsite.sites.records.dictionary import DOSE, EITHER, RATE
 from secondsite.sites.records.levels import Level
@@ -134,11 +135,17 @@ def test_a_rate_with_an_end_runs_until_then_however_long_that_is(tmp_path):
 
 def test_a_blank_end_leaves_a_rate_running_and_a_wrong_one_is_refused(tmp_path):
     rows, columns = [("a", -5, None, 9), ("a", 1, "2", 3), ("a", 3, None, 4)], ["until", "drug"]
-    assert_array_equal(rate(pumps(tmp_path, rows, columns, 5, end="until")), [0, 3, 0, 4, 4, 4])
+    assert_array_equal(rate(pumps(tmp_path, rows, columns, 5, end="until")), [9, 3, 0, 4, 4, 4])
     with pytest.raises(InputError, match="until is 'soon'"):
         rate(pumps(tmp_path, [*rows, ("a", 4, "soon", 1)], columns, end="until"))
     with pytest.raises(InputError, match="drug comes from a table with an end"):
         rate(pumps(tmp_path, rows, columns, rates=(), end="until"))
+
+
+def test_an_end_makes_no_visit_of_its_own(tmp_path):
+    rows = [("a", 0, 3, 5), ("a", 1, 2, 7), ("a", 2.5, 2.6, 1), ("a", 9, 9, 4)]
+    site = pumps(tmp_path, rows, ["until", "drug"], None, end="until")
+    assert_array_equal(rate(site, reader=StayReader(step="visit")), [5, 7, 5, 0])
 
 
 def test_a_marker_stops_a_rate_whatever_its_row_holds(tmp_path):
@@ -163,6 +170,12 @@ def test_rates_are_brought_to_one_unit_by_the_weight(tmp_path):
         rate(pumps(tmp_path, rows, columns, **long))
     with pytest.raises(InputError, match="has no column 'mass'"):
         rate(pumps(tmp_path, rows, columns, weight="mass", **long))
+
+
+def test_a_rate_in_a_unit_that_needs_a_weight_is_not_taken_as_it_stands():
+    rows = wide([0.1, 8]).with_columns(drug_unit=pl.Series(["mcg/kg/min", "mcg/min"]))
+    with pytest.raises(InputError, match="of drug cannot be converted to mcg/kg/min"):
+        rate(describe_site(rows, treatments="drug", units={"drug": "mcg/kg/min"}))
 
 
 def test_units_of_rates_convert_only_within_their_kind():
@@ -258,3 +271,13 @@ def test_a_model_that_does_not_say_how_a_treatment_is_given_reads_blanks_as_none
     for dictionary in (entries, ()):
         reader = StayReader(known=["HR", "drug"], dictionary=dictionary)
         assert_array_equal(rate(site, reader=reader), [5, 0])
+
+
+@pytest.mark.parametrize(("stopping", "stops"), [(0, 5 / 100), (1, 5 / 100), (20, 20 / 100)])
+def test_how_often_a_rate_is_stopped_rests_on_several_patients(stopping, stops):
+    """Each of 100 patients has it for one step or two, and the last has a great change."""
+    first = np.linspace(1, 3, 100)
+    second = np.r_[np.zeros(stopping), first[stopping:-1], 900]
+    stays = make_stays(*np.c_[first, second], variables=["drug"], treatments=["drug"])
+    (drug,) = updated_variables((), replace(stays, rates=frozenset({"drug"})), "ward")
+    assert (drug.stops, drug.drift) == (pytest.approx(stops), MIN_DOSE_DRIFT)

@@ -35,6 +35,7 @@ from secondsite.sites.records.units import (
     plain_unit,
 )
 from secondsite.tables.names import normalised, stray_spellings, toml_key
+from secondsite.tables.table import MAX_SKIPPED_SHARE
 
 _FEWEST_QUOTED = 10  # a rarer cell may be a patient's own text
 _AMOUNT = r"^(urine|fluids?|intake|bolus)([ _]?(output|volume|ml))?$"
@@ -302,6 +303,14 @@ def _converted(
             converted, unit = conversion(values), conversion.old
             if units is not None and conversion.new:
                 converted, unknown = by_unit_column(name, values, units, conversion)
+                is_rate = given_as(names[0], description, [conversion.new]) == RATE
+                if is_rate and unknown > MAX_SKIPPED_SHARE * np.count_nonzero(~np.isnan(values)):
+                    used = filter(is_unit, units.drop_nulls().unique().cast(pl.String).sort())
+                    raise InputError(
+                        f"{source}: {unknown:,} value(s) of {name} cannot be converted to "
+                        f"{conversion.new}, and its units are {listed(used)}. Convert them in the "
+                        "table, or name its weight as docs/guides/raw-tables.md explains."
+                    )
                 if unknown:
                     notice(
                         f"{source}: {unknown:,} value(s) of {name} are in a unit that cannot be "

@@ -229,6 +229,7 @@ class MeasurementReader:
         if end := self.settings.end:  # a rate from before the stay counts if it is still running
             until = self._ends(table.take(timed[rows]), end, stay)
             near = hours >= -(self.settings.lookback or 0) - SLACK
+            near |= not self.placer.shared  # or else one with no end may be an earlier stay's
             counts = np.where(np.isnan(until), near, (until > 0) | (hours >= 0))
             rows, stay, hours = rows[counts], stay[counts], hours[counts]
         self._within += _distinct(rows)
