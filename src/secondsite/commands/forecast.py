@@ -77,7 +77,7 @@ def forecast(
     Args:
         model: A twin's file or its run folder. In Python it may be a fitted learner or a run.
         site: The site whose stays to forecast.
-        out: The CSV file to write.
+        out: The CSV file to write. A what-if's average effects go into a second one beside it.
         steps: How many time steps to look ahead. For a twin of visits, a step is its usual gap.
         ahead: For a twin of visits, in place of `steps`: one or more times ahead, such as "6mo".
         at: One or more times to start from: a time into the stay such as "13h", a date, or "all"
@@ -101,13 +101,18 @@ def forecast(
         steps, ahead, at, plan, against, counterfactual, paths=paths, seed=seed
     )
     charted = list(dict.fromkeys(map(str, as_list(chart))))
-    path, page = _free_paths(out, bool(charted), force)
+    path = _free_path(out, force)
+    page = _beside(path, "chart.html", b"<!DOCTYPE html>", bool(charted), force)
+    means = _beside(path, "average.csv", b"step,variable,", options.causal, force)
+    if charted and not page:
+        raise InputError("A chart is written beside the forecast's file. Give `out` too.")
     prepared = SiteForecast.of(load_forecaster(model, device), site, options)
     require_chartable(charted, prepared.keys["id"])
     frame, average = prepared.with_average()
     if path:
         charts = {page: fan_charts(prepared, frame, charted).html()} if page else {}
-        write_files({path: csv_chunks(frame), **charts})
+        averages = {means: csv_chunks(average)} if means and average is not None else {}
+        write_files({path: csv_chunks(frame), **averages, **charts})
     return Forecast(
         path,
         frame,
@@ -118,21 +123,27 @@ def forecast(
     )
 
 
-def _free_paths(out: Place | None, chart: bool, force: bool) -> tuple[Path | None, Path | None]:
-    """Return the paths of the CSV file and of the charts, once they are known to be free."""
+def _free_path(out: Place | None, force: bool) -> Path | None:
+    """Return the path of the CSV file, once it is known to be free."""
     if out is None:
-        if chart:
-            raise InputError("A chart is written beside the forecast's file. Give `out` too.")
-        return None, None
+        return None
     require_named(path := Path(out), CSV)
     require_replaceable(path, _HEADER, force)
-    page = path.with_name(f"{path.stem}-chart.html")
-    if not chart:
-        if page.exists():
-            notice(f"{page.name} is of an earlier forecast. Add `chart` to renew it.")
-        return path, None
-    require_replaceable(page, b"<!DOCTYPE html>" if path.exists() else None, force)
-    return path, page
+    return path
+
+
+def _beside(
+    path: Path | None, ending: str, header: bytes, wanted: bool, force: bool
+) -> Path | None:
+    """Return the free path of a further file that starts with `header`, if it is `wanted`."""
+    if path is None:
+        return None
+    other = path.with_name(f"{path.stem}-{ending}")
+    if wanted:
+        require_replaceable(other, header if path.exists() else None, force)
+    elif other.exists():
+        notice(f"{other.name} is of an earlier forecast, and has not been renewed.")
+    return other if wanted else None
 
 
 @checked

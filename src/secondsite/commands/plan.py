@@ -149,12 +149,12 @@ def _planning_page(found: FoundPlans) -> Page:
         "A plan is rare if patients like this one seldom received one of its choices. "
         "Usual care is not held to the limits.",
     )
-    better = shown(int((chosen["difference"] < 0).sum()), limit, len(chosen))
+    better = shown(int((chosen["difference_upper"] < 0).sum()), limit, len(chosen))
     some = "a withheld number" if better == WITHHELD else count_text(better)
     text = [
         f"Plans were searched for {count_text(shown(len(chosen), limit))} {unit}(s). "
         f"The score is the mean {aim} over the steps, and lower is better. The twin expects its "
-        f"chosen plan to do better than usual care in {some} of them. "
+        f"chosen plan to do better than usual care, by more than its own error, in {some} of them. "
         "These are a model's estimates, not advice, and the twin knows of no harm that its "
         "variables do not show.",
         ASSUMPTIONS,

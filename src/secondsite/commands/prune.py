@@ -8,7 +8,7 @@ from secondsite.arguments import RESAMPLES, Label, ModelSource, Place, Sources, 
 from secondsite.commands.predict import is_ours, open_model
 from secondsite.errors import InputError, listed, require_choice, require_range
 from secondsite.experiments.pruning import prune_backbone, prune_head, require_patients
-from secondsite.learners.abilities import Prunable
+from secondsite.learners.abilities import Forecaster, Prunable
 from secondsite.learners.development import Split, read_sites
 from secondsite.learners.registry import name_of
 from secondsite.notices import keep_notices
@@ -120,6 +120,8 @@ def prune(
         result, before = prune_head(
             loaded, splits, scored.sites, scored.roles, greedy, method, worst_site, refit, resamples
         )
+        if isinstance(loaded, Forecaster):
+            loaded.correct_effects_at([split.whole() for split in splits])
         evaluation = evaluate(loaded, scored, resamples, [before], compared)
         chosen = {"group_size": greedy.group_size_, "min_keep": greedy.min_keep_}
         chosen |= {"grouping": grouping, "worst_site": worst_site}

@@ -193,6 +193,8 @@ def recalibrate(
     before, seen = scored.predictions(loaded), card.has_seen(sites[0].public_digest)
     original = copy.deepcopy(loaded) if isinstance(loaded, Forecaster) else None
     update, cards = update_model(loaded, splits, slope=slope, shrink=shrink)
+    if isinstance(loaded, Forecaster):
+        loaded.correct_effects_at([split.whole() for split in splits])
     whom = "all the patients" if sites[0].fitted_whole else "patients outside the test part"
     how = f"It was fitted on {whom}. The Methods say on how many."
     files = _site_models(loaded, cards) if folder else {}

@@ -1,7 +1,8 @@
 """Search for the best doses over a patient's next steps, and rank the plans that are found."""
 
 from collections.abc import Iterator, Mapping
-from dataclasses import dataclass
+from dataclasses import dataclass, replace
+from functools import cached_property
 from math import inf, isnan
 from operator import itemgetter
 from typing import Self
@@ -14,6 +15,7 @@ from torch import Tensor
 from secondsite.arguments import Amounts, Sources
 from secondsite.disclosure import shown
 from secondsite.errors import InputError, require_range, suggestion
+from secondsite.forecasting.average import Z_95
 from secondsite.forecasting.inputs import (
     USUAL_CELL,
     ForecastOptions,
@@ -22,6 +24,7 @@ from secondsite.forecasting.inputs import (
     require_treatments,
 )
 from secondsite.learners.twin.batches import fitting
+from secondsite.learners.twin.effects import ERROR_DRAWS, errors
 from secondsite.learners.twin.model import TwinModel
 from secondsite.learners.twin.paths import (
     CPU_PATHS,
@@ -29,9 +32,11 @@ from secondsite.learners.twin.paths import (
     Origins,
     PathNoise,
     Paths,
+    Route,
     around_mean,
     each_chunk,
     over_paths,
+    routes_to,
     run_paths,
     shared_draws,
 )
@@ -195,17 +200,19 @@ def search_plans(
     if keys["id"].is_duplicated().any():
         raise InputError("A plan starts from one time in each stay. Give `at` one time.")
 
+    twin.note_uncorrected(np.zeros((1, 1, len(treatments))))
     planner = Planner(twin, options.steps, limits, aim, allow_rare)
     chunks = [
         vars(chunk).values() for chunk in planner.run(stays, rows, options.paths, options.seed)
     ]
     ranked = Ranked(*map(np.concatenate, zip(*chunks, strict=True)))
-    chosen = _choose(ranked, allow_rare)
+    chosen = _choose(ranked, limits, allow_rare)
     if left := int((chosen > PLANS_KEPT).sum()):
         count = shown(left, least, len(chosen))
         many = "Some" if isinstance(count, str) else f"{count:,}"
         notice(
-            f"{many} {stays.unit}(s) are left to usual care: every plan within the limits is rare."
+            f"{many} {stays.unit}(s) are left to usual care, since every plan within the limits is "
+            "rare, or has no gain beyond the model's own error."
         )
     best = _best_plans(keys["id"], ranked, chosen, treatments)
     ranking = _ranking(keys, ranked, chosen, limits, treatments)
@@ -235,7 +242,7 @@ class Ranked:
 
     doses: np.ndarray  # (O, K, H, A) in the treatments' units; for usual care, their mean
     score: np.ndarray  # (O, K, 3) the mean over steps, with its interval; lower is better
-    difference: np.ndarray  # (O, K, 3) the score minus that of usual care, with its interval
+    difference: np.ndarray  # (O, K, 3) the mean score minus usual care's, with its 95% interval
     rare: np.ndarray  # (O, K) whether usual care seldom makes one of the plan's choices
 
 
@@ -255,14 +262,41 @@ class Planner:
         The final scores use other random draws than the search did, so a plan gets no credit for
         having suited the search's draws by chance.
         """
-        network = self.twin.network
-        searching = shared_draws(network, self.steps, SEARCH_PATHS, seed + 1)
-        scoring = shared_draws(network, self.steps, paths, seed)
+        network, correction = self.twin.network, self.twin.correction_in_use
+        steps = len(self._route.hours) if self._route else self.steps
+        searching, scoring = (
+            correction.applied(network, shared_draws(network, steps, count, seed + later))
+            for count, later in ((SEARCH_PATHS, 1), (paths, 0))
+        )
+        varied = correction.varied(network, scoring)
 
         def work(origins: Origins) -> Ranked:
-            return self._rank(origins, self._search(origins, searching), scoring)
+            found = self._without_doubtful(origins, self._search(origins, searching), varied)
+            return self._rank(origins, found, scoring, varied)
 
         return each_chunk(work, network, stays, rows, paths, "Planning")
+
+    @cached_property
+    def _route(self) -> Route | None:
+        """The visits that a twin of visits simulates, with one at the end of each step."""
+        usual, every = self.twin.network.settings.usual_gap, np.full(len(self.limits.dose), True)
+        steps, gaps = np.arange(self.steps) + 1.0, self.twin.correction_in_use.gaps(every)
+        return routes_to(usual * steps, [steps[:, None, None]], usual, gaps)[-1] if usual else None
+
+    def _without_doubtful(
+        self, origins: Origins, plans: np.ndarray, varied: PathNoise
+    ) -> np.ndarray:
+        """Take out of the plans (O, K, H, A) each treatment whose own gain is within the error."""
+        for plan in plans.swapaxes(0, 1):
+            scores = self._score(self._paths(origins, plan[:, None], varied))
+            for at in np.flatnonzero(plan.any((0, 1))):
+                without = np.where(np.arange(plan.shape[-1]) == at, 0, plan)
+                other = self._score(self._paths(origins, without[:, None], varied))
+                gains = other - scores
+                doubtful = gains[:, :ERROR_DRAWS].mean(1) < Z_95 * errors(gains[..., None])[1][:, 0]
+                plan[doubtful.cpu().numpy(), :, at] = 0
+                scores = torch.where(doubtful[:, None], other, scores)
+        return plans
 
     def _search(self, origins: Origins, draws: PathNoise) -> np.ndarray:
         """Return the best plans (O, PLANS_KEPT, H, A) that a local search finds.
@@ -367,7 +401,15 @@ class Planner:
         network, each = self.twin.network, np.arange(len(plans)).repeat(plans.shape[1])
         repeated = Origins(each, origins.twin_state.map(itemgetter(each)), origins.doses[each])
         doses = torch.from_numpy(plans).flatten(0, 1).transpose(0, 1).to(origins.doses)
-        return run_paths(network, repeated, network.scaling.scale_plan(doses), draws)
+        doses, route = network.scaling.scale_plan(doses), self._route
+        if route is None:
+            return run_paths(network, repeated, doses, draws)
+        hours = torch.from_numpy(route.hours[:, None]).to(doses)
+        paths = run_paths(network, repeated, doses[route.plan_step], draws, hours)
+        ends = np.flatnonzero(np.diff(route.plan_step, append=self.steps)).tolist()
+        return replace(
+            paths, values=paths.values[ends], logits=paths.logits[ends], doses=paths.doses[ends]
+        )
 
     def _score(self, paths: Paths) -> Tensor:
         """Return each path's score (O, P), for which lower is better.
@@ -388,20 +430,29 @@ class Planner:
     def _in_units(self, doses: Tensor) -> np.ndarray:
         return self.twin.network.scaling.doses_in_units(doses).cpu().double().numpy()
 
-    def _rank(self, origins: Origins, found: np.ndarray, draws: PathNoise) -> Ranked:
+    def _rank(
+        self, origins: Origins, found: np.ndarray, draws: PathNoise, varied: PathNoise
+    ) -> Ranked:
         """Score the plans that were found, together with no treatment and usual care."""
         none = np.zeros_like(found[:, :1])
         plans = np.concatenate([found, none, none + np.nan], axis=1)
-        scores, rare = [], []
+        scores, with_errors, rare = [], [], []
         for plan in plans.transpose(1, 0, 2, 3):
             paths = self._paths(origins, plan[:, None], draws)
-            scores.append(self._score(paths) * self._unit)
+            scores.append(self._score(paths))
+            with_errors.append(self._score(self._paths(origins, plan[:, None], varied)))
             rare.append((paths.chance < RARE).any(2).any(0))
         plans[:, -1] = self._in_units(paths.doses).mean(2).transpose(1, 0, 2)
-        score = torch.stack(scores, dim=-1)
+        score, other = (torch.stack(each, dim=-1) * self._unit for each in (scores, with_errors))
+        each, error = score - score[..., -1:], errors(other - other[..., -1:])[1]
+        mean, sampling = each.mean(1), each.var(1, correction=0) / each.shape[1]
+        margin = Z_95 * (error.square() + sampling).sqrt()
         summary, difference = (
-            around_mean(over_paths(s)).permute(1, 2, 0).cpu().numpy()
-            for s in (score, score - score[..., -1:])
+            triple.permute(1, 2, 0).cpu().numpy()
+            for triple in (
+                around_mean(over_paths(score)),
+                torch.stack([mean, mean - margin, mean + margin]),
+            )
         )
         return Ranked(plans, summary, difference, torch.stack(rare, dim=1).cpu().numpy())
 
@@ -432,10 +483,16 @@ def _best_distinct(plans: np.ndarray, losses: np.ndarray) -> np.ndarray:
     return plans[best[np.arange(PLANS_KEPT).clip(max=len(best) - 1)]]
 
 
-def _choose(ranked: Ranked, allow_rare: bool) -> np.ndarray:
-    """Return the place (O,) of the best found plan or of no treatment, or that of usual care if all
-    of those are rare."""
-    scores = np.where(ranked.rare & (not allow_rare), np.inf, ranked.score[..., 0])
+def _choose(ranked: Ranked, limits: DoseLimits, allow_rare: bool) -> np.ndarray:
+    """Return the place (O,) of the best found plan or of no treatment, or else that of usual care.
+
+    A plan must not be rare. If usual care keeps to the limits on average, a plan must also gain
+    more over it than the error of that gain.
+    """
+    usual = ranked.doses[:, -1]
+    allowed = limits.allow(usual) & (np.abs(usual) <= limits.dose).all((1, 2))
+    doubtful = allowed[:, None] & (ranked.difference[..., 2] >= 0)
+    scores = np.where(doubtful | (ranked.rare & (not allow_rare)), np.inf, ranked.score[..., 0])
     scores[:, -1] = np.finfo(scores.dtype).max
     none_as_good = scores[:, PLANS_KEPT] <= scores.min(1)
     return np.where(none_as_good, PLANS_KEPT, scores.argmin(1))
