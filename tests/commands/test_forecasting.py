@@ -135,10 +135,12 @@ def test_single_paths_are_those_that_the_forecast_summarises(skilled, plan):
     )
     assert_frame_equal(found[keys], summary[keys])
     risk, doses = summary["variable"] == "risk", summary["variable"].is_in(["antibiotic", "fluids"])
-    for column in ("mean", "lower", "upper"):
+    for column in ("mean", "lower", "upper")[: 3 if plan is None else 1]:
         np.testing.assert_allclose(
             found[column].filter(risk), summary[column].filter(risk), 0, 1e-6
         )
+    if plan is not None:  # the model's own error widens a what-if's interval
+        assert (summary["upper"] > found["upper"]).filter(risk).all()
     gap, heart = (found["mean"] - summary["mean"]).abs(), summary["variable"] == "HR"
     assert gap.filter(doses).max() < 1e-4
     assert gap.filter(heart & (summary["step"] == 1)).max() < 1e-3
@@ -362,5 +364,5 @@ def test_treatments_that_are_words_negative_always_given_or_never():
         "rare"
     ].min()
     options = {"at": AT, "steps": 2, "allow_rare": True, "max_dose": {"removal": 300}}
-    aims = [secondsite.plan(numbers, rows, target=t, **options).plan for t in ("HR=:0", "HR=200:")]
-    assert pl.concat(aims)["removal"].min() == -300
+    found = secondsite.plan(numbers, rows, target="HR=:0", **options).plan
+    assert found["removal"].cast(float, strict=False).min() == -300

@@ -19,7 +19,8 @@ FEW, AT = first_stays(ROWS, 20), 4
 def test_the_plans_beat_usual_care_in_the_simulator_within_their_limits(skilled):
     found = secondsite.plan(skilled, ROWS, at=AT, budget=4, max_total={"fluids": 1}, paths=10)
     assert found.folder is None
-    totals = found.plan.group_by("id").agg(pl.col("antibiotic", "fluids").sum())
+    doses = pl.col("antibiotic", "fluids").cast(float, strict=False)  # some cells say "usual"
+    totals = found.plan.group_by("id").agg(doses.sum())
     assert (totals["antibiotic"] + totals["fluids"]).max() == 4
     assert totals["fluids"].max() <= 1
     planned = truth.replay(truth.NORTH, NOISE, AT, found.plan)
@@ -31,6 +32,9 @@ def test_the_plans_beat_usual_care_in_the_simulator_within_their_limits(skilled)
         assert ranks["score"].is_sorted()
         assert {"no treatment", "usual care"} <= set(ranks["plan"])
         assert ranks["chosen"].sum() == 1
+        usual, chosen = ranks.filter(plan="usual care"), ranks.filter(chosen=1)
+        if usual["cost"].item() <= 1:  # so it keeps to the limits
+            assert chosen["plan"].item() == "usual care" or chosen["difference_upper"].item() < 0
 
 
 def test_the_search_is_nearly_as_good_as_trying_every_plan(skilled, tmp_path):
@@ -77,7 +81,7 @@ def test_the_planner_keeps_out_of_rare_plans_unless_allowed(skilled):
         for allow in (False, True)
     )
     assert (careful["rare"].max(), bold["rare"].min()) == (0, 1)
-    assert careful["fluids"].sum() < bold["fluids"].sum() == 6
+    assert careful["fluids"].cast(float, strict=False).sum() < bold["fluids"].sum() == 6
 
 
 def test_a_limit_of_zero_leaves_no_treatment(skilled, tmp_path):

@@ -243,12 +243,14 @@ def show(command: str, result: Any) -> None:
         case "predict":
             print(f"{len(result.predictions):,} risks: {result.path}")
         case "forecast":
-            if result.assumptions:
-                print(result.assumptions)
+            if table := result.table:
+                print(table.caption)
+                _show_table(table)
+                print(table.note, result.assumptions)
             print(f"The forecast has {len(result.forecast):,} rows: {result.path}")
             print(result.units)
             if result.chart:
-                print(f"The fan charts show individual patients' data: {result.chart}")
+                print(f"The page shows individual patients' data: {result.chart}")
         case "export":
             for name, text in result.description.items():
                 print(f"{name}: {text}")

@@ -9,12 +9,14 @@ import polars as pl
 
 from secondsite.arguments import PATHS, Ahead, ModelSource, Place, Sources, Times, checked
 from secondsite.errors import InputError
+from secondsite.forecasting.average import RISK
 from secondsite.forecasting.forecast import ASSUMPTIONS, SiteForecast
 from secondsite.forecasting.inputs import as_list, forecast_options
 from secondsite.forecasting.live import LivePatient
 from secondsite.learners.twin.model import load_forecaster
 from secondsite.notices import keep_notices, notice
 from secondsite.report.fan_chart import fan_charts, require_chartable
+from secondsite.report.page import ReportTable, Row
 from secondsite.sites.sources import in_sheet
 from secondsite.storage.writing import (
     CSV,
@@ -24,6 +26,7 @@ from secondsite.storage.writing import (
     write_files,
 )
 
+_MOST_SHOWN = 10  # average effects in the terminal
 _HEADER = b"id,time,step,variable,mean,lower,upper"
 
 
@@ -47,6 +50,28 @@ class Forecast:
     assumptions: str | None
     units: str = ""
     average: pl.DataFrame | None = field(default=None, repr=False)
+
+    @property
+    def table(self) -> ReportTable | None:
+        """The last step's average effects on the risk and on the most changed variables."""
+        if self.average is None:
+            return None
+        last = self.average.filter(pl.col("step") == pl.col("step").max())
+        order = pl.col("variable") == RISK, "e_value_limit", "e_value"
+        rows: list[Row] = []
+        for row in last.sort(order, descending=True).head(_MOST_SHOWN).iter_rows(named=True):
+            effect = "{difference:+.3g} ({difference_lower:+.3g} to {difference_upper:+.3g})"
+            e_value = "" if row["e_value"] is None else "{e_value:.2f} ({e_value_limit:.2f})"
+            rows.append([row["variable"], effect.format(**row), e_value.format(**row)])
+        step, origins = last.select("step", "origins").row(0)
+        return ReportTable(
+            "average",
+            f"The plan's average effect at step {step}, over {origins:,} origin(s)",
+            ["Variable", "Difference (95% CI)", "E-value (for the CI)"],
+            rows,
+            "To explain an effect away, a hidden confounder would need a risk ratio of at least "
+            "the E-value with both the treatment and the outcome.",
+        )
 
     def _repr_html_(self) -> str:
         return f"<p>{self.units} {self.assumptions or ''}</p>{self.forecast._repr_html_()}"

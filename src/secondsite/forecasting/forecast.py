@@ -344,7 +344,9 @@ def _forecast(
         at_site, for_patient = errors(under_plan - varied(request.against))
         level = _widened(triples[0], NORMAL_BOUND * errors(under_plan)[1])
         triples = [_possible(network, level, last), _widened(difference, Z_95 * for_patient)]
-        sampling = (each - each.mean(2, keepdim=True)) / each.shape[2]
+        half = max(1, each.shape[2] // 2)  # the paths come in pairs with opposite noise
+        pairs = (each[:, :, :half] + each[:, :, -half:]) / 2
+        sampling = (pairs - pairs.mean(2, keepdim=True)) / half
         shared = torch.cat([at_site / math.sqrt(ERROR_DRAWS), sampling], dim=2).sum(1)
         rare = _rare(torch.minimum(paths.chance, other.chance))
     columns = dict(zip(NUMBER_COLUMNS, torch.cat(triples)[..., None, :], strict=False))

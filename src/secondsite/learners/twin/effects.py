@@ -46,6 +46,9 @@ BANDS = len(LAGS) - 1
 # The covariance before any data. Over a band, a usual dose may be off by a width, or by a logit.
 PRIOR = np.diag(1.0 / np.diff(LAGS) ** 2)
 ERROR_DRAWS = 24
+# The patients who are asked about are seldom just like those in whom an effect was checked, so this
+# share of its heterogeneity does not average out. It was chosen on the simulated hospitals.
+SHARED_HETEROGENEITY = 1 / 3
 
 
 @dataclass(frozen=True)
@@ -133,10 +136,10 @@ class Correction:
         z = z.reshape(treatments, BANDS + 1, count, -1).transpose(2, 0, 3, 1)
         sizes, axes = np.linalg.eigh(self.covariance)
         error = (axes * np.sqrt(sizes.clip(min=0))[..., None, :]) @ z[..., :BANDS, None]
-        at_site = self.estimate + error[..., 0]
-        for_patient = at_site.copy()
-        for_patient[..., 0] += self.heterogeneity * z[..., BANDS]
-        groups = np.concatenate([0 * at_site + self.estimate, at_site, for_patient])
+        drawn, own = self.estimate + error[..., 0], np.zeros(z[..., :BANDS].shape)
+        own[..., 0] = self.heterogeneity * z[..., BANDS]
+        plain = np.broadcast_to(self.estimate, drawn.shape)
+        groups = np.concatenate([plain, drawn + SHARED_HETEROGENEITY * own, drawn + own])
         paths = np.tile(np.arange(count) % draws.values.shape[2], 3)
         noise = draws.values, draws.measuring, draws.treating, draws.dosing
         values, measuring, treating, dosing = (tensor[:, :, paths] for tensor in noise)
@@ -261,8 +264,12 @@ class EffectSums:
             each = [sparse.csr_array((band, places)) @ values for band in weights.T]
             return np.stack(each, axis=-1).swapaxes(0, 1)  # (M + 1, patients, BANDS)
 
+        # The treated may be measured more often, so a bias in all forecasts must not count.
+        total = w.sum(0).clip(min=1e-9)
+        residual = residual - w * (residual.sum(0) / total)
         score, expected = residual.T @ u, by_patient(u**2, noise)
         slopes = np.stack([w.T @ (band[:, None] * d).astype(w.dtype) for band in u.T], axis=1)
+        slopes = slopes - (w.T @ u)[..., None] * (w.T @ d / total[:, None])[:, None]
         weight = expected.sum(1)
         rough = _solved(score, slopes, weight[..., None] * np.eye(BANDS))[0]
         scores = by_patient(u, residual - w * (d @ rough.T))
