@@ -16,7 +16,10 @@ from secondsite.learners.tabular.summaries import SUMMARIES, WINDOWS, Feature, i
 from secondsite.learners.variables import Variable
 from secondsite.sites.records.cohorts import stays_class
 from secondsite.sites.records.levels import Level
-from secondsite.sites.records.stays import Target, step_setting
+from secondsite.sites.records.rates import LEEWAY, held_stay, rates_in, rates_metadata
+from secondsite.sites.records.stays import VISIT, Step, Target, step_setting
+from secondsite.sites.records.visits import GAP_VARIABLE
+from secondsite.tables.durations import UNITS
 
 TOLERANCE = 1e-5
 CHECK_ROWS = 200
@@ -90,12 +93,19 @@ def tabular_as_onnx(model: Exported) -> OnnxFile:
     inputs, columns = input_columns(model.features)
     if not inputs:
         raise InputError("The model reads no variable, so there is nothing to export.")
-    target, graph = model.card.target or Target(), Graph()
+    target, graph, entries = model.card.target or Target(), Graph(), model.card.dictionary
+    names = [feature.variable for feature in inputs]
+    lasts = rates_in(entries, names)
+    lapses = np.isfinite(lasts[lasts > 0]).any()
+    if model.card.step == VISIT and lapses and GAP_VARIABLE not in names:
+        inputs, lasts = [*inputs, Feature(GAP_VARIABLE)], np.r_[lasts, 0]  # it tells a rate's age
     if not target.timed:
         rows = graph("Gather", "values", columns, axis=1)
     else:
         places = [SUMMARIES.index(f.summary) * len(inputs) for f in model.features] + columns
-        rows = graph.cast(graph("Gather", _summaries(graph, inputs), places, axis=1), np.float32)
+        x = graph.cast("values", np.float64)
+        x = _in_force(graph, x, inputs, lasts, model.card.step) if lasts.any() else x
+        rows = graph.cast(graph("Gather", _summaries(graph, x, inputs), places, axis=1), np.float32)
     (calibration,) = model.card.calibration
     raw = model.add_to_graph(graph, rows)
     logit = graph("Add", graph("Mul", raw, calibration.slope), calibration.intercept)
@@ -109,18 +119,41 @@ def tabular_as_onnx(model: Exported) -> OnnxFile:
         "category and 0 in any other.",
         "output": "risk and logit: float32, (N, 1), after calibration.",
         **{key: json.dumps(step) for key, step in step_setting(model.card.step).items()},
+        **rates_metadata(entries, names),
         **model.card.export_metadata(
             {f.variable: ranges.get(f.variable.casefold(), (0, 0)) for f in inputs}
         ),
     }
     content = graph.to_bytes({"values": len(inputs)}, outputs, description)
-    gap = _largest_gap(content, model, inputs, target)
+    gap = _largest_gap(content, model, inputs, target, lasts)
     return OnnxFile(content, description, agreeing(gap, TOLERANCE))
 
 
-def _summaries(graph: Graph, inputs: Sequence[Feature]) -> str:
+def _in_force(
+    graph: Graph, x: str, inputs: Sequence[Feature], lasts: np.ndarray, step: Step | None
+) -> str:
+    """Return one stay's (T, V) values, with each rate kept in force for as long as it `lasts`."""
+    length, names = graph("Shape", x, end=1), [feature.variable for feature in inputs]
+    steps = graph("Unsqueeze", graph("Range", 0, graph("Squeeze", length), 1), [1])
+    charted = graph("Not", graph("IsNaN", x))
+    count = graph("CumSum", graph.cast(charted, np.int64), 0)
+    marked = graph("Where", charted, steps, graph("Sub", length, 1))
+    ordered = graph("TopK", marked, length, axis=0, largest=0)
+    at = graph("GatherElements", ordered, graph("Max", graph("Sub", count, 1), 0), axis=0)
+    hours = graph("Mul", graph.cast(steps, np.float64), 0.0 if step == VISIT else step or 1.0)
+    if step == VISIT and GAP_VARIABLE in names:
+        years = graph("Gather", x, [names.index(GAP_VARIABLE)], axis=1)
+        years = graph("CumSum", graph("Where", graph("IsNaN", years), 0.0, years), 0)
+        hours = graph("Mul", years, float(UNITS["years"]))
+    hours = graph("Expand", hours, graph("Shape", x))
+    age = graph("Sub", hours, graph("GatherElements", hours, at, axis=0))
+    running = graph("And", graph("Greater", count, 0), graph("LessOrEqual", age, lasts * LEEWAY))
+    running = graph("And", running, lasts > 0)
+    return graph("Where", running, graph("GatherElements", x, at, axis=0), x)
+
+
+def _summaries(graph: Graph, x: str, inputs: Sequence[Feature]) -> str:
     """Return every summary of every variable of one stay, as (T, summaries × variables)."""
-    x = graph.cast("values", np.float64)
     not_given = graph("And", graph("IsNaN", x), [feature.treatment for feature in inputs])
     x = graph("Where", not_given, 0.0, x)
     measured, length = graph("Not", graph("IsNaN", x)), graph("Shape", x, end=1)
@@ -169,7 +202,7 @@ def _window(graph: Graph, x: str, last: str, steps: str) -> list[str]:
 
 
 def _largest_gap(
-    content: bytes, model: Exported, inputs: Sequence[Feature], target: Target
+    content: bytes, model: Exported, inputs: Sequence[Feature], target: Target, lasts: np.ndarray
 ) -> float:
     """Return the largest difference in risk between the file and the model, on random rows."""
     rng, names = np.random.default_rng(0), tuple(feature.variable for feature in inputs)
@@ -182,7 +215,11 @@ def _largest_gap(
     values = np.where(rng.random(values.shape) < 0.7, values, np.nan).astype(np.float32)
     offsets = np.array([0, CHECK_ROWS]) if target.timed else np.arange(CHECK_ROWS + 1)
     ids, zeros = pl.Series(offsets[1:]).cast(str), np.zeros(CHECK_ROWS)
-    stays = stays_class(target, None)(ids, ids, offsets, zeros, zeros, values, names, target=target)
+    gaps = np.full(CHECK_ROWS, 0.0 if model.card.step == VISIT else model.card.step or 1.0)
+    if model.card.step == VISIT and GAP_VARIABLE in names:
+        gaps = np.nan_to_num(values[:, names.index(GAP_VARIABLE)]).astype(float) * UNITS["years"]
+    held = held_stay(values, gaps.cumsum(), lasts)
+    stays = stays_class(target, None)(ids, ids, offsets, zeros, zeros, held, names, target=target)
     risks, _ = onnx_runner(content)({"values": values})
     gaps = np.abs(risks - model.card.risks(model.logits(stays)))
     return float(np.nanmax(gaps))  # a random value may be one for which a term has none

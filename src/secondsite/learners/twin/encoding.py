@@ -66,6 +66,9 @@ class Scaling(nn.Module):
     dose: Tensor  # (A,) the usual dose; infinite for a treatment that was never given
     dose_range: Tensor  # (2, A) the lowest and the highest dose in training
     dose_rate: Tensor  # (A,) the share of the steps at which it was given
+    runs: Tensor  # (A,) whether it runs on from step to step, as an infusion does
+    dose_stops: Tensor  # (A,) the share of the steps after which one that runs is stopped
+    dose_drift: Tensor  # (A,) the usual change in the scaled dose of one that runs
     rivals: Tensor  # (A, A) 1 on the diagonal, and for two levels of the same category
     decays: Tensor  # (K, 1)
 
@@ -90,6 +93,9 @@ class Scaling(nn.Module):
             "dose": ([v.spread or torch.inf for v in given], torch.float32),
             "dose_range": ([[v.low for v in given], [v.high for v in given]], torch.float32),
             "dose_rate": ([v.frequency for v in given], torch.float32),
+            "runs": ([v.stops is not None for v in given], torch.bool),
+            "dose_stops": ([v.stops or 0.0 for v in given], torch.float32),
+            "dose_drift": ([v.drift for v in given], torch.float32),
             "rivals": (np.equal.outer(choices, choices), torch.float32),
             "decays": ([[decay] for decay in DECAYS], torch.float32),
         }

@@ -194,6 +194,7 @@ class Care:
     lowest: Tensor  # (A,) the lowest dose in training; 0 for a treatment that was never given
     highest: Tensor  # (A,) the highest dose in training; also 0 if it was never given
     rivals: Tensor  # (A, A) 1 on the diagonal, and for two treatments that exclude each other
+    running: Tensor | None = None  # any rate that is running, which may go on outside that range
 
     def log_density(self, doses: Tensor) -> Tensor:
         """Return the log-likelihood of the scaled doses, including the choice to give none."""
@@ -207,7 +208,11 @@ class Care:
         """
         start, share = self._spans()
         u, dose = u @ self._first_rivals(), self.dose.mean + self.dose.log_sd.exp() * z
-        return dose.clamp(self.lowest, self.highest) * ((start <= u) & (u < start + share))
+        kept = dose.clamp(self.lowest, self.highest)
+        if (running := self.running) is not None:
+            wider = dose.clamp(running.minimum(self.lowest), running.maximum(self.highest))
+            kept = torch.where(running != 0, wider, kept)
+        return kept * ((start <= u) & (u < start + share))
 
     def span_of(self, doses: Tensor) -> tuple[Tensor, Tensor]:
         """Return the start and length of the span of draws that gives these treatments."""

@@ -326,15 +326,21 @@ class TwinNetwork(nn.Module):
         )
 
     def usual_doses(self, twin_state: TwinState) -> Care:
-        """Return the distribution of the doses that patients like this one were given next."""
-        before = twin_state.inputs.doses
+        """Return the distribution of the doses that patients like this one were given next.
+
+        The network corrects a first guess, in which a rate that is running goes on as it is.
+        """
+        before, scaling = twin_state.inputs.doses, self.scaling
         outputs = self.treating(_state_and_memory(twin_state, before))
         logit, mean, raw = outputs.unflatten(-1, (3, -1)).unbind(-2)
-        lowest, highest = self.scaling.scale_doses(self.scaling.dose_range)
-        usual = torch.where(before == 0, 1, before)
-        logit = logit + self.scaling.dose_rate.logit(1e-3)
-        dose = Gaussian(usual + mean, bounded_log_sd(raw))
-        return Care(logit, dose, lowest, highest, self.scaling.rivals)
+        lowest, highest = scaling.scale_doses(scaling.dose_range)
+        usual, running = torch.where(before == 0, 1, before), scaling.runs & (before != 0)
+        rate, stops = scaling.dose_rate, scaling.dose_stops
+        starts = torch.where(scaling.runs, stops * rate / (1 - rate).clamp(min=1e-3), rate)
+        logit = logit + torch.where(running, 1 - stops, starts).logit(1e-3)
+        unit = torch.where(running, scaling.dose_drift, 1)
+        dose = Gaussian(usual + unit * mean, bounded_log_sd(raw) + unit.log())
+        return Care(logit, dose, lowest, highest, scaling.rivals, before * running)
 
     def usual_measuring(self, twin_state: TwinState) -> Tensor:
         """Return the logit (..., M) that each variable is measured at the next step."""
