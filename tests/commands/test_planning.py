@@ -45,10 +45,15 @@ def test_the_search_is_nearly_as_good_as_trying_every_plan(skilled, tmp_path):
             risks = secondsite.forecast(skilled, FEW, steps=2, at=AT, plan=plan).forecast
             scores.append(risks.filter(variable="risk")["mean"].to_numpy().reshape(-1, 2).mean(1))
     options = {"steps": 2, "at": AT, "cost": "antibiotic=3", "budget": 4, "allow_rare": True}
-    found = secondsite.plan(skilled, FEW, tmp_path, **options)
-    chosen = found.ranking.filter(chosen=1)["score"].to_numpy()
-    assert np.isclose(chosen, np.min(scores, axis=0), rtol=1e-3).mean() >= 0.8  # it is local
-    np.testing.assert_allclose(chosen, np.min(scores, axis=0), rtol=0.1, atol=3e-4)
+    certain = secondsite.load(skilled)  # so that no dose is left out as doubtful
+    certain.model_.correction.covariance[:] = certain.model_.correction.heterogeneity[:] = 0
+    ranking = secondsite.plan(certain, FEW, tmp_path, **options).ranking
+    best = ranking.filter(pl.col("plan") != "usual care").unique(
+        "id", keep="first", maintain_order=True
+    )
+    assert np.isclose(best["score"], np.min(scores, axis=0), rtol=1e-3).mean() >= 0.8  # it is local
+    np.testing.assert_allclose(best["score"], np.min(scores, axis=0), rtol=0.1, atol=3e-4)
+    chosen = ranking.filter(chosen=1)["score"].to_numpy()
     again = secondsite.forecast(skilled, FEW, steps=2, at=AT, plan=tmp_path / "plan.csv").forecast
     risks = again.filter(variable="risk")["mean"].to_numpy()
     np.testing.assert_allclose(risks.reshape(-1, 2).mean(1), chosen, rtol=1e-3)

@@ -8,6 +8,7 @@ less the twin's usual one, and w is the width of the forecast. Each site gives i
 In order: the correction and its draws, and then what one site adds to it.
 """
 
+import math
 from collections.abc import Mapping
 from dataclasses import asdict, dataclass, replace
 from typing import Self
@@ -166,10 +167,11 @@ def errors(results: Tensor) -> tuple[Tensor, Tensor]:
     """Return the model's error in results (..., P, X) of the paths of `Correction.varied`.
 
     The first tensor (..., ERROR_DRAWS, X) holds draws of the error that all patients share. The
-    second (..., X) is the standard error for one patient.
+    second (..., X) is the standard error for one patient. It comes from the mean absolute draw,
+    because a path jumps now and then, when a small change decides whether a test is ordered.
     """
     plain, at_site, for_patient = results.chunk(3, dim=-2)
-    return at_site - plain, (for_patient - plain).square().mean(-2).sqrt()
+    return at_site - plain, math.sqrt(math.pi / 2) * (for_patient - plain).abs().mean(-2)
 
 
 def _coding(network: TwinNetwork) -> np.ndarray:
