@@ -190,7 +190,8 @@ class NetworkOptions(TrainOptions):
         fisher: The weight of the Fisher anchor, which limits forgetting. 0 turns it off.
         cmp: The weight of the penalty on confident mistakes (CMP). 0 turns it off.
         cmp_form: The form of that penalty, "ratio" or "excess".
-        epochs: The most passes over a site's data each time that it is trained on.
+        epochs: The most passes over a site's data each time that it is trained on. Giving it
+            turns off the default twin's short schedule for large sites.
         learning_rate: The learning rate of AdamW.
         device: Where to compute: "cpu", "cuda", "mps", or "auto" for a GPU if there is one.
     """
@@ -221,6 +222,8 @@ class NetworkOptions(TrainOptions):
         given = {k: value for k in RECIPE_SETTINGS if (value := getattr(self, k)) is not None}
         if not self.trains:
             del given["epochs"]
+        if "epochs" in given:
+            given["large"] = 0  # which would choose the epochs of a large site
         return replace(recipe, **given)  # type: ignore[type-var]
 
     def require_unchanged(self, **fixed: object) -> None:

@@ -71,7 +71,11 @@ def training_settings(recipe: Recipe, journey: Journey) -> dict[str, object]:
     visits = [f"{v.name} (epoch {v.kept_epoch} of {v.epochs})" for v in journey.visits]
     anchored = ", ".join(recipe.anchored) or "all"
     precision = "on CUDA" if recipe.mixed_precision else "never"
-    return asdict(recipe) | {
+    settings = asdict(recipe)
+    del settings["large"], settings["muon"]
+    if any("short schedule" in (visit.applied or ()) for visit in journey.visits):
+        settings["short_schedule"] = f"at {recipe.large:,} training samples or more"
+    return settings | {
         "anchored": anchored,
         "mixed_precision": precision,
         "visits": "; ".join(visits),

@@ -3,7 +3,7 @@
 import math
 from collections.abc import Callable, Mapping, Sequence
 from contextlib import nullcontext
-from dataclasses import dataclass, field, fields
+from dataclasses import dataclass, field, fields, replace
 from functools import cached_property
 from itertools import zip_longest
 from typing import Any, get_args
@@ -28,8 +28,15 @@ from secondsite.training.devices import (
     seeded,
 )
 from secondsite.training.fisher import AnchorPenalty
+from secondsite.training.muon import Muon
 from secondsite.training.objective import CmpForm, Objective, confidence_penalty, terms_of
 from secondsite.training.samples import Samples, loaded
+
+# The short schedule, for a new model and for a trained one: its epochs at a fragment that is only
+# just large, and its learning rate in multiples of the recipe's.
+FIRST_VISIT, LATER_VISIT = (5, 3.0), (3, 2.0)
+FEWEST_SHORT_EPOCHS = 2
+ANNEALING = 0.6  # the last share of that schedule, over which the rate falls to 0
 
 
 @dataclass(frozen=True)
@@ -57,6 +64,11 @@ class Recipe:
         mixed_precision: Whether to compute in 16 bits. It takes effect only on a CUDA device.
         seed: The seed for the order of the batches, for dropout and for the Fisher estimate.
         min_epochs: A visit does not end early before it has run this many epochs.
+        large: A fragment with this many samples or more gets a short schedule of 2 to 5 epochs,
+            the fewer the larger it is, and the last is kept. The learning rate falls to 0 from two
+            or three times its value, and the Fisher takes one pass a batch. With 0, none does.
+        muon: In that schedule, the Muon optimiser trains the weights whose names start with one of
+            these. It suits hidden layers.
     """
 
     fisher: float = 1.0
@@ -73,16 +85,31 @@ class Recipe:
     mixed_precision: bool = False
     seed: int = 0
     min_epochs: int = 0
+    large: int = 0
+    muon: tuple[str, ...] = ()
 
     def __post_init__(self) -> None:
         require_choice("cmp_form", self.cmp_form, get_args(CmpForm))
-        require_type("anchored", self.anchored, str | Sequence[str])
-        prefixes = (self.anchored,) if isinstance(self.anchored, str) else tuple(self.anchored)
-        object.__setattr__(self, "anchored", prefixes)
+        for name in ("anchored", "muon"):
+            require_type(name, given := getattr(self, name), str | Sequence[str])
+            object.__setattr__(self, name, (given,) if isinstance(given, str) else tuple(given))
         for setting in fields(self):
             if setting.type in (int, float, bool):
                 require_type(setting.name, value := getattr(self, setting.name), setting.type)
                 require_range(setting.name, value, 0)
+
+
+def recipe_for(recipe: Recipe, samples: int, *, trained: bool) -> Recipe:
+    """Return the recipe for a fragment of so many samples. It keeps `large` only if they are."""
+    if not 0 < recipe.large <= samples:
+        return replace(recipe, large=0)
+    most, factor = LATER_VISIT if trained else FIRST_VISIT
+    epochs = max(FEWEST_SHORT_EPOCHS, math.ceil(most * recipe.large / samples))
+    epochs, rate = min(epochs, recipe.epochs), factor * recipe.learning_rate
+    # So few epochs of so much data do not overfit, and only the last ends at a low rate.
+    return replace(
+        recipe, epochs=epochs, learning_rate=rate, patience=0, averaging=0, fisher_passes=1
+    )
 
 
 StateDict = dict[str, Tensor]
@@ -169,7 +196,7 @@ class SiteFit:
     name: str
     module: nn.Module
     objective: Objective
-    recipe: Recipe
+    recipe: Recipe  # from `recipe_for`
     anchor: AnchorPenalty
 
     def run(
@@ -223,12 +250,12 @@ class SiteFit:
         return state
 
     def optimiser(self) -> torch.optim.Optimizer:
-        return torch.optim.AdamW(
-            [parameter for parameter in self.module.parameters() if parameter.requires_grad],
-            lr=self.recipe.learning_rate,
-            weight_decay=self.recipe.weight_decay,
-            fused=True,
-        )
+        recipe = self.recipe
+        settings: dict[str, Any] = {"lr": recipe.learning_rate, "weight_decay": recipe.weight_decay}
+        if recipe.large and recipe.muon:  # if it were fused, it would get float16's scaled gradient
+            return Muon(self.module, recipe.muon, **settings)
+        trained = [parameter for parameter in self.module.parameters() if parameter.requires_grad]
+        return torch.optim.AdamW(trained, fused=True, **settings)
 
     def epoch(
         self,
@@ -252,7 +279,11 @@ class SiteFit:
         shares = [rank_share(indices) for indices in batches]
         run = [s if len(s) else indices[:1] for s, indices in zip(shares, batches, strict=True)]
         total = torch.zeros((), device=device)
-        for share, batch in zip(shares, loaded(train, run, device), strict=True):
+        for at, (share, batch) in enumerate(zip(shares, loaded(train, run, device), strict=True)):
+            if self.recipe.large:
+                left = 1 - (state.epoch - 1 + at / len(batches)) / self.recipe.epochs
+                falling = min(1.0, left / ANNEALING)
+                optimiser.param_groups[0]["lr"] = falling * self.recipe.learning_rate
             # Dividing by the mean batch size gives each sample the same weight in any batch.
             weight = len(batches) / len(train) * rank_count() if len(share) else 0.0
             loss = self._batch_loss(batch, weight)

@@ -14,7 +14,7 @@ from secondsite.errors import InputError, require_range
 from secondsite.storage.checkpoints import EpochFile
 from secondsite.training.devices import device_of, seeded
 from secondsite.training.fisher import Anchor, signed_fisher
-from secondsite.training.fit import Losses, Recipe, SiteFit
+from secondsite.training.fit import Losses, Recipe, SiteFit, recipe_for
 from secondsite.training.objective import Objective
 from secondsite.training.samples import Data, as_samples
 
@@ -58,8 +58,10 @@ class Visit:
         losses: For each epoch, the mean loss on the training data and that on the tune data, both
             with the penalties. The latter is None if there is no tune data.
         still_improving: Whether training ended at its limit of epochs, with its lowest tune loss.
-        applied: Those of "early stopping", "Fisher anchor", "confidence penalty", "shortened step"
-            and "undersampling" that acted in this visit, or None if an old file does not say.
+            The short schedule is meant to end so, and does not count.
+        applied: Those of "early stopping", "short schedule", "Fisher anchor", "confidence penalty",
+            "shortened step" and "undersampling" that acted in this visit, or None if an old file
+            does not say.
     """
 
     name: str
@@ -140,6 +142,7 @@ def _visit(
     if not len(train):
         raise InputError(f"{fragment.name} has nothing to train on. Give it more data.")
     key, anchor, samples = fragment.key or fragment.name, journey.anchor, len(whole)
+    recipe = recipe_for(recipe, samples, trained=bool(journey.visits))
     incoming = copy.deepcopy(module.state_dict()) if fragment.cautious else {}
     with seeded(rng, device_of(module)):
         fit = SiteFit(fragment.name, module, objective, recipe, anchor.at_site(module, samples))
@@ -153,12 +156,14 @@ def _visit(
         tuned = state.tune_losses
         improving = (
             state.kept == recipe.epochs
+            and not recipe.large
             and bool(tuned)
             and tuned[-1] < min(tuned[:-1], default=math.inf)
         )
         others = sum({v.key: v.samples for v in journey.visits if v.key != key}.values())
         acted = {
             "early stopping": tuned and recipe.patience,
+            "short schedule": recipe.large,
             "Fisher anchor": recipe.fisher
             and any(theta.requires_grad for theta, *_ in fit.anchor.terms),
             "confidence penalty": recipe.cmp,

@@ -106,6 +106,8 @@ def fit_twin(twin: TwinPredictor, visit: PlannedVisit, checkpoint: EpochFile | N
     samples = _as_samples(merged, twin, lacking)
     adopt_variables(twin, fragment)
     recipe = twin.recipe if visit.fisher_needed else replace(twin.recipe, anchored=())
+    if network.factories:  # the short schedule was chosen for the built-in layers
+        recipe = replace(recipe, large=0)
     journey = tour(
         network, twin_objective, [samples], recipe, journey=twin.journey, checkpoint=checkpoint
     )
@@ -311,9 +313,8 @@ def fit_static_ensemble(
     if not network.ensemble.weight.any():
         network.ensemble.bias.fill_(math.log(steps.counts[1] / steps.counts[0]))
     enriched = np.diff(np.log(steps.drawn) - np.log(steps.counts)).item()
-    recipe = replace(
-        recipe, epochs=min(ENSEMBLE_EPOCHS, recipe.epochs), fisher_passes=ENSEMBLE_PASSES
-    )
+    epochs = min(ENSEMBLE_EPOCHS, recipe.epochs)
+    recipe = replace(recipe, epochs=epochs, fisher_passes=ENSEMBLE_PASSES, large=0)
     journey = tour(
         nn.ModuleDict({"ensemble": network.ensemble.requires_grad_()}),
         partial(_ensemble_objective, network, enriched),

@@ -95,7 +95,15 @@ PRESETS = {
     ),
     "default": TwinSettings(
         "default",
-        Recipe(fisher=0.1, epochs=15, learning_rate=2e-3, averaging=1.0, weight_decay=0.05),
+        Recipe(
+            fisher=0.1,
+            epochs=15,
+            learning_rate=2e-3,
+            averaging=1.0,
+            weight_decay=0.05,
+            large=100_000,
+            muon=("encoder", "gru", "decoder"),
+        ),
         dropout=0.1,
         decoder_trains_state=True,
         risk_reads_memory=True,
@@ -119,12 +127,11 @@ def preset_for(name: str, target: Target) -> TwinSettings:
     A cohort table has nothing to forecast.
     """
     settings = PRESETS[name]
+    recipe = replace(settings.recipe, epochs=30, large=0) if name == "default" else settings.recipe
     if not target.timed:
-        recipe = replace(settings.recipe, epochs=30) if name == "default" else settings.recipe
         return replace(settings, recipe=recipe, world_model=False, risk_weight=1.0)
     if name != "default" or target.kind != "stay":
         return settings
-    recipe = replace(settings.recipe, epochs=30)
     return replace(
         settings, risk_weight=0.5, recipe=recipe, ensemble_ridge=0.0, ensemble_dropout=0.0
     )
@@ -163,6 +170,7 @@ def preset_for_visits(name: str, visits: Visits, site: str) -> TwinSettings:
     recipe = replace(
         recipe,
         epochs=100,
+        large=0,
         patience=10,
         averaging=4.0,
         learning_rate=4e-3,
